@@ -1,0 +1,187 @@
+// Causal attention, read straight from the pages.
+//
+// The context is cut into segments at fixed absolute positions. Each gets a softmax from fresh
+// state, and they merge in order. A query's result thus depends on nothing but its own position,
+// and prefill and decode share this one routine.
+#pragma once
+
+#include "pages.h"
+
+namespace baton {
+namespace {
+
+constexpr int kSegment = 256;
+constexpr int kSegmentStrips = kSegment / kStrip;
+
+// Up to kTileRows queries on one KV head, in order of position. The heads of a group share a tile,
+// so they read each page once.
+template <class T>
+class QueryTile {
+ public:
+  QueryTile(const Pages<T>& pages, long head_size)
+      : pages_(pages), head_size_(head_size), scale_(kLog2E / __builtin_sqrtf(head_size)) {}
+
+  bool full() const { return rows_ == kTileRows; }
+
+  void add(const float* query, long position, float* out) {
+    for (long d = 0; d < pages_.width; d += kLanes) {
+      narrow(queries_ + operand_index(rows_, d), load_some(query + d, head_size_ - d));
+      store(totals_[rows_] + d, Vec{});
+    }
+    states_[rows_++] = {position + 1, -kInfinity, 0, 0, 0, out};
+  }
+
+  // Attends for the queries added so far, and empties the tile.
+  void flush() {
+    if (rows_ == 0) return;
+    const long context = states_[rows_ - 1].context;
+    for (long start = 0; start < context; start += kSegment) {
+      const long length = lesser(kSegment, context - start);
+      locate_strips(start, context);
+      with_rows(rows_, [&](auto rows) { score<decltype(rows)::value>(length); });
+      for (long row = 0; row < rows_; row++) weigh(row, start, length);
+      with_rows(rows_, [&](auto rows) { gather<decltype(rows)::value>(length); });
+    }
+    for (long row = 0; row < rows_; row++) {
+      for (long d = 0; d < head_size_; d += kLanes)
+        store_some(states_[row].out + d, load(totals_[row] + d) / states_[row].sum, head_size_ - d);
+    }
+    rows_ = 0;
+  }
+
+ private:
+  struct State {
+    long context;
+    float max, sum;            // of all the segments so far
+    float keep_old, take_new;  // the factors that merge the current segment
+    float* out;
+  };
+
+  // A few rows are bound by memory: they take wider tiles, and prefetch.
+  static constexpr bool is_decoding(int rows) { return 4 * rows + 10 <= kRegisters; }
+
+  // This segment's strips and the next one's. Past the context the last strip repeats, to be masked.
+  void locate_strips(long start, long context) {
+    for (long strip = 0; strip < 2 * kSegmentStrips; strip++) {
+      const long position = start + strip * kStrip;
+      if (start > 0 && strip < kSegmentStrips)
+        strips_[strip] = strips_[strip + kSegmentStrips];
+      else
+        strips_[strip] = position < context ? pages_.key_strip(position) : strips_[strip - 1];
+    }
+  }
+
+  template <int kRows>
+  __attribute__((noinline)) void score(long length) {
+    constexpr int kVecs = is_decoding(kRows) ? 4 : 2;
+    const long width = pages_.width, to_values = pages_.page_size;
+    for (long first = 0; first < length; first += kVecs * kLanes) {
+      Tile<kRows, kVecs> tile;
+      for (long d = 0; d < width; d += kSlab) {
+        const T* keys[kVecs];
+        UNROLL for (int v = 0; v < kVecs; v++) {
+          const unsigned long position = first + v * kLanes;
+          keys[v] = strips_[position / kStrip] + d * kStrip + position % kStrip * kPack<T>;
+        }
+        tile.template accumulate<T>(queries_ + d * kTileRows, keys, kStrip, kSlab, [&](long k) {
+          if constexpr (is_decoding(kRows))
+            UNROLL for (int v = 0; v < kVecs; v++) prefetch_to_l2(keys[v] + k * kStrip + to_values);
+        });
+      }
+      UNROLL for (int row = 0; row < kRows; row++) {
+        UNROLL for (int v = 0; v < kVecs; v++) store(scores_[row] + first + v * kLanes, tile.sums[row][v]);
+      }
+    }
+  }
+
+  // Turns one row's scores into weights, which are exactly 0 past the row's own position.
+  void weigh(long row, long start, long length) {
+    State& state = states_[row];
+    float* const scores = scores_[row];
+    const long visible = greater(0, lesser(length, state.context - start)), padded = round_up(length, kStrip);
+    for (long i = visible / kLanes * kLanes; i < padded; i += kLanes)
+      store(scores + i, lane_numbers() < int32_t(visible - i) ? load(scores + i) : splat(-kInfinity));
+
+    Vec maxima = splat(-kInfinity), sums{};
+    for (long i = 0; i < padded; i += kLanes) maxima = maximum(load(scores + i), maxima);
+    const float max = max_of(maxima) * scale_;
+    for (unsigned long i = 0; i < padded; i += kLanes) {
+      const Vec weights = pow2(mul_add(load(scores + i), splat(scale_), splat(-max)));
+      narrow(weights_ + operand_index(row, i), weights);
+      sums += weights;
+    }
+
+    const float joint_max = maximum(max, state.max);
+    const Vec factors = pow2(Vec{state.max, max} - joint_max);
+    state.keep_old = factors[0];
+    state.take_new = factors[1];
+    state.sum = state.sum * state.keep_old + sum_of(sums) * state.take_new;
+    state.max = joint_max;
+  }
+
+  template <int kRows>
+  __attribute__((noinline)) void gather(long length) {
+    long d = 0;
+    if constexpr (is_decoding(kRows))
+      for (; d + 4 * kLanes <= pages_.width; d += 4 * kLanes) gather_columns<kRows, 4>(d, length);
+    for (; d + 2 * kLanes <= pages_.width; d += 2 * kLanes) gather_columns<kRows, 2>(d, length);
+    if constexpr (2 * kLanes > kSlab)
+      if (d < pages_.width) gather_columns<kRows, 1>(d, length);
+  }
+
+  template <int kRows, int kVecs>
+  ALWAYS_INLINE void gather_columns(long d, long length) {
+    const long width = pages_.width;
+    Tile<kRows, kVecs> tile;
+    for (long strip = 0; strip * kStrip < length; strip++) {
+      const T* values[kVecs];
+      UNROLL for (int v = 0; v < kVecs; v++) values[v] =
+          strips_[strip] + pages_.page_size + (d + v * kLanes) * kPack<T>;
+      const T* const next_keys = strips_[strip + kSegmentStrips] + d * kPack<T>;
+      const long depth = lesser(kStrip, length - strip * kStrip);
+      tile.template accumulate<T>(weights_ + strip * kSlabSize, values, width, depth, [&](long k) {
+        if constexpr (is_decoding(kRows))
+          UNROLL for (int v = 0; v < kVecs; v++) prefetch_to_l2(next_keys + k * width + v * kLanes * kPack<T>);
+      });
+    }
+    UNROLL for (int row = 0; row < kRows; row++) {
+      const Vec keep_old = splat(states_[row].keep_old), take_new = splat(states_[row].take_new);
+      UNROLL for (int v = 0; v < kVecs; v++) {
+        float* const total = totals_[row] + d + v * kLanes;
+        store(total, mul_add(tile.sums[row][v], take_new, load(total) * keep_old));
+      }
+    }
+  }
+
+  const Pages<T> pages_;
+  const long head_size_;
+  const float scale_;  // includes log2(e), since weights are powers of two
+  long rows_ = 0;
+  State states_[kTileRows];
+  const T* strips_[2 * kSegmentStrips];
+  alignas(kCacheLine) Operand<T> queries_[kMaxHeadSize * kTileRows];
+  alignas(kCacheLine) Operand<T> weights_[kSegment * kTileRows];
+  alignas(kCacheLine) float scores_[kTileRows][kSegment];
+  alignas(kCacheLine) float totals_[kTileRows][kMaxHeadSize];
+};
+
+void attend(ThreadPool& threads, const Pool& pool, const AttentionArgs& args, float* out) {
+  const long size = pool.head_size, group = pool.heads / pool.kv_heads;
+  with_dtype(pool.dtype, [&]<class T>(T) {
+    // kTileRows tokens fill whole tiles, whatever the group's size.
+    for_each_piece(threads, pool, args, kTileRows, [&](const Piece& piece) {
+      QueryTile<T> tile(Pages<T>(pool, args, *piece.run, piece.kv_head), size);
+      for (long token = piece.first; token < piece.first + piece.count; token++) {
+        const long row = piece.run->first_row + token, position = piece.run->first_position + token;
+        for (long head = piece.kv_head * group; head < (piece.kv_head + 1) * group; head++) {
+          tile.add(args.qkv + row * qkv_width(pool) + head * size, position, out + (row * pool.heads + head) * size);
+          if (tile.full()) tile.flush();
+        }
+      }
+      tile.flush();
+    });
+  });
+}
+
+}  // namespace
+}  // namespace baton

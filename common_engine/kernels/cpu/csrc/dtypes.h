@@ -1,0 +1,79 @@
+// The three storage types, and conversion between them and fp32 (to nearest, ties to even).
+#pragma once
+
+#include "simd.h"
+
+namespace baton {
+namespace {
+
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
+
+// How many neighbours along the summed axis are stored side by side. A bf16 pair fills one lane,
+// which suits the dot-product instruction and elsewhere unpacks with one shift and one mask.
+template <class T>
+constexpr int kPack = 1;
+template <>
+constexpr int kPack<BFloat16> = 2;
+
+template <class Function>
+ALWAYS_INLINE auto with_dtype(Dtype dtype, const Function& function) {
+  if (dtype == Dtype::bfloat16) return function(BFloat16{});
+  if (dtype == Dtype::float16) return function(Float16{});
+  return function(float{});
+}
+
+ALWAYS_INLINE Vec widen(const float* from) { return load(from); }
+
+ALWAYS_INLINE Vec widen(const BFloat16* from) { return Vec(__builtin_convertvector(load<Halves>(from), Bits) << 16); }
+
+ALWAYS_INLINE Vec widen(const Float16* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(load<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(load<float16x4_t>(from));
+#else
+  const Bits half = __builtin_convertvector(load<Halves>(from), Bits), size = half & 0x7fff;
+  const Bits normal = (size << 13) + ((127 - 15) << 23);
+  const Bits subnormal = Bits(__builtin_convertvector(Ints(size), Vec) * 0x1p-24f);
+  const Bits magnitude = size < 0x400 ? subnormal : size < 0x7c00 ? normal : normal | 0x7f800000;
+  return Vec(magnitude | (half & 0x8000) << 16);
+#endif
+}
+
+ALWAYS_INLINE void narrow(float* to, Vec value) { store(to, value); }
+
+ALWAYS_INLINE void narrow(BFloat16* to, Vec value) {
+#if defined(__AVX512BF16__)
+  store(to, _mm512_cvtneps_pbh(value));
+#else
+  const Bits bits = Bits(value), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  store(to, __builtin_convertvector(value == value ? rounded : Bits{} + 0x7fc0, Halves));
+#endif
+}
+
+ALWAYS_INLINE void narrow(Float16* to, Vec value) {
+#if defined(__AVX512F__)
+  store(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  store(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+  store(to, vcvt_f16_f32(value));
+#else
+  const Bits size = Bits(value) & 0x7fffffff;
+  const Bits normal = (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  const Bits subnormal = Bits(Vec(size) + 0.5f) - Bits(splat(0.5f));  // the addition does the rounding
+  const Bits beyond = size > 0x7f800000 ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
+  const Bits magnitude = Vec(size) < 0x1p-14f ? subnormal : Vec(size) < 65536.f ? normal : beyond;
+  store(to, __builtin_convertvector(magnitude | (Bits(value) >> 16 & 0x8000), Halves));
+#endif
+}
+
+}  // namespace
+}  // namespace baton

@@ -1,0 +1,129 @@
+// Matrix products on packed weights, with the norm fused before and the bias, the gate and the
+// residual fused after.
+#pragma once
+
+#include "packing.h"
+
+namespace baton {
+namespace {
+
+// A band of rows stays in the L2 cache while all the panels pass by it.
+constexpr long kBandBytes = 384 << 10;
+// How far ahead of a lone tile the weights are requested from memory.
+constexpr long kPrefetchBytes = 4096;
+
+float inverse_rms(const float* row, long size, float epsilon) {
+  Vec squares{};
+  for (long k = 0; k < size; k += kLanes) {
+    const Vec value = load_some(row + k, size - k);
+    squares = mul_add(value, value, squares);
+  }
+  return 1 / __builtin_sqrtf(sum_of(squares) / size + epsilon);
+}
+
+ALWAYS_INLINE Vec silu(Vec x) { return x / (1 + pow2(-maximum(x * kLog2E, splat(-126.f)))); }
+
+template <class T>
+class Product {
+ public:
+  Product(ThreadPool& threads, const Matrix& matrix, const LinearArgs& args)
+      : threads_(threads),
+        matrix_(matrix),
+        args_(args),
+        tiles_(ceil_div(args.rows, kTileRows)),
+        tile_size_(padded_inputs(matrix) * kTileRows),
+        operands_(reinterpret_cast<Operand<T>*>(threads.workspace(tiles_ * tile_size_ * sizeof(Operand<T>)))) {}
+
+  void run() const {
+    parallel_for(threads_, tiles_, [&](long tile, int) { prepare(tile); });
+    const long tiles_per_band = greater(4, kBandBytes / (tile_size_ * sizeof(Operand<T>)));
+    const long bands = ceil_div(tiles_, tiles_per_band), panels = panel_count(matrix_);
+    parallel_for(threads_, bands * panels, [&](long task, int) {
+      const long band = task / panels;
+      multiply_band(band * tiles_ / bands, (band + 1) * tiles_ / bands, task % panels);
+    });
+  }
+
+ private:
+  // Rows are shared out evenly, because a short last tile would run at a fraction of the speed.
+  long first_row(long tile) const { return tile * args_.rows / tiles_; }
+
+  void prepare(long tile) const {
+    const long inputs = matrix_.inputs, first = first_row(tile), rows = first_row(tile + 1) - first;
+    for (long row = 0; row < rows; row++) {
+      const float* x = args_.x + (first + row) * inputs;
+      const float scale = args_.norm ? inverse_rms(x, inputs, args_.epsilon) : 1;
+      for (long k = 0; k < padded_inputs(matrix_); k += kLanes) {
+        Vec value = load_some(x + k, inputs - k);
+        if (args_.norm) value = value * scale * load_some(args_.norm + k, inputs - k);
+        narrow(operands_ + tile * tile_size_ + operand_index(row, k), value);
+      }
+    }
+  }
+
+  void multiply_band(long first_tile, long end_tile, long panel) const {
+    const long tiles = end_tile - first_tile, panel_bytes = panel_size(matrix_) * sizeof(T);
+    const long pace = ceil_div(kStepBytes, tiles), steps = panel_bytes / kStepBytes;
+    // Several tiles share the fetching of the next panel, so that memory is busy throughout.
+    const char* ahead = reinterpret_cast<const char*>(panel_at<T>(matrix_, panel));
+    ahead += tiles == 1 ? kPrefetchBytes : panel_bytes;
+    for (long tile = first_tile; tile < end_tile; tile++, ahead += pace * steps) {
+      with_rows(first_row(tile + 1) - first_row(tile),
+                [&](auto rows) { multiply<decltype(rows)::value>(tile, panel, ahead, pace); });
+    }
+  }
+
+  template <int kRows>
+  __attribute__((noinline)) void multiply(long tile, long panel, const char* ahead, long pace) const {
+    Tile<kRows, 2> product;
+    const Operand<T>* left = operands_ + tile * tile_size_;
+    const T* weights = panel_at<T>(matrix_, panel);
+    for (const T* end = weights + panel_size(matrix_); weights < end; weights += kSlab * kPanelWidth) {
+      const T* const right[] = {weights, weights + kLanes * kPack<T>};
+      product.template accumulate<T>(left, right, kPanelWidth, kSlab, [&](long) {
+        UNROLL for (long line = 0; line < kStepBytes; line += kCacheLine) prefetch_to_l2(ahead + line);
+        ahead += pace;
+      });
+      left += kSlabSize;
+    }
+    Vec sums[kRows][2];
+    UNROLL for (int row = 0; row < kRows; row++) sums[row][0] = product.sums[row][0],
+                                                 sums[row][1] = product.sums[row][1];
+    finish(sums, first_row(tile), kRows, panel * outputs_per_panel(matrix_));
+  }
+
+  __attribute__((noinline)) void finish(const Vec (*sums)[2], long first, long rows, long column) const {
+    const long outputs = matrix_.outputs, left = outputs - column;
+    const auto biased = [&](Vec sum, long index, long count) {
+      return matrix_.bias ? sum + load_some(matrix_.bias + index, count) : sum;
+    };
+    const auto write = [&](float* out, Vec value, long count) {
+      store_some(out, args_.add_to_out ? value + load_some(out, count) : value, count);
+    };
+    for (long row = 0; row < rows; row++) {
+      float* out = args_.out + (first + row) * outputs + column;
+      const Vec low = biased(sums[row][0], column, left);
+      if (matrix_.gated) {
+        write(out, silu(low) * biased(sums[row][1], outputs + column, left), left);
+      } else {
+        write(out, low, left);
+        write(out + kLanes, biased(sums[row][1], column + kLanes, left - kLanes), left - kLanes);
+      }
+    }
+  }
+
+  static constexpr long kStepBytes = kPanelWidth * kPack<T> * sizeof(T);
+
+  ThreadPool& threads_;
+  const Matrix matrix_;
+  const LinearArgs args_;
+  const long tiles_, tile_size_;
+  Operand<T>* const operands_;
+};
+
+void linear(ThreadPool& threads, const Matrix& matrix, const LinearArgs& args) {
+  with_dtype(matrix.dtype, [&]<class T>(T) { Product<T>(threads, matrix, args).run(); });
+}
+
+}  // namespace
+}  // namespace baton

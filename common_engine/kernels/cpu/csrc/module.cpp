@@ -1,0 +1,116 @@
+// The Python face of the kernels. Buffers arrive as plain addresses, so that one build serves any
+// torch version; `backend.py` checks their shapes and keeps them alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <mutex>
+#include <stdexcept>
+
+#include "dispatch.h"
+
+namespace nb = nanobind;
+
+namespace baton {
+namespace {
+
+using Address = uintptr_t;
+
+template <class T>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+const Variant& variant_named(const std::string& name) {
+  for (const Variant* variant : runnable_variants())
+    if (name == variant->name) return *variant;
+  throw std::invalid_argument("this CPU cannot run the kernel variant " + name);
+}
+
+// One variant and its threads.
+class Device {
+ public:
+  Device(const std::string& name, int threads) : variant(variant_named(name)), threads_(threads) {}
+
+  template <class Kernel, class... Args>
+  void launch(Kernel Variant::*kernel, const Args&... args) {
+    nb::gil_scoped_release release;
+    std::lock_guard lock(mutex_);
+    (variant.*kernel)(threads_, args...);
+  }
+
+  const Variant& variant;
+
+ private:
+  ThreadPool threads_;
+  std::mutex mutex_;
+};
+
+void bind_descriptions(nb::module_& module) {
+  nb::enum_<Dtype>(module, "Dtype")
+      .value("bfloat16", Dtype::bfloat16)
+      .value("float16", Dtype::float16)
+      .value("float32", Dtype::float32);
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__",
+           [](Matrix* self, Address data, Address bias, Dtype dtype, long outputs, long inputs, bool gated) {
+             new (self) Matrix{at<void>(data), at<float>(bias), dtype, outputs, inputs, gated};
+           });
+  nb::class_<Pool>(module, "Pool")
+      .def("__init__", [](Pool* self, Address data, Dtype dtype, long layers, long heads, long kv_heads, long head_size,
+                          long block_size) {
+        new (self) Pool{at<void>(data), dtype, layers, heads, kv_heads, head_size, block_size};
+      });
+}
+
+void bind_device(nb::module_& module) {
+  nb::class_<Device>(module, "Device")
+      .def(nb::init<const std::string&, int>())
+      .def("packed_bytes", [](Device& self, const Matrix& matrix) { return self.variant.packed_bytes(matrix); })
+      .def("pack", [](Device& self, const Matrix& matrix, Address weight,
+                      Address up) { self.launch(&Variant::pack, matrix, at<void>(weight), at<void>(up)); })
+      .def("embed",
+           [](Device& self, const Matrix& matrix, Address tokens, long count, Address out) {
+             self.launch(&Variant::embed, matrix, at<int32_t>(tokens), count, at<float>(out));
+           })
+      .def("linear",
+           [](Device& self, const Matrix& matrix, Address x, Address out, long rows, Address norm, float epsilon,
+              bool add) {
+             self.launch(&Variant::linear, matrix,
+                         LinearArgs{at<float>(x), at<float>(out), rows, at<float>(norm), epsilon, add});
+           })
+      .def("rotate_and_store",
+           [](Device& self, const Pool& pool, Address qkv, long layer, Address runs, long count, Address tables,
+              Address rotary) {
+             const AttentionArgs args{at<float>(qkv), layer, at<Run>(runs), count, at<int32_t>(tables)};
+             self.launch(&Variant::rotate_and_store, pool, args, at<float>(rotary));
+           })
+      .def("attend",
+           [](Device& self, const Pool& pool, Address qkv, long layer, Address runs, long count, Address tables,
+              Address out) {
+             const AttentionArgs args{at<float>(qkv), layer, at<Run>(runs), count, at<int32_t>(tables)};
+             self.launch(&Variant::attend, pool, args, at<float>(out));
+           })
+      .def("log_softmax",
+           [](Device& self, Address logits, long rows, long vocab, Address out) {
+             self.launch(&Variant::log_softmax, at<float>(logits), rows, vocab, at<float>(out));
+           })
+      .def("sample", [](Device& self, Address logits, long rows, long vocab, Address draws, Address tokens) {
+        self.launch(&Variant::sample, at<float>(logits), rows, vocab, at<Draw>(draws), at<int32_t>(tokens));
+      });
+}
+
+}  // namespace
+}  // namespace baton
+
+NB_MODULE(_native, module) {
+  // A node exits with its engine thread still holding the kernels.
+  nb::set_leak_warnings(false);
+  module.def("variants", [] {
+    std::vector<std::string> names;
+    for (const baton::Variant* variant : baton::runnable_variants()) names.push_back(variant->name);
+    return names;
+  });
+  baton::bind_descriptions(module);
+  baton::bind_device(module);
+}

@@ -1,0 +1,149 @@
+// Vectors of the width that this variant is compiled for.
+//
+// The build turns floating-point contraction off, so a multiply and an add fuse only in `mul_add`.
+// Left to the compiler, two instantiations of one loop could round differently.
+#pragma once
+
+#include <cstdint>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "variant.h"
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace baton {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kLog2E = 1.44269504088896341f;
+constexpr long kCacheLine = 64;
+
+constexpr long lesser(long a, long b) { return a < b ? a : b; }
+constexpr long greater(long a, long b) { return a > b ? a : b; }
+constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
+constexpr long round_up(long a, long b) { return ceil_div(a, b) * b; }
+
+template <class V = Vec>
+ALWAYS_INLINE V load(const void* from) {
+  V value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+ALWAYS_INLINE void store(void* to, V value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+// Subtracting zero keeps the sign of -0, so it compiles to a bare broadcast.
+ALWAYS_INLINE Vec splat(float value) { return value - Vec{}; }
+
+ALWAYS_INLINE Ints lane_numbers() {
+  static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(numbers);
+}
+
+// The first `count` values (any number), with `fill` in the other lanes.
+ALWAYS_INLINE Vec load_some(const float* from, long count, float fill = 0) {
+  if (count >= kLanes) return load(from);
+  Vec value = splat(fill);
+  for (long lane = 0; lane < count; lane++) value[lane] = from[lane];
+  return value;
+}
+
+ALWAYS_INLINE void store_some(float* to, Vec value, long count) {
+  if (count >= kLanes) return store(to, value);
+  for (long lane = 0; lane < count; lane++) to[lane] = value[lane];
+}
+
+ALWAYS_INLINE Vec mul_add(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// Yields `b` where `a` is NaN.
+template <class V>
+ALWAYS_INLINE V maximum(V a, V b) {
+  return a > b ? a : b;
+}
+
+// Combines the lanes pairwise, in a fixed order.
+template <class V, class Combine>
+ALWAYS_INLINE auto reduce(V value, Combine combine) {
+#if defined(__AVX512F__)
+  value = combine(value, __builtin_shufflevector(value, value, 8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7));
+  value = combine(value, __builtin_shufflevector(value, value, 4, 5, 6, 7, 0, 1, 2, 3, 4, 5, 6, 7, 0, 1, 2, 3));
+  value = combine(value, __builtin_shufflevector(value, value, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3, 0, 1));
+#elif defined(__AVX2__)
+  value = combine(value, V(_mm256_permute2f128_ps(Vec(value), Vec(value), 1)));
+  value = combine(value, V(_mm256_permute_ps(Vec(value), 0b01001110)));
+#else
+  value = combine(value, V{value[2], value[3], value[0], value[1]});
+#endif
+  return combine(value[0], value[1]);
+}
+
+ALWAYS_INLINE float sum_of(Vec value) {
+  return reduce(value, [](auto a, auto b) { return a + b; });
+}
+
+ALWAYS_INLINE float max_of(Vec value) {
+  return reduce(value, [](auto a, auto b) { return maximum(a, b); });
+}
+
+ALWAYS_INLINE bool any_of(Ints mask) {
+  return reduce(mask, [](auto a, auto b) { return a | b; });
+}
+
+// 2^x for x <= 127, to a relative error of 3e-7. Below 2^-100 it gives 0, which keeps slow
+// subnormal numbers out of later products. NaN gives 0 as well.
+ALWAYS_INLINE Vec pow2(Vec x) {
+  const Vec rounder = splat(12582912.f);  // 1.5 * 2^23: adding it leaves round(x) in the low bits
+  const Vec shifted = x + rounder, fraction = x - (shifted - rounder);
+  Vec series = splat(1.3264727e-3f);
+  series = mul_add(series, fraction, splat(9.6715126e-3f));
+  series = mul_add(series, fraction, splat(5.5507337e-2f));
+  series = mul_add(series, fraction, splat(2.4022242e-1f));
+  series = mul_add(series, fraction, splat(6.9314698e-1f));
+  series = mul_add(series, fraction, splat(1.f));
+  return x > splat(-100.f) ? Vec(Bits(series) + (Bits(shifted) << 23)) : Vec{};
+}
+
+template <class Function>
+void parallel_for(ThreadPool& pool, long count, const Function& function) {
+  const auto task = [](const void* context, long index, int thread) {
+    (*static_cast<const Function*>(context))(index, thread);
+  };
+  pool.run(count, task, &function);
+}
+
+}  // namespace
+}  // namespace baton

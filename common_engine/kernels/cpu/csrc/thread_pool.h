@@ -1,0 +1,33 @@
+// The kernels' own threads. A second OpenMP runtime beside torch's can crash, so there is none.
+#pragma once
+
+#include <cstddef>
+
+namespace baton {
+
+// Nothing here is inline: each variant is compiled for another instruction set, and the linker
+// could keep a copy of an inline function that this CPU cannot run.
+class ThreadPool {
+ public:
+  using Task = void (*)(const void* context, long index, int thread);
+
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+
+  int threads() const;
+
+  // Runs tasks [0, count) on the caller and the workers, and returns when all are done.
+  // One caller at a time.
+  void run(long count, Task task, const void* context);
+
+  // Cache-line-aligned scratch memory, valid until the next call.
+  char* workspace(size_t bytes);
+
+ private:
+  struct State;
+  State* state_;
+};
+
+}  // namespace baton

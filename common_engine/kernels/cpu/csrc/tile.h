@@ -1,0 +1,110 @@
+// The one inner loop behind every product: weights, attention scores and attention values.
+//
+// Each output has one accumulator, which takes its terms in order of depth. The number of rows and
+// vectors in a tile changes the speed and never a bit of the result.
+#pragma once
+
+#include "dtypes.h"
+
+namespace baton {
+namespace {
+
+// Two vectors a row, less the registers that the operands need.
+constexpr int kTileRows = kRegisters == 32 ? 12 : kLanes == 8 ? 6 : 4;
+
+// A tile's left operand is laid out [depth / kSlab][kTileRows][kSlab], so that every address in the
+// inner loop is one pointer plus a constant.
+constexpr int kSlab = 16;
+constexpr int kSlabSize = kTileRows * kSlab;
+
+constexpr long operand_index(long row, long depth) { return depth / kSlab * kSlabSize + row * kSlab + depth % kSlab; }
+
+template <class T>
+struct OperandOf {
+  using Type = float;
+};
+
+#if defined(__AVX512BF16__) || defined(BATON_EMULATE_BF16)
+template <>
+struct OperandOf<BFloat16> {
+  using Type = BFloat16;
+};
+#endif
+
+// The type in which activations meet stored values of type T.
+template <class T>
+using Operand = typename OperandOf<T>::Type;
+
+ALWAYS_INLINE Vec first_of_pairs(Bits pairs) { return Vec(pairs << 16); }
+ALWAYS_INLINE Vec second_of_pairs(Bits pairs) { return Vec(pairs & 0xffff0000); }
+
+ALWAYS_INLINE Vec dot_pairs(Bits a, Bits b, Vec sum) {
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+#else
+  return mul_add(first_of_pairs(a), first_of_pairs(b), mul_add(second_of_pairs(a), second_of_pairs(b), sum));
+#endif
+}
+
+template <int kRows, int kVecs>
+struct Tile {
+  Vec sums[kRows][kVecs] = {};
+
+  // Adds `depth` (at most kSlab) terms. Vector v of term k starts at right[v] + k * stride.
+  // `prefetch(k)` is called once for each kPack<T> terms.
+  template <class T, class Prefetch>
+  ALWAYS_INLINE void accumulate(const Operand<T>* left, const T* const (&right)[kVecs], long stride, long depth,
+                                const Prefetch& prefetch) {
+    _Pragma("GCC unroll 2") for (long k = 0; k < depth; k += kPack<T>) {
+      prefetch(k);
+      add_terms(left + k, right, k * stride);
+    }
+  }
+
+ private:
+  template <class Column>
+  ALWAYS_INLINE void add_term(const float* left, const Column& column) {
+    Vec columns[kVecs];
+    UNROLL for (int v = 0; v < kVecs; v++) columns[v] = column(v);
+    UNROLL for (int row = 0; row < kRows; row++) {
+      const Vec factor = splat(left[row * kSlab]);
+      UNROLL for (int v = 0; v < kVecs; v++) sums[row][v] = mul_add(factor, columns[v], sums[row][v]);
+    }
+  }
+
+  template <class T>
+  ALWAYS_INLINE void add_terms(const float* left, const T* const (&right)[kVecs], long offset) {
+    if constexpr (kPack<T> == 1) {
+      add_term(left, [&](int v) { return widen(right[v] + offset); });
+    } else {
+      add_term(left, [&](int v) { return first_of_pairs(load<Bits>(right[v] + offset)); });
+      add_term(left + 1, [&](int v) { return second_of_pairs(load<Bits>(right[v] + offset)); });
+    }
+  }
+
+  ALWAYS_INLINE void add_terms(const BFloat16* left, const BFloat16* const (&right)[kVecs], long offset) {
+    Bits columns[kVecs];
+    UNROLL for (int v = 0; v < kVecs; v++) columns[v] = load<Bits>(right[v] + offset);
+    UNROLL for (int row = 0; row < kRows; row++) {
+      const Bits factors = Bits{} + load<uint32_t>(left + row * kSlab);
+      UNROLL for (int v = 0; v < kVecs; v++) sums[row][v] = dot_pairs(factors, columns[v], sums[row][v]);
+    }
+  }
+};
+
+template <int kValue>
+struct Constant {
+  static constexpr int value = kValue;
+};
+
+// Calls function(Constant<rows>), for 1 <= rows <= kTileRows.
+template <int kRows = kTileRows, class Function>
+ALWAYS_INLINE void with_rows(long rows, const Function& function) {
+  if (rows == kRows) return function(Constant<kRows>{});
+  if constexpr (kRows > 1) with_rows<kRows - 1>(rows, function);
+}
+
+ALWAYS_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+}  // namespace
+}  // namespace baton

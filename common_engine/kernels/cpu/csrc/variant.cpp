@@ -1,0 +1,18 @@
+// Compiled once for each instruction set, with BATON_VARIANT as its name. The headers below keep
+// everything in unnamed namespaces and call no inline library code, so the copies never mix.
+#include "attention.h"
+#include "kv_write.h"
+#include "linear.h"
+#include "packing.h"
+#include "sampling.h"
+
+#define QUOTE(name) #name
+#define NAME_OF(name) QUOTE(name)
+
+namespace baton::variants {
+
+extern const Variant BATON_VARIANT = {
+    NAME_OF(BATON_VARIANT), packed_bytes, pack, embed, linear, rotate_and_store, attend, log_softmax, sample,
+};
+
+}  // namespace baton::variants

@@ -1,0 +1,73 @@
+// What one instruction set's kernels offer. Activations are fp32 and row-major throughout.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "thread_pool.h"
+
+namespace baton {
+
+// How weights and KV are stored.
+enum class Dtype { bfloat16, float16, float32 };
+
+// A weight matrix in a variant's packed layout. A gated one holds two matrices of `outputs` rows,
+// gate and up, and yields silu(gate) * up.
+struct Matrix {
+  void* data;
+  const float* bias;  // [outputs], twice over if gated; may be null
+  Dtype dtype;
+  long outputs, inputs;
+  bool gated;
+};
+
+struct LinearArgs {
+  const float* x;  // [rows, inputs]
+  float* out;      // [rows, outputs]
+  long rows;
+  const float* norm;  // [inputs]: RMS-normalise x first; may be null
+  float epsilon;
+  bool add_to_out;
+};
+
+// The KV pool: [block, KV head, layer, K or V, page]. `pages.py` describes a page.
+struct Pool {
+  void* data;
+  Dtype dtype;
+  long layers, heads, kv_heads, head_size, block_size;
+};
+
+// Consecutive tokens of one sequence.
+struct Run {
+  int32_t first_row, rows, first_position, table_offset;
+};
+
+struct AttentionArgs {
+  float* qkv;  // [rows, (heads + 2 kv_heads) * head_size]
+  long layer;
+  const Run* runs;
+  long run_count;
+  const int32_t* block_tables;
+};
+
+// How to pick one row's token. A temperature of 0 is greedy, and a top_k of 0 is off.
+struct Draw {
+  float temperature, min_p;
+  int32_t top_k;
+  float top_p;
+  uint32_t noise[2];
+};
+
+struct Variant {
+  const char* name;
+  size_t (*packed_bytes)(const Matrix&);
+  void (*pack)(ThreadPool&, const Matrix&, const void* weight, const void* up);
+  void (*embed)(ThreadPool&, const Matrix&, const int32_t* tokens, long count, float* out);
+  void (*linear)(ThreadPool&, const Matrix&, const LinearArgs&);
+  void (*rotate_and_store)(ThreadPool&, const Pool&, const AttentionArgs&, const float* rotary);
+  void (*attend)(ThreadPool&, const Pool&, const AttentionArgs&, float* out);
+  void (*log_softmax)(ThreadPool&, const float* logits, long rows, long vocab, float* out);
+  void (*sample)(ThreadPool&, const float* logits, long rows, long vocab, const Draw*, int32_t* tokens);
+};
+
+}  // namespace baton
