@@ -1,0 +1,91 @@
+"""The settings of the model, the engine and the cluster."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from common_engine.errors import StartupError
+from common_engine.settings import Settings, parse_size, setting
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The kernels read a page in strips of this many positions.
+STRIP = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(Settings):
+    model: str = setting(DEFAULT_MODEL, "A Hugging Face model name, or a folder of safetensors.")
+    revision: str | None = setting(None, "The branch, tag or commit of a Hugging Face model.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(ModelSettings):
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
+        "auto", "The precision of weights and KV. auto keeps the checkpoint's."
+    )
+    kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"] = setting(
+        "auto", "The C++ kernels' instruction set, or the torch reference. auto takes the fastest."
+    )
+    threads: int | None = setting(
+        None, "Compute threads for each node. The default is its share of the allowed cores.", minimum=1, maximum=1024
+    )
+    block_size: int = setting(16, "Tokens in a KV block, a multiple of 16.", minimum=STRIP, maximum=1024)
+    kv_cache_size: str | int | None = setting(
+        None, "Each node's KV pool, such as 1GiB. The default is half of the memory left after the weights."
+    )
+    enable_prefix_caching: bool = setting(True, "Reuse the KV of earlier requests that start alike.")
+    max_model_len: int | None = setting(
+        None, "The most tokens in a prompt and its answer. The default is the model's own limit.", minimum=2
+    )
+    max_num_seqs: int = setting(128, "The most sequences that a node runs at once.", minimum=1)
+    max_num_batched_tokens: int = setting(512, "The most tokens that a node computes in one step.", minimum=1)
+    scheduling_policy: Literal["priority", "fcfs"] = setting(
+        "priority", "priority serves the lowest `priority` first, then by arrival. fcfs refuses priorities."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.block_size % STRIP:
+            raise StartupError(f"--block-size must be a multiple of {STRIP}, not {self.block_size}.")
+        _ = self.kv_cache_bytes
+
+    @property
+    def kv_cache_bytes(self) -> int | None:
+        return None if self.kv_cache_size is None else parse_size(self.kv_cache_size, "kv_cache_size")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterSettings(ModelSettings):
+    host: str = setting("127.0.0.1", "The address to listen on.")
+    directory: str | None = setting(
+        None, "Where routers find nodes, as file:///folder. The default is a private folder on this machine."
+    )
+    cluster_name: str = setting("baton", "Keeps apart the clusters that share a directory.")
+    cluster_token: str | None = setting(
+        None, "The secret that nodes ask of callers. The default is one made and kept in the directory."
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = setting("info", "The least severe messages to log.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,62}", self.cluster_name, re.ASCII):
+            raise StartupError("--cluster-name must be at most 63 letters, digits, dots, dashes and underscores.")
+        if self.cluster_token is not None and not re.fullmatch(r"[!-~]+", self.cluster_token):
+            raise StartupError("--cluster-token must be printable ASCII with no spaces, and not empty.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransferSettings(Settings):
+    connector: Literal["tcp"] = setting("tcp", "How KV blocks pass between nodes.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeSettings(TransferSettings, EngineSettings, ClusterSettings):
+    port: int = setting(0, "The gRPC port. 0 takes a free one.", minimum=0, maximum=65535)
+    advertise_host: str | None = setting(None, "The address at which others reach this node. The default is --host.")
+    node_id: str | None = setting(None, "This node's name in the cluster. The default is its role and a random part.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.node_id is not None and not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,127}", self.node_id, re.ASCII):
+            raise StartupError("--node-id must be at most 128 letters, digits, dots, dashes and underscores.")

@@ -1,0 +1,61 @@
+"""The paged engine that both pools and `LLM` run. One thread drives it."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from common_engine.errors import first_line
+from common_engine.protocol.events import Event
+from common_engine.protocol.fingerprint import Fingerprint
+from common_engine.protocol.request import Limits
+from common_engine.scheduling.plan import Chunk, ChunkResult
+from common_engine.scheduling.scheduler import Scheduler
+
+log = logging.getLogger("baton.engine")
+
+
+class Executor(Protocol):
+    def execute(self, chunks: list[Chunk]) -> list[ChunkResult]: ...
+
+
+@dataclass(frozen=True)
+class BlockMemory:
+    """The pool's bytes, for connectors to read and fill."""
+
+    data: memoryview
+    block_bytes: int
+
+    def __getitem__(self, block: int) -> memoryview:
+        return self.data[block * self.block_bytes : (block + 1) * self.block_bytes]
+
+
+@dataclass(frozen=True)
+class Engine:
+    """Requests are added to `scheduler`, once they have passed `limits`."""
+
+    scheduler: Scheduler
+    executor: Executor
+    limits: Limits
+    fingerprint: Fingerprint
+    memory: BlockMemory
+    kernels: str
+
+    def step(self, report: Callable[[list[Event]], None]) -> bool:
+        """Returns False if nothing can happen until a request is added or aborted, or a fetch ends."""
+        plan = self.scheduler.schedule()
+        if plan.events:
+            report(plan.events)  # now, so that transfers overlap this step
+        if plan.chunks:
+            report(self.scheduler.commit(plan, self._execute(plan.chunks)))
+        return bool(plan.chunks or plan.events)
+
+    def _execute(self, chunks: list[Chunk]) -> list[ChunkResult]:
+        try:
+            return self.executor.execute(chunks)
+        except Exception as error:
+            # A chunk can be computed again with the same result, so each is tried alone to find the one at fault.
+            if len(chunks) > 1:
+                return [self._execute([chunk])[0] for chunk in chunks]
+            log.exception("A step failed.")
+            return [ChunkResult(error=f"The engine failed on this request: {first_line(error)}")]

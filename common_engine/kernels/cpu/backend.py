@@ -1,0 +1,105 @@
+"""The C++ kernels behind the kernel interface. A row's result never depends on the batch or the thread count."""
+
+import numpy as np
+import torch
+
+from common_engine.kernels.cpu import _native
+from common_engine.kernels.interface import DrawSettings, Norm, Runs
+from common_engine.kernels.memory import Arena
+from common_engine.kernels.pages import PageLayout
+
+# `Draw` in variant.h.
+_DRAW = np.dtype([("temperature", "f4"), ("min_p", "f4"), ("top_k", "i4"), ("top_p", "f4"), ("noise_key", "u8")])
+
+
+def _address(x: torch.Tensor, width: int) -> int:
+    assert x.dtype is torch.float32 and x.shape[1] == width and x.is_contiguous()  # noqa: PT018
+    return x.data_ptr()
+
+
+def _empty(rows: int, width: int) -> torch.Tensor:
+    return torch.empty((rows, width), dtype=torch.float32)
+
+
+class CpuLinear:
+    def __init__(
+        self, device: _native.Device, arena: Arena, weight: torch.Tensor, bias: torch.Tensor | None, gated: bool
+    ) -> None:
+        self._device = device
+        self._outputs, self._inputs = len(weight) // (2 if gated else 1), weight.shape[1]
+        self._bias = bias
+        shape = (_native.Dtype[str(weight.dtype).removeprefix("torch.")], self._outputs, self._inputs, gated)
+        self._packed = arena.take(device.packed_bytes(_native.Matrix(0, 0, *shape)))
+        self._matrix = _native.Matrix(self._packed.data_ptr(), 0 if bias is None else bias.data_ptr(), *shape)
+        device.pack(self._matrix, weight.data_ptr(), weight[self._outputs :].data_ptr())
+
+    def __call__(
+        self, x: torch.Tensor, *, norm: Norm | None = None, add_to: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        rows = x.shape[0]
+        out = _empty(rows, self._outputs) if add_to is None else add_to
+        scales, epsilon = (norm.weight.data_ptr(), norm.epsilon) if norm else (0, 0.0)
+        source, target = _address(x, self._inputs), _address(out, self._outputs)
+        self._device.linear(self._matrix, source, target, rows, scales, epsilon, add_to is not None)
+        return out
+
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        assert indices.dtype is torch.int32
+        out = _empty(len(indices), self._inputs)
+        self._device.embed(self._matrix, indices.data_ptr(), len(indices), out.data_ptr())
+        return out
+
+
+class CpuAttention:
+    def __init__(
+        self, device: _native.Device, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor
+    ) -> None:
+        self._device = device
+        self._buffers = pool, rotary  # alive for as long as their addresses are in use
+        self._rotary = _address(rotary, layout.head_size)
+        self._qkv_width = (heads + 2 * layout.kv_heads) * layout.head_size
+        self._out_width = heads * layout.head_size
+        shape = (layout.layers, heads, layout.kv_heads, layout.head_size, layout.block_size)
+        self._pool = _native.Pool(pool.data_ptr(), _native.Dtype[layout.dtype], *shape)
+
+    def rotate_and_store(self, qkv: torch.Tensor, layer: int, runs: Runs) -> None:
+        self._device.rotate_and_store(self._pool, *self._arguments(qkv, layer, runs), self._rotary)
+
+    def attend(self, qkv: torch.Tensor, layer: int, runs: Runs) -> torch.Tensor:
+        out = _empty(qkv.shape[0], self._out_width)
+        self._device.attend(self._pool, *self._arguments(qkv, layer, runs), out.data_ptr())
+        return out
+
+    def _arguments(self, qkv: torch.Tensor, layer: int, runs: Runs) -> tuple[int, int, int, int, int]:
+        spans = runs.spans
+        return _address(qkv, self._qkv_width), layer, spans.data_ptr(), spans.shape[0], runs.block_tables.data_ptr()
+
+
+class CpuKernels:
+    device = torch.device("cpu")
+
+    def __init__(self, dtype: str, variant: str, threads: int) -> None:
+        self.name = variant
+        self._dtype = getattr(torch, dtype)
+        self._device = _native.Device(variant, threads)
+        self._arena = Arena()
+
+    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None, *, gated: bool = False) -> CpuLinear:
+        bias = None if bias is None else bias.to(torch.float32, copy=True).contiguous()
+        return CpuLinear(self._device, self._arena, weight.to(self._dtype).contiguous(), bias, gated)
+
+    def attention(self, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor) -> CpuAttention:
+        return CpuAttention(self._device, layout, heads, pool, rotary)
+
+    def log_softmax(self, logits: torch.Tensor) -> torch.Tensor:
+        rows, vocab = logits.shape
+        out = _empty(rows, vocab)
+        self._device.log_softmax(_address(logits, vocab), rows, vocab, out.data_ptr())
+        return out
+
+    def sample(self, logits: torch.Tensor, draws: list[DrawSettings]) -> list[int]:
+        rows, vocab = logits.shape
+        assert rows == len(draws)
+        settings, tokens = np.array(draws, _DRAW), np.empty(rows, np.int32)
+        self._device.sample(_address(logits, vocab), rows, vocab, settings.ctypes.data, tokens.ctypes.data)
+        return list(tokens.tolist())

@@ -1,0 +1,78 @@
+"""What a kernel back end provides. Activations are contiguous fp32; weights and KV are in the model's dtype."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+
+from common_engine.kernels.pages import PageLayout
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """RMS normalisation."""
+
+    weight: torch.Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True, slots=True)
+class Runs:
+    """Which sequence and position each row belongs to. A run is consecutive tokens of one sequence."""
+
+    spans: torch.Tensor  # int32 [runs, 4]: first row, rows, first position, offset into `block_tables`
+    block_tables: torch.Tensor  # int32, the sequences' block ids end to end
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    tokens: torch.Tensor  # int32 [rows]
+    runs: Runs
+    output_rows: torch.Tensor  # int32, the rows whose logits are wanted
+    output_runs: Runs  # the runs of those rows alone
+
+
+class DrawSettings(NamedTuple):
+    """Applied in this order, each to what the one before has left."""
+
+    temperature: float  # 0 is greedy
+    min_p: float
+    top_k: int  # 0 is off
+    top_p: float
+    noise_key: int  # 64 bits
+
+
+class Linear(Protocol):
+    def __call__(
+        self, x: torch.Tensor, *, norm: Norm | None = None, add_to: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """norm(x) @ weight.T + bias, added in place to `add_to` if there is one."""
+
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        """An embedding lookup in the weight."""
+
+
+class PagedAttention(Protocol):
+    """`qkv` is [rows, (heads + 2 kv_heads) * head_size]."""
+
+    def rotate_and_store(self, qkv: torch.Tensor, layer: int, runs: Runs) -> None:
+        """Applies RoPE to the queries and keys in place, and writes the keys and values to their pages."""
+
+    def attend(self, qkv: torch.Tensor, layer: int, runs: Runs) -> torch.Tensor:
+        """Causal attention of the queries over their pages: [rows, heads * head_size]."""
+
+
+class Kernels(Protocol):
+    name: str
+    device: torch.device
+
+    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None, *, gated: bool = False) -> Linear:
+        """A gated layer's weight is the gate above the up projection, and it yields silu(gate) * up."""
+
+    def attention(self, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor) -> PagedAttention:
+        """`pool` is uint8 [blocks, block_bytes], and `rotary` is the table of `rope.py`."""
+
+    def log_softmax(self, logits: torch.Tensor) -> torch.Tensor: ...
+
+    def sample(self, logits: torch.Tensor, draws: list[DrawSettings]) -> list[int]:
+        """A token for each row, or -1 for a row with a NaN or with no finite maximum."""

@@ -1,0 +1,36 @@
+"""Chooses a kernel back end."""
+
+import logging
+
+from common_engine.errors import StartupError
+from common_engine.kernels.interface import Kernels
+from common_engine.kernels.reference import ReferenceKernels
+
+log = logging.getLogger("baton.kernels")
+
+
+def native_variants() -> list[str]:
+    """The C++ variants that this CPU can run, the fastest first. There are none if they were not built."""
+    try:
+        from common_engine.kernels.cpu import _native
+    except ImportError:
+        return []
+    return _native.variants()
+
+
+def select_kernels(name: str, dtype: str, threads: int) -> Kernels:
+    available = [*native_variants(), "reference"]
+    if name == "auto":
+        name = available[0]
+        if name == "reference":
+            log.warning(
+                "The C++ kernels are not built, so Baton runs on the torch reference. It is several times slower, "
+                "and answers may vary with the batch. Install a C++ compiler, then install Baton again."
+            )
+    if name not in available:
+        raise StartupError(f"--kernels {name} cannot run on this machine. Choose one of: {', '.join(available)}.")
+    if name == "reference":
+        return ReferenceKernels(dtype)
+    from common_engine.kernels.cpu.backend import CpuKernels
+
+    return CpuKernels(dtype, name, threads)

@@ -1,0 +1,34 @@
+"""Listening sockets and addresses."""
+
+import errno
+import socket
+
+from common_engine.errors import StartupError
+
+_WILDCARDS = ("0.0.0.0", "::", "")
+
+
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, UnicodeError, TypeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise StartupError(
+                f"Port {port} is in use. Stop what is using it, or choose another with {flag}."
+            ) from None
+        raise StartupError(f"Cannot listen on {join_address(host, port)} ({error}). Check --host and {flag}.") from None
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def reachable_host(host: str) -> str:
+    """Where other machines find a server that listens on `host`."""
+    return socket.gethostname() if host in _WILDCARDS else host
+
+
+def local_host(host: str) -> str:
+    """Where this machine finds it."""
+    return {"::": "::1"}.get(host, "127.0.0.1") if host in _WILDCARDS else host

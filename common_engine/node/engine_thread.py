@@ -1,0 +1,80 @@
+"""Runs the engine on a thread of its own, so that a step never holds up the node's event loop."""
+
+import asyncio
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from common_engine.engine import Engine
+from common_engine.protocol import node_pb2 as pb
+from common_engine.protocol.events import Event
+from common_engine.scheduling.scheduler import Scheduler
+
+Command = Callable[[Scheduler], None]
+
+
+class EngineThread:
+    """Commands run between steps, in order. Events are delivered on the event loop."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.load = self._measure_load()
+        self._loop = asyncio.get_running_loop()
+        self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
+        self._step_started: float | None = None
+        self.ended: asyncio.Future[None] = self._loop.create_future()
+
+    @property
+    def step_age(self) -> float:
+        """Seconds since the current step began, or 0 when idle."""
+        started = self._step_started
+        return 0 if started is None else time.monotonic() - started
+
+    def start(self, on_events: Callable[[list[Event]], None]) -> None:
+        threading.Thread(target=self._run, args=(on_events,), name="engine", daemon=True).start()
+
+    def send(self, command: Command) -> None:
+        self._commands.put(command)
+
+    def stop(self) -> None:
+        self._commands.put(None)
+
+    def _run(self, on_events: Callable[[list[Event]], None]) -> None:
+        def report(events: list[Event]) -> None:
+            # First, so that whoever has seen a token also sees the work behind it counted.
+            self.load = self._measure_load()
+            if events:
+                self._loop.call_soon_threadsafe(on_events, events)
+
+        try:
+            busy = False
+            while self._apply_commands(wait=not busy):
+                self._step_started = time.monotonic()
+                busy = self.engine.step(report)
+                self._step_started = None
+                if not busy:
+                    report([])
+        except BaseException as error:
+            self._loop.call_soon_threadsafe(self.ended.set_exception, error)
+        else:
+            self._loop.call_soon_threadsafe(self.ended.set_result, None)
+
+    def _apply_commands(self, *, wait: bool) -> bool:
+        for _ in range(max(self._commands.qsize(), wait)):
+            if (command := self._commands.get()) is None:
+                return False
+            command(self.engine.scheduler)
+        return True
+
+    def _measure_load(self) -> pb.Load:
+        scheduler = self.engine.scheduler
+        return pb.Load(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            blocks_total=scheduler.pool.size,
+            blocks_held=scheduler.pool.held,
+            blocks_cached=scheduler.pool.cached,
+            prompt_tokens_computed=scheduler.prompt_tokens_computed,
+            preemptions=scheduler.preemptions,
+        )

@@ -1,0 +1,20 @@
+"""A block's key names its KV everywhere: it is a SHA-256 chain over all that the KV depends on."""
+
+import hashlib
+import struct
+
+
+def root_key(fingerprint: str, cache_salt: str) -> bytes:
+    """Each field has a tag and a length, so that no two settings give the same bytes."""
+    digest = hashlib.sha256(b"baton block key 1")
+    for tag, text in ((b"F", fingerprint), (b"S", cache_salt)):
+        value = text.encode(errors="surrogatepass")
+        digest.update(tag + struct.pack("<Q", len(value)) + value)
+    return digest.digest()
+
+
+def extend_keys(keys: list[bytes], root: bytes, tokens: list[int], block_size: int) -> None:
+    """Appends the keys of the full blocks of `tokens` that `keys` does not cover yet."""
+    for start in range(len(keys) * block_size, len(tokens) - block_size + 1, block_size):
+        block = struct.pack(f"<{block_size}I", *tokens[start : start + block_size])
+        keys.append(hashlib.sha256((keys[-1] if keys else root) + b"T" + block).digest())

@@ -1,0 +1,64 @@
+"""What an engine reports after a step."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """One position's log-probabilities, from the model itself: before penalties, bias and temperature."""
+
+    token: int
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]
+
+    def ranked(self) -> list[tuple[int, float, int]]:
+        """(token, logprob, rank) for this position's token, and then for the rest of the top ones."""
+        others = [(token, value, rank) for rank, (token, value) in enumerate(self.top, 1) if token != self.token]
+        return [(self.token, self.logprob, self.rank), *others]
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """A choice's next token. The last two fields come with its first token only."""
+
+    request_id: int
+    choice: int
+    token: int
+    logprobs: Logprobs | None = None
+    finish_reason: FinishReason | None = None
+    cached_tokens: int = 0
+    prompt_logprobs: list[Logprobs] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """The request has ended, with all its choices."""
+
+    request_id: int
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class BlocksReady:
+    """The leading blocks of a prompt are computed. They stay pinned until its request is aborted."""
+
+    request_id: int
+    blocks: list[int]
+    cached_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Fetch:
+    """Fill `blocks` with the prompt's KV from block number `first` on. `finish_fetch` must follow, come what may."""
+
+    request_id: int
+    choice: int
+    first: int
+    blocks: list[int]
+
+
+Event = Token | Failure | BlocksReady | Fetch

@@ -1,0 +1,70 @@
+"""A request as the engine sees it, and the limits that it must keep."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from common_engine.errors import RequestError, brief
+from common_engine.protocol.params import SamplingParams, check_integer
+
+
+@dataclass(frozen=True)
+class Request:
+    """Token ids only. The seed and `max_tokens` are fixed, and `stop_token_ids` includes the end tokens.
+
+    With no `params` the prompt is only computed, and its blocks are held for another node to read.
+    """
+
+    prompt: list[int]
+    params: SamplingParams | None
+    priority: int = 0
+    cache_salt: str = ""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What one engine can serve."""
+
+    vocab_size: int
+    max_model_len: int
+    pool_tokens: int
+    takes_priorities: bool
+
+    @property
+    def context(self) -> int:
+        return min(self.max_model_len, self.pool_tokens)
+
+    def admits(self, request: Request, *, answer: bool = True) -> bool:
+        """Whether a request that passed `check` on another node of this model fits here too."""
+        answer_tokens = (request.params.max_tokens or 1) if answer and request.params else 0
+        return len(request.prompt) + answer_tokens <= self.context and (self.takes_priorities or not request.priority)
+
+    def check(self, request: Request) -> None:
+        prompt, params = request.prompt, request.params
+        if not prompt:
+            raise RequestError("The prompt is empty.", "prompt")
+        self.check_length(len(prompt), (params.max_tokens or 1) if params else 0)
+        self.check_tokens("prompt", prompt)
+        check_integer("priority", request.priority, -(2**63), 2**63 - 1)
+        if request.priority and not self.takes_priorities:
+            raise RequestError("priority is not accepted under --scheduling-policy fcfs.", "priority")
+        if params:
+            self.check_tokens("stop_token_ids", params.stop_token_ids or ())
+            self.check_tokens("logit_bias", params.logit_bias or ())
+            if params.min_tokens and len(set(params.stop_token_ids or ())) == self.vocab_size:
+                raise RequestError("min_tokens cannot be met, as every token is a stop token.", "stop_token_ids")
+
+    def check_length(self, prompt_tokens: int, output_tokens: int) -> None:
+        if prompt_tokens + output_tokens <= self.context:
+            return
+        cause = "--max-model-len" if self.max_model_len <= self.pool_tokens else "--kv-cache-size"
+        raise RequestError(
+            f"The maximum context length is {self.context} tokens (see {cause}), but the request needs "
+            f"{prompt_tokens + output_tokens}: {prompt_tokens} in the prompt and {output_tokens} for the answer.",
+            "prompt" if prompt_tokens >= self.context else "max_tokens",
+            code="context_length_exceeded",
+        )
+
+    def check_tokens(self, name: str, tokens: Collection[int]) -> None:
+        for token in tokens:
+            if type(token) is not int or not 0 <= token < self.vocab_size:
+                raise RequestError(f"{name} holds {brief(token)}, but token ids are 0 to {self.vocab_size - 1}.", name)

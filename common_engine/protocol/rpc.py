@@ -1,0 +1,58 @@
+"""gRPC channels and servers that carry the cluster token, and keep-alives that end a dead peer's calls."""
+
+import hmac
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+
+_TOKEN_KEY = "x-baton-cluster-token"
+_OPTIONS = [
+    ("grpc.keepalive_time_ms", 2_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    # A call can be silent for minutes while a prompt waits, and neither side may take offence at pings.
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.max_receive_message_length", 256 << 20),
+]
+_CHANNEL_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+]
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, options=_OPTIONS + _CHANNEL_OPTIONS)
+
+
+def credentials(token: str) -> tuple[tuple[str, str], ...]:
+    """A call's metadata."""
+    return ((_TOKEN_KEY, token),)
+
+
+def new_server(token: str) -> grpc.aio.Server:
+    # By default a second process could bind the same port, and the two would split the calls.
+    return grpc.aio.server(interceptors=[_TokenCheck(token)], options=[*_OPTIONS, ("grpc.so_reuseport", 0)])
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, grpc.aio.AioRpcError):
+        return str(error.details())
+    return str(error) or type(error).__name__
+
+
+class _TokenCheck(grpc.aio.ServerInterceptor):  # type: ignore[misc]
+    def __init__(self, token: str) -> None:
+        self._token = token.encode()
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        offered = dict(details.invocation_metadata).get(_TOKEN_KEY, "")
+        if hmac.compare_digest(offered.encode(), self._token):
+            return await continuation(details)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    @staticmethod
+    async def _refuse(requests: Any, context: Any) -> None:
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the cluster token is wrong; check --cluster-token")

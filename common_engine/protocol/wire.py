@@ -1,0 +1,72 @@
+"""Converts between the engine's types and their wire messages."""
+
+import dataclasses
+from typing import cast
+
+from common_engine.protocol import node_pb2 as pb
+from common_engine.protocol.events import FinishReason, Logprobs, Token
+from common_engine.protocol.params import SamplingParams
+from common_engine.protocol.request import Limits, Request
+
+_PARAMS = tuple(pb.Params.DESCRIPTOR.fields_by_name)
+
+
+def encode_request(request: Request) -> pb.Request:
+    params = pb.Params(**{name: getattr(request.params, name) for name in _PARAMS}) if request.params else None
+    return pb.Request(prompt=request.prompt, params=params, priority=request.priority, cache_salt=request.cache_salt)
+
+
+def decode_request(message: pb.Request) -> Request:
+    params = _decode_params(message.params) if message.HasField("params") else None
+    return Request(list(message.prompt), params, message.priority, message.cache_salt)
+
+
+def _decode_params(message: pb.Params) -> SamplingParams:
+    fields = {name: getattr(message, name) for name in _PARAMS}
+    fields |= {name: None for name in ("logprobs", "prompt_logprobs") if not message.HasField(name)}
+    fields |= {"logit_bias": dict(message.logit_bias), "stop_token_ids": list(message.stop_token_ids)}
+    return SamplingParams(**fields)
+
+
+def add_token(outputs: pb.Outputs, wire_id: int, token: Token) -> None:
+    outputs.tokens.add(
+        id=wire_id,
+        choice=token.choice,
+        token=token.token,
+        logprobs=token.logprobs and _encode_logprobs(token.logprobs),
+        finish_reason=token.finish_reason,
+        cached_tokens=token.cached_tokens,
+        prompt_logprobs=map(_encode_logprobs, token.prompt_logprobs) if token.prompt_logprobs else None,
+    )
+
+
+def decode_token(message: pb.Token) -> Token:
+    return Token(
+        message.id,
+        message.choice,
+        message.token,
+        _decode_logprobs(message.logprobs) if message.HasField("logprobs") else None,
+        cast(FinishReason, message.finish_reason) or None,
+        message.cached_tokens,
+        [_decode_logprobs(entry) for entry in message.prompt_logprobs],
+    )
+
+
+def _encode_logprobs(entry: Logprobs) -> pb.Logprobs:
+    tokens, values = [token for token, _ in entry.top], [value for _, value in entry.top]
+    return pb.Logprobs(
+        token=entry.token, logprob=entry.logprob, rank=entry.rank, top_tokens=tokens, top_logprobs=values
+    )
+
+
+def _decode_logprobs(message: pb.Logprobs) -> Logprobs:
+    top = list(zip(message.top_tokens, message.top_logprobs, strict=True))
+    return Logprobs(message.token, message.logprob, message.rank, top)
+
+
+def encode_limits(limits: Limits) -> pb.Limits:
+    return pb.Limits(**dataclasses.asdict(limits))
+
+
+def decode_limits(message: pb.Limits) -> Limits:
+    return Limits(message.vocab_size, message.max_model_len, message.pool_tokens, message.takes_priorities)

@@ -1,0 +1,97 @@
+"""Who holds which KV block, and which blocks can be found again by key."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+
+class BlockPool:
+    """A block is blank, held (by one reference or more) or merely cached.
+
+    Its key is first promised, while it is being filled, and published once it may be read.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._references = [0] * size
+        # A stack, so that memory which was touched before is used before new memory.
+        self._blank = list(reversed(range(size)))
+        self._cached: OrderedDict[int, None] = OrderedDict()  # in order of eviction
+        self._keys: dict[int, bytes] = {}
+        self._published: dict[bytes, int] = {}
+        self._promised: dict[bytes, int] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._cached)
+
+    @property
+    def held(self) -> int:
+        return self.size - self.free
+
+    @property
+    def cached(self) -> int:
+        return len(self._cached)
+
+    def lookup(self, keys: Sequence[bytes]) -> list[int]:
+        """The blocks of the longest published prefix of `keys`."""
+        blocks = []
+        for key in keys:
+            if (block := self._published.get(key)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def is_promised(self, key: bytes) -> bool:
+        return key in self._promised
+
+    def free_beside(self, blocks: Sequence[int]) -> int:
+        """How many blocks would be free with these retained."""
+        return self.free - sum(block in self._cached for block in blocks)
+
+    def allocate(self, count: int) -> list[int]:
+        assert count <= self.free, "the pool has no room"
+        blocks = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        for block in blocks:
+            self._references[block] = 1
+        return blocks
+
+    def retain(self, blocks: Sequence[int]) -> None:
+        for block in blocks:
+            if self._references[block] == 0:
+                del self._cached[block]
+            self._references[block] += 1
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # A prefix's last block is evicted first, since it is useless without the ones before it.
+        for block in reversed(blocks):
+            assert self._references[block] > 0, f"block {block} was freed twice"
+            self._references[block] -= 1
+            if self._references[block] == 0:
+                self._withdraw_promise(block)
+                if block in self._keys:
+                    self._cached[block] = None
+                else:
+                    self._blank.append(block)
+
+    def promise(self, block: int, key: bytes) -> None:
+        if key not in self._promised and key not in self._published:
+            self._promised[key] = block
+            self._keys[block] = key
+
+    def publish(self, block: int, key: bytes) -> None:
+        """If another block has this key already, this one stays private to its sequence."""
+        assert self._references[block] > 0, f"block {block} is not held"
+        self._withdraw_promise(block)
+        if key not in self._published:
+            self._published[key] = block
+            self._keys[block] = key
+
+    def _withdraw_promise(self, block: int) -> None:
+        key = self._keys.get(block)
+        if key is not None and self._promised.get(key) == block:
+            del self._promised[key], self._keys[block]
+
+    def _evict(self) -> int:
+        block, _ = self._cached.popitem(last=False)
+        del self._published[self._keys.pop(block)]
+        return block

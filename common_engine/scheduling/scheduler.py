@@ -1,0 +1,213 @@
+"""Decides which tokens each step computes. It does no I/O and reads no clock."""
+
+import bisect
+import itertools
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter
+
+from common_engine.protocol.block_keys import root_key
+from common_engine.protocol.events import Event, Failure, Fetch
+from common_engine.protocol.request import Request
+from common_engine.scheduling.block_pool import BlockPool
+from common_engine.scheduling.plan import Chunk, ChunkResult, Plan
+from common_engine.scheduling.sequence import Sequence, State
+
+_by_rank = attrgetter("rank")
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    num_blocks: int
+    block_size: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    enable_prefix_caching: bool
+    fingerprint: str
+
+
+class Scheduler:
+    """Steps commit in the order in which they were scheduled, and several may be in flight."""
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.config = config
+        self.pool = BlockPool(config.num_blocks)
+        self.waiting: list[Sequence] = []  # both are in order of rank
+        self.running: list[Sequence] = []
+        self.prompt_tokens_computed = 0
+        self.preemptions = 0
+        self._requests: dict[int, dict[int, Sequence]] = {}
+        self._ending: dict[tuple[int, int], Sequence] = {}  # ended, but their blocks are still in use
+        self._arrivals = itertools.count()
+
+    def add(self, request_id: int, request: Request, *, fetch: bool = False) -> None:
+        """With `fetch`, prompt blocks that the cache lacks are asked for rather than computed."""
+        # With caching off a request gets a salt of its own, so its choices still share the prompt.
+        salt = request.cache_salt if self.config.enable_prefix_caching else secrets.token_hex()
+        root, arrival = root_key(self.config.fingerprint, salt), next(self._arrivals)
+        choices = self._requests[request_id] = {}
+        for choice in range(request.params.n if request.params else 1):
+            choices[choice] = sequence = Sequence(
+                request_id, choice, request, arrival=arrival, root_key=root, block_size=self.config.block_size
+            )
+            sequence.may_fetch = fetch
+            bisect.insort(self.waiting, sequence, key=_by_rank)
+
+    def abort(self, request_id: int, choice: int | None = None) -> None:
+        """Ends one choice, or all. What has ended already is ignored."""
+        for sequence in list(self._requests.get(request_id, {}).values()):
+            if choice in (None, sequence.choice):
+                self._end(sequence)
+
+    def schedule(self) -> Plan:
+        plan = Plan()
+        stalled = self._grow()
+        if stalled is None:
+            self._admit(plan)
+        # Those behind a stalled sequence sit out, so that they can be preempted once their steps commit.
+        ready = [s for s in self.running[:stalled] if s.state is State.RUNNING and s.unscheduled]
+        # Answers in progress go first, and prompts share what is left of the budget.
+        ready.sort(key=lambda sequence: sequence.unscheduled > 1)
+        budget = self.config.max_num_batched_tokens
+        for sequence in ready:
+            if budget == 0:
+                break
+            plan.chunks.append(sequence.take_chunk(budget))
+            budget -= len(plan.chunks[-1].tokens)
+        return plan
+
+    def commit(self, plan: Plan, results: list[ChunkResult]) -> list[Event]:
+        events = (self._commit_chunk(chunk, result) for chunk, result in zip(plan.chunks, results, strict=True))
+        return [event for event in events if event]
+
+    def finish_fetch(self, fetch: Fetch, landed: int, cached_at_source: int = 0) -> None:
+        """The first `landed` blocks arrived whole, and nothing more will be written. The rest get computed."""
+        if sequence := self._ending.pop((fetch.request_id, fetch.choice), None):
+            self._release(sequence)
+            return
+        sequence = self._requests[fetch.request_id][fetch.choice]
+        sequence.state = State.RUNNING
+        sequence.scheduled += landed * self.config.block_size
+        self._advance(sequence, sequence.scheduled)
+        if landed:
+            sequence.cached_tokens = min(cached_at_source, sequence.computed)
+
+    def _grow(self) -> int | None:
+        """Gives each running sequence room for its newest token. Returns the index of the first that must wait."""
+        for index, sequence in enumerate(self.running):
+            if missing := sequence.missing_blocks:
+                if not self._preempt_until(lambda: self.pool.free >= missing, self.running[index + 1 :]):
+                    return index
+                sequence.blocks = sequence.blocks + self.pool.allocate(missing)
+        return None
+
+    def _admit(self, plan: Plan) -> None:
+        prompts = [s for s in self.running if s.state is State.RUNNING and s.unscheduled > 1]
+        for sequence in self.waiting.copy():
+            backlog = sum(other.unscheduled for other in prompts if other.rank < sequence.rank)
+            if backlog >= self.config.max_num_batched_tokens:
+                break
+            keys = sequence.keys[: sequence.reusable_blocks]
+            hits = self.pool.lookup(keys)
+            if len(hits) < len(keys) and self.pool.is_promised(keys[len(hits)]):
+                continue
+            if not self._make_room(sequence, hits):
+                break
+            self._start(sequence, hits, plan)
+            if sequence.state is State.RUNNING:
+                prompts.append(sequence)
+
+    def _make_room(self, sequence: Sequence, hits: list[int]) -> bool:
+        """A sequence starts only with a seat and with room for all its tokens. It may displace lower priorities."""
+        needed = sequence.missing_blocks - len(hits)
+        first_victim = bisect.bisect(self.running, sequence.rank[0], key=lambda other: other.rank[0])
+        victims = self.running[first_victim:]
+        if self.pool.free_beside(hits) + sum(len(victim.blocks) for victim in victims) < needed:
+            return False
+        return self._preempt_until(
+            lambda: len(self.running) < self.config.max_num_seqs and self.pool.free_beside(hits) >= needed, victims
+        )
+
+    def _start(self, sequence: Sequence, hits: list[int], plan: Plan) -> None:
+        self.pool.retain(hits)
+        sequence.blocks = hits + self.pool.allocate(sequence.missing_blocks - len(hits))
+        sequence.computed = sequence.scheduled = len(hits) * self.config.block_size
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        for block, key in zip(sequence.blocks[len(hits) :], sequence.keys[len(hits) :], strict=False):
+            self.pool.promise(block, key)
+        wanted = sequence.blocks[len(hits) : sequence.reusable_blocks] if sequence.may_fetch else []
+        sequence.may_fetch = False
+        self._move(sequence, State.FETCHING if wanted else State.RUNNING)
+        if wanted:
+            plan.events.append(Fetch(sequence.request_id, sequence.choice, len(hits), wanted))
+        elif sequence.params is None and hits:
+            plan.events.append(self._offer(sequence))
+
+    def _preempt_until(self, satisfied: Callable[[], bool], candidates: list[Sequence]) -> bool:
+        victims = (victim for victim in reversed(candidates) if victim.preemptible)
+        while not satisfied():
+            if (victim := next(victims, None)) is None:
+                return False
+            self._release(victim)
+            self._move(victim, State.WAITING)
+            self.preemptions += 1
+        return True
+
+    def _commit_chunk(self, chunk: Chunk, result: ChunkResult) -> Event | None:
+        end = chunk.start + len(chunk.tokens)
+        if sequence := self._ending.get(chunk.sequence):
+            if end == sequence.scheduled:
+                self._release(self._ending.pop(chunk.sequence))
+            return None
+        sequence = self._requests[chunk.sequence[0]][chunk.sequence[1]]
+        if result.error is not None:
+            sequence.computed = end
+            self.abort(sequence.request_id)
+            return Failure(sequence.request_id, result.error)
+        self.prompt_tokens_computed += max(0, min(end, sequence.prompt_length) - chunk.start)
+        self._advance(sequence, end)
+        sequence.prompt_logprobs += result.prompt_logprobs or ()
+        if sequence.params is None:
+            return self._offer(sequence)
+        if result.token is None:
+            return None
+        token = sequence.append(result.token, result.logprobs)
+        if token.finish_reason:
+            self._end(sequence)
+        return token
+
+    def _advance(self, sequence: Sequence, computed: int) -> None:
+        for index in range(sequence.computed // self.config.block_size, computed // self.config.block_size):
+            self.pool.publish(sequence.blocks[index], sequence.keys[index])
+        sequence.computed = computed
+
+    def _offer(self, sequence: Sequence) -> Event:
+        if sequence.computed == len(sequence.tokens):
+            self._move(sequence, State.HELD)
+        return sequence.offer()
+
+    def _end(self, sequence: Sequence) -> None:
+        if sequence.in_use:
+            self._ending[sequence.id] = sequence
+        else:
+            self._release(sequence)
+        self._move(sequence, State.ENDED)
+        choices = self._requests[sequence.request_id]
+        del choices[sequence.choice]
+        if not choices:
+            del self._requests[sequence.request_id]
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        sequence.blocks = []
+        sequence.computed = sequence.scheduled = 0
+
+    def _move(self, sequence: Sequence, state: State) -> None:
+        queues = {State.WAITING: self.waiting, State.FETCHING: self.running, State.RUNNING: self.running}
+        if (old := queues.get(sequence.state)) is not None:
+            del old[bisect.bisect_left(old, sequence.rank, key=_by_rank)]
+        if (new := queues.get(state)) is not None:
+            bisect.insort(new, sequence, key=_by_rank)
+        sequence.state = state

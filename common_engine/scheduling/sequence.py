@@ -1,0 +1,112 @@
+"""One choice of one request, and how far its KV has come."""
+
+from enum import Enum, auto
+
+from common_engine.protocol.block_keys import extend_keys
+from common_engine.protocol.events import BlocksReady, FinishReason, Logprobs, Token
+from common_engine.protocol.request import Request
+from common_engine.scheduling.plan import Chunk, Draw, Scoring
+
+
+class State(Enum):
+    WAITING = auto()
+    FETCHING = auto()  # its blocks are being filled from another node
+    RUNNING = auto()
+    HELD = auto()  # computed, and pinned for another node to read
+    ENDED = auto()
+
+
+class Sequence:
+    """There are no phases: `computed` catches up with `tokens`, and then a token is drawn."""
+
+    def __init__(
+        self, request_id: int, choice: int, request: Request, *, arrival: int, root_key: bytes, block_size: int
+    ) -> None:
+        self.request_id = request_id
+        self.choice = choice
+        self.params = request.params
+        self.tokens = list(request.prompt)
+        self.prompt_length = len(request.prompt)
+        self.rank = (request.priority, arrival, choice)  # the lowest goes first
+        self.state = State.WAITING
+        self.blocks: list[int] = []
+        self.computed = 0  # tokens whose KV is in `blocks`
+        self.scheduled = 0  # the same, with the steps in flight
+        self.may_fetch = False
+        self.cached_tokens: int | None = None  # known from its first admission
+        self.prompt_logprobs: list[Logprobs] = []
+        self._wants_scores = choice == 0 and self.params is not None and self.params.prompt_logprobs is not None
+        self._stop_tokens = frozenset((self.params and self.params.stop_token_ids) or ())
+        self._root_key = root_key
+        self._block_size = block_size
+        self._keys: list[bytes] = []
+
+    @property
+    def id(self) -> tuple[int, int]:
+        return self.request_id, self.choice
+
+    @property
+    def keys(self) -> list[bytes]:
+        """The keys of all its full blocks."""
+        extend_keys(self._keys, self._root_key, self.tokens, self._block_size)
+        return self._keys
+
+    @property
+    def unscheduled(self) -> int:
+        return len(self.tokens) - self.scheduled
+
+    @property
+    def missing_blocks(self) -> int:
+        return -(-len(self.tokens) // self._block_size) - len(self.blocks)
+
+    @property
+    def reusable_blocks(self) -> int:
+        """How many leading blocks may come from a cache. A position whose logits are needed must be computed."""
+        if self.params is None:
+            return len(self.tokens) // self._block_size
+        return (len(self.prompt_logprobs) if self._lacks_scores else len(self.tokens) - 1) // self._block_size
+
+    @property
+    def in_use(self) -> bool:
+        """Whether a step or a transfer may still write to its blocks."""
+        return self.scheduled > self.computed or self.state is State.FETCHING
+
+    @property
+    def preemptible(self) -> bool:
+        # Another node may be reading the blocks of a sequence with no parameters.
+        return self.params is not None and not self.in_use
+
+    @property
+    def _lacks_scores(self) -> bool:
+        return self._wants_scores and len(self.prompt_logprobs) < self.prompt_length - 1
+
+    def take_chunk(self, limit: int) -> Chunk:
+        start = self.scheduled
+        self.scheduled = end = min(len(self.tokens), start + limit)
+        chunk = Chunk(self.id, self.tokens[start:end], start, self.blocks)
+        if self.params is None:
+            return chunk
+        if end == len(self.tokens):
+            chunk.draw = Draw(self.params, self.choice, self.tokens, self.prompt_length)
+        if self._lacks_scores:
+            first = max(start, len(self.prompt_logprobs))
+            if targets := self.tokens[first + 1 : min(end + 1, self.prompt_length)]:
+                chunk.scoring = Scoring(first - start, targets, self.params.prompt_logprobs or 0)
+        return chunk
+
+    def append(self, token: int, logprobs: Logprobs | None) -> Token:
+        assert self.params is not None
+        self.tokens.append(token)
+        generated = len(self.tokens) - self.prompt_length
+        reason: FinishReason | None = None
+        if token in self._stop_tokens:
+            reason = "stop"
+        elif generated == self.params.max_tokens:
+            reason = "length"
+        if generated > 1:
+            return Token(self.request_id, self.choice, token, logprobs, reason)
+        scores = self.prompt_logprobs if self._wants_scores else None
+        return Token(self.request_id, self.choice, token, logprobs, reason, self.cached_tokens or 0, scores)
+
+    def offer(self) -> BlocksReady:
+        return BlocksReady(self.request_id, self.blocks[: self.computed // self._block_size], self.cached_tokens or 0)

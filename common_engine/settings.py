@@ -1,0 +1,71 @@
+"""Settings are dataclass fields. The CLI derives flags, variables and file keys from them."""
+
+import dataclasses
+import difflib
+import re
+import types
+import typing
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from common_engine.errors import StartupError, brief
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def setting(default: Any, help: str, *, minimum: float | None = None, maximum: float | None = None) -> Any:
+    return dataclasses.field(default=default, metadata={"help": help, "minimum": minimum, "maximum": maximum})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def unknown_setting(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]
+    return f"{brief(name)} is not a setting. The nearest is {nearest!r}."
+
+
+def parse_size(size: str | int, name: str) -> int:
+    """Bytes, from `1GiB`, `512 MB` or a plain number. Every unit is a power of 1024, as memory is counted."""
+    match = _SIZE.fullmatch(str(size).strip())
+    if not match:
+        raise StartupError(f"{flag(name)} must be a size such as 512MiB or 2GiB, not {brief(size)}.")
+    return int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
+
+
+def format_size(size: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if abs(size) < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} TiB"
+
+
+def _fits(value: object, annotation: Any) -> bool:
+    origin, options = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Literal:
+        return value in options
+    if origin in (types.UnionType, typing.Union):
+        return any(_fits(value, option) for option in options)
+    if isinstance(value, bool):
+        return annotation is bool
+    return isinstance(value, int | float if annotation is float else origin or annotation)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Checks each field against its type and its bounds."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, name = getattr(self, field.name), flag(field.name)
+            if not _fits(value, field.type):
+                choices = typing.get_args(field.type) if typing.get_origin(field.type) is Literal else ()
+                wanted = f"one of {', '.join(choices)}" if choices else getattr(field.type, "__name__", field.type)
+                raise StartupError(f"{name} must be {wanted}, not {brief(value)}.")
+            minimum, maximum = field.metadata["minimum"], field.metadata["maximum"]
+            if value is not None and minimum is not None and not value >= minimum:
+                raise StartupError(f"{name} must be at least {minimum}, not {value}.")
+            if value is not None and maximum is not None and not value <= maximum:
+                raise StartupError(f"{name} must be at most {maximum}, not {value}.")
