@@ -1,0 +1,19 @@
+"""Baton serves large language models from separate prefill and decode pools."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from baton.llm import LLM
+    from common_engine.protocol.params import SamplingParams
+
+__all__ = ["LLM", "SamplingParams"]
+
+# Imported on first use, since `LLM` brings torch and a router must not.
+_HOMES = {"LLM": "baton.llm", "SamplingParams": "common_engine.protocol.params"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'baton' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

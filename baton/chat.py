@@ -1,0 +1,68 @@
+"""`baton chat`: a conversation in the terminal."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+
+import httpx
+
+from baton.client import RouterError, check, connect
+from baton.config import ChatSettings
+
+
+def chat(settings: ChatSettings) -> None:
+    history = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
+    with connect(settings) as client:
+        check(client.get("/v1/models"))
+        if settings.quick is not None:
+            _answer(client, settings, [*history, {"role": "user", "content": settings.quick}])
+            return
+        for question in _questions():
+            asked = [*history, {"role": "user", "content": question}]
+            try:
+                history = [*asked, {"role": "assistant", "content": _answer(client, settings, asked)}]
+            except RouterError as error:
+                print(error, file=sys.stderr)
+
+
+def _questions() -> Iterator[str]:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` line editing)
+        print("Ctrl-C cuts an answer short, and Ctrl-D leaves.")
+    with contextlib.suppress(EOFError):
+        while True:
+            if question := input("> " if interactive else "").strip():
+                yield question
+
+
+def _answer(client: httpx.Client, settings: ChatSettings, messages: list[dict[str, str]]) -> str:
+    body = {
+        "messages": messages,
+        "stream": True,
+        "temperature": settings.temperature,
+        "max_tokens": settings.max_tokens,
+    }
+    answer = ""
+    with contextlib.suppress(KeyboardInterrupt), client.stream("POST", "/v1/chat/completions", json=body) as response:
+        check(response)
+        for line in _lines(response):
+            if line.startswith(b"data: {"):
+                event = json.loads(line.removeprefix(b"data: "))
+                if "error" in event:
+                    raise RouterError(event["error"]["message"])
+                text = event["choices"][0]["delta"].get("content") or ""
+                answer += text
+                print(text, end="", flush=True)
+    print()
+    return answer
+
+
+def _lines(response: httpx.Response) -> Iterator[bytes]:
+    # httpx's own `iter_lines` also splits at U+2028 and the like, which a JSON string may hold.
+    rest = b""
+    for data in response.iter_bytes():
+        *lines, rest = (rest + data).split(b"\n")
+        yield from lines

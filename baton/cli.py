@@ -1,0 +1,103 @@
+"""The `baton` command. Each subcommand's flags come from its settings class."""
+
+import dataclasses
+import importlib
+import importlib.metadata
+import inspect
+import os
+import typing
+from typing import Annotated, Any
+
+import typer
+
+from baton.config import ChatSettings, StatusSettings, UpSettings
+from baton.processes import one_line_errors
+from baton.sources import load_settings
+from common_engine.config import NodeSettings
+from common_engine.errors import StartupError
+from common_engine.settings import Settings, flag
+from prefill_node.config import PrefillSettings
+from router.config import RouterSettings
+
+# Each function is imported only when its command runs.
+_COMMANDS: dict[str, tuple[type[Settings], str, str]] = {
+    "up": (UpSettings, "baton.launcher:up", "Run a router, prefill nodes and decode nodes on this machine."),
+    "router": (RouterSettings, "baton.processes:run_router", "Run a router, which serves the OpenAI API."),
+    "prefill": (PrefillSettings, "baton.processes:run_prefill", "Run a prefill node, which computes prompts."),
+    "decode": (NodeSettings, "baton.processes:run_decode", "Run a decode node, which writes answers."),
+    "status": (StatusSettings, "baton.status:status", "Show a cluster's nodes."),
+    "chat": (ChatSettings, "baton.chat:chat", "Chat with a running cluster."),
+}
+KNOWN_SETTINGS = {field.name for kind, _, _ in _COMMANDS.values() for field in dataclasses.fields(kind)}
+
+
+def main() -> None:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_root)
+    for name, (kind, target, summary) in _COMMANDS.items():
+        app.command(name, help=summary)(_command(kind, target))
+    app(prog_name="baton")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"baton {importlib.metadata.version('baton')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Serves large language models from separate prefill and decode pools.
+
+    Every flag can also come from a variable (--max-model-len is BATON_MAX_MODEL_LEN) or from a YAML file (--config).
+    """
+
+
+def _command(kind: type[Settings], target: str) -> Any:
+    def run(config: str | None, model_argument: str | None = None, **flags: Any) -> None:
+        with one_line_errors():
+            if model_argument is not None:
+                if flags["model"] not in (None, model_argument):
+                    raise StartupError("The model is given twice. Drop the argument or --model.")
+                flags["model"] = model_argument
+            settings = load_settings(kind, flags, os.environ, config, KNOWN_SETTINGS)
+            module, _, function = target.partition(":")
+            getattr(importlib.import_module(module), function)(settings)
+
+    fields = dataclasses.fields(kind)
+    parameters = [_option(field) for field in fields]
+    parameters.append(
+        _parameter("config", str, typer.Option("--config", metavar="FILE", help="A YAML file of settings."))
+    )
+    if any(field.name == "model" for field in fields):
+        parameters.append(
+            _parameter("model_argument", str, typer.Argument(metavar="MODEL", help="The same as --model."))
+        )
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def _option(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    """Values stay text here, and are converted in one place for flags, variables and files."""
+    name, text = flag(field.name), field.metadata["help"]
+    if field.type is bool:
+        names = f"{name}/--no-{name[2:]}"
+        return _parameter(
+            field.name, bool, typer.Option(names, help=f"{text} [default: {'on' if field.default else 'off'}]")
+        )
+    options = typing.get_args(field.type) or (field.type,)
+    metavar = "TEXT" if str in options else "N"
+    if typing.get_origin(field.type) is typing.Literal:
+        metavar = "|".join(options)
+    suffix = "" if field.default is None else f" [default: {field.default}]"
+    return _parameter(field.name, str, typer.Option(name, metavar=metavar, help=text + suffix))
+
+
+def _parameter(name: str, kind: type, info: Any) -> inspect.Parameter:
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, info]
+    )

@@ -1,0 +1,38 @@
+"""What `baton status` and `baton chat` share: talking to a router."""
+
+import contextlib
+from collections.abc import Iterator
+
+import httpx
+
+from baton.config import ClientSettings
+from common_engine.errors import StartupError, first_line
+
+
+class RouterError(StartupError):
+    """The router could not be reached, or refused."""
+
+
+@contextlib.contextmanager
+def connect(settings: ClientSettings) -> Iterator[httpx.Client]:
+    url = settings.url if "://" in settings.url else f"http://{settings.url}"
+    try:
+        is_local = httpx.URL(url).host in ("127.0.0.1", "localhost", "::1")
+        base_url = url.rstrip("/").removesuffix("/v1")
+        with httpx.Client(base_url=base_url, timeout=httpx.Timeout(600, connect=5), trust_env=not is_local) as client:
+            yield client
+    except (httpx.TransportError, httpx.InvalidURL) as error:
+        raise RouterError(
+            f"No router answers at {url} ({first_line(error)}). Run `baton up`, or check --url."
+        ) from None
+
+
+def check(response: httpx.Response) -> None:
+    if response.is_success:
+        return
+    response.read()
+    try:
+        message = response.json()["error"]["message"]
+    except (ValueError, KeyError, TypeError):
+        message = f"{response.url} answered with status {response.status_code}. Check --url."
+    raise RouterError(message)

@@ -1,0 +1,43 @@
+"""The settings of `baton up` and of the client commands."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from common_engine.config import EngineSettings, TransferSettings
+from common_engine.errors import StartupError
+from common_engine.settings import Settings, setting
+from router.config import RouterSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpSettings(TransferSettings, EngineSettings, RouterSettings):
+    prefill: int = setting(1, "Prefill nodes. With 0, decode nodes compute their own prompts.", minimum=0, maximum=256)
+    decode: int = setting(1, "Decode nodes.", minimum=1, maximum=256)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.placement == "remote" and not self.prefill:
+            raise StartupError("--placement remote needs a prefill node. Raise --prefill, or drop --placement.")
+
+    def shared_with(self, kind: type[Settings]) -> dict[str, Any]:
+        names = {field.name for field in dataclasses.fields(kind)}
+        return {name: value for name, value in dataclasses.asdict(self).items() if name in names}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientSettings(Settings):
+    url: str = setting("http://127.0.0.1:8000", "The router's address.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StatusSettings(ClientSettings):
+    watch: bool = setting(False, "Keep the table up to date until Ctrl-C.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatSettings(ClientSettings):
+    system_prompt: str | None = setting(None, "A system message to begin with.")
+    quick: str | None = setting(None, "Send this one message, print the answer and exit.")
+    temperature: float | None = setting(None, "The sampling temperature. The default is the model's.", minimum=0)
+    max_tokens: int | None = setting(None, "The longest answer, in tokens.", minimum=1)

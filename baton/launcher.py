@@ -1,0 +1,127 @@
+"""`baton up`: a router and its nodes on this machine."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import shlex
+import signal
+import socket
+import tempfile
+from pathlib import Path
+
+import httpx
+
+from baton.config import UpSettings
+from baton.supervisor import Child
+from common_engine.checkpoint import Checkpoint
+from common_engine.config import NodeSettings
+from common_engine.execution.sizing import size_engine
+from common_engine.logs import configure_logging
+from common_engine.models.config import ModelConfig
+from common_engine.network import join_address, listen, local_host
+from common_engine.protocol.fingerprint import file_digest
+from common_engine.resources import usable_cores, usable_memory
+from common_engine.text.frontend import Frontend
+from kv_store.directory.factory import open_directory
+from router.config import RouterSettings
+
+_ROUTER_BYTES = 150 << 20
+_STOP_SECONDS = 3.0
+_DRAIN_SECONDS = 300.0
+
+
+def up(settings: UpSettings) -> None:
+    configure_logging("up", settings.log_level)
+    # The launcher holds the port, so that connections wait rather than fail while a router restarts.
+    with listen(settings.host, settings.port) as listener, contextlib.ExitStack() as cleanup:
+        settings, has_chat = _prepare_model(settings)
+        if settings.directory is None:
+            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="baton-"))
+            settings = dataclasses.replace(settings, directory=Path(folder).as_uri())
+        settings = dataclasses.replace(settings, cluster_token=open_directory(settings)[1])
+        url = f"http://{join_address(local_host(settings.host), listener.getsockname()[1])}"
+        asyncio.run(_run(_router(settings, listener), _nodes(settings), url, _greeting(settings, url, has_chat)))
+
+
+def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:
+    """Checks all that can be checked before the weights download, and does once what every node would do."""
+    checkpoint = Checkpoint.open(settings)
+    config = ModelConfig.read(checkpoint, settings.dtype)
+    has_chat = Frontend(checkpoint).has_chat_template
+    sizing = size_engine(
+        settings, config, max(0, usable_memory() - _ROUTER_BYTES) // (settings.prefill + settings.decode)
+    )
+    for path in checkpoint.with_weights().weight_files():
+        file_digest(path)
+    return dataclasses.replace(settings, kv_cache_size=sizing.pool_bytes), has_chat
+
+
+def _router(settings: UpSettings, listener: socket.socket) -> Child:
+    orders = {"listener": listener.fileno(), "expected_nodes": settings.prefill + settings.decode}
+    return Child("router", "router", orders | {"settings": settings.shared_with(RouterSettings)}, [listener.fileno()])
+
+
+def _nodes(settings: UpSettings) -> list[Child]:
+    names = [(role, f"{role}-{i}") for role in ("prefill", "decode") for i in range(getattr(settings, role))]
+    children = []
+    for (role, name), threads in zip(names, share_cores(usable_cores(), len(names)), strict=True):
+        # Only the router's port is opened to --host.
+        own = {"node_id": name, "host": "127.0.0.1", "port": 0, "threads": settings.threads or threads}
+        children.append(Child(name, role, {"settings": settings.shared_with(NodeSettings) | own}))
+    return children
+
+
+def share_cores(cores: int, nodes: int) -> list[int]:
+    return [max(1, (cores + index) // nodes) for index in range(nodes)]
+
+
+async def _run(router: Child, nodes: list[Child], url: str, greeting: str) -> None:
+    loop, serving = asyncio.get_running_loop(), asyncio.Event()
+    signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # nohup
+            loop.add_signal_handler(signum, signals.put_nowait, signum)
+    supervisors = [asyncio.create_task(child.supervise(serving)) for child in (router, *nodes)]
+    greeter, signalled = asyncio.create_task(_greet(url, greeting, serving)), asyncio.create_task(signals.get())
+    try:
+        done, _ = await asyncio.wait([signalled, *supervisors], return_when=asyncio.FIRST_COMPLETED)
+        if done.pop().result() == signal.SIGTERM and serving.is_set():
+            # The router finishes its streams first, unless another signal comes.
+            waits = [router.stop(signal.SIGTERM, _DRAIN_SECONDS), signals.get()]
+            await asyncio.wait(map(asyncio.ensure_future, waits), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        greeter.cancel()
+        # The router goes first, or it would report its nodes as lost.
+        await router.stop(signal.SIGINT, _STOP_SECONDS)
+        await asyncio.gather(*(node.stop(signal.SIGINT, _STOP_SECONDS) for node in nodes))
+        await asyncio.wait(supervisors, timeout=1)
+        for supervisor in supervisors:
+            supervisor.cancel()
+        await asyncio.gather(*supervisors, return_exceptions=True)
+
+
+async def _greet(url: str, greeting: str, serving: asyncio.Event) -> None:
+    async with httpx.AsyncClient(trust_env=False) as client:
+        while not serving.is_set():
+            await asyncio.sleep(0.05)
+            with contextlib.suppress(httpx.TransportError):
+                if (await client.get(f"{url}/health")).is_success:
+                    serving.set()
+    print(greeting, flush=True)
+
+
+def _greeting(settings: UpSettings, url: str, has_chat: bool) -> str:
+    question = "Why is the sky blue? Answer in two sentences."
+    route, body = "completions", {"prompt": question, "max_tokens": 64, "stream": True}
+    if has_chat:
+        route, body = (
+            "chat/completions",
+            {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 128, "stream": True},
+        )
+    return (
+        f"\nBaton is serving {settings.model} at {url} ({settings.prefill} prefill, {settings.decode} decode).\n"
+        "Try it from another terminal:\n\n"
+        f"curl -N {url}/v1/{route} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}\n\n"
+        "Ctrl-C stops it.\n"
+    )

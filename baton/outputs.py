@@ -1,0 +1,39 @@
+"""What `LLM` returns, in vLLM's shapes."""
+
+from dataclasses import dataclass, field
+
+from common_engine.protocol.events import Logprobs
+from common_engine.text.tokenizer import Tokenizer
+
+
+@dataclass
+class Logprob:
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    cumulative_logprob: float | None = None
+    logprobs: list[dict[int, Logprob]] | None = None
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    num_cached_tokens: int = 0
+    finished: bool = False
+
+
+def by_token(entry: Logprobs, tokenizer: Tokenizer) -> dict[int, Logprob]:
+    return {token: Logprob(logprob, rank, tokenizer.token_text(token)) for token, logprob, rank in entry.ranked()}

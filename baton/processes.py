@@ -1,0 +1,73 @@
+"""The three kinds of serving process, whether the user or the launcher starts them."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NoReturn
+
+from common_engine.config import NodeSettings
+from common_engine.errors import StartupError
+from common_engine.logs import configure_logging
+from prefill_node.config import PrefillSettings
+from router.config import RouterSettings
+
+if TYPE_CHECKING:
+    from common_engine.node.server import Node
+
+ERROR_PREFIX = "baton: error: "
+
+
+@contextlib.contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        sys.exit(f"{ERROR_PREFIX}{error}")
+    except MemoryError:
+        sys.exit(f"{ERROR_PREFIX}Too little memory. Free some, lower --kv-cache-size or choose a smaller model.")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def run_router(settings: RouterSettings, listener: socket.socket | None = None, expected_nodes: int = 0) -> None:
+    _prepare("router", settings.log_level)
+    import uvloop
+
+    from router.main import serve
+
+    gc.freeze()
+    uvloop.run(serve(settings, listener, expected_nodes))
+
+
+def run_prefill(settings: PrefillSettings) -> None:
+    _prepare(settings.node_id or "prefill", settings.log_level)
+    from prefill_node.main import build_node
+
+    _run_node(lambda: build_node(settings))
+
+
+def run_decode(settings: NodeSettings) -> None:
+    _prepare(settings.node_id or "decode", settings.log_level)
+    from decode_node.main import build_node
+
+    _run_node(lambda: build_node(settings))
+
+
+def _prepare(name: str, log_level: str) -> None:
+    configure_logging(name, log_level)
+    # These libraries would each start a thread for every core of the machine, whatever the quota.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+
+def _run_node(build: Callable[[], "Node"]) -> NoReturn:
+    asyncio.run(build().run_until_signalled())
+    # A thread may still be inside torch or a kernel, where the interpreter's own shutdown would crash it.
+    logging.shutdown()
+    os._exit(0)

@@ -1,0 +1,141 @@
+"""The Generate service: takes a router's requests, and sends back each step's tokens in one message."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+
+from common_engine.errors import RequestError
+from common_engine.node.engine_thread import EngineThread
+from common_engine.protocol import node_pb2 as pb
+from common_engine.protocol import node_pb2_grpc as pb_grpc
+from common_engine.protocol.events import Event, Failure, Fetch, Token
+from common_engine.protocol.membership import Role
+from common_engine.protocol.request import Request
+from common_engine.protocol.wire import add_token, decode_request
+from decode_node.fetcher import Fetcher
+
+
+class _RouterCall:
+    """Outputs gather here while the last message is on its way, so the engine never waits for a router."""
+
+    def __init__(self) -> None:
+        self.jobs: dict[int, _Job] = {}  # by the router's id
+        self._outputs = pb.Outputs()
+        self._has_outputs = asyncio.Event()
+
+    def add_token(self, wire_id: int, token: Token) -> None:
+        add_token(self._outputs, wire_id, token)
+        self._has_outputs.set()
+
+    def add_failure(self, wire_id: int, message: str) -> None:
+        self._outputs.failures.add(id=wire_id, message=message)
+        self._has_outputs.set()
+
+    async def send_outputs(self, context: Any) -> None:
+        while await self._has_outputs.wait():
+            self._has_outputs.clear()
+            outputs, self._outputs = self._outputs, pb.Outputs()
+            await context.write(outputs)
+
+
+@dataclass
+class _Job:
+    request_id: int
+    call: _RouterCall
+    wire_id: int
+    request: Request
+    prefill_address: str
+    open_choices: set[int]
+    fetches: dict[int, asyncio.Task[None]] = field(default_factory=dict)
+
+
+class DecodeService:
+    role: Role = "decode"
+    _engine: EngineThread
+
+    def __init__(self, fetcher: Fetcher) -> None:
+        self._fetcher = fetcher
+        self._started = False
+        self._jobs: dict[int, _Job] = {}
+        self._ids = itertools.count()
+
+    @property
+    def idle(self) -> bool:
+        return not self._jobs
+
+    def register(self, server: grpc.aio.Server) -> None:
+        pb_grpc.add_DecodeServicer_to_server(self, server)
+
+    async def start(self, engine: EngineThread) -> None:
+        self._engine, self._started = engine, True
+
+    def transfer_load(self) -> pb.Load:
+        return pb.Load(kv_bytes_received=self._fetcher.bytes_received, kv_fetch_failures=self._fetcher.failures)
+
+    async def close(self) -> None:
+        await self._fetcher.close()
+
+    async def Generate(self, commands: AsyncIterator[pb.Command], context: Any) -> None:
+        if not self._started:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "it is still starting")
+        call = _RouterCall()
+        sender = asyncio.create_task(call.send_outputs(context))
+        try:
+            async for command in commands:
+                if command.HasField("submit"):
+                    self._submit(call, command.id, command.submit)
+                elif command.HasField("cancel") and (job := call.jobs.get(command.id)):
+                    self._cancel(job, command.cancel.choice if command.cancel.HasField("choice") else None)
+        finally:
+            for job in list(call.jobs.values()):
+                self._cancel(job)
+            sender.cancel()
+            await asyncio.gather(sender, return_exceptions=True)
+
+    def on_events(self, events: list[Event]) -> None:
+        for event in events:
+            job = self._jobs.get(event.request_id)
+            if isinstance(event, Fetch):
+                self._fetch(job, event)
+            elif job and isinstance(event, Token):
+                job.call.add_token(job.wire_id, event)
+                if event.finish_reason:
+                    self._close_choices(job, event.choice)
+            elif job and isinstance(event, Failure):
+                job.call.add_failure(job.wire_id, event.message)
+                self._close_choices(job)
+
+    def _submit(self, call: _RouterCall, wire_id: int, submit: pb.Submit) -> None:
+        try:
+            request = decode_request(submit.request)
+            if request.params is None or wire_id in call.jobs:
+                raise RequestError("The request has no parameters, or its id is taken.")
+            self._engine.engine.limits.check(request)
+        except RequestError as error:
+            call.add_failure(wire_id, str(error))
+            return
+        job = _Job(next(self._ids), call, wire_id, request, submit.prefill_address, set(range(request.params.n)))
+        self._jobs[job.request_id] = call.jobs[wire_id] = job
+        self._engine.send(lambda scheduler: scheduler.add(job.request_id, request, fetch=bool(job.prefill_address)))
+
+    def _fetch(self, job: _Job | None, fetch: Fetch) -> None:
+        if job and fetch.choice in job.open_choices:
+            job.fetches[fetch.choice] = self._fetcher.start(self._engine, fetch, job.request, job.prefill_address)
+        else:
+            self._engine.send(lambda scheduler: scheduler.finish_fetch(fetch, 0))
+
+    def _cancel(self, job: _Job, choice: int | None = None) -> None:
+        self._engine.send(lambda scheduler: scheduler.abort(job.request_id, choice))
+        self._close_choices(job, choice)
+
+    def _close_choices(self, job: _Job, choice: int | None = None) -> None:
+        for closed in list(job.open_choices) if choice is None else [choice]:
+            job.open_choices.discard(closed)
+            if fetch := job.fetches.pop(closed, None):
+                fetch.cancel()
+        if not job.open_choices:
+            del self._jobs[job.request_id], job.call.jobs[job.wire_id]

@@ -1,0 +1,67 @@
+"""A directory in a folder, with a file for each node. It needs no server."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import secrets
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from common_engine.protocol.membership import HEARTBEAT_SECONDS, Member
+
+_VERSION = 1
+_LISTED_SECONDS = 5 * HEARTBEAT_SECONDS
+_KEPT_SECONDS = 3600
+_FIELDS = [field.name for field in dataclasses.fields(Member)]
+
+
+class FolderDirectory:
+    def __init__(self, root: Path, cluster_name: str) -> None:
+        self._folder = root / cluster_name
+        self._make_folder()
+
+    def announce(self, member: Member) -> None:
+        with self._draft(json.dumps({"version": _VERSION, **dataclasses.asdict(member)})) as draft:
+            draft.replace(self._path(member))
+
+    def withdraw(self, member: Member) -> None:
+        self._path(member).unlink(missing_ok=True)
+
+    def members(self) -> list[Member]:
+        found = []
+        for path in sorted(self._folder.glob("*.node")):
+            # A file may vanish or be foreign, and must not hide the others.
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+                age = time.time() - path.stat().st_mtime
+                if age > _KEPT_SECONDS:
+                    path.unlink()
+                elif age < _LISTED_SECONDS and (record := json.loads(path.read_bytes()))["version"] == _VERSION:
+                    found.append(Member(**{name: record[name] for name in _FIELDS}))
+        return found
+
+    def shared_token(self) -> str:
+        """Only the user who made it can read it."""
+        path = self._folder / "token"
+        # A link fails if the name is taken, so processes that start together agree.
+        with self._draft(secrets.token_urlsafe(32)) as draft, contextlib.suppress(FileExistsError):
+            draft.chmod(0o600)
+            os.link(draft, path)
+        return path.read_text().strip()
+
+    def _path(self, member: Member) -> Path:
+        return self._folder / f"{member.start_id}.node"
+
+    def _make_folder(self) -> None:
+        self._folder.mkdir(mode=0o770, parents=True, exist_ok=True)
+
+    @contextlib.contextmanager
+    def _draft(self, text: str) -> Iterator[Path]:
+        """A finished file to be given its name in one step, so that no reader sees half of it."""
+        self._make_folder()
+        with tempfile.TemporaryDirectory(dir=self._folder) as private:
+            draft = Path(private) / "draft"
+            draft.write_text(text)
+            yield draft

@@ -1,0 +1,88 @@
+"""The one Generate call that carries all of this router's requests to a decode node."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from common_engine.protocol import node_pb2 as pb
+from common_engine.protocol import node_pb2_grpc as pb_grpc
+from common_engine.protocol.events import Failure, Token
+from common_engine.protocol.request import Request
+from common_engine.protocol.rpc import describe
+from common_engine.protocol.wire import decode_token, encode_request
+
+
+class NodeLost(Failure):
+    """The node is gone, through no fault of the request."""
+
+
+Listener = Callable[[Token | Failure], None]
+
+
+class DecodeLink:
+    """No method waits: commands are queued, and each request's listener is called as its events arrive."""
+
+    def __init__(self, node_id: str, channel: grpc.aio.Channel, credentials: Any) -> None:
+        self._node_id = node_id
+        self._stub = pb_grpc.DecodeStub(channel)
+        self._credentials = credentials
+        self._ids = itertools.count()
+        self._listeners: dict[int, Listener] = {}
+        self._commands: asyncio.Queue[pb.Command] = asyncio.Queue()
+        self._call: asyncio.Task[None] | None = None
+
+    def submit(self, request: Request, prefill_address: str, listener: Listener) -> int:
+        """Returns an id, which the caller must `release`."""
+        wire_id = next(self._ids)
+        self._listeners[wire_id] = listener
+        submit = pb.Submit(request=encode_request(request), prefill_address=prefill_address)
+        self._commands.put_nowait(pb.Command(id=wire_id, submit=submit))
+        self._call = self._call or asyncio.create_task(self._run(self._commands))
+        return wire_id
+
+    def cancel(self, wire_id: int, choice: int | None = None) -> None:
+        if wire_id in self._listeners:
+            self._commands.put_nowait(pb.Command(id=wire_id, cancel=pb.Cancel(choice=choice)))
+
+    def release(self, wire_id: int) -> None:
+        self._listeners.pop(wire_id, None)
+
+    def drop(self, reason: str) -> None:
+        """Ends the call and every request on it. The next request opens a new one."""
+        if self._call:
+            self._call.cancel()
+        listeners, self._listeners, self._commands, self._call = self._listeners, {}, asyncio.Queue(), None
+        for wire_id, listener in listeners.items():
+            listener(NodeLost(wire_id, f"The decode node {self._node_id} was lost: {reason}"))
+
+    async def _run(self, commands: asyncio.Queue[pb.Command]) -> None:
+        call = self._stub.Generate(metadata=self._credentials)
+        sender = asyncio.create_task(_send(call, commands))
+        try:
+            async for outputs in call:
+                self._deliver(outputs)
+            self.drop("it ended the call")
+        except Exception as error:
+            self.drop(describe(error))
+        finally:
+            sender.cancel()
+            call.cancel()
+
+    def _deliver(self, outputs: pb.Outputs) -> None:
+        for token in outputs.tokens:
+            if listener := self._listeners.get(token.id):
+                listener(decode_token(token))
+        for failure in outputs.failures:
+            if listener := self._listeners.get(failure.id):
+                listener(Failure(failure.id, failure.message))
+
+
+async def _send(call: grpc.aio.StreamStreamCall, commands: asyncio.Queue[pb.Command]) -> None:
+    # The reading side reports why a call broke.
+    with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+        while True:
+            await call.write(await commands.get())
