@@ -11,6 +11,10 @@ namespace {
 constexpr long kBandBytes = 384 << 10;
 // How far ahead of a lone tile the weights are requested from memory.
 constexpr long kPrefetchBytes = 4096;
+// With a row or two, one panel's few sums would each wait for its own last addition, and fall behind
+// memory. Such a product reads enough panels side by side to make 32 outputs.
+constexpr int kSidePanels = 32 / kPanelWidth;
+constexpr int kFewRows = kSidePanels == 1 ? 0 : kRegisters / (4 * kSidePanels);
 
 float inverse_rms(const float* row, long size, float epsilon) {
   Vec squares{};
@@ -36,6 +40,7 @@ class Product {
 
   void run() const {
     parallel_for(threads_, tiles_, [&](long tile, int) { prepare(tile); });
+    if (args_.rows <= kFewRows && panel_count(matrix_) % kSidePanels == 0) return multiply_few_rows();
     const long tiles_per_band = greater(4, kBandBytes / (tile_size_ * sizeof(Operand<T>)));
     const long bands = ceil_div(tiles_, tiles_per_band), panels = panel_count(matrix_);
     parallel_for(threads_, bands * panels, [&](long task, int) {
@@ -69,27 +74,48 @@ class Product {
     ahead += tiles == 1 ? kPrefetchBytes : panel_bytes;
     for (long tile = first_tile; tile < end_tile; tile++, ahead += pace * steps) {
       with_rows(first_row(tile + 1) - first_row(tile),
-                [&](auto rows) { multiply<decltype(rows)::value>(tile, panel, ahead, pace); });
+                [&](auto rows) { multiply<decltype(rows)::value, 1>(tile, panel, 0, ahead, pace); });
     }
   }
 
-  template <int kRows>
-  __attribute__((noinline)) void multiply(long tile, long panel, const char* ahead, long pace) const {
-    Tile<kRows, 2> product;
+  // The panels of a task lie far apart, so that each continues a stream from the task before.
+  void multiply_few_rows() const {
+    const long tasks = panel_count(matrix_) / kSidePanels;
+    parallel_for(threads_, tasks, [&](long panel, int) {
+      const char* ahead = reinterpret_cast<const char*>(panel_at<T>(matrix_, panel)) + kPrefetchBytes / kSidePanels;
+      with_rows<greater(kFewRows, 1)>(args_.rows, [&](auto rows) {
+        multiply<decltype(rows)::value, kSidePanels>(0, panel, tasks, ahead, kStepBytes);
+      });
+    });
+  }
+
+  // Takes `kPanels` panels, each `spacing` after the one before.
+  template <int kRows, int kPanels>
+  __attribute__((noinline)) void multiply(long tile, long panel, long spacing, const char* ahead, long pace) const {
+    Tile<kRows, 2 * kPanels> product;
     const Operand<T>* left = operands_ + tile * tile_size_;
     const T* weights = panel_at<T>(matrix_, panel);
+    const long gap = spacing * panel_size(matrix_);
     for (const T* end = weights + panel_size(matrix_); weights < end; weights += kSlab * kPanelWidth) {
-      const T* const right[] = {weights, weights + kLanes * kPack<T>};
+      const T* right[2 * kPanels];
+      UNROLL for (int v = 0; v < 2 * kPanels; v++) right[v] = weights + v / 2 * gap + v % 2 * kLanes * kPack<T>;
       product.template accumulate<T>(left, right, kPanelWidth, kSlab, [&](long) {
-        UNROLL for (long line = 0; line < kStepBytes; line += kCacheLine) prefetch_to_l2(ahead + line);
+        UNROLL for (int side = 0; side < kPanels; side++) {
+          UNROLL for (long line = 0; line < kStepBytes; line += kCacheLine)
+              prefetch_to_l2(ahead + side * gap * sizeof(T) + line);
+        }
         ahead += pace;
       });
       left += kSlabSize;
     }
-    Vec sums[kRows][2];
-    UNROLL for (int row = 0; row < kRows; row++) sums[row][0] = product.sums[row][0],
-                                                 sums[row][1] = product.sums[row][1];
-    finish(sums, first_row(tile), kRows, panel * outputs_per_panel(matrix_));
+    UNROLL for (int side = 0; side < kPanels; side++) {
+      Vec sums[kRows][2];
+      UNROLL for (int row = 0; row < kRows; row++) {
+        sums[row][0] = product.sums[row][2 * side];
+        sums[row][1] = product.sums[row][2 * side + 1];
+      }
+      finish(sums, first_row(tile), kRows, (panel + side * spacing) * outputs_per_panel(matrix_));
+    }
   }
 
   __attribute__((noinline)) void finish(const Vec (*sums)[2], long first, long rows, long column) const {
