@@ -59,10 +59,9 @@ class Tokenizer:
 
     def _spell(self, token: int) -> bytes:
         name = self._backend.id_to_token(token) or ""
-        if token in self._added:
-            return name.encode()
-        if self._is_byte_level and all(letter in _byte_alphabet() for letter in name):
-            return bytes(_byte_alphabet()[letter] for letter in name)
+        if self._is_byte_level:
+            is_spelt = token not in self._added and all(letter in _byte_alphabet() for letter in name)
+            return bytes(_byte_alphabet()[letter] for letter in name) if is_spelt else name.encode()
         if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(match[1])
         return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor)).encode()
