@@ -66,7 +66,9 @@ class Scheduler:
         if stalled is None:
             self._admit(plan)
         # Those behind a stalled sequence sit out, so that they can be preempted once their steps commit.
-        ready = [s for s in self.running[:stalled] if s.state is State.RUNNING and s.unscheduled]
+        # A prompt for another node cannot be preempted, and frees its blocks only by finishing.
+        behind = [] if stalled is None else [s for s in self.running[stalled:] if s.params is None]
+        ready = [s for s in self.running[:stalled] + behind if s.state is State.RUNNING and s.unscheduled]
         # Answers in progress go first, and prompts share what is left of the budget.
         ready.sort(key=lambda sequence: sequence.unscheduled > 1)
         budget = self.config.max_num_batched_tokens
