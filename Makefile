@@ -13,6 +13,7 @@ up: install
 install: .venv/.installed
 
 test: lint
+	$(BIN)/python -m tests.support.real_model
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/.dev-installed

@@ -1,0 +1,54 @@
+import subprocess
+import sys
+
+import pytest
+import transformers
+
+from baton import LLM, SamplingParams
+from common_engine.errors import RequestError
+
+GREEDY = SamplingParams(temperature=0, max_tokens=8)
+
+
+def test_a_prompt_is_text_ids_or_a_dict(llm):
+    (first,) = llm.generate("Hello world", GREEDY, use_tqdm=False)
+    ids = first.prompt_token_ids
+    forms = [ids, {"prompt": "Hello world", "cache_salt": "a"}, {"prompt_token_ids": ids}]
+    assert [result.outputs for result in llm.generate(forms, GREEDY, use_tqdm=False)] == [first.outputs] * 3
+    assert (first.prompt, len(first.outputs[0].token_ids), first.finished) == ("Hello world", 8, True)
+
+
+def test_results_keep_the_order_of_the_prompts_and_progress_is_shown(llm, capsys):
+    results = llm.generate(["a", "b", "c"], [SamplingParams(max_tokens=n, ignore_eos=True) for n in (9, 1, 5)])
+    assert [(r.prompt, len(r.outputs[0].token_ids)) for r in results] == [("a", 9), ("b", 1), ("c", 5)]
+    assert "3/3" in capsys.readouterr().err
+
+
+def test_chat_adds_no_second_start_token(tiny_sentencepiece_model):
+    messages = [{"role": "user", "content": "Hello"}]
+    llm = LLM(tiny_sentencepiece_model, kv_cache_size="1MiB")
+    theirs = transformers.AutoTokenizer.from_pretrained(tiny_sentencepiece_model)
+    ids = llm.chat([messages, messages], GREEDY, use_tqdm=False)[1].prompt_token_ids
+    assert ids == theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert ids.count(1) == 1
+    assert llm.generate("Hello", GREEDY, use_tqdm=False)[0].prompt_token_ids == theirs.encode("Hello")
+
+
+@pytest.mark.parametrize("bad", ["", [], [10**6], {"text": "a"}, None])
+def test_one_bad_prompt_refuses_the_batch_and_leaves_the_engine_clean(llm, bad):
+    with pytest.raises(RequestError, match="prompt"):
+        llm.generate(["fine", bad], use_tqdm=False)
+    assert not llm._engine.scheduler.waiting
+
+
+def test_an_unknown_setting_names_the_nearest(tiny_model):
+    with pytest.raises(TypeError, match="max_model_len"):
+        LLM(tiny_model, max_model_length=5)
+
+
+def test_the_engine_and_the_nodes_import_without_the_web_stack():
+    script = (
+        "import sys; sys.modules.update(dict.fromkeys(['fastapi', 'pydantic', 'llguidance', 'redis', 'nixl']));"
+        "import common_engine.loader, decode_node.main, prefill_node.main; from baton import LLM"
+    )
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0

@@ -1,0 +1,64 @@
+import pytest
+
+from baton.cli import KNOWN_SETTINGS
+from baton.config import UpSettings
+from baton.sources import load_settings
+from common_engine.errors import StartupError
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(file=b"", flags=None, **environment):
+        (tmp_path / "baton.yaml").write_bytes(file)
+        return load_settings(UpSettings, flags or {}, environment, str(tmp_path / "baton.yaml"), KNOWN_SETTINGS)
+
+    return load
+
+
+def test_flags_beat_variables_which_beat_the_file(load):
+    settings = load(b"port: 1\ndecode: 1\nprefill: 5", {"port": "3"}, BATON_PORT="2", BATON_DECODE="2")
+    assert (settings.port, settings.decode, settings.prefill, settings.block_size) == (3, 2, 5, 16)
+
+
+def test_kubernetes_service_links_are_ignored(load):
+    assert load(BATON_PORT="tcp://127.0.0.1:9000", BATON_ROUTER_SERVICE_HOST="127.0.0.1") == UpSettings()
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        b"max_model_len: 99\nkv_cache_size: 1GiB\nenable_prefix_caching: false\nrevision: 1.10\n",
+        b"\xef\xbb\xbfmax-model-len: '99'\r\nkv-cache-size: 1 gb\r\nenable-prefix-caching: No\r\nrevision: 1.10",
+        "---\n# ours\nmax-model-len: 99\nkv-cache-size: 1Gi\nenable-prefix-caching: off\nrevision: 1.10\nhost:".encode(
+            "utf-16"
+        ),
+    ],
+)
+def test_files_read_the_same_however_they_were_saved(load, file):
+    settings = load(file)
+    read = settings.max_model_len, settings.kv_cache_bytes, settings.enable_prefix_caching, settings.revision
+    assert read == (99, 1 << 30, False, "1.10")
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        (b"port: 1\nmax_modle_len: 5", "line 2: 'max_modle_len' is not a setting. The nearest is 'max_model_len'"),
+        (b"\nport: eighty", "line 2: port is 'eighty'"),
+        (b"port: 99999", "line 1: port must be at most 65535"),
+        (b"dtype: int3", "line 1: dtype must be one of auto, bfloat16"),
+        (b"kv-cache-size: lots", "line 1: kv_cache_size must be a size"),
+        (b"port: 1\nport: 2", "line 2: port is set a second time"),
+        (b"port: [1]", "line 1: port takes a single value"),
+        (b"port: 1\n\tdecode: 2", "line 2: this is not valid YAML"),
+        (b"port=1", "line 1: write each setting as"),
+    ],
+)
+def test_a_bad_file_names_its_line(load, file, message):
+    with pytest.raises(StartupError, match=message):
+        load(file)
+
+
+def test_a_bad_variable_is_named(load):
+    with pytest.raises(StartupError, match="BATON_BLOCK_SIZE must be a multiple of 16"):
+        load(BATON_BLOCK_SIZE="20")

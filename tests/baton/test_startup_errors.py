@@ -1,0 +1,76 @@
+"""What stops Baton from starting ends in one line that says what to do."""
+
+import shutil
+import socket
+
+import pytest
+
+from tests.support.cluster import run_baton
+from tests.support.hub import serve_hub
+from tests.support.models import edit_json
+
+
+def error_of(*arguments, **options):
+    result = run_baton(*arguments, **options)
+    assert result.returncode == 1, result.stderr
+    assert "Traceback" not in result.stderr
+    (line,) = (line for line in result.stderr.splitlines() if line.startswith("baton: error: "))
+    assert result.stderr.endswith(line + "\n")
+    return line.removeprefix("baton: error: ")
+
+
+@pytest.fixture
+def copy(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["no/such"], "Check the name"),
+        (["gated/tiny"], "set HF_TOKEN"),
+        (["open/tiny", "--revision", "v9"], "Check --revision"),
+        (["not a name"], "Check the name"),
+        (["./missing"], "is not a folder"),
+    ],
+)
+def test_a_model_that_cannot_be_had(tiny_model, tmp_path, arguments, advice):
+    with serve_hub(tiny_model, tmp_path) as hub:
+        assert advice in error_of("up", *arguments, "--port", 0, env=hub.env)
+
+
+@pytest.mark.parametrize(
+    ("change", "advice"),
+    [
+        ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM. Choose a model with one of: LlamaForCausalLM"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE scaling is longrope"),
+        ({"num_hidden_layers": 10**9}, "Too little memory"),
+        ({"intermediate_size": 100}, "Check that the two belong together"),
+    ],
+)
+def test_a_model_that_cannot_be_served(copy, change, advice):
+    edit_json(copy / "config.json", **change)
+    assert advice in error_of("up", copy, "--port", 0, "--prefill", 0)
+
+
+def test_truncated_weights(copy):
+    (copy / "model.safetensors").write_bytes((copy / "model.safetensors").read_bytes()[:-100])
+    assert "fetch it again" in error_of("decode", copy)
+
+
+@pytest.mark.parametrize("command", ["up", "router", "prefill", "decode"])
+def test_a_port_in_use(tiny_model, command):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert error_of(command, tiny_model, "--port", port).startswith(f"Port {port} is in use.")
+
+
+def test_too_large_a_pool(tiny_model):
+    assert error_of("up", tiny_model, "--port", 0, "--kv-cache-size", "99TiB").startswith("Too little memory")
+
+
+@pytest.mark.parametrize("command", ["status", "chat"])
+def test_no_router_to_talk_to(command):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert "Run `baton up`" in error_of(command, "--url", f"127.0.0.1:{closed.getsockname()[1]}")

@@ -1,0 +1,89 @@
+import json
+import os
+import re
+import shlex
+import signal
+
+import psutil
+import pytest
+
+from baton.launcher import share_cores
+from common_engine.config import DEFAULT_MODEL
+from tests.support.cluster import baton_up, wait_until
+from tests.support.hub import serve_hub
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_the_printed_question_is_answered_through_both_pools(real_model, tmp_path):
+    with baton_up(tmp_path, DEFAULT_MODEL) as (launcher, api):
+        command = shlex.split(re.search(r"^curl .*", launcher.log, re.MULTILINE)[0])
+        with api.counting() as rise:
+            chunks = api.events(command[2], **json.loads(command[-1]))[:-1]
+        assert "blue" in "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
+        assert rise["decode-0"]["kv_bytes_received"] > 0
+        weights = (real_model / "model.safetensors").stat().st_size
+        for node in api.nodes().values():
+            assert node["kernels"] != "reference"
+            assert psutil.Process(node["pid"]).memory_info().rss < weights + (64 << 20) + 500e6
+
+
+def test_dead_children_are_restarted_and_ctrl_c_leaves_nothing(tiny_model, tmp_path):
+    (tmp_path / "tmp").mkdir()
+    with baton_up(tmp_path, tiny_model, {"TMPDIR": str(tmp_path / "tmp")}) as (launcher, api):
+        before = api.answer([5] * 50, seed=1)
+        for child in psutil.Process(launcher.pid).children():
+            child.kill()
+        wait_until(lambda: launcher.log.count("Restarting") == 3)
+        wait_until(api.healthy)
+        assert api.answer([5] * 50, seed=1) == before
+        children = psutil.Process(launcher.pid).children()
+        launcher.signal(signal.SIGINT)
+        assert launcher.wait() == 0
+        assert [gone(child) for child in children] == [True] * 3
+        assert not list((tmp_path / "tmp").iterdir())
+
+
+def test_children_do_not_outlive_a_killed_launcher(tiny_model, tmp_path):
+    with baton_up(tmp_path, tiny_model, {"TMPDIR": str(tmp_path)}, prefill=0) as (launcher, _):
+        children = psutil.Process(launcher.pid).children()
+        launcher.kill()
+        wait_until(lambda: all(map(gone, children)), 10)
+
+
+def test_sigterm_lets_a_stream_finish(tiny_model, tmp_path):
+    with baton_up(tmp_path, tiny_model, prefill=0) as (launcher, api):
+        with api.stream(prompt=[5], max_tokens=2000, ignore_eos=True) as response:
+            next(response.events)
+            launcher.signal(signal.SIGTERM)
+            *chunks, done = response.events
+        assert (len(chunks), chunks[-1]["choices"][0]["finish_reason"], done) == (1999, "length", "[DONE]")
+        assert launcher.wait() == 0
+
+
+def test_only_what_is_needed_is_fetched_and_only_once(tiny_model, tmp_path, cluster):
+    with serve_hub(tiny_model, tmp_path / "hub") as hub:
+        cluster.router(model="open/tiny", revision="v1", env=hub.env)
+        small = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
+        assert hub.fetched == small
+        cluster.start("decode", "first", model="open/tiny", revision="v1", env=hub.env).wait_for_log("is ready")
+        assert hub.fetched == small | {"model.safetensors"}
+        requests = hub.requests
+        with baton_up(tmp_path, "open/tiny", hub.env, prefill=0, revision="v1"):
+            assert hub.requests == requests
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux has affinity masks")
+def test_a_node_on_one_core_uses_one_thread(tiny_model, cluster):
+    prefix = ["taskset", "--cpu-list", str(max(os.sched_getaffinity(0)))]
+    links = {"BATON_PORT": "tcp://127.0.0.1:8000", "BATON_ROUTER_SERVICE_HOST": "127.0.0.1"}
+    cluster.start("decode", "pinned", links, prefix, threads=[]).wait_for_log("kernels, 1 thread,")
+
+
+def test_cores_are_shared_out():
+    assert [share_cores(*each) for each in ((2, 1), (2, 2), (2, 3), (7, 2))] == [[2], [1, 1], [1, 1, 1], [3, 4]]

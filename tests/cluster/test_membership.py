@@ -1,0 +1,75 @@
+"""Routers and nodes that are started one by one."""
+
+import signal
+
+import grpc
+import pytest
+
+from common_engine.protocol import node_pb2 as pb
+from common_engine.protocol import node_pb2_grpc as pb_grpc
+from common_engine.protocol.rpc import credentials
+from tests.support.cluster import wait_until
+from tests.support.models import BLOCK_BYTES, random_prompt
+from tests.support.results import chosen, generate
+
+SEEDED = {"seed": 3, "max_tokens": 20, "ignore_eos": True}
+
+
+def test_a_router_is_healthy_only_while_it_can_serve(cluster):
+    api = cluster.router()
+
+    def statuses():
+        return [api.http.get(path).status_code for path in ("/livez", "/health", "/readyz")]
+
+    assert (statuses(), api.post(prompt="a").status_code) == ([200, 503, 503], 503)
+    decode = cluster.start("decode", "decode", max_model_len=256)
+    wait_until(lambda: statuses() == [200, 200, 200])
+    for prompt, max_tokens in ((random_prompt(300), 1), (random_prompt(200), 100)):
+        response = api.post(prompt=prompt, max_tokens=max_tokens, stream=True)
+        assert (response.status_code, response.headers["content-type"]) == (400, "application/json")
+        assert "256" in response.json()["error"]["message"]
+    decode.signal(signal.SIGTERM)
+    assert decode.wait() == 0
+    wait_until(lambda: statuses() == [200, 503, 503] and not api.nodes())
+
+
+def test_nodes_answer_only_those_who_hold_the_token(cluster):
+    cluster.start("decode", "decode", cluster_token="right")
+    cluster.start("prefill", "prefill", cluster_token="right")
+    api, stranger = cluster.router(cluster_token="right"), cluster.router("stranger", cluster_token="wrong")
+    api.wait_for_nodes("decode", "prefill")
+    cluster.processes["stranger"].wait_for_log("check --cluster-token")
+    assert not stranger.healthy()
+    for name, method in (("decode", "/baton.v1.Decode/Generate"), ("prefill", "/baton.v1.Prefill/Prefill")):
+        with grpc.insecure_channel(api.nodes()[name]["address"], [("grpc.enable_http_proxy", 0)]) as channel:
+            assert pb_grpc.NodeStub(channel).Status(pb.StatusRequest(), metadata=credentials("right")).state == "ready"
+            with pytest.raises(grpc.RpcError) as refusal:
+                list(channel.stream_stream(method)(iter([b""]), timeout=10))
+        assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+
+
+def test_a_prefill_node_of_another_precision_is_not_used(cluster, llm):
+    cluster.start("decode", "decode", kv_cache_size=40 * BLOCK_BYTES)
+    cluster.start("prefill", "prefill", dtype="float32")
+    api, prompt = cluster.router(placement="remote"), random_prompt(200)
+    api.wait_for_nodes("decode", "prefill")
+    too_long = api.post(prompt=random_prompt(1000))
+    assert (too_long.status_code, "--kv-cache-size" in too_long.text) == (400, True)
+    assert api.answer(prompt, **SEEDED) == chosen(generate(llm, prompt, logprobs=0, **SEEDED))
+    assert api.nodes()["decode"]["kv_bytes_received"] == 0
+    cluster.processes["router"].wait_for_log(r"differs in dtype \(float32 against bfloat16\)")
+
+
+def test_when_prefill_dies_in_mid_pull_decode_computes_the_rest(cluster, llm):
+    cluster.start("decode", "decode")
+    prefill = cluster.start("prefill", "prefill", max_num_batched_tokens=1)
+    api, prompt = cluster.router(placement="remote"), random_prompt(8000)
+    api.wait_for_nodes("decode", "prefill")
+    with api.stream(prompt=prompt, return_token_ids=True, **SEEDED) as response:
+        wait_until(lambda: api.nodes()["decode"]["kv_bytes_received"] > 4 * BLOCK_BYTES)
+        prefill.kill()
+        tokens = [chunk["choices"][0]["token_ids"][0] for chunk in response.events if chunk != "[DONE]"]
+    assert tokens == generate(llm, prompt, **SEEDED).outputs[0].token_ids
+    decode = api.nodes()["decode"]
+    assert (decode["kv_fetch_failures"], decode["blocks_held"]) == (1, 0)
+    assert 16 < decode["prompt_tokens_computed"] < 8000

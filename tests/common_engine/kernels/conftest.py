@@ -1,0 +1,20 @@
+import pytest
+
+from common_engine.kernels.selection import native_variants
+
+
+@pytest.fixture(params=native_variants())
+def variant(request):
+    return request.param
+
+
+@pytest.fixture(params=["bfloat16", "float16", "float32"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    import torch
+
+    torch.manual_seed(0)

@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+from common_engine.kernels.interface import Runs
+from common_engine.kernels.pages import PageLayout
+from common_engine.kernels.selection import select_kernels
+from common_engine.models.rope import rotary_table
+
+LAYER = 1
+# heads, KV heads, head size, block size
+SHAPES = [(9, 3, 64, 16), (4, 4, 24, 32), (14, 1, 6, 16), (2, 1, 256, 48)]
+
+
+class Paged:
+    """One sequence, on scattered blocks of a pool that is full of NaNs."""
+
+    def __init__(self, name, dtype, shape, length, threads=2):
+        self.heads, kv_heads, size, block_size = shape
+        layout, blocks = PageLayout(dtype, 2, kv_heads, size, block_size), -(-length // block_size)
+        self.pool = torch.full((blocks + 3, layout.block_bytes), 0xFF, dtype=torch.uint8)
+        self._table = torch.randperm(blocks + 3, generator=torch.Generator().manual_seed(1)).int()[:blocks]
+        rotary = torch.from_numpy(rotary_table({"rope_type": "default", "rope_theta": 1e4}, size, length))
+        self._attention = select_kernels(name, dtype, threads).attention(layout, self.heads, self.pool, rotary)
+
+    def run(self, qkv, start=0):
+        qkv, runs = qkv.clone(), Runs(torch.tensor([[0, len(qkv), start, 0]], dtype=torch.int32), self._table)
+        self._attention.rotate_and_store(qkv, LAYER, runs)
+        return self._attention.attend(qkv, LAYER, runs)
+
+
+def random_qkv(shape, length):
+    heads, kv_heads, size, _ = shape
+    return torch.randn(length, (heads + 2 * kv_heads) * size)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_attention_matches_the_reference(variant, dtype, shape):
+    qkv = random_qkv(shape, 531)
+    got, wanted = (Paged(name, dtype, shape, 531).run(qkv) for name in (variant, "reference"))
+    tolerance = 3e-2 if (variant, dtype) == ("avx512_bf16", "bfloat16") else 1e-4
+    torch.testing.assert_close(got, wanted, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("shape", SHAPES[:3])
+def test_a_position_has_the_same_bits_at_any_chunk_size_on_any_threads(variant, dtype, shape):
+    qkv = random_qkv(shape, 531)
+    whole = Paged(variant, dtype, shape, 531, threads=1).run(qkv)
+    for chunk, threads in ((1, 2), (7, 3), (255, 2)):
+        paged = Paged(variant, dtype, shape, 531, threads)
+        assert torch.equal(torch.cat([paged.run(qkv[i : i + chunk], i) for i in range(0, 531, chunk)]), whole)
+
+
+def test_native_and_reference_nodes_store_the_same_bytes(variant, dtype):
+    qkv = random_qkv(SHAPES[1], 64)
+    qkv[5] *= 1e-6  # subnormal in float16
+    native, reference = (Paged(name, dtype, SHAPES[1], 64) for name in (variant, "reference"))
+    native.run(qkv)
+    reference.run(qkv)
+    assert torch.equal(native.pool, reference.pool)
+
+
+def test_huge_scores_do_not_overflow(variant):
+    qkv = random_qkv(SHAPES[0], 300) * 30
+    got, wanted = (Paged(name, "float32", SHAPES[0], 300).run(qkv) for name in (variant, "reference"))
+    torch.testing.assert_close(got, wanted, atol=0.1, rtol=0)

@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+from common_engine.kernels.interface import Norm
+from common_engine.kernels.selection import select_kernels
+
+SHAPES = [(1, 1), (7, 33), (64, 64), (130, 50), (576, 192)]
+
+
+def tolerance(variant, dtype):
+    # Only the dot-product instruction rounds its activations to bfloat16.
+    return 3e-2 if (variant, dtype) == ("avx512_bf16", "bfloat16") else 1e-4
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("gated", [False, True])
+def test_products_match_the_reference(variant, dtype, gated, fused):
+    native, reference = select_kernels(variant, dtype, 2), select_kernels("reference", "float32", 1)
+    for outputs, inputs in SHAPES:
+        weight = (torch.randn(outputs * (1 + gated), inputs) / inputs**0.5).to(getattr(torch, dtype))
+        bias = torch.randn(len(weight)) if fused else None
+        layers = [kernels.pack(weight, bias, gated=gated) for kernels in (native, reference)]
+        for rows in (0, 1, 2, 3, 13, 70):
+            x, residual, norm = torch.randn(rows, inputs), torch.randn(rows, outputs), Norm(torch.rand(inputs), 1e-5)
+            got, wanted = (layer(x, norm=norm, add_to=residual.clone()) if fused else layer(x) for layer in layers)
+            torch.testing.assert_close(got, wanted, atol=tolerance(variant, dtype), rtol=tolerance(variant, dtype))
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(variant, dtype, gated):
+    weight, x, norm = torch.randn(384, 1500), torch.randn(300, 1500), Norm(torch.rand(1500), 1e-5)
+    whole = select_kernels(variant, dtype, 1).pack(weight, None, gated=gated)(x, norm=norm)
+    for threads in (2, 5):
+        layer = select_kernels(variant, dtype, threads).pack(weight, None, gated=gated)
+        for rows in (*range(1, 15), 97):
+            assert torch.equal(layer(x[rows : 2 * rows], norm=norm), whole[rows : 2 * rows])
+
+
+def test_rows_are_read_back_from_the_packed_weight(variant, dtype):
+    weight = torch.randn(77, 50).to(getattr(torch, dtype))
+    weight[0, :3] = torch.tensor([1e-7, -0.0, 6e4])  # a subnormal and a huge value in float16
+    indices = torch.tensor([0, 76, 31, 32, 0], dtype=torch.int32)
+    assert torch.equal(select_kernels(variant, dtype, 2).pack(weight, None).rows(indices), weight[indices].float())
+
+
+def test_the_gate_saturates_without_overflow(variant):
+    layer = select_kernels(variant, "float32", 1).pack(torch.eye(2), None, gated=True)
+    assert layer(torch.tensor([[-1e4, 1.0], [1e4, 1.0]])).flatten().tolist() == pytest.approx([0, 1e4])

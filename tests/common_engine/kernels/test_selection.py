@@ -1,0 +1,18 @@
+import pytest
+
+from common_engine.errors import StartupError
+from common_engine.kernels import selection
+
+
+def test_the_native_kernels_are_built_and_are_the_default():
+    # Without them, every test of a variant would have nothing to run on.
+    assert selection.native_variants()[-1] == "portable"
+    assert selection.select_kernels("auto", "bfloat16", 1).name == selection.native_variants()[0]
+
+
+def test_without_native_kernels_the_reference_runs_and_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(selection, "native_variants", list)
+    assert selection.select_kernels("auto", "bfloat16", 1).name == "reference"
+    assert "Install a C++ compiler" in caplog.text
+    with pytest.raises(StartupError, match="--kernels avx2 cannot run"):
+        selection.select_kernels("avx2", "bfloat16", 1)

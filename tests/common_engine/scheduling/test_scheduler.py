@@ -1,0 +1,102 @@
+import pytest
+
+from common_engine.protocol.events import Fetch, Token
+from common_engine.scheduling.block_pool import BlockPool
+from tests.support.fake_model import FakeModel, new_request, new_scheduler
+
+
+class Driver:
+    def __init__(self, **settings):
+        self.scheduler, self.model, self.events = new_scheduler(**settings), FakeModel(), []
+        self.add = self.scheduler.add
+
+    def step(self):
+        """How many tokens each request computed."""
+        plan = self.scheduler.schedule()
+        self.events += plan.events + self.scheduler.commit(plan, self.model.execute(plan.chunks))
+        return {chunk.sequence[0]: len(chunk.tokens) for chunk in plan.chunks}
+
+    def finish(self):
+        """The requests, in the order in which they ended."""
+        while self.step():
+            pass
+        ended, self.events = [e.request_id for e in self.events if isinstance(e, Token) and e.finish_reason], []
+        return ended
+
+    def computed_for(self, request):
+        before = self.scheduler.prompt_tokens_computed
+        self.add(0, request)
+        self.finish()
+        return self.scheduler.prompt_tokens_computed - before
+
+
+def test_a_long_prompt_is_chunked_beside_running_answers():
+    driver = Driver(max_num_batched_tokens=10)
+    driver.add(0, new_request([1, 2], max_tokens=9))
+    driver.step()
+    driver.add(1, new_request(range(20)))
+    assert [driver.step() for _ in range(4)] == [{0: 1, 1: 9}, {0: 1, 1: 9}, {0: 1, 1: 2}, {0: 1, 1: 1}]
+
+
+def test_requests_go_by_priority_and_then_by_arrival():
+    driver = Driver(max_num_seqs=1)
+    for request_id, priority in enumerate([0, 5, -1, 0]):
+        driver.add(request_id, new_request([request_id], priority=priority))
+    assert driver.finish() == [2, 0, 3, 1]
+
+
+def test_an_urgent_request_displaces_a_running_one():
+    driver = Driver(max_num_seqs=1)
+    driver.add(0, new_request([0], max_tokens=3))
+    driver.step()
+    driver.add(1, new_request([1], max_tokens=9, priority=-1))
+    assert driver.finish() == [1, 0]
+
+
+def test_when_the_pool_runs_out_the_youngest_gives_way():
+    driver = Driver(num_blocks=4)
+    driver.add(0, new_request([0] * 4, max_tokens=12))
+    driver.add(1, new_request([1] * 4, max_tokens=11))
+    assert driver.finish() == [0, 1]
+    assert driver.scheduler.preemptions == 1
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_choices_share_the_prompt(caching):
+    assert Driver(enable_prefix_caching=caching).computed_for(new_request(range(21), n=4)) == 21 + 3
+
+
+def test_a_salt_keeps_caches_apart():
+    driver = Driver()
+    assert [driver.computed_for(new_request(range(21), cache_salt=salt)) for salt in "ABA"] == [21, 21, 1]
+
+
+def test_with_caching_off_nothing_is_reused():
+    driver = Driver(enable_prefix_caching=False)
+    assert [driver.computed_for(new_request(range(21))) for _ in range(2)] == [21, 21]
+
+
+def test_the_least_recently_used_prefix_is_evicted():
+    driver = Driver(num_blocks=5)
+    a, b, c = (new_request([token] * 9, max_tokens=1) for token in range(3))
+    assert [driver.computed_for(request) for request in (a, b, a, c, a, b)] == [9, 9, 1, 9, 1, 9]
+
+
+def test_an_aborted_fetch_keeps_its_blocks_until_it_ends():
+    driver = Driver()
+    driver.add(0, new_request(range(9)), fetch=True)
+    driver.step()
+    (fetch,) = driver.events
+    assert isinstance(fetch, Fetch)
+    driver.scheduler.abort(0)
+    assert driver.scheduler.pool.held == 3
+    driver.scheduler.finish_fetch(fetch, 0)
+    assert driver.scheduler.pool.held == 0
+
+
+def test_a_block_cannot_be_freed_twice():
+    pool = BlockPool(2)
+    blocks = pool.allocate(1)
+    pool.release(blocks)
+    with pytest.raises(AssertionError, match="freed twice"):
+        pool.release(blocks)

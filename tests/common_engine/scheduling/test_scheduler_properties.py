@@ -1,0 +1,136 @@
+"""The real scheduler and pool, under random arrivals, aborts, fetches and failures."""
+
+import collections
+import itertools
+import random
+
+import pytest
+
+from common_engine.protocol.events import BlocksReady, Failure, Fetch, Token
+from common_engine.protocol.request import Request
+from common_engine.scheduling.plan import ChunkResult
+from tests.support.fake_model import BLOCK, FakeModel, expected_answer, kv_of, new_request, new_scheduler
+
+
+class World:
+    def __init__(self, seed, depth):
+        self.chance = chance = random.Random(seed)
+        self.depth = depth
+        self.scheduler = new_scheduler(
+            num_blocks=chance.randint(3, 12),
+            max_num_seqs=chance.randint(1, 6),
+            max_num_batched_tokens=chance.choice([1, 3, 8, 64]),
+            enable_prefix_caching=chance.random() < 0.8,
+        )
+        self.model = FakeModel()
+        self.requests, self.answers, self.leases = {}, {}, {}
+        self.open = set()
+        self.steps, self.fetches = collections.deque(), []
+        self.ids = itertools.count()
+        self.stems = [[chance.randrange(3) for _ in range(48)] for _ in range(2)]
+
+    def arrive(self):
+        chance, room, request_id = self.chance, self.scheduler.pool.size * BLOCK, next(self.ids)
+        prompt = chance.choice(self.stems)[: chance.randint(1, room - 1)]
+        if chance.random() < 0.15 and len(prompt) >= BLOCK:
+            request = Request(prompt[: len(prompt) // BLOCK * BLOCK], None)
+        else:
+            params = {"n": chance.choice([1, 1, 3]), "prompt_logprobs": chance.choice([None, None, 0])}
+            request = new_request(prompt, chance.randint(1, room - len(prompt)), chance.choice([0, 0, -1, 1]), **params)
+        self.requests[request_id] = request
+        for choice in range(request.params.n if request.params else 1):
+            self.open.add((request_id, choice))
+            self.answers[request_id, choice] = []
+        self.scheduler.add(request_id, request, fetch=request.params is not None and chance.random() < 0.3)
+
+    def abort(self):
+        if self.open:
+            request_id, choice = self.chance.choice(sorted(self.open))
+            self.end(request_id, self.chance.choice([choice, None]))
+
+    def end(self, request_id, choice=None):
+        self.scheduler.abort(request_id, choice)
+        self.open -= {each for each in self.open if each[0] == request_id and choice in (None, each[1])}
+        self.leases.pop(request_id, None)
+
+    def schedule(self):
+        if len(self.steps) < self.depth:
+            plan = self.scheduler.schedule()
+            assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.scheduler.config.max_num_batched_tokens
+            assert len(self.scheduler.running) <= self.scheduler.config.max_num_seqs
+            self.receive(plan.events)
+            if plan.chunks:
+                self.steps.append(plan)
+
+    def commit(self):
+        """A step touches its blocks as late as it can, so a block that was freed too soon gets corrupted."""
+        if self.steps:
+            plan = self.steps.popleft()
+            results = self.model.execute(plan.chunks)
+            if self.chance.random() < 0.01:
+                results[0] = ChunkResult(error="failed")
+            self.receive(self.scheduler.commit(plan, results))
+
+    def land(self):
+        if self.fetches:
+            fetch = self.fetches.pop(self.chance.randrange(len(self.fetches)))
+            landed = self.chance.choice([len(fetch.blocks), self.chance.randint(0, len(fetch.blocks))])
+            kv = kv_of(self.requests[fetch.request_id].prompt)[fetch.first * BLOCK :]
+            self.model.write(fetch.blocks, 0, kv[: landed * BLOCK] + [None] * (len(fetch.blocks) - landed) * BLOCK)
+            self.scheduler.finish_fetch(fetch, landed)
+
+    def finish_reading(self):
+        for request_id, blocks in list(self.leases.items()):
+            if len(blocks) * BLOCK == len(self.requests[request_id].prompt):
+                self.end(request_id)
+
+    def receive(self, events):
+        for event in events:
+            request = self.requests[event.request_id]
+            if isinstance(event, Fetch):
+                self.fetches.append(event)
+            elif isinstance(event, BlocksReady):
+                self.leases[event.request_id] = event.blocks
+            elif isinstance(event, Failure):
+                self.end(event.request_id)
+            elif (event.request_id, event.choice) in self.open:
+                self.check_token(event, request)
+
+    def check_token(self, token: Token, request):
+        answer = self.answers[token.request_id, token.choice]
+        if not answer and token.choice == 0 and request.params.prompt_logprobs is not None:
+            assert [entry.token for entry in token.prompt_logprobs] == request.prompt[1:]
+        answer.append(token.token)
+        if token.finish_reason:
+            assert answer == expected_answer(request, token.choice)
+            self.open.remove((token.request_id, token.choice))
+
+    def check_leases(self):
+        for request_id, blocks in self.leases.items():
+            length = len(blocks) * BLOCK
+            assert self.model.read(blocks, length) == kv_of(self.requests[request_id].prompt)[:length]
+
+    def run(self):
+        actions = [self.arrive, self.abort, self.schedule, self.commit, self.land, self.finish_reading]
+        for action in self.chance.choices(actions, [2, 0.5, 10, 8, 1.5, 1], k=300):
+            action()
+            self.check_leases()
+        for _ in range(20_000):
+            if not (self.open or self.steps or self.fetches):
+                return
+            for action in self.chance.sample(actions[2:], 4):
+                action()
+        pytest.fail(f"{self.open} never ended")
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(depth):
+    preemptions = 0
+    for seed in range(150):
+        world = World(seed, depth)
+        world.run()
+        scheduler = world.scheduler
+        assert (scheduler.pool.held, scheduler.running, scheduler.waiting) == (0, [], []), seed
+        assert sorted(scheduler.pool.allocate(scheduler.pool.size)) == list(range(scheduler.pool.size)), seed
+        preemptions += scheduler.preemptions
+    assert preemptions > 100

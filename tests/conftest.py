@@ -1,0 +1,51 @@
+import os
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+# Child processes inherit these. The real model is on disk already, by `make test`.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface"))
+_cache = tempfile.TemporaryDirectory(prefix="baton-tests-")
+os.environ["XDG_CACHE_HOME"] = _cache.name
+os.environ["NO_PROXY"] = "127.0.0.1,localhost"
+for name in [name for name in os.environ if name.startswith("BATON_")]:
+    del os.environ[name]
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A random bfloat16 Llama with a byte-level tokeniser and a chat template."""
+    from tests.support.models import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_sentencepiece_model(tmp_path_factory):
+    """The same, with a tokeniser that adds a start token and strips a leading space."""
+    from tests.support.models import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("pieces"), tokenizer="sentencepiece")
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    from tests.support.real_model import fetch
+
+    return fetch()
+
+
+@pytest.fixture(scope="session")
+def llm(tiny_model):
+    from baton import LLM
+
+    return LLM(tiny_model, kv_cache_size="16MiB")

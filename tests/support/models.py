@@ -1,0 +1,89 @@
+"""Tiny random models, saved by transformers so that their files are the real thing."""
+
+import json
+import random
+
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+VOCAB_SIZE = 520
+END_TOKEN = 2
+BLOCK_BYTES = 16 * 2 * 2 * 2 * 16 * 2  # tokens, layers, KV heads, keys and values, head size, bfloat16
+_SPECIALS = ["<unk>", "<s>", "</s>", "<|turn|>"]
+_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+_CORPUS = [
+    "Hello world, hello again world! The quick brown fox jumps over the lazy dog in the world.",
+    "A relay team passes the baton from runner to runner, and nobody stops on the way to the finish.",
+    'She wrote {"name": "value", "count": 12, "items": [true, false, null]} on the board.\n\n  Then left.',
+    "Crème brûlée, naïve café. Привет, мир! 你好，世界。こんにちは 🙂🙂 👩‍🚀",  # noqa: RUF001
+    "system user assistant tool function arguments weather city answer question number string object",
+]
+
+
+def save_tiny_model(folder, *, tokenizer="byte_level", dtype="bfloat16", shard_size="1GB", seed=0, **overrides):
+    import torch
+    import transformers
+
+    shape = {"hidden_size": 64, "intermediate_size": 112, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = {"vocab_size": VOCAB_SIZE, "num_hidden_layers": 2, "max_position_embeddings": 32768, **shape}
+    # With the default of 0.02 attention is uniform, and wrong KV would hardly show.
+    config |= {"initializer_range": 0.15, "bos_token_id": 1, "eos_token_id": END_TOKEN, **overrides}
+    torch.manual_seed(seed)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name or name.endswith("bias"):
+                parameter += 0.2 * torch.randn_like(parameter)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    save_tokenizer(folder, tokenizer)
+    return folder
+
+
+def save_tokenizer(folder, kind):
+    {"byte_level": _byte_level, "sentencepiece": _sentencepiece}[kind]().save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": _TEMPLATE}))
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def random_prompt(length, seed=None):
+    """With no seed the prompt is new to every cache."""
+    chance = random.Random(next(_fresh_seeds) if seed is None else seed)
+    return [chance.randrange(len(_SPECIALS), 500) for _ in range(length)]
+
+
+_fresh_seeds = iter(range(10**6, 10**9))
+
+
+def _byte_level():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    trainer = trainers.BpeTrainer(
+        vocab_size=512, special_tokens=_SPECIALS, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(_CORPUS, trainer)
+    return tokenizer
+
+
+def _sentencepiece():
+    """As Llama 2's: words begin with a space mark, and unknown characters fall back to bytes."""
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.Metaspace()
+    learner.train_from_iterator(_CORPUS[:3], trainers.BpeTrainer(vocab_size=250, show_progress=False))
+    learned = json.loads(learner.to_str())["model"]
+    names = [*_SPECIALS, *(f"<0x{byte:02X}>" for byte in range(256)), *learned["vocab"]]
+    vocab, merges = {name: index for index, name in enumerate(names)}, [tuple(pair) for pair in learned["merges"]]
+    tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.add_special_tokens(_SPECIALS)
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    return tokenizer
