@@ -17,13 +17,14 @@ inline std::vector<const Variant*> runnable_variants() {
 #if defined(BATON_X86)
   // Every CPU with AVX2 and FMA has F16C, which older compilers cannot ask for.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#if defined(BATON_EMULATE_AVX512)
+  const bool avx512 = avx2, bf16 = true;
+#else
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-#if defined(BATON_EMULATE_BF16)
-  if (avx512) found.push_back(&variants::avx512_bf16);
-#else
-  if (avx512 && __builtin_cpu_supports("avx512bf16")) found.push_back(&variants::avx512_bf16);
+  const bool bf16 = __builtin_cpu_supports("avx512bf16");
 #endif
+  if (avx512 && bf16) found.push_back(&variants::avx512_bf16);
   if (avx512) found.push_back(&variants::avx512);
   if (avx2) found.push_back(&variants::avx2);
 #endif

@@ -24,7 +24,7 @@ struct OperandOf {
   using Type = float;
 };
 
-#if defined(__AVX512BF16__) || defined(BATON_EMULATE_BF16)
+#if defined(__AVX512BF16__)
 template <>
 struct OperandOf<BFloat16> {
   using Type = BFloat16;
@@ -37,14 +37,6 @@ using Operand = typename OperandOf<T>::Type;
 
 ALWAYS_INLINE Vec first_of_pairs(Bits pairs) { return Vec(pairs << 16); }
 ALWAYS_INLINE Vec second_of_pairs(Bits pairs) { return Vec(pairs & 0xffff0000); }
-
-ALWAYS_INLINE Vec dot_pairs(Bits a, Bits b, Vec sum) {
-#if defined(__AVX512BF16__)
-  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
-#else
-  return mul_add(first_of_pairs(a), first_of_pairs(b), mul_add(second_of_pairs(a), second_of_pairs(b), sum));
-#endif
-}
 
 template <int kRows, int kVecs>
 struct Tile {
@@ -82,14 +74,17 @@ struct Tile {
     }
   }
 
+#if defined(__AVX512BF16__)
   ALWAYS_INLINE void add_terms(const BFloat16* left, const BFloat16* const (&right)[kVecs], long offset) {
     Bits columns[kVecs];
     UNROLL for (int v = 0; v < kVecs; v++) columns[v] = load<Bits>(right[v] + offset);
     UNROLL for (int row = 0; row < kRows; row++) {
       const Bits factors = Bits{} + load<uint32_t>(left + row * kSlab);
-      UNROLL for (int v = 0; v < kVecs; v++) sums[row][v] = dot_pairs(factors, columns[v], sums[row][v]);
+      UNROLL for (int v = 0; v < kVecs; v++) sums[row][v] =
+          _mm512_dpbf16_ps(sums[row][v], __m512bh(factors), __m512bh(columns[v]));
     }
   }
+#endif
 };
 
 template <int kValue>
