@@ -12,7 +12,7 @@ from common_engine.errors import RequestError
 from common_engine.node.engine_thread import EngineThread
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
-from common_engine.protocol.events import Event, Failure, Fetch, Token
+from common_engine.protocol.events import Event, Failure, Fetch, Recall, Token
 from common_engine.protocol.membership import Role
 from common_engine.protocol.request import Request
 from common_engine.protocol.wire import add_token, decode_request
@@ -101,6 +101,8 @@ class DecodeService:
             job = self._jobs.get(event.request_id)
             if isinstance(event, Fetch):
                 self._fetch(job, event)
+            elif job and isinstance(event, Recall) and event.choice in job.fetches:
+                job.fetches[event.choice].cancel()
             elif job and isinstance(event, Token):
                 job.call.add_token(job.wire_id, event)
                 if event.finish_reason:
@@ -126,7 +128,7 @@ class DecodeService:
         if job and fetch.choice in job.open_choices:
             job.fetches[fetch.choice] = self._fetcher.start(self._engine, fetch, job.request, job.prefill_address)
         else:
-            self._engine.send(lambda scheduler: scheduler.finish_fetch(fetch, 0))
+            self._engine.send(lambda scheduler: scheduler.finish_fetch(fetch))
 
     def _cancel(self, job: _Job, choice: int | None = None) -> None:
         self._engine.send(lambda scheduler: scheduler.abort(job.request_id, choice))

@@ -61,4 +61,12 @@ class Fetch:
     blocks: list[int]
 
 
-Event = Token | Failure | BlocksReady | Fetch
+@dataclass(frozen=True, slots=True)
+class Recall:
+    """End this choice's fetch now, as a more urgent sequence needs its blocks."""
+
+    request_id: int
+    choice: int
+
+
+Event = Token | Failure | BlocksReady | Fetch | Recall

@@ -1,7 +1,10 @@
 """Who holds which KV block, and which blocks can be found again by key."""
 
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+# A sequence's priority, arrival and choice. The lowest goes first.
+Rank = tuple[int, int, int]
 
 
 class BlockPool:
@@ -18,7 +21,7 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()  # in order of eviction
         self._keys: dict[int, bytes] = {}
         self._published: dict[bytes, int] = {}
-        self._promised: dict[bytes, int] = {}
+        self._promised: dict[bytes, tuple[int, Rank]] = {}
 
     @property
     def free(self) -> int:
@@ -41,12 +44,14 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def is_promised(self, key: bytes) -> bool:
-        return key in self._promised
+    def promiser(self, key: bytes) -> Rank | None:
+        """The rank of the sequence that is filling this key's block."""
+        return self._promised[key][1] if key in self._promised else None
 
-    def free_beside(self, blocks: Sequence[int]) -> int:
-        """How many blocks would be free with these retained."""
-        return self.free - sum(block in self._cached for block in blocks)
+    def free_beside(self, kept: Sequence[int], released: Iterable[int] = ()) -> int:
+        """How many blocks would be free with these retained, and those released."""
+        freed = {block for block, count in Counter(released).items() if count == self._references[block]}
+        return self.free - sum(block in self._cached for block in kept) + len(freed.difference(kept))
 
     def allocate(self, count: int) -> list[int]:
         assert count <= self.free, "the pool has no room"
@@ -73,9 +78,9 @@ class BlockPool:
                 else:
                     self._blank.append(block)
 
-    def promise(self, block: int, key: bytes) -> None:
+    def promise(self, block: int, key: bytes, rank: Rank) -> None:
         if key not in self._promised and key not in self._published:
-            self._promised[key] = block
+            self._promised[key] = block, rank
             self._keys[block] = key
 
     def publish(self, block: int, key: bytes) -> None:
@@ -88,7 +93,7 @@ class BlockPool:
 
     def _withdraw_promise(self, block: int) -> None:
         key = self._keys.get(block)
-        if key is not None and self._promised.get(key) == block:
+        if key in self._promised and self._promised[key][0] == block:
             del self._promised[key], self._keys[block]
 
     def _evict(self) -> int:

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from common_engine.protocol.block_keys import root_key
-from common_engine.protocol.events import Event, Failure, Fetch
+from common_engine.protocol.events import Event, Failure, Fetch, Recall
 from common_engine.protocol.request import Request
 from common_engine.scheduling.block_pool import BlockPool
 from common_engine.scheduling.plan import Chunk, ChunkResult, Plan
 from common_engine.scheduling.sequence import Sequence, State
 
 _by_rank = attrgetter("rank")
+# Fewer blocks than this are computed again rather than waited for.
+_WORTH_WAITING = 4
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Scheduler:
         self.pool = BlockPool(config.num_blocks)
         self.waiting: list[Sequence] = []  # both are in order of rank
         self.running: list[Sequence] = []
+        self._queues = dict.fromkeys((State.FETCHING, State.RECALLED, State.RUNNING), self.running)
+        self._queues[State.WAITING] = self.waiting
         self.prompt_tokens_computed = 0
         self.preemptions = 0
         self._requests: dict[int, dict[int, Sequence]] = {}
@@ -62,7 +66,7 @@ class Scheduler:
 
     def schedule(self) -> Plan:
         plan = Plan()
-        stalled = self._grow()
+        stalled = self._grow(plan)
         if stalled is None:
             self._admit(plan)
         # Those behind a stalled sequence sit out, so that they can be preempted once their steps commit.
@@ -83,23 +87,30 @@ class Scheduler:
         events = (self._commit_chunk(chunk, result) for chunk, result in zip(plan.chunks, results, strict=True))
         return [event for event in events if event]
 
-    def finish_fetch(self, fetch: Fetch, landed: int, cached_at_source: int = 0) -> None:
-        """The first `landed` blocks arrived whole, and nothing more will be written. The rest get computed."""
+    def advance_fetch(self, fetch: Fetch, landed: int, cached_at_source: int = 0) -> None:
+        """The fetch's first `landed` blocks have arrived whole, so others may use them."""
+        if landed and (sequence := self._requests.get(fetch.request_id, {}).get(fetch.choice)):
+            sequence.scheduled = (fetch.first + landed) * self.config.block_size
+            self._advance(sequence, sequence.scheduled)
+            sequence.cached_tokens = min(cached_at_source, sequence.computed)
+
+    def finish_fetch(self, fetch: Fetch) -> None:
+        """Nothing more will be written. What has not landed gets computed."""
         if sequence := self._ending.pop((fetch.request_id, fetch.choice), None):
             self._release(sequence)
             return
         sequence = self._requests[fetch.request_id][fetch.choice]
-        sequence.state = State.RUNNING
-        sequence.scheduled += landed * self.config.block_size
-        self._advance(sequence, sequence.scheduled)
-        if landed:
-            sequence.cached_tokens = min(cached_at_source, sequence.computed)
+        if sequence.state is State.RECALLED:
+            self._preempt(sequence)
+        else:
+            sequence.state = State.RUNNING
+            sequence.may_fetch = sequence.computed == (fetch.first + len(fetch.blocks)) * self.config.block_size
 
-    def _grow(self) -> int | None:
+    def _grow(self, plan: Plan) -> int | None:
         """Gives each running sequence room for its newest token. Returns the index of the first that must wait."""
         for index, sequence in enumerate(self.running):
             if missing := sequence.missing_blocks:
-                if not self._preempt_until(lambda: self.pool.free >= missing, self.running[index + 1 :]):
+                if not self._preempt_until(lambda: self.pool.free >= missing, self.running[index + 1 :], plan):
                     return index
                 sequence.blocks = sequence.blocks + self.pool.allocate(missing)
         return None
@@ -112,24 +123,34 @@ class Scheduler:
                 break
             keys = sequence.keys[: sequence.reusable_blocks]
             hits = self.pool.lookup(keys)
-            if len(hits) < len(keys) and self.pool.is_promised(keys[len(hits)]):
+            if self._should_wait(sequence, keys[len(hits) : len(hits) + _WORTH_WAITING]):
                 continue
-            if not self._make_room(sequence, hits):
+            if not self._make_room(sequence, hits, plan):
                 break
             self._start(sequence, hits, plan)
             if sequence.state is State.RUNNING:
                 prompts.append(sequence)
 
-    def _make_room(self, sequence: Sequence, hits: list[int]) -> bool:
+    def _should_wait(self, sequence: Sequence, missing: list[bytes]) -> bool:
+        """Whether its next blocks are being filled by its own request, or by one that is at least as urgent."""
+        ranks = [rank for key in missing if (rank := self.pool.promiser(key))]
+        if ranks and ranks[0][:2] == sequence.rank[:2]:
+            return True
+        return len(ranks) == _WORTH_WAITING and ranks[0][0] <= sequence.rank[0]
+
+    def _make_room(self, sequence: Sequence, hits: list[int], plan: Plan) -> bool:
         """A sequence starts only with a seat and with room for all its tokens. It may displace lower priorities."""
-        needed = sequence.missing_blocks - len(hits)
-        first_victim = bisect.bisect(self.running, sequence.rank[0], key=lambda other: other.rank[0])
-        victims = self.running[first_victim:]
-        if self.pool.free_beside(hits) + sum(len(victim.blocks) for victim in victims) < needed:
-            return False
-        return self._preempt_until(
-            lambda: len(self.running) < self.config.max_num_seqs and self.pool.free_beside(hits) >= needed, victims
-        )
+        peers = bisect.bisect(self.running, sequence.rank[0], key=lambda other: other.rank[0])
+        victims = [other for other in self.running[peers:] if other.preemptible]
+        # Each peer keeps a block to grow into, or this sequence would soon be preempted again.
+        needed = sequence.missing_blocks - len(hits) + peers
+
+        def fits(without: list[Sequence]) -> bool:
+            released = (block for victim in without for block in victim.blocks)
+            has_seat = len(self.running) - len(without) < self.config.max_num_seqs
+            return has_seat and self.pool.free_beside(hits, released) >= needed
+
+        return fits([]) or (fits(victims) and self._preempt_until(lambda: fits([]), victims, plan))
 
     def _start(self, sequence: Sequence, hits: list[int], plan: Plan) -> None:
         self.pool.retain(hits)
@@ -138,24 +159,30 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         for block, key in zip(sequence.blocks[len(hits) :], sequence.keys[len(hits) :], strict=False):
-            self.pool.promise(block, key)
-        wanted = sequence.blocks[len(hits) : sequence.reusable_blocks] if sequence.may_fetch else []
-        sequence.may_fetch = False
+            self.pool.promise(block, key, sequence.rank)
+        wanted = sequence.blocks[len(hits) : sequence.fetchable_blocks]
         self._move(sequence, State.FETCHING if wanted else State.RUNNING)
         if wanted:
             plan.events.append(Fetch(sequence.request_id, sequence.choice, len(hits), wanted))
         elif sequence.params is None and hits:
             plan.events.append(self._offer(sequence))
 
-    def _preempt_until(self, satisfied: Callable[[], bool], candidates: list[Sequence]) -> bool:
+    def _preempt_until(self, satisfied: Callable[[], bool], candidates: list[Sequence], plan: Plan) -> bool:
         victims = (victim for victim in reversed(candidates) if victim.preemptible)
         while not satisfied():
-            if (victim := next(victims, None)) is None:
+            victim = next(victims, None)
+            if victim and victim.state is State.FETCHING:
+                victim.state = State.RECALLED
+                plan.events.append(Recall(*victim.id))
+            if victim is None or victim.state is State.RECALLED:
                 return False
-            self._release(victim)
-            self._move(victim, State.WAITING)
-            self.preemptions += 1
+            self._preempt(victim)
         return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        self._move(sequence, State.WAITING)
+        self.preemptions += 1
 
     def _commit_chunk(self, chunk: Chunk, result: ChunkResult) -> Event | None:
         end = chunk.start + len(chunk.tokens)
@@ -207,9 +234,8 @@ class Scheduler:
         sequence.computed = sequence.scheduled = 0
 
     def _move(self, sequence: Sequence, state: State) -> None:
-        queues = {State.WAITING: self.waiting, State.FETCHING: self.running, State.RUNNING: self.running}
-        if (old := queues.get(sequence.state)) is not None:
+        if (old := self._queues.get(sequence.state)) is not None:
             del old[bisect.bisect_left(old, sequence.rank, key=_by_rank)]
-        if (new := queues.get(state)) is not None:
+        if (new := self._queues.get(state)) is not None:
             bisect.insort(new, sequence, key=_by_rank)
         sequence.state = state

@@ -11,6 +11,7 @@ from common_engine.scheduling.plan import Chunk, Draw, Scoring
 class State(Enum):
     WAITING = auto()
     FETCHING = auto()  # its blocks are being filled from another node
+    RECALLED = auto()  # the same, but it goes back to waiting once that stops
     RUNNING = auto()
     HELD = auto()  # computed, and pinned for another node to read
     ENDED = auto()
@@ -67,14 +68,18 @@ class Sequence:
         return (len(self.prompt_logprobs) if self._lacks_scores else len(self.tokens) - 1) // self._block_size
 
     @property
+    def fetchable_blocks(self) -> int:
+        return min(self.reusable_blocks, (self.prompt_length - 1) // self._block_size) if self.may_fetch else 0
+
+    @property
     def in_use(self) -> bool:
         """Whether a step or a transfer may still write to its blocks."""
-        return self.scheduled > self.computed or self.state is State.FETCHING
+        return self.scheduled > self.computed or self.state in (State.FETCHING, State.RECALLED)
 
     @property
     def preemptible(self) -> bool:
         # Another node may be reading the blocks of a sequence with no parameters.
-        return self.params is not None and not self.in_use
+        return self.params is not None and self.scheduled == self.computed
 
     @property
     def _lacks_scores(self) -> bool:

@@ -1,8 +1,8 @@
 import pytest
 
-from common_engine.protocol.events import Fetch, Token
+from common_engine.protocol.events import Fetch, Recall, Token
 from common_engine.scheduling.block_pool import BlockPool
-from tests.support.fake_model import FakeModel, new_request, new_scheduler
+from tests.support.fake_model import FakeModel, kv_of, new_request, new_scheduler
 
 
 class Driver:
@@ -90,8 +90,46 @@ def test_an_aborted_fetch_keeps_its_blocks_until_it_ends():
     assert isinstance(fetch, Fetch)
     driver.scheduler.abort(0)
     assert driver.scheduler.pool.held == 3
-    driver.scheduler.finish_fetch(fetch, 0)
+    driver.scheduler.finish_fetch(fetch)
     assert driver.scheduler.pool.held == 0
+
+
+def test_a_fetch_that_never_lands_gives_way_to_an_older_answer():
+    driver = Driver(num_blocks=12)
+    driver.add(0, new_request([0], max_tokens=24))
+    driver.add(1, new_request([1] * 40), fetch=True)
+    while driver.step():
+        pass
+    assert driver.events[-1] == Recall(1, 0)
+    driver.scheduler.finish_fetch(driver.events[0])
+    while driver.step():
+        pass
+    *_, last_token, second_fetch = driver.events
+    assert (last_token.request_id, last_token.finish_reason, len(second_fetch.blocks)) == (0, "length", 9)
+
+
+def test_only_a_long_shared_prefix_is_waited_for_and_only_until_it_lands():
+    driver, prompt = Driver(), list(range(60))
+    driver.add(0, new_request(prompt), fetch=True)
+    driver.add(1, new_request(prompt[:9]))
+    driver.add(2, new_request(prompt[:33]))
+    driver.step()
+    fetch = driver.events[0]
+    assert driver.finish() == [1]
+    driver.model.write(fetch.blocks, 0, kv_of(prompt[:32]))
+    driver.scheduler.advance_fetch(fetch, 8)
+    assert driver.step() == {2: 1}
+
+
+def test_nobody_is_displaced_for_a_request_that_still_would_not_fit():
+    driver = Driver(num_blocks=12)
+    driver.add(0, new_request([0] * 20, max_tokens=9))
+    driver.step()
+    driver.add(1, new_request([0] * 20 + [1], max_tokens=4, priority=1))
+    driver.step()
+    driver.add(2, new_request([2] * 28, priority=0))
+    assert set(driver.step()) == {0, 1}
+    assert driver.scheduler.preemptions == 0
 
 
 def test_a_block_cannot_be_freed_twice():

@@ -77,7 +77,9 @@ class World:
             landed = self.chance.choice([len(fetch.blocks), self.chance.randint(0, len(fetch.blocks))])
             kv = kv_of(self.requests[fetch.request_id].prompt)[fetch.first * BLOCK :]
             self.model.write(fetch.blocks, 0, kv[: landed * BLOCK] + [None] * (len(fetch.blocks) - landed) * BLOCK)
-            self.scheduler.finish_fetch(fetch, landed)
+            self.scheduler.advance_fetch(fetch, landed // 2)
+            self.scheduler.advance_fetch(fetch, landed)
+            self.scheduler.finish_fetch(fetch)
 
     def finish_reading(self):
         for request_id, blocks in list(self.leases.items()):
@@ -93,10 +95,10 @@ class World:
                 self.leases[event.request_id] = event.blocks
             elif isinstance(event, Failure):
                 self.end(event.request_id)
-            elif (event.request_id, event.choice) in self.open:
+            elif isinstance(event, Token) and (event.request_id, event.choice) in self.open:
                 self.check_token(event, request)
 
-    def check_token(self, token: Token, request):
+    def check_token(self, token, request):
         answer = self.answers[token.request_id, token.choice]
         if not answer and token.choice == 0 and request.params.prompt_logprobs is not None:
             assert [entry.token for entry in token.prompt_logprobs] == request.prompt[1:]
