@@ -31,7 +31,8 @@ def main() -> None:
     with one_line_errors():
         if role == "router":
             listener = socket.socket(fileno=orders["listener"])
-            run_router(RouterSettings(**orders["settings"]), listener, orders["expected_nodes"])
+            expected_nodes = 0 if orders.get("restarted") else orders["expected_nodes"]
+            run_router(RouterSettings(**orders["settings"]), listener, expected_nodes)
         elif role == "prefill":
             run_prefill(PrefillSettings(**orders["settings"]))
         else:

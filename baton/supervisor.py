@@ -39,6 +39,7 @@ class Child:
                 raise StartupError(cause)
             crashing = time.monotonic() - started < 10 and not cause.endswith(("SIGKILL.", "status 0."))
             backoff = min(_LONGEST_BACKOFF_SECONDS, 2 * backoff + 0.5) if crashing else 0.0
+            self._orders["restarted"] = True
             log.warning(f"{cause} Restarting {self.name}.")
             await asyncio.sleep(backoff)
 

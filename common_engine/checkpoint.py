@@ -8,6 +8,8 @@ from typing import Any
 
 from common_engine.config import ModelSettings
 from common_engine.errors import StartupError, first_line
+from common_engine.protocol.fingerprint import digest_of
+from common_engine.resources import cache_folder
 
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -83,14 +85,34 @@ def _snapshot(source: ModelSettings, required: list[str], optional: list[str]) -
             snapshot_download(source.model, revision=source.revision, allow_patterns=patterns, local_files_only=offline)
         )
 
+    cached = None
     with contextlib.suppress(Exception):
         folder = fetch(offline=True)
         if all((folder / name).is_file() for name in required):
-            return folder
+            cached = folder
+    if cached and _is_complete(cached):
+        return cached
     try:
-        return fetch(offline=False)
+        folder = fetch(offline=False)
     except Exception as error:
+        if cached:
+            return cached
         raise StartupError(_explain(error, source)) from None
+    with contextlib.suppress(OSError):
+        _receipt(folder).parent.mkdir(parents=True, exist_ok=True)
+        _receipt(folder).touch()
+    return folder
+
+
+def _is_complete(folder: Path) -> bool:
+    """An optional file that is missing may not exist, or may have been left out by an interrupted download."""
+    has = {path.name for path in folder.iterdir()}
+    usual = has >= {"generation_config.json", "tokenizer_config.json"} and bool(has & {_WEIGHTS, _WEIGHTS_INDEX})
+    return usual or _receipt(folder).exists()
+
+
+def _receipt(folder: Path) -> Path:
+    return cache_folder() / "fetched" / digest_of([str(folder), sorted(path.name for path in folder.iterdir())])
 
 
 def _explain(error: BaseException, source: ModelSettings) -> str:

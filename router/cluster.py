@@ -105,18 +105,18 @@ class Cluster:
 
     @property
     def healthy(self) -> bool:
-        if sum(node.ready for node in self._nodes.values()) >= self._expected_nodes:
-            self._expected_nodes = 0
+        self._count_arrivals()
         return not self._expected_nodes and bool(self.ready("decode"))
 
     def ready(self, role: Role) -> list[RemoteNode]:
         return [node for node in self._nodes.values() if node.member.role == role and node.ready]
 
     def limits(self) -> Limits:
-        """Those of the decode node that takes the longest requests."""
+        """Those of the largest decode nodes. Pools that are sized from free memory differ a little, and count alike."""
         if not self.healthy:
             raise unavailable()
-        return max((node.limits for node in self.ready("decode")), key=lambda limits: limits.context)
+        ordered = sorted((node.limits for node in self.ready("decode")), key=lambda limits: limits.context)
+        return next(limits for limits in ordered if limits.context >= 0.9 * ordered[-1].context)
 
     async def refresh(self) -> None:
         if self._nodes:
@@ -127,8 +127,13 @@ class Cluster:
             while True:
                 await self._sync(await self._listed())
                 await asyncio.sleep(_POLL_SECONDS)
+                self._count_arrivals()
         finally:
             await asyncio.gather(*(node.close() for node in self._nodes.values()))
+
+    def _count_arrivals(self) -> None:
+        if sum(node.ready for node in self._nodes.values()) >= self._expected_nodes:
+            self._expected_nodes = 0
 
     async def _listed(self) -> set[Member]:
         try:

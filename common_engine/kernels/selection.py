@@ -25,7 +25,8 @@ def select_kernels(name: str, dtype: str, threads: int) -> Kernels:
         if name == "reference":
             log.warning(
                 "The C++ kernels are not built, so Baton runs on the torch reference. It is several times slower, "
-                "and answers may vary with the batch. Install a C++ compiler, then install Baton again."
+                "and answers may vary with the batch. Install a C++ compiler, then install Baton again "
+                "(in a clone: make clean up)."
             )
     if name not in available:
         raise StartupError(f"--kernels {name} cannot run on this machine. Choose one of: {', '.join(available)}.")

@@ -21,16 +21,17 @@ def gone(process):
 
 
 def test_the_printed_question_is_answered_through_both_pools(real_model, tmp_path):
-    with baton_up(tmp_path, DEFAULT_MODEL) as (launcher, api):
+    with baton_up(tmp_path, DEFAULT_MODEL, kv_cache_size="12MiB") as (launcher, api):
         command = shlex.split(re.search(r"^curl .*", launcher.log, re.MULTILINE)[0])
         with api.counting() as rise:
             chunks = api.events(command[2], **json.loads(command[-1]))[:-1]
         assert "blue" in "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
         assert rise["decode-0"]["kv_bytes_received"] > 0
+        api.complete([5] * 540, max_tokens=1, placement="local")  # fills the pool, in a step of the largest size
         weights = (real_model / "model.safetensors").stat().st_size
         for node in api.nodes().values():
             assert node["kernels"] != "reference"
-            assert psutil.Process(node["pid"]).memory_info().rss < weights + (64 << 20) + 500e6
+            assert psutil.Process(node["pid"]).memory_info().rss < weights + (12 << 20) + 500e6
 
 
 def test_dead_children_are_restarted_and_ctrl_c_leaves_nothing(tiny_model, tmp_path):
@@ -40,7 +41,7 @@ def test_dead_children_are_restarted_and_ctrl_c_leaves_nothing(tiny_model, tmp_p
         for child in psutil.Process(launcher.pid).children():
             child.kill()
         wait_until(lambda: launcher.log.count("Restarting") == 3)
-        wait_until(api.healthy)
+        api.wait_for_nodes("decode-0", "prefill-0")
         assert api.answer([5] * 50, seed=1) == before
         children = psutil.Process(launcher.pid).children()
         launcher.signal(signal.SIGINT)
@@ -71,6 +72,9 @@ def test_only_what_is_needed_is_fetched_and_only_once(tiny_model, tmp_path, clus
         cluster.router(model="open/tiny", revision="v1", env=hub.env)
         small = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
         assert hub.fetched == small
+        next(tmp_path.glob("hub/*/snapshots/*/tokenizer_config.json")).unlink()  # as if the download had been cut
+        cluster.router("again", model="open/tiny", revision="v1", env=hub.env)
+        assert list(tmp_path.glob("hub/*/snapshots/*/tokenizer_config.json"))
         cluster.start("decode", "first", model="open/tiny", revision="v1", env=hub.env).wait_for_log("is ready")
         assert hub.fetched == small | {"model.safetensors"}
         requests = hub.requests
