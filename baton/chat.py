@@ -22,7 +22,7 @@ def chat(settings: ChatSettings) -> None:
             asked = [*history, {"role": "user", "content": question}]
             try:
                 history = [*asked, {"role": "assistant", "content": _answer(client, settings, asked)}]
-            except RouterError as error:
+            except (RouterError, httpx.TransportError) as error:
                 print(error, file=sys.stderr)
 
 

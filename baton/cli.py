@@ -15,7 +15,7 @@ from baton.processes import one_line_errors
 from baton.sources import load_settings
 from common_engine.config import NodeSettings
 from common_engine.errors import StartupError
-from common_engine.settings import Settings, flag
+from common_engine.settings import Settings, flag, takes_several
 from prefill_node.config import PrefillSettings
 from router.config import RouterSettings
 
@@ -89,6 +89,8 @@ def _option(field: dataclasses.Field[Any]) -> inspect.Parameter:
         return _parameter(
             field.name, bool, typer.Option(names, help=f"{text} [default: {'on' if field.default else 'off'}]")
         )
+    if takes_several(field):
+        return _parameter(field.name, list[str], typer.Option(name, metavar="TEXT", help=text))
     options = typing.get_args(field.type) or (field.type,)
     metavar = "TEXT" if str in options else "N"
     if typing.get_origin(field.type) is typing.Literal:

@@ -20,6 +20,8 @@ def connect(settings: ClientSettings) -> Iterator[httpx.Client]:
         is_local = httpx.URL(url).host in ("127.0.0.1", "localhost", "::1")
         base_url = url.rstrip("/").removesuffix("/v1")
         with httpx.Client(base_url=base_url, timeout=httpx.Timeout(600, connect=5), trust_env=not is_local) as client:
+            if settings.api_key:
+                client.headers["authorization"] = f"Bearer {settings.api_key[0]}"
             yield client
     except (httpx.TransportError, httpx.InvalidURL) as error:
         raise RouterError(
@@ -30,6 +32,8 @@ def connect(settings: ClientSettings) -> Iterator[httpx.Client]:
 def check(response: httpx.Response) -> None:
     if response.is_success:
         return
+    if response.status_code == 401:
+        raise RouterError("The router wants an API key that it knows. Check --api-key.")
     response.read()
     try:
         message = response.json()["error"]["message"]

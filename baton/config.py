@@ -7,7 +7,7 @@ from typing import Any
 from common_engine.config import EngineSettings, TransferSettings
 from common_engine.errors import StartupError
 from common_engine.settings import Settings, setting
-from router.config import RouterSettings
+from router.config import ApiKeySettings, RouterSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class UpSettings(TransferSettings, EngineSettings, RouterSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClientSettings(Settings):
+class ClientSettings(ApiKeySettings):
     url: str = setting("http://127.0.0.1:8000", "The router's address.")
 
 

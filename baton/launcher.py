@@ -32,7 +32,7 @@ _DRAIN_SECONDS = 300.0
 
 
 def up(settings: UpSettings) -> None:
-    configure_logging("up", settings.log_level)
+    configure_logging("up", settings)
     # The launcher holds the port, so that connections wait rather than fail while a router restarts.
     with listen(settings.host, settings.port) as listener, contextlib.ExitStack() as cleanup:
         settings, has_chat = _prepare_model(settings)
@@ -48,7 +48,7 @@ def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:
     """Checks all that can be checked before the weights download, and does once what every node would do."""
     checkpoint = Checkpoint.open(settings)
     config = ModelConfig.read(checkpoint, settings.dtype)
-    has_chat = Frontend(checkpoint).has_chat_template
+    has_chat = Frontend(checkpoint, settings.chat_template).has_chat_template
     sizing = size_engine(
         settings, config, max(0, usable_memory() - _ROUTER_BYTES) // (settings.prefill + settings.decode)
     )
@@ -119,9 +119,12 @@ def _greeting(settings: UpSettings, url: str, has_chat: bool) -> str:
             "chat/completions",
             {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 128, "stream": True},
         )
+    headers = "-H 'Content-Type: application/json'"
+    if settings.api_key:
+        headers += ' -H "Authorization: Bearer $BATON_API_KEY"'
     return (
         f"\nBaton is serving {settings.model} at {url} ({settings.prefill} prefill, {settings.decode} decode).\n"
         "Try it from another terminal:\n\n"
-        f"curl -N {url}/v1/{route} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}\n\n"
+        f"curl -N {url}/v1/{route} {headers} -d {shlex.quote(json.dumps(body))}\n\n"
         "Ctrl-C stops it.\n"
     )

@@ -3,16 +3,19 @@
 import dataclasses
 import itertools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from numbers import Integral
 from os import PathLike, fspath
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from baton.outputs import CompletionOutput, RequestOutput, by_token
 from common_engine.checkpoint import Checkpoint
-from common_engine.config import DEFAULT_MODEL, EngineSettings
+from common_engine.config import DEFAULT_MODEL, EngineSettings, TextSettings
 from common_engine.errors import RequestError, brief
 from common_engine.loader import load_engine
 from common_engine.protocol.events import Event, Failure, Token
@@ -20,7 +23,9 @@ from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
 from common_engine.scheduling.scheduler import Scheduler
 from common_engine.settings import unknown_setting
-from common_engine.text.choice import ChoiceReader
+from common_engine.text.answer import Answer, AnswerShape, Part
+from common_engine.text.chat import Chat
+from common_engine.text.choice import PLAIN_TEXT, ChoiceReader
 from common_engine.text.frontend import Frontend
 from common_engine.text.tokenizer import Tokenizer
 
@@ -30,17 +35,29 @@ Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _LlmSettings(TextSettings, EngineSettings):
+    pass
+
+
+class _Prompt(NamedTuple):
+    text: str | None
+    tokens: list[int]
+    cache_salt: str | None = None
+    shape: AnswerShape = PLAIN_TEXT
+
+
 class LLM:
     """One engine. `settings` are the engine's flags, with underscores: `dtype`, `kv_cache_size` and so on."""
 
     def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
-        known = [field.name for field in dataclasses.fields(EngineSettings)]
+        known = [field.name for field in dataclasses.fields(_LlmSettings)]
         for name in settings.keys() - known:
             raise TypeError(unknown_setting(name, known))
-        engine_settings = EngineSettings(model=fspath(model), **settings)
-        checkpoint = Checkpoint.open(engine_settings)
-        self._engine = load_engine(engine_settings, checkpoint)
-        self._frontend = Frontend(checkpoint)
+        checked = _LlmSettings(model=fspath(model), **settings)
+        checkpoint = Checkpoint.open(checked)
+        self._frontend = Frontend(checkpoint, checked.chat_template)
+        self._engine = load_engine(checked, checkpoint)
         self._ids = itertools.count()
         self._lock = threading.Lock()
 
@@ -54,11 +71,9 @@ class LLM:
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. If any prompt is invalid, none is run."""
         batch: Any = prompts
-        if isinstance(batch, str | Mapping) or ((batch := list(batch)) and isinstance(batch[0], int)):
+        if isinstance(batch, str | Mapping) or ((batch := list(batch)) and isinstance(batch[0], Integral)):
             batch = [batch]
-        params = self._one_each("sampling_params", sampling_params or self._default_params(), len(batch))
-        priorities = self._one_each("priority", 0 if priority is None else priority, len(batch))
-        return self._run([self._prepare(*each) for each in zip(batch, params, priorities, strict=True)], use_tqdm)
+        return self._run(self._prepare(list(map(self._read_prompt, batch)), sampling_params, priority), use_tqdm)
 
     def chat(
         self,
@@ -66,14 +81,26 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        add_generation_prompt: bool = True,
+        tools: list[dict[str, Any]] | None = None,
+        tool_choice: str | dict[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
     ) -> list[RequestOutput]:
         """Answers one conversation, or a list of them."""
         batch: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        texts = [self._frontend.render_chat(each, add_generation_prompt=add_generation_prompt) for each in batch]
-        ids = [self._frontend.encode(text, self._engine.limits, add_special_tokens=False) for text in texts]
-        prompts = [{"prompt": text, "prompt_token_ids": tokens} for text, tokens in zip(texts, ids, strict=True)]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        chat = partial(
+            Chat,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            variables=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
+        prompts = [self._read_chat(chat(messages=conversation)) for conversation in batch]
+        return self._run(self._prepare(prompts, sampling_params, None), use_tqdm)
 
     def _default_params(self) -> SamplingParams:
         return SamplingParams(**self._frontend.sampling_defaults)
@@ -85,24 +112,37 @@ class LLM:
             raise RequestError(f"There are {count} prompts but {len(values)} values of {name}.", name)
         return values
 
-    def _prepare(self, prompt: Prompt, params: SamplingParams, priority: int) -> "_Pending":
-        if not isinstance(params, SamplingParams):
-            raise TypeError(f"sampling_params must be a baton.SamplingParams, not {brief(params)}.")
-        fields: Mapping[str, Any] = (
-            prompt
-            if isinstance(prompt, Mapping)
-            else {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-        )
-        text, tokens, limits = fields.get("prompt"), fields.get("prompt_token_ids"), self._engine.limits
-        if fields.keys() - {"prompt", "prompt_token_ids", "cache_salt"} or not (
-            isinstance(tokens, Sequence) or isinstance(text, str)
-        ):
-            raise RequestError(
-                f"A prompt is text, token ids, or a dict with one of them, not {brief(prompt)}.", "prompt"
+    def _read_prompt(self, prompt: Any) -> _Prompt:
+        key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
+        fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {key: prompt}
+        text, tokens = fields.get("prompt"), fields.get("prompt_token_ids")
+        is_known = fields.keys() <= {"prompt", "prompt_token_ids", "cache_salt"}
+        if is_known and isinstance(tokens, Iterable):
+            ids = [int(token) if isinstance(token, np.integer) else token for token in tokens]
+            return _Prompt(text, ids, fields.get("cache_salt"))
+        if is_known and isinstance(text, str):
+            return _Prompt(text, self._frontend.encode(text, self._engine.limits), fields.get("cache_salt"))
+        raise RequestError(f"A prompt is text, token ids, or a dict with one of them, not {brief(prompt)}.", "prompt")
+
+    def _read_chat(self, chat: Chat) -> _Prompt:
+        prompt = self._frontend.render_chat(chat)
+        tokens = self._frontend.encode(prompt.text, self._engine.limits, add_special_tokens=False)
+        return _Prompt(prompt.text, tokens, shape=prompt.shape)
+
+    def _prepare(self, prompts: list[_Prompt], params: Params, priority: Sequence[int] | None) -> list["_Pending"]:
+        frontend, batch = self._frontend, []
+        all_params = self._one_each("sampling_params", params or self._default_params(), len(prompts))
+        priorities = self._one_each("priority", 0 if priority is None else priority, len(prompts))
+        for prompt, own, rank in zip(prompts, all_params, priorities, strict=True):
+            if not isinstance(own, SamplingParams):
+                raise TypeError(f"sampling_params must be a baton.SamplingParams, not {brief(own)}.")
+            if grammar := frontend.grammar(own, prompt.shape):
+                frontend.grammar_checker.check(grammar)
+            request = frontend.request(
+                prompt.tokens, own, self._engine.limits, priority=rank, cache_salt=prompt.cache_salt, grammar=grammar
             )
-        tokens = self._frontend.encode(str(text), limits) if tokens is None else list(tokens)
-        request = self._frontend.request(tokens, params, limits, priority=priority, cache_salt=fields.get("cache_salt"))
-        return _Pending(next(self._ids), text, request, self._frontend.tokenizer)
+            batch.append(_Pending(next(self._ids), prompt, request, frontend.tokenizer))
+        return batch
 
     def _run(self, batch: list["_Pending"], show_progress: bool) -> list[RequestOutput]:
         by_id = {pending.id: pending for pending in batch}
@@ -113,7 +153,7 @@ class LLM:
             def receive(events: list[Event]) -> None:
                 for event in events:
                     if isinstance(event, Failure):
-                        raise RuntimeError(event.message)
+                        raise (RuntimeError if event.status >= 500 else RequestError)(event.message)
                     assert isinstance(event, Token)
                     if by_id[event.request_id].add(event):
                         scheduler.abort(event.request_id, event.choice)
@@ -121,7 +161,8 @@ class LLM:
 
             try:
                 for pending in batch:
-                    scheduler.add(pending.id, pending.request)
+                    guides = self._engine.guide_compiler.guides(pending.request.grammar, len(pending.result.outputs))
+                    scheduler.add(pending.id, pending.request, guides=guides)
                 while self._engine.step(receive):
                     pass
             except BaseException:
@@ -134,21 +175,25 @@ class LLM:
 class _Pending:
     """A request, and its result so far."""
 
-    def __init__(self, request_id: int, text: str | None, request: Request, tokenizer: Tokenizer) -> None:
+    def __init__(self, request_id: int, prompt: _Prompt, request: Request, tokenizer: Tokenizer) -> None:
         assert request.params
         self.id = request_id
         self.request = request
         self._tokenizer = tokenizer
-        self._readers = [ChoiceReader(tokenizer, request) for _ in range(request.params.n)]
+        self._readers = [ChoiceReader(tokenizer, request, prompt.shape) for _ in range(request.params.n)]
+        self._parts: list[list[Part]] = [[] for _ in self._readers]
         outputs = [CompletionOutput(index) for index in range(request.params.n)]
-        self.result = RequestOutput(str(request_id), text, request.prompt, outputs)
+        self.result = RequestOutput(str(request_id), prompt.text, request.prompt, outputs)
 
     def add(self, token: Token) -> bool:
         """Returns whether the token ends its choice."""
         piece, output = self._readers[token.choice].read(token), self.result.outputs[token.choice]
-        output.text += piece.text
+        self._parts[token.choice] += piece.parts
         output.token_ids.append(token.token)
-        output.finish_reason, output.stop_reason = piece.finish_reason, piece.stop_reason
+        if piece.finish_reason:
+            answer = Answer.of(self._parts[token.choice])
+            output.text, output.reasoning, output.tool_calls = answer.content, answer.reasoning or None, answer.calls
+            output.finish_reason, output.stop_reason = piece.finish_reason, piece.stop_reason
         if token.logprobs:
             output.logprobs = output.logprobs or []
             output.logprobs.append(by_token(token.logprobs, self._tokenizer))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from common_engine.protocol.events import Logprobs
+from common_engine.text.answer import ToolCall
 from common_engine.text.tokenizer import Tokenizer
 
 
@@ -22,6 +23,8 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: str | None = None
     stop_reason: str | int | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NoReturn
 
-from common_engine.config import NodeSettings
+from common_engine.config import ClusterSettings, NodeSettings
 from common_engine.errors import StartupError
 from common_engine.logs import configure_logging
 from prefill_node.config import PrefillSettings
@@ -35,7 +35,7 @@ def one_line_errors() -> Iterator[None]:
 
 
 def run_router(settings: RouterSettings, listener: socket.socket | None = None, expected_nodes: int = 0) -> None:
-    _prepare("router", settings.log_level)
+    _prepare("router", settings)
     import uvloop
 
     from router.main import serve
@@ -45,21 +45,21 @@ def run_router(settings: RouterSettings, listener: socket.socket | None = None, 
 
 
 def run_prefill(settings: PrefillSettings) -> None:
-    _prepare(settings.node_id or "prefill", settings.log_level)
+    _prepare(settings.node_id or "prefill", settings)
     from prefill_node.main import build_node
 
     _run_node(lambda: build_node(settings))
 
 
 def run_decode(settings: NodeSettings) -> None:
-    _prepare(settings.node_id or "decode", settings.log_level)
+    _prepare(settings.node_id or "decode", settings)
     from decode_node.main import build_node
 
     _run_node(lambda: build_node(settings))
 
 
-def _prepare(name: str, log_level: str) -> None:
-    configure_logging(name, log_level)
+def _prepare(name: str, settings: ClusterSettings) -> None:
+    configure_logging(name, settings)
     # These libraries would each start a thread for every core of the machine, whatever the quota.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -11,7 +11,7 @@ import pydantic
 import yaml
 
 from common_engine.errors import StartupError, brief, first_line
-from common_engine.settings import Settings, flag, unknown_setting
+from common_engine.settings import Settings, flag, takes_several, unknown_setting
 
 S = TypeVar("S", bound=Settings)
 
@@ -41,7 +41,7 @@ def load_settings(
             given = in_file[name]
         else:
             continue
-        values[name], origins[flag(name)] = _convert(given, field.type), given.origin
+        values[name], origins[flag(name)] = _convert(given, field), given.origin
     try:
         return kind(**values)
     except StartupError as error:
@@ -50,7 +50,13 @@ def load_settings(
         raise StartupError(f"{origins.get(subject, subject)} {rest}") from None
 
 
-def _convert(given: _Given, annotation: Any) -> Any:
+def _convert(given: _Given, field: dataclasses.Field[Any]) -> Any:
+    annotation: Any = field.type
+    if takes_several(field):
+        values = [given.value] if isinstance(given.value, str) else given.value
+        return [item.strip() for value in values for item in value.split(",")]
+    if isinstance(given.value, list):
+        raise StartupError(f"{given.origin} takes a single value.")
     if typing.get_origin(annotation) is typing.Literal:
         return given.value  # the settings check these, and list the choices
     try:
@@ -81,9 +87,11 @@ def _read_file(path: Path, known: Collection[str]) -> dict[str, _Given]:
             raise StartupError(f"{where}: {unknown_setting(name, known)}")
         if name in found:
             raise StartupError(f"{where}: {name} is set a second time. Keep one of the two.")
-        if not isinstance(value, yaml.ScalarNode):
+        if isinstance(value, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in value.value):
+            found[name] = _Given([item.value for item in value.value], f"{where}: {name}")
+        elif not isinstance(value, yaml.ScalarNode):
             raise StartupError(f"{where}: {name} takes a single value.")
-        if not _is_null(value):
+        elif not _is_null(value):
             found[name] = _Given(value.value, f"{where}: {name}")
     return found
 

@@ -19,6 +19,7 @@ _OPTIONAL = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
     _WEIGHTS_INDEX,
 ]
 

@@ -19,6 +19,11 @@ class ModelSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TextSettings(Settings):
+    chat_template: str | None = setting(None, "A Jinja chat template, or its file, instead of the model's own.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineSettings(ModelSettings):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "auto", "The precision of weights and KV. auto keeps the checkpoint's."
@@ -65,6 +70,7 @@ class ClusterSettings(ModelSettings):
         None, "The secret that nodes ask of callers. The default is one made and kept in the directory."
     )
     log_level: Literal["debug", "info", "warning", "error"] = setting("info", "The least severe messages to log.")
+    log_format: Literal["text", "json"] = setting("text", "json writes each log line as one object.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from common_engine.errors import first_line
+from common_engine.errors import RequestError, first_line
 from common_engine.protocol.events import Event
 from common_engine.protocol.fingerprint import Fingerprint
 from common_engine.protocol.request import Limits
 from common_engine.scheduling.plan import Chunk, ChunkResult
 from common_engine.scheduling.scheduler import Scheduler
+from common_engine.text.guide import GuideCompiler
 
 log = logging.getLogger("baton.engine")
 
@@ -40,6 +41,7 @@ class Engine:
     fingerprint: Fingerprint
     memory: BlockMemory
     kernels: str
+    guide_compiler: GuideCompiler
 
     def step(self, report: Callable[[list[Event]], None]) -> bool:
         """Returns False if nothing can happen until a request is added or aborted, or a fetch ends."""
@@ -58,4 +60,6 @@ class Engine:
             if len(chunks) > 1:
                 return [self._execute([chunk])[0] for chunk in chunks]
             log.exception("A step failed.")
-            return [ChunkResult(error=f"The engine failed on this request: {first_line(error)}")]
+            return [
+                ChunkResult(error=RequestError(f"The engine failed on this request: {first_line(error)}", status=500))
+            ]

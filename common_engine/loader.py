@@ -23,6 +23,7 @@ from common_engine.protocol.request import Limits
 from common_engine.resources import usable_cores, usable_memory
 from common_engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from common_engine.settings import format_size
+from common_engine.text.guide import GuideCompiler
 
 log = logging.getLogger("baton.engine")
 
@@ -69,9 +70,8 @@ def load_engine(settings: EngineSettings, checkpoint: Checkpoint, *, owns_proces
     if limits.pool_tokens < limits.max_model_len:
         log.warning(f"The KV pool limits a request to {limits.pool_tokens:,} tokens. Raise --kv-cache-size for more.")
     memory = BlockMemory(pool.numpy().data, sizing.layout.block_bytes)
-    return Engine(
-        Scheduler(scheduling), ModelRunner(model, kernels, attention), limits, fingerprint, memory, kernels.name
-    )
+    runner = ModelRunner(model, kernels, attention)
+    return Engine(Scheduler(scheduling), runner, limits, fingerprint, memory, kernels.name, GuideCompiler(checkpoint))
 
 
 def _fingerprint(checkpoint: Checkpoint, config: ModelConfig, sizing: Sizing) -> Fingerprint:

@@ -1,8 +1,35 @@
-"""Log lines that say which process wrote them."""
+"""Log lines that say which process wrote them, as text or as JSON. `extra={"fields": ...}` adds named values."""
 
+import json
 import logging
+from datetime import UTC, datetime
+
+from common_engine.config import ClusterSettings
 
 
-def configure_logging(process: str, level: str) -> None:
-    logging.basicConfig(format=f"%(asctime)s {process:<9} %(levelname)-7s %(message)s", datefmt="%H:%M:%S", force=True)
-    logging.getLogger("baton").setLevel(level.upper())
+class _TextLines(logging.Formatter):
+    def __init__(self, process: str) -> None:
+        super().__init__(f"%(asctime)s {process:<9} %(levelname)-7s %(message)s", "%H:%M:%S")
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = getattr(record, "fields", {})
+        return super().formatMessage(record) + "".join(f" {name}={value}" for name, value in fields.items())
+
+
+class _JsonLines(logging.Formatter):
+    def __init__(self, process: str) -> None:
+        super().__init__()
+        self._process = process
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        line = {"time": time, "process": self._process, "level": record.levelname.lower()}
+        return json.dumps(line | {"message": super().format(record)} | getattr(record, "fields", {}))
+
+
+def configure_logging(process: str, settings: ClusterSettings) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter((_JsonLines if settings.log_format == "json" else _TextLines)(process))
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    logging.getLogger("baton").setLevel(settings.log_level.upper())

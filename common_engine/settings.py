@@ -17,6 +17,10 @@ def setting(default: Any, help: str, *, minimum: float | None = None, maximum: f
     return dataclasses.field(default=default, metadata={"help": help, "minimum": minimum, "maximum": maximum})
 
 
+def takes_several(field: dataclasses.Field[Any]) -> bool:
+    return list[str] in typing.get_args(field.type)
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -48,6 +52,8 @@ def _fits(value: object, annotation: Any) -> bool:
         return value in options
     if origin in (types.UnionType, typing.Union):
         return any(_fits(value, option) for option in options)
+    if origin is list:
+        return isinstance(value, list) and all(_fits(item, options[0]) for item in value)
     if isinstance(value, bool):
         return annotation is bool
     return isinstance(value, int | float if annotation is float else origin or annotation)
@@ -64,6 +70,8 @@ class Settings:
                 choices = typing.get_args(field.type) if typing.get_origin(field.type) is Literal else ()
                 wanted = f"one of {', '.join(choices)}" if choices else getattr(field.type, "__name__", field.type)
                 raise StartupError(f"{name} must be {wanted}, not {brief(value)}.")
+            if isinstance(value, list) and not (value and all(value)):
+                raise StartupError(f"{name} is empty. Give it a value, or leave it out.")
             minimum, maximum = field.metadata["minimum"], field.metadata["maximum"]
             if value is not None and minimum is not None and not value >= minimum:
                 raise StartupError(f"{name} must be at least {minimum}, not {value}.")

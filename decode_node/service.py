@@ -1,9 +1,12 @@
 """The Generate service: takes a router's requests, and sends back each step's tokens in one message."""
 
 import asyncio
+import contextlib
 import itertools
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import grpc
@@ -16,6 +19,7 @@ from common_engine.protocol.events import Event, Failure, Fetch, Recall, Token
 from common_engine.protocol.membership import Role
 from common_engine.protocol.request import Request
 from common_engine.protocol.wire import add_token, decode_request
+from common_engine.text.guide import GrammarGuide
 from decode_node.fetcher import Fetcher
 
 
@@ -31,8 +35,8 @@ class _RouterCall:
         add_token(self._outputs, wire_id, token)
         self._has_outputs.set()
 
-    def add_failure(self, wire_id: int, message: str) -> None:
-        self._outputs.failures.add(id=wire_id, message=message)
+    def add_failure(self, wire_id: int, message: str, status: int) -> None:
+        self._outputs.failures.add(id=wire_id, message=message, status=status)
         self._has_outputs.set()
 
     async def send_outputs(self, context: Any) -> None:
@@ -50,6 +54,7 @@ class _Job:
     request: Request
     prefill_address: str
     open_choices: set[int]
+    compiling: asyncio.Future[list[GrammarGuide]] | None = None
     fetches: dict[int, asyncio.Task[None]] = field(default_factory=dict)
 
 
@@ -62,6 +67,7 @@ class DecodeService:
         self._started = False
         self._jobs: dict[int, _Job] = {}
         self._ids = itertools.count()
+        self._compilers = ThreadPoolExecutor(2, "grammar")
 
     @property
     def idle(self) -> bool:
@@ -71,6 +77,8 @@ class DecodeService:
         pb_grpc.add_DecodeServicer_to_server(self, server)
 
     async def start(self, engine: EngineThread) -> None:
+        with contextlib.suppress(RequestError):  # each request with a grammar is told
+            await asyncio.to_thread(engine.engine.guide_compiler.vocabulary)
         self._engine, self._started = engine, True
 
     def transfer_load(self) -> pb.Load:
@@ -108,7 +116,7 @@ class DecodeService:
                 if event.finish_reason:
                     self._close_choices(job, event.choice)
             elif job and isinstance(event, Failure):
-                job.call.add_failure(job.wire_id, event.message)
+                job.call.add_failure(job.wire_id, event.message, event.status)
                 self._close_choices(job)
 
     def _submit(self, call: _RouterCall, wire_id: int, submit: pb.Submit) -> None:
@@ -118,11 +126,29 @@ class DecodeService:
                 raise RequestError("The request has no parameters, or its id is taken.")
             self._engine.engine.limits.check(request)
         except RequestError as error:
-            call.add_failure(wire_id, str(error))
+            call.add_failure(wire_id, str(error), error.status)
             return
         job = _Job(next(self._ids), call, wire_id, request, submit.prefill_address, set(range(request.params.n)))
         self._jobs[job.request_id] = call.jobs[wire_id] = job
-        self._engine.send(lambda scheduler: scheduler.add(job.request_id, request, fetch=bool(job.prefill_address)))
+        if request.grammar:
+            compile_guides = partial(self._engine.engine.guide_compiler.guides, request.grammar, request.params.n)
+            job.compiling = asyncio.get_running_loop().run_in_executor(self._compilers, compile_guides)
+            job.compiling.add_done_callback(partial(self._on_compiled, job))
+        else:
+            self._add(job, [])
+
+    def _on_compiled(self, job: _Job, guides: asyncio.Future[list[GrammarGuide]]) -> None:
+        if guides.cancelled():
+            return
+        if (error := guides.exception()) and job.open_choices:
+            job.call.add_failure(job.wire_id, f"The grammar cannot be used: {error}", 400)
+            self._close_choices(job)
+        elif job.open_choices:
+            self._add(job, guides.result())
+
+    def _add(self, job: _Job, guides: list[GrammarGuide]) -> None:
+        fetch = bool(job.prefill_address)
+        self._engine.send(lambda scheduler: scheduler.add(job.request_id, job.request, guides=guides, fetch=fetch))
 
     def _fetch(self, job: _Job | None, fetch: Fetch) -> None:
         if job and fetch.choice in job.open_choices:
@@ -141,3 +167,5 @@ class DecodeService:
                 fetch.cancel()
         if not job.open_choices:
             del self._jobs[job.request_id], job.call.jobs[job.wire_id]
+            if job.compiling:
+                job.compiling.cancel()

@@ -1,22 +1,52 @@
 """The router's routes."""
 
 import time
+from collections.abc import Callable
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from common_engine.errors import RequestError
-from router.api.chat import prepare_chat
-from router.api.completions import prepare_completion
-from router.api.endpoint import Json
-from router.exchange import Exchange, Services, error_response, json_response
+from router.access import CLIENT_LEFT, Access
+from router.api.bodies import Body
+from router.api.chat import ChatBody, prepare_chat
+from router.api.completions import CompletionBody, prepare_completion
+from router.api.endpoint import Endpoint, Json, ServedModel
+from router.api.openapi import describe_api
+from router.api.responses import ResponsesBody, prepare_response
+from router.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from router.exchange import Exchange
+from router.http import as_refusal, error_response, json_response, read_body
+from router.services import Services
+
+_GENERATING: dict[str, tuple[type[Body], Endpoint]] = {
+    "/v1/chat/completions": (ChatBody, prepare_chat),
+    "/v1/completions": (CompletionBody, prepare_completion),
+    "/v1/responses": (ResponsesBody, prepare_response),
+}
+_Converter = Callable[[bytes, ServedModel, int | None], Json]
+_CONVERTING: dict[str, tuple[type[Body], _Converter]] = {
+    "/tokenize": (TokenizeBody, tokenize),
+    "/detokenize": (DetokenizeBody, detokenize),
+}
 
 
 def create_app(services: Services) -> FastAPI:
     app = FastAPI(title="Baton", docs_url=None, redoc_url=None, openapi_url=None, redirect_slashes=False)
-    _add_openai_routes(app, services)
+    app.add_middleware(Access, api_keys=services.settings.api_key or [], metrics=services.metrics)
+    for path, (_, endpoint) in _GENERATING.items():
+        _add_generating_route(app, services, path, endpoint)
+    for path, (_, converter) in _CONVERTING.items():
+        _add_converting_route(app, services, path, converter)
+    _add_model_routes(app, services)
     _add_operator_routes(app, services)
+    description = describe_api(app, {path: body for path, (body, _) in (_GENERATING | _CONVERTING).items()})
+
+    @app.get("/openapi.json")
+    async def openapi() -> Response:
+        return json_response(description)
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:
@@ -24,47 +54,57 @@ def create_app(services: Services) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
-        refusal = RequestError(
-            f"{error.detail}: {request.method} {request.scope['path'][:200]}", status=error.status_code
-        )
-        return error_response(refusal, dict(error.headers or {}))
+        message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+        return error_response(RequestError(message, status=error.status_code), dict(error.headers or {}))
 
     return app
 
 
-def _add_openai_routes(app: FastAPI, services: Services) -> None:
+def _add_generating_route(app: FastAPI, services: Services, path: str, endpoint: Endpoint) -> None:
+    @app.post(path)
+    async def generate(request: Request) -> Response:
+        return Exchange(services, endpoint, request)
+
+
+def _add_converting_route(app: FastAPI, services: Services, path: str, converter: _Converter) -> None:
+    @app.post(path)
+    async def convert(request: Request) -> Response:
+        try:
+            body, context = await read_body(request), services.cluster.context
+            return await services.off_loop(lambda: json_response(converter(body, services.model, context)))
+        except ClientDisconnect:
+            return Response(status_code=CLIENT_LEFT)
+        except Exception as error:
+            return error_response(as_refusal(error))
+
+
+def _add_model_routes(app: FastAPI, services: Services) -> None:
     created = int(time.time())
 
-    def model_card() -> Json:
-        context = max((node.limits.context for node in services.cluster.ready("decode")), default=None)
-        identity = {"id": services.model.name, "object": "model", "created": created, "owned_by": "baton"}
-        return identity | {"root": services.settings.model, "max_model_len": context}
-
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return Exchange(services, prepare_completion, request)
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return Exchange(services, prepare_chat, request)
+    def card(name: str) -> Json:
+        identity = {"id": name, "object": "model", "created": created, "owned_by": "baton"}
+        return identity | {"root": services.settings.model, "max_model_len": services.cluster.context}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [model_card()]})
+        return json_response({"object": "list", "data": [card(name) for name in services.model.names]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         services.model.check_name(name)
-        return json_response(model_card())
+        return json_response(card(name or services.model.name))
 
 
 def _add_operator_routes(app: FastAPI, services: Services) -> None:
     @app.get("/livez")
+    @app.head("/livez", include_in_schema=False)
     async def livez() -> Response:
         return json_response({"status": "ok"})
 
     @app.get("/health")
+    @app.head("/health", include_in_schema=False)
     @app.get("/readyz")
+    @app.head("/readyz", include_in_schema=False)
     async def health() -> Response:
         services.cluster.limits()  # refuses with 503 just when a request would get it
         return json_response({"status": "ok"})

@@ -9,6 +9,7 @@ import grpc
 from common_engine.errors import RequestError
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
+from common_engine.protocol.fingerprint import differences
 from common_engine.protocol.membership import Directory, Member, Role
 from common_engine.protocol.request import Limits
 from common_engine.protocol.rpc import credentials, describe, open_channel
@@ -82,7 +83,9 @@ class RemoteNode:
         if self.status.state == "draining":
             self._note("has left", logging.INFO)
         else:
-            self._note("does not answer", logging.WARNING, f": {reason}")
+            # A node that fails to start says why itself.
+            is_noise = self.status.state != "ready" and "failed to connect" in reason
+            self._note("does not answer", logging.DEBUG if is_noise else logging.WARNING, f": {reason}")
 
     def _note(self, condition: str, level: int, detail: str = ".") -> None:
         if condition != self._condition:
@@ -91,12 +94,16 @@ class RemoteNode:
 
 
 class Cluster:
-    def __init__(self, directory: Directory, token: str, tokenizer_digest: str, expected_nodes: int = 0) -> None:
+    def __init__(
+        self, directory: Directory, token: str, model: str, tokenizer_digest: str, expected_nodes: int = 0
+    ) -> None:
         """It is not healthy until `expected_nodes` have been ready at once."""
         self._directory = directory
         self._token = token
         self._tokenizer_digest = tokenizer_digest
         self._expected_nodes = expected_nodes
+        self._model = model
+        self._warned: set[Member] = set()
         self._nodes: dict[Member, RemoteNode] = {}
 
     @property
@@ -108,8 +115,17 @@ class Cluster:
         self._count_arrivals()
         return not self._expected_nodes and bool(self.ready("decode"))
 
+    @property
+    def context(self) -> int | None:
+        return self.limits().context if self.healthy else None
+
     def ready(self, role: Role) -> list[RemoteNode]:
-        return [node for node in self._nodes.values() if node.member.role == role and node.ready]
+        """One model can lie at different paths, so nodes are told apart by their weights."""
+        nodes = [node for node in self._nodes.values() if node.ready]
+        ours = {node.fingerprint["weights"] for node in nodes if node.status.model == self._model}
+        return [
+            node for node in nodes if node.member.role == role and (not ours or node.fingerprint["weights"] in ours)
+        ]
 
     def limits(self) -> Limits:
         """Those of the largest decode nodes. Pools that are sized from free memory differ a little, and count alike."""
@@ -128,12 +144,26 @@ class Cluster:
                 await self._sync(await self._listed())
                 await asyncio.sleep(_POLL_SECONDS)
                 self._count_arrivals()
+                self._warn_of_unlike_nodes()
         finally:
             await asyncio.gather(*(node.close() for node in self._nodes.values()))
 
     def _count_arrivals(self) -> None:
         if sum(node.ready for node in self._nodes.values()) >= self._expected_nodes:
             self._expected_nodes = 0
+
+    def _warn_of_unlike_nodes(self) -> None:
+        used = self.ready("decode")
+        self._warned &= self._nodes.keys()
+        for node in (node for node in self._nodes.values() if node.ready and node.member.role == "decode"):
+            if (
+                used
+                and node.member not in self._warned
+                and (unlike := differences(node.fingerprint, used[0].fingerprint))
+            ):
+                self._warned.add(node.member)
+                effect = "so their answers will differ" if node in used else "and gets no requests"
+                log.warning(f"{node.member.id} differs from {used[0].member.id} in {unlike}, {effect}.")
 
     async def _listed(self) -> set[Member]:
         try:

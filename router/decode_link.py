@@ -57,7 +57,7 @@ class DecodeLink:
             self._call.cancel()
         listeners, self._listeners, self._commands, self._call = self._listeners, {}, asyncio.Queue(), None
         for wire_id, listener in listeners.items():
-            listener(NodeLost(wire_id, f"The decode node {self._node_id} was lost: {reason}"))
+            listener(NodeLost(wire_id, f"The decode node {self._node_id} was lost: {reason}", 503))
 
     async def _run(self, commands: asyncio.Queue[pb.Command]) -> None:
         call = self._stub.Generate(metadata=self._credentials)
@@ -78,7 +78,7 @@ class DecodeLink:
                 listener(decode_token(token))
         for failure in outputs.failures:
             if listener := self._listeners.get(failure.id):
-                listener(Failure(failure.id, failure.message))
+                listener(Failure(failure.id, failure.message, failure.status))
 
 
 async def _send(call: grpc.aio.StreamStreamCall, commands: asyncio.Queue[pb.Command]) -> None:

@@ -2,30 +2,22 @@
 
 import asyncio
 import functools
-from dataclasses import dataclass
 
 from common_engine.errors import RequestError
 from common_engine.protocol.events import Failure, Token
 from common_engine.protocol.request import Request
+from common_engine.text.answer import AnswerShape
 from common_engine.text.choice import ChoiceReader, Piece
 from common_engine.text.tokenizer import Tokenizer
-from router.decode_link import NodeLost
 from router.placement import Placement
-
-
-@dataclass
-class Usage:
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    completion_tokens: int = 0
+from router.usage import Usage
 
 
 class _Prompt:
     """A prompt on its nodes. It counts as their load from the moment that it is placed."""
 
-    def __init__(self, request: Request, placement: Placement, tokenizer: Tokenizer, first_index: int) -> None:
-        assert request.params
-        self.readers = [ChoiceReader(tokenizer, request) for _ in range(request.params.n)]
+    def __init__(self, readers: list[ChoiceReader], placement: Placement, first_index: int) -> None:
+        self.readers = readers
         self.first_index = first_index
         self.decode = placement.decode
         self._prefill = placement.prefill
@@ -52,7 +44,7 @@ class Generation:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.usage = Usage()
-        self.placements: list[Placement] = []
+        self._placements: list[Placement] = []
         self._tokenizer = tokenizer
         self._prompts: list[_Prompt] = []
         self._choices = 0
@@ -61,16 +53,26 @@ class Generation:
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
 
-    def add(self, request: Request, placement: Placement) -> None:
-        prompt = _Prompt(request, placement, self._tokenizer, self._choices)
+    def add(self, request: Request, shape: AnswerShape, placement: Placement) -> None:
+        assert request.params
+        readers = [ChoiceReader(self._tokenizer, request, shape) for _ in range(request.params.n)]
+        prompt = _Prompt(readers, placement, self._choices)
         self._prompts.append(prompt)
-        self.placements.append(placement)
+        self._placements.append(placement)
         self._choices += len(prompt.readers)
         self.usage.prompt_tokens += len(request.prompt)
         prefill_address = placement.prefill.member.address if placement.prefill else ""
         prompt.wire_id = placement.decode.link.submit(
             request, prefill_address, functools.partial(self._receive, prompt)
         )
+
+    def node_names(self) -> dict[str, str]:
+        """By role, for the roles that were used."""
+        names = {}
+        for role in ("prefill", "decode"):
+            nodes = (getattr(placement, role) for placement in self._placements)
+            names[role] = ",".join(dict.fromkeys(node.member.id for node in nodes if node))
+        return {role: joined for role, joined in names.items() if joined}
 
     def close(self) -> None:
         """Stops whatever still runs."""
@@ -97,16 +99,14 @@ class Generation:
         self._changed.set()
         if isinstance(event, Failure):
             if not all(reader.finished for reader in prompt.readers):
-                self._error = RequestError(event.message, status=503 if isinstance(event, NodeLost) else 500)
+                self._error = RequestError(event.message, status=event.status)
             return
         reader = prompt.readers[event.choice]
         if reader.finished:  # it ran on past a stop string before the cancel reached it
             return
         piece = reader.read(event)
         self._pieces.append((prompt.first_index + event.choice, piece))
-        self.usage.completion_tokens += 1
-        if event.choice == 0:
-            self.usage.cached_tokens += event.cached_tokens
+        self.usage.count(piece)
         if reader.finished:
             self._finished += 1
             prompt.decode.placed -= 1

@@ -20,9 +20,10 @@ from router.api.endpoint import ServedModel
 from router.app import create_app
 from router.cluster import Cluster
 from router.config import RouterSettings
-from router.exchange import STALLED_CLIENT_SECONDS, Services
+from router.exchange import STALLED_CLIENT_SECONDS
 from router.metrics import Metrics
 from router.placement import Placer
+from router.services import Services
 
 log = logging.getLogger("baton.router")
 
@@ -52,13 +53,14 @@ async def serve(settings: RouterSettings, listener: socket.socket | None = None,
     listener = listener or listen(settings.host, settings.port)
     _limit_buffering(listener)
     directory, token = open_directory(settings)
-    frontend = Frontend(Checkpoint.open(settings))
-    cluster = Cluster(directory, token, file_digest(frontend.tokenizer.path), expected_nodes)
+    frontend = Frontend(Checkpoint.open(settings), settings.chat_template)
+    cluster = Cluster(directory, token, settings.model, file_digest(frontend.tokenizer.path), expected_nodes)
     # Two spare threads, so that a few huge prompts do not hold up the short ones.
-    with ThreadPoolExecutor(usable_cores() + 2, "prepare") as workers:
-        model, metrics = ServedModel(settings.model, frontend), Metrics(cluster, settings.cluster_name)
+    with ThreadPoolExecutor(usable_cores() + 2, "prepare") as workers, ThreadPoolExecutor(2, "grammar") as checkers:
+        model = ServedModel(settings.served_model_name or [settings.model], frontend)
+        metrics = Metrics(cluster, settings.cluster_name)
         config = uvicorn.Config(
-            create_app(Services(settings, model, cluster, Placer(), metrics, workers)),
+            create_app(Services(settings, model, cluster, Placer(), metrics, workers, checkers)),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -69,7 +71,8 @@ async def serve(settings: RouterSettings, listener: socket.socket | None = None,
         )
         # Cutting off a stalled client is deliberate, and has its own line in the log.
         logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing" not in record.getMessage())
-        log.info(f"Listening on http://{join_address(*listener.getsockname()[:2])}.")
+        keys = "with" if settings.api_key else "without"
+        log.info(f"Listening on http://{join_address(*listener.getsockname()[:2])}, {keys} API keys.")
         async with asyncio.TaskGroup() as tasks:
             watcher = tasks.create_task(cluster.watch())
             await _Server(config).serve([listener])

@@ -8,7 +8,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from router.cluster import Cluster
-from router.generation import Usage
+from router.usage import Usage
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 
@@ -37,14 +37,17 @@ class Metrics:
         )
         self._latency = histogram("baton_e2e_request_latency_seconds", "From arrival to the end of a whole answer.")
 
-    def record(self, status: int, usage: Usage, first_token_seconds: float | None, seconds: float) -> None:
+    def count_request(self, status: int) -> None:
         self._requests.labels(self._name, status).inc()
+
+    def record_generation(self, usage: Usage, first_token_seconds: float | None, seconds: float | None) -> None:
+        """A time is None if the answer did not get that far."""
         self._prompt_tokens.inc(usage.prompt_tokens)
         self._cached_tokens.inc(usage.cached_tokens)
         self._generated_tokens.inc(usage.completion_tokens)
         if first_token_seconds is not None:
             self._first_token.observe(first_token_seconds)
-        if status == 200:
+        if seconds is not None:
             self._latency.observe(seconds)
 
     def render(self) -> bytes:

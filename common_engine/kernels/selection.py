@@ -29,7 +29,8 @@ def select_kernels(name: str, dtype: str, threads: int) -> Kernels:
                 "(in a clone: make clean up)."
             )
     if name not in available:
-        raise StartupError(f"--kernels {name} cannot run on this machine. Choose one of: {', '.join(available)}.")
+        cause = "on this machine" if native_variants() else "as the C++ kernels are not built"
+        raise StartupError(f"--kernels {name} cannot run {cause}. Choose one of: {', '.join(available)}.")
     if name == "reference":
         return ReferenceKernels(dtype)
     from common_engine.kernels.cpu.backend import CpuKernels

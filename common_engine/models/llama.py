@@ -24,6 +24,7 @@ class _Layer:
 
 class Llama:
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
+        weights.check_layers(config.layers)
         hidden, vocab = config.hidden_size, config.vocab_size
         self._embedding = weights.linear({"model.embed_tokens": vocab}, hidden)
         self._head = self._embedding if config.tied_head else weights.linear({"lm_head": vocab}, hidden)

@@ -31,6 +31,13 @@ class Weights:
         biases = torch.cat([self._tensor(f"{name}.bias", size) for name, size in outputs.items()]) if bias else None
         return self._kernels.pack(weights[0] if len(weights) == 1 else torch.cat(weights), biases, gated=gated)
 
+    def check_layers(self, count: int) -> None:
+        if any(name.startswith(f"model.layers.{count}.") for name in self._files):
+            raise StartupError(
+                f"The weights in {self._folder} have more than the {count} layers of its config.json. "
+                "Check that the two belong together."
+            )
+
     def _tensor(self, name: str, *shape: int) -> torch.Tensor:
         if name not in self._files:
             raise StartupError(

@@ -40,6 +40,7 @@ class Failure:
 
     request_id: int
     message: str
+    status: int = 500
 
 
 @dataclass(frozen=True, slots=True)

@@ -79,16 +79,18 @@ class Load(_message.Message):
     def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_held: _Optional[int] = ..., blocks_cached: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., preemptions: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_fetch_failures: _Optional[int] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("prompt", "params", "priority", "cache_salt")
+    __slots__ = ("prompt", "params", "priority", "cache_salt", "grammar")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     params: Params
     priority: int
     cache_salt: str
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[Params, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    grammar: str
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[Params, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., grammar: _Optional[str] = ...) -> None: ...
 
 class Params(_message.Message):
     __slots__ = ("n", "temperature", "top_k", "top_p", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "logprobs", "prompt_logprobs", "min_tokens", "max_tokens", "stop_token_ids")
@@ -196,12 +198,14 @@ class Logprobs(_message.Message):
     def __init__(self, token: _Optional[int] = ..., logprob: _Optional[float] = ..., rank: _Optional[int] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("id", "message")
+    __slots__ = ("id", "message", "status")
     ID_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
     id: int
     message: str
-    def __init__(self, id: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+    status: int
+    def __init__(self, id: _Optional[int] = ..., message: _Optional[str] = ..., status: _Optional[int] = ...) -> None: ...
 
 class PrefillCommand(_message.Message):
     __slots__ = ("start", "blocks_read")

@@ -37,6 +37,7 @@ class SamplingParams:
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    structured_outputs: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         check_integer("n", self.n, 1, MAX_CHOICES)

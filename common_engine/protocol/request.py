@@ -18,6 +18,7 @@ class Request:
     params: SamplingParams | None
     priority: int = 0
     cache_salt: str = ""
+    grammar: str = ""  # in llguidance's form
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,13 @@ class Limits:
         if not prompt:
             raise RequestError("The prompt is empty.", "prompt")
         self.check_length(len(prompt), (params.max_tokens or 1) if params else 0)
-        self.check_tokens("prompt", prompt)
+        check_token_ids("prompt", prompt, self.vocab_size)
         check_integer("priority", request.priority, -(2**63), 2**63 - 1)
         if request.priority and not self.takes_priorities:
             raise RequestError("priority is not accepted under --scheduling-policy fcfs.", "priority")
         if params:
-            self.check_tokens("stop_token_ids", params.stop_token_ids or ())
-            self.check_tokens("logit_bias", params.logit_bias or ())
+            check_token_ids("stop_token_ids", params.stop_token_ids or (), self.vocab_size)
+            check_token_ids("logit_bias", params.logit_bias or (), self.vocab_size)
             if params.min_tokens and len(set(params.stop_token_ids or ())) == self.vocab_size:
                 raise RequestError("min_tokens cannot be met, as every token is a stop token.", "stop_token_ids")
 
@@ -64,7 +65,8 @@ class Limits:
             code="context_length_exceeded",
         )
 
-    def check_tokens(self, name: str, tokens: Collection[int]) -> None:
-        for token in tokens:
-            if type(token) is not int or not 0 <= token < self.vocab_size:
-                raise RequestError(f"{name} holds {brief(token)}, but token ids are 0 to {self.vocab_size - 1}.", name)
+
+def check_token_ids(name: str, tokens: Collection[int], vocab_size: int) -> None:
+    for token in tokens:
+        if type(token) is not int or not 0 <= token < vocab_size:
+            raise RequestError(f"{name} holds {brief(token)}, but ids are integers from 0 to {vocab_size - 1}.", name)

@@ -13,12 +13,18 @@ _PARAMS = tuple(pb.Params.DESCRIPTOR.fields_by_name)
 
 def encode_request(request: Request) -> pb.Request:
     params = pb.Params(**{name: getattr(request.params, name) for name in _PARAMS}) if request.params else None
-    return pb.Request(prompt=request.prompt, params=params, priority=request.priority, cache_salt=request.cache_salt)
+    return pb.Request(
+        prompt=request.prompt,
+        params=params,
+        priority=request.priority,
+        cache_salt=request.cache_salt,
+        grammar=request.grammar,
+    )
 
 
 def decode_request(message: pb.Request) -> Request:
     params = _decode_params(message.params) if message.HasField("params") else None
-    return Request(list(message.prompt), params, message.priority, message.cache_salt)
+    return Request(list(message.prompt), params, message.priority, message.cache_salt, message.grammar)
 
 
 def _decode_params(message: pb.Params) -> SamplingParams:

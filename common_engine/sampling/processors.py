@@ -34,4 +34,15 @@ def _min_tokens(logits: torch.Tensor, draw: Draw) -> None:
         logits[draw.params.stop_token_ids] = -torch.inf
 
 
-PROCESSORS = (_bias, _repetition_penalty, _presence_and_frequency_penalties, _min_tokens)
+def _grammar(logits: torch.Tensor, draw: Draw) -> None:
+    if draw.guide:
+        bits = np.frombuffer(draw.guide.allowed(draw.tokens, draw.prompt_length), np.uint8)
+        allowed = torch.from_numpy(np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)).to(
+            logits.device
+        )
+        logits.masked_fill_(~allowed, -torch.inf)
+        if draw.params.min_tokens and logits.max() == -torch.inf:
+            logits.masked_fill_(allowed, 0)  # the grammar has ended, and overrules min_tokens
+
+
+PROCESSORS = (_bias, _repetition_penalty, _presence_and_frequency_penalties, _min_tokens, _grammar)

@@ -5,6 +5,7 @@ import struct
 
 import torch
 
+from common_engine.errors import RequestError
 from common_engine.kernels.interface import DrawSettings, Kernels
 from common_engine.sampling.logprobs import read_logprobs
 from common_engine.sampling.processors import PROCESSORS
@@ -19,13 +20,16 @@ def draw_tokens(kernels: Kernels, logits: torch.Tensor, draws: list[Draw], resul
     """Fills in one result for each row of `logits`, which it overwrites."""
     wanting = [row for row, draw in enumerate(draws) if draw.params.logprobs is not None]
     logprobs = dict(zip(wanting, kernels.log_softmax(logits[wanting]), strict=True)) if wanting else {}
-    for row_logits, draw in zip(logits, draws, strict=True):
-        for process in PROCESSORS:
-            process(row_logits, draw)
+    for row_logits, draw, result in zip(logits, draws, results, strict=True):
+        try:
+            for process in PROCESSORS:
+                process(row_logits, draw)
+        except RequestError as error:
+            result.error = error
     tokens = kernels.sample(logits, [_settings(draw) for draw in draws])
     for row, (token, draw, result) in enumerate(zip(tokens, draws, results, strict=True)):
-        if token < 0:
-            result.error = _NO_TOKEN
+        if token < 0 or result.error:
+            result.error = result.error or RequestError(_NO_TOKEN, status=500)
             continue
         result.token = token
         if draw.params.logprobs is not None:

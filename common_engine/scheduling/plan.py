@@ -1,9 +1,16 @@
-"""What passes between the scheduler and an executor. All of it is plain data."""
+"""What passes between the scheduler and an executor. All but a guide is plain data."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
+from common_engine.errors import RequestError
 from common_engine.protocol.events import Event, Logprobs
 from common_engine.protocol.params import SamplingParams
+
+
+class Guide(Protocol):
+    def allowed(self, tokens: list[int], prompt_length: int) -> bytes:
+        """A bit for each token that may come next, the lowest first. Raises RequestError if it cannot tell."""
 
 
 @dataclass(slots=True)
@@ -14,6 +21,7 @@ class Draw:
     choice: int
     tokens: list[int]
     prompt_length: int
+    guide: Guide | None = None
 
 
 @dataclass(slots=True)
@@ -42,7 +50,7 @@ class ChunkResult:
     token: int | None = None
     logprobs: Logprobs | None = None
     prompt_logprobs: list[Logprobs] | None = None
-    error: str | None = None
+    error: RequestError | None = None
 
 
 @dataclass(slots=True)

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -11,7 +11,7 @@ from common_engine.protocol.block_keys import root_key
 from common_engine.protocol.events import Event, Failure, Fetch, Recall
 from common_engine.protocol.request import Request
 from common_engine.scheduling.block_pool import BlockPool
-from common_engine.scheduling.plan import Chunk, ChunkResult, Plan
+from common_engine.scheduling.plan import Chunk, ChunkResult, Guide, Plan
 from common_engine.scheduling.sequence import Sequence, State
 
 _by_rank = attrgetter("rank")
@@ -45,8 +45,11 @@ class Scheduler:
         self._ending: dict[tuple[int, int], Sequence] = {}  # ended, but their blocks are still in use
         self._arrivals = itertools.count()
 
-    def add(self, request_id: int, request: Request, *, fetch: bool = False) -> None:
-        """With `fetch`, prompt blocks that the cache lacks are asked for rather than computed."""
+    def add(self, request_id: int, request: Request, *, guides: Iterable[Guide] = (), fetch: bool = False) -> None:
+        """A request with a grammar needs a guide for each choice.
+
+        With `fetch`, prompt blocks that the cache lacks are asked for rather than computed.
+        """
         # With caching off a request gets a salt of its own, so its choices still share the prompt.
         salt = request.cache_salt if self.config.enable_prefix_caching else secrets.token_hex()
         root, arrival = root_key(self.config.fingerprint, salt), next(self._arrivals)
@@ -57,6 +60,8 @@ class Scheduler:
             )
             sequence.may_fetch = fetch
             bisect.insort(self.waiting, sequence, key=_by_rank)
+        for sequence, guide in zip(choices.values(), guides, strict=bool(request.grammar)):
+            sequence.guide = guide
 
     def abort(self, request_id: int, choice: int | None = None) -> None:
         """Ends one choice, or all. What has ended already is ignored."""
@@ -194,7 +199,7 @@ class Scheduler:
         if result.error is not None:
             sequence.computed = end
             self.abort(sequence.request_id)
-            return Failure(sequence.request_id, result.error)
+            return Failure(sequence.request_id, str(result.error), result.error.status)
         self.prompt_tokens_computed += max(0, min(end, sequence.prompt_length) - chunk.start)
         self._advance(sequence, end)
         sequence.prompt_logprobs += result.prompt_logprobs or ()

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from common_engine.protocol.block_keys import extend_keys
 from common_engine.protocol.events import BlocksReady, FinishReason, Logprobs, Token
 from common_engine.protocol.request import Request
-from common_engine.scheduling.plan import Chunk, Draw, Scoring
+from common_engine.scheduling.plan import Chunk, Draw, Guide, Scoring
 
 
 class State(Enum):
@@ -34,6 +34,7 @@ class Sequence:
         self.computed = 0  # tokens whose KV is in `blocks`
         self.scheduled = 0  # the same, with the steps in flight
         self.may_fetch = False
+        self.guide: Guide | None = None
         self.cached_tokens: int | None = None  # known from its first admission
         self.prompt_logprobs: list[Logprobs] = []
         self._wants_scores = choice == 0 and self.params is not None and self.params.prompt_logprobs is not None
@@ -92,7 +93,7 @@ class Sequence:
         if self.params is None:
             return chunk
         if end == len(self.tokens):
-            chunk.draw = Draw(self.params, self.choice, self.tokens, self.prompt_length)
+            chunk.draw = Draw(self.params, self.choice, self.tokens, self.prompt_length, self.guide)
         if self._lacks_scores:
             first = max(start, len(self.prompt_logprobs))
             if targets := self.tokens[first + 1 : min(end + 1, self.prompt_length)]:

@@ -1,8 +1,10 @@
 """Renders a conversation as transformers' `apply_chat_template` does, in Jinja's sandbox."""
 
 import json
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Mapping
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -17,6 +19,7 @@ from common_engine.errors import RequestError, StartupError, first_line
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        self.source = source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
@@ -29,23 +32,37 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"The chat template has an error on line {error.lineno}: {error.message}") from None
 
-    @classmethod
-    def of(cls, checkpoint: Checkpoint, named_tokens: Mapping[str, str]) -> "ChatTemplate | None":
-        file = checkpoint.folder / "chat_template.jinja"
-        source = (
-            file.read_text("utf-8") if file.is_file() else checkpoint.json("tokenizer_config.json").get("chat_template")
-        )
-        if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
-        return cls(source, named_tokens) if source else None
-
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         try:
             return self._template.render({**variables, "messages": messages})
         except Exception as error:
             raise RequestError(
-                f"The model's chat template refused the messages: {first_line(error)}", "messages"
+                f"The model's chat template refused the messages: {first_line(error)[:300]}", "messages"
             ) from None
+
+
+def template_sources(checkpoint: Checkpoint, override: str | None) -> dict[str, str]:
+    """By name. A model has a `default` template or none, and may have another for `tool_use`."""
+    if override is not None:
+        is_inline = "{{" in override or "{%" in override
+        return {"default": override if is_inline else _read(Path(override).expanduser())}
+    if (file := checkpoint.folder / "chat_template.jinja").is_file():
+        others = (checkpoint.folder / "additional_chat_templates").glob("*.jinja")
+        return {"default": _read(file)} | {other.stem: _read(other) for other in others}
+    listed = checkpoint.json("tokenizer_config.json").get("chat_template") or []
+    return {"default": listed} if isinstance(listed, str) else {entry["name"]: entry["template"] for entry in listed}
+
+
+def _read(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        source = data.decode("utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or "it is not UTF-8"
+        raise StartupError(f"Cannot read the chat template {path}: {reason}. Check --chat-template.") from None
+    if "messages" not in source:
+        raise StartupError(f"The chat template {path} makes no use of `messages`. Check --chat-template.")
+    return source
 
 
 class _GenerationTag(jinja2.ext.Extension):

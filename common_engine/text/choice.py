@@ -1,30 +1,44 @@
 """Reads one choice's tokens as text. Streamed and whole answers are made of the same pieces."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from common_engine.protocol.events import FinishReason, Token
 from common_engine.protocol.request import Request
+from common_engine.text.answer import AnswerShape, Part
+from common_engine.text.answer_parser import AnswerParser
 from common_engine.text.detokenizer import Detokenizer
 from common_engine.text.stops import StopScanner
 from common_engine.text.tokenizer import Tokenizer
 
+PLAIN_TEXT = AnswerShape("over")
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(slots=True)
 class Piece:
     token: Token
-    text: str  # what may be sent now, which can lag behind the token
     offset: int  # where the token's own text starts in the answer
-    finish_reason: FinishReason | None = None
+    parts: Sequence[Part] = ()  # what may be sent now, which can lag behind the token
+    is_reasoning: bool = False
+    finish_reason: FinishReason | Literal["tool_calls"] | None = None
     stop_reason: str | int | None = None  # the caller's stop string or stop token
+
+    @property
+    def content(self) -> str:
+        return "".join(part.text for part in self.parts if part.kind == "content")
 
 
 class ChoiceReader:
-    def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
+    def __init__(self, tokenizer: Tokenizer, request: Request, shape: AnswerShape = PLAIN_TEXT) -> None:
         assert request.params
         self._params = params = request.params
         self._end_ids = tokenizer.end_ids
-        self._detokenizer = Detokenizer(tokenizer, request.prompt, skip_special_tokens=params.skip_special_tokens)
+        markers = {tokenizer.added_id(marker) for marker in shape.markers}
+        skipped = tokenizer.special_ids - markers if params.skip_special_tokens else frozenset()
+        self._detokenizer = Detokenizer(tokenizer, request.prompt, skipped)
         self._stops = StopScanner(params.stop_strings, keep_match=params.include_stop_str_in_output)
+        self._parser = AnswerParser(shape)
         self._length = 0
         self.tokens = 0
         self.finished = False
@@ -32,17 +46,27 @@ class ChoiceReader:
     def read(self, token: Token) -> Piece:
         """If the piece finishes and the token did not, the caller must cancel the choice."""
         self.tokens += 1
-        reason = token.finish_reason
+        piece, parser = Piece(token, self._length), self._parser
+        text, was_thinking = self._read_text(piece), parser.thinking
+        piece.parts = parser.feed(text, last=piece.finish_reason is not None)
+        piece.is_reasoning = was_thinking or parser.thinking
+        if parser.done or (parser.has_whole_call and piece.finish_reason == "stop"):
+            piece.finish_reason = "tool_calls"
+        self.finished = piece.finish_reason is not None
+        return piece
+
+    def _read_text(self, piece: Piece) -> str:
+        token, reason = piece.token.token, piece.token.finish_reason
         is_shown = reason != "stop" or self._params.include_stop_str_in_output
-        new = self._detokenizer.add(token.token) if is_shown else ""
+        new = self._detokenizer.add(token) if is_shown else ""
         if reason:
             new += self._detokenizer.flush()
-        offset, self._length = self._length, self._length + len(new)
+        self._length += len(new)
         text, stop = self._stops.scan(new, armed=self.tokens > self._params.min_tokens)
-        self.finished = bool(stop or reason)
         if stop:
-            return Piece(token, text, offset, "stop", stop)
-        if reason:
-            stop_token = token.token if reason == "stop" and token.token not in self._end_ids else None
-            return Piece(token, text + self._stops.flush(), offset, reason, stop_token)
-        return Piece(token, text, offset)
+            piece.finish_reason, piece.stop_reason = "stop", stop
+        elif reason:
+            piece.finish_reason = reason
+            piece.stop_reason = token if reason == "stop" and token not in self._end_ids else None
+            text += self._stops.flush()
+        return text

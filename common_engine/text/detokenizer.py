@@ -1,7 +1,7 @@
 """Turns tokens into text one at a time."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from common_engine.text.tokenizer import Tokenizer
 
@@ -11,9 +11,9 @@ _LONGEST_CHARACTER = 4  # bytes, and so tokens
 class Detokenizer:
     """The text is the tokens' bytes, read as UTF-8. Part of a character is held until the rest comes."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), *, skip_special_tokens: bool = True) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), skipped: Container[int] = ()) -> None:
         self._tokenizer = tokenizer
-        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._skipped = skipped
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         # A prompt of token ids may end within a character.
         self._utf8.decode(b"".join(map(tokenizer.token_bytes, prompt[-_LONGEST_CHARACTER:])))
@@ -24,3 +24,8 @@ class Detokenizer:
     def flush(self) -> str:
         """An unfinished character, as U+FFFD."""
         return self._utf8.decode(b"", final=True)
+
+
+def prompt_pieces(tokenizer: Tokenizer, prompt: Sequence[int]) -> list[str]:
+    """Each token's text. A last, unfinished character is left to the answer, which may complete it."""
+    return list(map(Detokenizer(tokenizer).add, prompt))

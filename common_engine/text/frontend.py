@@ -2,15 +2,18 @@
 
 import dataclasses
 import secrets
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from common_engine.checkpoint import Checkpoint
 from common_engine.errors import RequestError, StartupError
+from common_engine.models.config import ModelConfig
 from common_engine.protocol.params import SamplingParams
-from common_engine.protocol.request import Limits, Request
-from common_engine.text.chat_template import ChatTemplate
-from common_engine.text.messages import plain_messages
+from common_engine.protocol.request import Limits, Request, check_token_ids
+from common_engine.text.answer import THINK, AnswerShape
+from common_engine.text.chat import Chat, ChatPrompt, ChatRenderer
+from common_engine.text.chat_template import ChatTemplate, template_sources
+from common_engine.text.grammar import Grammar, build_grammar
+from common_engine.text.grammar_check import GrammarChecker
 from common_engine.text.tokenizer import Tokenizer
 
 MAX_SALT_LENGTH = 1024
@@ -18,14 +21,16 @@ _DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class Frontend:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
         self.tokenizer = Tokenizer(checkpoint)
+        self.vocab_size = ModelConfig.read(checkpoint, "float32").vocab_size
         self.sampling_defaults = _sampling_defaults(checkpoint)
-        self._template = ChatTemplate.of(checkpoint, self.tokenizer.named_tokens)
+        self.grammar_checker = GrammarChecker(checkpoint)
+        self._renderer = _chat_renderer(template_sources(checkpoint, chat_template), self.tokenizer)
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template is not None
+        return self._renderer is not None
 
     def encode(self, text: str, limits: Limits, *, add_special_tokens: bool = True) -> list[int]:
         if not text:
@@ -39,11 +44,17 @@ class Frontend:
             )
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True) -> str:
-        """The template places the special tokens, so the result is encoded without adding any."""
-        if self._template is None:
-            raise RequestError("This model has no chat template. Send it plain prompts instead.", "messages")
-        return self._template.render(plain_messages(messages), {"add_generation_prompt": add_generation_prompt})
+    def render_chat(self, chat: Chat) -> ChatPrompt:
+        if self._renderer is None:
+            raise RequestError("This model has no chat template. Give it one with --chat-template.", "messages")
+        return self._renderer.render(chat)
+
+    def grammar(self, params: SamplingParams, shape: AnswerShape, param: str = "structured_outputs") -> Grammar | None:
+        """It must pass `grammar_checker` before any engine sees it."""
+        grammar = build_grammar(params.structured_outputs, shape, self.tokenizer, param)
+        if grammar and params.ignore_eos:
+            raise RequestError(f"ignore_eos cannot be used, as {grammar.param} decides where to end.", "ignore_eos")
+        return grammar
 
     def request(
         self,
@@ -53,11 +64,13 @@ class Frontend:
         *,
         priority: int = 0,
         cache_salt: str | None = None,
+        tenant: str = "",
+        grammar: Grammar | None = None,
     ) -> Request:
         """Fixes all that was left open, so that any node would give the same answer."""
         if cache_salt is not None and not (isinstance(cache_salt, str) and 0 < len(cache_salt) <= MAX_SALT_LENGTH):
             raise RequestError(f"cache_salt must be a string of 1 to {MAX_SALT_LENGTH} characters.", "cache_salt")
-        limits.check_tokens("stop_token_ids", params.stop_token_ids or ())
+        check_token_ids("stop_token_ids", params.stop_token_ids or (), limits.vocab_size)
         end_ids = (
             () if params.ignore_eos else (token for token in self.tokenizer.end_ids if 0 <= token < limits.vocab_size)
         )
@@ -67,9 +80,17 @@ class Frontend:
             max_tokens=params.max_tokens or max(limits.context - len(prompt), params.min_tokens, 1),
             stop_token_ids=sorted({*end_ids, *(params.stop_token_ids or ())}),
         )
-        request = Request(prompt, fixed, priority, cache_salt or "")
+        request = Request(prompt, fixed, priority, tenant + (cache_salt or ""), grammar.definition if grammar else "")
         limits.check(request)
         return request
+
+
+def _chat_renderer(sources: dict[str, str], tokenizer: Tokenizer) -> ChatRenderer | None:
+    if "default" not in sources:
+        return None
+    template = ChatTemplate(sources["default"], tokenizer.named_tokens)
+    tool_template = ChatTemplate(sources["tool_use"], tokenizer.named_tokens) if "tool_use" in sources else template
+    return ChatRenderer(template, tool_template, has_think_token=tokenizer.added_id(THINK) is not None)
 
 
 def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:

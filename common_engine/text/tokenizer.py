@@ -23,6 +23,7 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._added = self._backend.get_added_tokens_decoder()
+        self._added_ids = {added.content: token for token, added in self._added.items()}
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
         self.named_tokens = _named_tokens(checkpoint)
         self.end_ids = self._end_ids(checkpoint)
@@ -31,6 +32,17 @@ class Tokenizer:
         self._is_byte_level, self._has_byte_tokens = b'"ByteLevel"' in decoder, b'"ByteFallback"' in decoder
         self._anchor = self.encode("a", add_special_tokens=False)
         self._bytes: dict[int, bytes] = {}
+
+    def added_id(self, text: str) -> int | None:
+        """The token that was added to the vocabulary for just this text."""
+        return self._added_ids.get(text)
+
+    def name_of(self, token: int) -> str:
+        """As the vocabulary spells it."""
+        return str(self._backend.id_to_token(token) or "")
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -58,7 +70,7 @@ class Tokenizer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def _spell(self, token: int) -> bytes:
-        name = self._backend.id_to_token(token) or ""
+        name = self.name_of(token)
         if self._is_byte_level:
             is_spelt = token not in self._added and all(letter in _byte_alphabet() for letter in name)
             return bytes(_byte_alphabet()[letter] for letter in name) if is_spelt else name.encode()

@@ -1,15 +1,32 @@
-"""The request fields that completions and chat share."""
+"""The request fields that the routes share."""
 
+import codecs
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
-from pydantic import BaseModel, ConfigDict, StrictInt
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, StrictInt
 
 from common_engine.errors import RequestError
 from common_engine.protocol.params import SamplingParams
-from common_engine.protocol.request import Limits, Request
+from common_engine.protocol.request import Request
+from common_engine.text.answer import AnswerShape
 from common_engine.text.frontend import Frontend
+from common_engine.text.grammar import Grammar
+from router.api import shapes
+from router.api.endpoint import Caller, Json, ServedModel
+
+# A list stops at its first wrong item, rather than making an error of each.
+FAIL_FAST = Field(fail_fast=True)
+Tokens = Annotated[list[StrictInt], FAIL_FAST]
+# Each choice has its own copy of the grammar.
+MAX_GRAMMAR_COPIES_BYTES = 64 << 20
+_INSTEAD = {
+    "function": " Use tool_choice.",
+    "functions": " Use tools.",
+    "guided": " Use structured_outputs.",
+    "previous": " Nothing is stored, so send the whole conversation in input.",
+}
 
 
 class Body(BaseModel):
@@ -22,15 +39,32 @@ class Body(BaseModel):
     model: str | None = None
 
     @classmethod
-    def parse(cls, data: bytes) -> Self:
+    def parse(cls, data: bytes, model: ServedModel) -> Self:
         try:
-            body = cls.model_validate_json(data)
+            body = cls.model_validate_json(data.removeprefix(codecs.BOM_UTF8))
         except pydantic.ValidationError as error:
             raise _explain(error) from None
+        model.check_name(body.model)
         for name, harmless in cls.unsupported.items():
-            if (value := (body.model_extra or {}).get(name)) is not None and value not in harmless:
-                raise RequestError(f"{name} is not supported.", name, code="unsupported_parameter")
+            if (value := getattr(body, name, None)) is not None and value not in harmless:
+                advice = _INSTEAD.get(name.partition("_")[0], "")
+                raise RequestError(f"{name} is not supported.{advice}", name, code="unsupported_parameter")
         return body
+
+
+class TemplateFields(Body):
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "chat_template": (),
+        "documents": ([],),
+        "function_call": ("none",),
+        "functions": ([],),
+    }
+
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def template_variables(self, reasoning_effort: str | None) -> Json:
+        effort = {"reasoning_effort": reasoning_effort, "enable_thinking": reasoning_effort != "none"}
+        return (effort if reasoning_effort else {}) | (self.chat_template_kwargs or {})
 
 
 class StreamOptions(BaseModel):
@@ -38,10 +72,28 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
+class SchemaFormat(BaseModel):
+    name: str | None = None
+    description: str | None = None
+    json_schema: SkipValidation[dict[str, Any] | None] = Field(default=None, alias="schema")
+    strict: bool | None = None
+
+    def structured_outputs(self, kind: str, param: str) -> Json | None:
+        if kind == "json_schema" and self.json_schema is None:
+            raise RequestError(f"{param} has the type json_schema, but no schema.", param)
+        if kind == "text":
+            return None
+        return {"json_object": True} if kind == "json_object" else {"json": self.json_schema}
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: SchemaFormat | None = None
+
+
 class SamplingFields(BaseModel):
     """These go into SamplingParams under the same names."""
 
-    n: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -50,15 +102,14 @@ class SamplingFields(BaseModel):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    prompt_logprobs: int | None = None
+    logit_bias: Annotated[dict[int, float], FAIL_FAST] | None = None
     min_tokens: int | None = None
-    max_tokens: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[StrictInt] | None = None
+    stop: str | Annotated[list[str], FAIL_FAST] | None = None
+    stop_token_ids: Tokens | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
+    structured_outputs: SkipValidation[shapes.StructuredOutputs | None] = None
 
 
 class GenerationBody(Body, SamplingFields):
@@ -72,25 +123,73 @@ class GenerationBody(Body, SamplingFields):
         "guided_regex": (),
         "length_penalty": (1,),
         "logits_processors": ([],),
+        "moderation": (),
+        "no_repeat_ngram_size": (0,),
         "prompt_embeds": (),
-        "response_format": ({"type": "text"},),
-        "structured_outputs": (),
+        "return_tokens_as_token_ids": (False,),
+        "thinking_token_budget": (),
+        "top_a": (0,),
+        "typical_p": (1,),
         "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
     }
 
     stream: bool | None = None
-    stream_options: StreamOptions | None = None
     priority: int | None = None
     cache_salt: str | None = None
-    return_token_ids: bool | None = None
+
+    def output_format(self) -> tuple[Json | None, str]:
+        """OpenAI's field for a structured output, as `structured_outputs`, and its name."""
+        raise NotImplementedError
 
     def sampling_params(self, frontend: Frontend, **overrides: Any) -> SamplingParams:
         given = {name: value for name in SamplingFields.model_fields if (value := getattr(self, name)) is not None}
+        structured, param = self.output_format()
+        if structured and given.setdefault("structured_outputs", structured) is not structured:
+            raise RequestError(f"Give {param} or structured_outputs, and not both.", param)
         return SamplingParams(**frontend.sampling_defaults | given | overrides)
 
-    def request(self, frontend: Frontend, prompt: list[int], params: SamplingParams, limits: Limits) -> Request:
-        return frontend.request(prompt, params, limits, priority=self.priority or 0, cache_salt=self.cache_salt)
+    def requests(
+        self, caller: Caller, prompts: list[list[int]], params: SamplingParams, shape: AnswerShape
+    ) -> tuple[list[Request], Grammar | None]:
+        frontend = caller.model.frontend
+        grammar = frontend.grammar(
+            params, shape, "structured_outputs" if self.structured_outputs is not None else self.output_format()[1]
+        )
+        if grammar and len(grammar.definition) * len(prompts) * params.n > MAX_GRAMMAR_COPIES_BYTES:
+            limit = f"{MAX_GRAMMAR_COPIES_BYTES >> 20} MiB"
+            raise RequestError(f"The size of {grammar.param} times the choices is above the limit of {limit}.", "n")
+        options: Json = {"priority": self.priority or 0, "cache_salt": self.cache_salt, "tenant": caller.tenant}
+        return [
+            frontend.request(prompt, params, caller.limits, grammar=grammar, **options) for prompt in prompts
+        ], grammar
+
+
+class ChoicesBody(GenerationBody):
+    """Of completions and chat."""
+
+    n: int | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    prompt_logprobs: int | None = None
+    echo: bool | None = None
+    response_format: ResponseFormat | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
+
+    @property
+    def answer_tokens(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    def output_format(self) -> tuple[Json | None, str]:
+        format = self.response_format or ResponseFormat(type="text")
+        return (format.json_schema or SchemaFormat()).structured_outputs(
+            format.type, "response_format"
+        ), "response_format"
+
+    def sampling_params(self, frontend: Frontend, **overrides: Any) -> SamplingParams:
+        own = {"n": 1 if self.n is None else self.n, "prompt_logprobs": self.prompt_logprobs}
+        return super().sampling_params(frontend, **own | overrides)
 
 
 def _explain(error: pydantic.ValidationError) -> RequestError:
@@ -103,9 +202,7 @@ def _explain(error: pydantic.ValidationError) -> RequestError:
     for step in problem["loc"]:
         if isinstance(step, int):
             path += f"[{step}]"
-        elif (
-            step.islower() and step.isidentifier() and step not in ("str", "int", "float", "bool")
-        ):  # not a type's name
+        elif step.islower() and step.isidentifier() and step not in ("str", "int", "float", "bool"):  # not a type
             path += f".{step}" if path else step
     if not path:
         return RequestError(f"The body must be a JSON object. {problem['msg']}.")

@@ -1,58 +1,73 @@
 """POST /v1/chat/completions."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import Field, SkipValidation
 
 from common_engine.errors import RequestError
 from common_engine.protocol.params import MAX_LOGPROBS
-from common_engine.protocol.request import Limits
+from common_engine.protocol.request import Request
+from common_engine.text.answer import Answer, Part, ToolCall
+from common_engine.text.chat import Chat
 from common_engine.text.choice import Piece
-from router.api.bodies import GenerationBody
+from common_engine.text.messages import plain_messages
+from router.api import shapes
+from router.api.bodies import ChoicesBody, TemplateFields
 from router.api.choices_reply import ChoicesReply
-from router.api.endpoint import Job, Json, ServedModel
+from router.api.endpoint import Caller, Job, Json, ServedModel, token_logprobs
 
 
-class ChatBody(GenerationBody):
+class ChatFields(TemplateFields):
+    """All that decides the prompt."""
+
+    messages: SkipValidation[list[shapes.Message]]
+    tools: SkipValidation[list[shapes.Tool] | None] = None
+    tool_choice: SkipValidation[shapes.ToolChoice | None] = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    add_special_tokens: bool | None = None
+
+    def chat(self) -> Chat:
+        return Chat(
+            messages=self.messages,
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls is not False,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=bool(self.continue_final_message),
+            variables=self.template_variables(self.reasoning_effort),
+        )
+
+
+class ChatBody(ChoicesBody, ChatFields):
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        **GenerationBody.unsupported,
+        **ChoicesBody.unsupported,
+        **ChatFields.unsupported,
         "audio": (),
-        "chat_template": (),
-        "chat_template_kwargs": ({},),
-        "continue_final_message": (False,),
-        "documents": ([],),
-        "echo": (False,),
-        "function_call": ("none",),
-        "functions": ([],),
         "modalities": (["text"],),
-        "tool_choice": ("none", "auto"),
-        "tools": ([],),
+        "verbosity": ("medium",),
         "web_search_options": (),
     }
 
-    messages: Annotated[list[dict[str, Any]], Field(fail_fast=True)]
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
-    add_generation_prompt: bool = True
+    include_reasoning: bool | None = None
 
 
-def prepare_chat(data: bytes, model: ServedModel, limits: Limits) -> Job:
-    body, frontend = ChatBody.parse(data), model.frontend
-    model.check_name(body.model)
+def prepare_chat(data: bytes, caller: Caller) -> Job:
+    body, frontend = ChatBody.parse(data, caller.model), caller.model.frontend
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    if body.prompt_logprobs is not None:
-        raise RequestError("prompt_logprobs is not supported in chat.", "prompt_logprobs")
-    params = body.sampling_params(
-        frontend,
-        logprobs=(body.top_logprobs or 0) if body.logprobs else None,
-        max_tokens=body.max_completion_tokens or body.max_tokens,
-    )
-    text = frontend.render_chat(body.messages, add_generation_prompt=body.add_generation_prompt)
-    requests = [body.request(frontend, frontend.encode(text, limits, add_special_tokens=False), params, limits)]
-    return Job(requests, _ChatReply(model, body, requests), bool(body.stream))
+    logprobs = (body.top_logprobs or 0) if body.logprobs else None
+    params = body.sampling_params(frontend, logprobs=logprobs, max_tokens=body.answer_tokens)
+    prompt = frontend.render_chat(body.chat())
+    tokens = frontend.encode(prompt.text, caller.limits, add_special_tokens=bool(body.add_special_tokens))
+    requests, grammar = body.requests(caller, [tokens], params, prompt.shape)
+    return Job(requests, prompt.shape, grammar, _ChatReply(caller.model, body, requests), bool(body.stream))
 
 
 class _ChatReply(ChoicesReply):
@@ -60,25 +75,58 @@ class _ChatReply(ChoicesReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
+    def __init__(self, model: ServedModel, body: ChatBody, requests: list[Request]) -> None:
+        super().__init__(model, body, requests)
+        self._shows_reasoning = body.include_reasoning is not False
+        self._calls: Counter[int] = Counter()
+        # As in vLLM, `echo` repeats an assistant's message that the answer continues.
+        last = plain_messages(body.messages[-1:])[0]
+        self._echo = last["content"] if body.echo and last["role"] == "assistant" else ""
+
     def start_stream(self) -> bytes:
-        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        opening = {"delta": {"role": "assistant", "content": self._echo}, "logprobs": None, "finish_reason": None}
         return b"".join(self._chunk({"index": index, **opening}) for index in range(self._n))
 
-    def _chunk_choices(self, index: int, piece: Piece) -> list[Json]:
-        return [self._choice(index, [piece]) | {"delta": {"content": piece.text}, "logprobs": self._logprobs([piece])}]
+    def _chunks(self, index: int, piece: Piece) -> bytes:
+        delta = self._texts(piece.content, "".join(text for kind, text in piece.parts if kind == "reasoning"))
+        if calls := self._call_deltas(index, piece):
+            delta["tool_calls"] = calls
+        choice = self._choice(index, [piece]) | {"delta": delta, "logprobs": self._logprobs([piece])}
+        return self._chunk(choice, self._about_prompt(0) if self._begins(index) and index == 0 else {})
+
+    def _call_deltas(self, index: int, piece: Piece) -> list[Json]:
+        deltas: list[Json] = []
+        for kind, text in piece.parts:
+            if kind == "call":
+                deltas.append({"index": self._calls[index], **_call(ToolCall(text))})
+                self._calls[index] += 1
+            elif kind == "arguments" and deltas:
+                deltas[-1]["function"]["arguments"] += text
+            elif kind == "arguments":
+                deltas.append({"index": self._calls[index] - 1, "function": {"arguments": text}})
+        return deltas
+
+    def whole(self, pieces: list[tuple[int, Piece]]) -> Json:
+        return super().whole(pieces) | self._about_prompt(0)
 
     def _whole_choice(self, index: int, pieces: list[Piece]) -> Json:
-        message = {"role": "assistant", "content": "".join(piece.text for piece in pieces), "refusal": None}
-        return self._choice(index, pieces) | {"message": message, "logprobs": self._logprobs(pieces)}
+        answer = Answer.of([Part("content", self._echo), *(part for piece in pieces for part in piece.parts)])
+        message = {"role": "assistant", "content": None if answer.calls else "", "refusal": None}
+        message |= self._texts(answer.content, answer.reasoning)
+        calls = {"tool_calls": [_call(call) for call in answer.calls]} if answer.calls else {}
+        return self._choice(index, pieces) | {"message": message | calls, "logprobs": self._logprobs(pieces)}
+
+    def _texts(self, content: str, reasoning: str) -> Json:
+        texts = {"content": content} if content else {}
+        # Clients know the reasoning by one name or the other.
+        return texts | (
+            {"reasoning": reasoning, "reasoning_content": reasoning} if reasoning and self._shows_reasoning else {}
+        )
 
     def _logprobs(self, pieces: list[Piece]) -> Json | None:
-        content = [
-            self._entry(entry.token, entry.logprob) | {"top_logprobs": [self._entry(*other) for other in entry.top]}
-            for piece in pieces
-            if (entry := piece.token.logprobs)
-        ]
+        content = [token_logprobs(entry, self._tokenizer) for piece in pieces if (entry := piece.token.logprobs)]
         return {"content": content, "refusal": None} if content else None
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        tokenizer = self._tokenizer
-        return {"token": tokenizer.token_text(token), "logprob": logprob, "bytes": list(tokenizer.token_bytes(token))}
+
+def _call(call: ToolCall) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

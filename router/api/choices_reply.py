@@ -9,9 +9,9 @@ from common_engine.errors import RequestError
 from common_engine.protocol.events import Logprobs
 from common_engine.protocol.request import Request
 from common_engine.text.choice import Piece
-from router.api.bodies import GenerationBody, StreamOptions
+from router.api.bodies import ChoicesBody, StreamOptions
 from router.api.endpoint import Json, ServedModel, error_body, event
-from router.generation import Usage
+from router.usage import Usage
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -21,22 +21,26 @@ class ChoicesReply(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model: ServedModel, body: GenerationBody, requests: list[Request]) -> None:
+    def __init__(self, model: ServedModel, body: ChoicesBody, requests: list[Request]) -> None:
         self._tokenizer = model.frontend.tokenizer
         self._requests = requests
         self._n = body.n or 1
         self._options = body.stream_options or StreamOptions()
         self._wants_token_ids = body.return_token_ids
+        self._wants_scores = body.prompt_logprobs is not None
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "created": int(time.time()),
             "model": model.name,
         }
-        self._usage_so_far = Usage(sum(len(request.prompt) for request in requests))
+        self._usage = Usage(sum(len(request.prompt) for request in requests))
+        self._scores: dict[int, list[Logprobs]] = {}  # by prompt
+        self._early: dict[int, list[tuple[int, Piece]]] = {}
+        self._begun: set[int] = set()
 
     @abstractmethod
-    def _chunk_choices(self, index: int, piece: Piece) -> list[Json]:
-        """What a piece adds to a stream, a chunk for each."""
+    def _chunks(self, index: int, piece: Piece) -> bytes:
+        """What a piece adds to a stream."""
 
     @abstractmethod
     def _whole_choice(self, index: int, pieces: list[Piece]) -> Json: ...
@@ -45,27 +49,45 @@ class ChoicesReply(ABC):
         return b""
 
     def stream(self, index: int, piece: Piece) -> bytes:
-        self._usage_so_far.completion_tokens += 1
-        if piece.token.choice == 0:
-            self._usage_so_far.cached_tokens += piece.token.cached_tokens
-        return b"".join(self._chunk(choice) for choice in self._chunk_choices(index, piece))
+        self._note(index, piece)
+        prompt, params = index // self._n, self._requests[index // self._n].params
+        # A prompt's logprobs come with its first choice, which the others can overtake.
+        if params and params.prompt_logprobs is not None and prompt not in self._scores:
+            self._early.setdefault(prompt, []).append((index, piece))
+            return b""
+        return b"".join(self._chunks(*each) for each in (*self._early.pop(prompt, ()), (index, piece)))
 
-    def end_stream(self, usage: Usage) -> bytes:
+    def end_stream(self) -> bytes:
         if not self._options.include_usage:
             return _DONE
-        return event(self._head | {"object": self.chunk_object, "choices": [], "usage": _usage(usage)}) + _DONE
+        return event(self._head | {"object": self.chunk_object, "choices": [], "usage": self._usage_fields()}) + _DONE
 
     def fail_stream(self, error: RequestError) -> bytes:
         return event(error_body(error)) + _DONE
 
-    def whole(self, choices: list[list[Piece]], usage: Usage) -> Json:
-        written = [self._whole_choice(index, pieces) for index, pieces in enumerate(choices)]
-        return self._head | {"object": self.whole_object, "choices": written, "usage": _usage(usage)}
+    def whole(self, pieces: list[tuple[int, Piece]]) -> Json:
+        choices: list[list[Piece]] = [[] for _ in range(self._n * len(self._requests))]
+        for index, piece in pieces:
+            self._note(index, piece)
+            choices[index].append(piece)
+        written = [self._whole_choice(index, own) for index, own in enumerate(choices)]
+        return self._head | {"object": self.whole_object, "choices": written, "usage": self._usage_fields()}
 
-    def _chunk(self, choice: Json) -> bytes:
-        chunk = self._head | {"object": self.chunk_object, "choices": [choice]}
+    def _note(self, index: int, piece: Piece) -> None:
+        self._usage.count(piece)
+        if index % self._n == 0:
+            self._scores.setdefault(index // self._n, piece.token.prompt_logprobs or [])
+
+    def _begins(self, index: int) -> bool:
+        """True once for each choice."""
+        is_new = index not in self._begun
+        self._begun.add(index)
+        return is_new
+
+    def _chunk(self, choice: Json, extra: Json | None = None) -> bytes:
+        chunk = self._head | {"object": self.chunk_object, "choices": [choice]} | (extra or {})
         if self._options.continuous_usage_stats:
-            chunk["usage"] = _usage(self._usage_so_far)
+            chunk["usage"] = self._usage_fields()
         elif self._options.include_usage:
             chunk["usage"] = None
         return event(chunk)
@@ -79,24 +101,25 @@ class ChoicesReply(ABC):
             choice["token_ids"] = [piece.token.token for piece in pieces]
         return choice
 
-    def _prompt_logprobs(self, scores: list[Logprobs]) -> list[Json | None]:
-        """In vLLM's shape. Nothing predicts the first token."""
-        return [
-            None,
-            *(
-                {
-                    str(token): {"logprob": logprob, "rank": rank, "decoded_token": self._tokenizer.token_text(token)}
-                    for token, logprob, rank in entry.ranked()
-                }
-                for entry in scores
-            ),
-        ]
+    def _about_prompt(self, prompt: int) -> Json:
+        """In vLLM's shapes. Nothing predicts the first token."""
+        fields: Json = {"prompt_token_ids": self._requests[prompt].prompt} if self._wants_token_ids else {}
+        if self._wants_scores:
+            fields["prompt_logprobs"] = [None, *map(self._by_token, self._scores[prompt])]
+        return fields
 
+    def _by_token(self, entry: Logprobs) -> Json:
+        return {
+            str(token): {"logprob": logprob, "rank": rank, "decoded_token": self._tokenizer.token_text(token)}
+            for token, logprob, rank in entry.ranked()
+        }
 
-def _usage(usage: Usage) -> Json:
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }
+    def _usage_fields(self) -> Json:
+        usage = self._usage
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        }

@@ -1,56 +1,59 @@
 """POST /v1/completions."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, cast
 
-from pydantic import Field, StrictInt
-
 from common_engine.errors import RequestError
 from common_engine.protocol.events import Logprobs
-from common_engine.protocol.request import Limits, Request
-from common_engine.text.choice import Piece
-from router.api.bodies import GenerationBody
+from common_engine.protocol.request import Request
+from common_engine.text.choice import PLAIN_TEXT, Piece
+from common_engine.text.detokenizer import prompt_pieces
+from router.api.bodies import FAIL_FAST, ChoicesBody, Tokens
 from router.api.choices_reply import ChoicesReply
-from router.api.endpoint import Job, Json, ServedModel
+from router.api.endpoint import Caller, Job, Json, ServedModel
 
 MAX_SEQUENCES = 1024
-# A wrong alternative of the union stops at its first item, rather than making an error of each.
-_FAIL_FAST = Field(fail_fast=True)
-_Tokens = Annotated[list[StrictInt], _FAIL_FAST]
+_DEFAULT_TOKENS = 16
 
 
-class CompletionBody(GenerationBody):
-    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        **GenerationBody.unsupported,
-        "suffix": ("",),
-        "echo": (False,),
-    }
+class CompletionBody(ChoicesBody):
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {**ChoicesBody.unsupported, "suffix": ("",), "tools": ([],)}
 
-    prompt: str | _Tokens | Annotated[list[str], _FAIL_FAST] | Annotated[list[_Tokens], _FAIL_FAST]
+    prompt: str | Tokens | Annotated[list[str], FAIL_FAST] | Annotated[list[Tokens], FAIL_FAST]
     logprobs: int | None = None
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None
 
     def prompts(self) -> list[str | list[int]]:
         is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         return cast(list[str | list[int]], self.prompt if is_batch else [self.prompt])
 
+    @property
+    def only_echoes(self) -> bool:
+        return bool(self.echo) and self.answer_tokens == 0
 
-def prepare_completion(data: bytes, model: ServedModel, limits: Limits) -> Job:
-    body, frontend = CompletionBody.parse(data), model.frontend
-    model.check_name(body.model)
-    # Left out, max_tokens is 16. An explicit null asks for the rest of the context.
-    unlimited = {"max_tokens": None} if body.max_tokens is None and "max_tokens" in body.model_fields_set else {}
-    if body.max_tokens is None and not unlimited and (body.min_tokens or 0) > 16:
-        body.max_tokens = body.min_tokens
-    params = body.sampling_params(frontend, logprobs=body.logprobs, **unlimited)
+    def overrides(self) -> Json:
+        fields: Json = {"logprobs": self.logprobs, "max_tokens": 1 if self.only_echoes else self.answer_tokens}
+        # An explicit null asks for the rest of the context.
+        if self.answer_tokens is None and "max_tokens" not in self.model_fields_set:
+            fields["max_tokens"] = max(_DEFAULT_TOKENS, self.min_tokens or 0)
+        if self.echo and self.logprobs is not None:
+            fields["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
+        return fields
+
+
+def prepare_completion(data: bytes, caller: Caller) -> Job:
+    body, frontend = CompletionBody.parse(data, caller.model), caller.model.frontend
+    params = body.sampling_params(frontend, **body.overrides())
     if len(body.prompts()) * params.n > MAX_SEQUENCES:
         raise RequestError(f"The number of prompts times n is above the limit of {MAX_SEQUENCES}.", "prompt")
-    requests = []
-    for prompt in body.prompts():
-        if isinstance(prompt, str):
-            prompt = frontend.encode(prompt, limits, add_special_tokens=body.add_special_tokens)
-        requests.append(body.request(frontend, prompt, params, limits))
-    return Job(requests, _CompletionReply(model, body, requests), bool(body.stream))
+    special = body.add_special_tokens is not False
+    prompts = [
+        frontend.encode(prompt, caller.limits, add_special_tokens=special) if isinstance(prompt, str) else prompt
+        for prompt in body.prompts()
+    ]
+    requests, grammar = body.requests(caller, prompts, params, PLAIN_TEXT)
+    return Job(requests, PLAIN_TEXT, grammar, _CompletionReply(caller.model, body, requests), bool(body.stream))
 
 
 class _CompletionReply(ChoicesReply):
@@ -60,28 +63,57 @@ class _CompletionReply(ChoicesReply):
     def __init__(self, model: ServedModel, body: CompletionBody, requests: list[Request]) -> None:
         super().__init__(model, body, requests)
         self._body = body
-        self._begun: set[int] = set()
+        self._echoes = [self._echo(*each) for each in zip(body.prompts(), requests, strict=True)]
 
-    def _chunk_choices(self, index: int, piece: Piece) -> list[Json]:
-        return [self._whole_choice(index, [piece])]
+    def _echo(self, given: str | list[int], request: Request) -> tuple[str, list[int]]:
+        """The text that goes before the answer, and each prompt token's offset in it."""
+        if not self._body.echo:
+            return "", []
+        pieces = prompt_pieces(self._tokenizer, request.prompt)
+        spelt = "".join(pieces)
+        text = given if isinstance(given, str) else spelt
+        # The tokeniser may have put a start token or a space before the text.
+        offsets = itertools.accumulate(map(len, pieces[:-1]), initial=len(text) - len(spelt))
+        return text, [max(0, offset) for offset in offsets]
+
+    def _note(self, index: int, piece: Piece) -> None:
+        super()._note(index, piece)
+        self._usage.completion_tokens -= self._body.only_echoes
+
+    def _chunks(self, index: int, piece: Piece) -> bytes:
+        return self._chunk(self._whole_choice(index, [piece]))
 
     def _whole_choice(self, index: int, pieces: list[Piece]) -> Json:
-        choice = self._choice(index, pieces) | {"text": "".join(piece.text for piece in pieces), "logprobs": None}
-        if self._body.logprobs is not None:
-            choice["logprobs"] = self._logprobs([(piece.token.logprobs, piece.offset) for piece in pieces])
-        if index not in self._begun:
-            self._begun.add(index)
-            if self._body.prompt_logprobs is not None and index % self._n == 0:
-                choice["prompt_logprobs"] = self._prompt_logprobs(pieces[0].token.prompt_logprobs or [])
-            if self._wants_token_ids:
-                choice["prompt_token_ids"] = self._requests[index // self._n].prompt
-        return choice
+        choice, prompt = self._choice(index, pieces), index // self._n
+        if self._body.only_echoes:  # the engine had to draw a token, which is not shown
+            pieces = []
+            choice |= {"finish_reason": "length", "stop_reason": None} | (
+                {"token_ids": []} if "token_ids" in choice else {}
+            )
+        echo, offsets = self._echoes[prompt]
+        text = "".join(piece.content for piece in pieces)
+        positions = [(piece.token.token, piece.token.logprobs, len(echo) + piece.offset) for piece in pieces]
+        if self._begins(index):
+            choice |= self._about_prompt(prompt)
+            text = echo + text
+            if offsets and self._body.logprobs is not None:
+                positions[:0] = zip(self._requests[prompt].prompt, [None, *self._scores[prompt]], offsets, strict=True)
+        return choice | {"text": text, "logprobs": None if self._body.logprobs is None else self._logprobs(positions)}
 
-    def _logprobs(self, positions: list[tuple[Logprobs | None, int]]) -> Json:
-        text, entries = self._tokenizer.token_text, [entry for entry, _ in positions if entry]
+    def _logprobs(self, positions: list[tuple[int, Logprobs | None, int]]) -> Json:
+        text, count = self._tokenizer.token_text, self._body.logprobs
+
+        def top(entry: Logprobs) -> Json:
+            # Should two tokens read the same, the likelier one's value stands.
+            ordered = sorted([*entry.top[:count], (entry.token, entry.logprob)], key=lambda pair: -pair[1])
+            spelt: Json = {}
+            for token, logprob in ordered:
+                spelt.setdefault(text(token), logprob)
+            return spelt
+
         return {
-            "tokens": [text(entry.token) for entry in entries],
-            "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [{text(token): value for token, value in [*e.top, (e.token, e.logprob)]} for e in entries],
-            "text_offset": [offset for _, offset in positions],
+            "tokens": [text(token) for token, _, _ in positions],
+            "token_logprobs": [entry and entry.logprob for _, entry, _ in positions],
+            "top_logprobs": [entry and top(entry) for _, entry, _ in positions],
+            "text_offset": [offset for _, _, offset in positions],
         }

@@ -7,48 +7,66 @@ from typing import Any, Protocol
 import orjson
 
 from common_engine.errors import RequestError, brief
+from common_engine.protocol.events import Logprobs
 from common_engine.protocol.request import Limits, Request
+from common_engine.text.answer import AnswerShape
 from common_engine.text.choice import Piece
 from common_engine.text.frontend import Frontend
-from router.generation import Usage
+from common_engine.text.grammar import Grammar
+from common_engine.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class ServedModel:
-    name: str
+    names: list[str]
     frontend: Frontend
 
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
     def check_name(self, name: str | None) -> None:
-        if name and name != self.name:
+        if name and name not in self.names:
             message = f"The model {brief(name, 200)} does not exist. This server has {self.name!r}."
             raise RequestError(message, "model", status=404, code="model_not_found")
 
 
+@dataclass(frozen=True)
+class Caller:
+    """What a request is read against."""
+
+    model: ServedModel
+    limits: Limits
+    tenant: str
+
+
 class Reply(Protocol):
-    """A response in one API's shape. Only one of its two forms is used."""
+    """A response in one API's shape, streamed or whole. A piece comes with its choice's index."""
 
     def start_stream(self) -> bytes: ...
 
     def stream(self, index: int, piece: Piece) -> bytes: ...
 
-    def end_stream(self, usage: Usage) -> bytes: ...
+    def end_stream(self) -> bytes: ...
 
     def fail_stream(self, error: RequestError) -> bytes: ...
 
-    def whole(self, choices: list[list[Piece]], usage: Usage) -> Json: ...
+    def whole(self, pieces: list[tuple[int, Piece]]) -> Json: ...
 
 
 @dataclass(frozen=True)
 class Job:
     requests: list[Request]
+    shape: AnswerShape
+    grammar: Grammar | None
     reply: Reply
     streamed: bool
 
 
 # It runs off the event loop.
-Endpoint = Callable[[bytes, ServedModel, Limits], Job]
+Endpoint = Callable[[bytes, Caller], Job]
 
 
 def event(data: Json) -> bytes:
@@ -56,11 +74,19 @@ def event(data: Json) -> bytes:
 
 
 def error_body(error: RequestError) -> Json:
-    kind = (
-        "server_error"
-        if error.status >= 500
-        else "rate_limit_error"
-        if error.status == 429
-        else "invalid_request_error"
-    )
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+    kind = "rate_limit_error" if error.status == 429 else "invalid_request_error"
+    kind = "server_error" if error.status >= 500 else kind
+    return {"error": {"message": _valid(str(error)), "type": kind, "param": _valid(error.param), "code": error.code}}
+
+
+def _valid(text: str | None) -> str | None:
+    return text and text.encode(errors="replace").decode()
+
+
+def token_logprobs(entry: Logprobs, tokenizer: Tokenizer) -> Json:
+    """As chat and responses give them."""
+
+    def described(token: int, logprob: float) -> Json:
+        return {"token": tokenizer.token_text(token), "logprob": logprob, "bytes": list(tokenizer.token_bytes(token))}
+
+    return described(entry.token, entry.logprob) | {"top_logprobs": [described(*other) for other in entry.top]}

@@ -47,6 +47,31 @@ def save_tokenizer(folder, kind):
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": _TEMPLATE}))
 
 
+def save_scripted_model(folder, script):
+    """A model that answers anything with these pieces, each of them one token."""
+    import safetensors.torch
+    import torch
+
+    save_tiny_model(folder, vocab_size=VOCAB_SIZE + len(script))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(script)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    weights = {
+        name: torch.zeros_like(w) for name, w in safetensors.torch.load_file(folder / "model.safetensors").items()
+    }
+    embedding, head, ids = (
+        weights["model.embed_tokens.weight"],
+        weights["lm_head.weight"],
+        [*map(tokenizer.token_to_id, script)],
+    )
+    weights["model.norm.weight"] += 1
+    embedding[:, 0] = 1
+    embedding[ids] = torch.eye(64, dtype=embedding.dtype)[1 : len(ids) + 1]
+    head[[*ids, END_TOKEN], range(len(ids) + 1)] = 8
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    return folder
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 

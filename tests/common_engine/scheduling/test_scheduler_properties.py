@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from common_engine.errors import RequestError
 from common_engine.protocol.events import BlocksReady, Failure, Fetch, Token
 from common_engine.protocol.request import Request
 from common_engine.scheduling.plan import ChunkResult
@@ -68,7 +69,7 @@ class World:
             plan = self.steps.popleft()
             results = self.model.execute(plan.chunks)
             if self.chance.random() < 0.01:
-                results[0] = ChunkResult(error="failed")
+                results[0] = ChunkResult(error=RequestError("failed"))
             self.receive(self.scheduler.commit(plan, results))
 
     def land(self):

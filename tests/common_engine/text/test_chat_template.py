@@ -2,6 +2,7 @@ import pytest
 import transformers
 
 from common_engine.errors import RequestError
+from common_engine.text.chat import Chat
 from common_engine.text.chat_template import ChatTemplate
 
 MESSAGES = [
@@ -15,7 +16,7 @@ MESSAGES = [
 def test_a_chat_has_the_ids_of_apply_chat_template(folder, frontend, generation_prompt):
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     expected = theirs.apply_chat_template(MESSAGES, add_generation_prompt=generation_prompt, return_dict=False)
-    text = frontend.render_chat(MESSAGES, add_generation_prompt=generation_prompt)
+    text = frontend.render_chat(Chat(messages=MESSAGES, add_generation_prompt=generation_prompt)).text
     assert frontend.tokenizer.encode(text, add_special_tokens=False) == expected
 
 

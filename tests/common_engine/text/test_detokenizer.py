@@ -9,7 +9,7 @@ TEXT = st.lists(st.sampled_from([*"ab é世🙂\n\ufffd", " world", "  ", "Hello
 
 
 def pieces(tokenizer, tokens, prompt=()):
-    detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=False)
+    detokenizer = Detokenizer(tokenizer, prompt)
     return [*map(detokenizer.add, tokens), detokenizer.flush()]
 
 
@@ -42,5 +42,5 @@ def test_a_character_is_sent_once_it_is_whole(frontend):
 def test_special_tokens_are_skipped_unless_asked_for(frontend):
     tokenizer = frontend.tokenizer
     (end,) = tokenizer.end_ids
-    assert Detokenizer(tokenizer, [100]).add(end) == ""
-    assert Detokenizer(tokenizer, [100], skip_special_tokens=False).add(end) == tokenizer.named_tokens["eos_token"]
+    assert Detokenizer(tokenizer, [100], tokenizer.special_ids).add(end) == ""
+    assert Detokenizer(tokenizer, [100]).add(end) == tokenizer.named_tokens["eos_token"]

@@ -1,0 +1,64 @@
+"""What a chat's answer consists of: reasoning, content and tool calls."""
+
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from common_engine.text.tools import ToolUse
+
+THINK, END_THINK = "<think>", "</think>"
+PartKind = Literal["reasoning", "content", "call", "arguments"]
+
+
+@dataclass(frozen=True)
+class AnswerShape:
+    """What the prompt leads the model to write."""
+
+    # open: the prompt has begun a thought. expected: the model may begin one, even under a grammar.
+    # tolerated: it is not known to think, but a thought is recognised. over: it cannot come any more.
+    thinking: Literal["open", "expected", "tolerated", "over"]
+    tool_use: ToolUse | None = None
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        thought = () if self.thinking == "over" else (THINK, END_THINK)
+        return thought + (self.tool_use.format.markers if self.tool_use else ())
+
+
+class Part(NamedTuple):
+    """A `call` holds a tool's name, and the `arguments` that follow belong to it."""
+
+    kind: PartKind
+    text: str
+
+
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
+
+
+@dataclass
+class ToolCall:
+    name: str
+    arguments: str = ""  # JSON
+    id: str = field(default_factory=new_call_id)
+
+
+@dataclass(frozen=True)
+class Answer:
+    content: str
+    reasoning: str
+    calls: list[ToolCall]
+
+    @classmethod
+    def of(cls, parts: Iterable[Part]) -> "Answer":
+        texts: dict[PartKind, list[str]] = {"content": [], "reasoning": []}
+        calls: list[tuple[str, list[str]]] = []
+        for kind, text in parts:
+            if kind == "call":
+                texts["arguments"] = []
+                calls.append((text, texts["arguments"]))
+            else:
+                texts[kind].append(text)
+        joined = [ToolCall(name, "".join(arguments)) for name, arguments in calls]
+        return cls("".join(texts["content"]), "".join(texts["reasoning"]), joined)

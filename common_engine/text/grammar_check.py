@@ -1,0 +1,116 @@
+"""Tries each new grammar in a process of its own.
+
+A long chain of references overflows llguidance's stack, and some small grammars take minutes or
+gigabytes to compile. Here that costs only the request that brought them.
+"""
+
+import collections
+import contextlib
+import hashlib
+import json
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from pathlib import Path
+
+from common_engine.checkpoint import Checkpoint
+from common_engine.config import ModelSettings
+from common_engine.errors import RequestError
+from common_engine.text.grammar import Grammar
+from common_engine.text.guide import GuideCompiler
+
+MAX_COMPILE_SECONDS = 5  # of CPU time, so that load does not change the verdict
+_MOST_MEMORY = 2 << 30
+# Less than any thread that compiles the grammar again.
+_STACK_BYTES = 1 << 20
+_REMEMBERED = 4096
+_TOO_COMPLEX = f"it is too complex, with over {MAX_COMPILE_SECONDS} s to compile or too long a chain of references"
+
+
+class GrammarChecker:
+    """Any thread may use it. It starts a process for each check in progress, and keeps them."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._command = [sys.executable, "-P", "-m", __name__, str(checkpoint.folder.absolute())]
+        self._idle: collections.deque[subprocess.Popen[bytes]] = collections.deque()
+        self._verdicts: dict[bytes, str] = {}
+        weakref.finalize(self, _stop_all, self._idle)
+
+    def has_passed(self, grammar: Grammar) -> bool:
+        return self._verdicts.get(_digest(grammar)) == ""
+
+    def check(self, grammar: Grammar) -> None:
+        if (fault := self._verdicts.get(_digest(grammar))) is None:
+            if len(self._verdicts) >= _REMEMBERED:
+                self._verdicts = {}
+            fault = self._verdicts[_digest(grammar)] = self._find_fault(grammar.definition)
+        if fault:
+            raise RequestError(f"{grammar.param} cannot be used: {fault}", grammar.param)
+
+    def _find_fault(self, definition: str) -> str:
+        process, verdict = self._take_process(), b""
+        assert process.stdin and process.stdout  # noqa: PT018
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                process.stdin.write(definition.encode() + b"\n")
+                process.stdin.flush()
+            verdict = process.stdout.readline()
+        finally:
+            if verdict:
+                self._idle.append(process)
+            else:
+                _stop_all(collections.deque([process]))
+        if not verdict and -process.returncode not in (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):
+            raise RequestError(f"The grammar check ended with status {process.returncode}. Try again.", status=503)
+        return str(json.loads(verdict)) if verdict else _TOO_COMPLEX
+
+    def _take_process(self) -> subprocess.Popen[bytes]:
+        with contextlib.suppress(IndexError):
+            while (process := self._idle.pop()).poll() is not None:
+                _stop_all(collections.deque([process]))
+            return process
+        pipe = subprocess.PIPE
+        return subprocess.Popen(self._command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, process_group=0)
+
+
+def _digest(grammar: Grammar) -> bytes:
+    return hashlib.sha256(grammar.definition.encode()).digest()
+
+
+def _stop_all(processes: collections.deque[subprocess.Popen[bytes]]) -> None:
+    for process in processes:
+        with contextlib.suppress(OSError), process:
+            process.kill()
+
+
+def _answer_checks(compiler: GuideCompiler) -> None:
+    """Reads a grammar from each line and writes its fault, until the parent is gone."""
+    for definition in sys.stdin:
+        signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_SECONDS)
+        try:
+            compiler.compile(definition)
+            fault = ""
+        except RequestError as error:
+            fault = str(error)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(fault), flush=True)
+
+
+def _main() -> None:
+    compiler = GuideCompiler(Checkpoint(ModelSettings(), Path(sys.argv[1])))
+    with contextlib.suppress(RequestError):
+        compiler.vocabulary()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(ValueError, OSError):  # macOS has no such limit
+        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
+    threading.stack_size(_STACK_BYTES)
+    checker = threading.Thread(target=_answer_checks, args=(compiler,))
+    checker.start()
+    checker.join()
+
+
+if __name__ == "__main__":
+    _main()

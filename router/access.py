@@ -1,0 +1,84 @@
+"""What every HTTP request passes first: it gets an id, shows its API key, and leaves one line in the log."""
+
+import hashlib
+import logging
+import re
+import secrets
+import time
+from dataclasses import dataclass, field
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from common_engine.errors import RequestError
+from router.http import error_response
+from router.metrics import Metrics
+
+log = logging.getLogger("baton.requests")
+
+OPEN_PATHS = ("/health", "/livez", "/readyz", "/metrics")
+# nginx's status for a client that left. It is logged and counted, and never sent.
+CLIENT_LEFT = 499
+
+
+@dataclass
+class Visit:
+    """A route finds it in `request.state.visit`. It holds nothing that the client wrote but the id."""
+
+    id: str
+    tenant: str = ""  # goes before each cache salt, so that keys share no KV
+    status: int | None = None  # how it ended, if that is not the status that was sent
+    details: dict[str, str | int] = field(default_factory=dict)
+
+
+class Access:
+    def __init__(self, app: ASGIApp, api_keys: list[str], metrics: Metrics) -> None:
+        self._app = app
+        self._tenants = {_tenant_of(key) for key in api_keys}
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, arrived, sent_status = Headers(scope=scope), time.monotonic(), CLIENT_LEFT
+        given_id = headers.get("x-request-id", "")
+        visit = Visit(given_id if re.fullmatch(r"[!-~]{1,200}", given_id) else secrets.token_hex(16))
+        scope["state"] = {"visit": visit}
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal sent_status
+            if message["type"] == "http.response.start":
+                sent_status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", visit.id.encode())]
+            await send(message)
+
+        try:
+            app = self._app if scope["path"] in OPEN_PATHS or self._admit(headers, visit) else _refuse_key
+            await app(scope, receive, send_with_id)
+        finally:
+            self._record(scope, visit, visit.status or sent_status, time.monotonic() - arrived)
+
+    def _admit(self, headers: Headers, visit: Visit) -> bool:
+        if not self._tenants:
+            return True
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        # Digests are compared, so the time that it takes says nothing about a key.
+        visit.tenant = _tenant_of(key.strip())
+        return scheme.lower() == "bearer" and visit.tenant in self._tenants
+
+    def _record(self, scope: Scope, visit: Visit, status: int, seconds: float) -> None:
+        # The route's pattern, since a path could hold anything.
+        route = getattr(scope.get("route"), "path", "-")
+        is_poll = route in OPEN_PATHS or (route == "/cluster" and status == 200)
+        fields = {"id": visit.id, "route": route, "status": status, **visit.details, "ms": round(seconds * 1e3)}
+        log.log(logging.DEBUG if is_poll else logging.INFO, "request", extra={"fields": fields})
+        if not is_poll:
+            self._metrics.count_request(status)
+
+
+def _tenant_of(key: str) -> str:
+    return hashlib.sha256(b"baton tenant " + key.encode()).hexdigest()
+
+
+async def _refuse_key(scope: Scope, receive: Receive, send: Send) -> None:
+    message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+    refusal = RequestError(message, status=401, code="invalid_api_key")
+    await error_response(refusal, {"www-authenticate": "Bearer"})(scope, receive, send)

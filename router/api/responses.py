@@ -1,0 +1,162 @@
+"""POST /v1/responses. Nothing is stored, so each request is turned into the chat that it amounts to."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+import orjson
+from pydantic import BaseModel, Field, SkipValidation
+
+from common_engine.errors import RequestError, brief
+from common_engine.protocol.params import MAX_LOGPROBS, SamplingParams
+from common_engine.text.chat import Chat
+from common_engine.text.messages import MAX_MESSAGES, Message, plain_message, plain_text
+from router.api import shapes
+from router.api.bodies import FAIL_FAST, GenerationBody, SchemaFormat, TemplateFields
+from router.api.endpoint import Caller, Job, Json
+from router.api.responses_reply import ResponsesReply
+
+
+class TextFormat(SchemaFormat):
+    type: Literal["text", "json_object", "json_schema"]
+
+
+class TextOptions(BaseModel):
+    format: TextFormat | None = None
+    verbosity: Literal["medium"] | None = None
+
+
+class ReasoningOptions(BaseModel):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class ResponsesBody(GenerationBody, TemplateFields):
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **GenerationBody.unsupported,
+        **TemplateFields.unsupported,
+        "background": (False,),
+        "context_management": ([],),
+        "conversation": (),
+        "max_completion_tokens": (),
+        "max_tokens": (),
+        "n": (1,),
+        "previous_response_id": (),
+        "prompt": (),
+        "prompt_logprobs": (),
+        "response_format": (),
+        "truncation": ("disabled",),
+    }
+
+    input: SkipValidation[str | list[shapes.InputItem]]
+    instructions: str | None = None
+    max_output_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
+    tools: SkipValidation[list[shapes.FlatTool] | None] = None
+    tool_choice: SkipValidation[shapes.FlatToolChoice | None] = None
+    parallel_tool_calls: bool | None = None
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
+    include: Annotated[list[str], FAIL_FAST] | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+    metadata: Annotated[dict[str, str], FAIL_FAST] | None = None
+
+    def output_format(self) -> tuple[Json | None, str]:
+        format = self.text and self.text.format
+        return (format.structured_outputs(format.type, "text.format") if format else None), "text.format"
+
+    def chat(self) -> Chat:
+        instructions = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        return Chat(
+            messages=instructions + _messages(self.input),
+            tools=_nested_tools(self.tools),
+            tool_choice=_nested_choice(self.tool_choice),
+            parallel_tool_calls=self.parallel_tool_calls is not False,
+            variables=self.template_variables(self.reasoning.effort if self.reasoning else None),
+        )
+
+    def repeated_fields(self, params: SamplingParams) -> Json:
+        """What a response says about its request."""
+        format = self.text.format if self.text and self.text.format else TextFormat(type="text")
+        named = {"name": "output"} if format.type == "json_schema" else {}
+        return {
+            "instructions": self.instructions,
+            "max_output_tokens": self.max_output_tokens,
+            "metadata": self.metadata or {},
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
+            "reasoning": {"effort": self.reasoning and self.reasoning.effort, "summary": None},
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            "text": _verbatim({"format": named | format.model_dump(by_alias=True, exclude_none=True)}),
+            "tool_choice": _verbatim(self.tool_choice or "auto"),
+            "tools": _verbatim([{"parameters": None, "strict": None, **tool} for tool in self.tools or ()]),
+        }
+
+
+def prepare_response(data: bytes, caller: Caller) -> Job:
+    body, frontend = ResponsesBody.parse(data, caller.model), caller.model.frontend
+    wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
+    logprobs = (body.top_logprobs or 0) if wants_logprobs else None
+    params = body.sampling_params(frontend, logprobs=logprobs, max_tokens=body.max_output_tokens)
+    prompt = frontend.render_chat(body.chat())
+    tokens = frontend.encode(prompt.text, caller.limits, add_special_tokens=False)
+    requests, grammar = body.requests(caller, [tokens], params, prompt.shape)
+    reply = ResponsesReply(caller.model, body.repeated_fields(params), len(tokens))
+    return Job(requests, prompt.shape, grammar, reply, bool(body.stream))
+
+
+def _verbatim(value: Any) -> orjson.Fragment:
+    """orjson itself refuses integers past 64 bits, which a schema may hold."""
+    return orjson.Fragment(json.dumps(value))
+
+
+def _messages(items: Any) -> list[Message]:
+    if isinstance(items, str):
+        return [{"role": "user", "content": items}]
+    if not (items and isinstance(items, list) and len(items) <= MAX_MESSAGES):
+        raise RequestError(f"input must be a string or a list of items, within the limit of {MAX_MESSAGES}.", "input")
+    messages: list[Message] = []
+    for index, item in enumerate(items):
+        message = plain_message(_as_message(item, f"input[{index}]"), f"input[{index}]")
+        if messages and _continues(messages[-1], message):
+            messages[-1].setdefault("tool_calls", []).extend(message.get("tool_calls", ()))
+            messages[-1]["content"] += message["content"]
+        else:
+            messages.append(message)
+    return messages
+
+
+def _as_message(item: Any, where: str) -> Any:
+    kind = item.get("type") or "message" if isinstance(item, dict) else None
+    if kind == "message":
+        return {"role": item.get("role"), "content": item.get("content")}
+    if kind == "function_call":
+        return {"role": "assistant", "tool_calls": [{"id": item.get("call_id"), "function": item}]}
+    if kind == "function_call_output":
+        output = plain_text(item.get("output"), f"{where}.output")
+        return {"role": "tool", "tool_call_id": item.get("call_id"), "content": output}
+    if kind == "reasoning":
+        return {"role": "assistant", "reasoning": plain_text(item.get("content") or [], f"{where}.content")}
+    raise RequestError(f"{where} has the type {brief(kind)}, which is not supported.", where)
+
+
+def _continues(last: Message, message: Message) -> bool:
+    """One turn of the assistant is several items: its reasoning, its text and each of its calls."""
+    is_same_speaker = last["role"] == message["role"] == "assistant"
+    return is_same_speaker and "reasoning" not in message and not (last["content"] and message["content"])
+
+
+def _nested(tool: Any) -> Any:
+    """Chat's form of a tool. What is malformed is left for the chat's checks to refuse."""
+    if not isinstance(tool, dict):
+        return tool
+    function = {key: value for key, value in tool.items() if key != "type" and value is not None}
+    return {"type": tool.get("type"), "function": function}
+
+
+def _nested_tools(tools: Any) -> Any:
+    return [_nested(tool) for tool in tools] if isinstance(tools, list) else tools
+
+
+def _nested_choice(choice: Any) -> Any:
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        return {"allowed_tools": {"mode": choice.get("mode"), "tools": _nested_tools(choice.get("tools"))}}
+    return _nested(choice)

@@ -1,0 +1,206 @@
+"""A response of /v1/responses, built item by item. The whole form is what the streamed form ends with."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from common_engine.errors import RequestError
+from common_engine.text.answer import Part, new_call_id
+from common_engine.text.choice import Piece
+from router.api.endpoint import Json, ServedModel, event, token_logprobs
+from router.usage import Usage
+
+_Event = tuple[str, Json]
+
+
+class _Item(ABC):
+    """One output item. Its text arrives in `<text_event>.delta` events."""
+
+    id_prefix: ClassVar[str]
+    text_event: ClassVar[str]
+
+    def __init__(self, index: int) -> None:
+        self.id = f"{self.id_prefix}_{secrets.token_hex(16)}"
+        self.index = index
+        self.status = "in_progress"
+        self._texts: list[str] = []
+        self._place: Json = {"item_id": self.id, "output_index": index}
+
+    @abstractmethod
+    def describe(self) -> Json: ...
+
+    @abstractmethod
+    def _text_done(self) -> list[_Event]: ...
+
+    def open(self) -> list[_Event]:
+        return [("response.output_item.added", {"output_index": self.index, "item": self.describe()})]
+
+    def add(self, text: str, logprobs: list[Json]) -> list[_Event]:
+        self._texts.append(text)
+        return [(f"{self.text_event}.delta", self._place | {"delta": text})]
+
+    def close(self, status: str) -> list[_Event]:
+        self.status = status
+        return [
+            *self._text_done(),
+            ("response.output_item.done", {"output_index": self.index, "item": self.describe()}),
+        ]
+
+
+class _Call(_Item):
+    id_prefix = "fc"
+    text_event = "response.function_call_arguments"
+
+    def __init__(self, index: int, name: str) -> None:
+        super().__init__(index)
+        self._name = name
+        self._call_id = new_call_id()
+
+    def describe(self) -> Json:
+        call = {"call_id": self._call_id, "name": self._name, "arguments": "".join(self._texts)}
+        return {"type": "function_call", "id": self.id, "status": self.status, **call}
+
+    def _text_done(self) -> list[_Event]:
+        return [(f"{self.text_event}.done", self._place | {"name": self._name, "arguments": "".join(self._texts)})]
+
+
+class _TextItem(_Item):
+    """Its text is its one content part."""
+
+    fields: ClassVar[Json]
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self._place["content_index"] = 0
+
+    def describe(self) -> Json:
+        return self.fields | {"id": self.id, "status": self.status, "content": [self._part()] if self._texts else []}
+
+    def open(self) -> list[_Event]:
+        return [*super().open(), ("response.content_part.added", self._place | {"part": self._part()})]
+
+    @abstractmethod
+    def _part(self) -> Json: ...
+
+    def _text_done(self) -> list[_Event]:
+        part = self._part()
+        text = {key: part[key] for key in ("text", "logprobs") if key in part}
+        return [
+            (f"{self.text_event}.done", self._place | text),
+            ("response.content_part.done", self._place | {"part": part}),
+        ]
+
+
+class _Reasoning(_TextItem):
+    id_prefix = "rs"
+    text_event = "response.reasoning_text"
+    fields: ClassVar[Json] = {"type": "reasoning", "summary": []}
+
+    def _part(self) -> Json:
+        return {"type": "reasoning_text", "text": "".join(self._texts)}
+
+
+class _Message(_TextItem):
+    id_prefix = "msg"
+    text_event = "response.output_text"
+    fields: ClassVar[Json] = {"type": "message", "role": "assistant"}
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self._logprobs: list[Json] = []
+
+    def add(self, text: str, logprobs: list[Json]) -> list[_Event]:
+        self._logprobs += logprobs
+        return [(kind, fields | {"logprobs": logprobs}) for kind, fields in super().add(text, logprobs)]
+
+    def _part(self) -> Json:
+        return {
+            "type": "output_text",
+            "text": "".join(self._texts),
+            "annotations": [],
+            "logprobs": self._logprobs.copy(),
+        }
+
+
+class ResponsesReply:
+    def __init__(self, model: ServedModel, request_fields: Json, prompt_tokens: int) -> None:
+        self._tokenizer = model.frontend.tokenizer
+        identity = {"id": f"resp_{secrets.token_hex(16)}", "object": "response", "created_at": int(time.time())}
+        stateless = {"store": False, "previous_response_id": None, "truncation": "disabled"}
+        self._head = identity | {"model": model.name} | stateless | request_fields
+        self._usage = Usage(prompt_tokens)
+        self._items: list[_Item] = []
+        self._logprobs: list[Json] = []  # of tokens whose text is still held back
+        self._status = "in_progress"
+        self._events_sent = 0
+
+    def start_stream(self) -> bytes:
+        response = {"response": self._response()}
+        return self._encode([("response.created", response), ("response.in_progress", response)])
+
+    def stream(self, index: int, piece: Piece) -> bytes:
+        return self._encode(self._add_piece(piece))
+
+    def end_stream(self) -> bytes:
+        return self._encode([(f"response.{self._status}", {"response": self._response()})])
+
+    def fail_stream(self, error: RequestError) -> bytes:
+        self._status = "failed"
+        code = "invalid_prompt" if error.status == 400 else "server_error"
+        failed = self._response() | {"error": {"code": code, "message": str(error)}}
+        # Clients raise on the `error` key, and would take the second event alone for an answer.
+        fields = {"code": code, "message": str(error), "param": error.param}
+        return self._encode([("error", fields | {"error": fields}), ("response.failed", {"response": failed})])
+
+    def whole(self, pieces: list[tuple[int, Piece]]) -> Json:
+        for _, piece in pieces:
+            self._add_piece(piece)
+        return self._response()
+
+    def _add_piece(self, piece: Piece) -> list[_Event]:
+        self._usage.count(piece)
+        if piece.token.logprobs and not piece.is_reasoning:
+            self._logprobs.append(token_logprobs(piece.token.logprobs, self._tokenizer))
+        events = [each for part in piece.parts for each in self._add_part(part)]
+        if piece.finish_reason:
+            self._status = "incomplete" if piece.finish_reason == "length" else "completed"
+            events += [] if self._items else self._add_part(Part("content", ""))
+            events += self._items[-1].close(self._status)
+        return events
+
+    def _add_part(self, part: Part) -> list[_Event]:
+        if part.kind == "call":
+            return self._open(_Call(len(self._items), part.text))
+        kind = _Message if part.kind == "content" else _Reasoning
+        is_open = part.kind == "arguments" or (self._items and type(self._items[-1]) is kind)
+        events = [] if is_open else self._open(kind(len(self._items)))
+        logprobs, self._logprobs = self._logprobs, []
+        return events + self._items[-1].add(part.text, logprobs)
+
+    def _open(self, item: _Item) -> list[_Event]:
+        events = self._items[-1].close("completed") if self._items else []
+        self._items.append(item)
+        return events + item.open()
+
+    def _response(self) -> Json:
+        cut_short = {"reason": "max_output_tokens"} if self._status == "incomplete" else None
+        response = self._head | {"status": self._status, "error": None, "incomplete_details": cut_short}
+        response["output"] = [item.describe() for item in self._items]
+        if self._status != "in_progress":
+            usage = self._usage
+            response["usage"] = {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            }
+        return response
+
+    def _encode(self, events: list[_Event]) -> bytes:
+        first, self._events_sent = self._events_sent, self._events_sent + len(events)
+        return b"".join(
+            f"event: {kind}\n".encode() + event({"type": kind, "sequence_number": number, **fields})
+            for number, (kind, fields) in enumerate(events, first)
+        )

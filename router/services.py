@@ -1,0 +1,36 @@
+"""What the routes share."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import TypeVar
+
+from common_engine.text.grammar import Grammar
+from router.api.endpoint import ServedModel
+from router.cluster import Cluster
+from router.config import RouterSettings
+from router.metrics import Metrics
+from router.placement import Placer
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Services:
+    settings: RouterSettings
+    model: ServedModel
+    cluster: Cluster
+    placer: Placer
+    metrics: Metrics
+    workers: Executor
+    grammar_workers: Executor  # apart, so that slow grammars hold up only other new grammars
+
+    async def off_loop(self, work: Callable[[], T]) -> T:
+        """For parsing, tokenising and the like, which would stall every stream."""
+        return await asyncio.get_running_loop().run_in_executor(self.workers, work)
+
+    async def check_grammar(self, grammar: Grammar) -> None:
+        checker = self.model.frontend.grammar_checker
+        if not checker.has_passed(grammar):
+            await asyncio.get_running_loop().run_in_executor(self.grammar_workers, checker.check, grammar)

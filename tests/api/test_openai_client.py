@@ -1,0 +1,138 @@
+"""The official client, unchanged but for its base URL."""
+
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+
+from tests.support.templates import CLOCK, TOOLS, WEATHER
+
+HELLO = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "What is the weather in Oslo?"}]
+SEEDED = {"model": "tiny", "messages": HELLO, "seed": 1}
+FLAT_TOOLS = [{"type": "function", **function} for function in (WEATHER, CLOCK)]
+CALLS = [("weather", '{"city": "Oslo"}'), ("clock", "{}")]
+
+
+class Place(pydantic.BaseModel):
+    city: Literal["Oslo", "Lima"]
+    floor: int | None = pydantic.Field(ge=0, le=99)
+
+
+class Trip(pydantic.BaseModel):
+    stops: list[Place] = pydantic.Field(min_length=1, max_length=3)
+
+
+def test_chat_streams_join_to_the_whole_answer(api, connect):
+    client, request = connect(api), SEEDED | {"n": 2, "max_completion_tokens": 30, "logprobs": True, "top_logprobs": 2}
+    whole = client.chat.completions.create(**request)
+    chunks = [c for chunk in client.chat.completions.create(stream=True, **request) for c in chunk.choices]
+    for choice in whole.choices:
+        own = [chunk for chunk in chunks if chunk.index == choice.index]
+        assert "".join(chunk.delta.content or "" for chunk in own) == choice.message.content
+        assert [entry for chunk in own[1:] for entry in chunk.logprobs.content] == choice.logprobs.content
+        assert {len(entry.top_logprobs) for entry in choice.logprobs.content} == {2}
+
+
+def test_parse_gives_a_pydantic_model(api, connect):
+    client = connect(api)
+    trip = client.chat.completions.parse(response_format=Trip, **SEEDED).choices[0].message.parsed
+    assert isinstance(trip, Trip)
+    with client.chat.completions.stream(response_format=Trip, **SEEDED) as stream:
+        assert stream.get_final_completion().choices[0].message.parsed == trip
+    assert (
+        client.responses.parse(model="tiny", input=HELLO, text_format=Trip, extra_body={"seed": 1}).output_parsed
+        == trip
+    )
+
+
+def test_a_forced_tool_makes_a_round_trip(api, connect):
+    client, tools = connect(api), [openai.pydantic_function_tool(Place)]
+    first = client.chat.completions.parse(tools=tools, tool_choice="required", parallel_tool_calls=False, **SEEDED)
+    (call,) = first.choices[0].message.tool_calls
+    assert isinstance(call.function.parsed_arguments, Place)
+    history = [*HELLO, first.choices[0].message, {"role": "tool", "tool_call_id": call.id, "content": "Rain"}]
+    second = client.chat.completions.create(model="tiny", messages=history, tools=tools, max_tokens=4)
+    assert second.usage.prompt_tokens_details.cached_tokens > first.usage.prompt_tokens - 32
+    assert second.usage.prompt_tokens > first.usage.total_tokens
+
+
+def test_reasoning_text_and_parallel_calls_stream_as_they_are_returned(scripted, connect):
+    client = connect(scripted)
+    whole = client.chat.completions.create(tools=TOOLS, **SEEDED)
+    stream, deltas = ChatCompletionStreamState(), []
+    for chunk in client.chat.completions.create(tools=TOOLS, stream=True, **SEEDED):
+        stream.handle_chunk(chunk)
+        deltas += [call.function.arguments for call in chunk.choices[0].delta.tool_calls or ()]
+    assert deltas == ['{"ci', 'ty": "Os', 'lo"}', "{}"]
+    for choice in (whole.choices[0], stream.get_final_completion().choices[0]):
+        message = choice.message
+        assert (message.reasoning, message.reasoning_content) == ("It may rain.",) * 2
+        assert (message.content, choice.finish_reason) == ("Looking it up.", "tool_calls")
+        assert [(call.function.name, call.function.arguments) for call in message.tool_calls] == CALLS
+    assert whole.usage.completion_tokens_details.reasoning_tokens == 4
+
+
+def test_one_call_ends_the_answer_if_calls_may_not_be_parallel(scripted, connect):
+    (choice,) = connect(scripted).chat.completions.create(tools=TOOLS, parallel_tool_calls=False, **SEEDED).choices
+    assert ([call.function.name for call in choice.message.tool_calls], choice.finish_reason) == (
+        ["weather"],
+        "tool_calls",
+    )
+
+
+def test_a_schema_applies_only_after_the_thought(scripted, connect):
+    client = connect(scripted)
+    message = client.chat.completions.parse(response_format=Place, **SEEDED).choices[0].message
+    assert (message.reasoning, type(message.parsed)) == ("It may rain.", Place)
+    message = client.chat.completions.parse(response_format=Place, reasoning_effort="none", **SEEDED).choices[0].message
+    assert (hasattr(message, "reasoning"), type(message.parsed)) == (False, Place)
+
+
+def test_responses_stream_typed_events_and_take_their_own_output_back(scripted, api, connect):
+    client, request = (
+        connect(scripted),
+        {"model": "tiny", "input": "Weather?", "instructions": "Help.", "tools": FLAT_TOOLS},
+    )
+    with client.responses.stream(**request) as stream:
+        events, streamed = list(stream), stream.get_final_response()
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert (
+        "".join(e.delta for e in events if e.type == "response.function_call_arguments.delta") == '{"city": "Oslo"}{}'
+    )
+    for response in (client.responses.create(**request), streamed):
+        thought, _, *calls = response.output
+        assert (thought.content[0].text, response.output_text) == ("It may rain.", "Looking it up.")
+        assert ([(call.name, call.arguments) for call in calls], response.status) == (CALLS, "completed")
+
+    results = [{"type": "function_call_output", "call_id": call.call_id, "output": "Rain"} for call in calls]
+    items = [{"role": "user", "content": "Weather?"}, *client.responses.create(**request).output, *results]
+    again = connect(api).responses.create(**request | {"input": items, "max_output_tokens": 16, "temperature": 0})
+    made = [{"id": "a", "function": {"name": name, "arguments": arguments}} for name, arguments in CALLS]
+    turn = [
+        {"role": "assistant", "content": "Looking it up.", "tool_calls": made},
+        *[{"role": "tool", "content": "Rain"}] * 2,
+    ]
+    chat = api.chat(
+        [{"role": "system", "content": "Help."}, items[0], *turn], tools=TOOLS, max_tokens=16, temperature=0
+    )
+    assert again.usage.input_tokens == chat["usage"]["prompt_tokens"]
+    assert again.output_text == chat["choices"][0]["message"]["content"]
+    assert (again.status, again.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+
+
+def test_errors_have_their_types(api, connect):
+    client = connect(api)
+    assert [model.id for model in client.models.list()] == ["tiny", client.models.retrieve("alias").id]
+    with pytest.raises(openai.AuthenticationError):
+        connect(api, "wrong").models.list()
+    with pytest.raises(openai.NotFoundError):
+        client.chat.completions.create(model="gpt-4", messages=HELLO)
+    with pytest.raises(openai.BadRequestError) as refusal:
+        client.chat.completions.create(max_tokens=10**6, stream=True, **SEEDED)
+    assert refusal.value.code == "context_length_exceeded"
+    with pytest.raises(openai.BadRequestError, match="Nothing is stored"):
+        client.responses.create(model="tiny", input="Hi", previous_response_id="resp_1")
+    with pytest.raises(openai.LengthFinishReasonError):
+        client.chat.completions.parse(response_format=Trip, max_tokens=3, **SEEDED)

@@ -1,0 +1,63 @@
+"""The sampler against the exact distribution, by Pearson's chi-square test."""
+
+import collections
+
+import pytest
+import torch
+
+from baton import SamplingParams
+from common_engine.kernels.selection import native_variants, select_kernels
+from common_engine.sampling.sampler import draw_tokens
+from common_engine.scheduling.plan import ChunkResult, Draw
+
+LOGITS = torch.randn(43, generator=torch.Generator().manual_seed(0)) * 1.2
+DRAWS = 6000
+
+
+def exact_distribution(params):
+    weights = (LOGITS.double() / params.temperature).softmax(0)
+    weights[weights < params.min_p * weights.max()] = 0
+    ordered, order = weights.sort(descending=True)
+    ordered[params.top_k or len(ordered) :] = 0
+    ordered[ordered.cumsum(0) - ordered >= params.top_p * ordered.sum()] = 0
+    return weights.scatter(0, order, ordered / ordered.sum())
+
+
+def p_value(tokens, probabilities):
+    counts = collections.Counter(tokens)
+    assert all(probabilities[token] > 0 for token in counts)
+    support = probabilities.nonzero().flatten().tolist()
+    expected = probabilities[support] * len(tokens)
+    statistic = ((torch.tensor([counts[token] for token in support]) - expected) ** 2 / expected).sum()
+    return float(torch.special.gammaincc(torch.tensor((len(support) - 1) / 2).double(), statistic / 2))
+
+
+def draw(kernels, draws):
+    results = [ChunkResult() for _ in draws]
+    draw_tokens(select_kernels(kernels, "float32", 1), LOGITS.repeat(len(draws), 1), draws, results)
+    return [result.token for result in results]
+
+
+@pytest.mark.parametrize("kernels", [native_variants()[0], "reference"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 2},
+        {"top_k": 7},
+        {"top_p": 0.8},
+        {"min_p": 0.1},
+        {"temperature": 0.8, "top_k": 20, "top_p": 0.9},
+    ],
+    ids=str,
+)
+def test_draws_over_seeds_follow_the_exact_distribution(kernels, settings):
+    tokens = draw(kernels, [Draw(SamplingParams(seed=seed, **settings), 0, [1], 1) for seed in range(DRAWS)])
+    assert p_value(tokens, exact_distribution(SamplingParams(**settings))) > 0.001
+
+
+def test_so_do_draws_over_positions_and_choices_and_the_test_can_tell():
+    params = SamplingParams(seed=1)
+    tokens = draw("auto", [Draw(params, index % 60, [1] * (1 + index // 60), 1) for index in range(DRAWS)])
+    assert p_value(tokens, exact_distribution(params)) > 0.001
+    assert p_value(tokens, exact_distribution(SamplingParams(temperature=1.1))) < 0.001
