@@ -91,8 +91,8 @@ def _read_file(path: Path, known: Collection[str]) -> dict[str, _Given]:
             found[name] = _Given([item.value for item in value.value], f"{where}: {name}")
         elif not isinstance(value, yaml.ScalarNode):
             raise StartupError(f"{where}: {name} takes a single value.")
-        elif not _is_null(value):
-            found[name] = _Given(value.value, f"{where}: {name}")
+        elif not _is_null(value) or name == "api_key":  # a key that was left blank must not leave the API open
+            found[name] = _Given("" if _is_null(value) else value.value, f"{where}: {name}")
     return found
 
 

@@ -22,7 +22,7 @@ class AnswerParser:
     def __init__(self, shape: AnswerShape) -> None:
         self.thinking = shape.thinking == "open"
         self.has_whole_call = False  # and none that was cut short
-        self.done = False  # its one allowed call is made
+        self.done = False  # no more of the answer is wanted
         self._input = IncomingText()
         self._parts: list[Part] = []
         self._content = partial(self._emit, "content")
@@ -67,8 +67,12 @@ class AnswerParser:
             yield from text.skip(" \t\r\n")
             opening = ""
             if not use.format.arguments_key:
-                return
-        self._content(opening + no_call)
+                break
+        else:
+            self._content(opening + no_call)
+        # A grammar does not follow what comes after its calls, so that is left out.
+        if use.guided and not opening and self.has_whole_call:
+            self.done = not (use.format.opener and (yield from text.peek(use.format.opener)))
 
     def _read_args_call(self, use: ToolUse) -> Reading[str | None]:
         """Returns None after a call, and otherwise the text that it took."""

@@ -13,6 +13,10 @@ from common_engine.text.tokenizer import Tokenizer
 from common_engine.text.tool_formats import PYTHON_TAG
 from common_engine.text.tools import ToolUse
 
+# Converting them takes quadratic time.
+MAX_GBNF_RULES = 1000
+# Text that cannot begin a call. Without this way out, a model that wants to go on talking could only call again.
+_PROSE = r"/\s{0,4}[^\s<{\[\],;](?s:.*)/"
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 # vLLM's other options, each with the values that ask for what happens anyway.
 _OPTIONS = {"disable_any_whitespace": (True, False), "disable_fallback": (True, False)}
@@ -69,11 +73,12 @@ def _to_lark(kind: str, source: str, where: str) -> str:
 
     if kind == "regex":
         return f"start: /{regex_to_lark(source, 'dw')}/"
+    if source.count("::=") > MAX_GBNF_RULES:
+        raise RequestError(f"{where} has more than the limit of {MAX_GBNF_RULES} GBNF rules. Write it in Lark.", where)
     try:
-        lark = any_to_lark(source)
+        return any_to_lark(source)
     except Exception as error:
         raise RequestError(f"{where} is neither Lark nor GBNF: {first_line(error)[:300]}", where) from None
-    return lark
 
 
 def _literal(text: str) -> str:
@@ -117,7 +122,7 @@ class _Writer:
             calls.append(f"{self._spell(before)} {self.include({'json_schema': schema})} {self._spell(after)}")
         self._rules.append(f"call: {' | '.join(calls)}")
         more = f"({self._spell(use.format.between)} call)*" if use.parallel else ""
-        return f"{self._spell(use.format.lead)} call {more} {self._spell(use.format.tail)}"
+        return f"{self._spell(use.format.lead)} call {more} {self._spell(use.format.tail)} {_PROSE}?"
 
     def _text_through(self, marker: str) -> str:
         """A marker that has a token can still be spelt out, and the parser takes either."""

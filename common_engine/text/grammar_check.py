@@ -27,14 +27,19 @@ _MOST_MEMORY = 2 << 30
 # Less than any thread that compiles the grammar again.
 _STACK_BYTES = 1 << 20
 _REMEMBERED = 4096
-_TOO_COMPLEX = f"it is too complex, with over {MAX_COMPILE_SECONDS} s to compile or too long a chain of references"
 
 
 class GrammarChecker:
     """Any thread may use it. It starts a process for each check in progress, and keeps them."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._command = [sys.executable, "-P", "-m", __name__, str(checkpoint.folder.absolute())]
+    def __init__(self, checkpoint: Checkpoint, seconds: float = MAX_COMPILE_SECONDS) -> None:
+        self._command = [sys.executable, "-P", "-m", __name__, str(checkpoint.folder.absolute()), str(seconds)]
+        self._faults = {  # by the signal that ends the process
+            signal.SIGPROF.value: f"it is too complex to compile within the limit of {seconds:g} s",
+            signal.SIGABRT.value: f"it is too complex to compile within the limit of {_MOST_MEMORY >> 30} GiB",
+        } | dict.fromkeys(
+            (signal.SIGSEGV, signal.SIGBUS), "it is too complex, with too long a chain of references or properties"
+        )
         self._idle: collections.deque[subprocess.Popen[bytes]] = collections.deque()
         self._verdicts: dict[bytes, str] = {}
         weakref.finalize(self, _stop_all, self._idle)
@@ -63,9 +68,9 @@ class GrammarChecker:
                 self._idle.append(process)
             else:
                 _stop_all(collections.deque([process]))
-        if not verdict and -process.returncode not in (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):
+        if not verdict and -process.returncode not in self._faults:
             raise RequestError(f"The grammar check ended with status {process.returncode}. Try again.", status=503)
-        return str(json.loads(verdict)) if verdict else _TOO_COMPLEX
+        return str(json.loads(verdict)) if verdict else self._faults[-process.returncode]
 
     def _take_process(self) -> subprocess.Popen[bytes]:
         with contextlib.suppress(IndexError):
@@ -86,10 +91,10 @@ def _stop_all(processes: collections.deque[subprocess.Popen[bytes]]) -> None:
             process.kill()
 
 
-def _answer_checks(compiler: GuideCompiler) -> None:
+def _answer_checks(compiler: GuideCompiler, seconds: float) -> None:
     """Reads a grammar from each line and writes its fault, until the parent is gone."""
     for definition in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
             compiler.compile(definition)
             fault = ""
@@ -107,7 +112,7 @@ def _main() -> None:
     with contextlib.suppress(ValueError, OSError):  # macOS has no such limit
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
     threading.stack_size(_STACK_BYTES)
-    checker = threading.Thread(target=_answer_checks, args=(compiler,))
+    checker = threading.Thread(target=_answer_checks, args=(compiler, float(sys.argv[2])))
     checker.start()
     checker.join()
 

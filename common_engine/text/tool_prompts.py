@@ -17,7 +17,7 @@ def describe_tools(messages: list[Message], tools: list[Any], *, has_system_role
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     guide = (
         f"You can call these functions:\n<tools>\n{listed}\n</tools>\n\n"
-        f"To call one, write:\n{_EXAMPLE}\nIts result will come back inside <tool_response> tags."
+        f"To call one, write:\n{_EXAMPLE}\nYou will be told its result. Then answer the user in plain words."
     )
     first, *rest = messages
     if first["role"] in ("system", "developer"):
@@ -33,7 +33,7 @@ def spell_out_calls(messages: list[Message]) -> list[Message]:
     results: list[str] = []
     for message, following in zip(messages, [*messages[1:], {}], strict=True):
         if message["role"] == "tool":
-            results.append(f"<tool_response>\n{message['content']}\n</tool_response>")
+            results.append(f"The function returned: {message['content']}")
             if following.get("role") != "tool":
                 spelt.append({"role": "user", "content": "\n".join(results)})
                 results = []

@@ -2,6 +2,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import psutil
 import pytest
 
 from tests.support.cluster import run_baton, wait_until
@@ -98,14 +99,17 @@ def test_a_bad_grammar_gets_400_before_any_event_and_no_node_sees_it(api, fields
     assert "x-baton-decode-node" not in response.headers
 
 
-def test_a_grammar_that_takes_too_long_holds_up_no_other_request(api):
+def test_while_a_grammar_check_hangs_other_requests_are_served(launched, api):
     known = {"structured_outputs": {"choice": ["known"]}}
     api.complete("a", **known)
-    slow = {"type": "object", "properties": {f"p{index}": {"type": "string"} for index in range(8000)}}
+    family = psutil.Process(launched[0].pid).children(recursive=True)
+    (checker,) = (process for process in family if "grammar_check" in " ".join(process.cmdline()))
+    checker.suspend()
     with ThreadPoolExecutor(1) as pool:
-        refusal = pool.submit(api.post, prompt="a", structured_outputs={"json": slow})
-        served = 0
-        while not refusal.done() and served < 20:
-            served += api.complete("a", **known)["choices"][0]["text"] == "known"
-    assert served == 20
-    assert (refusal.result().status_code, "too complex" in refusal.result().text) == (400, True)
+        try:
+            new = pool.submit(api.complete, "a", structured_outputs={"choice": ["new"]})
+            assert {api.complete("a", **known)["choices"][0]["text"] for _ in range(20)} == {"known"}
+            assert not new.done()
+        finally:
+            checker.resume()
+    assert new.result()["choices"][0]["text"] == "new"

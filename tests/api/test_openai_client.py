@@ -7,6 +7,7 @@ import pydantic
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from baton import LLM, SamplingParams
 from tests.support.templates import CLOCK, TOOLS, WEATHER
 
 HELLO = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "What is the weather in Oslo?"}]
@@ -136,3 +137,13 @@ def test_errors_have_their_types(api, connect):
         client.responses.create(model="tiny", input="Hi", previous_response_id="resp_1")
     with pytest.raises(openai.LengthFinishReasonError):
         client.chat.completions.parse(response_format=Trip, max_tokens=3, **SEEDED)
+
+
+def test_a_small_model_that_must_call_does_not_call_for_ever(real_model):
+    llm, question = (
+        LLM(real_model, kv_cache_size="16MiB"),
+        [{"role": "user", "content": "What is the weather in Oslo?"}],
+    )
+    params = SamplingParams(temperature=0, max_tokens=120)
+    (output,) = llm.chat(question, params, use_tqdm=False, tools=TOOLS[:1], tool_choice="required")[0].outputs
+    assert ([(call.name, call.arguments) for call in output.tool_calls], output.text) == (CALLS[:1], "")

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import transformers
 
@@ -13,7 +14,7 @@ GREEDY = SamplingParams(temperature=0, max_tokens=8)
 def test_a_prompt_is_text_ids_or_a_dict(llm):
     (first,) = llm.generate("Hello world", GREEDY, use_tqdm=False)
     ids = first.prompt_token_ids
-    forms = [ids, {"prompt": "Hello world", "cache_salt": "a"}, {"prompt_token_ids": ids}]
+    forms = [np.array(ids), {"prompt": "Hello world", "cache_salt": "a"}, {"prompt_token_ids": ids}]
     assert [result.outputs for result in llm.generate(forms, GREEDY, use_tqdm=False)] == [first.outputs] * 3
     assert (first.prompt, len(first.outputs[0].token_ids), first.finished) == ("Hello world", 8, True)
 

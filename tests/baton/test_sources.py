@@ -51,12 +51,20 @@ def test_files_read_the_same_however_they_were_saved(load, file):
         (b"port: 1\nport: 2", "line 2: port is set a second time"),
         (b"port: [1]", "line 1: port takes a single value"),
         (b"port: 1\n\tdecode: 2", "line 2: this is not valid YAML"),
+        (b"api-key:", "line 1: api_key is empty"),
         (b"port=1", "line 1: write each setting as"),
     ],
 )
 def test_a_bad_file_names_its_line(load, file, message):
     with pytest.raises(StartupError, match=message):
         load(file)
+
+
+def test_several_keys_come_as_a_list_or_with_commas(load):
+    forms = load(b"api-key: [a, 007]"), load(b"api-key:\n  - a\n  - 007"), load(BATON_API_KEY="a, 007")
+    assert [settings.api_key for settings in forms] == [["a", "007"]] * 3
+    with pytest.raises(StartupError, match="--api-key is empty"):
+        load(flags={"api_key": [""]})
 
 
 def test_a_bad_variable_is_named(load):

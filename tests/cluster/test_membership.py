@@ -9,7 +9,7 @@ from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.rpc import credentials
 from tests.support.cluster import wait_until
-from tests.support.models import BLOCK_BYTES, random_prompt
+from tests.support.models import BLOCK_BYTES, random_prompt, save_tiny_model
 from tests.support.results import chosen, generate
 
 SEEDED = {"seed": 3, "max_tokens": 20, "ignore_eos": True}
@@ -73,3 +73,12 @@ def test_when_prefill_dies_in_mid_pull_decode_computes_the_rest(cluster, llm):
     decode = api.nodes()["decode"]
     assert (decode["kv_fetch_failures"], decode["blocks_held"]) == (1, 0)
     assert 16 < decode["prompt_tokens_computed"] < 8000
+
+
+def test_a_node_with_other_weights_gets_no_requests(cluster, tmp_path):
+    cluster.start("decode", "ours")
+    cluster.start("decode", "stray", model=save_tiny_model(tmp_path / "other", seed=1))
+    api = cluster.router()
+    api.wait_for_nodes("ours", "stray")
+    assert {api.post(prompt="a").headers["x-baton-decode-node"] for _ in range(4)} == {"ours"}
+    cluster.processes["router"].wait_for_log("stray differs from ours in weights .* gets no requests")

@@ -45,7 +45,7 @@ def test_tools_are_described_for_a_template_that_ignores_them(render, template, 
     text = render(template, HISTORY, tools=TOOLS).text
     assert f"<|turn|>{first_role}\nYou can call these functions" in text
     assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>\n<tool_call>' in text
-    assert "<|turn|>user\n<tool_response>\nRain\n</tool_response>\n<tool_response>\nNoon\n</tool_response></s>" in text
+    assert "<|turn|>user\nThe function returned: Rain\nThe function returned: Noon</s>" in text
 
 
 def test_the_users_system_prompt_is_kept_and_developer_means_system(render):

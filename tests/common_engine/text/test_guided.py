@@ -9,7 +9,11 @@ import pytest
 import tokenizers
 
 from baton import LLM, SamplingParams
+from common_engine.checkpoint import Checkpoint
+from common_engine.config import ModelSettings
 from common_engine.errors import RequestError
+from common_engine.text.grammar import Grammar
+from common_engine.text.grammar_check import GrammarChecker
 from tests.support import templates
 from tests.support.models import END_TOKEN
 from tests.support.results import generate
@@ -118,6 +122,7 @@ def nested(depth):
         ({"regex": "[a-"}, "unclosed character class"),
         ({"regex": r"[^\s\S]"}, "no text can satisfy it"),
         ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": 'root ::= "a"\n' * 1001}, "limit of 1000 GBNF rules"),
         ({"choice": []}, "not empty"),
         ({"regex": "a", "choice": ["a"]}, "exactly one"),
         ({"structural_tag": "{}"}, "not supported"),
@@ -128,6 +133,12 @@ def test_a_grammar_that_cannot_be_kept_is_refused_and_the_next_is_served(llm, st
         samples(llm, structured)
     assert (refusal.value.status, refusal.value.param.partition(".")[0]) == (400, "structured_outputs")
     assert samples(llm, {"choice": [reason]}, n=1) == [reason]
+
+
+def test_compiling_has_a_time_limit(tiny_model):
+    checker = GrammarChecker(Checkpoint.open(ModelSettings(model=str(tiny_model))), seconds=0.02)
+    with pytest.raises(RequestError, match=r"limit of 0\.02 s"):
+        checker.check(Grammar(json.dumps({"grammars": [{"lark_grammar": "start: /((a{1000}){1000}){1000}/"}]}), "a"))
 
 
 def test_deep_schemas_within_the_limits_work(llm):
