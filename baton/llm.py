@@ -136,11 +136,12 @@ class LLM:
         for prompt, own, rank in zip(prompts, all_params, priorities, strict=True):
             if not isinstance(own, SamplingParams):
                 raise TypeError(f"sampling_params must be a baton.SamplingParams, not {brief(own)}.")
-            if grammar := frontend.grammar(own, prompt.shape):
-                frontend.grammar_checker.check(grammar)
             request = frontend.request(
-                prompt.tokens, own, self._engine.limits, priority=rank, cache_salt=prompt.cache_salt, grammar=grammar
+                prompt.tokens, own, self._engine.limits, priority=rank, cache_salt=prompt.cache_salt
             )
+            if grammar := frontend.grammar(own, prompt.shape):
+                request = dataclasses.replace(request, grammar=frontend.grammar_checker.check(grammar))
+                prompt = prompt._replace(shape=grammar.shape)
             batch.append(_Pending(next(self._ids), prompt, request, frontend.tokenizer))
         return batch
 

@@ -35,8 +35,8 @@ def load_settings(
         name, variable = field.name, f"BATON_{field.name.upper()}"
         if flags.get(name) is not None:
             given = _Given(flags[name], flag(name))
-        elif environment.get(variable) and not _SERVICE_LINK.match(environment[variable]):
-            given = _Given(environment[variable], variable)
+        elif (text := environment.get(variable)) is not None and _counts(name, text) and not _SERVICE_LINK.match(text):
+            given = _Given([item.strip() for item in text.split(",")] if takes_several(field) else text, variable)
         elif name in in_file:
             given = in_file[name]
         else:
@@ -50,11 +50,15 @@ def load_settings(
         raise StartupError(f"{origins.get(subject, subject)} {rest}") from None
 
 
+def _counts(name: str, text: str) -> bool:
+    """A blank value means the default, except that a blank key must not leave the API open."""
+    return bool(text) or name == "api_key"
+
+
 def _convert(given: _Given, field: dataclasses.Field[Any]) -> Any:
     annotation: Any = field.type
     if takes_several(field):
-        values = [given.value] if isinstance(given.value, str) else given.value
-        return [item.strip() for value in values for item in value.split(",")]
+        return [given.value] if isinstance(given.value, str) else given.value
     if isinstance(given.value, list):
         raise StartupError(f"{given.origin} takes a single value.")
     if typing.get_origin(annotation) is typing.Literal:
@@ -91,8 +95,8 @@ def _read_file(path: Path, known: Collection[str]) -> dict[str, _Given]:
             found[name] = _Given([item.value for item in value.value], f"{where}: {name}")
         elif not isinstance(value, yaml.ScalarNode):
             raise StartupError(f"{where}: {name} takes a single value.")
-        elif not _is_null(value) or name == "api_key":  # a key that was left blank must not leave the API open
-            found[name] = _Given("" if _is_null(value) else value.value, f"{where}: {name}")
+        elif _counts(name, text := "" if _is_null(value) else value.value):
+            found[name] = _Given(text, f"{where}: {name}")
     return found
 
 

@@ -1,6 +1,7 @@
 """One generating request over HTTP, from its body to its last byte."""
 
 import asyncio
+import dataclasses
 import time
 import typing
 from functools import partial
@@ -60,12 +61,13 @@ class Exchange(Response):
             raise RequestError(f"x-baton-placement must be one of {', '.join(_PLACEMENTS)}.", "x-baton-placement")
         caller = Caller(services.model, services.cluster.limits(), self._visit.tenant)
         job = await services.off_loop(lambda: self._endpoint(body, caller))
-        if job.grammar:
-            await services.check_grammar(job.grammar)
+        shape, grammar = (
+            (job.grammar.shape, await services.check_grammar(job.grammar)) if job.grammar else (job.shape, "")
+        )
         for request in job.requests:
             nodes = services.cluster.ready("decode"), services.cluster.ready("prefill")
             placement = services.placer.place(request, typing.cast(PlacementMode, mode), *nodes)
-            self._generation.add(request, job.shape, placement)
+            self._generation.add(dataclasses.replace(request, grammar=grammar), shape, placement)
         await (self._stream if job.streamed else self._send_whole)(job, send)
 
     async def _pieces(self) -> typing.AsyncIterator[list[tuple[int, Piece]]]:
@@ -91,13 +93,13 @@ class Exchange(Response):
         def written(pieces: list[tuple[int, Piece]]) -> bytes:
             return b"".join(reply.stream(index, piece) for index, piece in pieces)
 
-        reply = job.reply
+        reply, params = job.reply, job.requests[0].params
+        is_large = params and params.prompt_logprobs is not None
         unbuffered = {"cache-control": "no-cache", "x-accel-buffering": "no"}
         await send(self._start({"content-type": "text/event-stream; charset=utf-8", **unbuffered}))
         try:
             await write(reply.start_stream())
             async for pieces in self._pieces():
-                is_large = any(piece.token.prompt_logprobs for _, piece in pieces)
                 await write(await self._services.off_loop(partial(written, pieces)) if is_large else written(pieces))
             ending, self._visit.status = reply.end_stream(), 200
         except ClientDisconnect:

@@ -30,7 +30,9 @@ class Services:
         """For parsing, tokenising and the like, which would stall every stream."""
         return await asyncio.get_running_loop().run_in_executor(self.workers, work)
 
-    async def check_grammar(self, grammar: Grammar) -> None:
-        checker = self.model.frontend.grammar_checker
-        if not checker.has_passed(grammar):
-            await asyncio.get_running_loop().run_in_executor(self.grammar_workers, checker.check, grammar)
+    async def check_grammar(self, grammar: Grammar) -> str:
+        """Returns its definition."""
+        checker, loop = self.model.frontend.grammar_checker, asyncio.get_running_loop()
+        return checker.known_definition(grammar) or await loop.run_in_executor(
+            self.grammar_workers, checker.check, grammar
+        )

@@ -25,7 +25,8 @@ class AnswerParser:
         self.done = False  # no more of the answer is wanted
         self._input = IncomingText()
         self._parts: list[Part] = []
-        self._content = partial(self._emit, "content")
+        # A forced answer has no text, so what is no call there is one that was cut short.
+        self._content = _discard if shape.tool_use and shape.tool_use.required else partial(self._emit, "content")
         self._reading = self._read_answer(shape)
 
     def feed(self, text: str, *, last: bool = False) -> list[Part]:
@@ -69,10 +70,13 @@ class AnswerParser:
             if not use.format.arguments_key:
                 break
         else:
-            self._content(opening + no_call)
-        # A grammar does not follow what comes after its calls, so that is left out.
-        if use.guided and not opening and self.has_whole_call:
-            self.done = not (use.format.opener and (yield from text.peek(use.format.opener)))
+            if not (use.guided and (opening or self.has_whole_call)):
+                self._content(opening + no_call)
+                return
+        # Under a grammar, what is left is the start of a call that was cut short, or text that it did not follow.
+        if use.guided and not (use.format.opener and (yield from text.peek(use.format.opener))):
+            self.done = not text.ended
+            text.take()
 
     def _read_args_call(self, use: ToolUse) -> Reading[str | None]:
         """Returns None after a call, and otherwise the text that it took."""
@@ -112,6 +116,10 @@ class AnswerParser:
         self._emit("call", name)
         yield from self._input.json_until(nesting, (0,), partial(self._emit, "arguments"))
         self.has_whole_call = nesting.depth == 0
+
+
+def _discard(text: str) -> None:
+    pass
 
 
 def _is_tool(use: ToolUse, name: object) -> bool:

@@ -66,9 +66,11 @@ class ChatRenderer:
         text = (_render_unfinished if chat.continue_final_message else ChatTemplate.render)(
             template, messages, variables
         )
-        return ChatPrompt(text, self._shape(text, use))
+        return ChatPrompt(text, self._shape(text, messages[-1]["content"] if chat.continue_final_message else "", use))
 
-    def _shape(self, prompt: str, use: ToolUse | None) -> AnswerShape:
+    def _shape(self, prompt: str, begun: str, use: ToolUse | None) -> AnswerShape:
+        if begun.strip():
+            return AnswerShape("open" if begun.lstrip().startswith(THINK) and END_THINK not in begun else "over", use)
         ending = prompt.rstrip()
         if ending.endswith((THINK, END_THINK)):
             return AnswerShape("open" if ending.endswith(THINK) else "over", use)

@@ -1,5 +1,6 @@
 """Renders a conversation as transformers' `apply_chat_template` does, in Jinja's sandbox."""
 
+import io
 import json
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Mapping
@@ -15,6 +16,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from common_engine.checkpoint import Checkpoint
 from common_engine.errors import RequestError, StartupError, first_line
+
+MAX_PROMPT_CHARACTERS = 32 << 20
 
 
 class ChatTemplate:
@@ -33,8 +36,13 @@ class ChatTemplate:
             raise StartupError(f"The chat template has an error on line {error.lineno}: {error.message}") from None
 
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+        text = io.StringIO(newline="")
         try:
-            return self._template.render({**variables, "messages": messages})
+            for part in self._template.generate({**variables, "messages": messages}):
+                if text.tell() + len(part) > MAX_PROMPT_CHARACTERS:
+                    _refuse(f"the prompt is above the limit of {MAX_PROMPT_CHARACTERS} characters")
+                text.write(part)
+            return text.getvalue()
         except Exception as error:
             raise RequestError(
                 f"The model's chat template refused the messages: {first_line(error)[:300]}", "messages"

@@ -37,7 +37,10 @@ class ChoiceReader:
         markers = {tokenizer.added_id(marker) for marker in shape.markers}
         skipped = tokenizer.special_ids - markers if params.skip_special_tokens else frozenset()
         self._detokenizer = Detokenizer(tokenizer, request.prompt, skipped)
-        self._stops = StopScanner(params.stop_strings, keep_match=params.include_stop_str_in_output)
+        is_forced_call = shape.tool_use and shape.tool_use.required  # a stop string could only break it
+        self._stops = StopScanner(
+            () if is_forced_call else params.stop_strings, keep_match=params.include_stop_str_in_output
+        )
         self._parser = AnswerParser(shape)
         self._length = 0
         self.tokens = 0

@@ -17,6 +17,7 @@ from common_engine.text.grammar_check import GrammarChecker
 from common_engine.text.tokenizer import Tokenizer
 
 MAX_SALT_LENGTH = 1024
+MAX_STOP_TOKENS = 1024
 _DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -50,7 +51,7 @@ class Frontend:
         return self._renderer.render(chat)
 
     def grammar(self, params: SamplingParams, shape: AnswerShape, param: str = "structured_outputs") -> Grammar | None:
-        """It must pass `grammar_checker` before any engine sees it."""
+        """A request gets its definition from `grammar_checker`."""
         grammar = build_grammar(params.structured_outputs, shape, self.tokenizer, param)
         if grammar and params.ignore_eos:
             raise RequestError(f"ignore_eos cannot be used, as {grammar.param} decides where to end.", "ignore_eos")
@@ -65,11 +66,12 @@ class Frontend:
         priority: int = 0,
         cache_salt: str | None = None,
         tenant: str = "",
-        grammar: Grammar | None = None,
     ) -> Request:
         """Fixes all that was left open, so that any node would give the same answer."""
         if cache_salt is not None and not (isinstance(cache_salt, str) and 0 < len(cache_salt) <= MAX_SALT_LENGTH):
             raise RequestError(f"cache_salt must be a string of 1 to {MAX_SALT_LENGTH} characters.", "cache_salt")
+        if len(params.stop_token_ids or ()) > MAX_STOP_TOKENS:
+            raise RequestError(f"stop_token_ids has more than the limit of {MAX_STOP_TOKENS}.", "stop_token_ids")
         check_token_ids("stop_token_ids", params.stop_token_ids or (), limits.vocab_size)
         end_ids = (
             () if params.ignore_eos else (token for token in self.tokenizer.end_ids if 0 <= token < limits.vocab_size)
@@ -80,7 +82,7 @@ class Frontend:
             max_tokens=params.max_tokens or max(limits.context - len(prompt), params.min_tokens, 1),
             stop_token_ids=sorted({*end_ids, *(params.stop_token_ids or ())}),
         )
-        request = Request(prompt, fixed, priority, tenant + (cache_salt or ""), grammar.definition if grammar else "")
+        request = Request(prompt, fixed, priority, tenant + (cache_salt or ""))
         limits.check(request)
         return request
 

@@ -1,8 +1,9 @@
 """Writes the one llguidance grammar that an answer follows: a thought, and then a structured output or tool calls."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from common_engine.errors import RequestError, brief, first_line
@@ -13,10 +14,9 @@ from common_engine.text.tokenizer import Tokenizer
 from common_engine.text.tool_formats import PYTHON_TAG
 from common_engine.text.tools import ToolUse
 
-# Converting them takes quadratic time.
-MAX_GBNF_RULES = 1000
 # Text that cannot begin a call. Without this way out, a model that wants to go on talking could only call again.
 _PROSE = r"/\s{0,4}[^\s<{\[\],;](?s:.*)/"
+_LARK_START = re.compile(r"^[ \t]*(%llguidance\b|\??start[ \t]*:(?!:=))", re.MULTILINE)
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 # vLLM's other options, each with the values that ask for what happens anyway.
 _OPTIONS = {"disable_any_whitespace": (True, False), "disable_fallback": (True, False)}
@@ -24,8 +24,9 @@ _OPTIONS = {"disable_any_whitespace": (True, False), "disable_fallback": (True, 
 
 @dataclass(frozen=True)
 class Grammar:
-    definition: str
+    draft: str  # a `GrammarChecker` makes it the definition that engines take
     param: str  # the field to blame if it does not compile
+    shape: AnswerShape  # of an answer under this grammar
 
 
 def build_grammar(structured: Any, shape: AnswerShape, tokenizer: Tokenizer, param: str) -> Grammar | None:
@@ -41,7 +42,21 @@ def build_grammar(structured: Any, shape: AnswerShape, tokenizer: Tokenizer, par
     else:
         assert use
         answer, param = writer.text_or_calls(use), "tools"
-    return Grammar(writer.finish(answer), param)
+    thinking = "over" if shape.thinking == "tolerated" else shape.thinking
+    return Grammar(writer.finish(answer), param, AnswerShape(thinking, use and replace(use, guided=True)))
+
+
+def finish_draft(draft: str) -> str:
+    """Converting GBNF can take minutes, so only a checker's process does it."""
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    definition = json.loads(draft)
+    for part in (part for part in definition["grammars"] if "gbnf" in part):
+        try:
+            part["lark_grammar"] = gbnf_to_lark(part.pop("gbnf"))
+        except Exception as error:
+            raise RequestError(f"it is neither Lark nor GBNF: {first_line(error)[:300]}") from None
+    return json.dumps(definition)
 
 
 def _output_grammar(structured: Any, param: str) -> dict[str, Any]:
@@ -64,21 +79,11 @@ def _output_grammar(structured: Any, param: str) -> dict[str, Any]:
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, value))}"}
     if not (value and isinstance(value, str)):
         raise RequestError(f"{where} must be a string, and not empty.", where)
-    return {"lark_grammar": _to_lark(kind, value, where)}
-
-
-def _to_lark(kind: str, source: str, where: str) -> str:
-    from llguidance import regex_to_lark
-    from llguidance.gbnf_to_lark import any_to_lark
-
     if kind == "regex":
-        return f"start: /{regex_to_lark(source, 'dw')}/"
-    if source.count("::=") > MAX_GBNF_RULES:
-        raise RequestError(f"{where} has more than the limit of {MAX_GBNF_RULES} GBNF rules. Write it in Lark.", where)
-    try:
-        return any_to_lark(source)
-    except Exception as error:
-        raise RequestError(f"{where} is neither Lark nor GBNF: {first_line(error)[:300]}", where) from None
+        from llguidance import regex_to_lark
+
+        return {"lark_grammar": f"start: /{regex_to_lark(value, 'dw')}/"}
+    return {"lark_grammar" if _LARK_START.search(value) else "gbnf": value}
 
 
 def _literal(text: str) -> str:
@@ -112,7 +117,8 @@ class _Writer:
     def text_or_calls(self, use: ToolUse) -> str:
         if use.format.opener:
             return f"TEXT | {self._text_through(use.format.opener)} {self._after_opener(use)}"
-        return r"/\s*[^{\s](?s:.*)/ | " + self.calls(use)
+        self._rules.append(r"NO_CALL: TEXT & ~/\s*(\{|<\|python_tag\|>|<think>)(?s:.*)/")
+        return f"NO_CALL | {self.calls(use)}"
 
     def _after_opener(self, use: ToolUse) -> str:
         calls = []

@@ -15,18 +15,24 @@ import sys
 import threading
 import weakref
 from pathlib import Path
+from typing import NamedTuple
 
 from common_engine.checkpoint import Checkpoint
 from common_engine.config import ModelSettings
 from common_engine.errors import RequestError
-from common_engine.text.grammar import Grammar
+from common_engine.text.grammar import Grammar, finish_draft
 from common_engine.text.guide import GuideCompiler
 
 MAX_COMPILE_SECONDS = 5  # of CPU time, so that load does not change the verdict
 _MOST_MEMORY = 2 << 30
 # Less than any thread that compiles the grammar again.
 _STACK_BYTES = 1 << 20
-_REMEMBERED = 4096
+_REMEMBERED_BYTES = 32 << 20
+
+
+class _Verdict(NamedTuple):
+    definition: str = ""
+    fault: str = ""
 
 
 class GrammarChecker:
@@ -41,26 +47,31 @@ class GrammarChecker:
             (signal.SIGSEGV, signal.SIGBUS), "it is too complex, with too long a chain of references or properties"
         )
         self._idle: collections.deque[subprocess.Popen[bytes]] = collections.deque()
-        self._verdicts: dict[bytes, str] = {}
+        self._verdicts: dict[bytes, _Verdict] = {}
+        self._remembered = 0
         weakref.finalize(self, _stop_all, self._idle)
 
-    def has_passed(self, grammar: Grammar) -> bool:
-        return self._verdicts.get(_digest(grammar)) == ""
+    def known_definition(self, grammar: Grammar) -> str:
+        """Empty unless the grammar has passed before."""
+        return self._verdicts.get(_digest(grammar), _Verdict()).definition
 
-    def check(self, grammar: Grammar) -> None:
-        if (fault := self._verdicts.get(_digest(grammar))) is None:
-            if len(self._verdicts) >= _REMEMBERED:
-                self._verdicts = {}
-            fault = self._verdicts[_digest(grammar)] = self._find_fault(grammar.definition)
-        if fault:
-            raise RequestError(f"{grammar.param} cannot be used: {fault}", grammar.param)
+    def check(self, grammar: Grammar) -> str:
+        """Returns the definition."""
+        if (verdict := self._verdicts.get(_digest(grammar))) is None:
+            if self._remembered > _REMEMBERED_BYTES:
+                self._verdicts, self._remembered = {}, 0
+            verdict = self._verdicts[_digest(grammar)] = self._try(grammar.draft)
+            self._remembered += len(grammar.draft) + len(verdict.fault)
+        if verdict.fault:
+            raise RequestError(f"{grammar.param} cannot be used: {verdict.fault}", grammar.param)
+        return verdict.definition
 
-    def _find_fault(self, definition: str) -> str:
+    def _try(self, draft: str) -> _Verdict:
         process, verdict = self._take_process(), b""
         assert process.stdin and process.stdout  # noqa: PT018
         try:
             with contextlib.suppress(BrokenPipeError):
-                process.stdin.write(definition.encode() + b"\n")
+                process.stdin.write(draft.encode() + b"\n")
                 process.stdin.flush()
             verdict = process.stdout.readline()
         finally:
@@ -70,7 +81,7 @@ class GrammarChecker:
                 _stop_all(collections.deque([process]))
         if not verdict and -process.returncode not in self._faults:
             raise RequestError(f"The grammar check ended with status {process.returncode}. Try again.", status=503)
-        return str(json.loads(verdict)) if verdict else self._faults[-process.returncode]
+        return _Verdict(*json.loads(verdict)) if verdict else _Verdict(fault=self._faults[-process.returncode])
 
     def _take_process(self) -> subprocess.Popen[bytes]:
         with contextlib.suppress(IndexError):
@@ -82,7 +93,7 @@ class GrammarChecker:
 
 
 def _digest(grammar: Grammar) -> bytes:
-    return hashlib.sha256(grammar.definition.encode()).digest()
+    return hashlib.sha256(grammar.draft.encode()).digest()
 
 
 def _stop_all(processes: collections.deque[subprocess.Popen[bytes]]) -> None:
@@ -92,16 +103,16 @@ def _stop_all(processes: collections.deque[subprocess.Popen[bytes]]) -> None:
 
 
 def _answer_checks(compiler: GuideCompiler, seconds: float) -> None:
-    """Reads a grammar from each line and writes its fault, until the parent is gone."""
-    for definition in sys.stdin:
+    """Reads a draft from each line and writes its verdict, until the parent is gone."""
+    for draft in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
-            compiler.compile(definition)
-            fault = ""
+            verdict = _Verdict(finish_draft(draft))
+            compiler.compile(verdict.definition)
         except RequestError as error:
-            fault = str(error)
+            verdict = _Verdict(fault=str(error))
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(fault), flush=True)
+        print(json.dumps(verdict), flush=True)
 
 
 def _main() -> None:

@@ -2,6 +2,8 @@
 
 import functools
 import threading
+import time
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from common_engine.checkpoint import Checkpoint
@@ -13,20 +15,37 @@ if TYPE_CHECKING:
 
 _CACHED_GRAMMARS = 16
 _LONGEST_REASON = 400
+# Masks are made on the engine's thread, and an ambiguous grammar's grow slower with every token.
+# A usual one takes well under a millisecond.
+_SPARE_SECONDS, _SECONDS_PER_TOKEN = 0.5, 0.02
+
+
+@dataclass
+class _Budget:
+    """Of CPU time, for all of a request's choices."""
+
+    seconds: float = _SPARE_SECONDS
 
 
 class GrammarGuide:
     """Its state is a function of the answer's tokens, with which it catches up when asked."""
 
-    def __init__(self, matcher: "LLMatcher") -> None:
+    def __init__(self, matcher: "LLMatcher", budget: _Budget) -> None:
         self._matcher = matcher
+        self._budget = budget
         self._consumed = 0
 
     def allowed(self, tokens: list[int], prompt_length: int) -> bytes:
-        if new := tokens[prompt_length + self._consumed :]:
+        new, started = tokens[prompt_length + self._consumed :], time.thread_time()
+        if new:
             self._matcher.consume_tokens(new)
             self._consumed += len(new)
         mask = self._matcher.compute_bitmask()
+        earned = _SECONDS_PER_TOKEN * max(len(new), 1) - (time.thread_time() - started)
+        self._budget.seconds = min(self._budget.seconds + earned, _SPARE_SECONDS)
+        if self._budget.seconds < 0:
+            limit = f"{_SECONDS_PER_TOKEN * 1e3:.0f} ms a token"
+            raise RequestError(f"The grammar is slower than the limit of {limit}. Make it less ambiguous.")
         if self._matcher.is_error():
             raise RequestError(f"The answer cannot go on under its grammar: {_reason(self._matcher)}")
         return mask
@@ -42,7 +61,8 @@ class GuideCompiler:
         self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self.compile)
 
     def guides(self, grammar: str, count: int) -> list[GrammarGuide]:
-        return [GrammarGuide(self._compiled(grammar).deep_copy()) for _ in range(count)] if grammar else []
+        budget = _Budget()
+        return [GrammarGuide(self._compiled(grammar).deep_copy(), budget) for _ in range(count)] if grammar else []
 
     def compile(self, grammar: str) -> "LLMatcher":
         vocabulary = self.vocabulary()

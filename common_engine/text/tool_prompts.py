@@ -65,7 +65,8 @@ def _one_call_each(messages: list[Message]) -> list[Message]:
             caller.clear()
             continue
         fitted += filter(None, waiting)
-        waiting = [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())]
+        waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in message.get("tool_calls", ())]
+        waiting[:1] = [message | {"tool_calls": first["tool_calls"]} for first in waiting[:1]]
         by_id = {caller["tool_calls"][0]["id"]: caller for caller in waiting}
         if message["role"] and not waiting:
             fitted.append(message)

@@ -21,6 +21,9 @@ FAIL_FAST = Field(fail_fast=True)
 Tokens = Annotated[list[StrictInt], FAIL_FAST]
 # Each choice has its own copy of the grammar.
 MAX_GRAMMAR_COPIES_BYTES = 64 << 20
+MAX_BIASES = 1 << 18
+# Parsing holds the GIL, and these are what it spends most on.
+MAX_BRACKETS = 1 << 19
 _INSTEAD = {
     "function": " Use tool_choice.",
     "functions": " Use tools.",
@@ -40,6 +43,8 @@ class Body(BaseModel):
 
     @classmethod
     def parse(cls, data: bytes, model: ServedModel) -> Self:
+        if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
+            raise RequestError(f"The body has more than the limit of {MAX_BRACKETS} brackets.")
         try:
             body = cls.model_validate_json(data.removeprefix(codecs.BOM_UTF8))
         except pydantic.ValidationError as error:
@@ -83,12 +88,13 @@ class SchemaFormat(BaseModel):
             raise RequestError(f"{param} has the type json_schema, but no schema.", param)
         if kind == "text":
             return None
-        return {"json_object": True} if kind == "json_object" else {"json": self.json_schema}
+        return {"json_object": True} if self.json_schema is None else {"json": self.json_schema}
 
 
 class ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: SchemaFormat | None = None
+    bare_schema: SkipValidation[dict[str, Any] | None] = Field(default=None, alias="schema")  # as in llama.cpp
 
 
 class SamplingFields(BaseModel):
@@ -156,13 +162,15 @@ class GenerationBody(Body, SamplingFields):
         grammar = frontend.grammar(
             params, shape, "structured_outputs" if self.structured_outputs is not None else self.output_format()[1]
         )
-        if grammar and len(grammar.definition) * len(prompts) * params.n > MAX_GRAMMAR_COPIES_BYTES:
+        if grammar and len(grammar.draft) * len(prompts) * params.n > MAX_GRAMMAR_COPIES_BYTES:
             limit = f"{MAX_GRAMMAR_COPIES_BYTES >> 20} MiB"
             raise RequestError(f"The size of {grammar.param} times the choices is above the limit of {limit}.", "n")
+        if len(params.logit_bias or ()) * len(prompts) > MAX_BIASES:
+            raise RequestError(
+                f"logit_bias times the prompts is above the limit of {MAX_BIASES} entries.", "logit_bias"
+            )
         options: Json = {"priority": self.priority or 0, "cache_salt": self.cache_salt, "tenant": caller.tenant}
-        return [
-            frontend.request(prompt, params, caller.limits, grammar=grammar, **options) for prompt in prompts
-        ], grammar
+        return [frontend.request(prompt, params, caller.limits, **options) for prompt in prompts], grammar
 
 
 class ChoicesBody(GenerationBody):
@@ -183,7 +191,7 @@ class ChoicesBody(GenerationBody):
 
     def output_format(self) -> tuple[Json | None, str]:
         format = self.response_format or ResponseFormat(type="text")
-        return (format.json_schema or SchemaFormat()).structured_outputs(
+        return (format.json_schema or SchemaFormat(schema=format.bare_schema)).structured_outputs(
             format.type, "response_format"
         ), "response_format"
 

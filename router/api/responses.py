@@ -1,6 +1,5 @@
 """POST /v1/responses. Nothing is stored, so each request is turned into the chat that it amounts to."""
 
-import json
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -10,7 +9,9 @@ from pydantic import BaseModel, Field, SkipValidation
 from common_engine.errors import RequestError, brief
 from common_engine.protocol.params import MAX_LOGPROBS, SamplingParams
 from common_engine.text.chat import Chat
+from common_engine.text.json_values import checked_json
 from common_engine.text.messages import MAX_MESSAGES, Message, plain_message, plain_text
+from common_engine.text.tools import MAX_TOOLS_CHARACTERS
 from router.api import shapes
 from router.api.bodies import FAIL_FAST, GenerationBody, SchemaFormat, TemplateFields
 from router.api.endpoint import Caller, Job, Json
@@ -85,9 +86,11 @@ class ResponsesBody(GenerationBody, TemplateFields):
             "reasoning": {"effort": self.reasoning and self.reasoning.effort, "summary": None},
             "temperature": params.temperature,
             "top_p": params.top_p,
-            "text": _verbatim({"format": named | format.model_dump(by_alias=True, exclude_none=True)}),
-            "tool_choice": _verbatim(self.tool_choice or "auto"),
-            "tools": _verbatim([{"parameters": None, "strict": None, **tool} for tool in self.tools or ()]),
+            "text": _verbatim(
+                {"format": named | format.model_dump(by_alias=True, exclude_none=True, warnings=False)}, "text"
+            ),
+            "tool_choice": _verbatim(self.tool_choice or "auto", "tool_choice"),
+            "tools": _verbatim([{"parameters": None, "strict": None, **tool} for tool in self.tools or ()], "tools"),
         }
 
 
@@ -103,9 +106,9 @@ def prepare_response(data: bytes, caller: Caller) -> Job:
     return Job(requests, prompt.shape, grammar, reply, bool(body.stream))
 
 
-def _verbatim(value: Any) -> orjson.Fragment:
+def _verbatim(value: Any, where: str) -> orjson.Fragment:
     """orjson itself refuses integers past 64 bits, which a schema may hold."""
-    return orjson.Fragment(json.dumps(value))
+    return orjson.Fragment(checked_json(value, where, 2 * MAX_TOOLS_CHARACTERS))
 
 
 def _messages(items: Any) -> list[Message]:
@@ -148,6 +151,10 @@ def _nested(tool: Any) -> Any:
     """Chat's form of a tool. What is malformed is left for the chat's checks to refuse."""
     if not isinstance(tool, dict):
         return tool
+    if "function" in tool:
+        raise RequestError(
+            "On this route, a function's name and parameters go beside `type`, with no `function`.", "tools"
+        )
     function = {key: value for key, value in tool.items() if key != "type" and value is not None}
     return {"type": tool.get("type"), "function": function}
 

@@ -14,6 +14,7 @@ RESPONSE = {"path": "/v1/responses", "input": "Hello"}
 USAGE = {"stream_options": {"include_usage": True}}
 FLAT_TOOLS = [{"type": "function", **function} for function in (WEATHER, CLOCK)]
 FORMAT = {"type": "json_schema", "name": "place", "schema": WEATHER["parameters"]}
+WORKING = {"prompt": "Hello", "input": "Hello", "messages": CHAT["messages"], "tokens": [5]}
 REQUESTS = [
     {"prompt": ["Hello", "world"], "n": 2, "max_tokens": 3, "stop": "may", **USAGE},
     {"prompt": "Hello world", "echo": True, "logprobs": 2, "stream_options": {"continuous_usage_stats": True}},
@@ -53,7 +54,7 @@ def test_so_do_models_and_errors_and_the_check_can_fail(scripted):
 )
 def test_schemathesis_finds_no_server_error(scripted, path):
     operation = schemathesis.openapi.from_url(f"{scripted.url}/openapi.json")[path]["POST"]
-    statuses = set()
+    statuses = []
 
     @hypothesis.settings(max_examples=40, phases=[hypothesis.Phase.generate])
     @hypothesis.given(hypothesis.strategies.one_of(*map(operation.as_strategy, schemathesis.GenerationMode)))
@@ -61,9 +62,11 @@ def test_schemathesis_finds_no_server_error(scripted, path):
         if isinstance(case.body, dict):
             case.body.pop("model", None)  # or nearly every case would end as a 404
             case.body["max_output_tokens" if "responses" in path else "max_completion_tokens"] = 4
+            if len(statuses) % 2:  # few cases would reach an engine otherwise
+                case.body |= {key: value for key, value in WORKING.items() if key in case.body}
         response = case.call()
-        statuses.add(response.status_code)
+        statuses.append(response.status_code)
         assert response.status_code < 500, response.text
 
     send()
-    assert 400 in statuses
+    assert set(statuses) >= {200, 400}

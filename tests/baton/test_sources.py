@@ -65,6 +65,9 @@ def test_several_keys_come_as_a_list_or_with_commas(load):
     assert [settings.api_key for settings in forms] == [["a", "007"]] * 3
     with pytest.raises(StartupError, match="--api-key is empty"):
         load(flags={"api_key": [""]})
+    with pytest.raises(StartupError, match="BATON_API_KEY is empty"):
+        load(BATON_API_KEY="")
+    assert load(flags={"api_key": ["ab,c"]}).api_key == ["ab,c"]
 
 
 def test_a_bad_variable_is_named(load):

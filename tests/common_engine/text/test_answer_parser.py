@@ -113,3 +113,12 @@ def test_arguments_are_passed_on_as_they_are_written():
         ("arguments", '{"ci'),
     ]
     assert parser.feed('ty": ') == [("arguments", 'ty": ')]
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=["hermes", "llama3", "mistral", "mistral args"])
+def test_forced_calls_that_are_cut_anywhere_leave_no_markup_and_do_not_look_finished(format):
+    text = format.write([OSLO, OSLO])
+    for cut in range(len(text)):
+        parser = AnswerParser(AnswerShape("over", read_tool_use(TOOLS, "required", True, format)))
+        parts = [part for character in text[:cut] for part in parser.feed(character)] + parser.feed("", last=True)
+        assert (Answer.of(parts).content, parser.done) == ("", False), text[:cut]

@@ -68,6 +68,15 @@ def test_the_prompts_ending_says_whether_a_thought_is_open(render, variables, th
 def test_a_final_message_can_be_continued(render):
     messages = [*HELLO, {"role": "assistant", "content": "Well, "}]
     assert render(None, messages, continue_final_message=True).text.endswith("<|turn|>assistant\nWell, ")
+    messages[1]["content"] = "<think>\nLet me"
+    assert render(None, messages, continue_final_message=True).shape.thinking == "open"
+
+
+def test_a_template_cannot_be_made_to_write_without_end(render):
+    with pytest.raises(RequestError, match="limit of 33554432 characters"):
+        render(
+            "{% for m in messages %}{{ eos_token }}{% endfor %}", HELLO * 10_000, variables={"eos_token": "a" * 10**5}
+        )
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,13 @@ from baton import LLM, SamplingParams
 from common_engine.checkpoint import Checkpoint
 from common_engine.config import ModelSettings
 from common_engine.errors import RequestError
-from common_engine.text.grammar import Grammar
+from common_engine.text.answer import Answer
+from common_engine.text.answer_parser import AnswerParser
+from common_engine.text.chat import Chat
+from common_engine.text.frontend import Frontend
+from common_engine.text.grammar import Grammar, finish_draft
 from common_engine.text.grammar_check import GrammarChecker
+from common_engine.text.guide import GuideCompiler
 from tests.support import templates
 from tests.support.models import END_TOKEN
 from tests.support.results import generate
@@ -35,10 +40,15 @@ SCHEMAS = [
         "properties": {"format": {"type": "string", "format": "date"}, "path": WORD | {"format": "path"}},
     },
     {"anyOf": [record(kind={"const": "a"}, n=SMALL), record(kind={"const": "b"}, s=WORD)]},
-    {"oneOf": [record(kind={"const": "a"}), record(kind={"const": "b"}, s=WORD)]},
+    {"oneOf": [record(kind={"const": kind}, s=WORD) | {"additionalProperties": False} for kind in "ab"]},
     {"$ref": "#/$defs/node", "$defs": {"node": record(next={"anyOf": [{"type": "null"}, {"$ref": "#/$defs/node"}]})}},
     {"allOf": [record(a=SMALL), record(a={"multipleOf": 5}) | {"additionalProperties": False}]},
     {"type": "array", "prefixItems": [WORD, SMALL], "items": False, "minItems": 2},
+    record(
+        n={"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        x={"type": "integer", "maximum": 3e38, "minimum": 0},
+    ),
+    {"anyOf": [SMALL, {"type": "string", "pattern": r"^(?!x)\d$"}]},
     record(id={"type": "string", "pattern": r"^[A-F]{2}-\d{3}$"}),
     record(**{"世界/\n": {"type": "string", "format": "uuid"}}),
 ]
@@ -119,10 +129,11 @@ def nested(depth):
         ({"json": {"description": "a" * 300_000}}, "limit of 262144 characters"),
         ({"json": nested(101)}, "limit of 100 levels"),
         ({"json": chain(5000)}, "too complex"),
+        ({"json": {"oneOf": [record(a=SMALL), record(a=SMALL, b=SMALL)]}}, "oneOf"),
         ({"regex": "[a-"}, "unclosed character class"),
         ({"regex": r"[^\s\S]"}, "no text can satisfy it"),
         ({"grammar": "start: missing"}, "missing"),
-        ({"grammar": 'root ::= "a"\n' * 1001}, "limit of 1000 GBNF rules"),
+        ({"grammar": "\n" * 100_000 + "root ::= ("}, "neither Lark nor GBNF"),
         ({"choice": []}, "not empty"),
         ({"regex": "a", "choice": ["a"]}, "exactly one"),
         ({"structural_tag": "{}"}, "not supported"),
@@ -135,10 +146,19 @@ def test_a_grammar_that_cannot_be_kept_is_refused_and_the_next_is_served(llm, st
     assert samples(llm, {"choice": [reason]}, n=1) == [reason]
 
 
+def test_a_grammar_that_grows_slow_fails_its_own_request(llm):
+    with pytest.raises(RequestError, match="slower than the limit"):
+        generate(
+            llm, "a", max_tokens=2000, min_tokens=2000, structured_outputs={"grammar": "start: s\ns: s s | /[a-z ]/"}
+        )
+
+
 def test_compiling_has_a_time_limit(tiny_model):
     checker = GrammarChecker(Checkpoint.open(ModelSettings(model=str(tiny_model))), seconds=0.02)
     with pytest.raises(RequestError, match=r"limit of 0\.02 s"):
-        checker.check(Grammar(json.dumps({"grammars": [{"lark_grammar": "start: /((a{1000}){1000}){1000}/"}]}), "a"))
+        checker.check(
+            Grammar(json.dumps({"grammars": [{"lark_grammar": "start: /((a{1000}){1000}){1000}/"}]}), "a", None)
+        )
 
 
 def test_deep_schemas_within_the_limits_work(llm):
@@ -162,8 +182,8 @@ def test_forced_calls_are_valid_in_every_format(model_with_markers, name):
     # The prompt ends the thought, which a random model would never do.
     llm = LLM(model_with_markers[0], kv_cache_size="4MiB", chat_template=getattr(templates, name) + "</think>")
 
-    def calls(**options):
-        params = SamplingParams(n=16, seed=1, temperature=50, max_tokens=2000)
+    def calls(stop=None, **options):
+        params = SamplingParams(n=16, seed=1, temperature=50, max_tokens=2000, stop=stop)
         outputs = llm.chat(HELLO, params, use_tqdm=False, tools=TOOLS, **options)[0].outputs
         assert {(output.text, output.finish_reason) for output in outputs} == {("", "tool_calls")}
         for call in (call for output in outputs for call in output.tool_calls):
@@ -171,19 +191,33 @@ def test_forced_calls_are_valid_in_every_format(model_with_markers, name):
             jsonschema.validate(json.loads(call.arguments), WEATHER["parameters"] if call.name == "weather" else empty)
         return {tuple(call.name for call in output.tool_calls) for output in outputs}
 
-    assert max(map(len, calls(tool_choice="required"))) > 1
+    assert calls(tool_choice="required", stop=["\n", "}"]) >= {("weather",), ("clock",)}
     assert calls(tool_choice="required", parallel_tool_calls=False) == {("weather",), ("clock",)}
     assert calls(tool_choice={"type": "function", "function": {"name": "weather"}}) == {("weather",)}
     only_clock = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
     assert {name for names in calls(tool_choice=only_clock) for name in names} == {"clock"}
 
 
-def test_a_strict_tool_is_enforced_once_the_model_chooses_to_call(model_with_markers):
-    folder, (think, _, opener, *_) = model_with_markers
-    llm, strict = LLM(folder, kv_cache_size="4MiB"), [{"type": "function", "function": WEATHER | {"strict": True}}]
-    bias = {think: -100, opener: 3, END_TOKEN: 3} if opener else {END_TOKEN: 3}
-    params = SamplingParams(n=20, seed=1, max_tokens=900, logit_bias=bias)
-    outputs = llm.chat(HELLO, params, use_tqdm=False, tools=strict)[0].outputs
-    assert "stop" in {output.finish_reason for output in outputs}
-    arguments = {call.arguments for output in outputs for call in output.tool_calls}
-    assert arguments == ({'{"city": "Oslo"}', '{"city": "Lima"}'} if opener else set())
+@pytest.mark.parametrize("name", ["HERMES", "LLAMA3", "MISTRAL", "MISTRAL_ARGS"])
+@pytest.mark.parametrize("structured", [None, {"json": SMALL}], ids=["strict", "beside a schema"])
+def test_under_auto_a_grammar_takes_parallel_calls_but_no_wrong_ones(model_with_markers, name, structured):
+    checkpoint = Checkpoint.open(ModelSettings(model=str(model_with_markers[0])))
+    frontend = Frontend(checkpoint, getattr(templates, name))
+    odd = {"name": "odd", "parameters": record(a={"type": "string", "pattern": "^(?!x)"}, b={"uniqueItems": True})}
+    tools = [{"type": "function", "function": function} for function in (WEATHER | {"strict": not structured}, odd)]
+    shape = frontend.render_chat(Chat(messages=HELLO, tools=tools)).shape
+    grammar = frontend.grammar(SamplingParams(structured_outputs=structured), shape)
+    matcher = GuideCompiler(checkpoint).compile(finish_draft(grammar.draft))
+
+    def read(text):
+        tokens = [*frontend.tokenizer.encode(text), END_TOKEN]
+        if matcher.validate_tokens(tokens) < len(tokens):
+            return None
+        answer = Answer.of(AnswerParser(grammar.shape).feed(text, last=True))
+        return answer.content, [(call.name, call.arguments) for call in answer.calls]
+
+    write, calls = shape.tool_use.format.write, [("weather", '{"city": "Oslo"}'), ("odd", '{"a": "", "b": 1}')]
+    assert read(write(calls)) == read(write(calls) + " And so on.") == ("", calls)
+    assert read(write([("weather", '{"city": "Rome"}')])) is None
+    assert read("42") == ("42", [])
+    assert read("Hello") == (None if structured else ("Hello", []))
