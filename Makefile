@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard common_engine/kernels/cpu/csrc/*)
 
-.PHONY: up install test lint format proto clean
+.PHONY: up install test chaos lint format proto clean
 
 up: install
 	@exec $(BIN)/baton up $(ARGS)
@@ -14,7 +14,13 @@ install: .venv/.installed
 
 test: lint
 	$(BIN)/python -m tests.support.real_model
+	scripts/install-redis
 	$(BIN)/pytest $(ARGS)
+
+# With ARGS=--namespaces, as root on Linux, each node gets a network of its own, which is cut at times.
+chaos: .venv/.dev-installed
+	scripts/install-redis
+	$(BIN)/python -m tests.chaos.run $(ARGS)
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

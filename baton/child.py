@@ -10,7 +10,6 @@ import time
 
 from baton.processes import one_line_errors, run_decode, run_prefill, run_router
 from common_engine.config import NodeSettings
-from prefill_node.config import PrefillSettings
 from router.config import RouterSettings
 
 _ORPHAN_SECONDS = 3
@@ -34,7 +33,7 @@ def main() -> None:
             expected_nodes = 0 if orders.get("restarted") else orders["expected_nodes"]
             run_router(RouterSettings(**orders["settings"]), listener, expected_nodes)
         elif role == "prefill":
-            run_prefill(PrefillSettings(**orders["settings"]))
+            run_prefill(NodeSettings(**orders["settings"]))
         else:
             run_decode(NodeSettings(**orders["settings"]))
 

@@ -16,14 +16,13 @@ from baton.sources import load_settings
 from common_engine.config import NodeSettings
 from common_engine.errors import StartupError
 from common_engine.settings import Settings, flag, takes_several
-from prefill_node.config import PrefillSettings
 from router.config import RouterSettings
 
 # Each function is imported only when its command runs.
 _COMMANDS: dict[str, tuple[type[Settings], str, str]] = {
     "up": (UpSettings, "baton.launcher:up", "Run a router, prefill nodes and decode nodes on this machine."),
     "router": (RouterSettings, "baton.processes:run_router", "Run a router, which serves the OpenAI API."),
-    "prefill": (PrefillSettings, "baton.processes:run_prefill", "Run a prefill node, which computes prompts."),
+    "prefill": (NodeSettings, "baton.processes:run_prefill", "Run a prefill node, which computes prompts."),
     "decode": (NodeSettings, "baton.processes:run_decode", "Run a decode node, which writes answers."),
     "status": (StatusSettings, "baton.status:status", "Show a cluster's nodes."),
     "chat": (ChatSettings, "baton.chat:chat", "Chat with a running cluster."),

@@ -23,7 +23,9 @@ from common_engine.network import join_address, listen, local_host
 from common_engine.protocol.fingerprint import file_digest
 from common_engine.resources import usable_cores, usable_memory
 from common_engine.text.frontend import Frontend
+from kv_store.connectors.nixl_agent import nixl_package
 from kv_store.directory.factory import open_directory
+from kv_store.stores.factory import open_store
 from router.config import RouterSettings
 
 _ROUTER_BYTES = 150 << 20
@@ -35,6 +37,7 @@ def up(settings: UpSettings) -> None:
     configure_logging("up", settings)
     # The launcher holds the port, so that connections wait rather than fail while a router restarts.
     with listen(settings.host, settings.port) as listener, contextlib.ExitStack() as cleanup:
+        _check_transfers(settings)
         settings, has_chat = _prepare_model(settings)
         if settings.directory is None:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="baton-"))
@@ -44,13 +47,22 @@ def up(settings: UpSettings) -> None:
         asyncio.run(_run(_router(settings, listener), _nodes(settings), url, _greeting(settings, url, has_chat)))
 
 
+def _check_transfers(settings: UpSettings) -> None:
+    open_store(settings, settings.cluster_name)
+    if settings.connector == "nixl":
+        nixl_package()
+
+
 def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:
     """Checks all that can be checked before the weights download, and does once what every node would do."""
     checkpoint = Checkpoint.open(settings)
     config = ModelConfig.read(checkpoint, settings.dtype)
     has_chat = Frontend(checkpoint, settings.chat_template).has_chat_template
     sizing = size_engine(
-        settings, config, max(0, usable_memory() - _ROUTER_BYTES) // (settings.prefill + settings.decode)
+        settings,
+        config,
+        max(0, usable_memory() - _ROUTER_BYTES) // (settings.prefill + settings.decode),
+        settings.swap_bytes,
     )
     for path in checkpoint.with_weights().weight_files():
         file_digest(path)

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, NoReturn
 from common_engine.config import ClusterSettings, NodeSettings
 from common_engine.errors import StartupError
 from common_engine.logs import configure_logging
-from prefill_node.config import PrefillSettings
 from router.config import RouterSettings
 
 if TYPE_CHECKING:
@@ -44,7 +43,7 @@ def run_router(settings: RouterSettings, listener: socket.socket | None = None, 
     uvloop.run(serve(settings, listener, expected_nodes))
 
 
-def run_prefill(settings: PrefillSettings) -> None:
+def run_prefill(settings: NodeSettings) -> None:
     _prepare(settings.node_id or "prefill", settings)
     from prefill_node.main import build_node
 

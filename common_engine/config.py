@@ -63,7 +63,7 @@ class EngineSettings(ModelSettings):
 class ClusterSettings(ModelSettings):
     host: str = setting("127.0.0.1", "The address to listen on.")
     directory: str | None = setting(
-        None, "Where routers find nodes, as file:///folder. The default is a private folder on this machine."
+        None, "Where routers find nodes, as file:///folder or redis://host:6379. The default is a private folder."
     )
     cluster_name: str = setting("baton", "Keeps apart the clusters that share a directory.")
     cluster_token: str | None = setting(
@@ -82,12 +82,37 @@ class ClusterSettings(ModelSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TransferSettings(Settings):
-    connector: Literal["tcp"] = setting("tcp", "How KV blocks pass between nodes.")
+    connector: Literal["tcp", "nixl", "store"] = setting("tcp", "How KV blocks pass between nodes.")
+    store: str | None = setting(None, "A store of KV that nodes share, as file:///folder or redis://host:6379.")
+    store_size: str | int | None = setting(None, "The most that the store may hold. The default is 10GiB.")
+    swap_space: str | int | float = setting(0, "Each node's host memory for evicted KV, such as 4GiB.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.connector == "store" and self.store is None:
+            raise StartupError("--connector store needs a store. Add --store file:///folder or redis://host:6379.")
+        if self.store_size is not None and self.store is None:
+            raise StartupError("--store-size needs a store. Add --store, or drop it.")
+        if self.store_bytes < 1 << 10:
+            raise StartupError(f"--store-size is {self.store_bytes} bytes. Give it a unit, as in 10GiB.")
+        _ = self.swap_bytes
+
+    @property
+    def store_bytes(self) -> int:
+        return parse_size("10GiB" if self.store_size is None else self.store_size, "store_size")
+
+    @property
+    def swap_bytes(self) -> int:
+        size = parse_size(str(self.swap_space), "swap_space")
+        # vLLM counts this flag in GiB, and so few bytes could hold no block.
+        is_bare = str(self.swap_space).strip()[-1].isdigit()
+        return parse_size(f"{self.swap_space}GiB", "swap_space") if is_bare and size <= 1 << 10 else size
 
 
 @dataclass(frozen=True, kw_only=True)
 class NodeSettings(TransferSettings, EngineSettings, ClusterSettings):
     port: int = setting(0, "The gRPC port. 0 takes a free one.", minimum=0, maximum=65535)
+    kv_port: int = setting(0, "The tcp connector's port. 0 takes a free one.", minimum=0, maximum=65535)
     advertise_host: str | None = setting(None, "The address at which others reach this node. The default is --host.")
     node_id: str | None = setting(None, "This node's name in the cluster. The default is its role and a random part.")
 

@@ -28,10 +28,12 @@ from common_engine.text.guide import GuideCompiler
 log = logging.getLogger("baton.engine")
 
 
-def load_engine(settings: EngineSettings, checkpoint: Checkpoint, *, owns_process: bool = False) -> Engine:
+def load_engine(
+    settings: EngineSettings, checkpoint: Checkpoint, *, owns_process: bool = False, swap_bytes: int = 0
+) -> Engine:
     """With `owns_process`, torch's global thread count is set too."""
     config = ModelConfig.read(checkpoint, settings.dtype)
-    sizing = size_engine(settings, config, usable_memory())
+    sizing = size_engine(settings, config, usable_memory(), swap_bytes)
     checkpoint = checkpoint.with_weights()
     threads = settings.threads or usable_cores()
     kernels = select_kernels(settings.kernels, config.dtype, threads)

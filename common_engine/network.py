@@ -32,3 +32,7 @@ def reachable_host(host: str) -> str:
 def local_host(host: str) -> str:
     """Where this machine finds it."""
     return {"::": "::1"}.get(host, "127.0.0.1") if host in _WILDCARDS else host
+
+
+def is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")

@@ -2,12 +2,12 @@
 
 from common_engine.config import NodeSettings
 from common_engine.node.server import Node
-from decode_node.fetcher import Fetcher
 from decode_node.service import DecodeService
-from kv_store.connectors.tcp import TcpReader
 from kv_store.directory.factory import open_directory
+from kv_store.services import make_kv_services
 
 
 def build_node(settings: NodeSettings) -> Node:
     directory, token = open_directory(settings)
-    return Node(settings, DecodeService(Fetcher(TcpReader(), token)), directory, token)
+    kv = make_kv_services(settings, token)
+    return Node(settings, "decode", [*kv, DecodeService(kv.fetcher)], directory, token)

@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-import itertools
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,14 +12,15 @@ import grpc
 
 from common_engine.errors import RequestError
 from common_engine.node.engine_thread import EngineThread
+from common_engine.node.service import Service
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
-from common_engine.protocol.events import Event, Failure, Fetch, Recall, Token
-from common_engine.protocol.membership import Role
+from common_engine.protocol.events import Event, Failure, Token
 from common_engine.protocol.request import Request
 from common_engine.protocol.wire import add_token, decode_request
+from common_engine.scheduling.scheduler import Scheduler
 from common_engine.text.guide import GrammarGuide
-from decode_node.fetcher import Fetcher
+from kv_store.fetcher import Fetcher
 
 
 class _RouterCall:
@@ -52,21 +52,18 @@ class _Job:
     call: _RouterCall
     wire_id: int
     request: Request
-    prefill_address: str
     open_choices: set[int]
+    may_fetch: bool
     compiling: asyncio.Future[list[GrammarGuide]] | None = None
-    fetches: dict[int, asyncio.Task[None]] = field(default_factory=dict)
 
 
-class DecodeService:
-    role: Role = "decode"
+class DecodeService(Service):
     _engine: EngineThread
 
     def __init__(self, fetcher: Fetcher) -> None:
         self._fetcher = fetcher
         self._started = False
         self._jobs: dict[int, _Job] = {}
-        self._ids = itertools.count()
         self._compilers = ThreadPoolExecutor(2, "grammar")
 
     @property
@@ -76,20 +73,16 @@ class DecodeService:
     def register(self, server: grpc.aio.Server) -> None:
         pb_grpc.add_DecodeServicer_to_server(self, server)
 
-    async def start(self, engine: EngineThread) -> None:
+    async def start(self, engine: EngineThread, address: str) -> None:
         with contextlib.suppress(RequestError):  # each request with a grammar is told
             await asyncio.to_thread(engine.engine.guide_compiler.vocabulary)
         self._engine, self._started = engine, True
 
-    def transfer_load(self) -> pb.Load:
-        return pb.Load(kv_bytes_received=self._fetcher.bytes_received, kv_fetch_failures=self._fetcher.failures)
-
-    async def close(self) -> None:
-        await self._fetcher.close()
-
     async def Generate(self, commands: AsyncIterator[pb.Command], context: Any) -> None:
         if not self._started:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "it is still starting")
+        # This tells the router that its requests have reached a live node.
+        await context.send_initial_metadata([("x-baton-accepted", "1")])
         call = _RouterCall()
         sender = asyncio.create_task(call.send_outputs(context))
         try:
@@ -107,11 +100,7 @@ class DecodeService:
     def on_events(self, events: list[Event]) -> None:
         for event in events:
             job = self._jobs.get(event.request_id)
-            if isinstance(event, Fetch):
-                self._fetch(job, event)
-            elif job and isinstance(event, Recall) and event.choice in job.fetches:
-                job.fetches[event.choice].cancel()
-            elif job and isinstance(event, Token):
+            if job and isinstance(event, Token):
                 job.call.add_token(job.wire_id, event)
                 if event.finish_reason:
                     self._close_choices(job, event.choice)
@@ -128,10 +117,12 @@ class DecodeService:
         except RequestError as error:
             call.add_failure(wire_id, str(error), error.status)
             return
-        job = _Job(next(self._ids), call, wire_id, request, submit.prefill_address, set(range(request.params.n)))
+        request_id = self._engine.new_id()
+        may_fetch = self._fetcher.expect(request_id, request, list(submit.peers), submit.prefill_address)
+        job = _Job(request_id, call, wire_id, request, set(request.choices), may_fetch)
         self._jobs[job.request_id] = call.jobs[wire_id] = job
         if request.grammar:
-            compile_guides = partial(self._engine.engine.guide_compiler.guides, request.grammar, request.params.n)
+            compile_guides = partial(self._engine.engine.guide_compiler.guides, request.grammar, len(job.open_choices))
             job.compiling = asyncio.get_running_loop().run_in_executor(self._compilers, compile_guides)
             job.compiling.add_done_callback(partial(self._on_compiled, job))
         else:
@@ -147,24 +138,18 @@ class DecodeService:
             self._add(job, guides.result())
 
     def _add(self, job: _Job, guides: list[GrammarGuide]) -> None:
-        fetch = bool(job.prefill_address)
-        self._engine.send(lambda scheduler: scheduler.add(job.request_id, job.request, guides=guides, fetch=fetch))
-
-    def _fetch(self, job: _Job | None, fetch: Fetch) -> None:
-        if job and fetch.choice in job.open_choices:
-            job.fetches[fetch.choice] = self._fetcher.start(self._engine, fetch, job.request, job.prefill_address)
-        else:
-            self._engine.send(lambda scheduler: scheduler.finish_fetch(fetch))
+        add = partial(Scheduler.add, request_id=job.request_id, request=job.request, guides=guides, fetch=job.may_fetch)
+        self._engine.send(add)
+        for choice in job.request.choices.keys() - job.open_choices:  # cancelled while its grammar compiled
+            self._engine.send(partial(Scheduler.abort, request_id=job.request_id, choice=choice))
 
     def _cancel(self, job: _Job, choice: int | None = None) -> None:
         self._engine.send(lambda scheduler: scheduler.abort(job.request_id, choice))
         self._close_choices(job, choice)
 
     def _close_choices(self, job: _Job, choice: int | None = None) -> None:
-        for closed in list(job.open_choices) if choice is None else [choice]:
-            job.open_choices.discard(closed)
-            if fetch := job.fetches.pop(closed, None):
-                fetch.cancel()
+        job.open_choices = set() if choice is None else job.open_choices - {choice}
+        self._fetcher.cancel(job.request_id, choice if job.open_choices else None)
         if not job.open_choices:
             del self._jobs[job.request_id], job.call.jobs[job.wire_id]
             if job.compiling:

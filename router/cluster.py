@@ -2,95 +2,21 @@
 
 import asyncio
 import logging
-from typing import Any
-
-import grpc
+import math
+import time
+from typing import NoReturn
 
 from common_engine.errors import RequestError
-from common_engine.protocol import node_pb2 as pb
-from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.fingerprint import differences
 from common_engine.protocol.membership import Directory, Member, Role
 from common_engine.protocol.request import Limits
-from common_engine.protocol.rpc import credentials, describe, open_channel
-from common_engine.protocol.wire import decode_limits
-from router.decode_link import DecodeLink
+from router.remote_node import RemoteNode
 
 log = logging.getLogger("baton.router")
 
 _POLL_SECONDS = 0.5
-_STATUS_DEADLINE_SECONDS = 5.0
 # /cluster does not wait longer than this for one slow node.
 _REFRESH_SECONDS = 0.5
-
-
-class RemoteNode:
-    def __init__(self, member: Member, token: str, tokenizer_digest: str) -> None:
-        self.member = member
-        self.status = pb.NodeStatus()
-        self.limits = decode_limits(self.status.limits)
-        self.fingerprint: dict[str, str] = {}
-        self.answers = False
-        self.placed = 0  # this router's sequences on it
-        self.last_placed = 0
-        self._tokenizer_digest = tokenizer_digest
-        self._credentials = credentials(token)
-        self._channel = open_channel(member.address)
-        self._stub = pb_grpc.NodeStub(self._channel)
-        self._probe: asyncio.Task[None] | None = None
-        self._condition = ""
-        self.link = DecodeLink(member.id, self._channel, self._credentials)
-
-    @property
-    def ready(self) -> bool:
-        return self.answers and self.status.state == "ready" and self.status.tokenizer_digest == self._tokenizer_digest
-
-    def probe(self) -> asyncio.Task[None]:
-        if self._probe is None or self._probe.done():
-            self._probe = asyncio.create_task(self._ask_status())
-        return self._probe
-
-    def describe(self) -> dict[str, Any]:
-        member, status = self.member, self.status
-        identity = {"id": member.id, "role": member.role, "state": status.state, "address": member.address}
-        process = {"pid": status.pid, "workers": list(status.workers), "model": status.model, "kernels": status.kernels}
-        return identity | process | {name: getattr(status.load, name) for name in pb.Load.DESCRIPTOR.fields_by_name}
-
-    async def close(self) -> None:
-        self.link.drop("it left the cluster")
-        if self._probe:
-            self._probe.cancel()
-        await self._channel.close()
-
-    async def _ask_status(self) -> None:
-        try:
-            status = await self._stub.Status(
-                pb.StatusRequest(), metadata=self._credentials, timeout=_STATUS_DEADLINE_SECONDS
-            )
-        except grpc.aio.AioRpcError as error:
-            return self._lose(describe(error))
-        if status.start_id != self.member.start_id:
-            return self._lose("another node has taken its address")
-        self.status, self.answers = status, True
-        self.limits, self.fingerprint = decode_limits(status.limits), dict(status.fingerprint)
-        if status.tokenizer_digest == self._tokenizer_digest:
-            return self._note(f"is {status.state}", logging.DEBUG if status.state == "starting" else logging.INFO)
-        return self._note(f"gets no requests, as its model ({status.model}) has another tokeniser", logging.WARNING)
-
-    def _lose(self, reason: str) -> None:
-        self.answers = False
-        self.link.drop(reason)
-        if self.status.state == "draining":
-            self._note("has left", logging.INFO)
-        else:
-            # A node that fails to start says why itself.
-            is_noise = self.status.state != "ready" and "failed to connect" in reason
-            self._note("does not answer", logging.DEBUG if is_noise else logging.WARNING, f": {reason}")
-
-    def _note(self, condition: str, level: int, detail: str = ".") -> None:
-        if condition != self._condition:
-            log.log(level, f"{self.member.id} {condition}{detail}")
-        self._condition = condition
 
 
 class Cluster:
@@ -105,6 +31,8 @@ class Cluster:
         self._model = model
         self._warned: set[Member] = set()
         self._nodes: dict[Member, RemoteNode] = {}
+        self._last_healthy = -math.inf
+        self._changed = asyncio.Event()
 
     @property
     def nodes(self) -> list[RemoteNode]:
@@ -112,8 +40,16 @@ class Cluster:
 
     @property
     def healthy(self) -> bool:
-        self._count_arrivals()
         return not self._expected_nodes and bool(self.ready("decode"))
+
+    @property
+    def outage_seconds(self) -> float:
+        """Infinite if it has never been healthy."""
+        return time.monotonic() - self._last_healthy
+
+    @property
+    def any_decoder(self) -> RemoteNode | None:
+        return next((node for node in self._nodes.values() if node.member.role == "decode" and node.ready), None)
 
     @property
     def context(self) -> int | None:
@@ -127,6 +63,11 @@ class Cluster:
             node for node in nodes if node.member.role == role and (not ours or node.fingerprint["weights"] in ours)
         ]
 
+    def running(self, model_identity: str) -> list[RemoteNode]:
+        """The ready decode nodes of one model, be it the router's or the one before."""
+        decoders = (node for node in self._nodes.values() if node.member.role == "decode" and node.ready)
+        return [node for node in decoders if node.model_identity == model_identity]
+
     def limits(self) -> Limits:
         """Those of the largest decode nodes. Pools that are sized from free memory differ a little, and count alike."""
         if not self.healthy:
@@ -138,19 +79,46 @@ class Cluster:
         if self._nodes:
             await asyncio.wait([node.probe() for node in self._nodes.values()], timeout=_REFRESH_SECONDS)
 
+    async def next_change(self) -> None:
+        """Returns after any node's status, and at least at every poll."""
+        await self._changed.wait()
+
     async def watch(self) -> None:
+        # Apart, so that a directory that hangs delays no probe.
         try:
-            while True:
-                await self._sync(await self._listed())
-                await asyncio.sleep(_POLL_SECONDS)
-                self._count_arrivals()
-                self._warn_of_unlike_nodes()
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._follow_directory())
+                tasks.create_task(self._poll_nodes())
         finally:
             await asyncio.gather(*(node.close() for node in self._nodes.values()))
 
-    def _count_arrivals(self) -> None:
-        if sum(node.ready for node in self._nodes.values()) >= self._expected_nodes:
+    async def _poll_nodes(self) -> NoReturn:
+        while True:
+            for node in self._nodes.values():
+                node.probe()
+            await asyncio.sleep(_POLL_SECONDS)
+            self._warn_of_unlike_nodes()
+            self._on_status()
+
+    async def _follow_directory(self) -> NoReturn:
+        failing = False
+        while True:
+            try:
+                await self._sync(set(await asyncio.to_thread(self._directory.members)))
+                failing = False
+            except OSError as error:
+                if not failing:
+                    log.warning(f"Cannot reach the directory ({error}). Serving goes on with the known nodes.")
+                failing = True
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _on_status(self) -> None:
+        if self._expected_nodes and sum(node.ready for node in self._nodes.values()) >= self._expected_nodes:
             self._expected_nodes = 0
+        if self.outage_seconds > _POLL_SECONDS / 2 and self.healthy:
+            self._last_healthy = time.monotonic()
+        self._changed.set()
+        self._changed.clear()
 
     def _warn_of_unlike_nodes(self) -> None:
         used = self.ready("decode")
@@ -165,20 +133,13 @@ class Cluster:
                 effect = "so their answers will differ" if node in used else "and gets no requests"
                 log.warning(f"{node.member.id} differs from {used[0].member.id} in {unlike}, {effect}.")
 
-    async def _listed(self) -> set[Member]:
-        try:
-            return set(await asyncio.to_thread(self._directory.members))
-        except OSError:
-            return set(self._nodes)
-
     async def _sync(self, listed: set[Member]) -> None:
         # A node that still answers stays, whatever has happened to the directory.
         for member in [member for member, node in self._nodes.items() if member not in listed and not node.answers]:
             await self._nodes.pop(member).close()
         for member in listed - self._nodes.keys():
-            self._nodes[member] = RemoteNode(member, self._token, self._tokenizer_digest)
-        for node in self._nodes.values():
-            node.probe()
+            self._nodes[member] = RemoteNode(member, self._token, self._tokenizer_digest, self._on_status)
+            self._nodes[member].probe()
 
 
 def unavailable() -> RequestError:

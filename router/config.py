@@ -30,3 +30,5 @@ class RouterSettings(ApiKeySettings, TextSettings, ClusterSettings):
     served_model_name: list[str] | None = setting(
         None, "A name for the model in the API, instead of MODEL. Repeat the flag for more."
     )
+    failover_timeout: float = setting(60.0, "Seconds that a request waits for a decode node to come back.", minimum=0)
+    max_failovers: int = setting(3, "A request fails once this many decode nodes have died under it.", minimum=1)

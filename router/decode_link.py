@@ -4,30 +4,31 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.events import Failure, Token
-from common_engine.protocol.request import Request
 from common_engine.protocol.rpc import describe
-from common_engine.protocol.wire import decode_token, encode_request
+from common_engine.protocol.wire import decode_token
 
 
-class NodeLost(Failure):
-    """The node is gone, through no fault of the request."""
+class NodeLost(NamedTuple):
+    had_requests: bool  # false if it refused the connection
 
 
-Listener = Callable[[Token | Failure], None]
+Listener = Callable[[Token | Failure | NodeLost], None]
 
 
 class DecodeLink:
     """No method waits: commands are queued, and each request's listener is called as its events arrive."""
 
-    def __init__(self, node_id: str, channel: grpc.aio.Channel, credentials: Any) -> None:
-        self._node_id = node_id
+    def __init__(self, channel: grpc.aio.Channel, credentials: Any, on_broken: Callable[[str], None]) -> None:
+        """`on_broken` gets the reason, and must call `drop`."""
+        self._on_broken = on_broken
+        self._connected = False
         self._stub = pb_grpc.DecodeStub(channel)
         self._credentials = credentials
         self._ids = itertools.count()
@@ -35,11 +36,10 @@ class DecodeLink:
         self._commands: asyncio.Queue[pb.Command] = asyncio.Queue()
         self._call: asyncio.Task[None] | None = None
 
-    def submit(self, request: Request, prefill_address: str, listener: Listener) -> int:
+    def submit(self, submit: pb.Submit, listener: Listener) -> int:
         """Returns an id, which the caller must `release`."""
         wire_id = next(self._ids)
         self._listeners[wire_id] = listener
-        submit = pb.Submit(request=encode_request(request), prefill_address=prefill_address)
         self._commands.put_nowait(pb.Command(id=wire_id, submit=submit))
         self._call = self._call or asyncio.create_task(self._run(self._commands))
         return wire_id
@@ -51,23 +51,25 @@ class DecodeLink:
     def release(self, wire_id: int) -> None:
         self._listeners.pop(wire_id, None)
 
-    def drop(self, reason: str) -> None:
+    def drop(self) -> None:
         """Ends the call and every request on it. The next request opens a new one."""
         if self._call:
             self._call.cancel()
         listeners, self._listeners, self._commands, self._call = self._listeners, {}, asyncio.Queue(), None
-        for wire_id, listener in listeners.items():
-            listener(NodeLost(wire_id, f"The decode node {self._node_id} was lost: {reason}", 503))
+        loss, self._connected = NodeLost(self._connected), False
+        for listener in listeners.values():
+            listener(loss)
 
     async def _run(self, commands: asyncio.Queue[pb.Command]) -> None:
         call = self._stub.Generate(metadata=self._credentials)
         sender = asyncio.create_task(_send(call, commands))
         try:
+            self._connected = bool(len(await call.initial_metadata() or ()))
             async for outputs in call:
                 self._deliver(outputs)
-            self.drop("it ended the call")
+            self._on_broken("it ended the call")
         except Exception as error:
-            self.drop(describe(error))
+            self._on_broken(describe(error))
         finally:
             sender.cancel()
             call.cancel()

@@ -22,6 +22,7 @@ from router.services import Services
 
 # A client that takes no bytes for this long, with its buffers full, is cut off.
 STALLED_CLIENT_SECONDS = 10.0
+_SIGN_OF_LIFE = b": waiting\n\n"  # a comment, which keeps proxies from closing the stream
 _PLACEMENTS = typing.get_args(PlacementMode)
 
 
@@ -35,7 +36,7 @@ class Exchange(Response):
         self._request = request
         self._visit: Visit = request.state.visit
         self._visit.status = CLIENT_LEFT
-        self._generation = Generation(services.model.frontend.tokenizer)
+        self._generation = Generation(services.dispatcher, services.model.frontend.tokenizer)
         self._arrived = time.monotonic()
         self._first_token_seconds: float | None = None
 
@@ -56,23 +57,27 @@ class Exchange(Response):
 
     async def _answer(self, body: bytes, send: Send) -> None:
         services = self._services
-        mode = self._request.headers.get("x-baton-placement", services.settings.placement)
+        mode = typing.cast(PlacementMode, self._request.headers.get("x-baton-placement", services.settings.placement))
         if mode not in _PLACEMENTS:
             raise RequestError(f"x-baton-placement must be one of {', '.join(_PLACEMENTS)}.", "x-baton-placement")
-        caller = Caller(services.model, services.cluster.limits(), self._visit.tenant)
+        caller = Caller(services.model, await services.dispatcher.limits(), self._visit.tenant)
         job = await services.off_loop(lambda: self._endpoint(body, caller))
         shape, grammar = (
             (job.grammar.shape, await services.check_grammar(job.grammar)) if job.grammar else (job.shape, "")
         )
-        for request in job.requests:
-            nodes = services.cluster.ready("decode"), services.cluster.ready("prefill")
-            placement = services.placer.place(request, typing.cast(PlacementMode, mode), *nodes)
-            self._generation.add(dataclasses.replace(request, grammar=grammar), shape, placement)
+        prepare = partial(self._generation.prepare, shape=shape, mode=mode, node=services.cluster.any_decoder)
+        streams = await services.off_loop(
+            lambda: [prepare(dataclasses.replace(r, grammar=grammar)) for r in job.requests]
+        )
+        await services.dispatcher.limits()  # the last node may have gone meanwhile
+        for stream in streams:
+            self._generation.start(stream)
         await (self._stream if job.streamed else self._send_whole)(job, send)
 
     async def _pieces(self) -> typing.AsyncIterator[list[tuple[int, Piece]]]:
         async for pieces in self._generation:
-            self._first_token_seconds = self._first_token_seconds or time.monotonic() - self._arrived
+            if pieces and self._first_token_seconds is None:
+                self._first_token_seconds = time.monotonic() - self._arrived
             yield pieces
 
     async def _send_whole(self, job: Job, send: Send) -> None:
@@ -91,7 +96,7 @@ class Exchange(Response):
                 raise ClientDisconnect from None
 
         def written(pieces: list[tuple[int, Piece]]) -> bytes:
-            return b"".join(reply.stream(index, piece) for index, piece in pieces)
+            return b"".join(reply.stream(index, piece) for index, piece in pieces) if pieces else _SIGN_OF_LIFE
 
         reply, params = job.reply, job.requests[0].params
         is_large = params and params.prompt_logprobs is not None
@@ -122,6 +127,8 @@ class Exchange(Response):
         seconds = time.monotonic() - self._arrived if visit.status == 200 else None
         self._services.metrics.record_generation(usage, self._first_token_seconds, seconds)
         visit.details |= self._generation.node_names()
+        if self._generation.failovers:
+            visit.details["failovers"] = self._generation.failovers
         visit.details |= {
             name: getattr(usage, name) for name in ("prompt_tokens", "cached_tokens", "completion_tokens")
         }

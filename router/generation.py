@@ -1,73 +1,57 @@
-"""One HTTP request's work on the cluster: its prompts, each with its choices."""
+"""One HTTP request's work on the cluster: a stream for each prompt, and the pieces that they yield."""
 
 import asyncio
-import functools
+import contextlib
 
 from common_engine.errors import RequestError
-from common_engine.protocol.events import Failure, Token
 from common_engine.protocol.request import Request
 from common_engine.text.answer import AnswerShape
 from common_engine.text.choice import ChoiceReader, Piece
 from common_engine.text.tokenizer import Tokenizer
+from router.config import PlacementMode
+from router.dispatcher import Dispatcher
 from router.placement import Placement
+from router.remote_node import RemoteNode
+from router.stream import Stream
 from router.usage import Usage
 
-
-class _Prompt:
-    """A prompt on its nodes. It counts as their load from the moment that it is placed."""
-
-    def __init__(self, readers: list[ChoiceReader], placement: Placement, first_index: int) -> None:
-        self.readers = readers
-        self.first_index = first_index
-        self.decode = placement.decode
-        self._prefill = placement.prefill
-        self.wire_id = -1
-        self.decode.placed += len(self.readers)
-        if self._prefill:
-            self._prefill.placed += 1
-
-    def leave_prefill(self) -> None:
-        if self._prefill:
-            self._prefill.placed -= 1
-            self._prefill = None
-
-    def close(self) -> None:
-        self.leave_prefill()
-        if unfinished := sum(not reader.finished for reader in self.readers):
-            self.decode.placed -= unfinished
-            self.decode.link.cancel(self.wire_id)
-        self.decode.link.release(self.wire_id)
+# How long a client goes without a sign of life, while its stream has no node and otherwise.
+_PAUSED_SECONDS, _QUIET_SECONDS = 1.0, 15.0
 
 
 class Generation:
     """Tokens are read as they arrive, so a stop string takes effect however slowly the client reads."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, dispatcher: Dispatcher, tokenizer: Tokenizer) -> None:
         self.usage = Usage()
-        self._placements: list[Placement] = []
+        self._dispatcher = dispatcher
         self._tokenizer = tokenizer
-        self._prompts: list[_Prompt] = []
-        self._choices = 0
-        self._finished = 0
+        self._first_index: dict[Stream, int] = {}
+        self._placements: list[Placement] = []
+        self._open_choices = 0
         self._pieces: list[tuple[int, Piece]] = []
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
 
-    def add(self, request: Request, shape: AnswerShape, placement: Placement) -> None:
-        assert request.params
-        readers = [ChoiceReader(self._tokenizer, request, shape) for _ in range(request.params.n)]
-        prompt = _Prompt(readers, placement, self._choices)
-        self._prompts.append(prompt)
-        self._placements.append(placement)
-        self._choices += len(prompt.readers)
-        self.usage.prompt_tokens += len(request.prompt)
-        prefill_address = placement.prefill.member.address if placement.prefill else ""
-        prompt.wire_id = placement.decode.link.submit(
-            request, prefill_address, functools.partial(self._receive, prompt)
-        )
+    @property
+    def failovers(self) -> int:
+        return max((stream.moves for stream in self._first_index), default=0)
+
+    def prepare(self, request: Request, shape: AnswerShape, mode: PlacementMode, node: RemoteNode | None) -> Stream:
+        """The heavy part, for another thread. The prompt is hashed as `node` would hash it."""
+        stream = Stream(request, [ChoiceReader(self._tokenizer, request, shape) for _ in request.choices], mode, self)
+        if node:
+            stream.keys(node)
+        return stream
+
+    def start(self, stream: Stream) -> None:
+        self._placements.append(self._dispatcher.start(stream))
+        self._first_index[stream] = len(self._first_index) * len(stream.answers)
+        self._open_choices += len(stream.answers)
+        self.usage.prompt_tokens += len(stream.request.prompt)
 
     def node_names(self) -> dict[str, str]:
-        """By role, for the roles that were used."""
+        """Where it was first placed, for the roles that were used."""
         names = {}
         for role in ("prefill", "decode"):
             nodes = (getattr(placement, role) for placement in self._placements)
@@ -76,39 +60,36 @@ class Generation:
 
     def close(self) -> None:
         """Stops whatever still runs."""
-        while self._prompts:
-            self._prompts.pop().close()
+        for stream in self._first_index:
+            self._dispatcher.stop(stream)
+
+    def hear(self, stream: Stream, piece: Piece) -> None:
+        self._pieces.append((self._first_index[stream] + piece.token.choice, piece))
+        self.usage.count(piece)
+        self._open_choices -= piece.finish_reason is not None
+        self._changed.set()
+
+    def fail(self, error: RequestError) -> None:
+        self._error = error
+        self._changed.set()
+
+    def notice_pause(self) -> None:
+        self._changed.set()
 
     def __aiter__(self) -> "Generation":
         return self
 
     async def __anext__(self) -> list[tuple[int, Piece]]:
-        """All the pieces that have come since the last call, each with its choice's index in the response."""
-        while not self._pieces:
-            if self._error:
-                raise self._error
-            if self._finished == self._choices:
-                raise StopAsyncIteration
+        """The pieces since the last call, each with its choice's index in the response. None at all means a pause."""
+        if not (self._pieces or self._error or not self._open_choices):
+            is_paused = any(stream.paused_at for stream in self._first_index)
             self._changed.clear()
-            await self._changed.wait()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PAUSED_SECONDS if is_paused else _QUIET_SECONDS):
+                    await self._changed.wait()
         pieces, self._pieces = self._pieces, []
+        if self._error and not pieces:
+            raise self._error
+        if not (pieces or self._open_choices):
+            raise StopAsyncIteration
         return pieces
-
-    def _receive(self, prompt: _Prompt, event: Token | Failure) -> None:
-        prompt.leave_prefill()
-        self._changed.set()
-        if isinstance(event, Failure):
-            if not all(reader.finished for reader in prompt.readers):
-                self._error = RequestError(event.message, status=event.status)
-            return
-        reader = prompt.readers[event.choice]
-        if reader.finished:  # it ran on past a stop string before the cancel reached it
-            return
-        piece = reader.read(event)
-        self._pieces.append((prompt.first_index + event.choice, piece))
-        self.usage.count(piece)
-        if reader.finished:
-            self._finished += 1
-            prompt.decode.placed -= 1
-            if not event.finish_reason:
-                prompt.decode.link.cancel(prompt.wire_id, event.choice)

@@ -20,9 +20,9 @@ from router.api.endpoint import ServedModel
 from router.app import create_app
 from router.cluster import Cluster
 from router.config import RouterSettings
+from router.dispatcher import Dispatcher
 from router.exchange import STALLED_CLIENT_SECONDS
 from router.metrics import Metrics
-from router.placement import Placer
 from router.services import Services
 
 log = logging.getLogger("baton.router")
@@ -59,8 +59,9 @@ async def serve(settings: RouterSettings, listener: socket.socket | None = None,
     with ThreadPoolExecutor(usable_cores() + 2, "prepare") as workers, ThreadPoolExecutor(2, "grammar") as checkers:
         model = ServedModel(settings.served_model_name or [settings.model], frontend)
         metrics = Metrics(cluster, settings.cluster_name)
+        dispatcher = Dispatcher(cluster, settings, metrics)
         config = uvicorn.Config(
-            create_app(Services(settings, model, cluster, Placer(), metrics, workers, checkers)),
+            create_app(Services(settings, model, cluster, dispatcher, metrics, workers, checkers)),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -74,10 +75,11 @@ async def serve(settings: RouterSettings, listener: socket.socket | None = None,
         keys = "with" if settings.api_key else "without"
         log.info(f"Listening on http://{join_address(*listener.getsockname()[:2])}, {keys} API keys.")
         async with asyncio.TaskGroup() as tasks:
-            watcher = tasks.create_task(cluster.watch())
+            background = [tasks.create_task(work) for work in (cluster.watch(), dispatcher.run())]
             await _Server(config).serve([listener])
             await asyncio.sleep(0.05)  # lets aborted requests end
-            watcher.cancel()
+            for task in background:
+                task.cancel()
 
 
 def _limit_buffering(listener: socket.socket) -> None:

@@ -29,6 +29,9 @@ class Metrics:
         self._requests = Counter(
             "baton_requests", "Requests, by how they ended.", ["cluster", "status"], registry=registry
         )
+        self._failovers = Counter(
+            "baton_failovers", "Streams that left a node, by cause.", ["cluster", "cause"], registry=registry
+        )
         self._prompt_tokens = counter("baton_prompt_tokens", "Prompt tokens of the requests that were placed.")
         self._cached_tokens = counter("baton_cached_prompt_tokens", "Prompt tokens that no node had to compute.")
         self._generated_tokens = counter("baton_generation_tokens", "Tokens generated.")
@@ -39,6 +42,9 @@ class Metrics:
 
     def count_request(self, status: int) -> None:
         self._requests.labels(self._name, status).inc()
+
+    def count_failover(self, cause: str) -> None:
+        self._failovers.labels(self._name, cause).inc()
 
     def record_generation(self, usage: Usage, first_token_seconds: float | None, seconds: float | None) -> None:
         """A time is None if the answer did not get that far."""

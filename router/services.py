@@ -10,8 +10,8 @@ from common_engine.text.grammar import Grammar
 from router.api.endpoint import ServedModel
 from router.cluster import Cluster
 from router.config import RouterSettings
+from router.dispatcher import Dispatcher
 from router.metrics import Metrics
-from router.placement import Placer
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ class Services:
     settings: RouterSettings
     model: ServedModel
     cluster: Cluster
-    placer: Placer
+    dispatcher: Dispatcher
     metrics: Metrics
     workers: Executor
     grammar_workers: Executor  # apart, so that slow grammars hold up only other new grammars

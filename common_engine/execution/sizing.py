@@ -26,8 +26,8 @@ class Sizing:
         return self.num_blocks * self.layout.block_bytes
 
 
-def size_engine(settings: EngineSettings, config: ModelConfig, memory: int) -> Sizing:
-    """`memory` is what this one engine may take."""
+def size_engine(settings: EngineSettings, config: ModelConfig, memory: int, swap: int = 0) -> Sizing:
+    """`memory` is what this one node may take."""
     max_model_len = settings.max_model_len or config.max_positions
     if max_model_len > config.max_positions:
         raise StartupError(
@@ -35,6 +35,11 @@ def size_engine(settings: EngineSettings, config: ModelConfig, memory: int) -> S
         )
     layout = PageLayout.of(config, settings.block_size)
     spare = memory - config.weight_bytes - RUNTIME_BYTES
+    if 0 < spare < swap:
+        raise StartupError(
+            f"Too little memory: --swap-space is {format_size(swap)}. Lower it well below {format_size(spare)}."
+        )
+    spare -= swap
     least = layout.block_bytes * -(-min(_SMALLEST_DEFAULT_POOL, max_model_len) // settings.block_size)
     pool = settings.kv_cache_bytes
     if spare < min(least, least if pool is None else pool):

@@ -1,17 +1,21 @@
 """Runs the engine on a thread of its own, so that a step never holds up the node's event loop."""
 
 import asyncio
+import itertools
 import queue
 import threading
-import time
 from collections.abc import Callable
 
 from common_engine.engine import Engine
+from common_engine.node.watchdog import Watchdog
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.events import Event
+from common_engine.scheduling.block_pool import CacheChange
 from common_engine.scheduling.scheduler import Scheduler
 
 Command = Callable[[Scheduler], None]
+OnEvents = Callable[[list[Event]], None]
+OnCacheChanges = Callable[[list[CacheChange]], None]
 
 
 class EngineThread:
@@ -22,17 +26,19 @@ class EngineThread:
         self.load = self._measure_load()
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
-        self._step_started: float | None = None
+        self._ids = itertools.count()
+        self.watchdog = Watchdog()
         self.ended: asyncio.Future[None] = self._loop.create_future()
 
     @property
-    def step_age(self) -> float:
-        """Seconds since the current step began, or 0 when idle."""
-        started = self._step_started
-        return 0 if started is None else time.monotonic() - started
+    def is_stuck(self) -> bool:
+        return self.watchdog.is_stuck
 
-    def start(self, on_events: Callable[[list[Event]], None]) -> None:
-        threading.Thread(target=self._run, args=(on_events,), name="engine", daemon=True).start()
+    def new_id(self) -> int:
+        return next(self._ids)
+
+    def start(self, on_events: OnEvents, on_cache_changes: OnCacheChanges) -> None:
+        threading.Thread(target=self._run, args=(on_events, on_cache_changes), name="engine", daemon=True).start()
 
     def send(self, command: Command) -> None:
         self._commands.put(command)
@@ -40,7 +46,7 @@ class EngineThread:
     def stop(self) -> None:
         self._commands.put(None)
 
-    def _run(self, on_events: Callable[[list[Event]], None]) -> None:
+    def _run(self, on_events: OnEvents, on_cache_changes: OnCacheChanges) -> None:
         def report(events: list[Event]) -> None:
             # First, so that whoever has seen a token also sees the work behind it counted.
             self.load = self._measure_load()
@@ -49,10 +55,11 @@ class EngineThread:
 
         try:
             busy = False
+            self.watchdog.watch_this_thread()
             while self._apply_commands(wait=not busy):
-                self._step_started = time.monotonic()
-                busy = self.engine.step(report)
-                self._step_started = None
+                self.watchdog.set_busy(True)
+                busy = self.engine.step(report, on_cache_changes)
+                self.watchdog.set_busy(False)
                 if not busy:
                     report([])
         except BaseException as error:
@@ -75,6 +82,7 @@ class EngineThread:
             blocks_total=scheduler.pool.size,
             blocks_held=scheduler.pool.held,
             blocks_cached=scheduler.pool.cached,
+            blocks_quarantined=scheduler.pool.quarantined,
             prompt_tokens_computed=scheduler.prompt_tokens_computed,
             preemptions=scheduler.preemptions,
         )

@@ -9,15 +9,17 @@ import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Any
 
 import grpc
 
 from common_engine.checkpoint import Checkpoint
 from common_engine.config import NodeSettings
 from common_engine.engine import Engine
+from common_engine.errors import StartupError
 from common_engine.network import join_address, listen, reachable_host
 from common_engine.node.engine_thread import EngineThread
+from common_engine.node.service import Service
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.events import Event
@@ -25,39 +27,26 @@ from common_engine.protocol.fingerprint import file_digest
 from common_engine.protocol.membership import HEARTBEAT_SECONDS, Directory, Member, Role
 from common_engine.protocol.rpc import new_server
 from common_engine.protocol.wire import encode_limits
+from common_engine.scheduling.block_pool import CacheChange
 
 log = logging.getLogger("baton.node")
 
-# A step this long means that the engine is stuck, whatever the model.
-STUCK_SECONDS = 120.0
-# Routers need this long to notice a drain, and may send work until then.
-_DRAIN_NOTICE_SECONDS = 1.0
-_DRAIN_SECONDS = 60.0
-
-
-class Service(Protocol):
-    """What makes a node a prefill node or a decode node."""
-
-    role: Role
-
-    @property
-    def idle(self) -> bool: ...
-
-    def register(self, server: grpc.aio.Server) -> None: ...
-
-    async def start(self, engine: EngineThread) -> None: ...
-
-    def on_events(self, events: list[Event]) -> None: ...
-
-    def transfer_load(self) -> pb.Load: ...
-
-    async def close(self) -> None: ...
+# Routers need this long to notice a drain, and other nodes to come for the KV of the streams that they take over.
+_LINGER_SECONDS = 2.0
+_DRAIN_SECONDS = 300.0
+_CHECK_SECONDS = 0.25
+# A node that stays unfit for this long leaves, so that it is restarted.
+_STUCK_SECONDS = 60.0
+_QUARANTINE_SECONDS = 5.0
 
 
 class Node:
-    def __init__(self, settings: NodeSettings, service: Service, directory: Directory, token: str) -> None:
+    def __init__(
+        self, settings: NodeSettings, role: Role, services: list[Service], directory: Directory, token: str
+    ) -> None:
         self._settings = settings
-        self._service = service
+        self._role = role
+        self._services = services
         self._directory = directory
         self._token = token
         self._status = pb.NodeStatus(
@@ -79,42 +68,69 @@ class Node:
 
     async def run(self) -> None:
         async with contextlib.AsyncExitStack() as cleanup:
-            cleanup.push_async_callback(self._service.close)
+            for service in self._services:
+                cleanup.push_async_callback(service.close)
             checkpoint = await _in_daemon_thread(lambda: Checkpoint.open(self._settings))
             self._status.tokenizer_digest = file_digest(checkpoint.file("tokenizer.json"))
             member = await self._listen(cleanup)
-            cleanup.callback(self._withdraw, member)
+            cleanup.push_async_callback(self._withdraw, member)
             cleanup.callback(asyncio.create_task(self._heartbeat(member)).cancel)
 
             engine = EngineThread(await _in_daemon_thread(lambda: self._load(checkpoint)))
-            await self._service.start(engine)
-            engine.start(self._service.on_events)
+            for service in self._services:
+                await service.start(engine, member.address)
+            engine.start(self._on_events, self._on_cache_changes)
             cleanup.push_async_callback(asyncio.wait, [engine.ended], timeout=2)
             cleanup.callback(engine.stop)
             self._become_ready(engine)
             log.info(f"{member.id} is ready at {member.address}.")
 
-            drained = asyncio.create_task(self._drain())
-            cleanup.callback(drained.cancel)
-            done, _ = await asyncio.wait([drained, engine.ended], return_when=asyncio.FIRST_COMPLETED)
+            tasks = [asyncio.create_task(work) for work in (self._drain(), self._check_fitness(engine))]
+            for task in tasks:
+                cleanup.callback(task.cancel)
+            done, _ = await asyncio.wait([*tasks, engine.ended], return_when=asyncio.FIRST_COMPLETED)
             for future in done:
                 future.result()
 
     async def Status(self, request: pb.StatusRequest, context: Any) -> pb.NodeStatus:
+        status = pb.NodeStatus()
+        status.CopyFrom(self._status)
         if self._engine:
-            if (age := self._engine.step_age) > STUCK_SECONDS:
-                await context.abort(grpc.StatusCode.UNAVAILABLE, f"its engine has been in one step for {age:.0f} s")
-            self._status.load.CopyFrom(self._engine.load)
-            self._status.load.MergeFrom(self._service.transfer_load())
-        return self._status
+            if self._engine.is_stuck:
+                await context.abort(grpc.StatusCode.UNAVAILABLE, "its engine is stuck")
+            status.load.CopyFrom(self._engine.load)
+            for service in self._services:
+                service.add_status(status, request)
+        return status
+
+    def _on_events(self, events: list[Event]) -> None:
+        for service in self._services:
+            service.on_events(events)
+
+    def _on_cache_changes(self, changes: list[CacheChange]) -> None:
+        for service in self._services if changes else ():
+            service.on_cache_changes(changes)
+
+    async def _check_fitness(self, engine: EngineThread) -> None:
+        stuck_for = crowded_for = 0.0
+        while stuck_for < _STUCK_SECONDS:
+            await asyncio.sleep(_CHECK_SECONDS)
+            engine.watchdog.check(_CHECK_SECONDS)
+            stuck_for = stuck_for + _CHECK_SECONDS if engine.is_stuck else 0
+            crowded_for = crowded_for + _CHECK_SECONDS if _is_crowded_out(engine.load) else 0
+            if crowded_for == _QUARANTINE_SECONDS:
+                log.error(f"{engine.load.blocks_quarantined} blocks wait for transfers that do not end. Leaving.")
+                self.drain()
+        raise StartupError(f"The engine has been stuck for {_STUCK_SECONDS:.0f} s. Restart this node.")
 
     async def _listen(self, cleanup: contextlib.AsyncExitStack) -> Member:
-        settings, role, start_id = self._settings, self._service.role, self._status.start_id
+        settings, role, start_id = self._settings, self._role, self._status.start_id
         # gRPC does not say why it cannot bind, and a plain socket does.
         listen(settings.host, settings.port).close()
         server = new_server(self._token)
         pb_grpc.add_NodeServicer_to_server(self, server)
-        self._service.register(server)
+        for service in self._services:
+            service.register(server)
         port = server.add_insecure_port(join_address(settings.host, settings.port))
         await server.start()
         cleanup.push_async_callback(server.stop, None)
@@ -125,7 +141,7 @@ class Node:
         # Importing torch takes seconds, in which the node already shows as starting.
         from common_engine.loader import load_engine
 
-        return load_engine(self._settings, checkpoint, owns_process=True)
+        return load_engine(self._settings, checkpoint, owns_process=True, swap_bytes=self._settings.swap_bytes)
 
     def _become_ready(self, engine: EngineThread) -> None:
         self._engine = engine
@@ -151,20 +167,26 @@ class Node:
                 failing = True
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
-    def _withdraw(self, member: Member) -> None:
+    async def _withdraw(self, member: Member) -> None:
         with contextlib.suppress(OSError):
-            self._directory.withdraw(member)
+            await _in_daemon_thread(lambda: self._directory.withdraw(member))
 
     async def _drain(self) -> None:
         await self._drain_asked.wait()
         self._status.state = "draining"
         log.info("Draining.")
-        await asyncio.sleep(_DRAIN_NOTICE_SECONDS)
+        idle_for = 0.0
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_DRAIN_SECONDS):
-                while not self._service.idle:  # noqa: ASYNC110
-                    await asyncio.sleep(0.05)
-        await asyncio.sleep(0.1)  # lets the last tokens leave
+                while idle_for < _LINGER_SECONDS:
+                    await asyncio.sleep(_CHECK_SECONDS)
+                    idle_for = idle_for + _CHECK_SECONDS if all(service.idle for service in self._services) else 0
+
+
+def _is_crowded_out(load: pb.Load) -> bool:
+    """Whether quarantined blocks take too much of the pool, or keep a request from ever starting."""
+    is_starved = load.blocks_quarantined and load.waiting and not load.running
+    return bool(is_starved) or 4 * load.blocks_quarantined > load.blocks_total
 
 
 def _in_daemon_thread(work: Callable[[], Any]) -> asyncio.Future[Any]:

@@ -1,7 +1,20 @@
 """A block's key names its KV everywhere: it is a SHA-256 chain over all that the KV depends on."""
 
+import enum
 import hashlib
 import struct
+
+
+class Tier(enum.IntFlag):
+    """Where on a node a block is cached."""
+
+    POOL = 1
+    SWAP = 2
+
+
+def short_key(key: bytes) -> int:
+    """Enough for a router's hints. Nodes compare whole keys."""
+    return int.from_bytes(key[:8])
 
 
 def root_key(fingerprint: str, cache_salt: str) -> bytes:

@@ -49,17 +49,21 @@ class BlocksReady:
 
     request_id: int
     blocks: list[int]
+    keys: list[bytes]
     cached_tokens: int
+    last: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Fetch:
-    """Fill `blocks` with the prompt's KV from block number `first` on. `finish_fetch` must follow, come what may."""
+    """Fill `blocks` with the sequence's KV from block number `first` on. `finish_fetch` must follow, come what may."""
 
     request_id: int
     choice: int
     first: int
     blocks: list[int]
+    keys: list[bytes]  # these two run from the sequence's start to the end of `blocks`
+    tokens: list[int]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,10 +1,14 @@
 """How routers find nodes."""
 
-from dataclasses import dataclass
+import contextlib
+import json
+from dataclasses import asdict, dataclass, fields
 from typing import Literal, Protocol
 
 Role = Literal["prefill", "decode"]
-HEARTBEAT_SECONDS = 2.0
+HEARTBEAT_SECONDS = 1.0
+LISTED_SECONDS = 10 * HEARTBEAT_SECONDS
+_RECORD_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -13,6 +17,17 @@ class Member:
     role: Role
     address: str
     start_id: str  # new each time the node starts
+
+    def to_json(self) -> str:
+        return json.dumps({"version": _RECORD_VERSION, **asdict(self)})
+
+    @classmethod
+    def from_json(cls, data: bytes) -> "Member | None":
+        """None for a record that is torn or foreign, which must not hide the others."""
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            if (record := json.loads(data))["version"] == _RECORD_VERSION:
+                return cls(**{field.name: record[field.name] for field in fields(cls)})
+        return None
 
 
 class Directory(Protocol):

@@ -6,11 +6,13 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StatusRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("cache_events_seen",)
+    CACHE_EVENTS_SEEN_FIELD_NUMBER: _ClassVar[int]
+    cache_events_seen: int
+    def __init__(self, cache_events_seen: _Optional[int] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load")
+    __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load", "connector", "transport", "cache")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +31,9 @@ class NodeStatus(_message.Message):
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
+    CONNECTOR_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    CACHE_FIELD_NUMBER: _ClassVar[int]
     start_id: str
     state: str
     pid: int
@@ -40,7 +45,22 @@ class NodeStatus(_message.Message):
     limits: Limits
     block_size: int
     load: Load
-    def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ...) -> None: ...
+    connector: str
+    transport: str
+    cache: CacheUpdate
+    def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., connector: _Optional[str] = ..., transport: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ...) -> None: ...
+
+class CacheUpdate(_message.Message):
+    __slots__ = ("last_event", "is_snapshot", "keys", "tiers")
+    LAST_EVENT_FIELD_NUMBER: _ClassVar[int]
+    IS_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
+    last_event: int
+    is_snapshot: bool
+    keys: _containers.RepeatedScalarFieldContainer[int]
+    tiers: bytes
+    def __init__(self, last_event: _Optional[int] = ..., is_snapshot: bool = ..., keys: _Optional[_Iterable[int]] = ..., tiers: _Optional[bytes] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("vocab_size", "max_model_len", "pool_tokens", "takes_priorities")
@@ -55,7 +75,7 @@ class Limits(_message.Message):
     def __init__(self, vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., takes_priorities: bool = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "blocks_total", "blocks_held", "blocks_cached", "prompt_tokens_computed", "preemptions", "kv_bytes_received", "kv_bytes_sent", "kv_fetch_failures")
+    __slots__ = ("running", "waiting", "blocks_total", "blocks_held", "blocks_cached", "prompt_tokens_computed", "preemptions", "kv_bytes_received", "kv_bytes_sent", "kv_fetch_failures", "blocks_quarantined", "blocks_swapped", "blocks_from_swap", "blocks_from_peer", "blocks_from_store", "blocks_from_prefill")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_TOTAL_FIELD_NUMBER: _ClassVar[int]
@@ -66,6 +86,12 @@ class Load(_message.Message):
     KV_BYTES_RECEIVED_FIELD_NUMBER: _ClassVar[int]
     KV_BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
     KV_FETCH_FAILURES_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_QUARANTINED_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_SWAPPED_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FROM_SWAP_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FROM_PEER_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FROM_STORE_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FROM_PREFILL_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     blocks_total: int
@@ -76,21 +102,44 @@ class Load(_message.Message):
     kv_bytes_received: int
     kv_bytes_sent: int
     kv_fetch_failures: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_held: _Optional[int] = ..., blocks_cached: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., preemptions: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_fetch_failures: _Optional[int] = ...) -> None: ...
+    blocks_quarantined: int
+    blocks_swapped: int
+    blocks_from_swap: int
+    blocks_from_peer: int
+    blocks_from_store: int
+    blocks_from_prefill: int
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_held: _Optional[int] = ..., blocks_cached: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., preemptions: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_fetch_failures: _Optional[int] = ..., blocks_quarantined: _Optional[int] = ..., blocks_swapped: _Optional[int] = ..., blocks_from_swap: _Optional[int] = ..., blocks_from_peer: _Optional[int] = ..., blocks_from_store: _Optional[int] = ..., blocks_from_prefill: _Optional[int] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("prompt", "params", "priority", "cache_salt", "grammar")
+    __slots__ = ("prompt", "params", "priority", "cache_salt", "grammar", "resumed", "answers")
+    class AnswersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Answer
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Answer, _Mapping]] = ...) -> None: ...
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    RESUMED_FIELD_NUMBER: _ClassVar[int]
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     params: Params
     priority: int
     cache_salt: str
     grammar: str
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[Params, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., grammar: _Optional[str] = ...) -> None: ...
+    resumed: bool
+    answers: _containers.MessageMap[int, Answer]
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[Params, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., grammar: _Optional[str] = ..., resumed: bool = ..., answers: _Optional[_Mapping[int, Answer]] = ...) -> None: ...
+
+class Answer(_message.Message):
+    __slots__ = ("tokens",)
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Params(_message.Message):
     __slots__ = ("n", "temperature", "top_k", "top_p", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "logprobs", "prompt_logprobs", "min_tokens", "max_tokens", "stop_token_ids")
@@ -144,12 +193,22 @@ class Command(_message.Message):
     def __init__(self, id: _Optional[int] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("request", "prefill_address")
+    __slots__ = ("request", "prefill_address", "peers")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     PREFILL_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
     request: Request
     prefill_address: str
-    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., prefill_address: _Optional[str] = ...) -> None: ...
+    peers: _containers.RepeatedCompositeFieldContainer[Peer]
+    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., prefill_address: _Optional[str] = ..., peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ...) -> None: ...
+
+class Peer(_message.Message):
+    __slots__ = ("address", "blocks")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    blocks: int
+    def __init__(self, address: _Optional[str] = ..., blocks: _Optional[int] = ...) -> None: ...
 
 class Cancel(_message.Message):
     __slots__ = ("choice",)
@@ -207,16 +266,16 @@ class Failure(_message.Message):
     status: int
     def __init__(self, id: _Optional[int] = ..., message: _Optional[str] = ..., status: _Optional[int] = ...) -> None: ...
 
-class PrefillCommand(_message.Message):
+class LeaseCommand(_message.Message):
     __slots__ = ("start", "blocks_read")
     START_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_READ_FIELD_NUMBER: _ClassVar[int]
-    start: PrefillStart
+    start: LeaseStart
     blocks_read: int
-    def __init__(self, start: _Optional[_Union[PrefillStart, _Mapping]] = ..., blocks_read: _Optional[int] = ...) -> None: ...
+    def __init__(self, start: _Optional[_Union[LeaseStart, _Mapping]] = ..., blocks_read: _Optional[int] = ...) -> None: ...
 
-class PrefillStart(_message.Message):
-    __slots__ = ("request", "fingerprint")
+class LeaseStart(_message.Message):
+    __slots__ = ("request", "fingerprint", "connector", "peers", "keys")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -226,11 +285,17 @@ class PrefillStart(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    CONNECTOR_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
     request: Request
     fingerprint: _containers.ScalarMap[str, str]
-    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    connector: str
+    peers: _containers.RepeatedCompositeFieldContainer[Peer]
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., connector: _Optional[str] = ..., peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
-class PrefillUpdate(_message.Message):
+class LeaseUpdate(_message.Message):
     __slots__ = ("offer", "blocks_confirmed")
     OFFER_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_CONFIRMED_FIELD_NUMBER: _ClassVar[int]
@@ -239,11 +304,13 @@ class PrefillUpdate(_message.Message):
     def __init__(self, offer: _Optional[_Union[Offer, _Mapping]] = ..., blocks_confirmed: _Optional[int] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("blocks", "cached_tokens", "ticket")
+    __slots__ = ("blocks", "cached_tokens", "ticket", "last")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
     blocks: int
     cached_tokens: int
     ticket: bytes
-    def __init__(self, blocks: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., ticket: _Optional[bytes] = ...) -> None: ...
+    last: bool
+    def __init__(self, blocks: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., ticket: _Optional[bytes] = ..., last: bool = ...) -> None: ...

@@ -129,7 +129,8 @@ class Decode(object):
 
 
 class PrefillStub(object):
-    """Missing associated documentation comment in .proto file."""
+    """In these two, the open call is the lease: the blocks stay pinned for as long as it lives.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -139,17 +140,17 @@ class PrefillStub(object):
         """
         self.Prefill = channel.stream_stream(
                 '/baton.v1.Prefill/Prefill',
-                request_serializer=common__engine_dot_protocol_dot_node__pb2.PrefillCommand.SerializeToString,
-                response_deserializer=common__engine_dot_protocol_dot_node__pb2.PrefillUpdate.FromString,
+                request_serializer=common__engine_dot_protocol_dot_node__pb2.LeaseCommand.SerializeToString,
+                response_deserializer=common__engine_dot_protocol_dot_node__pb2.LeaseUpdate.FromString,
                 )
 
 
 class PrefillServicer(object):
-    """Missing associated documentation comment in .proto file."""
+    """In these two, the open call is the lease: the blocks stay pinned for as long as it lives.
+    """
 
     def Prefill(self, request_iterator, context):
-        """The open call is the lease: the prompt's blocks stay pinned for as long as it lives.
-        """
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -159,8 +160,8 @@ def add_PrefillServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Prefill': grpc.stream_stream_rpc_method_handler(
                     servicer.Prefill,
-                    request_deserializer=common__engine_dot_protocol_dot_node__pb2.PrefillCommand.FromString,
-                    response_serializer=common__engine_dot_protocol_dot_node__pb2.PrefillUpdate.SerializeToString,
+                    request_deserializer=common__engine_dot_protocol_dot_node__pb2.LeaseCommand.FromString,
+                    response_serializer=common__engine_dot_protocol_dot_node__pb2.LeaseUpdate.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -170,7 +171,8 @@ def add_PrefillServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Prefill(object):
-    """Missing associated documentation comment in .proto file."""
+    """In these two, the open call is the lease: the blocks stay pinned for as long as it lives.
+    """
 
     @staticmethod
     def Prefill(request_iterator,
@@ -184,7 +186,69 @@ class Prefill(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.stream_stream(request_iterator, target, '/baton.v1.Prefill/Prefill',
-            common__engine_dot_protocol_dot_node__pb2.PrefillCommand.SerializeToString,
-            common__engine_dot_protocol_dot_node__pb2.PrefillUpdate.FromString,
+            common__engine_dot_protocol_dot_node__pb2.LeaseCommand.SerializeToString,
+            common__engine_dot_protocol_dot_node__pb2.LeaseUpdate.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+
+class BlocksStub(object):
+    """Missing associated documentation comment in .proto file."""
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Lend = channel.stream_stream(
+                '/baton.v1.Blocks/Lend',
+                request_serializer=common__engine_dot_protocol_dot_node__pb2.LeaseCommand.SerializeToString,
+                response_deserializer=common__engine_dot_protocol_dot_node__pb2.LeaseUpdate.FromString,
+                )
+
+
+class BlocksServicer(object):
+    """Missing associated documentation comment in .proto file."""
+
+    def Lend(self, request_iterator, context):
+        """Offers what is in the pool already, and computes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_BlocksServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Lend': grpc.stream_stream_rpc_method_handler(
+                    servicer.Lend,
+                    request_deserializer=common__engine_dot_protocol_dot_node__pb2.LeaseCommand.FromString,
+                    response_serializer=common__engine_dot_protocol_dot_node__pb2.LeaseUpdate.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'baton.v1.Blocks', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Blocks(object):
+    """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Lend(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/baton.v1.Blocks/Lend',
+            common__engine_dot_protocol_dot_node__pb2.LeaseCommand.SerializeToString,
+            common__engine_dot_protocol_dot_node__pb2.LeaseUpdate.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

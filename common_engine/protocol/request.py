@@ -19,6 +19,12 @@ class Request:
     priority: int = 0
     cache_salt: str = ""
     grammar: str = ""  # in llguidance's form
+    resumed: bool = False  # it comes from a node that was lost, and goes ahead of new requests
+    answers: dict[int, list[int]] | None = None  # then, the unfinished choices with their tokens so far
+
+    @property
+    def choices(self) -> dict[int, list[int]]:
+        return self.answers or {choice: [] for choice in range(self.params.n if self.params else 1)}
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,10 @@ class Limits:
         if params:
             check_token_ids("stop_token_ids", params.stop_token_ids or (), self.vocab_size)
             check_token_ids("logit_bias", params.logit_bias or (), self.vocab_size)
+            for answer in request.choices.values():
+                check_token_ids("answers", answer, self.vocab_size)
+                if len(answer) >= (params.max_tokens or 1):
+                    raise RequestError("A resumed answer is already complete.", "answers")
             if params.min_tokens and len(set(params.stop_token_ids or ())) == self.vocab_size:
                 raise RequestError("min_tokens cannot be met, as every token is a stop token.", "stop_token_ids")
 

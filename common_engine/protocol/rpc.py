@@ -9,8 +9,8 @@ import grpc
 _TOKEN_KEY = "x-baton-cluster-token"
 _OPTIONS = [
     ("grpc.keepalive_time_ms", 2_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 4_000),
+    ("grpc.http2.ping_timeout_ms", 4_000),
     # A call can be silent for minutes while a prompt waits, and neither side may take offence at pings.
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.max_ping_strikes", 0),

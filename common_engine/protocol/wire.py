@@ -9,22 +9,21 @@ from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Limits, Request
 
 _PARAMS = tuple(pb.Params.DESCRIPTOR.fields_by_name)
+_PLAIN = ("priority", "cache_salt", "grammar", "resumed")
 
 
 def encode_request(request: Request) -> pb.Request:
     params = pb.Params(**{name: getattr(request.params, name) for name in _PARAMS}) if request.params else None
-    return pb.Request(
-        prompt=request.prompt,
-        params=params,
-        priority=request.priority,
-        cache_salt=request.cache_salt,
-        grammar=request.grammar,
-    )
+    answers = {choice: pb.Answer(tokens=tokens) for choice, tokens in (request.answers or {}).items()}
+    plain = {name: getattr(request, name) for name in _PLAIN}
+    return pb.Request(prompt=request.prompt, params=params, answers=answers, **plain)
 
 
 def decode_request(message: pb.Request) -> Request:
     params = _decode_params(message.params) if message.HasField("params") else None
-    return Request(list(message.prompt), params, message.priority, message.cache_salt, message.grammar)
+    answers = {choice: list(message.answers[choice].tokens) for choice in sorted(message.answers)}
+    plain = {name: getattr(message, name) for name in _PLAIN}
+    return Request(list(message.prompt), params, answers=answers or None, **plain)
 
 
 def _decode_params(message: pb.Params) -> SamplingParams:

@@ -2,9 +2,16 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
 
 # A sequence's priority, arrival and choice. The lowest goes first.
 Rank = tuple[int, int, int]
+
+
+class CacheChange(NamedTuple):
+    kind: Literal["computed", "fetched", "evicted"]
+    key: bytes
+    block: int
 
 
 class BlockPool:
@@ -22,6 +29,8 @@ class BlockPool:
         self._keys: dict[int, bytes] = {}
         self._published: dict[bytes, int] = {}
         self._promised: dict[bytes, tuple[int, Rank]] = {}
+        self._changes: list[CacheChange] = []
+        self.quarantined = 0
 
     @property
     def free(self) -> int:
@@ -29,7 +38,7 @@ class BlockPool:
 
     @property
     def held(self) -> int:
-        return self.size - self.free
+        return self.size - self.free - self.quarantined
 
     @property
     def cached(self) -> int:
@@ -83,13 +92,29 @@ class BlockPool:
             self._promised[key] = block, rank
             self._keys[block] = key
 
-    def publish(self, block: int, key: bytes) -> None:
+    def publish(self, block: int, key: bytes, origin: Literal["computed", "fetched"]) -> None:
         """If another block has this key already, this one stays private to its sequence."""
         assert self._references[block] > 0, f"block {block} is not held"
         self._withdraw_promise(block)
         if key not in self._published:
             self._published[key] = block
             self._keys[block] = key
+            self._changes.append(CacheChange(origin, key, block))
+
+    def quarantine(self, blocks: Sequence[int]) -> None:
+        """Keeps blocks that a transfer may still write to out of use, once their sequence has released them."""
+        self.retain(blocks)
+        self.quarantined += len(blocks)
+        for block in blocks:
+            self._withdraw_promise(block)
+
+    def end_quarantine(self, blocks: Sequence[int]) -> None:
+        self.release(blocks)
+        self.quarantined -= len(blocks)
+
+    def take_changes(self) -> list[CacheChange]:
+        changes, self._changes = self._changes, []
+        return changes
 
     def _withdraw_promise(self, block: int) -> None:
         key = self._keys.get(block)
@@ -98,5 +123,7 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)
-        del self._published[self._keys.pop(block)]
+        key = self._keys.pop(block)
+        del self._published[key]
+        self._changes.append(CacheChange("evicted", key, block))
         return block

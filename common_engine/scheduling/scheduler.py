@@ -6,9 +6,10 @@ import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import Literal
 
 from common_engine.protocol.block_keys import root_key
-from common_engine.protocol.events import Event, Failure, Fetch, Recall
+from common_engine.protocol.events import BlocksReady, Event, Failure, Fetch, Recall
 from common_engine.protocol.request import Request
 from common_engine.scheduling.block_pool import BlockPool
 from common_engine.scheduling.plan import Chunk, ChunkResult, Guide, Plan
@@ -17,6 +18,7 @@ from common_engine.scheduling.sequence import Sequence, State
 _by_rank = attrgetter("rank")
 # Fewer blocks than this are computed again rather than waited for.
 _WORTH_WAITING = 4
+_RESUMED_HEAD_START = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -44,17 +46,20 @@ class Scheduler:
         self._requests: dict[int, dict[int, Sequence]] = {}
         self._ending: dict[tuple[int, int], Sequence] = {}  # ended, but their blocks are still in use
         self._arrivals = itertools.count()
+        self._lent: dict[int, list[int]] = {}
+        self._news: list[Event] = []  # for the next plan
 
     def add(self, request_id: int, request: Request, *, guides: Iterable[Guide] = (), fetch: bool = False) -> None:
         """A request with a grammar needs a guide for each choice.
 
-        With `fetch`, prompt blocks that the cache lacks are asked for rather than computed.
+        With `fetch`, blocks that the pool lacks are asked for before they are computed.
         """
         # With caching off a request gets a salt of its own, so its choices still share the prompt.
         salt = request.cache_salt if self.config.enable_prefix_caching else secrets.token_hex()
         root, arrival = root_key(self.config.fingerprint, salt), next(self._arrivals)
+        arrival -= request.resumed * _RESUMED_HEAD_START
         choices = self._requests[request_id] = {}
-        for choice in range(request.params.n if request.params else 1):
+        for choice in request.choices:
             choices[choice] = sequence = Sequence(
                 request_id, choice, request, arrival=arrival, root_key=root, block_size=self.config.block_size
             )
@@ -63,14 +68,21 @@ class Scheduler:
         for sequence, guide in zip(choices.values(), guides, strict=bool(request.grammar)):
             sequence.guide = guide
 
+    def lend(self, request_id: int, keys: list[bytes]) -> None:
+        """Pins the leading blocks that are here for another node to read, until `abort`. It needs no room."""
+        blocks = self._lent[request_id] = self.pool.lookup(keys)
+        self.pool.retain(blocks)
+        self._news.append(BlocksReady(request_id, blocks, keys[: len(blocks)], 0, last=True))
+
     def abort(self, request_id: int, choice: int | None = None) -> None:
         """Ends one choice, or all. What has ended already is ignored."""
+        self.pool.release(self._lent.pop(request_id, []))
         for sequence in list(self._requests.get(request_id, {}).values()):
             if choice in (None, sequence.choice):
                 self._end(sequence)
 
     def schedule(self) -> Plan:
-        plan = Plan()
+        plan, self._news = Plan(events=self._news), []
         stalled = self._grow(plan)
         if stalled is None:
             self._admit(plan)
@@ -92,24 +104,24 @@ class Scheduler:
         events = (self._commit_chunk(chunk, result) for chunk, result in zip(plan.chunks, results, strict=True))
         return [event for event in events if event]
 
-    def advance_fetch(self, fetch: Fetch, landed: int, cached_at_source: int = 0) -> None:
+    def advance_fetch(self, fetch: Fetch, landed: int, cached_tokens: int | None = None) -> None:
         """The fetch's first `landed` blocks have arrived whole, so others may use them."""
         if landed and (sequence := self._requests.get(fetch.request_id, {}).get(fetch.choice)):
-            sequence.scheduled = (fetch.first + landed) * self.config.block_size
-            self._advance(sequence, sequence.scheduled)
-            sequence.cached_tokens = min(cached_at_source, sequence.computed)
+            sequence.scheduled = end = (fetch.first + landed) * self.config.block_size
+            self._advance(sequence, end, "fetched")
+            sequence.count_cached(end if cached_tokens is None else min(cached_tokens, end))
 
-    def finish_fetch(self, fetch: Fetch) -> None:
-        """Nothing more will be written. What has not landed gets computed."""
+    def finish_fetch(self, fetch: Fetch, doubtful: list[int] | None = None) -> None:
+        """What has not landed gets computed. Nothing more will be written, but perhaps to the `doubtful` blocks."""
+        self.pool.quarantine(doubtful or [])
         if sequence := self._ending.pop((fetch.request_id, fetch.choice), None):
             self._release(sequence)
             return
         sequence = self._requests[fetch.request_id][fetch.choice]
-        if sequence.state is State.RECALLED:
+        if doubtful or sequence.state is State.RECALLED:
             self._preempt(sequence)
         else:
-            sequence.state = State.RUNNING
-            sequence.may_fetch = sequence.computed == (fetch.first + len(fetch.blocks)) * self.config.block_size
+            self._run(sequence, self._news)
 
     def _grow(self, plan: Plan) -> int | None:
         """Gives each running sequence room for its newest token. Returns the index of the first that must wait."""
@@ -161,16 +173,19 @@ class Scheduler:
         self.pool.retain(hits)
         sequence.blocks = hits + self.pool.allocate(sequence.missing_blocks - len(hits))
         sequence.computed = sequence.scheduled = len(hits) * self.config.block_size
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
+        sequence.count_cached(sequence.computed)
         for block, key in zip(sequence.blocks[len(hits) :], sequence.keys[len(hits) :], strict=False):
             self.pool.promise(block, key, sequence.rank)
-        wanted = sequence.blocks[len(hits) : sequence.fetchable_blocks]
-        self._move(sequence, State.FETCHING if wanted else State.RUNNING)
-        if wanted:
-            plan.events.append(Fetch(sequence.request_id, sequence.choice, len(hits), wanted))
-        elif sequence.params is None and hits:
-            plan.events.append(self._offer(sequence))
+        if fetch := sequence.fetch(len(hits)):
+            self._move(sequence, State.FETCHING)
+            plan.events.append(fetch)
+        else:
+            self._run(sequence, plan.events)
+
+    def _run(self, sequence: Sequence, events: list[Event]) -> None:
+        self._move(sequence, State.RUNNING)
+        if sequence.params is None and sequence.computed:
+            events.append(self._offer(sequence))
 
     def _preempt_until(self, satisfied: Callable[[], bool], candidates: list[Sequence], plan: Plan) -> bool:
         victims = (victim for victim in reversed(candidates) if victim.preemptible)
@@ -201,7 +216,7 @@ class Scheduler:
             self.abort(sequence.request_id)
             return Failure(sequence.request_id, str(result.error), result.error.status)
         self.prompt_tokens_computed += max(0, min(end, sequence.prompt_length) - chunk.start)
-        self._advance(sequence, end)
+        self._advance(sequence, end, "computed")
         sequence.prompt_logprobs += result.prompt_logprobs or ()
         if sequence.params is None:
             return self._offer(sequence)
@@ -212,9 +227,9 @@ class Scheduler:
             self._end(sequence)
         return token
 
-    def _advance(self, sequence: Sequence, computed: int) -> None:
+    def _advance(self, sequence: Sequence, computed: int, origin: Literal["computed", "fetched"]) -> None:
         for index in range(sequence.computed // self.config.block_size, computed // self.config.block_size):
-            self.pool.publish(sequence.blocks[index], sequence.keys[index])
+            self.pool.publish(sequence.blocks[index], sequence.keys[index], origin)
         sequence.computed = computed
 
     def _offer(self, sequence: Sequence) -> Event:

@@ -3,7 +3,7 @@
 from enum import Enum, auto
 
 from common_engine.protocol.block_keys import extend_keys
-from common_engine.protocol.events import BlocksReady, FinishReason, Logprobs, Token
+from common_engine.protocol.events import BlocksReady, Fetch, FinishReason, Logprobs, Token
 from common_engine.protocol.request import Request
 from common_engine.scheduling.plan import Chunk, Draw, Guide, Scoring
 
@@ -26,7 +26,7 @@ class Sequence:
         self.request_id = request_id
         self.choice = choice
         self.params = request.params
-        self.tokens = list(request.prompt)
+        self.tokens = request.prompt + (request.answers or {}).get(choice, [])
         self.prompt_length = len(request.prompt)
         self.rank = (request.priority, arrival, choice)  # the lowest goes first
         self.state = State.WAITING
@@ -35,9 +35,11 @@ class Sequence:
         self.scheduled = 0  # the same, with the steps in flight
         self.may_fetch = False
         self.guide: Guide | None = None
-        self.cached_tokens: int | None = None  # known from its first admission
+        self.cached_tokens = 0
         self.prompt_logprobs: list[Logprobs] = []
-        self._wants_scores = choice == 0 and self.params is not None and self.params.prompt_logprobs is not None
+        self._has_computed = False
+        is_first = choice == 0 and len(self.tokens) == self.prompt_length
+        self._wants_scores = is_first and self.params is not None and self.params.prompt_logprobs is not None
         self._stop_tokens = frozenset((self.params and self.params.stop_token_ids) or ())
         self._root_key = root_key
         self._block_size = block_size
@@ -69,10 +71,6 @@ class Sequence:
         return (len(self.prompt_logprobs) if self._lacks_scores else len(self.tokens) - 1) // self._block_size
 
     @property
-    def fetchable_blocks(self) -> int:
-        return min(self.reusable_blocks, (self.prompt_length - 1) // self._block_size) if self.may_fetch else 0
-
-    @property
     def in_use(self) -> bool:
         """Whether a step or a transfer may still write to its blocks."""
         return self.scheduled > self.computed or self.state in (State.FETCHING, State.RECALLED)
@@ -87,7 +85,7 @@ class Sequence:
         return self._wants_scores and len(self.prompt_logprobs) < self.prompt_length - 1
 
     def take_chunk(self, limit: int) -> Chunk:
-        start = self.scheduled
+        start, self._has_computed = self.scheduled, True
         self.scheduled = end = min(len(self.tokens), start + limit)
         chunk = Chunk(self.id, self.tokens[start:end], start, self.blocks)
         if self.params is None:
@@ -112,7 +110,19 @@ class Sequence:
         if generated > 1:
             return Token(self.request_id, self.choice, token, logprobs, reason)
         scores = self.prompt_logprobs if self._wants_scores else None
-        return Token(self.request_id, self.choice, token, logprobs, reason, self.cached_tokens or 0, scores)
+        return Token(self.request_id, self.choice, token, logprobs, reason, self.cached_tokens, scores)
+
+    def count_cached(self, tokens: int) -> None:
+        """After a preemption it finds its own work in the cache, which is no hit."""
+        if not self._has_computed:
+            self.cached_tokens = max(self.cached_tokens, tokens)
+
+    def fetch(self, first: int) -> Fetch | None:
+        end = self.reusable_blocks
+        if not self.may_fetch or first == end:
+            return None
+        return Fetch(*self.id, first, self.blocks[first:end], self.keys[:end], self.tokens[: end * self._block_size])
 
     def offer(self) -> BlocksReady:
-        return BlocksReady(self.request_id, self.blocks[: self.computed // self._block_size], self.cached_tokens or 0)
+        count, last = self.computed // self._block_size, self.computed == len(self.tokens)
+        return BlocksReady(self.request_id, self.blocks[:count], self.keys[:count], self.cached_tokens, last)

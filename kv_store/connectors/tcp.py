@@ -11,17 +11,15 @@ import json
 import secrets
 import socket
 import struct
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 
 from common_engine.engine import BlockMemory
 from common_engine.network import listen
-from kv_store.connectors.interface import TransferError
+from kv_store.connectors.interface import STALL_SECONDS, TransferError
 
 _MAGIC = b"BKV1"
 _REQUEST = struct.Struct("<4s16sII")  # magic, secret, first block, count
 _GRANTED, _REFUSED = b"\x01", b"\x00"
-# For a connection, a request or one block.
-STALL_SECONDS = 10.0
 
 
 class _TcpLease:
@@ -31,14 +29,16 @@ class _TcpLease:
         self.senders: set[asyncio.Task[None]] = set()
         self._ticket = json.dumps({"host": host, "port": port, "secret": self.secret.hex()}).encode()
 
-    def offer(self, blocks: list[int]) -> bytes:
+    async def offer(self, blocks: list[int], keys: list[bytes]) -> bytes:
         self.blocks = blocks
         return self._ticket
 
 
-class TcpSource:
+class TcpConnector:
+    transport = "tcp"
+    _memory: BlockMemory
+
     def __init__(self, host: str, port: int, advertised_host: str) -> None:
-        self.bytes_sent = 0
         self._listener = listen(host, port, "--kv-port")
         self._listener.setblocking(False)
         self._address = advertised_host, self._listener.getsockname()[1]
@@ -46,6 +46,7 @@ class TcpSource:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self, memory: BlockMemory) -> None:
+        self._memory = memory
         self._tasks.add(asyncio.create_task(self._accept(memory)))
 
     @contextlib.contextmanager
@@ -59,6 +60,9 @@ class TcpSource:
             # The blocks are about to hold someone else's KV.
             for sender in lease.senders:
                 sender.cancel()
+
+    def pull(self) -> contextlib.closing["_TcpPull"]:
+        return contextlib.closing(_TcpPull(self._memory))
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -95,18 +99,19 @@ class TcpSource:
                 await loop.sock_sendall(connection, _GRANTED)
                 for block in lease.blocks[first : first + count]:
                     await loop.sock_sendall(connection, memory[block])
-                    self.bytes_sent += memory.block_bytes
 
 
 class _TcpPull:
+    unsettled = None
+
     def __init__(self, memory: BlockMemory) -> None:
         self._memory = memory
-        self.connection: socket.socket | None = None
+        self._connection: socket.socket | None = None
 
     async def read(self, ticket: bytes, first: int, into: list[int]) -> None:
         try:
             source = json.loads(ticket)
-            connection = self.connection or await self._connect(source["host"], source["port"])
+            connection = self._connection or await self._connect(source["host"], source["port"])
             request = _REQUEST.pack(_MAGIC, bytes.fromhex(source["secret"]), first, len(into))
             await asyncio.get_running_loop().sock_sendall(connection, request)
             status = bytearray(1)
@@ -118,24 +123,17 @@ class _TcpPull:
         except (OSError, ValueError, KeyError) as error:
             raise TransferError(str(error) or "the transfer stalled") from error
 
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+
     async def _connect(self, host: str, port: int) -> socket.socket:
-        self.connection = connection = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self._connection = connection = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         async with asyncio.timeout(STALL_SECONDS):
             await asyncio.get_running_loop().sock_connect(connection, (host, port))
         return connection
-
-
-class TcpReader:
-    @contextlib.asynccontextmanager
-    async def pull(self, memory: BlockMemory) -> AsyncIterator[_TcpPull]:
-        pull = _TcpPull(memory)
-        try:
-            yield pull
-        finally:
-            if pull.connection:
-                pull.connection.close()
 
 
 async def _receive(connection: socket.socket, into: memoryview, seconds: float | None) -> None:

@@ -1,8 +1,6 @@
 """A directory in a folder, with a file for each node. It needs no server."""
 
 import contextlib
-import dataclasses
-import json
 import os
 import secrets
 import tempfile
@@ -10,12 +8,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from common_engine.protocol.membership import HEARTBEAT_SECONDS, Member
+from common_engine.protocol.membership import LISTED_SECONDS, Member
 
-_VERSION = 1
-_LISTED_SECONDS = 5 * HEARTBEAT_SECONDS
 _KEPT_SECONDS = 3600
-_FIELDS = [field.name for field in dataclasses.fields(Member)]
 
 
 class FolderDirectory:
@@ -24,7 +19,7 @@ class FolderDirectory:
         self._make_folder()
 
     def announce(self, member: Member) -> None:
-        with self._draft(json.dumps({"version": _VERSION, **dataclasses.asdict(member)})) as draft:
+        with self._draft(member.to_json()) as draft:
             draft.replace(self._path(member))
 
     def withdraw(self, member: Member) -> None:
@@ -34,12 +29,12 @@ class FolderDirectory:
         found = []
         for path in sorted(self._folder.glob("*.node")):
             # A file may vanish or be foreign, and must not hide the others.
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            with contextlib.suppress(OSError):
                 age = time.time() - path.stat().st_mtime
                 if age > _KEPT_SECONDS:
                     path.unlink()
-                elif age < _LISTED_SECONDS and (record := json.loads(path.read_bytes()))["version"] == _VERSION:
-                    found.append(Member(**{name: record[name] for name in _FIELDS}))
+                elif age < LISTED_SECONDS and (member := Member.from_json(path.read_bytes())):
+                    found.append(member)
         return found
 
     def shared_token(self) -> str:

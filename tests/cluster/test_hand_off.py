@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.models import BLOCK_BYTES, END_TOKEN, random_prompt
-from tests.support.results import chosen, generate
+from tests.support.results import undisturbed
 
 SEEDED = {"seed": 3, "max_tokens": 20, "ignore_eos": True}
 
@@ -13,7 +13,7 @@ def test_remote_placement_moves_whole_blocks_and_decode_computes_the_tail(api, l
     prompt = random_prompt(length)
     with api.counting() as rise:
         answer = api.answer(prompt, placement="remote", **SEEDED)
-    assert answer == chosen(generate(llm, prompt, logprobs=0, **SEEDED))
+    assert answer == undisturbed(llm, prompt, **SEEDED)
     decode, prefill = rise["decode-0"], rise["prefill-0"]
     assert (decode["kv_bytes_received"], decode["kv_fetch_failures"]) == (blocks * BLOCK_BYTES, 0)
     assert (decode["prompt_tokens_computed"], prefill["prompt_tokens_computed"]) == (tail, blocks * 16)
@@ -22,7 +22,7 @@ def test_remote_placement_moves_whole_blocks_and_decode_computes_the_tail(api, l
 def test_local_placement_leaves_prefill_alone(api, llm):
     prompt = random_prompt(200)
     with api.counting() as rise:
-        assert api.answer(prompt, placement="local", **SEEDED) == chosen(generate(llm, prompt, logprobs=0, **SEEDED))
+        assert api.answer(prompt, placement="local", **SEEDED) == undisturbed(llm, prompt, **SEEDED)
     assert (rise["decode-0"]["prompt_tokens_computed"], rise["prefill-0"]["prompt_tokens_computed"]) == (200, 0)
 
 
@@ -38,14 +38,14 @@ def test_a_crowd_of_mixed_placements_gets_the_same_tokens(api, llm):
     prompts = [stem[: 10 * index] + random_prompt(150) for index in range(20)]
     with ThreadPoolExecutor(20) as pool:
         answers = pool.map(lambda i: api.answer(prompts[i], placement=("remote", "local")[i % 2], **SEEDED), range(20))
-    assert list(answers) == [chosen(generate(llm, prompt, logprobs=0, **SEEDED)) for prompt in prompts]
+    assert list(answers) == [undisturbed(llm, prompt, **SEEDED) for prompt in prompts]
 
 
 def test_choices_prefill_and_pull_once(api, llm):
     prompt = random_prompt(200)
     with api.counting() as rise:
         answer = api.answer(prompt, placement="remote", n=4, **SEEDED)
-    assert answer == chosen(generate(llm, prompt, logprobs=0, n=4, **SEEDED))
+    assert answer == undisturbed(llm, prompt, n=4, **SEEDED)
     assert (rise["prefill-0"]["prompt_tokens_computed"], rise["decode-0"]["kv_bytes_received"]) == (
         192,
         12 * BLOCK_BYTES,

@@ -10,13 +10,13 @@ from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.rpc import credentials
 from tests.support.cluster import wait_until
 from tests.support.models import BLOCK_BYTES, random_prompt, save_tiny_model
-from tests.support.results import chosen, generate
+from tests.support.results import generate, undisturbed
 
 SEEDED = {"seed": 3, "max_tokens": 20, "ignore_eos": True}
 
 
 def test_a_router_is_healthy_only_while_it_can_serve(cluster):
-    api = cluster.router()
+    api = cluster.router(failover_timeout=0)
 
     def statuses():
         return [api.http.get(path).status_code for path in ("/livez", "/health", "/readyz")]
@@ -55,7 +55,7 @@ def test_a_prefill_node_of_another_precision_is_not_used(cluster, llm):
     api.wait_for_nodes("decode", "prefill")
     too_long = api.post(prompt=random_prompt(1000))
     assert (too_long.status_code, "--kv-cache-size" in too_long.text) == (400, True)
-    assert api.answer(prompt, **SEEDED) == chosen(generate(llm, prompt, logprobs=0, **SEEDED))
+    assert api.answer(prompt, **SEEDED) == undisturbed(llm, prompt, **SEEDED)
     assert api.nodes()["decode"]["kv_bytes_received"] == 0
     cluster.processes["router"].wait_for_log(r"differs in dtype \(float32 against bfloat16\)")
 

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from baton import SamplingParams
 from tests.support.cluster import Process, run_baton
 from tests.support.models import random_prompt
-from tests.support.results import chosen, generate
+from tests.support.results import generate, undisturbed
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -65,7 +65,7 @@ def test_bad_requests_get_400_and_disturb_no_other(api, llm, stream):
             assert (response.status_code, error["type"]) == (400, "invalid_request_error"), fields
             assert error["param"].startswith(param)
             assert param in error["message"] or error["code"] == "context_length_exceeded"
-    assert other.result() == chosen(generate(llm, [5], logprobs=0, **long))
+    assert other.result() == undisturbed(llm, [5], **long)
 
 
 @pytest.mark.parametrize(

@@ -1,34 +1,100 @@
-import os
+"""The contract that every directory keeps."""
+
+import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
+from common_engine.config import ClusterSettings
+from common_engine.errors import StartupError
 from common_engine.protocol.membership import Member
-from kv_store.directory.folder import FolderDirectory
+from kv_store.directory import folder
+from kv_store.directory import redis as redis_directory
+from kv_store.directory.factory import open_directory
+from tests.support.redis_server import RedisServer
 
 A, B = Member("a", "prefill", "127.0.0.1:1", "1"), Member("b", "decode", "127.0.0.1:2", "2")
 
 
-def test_members_come_and_go(tmp_path):
-    writer, reader = FolderDirectory(tmp_path, "one"), FolderDirectory(tmp_path, "one")
+def directory_at(url, cluster="one"):
+    return open_directory(ClusterSettings(directory=url, cluster_name=cluster, cluster_token="given"))[0]
+
+
+def test_members_come_and_go_and_clusters_stay_apart(url):
+    writer, reader = directory_at(url), directory_at(url)
     writer.announce(A)
     writer.announce(B)
     assert reader.members() == [A, B]
-    assert FolderDirectory(tmp_path, "two").members() == []
+    assert directory_at(url, "two").members() == []
     writer.withdraw(A)
     assert reader.members() == [B]
 
 
-def test_silent_members_and_foreign_files_are_left_out(tmp_path):
-    directory = FolderDirectory(tmp_path, "one")
+def test_silent_members_and_foreign_records_are_left_out(url, monkeypatch):
+    directory = directory_at(url)
+    for module in (folder, redis_directory):
+        monkeypatch.setattr(module, "LISTED_SECONDS", 0.5)
     directory.announce(A)
-    (path,) = tmp_path.glob("one/*.node")
-    os.utime(path, (0, path.stat().st_mtime - 60))
+    time.sleep(0.6)
+    with monkeypatch.context() as newer:
+        newer.setattr(Member, "to_json", lambda _: '{"version": 99}')
+        directory.announce(Member("c", "decode", "", "3"))
     directory.announce(B)
-    (tmp_path / "one/torn.node").write_text('{"version": 1, "id"')
-    (tmp_path / "one/newer.node").write_text('{"version": 99}')
     assert directory.members() == [B]
 
 
-def test_processes_that_start_together_share_one_private_token(tmp_path):
+def test_processes_that_start_together_share_one_token(url):
     with ThreadPoolExecutor(8) as pool:
-        assert len(set(pool.map(lambda _: FolderDirectory(tmp_path, "one").shared_token(), range(8)))) == 1
+        (token,) = set(pool.map(lambda _: directory_at(url).shared_token(), range(8)))
+    assert token != directory_at(url, "two").shared_token()
+
+
+def test_a_folders_token_is_private(tmp_path):
+    directory_at(tmp_path.as_uri()).shared_token()
     assert (tmp_path / "one/token").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_redis_that_restarts_empty_gets_its_members_and_its_token_back(redis):
+    node = directory_at(redis.url)
+    token = node.shared_token()
+    redis.kill()
+    with pytest.raises(OSError, match="refused"):
+        node.announce(A)
+    redis.start()
+    with ThreadPoolExecutor(1) as pool:
+        newcomers_token = pool.submit(directory_at(redis.url).shared_token)
+        time.sleep(0.3)
+        node.announce(A)
+    assert (newcomers_token.result(), node.members()) == (token, [A])
+
+
+def test_a_password_and_tls_work_and_their_faults_are_explained(tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    command = [
+        "openssl",
+        "req",
+        "-x509",
+        "-newkey",
+        "rsa:2048",
+        "-nodes",
+        "-keyout",
+        key,
+        "-out",
+        certificate,
+        *subject,
+    ]
+    subprocess.run(command, check=True, capture_output=True)
+    tls = ["--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no"]
+    with RedisServer("--requirepass", "p@ss", *tls, port_option="--tls-port") as server:
+        url = f"rediss://:p%40ss@127.0.0.1:{server.port}?ssl_ca_certs={certificate}"
+        directory_at(url).announce(A)
+        assert directory_at(url).members() == [A]
+        for wrong, advice in (
+            (url.replace("p%40ss", "hunter2"), "refused the password"),
+            (url.partition("?")[0], "TLS"),
+        ):
+            with pytest.raises(StartupError, match=advice) as error:
+                directory_at(wrong)
+            assert "hunter2" not in str(error.value)

@@ -9,11 +9,14 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import httpx
 import psutil
 
 BATON = [sys.executable, "-m", "baton"]
+_FAULTY_BATON = [sys.executable, "-m", "tests.support.faulty"]
+_ROOT = str(Path(__file__).parents[2])
 
 
 def wait_until(condition, seconds=60, what="the condition"):
@@ -48,11 +51,11 @@ def run_baton(*arguments, env=None, **options):
 
 
 class Process:
-    def __init__(self, arguments, log_path, env=None, prefix=()):
+    def __init__(self, arguments, log_path, env=None, command=BATON):
         self._log_path = log_path
         with log_path.open("w") as log:
             self.popen = subprocess.Popen(
-                [*prefix, *BATON, *map(str, arguments)], stdout=log, stderr=log, env=os.environ | (env or {})
+                [*command, *map(str, arguments)], stdout=log, stderr=log, env=os.environ | (env or {})
             )
         self.pid = self.popen.pid
 
@@ -206,14 +209,34 @@ class Cluster(contextlib.ExitStack):
         self._folder = folder
         self._settings = {"model": model, "directory": (folder / "directory").as_uri()} | settings
         self._started = 0
+        self._all = []
         self.processes = {}
+        self.node_settings = {}
+        self.callback(self._stop_all)
 
-    def start(self, role, name, env=None, prefix=(), **settings):
-        own = {"port": 0} if role == "router" else {"node_id": name, "threads": 1, "kv_cache_size": "16MiB"}
+    def start(self, role, name, env=None, prefix=(), faulty=False, **settings):
+        node = {"node_id": name, "threads": 1, "kv_cache_size": "16MiB"} | self.node_settings
+        arguments = [role, *flags(({"port": 0} if role == "router" else node) | self._settings | settings)]
+        env = (env or {}) | ({"FAULTS": str(self.switch(name, "")), "PYTHONPATH": _ROOT} if faulty else {})
         self._started += 1
-        arguments = [role, *flags(own | self._settings | settings)]
-        process = self.processes[name] = Process(arguments, self._folder / f"{name}.{self._started}.log", env, prefix)
-        return self.enter_context(contextlib.closing(process))
+        log_path, command = (
+            self._folder / f"{name}.{self._started}.log",
+            [*prefix, *(_FAULTY_BATON if faulty else BATON)],
+        )
+        self.processes[name] = process = Process(arguments, log_path, env, command)
+        self._all.append(process)
+        return process
+
+    def switch(self, name, fault):
+        """The file that turns on one of a faulty node's faults."""
+        (self._folder / f"{name}.faults").mkdir(exist_ok=True)
+        return self._folder / f"{name}.faults" / fault
+
+    def _stop_all(self):
+        for process in self._all:
+            process.kill()
+        for process in self._all:
+            assert "Traceback" not in process.log or "A step failed" in process.log, process.log
 
     def router(self, name="router", **settings):
         api = Api(self.start("router", name, **settings).wait_for_log(r"Listening on (http://[\d.:]+\d)")[1])

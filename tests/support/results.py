@@ -20,3 +20,8 @@ def chosen(result):
     return [
         (tokens, [step[token] for token, step in zip(tokens, steps, strict=True)]) for tokens, steps in exact(result)
     ]
+
+
+def undisturbed(llm, prompt, **params):
+    """What a cluster must answer, in the form of `Api.answer`."""
+    return chosen(generate(llm, prompt, logprobs=0, **params))

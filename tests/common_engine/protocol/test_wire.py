@@ -25,7 +25,7 @@ def test_a_request_survives_the_wire():
     sampling = {"n": 2, "temperature": 0.1, "top_k": -1, "top_p": 0.3, "min_p": 0.7, "seed": -(2**63), "logprobs": 0}
     penalties = {"presence_penalty": -0.1, "frequency_penalty": 0.2, "repetition_penalty": 1.1, "logit_bias": {3: 0.1}}
     params = SamplingParams(**sampling, **penalties, min_tokens=1, max_tokens=2, stop_token_ids=[4])
-    request = Request([1, 2], params, -5, "salt")
+    request = Request([1, 2], params, -5, "salt", "grammar", True, {0: [], 1: [7]})
     assert wire.decode_request(wire.encode_request(request)) == request
 
 

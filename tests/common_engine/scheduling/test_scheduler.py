@@ -1,8 +1,10 @@
+import dataclasses
+
 import pytest
 
 from common_engine.protocol.events import Fetch, Recall, Token
 from common_engine.scheduling.block_pool import BlockPool
-from tests.support.fake_model import FakeModel, kv_of, new_request, new_scheduler
+from tests.support.fake_model import FakeModel, expected_answer, kv_of, new_request, new_scheduler
 
 
 class Driver:
@@ -43,6 +45,18 @@ def test_requests_go_by_priority_and_then_by_arrival():
     for request_id, priority in enumerate([0, 5, -1, 0]):
         driver.add(request_id, new_request([request_id], priority=priority))
     assert driver.finish() == [2, 0, 3, 1]
+
+
+def test_a_resumed_request_goes_ahead_of_new_ones_and_on_from_its_tokens():
+    driver, request = Driver(max_num_seqs=1), new_request([1, 2], max_tokens=6, n=2)
+    driver.add(0, new_request([0]))
+    driver.add(1, dataclasses.replace(request, resumed=True, answers={1: expected_answer(request, 1)[:4]}))
+    while driver.step():
+        pass
+    assert [(e.request_id, e.choice, e.token) for e in driver.events[:2]] == [
+        (1, 1, t) for t in expected_answer(request, 1)[4:]
+    ]
+    assert {event.request_id for event in driver.events[2:]} == {0}
 
 
 def test_an_urgent_request_displaces_a_running_one():

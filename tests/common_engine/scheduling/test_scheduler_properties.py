@@ -7,6 +7,7 @@ import random
 import pytest
 
 from common_engine.errors import RequestError
+from common_engine.protocol.block_keys import extend_keys, root_key
 from common_engine.protocol.events import BlocksReady, Failure, Fetch, Token
 from common_engine.protocol.request import Request
 from common_engine.scheduling.plan import ChunkResult
@@ -26,7 +27,7 @@ class World:
         self.model = FakeModel()
         self.requests, self.answers, self.leases = {}, {}, {}
         self.open = set()
-        self.steps, self.fetches = collections.deque(), []
+        self.steps, self.fetches, self.quarantines = collections.deque(), [], []
         self.ids = itertools.count()
         self.stems = [[chance.randrange(3) for _ in range(48)] for _ in range(2)]
 
@@ -42,7 +43,7 @@ class World:
         for choice in range(request.params.n if request.params else 1):
             self.open.add((request_id, choice))
             self.answers[request_id, choice] = []
-        self.scheduler.add(request_id, request, fetch=request.params is not None and chance.random() < 0.3)
+        self.scheduler.add(request_id, request, fetch=chance.random() < 0.3)
 
     def abort(self):
         if self.open:
@@ -76,15 +77,30 @@ class World:
         if self.fetches:
             fetch = self.fetches.pop(self.chance.randrange(len(self.fetches)))
             landed = self.chance.choice([len(fetch.blocks), self.chance.randint(0, len(fetch.blocks))])
-            kv = kv_of(self.requests[fetch.request_id].prompt)[fetch.first * BLOCK :]
+            kv = kv_of(fetch.tokens)[fetch.first * BLOCK :]
             self.model.write(fetch.blocks, 0, kv[: landed * BLOCK] + [None] * (len(fetch.blocks) - landed) * BLOCK)
             self.scheduler.advance_fetch(fetch, landed // 2)
             self.scheduler.advance_fetch(fetch, landed)
-            self.scheduler.finish_fetch(fetch)
+            doubtful = fetch.blocks[landed:] if self.chance.random() < 0.3 else []
+            self.scheduler.finish_fetch(fetch, doubtful)
+            self.quarantines += [doubtful] * bool(doubtful)
+
+    def land_late(self):
+        if self.quarantines:
+            blocks = self.quarantines.pop(0)
+            self.model.write(blocks, 0, [None] * len(blocks) * BLOCK)
+            self.scheduler.pool.end_quarantine(blocks)
+
+    def lend(self):
+        request_id, keys = next(self.ids), []
+        self.requests[request_id] = request = Request(self.chance.choice(self.stems), None)
+        extend_keys(keys, root_key("f", ""), request.prompt, BLOCK)
+        self.open.add((request_id, 0))
+        self.scheduler.lend(request_id, keys)
 
     def finish_reading(self):
-        for request_id, blocks in list(self.leases.items()):
-            if len(blocks) * BLOCK == len(self.requests[request_id].prompt):
+        for request_id, offer in list(self.leases.items()):
+            if offer.last:
                 self.end(request_id)
 
     def receive(self, events):
@@ -93,7 +109,7 @@ class World:
             if isinstance(event, Fetch):
                 self.fetches.append(event)
             elif isinstance(event, BlocksReady):
-                self.leases[event.request_id] = event.blocks
+                self.leases |= {event.request_id: event} if (event.request_id, 0) in self.open else {}
             elif isinstance(event, Failure):
                 self.end(event.request_id)
             elif isinstance(event, Token) and (event.request_id, event.choice) in self.open:
@@ -109,19 +125,20 @@ class World:
             self.open.remove((token.request_id, token.choice))
 
     def check_leases(self):
-        for request_id, blocks in self.leases.items():
-            length = len(blocks) * BLOCK
-            assert self.model.read(blocks, length) == kv_of(self.requests[request_id].prompt)[:length]
+        for request_id, offer in self.leases.items():
+            length = len(offer.blocks) * BLOCK
+            assert self.model.read(offer.blocks, length) == kv_of(self.requests[request_id].prompt)[:length]
 
     def run(self):
-        actions = [self.arrive, self.abort, self.schedule, self.commit, self.land, self.finish_reading]
-        for action in self.chance.choices(actions, [2, 0.5, 10, 8, 1.5, 1], k=300):
+        progress = [self.schedule, self.commit, self.land, self.land_late, self.finish_reading]
+        actions = [self.arrive, self.abort, self.lend, *progress]
+        for action in self.chance.choices(actions, [2, 0.5, 0.5, 10, 8, 1.5, 0.5, 1], k=300):
             action()
             self.check_leases()
         for _ in range(20_000):
-            if not (self.open or self.steps or self.fetches):
+            if not (self.open or self.steps or self.fetches or self.quarantines):
                 return
-            for action in self.chance.sample(actions[2:], 4):
+            for action in self.chance.sample(progress, 5):
                 action()
         pytest.fail(f"{self.open} never ended")
 

@@ -1,0 +1,36 @@
+"""Tells a stuck engine from a slow one."""
+
+import threading
+import time
+
+# A step's length depends on the model and the machine, but a thread that is at work uses CPU time.
+BLOCKED_SECONDS = 2.5
+# This catches a thread that spins, and is all there is where a thread's CPU time cannot be read.
+_LONGEST_STEP_SECONDS = 600.0
+
+
+class Watchdog:
+    """`check` is called a few times a second, from another thread."""
+
+    def __init__(self) -> None:
+        self.is_stuck = False
+        self._busy_since: float | None = None
+        self._clock: int | None = None
+        self._cpu_time = 0.0
+        self._blocked_for = 0.0
+
+    def watch_this_thread(self) -> None:
+        if hasattr(time, "pthread_getcpuclockid"):
+            self._clock = time.pthread_getcpuclockid(threading.get_ident())
+
+    def set_busy(self, busy: bool) -> None:
+        self._busy_since = time.monotonic() if busy else None
+
+    def check(self, interval: float) -> None:
+        """Intervals are added up, rather than read from a clock, so a process that was frozen whole is not stuck."""
+        since = self._busy_since
+        cpu_time = time.monotonic() if self._clock is None or since is None else time.clock_gettime(self._clock)
+        self._blocked_for = self._blocked_for + interval if cpu_time == self._cpu_time else 0
+        self._cpu_time = cpu_time
+        too_long = since is not None and time.monotonic() - since > _LONGEST_STEP_SECONDS
+        self.is_stuck = too_long or self._blocked_for >= BLOCKED_SECONDS

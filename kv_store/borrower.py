@@ -1,0 +1,83 @@
+"""The reading side of a lease: pulls each offer while the other node computes the next."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from common_engine.protocol import node_pb2 as pb
+from common_engine.protocol import node_pb2_grpc as pb_grpc
+from common_engine.protocol.rpc import credentials, open_channel
+from kv_store.connectors.interface import STALL_SECONDS, Connector, Pull, TransferError
+from kv_store.filling import Filling
+
+# Keep-alives find a dead prefill node, and a stuck one says so. This bounds a queue that never moves.
+_PREFILL_SILENCE_SECONDS = 300.0
+_MOST_CHANNELS = 256
+
+
+class Borrower:
+    def __init__(self, connector: Connector, token: str) -> None:
+        self._connector = connector
+        self._credentials = credentials(token)
+        self._channels: dict[str, grpc.aio.Channel] = {}  # the least recently used first
+
+    async def from_cache(self, address: str, start: pb.LeaseStart, filling: Filling) -> None:
+        await self._borrow(address, lambda channel: pb_grpc.BlocksStub(channel).Lend, start, filling)
+
+    async def from_prefill(self, address: str, start: pb.LeaseStart, filling: Filling) -> None:
+        await self._borrow(address, lambda channel: pb_grpc.PrefillStub(channel).Prefill, start, filling)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(channel.close() for channel in self._channels.values()))
+
+    async def _borrow(self, address: str, method: Callable[[Any], Any], start: pb.LeaseStart, filling: Filling) -> None:
+        call = method(self._channel(address))(metadata=self._credentials)
+        with self._connector.pull() as pull:
+            try:
+                await _read_lease(call, start, pull, filling)
+            except (grpc.aio.AioRpcError, TimeoutError):
+                self._channels.pop(address, None)  # or it would go on dialling a node that is gone
+                raise
+            finally:
+                filling.unsettled = pull.unsettled
+                call.cancel()
+
+    def _channel(self, address: str) -> grpc.aio.Channel:
+        channel = self._channels[address] = self._channels.pop(address, None) or open_channel(address)
+        if len(self._channels) > _MOST_CHANNELS:
+            # A channel closes once its last call has let go of it.
+            del self._channels[next(iter(self._channels))]
+        return channel
+
+
+async def _read_lease(call: grpc.aio.StreamStreamCall, start: pb.LeaseStart, pull: Pull, filling: Filling) -> None:
+    # A prefill node numbers blocks from the start of the prompt, and a cache from the first key that it was sent.
+    computes = start.HasField("request")
+    skipped, patience = (filling.position, _PREFILL_SILENCE_SECONDS) if computes else (0, STALL_SECONDS)
+    wanted, read, confirmed, offer = filling.blocks, 0, 0, pb.Offer()
+    await _write(call, pb.LeaseCommand(start=start))
+    while not offer.last or confirmed < read:
+        async with asyncio.timeout(patience):
+            update = await call.read()
+        if not isinstance(update, pb.LeaseUpdate):
+            raise TransferError("it ended the lease early")
+        if update.HasField("blocks_confirmed"):
+            count = min(update.blocks_confirmed, read) - confirmed
+            filling.land(count, "prefill" if computes else "peer", offer.cached_tokens if computes else None)
+            confirmed += count
+            continue
+        offer = update.offer
+        if new := wanted[read : max(0, offer.blocks - skipped)]:
+            await pull.read(offer.ticket, skipped + read, new)
+            read += len(new)
+            # Had the lease lapsed during the read, the blocks could have been reused under it.
+            await _write(call, pb.LeaseCommand(blocks_read=read))
+
+
+async def _write(call: grpc.aio.StreamStreamCall, command: pb.LeaseCommand) -> None:
+    with contextlib.suppress(asyncio.InvalidStateError):  # the call has ended, and the next read says why
+        async with asyncio.timeout(STALL_SECONDS):
+            await call.write(command)

@@ -1,0 +1,124 @@
+"""Fills the blocks that a sequence lacks: from swap, a peer's cache, the store and a prefill node, in that order."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable
+from dataclasses import dataclass, field
+from typing import Any
+
+from common_engine.node.engine_thread import EngineThread
+from common_engine.node.service import Service
+from common_engine.protocol import node_pb2 as pb
+from common_engine.protocol.events import Event, Fetch, Recall
+from common_engine.protocol.request import Request
+from common_engine.protocol.rpc import describe
+from common_engine.protocol.wire import encode_request
+from kv_store.borrower import Borrower
+from kv_store.filling import Filling
+from kv_store.tiers import Tiers
+
+log = logging.getLogger("baton.kv")
+
+# When a node dies, its streams all arrive at once. They take turns, so the first resume soonest.
+_CACHE_READS_AT_ONCE = 8
+
+
+@dataclass
+class _Sources:
+    """A node that fails is struck off, so it costs a request one failure at most."""
+
+    request: Request
+    peers: list[pb.Peer]
+    prefill_address: str
+    tasks: dict[int, asyncio.Task[None]] = field(default_factory=dict)  # by choice
+
+
+class Fetcher(Service):
+    _engine: EngineThread
+    _address: str
+
+    def __init__(self, tiers: Tiers, borrower: Borrower, connector_name: str) -> None:
+        self._tiers = tiers
+        self._borrower = borrower
+        self._connector_name = connector_name
+        self._requests: dict[int, _Sources] = {}
+        self._turns = asyncio.Semaphore(_CACHE_READS_AT_ONCE)
+        self._load = pb.Load()
+
+    async def start(self, engine: EngineThread, address: str) -> None:
+        self._engine, self._address = engine, address
+
+    def expect(self, request_id: int, request: Request, peers: list[pb.Peer], prefill_address: str = "") -> bool:
+        """Returns whether there is anywhere to fetch from. `cancel` must follow."""
+        others = [peer for peer in peers if peer.address != self._address]
+        self._requests[request_id] = _Sources(request, others, prefill_address)
+        return bool(others or prefill_address or self._tiers.swap is not None or self._tiers.store)
+
+    def cancel(self, request_id: int, choice: int | None = None) -> None:
+        """Of one choice, or of the whole request for good."""
+        if sources := (self._requests.pop if choice is None else self._requests.get)(request_id, None):
+            for task in (task for own, task in sources.tasks.items() if choice in (None, own)):
+                task.cancel()
+
+    def on_events(self, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, Recall):
+                self.cancel(event.request_id, event.choice)
+            elif isinstance(event, Fetch):
+                self._begin(Filling(self._engine, event, self._load))
+
+    def add_status(self, status: pb.NodeStatus, request: pb.StatusRequest) -> None:
+        status.load.MergeFrom(self._load)
+
+    async def close(self) -> None:
+        await self._borrower.close()
+
+    def _begin(self, filling: Filling) -> None:
+        if sources := self._requests.get(filling.fetch.request_id):
+            task = sources.tasks[filling.fetch.choice] = asyncio.create_task(self._fill(filling, sources))
+            task.add_done_callback(lambda _: filling.finish())  # even if it is cancelled before it starts
+        else:
+            filling.finish()
+
+    async def _fill(self, filling: Filling, sources: _Sources) -> None:
+        await self._tiers.fill_from_swap(filling)
+        for peer in sources.peers.copy():
+            if peer.blocks > filling.position and not filling.over:
+                await self._from_peer(filling, sources, peer)
+        if self._tiers.store and not filling.over:
+            async with self._turns:
+                await self._attempt("the store", self._tiers.fill_from_store(filling))
+        self._tiers.keep_fresh(filling.fetch.keys[: filling.position])
+        if sources.prefill_address and not filling.over:
+            await self._from_prefill(filling, sources)
+
+    async def _from_peer(self, filling: Filling, sources: _Sources, peer: pb.Peer) -> None:
+        async with self._turns:
+            work = self._borrower.from_cache(peer.address, self._lease_start(keys=filling.keys), filling)
+            if not await self._attempt(f"the node at {peer.address}", work):
+                sources.peers = [other for other in sources.peers if other is not peer]
+                if sources.prefill_address == peer.address:
+                    sources.prefill_address = ""
+
+    async def _from_prefill(self, filling: Filling, sources: _Sources) -> None:
+        address, request = sources.prefill_address, sources.request
+        prompt = Request(filling.fetch.tokens, None, request.priority, request.cache_salt, resumed=request.resumed)
+        # The prefill node needs the leading blocks too, and can read them from here.
+        peers = [pb.Peer(address=self._address, blocks=filling.position), *sources.peers]
+        work = self._borrower.from_prefill(
+            address, self._lease_start(request=encode_request(prompt), peers=peers), filling
+        )
+        if not await self._attempt(f"the prefill node at {address}", work):
+            sources.prefill_address = ""
+
+    def _lease_start(self, **fields: Any) -> pb.LeaseStart:
+        return pb.LeaseStart(fingerprint=self._engine.engine.fingerprint, connector=self._connector_name, **fields)
+
+    async def _attempt(self, source: str, work: Awaitable[None]) -> bool:
+        try:
+            await work
+        except Exception as error:
+            self._load.kv_fetch_failures += 1
+            log.warning(f"Cannot get KV from {source}, and going on without it: {describe(error)}")
+            return False
+        return True

@@ -1,0 +1,81 @@
+"""A store in Redis: a hash of blocks, a sorted set of their last uses, and their total size.
+
+Scripts keep the three in step. Should Redis itself evict one of them, the store starts afresh.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from kv_store.locations import redis_errors_as_os_errors
+
+if TYPE_CHECKING:
+    from redis import Redis
+
+_PRELUDE = """
+local blocks, uses, counters = KEYS[1], KEYS[2], KEYS[3]
+if redis.call('HLEN', blocks) ~= redis.call('ZCARD', uses) or redis.call('EXISTS', counters) == 0 then
+  redis.call('UNLINK', blocks, uses, counters)
+end
+local function remove(key)
+  local size = redis.call('HSTRLEN', blocks, key)
+  redis.call('HDEL', blocks, key)
+  redis.call('ZREM', uses, key)
+  if size > 0 then redis.call('HINCRBY', counters, 'bytes', -size) end
+  return size
+end
+local function mark_used(key) redis.call('ZADD', uses, redis.call('HINCRBY', counters, 'clock', 1), key) end
+"""
+# A quarter of the server's own limit stays free, so that blocks never crowd out heartbeats.
+_PUT = """
+local key, data, capacity = ARGV[1], ARGV[2], tonumber(ARGV[3])
+remove(key)
+local excess = tonumber(redis.call('HGET', counters, 'bytes') or 0) + #data - capacity
+local memory = redis.pcall('INFO', 'memory')
+local limit = type(memory) == 'string' and tonumber(memory:match('\\nmaxmemory:(%d+)')) or 0
+if limit > 0 then excess = math.max(excess, tonumber(memory:match('used_memory:(%d+)')) + #data - 0.75 * limit) end
+while excess > 0 do
+  local oldest = redis.call('ZRANGE', uses, 0, 0)[1]
+  if not oldest then return end
+  excess = excess - remove(oldest)
+end
+redis.call('HSET', blocks, key, data)
+redis.call('HINCRBY', counters, 'bytes', #data)
+mark_used(key)
+"""
+_TOUCH = """
+local found = {}
+for i = #ARGV, 1, -1 do
+  found[i] = redis.call('HEXISTS', blocks, ARGV[i])
+  if found[i] == 1 then mark_used(ARGV[i]) end
+end
+return found
+"""
+_DELETE = "remove(ARGV[1])"
+
+
+class RedisStore:
+    def __init__(self, client: "Redis", cluster_name: str, capacity: int) -> None:
+        self._client: Any = client
+        self._capacity = capacity
+        self._keys = [f"baton:{{{cluster_name}}}:kv:{name}" for name in ("blocks", "uses", "counters")]
+        self._put, self._touch, self._delete = (client.register_script(_PRELUDE + s) for s in (_PUT, _TOUCH, _DELETE))
+
+    @redis_errors_as_os_errors()
+    def put(self, key: bytes, data: bytes) -> None:
+        if len(data) <= self._capacity:
+            self._put(self._keys, [key, data, self._capacity])
+
+    @redis_errors_as_os_errors()
+    def get(self, keys: Sequence[bytes]) -> list[bytes]:
+        # One at a time: the server answers nobody else while it builds a large reply.
+        values = (self._client.hget(self._keys[0], key) for key in keys)
+        return list(itertools.takewhile(lambda value: value is not None, values))
+
+    @redis_errors_as_os_errors()
+    def touch(self, keys: Sequence[bytes]) -> list[bool]:
+        return [bool(found) for found in self._touch(self._keys, keys)]
+
+    @redis_errors_as_os_errors()
+    def delete(self, key: bytes) -> None:
+        self._delete(self._keys, [key])

@@ -1,0 +1,49 @@
+"""The router's picture of one node's cache. It is only a hint: nodes look for themselves."""
+
+import bisect
+import collections
+from collections.abc import Sequence
+
+from common_engine.protocol import node_pb2 as pb
+from common_engine.protocol.block_keys import Tier
+
+# By then the node has reported the blocks itself.
+_EXPECTED_SECONDS = 2.0
+_ANY_TIER = (Tier.POOL | Tier.SWAP).value
+
+
+class NodeCache:
+    """It holds no more keys than the node has blocks, and those of the last moments' requests."""
+
+    def __init__(self) -> None:
+        self.last_event = 0
+        self._tiers: dict[int, int] = {}
+        self._expected: dict[int, float] = {}
+        self._expiries: collections.deque[tuple[float, Sequence[int]]] = collections.deque()
+
+    def apply(self, update: pb.CacheUpdate, now: float) -> None:
+        self.last_event = update.last_event
+        if update.is_snapshot:
+            self._tiers = {}
+        for key, tiers in zip(update.keys, update.tiers, strict=True):
+            self._expected.pop(key, None)
+            if tiers:
+                self._tiers[key] = tiers
+            else:
+                self._tiers.pop(key, None)
+        while self._expiries and self._expiries[0][0] <= now:
+            for key in self._expiries.popleft()[1]:
+                if self._expected.get(key, now) <= now:
+                    self._expected.pop(key, None)
+
+    def expect(self, keys: Sequence[int], now: float) -> None:
+        """Credits the node with blocks that it has not reported yet, as a chat's next turn can come at once."""
+        self._expected.update(dict.fromkeys(keys, now + _EXPECTED_SECONDS))
+        self._expiries.append((now + _EXPECTED_SECONDS, keys))
+
+    def leading_blocks(self, keys: Sequence[int], tiers: int = _ANY_TIER) -> int:
+        """A prefix is evicted from its end, so the first missing block can be found by bisection."""
+        known, expected = self._tiers, self._expected
+        if not keys or not (known.get(keys[0], 0) & tiers or keys[0] in expected):
+            return 0
+        return bisect.bisect(keys, False, key=lambda key: not (known.get(key, 0) & tiers or key in expected))

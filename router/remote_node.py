@@ -1,0 +1,119 @@
+"""One node, as a router knows it. Only direct contact decides whether it is alive."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from common_engine.protocol import node_pb2 as pb
+from common_engine.protocol import node_pb2_grpc as pb_grpc
+from common_engine.protocol.fingerprint import digest_of
+from common_engine.protocol.membership import Member
+from common_engine.protocol.rpc import credentials, describe, open_channel
+from common_engine.protocol.wire import decode_limits
+from router.decode_link import DecodeLink
+from router.node_cache import NodeCache
+
+log = logging.getLogger("baton.router")
+
+# A node that is silent for this long counts as frozen, and its streams move on.
+_STATUS_DEADLINE_SECONDS = 2.5
+# Loading a model can hold a node's event loop for longer, and it has no streams to lose.
+_STARTING_DEADLINE_SECONDS = 15.0
+# The parts of a fingerprint that decide the tokens.
+_MODEL_PARTS = ("weights", "dtype", "rope", "shape")
+
+
+class RemoteNode:
+    def __init__(self, member: Member, token: str, tokenizer_digest: str, on_status: Callable[[], None]) -> None:
+        self.member = member
+        self.status = pb.NodeStatus()
+        self.limits = decode_limits(self.status.limits)
+        self.fingerprint: dict[str, str] = {}
+        self.kv_identity = ""  # nodes that share it can exchange blocks
+        self.model_identity = ""  # nodes that share it can take over each other's streams
+        self.cache = NodeCache()
+        self.answers = False
+        self.placed = 0  # this router's sequences on it
+        self.last_placed = 0
+        self._tokenizer_digest = tokenizer_digest
+        self._on_status = on_status
+        self._credentials = credentials(token)
+        self._channel = open_channel(member.address)
+        self._stub = pb_grpc.NodeStub(self._channel)
+        self._probe: asyncio.Task[None] | None = None
+        self._condition = ""
+        self.link = DecodeLink(self._channel, self._credentials, self._lose)
+
+    @property
+    def ready(self) -> bool:
+        return self.answers and self.status.state == "ready" and self.status.tokenizer_digest == self._tokenizer_digest
+
+    @property
+    def draining(self) -> bool:
+        return self.status.state == "draining"
+
+    def can_lend_to(self, other: "RemoteNode") -> bool:
+        return self.kv_identity == other.kv_identity and self.status.connector == other.status.connector
+
+    def probe(self) -> asyncio.Task[None]:
+        if self._probe is None or self._probe.done():
+            self._probe = asyncio.create_task(self._ask_status())
+        return self._probe
+
+    def describe(self) -> dict[str, Any]:
+        member, status = self.member, self.status
+        identity = {"id": member.id, "role": member.role, "state": status.state, "address": member.address}
+        process = {"pid": status.pid, "workers": list(status.workers), "model": status.model, "kernels": status.kernels}
+        load = {name: getattr(status.load, name) for name in pb.Load.DESCRIPTOR.fields_by_name}
+        return identity | process | {"transport": status.transport} | load
+
+    async def close(self) -> None:
+        self.answers = False
+        self.link.drop()
+        if self._probe:
+            self._probe.cancel()
+        await self._channel.close()
+
+    async def _ask_status(self) -> None:
+        request = pb.StatusRequest(cache_events_seen=self.cache.last_event)
+        deadline = _STARTING_DEADLINE_SECONDS if self.status.state == "starting" else _STATUS_DEADLINE_SECONDS
+        try:
+            status = await self._stub.Status(request, metadata=self._credentials, timeout=deadline)
+        except grpc.aio.AioRpcError as error:
+            return self._lose(describe(error))
+        if status.start_id != self.member.start_id:
+            return self._lose("another node has taken its address")
+        self._take(status)
+        return self._on_status()
+
+    def _take(self, status: pb.NodeStatus) -> None:
+        self.cache.apply(status.cache, time.monotonic())
+        status.ClearField("cache")
+        if status.fingerprint and not self.fingerprint:
+            self.limits, self.fingerprint = decode_limits(status.limits), dict(status.fingerprint)
+            self.kv_identity = digest_of(self.fingerprint)
+            self.model_identity = digest_of([self.fingerprint.get(part) for part in _MODEL_PARTS])
+        self.status, self.answers = status, True
+        if status.tokenizer_digest == self._tokenizer_digest:
+            self._note(f"is {status.state}", logging.DEBUG if status.state == "starting" else logging.INFO)
+        else:
+            self._note(f"gets no requests, as its model ({status.model}) has another tokeniser", logging.WARNING)
+
+    def _lose(self, reason: str) -> None:
+        self.answers = False
+        if self.draining:
+            self._note("has left", logging.INFO)
+        else:
+            # A node that fails to start says why itself.
+            is_noise = self.status.state != "ready" and "failed to connect" in reason
+            self._note("does not answer", logging.DEBUG if is_noise else logging.WARNING, f": {reason}")
+        self.link.drop()
+
+    def _note(self, condition: str, level: int, detail: str = ".") -> None:
+        if condition != self._condition:
+            log.log(level, f"{self.member.id} {condition}{detail}")
+        self._condition = condition

@@ -1,0 +1,140 @@
+import signal
+import sys
+
+import pytest
+
+from tests.support.cluster import Cluster, wait_until
+from tests.support.models import BLOCK_BYTES, random_prompt
+from tests.support.redis_server import RedisServer
+from tests.support.results import undisturbed
+
+SEEDED = {"seed": 3, "max_tokens": 20, "ignore_eos": True}
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="NIXL is for Linux")
+DIRECT = ["tcp", pytest.param("nixl", marks=needs_linux)]
+
+
+def moved_and_failed(api, llm, prompt=None, **body):
+    """Sends a prompt, checks the answer, and returns the blocks that reached decode and its failed fetches."""
+    prompt = prompt or random_prompt(200)
+    with api.counting() as rise:
+        assert api.answer(prompt, **SEEDED | body) == undisturbed(llm, prompt, **SEEDED)
+    return rise["decode"]["kv_bytes_received"] / BLOCK_BYTES, rise["decode"]["kv_fetch_failures"]
+
+
+@pytest.fixture(scope="module", params=[*DIRECT, "folder", "redis"])
+def pair(request, tiny_model, tmp_path_factory):
+    folder, name = tmp_path_factory.mktemp("pair"), request.param
+    with Cluster(folder, tiny_model) as cluster:
+        store = {"folder": folder.as_uri, "redis": lambda: cluster.enter_context(RedisServer()).url}.get(name)
+        cluster.node_settings = {"connector": "store", "store": store()} if store else {"connector": name}
+        cluster.start("decode", "decode", faulty=True)
+        cluster.start("prefill", "prefill")
+        cluster.api, cluster.transport = cluster.router(placement="remote"), name
+        cluster.api.wait_for_nodes("decode", "prefill")
+        yield cluster
+
+
+def test_each_connector_moves_the_kv_and_gives_the_same_tokens(pair, llm):
+    with pair.api.counting() as rise:
+        assert moved_and_failed(pair.api, llm) == (12, 0)
+    assert (rise["decode"]["prompt_tokens_computed"], rise["prefill"]["kv_bytes_sent"]) == (8, 12 * BLOCK_BYTES)
+    assert pair.api.nodes()["decode"]["transport"].startswith(
+        {"nixl": "nixl over "}.get(pair.transport, pair.transport)
+    )
+    pair.api.wait_until_idle()
+
+
+def test_prefill_reads_the_last_answer_from_decode_for_the_next_turn(pair, llm):
+    first = random_prompt(100)
+    ((answer, _),) = pair.api.answer(first, **SEEDED | {"max_tokens": 100})
+    second = first + answer + random_prompt(100)
+    with pair.api.counting() as rise:
+        reply = pair.api.complete(second, return_token_ids=True, **SEEDED)
+    assert reply["choices"][0]["token_ids"] == undisturbed(llm, second, **SEEDED)[0][0]
+    assert (rise["prefill"]["prompt_tokens_computed"], rise["prefill"]["kv_bytes_received"]) == (96, 6 * BLOCK_BYTES)
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 192
+
+
+@pytest.mark.parametrize("connector", DIRECT)
+def test_a_broken_pull_caches_nothing_and_the_node_is_used_again_even_after_a_restart(cluster, llm, connector):
+    cluster.node_settings = {"connector": connector}
+    cluster.start("decode", "decode", faulty=True)
+    prefill = cluster.start("prefill", "prefill")
+    api, prompt = cluster.router(placement="remote"), random_prompt(200)
+    api.wait_for_nodes("decode", "prefill")
+    assert moved_and_failed(api, llm) == (12, 0)
+    cluster.switch("decode", "break").touch()
+    assert [moved_and_failed(api, llm, prompt) for _ in range(2)] == [(0, 1), (0, 0)]
+    assert moved_and_failed(api, llm) == (12, 0)
+
+    port = api.nodes()["prefill"]["address"].rpartition(":")[2]
+    prefill.kill()
+    restarted = cluster.start("prefill", "prefill", port=port)
+    wait_until(lambda: api.nodes().get("prefill", {}).get("workers") == [restarted.pid])
+    assert moved_and_failed(api, llm) == (12, 0)
+
+
+@needs_linux
+def test_blocks_that_a_frozen_source_may_still_write_are_quarantined(cluster, llm):
+    over_tcp = {"UCX_TLS": "tcp"}
+    cluster.node_settings = {"connector": "nixl"}
+    decode = cluster.start("decode", "decode", over_tcp, faulty=True, kv_cache_size=60 * BLOCK_BYTES)
+    prefill = cluster.start("prefill", "prefill", over_tcp)
+    api, others = cluster.router(placement="remote"), [random_prompt(200) for _ in range(3)]
+    api.wait_for_nodes("decode", "prefill")
+    assert moved_and_failed(api, llm) == (12, 0)
+    assert api.nodes()["decode"]["transport"] == "nixl over tcp/lo"
+
+    cluster.switch("decode", "freeze").write_text(str(prefill.pid))
+    assert moved_and_failed(api, llm) == (0, 1)
+    assert [api.nodes()["decode"][figure] for figure in ("blocks_quarantined", "blocks_held")] == [12, 0]
+    assert [moved_and_failed(api, llm, prompt, placement="local") for prompt in others] == [(0, 0)] * 3
+    prefill.signal(signal.SIGCONT)
+    wait_until(lambda: api.nodes()["decode"]["blocks_quarantined"] == 0)
+    assert [moved_and_failed(api, llm, prompt, placement="local") for prompt in others] == [(0, 0)] * 3
+
+    # With more than a quarter of its pool out of use, the node leaves.
+    api.wait_for_nodes("prefill")
+    cluster.switch("decode", "freeze").write_text(str(prefill.pid))
+    with api.open_raw(prompt=random_prompt(400)):
+        wait_until(lambda: not cluster.switch("decode", "freeze").exists())
+    decode.wait_for_log("wait for transfers that do not end")
+    assert decode.wait() == 0
+
+
+def test_a_reader_that_freezes_in_mid_pull_never_gets_reused_blocks(cluster, llm):
+    decode = cluster.start("decode", "decode", faulty=True)
+    cluster.start("decode", "other")
+    cluster.start("prefill", "prefill", kv_cache_size=14 * BLOCK_BYTES)
+    api, prompt = cluster.router(placement="remote"), random_prompt(200)
+    api.wait_for_nodes("decode", "other", "prefill")
+    cluster.switch("decode", "freeze").write_text(str(decode.pid))
+    while cluster.switch("decode", "freeze").exists():
+        prompt = random_prompt(200)
+        assert api.answer(prompt, **SEEDED) == undisturbed(llm, prompt, **SEEDED)
+    for churn in (random_prompt(200) for _ in range(3)):
+        assert api.answer(churn, **SEEDED) == undisturbed(llm, churn, **SEEDED)
+    decode.signal(signal.SIGCONT)
+    cluster.processes["other"].kill()
+    wait_until(lambda: set(api.nodes()) == {"decode", "prefill"})
+    assert api.answer(prompt, **SEEDED) == undisturbed(llm, prompt, **SEEDED)
+    api.wait_until_idle()
+
+
+def test_a_call_may_be_silent_for_ten_keep_alive_periods(cluster, llm):
+    cluster.start("decode", "decode")
+    # Each step takes longer than a keep-alive period, and only the last fills a block.
+    cluster.start("prefill", "prefill", {"STEP_SECONDS": "1.3"}, faulty=True, max_num_batched_tokens=1)
+    api = cluster.router(placement="remote")
+    api.wait_for_nodes("decode", "prefill")
+    assert moved_and_failed(api, llm, random_prompt(17)) == (1, 0)
+    assert "failovers=" not in cluster.processes["router"].wait_for_log("status=200.*")[0]
+
+
+def test_unlike_nodes_use_none_of_each_others_blocks(cluster, llm):
+    cluster.start("decode", "decode")
+    cluster.start("prefill", "newer", {"LAYOUT_VERSION": "strips-99"}, faulty=True)
+    api = cluster.router(placement="remote")
+    api.wait_for_nodes("decode", "newer")
+    assert moved_and_failed(api, llm) == (0, 0)
+    cluster.processes["router"].wait_for_log(r"differs in layout \(strips-99 against strips-1\)")

@@ -1,0 +1,178 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from baton import LLM
+from tests.support.cluster import Cluster, wait_until
+from tests.support.models import BLOCK_BYTES, edit_json, random_prompt
+from tests.support.redis_server import RedisServer
+from tests.support.results import undisturbed
+
+SEEDED = {"seed": 3, "max_tokens": 20, "ignore_eos": True}
+SMALL_POOL = {"kv_cache_size": 40 * BLOCK_BYTES}
+STORED_BYTES = BLOCK_BYTES + 56
+
+
+def rise_for(api, llm, prompt, **body):
+    """Checks the answer, and returns how much the figures rose over all nodes."""
+    with api.counting() as rise:
+        assert api.answer(prompt, **SEEDED | body) == undisturbed(llm, prompt, **SEEDED)
+    return {name: sum(node[name] for node in rise.values()) for name in next(iter(rise.values()))}
+
+
+def computed(api, llm, prompt, **body):
+    return rise_for(api, llm, prompt, **body)["prompt_tokens_computed"]
+
+
+def flush_pool(api):
+    api.complete(random_prompt(630), max_tokens=1, placement="local")
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def restart(cluster, store):
+    """Starts a lone decode node on the store, in place of the last one."""
+    api = cluster.router()
+
+    def restart(env=None, **settings):
+        if last := cluster.processes.get("decode"):
+            last.close()
+        node = cluster.start("decode", "decode", env, **{"store": store.as_uri()} | SMALL_POOL | settings)
+        wait_until(lambda: api.nodes().get("decode", {}).get("workers") == [node.pid])
+        return api
+
+    return restart
+
+
+def test_evicted_and_preempted_blocks_come_back_from_swap(cluster, llm):
+    cluster.start("decode", "decode", swap_space="1MiB", **SMALL_POOL)
+    api, prompt = cluster.router(), random_prompt(200)
+    api.wait_for_nodes("decode")
+    assert computed(api, llm, prompt) == 200
+    flush_pool(api)
+    rise = rise_for(api, llm, prompt)
+    assert (rise["prompt_tokens_computed"], rise["blocks_from_swap"], rise["kv_bytes_received"]) == (8, 12, 0)
+
+    prompts, long = [random_prompt(200) for _ in range(2)], SEEDED | {"max_tokens": 400}
+    with api.counting() as rise:
+        assert api.answer(prompts, **long) == [undisturbed(llm, prompt, **long)[0] for prompt in prompts]
+    assert rise["decode"]["preemptions"] > 0
+    assert rise["decode"]["prompt_tokens_computed"] == 400
+
+
+def test_a_peers_cache_is_used_but_not_under_another_salt(cluster, llm):
+    for name in ("first", "second"):
+        cluster.start("decode", name)
+    api, prompt = cluster.router(), random_prompt(200)
+    api.wait_for_nodes("first", "second")
+    holder = api.post(prompt=prompt, cache_salt="A").headers["x-baton-decode-node"]
+    # The node with the prefix is chosen if all else is equal, so it is kept busy.
+    with api.stream(prompt=prompt, cache_salt="A", max_tokens=30000, ignore_eos=True) as busy:
+        assert busy.headers["x-baton-decode-node"] == holder
+        next(busy.events)
+        rises = [rise_for(api, llm, prompt, cache_salt=salt) for salt in "BA"]
+    assert [(rise["prompt_tokens_computed"], rise["blocks_from_peer"]) for rise in rises] == [(200, 0), (8, 12)]
+    api.wait_until_idle()
+
+
+def test_the_store_outlives_a_cluster_and_keeps_models_and_salts_apart(restart, llm, tiny_model, tmp_path):
+    prompt, copy = random_prompt(200), shutil.copytree(tiny_model, tmp_path / "copy")
+    assert computed(restart({"PYTHONHASHSEED": "1"}), llm, prompt, cache_salt="A") == 200
+    api = restart({"PYTHONHASHSEED": "2"}, model=copy)
+    assert [computed(api, llm, prompt, cache_salt=salt) for salt in "BA"] == [200, 8]
+    edit_json(copy / "config.json", rope_parameters={"rope_theta": 5e4})
+    assert computed(restart(model=copy), LLM(copy, kv_cache_size="1MiB"), prompt, cache_salt="A") == 200
+
+
+def test_bad_and_missing_blocks_are_recomputed_and_replaced(restart, llm, store):
+    api, prompt = restart(), random_prompt(200)
+    api.complete(prompt, max_tokens=1)
+    wait_until(lambda: len(list(store.glob("**/*.kv"))) == 12)
+    files = sorted(store.glob("**/*.kv"), key=lambda path: path.stat().st_mtime_ns)
+    good = [path.read_bytes() for path in files]
+
+    def truncate():
+        files[2].write_bytes(good[2][:-5])
+
+    def flip():
+        files[5].write_bytes(good[5][:999] + bytes([good[5][999] ^ 1]) + good[5][1000:])
+
+    def swap():
+        files[8].write_bytes(good[9])
+        files[9].write_bytes(good[8])
+
+    cases = [
+        ([truncate], 2, 1),
+        ([flip], 5, 1),
+        ([swap], 8, 1),
+        ([truncate, flip, swap], 2, 1),
+        ([files[4].unlink], 4, 0),
+    ]
+    for damages, usable, failures in cases:
+        flush_pool(api)
+        api.complete(random_prompt(40), max_tokens=1)
+        wait_until(lambda: len({len(list(store.glob("**/*.kv"))) for _ in range(20)}) == 1)  # its writes have ended
+        for damage in damages:
+            damage()
+        rise = rise_for(api, llm, prompt)
+        assert (rise["blocks_from_store"], rise["kv_fetch_failures"]) == (usable, failures)
+        wait_until(lambda: [path.exists() and path.read_bytes() for path in files] == good, 5)
+
+
+def test_a_full_store_stays_within_its_limit_across_a_restart(restart, llm, store):
+    for _ in range(2):
+        api = restart(store_size=30 * STORED_BYTES)
+        for _ in range(4):
+            api.complete(random_prompt(200), max_tokens=1)
+        wait_until(lambda: len(list(store.glob("**/*.kv"))) == 30, 5)
+    restart(store_size=10 * STORED_BYTES)
+    assert len(list(store.glob("**/*.kv"))) == 10
+
+
+def test_a_small_pool_serves_many_prompts_through_the_store(cluster, llm, store):
+    cluster.node_settings = {"connector": "store", "store": store.as_uri(), **SMALL_POOL}
+    cluster.start("decode", "decode")
+    cluster.start("prefill", "prefill")
+    api, prompts = cluster.router(placement="remote"), [random_prompt(200) for _ in range(8)]
+    api.wait_for_nodes("decode", "prefill")
+    for _ in range(2):
+        with ThreadPoolExecutor(8) as pool:
+            answers = list(pool.map(lambda prompt: api.answer(prompt, **SEEDED), prompts))
+        assert answers == [undisturbed(llm, prompt, **SEEDED) for prompt in prompts]
+    assert (api.nodes()["prefill"]["prompt_tokens_computed"], api.nodes()["decode"]["kv_fetch_failures"]) == (
+        8 * 192,
+        0,
+    )
+
+    # Two prompts that cannot both fit, each partly in the store: the older ends first.
+    long = [random_prompt(500) for _ in range(2)]
+    api.complete([prompt[:305] for prompt in long], max_tokens=1)
+    flush_pool(api)
+    choices = [event["choices"][0] for event in api.events(prompt=long, **SEEDED)[:-1]]
+    assert [choice["index"] for choice in choices] == [0] * 20 + [1] * 20
+
+
+@pytest.mark.parametrize("kind", ["redis", "folder"])
+def test_serving_goes_on_while_the_store_and_the_directory_are_down(tiny_model, tmp_path, store, llm, kind):
+    with RedisServer() as redis, Cluster(tmp_path, tiny_model, directory=redis.url) as cluster:
+        cluster.node_settings = {"connector": "store", "store": redis.url if kind == "redis" else store.as_uri()}
+        cluster.start("decode", "decode")
+        cluster.start("prefill", "prefill")
+        api = cluster.router(placement="remote")
+        api.wait_for_nodes("decode", "prefill")
+        assert rise_for(api, llm, random_prompt(200))["blocks_from_prefill"] == 12
+        redis.kill()
+        if kind == "folder":
+            (store / "baton/kv/draft").symlink_to("/dev/full")  # the next write finds no space
+        rise = rise_for(api, llm, random_prompt(200))
+        assert (rise["blocks_from_prefill"], rise["kv_fetch_failures"] > 0) == (0, True)
+        redis.start()
+        wait_until(lambda: rise_for(api, llm, random_prompt(200))["blocks_from_prefill"] == 12, 15)
+        second = cluster.router("second")
+        second.wait_for_nodes("decode", "prefill")
+        assert computed(second, llm, random_prompt(200)) == 200

@@ -1,0 +1,120 @@
+"""The contract that every store keeps, and the stored format."""
+
+import fcntl
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import redis as redis_library
+
+from common_engine.config import TransferSettings
+from common_engine.protocol.membership import Member
+from kv_store.directory.redis import RedisDirectory
+from kv_store.stores import folder
+from kv_store.stores.block_format import BadBlock, decode_block, encode_block
+from kv_store.stores.factory import open_store
+from kv_store.stores.swap import Swap
+from tests.support.redis_server import RedisServer
+
+KEYS = [bytes([index]) * 32 for index in range(200)]
+VERSION_1 = bytes.fromhex("4241544f4e4b5600010000002639f4cb" + "07" * 32 + "0900000000000000") + b"123456789"
+
+
+def store_at(url, values=4, cluster="one"):
+    return open_store(TransferSettings(store=url, store_size=values * 1000), cluster)
+
+
+def value_of(key):
+    return key[:1] * 1000
+
+
+def fill(store, keys):
+    for key in keys:
+        store.put(key, value_of(key))
+
+
+def held(store):
+    return [key[0] for key in KEYS if store.get([key])]
+
+
+def test_a_read_gives_the_leading_values(url):
+    store = store_at(url)
+    fill(store, [KEYS[0], KEYS[1], KEYS[3]])
+    store.put(KEYS[1], b"replaced")
+    assert store.get(KEYS[:4]) == [value_of(KEYS[0]), b"replaced"]
+    store.delete(KEYS[0])
+    assert store.touch(KEYS[:4]) == [False, True, False, True]
+    assert held(store_at(url, cluster="two")) == []
+
+
+def test_the_least_recently_used_is_evicted_and_a_prefix_from_its_end(url):
+    store = store_at(url)
+    fill(store, KEYS[:5])
+    store.touch(KEYS[1:4])
+    fill(store, KEYS[5:7])
+    store.put(KEYS[9], b"x" * 4001)
+    assert held(store) == [1, 2, 5, 6]
+
+
+def test_a_new_process_counts_what_is_there(url):
+    fill(store_at(url, 6), KEYS[:6])
+    fill(again := store_at(url, 4), KEYS[6:7])
+    assert held(again) == [3, 4, 5, 6]
+
+
+def test_writers_share_one_limit_and_no_reader_sees_half_a_value(url):
+    def churn(start):
+        store = store_at(url, 20)
+        for key in KEYS[start : start + 100]:
+            fill(store, [key])
+            assert store.get([key]) in ([], [value_of(key)])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(churn, (0, 20, 50, 100)))
+    assert 19 <= len(held(store_at(url, 999))) <= 20
+
+
+def test_a_folder_survives_being_emptied_and_a_frozen_writer(tmp_path, monkeypatch):
+    store = store_at(tmp_path.as_uri())
+    fill(store, KEYS[:4])
+    for path in tmp_path.glob("**/*.kv"):
+        path.unlink()
+    fill(store, KEYS[4:8])
+    monkeypatch.setattr(folder, "_LOCK_SECONDS", 0.01)
+    with (tmp_path / "one/kv/size").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with pytest.raises(OSError, match="lock"):
+            fill(store, KEYS[8:9])
+        assert held(store) == [4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("policy", ["noeviction", "allkeys-lru"])
+def test_blocks_never_crowd_heartbeats_out_of_redis(policy):
+    with RedisServer("--maxmemory", "16mb", "--maxmemory-policy", policy) as server:
+        client, member = redis_library.Redis.from_url(server.url), Member("a", "decode", "127.0.0.1:1", "1")
+        directory, store = RedisDirectory(client, "one"), store_at(server.url, 10**6)
+        directory.announce(member)
+        for key in KEYS:
+            store.put(key, key[:1] * 368_696)
+        assert (directory.members(), client.info("stats")["evicted_keys"]) == ([member], 0)
+        directory.announce(member)
+        assert len(held(store)) > 10
+
+
+def test_version_1_of_the_format_is_written_and_read():
+    assert encode_block(KEYS[7], b"123456789") == VERSION_1
+    assert decode_block(KEYS[7], VERSION_1, 9) == b"123456789"
+
+
+def test_any_damage_to_a_block_is_noticed():
+    flipped = [VERSION_1[:at] + bytes([VERSION_1[at] ^ 2]) + VERSION_1[at + 1 :] for at in range(len(VERSION_1))]
+    for data in [*flipped, *(VERSION_1[:end] for end in range(len(VERSION_1))), VERSION_1 + b"0"]:
+        with pytest.raises(BadBlock):
+            decode_block(KEYS[7], data, 9)
+    with pytest.raises(BadBlock, match="format version is 3"):
+        decode_block(KEYS[7], flipped[8], 9)
+
+
+def test_swap_keeps_the_most_recently_evicted():
+    swap, into = Swap(2500, 1000), memoryview(bytearray(1000))
+    assert [swap.put(KEYS[index], value_of(KEYS[index])) for index in (0, 1, 0, 2)] == [None, None, None, KEYS[1]]
+    assert (swap.read(KEYS[1], into), swap.read(KEYS[2], into), into) == (False, True, value_of(KEYS[2]))

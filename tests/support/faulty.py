@@ -1,0 +1,71 @@
+"""`baton`, with faults that a test switches on by making files in the folder that FAULTS names."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+from baton.__main__ import main
+from common_engine.engine import Engine
+from common_engine.kernels import pages
+from kv_store.connectors import nixl_agent, tcp
+
+# Token ids that the tiny models have and their tokenisers never make.
+OUT_OF_MEMORY, CRASH = 516, 517
+
+
+def _take(name):
+    """The switch's content, once."""
+    path = Path(os.environ["FAULTS"], name)
+    if path.exists():
+        content = path.read_text()
+        path.unlink()
+        return content
+    return None
+
+
+class _Executor:
+    def __init__(self, real):
+        self._real = real
+
+    def execute(self, chunks):
+        time.sleep(float(os.environ.get("STEP_SECONDS", 0)))
+        while Path(os.environ["FAULTS"], "block").exists():
+            time.sleep(7)
+        starts = {chunk.tokens[0] for chunk in chunks if chunk.start == 0}
+        if CRASH in starts:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if OUT_OF_MEMORY in starts:
+            raise MemoryError
+        return self._real.execute(chunks)
+
+
+def _before_a_read():
+    if pid := _take("freeze"):
+        os.kill(int(pid), signal.SIGSTOP)
+        time.sleep(0.05)
+    return _take("break") is not None
+
+
+def _install():
+    pages.LAYOUT_VERSION = os.environ.get("LAYOUT_VERSION", pages.LAYOUT_VERSION)
+    make_engine, receive, post = Engine.__init__, tcp._receive, nixl_agent.NixlAgent._post
+
+    async def receive_half(connection, into, *rest):
+        if len(into) > 100 and _before_a_read():
+            await receive(connection, into[: len(into) // 2], *rest)
+            raise ConnectionResetError("cut in the middle of a block")
+        await receive(connection, into, *rest)
+
+    def post_or_fail(agent, read):
+        if _before_a_read():
+            raise ConnectionResetError("broken")
+        return post(agent, read)
+
+    Engine.__init__ = lambda self, scheduler, executor, *rest: make_engine(self, scheduler, _Executor(executor), *rest)
+    tcp._receive, nixl_agent.NixlAgent._post = receive_half, post_or_fail
+
+
+if __name__ == "__main__":
+    _install()
+    main()
