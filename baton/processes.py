@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import logging
 import os
 import socket
 import sys
@@ -65,8 +64,15 @@ def _prepare(name: str, settings: ClusterSettings) -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 
-def _run_node(build: Callable[[], "Node"]) -> NoReturn:
-    asyncio.run(build().run_until_signalled())
-    # A thread may still be inside torch or a kernel, where the interpreter's own shutdown would crash it.
-    logging.shutdown()
-    os._exit(0)
+def _run_node(build: Callable[[], "Node"]) -> None:
+    # A thread may be inside a kernel or hung on storage, where the interpreter's own shutdown would crash or wait.
+    async def run() -> NoReturn:
+        try:
+            await node.run_until_signalled()
+        except StartupError as error:
+            print(f"{ERROR_PREFIX}{error}", file=sys.stderr, flush=True)
+            os._exit(1)
+        os._exit(0)
+
+    node = build()
+    asyncio.run(run())

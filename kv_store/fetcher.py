@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,7 @@ log = logging.getLogger("baton.kv")
 
 # When a node dies, its streams all arrive at once. They take turns, so the first resume soonest.
 _CACHE_READS_AT_ONCE = 8
+_REST_SECONDS = 5.0
 
 
 @dataclass
@@ -42,7 +44,8 @@ class Fetcher(Service):
         self._borrower = borrower
         self._connector_name = connector_name
         self._requests: dict[int, _Sources] = {}
-        self._turns = asyncio.Semaphore(_CACHE_READS_AT_ONCE)
+        self._peer_turns, self._store_turns = (asyncio.Semaphore(_CACHE_READS_AT_ONCE) for _ in range(2))
+        self._resting: dict[str, float] = {}  # peers that have just failed, with the time of their next chance
         self._load = pb.Load()
 
     async def start(self, engine: EngineThread, address: str) -> None:
@@ -83,22 +86,25 @@ class Fetcher(Service):
     async def _fill(self, filling: Filling, sources: _Sources) -> None:
         await self._tiers.fill_from_swap(filling)
         for peer in sources.peers.copy():
-            if peer.blocks > filling.position and not filling.over:
+            # A prefill node offers what it has cached anyway, though only after the prompts ahead of this one.
+            is_covered = peer.address == sources.prefill_address and not sources.request.resumed
+            if peer.blocks > filling.position and not (filling.over or is_covered):
                 await self._from_peer(filling, sources, peer)
         if self._tiers.store and not filling.over:
-            async with self._turns:
+            async with self._store_turns:
                 await self._attempt("the store", self._tiers.fill_from_store(filling))
-        self._tiers.keep_fresh(filling.fetch.keys[: filling.position])
         if sources.prefill_address and not filling.over:
             await self._from_prefill(filling, sources)
 
     async def _from_peer(self, filling: Filling, sources: _Sources, peer: pb.Peer) -> None:
-        async with self._turns:
+        async with self._peer_turns:
+            self._resting = {address: until for address, until in self._resting.items() if until > time.monotonic()}
+            if peer.address in self._resting:
+                return
             work = self._borrower.from_cache(peer.address, self._lease_start(keys=filling.keys), filling)
             if not await self._attempt(f"the node at {peer.address}", work):
+                self._resting[peer.address] = time.monotonic() + _REST_SECONDS
                 sources.peers = [other for other in sources.peers if other is not peer]
-                if sources.prefill_address == peer.address:
-                    sources.prefill_address = ""
 
     async def _from_prefill(self, filling: Filling, sources: _Sources) -> None:
         address, request = sources.prefill_address, sources.request

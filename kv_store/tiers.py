@@ -39,15 +39,21 @@ class Tiers(Service):
         self.swap = Swap(self._swap_bytes, memory.block_bytes) if self._swap_bytes else None
 
     def on_cache_changes(self, changes: list[CacheChange]) -> None:
-        for kind, key, block in changes:
+        if self.store and self._shares:
+            self._update_store(self.store, changes)
+        for kind, key, block in (change for change in changes if change.kind != "released"):
             self._note(key, Tier.POOL, kind != "evicted")
             if kind == "evicted" and self.swap is not None:
                 self._note(self.swap.put(key, self._memory[block]), Tier.SWAP, False)
                 self._note(key, Tier.SWAP, True)
-            # A block is saved when it is computed, so that it outlives a crash. It was computed because
-            # the store failed to supply it, so whatever is there under its key is replaced.
-            if self.store and self._shares and kind != "fetched":
-                self.store.save(key, self._memory[block], replace=kind == "computed")
+
+    def _update_store(self, store: StoreClient, changes: list[CacheChange]) -> None:
+        # A block is saved when it is computed, so that it outlives a crash. It was computed because
+        # the store failed to supply it, so whatever is there under its key is replaced.
+        for kind, key, block in (change for change in changes if change.kind in ("computed", "evicted")):
+            store.save(key, self._memory[block], replace=kind == "computed")
+        # Blocks were saved from the first on, and are released from the last. The first must be evicted last.
+        store.refresh([change.key for change in reversed(changes) if change.kind == "released"])
 
     def add_status(self, status: pb.NodeStatus, request: pb.StatusRequest) -> None:
         status.load.blocks_swapped = len(self.swap or ())
@@ -72,10 +78,6 @@ class Tiers(Service):
         if self.store and self.store.readable and self._shares:
             async for count in self.store.read(filling.keys, filling.blocks, self._memory):
                 filling.land(count, "store")
-
-    def keep_fresh(self, keys: list[bytes]) -> None:
-        if self.store and self._shares:
-            self.store.refresh(keys)
 
     def _note(self, key: bytes | None, tier: Tier, present: bool) -> None:
         if key and self._shares:

@@ -12,6 +12,7 @@ from common_engine.protocol.wire import encode_request
 from router.cluster import Cluster, unavailable
 from router.config import RouterSettings
 from router.decode_link import NodeLost
+from router.http import as_refusal
 from router.metrics import Metrics
 from router.placement import Placement, Placer
 from router.remote_node import RemoteNode
@@ -99,6 +100,7 @@ class Dispatcher:
             return None
         placement = self._placer.place(stream, decoders, self._cluster.ready("prefill"), self._cluster.nodes)
         stay = self._stays[stream] = _Stay(placement, len(stream.answers))
+        stream.model_identity = placement.decode.model_identity
         submit = pb.Submit(
             request=encode_request(stream.remainder()),
             prefill_address=placement.prefill.member.address if placement.prefill else "",
@@ -109,22 +111,27 @@ class Dispatcher:
 
     def _receive(self, stream: Stream, stay: _Stay, event: Token | Failure | NodeLost) -> None:
         if isinstance(event, Token):
-            self._take_token(stream, stay, event)
+            try:
+                self._take_token(stream, stay, event)
+            except Exception as error:  # it must not break the call that the node's other streams share
+                self._fail(stream, as_refusal(error))
         elif isinstance(event, Failure):
             self._fail(stream, RequestError(event.message, status=event.status))
         else:
-            stream.deaths += event.had_requests and not stay.decode.draining
-            if stream.deaths < self._settings.max_failovers:
+            if event.had_requests and not stay.decode.draining:
+                stream.deaths.add(stay.decode.member.start_id)
+            if not stream.has_begun:  # rather another model's answer than none
+                stream.model_identity = ""
+            if len(stream.deaths) < self._settings.max_failovers:
                 self._move(stream, "loss")
             else:
                 message = (
-                    f"{stream.deaths} decode nodes died under this request, which is the limit of --max-failovers."
+                    f"{len(stream.deaths)} decode nodes died under this request, which is the limit of --max-failovers."
                 )
                 self._fail(stream, RequestError(message, status=500, code="too_many_failovers"))
 
     def _take_token(self, stream: Stream, stay: _Stay, token: Token) -> None:
         stay.leave_prefill()
-        stream.model_identity = stay.decode.model_identity
         if not (piece := stream.read(token)):
             return
         if piece.finish_reason:

@@ -27,8 +27,9 @@ class Stream:
         self.mode = mode
         self.audience = audience
         self.answers: dict[int, list[int]] = {choice: [] for choice in range(len(readers))}  # of unfinished choices
-        self.model_identity = ""  # of the node that wrote its first token
-        self.deaths = 0
+        self.model_identity = ""
+        self.has_begun = False
+        self.deaths: set[str] = set()  # start ids, since one node can freeze many times
         self.moves = 0
         self.paused_at: float | None = None
         self._readers = readers
@@ -38,6 +39,7 @@ class Stream:
         """None for a token that ran on past a stop string before the cancel reached its node."""
         if token.choice not in self.answers:
             return None
+        self.has_begun = True
         self.answers[token.choice].append(token.token)
         return self._readers[token.choice].read(token)
 

@@ -57,9 +57,8 @@ class EngineThread:
             busy = False
             self.watchdog.watch_this_thread()
             while self._apply_commands(wait=not busy):
-                self.watchdog.set_busy(True)
                 busy = self.engine.step(report, on_cache_changes)
-                self.watchdog.set_busy(False)
+                self.watchdog.set_busy(busy)
                 if not busy:
                     report([])
         except BaseException as error:
@@ -71,6 +70,7 @@ class EngineThread:
         for _ in range(max(self._commands.qsize(), wait)):
             if (command := self._commands.get()) is None:
                 return False
+            self.watchdog.set_busy(True)
             command(self.engine.scheduler)
         return True
 

@@ -121,6 +121,9 @@ class Node:
             if crowded_for == _QUARANTINE_SECONDS:
                 log.error(f"{engine.load.blocks_quarantined} blocks wait for transfers that do not end. Leaving.")
                 self.drain()
+                # A stream that can neither start here nor move goes on only once this node is restarted.
+                await asyncio.sleep(_QUARANTINE_SECONDS)
+                return
         raise StartupError(f"The engine has been stuck for {_STUCK_SECONDS:.0f} s. Restart this node.")
 
     async def _listen(self, cleanup: contextlib.AsyncExitStack) -> Member:
@@ -159,7 +162,7 @@ class Node:
         failing = False
         while True:
             try:
-                await asyncio.to_thread(self._directory.announce, member)
+                await _in_daemon_thread(lambda: self._directory.announce(member))
                 failing = False
             except OSError as error:
                 if not failing:

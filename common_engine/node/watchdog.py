@@ -5,6 +5,7 @@ import time
 
 # A step's length depends on the model and the machine, but a thread that is at work uses CPU time.
 BLOCKED_SECONDS = 2.5
+_LEAST_CPU_SHARE = 0.01  # a wait that polls uses less
 # This catches a thread that spins, and is all there is where a thread's CPU time cannot be read.
 _LONGEST_STEP_SECONDS = 600.0
 
@@ -30,7 +31,9 @@ class Watchdog:
         """Intervals are added up, rather than read from a clock, so a process that was frozen whole is not stuck."""
         since = self._busy_since
         cpu_time = time.monotonic() if self._clock is None or since is None else time.clock_gettime(self._clock)
-        self._blocked_for = self._blocked_for + interval if cpu_time == self._cpu_time else 0
+        self._blocked_for = (
+            self._blocked_for + interval if 0 <= cpu_time - self._cpu_time < _LEAST_CPU_SHARE * interval else 0
+        )
         self._cpu_time = cpu_time
         too_long = since is not None and time.monotonic() - since > _LONGEST_STEP_SECONDS
         self.is_stuck = too_long or self._blocked_for >= BLOCKED_SECONDS

@@ -9,7 +9,7 @@ Rank = tuple[int, int, int]
 
 
 class CacheChange(NamedTuple):
-    kind: Literal["computed", "fetched", "evicted"]
+    kind: Literal["computed", "fetched", "released", "evicted"]
     key: bytes
     block: int
 
@@ -84,6 +84,7 @@ class BlockPool:
                 self._withdraw_promise(block)
                 if block in self._keys:
                     self._cached[block] = None
+                    self._changes.append(CacheChange("released", self._keys[block], block))
                 else:
                     self._blank.append(block)
 

@@ -109,7 +109,9 @@ class Scheduler:
         if landed and (sequence := self._requests.get(fetch.request_id, {}).get(fetch.choice)):
             sequence.scheduled = end = (fetch.first + landed) * self.config.block_size
             self._advance(sequence, end, "fetched")
-            sequence.count_cached(end if cached_tokens is None else min(cached_tokens, end))
+            sequence.count_cached(
+                end if cached_tokens is None else min(cached_tokens, end), at_prefill=cached_tokens is not None
+            )
 
     def finish_fetch(self, fetch: Fetch, doubtful: list[int] | None = None) -> None:
         """What has not landed gets computed. Nothing more will be written, but perhaps to the `doubtful` blocks."""
@@ -156,9 +158,9 @@ class Scheduler:
         return len(ranks) == _WORTH_WAITING and ranks[0][0] <= sequence.rank[0]
 
     def _make_room(self, sequence: Sequence, hits: list[int], plan: Plan) -> bool:
-        """A sequence starts only with a seat and with room for all its tokens. It may displace lower priorities."""
-        peers = bisect.bisect(self.running, sequence.rank[0], key=lambda other: other.rank[0])
-        victims = [other for other in self.running[peers:] if other.preemptible]
+        """A sequence starts only with a seat and with room for all its tokens. It may displace less urgent ones."""
+        yielding = [other for other in self.running if other.yields_to(sequence)]
+        peers, victims = len(self.running) - len(yielding), [other for other in yielding if other.preemptible]
         # Each peer keeps a block to grow into, or this sequence would soon be preempted again.
         needed = sequence.missing_blocks - len(hits) + peers
 

@@ -37,7 +37,8 @@ class Sequence:
         self.guide: Guide | None = None
         self.cached_tokens = 0
         self.prompt_logprobs: list[Logprobs] = []
-        self._has_computed = False
+        self._resumed = request.resumed
+        self._has_computed = self._was_prefilled = False
         is_first = choice == 0 and len(self.tokens) == self.prompt_length
         self._wants_scores = is_first and self.params is not None and self.params.prompt_logprobs is not None
         self._stop_tokens = frozenset((self.params and self.params.stop_token_ids) or ())
@@ -112,10 +113,16 @@ class Sequence:
         scores = self.prompt_logprobs if self._wants_scores else None
         return Token(self.request_id, self.choice, token, logprobs, reason, self.cached_tokens, scores)
 
-    def count_cached(self, tokens: int) -> None:
-        """After a preemption it finds its own work in the cache, which is no hit."""
-        if not self._has_computed:
+    def count_cached(self, tokens: int, *, at_prefill: bool = False) -> None:
+        """After a preemption it finds the work that was done for it in the cache, which is no hit."""
+        if not self._has_computed and (at_prefill or not self._was_prefilled):
             self.cached_tokens = max(self.cached_tokens, tokens)
+        self._was_prefilled |= at_prefill
+
+    def yields_to(self, other: "Sequence") -> bool:
+        """A resumed stream has a client in mid-answer, so it displaces those that have not begun."""
+        has_begun = self._resumed or len(self.tokens) > self.prompt_length
+        return self.rank[0] > other.rank[0] or (self.rank[0] == other.rank[0] and other._resumed and not has_begun)
 
     def fetch(self, first: int) -> Fetch | None:
         end = self.reusable_blocks

@@ -84,7 +84,6 @@ class StoreClient:
             self._in_background(partial(self._write, key, payload, replace), len(payload))
 
     def refresh(self, keys: Sequence[bytes]) -> None:
-        """A prefix must not age out of the store while it is in use, as all that follows it would be lost too."""
         if keys and not self._writes.resting and self._queued_bytes <= _MOST_QUEUED_BYTES:
             self._in_background(partial(self._store.touch, keys), sum(map(len, keys)))
 

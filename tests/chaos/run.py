@@ -22,7 +22,9 @@ from tests.support.models import BLOCK_BYTES, random_prompt, save_tiny_model
 from tests.support.redis_server import RedisServer
 from tests.support.workload import Call, request_kinds
 
-NODES = ["decode-0", "decode-1", "prefill-0"]
+# This one is frozen and cut off but never restarted, so a leak would show in it.
+VETERAN = "decode-veteran"
+NODES = [VETERAN, "decode-0", "decode-1", "prefill-0"]
 CLIENTS = 6
 
 
@@ -46,13 +48,12 @@ class Chaos(contextlib.ExitStack):
             api.wait_until_idle(15)
 
     def footprint(self):
-        """Each router's memory in MB, descriptors and metric series, and the most descriptors of any node."""
-        figures = {"node descriptors": max(psutil.Process(self._cluster.processes[n].pid).num_fds() for n in NODES)}
+        figures = {}
+        for name in (VETERAN, *self.routers):
+            process = psutil.Process(self._cluster.processes[name].pid)
+            figures |= {f"{name} MB": process.memory_info().rss // 10**6, f"{name} descriptors": process.num_fds()}
         for name, api in self.routers.items():
-            process, metrics = psutil.Process(self._cluster.processes[name].pid), api.http.get("/metrics").text
-            figures[f"{name} MB"] = process.memory_info().rss // 10**6
-            figures[f"{name} descriptors"] = process.num_fds()
-            figures[f"{name} series"] = sum(not line.startswith("#") for line in metrics.splitlines())
+            figures[f"{name} series"] = sum(line[0] != "#" for line in api.http.get("/metrics").text.splitlines())
         return figures
 
     def serve(self, requests, seconds):
@@ -89,6 +90,7 @@ class Chaos(contextlib.ExitStack):
             self._network
         )
         fault, name, seconds = self._chance.choice(faults), self._chance.choice(NODES), self._chance.uniform(0.5, 8)
+        name = NODES[1] if name == VETERAN and fault in ("kill", "drain") else name
         self.counts[fault] += 1
         process = self._redis.popen if "redis" in fault else self._cluster.processes[name].popen
         if "freeze" in fault:
@@ -123,12 +125,15 @@ def run(folder, model, *, requests, seconds, seed, connector="tcp", network=None
         answered = chaos.serve(requests // 4, seconds / 4)
         warm = chaos.footprint()
         answered += chaos.serve(requests - len(answered), seconds * 3 / 4)
-        end = chaos.footprint()
+        end, veteran = chaos.footprint(), chaos.routers["router-0"].nodes()[VETERAN]
         metrics = "".join(api.http.get("/metrics").text for api in chaos.routers.values())
     failovers = sum(float(line.split()[1]) for line in metrics.splitlines() if line.startswith("baton_failovers_total"))
     print(f"{len(answered)} requests answered, {failovers:.0f} failovers, {dict(chaos.counts)}")
     print(*(f"{name}: {warm[name]} -> {end[name]}" for name in end), sep="\n")
+    fetched = {name: count for name, count in veteran.items() if name.startswith("blocks_from_")}
+    print(f"{VETERAN}: {fetched}")
     assert failovers > 0
+    assert fetched["blocks_from_prefill"] > 0, "the connector moved nothing"
     assert {name: figure for name, figure in end.items() if figure > 1.1 * warm[name] + 12} == {}
     llm = LLM(model, kv_cache_size="128MiB")
     assert [call.fields for call, answer in answered if answer != call.expected(llm)] == []

@@ -1,5 +1,6 @@
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -28,7 +29,7 @@ def pair(request, tiny_model, tmp_path_factory):
         store = {"folder": folder.as_uri, "redis": lambda: cluster.enter_context(RedisServer()).url}.get(name)
         cluster.node_settings = {"connector": "store", "store": store()} if store else {"connector": name}
         cluster.start("decode", "decode", faulty=True)
-        cluster.start("prefill", "prefill")
+        cluster.start("prefill", "prefill", faulty=True)
         cluster.api, cluster.transport = cluster.router(placement="remote"), name
         cluster.api.wait_for_nodes("decode", "prefill")
         yield cluster
@@ -42,6 +43,13 @@ def test_each_connector_moves_the_kv_and_gives_the_same_tokens(pair, llm):
         {"nixl": "nixl over "}.get(pair.transport, pair.transport)
     )
     pair.api.wait_until_idle()
+
+
+def test_blocks_that_were_read_under_a_lease_that_lapsed_are_not_used(pair, llm):
+    pair.switch("prefill", "lapse").touch()
+    with pair.api.counting() as rise:
+        assert moved_and_failed(pair.api, llm) == (0, 1)
+    assert rise["decode"]["prompt_tokens_computed"] == 200
 
 
 def test_prefill_reads_the_last_answer_from_decode_for_the_next_turn(pair, llm):
@@ -93,13 +101,15 @@ def test_blocks_that_a_frozen_source_may_still_write_are_quarantined(cluster, ll
     wait_until(lambda: api.nodes()["decode"]["blocks_quarantined"] == 0)
     assert [moved_and_failed(api, llm, prompt, placement="local") for prompt in others] == [(0, 0)] * 3
 
-    # With more than a quarter of its pool out of use, the node leaves.
+    # With too much of its pool out of use, the node leaves, and the stream goes on once it is restarted.
     api.wait_for_nodes("prefill")
     cluster.switch("decode", "freeze").write_text(str(prefill.pid))
-    with api.open_raw(prompt=random_prompt(400)):
-        wait_until(lambda: not cluster.switch("decode", "freeze").exists())
-    decode.wait_for_log("wait for transfers that do not end")
-    assert decode.wait() == 0
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(api.answer, long := random_prompt(500), **SEEDED)
+        decode.wait_for_log("wait for transfers that do not end")
+        assert decode.wait() == 0
+        cluster.start("decode", "decode")
+    assert answer.result() == undisturbed(llm, long, **SEEDED)
 
 
 def test_a_reader_that_freezes_in_mid_pull_never_gets_reused_blocks(cluster, llm):

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from baton import LLM
+from common_engine.protocol.block_keys import extend_keys, root_key
 from tests.support.cluster import Cluster, wait_until
 from tests.support.models import BLOCK_BYTES, edit_json, random_prompt
 from tests.support.redis_server import RedisServer
@@ -93,7 +94,8 @@ def test_bad_and_missing_blocks_are_recomputed_and_replaced(restart, llm, store)
     api, prompt = restart(), random_prompt(200)
     api.complete(prompt, max_tokens=1)
     wait_until(lambda: len(list(store.glob("**/*.kv"))) == 12)
-    files = sorted(store.glob("**/*.kv"), key=lambda path: path.stat().st_mtime_ns)
+    extend_keys(keys := [], root_key(llm._engine.scheduler.config.fingerprint, ""), prompt, 16)
+    files = [store / f"baton/kv/{key.hex()[:2]}/{key.hex()}.kv" for key in keys]
     good = [path.read_bytes() for path in files]
 
     def truncate():
@@ -130,8 +132,13 @@ def test_a_full_store_stays_within_its_limit_across_a_restart(restart, llm, stor
         for _ in range(4):
             api.complete(random_prompt(200), max_tokens=1)
         wait_until(lambda: len(list(store.glob("**/*.kv"))) == 30, 5)
-    restart(store_size=10 * STORED_BYTES)
-    assert len(list(store.glob("**/*.kv"))) == 10
+    api = restart(store_size=13 * STORED_BYTES)
+    assert len(list(store.glob("**/*.kv"))) == 13
+
+    # A prompt is evicted from its end, so what is left of it can still be used.
+    for prompt in (oldest := random_prompt(200), random_prompt(50)):
+        api.complete(prompt, max_tokens=1)
+    assert rise_for(restart(store_size=13 * STORED_BYTES), llm, oldest)["blocks_from_store"] == 10
 
 
 def test_a_small_pool_serves_many_prompts_through_the_store(cluster, llm, store):

@@ -8,7 +8,10 @@ from pathlib import Path
 from baton.__main__ import main
 from common_engine.engine import Engine
 from common_engine.kernels import pages
+from common_engine.protocol.node_pb2 import LeaseCommand
+from kv_store import lender
 from kv_store.connectors import nixl_agent, tcp
+from kv_store.connectors.interface import TransferError
 
 # Token ids that the tiny models have and their tokenisers never make.
 OUT_OF_MEMORY, CRASH = 516, 517
@@ -31,7 +34,7 @@ class _Executor:
     def execute(self, chunks):
         time.sleep(float(os.environ.get("STEP_SECONDS", 0)))
         while Path(os.environ["FAULTS"], "block").exists():
-            time.sleep(7)
+            time.sleep(0.05)
         starts = {chunk.tokens[0] for chunk in chunks if chunk.start == 0}
         if CRASH in starts:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -62,6 +65,13 @@ def _install():
             raise ConnectionResetError("broken")
         return post(agent, read)
 
+    async def lapse_before_confirming(*arguments):
+        item = await next_item(*arguments)
+        if isinstance(item, LeaseCommand) and _take("lapse") is not None:
+            raise TransferError("the lease lapsed")
+        return item
+
+    next_item, lender._next_item = lender._next_item, lapse_before_confirming
     Engine.__init__ = lambda self, scheduler, executor, *rest: make_engine(self, scheduler, _Executor(executor), *rest)
     tcp._receive, nixl_agent.NixlAgent._post = receive_half, post_or_fail
 

@@ -59,6 +59,15 @@ def test_a_resumed_request_goes_ahead_of_new_ones_and_on_from_its_tokens():
     assert {event.request_id for event in driver.events[2:]} == {0}
 
 
+def test_a_resumed_request_displaces_a_prompt_but_not_an_answer():
+    driver = Driver(max_num_seqs=2, max_num_batched_tokens=4)
+    driver.add(0, new_request([0], max_tokens=9))
+    driver.add(1, new_request([1] * 20))
+    driver.step()
+    driver.add(2, dataclasses.replace(new_request([2]), resumed=True, answers={0: []}))
+    assert set(driver.step()) == {0, 2}
+
+
 def test_an_urgent_request_displaces_a_running_one():
     driver = Driver(max_num_seqs=1)
     driver.add(0, new_request([0], max_tokens=3))
