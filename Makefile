@@ -15,7 +15,7 @@ install: .venv/.installed
 test: lint
 	$(BIN)/python -m tests.support.real_model
 	scripts/install-redis
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # With ARGS=--namespaces, as root on Linux, each node gets a network of its own, which is cut at times.
 chaos: .venv/.dev-installed

@@ -12,6 +12,7 @@ import typer
 
 from baton.config import ChatSettings, StatusSettings, UpSettings
 from baton.processes import one_line_errors
+from baton.simulation.config import SimulateSettings
 from baton.sources import load_settings
 from common_engine.config import NodeSettings
 from common_engine.errors import StartupError
@@ -26,6 +27,7 @@ _COMMANDS: dict[str, tuple[type[Settings], str, str]] = {
     "decode": (NodeSettings, "baton.processes:run_decode", "Run a decode node, which writes answers."),
     "status": (StatusSettings, "baton.status:status", "Show a cluster's nodes."),
     "chat": (ChatSettings, "baton.chat:chat", "Chat with a running cluster."),
+    "simulate": (SimulateSettings, "baton.simulation.command:run", "Predict goodput and pool sizes for a load."),
 }
 KNOWN_SETTINGS = {field.name for kind, _, _ in _COMMANDS.values() for field in dataclasses.fields(kind)}
 

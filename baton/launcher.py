@@ -42,7 +42,7 @@ def up(settings: UpSettings) -> None:
         if settings.directory is None:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="baton-"))
             settings = dataclasses.replace(settings, directory=Path(folder).as_uri())
-        settings = dataclasses.replace(settings, cluster_token=open_directory(settings)[1])
+        settings = dataclasses.replace(settings, cluster_token=open_directory(settings)[1]())
         url = f"http://{join_address(local_host(settings.host), listener.getsockname()[1])}"
         asyncio.run(_run(_router(settings, listener), _nodes(settings), url, _greeting(settings, url, has_chat)))
 
@@ -132,6 +132,8 @@ def _greeting(settings: UpSettings, url: str, has_chat: bool) -> str:
             {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 128, "stream": True},
         )
     headers = "-H 'Content-Type: application/json'"
+    if settings.prefill and settings.placement == "auto":  # which would not split so short a prompt
+        headers += " -H 'x-baton-placement: remote'"
     if settings.api_key:
         headers += ' -H "Authorization: Bearer $BATON_API_KEY"'
     return (

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 from common_engine.config import ClusterSettings, NodeSettings
 from common_engine.errors import StartupError
 from common_engine.logs import configure_logging
+from common_engine.tracing import configure_tracing, flush_traces
 from router.config import RouterSettings
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def one_line_errors() -> Iterator[None]:
 
 
 def run_router(settings: RouterSettings, listener: socket.socket | None = None, expected_nodes: int = 0) -> None:
-    _prepare("router", settings)
+    _prepare("router", "router", settings)
     import uvloop
 
     from router.main import serve
@@ -43,21 +44,22 @@ def run_router(settings: RouterSettings, listener: socket.socket | None = None, 
 
 
 def run_prefill(settings: NodeSettings) -> None:
-    _prepare(settings.node_id or "prefill", settings)
+    _prepare("prefill", settings.node_id or "prefill", settings)
     from prefill_node.main import build_node
 
     _run_node(lambda: build_node(settings))
 
 
 def run_decode(settings: NodeSettings) -> None:
-    _prepare(settings.node_id or "decode", settings)
+    _prepare("decode", settings.node_id or "decode", settings)
     from decode_node.main import build_node
 
     _run_node(lambda: build_node(settings))
 
 
-def _prepare(name: str, settings: ClusterSettings) -> None:
+def _prepare(role: str, name: str, settings: ClusterSettings) -> None:
     configure_logging(name, settings)
+    configure_tracing(role, settings.otlp_traces_endpoint)
     # These libraries would each start a thread for every core of the machine, whatever the quota.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -72,6 +74,7 @@ def _run_node(build: Callable[[], "Node"]) -> None:
         except StartupError as error:
             print(f"{ERROR_PREFIX}{error}", file=sys.stderr, flush=True)
             os._exit(1)
+        flush_traces()
         os._exit(0)
 
     node = build()

@@ -45,7 +45,7 @@ class EngineSettings(ModelSettings):
     max_num_seqs: int = setting(128, "The most sequences that a node runs at once.", minimum=1)
     max_num_batched_tokens: int = setting(512, "The most tokens that a node computes in one step.", minimum=1)
     scheduling_policy: Literal["priority", "fcfs"] = setting(
-        "priority", "priority serves the lowest `priority` first, then by arrival. fcfs refuses priorities."
+        "priority", "priority serves the lowest `priority` first, then by deadline. fcfs goes by arrival alone."
     )
 
     def __post_init__(self) -> None:
@@ -71,11 +71,16 @@ class ClusterSettings(ModelSettings):
     )
     log_level: Literal["debug", "info", "warning", "error"] = setting("info", "The least severe messages to log.")
     log_format: Literal["text", "json"] = setting("text", "json writes each log line as one object.")
+    otlp_traces_endpoint: str | None = setting(
+        None, "Where to send OpenTelemetry spans, as http://host:4318/v1/traces."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,62}", self.cluster_name, re.ASCII):
             raise StartupError("--cluster-name must be at most 63 letters, digits, dots, dashes and underscores.")
+        if not (self.otlp_traces_endpoint or "http://").startswith(("http://", "https://")):
+            raise StartupError("--otlp-traces-endpoint must be like http://host:4318/v1/traces. gRPC is not supported.")
         if self.cluster_token is not None and not re.fullmatch(r"[!-~]+", self.cluster_token):
             raise StartupError("--cluster-token must be printable ASCII with no spaces, and not empty.")
 

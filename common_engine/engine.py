@@ -58,12 +58,14 @@ class Engine:
     kernels: str
     guide_compiler: GuideCompiler
 
-    def step(self, report: Callable[[list[Event]], None], note: Callable[[list[CacheChange]], None] = _ignore) -> bool:
+    def step(
+        self, report: Callable[[list[Event]], None], note: Callable[[list[CacheChange]], None] = _ignore, now: float = 0
+    ) -> bool:
         """Returns False if nothing can happen until a request is added or aborted, or a fetch ends.
 
         `note` hears of each change to the cache before the block is written again.
         """
-        plan = self.scheduler.schedule()
+        plan = self.scheduler.schedule(now)
         note(self.scheduler.pool.take_changes())
         if plan.events:
             report(plan.events)  # now, so that transfers overlap this step

@@ -13,6 +13,7 @@ class RequestError(ValueError):
         self.param = param
         self.status = status
         self.code = code
+        self.retry_after = 1  # seconds, for a status that says to try again
 
 
 def brief(value: object, limit: int = 60) -> str:

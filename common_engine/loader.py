@@ -64,6 +64,7 @@ def load_engine(
         max_num_batched_tokens=settings.max_num_batched_tokens,
         enable_prefix_caching=settings.enable_prefix_caching,
         fingerprint=digest_of(fingerprint),
+        first_come=settings.scheduling_policy == "fcfs",
     )
     log.info(
         f"Loaded {settings.model} in {config.dtype}: {kernels.name} kernels, {threads} thread{'s' * (threads > 1)}, "

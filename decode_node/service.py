@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from common_engine.protocol.request import Request
 from common_engine.protocol.wire import add_token, decode_request
 from common_engine.scheduling.scheduler import Scheduler
 from common_engine.text.guide import GrammarGuide
+from common_engine.tracing import Span
 from kv_store.fetcher import Fetcher
 
 
@@ -54,6 +56,8 @@ class _Job:
     request: Request
     open_choices: set[int]
     may_fetch: bool
+    span: Span
+    arrived: float = field(default_factory=time.monotonic)
     compiling: asyncio.Future[list[GrammarGuide]] | None = None
 
 
@@ -101,7 +105,7 @@ class DecodeService(Service):
         for event in events:
             job = self._jobs.get(event.request_id)
             if job and isinstance(event, Token):
-                job.call.add_token(job.wire_id, event)
+                job.call.add_token(job.wire_id, self._fetcher.timed(event) if event.queue_seconds else event)
                 if event.finish_reason:
                     self._close_choices(job, event.choice)
             elif job and isinstance(event, Failure):
@@ -117,9 +121,10 @@ class DecodeService(Service):
         except RequestError as error:
             call.add_failure(wire_id, str(error), error.status)
             return
-        request_id = self._engine.new_id()
+        request_id, span = self._engine.new_id(), Span("decode", request.terms.traceparent)
+        request = replace(request, terms=replace(request.terms, traceparent=span.traceparent))
         may_fetch = self._fetcher.expect(request_id, request, list(submit.peers), submit.prefill_address)
-        job = _Job(request_id, call, wire_id, request, set(request.choices), may_fetch)
+        job = _Job(request_id, call, wire_id, request, set(request.choices), may_fetch, span)
         self._jobs[job.request_id] = call.jobs[wire_id] = job
         if request.grammar:
             compile_guides = partial(self._engine.engine.guide_compiler.guides, request.grammar, len(job.open_choices))
@@ -138,7 +143,14 @@ class DecodeService(Service):
             self._add(job, guides.result())
 
     def _add(self, job: _Job, guides: list[GrammarGuide]) -> None:
-        add = partial(Scheduler.add, request_id=job.request_id, request=job.request, guides=guides, fetch=job.may_fetch)
+        add = partial(
+            Scheduler.add,
+            request_id=job.request_id,
+            request=job.request,
+            guides=guides,
+            fetch=job.may_fetch,
+            now=job.arrived,
+        )
         self._engine.send(add)
         for choice in job.request.choices.keys() - job.open_choices:  # cancelled while its grammar compiled
             self._engine.send(partial(Scheduler.abort, request_id=job.request_id, choice=choice))
@@ -152,5 +164,6 @@ class DecodeService(Service):
         self._fetcher.cancel(job.request_id, choice if job.open_choices else None)
         if not job.open_choices:
             del self._jobs[job.request_id], job.call.jobs[job.wire_id]
+            job.span.end(prompt_tokens=len(job.request.prompt), resumed=job.request.resumed)
             if job.compiling:
                 job.compiling.cancel()

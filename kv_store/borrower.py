@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,11 @@ import grpc
 
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
+from common_engine.protocol.membership import ClusterToken
 from common_engine.protocol.rpc import credentials, open_channel
 from kv_store.connectors.interface import STALL_SECONDS, Connector, Pull, TransferError
 from kv_store.filling import Filling
+from kv_store.timing import BlockTime
 
 # Keep-alives find a dead prefill node, and a stuck one says so. This bounds a queue that never moves.
 _PREFILL_SILENCE_SECONDS = 300.0
@@ -19,9 +22,10 @@ _MOST_CHANNELS = 256
 
 
 class Borrower:
-    def __init__(self, connector: Connector, token: str) -> None:
+    def __init__(self, connector: Connector, token: ClusterToken) -> None:
+        self.block_time = BlockTime(0)
         self._connector = connector
-        self._credentials = credentials(token)
+        self._token = token
         self._channels: dict[str, grpc.aio.Channel] = {}  # the least recently used first
 
     async def from_cache(self, address: str, start: pb.LeaseStart, filling: Filling) -> None:
@@ -34,10 +38,10 @@ class Borrower:
         await asyncio.gather(*(channel.close() for channel in self._channels.values()))
 
     async def _borrow(self, address: str, method: Callable[[Any], Any], start: pb.LeaseStart, filling: Filling) -> None:
-        call = method(self._channel(address))(metadata=self._credentials)
+        call = method(self._channel(address))(metadata=credentials(self._token()))
         with self._connector.pull() as pull:
             try:
-                await _read_lease(call, start, pull, filling)
+                await _read_lease(call, start, pull, filling, self.block_time)
             except (grpc.aio.AioRpcError, TimeoutError):
                 self._channels.pop(address, None)  # or it would go on dialling a node that is gone
                 raise
@@ -53,11 +57,14 @@ class Borrower:
         return channel
 
 
-async def _read_lease(call: grpc.aio.StreamStreamCall, start: pb.LeaseStart, pull: Pull, filling: Filling) -> None:
+async def _read_lease(
+    call: grpc.aio.StreamStreamCall, start: pb.LeaseStart, pull: Pull, filling: Filling, block_time: BlockTime
+) -> None:
     # A prefill node numbers blocks from the start of the prompt, and a cache from the first key that it was sent.
     computes = start.HasField("request")
     skipped, patience = (filling.position, _PREFILL_SILENCE_SECONDS) if computes else (0, STALL_SECONDS)
     wanted, read, confirmed, offer = filling.blocks, 0, 0, pb.Offer()
+    called_at = time.monotonic()
     await _write(call, pb.LeaseCommand(start=start))
     while not offer.last or confirmed < read:
         async with asyncio.timeout(patience):
@@ -69,9 +76,13 @@ async def _read_lease(call: grpc.aio.StreamStreamCall, start: pb.LeaseStart, pul
             filling.land(count, "prefill" if computes else "peer", offer.cached_tokens if computes else None)
             confirmed += count
             continue
-        offer = update.offer
+        offer, offered_at = update.offer, time.monotonic()
+        if computes and offer.last:
+            filling.times.at_prefill += offered_at - called_at
+            filling.times.queued_at_prefill += offer.queue_seconds
         if new := wanted[read : max(0, offer.blocks - skipped)]:
             await pull.read(offer.ticket, skipped + read, new)
+            block_time.add(len(new), time.monotonic() - offered_at)
             read += len(new)
             # Had the lease lapsed during the read, the blocks could have been reused under it.
             await _write(call, pb.LeaseCommand(blocks_read=read))

@@ -1,6 +1,7 @@
 """Fills the blocks that a sequence lacks: from swap, a peer's cache, the store and a prefill node, in that order."""
 
 import asyncio
+import dataclasses
 import logging
 import time
 from collections.abc import Awaitable
@@ -10,19 +11,22 @@ from typing import Any
 from common_engine.node.engine_thread import EngineThread
 from common_engine.node.service import Service
 from common_engine.protocol import node_pb2 as pb
-from common_engine.protocol.events import Event, Fetch, Recall
+from common_engine.protocol.events import Event, Fetch, Recall, Token
 from common_engine.protocol.request import Request
 from common_engine.protocol.rpc import describe
 from common_engine.protocol.wire import encode_request
 from kv_store.borrower import Borrower
 from kv_store.filling import Filling
 from kv_store.tiers import Tiers
+from kv_store.timing import BlockTime, FetchTimes, copy_seconds
 
 log = logging.getLogger("baton.kv")
 
 # When a node dies, its streams all arrive at once. They take turns, so the first resume soonest.
 _CACHE_READS_AT_ONCE = 8
 _REST_SECONDS = 5.0
+# Until they are measured, transfers are taken to cost this many bare copies.
+_PEER_COPIES, _STORE_COPIES = 10, 30
 
 
 @dataclass
@@ -32,12 +36,14 @@ class _Sources:
     request: Request
     peers: list[pb.Peer]
     prefill_address: str
+    times: FetchTimes = field(default_factory=FetchTimes)
     tasks: dict[int, asyncio.Task[None]] = field(default_factory=dict)  # by choice
 
 
 class Fetcher(Service):
     _engine: EngineThread
     _address: str
+    _store_time: BlockTime
 
     def __init__(self, tiers: Tiers, borrower: Borrower, connector_name: str) -> None:
         self._tiers = tiers
@@ -50,6 +56,8 @@ class Fetcher(Service):
 
     async def start(self, engine: EngineThread, address: str) -> None:
         self._engine, self._address = engine, address
+        copy = copy_seconds(engine.engine.memory)
+        self._borrower.block_time, self._store_time = BlockTime(_PEER_COPIES * copy), BlockTime(_STORE_COPIES * copy)
 
     def expect(self, request_id: int, request: Request, peers: list[pb.Peer], prefill_address: str = "") -> bool:
         """Returns whether there is anywhere to fetch from. `cancel` must follow."""
@@ -63,27 +71,38 @@ class Fetcher(Service):
             for task in (task for own, task in sources.tasks.items() if choice in (None, own)):
                 task.cancel()
 
+    def timed(self, token: Token) -> Token:
+        """A first token, with the wait that the scheduler saw split into queueing and moving KV."""
+        times = self._requests[token.request_id].times
+        queue = max(token.queue_seconds - times.total, 0) + times.queued_at_prefill
+        return dataclasses.replace(token, queue_seconds=queue, transfer_seconds=max(times.total - times.at_prefill, 0))
+
     def on_events(self, events: list[Event]) -> None:
         for event in events:
             if isinstance(event, Recall):
                 self.cancel(event.request_id, event.choice)
             elif isinstance(event, Fetch):
-                self._begin(Filling(self._engine, event, self._load))
+                self._begin(event)
 
     def add_status(self, status: pb.NodeStatus, request: pb.StatusRequest) -> None:
         status.load.MergeFrom(self._load)
+        status.capacity.peer_block_seconds = self._borrower.block_time.seconds
+        status.capacity.store_block_seconds = self._store_time.seconds
 
     async def close(self) -> None:
         await self._borrower.close()
 
-    def _begin(self, filling: Filling) -> None:
-        if sources := self._requests.get(filling.fetch.request_id):
+    def _begin(self, fetch: Fetch) -> None:
+        sources = self._requests.get(fetch.request_id)
+        filling = Filling(self._engine, fetch, self._load, sources.times if sources else FetchTimes())
+        if sources:
             task = sources.tasks[filling.fetch.choice] = asyncio.create_task(self._fill(filling, sources))
             task.add_done_callback(lambda _: filling.finish())  # even if it is cancelled before it starts
         else:
             filling.finish()
 
     async def _fill(self, filling: Filling, sources: _Sources) -> None:
+        begun = time.monotonic()
         await self._tiers.fill_from_swap(filling)
         for peer in sources.peers.copy():
             # A prefill node offers what it has cached anyway, though only after the prompts ahead of this one.
@@ -92,9 +111,12 @@ class Fetcher(Service):
                 await self._from_peer(filling, sources, peer)
         if self._tiers.store and not filling.over:
             async with self._store_turns:
+                landed, asked_at = filling.landed, time.monotonic()
                 await self._attempt("the store", self._tiers.fill_from_store(filling))
+                self._store_time.add(filling.landed - landed, time.monotonic() - asked_at)
         if sources.prefill_address and not filling.over:
             await self._from_prefill(filling, sources)
+        filling.times.total += time.monotonic() - begun
 
     async def _from_peer(self, filling: Filling, sources: _Sources, peer: pb.Peer) -> None:
         async with self._peer_turns:
@@ -108,7 +130,14 @@ class Fetcher(Service):
 
     async def _from_prefill(self, filling: Filling, sources: _Sources) -> None:
         address, request = sources.prefill_address, sources.request
-        prompt = Request(filling.fetch.tokens, None, request.priority, request.cache_salt, resumed=request.resumed)
+        prompt = Request(
+            filling.fetch.tokens,
+            None,
+            request.priority,
+            request.cache_salt,
+            resumed=request.resumed,
+            terms=dataclasses.replace(request.terms, remote=False),
+        )
         # The prefill node needs the leading blocks too, and can read them from here.
         peers = [pb.Peer(address=self._address, blocks=filling.position), *sources.peers]
         work = self._borrower.from_prefill(

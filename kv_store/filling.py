@@ -8,12 +8,14 @@ from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.events import Fetch
 from common_engine.scheduling.scheduler import Scheduler
 from kv_store.connectors.interface import Unsettled
+from kv_store.timing import FetchTimes
 
 
 class Filling:
     """Blocks land in order, and each source goes on from where the last one stopped."""
 
-    def __init__(self, engine: EngineThread, fetch: Fetch, counters: pb.Load) -> None:
+    def __init__(self, engine: EngineThread, fetch: Fetch, counters: pb.Load, times: FetchTimes) -> None:
+        self.times = times
         self._counters = counters
         self.fetch = fetch
         self.landed = 0

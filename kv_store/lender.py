@@ -89,7 +89,11 @@ class Lender(Service):
             if isinstance(item, BlocksReady):
                 ticket = await lease.offer(item.blocks, item.keys) if item.blocks else b""
                 offer = pb.Offer(
-                    blocks=len(item.blocks), cached_tokens=item.cached_tokens, ticket=ticket, last=item.last
+                    blocks=len(item.blocks),
+                    cached_tokens=item.cached_tokens,
+                    ticket=ticket,
+                    last=item.last,
+                    queue_seconds=item.queue_seconds,
                 )
                 await context.write(pb.LeaseUpdate(offer=offer))
             elif isinstance(item, pb.LeaseCommand):

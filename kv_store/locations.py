@@ -1,6 +1,7 @@
 """The `file://` and `redis://` URLs of directories and stores. A URL may hold a password, so none is quoted whole."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +11,8 @@ from common_engine.errors import StartupError, first_line
 
 if TYPE_CHECKING:
     from redis import Redis
+
+log = logging.getLogger("baton.kv")
 
 _REDIS_SECONDS = 2.0
 
@@ -42,7 +45,12 @@ def redis_at(url: str, flag: str) -> "Redis":
         if "SSL" in str(error):
             advice = f"For a private authority, add ?ssl_ca_certs=FILE to {flag}."
             raise StartupError(f"TLS with Redis failed ({first_line(error)}). {advice}") from None
-    except (redis.RedisError, TypeError) as error:
+        log.warning(f"The Redis of {flag} does not answer ({first_line(error).rstrip('.')}).")
+    except TypeError as error:
+        raise StartupError(
+            f"{flag} has an option that Redis's client does not know: {str(error).split()[-1]}."
+        ) from None
+    except redis.RedisError as error:
         raise StartupError(f"Cannot use the Redis of {flag}: {first_line(error)}") from None
     except ValueError:
         raise StartupError(f"{flag} is not a valid URL. Percent-encode any special characters in a password.") from None

@@ -21,7 +21,8 @@ _SWAP_BATCH = 16
 class Tiers(Service):
     _memory: BlockMemory
 
-    def __init__(self, swap_bytes: int, store: StoreClient | None) -> None:
+    def __init__(self, swap_bytes: int, store: StoreClient | None, store_bytes: int) -> None:
+        self._store_bytes = store_bytes if store else 0
         self.swap: Swap | None = None
         self.store = store
         self._swap_bytes = swap_bytes
@@ -57,6 +58,7 @@ class Tiers(Service):
 
     def add_status(self, status: pb.NodeStatus, request: pb.StatusRequest) -> None:
         status.load.blocks_swapped = len(self.swap or ())
+        status.store_blocks = self._store_bytes // self._memory.block_bytes
         if request.HasField("cache_events_seen"):
             self._log.write_update(status.cache, request.cache_events_seen)
 

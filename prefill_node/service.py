@@ -1,6 +1,7 @@
 """The Prefill service: computes a prompt, and lends its blocks as they fill."""
 
 import contextlib
+import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from common_engine.node.service import Service
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.wire import decode_request
+from common_engine.tracing import Span
 from kv_store.fetcher import Fetcher
 from kv_store.lender import Lender
 
@@ -32,8 +34,10 @@ class PrefillService(Service):
         request = decode_request(start.request)
         engine.engine.limits.check(request)
         fetch = self._fetcher.expect(request_id, request, list(start.peers))
-        engine.send(lambda scheduler: scheduler.add(request_id, request, fetch=fetch))
+        span, now = Span("prefill", request.terms.traceparent), time.monotonic()
+        engine.send(lambda scheduler: scheduler.add(request_id, request, fetch=fetch, now=now))
         try:
             yield
         finally:
             self._fetcher.cancel(request_id)
+            span.end(prompt_tokens=len(request.prompt))

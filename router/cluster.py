@@ -8,8 +8,10 @@ from typing import NoReturn
 
 from common_engine.errors import RequestError
 from common_engine.protocol.fingerprint import differences
-from common_engine.protocol.membership import Directory, Member, Role
+from common_engine.protocol.membership import ClusterToken, Directory, Member, Role
 from common_engine.protocol.request import Limits
+from router.planning.node_cache import StoreIndex
+from router.planning.node_view import level
 from router.remote_node import RemoteNode
 
 log = logging.getLogger("baton.router")
@@ -21,9 +23,10 @@ _REFRESH_SECONDS = 0.5
 
 class Cluster:
     def __init__(
-        self, directory: Directory, token: str, model: str, tokenizer_digest: str, expected_nodes: int = 0
+        self, directory: Directory, token: ClusterToken, model: str, tokenizer_digest: str, expected_nodes: int = 0
     ) -> None:
         """It is not healthy until `expected_nodes` have been ready at once."""
+        self.store = StoreIndex()
         self._directory = directory
         self._token = token
         self._tokenizer_digest = tokenizer_digest
@@ -98,6 +101,9 @@ class Cluster:
                 node.probe()
             await asyncio.sleep(_POLL_SECONDS)
             self._warn_of_unlike_nodes()
+            for pool in (self.ready("prefill"), self.ready("decode")):
+                for node, model in zip(pool, level([node.own_step_time for node in pool]), strict=True):
+                    node.step_time = model
             self._on_status()
 
     async def _follow_directory(self) -> NoReturn:
@@ -123,22 +129,22 @@ class Cluster:
     def _warn_of_unlike_nodes(self) -> None:
         used = self.ready("decode")
         self._warned &= self._nodes.keys()
-        for node in (node for node in self._nodes.values() if node.ready and node.member.role == "decode"):
-            if (
-                used
-                and node.member not in self._warned
-                and (unlike := differences(node.fingerprint, used[0].fingerprint))
-            ):
+        for node in (node for node in self._nodes.values() if used and node.ready and node.member not in self._warned):
+            traits = (each.fingerprint | {"connector": each.status.connector} for each in (node, used[0]))
+            if node.exchange_group != used[0].exchange_group:
                 self._warned.add(node.member)
-                effect = "so their answers will differ" if node in used else "and gets no requests"
-                log.warning(f"{node.member.id} differs from {used[0].member.id} in {unlike}, {effect}.")
+                effect = (
+                    "so the two exchange no KV, and may answer differently" if node in used else "and gets no requests"
+                )
+                effect = "and cannot prefill for it" if node.member.role == "prefill" else effect
+                log.warning(f"{node.member.id} differs from {used[0].member.id} in {differences(*traits)}, {effect}.")
 
     async def _sync(self, listed: set[Member]) -> None:
         # A node that still answers stays, whatever has happened to the directory.
         for member in [member for member, node in self._nodes.items() if member not in listed and not node.answers]:
             await self._nodes.pop(member).close()
         for member in listed - self._nodes.keys():
-            self._nodes[member] = RemoteNode(member, self._token, self._tokenizer_digest, self._on_status)
+            self._nodes[member] = RemoteNode(member, self._token, self._tokenizer_digest, self.store, self._on_status)
             self._nodes[member].probe()
 
 

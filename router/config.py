@@ -22,10 +22,25 @@ class ApiKeySettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RouterSettings(ApiKeySettings, TextSettings, ClusterSettings):
+class SloSettings(Settings):
+    slo_ttft_ms: float | None = setting(None, "The limit on the time to the first token.", minimum=0.001, maximum=1e9)
+    slo_ttft_ms_per_1k_tokens: float = setting(0.0, "What each 1,000 prompt tokens add to it.", minimum=0, maximum=1e9)
+    slo_tpot_ms: float | None = setting(
+        None, "The limit on an answer's mean time per token.", minimum=0.001, maximum=1e9
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.slo_ttft_ms_per_1k_tokens and not self.slo_ttft_ms:
+            raise StartupError("--slo-ttft-ms-per-1k-tokens needs a limit to add to. Set --slo-ttft-ms.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterSettings(SloSettings, ApiKeySettings, TextSettings, ClusterSettings):
     port: int = setting(8000, "The HTTP port. 0 takes a free one.", minimum=0, maximum=65535)
     placement: PlacementMode = setting(
-        "auto", "Where prompts are computed: on a prefill node (remote), on the decode node (local), or by length."
+        "auto",
+        "Where prompts are computed: on a prefill node (remote), on the decode node (local), or as predicted best.",
     )
     served_model_name: list[str] | None = setting(
         None, "A name for the model in the API, instead of MODEL. Repeat the flag for more."

@@ -4,14 +4,15 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import grpc
 
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.events import Failure, Token
-from common_engine.protocol.rpc import describe
+from common_engine.protocol.membership import ClusterToken
+from common_engine.protocol.rpc import credentials, describe
 from common_engine.protocol.wire import decode_token
 
 
@@ -25,12 +26,12 @@ Listener = Callable[[Token | Failure | NodeLost], None]
 class DecodeLink:
     """No method waits: commands are queued, and each request's listener is called as its events arrive."""
 
-    def __init__(self, channel: grpc.aio.Channel, credentials: Any, on_broken: Callable[[str], None]) -> None:
+    def __init__(self, channel: grpc.aio.Channel, token: ClusterToken, on_broken: Callable[[str], None]) -> None:
         """`on_broken` gets the reason, and must call `drop`."""
         self._on_broken = on_broken
         self._connected = False
         self._stub = pb_grpc.DecodeStub(channel)
-        self._credentials = credentials
+        self._token = token
         self._ids = itertools.count()
         self._listeners: dict[int, Listener] = {}
         self._commands: asyncio.Queue[pb.Command] = asyncio.Queue()
@@ -61,7 +62,7 @@ class DecodeLink:
             listener(loss)
 
     async def _run(self, commands: asyncio.Queue[pb.Command]) -> None:
-        call = self._stub.Generate(metadata=self._credentials)
+        call = self._stub.Generate(metadata=credentials(self._token()))
         sender = asyncio.create_task(_send(call, commands))
         try:
             self._connected = bool(len(await call.initial_metadata() or ()))

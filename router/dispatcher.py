@@ -1,8 +1,12 @@
 """Puts streams on nodes, and moves them when a node dies, freezes or drains."""
 
 import logging
+import math
+import secrets
 import time
+from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from common_engine.errors import RequestError
 from common_engine.protocol import node_pb2 as pb
@@ -14,7 +18,10 @@ from router.config import RouterSettings
 from router.decode_link import NodeLost
 from router.http import as_refusal
 from router.metrics import Metrics
-from router.placement import Placement, Placer
+from router.planning.admission import Admission, Overloaded
+from router.planning.answer_length import AnswerLength
+from router.planning.booking import Booking
+from router.planning.planner import Demand, Plan, Planner
 from router.remote_node import RemoteNode
 from router.stream import Stream
 
@@ -22,30 +29,17 @@ log = logging.getLogger("baton.router")
 
 
 class _Stay:
-    """A stream's time on one decode node. It counts as its nodes' load from the moment that it is placed."""
+    """A stream's time on one decode node."""
 
-    def __init__(self, placement: Placement, choices: int) -> None:
-        self.decode = placement.decode
+    def __init__(self, booking: Booking[RemoteNode], now: float) -> None:
+        self.booking = booking
+        self.decode = booking.plan.decode
+        self.begun = now
         self.wire_id = -1
-        self._prefill = placement.prefill
-        self._choices = choices
-        self.decode.placed += choices
-        if self._prefill:
-            self._prefill.placed += 1
-
-    def leave_prefill(self) -> None:
-        if self._prefill:
-            self._prefill.placed -= 1
-            self._prefill = None
-
-    def end_choice(self) -> None:
-        self._choices -= 1
-        self.decode.placed -= 1
 
     def end(self) -> None:
-        self.leave_prefill()
-        self.decode.placed -= self._choices
-        if self._choices:
+        if self.booking.choices:
+            self.booking.end_choices(self.booking.choices)
             self.decode.link.cancel(self.wire_id)
         self.decode.link.release(self.wire_id)
 
@@ -55,7 +49,9 @@ class Dispatcher:
         self._cluster = cluster
         self._settings = settings
         self._metrics = metrics
-        self._placer = Placer()
+        self._planner = Planner(cluster.store)
+        self._admission = Admission()
+        self._answer_length = AnswerLength()
         self._stays: dict[Stream, _Stay] = {}
         self._paused: dict[Stream, None] = {}  # in order of arrival
 
@@ -65,10 +61,15 @@ class Dispatcher:
             await self._cluster.next_change()
         return self._cluster.limits()
 
-    def start(self, stream: Stream) -> Placement:
-        if not (placement := self._place(stream)):
+    def start(self, stream: Stream) -> Plan[RemoteNode]:
+        try:
+            plan = self._place(stream)
+        except Overloaded as refusal:
+            self._metrics.sheds[str(refusal.code)].inc()
+            raise
+        if not plan:
             raise unavailable()
-        return placement
+        return plan
 
     def stop(self, stream: Stream) -> None:
         self._paused.pop(stream, None)
@@ -80,7 +81,7 @@ class Dispatcher:
             await self._cluster.next_change()
             for stream in list(self._paused):
                 self._resume(stream)
-            if any(node.draining and node.placed for node in self._cluster.nodes):
+            if any(node.draining and node.ledger.own_sequences for node in self._cluster.nodes):
                 self._relieve_draining_nodes()
 
     def _relieve_draining_nodes(self) -> None:
@@ -95,19 +96,50 @@ class Dispatcher:
         nodes = self._cluster.running(stream.model_identity) if stream.model_identity else self._cluster.ready("decode")
         return [node for node in nodes if node.limits.admits(stream.request)]
 
-    def _place(self, stream: Stream) -> Placement | None:
+    def _place(self, stream: Stream) -> Plan[RemoteNode] | None:
         if not (decoders := self._candidates(stream)):
             return None
-        placement = self._placer.place(stream, decoders, self._cluster.ready("prefill"), self._cluster.nodes)
-        stay = self._stays[stream] = _Stay(placement, len(stream.answers))
-        stream.model_identity = placement.decode.model_identity
+        now, tenant = time.monotonic(), stream.wishes.tenant
+        demand = self._demand(stream, now)
+        prefillers = [node for node in self._cluster.ready("prefill") if node.limits.context >= demand.tokens]
+        lenders = [node for node in self._cluster.nodes if node.draining]
+        plan = self._planner.plan(demand, decoders, prefillers, lenders, now)
+        if not stream.moves:
+            self._admission.check(demand, plan, tenant, now)
+            self._metrics.placements[plan.kind].inc()
+        booking = Booking(demand, plan, self._admission, tenant, secrets.randbits(63), now)
+        stay = self._stays[stream] = _Stay(booking, now)
+        stream.model_identity = plan.decode.model_identity
+        terms = replace(booking.terms, traceparent=stream.wishes.traceparent)
         submit = pb.Submit(
-            request=encode_request(stream.remainder()),
-            prefill_address=placement.prefill.member.address if placement.prefill else "",
-            peers=[pb.Peer(address=node.member.address, blocks=blocks) for node, blocks in placement.peers],
+            request=encode_request(replace(stream.remainder(), terms=terms, priority=demand.priority)),
+            prefill_address=plan.prefill.member.address if plan.prefill else "",
+            peers=[pb.Peer(address=plan.peer[0].member.address, blocks=plan.peer[1])] if plan.peer else [],
         )
-        stay.wire_id = placement.decode.link.submit(submit, partial(self._receive, stream, stay))
-        return placement
+        stay.wire_id = plan.decode.link.submit(submit, partial(self._receive, stream, stay))
+        return plan
+
+    def _demand(self, stream: Stream, now: float) -> Demand:
+        request, timeline, answer = stream.request, stream.timeline, max(stream.answers.values(), key=len)
+        params = request.params
+        assert params and params.max_tokens  # noqa: PT018
+        priority, yields_seconds = self._admission.arrive(stream.wishes.tenant, request.priority, now)
+        length = self._answer_length.expect(
+            params.min_tokens if params.stop_token_ids else params.max_tokens, params.max_tokens
+        )
+        return Demand(
+            tokens=len(request.prompt) + len(answer),
+            keys=lambda node: stream.keys(cast(RemoteNode, node), answer),
+            answer_tokens=max(length - len(answer), 1),
+            choices=len(stream.answers),
+            priority=priority,
+            ttft=math.inf if stream.moves else max(timeline.arrived + timeline.ttft_limit - now, 1e-6),
+            tpot=timeline.tpot_limit,
+            mode=stream.wishes.mode,
+            # Prompt logprobs need every position's logits, which only computing the prompt can give.
+            uses_caches=params.prompt_logprobs is None or stream.answers.get(0) != [],
+            yields_seconds=yields_seconds,
+        )
 
     def _receive(self, stream: Stream, stay: _Stay, event: Token | Failure | NodeLost) -> None:
         if isinstance(event, Token):
@@ -131,23 +163,33 @@ class Dispatcher:
                 self._fail(stream, RequestError(message, status=500, code="too_many_failovers"))
 
     def _take_token(self, stream: Stream, stay: _Stay, token: Token) -> None:
-        stay.leave_prefill()
         if not (piece := stream.read(token)):
             return
+        stay.booking.add_tokens(1)
+        self._time_token(stream, stay, token)
         if piece.finish_reason:
+            self._answer_length.learn(len(stream.answers[token.choice]))
             # The last token has no KV yet.
             stay.decode.cache.expect(stream.keys(stay.decode, stream.answers.pop(token.choice)[:-1]), time.monotonic())
-            stay.end_choice()
+            stay.booking.end_choices(1)
             if not token.finish_reason:
                 stay.decode.link.cancel(stay.wire_id, token.choice)
             if not stream.answers:
                 self.stop(stream)
         stream.audience.hear(stream, piece)
 
+    def _time_token(self, stream: Stream, stay: _Stay, token: Token) -> None:
+        timeline, now = stream.timeline, time.monotonic()
+        if timeline.ttft is None:
+            timeline.queue_seconds, timeline.transfer_seconds = token.queue_seconds, token.transfer_seconds
+            self._metrics.prediction_errors.observe(abs(stay.booking.plan.ttft / (now - stay.begun) - 1))
+        if (gap := timeline.add_token(token.choice, now)) is not None:
+            self._metrics.token_gaps.observe(gap)
+
     def _move(self, stream: Stream, cause: str) -> None:
         self.stop(stream)
         stream.moves += 1
-        self._metrics.count_failover(cause)
+        self._metrics.failovers[cause].inc()
         self._paused[stream] = None
         stream.pause()
         self._resume(stream)

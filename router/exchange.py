@@ -13,12 +13,15 @@ from starlette.types import Message, Receive, Scope, Send
 
 from common_engine.errors import RequestError
 from common_engine.text.choice import Piece
+from common_engine.tracing import Span
 from router.access import CLIENT_LEFT, Visit
 from router.api.endpoint import Caller, Endpoint, Job
 from router.config import PlacementMode
 from router.generation import Generation
 from router.http import as_refusal, error_response, read_body
 from router.services import Services
+from router.slo import Slo
+from router.stream import Wishes
 
 # A client that takes no bytes for this long, with its buffers full, is cut off.
 STALLED_CLIENT_SECONDS = 10.0
@@ -38,7 +41,7 @@ class Exchange(Response):
         self._visit.status = CLIENT_LEFT
         self._generation = Generation(services.dispatcher, services.model.frontend.tokenizer)
         self._arrived = time.monotonic()
-        self._first_token_seconds: float | None = None
+        self._span = Span("request", request.headers.get("traceparent", ""))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -49,6 +52,7 @@ class Exchange(Response):
         except Exception as error:
             refusal = as_refusal(error)
             self._visit.status = refusal.status
+            self._visit.details |= {"why": refusal.code} if refusal.status == 429 and refusal.code else {}
             self._generation.close()
             await error_response(refusal, self._node_headers())(scope, receive, send)
         finally:
@@ -60,12 +64,14 @@ class Exchange(Response):
         mode = typing.cast(PlacementMode, self._request.headers.get("x-baton-placement", services.settings.placement))
         if mode not in _PLACEMENTS:
             raise RequestError(f"x-baton-placement must be one of {', '.join(_PLACEMENTS)}.", "x-baton-placement")
+        slo = Slo.of(services.settings, self._request.headers)
+        wishes = Wishes(mode, slo, self._visit.tenant, self._arrived, self._span.traceparent)
         caller = Caller(services.model, await services.dispatcher.limits(), self._visit.tenant)
         job = await services.off_loop(lambda: self._endpoint(body, caller))
         shape, grammar = (
             (job.grammar.shape, await services.check_grammar(job.grammar)) if job.grammar else (job.shape, "")
         )
-        prepare = partial(self._generation.prepare, shape=shape, mode=mode, node=services.cluster.any_decoder)
+        prepare = partial(self._generation.prepare, shape=shape, wishes=wishes, node=services.cluster.any_decoder)
         streams = await services.off_loop(
             lambda: [prepare(dataclasses.replace(r, grammar=grammar)) for r in job.requests]
         )
@@ -74,14 +80,8 @@ class Exchange(Response):
             self._generation.start(stream)
         await (self._stream if job.streamed else self._send_whole)(job, send)
 
-    async def _pieces(self) -> typing.AsyncIterator[list[tuple[int, Piece]]]:
-        async for pieces in self._generation:
-            if pieces and self._first_token_seconds is None:
-                self._first_token_seconds = time.monotonic() - self._arrived
-            yield pieces
-
     async def _send_whole(self, job: Job, send: Send) -> None:
-        everything = [each async for pieces in self._pieces() for each in pieces]
+        everything = [each async for pieces in self._generation for each in pieces]
         body = await self._services.off_loop(lambda: orjson.dumps(job.reply.whole(everything)))
         self._visit.status = 200
         await send(self._start({"content-type": "application/json", "content-length": str(len(body))}))
@@ -104,7 +104,7 @@ class Exchange(Response):
         await send(self._start({"content-type": "text/event-stream; charset=utf-8", **unbuffered}))
         try:
             await write(reply.start_stream())
-            async for pieces in self._pieces():
+            async for pieces in self._generation:
                 await write(await self._services.off_loop(partial(written, pieces)) if is_large else written(pieces))
             ending, self._visit.status = reply.end_stream(), 200
         except ClientDisconnect:
@@ -123,15 +123,14 @@ class Exchange(Response):
         return {f"x-baton-{role}-node": names for role, names in self._generation.node_names().items()}
 
     def _record(self) -> None:
-        usage, visit = self._generation.usage, self._visit
-        seconds = time.monotonic() - self._arrived if visit.status == 200 else None
-        self._services.metrics.record_generation(usage, self._first_token_seconds, seconds)
-        visit.details |= self._generation.node_names()
-        if self._generation.failovers:
-            visit.details["failovers"] = self._generation.failovers
+        usage, visit, now = self._generation.usage, self._visit, time.monotonic()
+        status = visit.status or CLIENT_LEFT
+        self._services.metrics.record_generation(status, usage, self._generation.timelines, now - self._arrived)
         visit.details |= {
             name: getattr(usage, name) for name in ("prompt_tokens", "cached_tokens", "completion_tokens")
         }
+        visit.details |= self._generation.account(now)
+        self._span.end(id=visit.id, status=status, **visit.details)
 
 
 async def _until_disconnect(work: typing.Coroutine[None, None, None], receive: Receive) -> None:

@@ -8,11 +8,11 @@ from common_engine.protocol.request import Request
 from common_engine.text.answer import AnswerShape
 from common_engine.text.choice import ChoiceReader, Piece
 from common_engine.text.tokenizer import Tokenizer
-from router.config import PlacementMode
 from router.dispatcher import Dispatcher
-from router.placement import Placement
+from router.planning.planner import Plan
 from router.remote_node import RemoteNode
-from router.stream import Stream
+from router.stream import Stream, Wishes
+from router.timeline import Timeline
 from router.usage import Usage
 
 # How long a client goes without a sign of life, while its stream has no node and otherwise.
@@ -27,25 +27,41 @@ class Generation:
         self._dispatcher = dispatcher
         self._tokenizer = tokenizer
         self._first_index: dict[Stream, int] = {}
-        self._placements: list[Placement] = []
+        self._plans: list[Plan[RemoteNode]] = []
         self._open_choices = 0
         self._pieces: list[tuple[int, Piece]] = []
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
 
     @property
-    def failovers(self) -> int:
-        return max((stream.moves for stream in self._first_index), default=0)
+    def timelines(self) -> list[Timeline]:
+        return [stream.timeline for stream in self._first_index]
 
-    def prepare(self, request: Request, shape: AnswerShape, mode: PlacementMode, node: RemoteNode | None) -> Stream:
+    def account(self, now: float) -> dict[str, str | int]:
+        """For the log: where it went and why, and where the time of its first prompt went."""
+        fields: dict[str, str | int] = {**self.node_names()}
+        if not self._plans:
+            return fields
+        plan, line = self._plans[0], self.timelines[0]
+        fields |= {"plan": plan.kind, "why": plan.reason, "predicted_ttft_ms": round(plan.ttft * 1e3)}
+        if line.ttft is not None:
+            prefill = max(line.ttft - line.queue_seconds - line.transfer_seconds, 0)
+            parts = {"queue": line.queue_seconds, "prefill": prefill, "transfer": line.transfer_seconds}
+            parts["decode"] = now - line.arrived - line.ttft
+            fields |= {f"{name}_ms": round(seconds * 1e3) for name, seconds in parts.items()}
+        if failovers := max(stream.moves for stream in self._first_index):
+            fields["failovers"] = failovers
+        return fields
+
+    def prepare(self, request: Request, shape: AnswerShape, wishes: Wishes, node: RemoteNode | None) -> Stream:
         """The heavy part, for another thread. The prompt is hashed as `node` would hash it."""
-        stream = Stream(request, [ChoiceReader(self._tokenizer, request, shape) for _ in request.choices], mode, self)
+        stream = Stream(request, [ChoiceReader(self._tokenizer, request, shape) for _ in request.choices], wishes, self)
         if node:
             stream.keys(node)
         return stream
 
     def start(self, stream: Stream) -> None:
-        self._placements.append(self._dispatcher.start(stream))
+        self._plans.append(self._dispatcher.start(stream))
         self._first_index[stream] = len(self._first_index) * len(stream.answers)
         self._open_choices += len(stream.answers)
         self.usage.prompt_tokens += len(stream.request.prompt)
@@ -54,7 +70,7 @@ class Generation:
         """Where it was first placed, for the roles that were used."""
         names = {}
         for role in ("prefill", "decode"):
-            nodes = (getattr(placement, role) for placement in self._placements)
+            nodes = (getattr(plan, role) for plan in self._plans)
             names[role] = ",".join(dict.fromkeys(node.member.id for node in nodes if node))
         return {role: joined for role, joined in names.items() if joined}
 

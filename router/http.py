@@ -35,7 +35,7 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
 
 
 def error_response(error: RequestError, headers: dict[str, str] | None = None) -> Response:
-    retry = {"retry-after": "1"} if error.status in (429, 503) else {}
+    retry = {"retry-after": str(error.retry_after)} if error.status in (429, 503) else {}
     return json_response(error_body(error), error.status, (headers or {}) | retry)
 
 

@@ -58,7 +58,7 @@ async def serve(settings: RouterSettings, listener: socket.socket | None = None,
     # Two spare threads, so that a few huge prompts do not hold up the short ones.
     with ThreadPoolExecutor(usable_cores() + 2, "prepare") as workers, ThreadPoolExecutor(2, "grammar") as checkers:
         model = ServedModel(settings.served_model_name or [settings.model], frontend)
-        metrics = Metrics(cluster, settings.cluster_name)
+        metrics = Metrics(cluster, settings)
         dispatcher = Dispatcher(cluster, settings, metrics)
         config = uvicorn.Config(
             create_app(Services(settings, model, cluster, dispatcher, metrics, workers, checkers)),
@@ -75,7 +75,7 @@ async def serve(settings: RouterSettings, listener: socket.socket | None = None,
         keys = "with" if settings.api_key else "without"
         log.info(f"Listening on http://{join_address(*listener.getsockname()[:2])}, {keys} API keys.")
         async with asyncio.TaskGroup() as tasks:
-            background = [tasks.create_task(work) for work in (cluster.watch(), dispatcher.run())]
+            background = [tasks.create_task(work) for work in (cluster.watch(), dispatcher.run(), metrics.watch_lag())]
             await _Server(config).serve([listener])
             await asyncio.sleep(0.05)  # lets aborted requests end
             for task in background:

@@ -11,11 +11,14 @@ import grpc
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.fingerprint import digest_of
-from common_engine.protocol.membership import Member
+from common_engine.protocol.membership import ClusterToken, Member
 from common_engine.protocol.rpc import credentials, describe, open_channel
-from common_engine.protocol.wire import decode_limits
+from common_engine.protocol.wire import decode_limits, fields_of
+from common_engine.scheduling.outlook import Outlook, Queued
+from common_engine.scheduling.step_time import StepTime
 from router.decode_link import DecodeLink
-from router.node_cache import NodeCache
+from router.planning.node_cache import StoreIndex
+from router.planning.node_view import Capacity, NodeView
 
 log = logging.getLogger("baton.router")
 
@@ -27,26 +30,33 @@ _STARTING_DEADLINE_SECONDS = 15.0
 _MODEL_PARTS = ("weights", "dtype", "rope", "shape")
 
 
-class RemoteNode:
-    def __init__(self, member: Member, token: str, tokenizer_digest: str, on_status: Callable[[], None]) -> None:
+class RemoteNode(NodeView):
+    def __init__(
+        self,
+        member: Member,
+        token: ClusterToken,
+        tokenizer_digest: str,
+        store: StoreIndex,
+        on_status: Callable[[], None],
+    ) -> None:
+        super().__init__()
+        self.own_step_time = self.step_time  # before it is levelled with its equals'
+        self._store = store
         self.member = member
         self.status = pb.NodeStatus()
         self.limits = decode_limits(self.status.limits)
         self.fingerprint: dict[str, str] = {}
-        self.kv_identity = ""  # nodes that share it can exchange blocks
+        self.kv_identity = ""  # the fingerprint in its block keys
         self.model_identity = ""  # nodes that share it can take over each other's streams
-        self.cache = NodeCache()
         self.answers = False
-        self.placed = 0  # this router's sequences on it
-        self.last_placed = 0
         self._tokenizer_digest = tokenizer_digest
         self._on_status = on_status
-        self._credentials = credentials(token)
+        self._token = token
         self._channel = open_channel(member.address)
         self._stub = pb_grpc.NodeStub(self._channel)
         self._probe: asyncio.Task[None] | None = None
         self._condition = ""
-        self.link = DecodeLink(self._channel, self._credentials, self._lose)
+        self.link = DecodeLink(self._channel, token, self._lose)
 
     @property
     def ready(self) -> bool:
@@ -55,9 +65,6 @@ class RemoteNode:
     @property
     def draining(self) -> bool:
         return self.status.state == "draining"
-
-    def can_lend_to(self, other: "RemoteNode") -> bool:
-        return self.kv_identity == other.kv_identity and self.status.connector == other.status.connector
 
     def probe(self) -> asyncio.Task[None]:
         if self._probe is None or self._probe.done():
@@ -68,8 +75,8 @@ class RemoteNode:
         member, status = self.member, self.status
         identity = {"id": member.id, "role": member.role, "state": status.state, "address": member.address}
         process = {"pid": status.pid, "workers": list(status.workers), "model": status.model, "kernels": status.kernels}
-        load = {name: getattr(status.load, name) for name in pb.Load.DESCRIPTOR.fields_by_name}
-        return identity | process | {"transport": status.transport} | load
+        costs = {"step_time": fields_of(status.step_time), "capacity": fields_of(status.capacity)}
+        return identity | process | {"transport": status.transport} | fields_of(status.load) | costs
 
     async def close(self) -> None:
         self.answers = False
@@ -82,7 +89,7 @@ class RemoteNode:
         request = pb.StatusRequest(cache_events_seen=self.cache.last_event)
         deadline = _STARTING_DEADLINE_SECONDS if self.status.state == "starting" else _STATUS_DEADLINE_SECONDS
         try:
-            status = await self._stub.Status(request, metadata=self._credentials, timeout=deadline)
+            status = await self._stub.Status(request, metadata=credentials(self._token()), timeout=deadline)
         except grpc.aio.AioRpcError as error:
             return self._lose(describe(error))
         if status.start_id != self.member.start_id:
@@ -92,16 +99,30 @@ class RemoteNode:
 
     def _take(self, status: pb.NodeStatus) -> None:
         self.cache.apply(status.cache, time.monotonic())
+        if status.store_blocks:
+            self._store.add(status.cache.keys, status.store_blocks)
         status.ClearField("cache")
+        if status.HasField("outlook"):
+            self._take_forecast(status)
         if status.fingerprint and not self.fingerprint:
             self.limits, self.fingerprint = decode_limits(status.limits), dict(status.fingerprint)
             self.kv_identity = digest_of(self.fingerprint)
+            self.exchange_group = f"{self.kv_identity} {status.connector}"
+            self.step_time = self.own_step_time
             self.model_identity = digest_of([self.fingerprint.get(part) for part in _MODEL_PARTS])
         self.status, self.answers = status, True
         if status.tokenizer_digest == self._tokenizer_digest:
             self._note(f"is {status.state}", logging.DEBUG if status.state == "starting" else logging.INFO)
         else:
             self._note(f"gets no requests, as its model ({status.model}) has another tokeniser", logging.WARNING)
+
+    def _take_forecast(self, status: pb.NodeStatus) -> None:
+        self.own_step_time, self.capacity = (
+            StepTime(**fields_of(status.step_time)),
+            Capacity(**fields_of(status.capacity)),
+        )
+        seen, queue = status.outlook, [Queued(**fields_of(entry)) for entry in status.outlook.queue]
+        self.ledger.observe(Outlook(seen.sequences, seen.context, seen.tpot, queue), time.monotonic(), seen.step_age)
 
     def _lose(self, reason: str) -> None:
         self.answers = False

@@ -5,12 +5,14 @@ import time
 from typing import Protocol
 
 from common_engine.errors import RequestError
-from common_engine.protocol.block_keys import extend_keys, root_key, short_key
+from common_engine.protocol.block_keys import extend_keys, root_key, short_keys
 from common_engine.protocol.events import Token
 from common_engine.protocol.request import Request
 from common_engine.text.choice import ChoiceReader, Piece
 from router.config import PlacementMode
 from router.remote_node import RemoteNode
+from router.slo import Slo
+from router.timeline import Timeline
 
 
 class Audience(Protocol):
@@ -21,10 +23,22 @@ class Audience(Protocol):
     def notice_pause(self) -> None: ...
 
 
+@dataclasses.dataclass(frozen=True)
+class Wishes:
+    """What holds for all of an HTTP request's streams."""
+
+    mode: PlacementMode
+    slo: Slo
+    tenant: str
+    arrived: float
+    traceparent: str
+
+
 class Stream:
-    def __init__(self, request: Request, readers: list[ChoiceReader], mode: PlacementMode, audience: Audience) -> None:
+    def __init__(self, request: Request, readers: list[ChoiceReader], wishes: Wishes, audience: Audience) -> None:
         self.request = request
-        self.mode = mode
+        self.wishes = wishes
+        self.timeline = Timeline(wishes.arrived, wishes.slo, len(request.prompt))
         self.audience = audience
         self.answers: dict[int, list[int]] = {choice: [] for choice in range(len(readers))}  # of unfinished choices
         self.model_identity = ""
@@ -54,12 +68,12 @@ class Stream:
         if node.kv_identity not in self._keys:
             keys: list[bytes] = []
             extend_keys(keys, root, self.request.prompt, size)
-            self._keys[node.kv_identity] = keys, list(map(short_key, keys))
+            self._keys[node.kv_identity] = keys, short_keys(keys)
         keys, short = self._keys[node.kv_identity]
         if not answer:
             return short
         extend_keys(longer := keys.copy(), root, self.request.prompt + answer, size)
-        return short + list(map(short_key, longer[len(keys) :]))
+        return short + short_keys(longer[len(keys) :])
 
     def pause(self) -> None:
         self.paused_at = time.monotonic()

@@ -1,12 +1,15 @@
 """Runs the engine on a thread of its own, so that a step never holds up the node's event loop."""
 
 import asyncio
+import dataclasses
 import itertools
 import queue
 import threading
+import time
 from collections.abc import Callable
 
 from common_engine.engine import Engine
+from common_engine.node.step_meter import StepMeter
 from common_engine.node.watchdog import Watchdog
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.events import Event
@@ -21,8 +24,9 @@ OnCacheChanges = Callable[[list[CacheChange]], None]
 class EngineThread:
     """Commands run between steps, in order. Events are delivered on the event loop."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, meter: StepMeter) -> None:
+        self.engine = dataclasses.replace(engine, executor=meter)
+        self.meter = meter
         self.load = self._measure_load()
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
@@ -57,7 +61,7 @@ class EngineThread:
             busy = False
             self.watchdog.watch_this_thread()
             while self._apply_commands(wait=not busy):
-                busy = self.engine.step(report, on_cache_changes)
+                busy = self.engine.step(report, on_cache_changes, time.monotonic())
                 self.watchdog.set_busy(busy)
                 if not busy:
                     report([])
@@ -84,5 +88,6 @@ class EngineThread:
             blocks_cached=scheduler.pool.cached,
             blocks_quarantined=scheduler.pool.quarantined,
             prompt_tokens_computed=scheduler.prompt_tokens_computed,
+            blocks_from_pool=scheduler.blocks_reused,
             preemptions=scheduler.preemptions,
         )

@@ -19,12 +19,14 @@ from common_engine.engine import Engine
 from common_engine.errors import StartupError
 from common_engine.network import join_address, listen, reachable_host
 from common_engine.node.engine_thread import EngineThread
+from common_engine.node.forecast import write_forecast
 from common_engine.node.service import Service
+from common_engine.node.step_meter import StepMeter
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.events import Event
 from common_engine.protocol.fingerprint import file_digest
-from common_engine.protocol.membership import HEARTBEAT_SECONDS, Directory, Member, Role
+from common_engine.protocol.membership import HEARTBEAT_SECONDS, ClusterToken, Directory, Member, Role
 from common_engine.protocol.rpc import new_server
 from common_engine.protocol.wire import encode_limits
 from common_engine.scheduling.block_pool import CacheChange
@@ -42,7 +44,7 @@ _QUARANTINE_SECONDS = 5.0
 
 class Node:
     def __init__(
-        self, settings: NodeSettings, role: Role, services: list[Service], directory: Directory, token: str
+        self, settings: NodeSettings, role: Role, services: list[Service], directory: Directory, token: ClusterToken
     ) -> None:
         self._settings = settings
         self._role = role
@@ -76,7 +78,7 @@ class Node:
             cleanup.push_async_callback(self._withdraw, member)
             cleanup.callback(asyncio.create_task(self._heartbeat(member)).cancel)
 
-            engine = EngineThread(await _in_daemon_thread(lambda: self._load(checkpoint)))
+            engine = EngineThread(*await _in_daemon_thread(lambda: self._load(checkpoint)))
             for service in self._services:
                 await service.start(engine, member.address)
             engine.start(self._on_events, self._on_cache_changes)
@@ -99,6 +101,7 @@ class Node:
             if self._engine.is_stuck:
                 await context.abort(grpc.StatusCode.UNAVAILABLE, "its engine is stuck")
             status.load.CopyFrom(self._engine.load)
+            write_forecast(status, self._engine.engine.scheduler, self._engine.meter)
             for service in self._services:
                 service.add_status(status, request)
         return status
@@ -140,11 +143,12 @@ class Node:
         address = join_address(settings.advertise_host or reachable_host(settings.host), port)
         return Member(settings.node_id or f"{role}-{start_id[:6]}", role, address, start_id)
 
-    def _load(self, checkpoint: Checkpoint) -> Engine:
+    def _load(self, checkpoint: Checkpoint) -> tuple[Engine, StepMeter]:
         # Importing torch takes seconds, in which the node already shows as starting.
         from common_engine.loader import load_engine
 
-        return load_engine(self._settings, checkpoint, owns_process=True, swap_bytes=self._settings.swap_bytes)
+        engine = load_engine(self._settings, checkpoint, owns_process=True, swap_bytes=self._settings.swap_bytes)
+        return engine, StepMeter(engine)
 
     def _become_ready(self, engine: EngineThread) -> None:
         self._engine = engine

@@ -14,7 +14,11 @@ class Tier(enum.IntFlag):
 
 def short_key(key: bytes) -> int:
     """Enough for a router's hints. Nodes compare whole keys."""
-    return int.from_bytes(key[:8])
+    return int.from_bytes(key[:8], "little")
+
+
+def short_keys(keys: list[bytes]) -> list[int]:
+    return list(struct.unpack("<" + "Q24x" * len(keys), b"".join(keys)))
 
 
 def root_key(fingerprint: str, cache_salt: str) -> bytes:
@@ -28,6 +32,8 @@ def root_key(fingerprint: str, cache_salt: str) -> bytes:
 
 def extend_keys(keys: list[bytes], root: bytes, tokens: list[int], block_size: int) -> None:
     """Appends the keys of the full blocks of `tokens` that `keys` does not cover yet."""
-    for start in range(len(keys) * block_size, len(tokens) - block_size + 1, block_size):
-        block = struct.pack(f"<{block_size}I", *tokens[start : start + block_size])
-        keys.append(hashlib.sha256((keys[-1] if keys else root) + b"T" + block).digest())
+    if (count := len(tokens) // block_size - len(keys)) <= 0:
+        return
+    first, key, width = len(keys) * block_size, keys[-1] if keys else root, 4 * block_size
+    data = struct.pack(f"<{count * block_size}I", *tokens[first : first + count * block_size])
+    keys += [key := hashlib.sha256(key + b"T" + data[at : at + width]).digest() for at in range(0, len(data), width)]

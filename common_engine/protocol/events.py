@@ -23,7 +23,7 @@ class Logprobs:
 
 @dataclass(frozen=True, slots=True)
 class Token:
-    """A choice's next token. The last two fields come with its first token only."""
+    """A choice's next token. The fields from `cached_tokens` on come with its first token only."""
 
     request_id: int
     choice: int
@@ -32,6 +32,8 @@ class Token:
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0
     prompt_logprobs: list[Logprobs] | None = None
+    queue_seconds: float = 0
+    transfer_seconds: float = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +54,7 @@ class BlocksReady:
     keys: list[bytes]
     cached_tokens: int
     last: bool
+    queue_seconds: float = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from typing import Literal, Protocol
 
@@ -9,6 +10,8 @@ Role = Literal["prefill", "decode"]
 HEARTBEAT_SECONDS = 1.0
 LISTED_SECONDS = 10 * HEARTBEAT_SECONDS
 _RECORD_VERSION = 1
+# It is asked each time, as a directory that has lost its content may settle on another.
+ClusterToken = Callable[[], str]
 
 
 @dataclass(frozen=True)
@@ -41,4 +44,4 @@ class Directory(Protocol):
     def members(self) -> list[Member]: ...
 
     def shared_token(self) -> str:
-        """The cluster token of those who were given none."""
+        """The cluster token of those who were given none. Only the first call blocks."""

@@ -12,7 +12,7 @@ class StatusRequest(_message.Message):
     def __init__(self, cache_events_seen: _Optional[int] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load", "connector", "transport", "cache")
+    __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load", "connector", "transport", "cache", "step_time", "capacity", "outlook", "steps", "store_blocks")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +34,11 @@ class NodeStatus(_message.Message):
     CONNECTOR_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     CACHE_FIELD_NUMBER: _ClassVar[int]
+    STEP_TIME_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    OUTLOOK_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    STORE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     start_id: str
     state: str
     pid: int
@@ -48,7 +53,82 @@ class NodeStatus(_message.Message):
     connector: str
     transport: str
     cache: CacheUpdate
-    def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., connector: _Optional[str] = ..., transport: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ...) -> None: ...
+    step_time: StepTime
+    capacity: Capacity
+    outlook: Outlook
+    steps: Steps
+    store_blocks: int
+    def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., connector: _Optional[str] = ..., transport: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., outlook: _Optional[_Union[Outlook, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., store_blocks: _Optional[int] = ...) -> None: ...
+
+class StepTime(_message.Message):
+    __slots__ = ("base", "per_token", "per_token_past_knee", "per_draw", "per_pair", "per_context", "knee")
+    BASE_FIELD_NUMBER: _ClassVar[int]
+    PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    PER_TOKEN_PAST_KNEE_FIELD_NUMBER: _ClassVar[int]
+    PER_DRAW_FIELD_NUMBER: _ClassVar[int]
+    PER_PAIR_FIELD_NUMBER: _ClassVar[int]
+    PER_CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    KNEE_FIELD_NUMBER: _ClassVar[int]
+    base: float
+    per_token: float
+    per_token_past_knee: float
+    per_draw: float
+    per_pair: float
+    per_context: float
+    knee: float
+    def __init__(self, base: _Optional[float] = ..., per_token: _Optional[float] = ..., per_token_past_knee: _Optional[float] = ..., per_draw: _Optional[float] = ..., per_pair: _Optional[float] = ..., per_context: _Optional[float] = ..., knee: _Optional[float] = ...) -> None: ...
+
+class Capacity(_message.Message):
+    __slots__ = ("block_size", "blocks", "max_num_seqs", "max_num_batched_tokens", "peer_block_seconds", "store_block_seconds")
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    MAX_NUM_SEQS_FIELD_NUMBER: _ClassVar[int]
+    MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PEER_BLOCK_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STORE_BLOCK_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    block_size: int
+    blocks: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    peer_block_seconds: float
+    store_block_seconds: float
+    def __init__(self, block_size: _Optional[int] = ..., blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., peer_block_seconds: _Optional[float] = ..., store_block_seconds: _Optional[float] = ...) -> None: ...
+
+class Queued(_message.Message):
+    __slots__ = ("priority", "turn", "deadline", "seconds", "ticket")
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
+    DEADLINE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    priority: int
+    turn: float
+    deadline: float
+    seconds: float
+    ticket: int
+    def __init__(self, priority: _Optional[int] = ..., turn: _Optional[float] = ..., deadline: _Optional[float] = ..., seconds: _Optional[float] = ..., ticket: _Optional[int] = ...) -> None: ...
+
+class Outlook(_message.Message):
+    __slots__ = ("sequences", "context", "tpot", "queue", "step_age")
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    TPOT_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    STEP_AGE_FIELD_NUMBER: _ClassVar[int]
+    sequences: int
+    context: int
+    tpot: float
+    queue: _containers.RepeatedCompositeFieldContainer[Queued]
+    step_age: float
+    def __init__(self, sequences: _Optional[int] = ..., context: _Optional[int] = ..., tpot: _Optional[float] = ..., queue: _Optional[_Iterable[_Union[Queued, _Mapping]]] = ..., step_age: _Optional[float] = ...) -> None: ...
+
+class Steps(_message.Message):
+    __slots__ = ("counts", "total_seconds")
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    total_seconds: float
+    def __init__(self, counts: _Optional[_Iterable[int]] = ..., total_seconds: _Optional[float] = ...) -> None: ...
 
 class CacheUpdate(_message.Message):
     __slots__ = ("last_event", "is_snapshot", "keys", "tiers")
@@ -75,7 +155,7 @@ class Limits(_message.Message):
     def __init__(self, vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., takes_priorities: bool = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "blocks_total", "blocks_held", "blocks_cached", "prompt_tokens_computed", "preemptions", "kv_bytes_received", "kv_bytes_sent", "kv_fetch_failures", "blocks_quarantined", "blocks_swapped", "blocks_from_swap", "blocks_from_peer", "blocks_from_store", "blocks_from_prefill")
+    __slots__ = ("running", "waiting", "blocks_total", "blocks_held", "blocks_cached", "prompt_tokens_computed", "preemptions", "kv_bytes_received", "kv_bytes_sent", "kv_fetch_failures", "blocks_quarantined", "blocks_swapped", "blocks_from_swap", "blocks_from_peer", "blocks_from_store", "blocks_from_prefill", "blocks_from_pool")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_TOTAL_FIELD_NUMBER: _ClassVar[int]
@@ -92,6 +172,7 @@ class Load(_message.Message):
     BLOCKS_FROM_PEER_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FROM_STORE_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FROM_PREFILL_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FROM_POOL_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     blocks_total: int
@@ -108,10 +189,11 @@ class Load(_message.Message):
     blocks_from_peer: int
     blocks_from_store: int
     blocks_from_prefill: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_held: _Optional[int] = ..., blocks_cached: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., preemptions: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_fetch_failures: _Optional[int] = ..., blocks_quarantined: _Optional[int] = ..., blocks_swapped: _Optional[int] = ..., blocks_from_swap: _Optional[int] = ..., blocks_from_peer: _Optional[int] = ..., blocks_from_store: _Optional[int] = ..., blocks_from_prefill: _Optional[int] = ...) -> None: ...
+    blocks_from_pool: int
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_held: _Optional[int] = ..., blocks_cached: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., preemptions: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_fetch_failures: _Optional[int] = ..., blocks_quarantined: _Optional[int] = ..., blocks_swapped: _Optional[int] = ..., blocks_from_swap: _Optional[int] = ..., blocks_from_peer: _Optional[int] = ..., blocks_from_store: _Optional[int] = ..., blocks_from_prefill: _Optional[int] = ..., blocks_from_pool: _Optional[int] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("prompt", "params", "priority", "cache_salt", "grammar", "resumed", "answers")
+    __slots__ = ("prompt", "params", "priority", "cache_salt", "grammar", "resumed", "answers", "terms")
     class AnswersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -126,6 +208,7 @@ class Request(_message.Message):
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     RESUMED_FIELD_NUMBER: _ClassVar[int]
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     params: Params
     priority: int
@@ -133,7 +216,26 @@ class Request(_message.Message):
     grammar: str
     resumed: bool
     answers: _containers.MessageMap[int, Answer]
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[Params, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., grammar: _Optional[str] = ..., resumed: bool = ..., answers: _Optional[_Mapping[int, Answer]] = ...) -> None: ...
+    terms: Terms
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[Params, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., grammar: _Optional[str] = ..., resumed: bool = ..., answers: _Optional[_Mapping[int, Answer]] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ...) -> None: ...
+
+class Terms(_message.Message):
+    __slots__ = ("ttft", "tpot", "turn", "ticket", "cached_tokens", "remote", "traceparent")
+    TTFT_FIELD_NUMBER: _ClassVar[int]
+    TPOT_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REMOTE_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    ttft: float
+    tpot: float
+    turn: float
+    ticket: int
+    cached_tokens: int
+    remote: bool
+    traceparent: str
+    def __init__(self, ttft: _Optional[float] = ..., tpot: _Optional[float] = ..., turn: _Optional[float] = ..., ticket: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., remote: bool = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Answer(_message.Message):
     __slots__ = ("tokens",)
@@ -225,7 +327,7 @@ class Outputs(_message.Message):
     def __init__(self, tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...) -> None: ...
 
 class Token(_message.Message):
-    __slots__ = ("id", "choice", "token", "logprobs", "finish_reason", "cached_tokens", "prompt_logprobs")
+    __slots__ = ("id", "choice", "token", "logprobs", "finish_reason", "cached_tokens", "prompt_logprobs", "queue_seconds", "transfer_seconds")
     ID_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -233,6 +335,8 @@ class Token(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     id: int
     choice: int
     token: int
@@ -240,7 +344,9 @@ class Token(_message.Message):
     finish_reason: str
     cached_tokens: int
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
-    def __init__(self, id: _Optional[int] = ..., choice: _Optional[int] = ..., token: _Optional[int] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., finish_reason: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ...) -> None: ...
+    queue_seconds: float
+    transfer_seconds: float
+    def __init__(self, id: _Optional[int] = ..., choice: _Optional[int] = ..., token: _Optional[int] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., finish_reason: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., queue_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("token", "logprob", "rank", "top_tokens", "top_logprobs")
@@ -304,13 +410,15 @@ class LeaseUpdate(_message.Message):
     def __init__(self, offer: _Optional[_Union[Offer, _Mapping]] = ..., blocks_confirmed: _Optional[int] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("blocks", "cached_tokens", "ticket", "last")
+    __slots__ = ("blocks", "cached_tokens", "ticket", "last", "queue_seconds")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     blocks: int
     cached_tokens: int
     ticket: bytes
     last: bool
-    def __init__(self, blocks: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., ticket: _Optional[bytes] = ..., last: bool = ...) -> None: ...
+    queue_seconds: float
+    def __init__(self, blocks: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., ticket: _Optional[bytes] = ..., last: bool = ..., queue_seconds: _Optional[float] = ...) -> None: ...

@@ -1,10 +1,24 @@
 """A request as the engine sees it, and the limits that it must keep."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from common_engine.errors import RequestError, brief
 from common_engine.protocol.params import SamplingParams, check_integer
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How a router wants a request scheduled. None of it changes a token. Times are in seconds, from its arrival."""
+
+    ttft: float = math.inf
+    tpot: float = math.inf
+    turn: float = 0  # prompts of one priority go in the order of their turns
+    ticket: int = 0  # by which the router knows it in a node's queue
+    cached_tokens: int = 0  # that the router expects not to be computed
+    remote: bool = False  # a prefill node computes it
+    traceparent: str = ""
 
 
 @dataclass(frozen=True)
@@ -21,6 +35,7 @@ class Request:
     grammar: str = ""  # in llguidance's form
     resumed: bool = False  # it comes from a node that was lost, and goes ahead of new requests
     answers: dict[int, list[int]] | None = None  # then, the unfinished choices with their tokens so far
+    terms: Terms = Terms()
 
     @property
     def choices(self) -> dict[int, list[int]]:

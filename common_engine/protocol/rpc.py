@@ -6,6 +6,8 @@ from typing import Any
 
 import grpc
 
+from common_engine.protocol.membership import ClusterToken
+
 _TOKEN_KEY = "x-baton-cluster-token"
 _OPTIONS = [
     ("grpc.keepalive_time_ms", 2_000),
@@ -32,7 +34,7 @@ def credentials(token: str) -> tuple[tuple[str, str], ...]:
     return ((_TOKEN_KEY, token),)
 
 
-def new_server(token: str) -> grpc.aio.Server:
+def new_server(token: ClusterToken) -> grpc.aio.Server:
     # By default a second process could bind the same port, and the two would split the calls.
     return grpc.aio.server(interceptors=[_TokenCheck(token)], options=[*_OPTIONS, ("grpc.so_reuseport", 0)])
 
@@ -44,12 +46,13 @@ def describe(error: BaseException) -> str:
 
 
 class _TokenCheck(grpc.aio.ServerInterceptor):  # type: ignore[misc]
-    def __init__(self, token: str) -> None:
-        self._token = token.encode()
+    def __init__(self, token: ClusterToken) -> None:
+        self._token = token
+        self._first = token()
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         offered = dict(details.invocation_metadata).get(_TOKEN_KEY, "")
-        if hmac.compare_digest(offered.encode(), self._token):
+        if any(hmac.compare_digest(offered.encode(), token.encode()) for token in (self._token(), self._first)):
             return await continuation(details)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 

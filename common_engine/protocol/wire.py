@@ -1,29 +1,43 @@
 """Converts between the engine's types and their wire messages."""
 
 import dataclasses
-from typing import cast
+from typing import Any, cast
+
+from google.protobuf.message import Message
 
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.events import FinishReason, Logprobs, Token
 from common_engine.protocol.params import SamplingParams
-from common_engine.protocol.request import Limits, Request
+from common_engine.protocol.request import Limits, Request, Terms
 
 _PARAMS = tuple(pb.Params.DESCRIPTOR.fields_by_name)
 _PLAIN = ("priority", "cache_salt", "grammar", "resumed")
+STEP_SECONDS_EDGES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5)
+
+
+def fields_of(message: Message) -> dict[str, Any]:
+    return {name: getattr(message, name) for name in message.DESCRIPTOR.fields_by_name}
 
 
 def encode_request(request: Request) -> pb.Request:
     params = pb.Params(**{name: getattr(request.params, name) for name in _PARAMS}) if request.params else None
     answers = {choice: pb.Answer(tokens=tokens) for choice, tokens in (request.answers or {}).items()}
     plain = {name: getattr(request, name) for name in _PLAIN}
-    return pb.Request(prompt=request.prompt, params=params, answers=answers, **plain)
+    return pb.Request(
+        prompt=request.prompt,
+        params=params,
+        answers=answers,
+        terms=pb.Terms(**dataclasses.asdict(request.terms)),
+        **plain,
+    )
 
 
 def decode_request(message: pb.Request) -> Request:
     params = _decode_params(message.params) if message.HasField("params") else None
     answers = {choice: list(message.answers[choice].tokens) for choice in sorted(message.answers)}
+    terms = Terms(**fields_of(message.terms)) if message.HasField("terms") else Terms()
     plain = {name: getattr(message, name) for name in _PLAIN}
-    return Request(list(message.prompt), params, answers=answers or None, **plain)
+    return Request(list(message.prompt), params, answers=answers or None, terms=terms, **plain)
 
 
 def _decode_params(message: pb.Params) -> SamplingParams:
@@ -41,6 +55,8 @@ def add_token(outputs: pb.Outputs, wire_id: int, token: Token) -> None:
         logprobs=token.logprobs and _encode_logprobs(token.logprobs),
         finish_reason=token.finish_reason,
         cached_tokens=token.cached_tokens,
+        queue_seconds=token.queue_seconds,
+        transfer_seconds=token.transfer_seconds,
         prompt_logprobs=map(_encode_logprobs, token.prompt_logprobs) if token.prompt_logprobs else None,
     )
 
@@ -54,6 +70,8 @@ def decode_token(message: pb.Token) -> Token:
         cast(FinishReason, message.finish_reason) or None,
         message.cached_tokens,
         [_decode_logprobs(entry) for entry in message.prompt_logprobs],
+        message.queue_seconds,
+        message.transfer_seconds,
     )
 
 

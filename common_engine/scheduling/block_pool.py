@@ -4,8 +4,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-# A sequence's priority, arrival and choice. The lowest goes first.
-Rank = tuple[int, int, int]
+# A sequence's priority, turn, arrival and choice. The lowest goes first.
+Rank = tuple[int, float, int, int]
 
 
 class CacheChange(NamedTuple):

@@ -1,7 +1,8 @@
-"""Decides which tokens each step computes. It does no I/O and reads no clock."""
+"""Decides which tokens each step computes. It does no I/O, and is told the time."""
 
 import bisect
 import itertools
+import math
 import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,13 +13,16 @@ from common_engine.protocol.block_keys import root_key
 from common_engine.protocol.events import BlocksReady, Event, Failure, Fetch, Recall
 from common_engine.protocol.request import Request
 from common_engine.scheduling.block_pool import BlockPool
+from common_engine.scheduling.budget import fill_step
 from common_engine.scheduling.plan import Chunk, ChunkResult, Guide, Plan
 from common_engine.scheduling.sequence import Sequence, State
+from common_engine.scheduling.step_time import StepTime
 
 _by_rank = attrgetter("rank")
 # Fewer blocks than this are computed again rather than waited for.
 _WORTH_WAITING = 4
-_RESUMED_HEAD_START = 1 << 62
+# So that no priority starves, the oldest request whose turn is this long past is promoted, at intervals.
+_STARVED_SECONDS, _PROMOTION_SECONDS = 30.0, 5.0
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class SchedulerConfig:
     max_num_batched_tokens: int
     enable_prefix_caching: bool
     fingerprint: str
+    first_come: bool = False  # turns are ignored
 
 
 class Scheduler:
@@ -43,13 +48,18 @@ class Scheduler:
         self._queues[State.WAITING] = self.waiting
         self.prompt_tokens_computed = 0
         self.preemptions = 0
+        self.blocks_reused = 0
+        self.step_time = StepTime()
+        self._promoted_at = -math.inf
         self._requests: dict[int, dict[int, Sequence]] = {}
         self._ending: dict[tuple[int, int], Sequence] = {}  # ended, but their blocks are still in use
         self._arrivals = itertools.count()
         self._lent: dict[int, list[int]] = {}
         self._news: list[Event] = []  # for the next plan
 
-    def add(self, request_id: int, request: Request, *, guides: Iterable[Guide] = (), fetch: bool = False) -> None:
+    def add(
+        self, request_id: int, request: Request, *, guides: Iterable[Guide] = (), fetch: bool = False, now: float = 0
+    ) -> None:
         """A request with a grammar needs a guide for each choice.
 
         With `fetch`, blocks that the pool lacks are asked for before they are computed.
@@ -57,13 +67,18 @@ class Scheduler:
         # With caching off a request gets a salt of its own, so its choices still share the prompt.
         salt = request.cache_salt if self.config.enable_prefix_caching else secrets.token_hex()
         root, arrival = root_key(self.config.fingerprint, salt), next(self._arrivals)
-        arrival -= request.resumed * _RESUMED_HEAD_START
+        turn = -math.inf if request.resumed else now if self.config.first_come else now + request.terms.turn
         choices = self._requests[request_id] = {}
         for choice in request.choices:
             choices[choice] = sequence = Sequence(
-                request_id, choice, request, arrival=arrival, root_key=root, block_size=self.config.block_size
+                request_id,
+                choice,
+                request,
+                rank=(request.priority, turn, arrival, choice),
+                root_key=root,
+                block_size=self.config.block_size,
             )
-            sequence.may_fetch = fetch
+            sequence.may_fetch, sequence.added_at = fetch, now
             bisect.insort(self.waiting, sequence, key=_by_rank)
         for sequence, guide in zip(choices.values(), guides, strict=bool(request.grammar)):
             sequence.guide = guide
@@ -81,8 +96,9 @@ class Scheduler:
             if choice in (None, sequence.choice):
                 self._end(sequence)
 
-    def schedule(self) -> Plan:
+    def schedule(self, now: float = 0) -> Plan:
         plan, self._news = Plan(events=self._news), []
+        self._promote_starved(now)
         stalled = self._grow(plan)
         if stalled is None:
             self._admit(plan)
@@ -90,14 +106,10 @@ class Scheduler:
         # A prompt for another node cannot be preempted, and frees its blocks only by finishing.
         behind = [] if stalled is None else [s for s in self.running[stalled:] if s.params is None]
         ready = [s for s in self.running[:stalled] + behind if s.state is State.RUNNING and s.unscheduled]
-        # Answers in progress go first, and prompts share what is left of the budget.
-        ready.sort(key=lambda sequence: sequence.unscheduled > 1)
-        budget = self.config.max_num_batched_tokens
+        plan.chunks = fill_step(ready, self.config.max_num_batched_tokens, self.step_time)
         for sequence in ready:
-            if budget == 0:
-                break
-            plan.chunks.append(sequence.take_chunk(budget))
-            budget -= len(plan.chunks[-1].tokens)
+            if sequence.queue_seconds is None and sequence.in_use:
+                sequence.queue_seconds = now - sequence.added_at
         return plan
 
     def commit(self, plan: Plan, results: list[ChunkResult]) -> list[Event]:
@@ -124,6 +136,17 @@ class Scheduler:
             self._preempt(sequence)
         else:
             self._run(sequence, self._news)
+
+    def _promote_starved(self, now: float) -> None:
+        if now - self._promoted_at < _PROMOTION_SECONDS:
+            return
+        self._promoted_at, everyone = now, self.running + self.waiting
+        best = min((sequence.rank[0] for sequence in everyone), default=0)
+        passed_over = (s for s in everyone if s.rank[0] > best and (s.state is State.WAITING or s.unscheduled > 1))
+        oldest = min(passed_over, key=lambda sequence: sequence.rank[1:], default=None)
+        if oldest and now - oldest.rank[1] > _STARVED_SECONDS:
+            oldest.rank = (best, *oldest.rank[1:])
+            self._queues[oldest.state].sort(key=_by_rank)
 
     def _grow(self, plan: Plan) -> int | None:
         """Gives each running sequence room for its newest token. Returns the index of the first that must wait."""
@@ -153,7 +176,7 @@ class Scheduler:
     def _should_wait(self, sequence: Sequence, missing: list[bytes]) -> bool:
         """Whether its next blocks are being filled by its own request, or by one that is at least as urgent."""
         ranks = [rank for key in missing if (rank := self.pool.promiser(key))]
-        if ranks and ranks[0][:2] == sequence.rank[:2]:
+        if ranks and ranks[0][2] == sequence.rank[2]:
             return True
         return len(ranks) == _WORTH_WAITING and ranks[0][0] <= sequence.rank[0]
 
@@ -173,6 +196,7 @@ class Scheduler:
 
     def _start(self, sequence: Sequence, hits: list[int], plan: Plan) -> None:
         self.pool.retain(hits)
+        self.blocks_reused += len(hits)
         sequence.blocks = hits + self.pool.allocate(sequence.missing_blocks - len(hits))
         sequence.computed = sequence.scheduled = len(hits) * self.config.block_size
         sequence.count_cached(sequence.computed)

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from common_engine.protocol.block_keys import extend_keys
 from common_engine.protocol.events import BlocksReady, Fetch, FinishReason, Logprobs, Token
 from common_engine.protocol.request import Request
+from common_engine.scheduling.block_pool import Rank
 from common_engine.scheduling.plan import Chunk, Draw, Guide, Scoring
 
 
@@ -21,14 +22,17 @@ class Sequence:
     """There are no phases: `computed` catches up with `tokens`, and then a token is drawn."""
 
     def __init__(
-        self, request_id: int, choice: int, request: Request, *, arrival: int, root_key: bytes, block_size: int
+        self, request_id: int, choice: int, request: Request, *, rank: Rank, root_key: bytes, block_size: int
     ) -> None:
         self.request_id = request_id
         self.choice = choice
         self.params = request.params
         self.tokens = request.prompt + (request.answers or {}).get(choice, [])
         self.prompt_length = len(request.prompt)
-        self.rank = (request.priority, arrival, choice)  # the lowest goes first
+        self.rank = rank
+        self.terms = request.terms
+        self.added_at = 0.0
+        self.queue_seconds: float | None = None  # until its first chunk
         self.state = State.WAITING
         self.blocks: list[int] = []
         self.computed = 0  # tokens whose KV is in `blocks`
@@ -111,7 +115,9 @@ class Sequence:
         if generated > 1:
             return Token(self.request_id, self.choice, token, logprobs, reason)
         scores = self.prompt_logprobs if self._wants_scores else None
-        return Token(self.request_id, self.choice, token, logprobs, reason, self.cached_tokens, scores)
+        return Token(
+            self.request_id, self.choice, token, logprobs, reason, self.cached_tokens, scores, self.queue_seconds or 0
+        )
 
     def count_cached(self, tokens: int, *, at_prefill: bool = False) -> None:
         """After a preemption it finds the work that was done for it in the cache, which is no hit."""
@@ -132,4 +138,6 @@ class Sequence:
 
     def offer(self) -> BlocksReady:
         count, last = self.computed // self._block_size, self.computed == len(self.tokens)
-        return BlocksReady(self.request_id, self.blocks[:count], self.keys[:count], self.cached_tokens, last)
+        return BlocksReady(
+            self.request_id, self.blocks[:count], self.keys[:count], self.cached_tokens, last, self.queue_seconds or 0
+        )

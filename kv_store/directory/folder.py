@@ -16,6 +16,7 @@ _KEPT_SECONDS = 3600
 class FolderDirectory:
     def __init__(self, root: Path, cluster_name: str) -> None:
         self._folder = root / cluster_name
+        self._token: str | None = None
         self._make_folder()
 
     def announce(self, member: Member) -> None:
@@ -38,6 +39,10 @@ class FolderDirectory:
         return found
 
     def shared_token(self) -> str:
+        self._token = self._token or self._agree_on_token()
+        return self._token
+
+    def _agree_on_token(self) -> str:
         """Only the user who made it can read it."""
         path = self._folder / "token"
         # A link fails if the name is taken, so processes that start together agree.

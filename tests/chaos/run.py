@@ -34,7 +34,7 @@ class Chaos(contextlib.ExitStack):
         self.counts = collections.Counter()
         self._chance, self._network = random.Random(seed), network
         self._redis = self.enter_context(RedisServer(host=BRIDGE_ADDRESS if network else "127.0.0.1"))
-        self._cluster = self.enter_context(Cluster(folder, model, directory=self._redis.url, cluster_token="chaos"))
+        self._cluster = self.enter_context(Cluster(folder, model, directory=self._redis.url))
         tiers = {"store": self._redis.url, "store_size": "2MiB", "swap_space": "256KiB"}
         self._cluster.node_settings = {"connector": connector, "kv_cache_size": 120 * BLOCK_BYTES, **tiers}
         for name in NODES:
@@ -64,6 +64,7 @@ class Chaos(contextlib.ExitStack):
             try:
                 while (len(answered) < requests or time.monotonic() < deadline) and not any(c.done() for c in clients):
                     self._strike()
+                    print(f"{len(answered)} answered", end="\r", file=sys.stderr)
             finally:
                 enough.set()
         for client in clients:
@@ -151,6 +152,7 @@ def main():
     namespaces = options.pop("namespaces")
     if namespaces and "CHAOS_ISOLATED" not in os.environ:
         os.execvpe("unshare", ["unshare", "--net", *sys.orig_argv], os.environ | {"CHAOS_ISOLATED": "1"})
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
     folder = Path(tempfile.mkdtemp(prefix="baton-chaos-"))
     print(f"Seed {options['seed']}. The logs are in {folder}.", flush=True)
     with Network(NODES) if namespaces else contextlib.nullcontext() as network:

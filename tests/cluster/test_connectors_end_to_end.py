@@ -147,4 +147,4 @@ def test_unlike_nodes_use_none_of_each_others_blocks(cluster, llm):
     api = cluster.router(placement="remote")
     api.wait_for_nodes("decode", "newer")
     assert moved_and_failed(api, llm) == (0, 0)
-    cluster.processes["router"].wait_for_log(r"differs in layout \(strips-99 against strips-1\)")
+    cluster.processes["router"].wait_for_log(r"in layout \(strips-99 against strips-1\)")

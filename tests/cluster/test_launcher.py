@@ -24,7 +24,7 @@ def test_the_printed_question_is_answered_through_both_pools(real_model, tmp_pat
     with baton_up(tmp_path, DEFAULT_MODEL, kv_cache_size="12MiB") as (launcher, api):
         command = shlex.split(re.search(r"^curl .*", launcher.log, re.MULTILINE)[0])
         with api.counting() as rise:
-            chunks = api.events(command[2], **json.loads(command[-1]))[:-1]
+            chunks = api.events(command[2], headers=dict([command[-3].split(": ")]), **json.loads(command[-1]))[:-1]
         assert "blue" in "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
         assert rise["decode-0"]["kv_bytes_received"] > 0
         api.complete([5] * 540, max_tokens=1, placement="local")  # fills the pool, in a step of the largest size

@@ -57,7 +57,7 @@ def test_a_prefill_node_of_another_precision_is_not_used(cluster, llm):
     assert (too_long.status_code, "--kv-cache-size" in too_long.text) == (400, True)
     assert api.answer(prompt, **SEEDED) == undisturbed(llm, prompt, **SEEDED)
     assert api.nodes()["decode"]["kv_bytes_received"] == 0
-    cluster.processes["router"].wait_for_log(r"differs in dtype \(float32 against bfloat16\)")
+    cluster.processes["router"].wait_for_log(r"in dtype \(float32 against bfloat16\)")
 
 
 def test_when_prefill_dies_in_mid_pull_decode_computes_the_rest(cluster, llm):

@@ -68,11 +68,11 @@ def test_evicted_and_preempted_blocks_come_back_from_swap(cluster, llm):
 
 def test_a_peers_cache_is_used_but_not_under_another_salt(cluster, llm):
     for name in ("first", "second"):
-        cluster.start("decode", name)
+        cluster.start("decode", name, {"STEP_SECONDS": "0.01"}, faulty=True, max_num_seqs=1)
     api, prompt = cluster.router(), random_prompt(200)
     api.wait_for_nodes("first", "second")
     holder = api.post(prompt=prompt, cache_salt="A").headers["x-baton-decode-node"]
-    # The node with the prefix is chosen if all else is equal, so it is kept busy.
+    # The node with the prefix is chosen if it is free, so its one seat is kept taken.
     with api.stream(prompt=prompt, cache_salt="A", max_tokens=30000, ignore_eos=True) as busy:
         assert busy.headers["x-baton-decode-node"] == holder
         next(busy.events)

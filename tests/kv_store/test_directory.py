@@ -62,11 +62,15 @@ def test_a_redis_that_restarts_empty_gets_its_members_and_its_token_back(redis):
     with pytest.raises(OSError, match="refused"):
         node.announce(A)
     redis.start()
-    with ThreadPoolExecutor(1) as pool:
-        newcomers_token = pool.submit(directory_at(redis.url).shared_token)
-        time.sleep(0.3)
-        node.announce(A)
-    assert (newcomers_token.result(), node.members()) == (token, [A])
+    node.announce(A)
+    assert (directory_at(redis.url).shared_token(), node.members()) == (token, [A])
+
+    # Should a newcomer be first, the others take its token, so the cluster does not split.
+    redis.kill()
+    redis.start()
+    newcomers = directory_at(redis.url).shared_token()
+    node.announce(A)
+    assert node.shared_token() == newcomers != token
 
 
 def test_a_password_and_tls_work_and_their_faults_are_explained(tmp_path):

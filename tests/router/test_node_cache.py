@@ -3,7 +3,7 @@
 from common_engine.node.cache_log import CacheLog
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.block_keys import Tier, short_key
-from router.node_cache import NodeCache
+from router.planning.node_cache import NodeCache
 
 KEYS = [bytes([index]) * 32 for index in range(10)]
 CHAIN = [short_key(key) for key in KEYS]

@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 
 from baton.__main__ import main
-from common_engine.engine import Engine
 from common_engine.kernels import pages
 from common_engine.protocol.node_pb2 import LeaseCommand
 from kv_store import lender
@@ -52,7 +51,10 @@ def _before_a_read():
 
 def _install():
     pages.LAYOUT_VERSION = os.environ.get("LAYOUT_VERSION", pages.LAYOUT_VERSION)
-    make_engine, receive, post = Engine.__init__, tcp._receive, nixl_agent.NixlAgent._post
+    from common_engine import loader
+    from common_engine.execution.runner import ModelRunner
+
+    receive, post = tcp._receive, nixl_agent.NixlAgent._post
 
     async def receive_half(connection, into, *rest):
         if len(into) > 100 and _before_a_read():
@@ -72,7 +74,7 @@ def _install():
         return item
 
     next_item, lender._next_item = lender._next_item, lapse_before_confirming
-    Engine.__init__ = lambda self, scheduler, executor, *rest: make_engine(self, scheduler, _Executor(executor), *rest)
+    loader.ModelRunner = lambda *arguments: _Executor(ModelRunner(*arguments))
     tcp._receive, nixl_agent.NixlAgent._post = receive_half, post_or_fail
 
 

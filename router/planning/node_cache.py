@@ -9,6 +9,7 @@ from common_engine.protocol.block_keys import Tier
 
 # By then the node has reported the blocks itself.
 _EXPECTED_SECONDS = 2.0
+_MOST_STORED_KEYS = 1 << 20
 _ANY_TIER = (Tier.POOL | Tier.SWAP).value
 
 
@@ -41,9 +42,30 @@ class NodeCache:
         self._expected.update(dict.fromkeys(keys, now + _EXPECTED_SECONDS))
         self._expiries.append((now + _EXPECTED_SECONDS, keys))
 
+    def holds(self, key: int, tiers: int) -> bool:
+        return bool(self._tiers.get(key, 0) & tiers) or key in self._expected
+
     def leading_blocks(self, keys: Sequence[int], tiers: int = _ANY_TIER) -> int:
         """A prefix is evicted from its end, so the first missing block can be found by bisection."""
-        known, expected = self._tiers, self._expected
-        if not keys or not (known.get(keys[0], 0) & tiers or keys[0] in expected):
+        if not keys or not self.holds(keys[0], tiers):
             return 0
-        return bisect.bisect(keys, False, key=lambda key: not (known.get(key, 0) & tiers or key in expected))
+        return bisect.bisect(keys, False, key=lambda key: not self.holds(key, tiers))
+
+
+class StoreIndex:
+    """What the store is thought to hold: the latest blocks that its nodes have had, as many as fit in it."""
+
+    def __init__(self) -> None:
+        self._keys: collections.OrderedDict[int, None] = collections.OrderedDict()
+
+    def add(self, keys: Sequence[int], capacity: int) -> None:
+        for key in keys:
+            self._keys[key] = None
+            self._keys.move_to_end(key)
+        for _ in range(len(self._keys) - min(capacity, _MOST_STORED_KEYS)):
+            self._keys.popitem(last=False)
+
+    def leading_blocks(self, keys: Sequence[int]) -> int:
+        if not keys or keys[0] not in self._keys:
+            return 0
+        return bisect.bisect(keys, False, key=lambda key: key not in self._keys)

@@ -1,0 +1,50 @@
+"""`baton simulate`."""
+
+from pathlib import Path
+
+from rich.console import Console
+
+from baton.simulation import report
+from baton.simulation.config import SimulateSettings
+from baton.simulation.costs import costs_by_role
+from baton.simulation.load import Arrival, at_rate, rate_of, synthetic_load
+from baton.simulation.search import MOST_NODES, TARGET, find_capacity, find_pools
+from baton.simulation.traces import read_trace
+from baton.simulation.world import Setup, simulate
+from common_engine.errors import StartupError
+from router.slo import Slo
+
+
+def run(settings: SimulateSettings) -> None:
+    if settings.plot:
+        report.check_plot(Path(settings.plot))
+    load = _load(settings)
+    pools = {"prefill": settings.prefill, "decode": settings.decode, "threshold_tokens": settings.threshold_tokens}
+    setup = Setup(costs=costs_by_role(settings), slo=Slo.of(settings, {}), policy=settings.placement, **pools)
+    with Console(stderr=True).status("Simulating"):
+        setup, load, answer = _search(settings, setup, load)
+        outcomes = simulate(setup, load)
+    print(answer + report.summary(setup, outcomes))
+    if settings.plot:
+        report.draw(setup, outcomes, Path(settings.plot))
+
+
+def _load(settings: SimulateSettings) -> list[Arrival]:
+    if settings.trace:
+        load = read_trace(Path(settings.trace).expanduser())[: settings.requests]
+        return at_rate(load, settings.rate or rate_of(load))
+    shape = settings.prompt_tokens or 1024, settings.output_tokens or 128
+    return at_rate(synthetic_load(settings.requests or 1000, *shape, settings.seed), settings.rate or 1)
+
+
+def _search(settings: SimulateSettings, setup: Setup, load: list[Arrival]) -> tuple[Setup, list[Arrival], str]:
+    goal = f"{TARGET:.0%} of the requests meet the SLO"
+    if settings.find == "capacity":
+        if not (rate := find_capacity(setup, load, rate_of(load))):
+            raise StartupError(f"At no rate do {goal}. Loosen it, or choose faster nodes.")
+        return setup, at_rate(load, rate), f"Capacity: {goal} at up to {rate:.3g} a second.\n\n"
+    if settings.find == "pools":
+        if not (found := find_pools(setup, load)):
+            raise StartupError(f"Not even on {MOST_NODES} nodes do {goal}. Loosen it, or choose faster nodes.")
+        return found, load, f"You need {found.prefill} prefill and {found.decode} decode: then {goal}.\n\n"
+    return setup, load, ""

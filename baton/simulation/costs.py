@@ -1,0 +1,84 @@
+"""What a simulated node costs: as a real one has measured, or as a GPU's data sheet implies."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from baton.client import check, connect
+from baton.config import ClientSettings
+from baton.simulation.config import SimulateSettings
+from common_engine.checkpoint import Checkpoint
+from common_engine.errors import StartupError, first_line
+from common_engine.kernels.pages import PageLayout
+from common_engine.models.config import DTYPE_BYTES, ModelConfig
+from common_engine.scheduling.step_time import StepTime
+from router.planning.node_view import Capacity
+
+# Dense 16-bit TFLOP/s, GB/s and GB, of the SXM parts where there are several.
+_DATA_SHEETS = {"H100": (989, 3350, 80), "H200": (989, 4800, 141), "A100": (312, 2039, 80), "L40S": (362, 864, 48)}
+# Assumptions, since no GPU has been measured: the shares of the peaks that kernels reach, and a step's overhead.
+_ARITHMETIC_SHARE, _BANDWIDTH_SHARE, _MEMORY_SHARE = 0.6, 0.8, 0.9
+_STEP_SECONDS, _DRAW_SECONDS = 1e-3, 5e-6
+_GPU_SEQUENCES, _GPU_TOKENS = 256, 2048
+
+
+class NodeCosts(NamedTuple):
+    step_time: StepTime
+    capacity: Capacity
+
+
+def costs_by_role(settings: SimulateSettings) -> dict[str, NodeCosts]:
+    costs = _measured(settings.costs) if settings.costs else dict.fromkeys(("prefill", "decode"), _derived(settings))
+    return {role: own._replace(capacity=_adjusted(own.capacity, settings)) for role, own in costs.items()}
+
+
+def _derived(settings: SimulateSettings) -> NodeCosts:
+    model = ModelConfig.read(Checkpoint.open(settings))
+    given, sheet = (settings.gpu_tflops, settings.gpu_gb_per_s, settings.gpu_gb), _DATA_SHEETS[settings.gpu or "H100"]
+    tflops, bandwidth, memory = (own or usual for own, usual in zip(given, sheet, strict=True))
+    flops, bandwidth = tflops * 1e12 * _ARITHMETIC_SHARE, bandwidth * 1e9 * _BANDWIDTH_SHARE
+    size, block_bytes = DTYPE_BYTES[model.dtype], PageLayout.of(model, 16).block_bytes
+    head = model.vocab_size * model.hidden_size
+    layers = model.weight_bytes / size - head * (1 if model.tied_head else 2)
+    reading, per_token = (layers + head) * size / bandwidth, 2 * layers / flops
+    step_time = StepTime(
+        base=_STEP_SECONDS + reading,
+        per_token_past_knee=per_token,
+        per_draw=_DRAW_SECONDS + 2 * head / flops,
+        per_pair=4 * model.layers * model.heads * model.head_size / flops,
+        per_context=block_bytes / 16 / bandwidth,
+        knee=reading / per_token,
+    )
+    blocks = int((memory * 1e9 * _MEMORY_SHARE - model.weight_bytes) // block_bytes)
+    if blocks < 1:
+        raise StartupError(f"{settings.model} does not fit in {memory:g} GB. Choose a larger GPU.")
+    return NodeCosts(
+        step_time, Capacity(16, blocks, _GPU_SEQUENCES, _GPU_TOKENS, block_bytes / settings.link_gb_per_s / 1e9)
+    )
+
+
+def _measured(source: str) -> dict[str, NodeCosts]:
+    try:
+        if "://" in source:
+            with connect(ClientSettings(url=source.removesuffix("/cluster"))) as client:
+                check(response := client.get("/cluster"))
+        cluster = response.json() if "://" in source else json.loads(Path(source).read_bytes())
+        nodes = {node["role"]: node for node in cluster["nodes"] if node["state"] == "ready"}
+        chosen = {"decode": nodes["decode"], "prefill": nodes.get("prefill", nodes["decode"])}
+        return {role: NodeCosts(StepTime(**n["step_time"]), Capacity(**n["capacity"])) for role, n in chosen.items()}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        advice = "Give --costs a router's URL, or its /cluster saved while a decode node is ready."
+        raise StartupError(f"{source} has no costs ({first_line(error)}). {advice}") from None
+
+
+def _adjusted(capacity: Capacity, settings: SimulateSettings) -> Capacity:
+    scale = (settings.block_size or capacity.block_size) / capacity.block_size
+    return dataclasses.replace(
+        capacity,
+        block_size=settings.block_size or capacity.block_size,
+        blocks=max(int(capacity.blocks / scale), 1),
+        peer_block_seconds=capacity.peer_block_seconds * scale,
+        max_num_seqs=settings.max_num_seqs or capacity.max_num_seqs,
+        max_num_batched_tokens=settings.max_num_batched_tokens or capacity.max_num_batched_tokens,
+    )

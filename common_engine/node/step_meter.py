@@ -1,0 +1,45 @@
+"""Keeps a node's step-time model up to date from its own steps, and counts their lengths."""
+
+import bisect
+import time
+
+from common_engine.engine import Engine, Executor
+from common_engine.node.calibration import calibrate
+from common_engine.protocol.wire import STEP_SECONDS_EDGES
+from common_engine.scheduling.plan import Chunk, ChunkResult
+from common_engine.scheduling.step_fit import StepFit
+from common_engine.scheduling.step_time import Work
+
+# Of work, between two fits. One takes a millisecond or two.
+_REFIT_SECONDS = 1.0
+
+
+class StepMeter:
+    """It stands between the engine and its executor."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.counts = [0] * (len(STEP_SECONDS_EDGES) + 1)
+        self.total_seconds = 0.0
+        self.step_begun: float | None = None
+        self._executor: Executor = engine.executor
+        self._scheduler = engine.scheduler
+        self._fit = StepFit()
+        self._fitted_at = 0.0
+        for work, seconds in calibrate(engine):
+            self._fit.add(work, seconds)
+        self._scheduler.step_time = self._fit.solve()
+
+    def execute(self, chunks: list[Chunk]) -> list[ChunkResult]:
+        self.step_begun = begun = time.monotonic()
+        try:
+            results = self._executor.execute(chunks)
+        finally:
+            self.step_begun = None
+        seconds = time.monotonic() - begun
+        self.counts[bisect.bisect_left(STEP_SECONDS_EDGES, seconds)] += 1
+        self.total_seconds += seconds
+        if not any(chunk.scoring for chunk in chunks):  # rare, slow and not in the model
+            self._fit.add(Work.of(chunks), seconds)
+        if self.total_seconds - self._fitted_at > _REFIT_SECONDS:
+            self._scheduler.step_time, self._fitted_at = self._fit.solve(), self.total_seconds
+        return results

@@ -1,0 +1,31 @@
+"""Shares out one step: answers in progress go first, and prompts take what the token budget and their SLOs leave."""
+
+import math
+
+from common_engine.scheduling.plan import Chunk
+from common_engine.scheduling.sequence import Sequence
+from common_engine.scheduling.step_time import StepTime, Work
+
+# A step aims at this share of the tightest limit on the time per output token.
+TPOT_SHARE = 0.9
+# Prompts get this much even when the answers alone are too slow, so that none starves.
+SMALLEST_CHUNK = 16
+
+
+def fill_step(ready: list[Sequence], budget: int, step_time: StepTime) -> list[Chunk]:
+    """`ready` is in order of rank."""
+    answers = [sequence for sequence in ready if sequence.unscheduled == 1][:budget]
+    prompts = [sequence for sequence in ready if sequence.unscheduled > 1]
+    chunks = [sequence.take_chunk(1) for sequence in answers]
+    budget -= len(chunks)
+    seconds = TPOT_SHARE * min((sequence.terms.tpot for sequence in answers), default=math.inf) if prompts else math.inf
+    for sequence in prompts:
+        count = budget
+        if seconds < math.inf:
+            fitting = step_time.tokens_within(seconds, Work.of(chunks), sequence.scheduled)
+            count = int(min(budget, max(fitting, SMALLEST_CHUNK if len(chunks) == len(answers) else 0)))
+        if count == 0:
+            break
+        chunks.append(sequence.take_chunk(count))
+        budget -= len(chunks[-1].tokens)
+    return chunks

@@ -1,0 +1,52 @@
+"""The work that a node has before it, as routers need to know it."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from common_engine.scheduling.scheduler import Scheduler
+from common_engine.scheduling.sequence import State
+
+_MOST_LISTED = 128
+
+
+class Queued(NamedTuple):
+    """A prompt that is still to be computed. Prompts go in the order of these tuples."""
+
+    priority: int
+    turn: float  # a time, like the next
+    deadline: float
+    seconds: float  # that it needs of a node that does nothing else
+    ticket: int
+
+    def shifted(self, seconds: float) -> "Queued":
+        return self._replace(turn=self.turn + seconds, deadline=self.deadline + seconds)
+
+
+@dataclass(frozen=True)
+class Outlook:
+    sequences: int = 0  # that have answers to write, be they running or not
+    context: int = 0  # their tokens
+    tpot: float = math.inf  # the tightest limit among them
+    queue: list[Queued] = field(default_factory=list)  # with times from now
+
+    @classmethod
+    def of(cls, scheduler: Scheduler, now: float) -> "Outlook":
+        """It only reads, so it may run beside the engine's thread, at the price of being a little off."""
+        everyone, chunk = [*scheduler.running, *scheduler.waiting], scheduler.config.max_num_batched_tokens
+        answering = [sequence for sequence in everyone if sequence.params]
+        queue = []
+        for sequence in everyone:
+            is_elsewhere = sequence.state is State.FETCHING or (
+                sequence.state is State.WAITING and sequence.terms.remote
+            )
+            start = sequence.computed if sequence.state is State.RUNNING else sequence.terms.cached_tokens
+            if not is_elsewhere and sequence.choice == 0 and len(sequence.tokens) - start > 1:
+                seconds = scheduler.step_time.prompt_seconds(start, len(sequence.tokens), chunk)
+                deadline = sequence.added_at + sequence.terms.ttft
+                queue.append(Queued(*sequence.rank[:2], deadline, seconds, sequence.terms.ticket).shifted(-now))
+        queue.sort()
+        if rest := queue[_MOST_LISTED:]:
+            queue[_MOST_LISTED:] = [rest[0]._replace(seconds=sum(entry.seconds for entry in rest), ticket=0)]
+        tpot = min((sequence.terms.tpot for sequence in answering), default=math.inf)
+        return cls(len(answering), sum(len(sequence.tokens) for sequence in answering), tpot, queue)

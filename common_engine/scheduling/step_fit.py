@@ -1,0 +1,52 @@
+"""Fits a node's step-time model to the steps that it has run."""
+
+import collections
+
+import numpy as np
+import numpy.typing as npt
+
+from common_engine.scheduling.step_time import StepTime, Work
+
+_KNEES = (4, 16, 64, 128, 256)
+_KEPT_PER_KIND = 6
+# The fit is repeated with outliers weighed down, since a step that the system interrupted says little.
+_ROUNDS = 3
+_TYPICAL_ERROR = 0.1
+Floats = npt.NDArray[np.float64]
+
+
+class StepFit:
+    """It keeps the latest steps of each size, so that a long run of small ones does not wash out the large."""
+
+    def __init__(self) -> None:
+        self._steps: dict[tuple[int, ...], collections.deque[tuple[float, ...]]] = {}
+
+    def add(self, work: Work, seconds: float) -> None:
+        kind = work.tokens.bit_length(), work.draws.bit_length() // 2, int(work.pairs + work.context).bit_length() // 2
+        self._steps.setdefault(kind, collections.deque(maxlen=_KEPT_PER_KIND)).append((*work, max(seconds, 1e-6)))
+
+    def solve(self) -> StepTime:
+        tokens, draws, pairs, context, seconds = np.array([s for kind in self._steps.values() for s in kind], float).T
+        fits = []
+        for knee in _KNEES:
+            terms = np.stack([np.ones_like(tokens), tokens, np.maximum(tokens - knee, 0), draws, pairs, context], 1)
+            error, coefficients = _fit_relative(terms / seconds[:, None])
+            fits.append((error, *coefficients.tolist(), knee))
+        return StepTime(*min(fits)[1:])
+
+
+def _fit_relative(terms: Floats) -> tuple[float, Floats]:
+    """The mean error and the coefficients, none negative, that bring each row's sum nearest to 1."""
+    weights, scales = np.ones(len(terms)), np.maximum(terms.max(0), 1e-30)
+    terms, used = terms / scales, np.ones(terms.shape[1], bool)
+    for _ in range(_ROUNDS):
+        coefficients = np.zeros(len(used))
+        while True:
+            coefficients[used] = np.linalg.lstsq(terms[:, used] * weights[:, None], weights, rcond=1e-9)[0]
+            if coefficients.min() >= 0:
+                break
+            used[coefficients.argmin()] = False
+            coefficients[:] = 0
+        errors = np.abs(terms @ coefficients - 1)
+        weights = np.sqrt(_TYPICAL_ERROR / np.maximum(errors, _TYPICAL_ERROR))
+    return float(errors.mean()), coefficients / scales

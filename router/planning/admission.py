@@ -1,0 +1,81 @@
+"""Decides which requests to refuse, and how far a tenant's requests yield to the others'. It reads no clock."""
+
+import collections
+import math
+from typing import Any
+
+from common_engine.errors import RequestError
+from router.planning.planner import Demand, Plan
+
+MAX_SEQUENCES_PER_NODE = 4096
+# Predictions err, so a request is admitted only with this much of its SLOs.
+_USABLE = 0.95
+# Those who must give way first get less, which leaves the rest for the others.
+_USABLE_WHEN_YIELDING = 0.75
+_RECENT_SECONDS = 10.0
+# An idle node learns nothing, so if it has been misjudged, it needs a request now and then to show it.
+_DOUBT = 1.5
+
+
+class Overloaded(RequestError):
+    def __init__(self, message: str, reason: str, seconds: float) -> None:
+        super().__init__(message, status=429, code=reason)
+        self.retry_after = math.ceil(min(max(seconds, 1), 60))
+
+
+class Admission:
+    def __init__(self) -> None:
+        self._open: collections.Counter[str] = collections.Counter()  # sequences, by tenant
+        self._unstarted_seconds: dict[str, float] = collections.defaultdict(float)
+        self._tenants_seen: dict[str, float] = {}
+        self._best_priority, self._best_priority_seen = 0, -math.inf
+        self._doubted_at = -math.inf
+
+    def arrive(self, tenant: str, priority: int, now: float) -> tuple[int, float]:
+        """The priority that the request really gets, and the seconds by which it yields."""
+        self._tenants_seen[tenant] = now
+        if self._is_greedy(tenant, now):
+            priority = max(priority, 0)
+        if priority <= self._best_priority or now - self._best_priority_seen > _RECENT_SECONDS:
+            self._best_priority, self._best_priority_seen = priority, now
+        # Behind its own tenant's waiting requests, which lets another tenant's pass.
+        return priority, self._unstarted_seconds[tenant] if tenant else 0
+
+    def check(self, demand: Demand, plan: Plan[Any], tenant: str, now: float) -> None:
+        ledger, is_greedy = plan.decode.ledger, self._is_greedy(tenant, now)
+        yields = is_greedy or demand.priority > self._best_priority
+        if ledger.sequences + demand.choices > MAX_SEQUENCES_PER_NODE * (_USABLE_WHEN_YIELDING if yields else 1):
+            raise Overloaded("The queues are full. Try again shortly.", "queue_full", 1)
+        is_idle = not (ledger.sequences or plan.computing.node.ledger.queued_prompts)
+        if plan.strain <= (1 if is_idle else _USABLE_WHEN_YIELDING if yields else _USABLE):
+            return
+        if is_idle and plan.strain < _DOUBT and now - self._doubted_at > _RECENT_SECONDS:
+            self._doubted_at = now
+            return
+        raise _refusal(demand, plan)
+
+    def count(self, tenant: str, sequences: int = 0, unstarted_seconds: float = 0) -> None:
+        """Negative numbers take them off again."""
+        self._open[tenant] += sequences
+        self._unstarted_seconds[tenant] = (
+            max(self._unstarted_seconds[tenant] + unstarted_seconds, 0) if self._open[tenant] else 0
+        )
+
+    def _is_greedy(self, tenant: str, now: float) -> bool:
+        """Whether it holds more than an equal share, among the tenants that have asked lately."""
+        asking = sum(now - seen < _RECENT_SECONDS for seen in self._tenants_seen.values())
+        return asking > 1 and self._open[tenant] > self._open.total() / asking
+
+
+def _refusal(demand: Demand, plan: Plan[Any]) -> Overloaded:
+    shares = {"ttft": plan.ttft / demand.ttft, "tpot": plan.tpot / demand.tpot}
+    reason = max(shares, key=shares.__getitem__)
+    if shares[reason] < plan.strain:
+        return Overloaded("It would make running requests miss their SLO. Try again shortly.", "others_slo", 1)
+    what, predicted, limit = (
+        ("time to first token", plan.ttft, demand.ttft)
+        if reason == "ttft"
+        else ("time per token", plan.tpot, demand.tpot)
+    )
+    message = f"Its {what} would be about {predicted * 1e3:.0f} ms, too near or above the SLO's {limit * 1e3:.0f} ms."
+    return Overloaded(message, f"{reason}_slo", predicted - limit)

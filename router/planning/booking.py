@@ -1,0 +1,50 @@
+"""A request's entries in the books, from the moment that it is placed."""
+
+from typing import Generic
+
+from common_engine.protocol.request import Terms
+from common_engine.scheduling.outlook import Queued
+from router.planning.admission import Admission
+from router.planning.planner import Demand, N, Plan
+
+
+class Booking(Generic[N]):
+    def __init__(
+        self, demand: Demand, plan: Plan[N], admission: Admission, tenant: str, ticket: int, now: float
+    ) -> None:
+        way = plan.computing
+        self.plan = plan
+        self.terms = Terms(
+            demand.ttft, demand.tpot, way.turn, ticket, way.cached_tokens, remote=plan.prefill is not None
+        )
+        self.choices = demand.choices
+        self._admission, self._tenant = admission, tenant
+        self._context = demand.choices * demand.tokens
+        self._is_queued = True
+        # Its share of a node's time: the prompt, and a seat for as long as it answers.
+        self._seconds = way.work + demand.choices * demand.answer_tokens * plan.tpot / plan.decode.capacity.max_num_seqs
+        plan.decode.ledger.book(self.choices, self._context, demand.tpot)
+        way.node.ledger.enqueue(Queued(demand.priority, now + way.turn, now + demand.ttft, way.work, ticket))
+        admission.count(tenant, self.choices, self._seconds)
+        if demand.uses_caches:
+            for node in {plan.decode, way.node}:
+                node.cache.expect(demand.keys(node), now)
+
+    def add_tokens(self, count: int) -> None:
+        self._leave_queue()
+        self._context += count
+        self.plan.decode.ledger.grow(count)
+
+    def end_choices(self, count: int) -> None:
+        self._leave_queue()
+        context = self._context * count // max(self.choices, 1)
+        self.choices -= count
+        self._context -= context
+        self.plan.decode.ledger.book(-count, -context, self.terms.tpot)
+        self._admission.count(self._tenant, -count)
+
+    def _leave_queue(self) -> None:
+        if self._is_queued:
+            self._is_queued = False
+            self.plan.computing.node.ledger.dequeue(self.terms.ticket)
+            self._admission.count(self._tenant, 0, -self._seconds)

@@ -1,0 +1,81 @@
+"""A router's books on one node: what the node last reported, with this router's own requests kept exact."""
+
+import bisect
+import collections
+import math
+
+from common_engine.scheduling.outlook import Outlook, Queued
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.sequences = 0
+        self.context = 0
+        self.own_sequences = 0
+        self.queued_seconds = 0.0
+        self._own_context = 0
+        self._own_tpots: collections.Counter[float] = collections.Counter()
+        self._others_tpot = math.inf
+        self._queue: list[Queued] = []
+        self._unreported: set[int] = set()  # tickets that are still on their way to the node
+        self._worked_until = 0.0
+
+    @property
+    def tpot(self) -> float:
+        return min(self._others_tpot, min(self._own_tpots, default=math.inf))
+
+    @property
+    def queued_prompts(self) -> int:
+        return len(self._queue)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether another router has work on it."""
+        return self.sequences > self.own_sequences
+
+    def observe(self, outlook: Outlook, now: float, step_age: float = 0) -> None:
+        others = max(outlook.sequences - self.own_sequences, 0)
+        self.sequences = self.own_sequences + others
+        self.context = self._own_context + (max(outlook.context - self._own_context, 0) if others else 0)
+        self._others_tpot = outlook.tpot if others else math.inf
+        self._unreported -= {entry.ticket for entry in outlook.queue}
+        on_their_way = [entry for entry in self._queue if entry.ticket in self._unreported]
+        self._set_queue(sorted([*on_their_way, *(entry.shifted(now) for entry in outlook.queue)]))
+        self._worked_until = now - step_age
+
+    def book(self, sequences: int, context: int, tpot: float) -> None:
+        """Negative numbers take them off again."""
+        self.sequences += sequences
+        self.own_sequences += sequences
+        self.grow(context)
+        self._own_tpots[tpot] += sequences
+        if not self._own_tpots[tpot]:
+            del self._own_tpots[tpot]
+
+    def grow(self, context: int) -> None:
+        self.context += context
+        self._own_context += context
+
+    def enqueue(self, entry: Queued) -> None:
+        bisect.insort(self._queue, entry)
+        self.queued_seconds += entry.seconds
+        self._unreported.add(entry.ticket)
+
+    def dequeue(self, ticket: int) -> None:
+        self._unreported.discard(ticket)
+        self._set_queue([entry for entry in self._queue if entry.ticket != ticket])
+
+    def queue_at(self, now: float, pace: float) -> list[Queued]:
+        """Assumes that the node has worked through it at `pace`, a share of its full speed."""
+        done, self._worked_until, queue = (now - self._worked_until) * pace, now, self._queue
+        while queue and done > 0:
+            if queue[0].seconds > done:
+                queue[0] = queue[0]._replace(seconds=queue[0].seconds - done)
+                self.queued_seconds -= done
+                break
+            done -= queue[0].seconds
+            self.queued_seconds -= queue.pop(0).seconds
+        return queue
+
+    def _set_queue(self, queue: list[Queued]) -> None:
+        self._queue, self.queued_seconds = queue, sum(entry.seconds for entry in queue)

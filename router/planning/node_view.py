@@ -1,0 +1,99 @@
+"""A node as the planner sees it, and what can be predicted of that node alone."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from common_engine.scheduling.budget import SMALLEST_CHUNK, TPOT_SHARE
+from common_engine.scheduling.step_time import StepTime, Work
+from router.planning.ledger import Ledger
+from router.planning.node_cache import NodeCache
+
+# Where a prompt's tokens are taken to lie, for a node's pace.
+_USUAL_POSITION = 1024
+_NOISE = 0.2
+
+
+@dataclass(frozen=True)
+class Capacity:
+    block_size: int = 16
+    blocks: int = 0
+    max_num_seqs: int = 1
+    max_num_batched_tokens: int = 1
+    peer_block_seconds: float = 0
+    store_block_seconds: float = 0
+
+
+class Wait(NamedTuple):
+    seconds: float  # until its own work is done
+    delayed: int  # prompts that it goes ahead of
+    breaks_a_promise: bool  # one of them would now miss its deadline
+
+
+class NodeView:
+    def __init__(self) -> None:
+        self.cache = NodeCache()
+        self.ledger = Ledger()
+        self.step_time = StepTime()
+        self.capacity = Capacity()
+        self.exchange_group = ""  # nodes that share it have the same block keys, and can lend to each other
+
+    def step_seconds(self, sequences: int = 0, context: float = 0) -> float:
+        """A step of its answers alone, with these added."""
+        total = self.ledger.sequences + sequences
+        running = min(total, self.capacity.max_num_seqs)
+        return self.step_time.seconds(running, running, 0, (self.ledger.context + context) * running / max(total, 1))
+
+    def prompt_seconds(self, start: int, end: int) -> float:
+        return self.step_time.prompt_seconds(start, end, self.capacity.max_num_batched_tokens)
+
+    def pace(self) -> float:
+        """The share of its full speed at which it computes prompts beside its answers."""
+        ledger, model, budget = self.ledger, self.step_time, self.capacity.max_num_batched_tokens
+        answers = min(ledger.sequences - ledger.queued_prompts, self.capacity.max_num_seqs)
+        if answers <= 0:
+            return 1
+        work = Work(answers, answers, 0, ledger.context * answers / ledger.sequences)
+        fitting = model.tokens_within(TPOT_SHARE * ledger.tpot, work, _USUAL_POSITION)
+        tokens = max(min(budget - answers, max(fitting, SMALLEST_CHUNK)), 1)
+        mixed = model.seconds(answers + tokens, answers, tokens * _USUAL_POSITION, work.context)
+        return min(1, tokens / budget * model.seconds(budget, 0, budget * _USUAL_POSITION) / max(mixed, 1e-9))
+
+    def wait(self, priority: int, turn: float, seconds: float, now: float) -> Wait:
+        """For a prompt that takes this place in the queue."""
+        pace, ahead, delayed, breaks = self.pace(), 0.0, 0, False
+        finish = now
+        for entry in self.ledger.queue_at(now, pace):
+            finish += entry.seconds / pace
+            if (entry.priority, entry.turn) <= (priority, turn):
+                ahead += entry.seconds
+            else:
+                delayed += 1
+                breaks |= entry.priority <= priority and finish <= entry.deadline < finish + seconds / pace
+        # It cannot join the step that is running.
+        step = min(self.ledger.queued_seconds, self.prompt_seconds(0, self.capacity.max_num_batched_tokens)) / 2
+        return Wait((ahead + seconds) / pace + (0 if ahead else min(step, self.ledger.tpot)), delayed, breaks)
+
+    def wait_for_room(self, sequences: int, context: float, answer_tokens: float) -> float:
+        """Until enough answers have ended to leave seats and blocks for these."""
+        capacity, total = self.capacity, self.ledger.sequences + sequences
+        if not self.ledger.sequences:
+            return 0
+        by_memory = total * capacity.blocks * capacity.block_size / (self.ledger.context + context)
+        fitting = max(min(capacity.max_num_seqs, math.floor(by_memory)), 1)
+        return max(total - fitting, 0) / fitting * answer_tokens * self.step_seconds()
+
+
+def level(models: list[StepTime]) -> list[StepTime]:
+    """Equal nodes never measure quite the same, and should still get equal shares. So like models become one."""
+    kinds: list[tuple[StepTime, float, float]] = []
+    levelled = []
+    for model in models:
+        answering, reading = (
+            math.log(max(t, 1e-9)) for t in (model.seconds(8, 8, 0, 4096), model.prompt_seconds(0, 1024, 512))
+        )
+        like = next((m for m, a, r in kinds if max(abs(a - answering), abs(r - reading)) < _NOISE), None)
+        if like is None:
+            kinds.append((model, answering, reading))
+        levelled.append(like or model)
+    return levelled

@@ -1,0 +1,214 @@
+"""Predicts what each way of serving a request would cost, and picks one. It does no I/O and reads no clock."""
+
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+from common_engine.protocol.block_keys import Tier
+from router.config import PlacementMode
+from router.planning.node_cache import StoreIndex
+from router.planning.node_view import NodeView
+
+N = TypeVar("N", bound=NodeView)
+
+# Only this many of each pool's least loaded nodes, and the one with the longest prefix, are weighed in full.
+_CANDIDATES = 3
+# A prompt's turn comes this many times its own work after its arrival, so short ones pass long ones.
+_PATIENCE = 4
+_NEGLIGIBLE_SECONDS = 0.05
+# A second of computing also delays requests that have yet to come.
+_WORK_WEIGHT = 3
+_CALL_SECONDS = 0.003
+# Even if its model says that another sequence costs a node nothing, the emptier node is the better.
+_LEAST_SLOWDOWN_SECONDS = 1e-6
+# Routers that see the same loads must not all pick the same node.
+_JITTER = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    tokens: int  # that need KV before the first new one
+    keys: Callable[[NodeView], Sequence[int]]
+    answer_tokens: float  # expected of each choice
+    choices: int = 1
+    priority: int = 0
+    ttft: float = math.inf  # what is left of it
+    tpot: float = math.inf
+    mode: PlacementMode = "auto"
+    uses_caches: bool = True
+    yields_seconds: float = 0  # added to its turn, for fairness
+
+
+class Computing(NamedTuple, Generic[N]):
+    """One node's part in getting a prompt's KV."""
+
+    node: N
+    source: Literal["own", "peer", "store"]
+    cached_tokens: int
+    work: float
+    turn: float  # from now
+    seconds: float
+    harm: float
+    breaks_a_promise: bool
+
+
+class Plan(NamedTuple, Generic[N]):
+    decode: N
+    computing: Computing[N]
+    peer: tuple[N, int] | None  # with the number of leading blocks that it holds
+    ttft: float
+    tpot: float
+    cost: float  # the seconds that it adds to all requests' latencies, its own included
+    strain: float  # the largest share of any SLO that it takes; above 1, one is missed
+    reason: str = ""  # why it was chosen
+
+    @property
+    def prefill(self) -> N | None:
+        return None if self.computing.node is self.decode else self.computing.node
+
+    @property
+    def kind(self) -> str:
+        return "remote" if self.prefill else {"own": "local"}.get(self.computing.source, self.computing.source)
+
+
+class Planner:
+    def __init__(self, store: StoreIndex | None = None, seed: int | None = None) -> None:
+        self._store = store or StoreIndex()
+        self._chance = random.Random(seed)
+
+    def plan(
+        self, demand: Demand, decoders: Sequence[N], prefillers: Sequence[N], lenders: Sequence[N], now: float
+    ) -> Plan[N]:
+        """The cheapest plan that keeps every SLO, or else the one that comes nearest.
+
+        `lenders` are further nodes, which take no work but may have the prefix.
+        """
+        plans: list[Plan[N]] = []
+        for group in {node.exchange_group for node in decoders}:
+            own, helpers, peers = (
+                [n for n in nodes if n.exchange_group == group] for nodes in (decoders, prefillers, lenders)
+            )
+            plans += self._plans(demand, own, helpers, peers, now=now)
+        jitter = _JITTER if any(plan.decode.ledger.is_shared for plan in plans) else 1e-9
+        best = min(plans, key=lambda plan: (max(plan.strain, 1), plan.cost * (1 + jitter * self._chance.random())))
+        cheaper_misses = any(plan.strain > 1 and plan.cost < best.cost for plan in plans)
+        reason = "nearest_to_slo" if best.strain > 1 else "keeps_slo" if cheaper_misses else "cheapest"
+        return best._replace(reason=reason if demand.mode == "auto" else f"asked_{demand.mode}")
+
+    def _plans(
+        self, demand: Demand, decoders: list[N], prefillers: list[N], lenders: list[N], *, now: float
+    ) -> Iterator[Plan[N]]:
+        size = decoders[0].capacity.block_size
+        keys = demand.keys(decoders[0])[: (demand.tokens - 1) // size] if demand.uses_caches else ()
+        decoders = self._shortlist(decoders, keys, _rough_load)
+        prefillers = self._shortlist(prefillers, keys, attrgetter("ledger.queued_seconds"))
+        lender, lent = _longest_prefix([*decoders, *prefillers, *lenders], keys, Tier.POOL.value)
+        peer, stored = (lender, lent) if lender else None, self._store.leading_blocks(keys)
+
+        def computing(node: N, end: int) -> list[Computing[N]]:
+            return _ways_to_compute(node, demand, end, node.cache.leading_blocks(keys), lent, stored, now)
+
+        remote: list[Computing[N]] = []
+        if demand.mode != "local" and demand.uses_caches:
+            whole_blocks = (demand.tokens - 1) // size * size
+            remote = [way for node in prefillers for way in computing(node, whole_blocks)]
+            # The choice among prefill nodes hardly depends on the decode node.
+            remote = _contenders(remote)
+        for decode in decoders:
+            ways = remote if remote and demand.mode == "remote" else [*computing(decode, demand.tokens), *remote]
+            yield from _plans_on(decode, demand, ways, peer, decode.cache.leading_blocks(keys), now)
+
+    def _shortlist(self, nodes: list[N], keys: Sequence[int], load: Callable[[N], float]) -> list[N]:
+        if len(nodes) <= _CANDIDATES:
+            return nodes
+        start = self._chance.randrange(len(nodes))  # so that ties do not always fall to the same nodes
+        nodes = nodes[start:] + nodes[:start]
+        lightest = sorted(nodes, key=load)[:_CANDIDATES]
+        holder, _ = _longest_prefix(lightest + nodes, keys)
+        return lightest if holder is None or holder in lightest else [*lightest, holder]
+
+
+def _rough_load(node: NodeView) -> float:
+    """About the time of a hundred steps and of its queue. It runs for every node, so it is kept cheap."""
+    ledger, model = node.ledger, node.step_time
+    per_sequence = model.per_token + model.per_draw + 1e-6
+    return ledger.queued_seconds + 100 * (
+        model.base + ledger.sequences * per_sequence + ledger.context * model.per_context
+    )
+
+
+def _longest_prefix(
+    nodes: list[N], keys: Sequence[int], tiers: int = (Tier.POOL | Tier.SWAP).value
+) -> tuple[N | None, int]:
+    best, blocks = None, 0
+    for node in nodes:
+        if blocks == len(keys):
+            break
+        if node.cache.holds(keys[blocks], tiers) and (found := node.cache.leading_blocks(keys, tiers)) > blocks:
+            best, blocks = node, found
+    return best, blocks
+
+
+def _ways_to_compute(
+    node: N, demand: Demand, end: int, own: int, lent: int, stored: int, now: float
+) -> list[Computing[N]]:
+    """At its natural turn, and, if that would make another prompt late, at the last that its own SLO allows."""
+    size, capacity = node.capacity.block_size, node.capacity
+    source: Literal["own", "peer", "store"] = "own"
+    blocks, fetch = own, 0.0
+    if lent > own:
+        seconds = _CALL_SECONDS + (lent - own) * capacity.peer_block_seconds
+        if seconds < node.prompt_seconds(own * size, lent * size) + _NEGLIGIBLE_SECONDS:
+            source, blocks, fetch = "peer", lent, seconds
+    if stored > blocks:
+        source, blocks, fetch = "store", stored, fetch + (stored - blocks) * capacity.store_block_seconds
+    work, ways = node.prompt_seconds(blocks * size, end), []
+    natural = min(_PATIENCE * work, demand.ttft) if work > _NEGLIGIBLE_SECONDS else 0
+    for turn in (natural + demand.yields_seconds, demand.ttft + demand.yields_seconds):
+        wait = node.wait(demand.priority, now + turn, work, now)
+        harm = work * (_WORK_WEIGHT + wait.delayed) + max(work - node.step_time.base, 0) * node.ledger.sequences
+        ways.append(
+            Computing(node, source, blocks * size, work, turn, fetch + wait.seconds, harm, wait.breaks_a_promise)
+        )
+        if not wait.breaks_a_promise or demand.ttft == math.inf:
+            break
+    return ways
+
+
+def _contenders(ways: list[Computing[N]]) -> list[Computing[N]]:
+    """The cheapest and the quickest."""
+    harmless = [way for way in ways if not way.breaks_a_promise] or ways
+    if not harmless:
+        return []
+    cheapest, quickest = (
+        min(harmless, key=lambda way: way.seconds + way.harm),
+        min(harmless, key=lambda way: way.seconds),
+    )
+    return [cheapest] if cheapest is quickest else [cheapest, quickest]
+
+
+def _plans_on(
+    decode: N, demand: Demand, ways: list[Computing[N]], peer: tuple[N, int] | None, own: int, now: float
+) -> Iterator[Plan[N]]:
+    ledger, capacity, answer = decode.ledger, decode.capacity, demand.answer_tokens
+    context = demand.choices * (demand.tokens + answer / 2)
+    step, tpot = decode.step_seconds(), decode.step_seconds(demand.choices, context)
+    room = decode.wait_for_room(demand.choices, demand.tokens + demand.choices * answer / 2, answer)
+    start = room + _CALL_SECONDS + (step / 2 if ledger.sequences else 0)
+    answering = answer * (demand.choices * tpot + ledger.sequences * max(tpot - step, _LEAST_SLOWDOWN_SECONDS))
+    for way in ways:
+        if way.node is decode:
+            ttft = start + way.seconds + decode.step_time.per_draw * demand.choices
+        else:
+            # Blocks move while the next chunk is computed, so of a long prompt only the last chunk's add time.
+            moved = demand.tokens // capacity.block_size - own
+            exposed = min(moved, (way.cached_tokens + capacity.max_num_batched_tokens) // capacity.block_size)
+            hand_off = max(way.seconds + exposed * capacity.peer_block_seconds, moved * capacity.peer_block_seconds)
+            tail = decode.wait(demand.priority, now + way.turn, 0, now).seconds
+            ttft = start + max(_CALL_SECONDS + hand_off, tail) + decode.step_seconds(capacity.block_size // 2)
+        strain = max(ttft / demand.ttft, tpot / min(demand.tpot, ledger.tpot), 1.001 * way.breaks_a_promise)
+        lends = peer if peer and peer[1] > own and (way.source != "own" or way.node is not decode) else None
+        yield Plan(decode, way, lends, ttft, tpot, ttft + answering + way.harm, strain)
