@@ -101,9 +101,7 @@ class Cluster:
                 node.probe()
             await asyncio.sleep(_POLL_SECONDS)
             self._warn_of_unlike_nodes()
-            for pool in (self.ready("prefill"), self.ready("decode")):
-                for node, model in zip(pool, level([node.own_step_time for node in pool]), strict=True):
-                    node.step_time = model
+            self._level()
             self._on_status()
 
     async def _follow_directory(self) -> NoReturn:
@@ -118,7 +116,14 @@ class Cluster:
                 failing = True
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _on_status(self) -> None:
+    def _level(self) -> None:
+        for pool in (self.ready("prefill"), self.ready("decode")):
+            for node, model in zip(pool, level([node.own_step_time for node in pool]), strict=True):
+                node.step_time = model
+
+    def _on_status(self, has_joined: bool = False) -> None:
+        if has_joined:
+            self._level()
         if self._expected_nodes and sum(node.ready for node in self._nodes.values()) >= self._expected_nodes:
             self._expected_nodes = 0
         if self.outage_seconds > _POLL_SECONDS / 2 and self.healthy:

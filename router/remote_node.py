@@ -37,7 +37,7 @@ class RemoteNode(NodeView):
         token: ClusterToken,
         tokenizer_digest: str,
         store: StoreIndex,
-        on_status: Callable[[], None],
+        on_status: Callable[[bool], None],
     ) -> None:
         super().__init__()
         self.own_step_time = self.step_time  # before it is levelled with its equals'
@@ -94,8 +94,9 @@ class RemoteNode(NodeView):
             return self._lose(describe(error))
         if status.start_id != self.member.start_id:
             return self._lose("another node has taken its address")
+        was_ready = self.ready
         self._take(status)
-        return self._on_status()
+        return self._on_status(self.ready and not was_ready)
 
     def _take(self, status: pb.NodeStatus) -> None:
         self.cache.apply(status.cache, time.monotonic())

@@ -16,6 +16,10 @@ def fill_step(ready: list[Sequence], budget: int, step_time: StepTime) -> list[C
     """`ready` is in order of rank."""
     answers = [sequence for sequence in ready if sequence.unscheduled == 1][:budget]
     prompts = [sequence for sequence in ready if sequence.unscheduled > 1]
+    # The last few tokens of a prompt, such as one that was handed over, are not worth a wait.
+    prompts.sort(
+        key=lambda sequence: (sequence.rank[0], sequence.unscheduled > SMALLEST_CHUNK or not sequence.computed)
+    )
     chunks = [sequence.take_chunk(1) for sequence in answers]
     budget -= len(chunks)
     seconds = TPOT_SHARE * min((sequence.terms.tpot for sequence in answers), default=math.inf) if prompts else math.inf

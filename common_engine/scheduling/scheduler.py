@@ -159,10 +159,14 @@ class Scheduler:
 
     def _admit(self, plan: Plan) -> None:
         prompts = [s for s in self.running if s.state is State.RUNNING and s.unscheduled > 1]
+        has_budget = True
         for sequence in self.waiting.copy():
-            backlog = sum(other.unscheduled for other in prompts if other.rank < sequence.rank)
-            if backlog >= self.config.max_num_batched_tokens:
-                break
+            if has_budget:
+                backlog = sum(other.unscheduled for other in prompts if other.rank < sequence.rank)
+                has_budget = backlog < self.config.max_num_batched_tokens
+            # A prompt that another node computes does not wait for the prompts here.
+            if not (has_budget or sequence.terms.remote):
+                continue
             keys = sequence.keys[: sequence.reusable_blocks]
             hits = self.pool.lookup(keys)
             if self._should_wait(sequence, keys[len(hits) : len(hits) + _WORTH_WAITING]):

@@ -9,7 +9,7 @@ from router.planning.planner import Demand, Plan
 
 MAX_SEQUENCES_PER_NODE = 4096
 # Predictions err, so a request is admitted only with this much of its SLOs.
-_USABLE = 0.95
+USABLE_SHARE = 0.95
 # Those who must give way first get less, which leaves the rest for the others.
 _USABLE_WHEN_YIELDING = 0.75
 _RECENT_SECONDS = 10.0
@@ -28,7 +28,8 @@ class Admission:
         self._open: collections.Counter[str] = collections.Counter()  # sequences, by tenant
         self._unstarted_seconds: dict[str, float] = collections.defaultdict(float)
         self._tenants_seen: dict[str, float] = {}
-        self._best_priority, self._best_priority_seen = 0, -math.inf
+        # The most urgent of late, with its time. It is by tenant, or one could outbid all the others.
+        self._best_priorities: dict[str, tuple[int, float]] = {}
         self._doubted_at = -math.inf
 
     def arrive(self, tenant: str, priority: int, now: float) -> tuple[int, float]:
@@ -36,18 +37,19 @@ class Admission:
         self._tenants_seen[tenant] = now
         if self._is_greedy(tenant, now):
             priority = max(priority, 0)
-        if priority <= self._best_priority or now - self._best_priority_seen > _RECENT_SECONDS:
-            self._best_priority, self._best_priority_seen = priority, now
+        best, seen = self._best_priorities.get(tenant, (priority, now))
+        if priority <= best or now - seen > _RECENT_SECONDS:
+            self._best_priorities[tenant] = priority, now
         # Behind its own tenant's waiting requests, which lets another tenant's pass.
         return priority, self._unstarted_seconds[tenant] if tenant else 0
 
     def check(self, demand: Demand, plan: Plan[Any], tenant: str, now: float) -> None:
         ledger, is_greedy = plan.decode.ledger, self._is_greedy(tenant, now)
-        yields = is_greedy or demand.priority > self._best_priority
+        yields = is_greedy or demand.priority > self._best_priorities.get(tenant, (demand.priority,))[0]
         if ledger.sequences + demand.choices > MAX_SEQUENCES_PER_NODE * (_USABLE_WHEN_YIELDING if yields else 1):
             raise Overloaded("The queues are full. Try again shortly.", "queue_full", 1)
         is_idle = not (ledger.sequences or plan.computing.node.ledger.queued_prompts)
-        if plan.strain <= (1 if is_idle else _USABLE_WHEN_YIELDING if yields else _USABLE):
+        if plan.strain <= (1 if is_idle else _USABLE_WHEN_YIELDING if yields else USABLE_SHARE):
             return
         if is_idle and plan.strain < _DOUBT and now - self._doubted_at > _RECENT_SECONDS:
             self._doubted_at = now

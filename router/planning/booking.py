@@ -4,7 +4,7 @@ from typing import Generic
 
 from common_engine.protocol.request import Terms
 from common_engine.scheduling.outlook import Queued
-from router.planning.admission import Admission
+from router.planning.admission import USABLE_SHARE, Admission
 from router.planning.planner import Demand, N, Plan
 
 
@@ -14,9 +14,9 @@ class Booking(Generic[N]):
     ) -> None:
         way = plan.computing
         self.plan = plan
-        self.terms = Terms(
-            demand.ttft, demand.tpot, way.turn, ticket, way.cached_tokens, remote=plan.prefill is not None
-        )
+        # Others may pass it only for as long as that leaves time for all that follows the computing.
+        ttft = USABLE_SHARE * demand.ttft - (plan.ttft - way.seconds)
+        self.terms = Terms(ttft, demand.tpot, way.turn, ticket, way.cached_tokens, remote=plan.prefill is not None)
         self.choices = demand.choices
         self._admission, self._tenant = admission, tenant
         self._context = demand.choices * demand.tokens
@@ -24,7 +24,7 @@ class Booking(Generic[N]):
         # Its share of a node's time: the prompt, and a seat for as long as it answers.
         self._seconds = way.work + demand.choices * demand.answer_tokens * plan.tpot / plan.decode.capacity.max_num_seqs
         plan.decode.ledger.book(self.choices, self._context, demand.tpot)
-        way.node.ledger.enqueue(Queued(demand.priority, now + way.turn, now + demand.ttft, way.work, ticket))
+        way.node.ledger.enqueue(Queued(demand.priority, now + way.turn, now + ttft, way.work, ticket))
         admission.count(tenant, self.choices, self._seconds)
         if demand.uses_caches:
             for node in {plan.decode, way.node}:

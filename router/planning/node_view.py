@@ -69,7 +69,8 @@ class NodeView:
                 ahead += entry.seconds
             else:
                 delayed += 1
-                breaks |= entry.priority <= priority and finish <= entry.deadline < finish + seconds / pace
+                has_a_chance = finish - entry.deadline < _NOISE * (finish - now)
+                breaks |= entry.priority <= priority and has_a_chance and finish + seconds / pace > entry.deadline
         # It cannot join the step that is running.
         step = min(self.ledger.queued_seconds, self.prompt_seconds(0, self.capacity.max_num_batched_tokens)) / 2
         return Wait((ahead + seconds) / pace + (0 if ahead else min(step, self.ledger.tpot)), delayed, breaks)

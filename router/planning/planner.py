@@ -200,6 +200,7 @@ def _plans_on(
     start = room + _CALL_SECONDS + (step / 2 if ledger.sequences else 0)
     answering = answer * (demand.choices * tpot + ledger.sequences * max(tpot - step, _LEAST_SLOWDOWN_SECONDS))
     for way in ways:
+        harm = way.harm
         if way.node is decode:
             ttft = start + way.seconds + decode.step_time.per_draw * demand.choices
         else:
@@ -207,8 +208,11 @@ def _plans_on(
             moved = demand.tokens // capacity.block_size - own
             exposed = min(moved, (way.cached_tokens + capacity.max_num_batched_tokens) // capacity.block_size)
             hand_off = max(way.seconds + exposed * capacity.peer_block_seconds, moved * capacity.peer_block_seconds)
-            tail = decode.wait(demand.priority, now + way.turn, 0, now).seconds
-            ttft = start + max(_CALL_SECONDS + hand_off, tail) + decode.step_seconds(capacity.block_size // 2)
+            tail = decode.step_seconds(demand.tokens - (demand.tokens - 1) // capacity.block_size * capacity.block_size)
+            # It may have to sit out a step that is full of another prompt, and then share the next with it.
+            crowding = min(ledger.queued_seconds, 1.5 * decode.prompt_seconds(0, capacity.max_num_batched_tokens))
+            ttft = start + _CALL_SECONDS + hand_off + tail + min(crowding, 1.5 * ledger.tpot)
+            harm += _WORK_WEIGHT * (tail - step + moved * capacity.peer_block_seconds)
         strain = max(ttft / demand.ttft, tpot / min(demand.tpot, ledger.tpot), 1.001 * way.breaks_a_promise)
         lends = peer if peer and peer[1] > own and (way.source != "own" or way.node is not decode) else None
-        yield Plan(decode, way, lends, ttft, tpot, ttft + answering + way.harm, strain)
+        yield Plan(decode, way, lends, ttft, tpot, ttft + answering + harm, strain)

@@ -111,7 +111,7 @@ class Chaos(contextlib.ExitStack):
             process.wait(90)
             self._start(name)
         time.sleep(self._chance.uniform(0.5, 3))
-        for each in NODES:  # as a supervisor would: one that is cut off for long may leave by itself
+        for each in NODES:  # as a supervisor would: one that starts while Redis is down exits
             if self._cluster.processes[each].popen.poll() is not None:
                 self.counts["left by itself"] += 1
                 self._start(each)

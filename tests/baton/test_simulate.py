@@ -1,0 +1,137 @@
+import dataclasses
+import json
+import statistics
+
+import pytest
+
+from baton.simulation import node
+from baton.simulation.config import SimulateSettings
+from baton.simulation.costs import costs_by_role
+from baton.simulation.load import Arrival, at_rate, synthetic_load
+from baton.simulation.search import find_capacity, find_pools, serves
+from baton.simulation.traces import read_trace
+from baton.simulation.world import Setup, simulate
+from common_engine.errors import StartupError
+from router.slo import Slo
+from tests.support.cluster import run_baton
+
+AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+EXPECTED = [(0, 1200, 44), (4.5, 396, 109), (12, 7, 1)]
+
+
+@pytest.fixture
+def model(pytestconfig):
+    return str(pytestconfig.rootpath / "benchmarks/llama-8b")
+
+
+@pytest.fixture
+def setup(model):
+    costs = costs_by_role(SimulateSettings(model=model, gpu="H100", block_size=128))
+    return Setup(costs=costs, slo=Slo(1, 0, 0.02), prefill=1, decode=1)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        (tmp_path / "trace").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_trace(tmp_path / "trace")
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        AZURE + "2023-11-01 23:59:50.5000000,1200,44\n2023-11-01 23:59:55,396,109\n2023-11-02 00:00:02.5,7,0\n",
+        "\ufeffsep=;\r\nTrace\r\n\r\ntimestamp;Context Tokens;GeneratedTokens;\r\n01.11.2023 23:59:50,5;1.200;44;\r\n"
+        ";;;\r\n01.11.2023 23:59:55;396;109;\r\n02.11.2023 00:00:02,5;7;1;\r\n",
+        AZURE + '11/1/2023 11:59:50.5 PM,"1,200",44.0\n11/1/2023 11:59:55 PM,396,109\n11/2/2023 12:00:02.5 AM,7,1',
+        (AZURE + "59:50.5,1200,44\n59:55.0,396,109\n00:02.5,7,1").replace(",", "\t").encode("utf-16"),
+        AZURE + "45231.5,1200,44\n45231.5000520833,396,109\n45231.5001388889,7,1",
+        "timestamp,input_length,output_length\n4500,396,109\n0,1200,44\n1.2E+04,7,1",
+    ],
+    ids=["published", "german", "american", "minutes only", "day counts", "unsorted milliseconds"],
+)
+def test_a_trace_reads_the_same_however_it_was_saved(read, content):
+    assert [(round(a.seconds, 3), a.prompt_tokens, a.output_tokens) for a in read(content)] == EXPECTED
+
+
+def test_mooncakes_prefixes_are_read_from_json_or_a_table(read):
+    rows = [{"timestamp": 1000 * n, "input_length": 600, "output_length": 5, "hash_ids": [0, n]} for n in (1, 2)]
+    table = 'timestamp,input_length,output_length,hash_ids\n1000,600,5,"[0, 1]"\n2000,600,5,"[0, 2]"'
+    assert read("\n".join(map(json.dumps, rows))) == read(table) == [(0, 600, 5, (0, 1)), (1, 600, 5, (0, 2))]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (AZURE + "2023-11-01 10:00:00,5,5\n2023-11-01 10:00:01,many,5", "line 3: the prompt length is 'many'"),
+        (AZURE + "2023-11-01 10:00:00,5,5\n#####,5,5", "line 3: '#####' is not a time"),
+        (AZURE + "2023-11-01 10:00:00,5,5\n2023-11-01 10:00:01,5", "line 3: it has no output field"),
+        (AZURE + "2023-11-01 10:00:00,1,200,5\n", "line 2: it has more cells"),
+        (AZURE + "11/1/2023 10:00,5,5\n" * 9, "have lost their seconds"),
+        (
+            '{"timestamp": 0, "input_length": 1, "output_length": 1}\n{"timestamp": 1, "inp',
+            "line 2: this is not one JSON",
+        ),
+        ("a,b,c\n1,2,3", "has no header"),
+    ],
+)
+def test_a_bad_row_is_named(read, content, message):
+    with pytest.raises(StartupError, match=message):
+        read(content)
+
+
+def test_a_lone_request_takes_what_the_data_sheet_implies(setup):
+    (outcome,) = simulate(setup, [Arrival(0, 8192, 50)])
+    arithmetic = (2 * 7e9 * 8192 + 2 * 32 * 4096 * 8192**2) / (0.6 * 989e12)
+    assert outcome.ttft == pytest.approx(arithmetic, rel=0.05)
+    assert outcome.predicted_ttft == pytest.approx(outcome.ttft, rel=0.05)
+    assert outcome.tpot == pytest.approx(0.001 + (15e9 + 8192 * 131072) / (0.8 * 3350e9), rel=0.02)
+
+
+@pytest.mark.parametrize("policy", ["auto", "remote", "local", "threshold", "round-robin"])
+def test_under_any_policy_a_tight_pool_ends_every_request_and_prefixes_are_reused(setup, policy):
+    small = {role: c._replace(capacity=dataclasses.replace(c.capacity, blocks=80)) for role, c in setup.costs.items()}
+    load = [
+        a._replace(segments=(0, 1, i % 7 + 2)) for i, a in enumerate(at_rate(synthetic_load(150, 2000, 300, 0), 30))
+    ]
+    outcomes = simulate(dataclasses.replace(setup, costs=small, slo=Slo(), policy=policy, decode=2), load)
+    assert all(outcome.met_slo for outcome in outcomes)
+    assert statistics.median(outcome.cached_tokens for outcome in outcomes) >= 1024
+
+
+def test_running_like_steps_as_one_changes_next_to_nothing(setup, monkeypatch):
+    load = at_rate(synthetic_load(100, 2000, 200, 0), 8)
+    batched = simulate(setup, load)
+    monkeypatch.setattr(node, "_LONGEST_RUN_SECONDS", 0)
+    stepwise = simulate(setup, load)
+    for name in ("ttft", "tpot"):
+        fast, slow = (statistics.mean(getattr(outcome, name) for outcome in run) for run in (batched, stepwise))
+        assert fast == pytest.approx(slow, rel=0.02)
+
+
+def test_past_capacity_the_admitted_still_meet_their_slo(setup):
+    load = synthetic_load(200, 8000, 50, 0)
+    capacity = find_capacity(setup, load, 6, precision=0.2, stride=1.3)
+    outcomes = simulate(setup, at_rate(load, 3 * capacity))
+    admitted = [outcome for outcome in outcomes if outcome.plan != "shed"]
+    assert sum(outcome.met_slo for outcome in admitted) >= 0.9 * len(admitted)
+    assert 3 * sum(outcome.met_slo for outcome in outcomes) / len(outcomes) > 0.8
+
+
+def test_the_pools_that_are_found_serve_the_load_and_fewer_do_not(setup):
+    load = at_rate(synthetic_load(100, 8000, 50, 0), 12)
+    found = find_pools(setup, load)
+    nodes = found.prefill + found.decode
+    assert (serves(found, load), nodes > 2) == (True, True)
+    assert not any(serves(dataclasses.replace(setup, prefill=n, decode=nodes - 1 - n), load) for n in range(nodes - 1))
+
+
+def test_the_command_answers_and_draws(model, tmp_path):
+    flags = ["--gpu", "H100", "--requests", 100, "--slo-ttft-ms", 500, "--find", "pools", "--plot", tmp_path / "a.png"]
+    result = run_baton("simulate", model, *flags)
+    assert result.stdout.startswith("You need 0 prefill and 1 decode"), result.stderr
+    assert "100.0% met the SLO" in result.stdout
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    assert "Give one source of costs" in run_baton("simulate", model).stderr

@@ -1,0 +1,176 @@
+import collections
+import dataclasses
+import itertools
+import math
+
+import pytest
+
+from common_engine.protocol import node_pb2 as pb
+from common_engine.scheduling.outlook import Outlook
+from common_engine.scheduling.step_time import StepTime
+from router.planning.admission import Admission, Overloaded
+from router.planning.booking import Booking
+from router.planning.node_cache import StoreIndex
+from router.planning.node_view import Capacity, NodeView, level
+from router.planning.planner import Demand, Planner
+
+MODEL = StepTime(base=0.01, per_token=0.001, per_context=1e-6)
+_chains = itertools.count(10**6, 10**6)
+
+
+def node(model=MODEL, cached=(), block_seconds=1e-4, **capacity):
+    view = NodeView()
+    sizes = {"blocks": 10**5, "max_num_seqs": 128, "max_num_batched_tokens": 512} | capacity
+    view.step_time, view.capacity = model, Capacity(peer_block_seconds=block_seconds, store_block_seconds=1e-3, **sizes)
+    view.cache.apply(pb.CacheUpdate(keys=cached, tiers=b"\1" * len(cached)), 0)
+    return view
+
+
+def demand(tokens, prefix=(), **fields):
+    keys = [*prefix, *itertools.islice(itertools.count(next(_chains)), tokens // 16 - len(prefix))]
+    return Demand(tokens=tokens, keys=lambda _: keys, **{"answer_tokens": 100} | fields)
+
+
+class Router:
+    def __init__(self, decoders, prefillers=(), store=None, seed=0):
+        self.decoders, self.prefillers = list(decoders), list(prefillers)
+        self.planner, self.admission, self.tickets = Planner(store, seed), Admission(), itertools.count(1)
+
+    def plan(self, wanted, now=0):
+        return self.planner.plan(wanted, self.decoders, self.prefillers, [], now)
+
+    def place(self, wanted, tenant="", now=0):
+        priority, yields_seconds = self.admission.arrive(tenant, wanted.priority, now)
+        wanted = dataclasses.replace(wanted, priority=priority, yields_seconds=yields_seconds)
+        plan = self.plan(wanted, now)
+        self.admission.check(wanted, plan, tenant, now)
+        return Booking(wanted, plan, self.admission, tenant, next(self.tickets), now)
+
+    def answering(self, count, **fields):
+        for _ in range(count):
+            self.place(demand(16, mode="local", **fields)).add_tokens(1)
+
+    def shares(self, demands):
+        placed = collections.Counter(self.place(wanted).plan.decode for wanted in demands)
+        return [placed[decoder] for decoder in self.decoders]
+
+    def fill(self, tenant="", **fields):
+        """Places requests until one is refused."""
+        for placed in range(5000):
+            try:
+                self.place(demand(16, **fields), tenant).add_tokens(1)
+            except Overloaded as refusal:
+                return placed, refusal
+        raise AssertionError("nothing was refused")
+
+
+def test_a_prompt_is_split_only_when_that_helps():
+    router = Router([node()], [node()])
+    assert router.plan(demand(2000)).kind == "local"
+    router.answering(10)
+    assert router.plan(demand(2000)).kind == "remote"
+    assert router.plan(demand(2000, mode="local")).kind == "local"
+
+
+def test_the_cheapest_plan_gives_way_to_one_that_keeps_the_slo():
+    router = Router([node()], [node()])
+    router.answering(10)
+    router.place(demand(3000, ttft=3.5))
+    assert router.plan(demand(2000)).kind == "remote"
+    plan = router.plan(demand(2000, ttft=3))
+    assert (plan.kind, plan.reason, plan.ttft < 3) == ("local", "keeps_slo", True)
+
+
+def test_a_short_prompt_goes_ahead_unless_that_makes_a_long_one_late():
+    relaxed, tight = Router([node()]), Router([node()])
+    relaxed.place(demand(4000, ttft=10))
+    tight.place(demand(4000, ttft=4.3))
+    assert relaxed.plan(demand(200, ttft=10)).ttft < 0.6
+    assert 4 < tight.plan(demand(200, ttft=10)).ttft < 5
+
+
+@pytest.mark.parametrize("others", [1, 300])
+def test_the_node_with_the_prefix_is_found(others):
+    prefix = list(range(1, 101))
+    router = Router([*(node(cached=prefix[:3]) for _ in range(others)), holder := node(cached=prefix)])
+    plan = router.plan(demand(2000, prefix))
+    assert (plan.decode, plan.kind, plan.computing.cached_tokens) == (holder, "local", 1600)
+
+
+@pytest.mark.parametrize(("block_seconds", "kind"), [(1e-4, "peer"), (0.1, "local")])
+def test_a_hot_prefix_spreads_and_is_pulled_only_if_that_is_faster(block_seconds, kind):
+    prefix = list(range(1, 32))
+    router = Router([node(cached=prefix), cold := node(block_seconds=block_seconds)])
+    plans = [router.place(demand(520, prefix, answer_tokens=1000)).plan for _ in range(16)]
+    on_cold = [plan for plan in plans if plan.decode is cold]
+    assert (plans[0].decode is not cold, on_cold[0].kind, 6 <= len(on_cold) <= 8) == (True, kind, True)
+
+
+def test_the_store_counts_as_a_source_and_its_index_is_bounded():
+    store = StoreIndex()
+    store.add(range(1, 101), capacity=150)
+    assert Router([node()], store=store).plan(demand(2000, range(1, 101))).kind == "store"
+    store.add(range(1000, 1150), capacity=150)
+    assert Router([node()], store=store).plan(demand(2000, range(1, 101))).kind == "local"
+
+
+def test_equal_nodes_get_equal_shares_and_unequal_nodes_do_not():
+    near, slow = (StepTime(*(scale * value for value in dataclasses.astuple(MODEL))) for scale in (1.15, 3))
+    assert level([MODEL, near, slow]) == [MODEL, MODEL, slow]
+    assert Router([node(), node()]).shares(demand(200) for _ in range(16)) == [8, 8]
+    fast_share, slow_share = Router([node(), node(slow)]).shares(demand(200) for _ in range(100))
+    assert 2.5 < fast_share / slow_share < 4.5
+
+
+def test_routers_that_see_the_same_loads_do_not_herd():
+    chosen = collections.Counter()
+    for seed in range(40):
+        router = Router([node() for _ in range(4)], seed=seed)
+        for index, view in enumerate(router.decoders):
+            view.ledger.observe(Outlook(20 + (index > 0), 4000), 0)
+        chosen[router.decoders.index(router.plan(demand(200)).decode)] += 1
+    assert (len(chosen) > 2, max(chosen.values()) < 30) == (True, True)
+
+
+def test_abandoned_requests_leave_nothing_on_the_books():
+    router = Router([node(), node()], [node()])
+    bookings = [router.place(demand(100 + index, choices=1 + index % 3, tpot=9)) for index in range(100)]
+    for index, booking in enumerate(bookings):
+        if index % 2:
+            booking.add_tokens(3)
+        booking.end_choices(1)
+        booking.end_choices(booking.choices)
+    for ledger in (view.ledger for view in router.decoders + router.prefillers):
+        assert (ledger.sequences, ledger.context, ledger.queued_seconds, ledger.tpot) == (0, 0, 0, math.inf)
+
+
+def test_what_would_miss_is_refused_with_the_reason_and_a_time():
+    with pytest.raises(Overloaded, match="time to first token") as refusal:
+        Router([node()]).place(demand(5000, ttft=1))
+    assert (refusal.value.status, refusal.value.code, refusal.value.retry_after) == (429, "ttft_slo", 5)
+    router = Router([node()])
+    assert router.fill(tpot=0.05)[1].code == "tpot_slo"
+    assert router.fill()[1].code == "others_slo"
+
+
+def test_with_no_slo_only_a_full_queue_refuses():
+    placed, refusal = Router([node()]).fill()
+    assert (placed, refusal.code) == (4096, "queue_full")
+
+
+def test_a_lower_priority_is_shed_first():
+    router = Router([node()])
+    router.answering(1, tpot=0.05)
+    assert router.fill(tpot=0.05, priority=1)[0] > 20
+    assert router.fill(tpot=0.05)[0] > 5
+
+
+def test_one_tenant_cannot_starve_another():
+    router = Router([node()])
+    router.place(demand(16), "modest").end_choices(1)
+    router.fill("greedy", tpot=0.05, priority=-9)
+    assert router.fill("modest", tpot=0.05)[0] > 5
+
+    router = Router([node()])
+    backlog = [router.place(demand(1000), "greedy") for _ in range(30)]
+    assert backlog[-1].plan.ttft > 30 > 8 > router.place(demand(1000), "modest").plan.ttft
