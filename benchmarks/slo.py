@@ -3,6 +3,7 @@
 import json
 import random
 import statistics
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -59,19 +60,22 @@ def main() -> None:
         setup = Setup(costs=costs_by_role(SimulateSettings(costs=up[1].url)), slo=SLO, prefill=1, decode=1)
         capacity = find_capacity(setup, load_at(1, 500), 1)
         print(f"Simulated capacity: {capacity:.2f} requests a second")
-        for share in (0.7, 1, 3):
+        for share in map(float, sys.argv[1:] or (0.7, 1, 3)):
             load = load_at(share * capacity)
             real, simulated = play(*up, load), [outcome for outcome in simulate(setup, load) if outcome.tpot]
             good = sum(line["ttft"] <= SLO.base_ttft and line["tpot"] <= SLO.tpot for line in real)
             error = statistics.median(abs(line["predicted_ttft_ms"] / 1e3 / line["ttft"] - 1) for line in real)
             print(f"At {share} times: {len(real)} of {len(load)} admitted, of which {good / len(real):.0%} met the SLO")
             print(f"  goodput {good / SECONDS:.2f} a second; median error of the predicted TTFT {error:.0%}")
-            for name in ("ttft", "tpot"):
+            for name, limit in (("ttft", SLO.base_ttft), ("tpot", SLO.tpot)):
                 medians = (
                     statistics.median(line[name] for line in real),
                     statistics.median(getattr(o, name) for o in simulated),
                 )
-                print(f"  median {name}: {medians[0] * 1e3:.1f} ms real, {medians[1] * 1e3:.1f} ms simulated")
+                late = sum(line[name] > limit for line in real)
+                print(
+                    f"  {late} late; median {name}: {medians[0] * 1e3:.1f} ms real, {medians[1] * 1e3:.1f} ms simulated"
+                )
 
 
 if __name__ == "__main__":

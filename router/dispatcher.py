@@ -21,6 +21,7 @@ from router.metrics import Metrics
 from router.planning.admission import Admission, Overloaded
 from router.planning.answer_length import AnswerLength
 from router.planning.booking import Booking
+from router.planning.caution import Caution
 from router.planning.planner import Demand, Plan, Planner
 from router.remote_node import RemoteNode
 from router.stream import Stream
@@ -52,6 +53,7 @@ class Dispatcher:
         self._planner = Planner(cluster.store)
         self._admission = Admission()
         self._answer_length = AnswerLength()
+        self._caution = Caution()
         self._stays: dict[Stream, _Stay] = {}
         self._paused: dict[Stream, None] = {}  # in order of arrival
 
@@ -133,7 +135,9 @@ class Dispatcher:
             answer_tokens=max(length - len(answer), 1),
             choices=len(stream.answers),
             priority=priority,
-            ttft=math.inf if stream.moves else max(timeline.arrived + timeline.ttft_limit - now, 1e-6),
+            ttft=math.inf
+            if stream.moves
+            else max(timeline.arrived + timeline.ttft_limit * self._caution.share(now) - now, 1e-6),
             tpot=timeline.tpot_limit,
             mode=stream.wishes.mode,
             # Prompt logprobs need every position's logits, which only computing the prompt can give.
@@ -182,6 +186,8 @@ class Dispatcher:
         timeline, now = stream.timeline, time.monotonic()
         if timeline.ttft is None:
             timeline.queue_seconds, timeline.transfer_seconds = token.queue_seconds, token.transfer_seconds
+            if not stream.moves and timeline.ttft_limit < math.inf:
+                self._caution.learn(now - timeline.arrived <= timeline.ttft_limit, now)
             self._metrics.prediction_errors.observe(abs(stay.booking.plan.ttft / (now - stay.begun) - 1))
         if (gap := timeline.add_token(token.choice, now)) is not None:
             self._metrics.token_gaps.observe(gap)

@@ -18,6 +18,7 @@ from common_engine.protocol.request import Request
 from router.planning.admission import Admission, Overloaded
 from router.planning.answer_length import AnswerLength
 from router.planning.booking import Booking
+from router.planning.caution import Caution
 from router.planning.planner import Demand, Plan, Planner
 from router.slo import Slo
 
@@ -59,6 +60,7 @@ class _World:
         self._decoders = [SimulatedNode(clock, setup.costs["decode"]) for _ in range(setup.decode)]
         self._nodes = self._prefillers + self._decoders
         self._planner, self._admission, self._lengths = Planner(seed=0), Admission(), AnswerLength()
+        self._caution = Caution()
         self._tokens: dict[int, int] = {}  # the token that stands for each segment
         self._new_tokens = itertools.count(1)
         self._next_poll = 0.0
@@ -86,7 +88,11 @@ class _World:
         # As in life, the router does not know how long the answer will be.
         length = self._lengths.expect(1, 1 << 30)
         demand = Demand(
-            tokens=len(prompt), keys=lambda _: short, answer_tokens=length, ttft=slo.ttft(len(prompt)), tpot=slo.tpot
+            tokens=len(prompt),
+            keys=lambda _: short,
+            answer_tokens=length,
+            ttft=slo.ttft(len(prompt)) * self._caution.share(now),
+            tpot=slo.tpot,
         )
         plan = self._plan(demand, number)
         try:
@@ -120,6 +126,7 @@ class _World:
         if isinstance(event, Token):
             if outcome.ttft is None:
                 outcome.ttft, outcome.cached_tokens = self._clock.now - outcome.arrival.seconds, event.cached_tokens
+                self._caution.learn(outcome.ttft <= self._setup.slo.ttft(len(request.prompt)), self._clock.now)
                 # Steps are run in batches, so the books take the answer's mean length at once.
                 booking.add_tokens(max(int(self._lengths.expect(1, 1 << 30) / 2), 1))
             if event.finish_reason:

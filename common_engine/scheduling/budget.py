@@ -9,20 +9,19 @@ from common_engine.scheduling.step_time import StepTime, Work
 # A step aims at this share of the tightest limit on the time per output token.
 TPOT_SHARE = 0.9
 # Prompts get this much even when the answers alone are too slow, so that none starves.
-SMALLEST_CHUNK = 16
+SMALLEST_CHUNK = 2
+_TAIL_TOKENS = 16
 
 
-def fill_step(ready: list[Sequence], budget: int, step_time: StepTime) -> list[Chunk]:
+def fill_step(ready: list[Sequence], budget: int, step_time: StepTime, now: float) -> list[Chunk]:
     """`ready` is in order of rank."""
     answers = [sequence for sequence in ready if sequence.unscheduled == 1][:budget]
     prompts = [sequence for sequence in ready if sequence.unscheduled > 1]
     # The last few tokens of a prompt, such as one that was handed over, are not worth a wait.
-    prompts.sort(
-        key=lambda sequence: (sequence.rank[0], sequence.unscheduled > SMALLEST_CHUNK or not sequence.computed)
-    )
+    prompts.sort(key=lambda sequence: (sequence.rank[0], sequence.unscheduled > _TAIL_TOKENS or not sequence.computed))
     chunks = [sequence.take_chunk(1) for sequence in answers]
     budget -= len(chunks)
-    seconds = TPOT_SHARE * min((sequence.terms.tpot for sequence in answers), default=math.inf) if prompts else math.inf
+    seconds = min((_longest_step(answer, now) for answer in answers), default=math.inf) if prompts else math.inf
     for sequence in prompts:
         count = budget
         if seconds < math.inf:
@@ -33,3 +32,12 @@ def fill_step(ready: list[Sequence], budget: int, step_time: StepTime) -> list[C
         chunks.append(sequence.take_chunk(count))
         budget -= len(chunks[-1].tokens)
     return chunks
+
+
+def _longest_step(answer: Sequence, now: float) -> float:
+    """The limit is on an answer's mean, so one that has fallen behind, for whatever reason, gets shorter steps."""
+    aim = TPOT_SHARE * answer.terms.tpot
+    if answer.answering_since is None or aim == math.inf:
+        return aim
+    since, length = answer.answering_since
+    return min(aim, since + aim * (len(answer.tokens) - length + 1) - now)

@@ -106,10 +106,12 @@ class Scheduler:
         # A prompt for another node cannot be preempted, and frees its blocks only by finishing.
         behind = [] if stalled is None else [s for s in self.running[stalled:] if s.params is None]
         ready = [s for s in self.running[:stalled] + behind if s.state is State.RUNNING and s.unscheduled]
-        plan.chunks = fill_step(ready, self.config.max_num_batched_tokens, self.step_time)
+        plan.chunks = fill_step(ready, self.config.max_num_batched_tokens, self.step_time, now)
         for sequence in ready:
             if sequence.queue_seconds is None and sequence.in_use:
                 sequence.queue_seconds = now - sequence.added_at
+            elif sequence.answering_since is None and len(sequence.tokens) > sequence.prompt_length:
+                sequence.answering_since = now, len(sequence.tokens)
         return plan
 
     def commit(self, plan: Plan, results: list[ChunkResult]) -> list[Event]:

@@ -32,6 +32,7 @@ class Sequence:
         self.rank = rank
         self.terms = request.terms
         self.added_at = 0.0
+        self.answering_since: tuple[float, int] | None = None  # the time of its first token here, and its length then
         self.queue_seconds: float | None = None  # until its first chunk
         self.state = State.WAITING
         self.blocks: list[int] = []

@@ -79,5 +79,5 @@ def _refusal(demand: Demand, plan: Plan[Any]) -> Overloaded:
         if reason == "ttft"
         else ("time per token", plan.tpot, demand.tpot)
     )
-    message = f"Its {what} would be about {predicted * 1e3:.0f} ms, too near or above the SLO's {limit * 1e3:.0f} ms."
+    message = f"Its {what} would be about {predicted * 1e3:.0f} ms, and its SLO safely allows {limit * 1e3:.0f} ms."
     return Overloaded(message, f"{reason}_slo", predicted - limit)

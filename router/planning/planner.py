@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from common_engine.protocol.block_keys import Tier
+from common_engine.scheduling.budget import TPOT_SHARE
 from router.config import PlacementMode
 from router.planning.node_cache import StoreIndex
 from router.planning.node_view import NodeView
@@ -208,7 +209,9 @@ def _plans_on(
             moved = demand.tokens // capacity.block_size - own
             exposed = min(moved, (way.cached_tokens + capacity.max_num_batched_tokens) // capacity.block_size)
             hand_off = max(way.seconds + exposed * capacity.peer_block_seconds, moved * capacity.peer_block_seconds)
-            tail = decode.step_seconds(demand.tokens - (demand.tokens - 1) // capacity.block_size * capacity.block_size)
+            tail_start = (demand.tokens - 1) // capacity.block_size * capacity.block_size
+            tail = decode.step_seconds(demand.tokens - tail_start)
+            tail *= math.ceil(tail / (TPOT_SHARE * ledger.tpot)) or 1  # it is cut up to keep the answers' TPOT
             # It may have to sit out a step that is full of another prompt, and then share the next with it.
             crowding = min(ledger.queued_seconds, 1.5 * decode.prompt_seconds(0, capacity.max_num_batched_tokens))
             ttft = start + _CALL_SECONDS + hand_off + tail + min(crowding, 1.5 * ledger.tpot)

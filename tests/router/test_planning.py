@@ -10,6 +10,7 @@ from common_engine.scheduling.outlook import Outlook
 from common_engine.scheduling.step_time import StepTime
 from router.planning.admission import Admission, Overloaded
 from router.planning.booking import Booking
+from router.planning.caution import Caution
 from router.planning.node_cache import StoreIndex
 from router.planning.node_view import Capacity, NodeView, level
 from router.planning.planner import Demand, Planner
@@ -174,3 +175,10 @@ def test_one_tenant_cannot_starve_another():
     router = Router([node()])
     backlog = [router.place(demand(1000), "greedy") for _ in range(30)]
     assert backlog[-1].plan.ttft > 30 > 8 > router.place(demand(1000), "modest").plan.ttft
+
+
+def test_late_first_tokens_make_the_router_cautious_for_a_while():
+    caution = Caution()
+    for _ in range(5):
+        caution.learn(False, now=1)
+    assert (caution.share(1), caution.share(1000)) == (pytest.approx(0.95**5), 1)

@@ -53,7 +53,7 @@ def test_the_tokens_that_fit_fill_the_time(seconds):
     assert GPU.seconds(10 + tokens, 10, tokens * 3000, 20_000) == pytest.approx(seconds)
 
 
-@pytest.mark.parametrize(("tpot", "chunk"), [(float("inf"), 99), (0.05, 34), (0.001, 16)])
+@pytest.mark.parametrize(("tpot", "chunk"), [(float("inf"), 99), (0.05, 34), (0.001, 2)])
 def test_chunks_are_sized_to_keep_the_tightest_tpot_but_never_starve(tpot, chunk):
     scheduler, model = new_scheduler(max_num_batched_tokens=100), FakeModel()
     scheduler.step_time = StepTime(base=0.0095, per_token=0.001)
@@ -61,6 +61,15 @@ def test_chunks_are_sized_to_keep_the_tightest_tpot_but_never_starve(tpot, chunk
     step(scheduler, model)
     scheduler.add(1, new_request([1] * 150))
     assert step(scheduler, model) == {0: 1, 1: chunk}
+
+
+def test_an_answer_that_has_fallen_behind_gets_shorter_steps():
+    scheduler, model = new_scheduler(max_num_batched_tokens=100), FakeModel()
+    scheduler.step_time = StepTime(base=0.0095, per_token=0.001)
+    scheduler.add(0, on_terms(new_request([0], max_tokens=9), tpot=0.05))
+    step(scheduler, model)
+    scheduler.add(1, new_request([1] * 150))
+    assert [step(scheduler, model, now)[1] for now in (0, 0.055, 0.09)] == [34, 24, 34]
 
 
 @pytest.mark.parametrize(("first_come", "expected"), [(False, {1: 8, 0: 24}), (True, {0: 32})])
