@@ -41,7 +41,7 @@ class _Row(NamedTuple):
 
 def read_trace(path: Path) -> list[Arrival]:
     lines = _read_text(path).splitlines()
-    is_json = next((line.lstrip() for line in lines if line.strip()), "").startswith("{")
+    is_json = any(line.lstrip().startswith("{") for line in lines[:50])
     rows = list((_json_rows if is_json else _table_rows)(path, lines))
     if len(rows) < 2:
         raise StartupError(f"{path} has fewer than two requests.")
@@ -130,7 +130,7 @@ def _segments(row: _Row) -> tuple[int, ...]:
     value = row.fields.get("segments") or []
     words = map(str, value) if isinstance(value, list) else re.split(r"[\s,;\[\]]+", str(value))
     try:
-        return tuple(int(word) for word in words if word)
+        return tuple(int(word.removesuffix(".0")) for word in words if word)
     except ValueError:
         raise StartupError(f"{row.where}: hash_ids is {brief(value)}, which is no list of integers.") from None
 

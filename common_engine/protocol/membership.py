@@ -10,7 +10,8 @@ Role = Literal["prefill", "decode"]
 HEARTBEAT_SECONDS = 1.0
 LISTED_SECONDS = 10 * HEARTBEAT_SECONDS
 _RECORD_VERSION = 1
-# It is asked each time, as a directory that has lost its content may settle on another.
+# It is asked each time, as a directory that has lost its content may settle on another. The earlier ones
+# then follow, after spaces, and any in common will do: not everyone hears of the change at once.
 ClusterToken = Callable[[], str]
 
 

@@ -1,6 +1,7 @@
 """gRPC channels and servers that carry the cluster token, and keep-alives that end a dead peer's calls."""
 
 import hmac
+import itertools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -48,11 +49,11 @@ def describe(error: BaseException) -> str:
 class _TokenCheck(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     def __init__(self, token: ClusterToken) -> None:
         self._token = token
-        self._first = token()
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         offered = dict(details.invocation_metadata).get(_TOKEN_KEY, "")
-        if any(hmac.compare_digest(offered.encode(), token.encode()) for token in (self._token(), self._first)):
+        pairs = itertools.product(offered.encode().split(), self._token().encode().split())
+        if any(hmac.compare_digest(theirs, ours) for theirs, ours in pairs):
             return await continuation(details)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 

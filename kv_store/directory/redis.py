@@ -9,20 +9,22 @@ from kv_store.locations import redis_errors_as_os_errors
 if TYPE_CHECKING:
     from redis import Redis
 
+_TOKENS_KEPT = 4
+
 
 class RedisDirectory:
     def __init__(self, client: "Redis", cluster_name: str) -> None:
         self._client: Any = client
         self._members_key = f"baton:{{{cluster_name}}}:members"
         self._token_key = f"baton:{{{cluster_name}}}:token"
-        self._token: str | None = None
+        self._tokens: list[str] = []  # the newest first
 
     @redis_errors_as_os_errors()
     def announce(self, member: Member) -> None:
         now = self._now()
         self._client.zadd(self._members_key, {member.to_json(): now})
         self._client.zremrangebyscore(self._members_key, "-inf", now - LISTED_SECONDS)
-        self._agree_on_token(self._token)
+        self._agree_on_token(self._tokens)
 
     @redis_errors_as_os_errors()
     def withdraw(self, member: Member) -> None:
@@ -31,21 +33,20 @@ class RedisDirectory:
     @redis_errors_as_os_errors()
     def members(self) -> list[Member]:
         records = self._client.zrangebyscore(self._members_key, self._now() - LISTED_SECONDS, "+inf")
-        self._agree_on_token(self._token)
+        self._agree_on_token(self._tokens)
         return sorted(filter(None, map(Member.from_json, records)), key=lambda member: member.start_id)
 
     def shared_token(self) -> str:
-        if self._token is None:
-            self._agree_on_token(secrets.token_urlsafe(32))
-        assert self._token
-        return self._token
+        if not self._tokens:
+            self._agree_on_token([secrets.token_urlsafe(32)])
+        return " ".join(self._tokens)
 
     @redis_errors_as_os_errors()
-    def _agree_on_token(self, ours: str | None) -> None:
-        """After Redis has restarted empty, the first to come sets the token, and all the others take it over."""
+    def _agree_on_token(self, ours: list[str]) -> None:
+        """After Redis has restarted empty, the first to come sets the token, and all the others take it up."""
         if ours:
-            _, agreed = self._client.pipeline().set(self._token_key, ours, nx=True).get(self._token_key).execute()
-            self._token = agreed.decode()
+            _, agreed = self._client.pipeline().set(self._token_key, ours[0], nx=True).get(self._token_key).execute()
+            self._tokens = list(dict.fromkeys([agreed.decode(), *self._tokens]))[:_TOKENS_KEPT]
 
     def _now(self) -> float:
         seconds, microseconds = self._client.time()

@@ -170,7 +170,8 @@ def _ways_to_compute(
     natural = min(_PATIENCE * work, demand.ttft) if work > _NEGLIGIBLE_SECONDS else 0
     for turn in (natural + demand.yields_seconds, demand.ttft + demand.yields_seconds):
         wait = node.wait(demand.priority, now + turn, work, now)
-        harm = work * (_WORK_WEIGHT + wait.delayed) + max(work - node.step_time.base, 0) * node.ledger.sequences
+        harm = (work + fetch) * _WORK_WEIGHT + work * wait.delayed
+        harm += max(work - node.step_time.base, 0) * node.ledger.sequences
         ways.append(
             Computing(node, source, blocks * size, work, turn, fetch + wait.seconds, harm, wait.breaks_a_promise)
         )

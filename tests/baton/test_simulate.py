@@ -58,7 +58,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, content):
 
 def test_mooncakes_prefixes_are_read_from_json_or_a_table(read):
     rows = [{"timestamp": 1000 * n, "input_length": 600, "output_length": 5, "hash_ids": [0, n]} for n in (1, 2)]
-    table = 'timestamp,input_length,output_length,hash_ids\n1000,600,5,"[0, 1]"\n2000,600,5,"[0, 2]"'
+    table = 'timestamp,input_length,output_length,hash_ids\n1000,600,5,"[0, 1]"\n2000,600,5,"[0.0, 2.0]"'
     assert read("\n".join(map(json.dumps, rows))) == read(table) == [(0, 600, 5, (0, 1)), (1, 600, 5, (0, 2))]
 
 

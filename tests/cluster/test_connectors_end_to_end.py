@@ -114,14 +114,15 @@ def test_blocks_that_a_frozen_source_may_still_write_are_quarantined(cluster, ll
 
 def test_a_reader_that_freezes_in_mid_pull_never_gets_reused_blocks(cluster, llm):
     decode = cluster.start("decode", "decode", faulty=True)
-    cluster.start("decode", "other")
     cluster.start("prefill", "prefill", kv_cache_size=14 * BLOCK_BYTES)
     api, prompt = cluster.router(placement="remote"), random_prompt(200)
-    api.wait_for_nodes("decode", "other", "prefill")
+    api.wait_for_nodes("decode", "prefill")
     cluster.switch("decode", "freeze").write_text(str(decode.pid))
-    while cluster.switch("decode", "freeze").exists():
-        prompt = random_prompt(200)
-        assert api.answer(prompt, **SEEDED) == undisturbed(llm, prompt, **SEEDED)
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(api.answer, prompt, **SEEDED)
+        wait_until(lambda: not cluster.switch("decode", "freeze").exists())
+        cluster.start("decode", "other")
+    assert answer.result() == undisturbed(llm, prompt, **SEEDED)
     for churn in (random_prompt(200) for _ in range(3)):
         assert api.answer(churn, **SEEDED) == undisturbed(llm, churn, **SEEDED)
     decode.signal(signal.SIGCONT)

@@ -109,8 +109,11 @@ def test_a_stream_leaves_a_node_that_freezes_is_stuck_or_drains(cluster, start, 
 
 
 def test_failover_works_with_both_pools_nearly_full(cluster, start, llm):
-    api, prompts = start("first", "second", kv_cache_size=100 * BLOCK_BYTES), [random_prompt(320) for _ in range(8)]
-    with ThreadPoolExecutor(8) as pool:
+    api, prompts = (
+        start("first", "second", env=SLOW | {"FIXED_COSTS": "1"}, kv_cache_size=100 * BLOCK_BYTES),
+        [random_prompt(320) for _ in range(12)],
+    )
+    with ThreadPoolExecutor(12) as pool:
         answers = [pool.submit(api.answer, prompt, **LONG | {"max_tokens": 70}) for prompt in prompts]
         wait_until(lambda: all(node["blocks_held"] >= 80 for node in api.nodes().values()))
         cluster.processes["first"].kill()

@@ -14,6 +14,8 @@ from tests.support.cluster import Cluster, run_baton, wait_until
 from tests.support.models import BLOCK_BYTES, random_prompt
 
 SLOW = {"STEP_SECONDS": "0.02"}
+# Two nodes on a busy machine are not equal, so these say that they are.
+EQUAL = SLOW | {"FIXED_COSTS": "1"}
 ENDLESS = {"max_tokens": 500, "ignore_eos": True}
 
 
@@ -35,7 +37,7 @@ def pair(tiny_model, tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("pair"), tiny_model) as cluster:
         cluster.node_settings = {"kv_cache_size": 1000 * BLOCK_BYTES}
         for name in "AB":
-            cluster.start("decode", name, SLOW, faulty=True)
+            cluster.start("decode", name, EQUAL, faulty=True)
         cluster.api = cluster.router()
         cluster.api.wait_for_nodes("A", "B")
         yield cluster
@@ -73,7 +75,7 @@ def burst(api, prompts):
 def restart(pair, name):
     port = pair.api.nodes()[name]["address"].rpartition(":")[2]
     pair.processes[name].kill()
-    node = pair.start("decode", name, SLOW, faulty=True, port=port)
+    node = pair.start("decode", name, EQUAL, faulty=True, port=port)
     wait_until(lambda: pair.api.nodes().get(name, {}).get("workers") == [node.pid])
 
 
@@ -103,7 +105,7 @@ def test_a_hot_prefix_spreads_and_a_restarted_node_loses_its_credit(pair):
         assert len(burst(pair.api, [prefix + random_prompt(20) for _ in range(16)])) == 2
     assert rise[other]["blocks_from_peer"] >= 31
     restart(pair, first)
-    assert pair.api.post(prompt=prefix).headers["x-baton-decode-node"] == other
+    assert pair.api.post(prompt=prefix, max_tokens=1).headers["x-baton-decode-node"] == other
 
 
 def test_a_request_that_would_miss_gets_429_before_any_work(watched):

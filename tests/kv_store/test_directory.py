@@ -65,12 +65,12 @@ def test_a_redis_that_restarts_empty_gets_its_members_and_its_token_back(redis):
     node.announce(A)
     assert (directory_at(redis.url).shared_token(), node.members()) == (token, [A])
 
-    # Should a newcomer be first, the others take its token, so the cluster does not split.
+    # Should a newcomer be first, the others add its token to theirs, so the cluster does not split.
     redis.kill()
     redis.start()
     newcomers = directory_at(redis.url).shared_token()
     node.announce(A)
-    assert node.shared_token() == newcomers != token
+    assert node.shared_token().split() == [newcomers, token]
 
 
 def test_a_password_and_tls_work_and_their_faults_are_explained(tmp_path):

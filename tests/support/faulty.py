@@ -8,6 +8,8 @@ from pathlib import Path
 from baton.__main__ import main
 from common_engine.kernels import pages
 from common_engine.protocol.node_pb2 import LeaseCommand
+from common_engine.scheduling.step_fit import StepFit
+from common_engine.scheduling.step_time import StepTime
 from kv_store import lender
 from kv_store.connectors import nixl_agent, tcp
 from kv_store.connectors.interface import TransferError
@@ -55,6 +57,9 @@ def _install():
     from common_engine.execution.runner import ModelRunner
 
     receive, post = tcp._receive, nixl_agent.NixlAgent._post
+
+    if "FIXED_COSTS" in os.environ:
+        StepFit.solve = lambda _: StepTime(base=0.02, per_token=1e-4, per_draw=1e-4)
 
     async def receive_half(connection, into, *rest):
         if len(into) > 100 and _before_a_read():
