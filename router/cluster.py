@@ -1,6 +1,7 @@
 """The router's picture of the nodes. The directory says where they are, and each says itself how it is."""
 
 import asyncio
+import itertools
 import logging
 import math
 import time
@@ -95,9 +96,11 @@ class Cluster:
         finally:
             await asyncio.gather(*(node.close() for node in self._nodes.values()))
 
-    async def _poll_nodes(self) -> NoReturn:
-        while True:
-            for node in self._nodes.values():
+    async def _poll_nodes(self) -> None:
+        for tick in itertools.count():
+            # An idle cluster is asked half as often, as that is all the CPU time that it uses.
+            is_idle = all(node.ready and not node.ledger.sequences for node in self._nodes.values())
+            for node in () if is_idle and tick % 2 else self._nodes.values():
                 node.probe()
             await asyncio.sleep(_POLL_SECONDS)
             self._warn_of_unlike_nodes()

@@ -16,7 +16,7 @@ from router.usage import Usage
 _LONG = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 _SHORT = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _RATIOS = (0.02, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2)
-_LAG_PROBE_SECONDS = 0.25
+_LAG_PROBE_SECONDS = 0.5
 
 
 class Metrics:

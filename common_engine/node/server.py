@@ -36,7 +36,7 @@ log = logging.getLogger("baton.node")
 # Routers need this long to notice a drain, and other nodes to come for the KV of the streams that they take over.
 _LINGER_SECONDS = 2.0
 _DRAIN_SECONDS = 300.0
-_CHECK_SECONDS = 0.25
+_CHECK_SECONDS = 0.5
 # A node that stays unfit for this long leaves, so that it is restarted.
 _STUCK_SECONDS = 60.0
 _QUARANTINE_SECONDS = 5.0
