@@ -21,6 +21,14 @@ hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
 
+@pytest.fixture(autouse=True)
+def _own_prompts(request):
+    """A test's random prompts do not depend on the tests that ran before it."""
+    from tests.support.models import fresh_prompts
+
+    fresh_prompts.seed(request.node.nodeid)
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A random bfloat16 Llama with a byte-level tokeniser and a chat template."""

@@ -25,7 +25,9 @@ class Watchdog:
             self._clock = time.pthread_getcpuclockid(threading.get_ident())
 
     def set_busy(self, busy: bool) -> None:
+        """Each call is also a sign of progress."""
         self._busy_since = time.monotonic() if busy else None
+        self._blocked_for = 0
 
     def check(self, interval: float) -> None:
         """Intervals are added up, rather than read from a clock, so a process that was frozen whole is not stuck."""

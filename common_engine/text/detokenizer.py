@@ -15,15 +15,19 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._skipped = skipped
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._has_text = False
         # A prompt of token ids may end within a character.
         self._utf8.decode(b"".join(map(tokenizer.token_bytes, prompt[-_LONGEST_CHARACTER:])))
 
     def add(self, token: int) -> str:
-        return "" if token in self._skipped else self._utf8.decode(self._tokenizer.token_bytes(token))
+        if token in self._skipped:
+            return ""
+        self._has_text = True
+        return self._utf8.decode(self._tokenizer.token_bytes(token))
 
     def flush(self) -> str:
-        """An unfinished character, as U+FFFD."""
-        return self._utf8.decode(b"", final=True)
+        """An unfinished character, as U+FFFD, unless all of it is the prompt's."""
+        return self._utf8.decode(b"", final=True) if self._has_text else ""
 
 
 def prompt_pieces(tokenizer: Tokenizer, prompt: Sequence[int]) -> list[str]:

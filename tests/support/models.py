@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 VOCAB_SIZE = 520
 END_TOKEN = 2
 BLOCK_BYTES = 16 * 2 * 2 * 2 * 16 * 2  # tokens, layers, KV heads, keys and values, head size, bfloat16
+fresh_prompts = random.Random(10**6)
 _SPECIALS = ["<unk>", "<s>", "</s>", "<|turn|>"]
 _TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}</s>\n{% endfor %}"
@@ -78,11 +79,8 @@ def edit_json(path, **changes):
 
 def random_prompt(length, seed=None):
     """With no seed the prompt is new to every cache."""
-    chance = random.Random(next(_fresh_seeds) if seed is None else seed)
+    chance = fresh_prompts if seed is None else random.Random(seed)
     return [chance.randrange(len(_SPECIALS), 500) for _ in range(length)]
-
-
-_fresh_seeds = iter(range(10**6, 10**9))
 
 
 def _byte_level():

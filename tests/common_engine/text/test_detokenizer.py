@@ -37,6 +37,7 @@ def test_a_character_is_sent_once_it_is_whole(frontend):
     tokens = tokenizer.encode("a𓀀")[len(prompt) :]
     assert len(tokens) > 1
     assert pieces(tokenizer, tokens, prompt) == [""] * (len(tokens) - 1) + ["𓀀", ""]
+    assert pieces(tokenizer, [], prompt + tokens[:1]) == [""]
 
 
 def test_special_tokens_are_skipped_unless_asked_for(frontend):
