@@ -112,7 +112,7 @@ def _add_operator_routes(app: FastAPI, services: Services) -> None:
     @app.get("/cluster")
     async def cluster() -> Response:
         await services.cluster.refresh()
-        nodes = [node.describe() for node in services.cluster.nodes]
+        nodes = [node.describe() for node in services.cluster.roster.answering]
         return json_response({"name": services.settings.cluster_name, "model": services.model.name, "nodes": nodes})
 
     @app.get("/metrics")

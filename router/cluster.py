@@ -5,15 +5,15 @@ import itertools
 import logging
 import math
 import time
-from typing import NoReturn
 
 from common_engine.errors import RequestError
 from common_engine.protocol.fingerprint import differences
-from common_engine.protocol.membership import ClusterToken, Directory, Member, Role
+from common_engine.protocol.membership import ClusterToken, Directory, Member, keep_asking
 from common_engine.protocol.request import Limits
 from router.planning.node_cache import StoreIndex
 from router.planning.node_view import level
 from router.remote_node import RemoteNode
+from router.roster import Roster
 
 log = logging.getLogger("baton.router")
 
@@ -35,16 +35,18 @@ class Cluster:
         self._model = model
         self._warned: set[Member] = set()
         self._nodes: dict[Member, RemoteNode] = {}
+        self._roster: Roster | None = None
         self._last_healthy = -math.inf
         self._changed = asyncio.Event()
 
     @property
-    def nodes(self) -> list[RemoteNode]:
-        return sorted((node for node in self._nodes.values() if node.answers), key=lambda node: node.member.id)
+    def roster(self) -> Roster:
+        self._roster = self._roster or Roster(self._nodes.values(), self._model)
+        return self._roster
 
     @property
     def healthy(self) -> bool:
-        return not self._expected_nodes and bool(self.ready("decode"))
+        return not self._expected_nodes and bool(self.roster.decoders)
 
     @property
     def outage_seconds(self) -> float:
@@ -52,32 +54,14 @@ class Cluster:
         return time.monotonic() - self._last_healthy
 
     @property
-    def any_decoder(self) -> RemoteNode | None:
-        return next((node for node in self._nodes.values() if node.member.role == "decode" and node.ready), None)
-
-    @property
     def context(self) -> int | None:
         return self.limits().context if self.healthy else None
 
-    def ready(self, role: Role) -> list[RemoteNode]:
-        """One model can lie at different paths, so nodes are told apart by their weights."""
-        nodes = [node for node in self._nodes.values() if node.ready]
-        ours = {node.fingerprint["weights"] for node in nodes if node.status.model == self._model}
-        return [
-            node for node in nodes if node.member.role == role and (not ours or node.fingerprint["weights"] in ours)
-        ]
-
-    def running(self, model_identity: str) -> list[RemoteNode]:
-        """The ready decode nodes of one model, be it the router's or the one before."""
-        decoders = (node for node in self._nodes.values() if node.member.role == "decode" and node.ready)
-        return [node for node in decoders if node.model_identity == model_identity]
-
     def limits(self) -> Limits:
-        """Those of the largest decode nodes. Pools that are sized from free memory differ a little, and count alike."""
-        if not self.healthy:
+        """Those of the largest decode nodes."""
+        if not (self.healthy and self.roster.limits):
             raise unavailable()
-        ordered = sorted((node.limits for node in self.ready("decode")), key=lambda limits: limits.context)
-        return next(limits for limits in ordered if limits.context >= 0.9 * ordered[-1].context)
+        return self.roster.limits
 
     async def refresh(self) -> None:
         if self._nodes:
@@ -91,7 +75,9 @@ class Cluster:
         # Apart, so that a directory that hangs delays no probe.
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._follow_directory())
+                tasks.create_task(
+                    keep_asking(self._follow_directory, _POLL_SECONDS, "Serving goes on with the known nodes.")
+                )
                 tasks.create_task(self._poll_nodes())
         finally:
             await asyncio.gather(*(node.close() for node in self._nodes.values()))
@@ -107,25 +93,17 @@ class Cluster:
             self._level()
             self._on_status()
 
-    async def _follow_directory(self) -> NoReturn:
-        failing = False
-        while True:
-            try:
-                await self._sync(set(await asyncio.to_thread(self._directory.members)))
-                failing = False
-            except OSError as error:
-                if not failing:
-                    log.warning(f"Cannot reach the directory ({error}). Serving goes on with the known nodes.")
-                failing = True
-            await asyncio.sleep(_POLL_SECONDS)
+    async def _follow_directory(self) -> None:
+        await self._sync(set(await asyncio.to_thread(self._directory.members)))
 
     def _level(self) -> None:
-        for pool in (self.ready("prefill"), self.ready("decode")):
+        for pool in (self.roster.prefillers, self.roster.decoders):
             for node, model in zip(pool, level([node.own_step_time for node in pool]), strict=True):
                 node.step_time = model
 
-    def _on_status(self, has_joined: bool = False) -> None:
-        if has_joined:
+    def _on_status(self, has_changed: bool = False) -> None:
+        if has_changed:
+            self._roster = None
             self._level()
         if self._expected_nodes and sum(node.ready for node in self._nodes.values()) >= self._expected_nodes:
             self._expected_nodes = 0
@@ -135,7 +113,7 @@ class Cluster:
         self._changed.clear()
 
     def _warn_of_unlike_nodes(self) -> None:
-        used = self.ready("decode")
+        used = self.roster.decoders
         self._warned &= self._nodes.keys()
         for node in (node for node in self._nodes.values() if used and node.ready and node.member not in self._warned):
             traits = (each.fingerprint | {"connector": each.status.connector} for each in (node, used[0]))

@@ -1,8 +1,5 @@
 """Puts streams on nodes, and moves them when a node dies, freezes or drains."""
 
-import logging
-import math
-import secrets
 import time
 from dataclasses import replace
 from functools import partial
@@ -18,15 +15,12 @@ from router.config import RouterSettings
 from router.decode_link import NodeLost
 from router.http import as_refusal
 from router.metrics import Metrics
-from router.planning.admission import Admission, Overloaded
-from router.planning.answer_length import AnswerLength
+from router.planning.admission import Overloaded
 from router.planning.booking import Booking
-from router.planning.caution import Caution
-from router.planning.planner import Demand, Plan, Planner
+from router.planning.placer import Placer
+from router.planning.planner import Demand, Plan
 from router.remote_node import RemoteNode
 from router.stream import Stream
-
-log = logging.getLogger("baton.router")
 
 
 class _Stay:
@@ -50,10 +44,7 @@ class Dispatcher:
         self._cluster = cluster
         self._settings = settings
         self._metrics = metrics
-        self._planner = Planner(cluster.store)
-        self._admission = Admission()
-        self._answer_length = AnswerLength()
-        self._caution = Caution()
+        self._placer = Placer(cluster.store)
         self._stays: dict[Stream, _Stay] = {}
         self._paused: dict[Stream, None] = {}  # in order of arrival
 
@@ -83,7 +74,7 @@ class Dispatcher:
             await self._cluster.next_change()
             for stream in list(self._paused):
                 self._resume(stream)
-            if any(node.draining and node.ledger.own_sequences for node in self._cluster.nodes):
+            if any(node.ledger.own_sequences for node in self._cluster.roster.draining):
                 self._relieve_draining_nodes()
 
     def _relieve_draining_nodes(self) -> None:
@@ -95,26 +86,25 @@ class Dispatcher:
                 self._move(stream, "drain")
 
     def _candidates(self, stream: Stream) -> list[RemoteNode]:
-        nodes = self._cluster.running(stream.model_identity) if stream.model_identity else self._cluster.ready("decode")
+        roster = self._cluster.roster
+        nodes = roster.running(stream.model_identity) if stream.model_identity else roster.decoders
         return [node for node in nodes if node.limits.admits(stream.request)]
 
     def _place(self, stream: Stream) -> Plan[RemoteNode] | None:
         if not (decoders := self._candidates(stream)):
             return None
-        now, tenant = time.monotonic(), stream.wishes.tenant
+        now, roster = time.monotonic(), self._cluster.roster
         demand = self._demand(stream, now)
-        prefillers = [node for node in self._cluster.ready("prefill") if node.limits.context >= demand.tokens]
-        lenders = [node for node in self._cluster.nodes if node.draining]
-        plan = self._planner.plan(demand, decoders, prefillers, lenders, now)
+        prefillers = [node for node in roster.prefillers if node.limits.context >= demand.tokens]
+        booking = self._placer.place(demand, decoders, prefillers, roster.draining, now)
+        plan = booking.plan
         if not stream.moves:
-            self._admission.check(demand, plan, tenant, now)
             self._metrics.placements[plan.kind].inc()
-        booking = Booking(demand, plan, self._admission, tenant, secrets.randbits(63), now)
         stay = self._stays[stream] = _Stay(booking, now)
         stream.model_identity = plan.decode.model_identity
         terms = replace(booking.terms, traceparent=stream.wishes.traceparent)
         submit = pb.Submit(
-            request=encode_request(replace(stream.remainder(), terms=terms, priority=demand.priority)),
+            request=encode_request(replace(stream.remainder(), terms=terms, priority=booking.priority)),
             prefill_address=plan.prefill.member.address if plan.prefill else "",
             peers=[pb.Peer(address=plan.peer[0].member.address, blocks=plan.peer[1])] if plan.peer else [],
         )
@@ -125,8 +115,7 @@ class Dispatcher:
         request, timeline, answer = stream.request, stream.timeline, max(stream.answers.values(), key=len)
         params = request.params
         assert params and params.max_tokens  # noqa: PT018
-        priority, yields_seconds = self._admission.arrive(stream.wishes.tenant, request.priority, now)
-        length = self._answer_length.expect(
+        length = self._placer.answer_length.expect(
             params.min_tokens if params.stop_token_ids else params.max_tokens, params.max_tokens
         )
         return Demand(
@@ -134,15 +123,15 @@ class Dispatcher:
             keys=lambda node: stream.keys(cast(RemoteNode, node), answer),
             answer_tokens=max(length - len(answer), 1),
             choices=len(stream.answers),
-            priority=priority,
-            ttft=math.inf
-            if stream.moves
-            else max(timeline.arrived + timeline.ttft_limit * self._caution.share(now) - now, 1e-6),
+            priority=request.priority,
+            tenant=stream.wishes.tenant,
+            is_resumed=bool(stream.moves),
+            waited=now - timeline.arrived,
+            ttft=timeline.ttft_limit,
             tpot=timeline.tpot_limit,
             mode=stream.wishes.mode,
             # Prompt logprobs need every position's logits, which only computing the prompt can give.
             uses_caches=params.prompt_logprobs is None or stream.answers.get(0) != [],
-            yields_seconds=yields_seconds,
         )
 
     def _receive(self, stream: Stream, stay: _Stay, event: Token | Failure | NodeLost) -> None:
@@ -172,7 +161,7 @@ class Dispatcher:
         stay.booking.add_tokens(1)
         self._time_token(stream, stay, token)
         if piece.finish_reason:
-            self._answer_length.learn(len(stream.answers[token.choice]))
+            self._placer.answer_length.learn(len(stream.answers[token.choice]))
             # The last token has no KV yet.
             stay.decode.cache.expect(stream.keys(stay.decode, stream.answers.pop(token.choice)[:-1]), time.monotonic())
             stay.booking.end_choices(1)
@@ -186,8 +175,8 @@ class Dispatcher:
         timeline, now = stream.timeline, time.monotonic()
         if timeline.ttft is None:
             timeline.queue_seconds, timeline.transfer_seconds = token.queue_seconds, token.transfer_seconds
-            if not stream.moves and timeline.ttft_limit < math.inf:
-                self._caution.learn(now - timeline.arrived <= timeline.ttft_limit, now)
+            if not stream.moves:
+                self._placer.learn_ttft(now - timeline.arrived, timeline.ttft_limit, now)
             self._metrics.prediction_errors.observe(abs(stay.booking.plan.ttft / (now - stay.begun) - 1))
         if (gap := timeline.add_token(token.choice, now)) is not None:
             self._metrics.token_gaps.observe(gap)

@@ -71,7 +71,8 @@ class Exchange(Response):
         shape, grammar = (
             (job.grammar.shape, await services.check_grammar(job.grammar)) if job.grammar else (job.shape, "")
         )
-        prepare = partial(self._generation.prepare, shape=shape, wishes=wishes, node=services.cluster.any_decoder)
+        node = next(iter(services.cluster.roster.decoders), None)
+        prepare = partial(self._generation.prepare, shape=shape, wishes=wishes, node=node)
         streams = await services.off_loop(
             lambda: [prepare(dataclasses.replace(r, grammar=grammar)) for r in job.requests]
         )

@@ -37,7 +37,9 @@ class NodeMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield self._node_counts()
-        nodes = {(self._name, str(node.member.role), node.member.id): node.status for node in self._cluster.nodes}
+        nodes = {
+            (self._name, str(node.member.role), node.member.id): node.status for node in self._cluster.roster.answering
+        }
         for kind, helps in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, help in helps.items():
                 family = kind(f"baton_node_{name}", help, labels=_LABELS)
@@ -59,7 +61,7 @@ class NodeMetrics(Collector):
 
     def _node_counts(self) -> Metric:
         family = GaugeMetricFamily("baton_nodes", "Nodes that answer this router.", labels=["cluster", "role", "state"])
-        counts = Counter((str(node.member.role), node.status.state) for node in self._cluster.nodes)
+        counts = Counter((str(node.member.role), node.status.state) for node in self._cluster.roster.answering)
         for role, state in itertools.product(("prefill", "decode"), ("starting", "ready", "draining")):
             family.add_metric([self._name, role, state], counts[role, state])
         return family

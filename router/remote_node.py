@@ -39,6 +39,7 @@ class RemoteNode(NodeView):
         store: StoreIndex,
         on_status: Callable[[bool], None],
     ) -> None:
+        """`on_status` is told whether the node has come, gone or changed its state."""
         super().__init__()
         self.own_step_time = self.step_time  # before it is levelled with its equals'
         self._store = store
@@ -94,9 +95,9 @@ class RemoteNode(NodeView):
             return self._lose(describe(error))
         if status.start_id != self.member.start_id:
             return self._lose("another node has taken its address")
-        was_ready = self.ready
+        has_changed = not self.answers or status.state != self.status.state
         self._take(status)
-        return self._on_status(self.ready and not was_ready)
+        return self._on_status(has_changed)
 
     def _take(self, status: pb.NodeStatus) -> None:
         self.cache.apply(status.cache, time.monotonic())
@@ -126,7 +127,9 @@ class RemoteNode(NodeView):
         self.ledger.observe(Outlook(seen.sequences, seen.context, seen.tpot, queue), time.monotonic(), seen.step_age)
 
     def _lose(self, reason: str) -> None:
-        self.answers = False
+        if self.answers:
+            self.answers = False
+            self._on_status(True)
         if self.draining:
             self._note("has left", logging.INFO)
         else:

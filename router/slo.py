@@ -28,6 +28,10 @@ class Slo:
     def ttft(self, prompt_tokens: int) -> float:
         return self.base_ttft + self.ttft_per_token * prompt_tokens
 
+    def is_met(self, prompt_tokens: int, ttft: float, tpot: float | None) -> bool:
+        """An answer of one token has no TPOT."""
+        return ttft <= self.ttft(prompt_tokens) and (tpot or 0) <= self.tpot
+
 
 def _header(headers: Mapping[str, str], name: str) -> float | None:
     if name not in headers:

@@ -11,6 +11,7 @@ class Timeline:
         self.ttft_limit, self.tpot_limit = slo.ttft(prompt_tokens), slo.tpot
         self.ttft: float | None = None
         self.queue_seconds = self.transfer_seconds = 0.0  # parts of the time to the first token
+        self._slo, self._prompt_tokens = slo, prompt_tokens
         self._choices: dict[int, tuple[float, float, int]] = {}  # first token, last token, gaps
 
     @property
@@ -20,7 +21,7 @@ class Timeline:
 
     @property
     def met_slo(self) -> bool:
-        return self.ttft is not None and self.ttft <= self.ttft_limit and (self.tpot or 0) <= self.tpot_limit
+        return self.ttft is not None and self._slo.is_met(self._prompt_tokens, self.ttft, self.tpot)
 
     def add_token(self, choice: int, now: float) -> float | None:
         """Returns the gap since the choice's last token."""

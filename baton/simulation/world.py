@@ -15,11 +15,10 @@ from common_engine.protocol.block_keys import extend_keys, root_key, short_keys
 from common_engine.protocol.events import Event, Fetch, Recall, Token
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
-from router.planning.admission import Admission, Overloaded
-from router.planning.answer_length import AnswerLength
+from router.planning.admission import Overloaded
 from router.planning.booking import Booking
-from router.planning.caution import Caution
-from router.planning.planner import Demand, Plan, Planner
+from router.planning.placer import Placer
+from router.planning.planner import Demand
 from router.slo import Slo
 
 _POLL_SECONDS = 0.5
@@ -59,8 +58,7 @@ class _World:
         self._prefillers = [SimulatedNode(clock, setup.costs["prefill"]) for _ in range(setup.prefill)]
         self._decoders = [SimulatedNode(clock, setup.costs["decode"]) for _ in range(setup.decode)]
         self._nodes = self._prefillers + self._decoders
-        self._planner, self._admission, self._lengths = Planner(seed=0), Admission(), AnswerLength()
-        self._caution = Caution()
+        self._placer = Placer(seed=0)
         self._tokens: dict[int, int] = {}  # the token that stands for each segment
         self._new_tokens = itertools.count(1)
         self._next_poll = 0.0
@@ -78,7 +76,7 @@ class _World:
         return outcomes
 
     def _arrive(self, number: int, outcome: Outcome) -> None:
-        arrival, now, capacity = outcome.arrival, self._clock.now, self._decoders[0].capacity
+        arrival, capacity = outcome.arrival, self._decoders[0].capacity
         if arrival.prompt_tokens + arrival.output_tokens > capacity.blocks * capacity.block_size:
             outcome.plan, self._misses_left = "too_long", self._misses_left - 1
             return
@@ -86,27 +84,22 @@ class _World:
         extend_keys(keys, root_key(FINGERPRINT, ""), prompt, capacity.block_size)
         short, slo = short_keys(keys), self._setup.slo
         # As in life, the router does not know how long the answer will be.
-        length = self._lengths.expect(1, 1 << 30)
+        length = self._placer.answer_length.expect(1, 1 << 30)
         demand = Demand(
-            tokens=len(prompt),
-            keys=lambda _: short,
-            answer_tokens=length,
-            ttft=slo.ttft(len(prompt)) * self._caution.share(now),
-            tpot=slo.tpot,
+            tokens=len(prompt), keys=lambda _: short, answer_tokens=length, ttft=slo.ttft(len(prompt)), tpot=slo.tpot
         )
-        plan = self._plan(demand, number)
         try:
-            self._admission.check(demand, plan, "", now)
+            booking = self._place(demand, number)
         except Overloaded:
             self._misses_left -= 1
             return
-        booking = Booking(demand, plan, self._admission, "", number, now)
+        plan = booking.plan
         outcome.plan, outcome.predicted_ttft = plan.kind, plan.ttft
         request = Request(prompt, SamplingParams(max_tokens=arrival.output_tokens, seed=0), terms=booking.terms)
         listener = partial(self._on_event, outcome, request, booking, [])
         plan.decode.add(number, request, listener, fetch=bool(plan.prefill or plan.peer))
 
-    def _plan(self, demand: Demand, number: int) -> Plan[SimulatedNode]:
+    def _place(self, demand: Demand, number: int) -> Booking[SimulatedNode]:
         policy, decoders = self._setup.policy, self._decoders
         prefillers = [n for n in self._prefillers if n.capacity.blocks * n.capacity.block_size >= demand.tokens]
         if policy == "round-robin":
@@ -117,7 +110,7 @@ class _World:
                 node.cache.leading_blocks(demand.keys(node)) * node.capacity.block_size for node in self._nodes
             )
             policy = "remote" if demand.tokens - cached > self._setup.threshold_tokens else "local"
-        return self._planner.plan(dataclasses.replace(demand, mode=policy), decoders, prefillers, [], self._clock.now)
+        return self._placer.place(dataclasses.replace(demand, mode=policy), decoders, prefillers, [], self._clock.now)
 
     def _on_event(
         self, outcome: Outcome, request: Request, booking: Booking[SimulatedNode], fetches: list[Fetching], event: Event
@@ -126,9 +119,9 @@ class _World:
         if isinstance(event, Token):
             if outcome.ttft is None:
                 outcome.ttft, outcome.cached_tokens = self._clock.now - outcome.arrival.seconds, event.cached_tokens
-                self._caution.learn(outcome.ttft <= self._setup.slo.ttft(len(request.prompt)), self._clock.now)
+                self._placer.learn_ttft(outcome.ttft, self._setup.slo.ttft(len(request.prompt)), self._clock.now)
                 # Steps are run in batches, so the books take the answer's mean length at once.
-                booking.add_tokens(max(int(self._lengths.expect(1, 1 << 30) / 2), 1))
+                booking.add_tokens(max(int(self._placer.answer_length.expect(1, 1 << 30) / 2), 1))
             if event.finish_reason:
                 del plan.decode.listeners[event.request_id]
                 booking.end_choices(1)
@@ -141,10 +134,10 @@ class _World:
 
     def _finish(self, outcome: Outcome, ttft: float) -> None:
         arrival, slo = outcome.arrival, self._setup.slo
-        self._lengths.learn(arrival.output_tokens)
+        self._placer.answer_length.learn(arrival.output_tokens)
         if arrival.output_tokens > 1:
             outcome.tpot = (self._clock.now - arrival.seconds - ttft) / (arrival.output_tokens - 1)
-        outcome.met_slo = ttft <= slo.ttft(arrival.prompt_tokens) and (outcome.tpot or 0) <= slo.tpot
+        outcome.met_slo = slo.is_met(arrival.prompt_tokens, ttft, outcome.tpot)
         self._misses_left -= not outcome.met_slo
 
     def _prompt(self, arrival: Arrival) -> list[int]:

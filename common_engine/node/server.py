@@ -9,6 +9,7 @@ import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import grpc
@@ -26,7 +27,7 @@ from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.events import Event
 from common_engine.protocol.fingerprint import file_digest
-from common_engine.protocol.membership import HEARTBEAT_SECONDS, ClusterToken, Directory, Member, Role
+from common_engine.protocol.membership import HEARTBEAT_SECONDS, ClusterToken, Directory, Member, Role, keep_asking
 from common_engine.protocol.rpc import new_server
 from common_engine.protocol.wire import encode_limits
 from common_engine.scheduling.block_pool import CacheChange
@@ -163,16 +164,8 @@ class Node:
         self._status.MergeFrom(ready)
 
     async def _heartbeat(self, member: Member) -> None:
-        failing = False
-        while True:
-            try:
-                await _in_daemon_thread(lambda: self._directory.announce(member))
-                failing = False
-            except OSError as error:
-                if not failing:
-                    log.warning(f"Cannot reach the directory ({error}). New routers will not find this node.")
-                failing = True
-            await asyncio.sleep(HEARTBEAT_SECONDS)
+        announce = partial(_in_daemon_thread, lambda: self._directory.announce(member))
+        await keep_asking(announce, HEARTBEAT_SECONDS, "New routers will not find this node.")
 
     async def _withdraw(self, member: Member) -> None:
         with contextlib.suppress(OSError):

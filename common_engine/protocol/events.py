@@ -21,7 +21,8 @@ class Logprobs:
         return [(self.token, self.logprob, self.rank), *others]
 
 
-@dataclass(frozen=True, slots=True)
+# It is not frozen, as that would triple the time to make one.
+@dataclass(slots=True)
 class Token:
     """A choice's next token. The fields from `cached_tokens` on come with its first token only."""
 

@@ -1,10 +1,14 @@
 """How routers find nodes."""
 
+import asyncio
 import contextlib
 import json
-from collections.abc import Callable
+import logging
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass, fields
-from typing import Literal, Protocol
+from typing import Literal, NoReturn, Protocol
+
+log = logging.getLogger("baton.directory")
 
 Role = Literal["prefill", "decode"]
 HEARTBEAT_SECONDS = 1.0
@@ -46,3 +50,17 @@ class Directory(Protocol):
 
     def shared_token(self) -> str:
         """The cluster token of those who were given none. Only the first call blocks."""
+
+
+async def keep_asking(call: Callable[[], Awaitable[object]], seconds: float, consequence: str) -> NoReturn:
+    """Repeats a call to the directory, with one warning for each outage."""
+    failing = False
+    while True:
+        try:
+            await call()
+            failing = False
+        except OSError as error:
+            if not failing:
+                log.warning(f"Cannot reach the directory ({error}). {consequence}")
+            failing = True
+        await asyncio.sleep(seconds)

@@ -43,9 +43,9 @@ class Admission:
         # Behind its own tenant's waiting requests, which lets another tenant's pass.
         return priority, self._unstarted_seconds[tenant] if tenant else 0
 
-    def check(self, demand: Demand, plan: Plan[Any], tenant: str, now: float) -> None:
-        ledger, is_greedy = plan.decode.ledger, self._is_greedy(tenant, now)
-        yields = is_greedy or demand.priority > self._best_priorities.get(tenant, (demand.priority,))[0]
+    def check(self, demand: Demand, plan: Plan[Any], now: float) -> None:
+        ledger, is_greedy = plan.decode.ledger, self._is_greedy(demand.tenant, now)
+        yields = is_greedy or demand.priority > self._best_priorities.get(demand.tenant, (demand.priority,))[0]
         if ledger.sequences + demand.choices > MAX_SEQUENCES_PER_NODE * (_USABLE_WHEN_YIELDING if yields else 1):
             raise Overloaded("The queues are full. Try again shortly.", "queue_full", 1)
         is_idle = not (ledger.sequences or plan.computing.node.ledger.queued_prompts)

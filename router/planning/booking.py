@@ -9,26 +9,26 @@ from router.planning.planner import Demand, N, Plan
 
 
 class Booking(Generic[N]):
-    def __init__(
-        self, demand: Demand, plan: Plan[N], admission: Admission, tenant: str, ticket: int, now: float
-    ) -> None:
+    def __init__(self, demand: Demand, plan: Plan[N], admission: Admission, ticket: int, now: float) -> None:
         way = plan.computing
-        self.plan = plan
+        self.plan, self.priority = plan, demand.priority
         # Others may pass it only for as long as that leaves time for all that follows the computing.
         ttft = USABLE_SHARE * demand.ttft - (plan.ttft - way.seconds)
         self.terms = Terms(ttft, demand.tpot, way.turn, ticket, way.cached_tokens, remote=plan.prefill is not None)
         self.choices = demand.choices
-        self._admission, self._tenant = admission, tenant
+        self._admission, self._tenant = admission, demand.tenant
         self._context = demand.choices * demand.tokens
         self._is_queued = True
         # Its share of a node's time: the prompt, and a seat for as long as it answers.
         self._seconds = way.work + demand.choices * demand.answer_tokens * plan.tpot / plan.decode.capacity.max_num_seqs
         plan.decode.ledger.book(self.choices, self._context, demand.tpot)
+        plan.decode.ledger.await_starts(self.choices, now + plan.ttft)
         way.node.ledger.enqueue(Queued(demand.priority, now + way.turn, now + ttft, way.work, ticket))
-        admission.count(tenant, self.choices, self._seconds)
+        admission.count(demand.tenant, self.choices, self._seconds)
         if demand.uses_caches:
+            keys = demand.keys(plan.decode)
             for node in {plan.decode, way.node}:
-                node.cache.expect(demand.keys(node), now)
+                node.cache.expect(keys, now)
 
     def add_tokens(self, count: int) -> None:
         self._leave_queue()
@@ -46,5 +46,6 @@ class Booking(Generic[N]):
     def _leave_queue(self) -> None:
         if self._is_queued:
             self._is_queued = False
+            self.plan.decode.ledger.await_starts(-self.choices)
             self.plan.computing.node.ledger.dequeue(self.terms.ticket)
             self._admission.count(self._tenant, 0, -self._seconds)

@@ -12,6 +12,8 @@ class Ledger:
         self.sequences = 0
         self.context = 0
         self.own_sequences = 0
+        self.own_unstarted = 0  # of those, the ones with no token yet
+        self.last_start = 0.0  # when the last of them is predicted to get one
         self.queued_seconds = 0.0
         self._own_context = 0
         self._own_tpots: collections.Counter[float] = collections.Counter()
@@ -27,6 +29,11 @@ class Ledger:
     @property
     def queued_prompts(self) -> int:
         return len(self._queue)
+
+    @property
+    def answers(self) -> int:
+        """The sequences that are in mid-answer."""
+        return max(self.sequences - max(self.own_unstarted, len(self._queue)), 0)
 
     @property
     def is_shared(self) -> bool:
@@ -51,6 +58,11 @@ class Ledger:
         self._own_tpots[tpot] += sequences
         if not self._own_tpots[tpot]:
             del self._own_tpots[tpot]
+
+    def await_starts(self, sequences: int, at: float = 0) -> None:
+        """Negative numbers take them off again."""
+        self.own_unstarted += sequences
+        self.last_start = max(self.last_start, at) if self.own_unstarted else 0
 
     def grow(self, context: int) -> None:
         self.context += context

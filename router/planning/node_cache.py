@@ -10,7 +10,7 @@ from common_engine.protocol.block_keys import Tier
 # By then the node has reported the blocks itself.
 _EXPECTED_SECONDS = 2.0
 _MOST_STORED_KEYS = 1 << 20
-_ANY_TIER = (Tier.POOL | Tier.SWAP).value
+ANY_TIER = (Tier.POOL | Tier.SWAP).value
 
 
 class NodeCache:
@@ -45,7 +45,7 @@ class NodeCache:
     def holds(self, key: int, tiers: int) -> bool:
         return bool(self._tiers.get(key, 0) & tiers) or key in self._expected
 
-    def leading_blocks(self, keys: Sequence[int], tiers: int = _ANY_TIER) -> int:
+    def leading_blocks(self, keys: Sequence[int], tiers: int = ANY_TIER) -> int:
         """A prefix is evicted from its end, so the first missing block can be found by bisection."""
         if not keys or not self.holds(keys[0], tiers):
             return 0

@@ -38,11 +38,22 @@ class NodeView:
         self.capacity = Capacity()
         self.exchange_group = ""  # nodes that share it have the same block keys, and can lend to each other
 
-    def step_seconds(self, sequences: int = 0, context: float = 0) -> float:
-        """A step of its answers alone, with these added."""
-        total = self.ledger.sequences + sequences
+    def step_seconds(self, sequences: int = 0, context: float = 0, share: float = 1) -> float:
+        """A step of this share of its sequences, with these added, and no prompt."""
+        total, context = share * self.ledger.sequences + sequences, share * self.ledger.context + context
         running = min(total, self.capacity.max_num_seqs)
-        return self.step_time.seconds(running, running, 0, (self.ledger.context + context) * running / max(total, 1))
+        return self.step_time.seconds(running, running, 0, context * running / max(total, 1))
+
+    def overlap(self, answer_tokens: float, now: float) -> float:
+        """The share of its sequences that will answer at once: while some wait for their prompts, others end."""
+        ledger = self.ledger
+        if not ledger.own_unstarted or ledger.last_start <= now:
+            return 1
+        lifetimes = (ledger.last_start - now) / max(answer_tokens * self.step_seconds(), 1e-9)
+        # Answers end at random, and the waiting ones start at even intervals.
+        of_begun = math.exp(-lifetimes)
+        of_waiting = -math.expm1(-lifetimes) / lifetimes
+        return of_begun + (of_waiting - of_begun) * ledger.own_unstarted / ledger.own_sequences
 
     def prompt_seconds(self, start: int, end: int) -> float:
         return self.step_time.prompt_seconds(start, end, self.capacity.max_num_batched_tokens)
@@ -50,7 +61,7 @@ class NodeView:
     def pace(self) -> float:
         """The share of its full speed at which it computes prompts beside its answers."""
         ledger, model, budget = self.ledger, self.step_time, self.capacity.max_num_batched_tokens
-        answers = min(ledger.sequences - ledger.queued_prompts, self.capacity.max_num_seqs)
+        answers = min(ledger.answers, self.capacity.max_num_seqs)
         if answers <= 0:
             return 1
         work = Work(answers, answers, 0, ledger.context * answers / ledger.sequences)

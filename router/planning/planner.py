@@ -10,7 +10,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 from common_engine.protocol.block_keys import Tier
 from common_engine.scheduling.budget import TPOT_SHARE
 from router.config import PlacementMode
-from router.planning.node_cache import StoreIndex
+from router.planning.node_cache import ANY_TIER, StoreIndex
 from router.planning.node_view import NodeView
 
 N = TypeVar("N", bound=NodeView)
@@ -36,11 +36,18 @@ class Demand:
     answer_tokens: float  # expected of each choice
     choices: int = 1
     priority: int = 0
-    ttft: float = math.inf  # what is left of it
+    tenant: str = ""
+    is_resumed: bool = False
+    waited: float = 0  # since it arrived
+    ttft: float = math.inf  # the limit; the placer passes on what is left of it
     tpot: float = math.inf
     mode: PlacementMode = "auto"
     uses_caches: bool = True
     yields_seconds: float = 0  # added to its turn, for fairness
+
+    def tail_start(self, block_size: int) -> int:
+        """Only the whole blocks before its last token can come from elsewhere."""
+        return (self.tokens - 1) // block_size * block_size
 
 
 class Computing(NamedTuple, Generic[N]):
@@ -103,7 +110,8 @@ class Planner:
         self, demand: Demand, decoders: list[N], prefillers: list[N], lenders: list[N], *, now: float
     ) -> Iterator[Plan[N]]:
         size = decoders[0].capacity.block_size
-        keys = demand.keys(decoders[0])[: (demand.tokens - 1) // size] if demand.uses_caches else ()
+        tail_start = demand.tail_start(size)
+        keys = demand.keys(decoders[0])[: tail_start // size] if demand.uses_caches else ()
         decoders = self._shortlist(decoders, keys, _rough_load)
         prefillers = self._shortlist(prefillers, keys, attrgetter("ledger.queued_seconds"))
         lender, lent = _longest_prefix([*decoders, *prefillers, *lenders], keys, Tier.POOL.value)
@@ -114,8 +122,7 @@ class Planner:
 
         remote: list[Computing[N]] = []
         if demand.mode != "local" and demand.uses_caches:
-            whole_blocks = (demand.tokens - 1) // size * size
-            remote = [way for node in prefillers for way in computing(node, whole_blocks)]
+            remote = [way for node in prefillers for way in computing(node, tail_start)]
             # The choice among prefill nodes hardly depends on the decode node.
             remote = _contenders(remote)
         for decode in decoders:
@@ -141,9 +148,7 @@ def _rough_load(node: NodeView) -> float:
     )
 
 
-def _longest_prefix(
-    nodes: list[N], keys: Sequence[int], tiers: int = (Tier.POOL | Tier.SWAP).value
-) -> tuple[N | None, int]:
+def _longest_prefix(nodes: list[N], keys: Sequence[int], tiers: int = ANY_TIER) -> tuple[N | None, int]:
     best, blocks = None, 0
     for node in nodes:
         if blocks == len(keys):
@@ -197,7 +202,8 @@ def _plans_on(
 ) -> Iterator[Plan[N]]:
     ledger, capacity, answer = decode.ledger, decode.capacity, demand.answer_tokens
     context = demand.choices * (demand.tokens + answer / 2)
-    step, tpot = decode.step_seconds(), decode.step_seconds(demand.choices, context)
+    share = decode.overlap(answer, now)
+    step, tpot = decode.step_seconds(share=share), decode.step_seconds(demand.choices, context, share)
     room = decode.wait_for_room(demand.choices, demand.tokens + demand.choices * answer / 2, answer)
     start = room + _CALL_SECONDS + (step / 2 if ledger.sequences else 0)
     answering = answer * (demand.choices * tpot + ledger.sequences * max(tpot - step, _LEAST_SLOWDOWN_SECONDS))
@@ -210,8 +216,7 @@ def _plans_on(
             moved = demand.tokens // capacity.block_size - own
             exposed = min(moved, (way.cached_tokens + capacity.max_num_batched_tokens) // capacity.block_size)
             hand_off = max(way.seconds + exposed * capacity.peer_block_seconds, moved * capacity.peer_block_seconds)
-            tail_start = (demand.tokens - 1) // capacity.block_size * capacity.block_size
-            tail = decode.step_seconds(demand.tokens - tail_start)
+            tail = decode.step_seconds(demand.tokens - demand.tail_start(capacity.block_size), share=share)
             tail *= math.ceil(tail / (TPOT_SHARE * ledger.tpot)) or 1  # it is cut up to keep the answers' TPOT
             # It may have to sit out a step that is full of another prompt, and then share the next with it.
             crowding = min(ledger.queued_seconds, 1.5 * decode.prompt_seconds(0, capacity.max_num_batched_tokens))

@@ -8,12 +8,12 @@ import pytest
 from common_engine.protocol import node_pb2 as pb
 from common_engine.scheduling.outlook import Outlook
 from common_engine.scheduling.step_time import StepTime
-from router.planning.admission import Admission, Overloaded
-from router.planning.booking import Booking
+from router.planning.admission import Overloaded
 from router.planning.caution import Caution
 from router.planning.node_cache import StoreIndex
 from router.planning.node_view import Capacity, NodeView, level
-from router.planning.planner import Demand, Planner
+from router.planning.placer import Placer
+from router.planning.planner import Demand
 
 MODEL = StepTime(base=0.01, per_token=0.001, per_context=1e-6)
 _chains = itertools.count(10**6, 10**6)
@@ -35,17 +35,13 @@ def demand(tokens, prefix=(), **fields):
 class Router:
     def __init__(self, decoders, prefillers=(), store=None, seed=0):
         self.decoders, self.prefillers = list(decoders), list(prefillers)
-        self.planner, self.admission, self.tickets = Planner(store, seed), Admission(), itertools.count(1)
+        self.placer = Placer(store, seed)
 
     def plan(self, wanted, now=0):
-        return self.planner.plan(wanted, self.decoders, self.prefillers, [], now)
+        return self.placer.planner.plan(wanted, self.decoders, self.prefillers, [], now)
 
     def place(self, wanted, tenant="", now=0):
-        priority, yields_seconds = self.admission.arrive(tenant, wanted.priority, now)
-        wanted = dataclasses.replace(wanted, priority=priority, yields_seconds=yields_seconds)
-        plan = self.plan(wanted, now)
-        self.admission.check(wanted, plan, tenant, now)
-        return Booking(wanted, plan, self.admission, tenant, next(self.tickets), now)
+        return self.placer.place(dataclasses.replace(wanted, tenant=tenant), self.decoders, self.prefillers, [], now)
 
     def answering(self, count, **fields):
         for _ in range(count):
@@ -143,6 +139,7 @@ def test_abandoned_requests_leave_nothing_on_the_books():
         booking.end_choices(booking.choices)
     for ledger in (view.ledger for view in router.decoders + router.prefillers):
         assert (ledger.sequences, ledger.context, ledger.queued_seconds, ledger.tpot) == (0, 0, 0, math.inf)
+        assert (ledger.own_unstarted, ledger.last_start) == (0, 0)
 
 
 def test_what_would_miss_is_refused_with_the_reason_and_a_time():
@@ -152,6 +149,13 @@ def test_what_would_miss_is_refused_with_the_reason_and_a_time():
     router = Router([node()])
     assert router.fill(tpot=0.05)[1].code == "tpot_slo"
     assert router.fill()[1].code == "others_slo"
+
+
+def test_prompts_that_wait_for_a_prefill_node_do_not_count_as_answers():
+    router = Router([node()], [node()])
+    # The decode node keeps this TPOT for 24 answers at once, and each ends before the next has its prompt.
+    plans = [router.place(demand(500, mode="remote", answer_tokens=10, tpot=0.05)).plan for _ in range(60)]
+    assert max(plan.tpot for plan in plans) < 0.02
 
 
 def test_with_no_slo_only_a_full_queue_refuses():

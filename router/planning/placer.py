@@ -1,0 +1,38 @@
+"""Plans, admits and books requests, for a router and for the simulator. It does no I/O and reads no clock."""
+
+import dataclasses
+import math
+import random
+from collections.abc import Sequence
+
+from router.planning.admission import Admission
+from router.planning.answer_length import AnswerLength
+from router.planning.booking import Booking
+from router.planning.caution import Caution
+from router.planning.node_cache import StoreIndex
+from router.planning.planner import Demand, N, Planner
+
+
+class Placer:
+    def __init__(self, store: StoreIndex | None = None, seed: int | None = None) -> None:
+        self.answer_length = AnswerLength()
+        self.planner = Planner(store, seed)
+        self._admission = Admission()
+        self._caution = Caution()
+        self._tickets = random.Random(seed)
+
+    def place(
+        self, demand: Demand, decoders: Sequence[N], prefillers: Sequence[N], lenders: Sequence[N], now: float
+    ) -> Booking[N]:
+        """Raises Overloaded for a request that is shed."""
+        priority, yields_seconds = self._admission.arrive(demand.tenant, demand.priority, now)
+        ttft = math.inf if demand.is_resumed else max(demand.ttft * self._caution.share(now) - demand.waited, 1e-6)
+        demand = dataclasses.replace(demand, priority=priority, ttft=ttft, yields_seconds=yields_seconds)
+        plan = self.planner.plan(demand, decoders, prefillers, lenders, now)
+        if not demand.is_resumed:
+            self._admission.check(demand, plan, now)
+        return Booking(demand, plan, self._admission, self._tickets.getrandbits(63), now)
+
+    def learn_ttft(self, seconds: float, limit: float, now: float) -> None:
+        if limit < math.inf:
+            self._caution.learn(seconds <= limit, now)
