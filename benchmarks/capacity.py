@@ -1,74 +1,80 @@
 """Simulated capacity of an 8B model on H100s under each placement policy, each at its own best split of the GPUs."""
 
 import argparse
-import dataclasses
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from baton.simulation.config import SimulateSettings
+from baton.simulation.config import Policy, SimulateSettings
 from baton.simulation.costs import costs_by_role
-from baton.simulation.load import Arrival, at_rate
-from baton.simulation.search import find_capacity, serves
+from baton.simulation.load import at_rate
+from baton.simulation.search import attainment, highest_rate
 from baton.simulation.traces import read_trace
 from baton.simulation.world import Setup
 from router.slo import Slo
 
 PRECISION = 0.02
-THRESHOLDS = (1024, 4096, 16384)
+THRESHOLDS = (256, 1024, 4096, 16384)
 
 
-class Best:
-    """Another setup is searched in full only if it serves more than the best so far."""
-
-    def __init__(self, load: list[Arrival], guess: float) -> None:
-        self.rate = 0.0
-        self.setup: Setup | None = None
-        self._load, self._guess = load, guess
-
-    def beaten_by(self, setup: Setup) -> bool:
-        bar = self.rate * (1 + PRECISION)
-        if bar and not serves(setup, at_rate(self._load, bar)):
-            return False
-        rate = find_capacity(setup, self._load, bar * 1.05 or self._guess, PRECISION, stride=1.07)
-        self.rate, self.setup = max(rate, bar), setup
-        return True
-
-    def climb(self, setup: Setup, first: int, least: int) -> None:
-        """From `first` prefill nodes, in each direction for as long as it helps."""
-        gpus = setup.prefill + setup.decode
-        stride = max(gpus // 16, 1)
-        self.beaten_by(dataclasses.replace(setup, prefill=first, decode=gpus - first))
-        for direction in (stride, -stride):
-            for prefill in range(first + direction, gpus if direction > 0 else least - 1, direction):
-                if not self.beaten_by(dataclasses.replace(setup, prefill=prefill, decode=gpus - prefill)):
-                    break
+class Choice(NamedTuple):
+    policy: Policy
+    prefill: int
+    threshold_tokens: int = 0
 
 
-def compare(aggregated: Setup, load: list[Arrival], guess: float) -> None:
-    def shown(name: str, best: Best) -> Setup:
-        assert best.setup
-        threshold = f", from {best.setup.threshold_tokens} tokens" if name == "threshold" else ""
-        print(
-            f"{name:<12} {best.rate:7.1f} a second, {best.setup.prefill} + {best.setup.decode} GPUs{threshold}",
-            flush=True,
-        )
-        return best.setup
+def climb(score: Callable[[int], float], first: int, options: range) -> int:
+    """From `first`, in either direction for as long as it helps."""
+    best = first
+    for direction in (-options.step, options.step):
+        while best + direction in options and score(best + direction) > score(best):
+            best += direction
+    return best
 
-    local = Best(load, guess)
-    local.beaten_by(dataclasses.replace(aggregated, policy="local"))
-    shown("local", local)
-    remote = Best(load, local.rate or guess)
-    remote.climb(dataclasses.replace(aggregated, policy="remote"), aggregated.decode // 2, 1)
-    split = shown("remote", remote).prefill
 
-    threshold, auto, round_robin = (Best(load, remote.rate * share) for share in (1, 1, 0.8))
-    for tokens in THRESHOLDS:
-        threshold.climb(dataclasses.replace(aggregated, policy="threshold", threshold_tokens=tokens), split, 1)
-    shown("threshold", threshold)
-    auto.climb(aggregated, split, 0)
-    auto.beaten_by(aggregated)
-    shown("auto", auto)
-    round_robin.climb(dataclasses.replace(aggregated, policy="round-robin"), split, 1)
-    shown("round-robin", round_robin)
+def compare(attained: Callable[[Choice, float], float], gpus: int, guess: float, has_prefixes: bool) -> None:
+    """A policy's settings are ranked by their attainment at one rate, and the best gets a search of its own."""
+
+    stride = max(gpus // 16, 1)
+
+    def report(choice: Choice, rate: float) -> float:
+        # With no prefill node, `auto` has only the plans of `local`, and the runs would be the same.
+        same = Choice("local", 0) if choice == ("auto", 0, 0) else choice
+        capacity = highest_rate(functools.partial(attained, same), rate, PRECISION)
+        above = f", above {choice.threshold_tokens} tokens" if choice.policy == "threshold" else ""
+        print(f"{choice.policy:<12} {capacity:7.1f} a second, {choice.prefill} + {gpus - choice.prefill} GPUs{above}")
+        return capacity
+
+    def best_split(choice: Choice, rate: float) -> Choice:
+        splits = range(stride, gpus, stride)
+        prefill = climb(lambda count: attained(choice._replace(prefill=count), rate), choice.prefill, splits)
+        return choice._replace(prefill=prefill)
+
+    local = report(Choice("local", 0), guess)
+    remote = best_split(Choice("remote", gpus // 2), rate := 0.8 * local)
+    remote_capacity = report(remote, rate)
+    if has_prefixes:
+        report(best_split(remote._replace(policy="round-robin"), rate := 0.9 * remote_capacity), rate)
+
+    # A higher threshold leaves less for the prefill nodes, so each has a split of its own.
+    rate = max(local, remote_capacity)
+    splits = {2: best_split(Choice("threshold", gpus // 4, THRESHOLDS[2]), rate)}
+
+    def at_threshold(index: int) -> float:
+        if index not in splits:
+            nearest = splits[min(splits, key=lambda other: abs(other - index))]
+            splits[index] = best_split(nearest._replace(threshold_tokens=THRESHOLDS[index]), rate)
+        return attained(splits[index], rate)
+
+    report(splits[climb(at_threshold, 2, range(len(THRESHOLDS)))], rate)
+    split = best_split(Choice("auto", stride), rate)
+    if attained(split, rate) > attained(Choice("local", 0), rate):
+        report(split, rate)
+    else:
+        report(Choice("auto", 0), guess)
 
 
 def main() -> None:
@@ -82,8 +88,17 @@ def main() -> None:
     parser.add_argument("--guess", type=float, default=10, help="the rate at which the search begins")
     options = parser.parse_args()
     costs = costs_by_role(SimulateSettings(model="benchmarks/llama-8b", gpu="H100", block_size=options.block_size))
-    aggregated = Setup(costs=costs, slo=Slo(options.ttft, 0, options.tpot), prefill=0, decode=options.gpus)
-    compare(aggregated, read_trace(options.trace)[: options.requests], options.guess)
+    common = Setup(costs=costs, slo=Slo(options.ttft, 0, options.tpot), prefill=0, decode=options.gpus)
+    load = read_trace(options.trace)[: options.requests]
+
+    @functools.cache
+    def attained(choice: Choice, rate: float) -> float:
+        setup = replace(common, **choice._asdict(), decode=options.gpus - choice.prefill)
+        share = attainment(setup, at_rate(load, rate))
+        print(f"  {' '.join(map(str, choice))} at {rate:.1f}: {share:.1%}", file=sys.stderr)
+        return share
+
+    compare(attained, options.gpus, options.guess, any(arrival.segments for arrival in load))
 
 
 if __name__ == "__main__":

@@ -136,7 +136,7 @@ class Fetcher(Service):
             request.priority,
             request.cache_salt,
             resumed=request.resumed,
-            terms=dataclasses.replace(request.terms, remote=False),
+            terms=request.terms.passed_on(filling.fetch.waited),
         )
         # The prefill node needs the leading blocks too, and can read them from here.
         peers = [pb.Peer(address=self._address, blocks=filling.position), *sources.peers]

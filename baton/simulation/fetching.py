@@ -1,6 +1,5 @@
 """A simulated fetch: from peers' pools, and then from a prefill node."""
 
-import dataclasses
 from collections.abc import Callable
 from functools import partial
 
@@ -56,7 +55,7 @@ class Fetching:
                 if event.last:
                     self._after_link(self.end)
 
-        self._prefill, terms = prefill, dataclasses.replace(request.terms, remote=False)
+        self._prefill, terms = prefill, request.terms.passed_on(self._fetch.waited)
         prefill.add(self._fetch.request_id, Request(self._fetch.tokens, None, terms=terms), on_event, fetch=True)
 
     def _move(self, landed: int, cached_tokens: int | None) -> None:

@@ -14,7 +14,7 @@ from common_engine.protocol.request import Request
 from common_engine.scheduling.outlook import Outlook
 from common_engine.scheduling.plan import ChunkResult, Plan
 from common_engine.scheduling.scheduler import Scheduler, SchedulerConfig
-from common_engine.scheduling.sequence import Sequence, State
+from common_engine.scheduling.sequence import Sequence
 from common_engine.scheduling.step_time import Work
 from router.planning.node_view import NodeView
 
@@ -37,6 +37,7 @@ class SimulatedNode(NodeView):
         self._clock = clock
         self._log = CacheLog()
         self._plan: Plan | None = None
+        self._steady: list[Sequence] = []
         self._begun = self._seconds = 0.0
         self._repeats = 0
         self._is_due = False
@@ -72,20 +73,24 @@ class SimulatedNode(NodeView):
         if plan.chunks:
             work = Work.of(plan.chunks)
             self._plan, self._begun, self._seconds = plan, self._clock.now, max(self.step_time.seconds(*work), 1e-9)
-            self._end_after(plan, self._like_steps(work))
+            self._end_after(plan, self._set_aside_steady_answers(plan))
         self._deliver(plan.events)
 
-    def _like_steps(self, work: Work) -> int:
-        """How many steps after this one would do just the same: no answer begins or ends, and none runs out of room."""
-        answers, size = self._answers(), self.capacity.block_size
-        if not work.tokens == work.draws == len(answers) or any(len(s.tokens) == s.prompt_length for s in answers):
+    def _set_aside_steady_answers(self, plan: Plan) -> int:
+        """Nobody waits for a token in mid-answer, so it needs no commit. Returns how many like steps can follow."""
+        tokens_left = {
+            s: left
+            for s in self.scheduler.running
+            if s.prompt_length < s.scheduled == s.computed + 1 == len(s.tokens)
+            and s.params
+            and (left := s.prompt_length + (s.params.max_tokens or 0) - s.scheduled) > 1
+        }
+        self._steady, steady_ids = list(tokens_left), {sequence.id for sequence in tokens_left}
+        plan.chunks = [chunk for chunk in plan.chunks if chunk.sequence not in steady_ids]
+        if plan.chunks:
             return 0
-        left = min(s.prompt_length + (s.params.max_tokens or 0) - len(s.tokens) for s in answers if s.params)
-        room = (self.scheduler.pool.free // len(answers) - 1) * size
-        return max(min(left - 2, room, int(_LONGEST_RUN_SECONDS / self._seconds)), 0)
-
-    def _answers(self) -> list[Sequence]:
-        return [s for s in self.scheduler.running if s.state is State.RUNNING and s.in_use]
+        room = (self.scheduler.pool.free // len(tokens_left) - 1) * self.capacity.block_size
+        return max(min(min(tokens_left.values()) - 2, room, int(_LONGEST_RUN_SECONDS / self._seconds)), 0)
 
     def _end_after(self, plan: Plan, repeats: int) -> None:
         self._repeats = repeats
@@ -94,11 +99,11 @@ class SimulatedNode(NodeView):
     def _end_step(self, plan: Plan, repeats: int) -> None:
         if plan is not self._plan or repeats != self._repeats:  # it was cut short
             return
-        self._plan, answers = None, self._answers() if repeats else []
+        self._plan, tokens = None, [0] * (1 + repeats)
         events = self.scheduler.commit(plan, [ChunkResult(0 if chunk.draw else None) for chunk in plan.chunks])
-        for sequence in answers:
-            sequence.tokens += [0] * repeats
-            sequence.computed = sequence.scheduled = sequence.computed + repeats
+        for sequence in self._steady:
+            sequence.tokens += tokens
+            sequence.computed = sequence.scheduled = sequence.scheduled + repeats
         self._deliver(events)
         self.wake()
 

@@ -1,7 +1,8 @@
 """Searches for the highest rate that some pools serve, and for the smallest pools that serve a load."""
 
 import dataclasses
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 
 from baton.simulation.load import Arrival, at_rate
 from baton.simulation.world import Setup, simulate
@@ -18,13 +19,32 @@ def serves(setup: Setup, load: list[Arrival]) -> bool:
     return sum(outcome.met_slo for outcome in outcomes) >= TARGET * len(load)
 
 
-def find_capacity(setup: Setup, load: list[Arrival], guess: float, precision: float = 0.02, stride: float = 2) -> float:
+def attainment(setup: Setup, load: list[Arrival]) -> float:
+    return sum(outcome.met_slo for outcome in simulate(setup, load)) / len(load)
+
+
+def find_capacity(setup: Setup, load: list[Arrival], guess: float, precision: float = 0.02) -> float:
     """Requests a second, or 0 if even the idle pools miss the target."""
-    low, high, rate = 0.0, float("inf"), guess
+    return highest_rate(lambda rate: attainment(setup, at_rate(load, rate)), guess, precision)
+
+
+def highest_rate(attainment_at: Callable[[float], float], guess: float, precision: float) -> float:
+    """It was seen to meet the target, and a rate at most `precision` higher to miss it.
+
+    Runs are dear, and with shedding the attainment falls smoothly, so each says about where the next should be.
+    """
+    low, high, rate, boldness = 0.0, math.inf, guess, 2.0
+    spare = dict[float, float]()
     while high > low * (1 + precision) and _LOWEST_RATE <= rate <= _HIGHEST_RATE:
-        low, high = (rate, high) if serves(setup, at_rate(load, rate)) else (low, rate)
-        rate = low * stride if high == float("inf") else high / stride if low == 0 else (low * high) ** 0.5
-        stride *= stride**0.5
+        spare[rate] = attainment_at(rate) - TARGET
+        low, high = (rate, high) if spare[rate] >= 0 else (low, rate)
+        least_step = 1 + 0.99 * precision
+        if low and high < math.inf:
+            share = min(max(spare[low] / (spare[low] - spare[high]), 0.1), 0.9)
+            rate = max(min(low * (high / low) ** share, high / least_step), low * least_step)
+        else:
+            step = max(math.exp(min(boldness * abs(spare[rate]), 2)), least_step)
+            rate, boldness = rate * step if low else rate / step, boldness * 2
     return low
 
 

@@ -68,6 +68,7 @@ class Fetch:
     blocks: list[int]
     keys: list[bytes]  # these two run from the sequence's start to the end of `blocks`
     tokens: list[int]
+    waited: float = 0  # for room on this node
 
 
 @dataclass(frozen=True, slots=True)

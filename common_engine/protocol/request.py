@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from common_engine.errors import RequestError, brief
 from common_engine.protocol.params import SamplingParams, check_integer
@@ -19,6 +19,10 @@ class Terms:
     cached_tokens: int = 0  # that the router expects not to be computed
     remote: bool = False  # a prefill node computes it
     traceparent: str = ""
+
+    def passed_on(self, waited: float) -> "Terms":
+        """For a prefill node. Time spent waiting on the decode node counts towards its turn there."""
+        return replace(self, turn=self.turn - waited, remote=False)
 
 
 @dataclass(frozen=True)

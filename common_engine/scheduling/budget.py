@@ -1,6 +1,7 @@
 """Shares out one step: answers in progress go first, and prompts take what the token budget and their SLOs leave."""
 
 import math
+import operator
 
 from common_engine.scheduling.plan import Chunk
 from common_engine.scheduling.sequence import Sequence
@@ -15,22 +16,26 @@ _TAIL_TOKENS = 16
 
 def fill_step(ready: list[Sequence], budget: int, step_time: StepTime, now: float) -> list[Chunk]:
     """`ready` is in order of rank."""
-    answers = [sequence for sequence in ready if sequence.unscheduled == 1][:budget]
-    prompts = [sequence for sequence in ready if sequence.unscheduled > 1]
+    answers, prompts = list[Sequence](), list[Sequence]()
+    for sequence in ready:
+        (answers if sequence.unscheduled == 1 else prompts).append(sequence)
+    del answers[budget:]
     # The last few tokens of a prompt, such as one that was handed over, are not worth a wait.
     prompts.sort(key=lambda sequence: (sequence.rank[0], sequence.unscheduled > _TAIL_TOKENS or not sequence.computed))
     chunks = [sequence.take_chunk(1) for sequence in answers]
     budget -= len(chunks)
     seconds = min((_longest_step(answer, now) for answer in answers), default=math.inf) if prompts else math.inf
+    work = Work.of(chunks) if seconds < math.inf else Work()
     for sequence in prompts:
         count = budget
         if seconds < math.inf:
-            fitting = step_time.tokens_within(seconds, Work.of(chunks), sequence.scheduled)
+            fitting = step_time.tokens_within(seconds, work, sequence.scheduled)
             count = int(min(budget, max(fitting, SMALLEST_CHUNK if len(chunks) == len(answers) else 0)))
         if count == 0:
             break
         chunks.append(sequence.take_chunk(count))
         budget -= len(chunks[-1].tokens)
+        work = Work(*map(operator.add, work, Work.of(chunks[-1:])))
     return chunks
 
 

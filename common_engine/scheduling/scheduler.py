@@ -101,7 +101,7 @@ class Scheduler:
         self._promote_starved(now)
         stalled = self._grow(plan)
         if stalled is None:
-            self._admit(plan)
+            self._admit(plan, now)
         # Those behind a stalled sequence sit out, so that they can be preempted once their steps commit.
         # A prompt for another node cannot be preempted, and frees its blocks only by finishing.
         behind = [] if stalled is None else [s for s in self.running[stalled:] if s.params is None]
@@ -159,8 +159,10 @@ class Scheduler:
                 sequence.blocks = sequence.blocks + self.pool.allocate(missing)
         return None
 
-    def _admit(self, plan: Plan) -> None:
-        prompts = [s for s in self.running if s.state is State.RUNNING and s.unscheduled > 1]
+    def _admit(self, plan: Plan, now: float) -> None:
+        if not self.waiting:
+            return
+        prompts = [s for s in self.running if s.unscheduled > 1 and s.state is State.RUNNING]
         has_budget = True
         for sequence in self.waiting.copy():
             if has_budget:
@@ -175,7 +177,7 @@ class Scheduler:
                 continue
             if not self._make_room(sequence, hits, plan):
                 break
-            self._start(sequence, hits, plan)
+            self._start(sequence, hits, plan, now)
             if sequence.state is State.RUNNING:
                 prompts.append(sequence)
 
@@ -200,7 +202,7 @@ class Scheduler:
 
         return fits([]) or (fits(victims) and self._preempt_until(lambda: fits([]), victims, plan))
 
-    def _start(self, sequence: Sequence, hits: list[int], plan: Plan) -> None:
+    def _start(self, sequence: Sequence, hits: list[int], plan: Plan, now: float) -> None:
         self.pool.retain(hits)
         self.blocks_reused += len(hits)
         sequence.blocks = hits + self.pool.allocate(sequence.missing_blocks - len(hits))
@@ -208,7 +210,7 @@ class Scheduler:
         sequence.count_cached(sequence.computed)
         for block, key in zip(sequence.blocks[len(hits) :], sequence.keys[len(hits) :], strict=False):
             self.pool.promise(block, key, sequence.rank)
-        if fetch := sequence.fetch(len(hits)):
+        if fetch := sequence.fetch(len(hits), now):
             self._move(sequence, State.FETCHING)
             plan.events.append(fetch)
         else:

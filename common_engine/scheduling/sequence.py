@@ -26,6 +26,7 @@ class Sequence:
     ) -> None:
         self.request_id = request_id
         self.choice = choice
+        self.id = request_id, choice
         self.params = request.params
         self.tokens = request.prompt + (request.answers or {}).get(choice, [])
         self.prompt_length = len(request.prompt)
@@ -50,10 +51,6 @@ class Sequence:
         self._root_key = root_key
         self._block_size = block_size
         self._keys: list[bytes] = []
-
-    @property
-    def id(self) -> tuple[int, int]:
-        return self.request_id, self.choice
 
     @property
     def keys(self) -> list[bytes]:
@@ -131,11 +128,12 @@ class Sequence:
         has_begun = self._resumed or len(self.tokens) > self.prompt_length
         return self.rank[0] > other.rank[0] or (self.rank[0] == other.rank[0] and other._resumed and not has_begun)
 
-    def fetch(self, first: int) -> Fetch | None:
+    def fetch(self, first: int, now: float) -> Fetch | None:
         end = self.reusable_blocks
         if not self.may_fetch or first == end:
             return None
-        return Fetch(*self.id, first, self.blocks[first:end], self.keys[:end], self.tokens[: end * self._block_size])
+        tokens = self.tokens[: end * self._block_size]
+        return Fetch(*self.id, first, self.blocks[first:end], self.keys[:end], tokens, now - self.added_at)
 
     def offer(self) -> BlocksReady:
         count, last = self.computed // self._block_size, self.computed == len(self.tokens)

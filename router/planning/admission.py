@@ -1,6 +1,7 @@
 """Decides which requests to refuse, and how far a tenant's requests yield to the others'. It reads no clock."""
 
 import collections
+import dataclasses
 import math
 from typing import Any
 
@@ -32,24 +33,29 @@ class Admission:
         self._best_priorities: dict[str, tuple[int, float]] = {}
         self._doubted_at = -math.inf
 
-    def arrive(self, tenant: str, priority: int, now: float) -> tuple[int, float]:
-        """The priority that the request really gets, and the seconds by which it yields."""
+    def arrive(self, demand: Demand, now: float) -> Demand:
+        """With the priority that it really gets, and with how far it yields."""
+        tenant, priority = demand.tenant, demand.priority
         self._tenants_seen[tenant] = now
-        if self._is_greedy(tenant, now):
+        if is_greedy := self._is_greedy(tenant, now):
             priority = max(priority, 0)
         best, seen = self._best_priorities.get(tenant, (priority, now))
-        if priority <= best or now - seen > _RECENT_SECONDS:
+        if is_best := priority <= best or now - seen > _RECENT_SECONDS:
             self._best_priorities[tenant] = priority, now
-        # Behind its own tenant's waiting requests, which lets another tenant's pass.
-        return priority, self._unstarted_seconds[tenant] if tenant else 0
+        return dataclasses.replace(
+            demand,
+            priority=priority,
+            usable_share=USABLE_SHARE if is_best and not is_greedy else _USABLE_WHEN_YIELDING,
+            # Behind its own tenant's waiting requests, which lets another tenant's pass.
+            yields_seconds=self._unstarted_seconds[tenant] if tenant else 0,
+        )
 
     def check(self, demand: Demand, plan: Plan[Any], now: float) -> None:
-        ledger, is_greedy = plan.decode.ledger, self._is_greedy(demand.tenant, now)
-        yields = is_greedy or demand.priority > self._best_priorities.get(demand.tenant, (demand.priority,))[0]
+        ledger, yields = plan.decode.ledger, demand.usable_share < USABLE_SHARE
         if ledger.sequences + demand.choices > MAX_SEQUENCES_PER_NODE * (_USABLE_WHEN_YIELDING if yields else 1):
             raise Overloaded("The queues are full. Try again shortly.", "queue_full", 1)
         is_idle = not (ledger.sequences or plan.computing.node.ledger.queued_prompts)
-        if plan.strain <= (1 if is_idle else _USABLE_WHEN_YIELDING if yields else USABLE_SHARE):
+        if plan.strain <= (1 if is_idle else demand.usable_share):
             return
         if is_idle and plan.strain < _DOUBT and now - self._doubted_at > _RECENT_SECONDS:
             self._doubted_at = now

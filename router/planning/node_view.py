@@ -60,15 +60,19 @@ class NodeView:
 
     def pace(self) -> float:
         """The share of its full speed at which it computes prompts beside its answers."""
+        if not self.ledger.answers:
+            return 1
+        (tokens, seconds), budget = self._mixed_step(), self.capacity.max_num_batched_tokens
+        return min(1, tokens / budget * self.step_time.seconds(budget, 0, budget * _USUAL_POSITION) / seconds)
+
+    def _mixed_step(self) -> tuple[float, float]:
+        """The prompt tokens that join its answers in a step, and that step's time."""
         ledger, model, budget = self.ledger, self.step_time, self.capacity.max_num_batched_tokens
         answers = min(ledger.answers, self.capacity.max_num_seqs)
-        if answers <= 0:
-            return 1
         work = Work(answers, answers, 0, ledger.context * answers / ledger.sequences)
         fitting = model.tokens_within(TPOT_SHARE * ledger.tpot, work, _USUAL_POSITION)
         tokens = max(min(budget - answers, max(fitting, SMALLEST_CHUNK)), 1)
-        mixed = model.seconds(answers + tokens, answers, tokens * _USUAL_POSITION, work.context)
-        return min(1, tokens / budget * model.seconds(budget, 0, budget * _USUAL_POSITION) / max(mixed, 1e-9))
+        return tokens, max(model.seconds(answers + tokens, answers, tokens * _USUAL_POSITION, work.context), 1e-9)
 
     def wait(self, priority: int, turn: float, seconds: float, now: float) -> Wait:
         """For a prompt that takes this place in the queue."""
@@ -87,13 +91,16 @@ class NodeView:
         return Wait((ahead + seconds) / pace + (0 if ahead else min(step, self.ledger.tpot)), delayed, breaks)
 
     def wait_for_room(self, sequences: int, context: float, answer_tokens: float) -> float:
-        """Until enough answers have ended to leave seats and blocks for these."""
-        capacity, total = self.capacity, self.ledger.sequences + sequences
-        if not self.ledger.sequences:
-            return 0
-        by_memory = total * capacity.blocks * capacity.block_size / (self.ledger.context + context)
+        """Until enough answers have ended to leave seats and blocks for these. Prompts slow the answers."""
+        ledger, capacity, total = self.ledger, self.capacity, self.ledger.sequences + sequences
+        by_memory = total * capacity.blocks * capacity.block_size / (ledger.context + context)
         fitting = max(min(capacity.max_num_seqs, math.floor(by_memory)), 1)
-        return max(total - fitting, 0) / fitting * answer_tokens * self.step_seconds()
+        if total <= fitting or not ledger.sequences:
+            return 0
+        step = self._mixed_step()[1] if ledger.queued_prompts else self.step_seconds()
+        # Seats that are held for prompts give up no answer.
+        ending = min(max(ledger.answers, fitting / 2), fitting)
+        return (total - fitting) / ending * answer_tokens * step
 
 
 def level(models: list[StepTime]) -> list[StepTime]:

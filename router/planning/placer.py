@@ -25,9 +25,8 @@ class Placer:
         self, demand: Demand, decoders: Sequence[N], prefillers: Sequence[N], lenders: Sequence[N], now: float
     ) -> Booking[N]:
         """Raises Overloaded for a request that is shed."""
-        priority, yields_seconds = self._admission.arrive(demand.tenant, demand.priority, now)
         ttft = math.inf if demand.is_resumed else max(demand.ttft * self._caution.share(now) - demand.waited, 1e-6)
-        demand = dataclasses.replace(demand, priority=priority, ttft=ttft, yields_seconds=yields_seconds)
+        demand = self._admission.arrive(dataclasses.replace(demand, ttft=ttft), now)
         plan = self.planner.plan(demand, decoders, prefillers, lenders, now)
         if not demand.is_resumed:
             self._admission.check(demand, plan, now)

@@ -22,6 +22,8 @@ _PATIENCE = 4
 _NEGLIGIBLE_SECONDS = 0.05
 # A second of computing also delays requests that have yet to come.
 _WORK_WEIGHT = 3
+# And the longer a queue, the more of them come before it has cleared.
+_QUEUE_WEIGHT = 2
 _CALL_SECONDS = 0.003
 # Even if its model says that another sequence costs a node nothing, the emptier node is the better.
 _LEAST_SLOWDOWN_SECONDS = 1e-6
@@ -43,6 +45,7 @@ class Demand:
     tpot: float = math.inf
     mode: PlacementMode = "auto"
     uses_caches: bool = True
+    usable_share: float = 1  # of each limit, beyond which it would be refused
     yields_seconds: float = 0  # added to its turn, for fairness
 
     def tail_start(self, block_size: int) -> int:
@@ -101,9 +104,10 @@ class Planner:
             )
             plans += self._plans(demand, own, helpers, peers, now=now)
         jitter = _JITTER if any(plan.decode.ledger.is_shared for plan in plans) else 1e-9
-        best = min(plans, key=lambda plan: (max(plan.strain, 1), plan.cost * (1 + jitter * self._chance.random())))
-        cheaper_misses = any(plan.strain > 1 and plan.cost < best.cost for plan in plans)
-        reason = "nearest_to_slo" if best.strain > 1 else "keeps_slo" if cheaper_misses else "cheapest"
+        bound = demand.usable_share
+        best = min(plans, key=lambda plan: (max(plan.strain, bound), plan.cost * (1 + jitter * self._chance.random())))
+        cheaper_misses = any(plan.strain > bound and plan.cost < best.cost for plan in plans)
+        reason = "nearest_to_slo" if best.strain > bound else "keeps_slo" if cheaper_misses else "cheapest"
         return best._replace(reason=reason if demand.mode == "auto" else f"asked_{demand.mode}")
 
     def _plans(
@@ -175,7 +179,7 @@ def _ways_to_compute(
     natural = min(_PATIENCE * work, demand.ttft) if work > _NEGLIGIBLE_SECONDS else 0
     for turn in (natural + demand.yields_seconds, demand.ttft + demand.yields_seconds):
         wait = node.wait(demand.priority, now + turn, work, now)
-        harm = (work + fetch) * _WORK_WEIGHT + work * wait.delayed
+        harm = (work + fetch) * _WORK_WEIGHT + work * wait.delayed + node.ledger.queued_seconds * _QUEUE_WEIGHT
         harm += max(work - node.step_time.base, 0) * node.ledger.sequences
         ways.append(
             Computing(node, source, blocks * size, work, turn, fetch + wait.seconds, harm, wait.breaks_a_promise)

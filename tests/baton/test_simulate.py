@@ -8,7 +8,7 @@ from baton.simulation import node
 from baton.simulation.config import SimulateSettings
 from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, synthetic_load
-from baton.simulation.search import find_capacity, find_pools, serves
+from baton.simulation.search import find_capacity, find_pools, highest_rate, serves
 from baton.simulation.traces import read_trace
 from baton.simulation.world import Setup, simulate
 from common_engine.errors import StartupError
@@ -113,11 +113,18 @@ def test_running_like_steps_as_one_changes_next_to_nothing(setup, monkeypatch):
 
 def test_past_capacity_the_admitted_still_meet_their_slo(setup):
     load = synthetic_load(200, 8000, 50, 0)
-    capacity = find_capacity(setup, load, 6, precision=0.2, stride=1.3)
+    capacity = find_capacity(setup, load, 6, precision=0.2)
     outcomes = simulate(setup, at_rate(load, 3 * capacity))
     admitted = [outcome for outcome in outcomes if outcome.plan != "shed"]
     assert sum(outcome.met_slo for outcome in admitted) >= 0.9 * len(admitted)
     assert 3 * sum(outcome.met_slo for outcome in outcomes) / len(outcomes) > 0.8
+
+
+@pytest.mark.parametrize("guess", [0.01, 30, 5000])
+@pytest.mark.parametrize("falling", [lambda load: min(0.9 / load, 1), lambda load: float(load <= 1)])
+def test_the_search_brackets_the_capacity_from_any_guess(guess, falling):
+    assert 37 / 1.02 <= highest_rate(lambda rate: falling(rate / 37), guess, 0.02) <= 37
+    assert highest_rate(lambda rate: 0.5, guess, 0.02) == 0
 
 
 def test_the_pools_that_are_found_serve_the_load_and_fewer_do_not(setup):

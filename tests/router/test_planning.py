@@ -78,6 +78,14 @@ def test_the_cheapest_plan_gives_way_to_one_that_keeps_the_slo():
     assert (plan.kind, plan.reason, plan.ttft < 3) == ("local", "keeps_slo", True)
 
 
+def test_a_plan_that_would_be_refused_gives_way_to_a_dearer_one():
+    router = Router([node()], [node()])
+    router.answering(30)
+    router.place(demand(1000, ttft=1.2))
+    cheapest = router.plan(demand(2000))
+    assert (cheapest.kind, router.place(demand(2000, ttft=cheapest.ttft / 0.97)).plan.kind) == ("remote", "local")
+
+
 def test_a_short_prompt_goes_ahead_unless_that_makes_a_long_one_late():
     relaxed, tight = Router([node()]), Router([node()])
     relaxed.place(demand(4000, ttft=10))
