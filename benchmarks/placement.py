@@ -1,4 +1,4 @@
-"""How long the router takes to place an 8,000-token prompt among 256 busy nodes, hashing included."""
+"""How long the router takes to place, admit and book an 8,000-token prompt among 256 busy nodes, with hashing."""
 
 import random
 import statistics
@@ -10,7 +10,8 @@ from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.block_keys import extend_keys, root_key, short_keys
 from common_engine.scheduling.outlook import Outlook, Queued
 from router.planning.node_view import NodeView
-from router.planning.planner import Demand, Planner
+from router.planning.placer import Placer
+from router.planning.planner import Demand
 
 chance = random.Random(0)
 SYSTEM_PROMPT = chance.choices(range(100_000), k=1000)
@@ -34,12 +35,12 @@ def main() -> None:
         sequences = 0 if index < 64 else chance.randrange(10, 40)
         queue = [Queued(0, turn, 3, 0.2, 0) for turn in range(chance.randrange(4))]
         node.ledger.observe(Outlook(sequences, 8000 * sequences, 0.1, queue), 0)
-    planner, seconds = Planner(), []
+    placer, seconds = Placer(), []
     for prompt in prompts:
         begun = time.perf_counter()
         keys = keys_of(prompt)
         demand = Demand(tokens=len(prompt), keys=lambda _, keys=keys: keys, answer_tokens=300, ttft=3, tpot=0.1)
-        plan = planner.plan(demand, nodes[64:], nodes[:64], [], 0)
+        plan = placer.place(demand, nodes[64:], nodes[:64], [], 0).plan
         seconds.append(time.perf_counter() - begun)
         assert plan.computing.cached_tokens == 4000
     print(
