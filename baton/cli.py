@@ -94,8 +94,9 @@ def _option(field: dataclasses.Field[Any]) -> inspect.Parameter:
         return _parameter(field.name, list[str], typer.Option(name, metavar="TEXT", help=text))
     options = typing.get_args(field.type) or (field.type,)
     metavar = "TEXT" if str in options else "N"
-    if typing.get_origin(field.type) is typing.Literal:
-        metavar = "|".join(options)
+    for kind in (field.type, *options):
+        if typing.get_origin(kind) is typing.Literal:
+            metavar = "|".join(typing.get_args(kind))
     suffix = "" if field.default is None else f" [default: {field.default}]"
     return _parameter(field.name, str, typer.Option(name, metavar=metavar, help=text + suffix))
 

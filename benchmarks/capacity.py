@@ -16,7 +16,7 @@ from baton.simulation.traces import read_trace
 from baton.simulation.world import Setup
 from router.slo import Slo
 
-PRECISION = 0.02
+PRECISION = 0.03
 THRESHOLDS = (256, 1024, 4096, 16384)
 
 
@@ -41,9 +41,7 @@ def compare(attained: Callable[[Choice, float], float], gpus: int, guess: float,
     stride = max(gpus // 16, 1)
 
     def report(choice: Choice, rate: float) -> float:
-        # With no prefill node, `auto` has only the plans of `local`, and the runs would be the same.
-        same = Choice("local", 0) if choice == ("auto", 0, 0) else choice
-        capacity = highest_rate(functools.partial(attained, same), rate, PRECISION)
+        capacity = highest_rate(functools.partial(attained, choice), rate, PRECISION)
         above = f", above {choice.threshold_tokens} tokens" if choice.policy == "threshold" else ""
         print(f"{choice.policy:<12} {capacity:7.1f} a second, {choice.prefill} + {gpus - choice.prefill} GPUs{above}")
         return capacity
@@ -61,7 +59,7 @@ def compare(attained: Callable[[Choice, float], float], gpus: int, guess: float,
 
     # A higher threshold leaves less for the prefill nodes, so each has a split of its own.
     rate = max(local, remote_capacity)
-    splits = {2: best_split(Choice("threshold", gpus // 4, THRESHOLDS[2]), rate)}
+    splits = {1: best_split(Choice("threshold", remote.prefill, THRESHOLDS[1]), rate)}
 
     def at_threshold(index: int) -> float:
         if index not in splits:
@@ -69,12 +67,9 @@ def compare(attained: Callable[[Choice, float], float], gpus: int, guess: float,
             splits[index] = best_split(nearest._replace(threshold_tokens=THRESHOLDS[index]), rate)
         return attained(splits[index], rate)
 
-    report(splits[climb(at_threshold, 2, range(len(THRESHOLDS)))], rate)
-    split = best_split(Choice("auto", stride), rate)
-    if attained(split, rate) > attained(Choice("local", 0), rate):
-        report(split, rate)
-    else:
-        report(Choice("auto", 0), guess)
+    report(splits[climb(at_threshold, 1, range(len(THRESHOLDS)))], rate)
+    # With no prefill node, `auto` is `local`. So this one has at least one.
+    report(best_split(Choice("auto", stride), rate), rate)
 
 
 def main() -> None:

@@ -30,7 +30,7 @@ def main() -> None:
         # Every node has the system prompt, half of one of the prompts, and 20,000 other blocks.
         prompts.append(SYSTEM_PROMPT + chance.choices(range(100_000), k=7000))
         keys = keys_of(prompts[-1][:4000]) + [chance.getrandbits(64) for _ in range(20_000)]
-        node.step_time, node.capacity = costs
+        node.step_time, node.capacity = costs.step_time, costs.capacity
         node.cache.apply(pb.CacheUpdate(keys=keys, tiers=b"\1" * len(keys)), 0)
         sequences = 0 if index < 64 else chance.randrange(10, 40)
         queue = [Queued(0, turn, 3, 0.2, 0) for turn in range(chance.randrange(4))]

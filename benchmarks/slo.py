@@ -39,6 +39,7 @@ def play(launcher: Process, api: Api, load: list[Arrival]) -> list[dict[str, flo
             )
     time.sleep(0.5)
     lines = [json.loads(line) for line in launcher.log[logged:].splitlines()]
+    assert {line.get("status", 200) for line in lines} <= {200, 429}, "a request failed"
     timed = [line for line in lines if "decode_ms" in line]
     return [
         line

@@ -11,14 +11,12 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from common_engine.errors import RequestError
-from router.http import error_response
+from router.http import CLIENT_LEFT, error_response
 from router.metrics import Metrics
 
 log = logging.getLogger("baton.requests")
 
 OPEN_PATHS = ("/health", "/livez", "/readyz", "/metrics")
-# nginx's status for a client that left. It is logged and counted, and never sent.
-CLIENT_LEFT = 499
 
 
 @dataclass

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from common_engine.errors import RequestError
-from router.access import CLIENT_LEFT, Access
+from router.access import Access
 from router.api.bodies import Body
 from router.api.chat import ChatBody, prepare_chat
 from router.api.completions import CompletionBody, prepare_completion
@@ -18,7 +18,7 @@ from router.api.openapi import describe_api
 from router.api.responses import ResponsesBody, prepare_response
 from router.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from router.exchange import Exchange
-from router.http import as_refusal, error_response, json_response, read_body
+from router.http import CLIENT_LEFT, as_refusal, error_response, json_response, read_body
 from router.services import Services
 
 _GENERATING: dict[str, tuple[type[Body], Endpoint]] = {

@@ -1,5 +1,6 @@
 """Puts streams on nodes, and moves them when a node dies, freezes or drains."""
 
+import math
 import time
 from dataclasses import replace
 from functools import partial
@@ -20,6 +21,7 @@ from router.planning.booking import Booking
 from router.planning.placer import Placer
 from router.planning.planner import Demand, Plan
 from router.remote_node import RemoteNode
+from router.slo import Slo
 from router.stream import Stream
 
 
@@ -45,6 +47,7 @@ class Dispatcher:
         self._settings = settings
         self._metrics = metrics
         self._placer = Placer(cluster.store)
+        self._usual_tpot = Slo.of(settings, {}).tpot
         self._stays: dict[Stream, _Stay] = {}
         self._paused: dict[Stream, None] = {}  # in order of arrival
 
@@ -128,7 +131,8 @@ class Dispatcher:
             is_resumed=bool(stream.moves),
             waited=now - timeline.arrived,
             ttft=timeline.ttft_limit,
-            tpot=timeline.tpot_limit,
+            tpot=timeline.tpot_limit if params.max_tokens > 1 else math.inf,
+            sets_tpot=timeline.tpot_limit < self._usual_tpot,
             mode=stream.wishes.mode,
             # Prompt logprobs need every position's logits, which only computing the prompt can give.
             uses_caches=params.prompt_logprobs is None or stream.answers.get(0) != [],
@@ -176,7 +180,7 @@ class Dispatcher:
         if timeline.ttft is None:
             timeline.queue_seconds, timeline.transfer_seconds = token.queue_seconds, token.transfer_seconds
             if not stream.moves:
-                self._placer.learn_ttft(now - timeline.arrived, timeline.ttft_limit, now)
+                self._placer.learn_ttft(stream.wishes.tenant, now - timeline.arrived, timeline.ttft_limit, now)
             self._metrics.prediction_errors.observe(abs(stay.booking.plan.ttft / (now - stay.begun) - 1))
         if (gap := timeline.add_token(token.choice, now)) is not None:
             self._metrics.token_gaps.observe(gap)

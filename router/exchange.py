@@ -14,11 +14,11 @@ from starlette.types import Message, Receive, Scope, Send
 from common_engine.errors import RequestError
 from common_engine.text.choice import Piece
 from common_engine.tracing import Span
-from router.access import CLIENT_LEFT, Visit
+from router.access import Visit
 from router.api.endpoint import Caller, Endpoint, Job
 from router.config import PlacementMode
 from router.generation import Generation
-from router.http import as_refusal, error_response, read_body
+from router.http import CLIENT_LEFT, as_refusal, error_response, read_body
 from router.services import Services
 from router.slo import Slo
 from router.stream import Wishes

@@ -9,6 +9,7 @@ from common_engine.text.answer import AnswerShape
 from common_engine.text.choice import ChoiceReader, Piece
 from common_engine.text.tokenizer import Tokenizer
 from router.dispatcher import Dispatcher
+from router.planning.admission import Overloaded
 from router.planning.planner import Plan
 from router.remote_node import RemoteNode
 from router.stream import Stream, Wishes
@@ -28,6 +29,7 @@ class Generation:
         self._tokenizer = tokenizer
         self._first_index: dict[Stream, int] = {}
         self._plans: list[Plan[RemoteNode]] = []
+        self._shed: dict[str, int] = {}
         self._open_choices = 0
         self._pieces: list[tuple[int, Piece]] = []
         self._error: RequestError | None = None
@@ -40,8 +42,8 @@ class Generation:
     def account(self, now: float) -> dict[str, str | int]:
         """For the log: where it went and why, and where the time of its first prompt went."""
         fields: dict[str, str | int] = {**self.node_names()}
-        if not self._plans:
-            return fields
+        if self._shed or not self._plans:
+            return fields | self._shed
         plan, line = self._plans[0], self.timelines[0]
         fields |= {"plan": plan.kind, "why": plan.reason, "predicted_ttft_ms": round(plan.ttft * 1e3)}
         if line.ttft is not None:
@@ -61,7 +63,14 @@ class Generation:
         return stream
 
     def start(self, stream: Stream) -> None:
-        self._plans.append(self._dispatcher.start(stream))
+        try:
+            self._plans.append(self._dispatcher.start(stream))
+        except Overloaded as refusal:
+            self._shed = {
+                "shed_prompt_tokens": len(stream.request.prompt),
+                "predicted_ttft_ms": round(refusal.predicted_ttft * 1e3),
+            }
+            raise
         self._first_index[stream] = len(self._first_index) * len(stream.answers)
         self._open_choices += len(stream.answers)
         self.usage.prompt_tokens += len(stream.request.prompt)

@@ -14,6 +14,8 @@ from router.api.endpoint import error_body
 log = logging.getLogger("baton.router")
 
 MAX_BODY_BYTES = 16 << 20
+# nginx's status for a client that left. It is logged and counted, and never sent.
+CLIENT_LEFT = 499
 _BODY_SECONDS = 60.0
 
 

@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from router.cluster import Cluster
 from router.config import RouterSettings
+from router.http import CLIENT_LEFT
 from router.node_metrics import NodeMetrics
 from router.timeline import Timeline
 from router.usage import Usage
@@ -84,6 +85,8 @@ class Metrics:
             met = all(timeline.met_slo for timeline in timelines)
             self._outcomes["met" if met else "missed"].inc()
             self._good_tokens.inc(usage.completion_tokens * met)
+        elif status == CLIENT_LEFT and any(timeline.is_late(seconds) for timeline in timelines):
+            self._outcomes["missed"].inc()
         elif status == 429 or status >= 500:
             self._outcomes["shed" if status == 429 else "failed"].inc()
 

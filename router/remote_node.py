@@ -26,6 +26,7 @@ log = logging.getLogger("baton.router")
 _STATUS_DEADLINE_SECONDS = 2.5
 # Loading a model can hold a node's event loop for longer, and it has no streams to lose.
 _STARTING_DEADLINE_SECONDS = 15.0
+_PROVEN_SECONDS = 10.0
 # The parts of a fingerprint that decide the tokens.
 _MODEL_PARTS = ("weights", "dtype", "rope", "shape")
 
@@ -76,7 +77,8 @@ class RemoteNode(NodeView):
         member, status = self.member, self.status
         identity = {"id": member.id, "role": member.role, "state": status.state, "address": member.address}
         process = {"pid": status.pid, "workers": list(status.workers), "model": status.model, "kernels": status.kernels}
-        costs = {"step_time": fields_of(status.step_time), "capacity": fields_of(status.capacity)}
+        costs: dict[str, Any] = {"step_time": fields_of(status.step_time), "capacity": fields_of(status.capacity)}
+        costs |= {"max_model_len": status.limits.max_model_len}
         return identity | process | {"transport": status.transport} | fields_of(status.load) | costs
 
     async def close(self) -> None:
@@ -123,6 +125,7 @@ class RemoteNode(NodeView):
             StepTime(**fields_of(status.step_time)),
             Capacity(**fields_of(status.capacity)),
         )
+        self.is_proven = status.steps.total_seconds > _PROVEN_SECONDS
         seen, queue = status.outlook, [Queued(**fields_of(entry)) for entry in status.outlook.queue]
         self.ledger.observe(Outlook(seen.sequences, seen.context, seen.tpot, queue), time.monotonic(), seen.step_age)
 

@@ -23,6 +23,10 @@ class Timeline:
     def met_slo(self) -> bool:
         return self.ttft is not None and self._slo.is_met(self._prompt_tokens, self.ttft, self.tpot)
 
+    def is_late(self, seconds: float) -> bool:
+        """Whether it has missed its SLO already, this long after its arrival."""
+        return seconds > self.ttft_limit if self.ttft is None else not self.met_slo
+
     def add_token(self, choice: int, now: float) -> float | None:
         """Returns the gap since the choice's last token."""
         if self.ttft is None:

@@ -1,5 +1,6 @@
 """`baton simulate`."""
 
+import math
 from pathlib import Path
 
 from rich.console import Console
@@ -14,17 +15,23 @@ from baton.simulation.world import Setup, simulate
 from common_engine.errors import StartupError
 from router.slo import Slo
 
+_STEADY_TTFTS = 10
+
 
 def run(settings: SimulateSettings) -> None:
     if settings.plot:
         report.check_plot(Path(settings.plot))
     load = _load(settings)
-    pools = {"prefill": settings.prefill, "decode": settings.decode, "threshold_tokens": settings.threshold_tokens}
+    threshold = 1024 if settings.threshold_tokens is None else settings.threshold_tokens
+    pools = {"prefill": settings.prefill, "decode": settings.decode, "threshold_tokens": threshold}
     setup = Setup(costs=costs_by_role(settings), slo=Slo.of(settings, {}), policy=settings.placement, **pools)
     with Console(stderr=True).status("Simulating"):
         setup, load, answer = _search(settings, setup, load)
         outcomes = simulate(setup, load)
     print(answer + report.summary(setup, outcomes))
+    seconds = load[-1].seconds - load[0].seconds
+    if settings.find and seconds < _STEADY_TTFTS * setup.slo.base_ttft < math.inf:
+        print(f"\nThe load lasts only {seconds:.3g} s, so queues absorb much of it. Give it more with --requests.")
     if settings.plot:
         report.draw(setup, outcomes, Path(settings.plot))
 
@@ -39,9 +46,14 @@ def _load(settings: SimulateSettings) -> list[Arrival]:
 
 def _search(settings: SimulateSettings, setup: Setup, load: list[Arrival]) -> tuple[Setup, list[Arrival], str]:
     goal = f"{TARGET:.0%} of the requests meet the SLO"
+    too_long = sum(arrival.prompt_tokens + arrival.output_tokens > setup.context for arrival in load) / len(load)
+    if settings.find and too_long > 1 - TARGET:
+        raise StartupError(f"{too_long:.0%} of the requests exceed the {setup.context:,} tokens that a node can hold.")
     if settings.find == "capacity":
         if not (rate := find_capacity(setup, load, rate_of(load))):
             raise StartupError(f"At no rate do {goal}. Loosen it, or choose faster nodes.")
+        if rate == math.inf:
+            raise StartupError(f"Even if all {len(load)} arrive at once, {goal}. Give it more with --requests.")
         return setup, at_rate(load, rate), f"Capacity: {goal} at up to {rate:.3g} a second.\n\n"
     if settings.find == "pools":
         if not (found := find_pools(setup, load)):

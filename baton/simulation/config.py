@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from common_engine.config import ModelSettings
+from common_engine.config import DEFAULT_MODEL, ModelSettings
 from common_engine.errors import StartupError
 from common_engine.settings import flag, setting
 from router.config import SloSettings
@@ -26,8 +26,8 @@ class SimulateSettings(SloSettings, ModelSettings):
     prefill: int = setting(1, "Prefill nodes.", minimum=0, maximum=1024)
     decode: int = setting(1, "Decode nodes.", minimum=1, maximum=1024)
     placement: Policy = setting("auto", "threshold splits by length, and round-robin always, ignoring load and caches.")
-    threshold_tokens: int = setting(
-        1024, "Under threshold, split if more tokens than this are cached nowhere.", minimum=0
+    threshold_tokens: int | None = setting(
+        None, "Under threshold, split if more tokens than this are cached nowhere. The default is 1024.", minimum=0
     )
     costs: str | None = setting(None, "Use the costs that a node has measured: a router's URL, or its saved /cluster.")
     gpu: Literal["H100", "H200", "A100", "L40S"] | None = setting(None, "Or derive costs for MODEL on this GPU.")
@@ -51,6 +51,10 @@ class SimulateSettings(SloSettings, ModelSettings):
         for name in ("prompt_tokens", "output_tokens"):
             if self.trace and getattr(self, name):
                 raise StartupError(f"{flag(name)} is for a synthetic load. Drop it or --trace.")
+        if self.costs and (self.model, self.revision) != (DEFAULT_MODEL, None):
+            raise StartupError("--costs are those of the model that the nodes run. Drop MODEL, or use --gpu.")
+        if self.threshold_tokens is not None and self.placement != "threshold":
+            raise StartupError("--threshold-tokens needs --placement threshold.")
         if self.find and not (self.slo_ttft_ms or self.slo_tpot_ms):
             raise StartupError("--find needs an SLO. Set --slo-ttft-ms, --slo-tpot-ms or both.")
         if self.placement in ("remote", "threshold", "round-robin") and not self.prefill:

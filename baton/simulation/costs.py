@@ -9,7 +9,7 @@ from baton.client import check, connect
 from baton.config import ClientSettings
 from baton.simulation.config import SimulateSettings
 from common_engine.checkpoint import Checkpoint
-from common_engine.errors import StartupError, first_line
+from common_engine.errors import StartupError
 from common_engine.kernels.pages import PageLayout
 from common_engine.models.config import DTYPE_BYTES, ModelConfig
 from common_engine.scheduling.step_time import StepTime
@@ -26,6 +26,7 @@ _GPU_SEQUENCES, _GPU_TOKENS = 256, 2048
 class NodeCosts(NamedTuple):
     step_time: StepTime
     capacity: Capacity
+    max_model_len: int
 
 
 def costs_by_role(settings: SimulateSettings) -> dict[str, NodeCosts]:
@@ -53,23 +54,34 @@ def _derived(settings: SimulateSettings) -> NodeCosts:
     blocks = int((memory * 1e9 * _MEMORY_SHARE - model.weight_bytes) // block_bytes)
     if blocks < 1:
         raise StartupError(f"{settings.model} does not fit in {memory:g} GB. Choose a larger GPU.")
-    return NodeCosts(
-        step_time, Capacity(16, blocks, _GPU_SEQUENCES, _GPU_TOKENS, block_bytes / settings.link_gb_per_s / 1e9)
-    )
+    capacity = Capacity(16, blocks, _GPU_SEQUENCES, _GPU_TOKENS, block_bytes / settings.link_gb_per_s / 1e9)
+    return NodeCosts(step_time, capacity, model.max_positions)
 
 
 def _measured(source: str) -> dict[str, NodeCosts]:
+    advice = "Give --costs a router's URL, or its /cluster saved while a decode node is ready."
     try:
-        if "://" in source:
-            with connect(ClientSettings(url=source.removesuffix("/cluster"))) as client:
-                check(response := client.get("/cluster"))
-        cluster = response.json() if "://" in source else json.loads(Path(source).read_bytes())
-        nodes = {node["role"]: node for node in cluster["nodes"] if node["state"] == "ready"}
+        nodes = {node["role"]: node for node in json.loads(_read(source))["nodes"] if node["state"] == "ready"}
         chosen = {"decode": nodes["decode"], "prefill": nodes.get("prefill", nodes["decode"])}
-        return {role: NodeCosts(StepTime(**n["step_time"]), Capacity(**n["capacity"])) for role, n in chosen.items()}
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        advice = "Give --costs a router's URL, or its /cluster saved while a decode node is ready."
-        raise StartupError(f"{source} has no costs ({first_line(error)}). {advice}") from None
+        return {
+            role: NodeCosts(StepTime(**node["step_time"]), Capacity(**node["capacity"]), node["max_model_len"])
+            for role, node in chosen.items()
+        }
+    except OSError as error:
+        raise StartupError(f"Cannot read {source}: {error.strerror}. {advice}") from None
+    except (ValueError, KeyError, TypeError):
+        raise StartupError(f"{source} lists no ready decode node with its costs. {advice}") from None
+
+
+def _read(source: str) -> bytes:
+    if "://" not in source:
+        return Path(source).read_bytes()
+    with connect(ClientSettings(url=source.removesuffix("/cluster"))) as client:
+        response = client.get("/cluster")
+    if response.status_code == 401:
+        raise StartupError("That router wants an API key. Save its /cluster to a file, and give --costs the file.")
+    check(response)
+    return response.content
 
 
 def _adjusted(capacity: Capacity, settings: SimulateSettings) -> Capacity:

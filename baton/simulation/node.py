@@ -28,7 +28,7 @@ class SimulatedNode(NodeView):
 
     def __init__(self, clock: Clock, costs: NodeCosts) -> None:
         super().__init__()
-        self.step_time, self.capacity = costs
+        self.step_time, self.capacity = costs.step_time, costs.capacity
         capacity = costs.capacity
         limits = (capacity.blocks, capacity.block_size, capacity.max_num_seqs, capacity.max_num_batched_tokens)
         self.scheduler = Scheduler(SchedulerConfig(*limits, enable_prefix_caching=True, fingerprint=FINGERPRINT))

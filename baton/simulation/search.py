@@ -24,7 +24,7 @@ def attainment(setup: Setup, load: list[Arrival]) -> float:
 
 
 def find_capacity(setup: Setup, load: list[Arrival], guess: float, precision: float = 0.02) -> float:
-    """Requests a second, or 0 if even the idle pools miss the target."""
+    """Requests a second, which is 0 if even idle pools miss the target, and infinite if no rate does."""
     return highest_rate(lambda rate: attainment(setup, at_rate(load, rate)), guess, precision)
 
 
@@ -33,7 +33,7 @@ def highest_rate(attainment_at: Callable[[float], float], guess: float, precisio
 
     Runs are dear, and with shedding the attainment falls smoothly, so each says about where the next should be.
     """
-    low, high, rate, boldness = 0.0, math.inf, guess, 2.0
+    low, high, rate, boldness = 0.0, math.inf, guess, 3.5
     spare = dict[float, float]()
     while high > low * (1 + precision) and _LOWEST_RATE <= rate <= _HIGHEST_RATE:
         spare[rate] = attainment_at(rate) - TARGET
@@ -45,7 +45,7 @@ def highest_rate(attainment_at: Callable[[float], float], guess: float, precisio
         else:
             step = max(math.exp(min(boldness * abs(spare[rate]), 2)), least_step)
             rate, boldness = rate * step if low else rate / step, boldness * 2
-    return low
+    return low if high < math.inf else high
 
 
 def find_pools(setup: Setup, load: list[Arrival]) -> Setup | None:

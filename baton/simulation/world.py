@@ -33,6 +33,12 @@ class Setup:
     policy: Policy = "auto"
     threshold_tokens: int = 0
 
+    @property
+    def context(self) -> int:
+        """The most tokens in a prompt and its answer."""
+        costs = self.costs["decode"]
+        return min(costs.max_model_len, costs.capacity.blocks * costs.capacity.block_size)
+
 
 @dataclass
 class Outcome:
@@ -41,6 +47,7 @@ class Outcome:
     ttft: float | None = None
     tpot: float | None = None
     predicted_ttft: float = 0
+    ended: float = 0
     cached_tokens: int = 0
     met_slo: bool = False
 
@@ -77,7 +84,7 @@ class _World:
 
     def _arrive(self, number: int, outcome: Outcome) -> None:
         arrival, capacity = outcome.arrival, self._decoders[0].capacity
-        if arrival.prompt_tokens + arrival.output_tokens > capacity.blocks * capacity.block_size:
+        if arrival.prompt_tokens + arrival.output_tokens > self._setup.context:
             outcome.plan, self._misses_left = "too_long", self._misses_left - 1
             return
         prompt, keys = self._prompt(arrival), list[bytes]()
@@ -119,7 +126,7 @@ class _World:
         if isinstance(event, Token):
             if outcome.ttft is None:
                 outcome.ttft, outcome.cached_tokens = self._clock.now - outcome.arrival.seconds, event.cached_tokens
-                self._placer.learn_ttft(outcome.ttft, self._setup.slo.ttft(len(request.prompt)), self._clock.now)
+                self._placer.learn_ttft("", outcome.ttft, self._setup.slo.ttft(len(request.prompt)), self._clock.now)
                 # Steps are run in batches, so the books take the answer's mean length at once.
                 booking.add_tokens(max(int(self._placer.answer_length.expect(1, 1 << 30) / 2), 1))
             if event.finish_reason:
@@ -135,6 +142,7 @@ class _World:
     def _finish(self, outcome: Outcome, ttft: float) -> None:
         arrival, slo = outcome.arrival, self._setup.slo
         self._placer.answer_length.learn(arrival.output_tokens)
+        outcome.ended = self._clock.now
         if arrival.output_tokens > 1:
             outcome.tpot = (self._clock.now - arrival.seconds - ttft) / (arrival.output_tokens - 1)
         outcome.met_slo = slo.is_met(arrival.prompt_tokens, ttft, outcome.tpot)

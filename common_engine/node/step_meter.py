@@ -10,7 +10,7 @@ from common_engine.scheduling.plan import Chunk, ChunkResult
 from common_engine.scheduling.step_fit import StepFit
 from common_engine.scheduling.step_time import Work
 
-# Of work, between two fits. One takes a millisecond or two.
+# Of work, between two fits, and less at first. One takes a millisecond or two.
 _REFIT_SECONDS = 1.0
 
 
@@ -40,6 +40,6 @@ class StepMeter:
         self.total_seconds += seconds
         if not any(chunk.scoring for chunk in chunks):  # rare, slow and not in the model
             self._fit.add(Work.of(chunks), seconds)
-        if self.total_seconds - self._fitted_at > _REFIT_SECONDS:
+        if self.total_seconds - self._fitted_at > min(self._fitted_at + 0.05, _REFIT_SECONDS):
             self._scheduler.step_time, self._fitted_at = self._fit.solve(), self.total_seconds
         return results

@@ -30,6 +30,11 @@ class Outlook:
     tpot: float = math.inf  # the tightest limit among them
     queue: list[Queued] = field(default_factory=list)  # with times from now
 
+    @property
+    def is_abridged(self) -> bool:
+        """Whether the queue's last entry stands for all the rest."""
+        return len(self.queue) > _MOST_LISTED
+
     @classmethod
     def of(cls, scheduler: Scheduler, now: float) -> "Outlook":
         """It only reads, so it may run beside the engine's thread, at the price of being a little off."""

@@ -7,28 +7,32 @@ from common_engine.scheduling.outlook import Queued
 from router.planning.admission import USABLE_SHARE, Admission
 from router.planning.planner import Demand, N, Plan
 
+_LEAST_PROTECTED_STEPS = 3
+
 
 class Booking(Generic[N]):
     def __init__(self, demand: Demand, plan: Plan[N], admission: Admission, ticket: int, now: float) -> None:
         way = plan.computing
         self.plan, self.priority = plan, demand.priority
         # Others may pass it only for as long as that leaves time for all that follows the computing.
-        ttft = USABLE_SHARE * demand.ttft - (plan.ttft - way.seconds)
-        self.terms = Terms(ttft, demand.tpot, way.turn, ticket, way.cached_tokens, remote=plan.prefill is not None)
+        ttft = USABLE_SHARE * demand.time_left - (plan.ttft - way.seconds)
+        tpot = _protected_tpot(demand, plan)
+        self.terms = Terms(ttft, tpot, way.turn, ticket, way.cached_tokens, remote=plan.prefill is not None)
         self.choices = demand.choices
         self._admission, self._tenant = admission, demand.tenant
         self._context = demand.choices * demand.tokens
         self._is_queued = True
         # Its share of a node's time: the prompt, and a seat for as long as it answers.
         self._seconds = way.work + demand.choices * demand.answer_tokens * plan.tpot / plan.decode.capacity.max_num_seqs
-        plan.decode.ledger.book(self.choices, self._context, demand.tpot)
+        plan.decode.ledger.book(self.choices, self._context, tpot)
         plan.decode.ledger.await_starts(self.choices, now + plan.ttft)
         way.node.ledger.enqueue(Queued(demand.priority, now + way.turn, now + ttft, way.work, ticket))
-        admission.count(demand.tenant, self.choices, self._seconds)
+        self._seconds_per_choice = self._seconds / self.choices
+        admission.count(demand.tenant, held=self._seconds, unstarted=self._seconds)
         if demand.uses_caches:
             keys = demand.keys(plan.decode)
-            for node in {plan.decode, way.node}:
-                node.cache.expect(keys, now)
+            way.node.cache.expect(keys, now + way.seconds)
+            plan.decode.cache.expect(keys, now + plan.ttft)
 
     def add_tokens(self, count: int) -> None:
         self._leave_queue()
@@ -41,11 +45,18 @@ class Booking(Generic[N]):
         self.choices -= count
         self._context -= context
         self.plan.decode.ledger.book(-count, -context, self.terms.tpot)
-        self._admission.count(self._tenant, -count)
+        self._admission.count(self._tenant, held=-count * self._seconds_per_choice)
 
     def _leave_queue(self) -> None:
         if self._is_queued:
             self._is_queued = False
             self.plan.decode.ledger.await_starts(-self.choices)
             self.plan.computing.node.ledger.dequeue(self.terms.ticket)
-            self._admission.count(self._tenant, 0, -self._seconds)
+            self._admission.count(self._tenant, unstarted=-self._seconds)
+
+
+def _protected_tpot(demand: Demand, plan: Plan[N]) -> float:
+    """A limit near one step's time would keep all other work off the node, which no single tenant may do."""
+    if (demand.tenant and demand.sets_tpot) or plan.tpot > demand.tpot:
+        return max(demand.tpot, _LEAST_PROTECTED_STEPS * plan.decode.step_seconds(1, demand.tokens, share=0))
+    return demand.tpot

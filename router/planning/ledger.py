@@ -46,6 +46,9 @@ class Ledger:
         self.context = self._own_context + (max(outlook.context - self._own_context, 0) if others else 0)
         self._others_tpot = outlook.tpot if others else math.inf
         self._unreported -= {entry.ticket for entry in outlook.queue}
+        if outlook.is_abridged:
+            rest = outlook.queue[-1].shifted(now)
+            self._unreported -= {entry.ticket for entry in self._queue if entry[:2] >= rest[:2]}
         on_their_way = [entry for entry in self._queue if entry.ticket in self._unreported]
         self._set_queue(sorted([*on_their_way, *(entry.shifted(now) for entry in outlook.queue)]))
         self._worked_until = now - step_age

@@ -2,25 +2,28 @@
 
 import bisect
 import collections
+import heapq
+import math
 from collections.abc import Sequence
 
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.block_keys import Tier
 
-# By then the node has reported the blocks itself.
+# This long after they are due, the node has reported the blocks itself.
 _EXPECTED_SECONDS = 2.0
 _MOST_STORED_KEYS = 1 << 20
+EVENTUALLY = 1e300
 ANY_TIER = (Tier.POOL | Tier.SWAP).value
 
 
 class NodeCache:
-    """It holds no more keys than the node has blocks, and those of the last moments' requests."""
+    """It holds no more keys than the node has blocks, and those of the prompts that it was just given."""
 
     def __init__(self) -> None:
         self.last_event = 0
         self._tiers: dict[int, int] = {}
-        self._expected: dict[int, float] = {}
-        self._expiries: collections.deque[tuple[float, Sequence[int]]] = collections.deque()
+        self._expected: dict[int, float] = {}  # with the time when each is due
+        self._expiries: list[tuple[float, list[int]]] = []  # a heap
 
     def apply(self, update: pb.CacheUpdate, now: float) -> None:
         self.last_event = update.last_event
@@ -32,24 +35,27 @@ class NodeCache:
                 self._tiers[key] = tiers
             else:
                 self._tiers.pop(key, None)
-        while self._expiries and self._expiries[0][0] <= now:
-            for key in self._expiries.popleft()[1]:
-                if self._expected.get(key, now) <= now:
-                    self._expected.pop(key, None)
+        while self._expiries and self._expiries[0][0] <= now - _EXPECTED_SECONDS:
+            due, keys = heapq.heappop(self._expiries)
+            for key in keys:
+                if self._expected.get(key) == due:
+                    del self._expected[key]
 
-    def expect(self, keys: Sequence[int], now: float) -> None:
-        """Credits the node with blocks that it has not reported yet, as a chat's next turn can come at once."""
-        self._expected.update(dict.fromkeys(keys, now + _EXPECTED_SECONDS))
-        self._expiries.append((now + _EXPECTED_SECONDS, keys))
+    def expect(self, keys: Sequence[int], due: float) -> None:
+        """Credits the node with blocks that it has not reported yet, as requests for them can come at once."""
+        if new := list(keys[self.leading_blocks(keys, by=due) :]):
+            self._expected.update(dict.fromkeys(new, due))
+            heapq.heappush(self._expiries, (due, new))
 
-    def holds(self, key: int, tiers: int) -> bool:
-        return bool(self._tiers.get(key, 0) & tiers) or key in self._expected
+    def due(self, key: int, tiers: int = ANY_TIER) -> float:
+        """When the node will have this block: infinite if never."""
+        return -math.inf if self._tiers.get(key, 0) & tiers else self._expected.get(key, math.inf)
 
-    def leading_blocks(self, keys: Sequence[int], tiers: int = ANY_TIER) -> int:
+    def leading_blocks(self, keys: Sequence[int], tiers: int = ANY_TIER, by: float = EVENTUALLY) -> int:
         """A prefix is evicted from its end, so the first missing block can be found by bisection."""
-        if not keys or not self.holds(keys[0], tiers):
+        if not keys or self.due(keys[0], tiers) > by:
             return 0
-        return bisect.bisect(keys, False, key=lambda key: not self.holds(key, tiers))
+        return bisect.bisect(keys, by, key=lambda key: self.due(key, tiers))
 
 
 class StoreIndex:

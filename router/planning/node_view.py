@@ -11,6 +11,8 @@ from router.planning.node_cache import NodeCache
 
 # Where a prompt's tokens are taken to lie, for a node's pace.
 _USUAL_POSITION = 1024
+_PREDICTION_ERROR = 0.2
+# Nodes whose times differ by less than this count as equal.
 _NOISE = 0.2
 
 
@@ -36,6 +38,7 @@ class NodeView:
         self.ledger = Ledger()
         self.step_time = StepTime()
         self.capacity = Capacity()
+        self.is_proven = True  # its model rests on real work, and not only on its calibration
         self.exchange_group = ""  # nodes that share it have the same block keys, and can lend to each other
 
     def step_seconds(self, sequences: int = 0, context: float = 0, share: float = 1) -> float:
@@ -63,7 +66,7 @@ class NodeView:
         if not self.ledger.answers:
             return 1
         (tokens, seconds), budget = self._mixed_step(), self.capacity.max_num_batched_tokens
-        return min(1, tokens / budget * self.step_time.seconds(budget, 0, budget * _USUAL_POSITION) / seconds)
+        return min(1, tokens / budget * self.step_time.seconds(budget, 0, budget * _USUAL_POSITION) / seconds) or 1
 
     def _mixed_step(self) -> tuple[float, float]:
         """The prompt tokens that join its answers in a step, and that step's time."""
@@ -74,7 +77,7 @@ class NodeView:
         tokens = max(min(budget - answers, max(fitting, SMALLEST_CHUNK)), 1)
         return tokens, max(model.seconds(answers + tokens, answers, tokens * _USUAL_POSITION, work.context), 1e-9)
 
-    def wait(self, priority: int, turn: float, seconds: float, now: float) -> Wait:
+    def wait(self, priority: int, turn: float, seconds: float, now: float, *, may_displace: bool) -> Wait:
         """For a prompt that takes this place in the queue."""
         pace, ahead, delayed, breaks = self.pace(), 0.0, 0, False
         finish = now
@@ -84,8 +87,9 @@ class NodeView:
                 ahead += entry.seconds
             else:
                 delayed += 1
-                has_a_chance = finish - entry.deadline < _NOISE * (finish - now)
-                breaks |= entry.priority <= priority and has_a_chance and finish + seconds / pace > entry.deadline
+                has_a_chance = finish - entry.deadline < _PREDICTION_ERROR * (finish - now)
+                is_protected = entry.priority <= priority or not may_displace
+                breaks |= is_protected and has_a_chance and finish + seconds / pace > entry.deadline
         # It cannot join the step that is running.
         step = min(self.ledger.queued_seconds, self.prompt_seconds(0, self.capacity.max_num_batched_tokens)) / 2
         return Wait((ahead + seconds) / pace + (0 if ahead else min(step, self.ledger.tpot)), delayed, breaks)

@@ -1,5 +1,6 @@
 """Plans, admits and books requests, for a router and for the simulator. It does no I/O and reads no clock."""
 
+import collections
 import dataclasses
 import math
 import random
@@ -18,20 +19,20 @@ class Placer:
         self.answer_length = AnswerLength()
         self.planner = Planner(store, seed)
         self._admission = Admission()
-        self._caution = Caution()
+        self._cautions = collections.defaultdict[str, Caution](Caution)  # by tenant
         self._tickets = random.Random(seed)
 
     def place(
         self, demand: Demand, decoders: Sequence[N], prefillers: Sequence[N], lenders: Sequence[N], now: float
     ) -> Booking[N]:
         """Raises Overloaded for a request that is shed."""
-        ttft = math.inf if demand.is_resumed else max(demand.ttft * self._caution.share(now) - demand.waited, 1e-6)
-        demand = self._admission.arrive(dataclasses.replace(demand, ttft=ttft), now)
+        demand = dataclasses.replace(demand, caution=self._cautions[demand.tenant].share(now))
+        demand = self._admission.arrive(demand, len(decoders) + len(prefillers), now)
         plan = self.planner.plan(demand, decoders, prefillers, lenders, now)
         if not demand.is_resumed:
             self._admission.check(demand, plan, now)
         return Booking(demand, plan, self._admission, self._tickets.getrandbits(63), now)
 
-    def learn_ttft(self, seconds: float, limit: float, now: float) -> None:
+    def learn_ttft(self, tenant: str, seconds: float, limit: float, now: float) -> None:
         if limit < math.inf:
-            self._caution.learn(seconds <= limit, now)
+            self._cautions[tenant].learn(seconds <= limit, now)

@@ -10,7 +10,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 from common_engine.protocol.block_keys import Tier
 from common_engine.scheduling.budget import TPOT_SHARE
 from router.config import PlacementMode
-from router.planning.node_cache import ANY_TIER, StoreIndex
+from router.planning.node_cache import ANY_TIER, EVENTUALLY, StoreIndex
 from router.planning.node_view import NodeView
 
 N = TypeVar("N", bound=NodeView)
@@ -40,13 +40,22 @@ class Demand:
     priority: int = 0
     tenant: str = ""
     is_resumed: bool = False
-    waited: float = 0  # since it arrived
-    ttft: float = math.inf  # the limit; the placer passes on what is left of it
+    ttft: float = math.inf
     tpot: float = math.inf
+    sets_tpot: bool = False  # its limit is tighter than the operator's
+    waited: float = 0  # since it arrived
     mode: PlacementMode = "auto"
     uses_caches: bool = True
+    # The placer sets the rest.
+    caution: float = 1  # the share of `ttft` to plan with
     usable_share: float = 1  # of each limit, beyond which it would be refused
+    yields: bool = False  # it is among the first to be refused
     yields_seconds: float = 0  # added to its turn, for fairness
+    may_displace: bool = True  # whether it may make prompts of a lower priority late
+
+    @property
+    def time_left(self) -> float:
+        return math.inf if self.is_resumed else max(self.ttft * self.caution - self.waited, 1e-6)
 
     def tail_start(self, block_size: int) -> int:
         """Only the whole blocks before its last token can come from elsewhere."""
@@ -118,11 +127,11 @@ class Planner:
         keys = demand.keys(decoders[0])[: tail_start // size] if demand.uses_caches else ()
         decoders = self._shortlist(decoders, keys, _rough_load)
         prefillers = self._shortlist(prefillers, keys, attrgetter("ledger.queued_seconds"))
-        lender, lent = _longest_prefix([*decoders, *prefillers, *lenders], keys, Tier.POOL.value)
+        lender, lent = _longest_prefix([*decoders, *prefillers, *lenders], keys, Tier.POOL.value, by=now)
         peer, stored = (lender, lent) if lender else None, self._store.leading_blocks(keys)
 
         def computing(node: N, end: int) -> list[Computing[N]]:
-            return _ways_to_compute(node, demand, end, node.cache.leading_blocks(keys), lent, stored, now)
+            return _ways_to_compute(node, demand, end, keys, lent, stored, now)
 
         remote: list[Computing[N]] = []
         if demand.mode != "local" and demand.uses_caches:
@@ -130,8 +139,12 @@ class Planner:
             # The choice among prefill nodes hardly depends on the decode node.
             remote = _contenders(remote)
         for decode in decoders:
-            ways = remote if remote and demand.mode == "remote" else [*computing(decode, demand.tokens), *remote]
-            yield from _plans_on(decode, demand, ways, peer, decode.cache.leading_blocks(keys), now)
+            own = decode.cache.leading_blocks(keys)
+            if remote and demand.mode == "remote":
+                ways = remote
+            else:  # if only the tail is left, a prefill node would have nothing to do
+                ways = computing(decode, demand.tokens) + (remote if own < len(keys) else [])
+            yield from _plans_on(decode, demand, ways, peer, own, now)
 
     def _shortlist(self, nodes: list[N], keys: Sequence[int], load: Callable[[N], float]) -> list[N]:
         if len(nodes) <= _CANDIDATES:
@@ -152,23 +165,26 @@ def _rough_load(node: NodeView) -> float:
     )
 
 
-def _longest_prefix(nodes: list[N], keys: Sequence[int], tiers: int = ANY_TIER) -> tuple[N | None, int]:
+def _longest_prefix(
+    nodes: list[N], keys: Sequence[int], tiers: int = ANY_TIER, by: float = EVENTUALLY
+) -> tuple[N | None, int]:
     best, blocks = None, 0
     for node in nodes:
         if blocks == len(keys):
             break
-        if node.cache.holds(keys[blocks], tiers) and (found := node.cache.leading_blocks(keys, tiers)) > blocks:
+        if node.cache.due(keys[blocks], tiers) <= by and (found := node.cache.leading_blocks(keys, tiers, by)) > blocks:
             best, blocks = node, found
     return best, blocks
 
 
 def _ways_to_compute(
-    node: N, demand: Demand, end: int, own: int, lent: int, stored: int, now: float
+    node: N, demand: Demand, end: int, keys: Sequence[int], lent: int, stored: int, now: float
 ) -> list[Computing[N]]:
     """At its natural turn, and, if that would make another prompt late, at the last that its own SLO allows."""
     size, capacity = node.capacity.block_size, node.capacity
     source: Literal["own", "peer", "store"] = "own"
-    blocks, fetch = own, 0.0
+    blocks = own = node.cache.leading_blocks(keys)
+    fetch = 0.0
     if lent > own:
         seconds = _CALL_SECONDS + (lent - own) * capacity.peer_block_seconds
         if seconds < node.prompt_seconds(own * size, lent * size) + _NEGLIGIBLE_SECONDS:
@@ -176,15 +192,16 @@ def _ways_to_compute(
     if stored > blocks:
         source, blocks, fetch = "store", stored, fetch + (stored - blocks) * capacity.store_block_seconds
     work, ways = node.prompt_seconds(blocks * size, end), []
-    natural = min(_PATIENCE * work, demand.ttft) if work > _NEGLIGIBLE_SECONDS else 0
-    for turn in (natural + demand.yields_seconds, demand.ttft + demand.yields_seconds):
-        wait = node.wait(demand.priority, now + turn, work, now)
+    # Its own blocks may still be in the making, for an earlier request.
+    soonest = node.cache.due(keys[own - 1]) - now + work if own else 0
+    natural = min(_PATIENCE * work, demand.time_left) if work > _NEGLIGIBLE_SECONDS else 0
+    for turn in (natural + demand.yields_seconds, demand.time_left + demand.yields_seconds):
+        wait = node.wait(demand.priority, now + turn, work, now, may_displace=demand.may_displace)
         harm = (work + fetch) * _WORK_WEIGHT + work * wait.delayed + node.ledger.queued_seconds * _QUEUE_WEIGHT
         harm += max(work - node.step_time.base, 0) * node.ledger.sequences
-        ways.append(
-            Computing(node, source, blocks * size, work, turn, fetch + wait.seconds, harm, wait.breaks_a_promise)
-        )
-        if not wait.breaks_a_promise or demand.ttft == math.inf:
+        seconds = fetch + max(wait.seconds, soonest)
+        ways.append(Computing(node, source, blocks * size, work, turn, seconds, harm, wait.breaks_a_promise))
+        if not wait.breaks_a_promise or demand.time_left == math.inf:
             break
     return ways
 
@@ -226,6 +243,6 @@ def _plans_on(
             crowding = min(ledger.queued_seconds, 1.5 * decode.prompt_seconds(0, capacity.max_num_batched_tokens))
             ttft = start + _CALL_SECONDS + hand_off + tail + min(crowding, 1.5 * ledger.tpot)
             harm += _WORK_WEIGHT * (tail - step + moved * capacity.peer_block_seconds)
-        strain = max(ttft / demand.ttft, tpot / min(demand.tpot, ledger.tpot), 1.001 * way.breaks_a_promise)
+        strain = max(ttft / demand.time_left, tpot / min(demand.tpot, ledger.tpot), 1.001 * way.breaks_a_promise)
         lends = peer if peer and peer[1] > own and (way.source != "own" or way.node is not decode) else None
         yield Plan(decode, way, lends, ttft, tpot, ttft + answering + harm, strain)

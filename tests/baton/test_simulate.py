@@ -142,3 +142,17 @@ def test_the_command_answers_and_draws(model, tmp_path):
     assert "100.0% met the SLO" in result.stdout
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     assert "Give one source of costs" in run_baton("simulate", model).stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--requests", 20, "--find", "capacity"], "Even if all 20 arrive at once"),
+        (["--requests", 20, "--rate", 100, "--find", "pools"], "The load lasts only"),
+        (["--requests", 5, "--prompt-tokens", 200_000, "--find", "pools"], "exceed the 131,072 tokens"),
+        (["--threshold-tokens", 5], "needs --placement threshold"),
+    ],
+)
+def test_an_answer_that_would_mislead_is_flagged(model, flags, message):
+    result = run_baton("simulate", model, "--gpu", "H100", "--block-size", 128, "--slo-ttft-ms", 3000, *flags)
+    assert message in result.stdout + result.stderr

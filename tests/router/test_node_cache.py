@@ -43,7 +43,7 @@ def test_a_lost_update_is_made_good_and_a_long_gap_brings_a_snapshot():
 
 def test_what_is_expected_is_forgotten_if_it_is_never_reported():
     log, cache = CacheLog(), NodeCache()
-    cache.expect(CHAIN[:3], now=0)
+    cache.expect(CHAIN[:3], due=0)
     sync(cache, log, now=1)
     assert cache.leading_blocks(CHAIN) == 3
     sync(cache, log, now=3)

@@ -66,7 +66,7 @@ def test_a_prompt_is_split_only_when_that_helps():
     assert router.plan(demand(2000)).kind == "local"
     router.answering(10)
     assert router.plan(demand(2000)).kind == "remote"
-    assert router.plan(demand(2000, mode="local")).kind == "local"
+    assert router.plan(demand(2000, mode="local")).kind == router.plan(demand(10)).kind == "local"
 
 
 def test_the_cheapest_plan_gives_way_to_one_that_keeps_the_slo():
@@ -185,6 +185,7 @@ def test_one_tenant_cannot_starve_another():
     assert router.fill("modest", tpot=0.05)[0] > 5
 
     router = Router([node()])
+    router.place(demand(16), "modest").end_choices(1)
     backlog = [router.place(demand(1000), "greedy") for _ in range(30)]
     assert backlog[-1].plan.ttft > 30 > 8 > router.place(demand(1000), "modest").plan.ttft
 
@@ -194,3 +195,53 @@ def test_late_first_tokens_make_the_router_cautious_for_a_while():
     for _ in range(5):
         caution.learn(False, now=1)
     assert (caution.share(1), caution.share(1000)) == (pytest.approx(0.95**5), 1)
+
+
+def test_one_tenants_tight_limit_does_not_shut_out_the_others():
+    for tpot in (0.008, 0.0115):
+        router = Router([node()])
+        router.place(demand(16, tpot=tpot, sets_tpot=True), "exacting").add_tokens(1)
+        assert router.fill("other")[0] > 5
+
+
+def test_a_prefix_that_is_still_being_computed_is_waited_for_and_not_pulled():
+    prefix, router = list(range(1, 251)), Router([node() for _ in range(4)])
+    first, *later = (router.place(demand(4020, prefix), now=0.01 * index).plan for index in range(5))
+    assert {(plan.kind, plan.decode) for plan in later} == {("local", first.decode)}
+    assert min(plan.ttft for plan in later) > 0.9 * first.ttft
+
+
+def test_a_lone_tenants_short_prompt_passes_its_long_ones():
+    router = Router([node() for _ in range(4)])
+    for _ in range(4):
+        router.place(demand(8000), "only")
+    assert router.place(demand(20), "only").plan.ttft < 0.5
+
+
+def test_no_priority_makes_another_tenants_prompt_late():
+    router = Router([node()])
+    router.place(demand(4000, ttft=4.4), "first")
+    with pytest.raises(Overloaded):
+        router.place(demand(1000, ttft=2, priority=-1), "second")
+
+
+def test_caution_spares_other_tenants_and_idle_nodes():
+    router = Router([node()])
+    for _ in range(20):
+        router.placer.learn_ttft("late", seconds=2, limit=1, now=0)
+    for _ in range(2):
+        router.place(demand(1600, ttft=2), "late").end_choices(1)
+    router.answering(1)
+    with pytest.raises(Overloaded):
+        router.place(demand(1600, ttft=2), "late", now=20)
+    assert router.place(demand(1600, ttft=2), "other", now=40).plan.ttft > 1.5
+
+
+def test_a_queue_too_long_to_list_is_counted_once():
+    router = Router([view := node()])
+    for _ in range(200):
+        router.place(demand(1000))
+    queue, booked = view.ledger.queue_at(0, 1), view.ledger.queued_seconds
+    rest = queue[128]._replace(seconds=sum(entry.seconds for entry in queue[128:]), ticket=0)
+    view.ledger.observe(Outlook(200, 200_000, queue=[*queue[:128], rest]), 0)
+    assert view.ledger.queued_seconds == pytest.approx(booked)
