@@ -5,7 +5,12 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard common_engine/kernels/cpu/csrc/*)
 
-.PHONY: up install test chaos lint format proto clean
+DEVICE ?= cpu
+IMAGE ?= baton:$(shell sed -n 's/^appVersion: //p' helm/baton/Chart.yaml)$(if $(filter cuda,$(DEVICE)),-cuda)
+DOCKER ?= docker
+export PATH := $(PATH):$(CURDIR)/build/tools/bin
+
+.PHONY: up install test test-chart test-k8s chaos image chart lint format proto clean
 
 up: install
 	@exec $(BIN)/baton up $(ARGS)
@@ -14,13 +19,31 @@ install: .venv/.installed
 
 test: lint
 	$(BIN)/python -m tests.support.real_model
-	scripts/install-redis
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	scripts/install-tool redis-server
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/chart --ignore tests/k8s $(ARGS)
+
+test-chart: .venv/.dev-installed
+	scripts/install-tool helm kubectl promtool
+	$(BIN)/pytest tests/chart $(ARGS)
+
+# The cluster must have IMAGE and an ingress controller. docs/kubernetes.md has the other variables.
+test-k8s: .venv/.dev-installed
+	@test -n "$$KUBECONFIG" || { echo "Set KUBECONFIG to the cluster that the tests may use."; exit 1; }
+	scripts/install-tool helm kubectl
+	IMAGE=$(IMAGE) $(BIN)/pytest tests/k8s --verbose --durations 10 $(ARGS)
 
 # With ARGS=--namespaces, as root on Linux, each node gets a network of its own, which is cut at times.
 chaos: .venv/.dev-installed
-	scripts/install-redis
+	scripts/install-tool redis-server
 	$(BIN)/python -m tests.chaos.run $(ARGS)
+
+image:
+	$(DOCKER) build --build-arg DEVICE=$(DEVICE) --tag $(IMAGE) $(ARGS) .
+
+# The chart's schema and dashboards, and k8s/base.
+chart: .venv/.dev-installed
+	scripts/install-tool helm
+	$(BIN)/python -m helm.generate
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

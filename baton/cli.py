@@ -18,6 +18,7 @@ from common_engine.config import NodeSettings
 from common_engine.errors import StartupError
 from common_engine.settings import Settings, flag, takes_several
 from router.config import RouterSettings
+from router.scaling.config import PlannerSettings
 
 # Each function is imported only when its command runs.
 _COMMANDS: dict[str, tuple[type[Settings], str, str]] = {
@@ -25,6 +26,7 @@ _COMMANDS: dict[str, tuple[type[Settings], str, str]] = {
     "router": (RouterSettings, "baton.processes:run_router", "Run a router, which serves the OpenAI API."),
     "prefill": (NodeSettings, "baton.processes:run_prefill", "Run a prefill node, which computes prompts."),
     "decode": (NodeSettings, "baton.processes:run_decode", "Run a decode node, which writes answers."),
+    "planner": (PlannerSettings, "baton.processes:run_planner", "Size the pools on Kubernetes for their load."),
     "status": (StatusSettings, "baton.status:status", "Show a cluster's nodes."),
     "chat": (ChatSettings, "baton.chat:chat", "Chat with a running cluster."),
     "simulate": (SimulateSettings, "baton.simulation.command:run", "Predict goodput and pool sizes for a load."),

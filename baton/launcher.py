@@ -42,7 +42,8 @@ def up(settings: UpSettings) -> None:
         if settings.directory is None:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="baton-"))
             settings = dataclasses.replace(settings, directory=Path(folder).as_uri())
-        settings = dataclasses.replace(settings, cluster_token=open_directory(settings)[1]())
+        token = open_directory(settings)[1]()
+        settings = dataclasses.replace(settings, cluster_token=None if settings.cluster_token_file else token)
         url = f"http://{join_address(local_host(settings.host), listener.getsockname()[1])}"
         asyncio.run(_run(_router(settings, listener), _nodes(settings), url, _greeting(settings, url, has_chat)))
 

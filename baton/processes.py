@@ -1,9 +1,10 @@
-"""The three kinds of serving process, whether the user or the launcher starts them."""
+"""The kinds of serving process, whether the user or the launcher starts them."""
 
 import asyncio
 import contextlib
 import gc
 import os
+import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from common_engine.errors import StartupError
 from common_engine.logs import configure_logging
 from common_engine.tracing import configure_tracing, flush_traces
 from router.config import RouterSettings
+from router.scaling.config import PlannerSettings
 
 if TYPE_CHECKING:
     from common_engine.node.server import Node
@@ -55,6 +57,14 @@ def run_decode(settings: NodeSettings) -> None:
     from decode_node.main import build_node
 
     _run_node(lambda: build_node(settings))
+
+
+def run_planner(settings: PlannerSettings) -> None:
+    configure_logging("planner", settings)
+    from router.scaling.scaler import run
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    run(settings)
 
 
 def _prepare(role: str, name: str, settings: ClusterSettings) -> None:

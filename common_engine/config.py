@@ -60,17 +60,23 @@ class EngineSettings(ModelSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClusterSettings(ModelSettings):
+class LogSettings(Settings):
+    log_level: Literal["debug", "info", "warning", "error"] = setting("info", "The least severe messages to log.")
+    log_format: Literal["text", "json"] = setting("text", "json writes each log line as one object.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterSettings(LogSettings, ModelSettings):
     host: str = setting("127.0.0.1", "The address to listen on.")
     directory: str | None = setting(
         None, "Where routers find nodes, as file:///folder or redis://host:6379. The default is a private folder."
     )
+    directory_password: str | None = setting(None, "The password of that Redis, if its URL has none.")
     cluster_name: str = setting("baton", "Keeps apart the clusters that share a directory.")
     cluster_token: str | None = setting(
         None, "The secret that nodes ask of callers. The default is one made and kept in the directory."
     )
-    log_level: Literal["debug", "info", "warning", "error"] = setting("info", "The least severe messages to log.")
-    log_format: Literal["text", "json"] = setting("text", "json writes each log line as one object.")
+    cluster_token_file: str | None = setting(None, "A file that holds it instead, and may change while they run.")
     otlp_traces_endpoint: str | None = setting(
         None, "Where to send OpenTelemetry spans, as http://host:4318/v1/traces."
     )
@@ -81,6 +87,10 @@ class ClusterSettings(ModelSettings):
             raise StartupError("--cluster-name must be at most 63 letters, digits, dots, dashes and underscores.")
         if not (self.otlp_traces_endpoint or "http://").startswith(("http://", "https://")):
             raise StartupError("--otlp-traces-endpoint must be like http://host:4318/v1/traces. gRPC is not supported.")
+        if self.cluster_token and self.cluster_token_file:
+            raise StartupError("--cluster-token is given twice. Drop it or --cluster-token-file.")
+        if self.directory_password and not (self.directory or "").startswith("redis"):
+            raise StartupError("--directory-password is for Redis. Drop it, or add --directory redis://host:6379.")
         if self.cluster_token is not None and not re.fullmatch(r"[!-~]+", self.cluster_token):
             raise StartupError("--cluster-token must be printable ASCII with no spaces, and not empty.")
 

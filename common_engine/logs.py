@@ -4,7 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from common_engine.config import ClusterSettings
+from common_engine.config import LogSettings
 
 
 class _TextLines(logging.Formatter):
@@ -27,7 +27,7 @@ class _JsonLines(logging.Formatter):
         return json.dumps(line | {"message": super().format(record)} | getattr(record, "fields", {}))
 
 
-def configure_logging(process: str, settings: ClusterSettings) -> None:
+def configure_logging(process: str, settings: LogSettings) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter((_JsonLines if settings.log_format == "json" else _TextLines)(process))
     logging.basicConfig(handlers=[handler], force=True)

@@ -27,7 +27,7 @@ def folder_at(url: str, flag: str) -> Path:
     return Path(unquote(url.removeprefix("file://")))
 
 
-def redis_at(url: str, flag: str) -> "Redis":
+def redis_at(url: str, flag: str, password: str | None = None) -> "Redis":
     """A server that is down may come up later, but wrong credentials are an error now."""
     import redis
     from redis.backoff import NoBackoff
@@ -37,10 +37,11 @@ def redis_at(url: str, flag: str) -> "Redis":
     # One retry, for a pooled connection to a server that has restarted.
     retry = Retry(NoBackoff(), 1, (redis.ConnectionError,))
     try:
-        client: Redis = redis.Redis.from_url(url, retry=retry, protocol=2, **timeouts)
+        client: Redis = redis.Redis.from_url(url, password=password, retry=retry, protocol=2, **timeouts)
         client.ping()
     except redis.AuthenticationError:
-        raise StartupError(f"Redis refused the password. Give {flag} as redis://:PASSWORD@host:6379.") from None
+        advice = f"Check {flag}-password." if password else f"Give {flag} as redis://:PASSWORD@host:6379."
+        raise StartupError(f"Redis refused the password. {advice}") from None
     except (redis.ConnectionError, redis.TimeoutError) as error:
         if "SSL" in str(error):
             advice = f"For a private authority, add ?ssl_ca_certs=FILE to {flag}."

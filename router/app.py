@@ -103,10 +103,16 @@ def _add_operator_routes(app: FastAPI, services: Services) -> None:
 
     @app.get("/health")
     @app.head("/health", include_in_schema=False)
+    async def health() -> Response:
+        services.cluster.limits()  # refuses with 503
+        return json_response({"status": "ok"})
+
     @app.get("/readyz")
     @app.head("/readyz", include_in_schema=False)
-    async def health() -> Response:
-        services.cluster.limits()  # refuses with 503 just when a request would get it
+    async def readyz() -> Response:
+        # While requests wait for a decode node to come back, a load balancer must go on sending them.
+        if services.cluster.outage_seconds >= services.settings.failover_timeout:
+            services.cluster.limits()
         return json_response({"status": "ok"})
 
     @app.get("/cluster")

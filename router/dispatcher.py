@@ -58,12 +58,7 @@ class Dispatcher:
         return self._cluster.limits()
 
     def start(self, stream: Stream) -> Plan[RemoteNode]:
-        try:
-            plan = self._place(stream)
-        except Overloaded as refusal:
-            self._metrics.sheds[str(refusal.code)].inc()
-            raise
-        if not plan:
+        if not (plan := self._place(stream)):
             raise unavailable()
         return plan
 
@@ -99,9 +94,15 @@ class Dispatcher:
         now, roster = time.monotonic(), self._cluster.roster
         demand = self._demand(stream, now)
         prefillers = [node for node in roster.prefillers if node.limits.context >= demand.tokens]
-        booking = self._placer.place(demand, decoders, prefillers, roster.draining, now)
+        try:
+            booking = self._placer.place(demand, decoders, prefillers, roster.draining, now)
+        except Overloaded as refusal:
+            self._metrics.count_offer(demand, refusal.plan)
+            self._metrics.sheds[str(refusal.code)].inc()
+            raise
         plan = booking.plan
         if not stream.moves:
+            self._metrics.count_offer(demand, plan)
             self._metrics.placements[plan.kind].inc()
         stay = self._stays[stream] = _Stay(booking, now)
         stream.model_identity = plan.decode.model_identity

@@ -68,7 +68,7 @@ class Generation:
         except Overloaded as refusal:
             self._shed = {
                 "shed_prompt_tokens": len(stream.request.prompt),
-                "predicted_ttft_ms": round(refusal.predicted_ttft * 1e3),
+                "predicted_ttft_ms": round(refusal.plan.ttft * 1e3),
             }
             raise
         self._first_index[stream] = len(self._first_index) * len(stream.answers)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
@@ -11,6 +11,8 @@ from router.cluster import Cluster
 from router.config import RouterSettings
 from router.http import CLIENT_LEFT
 from router.node_metrics import NodeMetrics
+from router.planning.planner import Demand, Plan
+from router.scaling.load import Offered
 from router.timeline import Timeline
 from router.usage import Usage
 
@@ -48,6 +50,14 @@ class Metrics:
         self._outcomes = split(
             "slo_requests", "Valid requests. Those that met their SLO are the goodput.", "outcome", outcomes
         )
+        helps = {
+            "prompts": "Prompts asked for, shed ones included.",
+            "cached_tokens": "Their tokens that were expected to be cached.",
+            "uncached_tokens": "The rest of their tokens.",
+            "answers": "Their choices.",
+            "answer_tokens": "The tokens that those were expected to have.",
+        }
+        self._offered = [counter(f"offered_{name}", helps[name]) for name in Offered._fields]
         self._good_tokens = counter("goodput_tokens", "Tokens generated for requests that met their SLO.")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of the requests that were placed.")
         self._cached_tokens = counter("cached_prompt_tokens", "Prompt tokens that no node had to compute.")
@@ -68,6 +78,12 @@ class Metrics:
 
     def count_request(self, status: int) -> None:
         self._requests.labels(self._cluster_name, status).inc()
+
+    def count_offer(self, demand: Demand, plan: Plan[Any]) -> None:
+        cached, answers = plan.computing.cached_tokens, demand.choices
+        offered = Offered(1, cached, demand.tokens - cached, answers, answers * demand.answer_tokens)
+        for counter, amount in zip(self._offered, offered, strict=True):
+            counter.inc(amount)
 
     def record_generation(self, status: int, usage: Usage, timelines: list[Timeline], seconds: float) -> None:
         self._prompt_tokens.inc(usage.prompt_tokens)

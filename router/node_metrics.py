@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from common_engine.protocol.wire import STEP_SECONDS_EDGES
 from router.cluster import Cluster
+from router.remote_node import RemoteNode
 
 _LABELS = ["cluster", "role", "node"]
 _GAUGES = {
@@ -37,27 +38,21 @@ class NodeMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield self._node_counts()
-        nodes = {
-            (self._name, str(node.member.role), node.member.id): node.status for node in self._cluster.roster.answering
-        }
+        nodes = {(self._name, str(node.member.role), node.member.id): node for node in self._cluster.roster.answering}
         for kind, helps in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, help in helps.items():
                 family = kind(f"baton_node_{name}", help, labels=_LABELS)
-                for labels, status in nodes.items():
-                    family.add_metric(labels, getattr(status.load, name))
+                for labels, node in nodes.items():
+                    family.add_metric(labels, getattr(node.status.load, name))
                 yield family
         hits = CounterMetricFamily(
             "baton_node_cache_hit_blocks", "Blocks not computed here.", labels=[*_LABELS, "tier"]
         )
-        steps = HistogramMetricFamily("baton_node_step_seconds", "The length of a step.", labels=_LABELS)
-        edges = [*map(str, STEP_SECONDS_EDGES), "+Inf"]
-        for labels, status in nodes.items():
+        for labels, node in nodes.items():
             for tier in _TIERS:
-                hits.add_metric([*labels, tier], getattr(status.load, f"blocks_from_{tier}"))
-            if status.steps.counts:
-                buckets = list(zip(edges, itertools.accumulate(status.steps.counts), strict=False))
-                steps.add_metric(labels, buckets, status.steps.total_seconds)
-        yield from (hits, steps)
+                hits.add_metric([*labels, tier], getattr(node.status.load, f"blocks_from_{tier}"))
+        yield hits
+        yield from _step_metrics({labels: node for labels, node in nodes.items() if node.status.steps.counts})
 
     def _node_counts(self) -> Metric:
         family = GaugeMetricFamily("baton_nodes", "Nodes that answer this router.", labels=["cluster", "role", "state"])
@@ -65,3 +60,20 @@ class NodeMetrics(Collector):
         for role, state in itertools.product(("prefill", "decode"), ("starting", "ready", "draining")):
             family.add_metric([self._name, role, state], counts[role, state])
         return family
+
+
+def _step_metrics(nodes: dict[tuple[str, str, str], RemoteNode]) -> list[Metric]:
+    lengths = HistogramMetricFamily("baton_node_step_seconds", "The length of a step.", labels=_LABELS)
+    tokens = CounterMetricFamily("baton_node_step_tokens", "Tokens computed in all steps.", labels=_LABELS)
+    saturation = GaugeMetricFamily(
+        "baton_node_saturation_tokens", "The size from which a step is bound by arithmetic.", labels=_LABELS
+    )
+    edges = [*map(str, STEP_SECONDS_EDGES), "+Inf"]
+    for labels, node in nodes.items():
+        steps = node.status.steps
+        lengths.add_metric(
+            labels, list(zip(edges, itertools.accumulate(steps.counts), strict=False)), steps.total_seconds
+        )
+        tokens.add_metric(labels, steps.total_tokens)
+        saturation.add_metric(labels, min(node.own_step_time.saturation_tokens, node.capacity.max_num_batched_tokens))
+    return [lengths, tokens, saturation]

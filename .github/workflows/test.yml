@@ -27,4 +27,4 @@ jobs:
         with:
           path: ~/.cache/huggingface
           key: models-${{ matrix.os }}
-      - run: make test
+      - run: make test test-chart

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import NamedTuple
 
 from baton.client import check, connect
 from baton.config import ClientSettings
@@ -13,7 +12,7 @@ from common_engine.errors import StartupError
 from common_engine.kernels.pages import PageLayout
 from common_engine.models.config import DTYPE_BYTES, ModelConfig
 from common_engine.scheduling.step_time import StepTime
-from router.planning.node_view import Capacity
+from router.planning.node_view import Capacity, NodeCosts
 
 # Dense 16-bit TFLOP/s, GB/s and GB, of the SXM parts where there are several.
 _DATA_SHEETS = {"H100": (989, 3350, 80), "H200": (989, 4800, 141), "A100": (312, 2039, 80), "L40S": (362, 864, 48)}
@@ -21,12 +20,6 @@ _DATA_SHEETS = {"H100": (989, 3350, 80), "H200": (989, 4800, 141), "A100": (312,
 _ARITHMETIC_SHARE, _BANDWIDTH_SHARE, _MEMORY_SHARE = 0.6, 0.8, 0.9
 _STEP_SECONDS, _DRAW_SECONDS = 1e-3, 5e-6
 _GPU_SEQUENCES, _GPU_TOKENS = 256, 2048
-
-
-class NodeCosts(NamedTuple):
-    step_time: StepTime
-    capacity: Capacity
-    max_model_len: int
 
 
 def costs_by_role(settings: SimulateSettings) -> dict[str, NodeCosts]:
@@ -63,10 +56,7 @@ def _measured(source: str) -> dict[str, NodeCosts]:
     try:
         nodes = {node["role"]: node for node in json.loads(_read(source))["nodes"] if node["state"] == "ready"}
         chosen = {"decode": nodes["decode"], "prefill": nodes.get("prefill", nodes["decode"])}
-        return {
-            role: NodeCosts(StepTime(**node["step_time"]), Capacity(**node["capacity"]), node["max_model_len"])
-            for role, node in chosen.items()
-        }
+        return {role: NodeCosts.of(node) for role, node in chosen.items()}
     except OSError as error:
         raise StartupError(f"Cannot read {source}: {error.strerror}. {advice}") from None
     except (ValueError, KeyError, TypeError):

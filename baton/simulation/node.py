@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 
 from baton.simulation.clock import Clock
-from baton.simulation.costs import NodeCosts
 from common_engine.node.cache_log import CacheLog
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.block_keys import Tier
@@ -16,7 +15,7 @@ from common_engine.scheduling.plan import ChunkResult, Plan
 from common_engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from common_engine.scheduling.sequence import Sequence
 from common_engine.scheduling.step_time import Work
-from router.planning.node_view import NodeView
+from router.planning.node_view import NodeCosts, NodeView
 
 FINGERPRINT = "simulated"
 # Like steps are run as one for at most this long, so that the context's growth is followed closely enough.

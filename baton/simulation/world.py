@@ -7,7 +7,6 @@ from functools import partial
 
 from baton.simulation.clock import Clock
 from baton.simulation.config import Policy
-from baton.simulation.costs import NodeCosts
 from baton.simulation.fetching import Fetching
 from baton.simulation.load import SEGMENT_TOKENS, Arrival
 from baton.simulation.node import FINGERPRINT, SimulatedNode
@@ -17,6 +16,7 @@ from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
 from router.planning.admission import Overloaded
 from router.planning.booking import Booking
+from router.planning.node_view import NodeCosts
 from router.planning.placer import Placer
 from router.planning.planner import Demand
 from router.slo import Slo

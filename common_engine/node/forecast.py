@@ -21,4 +21,6 @@ def write_forecast(status: pb.NodeStatus, scheduler: Scheduler, meter: StepMeter
         pb.Outlook(sequences=outlook.sequences, context=outlook.context, tpot=outlook.tpot, queue=queue)
     )
     status.outlook.step_age = now - (meter.step_begun or now)
-    status.steps.CopyFrom(pb.Steps(counts=meter.counts, total_seconds=meter.total_seconds))
+    status.steps.CopyFrom(
+        pb.Steps(counts=meter.counts, total_seconds=meter.total_seconds, total_tokens=meter.total_tokens)
+    )

@@ -21,6 +21,7 @@ from common_engine.errors import StartupError
 from common_engine.network import join_address, listen, reachable_host
 from common_engine.node.engine_thread import EngineThread
 from common_engine.node.forecast import write_forecast
+from common_engine.node.health import add_health_checks
 from common_engine.node.service import Service
 from common_engine.node.step_meter import StepMeter
 from common_engine.protocol import node_pb2 as pb
@@ -107,6 +108,12 @@ class Node:
                 service.add_status(status, request)
         return status
 
+    def _is_alive(self) -> bool:
+        return not (self._engine and self._engine.is_stuck)
+
+    def _is_ready(self) -> bool:
+        return self._status.state == "ready" and self._is_alive()
+
     def _on_events(self, events: list[Event]) -> None:
         for service in self._services:
             service.on_events(events)
@@ -136,6 +143,7 @@ class Node:
         listen(settings.host, settings.port).close()
         server = new_server(self._token)
         pb_grpc.add_NodeServicer_to_server(self, server)
+        add_health_checks(server, {"": self._is_ready, "readiness": self._is_ready, "liveness": self._is_alive})
         for service in self._services:
             service.register(server)
         port = server.add_insecure_port(join_address(settings.host, settings.port))

@@ -20,6 +20,7 @@ class StepMeter:
     def __init__(self, engine: Engine) -> None:
         self.counts = [0] * (len(STEP_SECONDS_EDGES) + 1)
         self.total_seconds = 0.0
+        self.total_tokens = 0
         self.step_begun: float | None = None
         self._executor: Executor = engine.executor
         self._scheduler = engine.scheduler
@@ -37,9 +38,11 @@ class StepMeter:
             self.step_begun = None
         seconds = time.monotonic() - begun
         self.counts[bisect.bisect_left(STEP_SECONDS_EDGES, seconds)] += 1
+        work = Work.of(chunks)
         self.total_seconds += seconds
+        self.total_tokens += work.tokens
         if not any(chunk.scoring for chunk in chunks):  # rare, slow and not in the model
-            self._fit.add(Work.of(chunks), seconds)
+            self._fit.add(work, seconds)
         if self.total_seconds - self._fitted_at > min(self._fitted_at + 0.05, _REFIT_SECONDS):
             self._scheduler.step_time, self._fitted_at = self._fit.solve(), self.total_seconds
         return results

@@ -123,12 +123,14 @@ class Outlook(_message.Message):
     def __init__(self, sequences: _Optional[int] = ..., context: _Optional[int] = ..., tpot: _Optional[float] = ..., queue: _Optional[_Iterable[_Union[Queued, _Mapping]]] = ..., step_age: _Optional[float] = ...) -> None: ...
 
 class Steps(_message.Message):
-    __slots__ = ("counts", "total_seconds")
+    __slots__ = ("counts", "total_seconds", "total_tokens")
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
     total_seconds: float
-    def __init__(self, counts: _Optional[_Iterable[int]] = ..., total_seconds: _Optional[float] = ...) -> None: ...
+    total_tokens: int
+    def __init__(self, counts: _Optional[_Iterable[int]] = ..., total_seconds: _Optional[float] = ..., total_tokens: _Optional[int] = ...) -> None: ...
 
 class CacheUpdate(_message.Message):
     __slots__ = ("last_event", "is_snapshot", "keys", "tiers")

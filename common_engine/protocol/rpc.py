@@ -9,6 +9,7 @@ import grpc
 
 from common_engine.protocol.membership import ClusterToken
 
+HEALTH_SERVICE = "grpc.health.v1.Health"
 _TOKEN_KEY = "x-baton-cluster-token"
 _OPTIONS = [
     ("grpc.keepalive_time_ms", 2_000),
@@ -53,7 +54,8 @@ class _TokenCheck(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         offered = dict(details.invocation_metadata).get(_TOKEN_KEY, "")
         pairs = itertools.product(offered.encode().split(), self._token().encode().split())
-        if any(hmac.compare_digest(theirs, ours) for theirs, ours in pairs):
+        is_probe = details.method == f"/{HEALTH_SERVICE}/Check"
+        if is_probe or any(hmac.compare_digest(theirs, ours) for theirs, ours in pairs):
             return await continuation(details)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 

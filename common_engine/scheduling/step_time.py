@@ -43,6 +43,11 @@ class StepTime:
     per_context: float = 0
     knee: float = 0
 
+    @property
+    def saturation_tokens(self) -> float:
+        """From this size on, a step's arithmetic takes longer than its fixed cost, so batching gains little more."""
+        return self.base / max(self.per_token + self.per_token_past_knee, 1e-9)
+
     def seconds(self, tokens: float, draws: float = 0, pairs: float = 0, context: float = 0) -> float:
         products = self.per_token * tokens + self.per_token_past_knee * max(tokens - self.knee, 0)
         return self.base + products + self.per_draw * draws + self.per_pair * pairs + self.per_context * context

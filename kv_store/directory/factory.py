@@ -1,8 +1,11 @@
 """Opens the directory that the settings name."""
 
+from pathlib import Path
+
 from common_engine.config import ClusterSettings
 from common_engine.errors import StartupError
 from common_engine.protocol.membership import ClusterToken, Directory
+from common_engine.protocol.token_file import TokenFile
 from common_engine.resources import cache_folder
 from kv_store.directory.folder import FolderDirectory
 from kv_store.directory.redis import RedisDirectory
@@ -15,11 +18,13 @@ def open_directory(settings: ClusterSettings) -> tuple[Directory, ClusterToken]:
     directory: Directory
     try:
         if is_redis(url):
-            directory = RedisDirectory(redis_at(url, "--directory"), settings.cluster_name)
+            directory = RedisDirectory(redis_at(url, "--directory", settings.directory_password), settings.cluster_name)
         else:
             directory = FolderDirectory(folder_at(url, "--directory"), settings.cluster_name)
         if given := settings.cluster_token:
             return directory, lambda: given
+        if settings.cluster_token_file:
+            return directory, TokenFile(Path(settings.cluster_token_file).expanduser())
         directory.shared_token()
         return directory, directory.shared_token
     except OSError as error:

@@ -21,9 +21,9 @@ _DOUBT, _DOUBT_OF_A_NEW_NODE = 1.5, 5
 
 
 class Overloaded(RequestError):
-    def __init__(self, message: str, reason: str, seconds: float, predicted_ttft: float) -> None:
+    def __init__(self, message: str, reason: str, seconds: float, plan: Plan[Any]) -> None:
         super().__init__(message, status=429, code=reason)
-        self.predicted_ttft = predicted_ttft
+        self.plan = plan  # the best that there was
         self.retry_after = math.ceil(min(max(seconds, 1), 60))
 
 
@@ -61,7 +61,7 @@ class Admission:
     def check(self, demand: Demand, plan: Plan[Any], now: float) -> None:
         ledger, computer = plan.decode.ledger, plan.computing.node
         if ledger.sequences + demand.choices > MAX_SEQUENCES_PER_NODE * (_USABLE_WHEN_YIELDING if demand.yields else 1):
-            raise Overloaded("The queues are full. Try again shortly.", "queue_full", 1, plan.ttft)
+            raise Overloaded("The queues are full. Try again shortly.", "queue_full", 1, plan)
         if plan.strain <= demand.usable_share:
             return
         if is_idle := not (ledger.sequences or computer.ledger.queued_prompts):
@@ -86,13 +86,11 @@ def _refusal(demand: Demand, plan: Plan[Any], is_idle: bool) -> Overloaded:
     reason = max(own, key=lambda name: own[name][0] / own[name][1])
     predicted, limit = own[reason][0], own[reason][1] * demand.usable_share
     if predicted <= limit:
-        return Overloaded(
-            "It would make running requests miss their SLO. Try again shortly.", "others_slo", 1, plan.ttft
-        )
+        return Overloaded("It would make running requests miss their SLO. Try again shortly.", "others_slo", 1, plan)
     what = "time to first token" if reason == "ttft" else "time per token"
     message = f"Its {what} would be about {predicted * 1e3:.1f} ms, and its SLO safely allows {limit * 1e3:.1f} ms."
     if is_idle:
         message += " Even an idle node would take that long, so loosen the limit or ask for less."
     elif demand.yields:
         message += " It gets less of it, for its low priority or for its key's large share of the nodes."
-    return Overloaded(message, f"{reason}_slo", predicted - limit, plan.ttft)
+    return Overloaded(message, f"{reason}_slo", predicted - limit, plan)

@@ -1,8 +1,9 @@
 """A node as the planner sees it, and what can be predicted of that node alone."""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
 from common_engine.scheduling.budget import SMALLEST_CHUNK, TPOT_SHARE
 from common_engine.scheduling.step_time import StepTime, Work
@@ -24,6 +25,21 @@ class Capacity:
     max_num_batched_tokens: int = 1
     peer_block_seconds: float = 0
     store_block_seconds: float = 0
+
+
+class NodeCosts(NamedTuple):
+    step_time: StepTime
+    capacity: Capacity
+    max_model_len: int
+
+    @classmethod
+    def of(cls, node: Mapping[str, Any]) -> "NodeCosts":
+        """From its entry in /cluster. A newer release may list more."""
+        step_time, capacity = (
+            {field.name: node[key][field.name] for field in fields(kind)}
+            for key, kind in (("step_time", StepTime), ("capacity", Capacity))
+        )
+        return cls(StepTime(**step_time), Capacity(**capacity), node["max_model_len"])
 
 
 class Wait(NamedTuple):

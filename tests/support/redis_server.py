@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.support.cluster import free_port, wait_until
 
-_INSTALLED = Path(__file__).parents[2] / "build/redis/bin"
+_INSTALLED = Path(__file__).parents[2] / "build/tools/bin"
 
 
 class RedisServer(contextlib.AbstractContextManager):
@@ -17,7 +17,7 @@ class RedisServer(contextlib.AbstractContextManager):
         self.port, self._host = free_port(), host
         self.url = f"redis://{host}:{self.port}"
         program = shutil.which("redis-server", path=f"{os.environ['PATH']}:{_INSTALLED}")
-        assert program, "run scripts/install-redis"
+        assert program, "run scripts/install-tool redis-server"
         basics = ["--bind", host, "--protected-mode", "no", "--save", "", "--port", 0, port_option, self.port]
         self._command = [program, *map(str, [*basics, *options])]
         self.start()

@@ -1,0 +1,68 @@
+# Prometheus loads this file as it is. The chart puts its own cluster in place of each `cluster!=""`.
+groups:
+  - name: baton
+    rules:
+      # The objective is that 90% of all requests meet their SLO, so the budget is 10%.
+      # Each rate must hold over a long window, and still hold over a short one.
+      - alert: BatonErrorBudgetBurn
+        expr: |
+          sum by (cluster) (rate(baton_slo_requests_total{cluster!="", outcome!="met"}[1h]))
+            / sum by (cluster) (rate(baton_slo_requests_total{cluster!=""}[1h])) > 3 * 0.1
+          and
+          sum by (cluster) (rate(baton_slo_requests_total{cluster!="", outcome!="met"}[5m]))
+            / sum by (cluster) (rate(baton_slo_requests_total{cluster!=""}[5m])) > 3 * 0.1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.cluster }} burns its error budget at over three times the allowed rate."
+          description: >-
+            On the SLO dashboard, see whether requests are shed, late or failing. Sheds for ttft_slo call for
+            more prefill nodes, and those for tpot_slo or others_slo for more decode nodes. If the pools are
+            idle, the SLO is too tight for this model. For failures, read the routers' logs.
+
+      - alert: BatonErrorBudgetSlowBurn
+        expr: |
+          sum by (cluster) (rate(baton_slo_requests_total{cluster!="", outcome!="met"}[1d]))
+            / sum by (cluster) (rate(baton_slo_requests_total{cluster!=""}[1d])) > 0.1
+          and
+          sum by (cluster) (rate(baton_slo_requests_total{cluster!="", outcome!="met"}[2h]))
+            / sum by (cluster) (rate(baton_slo_requests_total{cluster!=""}[2h])) > 0.1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.cluster }} has missed its objective over the last day."
+          description: >-
+            The pools are too small for the daily peak. Scale them, or raise the planner's bounds.
+            `baton simulate --find pools` says how many nodes a load needs.
+
+      - alert: BatonNoReadyDecodeNode
+        expr: max by (cluster) (baton_nodes{cluster!="", role="decode", state="ready"}) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "No router of {{ $labels.cluster }} has a ready decode node, so requests fail."
+          description: >-
+            Describe the decode pods. Pending ones lack room or GPUs, and one that crashes says why in its last
+            log line. If they are ready, the routers cannot find or call them: check Redis, the cluster token
+            and the network policy.
+
+      # Every router reports every node, so each node counts once.
+      - alert: BatonKvTransfersFailing
+        expr: sum by (cluster) (max by (cluster, node) (increase(baton_node_kv_fetch_failures_total{cluster!=""}[5m]))) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "KV transfers keep failing in {{ $labels.cluster }}, so prompts are computed twice."
+          description: >-
+            Answers stay right, but come later. The decode nodes log each cause. Check the network between
+            the pools, and the store's volume.
+
+      - alert: BatonPreemptionStorm
+        expr: max by (cluster, node) (rate(baton_node_preemptions_total{cluster!=""}[5m])) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} keeps preempting sequences for lack of KV blocks."
+          description: >-
+            Give the pool more memory or more nodes, or lower max-num-seqs so that fewer sequences share it.
+            With swap-space or a store, a preempted sequence is not computed again.

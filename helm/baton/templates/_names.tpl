@@ -1,0 +1,60 @@
+{{- define "baton.name" -}}
+{{- .Values.nameOverride | default .Chart.Name | lower | trunc 63 | trimSuffix "-" }}
+{{- end }}
+
+{{/* Cuts a text to a length, with a digest that keeps long ones apart. Takes (list TEXT LENGTH). */}}
+{{- define "baton.shorten" -}}
+{{- $text := index . 0 }}{{ $length := index . 1 }}
+{{- if gt (len $text) $length }}
+{{- printf "%s-%s" (trunc (sub $length 7 | int) $text | trimAll "-.") (sha256sum $text | trunc 6) }}
+{{- else }}{{ $text }}{{ end }}
+{{- end }}
+
+{{/* It leaves room for the longest suffix, and is fit for a Service. */}}
+{{- define "baton.fullname" -}}
+{{- $name := include "baton.name" . }}
+{{- $full := contains $name .Release.Name | ternary .Release.Name (printf "%s-%s" .Release.Name $name) }}
+{{- $full = .Values.fullnameOverride | default $full | replace "." "-" }}
+{{- include "baton.shorten" (list (regexMatch "^[0-9]" $full | ternary (print "b" $full) $full) 46) }}
+{{- end }}
+
+{{/* It scopes Redis's keys, the store and the metrics, which several namespaces may share. */}}
+{{- define "baton.clusterName" -}}
+{{- $own := include "baton.shorten" (list (printf "%s.%s" .Release.Namespace (include "baton.fullname" .)) 63) }}
+{{- get .Values.flags "cluster-name" | default $own }}
+{{- end }}
+
+{{- define "baton.releaseLabels" -}}
+app.kubernetes.io/name: {{ include "baton.name" . | quote }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "baton.labels" -}}
+{{ include "baton.releaseLabels" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
+{{- end }}
+
+{{/* This and the next take (list ROOT COMPONENT). */}}
+{{- define "baton.selector" -}}
+{{ include "baton.releaseLabels" (index . 0) }}
+app.kubernetes.io/component: {{ index . 1 }}
+{{- end }}
+
+{{/* It ends in the labels, so that more can follow. */}}
+{{- define "baton.metadata" -}}
+{{- $ := index . 0 }}{{ $component := index . 1 -}}
+name: {{ include "baton.fullname" $ }}{{ with $component }}-{{ . }}{{ end }}
+namespace: {{ $.Release.Namespace | quote }}
+labels:
+  {{- include "baton.labels" $ | nindent 2 }}
+  {{- with $component }}
+  app.kubernetes.io/component: {{ . }}
+  {{- end }}
+{{- end }}
+
+{{/* All that an Ingress or a route exposes, each with whether it is a prefix. */}}
+{{- define "baton.apiPaths" -}}
+{/v1: true, /tokenize: false, /detokenize: false, /health: false}
+{{- end }}

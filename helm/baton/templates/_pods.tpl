@@ -1,0 +1,80 @@
+{{/* Takes (list IMAGE DEFAULT-TAG). */}}
+{{- define "baton.image" -}}
+{{- $image := index . 0 -}}
+image: "{{ $image.repository }}{{ with $image.digest }}@{{ . }}{{ else }}:{{ $image.tag | default (index $ 1) }}{{ end }}"
+imagePullPolicy: {{ $image.pullPolicy }}
+{{- end }}
+
+{{/* Those of the keys that have a value. Takes (list VALUES KEY...). */}}
+{{- define "baton.passOn" -}}
+{{- $values := first . }}{{ $set := dict }}
+{{- range rest . }}{{ if get $values . }}{{ $_ := set $set . (get $values .) }}{{ end }}{{ end }}
+{{- with $set }}{{ toYaml . }}{{ end }}
+{{- end }}
+
+{{/* A pod's metadata. Takes (list ROOT COMPONENT ANNOTATIONS). */}}
+{{- define "baton.podMetadata" -}}
+{{- $ := index . 0 }}{{ $component := index . 1 }}{{ $own := get $.Values $component -}}
+labels:
+  {{- merge (include "baton.selector" (list $ $component) | fromYaml) ($own.podLabels | default dict) | toYaml | nindent 2 }}
+annotations:
+  {{- merge (deepCopy ($own.podAnnotations | default dict)) (index . 2) | toYaml | nindent 2 }}
+{{- end }}
+
+{{/* What every pod's spec has. Takes (list ROOT COMPONENT). */}}
+{{- define "baton.podSpec" -}}
+{{- $ := index . 0 }}{{ $component := index . 1 }}{{ $own := get $.Values $component }}
+{{- $isPlanner := eq $component "planner" -}}
+serviceAccountName: {{ include "baton.fullname" $ }}{{ if $isPlanner }}-planner{{ end }}
+automountServiceAccountToken: {{ $isPlanner }}
+enableServiceLinks: false
+securityContext:
+  {{- toYaml ($own.podSecurityContext | default dict) | nindent 2 }}
+{{- with $.Values.imagePullSecrets }}
+imagePullSecrets:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with include "baton.passOn" (list $own "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName") }}
+{{ . }}
+{{- end }}
+{{- with $own.topologySpreadConstraints }}
+topologySpreadConstraints:
+  {{- $pool := dict "labelSelector" (dict "matchLabels" (include "baton.selector" (list $ $component) | fromYaml)) }}
+  {{- range . }}
+  - {{ merge (deepCopy .) (hasKey . "labelSelector" | ternary dict $pool) | toJson }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The chart's list, with the user's items after it or in place of those of their name. Takes (list YAML ITEMS). */}}
+{{- define "baton.withOwn" -}}
+{{- $own := index . 1 | default list }}{{ $names := list }}{{ $kept := list }}
+{{- range $own }}{{ $names = append $names .name }}{{ end }}
+{{- range first . | fromYamlArray }}{{ if not (has .name $names) }}{{ $kept = append $kept . }}{{ end }}{{ end }}
+{{- concat $kept $own | toYaml }}
+{{- end }}
+
+{{/* What every container has. Takes (list VALUES ENV MOUNTS), the last two as YAML. */}}
+{{- define "baton.container" -}}
+{{- $own := first . -}}
+env:
+  {{- include "baton.withOwn" (list (index . 1) $own.env) | nindent 2 }}
+volumeMounts:
+  {{- concat (index . 2 | fromYamlArray) ($own.volumeMounts | default list) | toYaml | nindent 2 }}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- with include "baton.passOn" (list $own "envFrom" "resources" "securityContext") }}
+{{ . }}
+{{- end }}
+{{- end }}
+
+{{/* A pool with GPUs has none to spare for an extra pod. Takes its values. */}}
+{{- define "baton.strategy" -}}
+{{- $limits := (.resources | default dict).limits | default dict }}{{ $hasGpus := false }}
+{{- range $name, $count := $limits }}
+{{- if and (regexMatch "/.*(gpu|mig)|gpu.*/" $name) (ne (toString $count) "0") }}{{ $hasGpus = true }}{{ end }}
+{{- end }}
+{{- if .strategy }}{{ toYaml .strategy }}{{ else -}}
+type: RollingUpdate
+rollingUpdate: {maxSurge: {{ $hasGpus | ternary 0 1 }}, maxUnavailable: {{ $hasGpus | ternary 1 0 }}}
+{{- end }}
+{{- end }}

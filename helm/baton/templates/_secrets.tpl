@@ -1,0 +1,21 @@
+{{/* The name of the Secret that holds one secret. Takes (list ROOT VALUES). */}}
+{{- define "baton.secretName" -}}
+{{- (index . 1).existingSecret | default (include "baton.fullname" (first .)) }}
+{{- end }}
+
+{{/* Takes (list ROOT VALUES VARIABLE). */}}
+{{- define "baton.secretVariable" -}}
+- name: {{ index . 2 }}
+  valueFrom:
+    secretKeyRef: {name: {{ include "baton.secretName" . | quote }}, key: {{ (index . 1).key | quote }}}
+{{- end }}
+
+{{/* The same, but only if the user has set it. */}}
+{{- define "baton.optionalVariable" -}}
+{{- if or (index . 1).value (index . 1).existingSecret }}{{ include "baton.secretVariable" . }}{{ end }}
+{{- end }}
+
+{{/* Restarts pods when a secret that they read at start is changed in the values. Takes a list of secrets. */}}
+{{- define "baton.secretsChecksum" -}}
+{{- toJson . | sha256sum | trunc 16 }}
+{{- end }}

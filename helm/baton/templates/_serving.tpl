@@ -1,0 +1,111 @@
+{{/* The routers' and nodes' settings. Each of these takes (list ROOT COMPONENT). */}}
+
+{{- define "baton.config" -}}
+{{- $ := index . 0 }}{{ $component := index . 1 }}{{ $model := $.Values.model }}
+{{- $flags := dict "cluster-name" (include "baton.clusterName" $) "port" 8000 "model" $model.name }}
+{{- $_ := set $flags "cluster-token-file" "/etc/baton/token/token" }}
+{{- $_ = set $flags "directory" ($.Values.redis.externalUrl | default (printf "redis://%s-redis:6379" (include "baton.fullname" $))) }}
+{{- with $model.revision }}{{ $_ = set $flags "revision" . }}{{ end }}
+{{- if $model.folder.volume }}{{ $_ = set $flags "model" (clean (print "/model/" $model.folder.path)) }}{{ end }}
+{{- if eq $component "router" }}
+{{- $_ = merge $flags (include "baton.sloFlags" $ | fromYaml) (dict "served-model-name" (list $model.name)) }}
+{{- else }}
+{{- $_ = set $flags "kv-port" 8001 }}
+{{- if include "baton.volumeSource" (list $ $.Values.kvStore "kv-store") }}
+{{- $_ = merge $flags (dict "store" "file:///kv" "store-size" $.Values.kvStore.size) }}
+{{- end }}
+{{- end }}
+{{- range $given := list $.Values.flags (get $.Values $component).flags }}
+{{- range $name, $value := $given }}{{ if not (kindIs "invalid" $value) }}{{ $_ = set $flags $name $value }}{{ end }}{{ end }}
+{{- end }}
+{{- toYaml $flags }}
+{{- end }}
+
+{{- define "baton.env" -}}
+{{- $ := index . 0 }}{{ $component := index . 1 }}{{ $own := get $.Values $component }}
+{{- $flags := include "baton.config" . | fromYaml }}
+- {name: HF_HOME, value: /models}
+{{ include "baton.optionalVariable" (list $ $.Values.model.token "HF_TOKEN") }}
+{{ include ($.Values.redis.externalUrl | empty | ternary "baton.secretVariable" "baton.optionalVariable") (list $ $.Values.redis.password "BATON_DIRECTORY_PASSWORD") }}
+{{- if eq $component "router" }}
+{{ include "baton.optionalVariable" (list $ $.Values.apiKeys "BATON_API_KEY") }}
+{{- else }}
+- {name: BATON_HOST, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+- {name: BATON_NODE_ID, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+{{- /* With no limit, a node would start a thread for every core of the machine. */}}
+{{- if and (not $flags.threads) (not (dig "resources" "limits" "cpu" "" $own)) (dig "resources" "requests" "cpu" "" $own) }}
+- {name: BATON_THREADS, valueFrom: {resourceFieldRef: {resource: requests.cpu, divisor: "1"}}}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* By name: where each is mounted, and its source. */}}
+{{- define "baton.volumes" -}}
+{{- $ := index . 0 }}{{ $component := index . 1 }}{{ $model := $.Values.model -}}
+tmp:
+  mount: {mountPath: /tmp}
+  source: {emptyDir: {}}
+config:
+  mount: {mountPath: /etc/baton/config, readOnly: true}
+  source: {configMap: {name: {{ include "baton.fullname" $ }}-{{ $component }}}}
+token:
+  mount: {mountPath: /etc/baton/token, readOnly: true}
+  source:
+    secret:
+      secretName: {{ include "baton.secretName" (list $ $.Values.clusterToken) | quote }}
+      items: [{key: {{ $.Values.clusterToken.key | quote }}, path: token}]
+{{- if $model.folder.volume }}
+model:
+  mount: {mountPath: /model, readOnly: true}
+  source: {{ toJson $model.folder.volume }}
+{{- else }}
+model-cache:
+  mount: {mountPath: /models}
+  source: {{ include "baton.volumeSource" (list $ $model.cache "model-cache") | default "{emptyDir: {}}" }}
+{{- end }}
+{{- if ne $component "router" }}
+shared-memory:
+  mount: {mountPath: /dev/shm}
+  source: {emptyDir: {medium: Memory, sizeLimit: {{ (get $.Values $component).sharedMemory | toJson }}}}
+{{- with include "baton.volumeSource" (list $ $.Values.kvStore "kv-store") }}
+kv-store:
+  mount: {mountPath: /kv}
+  source: {{ . }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* A router is asked over HTTP, and a node over gRPC. */}}
+{{- define "baton.probes" -}}
+{{- $component := index . 1 }}{{ $own := get (first .).Values $component }}
+{{- $live := "grpc: {port: 8000, service: liveness}" }}{{ $ready := "grpc: {port: 8000, service: readiness}" }}
+{{- $started := $ready }}
+{{- if eq $component "router" }}
+{{- $live = "httpGet: {path: /livez, port: http}" }}{{ $ready = "httpGet: {path: /readyz, port: http}" }}{{ $started = $live }}
+{{- end -}}
+startupProbe: { {{- $started }}, periodSeconds: 2, timeoutSeconds: 2, failureThreshold: {{ div (add1 $own.startupSeconds) 2 }}}
+readinessProbe: { {{- $ready }}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 3}
+livenessProbe: { {{- $live }}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
+{{- end }}
+
+{{/* Takes ROOT alone. */}}
+{{- define "baton.sloFlags" -}}
+{{- with .Values.slo.ttftMs }}
+slo-ttft-ms: {{ toJson . }}
+{{- end }}
+{{- with .Values.slo.ttftMsPer1kTokens }}
+slo-ttft-ms-per-1k-tokens: {{ toJson . }}
+{{- end }}
+{{- with .Values.slo.tpotMs }}
+slo-tpot-ms: {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{/* As JSON, or nothing if none is set. Takes (list ROOT VALUES CLAIM-SUFFIX). */}}
+{{- define "baton.volumeSource" -}}
+{{- $values := index . 1 }}
+{{- if $values.volume }}{{ toJson $values.volume }}
+{{- else if $values.claim.size }}
+{{- dict "persistentVolumeClaim" (dict "claimName" (printf "%s-%s" (include "baton.fullname" (first .)) (index . 2))) | toJson }}
+{{- end }}
+{{- end }}

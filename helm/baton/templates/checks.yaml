@@ -1,0 +1,49 @@
+{{- /* What the schema cannot say. This renders nothing. */}}
+{{- range $name := list "router" "prefill" "decode" }}
+{{- $own := get $.Values $name }}
+{{- $isPlanned := and $.Values.planner.enabled (not $.Values.planner.dryRun) (ne $name "router") }}
+{{- if and $isPlanned $own.autoscaling.enabled }}
+{{- fail (printf "The planner and %s.autoscaling would both scale that pool. Turn one off, or set planner.dryRun." $name) }}
+{{- end }}
+{{- if and (or $isPlanned $own.autoscaling.enabled) (not (kindIs "invalid" $own.replicas)) }}
+{{- fail (printf "%s.replicas pins a pool that is scaled automatically. Set it to null." $name) }}
+{{- end }}
+{{- if gt (int $own.autoscaling.minReplicas) (int $own.autoscaling.maxReplicas) }}
+{{- fail (printf "%s.autoscaling.minReplicas is above maxReplicas." $name) }}
+{{- end }}
+{{- end }}
+
+{{- $flags := dict }}
+{{- range $name := list "prefill" "decode" }}
+{{- $bounds := get $.Values.planner $name }}
+{{- if gt (int $bounds.min) (int $bounds.max) }}{{ fail (printf "planner.%s.min is above its max." $name) }}{{ end }}
+{{- $_ := set $flags $name (include "baton.config" (list $ $name) | fromYaml) }}
+{{- if and (eq (dig $name "connector" "" $flags) "store") (not (get $flags $name).store) }}
+{{- fail "The store connector needs a store. Set kvStore.volume or kvStore.claim.size." }}
+{{- end }}
+{{- end }}
+{{- range $flag := list "connector" "block-size" "dtype" }}
+{{- if ne (get $flags.prefill $flag | toString) (get $flags.decode $flag | toString) }}
+{{- fail (printf "The pools can exchange KV only if they agree on %s. Set it in the top-level flags." $flag) }}
+{{- end }}
+{{- end }}
+
+{{- range $name, $secret := dict "model.token" .Values.model.token "apiKeys" .Values.apiKeys "clusterToken" .Values.clusterToken "redis.password" .Values.redis.password }}
+{{- if and $secret.value $secret.existingSecret }}{{ fail (printf "%s has both a value and an existingSecret. Keep one." $name) }}{{ end }}
+{{- end }}
+{{- range $name, $store := dict "model.cache" .Values.model.cache "kvStore" .Values.kvStore }}
+{{- if and $store.volume $store.claim.size }}{{ fail (printf "%s has both a volume and a claim.size. Keep one." $name) }}{{ end }}
+{{- end }}
+
+{{- with .Values.model }}
+{{- if and .folder.volume (or .revision .cache.volume .cache.claim.size) }}
+{{- fail "model.revision and model.cache are for the hub, and model.folder replaces it. Keep one of the two." }}
+{{- end }}
+{{- if and .folder.path (not .folder.volume) }}{{ fail "model.folder.path needs model.folder.volume." }}{{ end }}
+{{- end }}
+{{- if and .Values.slo.ttftMsPer1kTokens (not .Values.slo.ttftMs) }}{{ fail "slo.ttftMsPer1kTokens needs slo.ttftMs." }}{{ end }}
+{{- if regexMatch "://[^/:]*:[^/]*@" .Values.redis.externalUrl }}
+{{- fail "redis.externalUrl would put its password in a ConfigMap. Move it to redis.password." }}
+{{- end }}
+{{- if and .Values.ingress.enabled .Values.ingress.tlsSecretName (not .Values.ingress.host) }}{{ fail "ingress.tlsSecretName needs ingress.host." }}{{ end }}
+{{- if and .Values.httpRoute.enabled (not .Values.httpRoute.parentRefs) }}{{ fail "httpRoute needs parentRefs, which name its Gateway." }}{{ end }}

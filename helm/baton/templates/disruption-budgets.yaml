@@ -1,0 +1,17 @@
+{{- range $component := list "router" "prefill" "decode" }}
+{{- with (get $.Values $component).disruptionBudget }}
+{{- if .enabled }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "baton.metadata" (list $ $component) | nindent 2 }}
+spec:
+  maxUnavailable: {{ .maxUnavailable }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "baton.selector" (list $ $component) | nindent 6 }}
+{{- end }}
+{{- end }}
+{{- end }}

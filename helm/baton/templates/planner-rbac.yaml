@@ -1,0 +1,27 @@
+{{- if .Values.planner.enabled }}
+{{- $both := list $ "planner" }}{{ $name := include "baton.fullname" . }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "baton.metadata" $both | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "baton.metadata" $both | nindent 2 }}
+rules:
+  - apiGroups: [apps]
+    resources: [deployments/scale]
+    resourceNames: [{{ $name }}-prefill, {{ $name }}-decode]
+    verbs: [get{{ if not .Values.planner.dryRun }}, patch{{ end }}]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "baton.metadata" $both | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-planner}
+subjects: [{kind: ServiceAccount, name: {{ $name }}-planner, namespace: {{ .Release.Namespace | quote }}}]
+{{- end }}

@@ -1,0 +1,221 @@
+# docs/kubernetes.md is the guide. values.schema.json refuses a key that is not known.
+
+nameOverride: ""
+fullnameOverride: ""
+
+# No image is published. Build one with `make image`.
+image:
+  repository: baton
+  tag: ""  # the default is the chart's appVersion
+  digest: ""  # sha256:..., instead of the tag
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Wherever a volume is set below, give either `volume`, which is any volume source, such as
+# {persistentVolumeClaim: {claimName: models}}, or a `claim.size`, and the chart makes the claim.
+# Pods on several machines can share a claim only if it is ReadWriteMany.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct  # on the hub, and in the API
+  revision: ""
+  # Each secret is either a `value`, or the `key` of an `existingSecret`.
+  token:
+    value: ""
+    existingSecret: ""
+    key: hf-token
+  # Where the hub's files are kept. By default each pod downloads its own.
+  cache:
+    volume: {}
+    claim:
+      size: ""
+      storageClassName: ""
+      accessModes: [ReadWriteMany]
+  # Or a volume that holds the model, at `path` within it. Then the hub is never asked.
+  folder:
+    volume: {}
+    path: ""
+
+# KV that the nodes share, and that outlives them. It is off until it has a volume.
+kvStore:
+  size: 10GiB  # keep it below the volume's
+  volume: {}
+  claim:
+    size: ""
+    storageClassName: ""
+    accessModes: [ReadWriteMany]
+
+slo:
+  ttftMs: null
+  ttftMsPer1kTokens: null
+  tpotMs: null
+
+# With none, the API is open. Separate several with commas.
+apiKeys:
+  value: ""
+  existingSecret: ""
+  key: api-keys
+
+# What nodes ask of callers. By default it is made at the install, and kept by upgrades.
+clusterToken:
+  value: ""
+  existingSecret: ""
+  key: cluster-token
+
+# Flags of `baton router`, `prefill` and `decode`, without the dashes, as in {max-model-len: 4096}.
+# Each process takes those that it knows. A pool's own `flags` go before these.
+flags: {}
+
+router:
+  # With null, the Deployment starts at 1 and keeps whatever size it is scaled to. A number pins it.
+  replicas: null
+  flags: {}
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 1Gi}
+  # How long a pod may take to fetch and load what it needs.
+  startupSeconds: 300
+  # A process drains for at most 300 s.
+  terminationGracePeriodSeconds: 330
+  # By default a new pod starts before an old one stops, except in a pool with GPUs.
+  strategy: {}
+  disruptionBudget:
+    enabled: true
+    maxUnavailable: 1
+  # A plain HorizontalPodAutoscaler. Without `metrics`, it aims at this share of the CPU request.
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    targetCPUUtilizationPercentage: 70
+    metrics: []
+    behavior: {}
+  # These are as in a pod's spec, and every component has them.
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []  # one with no labelSelector gets the pool's
+  priorityClassName: ""
+  runtimeClassName: ""
+  env: []
+  envFrom: []
+  volumes: []
+  volumeMounts: []
+  podAnnotations: {}
+  podLabels: {}
+  podSecurityContext: &podSecurityContext
+    runAsNonRoot: true
+    runAsUser: 65532
+    runAsGroup: 65532
+    fsGroup: 65532
+    fsGroupChangePolicy: OnRootMismatch
+    seccompProfile: {type: RuntimeDefault}
+  securityContext: &securityContext
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    capabilities: {drop: [ALL]}
+
+# Both pools also take each of the router's keys.
+prefill: &pool
+  replicas: null
+  flags: {}
+  # A node's KV pool takes half of what the weights leave of the memory limit. It computes with as
+  # many threads as its CPU limit, or else its request.
+  resources:
+    requests: {cpu: 1, memory: 2Gi}
+    limits: {memory: 2Gi}
+  sharedMemory: 1Gi  # /dev/shm, which counts as memory only as it fills
+  startupSeconds: 1800
+  terminationGracePeriodSeconds: 330
+  disruptionBudget:
+    enabled: true
+    maxUnavailable: 1
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    targetCPUUtilizationPercentage: 70
+  podSecurityContext: *podSecurityContext
+  securityContext: *securityContext
+
+decode: *pool
+
+# Sizes both pools from the load, the nodes' cost models and the SLO.
+planner:
+  enabled: false
+  dryRun: false
+  prefill: {min: 1, max: 4}
+  decode: {min: 1, max: 4}
+  flags: {}  # such as window and scale-down-delay; see `baton planner --help`
+  resources:
+    requests: {cpu: 20m, memory: 192Mi}
+    limits: {memory: 512Mi}
+  podSecurityContext: *podSecurityContext
+  securityContext: *securityContext
+
+# Where routers find nodes. It holds nothing that heartbeats cannot rebuild, so it has no volume.
+redis:
+  externalUrl: ""  # redis://host:6379/0 or rediss://..., with no password in it, instead of the bundled one
+  # The bundled one gets a password at the install, unless one is given.
+  password:
+    value: ""
+    existingSecret: ""
+    key: redis-password
+  image:
+    repository: redis
+    tag: "7.2-alpine"
+    digest: ""
+    pullPolicy: IfNotPresent
+  maxMemory: 64mb
+  resources:
+    requests: {cpu: 20m, memory: 32Mi}
+    limits: {memory: 128Mi}
+  podSecurityContext: *podSecurityContext
+  securityContext: *securityContext
+
+service:
+  type: ClusterIP
+  port: 8000
+  annotations: {}
+
+# This and httpRoute expose only the API's paths.
+ingress:
+  enabled: false
+  className: ""
+  host: ""  # with none, it takes every host
+  tlsSecretName: ""
+  # They suit long streams and long prompts. Traefik needs none.
+  annotations:
+    nginx.ingress.kubernetes.io/proxy-buffering: "off"
+    nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
+    nginx.ingress.kubernetes.io/proxy-send-timeout: "3600"
+    nginx.ingress.kubernetes.io/proxy-body-size: 16m
+
+httpRoute:
+  enabled: false
+  parentRefs: []
+  hostnames: []
+  annotations: {}
+
+# Only this release's pods reach its nodes and its Redis.
+networkPolicy:
+  enabled: true
+  routerFrom: []  # who may reach the routers, Prometheus included; by default anyone
+
+# That of the routers and nodes. It has no rights, and its token is not mounted.
+serviceAccount:
+  annotations: {}
+
+monitoring:
+  scrapeAnnotations: true
+  # ConfigMaps for Grafana's sidecar
+  dashboards:
+    enabled: true
+    labels: {grafana_dashboard: "1"}
+    annotations: {}
+  # These two need the Prometheus operator.
+  serviceMonitor:
+    enabled: false
+    interval: 15s
+    labels: {}
+  prometheusRule:
+    enabled: false
+    labels: {}

@@ -1,0 +1,19 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: baton-router
+  namespace: "baton"
+  labels:
+    app.kubernetes.io/name: "baton"
+    app.kubernetes.io/instance: "baton"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: router
+data:
+  baton.yaml: |
+    cluster-name: baton.baton
+    cluster-token-file: /etc/baton/token/token
+    directory: redis://baton-redis:6379
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+    port: 8000
+    served-model-name:
+    - HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,0 +1,19 @@
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: baton-router
+  namespace: "baton"
+  labels:
+    app.kubernetes.io/name: "baton"
+    app.kubernetes.io/instance: "baton"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: router
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: "baton"
+      app.kubernetes.io/instance: "baton"
+    matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: ["router"]}]
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: http}]

@@ -1,0 +1,20 @@
+# One GPU for each node, with KV over TCP. This has never run: the engine does not use a GPU yet.
+image:
+  tag: 0.1.0-cuda
+model:
+  name: meta-llama/Llama-3.1-8B-Instruct
+  token: {existingSecret: hugging-face}
+  cache:
+    claim: {size: 50Gi}
+slo: {ttftMs: 2000, ttftMsPer1kTokens: 50, tpotMs: 30}
+prefill: &gpu
+  resources:
+    requests: {cpu: 4, memory: 48Gi}
+    limits: {memory: 48Gi, nvidia.com/gpu: 1}
+  tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+  topologySpreadConstraints: [{maxSkew: 1, topologyKey: kubernetes.io/hostname, whenUnsatisfiable: ScheduleAnyway}]
+decode: *gpu
+planner:
+  enabled: true
+  # A GPU pool stops a pod before it starts the next, so it needs two to keep serving.
+  decode: {min: 2, max: 8}

@@ -1,0 +1,241 @@
+import base64
+import json
+import shutil
+
+import pytest
+import yaml
+
+from baton.cli import KNOWN_SETTINGS
+from baton.sources import load_settings
+from common_engine.config import NodeSettings
+from helm.generate import dashboards, manifests, schema
+from router.config import RouterSettings
+from router.scaling.config import PlannerSettings
+from tests.support.chart import CHART, ROOT, ToolError, render, render_text, run
+
+EVERYTHING = {
+    "planner": {"enabled": True},
+    "router": {"autoscaling": {"enabled": True}},
+    "ingress": {"enabled": True, "host": "llm.example.com", "tlsSecretName": "tls"},
+    "httpRoute": {"enabled": True, "parentRefs": [{"name": "gateway"}]},
+    "kvStore": {"claim": {"size": "20Gi"}},
+    "monitoring": {"serviceMonitor": {"enabled": True}, "prometheusRule": {"enabled": True}},
+    "networkPolicy": {"routerFrom": [{"namespaceSelector": {}}]},
+}
+KINDS = {"router": RouterSettings, "prefill": NodeSettings, "decode": NodeSettings, "planner": PlannerSettings}
+
+
+def deployment(objects, component):
+    return objects["Deployment", f"demo-baton-{component}"]["spec"]
+
+
+def pod(objects, component):
+    return deployment(objects, component)["template"]["spec"]
+
+
+def variables(objects, component):
+    return {item["name"]: item for item in pod(objects, component)["containers"][0]["env"]}
+
+
+@pytest.fixture
+def settings(tmp_path):
+    """As the process would read them."""
+
+    def read(objects, component):
+        (tmp_path / "baton.yaml").write_text(objects["ConfigMap", f"demo-baton-{component}"]["data"]["baton.yaml"])
+        return load_settings(KINDS[component], {}, {}, str(tmp_path / "baton.yaml"), KNOWN_SETTINGS)
+
+    return read
+
+
+@pytest.mark.parametrize("source", [schema, dashboards, manifests])
+def test_generated_files_are_current(source, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert [str(path) for path, text in source.files().items() if path.read_text() != text] == [], "run make chart"
+
+
+def test_the_plain_manifests_match_the_chart_and_hold_no_credentials():
+    applied = [
+        (m["kind"], m["metadata"]["name"]) for m in yaml.safe_load_all(run("kubectl", "kustomize", ROOT / "k8s"))
+    ]
+    rendered = render("existing-secrets", release="baton", namespace="baton").keys() - {("Pod", "baton-test")}
+    assert (set(applied), "Secret" in dict(applied)) == (rendered, False)
+
+
+def test_the_chart_passes_lint_and_has_the_packages_version():
+    assert "0 chart(s) failed" in run("helm", "lint", "--strict", CHART)
+    version = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
+    assert f'\nversion = "{version}"' in (ROOT / "pyproject.toml").read_text()
+    assert yaml.safe_load((ROOT / "k8s/kustomization.yaml").read_text())["images"][0]["newTag"] == version
+
+
+@pytest.mark.parametrize("files", [(), ("cpu-trial",), ("gpu-tcp",), ("gpu-tcp", "gpu-rdma")])
+def test_every_process_accepts_what_the_examples_give_it(files, settings):
+    objects = render(*files, planner={"enabled": True})
+    names = {settings(objects, component).cluster_name for component in ("router", "prefill", "decode")}
+    assert (names, settings(objects, "planner").decode_deployment) == ({"apps.demo-baton"}, "demo-baton-decode")
+
+
+def test_values_reach_the_processes(settings):
+    objects = render(
+        model={"name": "mine", "folder": {"volume": {"nfs": {"server": "nas", "path": "/"}}, "path": "a/b"}},
+        slo={"ttftMs": 2_000_000, "tpotMs": 12.5},
+        kvStore={"size": "5GiB", "claim": {"size": "6Gi"}},
+        flags={"max-model-len": 2_097_152, "max-num-seqs": 7, "enable-prefix-caching": True},
+        decode={"flags": {"max-num-seqs": 9, "enable-prefix-caching": False}},
+        planner={"enabled": True, "prefill": {"min": 0}},
+    )
+    router, prefill, decode, planner = (settings(objects, component) for component in KINDS)
+    assert (router.model, router.served_model_name, router.slo_ttft_ms) == ("/model/a/b", ["mine"], 2e6)
+    assert (prefill.max_model_len, prefill.max_num_seqs, prefill.store_bytes) == (2_097_152, 7, 5 << 30)
+    assert (decode.max_num_seqs, decode.enable_prefix_caching, prefill.enable_prefix_caching) == (9, False, True)
+    assert (planner.slo_tpot_ms, planner.min_prefill) == (12.5, 0)
+    volumes = {volume["name"]: volume for volume in pod(objects, "decode")["volumes"]}
+    assert ("PersistentVolumeClaim", volumes["kv-store"]["persistentVolumeClaim"]["claimName"]) in objects
+    assert (volumes["model"]["nfs"]["server"], volumes["shared-memory"]["emptyDir"]["medium"]) == ("nas", "Memory")
+
+
+@pytest.mark.parametrize("component", ["router", "prefill", "decode", "redis", "planner"])
+def test_each_component_has_its_own_pod_settings(component):
+    own = {
+        "nodeSelector": {"pool": "a"},
+        "tolerations": [{"key": "a", "operator": "Exists"}],
+        "topologySpreadConstraints": [{"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "ScheduleAnyway"}],
+        "env": [{"name": "HF_HOME", "value": "/elsewhere"}],
+        "volumes": [{"name": "extra", "emptyDir": {}}],
+        "volumeMounts": [{"name": "extra", "mountPath": "/extra"}],
+        "podAnnotations": {"mine": "1"},
+        "podSecurityContext": {"runAsUser": 1234},
+        "resources": {"limits": {"memory": "9Gi"}},
+    }
+    objects = render(
+        **{"planner": {"enabled": True}} | {component: own | {"enabled": True} if component == "planner" else own}
+    )
+    for other in ("router", "prefill", "decode", "redis", "planner"):
+        text = json.dumps(deployment(objects, other))
+        marks = ['"pool": "a"', "Exists", "zone", "/elsewhere", "/extra", '"mine"', "1234", "9Gi"]
+        assert [mark in text for mark in marks] == [other == component] * len(marks)
+    spec = deployment(objects, component)
+    assert spec["template"]["spec"]["topologySpreadConstraints"][0]["labelSelector"] == spec["selector"]
+    assert json.dumps(spec).count("HF_HOME") == 1
+
+
+def test_no_pod_gets_service_links_and_only_the_planner_has_rights():
+    objects = render(**EVERYTHING)
+    pods = {
+        name: o["spec"].get("template", o)["spec"]
+        for (kind, name), o in objects.items()
+        if kind in ("Deployment", "Pod")
+    }
+    assert (len(pods), {spec["enableServiceLinks"] for spec in pods.values()}) == (6, {False})
+    assert [name for name, spec in pods.items() if spec["automountServiceAccountToken"]] == ["demo-baton-planner"]
+    rules = objects["Role", "demo-baton-planner"]["rules"]
+    assert [(r["resources"], r["verbs"]) for r in rules] == [
+        (["deployments/scale"], ["get", "patch"]),
+        (["events"], ["create"]),
+    ]
+
+
+def test_replicas_are_left_out_unless_pinned_and_gpu_pools_need_no_spare():
+    objects = render("gpu-tcp", router={"replicas": 2})
+    assert [deployment(objects, name).get("replicas") for name in ("router", "prefill", "decode")] == [2, None, None]
+    assert deployment(render(prefill={"replicas": 0}), "prefill")["replicas"] == 0
+    assert deployment(objects, "decode")["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+    assert deployment(objects, "router")["strategy"]["rollingUpdate"] == {"maxSurge": 1, "maxUnavailable": 0}
+
+
+def test_threads_follow_the_request_only_where_nothing_else_bounds_them():
+    objects = render(decode={"resources": {"limits": {"cpu": 8}}})
+    assert ["BATON_THREADS" in variables(objects, name) for name in ("prefill", "decode")] == [True, False]
+    assert "BATON_THREADS" not in variables(render(flags={"threads": 2}), "prefill")
+
+
+def test_with_existing_secrets_two_renders_are_the_same():
+    secret = {"existingSecret": "mine"}
+    values = EVERYTHING | {"apiKeys": secret, "model": {"token": secret}}
+    first = render_text("existing-secrets", **values)
+    assert (first == render_text("existing-secrets", **values), "kind: Secret" in first) == (True, False)
+
+
+def test_given_secrets_stand_only_in_the_secret_and_a_new_token_restarts_nothing():
+    values = {"apiKeys": {"value": "k3y"}, "model": {"token": {"value": "hf_x"}}, "planner": {"enabled": True}}
+    objects = render(**values, clusterToken={"value": "t0ken"})
+    data = {key: base64.b64decode(value) for key, value in objects.pop(("Secret", "demo-baton"))["data"].items()}
+    assert (data["api-keys"], data["cluster-token"], len(data["redis-password"])) == (b"k3y", b"t0ken", 40)
+    assert not any(secret in str(objects) for secret in ("k3y", "hf_x", "t0ken"))
+    assert objects.items() <= render(**values, clusterToken={"value": "other"}).items()
+    assert deployment(objects, "router") != deployment(render(**values | {"apiKeys": {"value": "new"}}), "router")
+
+
+def test_an_external_redis_replaces_the_bundled_one(settings):
+    objects = render(redis={"externalUrl": "rediss://cache:6380/2"})
+    assert (settings(objects, "decode").directory, "redis" in str(objects.keys())) == ("rediss://cache:6380/2", False)
+    assert "BATON_DIRECTORY_PASSWORD" not in variables(objects, "decode")
+
+
+def test_only_the_apis_paths_are_exposed():
+    objects, paths = render(**EVERYTHING), {"/v1", "/tokenize", "/detokenize", "/health"}
+    ingress, (rule,) = objects["Ingress", "demo-baton"]["spec"], objects["HTTPRoute", "demo-baton"]["spec"]["rules"]
+    assert {path["path"] for path in ingress["rules"][0]["http"]["paths"]} == paths
+    assert ingress["tls"] == [{"hosts": ["llm.example.com"], "secretName": "tls"}]
+    assert ({match["path"]["value"] for match in rule["matches"]}, rule["timeouts"]) == (paths, {"request": "0s"})
+
+
+@pytest.mark.parametrize("stem", ["a", "9." + "x" * 50])
+def test_two_releases_share_no_name_dashboard_or_alert(stem):
+    both = [render(release=stem + end, namespace="n" * 63, **EVERYTHING) for end in "12"]
+    assert not both[0].keys() & both[1].keys()
+    assert all(len(name) <= 63 and name[0].isalpha() and "." not in name for _, name in both[0])
+    files = [
+        item for each in both for (_, name), o in each.items() if "dashboard" in name for item in o["data"].items()
+    ]
+    marks = [(name, json.loads(text)["uid"], json.loads(text)["title"]) for name, text in files]
+    assert ([len(set(column)) for column in zip(*marks, strict=True)], max(len(m[1]) for m in marks) <= 40) == (
+        [4] * 3,
+        True,
+    )
+    rules = [str(o["spec"]) for each in both for (kind, _), o in each.items() if kind == "PrometheusRule"]
+    assert (rules[0] != rules[1], "cluster!=" in rules[0]) == (True, False)
+
+
+def test_it_works_as_a_subchart_under_an_alias(tmp_path):
+    shutil.copytree(CHART, tmp_path / "charts/baton")
+    needs = [{"name": "baton", "alias": "LLM", "version": "*", "condition": "LLM.enabled"}]
+    (tmp_path / "Chart.yaml").write_text(
+        json.dumps({"apiVersion": "v2", "name": "shop", "version": "1.0.0", "dependencies": needs})
+    )
+    objects = render(chart=tmp_path, LLM={"enabled": True, "decode": {"replicas": 3}}, **{"global": {"any": 1}})
+    assert objects["Deployment", "demo-llm-decode"]["spec"]["replicas"] == 3
+    assert ("ConfigMap", "demo-llm-dashboard-slo") in objects
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"decodes": {}}, "decodes"),
+        ({"decode": {"replica": 2}}, "replica"),
+        ({"decode": {"resources": {"limit": {}}}}, "limit"),
+        ({"flags": {"max-modle-len": 5}}, "max-modle-len"),
+        ({"flags": {"connector": "udp"}}, "connector"),
+        ({"flags": {"api-key": "in the open"}}, "api-key"),
+        ({"prefill": {"flags": {"placement": "local"}}}, "placement"),
+        ({"prefill": {"flags": {"connector": "nixl"}}}, "agree on connector"),
+        ({"flags": {"connector": "store"}}, "needs a store"),
+        ({"decode": {"replicas": 2}, "planner": {"enabled": True}}, "pins a pool"),
+        ({"decode": {"autoscaling": {"enabled": True}}, "planner": {"enabled": True}}, "both scale"),
+        ({"planner": {"decode": {"min": 5}}}, "above its max"),
+        ({"apiKeys": {"value": "a", "existingSecret": "b"}}, "Keep one"),
+        ({"redis": {"externalUrl": "redis://:secret@cache"}}, "Move it to redis.password"),
+        ({"httpRoute": {"enabled": True}}, "needs parentRefs"),
+    ],
+)
+def test_bad_values_are_named(values, message):
+    with pytest.raises(ToolError, match=message):
+        render(**values)
+
+
+def test_each_alert_fires_when_it_should_and_says_what_to_do():
+    tests = ROOT / "tests/chart/alerts.yaml"
+    assert "SUCCESS" in run("sh", "-c", 'promtool test rules "$0" 2>&1', tests)
+    for rule in yaml.safe_load((CHART / "rules/alerts.yaml").read_text())["groups"][0]["rules"]:
+        assert (rule["alert"] in tests.read_text(), len(rule["annotations"]["description"]) > 80) == (True, True)

@@ -1,0 +1,107 @@
+"""What Kubernetes asks of the processes, shown without it."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import psutil
+import pytest
+
+from router.scaling.config import PlannerSettings
+from router.scaling.routers import Routers
+from tests.support.cluster import Cluster, free_port, run_baton, wait_until
+from tests.support.models import random_prompt
+from tests.support.redis_server import RedisServer
+
+SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"
+
+
+def probes(port):
+    """Liveness and readiness, as the kubelet asks for them."""
+    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        check = channel.unary_unary("/grpc.health.v1.Health/Check")
+        try:
+            return [check(b"\n" + bytes([len(name)]) + name, timeout=5) for name in (b"liveness", b"readiness")]
+        except grpc.RpcError:
+            return None
+
+
+def test_a_nodes_probes_follow_its_start_its_engine_and_its_drain(cluster):
+    port, api = free_port(), cluster.router()
+    node = cluster.start("decode", "decode", faulty=True, port=port)
+    assert wait_until(lambda: probes(port)) == [SERVING, NOT_SERVING]
+    wait_until(lambda: probes(port) == [SERVING, SERVING] and api.healthy())
+    cluster.switch("decode", "block").touch()
+    with api.open_raw(prompt="a", max_tokens=1):
+        wait_until(lambda: probes(port) == [NOT_SERVING, NOT_SERVING])
+    cluster.switch("decode", "block").unlink()
+    wait_until(lambda: probes(port) == [SERVING, SERVING])
+    node.signal(signal.SIGTERM)
+    wait_until(lambda: probes(port) == [SERVING, NOT_SERVING])
+
+
+def test_a_router_stays_ready_for_as_long_as_requests_wait_for_a_node(cluster):
+    api, node = cluster.router(failover_timeout=4), cluster.start("decode", "decode")
+    wait_until(api.healthy)
+    node.kill()
+    wait_until(lambda: not api.healthy())
+    assert api.http.get("/readyz").status_code == 200
+    wait_until(lambda: api.http.get("/readyz").status_code == 503, 10)
+
+
+def test_huge_prompts_do_not_hold_up_the_probes(real_model, tmp_path):
+    with Cluster(tmp_path, real_model) as cluster, ThreadPoolExecutor(8) as pool:
+        cluster.start("decode", "decode")
+        wait_until((api := cluster.router()).healthy)
+        texts = [" ".join(map(str, range(first, first + 150_000))) for first in range(10**5, 10**5 + 8)]
+        posts, slowest = [pool.submit(api.post, prompt=text) for text in texts], 0
+        while not all(post.done() for post in posts):
+            begun = time.monotonic()
+            assert api.http.get("/livez").status_code == 200
+            slowest = max(slowest, time.monotonic() - begun)
+            time.sleep(0.02)
+        assert ([post.result().status_code for post in posts], 0 < slowest < 1) == ([400] * 8, True)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux has affinity masks")
+def test_a_node_that_is_allowed_one_core_keeps_to_it(cluster):
+    core = max(os.sched_getaffinity(0))
+    node = cluster.start("decode", "decode", prefix=["taskset", "--cpu-list", str(core)], threads=[])
+    wait_until((api := cluster.router()).healthy)
+    api.complete(random_prompt(100), max_tokens=5)
+    assert " 1 thread," in node.log
+    assert {frozenset(os.sched_getaffinity(t.id)) for t in psutil.Process(node.pid).threads()} == {frozenset([core])}
+
+
+def test_a_password_and_a_changing_token_need_no_url_and_no_restart(tiny_model, tmp_path):
+    (token := tmp_path / "token").write_text("old")
+    with RedisServer("--requirepass", "a/b@c+") as redis:
+        settings = {"directory": redis.url, "directory_password": "a/b@c+"}
+        with Cluster(tmp_path, tiny_model, **settings) as cluster:
+            api = cluster.router(cluster_token_file=token)
+            cluster.start("prefill", "old", cluster_token="old")
+            token.write_text("new")
+            cluster.start("decode", "new", cluster_token="new")
+            api.wait_for_nodes("old", "new")
+        refused = run_baton("router", tiny_model, "--port", 0, "--directory", redis.url, "--directory-password", "b")
+    assert "Check --directory-password" in refused.stderr
+
+
+def test_the_planner_reads_what_was_offered_whether_or_not_it_was_shed(api):
+    routers = Routers(PlannerSettings(url=api.url.replace("127.0.0.1", "localhost")))
+    (before,) = routers.read().counters.values()
+    api.complete(random_prompt(100), n=2, max_tokens=7, ignore_eos=True)
+    headers = {"x-baton-slo-ttft-ms": "0.001"}
+    assert api.post(prompt=random_prompt(50), max_tokens=3, ignore_eos=True, headers=headers).status_code == 429
+    reading = routers.read()
+    assert [after.plus(before.times(-1)) for after in reading.counters.values()] == [pytest.approx((2, 0, 150, 3, 17))]
+    assert [costs.capacity.max_num_seqs for nodes in reading.ready.values() for costs in nodes] == [16, 16]
+
+
+def test_the_planner_says_what_it_lacks(tmp_path):
+    result = run_baton("planner", env={"KUBECONFIG": str(tmp_path / "none")})
+    assert (result.returncode, "Set KUBECONFIG" in result.stderr, "Traceback" in result.stderr) == (1, True, False)
+    with pytest.raises(OSError, match="no router answers"):
+        Routers(PlannerSettings(url=f"http://127.0.0.1:{free_port()}")).read()

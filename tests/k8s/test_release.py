@@ -1,0 +1,275 @@
+"""One release's life, in order. Each test leaves it serving, with one node in each pool."""
+
+import base64
+import contextlib
+import copy
+import itertools
+import json
+import math
+import os
+import re
+import secrets
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.chart import CHART, ROOT, render, run
+from tests.support.kube import INGRESS_URL, Release, eventually
+
+pytestmark = pytest.mark.timeout(1200)
+
+TOPICS = ("rivers", "bread", "chess", "glass")
+STREAM_SECONDS = 150
+
+
+def story(topic, **fields):
+    """A new salt keeps it out of every cache, so that KV has to move."""
+    prompt = f"Here is a long and careful account of {topic}. " * 4
+    fixed = {"seed": 7, "max_tokens": 32, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
+    return {"prompt": prompt, "cache_salt": secrets.token_hex(4)} | fixed | fields
+
+
+def tokens_of(events):
+    assert events[-1] == "[DONE]", events[-1]
+    choices = [event["choices"][0] for event in events[:-1]]
+    return [pair for c in choices for pair in zip(c["token_ids"], c["logprobs"]["token_logprobs"], strict=True)]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(release):
+    return {topic: tokens_of(release.api.events(**story(topic), placement="local")) for topic in TOPICS}
+
+
+@pytest.fixture
+def steady_load(release, undisturbed):
+    """Four clients stream without a break, and every answer must be the undisturbed one."""
+    stop, answered = threading.Event(), dict.fromkeys(TOPICS, 0)
+
+    def client(topic):
+        while not stop.is_set():
+            assert tokens_of(release.api.events(**story(topic), placement="remote")) == undisturbed[topic]
+            answered[topic] += 1
+
+    def one_more_round():
+        before = answered.copy()
+        eventually(lambda: any(c.done() for c in clients) or all(answered[t] > before[t] for t in TOPICS), "answers")
+
+    with ThreadPoolExecutor(len(TOPICS)) as pool:
+        clients = [pool.submit(client, topic) for topic in TOPICS]
+        try:
+            one_more_round()
+            yield one_more_round
+            one_more_round()
+        finally:
+            stop.set()
+    for each in clients:
+        each.result()
+
+
+def test_an_answer_streams_through_the_ingress_and_its_kv_moves_between_pods(release):
+    messages = [{"role": "user", "content": "What is the capital of France? Answer in one short sentence."}]
+    with release.api.stream(
+        "/v1/chat/completions", messages=messages, temperature=0, max_tokens=20, placement="remote"
+    ) as response:
+        pieces = [event["choices"][0]["delta"].get("content") or "" for event in response.events if event != "[DONE]"]
+    assert ("Paris" in "".join(pieces), len(pieces) > 3) == (True, True)
+    assert {response.headers["x-baton-prefill-node"]} == release.pods("prefill").keys()
+    (decode,) = release.nodes("decode").values()
+    assert (decode["kv_bytes_received"] > 0, decode["kv_fetch_failures"], decode["kernels"] != "reference") == (
+        True,
+        0,
+        True,
+    )
+    statuses = {path: release.api.http.get(path).status_code for path in ("/v1/models", "/metrics", "/cluster")}
+    assert statuses == {"/v1/models": 200, "/metrics": 404, "/cluster": 404}
+
+
+@pytest.fixture(scope="module")
+def neighbour(release, hub_cache, common_values):
+    """A second release in the namespace, on the first one's Redis, with all that the first does not have."""
+    namespace, values = release.namespace, copy.deepcopy(common_values)
+    literals = ("--from-literal", "cluster-token=a/b+c", "--from-literal", "api-keys=first,second")
+    namespace.kubectl("create", "secret", "generic", "mine", *literals)
+    values |= {
+        "clusterToken": {"existingSecret": "mine"},
+        "apiKeys": {"existingSecret": "mine"},
+        "redis": {"externalUrl": f"redis://{release.fullname}-redis", "password": {"existingSecret": release.fullname}},
+        "model": {"cache": {"volume": hub_cache}},
+        "kvStore": {"volume": {"emptyDir": {}}, "size": "100MiB"},
+        "prefill": {"replicas": 0},
+        "decode": {"resources": {"requests": {"cpu": "50m", "memory": "768Mi"}, "limits": {"cpu": 1}}},
+    }
+    neighbour = Release(namespace, "other", values, key="second")
+    with neighbour.api.http:
+        neighbour.install()
+        yield neighbour
+    neighbour.uninstall()
+
+
+def test_a_second_release_keeps_to_itself_and_passes_helm_test_and_its_own_notes(release, neighbour, tmp_path):
+    assert release.nodes("decode").keys() == release.pods("decode").keys()
+    assert '"text":" Paris' in release.namespace.helm("test", neighbour.name, "--logs")
+    (tmp_path / ".curlrc").write_text(f'connect-to = "::{INGRESS_URL.removeprefix("http://")}"\nnoproxy = "*"\n')
+    commands = "\n".join(line for line in neighbour.notes.partition("NOTES:")[2].splitlines() if line.startswith("  "))
+    assert '"role":"assistant"' in run("sh", "-ec", commands, env=os.environ | {"CURL_HOME": str(tmp_path)})
+    (pod,) = neighbour.pods("decode")
+    assert " 1 thread," in release.namespace.kubectl("logs", pod)
+    assert ".kv" in release.namespace.kubectl("exec", pod, "--", "find", "/kv")
+
+
+@pytest.fixture(scope="module")
+def long_stream(neighbour):
+    """Its only decode pod is killed, and comes back much later. It runs beside the next tests."""
+
+    def listen():
+        with neighbour.api.stream(**story(TOPICS[0], max_tokens=300)) as response:
+            return [(time.monotonic(), line) for line in response.iter_lines() if line and not begun.set()]
+
+    def disturb():
+        assert begun.wait(120)
+        neighbour.crash("decode")
+        neighbour.scale("decode", 0)
+        time.sleep(STREAM_SECONDS)
+        neighbour.scale("decode", 1)
+
+    begun = threading.Event()
+    with ThreadPoolExecutor(2) as pool:
+        yield pool.submit(listen), pool.submit(disturb)
+
+
+def test_pools_scale_under_load(release, long_stream, steady_load):
+    untouched = release.pods("router").keys()
+    for role, count in (("decode", 2), ("decode", 1), ("prefill", 0), ("prefill", 1)):
+        release.scale(role, count)
+        release.wait_for(role, count)
+        steady_load()
+        eventually(lambda role=role: all(n["prompt_tokens_computed"] for n in release.nodes(role).values()), "work")
+    assert release.pods("router").keys() == untouched
+
+
+def test_a_rolling_upgrade_under_load_keeps_the_secrets(release, steady_load):
+    components, keys = ("router", "prefill", "decode"), ("cluster-token", "redis-password")
+    old_pods, old_secrets = [release.pods(name).keys() for name in components], list(map(release.secret, keys))
+    release.values["flags"] = release.values["flags"] | {"max-num-seqs": 64}
+    release.upgrade()
+    for name, old in zip(components, old_pods, strict=True):
+        eventually(lambda name=name, old=old: not old & release.pods(name).keys(), f"the old {name} pods leaving")
+    assert [node["capacity"]["max_num_seqs"] for node in release.nodes("decode").values()] == [64]
+    assert list(map(release.secret, keys)) == old_secrets
+
+
+def test_the_token_is_rotated_and_then_a_decode_pod_is_killed_under_load(release, steady_load):
+    pods = [pod for name in ("router", "prefill", "decode") for pod in release.pods(name)]
+    release.values["clusterToken"] = {"value": "rotated"}
+    release.upgrade()
+    assert base64.b64decode(release.secret("cluster-token")) == b"rotated"
+    for pod in pods:
+        release.namespace.kubectl("annotate", "pod", pod, "refresh=now")  # which spares the wait for the kubelet
+        eventually(
+            lambda pod=pod: release.namespace.kubectl("exec", pod, "--", "cat", "/etc/baton/token/token") == "rotated",
+            "the new token",
+        )
+    # The pod that replaces it has never known the old token.
+    release.delete_pods("decode", "--force", "--grace-period=0")
+    release.wait_for("decode", 1)
+    steady_load()
+    release.crash("decode")
+    release.wait_for("decode", 1)
+    eventually(lambda: all(node["kv_bytes_received"] for node in release.nodes("decode").values()), "KV moving again")
+
+
+def test_a_long_stream_outlives_a_pause_behind_the_ingress(neighbour, long_stream):
+    lines, _ = (future.result() for future in long_stream)
+    data = [(at, line[6:]) for at, line in lines if line.startswith("data: ")]
+    events = [line if line == "[DONE]" else json.loads(line) for _, line in data]
+    assert tokens_of(events)[:100] == tokens_of(neighbour.api.events(**story(TOPICS[0], max_tokens=100)))
+    assert (len(tokens_of(events)), data[-1][0] - data[0][0] > STREAM_SECONDS) == (300, True)
+    # Had the proxy buffered, they would have come in a few lumps.
+    assert len({round(at) for at, line in lines if line.startswith(":")}) > STREAM_SECONDS / 3
+    neighbour.uninstall()
+
+
+def test_redis_is_deleted_under_load_and_new_nodes_are_found_again(release, steady_load):
+    release.delete_pods("redis")
+    release.delete_pods("prefill")
+    release.wait_for("prefill", 1)
+
+
+def test_a_scaled_pool_survives_an_upgrade(release):
+    release.values["decode"] = release.values["decode"] | {"autoscaling": {"enabled": True}}
+    release.upgrade()
+    release.scale("decode", 3)
+    pods = eventually(lambda: len(pods := release.pods("decode")) == 3 and pods.keys(), "three pods")
+    release.upgrade("--wait=hookOnly")
+    assert (release.replicas("decode"), release.pods("decode").keys()) == (3, pods)
+    del release.values["decode"]["autoscaling"]
+    release.scale("decode", 1)
+    release.upgrade()
+    release.wait_for("decode", 1)
+
+
+def test_the_planner_adds_a_pod_under_load_and_removes_it_afterwards(release):
+    flags = {"window": 10, "startup-time": 5, "scale-down-delay": 10}
+    release.values["planner"] = {"enabled": True, "prefill": {"max": 2}, "decode": {"max": 1}, "flags": flags}
+    release.upgrade()
+    # Twice what one prefill node can compute. The tight limit has the excess shed, which still counts as load.
+    (model,) = (node["step_time"] for node in release.nodes("prefill").values())
+    gap, stop = 200 * (model["per_token"] + model["per_token_past_knee"]) / 2, threading.Event()
+
+    def offer():
+        with ThreadPoolExecutor(16) as pool:
+            for first in itertools.takewhile(lambda _: not stop.wait(gap), itertools.count(100)):
+                headers = {"x-baton-slo-ttft-ms": str(5e3 * gap)}
+                pool.submit(release.api.post, prompt=[first] * 200, max_tokens=2, placement="remote", headers=headers)
+
+    with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as ending:
+        ending.callback(stop.set)
+        pool.submit(offer)
+        release.wait_for("prefill", 2)
+    release.wait_for("prefill", 1)
+    events = release.namespace.get("events", "--field-selector", "source=baton-planner")["items"]
+    events.sort(key=lambda event: event["firstTimestamp"])
+    assert [event["reason"] for event in events] == ["ScaledUp", "ScaledDown"]
+    assert re.fullmatch(r"Scaled main-baton-prefill from 1 to 2: .* prompts a second.*", events[0]["message"])
+
+
+def test_every_query_of_every_panel_and_alert_has_data(release):
+    namespace, now = release.namespace, time.time()
+
+    def has_data(query):
+        for name, value in (("$cluster", f"{namespace.name}.{release.fullname}"), ("$__rate_interval", "1m")):
+            query = query.replace(name, value)
+        answer = namespace.ask("prometheus", "/api/v1/query_range", query=query, start=now - 900, end=now, step=15)
+        return any(
+            math.isfinite(float(v)) for series in json.loads(answer)["data"]["result"] for _, v in series["values"]
+        )
+
+    installed = namespace.get(
+        "configmaps", "--selector", f"grafana_dashboard=1,app.kubernetes.io/instance={release.name}"
+    )
+    boards = [json.loads(text) for item in installed["items"] for text in item["data"].values()]
+    queries = [target["expr"] for board in boards for panel in board["panels"] for target in panel["targets"]]
+    queries += set(re.findall(r"baton_\w+\{.*?\}", (CHART / "rules/alerts.yaml").read_text()))
+    assert (len(boards), len(queries) > 40) == (2, True)
+    assert [query for query in queries if not has_data(query)] == []
+    assert has_data('sum(baton_failovers_total{cluster="$cluster", cause="loss"}) > 0')
+
+
+def test_the_cluster_accepts_the_examples_and_the_plain_manifests(namespace):
+    def check(manifests):
+        """Pod security only warns about a Deployment."""
+        namespace.kubectl("create", "--dry-run=server", "--warnings-as-errors", "--filename", "-", stdin=manifests)
+
+    namespace.kubectl("label", "namespace", namespace.name, "pod-security.kubernetes.io/warn=restricted")
+    check(run("kubectl", "kustomize", ROOT / "k8s").replace("namespace: baton\n", f"namespace: {namespace.name}\n"))
+
+    def example(*files):
+        objects = render(*files, namespace=namespace.name)
+        return "\n---\n".join(json.dumps(manifest) for (kind, _), manifest in objects.items() if kind != "Pod")
+
+    check(example("cpu-trial"))
+    check(example("gpu-tcp"))
+    with pytest.raises(AssertionError, match="IPC_LOCK"):
+        check(example("gpu-tcp", "gpu-rdma"))

@@ -1,0 +1,117 @@
+"""A namespace on a real cluster, and Helm releases in it."""
+
+import contextlib
+import json
+import os
+import time
+
+import httpx
+
+from tests.support.chart import CHART, ToolError, run
+from tests.support.cluster import Api, wait_until
+
+INGRESS_URL = os.environ.get("INGRESS_URL", "http://127.0.0.1:80")
+SECONDS = 400
+
+
+def eventually(condition, what):
+    """Asking the cluster takes CPU time from its pods, so it is done sparingly."""
+    return wait_until(lambda: condition() or time.sleep(1), SECONDS, what)
+
+
+def image_values(image):
+    repository, _, tag = image.rpartition(":")
+    return {"repository": repository, "tag": tag}
+
+
+class Namespace:
+    def __init__(self, name):
+        self.name = name
+
+    def kubectl(self, *words, stdin=None):
+        return run("kubectl", "--namespace", self.name, *words, stdin=stdin)
+
+    def helm(self, *words, stdin=None):
+        return run("helm", "--namespace", self.name, *words, stdin=stdin)
+
+    def get(self, *words):
+        return json.loads(self.kubectl("get", *words, "--output", "json"))
+
+    def apply(self, *manifests):
+        self.kubectl("apply", "--filename", "-", stdin="\n---\n".join(map(json.dumps, manifests)))
+
+    def ask(self, service, path, **query):
+        """Through the API server, as tests may have no route to a Service."""
+        url = httpx.URL(f"/api/v1/namespaces/{self.name}/services/{service}:http/proxy{path}", params=query)
+        return self.kubectl("get", "--raw", url)
+
+    def trouble(self):
+        """What to show after a failure."""
+        logs = ("logs", "--selector", "app.kubernetes.io/name=baton", "--prefix", "--tail", 12, "--ignore-errors")
+        events = ("get", "events", "--field-selector", "type=Warning")
+        return "\n".join(self.kubectl(*words) for words in (("get", "pods"), events, logs))
+
+
+class Release:
+    def __init__(self, namespace, name, values, key=None):
+        self.namespace, self.name, self.fullname = namespace, name, f"{name}-baton"
+        self.host = f"{name}.{namespace.name}.test"
+        self.api = Api(INGRESS_URL, {"host": self.host} | ({"authorization": f"Bearer {key}"} if key else {}))
+        self.values = values | {"ingress": {"enabled": True, "host": self.host}}
+
+    def install(self):
+        self.notes = self._helm("install")
+        eventually(self.api.healthy, "the ingress leading to a healthy router")
+
+    def uninstall(self):
+        """It waits for the pods, as deleting their namespace would wait out half their grace period."""
+        self.namespace.helm("uninstall", self.name, "--ignore-not-found", "--wait", "--cascade", "foreground")
+
+    def upgrade(self, *options):
+        self._helm("upgrade", *options)
+
+    def _helm(self, verb, *options):
+        waiting = ("--wait", "--timeout", f"{SECONDS}s")
+        return self.namespace.helm(
+            verb, self.name, CHART, "--values", "-", *waiting, *options, stdin=json.dumps(self.values)
+        )
+
+    def pods(self, component):
+        """By name, those that are leaving included."""
+        selector = f"app.kubernetes.io/instance={self.name},app.kubernetes.io/component={component}"
+        return {pod["metadata"]["name"]: pod for pod in self.namespace.get("pods", "--selector", selector)["items"]}
+
+    def replicas(self, component):
+        return self.namespace.get(f"deployment/{self.fullname}-{component}")["spec"]["replicas"]
+
+    def scale(self, component, count):
+        self.namespace.kubectl("scale", f"deployment/{self.fullname}-{component}", f"--replicas={count}")
+
+    def delete_pods(self, component, *options):
+        self.namespace.kubectl("delete", "pod", *self.pods(component), *options)
+
+    def crash(self, component):
+        """Even a forced deletion lets a pod drain, so its process is killed first."""
+        for pod in self.pods(component):
+            pid = self.namespace.kubectl("exec", pod, "--", "sh", "-c", "grep -lx baton /proc/[0-9]*/comm").split("/")[
+                2
+            ]
+            # The container ends under this command.
+            with contextlib.suppress(ToolError):
+                self.namespace.kubectl("exec", pod, "--", "sh", "-c", f"kill -9 {pid}")
+        self.delete_pods(component, "--force", "--grace-period=0")
+
+    def nodes(self, role):
+        nodes = json.loads(self.namespace.ask(self.fullname, "/cluster"))["nodes"]
+        return {node["id"]: node for node in nodes if node["role"] == role and node["state"] == "ready"}
+
+    def wait_for(self, role, count):
+        """Until the router uses just that many, and no other pod of the pool is left."""
+
+        def settled():
+            return len(pods := self.pods(role)) == count and self.nodes(role).keys() == pods.keys()
+
+        eventually(settled, f"{count} {role} pods serving")
+
+    def secret(self, key):
+        return self.namespace.get(f"secret/{self.fullname}")["data"][key]
