@@ -39,7 +39,7 @@ COPY --from=build /opt/baton /opt/baton
 COPY --from=build /package /opt/baton
 # All that is written goes below /tmp, so the root can be read-only.
 ENV PATH=/opt/baton/bin:$PATH HOME=/tmp USER=baton XDG_CACHE_HOME=/tmp/cache TRITON_CACHE_DIR=/tmp/cache/triton \
-    PYTHONUNBUFFERED=1 BATON_HOST=0.0.0.0
+    PYTHONUNBUFFERED=1 BATON_HOST=::
 USER 65532:65532
 EXPOSE 8000
 ENTRYPOINT ["tini", "--", "baton"]

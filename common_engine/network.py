@@ -10,8 +10,10 @@ _WILDCARDS = ("0.0.0.0", "::", "")
 
 def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
     try:
+        # `::` stands for every address, on a system with both families or with IPv4 alone.
+        host = "0.0.0.0" if host == "::" and not socket.has_dualstack_ipv6() else host
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=2048)
+        return socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=host == "::")
     except (OSError, UnicodeError, TypeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise StartupError(
@@ -31,7 +33,7 @@ def reachable_host(host: str) -> str:
 
 def local_host(host: str) -> str:
     """Where this machine finds it."""
-    return {"::": "::1"}.get(host, "127.0.0.1") if host in _WILDCARDS else host
+    return "127.0.0.1" if host in _WILDCARDS else host
 
 
 def is_loopback(host: str) -> bool:

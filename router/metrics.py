@@ -11,8 +11,8 @@ from router.cluster import Cluster
 from router.config import RouterSettings
 from router.http import CLIENT_LEFT
 from router.node_metrics import NodeMetrics
+from router.offered import Offered
 from router.planning.planner import Demand, Plan
-from router.scaling.load import Offered
 from router.timeline import Timeline
 from router.usage import Usage
 

@@ -95,7 +95,7 @@ router:
   topologySpreadConstraints: []  # one with no labelSelector gets the pool's
   priorityClassName: ""
   runtimeClassName: ""
-  env: []
+  env: []  # here, in volumes and in volumeMounts, an item replaces the chart's of that name or path
   envFrom: []
   volumes: []
   volumeMounts: []
@@ -118,7 +118,7 @@ prefill: &pool
   replicas: null
   flags: {}
   # A node's KV pool takes half of what the weights leave of the memory limit. It computes with as
-  # many threads as its CPU limit, or else its request.
+  # many threads as its CPU limit, or else its request. Raise the memory request and limit together.
   resources:
     requests: {cpu: 1, memory: 2Gi}
     limits: {memory: 2Gi}
@@ -205,7 +205,7 @@ serviceAccount:
   annotations: {}
 
 monitoring:
-  scrapeAnnotations: true
+  scrapeAnnotations: true  # left out with a serviceMonitor, so that nothing counts twice
   # ConfigMaps for Grafana's sidecar
   dashboards:
     enabled: true

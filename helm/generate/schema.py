@@ -61,7 +61,7 @@ IMAGE = closed(
 STORAGE = {"volume": ANY_OBJECT, "claim": closed(size=QUANTITY, storageClassName=TEXT, accessModes=TEXTS)}
 MILLISECONDS = {"type": ["number", "null"], "exclusiveMinimum": 0}
 POD = {
-    "resources": closed(requests=ANY_OBJECT, limits=ANY_OBJECT, claims=OBJECTS) | ANY_OBJECT,
+    "resources": closed(requests=ANY_OBJECT, limits=ANY_OBJECT) | ANY_OBJECT,
     **dict.fromkeys(("nodeSelector", "podAnnotations", "podLabels"), TEXT_BY_NAME),
     **dict.fromkeys(("affinity", "podSecurityContext", "securityContext"), ANY_OBJECT),
     **dict.fromkeys(("tolerations", "topologySpreadConstraints", "envFrom"), OBJECTS),

@@ -13,6 +13,7 @@ data:
     cluster-name: baton.baton
     cluster-token-file: /etc/baton/token/token
     directory: redis://baton-redis:6379
+    failover-timeout: 300
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     port: 8000
     served-model-name:

@@ -26,7 +26,7 @@ spec:
         app.kubernetes.io/instance: baton
         app.kubernetes.io/name: baton
       annotations:
-        checksum/config: 53d5017e9e9d9f8e
+        checksum/config: 33f525b610d17779
         checksum/secrets: 44663972f2290442
         prometheus.io/path: /metrics
         prometheus.io/port: "8000"

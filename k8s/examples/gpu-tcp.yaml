@@ -16,5 +16,6 @@ prefill: &gpu
 decode: *gpu
 planner:
   enabled: true
+  flags: {startup-time: 300}
   # A GPU pool stops a pod before it starts the next, so it needs two to keep serving.
   decode: {min: 2, max: 8}

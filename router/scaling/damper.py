@@ -2,6 +2,9 @@
 
 import collections
 
+# A pod that takes longer has waited for a machine, which says nothing about the next.
+_LONGEST_STARTUP_SECONDS = 1800.0
+
 
 class Damper:
     """A pool grows at once, and shrinks only to the most that it has needed lately."""
@@ -14,25 +17,28 @@ class Damper:
 
     def size(self, need: int, replicas: int, ready: int, now: float) -> int:
         self._time_startup(replicas, ready, now)
-        # What was needed before a start, or during a gap in the readings, is taken to be what there is.
-        if not self._needs or now - self._needs[-1][0] > self._hold_seconds:
+        if not self._needs:  # what was needed before is taken to be what there is
             self._needs.append((now, replicas))
         self._needs.append((now, need))
-        while now - self._needs[0][0] > self._hold_seconds:
+        # A node that takes long to get back is kept for longer.
+        while now - self._needs[0][0] > max(self._delay, 2 * self.startup_seconds):
             self._needs.popleft()
         return max(need, min(replicas, max(nodes for _, nodes in self._needs)))
 
-    @property
-    def _hold_seconds(self) -> float:
-        """A node that takes long to get back is kept for longer."""
-        return max(self._delay, 2 * self.startup_seconds)
+    def forget(self) -> None:
+        """After a time in which the need was not known."""
+        self._needs.clear()
 
     def note_growth(self, size: int, now: float) -> None:
         self._growing = self._growing or (now, size)
 
     def _time_startup(self, replicas: int, ready: int, now: float) -> None:
-        if self._growing and ready >= self._growing[1]:
-            # At most doubled, since one pod may have waited hours for a machine.
-            self.startup_seconds = min(now - self._growing[0], max(2 * self.startup_seconds, 60))
-        if self._growing and not ready < self._growing[1] <= replicas:
+        if not self._growing:
+            return
+        since, size = self._growing
+        if now - since > _LONGEST_STARTUP_SECONDS or replicas < size:
             self._growing = None
+        elif ready >= size:
+            self._growing, self.startup_seconds = None, now - since
+        else:
+            self.startup_seconds = max(self.startup_seconds, now - since)

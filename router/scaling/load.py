@@ -2,26 +2,11 @@
 
 import collections
 from collections.abc import Mapping
-from typing import NamedTuple
+
+from router.offered import Offered
 
 # A trend is followed to at most this many times the present load.
 _MOST_GROWTH = 2
-
-
-class Offered(NamedTuple):
-    """Of all requests, shed ones included: totals, or the same for each second."""
-
-    prompts: float = 0
-    cached_tokens: float = 0
-    uncached_tokens: float = 0
-    answers: float = 0
-    answer_tokens: float = 0
-
-    def times(self, factor: float) -> "Offered":
-        return Offered(*(value * factor for value in self))
-
-    def plus(self, other: "Offered") -> "Offered":
-        return Offered(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
 
 
 class LoadHistory:

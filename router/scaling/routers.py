@@ -8,9 +8,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from common_engine.errors import StartupError
 from common_engine.protocol.membership import Role
+from router.offered import Offered
 from router.planning.node_view import NodeCosts
 from router.scaling.config import ROLES, PlannerSettings
-from router.scaling.load import Offered
 
 _SECONDS = 5
 
@@ -48,7 +48,7 @@ class Routers:
     def _get(self, address: str, path: str) -> httpx.Response:
         response = self._client.get(self._url.copy_with(host=address, path=path))
         if response.status_code == 401:
-            raise StartupError("The routers want an API key that they know. Check --api-key.")
+            raise ValueError("it wants an API key that it knows, so check --api-key")
         return response.raise_for_status()
 
 

@@ -32,6 +32,7 @@ def run(settings: PlannerSettings) -> NoReturn:
             if not failing:
                 log.warning(f"The pools stay as they are for now ({str(error).rstrip('.')}).")
             failing = True
+            scaler.forget()
         time.sleep(settings.window / _READINGS_PER_WINDOW)
 
 
@@ -45,11 +46,19 @@ class Scaler:
         self._pretended: dict[Role, int] = {}  # the sizes that a dry run would have set
 
     def act(self, reading: Reading, now: float) -> None:
+        # With no decode node, requests wait uncounted, and would look like no load.
+        if not reading.ready["decode"]:
+            self.forget()
         self._history.add(reading.counters, now)
         self._costs |= {role: _typical(nodes) for role, nodes in reading.ready.items() if nodes}
         needs = self._needs()
         for role in ROLES:
             self._resize(role, needs.get(role), len(reading.ready[role]), now)
+
+    def forget(self) -> None:
+        self._history = LoadHistory(self._settings.window)
+        for damper in self._dampers.values():
+            damper.forget()
 
     def _needs(self) -> dict[Role, Need]:
         load = self._history.forecast(max(damper.startup_seconds for damper in self._dampers.values()))

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from common_engine.protocol.membership import Role
 from common_engine.scheduling.budget import TPOT_SHARE
+from router.offered import Offered
 from router.planning.node_view import NodeCosts
-from router.scaling.load import Offered
 from router.slo import Slo
 
 # The rest of a node's time is left for bursts.

@@ -33,6 +33,17 @@ tests:
         exp_samples:
           - {labels: '{alertname="BatonNoReadyDecodeNode", cluster="bad"}', value: 1}
 
+  - interval: 1m
+    input_series:
+      - {series: 'baton_nodes{cluster="bad"}', values: 1 1 stale}
+      - {series: 'baton_nodes{cluster="good", pod="old"}', values: 1 1 stale}
+      - {series: 'baton_nodes{cluster="good", pod="new"}', values: _ _ _ 1x9}
+    promql_expr_test:
+      - expr: count by (alertname, cluster) (ALERTS{alertstate="firing"})
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{alertname="BatonNoRouter", cluster="bad"}', value: 1}
+
   # Two routers report the same node in `good`.
   - interval: 1m
     input_series:

@@ -144,6 +144,17 @@ def test_replicas_are_left_out_unless_pinned_and_gpu_pools_need_no_spare():
     assert deployment(objects, "router")["strategy"]["rollingUpdate"] == {"maxSurge": 1, "maxUnavailable": 0}
 
 
+def test_odd_but_plausible_values_make_valid_pods():
+    scratch = {
+        "volumes": [{"name": "scratch", "emptyDir": {}}],
+        "volumeMounts": [{"name": "scratch", "mountPath": "/tmp"}],
+    }
+    objects = render("openshift", image={"tag": 20261225}, decode=scratch)
+    (container,) = pod(objects, "decode")["containers"]
+    assert (container["image"], "65532" in str(objects)) == ("baton:20261225", False)
+    assert [mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == "/tmp"] == ["scratch"]
+
+
 def test_threads_follow_the_request_only_where_nothing_else_bounds_them():
     objects = render(decode={"resources": {"limits": {"cpu": 8}}})
     assert ["BATON_THREADS" in variables(objects, name) for name in ("prefill", "decode")] == [True, False]
@@ -226,6 +237,8 @@ def test_it_works_as_a_subchart_under_an_alias(tmp_path):
         ({"planner": {"decode": {"min": 5}}}, "above its max"),
         ({"apiKeys": {"value": "a", "existingSecret": "b"}}, "Keep one"),
         ({"redis": {"externalUrl": "redis://:secret@cache"}}, "Move it to redis.password"),
+        ({"apiKeys": {"key": "cluster-token"}}, "share one key"),
+        ({"flags": {"placement": "local"}, "planner": {"enabled": True}}, "get no work"),
         ({"httpRoute": {"enabled": True}}, "needs parentRefs"),
     ],
 )

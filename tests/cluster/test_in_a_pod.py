@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import grpc
 import psutil
 import pytest
 
+from common_engine.network import listen
 from router.scaling.config import PlannerSettings
 from router.scaling.routers import Routers
 from tests.support.cluster import Cluster, free_port, run_baton, wait_until
@@ -49,6 +51,15 @@ def test_a_router_stays_ready_for_as_long_as_requests_wait_for_a_node(cluster):
     wait_until(lambda: not api.healthy())
     assert api.http.get("/readyz").status_code == 200
     wait_until(lambda: api.http.get("/readyz").status_code == 503, 10)
+
+
+def test_the_images_wildcard_address_takes_ipv4_too(monkeypatch):
+    bound = {}
+    monkeypatch.setattr(socket, "create_server", lambda address, **options: bound.update(options, host=address[0]))
+    for has_both, expected in ((True, ("::", True)), (False, ("0.0.0.0", False))):
+        monkeypatch.setattr(socket, "has_dualstack_ipv6", lambda has_both=has_both: has_both)
+        listen("::", 0)
+        assert (bound["host"], bound["dualstack_ipv6"]) == expected
 
 
 def test_huge_prompts_do_not_hold_up_the_probes(real_model, tmp_path):

@@ -55,7 +55,7 @@ def common_values():
     return {
         "image": image_values(os.environ["IMAGE"]),
         "redis": redis,
-        "flags": {"kv-cache-size": "64MiB", "failover-timeout": 300},
+        "flags": {"kv-cache-size": "64MiB"},
         "prefill": small,
         "decode": small,
     }

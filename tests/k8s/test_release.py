@@ -52,6 +52,9 @@ def steady_load(release, undisturbed):
             assert tokens_of(release.api.events(**story(topic), placement="remote")) == undisturbed[topic]
             answered[topic] += 1
 
+    def received():
+        return sum(node["kv_bytes_received"] for node in release.nodes("decode").values())
+
     def one_more_round():
         before = answered.copy()
         eventually(lambda: any(c.done() for c in clients) or all(answered[t] > before[t] for t in TOPICS), "answers")
@@ -62,6 +65,9 @@ def steady_load(release, undisturbed):
             one_more_round()
             yield one_more_round
             one_more_round()
+            # Computing the prompts again would hide a connector that the disturbance broke.
+            before = received()
+            eventually(lambda: any(c.done() for c in clients) or received() > before, "KV moving")
         finally:
             stop.set()
     for each in clients:
@@ -92,6 +98,11 @@ def neighbour(release, hub_cache, common_values):
     namespace, values = release.namespace, copy.deepcopy(common_values)
     literals = ("--from-literal", "cluster-token=a/b+c", "--from-literal", "api-keys=first,second")
     namespace.kubectl("create", "secret", "generic", "mine", *literals)
+    pods = {name: {"podSelector": {"matchLabels": {"app.kubernetes.io/instance": name}}} for name in ("main", "other")}
+    opening = pods["main"] | {"ingress": [{"from": [pods["other"]], "ports": [{"port": 6379}]}]}
+    namespace.apply(
+        {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "mine"}, "spec": opening}
+    )
     values |= {
         "clusterToken": {"existingSecret": "mine"},
         "apiKeys": {"existingSecret": "mine"},
@@ -177,7 +188,6 @@ def test_the_token_is_rotated_and_then_a_decode_pod_is_killed_under_load(release
     steady_load()
     release.crash("decode")
     release.wait_for("decode", 1)
-    eventually(lambda: all(node["kv_bytes_received"] for node in release.nodes("decode").values()), "KV moving again")
 
 
 def test_a_long_stream_outlives_a_pause_behind_the_ingress(neighbour, long_stream):
@@ -202,7 +212,7 @@ def test_a_scaled_pool_survives_an_upgrade(release):
     release.upgrade()
     release.scale("decode", 3)
     pods = eventually(lambda: len(pods := release.pods("decode")) == 3 and pods.keys(), "three pods")
-    release.upgrade("--wait=hookOnly")
+    release.upgrade(wait=False)
     assert (release.replicas("decode"), release.pods("decode").keys()) == (3, pods)
     del release.values["decode"]["autoscaling"]
     release.scale("decode", 1)

@@ -9,10 +9,11 @@ from baton.simulation.load import at_rate, synthetic_load
 from baton.simulation.search import serves
 from baton.simulation.world import Setup
 from common_engine.errors import StartupError
+from router.offered import Offered
 from router.scaling.config import PlannerSettings
 from router.scaling.damper import Damper
 from router.scaling.deployments import Deployment
-from router.scaling.load import LoadHistory, Offered
+from router.scaling.load import LoadHistory
 from router.scaling.routers import Reading
 from router.scaling.scaler import Scaler
 from router.scaling.sizing import size_pools
@@ -88,6 +89,14 @@ def test_a_pool_grows_at_once_and_shrinks_only_after_the_delay_or_two_start_ups(
     assert damper.startup_seconds == 75
 
 
+def test_a_slow_pod_is_kept_until_it_has_started_and_rare_readings_still_shrink_a_pool():
+    damper = Damper(delay=10, startup_seconds=5)
+    damper.size(2, 1, 1, now=0)
+    damper.note_growth(2, now=0)
+    assert {damper.size(1, 2, 1 + (now >= 900), now) for now in range(300, 1801, 300)} == {2}
+    assert (damper.startup_seconds, damper.size(1, 2, 2, now=9000)) == (900, 1)
+
+
 class Pools:
     def __init__(self, **replicas):
         self.replicas, self.events = {f"baton-{role}": count for role, count in replicas.items()}, []
@@ -105,8 +114,8 @@ class Pools:
 def play(costs, pools, rates, **settings):
     scaler, total = Scaler(PlannerSettings(slo_ttft_ms=1000, max_prefill=20, **settings), pools), 0
     for index, rate in enumerate(rates):
-        total += 10 * rate
-        ready = {role: [costs[role]] * pools.replicas[f"baton-{role}"] for role in costs}
+        total += 10 * (rate or 0)
+        ready = {role: [costs[role]] * pools.replicas[f"baton-{role}"] * (rate is not None) for role in costs}
         scaler.act(Reading({"router": offered(total)}, ready), 10 * index)
 
 
@@ -115,6 +124,12 @@ def test_a_noisy_load_at_the_edge_between_two_sizes_does_not_flap(costs):
     edge = next(rate for rate in range(20, 99) if sizes(offered(rate), costs)[0] > sizes(offered(20), costs)[0])
     play(costs, pools, [chance.gauss(edge - 0.5, (edge / 10) ** 0.5) for _ in range(360)])
     assert 1 <= len(pools.events) <= 3, pools.events
+
+
+def test_an_outage_is_not_taken_for_a_lack_of_requests(costs):
+    pools = Pools(prefill=3, decode=1)
+    play(costs, pools, [20] * 10 + [None] * 100 + [20] * 10)
+    assert pools.events == []
 
 
 def test_a_dry_run_changes_nothing_and_says_each_step_once(costs):

@@ -67,14 +67,12 @@ class Release:
         """It waits for the pods, as deleting their namespace would wait out half their grace period."""
         self.namespace.helm("uninstall", self.name, "--ignore-not-found", "--wait", "--cascade", "foreground")
 
-    def upgrade(self, *options):
-        self._helm("upgrade", *options)
+    def upgrade(self, wait=True):
+        self._helm("upgrade", wait)
 
-    def _helm(self, verb, *options):
-        waiting = ("--wait", "--timeout", f"{SECONDS}s")
-        return self.namespace.helm(
-            verb, self.name, CHART, "--values", "-", *waiting, *options, stdin=json.dumps(self.values)
-        )
+    def _helm(self, verb, wait=True):
+        waiting = ("--wait", "--timeout", f"{SECONDS}s") if wait else ()
+        return self.namespace.helm(verb, self.name, CHART, "--values", "-", *waiting, stdin=json.dumps(self.values))
 
     def pods(self, component):
         """By name, those that are leaving included."""

@@ -46,6 +46,18 @@ groups:
             log line. If they are ready, the routers cannot find or call them: check Redis, the cluster token
             and the network policy.
 
+      - alert: BatonNoRouter
+        expr: |
+          count by (cluster) (count_over_time(baton_nodes{cluster!=""}[1h]))
+            unless count by (cluster) (baton_nodes{cluster!=""})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No router of {{ $labels.cluster }} is being scraped, so its other alerts are blind."
+          description: >-
+            Describe the router pods, and check that Prometheus may reach them. This ends after an hour even
+            if they stay away, since the release may have been removed.
+
       # Every router reports every node, so each node counts once.
       - alert: BatonKvTransfersFailing
         expr: sum by (cluster) (max by (cluster, node) (increase(baton_node_kv_fetch_failures_total{cluster!=""}[5m]))) > 5

@@ -1,7 +1,8 @@
 {{/* Takes (list IMAGE DEFAULT-TAG). */}}
 {{- define "baton.image" -}}
-{{- $image := index . 0 -}}
-image: "{{ $image.repository }}{{ with $image.digest }}@{{ . }}{{ else }}:{{ $image.tag | default (index $ 1) }}{{ end }}"
+{{- $image := index . 0 }}{{ $tag := $image.tag | default (index . 1) }}
+{{- if not (kindIs "string" $tag) }}{{ $tag = int64 $tag }}{{ end -}}
+image: "{{ $image.repository }}{{ with $image.digest }}@{{ . }}{{ else }}:{{ $tag }}{{ end }}"
 imagePullPolicy: {{ $image.pullPolicy }}
 {{- end }}
 
@@ -46,21 +47,29 @@ topologySpreadConstraints:
 {{- end }}
 {{- end }}
 
-{{/* The chart's list, with the user's items after it or in place of those of their name. Takes (list YAML ITEMS). */}}
+{{/* The chart's list, with the user's items after it or in place of those that match. Takes (list YAML ITEMS KEY). */}}
 {{- define "baton.withOwn" -}}
-{{- $own := index . 1 | default list }}{{ $names := list }}{{ $kept := list }}
-{{- range $own }}{{ $names = append $names .name }}{{ end }}
-{{- range first . | fromYamlArray }}{{ if not (has .name $names) }}{{ $kept = append $kept . }}{{ end }}{{ end }}
+{{- $own := index . 1 | default list }}{{ $key := index . 2 }}{{ $taken := list }}{{ $kept := list }}
+{{- range $own }}{{ $taken = append $taken (get . $key) }}{{ end }}
+{{- range first . | fromYamlArray }}{{ if not (has (get . $key) $taken) }}{{ $kept = append $kept . }}{{ end }}{{ end }}
 {{- concat $kept $own | toYaml }}
+{{- end }}
+
+{{/* Sets flags in a dict, but for those that are null. Takes (list FLAGS MORE...). */}}
+{{- define "baton.setFlags" -}}
+{{- $flags := first . }}
+{{- range rest . }}
+{{- range $name, $value := . }}{{ if not (kindIs "invalid" $value) }}{{ $_ := set $flags $name $value }}{{ end }}{{ end }}
+{{- end }}
 {{- end }}
 
 {{/* What every container has. Takes (list VALUES ENV MOUNTS), the last two as YAML. */}}
 {{- define "baton.container" -}}
 {{- $own := first . -}}
 env:
-  {{- include "baton.withOwn" (list (index . 1) $own.env) | nindent 2 }}
+  {{- include "baton.withOwn" (list (index . 1) $own.env "name") | nindent 2 }}
 volumeMounts:
-  {{- concat (index . 2 | fromYamlArray) ($own.volumeMounts | default list) | toYaml | nindent 2 }}
+  {{- include "baton.withOwn" (list (index . 2) $own.volumeMounts "mountPath") | nindent 2 }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- with include "baton.passOn" (list $own "envFrom" "resources" "securityContext") }}
 {{ . }}

@@ -9,15 +9,15 @@
 {{- if $model.folder.volume }}{{ $_ = set $flags "model" (clean (print "/model/" $model.folder.path)) }}{{ end }}
 {{- if eq $component "router" }}
 {{- $_ = merge $flags (include "baton.sloFlags" $ | fromYaml) (dict "served-model-name" (list $model.name)) }}
+{{- /* A pod that takes the place of the last decode node may have to fetch the model first. */}}
+{{- $_ = set $flags "failover-timeout" 300 }}
 {{- else }}
 {{- $_ = set $flags "kv-port" 8001 }}
 {{- if include "baton.volumeSource" (list $ $.Values.kvStore "kv-store") }}
 {{- $_ = merge $flags (dict "store" "file:///kv" "store-size" $.Values.kvStore.size) }}
 {{- end }}
 {{- end }}
-{{- range $given := list $.Values.flags (get $.Values $component).flags }}
-{{- range $name, $value := $given }}{{ if not (kindIs "invalid" $value) }}{{ $_ = set $flags $name $value }}{{ end }}{{ end }}
-{{- end }}
+{{- include "baton.setFlags" (list $flags $.Values.flags (get $.Values $component).flags) }}
 {{- toYaml $flags }}
 {{- end }}
 

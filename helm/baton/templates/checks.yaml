@@ -22,14 +22,22 @@
 {{- fail "The store connector needs a store. Set kvStore.volume or kvStore.claim.size." }}
 {{- end }}
 {{- end }}
+{{- $placement := get (include "baton.config" (list $ "router") | fromYaml) "placement" }}
+{{- if and .Values.planner.enabled (eq $placement "local") (gt (int .Values.planner.prefill.max) 0) }}
+{{- fail "With local placement, prefill nodes get no work. Set planner.prefill.min and max to 0." }}
+{{- end }}
 {{- range $flag := list "connector" "block-size" "dtype" }}
 {{- if ne (get $flags.prefill $flag | toString) (get $flags.decode $flag | toString) }}
 {{- fail (printf "The pools can exchange KV only if they agree on %s. Set it in the top-level flags." $flag) }}
 {{- end }}
 {{- end }}
 
+{{- $keys := dict }}
 {{- range $name, $secret := dict "model.token" .Values.model.token "apiKeys" .Values.apiKeys "clusterToken" .Values.clusterToken "redis.password" .Values.redis.password }}
 {{- if and $secret.value $secret.existingSecret }}{{ fail (printf "%s has both a value and an existingSecret. Keep one." $name) }}{{ end }}
+{{- $place := printf "%s/%s" (include "baton.secretName" (list $ $secret)) $secret.key }}
+{{- with get $keys $place }}{{ fail (printf "%s and %s would share one key of a Secret. Change one's key." . $name) }}{{ end }}
+{{- $_ := set $keys $place $name }}
 {{- end }}
 {{- range $name, $store := dict "model.cache" .Values.model.cache "kvStore" .Values.kvStore }}
 {{- if and $store.volume $store.claim.size }}{{ fail (printf "%s has both a volume and a claim.size. Keep one." $name) }}{{ end }}

@@ -2,7 +2,7 @@
 {{- $own := get $.Values $component }}{{ $both := list $ $component }}{{ $isRouter := eq $component "router" }}
 {{- $annotations := dict "checksum/config" (include "baton.config" $both | sha256sum | trunc 16) }}
 {{- $_ := set $annotations "checksum/secrets" (include "baton.secretsChecksum" (list $.Values.redis.password $.Values.model.token (and $isRouter $.Values.apiKeys))) }}
-{{- if and $isRouter $.Values.monitoring.scrapeAnnotations }}
+{{- if and $isRouter $.Values.monitoring.scrapeAnnotations (not $.Values.monitoring.serviceMonitor.enabled) }}
 {{- $_ = merge $annotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" "8000" "prometheus.io/path" "/metrics") }}
 {{- end }}
 {{- $mounts := list }}{{ $volumes := list }}
@@ -46,5 +46,5 @@ spec:
           {{- include "baton.probes" $both | nindent 10 }}
           {{- include "baton.container" (list $own (include "baton.env" $both) (toYaml $mounts)) | nindent 10 }}
       volumes:
-        {{- include "baton.withOwn" (list (toYaml $volumes) $own.volumes) | nindent 8 }}
+        {{- include "baton.withOwn" (list (toYaml $volumes) $own.volumes "name") | nindent 8 }}
 {{- end }}

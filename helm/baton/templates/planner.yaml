@@ -5,9 +5,7 @@
 {{- $_ := set $flags (print $pool "-deployment") (printf "%s-%s" $name $pool) }}
 {{- $_ = set $flags (print "min-" $pool) (get $own $pool).min }}{{ $_ = set $flags (print "max-" $pool) (get $own $pool).max }}
 {{- end }}
-{{- range $more := list (include "baton.sloFlags" . | fromYaml) (pick .Values.flags "log-level" "log-format") $own.flags }}
-{{- range $flag, $value := $more }}{{ $_ := set $flags $flag $value }}{{ end }}
-{{- end }}
+{{- include "baton.setFlags" (list $flags (include "baton.sloFlags" . | fromYaml) (pick .Values.flags "log-level" "log-format") $own.flags) }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -39,5 +37,5 @@ spec:
           {{- $env := include "baton.optionalVariable" (list $ .Values.apiKeys "BATON_API_KEY") }}
           {{- include "baton.container" (list $own $env "[{name: config, mountPath: /etc/baton/config, readOnly: true}]") | nindent 10 }}
       volumes:
-        {{- include "baton.withOwn" (list (printf "[{name: config, configMap: {name: %s-planner}}]" $name) $own.volumes) | nindent 8 }}
+        {{- include "baton.withOwn" (list (printf "[{name: config, configMap: {name: %s-planner}}]" $name) $own.volumes "name") | nindent 8 }}
 {{- end }}
