@@ -16,7 +16,7 @@ from baton.simulation.config import SimulateSettings
 from baton.sources import load_settings
 from common_engine.config import NodeSettings
 from common_engine.errors import StartupError
-from common_engine.settings import Settings, flag, takes_several
+from common_engine.settings import Settings, choices_of, flag, takes_several
 from router.config import RouterSettings
 from router.scaling.config import PlannerSettings
 
@@ -95,10 +95,7 @@ def _option(field: dataclasses.Field[Any]) -> inspect.Parameter:
     if takes_several(field):
         return _parameter(field.name, list[str], typer.Option(name, metavar="TEXT", help=text))
     options = typing.get_args(field.type) or (field.type,)
-    metavar = "TEXT" if str in options else "N"
-    for kind in (field.type, *options):
-        if typing.get_origin(kind) is typing.Literal:
-            metavar = "|".join(typing.get_args(kind))
+    metavar = "|".join(choices_of(field)) or ("TEXT" if str in options else "N")
     suffix = "" if field.default is None else f" [default: {field.default}]"
     return _parameter(field.name, str, typer.Option(name, metavar=metavar, help=text + suffix))
 

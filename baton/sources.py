@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import typing
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -11,7 +10,7 @@ import pydantic
 import yaml
 
 from common_engine.errors import StartupError, brief, first_line
-from common_engine.settings import Settings, flag, takes_several, unknown_setting
+from common_engine.settings import Settings, choices_of, flag, takes_several, unknown_setting
 
 S = TypeVar("S", bound=Settings)
 
@@ -61,7 +60,7 @@ def _convert(given: _Given, field: dataclasses.Field[Any]) -> Any:
         return [given.value] if isinstance(given.value, str) else given.value
     if isinstance(given.value, list):
         raise StartupError(f"{given.origin} takes a single value.")
-    if typing.get_origin(annotation) is typing.Literal:
+    if choices_of(field):
         return given.value  # the settings check these, and list the choices
     try:
         return pydantic.TypeAdapter(annotation).validate_python(given.value)

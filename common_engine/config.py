@@ -10,6 +10,8 @@ from common_engine.settings import Settings, parse_size, setting
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The kernels read a page in strips of this many positions.
 STRIP = 16
+# An int8 weight shares its scale with this many neighbours: `kGroup` in the C++ kernels.
+INT8_GROUP = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,7 @@ class EngineSettings(ModelSettings):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "auto", "The precision of weights and KV. auto keeps the checkpoint's."
     )
+    quantization: Literal["int8"] | None = setting(None, "Turn the weights into 8-bit integers as they load.")
     kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"] = setting(
         "auto", "The C++ kernels' instruction set, or the torch reference. auto takes the fastest."
     )

@@ -36,7 +36,7 @@ def load_engine(
     sizing = size_engine(settings, config, usable_memory(), swap_bytes)
     checkpoint = checkpoint.with_weights()
     threads = settings.threads or usable_cores()
-    kernels = select_kernels(settings.kernels, config.dtype, threads)
+    kernels = select_kernels(settings.kernels, config.dtype, threads, settings.quantization)
     if owns_process:
         # Beside the native threads, torch's own would only spin and take their cores.
         torch.set_num_threads(threads if kernels.name == "reference" else 1)
@@ -56,7 +56,7 @@ def load_engine(
     )
     rotary = torch.from_numpy(rotary_table(config.rope, config.head_size, limits.context))
     attention = kernels.attention(sizing.layout, config.heads, pool.view(sizing.num_blocks, -1), rotary)
-    fingerprint = _fingerprint(checkpoint, config, sizing)
+    fingerprint = _fingerprint(checkpoint, config, sizing, settings.quantization)
     scheduling = SchedulerConfig(
         num_blocks=sizing.num_blocks,
         block_size=settings.block_size,
@@ -67,22 +67,22 @@ def load_engine(
         first_come=settings.scheduling_policy == "fcfs",
     )
     log.info(
-        f"Loaded {settings.model} in {config.dtype}: {kernels.name} kernels, {threads} thread{'s' * (threads > 1)}, "
-        f"{format_size(sizing.pool_bytes)} of KV ({limits.pool_tokens:,} tokens)."
+        f"Loaded {settings.model} in {fingerprint['dtype']}: {kernels.name} kernels, {threads} "
+        f"thread{'s' * (threads > 1)}, {format_size(sizing.pool_bytes)} of KV ({limits.pool_tokens:,} tokens)."
     )
     if limits.pool_tokens < limits.max_model_len:
         log.warning(f"The KV pool limits a request to {limits.pool_tokens:,} tokens. Raise --kv-cache-size for more.")
     memory = BlockMemory(pool.numpy().data, sizing.layout.block_bytes)
-    runner = ModelRunner(model, kernels, attention)
+    runner = ModelRunner(model, kernels, attention, -(-limits.context // settings.block_size))
     return Engine(Scheduler(scheduling), runner, limits, fingerprint, memory, kernels.name, GuideCompiler(checkpoint))
 
 
-def _fingerprint(checkpoint: Checkpoint, config: ModelConfig, sizing: Sizing) -> Fingerprint:
+def _fingerprint(checkpoint: Checkpoint, config: ModelConfig, sizing: Sizing, quantization: str | None) -> Fingerprint:
     shape = dataclasses.asdict(config)
     del shape["max_positions"]
     return {
         "weights": digest_of([file_digest(path) for path in checkpoint.weight_files()]),
-        "dtype": shape.pop("dtype"),
+        "dtype": shape.pop("dtype") + (f"+{quantization}" if quantization else ""),
         "rope": digest_of(shape.pop("rope")),
         "shape": digest_of(shape),
         "block_size": str(sizing.layout.block_size),

@@ -21,6 +21,12 @@ def takes_several(field: dataclasses.Field[Any]) -> bool:
     return list[str] in typing.get_args(field.type)
 
 
+def choices_of(field: dataclasses.Field[Any]) -> tuple[str, ...]:
+    """Empty if it takes any value of its type."""
+    kinds = (field.type, *typing.get_args(field.type))
+    return next((typing.get_args(kind) for kind in kinds if typing.get_origin(kind) is Literal), ())
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -67,8 +73,11 @@ class Settings:
         for field in dataclasses.fields(self):
             value, name = getattr(self, field.name), flag(field.name)
             if not _fits(value, field.type):
-                choices = typing.get_args(field.type) if typing.get_origin(field.type) is Literal else ()
-                wanted = f"one of {', '.join(choices)}" if choices else getattr(field.type, "__name__", field.type)
+                wanted = (
+                    f"one of {', '.join(choices)}"
+                    if (choices := choices_of(field))
+                    else getattr(field.type, "__name__", field.type)
+                )
                 raise StartupError(f"{name} must be {wanted}, not {brief(value)}.")
             if isinstance(value, list) and not (value and all(value)):
                 raise StartupError(f"{name} is empty. Give it a value, or leave it out.")

@@ -34,7 +34,7 @@ def _derived(settings: SimulateSettings) -> NodeCosts:
     flops, bandwidth = tflops * 1e12 * _ARITHMETIC_SHARE, bandwidth * 1e9 * _BANDWIDTH_SHARE
     size, block_bytes = DTYPE_BYTES[model.dtype], PageLayout.of(model, 16).block_bytes
     head = model.vocab_size * model.hidden_size
-    layers = model.weight_bytes / size - head * (1 if model.tied_head else 2)
+    layers = model.weights - head * (1 if model.tied_head else 2)
     reading, per_token = (layers + head) * size / bandwidth, 2 * layers / flops
     step_time = StepTime(
         base=_STEP_SECONDS + reading,
@@ -44,7 +44,7 @@ def _derived(settings: SimulateSettings) -> NodeCosts:
         per_context=block_bytes / 16 / bandwidth,
         knee=reading / per_token,
     )
-    blocks = int((memory * 1e9 * _MEMORY_SHARE - model.weight_bytes) // block_bytes)
+    blocks = int((memory * 1e9 * _MEMORY_SHARE - model.weight_bytes()) // block_bytes)
     if blocks < 1:
         raise StartupError(f"{settings.model} does not fit in {memory:g} GB. Choose a larger GPU.")
     capacity = Capacity(16, blocks, _GPU_SEQUENCES, _GPU_TOKENS, block_bytes / settings.link_gb_per_s / 1e9)

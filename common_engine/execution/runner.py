@@ -5,6 +5,7 @@ from typing import Protocol
 import torch
 
 from common_engine.execution.batch import build_batch
+from common_engine.execution.replay import Replays
 from common_engine.kernels.interface import Batch, Kernels, PagedAttention
 from common_engine.protocol.events import Logprobs
 from common_engine.sampling.logprobs import read_logprobs
@@ -22,14 +23,18 @@ class Model(Protocol):
 
 
 class ModelRunner:
-    def __init__(self, model: Model, kernels: Kernels, attention: PagedAttention) -> None:
+    def __init__(self, model: Model, kernels: Kernels, attention: PagedAttention, blocks_per_sequence: int) -> None:
         self._model = model
         self._kernels = kernels
         self._attention = attention
+        self._replays = Replays(kernels, lambda batch: model.forward(batch, attention), blocks_per_sequence)
 
     @torch.inference_mode()
     def execute(self, chunks: list[Chunk]) -> list[ChunkResult]:
-        hidden = self._model.forward(build_batch(chunks, self._kernels.device), self._attention)
+        if self._replays.suit(chunks):
+            hidden = self._replays.forward(chunks)
+        else:
+            hidden = self._model.forward(build_batch(chunks, self._kernels.device), self._attention)
         results = [ChunkResult() for _ in chunks]
         draws = [chunk.draw for chunk in chunks if chunk.draw]
         if draws:

@@ -34,7 +34,7 @@ def size_engine(settings: EngineSettings, config: ModelConfig, memory: int, swap
             f"--max-model-len is {max_model_len}. Lower it to the model's {config.max_positions} or less."
         )
     layout = PageLayout.of(config, settings.block_size)
-    spare = memory - config.weight_bytes - RUNTIME_BYTES
+    spare = memory - config.weight_bytes(settings.quantization) - RUNTIME_BYTES
     if 0 < spare < swap:
         raise StartupError(
             f"Too little memory: --swap-space is {format_size(swap)}. Lower it well below {format_size(spare)}."

@@ -1,5 +1,6 @@
 """What a kernel back end provides. Activations are contiguous fp32; weights and KV are in the model's dtype."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -28,7 +29,7 @@ class Runs:
 class Batch:
     tokens: torch.Tensor  # int32 [rows]
     runs: Runs
-    output_rows: torch.Tensor  # int32, the rows whose logits are wanted
+    output_rows: torch.Tensor | None  # int32, the rows whose logits are wanted; None for all
     output_runs: Runs  # the runs of those rows alone
 
 
@@ -71,6 +72,9 @@ class Kernels(Protocol):
 
     def attention(self, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor) -> PagedAttention:
         """`pool` is uint8 [blocks, block_bytes], and `rotary` is the table of `rope.py`."""
+
+    def record(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+        """A quicker way to run `step` again on its inputs' new contents. It may call nothing but these kernels."""
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor: ...
 

@@ -3,16 +3,19 @@
 torch's sums change order with the batch and the thread count, so the last bits here do too.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch.nn import functional
 
 from common_engine.config import STRIP
 from common_engine.kernels.interface import DrawSettings, Norm, Runs
 from common_engine.kernels.pages import PageLayout
+from common_engine.kernels.quantization import Quantized
 
 
 class ReferenceLinear:
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, gated: bool) -> None:
+    def __init__(self, weight: torch.Tensor | Quantized, bias: torch.Tensor | None, gated: bool) -> None:
         self._weight = weight
         self._bias = bias
         self._gated = gated
@@ -22,7 +25,8 @@ class ReferenceLinear:
     ) -> torch.Tensor:
         if norm:
             x = functional.rms_norm(x, x.shape[-1:], norm.weight, norm.epsilon)
-        out = functional.linear(x.to(self._weight.dtype), self._weight).float()
+        weight = self._weight.restore() if isinstance(self._weight, Quantized) else self._weight
+        out = functional.linear(x.to(weight.dtype), weight).float()
         if self._bias is not None:
             out += self._bias
         if self._gated:
@@ -31,6 +35,8 @@ class ReferenceLinear:
         return out if add_to is None else add_to.add_(out)
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        if isinstance(self._weight, Quantized):
+            return self._weight.restore(indices)
         return self._weight.index_select(0, indices).float()
 
 
@@ -85,16 +91,21 @@ class ReferenceAttention:
 class ReferenceKernels:
     name = "reference"
 
-    def __init__(self, dtype: str, device: str = "cpu") -> None:
+    def __init__(self, dtype: str, device: str = "cpu", quantization: str | None = None) -> None:
         self.device = torch.device(device)
-        self._dtype = getattr(torch, dtype)
+        self._dtype, self._quantization = getattr(torch, dtype), quantization
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None, *, gated: bool = False) -> ReferenceLinear:
         bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
+        if self._quantization:
+            return ReferenceLinear(Quantized(*(part.to(self.device) for part in Quantized.of(weight))), bias, gated)
         return ReferenceLinear(weight.to(self.device, self._dtype, copy=True), bias, gated)
 
     def attention(self, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor) -> ReferenceAttention:
         return ReferenceAttention(layout, heads, pool, rotary.to(self.device))
+
+    def record(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+        return step
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor:
         return logits.log_softmax(dim=-1)

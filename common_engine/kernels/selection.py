@@ -18,7 +18,7 @@ def native_variants() -> list[str]:
     return _native.variants()
 
 
-def select_kernels(name: str, dtype: str, threads: int) -> Kernels:
+def select_kernels(name: str, dtype: str, threads: int, quantization: str | None = None) -> Kernels:
     available = [*native_variants(), "reference"]
     if name == "auto":
         name = available[0]
@@ -32,7 +32,7 @@ def select_kernels(name: str, dtype: str, threads: int) -> Kernels:
         cause = "on this machine" if native_variants() else "as the C++ kernels are not built"
         raise StartupError(f"--kernels {name} cannot run {cause}. Choose one of: {', '.join(available)}.")
     if name == "reference":
-        return ReferenceKernels(dtype)
+        return ReferenceKernels(dtype, quantization=quantization)
     from common_engine.kernels.cpu.backend import CpuKernels
 
-    return CpuKernels(dtype, name, threads)
+    return CpuKernels(dtype, name, threads, quantization)

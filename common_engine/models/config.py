@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from common_engine.checkpoint import Checkpoint
+from common_engine.config import INT8_GROUP
 from common_engine.errors import StartupError, brief
 
 ARCHITECTURES = ("LlamaForCausalLM",)
@@ -36,10 +37,13 @@ class ModelConfig:
     mlp_bias: bool
 
     @property
-    def weight_bytes(self) -> int:
+    def weights(self) -> int:
         attention = 2 * (self.heads + self.kv_heads) * self.head_size
         rows = self.layers * (attention + 3 * self.intermediate_size) + self.vocab_size * (1 if self.tied_head else 2)
-        return rows * self.hidden_size * DTYPE_BYTES[self.dtype]
+        return rows * self.hidden_size
+
+    def weight_bytes(self, quantization: str | None = None) -> int:
+        return round(self.weights * (1 + 4 / INT8_GROUP if quantization else DTYPE_BYTES[self.dtype]))
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, dtype: str = "auto") -> "ModelConfig":

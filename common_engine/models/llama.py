@@ -37,7 +37,7 @@ class Llama:
         for index, layer in enumerate(self._layers):
             qkv = layer.qkv(x, norm=layer.attention_norm)
             attention.rotate_and_store(qkv, index, runs)
-            if layer is self._layers[-1]:
+            if layer is self._layers[-1] and batch.output_rows is not None:
                 # With its KV stored, a token whose logits nobody wants is done.
                 x, qkv, runs = (
                     x.index_select(0, batch.output_rows),

@@ -5,10 +5,10 @@ import json
 import types
 import typing
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from common_engine.config import NodeSettings
-from common_engine.settings import Settings
+from common_engine.settings import Settings, choices_of
 from router.config import RouterSettings
 from router.scaling.config import PlannerSettings
 
@@ -45,8 +45,8 @@ def flags(*kinds: type[Settings], besides: str = "") -> Schema:
 
 def _flag(field: dataclasses.Field[Any]) -> Schema:
     schema: Schema = {key: field.metadata[key] for key in ("minimum", "maximum") if field.metadata[key] is not None}
-    if typing.get_origin(field.type) is Literal:
-        return {"enum": [*typing.get_args(field.type), None]}
+    if choices := choices_of(field):
+        return {"enum": [*choices, None]}
     kinds = {_JSON_TYPES.get(kind, "array") for kind in typing.get_args(field.type) or [field.type]}
     return schema | {"type": sorted(kinds | {"null"} | ({"string"} if "array" in kinds else set()))}
 

@@ -37,7 +37,7 @@ def test_a_containers_limits_are_respected(version, tmp_path):
 
 def test_the_pool_is_sized_from_the_memory_that_is_left(tiny_model):
     config = ModelConfig.read(Checkpoint.open(EngineSettings(model=str(tiny_model))))
-    base = RUNTIME_BYTES + config.weight_bytes
+    base = RUNTIME_BYTES + config.weight_bytes()
     assert size_engine(EngineSettings(), config, base + 100 * MIB).pool_bytes == 50 * MIB
     assert size_engine(EngineSettings(kv_cache_size="80MiB"), config, base + 100 * MIB).pool_bytes == 80 * MIB
     with pytest.raises(StartupError, match="Lower it to 100 MiB"):

@@ -69,3 +69,14 @@ def test_on_the_real_model(real_model):
     lone = LLM(real_model, kv_cache_size="8MiB", threads=1).generate(prompts[:1], params, use_tqdm=False)
     crowd = LLM(real_model, kv_cache_size="8MiB", max_num_batched_tokens=19).generate(prompts, params, use_tqdm=False)
     assert exact(crowd[0]) == exact(lone[0])
+
+
+def test_with_int8_weights(tiny_model, kernels, alone):
+    settings = {"kernels": kernels, "kv_cache_size": "1MiB", "quantization": "int8"}
+    lone = LLM(tiny_model, enable_prefix_caching=False, threads=1, **settings)
+    wanted = [outcome(lone.generate([p], s, use_tqdm=False)[0]) for p, s in zip(PROMPTS, PARAMS, strict=True)]
+    assert (
+        [outcome(result) for result in together(LLM(tiny_model, max_num_batched_tokens=37, **settings))]
+        == wanted
+        != alone
+    )

@@ -1,15 +1,26 @@
 """The C++ kernels behind the kernel interface. A row's result never depends on the batch or the thread count."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 import torch
 
 from common_engine.kernels.cpu import _native
+from common_engine.kernels.cpu.recording import Results
 from common_engine.kernels.interface import DrawSettings, Norm, Runs
 from common_engine.kernels.memory import Arena
 from common_engine.kernels.pages import PageLayout
+from common_engine.kernels.quantization import Quantized
 
 # `Draw` in variant.h.
 _DRAW = np.dtype([("temperature", "f4"), ("min_p", "f4"), ("top_k", "i4"), ("top_p", "f4"), ("noise_key", "u8")])
+
+
+class _Machine(NamedTuple):
+    device: _native.Device
+    arena: Arena
+    results: Results
 
 
 def _address(x: torch.Tensor, width: int) -> int:
@@ -17,27 +28,28 @@ def _address(x: torch.Tensor, width: int) -> int:
     return x.data_ptr()
 
 
-def _empty(rows: int, width: int) -> torch.Tensor:
-    return torch.empty((rows, width), dtype=torch.float32)
-
-
 class CpuLinear:
     def __init__(
-        self, device: _native.Device, arena: Arena, weight: torch.Tensor, bias: torch.Tensor | None, gated: bool
+        self,
+        machine: _Machine,
+        weight: torch.Tensor,
+        scales: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        gated: bool,
     ) -> None:
-        self._device = device
+        self._device, self._empty = machine.device, machine.results.empty
         self._outputs, self._inputs = len(weight) // (2 if gated else 1), weight.shape[1]
         self._bias = bias
         shape = (_native.Dtype[str(weight.dtype).removeprefix("torch.")], self._outputs, self._inputs, gated)
-        self._packed = arena.take(device.packed_bytes(_native.Matrix(0, 0, *shape)))
+        self._packed = machine.arena.take(self._device.packed_bytes(_native.Matrix(0, 0, *shape)))
         self._matrix = _native.Matrix(self._packed.data_ptr(), 0 if bias is None else bias.data_ptr(), *shape)
-        device.pack(self._matrix, weight.data_ptr(), weight[self._outputs :].data_ptr())
+        self._device.pack(self._matrix, weight.data_ptr(), 0 if scales is None else scales.data_ptr())
 
     def __call__(
         self, x: torch.Tensor, *, norm: Norm | None = None, add_to: torch.Tensor | None = None
     ) -> torch.Tensor:
         rows = x.shape[0]
-        out = _empty(rows, self._outputs) if add_to is None else add_to
+        out = self._empty(rows, self._outputs) if add_to is None else add_to
         scales, epsilon = (norm.weight.data_ptr(), norm.epsilon) if norm else (0, 0.0)
         source, target = _address(x, self._inputs), _address(out, self._outputs)
         self._device.linear(self._matrix, source, target, rows, scales, epsilon, add_to is not None)
@@ -45,16 +57,16 @@ class CpuLinear:
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
         assert indices.dtype is torch.int32
-        out = _empty(len(indices), self._inputs)
+        out = self._empty(len(indices), self._inputs)
         self._device.embed(self._matrix, indices.data_ptr(), len(indices), out.data_ptr())
         return out
 
 
 class CpuAttention:
     def __init__(
-        self, device: _native.Device, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor
+        self, machine: _Machine, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor
     ) -> None:
-        self._device = device
+        self._device, self._empty = machine.device, machine.results.empty
         self._buffers = pool, rotary  # alive for as long as their addresses are in use
         self._rotary = _address(rotary, layout.head_size)
         self._qkv_width = (heads + 2 * layout.kv_heads) * layout.head_size
@@ -66,7 +78,7 @@ class CpuAttention:
         self._device.rotate_and_store(self._pool, *self._arguments(qkv, layer, runs), self._rotary)
 
     def attend(self, qkv: torch.Tensor, layer: int, runs: Runs) -> torch.Tensor:
-        out = _empty(qkv.shape[0], self._out_width)
+        out = self._empty(qkv.shape[0], self._out_width)
         self._device.attend(self._pool, *self._arguments(qkv, layer, runs), out.data_ptr())
         return out
 
@@ -78,22 +90,37 @@ class CpuAttention:
 class CpuKernels:
     device = torch.device("cpu")
 
-    def __init__(self, dtype: str, variant: str, threads: int) -> None:
+    def __init__(self, dtype: str, variant: str, threads: int, quantization: str | None) -> None:
         self.name = variant
-        self._dtype = getattr(torch, dtype)
-        self._device = _native.Device(variant, threads)
-        self._arena = Arena()
+        self._dtype, self._quantization = getattr(torch, dtype), quantization
+        self._machine = _Machine(_native.Device(variant, threads), Arena(), Results())
+        self._device, self._empty = self._machine.device, self._machine.results.empty
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None, *, gated: bool = False) -> CpuLinear:
         bias = None if bias is None else bias.to(torch.float32, copy=True).contiguous()
-        return CpuLinear(self._device, self._arena, weight.to(self._dtype).contiguous(), bias, gated)
+        values, scales = Quantized.of(weight) if self._quantization else (weight.to(self._dtype).contiguous(), None)
+        return CpuLinear(self._machine, values, scales, bias, gated)
 
     def attention(self, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor) -> CpuAttention:
-        return CpuAttention(self._device, layout, heads, pool, rotary)
+        return CpuAttention(self._machine, layout, heads, pool, rotary)
+
+    def record(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+        self._device.record_into(recording := _native.Recording())
+        try:
+            with self._machine.results.recording():
+                result = step()
+        finally:
+            self._device.record_into(None)
+
+        def replay() -> torch.Tensor:
+            self._device.replay(recording)
+            return result
+
+        return replay
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor:
         rows, vocab = logits.shape
-        out = _empty(rows, vocab)
+        out = self._empty(rows, vocab)
         self._device.log_softmax(_address(logits, vocab), rows, vocab, out.data_ptr())
         return out
 

@@ -26,7 +26,7 @@
 {{- if and .Values.planner.enabled (eq $placement "local") (gt (int .Values.planner.prefill.max) 0) }}
 {{- fail "With local placement, prefill nodes get no work. Set planner.prefill.min and max to 0." }}
 {{- end }}
-{{- range $flag := list "connector" "block-size" "dtype" }}
+{{- range $flag := list "connector" "block-size" "dtype" "quantization" }}
 {{- if ne (get $flags.prefill $flag | toString) (get $flags.decode $flag | toString) }}
 {{- fail (printf "The pools can exchange KV only if they agree on %s. Set it in the top-level flags." $flag) }}
 {{- end }}

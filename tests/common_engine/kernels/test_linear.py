@@ -46,3 +46,41 @@ def test_rows_are_read_back_from_the_packed_weight(variant, dtype):
 def test_the_gate_saturates_without_overflow(variant):
     layer = select_kernels(variant, "float32", 1).pack(torch.eye(2), None, gated=True)
     assert layer(torch.tensor([[-1e4, 1.0], [1e4, 1.0]])).flatten().tolist() == pytest.approx([0, 1e4])
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_int8_products_match_the_reference_and_have_the_same_bits_in_any_batch(variant, gated):
+    native, reference = (select_kernels(name, "float32", 3, "int8") for name in (variant, "reference"))
+    for outputs, inputs in [*SHAPES, (96, 1500)]:
+        weight, bias = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5, torch.randn(outputs * (1 + gated))
+        weight[0] = 0
+        layer, plain = (kernels.pack(weight, bias, gated=gated) for kernels in (native, reference))
+        x, norm = torch.randn(70, inputs), Norm(torch.rand(inputs), 1e-5)
+        x[1], x[2, 0] = 0, 300
+        whole = layer(x, norm=norm)
+        torch.testing.assert_close(whole, plain(x, norm=norm), atol=2e-3, rtol=2e-3)
+        for rows in range(1, 15):
+            assert torch.equal(layer(x[rows : 2 * rows], norm=norm), whole[rows : 2 * rows])
+
+
+def test_int8_weights_are_within_half_a_step_and_the_largest_sums_are_exact(variant):
+    kernels, weight = select_kernels(variant, "float32", 1, "int8"), torch.randn(40, 300)
+    weight[:, :128] *= 100
+    error = (kernels.pack(weight, None).rows(torch.arange(40, dtype=torch.int32)) - weight).abs()
+    assert (error[:, 128:].max() < 5 / 254, error.max() < 500 / 254) == (True, True)
+    layer, x = kernels.pack(-torch.ones(1, 4096), None), torch.ones(3, 4096)
+    x[1, 7], x[2, 7] = torch.nan, torch.inf
+    assert layer(x).flatten().tolist() == pytest.approx([-4096, torch.nan, torch.nan], nan_ok=True)
+
+
+def test_recordings_that_share_buffers_follow_their_own_inputs(variant):
+    kernels = select_kernels(variant, "float32", 2)
+    layers, inputs = [kernels.pack(torch.randn(64, 64), None) for _ in range(3)], [torch.zeros(n, 64) for n in (3, 4)]
+
+    def step(x):
+        return layers[2](layers[1](layers[0](x)), add_to=layers[0](x))
+
+    replays = [kernels.record(lambda x=x: step(x)) for x in inputs]
+    for x, replay in [*zip(inputs, replays, strict=True)] * 2:
+        x.normal_()
+        assert torch.equal(replay(), step(x))

@@ -6,6 +6,7 @@
 
 using __m512 = float __attribute__((vector_size(64)));
 using __m512bh = uint16_t __attribute__((vector_size(64)));
+using __m512i = int16_t __attribute__((vector_size(64)));
 using __m256i = uint16_t __attribute__((vector_size(32)));
 constexpr int _MM_FROUND_TO_NEAREST_INT = 0;
 
@@ -46,3 +47,12 @@ static inline __m256i _mm512_cvtps_ph(__m512 value, int) {
   for (int i = 0; i < 16; i++) out[i] = __builtin_bit_cast(uint16_t, _Float16(value[i]));
   return out;
 }
+
+static inline __m512i _mm512_dpwssd_epi32(__m512i sums, __m512i a, __m512i b) {
+  using Lanes = int32_t __attribute__((vector_size(64)));
+  Lanes out = Lanes(sums);
+  for (int i = 0; i < 32; i++) out[i / 2] += a[i] * b[i];
+  return __m512i(out);
+}
+
+static inline __m512i _mm512_madd_epi16(__m512i a, __m512i b) { return _mm512_dpwssd_epi32(__m512i{}, a, b); }

@@ -22,7 +22,7 @@ inline std::vector<const Variant*> runnable_variants() {
 #else
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  const bool bf16 = __builtin_cpu_supports("avx512bf16");
+  const bool bf16 = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
 #endif
   if (avx512 && bf16) found.push_back(&variants::avx512_bf16);
   if (avx512) found.push_back(&variants::avx512);

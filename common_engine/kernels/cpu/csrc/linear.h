@@ -36,7 +36,9 @@ class Product {
         args_(args),
         tiles_(ceil_div(args.rows, kTileRows)),
         tile_size_(padded_inputs(matrix) * kTileRows),
-        operands_(reinterpret_cast<Operand<T>*>(threads.workspace(tiles_ * tile_size_ * sizeof(Operand<T>)))) {}
+        operands_(reinterpret_cast<Operand<T>*>(
+            threads.workspace(tiles_ * tile_size_ * sizeof(Operand<T>) + args.rows * sizeof(float)))),
+        row_scales_(reinterpret_cast<float*>(operands_ + tiles_ * tile_size_)) {}
 
   void run() const {
     parallel_for(threads_, tiles_, [&](long tile, int) { prepare(tile); });
@@ -58,12 +60,27 @@ class Product {
     for (long row = 0; row < rows; row++) {
       const float* x = args_.x + (first + row) * inputs;
       const float scale = args_.norm ? inverse_rms(x, inputs, args_.epsilon) : 1;
-      for (long k = 0; k < padded_inputs(matrix_); k += kLanes) {
-        Vec value = load_some(x + k, inputs - k);
-        if (args_.norm) value = value * scale * load_some(args_.norm + k, inputs - k);
-        narrow(operands_ + tile * tile_size_ + operand_index(row, k), value);
-      }
+      const auto values = [&](long k) {
+        const Vec value = load_some(x + k, inputs - k);
+        return args_.norm ? value * scale * load_some(args_.norm + k, inputs - k) : value;
+      };
+      const float stretch = kIsQuantized<T> ? choose_scale(first + row, values) : 1;
+      for (long k = 0; k < padded_inputs(matrix_); k += kLanes)
+        narrow(operands_ + tile * tile_size_ + operand_index(row, k), kIsQuantized<T> ? values(k) * stretch : values(k));
     }
+  }
+
+  // Returns the factor that makes the row fill the integers' range.
+  template <class Values>
+  float choose_scale(long row, const Values& values) const {
+    Vec largest = splat(1e-30f), poison{};
+    for (long k = 0; k < matrix_.inputs; k += kLanes) {
+      const Vec value = values(k);
+      largest = maximum(Vec(Bits(value) & 0x7fffffff), largest);
+      poison += value - value;  // so that a NaN or an infinity spoils the result, as it does in floats
+    }
+    row_scales_[row] = max_of(largest) / kLargestOperand + sum_of(poison);
+    return kLargestOperand / max_of(largest);
   }
 
   void multiply_band(long first_tile, long end_tile, long panel) const {
@@ -95,18 +112,34 @@ class Product {
     Tile<kRows, 2 * kPanels> product;
     const Operand<T>* left = operands_ + tile * tile_size_;
     const T* weights = panel_at<T>(matrix_, panel);
-    const long gap = spacing * panel_size(matrix_);
-    for (const T* end = weights + panel_size(matrix_); weights < end; weights += kSlab * kPanelWidth) {
-      const T* right[2 * kPanels];
-      UNROLL for (int v = 0; v < 2 * kPanels; v++) right[v] = weights + v / 2 * gap + v % 2 * kLanes * kPack<T>;
-      product.template accumulate<T>(left, right, kPanelWidth, kSlab, [&](long) {
-        UNROLL for (int side = 0; side < kPanels; side++) {
-          UNROLL for (long line = 0; line < kStepBytes; line += kCacheLine)
-              prefetch_to_l2(ahead + side * gap * sizeof(T) + line);
+    const long gap = spacing * panel_size(matrix_), depth = padded_inputs(matrix_);
+    const auto accumulate = [&](auto& sums, long terms) __attribute__((always_inline)) {
+      for (const T* end = weights + terms * kPanelWidth; weights < end; weights += kSlab * kPanelWidth) {
+        const T* right[2 * kPanels];
+        UNROLL for (int v = 0; v < 2 * kPanels; v++) right[v] = weights + v / 2 * gap + v % 2 * kLanes * kPack<T>;
+        sums.template accumulate<T>(left, right, kPanelWidth, kSlab, [&](long) {
+          UNROLL for (int side = 0; side < kPanels; side++) {
+            UNROLL for (long line = 0; line < kStepBytes; line += kCacheLine)
+                prefetch_to_l2(ahead + side * gap * sizeof(T) + line);
+          }
+          ahead += pace;
+        });
+        left += kSlabSize;
+      }
+    };
+    if constexpr (kIsQuantized<T>) {
+      const float* scales = scales_of(matrix_, panel);
+      for (long first = 0; first < depth; first += kGroup, scales += kPanelWidth) {
+        IntegerTile<kRows, 2 * kPanels> group;
+        accumulate(group, lesser(kGroup, depth - first));
+        UNROLL for (int v = 0; v < 2 * kPanels; v++) {
+          const Vec scale = load(scales + v / 2 * gap / sizeof(float) + v % 2 * kLanes);
+          UNROLL for (int row = 0; row < kRows; row++) product.sums[row][v] =
+              mul_add(__builtin_convertvector(group.sums[row][v], Vec), scale, product.sums[row][v]);
         }
-        ahead += pace;
-      });
-      left += kSlabSize;
+      }
+    } else {
+      accumulate(product, depth);
     }
     UNROLL for (int side = 0; side < kPanels; side++) {
       Vec sums[kRows][2];
@@ -120,7 +153,8 @@ class Product {
 
   __attribute__((noinline)) void finish(const Vec (*sums)[2], long first, long rows, long column) const {
     const long outputs = matrix_.outputs, left = outputs - column;
-    const auto biased = [&](Vec sum, long index, long count) {
+    const auto biased = [&](long row, int half, long index, long count) {
+      const Vec sum = kIsQuantized<T> ? sums[row][half] * row_scales_[first + row] : sums[row][half];
       return matrix_.bias ? sum + load_some(matrix_.bias + index, count) : sum;
     };
     const auto write = [&](float* out, Vec value, long count) {
@@ -128,12 +162,12 @@ class Product {
     };
     for (long row = 0; row < rows; row++) {
       float* out = args_.out + (first + row) * outputs + column;
-      const Vec low = biased(sums[row][0], column, left);
+      const Vec low = biased(row, 0, column, left);
       if (matrix_.gated) {
-        write(out, silu(low) * biased(sums[row][1], outputs + column, left), left);
+        write(out, silu(low) * biased(row, 1, outputs + column, left), left);
       } else {
         write(out, low, left);
-        write(out + kLanes, biased(sums[row][1], column + kLanes, left - kLanes), left - kLanes);
+        write(out + kLanes, biased(row, 1, column + kLanes, left - kLanes), left - kLanes);
       }
     }
   }
@@ -145,10 +179,11 @@ class Product {
   const LinearArgs args_;
   const long tiles_, tile_size_;
   Operand<T>* const operands_;
+  float* const row_scales_;  // for int8
 };
 
 void linear(ThreadPool& threads, const Matrix& matrix, const LinearArgs& args) {
-  with_dtype(matrix.dtype, [&]<class T>(T) { Product<T>(threads, matrix, args).run(); });
+  with_weight_type(matrix, [&]<class T>(T) { Product<T>(threads, matrix, args).run(); });
 }
 
 }  // namespace

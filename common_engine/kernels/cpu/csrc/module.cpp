@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <functional>
 #include <mutex>
 #include <stdexcept>
 
@@ -27,6 +28,11 @@ const Variant& variant_named(const std::string& name) {
   throw std::invalid_argument("this CPU cannot run the kernel variant " + name);
 }
 
+// Kernel calls, with the addresses that they were given.
+struct Recording {
+  std::vector<std::function<void()>> calls;
+};
+
 // One variant and its threads.
 class Device {
  public:
@@ -34,14 +40,28 @@ class Device {
 
   template <class Kernel, class... Args>
   void launch(Kernel Variant::*kernel, const Args&... args) {
-    nb::gil_scoped_release release;
-    std::lock_guard lock(mutex_);
-    (variant.*kernel)(threads_, args...);
+    const auto call = [this, kernel, args...] { (variant.*kernel)(threads_, args...); };
+    if (recording) return recording->calls.push_back(call);
+    run(call);
+  }
+
+  void replay(const Recording& recorded) {
+    run([&] {
+      for (const auto& call : recorded.calls) call();
+    });
   }
 
   const Variant& variant;
+  Recording* recording = nullptr;  // while it is set, calls go there and do not run
 
  private:
+  template <class Calls>
+  void run(const Calls& calls) {
+    nb::gil_scoped_release release;
+    std::lock_guard lock(mutex_);
+    calls();
+  }
+
   ThreadPool threads_;
   std::mutex mutex_;
 };
@@ -50,7 +70,9 @@ void bind_descriptions(nb::module_& module) {
   nb::enum_<Dtype>(module, "Dtype")
       .value("bfloat16", Dtype::bfloat16)
       .value("float16", Dtype::float16)
-      .value("float32", Dtype::float32);
+      .value("float32", Dtype::float32)
+      .value("int8", Dtype::int8);
+  nb::class_<Recording>(module, "Recording").def(nb::init<>());
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__",
            [](Matrix* self, Address data, Address bias, Dtype dtype, long outputs, long inputs, bool gated) {
@@ -66,9 +88,11 @@ void bind_descriptions(nb::module_& module) {
 void bind_device(nb::module_& module) {
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int>())
+      .def("record_into", [](Device& self, Recording* recording) { self.recording = recording; }, nb::arg().none())
+      .def("replay", &Device::replay)
       .def("packed_bytes", [](Device& self, const Matrix& matrix) { return self.variant.packed_bytes(matrix); })
       .def("pack", [](Device& self, const Matrix& matrix, Address weight,
-                      Address up) { self.launch(&Variant::pack, matrix, at<void>(weight), at<void>(up)); })
+                      Address scales) { self.launch(&Variant::pack, matrix, at<void>(weight), at<float>(scales)); })
       .def("embed",
            [](Device& self, const Matrix& matrix, Address tokens, long count, Address out) {
              self.launch(&Variant::embed, matrix, at<int32_t>(tokens), count, at<float>(out));

@@ -8,8 +8,8 @@
 
 namespace baton {
 
-// How weights and KV are stored.
-enum class Dtype { bfloat16, float16, float32 };
+// How weights and KV are stored. Only weights can be int8.
+enum class Dtype { bfloat16, float16, float32, int8 };
 
 // A weight matrix in a variant's packed layout. A gated one holds two matrices of `outputs` rows,
 // gate and up, and yields silu(gate) * up.
@@ -61,7 +61,7 @@ struct Draw {
 struct Variant {
   const char* name;
   size_t (*packed_bytes)(const Matrix&);
-  void (*pack)(ThreadPool&, const Matrix&, const void* weight, const void* up);
+  void (*pack)(ThreadPool&, const Matrix&, const void* weight, const float* scales);
   void (*embed)(ThreadPool&, const Matrix&, const int32_t* tokens, long count, float* out);
   void (*linear)(ThreadPool&, const Matrix&, const LinearArgs&);
   void (*rotate_and_store)(ThreadPool&, const Pool&, const AttentionArgs&, const float* rotary);

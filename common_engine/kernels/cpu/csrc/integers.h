@@ -1,0 +1,90 @@
+// Products on int8 weights. Activations meet them as 16-bit integers with one scale a row, which
+// keeps outliers from drowning the rest. Integer sums are exact, so their order changes nothing.
+#pragma once
+
+#include "tile.h"
+
+namespace baton {
+namespace {
+
+// Each output has a scale for this many inputs. Their sum cannot overflow: 128 * 127 * 32767 < 2^31.
+constexpr int kGroup = 128;
+constexpr float kLargestOperand = 32767;
+
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+
+template <>
+constexpr int kPack<int8_t> = 4;
+
+template <>
+struct OperandOf<int8_t> {
+  using Type = int16_t;
+};
+
+// Adds to each lane the products of its two 16-bit halves.
+ALWAYS_INLINE Ints add_pair_products(Ints sums, Shorts a, Shorts b) {
+#if defined(__AVX512VNNI__)
+  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+#elif defined(__AVX512F__)
+  return sums + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(__x86_64__)
+  return sums + Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#elif defined(__aarch64__)
+  return sums + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+#else
+  return sums + (Ints(a) << 16 >> 16) * (Ints(b) << 16 >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
+#endif
+}
+
+// Left alone, the compiler regroups the additions of a slab and spills their terms.
+ALWAYS_INLINE void keep_in_a_register([[maybe_unused]] Ints& value) {
+#if defined(__x86_64__) && !defined(BATON_EMULATED)
+  asm("" : "+v"(value));
+#endif
+}
+
+ALWAYS_INLINE Vec widen(const int8_t* from) {
+  Vec value;
+  for (int lane = 0; lane < kLanes; lane++) value[lane] = from[lane];
+  return value;
+}
+
+// To nearest, for values within the range. Adding 1.5 * 2^23 leaves the integer in the low bits.
+ALWAYS_INLINE void narrow(int16_t* to, Vec value) {
+  store(to, __builtin_convertvector(Bits(value + splat(12582912.f)), Halves));
+}
+
+template <int kRows, int kVecs>
+struct IntegerTile {
+  Ints sums[kRows][kVecs] = {};
+
+  // As Tile::accumulate. A lane holds terms 0, 2, 1 and 3, so that one shift yields two neighbours.
+  template <class, class Prefetch>
+  ALWAYS_INLINE void accumulate(const int16_t* left, const int8_t* const (&right)[kVecs], long stride, long depth,
+                                const Prefetch& prefetch) {
+    _Pragma("GCC unroll 4") for (long k = 0; k < depth; k += kPack<int8_t>) {
+      prefetch(k);
+      add_pair(left + k, [&](int v) { return load<Shorts>(right[v] + k * stride) << 8 >> 8; });
+      add_pair(left + k + 2, [&](int v) { return load<Shorts>(right[v] + k * stride) >> 8; });
+    }
+  }
+
+ private:
+  template <class Column>
+  ALWAYS_INLINE void add_pair(const int16_t* left, const Column& column) {
+    Shorts columns[kVecs];
+    UNROLL for (int v = 0; v < kVecs; v++) columns[v] = column(v);
+    UNROLL for (int row = 0; row < kRows; row++) {
+      const Shorts factors = Shorts(Bits{} + load<uint32_t>(left + row * kSlab));
+      UNROLL for (int v = 0; v < kVecs; v++) {
+        sums[row][v] = add_pair_products(sums[row][v], factors, columns[v]);
+        keep_in_a_register(sums[row][v]);
+      }
+    }
+  }
+};
+
+}  // namespace
+}  // namespace baton
