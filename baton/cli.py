@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from baton.bench.config import LatencySettings, RooflineSettings, ServeSettings, ThroughputSettings, TuneSettings
 from baton.config import ChatSettings, StatusSettings, UpSettings
 from baton.processes import one_line_errors
 from baton.simulation.config import SimulateSettings
@@ -29,6 +30,11 @@ _COMMANDS: dict[str, tuple[type[Settings], str, str]] = {
     "planner": (PlannerSettings, "baton.processes:run_planner", "Size the pools on Kubernetes for their load."),
     "status": (StatusSettings, "baton.status:status", "Show a cluster's nodes."),
     "chat": (ChatSettings, "baton.chat:chat", "Chat with a running cluster."),
+    "bench latency": (LatencySettings, "baton.bench.offline:latency", "Time one batch, in this process."),
+    "bench throughput": (ThroughputSettings, "baton.bench.offline:throughput", "Time many requests, in this process."),
+    "bench serve": (ServeSettings, "baton.bench.serve:run", "Load any OpenAI-compatible server."),
+    "bench roofline": (RooflineSettings, "baton.bench.roofline:run", "Set steps against this machine's limits."),
+    "bench tune": (TuneSettings, "baton.bench.tune:run", "Search the settings with the best goodput."),
     "simulate": (SimulateSettings, "baton.simulation.command:run", "Predict goodput and pool sizes for a load."),
 }
 KNOWN_SETTINGS = {field.name for kind, _, _ in _COMMANDS.values() for field in dataclasses.fields(kind)}
@@ -37,8 +43,11 @@ KNOWN_SETTINGS = {field.name for kind, _, _ in _COMMANDS.values() for field in d
 def main() -> None:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
+    app.add_typer(bench := typer.Typer(no_args_is_help=True), name="bench", help="Measure speed.")
     for name, (kind, target, summary) in _COMMANDS.items():
-        app.command(name, help=summary)(_command(kind, target))
+        (bench if name.startswith("bench ") else app).command(name.removeprefix("bench "), help=summary)(
+            _command(kind, target)
+        )
     app(prog_name="baton")
 
 

@@ -1,6 +1,7 @@
 """What `baton status` and `baton chat` share: talking to a router."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 import httpx
@@ -13,13 +14,20 @@ class RouterError(StartupError):
     """The router could not be reached, or refused."""
 
 
+def base_url(url: str) -> str:
+    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+
+
+def is_local(url: str) -> bool:
+    """Then no proxy is used."""
+    return bool(re.match(r"\w+://(127\.0\.0\.1|localhost|\[::1\])(:\d*)?(/|$)", url))
+
+
 @contextlib.contextmanager
 def connect(settings: ClientSettings) -> Iterator[httpx.Client]:
-    url = settings.url if "://" in settings.url else f"http://{settings.url}"
+    url = base_url(settings.url)
     try:
-        is_local = httpx.URL(url).host in ("127.0.0.1", "localhost", "::1")
-        base_url = url.rstrip("/").removesuffix("/v1")
-        with httpx.Client(base_url=base_url, timeout=httpx.Timeout(600, connect=5), trust_env=not is_local) as client:
+        with httpx.Client(base_url=url, timeout=httpx.Timeout(600, connect=5), trust_env=not is_local(url)) as client:
             if settings.api_key:
                 client.headers["authorization"] = f"Bearer {settings.api_key[0]}"
             yield client

@@ -34,6 +34,10 @@ class SloSettings(Settings):
         if self.slo_ttft_ms_per_1k_tokens and not self.slo_ttft_ms:
             raise StartupError("--slo-ttft-ms-per-1k-tokens needs a limit to add to. Set --slo-ttft-ms.")
 
+    def require_slo(self, what: str) -> None:
+        if not (self.slo_ttft_ms or self.slo_tpot_ms):
+            raise StartupError(f"{what} needs an SLO. Set --slo-ttft-ms, --slo-tpot-ms or both.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class RouterSettings(SloSettings, ApiKeySettings, TextSettings, ClusterSettings):

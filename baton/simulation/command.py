@@ -1,16 +1,16 @@
 """`baton simulate`."""
 
 import math
-from pathlib import Path
 
 from rich.console import Console
 
+from baton.files import check_plot
 from baton.simulation import report
 from baton.simulation.config import SimulateSettings
 from baton.simulation.costs import costs_by_role
-from baton.simulation.load import Arrival, at_rate, rate_of, synthetic_load
+from baton.simulation.load import Arrival, at_rate, rate_of
 from baton.simulation.search import MOST_NODES, TARGET, find_capacity, find_pools
-from baton.simulation.traces import read_trace
+from baton.simulation.sources import read_load
 from baton.simulation.world import Setup, simulate
 from common_engine.errors import StartupError
 from router.slo import Slo
@@ -19,29 +19,21 @@ _STEADY_TTFTS = 10
 
 
 def run(settings: SimulateSettings) -> None:
-    if settings.plot:
-        report.check_plot(Path(settings.plot))
-    load = _load(settings)
+    check_plot(settings.plot)
+    load = read_load(settings, 1000, 1024, 128)
+    limits = {"max_num_seqs": settings.max_num_seqs, "max_num_batched_tokens": settings.max_num_batched_tokens}
     threshold = 1024 if settings.threshold_tokens is None else settings.threshold_tokens
     pools = {"prefill": settings.prefill, "decode": settings.decode, "threshold_tokens": threshold}
-    setup = Setup(costs=costs_by_role(settings), slo=Slo.of(settings, {}), policy=settings.placement, **pools)
+    setup = Setup(costs=costs_by_role(settings, **limits), slo=Slo.of(settings, {}), policy=settings.placement, **pools)
     with Console(stderr=True).status("Simulating"):
         setup, load, answer = _search(settings, setup, load)
         outcomes = simulate(setup, load)
     print(answer + report.summary(setup, outcomes))
     seconds = load[-1].seconds - load[0].seconds
     if settings.find and seconds < _STEADY_TTFTS * setup.slo.base_ttft < math.inf:
-        print(f"\nThe load lasts only {seconds:.3g} s, so queues absorb much of it. Give it more with --requests.")
+        print(f"\nThe load lasts only {seconds:.3g} s, so queues absorb much of it. Give it more with --num-prompts.")
     if settings.plot:
-        report.draw(setup, outcomes, Path(settings.plot))
-
-
-def _load(settings: SimulateSettings) -> list[Arrival]:
-    if settings.trace:
-        load = read_trace(Path(settings.trace).expanduser())[: settings.requests]
-        return at_rate(load, settings.rate or rate_of(load))
-    shape = settings.prompt_tokens or 1024, settings.output_tokens or 128
-    return at_rate(synthetic_load(settings.requests or 1000, *shape, settings.seed), settings.rate or 1)
+        report.draw(setup, outcomes, settings.plot)
 
 
 def _search(settings: SimulateSettings, setup: Setup, load: list[Arrival]) -> tuple[Setup, list[Arrival], str]:
@@ -53,7 +45,7 @@ def _search(settings: SimulateSettings, setup: Setup, load: list[Arrival]) -> tu
         if not (rate := find_capacity(setup, load, rate_of(load))):
             raise StartupError(f"At no rate do {goal}. Loosen it, or choose faster nodes.")
         if rate == math.inf:
-            raise StartupError(f"Even if all {len(load)} arrive at once, {goal}. Give it more with --requests.")
+            raise StartupError(f"Even if all {len(load)} arrive at once, {goal}. Give it more with --num-prompts.")
         return setup, at_rate(load, rate), f"Capacity: {goal} at up to {rate:.3g} a second.\n\n"
     if settings.find == "pools":
         if not (found := find_pools(setup, load)):

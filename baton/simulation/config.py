@@ -5,30 +5,37 @@ from typing import Literal
 
 from common_engine.config import DEFAULT_MODEL, ModelSettings
 from common_engine.errors import StartupError
-from common_engine.settings import flag, setting
+from common_engine.settings import Settings, flag, setting
 from router.config import SloSettings
 
 Policy = Literal["auto", "remote", "local", "threshold", "round-robin"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class SimulateSettings(SloSettings, ModelSettings):
+class LoadSettings(Settings):
     trace: str | None = setting(None, "A trace in Mooncake's or Azure's format. The default is a synthetic load.")
-    rate: float | None = setting(
+    request_rate: float | None = setting(
         None, "Requests a second. The default is the trace's own, or 1.", minimum=1e-6, maximum=1e6
     )
-    requests: int | None = setting(
-        None, "How many requests to run. The default is the whole trace, or 1000.", minimum=2
+    num_prompts: int | None = setting(
+        None, "How many requests to run. The default is the whole trace, or up to 1000.", minimum=2
     )
-    prompt_tokens: int | None = setting(None, "The synthetic load's prompt length. The default is 1024.", minimum=1)
-    output_tokens: int | None = setting(None, "The synthetic load's answer length. The default is 128.", minimum=1)
+    input_len: int | None = setting(None, "The synthetic load's prompt length.", minimum=1)
+    output_len: int | None = setting(None, "The synthetic load's answer length.", minimum=1)
     seed: int = setting(0, "For the synthetic arrivals.")
-    prefill: int = setting(1, "Prefill nodes.", minimum=0, maximum=1024)
-    decode: int = setting(1, "Decode nodes.", minimum=1, maximum=1024)
-    placement: Policy = setting("auto", "threshold splits by length, and round-robin always, ignoring load and caches.")
-    threshold_tokens: int | None = setting(
-        None, "Under threshold, split if more tokens than this are cached nowhere. The default is 1024.", minimum=0
+    burstiness: float | None = setting(
+        None, "Of synthetic arrivals: 1, the default, is Poisson, and less is burstier.", minimum=0.01, maximum=1e6
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("input_len", "output_len", "burstiness"):
+            if self.trace and getattr(self, name):
+                raise StartupError(f"{flag(name)} is for a synthetic load. Drop it or --trace.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CostSettings(ModelSettings):
     costs: str | None = setting(None, "Use the costs that a node has measured: a router's URL, or its saved /cluster.")
     gpu: Literal["H100", "H200", "A100", "L40S"] | None = setting(None, "Or derive costs for MODEL on this GPU.")
     gpu_tflops: float | None = setting(None, "Its dense 16-bit TFLOP/s, if not the data sheet's.", minimum=1e-3)
@@ -36,6 +43,24 @@ class SimulateSettings(SloSettings, ModelSettings):
     gpu_gb: float | None = setting(None, "Its memory, if not the data sheet's.", minimum=1e-3)
     link_gb_per_s: float = setting(25.0, "The rate at which KV moves between GPUs.", minimum=1e-3)
     block_size: int | None = setting(None, "Tokens in a block. Larger ones simulate faster.", minimum=1, maximum=4096)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        sheet = (self.gpu_tflops, self.gpu_gb_per_s, self.gpu_gb)
+        if bool(self.costs) == bool(self.gpu or any(sheet)) or not (self.costs or self.gpu or all(sheet)):
+            raise StartupError("Give one source of costs: --costs URL, --gpu H100, or all three --gpu-* figures.")
+        if self.costs and (self.model, self.revision) != (DEFAULT_MODEL, None):
+            raise StartupError("--costs are those of the model that the nodes run. Drop MODEL, or use --gpu.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimulateSettings(SloSettings, LoadSettings, CostSettings):
+    prefill: int = setting(1, "Prefill nodes.", minimum=0, maximum=1024)
+    decode: int = setting(1, "Decode nodes.", minimum=1, maximum=1024)
+    placement: Policy = setting("auto", "threshold splits by length, and round-robin always, ignoring load and caches.")
+    threshold_tokens: int | None = setting(
+        None, "Under threshold, split if more tokens than this are cached nowhere. The default is 1024.", minimum=0
+    )
     max_num_seqs: int | None = setting(None, "The most sequences that a node runs at once.", minimum=1)
     max_num_batched_tokens: int | None = setting(None, "The most tokens in a step.", minimum=1)
     find: Literal["capacity", "pools"] | None = setting(
@@ -45,17 +70,9 @@ class SimulateSettings(SloSettings, ModelSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        sheet = (self.gpu_tflops, self.gpu_gb_per_s, self.gpu_gb)
-        if bool(self.costs) == bool(self.gpu or any(sheet)) or not (self.costs or self.gpu or all(sheet)):
-            raise StartupError("Give one source of costs: --costs URL, --gpu H100, or all three --gpu-* figures.")
-        for name in ("prompt_tokens", "output_tokens"):
-            if self.trace and getattr(self, name):
-                raise StartupError(f"{flag(name)} is for a synthetic load. Drop it or --trace.")
-        if self.costs and (self.model, self.revision) != (DEFAULT_MODEL, None):
-            raise StartupError("--costs are those of the model that the nodes run. Drop MODEL, or use --gpu.")
         if self.threshold_tokens is not None and self.placement != "threshold":
             raise StartupError("--threshold-tokens needs --placement threshold.")
-        if self.find and not (self.slo_ttft_ms or self.slo_tpot_ms):
-            raise StartupError("--find needs an SLO. Set --slo-ttft-ms, --slo-tpot-ms or both.")
+        if self.find:
+            self.require_slo("--find")
         if self.placement in ("remote", "threshold", "round-robin") and not self.prefill:
             raise StartupError(f"--placement {self.placement} needs a prefill node. Raise --prefill.")

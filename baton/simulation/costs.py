@@ -6,7 +6,7 @@ from pathlib import Path
 
 from baton.client import check, connect
 from baton.config import ClientSettings
-from baton.simulation.config import SimulateSettings
+from baton.simulation.config import CostSettings
 from common_engine.checkpoint import Checkpoint
 from common_engine.errors import StartupError
 from common_engine.kernels.pages import PageLayout
@@ -22,12 +22,13 @@ _STEP_SECONDS, _DRAW_SECONDS = 1e-3, 5e-6
 _GPU_SEQUENCES, _GPU_TOKENS = 256, 2048
 
 
-def costs_by_role(settings: SimulateSettings) -> dict[str, NodeCosts]:
+def costs_by_role(settings: CostSettings, **limits: int | None) -> dict[str, NodeCosts]:
+    """`limits` replace the nodes' own, unless they are None."""
     costs = _measured(settings.costs) if settings.costs else dict.fromkeys(("prefill", "decode"), _derived(settings))
-    return {role: own._replace(capacity=_adjusted(own.capacity, settings)) for role, own in costs.items()}
+    return {role: own._replace(capacity=_adjusted(own.capacity, settings, limits)) for role, own in costs.items()}
 
 
-def _derived(settings: SimulateSettings) -> NodeCosts:
+def _derived(settings: CostSettings) -> NodeCosts:
     model = ModelConfig.read(Checkpoint.open(settings))
     given, sheet = (settings.gpu_tflops, settings.gpu_gb_per_s, settings.gpu_gb), _DATA_SHEETS[settings.gpu or "H100"]
     tflops, bandwidth, memory = (own or usual for own, usual in zip(given, sheet, strict=True))
@@ -74,13 +75,12 @@ def _read(source: str) -> bytes:
     return response.content
 
 
-def _adjusted(capacity: Capacity, settings: SimulateSettings) -> Capacity:
+def _adjusted(capacity: Capacity, settings: CostSettings, limits: dict[str, int | None]) -> Capacity:
     scale = (settings.block_size or capacity.block_size) / capacity.block_size
     return dataclasses.replace(
         capacity,
         block_size=settings.block_size or capacity.block_size,
         blocks=max(int(capacity.blocks / scale), 1),
         peer_block_seconds=capacity.peer_block_seconds * scale,
-        max_num_seqs=settings.max_num_seqs or capacity.max_num_seqs,
-        max_num_batched_tokens=settings.max_num_batched_tokens or capacity.max_num_batched_tokens,
+        **{name: limit for name, limit in limits.items() if limit},
     )

@@ -17,16 +17,18 @@ class Arrival(NamedTuple):
     segments: tuple[int, ...] = ()  # equal numbers stand for equal text; with none, the prompt is like no other
 
 
-def synthetic_load(requests: int, prompt_tokens: int, output_tokens: int, seed: int) -> list[Arrival]:
-    """Poisson arrivals, one a second."""
+def synthetic_load(
+    requests: int, prompt_tokens: int, output_tokens: int, seed: int, burstiness: float = 1
+) -> list[Arrival]:
+    """One a second, with gaps from a gamma distribution. At a burstiness of 1, they are Poisson arrivals."""
     chance = random.Random(seed)
-    times = itertools.accumulate(chance.expovariate(1) for _ in range(requests))
+    times = itertools.accumulate(chance.gammavariate(burstiness, 1 / burstiness) for _ in range(requests))
     return [Arrival(seconds, prompt_tokens, output_tokens) for seconds in times]
 
 
 def rate_of(load: list[Arrival]) -> float:
     if load[-1].seconds == load[0].seconds:
-        raise StartupError("All the requests arrive at one moment, so they have no rate. Raise --requests.")
+        raise StartupError("All the requests arrive at one moment, so they have no rate. Raise --num-prompts.")
     return len(load) / (load[-1].seconds - load[0].seconds)
 
 

@@ -1,14 +1,13 @@
 """A simulation's results, as text and as a plot."""
 
 import collections
-import math
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 
+from baton.files import draw_distribution, save_plot
 from baton.simulation.load import rate_of
 from baton.simulation.world import Outcome, Setup
-from common_engine.errors import StartupError
 from router.slo import Slo
 
 _LATENCIES = {"ttft": "Time to first token", "tpot": "Time per output token"}
@@ -29,41 +28,22 @@ def summary(setup: Setup, outcomes: list[Outcome]) -> str:
         f"{'Cached prompt tokens':<24}{sum(o.cached_tokens for o in outcomes) / max(prompt_tokens, 1):.1%}",
     ]
     for name, title in _LATENCIES.items():
-        if values := _milliseconds(outcomes, name):
-            percentiles = (f"p{p} {np.percentile(values, p):,.1f}" for p in (50, 90, 99))
+        if values := _seconds(outcomes, name):
+            percentiles = (f"p{p} {np.percentile(values, p) * 1e3:,.1f}" for p in (50, 90, 99))
             lines.append(f"{title:<24}{', '.join(percentiles)} ms")
     return "\n".join(lines)
 
 
-def check_plot(path: Path) -> None:
-    """Before the work is done, rather than after."""
-    try:
-        import matplotlib  # noqa: F401
-    except ImportError:
-        raise StartupError("--plot needs an extra. Install it: pip install '.[plot]'.") from None
-    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
-        raise StartupError(f"--plot must be a .png, .svg or .pdf file in a folder that exists, not {path}.")
-
-
-def draw(setup: Setup, outcomes: list[Outcome], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    figure.suptitle(f"Simulated: {setup.prefill} prefill and {setup.decode} decode nodes")
+def draw(setup: Setup, outcomes: list[Outcome], path: str) -> None:
     limits = {"ttft": setup.slo.base_ttft, "tpot": setup.slo.tpot}
-    for axes, (name, title) in zip(figure.subplots(1, 2), _LATENCIES.items(), strict=True):
-        values = sorted(_milliseconds(outcomes, name))
-        axes.plot(values, 100 * np.arange(1, len(values) + 1) / len(outcomes))
-        if math.isfinite(limits[name]):
-            axes.axvline(limits[name] * 1e3, color="tab:red", linestyle="--", label="SLO")
-            axes.legend(loc="lower right")
-        axes.set(xlabel=f"{title}, ms", ylabel="% of all requests, shed ones included", xlim=(0, None), ylim=(0, 101))
-        axes.grid(alpha=0.3)
-    try:
-        figure.savefig(path)
-    except OSError as error:
-        raise StartupError(f"Cannot write {path}: {error.strerror}. Check --plot.") from None
+    drawings = [
+        partial(
+            draw_distribution, title=title, seconds=_seconds(outcomes, name), requests=len(outcomes), limit=limits[name]
+        )
+        for name, title in _LATENCIES.items()
+    ]
+    save_plot(path, f"Simulated: {setup.prefill} prefill and {setup.decode} decode nodes", drawings)
 
 
-def _milliseconds(outcomes: list[Outcome], name: str) -> list[float]:
-    return [value * 1e3 for outcome in outcomes if (value := getattr(outcome, name)) is not None]
+def _seconds(outcomes: list[Outcome], name: str) -> list[float]:
+    return [value for outcome in outcomes if (value := getattr(outcome, name)) is not None]

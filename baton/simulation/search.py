@@ -10,7 +10,7 @@ from baton.simulation.world import Setup, simulate
 # The share of all requests, shed ones included, that must meet their SLO.
 TARGET = 0.9
 MOST_NODES = 1024
-_LOWEST_RATE, _HIGHEST_RATE = 1e-3, 1e6
+_RATES = 1e-3, 1e6
 _PREFILL_SHARES = (0, 1 / 2, 1 / 4, 3 / 4, 1 / 8, 3 / 8, 5 / 8, 7 / 8)
 
 
@@ -28,14 +28,16 @@ def find_capacity(setup: Setup, load: list[Arrival], guess: float, precision: fl
     return highest_rate(lambda rate: attainment(setup, at_rate(load, rate)), guess, precision)
 
 
-def highest_rate(attainment_at: Callable[[float], float], guess: float, precision: float) -> float:
+def highest_rate(
+    attainment_at: Callable[[float], float], guess: float, precision: float, bounds: tuple[float, float] = _RATES
+) -> float:
     """It was seen to meet the target, and a rate at most `precision` higher to miss it.
 
     Runs are dear, and with shedding the attainment falls smoothly, so each says about where the next should be.
     """
     low, high, rate, boldness = 0.0, math.inf, guess, 3.5
     spare = dict[float, float]()
-    while high > low * (1 + precision) and _LOWEST_RATE <= rate <= _HIGHEST_RATE:
+    while high > low * (1 + precision) and rate not in spare:
         spare[rate] = attainment_at(rate) - TARGET
         low, high = (rate, high) if spare[rate] >= 0 else (low, rate)
         least_step = 1 + 0.99 * precision
@@ -44,7 +46,7 @@ def highest_rate(attainment_at: Callable[[float], float], guess: float, precisio
             rate = max(min(low * (high / low) ** share, high / least_step), low * least_step)
         else:
             step = max(math.exp(min(boldness * abs(spare[rate]), 2)), least_step)
-            rate, boldness = rate * step if low else rate / step, boldness * 2
+            rate, boldness = min(rate * step, bounds[1]) if low else max(rate / step, bounds[0]), boldness * 2
     return low if high < math.inf else high
 
 

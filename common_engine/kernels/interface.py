@@ -43,6 +43,12 @@ class DrawSettings(NamedTuple):
     noise_key: int  # 64 bits
 
 
+class Ceilings(NamedTuple):
+    bytes_per_s: float
+    operations_per_s: float  # in the model's dtype
+    products_per_s: float  # the same, on the weights' type
+
+
 class Linear(Protocol):
     def __call__(
         self, x: torch.Tensor, *, norm: Norm | None = None, add_to: torch.Tensor | None = None
@@ -75,6 +81,9 @@ class Kernels(Protocol):
 
     def record(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
         """A quicker way to run `step` again on its inputs' new contents. It may call nothing but these kernels."""
+
+    def ceilings(self) -> Ceilings:
+        """Measures the most that its threads can read and compute."""
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor: ...
 

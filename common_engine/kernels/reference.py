@@ -9,7 +9,8 @@ import torch
 from torch.nn import functional
 
 from common_engine.config import STRIP
-from common_engine.kernels.interface import DrawSettings, Norm, Runs
+from common_engine.kernels.ceilings import PROBE_BYTES, best_rate
+from common_engine.kernels.interface import Ceilings, DrawSettings, Norm, Runs
 from common_engine.kernels.pages import PageLayout
 from common_engine.kernels.quantization import Quantized
 
@@ -106,6 +107,15 @@ class ReferenceKernels:
 
     def record(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
         return step
+
+    def ceilings(self) -> Ceilings:
+        """As far as torch reaches them. Reading a result waits for the device."""
+        data = torch.ones(PROBE_BYTES // 4, device=self.device)
+        square = torch.ones(
+            (side := 512 if self.device.type == "cpu" else 8192, side), dtype=self._dtype, device=self.device
+        )
+        peak = best_rate(lambda: 2 * side**2 * (square @ square)[0, 0].item())
+        return Ceilings(best_rate(lambda: data.sum().item() * 0 + PROBE_BYTES), peak, peak)
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor:
         return logits.log_softmax(dim=-1)

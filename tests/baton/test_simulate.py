@@ -136,7 +136,18 @@ def test_the_pools_that_are_found_serve_the_load_and_fewer_do_not(setup):
 
 
 def test_the_command_answers_and_draws(model, tmp_path):
-    flags = ["--gpu", "H100", "--requests", 100, "--slo-ttft-ms", 500, "--find", "pools", "--plot", tmp_path / "a.png"]
+    flags = [
+        "--gpu",
+        "H100",
+        "--num-prompts",
+        100,
+        "--slo-ttft-ms",
+        500,
+        "--find",
+        "pools",
+        "--plot",
+        tmp_path / "a.png",
+    ]
     result = run_baton("simulate", model, *flags)
     assert result.stdout.startswith("You need 0 prefill and 1 decode"), result.stderr
     assert "100.0% met the SLO" in result.stdout
@@ -147,9 +158,9 @@ def test_the_command_answers_and_draws(model, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--requests", 20, "--find", "capacity"], "Even if all 20 arrive at once"),
-        (["--requests", 20, "--rate", 100, "--find", "pools"], "The load lasts only"),
-        (["--requests", 5, "--prompt-tokens", 200_000, "--find", "pools"], "exceed the 131,072 tokens"),
+        (["--num-prompts", 20, "--find", "capacity"], "Even if all 20 arrive at once"),
+        (["--num-prompts", 20, "--request-rate", 100, "--find", "pools"], "The load lasts only"),
+        (["--num-prompts", 5, "--input-len", 200_000, "--find", "pools"], "exceed the 131,072 tokens"),
         (["--threshold-tokens", 5], "needs --placement threshold"),
     ],
 )

@@ -1,18 +1,21 @@
 """The C++ kernels behind the kernel interface. A row's result never depends on the batch or the thread count."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from common_engine.kernels.ceilings import PROBE_BYTES, best_rate
 from common_engine.kernels.cpu import _native
 from common_engine.kernels.cpu.recording import Results
-from common_engine.kernels.interface import DrawSettings, Norm, Runs
-from common_engine.kernels.memory import Arena
+from common_engine.kernels.interface import Ceilings, DrawSettings, Norm, Runs
+from common_engine.kernels.memory import Arena, host_bytes
 from common_engine.kernels.pages import PageLayout
 from common_engine.kernels.quantization import Quantized
 
+_PROBE_ROUNDS = 100_000
 # `Draw` in variant.h.
 _DRAW = np.dtype([("temperature", "f4"), ("min_p", "f4"), ("top_k", "i4"), ("top_p", "f4"), ("noise_key", "u8")])
 
@@ -117,6 +120,14 @@ class CpuKernels:
             return result
 
         return replay
+
+    def ceilings(self) -> Ceilings:
+        data, dtype = host_bytes(PROBE_BYTES).fill_(0x3C), str(self._dtype).removeprefix("torch.")
+        peaks = (
+            best_rate(partial(self._device.probe_arithmetic, _native.Dtype[name], _PROBE_ROUNDS))
+            for name in (dtype, self._quantization or dtype)
+        )
+        return Ceilings(best_rate(partial(self._device.probe_bandwidth, data.data_ptr(), PROBE_BYTES)), *peaks)
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor:
         rows, vocab = logits.shape

@@ -115,6 +115,17 @@ void bind_device(nb::module_& module) {
              const AttentionArgs args{at<float>(qkv), layer, at<Run>(runs), count, at<int32_t>(tables)};
              self.launch(&Variant::attend, pool, args, at<float>(out));
            })
+      .def("probe_bandwidth",
+           [](Device& self, Address data, long bytes) {
+             self.launch(&Variant::probe_bandwidth, at<void>(data), bytes);
+             return bytes;
+           })
+      .def("probe_arithmetic",
+           [](Device& self, Dtype dtype, long rounds) {
+             double operations = 0;
+             self.launch(&Variant::probe_arithmetic, dtype, rounds, &operations);
+             return operations;
+           })
       .def("log_softmax",
            [](Device& self, Address logits, long rows, long vocab, Address out) {
              self.launch(&Variant::log_softmax, at<float>(logits), rows, vocab, at<float>(out));

@@ -4,6 +4,7 @@
 #include "kv_write.h"
 #include "linear.h"
 #include "packing.h"
+#include "probes.h"
 #include "sampling.h"
 
 #define QUOTE(name) #name
@@ -13,6 +14,7 @@ namespace baton::variants {
 
 extern const Variant BATON_VARIANT = {
     NAME_OF(BATON_VARIANT), packed_bytes, pack, embed, linear, rotate_and_store, attend, log_softmax, sample,
+    probe_bandwidth, probe_arithmetic,
 };
 
 }  // namespace baton::variants

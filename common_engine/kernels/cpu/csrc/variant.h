@@ -68,6 +68,8 @@ struct Variant {
   void (*attend)(ThreadPool&, const Pool&, const AttentionArgs&, float* out);
   void (*log_softmax)(ThreadPool&, const float* logits, long rows, long vocab, float* out);
   void (*sample)(ThreadPool&, const float* logits, long rows, long vocab, const Draw*, int32_t* tokens);
+  void (*probe_bandwidth)(ThreadPool&, const void* data, long bytes);
+  void (*probe_arithmetic)(ThreadPool&, Dtype, long rounds, double* operations);
 };
 
 }  // namespace baton

@@ -1,0 +1,77 @@
+"""`baton bench roofline`: this machine's ceilings, and how near a step comes to them."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from rich.progress import Progress
+
+from baton.bench import steps
+from baton.bench.config import RooflineSettings
+from baton.bench.limits import Floor
+from baton.bench.presets import CLOSED_LOOPS
+from baton.bench.report import Report, Row, Table, publish
+from common_engine.checkpoint import Checkpoint
+from common_engine.errors import StartupError
+from common_engine.kernels.interface import Ceilings
+from common_engine.kernels.selection import select_kernels
+from common_engine.loader import load_engine
+from common_engine.models.config import ModelConfig
+from common_engine.resources import usable_cores
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def run(settings: RooflineSettings) -> None:
+    publish(settings, partial(_measure, settings))
+
+
+def _measure(settings: RooflineSettings, progress: Progress) -> Report:
+    checkpoint, context, threads = Checkpoint.open(settings), settings.input_len, settings.threads or usable_cores()
+    model, engine = ModelConfig.read(checkpoint, settings.dtype), load_engine(settings, checkpoint, owns_process=True)
+    if context >= engine.limits.context:
+        raise StartupError(f"--input-len must be below {engine.limits.context}, the most that this engine holds.")
+    kernels = select_kernels(engine.kernels, model.dtype, threads, settings.quantization)
+    most, seconds, probes = steps.most_sequences(engine, context), {}, [kernels.ceilings()]
+    for batch in progress.track(sorted({*(1 << n for n in range(most.bit_length())), most}), description="Steps"):
+        seconds[batch] = steps.best_seconds(engine, steps.answers(engine, batch, context))
+        probes.append(kernels.ceilings())
+    # Neighbours on the machine only ever lower a ceiling.
+    ceilings = Ceilings(*map(max, zip(*probes, strict=True)))
+    floor = Floor(model, settings.quantization, ceilings)
+    machine: Row = {
+        "bandwidth_gb_per_s": ceilings.bytes_per_s / 1e9,
+        "peak_gflop_per_s": ceilings.operations_per_s / 1e9,
+        "peak_in_products_gop_per_s": ceilings.products_per_s / 1e9,
+        "bound_by_arithmetic_from_batch": floor.turning_batch,
+    }
+    rows: list[Row] = [
+        {
+            "batch": batch,
+            "step_ms": 1e3 * taken,
+            "least_ms": 1e3 * floor.step(batch, context),
+            "percent_of_limit": 100 * floor.step(batch, context) / taken,
+            "tokens_per_s": batch / taken,
+            "bound_by": "bandwidth" if batch < floor.turning_batch else "arithmetic",
+        }
+        for batch, taken in seconds.items()
+    ]
+    presets: list[Row] = [
+        {"preset": name, "most_output_tokens_per_s": shape.clients * shape.output_tokens / floor.round_of(shape)}
+        if shape.output_tokens > 1
+        else {"preset": name, "least_ttft_ms": 1e3 * floor.round_of(shape)}
+        for name, shape in CLOSED_LOOPS.items()
+    ]
+    title = f"{settings.model} in {engine.fingerprint['dtype']}: {engine.kernels} kernels, {threads} threads"
+    tables = [Table("machine", [machine]), Table("steps", rows), Table("preset_limits", presets)]
+    return Report(title, tables, [partial(_draw, rows=rows, turning_batch=floor.turning_batch)])
+
+
+def _draw(axes: "Axes", rows: list[Row], turning_batch: float) -> None:
+    batches, taken, least = ([float(row[key] or 0) for row in rows] for key in ("batch", "step_ms", "least_ms"))
+    axes.loglog(batches, taken, marker="o", label="measured", base=2)
+    axes.loglog(batches, least, linestyle="--", label="limit", base=2)
+    axes.axvline(turning_batch, color="grey", linestyle=":", label="bound by arithmetic from here")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:g}")
+    axes.set(xlabel="Sequences in a step", ylabel="Step time, ms")

@@ -1,0 +1,202 @@
+import asyncio
+import contextlib
+import json
+import time
+
+import pytest
+import yaml
+from aiohttp import web
+
+from baton.bench import presets
+from baton.bench.client import connect
+from baton.bench.config import ServeSettings
+from baton.bench.limits import Floor
+from baton.bench.replies import totals
+from baton.cli import KNOWN_SETTINGS
+from baton.config import UpSettings
+from baton.simulation.load import Arrival
+from baton.sources import load_settings
+from common_engine.checkpoint import Checkpoint
+from common_engine.config import ModelSettings
+from common_engine.errors import StartupError
+from common_engine.kernels.interface import Ceilings
+from common_engine.models.config import ModelConfig
+from router.slo import Slo
+from tests.support.cluster import baton_up, flags, run_baton
+from tests.support.models import VOCAB_SIZE
+
+
+@pytest.fixture
+def bench(tmp_path):
+    """Runs one, and returns its JSON. It must also have printed a table and drawn a plot."""
+
+    def run(name, **settings):
+        files = {"output_json": tmp_path / "out.json", "plot": tmp_path / "out.png"}
+        result = run_baton("bench", name, *flags(settings | files))
+        assert result.returncode == 0, result.stderr
+        figures = json.loads(files["output_json"].read_text())
+        assert (figures["version"], figures["title"][:40] in result.stdout) == (1, True)
+        assert files["plot"].read_bytes().startswith(b"\x89PNG")
+        return figures
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def api(tiny_model, tmp_path_factory):
+    with baton_up(tmp_path_factory.mktemp("up"), tiny_model, prefill=0, max_model_len=1024, api_key=["key"]) as (
+        _,
+        api,
+    ):
+        yield api
+
+
+def test_latency_and_throughput_in_process(bench, tiny_model):
+    engine = {"model": tiny_model, "kv_cache_size": "1MiB", "input_len": 40, "output_len": 9}
+    rows = {row["latency"]: row for row in bench("latency", **engine, batch_size=2, num_iters=2)["latencies"]}
+    assert rows["end_to_end"]["mean_ms"] == pytest.approx(rows["ttft"]["mean_ms"] + 8 * rows["tpot"]["mean_ms"])
+    (rates,) = bench("throughput", **engine, num_prompts=5, quantization="int8")["throughput"]
+    assert [rates[f"{kind}_tokens_per_s"] * rates["seconds"] for kind in ("output", "total")] == pytest.approx(
+        [45, 245]
+    )
+
+
+def test_the_roofline_has_every_batch_up_to_the_nodes_limit(bench, tiny_model):
+    figures = bench("roofline", model=tiny_model, kv_cache_size="1MiB", max_num_seqs=3, threads=1)
+    assert [row["batch"] for row in figures["steps"]] == [1, 2, 3]
+    assert all(0 < row["least_ms"] < row["step_ms"] for row in figures["steps"])
+
+
+def test_the_limits_of_the_default_model(real_model):
+    model = ModelConfig.read(Checkpoint.open(ModelSettings(model=str(real_model))))
+    floor, weights = Floor(model, None, Ceilings(50e9, 800e9, 800e9)), 134_479_872
+    assert floor.turning_batch == pytest.approx(16)
+    assert floor.step(1, 1000) == pytest.approx((2 * weights + 1000 * 23_040) / 50e9)
+    assert floor.step(64, 0) == pytest.approx(2 * weights * 64 / 800e9)
+    assert floor.prompt(2048) == pytest.approx((2 * 106_168_320 * 2048 + 2 * 30 * 576 * 2048**2) / 800e9)
+
+
+def test_a_trace_is_scaled_to_fit_and_keeps_its_shared_prefixes(bench, api, tmp_path):
+    rows = [
+        {"timestamp": 300 * n, "input_length": 4032, "output_length": 64, "hash_ids": [1, 2, 3, 4, 10 + n]}
+        for n in range(4)
+    ]
+    (tmp_path / "trace").write_text("\n".join(map(json.dumps, rows)))
+    figures = bench("serve", url=api.url + "/v1", api_key="key", trace=tmp_path / "trace", vocab_size=VOCAB_SIZE)
+    (total,) = figures["totals"]
+    assert (total["failed"], round(total["output_tokens_per_s"] * total["seconds"])) == (0, 4 * 16)
+    assert (figures["notes"], "api_key" in figures["settings"]) == (
+        ["The trace's lengths were multiplied by 0.25."],
+        False,
+    )
+    assert 'baton_cached_prompt_tokens_total{cluster="baton"} 1536.0' in api.http.get("/metrics").text
+
+
+def test_a_sweep_that_meets_no_limit_says_so(bench, api):
+    load = {"num_prompts": 4, "input_len": 5, "output_len": 2, "request_rate": 50, "burstiness": 0.5}
+    figures = bench(
+        "serve", url=api.url, api_key="key", vocab_size=VOCAB_SIZE, find="capacity", slo_ttft_ms=0.001, **load
+    )
+    assert ([row["percent_in_slo"] for row in figures["rates"]], figures["capacity"]) == (
+        [0, 0],
+        [{"requests_per_s": None}],
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({}, "Check --url and --api-key"),
+        ({"api_key": "key"}, "Check --model and --vocab-size"),
+        ({"api_key": "key", "vocab_size": 500, "preset": "long"}, "1024"),
+        ({"preset": "fast"}, "one of single, batch"),
+        ({"preset": "single", "input_len": 5}, "--input-len does not go with --preset"),
+        ({"output_json": "/no/such/folder.json"}, "--output-json must be a file"),
+    ],
+)
+def test_what_cannot_be_measured_is_named(api, settings, message):
+    result = run_baton("bench", "serve", "--url", api.url, *flags(settings))
+    assert (result.returncode, message in result.stderr, "Traceback" in result.stderr) == (1, True, False), (
+        result.stderr
+    )
+
+
+@contextlib.asynccontextmanager
+async def scripted_server(answer):
+    async def models(request):
+        return web.json_response({"data": [{"id": "other"}]})
+
+    async def complete(request):
+        body, response = await request.json(), web.StreamResponse()
+        await response.prepare(request)
+        with contextlib.suppress(ConnectionError):
+            async for event in answer(body):
+                await response.write(f"data: {json.dumps(event)}\n\n".encode())
+        return response
+
+    app = web.Application()
+    app.add_routes([web.get("/v1/models", models), web.post("/v1/completions", complete)])
+    await (runner := web.AppRunner(app, shutdown_timeout=0.1)).setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    try:
+        async with connect(ServeSettings(url=f"127.0.0.1:{runner.addresses[0][1]}", timeout=20)) as client:
+            yield client
+    finally:
+        await runner.cleanup()
+
+
+def chunk(finish_reason=None):
+    return {"choices": [{"text": "a", "finish_reason": finish_reason}]}
+
+
+async def test_broken_streams_are_misses_and_a_late_sender_hides_no_wait():
+    async def answer(body):
+        yield chunk()
+        if body["max_tokens"] == 2:
+            time.sleep(0.5)  # noqa: ASYNC251
+            yield chunk("length")
+        if body["max_tokens"] == 3:
+            yield {"error": {"message": "the node died"}}
+
+    async with scripted_server(answer) as client:
+        replies = await client.at_their_times(
+            [Arrival(0, 5, 2), Arrival(0.2, 5, 2), Arrival(0.2, 5, 3), Arrival(0.2, 5, 4)]
+        )
+    assert [reply.failure[-13:] for reply in replies] == ["", "", "the node died", "finish reason"]
+    assert (replies[1].ttft > 0.3, totals(replies, Slo())["percent_in_slo"]) == (True, 50)
+
+
+async def test_the_presets_send_their_shapes_and_need_whole_answers(monkeypatch):
+    seen, shortfall = [], 0
+
+    async def answer(body):
+        seen.append((len(body["prompt"]), body["max_tokens"]))
+        for _ in range(body["max_tokens"] - 1 - shortfall):
+            await asyncio.sleep(0.01 * (body["max_tokens"] > 1000))
+            yield chunk()
+        yield chunk("length")
+
+    monkeypatch.setattr(presets, "_CALM_SECONDS", 0.6)
+    async with scripted_server(answer) as client:
+        assert "gap_p99_ms" in await presets.best_of(client, "single", 2)
+        assert (await presets.best_of(client, "mixed", 1))["calm_gap_p50_ms"] > 5
+        assert seen == [(128, 128)] * 8 + [(32, 3000)] * 8 + [(2048, 1)] * 4
+        shortfall = 1
+        with pytest.raises(StartupError, match="fewer tokens"):
+            await presets.best_of(client, "single", 1)
+
+
+def test_tuning_finds_better_settings_and_writes_them_for_up_and_for_helm(bench, pytestconfig, tmp_path):
+    costs = {"model": pytestconfig.rootpath / "benchmarks/llama-8b", "gpu": "H100", "block_size": 128}
+    load = {"num_prompts": 300, "input_len": 16, "output_len": 600, "request_rate": 1000, "slo_ttft_ms": 500}
+    files = {"output_config": tmp_path / "baton.yaml", "output_values": tmp_path / "values.yaml"}
+    first, best = bench("tune", nodes=1, **costs, **load, **files)["results"]
+    assert (first["percent_in_slo"] < 90, best["percent_in_slo"], best["max_num_seqs"]) == (True, 100, 512)
+    up = load_settings(UpSettings, {}, {}, str(files["output_config"]), KNOWN_SETTINGS)
+    assert (up.max_num_seqs, up.prefill, up.decode, up.slo_ttft_ms) == (512, 0, 1, 500)
+    values = yaml.safe_load(files["output_values"].read_text())
+    assert (values["flags"]["max-num-seqs"], values["prefill"], values["slo"]) == (
+        512,
+        {"replicas": 0},
+        {"ttftMs": 500},
+    )
