@@ -74,7 +74,7 @@ class ClusterSettings(LogSettings, ModelSettings):
     directory: str | None = setting(
         None, "Where routers find nodes, as file:///folder or redis://host:6379. The default is a private folder."
     )
-    directory_password: str | None = setting(None, "The password of that Redis, if its URL has none.")
+    directory_password_file: str | None = setting(None, "A file with that Redis's password, read at each connection.")
     cluster_name: str = setting("baton", "Keeps apart the clusters that share a directory.")
     cluster_token: str | None = setting(
         None, "The secret that nodes ask of callers. The default is one made and kept in the directory."
@@ -92,8 +92,8 @@ class ClusterSettings(LogSettings, ModelSettings):
             raise StartupError("--otlp-traces-endpoint must be like http://host:4318/v1/traces. gRPC is not supported.")
         if self.cluster_token and self.cluster_token_file:
             raise StartupError("--cluster-token is given twice. Drop it or --cluster-token-file.")
-        if self.directory_password and not (self.directory or "").startswith("redis"):
-            raise StartupError("--directory-password is for Redis. Drop it, or add --directory redis://host:6379.")
+        if self.directory_password_file and not (self.directory or "").startswith("redis"):
+            raise StartupError("--directory-password-file is for Redis. Drop it, or add --directory redis://host:6379.")
         if self.cluster_token is not None and not re.fullmatch(r"[!-~]+", self.cluster_token):
             raise StartupError("--cluster-token must be printable ASCII with no spaces, and not empty.")
 

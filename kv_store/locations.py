@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from common_engine.errors import StartupError, first_line
@@ -27,7 +27,7 @@ def folder_at(url: str, flag: str) -> Path:
     return Path(unquote(url.removeprefix("file://")))
 
 
-def redis_at(url: str, flag: str, password: str | None = None) -> "Redis":
+def redis_at(url: str, flag: str, password_file: str | None = None) -> "Redis":
     """A server that is down may come up later, but wrong credentials are an error now."""
     import redis
     from redis.backoff import NoBackoff
@@ -37,10 +37,12 @@ def redis_at(url: str, flag: str, password: str | None = None) -> "Redis":
     # One retry, for a pooled connection to a server that has restarted.
     retry = Retry(NoBackoff(), 1, (redis.ConnectionError,))
     try:
-        client: Redis = redis.Redis.from_url(url, password=password, retry=retry, protocol=2, **timeouts)
+        client: Redis = redis.Redis.from_url(url, retry=retry, protocol=2, **timeouts)
+        if password_file:
+            _log_in_from(Path(password_file).expanduser(), client.connection_pool.connection_kwargs, flag)
         client.ping()
     except redis.AuthenticationError:
-        advice = f"Check {flag}-password." if password else f"Give {flag} as redis://:PASSWORD@host:6379."
+        advice = f"Check {flag}-password-file." if password_file else f"Give {flag} as redis://:PASSWORD@host:6379."
         raise StartupError(f"Redis refused the password. {advice}") from None
     except (redis.ConnectionError, redis.TimeoutError) as error:
         if "SSL" in str(error):
@@ -56,6 +58,26 @@ def redis_at(url: str, flag: str, password: str | None = None) -> "Redis":
     except ValueError:
         raise StartupError(f"{flag} is not a valid URL. Percent-encode any special characters in a password.") from None
     return client
+
+
+def _log_in_from(path: Path, options: dict[str, Any], flag: str) -> None:
+    """The file may change, and a server that restarts with the new password is then reached again."""
+    from redis.credentials import CredentialProvider
+
+    user = options.pop("username", None)
+
+    class FromFile(CredentialProvider):
+        def get_credentials(self) -> tuple[str] | tuple[str, str]:
+            password = path.read_text("utf-8-sig", "replace").rstrip("\r\n")
+            return (user, password) if user else (password,)
+
+    if options.pop("password", None):
+        raise StartupError(f"The password is given twice. Drop it from {flag}, or drop {flag}-password-file.")
+    try:
+        FromFile().get_credentials()
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}. Check {flag}-password-file.") from None
+    options["credential_provider"] = FromFile()
 
 
 @contextlib.contextmanager

@@ -45,7 +45,8 @@ def size_engine(settings: EngineSettings, config: ModelConfig, memory: int, swap
     if spare < min(least, least if pool is None else pool):
         raise StartupError(
             f"Too little memory: a node needs {format_size(memory - spare + least)} for this model in {config.dtype}, "
-            f"and has {format_size(memory)}. Free some, run fewer nodes here or choose a smaller model."
+            f"and has {format_size(memory)} left. Free {format_size(least - spare)} more, or raise its container's "
+            "limit by as much. Or run fewer nodes here, or choose a smaller model."
         )
     if pool is None:
         most = layout.block_bytes * settings.max_num_seqs * -(-max_model_len // settings.block_size)

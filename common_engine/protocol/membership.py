@@ -53,14 +53,14 @@ class Directory(Protocol):
 
 
 async def keep_asking(call: Callable[[], Awaitable[object]], seconds: float, consequence: str) -> NoReturn:
-    """Repeats a call to the directory, with one warning for each outage."""
-    failing = False
+    """Repeats a call to the directory, with one warning for each cause of an outage."""
+    causes: set[str] = set()
     while True:
         try:
             await call()
-            failing = False
+            causes.clear()
         except OSError as error:
-            if not failing:
+            if str(error) not in causes:
                 log.warning(f"Cannot reach the directory ({error}). {consequence}")
-            failing = True
+            causes.add(str(error))
         await asyncio.sleep(seconds)

@@ -15,7 +15,15 @@ from router.scaling.config import PlannerSettings
 Schema = dict[str, Any]
 
 # The chart sets these, from other values.
-_MANAGED = {"model", "revision", "directory", "directory_password", "cluster_token", "cluster_token_file", "api_key"}
+_MANAGED = {
+    "model",
+    "revision",
+    "directory",
+    "directory_password_file",
+    "cluster_token",
+    "cluster_token_file",
+    "api_key",
+}
 _MANAGED |= {"host", "port", "kv_port", "advertise_host", "node_id", "store", "store_size"}
 _MANAGED |= {"url", "namespace", "dry_run", "prefill_deployment", "decode_deployment"}
 _MANAGED |= {"min_prefill", "max_prefill", "min_decode", "max_decode"}
@@ -101,7 +109,7 @@ VALUES = closed(
     kvStore=closed(size=TEXT, **STORAGE),
     slo=closed(ttftMs=MILLISECONDS, ttftMsPer1kTokens=MILLISECONDS, tpotMs=MILLISECONDS),
     apiKeys=SECRET,
-    clusterToken=SECRET,
+    clusterToken=closed(**SECRET["properties"] | {"value": TEXT | {"pattern": "^[!-~]*$"}}),
     flags=flags(RouterSettings, NodeSettings),
     router=closed(**SERVING, flags=flags(RouterSettings, besides="cluster_name")),
     prefill=POOL,

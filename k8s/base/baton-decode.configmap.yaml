@@ -11,8 +11,9 @@ metadata:
 data:
   baton.yaml: |
     cluster-name: baton.baton
-    cluster-token-file: /etc/baton/token/token
+    cluster-token-file: /etc/baton/secrets/token
     directory: redis://baton-redis:6379
+    directory-password-file: /etc/baton/secrets/redis
     kv-port: 8001
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     port: 8000

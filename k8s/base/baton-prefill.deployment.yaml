@@ -26,8 +26,8 @@ spec:
         app.kubernetes.io/instance: baton
         app.kubernetes.io/name: baton
       annotations:
-        checksum/config: f5931aebb95d23b8
-        checksum/secrets: 6703715aaf6838b8
+        checksum/config: bdf46ec32914eff5
+        checksum/secrets: d5fb1bd559545fc7
     spec:
       serviceAccountName: baton
       automountServiceAccountToken: false
@@ -53,11 +53,6 @@ spec:
           env:
             - name: HF_HOME
               value: /models
-            - name: BATON_DIRECTORY_PASSWORD
-              valueFrom:
-                secretKeyRef:
-                  key: redis-password
-                  name: baton-secrets
             - name: BATON_HOST
               valueFrom:
                 fieldRef:
@@ -77,13 +72,13 @@ spec:
               readOnly: true
             - mountPath: /models
               name: model-cache
+            - mountPath: /etc/baton/secrets
+              name: secrets
+              readOnly: true
             - mountPath: /dev/shm
               name: shared-memory
             - mountPath: /tmp
               name: tmp
-            - mountPath: /etc/baton/token
-              name: token
-              readOnly: true
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
             limits:
@@ -103,15 +98,22 @@ spec:
           name: config
         - emptyDir: {}
           name: model-cache
+        - name: secrets
+          projected:
+            sources:
+            - secret:
+                items:
+                - key: cluster-token
+                  path: token
+                name: baton-secrets
+            - secret:
+                items:
+                - key: redis-password
+                  path: redis
+                name: baton-secrets
         - emptyDir:
             medium: Memory
             sizeLimit: 1Gi
           name: shared-memory
         - emptyDir: {}
           name: tmp
-        - name: token
-          secret:
-            items:
-            - key: cluster-token
-              path: token
-            secretName: baton-secrets

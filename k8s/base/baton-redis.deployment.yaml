@@ -40,8 +40,8 @@ spec:
         - name: redis
           image: "redis:7.2-alpine"
           imagePullPolicy: IfNotPresent
-          command: [redis-server]
-          args: [--requirepass, $(REDIS_PASSWORD), --maxmemory, "64mb", --maxmemory-policy, noeviction, --save, ""]
+          command: [sh, -c, 'exec redis-server --requirepass "$(printf %s "$REDIS_PASSWORD")" "$@"', redis]
+          args: [--maxmemory, "64mb", --maxmemory-policy, noeviction, --save, ""]
           ports: [{name: redis, containerPort: 6379}]
           readinessProbe: {tcpSocket: {port: redis}, periodSeconds: 2}
           livenessProbe: {tcpSocket: {port: redis}, periodSeconds: 10, timeoutSeconds: 5}

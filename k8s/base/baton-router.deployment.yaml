@@ -26,8 +26,8 @@ spec:
         app.kubernetes.io/instance: baton
         app.kubernetes.io/name: baton
       annotations:
-        checksum/config: 33f525b610d17779
-        checksum/secrets: 44663972f2290442
+        checksum/config: 2ce8af48a7e5b95e
+        checksum/secrets: 5ef6a242109b2a03
         prometheus.io/path: /metrics
         prometheus.io/port: "8000"
         prometheus.io/scrape: "true"
@@ -57,22 +57,17 @@ spec:
           env:
             - name: HF_HOME
               value: /models
-            - name: BATON_DIRECTORY_PASSWORD
-              valueFrom:
-                secretKeyRef:
-                  key: redis-password
-                  name: baton-secrets
           volumeMounts:
             - mountPath: /etc/baton/config
               name: config
               readOnly: true
             - mountPath: /models
               name: model-cache
+            - mountPath: /etc/baton/secrets
+              name: secrets
+              readOnly: true
             - mountPath: /tmp
               name: tmp
-            - mountPath: /etc/baton/token
-              name: token
-              readOnly: true
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
             limits:
@@ -92,11 +87,18 @@ spec:
           name: config
         - emptyDir: {}
           name: model-cache
+        - name: secrets
+          projected:
+            sources:
+            - secret:
+                items:
+                - key: cluster-token
+                  path: token
+                name: baton-secrets
+            - secret:
+                items:
+                - key: redis-password
+                  path: redis
+                name: baton-secrets
         - emptyDir: {}
           name: tmp
-        - name: token
-          secret:
-            items:
-            - key: cluster-token
-              path: token
-            secretName: baton-secrets

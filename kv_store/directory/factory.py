@@ -18,7 +18,9 @@ def open_directory(settings: ClusterSettings) -> tuple[Directory, ClusterToken]:
     directory: Directory
     try:
         if is_redis(url):
-            directory = RedisDirectory(redis_at(url, "--directory", settings.directory_password), settings.cluster_name)
+            directory = RedisDirectory(
+                redis_at(url, "--directory", settings.directory_password_file), settings.cluster_name
+            )
         else:
             directory = FolderDirectory(folder_at(url, "--directory"), settings.cluster_name)
         if given := settings.cluster_token:

@@ -181,7 +181,7 @@ def test_given_secrets_stand_only_in_the_secret_and_a_new_token_restarts_nothing
 def test_an_external_redis_replaces_the_bundled_one(settings):
     objects = render(redis={"externalUrl": "rediss://cache:6380/2"})
     assert (settings(objects, "decode").directory, "redis" in str(objects.keys())) == ("rediss://cache:6380/2", False)
-    assert "BATON_DIRECTORY_PASSWORD" not in variables(objects, "decode")
+    assert settings(objects, "decode").directory_password_file is None
 
 
 def test_only_the_apis_paths_are_exposed():
@@ -237,6 +237,7 @@ def test_it_works_as_a_subchart_under_an_alias(tmp_path):
         ({"planner": {"decode": {"min": 5}}}, "above its max"),
         ({"apiKeys": {"value": "a", "existingSecret": "b"}}, "Keep one"),
         ({"redis": {"externalUrl": "redis://:secret@cache"}}, "Move it to redis.password"),
+        ({"clusterToken": {"value": "a b"}}, "clusterToken"),
         ({"apiKeys": {"key": "cluster-token"}}, "share one key"),
         ({"flags": {"placement": "local"}, "planner": {"enabled": True}}, "get no work"),
         ({"httpRoute": {"enabled": True}}, "needs parentRefs"),

@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import psutil
 import pytest
+from redis import Redis
 
 from common_engine.network import listen
 from router.scaling.config import PlannerSettings
 from router.scaling.routers import Routers
-from tests.support.cluster import Cluster, free_port, run_baton, wait_until
+from tests.support.cluster import Cluster, flags, free_port, run_baton, wait_until
 from tests.support.models import random_prompt
 from tests.support.redis_server import RedisServer
 
@@ -86,18 +87,27 @@ def test_a_node_that_is_allowed_one_core_keeps_to_it(cluster):
     assert {frozenset(os.sched_getaffinity(t.id)) for t in psutil.Process(node.pid).threads()} == {frozenset([core])}
 
 
-def test_a_password_and_a_changing_token_need_no_url_and_no_restart(tiny_model, tmp_path):
+def test_the_token_and_redis_password_change_with_no_restart(tiny_model, tmp_path):
     (token := tmp_path / "token").write_text("old")
+    (password := tmp_path / "password").write_text("a/b@c+\n")
     with RedisServer("--requirepass", "a/b@c+") as redis:
-        settings = {"directory": redis.url, "directory_password": "a/b@c+"}
+        settings = {"directory": redis.url, "directory_password_file": password}
         with Cluster(tmp_path, tiny_model, **settings) as cluster:
             api = cluster.router(cluster_token_file=token)
             cluster.start("prefill", "old", cluster_token="old")
+            api.wait_for_nodes("old")
+            with Redis(port=redis.port, password="a/b@c+") as admin:
+                admin.config_set("requirepass", "next")
+                admin.client_kill_filter(_type="normal")
+            cluster.processes["router"].wait_for_log("Cannot reach the directory .*password")
             token.write_text("new")
+            password.write_text("next")
             cluster.start("decode", "new", cluster_token="new")
             api.wait_for_nodes("old", "new")
-        refused = run_baton("router", tiny_model, "--port", 0, "--directory", redis.url, "--directory-password", "b")
-    assert "Check --directory-password" in refused.stderr
+        password.write_text("wrong")
+        assert (
+            "Check --directory-password-file" in run_baton("router", tiny_model, "--port", 0, *flags(settings)).stderr
+        )
 
 
 def test_the_planner_reads_what_was_offered_whether_or_not_it_was_shed(api):

@@ -1,6 +1,5 @@
 """One release's life, in order. Each test leaves it serving, with one node in each pool."""
 
-import base64
 import contextlib
 import copy
 import itertools
@@ -172,16 +171,9 @@ def test_a_rolling_upgrade_under_load_keeps_the_secrets(release, steady_load):
 
 
 def test_the_token_is_rotated_and_then_a_decode_pod_is_killed_under_load(release, steady_load):
-    pods = [pod for name in ("router", "prefill", "decode") for pod in release.pods(name)]
     release.values["clusterToken"] = {"value": "rotated"}
     release.upgrade()
-    assert base64.b64decode(release.secret("cluster-token")) == b"rotated"
-    for pod in pods:
-        release.namespace.kubectl("annotate", "pod", pod, "refresh=now")  # which spares the wait for the kubelet
-        eventually(
-            lambda pod=pod: release.namespace.kubectl("exec", pod, "--", "cat", "/etc/baton/token/token") == "rotated",
-            "the new token",
-        )
+    release.wait_for_secret("token", "rotated")
     # The pod that replaces it has never known the old token.
     release.delete_pods("decode", "--force", "--grace-period=0")
     release.wait_for("decode", 1)
@@ -201,8 +193,14 @@ def test_a_long_stream_outlives_a_pause_behind_the_ingress(neighbour, long_strea
     neighbour.uninstall()
 
 
-def test_redis_is_deleted_under_load_and_new_nodes_are_found_again(release, steady_load):
+def test_redis_is_deleted_and_gets_a_new_password_under_load_and_new_nodes_are_found_again(release, steady_load):
     release.delete_pods("redis")
+    steady_load()
+    pods = release.serving_pods()
+    release.values["redis"] = release.values["redis"] | {"password": {"value": "a/b $(c) 'd'"}}
+    release.upgrade()
+    release.wait_for_secret("redis", "a/b $(c) 'd'")
+    assert release.serving_pods() == pods
     release.delete_pods("prefill")
     release.wait_for("prefill", 1)
 

@@ -113,3 +113,13 @@ class Release:
 
     def secret(self, key):
         return self.namespace.get(f"secret/{self.fullname}")["data"][key]
+
+    def serving_pods(self):
+        return [pod for component in ("router", "prefill", "decode") for pod in self.pods(component)]
+
+    def wait_for_secret(self, name, value):
+        for pod in self.serving_pods():
+            # Any change to a pod spares the wait for the kubelet's next round.
+            self.namespace.kubectl("annotate", "pod", pod, f"{name}=changed")
+            read = ("exec", pod, "--", "cat", f"/etc/baton/secrets/{name}")
+            eventually(lambda read=read: self.namespace.kubectl(*read) == value, f"the new {name} in {pod}")

@@ -15,6 +15,15 @@
 {{- if or (index . 1).value (index . 1).existingSecret }}{{ include "baton.secretVariable" . }}{{ end }}
 {{- end }}
 
+{{/* Takes (list ROOT VALUES FILE). */}}
+{{- define "baton.secretFile" -}}
+secret: {name: {{ include "baton.secretName" . | quote }}, items: [{key: {{ (index . 1).key | quote }}, path: {{ index . 2 }}}]}
+{{- end }}
+
+{{- define "baton.hasRedisPassword" -}}
+{{- with .Values.redis }}{{ if or (not .externalUrl) .password.value .password.existingSecret }}yes{{ end }}{{ end }}
+{{- end }}
+
 {{/* Restarts pods when a secret that they read at start is changed in the values. Takes a list of secrets. */}}
 {{- define "baton.secretsChecksum" -}}
 {{- toJson . | sha256sum | trunc 16 }}

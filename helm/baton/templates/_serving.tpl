@@ -3,7 +3,8 @@
 {{- define "baton.config" -}}
 {{- $ := index . 0 }}{{ $component := index . 1 }}{{ $model := $.Values.model }}
 {{- $flags := dict "cluster-name" (include "baton.clusterName" $) "port" 8000 "model" $model.name }}
-{{- $_ := set $flags "cluster-token-file" "/etc/baton/token/token" }}
+{{- $_ := set $flags "cluster-token-file" "/etc/baton/secrets/token" }}
+{{- if include "baton.hasRedisPassword" $ }}{{ $_ = set $flags "directory-password-file" "/etc/baton/secrets/redis" }}{{ end }}
 {{- $_ = set $flags "directory" ($.Values.redis.externalUrl | default (printf "redis://%s-redis:6379" (include "baton.fullname" $))) }}
 {{- with $model.revision }}{{ $_ = set $flags "revision" . }}{{ end }}
 {{- if $model.folder.volume }}{{ $_ = set $flags "model" (clean (print "/model/" $model.folder.path)) }}{{ end }}
@@ -26,7 +27,6 @@
 {{- $flags := include "baton.config" . | fromYaml }}
 - {name: HF_HOME, value: /models}
 {{ include "baton.optionalVariable" (list $ $.Values.model.token "HF_TOKEN") }}
-{{ include ($.Values.redis.externalUrl | empty | ternary "baton.secretVariable" "baton.optionalVariable") (list $ $.Values.redis.password "BATON_DIRECTORY_PASSWORD") }}
 {{- if eq $component "router" }}
 {{ include "baton.optionalVariable" (list $ $.Values.apiKeys "BATON_API_KEY") }}
 {{- else }}
@@ -48,12 +48,16 @@ tmp:
 config:
   mount: {mountPath: /etc/baton/config, readOnly: true}
   source: {configMap: {name: {{ include "baton.fullname" $ }}-{{ $component }}}}
-token:
-  mount: {mountPath: /etc/baton/token, readOnly: true}
+{{- /* As files, they can change with no restart. */}}
+secrets:
+  mount: {mountPath: /etc/baton/secrets, readOnly: true}
   source:
-    secret:
-      secretName: {{ include "baton.secretName" (list $ $.Values.clusterToken) | quote }}
-      items: [{key: {{ $.Values.clusterToken.key | quote }}, path: token}]
+    projected:
+      sources:
+        - {{ include "baton.secretFile" (list $ $.Values.clusterToken "token") }}
+        {{- if include "baton.hasRedisPassword" $ }}
+        - {{ include "baton.secretFile" (list $ $.Values.redis.password "redis") }}
+        {{- end }}
 {{- if $model.folder.volume }}
 model:
   mount: {mountPath: /model, readOnly: true}

@@ -1,7 +1,7 @@
 {{- range $component := list "router" "prefill" "decode" }}
 {{- $own := get $.Values $component }}{{ $both := list $ $component }}{{ $isRouter := eq $component "router" }}
 {{- $annotations := dict "checksum/config" (include "baton.config" $both | sha256sum | trunc 16) }}
-{{- $_ := set $annotations "checksum/secrets" (include "baton.secretsChecksum" (list $.Values.redis.password $.Values.model.token (and $isRouter $.Values.apiKeys))) }}
+{{- $_ := set $annotations "checksum/secrets" (include "baton.secretsChecksum" (list $.Values.model.token (and $isRouter $.Values.apiKeys))) }}
 {{- if and $isRouter $.Values.monitoring.scrapeAnnotations (not $.Values.monitoring.serviceMonitor.enabled) }}
 {{- $_ = merge $annotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" "8000" "prometheus.io/path" "/metrics") }}
 {{- end }}

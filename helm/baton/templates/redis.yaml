@@ -19,8 +19,9 @@ spec:
       containers:
         - name: redis
           {{- include "baton.image" (list $own.image "latest") | nindent 10 }}
-          command: [redis-server]
-          args: [--requirepass, $(REDIS_PASSWORD), --maxmemory, {{ quote $own.maxMemory }}, --maxmemory-policy, noeviction, --save, ""]
+          {{- /* The shell drops a last newline from the password, as Baton does. */}}
+          command: [sh, -c, 'exec redis-server --requirepass "$(printf %s "$REDIS_PASSWORD")" "$@"', redis]
+          args: [--maxmemory, {{ quote $own.maxMemory }}, --maxmemory-policy, noeviction, --save, ""]
           ports: [{name: redis, containerPort: 6379}]
           readinessProbe: {tcpSocket: {port: redis}, periodSeconds: 2}
           livenessProbe: {tcpSocket: {port: redis}, periodSeconds: 10, timeoutSeconds: 5}
