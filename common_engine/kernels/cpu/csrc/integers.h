@@ -38,13 +38,6 @@ ALWAYS_INLINE Ints add_pair_products(Ints sums, Shorts a, Shorts b) {
 #endif
 }
 
-// Left alone, the compiler regroups the additions of a slab and spills their terms.
-ALWAYS_INLINE void keep_in_a_register([[maybe_unused]] Ints& value) {
-#if defined(__x86_64__) && !defined(BATON_EMULATED)
-  asm("" : "+v"(value));
-#endif
-}
-
 ALWAYS_INLINE Vec widen(const int8_t* from) {
   Vec value;
   for (int lane = 0; lane < kLanes; lane++) value[lane] = from[lane];
@@ -82,6 +75,7 @@ struct IntegerTile {
         sums[row][v] = add_pair_products(sums[row][v], factors, columns[v]);
         keep_in_a_register(sums[row][v]);
       }
+      forget_loads<kRows * kVecs>();
     }
   }
 };

@@ -66,7 +66,8 @@ class Product {
       };
       const float stretch = kIsQuantized<T> ? choose_scale(first + row, values) : 1;
       for (long k = 0; k < padded_inputs(matrix_); k += kLanes)
-        narrow(operands_ + tile * tile_size_ + operand_index(row, k), kIsQuantized<T> ? values(k) * stretch : values(k));
+        narrow(operands_ + tile * tile_size_ + operand_index(row, k),
+               kIsQuantized<T> ? values(k) * stretch : values(k));
     }
   }
 

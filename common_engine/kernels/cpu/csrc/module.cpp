@@ -39,7 +39,7 @@ class Device {
   Device(const std::string& name, int threads) : variant(variant_named(name)), threads_(threads) {}
 
   template <class Kernel, class... Args>
-  void launch(Kernel Variant::*kernel, const Args&... args) {
+  void launch(Kernel Variant::* kernel, const Args&... args) {
     const auto call = [this, kernel, args...] { (variant.*kernel)(threads_, args...); };
     if (recording) return recording->calls.push_back(call);
     run(call);
@@ -88,7 +88,8 @@ void bind_descriptions(nb::module_& module) {
 void bind_device(nb::module_& module) {
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int>())
-      .def("record_into", [](Device& self, Recording* recording) { self.recording = recording; }, nb::arg().none())
+      .def(
+          "record_into", [](Device& self, Recording* recording) { self.recording = recording; }, nb::arg().none())
       .def("replay", &Device::replay)
       .def("packed_bytes", [](Device& self, const Matrix& matrix) { return self.variant.packed_bytes(matrix); })
       .def("pack", [](Device& self, const Matrix& matrix, Address weight,

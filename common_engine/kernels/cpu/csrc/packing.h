@@ -66,9 +66,8 @@ void pack_panel(const Matrix& matrix, long panel, const T* weight, const float* 
 
 void pack(ThreadPool& threads, const Matrix& matrix, const void* weight, const float* scales) {
   with_weight_type(matrix, [&]<class T>(T) {
-    parallel_for(threads, panel_count(matrix), [&](long panel, int) {
-      pack_panel(matrix, panel, static_cast<const T*>(weight), scales);
-    });
+    parallel_for(threads, panel_count(matrix),
+                 [&](long panel, int) { pack_panel(matrix, panel, static_cast<const T*>(weight), scales); });
   });
 }
 
@@ -82,7 +81,8 @@ void embed(ThreadPool& threads, const Matrix& matrix, const int32_t* tokens, lon
         T values[kLanes];
         for (long lane = 0; lane < kLanes; lane++) values[lane] = panel[packed_index<T>(k + lane, column, kPanelWidth)];
         Vec restored = widen(values);
-        if (kIsQuantized<T>) restored *= scales_of(matrix, tokens[row] / kPanelWidth)[k / kGroup * kPanelWidth + column];
+        if (kIsQuantized<T>)
+          restored *= scales_of(matrix, tokens[row] / kPanelWidth)[k / kGroup * kPanelWidth + column];
         store_some(out + row * matrix.inputs + k, restored, matrix.inputs - k);
       }
     });

@@ -34,7 +34,8 @@ void probe_arithmetic(ThreadPool& threads, Dtype dtype, long rounds, double* ope
     });
   };
   const Vec half = splat(0.5f + probe_sink * 0);
-  if (dtype == Dtype::int8) return repeat(Ints{}, 2, [&](Ints sum) { return add_pair_products(sum, Shorts(sum), Shorts(half)); });
+  if (dtype == Dtype::int8)
+    return repeat(Ints{}, 2, [&](Ints sum) { return add_pair_products(sum, Shorts(sum), Shorts(half)); });
 #if defined(__AVX512BF16__)
   if (dtype == Dtype::bfloat16)
     return repeat(Vec{}, 2, [&](Vec sum) { return Vec(_mm512_dpbf16_ps(sum, __m512bh(half), __m512bh(half))); });

@@ -38,6 +38,20 @@ using Operand = typename OperandOf<T>::Type;
 ALWAYS_INLINE Vec first_of_pairs(Bits pairs) { return Vec(pairs << 16); }
 ALWAYS_INLINE Vec second_of_pairs(Bits pairs) { return Vec(pairs & 0xffff0000); }
 
+// With 16 registers a full tile has none to spare. Left alone, the compiler loads early and regroups,
+// and spills sums, which costs a third of the speed. These two hold it to the order as written.
+template <class V>
+ALWAYS_INLINE void keep_in_a_register([[maybe_unused]] V& value) {
+#if defined(__x86_64__) && !defined(BATON_EMULATED)
+  asm volatile("" : "+v"(value));
+#endif
+}
+
+template <int kSums>
+ALWAYS_INLINE void forget_loads() {
+  if constexpr (kSums + 4 >= kRegisters) asm volatile("" ::: "memory");
+}
+
 template <int kRows, int kVecs>
 struct Tile {
   Vec sums[kRows][kVecs] = {};
@@ -60,7 +74,11 @@ struct Tile {
     UNROLL for (int v = 0; v < kVecs; v++) columns[v] = column(v);
     UNROLL for (int row = 0; row < kRows; row++) {
       const Vec factor = splat(left[row * kSlab]);
-      UNROLL for (int v = 0; v < kVecs; v++) sums[row][v] = mul_add(factor, columns[v], sums[row][v]);
+      UNROLL for (int v = 0; v < kVecs; v++) {
+        sums[row][v] = mul_add(factor, columns[v], sums[row][v]);
+        keep_in_a_register(sums[row][v]);
+      }
+      forget_loads<kRows * kVecs>();
     }
   }
 

@@ -13,8 +13,8 @@
 namespace baton::variants {
 
 extern const Variant BATON_VARIANT = {
-    NAME_OF(BATON_VARIANT), packed_bytes, pack, embed, linear, rotate_and_store, attend, log_softmax, sample,
-    probe_bandwidth, probe_arithmetic,
+    NAME_OF(BATON_VARIANT), packed_bytes,     pack, embed, linear, rotate_and_store, attend, log_softmax, sample,
+    probe_bandwidth,        probe_arithmetic,
 };
 
 }  // namespace baton::variants
