@@ -22,8 +22,9 @@ class Replays:
         self._replays: dict[int, Callable[[], torch.Tensor]] = {}
 
     def suit(self, chunks: list[Chunk]) -> bool:
-        is_small = len(chunks) <= _MOST_ROWS and self._kernels.device.type == "cpu"
-        return is_small and all(len(c.tokens) == 1 and c.draw and not c.scoring for c in chunks)
+        if len(chunks) > _MOST_ROWS or self._kernels.device.type != "cpu":  # the inputs lie in host memory
+            return False
+        return all(len(c.tokens) == 1 and c.draw and not c.scoring for c in chunks)
 
     def forward(self, chunks: list[Chunk]) -> torch.Tensor:
         """Valid until the next call."""

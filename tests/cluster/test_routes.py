@@ -7,7 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton import SamplingParams
-from tests.support.cluster import Process, run_baton
+from tests.support.cluster import Process, run_baton, wait_until
 from tests.support.models import random_prompt
 from tests.support.results import generate, undisturbed
 
@@ -94,6 +94,7 @@ def test_metrics_count_requests_and_tokens(api):
 
     before = totals()
     api.complete(random_prompt(7), **SEEDED)
+    wait_until(lambda: totals()[0] > before[0], 5)  # a request is counted just after its response
     assert [now - then for now, then in zip(totals(), before, strict=True)] == [1, 7, 40]
 
 

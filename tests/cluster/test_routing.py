@@ -173,7 +173,9 @@ def test_a_request_shows_in_the_log_the_metrics_and_one_trace(watched):
 
 
 def test_the_simulator_takes_its_costs_from_a_running_cluster(watched):
-    result = run_baton("simulate", "--costs", watched.api.url, "--requests", 20, "--rate", 0.1, "--prompt-tokens", 64)
+    result = run_baton(
+        "simulate", "--costs", watched.api.url, "--num-prompts", 20, "--request-rate", 0.1, "--input-len", 64
+    )
     assert 20 <= float(result.stdout.partition("Time per output token   p50 ")[2].partition(",")[0]) < 200, (
         result.stderr
     )
