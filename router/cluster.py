@@ -11,7 +11,7 @@ from common_engine.protocol.fingerprint import differences
 from common_engine.protocol.membership import ClusterToken, Directory, Member, keep_asking
 from common_engine.protocol.request import Limits
 from router.planning.node_cache import StoreIndex
-from router.planning.node_view import level
+from router.planning.node_view import trusted_models
 from router.remote_node import RemoteNode
 from router.roster import Roster
 
@@ -98,7 +98,7 @@ class Cluster:
 
     def _level(self) -> None:
         for pool in (self.roster.prefillers, self.roster.decoders):
-            for node, model in zip(pool, level([node.own_step_time for node in pool]), strict=True):
+            for node, model in zip(pool, trusted_models(pool, [node.own_step_time for node in pool]), strict=True):
                 node.step_time = model
 
     def _on_status(self, has_changed: bool = False) -> None:

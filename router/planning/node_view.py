@@ -1,7 +1,7 @@
 """A node as the planner sees it, and what can be predicted of that node alone."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -121,6 +121,12 @@ class NodeView:
         # Seats that are held for prompts give up no answer.
         ending = min(max(ledger.answers, fitting / 2), fitting)
         return (total - fitting) / ending * answer_tokens * step
+
+
+def trusted_models(pool: Sequence[NodeView], own: list[StepTime]) -> list[StepTime]:
+    """A new node counts as like a proven one. If a poor calibration kept work from it, it would never learn better."""
+    proven = next((model for node, model in zip(pool, own, strict=True) if node.is_proven), None)
+    return level([model if node.is_proven else proven or model for node, model in zip(pool, own, strict=True)])
 
 
 def level(models: list[StepTime]) -> list[StepTime]:

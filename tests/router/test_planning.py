@@ -11,7 +11,7 @@ from common_engine.scheduling.step_time import StepTime
 from router.planning.admission import Overloaded
 from router.planning.caution import Caution
 from router.planning.node_cache import StoreIndex
-from router.planning.node_view import Capacity, NodeView, level
+from router.planning.node_view import Capacity, NodeView, level, trusted_models
 from router.planning.placer import Placer
 from router.planning.planner import Demand
 
@@ -245,3 +245,10 @@ def test_a_queue_too_long_to_list_is_counted_once():
     rest = queue[128]._replace(seconds=sum(entry.seconds for entry in queue[128:]), ticket=0)
     view.ledger.observe(Outlook(200, 200_000, queue=[*queue[:128], rest]), 0)
     assert view.ledger.queued_seconds == pytest.approx(booked)
+
+
+def test_a_new_node_is_tried_however_slow_its_calibration_was():
+    pool, own = [node(), node()], [StepTime(base=1, per_token=1), MODEL]
+    for proofs, expected in (((False, True), [MODEL, MODEL]), ((True, True), own), ((False, False), own)):
+        pool[0].is_proven, pool[1].is_proven = proofs
+        assert trusted_models(pool, own) == expected
