@@ -9,11 +9,10 @@ from common_engine.models.config import ModelConfig
 class Floor:
     def __init__(self, model: ModelConfig, quantization: str | None, ceilings: Ceilings) -> None:
         self._ceilings = ceilings
-        self._head = model.vocab_size * model.hidden_size
-        self._body = model.weights - self._head * (1 if model.tied_head else 2)
+        self._head, self._body = model.head_weights, model.layer_weights
         self._bytes_per_weight = model.weight_bytes(quantization) / model.weights
         self._kv_bytes = PageLayout.of(model, 16).block_bytes / 16
-        self._operations_per_pair = 4 * model.layers * model.heads * model.head_size
+        self._operations_per_pair = model.operations_per_pair
 
     @property
     def turning_batch(self) -> float:

@@ -34,14 +34,13 @@ def _derived(settings: CostSettings) -> NodeCosts:
     tflops, bandwidth, memory = (own or usual for own, usual in zip(given, sheet, strict=True))
     flops, bandwidth = tflops * 1e12 * _ARITHMETIC_SHARE, bandwidth * 1e9 * _BANDWIDTH_SHARE
     size, block_bytes = DTYPE_BYTES[model.dtype], PageLayout.of(model, 16).block_bytes
-    head = model.vocab_size * model.hidden_size
-    layers = model.weights - head * (1 if model.tied_head else 2)
+    head, layers = model.head_weights, model.layer_weights
     reading, per_token = (layers + head) * size / bandwidth, 2 * layers / flops
     step_time = StepTime(
         base=_STEP_SECONDS + reading,
         per_token_past_knee=per_token,
         per_draw=_DRAW_SECONDS + 2 * head / flops,
-        per_pair=4 * model.layers * model.heads * model.head_size / flops,
+        per_pair=model.operations_per_pair / flops,
         per_context=block_bytes / 16 / bandwidth,
         knee=reading / per_token,
     )

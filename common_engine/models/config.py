@@ -37,10 +37,22 @@ class ModelConfig:
     mlp_bias: bool
 
     @property
-    def weights(self) -> int:
+    def layer_weights(self) -> int:
         attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        rows = self.layers * (attention + 3 * self.intermediate_size) + self.vocab_size * (1 if self.tied_head else 2)
-        return rows * self.hidden_size
+        return self.layers * (attention + 3 * self.intermediate_size) * self.hidden_size
+
+    @property
+    def head_weights(self) -> int:
+        return self.vocab_size * self.hidden_size
+
+    @property
+    def weights(self) -> int:
+        return self.layer_weights + self.head_weights * (1 if self.tied_head else 2)
+
+    @property
+    def operations_per_pair(self) -> int:
+        """Of a token and one that it attends to."""
+        return 4 * self.layers * self.heads * self.head_size
 
     def weight_bytes(self, quantization: str | None = None) -> int:
         return round(self.weights * (1 + 4 / INT8_GROUP if quantization else DTYPE_BYTES[self.dtype]))

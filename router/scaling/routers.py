@@ -6,7 +6,7 @@ from typing import NamedTuple
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from common_engine.errors import StartupError
+from common_engine.errors import StartupError, first_line
 from common_engine.protocol.membership import Role
 from router.offered import Offered
 from router.planning.node_view import NodeCosts
@@ -39,7 +39,7 @@ class Routers:
                 counters[name or address] = offered
                 nodes = nodes or self._get(address, "/cluster").json()["nodes"]
             except (httpx.HTTPError, ValueError, KeyError) as error:
-                failure = str(error).splitlines()[0] if str(error) else type(error).__name__
+                failure = first_line(error)
         if nodes is None:
             raise OSError(f"no router answers at {self._url}: {failure}")
         ready = [node for node in nodes if node["state"] == "ready"]

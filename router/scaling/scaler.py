@@ -62,7 +62,7 @@ class Scaler:
 
     def _needs(self) -> dict[Role, Need]:
         load = self._history.forecast(max(damper.startup_seconds for damper in self._dampers.values()))
-        if load is None or "decode" not in self._costs:
+        if load is None:
             return {}
         costs = {role: self._costs.get(role, self._costs["decode"]) for role in ROLES}
         return size_pools(
