@@ -17,7 +17,7 @@ import psutil
 
 from baton import LLM
 from tests.chaos.network import BRIDGE_ADDRESS, Network
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, wait_until
 from tests.support.models import BLOCK_BYTES, random_prompt, save_tiny_model
 from tests.support.redis_server import RedisServer
 from tests.support.workload import Call, request_kinds
@@ -43,8 +43,12 @@ class Chaos(contextlib.ExitStack):
         self.settle()
 
     def settle(self):
+        def all_ready():
+            self._revive()
+            return all(api.ready_nodes() >= set(NODES) for api in self.routers.values())
+
+        wait_until(all_ready, what="every node being ready")
         for api in self.routers.values():
-            api.wait_for_nodes(*NODES)
             api.wait_until_idle(15)
 
     def footprint(self):
@@ -111,10 +115,14 @@ class Chaos(contextlib.ExitStack):
             process.wait(90)
             self._start(name)
         time.sleep(self._chance.uniform(0.5, 3))
-        for each in NODES:  # as a supervisor would: one that starts while Redis is down exits
-            if self._cluster.processes[each].popen.poll() is not None:
+        self._revive()
+
+    def _revive(self):
+        """As a supervisor would. A node that starts while Redis is down exits, which may be seconds later."""
+        for name in NODES:
+            if self._cluster.processes[name].popen.poll() is not None:
                 self.counts["left by itself"] += 1
-                self._start(each)
+                self._start(name)
 
     def _start(self, name):
         place = self._network.settings(name) if self._network else {}

@@ -109,12 +109,13 @@ class Api:
     def nodes(self):
         return {node["id"]: node for node in self.http.get("/cluster").json()["nodes"]}
 
-    def wait_for_nodes(self, *names):
-        def ready():
-            with contextlib.suppress(httpx.TransportError):
-                return {name for name, node in self.nodes().items() if node["state"] == "ready"} >= set(names)
+    def ready_nodes(self):
+        with contextlib.suppress(httpx.TransportError):
+            return {name for name, node in self.nodes().items() if node["state"] == "ready"}
+        return set()
 
-        wait_until(ready, what=f"{names} being ready")
+    def wait_for_nodes(self, *names):
+        wait_until(lambda: self.ready_nodes() >= set(names), what=f"{names} being ready")
 
     def wait_until_idle(self, seconds=3):
         def idle():
