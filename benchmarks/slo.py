@@ -1,14 +1,18 @@
 """On a real local cluster: how well the router and the simulator predict, and what overload does to goodput."""
 
+import asyncio
+import contextlib
 import json
 import random
 import statistics
 import sys
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
 
+from baton.bench.client import connect
+from baton.bench.config import ServeSettings
+from baton.bench.replies import Reply
 from baton.simulation.config import SimulateSettings
 from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, synthetic_load
@@ -16,67 +20,85 @@ from baton.simulation.search import find_capacity
 from baton.simulation.world import Setup, simulate
 from common_engine.config import DEFAULT_MODEL
 from router.slo import Slo
-from tests.support.cluster import Api, Process, baton_up
-from tests.support.models import random_prompt
+from tests.support.cluster import Process, baton_up
 
 SLO = Slo(base_ttft=2, tpot=0.1)
-SECONDS = 60
+WARM_UP_SECONDS, SECONDS, _POLL_SECONDS = 20, 60, 2
 
 
-def load_at(rate: float, seconds: float = SECONDS) -> list[Arrival]:
+def load_at(rate: float, seconds: float) -> list[Arrival]:
     chance, load = random.Random(0), at_rate(synthetic_load(round(rate * seconds), 1, 1, seed=0), rate)
     return [Arrival(arrival.seconds, chance.randint(32, 256), chance.randint(16, 48)) for arrival in load]
 
 
-def play(launcher: Process, api: Api, load: list[Arrival]) -> list[dict[str, float]]:
-    """The router's log lines for the requests that it admitted."""
-    begun, logged = time.monotonic(), len(launcher.log)
-    with ThreadPoolExecutor(64) as pool:
-        for arrival in load:
-            time.sleep(max(begun + arrival.seconds - time.monotonic(), 0))
-            pool.submit(
-                api.post, prompt=random_prompt(arrival.prompt_tokens), max_tokens=arrival.output_tokens, ignore_eos=True
-            )
-    time.sleep(0.5)
-    lines = [json.loads(line) for line in launcher.log[logged:].splitlines()]
-    assert {line.get("status", 200) for line in lines} <= {200, 429}, "a request failed"
-    timed = [line for line in lines if "decode_ms" in line]
-    return [
-        line
-        | {
-            "ttft": (line["ms"] - line["decode_ms"]) / 1e3,
-            "tpot": line["decode_ms"] / 1e3 / (line["completion_tokens"] - 1),
-        }
-        for line in timed
-    ]
-
-
-def main() -> None:
+@contextlib.contextmanager
+def fresh_cluster() -> Iterator[tuple[Process, str]]:
+    """A router learns from its load, and the simulated one starts with none behind it."""
     flags = {"slo_ttft_ms": SLO.base_ttft * 1e3, "slo_tpot_ms": SLO.tpot * 1e3, "log_format": "json"}
     with (
         tempfile.TemporaryDirectory() as folder,
-        baton_up(Path(folder), DEFAULT_MODEL, kv_cache_size="1GiB", **flags) as up,
+        baton_up(Path(folder), DEFAULT_MODEL, kv_cache_size="1GiB", **flags) as (launcher, api),
     ):
-        play(*up, load_at(1.5, 10))
-        setup = Setup(costs=costs_by_role(SimulateSettings(costs=up[1].url)), slo=SLO, prefill=1, decode=1)
-        capacity = find_capacity(setup, load_at(1, 500), 1)
-        print(f"Simulated capacity: {capacity:.2f} requests a second")
-        for share in map(float, sys.argv[1:] or (0.7, 1, 3)):
-            load = load_at(share * capacity)
-            real, simulated = play(*up, load), [outcome for outcome in simulate(setup, load) if outcome.tpot]
-            good = sum(line["ttft"] <= SLO.base_ttft and line["tpot"] <= SLO.tpot for line in real)
-            error = statistics.median(abs(line["predicted_ttft_ms"] / 1e3 / line["ttft"] - 1) for line in real)
-            print(f"At {share} times: {len(real)} of {len(load)} admitted, of which {good / len(real):.0%} met the SLO")
-            print(f"  goodput {good / SECONDS:.2f} a second; median error of the predicted TTFT {error:.0%}")
-            for name, limit in (("ttft", SLO.base_ttft), ("tpot", SLO.tpot)):
-                medians = (
-                    statistics.median(line[name] for line in real),
-                    statistics.median(getattr(o, name) for o in simulated),
-                )
-                late = sum(line[name] > limit for line in real)
-                print(
-                    f"  {late} late; median {name}: {medians[0] * 1e3:.1f} ms real, {medians[1] * 1e3:.1f} ms simulated"
-                )
+        yield launcher, api.url
+
+
+def setup_of(url: str) -> Setup:
+    return Setup(costs=costs_by_role(SimulateSettings(costs=url)), slo=SLO, prefill=1, decode=1)
+
+
+async def play(launcher: Process, url: str, load: list[Arrival]) -> tuple[list[Reply], list[Setup], str]:
+    """With the nodes' costs at intervals and the log, both from the end of the warm-up on."""
+    async with connect(ServeSettings(url=url)) as client:
+        playing = asyncio.create_task(client.at_their_times(load))
+        await asyncio.sleep(WARM_UP_SECONDS)
+        logged, setups = len(launcher.log), list[Setup]()
+        while not setups or not playing.done():
+            setups.append(await asyncio.to_thread(setup_of, url))
+            await asyncio.wait([playing], timeout=_POLL_SECONDS)
+        return playing.result(), setups, launcher.log[logged:]
+
+
+def usual(setups: list[Setup]) -> Setup:
+    """With each node's costs from the moment at which it ran at its median speed."""
+    costs = {
+        role: sorted((setup.costs[role] for setup in setups), key=lambda own: own.step_time.seconds(*work))
+        for role, work in (("prefill", (128, 0, 128 * 64, 0)), ("decode", (8, 4, 0, 640)))
+    }
+    return Setup(costs={role: own[len(own) // 2] for role, own in costs.items()}, slo=SLO, prefill=1, decode=1)
+
+
+def measure(rate: float) -> None:
+    load = load_at(rate, WARM_UP_SECONDS + SECONDS)
+    with fresh_cluster() as (launcher, url):
+        replies, setups, log = asyncio.run(play(launcher, url, load))
+    assert all(not reply.failure or reply.failure.startswith("status 429") for reply in replies), "a request failed"
+    first = sum(arrival.seconds < WARM_UP_SECONDS for arrival in load)
+    served = [reply for reply in replies[first:] if not reply.failure]
+    good = sum(reply.meets(SLO) for reply in served)
+    lines = [line for line in map(json.loads, log.splitlines()) if "decode_ms" in line]
+    error = statistics.median(abs(line["predicted_ttft_ms"] / (line["ms"] - line["decode_ms"]) - 1) for line in lines)
+    print(f"  {len(served) / len(load[first:]):.0%} admitted, of which {good / len(served):.0%} met the SLO")
+    print(f"  goodput {good / SECONDS:.2f} a second; median error of the predicted TTFT {error:.0%}")
+    for name in ("ttft", "tpot"):
+        real = statistics.median(getattr(reply, name) for reply in served)
+        during, before = (
+            statistics.median(getattr(outcome, name) for outcome in simulate(setup, load)[first:] if outcome.tpot)
+            for setup in (usual(setups), setups[0])
+        )
+        print(
+            f"  median {name} {real * 1e3:.0f} ms; simulated {during / real - 1:+.0%} with the run's costs, "
+            f"{before / real - 1:+.0%} with the warm-up's"
+        )
+
+
+def main() -> None:
+    with fresh_cluster() as (launcher, url):
+        _, setups, _ = asyncio.run(play(launcher, url, load_at(2, WARM_UP_SECONDS)))
+    capacity = find_capacity(usual(setups), load_at(1, 500), 1)
+    print(f"Simulated capacity: {capacity:.2f} requests a second")
+    for share in map(float, sys.argv[1:] or (0.5, 1, 3)):
+        print(f"At {share} times:", flush=True)
+        measure(share * capacity)
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ class DecodeLink:
 
     async def _run(self, commands: asyncio.Queue[pb.Command]) -> None:
         call = self._stub.Generate(metadata=credentials(self._token()))
-        sender = asyncio.create_task(_send(call, commands))
+        sender = asyncio.create_task(self._send(call, commands))
         try:
             self._connected = bool(len(await call.initial_metadata() or ()))
             async for outputs in call:
@@ -83,9 +83,11 @@ class DecodeLink:
             if listener := self._listeners.get(failure.id):
                 listener(Failure(failure.id, failure.message, failure.status))
 
-
-async def _send(call: grpc.aio.StreamStreamCall, commands: asyncio.Queue[pb.Command]) -> None:
-    # The reading side reports why a call broke.
-    with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-        while True:
-            await call.write(await commands.get())
+    async def _send(self, call: grpc.aio.StreamStreamCall, commands: asyncio.Queue[pb.Command]) -> None:
+        # The reading side reports why a call broke.
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            while True:
+                command = await commands.get()
+                # A request that ended while it waited here, as when a later prompt of it is shed, costs no work.
+                if command.id in self._listeners or not command.HasField("submit"):
+                    await call.write(command)

@@ -112,7 +112,7 @@ class RemoteNode(NodeView):
             self.limits, self.fingerprint = decode_limits(status.limits), dict(status.fingerprint)
             self.kv_identity = digest_of(self.fingerprint)
             self.exchange_group = f"{self.kv_identity} {status.connector}"
-            self.step_time = self.own_step_time
+            self.step_time, self.cache.is_off = self.own_step_time, status.caching_is_off
             self.model_identity = digest_of([self.fingerprint.get(part) for part in _MODEL_PARTS])
         self.status, self.answers = status, True
         if status.tokenizer_digest == self._tokenizer_digest:

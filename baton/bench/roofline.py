@@ -5,21 +5,25 @@ from typing import TYPE_CHECKING
 
 from rich.progress import Progress
 
-from baton.bench import steps
 from baton.bench.config import RooflineSettings
 from baton.bench.limits import Floor
 from baton.bench.presets import CLOSED_LOOPS
 from baton.bench.report import Report, Row, Table, publish
 from common_engine.checkpoint import Checkpoint
+from common_engine.engine import Engine
 from common_engine.errors import StartupError
 from common_engine.kernels.interface import Ceilings
 from common_engine.kernels.selection import select_kernels
 from common_engine.loader import load_engine
 from common_engine.models.config import ModelConfig
+from common_engine.node import dummy_steps
 from common_engine.resources import usable_cores
+from common_engine.scheduling.plan import Chunk
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_LEAST_RUNS, _LEAST_SECONDS = 3, 0.3
 
 
 def run(settings: RooflineSettings) -> None:
@@ -32,9 +36,9 @@ def _measure(settings: RooflineSettings, progress: Progress) -> Report:
     if context >= engine.limits.context:
         raise StartupError(f"--input-len must be below {engine.limits.context}, the most that this engine holds.")
     kernels = select_kernels(engine.kernels, model.dtype, threads, settings.quantization)
-    most, seconds, probes = steps.most_sequences(engine, context), {}, [kernels.ceilings()]
+    most, seconds, probes = dummy_steps.most_sequences(engine, context), {}, [kernels.ceilings()]
     for batch in progress.track(sorted({*(1 << n for n in range(most.bit_length())), most}), description="Steps"):
-        seconds[batch] = steps.best_seconds(engine, steps.answers(engine, batch, context))
+        seconds[batch] = _best_seconds(engine, dummy_steps.answers(engine, batch, context))
         probes.append(kernels.ceilings())
     # Neighbours on the machine only ever lower a ceiling.
     ceilings = Ceilings(*map(max, zip(*probes, strict=True)))
@@ -65,6 +69,13 @@ def _measure(settings: RooflineSettings, progress: Progress) -> Report:
     title = f"{settings.model} in {engine.fingerprint['dtype']}: {engine.kernels} kernels, {threads} threads"
     tables = [Table("machine", [machine]), Table("steps", rows), Table("preset_limits", presets)]
     return Report(title, tables, [partial(_draw, rows=rows, turning_batch=floor.turning_batch)])
+
+
+def _best_seconds(engine: Engine, chunks: list[Chunk]) -> float:
+    times: list[float] = []
+    while len(times) < _LEAST_RUNS or sum(times) < _LEAST_SECONDS:
+        times.append(dummy_steps.seconds(engine, chunks))
+    return min(times)
 
 
 def _draw(axes: "Axes", rows: list[Row], turning_batch: float) -> None:

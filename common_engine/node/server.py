@@ -168,6 +168,7 @@ class Node:
             fingerprint=engine.engine.fingerprint,
             limits=encode_limits(engine.engine.limits),
             block_size=self._settings.block_size,
+            caching_is_off=not self._settings.enable_prefix_caching,
         )
         self._status.MergeFrom(ready)
 

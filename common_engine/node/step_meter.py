@@ -12,6 +12,8 @@ from common_engine.scheduling.step_time import Work
 
 # Of work, between two fits, and less at first. One takes a millisecond or two.
 _REFIT_SECONDS = 1.0
+# A shorter gap between two steps is the engine's own bookkeeping, which requests wait for too.
+_BUSY_GAP_SECONDS = 0.003
 
 
 class StepMeter:
@@ -25,7 +27,7 @@ class StepMeter:
         self._executor: Executor = engine.executor
         self._scheduler = engine.scheduler
         self._fit = StepFit()
-        self._fitted_at = 0.0
+        self._fitted_at = self._ended_at = 0.0
         for work, seconds in calibrate(engine):
             self._fit.add(work, seconds)
         self._scheduler.step_time = self._fit.solve()
@@ -36,13 +38,14 @@ class StepMeter:
             results = self._executor.execute(chunks)
         finally:
             self.step_begun = None
-        seconds = time.monotonic() - begun
+        ended = time.monotonic()
+        seconds, between, self._ended_at = ended - begun, begun - self._ended_at, ended
         self.counts[bisect.bisect_left(STEP_SECONDS_EDGES, seconds)] += 1
         work = Work.of(chunks)
         self.total_seconds += seconds
         self.total_tokens += work.tokens
         if not any(chunk.scoring for chunk in chunks):  # rare, slow and not in the model
-            self._fit.add(work, seconds)
+            self._fit.add(work, seconds + (between if between < _BUSY_GAP_SECONDS else 0))
         if self.total_seconds - self._fitted_at > min(self._fitted_at + 0.05, _REFIT_SECONDS):
             self._scheduler.step_time, self._fitted_at = self._fit.solve(), self.total_seconds
         return results

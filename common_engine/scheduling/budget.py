@@ -12,6 +12,8 @@ TPOT_SHARE = 0.9
 # Prompts get this much even when the answers alone are too slow, so that none starves.
 SMALLEST_CHUNK = 2
 _TAIL_TOKENS = 16
+# A step of this many times the node's saturation size loses under a tenth to its fixed cost.
+_AMPLE_SATURATIONS = 10
 
 
 def fill_step(ready: list[Sequence], budget: int, step_time: StepTime, now: float) -> list[Chunk]:
@@ -26,7 +28,10 @@ def fill_step(ready: list[Sequence], budget: int, step_time: StepTime, now: floa
     budget -= len(chunks)
     seconds = min((_longest_step(answer, now) for answer in answers), default=math.inf) if prompts else math.inf
     work = Work.of(chunks) if seconds < math.inf else Work()
+    ample, prompt_tokens = _AMPLE_SATURATIONS * step_time.saturation_tokens or math.inf, 0
     for sequence in prompts:
+        if prompt_tokens >= ample:  # another would gain nothing, and hold back the first tokens of those before it
+            break
         count = budget
         if seconds < math.inf:
             fitting = step_time.tokens_within(seconds, work, sequence.scheduled)
@@ -35,6 +40,7 @@ def fill_step(ready: list[Sequence], budget: int, step_time: StepTime, now: floa
             break
         chunks.append(sequence.take_chunk(count))
         budget -= len(chunks[-1].tokens)
+        prompt_tokens += len(chunks[-1].tokens)
         work = Work(*map(operator.add, work, Work.of(chunks[-1:])))
     return chunks
 

@@ -22,6 +22,10 @@ class Queued(NamedTuple):
     def shifted(self, seconds: float) -> "Queued":
         return self._replace(turn=self.turn + seconds, deadline=self.deadline + seconds)
 
+    def past_passing(self) -> "Queued":
+        """Its last chunk is being computed, so no other can go first."""
+        return self._replace(turn=-math.inf)
+
 
 @dataclass(frozen=True)
 class Outlook:
@@ -49,7 +53,8 @@ class Outlook:
             if not is_elsewhere and sequence.choice == 0 and len(sequence.tokens) - start > 1:
                 seconds = scheduler.step_time.prompt_seconds(start, len(sequence.tokens), chunk)
                 deadline = sequence.added_at + sequence.terms.ttft
-                queue.append(Queued(*sequence.rank[:2], deadline, seconds, sequence.terms.ticket).shifted(-now))
+                entry = Queued(*sequence.rank[:2], deadline, seconds, sequence.terms.ticket).shifted(-now)
+                queue.append(entry if sequence.unscheduled else entry.past_passing())
         queue.sort()
         if rest := queue[_MOST_LISTED:]:
             queue[_MOST_LISTED:] = [rest[0]._replace(seconds=sum(entry.seconds for entry in rest), ticket=0)]

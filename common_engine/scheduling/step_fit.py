@@ -12,6 +12,9 @@ _KEPT_PER_KIND = 6
 # The fit is repeated with outliers weighed down, since a step that the system interrupted says little.
 _ROUNDS = 3
 _TYPICAL_ERROR = 0.1
+# The fit gives the shape. Queues depend on the mean, hold-ups included, so the latest work sets the scale.
+_RECENT_SECONDS, _RECENT_STEPS = 3.0, 512
+_LONGEST_HOLD_UP = 2  # times the step's own length
 Floats = npt.NDArray[np.float64]
 
 
@@ -20,19 +23,27 @@ class StepFit:
 
     def __init__(self) -> None:
         self._steps: dict[tuple[int, ...], collections.deque[tuple[float, ...]]] = {}
+        self._recent: collections.deque[tuple[float, ...]] = collections.deque(maxlen=_RECENT_STEPS)
 
     def add(self, work: Work, seconds: float) -> None:
         kind = work.tokens.bit_length(), work.draws.bit_length() // 2, int(work.pairs + work.context).bit_length() // 2
-        self._steps.setdefault(kind, collections.deque(maxlen=_KEPT_PER_KIND)).append((*work, max(seconds, 1e-6)))
+        step = (*work, max(seconds, 1e-6))
+        self._steps.setdefault(kind, collections.deque(maxlen=_KEPT_PER_KIND)).append(step)
+        self._recent.appendleft(step)
 
     def solve(self) -> StepTime:
-        tokens, draws, pairs, context, seconds = np.array([s for kind in self._steps.values() for s in kind], float).T
-        fits = []
-        for knee in _KNEES:
-            terms = np.stack([np.ones_like(tokens), tokens, np.maximum(tokens - knee, 0), draws, pairs, context], 1)
-            error, coefficients = _fit_relative(terms / seconds[:, None])
-            fits.append((error, *coefficients.tolist(), knee))
-        return StepTime(*min(fits)[1:])
+        steps, recent = np.array([step for kind in self._steps.values() for step in kind]), np.array(self._recent)
+        fits = ((*_fit_relative(_terms(steps, knee) / steps[:, -1:]), knee) for knee in _KNEES)
+        _, coefficients, knee = min(fits, key=lambda fit: fit[0])
+        recent = recent[: np.searchsorted(recent[:, -1].cumsum(), _RECENT_SECONDS) + 1]
+        fitted = _terms(recent, knee) @ coefficients
+        scale = np.minimum(recent[:, -1], _LONGEST_HOLD_UP * fitted).sum() / fitted.sum()
+        return StepTime(*[*(scale * coefficients).tolist(), knee])
+
+
+def _terms(steps: Floats, knee: int) -> Floats:
+    tokens, draws, pairs, context, _ = steps.T
+    return np.stack([np.ones_like(tokens), tokens, np.maximum(tokens - knee, 0), draws, pairs, context], 1)
 
 
 def _fit_relative(terms: Floats) -> tuple[float, Floats]:

@@ -44,9 +44,13 @@ class StepTime:
     knee: float = 0
 
     @property
+    def per_token_in_bulk(self) -> float:
+        return self.per_token + self.per_token_past_knee
+
+    @property
     def saturation_tokens(self) -> float:
         """From this size on, a step's arithmetic takes longer than its fixed cost, so batching gains little more."""
-        return self.base / max(self.per_token + self.per_token_past_knee, 1e-9)
+        return self.base / max(self.per_token_in_bulk, 1e-9)
 
     def seconds(self, tokens: float, draws: float = 0, pairs: float = 0, context: float = 0) -> float:
         products = self.per_token * tokens + self.per_token_past_knee * max(tokens - self.knee, 0)

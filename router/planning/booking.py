@@ -29,10 +29,10 @@ class Booking(Generic[N]):
         way.node.ledger.enqueue(Queued(demand.priority, now + way.turn, now + ttft, way.work, ticket))
         self._seconds_per_choice = self._seconds / self.choices
         admission.count(demand.tenant, held=self._seconds, unstarted=self._seconds)
-        if demand.uses_caches:
-            keys = demand.keys(plan.decode)
-            way.node.cache.expect(keys, now + way.seconds)
-            plan.decode.cache.expect(keys, now + plan.ttft)
+        self._keys = demand.keys(plan.decode) if demand.uses_caches else ()
+        self._expecting = (way.node.cache, now + way.seconds), (plan.decode.cache, now + plan.ttft)
+        for cache, due in self._expecting:
+            cache.expect(self._keys, due)
 
     def add_tokens(self, count: int) -> None:
         self._leave_queue()
@@ -40,6 +40,9 @@ class Booking(Generic[N]):
         self.plan.decode.ledger.grow(count)
 
     def end_choices(self, count: int) -> None:
+        if self._is_queued:  # it was given up, so its blocks will not come
+            for cache, due in self._expecting:
+                cache.retract(self._keys, due)
         self._leave_queue()
         context = self._context * count // max(self.choices, 1)
         self.choices -= count

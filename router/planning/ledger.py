@@ -80,12 +80,13 @@ class Ledger:
         self._unreported.discard(ticket)
         self._set_queue([entry for entry in self._queue if entry.ticket != ticket])
 
-    def queue_at(self, now: float, pace: float) -> list[Queued]:
+    def queue_at(self, now: float, pace: float, chunk_seconds: float) -> list[Queued]:
         """Assumes that the node has worked through it at `pace`, a share of its full speed."""
         done, self._worked_until, queue = (now - self._worked_until) * pace, now, self._queue
         while queue and done > 0:
             if queue[0].seconds > done:
-                queue[0] = queue[0]._replace(seconds=queue[0].seconds - done)
+                begun = queue[0].past_passing() if queue[0].seconds <= chunk_seconds else queue[0]
+                queue[0] = begun._replace(seconds=begun.seconds - done)
                 self.queued_seconds -= done
                 break
             done -= queue[0].seconds

@@ -21,6 +21,7 @@ class NodeCache:
 
     def __init__(self) -> None:
         self.last_event = 0
+        self.is_off = False
         self._tiers: dict[int, int] = {}
         self._expected: dict[int, float] = {}  # with the time when each is due
         self._expiries: list[tuple[float, list[int]]] = []  # a heap
@@ -37,15 +38,19 @@ class NodeCache:
                 self._tiers.pop(key, None)
         while self._expiries and self._expiries[0][0] <= now - _EXPECTED_SECONDS:
             due, keys = heapq.heappop(self._expiries)
-            for key in keys:
-                if self._expected.get(key) == due:
-                    del self._expected[key]
+            self.retract(keys, due)
 
     def expect(self, keys: Sequence[int], due: float) -> None:
         """Credits the node with blocks that it has not reported yet, as requests for them can come at once."""
-        if new := list(keys[self.leading_blocks(keys, by=due) :]):
+        if not self.is_off and (new := list(keys[self.leading_blocks(keys, by=due) :])):
             self._expected.update(dict.fromkeys(new, due))
             heapq.heappush(self._expiries, (due, new))
+
+    def retract(self, keys: Sequence[int], due: float) -> None:
+        """Undoes `expect`, but not what other prompts have added."""
+        for key in keys:
+            if self._expected.get(key) == due:
+                del self._expected[key]
 
     def due(self, key: int, tiers: int = ANY_TIER) -> float:
         """When the node will have this block: infinite if never."""

@@ -77,12 +77,14 @@ class NodeView:
     def prompt_seconds(self, start: int, end: int) -> float:
         return self.step_time.prompt_seconds(start, end, self.capacity.max_num_batched_tokens)
 
-    def pace(self) -> float:
-        """The share of its full speed at which it computes prompts beside its answers."""
+    def _pace(self) -> tuple[float, float]:
+        """The share of its full speed at which it computes prompts beside its answers, and one step's work."""
+        budget = self.capacity.max_num_batched_tokens
+        full_step = self.step_time.seconds(budget, 0, budget * _USUAL_POSITION)
         if not self.ledger.answers:
-            return 1
-        (tokens, seconds), budget = self._mixed_step(), self.capacity.max_num_batched_tokens
-        return min(1, tokens / budget * self.step_time.seconds(budget, 0, budget * _USUAL_POSITION) / seconds) or 1
+            return 1, full_step
+        tokens, seconds = self._mixed_step()
+        return min(1, tokens / budget * full_step / seconds) or 1, tokens / budget * full_step
 
     def _mixed_step(self) -> tuple[float, float]:
         """The prompt tokens that join its answers in a step, and that step's time."""
@@ -95,9 +97,9 @@ class NodeView:
 
     def wait(self, priority: int, turn: float, seconds: float, now: float, *, may_displace: bool) -> Wait:
         """For a prompt that takes this place in the queue."""
-        pace, ahead, delayed, breaks = self.pace(), 0.0, 0, False
+        (pace, chunk_seconds), ahead, delayed, breaks = self._pace(), 0.0, 0, False
         finish = now
-        for entry in self.ledger.queue_at(now, pace):
+        for entry in self.ledger.queue_at(now, pace, chunk_seconds):
             finish += entry.seconds / pace
             if (entry.priority, entry.turn) <= (priority, turn):
                 ahead += entry.seconds
@@ -108,7 +110,16 @@ class NodeView:
                 breaks |= is_protected and has_a_chance and finish + seconds / pace > entry.deadline
         # It cannot join the step that is running.
         step = min(self.ledger.queued_seconds, self.prompt_seconds(0, self.capacity.max_num_batched_tokens)) / 2
-        return Wait((ahead + seconds) / pace + (0 if ahead else min(step, self.ledger.tpot)), delayed, breaks)
+        total = (ahead + seconds) / pace + (0 if ahead else min(step, self.ledger.tpot))
+        return Wait(total + self._tails_within(total, now) / pace, delayed, breaks)
+
+    def _tails_within(self, seconds: float, now: float) -> float:
+        """The work that prefill nodes will leave to it in this time. It goes before all other prompts."""
+        ledger = self.ledger
+        if (elsewhere := ledger.own_unstarted - ledger.queued_prompts) <= 0:
+            return 0
+        share = min(seconds / max(ledger.last_start - now, 1e-9), 1)
+        return share * elsewhere * self.capacity.block_size / 2 * self.step_time.per_token_in_bulk
 
     def wait_for_room(self, sequences: int, context: float, answer_tokens: float) -> float:
         """Until enough answers have ended to leave seats and blocks for these. Prompts slow the answers."""

@@ -241,7 +241,7 @@ def test_a_queue_too_long_to_list_is_counted_once():
     router = Router([view := node()])
     for _ in range(200):
         router.place(demand(1000))
-    queue, booked = view.ledger.queue_at(0, 1), view.ledger.queued_seconds
+    queue, booked = view.ledger.queue_at(0, 1, 0), view.ledger.queued_seconds
     rest = queue[128]._replace(seconds=sum(entry.seconds for entry in queue[128:]), ticket=0)
     view.ledger.observe(Outlook(200, 200_000, queue=[*queue[:128], rest]), 0)
     assert view.ledger.queued_seconds == pytest.approx(booked)
@@ -252,3 +252,20 @@ def test_a_new_node_is_tried_however_slow_its_calibration_was():
     for proofs, expected in (((False, True), [MODEL, MODEL]), ((True, True), own), ((False, False), own)):
         pool[0].is_proven, pool[1].is_proven = proofs
         assert trusted_models(pool, own) == expected
+
+
+def test_a_prompt_in_its_last_step_cannot_be_passed():
+    for tokens, waits in ((500, 0.41), (5000, 0.26)):
+        router = Router([node()])
+        router.place(demand(tokens))
+        assert router.plan(demand(32), now=0.1).ttft == pytest.approx(waits + 0.05, abs=0.02)
+
+
+def test_blocks_that_will_not_come_are_not_counted_on():
+    for is_off, is_abandoned, cached_tokens in ((False, False, 992), (True, False, 0), (False, True, 0)):
+        router, wanted = Router([node()]), demand(1000)
+        router.decoders[0].cache.is_off = is_off
+        booking = router.place(wanted)
+        if is_abandoned:
+            booking.end_choices(1)
+        assert router.plan(wanted).computing.cached_tokens == cached_tokens

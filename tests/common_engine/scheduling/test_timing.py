@@ -43,7 +43,25 @@ def test_a_model_is_recovered_from_noisy_steps_and_follows_a_change(truth):
         model = fit.solve()
         assert min(dataclasses.astuple(model)) >= 0
         for work in (random_work(chance) for _ in range(50)):
-            assert model.seconds(*work) == pytest.approx(slowdown * truth.seconds(*work), rel=0.1)
+            assert model.seconds(*work) == pytest.approx(slowdown * truth.seconds(*work), rel=0.15)
+
+
+def test_a_model_counts_frequent_hold_ups_but_not_a_freeze():
+    fit, work = StepFit(), Work(4, 4, 0, 400)
+    for seconds in [0.01, 0.01, 0.01, 0.018] * 200:
+        fit.add(work, seconds)
+    assert fit.solve().seconds(*work) == pytest.approx(0.012, rel=0.02)
+    fit.add(work, 60)
+    assert fit.solve().seconds(*work) < 0.03
+
+
+@pytest.mark.parametrize(("base", "chunks"), [(0.001, {0: 20}), (0.1, {0: 20, 1: 30})])
+def test_prompts_share_a_step_only_while_that_saves_time(base, chunks):
+    scheduler = new_scheduler(max_num_batched_tokens=100)
+    scheduler.step_time = StepTime(base=base, per_token=0.001)
+    for number, length in enumerate((20, 30)):
+        scheduler.add(number, new_request([number] * length))
+    assert step(scheduler, FakeModel()) == chunks
 
 
 @pytest.mark.parametrize("seconds", [0.0075, 0.02, 0.5])

@@ -1,4 +1,4 @@
-"""Times single steps of an engine that has no requests."""
+"""Made-up steps, for timing an engine that has no requests. They publish no block, so they leave no trace."""
 
 import time
 
@@ -7,7 +7,6 @@ from common_engine.protocol.params import SamplingParams
 from common_engine.scheduling.plan import Chunk, Draw
 
 _GREEDY = SamplingParams(temperature=0)
-_LEAST_RUNS, _LEAST_SECONDS = 3, 0.3
 
 
 def most_sequences(engine: Engine, context: int) -> int:
@@ -24,17 +23,14 @@ def answers(engine: Engine, batch: int, context: int) -> list[Chunk]:
     return [Chunk((0, 0), [0], context, blocks, Draw(_GREEDY, 0, [0], 1)) for blocks in tables]
 
 
-def touch(engine: Engine, chunks: list[Chunk]) -> None:
-    """Memory that was never written is all one page of zeros, which reads far too fast."""
+def prompt(engine: Engine, start: int, count: int) -> list[Chunk]:
+    return [Chunk((0, 0), [0] * count, start, list(range(-(-(start + count) // engine.scheduler.config.block_size))))]
+
+
+def seconds(engine: Engine, chunks: list[Chunk]) -> float:
+    # Memory that was never written is all one page of zeros, which reads far too fast.
     for block in (block for chunk in chunks for block in chunk.blocks):
         engine.memory[block][:] = bytes(engine.memory.block_bytes)
-
-
-def best_seconds(engine: Engine, chunks: list[Chunk]) -> float:
-    touch(engine, chunks)
-    times: list[float] = []
-    while len(times) < _LEAST_RUNS or sum(times) < _LEAST_SECONDS:
-        begun = time.perf_counter()
-        engine.executor.execute(chunks)
-        times.append(time.perf_counter() - begun)
-    return min(times)
+    begun = time.perf_counter()
+    engine.executor.execute(chunks)
+    return time.perf_counter() - begun
