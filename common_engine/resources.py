@@ -1,11 +1,15 @@
-"""The cores and the memory that this process may really use, which a container caps below the machine's."""
+"""The cores, memory and descriptors that this process may really use, which a container caps below the machine's."""
 
+import contextlib
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+_MOST_FILES_ON_MACOS = 10_240  # whatever its hard limit says
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -29,6 +33,15 @@ def usable_memory(root: Path = Path("/")) -> int:
             taken = int(stat.get("anon") or stat.get("total_rss") or 0) + int(stat.get("shmem") or 0)
             free = min(free, int(limit[0]) - taken)
     return max(free, 0)
+
+
+def allow_many_connections() -> None:
+    """Each stream takes a descriptor, and the usual soft limit is 1,024, or 256 on macOS."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (hard, _MOST_FILES_ON_MACOS):
+        with contextlib.suppress(ValueError, OSError):
+            return resource.setrlimit(resource.RLIMIT_NOFILE, (max(wanted, soft), hard))
+    return None
 
 
 def cache_folder() -> Path:

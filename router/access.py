@@ -24,6 +24,7 @@ class Visit:
     """A route finds it in `request.state.visit`. It holds nothing that the client wrote but the id."""
 
     id: str
+    send_body: Send  # the server's own, past the layers that only care for headers
     tenant: str = ""  # goes before each cache salt, so that keys share no KV
     status: int | None = None  # how it ended, if that is not the status that was sent
     details: dict[str, str | int] = field(default_factory=dict)
@@ -38,7 +39,7 @@ class Access:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, arrived, sent_status = Headers(scope=scope), time.monotonic(), CLIENT_LEFT
         given_id = headers.get("x-request-id", "")
-        visit = Visit(given_id if re.fullmatch(r"[!-~]{1,200}", given_id) else secrets.token_hex(16))
+        visit = Visit(given_id if re.fullmatch(r"[!-~]{1,200}", given_id) else secrets.token_hex(16), send)
         scope["state"] = {"visit": visit}
 
         async def send_with_id(message: Message) -> None:

@@ -19,12 +19,11 @@ from router.api.endpoint import Caller, Endpoint, Job
 from router.config import PlacementMode
 from router.generation import Generation
 from router.http import CLIENT_LEFT, as_refusal, error_response, read_body
+from router.outlet import Outlet
 from router.services import Services
 from router.slo import Slo
 from router.stream import Wishes
 
-# A client that takes no bytes for this long, with its buffers full, is cut off.
-STALLED_CLIENT_SECONDS = 10.0
 _SIGN_OF_LIFE = b": waiting\n\n"  # a comment, which keeps proxies from closing the stream
 _PLACEMENTS = typing.get_args(PlacementMode)
 
@@ -89,24 +88,20 @@ class Exchange(Response):
         await send({"type": "http.response.body", "body": body})
 
     async def _stream(self, job: Job, send: Send) -> None:
-        async def write(data: bytes, *, more: bool = True) -> None:
-            try:
-                async with asyncio.timeout(STALLED_CLIENT_SECONDS):
-                    await send({"type": "http.response.body", "body": data, "more_body": more})
-            except TimeoutError:
-                raise ClientDisconnect from None
-
         def written(pieces: list[tuple[int, Piece]]) -> bytes:
             return b"".join(reply.stream(index, piece) for index, piece in pieces) if pieces else _SIGN_OF_LIFE
 
-        reply, params = job.reply, job.requests[0].params
+        reply, params, outlet = job.reply, job.requests[0].params, Outlet(self._visit.send_body)
         is_large = params and params.prompt_logprobs is not None
         unbuffered = {"cache-control": "no-cache", "x-accel-buffering": "no"}
         await send(self._start({"content-type": "text/event-stream; charset=utf-8", **unbuffered}))
         try:
-            await write(reply.start_stream())
+            await outlet.write(reply.start_stream())
+            self._generation.shortcut = partial(reply.relay, outlet.write_at_once)
             async for pieces in self._generation:
-                await write(await self._services.off_loop(partial(written, pieces)) if is_large else written(pieces))
+                await outlet.write(
+                    await self._services.off_loop(partial(written, pieces)) if is_large else written(pieces)
+                )
             ending, self._visit.status = reply.end_stream(), 200
         except ClientDisconnect:
             raise
@@ -114,7 +109,7 @@ class Exchange(Response):
             refusal = as_refusal(error)
             ending, self._visit.status = reply.fail_stream(refusal), refusal.status
         self._generation.close()
-        await write(ending, more=False)
+        await outlet.write(ending, more=False)
 
     def _start(self, headers: dict[str, str]) -> Message:
         encoded = [(name.encode(), value.encode()) for name, value in (headers | self._node_headers()).items()]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 
 from common_engine.errors import RequestError
 from common_engine.protocol.request import Request
@@ -25,6 +26,10 @@ class Generation:
 
     def __init__(self, dispatcher: Dispatcher, tokenizer: Tokenizer) -> None:
         self.usage = Usage()
+        # Waking a task costs more than all else that a token needs. So while the reader waits, each piece is
+        # offered to this first, and one that it takes is not yielded.
+        self.shortcut: Callable[[int, Piece], bool] = lambda index, piece: False
+        self._reader_waits = False
         self._dispatcher = dispatcher
         self._tokenizer = tokenizer
         self._first_index: dict[Stream, int] = {}
@@ -89,17 +94,34 @@ class Generation:
             self._dispatcher.stop(stream)
 
     def hear(self, stream: Stream, piece: Piece) -> None:
-        self._pieces.append((self._first_index[stream] + piece.token.choice, piece))
         self.usage.count(piece)
-        self._open_choices -= piece.finish_reason is not None
-        self._changed.set()
+        index = self._first_index[stream] + piece.token.choice
+        if piece.finish_reason or not (self._reader_waits and self.shortcut(index, piece)):
+            self._pieces.append((index, piece))
+            self._open_choices -= piece.finish_reason is not None
+            self._wake_reader()
 
     def fail(self, error: RequestError) -> None:
         self._error = error
-        self._changed.set()
+        self._wake_reader()
 
     def notice_pause(self) -> None:
+        self._wake_reader()
+
+    def _wake_reader(self) -> None:
+        self._reader_waits = False
         self._changed.set()
+
+    async def _wait(self) -> None:
+        """For a change, or until nothing has come for a while."""
+        self._changed.clear()
+        self._reader_waits, tokens = True, -1
+        while self._reader_waits and tokens < (tokens := self.usage.completion_tokens):
+            is_paused = any(stream.paused_at for stream in self._first_index)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PAUSED_SECONDS if is_paused else _QUIET_SECONDS):
+                    await self._changed.wait()
+        self._reader_waits = False
 
     def __aiter__(self) -> "Generation":
         return self
@@ -107,11 +129,7 @@ class Generation:
     async def __anext__(self) -> list[tuple[int, Piece]]:
         """The pieces since the last call, each with its choice's index in the response. None at all means a pause."""
         if not (self._pieces or self._error or not self._open_choices):
-            is_paused = any(stream.paused_at for stream in self._first_index)
-            self._changed.clear()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_PAUSED_SECONDS if is_paused else _QUIET_SECONDS):
-                    await self._changed.wait()
+            await self._wait()
         pieces, self._pieces = self._pieces, []
         if self._error and not pieces:
             raise self._error

@@ -13,7 +13,7 @@ import uvicorn
 from common_engine.checkpoint import Checkpoint
 from common_engine.network import join_address, listen
 from common_engine.protocol.fingerprint import file_digest
-from common_engine.resources import usable_cores
+from common_engine.resources import allow_many_connections, usable_cores
 from common_engine.text.frontend import Frontend
 from kv_store.directory.factory import open_directory
 from router.api.endpoint import ServedModel
@@ -21,8 +21,8 @@ from router.app import create_app
 from router.cluster import Cluster
 from router.config import RouterSettings
 from router.dispatcher import Dispatcher
-from router.exchange import STALLED_CLIENT_SECONDS
 from router.metrics import Metrics
+from router.outlet import STALLED_CLIENT_SECONDS
 from router.services import Services
 
 log = logging.getLogger("baton.router")
@@ -52,6 +52,7 @@ class _Server(uvicorn.Server):
 async def serve(settings: RouterSettings, listener: socket.socket | None = None, expected_nodes: int = 0) -> None:
     listener = listener or listen(settings.host, settings.port)
     _limit_buffering(listener)
+    allow_many_connections()
     directory, token = open_directory(settings)
     frontend = Frontend(Checkpoint.open(settings), settings.chat_template)
     cluster = Cluster(directory, token, settings.model, file_digest(frontend.tokenizer.path), expected_nodes)

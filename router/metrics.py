@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
 
 from router.cluster import Cluster
 from router.config import RouterSettings
@@ -13,6 +13,7 @@ from router.http import CLIENT_LEFT
 from router.node_metrics import NodeMetrics
 from router.offered import Offered
 from router.planning.planner import Demand, Plan
+from router.quick_histogram import QuickHistogram
 from router.timeline import Timeline
 from router.usage import Usage
 
@@ -122,7 +123,7 @@ class Metrics:
         counter = Counter(f"baton_{name}", help, ["cluster", label], registry=self._registry)
         return {value: counter.labels(self._cluster_name, value) for value in values}
 
-    def _histogram(self, name: str, help: str, edges: Sequence[float], slo_ms: float | None = None) -> Histogram:
+    def _histogram(self, name: str, help: str, edges: Sequence[float], slo_ms: float | None = None) -> QuickHistogram:
         buckets = sorted({*edges, slo_ms / 1e3} if slo_ms else edges)
-        histogram = Histogram(f"baton_{name}", help, ["cluster"], registry=self._registry, buckets=buckets)
-        return histogram.labels(self._cluster_name)
+        self._registry.register(histogram := QuickHistogram(f"baton_{name}", help, buckets, self._cluster_name))
+        return histogram

@@ -2,10 +2,8 @@
 
 import asyncio
 import collections
-import contextlib
 import math
 import re
-import resource
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -21,6 +19,7 @@ from baton.simulation.load import Arrival, at_rate, rate_of
 from baton.simulation.search import TARGET, highest_rate
 from baton.simulation.sources import read_load
 from common_engine.errors import StartupError, brief
+from common_engine.resources import allow_many_connections
 from router.slo import Slo
 
 if TYPE_CHECKING:
@@ -37,9 +36,7 @@ def run(settings: ServeSettings) -> None:
     for name in set(names) - set(presets.PRESETS):
         raise StartupError(f"--preset must be all, or one of {', '.join(presets.PRESETS)}, not {brief(name)}.")
     load = [] if names else read_load(settings, *_DEFAULT_SHAPE)
-    with contextlib.suppress(ValueError, OSError):  # each stream takes a descriptor
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_many_connections()
 
     async def measure(progress: Progress) -> Report:
         async with connect(settings) as client:

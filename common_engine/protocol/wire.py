@@ -69,7 +69,7 @@ def decode_token(message: pb.Token) -> Token:
         _decode_logprobs(message.logprobs) if message.HasField("logprobs") else None,
         cast(FinishReason, message.finish_reason) or None,
         message.cached_tokens,
-        [_decode_logprobs(entry) for entry in message.prompt_logprobs],
+        [_decode_logprobs(entry) for entry in scores] if (scores := message.prompt_logprobs) else [],
         message.queue_seconds,
         message.transfer_seconds,
     )

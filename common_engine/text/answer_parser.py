@@ -27,9 +27,12 @@ class AnswerParser:
         self._parts: list[Part] = []
         # A forced answer has no text, so what is no call there is one that was cut short.
         self._content = _discard if shape.tool_use and shape.tool_use.required else partial(self._emit, "content")
+        self._rest_is_content = False
         self._reading = self._read_answer(shape)
 
     def feed(self, text: str, *, last: bool = False) -> list[Part]:
+        if self._rest_is_content:  # true of most tokens, and a router has few microseconds for each
+            return [Part("content", text)] if text else []
         self._input.text += text
         self._input.ended = last
         next(self._reading, None)
@@ -55,6 +58,7 @@ class AnswerParser:
             yield from text.accept(PYTHON_TAG)
             yield from self._read_calls(use, "")
         if not self.done:
+            self._rest_is_content = self._content is not _discard
             yield from text.rest(self._content)
 
     def _read_calls(self, use: ToolUse, opening: str) -> Reading[None]:

@@ -14,20 +14,23 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), skipped: Container[int] = ()) -> None:
         self._tokenizer = tokenizer
         self._skipped = skipped
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._has_text = False
         # A prompt of token ids may end within a character.
-        self._utf8.decode(b"".join(map(tokenizer.token_bytes, prompt[-_LONGEST_CHARACTER:])))
+        ending = b"".join(map(tokenizer.token_bytes, prompt[-_LONGEST_CHARACTER:]))
+        self._held = ending[codecs.utf_8_decode(ending, "replace")[1] :]
 
     def add(self, token: int) -> str:
         if token in self._skipped:
             return ""
-        self._has_text = True
-        return self._utf8.decode(self._tokenizer.token_bytes(token))
+        data = self._held + self._tokenizer.token_bytes(token)
+        text, used = codecs.utf_8_decode(data, "replace")
+        self._held, self._has_text = data[used:], True
+        return text
 
     def flush(self) -> str:
         """An unfinished character, as U+FFFD, unless all of it is the prompt's."""
-        return self._utf8.decode(b"", final=True) if self._has_text else ""
+        held, self._held = self._held, b""
+        return held.decode(errors="replace") if self._has_text else ""
 
 
 def prompt_pieces(tokenizer: Tokenizer, prompt: Sequence[int]) -> list[str]:

@@ -3,17 +3,23 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
 from typing import ClassVar
+
+import orjson
 
 from common_engine.errors import RequestError
 from common_engine.protocol.events import Logprobs
 from common_engine.protocol.request import Request
+from common_engine.text.answer import Part
 from common_engine.text.choice import Piece
 from router.api.bodies import ChoicesBody, StreamOptions
 from router.api.endpoint import Json, ServedModel, error_body, event
 from router.usage import Usage
 
 _DONE = b"data: [DONE]\n\n"
+_PLACEHOLDER = secrets.token_hex()
 
 
 class ChoicesReply(ABC):
@@ -37,6 +43,7 @@ class ChoicesReply(ABC):
         self._scores: dict[int, list[Logprobs]] = {}  # by prompt
         self._early: dict[int, list[tuple[int, Piece]]] = {}
         self._begun: set[int] = set()
+        self._frames: dict[int, list[bytes]] = {}  # what stands before and after the text in a choice's plain chunk
 
     @abstractmethod
     def _chunks(self, index: int, piece: Piece) -> bytes:
@@ -56,6 +63,19 @@ class ChoicesReply(ABC):
             self._early.setdefault(prompt, []).append((index, piece))
             return b""
         return b"".join(self._chunks(*each) for each in (*self._early.pop(prompt, ()), (index, piece)))
+
+    def relay(self, write: Callable[[bytes], bool], index: int, piece: Piece) -> bool:
+        parts = piece.parts
+        if len(parts) != 1 or parts[0].kind != "content" or piece.token.logprobs:
+            return False
+        if not (frame := self._frames.get(index)):
+            if index not in self._begun or self._wants_token_ids or self._options.continuous_usage_stats:
+                return False
+            sample = self._chunks(index, replace(piece, parts=[Part("content", _PLACEHOLDER)]))
+            frame = self._frames[index] = sample.split(orjson.dumps(_PLACEHOLDER))
+        if is_sent := write(orjson.dumps(parts[0].text).join(frame)):
+            self._usage.count(piece)
+        return is_sent
 
     def end_stream(self) -> bytes:
         if not self._options.include_usage:

@@ -49,6 +49,9 @@ class Reply(Protocol):
 
     def stream(self, index: int, piece: Piece) -> bytes: ...
 
+    def relay(self, write: Callable[[bytes], bool], index: int, piece: Piece) -> bool:
+        """A quicker `stream`, for plain pieces. If it or `write` returns False, nothing has changed."""
+
     def end_stream(self) -> bytes: ...
 
     def fail_stream(self, error: RequestError) -> bytes: ...

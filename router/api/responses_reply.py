@@ -3,6 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import ClassVar
 
 from common_engine.errors import RequestError
@@ -141,6 +142,9 @@ class ResponsesReply:
 
     def stream(self, index: int, piece: Piece) -> bytes:
         return self._encode(self._add_piece(piece))
+
+    def relay(self, write: Callable[[bytes], bool], index: int, piece: Piece) -> bool:
+        return False  # every event changes its state
 
     def end_stream(self) -> bytes:
         return self._encode([(f"response.{self._status}", {"response": self._response()})])
