@@ -5,13 +5,10 @@
 // and prefill and decode share this one routine.
 #pragma once
 
-#include "pages.h"
+#include "lookahead.h"
 
 namespace baton {
 namespace {
-
-constexpr int kSegment = 256;
-constexpr int kSegmentStrips = kSegment / kStrip;
 
 // Up to kTileRows queries on one KV head, in order of position. The heads of a group share a tile,
 // so they read each page once.
@@ -22,6 +19,12 @@ class QueryTile {
       : pages_(pages), head_size_(head_size), scale_(kLog2E / __builtin_sqrtf(head_size)) {}
 
   bool full() const { return rows_ == kTileRows; }
+
+  // A lone token finds nothing in the cache. `after` is what its thread is likely to read next.
+  void look_ahead(const Pages<T>& after, long after_context) {
+    after_ = &after;
+    after_context_ = after_context;
+  }
 
   void add(const float* query, long position, float* out) {
     for (long d = 0; d < pages_.width; d += kLanes) {
@@ -38,10 +41,16 @@ class QueryTile {
     for (long start = 0; start < context; start += kSegment) {
       const long length = lesser(kSegment, context - start);
       locate_strips(start, context);
+      if (after_ && start + length < context)
+        ahead_.aim(pages_, start + length, context);
+      else if (after_)
+        ahead_.aim(*after_, 0, after_context_);
       with_rows(rows_, [&](auto rows) { score<decltype(rows)::value>(length); });
       for (long row = 0; row < rows_; row++) weigh(row, start, length);
       with_rows(rows_, [&](auto rows) { gather<decltype(rows)::value>(length); });
+      ahead_.finish();
     }
+    after_ = nullptr;  // a further tile of the same token finds its pages in the cache
     for (long row = 0; row < rows_; row++) {
       for (long d = 0; d < head_size_; d += kLanes)
         store_some(states_[row].out + d, load(totals_[row] + d) / states_[row].sum, head_size_ - d);
@@ -57,24 +66,22 @@ class QueryTile {
     float* out;
   };
 
-  // A few rows are bound by memory: they take wider tiles, and prefetch.
+  // A few rows leave registers for a wider tile.
   static constexpr bool is_decoding(int rows) { return 4 * rows + 10 <= kRegisters; }
 
-  // This segment's strips and the next one's. Past the context the last strip repeats, to be masked.
+  // The cache lines that one slab of a tile reads. As many are asked for ahead.
+  static constexpr long lines_in(int vectors) { return ceil_div(kSlab * vectors * kLanes * sizeof(T), kCacheLine); }
+
+  // Past the context the last strip repeats, to be masked.
   void locate_strips(long start, long context) {
-    for (long strip = 0; strip < 2 * kSegmentStrips; strip++) {
-      const long position = start + strip * kStrip;
-      if (start > 0 && strip < kSegmentStrips)
-        strips_[strip] = strips_[strip + kSegmentStrips];
-      else
-        strips_[strip] = position < context ? pages_.key_strip(position) : strips_[strip - 1];
-    }
+    for (long strip = 0, position = start; strip < kSegmentStrips; strip++, position += kStrip)
+      strips_[strip] = position < context ? pages_.key_strip(position) : strips_[strip - 1];
   }
 
   template <int kRows>
   __attribute__((noinline)) void score(long length) {
     constexpr int kVecs = is_decoding(kRows) ? 4 : 2;
-    const long width = pages_.width, to_values = pages_.page_size;
+    const long width = pages_.width;
     for (long first = 0; first < length; first += kVecs * kLanes) {
       Tile<kRows, kVecs> tile;
       for (long d = 0; d < width; d += kSlab) {
@@ -83,10 +90,8 @@ class QueryTile {
           const unsigned long position = first + v * kLanes;
           keys[v] = strips_[position / kStrip] + d * kStrip + position % kStrip * kPack<T>;
         }
-        tile.template accumulate<T>(queries_ + d * kTileRows, keys, kStrip, kSlab, [&](long k) {
-          if constexpr (is_decoding(kRows))
-            UNROLL for (int v = 0; v < kVecs; v++) prefetch_to_l2(keys[v] + k * kStrip + to_values);
-        });
+        ahead_.advance(lines_in(kVecs));
+        tile.template accumulate<T>(queries_ + d * kTileRows, keys, kStrip, kSlab, [](long) {});
       }
       UNROLL for (int row = 0; row < kRows; row++) {
         UNROLL for (int v = 0; v < kVecs; v++) store(scores_[row] + first + v * kLanes, tile.sums[row][v]);
@@ -137,12 +142,9 @@ class QueryTile {
       const T* values[kVecs];
       UNROLL for (int v = 0; v < kVecs; v++) values[v] =
           strips_[strip] + pages_.page_size + (d + v * kLanes) * kPack<T>;
-      const T* const next_keys = strips_[strip + kSegmentStrips] + d * kPack<T>;
       const long depth = lesser(kStrip, length - strip * kStrip);
-      tile.template accumulate<T>(weights_ + strip * kSlabSize, values, width, depth, [&](long k) {
-        if constexpr (is_decoding(kRows))
-          UNROLL for (int v = 0; v < kVecs; v++) prefetch_to_l2(next_keys + k * width + v * kLanes * kPack<T>);
-      });
+      ahead_.advance(lines_in(kVecs));
+      tile.template accumulate<T>(weights_ + strip * kSlabSize, values, width, depth, [](long) {});
     }
     UNROLL for (int row = 0; row < kRows; row++) {
       const Vec keep_old = splat(states_[row].keep_old), take_new = splat(states_[row].take_new);
@@ -156,9 +158,12 @@ class QueryTile {
   const Pages<T> pages_;
   const long head_size_;
   const float scale_;  // includes log2(e), since weights are powers of two
+  Lookahead<T> ahead_;
+  const Pages<T>* after_ = nullptr;
+  long after_context_ = 0;
   long rows_ = 0;
   State states_[kTileRows];
-  const T* strips_[2 * kSegmentStrips];
+  const T* strips_[kSegmentStrips];
   alignas(kCacheLine) Operand<T> queries_[kMaxHeadSize * kTileRows];
   alignas(kCacheLine) Operand<T> weights_[kSegment * kTileRows];
   alignas(kCacheLine) float scores_[kTileRows][kSegment];
@@ -169,8 +174,10 @@ void attend(ThreadPool& threads, const Pool& pool, const AttentionArgs& args, fl
   const long size = pool.head_size, group = pool.heads / pool.kv_heads;
   with_dtype(pool.dtype, [&]<class T>(T) {
     // kTileRows tokens fill whole tiles, whatever the group's size.
-    for_each_piece(threads, pool, args, kTileRows, [&](const Piece& piece) {
+    for_each_piece(threads, pool, args, kTileRows, [&](const Piece& piece, const Piece& next) {
       QueryTile<T> tile(Pages<T>(pool, args, *piece.run, piece.kv_head), size);
+      const Pages<T> after(pool, args, *next.run, next.kv_head);
+      if (piece.run->rows == 1) tile.look_ahead(after, next.run->first_position + next.first + 1);
       for (long token = piece.first; token < piece.first + piece.count; token++) {
         const long row = piece.run->first_row + token, position = piece.run->first_position + token;
         for (long head = piece.kv_head * group; head < (piece.kv_head + 1) * group; head++) {

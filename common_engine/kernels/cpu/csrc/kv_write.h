@@ -37,7 +37,7 @@ void store_token(const Pages<T>& pages, long position, const float* key, const f
 void rotate_and_store(ThreadPool& threads, const Pool& pool, const AttentionArgs& args, const float* rotary) {
   const long size = pool.head_size, group = pool.heads / pool.kv_heads;
   with_dtype(pool.dtype, [&]<class T>(T) {
-    for_each_piece(threads, pool, args, kStrip, [&](const Piece& piece) {
+    for_each_piece(threads, pool, args, kStrip, [&](const Piece& piece, const Piece&) {
       const Pages<T> pages(pool, args, *piece.run, piece.kv_head);
       for (long token = piece.first; token < piece.first + piece.count; token++) {
         const long position = piece.run->first_position + token;

@@ -9,6 +9,9 @@ namespace {
 // A page is cut into strips of this many positions, each laid out as a product's right operand:
 // keys as [width / kPack][kStrip][kPack], and values as [kStrip / kPack][width][kPack].
 constexpr int kStrip = kSlab;
+// Attention takes the context in segments of this many positions.
+constexpr int kSegment = 256;
+constexpr int kSegmentStrips = kSegment / kStrip;
 constexpr int kMaxHeadSize = 256;
 
 long qkv_width(const Pool& pool) { return (pool.heads + 2 * pool.kv_heads) * pool.head_size; }
@@ -43,7 +46,8 @@ struct Piece {
 };
 
 // Lists the pieces in the workspace, cutting runs at multiples of `tokens` positions.
-// A KV head's pieces are neighbours, so that a thread finds its pages in cache.
+// A KV head's pieces are neighbours, so that a thread finds its pages in cache. With each comes the
+// one that its thread is likely to take next.
 template <class Function>
 void for_each_piece(ThreadPool& threads, const Pool& pool, const AttentionArgs& args, long tokens,
                     const Function& function) {
@@ -59,7 +63,7 @@ void for_each_piece(ThreadPool& threads, const Pool& pool, const AttentionArgs& 
       }
     }
   }
-  parallel_for(threads, total, [&](long index, int) { function(pieces[index]); });
+  parallel_for(threads, total, [&](long index, int) { function(pieces[index], pieces[lesser(index + 1, total - 1)]); });
 }
 
 }  // namespace
