@@ -113,10 +113,13 @@ def test_a_request_that_would_miss_gets_429_before_any_work(watched):
     with api.counting() as rise:
         late = api.post(prompt=random_prompt(3000), stream=True, headers={"x-baton-slo-ttft-ms": "100"})
         slow = api.post(prompt="a", headers={"x-baton-slo-tpot-ms": "1"})
-    assert [(r.status_code, r.json()["error"]["code"]) for r in (late, slow)] == [(429, "ttft_slo"), (429, "tpot_slo")]
+        partly_late = api.post(prompt=[[5], random_prompt(30000)], headers={"x-baton-slo-ttft-ms": "2000"})
+        api.wait_until_idle()
+    refusals = [(r.status_code, r.json()["error"]["code"]) for r in (late, slow, partly_late)]
+    assert refusals == [(429, "ttft_slo"), (429, "tpot_slo"), (429, "ttft_slo")]
     assert int(late.headers["retry-after"]) >= 1
     assert [node["prompt_tokens_computed"] for node in rise.values()] == [0, 0]
-    assert samples(api)["baton_slo_requests_total", "shed"] == before["baton_slo_requests_total", "shed"] + 2
+    assert samples(api)["baton_slo_requests_total", "shed"] == before["baton_slo_requests_total", "shed"] + 3
     for bad in ("0", "-5", "soon", "nan", "inf"):
         assert api.post(prompt="a", headers={"x-baton-slo-ttft-ms": bad}).status_code == 400
 

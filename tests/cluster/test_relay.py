@@ -1,0 +1,53 @@
+"""Plain tokens take a shorter way through the router than the rest."""
+
+import contextlib
+import http.client
+import json
+import resource
+
+import pytest
+
+from tests.support.cluster import Cluster, wait_until
+
+LONG = {"max_tokens": 1500, "ignore_eos": True, "seed": 1, "n": 2}
+PROMPTS = {
+    "/v1/completions": {"prompt": [[5], [6]]},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}]},
+}
+
+
+def choices_of(chunks):
+    """Each choice's chunks in order, less what differs between two responses."""
+    choices = [(choice, sorted(chunk)) for chunk in chunks for choice in chunk["choices"]]
+    return sorted(choices, key=lambda pair: pair[0]["index"])
+
+
+@pytest.mark.parametrize("path", PROMPTS)
+def test_a_client_that_falls_behind_gets_the_same_chunks(api, path):
+    body = LONG | PROMPTS[path] | {"stream_options": {"include_usage": True}}
+    # Token ids keep every chunk off the short way.
+    *expected, usage, _ = api.events(path, return_token_ids=True, **body)
+    for chunk in expected:
+        for holder in (chunk, *chunk["choices"]):
+            holder.pop("token_ids", None)
+            holder.pop("prompt_token_ids", None)
+
+    with api.open_raw(path, receive_buffer=1 << 16, stream=True, **body) as connection:
+        wait_until(lambda: api.nodes()["decode-0"]["running"])
+        api.wait_until_idle(8)
+        with contextlib.closing(http.client.HTTPResponse(connection)) as response:
+            response.begin()
+            data = response.read()
+    assert len(data) > 400_000, "it must overflow the buffers"
+    *chunks, late_usage = (json.loads(line[6:]) for line in data.splitlines() if line.startswith(b"data: {"))
+    assert choices_of(chunks) == choices_of(expected)
+    assert late_usage["usage"]["completion_tokens"] == usage["usage"]["completion_tokens"]
+
+
+def test_a_router_holds_more_connections_than_the_usual_limit_on_descriptors(tiny_model, tmp_path):
+    with Cluster(tmp_path, tiny_model) as cluster:
+        api = cluster.router(prefix=["sh", "-c", 'ulimit -Sn 64; exec "$@"', "sh"])
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[1] > 200
+        for _ in range(100):
+            cluster.enter_context(api.open_raw(prompt=[5]))
+        assert api.http.get("/livez", timeout=5).is_success
