@@ -16,6 +16,7 @@ from common_engine.resources import allow_many_connections
 from tests.support.cluster import Cluster
 
 _NODES, _REPORT_SECONDS, _ANSWER_TOKENS = 8, 10, 1024
+_TOKEN_MARK = b'"delta":{'
 
 
 class _Readers:
@@ -37,14 +38,15 @@ class _Readers:
         head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\nconnection: close\r\ncontent-length: {len(body)}"
         reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
         writer.write(f"{head}\r\n\r\n{body}".encode())
-        ending = b""
+        ending, chunks = b"", 0
         try:
             while data := await reader.read(1 << 16):
-                self.tokens += data.count(b'"delta":{"content"')
-                ending = ending[-100:] + data
+                count = (ending[1 - len(_TOKEN_MARK) :] + data).count(_TOKEN_MARK)
+                self.tokens, chunks, ending = self.tokens + count, chunks + count, ending[-100:] + data
         finally:
             writer.close()
-        assert b"data: [DONE]" in ending and b'"error"' not in ending, ending  # noqa: PT018
+        self.tokens -= 1  # the first chunk gives the role
+        assert (chunks - 1, b"data: [DONE]" in ending) == (length, True), ending
         self.answers += 1
 
 

@@ -56,7 +56,7 @@ def report(name: str, run: Callable[[Lengths], object], batches: list[Lengths]) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=32)
+    parser.add_argument("--requests", type=int, default=64)
     parser.add_argument("--dtype", default="float32", help="for transformers; bfloat16 is slow without AVX512-BF16")
     options = parser.parse_args()
     lengths, driver = mixed_lengths(options.requests), Driver(EngineSettings(kv_cache_size=_KV_BYTES), seed=0)

@@ -17,8 +17,8 @@ from router.stream import Stream, Wishes
 from router.timeline import Timeline
 from router.usage import Usage
 
-# How long a client goes without a sign of life, while its stream has no node and otherwise.
-_PAUSED_SECONDS, _QUIET_SECONDS = 1.0, 15.0
+# A client gets a sign of life after a whole such interval with no token: while its stream has no node, and otherwise.
+_PAUSED_SECONDS, _QUIET_SECONDS = 1.0, 7.5
 
 
 class Generation:
@@ -115,8 +115,9 @@ class Generation:
     async def _wait(self) -> None:
         """For a change, or until nothing has come for a while."""
         self._changed.clear()
-        self._reader_waits, tokens = True, -1
-        while self._reader_waits and tokens < (tokens := self.usage.completion_tokens):
+        self._reader_waits, seen = True, -1
+        while self._reader_waits and seen < self.usage.completion_tokens:
+            seen = self.usage.completion_tokens
             is_paused = any(stream.paused_at for stream in self._first_index)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_PAUSED_SECONDS if is_paused else _QUIET_SECONDS):

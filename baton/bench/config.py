@@ -62,8 +62,8 @@ class ServeSettings(ReportSettings, SloSettings, LoadSettings, ClientSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         shaping = ("trace", "request_rate", "burstiness", "num_prompts", "input_len", "output_len", "max_concurrency")
-        self._exclude("preset", *shaping, "find", "slo_ttft_ms", "slo_tpot_ms")
-        self._exclude("max_concurrency", "request_rate", "burstiness", "find")
+        self._exclude("preset", *shaping, "seed", "find", "slo_ttft_ms", "slo_tpot_ms")
+        self._exclude("max_concurrency", "request_rate", "burstiness", "seed", "find")
         for name, needed in (("repeat", "preset"), ("scale", "trace")):
             if getattr(self, name) and not getattr(self, needed):
                 raise StartupError(f"{flag(name)} needs {flag(needed)}.")
@@ -72,7 +72,7 @@ class ServeSettings(ReportSettings, SloSettings, LoadSettings, ClientSettings):
 
     def _exclude(self, name: str, *others: str) -> None:
         for other in others:
-            if getattr(self, name) and getattr(self, other):
+            if getattr(self, name) and getattr(self, other) is not None:
                 raise StartupError(f"{flag(other)} does not go with {flag(name)}. Drop one of them.")
 
 

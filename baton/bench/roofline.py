@@ -74,7 +74,7 @@ def _measure(settings: RooflineSettings, progress: Progress) -> Report:
 def _best_seconds(engine: Engine, chunks: list[Chunk]) -> float:
     times: list[float] = []
     while len(times) < _LEAST_RUNS or sum(times) < _LEAST_SECONDS:
-        times.append(dummy_steps.seconds(engine, chunks))
+        times.append(dummy_steps.time_on_cleared_blocks(engine, chunks))
     return min(times)
 
 

@@ -29,6 +29,8 @@ _DEFAULT_SHAPE = (100, 256, 64)  # requests, prompt tokens, output tokens
 _PRECISION = 0.1
 # Each run takes real time, so a search goes no further from its first rate than this factor.
 _SEARCH_RANGE = 30
+# A run shows a rate that can be kept up only if it lasts this many times as long as a request may.
+_SUSTAINED_WAITS = 5
 
 
 def run(settings: ServeSettings) -> None:
@@ -100,6 +102,8 @@ class _Bench:
         rows.sort(key=lambda row: row["rate"] or 0)
         if is_found := 0 < capacity < math.inf:
             verdict = f"Capacity: {TARGET:.0%} of the requests meet the SLO at up to {capacity:.3g} a second."
+            if (seconds := len(load) / capacity) < _SUSTAINED_WAITS * self._longest_wait(everyone):
+                verdict += f" That run took only {seconds:.2g} s, which queues can absorb. Raise --num-prompts."
         elif capacity:
             verdict = "Every rate that was tried met the SLO. Raise --request-rate and --num-prompts."
         else:
@@ -107,6 +111,9 @@ class _Bench:
         tables = [Table("rates", rows), Table("capacity", [{"requests_per_s": capacity if is_found else None}])]
         notes = [*self._notes, *self._troubles(everyone), verdict]
         return Report(self._title, tables, [partial(_draw_sweep, rows=rows)], notes)
+
+    def _longest_wait(self, replies: list[Reply]) -> float:
+        return max(reply.end_to_end for reply in replies if reply.meets(self._slo))
 
     def _fitted(self, load: list[Arrival]) -> list[Arrival]:
         """All lengths shrink alike, so the share of each prompt that is reused stays the same."""

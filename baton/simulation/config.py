@@ -22,15 +22,15 @@ class LoadSettings(Settings):
     )
     input_len: int | None = setting(None, "The synthetic load's prompt length.", minimum=1)
     output_len: int | None = setting(None, "The synthetic load's answer length.", minimum=1)
-    seed: int = setting(0, "For the synthetic arrivals.")
+    seed: int | None = setting(None, "For the synthetic arrivals. The default is 0.")
     burstiness: float | None = setting(
         None, "Of synthetic arrivals: 1, the default, is Poisson, and less is burstier.", minimum=0.01, maximum=1e6
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("input_len", "output_len", "burstiness"):
-            if self.trace and getattr(self, name):
+        for name in ("input_len", "output_len", "burstiness", "seed"):
+            if self.trace and getattr(self, name) is not None:
                 raise StartupError(f"{flag(name)} is for a synthetic load. Drop it or --trace.")
 
 

@@ -29,7 +29,7 @@ def synthetic_load(
 def rate_of(load: list[Arrival]) -> float:
     if load[-1].seconds == load[0].seconds:
         raise StartupError("All the requests arrive at one moment, so they have no rate. Raise --num-prompts.")
-    return len(load) / (load[-1].seconds - load[0].seconds)
+    return (len(load) - 1) / (load[-1].seconds - load[0].seconds)
 
 
 def at_rate(load: list[Arrival], rate: float) -> list[Arrival]:

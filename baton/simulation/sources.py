@@ -13,5 +13,5 @@ def read_load(settings: LoadSettings, requests: int, prompt_tokens: int, output_
         load = read_trace(Path(settings.trace).expanduser())[: settings.num_prompts]
         return at_rate(load, settings.request_rate) if settings.request_rate else load
     shape = settings.input_len or prompt_tokens, settings.output_len or output_tokens
-    load = synthetic_load(settings.num_prompts or requests, *shape, settings.seed, settings.burstiness or 1)
+    load = synthetic_load(settings.num_prompts or requests, *shape, settings.seed or 0, settings.burstiness or 1)
     return at_rate(load, settings.request_rate or 1)

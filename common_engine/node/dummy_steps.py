@@ -27,7 +27,7 @@ def prompt(engine: Engine, start: int, count: int) -> list[Chunk]:
     return [Chunk((0, 0), [0] * count, start, list(range(-(-(start + count) // engine.scheduler.config.block_size))))]
 
 
-def seconds(engine: Engine, chunks: list[Chunk]) -> float:
+def time_on_cleared_blocks(engine: Engine, chunks: list[Chunk]) -> float:
     # Memory that was never written is all one page of zeros, which reads far too fast.
     for block in (block for chunk in chunks for block in chunk.blocks):
         engine.memory[block][:] = bytes(engine.memory.block_bytes)

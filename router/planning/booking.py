@@ -30,8 +30,8 @@ class Booking(Generic[N]):
         self._seconds_per_choice = self._seconds / self.choices
         admission.count(demand.tenant, held=self._seconds, unstarted=self._seconds)
         self._keys = demand.keys(plan.decode) if demand.uses_caches else ()
-        self._expecting = (way.node.cache, now + way.seconds), (plan.decode.cache, now + plan.ttft)
-        for cache, due in self._expecting:
+        self._expecting = {plan.decode.cache: now + plan.ttft} | {way.node.cache: now + way.seconds}
+        for cache, due in self._expecting.items():
             cache.expect(self._keys, due)
 
     def add_tokens(self, count: int) -> None:
@@ -41,7 +41,7 @@ class Booking(Generic[N]):
 
     def end_choices(self, count: int) -> None:
         if self._is_queued:  # it was given up, so its blocks will not come
-            for cache, due in self._expecting:
+            for cache, due in self._expecting.items():
                 cache.retract(self._keys, due)
         self._leave_queue()
         context = self._context * count // max(self.choices, 1)

@@ -25,6 +25,7 @@ class NodeCache:
         self._tiers: dict[int, int] = {}
         self._expected: dict[int, float] = {}  # with the time when each is due
         self._expiries: list[tuple[float, list[int]]] = []  # a heap
+        self._awaited: set[float] = set()  # the times of blocks that a second prompt counts on
 
     def apply(self, update: pb.CacheUpdate, now: float) -> None:
         self.last_event = update.last_event
@@ -38,17 +39,21 @@ class NodeCache:
                 self._tiers.pop(key, None)
         while self._expiries and self._expiries[0][0] <= now - _EXPECTED_SECONDS:
             due, keys = heapq.heappop(self._expiries)
+            self._awaited.discard(due)
             self.retract(keys, due)
 
     def expect(self, keys: Sequence[int], due: float) -> None:
         """Credits the node with blocks that it has not reported yet, as requests for them can come at once."""
-        if not self.is_off and (new := list(keys[self.leading_blocks(keys, by=due) :])):
+        known = self.leading_blocks(keys, by=due)
+        if known and keys[known - 1] in self._expected:
+            self._awaited.add(self._expected[keys[known - 1]])
+        if not self.is_off and (new := list(keys[known:])):
             self._expected.update(dict.fromkeys(new, due))
             heapq.heappush(self._expiries, (due, new))
 
     def retract(self, keys: Sequence[int], due: float) -> None:
-        """Undoes `expect`, but not what other prompts have added."""
-        for key in keys:
+        """Undoes `expect`, but not what other prompts have added or count on."""
+        for key in () if due in self._awaited else keys:
             if self._expected.get(key) == due:
                 del self._expected[key]
 

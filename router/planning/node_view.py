@@ -101,7 +101,7 @@ class NodeView:
         finish = now
         for entry in self.ledger.queue_at(now, pace, chunk_seconds):
             finish += entry.seconds / pace
-            if (entry.priority, entry.turn) <= (priority, turn):
+            if entry.turn == -math.inf or (entry.priority, entry.turn) <= (priority, turn):
                 ahead += entry.seconds
             else:
                 delayed += 1

@@ -28,6 +28,7 @@ class Damper:
     def forget(self) -> None:
         """After a time in which the need was not known."""
         self._needs.clear()
+        self._growing = None  # a pod may have become ready unseen
 
     def note_growth(self, size: int, now: float) -> None:
         self._growing = self._growing or (now, size)

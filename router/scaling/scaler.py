@@ -23,15 +23,15 @@ def run(settings: PlannerSettings) -> NoReturn:
     routers, deployments = Routers(settings), Deployments(settings.namespace)
     scaler = Scaler(settings, deployments)
     log.info(f"Sizing {' and '.join(map(settings.deployment, ROLES))}{', as a dry run' * settings.dry_run}.")
-    failing = False
+    causes: set[str] = set()
     while True:
         try:
             scaler.act(routers.read(), time.monotonic())
-            failing = False
+            causes.clear()
         except OSError as error:
-            if not failing:
+            if str(error) not in causes:
                 log.warning(f"The pools stay as they are for now ({str(error).rstrip('.')}).")
-            failing = True
+            causes.add(str(error))
             scaler.forget()
         time.sleep(settings.window / _READINGS_PER_WINDOW)
 

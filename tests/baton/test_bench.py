@@ -111,6 +111,7 @@ def test_a_sweep_that_meets_no_limit_says_so(bench, api):
         ({"api_key": "key", "vocab_size": 500, "preset": "long"}, "1024"),
         ({"preset": "fast"}, "one of single, batch"),
         ({"preset": "single", "input_len": 5}, "--input-len does not go with --preset"),
+        ({"max_concurrency": 2, "seed": 0}, "--seed does not go with --max-concurrency"),
         ({"output_json": "/no/such/folder.json"}, "--output-json must be a file"),
     ],
 )
@@ -164,6 +165,22 @@ async def test_broken_streams_are_misses_and_a_late_sender_hides_no_wait():
         )
     assert [reply.failure[-13:] for reply in replies] == ["", "", "the node died", "finish reason"]
     assert (replies[1].ttft > 0.3, totals(replies, Slo())["percent_in_slo"]) == (True, 50)
+
+
+async def test_a_closed_loop_keeps_its_clients_busy_and_no_more():
+    running, most = 0, 0
+
+    async def answer(body):
+        nonlocal running, most
+        running += 1
+        most = max(most, running)
+        await asyncio.sleep(0.1)
+        running -= 1
+        yield chunk("length")
+
+    async with scripted_server(answer) as client:
+        replies = await client.in_a_closed_loop([Arrival(0, 5, 1)] * 7, 3)
+    assert (most, [reply.failure for reply in replies]) == (3, [""] * 7)
 
 
 async def test_the_presets_send_their_shapes_and_need_whole_answers(monkeypatch):

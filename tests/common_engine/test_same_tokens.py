@@ -80,3 +80,4 @@ def test_with_int8_weights(tiny_model, kernels, alone):
         == wanted
         != alone
     )
+    assert lone._engine.fingerprint != LLM(tiny_model, **settings | {"quantization": None})._engine.fingerprint

@@ -258,7 +258,8 @@ def test_a_prompt_in_its_last_step_cannot_be_passed():
     for tokens, waits in ((500, 0.41), (5000, 0.26)):
         router = Router([node()])
         router.place(demand(tokens))
-        assert router.plan(demand(32), now=0.1).ttft == pytest.approx(waits + 0.05, abs=0.02)
+        for priority in (0, -1):
+            assert router.plan(demand(32, priority=priority), now=0.1).ttft == pytest.approx(waits + 0.05, abs=0.02)
 
 
 def test_blocks_that_will_not_come_are_not_counted_on():
@@ -269,3 +270,10 @@ def test_blocks_that_will_not_come_are_not_counted_on():
         if is_abandoned:
             booking.end_choices(1)
         assert router.plan(wanted).computing.cached_tokens == cached_tokens
+
+
+def test_blocks_stay_expected_while_another_prompt_will_bring_them():
+    router, wanted = Router([node()]), demand(1000)
+    first, _ = router.place(wanted), router.place(wanted)
+    first.end_choices(1)
+    assert router.plan(wanted).computing.cached_tokens == 992

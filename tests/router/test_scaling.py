@@ -145,3 +145,11 @@ def test_a_dry_run_changes_nothing_and_says_each_step_once(costs):
 def test_crossed_bounds_are_refused():
     with pytest.raises(StartupError, match="--min-decode is above --max-decode"):
         PlannerSettings(min_decode=5)
+
+
+def test_an_outage_does_not_count_as_start_up_time():
+    damper = Damper(delay=10, startup_seconds=5)
+    damper.note_growth(2, now=0)
+    damper.forget()
+    damper.size(2, 2, 2, now=1000)
+    assert damper.startup_seconds == 5

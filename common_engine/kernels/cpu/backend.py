@@ -123,11 +123,12 @@ class CpuKernels:
 
     def ceilings(self) -> Ceilings:
         data, dtype = host_bytes(PROBE_BYTES).fill_(0x3C), str(self._dtype).removeprefix("torch.")
-        peaks = (
+        peaks = [
             best_rate(partial(self._device.probe_arithmetic, _native.Dtype[name], _PROBE_ROUNDS))
-            for name in (dtype, self._quantization or dtype)
-        )
-        return Ceilings(best_rate(partial(self._device.probe_bandwidth, data.data_ptr(), PROBE_BYTES)), *peaks)
+            for name in filter(None, (dtype, self._quantization))
+        ]
+        bandwidth = best_rate(partial(self._device.probe_bandwidth, data.data_ptr(), PROBE_BYTES))
+        return Ceilings(bandwidth, peaks[0], peaks[-1])
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor:
         rows, vocab = logits.shape

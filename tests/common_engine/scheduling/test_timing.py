@@ -43,6 +43,7 @@ def test_a_model_is_recovered_from_noisy_steps_and_follows_a_change(truth):
         model = fit.solve()
         assert min(dataclasses.astuple(model)) >= 0
         for work in (random_work(chance) for _ in range(50)):
+            # The last few steps set the scale, so their noise adds to that of the shape.
             assert model.seconds(*work) == pytest.approx(slowdown * truth.seconds(*work), rel=0.15)
 
 
@@ -52,7 +53,7 @@ def test_a_model_counts_frequent_hold_ups_but_not_a_freeze():
         fit.add(work, seconds)
     assert fit.solve().seconds(*work) == pytest.approx(0.012, rel=0.02)
     fit.add(work, 60)
-    assert fit.solve().seconds(*work) < 0.03
+    assert fit.solve().seconds(*work) == pytest.approx(0.012, rel=0.05)
 
 
 @pytest.mark.parametrize(("base", "chunks"), [(0.001, {0: 20}), (0.1, {0: 20, 1: 30})])

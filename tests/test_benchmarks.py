@@ -1,0 +1,34 @@
+"""The benchmarks use internals, so they would break unseen."""
+
+import importlib
+import pkgutil
+
+import pytest
+
+import benchmarks
+from benchmarks import relay, scheduling, static_batches
+from common_engine.config import NodeSettings
+from tests.support.cluster import Cluster
+
+
+@pytest.mark.parametrize("name", [module.name for module in pkgutil.iter_modules(benchmarks.__path__)])
+def test_each_loads(name):
+    assert importlib.import_module(f"benchmarks.{name}").__doc__
+
+
+def test_steps_are_scheduled_in_a_full_pool():
+    scheduler = scheduling.full_scheduler(200)
+    assert scheduling.seconds_per_step(scheduler, 3) > 0
+    assert scheduler.pool.held == 0
+
+
+def test_static_batches_fill_their_memory_once_padded():
+    assert static_batches.static_batches([(10, 1), (1, 10), (1, 1)], 40) == [[(10, 1), (1, 10)], [(1, 1)]]
+
+
+async def test_every_token_of_the_stand_ins_is_relayed(real_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(relay, "_REPORT_SECONDS", 2)
+    settings = NodeSettings(model=str(real_model), directory=(tmp_path / "directory").as_uri())
+    with Cluster(tmp_path, real_model) as cluster:
+        await relay.measure(cluster, settings, streams=20, rate=2000, seconds=2)
+    assert int(capsys.readouterr().out.splitlines()[-1].split()[1].replace(",", "")) > 0
