@@ -63,6 +63,8 @@ def draw_distribution(
 ) -> None:
     """Requests that were shed or failed have no latency, so the line ends below 100%."""
     axes.plot(np.sort(seconds) * 1e3, 100 * np.arange(1, len(seconds) + 1) / max(requests, 1))
+    if not seconds:
+        axes.text(0.5, 0.5, "No request has one.", horizontalalignment="center", transform=axes.transAxes)
     if math.isfinite(limit):
         axes.axvline(limit * 1e3, color="tab:red", linestyle="--", label="SLO")
-    axes.set(xlabel=f"{title}, ms", ylabel="% of all requests", xlim=(0, None), ylim=(0, 101))
+    axes.set(xlabel=f"{title}, ms", ylabel="% of all requests", xlim=(0, 1.05 * axes.get_xlim()[1]), ylim=(0, 101))

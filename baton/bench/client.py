@@ -16,13 +16,15 @@ from baton.client import base_url, is_local
 from baton.simulation.load import SEGMENT_TOKENS, Arrival
 from common_engine.errors import StartupError, first_line
 
+UNREACHABLE = "the server cannot be reached"
+
 
 class Client:
     def __init__(self, http: aiohttp.ClientSession, settings: ServeSettings, card: dict[str, Any]) -> None:
         self.model: str = card["id"]
         self.context: int | None = card.get("max_model_len")
         self.segment_tokens: float = SEGMENT_TOKENS
-        self.on_end: Callable[[], object] = lambda: None
+        self.on_end: Callable[[Reply], object] = lambda reply: None
         self.short_answers = 0
         self._http, self._url = http, f"{base_url(settings.url)}/v1/completions"
         # The lowest ids are often special tokens.
@@ -52,13 +54,15 @@ class Client:
         try:
             async with self._http.post(self._url, data=orjson.dumps(body)) as response:
                 reply.failure = await (_read(response, reply) if response.status == 200 else _refusal(response))
+        except aiohttp.ClientConnectorError as error:
+            reply.failure = f"{UNREACHABLE}: {first_line(error)}"
         except TimeoutError:
             reply.failure = "it took longer than --timeout"
         except (aiohttp.ClientError, ValueError, TypeError, AttributeError, KeyError) as error:
             reply.failure = f"{type(error).__name__}: {first_line(error)}"
         reply.ended = time.perf_counter()
-        self.short_answers += not reply.failure and reply.tokens < arrival.output_tokens
-        self.on_end()
+        self.short_answers += reply.has_usage and not reply.failure and reply.tokens < arrival.output_tokens
+        self.on_end(reply)
         return reply
 
     def _prompt(self, arrival: Arrival) -> list[int]:
@@ -74,7 +78,7 @@ class Client:
 
 async def _read(response: aiohttp.ClientResponse, reply: Reply) -> str:
     """Returns what went wrong, if anything did."""
-    has_finished = False
+    has_finished, empty_at_first = False, 0
     async for line in response.content:
         if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
             continue
@@ -82,11 +86,14 @@ async def _read(response: aiohttp.ClientResponse, reply: Reply) -> str:
         if event.get("error"):
             return f"in the stream: {_message(event)}"
         if event.get("choices"):
+            empty_at_first += empty_at_first == len(reply.arrivals) and not event["choices"][0].get("text")
             reply.arrivals.append(time.perf_counter())
             has_finished |= bool(event["choices"][0].get("finish_reason"))
-        reply.tokens = (
-            event["usage"]["completion_tokens"] if event.get("usage") else max(reply.tokens, len(reply.arrivals))
-        )
+        if event.get("usage"):
+            reply.tokens, reply.has_usage = event["usage"]["completion_tokens"], True
+    reply.tokens = reply.tokens if reply.has_usage else len(reply.arrivals)
+    # An empty chunk may be a token with no text yet, or only a greeting. The count of tokens tells.
+    del reply.arrivals[: min(empty_at_first, max(len(reply.arrivals) - max(reply.tokens, 1), 0))]
     return "" if has_finished else "the stream ended with no finish reason"
 
 

@@ -1,6 +1,7 @@
 """The settings of `baton bench`."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from baton.config import ClientSettings
@@ -15,6 +16,15 @@ from router.config import SloSettings
 class ReportSettings(Settings):
     output_json: str | None = setting(None, "Write the figures to this file.")
     plot: str | None = setting(None, "Draw them in this file (.png, .svg or .pdf).")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        flags_by_file: dict[Path, str] = {}
+        for name in ("output_json", "plot", "output_config", "output_values"):
+            if path := getattr(self, name, None):
+                other = flags_by_file.setdefault(Path(path).expanduser().resolve(), name)
+                if other != name:
+                    raise StartupError(f"{flag(other)} and {flag(name)} name the same file. Change one of them.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,8 +50,9 @@ def requests_in(name: str) -> int:
 async def _closed_loop(client: "Client", shape: ClosedLoop) -> dict[str, float]:
     begun, load = time.perf_counter(), [Arrival(0, shape.prompt_tokens, shape.output_tokens)] * shape.requests
     replies = _checked(client, await client.in_a_closed_loop(load, shape.clients))
-    rate = sum(reply.tokens for reply in replies) / (time.perf_counter() - begun)
-    return {"output_tokens_per_s": rate} | _figures(replies, [gap for reply in replies for gap in reply.gaps])
+    rate = shape.requests / (time.perf_counter() - begun)
+    rates = {"prompt_tokens_per_s": rate * shape.prompt_tokens, "output_tokens_per_s": rate * shape.output_tokens}
+    return rates | _figures(replies, [gap for reply in replies for gap in reply.gaps])
 
 
 async def _mixed(client: "Client") -> dict[str, float]:

@@ -1,7 +1,9 @@
 """When each request's tokens came, and the figures that follow."""
 
 import itertools
+import statistics
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from baton.bench.report import Row, Table, spread
 from router.slo import Slo
@@ -15,6 +17,7 @@ class Reply:
     tokens: int = 0
     failure: str = ""
     ended: float = 0
+    has_usage: bool = False  # if not, each chunk counts as one token
 
     @property
     def ttft(self) -> float:
@@ -50,12 +53,27 @@ def latencies(replies: list[Reply]) -> Table:
 def totals(replies: list[Reply], slo: Slo) -> Row:
     served, good = [reply for reply in replies if not reply.failure], sum(reply.meets(slo) for reply in replies)
     seconds = max(reply.ended for reply in replies) - min(reply.due for reply in replies)
-    return {
+    figures = {
         "requests": len(replies),
         "failed": len(replies) - len(served),
         "seconds": seconds,
         "requests_per_s": len(served) / seconds,
+        "prompt_tokens_per_s": sum(reply.prompt_tokens for reply in served) / seconds,
         "output_tokens_per_s": sum(reply.tokens for reply in served) / seconds,
-        "goodput_per_s": good / seconds,
-        "percent_in_slo": 100 * good / len(replies),
     }
+    return figures | (
+        {"goodput_per_s": good / seconds, "percent_in_slo": 100 * good / len(replies)} if slo != Slo() else {}
+    )
+
+
+def backlog_growth(replies: list[Reply]) -> float:
+    """The seconds by which the wait for a first token grew in each second, from the first quarter to the last."""
+    served = [reply for reply in replies if not reply.failure]
+    if len(served) < 2:
+        return 0
+    count = max(len(served) // 4, 1)
+    waited, passed = (
+        statistics.median(map(part, served[-count:])) - statistics.median(map(part, served[:count]))
+        for part in (attrgetter("ttft"), attrgetter("due"))
+    )
+    return float(waited / max(passed, 1e-9))

@@ -19,6 +19,14 @@ if TYPE_CHECKING:
 
 _JSON_VERSION = 1
 _SECRETS = ("api_key",)
+_UNITS = {
+    "gb_per_s": "GB/s",
+    "gflop_per_s": "GFLOP/s",
+    "gop_per_s": "GOP/s",
+    "_per_s": "/s",
+    "percent": "%",
+    "slo": "SLO",
+}
 Row = Mapping[str, str | float | None]
 Drawing = Callable[["Axes"], None]
 
@@ -33,6 +41,7 @@ class Report(NamedTuple):
     tables: list[Table]
     drawings: list[Drawing]
     notes: Sequence[str] = ()
+    ending: BaseException | None = None  # raised once what was measured until then is out
 
 
 def publish(settings: ReportSettings, measure: Callable[[Progress], Report]) -> None:
@@ -50,6 +59,8 @@ def publish(settings: ReportSettings, measure: Callable[[Progress], Report]) -> 
         write_file(settings.output_json, text + "\n")
     if settings.plot:
         save_plot(settings.plot, report.title, report.drawings)
+    if report.ending:
+        raise report.ending
 
 
 def spread(name: str, seconds: Sequence[float]) -> Row:
@@ -70,15 +81,22 @@ def _print(report: Report) -> None:
         if len(table.rows) == 1:  # it reads better downwards
             shown.show_header = False
             for key, value in table.rows[0].items():
-                shown.add_row(key.replace("_", " "), _cell(value))
+                if value is not None:
+                    shown.add_row(_label(key), _cell(value))
         else:
             for key in columns:
-                shown.add_column(key.replace("_", " "), justify="right")
+                shown.add_column(_label(key), justify="right")
             for row in table.rows:
                 shown.add_row(*(_cell(row.get(key)) for key in columns))
         console.print("", shown)
     for note in report.notes:
         console.print(Text(f"\n{note}"))
+
+
+def _label(key: str) -> str:
+    for spelt, unit in _UNITS.items():
+        key = key.replace(spelt, unit)
+    return key.replace("_", " ")
 
 
 def _cell(value: Any) -> Text:

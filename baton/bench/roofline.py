@@ -46,14 +46,14 @@ def _measure(settings: RooflineSettings, progress: Progress) -> Report:
     machine: Row = {
         "bandwidth_gb_per_s": ceilings.bytes_per_s / 1e9,
         "peak_gflop_per_s": ceilings.operations_per_s / 1e9,
-        "peak_in_products_gop_per_s": ceilings.products_per_s / 1e9,
+        "integer_peak_gop_per_s": ceilings.products_per_s / 1e9 if settings.quantization else None,
         "bound_by_arithmetic_from_batch": floor.turning_batch,
     }
     rows: list[Row] = [
         {
             "batch": batch,
             "step_ms": 1e3 * taken,
-            "least_ms": 1e3 * floor.step(batch, context),
+            "limit_ms": 1e3 * floor.step(batch, context),
             "percent_of_limit": 100 * floor.step(batch, context) / taken,
             "tokens_per_s": batch / taken,
             "bound_by": "bandwidth" if batch < floor.turning_batch else "arithmetic",
@@ -79,9 +79,11 @@ def _best_seconds(engine: Engine, chunks: list[Chunk]) -> float:
 
 
 def _draw(axes: "Axes", rows: list[Row], turning_batch: float) -> None:
-    batches, taken, least = ([float(row[key] or 0) for row in rows] for key in ("batch", "step_ms", "least_ms"))
-    axes.loglog(batches, taken, marker="o", label="measured", base=2)
-    axes.loglog(batches, least, linestyle="--", label="limit", base=2)
+    batches, taken, least = ([float(row[key] or 0) for row in rows] for key in ("batch", "step_ms", "limit_ms"))
+    axes.loglog(batches, taken, marker="o", label="measured")
+    axes.loglog(batches, least, linestyle="--", label="limit")
+    axes.set_xscale("log", base=2)
+    axes.yaxis.set_minor_formatter("{x:g}")
     axes.axvline(turning_batch, color="grey", linestyle=":", label="bound by arithmetic from here")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:g}")

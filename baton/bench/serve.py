@@ -2,17 +2,19 @@
 
 import asyncio
 import collections
+import contextlib
 import math
 import re
+from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
 from rich.progress import Progress
 
 from baton.bench import presets
-from baton.bench.client import Client, connect
+from baton.bench.client import UNREACHABLE, Client, connect
 from baton.bench.config import ServeSettings
-from baton.bench.replies import Reply, latencies, totals
+from baton.bench.replies import Reply, backlog_growth, latencies, totals
 from baton.bench.report import Drawing, Report, Row, Table, publish
 from baton.files import draw_distribution
 from baton.simulation.load import Arrival, at_rate, rate_of
@@ -29,8 +31,8 @@ _DEFAULT_SHAPE = (100, 256, 64)  # requests, prompt tokens, output tokens
 _PRECISION = 0.1
 # Each run takes real time, so a search goes no further from its first rate than this factor.
 _SEARCH_RANGE = 30
-# A run shows a rate that can be kept up only if it lasts this many times as long as a request may.
-_SUSTAINED_WAITS = 5
+# A short run can meet any SLO while its queue grows, so a rate fails if waits grow by this many seconds a second.
+_MOST_GROWTH = 0.1
 
 
 def run(settings: ServeSettings) -> None:
@@ -43,9 +45,9 @@ def run(settings: ServeSettings) -> None:
     async def measure(progress: Progress) -> Report:
         async with connect(settings) as client:
             if failure := (await client.in_a_closed_loop([Arrival(0, 16, 4)], 1))[0].failure:
-                raise StartupError(
-                    f"A first small request failed ({failure.rstrip('.')}). Check --model and --vocab-size."
-                )
+                advice = "" if failure.startswith(("status 5", "status 429")) else " Check --model and --vocab-size."
+                raise StartupError(f"A first small request failed ({failure.rstrip('.')}).{advice}")
+            client.short_answers = 0
             bench = _Bench(settings, client, progress)
             return await (bench.presets(names) if names else bench.search(load) if settings.find else bench.once(load))
 
@@ -58,66 +60,83 @@ class _Bench:
         self._slo = Slo.of(settings, {})
         self._title = f"{client.model} at {settings.url}"
         self._notes: list[str] = []
+        self._ended: list[Reply] = []
+        self._ending: BaseException | None = None
 
     async def presets(self, names: list[str]) -> Report:
         rows, runs = [], self._settings.repeat or 3
-        for name in names:
-            self._show(name, runs * presets.requests_in(name))
-            rows.append(await presets.best_of(self._client, name, runs))
+        with self._keeping_what_is_done():
+            for name in names:
+                self._show(name, runs * presets.requests_in(name))
+                rows.append(await presets.best_of(self._client, name, runs))
         drawings: list[Drawing] = [
             partial(_draw_bars, rows=rows, key=key) for key in ("output_tokens_per_s", "ttft_p50_ms")
         ]
-        return Report(f"{self._title}, the best of {runs}", [Table("presets", rows)], drawings)
+        return self._report([Table("presets", rows)], drawings, f", the best of {runs}")
 
     async def once(self, load: list[Arrival]) -> Report:
-        load, clients = self._fitted(load), self._settings.max_concurrency
+        load, clients, replies = self._fitted(load), self._settings.max_concurrency, self._ended
         self._show("Requests", len(load))
-        replies = await (self._client.in_a_closed_loop(load, clients) if clients else self._client.at_their_times(load))
+        with self._keeping_what_is_done():
+            await (self._client.in_a_closed_loop(load, clients) if clients else self._client.at_their_times(load))
+            if all(reply.failure for reply in replies):
+                raise StartupError("Every request failed.")
         served = [reply for reply in replies if not reply.failure]
         parts = (
             ("Time to the first token", [reply.ttft for reply in served], self._slo.base_ttft),
-            ("Time per output token", [reply.tpot or 0 for reply in served], self._slo.tpot),
+            ("Time per output token", [reply.tpot for reply in served if reply.tpot is not None], self._slo.tpot),
         )
         drawings: list[Drawing] = [
-            partial(draw_distribution, title=title, seconds=seconds, requests=len(load), limit=limit)
+            partial(draw_distribution, title=title, seconds=seconds, requests=len(replies), limit=limit)
             for title, seconds, limit in parts
         ]
-        tables = [Table("totals", [totals(replies, self._slo)]), latencies(replies)]
-        return Report(self._title, tables, drawings, self._notes + self._troubles(replies))
+        return self._report(
+            [Table("totals", [totals(replies, self._slo)] if replies else []), latencies(replies)], drawings
+        )
 
     async def search(self, load: list[Arrival]) -> Report:
-        load, loop, rows, everyone = self._fitted(load), asyncio.get_running_loop(), list[Row](), list[Reply]()
+        load, loop, rows = self._fitted(load), asyncio.get_running_loop(), list[Row]()
 
         def attainment(rate: float) -> float:
             self._show(f"{rate:.3g} a second", len(load))
             replies = asyncio.run_coroutine_threadsafe(self._client.at_their_times(at_rate(load, rate)), loop).result()
+            if replies[-1].failure.startswith(UNREACHABLE):
+                raise StartupError(f"The server has gone, in the run at {rate:.3g} a second.")
+            keeps_up = backlog_growth(replies) <= _MOST_GROWTH
             tails = {f"{row['latency']}_p90_ms": row["p90_ms"] for row in latencies(replies).rows[:2]}
-            rows.append({"rate": rate, **totals(replies, self._slo), **tails})
-            everyone.extend(replies)
-            return sum(reply.meets(self._slo) for reply in replies) / len(replies)
+            rows.append({"rate": rate, **totals(replies, self._slo), **tails, "keeps_up": "yes" if keeps_up else "no"})
+            return min(sum(reply.meets(self._slo) for reply in replies) / len(replies), 1 if keeps_up else TARGET - 0.1)
 
-        first = rate_of(load)
+        first, capacity = rate_of(load), None
         bounds = first / _SEARCH_RANGE**0.5, first * _SEARCH_RANGE
-        capacity = await asyncio.to_thread(highest_rate, attainment, first, _PRECISION, bounds)
+        with self._keeping_what_is_done():
+            rate = await asyncio.to_thread(highest_rate, attainment, first, _PRECISION, bounds)
+            self._notes.append(_verdict(rate))
+            capacity = rate if 0 < rate < math.inf else None
         rows.sort(key=lambda row: row["rate"] or 0)
-        if is_found := 0 < capacity < math.inf:
-            verdict = f"Capacity: {TARGET:.0%} of the requests meet the SLO at up to {capacity:.3g} a second."
-            if (seconds := len(load) / capacity) < _SUSTAINED_WAITS * self._longest_wait(everyone):
-                verdict += f" That run took only {seconds:.2g} s, which queues can absorb. Raise --num-prompts."
-        elif capacity:
-            verdict = "Every rate that was tried met the SLO. Raise --request-rate and --num-prompts."
-        else:
-            verdict = "No rate that was tried met the SLO. Lower --request-rate, or loosen the SLO."
-        tables = [Table("rates", rows), Table("capacity", [{"requests_per_s": capacity if is_found else None}])]
-        notes = [*self._notes, *self._troubles(everyone), verdict]
-        return Report(self._title, tables, [partial(_draw_sweep, rows=rows)], notes)
+        tables = [Table("rates", rows), Table("capacity", [{"capacity_per_s": capacity}])]
+        return self._report(tables, [partial(_draw_sweep, rows=rows)])
 
-    def _longest_wait(self, replies: list[Reply]) -> float:
-        return max(reply.end_to_end for reply in replies if reply.meets(self._slo))
+    @contextlib.contextmanager
+    def _keeping_what_is_done(self) -> Iterator[None]:
+        try:
+            yield
+        except StartupError as error:
+            self._ending = error
+        except asyncio.CancelledError:
+            self._ending = KeyboardInterrupt()
+            self._notes.append("It was interrupted, so this covers only what had ended.")
+
+    def _report(self, tables: list[Table], drawings: list[Drawing], remark: str = "") -> Report:
+        if self._ending and not tables[0].rows:
+            raise self._ending
+        return Report(self._title + remark, tables, drawings, self._troubles() + self._notes, self._ending)
 
     def _fitted(self, load: list[Arrival]) -> list[Arrival]:
         """All lengths shrink alike, so the share of each prompt that is reused stays the same."""
         longest = max(arrival.prompt_tokens + arrival.output_tokens for arrival in load)
+        if not self._settings.trace and longest > (self._client.context or math.inf):
+            raise StartupError(f"--input-len and --output-len add up to more than the server's {self._client.context}.")
         fitting = min((self._client.context or math.inf) / longest, 1) if self._settings.trace else 1
         if (scale := self._settings.scale or fitting) == 1:
             return load
@@ -131,19 +150,33 @@ class _Bench:
         ]
 
     def _show(self, what: str, requests: int) -> None:
-        self._client.on_end = partial(self._progress.advance, self._progress.add_task(what, total=requests))
+        task = self._progress.add_task(what, total=requests)
 
-    def _troubles(self, replies: list[Reply]) -> list[str]:
+        def on_end(reply: Reply) -> None:
+            self._ended.append(reply)
+            self._progress.advance(task)
+
+        self._client.on_end = on_end
+
+    def _troubles(self) -> list[str]:
         kinds: dict[str, list[str]] = collections.defaultdict(list)
-        for failure in filter(None, (reply.failure for reply in replies)):
+        for failure in filter(None, (reply.failure for reply in self._ended)):
             kinds[failure[:10] + re.sub(r"[\d.,]+", "", failure[10:])].append(failure)
-        notes = [
-            f"{len(same)} failed like this: {same[0]}" for same in sorted(kinds.values(), key=len, reverse=True)[:5]
-        ]
-        short = self._client.short_answers
-        return notes + [f"{short} answers were shorter than asked, so the server does not take ignore_eos."] * bool(
-            short
-        )
+        commonest = sorted(kinds.values(), key=len, reverse=True)[:5]
+        notes = [f"{len(same)} failed like this: {same[0]}" for same in commonest]
+        if short := self._client.short_answers:
+            notes.append(f"{short} answers were shorter than asked, so the server does not take ignore_eos.")
+        if any(not (reply.failure or reply.has_usage) for reply in self._ended):
+            notes.append("The server sent no usage, so each chunk was counted as one token.")
+        return notes
+
+
+def _verdict(capacity: float) -> str:
+    if capacity == math.inf:
+        return "Every rate that was tried met the SLO. Raise --request-rate and --num-prompts."
+    if not capacity:
+        return "No rate that was tried was kept up within the SLO. Lower --request-rate, or loosen the SLO."
+    return f"Capacity: it keeps up with {capacity:.3g} requests a second, and {TARGET:.0%} of them meet the SLO."
 
 
 def _draw_bars(axes: "Axes", rows: list[Row], key: str) -> None:

@@ -13,9 +13,10 @@ from baton.bench.report import Report, Row, Table, publish
 from baton.files import check_file, write_file
 from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, rate_of
+from baton.simulation.report import goodput
 from baton.simulation.search import TARGET, attainment, find_capacity
 from baton.simulation.sources import read_load
-from baton.simulation.world import Setup
+from baton.simulation.world import Setup, simulate
 from common_engine.errors import StartupError
 from common_engine.settings import flag
 from router.slo import Slo
@@ -75,16 +76,21 @@ def _measure(settings: TuneSettings, progress: Progress) -> Report:
     _write(settings, best)
 
     def row(choice: Choice) -> Row:
-        figures = {"percent_in_slo": 100 * share(choice), "goodput_per_s": rate * share(choice)}
+        figures = {
+            "percent_in_slo": 100 * share(choice),
+            "goodput_per_s": goodput(simulate(choice.applied_to(setup), load)),
+        }
         return {**choice._asdict(), "decode": settings.nodes - choice.prefill, **figures}
 
     rows = [{"settings": "first", **row(first)}, {"settings": "best", **row(best)}]
     drawings = [functools.partial(_draw, name=name, best=best, shares=shares) for name in Choice._fields]
-    notes = (
-        [f"Even so, under {TARGET:.0%} meet the SLO at this rate."]
-        if settings.request_rate and share(best) < TARGET
-        else []
-    )
+    notes = []
+    if not settings.request_rate:
+        notes.append("That rate is 20% above the capacity of the first settings, where settings differ most.")
+    elif share(best) < TARGET:
+        notes.append(f"Even so, under {TARGET:.0%} meet the SLO at this rate.")
+    if settings.costs:
+        notes.append("Each node needs as many cores as the measured one had. `baton up` shares a machine's among them.")
     title = f"Simulated: {len(shares)} settings for {settings.nodes} nodes, at {rate:.3g} requests a second"
     return Report(title, [Table("results", rows)], [*drawings], notes)
 
@@ -114,4 +120,5 @@ def _draw(axes: "Axes", name: str, best: Choice, shares: dict[Choice, float]) ->
         (getattr(c, name), 100 * s) for c, s in shares.items() if c == best._replace(**{name: getattr(c, name)})
     )
     axes.plot([str(value) for value, _ in line], [percent for _, percent in line], marker="o")
+    axes.tick_params("x", labelrotation=45)
     axes.set(xlabel=flag(name), ylabel="% of all requests within the SLO", ylim=(0, 101))

@@ -15,7 +15,7 @@ Policy = Literal["auto", "remote", "local", "threshold", "round-robin"]
 class LoadSettings(Settings):
     trace: str | None = setting(None, "A trace in Mooncake's or Azure's format. The default is a synthetic load.")
     request_rate: float | None = setting(
-        None, "Requests a second. The default is the trace's own, or 1.", minimum=1e-6, maximum=1e6
+        None, "Requests a second, or inf for all at once. The default is the trace's own, or 1.", minimum=1e-6
     )
     num_prompts: int | None = setting(
         None, "How many requests to run. The default is the whole trace, or up to 1000.", minimum=2
@@ -29,6 +29,8 @@ class LoadSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.request_rate:  # searches and reports need a finite rate, and this one is as good as infinite
+            object.__setattr__(self, "request_rate", min(self.request_rate, 1e6))
         for name in ("input_len", "output_len", "burstiness", "seed"):
             if self.trace and getattr(self, name) is not None:
                 raise StartupError(f"{flag(name)} is for a synthetic load. Drop it or --trace.")

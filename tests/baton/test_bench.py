@@ -1,20 +1,24 @@
 import asyncio
 import contextlib
 import json
+import math
+import re
+import signal
 import time
+from unittest.mock import Mock
 
 import pytest
 import yaml
 from aiohttp import web
 
-from baton.bench import presets
-from baton.bench.client import connect
+from baton.bench import presets, serve
+from baton.bench.client import UNREACHABLE, connect
 from baton.bench.config import ServeSettings
 from baton.bench.limits import Floor
-from baton.bench.replies import totals
+from baton.bench.replies import Reply, totals
 from baton.cli import KNOWN_SETTINGS
 from baton.config import UpSettings
-from baton.simulation.load import Arrival
+from baton.simulation.load import Arrival, at_rate, synthetic_load
 from baton.sources import load_settings
 from common_engine.checkpoint import Checkpoint
 from common_engine.config import ModelSettings
@@ -22,7 +26,7 @@ from common_engine.errors import StartupError
 from common_engine.kernels.interface import Ceilings
 from common_engine.models.config import ModelConfig
 from router.slo import Slo
-from tests.support.cluster import baton_up, flags, run_baton
+from tests.support.cluster import Process, baton_up, flags, run_baton, wait_until
 from tests.support.models import VOCAB_SIZE
 
 
@@ -64,7 +68,7 @@ def test_latency_and_throughput_in_process(bench, tiny_model):
 def test_the_roofline_has_every_batch_up_to_the_nodes_limit(bench, tiny_model):
     figures = bench("roofline", model=tiny_model, kv_cache_size="1MiB", max_num_seqs=3, threads=1)
     assert [row["batch"] for row in figures["steps"]] == [1, 2, 3]
-    assert all(0 < row["least_ms"] < row["step_ms"] for row in figures["steps"])
+    assert all(0 < row["limit_ms"] < row["step_ms"] for row in figures["steps"])
 
 
 def test_the_limits_of_the_default_model(real_model):
@@ -99,7 +103,7 @@ def test_a_sweep_that_meets_no_limit_says_so(bench, api):
     )
     assert ([row["percent_in_slo"] for row in figures["rates"]], figures["capacity"]) == (
         [0, 0],
-        [{"requests_per_s": None}],
+        [{"capacity_per_s": None}],
     )
 
 
@@ -112,6 +116,8 @@ def test_a_sweep_that_meets_no_limit_says_so(bench, api):
         ({"preset": "fast"}, "one of single, batch"),
         ({"preset": "single", "input_len": 5}, "--input-len does not go with --preset"),
         ({"max_concurrency": 2, "seed": 0}, "--seed does not go with --max-concurrency"),
+        ({"api_key": "key", "vocab_size": 500, "input_len": 5000}, "more than the server's 1024"),
+        ({"output_json": "a.png", "plot": "./a.png"}, "--output-json and --plot name the same file"),
         ({"output_json": "/no/such/folder.json"}, "--output-json must be a file"),
     ],
 )
@@ -164,7 +170,7 @@ async def test_broken_streams_are_misses_and_a_late_sender_hides_no_wait():
             [Arrival(0, 5, 2), Arrival(0.2, 5, 2), Arrival(0.2, 5, 3), Arrival(0.2, 5, 4)]
         )
     assert [reply.failure[-13:] for reply in replies] == ["", "", "the node died", "finish reason"]
-    assert (replies[1].ttft > 0.3, totals(replies, Slo())["percent_in_slo"]) == (True, 50)
+    assert (replies[1].ttft > 0.3, totals(replies, Slo(base_ttft=20))["percent_in_slo"]) == (True, 50)
 
 
 async def test_a_closed_loop_keeps_its_clients_busy_and_no_more():
@@ -183,6 +189,51 @@ async def test_a_closed_loop_keeps_its_clients_busy_and_no_more():
     assert (most, [reply.failure for reply in replies]) == (3, [""] * 7)
 
 
+async def test_a_greeting_is_no_first_token_but_a_token_with_no_text_is():
+    async def answer(body):
+        yield {"choices": [{"text": ""}]}
+        await asyncio.sleep(0.05)
+        yield chunk("length")
+        yield {"choices": [], "usage": {"completion_tokens": body["max_tokens"]}}
+
+    async with scripted_server(answer) as client:
+        replies = await client.in_a_closed_loop([Arrival(0, 5, 1), Arrival(0, 5, 2)], 1)
+    assert [len(reply.arrivals) for reply in replies] == [1, 2]
+    assert replies[0].ttft > 0.04
+
+
+@pytest.mark.parametrize(("service_seconds", "is_found"), [(0.05, True), (math.inf, False)])
+async def test_a_sweep_finds_the_rate_that_is_kept_up_or_that_the_server_has_gone(service_seconds, is_found):
+    async def one_at_a_time(load):
+        replies, free_at = [Reply(5, arrival.seconds, tokens=1) for arrival in load], 0
+        for reply in replies:
+            reply.ended = free_at = max(free_at, reply.due) + service_seconds
+            reply.arrivals, reply.failure = [free_at], "" if is_found else UNREACHABLE
+        return replies
+
+    client = Mock(at_their_times=one_at_a_time, context=None, short_answers=0)
+    bench = serve._Bench(ServeSettings(slo_ttft_ms=2000), client, Mock())
+    searching = bench.search(at_rate(synthetic_load(100, 5, 1, seed=0), 10))
+    if is_found:
+        assert (await searching).tables[1].rows[0]["capacity_per_s"] == pytest.approx(20, rel=0.2)
+    else:
+        with pytest.raises(StartupError, match="has gone"):
+            await searching
+
+
+def test_an_interrupted_run_keeps_what_had_ended(api, tmp_path):
+    settings = {"url": api.url, "api_key": "key", "vocab_size": 500, "request_rate": 5, "num_prompts": 500}
+    answered = re.compile(r'baton_requests_total{.*status="200"} (\S+)')
+    before = float(answered.search(api.http.get("/metrics").text + '\nbaton_requests_total{status="200"} 0')[1])
+    process = Process(["bench", "serve", *flags(settings | {"output_json": tmp_path / "out"})], tmp_path / "log")
+    with contextlib.closing(process):
+        wait_until(lambda: (found := answered.search(api.http.get("/metrics").text)) and float(found[1]) > before + 5)
+        process.signal(signal.SIGINT)
+        assert process.wait() == 130, process.log
+    figures = json.loads((tmp_path / "out").read_text())
+    assert (0 < figures["totals"][0]["requests"] < 500, "interrupted" in figures["notes"][0]) == (True, True)
+
+
 async def test_the_presets_send_their_shapes_and_need_whole_answers(monkeypatch):
     seen, shortfall = [], 0
 
@@ -192,6 +243,7 @@ async def test_the_presets_send_their_shapes_and_need_whole_answers(monkeypatch)
             await asyncio.sleep(0.01 * (body["max_tokens"] > 1000))
             yield chunk()
         yield chunk("length")
+        yield {"choices": [], "usage": {"completion_tokens": body["max_tokens"] - shortfall}}
 
     monkeypatch.setattr(presets, "_CALM_SECONDS", 0.6)
     async with scripted_server(answer) as client:
