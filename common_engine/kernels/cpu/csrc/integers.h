@@ -68,11 +68,11 @@ struct IntegerTile {
   template <class Column>
   ALWAYS_INLINE void add_pair(const int16_t* left, const Column& column) {
     Shorts columns[kVecs];
-    UNROLL for (int v = 0; v < kVecs; v++) columns[v] = column(v);
+    UNROLL for (int v = 0; v < kVecs && kRows > 1; v++) columns[v] = column(v);
     UNROLL for (int row = 0; row < kRows; row++) {
       const Shorts factors = Shorts(Bits{} + load<uint32_t>(left + row * kSlab));
       UNROLL for (int v = 0; v < kVecs; v++) {
-        sums[row][v] = add_pair_products(sums[row][v], factors, columns[v]);
+        sums[row][v] = add_pair_products(sums[row][v], factors, kRows > 1 ? columns[v] : column(v));
         keep_in_a_register(sums[row][v]);
       }
       forget_loads<kRows * kVecs>();

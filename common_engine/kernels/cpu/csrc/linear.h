@@ -2,6 +2,8 @@
 // residual fused after.
 #pragma once
 
+#include <initializer_list>
+
 #include "packing.h"
 
 namespace baton {
@@ -11,10 +13,12 @@ namespace {
 constexpr long kBandBytes = 384 << 10;
 // How far ahead of a lone tile the weights are requested from memory.
 constexpr long kPrefetchBytes = 4096;
-// With a row or two, one panel's few sums would each wait for its own last addition, and fall behind
-// memory. Such a product reads enough panels side by side to make 32 outputs.
-constexpr int kSidePanels = 32 / kPanelWidth;
-constexpr int kFewRows = kSidePanels == 1 ? 0 : kRegisters / (4 * kSidePanels);
+// With a row or two, one narrow panel is too thin a stream to keep memory busy, and its few sums
+// would each wait for their own last addition. Such a product reads several side by side.
+constexpr long most_side_panels(long rows) { return kLanes == 16 ? 1 : lesser(kRegisters / (4 * rows), 4); }
+constexpr int kFewRows = kRegisters / 8;
+// Nearer than kPrefetchBytes, since these streams are fetched straight into the smallest cache.
+constexpr long kSidePrefetchBytes = 1024;
 
 float inverse_rms(const float* row, long size, float epsilon) {
   Vec squares{};
@@ -42,7 +46,7 @@ class Product {
 
   void run() const {
     parallel_for(threads_, tiles_, [&](long tile, int) { prepare(tile); });
-    if (args_.rows <= kFewRows && panel_count(matrix_) % kSidePanels == 0) return multiply_few_rows();
+    if (const long sides = side_panels(); sides > 1) return multiply_few_rows(sides);
     const long tiles_per_band = greater(4, kBandBytes / (tile_size_ * sizeof(Operand<T>)));
     const long bands = ceil_div(tiles_, tiles_per_band), panels = panel_count(matrix_);
     parallel_for(threads_, bands * panels, [&](long task, int) {
@@ -96,13 +100,23 @@ class Product {
     }
   }
 
+  // As many as leave each thread an equal share, or else as divide the matrix.
+  long side_panels() const {
+    for (const long shares : {long(threads_.threads()), 1L})
+      for (long sides = args_.rows ? most_side_panels(args_.rows) : 1; sides > 1; sides--)
+        if (panel_count(matrix_) % (sides * shares) == 0) return sides;
+    return 1;
+  }
+
   // The panels of a task lie far apart, so that each continues a stream from the task before.
-  void multiply_few_rows() const {
-    const long tasks = panel_count(matrix_) / kSidePanels;
+  void multiply_few_rows(long sides) const {
+    const long tasks = panel_count(matrix_) / sides;
     parallel_for(threads_, tasks, [&](long panel, int) {
-      const char* ahead = reinterpret_cast<const char*>(panel_at<T>(matrix_, panel)) + kPrefetchBytes / kSidePanels;
-      with_rows<greater(kFewRows, 1)>(args_.rows, [&](auto rows) {
-        multiply<decltype(rows)::value, kSidePanels>(0, panel, tasks, ahead, kStepBytes);
+      const char* ahead = reinterpret_cast<const char*>(panel_at<T>(matrix_, panel)) + kSidePrefetchBytes;
+      with_rows<kFewRows>(args_.rows, [&](auto rows) {
+        constexpr int kRows = decltype(rows)::value;
+        with_rows<most_side_panels(kRows)>(
+            sides, [&](auto panels) { multiply<kRows, decltype(panels)::value>(0, panel, tasks, ahead, kStepBytes); });
       });
     });
   }
@@ -120,8 +134,10 @@ class Product {
         UNROLL for (int v = 0; v < 2 * kPanels; v++) right[v] = weights + v / 2 * gap + v % 2 * kLanes * kPack<T>;
         sums.template accumulate<T>(left, right, kPanelWidth, kSlab, [&](long) {
           UNROLL for (int side = 0; side < kPanels; side++) {
-            UNROLL for (long line = 0; line < kStepBytes; line += kCacheLine)
-                prefetch_to_l2(ahead + side * gap * sizeof(T) + line);
+            UNROLL for (long line = 0; line < kStepBytes; line += kCacheLine) {
+              const char* const address = ahead + side * gap * sizeof(T) + line;
+              kPanels == 1 ? prefetch_to_l2(address) : prefetch_for_one_use(address);
+            }
           }
           ahead += pace;
         });

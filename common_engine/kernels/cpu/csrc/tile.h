@@ -71,11 +71,12 @@ struct Tile {
   template <class Column>
   ALWAYS_INLINE void add_term(const float* left, const Column& column) {
     Vec columns[kVecs];
-    UNROLL for (int v = 0; v < kVecs; v++) columns[v] = column(v);
+    // A lone row uses each column once, and its wide tile has no registers to hold them.
+    UNROLL for (int v = 0; v < kVecs && kRows > 1; v++) columns[v] = column(v);
     UNROLL for (int row = 0; row < kRows; row++) {
       const Vec factor = splat(left[row * kSlab]);
       UNROLL for (int v = 0; v < kVecs; v++) {
-        sums[row][v] = mul_add(factor, columns[v], sums[row][v]);
+        sums[row][v] = mul_add(factor, kRows > 1 ? columns[v] : column(v), sums[row][v]);
         keep_in_a_register(sums[row][v]);
       }
       forget_loads<kRows * kVecs>();
@@ -118,6 +119,7 @@ ALWAYS_INLINE void with_rows(long rows, const Function& function) {
 }
 
 ALWAYS_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
+ALWAYS_INLINE void prefetch_for_one_use(const void* address) { __builtin_prefetch(address, 0, 0); }
 
 }  // namespace
 }  // namespace baton
