@@ -78,7 +78,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=2000)
     parser.add_argument("--rate", type=float, default=21_000, help="tokens a second that the nodes offer")
-    parser.add_argument("--seconds", type=int, default=90)
+    parser.add_argument("--seconds", type=int, default=200)
     allow_many_connections()
     with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder), DEFAULT_MODEL) as cluster:
         settings = NodeSettings(directory=Path(folder, "directory").as_uri())
