@@ -31,9 +31,10 @@ class EngineSettings(ModelSettings):
         "auto", "The precision of weights and KV. auto keeps the checkpoint's."
     )
     quantization: Literal["int8"] | None = setting(None, "Turn the weights into 8-bit integers as they load.")
-    kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"] = setting(
-        "auto", "The C++ kernels' instruction set, or the torch reference. auto takes the fastest."
+    kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference", "triton"] = setting(
+        "auto", "The C++ kernels' instruction set, the torch reference, or Triton. auto takes the fastest."
     )
+    deterministic: bool = setting(False, "Use only kernels whose results ignore the batch. The C++ ones always do.")
     threads: int | None = setting(
         None, "Compute threads for each node. The default is its share of the allowed cores.", minimum=1, maximum=1024
     )

@@ -12,7 +12,6 @@ from common_engine.errors import StartupError
 from common_engine.execution.runner import ModelRunner
 from common_engine.execution.sizing import Sizing, size_engine
 from common_engine.kernels.memory import host_bytes
-from common_engine.kernels.pages import LAYOUT_VERSION
 from common_engine.kernels.selection import select_kernels
 from common_engine.models.config import ModelConfig
 from common_engine.models.llama import Llama
@@ -36,7 +35,9 @@ def load_engine(
     sizing = size_engine(settings, config, usable_memory(), swap_bytes)
     checkpoint = checkpoint.with_weights()
     threads = settings.threads or usable_cores()
-    kernels = select_kernels(settings.kernels, config.dtype, threads, settings.quantization)
+    kernels = select_kernels(
+        settings.kernels, config.dtype, threads, settings.quantization, deterministic=settings.deterministic
+    )
     if owns_process:
         # Beside the native threads, torch's own would only spin and take their cores.
         torch.set_num_threads(threads if kernels.name == "reference" else 1)
@@ -56,7 +57,7 @@ def load_engine(
     )
     rotary = torch.from_numpy(rotary_table(config.rope, config.head_size, limits.context))
     attention = kernels.attention(sizing.layout, config.heads, pool.view(sizing.num_blocks, -1), rotary)
-    fingerprint = _fingerprint(checkpoint, config, sizing, settings.quantization)
+    fingerprint = _fingerprint(checkpoint, config, sizing, settings.quantization, kernels.page_layout)
     scheduling = SchedulerConfig(
         num_blocks=sizing.num_blocks,
         block_size=settings.block_size,
@@ -77,7 +78,9 @@ def load_engine(
     return Engine(Scheduler(scheduling), runner, limits, fingerprint, memory, kernels.name, GuideCompiler(checkpoint))
 
 
-def _fingerprint(checkpoint: Checkpoint, config: ModelConfig, sizing: Sizing, quantization: str | None) -> Fingerprint:
+def _fingerprint(
+    checkpoint: Checkpoint, config: ModelConfig, sizing: Sizing, quantization: str | None, page_layout: str
+) -> Fingerprint:
     shape = dataclasses.asdict(config)
     del shape["max_positions"]
     return {
@@ -86,5 +89,5 @@ def _fingerprint(checkpoint: Checkpoint, config: ModelConfig, sizing: Sizing, qu
         "rope": digest_of(shape.pop("rope")),
         "shape": digest_of(shape),
         "block_size": str(sizing.layout.block_size),
-        "layout": LAYOUT_VERSION,
+        "layout": page_layout,
     }

@@ -1,9 +1,15 @@
-"""What a kernel back end provides. Activations are contiguous fp32; weights and KV are in the model's dtype."""
+"""What a kernel back end provides. Weights and KV are in the model's dtype.
+
+Activations are contiguous fp32. Only the results of attention and of a gate, which go straight into
+a product, may be narrower.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
+import numpy.typing as npt
 import torch
 
 from common_engine.kernels.pages import PageLayout
@@ -42,6 +48,11 @@ class DrawSettings(NamedTuple):
     top_p: float
     noise_key: int  # 64 bits
 
+    @classmethod
+    def packed(cls, draws: list["DrawSettings"]) -> npt.NDArray[np.void]:
+        """As kernels read them: `Draw` in variant.h."""
+        return np.array(draws, list(zip(cls._fields, ("f4", "f4", "i4", "f4", "u8"), strict=True)))
+
 
 class Ceilings(NamedTuple):
     bytes_per_s: float
@@ -72,6 +83,7 @@ class PagedAttention(Protocol):
 class Kernels(Protocol):
     name: str
     device: torch.device
+    page_layout: str  # nodes can exchange blocks only if it is the same
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None, *, gated: bool = False) -> Linear:
         """A gated layer's weight is the gate above the up projection, and it yields silu(gate) * up."""

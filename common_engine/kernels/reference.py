@@ -9,9 +9,9 @@ import torch
 from torch.nn import functional
 
 from common_engine.config import STRIP
-from common_engine.kernels.ceilings import PROBE_BYTES, best_rate
+from common_engine.kernels.ceilings import torch_ceilings
 from common_engine.kernels.interface import Ceilings, DrawSettings, Norm, Runs
-from common_engine.kernels.pages import PageLayout
+from common_engine.kernels.pages import LAYOUT_VERSION, PageLayout
 from common_engine.kernels.quantization import Quantized
 
 
@@ -91,6 +91,7 @@ class ReferenceAttention:
 
 class ReferenceKernels:
     name = "reference"
+    page_layout = LAYOUT_VERSION
 
     def __init__(self, dtype: str, device: str = "cpu", quantization: str | None = None) -> None:
         self.device = torch.device(device)
@@ -109,13 +110,7 @@ class ReferenceKernels:
         return step
 
     def ceilings(self) -> Ceilings:
-        """As far as torch reaches them. Reading a result waits for the device."""
-        data = torch.ones(PROBE_BYTES // 4, device=self.device)
-        square = torch.ones(
-            (side := 512 if self.device.type == "cpu" else 8192, side), dtype=self._dtype, device=self.device
-        )
-        peak = best_rate(lambda: 2 * side**2 * (square @ square)[0, 0].item())
-        return Ceilings(best_rate(lambda: data.sum().item() * 0 + PROBE_BYTES), peak, peak)
+        return torch_ceilings(self.device, self._dtype)
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor:
         return logits.log_softmax(dim=-1)

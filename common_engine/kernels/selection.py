@@ -18,7 +18,11 @@ def native_variants() -> list[str]:
     return _native.variants()
 
 
-def select_kernels(name: str, dtype: str, threads: int, quantization: str | None = None) -> Kernels:
+def select_kernels(
+    name: str, dtype: str, threads: int, quantization: str | None = None, *, deterministic: bool = False
+) -> Kernels:
+    if name == "triton":
+        return _triton_kernels(dtype, quantization, deterministic)
     available = [*native_variants(), "reference"]
     if name == "auto":
         name = available[0]
@@ -32,7 +36,25 @@ def select_kernels(name: str, dtype: str, threads: int, quantization: str | None
         cause = "on this machine" if native_variants() else "as the C++ kernels are not built"
         raise StartupError(f"--kernels {name} cannot run {cause}. Choose one of: {', '.join(available)}.")
     if name == "reference":
+        if deterministic:
+            raise StartupError(
+                "The torch reference cannot be --deterministic. Build the C++ kernels, or drop the flag."
+            )
         return ReferenceKernels(dtype, quantization=quantization)
     from common_engine.kernels.cpu.backend import CpuKernels
 
     return CpuKernels(dtype, name, threads, quantization)
+
+
+def _triton_kernels(dtype: str, quantization: str | None, deterministic: bool) -> Kernels:
+    if quantization:
+        raise StartupError("--kernels triton has no int8 products. Drop --quantization.")
+    try:
+        import triton
+    except ImportError:
+        raise StartupError("--kernels triton needs the triton package. Install it: pip install triton.") from None
+    if not triton.knobs.runtime.interpret:
+        raise StartupError("--kernels triton runs only in Triton's interpreter, for tests. Set TRITON_INTERPRET=1.")
+    from common_engine.kernels.triton.backend import TritonKernels
+
+    return TritonKernels(dtype, "cpu", deterministic=deterministic)

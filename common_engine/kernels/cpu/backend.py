@@ -12,12 +12,10 @@ from common_engine.kernels.cpu import _native
 from common_engine.kernels.cpu.recording import Results
 from common_engine.kernels.interface import Ceilings, DrawSettings, Norm, Runs
 from common_engine.kernels.memory import Arena, host_bytes
-from common_engine.kernels.pages import PageLayout
+from common_engine.kernels.pages import LAYOUT_VERSION, PageLayout
 from common_engine.kernels.quantization import Quantized
 
 _PROBE_ROUNDS = 100_000
-# `Draw` in variant.h.
-_DRAW = np.dtype([("temperature", "f4"), ("min_p", "f4"), ("top_k", "i4"), ("top_p", "f4"), ("noise_key", "u8")])
 
 
 class _Machine(NamedTuple):
@@ -92,6 +90,7 @@ class CpuAttention:
 
 class CpuKernels:
     device = torch.device("cpu")
+    page_layout = LAYOUT_VERSION
 
     def __init__(self, dtype: str, variant: str, threads: int, quantization: str | None) -> None:
         self.name = variant
@@ -139,6 +138,6 @@ class CpuKernels:
     def sample(self, logits: torch.Tensor, draws: list[DrawSettings]) -> list[int]:
         rows, vocab = logits.shape
         assert rows == len(draws)
-        settings, tokens = np.array(draws, _DRAW), np.empty(rows, np.int32)
+        settings, tokens = DrawSettings.packed(draws), np.empty(rows, np.int32)
         self._device.sample(_address(logits, vocab), rows, vocab, settings.ctypes.data, tokens.ctypes.data)
         return list(tokens.tolist())

@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 
 from common_engine.errors import StartupError
@@ -16,3 +18,18 @@ def test_without_native_kernels_the_reference_runs_and_says_so(monkeypatch, capl
     assert "Install a C++ compiler" in caplog.text
     with pytest.raises(StartupError, match="--kernels avx2 cannot run"):
         selection.select_kernels("avx2", "bfloat16", 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "interprets", "message"),
+    [
+        ("reference", {"deterministic": True}, "1", "cannot be --deterministic"),
+        ("triton", {"quantization": "int8"}, "1", "Drop --quantization"),
+        ("triton", {}, "0", "Set TRITON_INTERPRET=1"),
+    ],
+)
+def test_what_a_back_end_cannot_do_is_refused(name, options, interprets, message, monkeypatch):
+    importlib.import_module("triton")  # its own functions are set up for the interpreter as it loads
+    monkeypatch.setenv("TRITON_INTERPRET", interprets)
+    with pytest.raises(StartupError, match=message):
+        selection.select_kernels(name, "bfloat16", 1, **options)

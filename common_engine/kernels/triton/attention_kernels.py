@@ -1,0 +1,165 @@
+"""Causal attention, read straight from the pages. The heads of a group share a tile, so they read each page once."""
+
+import triton
+import triton.language as tl
+
+from common_engine.kernels.triton.common import find_run, multiply_add, read_span
+from common_engine.kernels.triton.pages import key_offsets
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _attend_between(
+    queries: tl.tensor,  # [rows, D]
+    last_visible: tl.tensor,  # [rows], at least `start`
+    start: tl.tensor,
+    end: tl.tensor,
+    pool: tl.tensor,
+    table: tl.tensor,
+    page: tl.tensor,
+    PAGES: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+    N: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The weighted mean of the values, and log2 of the total weight.
+
+    A tile that is past a row's position changes no bit of it. Unused slots are never read, as they may hold NaNs.
+    """
+    d, scale = tl.arange(0, queries.shape[1])[None, :], _LOG2_E * SIZE**-0.5
+    sums = tl.zeros(queries.shape, tl.float32)
+    maxima, totals = tl.full([queries.shape[0]], -float("inf"), tl.float32), tl.zeros([queries.shape[0]], tl.float32)
+    for first in range(start, end, N):
+        positions = first + tl.arange(0, N)
+        slots = pool + key_offsets(table, positions, positions < end, page, PAGES, BLOCK_SIZE, WIDTH)[:, None] + d
+        is_stored = (positions < end)[:, None] & (d < SIZE)
+        keys = tl.load(slots, is_stored, other=0.0)
+        scores = multiply_add(queries, tl.trans(keys), tl.zeros([queries.shape[0], N], tl.float32)) * scale
+        scores = tl.where(positions[None, :] <= last_visible[:, None], scores, -float("inf"))
+        new_maxima = tl.maximum(maxima, tl.max(scores, 1))
+        weights, kept = tl.exp2(scores - new_maxima[:, None]), tl.exp2(maxima - new_maxima)
+        values = tl.load(slots + BLOCK_SIZE * WIDTH, is_stored, other=0.0)
+        sums = multiply_add(weights.to(values.dtype), values, sums * kept[:, None])
+        maxima, totals = new_maxima, totals * kept + tl.sum(weights, 1)
+    totals = tl.where(start < end, totals, 1.0)
+    return sums / totals[:, None], maxima + tl.log2(totals)
+
+
+@triton.jit(do_not_specialize=["spans", "runs", "tables", "layer"])
+def attend_whole(
+    qkv: tl.tensor,
+    out: tl.tensor,
+    pool: tl.tensor,
+    spans: tl.tensor,
+    runs: tl.tensor,
+    tables: tl.tensor,
+    layer: tl.tensor,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    LAYERS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    D: tl.constexpr,
+    LEAST_ROWS: tl.constexpr,
+) -> None:
+    """A program takes M // GROUP tokens of a run, on one KV head, through all their context."""
+    # The longest contexts go first, so that none is left to run alone at the end.
+    run, first = find_run(spans, runs, tl.num_programs(0) - 1 - tl.program_id(0), M // GROUP)
+    first_row, rows, first_position, table = read_span(spans, run)
+    if (first >= rows) | (rows < LEAST_ROWS):
+        return
+    kv_head, end, d = tl.program_id(1), tl.minimum(first + M // GROUP, rows), tl.arange(0, D)[None, :]
+    tokens, heads = first + tl.arange(0, M) // GROUP, (kv_head * GROUP + tl.arange(0, M) % GROUP)[:, None]
+    row, is_real = (first_row + tokens).to(tl.int64)[:, None], (tokens < end)[:, None] & (d < SIZE)
+    queries = tl.load(qkv + (row * ((GROUP + 2) * KV_HEADS) + heads) * SIZE + d, is_real, other=0.0)
+    result, _ = _attend_between(
+        queries.to(pool.dtype.element_ty),
+        first_position + tokens,
+        tl.zeros_like(end),
+        first_position + end,
+        pool,
+        tables + table,
+        kv_head * LAYERS + layer,
+        KV_HEADS * LAYERS,
+        BLOCK_SIZE,
+        WIDTH,
+        SIZE,
+        N,
+    )
+    tl.store(out + (row * (GROUP * KV_HEADS) + heads) * SIZE + d, result, is_real)
+
+
+@triton.jit(do_not_specialize=["spans", "tables", "layer"])
+def attend_in_parts(
+    qkv: tl.tensor,
+    parts: tl.tensor,  # [runs, heads, parts, D]
+    log_weights: tl.tensor,  # [runs, heads, parts]
+    pool: tl.tensor,
+    spans: tl.tensor,
+    tables: tl.tensor,
+    layer: tl.tensor,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    LAYERS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    D: tl.constexpr,
+) -> None:
+    """For runs of one token. A program takes a part of the context, so that a few long ones fill the device."""
+    run, kv_head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    row, rows, position, table = read_span(spans, run)
+    if rows != 1:
+        return
+    length = tl.cdiv(position + 1, tl.num_programs(2) * N) * N
+    heads, is_real, d = kv_head * GROUP + tl.arange(0, M), tl.arange(0, M) < GROUP, tl.arange(0, D)[None, :]
+    first_head = row.to(tl.int64) * ((GROUP + 2) * KV_HEADS)
+    queries = tl.load(qkv + (first_head + heads[:, None]) * SIZE + d, is_real[:, None] & (d < SIZE), other=0.0)
+    result, log_weight = _attend_between(
+        queries.to(pool.dtype.element_ty),
+        position + tl.zeros([M], tl.int32),
+        part * length,
+        tl.minimum((part + 1) * length, position + 1),
+        pool,
+        tables + table,
+        kv_head * LAYERS + layer,
+        KV_HEADS * LAYERS,
+        BLOCK_SIZE,
+        WIDTH,
+        SIZE,
+        N,
+    )
+    index = (run * (GROUP * KV_HEADS) + heads) * tl.num_programs(2) + part
+    tl.store(parts + index[:, None] * D + d, result, is_real[:, None])
+    tl.store(log_weights + index, log_weight, is_real)
+
+
+@triton.jit(do_not_specialize=["spans", "count"])
+def merge_parts(
+    parts: tl.tensor,
+    log_weights: tl.tensor,
+    out: tl.tensor,
+    spans: tl.tensor,
+    count: tl.tensor,
+    SIZE: tl.constexpr,
+    D: tl.constexpr,
+    MOST: tl.constexpr,
+) -> None:
+    """A program takes one head of one run."""
+    run, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    row, rows, _, _ = read_span(spans, run)
+    if rows != 1:
+        return
+    index, is_real, d = (run * heads + head) * count + tl.arange(0, MOST), tl.arange(0, MOST) < count, tl.arange(0, D)
+    logs = tl.load(log_weights + index, is_real, other=-float("inf"))
+    weights = tl.exp2(logs - tl.max(logs, 0))
+    values = tl.load(parts + index[:, None] * D + d[None, :], is_real[:, None], other=0.0)
+    result = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(out + (row.to(tl.int64) * heads + head) * SIZE + d, result, d < SIZE)

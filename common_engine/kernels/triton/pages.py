@@ -1,0 +1,94 @@
+"""KV pages on a GPU: where a position lies, and the kernel that writes it.
+
+A block is [KV head][layer][keys, values][position][width], which tensor cores can load as it is.
+The CPU's strips differ, so the two kinds of node do not exchange blocks.
+"""
+
+import triton
+import triton.language as tl
+
+from common_engine.kernels.pages import PageLayout
+from common_engine.kernels.triton.common import find_run, read_span
+
+# Part of the fingerprint. Change it whenever the bytes of a block change their meaning.
+LAYOUT_VERSION = "rows-1"
+
+
+def shape_constants(layout: PageLayout, heads: int) -> dict[str, int]:
+    return {
+        "GROUP": heads // layout.kv_heads,
+        "KV_HEADS": layout.kv_heads,
+        "LAYERS": layout.layers,
+        "SIZE": layout.head_size,
+        "WIDTH": layout.width,
+        "BLOCK_SIZE": layout.block_size,
+    }
+
+
+@triton.jit
+def key_offsets(
+    table: tl.tensor,
+    positions: tl.tensor,
+    mask: tl.tensor,
+    page: tl.tensor,
+    PAGES: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """In 64 bits, as a pool has over 2^31 values. `page` counts KV heads and layers. Its values follow its keys."""
+    blocks = tl.load(table + positions // BLOCK_SIZE, mask, other=0).to(tl.int64)
+    return ((blocks * PAGES + page) * (2 * BLOCK_SIZE) + positions % BLOCK_SIZE) * WIDTH
+
+
+@triton.jit
+def _rotate(head: tl.tensor, mask: tl.tensor, cos: tl.tensor, sin: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    low, high = tl.load(head, mask), tl.load(head + HALF, mask)
+    return low * cos - high * sin, high * cos + low * sin
+
+
+@triton.jit(do_not_specialize=["spans", "runs", "tables", "layer"])
+def rotate_and_store(
+    qkv: tl.tensor,
+    pool: tl.tensor,
+    rotary: tl.tensor,
+    spans: tl.tensor,
+    runs: tl.tensor,
+    tables: tl.tensor,
+    layer: tl.tensor,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    LAYERS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    GROUP_TILE: tl.constexpr,
+    HALF_TILE: tl.constexpr,
+) -> None:
+    """A program takes one token's KV head, with its group of queries."""
+    run, token = find_run(spans, runs, tl.program_id(0), 1)
+    first_row, rows, first_position, table = read_span(spans, run)
+    if token >= rows:
+        return
+    kv_head, position, d = tl.program_id(1), first_position + token, tl.arange(0, HALF_TILE)
+    is_real = d < SIZE // 2
+    cos = tl.load(rotary + position * SIZE + d, is_real)
+    sin = tl.load(rotary + position * SIZE + SIZE // 2 + d, is_real)
+    row = qkv + (first_row + token).to(tl.int64) * ((GROUP + 2) * KV_HEADS * SIZE)
+
+    heads = tl.arange(0, GROUP_TILE)[:, None]
+    queries, is_query = row + (kv_head * GROUP + heads) * SIZE + d[None, :], (heads < GROUP) & is_real[None, :]
+    low_queries, high_queries = _rotate(queries, is_query, cos[None, :], sin[None, :], SIZE // 2)
+    # A small tile is held by several threads at once, and each must read before any writes.
+    tl.debug_barrier()
+    tl.store(queries, low_queries, is_query)
+    tl.store(queries + SIZE // 2, high_queries, is_query)
+
+    key = row + (GROUP * KV_HEADS + kv_head) * SIZE + d
+    page = kv_head * LAYERS + layer
+    slot = pool + key_offsets(tables + table, position, token < rows, page, KV_HEADS * LAYERS, BLOCK_SIZE, WIDTH) + d
+    low, high = _rotate(key, is_real, cos, sin, SIZE // 2)
+    tl.store(slot, low, is_real)
+    tl.store(slot + SIZE // 2, high, is_real)
+    for half in tl.static_range(2):
+        value = tl.load(key + KV_HEADS * SIZE + half * (SIZE // 2), is_real)
+        tl.store(slot + BLOCK_SIZE * WIDTH + half * (SIZE // 2), value, is_real)
