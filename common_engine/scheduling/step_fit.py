@@ -35,7 +35,7 @@ class StepFit:
         steps, recent = np.array([step for kind in self._steps.values() for step in kind]), np.array(self._recent)
         fits = ((*_fit_relative(_terms(steps, knee) / steps[:, -1:]), knee) for knee in _KNEES)
         _, coefficients, knee = min(fits, key=lambda fit: fit[0])
-        fitted = _terms(recent, knee) @ coefficients
+        fitted = np.maximum(_terms(recent, knee) @ coefficients, 1e-9)
         taken = np.minimum(recent[:, -1], _LONGEST_HOLD_UP * fitted)
         count = np.searchsorted(taken.cumsum(), _RECENT_SECONDS) + 1
         scale = taken[:count].sum() / fitted[:count].sum()

@@ -2,8 +2,6 @@
 // residual fused after.
 #pragma once
 
-#include <initializer_list>
-
 #include "packing.h"
 
 namespace baton {
@@ -102,7 +100,8 @@ class Product {
 
   // As many as leave each thread an equal share, or else as divide the matrix.
   long side_panels() const {
-    for (const long shares : {long(threads_.threads()), 1L})
+    const long choices[] = {threads_.threads(), 1};
+    for (const long shares : choices)
       for (long sides = args_.rows ? most_side_panels(args_.rows) : 1; sides > 1; sides--)
         if (panel_count(matrix_) % (sides * shares) == 0) return sides;
     return 1;
