@@ -67,11 +67,13 @@ def test_evicted_and_preempted_blocks_come_back_from_swap(cluster, llm):
 
 
 def test_a_peers_cache_is_used_but_not_under_another_salt(cluster, llm):
+    # On a busy machine one may measure itself as faster, which for a long answer outweighs a prefix.
     for name in ("first", "second"):
-        cluster.start("decode", name, {"STEP_SECONDS": "0.01"}, faulty=True, max_num_seqs=1)
+        cluster.start("decode", name, {"STEP_SECONDS": "0.01", "FIXED_COSTS": "1"}, faulty=True, max_num_seqs=1)
     api, prompt = cluster.router(), random_prompt(200)
     api.wait_for_nodes("first", "second")
     holder = api.post(prompt=prompt, cache_salt="A").headers["x-baton-decode-node"]
+    api.wait_until_idle()
     # The node with the prefix is chosen if it is free, so its one seat is kept taken.
     with api.stream(prompt=prompt, cache_salt="A", max_tokens=30000, ignore_eos=True) as busy:
         assert busy.headers["x-baton-decode-node"] == holder
