@@ -83,6 +83,7 @@ def _draw(axes: "Axes", rows: list[Row], turning_batch: float) -> None:
     axes.loglog(batches, taken, marker="o", label="measured")
     axes.loglog(batches, least, linestyle="--", label="limit")
     axes.set_xscale("log", base=2)
+    axes.set_yscale("log", subs=(2, 5))
     axes.yaxis.set_minor_formatter("{x:g}")
     axes.axvline(turning_batch, color="grey", linestyle=":", label="bound by arithmetic from here")
     for axis in (axes.xaxis, axes.yaxis):
