@@ -50,6 +50,8 @@ def requests_in(name: str) -> int:
 async def _closed_loop(client: "Client", shape: ClosedLoop) -> dict[str, float]:
     begun, load = time.perf_counter(), [Arrival(0, shape.prompt_tokens, shape.output_tokens)] * shape.requests
     replies = _checked(client, await client.in_a_closed_loop(load, shape.clients))
+    if not all(reply.has_usage for reply in replies):
+        raise StartupError("The server sends no usage, so its tokens cannot be counted. A preset needs include_usage.")
     rate = shape.requests / (time.perf_counter() - begun)
     rates = {"prompt_tokens_per_s": rate * shape.prompt_tokens, "output_tokens_per_s": rate * shape.output_tokens}
     return rates | _figures(replies, [gap for reply in replies for gap in reply.gaps])
