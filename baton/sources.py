@@ -2,11 +2,10 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
-import pydantic
 import yaml
 
 from common_engine.errors import StartupError, brief, first_line
@@ -16,6 +15,7 @@ S = TypeVar("S", bound=Settings)
 
 # For a Service named baton, Kubernetes sets BATON_PORT=tcp://10.0.0.1:8000 in every pod.
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
+_TRUE, _FALSE = ("true", "yes", "on", "t", "y", "1"), ("false", "no", "off", "f", "n", "0")
 
 
 class _Given(NamedTuple):
@@ -55,17 +55,35 @@ def _counts(name: str, text: str) -> bool:
 
 
 def _convert(given: _Given, field: dataclasses.Field[Any]) -> Any:
-    annotation: Any = field.type
+    """Not with pydantic, since the nodes and the benchmarks run where it is not installed."""
+    kinds = get_args(field.type) or (field.type,)
     if takes_several(field):
         return [given.value] if isinstance(given.value, str) else given.value
     if isinstance(given.value, list):
         raise StartupError(f"{given.origin} takes a single value.")
-    if choices_of(field):
+    if choices_of(field) or str in kinds:
         return given.value  # the settings check these, and list the choices
+    parse, wanted = next(parser for kind, parser in _PARSERS.items() if kind in kinds)
     try:
-        return pydantic.TypeAdapter(annotation).validate_python(given.value)
-    except pydantic.ValidationError as error:
-        raise StartupError(f"{given.origin} is {brief(given.value)}. {error.errors()[0]['msg']}.") from None
+        return parse(str(given.value))
+    except ValueError:
+        raise StartupError(f"{given.origin} is {brief(given.value)}. It must be {wanted}.") from None
+
+
+def _boolean(text: str) -> bool:
+    return (_TRUE + _FALSE).index(text.strip().lower()) < len(_TRUE)
+
+
+def _integer(text: str) -> int:
+    whole, _, fraction = text.strip().partition(".")
+    return int(text if fraction.strip("0") else whole)
+
+
+_PARSERS: dict[type, tuple[Callable[[str], object], str]] = {
+    bool: (_boolean, "true or false"),
+    float: (float, "a number"),
+    int: (_integer, "a whole number"),
+}
 
 
 def _read_file(path: Path, known: Collection[str]) -> dict[str, _Given]:

@@ -45,6 +45,9 @@ def test_files_read_the_same_however_they_were_saved(load, file):
     [
         (b"port: 1\nmax_modle_len: 5", "line 2: 'max_modle_len' is not a setting. The nearest is 'max_model_len'"),
         (b"\nport: eighty", "line 2: port is 'eighty'"),
+        (b"port: 80.5", "port is '80.5'. It must be a whole number"),
+        (b"slo-ttft-ms: 2s", "slo_ttft_ms is '2s'. It must be a number"),
+        (b"deterministic: maybe", "It must be true or false"),
         (b"port: 99999", "line 1: port must be at most 65535"),
         (b"dtype: int3", "line 1: dtype must be one of auto, bfloat16"),
         (b"kv-cache-size: lots", "line 1: kv_cache_size must be a size"),
