@@ -16,12 +16,12 @@ _TAIL_TOKENS = 16
 _AMPLE_SATURATIONS = 10
 
 
-def fill_step(ready: list[Sequence], budget: int, step_time: StepTime, now: float) -> list[Chunk]:
+def fill_step(ready: list[Sequence], budget: int, most_answers: int, step_time: StepTime, now: float) -> list[Chunk]:
     """`ready` is in order of rank."""
     answers, prompts = list[Sequence](), list[Sequence]()
     for sequence in ready:
         (answers if sequence.unscheduled == 1 else prompts).append(sequence)
-    del answers[budget:]
+    del answers[min(budget, most_answers) :]
     # The last few tokens of a prompt, such as one that was handed over, are not worth a wait.
     prompts.sort(key=lambda sequence: (sequence.rank[0], sequence.unscheduled > _TAIL_TOKENS or not sequence.computed))
     chunks = [sequence.take_chunk(1) for sequence in answers]

@@ -54,7 +54,7 @@ class Outlook:
                 seconds = scheduler.step_time.prompt_seconds(start, len(sequence.tokens), chunk)
                 deadline = sequence.added_at + sequence.terms.ttft
                 entry = Queued(*sequence.rank[:2], deadline, seconds, sequence.terms.ticket).shifted(-now)
-                queue.append(entry if sequence.unscheduled else entry.past_passing())
+                queue.append(entry if sequence.scheduled < len(sequence.tokens) else entry.past_passing())
         queue.sort()
         if rest := queue[_MOST_LISTED:]:
             queue[_MOST_LISTED:] = [rest[0]._replace(seconds=sum(entry.seconds for entry in rest), ticket=0)]

@@ -43,6 +43,7 @@ class Chunk:
     blocks: list[int]
     draw: Draw | None = None
     scoring: Scoring | None = None
+    follows: bool = False  # its one token is still being drawn by the step before, so `tokens` holds a stand-in
 
 
 @dataclass(slots=True)

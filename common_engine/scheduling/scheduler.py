@@ -34,6 +34,15 @@ class SchedulerConfig:
     enable_prefix_caching: bool
     fingerprint: str
     first_come: bool = False  # turns are ignored
+    stages: int = 1  # of a pipeline, each of which works on a step of its own
+    runs_ahead: bool = False  # a step may take its tokens from the draws of the one in flight
+
+    def __post_init__(self) -> None:
+        assert self.stages == 1 or not self.runs_ahead
+
+    @property
+    def steps_in_flight(self) -> int:
+        return self.stages + self.runs_ahead
 
 
 class Scheduler:
@@ -78,7 +87,7 @@ class Scheduler:
                 root_key=root,
                 block_size=self.config.block_size,
             )
-            sequence.may_fetch, sequence.added_at = fetch, now
+            sequence.may_fetch, sequence.added_at, sequence.runs_ahead = fetch, now, self.config.runs_ahead
             bisect.insort(self.waiting, sequence, key=_by_rank)
         for sequence, guide in zip(choices.values(), guides, strict=bool(request.grammar)):
             sequence.guide = guide
@@ -100,13 +109,14 @@ class Scheduler:
         plan, self._news = Plan(events=self._news), []
         self._promote_starved(now)
         stalled = self._grow(plan)
-        if stalled is None:
-            self._admit(plan, now)
+        giving_way = self._admit(plan, now) if stalled is None else set()
         # Those behind a stalled sequence sit out, so that they can be preempted once their steps commit.
         # A prompt for another node cannot be preempted, and frees its blocks only by finishing.
         behind = [] if stalled is None else [s for s in self.running[stalled:] if s.params is None]
         ready = [s for s in self.running[:stalled] + behind if s.state is State.RUNNING and s.unscheduled]
-        plan.chunks = fill_step(ready, self.config.max_num_batched_tokens, self.step_time, now)
+        if giving_way:
+            ready = [sequence for sequence in ready if sequence not in giving_way]
+        plan.chunks = fill_step(ready, self.config.max_num_batched_tokens, self._most_answers(), self.step_time, now)
         for sequence in ready:
             if sequence.queue_seconds is None and sequence.in_use:
                 sequence.queue_seconds = now - sequence.added_at
@@ -139,6 +149,12 @@ class Scheduler:
         else:
             self._run(sequence, self._news)
 
+    def _most_answers(self) -> int:
+        """Answers are spread over a pipeline's steps. Were they all in one, the other stages would idle."""
+        if self.config.stages == 1:
+            return len(self.running)
+        return max(-(-sum(sequence.is_answering for sequence in self.running) // self.config.stages), 1)
+
     def _promote_starved(self, now: float) -> None:
         if now - self._promoted_at < _PROMOTION_SECONDS:
             return
@@ -159,9 +175,10 @@ class Scheduler:
                 sequence.blocks = sequence.blocks + self.pool.allocate(missing)
         return None
 
-    def _admit(self, plan: Plan, now: float) -> None:
+    def _admit(self, plan: Plan, now: float) -> set[Sequence]:
+        """Returns those that must sit out, so that they can be preempted once their steps commit."""
         if not self.waiting:
-            return
+            return set()
         prompts = [s for s in self.running if s.unscheduled > 1 and s.state is State.RUNNING]
         has_budget = True
         for sequence in self.waiting.copy():
@@ -175,11 +192,12 @@ class Scheduler:
             hits = self.pool.lookup(keys)
             if self._should_wait(sequence, keys[len(hits) : len(hits) + _WORTH_WAITING]):
                 continue
-            if not self._make_room(sequence, hits, plan):
-                break
+            if (in_the_way := self._make_room(sequence, hits, plan)) is not None:
+                return in_the_way
             self._start(sequence, hits, plan, now)
             if sequence.state is State.RUNNING:
                 prompts.append(sequence)
+        return set()
 
     def _should_wait(self, sequence: Sequence, missing: list[bytes]) -> bool:
         """Whether its next blocks are being filled by its own request, or by one that is at least as urgent."""
@@ -188,8 +206,11 @@ class Scheduler:
             return True
         return len(ranks) == _WORTH_WAITING and ranks[0][0] <= sequence.rank[0]
 
-    def _make_room(self, sequence: Sequence, hits: list[int], plan: Plan) -> bool:
-        """A sequence starts only with a seat and with room for all its tokens. It may displace less urgent ones."""
+    def _make_room(self, sequence: Sequence, hits: list[int], plan: Plan) -> set[Sequence] | None:
+        """A sequence starts only with a seat and with room for all its tokens. It may displace less urgent ones.
+
+        Returns None if it can start, and otherwise those that it could displace but for their steps in flight.
+        """
         yielding = [other for other in self.running if other.yields_to(sequence)]
         peers, victims = len(self.running) - len(yielding), [other for other in yielding if other.preemptible]
         # Each peer keeps a block to grow into, or this sequence would soon be preempted again.
@@ -200,7 +221,10 @@ class Scheduler:
             has_seat = len(self.running) - len(without) < self.config.max_num_seqs
             return has_seat and self.pool.free_beside(hits, released) >= needed
 
-        return fits([]) or (fits(victims) and self._preempt_until(lambda: fits([]), victims, plan))
+        if fits([]) or (fits(victims) and self._preempt_until(lambda: fits([]), victims, plan)):
+            return None
+        later = [other for other in yielding if other.params is not None]
+        return set(later) if not fits(victims) and fits(later) else set()
 
     def _start(self, sequence: Sequence, hits: list[int], plan: Plan, now: float) -> None:
         self.pool.retain(hits)

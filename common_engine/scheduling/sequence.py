@@ -39,6 +39,8 @@ class Sequence:
         self.blocks: list[int] = []
         self.computed = 0  # tokens whose KV is in `blocks`
         self.scheduled = 0  # the same, with the steps in flight
+        self.runs_ahead = False  # a token may be scheduled while it is being drawn
+        self._awaited = 0  # the number of such tokens
         self.may_fetch = False
         self.guide: Guide | None = None
         self.cached_tokens = 0
@@ -60,11 +62,11 @@ class Sequence:
 
     @property
     def unscheduled(self) -> int:
-        return len(self.tokens) - self.scheduled
+        return len(self.tokens) + self._awaited - self.scheduled
 
     @property
     def missing_blocks(self) -> int:
-        return -(-len(self.tokens) // self._block_size) - len(self.blocks)
+        return -(-(len(self.tokens) + self._awaited) // self._block_size) - len(self.blocks)
 
     @property
     def reusable_blocks(self) -> int:
@@ -79,6 +81,10 @@ class Sequence:
         return self.scheduled > self.computed or self.state in (State.FETCHING, State.RECALLED)
 
     @property
+    def is_answering(self) -> bool:
+        return self.params is not None and self.computed == len(self.tokens) - 1
+
+    @property
     def preemptible(self) -> bool:
         # Another node may be reading the blocks of a sequence with no parameters.
         return self.params is not None and self.scheduled == self.computed
@@ -89,12 +95,13 @@ class Sequence:
 
     def take_chunk(self, limit: int) -> Chunk:
         start, self._has_computed = self.scheduled, True
-        self.scheduled = end = min(len(self.tokens), start + limit)
-        chunk = Chunk(self.id, self.tokens[start:end], start, self.blocks)
+        self.scheduled = end = min(len(self.tokens) + self._awaited, start + limit)
+        chunk = Chunk(self.id, self.tokens[start:end] or [0], start, self.blocks, follows=start == len(self.tokens))
         if self.params is None:
             return chunk
-        if end == len(self.tokens):
+        if end >= len(self.tokens):
             chunk.draw = Draw(self.params, self.choice, self.tokens, self.prompt_length, self.guide)
+            self._awaited += self.runs_ahead and end + 1 - self.prompt_length != self.params.max_tokens
         if self._lacks_scores:
             first = max(start, len(self.prompt_logprobs))
             if targets := self.tokens[first + 1 : min(end + 1, self.prompt_length)]:
@@ -104,6 +111,7 @@ class Sequence:
     def append(self, token: int, logprobs: Logprobs | None) -> Token:
         assert self.params is not None
         self.tokens.append(token)
+        self._awaited -= self._awaited > 0
         generated = len(self.tokens) - self.prompt_length
         reason: FinishReason | None = None
         if token in self._stop_tokens:

@@ -39,6 +39,7 @@ def expected_answer(request, choice):
 class FakeModel:
     def __init__(self):
         self.slots = {}
+        self._drawn = {}
 
     def read(self, blocks, length):
         return [self.slots.get((blocks[position // BLOCK], position % BLOCK)) for position in range(length)]
@@ -48,11 +49,13 @@ class FakeModel:
             self.slots[blocks[position // BLOCK], position % BLOCK] = value
 
     def execute(self, chunks):
-        return [self._run(chunk) for chunk in chunks]
+        results = [self._run(chunk) for chunk in chunks]
+        self._drawn = {chunk.sequence: [result.token] for chunk, result in zip(chunks, results, strict=True)}
+        return results
 
     def _run(self, chunk):
         context = self.read(chunk.blocks, chunk.start)
-        tokens = [*(context[-1] if context else ()), *chunk.tokens]
+        tokens = [*(context[-1] if context else ()), *(self._drawn[chunk.sequence] if chunk.follows else chunk.tokens)]
         assert context == kv_of(tokens)[: chunk.start], "a chunk read KV that is not its own"
         self.write(chunk.blocks, chunk.start, kv_of(tokens)[chunk.start :])
         scores = chunk.scoring and [Logprobs(target, 0.0, 1, []) for target in chunk.scoring.targets]

@@ -161,3 +161,44 @@ def test_a_block_cannot_be_freed_twice():
     pool.release(blocks)
     with pytest.raises(AssertionError, match="freed twice"):
         pool.release(blocks)
+
+
+class Overlapped:
+    """Keeps as many steps in flight as the scheduler allows."""
+
+    def __init__(self, **config):
+        self.scheduler, self._model, self._plans = new_scheduler(**config), FakeModel(), []
+
+    def step(self):
+        """The ids of the requests in the step that it schedules."""
+        plan = self.scheduler.schedule()
+        self._plans += [plan] * bool(plan.chunks)
+        if self._plans and (len(self._plans) == self.scheduler.config.steps_in_flight or not plan.chunks):
+            oldest = self._plans.pop(0)
+            self.scheduler.commit(oldest, self._model.execute(oldest.chunks))
+        return [chunk.sequence[0] for chunk in plan.chunks]
+
+
+def test_running_ahead_leaves_no_gap_and_wastes_no_step_past_the_length():
+    run = Overlapped(runs_ahead=True)
+    run.scheduler.add(0, new_request([1, 2], max_tokens=6))
+    assert [run.step() for _ in range(7)] == [[0]] * 6 + [[]]
+    assert run.scheduler.pool.held == 0
+
+
+def test_a_pipeline_spreads_the_answers_over_its_stages():
+    run = Overlapped(stages=2)
+    for request_id in range(5):
+        run.scheduler.add(request_id, new_request([request_id], max_tokens=20))
+    assert [run.step() for _ in range(6)] == [[0, 1, 2], [3, 4]] * 3
+
+
+@pytest.mark.parametrize("overlap", [{"stages": 2}, {"runs_ahead": True}], ids=str)
+def test_an_urgent_request_displaces_one_that_always_has_a_step_in_flight(overlap):
+    run = Overlapped(num_blocks=8, **overlap)
+    for request_id in range(2):
+        run.scheduler.add(request_id, new_request([request_id] * 5, max_tokens=10))
+    for _ in range(3):
+        run.step()
+    run.scheduler.add(2, new_request([2] * 26, priority=-1))
+    assert 2 in run.step() + run.step() + run.step()

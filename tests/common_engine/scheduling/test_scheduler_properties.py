@@ -15,14 +15,14 @@ from tests.support.fake_model import BLOCK, FakeModel, expected_answer, kv_of, n
 
 
 class World:
-    def __init__(self, seed, depth):
+    def __init__(self, seed, overlap):
         self.chance = chance = random.Random(seed)
-        self.depth = depth
         self.scheduler = new_scheduler(
             num_blocks=chance.randint(3, 12),
             max_num_seqs=chance.randint(1, 6),
             max_num_batched_tokens=chance.choice([1, 3, 8, 64]),
             enable_prefix_caching=chance.random() < 0.8,
+            **overlap,
         )
         self.model = FakeModel()
         self.requests, self.answers, self.leases = {}, {}, {}
@@ -56,7 +56,7 @@ class World:
         self.leases.pop(request_id, None)
 
     def schedule(self):
-        if len(self.steps) < self.depth:
+        if len(self.steps) < self.scheduler.config.steps_in_flight:
             plan = self.scheduler.schedule()
             assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.scheduler.config.max_num_batched_tokens
             assert len(self.scheduler.running) <= self.scheduler.config.max_num_seqs
@@ -143,11 +143,11 @@ class World:
         pytest.fail(f"{self.open} never ended")
 
 
-@pytest.mark.parametrize("depth", [1, 2])
-def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(depth):
+@pytest.mark.parametrize("overlap", [{}, {"stages": 2}, {"stages": 3}, {"runs_ahead": True}], ids=str)
+def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(overlap):
     preemptions = 0
     for seed in range(150):
-        world = World(seed, depth)
+        world = World(seed, overlap)
         world.run()
         scheduler = world.scheduler
         assert (scheduler.pool.held, scheduler.running, scheduler.waiting) == (0, [], []), seed
