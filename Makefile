@@ -10,7 +10,7 @@ IMAGE ?= baton:$(shell sed -n 's/^appVersion: //p' helm/baton/Chart.yaml)$(if $(
 DOCKER ?= docker
 export PATH := $(PATH):$(CURDIR)/build/tools/bin
 
-.PHONY: up install test test-chart test-k8s chaos image chart lint format proto clean
+.PHONY: up install test test-gpu test-chart test-k8s chaos image chart lint format proto clean
 
 up: install
 	@exec $(BIN)/baton up $(ARGS)
@@ -21,6 +21,12 @@ test: lint
 	$(BIN)/python -m tests.support.real_model
 	scripts/install-tool redis-server
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/chart --ignore tests/k8s $(ARGS)
+
+# It takes a Python that has torch with CUDA as it is, and installs one only if there is none.
+test-gpu:
+	@python=$(PYTHON); $$python -c 'import pytest, torch, transformers; assert torch.version.cuda' 2>/dev/null \
+		|| { python=$(BIN)/python; $(MAKE) .venv/.dev-installed; } \
+		&& TEST_DEVICE=cuda $$python -m pytest tests/gpu --timeout 600 $(ARGS)
 
 test-chart: .venv/.dev-installed
 	scripts/install-tool helm kubectl promtool

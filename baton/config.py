@@ -1,12 +1,10 @@
 """The settings of `baton up` and of the client commands."""
 
-import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 from common_engine.config import EngineSettings, TransferSettings
 from common_engine.errors import StartupError
-from common_engine.settings import Settings, setting
+from common_engine.settings import setting
 from router.config import ApiKeySettings, RouterSettings
 
 
@@ -19,10 +17,6 @@ class UpSettings(TransferSettings, EngineSettings, RouterSettings):
         super().__post_init__()
         if self.placement == "remote" and not self.prefill:
             raise StartupError("--placement remote needs a prefill node. Raise --prefill, or drop --placement.")
-
-    def shared_with(self, kind: type[Settings]) -> dict[str, Any]:
-        names = {field.name for field in dataclasses.fields(kind)}
-        return {name: value for name, value in dataclasses.asdict(self).items() if name in names}
 
 
 @dataclass(frozen=True, kw_only=True)

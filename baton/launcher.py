@@ -9,6 +9,7 @@ import signal
 import socket
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import httpx
 
@@ -16,7 +17,8 @@ from baton.config import UpSettings
 from baton.supervisor import Child
 from common_engine.checkpoint import Checkpoint
 from common_engine.config import NodeSettings
-from common_engine.execution.sizing import size_engine
+from common_engine.devices.selection import VISIBLE_GPUS, find_gpus, share_gpus, with_device
+from common_engine.execution.sizing import Sizing, check_swap
 from common_engine.logs import configure_logging
 from common_engine.models.config import ModelConfig
 from common_engine.network import join_address, listen, local_host
@@ -59,15 +61,15 @@ def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:
     checkpoint = Checkpoint.open(settings)
     config = ModelConfig.read(checkpoint, settings.dtype)
     has_chat = Frontend(checkpoint, settings.chat_template).has_chat_template
-    sizing = size_engine(
-        settings,
-        config,
-        max(0, usable_memory() - _ROUTER_BYTES) // (settings.prefill + settings.decode),
-        settings.swap_bytes,
-    )
-    for path in checkpoint.with_weights().weight_files():
+    sizing, settings = Sizing(settings, config), with_device(settings)
+    memory = max(0, usable_memory() - _ROUTER_BYTES) // (settings.prefill + settings.decode)
+    if settings.device == "cpu":  # on a GPU, each node profiles its own
+        pool = sizing.blocks_in_host_memory(memory, settings.swap_bytes) * sizing.block_bytes
+        settings = dataclasses.replace(settings, kv_cache_size=pool)
+    check_swap(settings.swap_bytes, memory)
+    for path in checkpoint.with_weights().weight_files() if settings.load_format == "auto" else ():
         file_digest(path)
-    return dataclasses.replace(settings, kv_cache_size=sizing.pool_bytes), has_chat
+    return settings, has_chat
 
 
 def _router(settings: UpSettings, listener: socket.socket) -> Child:
@@ -77,11 +79,21 @@ def _router(settings: UpSettings, listener: socket.socket) -> Child:
 
 def _nodes(settings: UpSettings) -> list[Child]:
     names = [(role, f"{role}-{i}") for role in ("prefill", "decode") for i in range(getattr(settings, role))]
-    children = []
-    for (role, name), threads in zip(names, share_cores(usable_cores(), len(names)), strict=True):
+    children, cores = [], share_cores(usable_cores(), len(names))
+    shares = share_gpus(find_gpus()[0], len(names), settings.workers) if settings.device == "cuda" else None
+    for index, (role, name) in enumerate(names):
         # Only the router's port is opened to --host.
-        own = {"node_id": name, "host": "127.0.0.1", "port": 0, "threads": settings.threads or threads}
-        children.append(Child(name, role, {"settings": settings.shared_with(NodeSettings) | own}))
+        own: dict[str, Any] = {
+            "node_id": name,
+            "host": "127.0.0.1",
+            "port": 0,
+            "threads": settings.threads or cores[index],
+        }
+        environment = {}
+        if shares:
+            own["gpu_memory_utilization"] = settings.gpu_share * shares[index].fraction
+            environment[VISIBLE_GPUS] = ",".join(shares[index].gpus)
+        children.append(Child(name, role, {"settings": settings.shared_with(NodeSettings) | own}, (), environment))
     return children
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import threading
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Integral
@@ -21,7 +22,6 @@ from common_engine.loader import load_engine
 from common_engine.protocol.events import Event, Failure, Token
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
-from common_engine.scheduling.scheduler import Scheduler
 from common_engine.settings import unknown_setting
 from common_engine.text.answer import Answer, AnswerShape, Part
 from common_engine.text.chat import Chat
@@ -58,6 +58,7 @@ class LLM:
         checkpoint = Checkpoint.open(checked)
         self._frontend = Frontend(checkpoint, checked.chat_template)
         self._engine = load_engine(checked, checkpoint)
+        weakref.finalize(self, self._engine.workers.close)
         self._ids = itertools.count()
         self._lock = threading.Lock()
 
@@ -168,7 +169,7 @@ class LLM:
                     pass
             except BaseException:
                 # Ctrl-C can strike in the middle of the scheduler's bookkeeping, so it starts afresh.
-                self._engine = dataclasses.replace(self._engine, scheduler=Scheduler(scheduler.config))
+                self._engine = self._engine.emptied()
                 raise
         return [pending.result for pending in batch]
 

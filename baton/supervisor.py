@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import json
 import logging
+import os
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from baton.processes import ERROR_PREFIX
@@ -19,11 +20,19 @@ _LONGEST_BACKOFF_SECONDS = 30.0
 
 
 class Child:
-    def __init__(self, name: str, role: str, orders: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        name: str,
+        role: str,
+        orders: dict[str, Any],
+        descriptors: Sequence[int] = (),
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
         self.name = name
         self._role = role
         self._orders = orders
         self._descriptors = descriptors
+        self._environment = {**os.environ, **(environment or {})}
         self._process: asyncio.subprocess.Process | None = None
         self._stopping = False
 
@@ -57,6 +66,7 @@ class Child:
             *(sys.executable, "-P", "-m", "baton.child", self._role),
             stdin=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
+            env=self._environment,
             pass_fds=self._descriptors,
             start_new_session=True,  # the terminal's Ctrl-C goes to the launcher alone
             limit=1 << 24,

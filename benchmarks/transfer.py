@@ -11,7 +11,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from common_engine.config import NodeSettings
-from common_engine.engine import BlockMemory
+from common_engine.memory.blocks import HostPool
+from common_engine.memory.shard import Shard
 from kv_store.connectors.factory import make_connector
 from kv_store.connectors.interface import Connector
 from kv_store.stores.client import StoreClient
@@ -21,14 +22,15 @@ BLOCK_BYTES = 368_640  # the default model's
 POOL_BLOCKS, MOVED_BLOCKS, ROUNDS = 1024, 512, 7
 
 
-def new_pool() -> BlockMemory:
-    pool = BlockMemory(memoryview(mmap.mmap(-1, POOL_BLOCKS * BLOCK_BYTES, mmap.MAP_PRIVATE)), BLOCK_BYTES)
+def new_pool() -> tuple[HostPool, memoryview]:
+    data = memoryview(mmap.mmap(-1, POOL_BLOCKS * BLOCK_BYTES, mmap.MAP_PRIVATE))
+    pool = HostPool(data, Shard(0, 1, 0, 1), BLOCK_BYTES)
     for block in range(POOL_BLOCKS):
-        pool[block][:] = bytes([block % 251]) * BLOCK_BYTES
-    return pool
+        pool.write([block], [memoryview(bytes([block % 251]) * BLOCK_BYTES)])
+    return pool, data
 
 
-async def started(settings: NodeSettings, pool: BlockMemory) -> Connector:
+async def started(settings: NodeSettings, pool: HostPool) -> Connector:
     store = open_store(settings, "benchmark")
     connector = make_connector(settings, StoreClient(store) if store else None)
     await connector.start(pool)
@@ -37,12 +39,12 @@ async def started(settings: NodeSettings, pool: BlockMemory) -> Connector:
 
 def source(settings: NodeSettings, pipe: Connection, port: int) -> None:
     async def serve() -> None:
-        pool = new_pool()
+        pool, data = new_pool()
         connector = await started(settings, pool)
         with socket.create_connection(("127.0.0.1", port)) as plain:
             for _ in range(ROUNDS):
                 await asyncio.to_thread(pipe.recv)
-                plain.sendall(pool.data[: MOVED_BLOCKS * BLOCK_BYTES])
+                plain.sendall(data[: MOVED_BLOCKS * BLOCK_BYTES])
                 blocks = await asyncio.to_thread(pipe.recv)
                 with connector.lease() as lease:
                     pipe.send(await lease.offer(blocks, [random.randbytes(32) for _ in blocks]))
@@ -54,7 +56,7 @@ def source(settings: NodeSettings, pipe: Connection, port: int) -> None:
 
 async def measure(settings: NodeSettings) -> None:
     """The two are timed in turn, and each is given its best round."""
-    pool, context = new_pool(), multiprocessing.get_context("spawn")
+    (pool, data), context = new_pool(), multiprocessing.get_context("spawn")
     pipe, theirs = context.Pipe()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         process = context.Process(target=source, args=(settings, theirs, listener.getsockname()[1]))
@@ -64,7 +66,7 @@ async def measure(settings: NodeSettings) -> None:
     for _ in range(ROUNDS):
         begun = time.perf_counter()
         pipe.send(None)
-        assert plain.recv_into(pool.data, size, socket.MSG_WAITALL) == size
+        assert plain.recv_into(data, size, socket.MSG_WAITALL) == size
         plain_seconds.append(time.perf_counter() - begun)
 
         blocks, into = (random.sample(range(POOL_BLOCKS), MOVED_BLOCKS) for _ in range(2))
@@ -74,7 +76,7 @@ async def measure(settings: NodeSettings) -> None:
             await pull.read(pipe.recv(), 0, into)
         seconds.append(time.perf_counter() - begun)
         pipe.send(None)
-        assert [pool[block][-1] for block in into] == [block % 251 for block in blocks]
+        assert [block[-1] for block in pool.read(into)] == [block % 251 for block in blocks]
     rate, plain_rate = size / min(seconds) / 1e9, size / min(plain_seconds) / 1e9
     print(f"{connector.transport:<22} {rate:5.2f} GB/s, {rate / plain_rate:4.0%} of a plain socket's {plain_rate:.2f}")
     await connector.close()

@@ -30,6 +30,14 @@ class EngineSettings(ModelSettings):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "auto", "The precision of weights and KV. auto keeps the checkpoint's."
     )
+    load_format: Literal["auto", "dummy"] = setting("auto", "dummy makes up random weights, for benchmarks.")
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes a GPU if there is one.")
+    tensor_parallel_size: int = setting(1, "Workers that share out each layer.", minimum=1, maximum=256)
+    pipeline_parallel_size: int = setting(1, "Stages, each with some of the layers.", minimum=1, maximum=256)
+    gpu_memory_utilization: float | None = setting(
+        None, "The share of each GPU's memory to use. The default is 0.9.", minimum=0.001, maximum=1
+    )
+    enforce_eager: bool = setting(False, "Launch each kernel by itself, with no CUDA graph or recorded step.")
     quantization: Literal["int8"] | None = setting(None, "Turn the weights into 8-bit integers as they load.")
     kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference", "triton"] = setting(
         "auto", "The C++ kernels' instruction set, the torch reference, or Triton. auto takes the fastest."
@@ -40,7 +48,7 @@ class EngineSettings(ModelSettings):
     )
     block_size: int = setting(16, "Tokens in a KV block, a multiple of 16.", minimum=STRIP, maximum=1024)
     kv_cache_size: str | int | None = setting(
-        None, "Each node's KV pool, such as 1GiB. The default is half of the memory left after the weights."
+        None, "Each node's KV pool, such as 1GiB. By default it takes what is left of a GPU, or half of the host's."
     )
     enable_prefix_caching: bool = setting(True, "Reuse the KV of earlier requests that start alike.")
     max_model_len: int | None = setting(
@@ -57,6 +65,14 @@ class EngineSettings(ModelSettings):
         if self.block_size % STRIP:
             raise StartupError(f"--block-size must be a multiple of {STRIP}, not {self.block_size}.")
         _ = self.kv_cache_bytes
+
+    @property
+    def workers(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def gpu_share(self) -> float:
+        return self.gpu_memory_utilization or 0.9
 
     @property
     def kv_cache_bytes(self) -> int | None:
@@ -131,11 +147,15 @@ class TransferSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class NodeSettings(TransferSettings, EngineSettings, ClusterSettings):
     port: int = setting(0, "The gRPC port. 0 takes a free one.", minimum=0, maximum=65535)
-    kv_port: int = setting(0, "The tcp connector's port. 0 takes a free one.", minimum=0, maximum=65535)
+    kv_port: int = setting(
+        0, "The tcp connector's first port, one for each worker. 0 takes free ones.", minimum=0, maximum=65535
+    )
     advertise_host: str | None = setting(None, "The address at which others reach this node. The default is --host.")
     node_id: str | None = setting(None, "This node's name in the cluster. The default is its role and a random part.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.kv_port + self.workers - 1 > 65535:
+            raise StartupError(f"--kv-port must leave room for {self.workers} ports, one for each worker.")
         if self.node_id is not None and not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,127}", self.node_id, re.ASCII):
             raise StartupError("--node-id must be at most 128 letters, digits, dots, dashes and underscores.")

@@ -1,45 +1,47 @@
 """The paged engine that both pools and `LLM` run. One thread drives it."""
 
-import ctypes
-import logging
+import collections
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from common_engine.errors import RequestError, first_line
+from common_engine.memory.blocks import BlockMemory
 from common_engine.protocol.events import Event
 from common_engine.protocol.fingerprint import Fingerprint
 from common_engine.protocol.request import Limits
 from common_engine.scheduling.block_pool import CacheChange
-from common_engine.scheduling.plan import Chunk, ChunkResult
+from common_engine.scheduling.plan import Chunk, ChunkResult, Plan
 from common_engine.scheduling.scheduler import Scheduler
 from common_engine.text.guide import GuideCompiler
 
-log = logging.getLogger("baton.engine")
-
 
 class Executor(Protocol):
-    def execute(self, chunks: list[Chunk]) -> list[ChunkResult]: ...
+    def submit(self, chunks: list[Chunk]) -> None:
+        """Starts a step, and may return before it has ended."""
+
+    def collect(self) -> list[ChunkResult]:
+        """Waits for the oldest step. Its results must be committed before the next call of either method."""
+
+    def discard(self) -> None:
+        """Forgets the steps in flight."""
 
 
-@dataclass(frozen=True)
-class BlockMemory:
-    """The pool's bytes, for connectors to read and fill."""
+class Workers(Protocol):
+    """The processes that run the model."""
 
-    data: memoryview
-    block_bytes: int
-    gpu: int | None = None
+    pids: list[int]
 
     @property
-    def address(self) -> int:
-        return ctypes.addressof(ctypes.c_char.from_buffer(self.data))
+    def cpu_seconds(self) -> float:
+        """That other processes have spent on steps."""
 
-    @property
-    def size(self) -> int:
-        return len(self.data)
+    def watch(self) -> None:
+        """From now on, one that hangs is given up."""
 
-    def __getitem__(self, block: int) -> memoryview:
-        return self.data[block * self.block_bytes : (block + 1) * self.block_bytes]
+    def check(self) -> None:
+        """Raises EngineLost if one has died or hung."""
+
+    def close(self) -> None: ...
 
 
 def _ignore(changes: list[CacheChange]) -> None:
@@ -57,6 +59,8 @@ class Engine:
     memory: BlockMemory
     kernels: str
     guide_compiler: GuideCompiler
+    workers: Workers
+    _in_flight: collections.deque[Plan] = field(default_factory=collections.deque, init=False)
 
     def step(
         self, report: Callable[[list[Event]], None], note: Callable[[list[CacheChange]], None] = _ignore, now: float = 0
@@ -70,19 +74,16 @@ class Engine:
         if plan.events:
             report(plan.events)  # now, so that transfers overlap this step
         if plan.chunks:
-            events = self.scheduler.commit(plan, self._execute(plan.chunks))
+            self._in_flight.append(plan)
+            self.executor.submit(plan.chunks)
+        in_flight = len(self._in_flight)
+        if in_flight == self.scheduler.config.steps_in_flight or (in_flight and not plan.chunks):
+            events = self.scheduler.commit(self._in_flight.popleft(), self.executor.collect())
             note(self.scheduler.pool.take_changes())
             report(events)
-        return bool(plan.chunks or plan.events)
+        return bool(in_flight or plan.events)
 
-    def _execute(self, chunks: list[Chunk]) -> list[ChunkResult]:
-        try:
-            return self.executor.execute(chunks)
-        except Exception as error:
-            # A chunk can be computed again with the same result, so each is tried alone to find the one at fault.
-            if len(chunks) > 1:
-                return [self._execute([chunk])[0] for chunk in chunks]
-            log.exception("A step failed.")
-            return [
-                ChunkResult(error=RequestError(f"The engine failed on this request: {first_line(error)}", status=500))
-            ]
+    def emptied(self) -> "Engine":
+        """With no requests, no steps in flight and nothing cached."""
+        self.executor.discard()
+        return replace(self, scheduler=Scheduler(self.scheduler.config))

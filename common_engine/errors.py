@@ -5,6 +5,10 @@ class StartupError(RuntimeError):
     """Baton cannot start as it was asked to."""
 
 
+class EngineLost(StartupError):
+    """A GPU or a worker has failed, so no further step can run. A node exits, and is started again."""
+
+
 class RequestError(ValueError):
     """A request is refused. `param` names the field at fault."""
 

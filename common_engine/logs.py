@@ -27,7 +27,16 @@ class _JsonLines(logging.Formatter):
         return json.dumps(line | {"message": super().format(record)} | getattr(record, "fields", {}))
 
 
+_setup = [("worker", LogSettings(log_level="warning"))]
+
+
+def logging_setup() -> tuple[str, LogSettings]:
+    """The arguments with which this process's logging was configured, for its workers."""
+    return _setup[0]
+
+
 def configure_logging(process: str, settings: LogSettings) -> None:
+    _setup[0] = process, LogSettings(**settings.shared_with(LogSettings))
     handler = logging.StreamHandler()
     handler.setFormatter((_JsonLines if settings.log_format == "json" else _TextLines)(process))
     logging.basicConfig(handlers=[handler], force=True)

@@ -86,3 +86,7 @@ class Settings:
                 raise StartupError(f"{name} must be at least {minimum}, not {value}.")
             if value is not None and maximum is not None and not value <= maximum:
                 raise StartupError(f"{name} must be at most {maximum}, not {value}.")
+
+    def shared_with(self, kind: type["Settings"]) -> dict[str, Any]:
+        names = {field.name for field in dataclasses.fields(kind)}
+        return {name: value for name, value in dataclasses.asdict(self).items() if name in names}

@@ -1,9 +1,10 @@
 """The tiers below a node's pool: host memory and the store. It also tells routers what is cached here."""
 
 import asyncio
+from collections.abc import Sequence
 
-from common_engine.engine import BlockMemory
 from common_engine.errors import StartupError
+from common_engine.memory.blocks import BlockMemory, batch_size, in_batches
 from common_engine.node.cache_log import CacheLog
 from common_engine.node.engine_thread import EngineThread
 from common_engine.node.service import Service
@@ -14,8 +15,6 @@ from common_engine.settings import format_size
 from kv_store.filling import Filling
 from kv_store.stores.client import StoreClient
 from kv_store.stores.swap import Swap
-
-_SWAP_BATCH = 16
 
 
 class Tiers(Service):
@@ -40,21 +39,28 @@ class Tiers(Service):
         self.swap = Swap(self._swap_bytes, memory.block_bytes) if self._swap_bytes else None
 
     def on_cache_changes(self, changes: list[CacheChange]) -> None:
-        if self.store and self._shares:
-            self._update_store(self.store, changes)
-        for kind, key, block in (change for change in changes if change.kind != "released"):
+        for kind, key, _ in (change for change in changes if change.kind != "released"):
             self._note(key, Tier.POOL, kind != "evicted")
-            if kind == "evicted" and self.swap is not None:
-                self._note(self.swap.put(key, self._memory[block]), Tier.SWAP, False)
-                self._note(key, Tier.SWAP, True)
+        store = self.store if self._shares else None
+        if store or self.swap is not None:
+            worth_keeping = [change for change in changes if change.kind in ("computed", "evicted")]
+            for batch in in_batches(worth_keeping, self._memory.block_bytes):
+                self._keep(batch, store if store and store.takes_more else None)
+        if store:
+            # Blocks were saved from the first on, and are released from the last. The first must be evicted last.
+            store.refresh([change.key for change in reversed(changes) if change.kind == "released"])
 
-    def _update_store(self, store: StoreClient, changes: list[CacheChange]) -> None:
-        # A block is saved when it is computed, so that it outlives a crash. It was computed because
-        # the store failed to supply it, so whatever is there under its key is replaced.
-        for kind, key, block in (change for change in changes if change.kind in ("computed", "evicted")):
-            store.save(key, self._memory[block], replace=kind == "computed")
-        # Blocks were saved from the first on, and are released from the last. The first must be evicted last.
-        store.refresh([change.key for change in reversed(changes) if change.kind == "released"])
+    def _keep(self, changes: Sequence[CacheChange], store: StoreClient | None) -> None:
+        changes = [change for change in changes if store or (change.kind == "evicted" and self.swap is not None)]
+        blocks = self._memory.read([change.block for change in changes]) if changes else []
+        for (kind, key, _), block in zip(changes, blocks, strict=True):
+            # A block is saved when it is computed, so that it outlives a crash. It was computed because
+            # the store failed to supply it, so whatever is there under its key is replaced.
+            if store:
+                store.save(key, block, replace=kind == "computed")
+            if kind == "evicted" and self.swap is not None:
+                self._note(self.swap.put(key, block), Tier.SWAP, False)
+                self._note(key, Tier.SWAP, True)
 
     def add_status(self, status: pb.NodeStatus, request: pb.StatusRequest) -> None:
         status.load.blocks_swapped = len(self.swap or ())
@@ -68,11 +74,9 @@ class Tiers(Service):
 
     async def fill_from_swap(self, filling: Filling) -> None:
         while self.swap is not None and not filling.over:
-            batch, count = list(zip(filling.keys[:_SWAP_BATCH], filling.blocks, strict=False)), 0
-            while count < len(batch) and self.swap.read(batch[count][0], self._memory[batch[count][1]]):
-                count += 1
-            filling.land(count, "swap")
-            if count < len(batch):
+            keys = filling.keys[: batch_size(self._memory.block_bytes)]
+            filling.land(count := self.swap.read(keys, filling.blocks, self._memory), "swap")
+            if count < len(keys):
                 return
             await asyncio.sleep(0)
 

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from common_engine.engine import BlockMemory
+from common_engine.memory.blocks import BlockMemory
 
 # The weight, in blocks, of all that was measured before.
 _MEMORY_BLOCKS = 256
@@ -36,6 +36,6 @@ def copy_seconds(memory: BlockMemory) -> float:
     timings = []
     for _ in range(3):
         begun = time.perf_counter()
-        bytes(memory[0])
+        bytes(memory.read([0])[0])
         timings.append(time.perf_counter() - begun)
     return min(timings)

@@ -10,7 +10,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface"))
 _cache = tempfile.TemporaryDirectory(prefix="baton-tests-")
 os.environ["XDG_CACHE_HOME"] = _cache.name
-os.environ["TRITON_INTERPRET"] = "1"
+if os.environ.get("TEST_DEVICE") != "cuda":
+    os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 os.environ["NO_PROXY"] = "127.0.0.1,localhost"
 for name in [name for name in os.environ if name.startswith("BATON_")]:
     del os.environ[name]

@@ -51,6 +51,11 @@ class ThroughputSettings(ReportSettings, EngineSettings):
 class RooflineSettings(ReportSettings, EngineSettings):
     input_len: int = setting(128, "Each sequence's context.", minimum=1)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.workers > 1:
+            raise StartupError("The roofline is that of one device. For a split model, use `baton bench latency`.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServeSettings(ReportSettings, SloSettings, LoadSettings, ClientSettings):

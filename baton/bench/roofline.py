@@ -3,6 +3,7 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
+import torch
 from rich.progress import Progress
 
 from baton.bench.config import RooflineSettings
@@ -10,8 +11,10 @@ from baton.bench.limits import Floor
 from baton.bench.presets import CLOSED_LOOPS
 from baton.bench.report import Report, Row, Table, publish
 from common_engine.checkpoint import Checkpoint
+from common_engine.devices.selection import with_device
 from common_engine.engine import Engine
 from common_engine.errors import StartupError
+from common_engine.execution.rank import open_device
 from common_engine.kernels.interface import Ceilings
 from common_engine.kernels.selection import select_kernels
 from common_engine.loader import load_engine
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _LEAST_RUNS, _LEAST_SECONDS = 3, 0.3
+# On a GPU, the host prepares each step while the one before runs, so they are timed in a row.
+_QUEUED_STEPS = 32
 
 
 def run(settings: RooflineSettings) -> None:
@@ -32,10 +37,11 @@ def run(settings: RooflineSettings) -> None:
 
 def _measure(settings: RooflineSettings, progress: Progress) -> Report:
     checkpoint, context, threads = Checkpoint.open(settings), settings.input_len, settings.threads or usable_cores()
-    model, engine = ModelConfig.read(checkpoint, settings.dtype), load_engine(settings, checkpoint, owns_process=True)
+    settings, model = with_device(settings), ModelConfig.read(checkpoint, settings.dtype)
+    engine, device = load_engine(settings, checkpoint, owns_process=True), open_device(settings.device)
     if context >= engine.limits.context:
         raise StartupError(f"--input-len must be below {engine.limits.context}, the most that this engine holds.")
-    kernels = select_kernels(engine.kernels, model.dtype, threads, settings.quantization)
+    kernels = select_kernels(engine.kernels, model.dtype, threads, settings.quantization, device=device)
     most, seconds, probes = dummy_steps.most_sequences(engine, context), {}, [kernels.ceilings()]
     for batch in progress.track(sorted({*(1 << n for n in range(most.bit_length())), most}), description="Steps"):
         seconds[batch] = _best_seconds(engine, dummy_steps.answers(engine, batch, context))
@@ -66,15 +72,19 @@ def _measure(settings: RooflineSettings, progress: Progress) -> Report:
         else {"preset": name, "least_ttft_ms": 1e3 * floor.round_of(shape)}
         for name, shape in CLOSED_LOOPS.items()
     ]
-    title = f"{settings.model} in {engine.fingerprint['dtype']}: {engine.kernels} kernels, {threads} threads"
+    means = torch.cuda.get_device_name() if settings.device == "cuda" else f"{threads} threads"
+    title = f"{settings.model} in {engine.fingerprint['dtype']}: {engine.kernels} kernels, {means}"
     tables = [Table("machine", [machine]), Table("steps", rows), Table("preset_limits", presets)]
     return Report(title, tables, [partial(_draw, rows=rows, turning_batch=floor.turning_batch)])
 
 
 def _best_seconds(engine: Engine, chunks: list[Chunk]) -> float:
     times: list[float] = []
-    while len(times) < _LEAST_RUNS or sum(times) < _LEAST_SECONDS:
-        times.append(dummy_steps.time_on_cleared_blocks(engine, chunks))
+    count = _QUEUED_STEPS if engine.scheduler.config.runs_ahead else 1
+    dummy_steps.clear_blocks(engine, chunks)
+    dummy_steps.seconds_per_step(engine, chunks)  # this one finds the cleared blocks in the CPU's cache
+    while len(times) < _LEAST_RUNS or sum(times) * count < _LEAST_SECONDS:
+        times.append(dummy_steps.seconds_per_step(engine, chunks, count))
     return min(times)
 
 

@@ -1,39 +1,52 @@
-"""Records a small step of answers once for each size, and replays it with no Python between its kernels."""
+"""Records a step of answers once for each size, and replays it with no Python between its kernels.
 
-import itertools
-from collections.abc import Callable
+A recording reads its inputs from fixed addresses. A step with fewer rows is padded with runs of no tokens.
+"""
+
+import bisect
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
+from common_engine.devices.device import Step
+from common_engine.execution.inputs import StepInputs
 from common_engine.kernels.interface import Batch, Kernels, Runs
-from common_engine.scheduling.plan import Chunk
-
-# Beside a larger step's arithmetic, the calls cost next to nothing.
-_MOST_ROWS = 32
 
 
 class Replays:
-    def __init__(self, kernels: Kernels, forward: Callable[[Batch], torch.Tensor], blocks_per_sequence: int) -> None:
-        self._kernels, self._forward = kernels, forward
-        self._tokens = np.zeros(_MOST_ROWS, np.int32)
-        self._spans = np.array([(row, 1, 0, 0) for row in range(_MOST_ROWS)], np.int32)
-        self._tables = np.zeros(_MOST_ROWS * blocks_per_sequence, np.int32)
-        self._replays: dict[int, Callable[[], torch.Tensor]] = {}
+    def __init__(
+        self,
+        kernels: Kernels,
+        forward: Callable[[Batch], torch.Tensor],
+        sizes: Sequence[int],
+        blocks_per_sequence: int,
+        hidden_size: int | None,
+    ) -> None:
+        """With `hidden_size`, a batch has room for the hidden states of the stage before."""
+        self._kernels, self._forward, self._sizes = kernels, forward, sizes
+        most, place = max(sizes, default=0), kernels.device.place
+        # Tokens, spans and block tables lie end to end, so that one copy brings them all.
+        self._words = torch.zeros(most * (5 + blocks_per_sequence), dtype=torch.int32, device=place)
+        self._hidden = None if hidden_size is None else torch.zeros(most, hidden_size, device=place)
+        self._replays: dict[int, tuple[Batch, Step]] = {}
 
-    def suit(self, chunks: list[Chunk]) -> bool:
-        if len(chunks) > _MOST_ROWS or self._kernels.device.type != "cpu":  # the inputs lie in host memory
-            return False
-        return all(len(c.tokens) == 1 and c.draw and not c.scoring for c in chunks)
+    def load(self, inputs: StepInputs) -> tuple[Batch, Step] | None:
+        """The batch that now holds these inputs, and what runs it. None if the step does not suit a replay."""
+        rows = len(inputs.tokens)
+        if inputs.outputs is not None or (index := bisect.bisect_left(self._sizes, rows)) == len(self._sizes):
+            return None
+        size = self._sizes[index]
+        words = np.zeros(5 * size + len(inputs.block_tables), np.int32)
+        spans = words[size : 5 * size].reshape(size, 4)
+        words[:rows], spans[:rows], words[5 * size :] = inputs.tokens, inputs.spans, inputs.block_tables
+        spans[rows:, 0] = range(rows, size)
+        self._kernels.device.upload_into(self._words[: len(words)], words)
+        if size not in self._replays:
+            self._replays[size] = self._record(size)
+        return self._replays[size]
 
-    def forward(self, chunks: list[Chunk]) -> torch.Tensor:
-        """Valid until the next call."""
-        rows, offsets = len(chunks), [0, *itertools.accumulate(len(chunk.blocks) for chunk in chunks)]
-        self._tokens[:rows] = [chunk.tokens[0] for chunk in chunks]
-        self._spans[:rows, 2], self._spans[:rows, 3] = [chunk.start for chunk in chunks], offsets[:-1]
-        self._tables[: offsets[-1]] = [block for chunk in chunks for block in chunk.blocks]
-        if rows not in self._replays:
-            runs = Runs(torch.from_numpy(self._spans[:rows]), torch.from_numpy(self._tables))
-            batch = Batch(torch.from_numpy(self._tokens[:rows]), runs, None, runs)
-            self._replays[rows] = self._kernels.record(lambda: self._forward(batch))
-        return self._replays[rows]()
+    def _record(self, size: int) -> tuple[Batch, Step]:
+        runs, forward = Runs(self._words[size : 5 * size].view(size, 4), self._words[5 * size :]), self._forward
+        batch = Batch(self._words[:size], runs, None, runs, None if self._hidden is None else self._hidden[:size])
+        return batch, self._kernels.record(lambda: forward(batch))

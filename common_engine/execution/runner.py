@@ -1,54 +1,76 @@
-"""Runs a step's chunks through the model, in this process."""
+"""Runs steps through this process's part of the model. It reads nothing back but each step's outcome."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol
 
 import torch
 
-from common_engine.execution.batch import build_batch
+from common_engine.devices.device import Step
+from common_engine.execution.inputs import StepInputs
 from common_engine.execution.replay import Replays
-from common_engine.kernels.interface import Batch, Kernels, PagedAttention
-from common_engine.protocol.events import Logprobs
-from common_engine.sampling.logprobs import read_logprobs
-from common_engine.sampling.sampler import draw_tokens
-from common_engine.scheduling.plan import Chunk, ChunkResult, Scoring
-
-# A row of logits is large, so a prompt is scored this many rows at a time.
-_SCORING_ROWS = 48
+from common_engine.kernels.interface import Batch, Kernels, PagedAttention, Runs
+from common_engine.models.peers import Peers
+from common_engine.sampling.orders import Orders
+from common_engine.sampling.results import Outcome
+from common_engine.sampling.sampler import Sampler
 
 
 class Model(Protocol):
+    hidden_size: int
+
     def forward(self, batch: Batch, attention: PagedAttention) -> torch.Tensor: ...
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor: ...
 
 
 class ModelRunner:
-    def __init__(self, model: Model, kernels: Kernels, attention: PagedAttention, blocks_per_sequence: int) -> None:
-        self._model = model
-        self._kernels = kernels
-        self._attention = attention
-        self._replays = Replays(kernels, lambda batch: model.forward(batch, attention), blocks_per_sequence)
+    _hidden: torch.Tensor  # of the last forward
+    _drawn: torch.Tensor  # by the last draw
+
+    def __init__(
+        self,
+        model: Model,
+        kernels: Kernels,
+        attention: PagedAttention,
+        peers: Peers,
+        replay_sizes: Sequence[int],
+        blocks_per_sequence: int,
+    ) -> None:
+        self._device, self._peers, self._split = kernels.device, peers, peers.split
+        self._forward = partial(model.forward, attention=attention)
+        self._incoming_size = None if peers.split.is_first else model.hidden_size
+        self._replays = Replays(kernels, self._forward, replay_sizes, blocks_per_sequence, self._incoming_size)
+        self._sampler = Sampler(kernels, model.logits)
 
     @torch.inference_mode()
-    def execute(self, chunks: list[Chunk]) -> list[ChunkResult]:
-        if self._replays.suit(chunks):
-            hidden = self._replays.forward(chunks)
-        else:
-            hidden = self._model.forward(build_batch(chunks, self._kernels.device), self._attention)
-        results = [ChunkResult() for _ in chunks]
-        draws = [chunk.draw for chunk in chunks if chunk.draw]
-        if draws:
-            drawing = [result for chunk, result in zip(chunks, results, strict=True) if chunk.draw]
-            draw_tokens(self._kernels, self._model.logits(hidden[: len(draws)]), draws, drawing)
-        row = len(draws)
-        for chunk, result in zip(chunks, results, strict=True):
-            if chunk.scoring:
-                result.prompt_logprobs = self._score(hidden[row : row + len(chunk.scoring.targets)], chunk.scoring)
-                row += len(chunk.scoring.targets)
-        return results
+    def forward(self, inputs: StepInputs) -> None:
+        rows = len(inputs.tokens)
+        batch, run = self._replays.load(inputs) or self._load_eagerly(inputs)
+        if inputs.carried is not None:
+            into, draws = self._device.upload(inputs.carried)
+            # A draw that has failed is -1, and what follows it is thrown away.
+            batch.tokens.index_copy_(0, into, self._drawn.index_select(0, draws).clamp_(min=0))
+        if batch.hidden is not None:
+            self._peers.take_over(batch.hidden[:rows])
+        self._hidden = run()
+        if not self._split.is_last:
+            self._peers.pass_on(self._hidden[:rows])
 
-    def _score(self, hidden: torch.Tensor, scoring: Scoring) -> list[Logprobs]:
-        rows = (
-            row for part in hidden.split(_SCORING_ROWS) for row in self._kernels.log_softmax(self._model.logits(part))
-        )
-        return [read_logprobs(row, token, scoring.top) for row, token in zip(rows, scoring.targets, strict=True)]
+    @torch.inference_mode()
+    def draw(self, orders: Orders) -> Callable[[], Outcome]:
+        outcome = self._sampler.carry_out(orders, self._hidden)
+        self._drawn = outcome[0]
+        return self._device.download(outcome)
+
+    def settle(self) -> None:
+        self._device.settle()
+
+    def _load_eagerly(self, inputs: StepInputs) -> tuple[Batch, Step]:
+        upload, size = self._device.upload, self._incoming_size
+        tokens, runs = upload(inputs.tokens), Runs(upload(inputs.spans), upload(inputs.block_tables))
+        output_rows, output_spans = map(upload, inputs.outputs) if inputs.outputs else (None, runs.spans)
+        hidden = None if size is None else tokens.new_empty(len(tokens), size, dtype=torch.float32)
+        assert output_spans is not None
+        batch = Batch(tokens, runs, output_rows, Runs(output_spans, runs.block_tables), hidden)
+        return batch, partial(self._forward, batch)

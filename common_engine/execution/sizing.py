@@ -1,63 +1,91 @@
-"""Works out what fits in memory, before anything is loaded. It needs no torch."""
-
-from dataclasses import dataclass
+"""Works out how many blocks fit in memory. It needs no torch."""
 
 from common_engine.config import EngineSettings
 from common_engine.errors import StartupError
 from common_engine.kernels.pages import PageLayout
 from common_engine.models.config import ModelConfig
+from common_engine.models.split import Split
 from common_engine.settings import format_size
 
 # The interpreter, torch and a step's activations.
 RUNTIME_BYTES = 400 << 20
+# A node whose model is in workers, and which so loads no torch.
+_NODE_BYTES = 150 << 20
 # A default pool takes this share of what is left, since other programs need memory too.
 _POOL_SHARE = 0.5
 _SMALLEST_DEFAULT_POOL = 256  # tokens
+# The scheduler keeps a little for each block, and a tiny model's would fill a GPU by the ten million.
+_MOST_DEFAULT_BLOCKS = 1 << 20
 
 
-@dataclass(frozen=True)
 class Sizing:
-    layout: PageLayout
-    num_blocks: int
-    max_model_len: int
+    """Making one refuses the settings that do not suit the model."""
 
-    @property
-    def pool_bytes(self) -> int:
-        return self.num_blocks * self.layout.block_bytes
+    def __init__(self, settings: EngineSettings, config: ModelConfig) -> None:
+        self._settings, self._config = settings, config
+        self.split = Split.of(settings, config)
+        self.max_model_len = settings.max_model_len or config.max_positions
+        if self.max_model_len > config.max_positions:
+            raise StartupError(
+                f"--max-model-len is {self.max_model_len}. Lower it to the model's {config.max_positions} or less."
+            )
+        self.page_bytes = PageLayout.of(config, settings.block_size).page_bytes
+        # In all the workers together, some of which may hold the same KV head.
+        self.block_bytes = self.page_bytes * self.split.shard(config).pages * settings.workers
+        self._least = self._blocks_for(min(_SMALLEST_DEFAULT_POOL, self.max_model_len)) * self.block_bytes
+        if (pool := settings.kv_cache_bytes) is not None and pool < self.block_bytes:
+            raise StartupError(
+                f"--kv-cache-size is {format_size(pool)}. Raise it: one block takes {format_size(self.block_bytes)}."
+            )
+
+    def blocks_in_host_memory(self, memory: int, swap: int = 0) -> int:
+        """`memory` is what this one node may take."""
+        settings, config, asked = self._settings, self._config, self._settings.kv_cache_bytes
+        weights = config.weight_bytes(settings.quantization)
+        if self.split.stages > 1 and config.tied_head:  # both ends of the pipeline hold it
+            weights += weights * config.head_weights // config.weights
+        runtime = RUNTIME_BYTES * settings.workers + _NODE_BYTES * (settings.workers > 1)
+        spare = memory - weights - runtime
+        if spare > 0:
+            check_swap(swap, spare)
+        spare -= swap
+        if spare < min(self._least, asked or self._least):
+            raise StartupError(
+                f"Too little memory: a node needs {format_size(memory - spare + self._least)} for this model in "
+                f"{config.dtype}, and has {format_size(memory)} left. Free {format_size(self._least - spare)} more, or "
+                "raise its container's limit by as much. Or run fewer nodes here, or choose a smaller model."
+            )
+        most = self.block_bytes * settings.max_num_seqs * self._blocks_for(self.max_model_len)
+        default = min(most, max(self._least, int(spare * _POOL_SHARE)))
+        return self._blocks(spare, default, "a node has left after the weights")
+
+    def blocks_on_gpus(self, room_on_each: int) -> int:
+        settings, room = self._settings, room_on_each * self._settings.workers
+        if room < min(self._least, settings.kv_cache_bytes or self._least):
+            raise StartupError(
+                f"Too little GPU memory: after the weights and the largest step, each GPU lacks "
+                f"{format_size((self._least - room) / settings.workers)} for a KV pool. Raise --gpu-memory-utilization "
+                f"(this node has {settings.gpu_share:.2g}) or --tensor-parallel-size, run fewer nodes on a GPU, "
+                "or lower --max-num-batched-tokens."
+            )
+        default = min(room, _MOST_DEFAULT_BLOCKS * self.block_bytes)
+        return self._blocks(room, default, "--gpu-memory-utilization leaves after the weights and the largest step")
+
+    def _blocks(self, room: int, default: int, which: str) -> int:
+        pool = self._settings.kv_cache_bytes or default
+        if pool > room:
+            raise StartupError(
+                f"Too little memory: --kv-cache-size is {format_size(pool)}. "
+                f"Lower it to {format_size(room)} or less, which is what {which}."
+            )
+        return pool // self.block_bytes
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._settings.block_size)
 
 
-def size_engine(settings: EngineSettings, config: ModelConfig, memory: int, swap: int = 0) -> Sizing:
-    """`memory` is what this one node may take."""
-    max_model_len = settings.max_model_len or config.max_positions
-    if max_model_len > config.max_positions:
-        raise StartupError(
-            f"--max-model-len is {max_model_len}. Lower it to the model's {config.max_positions} or less."
-        )
-    layout = PageLayout.of(config, settings.block_size)
-    spare = memory - config.weight_bytes(settings.quantization) - RUNTIME_BYTES
-    if 0 < spare < swap:
+def check_swap(swap: int, spare: int) -> None:
+    if swap > spare:
         raise StartupError(
             f"Too little memory: --swap-space is {format_size(swap)}. Lower it well below {format_size(spare)}."
         )
-    spare -= swap
-    least = layout.block_bytes * -(-min(_SMALLEST_DEFAULT_POOL, max_model_len) // settings.block_size)
-    pool = settings.kv_cache_bytes
-    if spare < min(least, least if pool is None else pool):
-        raise StartupError(
-            f"Too little memory: a node needs {format_size(memory - spare + least)} for this model in {config.dtype}, "
-            f"and has {format_size(memory)} left. Free {format_size(least - spare)} more, or raise its container's "
-            "limit by as much. Or run fewer nodes here, or choose a smaller model."
-        )
-    if pool is None:
-        most = layout.block_bytes * settings.max_num_seqs * -(-max_model_len // settings.block_size)
-        pool = min(most, max(least, int(spare * _POOL_SHARE)))
-    elif pool > spare:
-        raise StartupError(
-            f"Too little memory: --kv-cache-size is {format_size(pool)}. "
-            f"Lower it to {format_size(spare)} or less, which is what a node has left after the weights."
-        )
-    elif pool < layout.block_bytes:
-        raise StartupError(
-            f"--kv-cache-size is {format_size(pool)}. Raise it: one block takes {format_size(layout.block_bytes)}."
-        )
-    return Sizing(layout, pool // layout.block_bytes, max_model_len)

@@ -4,15 +4,16 @@ Activations are contiguous fp32. Only the results of attention and of a gate, wh
 a product, may be narrower.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-import numpy as np
-import numpy.typing as npt
 import torch
 
+from common_engine.devices.device import Device, Step
+from common_engine.kernels.draws import DrawSettings
 from common_engine.kernels.pages import PageLayout
+from common_engine.memory.blocks import Pool
+from common_engine.memory.shard import Shard
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,21 +38,7 @@ class Batch:
     runs: Runs
     output_rows: torch.Tensor | None  # int32, the rows whose logits are wanted; None for all
     output_runs: Runs  # the runs of those rows alone
-
-
-class DrawSettings(NamedTuple):
-    """Applied in this order, each to what the one before has left."""
-
-    temperature: float  # 0 is greedy
-    min_p: float
-    top_k: int  # 0 is off
-    top_p: float
-    noise_key: int  # 64 bits
-
-    @classmethod
-    def packed(cls, draws: list["DrawSettings"]) -> npt.NDArray[np.void]:
-        """As kernels read them: `Draw` in variant.h."""
-        return np.array(draws, list(zip(cls._fields, ("f4", "f4", "i4", "f4", "u8"), strict=True)))
+    hidden: torch.Tensor | None  # [rows, hidden size], from the stage before; None in the first
 
 
 class Ceilings(NamedTuple):
@@ -66,6 +53,8 @@ class Linear(Protocol):
     ) -> torch.Tensor:
         """norm(x) @ weight.T + bias, added in place to `add_to` if there is one."""
 
+
+class Table(Linear, Protocol):
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
         """An embedding lookup in the weight."""
 
@@ -82,22 +71,29 @@ class PagedAttention(Protocol):
 
 class Kernels(Protocol):
     name: str
-    device: torch.device
+    device: Device
+    queues_work: bool  # its calls may return before their work is done
     page_layout: str  # nodes can exchange blocks only if it is the same
 
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None, *, gated: bool = False) -> Linear:
+    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None, *, gated: bool = False) -> Table:
         """A gated layer's weight is the gate above the up projection, and it yields silu(gate) * up."""
+
+    def allocate(self, num_blocks: int, shard: Shard, page_bytes: int) -> tuple[torch.Tensor, Pool]:
+        """A pool, as `attention` takes it and as transfers do."""
 
     def attention(self, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor) -> PagedAttention:
         """`pool` is uint8 [blocks, block_bytes], and `rotary` is the table of `rope.py`."""
 
-    def record(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
-        """A quicker way to run `step` again on its inputs' new contents. It may call nothing but these kernels."""
+    def replay_sizes(self, most_rows: int, *, with_peers: bool) -> list[int]:
+        """The sizes of step that are worth recording, rising. `with_peers`, a step also calls torch."""
+
+    def record(self, step: Step) -> Step:
+        """A quicker way to run `step` again on its inputs' new contents."""
 
     def ceilings(self) -> Ceilings:
         """Measures the most that its threads can read and compute."""
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor: ...
 
-    def sample(self, logits: torch.Tensor, draws: list[DrawSettings]) -> list[int]:
-        """A token for each row, or -1 for a row with a NaN or with no finite maximum."""
+    def sample(self, logits: torch.Tensor, draws: list[DrawSettings]) -> torch.Tensor:
+        """An int32 token for each row, or -1 for a row with a NaN or with no finite maximum."""

@@ -5,6 +5,9 @@ import mmap
 
 import torch
 
+from common_engine.memory.blocks import HostPool
+from common_engine.memory.shard import Shard
+
 _HUGE_PAGE = 2 << 20
 _ARENA_CHUNK = 64 << 20
 _ALIGNMENT = 4096
@@ -19,6 +22,11 @@ def host_bytes(size: int) -> torch.Tensor:
     memory = torch.frombuffer(mapping, dtype=torch.uint8)
     start = -memory.data_ptr() % _HUGE_PAGE
     return memory[start : start + size]
+
+
+def host_pool(num_blocks: int, shard: Shard, page_bytes: int) -> tuple[torch.Tensor, HostPool]:
+    data = host_bytes(num_blocks * shard.pages * page_bytes)
+    return data.view(num_blocks, -1), HostPool(data.numpy().data, shard, page_bytes)
 
 
 class Arena:

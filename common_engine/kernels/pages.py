@@ -39,5 +39,10 @@ class PageLayout:
         return 2 if self.dtype == "bfloat16" else 1
 
     @property
+    def page_bytes(self) -> int:
+        """Of one KV head in one layer."""
+        return 2 * self.block_size * self.width * DTYPE_BYTES[self.dtype]
+
+    @property
     def block_bytes(self) -> int:
-        return self.kv_heads * self.layers * 2 * self.block_size * self.width * DTYPE_BYTES[self.dtype]
+        return self.kv_heads * self.layers * self.page_bytes

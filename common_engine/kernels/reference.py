@@ -1,16 +1,17 @@
-"""The kernels in plain torch, for any device. The others are tested against these.
+"""The kernels in plain torch, on the CPU. The others are tested against these.
 
 torch's sums change order with the batch and the thread count, so the last bits here do too.
 """
-
-from collections.abc import Callable
 
 import torch
 from torch.nn import functional
 
 from common_engine.config import STRIP
+from common_engine.devices.device import Device, Step
 from common_engine.kernels.ceilings import torch_ceilings
-from common_engine.kernels.interface import Ceilings, DrawSettings, Norm, Runs
+from common_engine.kernels.draws import DrawSettings
+from common_engine.kernels.interface import Ceilings, Norm, Runs
+from common_engine.kernels.memory import host_pool
 from common_engine.kernels.pages import LAYOUT_VERSION, PageLayout
 from common_engine.kernels.quantization import Quantized
 
@@ -92,31 +93,36 @@ class ReferenceAttention:
 class ReferenceKernels:
     name = "reference"
     page_layout = LAYOUT_VERSION
+    device = Device()
+    queues_work = False
+    allocate = staticmethod(host_pool)
 
-    def __init__(self, dtype: str, device: str = "cpu", quantization: str | None = None) -> None:
-        self.device = torch.device(device)
+    def __init__(self, dtype: str, quantization: str | None = None) -> None:
         self._dtype, self._quantization = getattr(torch, dtype), quantization
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None, *, gated: bool = False) -> ReferenceLinear:
-        bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
-        if self._quantization:
-            return ReferenceLinear(Quantized(*(part.to(self.device) for part in Quantized.of(weight))), bias, gated)
-        return ReferenceLinear(weight.to(self.device, self._dtype, copy=True), bias, gated)
+        bias = None if bias is None else bias.to(torch.float32, copy=True)
+        own = Quantized.of(weight) if self._quantization else weight.to(self._dtype, copy=True)
+        return ReferenceLinear(own, bias, gated)
 
     def attention(self, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor) -> ReferenceAttention:
-        return ReferenceAttention(layout, heads, pool, rotary.to(self.device))
+        return ReferenceAttention(layout, heads, pool, rotary)
 
-    def record(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    def replay_sizes(self, most_rows: int, *, with_peers: bool) -> list[int]:
+        return []
+
+    def record(self, step: Step) -> Step:
         return step
 
     def ceilings(self) -> Ceilings:
-        return torch_ceilings(self.device, self._dtype)
+        return torch_ceilings(self.device.place, self._dtype)
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor:
         return logits.log_softmax(dim=-1)
 
-    def sample(self, logits: torch.Tensor, draws: list[DrawSettings]) -> list[int]:
-        return [_draw_token(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    def sample(self, logits: torch.Tensor, draws: list[DrawSettings]) -> torch.Tensor:
+        tokens = [_draw_token(row, draw) for row, draw in zip(logits, draws, strict=True)]
+        return torch.tensor(tokens, dtype=torch.int32)
 
 
 def _draw_token(logits: torch.Tensor, draw: DrawSettings) -> int:

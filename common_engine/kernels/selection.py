@@ -2,6 +2,7 @@
 
 import logging
 
+from common_engine.devices.device import Device
 from common_engine.errors import StartupError
 from common_engine.kernels.interface import Kernels
 from common_engine.kernels.reference import ReferenceKernels
@@ -19,10 +20,17 @@ def native_variants() -> list[str]:
 
 
 def select_kernels(
-    name: str, dtype: str, threads: int, quantization: str | None = None, *, deterministic: bool = False
+    name: str,
+    dtype: str,
+    threads: int,
+    quantization: str | None = None,
+    *,
+    device: Device | None = None,
+    deterministic: bool = False,
 ) -> Kernels:
-    if name == "triton":
-        return _triton_kernels(dtype, quantization, deterministic)
+    device = device or Device()
+    if name == "triton" or device.place.type != "cpu":
+        return _triton_kernels(dtype, quantization, device, deterministic)
     available = [*native_variants(), "reference"]
     if name == "auto":
         name = available[0]
@@ -46,15 +54,17 @@ def select_kernels(
     return CpuKernels(dtype, name, threads, quantization)
 
 
-def _triton_kernels(dtype: str, quantization: str | None, deterministic: bool) -> Kernels:
+def _triton_kernels(dtype: str, quantization: str | None, device: Device, deterministic: bool) -> Kernels:
     if quantization:
         raise StartupError("--kernels triton has no int8 products. Drop --quantization.")
     try:
         import triton
     except ImportError:
-        raise StartupError("--kernels triton needs the triton package. Install it: pip install triton.") from None
-    if not triton.knobs.runtime.interpret:
-        raise StartupError("--kernels triton runs only in Triton's interpreter, for tests. Set TRITON_INTERPRET=1.")
+        raise StartupError("The GPU kernels need the triton package. Install it: pip install triton.") from None
+    if device.place.type == "cpu" and not triton.knobs.runtime.interpret:
+        raise StartupError("--kernels triton needs a GPU. For tests it can be interpreted: set TRITON_INTERPRET=1.")
+    if device.place.type == "cuda" and triton.knobs.runtime.interpret:
+        raise StartupError("Triton's interpreter cannot run on a GPU. Unset TRITON_INTERPRET, or add --device cpu.")
     from common_engine.kernels.triton.backend import TritonKernels
 
-    return TritonKernels(dtype, "cpu", deterministic=deterministic)
+    return TritonKernels(dtype, device, deterministic=deterministic)

@@ -16,7 +16,8 @@ def calibrate(engine: Engine) -> Iterator[tuple[Work, float]]:
     context = min(_CONTEXT, engine.limits.context)
 
     def timed(chunks: list[Chunk]) -> tuple[Work, float]:
-        return Work.of(chunks), dummy_steps.time_on_cleared_blocks(engine, chunks)
+        dummy_steps.clear_blocks(engine, chunks)
+        return Work.of(chunks), dummy_steps.seconds_per_step(engine, chunks)
 
     for sequences, position in ((1, 0), (1, context - 1), (4, 0), (4, context // 4)):
         chunks = dummy_steps.answers(engine, min(sequences, dummy_steps.most_sequences(engine, position)), position)

@@ -3,6 +3,7 @@
 import time
 
 from common_engine.engine import Engine
+from common_engine.memory.blocks import in_batches
 from common_engine.protocol.params import SamplingParams
 from common_engine.scheduling.plan import Chunk, Draw
 
@@ -27,10 +28,19 @@ def prompt(engine: Engine, start: int, count: int) -> list[Chunk]:
     return [Chunk((0, 0), [0] * count, start, list(range(-(-(start + count) // engine.scheduler.config.block_size))))]
 
 
-def time_on_cleared_blocks(engine: Engine, chunks: list[Chunk]) -> float:
-    # Memory that was never written is all one page of zeros, which reads far too fast.
-    for block in (block for chunk in chunks for block in chunk.blocks):
-        engine.memory[block][:] = bytes(engine.memory.block_bytes)
-    begun = time.perf_counter()
-    engine.executor.execute(chunks)
-    return time.perf_counter() - begun
+def clear_blocks(engine: Engine, chunks: list[Chunk]) -> None:
+    """Memory that was never written is all one page of zeros, which reads far too fast."""
+    size = engine.memory.block_bytes
+    for batch in in_batches([block for chunk in chunks for block in chunk.blocks], size):
+        engine.memory.write(batch, [memoryview(bytes(size))] * len(batch))
+
+
+def seconds_per_step(engine: Engine, chunks: list[Chunk], count: int = 1) -> float:
+    """Of `count` such steps in a row, queued as the engine would queue them."""
+    ahead, begun = min(int(engine.scheduler.config.runs_ahead), count - 1), time.perf_counter()
+    for step in range(count + ahead):
+        if step < count:
+            engine.executor.submit(chunks)
+        if step >= ahead:
+            engine.executor.collect()
+    return (time.perf_counter() - begun) / count

@@ -10,11 +10,11 @@ from collections.abc import Callable
 
 from common_engine.engine import Engine
 from common_engine.node.step_meter import StepMeter
-from common_engine.node.watchdog import Watchdog
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.events import Event
 from common_engine.scheduling.block_pool import CacheChange
 from common_engine.scheduling.scheduler import Scheduler
+from common_engine.watchdog import Watchdog, thread_clock
 
 Command = Callable[[Scheduler], None]
 OnEvents = Callable[[list[Event]], None]
@@ -58,14 +58,15 @@ class EngineThread:
                 self._loop.call_soon_threadsafe(on_events, events)
 
         try:
-            busy = False
-            self.watchdog.watch_this_thread()
+            busy, own_seconds = False, thread_clock()
+            self.watchdog.watch(lambda: own_seconds() + self.engine.workers.cpu_seconds)
             while self._apply_commands(wait=not busy):
                 busy = self.engine.step(report, on_cache_changes, time.monotonic())
                 self.watchdog.set_busy(busy)
                 if not busy:
                     report([])
         except BaseException as error:
+            self.watchdog.set_busy(False)  # its clock ends with it
             self._loop.call_soon_threadsafe(self.ended.set_exception, error)
         else:
             self._loop.call_soon_threadsafe(self.ended.set_result, None)

@@ -81,6 +81,7 @@ class Node:
             cleanup.callback(asyncio.create_task(self._heartbeat(member)).cancel)
 
             engine = EngineThread(*await _in_daemon_thread(lambda: self._load(checkpoint)))
+            cleanup.callback(engine.engine.workers.close)
             for service in self._services:
                 await service.start(engine, member.address)
             engine.start(self._on_events, self._on_cache_changes)
@@ -126,6 +127,7 @@ class Node:
         stuck_for = crowded_for = 0.0
         while stuck_for < _STUCK_SECONDS:
             await asyncio.sleep(_CHECK_SECONDS)
+            engine.engine.workers.check()
             engine.watchdog.check(_CHECK_SECONDS)
             stuck_for = stuck_for + _CHECK_SECONDS if engine.is_stuck else 0
             crowded_for = crowded_for + _CHECK_SECONDS if _is_crowded_out(engine.load) else 0
@@ -163,7 +165,7 @@ class Node:
         self._engine = engine
         ready = pb.NodeStatus(
             state="ready",
-            workers=[os.getpid()],
+            workers=engine.engine.workers.pids,
             kernels=engine.engine.kernels,
             fingerprint=engine.engine.fingerprint,
             limits=encode_limits(engine.engine.limits),

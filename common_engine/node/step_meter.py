@@ -1,6 +1,7 @@
 """Keeps a node's step-time model up to date from its own steps, and counts their lengths."""
 
 import bisect
+import collections
 import time
 
 from common_engine.engine import Engine, Executor
@@ -24,6 +25,7 @@ class StepMeter:
         self.total_seconds = 0.0
         self.total_tokens = 0
         self.step_begun: float | None = None
+        self._in_flight: collections.deque[tuple[list[Chunk], float]] = collections.deque()
         self._executor: Executor = engine.executor
         self._scheduler = engine.scheduler
         self._fit = StepFit()
@@ -32,14 +34,22 @@ class StepMeter:
             self._fit.add(work, seconds)
         self._scheduler.step_time = self._fit.solve()
 
-    def execute(self, chunks: list[Chunk]) -> list[ChunkResult]:
-        self.step_begun = begun = time.monotonic()
-        try:
-            results = self._executor.execute(chunks)
-        finally:
-            self.step_begun = None
-        ended = time.monotonic()
-        seconds, between, self._ended_at = ended - begun, begun - self._ended_at, ended
+    def submit(self, chunks: list[Chunk]) -> None:
+        self._in_flight.append((chunks, time.monotonic()))
+        self.step_begun = self.step_begun or self._in_flight[0][1]
+        self._executor.submit(chunks)
+
+    def discard(self) -> None:
+        self._executor.discard()
+        self._in_flight.clear()
+        self.step_begun = None
+
+    def collect(self) -> list[ChunkResult]:
+        results, (chunks, begun), ended = self._executor.collect(), self._in_flight.popleft(), time.monotonic()
+        # A step that was queued ahead begins when the last one ends. In a pipeline, it has begun at once.
+        begun = max(begun, self._ended_at) if self._scheduler.config.runs_ahead else begun
+        seconds, between, self._ended_at = ended - begun, max(begun - self._ended_at, 0), ended
+        self.step_begun = ended if self._in_flight else None
         self.counts[bisect.bisect_left(STEP_SECONDS_EDGES, seconds)] += 1
         work = Work.of(chunks)
         self.total_seconds += seconds

@@ -1,49 +1,72 @@
-"""Draws tokens. Randomness is a function of (seed, choice, position), so no generator has state."""
+"""Carries out a step's orders on the device. It reads no value back, so it only ever queues work."""
 
-import hashlib
-import struct
+from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from common_engine.errors import RequestError
-from common_engine.kernels.interface import DrawSettings, Kernels
-from common_engine.sampling.logprobs import read_logprobs
-from common_engine.sampling.processors import PROCESSORS
-from common_engine.scheduling.plan import ChunkResult, Draw
+from common_engine.kernels.interface import Kernels
+from common_engine.sampling.orders import Orders
+from common_engine.scheduling.plan import Scoring
 
-# Dividing by less would overflow, and the result is greedy long before.
-_GREEDY_BELOW = 1e-6
-_NO_TOKEN = "The model's logits are not finite. If it runs in float16, try --dtype bfloat16."
+# A row of logits is large, so a prompt is scored this many rows at a time.
+_SCORING_ROWS = 48
 
 
-def draw_tokens(kernels: Kernels, logits: torch.Tensor, draws: list[Draw], results: list[ChunkResult]) -> None:
-    """Fills in one result for each row of `logits`, which it overwrites."""
-    wanting = [row for row, draw in enumerate(draws) if draw.params.logprobs is not None]
-    logprobs = dict(zip(wanting, kernels.log_softmax(logits[wanting]), strict=True)) if wanting else {}
-    for row_logits, draw, result in zip(logits, draws, results, strict=True):
-        try:
-            for process in PROCESSORS:
-                process(row_logits, draw)
-        except RequestError as error:
-            result.error = error
-    tokens = kernels.sample(logits, [_settings(draw) for draw in draws])
-    for row, (token, draw, result) in enumerate(zip(tokens, draws, results, strict=True)):
-        if token < 0 or result.error:
-            result.error = result.error or RequestError(_NO_TOKEN, status=500)
-            continue
-        result.token = token
-        if draw.params.logprobs is not None:
-            result.logprobs = read_logprobs(logprobs[row], token, draw.params.logprobs)
+class Scores(NamedTuple):
+    """Of one token in each row."""
+
+    logprobs: torch.Tensor
+    ranks: torch.Tensor
+    top_tokens: torch.Tensor
+    top_logprobs: torch.Tensor
 
 
-def noise_key(seed: int, choice: int, position: int) -> int:
-    return int.from_bytes(hashlib.blake2b(struct.pack("<3q", seed, choice, position), digest_size=8).digest())
+class Sampler:
+    def __init__(self, kernels: Kernels, logits_of: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._kernels, self._logits_of, self._upload = kernels, logits_of, kernels.device.upload
+        self._bits = self._upload(1 << np.arange(8, dtype=np.uint8))
+
+    def carry_out(self, orders: Orders, hidden: torch.Tensor) -> list[torch.Tensor]:
+        """`hidden` has the rows that draw, and then those that score. Returns the tensors of an `Outcome`."""
+        row = len(orders.settings)
+        outcome = self._draw(orders, self._logits_of(hidden[:row])) if row else [hidden.new_empty(0, dtype=torch.int32)]
+        for scoring in orders.scorings:
+            outcome += self._score(hidden[row : row + len(scoring.targets)], scoring)
+            row += len(scoring.targets)
+        return outcome
+
+    def _draw(self, orders: Orders, logits: torch.Tensor) -> list[torch.Tensor]:
+        # Rows go together only if they want as many top tokens, since that number decides a tie for the last place.
+        groups = {top: self._upload(np.array(rows)) for top, rows in orders.logprob_rows.items()}
+        unedited = {top: self._kernels.log_softmax(logits.index_select(0, rows)) for top, rows in groups.items()}
+        self._edit(orders, logits)
+        outcome = [tokens := self._kernels.sample(logits, orders.settings)]
+        for top, rows in groups.items():
+            outcome += _scores(unedited[top], tokens.index_select(0, rows).clamp(min=0).long(), top)
+        return outcome
+
+    def _edit(self, orders: Orders, logits: torch.Tensor) -> None:
+        for edit in orders.edits:
+            flat, places, values = logits.view(-1), self._upload(edit.places), self._upload(edit.values)
+            old = flat.index_select(0, places)
+            new = torch.where(old > 0, old / values, old * values) if edit.is_penalty else old + values
+            flat.index_copy_(0, places, new)
+        if orders.masks:
+            rows, masks = self._upload(np.array([*orders.masks])), self._upload(np.stack([*orders.masks.values()]))
+            is_barred = (masks[:, :, None] & self._bits).flatten(1)[:, : logits.shape[1]] == 0
+            logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(is_barred, -torch.inf))
+
+    def _score(self, hidden: torch.Tensor, scoring: Scoring) -> list[torch.Tensor]:
+        targets = self._upload(np.array(scoring.targets, np.int64))
+        parts = [
+            _scores(self._kernels.log_softmax(self._logits_of(rows)), tokens, scoring.top)
+            for rows, tokens in zip(hidden.split(_SCORING_ROWS), targets.split(_SCORING_ROWS), strict=True)
+        ]
+        return [torch.cat(column) for column in zip(*parts, strict=True)]
 
 
-def _settings(draw: Draw) -> DrawSettings:
-    params = draw.params
-    if params.temperature < _GREEDY_BELOW:
-        return DrawSettings(0, 0, 0, 1, 0)
-    assert params.seed is not None
-    key = noise_key(params.seed, draw.choice, len(draw.tokens))
-    return DrawSettings(params.temperature, params.min_p, max(params.top_k, 0), params.top_p, key)
+def _scores(logprobs: torch.Tensor, tokens: torch.Tensor, top: int) -> Scores:
+    own, best = logprobs.gather(1, tokens[:, None]), logprobs.topk(min(top, logprobs.shape[1]))
+    return Scores(own[:, 0], (logprobs > own).sum(1, dtype=torch.int32) + 1, best.indices, best.values)

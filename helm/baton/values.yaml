@@ -117,12 +117,15 @@ router:
 prefill: &pool
   replicas: null
   flags: {}
-  # A node's KV pool takes half of what the weights leave of the memory limit. It computes with as
-  # many threads as its CPU limit, or else its request. Raise the memory request and limit together.
+  # On CPUs, a node's KV pool takes half of what the weights leave of the memory limit. It computes
+  # with as many threads as its CPU limit, or else its request. Raise the memory request and limit together.
   resources:
     requests: {cpu: 1, memory: 2Gi}
     limits: {memory: 2Gi}
-  sharedMemory: 1Gi  # /dev/shm, which counts as memory only as it fills
+  # With `device: cuda` in its flags, a pod asks for one of these for each worker, unless its limits name a GPU.
+  gpuResource: nvidia.com/gpu
+  # /dev/shm, which counts as memory only as it fills. The default is 128Mi for each worker, and at least 1Gi.
+  sharedMemory: null
   startupSeconds: 1800
   terminationGracePeriodSeconds: 330
   disruptionBudget:

@@ -146,6 +146,11 @@ VALUES = closed(
 
 
 def files() -> dict[Path, str]:
-    pool = closed(**SERVING, sharedMemory=QUANTITY, flags=flags(NodeSettings, besides="cluster_name"))
+    pool = closed(
+        **SERVING,
+        sharedMemory={"type": [*QUANTITY["type"], "null"]},
+        gpuResource=TEXT | {"pattern": "^[^/]+/.+$"},
+        flags=flags(NodeSettings, besides="cluster_name"),
+    )
     schema = {"$schema": "http://json-schema.org/draft-07/schema#", **VALUES, "definitions": {"pool": pool}}
     return {Path("helm/baton/values.schema.json"): json.dumps(schema, indent=1) + "\n"}

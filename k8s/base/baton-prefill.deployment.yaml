@@ -113,7 +113,7 @@ spec:
                 name: baton-secrets
         - emptyDir:
             medium: Memory
-            sizeLimit: 1Gi
+            sizeLimit: 1024Mi
           name: shared-memory
         - emptyDir: {}
           name: tmp

@@ -1,4 +1,4 @@
-# One GPU for each node, with KV over TCP. This has never run: the engine does not use a GPU yet.
+# One GPU for each prefill node and two for each decode node, with KV over TCP. This has never run on GPUs.
 image:
   tag: 0.1.0-cuda
 model:
@@ -7,13 +7,18 @@ model:
   cache:
     claim: {size: 50Gi}
 slo: {ttftMs: 2000, ttftMsPer1kTokens: 50, tpotMs: 30}
+flags:
+  device: cuda
+  max-num-batched-tokens: 4096
 prefill: &gpu
   resources:
     requests: {cpu: 4, memory: 48Gi}
-    limits: {memory: 48Gi, nvidia.com/gpu: 1}
+    limits: {memory: 48Gi}
   tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
   topologySpreadConstraints: [{maxSkew: 1, topologyKey: kubernetes.io/hostname, whenUnsatisfiable: ScheduleAnyway}]
-decode: *gpu
+decode:
+  <<: *gpu
+  flags: {tensor-parallel-size: 2}
 planner:
   enabled: true
   flags: {startup-time: 300}

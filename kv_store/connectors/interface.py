@@ -4,7 +4,7 @@ import asyncio
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
-from common_engine.engine import BlockMemory
+from common_engine.memory.blocks import BlockMemory
 
 # A transfer that makes no progress for this long has failed.
 STALL_SECONDS = 5.0

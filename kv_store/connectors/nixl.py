@@ -2,15 +2,16 @@
 
 import asyncio
 import base64
-import json
 import os
 from contextlib import AbstractContextManager, nullcontext
 
-from common_engine.engine import BlockMemory
 from common_engine.errors import StartupError, first_line
+from common_engine.memory.blocks import BlockMemory, Pool
+from common_engine.memory.shard import Shard
 from common_engine.network import is_loopback
 from kv_store.connectors.interface import STALL_SECONDS, TransferError, Unsettled
-from kv_store.connectors.nixl_agent import NixlAgent, Pool, nixl_package
+from kv_store.connectors.nixl_agent import NixlAgent, Region
+from kv_store.connectors.tickets import Source, read_ticket, write_ticket
 from kv_store.connectors.ucx_log import UcxLog
 
 # NIXL reports no progress within a transfer, so each is small enough to end well inside the stall time.
@@ -18,29 +19,34 @@ _TRANSFER_BYTES = 64 << 20
 
 
 class _NixlLease:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool._asdict() | {"metadata": base64.b64encode(pool.metadata).decode()}
+    def __init__(self, region: Region, shard: Shard) -> None:
+        self._shard = shard
+        self._region = region._asdict() | {"metadata": base64.b64encode(region.metadata).decode()}
 
     async def offer(self, blocks: list[int], keys: list[bytes]) -> bytes:
-        return json.dumps({"pool": self._pool, "blocks": blocks}).encode()
+        return write_ticket(self._shard, region=self._region, blocks=blocks)
 
 
 class _NixlPull:
-    def __init__(self, agent: NixlAgent, block_bytes: int) -> None:
+    def __init__(self, agent: NixlAgent, pool: Pool) -> None:
         self.unsettled: Unsettled | None = None
-        self._agent = agent
-        self._batch = max(1, _TRANSFER_BYTES // block_bytes)
+        self._agent, self._shard = agent, pool.shard
+        self._batch = max(1, _TRANSFER_BYTES // pool.block_bytes)
 
     async def read(self, ticket: bytes, first: int, into: list[int]) -> None:
-        offer = json.loads(ticket)
-        source = Pool(**offer["pool"] | {"metadata": base64.b64decode(offer["pool"]["metadata"])})
-        if len(theirs := offer["blocks"][first : first + len(into)]) < len(into):
-            raise TransferError("the source did not offer the blocks")
-        for start in range(0, len(into), self._batch):
-            await self._transfer(source, theirs[start : start + self._batch], into[start : start + self._batch])
+        for source in read_ticket(ticket, self._shard):
+            if len(theirs := source.fields["blocks"][first : first + len(into)]) < len(into):
+                raise TransferError("the source did not offer the blocks")
+            for start in range(0, len(into), self._batch):
+                await self._transfer(source, theirs[start : start + self._batch], into[start : start + self._batch])
 
-    async def _transfer(self, source: Pool, theirs: list[int], ours: list[int]) -> None:
-        ended = asyncio.wrap_future(self._agent.read(source, theirs, ours))
+    async def _transfer(self, source: Source, theirs: list[int], ours: list[int]) -> None:
+        fields, part = source.fields["region"], source.part
+        region = Region(**fields | {"metadata": base64.b64decode(fields["metadata"])})
+        # NIXL pairs the two lists off, so both must be cut alike.
+        by_head = source.shard.layers != self._shard.layers
+        extents = source.shard.extents(theirs, part, by_head=by_head), self._shard.extents(ours, part, by_head=by_head)
+        ended = asyncio.wrap_future(self._agent.read(region, *extents))
         ended.add_done_callback(lambda _: ended.exception())  # it may fail when nobody waits any more
         try:
             await asyncio.wait([ended], timeout=STALL_SECONDS)
@@ -56,12 +62,11 @@ class NixlConnector:
     _agent: NixlAgent
 
     def __init__(self, host: str) -> None:
-        nixl_package()
         if is_loopback(host):
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")  # its errors reach the log as exceptions
         self._log = UcxLog()
-        self._block_bytes = 0
+        self._pool: Pool | None = None
 
     @property
     def transport(self) -> str:
@@ -69,19 +74,22 @@ class NixlConnector:
         return f"nixl over {self._log.read_transport}" if self._log.read_transport else "nixl"
 
     async def start(self, memory: BlockMemory) -> None:
+        assert isinstance(memory, Pool)
         try:
             self._agent = await asyncio.to_thread(NixlAgent, memory)
         except Exception as error:
             self._log.catch_up()
             raise StartupError(f"NIXL cannot start ({first_line(error)}). Check the UCX_* variables.") from None
-        self._block_bytes = memory.block_bytes
+        self._pool = memory
 
     def lease(self) -> AbstractContextManager[_NixlLease]:
-        return nullcontext(_NixlLease(self._agent.pool))
+        assert self._pool
+        return nullcontext(_NixlLease(self._agent.region, self._pool.shard))
 
     def pull(self) -> AbstractContextManager[_NixlPull]:
-        return nullcontext(_NixlPull(self._agent, self._block_bytes))
+        assert self._pool
+        return nullcontext(_NixlPull(self._agent, self._pool))
 
     async def close(self) -> None:
-        if self._block_bytes:
+        if self._pool:
             await asyncio.to_thread(self._agent.stop)

@@ -15,8 +15,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from common_engine.engine import BlockMemory
 from common_engine.errors import StartupError
+from common_engine.memory.blocks import Pool
 from kv_store.connectors.interface import TransferError
 
 _PACKAGES = ("nixl", "nixl_cu13", "nixl_cu12")
@@ -25,7 +25,7 @@ _SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.0001, 0.05
 _FORGET_SECONDS = 30.0
 
 
-class Pool(NamedTuple):
+class Region(NamedTuple):
     """How to reach an agent's pool."""
 
     agent: str
@@ -36,9 +36,9 @@ class Pool(NamedTuple):
 
 @dataclass
 class _Read:
-    source: Pool
-    theirs: list[int]
-    ours: list[int]
+    source: Region
+    theirs: list[range]  # of pages
+    ours: list[range]
     result: Future[None] = field(default_factory=Future)
     handle: Any = None
     started: float = 0
@@ -52,9 +52,9 @@ def nixl_package() -> str:
 
 
 class NixlAgent:
-    def __init__(self, memory: BlockMemory) -> None:
+    def __init__(self, memory: Pool) -> None:
         self._nixl = nixl = importlib.import_module(nixl_package())._bindings
-        self._block_bytes = memory.block_bytes
+        self._page_bytes = memory.page_bytes
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.useListenThread = True, False
         config.pthrDelay, config.syncMode = _IDLE_WAKE_MICROSECONDS, nixl.NIXL_THREAD_SYNC_STRICT
@@ -63,14 +63,14 @@ class NixlAgent:
         self._agent.createBackend("UCX", {})
         region = (memory.address, memory.size, memory.gpu or 0, "")
         self._agent.registerMem(nixl.nixlRegDList(self._segment(memory.gpu), [region]), [])
-        self.pool = Pool(name, self._agent.getLocalMD(), memory.address, memory.gpu)
+        self.region = Region(name, self._agent.getLocalMD(), memory.address, memory.gpu)
         self._requests: queue.SimpleQueue[_Read | None] = queue.SimpleQueue()
         self._active: list[_Read] = []
         self._known: dict[str, float] = {}  # remote agents, with the time at which each may be forgotten
         self._thread = threading.Thread(target=self._run, name="nixl", daemon=True)
         self._thread.start()
 
-    def read(self, source: Pool, theirs: list[int], ours: list[int]) -> Future[None]:
+    def read(self, source: Region, theirs: list[range], ours: list[range]) -> Future[None]:
         """The future ends only once nothing more can land, which with a frozen source is never."""
         read = _Read(source, theirs, ours)
         read.result.set_running_or_notify_cancel()
@@ -120,7 +120,7 @@ class NixlAgent:
         if source.agent not in self._known:
             self._agent.loadRemoteMD(source.metadata)
         self._known[source.agent] = read.started + _FORGET_SECONDS
-        ours, theirs = self._descriptors(self.pool, read.ours), self._descriptors(source, read.theirs)
+        ours, theirs = self._descriptors(self.region, read.ours), self._descriptors(source, read.theirs)
         read.handle = self._agent.createXferReq(self._nixl.NIXL_READ, ours, theirs, source.agent, "", [])
         return self._agent.postXferReq(read.handle, "")
 
@@ -131,9 +131,10 @@ class NixlAgent:
             with contextlib.suppress(Exception):  # NIXL may have dropped it already
                 self._agent.invalidateRemoteMD(agent)
 
-    def _descriptors(self, pool: Pool, blocks: list[int]) -> Any:
-        spans = [(pool.address + block * self._block_bytes, self._block_bytes, pool.gpu or 0) for block in blocks]
-        return self._nixl.nixlXferDList(self._segment(pool.gpu), spans)
+    def _descriptors(self, region: Region, extents: list[range]) -> Any:
+        size = self._page_bytes
+        spans = [(region.address + pages.start * size, len(pages) * size, region.gpu or 0) for pages in extents]
+        return self._nixl.nixlXferDList(self._segment(region.gpu), spans)
 
     def _segment(self, gpu: int | None) -> Any:
         return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG

@@ -10,7 +10,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from common_engine.engine import BlockMemory
+from common_engine.memory.blocks import BlockMemory, batch_size
 from kv_store.connectors.interface import TransferError
 from kv_store.stores.block_format import BadBlock, decode_block, encode_block
 from kv_store.stores.interface import Store
@@ -20,7 +20,6 @@ T = TypeVar("T")
 
 # Past this, blocks go unsaved rather than pile up behind a slow store.
 _MOST_QUEUED_BYTES = 128 << 20
-_BATCH_BYTES = 4 << 20
 _DEADLINE_SECONDS = 5.0
 _REST_SECONDS = 2.0
 
@@ -77,14 +76,17 @@ class StoreClient:
     def readable(self) -> bool:
         return not self._reads.resting
 
+    @property
+    def takes_more(self) -> bool:
+        return not self._writes.resting and self._queued_bytes <= _MOST_QUEUED_BYTES
+
     def save(self, key: bytes, block: memoryview, *, replace: bool) -> None:
         """Returns at once, on any thread."""
-        payload = None if self._writes.resting or self._queued_bytes > _MOST_QUEUED_BYTES else bytes(block)
-        if payload:
-            self._in_background(partial(self._write, key, payload, replace), len(payload))
+        if self.takes_more:
+            self._in_background(partial(self._write, key, bytes(block), replace), len(block))
 
     def refresh(self, keys: Sequence[bytes]) -> None:
-        if keys and not self._writes.resting and self._queued_bytes <= _MOST_QUEUED_BYTES:
+        if keys and self.takes_more:
             self._in_background(partial(self._store.touch, keys), sum(map(len, keys)))
 
     async def ensure(self, keys: Sequence[bytes], blocks: Sequence[int], memory: BlockMemory) -> None:
@@ -92,16 +94,16 @@ class StoreClient:
         present = await self._writes.run(partial(self._store.touch, keys))
         for key, block, is_present in zip(keys, blocks, present, strict=True):
             if not is_present:
-                await self._writes.run(partial(self._write, key, bytes(memory[block]), True))
+                await self._writes.run(partial(self._write, key, bytes(memory.read([block])[0]), True))
 
     async def read(self, keys: Sequence[bytes], blocks: Sequence[int], memory: BlockMemory) -> AsyncIterator[int]:
         """Fills the leading blocks that the store has, and yields how many each batch adds."""
-        size = max(1, _BATCH_BYTES // memory.block_bytes)
+        size = batch_size(memory.block_bytes)
         for start in range(0, len(keys), size):
             batch = keys[start : start + size]
             payloads, fault = await self._reads.run(partial(self._read, batch, memory.block_bytes))
-            for block, payload in zip(blocks[start:], payloads, strict=False):
-                memory[block][:] = payload
+            if payloads:
+                memory.write(blocks[start : start + len(payloads)], payloads)
             yield len(payloads)
             if fault:
                 raise TransferError(fault)

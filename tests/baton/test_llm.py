@@ -47,9 +47,12 @@ def test_an_unknown_setting_names_the_nearest(tiny_model):
         LLM(tiny_model, max_model_length=5)
 
 
-def test_the_engine_and_the_nodes_import_without_the_web_stack():
+def test_the_nodes_and_the_roofline_need_only_what_comes_with_torch(tiny_model):
+    # Newer releases of typer load pydantic themselves, so the import linter watches over that one.
+    lacking = ["fastapi", "llguidance", "redis", "nixl", "orjson", "uvicorn", "httptools", "opentelemetry"]
     script = (
-        "import sys; sys.modules.update(dict.fromkeys(['fastapi', 'pydantic', 'llguidance', 'redis', 'nixl']));"
-        "import common_engine.loader, decode_node.main, prefill_node.main; from baton import LLM"
+        f"import sys; sys.modules.update(dict.fromkeys({lacking}));"
+        "import decode_node.main, prefill_node.main; from baton import LLM; from baton.__main__ import main; main()"
     )
-    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0
+    roofline = ["bench", "roofline", tiny_model, "--load-format", "dummy", "--max-num-seqs", "1"]
+    assert subprocess.run([sys.executable, "-c", script, *roofline], timeout=60).returncode == 0

@@ -136,6 +136,25 @@ def test_no_pod_gets_service_links_and_only_the_planner_has_rights():
     ]
 
 
+def test_the_parallel_sizes_imply_the_gpus_and_the_shared_memory():
+    def gpus_and_shared_memory(component, *files, **values):
+        spec = pod(render(*files, **values), component)
+        limits = spec["containers"][0]["resources"]["limits"]
+        sizes = [volume["emptyDir"]["sizeLimit"] for volume in spec["volumes"] if volume["name"] == "shared-memory"]
+        return {name: count for name, count in limits.items() if "/" in name}, sizes
+
+    large = {"flags": {"tensor-parallel-size": 8, "pipeline-parallel-size": 2}}
+    assert gpus_and_shared_memory("router", "gpu-tcp") == ({}, [])
+    assert gpus_and_shared_memory("prefill", "gpu-tcp") == ({"nvidia.com/gpu": 1}, ["1024Mi"])
+    assert gpus_and_shared_memory("decode", "gpu-tcp", "gpu-rdma") == ({"nvidia.com/gpu": 2, "rdma/ib": 1}, ["1024Mi"])
+    assert gpus_and_shared_memory("decode", "gpu-tcp", decode=large) == ({"nvidia.com/gpu": 16}, ["2048Mi"])
+    assert gpus_and_shared_memory("decode", decode=large | {"sharedMemory": "3Gi"}) == ({}, ["3Gi"])
+    sliced = {"resources": {"limits": {"nvidia.com/mig-3g.40gb": 1}}}
+    assert gpus_and_shared_memory("prefill", "gpu-tcp", prefill=sliced)[0] == {"nvidia.com/mig-3g.40gb": 1}
+    with pytest.raises(ToolError, match="decode has 2 workers, but its limits name only 1 GPUs"):
+        render("gpu-tcp", decode=sliced)
+
+
 def test_replicas_are_left_out_unless_pinned_and_gpu_pools_need_no_spare():
     objects = render("gpu-tcp", router={"replicas": 2})
     assert [deployment(objects, name).get("replicas") for name in ("router", "prefill", "decode")] == [2, None, None]

@@ -3,10 +3,11 @@ import pytest
 from common_engine.checkpoint import Checkpoint
 from common_engine.config import EngineSettings
 from common_engine.errors import StartupError
-from common_engine.execution.sizing import RUNTIME_BYTES, size_engine
+from common_engine.execution.sizing import RUNTIME_BYTES, Sizing
 from common_engine.models.config import ModelConfig
 from common_engine.resources import usable_cores, usable_memory
 from common_engine.settings import parse_size
+from tests.support.models import BLOCK_BYTES
 
 MIB = 1 << 20
 CGROUPS = {
@@ -38,12 +39,31 @@ def test_a_containers_limits_are_respected(version, tmp_path):
 def test_the_pool_is_sized_from_the_memory_that_is_left(tiny_model):
     config = ModelConfig.read(Checkpoint.open(EngineSettings(model=str(tiny_model))))
     base = RUNTIME_BYTES + config.weight_bytes()
-    assert size_engine(EngineSettings(), config, base + 100 * MIB).pool_bytes == 50 * MIB
-    assert size_engine(EngineSettings(kv_cache_size="80MiB"), config, base + 100 * MIB).pool_bytes == 80 * MIB
+
+    def pool_bytes(memory, **settings):
+        return Sizing(EngineSettings(**settings), config).blocks_in_host_memory(memory) * BLOCK_BYTES
+
+    assert pool_bytes(base + 100 * MIB) == 50 * MIB
+    assert pool_bytes(base + 100 * MIB, kv_cache_size="80MiB") == 80 * MIB
     with pytest.raises(StartupError, match="Lower it to 100 MiB"):
-        size_engine(EngineSettings(kv_cache_size="1GiB"), config, base + 100 * MIB)
-    with pytest.raises(StartupError, match="Too little memory: a node needs"):
-        size_engine(EngineSettings(), config, base)
+        pool_bytes(base + 100 * MIB, kv_cache_size="1GiB")
+    for memory, settings in ((base, {}), (base + 100 * MIB, {"pipeline_parallel_size": 2})):
+        with pytest.raises(StartupError, match="Too little memory: a node needs"):
+            pool_bytes(memory, **settings)
+
+
+def test_on_gpus_the_pool_takes_the_room_of_each(tiny_model):
+    config = ModelConfig.read(Checkpoint.open(EngineSettings(model=str(tiny_model))))
+
+    def pool_bytes(room, **settings):
+        return Sizing(EngineSettings(**settings), config).blocks_on_gpus(room) * BLOCK_BYTES
+
+    # With four workers, two hold each KV head.
+    assert [pool_bytes(MIB, tensor_parallel_size=size) for size in (1, 2, 4)] == [MIB, 2 * MIB, 2 * MIB]
+    with pytest.raises(StartupError, match="Lower it to 1 MiB or less, which is what --gpu-memory-utilization"):
+        pool_bytes(MIB, kv_cache_size="2MiB")
+    with pytest.raises(StartupError, match=r"each GPU lacks 1\.06\d MiB"):
+        pool_bytes(-MIB)
 
 
 @pytest.mark.parametrize("size", ["1GiB", "1 gb", "1G", "1Gi", "1024MiB", "1.0 GB", 1 << 30])

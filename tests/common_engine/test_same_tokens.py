@@ -6,26 +6,7 @@ from baton import LLM, SamplingParams
 from common_engine.kernels.selection import native_variants
 from tests.support.models import BLOCK_BYTES, random_prompt
 from tests.support.results import exact
-
-COMMON = {"max_tokens": 40, "logprobs": 3, "ignore_eos": True}
-PARAMS = [
-    SamplingParams(temperature=0, **COMMON),
-    SamplingParams(seed=1, n=3, **COMMON),
-    SamplingParams(seed=2, temperature=0.7, top_k=20, top_p=0.9, min_p=0.01, **COMMON),
-    SamplingParams(seed=3, presence_penalty=0.5, frequency_penalty=0.5, repetition_penalty=1.3, **COMMON),
-    SamplingParams(seed=4, prompt_logprobs=2, **COMMON),
-    SamplingParams(temperature=0, **COMMON),
-]
-SHARED = random_prompt(70, 0)
-PROMPTS = [random_prompt(290, 1), [*SHARED, 9], SHARED[:64], random_prompt(1, 2), SHARED + random_prompt(40, 3), SHARED]
-
-
-def outcome(result):
-    return exact(result), result.prompt_logprobs
-
-
-def together(llm):
-    return llm.generate(PROMPTS, PARAMS, use_tqdm=False)
+from tests.support.same_tokens import PARAMS, PROMPTS, outcome, run_ahead, together
 
 
 @pytest.fixture(scope="module", params=native_variants())
@@ -41,7 +22,14 @@ def alone(tiny_model, kernels):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"max_num_batched_tokens": 3}, {"max_num_batched_tokens": 37}, {"threads": 5}, {"block_size": 48}],
+    [
+        {},
+        {"max_num_batched_tokens": 3},
+        {"max_num_batched_tokens": 37},
+        {"threads": 5},
+        {"block_size": 48},
+        {"enforce_eager": True},
+    ],
     ids=str,
 )
 def test_in_a_crowd(tiny_model, kernels, alone, settings):
@@ -61,6 +49,12 @@ def test_preempted(tiny_model, kernels, alone):
     llm = LLM(tiny_model, kernels=kernels, kv_cache_size=26 * BLOCK_BYTES)
     assert [outcome(result) for result in together(llm)] == alone
     assert llm._engine.scheduler.preemptions > 0
+
+
+@pytest.mark.parametrize("blocks", [26, 256])
+def test_with_each_step_started_before_the_last_has_drawn(tiny_model, kernels, alone, blocks):
+    llm = run_ahead(LLM(tiny_model, kernels=kernels, kv_cache_size=blocks * BLOCK_BYTES, max_num_batched_tokens=37))
+    assert [outcome(result) for result in together(llm)] == alone
 
 
 def test_on_the_real_model(real_model):

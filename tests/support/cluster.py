@@ -63,13 +63,13 @@ class Process:
     def log(self):
         return self._log_path.read_text()
 
-    def wait_for_log(self, pattern):
+    def wait_for_log(self, pattern, seconds=60):
         def found():
             match = re.search(pattern, self.log)
             assert match or self.popen.poll() is None, self.log
             return match
 
-        return wait_until(found, what=f"a log line like {pattern!r}")
+        return wait_until(found, seconds, what=f"a log line like {pattern!r}")
 
     def signal(self, signum):
         self.popen.send_signal(signum)

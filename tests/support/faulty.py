@@ -28,20 +28,15 @@ def _take(name):
     return None
 
 
-class _Executor:
-    def __init__(self, real):
-        self._real = real
-
-    def execute(self, chunks):
-        time.sleep(float(os.environ.get("STEP_SECONDS", 0)))
-        while Path(os.environ["FAULTS"], "block").exists():
-            time.sleep(0.05)
-        starts = {chunk.tokens[0] for chunk in chunks if chunk.start == 0}
-        if CRASH in starts:
-            os.kill(os.getpid(), signal.SIGKILL)
-        if OUT_OF_MEMORY in starts:
-            raise MemoryError
-        return self._real.execute(chunks)
+def _before_a_step(inputs):
+    time.sleep(float(os.environ.get("STEP_SECONDS", 0)))
+    while Path(os.environ["FAULTS"], "block").exists():
+        time.sleep(0.05)
+    starts = {inputs.tokens[row] for row, _, position, _ in inputs.spans if position == 0}
+    if CRASH in starts:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if OUT_OF_MEMORY in starts:
+        raise MemoryError
 
 
 def _before_a_read():
@@ -53,7 +48,6 @@ def _before_a_read():
 
 def _install():
     pages.LAYOUT_VERSION = os.environ.get("LAYOUT_VERSION", pages.LAYOUT_VERSION)
-    from common_engine import loader
     from common_engine.execution.runner import ModelRunner
 
     receive, post = tcp._receive, nixl_agent.NixlAgent._post
@@ -79,7 +73,8 @@ def _install():
         return item
 
     next_item, lender._next_item = lender._next_item, lapse_before_confirming
-    loader.ModelRunner = lambda *arguments: _Executor(ModelRunner(*arguments))
+    forward = ModelRunner.forward
+    ModelRunner.forward = lambda runner, inputs: _before_a_step(inputs) or forward(runner, inputs)
     tcp._receive, nixl_agent.NixlAgent._post = receive_half, post_or_fail
 
 

@@ -1,21 +1,24 @@
 """The C++ kernels behind the kernel interface. A row's result never depends on the batch or the thread count."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from common_engine.devices.device import Device, Step
 from common_engine.kernels.ceilings import PROBE_BYTES, best_rate
 from common_engine.kernels.cpu import _native
 from common_engine.kernels.cpu.recording import Results
-from common_engine.kernels.interface import Ceilings, DrawSettings, Norm, Runs
-from common_engine.kernels.memory import Arena, host_bytes
+from common_engine.kernels.draws import DrawSettings, pack_draws
+from common_engine.kernels.interface import Ceilings, Norm, Runs
+from common_engine.kernels.memory import Arena, host_bytes, host_pool
 from common_engine.kernels.pages import LAYOUT_VERSION, PageLayout
 from common_engine.kernels.quantization import Quantized
 
 _PROBE_ROUNDS = 100_000
+# Beside a larger step's arithmetic, the calls cost next to nothing.
+_MOST_RECORDED_ROWS = 32
 
 
 class _Machine(NamedTuple):
@@ -89,7 +92,9 @@ class CpuAttention:
 
 
 class CpuKernels:
-    device = torch.device("cpu")
+    device = Device()
+    queues_work = False
+    allocate = staticmethod(host_pool)
     page_layout = LAYOUT_VERSION
 
     def __init__(self, dtype: str, variant: str, threads: int, quantization: str | None) -> None:
@@ -106,7 +111,11 @@ class CpuKernels:
     def attention(self, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor) -> CpuAttention:
         return CpuAttention(self._machine, layout, heads, pool, rotary)
 
-    def record(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    def replay_sizes(self, most_rows: int, *, with_peers: bool) -> list[int]:
+        """A recording holds only these kernels' calls. Recording is quick, so no step is padded."""
+        return [] if with_peers else list(range(1, min(most_rows, _MOST_RECORDED_ROWS) + 1))
+
+    def record(self, step: Step) -> Step:
         self._device.record_into(recording := _native.Recording())
         try:
             with self._machine.results.recording():
@@ -135,9 +144,9 @@ class CpuKernels:
         self._device.log_softmax(_address(logits, vocab), rows, vocab, out.data_ptr())
         return out
 
-    def sample(self, logits: torch.Tensor, draws: list[DrawSettings]) -> list[int]:
+    def sample(self, logits: torch.Tensor, draws: list[DrawSettings]) -> torch.Tensor:
         rows, vocab = logits.shape
         assert rows == len(draws)
-        settings, tokens = DrawSettings.packed(draws), np.empty(rows, np.int32)
+        settings, tokens = pack_draws(draws), np.empty(rows, np.int32)
         self._device.sample(_address(logits, vocab), rows, vocab, settings.ctypes.data, tokens.ctypes.data)
-        return list(tokens.tolist())
+        return torch.from_numpy(tokens)

@@ -1,43 +1,60 @@
 """The Triton kernels behind the kernel interface."""
 
-from collections.abc import Callable
-
 import torch
 
+from common_engine.devices.device import Device, Step
 from common_engine.kernels.ceilings import torch_ceilings
-from common_engine.kernels.interface import Ceilings, DrawSettings
+from common_engine.kernels.draws import DrawSettings, pack_draws
+from common_engine.kernels.interface import Ceilings
 from common_engine.kernels.pages import PageLayout
 from common_engine.kernels.triton import pages, sampling
 from common_engine.kernels.triton.attention import TritonAttention
 from common_engine.kernels.triton.linear import TritonLinear
 from common_engine.kernels.triton.products import invariant_product, library_product
+from common_engine.kernels.triton.staged_pool import StagedPool
+from common_engine.memory.shard import Shard
+
+# A larger step takes longer than its launches, which are then hidden.
+_MOST_RECORDED_ROWS = 512
 
 
 class TritonKernels:
+    """In the interpreter it does all as on a GPU, so that tests without one go the same way."""
+
     name = "triton"
     page_layout = pages.LAYOUT_VERSION
+    queues_work = True
 
-    def __init__(self, dtype: str, device: str, *, deterministic: bool) -> None:
+    def __init__(self, dtype: str, device: Device, *, deterministic: bool) -> None:
         """With `deterministic`, a row's result does not depend on the batch."""
-        self.device = torch.device(device)
+        self.device, self._place = device, device.place
         self._dtype, self._deterministic = getattr(torch, dtype), deterministic
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None, *, gated: bool = False) -> TritonLinear:
-        bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
-        weight = weight.to(self.device, self._dtype, copy=True).contiguous()
+        bias = None if bias is None else bias.to(self._place, torch.float32, copy=True)
+        weight = weight.to(self._place, self._dtype, copy=True, memory_format=torch.contiguous_format)
         return TritonLinear(weight, bias, gated, invariant_product if self._deterministic else library_product)
 
-    def attention(self, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor) -> TritonAttention:
-        return TritonAttention(layout, heads, pool, rotary.to(self.device), deterministic=self._deterministic)
+    def allocate(self, num_blocks: int, shard: Shard, page_bytes: int) -> tuple[torch.Tensor, StagedPool]:
+        data = torch.zeros(num_blocks, shard.pages * page_bytes, dtype=torch.uint8, device=self._place)
+        return data, StagedPool(self.device, data, shard, page_bytes)
 
-    def record(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
-        return step
+    def attention(self, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor) -> TritonAttention:
+        return TritonAttention(layout, heads, pool, rotary.to(self._place), deterministic=self._deterministic)
+
+    def replay_sizes(self, most_rows: int, *, with_peers: bool) -> list[int]:
+        """Padding costs little while a step is bound by reading the weights."""
+        most = min(most_rows, _MOST_RECORDED_ROWS)
+        return [*(size for size in (1, 2, 4, *range(8, 128, 8), *range(128, most, 32)) if size < most), most]
+
+    def record(self, step: Step) -> Step:
+        return self.device.record(step)
 
     def ceilings(self) -> Ceilings:
-        return torch_ceilings(self.device, self._dtype)
+        return torch_ceilings(self._place, self._dtype)
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor:
         return sampling.log_softmax(logits)
 
-    def sample(self, logits: torch.Tensor, draws: list[DrawSettings]) -> list[int]:
-        return sampling.sample(logits, draws).tolist()
+    def sample(self, logits: torch.Tensor, draws: list[DrawSettings]) -> torch.Tensor:
+        return sampling.sample(logits, self.device.upload(pack_draws(draws)))

@@ -1,11 +1,8 @@
 """Log-softmax and token sampling, with no sort. One program takes a whole row, so sums keep their order."""
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
-
-from common_engine.kernels.interface import DrawSettings
 
 _TILE, _WARPS = 4096, 16
 _LOWEST = tl.constexpr(-float("inf"))
@@ -17,8 +14,7 @@ def log_softmax(logits: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def sample(logits: torch.Tensor, draws: list[DrawSettings]) -> torch.Tensor:
-    settings = torch.from_numpy(DrawSettings.packed(draws).view(np.int32)).to(logits.device, non_blocking=True)
+def sample(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
     tokens = logits.new_empty(len(logits), dtype=torch.int32)
     _sample[len(logits),](logits, settings, tokens, **_constants(logits))
     return tokens
@@ -154,7 +150,7 @@ def _race(row: tl.tensor, draw: tl.tensor, top: tl.tensor, VOCAB: tl.constexpr, 
 
 @triton.jit
 def _sample(logits: tl.tensor, draws: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr) -> None:
-    """`draws` has six words a row, as `DrawSettings.packed` lays them out."""
+    """`draws` has six words a row, as `pack_draws` lays them out."""
     index = tl.program_id(0)
     row, draw = logits + index.to(tl.int64) * VOCAB, draws + 6 * index
     top, token = _maximum(row, VOCAB, TILE)

@@ -76,12 +76,18 @@ terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 {{- end }}
 
+{{/* How many a component's limits name. Takes its values. */}}
+{{- define "baton.gpus" -}}
+{{- $total := 0 }}
+{{- range $name, $count := (.resources | default dict).limits }}
+{{- if or (regexMatch "/.*(gpu|mig)|gpu.*/" $name) (eq $name ($.gpuResource | default "")) }}{{ $total = add $total $count }}{{ end }}
+{{- end }}
+{{- $total }}
+{{- end }}
+
 {{/* A pool with GPUs has none to spare for an extra pod. Takes its values. */}}
 {{- define "baton.strategy" -}}
-{{- $limits := (.resources | default dict).limits | default dict }}{{ $hasGpus := false }}
-{{- range $name, $count := $limits }}
-{{- if and (regexMatch "/.*(gpu|mig)|gpu.*/" $name) (ne (toString $count) "0") }}{{ $hasGpus = true }}{{ end }}
-{{- end }}
+{{- $hasGpus := ne (include "baton.gpus" .) "0" }}
 {{- if .strategy }}{{ toYaml .strategy }}{{ else -}}
 type: RollingUpdate
 rollingUpdate: {maxSurge: {{ $hasGpus | ternary 0 1 }}, maxUnavailable: {{ $hasGpus | ternary 1 0 }}}

@@ -22,6 +22,23 @@
 {{- toYaml $flags }}
 {{- end }}
 
+{{- define "baton.workers" -}}
+{{- $flags := include "baton.config" . | fromYaml }}
+{{- mul (dig "tensor-parallel-size" 1 $flags) (dig "pipeline-parallel-size" 1 $flags) }}
+{{- end }}
+
+{{/* The component's values as JSON, with the GPUs that its flags imply among its limits. */}}
+{{- define "baton.withGpus" -}}
+{{- $component := index . 1 }}{{ $own := get (first .).Values $component | deepCopy }}
+{{- $isCuda := eq (include "baton.config" . | fromYaml | dig "device" "") "cuda" }}
+{{- if and $isCuda (ne $component "router") (eq (include "baton.gpus" $own) "0") }}
+{{- $resources := $own.resources | default dict }}
+{{- $limits := set ($resources.limits | default dict) $own.gpuResource (include "baton.workers" . | int) }}
+{{- $_ := set $own "resources" (set $resources "limits" $limits) }}
+{{- end }}
+{{- toJson $own }}
+{{- end }}
+
 {{- define "baton.env" -}}
 {{- $ := index . 0 }}{{ $component := index . 1 }}{{ $own := get $.Values $component }}
 {{- $flags := include "baton.config" . | fromYaml }}
@@ -70,7 +87,7 @@ model-cache:
 {{- if ne $component "router" }}
 shared-memory:
   mount: {mountPath: /dev/shm}
-  source: {emptyDir: {medium: Memory, sizeLimit: {{ (get $.Values $component).sharedMemory | toJson }}}}
+  source: {emptyDir: {medium: Memory, sizeLimit: {{ (get $.Values $component).sharedMemory | default (printf "%dMi" (max 1024 (mul 128 (include "baton.workers" .)))) | toJson }}}}
 {{- with include "baton.volumeSource" (list $ $.Values.kvStore "kv-store") }}
 kv-store:
   mount: {mountPath: /kv}

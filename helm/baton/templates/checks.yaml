@@ -21,12 +21,16 @@
 {{- if and (eq (dig $name "connector" "" $flags) "store") (not (get $flags $name).store) }}
 {{- fail "The store connector needs a store. Set kvStore.volume or kvStore.claim.size." }}
 {{- end }}
+{{- $gpus := include "baton.gpus" (get $.Values $name) | int }}{{ $workers := include "baton.workers" (list $ $name) | int }}
+{{- if and $gpus (lt $gpus $workers) }}
+{{- fail (printf "%s has %d workers, but its limits name only %d GPUs. Drop that limit, and set flags.device to cuda." $name $workers $gpus) }}
+{{- end }}
 {{- end }}
 {{- $placement := get (include "baton.config" (list $ "router") | fromYaml) "placement" }}
 {{- if and .Values.planner.enabled (eq $placement "local") (gt (int .Values.planner.prefill.max) 0) }}
 {{- fail "With local placement, prefill nodes get no work. Set planner.prefill.min and max to 0." }}
 {{- end }}
-{{- range $flag := list "connector" "block-size" "dtype" "quantization" }}
+{{- range $flag := list "connector" "block-size" "dtype" "quantization" "device" "load-format" }}
 {{- if ne (get $flags.prefill $flag | toString) (get $flags.decode $flag | toString) }}
 {{- fail (printf "The pools can exchange KV only if they agree on %s. Set it in the top-level flags." $flag) }}
 {{- end }}

@@ -1,5 +1,5 @@
 {{- range $component := list "router" "prefill" "decode" }}
-{{- $own := get $.Values $component }}{{ $both := list $ $component }}{{ $isRouter := eq $component "router" }}
+{{- $both := list $ $component }}{{ $own := include "baton.withGpus" $both | fromJson }}{{ $isRouter := eq $component "router" }}
 {{- $annotations := dict "checksum/config" (include "baton.config" $both | sha256sum | trunc 16) }}
 {{- $_ := set $annotations "checksum/secrets" (include "baton.secretsChecksum" (list $.Values.model.token (and $isRouter $.Values.apiKeys))) }}
 {{- if and $isRouter $.Values.monitoring.scrapeAnnotations (not $.Values.monitoring.serviceMonitor.enabled) }}

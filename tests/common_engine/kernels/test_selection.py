@@ -25,7 +25,7 @@ def test_without_native_kernels_the_reference_runs_and_says_so(monkeypatch, capl
     [
         ("reference", {"deterministic": True}, "1", "cannot be --deterministic"),
         ("triton", {"quantization": "int8"}, "1", "Drop --quantization"),
-        ("triton", {}, "0", "Set TRITON_INTERPRET=1"),
+        ("triton", {}, "0", "set TRITON_INTERPRET=1"),
     ],
 )
 def test_what_a_back_end_cannot_do_is_refused(name, options, interprets, message, monkeypatch):

@@ -7,8 +7,9 @@ import torch
 
 from baton import SamplingParams
 from common_engine.kernels.selection import native_variants, select_kernels
-from common_engine.sampling.sampler import draw_tokens
-from common_engine.scheduling.plan import ChunkResult, Draw
+from common_engine.sampling.orders import write_orders
+from common_engine.sampling.sampler import Sampler
+from common_engine.scheduling.plan import Chunk, Draw
 
 LOGITS = torch.randn(43, generator=torch.Generator().manual_seed(0)) * 1.2
 DRAWS = 6000
@@ -33,9 +34,9 @@ def p_value(tokens, probabilities):
 
 
 def draw(kernels, draws):
-    results = [ChunkResult() for _ in draws]
-    draw_tokens(select_kernels(kernels, "float32", 1), LOGITS.repeat(len(draws), 1), draws, results)
-    return [result.token for result in results]
+    orders, _ = write_orders([Chunk((0, 0), [0], 0, [], each) for each in draws], len(LOGITS))
+    sampler = Sampler(select_kernels(kernels, "float32", 1), lambda logits: logits)
+    return sampler.carry_out(orders, LOGITS.repeat(len(draws), 1))[0].tolist()
 
 
 @pytest.mark.parametrize("kernels", [native_variants()[0], "reference"])

@@ -2,6 +2,8 @@
 
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 
 # A step's length depends on the model and the machine, but a thread that is at work uses CPU time.
 BLOCKED_SECONDS = 2.5
@@ -10,19 +12,25 @@ _LEAST_CPU_SHARE = 0.01  # a wait that polls uses less
 _LONGEST_STEP_SECONDS = 600.0
 
 
+def thread_clock() -> Callable[[], float]:
+    """The CPU time of the thread that asks for it, which any thread can then read."""
+    if not hasattr(time, "pthread_getcpuclockid"):
+        return time.monotonic
+    return partial(time.clock_gettime, time.pthread_getcpuclockid(threading.get_ident()))
+
+
 class Watchdog:
     """`check` is called a few times a second, from another thread."""
 
     def __init__(self) -> None:
         self.is_stuck = False
         self._busy_since: float | None = None
-        self._clock: int | None = None
+        self._clock: Callable[[], float] = time.monotonic
         self._cpu_time = 0.0
         self._blocked_for = 0.0
 
-    def watch_this_thread(self) -> None:
-        if hasattr(time, "pthread_getcpuclockid"):
-            self._clock = time.pthread_getcpuclockid(threading.get_ident())
+    def watch(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
 
     def set_busy(self, busy: bool) -> None:
         """Each call is also a sign of progress."""
@@ -32,7 +40,7 @@ class Watchdog:
     def check(self, interval: float) -> None:
         """Intervals are added up, rather than read from a clock, so a process that was frozen whole is not stuck."""
         since = self._busy_since
-        cpu_time = time.monotonic() if self._clock is None or since is None else time.clock_gettime(self._clock)
+        cpu_time = time.monotonic() if since is None else self._clock()
         self._blocked_for = (
             self._blocked_for + interval if 0 <= cpu_time - self._cpu_time < _LEAST_CPU_SHARE * interval else 0
         )

@@ -1,4 +1,4 @@
-"""The Triton kernels against the reference, in Triton's interpreter."""
+"""The Triton kernels against the reference."""
 
 import itertools
 import random
@@ -6,12 +6,18 @@ import random
 import pytest
 import torch
 
-from common_engine.kernels.interface import DrawSettings, Norm, Runs
+from common_engine.execution.rank import open_device
+from common_engine.kernels.draws import DrawSettings
+from common_engine.kernels.interface import Norm, Runs
 from common_engine.kernels.memory import host_bytes
 from common_engine.kernels.pages import PageLayout
 from common_engine.kernels.selection import select_kernels
 from common_engine.kernels.triton import attention, sampling
+from common_engine.kernels.triton.staged_pool import StagedPool
+from common_engine.memory.blocks import HostPool
+from common_engine.memory.shard import Shard
 from common_engine.models.rope import rotary_table
+from tests.support.device import DEVICE, needs_gpu
 
 TOLERANCES = {"bfloat16": 6e-2, "float16": 6e-3, "float32": 1e-4}
 LAYER = 1
@@ -20,7 +26,18 @@ SHAPES = [(6, 2, 64, 16), (2, 2, 24, 32), (20, 1, 6, 16), (2, 1, 256, 48)]
 
 
 def triton_kernels(dtype, deterministic=False):
-    return select_kernels("triton", dtype, 1, deterministic=deterministic)
+    return select_kernels("triton", dtype, 1, device=open_device(DEVICE), deterministic=deterministic)
+
+
+def sample(kernels, logits, draws):
+    return kernels.sample(logits.to(kernels.device.place, copy=True), draws).tolist()
+
+
+def blank_pool(kernels, blocks, block_bytes):
+    """Only the pages that are touched take any of the host's memory."""
+    if kernels.device.place.type == "cpu":
+        return host_bytes(blocks * block_bytes).view(blocks, -1)
+    return torch.empty(blocks, block_bytes, dtype=torch.uint8, device=kernels.device.place)
 
 
 class Sequences:
@@ -30,7 +47,7 @@ class Sequences:
         heads, kv_heads, size, block_size = shape
         layout, count = PageLayout(dtype, 2, kv_heads, size, block_size), -(-max(lengths) // block_size)
         chance, blocks = torch.Generator().manual_seed(1), count * len(lengths)
-        pool = host_bytes((first_block + blocks) * layout.block_bytes).view(-1, layout.block_bytes)
+        pool, self._place = blank_pool(kernels, first_block + blocks, layout.block_bytes), kernels.device.place
         pool[first_block:] = 0xFF
         self._tables, self._count = first_block + torch.randperm(blocks, generator=chance).int(), count
         rotary = torch.from_numpy(rotary_table({"rope_type": "default", "rope_theta": 1e4}, size, max(lengths)))
@@ -41,21 +58,21 @@ class Sequences:
         """Each chunk is a sequence, a start and an end."""
         rows = itertools.accumulate((end - start for _, start, end in chunks), initial=0)
         spans = [(row, end - start, start, i * self._count) for row, (i, start, end) in zip(rows, chunks, strict=False)]
-        runs = Runs(torch.tensor(spans, dtype=torch.int32), self._tables)
-        qkv = torch.cat([self._qkv[i][start:end] for i, start, end in chunks])
+        runs = Runs(torch.tensor(spans, dtype=torch.int32, device=self._place), self._tables.to(self._place))
+        qkv = torch.cat([self._qkv[i][start:end] for i, start, end in chunks]).to(self._place)
         self._attention.rotate_and_store(qkv, LAYER, runs)
-        return self._attention.attend(qkv, LAYER, runs).float()
+        return self._attention.attend(qkv, LAYER, runs).float().cpu()
 
 
-@pytest.fixture(autouse=True)
-def _few_parts(monkeypatch):
+@pytest.fixture
+def few_parts(monkeypatch):
     monkeypatch.setattr(attention, "_PROGRAMS", 12)
 
 
 @pytest.mark.parametrize(
     ("dtype", "shape"), [*zip(itertools.cycle(TOLERANCES), SHAPES, strict=False), ("float16", SHAPES[3])]
 )
-def test_ragged_batches_match_the_reference(dtype, shape):
+def test_ragged_batches_match_the_reference(few_parts, dtype, shape):
     got, wanted = (
         Sequences(kernels, dtype, shape, [70, 20, 2, 3])
         for kernels in (triton_kernels(dtype), select_kernels("reference", dtype, 1))
@@ -65,7 +82,44 @@ def test_ragged_batches_match_the_reference(dtype, shape):
         torch.testing.assert_close(got.step(*chunks), wanted.step(*chunks), atol=TOLERANCES[dtype], rtol=0)
 
 
-def test_pages_lie_beyond_two_billion_values():
+@needs_gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("shape", [(32, 8, 128, 16), (9, 3, 64, 16), (8, 1, 256, 16), (12, 12, 80, 32)], ids=str)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_long_contexts_match_the_reference(dtype, shape, deterministic):
+    got, wanted = (
+        Sequences(kernels, dtype, shape, [3001, 700, 2])
+        for kernels in (triton_kernels(dtype, deterministic), select_kernels("reference", dtype, 1))
+    )
+    for chunks in ([(0, 0, 2999), (1, 0, 130)], [(0, 2999, 3000), (1, 130, 700), (2, 0, 2)], [(0, 3000, 3001)]):
+        torch.testing.assert_close(got.step(*chunks), wanted.step(*chunks), atol=TOLERANCES[dtype], rtol=0)
+
+
+@pytest.mark.parametrize("part", [Shard(2, 3, 4, 4), Shard(3, 1, 4, 4), Shard(2, 2, 5, 2)], ids=str)
+def test_pages_are_gathered_and_scattered_as_in_host_memory(part):
+    kernels, shard, page_bytes = triton_kernels("float16"), Shard(2, 3, 4, 4), 5 << 10
+    host = torch.randint(256, (6, shard.pages * page_bytes), dtype=torch.uint8)
+    data = host.to(kernels.device.place, copy=True)
+    kernels.device.settle()
+    for pool in (
+        StagedPool(kernels.device, data, shard, page_bytes),
+        HostPool(host.flatten().numpy().data, shard, page_bytes),
+    ):
+        with pool.filling([0, 3], part) as pieces:
+            for piece, source in zip(pieces, pool.pieces([5, 1], part), strict=True):
+                piece[:] = source
+    assert torch.equal(data.cpu(), host)
+    assert (host[0] == host[5]).float().mean() == pytest.approx(part.pages / shard.pages, abs=0.01)
+
+
+def test_blocks_move_beyond_eight_gigabytes():
+    kernels, far, payload = triton_kernels("float16"), 2**33 // 4096 + 1, memoryview(random.randbytes(4096))
+    pool = StagedPool(kernels.device, data := blank_pool(kernels, far + 1, 4096), Shard(0, 1, 0, 1), 4096)
+    pool.write([far], [payload])
+    assert data[far].cpu().numpy().data == pool.read([far])[0] == payload
+
+
+def test_pages_lie_beyond_two_billion_values(few_parts):
     shape, kernels = (1, 1, 64, 16), triton_kernels("float16")
     near, far = (Sequences(kernels, "float16", shape, [20], first) for first in (0, 2**31 // 4096 + 1))
     for chunk in ((0, 0, 19), (0, 19, 20)):
@@ -78,23 +132,26 @@ def test_deterministic_attention_has_the_same_bits_in_any_chunks():
     assert torch.equal(torch.cat(pieces), alone.step((0, 0, 80)))
 
 
+@pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize(("gated", "fused"), [(False, False), (True, True), (False, True)])
 def test_products_match_the_reference(dtype, gated, fused, deterministic):
     backends = triton_kernels(dtype, deterministic), select_kernels("reference", "float32", 1)
     for outputs, inputs, rows in ((1, 1, 1), (7, 33, 0), (50, 130, 3), (33, 20, 66)):
         weight = (torch.randn(outputs * (1 + gated), inputs) / inputs**0.5).to(getattr(torch, dtype))
-        bias, norm = torch.randn(len(weight)) if fused else None, Norm(torch.rand(inputs), 1e-5)
-        x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
-        layers = (kernels.pack(weight, bias, gated=gated) for kernels in backends)
-        got, wanted = (layer(x, norm=norm, add_to=residual.clone()) if fused else layer(x) for layer in layers)
-        torch.testing.assert_close(got, wanted, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
+        bias, results = torch.randn(len(weight)) if fused else None, []
+        tensors = torch.randn(rows, inputs), torch.rand(inputs), torch.randn(rows, outputs)
+        for kernels in backends:
+            x, scales, residual = (each.to(kernels.device.place, copy=True) for each in tensors)
+            layer = kernels.pack(weight, bias, gated=gated)
+            results.append((layer(x, norm=Norm(scales, 1e-5), add_to=residual) if fused else layer(x)).cpu())
+        torch.testing.assert_close(*results, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("vocab", [1, 5, 9000])
 def test_log_softmax_matches_the_reference(vocab):
     logits = torch.randn(3, vocab) * 8
-    got = triton_kernels("float32").log_softmax(logits)
+    got = triton_kernels("float32").log_softmax(logits.to(DEVICE)).cpu()
     torch.testing.assert_close(got, logits.double().log_softmax(-1).float(), atol=1e-5, rtol=1e-6)
 
 
@@ -105,18 +162,18 @@ def test_draws_match_the_reference(monkeypatch):
     draws = [DrawSettings(*each, chance.getrandbits(64)) for each in chance.sample(list(options), 24)]
     logits = torch.randn(len(draws), 301) * 3
     logits[:, ::7] = -torch.inf
-    got, wanted = (select_kernels(name, "float32", 1).sample(logits.clone(), draws) for name in ("triton", "reference"))
-    assert got == wanted
+    reference = select_kernels("reference", "float32", 1)
+    assert sample(triton_kernels("float32"), logits, draws) == sample(reference, logits, draws)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_row_with_no_finite_answer_draws_nothing(temperature):
     logits = torch.full((4, 37), -torch.inf)
     logits[1, 3], logits[1, 36], logits[2, 0], logits[3, 20] = 1, torch.nan, torch.inf, -1e30
-    assert triton_kernels("float32").sample(logits, [DrawSettings(temperature, 0, 0, 1, 9)] * 4) == [-1, -1, -1, 20]
+    assert sample(triton_kernels("float32"), logits, [DrawSettings(temperature, 0, 0, 1, 9)] * 4) == [-1, -1, -1, 20]
 
 
 def test_a_greedy_tie_goes_to_the_lowest_token():
     logits = torch.zeros(1, 9000)
     logits[0, [8200, 4100, 33, 34]] = 1
-    assert triton_kernels("float32").sample(logits, [DrawSettings(0, 0, 0, 1, 0)]) == [33]
+    assert sample(triton_kernels("float32"), logits, [DrawSettings(0, 0, 0, 1, 0)]) == [33]

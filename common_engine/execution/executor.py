@@ -1,0 +1,99 @@
+"""Feeds steps to a runner, several at a time, and keeps a request's failure its own."""
+
+import collections
+import contextlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from common_engine.errors import EngineLost, RequestError, first_line
+from common_engine.execution.inputs import StepInputs, gather_inputs
+from common_engine.sampling.orders import Orders, write_orders
+from common_engine.sampling.results import Outcome, read_results
+from common_engine.scheduling.plan import Chunk, ChunkResult
+
+log = logging.getLogger("baton.engine")
+
+
+class Runner(Protocol):
+    """The model, in this process or in workers. It may only queue what it is told, and does it in order."""
+
+    def forward(self, inputs: StepInputs) -> None: ...
+
+    def draw(self, orders: Orders) -> Callable[[], Outcome]:
+        """From the last `forward`. The result waits for the outcome."""
+
+    def settle(self) -> None:
+        """After an error. Raises EngineLost if no further step can run."""
+
+
+@dataclass
+class _Step:
+    chunks: list[Chunk]
+    is_started: bool = False
+    results: Callable[[], list[ChunkResult]] | None = None
+
+
+class StepExecutor:
+    """A step that follows another starts at once, on tokens that are still on the device.
+
+    Only its draws are held back until the step before is committed, as penalties and grammars need those tokens.
+    """
+
+    def __init__(self, runner: Runner, vocab_size: int) -> None:
+        self._runner, self._vocab_size = runner, vocab_size
+        self._steps: collections.deque[_Step] = collections.deque()
+
+    def submit(self, chunks: list[Chunk]) -> None:
+        self._steps.append(_Step(chunks))
+        with contextlib.suppress(Exception):  # `collect` meets it again
+            self._launch()
+
+    def collect(self) -> list[ChunkResult]:
+        try:
+            self._launch()
+            assert self._steps[0].results
+            results = self._steps[0].results()
+        except Exception as error:
+            self._recover(error)
+            # A chunk can be computed again with the same result, so each is tried alone to find the one at fault.
+            results = [self._run_alone(chunk) for chunk in self._steps[0].chunks]
+        self._steps.popleft()
+        return results
+
+    def discard(self) -> None:
+        self._steps.clear()
+
+    def _launch(self) -> None:
+        before: list[Chunk] = []
+        for step in self._steps:
+            if not step.is_started:
+                self._runner.forward(gather_inputs(step.chunks, before))
+                step.is_started = True
+            if not step.results and not (before and any(chunk.follows for chunk in step.chunks)):
+                step.results = self._draw(step.chunks)
+            before = step.chunks
+
+    def _draw(self, chunks: list[Chunk]) -> Callable[[], list[ChunkResult]]:
+        orders, errors = write_orders(chunks, self._vocab_size)
+        outcome = self._runner.draw(orders)
+        return lambda: read_results(chunks, orders, errors, outcome())
+
+    def _recover(self, error: Exception) -> None:
+        if isinstance(error, EngineLost):
+            raise error
+        self._runner.settle()
+        for step in self._steps:
+            step.is_started, step.results = False, None
+
+    def _run_alone(self, chunk: Chunk) -> ChunkResult:
+        try:
+            self._runner.forward(gather_inputs([chunk], []))
+            return self._draw([chunk])()[0]
+        except Exception as error:
+            self._recover(error)
+            log.exception("A step failed.")
+            return ChunkResult(
+                error=RequestError(f"The engine failed on this request: {first_line(error)}", status=500)
+            )

@@ -1,0 +1,39 @@
+"""A model whose weights are in place, be it in this process or split over workers."""
+
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from common_engine.config import EngineSettings
+from common_engine.engine import Workers
+from common_engine.execution.executor import Runner
+from common_engine.memory.blocks import BlockMemory
+from common_engine.models.config import ModelConfig
+
+
+class Blueprint(NamedTuple):
+    """What a process needs to load its part."""
+
+    settings: EngineSettings  # with its device, and the threads of one process
+    config: ModelConfig
+    files: list[Path]  # none, for random weights
+
+
+class Traits(NamedTuple):
+    kernels: str
+    page_layout: str
+    queues_work: bool
+    replay_sizes: list[int]
+
+
+class Loaded(Protocol):
+    @property
+    def traits(self) -> Traits: ...
+
+    @property
+    def workers(self) -> Workers: ...
+
+    def open(self, num_blocks: int, context: int) -> tuple[Runner, BlockMemory]:
+        """Makes a pool, for sequences of at most `context` tokens."""
+
+    def room(self) -> int:
+        """The bytes that each GPU has for a pool, given the steps so far. What was opened must have been let go."""

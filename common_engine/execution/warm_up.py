@@ -1,0 +1,49 @@
+"""Made-up steps that use every kernel, record every replay, and need as much memory as any real step can.
+
+They write only to block 0, and publish nothing.
+"""
+
+from collections.abc import Iterator
+
+from common_engine.config import EngineSettings
+from common_engine.execution.executor import Runner
+from common_engine.execution.inputs import gather_inputs
+from common_engine.memory.blocks import BlockMemory
+from common_engine.protocol.params import MAX_LOGPROBS, SamplingParams
+from common_engine.sampling.orders import write_orders
+from common_engine.scheduling.plan import Chunk, Draw, Scoring
+
+_EVERYTHING = SamplingParams(
+    seed=0, logprobs=MAX_LOGPROBS, logit_bias={0: 1}, repetition_penalty=2, min_tokens=1, stop_token_ids=[0]
+)
+
+
+def warm_up(
+    runner: Runner, memory: BlockMemory, settings: EngineSettings, replay_sizes: list[int], context: int, vocab: int
+) -> None:
+    before: list[Chunk] = []
+    for lengths in _steps(settings, replay_sizes, context):
+        chunks = [_chunk(number, length, settings.block_size) for number, length in enumerate(lengths)]
+        chunks[0].follows = settings.pipeline_parallel_size == 1 and lengths[0] == 1
+        runner.forward(gather_inputs(chunks, before))
+        runner.draw(write_orders(chunks, vocab)[0])()
+        before = chunks
+    memory.write([0], memory.read([0]))
+
+
+def _steps(settings: EngineSettings, replay_sizes: list[int], context: int) -> Iterator[list[int]]:
+    budget, longest = settings.max_num_batched_tokens, context - 1
+    seats = min(settings.max_num_seqs, budget)
+    # The largest goes first, so that the others fit in its memory. Recording empties the allocator's cache,
+    # so the eager steps come last, when their memory adds to that of the recordings.
+    yield from ([1] * size for size in reversed(replay_sizes))
+    yield [1] * seats
+    yield [min(budget, longest)]
+    spare = budget - seats
+    yield [1 + min(max(spare - seat * (longest - 1), 0), longest - 1) for seat in range(seats)]
+
+
+def _chunk(number: int, length: int, block_size: int) -> Chunk:
+    tokens, blocks = [0] * length, [0] * -(-length // block_size)
+    scoring = Scoring(0, tokens, MAX_LOGPROBS) if length > 1 else None
+    return Chunk((number, 0), tokens, 0, blocks, Draw(_EVERYTHING, 0, tokens, length), scoring)

@@ -1,0 +1,86 @@
+"""A model that is split over worker processes, as its node sees it."""
+
+import mmap
+import os
+import socket
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import IO
+
+from common_engine.devices.selection import VISIBLE_GPUS, find_gpus
+from common_engine.execution.inputs import StepInputs
+from common_engine.execution.loaded import Blueprint, Traits
+from common_engine.execution.workers.group import WorkerGroup, results_of
+from common_engine.execution.workers.memory import WorkerMemory
+from common_engine.execution.workers.messages import Inheritance
+from common_engine.logs import logging_setup
+from common_engine.memory.blocks import HostPool, batch_size
+from common_engine.models.split import Split
+from common_engine.sampling.orders import Orders
+from common_engine.sampling.results import Outcome
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+class SplitModel:
+    def __init__(self, blueprint: Blueprint, split: Split, page_bytes: int) -> None:
+        whole = Split().shard(blueprint.config)
+        size = batch_size(whole.pages * page_bytes) * whole.pages * page_bytes
+        with socket.create_server(("127.0.0.1", 0)) as listener, _shared_memory(size) as file:
+            staging = HostPool(memoryview(mmap.mmap(file.fileno(), size)), whole, page_bytes)
+            shared = Inheritance(listener.fileno(), listener.getsockname()[1], file.fileno(), size)
+            self.workers = workers = WorkerGroup(_environments(blueprint), [shared.rendezvous, shared.staging])
+        try:
+            loads = [
+                workers.call("load", blueprint, own, shared, logging_setup(), ranks=[own.rank]) for own in split.ranks
+            ]
+            self.traits: Traits = results_of([load for [load] in loads])[0]
+        except BaseException:
+            workers.close()
+            raise
+        self._runner = _WorkerRunner(workers, [own.rank for own in split.ranks if own.is_last])
+        holders = {own.shard(blueprint.config): own.rank for own in split.ranks}
+        self._memory = WorkerMemory(workers, staging, list(holders.values()))
+
+    def open(self, num_blocks: int, context: int) -> tuple["_WorkerRunner", WorkerMemory]:
+        results_of(self.workers.call("open", num_blocks, context))
+        return self._runner, self._memory
+
+    def room(self) -> int:
+        return int(min(results_of(self.workers.call("room"))))
+
+
+class _WorkerRunner:
+    def __init__(self, workers: WorkerGroup, last_stage: list[int]) -> None:
+        self._workers, self._last_stage = workers, last_stage
+
+    def forward(self, inputs: StepInputs) -> None:
+        self._workers.tell("forward", inputs)
+
+    def draw(self, orders: Orders) -> Callable[[], Outcome]:
+        """Each worker of the last stage draws the same tokens. Only when all have is all the step's KV in place."""
+        replies = self._workers.call("draw", orders, ranks=self._last_stage)
+        self._workers.expect_work_until(replies)
+        return lambda: list(results_of(replies)[0])
+
+    def settle(self) -> None:
+        self._workers.check()
+
+
+def _environments(blueprint: Blueprint) -> list[dict[str, str]]:
+    # Left to themselves, these libraries listen on the machine's own address.
+    common = {name: os.environ.get(name, _LOOPBACK) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+    common["OPENBLAS_NUM_THREADS"] = "1"
+    if blueprint.settings.device == "cpu":
+        return [common] * blueprint.settings.workers
+    # Each sees its own GPU first, and the others behind it so that NCCL can reach them directly.
+    gpus = find_gpus()[0][: blueprint.settings.workers]
+    return [common | {VISIBLE_GPUS: ",".join(gpus[rank:] + gpus[:rank])} for rank in range(len(gpus))]
+
+
+def _shared_memory(size: int) -> IO[bytes]:
+    """Not in /dev/shm, which a container keeps small."""
+    file = os.fdopen(os.memfd_create("baton-staging"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile()  # noqa: SIM115
+    file.truncate(size)
+    return file

@@ -1,0 +1,85 @@
+"""How a model is divided among a node's workers. It needs no torch."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from common_engine.config import EngineSettings
+from common_engine.errors import StartupError
+from common_engine.memory.shard import Shard
+from common_engine.models.config import ModelConfig
+
+
+class Cut(NamedTuple):
+    """One worker's part of a weight's outputs or inputs."""
+
+    size: int  # of the whole
+    own: slice
+
+
+@dataclass(frozen=True)
+class Split:
+    """Each stage of the pipeline has consecutive layers, and `width` workers that share out every layer."""
+
+    width: int = 1
+    stages: int = 1
+    rank: int = 0
+
+    @classmethod
+    def of(cls, settings: EngineSettings, config: ModelConfig) -> "Split":
+        widths = [
+            width
+            for width in _divisors(config.heads)
+            if config.intermediate_size % width == 0 and (config.kv_heads % width == 0 or width % config.kv_heads == 0)
+        ]
+        shape = f"{config.heads} heads, {config.kv_heads} KV heads and MLP of {config.intermediate_size}"
+        _check("--tensor-parallel-size", settings.tensor_parallel_size, widths, shape)
+        stages, layers = settings.pipeline_parallel_size, config.layers
+        _check("--pipeline-parallel-size", stages, _divisors(layers), f"{layers} layers")
+        return cls(settings.tensor_parallel_size, stages)
+
+    @property
+    def ranks(self) -> list["Split"]:
+        return [replace(self, rank=rank) for rank in range(self.width * self.stages)]
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.width
+
+    @property
+    def index(self) -> int:
+        """Within its stage."""
+        return self.rank % self.width
+
+    @property
+    def is_first(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.stage == self.stages - 1
+
+    def layers(self, count: int) -> range:
+        return range(count * self.stage // self.stages, count * (self.stage + 1) // self.stages)
+
+    def units(self, count: int) -> range:
+        """This worker's heads, or other units. If they are too few, neighbouring workers hold the same one."""
+        first = count * self.index // self.width
+        return range(first, first + max(count // self.width, 1))
+
+    def cut(self, units: int, unit_size: int = 1) -> Cut:
+        own = self.units(units)
+        return Cut(units * unit_size, slice(own.start * unit_size, own.stop * unit_size))
+
+    def shard(self, config: ModelConfig) -> Shard:
+        heads, layers = self.units(config.kv_heads), self.layers(config.layers)
+        return Shard(heads.start, len(heads), layers.start, len(layers))
+
+
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def _check(flag: str, size: int, sizes: list[int], shape: str) -> None:
+    if size not in sizes:
+        choices = ", ".join(map(str, sizes))
+        raise StartupError(f"{flag} {size} does not divide this model's {shape}. Choose one of: {choices}.")

@@ -1,0 +1,50 @@
+"""Reads what a device has sent back for a step's orders."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy.typing as npt
+
+from common_engine.errors import RequestError
+from common_engine.protocol.events import Logprobs
+from common_engine.sampling.orders import Orders
+from common_engine.scheduling.plan import Chunk, ChunkResult
+
+# The drawn tokens. Then, for each entry of `logprob_rows` and `scorings`, the four arrays of `Scores`.
+Outcome = list[npt.NDArray[Any]]
+# JSON has no infinity, and OpenAI gives this value in its place.
+_FLOOR = -9999.0
+_NO_TOKEN = "The model's logits are not finite. If it runs in float16, try --dtype bfloat16."
+
+
+def read_results(
+    chunks: list[Chunk], orders: Orders, errors: dict[int, RequestError], outcome: Outcome
+) -> list[ChunkResult]:
+    arrays = (array.tolist() for array in outcome)
+    tokens = next(arrays)
+    drawn = [ChunkResult(token) for token in tokens]
+    for rows in orders.logprob_rows.values():
+        for row, logprobs in zip(rows, _logprobs([tokens[row] for row in rows], arrays), strict=True):
+            drawn[row].logprobs = logprobs
+    for row, token in enumerate(tokens):
+        if token < 0 or row in errors:
+            drawn[row] = ChunkResult(error=errors.get(row) or RequestError(_NO_TOKEN, status=500))
+    remaining = iter(drawn)
+    results = [next(remaining) if chunk.draw else ChunkResult() for chunk in chunks]
+    for chunk, result in zip(chunks, results, strict=True):
+        if chunk.scoring:
+            result.prompt_logprobs = _logprobs(chunk.scoring.targets, arrays)
+    return results
+
+
+def _logprobs(tokens: list[int], arrays: Iterator[Any]) -> list[Logprobs]:
+    return [
+        Logprobs(token, max(_FLOOR, value), rank, _ranked(top_tokens, top_values))
+        for token, value, rank, top_tokens, top_values in zip(tokens, *itertools.islice(arrays, 4), strict=True)
+    ]
+
+
+def _ranked(tokens: list[int], values: list[float]) -> list[tuple[int, float]]:
+    best = sorted(zip(tokens, values, strict=True), key=lambda pair: (-pair[1], pair[0]))
+    return [(token, max(_FLOOR, value)) for token, value in best]

@@ -1,0 +1,36 @@
+"""What can be shown of a GPU's steps with tensors that have no data."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+KERNELS = {"rotate_and_store", "attend_whole", "attend_in_parts", "merge_parts", "_gather_pages", "_scatter_pages"}
+KERNELS |= {"_product", "_normalize", "_gate", "_log_softmax", "_sample"}
+
+
+@pytest.fixture(scope="module", params=[(80, "float16"), (90, "bfloat16")], ids=str)
+def report(request, tmp_path_factory, pytestconfig):
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+    command = [sys.executable, "-m", "tests.support.dataless_gpu", *map(str, request.param)]
+    return json.loads(subprocess.check_output(command, env=env, cwd=pytestconfig.rootpath, timeout=220))
+
+
+def test_every_kernel_compiles_with_tensor_cores_and_no_spills(report):
+    assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
+    for kernel in report["kernels"]:
+        assert kernel["stack"] == kernel["local"] == 0, kernel
+        assert kernel["shared"] <= 99 << 10, kernel
+        assert kernel["tensor_cores"] == kernel["name"].startswith(("attend", "_product")), kernel
+
+
+def test_a_step_mixes_no_devices_reads_nothing_back_and_waits_once(report):
+    for run in report["runs"]:
+        assert (run["failures"], run["waits"]) == ([], run["steps"])
+        assert run["steps_that_follow"] > 3
+
+
+def test_no_kernel_is_first_used_after_the_start(report):
+    assert [run["cold"] for run in report["runs"]] == [[], []]

@@ -1,0 +1,20 @@
+"""`make test-gpu` runs these on a GPU, with nothing installed but torch's usual companions.
+
+`make test` runs them too, in Triton's interpreter, so that they are known to be right before they meet one.
+"""
+
+import pytest
+import torch
+
+from common_engine.devices.selection import find_gpus
+from tests.support.device import ON_GPU
+
+
+def pytest_configure():
+    if ON_GPU and not (found := find_gpus())[0]:
+        pytest.exit(f"These tests need a GPU, but {found[1]}.", 1)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

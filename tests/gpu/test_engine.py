@@ -1,0 +1,70 @@
+"""Whole engines on the Triton kernels. The interpreter is slow, so it gets less to do."""
+
+import pytest
+import torch
+
+from baton import LLM, SamplingParams
+from common_engine.devices.selection import find_gpus
+from tests.support.device import ON_GPU, TRITON, needs_gpu
+from tests.support.models import BLOCK_BYTES, random_prompt, save_tiny_model
+from tests.support.results import exact, generate
+from tests.support.same_tokens import PARAMS, PROMPTS, outcome
+
+SMALL = TRITON | {"max_num_seqs": 8, "max_model_len": 512}
+if not ON_GPU:
+    PROMPTS = [prompt[-3:] for prompt in PROMPTS[2:5]]
+    PARAMS = [SamplingParams(**vars(each) | {"max_tokens": 3, "top_k": 0, "top_p": 1}) for each in PARAMS[2:5]]
+
+
+def scored(llm, tokens):
+    steps = generate(llm, tokens, max_tokens=1, prompt_logprobs=0).prompt_logprobs
+    return [step[token].logprob for token, step in zip(tokens[1:], steps[1:], strict=True)]
+
+
+def assert_near_the_reference(llm, model, bound):
+    reference = LLM(model, kernels="reference", dtype="float32", kv_cache_size="1MiB")
+    for result in llm.generate(PROMPTS, PARAMS, use_tqdm=False):
+        for tokens, steps in exact(result):
+            wanted = scored(reference, result.prompt_token_ids + tokens)[-len(tokens) :]
+            assert [step[token] for token, step in zip(tokens, steps, strict=True)] == pytest.approx(wanted, abs=bound)
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [("float16", 0.03), ("bfloat16", 0.25)])
+def test_logprobs_match_the_reference(tiny_model, dtype, bound):
+    assert_near_the_reference(LLM(tiny_model, dtype=dtype, **SMALL), tiny_model, bound)
+
+
+def test_deterministic_answers_ignore_the_batch_the_padding_and_the_graphs(tiny_model):
+    settings = SMALL | {"deterministic": True, "dtype": "float16"}
+    eager = LLM(tiny_model, enforce_eager=True, enable_prefix_caching=False, **settings)
+    alone = [outcome(eager.generate([p], s, use_tqdm=False)[0]) for p, s in zip(PROMPTS, PARAMS, strict=True)]
+    crowded = LLM(tiny_model, **settings | {"max_num_batched_tokens": 37, "kv_cache_size": 26 * BLOCK_BYTES})
+    assert list(map(outcome, crowded.generate(PROMPTS, PARAMS, use_tqdm=False))) == alone
+
+
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_a_split_model_matches_the_reference(tiny_model, split):
+    if ON_GPU and len(find_gpus()[0]) < 2:
+        pytest.skip("this needs two GPUs")
+    assert_near_the_reference(LLM(tiny_model, dtype="float16", **SMALL | {split: 2}), tiny_model, 0.03)
+
+
+@needs_gpu
+def test_no_step_makes_torch_wait_for_the_gpu(tiny_model):
+    llm = LLM(tiny_model, **SMALL)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert all(result.finished for result in llm.generate(PROMPTS, PARAMS, use_tqdm=False))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@needs_gpu
+def test_the_worst_step_fits_in_the_share_of_the_gpu_and_the_pool_takes_the_rest(tmp_path):
+    shape = {"vocab_size": 128256, "hidden_size": 1024, "intermediate_size": 8192, "num_attention_heads": 8}
+    save_tiny_model(tmp_path, **shape | {"num_key_value_heads": 8, "initializer_range": 0.02})
+    llm = LLM(tmp_path, device="cuda", gpu_memory_utilization=0.5, max_num_batched_tokens=4096)
+    params = SamplingParams(max_tokens=4, logprobs=20, prompt_logprobs=20, repetition_penalty=1.1, ignore_eos=True)
+    llm.generate([random_prompt(length) for length in [4000] + [30] * 127], params, use_tqdm=False)
+    share = torch.cuda.mem_get_info()[1] / 2
+    assert share - (2 << 30) < torch.cuda.max_memory_reserved() < share
