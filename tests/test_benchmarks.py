@@ -6,8 +6,9 @@ import pkgutil
 import pytest
 
 import benchmarks
-from benchmarks import relay, scheduling, static_batches
+from benchmarks import attention, relay, scheduling, static_batches
 from common_engine.config import NodeSettings
+from common_engine.devices.device import Device
 from tests.support.cluster import Cluster
 
 
@@ -20,6 +21,13 @@ def test_steps_are_scheduled_in_a_full_pool():
     scheduler = scheduling.full_scheduler(200)
     assert scheduling.seconds_per_step(scheduler, 3) > 0
     assert scheduler.pool.held == 0
+
+
+def test_attention_is_set_against_torchs(monkeypatch, capsys):
+    for name, value in {"LAYERS": 1, "REPLAYS": 1, "TRIALS": 1, "HEADS": 2, "KV_HEADS": 1}.items():
+        monkeypatch.setattr(attention, name, value)
+    attention.measure(Device(), [(2, 1, 20), (1, 20, 20)])
+    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()[1:]] == ["flash_attention"] * 2
 
 
 def test_static_batches_fill_their_memory_once_padded():

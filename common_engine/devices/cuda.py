@@ -12,7 +12,7 @@ import numpy.typing as npt
 import torch
 
 from common_engine.devices.device import Device, Step
-from common_engine.errors import EngineLost, first_line
+from common_engine.errors import EngineLost, StartupError, first_line
 from common_engine.settings import format_size
 
 log = logging.getLogger("baton.engine")
@@ -28,6 +28,14 @@ _SLACK_BYTES = 256 << 20
 class CudaDevice(Device):
     def __init__(self) -> None:
         super().__init__("cuda:0")
+        try:
+            major, minor = torch.cuda.get_device_capability()
+        except RuntimeError as error:
+            raise StartupError(f"CUDA cannot start ({first_line(error)}). Fix it, or add --device cpu.") from None
+        if major < 8:
+            raise StartupError(
+                f"This GPU has compute capability {major}.{minor}, and Baton needs 8.0. Add --device cpu."
+            )
         self._transfer_stream = torch.cuda.Stream(priority=-1)
         self._capture_stream = torch.cuda.Stream()
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()

@@ -1,6 +1,8 @@
 """Chooses a kernel back end."""
 
 import logging
+import os
+import shutil
 
 from common_engine.devices.device import Device
 from common_engine.errors import StartupError
@@ -65,6 +67,8 @@ def _triton_kernels(dtype: str, quantization: str | None, device: Device, determ
         raise StartupError("--kernels triton needs a GPU. For tests it can be interpreted: set TRITON_INTERPRET=1.")
     if device.place.type == "cuda" and triton.knobs.runtime.interpret:
         raise StartupError("Triton's interpreter cannot run on a GPU. Unset TRITON_INTERPRET, or add --device cpu.")
+    if device.place.type == "cuda" and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        raise StartupError("Triton needs a C compiler to launch its kernels. Install gcc, or name one in CC.")
     from common_engine.kernels.triton.backend import TritonKernels
 
     return TritonKernels(dtype, device, deterministic=deterministic)

@@ -49,3 +49,10 @@ def test_a_gpu_that_fails_or_hangs_is_lost(monkeypatch):
     event.query.side_effect = RuntimeError("CUDA error: an illegal memory access was encountered")
     with pytest.raises(EngineLost, match="illegal memory access"):
         device.settle()
+
+
+def test_an_old_gpu_is_refused(monkeypatch):
+    stand_in_cuda.install(monkeypatch, total=0, free=0, peak=0)
+    torch.cuda.get_device_capability.return_value = 7, 5
+    with pytest.raises(StartupError, match=r"capability 7\.5"):
+        cuda.CudaDevice()
