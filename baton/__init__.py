@@ -6,11 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from baton.llm import LLM
     from common_engine.protocol.params import SamplingParams
+    from common_engine.text.beams import BeamSearchParams
 
-__all__ = ["LLM", "SamplingParams"]
+__all__ = ["LLM", "BeamSearchParams", "SamplingParams"]
 
 # Imported on first use, since `LLM` brings torch and a router must not.
-_HOMES = {"LLM": "baton.llm", "SamplingParams": "common_engine.protocol.params"}
+_HOMES = {
+    "LLM": "baton.llm",
+    "SamplingParams": "common_engine.protocol.params",
+    "BeamSearchParams": "common_engine.text.beams",
+}
 
 
 def __getattr__(name: str) -> Any:

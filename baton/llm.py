@@ -1,33 +1,33 @@
 """Offline batches, in this process."""
 
+import contextlib
 import dataclasses
 import itertools
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Integral
 from os import PathLike, fspath
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from baton.outputs import CompletionOutput, RequestOutput, by_token
+from baton.batches import search_beams, serve
+from baton.outputs import BeamSearchOutput, RequestOutput
+from baton.pending import Pending, ReadPrompt
 from common_engine.checkpoint import Checkpoint
 from common_engine.config import DEFAULT_MODEL, EngineSettings, TextSettings
 from common_engine.errors import RequestError, brief
 from common_engine.loader import load_engine
-from common_engine.protocol.events import Event, Failure, Token
+from common_engine.protocol.events import Token
 from common_engine.protocol.params import SamplingParams
-from common_engine.protocol.request import Request
 from common_engine.settings import unknown_setting
-from common_engine.text.answer import Answer, AnswerShape, Part
+from common_engine.text.beams import BeamSearch, BeamSearchParams
 from common_engine.text.chat import Chat
-from common_engine.text.choice import PLAIN_TEXT, ChoiceReader
 from common_engine.text.frontend import Frontend
-from common_engine.text.tokenizer import Tokenizer
 
 # Text, token ids, or a mapping with `prompt` or `prompt_token_ids` and perhaps `cache_salt`.
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -38,13 +38,6 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _LlmSettings(TextSettings, EngineSettings):
     pass
-
-
-class _Prompt(NamedTuple):
-    text: str | None
-    tokens: list[int]
-    cache_salt: str | None = None
-    shape: AnswerShape = PLAIN_TEXT
 
 
 class LLM:
@@ -71,10 +64,7 @@ class LLM:
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. If any prompt is invalid, none is run."""
-        batch: Any = prompts
-        if isinstance(batch, str | Mapping) or ((batch := list(batch)) and isinstance(batch[0], Integral)):
-            batch = [batch]
-        return self._run(self._prepare(list(map(self._read_prompt, batch)), sampling_params, priority), use_tqdm)
+        return self._run(self._prepare(self._read_prompts(prompts), sampling_params, priority), use_tqdm)
 
     def chat(
         self,
@@ -103,6 +93,23 @@ class LLM:
         prompts = [self._read_chat(chat(messages=conversation)) for conversation in batch]
         return self._run(self._prepare(prompts, sampling_params, None), use_tqdm)
 
+    def beam_search(
+        self, prompts: Prompt | Sequence[Prompt], params: BeamSearchParams, *, use_tqdm: bool = False
+    ) -> list[BeamSearchOutput]:
+        """One result for each prompt, in order."""
+        if not isinstance(params, BeamSearchParams):
+            raise TypeError(f"params must be a baton.BeamSearchParams, not {brief(params)}.")
+        if not self._engine.scheduler.config.enable_prefix_caching:
+            raise RequestError("Beam search needs prefix caching. Drop enable_prefix_caching=False.")
+        fields = {name: getattr(params, name) for name in ("max_tokens", "ignore_eos", "include_stop_str_in_output")}
+        batch = self._prepare(
+            self._read_prompts(prompts), SamplingParams(n=params.beam_width, logprobs=0, **fields), None
+        )
+        searches = [BeamSearch(pending.request, params.length_penalty, "beam_width") for pending in batch]
+        with self._lock, _progress(len(searches), use_tqdm) as advance:
+            search_beams(self._engine, searches, advance)
+        return [pending.beams(search) for search, pending in zip(searches, batch, strict=True)]
+
     def _default_params(self) -> SamplingParams:
         return SamplingParams(**self._frontend.sampling_defaults)
 
@@ -113,24 +120,29 @@ class LLM:
             raise RequestError(f"There are {count} prompts but {len(values)} values of {name}.", name)
         return values
 
-    def _read_prompt(self, prompt: Any) -> _Prompt:
+    def _read_prompts(self, prompts: Any) -> list[ReadPrompt]:
+        if isinstance(prompts, str | Mapping) or ((prompts := list(prompts)) and isinstance(prompts[0], Integral)):
+            prompts = [prompts]
+        return list(map(self._read_prompt, prompts))
+
+    def _read_prompt(self, prompt: Any) -> ReadPrompt:
         key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
         fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {key: prompt}
         text, tokens = fields.get("prompt"), fields.get("prompt_token_ids")
         is_known = fields.keys() <= {"prompt", "prompt_token_ids", "cache_salt"}
         if is_known and isinstance(tokens, Iterable):
             ids = [int(token) if isinstance(token, np.integer) else token for token in tokens]
-            return _Prompt(text, ids, fields.get("cache_salt"))
+            return ReadPrompt(text, ids, fields.get("cache_salt"))
         if is_known and isinstance(text, str):
-            return _Prompt(text, self._frontend.encode(text, self._engine.limits), fields.get("cache_salt"))
+            return ReadPrompt(text, self._frontend.encode(text, self._engine.limits), fields.get("cache_salt"))
         raise RequestError(f"A prompt is text, token ids, or a dict with one of them, not {brief(prompt)}.", "prompt")
 
-    def _read_chat(self, chat: Chat) -> _Prompt:
+    def _read_chat(self, chat: Chat) -> ReadPrompt:
         prompt = self._frontend.render_chat(chat)
         tokens = self._frontend.encode(prompt.text, self._engine.limits, add_special_tokens=False)
-        return _Prompt(prompt.text, tokens, shape=prompt.shape)
+        return ReadPrompt(prompt.text, tokens, shape=prompt.shape)
 
-    def _prepare(self, prompts: list[_Prompt], params: Params, priority: Sequence[int] | None) -> list["_Pending"]:
+    def _prepare(self, prompts: list[ReadPrompt], params: Params, priority: Sequence[int] | None) -> list[Pending]:
         frontend, batch = self._frontend, []
         all_params = self._one_each("sampling_params", params or self._default_params(), len(prompts))
         priorities = self._one_each("priority", 0 if priority is None else priority, len(prompts))
@@ -143,66 +155,24 @@ class LLM:
             if grammar := frontend.grammar(own, prompt.shape):
                 request = dataclasses.replace(request, grammar=frontend.grammar_checker.check(grammar))
                 prompt = prompt._replace(shape=grammar.shape)
-            batch.append(_Pending(next(self._ids), prompt, request, frontend.tokenizer))
+            batch.append(Pending(next(self._ids), prompt, request, frontend.tokenizer))
         return batch
 
-    def _run(self, batch: list["_Pending"], show_progress: bool) -> list[RequestOutput]:
+    def _run(self, batch: list[Pending], show_progress: bool) -> list[RequestOutput]:
         by_id = {pending.id: pending for pending in batch}
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        with self._lock, Progress(*columns, console=Console(stderr=True), disable=not show_progress) as progress:
-            bar, scheduler = progress.add_task("Generating", total=len(batch)), self._engine.scheduler
+        with self._lock, _progress(len(batch), show_progress) as advance:
 
-            def receive(events: list[Event]) -> None:
-                for event in events:
-                    if isinstance(event, Failure):
-                        raise (RuntimeError if event.status >= 500 else RequestError)(event.message)
-                    assert isinstance(event, Token)
-                    if by_id[event.request_id].add(event):
-                        scheduler.abort(event.request_id, event.choice)
-                        progress.advance(bar, by_id[event.request_id].result.finished)
+            def take(token: Token) -> None:
+                if by_id[token.request_id].add(token):
+                    self._engine.scheduler.abort(token.request_id, token.choice)
+                    advance(by_id[token.request_id].result.finished)
 
-            try:
-                for pending in batch:
-                    guides = self._engine.guide_compiler.guides(pending.request.grammar, len(pending.result.outputs))
-                    scheduler.add(pending.id, pending.request, guides=guides)
-                while self._engine.step(receive):
-                    pass
-            except BaseException:
-                # Ctrl-C can strike in the middle of the scheduler's bookkeeping, so it starts afresh.
-                self._engine = self._engine.emptied()
-                raise
+            serve(self._engine, {pending.id: pending.request for pending in batch}, take)
         return [pending.result for pending in batch]
 
 
-class _Pending:
-    """A request, and its result so far."""
-
-    def __init__(self, request_id: int, prompt: _Prompt, request: Request, tokenizer: Tokenizer) -> None:
-        assert request.params
-        self.id = request_id
-        self.request = request
-        self._tokenizer = tokenizer
-        self._readers = [ChoiceReader(tokenizer, request, prompt.shape) for _ in range(request.params.n)]
-        self._parts: list[list[Part]] = [[] for _ in self._readers]
-        outputs = [CompletionOutput(index) for index in range(request.params.n)]
-        self.result = RequestOutput(str(request_id), prompt.text, request.prompt, outputs)
-
-    def add(self, token: Token) -> bool:
-        """Returns whether the token ends its choice."""
-        piece, output = self._readers[token.choice].read(token), self.result.outputs[token.choice]
-        self._parts[token.choice] += piece.parts
-        output.token_ids.append(token.token)
-        if piece.finish_reason:
-            answer = Answer.of(self._parts[token.choice])
-            output.text, output.reasoning, output.tool_calls = answer.content, answer.reasoning or None, answer.calls
-            output.finish_reason, output.stop_reason = piece.finish_reason, piece.stop_reason
-        if token.logprobs:
-            output.logprobs = output.logprobs or []
-            output.logprobs.append(by_token(token.logprobs, self._tokenizer))
-            output.cumulative_logprob = (output.cumulative_logprob or 0) + token.logprobs.logprob
-        if token.prompt_logprobs is not None:
-            self.result.prompt_logprobs = [None, *(by_token(entry, self._tokenizer) for entry in token.prompt_logprobs)]
-        if token.choice == 0:
-            self.result.num_cached_tokens += token.cached_tokens
-        self.result.finished = all(reader.finished for reader in self._readers)
-        return piece.finish_reason is not None
+@contextlib.contextmanager
+def _progress(total: int, is_shown: bool) -> Iterator[Callable[[int], None]]:
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), disable=not is_shown) as progress:
+        yield partial(progress.advance, progress.add_task("Generating", total=total))

@@ -38,5 +38,19 @@ class RequestOutput:
     finished: bool = False
 
 
+@dataclass
+class BeamSearchSequence:
+    tokens: list[int]  # these two begin with the prompt
+    text: str
+    logprobs: list[dict[int, Logprob]]
+    cum_logprob: float
+    finish_reason: str | None
+
+
+@dataclass
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]  # the best first
+
+
 def by_token(entry: Logprobs, tokenizer: Tokenizer) -> dict[int, Logprob]:
     return {token: Logprob(logprob, rank, tokenizer.token_text(token)) for token, logprob, rank in entry.ranked()}

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from common_engine.memory.blocks import BlockMemory
@@ -83,7 +83,8 @@ class Engine:
             report(events)
         return bool(in_flight or plan.events)
 
-    def emptied(self) -> "Engine":
-        """With no requests, no steps in flight and nothing cached."""
+    def clear(self) -> None:
+        """Drops every request, the steps in flight and the cache."""
         self.executor.discard()
-        return replace(self, scheduler=Scheduler(self.scheduler.config))
+        self._in_flight.clear()
+        self.scheduler.clear()

@@ -62,6 +62,12 @@ class Dispatcher:
             raise unavailable()
         return plan
 
+    def go_on_with(self, stream: Stream) -> None:
+        """Places a stream that was admitted before. If no node can take it, it waits for one."""
+        self._paused[stream] = None
+        stream.pause()
+        self._resume(stream)
+
     def stop(self, stream: Stream) -> None:
         self._paused.pop(stream, None)
         if stay := self._stays.pop(stream, None):
@@ -86,6 +92,7 @@ class Dispatcher:
     def _candidates(self, stream: Stream) -> list[RemoteNode]:
         roster = self._cluster.roster
         nodes = roster.running(stream.model_identity) if stream.model_identity else roster.decoders
+        nodes = [stream.wishes.home] if stream.wishes.home and stream.wishes.home in nodes else nodes
         return [node for node in nodes if node.limits.admits(stream.request)]
 
     def _place(self, stream: Stream) -> Plan[RemoteNode] | None:
@@ -101,11 +108,11 @@ class Dispatcher:
             self._metrics.sheds[str(refusal.code)].inc()
             raise
         plan = booking.plan
-        if not stream.moves:
+        if stream.is_new:
             self._metrics.count_offer(demand, plan)
             self._metrics.placements[plan.kind].inc()
         stay = self._stays[stream] = _Stay(booking, now)
-        stream.model_identity = plan.decode.model_identity
+        stream.node, stream.model_identity = plan.decode, plan.decode.model_identity
         terms = replace(booking.terms, traceparent=stream.wishes.traceparent)
         submit = pb.Submit(
             request=encode_request(replace(stream.remainder(), terms=terms, priority=booking.priority)),
@@ -129,7 +136,7 @@ class Dispatcher:
             choices=len(stream.answers),
             priority=request.priority,
             tenant=stream.wishes.tenant,
-            is_resumed=bool(stream.moves),
+            is_resumed=not stream.is_new,
             waited=now - timeline.arrived,
             ttft=timeline.ttft_limit,
             tpot=timeline.tpot_limit if params.max_tokens > 1 else math.inf,
@@ -166,7 +173,8 @@ class Dispatcher:
         stay.booking.add_tokens(1)
         self._time_token(stream, stay, token)
         if piece.finish_reason:
-            self._placer.answer_length.learn(len(stream.answers[token.choice]))
+            if not stream.wishes.home:
+                self._placer.answer_length.learn(len(stream.answers[token.choice]))
             # The last token has no KV yet.
             stay.decode.cache.expect(stream.keys(stay.decode, stream.answers.pop(token.choice)[:-1]), time.monotonic())
             stay.booking.end_choices(1)
@@ -180,7 +188,7 @@ class Dispatcher:
         timeline, now = stream.timeline, time.monotonic()
         if timeline.ttft is None:
             timeline.queue_seconds, timeline.transfer_seconds = token.queue_seconds, token.transfer_seconds
-            if not stream.moves:
+            if stream.is_new:
                 self._placer.learn_ttft(stream.wishes.tenant, now - timeline.arrived, timeline.ttft_limit, now)
             self._metrics.prediction_errors.observe(abs(stay.booking.plan.ttft / (now - stay.begun) - 1))
         if (gap := timeline.add_token(token.choice, now)) is not None:
@@ -190,9 +198,7 @@ class Dispatcher:
         self.stop(stream)
         stream.moves += 1
         self._metrics.failovers[cause].inc()
-        self._paused[stream] = None
-        stream.pause()
-        self._resume(stream)
+        self.go_on_with(stream)
 
     def _resume(self, stream: Stream) -> None:
         assert stream.paused_at is not None

@@ -16,6 +16,7 @@ from common_engine.text.choice import Piece
 from common_engine.tracing import Span
 from router.access import Visit
 from router.api.endpoint import Caller, Endpoint, Job
+from router.beams import search_beams
 from router.config import PlacementMode
 from router.generation import Generation
 from router.http import CLIENT_LEFT, as_refusal, error_response, read_body
@@ -72,16 +73,21 @@ class Exchange(Response):
         )
         node = next(iter(services.cluster.roster.decoders), None)
         prepare = partial(self._generation.prepare, shape=shape, wishes=wishes, node=node)
-        streams = await services.off_loop(
-            lambda: [prepare(dataclasses.replace(r, grammar=grammar)) for r in job.requests]
-        )
+        requests = [search.requests()[0] for search in job.searches] or job.requests
+        streams = await services.off_loop(lambda: [prepare(dataclasses.replace(r, grammar=grammar)) for r in requests])
         await services.dispatcher.limits()  # the last node may have gone meanwhile
         for stream in streams:
             self._generation.start(stream)
-        await (self._stream if job.streamed else self._send_whole)(job, send)
+        if job.streamed:
+            await self._stream(job, send)
+        elif job.searches:
+            await self._send_whole(
+                job, await search_beams(services, self._generation, job.searches, wishes, shape), send
+            )
+        else:
+            await self._send_whole(job, [each async for pieces in self._generation for each in pieces], send)
 
-    async def _send_whole(self, job: Job, send: Send) -> None:
-        everything = [each async for pieces in self._generation for each in pieces]
+    async def _send_whole(self, job: Job, everything: list[tuple[int, Piece]], send: Send) -> None:
         body = await self._services.off_loop(lambda: orjson.dumps(job.reply.whole(everything)))
         self._visit.status = 200
         await send(self._start({"content-type": "application/json", "content-length": str(len(body))}))

@@ -44,6 +44,11 @@ class Generation:
     def timelines(self) -> list[Timeline]:
         return [stream.timeline for stream in self._first_index]
 
+    @property
+    def decode_nodes(self) -> list[RemoteNode]:
+        """Where each stream was last placed."""
+        return [stream.node for stream in self._first_index if stream.node]
+
     def account(self, now: float) -> dict[str, str | int]:
         """For the log: where it went and why, and where the time of its first prompt went."""
         fields: dict[str, str | int] = {**self.node_names()}
@@ -76,6 +81,13 @@ class Generation:
                 "predicted_ttft_ms": round(refusal.plan.ttft * 1e3),
             }
             raise
+        self._adopt(stream)
+
+    def go_on_with(self, stream: Stream) -> None:
+        self._adopt(stream)
+        self._dispatcher.go_on_with(stream)
+
+    def _adopt(self, stream: Stream) -> None:
         self._first_index[stream] = len(self._first_index) * len(stream.answers)
         self._open_choices += len(stream.answers)
         self.usage.prompt_tokens += len(stream.request.prompt)

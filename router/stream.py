@@ -32,6 +32,7 @@ class Wishes:
     tenant: str
     arrived: float
     traceparent: str
+    home: RemoteNode | None = None  # of a stream that goes on from an earlier one, which ran there
 
 
 class Stream:
@@ -41,13 +42,19 @@ class Stream:
         self.timeline = Timeline(wishes.arrived, wishes.slo, len(request.prompt))
         self.audience = audience
         self.answers: dict[int, list[int]] = {choice: [] for choice in range(len(readers))}  # of unfinished choices
-        self.model_identity = ""
-        self.has_begun = False
+        self.node = wishes.home  # the decode node that it was last put on
+        self.model_identity = wishes.home.model_identity if wishes.home else ""
+        self.has_begun = wishes.home is not None
         self.deaths: set[str] = set()  # start ids, since one node can freeze many times
         self.moves = 0
         self.paused_at: float | None = None
         self._readers = readers
         self._keys: dict[str, tuple[list[bytes], list[int]]] = {}  # of the prompt, whole and short, by KV identity
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it has yet to be admitted, and counts as a request of its own."""
+        return not (self.moves or self.wishes.home)
 
     def read(self, token: Token) -> Piece | None:
         """None for a token that ran on past a stop string before the cancel reached its node."""
@@ -58,7 +65,7 @@ class Stream:
         return self._readers[token.choice].read(token)
 
     def remainder(self) -> Request:
-        if not self.moves:
+        if self.is_new:
             return self.request
         return dataclasses.replace(self.request, resumed=True, answers={c: list(a) for c, a in self.answers.items()})
 

@@ -50,7 +50,11 @@ class Scheduler:
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
-        self.pool = BlockPool(config.num_blocks)
+        self.step_time = StepTime()
+        self.clear()
+
+    def clear(self) -> None:
+        self.pool = BlockPool(self.config.num_blocks)
         self.waiting: list[Sequence] = []  # both are in order of rank
         self.running: list[Sequence] = []
         self._queues = dict.fromkeys((State.FETCHING, State.RECALLED, State.RUNNING), self.running)
@@ -58,7 +62,6 @@ class Scheduler:
         self.prompt_tokens_computed = 0
         self.preemptions = 0
         self.blocks_reused = 0
-        self.step_time = StepTime()
         self._promoted_at = -math.inf
         self._requests: dict[int, dict[int, Sequence]] = {}
         self._ending: dict[tuple[int, int], Sequence] = {}  # ended, but their blocks are still in use

@@ -11,6 +11,7 @@ from common_engine.errors import RequestError
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
 from common_engine.text.answer import AnswerShape
+from common_engine.text.beams import BeamSearch, check_length_penalty
 from common_engine.text.frontend import Frontend
 from common_engine.text.grammar import Grammar
 from router.api import shapes
@@ -29,6 +30,20 @@ _INSTEAD = {
     "functions": " Use tools.",
     "guided": " Use structured_outputs.",
     "previous": " Nothing is stored, so send the whole conversation in input.",
+}
+# Each with the values that ask for nothing.
+_NOT_WITH_BEAMS: dict[str, tuple[Any, ...]] = {
+    "stream": (False,),
+    "temperature": (0, 1),
+    "top_k": (0, -1),
+    "top_p": (1,),
+    "min_p": (0,),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "repetition_penalty": (1,),
+    "logit_bias": ({},),
+    "min_tokens": (0,),
+    "stop": ([],),
 }
 
 
@@ -127,7 +142,6 @@ class GenerationBody(Body, SamplingFields):
         "guided_grammar": (),
         "guided_json": (),
         "guided_regex": (),
-        "length_penalty": (1,),
         "logits_processors": ([],),
         "moderation": (),
         "no_repeat_ngram_size": (0,),
@@ -137,7 +151,6 @@ class GenerationBody(Body, SamplingFields):
         "top_a": (0,),
         "typical_p": (1,),
         "truncate_prompt_tokens": (),
-        "use_beam_search": (False,),
     }
 
     stream: bool | None = None
@@ -184,6 +197,8 @@ class ChoicesBody(GenerationBody):
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
+    use_beam_search: bool | None = None
+    length_penalty: float | None = None
 
     @property
     def answer_tokens(self) -> int | None:
@@ -198,6 +213,18 @@ class ChoicesBody(GenerationBody):
     def sampling_params(self, frontend: Frontend, **overrides: Any) -> SamplingParams:
         own = {"n": 1 if self.n is None else self.n, "prompt_logprobs": self.prompt_logprobs}
         return super().sampling_params(frontend, **own | overrides)
+
+    def beam_searches(self, requests: list[Request], grammar: Grammar | None) -> list[BeamSearch]:
+        length_penalty = 1 if self.length_penalty is None else self.length_penalty
+        if not self.use_beam_search:
+            if length_penalty != 1:
+                raise RequestError("length_penalty needs use_beam_search.", "length_penalty")
+            return []
+        check_length_penalty(length_penalty)
+        given = (name for name, harmless in _NOT_WITH_BEAMS.items() if getattr(self, name) not in (None, *harmless))
+        if name := next(given, grammar and grammar.param):
+            raise RequestError(f"{name} does not go with use_beam_search.", name)
+        return [BeamSearch(request, length_penalty) for request in requests]
 
 
 def _explain(error: pydantic.ValidationError) -> RequestError:

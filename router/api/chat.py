@@ -67,7 +67,8 @@ def prepare_chat(data: bytes, caller: Caller) -> Job:
     prompt = frontend.render_chat(body.chat())
     tokens = frontend.encode(prompt.text, caller.limits, add_special_tokens=bool(body.add_special_tokens))
     requests, grammar = body.requests(caller, [tokens], params, prompt.shape)
-    return Job(requests, prompt.shape, grammar, _ChatReply(caller.model, body, requests), bool(body.stream))
+    reply, searches = _ChatReply(caller.model, body, requests), body.beam_searches(requests, grammar)
+    return Job(requests, prompt.shape, grammar, reply, bool(body.stream), searches)
 
 
 class _ChatReply(ChoicesReply):

@@ -53,7 +53,8 @@ def prepare_completion(data: bytes, caller: Caller) -> Job:
         for prompt in body.prompts()
     ]
     requests, grammar = body.requests(caller, prompts, params, PLAIN_TEXT)
-    return Job(requests, PLAIN_TEXT, grammar, _CompletionReply(caller.model, body, requests), bool(body.stream))
+    reply, searches = _CompletionReply(caller.model, body, requests), body.beam_searches(requests, grammar)
+    return Job(requests, PLAIN_TEXT, grammar, reply, bool(body.stream), searches)
 
 
 class _CompletionReply(ChoicesReply):

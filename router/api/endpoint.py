@@ -1,6 +1,6 @@
 """What the generating routes have in common: a body becomes engine requests and a writer of the reply."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ from common_engine.errors import RequestError, brief
 from common_engine.protocol.events import Logprobs
 from common_engine.protocol.request import Limits, Request
 from common_engine.text.answer import AnswerShape
+from common_engine.text.beams import BeamSearch
 from common_engine.text.choice import Piece
 from common_engine.text.frontend import Frontend
 from common_engine.text.grammar import Grammar
@@ -66,6 +67,7 @@ class Job:
     grammar: Grammar | None
     reply: Reply
     streamed: bool
+    searches: Sequence[BeamSearch] = ()  # one for each request, if it asks for beams
 
 
 # It runs off the event loop.

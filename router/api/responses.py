@@ -38,6 +38,8 @@ class ResponsesBody(GenerationBody, TemplateFields):
         "background": (False,),
         "context_management": ([],),
         "conversation": (),
+        "length_penalty": (1,),
+        "use_beam_search": (False,),
         "max_completion_tokens": (),
         "max_tokens": (),
         "n": (1,),

@@ -1,0 +1,64 @@
+"""Builds an `LLM` result from its tokens."""
+
+from typing import NamedTuple
+
+from baton.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, RequestOutput, by_token
+from common_engine.protocol.events import Token
+from common_engine.protocol.request import Request
+from common_engine.text.answer import Answer, AnswerShape, Part
+from common_engine.text.beams import BeamSearch
+from common_engine.text.choice import PLAIN_TEXT, ChoiceReader
+from common_engine.text.tokenizer import Tokenizer
+
+
+class ReadPrompt(NamedTuple):
+    text: str | None
+    tokens: list[int]
+    cache_salt: str | None = None
+    shape: AnswerShape = PLAIN_TEXT
+
+
+class Pending:
+    """A request, and its result so far."""
+
+    def __init__(self, request_id: int, prompt: ReadPrompt, request: Request, tokenizer: Tokenizer) -> None:
+        assert request.params
+        self.id = request_id
+        self.request = request
+        self._tokenizer = tokenizer
+        self._readers = [ChoiceReader(tokenizer, request, prompt.shape) for _ in range(request.params.n)]
+        self._parts: list[list[Part]] = [[] for _ in self._readers]
+        outputs = [CompletionOutput(index) for index in range(request.params.n)]
+        self.result = RequestOutput(str(request_id), prompt.text, request.prompt, outputs)
+
+    def add(self, token: Token) -> bool:
+        """Returns whether the token ends its choice."""
+        if self._readers[token.choice].finished:  # a step of drafts ran on past a stop string
+            return False
+        piece, output = self._readers[token.choice].read(token), self.result.outputs[token.choice]
+        self._parts[token.choice] += piece.parts
+        output.token_ids.append(token.token)
+        if piece.finish_reason:
+            answer = Answer.of(self._parts[token.choice])
+            output.text, output.reasoning, output.tool_calls = answer.content, answer.reasoning or None, answer.calls
+            output.finish_reason, output.stop_reason = piece.finish_reason, piece.stop_reason
+        if token.logprobs:
+            output.logprobs = output.logprobs or []
+            output.logprobs.append(by_token(token.logprobs, self._tokenizer))
+            output.cumulative_logprob = (output.cumulative_logprob or 0) + token.logprobs.logprob
+        if token.prompt_logprobs is not None:
+            self.result.prompt_logprobs = [None, *(by_token(entry, self._tokenizer) for entry in token.prompt_logprobs)]
+        if token.choice == 0:
+            self.result.num_cached_tokens += token.cached_tokens
+        self.result.finished = all(reader.finished for reader in self._readers)
+        return piece.finish_reason is not None
+
+    def beams(self, search: BeamSearch) -> BeamSearchOutput:
+        prompt, sequences = self.request.prompt, []
+        opening = self.result.prompt or self._tokenizer.decode(prompt)
+        for beam, output in zip(search.finished, self.result.outputs, strict=False):
+            for token in search.as_tokens(output.index):
+                self.add(token)
+            tokens, text = prompt + beam.tokens, opening + output.text
+            sequences.append(BeamSearchSequence(tokens, text, output.logprobs or [], beam.logprob, beam.finish_reason))
+        return BeamSearchOutput(sequences)

@@ -1,0 +1,78 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from baton import BeamSearchParams
+from tests.support.cluster import wait_until
+from tests.support.models import random_prompt
+
+BEAMS = {"use_beam_search": True, "n": 3, "length_penalty": 0.5, "return_token_ids": True}
+
+
+def expected(llm, prompts, max_tokens):
+    results = llm.beam_search(prompts, BeamSearchParams(beam_width=3, max_tokens=max_tokens, length_penalty=0.5))
+    return [
+        beam.tokens[len(prompt) :] for prompt, result in zip(prompts, results, strict=True) for beam in result.sequences
+    ]
+
+
+@pytest.mark.parametrize("placement", ["local", "remote"])
+def test_completions_have_the_beams_of_llm(api, llm, placement):
+    prompts = [random_prompt(100), random_prompt(5)]
+    reply = api.complete(prompts, max_tokens=20, logprobs=2, placement=placement, **BEAMS)
+    assert [choice["token_ids"] for choice in reply["choices"]] == (beams := expected(llm, prompts, 20))
+    assert [len(choice["logprobs"]["token_logprobs"]) for choice in reply["choices"]] == list(map(len, beams))
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (105, sum(map(len, beams)))
+
+
+def test_so_has_chat(api, llm):
+    reply = api.chat("Hello", max_tokens=5, **BEAMS)
+    assert [choice["token_ids"] for choice in reply["choices"]] == expected(llm, [reply["prompt_token_ids"]], 5)
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"stream": True},
+        {"temperature": 0.7},
+        {"stop": "a"},
+        {"n": 20},
+        {"length_penalty": 1e9},
+        {"length_penalty": 2, "use_beam_search": False},
+        {"response_format": {"type": "json_object"}},
+    ],
+    ids=str,
+)
+def test_what_does_not_go_with_beams_is_refused_by_name(api, field):
+    response = api.post(prompt="a", **BEAMS | field)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, next(iter(field)))
+
+
+def test_a_client_that_leaves_ends_its_search(api):
+    def computed():
+        return api.nodes()["decode-0"]["prompt_tokens_computed"]
+
+    before = computed()
+    with api.open_raw(prompt="a", max_tokens=30_000, ignore_eos=True, **BEAMS):
+        wait_until(lambda: computed() > before + 100)
+    api.wait_until_idle()
+    before = computed()
+    assert api.complete([5], max_tokens=50, ignore_eos=True)
+    assert computed() < before + 50
+
+
+def test_a_search_stays_on_one_node_and_outlives_it(cluster, llm):
+    nodes = {name: cluster.start("decode", name, {"STEP_SECONDS": "0.03"}, faulty=True) for name in ("a", "b")}
+    (api := cluster.router()).wait_for_nodes("a", "b")
+
+    def at_work():
+        return {name: count for name, node in api.nodes().items() if (count := node["prompt_tokens_computed"])}
+
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(api.complete, prompt := random_prompt(50), max_tokens=60, **BEAMS)
+        wait_until(lambda: sum(at_work().values()) > 150)
+        [home] = at_work()
+        assert not reply.done()
+        nodes[home].kill()
+    assert [choice["token_ids"] for choice in reply.result()["choices"]] == expected(llm, [prompt], 60)
+    assert 'baton_placements_total{cluster="baton",plan="local"} 1.0' in api.http.get("/metrics").text
