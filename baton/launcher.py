@@ -24,6 +24,7 @@ from common_engine.models.config import ModelConfig
 from common_engine.network import join_address, listen, local_host
 from common_engine.protocol.fingerprint import file_digest
 from common_engine.resources import usable_cores, usable_memory
+from common_engine.speculation.drafter_files import find_drafter
 from common_engine.text.frontend import Frontend
 from kv_store.connectors.nixl_agent import nixl_package
 from kv_store.directory.factory import open_directory
@@ -61,7 +62,8 @@ def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:
     checkpoint = Checkpoint.open(settings)
     config = ModelConfig.read(checkpoint, settings.dtype)
     has_chat = Frontend(checkpoint, settings.chat_template).has_chat_template
-    sizing, settings = Sizing(settings, config), with_device(settings)
+    settings = with_device(settings)
+    sizing = Sizing(settings, config, find_drafter(settings, checkpoint, config).footprint)
     memory = max(0, usable_memory() - _ROUTER_BYTES) // (settings.prefill + settings.decode)
     if settings.device == "cpu":  # on a GPU, each node profiles its own
         pool = sizing.blocks_in_host_memory(memory, settings.swap_bytes) * sizing.block_bytes

@@ -32,6 +32,15 @@ class Checkpoint:
     @classmethod
     def open(cls, source: ModelSettings) -> "Checkpoint":
         """Finds or fetches everything but the weights."""
+        return cls._find(source, _REQUIRED, _OPTIONAL)
+
+    @classmethod
+    def of_heads(cls, source: ModelSettings) -> "Checkpoint":
+        """Of a drafter that has no tokeniser of its own, with its weights."""
+        return cls._find(source, ["config.json"], ["*.safetensors"])
+
+    @classmethod
+    def _find(cls, source: ModelSettings, required: list[str], optional: list[str]) -> "Checkpoint":
         folder = Path(source.model).expanduser()
         if not source.model.strip():
             raise StartupError("The model's name is empty. Give a Hugging Face name or a folder.")
@@ -41,7 +50,7 @@ class Checkpoint:
         elif folder.exists() or source.model.startswith((".", "/", "~")):
             raise StartupError(f"{source.model} is not a folder. Give the folder that holds the model's config.json.")
         else:
-            folder = _snapshot(source, _REQUIRED, _OPTIONAL)
+            folder = _snapshot(source, required, optional)
         checkpoint = cls(source, folder)
         checkpoint.file("config.json")
         return checkpoint

@@ -59,9 +59,22 @@ class EngineSettings(ModelSettings):
     scheduling_policy: Literal["priority", "fcfs"] = setting(
         "priority", "priority serves the lowest `priority` first, then by deadline. fcfs goes by arrival alone."
     )
+    speculative: Literal["ngram", "draft", "eagle", "medusa"] | None = setting(
+        None, "Where drafts come from. They change no token, and are used only while they save time."
+    )
+    speculative_model: str | None = setting(None, "The drafter or the heads: a Hugging Face name, or a folder.")
+    num_speculative_tokens: int | None = setting(
+        None, "The most drafts for a sequence in a step. The default is 8.", minimum=1, maximum=31
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.speculative not in (None, "ngram") and not self.speculative_model:
+            raise StartupError(f"--speculative {self.speculative} needs --speculative-model.")
+        if self.speculative in (None, "ngram") and self.speculative_model is not None:
+            raise StartupError("--speculative-model needs --speculative draft, eagle or medusa.")
+        if self.num_speculative_tokens and not self.speculative:
+            raise StartupError("--num-speculative-tokens needs --speculative.")
         if self.block_size % STRIP:
             raise StartupError(f"--block-size must be a multiple of {STRIP}, not {self.block_size}.")
         _ = self.kv_cache_bytes
@@ -69,6 +82,15 @@ class EngineSettings(ModelSettings):
     @property
     def workers(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def lookahead(self) -> int:
+        return self.num_speculative_tokens or 8 if self.speculative else 0
+
+    @property
+    def most_draws(self) -> int:
+        """In a step. Each takes a row of logits."""
+        return min(max(self.max_num_seqs, 32 if self.speculative else 0), self.max_num_batched_tokens)
 
     @property
     def gpu_share(self) -> float:

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from common_engine.memory.blocks import BlockMemory
 from common_engine.protocol.events import Event
@@ -13,6 +13,9 @@ from common_engine.scheduling.block_pool import CacheChange
 from common_engine.scheduling.plan import Chunk, ChunkResult, Plan
 from common_engine.scheduling.scheduler import Scheduler
 from common_engine.text.guide import GuideCompiler
+
+if TYPE_CHECKING:
+    from common_engine.execution.step_meter import StepMeter
 
 
 class Executor(Protocol):
@@ -60,6 +63,7 @@ class Engine:
     kernels: str
     guide_compiler: GuideCompiler
     workers: Workers
+    meter: "StepMeter | None" = None  # it is within `executor`
     _in_flight: collections.deque[Plan] = field(default_factory=collections.deque, init=False)
 
     def step(

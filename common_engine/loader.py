@@ -3,35 +3,52 @@
 import contextlib
 import dataclasses
 import logging
+from collections.abc import Callable
 
 from common_engine.checkpoint import Checkpoint
 from common_engine.config import EngineSettings
 from common_engine.devices.selection import with_device
 from common_engine.engine import Engine
-from common_engine.errors import StartupError, first_line
-from common_engine.execution.executor import Runner, StepExecutor
+from common_engine.execution.executor import StepExecutor
 from common_engine.execution.loaded import Blueprint, Loaded
 from common_engine.execution.sizing import Sizing, check_swap
-from common_engine.execution.warm_up import warm_up
+from common_engine.execution.step_meter import StepMeter
+from common_engine.execution.warm_up import open_warm
 from common_engine.execution.workers.split_model import SplitModel
-from common_engine.memory.blocks import BlockMemory
 from common_engine.models.config import ModelConfig
 from common_engine.protocol.fingerprint import Fingerprint, digest_of, file_digest
 from common_engine.protocol.request import Limits
 from common_engine.resources import usable_cores, usable_memory
 from common_engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from common_engine.settings import format_size
+from common_engine.speculation.drafter_files import DrafterFiles, find_drafter
+from common_engine.speculation.ngram import NgramProposer
+from common_engine.speculation.proposer import Proposer
+from common_engine.speculation.speculator import Speculator
 from common_engine.text.guide import GuideCompiler
 
 log = logging.getLogger("baton.engine")
 
 
+# Makes a proposer, for a pool of so many blocks and a context of so many tokens.
+_OpenProposer = Callable[[int, int], Proposer | None]
+
+
 def load_engine(
-    settings: EngineSettings, checkpoint: Checkpoint, *, owns_process: bool = False, swap_bytes: int = 0
+    settings: EngineSettings,
+    checkpoint: Checkpoint,
+    *,
+    owns_process: bool = False,
+    swap_bytes: int = 0,
+    metered: bool = False,
 ) -> Engine:
-    """With `owns_process`, torch's global thread count is set too. Its workers last until they are closed."""
+    """With `owns_process`, torch's global thread count is set too. Its workers last until they are closed.
+
+    A `metered` engine keeps a model of its step time, as any that speculates does.
+    """
     config = ModelConfig.read(checkpoint, settings.dtype)
-    sizing, settings, memory = Sizing(settings, config), with_device(settings), usable_memory()
+    drafter, settings, memory = find_drafter(settings, checkpoint, config), with_device(settings), usable_memory()
+    sizing = Sizing(settings, config, drafter.footprint)
     # On a CPU this refuses a model that is too large before it is downloaded.
     num_blocks = sizing.blocks_in_host_memory(memory, swap_bytes) if settings.device == "cpu" else None
     check_swap(swap_bytes, memory)
@@ -42,13 +59,19 @@ def load_engine(
     model = _load(blueprint, sizing, owns_process)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(model.workers.close)
-        if num_blocks is None:
-            _open(model, blueprint, 1, sizing.max_model_len)
-            num_blocks = sizing.blocks_on_gpus(model.room())
+        open_proposer = _load_proposer(blueprint, drafter, model, owns_process)
+        num_blocks = num_blocks or sizing.blocks_on_gpus(
+            _profile(model, blueprint, open_proposer, sizing.max_model_len)
+        )
         engine = _assemble(model, blueprint, sizing, num_blocks, GuideCompiler(checkpoint))
+        proposer = open_proposer(num_blocks, engine.limits.context)
         model.workers.watch()
+        if metered or proposer:
+            meter = StepMeter(engine)
+            executor = Speculator(meter, proposer, engine.scheduler.config, own.most_draws) if proposer else meter
+            engine = dataclasses.replace(engine, executor=executor, meter=meter)
         on_failure.pop_all()
-    _announce(engine, blueprint.settings, num_blocks * sizing.block_bytes)
+    _announce(engine, own, num_blocks * sizing.block_bytes)
     return engine
 
 
@@ -57,22 +80,22 @@ def _load(blueprint: Blueprint, sizing: Sizing, owns_process: bool) -> Loaded:
         return SplitModel(blueprint, sizing.split, sizing.page_bytes)
     from common_engine.execution.rank import Rank  # with workers, only they need torch
 
-    return Rank(blueprint, sizing.split, owns_process=owns_process)
+    return Rank.load(blueprint, sizing.split, owns_process=owns_process)
 
 
-def _open(model: Loaded, blueprint: Blueprint, num_blocks: int, context: int) -> tuple[Runner, BlockMemory]:
-    runner, memory = model.open(num_blocks, context)
-    if blueprint.settings.device == "cuda":
-        try:
-            warm_up(runner, memory, blueprint.settings, model.traits.replay_sizes, context, blueprint.config.vocab_size)
-        except RuntimeError as error:
-            if "out of memory" not in str(error):
-                raise
-            raise StartupError(
-                "Too little GPU memory for the largest step. Lower --max-num-batched-tokens or --max-num-seqs, "
-                f"or free the GPU ({first_line(error)[:200]})."
-            ) from None
-    return runner, memory
+def _load_proposer(blueprint: Blueprint, drafter: DrafterFiles, model: Loaded, owns_process: bool) -> _OpenProposer:
+    if not blueprint.settings.speculative_model:
+        return lambda num_blocks, context: NgramProposer() if blueprint.settings.speculative else None
+    from common_engine.speculation.drafter import Drafter
+
+    return Drafter(blueprint, drafter, model, owns_process=owns_process).open
+
+
+def _profile(model: Loaded, blueprint: Blueprint, open_proposer: _OpenProposer, context: int) -> int:
+    """The room for a pool on each GPU, after a trial with one block."""
+    trial = open_proposer(1, context), open_warm(model, blueprint.settings, blueprint.config.vocab_size, 1, context)
+    del trial
+    return model.room()
 
 
 def _assemble(model: Loaded, blueprint: Blueprint, sizing: Sizing, num_blocks: int, guides: GuideCompiler) -> Engine:
@@ -93,10 +116,11 @@ def _assemble(model: Loaded, blueprint: Blueprint, sizing: Sizing, num_blocks: i
         fingerprint=digest_of(fingerprint),
         first_come=settings.scheduling_policy == "fcfs",
         stages=sizing.split.stages,
-        # In a pipeline, tokens are drawn on other devices than those that need them next.
-        runs_ahead=traits.queues_work and sizing.split.stages == 1,
+        # A pipeline draws on other devices than those that need the tokens next, and drafts need them on the host.
+        runs_ahead=traits.queues_work and sizing.split.stages == 1 and not settings.speculative,
+        lookahead=settings.lookahead,
     )
-    runner, memory = _open(model, blueprint, num_blocks, limits.context)
+    runner, memory = open_warm(model, settings, config.vocab_size, num_blocks, limits.context)
     executor = StepExecutor(runner, config.vocab_size)
     return Engine(Scheduler(scheduling), executor, limits, fingerprint, memory, traits.kernels, guides, model.workers)
 
@@ -123,6 +147,7 @@ def _announce(engine: Engine, settings: EngineSettings, pool_bytes: int) -> None
     means = counted(settings.workers, "GPU") if settings.device == "cuda" else counted(settings.threads or 1, "thread")
     if settings.device == "cpu" and settings.workers > 1:
         means += f" in each of {settings.workers} workers"
+    means += f", drafts by {settings.speculative}" if settings.speculative else ""
     limits, weights = engine.limits, " with random weights" * (settings.load_format == "dummy")
     log.info(
         f"Loaded {settings.model}{weights} in {engine.fingerprint['dtype']}: {engine.kernels} kernels, {means}, "

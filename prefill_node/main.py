@@ -1,5 +1,7 @@
 """Puts a prefill node together."""
 
+from dataclasses import replace
+
 from common_engine.config import NodeSettings
 from common_engine.node.server import Node
 from kv_store.directory.factory import open_directory
@@ -8,6 +10,8 @@ from prefill_node.service import PrefillService
 
 
 def build_node(settings: NodeSettings) -> Node:
+    # It draws no tokens, but may be given the flags of the whole cluster.
+    settings = replace(settings, speculative=None, speculative_model=None, num_speculative_tokens=None)
     directory, token = open_directory(settings)
     kv = make_kv_services(settings, token)
     return Node(settings, "prefill", [*kv, PrefillService(kv.lender, kv.fetcher)], directory, token)

@@ -27,6 +27,8 @@ _COUNTERS = {
     "kv_bytes_received": "KV fetched from other nodes and the store.",
     "kv_bytes_sent": "KV lent to other nodes.",
     "kv_fetch_failures": "Fetches that failed.",
+    "draft_tokens": "Drafts that were tried.",
+    "draft_tokens_accepted": "Drafts that were accepted.",
 }
 _TIERS = ("pool", "swap", "peer", "store", "prefill")
 

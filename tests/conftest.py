@@ -59,3 +59,11 @@ def llm(tiny_model):
     from baton import LLM
 
     return LLM(tiny_model, kv_cache_size="16MiB")
+
+
+@pytest.fixture(scope="session")
+def drafters(tiny_model, llm, tmp_path_factory):
+    """The settings for each kind of drafter of the tiny model."""
+    from tests.support.drafters import save_drafters
+
+    return save_drafters(tiny_model, llm, tmp_path_factory.mktemp("drafters"))

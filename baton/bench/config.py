@@ -55,6 +55,8 @@ class RooflineSettings(ReportSettings, EngineSettings):
         super().__post_init__()
         if self.workers > 1:
             raise StartupError("The roofline is that of one device. For a split model, use `baton bench latency`.")
+        if self.speculative:
+            raise StartupError("The roofline is that of plain steps. For --speculative, use `baton bench latency`.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from rich.progress import Progress
 
 from baton.bench.config import LatencySettings, ThroughputSettings
 from baton.bench.replies import Reply, latencies
-from baton.bench.report import Report, Table, publish
+from baton.bench.report import Report, Row, Table, publish
 from baton.files import draw_distribution
 from common_engine.checkpoint import Checkpoint
 from common_engine.config import EngineSettings
@@ -50,6 +50,12 @@ class Driver:
             pass
         return list(replies.values())
 
+    def draft_tables(self) -> list[Table]:
+        scheduler = self.engine.scheduler
+        tried, accepted = scheduler.draft_tokens, scheduler.draft_tokens_accepted
+        row: Row = {"tried": tried, "accepted": accepted, "percent_accepted": 100 * accepted / tried if tried else None}
+        return [Table("drafts", [row])] if scheduler.config.lookahead else []
+
     def _request(self, prompt_tokens: int, output_tokens: int) -> Request:
         try:
             self.engine.limits.check_length(prompt_tokens, output_tokens)
@@ -69,7 +75,7 @@ def latency(settings: LatencySettings) -> None:
         title = (
             f"Latency of {settings.batch_size} x ({settings.input_len} in, {settings.output_len} out): {driver.label}"
         )
-        return _report(title, [reply for run in runs for reply in run], [])
+        return _report(title, [reply for run in runs for reply in run], driver.draft_tables())
 
     publish(settings, measure)
 
@@ -89,7 +95,9 @@ def throughput(settings: ThroughputSettings) -> None:
             "preemptions": driver.engine.scheduler.preemptions,
         }
         return _report(
-            f"Throughput of {len(replies)} requests: {driver.label}", replies, [Table("throughput", [rates])]
+            f"Throughput of {len(replies)} requests: {driver.label}",
+            replies,
+            [Table("throughput", [rates]), *driver.draft_tables()],
         )
 
     publish(settings, measure)

@@ -14,12 +14,12 @@ from common_engine.checkpoint import Checkpoint
 from common_engine.devices.selection import with_device
 from common_engine.engine import Engine
 from common_engine.errors import StartupError
+from common_engine.execution import dummy_steps
 from common_engine.execution.rank import open_device
 from common_engine.kernels.interface import Ceilings
 from common_engine.kernels.selection import select_kernels
 from common_engine.loader import load_engine
 from common_engine.models.config import ModelConfig
-from common_engine.node import dummy_steps
 from common_engine.resources import usable_cores
 from common_engine.scheduling.plan import Chunk
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
-from common_engine.scheduling.plan import Chunk
+from common_engine.scheduling.plan import Chunk, Features
 
 Words = npt.NDArray[np.int32]
 
@@ -17,33 +17,40 @@ class StepInputs:
     tokens: Words
     spans: Words
     block_tables: Words
-    outputs: tuple[Words, Words] | None  # their rows and spans; None if each chunk is one token, which draws
+    outputs: tuple[Words, Words] | None  # their rows and spans; None if every token draws
+    hidden: Features | None
     carried: npt.NDArray[np.int64] | None  # [2, count]: rows, and the draws of the step before that are their tokens
 
 
 def gather_inputs(chunks: list[Chunk], in_flight: list[Chunk]) -> StepInputs:
     """`in_flight` is the step before, unless it has been committed.
 
-    The output rows are those that draw a token, and then those that score a prompt, each in the chunks' order.
+    The output rows are those that draw a token, then those that score a prompt, and then those that are
+    wanted as features and do not all draw. Each kind is in the chunks' order.
     """
     tokens: list[int] = []
     tables: list[int] = []
-    spans, drawing, scoring, carried = [], [], [], []
+    spans, drawing, scoring, featured, carried = [], [], [], [], []
     draws = {chunk.sequence: row for row, chunk in enumerate(chunk for chunk in in_flight if chunk.draw)}
     for chunk in chunks:
         row, count, table = len(tokens), len(chunk.tokens), len(tables)
         spans.append((row, count, chunk.start, table))
-        if chunk.draw:
-            drawing.append((row + count - 1, 1, chunk.start + count - 1, table))
+        if last := chunk.draw_count:
+            drawing.append((row + count - last, last, chunk.start + count - last, table))
+        if (last := chunk.features) > chunk.draw_count:
+            featured.append((row + count - last, last, chunk.start + count - last, table))
         if score := chunk.scoring:
             scoring.append((row + score.offset, len(score.targets), chunk.start + score.offset, table))
         if chunk.follows and in_flight:
             carried.append((row, draws[chunk.sequence]))
         tokens += _known_tokens(chunk)
         tables += chunk.blocks
-    outputs = None if len(drawing) == len(tokens) and not scoring else _outputs(drawing + scoring)
+    all_draw = sum(span[1] for span in drawing) == len(tokens)
+    outputs = None if all_draw and not scoring else _outputs(drawing + scoring + featured)
+    given = [chunk.hidden for chunk in chunks if chunk.hidden is not None]
+    hidden = np.concatenate(given) if given else None
     pairs = np.array(carried, np.int64).T.copy() if carried else None
-    return StepInputs(_words(tokens), _words(spans).reshape(-1, 4), _words(tables), outputs, pairs)
+    return StepInputs(_words(tokens), _words(spans).reshape(-1, 4), _words(tables), outputs, hidden, pairs)
 
 
 def _known_tokens(chunk: Chunk) -> list[int]:

@@ -7,14 +7,17 @@ from collections.abc import Iterator
 
 import torch
 
+from common_engine.config import EngineSettings
 from common_engine.devices.cuda import CudaDevice
 from common_engine.devices.device import Device
 from common_engine.errors import StartupError
 from common_engine.execution.loaded import Blueprint, Traits
-from common_engine.execution.runner import ModelRunner
+from common_engine.execution.runner import Model, ModelRunner
+from common_engine.kernels.interface import Kernels
 from common_engine.kernels.pages import PageLayout
 from common_engine.kernels.selection import select_kernels
 from common_engine.memory.blocks import Pool
+from common_engine.models.config import ModelConfig
 from common_engine.models.llama import Llama
 from common_engine.models.peers import Peers
 from common_engine.models.rope import rotary_table
@@ -43,46 +46,67 @@ class ThisProcess:
 
 
 class Rank:
-    def __init__(self, blueprint: Blueprint, split: Split, *, owns_process: bool) -> None:
-        """With `owns_process`, torch's global thread count is set too."""
-        settings, config, files = self._settings, self._config, _ = blueprint
-        self.workers, self._device = ThisProcess(), open_device(settings.device)
-        threads = settings.threads or 1
-        self._kernels = kernels = select_kernels(
-            *(settings.kernels, config.dtype, threads, settings.quantization),
-            device=self._device,
-            deterministic=settings.deterministic,
-        )
-        if owns_process:
-            # Beside the native threads, torch's own would only spin and take their cores.
-            torch.set_num_threads(threads if kernels.name == "reference" else 1)
-        is_exact = settings.deterministic or not kernels.queues_work
-        self._peers = Peers(split, None if is_exact else getattr(torch, config.dtype))
-        tensors = StoredTensors(files, config.layers) if files else RandomTensors(self._device.place, config.dtype)
-        with _fitting("the weights. Raise --tensor-parallel-size, or choose a smaller model"):
-            self._model = Llama(config, Weights(tensors, kernels, self._peers))
-        most_rows = min(settings.max_num_seqs, settings.max_num_batched_tokens)
-        sizes = [] if settings.enforce_eager else kernels.replay_sizes(most_rows, with_peers=split.width > 1)
+    def __init__(
+        self, settings: EngineSettings, config: ModelConfig, kernels: Kernels, peers: Peers, model: Model
+    ) -> None:
+        self._settings, self._config, self._peers = settings, config, peers
+        self.kernels, self.model, self.workers = kernels, model, ThisProcess()
+        with_peers = peers.split.width > 1
+        sizes = [] if settings.enforce_eager else kernels.replay_sizes(settings.most_draws, with_peers=with_peers)
         self.traits = Traits(kernels.name, kernels.page_layout, kernels.queues_work, sizes)
-        if isinstance(self._device, CudaDevice):
-            self._device.begin_profile()
+        if isinstance(kernels.device, CudaDevice):
+            kernels.device.begin_profile()
+
+    @classmethod
+    def load(cls, blueprint: Blueprint, split: Split, *, owns_process: bool) -> "Rank":
+        settings, config, kernels = (
+            blueprint.settings,
+            blueprint.config,
+            open_kernels(blueprint, owns_process=owns_process),
+        )
+        is_exact = settings.deterministic or not kernels.queues_work
+        peers = Peers(split, None if is_exact else getattr(torch, config.dtype))
+        with fitting("the weights. Raise --tensor-parallel-size, or choose a smaller model"):
+            return cls(settings, config, kernels, peers, Llama(config, weights_of(blueprint, kernels, peers)))
 
     def open(self, num_blocks: int, context: int) -> tuple[ModelRunner, Pool]:
-        config, kernels, split, block_size = self._config, self._kernels, self._peers.split, self._settings.block_size
+        config, kernels, split, block_size = self._config, self.kernels, self._peers.split, self._settings.block_size
         shard = split.shard(config)
         layout = dataclasses.replace(PageLayout.of(config, block_size), layers=shard.layers, kv_heads=shard.heads)
-        with _fitting(f"{format_size(num_blocks * layout.block_bytes)} of KV. Lower --kv-cache-size"):
+        with fitting(f"{format_size(num_blocks * layout.block_bytes)} of KV. Lower --kv-cache-size"):
             data, pool = kernels.allocate(num_blocks, shard, layout.page_bytes)
         rotary = torch.from_numpy(rotary_table(config.rope, config.head_size, context))
         attention = kernels.attention(layout, config.heads // split.width, data, rotary)
         sizes, blocks_per_sequence = self.traits.replay_sizes, -(-context // block_size)
-        runner = ModelRunner(self._model, kernels, attention, self._peers, sizes, blocks_per_sequence)
+        runner = ModelRunner(self.model, kernels, attention, self._peers, sizes, blocks_per_sequence)
         runner.settle()  # transfers do not wait for the steps' stream, which clears the pool
         return runner, pool
 
     def room(self) -> int:
-        assert isinstance(self._device, CudaDevice)
-        return self._device.room(self._settings.gpu_share)
+        assert isinstance(self.kernels.device, CudaDevice)
+        return self.kernels.device.room(self._settings.gpu_share)
+
+
+def open_kernels(blueprint: Blueprint, *, owns_process: bool) -> Kernels:
+    """With `owns_process`, torch's global thread count is set too."""
+    settings, threads = blueprint.settings, blueprint.settings.threads or 1
+    kernels = select_kernels(
+        *(settings.kernels, blueprint.config.dtype, threads, settings.quantization),
+        device=open_device(settings.device),
+        deterministic=settings.deterministic,
+    )
+    if owns_process:
+        # Beside the native threads, torch's own would only spin and take their cores.
+        torch.set_num_threads(threads if kernels.name == "reference" else 1)
+    return kernels
+
+
+def weights_of(blueprint: Blueprint, kernels: Kernels, peers: Peers) -> Weights:
+    if not blueprint.files:
+        return Weights(RandomTensors(kernels.device.place, blueprint.config.dtype), kernels, peers)
+    tensors = StoredTensors(blueprint.files)
+    tensors.check_layers(blueprint.config.layers)
+    return Weights(tensors, kernels, peers)
 
 
 def open_device(name: str) -> Device:
@@ -90,7 +114,7 @@ def open_device(name: str) -> Device:
 
 
 @contextlib.contextmanager
-def _fitting(what_and_remedy: str) -> Iterator[None]:
+def fitting(what_and_remedy: str) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:

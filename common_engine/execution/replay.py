@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from common_engine.devices.device import Step
-from common_engine.execution.inputs import StepInputs
+from common_engine.execution.inputs import StepInputs, Words
 from common_engine.kernels.interface import Batch, Kernels, Runs
 
 
@@ -23,7 +23,7 @@ class Replays:
         blocks_per_sequence: int,
         hidden_size: int | None,
     ) -> None:
-        """With `hidden_size`, a batch has room for the hidden states of the stage before."""
+        """With `hidden_size`, a batch has room for a hidden state beside each token."""
         self._kernels, self._forward, self._sizes = kernels, forward, sizes
         most, place = max(sizes, default=0), kernels.device.place
         # Tokens, spans and block tables lie end to end, so that one copy brings them all.
@@ -39,8 +39,10 @@ class Replays:
         size = self._sizes[index]
         words = np.zeros(5 * size + len(inputs.block_tables), np.int32)
         spans = words[size : 5 * size].reshape(size, 4)
-        words[:rows], spans[:rows], words[5 * size :] = inputs.tokens, inputs.spans, inputs.block_tables
-        spans[rows:, 0] = range(rows, size)
+        # A GPU's recording has only the attention for lone tokens, which also spreads best over the device.
+        runs = _token_by_token(inputs.spans) if self._kernels.queues_work and len(inputs.spans) < rows else inputs.spans
+        words[:rows], spans[: len(runs)], words[5 * size :] = inputs.tokens, runs, inputs.block_tables
+        spans[len(runs) :, 0] = range(len(runs), size)
         self._kernels.device.upload_into(self._words[: len(words)], words)
         if size not in self._replays:
             self._replays[size] = self._record(size)
@@ -50,3 +52,12 @@ class Replays:
         runs, forward = Runs(self._words[size : 5 * size].view(size, 4), self._words[5 * size :]), self._forward
         batch = Batch(self._words[:size], runs, None, runs, None if self._hidden is None else self._hidden[:size])
         return batch, self._kernels.record(lambda: forward(batch))
+
+
+def _token_by_token(spans: Words) -> Words:
+    lone = spans.repeat(spans[:, 1], axis=0)
+    offsets = np.arange(len(lone)) - lone[:, 0]
+    lone[:, 0] += offsets
+    lone[:, 1] = 1
+    lone[:, 2] += offsets
+    return lone

@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
+import numpy as np
 import torch
 
 from common_engine.devices.device import Step
 from common_engine.execution.inputs import StepInputs
 from common_engine.execution.replay import Replays
 from common_engine.kernels.interface import Batch, Kernels, PagedAttention, Runs
+from common_engine.models.llama import Ends
 from common_engine.models.peers import Peers
 from common_engine.sampling.orders import Orders
 from common_engine.sampling.results import Outcome
@@ -17,9 +19,14 @@ from common_engine.sampling.sampler import Sampler
 
 
 class Model(Protocol):
-    hidden_size: int
+    ends: Ends
+    incoming_size: int | None  # of the hidden state that it takes beside each token
 
-    def forward(self, batch: Batch, attention: PagedAttention) -> torch.Tensor: ...
+    def forward(self, batch: Batch, attention: PagedAttention) -> torch.Tensor:
+        """Stores every token's KV. Returns the hidden states: in the last stage, only those of `batch.output_rows`."""
+
+    def features(self, hidden: torch.Tensor) -> torch.Tensor:
+        """As the output layer takes them."""
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor: ...
 
@@ -39,7 +46,7 @@ class ModelRunner:
     ) -> None:
         self._device, self._peers, self._split = kernels.device, peers, peers.split
         self._forward = partial(model.forward, attention=attention)
-        self._incoming_size = None if peers.split.is_first else model.hidden_size
+        self._incoming_size, self._features = model.incoming_size, model.features
         self._replays = Replays(kernels, self._forward, replay_sizes, blocks_per_sequence, self._incoming_size)
         self._sampler = Sampler(kernels, model.logits)
 
@@ -51,7 +58,9 @@ class ModelRunner:
             into, draws = self._device.upload(inputs.carried)
             # A draw that has failed is -1, and what follows it is thrown away.
             batch.tokens.index_copy_(0, into, self._drawn.index_select(0, draws).clamp_(min=0))
-        if batch.hidden is not None:
+        if batch.hidden is not None and inputs.hidden is not None:
+            self._device.upload_into(batch.hidden[:rows], inputs.hidden)
+        elif batch.hidden is not None and not self._split.is_first:
             self._peers.take_over(batch.hidden[:rows])
         self._hidden = run()
         if not self._split.is_last:
@@ -61,6 +70,9 @@ class ModelRunner:
     def draw(self, orders: Orders) -> Callable[[], Outcome]:
         outcome = self._sampler.carry_out(orders, self._hidden)
         self._drawn = outcome[0]
+        if orders.feature_rows:
+            rows = self._device.upload(np.array(orders.feature_rows))
+            outcome.append(self._features(self._hidden.index_select(0, rows)))
         return self._device.download(outcome)
 
     def settle(self) -> None:
@@ -70,7 +82,7 @@ class ModelRunner:
         upload, size = self._device.upload, self._incoming_size
         tokens, runs = upload(inputs.tokens), Runs(upload(inputs.spans), upload(inputs.block_tables))
         output_rows, output_spans = map(upload, inputs.outputs) if inputs.outputs else (None, runs.spans)
-        hidden = None if size is None else tokens.new_empty(len(tokens), size, dtype=torch.float32)
+        hidden = None if size is None else tokens.new_zeros(len(tokens), size, dtype=torch.float32)
         assert output_spans is not None
         batch = Batch(tokens, runs, output_rows, Runs(output_spans, runs.block_tables), hidden)
         return batch, partial(self._forward, batch)

@@ -1,5 +1,7 @@
 """Works out how many blocks fit in memory. It needs no torch."""
 
+from typing import NamedTuple
+
 from common_engine.config import EngineSettings
 from common_engine.errors import StartupError
 from common_engine.kernels.pages import PageLayout
@@ -11,6 +13,8 @@ from common_engine.settings import format_size
 RUNTIME_BYTES = 400 << 20
 # A node whose model is in workers, and which so loads no torch.
 _NODE_BYTES = 150 << 20
+# The CUDA context, graphs and activations of a drafter with a process of its own.
+_GPU_RUNTIME_BYTES = 2 << 30
 # A default pool takes this share of what is left, since other programs need memory too.
 _POOL_SHARE = 0.5
 _SMALLEST_DEFAULT_POOL = 256  # tokens
@@ -18,11 +22,19 @@ _SMALLEST_DEFAULT_POOL = 256  # tokens
 _MOST_DEFAULT_BLOCKS = 1 << 20
 
 
+class Footprint(NamedTuple):
+    """Of a drafter, which lies on the node's first device."""
+
+    weight_bytes: int = 0
+    block_bytes: int = 0  # beside each block of the pool
+    has_own_runtime: bool = False
+
+
 class Sizing:
     """Making one refuses the settings that do not suit the model."""
 
-    def __init__(self, settings: EngineSettings, config: ModelConfig) -> None:
-        self._settings, self._config = settings, config
+    def __init__(self, settings: EngineSettings, config: ModelConfig, drafter: Footprint | None = None) -> None:
+        self._settings, self._config, self._drafter = settings, config, drafter or Footprint()
         self.split = Split.of(settings, config)
         self.max_model_len = settings.max_model_len or config.max_positions
         if self.max_model_len > config.max_positions:
@@ -44,8 +56,10 @@ class Sizing:
         weights = config.weight_bytes(settings.quantization)
         if self.split.stages > 1 and config.tied_head:  # both ends of the pipeline hold it
             weights += weights * config.head_weights // config.weights
-        runtime = RUNTIME_BYTES * settings.workers + _NODE_BYTES * (settings.workers > 1)
-        spare = memory - weights - runtime
+        runtime = RUNTIME_BYTES * (settings.workers + self._drafter.has_own_runtime) + _NODE_BYTES * (
+            settings.workers > 1
+        )
+        spare = memory - weights - runtime - self._drafter.weight_bytes
         if spare > 0:
             check_swap(swap, spare)
         spare -= swap
@@ -55,12 +69,16 @@ class Sizing:
                 f"{config.dtype}, and has {format_size(memory)} left. Free {format_size(self._least - spare)} more, or "
                 "raise its container's limit by as much. Or run fewer nodes here, or choose a smaller model."
             )
+        spare = spare * self.block_bytes // (self.block_bytes + self._drafter.block_bytes)
         most = self.block_bytes * settings.max_num_seqs * self._blocks_for(self.max_model_len)
-        default = min(most, max(self._least, int(spare * _POOL_SHARE)))
+        default = min(most, max(min(self._least, spare), int(spare * _POOL_SHARE)))
         return self._blocks(spare, default, "a node has left after the weights")
 
     def blocks_on_gpus(self, room_on_each: int) -> int:
-        settings, room = self._settings, room_on_each * self._settings.workers
+        settings, drafter = self._settings, self._drafter
+        # A drafter that shares the model's process was in its profile.
+        room = (room_on_each - (drafter.weight_bytes + _GPU_RUNTIME_BYTES) * drafter.has_own_runtime) * settings.workers
+        room = room * self.block_bytes // (self.block_bytes + drafter.block_bytes * settings.workers)
         if room < min(self._least, settings.kv_cache_bytes or self._least):
             raise StartupError(
                 f"Too little GPU memory: after the weights and the largest step, each GPU lacks "

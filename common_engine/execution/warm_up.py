@@ -6,8 +6,10 @@ They write only to block 0, and publish nothing.
 from collections.abc import Iterator
 
 from common_engine.config import EngineSettings
+from common_engine.errors import StartupError, first_line
 from common_engine.execution.executor import Runner
 from common_engine.execution.inputs import gather_inputs
+from common_engine.execution.loaded import Loaded
 from common_engine.memory.blocks import BlockMemory
 from common_engine.protocol.params import MAX_LOGPROBS, SamplingParams
 from common_engine.sampling.orders import write_orders
@@ -18,7 +20,25 @@ _EVERYTHING = SamplingParams(
 )
 
 
-def warm_up(
+def open_warm(
+    model: Loaded, settings: EngineSettings, vocab_size: int, num_blocks: int, context: int
+) -> tuple[Runner, BlockMemory]:
+    """A CPU compiles nothing, and records a step when it first meets its size."""
+    runner, memory = model.open(num_blocks, context)
+    try:
+        if settings.device == "cuda":
+            _warm_up(runner, memory, settings, model.traits.replay_sizes, context, vocab_size)
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+        raise StartupError(
+            "Too little GPU memory for the largest step. Lower --max-num-batched-tokens or --max-num-seqs, "
+            f"or free the GPU ({first_line(error)[:200]})."
+        ) from None
+    return runner, memory
+
+
+def _warm_up(
     runner: Runner, memory: BlockMemory, settings: EngineSettings, replay_sizes: list[int], context: int, vocab: int
 ) -> None:
     before: list[Chunk] = []
@@ -33,7 +53,7 @@ def warm_up(
 
 def _steps(settings: EngineSettings, replay_sizes: list[int], context: int) -> Iterator[list[int]]:
     budget, longest = settings.max_num_batched_tokens, context - 1
-    seats = min(settings.max_num_seqs, budget)
+    seats = settings.most_draws
     # The largest goes first, so that the others fit in its memory. Recording empties the allocator's cache,
     # so the eager steps come last, when their memory adds to that of the recordings.
     yield from ([1] * size for size in reversed(replay_sizes))

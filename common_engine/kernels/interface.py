@@ -38,7 +38,7 @@ class Batch:
     runs: Runs
     output_rows: torch.Tensor | None  # int32, the rows whose logits are wanted; None for all
     output_runs: Runs  # the runs of those rows alone
-    hidden: torch.Tensor | None  # [rows, hidden size], from the stage before; None in the first
+    hidden: torch.Tensor | None  # [rows, hidden size], from the stage before, or for a drafter's head
 
 
 class Ceilings(NamedTuple):

@@ -58,9 +58,9 @@ class ModelConfig:
         return round(self.weights * (1 + 4 / INT8_GROUP if quantization else DTYPE_BYTES[self.dtype]))
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint, dtype: str = "auto") -> "ModelConfig":
+    def read(cls, checkpoint: Checkpoint, dtype: str = "auto", **overrides: Any) -> "ModelConfig":
         try:
-            return _parse(checkpoint.json("config.json"), dtype)
+            return _parse(checkpoint.json("config.json") | overrides, dtype)
         except (ValueError, TypeError, AttributeError) as error:
             raise StartupError(f"Cannot serve {checkpoint.source.model}: {error}") from None
 

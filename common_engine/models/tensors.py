@@ -21,12 +21,15 @@ class Tensors(Protocol):
 class StoredTensors:
     """A tensor is mapped from its file, so only the part that a worker uses is read, and none stays in memory."""
 
-    def __init__(self, files: list[Path], layers: int) -> None:
+    def __init__(self, files: list[Path]) -> None:
         self._folder = files[0].parent
         self._files: dict[str, Path] = {}
         for path in files:
             with _opened(path) as file:
                 self._files |= dict.fromkeys(file.keys(), path)
+        self.names = list(self._files)
+
+    def check_layers(self, layers: int) -> None:
         if any(name.startswith(f"model.layers.{layers}.") for name in self._files):
             raise StartupError(
                 f"The weights in {self._folder} have more than the {layers} layers of its config.json. "

@@ -1,7 +1,6 @@
 """Runs the engine on a thread of its own, so that a step never holds up the node's event loop."""
 
 import asyncio
-import dataclasses
 import itertools
 import queue
 import threading
@@ -9,7 +8,6 @@ import time
 from collections.abc import Callable
 
 from common_engine.engine import Engine
-from common_engine.node.step_meter import StepMeter
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.events import Event
 from common_engine.scheduling.block_pool import CacheChange
@@ -24,9 +22,9 @@ OnCacheChanges = Callable[[list[CacheChange]], None]
 class EngineThread:
     """Commands run between steps, in order. Events are delivered on the event loop."""
 
-    def __init__(self, engine: Engine, meter: StepMeter) -> None:
-        self.engine = dataclasses.replace(engine, executor=meter)
-        self.meter = meter
+    def __init__(self, engine: Engine) -> None:
+        assert engine.meter
+        self.engine, self.meter = engine, engine.meter
         self.load = self._measure_load()
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
@@ -91,4 +89,6 @@ class EngineThread:
             prompt_tokens_computed=scheduler.prompt_tokens_computed,
             blocks_from_pool=scheduler.blocks_reused,
             preemptions=scheduler.preemptions,
+            draft_tokens=scheduler.draft_tokens,
+            draft_tokens_accepted=scheduler.draft_tokens_accepted,
         )

@@ -3,7 +3,7 @@
 import dataclasses
 import time
 
-from common_engine.node.step_meter import StepMeter
+from common_engine.execution.step_meter import StepMeter
 from common_engine.protocol import node_pb2 as pb
 from common_engine.scheduling.outlook import Outlook
 from common_engine.scheduling.scheduler import Scheduler

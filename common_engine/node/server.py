@@ -23,7 +23,6 @@ from common_engine.node.engine_thread import EngineThread
 from common_engine.node.forecast import write_forecast
 from common_engine.node.health import add_health_checks
 from common_engine.node.service import Service
-from common_engine.node.step_meter import StepMeter
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.events import Event
@@ -80,7 +79,7 @@ class Node:
             cleanup.push_async_callback(self._withdraw, member)
             cleanup.callback(asyncio.create_task(self._heartbeat(member)).cancel)
 
-            engine = EngineThread(*await _in_daemon_thread(lambda: self._load(checkpoint)))
+            engine = EngineThread(await _in_daemon_thread(lambda: self._load(checkpoint)))
             cleanup.callback(engine.engine.workers.close)
             for service in self._services:
                 await service.start(engine, member.address)
@@ -154,12 +153,12 @@ class Node:
         address = join_address(settings.advertise_host or reachable_host(settings.host), port)
         return Member(settings.node_id or f"{role}-{start_id[:6]}", role, address, start_id)
 
-    def _load(self, checkpoint: Checkpoint) -> tuple[Engine, StepMeter]:
+    def _load(self, checkpoint: Checkpoint) -> Engine:
         # Importing torch takes seconds, in which the node already shows as starting.
         from common_engine.loader import load_engine
 
-        engine = load_engine(self._settings, checkpoint, owns_process=True, swap_bytes=self._settings.swap_bytes)
-        return engine, StepMeter(engine)
+        settings = self._settings
+        return load_engine(settings, checkpoint, owns_process=True, swap_bytes=settings.swap_bytes, metered=True)
 
     def _become_ready(self, engine: EngineThread) -> None:
         self._engine = engine

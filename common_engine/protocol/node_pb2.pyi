@@ -159,7 +159,7 @@ class Limits(_message.Message):
     def __init__(self, vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., takes_priorities: bool = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "blocks_total", "blocks_held", "blocks_cached", "prompt_tokens_computed", "preemptions", "kv_bytes_received", "kv_bytes_sent", "kv_fetch_failures", "blocks_quarantined", "blocks_swapped", "blocks_from_swap", "blocks_from_peer", "blocks_from_store", "blocks_from_prefill", "blocks_from_pool")
+    __slots__ = ("running", "waiting", "blocks_total", "blocks_held", "blocks_cached", "prompt_tokens_computed", "preemptions", "kv_bytes_received", "kv_bytes_sent", "kv_fetch_failures", "blocks_quarantined", "blocks_swapped", "blocks_from_swap", "blocks_from_peer", "blocks_from_store", "blocks_from_prefill", "blocks_from_pool", "draft_tokens", "draft_tokens_accepted")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_TOTAL_FIELD_NUMBER: _ClassVar[int]
@@ -177,6 +177,8 @@ class Load(_message.Message):
     BLOCKS_FROM_STORE_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FROM_PREFILL_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FROM_POOL_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     blocks_total: int
@@ -194,7 +196,9 @@ class Load(_message.Message):
     blocks_from_store: int
     blocks_from_prefill: int
     blocks_from_pool: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_held: _Optional[int] = ..., blocks_cached: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., preemptions: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_fetch_failures: _Optional[int] = ..., blocks_quarantined: _Optional[int] = ..., blocks_swapped: _Optional[int] = ..., blocks_from_swap: _Optional[int] = ..., blocks_from_peer: _Optional[int] = ..., blocks_from_store: _Optional[int] = ..., blocks_from_prefill: _Optional[int] = ..., blocks_from_pool: _Optional[int] = ...) -> None: ...
+    draft_tokens: int
+    draft_tokens_accepted: int
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_held: _Optional[int] = ..., blocks_cached: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., preemptions: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_fetch_failures: _Optional[int] = ..., blocks_quarantined: _Optional[int] = ..., blocks_swapped: _Optional[int] = ..., blocks_from_swap: _Optional[int] = ..., blocks_from_peer: _Optional[int] = ..., blocks_from_store: _Optional[int] = ..., blocks_from_prefill: _Optional[int] = ..., blocks_from_pool: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., draft_tokens_accepted: _Optional[int] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("prompt", "params", "priority", "cache_salt", "grammar", "resumed", "answers", "terms")

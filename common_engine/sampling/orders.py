@@ -41,14 +41,15 @@ class Orders:
     masks: dict[int, npt.NDArray[np.uint8]]  # by row: a bit for each token that may be drawn, the lowest first
     logprob_rows: dict[int, list[int]]  # by the number of top tokens that they want
     scorings: list[Scoring]
+    feature_rows: list[int]  # of the hidden states that are sent back, among those of `gather_inputs`
 
 
 def write_orders(chunks: list[Chunk], vocab_size: int) -> tuple[Orders, dict[int, RequestError]]:
     """With the errors of the rows whose grammars have failed."""
-    draws = [chunk.draw for chunk in chunks if chunk.draw]
+    draws = [draw for chunk in chunks for draw in chunk.draws]
     masks, errors, logprob_rows = {}, {}, defaultdict(list)
     for row, draw in enumerate(draws):
-        if draw.params.logprobs is not None:
+        if draw.params.logprobs is not None and draw.is_scored:
             logprob_rows[draw.params.logprobs].append(row)
         try:
             if (mask := _mask(draw, vocab_size)) is not None:
@@ -57,7 +58,19 @@ def write_orders(chunks: list[Chunk], vocab_size: int) -> tuple[Orders, dict[int
             errors[row] = error
     edits = [edit for change in _CHANGES if (edit := _edit(change, draws, vocab_size))]
     scorings = [chunk.scoring for chunk in chunks if chunk.scoring]
-    return Orders([_settings(draw) for draw in draws], edits, masks, dict(logprob_rows), scorings), errors
+    features = _feature_rows(chunks, len(draws) + sum(len(scoring.targets) for scoring in scorings))
+    return Orders([_settings(draw) for draw in draws], edits, masks, dict(logprob_rows), scorings, features), errors
+
+
+def _feature_rows(chunks: list[Chunk], first_extra: int) -> list[int]:
+    rows, drawn, extra = list[int](), 0, first_extra
+    for chunk in chunks:
+        drawn += chunk.draw_count
+        extra += chunk.features * (is_extra := chunk.features > chunk.draw_count)
+        if chunk.features:
+            end = extra if is_extra else drawn
+            rows += range(end - chunk.features, end)
+    return rows
 
 
 def noise_key(seed: int, choice: int, position: int) -> int:
@@ -69,17 +82,17 @@ def _settings(draw: Draw) -> DrawSettings:
     if params.temperature < _GREEDY_BELOW:
         return DrawSettings(0, 0, 0, 1, 0)
     assert params.seed is not None
-    key = noise_key(params.seed, draw.choice, len(draw.tokens))
+    key = noise_key(params.seed, draw.choice, draw.position)
     return DrawSettings(params.temperature, params.min_p, max(params.top_k, 0), params.top_p, key)
 
 
 def _mask(draw: Draw, vocab_size: int) -> npt.NDArray[np.uint8] | None:
     """The grammar's tokens, less the stop tokens before `min_tokens`. A grammar that has ended overrules that."""
-    is_early = len(draw.tokens) - draw.prompt_length < draw.params.min_tokens
+    is_early = draw.position - draw.prompt_length < draw.params.min_tokens
     if not (draw.guide or (is_early and draw.params.stop_token_ids)):
         return None
     size = -(-vocab_size // 8)
-    bits = draw.guide.allowed(draw.tokens, draw.prompt_length) if draw.guide else b"\xff" * size
+    bits = draw.guide.allowed(draw.tokens, draw.prompt_length, draw.drafts) if draw.guide else b"\xff" * size
     allowed = np.frombuffer(bits[:size].ljust(size, b"\0"), np.uint8)
     if not is_early:
         return allowed
@@ -105,14 +118,14 @@ def _bias(draw: Draw) -> _Change:
 
 def _repetition_penalty(draw: Draw) -> _Change:
     penalty = draw.params.repetition_penalty
-    return None if penalty == 1 else (np.unique(draw.tokens), penalty)
+    return None if penalty == 1 else (np.unique([*draw.tokens, *draw.drafts]), penalty)
 
 
 def _presence_and_frequency_penalties(draw: Draw) -> _Change:
     presence, frequency = draw.params.presence_penalty, draw.params.frequency_penalty
-    if not (presence or frequency) or len(draw.tokens) == draw.prompt_length:
+    if not (presence or frequency) or draw.position == draw.prompt_length:
         return None
-    seen, counts = np.unique(draw.tokens[draw.prompt_length :], return_counts=True)
+    seen, counts = np.unique([*draw.tokens[draw.prompt_length :], *draw.drafts], return_counts=True)
     return seen, -(presence + frequency * counts)
 
 

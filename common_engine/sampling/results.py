@@ -12,6 +12,7 @@ from common_engine.sampling.orders import Orders
 from common_engine.scheduling.plan import Chunk, ChunkResult
 
 # The drawn tokens. Then, for each entry of `logprob_rows` and `scorings`, the four arrays of `Scores`.
+# Last, any features.
 Outcome = list[npt.NDArray[Any]]
 # JSON has no infinity, and OpenAI gives this value in its place.
 _FLOOR = -9999.0
@@ -30,12 +31,26 @@ def read_results(
     for row, token in enumerate(tokens):
         if token < 0 or row in errors:
             drawn[row] = ChunkResult(error=errors.get(row) or RequestError(_NO_TOKEN, status=500))
-    remaining = iter(drawn)
-    results = [next(remaining) if chunk.draw else ChunkResult() for chunk in chunks]
-    for chunk, result in zip(chunks, results, strict=True):
+    results, row, feature = [], 0, 0
+    for chunk in chunks:
+        result = _verified(chunk, drawn[row : row + chunk.draw_count]) if chunk.draw else ChunkResult()
         if chunk.scoring:
             result.prompt_logprobs = _logprobs(chunk.scoring.targets, arrays)
+        if chunk.features:
+            result.features = outcome[-1][feature : feature + chunk.features]
+        results.append(result)
+        row, feature = row + chunk.draw_count, feature + chunk.features
     return results
+
+
+def _verified(chunk: Chunk, drawn: list[ChunkResult]) -> ChunkResult:
+    """A draw counts if each draft before it was drawn too. One that has failed is left for the next step to meet."""
+    result = drawn[0]
+    if chunk.drafts:
+        steps = zip(chunk.tokens[-chunk.drafts :], drawn, drawn[1:], strict=False)
+        agreeing = itertools.takewhile(lambda step: step[1].token == step[0] and not step[2].error, steps)
+        result.drafts, result.after_drafts = chunk.drafts, [after for _, _, after in agreeing]
+    return result
 
 
 def _logprobs(tokens: list[int], arrays: Iterator[Any]) -> list[Logprobs]:

@@ -1,16 +1,28 @@
-"""What passes between the scheduler and an executor. All but a guide is plain data."""
+"""What passes between the scheduler and an executor. All but a guide and a trail is plain data."""
 
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, TypeVar, cast
+
+import numpy as np
+import numpy.typing as npt
 
 from common_engine.errors import RequestError
 from common_engine.protocol.events import Event, Logprobs
 from common_engine.protocol.params import SamplingParams
 
+Features = npt.NDArray[np.float32]  # hidden states, as the output layer takes them
+T = TypeVar("T")
+
 
 class Guide(Protocol):
-    def allowed(self, tokens: list[int], prompt_length: int) -> bytes:
+    def allowed(self, tokens: list[int], prompt_length: int, drafts: Sequence[int] = ()) -> bytes:
         """A bit for each token that may come next, the lowest first. Raises RequestError if it cannot tell."""
+
+    def forced(self, tokens: list[int], prompt_length: int) -> list[int]:
+        """What must come next, if the grammar leaves no choice."""
+
+    def count_allowed(self, tokens: list[int], prompt_length: int, drafts: list[int]) -> int: ...
 
 
 @dataclass(slots=True)
@@ -22,6 +34,32 @@ class Draw:
     tokens: list[int]
     prompt_length: int
     guide: Guide | None = None
+    drafts: Sequence[int] = ()  # taken to follow `tokens`
+    is_scored: bool = True  # it yields the logprobs that `params` asks for
+
+    @property
+    def position(self) -> int:
+        return len(self.tokens) + len(self.drafts)
+
+    @property
+    def tokens_left(self) -> int:
+        """With this one."""
+        return self.prompt_length + (self.params.max_tokens or 1) - self.position
+
+
+@dataclass(slots=True)
+class Trail:
+    """A sequence as drafters see it. What they note lasts only as long as its blocks, and never leaves the node."""
+
+    tokens: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)  # of its computed blocks, at least
+    may_draw: bool = False
+    _states: dict[type, Any] = field(default_factory=dict)
+
+    def state_of(self, kind: type[T]) -> T:
+        if kind not in self._states:
+            self._states[kind] = kind()
+        return cast(T, self._states[kind])
 
 
 @dataclass(slots=True)
@@ -44,6 +82,21 @@ class Chunk:
     draw: Draw | None = None
     scoring: Scoring | None = None
     follows: bool = False  # its one token is still being drawn by the step before, so `tokens` holds a stand-in
+    trail: Trail = field(default_factory=Trail)
+    drafts: int = 0  # so many of its last tokens are guesses, and there is a further draw after each
+    features: int = 0  # the hidden states of so many of its last tokens are wanted
+    hidden: Features | None = None  # for a model that takes one beside each token
+
+    @property
+    def draw_count(self) -> int:
+        return 1 + self.drafts if self.draw else 0
+
+    @property
+    def draws(self) -> list[Draw]:
+        if self.draw is None or not self.drafts:
+            return [self.draw] if self.draw else []
+        guesses = self.tokens[-self.drafts :]
+        return [replace(self.draw, drafts=guesses[:count]) for count in range(self.drafts + 1)]
 
 
 @dataclass(slots=True)
@@ -52,6 +105,9 @@ class ChunkResult:
     logprobs: Logprobs | None = None
     prompt_logprobs: list[Logprobs] | None = None
     error: RequestError | None = None
+    drafts: int = 0  # that were tried
+    after_drafts: Sequence["ChunkResult"] = ()  # the draw after each that was accepted
+    features: Features | None = None
 
 
 @dataclass(slots=True)

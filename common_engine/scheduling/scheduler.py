@@ -36,9 +36,10 @@ class SchedulerConfig:
     first_come: bool = False  # turns are ignored
     stages: int = 1  # of a pipeline, each of which works on a step of its own
     runs_ahead: bool = False  # a step may take its tokens from the draws of the one in flight
+    lookahead: int = 0  # the executor may add so many drafts to an answer, where its blocks have room
 
     def __post_init__(self) -> None:
-        assert self.stages == 1 or not self.runs_ahead
+        assert not self.runs_ahead or (self.stages == 1 and not self.lookahead)
 
     @property
     def steps_in_flight(self) -> int:
@@ -62,6 +63,7 @@ class Scheduler:
         self.prompt_tokens_computed = 0
         self.preemptions = 0
         self.blocks_reused = 0
+        self.draft_tokens = self.draft_tokens_accepted = 0
         self._promoted_at = -math.inf
         self._requests: dict[int, dict[int, Sequence]] = {}
         self._ending: dict[tuple[int, int], Sequence] = {}  # ended, but their blocks are still in use
@@ -119,6 +121,7 @@ class Scheduler:
         ready = [s for s in self.running[:stalled] + behind if s.state is State.RUNNING and s.unscheduled]
         if giving_way:
             ready = [sequence for sequence in ready if sequence not in giving_way]
+        self._reserve_lookahead(ready)
         plan.chunks = fill_step(ready, self.config.max_num_batched_tokens, self._most_answers(), self.step_time, now)
         for sequence in ready:
             if sequence.queue_seconds is None and sequence.in_use:
@@ -128,8 +131,7 @@ class Scheduler:
         return plan
 
     def commit(self, plan: Plan, results: list[ChunkResult]) -> list[Event]:
-        events = (self._commit_chunk(chunk, result) for chunk, result in zip(plan.chunks, results, strict=True))
-        return [event for event in events if event]
+        return [event for step in zip(plan.chunks, results, strict=True) for event in self._commit_chunk(*step)]
 
     def advance_fetch(self, fetch: Fetch, landed: int, cached_tokens: int | None = None) -> None:
         """The fetch's first `landed` blocks have arrived whole, so others may use them."""
@@ -172,11 +174,18 @@ class Scheduler:
     def _grow(self, plan: Plan) -> int | None:
         """Gives each running sequence room for its newest token. Returns the index of the first that must wait."""
         for index, sequence in enumerate(self.running):
-            if missing := sequence.missing_blocks:
+            if (missing := sequence.missing_blocks) > 0:
                 if not self._preempt_until(lambda: self.pool.free >= missing, self.running[index + 1 :], plan):
                     return index
                 sequence.blocks = sequence.blocks + self.pool.allocate(missing)
         return None
+
+    def _reserve_lookahead(self, ready: list[Sequence]) -> None:
+        """Only with blocks that no sequence is about to need."""
+        for sequence in ready if self.config.lookahead and not self.waiting else ():
+            short = sequence.blocks_short_of(self.config.lookahead) if sequence.is_answering else 0
+            if 0 < short <= self.pool.free - len(self.running):
+                sequence.blocks = sequence.blocks + self.pool.allocate(short)
 
     def _admit(self, plan: Plan, now: float) -> set[Sequence]:
         """Returns those that must sit out, so that they can be preempted once their steps commit."""
@@ -265,28 +274,39 @@ class Scheduler:
         self._move(sequence, State.WAITING)
         self.preemptions += 1
 
-    def _commit_chunk(self, chunk: Chunk, result: ChunkResult) -> Event | None:
+    def _commit_chunk(self, chunk: Chunk, result: ChunkResult) -> list[Event]:
         end = chunk.start + len(chunk.tokens)
         if sequence := self._ending.get(chunk.sequence):
             if end == sequence.scheduled:
                 self._release(self._ending.pop(chunk.sequence))
-            return None
+            return []
         sequence = self._requests[chunk.sequence[0]][chunk.sequence[1]]
         if result.error is not None:
             sequence.computed = end
             self.abort(sequence.request_id)
-            return Failure(sequence.request_id, str(result.error), result.error.status)
+            return [Failure(sequence.request_id, str(result.error), result.error.status)]
         self.prompt_tokens_computed += max(0, min(end, sequence.prompt_length) - chunk.start)
         self._advance(sequence, end, "computed")
         sequence.prompt_logprobs += result.prompt_logprobs or ()
         if sequence.params is None:
-            return self._offer(sequence)
-        if result.token is None:
-            return None
-        token = sequence.append(result.token, result.logprobs)
-        if token.finish_reason:
-            self._end(sequence)
-        return token
+            return [self._offer(sequence)]
+        return [] if result.token is None else self._append(sequence, result)
+
+    def _append(self, sequence: Sequence, result: ChunkResult) -> list[Event]:
+        """An accepted draft's KV is in place already. That of the others lies past `computed`, and is overwritten."""
+        self.draft_tokens += result.drafts
+        self.draft_tokens_accepted += len(result.after_drafts)
+        tokens: list[Event] = []
+        for drawn in (result, *result.after_drafts):
+            assert drawn.token is not None
+            if tokens:
+                sequence.scheduled += 1
+                self._advance(sequence, sequence.scheduled, "computed")
+            tokens.append(token := sequence.append(drawn.token, drawn.logprobs))
+            if token.finish_reason:
+                self._end(sequence)
+                break
+        return tokens
 
     def _advance(self, sequence: Sequence, computed: int, origin: Literal["computed", "fetched"]) -> None:
         for index in range(sequence.computed // self.config.block_size, computed // self.config.block_size):
@@ -311,8 +331,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
-        sequence.blocks = []
-        sequence.computed = sequence.scheduled = 0
+        sequence.release()
 
     def _move(self, sequence: Sequence, state: State) -> None:
         if (old := self._queues.get(sequence.state)) is not None:

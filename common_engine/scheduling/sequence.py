@@ -6,7 +6,7 @@ from common_engine.protocol.block_keys import extend_keys
 from common_engine.protocol.events import BlocksReady, Fetch, FinishReason, Logprobs, Token
 from common_engine.protocol.request import Request
 from common_engine.scheduling.block_pool import Rank
-from common_engine.scheduling.plan import Chunk, Draw, Guide, Scoring
+from common_engine.scheduling.plan import Chunk, Draw, Guide, Scoring, Trail
 
 
 class State(Enum):
@@ -36,9 +36,6 @@ class Sequence:
         self.answering_since: tuple[float, int] | None = None  # the time of its first token here, and its length then
         self.queue_seconds: float | None = None  # until its first chunk
         self.state = State.WAITING
-        self.blocks: list[int] = []
-        self.computed = 0  # tokens whose KV is in `blocks`
-        self.scheduled = 0  # the same, with the steps in flight
         self.runs_ahead = False  # a token may be scheduled while it is being drawn
         self._awaited = 0  # the number of such tokens
         self.may_fetch = False
@@ -53,6 +50,14 @@ class Sequence:
         self._root_key = root_key
         self._block_size = block_size
         self._keys: list[bytes] = []
+        self.release()
+
+    def release(self) -> None:
+        """Forgets its blocks."""
+        self.blocks: list[int] = []
+        self.computed = 0  # tokens whose KV is in `blocks`
+        self.scheduled = 0  # the same, with the steps in flight
+        self._trail = Trail(self.tokens, self._keys, self.params is not None)
 
     @property
     def keys(self) -> list[bytes]:
@@ -67,6 +72,11 @@ class Sequence:
     @property
     def missing_blocks(self) -> int:
         return -(-(len(self.tokens) + self._awaited) // self._block_size) - len(self.blocks)
+
+    def blocks_short_of(self, drafts: int) -> int:
+        assert self.params and self.params.max_tokens  # noqa: PT018
+        length = min(len(self.tokens) + drafts, self.prompt_length + self.params.max_tokens - 1)
+        return -(-length // self._block_size) - len(self.blocks)
 
     @property
     def reusable_blocks(self) -> int:
@@ -96,7 +106,8 @@ class Sequence:
     def take_chunk(self, limit: int) -> Chunk:
         start, self._has_computed = self.scheduled, True
         self.scheduled = end = min(len(self.tokens) + self._awaited, start + limit)
-        chunk = Chunk(self.id, self.tokens[start:end] or [0], start, self.blocks, follows=start == len(self.tokens))
+        follows = start == len(self.tokens)
+        chunk = Chunk(self.id, self.tokens[start:end] or [0], start, self.blocks, follows=follows, trail=self._trail)
         if self.params is None:
             return chunk
         if end >= len(self.tokens):

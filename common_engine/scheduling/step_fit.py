@@ -15,6 +15,8 @@ _TYPICAL_ERROR = 0.1
 # The fit gives the shape. Queues depend on the mean, hold-ups included, so the latest work sets the scale.
 _RECENT_SECONDS, _RECENT_STEPS = 3.0, 512
 _LONGEST_HOLD_UP = 2  # times the step's own length
+# Of work, between two fits, and less at first. One takes a millisecond or two.
+_REFIT_SECONDS = 1.0
 Floats = npt.NDArray[np.float64]
 
 
@@ -24,12 +26,21 @@ class StepFit:
     def __init__(self) -> None:
         self._steps: dict[tuple[int, ...], collections.deque[tuple[float, ...]]] = {}
         self._recent: collections.deque[tuple[float, ...]] = collections.deque(maxlen=_RECENT_STEPS)
+        self._model = StepTime()
+        self._seconds = self._fitted_at = 0.0
 
     def add(self, work: Work, seconds: float) -> None:
         kind = work.tokens.bit_length(), work.draws.bit_length() // 2, int(work.pairs + work.context).bit_length() // 2
         step = (*work, max(seconds, 1e-6))
         self._steps.setdefault(kind, collections.deque(maxlen=_KEPT_PER_KIND)).append(step)
         self._recent.appendleft(step)
+        self._seconds += seconds
+
+    def current(self) -> StepTime:
+        """The last fit, unless another is due."""
+        if self._seconds - self._fitted_at > min(self._fitted_at / 4, _REFIT_SECONDS):
+            self._model, self._fitted_at = self.solve(), self._seconds
+        return self._model
 
     def solve(self) -> StepTime:
         steps, recent = np.array([step for kind in self._steps.values() for step in kind]), np.array(self._recent)

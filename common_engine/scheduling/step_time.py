@@ -23,9 +23,10 @@ class Work(NamedTuple):
         for chunk in chunks:
             count = len(chunk.tokens)
             tokens += count
-            draws += chunk.draw is not None
-            if count == 1:
+            draws += chunk.draw_count
+            if count == 1 + chunk.drafts:
                 context += chunk.start
+                pairs += chunk.drafts * chunk.start
             else:
                 pairs += count * (chunk.start + count / 2)
         return cls(tokens, draws, pairs, context)

@@ -3,8 +3,9 @@
 import functools
 import threading
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from common_engine.checkpoint import Checkpoint
 from common_engine.errors import RequestError, first_line
@@ -13,6 +14,7 @@ from common_engine.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+T = TypeVar("T")
 _CACHED_GRAMMARS = 16
 _LONGEST_REASON = 400
 # Masks are made on the engine's thread, and an ambiguous grammar's grow slower with every token.
@@ -30,25 +32,52 @@ class _Budget:
 class GrammarGuide:
     """Its state is a function of the answer's tokens, with which it catches up when asked."""
 
-    def __init__(self, matcher: "LLMatcher", budget: _Budget) -> None:
-        self._matcher = matcher
+    def __init__(self, start: "LLMatcher", budget: _Budget) -> None:
+        self._start, self._matcher = start, start.deep_copy()
         self._budget = budget
         self._consumed = 0
+        self._looks_ahead = True
 
-    def allowed(self, tokens: list[int], prompt_length: int) -> bytes:
-        new, started = tokens[prompt_length + self._consumed :], time.thread_time()
-        if new:
-            self._matcher.consume_tokens(new)
-            self._consumed += len(new)
-        mask = self._matcher.compute_bitmask()
-        earned = _SECONDS_PER_TOKEN * max(len(new), 1) - (time.thread_time() - started)
+    def allowed(self, tokens: list[int], prompt_length: int, drafts: Sequence[int] = ()) -> bytes:
+        started, new = time.thread_time(), self._catch_up(tokens, prompt_length)
+        mask = self._look_ahead(lambda: self._mask_after(drafts), b"") if drafts else self._matcher.compute_bitmask()
+        earned = _SECONDS_PER_TOKEN * max(new, 1) - (time.thread_time() - started)
         self._budget.seconds = min(self._budget.seconds + earned, _SPARE_SECONDS)
         if self._budget.seconds < 0:
             limit = f"{_SECONDS_PER_TOKEN * 1e3:.0f} ms a token"
             raise RequestError(f"The grammar is slower than the limit of {limit}. Make it less ambiguous.")
-        if self._matcher.is_error():
+        if self._matcher.is_error() or not mask:
             raise RequestError(f"The answer cannot go on under its grammar: {_reason(self._matcher)}")
         return mask
+
+    def forced(self, tokens: list[int], prompt_length: int) -> list[int]:
+        self._catch_up(tokens, prompt_length)
+        return self._look_ahead(self._matcher.compute_ff_tokens, [])
+
+    def count_allowed(self, tokens: list[int], prompt_length: int, drafts: list[int]) -> int:
+        self._catch_up(tokens, prompt_length)
+        return self._look_ahead(lambda: self._matcher.validate_tokens(drafts), 0)
+
+    def _catch_up(self, tokens: list[int], prompt_length: int) -> int:
+        if new := tokens[prompt_length + self._consumed :]:
+            self._matcher.consume_tokens(new)
+            self._consumed += len(new)
+        return len(new)
+
+    def _mask_after(self, drafts: Sequence[int]) -> bytes:
+        self._matcher.consume_tokens(list(drafts))
+        mask = self._matcher.compute_bitmask()
+        self._matcher.rollback(len(drafts))
+        return mask
+
+    def _look_ahead(self, look: Callable[[], T], nothing: T) -> T:
+        """An error is final for a matcher, and some grammars cannot roll back. That must not cost the real answer."""
+        if not self._looks_ahead or self._matcher.is_error():
+            return nothing
+        seen = look()
+        if self._matcher.is_error():
+            self._matcher, self._consumed, self._looks_ahead = self._start.deep_copy(), 0, False
+        return seen if self._looks_ahead else nothing
 
 
 class GuideCompiler:
@@ -62,7 +91,7 @@ class GuideCompiler:
 
     def guides(self, grammar: str, count: int) -> list[GrammarGuide]:
         budget = _Budget()
-        return [GrammarGuide(self._compiled(grammar).deep_copy(), budget) for _ in range(count)] if grammar else []
+        return [GrammarGuide(self._compiled(grammar), budget) for _ in range(count)] if grammar else []
 
     def compile(self, grammar: str) -> "LLMatcher":
         vocabulary = self.vocabulary()

@@ -125,6 +125,11 @@ def pool_panels() -> Iterator[Panel]:
     yield graph(
         "Tokens per step", "short", sizes, "Below saturation, more tokens in a step cost a node almost nothing."
     )
+    tried, accepted = (node_rate(f"{name}_total", "node") for name in ("draft_tokens", "draft_tokens_accepted"))
+    shares = {"{{node}}": f"{accepted} / clamp_min({tried}, 1e-9)"}
+    yield graph(
+        "Draft acceptance", "percentunit", shares, "Of the drafts that were tried. It is 0 while there are none."
+    )
     yield graph("Time spent in steps", "percentunit", {"{{node}}": node_rate("step_seconds_sum", "node")})
 
 

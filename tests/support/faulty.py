@@ -55,6 +55,11 @@ def _install():
     if "FIXED_COSTS" in os.environ:
         StepFit.solve = lambda _: StepTime(base=0.02, per_token=1e-4, per_draw=1e-4)
 
+    if "ALWAYS_DRAFT" in os.environ:
+        from tests.support.drafters import draft_regardless
+
+        draft_regardless()
+
     async def receive_half(connection, into, *rest):
         if len(into) > 100 and _before_a_read():
             await receive(connection, into[: len(into) // 2], *rest)

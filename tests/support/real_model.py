@@ -1,12 +1,15 @@
-"""`make test` runs this to fetch the default model, so that the tests need no network."""
+"""The real models, which `make test` fetches once so that the tests need no network."""
 
 from common_engine.checkpoint import Checkpoint
-from common_engine.config import ModelSettings
+from common_engine.config import DEFAULT_MODEL, ModelSettings
+
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-def fetch():
-    return Checkpoint.open(ModelSettings()).with_weights().folder
+def fetch(model=DEFAULT_MODEL):
+    return Checkpoint.open(ModelSettings(model=model)).with_weights().folder
 
 
 if __name__ == "__main__":
-    fetch()
+    for name in (DEFAULT_MODEL, LARGER_MODEL):
+        fetch(name)

@@ -41,7 +41,7 @@ class Server:
         _join(split, shared, "nccl" if settings.device == "cuda" else "gloo")
         whole, page_bytes = Split().shard(config), PageLayout.of(config, settings.block_size).page_bytes
         self._staging = HostPool(memoryview(mmap.mmap(shared.staging, shared.staging_bytes)), whole, page_bytes)
-        self._number, self._rank = split.rank, Rank(blueprint, split, owns_process=True)
+        self._number, self._rank = split.rank, Rank.load(blueprint, split, owns_process=True)
         return self._rank.traits
 
     def open(self, num_blocks: int, context: int) -> None:

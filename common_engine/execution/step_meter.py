@@ -5,14 +5,12 @@ import collections
 import time
 
 from common_engine.engine import Engine, Executor
-from common_engine.node.calibration import calibrate
+from common_engine.execution.calibration import calibrate
 from common_engine.protocol.wire import STEP_SECONDS_EDGES
 from common_engine.scheduling.plan import Chunk, ChunkResult
 from common_engine.scheduling.step_fit import StepFit
-from common_engine.scheduling.step_time import Work
+from common_engine.scheduling.step_time import StepTime, Work
 
-# Of work, between two fits, and less at first. One takes a millisecond or two.
-_REFIT_SECONDS = 1.0
 # A shorter gap between two steps is the engine's own bookkeeping, which requests wait for too.
 _BUSY_GAP_SECONDS = 0.003
 
@@ -29,10 +27,18 @@ class StepMeter:
         self._executor: Executor = engine.executor
         self._scheduler = engine.scheduler
         self._fit = StepFit()
-        self._fitted_at = self._ended_at = 0.0
+        self._ended_at = 0.0
         for work, seconds in calibrate(engine):
             self._fit.add(work, seconds)
-        self._scheduler.step_time = self._fit.solve()
+        self._scheduler.step_time = self._fit.current()
+
+    @property
+    def step_time(self) -> StepTime:
+        return self._scheduler.step_time
+
+    def leave_out(self, seconds: float) -> None:
+        """So much of the time since the last step went on something else."""
+        self._ended_at += seconds
 
     def submit(self, chunks: list[Chunk]) -> None:
         self._in_flight.append((chunks, time.monotonic()))
@@ -56,6 +62,5 @@ class StepMeter:
         self.total_tokens += work.tokens
         if not any(chunk.scoring for chunk in chunks):  # rare, slow and not in the model
             self._fit.add(work, seconds + (between if between < _BUSY_GAP_SECONDS else 0))
-        if self.total_seconds - self._fitted_at > min(self._fitted_at + 0.05, _REFIT_SECONDS):
-            self._scheduler.step_time, self._fitted_at = self._fit.solve(), self.total_seconds
+        self._scheduler.step_time = self._fit.current()
         return results

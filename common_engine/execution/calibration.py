@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from common_engine.engine import Engine
-from common_engine.node import dummy_steps
+from common_engine.execution import dummy_steps
 from common_engine.scheduling.plan import Chunk
 from common_engine.scheduling.step_time import Work
 

@@ -1,0 +1,117 @@
+"""Trains an EAGLE head and Medusa heads on a model's own answers, and saves them in the published layouts.
+
+They are made of transformers' and torch's own layers, so they also check how Baton reads such heads.
+"""
+
+import argparse
+import copy
+import itertools
+import json
+import random
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import nn
+from torch.nn import functional
+
+from baton import LLM, SamplingParams
+from common_engine.config import DEFAULT_MODEL
+
+MEDUSA_HEADS = 3
+TASKS = ("Explain", "Write a short story about", "List five facts about", "Give advice on", "Write a poem about")
+TOPICS = (
+    "rivers",
+    "bread",
+    "chess",
+    "glass",
+    "sleep",
+    "trains",
+    "money",
+    "bees",
+    "music",
+    "the moon",
+    "Python",
+    "rain",
+)
+# A sequence's tokens, their embeddings and the model's last hidden states.
+Example = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+# The loss of hidden states that should give these tokens.
+TokenLoss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class Eagle(nn.Module):
+    def __init__(self, config: transformers.LlamaConfig) -> None:
+        super().__init__()
+        self.config = copy.deepcopy(config)
+        self.config.num_hidden_layers, self.config.initializer_range = 1, 0.02
+        self.fc, body = nn.Linear(2 * config.hidden_size, config.hidden_size), transformers.LlamaModel(self.config)
+        body.embed_tokens, body.norm, body.layers[0].input_layernorm = None, nn.Identity(), nn.Identity()
+        self.layers, self._forward = body.layers, body.forward
+
+    def loss(self, example: Example, token_loss: TokenLoss) -> torch.Tensor:
+        tokens, embeddings, hidden = example
+        # With noise, since from the second round on it is given its own guesses.
+        given = torch.cat((embeddings[1:], hidden[:-1] + 0.1 * hidden.std() * torch.randn_like(hidden[:-1])), 1)
+        guessed = self._forward(inputs_embeds=self.fc(given)[None], use_cache=False).last_hidden_state[0]
+        return functional.smooth_l1_loss(guessed, hidden[1:]) + 0.3 * token_loss(guessed[:-1], tokens[2:])
+
+
+class Medusa(nn.ModuleList):
+    """Its heads share the model's output layer."""
+
+    def __init__(self, config: transformers.LlamaConfig) -> None:
+        size = config.hidden_size
+        super().__init__(nn.ModuleList([nn.ModuleDict({"linear": nn.Linear(size, size)})]) for _ in range(MEDUSA_HEADS))
+
+    def loss(self, example: Example, token_loss: TokenLoss) -> torch.Tensor:
+        tokens, _, hidden = example
+        guesses = (hidden + functional.silu(block["linear"](hidden)) for [block] in self)
+        return sum(token_loss(guessed[:-ahead], tokens[ahead:]) for ahead, guessed in enumerate(guesses, 2))
+
+
+def own_answers(model: str, count: int, tokens: int) -> list[list[int]]:
+    questions = itertools.islice(itertools.cycle(itertools.product(TOPICS, TASKS)), count)
+    chats = [[{"role": "user", "content": f"{task} {topic}."}] for topic, task in questions]
+    params = [SamplingParams(temperature=0.5, seed=seed, max_tokens=tokens) for seed in range(count)]
+    return [each.prompt_token_ids + each.outputs[0].token_ids for each in LLM(model).chat(chats, params)]
+
+
+def train(model: str | Path, sequences: list[list[int]], epochs: int, folder: Path) -> None:
+    """Writes `folder`/eagle and `folder`/medusa."""
+    torch.manual_seed(0)
+    target = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32").requires_grad_(False)
+    body, seen = target.model, torch.tensor(sorted({token for sequence in sequences for token in sequence}))
+    examples = [(t, body.embed_tokens(t), body(t[None]).last_hidden_state[0]) for t in map(torch.tensor, sequences)]
+    outputs = target.lm_head.weight[seen]  # the whole vocabulary would take ten times as long
+
+    def token_loss(hidden: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        return functional.cross_entropy(hidden @ outputs.T, torch.searchsorted(seen, tokens))
+
+    eagle, medusa = Eagle(target.config), Medusa(target.config)
+    configs = eagle.config.to_dict(), {"medusa_num_heads": MEDUSA_HEADS, "medusa_num_layers": 1}
+    files = folder / "eagle/model.safetensors", folder / "medusa/medusa_lm_head.safetensors"
+    for heads, config, file in zip((eagle, medusa), configs, files, strict=True):
+        optimizer, chance = torch.optim.AdamW(heads.parameters(), fused=True), random.Random(0)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, epochs * len(examples))
+        for example in (example for _ in range(epochs) for example in chance.sample(examples, len(examples))):
+            heads.loss(example, token_loss).backward()
+            nn.utils.clip_grad_norm_(heads.parameters(), 1)
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        save_file(heads.state_dict(), file)
+        (file.parent / "config.json").write_text(json.dumps(config, indent=1))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--answers", type=int, default=240)
+    parser.add_argument("--epochs", type=int, default=4)
+    given = parser.parse_args()
+    train(given.model, own_answers(given.model, given.answers, 160), given.epochs, given.folder)

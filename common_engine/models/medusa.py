@@ -1,0 +1,59 @@
+"""Medusa heads, in the layouts of the original code, of text-generation-inference and of vLLM."""
+
+import re
+
+import torch
+from torch.nn import functional
+
+from common_engine.errors import StartupError
+from common_engine.kernels.interface import Linear
+from common_engine.models.config import ModelConfig
+from common_engine.models.weights import Weights
+
+_PREFIX = r"(?:medusa_heads?\.)?"
+_BLOCK = re.compile(_PREFIX + r"(?:(\d+)\.(\d+)\.linear|blocks\.(\d+)\.layers\.(\d+))\.weight")
+_OUTPUT = re.compile(_PREFIX + r"(?:(\d+)\.\d+|lm_heads\.(\d+))\.weight")
+
+
+class MedusaHeads:
+    """A head is residual blocks, and then an output layer: its own, or else the model's."""
+
+    def __init__(self, config: ModelConfig, weights: Weights, names: list[str], model_head: Linear) -> None:
+        self.hidden_size, self._model_head = config.hidden_size, model_head
+        blocks, outputs, whole = (
+            _numbered(_BLOCK, names),
+            _numbered(_OUTPUT, names),
+            weights.split.cut(config.hidden_size),
+        )
+        self.count = len({head for head, *_ in blocks.keys() | outputs.keys()})
+        if not self.count or (outputs and sorted(outputs) != [(head,) for head in range(self.count)]):
+            raise StartupError(
+                "--speculative-model holds no Medusa heads in a known layout. docs/speculation.md has them."
+            )
+        self._blocks = [
+            [
+                weights.spreading({name: whole}, config.hidden_size, bias=f"{name}.bias" in names)
+                for (own, _), name in sorted(blocks.items())
+                if own == head
+            ]
+            for head in range(self.count)
+        ]
+        self._outputs = [
+            weights.table(name, config.vocab_size, config.hidden_size) for _, name in sorted(outputs.items())
+        ]
+
+    def logits(self, inputs: list[torch.Tensor]) -> torch.Tensor:
+        """Of the first heads, each on hidden states of its own, end to end."""
+        states = []
+        for x, blocks in zip(inputs, self._blocks, strict=False):
+            for block in blocks:
+                x = x + functional.silu(block(x))
+            states.append(x)
+        if not self._outputs:
+            return self._model_head(torch.cat(states))
+        return torch.cat([output(x) for output, x in zip(self._outputs, states, strict=False)])
+
+
+def _numbered(pattern: re.Pattern[str], names: list[str]) -> dict[tuple[int, ...], str]:
+    matches = filter(None, map(pattern.fullmatch, names))
+    return {tuple(int(part) for part in match.groups() if part): match[0].removesuffix(".weight") for match in matches}

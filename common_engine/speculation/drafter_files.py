@@ -1,0 +1,74 @@
+"""Finds `--speculative-model`, and refuses one that does not suit the model. It needs no torch."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from common_engine.checkpoint import Checkpoint
+from common_engine.config import EngineSettings, ModelSettings
+from common_engine.errors import StartupError
+from common_engine.execution.sizing import Footprint
+from common_engine.kernels.pages import PageLayout
+from common_engine.models.config import ModelConfig
+from common_engine.text.tokenizer import Tokenizer
+
+
+class DrafterFiles(NamedTuple):
+    config: ModelConfig | None  # if it has KV
+    files: list[Path]  # none, for random weights
+    footprint: Footprint
+
+
+def find_drafter(settings: EngineSettings, checkpoint: Checkpoint, model: ModelConfig) -> DrafterFiles:
+    if settings.speculative_model is None:
+        return DrafterFiles(None, [], Footprint())
+    source, config = ModelSettings(model=settings.speculative_model), None
+    if settings.speculative == "draft":
+        own = Checkpoint.open(source)
+        config = ModelConfig.read(own, model.dtype)
+        _check_vocabulary(own, config, checkpoint, model)
+        files = [] if settings.load_format == "dummy" else own.with_weights().weight_files()
+        weight_bytes = config.weight_bytes(settings.quantization)
+    else:
+        own = Checkpoint.of_heads(source)
+        files = _head_files(own)
+        config = _eagle_config(own, model) if settings.speculative == "eagle" else None
+        weight_bytes = sum(path.stat().st_size for path in files)
+        if settings.workers > 1:  # it cannot borrow the workers' embedding and output layer
+            weight_bytes += 2 * model.weight_bytes(settings.quantization) * model.head_weights // model.weights
+    block_bytes = PageLayout.of(config, settings.block_size).block_bytes if config else 0
+    return DrafterFiles(config, files, Footprint(weight_bytes, block_bytes, has_own_runtime=settings.workers > 1))
+
+
+def _check_vocabulary(own: Checkpoint, config: ModelConfig, checkpoint: Checkpoint, model: ModelConfig) -> None:
+    fault = f"It has {config.vocab_size} tokens, and the model {model.vocab_size}"
+    if config.vocab_size == model.vocab_size:
+        if not (checkpoint.folder / "tokenizer.json").is_file():  # as in a benchmark of random weights
+            return
+        ours, theirs = Tokenizer(own).name_of, Tokenizer(checkpoint).name_of
+        if (token := next((token for token in range(model.vocab_size) if ours(token) != theirs(token)), None)) is None:
+            return
+        fault = f"Its token {token} is {ours(token)!r}, and the model's is {theirs(token)!r}"
+    raise StartupError(f"{own.source.model} has another vocabulary. {fault}. Choose a drafter of the model's family.")
+
+
+def _head_files(own: Checkpoint) -> list[Path]:
+    if files := sorted(own.folder.glob("*.safetensors")):
+        return files
+    raise StartupError(
+        f"{own.source.model} has no safetensors, and Baton loads no pickles. See docs/speculation.md to convert it."
+    )
+
+
+def _eagle_config(own: Checkpoint, model: ModelConfig) -> ModelConfig:
+    raw = own.json("config.json")
+    if "draft_vocab_size" in raw or "eagle3" in str(raw.get("architectures")).lower():
+        raise StartupError(f"{own.source.model} is an EAGLE-3 head. Choose one for EAGLE or EAGLE-2.")
+    config = ModelConfig.read(
+        own, model.dtype, architectures=["LlamaForCausalLM"], max_position_embeddings=model.max_positions
+    )
+    if (config.hidden_size, config.vocab_size) != (model.hidden_size, model.vocab_size):
+        raise StartupError(
+            f"{own.source.model} is for a hidden size of {config.hidden_size} and {config.vocab_size} tokens, and the "
+            f"model has {model.hidden_size} and {model.vocab_size}. Choose the head that was trained for it."
+        )
+    return config

@@ -1,0 +1,83 @@
+"""Drafts with Medusa heads, each of which guesses one position further from the same hidden state."""
+
+import time
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from common_engine.kernels.interface import Kernels
+from common_engine.models.medusa import MedusaHeads
+from common_engine.protocol.params import SamplingParams
+from common_engine.sampling.orders import write_orders
+from common_engine.sampling.sampler import Sampler
+from common_engine.scheduling.plan import Chunk, ChunkResult, Draw, Features
+from common_engine.scheduling.step_fit import StepFit
+from common_engine.scheduling.step_time import StepTime, Work
+from common_engine.speculation.proposer import Proposer, Prospect
+
+
+@dataclass(slots=True)
+class _Latest:
+    hidden: Features | None = None
+    drew: int = 0  # the position of the token that was drawn from it
+
+
+class MedusaDrafter(Proposer):
+    def __init__(self, heads: MedusaHeads, kernels: Kernels) -> None:
+        self._heads, self._device, self._fit = heads, kernels.device, StepFit()
+        self._sampler = Sampler(kernels, lambda logits: logits)
+        for rows in (1, 4, 16):
+            made_up = np.ones((rows, heads.hidden_size), np.float32), [Draw(SamplingParams(seed=0), 0, [0], 1)] * rows
+            self._guess(*made_up, [heads.count] * rows)  # the first time pays for what is set up lazily
+            self._timed_guess(*made_up, [1] * rows)
+
+    @property
+    def step_time(self) -> StepTime:
+        return self._fit.current()
+
+    def features_wanted(self, chunk: Chunk) -> int:
+        return chunk.drafts + 1 if chunk.draw else 0
+
+    def observe(self, chunk: Chunk, result: ChunkResult) -> None:
+        assert result.features is not None
+        latest, accepted = chunk.trail.state_of(_Latest), len(result.after_drafts)
+        latest.hidden, latest.drew = (
+            result.features[accepted],
+            chunk.start + len(chunk.tokens) - chunk.drafts + accepted,
+        )
+
+    def prospect(self, answer: Chunk, most: int) -> Prospect:
+        latest = answer.trail.state_of(_Latest)
+        is_fresh = latest.hidden is not None and latest.drew == answer.start
+        return Prospect(range(min(most, self._heads.count) if is_fresh else 0))
+
+    def propose(self, wanted: list[tuple[Chunk, int]]) -> list[list[int]]:
+        hidden = np.array([answer.trail.state_of(_Latest).hidden for answer, _ in wanted])
+        draws = [answer.draw for answer, _ in wanted if answer.draw]
+        return self._timed_guess(hidden, draws, [count for _, count in wanted])
+
+    def _timed_guess(self, hidden: Features, draws: list[Draw], counts: list[int]) -> list[list[int]]:
+        begun, drafts = time.monotonic(), self._guess(hidden, draws, counts)
+        rows = round(sum(counts) / max(counts))
+        self._fit.add(Work(rows, rows), (time.monotonic() - begun) / max(counts))
+        return drafts
+
+    @torch.inference_mode()
+    def _guess(self, hidden: Features, draws: list[Draw], counts: list[int]) -> list[list[int]]:
+        takers = [[row for row, count in enumerate(counts) if count > head] for head in range(max(counts))]
+        logits = self._heads.logits([self._device.upload(hidden[rows]) for rows in takers])
+        chunks = [
+            Chunk((0, 0), [0], 0, [], _later(draws[row], head)) for head, rows in enumerate(takers) for row in rows
+        ]
+        orders, _ = write_orders(chunks, logits.shape[1])
+        tokens = self._device.download(self._sampler.carry_out(orders, logits))()[0].tolist()
+        drafts: list[list[int]] = [[] for _ in draws]
+        for row, token in zip((row for rows in takers for row in rows), tokens, strict=True):
+            drafts[row].append(max(token, 0))
+        return drafts
+
+
+def _later(draw: Draw, depth: int) -> Draw:
+    """It has the noise of its position. The tokens in between are not known yet, so the last one stands in."""
+    return replace(draw, drafts=draw.tokens[-1:] * depth, guide=None if depth else draw.guide, is_scored=False)

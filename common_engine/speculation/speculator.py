@@ -1,0 +1,131 @@
+"""Adds drafts to a step's answers, where they are worth their time. It stands between the engine and its executor.
+
+A draw is a function of its logits and of (seed, choice, position), so each position is drawn as it would have been,
+and drafts are kept for as long as they agree.
+"""
+
+import collections
+import itertools
+import logging
+import time
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+from common_engine.errors import EngineLost
+from common_engine.execution.step_meter import StepMeter
+from common_engine.scheduling.plan import Chunk, ChunkResult
+from common_engine.scheduling.scheduler import SchedulerConfig
+from common_engine.speculation.acceptance import Acceptance
+from common_engine.speculation.lengths import Candidate, choose_lengths, is_compute_bound
+from common_engine.speculation.proposer import Proposer, Prospect
+
+log = logging.getLogger("baton.engine")
+
+# An answer that can stop is not counted on to go further than this.
+_LIKELY_TOKENS = 128
+
+
+@dataclass(slots=True)
+class _Offer:
+    answer: Chunk
+    prospect: Prospect
+    chances: list[float]
+    forced: list[int]  # by its grammar, in place of the proposer's
+
+    @property
+    def candidate(self) -> Candidate:
+        return Candidate(self.chances, self.answer.start, bool(self.forced))
+
+
+class Speculator:
+    def __init__(self, meter: StepMeter, proposer: Proposer, config: SchedulerConfig, most_draws: int) -> None:
+        self._meter, self._proposer, self._config, self._most_draws = meter, proposer, config, most_draws
+        self._acceptance = Acceptance()
+        self._in_flight: collections.deque[list[tuple[Chunk, Sequence[Hashable]]]] = collections.deque()
+
+    def submit(self, chunks: list[Chunk]) -> None:
+        begun = time.monotonic()
+        answers = [chunk for chunk in chunks if chunk.draw and len(chunk.tokens) == 1 and not chunk.scoring]
+        self._acceptance.pass_a_step()
+        sent: list[tuple[Chunk, Sequence[Hashable]]] = [(chunk, ()) for chunk in chunks]
+        if not (answers and is_compute_bound(self._meter.step_time, len(answers), sum(a.start for a in answers))):
+            # A prompt makes better use of a step's spare arithmetic.
+            sent = self._with_drafts(answers) if len(answers) == len(chunks) else sent
+            for chunk, _ in sent:
+                chunk.features = self._proposer.features_wanted(chunk) if chunk.trail.may_draw else 0
+        self._meter.leave_out(time.monotonic() - begun)
+        self._in_flight.append(sent)
+        self._meter.submit([chunk for chunk, _ in sent])
+
+    def collect(self) -> list[ChunkResult]:
+        results = self._meter.collect()
+        for (chunk, kinds), result in zip(self._in_flight.popleft(), results, strict=True):
+            if chunk.drafts and not result.error:
+                self._acceptance.learn(chunk.trail, kinds[: chunk.drafts], len(result.after_drafts))
+            if chunk.features and not result.error:
+                self._proposer.observe(chunk, result)
+        return results
+
+    def discard(self) -> None:
+        self._meter.discard()
+        self._in_flight.clear()
+
+    def _with_drafts(self, answers: list[Chunk]) -> list[tuple[Chunk, Sequence[Hashable]]]:
+        try:
+            offers = list(map(self._offer, answers))
+            drafts = self._drafts(offers)
+        except EngineLost:
+            raise
+        except Exception:
+            log.exception("A step failed to get its drafts, and goes on without them.")
+            return [(answer, ()) for answer in answers]
+        return [
+            (replace(offer.answer, tokens=offer.answer.tokens + own, drafts=len(own)), offer.prospect.kinds)
+            for offer, own in zip(offers, drafts, strict=True)
+        ]
+
+    def _offer(self, answer: Chunk) -> _Offer:
+        draw = answer.draw
+        assert draw
+        room = len(answer.blocks) * self._config.block_size - len(draw.tokens)
+        most = min(self._config.lookahead, room, draw.tokens_left - 1)
+        forced = draw.guide.forced(draw.tokens, draw.prompt_length)[:most] if draw.guide and most else []
+        prospect = Prospect(["forced"] * len(forced)) if forced or not most else self._proposer.prospect(answer, most)
+        return _Offer(answer, prospect, self._acceptance.chances(answer.trail, prospect.kinds), forced)
+
+    def _drafts(self, offers: list[_Offer]) -> list[list[int]]:
+        costs, most = (self._meter.step_time, self._proposer.step_time), self._most_draws - len(offers)
+        lengths, saving = choose_lengths([offer.candidate for offer in offers], *costs, most)
+        if behind := [
+            offer for offer, length in zip(offers, lengths, strict=True) if length and offer.prospect.backlog
+        ]:
+            self._catch_up(behind, saving, len(offers))
+            candidates = [o.candidate._replace(chances=[]) if o.prospect.backlog else o.candidate for o in offers]
+            lengths, _ = choose_lengths(candidates, *costs, most)
+        pairs = list(zip(offers, lengths, strict=True))
+        wanted = [(offer.answer, length) for offer, length in pairs if length and not offer.forced]
+        proposed = iter(self._proposer.propose(wanted) if wanted else ())
+        return [_usable(o.answer, o.forced[:length] or next(proposed)) if length else [] for o, length in pairs]
+
+    def _catch_up(self, behind: list[_Offer], saving: float, answers: int) -> None:
+        """Only where the rest of the answer will pay for it, and for no longer than the step itself takes."""
+        cost = self._proposer.step_time.per_token_in_bulk + 1e-9
+        spare = min(int(self._meter.step_time.seconds(answers, answers) / cost), self._config.max_num_batched_tokens)
+        work = []
+        for offer in sorted(behind, key=lambda offer: offer.prospect.backlog):
+            draw, backlog = offer.answer.draw, offer.prospect.backlog
+            assert draw
+            left = min(draw.tokens_left, _LIKELY_TOKENS) if draw.params.stop_token_ids else draw.tokens_left
+            if spare > 1 and backlog * cost < left * saving:
+                work.append((offer.answer, count := min(backlog, spare)))
+                offer.prospect, spare = offer.prospect._replace(backlog=backlog - count), spare - count
+        if work:
+            self._proposer.catch_up(work)
+
+
+def _usable(answer: Chunk, drafts: list[int]) -> list[int]:
+    """Nothing is drawn after a stop token, nor after a token that the grammar rules out."""
+    draw = answer.draw
+    assert draw
+    drafts = list(itertools.takewhile(lambda token: token not in (draw.params.stop_token_ids or ()), drafts))
+    return drafts[: draw.guide.count_allowed(draw.tokens, draw.prompt_length, drafts)] if draw.guide else drafts

@@ -1,0 +1,84 @@
+"""A drafter that is a model with paged KV, and drafts a token a round.
+
+Its pool has a block for each of the main pool's, and it uses a sequence's own block numbers, so it needs no allocator.
+It draws with the request's parameters and noise, so it agrees with the model wherever their odds are alike.
+"""
+
+import time
+from abc import abstractmethod
+from dataclasses import replace
+
+from common_engine.engine import Executor
+from common_engine.protocol.params import SamplingParams
+from common_engine.scheduling.plan import Chunk, ChunkResult, Draw
+from common_engine.scheduling.step_fit import StepFit
+from common_engine.scheduling.step_time import StepTime, Work
+from common_engine.speculation.proposer import Proposer, Prospect
+
+# So many positions go into a first round at no great cost. Any more are a backlog.
+_OPENING_TOKENS = 8
+_GREEDY = SamplingParams(temperature=0)
+
+
+class SteppedDrafter(Proposer):
+    def __init__(self, executor: Executor, block_size: int, context: int) -> None:
+        self._executor, self._block_size, self._context = executor, block_size, context
+        self._fit = StepFit()
+        for count in (1, 4, 16, 64):
+            count = min(count, context)
+            chunks = [Chunk((0, 0), [0] * count, 0, [0] * -(-count // block_size), Draw(_GREEDY, 0, [0], 1))]
+            executor.submit(chunks)  # the first step of a size pays for what is set up lazily
+            executor.collect()
+            self._run(chunks)
+
+    @property
+    def step_time(self) -> StepTime:
+        return self._fit.current()
+
+    @abstractmethod
+    def _pending(self, answer: Chunk) -> int:
+        """The positions that it must compute before it can draft. With 0, it cannot."""
+
+    @abstractmethod
+    def _take(self, answer: Chunk, count: int) -> Chunk:
+        """The next so many of those."""
+
+    def prospect(self, answer: Chunk, most: int) -> Prospect:
+        pending, most = self._pending(answer), min(most, self._context - answer.start)
+        kinds = [min(depth, 2) for depth in range(most)] if pending else []
+        return Prospect(kinds, pending - 1 if pending > _OPENING_TOKENS else 0)
+
+    def catch_up(self, behind: list[tuple[Chunk, int]]) -> None:
+        self._run([self._take(answer, count) for answer, count in behind])
+
+    def propose(self, wanted: list[tuple[Chunk, int]]) -> list[list[int]]:
+        drafts: list[list[int]] = [[] for _ in wanted]
+        going = {
+            index: replace(self._take(answer, self._pending(answer)), draw=answer.draw)
+            for index, (answer, _) in enumerate(wanted)
+        }
+        while going:
+            for (index, chunk), result in zip(list(going.items()), self._run([*going.values()]), strict=True):
+                assert chunk.draw
+                del going[index]
+                if result.token is not None and result.token not in (chunk.draw.params.stop_token_ids or ()):
+                    drafts[index].append(result.token)
+                    if len(drafts[index]) < wanted[index][1]:
+                        going[index] = self._follow(chunk, result, replace(chunk.draw, drafts=tuple(drafts[index])))
+        return drafts
+
+    def _follow(self, chunk: Chunk, result: ChunkResult, draw: Draw) -> Chunk:
+        start = chunk.start + len(chunk.tokens)
+        return replace(chunk, tokens=[draw.drafts[-1]], start=start, draw=draw, hidden=result.features)
+
+    def _run(self, chunks: list[Chunk]) -> list[ChunkResult]:
+        begun = time.monotonic()
+        self._executor.discard()  # in case an interrupt has left a step behind
+        self._executor.submit([_without_logprobs(chunk) for chunk in chunks])
+        results = self._executor.collect()
+        self._fit.add(Work.of(chunks), time.monotonic() - begun)
+        return results
+
+
+def _without_logprobs(chunk: Chunk) -> Chunk:
+    return replace(chunk, draw=replace(chunk.draw, is_scored=False)) if chunk.draw else chunk

@@ -1,0 +1,111 @@
+"""Each drafter reads its files rightly, which shows only in how many of its drafts are accepted."""
+
+import json
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+
+from baton import LLM
+from common_engine.errors import StartupError
+from tests.support.drafters import draft_regardless, train
+from tests.support.models import VOCAB_SIZE, edit_json, save_tiny_model
+from tests.support.real_model import LARGER_MODEL, fetch
+from tests.support.results import exact, generate
+from tests.support.same_tokens import together
+
+PROMPT = "A relay team passes the baton from runner to runner. The most important thing"
+GREEDY = {"temperature": 0, "max_tokens": 40, "logprobs": 1, "ignore_eos": True}
+
+
+@pytest.fixture(autouse=True)
+def _always_draft(monkeypatch):
+    draft_regardless(monkeypatch.setattr)
+
+
+def acceptance(model, wanted, **settings):
+    llm = LLM(model, kv_cache_size="8MiB", num_speculative_tokens=2, **settings)
+    assert exact(generate(llm, PROMPT, **GREEDY)) == exact(wanted)
+    return llm._engine.scheduler.draft_tokens_accepted / llm._engine.scheduler.draft_tokens
+
+
+@pytest.fixture(scope="module")
+def by_heart(real_model, tmp_path_factory):
+    """An answer of the default model, and heads that know it."""
+    wanted, folder = generate(LLM(real_model, kv_cache_size="8MiB"), PROMPT, **GREEDY), tmp_path_factory.mktemp("heads")
+    train(real_model, [wanted.prompt_token_ids + wanted.outputs[0].token_ids], 150, folder)
+    return wanted, folder
+
+
+@pytest.mark.parametrize("kind", ["eagle", "medusa"])
+def test_heads_that_know_an_answer_of_the_default_model_draft_it(real_model, by_heart, kind):
+    wanted, folder = by_heart
+    assert acceptance(real_model, wanted, speculative=kind, speculative_model=str(folder / kind)) > 0.7
+
+
+@pytest.mark.parametrize(
+    ("block", "output"),
+    [("{}.0.linear", "{}.1"), ("medusa_head.{}.0.linear", "medusa_head.{}.1"), ("blocks.{}.layers.0", "lm_heads.{}")],
+)
+def test_each_published_layout_of_medusa_gives_the_same_drafts(tiny_model, llm, drafters, tmp_path, block, output):
+    source, wanted = drafters["medusa"]["speculative_model"], generate(llm, PROMPT, **GREEDY)
+    shared = safetensors.torch.load_file(f"{source}/medusa_lm_head.safetensors")
+    own = {f"{block.format(name[0])}.{name.rpartition('.')[2]}": weight for name, weight in shared.items()}
+    head = safetensors.torch.load_file(tiny_model / "model.safetensors")["lm_head.weight"]
+    safetensors.torch.save_file(
+        own | {f"{output.format(n)}.weight": head.clone() for n in range(3)}, tmp_path / "a.safetensors"
+    )
+    (tmp_path / "config.json").write_text("{}")
+    engines = [
+        LLM(tiny_model, kv_cache_size="1MiB", speculative="medusa", speculative_model=str(f))
+        for f in (source, tmp_path)
+    ]
+    for engine in engines:
+        assert exact(generate(engine, PROMPT, **GREEDY)) == exact(wanted)
+        together(engine)
+    assert engines[0]._engine.scheduler.draft_tokens_accepted == engines[1]._engine.scheduler.draft_tokens_accepted > 20
+
+
+def test_the_small_model_drafts_for_the_larger_one(real_model):
+    larger = fetch(LARGER_MODEL)
+    wanted = generate(LLM(larger, kv_cache_size="8MiB"), PROMPT, **GREEDY)
+    assert acceptance(larger, wanted, speculative="draft", speculative_model=str(real_model)) > 0.3
+
+
+def test_a_drafter_that_does_not_suit_the_model_is_refused_at_the_start(
+    tiny_model, tiny_sentencepiece_model, drafters, tmp_path
+):
+    def refusal(kind, folder):
+        with pytest.raises(StartupError) as error:
+            LLM(tiny_model, kv_cache_size="1MiB", speculative=kind, speculative_model=str(folder))
+        return str(error.value)
+
+    eagle = shutil.copytree(drafters["eagle"]["speculative_model"], tmp_path / "eagle")
+    assert "another vocabulary. Its token 4 is '<0x00>'" in refusal("draft", tiny_sentencepiece_model)
+    assert f"It has 600 tokens, and the model {VOCAB_SIZE}" in refusal(
+        "draft", save_tiny_model(tmp_path, vocab_size=600)
+    )
+    assert "no Medusa heads" in refusal("medusa", eagle)
+    assert "lack fc.weight" in refusal("eagle", tiny_model)
+    edit_json(eagle / "config.json", hidden_size=128)
+    assert "is for a hidden size of 128" in refusal("eagle", eagle)
+    edit_json(eagle / "config.json", draft_vocab_size=100)
+    assert "EAGLE-3" in refusal("eagle", eagle)
+    torch.save({}, (eagle / "model.safetensors").rename(eagle / "pytorch_model.bin"))
+    assert "loads no pickles" in refusal("eagle", eagle)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"speculative": "draft"},
+        {"speculative": "ngram", "speculative_model": "a"},
+        {"speculative_model": "a"},
+        {"num_speculative_tokens": 2},
+    ],
+    ids=json.dumps,
+)
+def test_a_flag_without_its_companion_is_refused(tiny_model, settings):
+    with pytest.raises(StartupError, match="needs --speculative"):
+        LLM(tiny_model, **settings)

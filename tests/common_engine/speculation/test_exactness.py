@@ -1,0 +1,132 @@
+"""Speculation changes no bit of any answer."""
+
+import pytest
+
+from baton import LLM, SamplingParams
+from common_engine.speculation.ngram import NgramProposer
+from common_engine.speculation.proposer import Prospect
+from tests.support.drafters import KINDS, draft_regardless
+from tests.support.models import BLOCK_BYTES, random_prompt
+from tests.support.results import exact, generate
+from tests.support.same_tokens import PARAMS, PROMPTS, outcome, together
+from tests.support.workload import request_kinds
+
+# With so few tokens to choose from, an answer repeats itself.
+NARROW = {"logit_bias": {7: 100, 8: 100, 9: 100}, "max_tokens": 60, "logprobs": 2, "ignore_eos": True}
+
+
+@pytest.fixture(autouse=True)
+def _always_draft(monkeypatch):
+    draft_regardless(monkeypatch.setattr)
+
+
+@pytest.fixture(params=KINDS)
+def speculating(request, tiny_model, drafters):
+    return lambda **settings: LLM(tiny_model, **{"kv_cache_size": "1MiB"} | drafters[request.param] | settings)
+
+
+def counts(llm):
+    scheduler = llm._engine.scheduler
+    assert scheduler.pool.held == 0
+    return scheduler.draft_tokens_accepted, scheduler.draft_tokens
+
+
+def crowd(llm):
+    params = [*PARAMS, SamplingParams(temperature=0, **NARROW), SamplingParams(seed=1, frequency_penalty=0.1, **NARROW)]
+    return list(map(outcome, llm.generate([*PROMPTS, [5], [6]], params, use_tqdm=False)))
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"num_speculative_tokens": 2, "enforce_eager": True, "max_num_seqs": 2}], ids=str
+)
+def test_greedy_and_sampled_in_a_crowd_and_then_from_the_cache(speculating, llm, settings):
+    engine, wanted = speculating(**settings), crowd(llm)
+    assert crowd(engine) == wanted == crowd(engine)
+    accepted, tried = counts(engine)
+    assert 20 < accepted < tried
+
+
+def test_preempted(speculating, llm):
+    engine = speculating(kv_cache_size=24 * BLOCK_BYTES)
+    assert crowd(engine) == crowd(llm)
+    assert (engine._engine.scheduler.preemptions > 0, counts(engine)[0] > 0) == (True, True)
+
+
+def test_under_grammars_and_min_tokens(speculating, llm):
+    kinds = [fields for make in request_kinds() if "tools" not in (fields := make(seed=1))]
+    params, prompts = [SamplingParams(logprobs=1, **fields) for fields in kinds], [random_prompt(20) for _ in kinds]
+    got, wanted = (list(map(exact, each.generate(prompts, params, use_tqdm=False))) for each in (speculating(), llm))
+    assert got == wanted
+
+
+@pytest.mark.parametrize("kind", ["draft", "eagle"])
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_with_a_split_model(tiny_model, drafters, kind, split):
+    params = [SamplingParams(**vars(each) | {"max_tokens": 12}) for each in PARAMS]
+    plain, engine = (LLM(tiny_model, kv_cache_size="1MiB", **{split: 2} | own) for own in ({}, drafters[kind]))
+    got, wanted = (list(map(outcome, each.generate(PROMPTS, params, use_tqdm=False))) for each in (engine, plain))
+    assert (got, counts(engine)[0] > 0) == (wanted, True)
+
+
+class TestWithAPerfectDrafter:
+    @pytest.fixture
+    def engine(self, tiny_model):
+        return LLM(tiny_model, kv_cache_size="1MiB", speculative="draft", speculative_model=str(tiny_model))
+
+    def test_the_same_noise_makes_every_draft_agree_at_any_temperature(self, engine):
+        together(engine)
+        generate(engine, random_prompt(500), temperature=2, max_tokens=100, ignore_eos=True, presence_penalty=1)
+        accepted, tried = counts(engine)
+        assert accepted == tried > 200
+
+    def test_an_answer_stops_inside_an_accepted_run(self, engine, llm):
+        free = generate(llm, [5], seed=1, max_tokens=30, ignore_eos=True).outputs[0]
+        for index in range(3, 13):
+            for stop in ({"stop_token_ids": [free.token_ids[index]]}, {"stop": free.text[2 * index : 2 * index + 2]}):
+                params = {"seed": 1, "max_tokens": 30, "logprobs": 0, "ignore_eos": True, **stop}
+                [wanted] = generate(llm, [5], **params).outputs
+                assert (generate(engine, [5], **params).outputs, wanted.finish_reason) == ([wanted], "stop")
+        assert counts(engine)[0] > 50
+
+    def test_the_drafter_reuses_a_prefix_too(self, engine, monkeypatch):
+        generate(engine, prompt := random_prompt(200), max_tokens=60, ignore_eos=True)
+        executor, computed = engine._engine.executor._proposer._executor, []
+        submit = executor.submit
+        monkeypatch.setattr(executor, "submit", lambda chunks: computed.extend(chunks[0].tokens) or submit(chunks))
+        generate(engine, prompt, max_tokens=10, ignore_eos=True)
+        accepted, tried = counts(engine)
+        assert (0 < len(computed) < 30, accepted) == (True, tried)
+
+
+def test_rejected_drafts_never_enter_the_prefix_cache(tiny_model, llm, monkeypatch):
+    monkeypatch.setattr(NgramProposer, "prospect", lambda self, answer, most: Prospect([0] * most))
+    monkeypatch.setattr(NgramProposer, "propose", lambda self, wanted: [[515] * count for _, count in wanted])
+    engine = LLM(tiny_model, kv_cache_size="1MiB", speculative="ngram", num_speculative_tokens=31)
+    answer = generate(engine, prompt := random_prompt(14), seed=1, max_tokens=40, ignore_eos=True).outputs[0].token_ids
+    assert counts(engine)[0] == 0 < counts(engine)[1]
+    for tokens, cached in ((prompt + answer[:1] + [515] * 20, 0), (prompt + answer, 48)):
+        got, wanted = (generate(each, tokens, temperature=0, logprobs=1) for each in (engine, llm))
+        assert (got.num_cached_tokens, exact(got)) == (cached, exact(wanted))
+
+
+@pytest.mark.parametrize(
+    ("grammar", "least"),
+    [
+        ({"regex": "The quick brown fox jumps over the lazy dog in the (world|way), hello again world!"}, 8),
+        # llguidance cannot roll this kind back.
+        ({"grammar": 'start: word "the quick brown fox jumps"\nword[max_tokens=3]: /[a-z]+/'}, 0),
+    ],
+    ids=["regex", "no rollback"],
+)
+def test_what_a_grammar_forces_is_drafted(tiny_model, llm, grammar, least):
+    engine = LLM(tiny_model, kv_cache_size="1MiB", speculative="ngram")
+    got, wanted = (
+        generate(each, [5], seed=1, logprobs=1, max_tokens=99, structured_outputs=grammar) for each in (engine, llm)
+    )
+    assert (got.outputs, counts(engine)[0] >= least) == (wanted.outputs, True)
+
+
+def test_a_drafter_that_fails_costs_no_request(tiny_model, llm, monkeypatch, caplog):
+    monkeypatch.setattr(NgramProposer, "propose", lambda self, wanted: 1 / 0)
+    assert crowd(LLM(tiny_model, kv_cache_size="1MiB", speculative="ngram")) == crowd(llm)
+    assert "ZeroDivisionError" in caplog.text

@@ -1,0 +1,50 @@
+"""Drafters for the tiny model, and a way to make an engine use every draft that it is offered."""
+
+import shutil
+
+import safetensors.torch
+import torch
+
+from common_engine.scheduling.step_fit import StepFit
+from common_engine.scheduling.step_time import StepTime
+from common_engine.speculation import acceptance
+from common_engine.speculation.medusa import MedusaDrafter
+from common_engine.speculation.stepped import SteppedDrafter
+from tests.support.same_tokens import together
+
+KINDS = ("ngram", "draft", "eagle", "medusa")
+
+
+def train(*arguments):
+    """On one thread, as several would spin against those of the tests beside it."""
+    from benchmarks import train_heads
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        train_heads.train(*arguments)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def save_drafters(model, llm, folder):
+    """The draft model is the model with noise. The heads have learnt the answers of `same_tokens`, in part."""
+    shutil.copytree(model, folder / "draft")
+    torch.manual_seed(0)
+    weights = safetensors.torch.load_file(model / "model.safetensors")
+    noisy = {name: weight + 0.01 * torch.randn_like(weight) for name, weight in weights.items()}
+    safetensors.torch.save_file(noisy, folder / "draft/model.safetensors")
+    sequences = [each.prompt_token_ids + output.token_ids for each in together(llm) for output in each.outputs]
+    train(model, sequences, 60, folder)
+    return {
+        kind: {"speculative": kind} | ({} if kind == "ngram" else {"speculative_model": str(folder / kind)})
+        for kind in KINDS
+    }
+
+
+def draft_regardless(set_attribute=setattr):
+    """A tiny model's steps are all overhead, and their times say nothing."""
+    set_attribute(StepFit, "solve", lambda fit: StepTime(base=1e-3, per_token=2e-5))
+    for drafter in (SteppedDrafter, MedusaDrafter):
+        set_attribute(drafter, "step_time", StepTime())
+    set_attribute(acceptance._Tally, "rate", 1.0)
