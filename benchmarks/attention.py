@@ -10,14 +10,17 @@ import time
 import warnings
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from baton.processes import one_line_errors
 from common_engine.config import EngineSettings
+from common_engine.devices.cuda import open_device
 from common_engine.devices.device import Device
 from common_engine.devices.selection import with_device
-from common_engine.execution.rank import open_device
+from common_engine.execution.inputs import cut_short_runs
 from common_engine.kernels.interface import Runs
 from common_engine.kernels.pages import PageLayout
 from common_engine.kernels.selection import select_kernels
@@ -25,7 +28,8 @@ from common_engine.kernels.selection import select_kernels
 HEADS, KV_HEADS, SIZE, BLOCK = 32, 8, 128, 16
 LAYERS, REPLAYS, TRIALS = 8, 20, 7
 # Sequences, the tokens that each computes, and its length.
-CASES = [(1, 1, 1024), (1, 1, 32768), (32, 1, 1024), (32, 1, 8192), (128, 1, 2048), (1, 2048, 2048), (1, 8192, 8192)]
+CASES = [(1, 1, 1024), (1, 1, 32768), (32, 1, 1024), (32, 1, 8192), (128, 1, 2048), (1, 16, 32768)]
+CASES += [(1, 2048, 2048), (1, 8192, 8192)]
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
@@ -47,7 +51,10 @@ def baton_seconds(device: Device, sequences: int, tokens: int, length: int) -> f
     kernels = select_kernels("triton", "bfloat16", 1, device=device)
     attention = kernels.attention(layout, HEADS, pool, torch.empty(length, SIZE))
     spans = [(index * tokens, tokens, length - tokens, index * count) for index in range(sequences)]
-    runs = Runs(torch.tensor(spans, device=place).int(), torch.randperm(len(pool), device=place).int())
+    runs = Runs(
+        device.upload(cut_short_runs(np.array(spans, np.int32), kernels.short_run)),
+        torch.randperm(len(pool), device=place).int(),
+    )
     qkv = torch.randn(sequences * tokens, (HEADS + 2 * KV_HEADS) * SIZE, device=place)
     return seconds_per_layer(device, lambda layer: attention.attend(qkv, layer, runs))
 
@@ -55,15 +62,15 @@ def baton_seconds(device: Device, sequences: int, tokens: int, length: int) -> f
 def torch_seconds(device: Device, sequences: int, tokens: int, length: int) -> tuple[float, str]:
     queries = torch.randn(sequences, HEADS, tokens, SIZE, dtype=torch.bfloat16, device=device.place)
     pages = queries.new_empty(LAYERS, 2, sequences, KV_HEADS, length, SIZE).normal_()
-    # A lone token's heads can also go in as the rows of their KV head, which some kernels read faster.
-    forms = [queries, queries.view(sequences, KV_HEADS, -1, SIZE)] if tokens == 1 else [queries]
+    # A short run's heads can also go in as the rows of their KV head, which some kernels read faster. It gets no mask.
+    forms = [queries, queries.view(sequences, KV_HEADS, -1, SIZE)] if tokens < length else [queries]
     best = math.inf, "none"
     for backend in BACKENDS:
         for form in forms:
 
             def attend(layer: int, form: torch.Tensor = form) -> torch.Tensor:
                 return functional.scaled_dot_product_attention(
-                    form, *pages[layer], is_causal=tokens > 1, enable_gqa=True
+                    form, *pages[layer], is_causal=tokens == length, enable_gqa=True
                 )
 
             with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"), contextlib.suppress(RuntimeError):
@@ -80,4 +87,5 @@ def measure(device: Device, cases: list[tuple[int, int, int]]) -> None:
 
 
 if __name__ == "__main__":
-    measure(open_device(with_device(EngineSettings(device="cuda")).device), CASES)
+    with one_line_errors():
+        measure(open_device(with_device(EngineSettings(device="cuda")).device), CASES)

@@ -39,7 +39,7 @@ class Workers(Protocol):
         """That other processes have spent on steps."""
 
     def watch(self) -> None:
-        """From now on, one that hangs is given up."""
+        """The start is over, so from now on one that hangs is given up within seconds."""
 
     def check(self) -> None:
         """Raises EngineLost if one has died or hung."""

@@ -7,7 +7,7 @@ from functools import partial
 
 # A step's length depends on the model and the machine, but a thread that is at work uses CPU time.
 BLOCKED_SECONDS = 2.5
-_LEAST_CPU_SHARE = 0.01  # a wait that polls uses less
+LEAST_CPU_SHARE = 0.01  # a thread that is blocked uses less, even if it wakes now and then
 # This catches a thread that spins, and is all there is where a thread's CPU time cannot be read.
 _LONGEST_STEP_SECONDS = 600.0
 
@@ -42,7 +42,7 @@ class Watchdog:
         since = self._busy_since
         cpu_time = time.monotonic() if since is None else self._clock()
         self._blocked_for = (
-            self._blocked_for + interval if 0 <= cpu_time - self._cpu_time < _LEAST_CPU_SHARE * interval else 0
+            self._blocked_for + interval if 0 <= cpu_time - self._cpu_time < LEAST_CPU_SHARE * interval else 0
         )
         self._cpu_time = cpu_time
         too_long = since is not None and time.monotonic() - since > _LONGEST_STEP_SECONDS

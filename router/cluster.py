@@ -124,6 +124,11 @@ class Cluster:
                 )
                 effect = "and cannot prefill for it" if node.member.role == "prefill" else effect
                 log.warning(f"{node.member.id} differs from {used[0].member.id} in {differences(*traits)}, {effect}.")
+            elif unlike := differences(node.arithmetic, used[0].arithmetic):
+                self._warned.add(node.member)
+                log.warning(
+                    f"{node.member.id} differs from {used[0].member.id} in {unlike}, so answers may differ too."
+                )
 
     async def _sync(self, listed: set[Member]) -> None:
         # A node that still answers stays, whatever has happened to the directory.

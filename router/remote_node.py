@@ -68,6 +68,11 @@ class RemoteNode(NodeView):
     def draining(self) -> bool:
         return self.status.state == "draining"
 
+    @property
+    def arithmetic(self) -> dict[str, str]:
+        """What decides the last bits of its answers, beside its fingerprint."""
+        return {"kernels": self.status.kernels, "tensor-parallel size": str(self.status.tensor_parallel_size)}
+
     def probe(self) -> asyncio.Task[None]:
         if self._probe is None or self._probe.done():
             self._probe = asyncio.create_task(self._ask_status())
@@ -77,6 +82,7 @@ class RemoteNode(NodeView):
         member, status = self.member, self.status
         identity = {"id": member.id, "role": member.role, "state": status.state, "address": member.address}
         process = {"pid": status.pid, "workers": list(status.workers), "model": status.model, "kernels": status.kernels}
+        process |= {name: getattr(status, name) for name in ("tensor_parallel_size", "pipeline_parallel_size")}
         costs: dict[str, Any] = {"step_time": fields_of(status.step_time), "capacity": fields_of(status.capacity)}
         costs |= {"max_model_len": status.limits.max_model_len}
         return identity | process | {"transport": status.transport} | fields_of(status.load) | costs

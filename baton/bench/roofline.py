@@ -11,11 +11,11 @@ from baton.bench.limits import Floor
 from baton.bench.presets import CLOSED_LOOPS
 from baton.bench.report import Report, Row, Table, publish
 from common_engine.checkpoint import Checkpoint
+from common_engine.devices.cuda import open_device
 from common_engine.devices.selection import with_device
 from common_engine.engine import Engine
 from common_engine.errors import StartupError
 from common_engine.execution import dummy_steps
-from common_engine.execution.rank import open_device
 from common_engine.kernels.interface import Ceilings
 from common_engine.kernels.selection import select_kernels
 from common_engine.loader import load_engine

@@ -29,13 +29,14 @@ class CudaDevice(Device):
     def __init__(self) -> None:
         super().__init__("cuda:0")
         try:
-            major, minor = torch.cuda.get_device_capability()
+            gpu = torch.cuda.get_device_properties(0)
         except RuntimeError as error:
             raise StartupError(f"CUDA cannot start ({first_line(error)}). Fix it, or add --device cpu.") from None
-        if major < 8:
+        if gpu.major < 8:
             raise StartupError(
-                f"This GPU has compute capability {major}.{minor}, and Baton needs 8.0. Add --device cpu."
+                f"This GPU has compute capability {gpu.major}.{gpu.minor}, and Baton needs 8.0. Add --device cpu."
             )
+        self.shared_memory = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
         self._transfer_stream = torch.cuda.Stream(priority=-1)
         self._capture_stream = torch.cuda.Stream()
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
@@ -104,14 +105,20 @@ class CudaDevice(Device):
         peak = torch.cuda.max_memory_reserved() + _SLACK_BYTES
         self.begin_profile()
         free, total = torch.cuda.mem_get_info()
-        allowed, left = int(share * total) - peak - _UNCOUNTED_BYTES, free + torch.cuda.memory_reserved() - peak
+        allowed = int(share * total) - peak - _UNCOUNTED_BYTES
+        # The context is there by now, but the graphs are yet to be recorded again.
+        left = free + torch.cuda.memory_reserved() - peak - _UNCOUNTED_BYTES // 2
         if left < 0.9 * allowed:
             log.warning(f"Other processes use this GPU, and leave only {format_size(max(left, 0))} for KV.")
         return min(allowed, left)
 
 
+def open_device(name: str) -> Device:
+    return CudaDevice() if name == "cuda" else Device()
+
+
 def _wait_for(event: torch.cuda.Event) -> None:
-    """It polls, since CUDA's own wait has no deadline."""
+    """It polls, since CUDA's own wait has no deadline. To the watchdogs, polling this fast counts as work."""
     deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
     try:
         while not (is_done := event.query()) and time.monotonic() < deadline:

@@ -14,6 +14,8 @@ Step = Callable[[], torch.Tensor]
 class Device:
     """The CPU, on which work has ended once its call returns. A GPU only queues work, and overrides each method."""
 
+    shared_memory = 99 << 10  # for one program of a kernel: the least that any supported GPU has
+
     def __init__(self, name: str = "cpu") -> None:
         self.place = torch.device(name)
 
@@ -40,3 +42,6 @@ class Device:
 
     def settle(self) -> None:
         """Waits for the steps that are queued. Raises EngineLost if the device can do no more."""
+
+    def begin_profile(self) -> None:
+        """From here on, the most memory that is in use at once is counted. Host memory is not profiled."""

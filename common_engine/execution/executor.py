@@ -1,7 +1,6 @@
 """Feeds steps to a runner, several at a time, and keeps a request's failure its own."""
 
 import collections
-import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -47,8 +46,12 @@ class StepExecutor:
 
     def submit(self, chunks: list[Chunk]) -> None:
         self._steps.append(_Step(chunks))
-        with contextlib.suppress(Exception):  # `collect` meets it again
+        try:
             self._launch()
+        except EngineLost:
+            raise
+        except Exception as error:
+            log.warning(f"A step could not start ({first_line(error)}), and will be tried again.")
 
     def collect(self) -> list[ChunkResult]:
         try:
@@ -57,7 +60,7 @@ class StepExecutor:
             results = self._steps[0].results()
         except Exception as error:
             self._recover(error)
-            # A chunk can be computed again with the same result, so each is tried alone to find the one at fault.
+            log.warning("A step failed. Its chunks are tried one by one, to find the one at fault.", exc_info=True)
             results = [self._run_alone(chunk) for chunk in self._steps[0].chunks]
         self._steps.popleft()
         return results
@@ -88,12 +91,13 @@ class StepExecutor:
             step.is_started, step.results = False, None
 
     def _run_alone(self, chunk: Chunk) -> ChunkResult:
+        """A chunk can be computed again with the same result."""
         try:
             self._runner.forward(gather_inputs([chunk], []))
             return self._draw([chunk])()[0]
         except Exception as error:
             self._recover(error)
-            log.exception("A step failed.")
+            log.exception("A request failed.")
             return ChunkResult(
                 error=RequestError(f"The engine failed on this request: {first_line(error)}", status=500)
             )

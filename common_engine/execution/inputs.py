@@ -53,6 +53,19 @@ def gather_inputs(chunks: list[Chunk], in_flight: list[Chunk]) -> StepInputs:
     return StepInputs(_words(tokens), _words(spans).reshape(-1, 4), _words(tables), outputs, hidden, pairs)
 
 
+def cut_short_runs(spans: Words, longest: int) -> Words:
+    """Into a run for each token. KV is stored before any token attends, so that changes no result."""
+    if longest == 1:
+        return spans
+    counts = np.where(spans[:, 1] <= longest, spans[:, 1], 1)
+    cut = spans.repeat(counts, axis=0)
+    offsets = np.arange(len(cut)) - (counts.cumsum() - counts).repeat(counts)
+    cut[:, 0] += offsets
+    cut[:, 2] += offsets
+    cut[cut[:, 1] <= longest, 1] = 1
+    return cut
+
+
 def _known_tokens(chunk: Chunk) -> list[int]:
     """A chunk that follows has its token once the step before is committed, unless its sequence has ended."""
     return (chunk.follows and chunk.draw and chunk.draw.tokens[chunk.start : chunk.start + 1]) or chunk.tokens

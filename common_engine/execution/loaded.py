@@ -1,5 +1,6 @@
 """A model whose weights are in place, be it in this process or split over workers."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -37,3 +38,21 @@ class Loaded(Protocol):
 
     def room(self) -> int:
         """The bytes that each GPU has for a pool, given the steps so far. What was opened must have been let go."""
+
+
+class ThisProcess:
+    """In place of workers."""
+
+    cpu_seconds = 0.0
+
+    def __init__(self) -> None:
+        self.pids = [os.getpid()]
+
+    def watch(self) -> None:
+        pass
+
+    def check(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

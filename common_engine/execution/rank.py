@@ -2,16 +2,14 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Iterator
 
 import torch
 
 from common_engine.config import EngineSettings
-from common_engine.devices.cuda import CudaDevice
-from common_engine.devices.device import Device
+from common_engine.devices.cuda import CudaDevice, open_device
 from common_engine.errors import StartupError
-from common_engine.execution.loaded import Blueprint, Traits
+from common_engine.execution.loaded import Blueprint, ThisProcess, Traits
 from common_engine.execution.runner import Model, ModelRunner
 from common_engine.kernels.interface import Kernels
 from common_engine.kernels.pages import PageLayout
@@ -27,24 +25,6 @@ from common_engine.models.weights import Weights
 from common_engine.settings import format_size
 
 
-class ThisProcess:
-    """In place of workers."""
-
-    cpu_seconds = 0.0
-
-    def __init__(self) -> None:
-        self.pids = [os.getpid()]
-
-    def watch(self) -> None:
-        pass
-
-    def check(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-
 class Rank:
     def __init__(
         self, settings: EngineSettings, config: ModelConfig, kernels: Kernels, peers: Peers, model: Model
@@ -54,8 +34,7 @@ class Rank:
         with_peers = peers.split.width > 1
         sizes = [] if settings.enforce_eager else kernels.replay_sizes(settings.most_draws, with_peers=with_peers)
         self.traits = Traits(kernels.name, kernels.page_layout, kernels.queues_work, sizes)
-        if isinstance(kernels.device, CudaDevice):
-            kernels.device.begin_profile()
+        kernels.device.begin_profile()
 
     @classmethod
     def load(cls, blueprint: Blueprint, split: Split, *, owns_process: bool) -> "Rank":
@@ -107,10 +86,6 @@ def weights_of(blueprint: Blueprint, kernels: Kernels, peers: Peers) -> Weights:
     tensors = StoredTensors(blueprint.files)
     tensors.check_layers(blueprint.config.layers)
     return Weights(tensors, kernels, peers)
-
-
-def open_device(name: str) -> Device:
-    return CudaDevice() if name == "cuda" else Device()
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from common_engine.devices.device import Step
-from common_engine.execution.inputs import StepInputs, Words
+from common_engine.execution.inputs import StepInputs, cut_short_runs
 from common_engine.kernels.interface import Batch, Kernels, Runs
 
 
@@ -39,10 +39,9 @@ class Replays:
         size = self._sizes[index]
         words = np.zeros(5 * size + len(inputs.block_tables), np.int32)
         spans = words[size : 5 * size].reshape(size, 4)
-        # A GPU's recording has only the attention for lone tokens, which also spreads best over the device.
-        runs = _token_by_token(inputs.spans) if self._kernels.queues_work and len(inputs.spans) < rows else inputs.spans
+        runs = cut_short_runs(inputs.spans, self._kernels.short_run)
         words[:rows], spans[: len(runs)], words[5 * size :] = inputs.tokens, runs, inputs.block_tables
-        spans[len(runs) :, 0] = range(len(runs), size)
+        spans[len(runs) :, 0] = rows
         self._kernels.device.upload_into(self._words[: len(words)], words)
         if size not in self._replays:
             self._replays[size] = self._record(size)
@@ -52,12 +51,3 @@ class Replays:
         runs, forward = Runs(self._words[size : 5 * size].view(size, 4), self._words[5 * size :]), self._forward
         batch = Batch(self._words[:size], runs, None, runs, None if self._hidden is None else self._hidden[:size])
         return batch, self._kernels.record(lambda: forward(batch))
-
-
-def _token_by_token(spans: Words) -> Words:
-    lone = spans.repeat(spans[:, 1], axis=0)
-    offsets = np.arange(len(lone)) - lone[:, 0]
-    lone[:, 0] += offsets
-    lone[:, 1] = 1
-    lone[:, 2] += offsets
-    return lone

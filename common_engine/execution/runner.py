@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from common_engine.devices.device import Step
-from common_engine.execution.inputs import StepInputs
+from common_engine.execution.inputs import StepInputs, cut_short_runs
 from common_engine.execution.replay import Replays
 from common_engine.kernels.interface import Batch, Kernels, PagedAttention, Runs
 from common_engine.models.llama import Ends
@@ -45,6 +45,7 @@ class ModelRunner:
         blocks_per_sequence: int,
     ) -> None:
         self._device, self._peers, self._split = kernels.device, peers, peers.split
+        self._short_run = kernels.short_run
         self._forward = partial(model.forward, attention=attention)
         self._incoming_size, self._features = model.incoming_size, model.features
         self._replays = Replays(kernels, self._forward, replay_sizes, blocks_per_sequence, self._incoming_size)
@@ -80,9 +81,10 @@ class ModelRunner:
 
     def _load_eagerly(self, inputs: StepInputs) -> tuple[Batch, Step]:
         upload, size = self._device.upload, self._incoming_size
-        tokens, runs = upload(inputs.tokens), Runs(upload(inputs.spans), upload(inputs.block_tables))
-        output_rows, output_spans = map(upload, inputs.outputs) if inputs.outputs else (None, runs.spans)
+        tokens, tables = upload(inputs.tokens), upload(inputs.block_tables)
+        runs = output_runs = Runs(upload(cut_short_runs(inputs.spans, self._short_run)), tables)
+        if inputs.outputs:
+            output_runs = Runs(upload(cut_short_runs(inputs.outputs[1], self._short_run)), tables)
         hidden = None if size is None else tokens.new_zeros(len(tokens), size, dtype=torch.float32)
-        assert output_spans is not None
-        batch = Batch(tokens, runs, output_rows, Runs(output_spans, runs.block_tables), hidden)
+        batch = Batch(tokens, runs, upload(inputs.outputs[0]) if inputs.outputs else None, output_runs, hidden)
         return batch, partial(self._forward, batch)

@@ -51,13 +51,18 @@ class StepMeter:
         self.step_begun = None
 
     def collect(self) -> list[ChunkResult]:
-        results, (chunks, begun), ended = self._executor.collect(), self._in_flight.popleft(), time.monotonic()
+        asked, results, ended = time.monotonic(), self._executor.collect(), time.monotonic()
+        chunks, begun = self._in_flight.popleft()
+        work = Work.of(chunks)
         # A step that was queued ahead begins when the last one ends. In a pipeline, it has begun at once.
-        begun = max(begun, self._ended_at) if self._scheduler.config.runs_ahead else begun
+        if self._scheduler.config.runs_ahead:
+            begun = max(begun, self._ended_at)
+            if self._in_flight and ended - asked < _BUSY_GAP_SECONDS < asked - self._in_flight[0][1]:
+                # It may have ended at any time while the next one was being launched.
+                ended = min(max(begun + self.step_time.seconds(*work), self._in_flight[0][1]), ended)
         seconds, between, self._ended_at = ended - begun, max(begun - self._ended_at, 0), ended
         self.step_begun = ended if self._in_flight else None
         self.counts[bisect.bisect_left(STEP_SECONDS_EDGES, seconds)] += 1
-        work = Work.of(chunks)
         self.total_seconds += seconds
         self.total_tokens += work.tokens
         if not any(chunk.scoring for chunk in chunks):  # rare, slow and not in the model

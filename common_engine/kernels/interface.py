@@ -73,6 +73,7 @@ class Kernels(Protocol):
     name: str
     device: Device
     queues_work: bool  # its calls may return before their work is done
+    short_run: int  # a run of at most so many tokens must come as a run for each
     page_layout: str  # nodes can exchange blocks only if it is the same
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None, *, gated: bool = False) -> Table:

@@ -95,6 +95,7 @@ class ReferenceKernels:
     page_layout = LAYOUT_VERSION
     device = Device()
     queues_work = False
+    short_run = 1
     allocate = staticmethod(host_pool)
 
     def __init__(self, dtype: str, quantization: str | None = None) -> None:

@@ -3,6 +3,8 @@
 import logging
 import os
 import shutil
+import sysconfig
+from pathlib import Path
 
 from common_engine.devices.device import Device
 from common_engine.errors import StartupError
@@ -69,6 +71,8 @@ def _triton_kernels(dtype: str, quantization: str | None, device: Device, determ
         raise StartupError("Triton's interpreter cannot run on a GPU. Unset TRITON_INTERPRET, or add --device cpu.")
     if device.place.type == "cuda" and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         raise StartupError("Triton needs a C compiler to launch its kernels. Install gcc, or name one in CC.")
+    if device.place.type == "cuda" and not Path(sysconfig.get_path("include"), "Python.h").is_file():
+        raise StartupError("Triton needs Python's headers to launch its kernels. Install them, as with python3-dev.")
     from common_engine.kernels.triton.backend import TritonKernels
 
     return TritonKernels(dtype, device, deterministic=deterministic)

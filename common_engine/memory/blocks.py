@@ -13,8 +13,8 @@ from typing import Protocol, TypeVar
 from common_engine.memory.shard import Shard
 
 T = TypeVar("T")
-# A copy of this size is near full speed, and holds up an event loop for well under a millisecond on a GPU.
-BATCH_BYTES = 4 << 20
+# A copy of this size is near full speed, and holds up an event loop for under a millisecond on a GPU.
+BATCH_BYTES = 16 << 20
 
 
 def batch_size(block_bytes: int) -> int:

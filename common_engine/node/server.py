@@ -165,6 +165,8 @@ class Node:
         ready = pb.NodeStatus(
             state="ready",
             workers=engine.engine.workers.pids,
+            tensor_parallel_size=self._settings.tensor_parallel_size,
+            pipeline_parallel_size=self._settings.pipeline_parallel_size,
             kernels=engine.engine.kernels,
             fingerprint=engine.engine.fingerprint,
             limits=encode_limits(engine.engine.limits),

@@ -12,7 +12,7 @@ class StatusRequest(_message.Message):
     def __init__(self, cache_events_seen: _Optional[int] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load", "connector", "transport", "cache", "step_time", "capacity", "outlook", "steps", "store_blocks", "caching_is_off")
+    __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load", "connector", "transport", "cache", "step_time", "capacity", "outlook", "steps", "store_blocks", "caching_is_off", "tensor_parallel_size", "pipeline_parallel_size")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +40,8 @@ class NodeStatus(_message.Message):
     STEPS_FIELD_NUMBER: _ClassVar[int]
     STORE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     CACHING_IS_OFF_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
     start_id: str
     state: str
     pid: int
@@ -60,7 +62,9 @@ class NodeStatus(_message.Message):
     steps: Steps
     store_blocks: int
     caching_is_off: bool
-    def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., connector: _Optional[str] = ..., transport: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., outlook: _Optional[_Union[Outlook, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., store_blocks: _Optional[int] = ..., caching_is_off: bool = ...) -> None: ...
+    tensor_parallel_size: int
+    pipeline_parallel_size: int
+    def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., connector: _Optional[str] = ..., transport: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., outlook: _Optional[_Union[Outlook, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., store_blocks: _Optional[int] = ..., caching_is_off: bool = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ...) -> None: ...
 
 class StepTime(_message.Message):
     __slots__ = ("base", "per_token", "per_token_past_knee", "per_draw", "per_pair", "per_context", "knee")

@@ -56,6 +56,8 @@ def _flag(field: dataclasses.Field[Any]) -> Schema:
     if choices := choices_of(field):
         return {"enum": [*choices, None]}
     kinds = {_JSON_TYPES.get(kind, "array") for kind in typing.get_args(field.type) or [field.type]}
+    if "number" in kinds and "string" not in kinds:  # helm's --set takes a fraction for text
+        schema, kinds = schema | {"pattern": r"^[0-9]*\.[0-9]+$"}, kinds | {"string"}
     return schema | {"type": sorted(kinds | {"null"} | ({"string"} if "array" in kinds else set()))}
 
 
@@ -148,7 +150,7 @@ VALUES = closed(
 def files() -> dict[Path, str]:
     pool = closed(
         **SERVING,
-        sharedMemory={"type": [*QUANTITY["type"], "null"]},
+        sharedMemory={"type": [*QUANTITY["type"], "null"], "pattern": "^[0-9.]+([kMGT]|[KMGT]i)?$"},
         gpuResource=TEXT | {"pattern": "^[^/]+/.+$"},
         flags=flags(NodeSettings, besides="cluster_name"),
     )

@@ -40,7 +40,7 @@ class TcpConnector:
     _pool: Pool
 
     def __init__(self, host: str, port: int, advertised_host: str) -> None:
-        self._listener = listen(host, port, "--kv-port")
+        self._listener = listen(host, port, "--kv-port, from which each worker takes one")
         self._listener.setblocking(False)
         self._address = advertised_host, self._listener.getsockname()[1]
         self._leases: dict[bytes, _TcpLease] = {}

@@ -153,6 +153,15 @@ def test_the_parallel_sizes_imply_the_gpus_and_the_shared_memory():
     assert gpus_and_shared_memory("prefill", "gpu-tcp", prefill=sliced)[0] == {"nvidia.com/mig-3g.40gb": 1}
     with pytest.raises(ToolError, match="decode has 2 workers, but its limits name only 1 GPUs"):
         render("gpu-tcp", decode=sliced)
+    for values, message in (
+        ({"image": {"tag": ""}}, "needs the CUDA image"),
+        ({"flags": {"quantization": "int8"}}, "is for CPUs"),
+        ({"decode": {"resources": {"requests": {"nvidia.com/gpu": 1}}}}, "requests names GPUs"),
+        ({"decode": {"sharedMemory": "lots"}}, "sharedMemory"),
+    ):
+        with pytest.raises(ToolError, match=message):
+            render("gpu-tcp", **values)
+    assert render("gpu-tcp", flags={"gpu-memory-utilization": "0.8"})
 
 
 def test_replicas_are_left_out_unless_pinned_and_gpu_pools_need_no_spare():

@@ -41,6 +41,9 @@ def test_the_real_models_kv_moves_between_a_split_node_and_a_plain_one(real_mode
         [(own_tokens, own_logprobs)] = api.answer(prompt, placement="local", cache_salt="anew", **greedy)
     assert (counts, tokens) == ([6, 0, 4], own_tokens)
     assert logprobs == pytest.approx(own_logprobs, abs=0.06)
+    assert (
+        f"differs from decode in tensor-parallel size ({prefill} against {decode})" in cluster.processes["router"].log
+    )
 
 
 @pytest.mark.parametrize("connector", ["tcp", pytest.param("nixl", marks=needs_linux), "store"])
@@ -76,6 +79,18 @@ def test_a_node_whose_worker_dies_or_hangs_exits_and_its_streams_move(cluster, l
     assert doomed.wait(10) == 1
     assert f"baton: error: Worker 0 (pid {workers[0]}) {message}." in doomed.log
     assert not any(map(psutil.pid_exists, workers))
+
+
+def test_a_node_drains_when_all_its_processes_are_told_to(cluster, llm):
+    node = cluster.start("decode", "decode", {"GLOO_SOCKET_IFNAME": "absent0"}, pipeline_parallel_size=2)
+    (api := cluster.router()).wait_for_nodes("decode")
+    workers, long = api.nodes()["decode"]["workers"], SEEDED | {"max_tokens": 500}
+    with api.stream(prompt=[5], logprobs=0, return_token_ids=True, **long) as response:
+        events = [next(response.events)]
+        for pid in (node.pid, *workers):
+            os.kill(pid, signal.SIGTERM)
+        events += response.events
+    assert (join_stream(events), node.wait()) == (undisturbed(llm, [5], **long), 0)
 
 
 def test_up_restarts_a_node_whose_idle_worker_has_died_and_listens_only_on_loopback(tiny_model, tmp_path, llm):

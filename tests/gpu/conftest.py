@@ -18,3 +18,10 @@ def pytest_configure():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_step_fails(caplog):
+    """The engine gets past a step that fails, by running its chunks alone, and that would hide the fault."""
+    yield
+    assert [record.message for record in caplog.get_records("call") if record.message.startswith("A step")] == []

@@ -1,11 +1,20 @@
 """Whole engines on the Triton kernels. The interpreter is slow, so it gets less to do."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
+from torch import distributed
 
 from baton import LLM, SamplingParams
+from common_engine.devices.cuda import open_device
 from common_engine.devices.selection import find_gpus
-from tests.support.device import ON_GPU, TRITON, needs_gpu
+from common_engine.execution.workers.split_model import LOOPBACK
+from common_engine.models.peers import Peers
+from common_engine.models.split import Split
+from tests.support.device import DEVICE, ON_GPU, TRITON, needs_gpu
+from tests.support.drafters import draft_regardless, train
 from tests.support.models import BLOCK_BYTES, random_prompt, save_tiny_model
 from tests.support.results import exact, generate
 from tests.support.same_tokens import PARAMS, PROMPTS, outcome
@@ -47,6 +56,39 @@ def test_a_split_model_matches_the_reference(tiny_model, split):
     if ON_GPU and len(find_gpus()[0]) < 2:
         pytest.skip("this needs two GPUs")
     assert_near_the_reference(LLM(tiny_model, dtype="float16", **SMALL | {split: 2}), tiny_model, 0.03)
+
+
+def test_the_exchanges_of_workers_can_be_recorded():
+    """With a single worker, so that NCCL runs on a machine with one GPU too."""
+    device = open_device(DEVICE)
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK):
+        distributed.init_process_group(
+            "nccl" if ON_GPU else "gloo", store=distributed.HashStore(), rank=0, world_size=1
+        )
+        try:
+            x, summing, exact_sum = (
+                torch.zeros(3, 8, device=device.place),
+                Peers(Split(), torch.bfloat16),
+                Peers(Split()),
+            )
+            replay = device.record(lambda: exact_sum.add(x, to=summing.add(x, to=torch.ones_like(x))))
+            x += 2
+            assert replay().tolist() == [[5] * 8] * 3
+            del replay  # NCCL cannot end while a graph holds its calls
+        finally:
+            distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("kind", ["ngram", "draft", "eagle", "medusa"])
+def test_speculation_changes_no_bit(tiny_model, tmp_path, monkeypatch, kind):
+    draft_regardless(monkeypatch.setattr)
+    train(tiny_model, [random_prompt(20)], 3, tmp_path)
+    model = {"ngram": None, "draft": str(tiny_model)}.get(kind, str(tmp_path / kind))
+    settings = SMALL | {"deterministic": True, "dtype": "float16", "max_model_len": 512 if ON_GPU else 16}
+    engine = LLM(tiny_model, speculative=kind, speculative_model=model, num_speculative_tokens=2, **settings)
+    params = {"seed": 1, "logprobs": 1, "logit_bias": {7: 100}, "max_tokens": 100 if ON_GPU else 5}
+    assert exact(generate(engine, [7, 7], **params)) == exact(generate(LLM(tiny_model, **settings), [7, 7], **params))
+    assert engine._engine.scheduler.draft_tokens_accepted > 0
 
 
 @needs_gpu

@@ -46,5 +46,6 @@ def test_kv_moves_and_changes_no_bit(tiny_model, tmp_path, connector):
         with grpc.insecure_channel(decode, [("grpc.enable_http_proxy", 0)]) as channel:
             got = answer(channel, prompt := random_prompt(37), prefill)
             load = pb_grpc.NodeStub(channel).Status(pb.StatusRequest(), metadata=credentials("token"), timeout=10).load
+    assert not any("A step" in node.log for node in nodes)
     assert (load.blocks_from_prefill, load.kv_fetch_failures, load.prompt_tokens_computed) == (2, 0, 5)
     assert got == undisturbed(LLM(tiny_model, **ENGINE), prompt, **PARAMS)

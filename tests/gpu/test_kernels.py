@@ -3,10 +3,12 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 
-from common_engine.execution.rank import open_device
+from common_engine.devices.cuda import open_device
+from common_engine.execution.inputs import cut_short_runs
 from common_engine.kernels.draws import DrawSettings
 from common_engine.kernels.interface import Norm, Runs
 from common_engine.kernels.memory import host_bytes
@@ -67,6 +69,7 @@ class Sequences:
 @pytest.fixture
 def few_parts(monkeypatch):
     monkeypatch.setattr(attention, "_PROGRAMS", 12)
+    monkeypatch.setattr(attention, "_LEAST_PARTS", 3)
 
 
 @pytest.mark.parametrize(
@@ -77,9 +80,15 @@ def test_ragged_batches_match_the_reference(few_parts, dtype, shape):
         Sequences(kernels, dtype, shape, [70, 20, 2, 3])
         for kernels in (triton_kernels(dtype), select_kernels("reference", dtype, 1))
     )
-    prompts, mixed = [(0, 0, 68), (1, 0, 17), (2, 0, 1)], [(0, 68, 69), (1, 17, 19), (3, 0, 3), (2, 1, 2)]
+    prompts, mixed = [(0, 0, 66), (1, 0, 18), (2, 0, 1)], [(0, 66, 69), (1, 18, 19), (3, 0, 3), (2, 1, 2)]
     for chunks in (prompts, mixed, [(1, 19, 20), (0, 69, 70)]):
         torch.testing.assert_close(got.step(*chunks), wanted.step(*chunks), atol=TOLERANCES[dtype], rtol=0)
+
+
+def test_short_runs_are_cut_into_lone_tokens():
+    spans = np.array([(0, 2, 7, 0), (2, 40, 0, 1), (42, 1, 9, 4), (43, 3, 5, 5)], np.int32)
+    cut = [[0, 1, 7, 0], [1, 1, 8, 0], [2, 40, 0, 1], [42, 1, 9, 4], [43, 1, 5, 5], [44, 1, 6, 5], [45, 1, 7, 5]]
+    assert cut_short_runs(spans, 32).tolist() == cut
 
 
 @needs_gpu
@@ -161,7 +170,7 @@ def test_draws_match_the_reference(monkeypatch):
     options = itertools.product((0, 0.3, 5), (0, 0.05), (0, 7, 5000), (1e-9, 0.8, 1))
     draws = [DrawSettings(*each, chance.getrandbits(64)) for each in chance.sample(list(options), 24)]
     logits = torch.randn(len(draws), 301) * 3
-    logits[:, ::7] = -torch.inf
+    logits[:, ::7], logits[::2, 1:40] = -torch.inf, 0
     reference = select_kernels("reference", "float32", 1)
     assert sample(triton_kernels("float32"), logits, draws) == sample(reference, logits, draws)
 

@@ -22,16 +22,17 @@ from triton.runtime.jit import JITFunction, mangle_type
 from common_engine import loader
 from common_engine.checkpoint import Checkpoint
 from common_engine.config import EngineSettings
-from common_engine.devices import selection
+from common_engine.devices import cuda, selection
 from common_engine.devices.cuda import CudaDevice
 from common_engine.devices.device import Device
-from common_engine.execution import rank
 from common_engine.kernels.interface import Runs
 from common_engine.kernels.pages import PageLayout
 from common_engine.kernels.triton.backend import TritonKernels
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
 
+# sm_80 is given the least of its family.
+SHARED_MEMORY = {"80": 99 << 10, "90": 227 << 10}
 launches = {}
 
 
@@ -157,18 +158,22 @@ def describe(compiled):
     return figures | {
         "name": compiled.name,
         "shared": compiled.metadata.shared,
+        "fits": compiled.metadata.shared <= Dataless.shared_memory,
+        "loads_ahead": bool(re.search(r"async_wait.*num = [1-9]", compiled.asm["ttgir"])),
         "tensor_cores": bool(re.search(r"\bmma\.sync|\bwgmma\.mma_async", compiled.asm["ptx"])),
     }
 
 
 def main(capability, dtype):
-    JITFunction.run, selection.find_gpus, rank.CudaDevice = note_launch, lambda: (["0"], ""), Dataless
+    JITFunction.run, selection.find_gpus, cuda.CudaDevice = note_launch, lambda: (["0"], ""), Dataless
+    Dataless.shared_memory = SHARED_MEMORY[capability]
     with OneDevice():
         runs = [serve(dtype, deterministic) for deterministic in (False, True)]
+        of_the_model = len(launches)
         for head_size in (64, 256):
             attend(dtype, head_size)
     kernels = [describe(compile_launch(*launch, int(capability))) for launch in launches.values()]
-    print(json.dumps({"runs": runs, "kernels": kernels}))
+    print(json.dumps({"runs": runs, "kernels": kernels, "of_the_model": of_the_model}))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ A graph replays the very operations that it captured, on the very tensors, as a 
 """
 
 import contextlib
+from types import SimpleNamespace
 from unittest.mock import create_autospec
 
 import torch
@@ -67,7 +68,9 @@ def install(patch, *, total, free, peak):
         mock(name)
     mock("current_stream", return_value=torch.cuda.Stream())
     mock("graph", side_effect=_capture)
-    mock("get_device_capability", return_value=(9, 0))
+    mock(
+        "get_device_properties", return_value=SimpleNamespace(major=9, minor=0, shared_memory_per_block_optin=227 << 10)
+    )
     mock("mem_get_info", return_value=(free, total))
     mock("max_memory_reserved", return_value=peak)
     mock("memory_reserved", return_value=0)

@@ -19,12 +19,14 @@ from typing import Any
 
 from common_engine.errors import EngineLost, StartupError
 from common_engine.execution.workers.messages import Call, Crash, Reply
+from common_engine.watchdog import LEAST_CPU_SHARE
 
 log = logging.getLogger("baton.workers")
 
 _CHECK_SECONDS = 0.25
 _HUNG_SECONDS = 5.0
-_LEAST_CPU_SHARE = 0.01  # a wait that polls uses less
+# Importing torch from a cold disk, or compiling, can keep one from answering.
+_HUNG_AT_START_SECONDS = 120.0
 # When a worker dies, the others fail in mid-exchange, and may say so first.
 _BLAME_SECONDS = 0.2
 
@@ -64,7 +66,9 @@ class WorkerGroup:
         self._lock = threading.Lock()
         self._loss: StartupError | None = None
         self._steps: set[Future[Any]] = set()
+        self._patience = _HUNG_AT_START_SECONDS
         _in_background(self._send)
+        _in_background(self._watch)
         for worker in self._workers:
             _in_background(self._receive, worker)
 
@@ -95,7 +99,7 @@ class WorkerGroup:
             reply.add_done_callback(self._steps.discard)
 
     def watch(self) -> None:
-        _in_background(self._watch)
+        self._patience = _HUNG_SECONDS
 
     def check(self) -> None:
         if self._loss:
@@ -139,19 +143,19 @@ class WorkerGroup:
         """Intervals are added up, rather than read from a clock, so a node that was frozen whole has not hung."""
         silent_for = idle_for = 0.0
         clocks = self.call("cpu_seconds")
-        while max(silent_for, idle_for) < _HUNG_SECONDS:
+        while max(silent_for, idle_for) < self._patience:
             time.sleep(_CHECK_SECONDS)
             silent = [worker for worker, clock in zip(self._workers, clocks, strict=True) if not clock.done()]
-            if self._loss:
+            if self._loss:  # it is set before any clock fails
                 return
             silent_for = silent_for + _CHECK_SECONDS if silent else 0
             if not silent:
                 before, self.cpu_seconds = self.cpu_seconds, sum(clock.result() for clock in clocks)
-                is_idle = self.cpu_seconds - before < _LEAST_CPU_SHARE * _CHECK_SECONDS
+                is_idle = self.cpu_seconds - before < LEAST_CPU_SHARE * _CHECK_SECONDS
                 idle_for = idle_for + _CHECK_SECONDS if is_idle and self._steps else 0
                 clocks = self.call("cpu_seconds")
         fault = f"{silent[0].name} has not answered" if silent else "The workers have done nothing on a step"
-        self._give_up(EngineLost(f"{fault} for {_HUNG_SECONDS:.0f} s."))
+        self._give_up(EngineLost(f"{fault} for {self._patience:.0f} s."))
 
     def _give_up(self, cause: StartupError) -> None:
         with self._lock:

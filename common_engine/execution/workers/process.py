@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import os
+import signal
 import sys
 import threading
 import traceback
@@ -63,4 +64,6 @@ class _Process:
 
 
 if __name__ == "__main__":
+    # A service manager signals every process at once, and the node needs its workers while it drains.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _Process(Connection(int(sys.argv[1]))).serve()

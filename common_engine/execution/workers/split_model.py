@@ -20,7 +20,7 @@ from common_engine.models.split import Split
 from common_engine.sampling.orders import Orders
 from common_engine.sampling.results import Outcome
 
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 class SplitModel:
@@ -70,8 +70,7 @@ class _WorkerRunner:
 
 def _environments(blueprint: Blueprint) -> list[dict[str, str]]:
     # Left to themselves, these libraries listen on the machine's own address.
-    common = {name: os.environ.get(name, _LOOPBACK) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
-    common["OPENBLAS_NUM_THREADS"] = "1"
+    common = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, "OPENBLAS_NUM_THREADS": "1"}
     if blueprint.settings.device == "cpu":
         return [common] * blueprint.settings.workers
     # Each sees its own GPU first, and the others behind it so that NCCL can reach them directly.

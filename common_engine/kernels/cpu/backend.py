@@ -94,6 +94,7 @@ class CpuAttention:
 class CpuKernels:
     device = Device()
     queues_work = False
+    short_run = 1
     allocate = staticmethod(host_pool)
     page_layout = LAYOUT_VERSION
 

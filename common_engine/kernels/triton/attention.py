@@ -1,5 +1,7 @@
 """Launches the attention kernels. No grid depends on a value on the device, so a step can be a CUDA graph."""
 
+from typing import NamedTuple
+
 import torch
 from triton import next_power_of_2
 
@@ -11,22 +13,48 @@ from common_engine.kernels.triton.common import count_tiles
 _SMALLEST_TILE = 16  # of the tensor cores
 # Lone tokens are cut into parts until there are about this many programs: four for each processor of an H100.
 _PROGRAMS, _MOST_PARTS = 528, 32
+# However many they are, a long context among them can be cut into this many, or all would wait for it.
+_LEAST_PARTS = 8
+# The block table takes some of the stages, so with fewer than this no load of keys overlaps the arithmetic.
+_OVERLAPPING_STAGES = 5
+
+
+class _Tiles(NamedTuple):
+    M: int  # rows of queries
+    N: int  # positions
+    num_warps: int
+    num_stages: int
+
+
+def _choose_tiles(group: int, depth: int, width: int, shared_memory: int, deterministic: bool) -> tuple[_Tiles, _Tiles]:
+    """For runs and for lone tokens, with heads of `width` bytes. Larger ones would spill, or not fit."""
+    is_wide, is_roomy = width > 256, shared_memory > 200 << 10
+    rows = max(64 if is_wide or deterministic else 128, next_power_of_2(group))
+    positions = 32 if is_wide or (rows * depth > 64 * 128 and not is_roomy) else 64
+    stages = 2 if width > 512 or (is_wide and not is_roomy) else _OVERLAPPING_STAGES
+    lone = _Tiles(max(next_power_of_2(group), _SMALLEST_TILE), 64 if width < 256 else 32, 4, stages)
+    return _Tiles(rows, positions, 8 if rows * depth >= 64 * 128 else 4, stages), lone
 
 
 class TritonAttention:
     def __init__(
-        self, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor, *, deterministic: bool
+        self,
+        layout: PageLayout,
+        heads: int,
+        pool: torch.Tensor,
+        rotary: torch.Tensor,
+        shared_memory: int,
+        *,
+        deterministic: bool,
     ) -> None:
-        """With `deterministic`, every token goes through one kernel, and its context is never cut."""
+        """With `deterministic`, every token goes through one loop of one kernel, and its context is never cut."""
         self._layout, self._heads, self._deterministic = layout, heads, deterministic
         self._pool, self._rotary = pool.view(getattr(torch, layout.dtype)), rotary
         self._shape = pages.shape_constants(layout, heads)
         self._group = heads // layout.kv_heads
         self._depth = max(next_power_of_2(layout.head_size), _SMALLEST_TILE)
-        # Two stages of keys and values, with the queries, must fit in 99 KiB of shared memory.
-        is_wide = self._depth * self._pool.element_size() > 256
-        self._positions = 32 if is_wide else 64
-        self._rows = max(64 if is_wide or deterministic else 128, next_power_of_2(self._group))
+        width = self._depth * self._pool.element_size()
+        self._run_tiles, self._lone_tiles = _choose_tiles(self._group, self._depth, width, shared_memory, deterministic)
 
     def rotate_and_store(self, qkv: torch.Tensor, layer: int, runs: Runs) -> None:
         grid = count_tiles(len(qkv), len(runs.spans), 1), self._layout.kv_heads
@@ -47,29 +75,25 @@ class TritonAttention:
         return out
 
     def _attend_whole(self, qkv: torch.Tensor, out: torch.Tensor, layer: int, runs: Runs) -> None:
-        grid = count_tiles(len(qkv), len(runs.spans), self._rows // self._group), self._layout.kv_heads
+        grid = count_tiles(len(qkv), len(runs.spans), self._run_tiles.M // self._group), self._layout.kv_heads
         attention_kernels.attend_whole[grid](
             *(qkv, out, self._pool, runs.spans, len(runs.spans), runs.block_tables, layer),
             **self._shape,
-            M=self._rows,
-            N=32 if self._rows * self._depth > 64 * 128 else self._positions,  # more would spill on sm_80
+            **self._run_tiles._asdict(),
             D=self._depth,
-            LEAST_ROWS=1 if self._deterministic else 2,
-            num_warps=8 if self._rows * self._depth >= 64 * 128 else 4,
-            num_stages=2,
+            EXACT=self._deterministic,
         )
 
     def _attend_in_parts(self, qkv: torch.Tensor, out: torch.Tensor, layer: int, runs: Runs) -> None:
         count, kv_heads = len(runs.spans), self._layout.kv_heads
-        cuts = min(-(-_PROGRAMS // (count * kv_heads)), -(-len(self._rotary) // self._positions), _MOST_PARTS)
+        filling = -(-_PROGRAMS // (count * kv_heads))
+        cuts = min(max(filling, _LEAST_PARTS), -(-len(self._rotary) // self._lone_tiles.N), _MOST_PARTS)
         parts, log_weights = (qkv.new_empty(count, self._heads, cuts, size) for size in (self._depth, 1))
         attention_kernels.attend_in_parts[count, kv_heads, cuts](
-            *(qkv, parts, log_weights, self._pool, runs.spans, runs.block_tables, layer),
+            *(qkv, parts, log_weights, self._pool, runs.spans, runs.block_tables, layer, filling),
             **self._shape,
-            M=max(next_power_of_2(self._group), _SMALLEST_TILE),
-            N=self._positions,
+            **self._lone_tiles._asdict(),
             D=self._depth,
-            num_stages=2,
         )
         attention_kernels.merge_parts[count, self._heads](
             parts, log_weights, out, runs.spans, cuts, SIZE=self._layout.head_size, D=self._depth, MOST=_MOST_PARTS

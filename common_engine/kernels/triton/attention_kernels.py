@@ -7,6 +7,8 @@ from common_engine.kernels.triton.common import find_run, multiply_add, read_spa
 from common_engine.kernels.triton.pages import key_offsets
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
+# A context is cut more than it takes to fill the device only into parts of this length.
+_LONG_PART = tl.constexpr(1024)
 
 
 @triton.jit
@@ -14,6 +16,7 @@ def _attend_between(
     queries: tl.tensor,  # [rows, D]
     last_visible: tl.tensor,  # [rows], at least `start`
     start: tl.tensor,
+    middle: tl.tensor,  # every row sees all the tiles before it
     end: tl.tensor,
     pool: tl.tensor,
     table: tl.tensor,
@@ -23,6 +26,7 @@ def _attend_between(
     WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
     N: tl.constexpr,
+    HAS_MIDDLE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The weighted mean of the values, and log2 of the total weight.
 
@@ -31,19 +35,21 @@ def _attend_between(
     d, scale = tl.arange(0, queries.shape[1])[None, :], _LOG2_E * SIZE**-0.5
     sums = tl.zeros(queries.shape, tl.float32)
     maxima, totals = tl.full([queries.shape[0]], -float("inf"), tl.float32), tl.zeros([queries.shape[0]], tl.float32)
-    for first in range(start, end, N):
-        positions = first + tl.arange(0, N)
-        slots = pool + key_offsets(table, positions, positions < end, page, PAGES, BLOCK_SIZE, WIDTH)[:, None] + d
-        is_stored = (positions < end)[:, None] & (d < SIZE)
-        keys = tl.load(slots, is_stored, other=0.0)
-        scores = multiply_add(queries, tl.trans(keys), tl.zeros([queries.shape[0], N], tl.float32)) * scale
-        scores = tl.where(positions[None, :] <= last_visible[:, None], scores, -float("inf"))
-        new_maxima = tl.maximum(maxima, tl.max(scores, 1))
-        weights, kept = tl.exp2(scores - new_maxima[:, None]), tl.exp2(maxima - new_maxima)
-        values = tl.load(slots + BLOCK_SIZE * WIDTH, is_stored, other=0.0)
-        sums = multiply_add(weights.to(values.dtype), values, sums * kept[:, None])
-        maxima, totals = new_maxima, totals * kept + tl.sum(weights, 1)
-    totals = tl.where(start < end, totals, 1.0)
+    for is_masked in tl.static_range(1 - HAS_MIDDLE, 2):
+        for first in range(middle if is_masked else start, end if is_masked else middle, N):
+            positions = first + tl.arange(0, N)
+            is_there = positions < end if is_masked else tl.full([N], True, tl.int1)
+            slots = pool + key_offsets(table, positions, is_there, page, PAGES, BLOCK_SIZE, WIDTH)[:, None] + d
+            is_stored = is_there[:, None] & (d < SIZE)
+            keys = tl.load(slots, is_stored, other=0.0)
+            scores = multiply_add(queries, tl.trans(keys), tl.zeros([queries.shape[0], N], tl.float32)) * scale
+            if is_masked:
+                scores = tl.where(positions[None, :] <= last_visible[:, None], scores, -float("inf"))
+            new_maxima = tl.maximum(maxima, tl.max(scores, 1))
+            weights, kept = tl.exp2(scores - new_maxima[:, None]), tl.exp2(maxima - new_maxima)
+            values = tl.load(slots + BLOCK_SIZE * WIDTH, is_stored, other=0.0)
+            sums = multiply_add(weights.to(values.dtype), values, sums * kept[:, None])
+            maxima, totals = new_maxima, totals * kept + tl.sum(weights, 1)
     return sums / totals[:, None], maxima + tl.log2(totals)
 
 
@@ -65,13 +71,13 @@ def attend_whole(
     M: tl.constexpr,
     N: tl.constexpr,
     D: tl.constexpr,
-    LEAST_ROWS: tl.constexpr,
+    EXACT: tl.constexpr,  # it takes lone tokens too, and has one loop, as two could round differently
 ) -> None:
     """A program takes M // GROUP tokens of a run, on one KV head, through all their context."""
     # The longest contexts go first, so that none is left to run alone at the end.
     run, first = find_run(spans, runs, tl.num_programs(0) - 1 - tl.program_id(0), M // GROUP)
     first_row, rows, first_position, table = read_span(spans, run)
-    if (first >= rows) | (rows < LEAST_ROWS):
+    if (first >= rows) | (rows < 2 - EXACT):
         return
     kv_head, end, d = tl.program_id(1), tl.minimum(first + M // GROUP, rows), tl.arange(0, D)[None, :]
     tokens, heads = first + tl.arange(0, M) // GROUP, (kv_head * GROUP + tl.arange(0, M) % GROUP)[:, None]
@@ -81,6 +87,7 @@ def attend_whole(
         queries.to(pool.dtype.element_ty),
         first_position + tokens,
         tl.zeros_like(end),
+        (first_position + first) // N * N * (1 - EXACT),
         first_position + end,
         pool,
         tables + table,
@@ -90,11 +97,12 @@ def attend_whole(
         WIDTH,
         SIZE,
         N,
+        1 - EXACT,
     )
     tl.store(out + (row * (GROUP * KV_HEADS) + heads) * SIZE + d, result, is_real)
 
 
-@triton.jit(do_not_specialize=["spans", "tables", "layer"])
+@triton.jit(do_not_specialize=["spans", "tables", "layer", "filling"])
 def attend_in_parts(
     qkv: tl.tensor,
     parts: tl.tensor,  # [runs, heads, parts, D]
@@ -103,6 +111,7 @@ def attend_in_parts(
     spans: tl.tensor,
     tables: tl.tensor,
     layer: tl.tensor,
+    filling: tl.tensor,  # the parts that it takes to fill the device
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     LAYERS: tl.constexpr,
@@ -118,13 +127,19 @@ def attend_in_parts(
     row, rows, position, table = read_span(spans, run)
     if rows != 1:
         return
-    length = tl.cdiv(position + 1, tl.num_programs(2) * N) * N
+    least = tl.minimum(tl.cdiv(position + 1, filling), _LONG_PART)
+    length = tl.cdiv(tl.maximum(tl.cdiv(position + 1, tl.num_programs(2)), least), N) * N
     heads, is_real, d = kv_head * GROUP + tl.arange(0, M), tl.arange(0, M) < GROUP, tl.arange(0, D)[None, :]
+    index = (run * (GROUP * KV_HEADS) + heads) * tl.num_programs(2) + part
+    if part * length > position:
+        tl.store(log_weights + index, -float("inf"), is_real)
+        return
     first_head = row.to(tl.int64) * ((GROUP + 2) * KV_HEADS)
     queries = tl.load(qkv + (first_head + heads[:, None]) * SIZE + d, is_real[:, None] & (d < SIZE), other=0.0)
     result, log_weight = _attend_between(
         queries.to(pool.dtype.element_ty),
         position + tl.zeros([M], tl.int32),
+        part * length,
         part * length,
         tl.minimum((part + 1) * length, position + 1),
         pool,
@@ -135,8 +150,8 @@ def attend_in_parts(
         WIDTH,
         SIZE,
         N,
+        0,
     )
-    index = (run * (GROUP * KV_HEADS) + heads) * tl.num_programs(2) + part
     tl.store(parts + index[:, None] * D + d, result, is_real[:, None])
     tl.store(log_weights + index, log_weight, is_real)
 
@@ -160,6 +175,6 @@ def merge_parts(
     index, is_real, d = (run * heads + head) * count + tl.arange(0, MOST), tl.arange(0, MOST) < count, tl.arange(0, D)
     logs = tl.load(log_weights + index, is_real, other=-float("inf"))
     weights = tl.exp2(logs - tl.max(logs, 0))
-    values = tl.load(parts + index[:, None] * D + d[None, :], is_real[:, None], other=0.0)
+    values = tl.load(parts + index[:, None] * D + d[None, :], logs[:, None] > -float("inf"), other=0.0)
     result = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
     tl.store(out + (row.to(tl.int64) * heads + head) * SIZE + d, result, d < SIZE)

@@ -16,6 +16,9 @@ from common_engine.memory.shard import Shard
 
 # A larger step takes longer than its launches, which are then hidden.
 _MOST_RECORDED_ROWS = 512
+# A handed-over prompt's tail, or an answer with its drafts, would take a few programs through a whole context.
+# Recordings have only the attention for lone tokens, so this is also the most that an answer can have.
+_SHORT_RUN = 32
 
 
 class TritonKernels:
@@ -29,6 +32,7 @@ class TritonKernels:
         """With `deterministic`, a row's result does not depend on the batch."""
         self.device, self._place = device, device.place
         self._dtype, self._deterministic = getattr(torch, dtype), deterministic
+        self.short_run = 1 if deterministic else _SHORT_RUN
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None, *, gated: bool = False) -> TritonLinear:
         bias = None if bias is None else bias.to(self._place, torch.float32, copy=True)
@@ -40,10 +44,11 @@ class TritonKernels:
         return data, StagedPool(self.device, data, shard, page_bytes)
 
     def attention(self, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor) -> TritonAttention:
-        return TritonAttention(layout, heads, pool, rotary.to(self._place), deterministic=self._deterministic)
+        table, room = rotary.to(self._place), self.device.shared_memory
+        return TritonAttention(layout, heads, pool, table, room, deterministic=self._deterministic)
 
     def replay_sizes(self, most_rows: int, *, with_peers: bool) -> list[int]:
-        """Padding costs little while a step is bound by reading the weights."""
+        """Padding costs little while a step is bound by reading the weights. A graph holds NCCL's calls too."""
         most = min(most_rows, _MOST_RECORDED_ROWS)
         return [*(size for size in (1, 2, 4, *range(8, 128, 8), *range(128, most, 32)) if size < most), most]
 

@@ -129,23 +129,55 @@ def _waiting_times(tokens: tl.tensor, key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _race(row: tl.tensor, draw: tl.tensor, top: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+def _race(
+    row: tl.tensor,
+    key: tl.tensor,
+    floor: tl.tensor,
+    top: tl.tensor,
+    coldness: tl.tensor,
+    min_p: tl.tensor,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
     """Each token draws a waiting time, divided by its weight, and the first to arrive wins."""
-    coldness, min_p = 1 / tl.load(draw).to(tl.float32, bitcast=True), tl.load(draw + 1).to(tl.float32, bitcast=True)
-    top_k, top_p = tl.load(draw + 2), tl.load(draw + 3).to(tl.float32, bitcast=True)
-    floor = tl.full([], _LOWEST, tl.float32)
-    if top_k > 0:
-        floor = _cutoff(row, top_k, floor, top, 0.0, 0.0, VOCAB, TILE)
-    if top_p < 1:
-        target = top_p * _mass(row, floor, top, coldness, min_p, VOCAB, TILE)
-        floor = _cutoff(row, target, floor, top, coldness, min_p, VOCAB, TILE)
     fastest, winners = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.int32)
     for first in range(0, VOCAB, TILE):
         tokens, logits = _read(row, first, VOCAB, TILE)
-        speeds = _weights(logits, floor, top, coldness, min_p) / _waiting_times(tokens, draw + 4)
+        speeds = _weights(logits, floor, top, coldness, min_p) / _waiting_times(tokens, key)
         fastest, winners = tl.maximum(fastest, speeds), tl.where(speeds > fastest, tokens, winners)
     _, winner = _best(fastest, winners)
     return winner
+
+
+@triton.jit
+def _draw(row: tl.tensor, draw: tl.tensor, top: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """A winner that is within top-k or top-p would also have won among those alone, so their edge is seldom needed.
+
+    If it is outside, the race is run again among the tokens above it.
+    """
+    coldness, min_p = 1 / tl.load(draw).to(tl.float32, bitcast=True), tl.load(draw + 1).to(tl.float32, bitcast=True)
+    top_k, top_p = tl.load(draw + 2), tl.load(draw + 3).to(tl.float32, bitcast=True)
+    floor, target = tl.full([], _LOWEST, tl.float32), top_k.to(tl.float32)
+    if top_p < 1:
+        if top_k > 0:
+            floor = _cutoff(row, top_k, floor, top, 0.0, 0.0, VOCAB, TILE)
+        target = top_p * _mass(row, floor, top, coldness, min_p, VOCAB, TILE)
+    winner, is_outside = tl.zeros_like(top_k), top_k == top_k
+    while is_outside:
+        winner = _race(row, draw + 4, floor, top, coldness, min_p, VOCAB, TILE)
+        is_outside = (top_p < 1) | (top_k > 0)
+        if is_outside:
+            floor = _just_above(tl.load(row + winner))
+            above = _mass(row, floor, top, tl.where(top_p < 1, coldness, 0.0), min_p, VOCAB, TILE)
+            is_outside = (above >= target) & (above > 0)
+    return winner
+
+
+@triton.jit
+def _just_above(logit: tl.tensor) -> tl.tensor:
+    # Near zero, the next float would be flushed to it.
+    after = _ordered(_ordered(logit.to(tl.int32, bitcast=True)) + 1).to(tl.float32, bitcast=True)
+    return tl.where(tl.abs(logit) < 1e-30, 1e-30, after)
 
 
 @triton.jit
@@ -156,5 +188,5 @@ def _sample(logits: tl.tensor, draws: tl.tensor, out: tl.tensor, VOCAB: tl.const
     top, token = _maximum(row, VOCAB, TILE)
     is_finite = tl.abs(top) < -_LOWEST
     if is_finite & (tl.load(draw) != 0):
-        token = _race(row, draw, top, VOCAB, TILE)
+        token = _draw(row, draw, top, VOCAB, TILE)
     tl.store(out + index, tl.where(is_finite, token, -1))

@@ -22,6 +22,14 @@
 {{- fail "The store connector needs a store. Set kvStore.volume or kvStore.claim.size." }}
 {{- end }}
 {{- $gpus := include "baton.gpus" (get $.Values $name) | int }}{{ $workers := include "baton.workers" (list $ $name) | int }}
+{{- $own := get $.Values $name }}
+{{- if eq (dig $name "device" "" $flags) "cuda" }}
+{{- if not (or $.Values.image.tag $.Values.image.digest) }}{{ fail (printf "device: cuda needs the CUDA image. Build it with make image DEVICE=cuda, and set image.tag to %s-cuda." $.Chart.AppVersion) }}{{ end }}
+{{- if (get $flags $name).quantization }}{{ fail "quantization is for CPUs. Drop it or device: cuda." }}{{ end }}
+{{- if and (not $gpus) (hasKey (($own.resources | default dict).requests | default dict) $own.gpuResource) }}
+{{- fail (printf "%s.resources.requests names GPUs, which the chart sets from the parallel sizes. Drop it." $name) }}
+{{- end }}
+{{- end }}
 {{- if and $gpus (lt $gpus $workers) }}
 {{- fail (printf "%s has %d workers, but its limits name only %d GPUs. Drop that limit, and set flags.device to cuda." $name $workers $gpus) }}
 {{- end }}

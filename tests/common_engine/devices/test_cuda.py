@@ -32,7 +32,9 @@ def test_padded_graphs_give_the_eager_tokens_in_a_pool_that_profiling_has_sized(
 
 
 def test_the_room_is_what_others_leave_and_none_is_an_error(tiny_model, monkeypatch, caplog):
-    stand_in_cuda.install(monkeypatch, total=80 * GIB, free=3 * GIB, peak=GIB - cuda._SLACK_BYTES)
+    stand_in_cuda.install(
+        monkeypatch, total=80 * GIB, free=3 * GIB + cuda._UNCOUNTED_BYTES // 2, peak=GIB - cuda._SLACK_BYTES
+    )
     assert cuda.CudaDevice().room(0.9) == 2 * GIB
     assert "leave only 2 GiB" in caplog.text
     with pytest.raises(StartupError, match=r"Raise --gpu-memory-utilization \(this node has 0.01\)"):
@@ -53,6 +55,6 @@ def test_a_gpu_that_fails_or_hangs_is_lost(monkeypatch):
 
 def test_an_old_gpu_is_refused(monkeypatch):
     stand_in_cuda.install(monkeypatch, total=0, free=0, peak=0)
-    torch.cuda.get_device_capability.return_value = 7, 5
-    with pytest.raises(StartupError, match=r"capability 7\.5"):
+    torch.cuda.get_device_properties(0).major = 7
+    with pytest.raises(StartupError, match=r"capability 7\.0"):
         cuda.CudaDevice()

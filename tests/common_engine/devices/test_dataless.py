@@ -22,8 +22,15 @@ def test_every_kernel_compiles_with_tensor_cores_and_no_spills(report):
     assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
     for kernel in report["kernels"]:
         assert kernel["stack"] == kernel["local"] == 0, kernel
-        assert kernel["shared"] <= 99 << 10, kernel
+        assert kernel["fits"], kernel
         assert kernel["tensor_cores"] == kernel["name"].startswith(("attend", "_product")), kernel
+
+
+def test_attention_loads_its_next_keys_while_it_computes(report):
+    attending = [
+        kernel for kernel in report["kernels"][: report["of_the_model"]] if kernel["name"].startswith("attend")
+    ]
+    assert [kernel["loads_ahead"] for kernel in attending] == [True] * 3
 
 
 def test_a_step_mixes_no_devices_reads_nothing_back_and_waits_once(report):

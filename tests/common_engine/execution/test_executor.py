@@ -18,7 +18,7 @@ POISON = 516
 
 @pytest.mark.parametrize("overlap", [lambda llm: llm, run_ahead], ids=["in turn", "running ahead"])
 @pytest.mark.parametrize("moment", ["forward", "draw", "wait"])
-def test_an_error_in_a_step_fails_only_the_request_at_fault(tiny_model, llm, monkeypatch, overlap, moment):
+def test_an_error_in_a_step_fails_only_the_request_at_fault(tiny_model, llm, monkeypatch, caplog, overlap, moment):
     params = {"seed": 1, "max_tokens": 12, "frequency_penalty": 1, "ignore_eos": True}
     wanted = [generate(llm, prompt, **params).outputs[0].token_ids for prompt in ([5, 6], [7])]
     forward, draw, steps = ModelRunner.forward, ModelRunner.draw, []
@@ -46,6 +46,7 @@ def test_an_error_in_a_step_fails_only_the_request_at_fault(tiny_model, llm, mon
         pass
     assert [event.request_id for event in events if isinstance(event, Failure)] == [2]
     assert [[e.token for e in events if isinstance(e, Token) and e.request_id == own] for own in (0, 1)] == wanted
+    assert "A step failed" in caplog.text
     assert (engine.scheduler.pool.held, len(steps[-3].tokens)) == (0, 2)  # and they share steps again
 
 

@@ -10,6 +10,7 @@ import torch
 
 from baton import LLM, SamplingParams
 from common_engine.errors import EngineLost, StartupError
+from common_engine.execution.workers import group
 from tests.support.cluster import wait_until
 from tests.support.models import edit_json, random_prompt, save_tiny_model
 from tests.support.results import exact, generate
@@ -122,3 +123,15 @@ def test_a_dead_worker_is_an_error_and_not_a_hang(tiny_model):
     for _ in range(2):
         with pytest.raises(EngineLost, match=r"Worker 1 .* was ended by SIGKILL"):
             generate(llm, [5, 6])
+
+
+def test_a_worker_that_freezes_as_it_starts_is_given_up(tiny_model, monkeypatch):
+    def start_frozen(worker, rank, *rest):
+        start(worker, rank, *rest)
+        worker.process.send_signal(signal.SIGSTOP)
+
+    start = group._Worker.__init__
+    monkeypatch.setattr(group._Worker, "__init__", start_frozen)
+    monkeypatch.setattr(group, "_HUNG_AT_START_SECONDS", 1)
+    with pytest.raises(EngineLost, match="has not answered for 1 s"):
+        LLM(tiny_model, kv_cache_size="1MiB", pipeline_parallel_size=2)
