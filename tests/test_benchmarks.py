@@ -6,9 +6,11 @@ import pkgutil
 import pytest
 
 import benchmarks
-from benchmarks import attention, relay, scheduling, static_batches
+from baton import LLM, SamplingParams
+from benchmarks import attention, relay, scheduling, speculation, static_batches
 from common_engine.config import NodeSettings
 from common_engine.devices.device import Device
+from common_engine.protocol.request import Request
 from tests.support.cluster import Cluster
 
 
@@ -28,6 +30,12 @@ def test_attention_is_set_against_torchs(monkeypatch, capsys):
         monkeypatch.setattr(attention, name, value)
     attention.measure(Device(), [(2, 1, 20), (1, 20, 20)])
     assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()[1:]] == ["flash_attention"] * 2
+
+
+def test_speculation_is_set_against_plain_steps(tiny_model, llm, capsys):
+    workload = [[Request([7, 7], SamplingParams(temperature=0, max_tokens=40, logit_bias={7: 100}))]] * 2
+    speculation.compare(llm, LLM(tiny_model, kv_cache_size="1MiB", speculative="ngram"), "sevens", workload)
+    assert capsys.readouterr().out.startswith("sevens")
 
 
 def test_static_batches_fill_their_memory_once_padded():
