@@ -17,11 +17,11 @@ from common_engine.text.chat import Chat
 
 TURN_SECONDS = 0.3
 PASSAGE = (
-    "The harbour town keeps its lighthouse running although ships no longer need it. Every evening a volunteer climbs "
-    "the ninety steps, wipes the salt from the glass and winds the old clockwork. Visitors often ask why anybody bothers. "
-    "The usual answer is that the light was there when the fishing fleet came home in the storm of 1953, and that a town "
-    "should remember what it owes. In summer the schoolchildren paint the railings, and in winter the baker brings soup "
-    "to whoever is on duty. Nobody has ever been paid for any of this work."
+    "The harbour town keeps its lighthouse running although ships no longer need it. Every evening a volunteer "
+    "climbs the ninety steps, wipes the salt from the glass and winds the old clockwork. Visitors often ask why "
+    "anybody bothers. The usual answer is that the light was there when the fishing fleet came home in the storm "
+    "of 1953, and that a town should remember what it owes. In summer the schoolchildren paint the railings, and "
+    "in winter the baker brings soup to whoever is on duty. Nobody has ever been paid for any of this work."
 )
 # None of these is among those that `train_heads` learns from.
 QUESTIONS = (
