@@ -12,6 +12,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STRIP = 16
 # An int8 weight shares its scale with this many neighbours: `kGroup` in the C++ kernels.
 INT8_GROUP = 128
+MOST_PARALLEL = 256
+# On a GPU, each token of a run of at most so many attends by itself. An answer with its drafts must be such a run.
+SHORT_RUN = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +35,8 @@ class EngineSettings(ModelSettings):
     )
     load_format: Literal["auto", "dummy"] = setting("auto", "dummy makes up random weights, for benchmarks.")
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes a GPU if there is one.")
-    tensor_parallel_size: int = setting(1, "Workers that share out each layer.", minimum=1, maximum=256)
-    pipeline_parallel_size: int = setting(1, "Stages, each with some of the layers.", minimum=1, maximum=256)
+    tensor_parallel_size: int = setting(1, "Workers that share out each layer.", minimum=1, maximum=MOST_PARALLEL)
+    pipeline_parallel_size: int = setting(1, "Stages, each with some of the layers.", minimum=1, maximum=MOST_PARALLEL)
     gpu_memory_utilization: float | None = setting(
         None, "The share of each GPU's memory to use. The default is 0.9.", minimum=0.001, maximum=1
     )
@@ -64,7 +67,7 @@ class EngineSettings(ModelSettings):
     )
     speculative_model: str | None = setting(None, "The drafter or the heads: a Hugging Face name, or a folder.")
     num_speculative_tokens: int | None = setting(
-        None, "The most drafts for a sequence in a step. The default is 8.", minimum=1, maximum=31
+        None, "The most drafts for a sequence in a step. The default is 8.", minimum=1, maximum=SHORT_RUN - 1
     )
 
     def __post_init__(self) -> None:
@@ -85,12 +88,12 @@ class EngineSettings(ModelSettings):
 
     @property
     def lookahead(self) -> int:
-        return self.num_speculative_tokens or 8 if self.speculative else 0
+        return (self.num_speculative_tokens or 8) if self.speculative else 0
 
     @property
     def most_draws(self) -> int:
         """In a step. Each takes a row of logits."""
-        return min(max(self.max_num_seqs, 32 if self.speculative else 0), self.max_num_batched_tokens)
+        return min(max(self.max_num_seqs, SHORT_RUN if self.speculative else 0), self.max_num_batched_tokens)
 
     @property
     def gpu_share(self) -> float:

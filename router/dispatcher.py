@@ -124,7 +124,7 @@ class Dispatcher:
 
     def _demand(self, stream: Stream, now: float) -> Demand:
         request, timeline, answer = stream.request, stream.timeline, max(stream.answers.values(), key=len)
-        params = request.params
+        params = stream.stands_for if stream.is_new else request.params
         assert params and params.max_tokens  # noqa: PT018
         length = self._placer.answer_length.expect(
             params.min_tokens if params.stop_token_ids else params.max_tokens, params.max_tokens
@@ -133,7 +133,7 @@ class Dispatcher:
             tokens=len(request.prompt) + len(answer),
             keys=lambda node: stream.keys(cast(RemoteNode, node), answer),
             answer_tokens=max(length - len(answer), 1),
-            choices=len(stream.answers),
+            choices=params.n if stream.is_new else len(stream.answers),
             priority=request.priority,
             tenant=stream.wishes.tenant,
             is_resumed=not stream.is_new,
@@ -173,7 +173,7 @@ class Dispatcher:
         stay.booking.add_tokens(1)
         self._time_token(stream, stay, token)
         if piece.finish_reason:
-            if not stream.wishes.home:
+            if stream.stands_for is stream.request.params and not stream.wishes.home:
                 self._placer.answer_length.learn(len(stream.answers[token.choice]))
             # The last token has no KV yet.
             stay.decode.cache.expect(stream.keys(stay.decode, stream.answers.pop(token.choice)[:-1]), time.monotonic())

@@ -76,7 +76,8 @@ class Exchange(Response):
         requests = [search.requests()[0] for search in job.searches] or job.requests
         streams = await services.off_loop(lambda: [prepare(dataclasses.replace(r, grammar=grammar)) for r in requests])
         await services.dispatcher.limits()  # the last node may have gone meanwhile
-        for stream in streams:
+        for stream, whole in zip(streams, job.requests, strict=True):
+            stream.stands_for = whole.params
             self._generation.start(stream)
         if job.streamed:
             await self._stream(job, send)

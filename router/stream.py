@@ -43,6 +43,7 @@ class Stream:
         self.audience = audience
         self.answers: dict[int, list[int]] = {choice: [] for choice in range(len(readers))}  # of unfinished choices
         self.node = wishes.home  # the decode node that it was last put on
+        self.stands_for = request.params  # what it is admitted as: a search's first step stands for the search
         self.model_identity = wishes.home.model_identity if wishes.home else ""
         self.has_begun = wishes.home is not None
         self.deaths: set[str] = set()  # start ids, since one node can freeze many times
@@ -65,7 +66,7 @@ class Stream:
         return self._readers[token.choice].read(token)
 
     def remainder(self) -> Request:
-        if self.is_new:
+        if not self.moves:
             return self.request
         return dataclasses.replace(self.request, resumed=True, answers={c: list(a) for c, a in self.answers.items()})
 

@@ -62,8 +62,11 @@ class StepExecutor:
             self._recover(error)
             log.warning("A step failed. Its chunks are tried one by one, to find the one at fault.", exc_info=True)
             results = [self._run_alone(chunk) for chunk in self._steps[0].chunks]
-        self._steps.popleft()
-        return results
+        # A draft can overflow, and spoil the tokens before it. Then its answer goes on without.
+        return [
+            self._run_alone(chunk.without_drafts()) if result.error and chunk.drafts else result
+            for chunk, result in zip(self._steps.popleft().chunks, results, strict=True)
+        ]
 
     def discard(self) -> None:
         self._steps.clear()

@@ -40,6 +40,7 @@ class Replays:
         words = np.zeros(5 * size + len(inputs.block_tables), np.int32)
         spans = words[size : 5 * size].reshape(size, 4)
         runs = cut_short_runs(inputs.spans, self._kernels.short_run)
+        assert self._kernels.short_run == 1 or len(runs) == rows, "such a recording attends only for lone tokens"
         words[:rows], spans[: len(runs)], words[5 * size :] = inputs.tokens, runs, inputs.block_tables
         spans[len(runs) :, 0] = rows
         self._kernels.device.upload_into(self._words[: len(words)], words)

@@ -28,8 +28,7 @@ class StepMeter:
         self._scheduler = engine.scheduler
         self._fit = StepFit()
         self._ended_at = 0.0
-        for work, seconds in calibrate(engine):
-            self._fit.add(work, seconds)
+        self._fit.calibrate(calibrate(engine))
         self._scheduler.step_time = self._fit.current()
 
     @property
@@ -37,7 +36,8 @@ class StepMeter:
         return self._scheduler.step_time
 
     def leave_out(self, seconds: float) -> None:
-        """So much of the time since the last step went on something else."""
+        """So much of the time since the last step went on drafts, which the model of steps must not learn."""
+        self.total_seconds += seconds
         self._ended_at += seconds
 
     def submit(self, chunks: list[Chunk]) -> None:

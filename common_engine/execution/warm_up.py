@@ -5,7 +5,7 @@ They write only to block 0, and publish nothing.
 
 from collections.abc import Iterator
 
-from common_engine.config import EngineSettings
+from common_engine.config import SHORT_RUN, EngineSettings
 from common_engine.errors import StartupError, first_line
 from common_engine.execution.executor import Runner
 from common_engine.execution.inputs import gather_inputs
@@ -15,7 +15,6 @@ from common_engine.protocol.params import MAX_LOGPROBS, SamplingParams
 from common_engine.sampling.orders import write_orders
 from common_engine.scheduling.plan import Chunk, Draw, Scoring
 
-_SHORT_RUN = 32  # tokens, each of which attends in parts
 _EVERYTHING = SamplingParams(
     seed=0, logprobs=MAX_LOGPROBS, logit_bias={0: 1}, repetition_penalty=2, min_tokens=1, stop_token_ids=[0]
 )
@@ -60,7 +59,7 @@ def _steps(settings: EngineSettings, replay_sizes: list[int], context: int) -> I
     yield from ([1] * size for size in reversed(replay_sizes))
     yield [1] * seats
     yield [min(budget, longest)]
-    yield [min(budget // seats, longest, _SHORT_RUN)] * seats
+    yield [min(budget // seats, longest, SHORT_RUN)] * seats
     spare = budget - seats
     yield [1 + min(max(spare - seat * (longest - 1), 0), longest - 1) for seat in range(seats)]
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from common_engine.config import EngineSettings
+from common_engine.config import MOST_PARALLEL, EngineSettings
 from common_engine.errors import StartupError
 from common_engine.memory.shard import Shard
 from common_engine.models.config import ModelConfig
@@ -76,7 +76,7 @@ class Split:
 
 
 def _divisors(number: int) -> list[int]:
-    return [size for size in range(1, number + 1) if number % size == 0]
+    return [size for size in range(1, min(number, MOST_PARALLEL) + 1) if number % size == 0]
 
 
 def _check(flag: str, size: int, sizes: list[int], shape: str) -> None:

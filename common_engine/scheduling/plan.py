@@ -1,5 +1,6 @@
 """What passes between the scheduler and an executor. All but a guide and a trail is plain data."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar, cast
@@ -54,6 +55,7 @@ class Trail:
     tokens: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of its computed blocks, at least
     may_draw: bool = False
+    tpot: float = math.inf  # the limit on its time per token
     _states: dict[type, Any] = field(default_factory=dict)
 
     def state_of(self, kind: type[T]) -> T:
@@ -86,6 +88,9 @@ class Chunk:
     drafts: int = 0  # so many of its last tokens are guesses, and there is a further draw after each
     features: int = 0  # the hidden states of so many of its last tokens are wanted
     hidden: Features | None = None  # for a model that takes one beside each token
+
+    def without_drafts(self) -> "Chunk":
+        return replace(self, tokens=self.tokens[: -self.drafts], drafts=0, features=max(self.features - self.drafts, 0))
 
     @property
     def draw_count(self) -> int:

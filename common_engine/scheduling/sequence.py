@@ -57,7 +57,7 @@ class Sequence:
         self.blocks: list[int] = []
         self.computed = 0  # tokens whose KV is in `blocks`
         self.scheduled = 0  # the same, with the steps in flight
-        self._trail = Trail(self.tokens, self._keys, self.params is not None)
+        self._trail = Trail(self.tokens, self._keys, self.params is not None, self.terms.tpot)
 
     @property
     def keys(self) -> list[bytes]:

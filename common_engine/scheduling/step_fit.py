@@ -1,6 +1,8 @@
 """Fits a node's step-time model to the steps that it has run."""
 
 import collections
+import statistics
+from collections.abc import Iterable
 
 import numpy as np
 import numpy.typing as npt
@@ -17,6 +19,8 @@ _RECENT_SECONDS, _RECENT_STEPS = 3.0, 512
 _LONGEST_HOLD_UP = 2  # times the step's own length
 # Of work, between two fits, and less at first. One takes a millisecond or two.
 _REFIT_SECONDS = 1.0
+# Beside other starting processes, a calibration can be far too slow. This many real steps show it.
+_CHECKING_STEPS, _TOO_SLOW = 8, 0.7
 Floats = npt.NDArray[np.float64]
 
 
@@ -26,10 +30,38 @@ class StepFit:
     def __init__(self) -> None:
         self._steps: dict[tuple[int, ...], collections.deque[tuple[float, ...]]] = {}
         self._recent: collections.deque[tuple[float, ...]] = collections.deque(maxlen=_RECENT_STEPS)
-        self._model = StepTime()
+        self._model = self._calibrated = StepTime()
+        self._first_steps: list[tuple[Work, float]] | None = None
         self._seconds = self._fitted_at = 0.0
 
+    def calibrate(self, steps: Iterable[tuple[Work, float]]) -> None:
+        """With made-up steps, before any other."""
+        for step in steps:
+            self._keep(*step)
+        self._calibrated, self._first_steps = self.current(), []
+
     def add(self, work: Work, seconds: float) -> None:
+        if (first := self._first_steps) is not None:
+            first.append((work, seconds))
+            if len(first) == _CHECKING_STEPS:
+                self._check_calibration(first)
+        self._keep(work, seconds)
+
+    def _check_calibration(self, first: list[tuple[Work, float]]) -> None:
+        """Sizes that it has overpriced might never be tried, so all of it is corrected."""
+        self._first_steps = None
+        ratio = statistics.median(seconds / max(self._calibrated.seconds(*work), 1e-9) for work, seconds in first)
+        if ratio < _TOO_SLOW:
+            made_up = list(reversed(self._recent))[: 1 - len(first)]
+            self._steps.clear()
+            self._recent.clear()
+            self._seconds = self._fitted_at = 0
+            for *work, seconds in made_up:
+                self._keep(Work(int(work[0]), int(work[1]), *work[2:]), seconds * ratio)
+            for step in first[:-1]:
+                self._keep(*step)
+
+    def _keep(self, work: Work, seconds: float) -> None:
         kind = work.tokens.bit_length(), work.draws.bit_length() // 2, int(work.pairs + work.context).bit_length() // 2
         step = (*work, max(seconds, 1e-6))
         self._steps.setdefault(kind, collections.deque(maxlen=_KEPT_PER_KIND)).append(step)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 from common_engine.scheduling.plan import Chunk
@@ -52,6 +52,9 @@ class StepTime:
     def saturation_tokens(self) -> float:
         """From this size on, a step's arithmetic takes longer than its fixed cost, so batching gains little more."""
         return self.base / max(self.per_token_in_bulk, 1e-9)
+
+    def scaled(self, factor: float) -> "StepTime":
+        return StepTime(*(factor * term for term in astuple(self)[:-1]), knee=self.knee)  # type: ignore[misc]
 
     def seconds(self, tokens: float, draws: float = 0, pairs: float = 0, context: float = 0) -> float:
         products = self.per_token * tokens + self.per_token_past_knee * max(tokens - self.knee, 0)

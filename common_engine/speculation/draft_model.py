@@ -15,8 +15,8 @@ class _Progress:
 
 
 class DraftModel(SteppedDrafter):
-    def __init__(self, executor: Executor, block_size: int, context: int) -> None:
-        super().__init__(executor, block_size, context)
+    def __init__(self, executor: Executor, block_size: int, context: int, step_tokens: int) -> None:
+        super().__init__(executor, block_size, context, step_tokens)
         self._contents: dict[int, bytes] = {}  # the keys of its whole blocks, so that it too reuses a prefix
 
     def _pending(self, answer: Chunk) -> int:

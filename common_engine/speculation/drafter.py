@@ -47,4 +47,5 @@ class Drafter:
         context, vocab_size = min(context, self._config.max_positions), self._config.vocab_size
         runner, _ = open_warm(self._loaded, self._settings, vocab_size, num_blocks, context)
         kind = DraftModel if self._settings.speculative == "draft" else EagleDrafter
-        return kind(StepExecutor(runner, vocab_size), self._settings.block_size, context)
+        block_size, step_tokens = self._settings.block_size, self._settings.max_num_batched_tokens
+        return kind(StepExecutor(runner, vocab_size), block_size, context, step_tokens)

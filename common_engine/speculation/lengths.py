@@ -1,5 +1,6 @@
 """Chooses how many drafts each answer gets, for the most tokens a second. It does no I/O and reads no clock."""
 
+import math
 from typing import NamedTuple
 
 from common_engine.scheduling.step_time import StepTime
@@ -12,6 +13,7 @@ class Candidate(NamedTuple):
     chances: list[float]  # of each draft, falling
     context: int
     is_free: bool  # its drafts need no drafter
+    tpot: float = math.inf  # drafts, its own or others', must not take its time per token past this
 
 
 class Choice(NamedTuple):
@@ -45,8 +47,15 @@ def choose_lengths(candidates: list[Candidate], step: StepTime, drafter: StepTim
         seconds = step.seconds(answers + count, answers + count, pairs, context)
         if rounds:
             seconds += rounds * drafter.seconds(drafted / rounds, drafted / rounds, 0, drafted_context / rounds)
-        if seconds / tokens < best:
+        if seconds / tokens < best and _is_in_time(candidates, lengths, seconds, plain * answers):
             best, best_count = seconds / tokens, count
     for _, index in ranked[best_count:]:
         lengths[index] -= 1
     return Choice(lengths, plain - best if best_count else 0)
+
+
+def _is_in_time(candidates: list[Candidate], lengths: list[int], seconds: float, plain: float) -> bool:
+    return all(
+        seconds <= each.tpot or seconds / (1 + sum(each.chances[:length])) <= max(each.tpot, plain)
+        for each, length in zip(candidates, lengths, strict=True)
+    )

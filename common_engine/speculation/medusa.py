@@ -27,10 +27,7 @@ class MedusaDrafter(Proposer):
     def __init__(self, heads: MedusaHeads, kernels: Kernels) -> None:
         self._heads, self._device, self._fit = heads, kernels.device, StepFit()
         self._sampler = Sampler(kernels, lambda logits: logits)
-        for rows in (1, 4, 16):
-            made_up = np.ones((rows, heads.hidden_size), np.float32), [Draw(SamplingParams(seed=0), 0, [0], 1)] * rows
-            self._guess(*made_up, [heads.count] * rows)  # the first time pays for what is set up lazily
-            self._timed_guess(*made_up, [1] * rows)
+        self._fit.calibrate(map(self._made_up_round, (1, 4, 16)))
 
     @property
     def step_time(self) -> StepTime:
@@ -55,13 +52,20 @@ class MedusaDrafter(Proposer):
     def propose(self, wanted: list[tuple[Chunk, int]]) -> list[list[int]]:
         hidden = np.array([answer.trail.state_of(_Latest).hidden for answer, _ in wanted])
         draws = [answer.draw for answer, _ in wanted if answer.draw]
-        return self._timed_guess(hidden, draws, [count for _, count in wanted])
-
-    def _timed_guess(self, hidden: Features, draws: list[Draw], counts: list[int]) -> list[list[int]]:
-        begun, drafts = time.monotonic(), self._guess(hidden, draws, counts)
-        rows = round(sum(counts) / max(counts))
+        begun, counts = time.monotonic(), [count for _, count in wanted]
+        drafts, rows = self._guess(hidden, draws, counts), round(sum(counts) / max(counts))
         self._fit.add(Work(rows, rows), (time.monotonic() - begun) / max(counts))
         return drafts
+
+    def _made_up_round(self, rows: int) -> tuple[Work, float]:
+        hidden, draws = (
+            np.ones((rows, self._heads.hidden_size), np.float32),
+            [Draw(SamplingParams(seed=0), 0, [0], 1)] * rows,
+        )
+        self._guess(hidden, draws, [self._heads.count] * rows)  # the first time pays for what is set up lazily
+        begun = time.monotonic()
+        self._guess(hidden, draws, [1] * rows)
+        return Work(rows, rows), time.monotonic() - begun
 
     @torch.inference_mode()
     def _guess(self, hidden: Features, draws: list[Draw], counts: list[int]) -> list[list[int]]:

@@ -14,7 +14,7 @@ class Prospect(NamedTuple):
 
 
 class Proposer(ABC):
-    """An answer is a chunk of one token that draws. What it knows of a sequence goes in `chunk.trail.state`."""
+    """An answer is a chunk of one token that draws. What it knows of a sequence goes in the chunk's trail."""
 
     @property
     def step_time(self) -> StepTime:

@@ -13,8 +13,10 @@ from dataclasses import dataclass, replace
 
 from common_engine.errors import EngineLost
 from common_engine.execution.step_meter import StepMeter
+from common_engine.scheduling.budget import TPOT_SHARE
 from common_engine.scheduling.plan import Chunk, ChunkResult
 from common_engine.scheduling.scheduler import SchedulerConfig
+from common_engine.scheduling.step_time import StepTime, Work
 from common_engine.speculation.acceptance import Acceptance
 from common_engine.speculation.lengths import Candidate, choose_lengths, is_compute_bound
 from common_engine.speculation.proposer import Proposer, Prospect
@@ -23,6 +25,9 @@ log = logging.getLogger("baton.engine")
 
 # An answer that can stop is not counted on to go further than this.
 _LIKELY_TOKENS = 128
+# A drafter that is never used is never timed again. So its cost is halved after each such run of steps without
+# drafts, until it has drafted in this many.
+_STEPS_TO_DOUBT, _STEPS_TO_KNOW = 512, 16
 
 
 @dataclass(slots=True)
@@ -34,13 +39,14 @@ class _Offer:
 
     @property
     def candidate(self) -> Candidate:
-        return Candidate(self.chances, self.answer.start, bool(self.forced))
+        return Candidate(self.chances, self.answer.start, bool(self.forced), TPOT_SHARE * self.answer.trail.tpot)
 
 
 class Speculator:
     def __init__(self, meter: StepMeter, proposer: Proposer, config: SchedulerConfig, most_draws: int) -> None:
         self._meter, self._proposer, self._config, self._most_draws = meter, proposer, config, most_draws
         self._acceptance = Acceptance()
+        self._steps_without = self._steps_with = 0
         self._in_flight: collections.deque[list[tuple[Chunk, Sequence[Hashable]]]] = collections.deque()
 
     def submit(self, chunks: list[Chunk]) -> None:
@@ -94,31 +100,47 @@ class Speculator:
         return _Offer(answer, prospect, self._acceptance.chances(answer.trail, prospect.kinds), forced)
 
     def _drafts(self, offers: list[_Offer]) -> list[list[int]]:
-        costs, most = (self._meter.step_time, self._proposer.step_time), self._most_draws - len(offers)
+        doubts, drafter = self._steps_without // _STEPS_TO_DOUBT, self._proposer.step_time
+        costs = self._meter.step_time, drafter.scaled(0.5 ** min(doubts, 3)) if doubts else drafter
+        most = self._most_draws - len(offers)
         lengths, saving = choose_lengths([offer.candidate for offer in offers], *costs, most)
         if behind := [
             offer for offer, length in zip(offers, lengths, strict=True) if length and offer.prospect.backlog
         ]:
-            self._catch_up(behind, saving, len(offers))
+            self._catch_up(behind, saving, costs[1], self._spare_seconds(offers))
             candidates = [o.candidate._replace(chances=[]) if o.prospect.backlog else o.candidate for o in offers]
             lengths, _ = choose_lengths(candidates, *costs, most)
         pairs = list(zip(offers, lengths, strict=True))
         wanted = [(offer.answer, length) for offer, length in pairs if length and not offer.forced]
+        self._count_step(bool(wanted))
         proposed = iter(self._proposer.propose(wanted) if wanted else ())
         return [_usable(o.answer, o.forced[:length] or next(proposed)) if length else [] for o, length in pairs]
 
-    def _catch_up(self, behind: list[_Offer], saving: float, answers: int) -> None:
-        """Only where the rest of the answer will pay for it, and for no longer than the step itself takes."""
-        cost = self._proposer.step_time.per_token_in_bulk + 1e-9
-        spare = min(int(self._meter.step_time.seconds(answers, answers) / cost), self._config.max_num_batched_tokens)
-        work = []
+    def _count_step(self, has_drafted: bool) -> None:
+        self._steps_with += has_drafted
+        self._steps_without += not has_drafted
+        if self._steps_with == _STEPS_TO_KNOW:
+            self._steps_with = self._steps_without = 0
+
+    def _spare_seconds(self, offers: list[_Offer]) -> float:
+        """As long as the step itself takes, if every answer's limit leaves that."""
+        step = self._meter.step_time.seconds(*Work.of(offer.answer for offer in offers))
+        return min(step, min(offer.candidate.tpot for offer in offers) - step)
+
+    def _catch_up(self, behind: list[_Offer], saving: float, drafter: StepTime, seconds: float) -> None:
+        """Only where the rest of the answer will pay for it."""
+        work: list[tuple[Chunk, int]] = []
+        spent, budget = Work(), self._config.max_num_batched_tokens
         for offer in sorted(behind, key=lambda offer: offer.prospect.backlog):
-            draw, backlog = offer.answer.draw, offer.prospect.backlog
+            draw, backlog, end = offer.answer.draw, offer.prospect.backlog, offer.answer.start
             assert draw
             left = min(draw.tokens_left, _LIKELY_TOKENS) if draw.params.stop_token_ids else draw.tokens_left
-            if spare > 1 and backlog * cost < left * saving:
-                work.append((offer.answer, count := min(backlog, spare)))
-                offer.prospect, spare = offer.prospect._replace(backlog=backlog - count), spare - count
+            count = int(min(backlog, budget - spent.tokens, drafter.tokens_within(seconds, spent, end - backlog)))
+            # An answer grows by a token a step, so one at a time would never catch up.
+            if count > 1 and drafter.prompt_seconds(end - backlog, end, count) < left * saving:
+                work.append((offer.answer, count))
+                offer.prospect = offer.prospect._replace(backlog=backlog - count)
+                spent = Work(spent.tokens + count, 0, spent.pairs + count * (end - backlog))
         if work:
             self._proposer.catch_up(work)
 

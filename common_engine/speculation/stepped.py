@@ -4,6 +4,8 @@ Its pool has a block for each of the main pool's, and it uses a sequence's own b
 It draws with the request's parameters and noise, so it agrees with the model wherever their odds are alike.
 """
 
+import bisect
+import itertools
 import time
 from abc import abstractmethod
 from dataclasses import replace
@@ -21,15 +23,10 @@ _GREEDY = SamplingParams(temperature=0)
 
 
 class SteppedDrafter(Proposer):
-    def __init__(self, executor: Executor, block_size: int, context: int) -> None:
-        self._executor, self._block_size, self._context = executor, block_size, context
+    def __init__(self, executor: Executor, block_size: int, context: int, step_tokens: int) -> None:
+        self._executor, self._block_size, self._context, self._step_tokens = executor, block_size, context, step_tokens
         self._fit = StepFit()
-        for count in (1, 4, 16, 64):
-            count = min(count, context)
-            chunks = [Chunk((0, 0), [0] * count, 0, [0] * -(-count // block_size), Draw(_GREEDY, 0, [0], 1))]
-            executor.submit(chunks)  # the first step of a size pays for what is set up lazily
-            executor.collect()
-            self._run(chunks)
+        self._fit.calibrate(self._made_up_step(*shape) for shape in ((1, 1), (4, 4), (16, 16), (64, 64), (16, 1024)))
 
     @property
     def step_time(self) -> StepTime:
@@ -46,7 +43,7 @@ class SteppedDrafter(Proposer):
     def prospect(self, answer: Chunk, most: int) -> Prospect:
         pending, most = self._pending(answer), min(most, self._context - answer.start)
         kinds = [min(depth, 2) for depth in range(most)] if pending else []
-        return Prospect(kinds, pending - 1 if pending > _OPENING_TOKENS else 0)
+        return Prospect(kinds, pending - 1 if pending > min(_OPENING_TOKENS, self._step_tokens) else 0)
 
     def catch_up(self, behind: list[tuple[Chunk, int]]) -> None:
         self._run([self._take(answer, count) for answer, count in behind])
@@ -71,13 +68,27 @@ class SteppedDrafter(Proposer):
         start = chunk.start + len(chunk.tokens)
         return replace(chunk, tokens=[draw.drafts[-1]], start=start, draw=draw, hidden=result.features)
 
+    def _made_up_step(self, count: int, end: int) -> tuple[Work, float]:
+        end = min(end, self._context)
+        count, blocks = min(count, end, self._step_tokens), [0] * -(-end // self._block_size)
+        chunks = [Chunk((0, 0), [0] * count, end - count, blocks, Draw(_GREEDY, 0, [0], 1))]
+        # The first step of a size pays for what is set up lazily.
+        return Work.of(chunks), min(self._timed(chunks)[1] for _ in range(2))
+
     def _run(self, chunks: list[Chunk]) -> list[ChunkResult]:
+        results: list[ChunkResult] = []
+        while rest := chunks[len(results) :]:
+            step = rest[: bisect.bisect(list(itertools.accumulate(len(c.tokens) for c in rest)), self._step_tokens, 1)]
+            own, seconds = self._timed(step)
+            self._fit.add(Work.of(step), seconds)
+            results += own
+        return results
+
+    def _timed(self, chunks: list[Chunk]) -> tuple[list[ChunkResult], float]:
         begun = time.monotonic()
         self._executor.discard()  # in case an interrupt has left a step behind
         self._executor.submit([_without_logprobs(chunk) for chunk in chunks])
-        results = self._executor.collect()
-        self._fit.add(Work.of(chunks), time.monotonic() - begun)
-        return results
+        return self._executor.collect(), time.monotonic() - begun
 
 
 def _without_logprobs(chunk: Chunk) -> Chunk:

@@ -39,10 +39,11 @@ class GrammarGuide:
         self._looks_ahead = True
 
     def allowed(self, tokens: list[int], prompt_length: int, drafts: Sequence[int] = ()) -> bytes:
-        started, new = time.thread_time(), self._catch_up(tokens, prompt_length)
-        mask = self._look_ahead(lambda: self._mask_after(drafts), b"") if drafts else self._matcher.compute_bitmask()
-        earned = _SECONDS_PER_TOKEN * max(new, 1) - (time.thread_time() - started)
-        self._budget.seconds = min(self._budget.seconds + earned, _SPARE_SECONDS)
+        self._catch_up(tokens, prompt_length)
+        if drafts:
+            mask = self._look_ahead(lambda: self._mask_after(drafts), b"")
+        else:
+            mask = self._charged(self._matcher.compute_bitmask)
         if self._budget.seconds < 0:
             limit = f"{_SECONDS_PER_TOKEN * 1e3:.0f} ms a token"
             raise RequestError(f"The grammar is slower than the limit of {limit}. Make it less ambiguous.")
@@ -58,11 +59,16 @@ class GrammarGuide:
         self._catch_up(tokens, prompt_length)
         return self._look_ahead(lambda: self._matcher.validate_tokens(drafts), 0)
 
-    def _catch_up(self, tokens: list[int], prompt_length: int) -> int:
+    def _catch_up(self, tokens: list[int], prompt_length: int) -> None:
         if new := tokens[prompt_length + self._consumed :]:
-            self._matcher.consume_tokens(new)
+            self._charged(lambda: self._matcher.consume_tokens(new))
             self._consumed += len(new)
-        return len(new)
+            self._budget.seconds = min(self._budget.seconds + _SECONDS_PER_TOKEN * len(new), _SPARE_SECONDS)
+
+    def _charged(self, work: Callable[[], T]) -> T:
+        started, result = time.thread_time(), work()
+        self._budget.seconds -= time.thread_time() - started
+        return result
 
     def _mask_after(self, drafts: Sequence[int]) -> bytes:
         self._matcher.consume_tokens(list(drafts))
@@ -71,10 +77,10 @@ class GrammarGuide:
         return mask
 
     def _look_ahead(self, look: Callable[[], T], nothing: T) -> T:
-        """An error is final for a matcher, and some grammars cannot roll back. That must not cost the real answer."""
-        if not self._looks_ahead or self._matcher.is_error():
+        """An error is final, some grammars cannot roll back, and time is short. None of it may cost the answer."""
+        if not self._looks_ahead or self._matcher.is_error() or self._budget.seconds < 0.8 * _SPARE_SECONDS:
             return nothing
-        seen = look()
+        seen = self._charged(look)
         if self._matcher.is_error():
             self._matcher, self._consumed, self._looks_ahead = self._start.deep_copy(), 0, False
         return seen if self._looks_ahead else nothing

@@ -76,3 +76,21 @@ def test_a_search_stays_on_one_node_and_outlives_it(cluster, llm):
         nodes[home].kill()
     assert [choice["token_ids"] for choice in reply.result()["choices"]] == expected(llm, [prompt], 60)
     assert 'baton_placements_total{cluster="baton",plan="local"} 1.0' in api.http.get("/metrics").text
+
+
+def test_a_search_is_admitted_as_its_answers_and_displaces_no_prompt(cluster):
+    cluster.start(
+        "decode",
+        "decode",
+        {"STEP_SECONDS": "0.01", "FIXED_COSTS": ""},
+        faulty=True,
+        max_num_seqs=3,
+        max_num_batched_tokens=32,
+    )
+    (api := cluster.router()).wait_for_nodes("decode")
+    hurried = {"prompt": [5], "headers": {"x-baton-slo-tpot-ms": "0.1"}}
+    assert [api.post(max_tokens=count, **hurried, **BEAMS).status_code for count in (1, 9)] == [200, 429]
+    with api.open_raw(prompt=[5], max_tokens=30_000, ignore_eos=True, **BEAMS):
+        wait_until(lambda: api.nodes()["decode"]["prompt_tokens_computed"] > 50)
+        assert api.complete(random_prompt(1000), max_tokens=1)
+    assert api.nodes()["decode"]["preemptions"] == 0

@@ -2,6 +2,7 @@
 
 import torch
 
+from common_engine.config import SHORT_RUN
 from common_engine.devices.device import Device, Step
 from common_engine.kernels.ceilings import torch_ceilings
 from common_engine.kernels.draws import DrawSettings, pack_draws
@@ -16,9 +17,6 @@ from common_engine.memory.shard import Shard
 
 # A larger step takes longer than its launches, which are then hidden.
 _MOST_RECORDED_ROWS = 512
-# A handed-over prompt's tail, or an answer with its drafts, would take a few programs through a whole context.
-# Recordings have only the attention for lone tokens, so this is also the most that an answer can have.
-_SHORT_RUN = 32
 
 
 class TritonKernels:
@@ -32,7 +30,8 @@ class TritonKernels:
         """With `deterministic`, a row's result does not depend on the batch."""
         self.device, self._place = device, device.place
         self._dtype, self._deterministic = getattr(torch, dtype), deterministic
-        self.short_run = 1 if deterministic else _SHORT_RUN
+        # Or a handed-over prompt's tail would have a few programs go through its whole context.
+        self.short_run = 1 if deterministic else SHORT_RUN
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None, *, gated: bool = False) -> TritonLinear:
         bias = None if bias is None else bias.to(self._place, torch.float32, copy=True)

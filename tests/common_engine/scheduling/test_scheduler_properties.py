@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import operator
 import random
 
 import pytest
@@ -11,7 +12,7 @@ from common_engine.protocol.block_keys import extend_keys, root_key
 from common_engine.protocol.events import BlocksReady, Failure, Fetch, Token
 from common_engine.protocol.request import Request
 from common_engine.scheduling.plan import ChunkResult
-from tests.support.fake_model import BLOCK, FakeModel, expected_answer, kv_of, new_request, new_scheduler
+from tests.support.fake_model import BLOCK, FakeModel, expected_answer, kv_of, new_request, new_scheduler, next_token
 
 
 class World:
@@ -69,9 +70,21 @@ class World:
         if self.steps:
             plan = self.steps.popleft()
             results = self.model.execute(plan.chunks)
+            for chunk, result in zip(plan.chunks, results, strict=True):
+                self.speculate(chunk, result)
             if self.chance.random() < 0.01:
                 results[0] = ChunkResult(error=RequestError("failed"))
             self.receive(self.scheduler.commit(plan, results))
+
+    def speculate(self, chunk, result):
+        """Tries random drafts, as far as the chunk's blocks have room."""
+        if chunk.draw and len(chunk.tokens) == 1 and self.scheduler.config.lookahead:
+            tokens, room = chunk.draw.tokens, len(chunk.blocks) * BLOCK - len(chunk.draw.tokens)
+            drafts = self.chance.choices(range(3), k=min(room, chunk.draw.tokens_left - 1))
+            self.model.write(chunk.blocks, len(tokens), kv_of(tokens + drafts)[len(tokens) :])
+            drawn = [next_token(tokens + drafts[:count], chunk.draw.choice) for count in range(len(drafts) + 1)]
+            agreeing = len(list(itertools.takewhile(bool, map(operator.eq, drafts, drawn))))
+            result.after_drafts = list(map(ChunkResult, drawn[1 : agreeing + 1]))
 
     def land(self):
         if self.fetches:
@@ -143,7 +156,9 @@ class World:
         pytest.fail(f"{self.open} never ended")
 
 
-@pytest.mark.parametrize("overlap", [{}, {"stages": 2}, {"stages": 3}, {"runs_ahead": True}], ids=str)
+@pytest.mark.parametrize(
+    "overlap", [{}, {"stages": 2}, {"stages": 3}, {"runs_ahead": True}, {"lookahead": 5, "stages": 2}], ids=str
+)
 def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(overlap):
     preemptions = 0
     for seed in range(150):

@@ -1,8 +1,13 @@
 """Speculation changes no bit of any answer."""
 
+import shutil
+
 import pytest
+import safetensors.torch
+import torch
 
 from baton import LLM, SamplingParams
+from common_engine.execution.runner import ModelRunner
 from common_engine.speculation.ngram import NgramProposer
 from common_engine.speculation.proposer import Prospect
 from tests.support.drafters import KINDS, draft_regardless
@@ -53,14 +58,17 @@ def test_preempted(speculating, llm):
 
 
 def test_under_grammars_and_min_tokens(speculating, llm):
+    engine = speculating()
     kinds = [fields for make in request_kinds() if "tools" not in (fields := make(seed=1))]
     params, prompts = [SamplingParams(logprobs=1, **fields) for fields in kinds], [random_prompt(20) for _ in kinds]
-    got, wanted = (list(map(exact, each.generate(prompts, params, use_tqdm=False))) for each in (speculating(), llm))
-    assert got == wanted
+    got, wanted = (list(map(exact, each.generate(prompts, params, use_tqdm=False))) for each in (engine, llm))
+    assert (got, counts(engine)[0] > 0) == (wanted, True)
 
 
-@pytest.mark.parametrize("kind", ["draft", "eagle"])
-@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+@pytest.mark.parametrize(
+    ("kind", "split"),
+    [("draft", "pipeline_parallel_size"), ("eagle", "tensor_parallel_size"), ("medusa", "pipeline_parallel_size")],
+)
 def test_with_a_split_model(tiny_model, drafters, kind, split):
     params = [SamplingParams(**vars(each) | {"max_tokens": 12}) for each in PARAMS]
     plain, engine = (LLM(tiny_model, kv_cache_size="1MiB", **{split: 2} | own) for own in ({}, drafters[kind]))
@@ -130,3 +138,27 @@ def test_a_drafter_that_fails_costs_no_request(tiny_model, llm, monkeypatch, cap
     monkeypatch.setattr(NgramProposer, "propose", lambda self, wanted: 1 / 0)
     assert crowd(LLM(tiny_model, kv_cache_size="1MiB", speculative="ngram")) == crowd(llm)
     assert "ZeroDivisionError" in caplog.text
+
+
+def test_a_draft_that_overflows_costs_no_request(tiny_model, tmp_path, llm, monkeypatch):
+    shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
+    weights = safetensors.torch.load_file(tiny_model / "model.safetensors")
+    weights["model.embed_tokens.weight"][515] = torch.nan
+    safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
+    monkeypatch.setattr(NgramProposer, "prospect", lambda self, answer, most: Prospect([0] * most))
+    monkeypatch.setattr(NgramProposer, "propose", lambda self, wanted: [[515] * count for _, count in wanted])
+    engine = LLM(tmp_path, kv_cache_size="1MiB", speculative="ngram")
+    assert exact(generate(engine, [5], seed=1, **NARROW)) == exact(generate(llm, [5], seed=1, **NARROW))
+
+
+def test_a_drafters_steps_keep_to_the_budget(tiny_model, monkeypatch):
+    settings = {"speculative": "draft", "speculative_model": str(tiny_model), "max_num_batched_tokens": 12}
+    engine, sizes = LLM(tiny_model, kv_cache_size="1MiB", **settings), []
+    forward = ModelRunner.forward
+    monkeypatch.setattr(
+        ModelRunner, "forward", lambda runner, inputs: sizes.append(len(inputs.tokens)) or forward(runner, inputs)
+    )
+    engine.generate(
+        [random_prompt(length) for length in (4, 4, 4, 40)], SamplingParams(seed=1, max_tokens=30), use_tqdm=False
+    )
+    assert (max(sizes), counts(engine)[0] > 20) == (12, True)

@@ -1,14 +1,21 @@
 """How many drafts a step gets."""
 
+import math
 import random
+from unittest.mock import Mock
 
 import pytest
 
-from common_engine.scheduling.plan import Chunk, Trail
-from common_engine.scheduling.step_time import StepTime
+from baton import SamplingParams
+from common_engine.scheduling.plan import Chunk, ChunkResult, Draw, Trail
+from common_engine.scheduling.step_fit import StepFit
+from common_engine.scheduling.step_time import StepTime, Work
 from common_engine.speculation import ngram
 from common_engine.speculation.acceptance import Acceptance
 from common_engine.speculation.lengths import Candidate, choose_lengths, is_compute_bound
+from common_engine.speculation.proposer import Proposer, Prospect
+from common_engine.speculation.speculator import Speculator
+from tests.support.fake_model import new_scheduler
 
 # Bound by reading its weights up to 4 tokens, and by arithmetic from there.
 STEP = StepTime(base=0.007, per_token=1e-4, per_token_past_knee=1.2e-3, knee=4)
@@ -27,6 +34,51 @@ def test_likelier_drafts_go_further():
 
 def test_a_drafters_own_time_counts():
     assert [lengths([0.6], StepTime(base=seconds))[0] for seconds in (0, 0.002, 0.007)] == [3, 1, 0]
+
+
+def test_an_answer_near_its_limit_does_not_pay_for_anothers_drafts():
+    def beside(tpot, own_tpot=math.inf):
+        sure = Candidate([0.98**depth for depth in range(1, 9)], 100, True, own_tpot)
+        return choose_lengths([sure, Candidate([], 100, True, tpot)], STEP, StepTime(), 99).lengths[0]
+
+    assert [beside(math.inf), beside(0.01), beside(0.001), beside(math.inf, 0.01)] == [8, 4, 0, 8]
+
+
+class Timed(Proposer):
+    """Its drafts are always right, and it was timed three times too slow."""
+
+    rounds = 0
+
+    @property
+    def step_time(self):
+        return StepTime(base=0.009 if self.rounds < 8 else 0.003)
+
+    def prospect(self, answer, most):
+        return Prospect([0] * most)
+
+    def propose(self, wanted):
+        self.rounds += 1
+        return [[1] * count for _, count in wanted]
+
+
+def test_a_drafter_that_was_timed_too_slow_gets_another_chance():
+    meter, drafted = Mock(step_time=STEP), []
+    speculator = Speculator(meter, Timed(), new_scheduler(lookahead=2).config, 32)
+    answer = Chunk((0, 0), [1], 0, [0], Draw(SamplingParams(), 0, [1], 1))
+    for _ in range(800):
+        speculator.submit([answer])
+        drafted.append(drafts := meter.submit.call_args[0][0][0].drafts)
+        meter.collect.return_value = [ChunkResult(1, after_drafts=[ChunkResult(1)] * drafts)]
+        speculator.collect()
+    assert (any(drafted[:500]), all(drafted[600:])) == (False, True)
+
+
+def test_a_calibration_that_was_too_slow_is_corrected_at_every_size():
+    fit, sizes = StepFit(), [Work(count, min(count, 4)) for count in (1, 4, 16, 32, 64)]
+    fit.calibrate((work, 5 * STEP.seconds(*work)) for work in sizes)
+    for _ in range(8):
+        fit.add(sizes[0], STEP.seconds(*sizes[0]))
+    assert [fit.current().seconds(*w) for w in sizes] == pytest.approx([STEP.seconds(*w) for w in sizes], rel=0.1)
 
 
 def test_a_batch_that_is_bound_by_arithmetic_gets_none():
