@@ -50,9 +50,16 @@ def test_so_do_models_and_errors_and_the_check_can_fail(scripted):
 
 
 @pytest.mark.parametrize(
-    "path", ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/tokenize", "/detokenize"]
+    ("path", "field"),
+    [
+        ("/v1/chat/completions", "messages"),
+        ("/v1/completions", "prompt"),
+        ("/v1/responses", "input"),
+        ("/tokenize", "prompt"),
+        ("/detokenize", "tokens"),
+    ],
 )
-def test_schemathesis_finds_no_server_error(scripted, path):
+def test_schemathesis_finds_no_server_error(scripted, path, field):
     operation = schemathesis.openapi.from_url(f"{scripted.url}/openapi.json")[path]["POST"]
     statuses = []
 
@@ -64,6 +71,8 @@ def test_schemathesis_finds_no_server_error(scripted, path):
             case.body["max_output_tokens" if "responses" in path else "max_completion_tokens"] = 4
             if len(statuses) % 2:  # few cases would reach an engine otherwise
                 case.body |= {key: value for key, value in WORKING.items() if key in case.body}
+        if len(statuses) == 20:  # and whatever else is drawn, one does
+            case.body, case.media_type = {field: WORKING[field]}, "application/json"
         response = case.call()
         statuses.append(response.status_code)
         assert response.status_code < 500, response.text

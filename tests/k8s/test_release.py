@@ -109,7 +109,10 @@ def neighbour(release, hub_cache, common_values):
         "model": {"cache": {"volume": hub_cache}},
         "kvStore": {"volume": {"emptyDir": {}}, "size": "100MiB"},
         "prefill": {"replicas": 0},
-        "decode": {"resources": {"requests": {"cpu": "50m", "memory": "768Mi"}, "limits": {"cpu": 1}}},
+        "decode": {
+            "resources": {"requests": {"cpu": "50m", "memory": "768Mi"}, "limits": {"cpu": 1}},
+            "flags": {"pipeline-parallel-size": 2, "speculative": "ngram"},
+        },
     }
     neighbour = Release(namespace, "other", values, key="second")
     with neighbour.api.http:
@@ -125,7 +128,7 @@ def test_a_second_release_keeps_to_itself_and_passes_helm_test_and_its_own_notes
     commands = "\n".join(line for line in neighbour.notes.partition("NOTES:")[2].splitlines() if line.startswith("  "))
     assert '"role":"assistant"' in run("sh", "-ec", commands, env=os.environ | {"CURL_HOME": str(tmp_path)})
     (pod,) = neighbour.pods("decode")
-    assert " 1 thread," in release.namespace.kubectl("logs", pod)
+    assert " 1 thread in each of 2 workers, drafts by ngram," in release.namespace.kubectl("logs", pod)
     assert ".kv" in release.namespace.kubectl("exec", pod, "--", "find", "/kv")
 
 
