@@ -67,7 +67,7 @@ class EngineSettings(ModelSettings):
     )
     speculative_model: str | None = setting(None, "The drafter or the heads: a Hugging Face name, or a folder.")
     num_speculative_tokens: int | None = setting(
-        None, "The most drafts for a sequence in a step. The default is 8.", minimum=1, maximum=SHORT_RUN - 1
+        None, "The most drafts for a sequence in a step, up to 31. The default is 8.", minimum=1, maximum=SHORT_RUN - 1
     )
 
     def __post_init__(self) -> None:

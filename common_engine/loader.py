@@ -147,7 +147,7 @@ def _announce(engine: Engine, settings: EngineSettings, pool_bytes: int) -> None
     means = counted(settings.workers, "GPU") if settings.device == "cuda" else counted(settings.threads or 1, "thread")
     if settings.device == "cpu" and settings.workers > 1:
         means += f" in each of {settings.workers} workers"
-    means += f", drafts by {settings.speculative}" if settings.speculative else ""
+    means += f", drafts by {settings.speculative_model or settings.speculative}" if settings.speculative else ""
     limits, weights = engine.limits, " with random weights" * (settings.load_format == "dummy")
     log.info(
         f"Loaded {settings.model}{weights} in {engine.fingerprint['dtype']}: {engine.kernels} kernels, {means}, "

@@ -190,7 +190,8 @@ class Dispatcher:
             timeline.queue_seconds, timeline.transfer_seconds = token.queue_seconds, token.transfer_seconds
             if stream.is_new:
                 self._placer.learn_ttft(stream.wishes.tenant, now - timeline.arrived, timeline.ttft_limit, now)
-            self._metrics.prediction_errors.observe(abs(stay.booking.plan.ttft / (now - stay.begun) - 1))
+            if not stream.wishes.home:
+                self._metrics.prediction_errors.observe(abs(stay.booking.plan.ttft / (now - stay.begun) - 1))
         if (gap := timeline.add_token(token.choice, now)) is not None:
             self._metrics.token_gaps.observe(gap)
 

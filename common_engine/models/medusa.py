@@ -1,5 +1,6 @@
 """Medusa heads, in the layouts of the original code, of text-generation-inference and of vLLM."""
 
+import itertools
 import re
 
 import torch
@@ -25,11 +26,15 @@ class MedusaHeads:
             _numbered(_OUTPUT, names),
             weights.split.cut(config.hidden_size),
         )
-        self.count = len({head for head, *_ in blocks.keys() | outputs.keys()})
+        self.count = max((head + 1 for head, *_ in blocks.keys() | outputs.keys()), default=0)
         if not self.count or (outputs and sorted(outputs) != [(head,) for head in range(self.count)]):
             raise StartupError(
                 "--speculative-model holds no Medusa heads in a known layout. docs/speculation.md has them."
             )
+        depth = max((layer + 1 for _, layer in blocks), default=0)
+        if lacking := set(itertools.product(range(self.count), range(depth))) - blocks.keys():
+            head, layer = min(lacking)
+            raise StartupError(f"--speculative-model lacks block {layer} of Medusa head {head}. Fetch it again.")
         self._blocks = [
             [
                 weights.spreading({name: whole}, config.hidden_size, bias=f"{name}.bias" in names)

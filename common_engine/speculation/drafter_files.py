@@ -61,6 +61,8 @@ def _head_files(own: Checkpoint) -> list[Path]:
 
 def _eagle_config(own: Checkpoint, model: ModelConfig) -> ModelConfig:
     raw = own.json("config.json")
+    if "num_attention_heads" not in raw or raw.get("num_hidden_layers") == model.layers > 1:
+        raise StartupError(f"{own.source.model} is no EAGLE head. For other kinds, use --speculative medusa or draft.")
     if "draft_vocab_size" in raw or "eagle3" in str(raw.get("architectures")).lower():
         raise StartupError(f"{own.source.model} is an EAGLE-3 head. Choose one for EAGLE or EAGLE-2.")
     config = ModelConfig.read(

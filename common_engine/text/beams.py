@@ -12,7 +12,7 @@ from common_engine.protocol.params import MAX_LOGPROBS, SamplingParams, check_in
 from common_engine.protocol.request import Request
 
 
-@dataclass(kw_only=True)
+@dataclass
 class BeamSearchParams:
     """The fields have vLLM's names. A finished beam scores its logprob over its length to the `length_penalty`."""
 

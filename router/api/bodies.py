@@ -1,6 +1,7 @@
 """The request fields that the routes share."""
 
 import codecs
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -26,6 +27,7 @@ MAX_BIASES = 1 << 18
 # Parsing holds the GIL, and these are what it spends most on.
 MAX_BRACKETS = 1 << 19
 _INSTEAD = {
+    "beam": " The width is n.",
     "function": " Use tool_choice.",
     "functions": " Use tools.",
     "guided": " Use structured_outputs.",
@@ -137,7 +139,9 @@ class GenerationBody(Body, SamplingFields):
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         "allowed_token_ids": (),
         "bad_words": ([],),
+        "beam_width": (),
         "best_of": (1,),
+        "early_stopping": (False,),
         "guided_choice": (),
         "guided_grammar": (),
         "guided_json": (),
@@ -221,9 +225,14 @@ class ChoicesBody(GenerationBody):
                 raise RequestError("length_penalty needs use_beam_search.", "length_penalty")
             return []
         check_length_penalty(length_penalty)
-        given = (name for name, harmless in _NOT_WITH_BEAMS.items() if getattr(self, name) not in (None, *harmless))
-        if name := next(given, grammar and grammar.param):
-            raise RequestError(f"{name} does not go with use_beam_search.", name)
+        for name, harmless in _NOT_WITH_BEAMS.items():
+            if getattr(self, name) not in (None, *harmless):
+                raise RequestError(
+                    f"With use_beam_search, leave {name} out or set it to {json.dumps(harmless[0])}.", name
+                )
+        if grammar:
+            name = "tool_choice" if grammar.param == "tools" else grammar.param
+            raise RequestError(f"{name} asks for a grammar, which does not go with use_beam_search.", name)
         return [BeamSearch(request, length_penalty) for request in requests]
 
 

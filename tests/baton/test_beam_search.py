@@ -54,7 +54,7 @@ def test_the_beams_are_those_of_transformers(quick_to_end, width, length_penalty
 
 
 def test_so_are_the_real_models(real_model):
-    llm, params = LLM(real_model, dtype="float32", kv_cache_size="16MiB"), BeamSearchParams(beam_width=3, max_tokens=8)
+    llm, params = LLM(real_model, dtype="float32", kv_cache_size="16MiB"), BeamSearchParams(3, 8)
     prompt = llm._frontend.tokenizer.encode("The capital of France is")
     assert assert_as_transformers(llm, real_model, [prompt], params)[0].text.startswith(
         "The capital of France is Paris"

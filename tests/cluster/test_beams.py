@@ -36,6 +36,8 @@ def test_so_has_chat(api, llm):
         {"stream": True},
         {"temperature": 0.7},
         {"stop": "a"},
+        {"early_stopping": True},
+        {"beam_width": 4},
         {"n": 20},
         {"length_penalty": 1e9},
         {"length_penalty": 2, "use_beam_search": False},
@@ -75,7 +77,9 @@ def test_a_search_stays_on_one_node_and_outlives_it(cluster, llm):
         assert not reply.done()
         nodes[home].kill()
     assert [choice["token_ids"] for choice in reply.result()["choices"]] == expected(llm, [prompt], 60)
-    assert 'baton_placements_total{cluster="baton",plan="local"} 1.0' in api.http.get("/metrics").text
+    metrics = api.http.get("/metrics").text
+    assert 'baton_placements_total{cluster="baton",plan="local"} 1.0' in metrics
+    assert 'baton_ttft_prediction_error_ratio_count{cluster="baton"} 1.0' in metrics
 
 
 def test_a_search_is_admitted_as_its_answers_and_displaces_no_prompt(cluster):

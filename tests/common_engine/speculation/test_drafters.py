@@ -87,7 +87,14 @@ def test_a_drafter_that_does_not_suit_the_model_is_refused_at_the_start(
         "draft", save_tiny_model(tmp_path, vocab_size=600)
     )
     assert "no Medusa heads" in refusal("medusa", eagle)
-    assert "lack fc.weight" in refusal("eagle", tiny_model)
+    medusa = shutil.copytree(drafters["medusa"]["speculative_model"], tmp_path / "medusa")
+    assert "is no EAGLE head" in refusal("eagle", tiny_model)
+    assert "is no EAGLE head" in refusal("eagle", medusa)
+    weights = safetensors.torch.load_file(file := medusa / "medusa_lm_head.safetensors")
+    safetensors.torch.save_file(
+        {name: weight.clone() for name, weight in weights.items() if name != "1.0.linear.weight"}, file
+    )
+    assert "lacks block 0 of Medusa head 1" in refusal("medusa", medusa)
     edit_json(eagle / "config.json", hidden_size=128)
     assert "is for a hidden size of 128" in refusal("eagle", eagle)
     edit_json(eagle / "config.json", draft_vocab_size=100)
