@@ -25,9 +25,6 @@ class Model(Protocol):
     def forward(self, batch: Batch, attention: PagedAttention) -> torch.Tensor:
         """Stores every token's KV. Returns the hidden states: in the last stage, only those of `batch.output_rows`."""
 
-    def features(self, hidden: torch.Tensor) -> torch.Tensor:
-        """As the output layer takes them."""
-
     def logits(self, hidden: torch.Tensor) -> torch.Tensor: ...
 
 
@@ -47,7 +44,7 @@ class ModelRunner:
         self._device, self._peers, self._split = kernels.device, peers, peers.split
         self._short_run = kernels.short_run
         self._forward = partial(model.forward, attention=attention)
-        self._incoming_size, self._features = model.incoming_size, model.features
+        self._incoming_size = model.incoming_size
         self._replays = Replays(kernels, self._forward, replay_sizes, blocks_per_sequence, self._incoming_size)
         self._sampler = Sampler(kernels, model.logits)
 
@@ -71,9 +68,11 @@ class ModelRunner:
     def draw(self, orders: Orders) -> Callable[[], Outcome]:
         outcome = self._sampler.carry_out(orders, self._hidden)
         self._drawn = outcome[0]
-        if orders.feature_rows:
-            rows = self._device.upload(np.array(orders.feature_rows))
-            outcome.append(self._features(self._hidden.index_select(0, rows)))
+        if rows := orders.feature_rows:  # as a copy, since the next step may overwrite them
+            if rows == list(range(len(rows))):
+                outcome.append(self._hidden[: len(rows)].clone())
+            else:
+                outcome.append(self._hidden.index_select(0, self._device.upload(np.array(rows))))
         return self._device.download(outcome)
 
     def settle(self) -> None:

@@ -23,8 +23,5 @@ class Eagle:
         x = self._from_hidden(batch.hidden, add_to=self._from_token(self.ends.embedding.rows(batch.tokens)))
         return run_layers(self._layers, x, batch, attention, is_last=True)
 
-    def features(self, hidden: torch.Tensor) -> torch.Tensor:
-        return hidden
-
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.ends.head(hidden)

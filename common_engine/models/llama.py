@@ -1,7 +1,6 @@
 """The Llama architecture."""
 
 import torch
-from torch.nn import functional
 
 from common_engine.kernels.interface import Batch, PagedAttention
 from common_engine.models.config import ModelConfig
@@ -46,9 +45,6 @@ class Llama:
     def forward(self, batch: Batch, attention: PagedAttention) -> torch.Tensor:
         x = self.ends.embedding.rows(batch.tokens) if batch.hidden is None else batch.hidden  # [tokens, hidden]
         return run_layers(self._layers, x, batch, attention, is_last=self._is_last)
-
-    def features(self, hidden: torch.Tensor) -> torch.Tensor:
-        return functional.rms_norm(hidden, hidden.shape[1:], self.ends.norm.weight, self.ends.norm.epsilon)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.ends.head(hidden, norm=self.ends.norm)

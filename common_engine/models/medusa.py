@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional
 
 from common_engine.errors import StartupError
-from common_engine.kernels.interface import Linear
 from common_engine.models.config import ModelConfig
+from common_engine.models.llama import Ends
 from common_engine.models.weights import Weights
 
 _PREFIX = r"(?:medusa_heads?\.)?"
@@ -19,8 +19,8 @@ _OUTPUT = re.compile(_PREFIX + r"(?:(\d+)\.\d+|lm_heads\.(\d+))\.weight")
 class MedusaHeads:
     """A head is residual blocks, and then an output layer: its own, or else the model's."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, names: list[str], model_head: Linear) -> None:
-        self.hidden_size, self._model_head = config.hidden_size, model_head
+    def __init__(self, config: ModelConfig, weights: Weights, names: list[str], ends: Ends) -> None:
+        self.hidden_size, self._model_head, self._norm = config.hidden_size, ends.head, ends.norm
         blocks, outputs, whole = (
             _numbered(_BLOCK, names),
             _numbered(_OUTPUT, names),
@@ -51,6 +51,7 @@ class MedusaHeads:
         """Of the first heads, each on hidden states of its own, end to end."""
         states = []
         for x, blocks in zip(inputs, self._blocks, strict=False):
+            x = functional.rms_norm(x, x.shape[1:], self._norm.weight, self._norm.epsilon)
             for block in blocks:
                 x = x + functional.silu(block(x))
             states.append(x)

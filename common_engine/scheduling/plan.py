@@ -12,7 +12,7 @@ from common_engine.errors import RequestError
 from common_engine.protocol.events import Event, Logprobs
 from common_engine.protocol.params import SamplingParams
 
-Features = npt.NDArray[np.float32]  # hidden states, as the output layer takes them
+Features = npt.NDArray[np.float32]  # the last layer's hidden states, before any norm
 T = TypeVar("T")
 
 

@@ -39,13 +39,21 @@ class Drafter:
                 eagle = Eagle(self._config, weights, tensors.names, ends)
                 self._loaded = Rank(self._settings, self._config, kernels, alone, eagle)
             else:
-                self._loaded = MedusaHeads(self._config, weights, tensors.names, ends.head)
+                self._loaded = MedusaHeads(self._config, weights, tensors.names, ends)
 
     def open(self, num_blocks: int, context: int) -> Proposer:
         if isinstance(self._loaded, MedusaHeads):
             return MedusaDrafter(self._loaded, self._kernels)
         context, vocab_size = min(context, self._config.max_positions), self._config.vocab_size
         runner, _ = open_warm(self._loaded, self._settings, vocab_size, num_blocks, context)
-        kind = DraftModel if self._settings.speculative == "draft" else EagleDrafter
-        block_size, step_tokens = self._settings.block_size, self._settings.max_num_batched_tokens
-        return kind(StepExecutor(runner, vocab_size), block_size, context, step_tokens)
+        common = (
+            StepExecutor(runner, vocab_size),
+            self._settings.block_size,
+            context,
+            self._settings.max_num_batched_tokens,
+        )
+        return (
+            DraftModel(*common)
+            if self._settings.speculative == "draft"
+            else EagleDrafter(*common, self._loaded.model.ends.norm)
+        )

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from common_engine.engine import Executor
+from common_engine.kernels.interface import Norm
 from common_engine.scheduling.plan import Chunk, ChunkResult, Features
 from common_engine.speculation.stepped import SteppedDrafter
 
@@ -22,6 +24,11 @@ class _Window:
 
 
 class EagleDrafter(SteppedDrafter):
+    def __init__(self, executor: Executor, block_size: int, context: int, step_tokens: int, norm: Norm) -> None:
+        """The model's hidden states go through its last `norm`. The head's own guesses do not."""
+        super().__init__(executor, block_size, context, step_tokens)
+        self._scales, self._epsilon = norm.weight.cpu().numpy(), norm.epsilon
+
     def features_wanted(self, chunk: Chunk) -> int:
         return min(len(chunk.tokens), max(chunk.start + len(chunk.tokens) - len(chunk.trail.tokens) + _WINDOW, 0))
 
@@ -42,6 +49,7 @@ class EagleDrafter(SteppedDrafter):
     def _take(self, answer: Chunk, count: int) -> Chunk:
         window = answer.trail.state_of(_Window)
         start, hidden, after = window.computed, np.stack(window.waiting[:count]), window.first + window.computed + 1
+        hidden *= self._scales / np.sqrt(np.square(hidden).mean(1, keepdims=True) + self._epsilon)
         window.computed += count
         del window.waiting[:count]
         # Blocks before these may be shared with a sequence whose window begins elsewhere.

@@ -28,6 +28,8 @@ _LIKELY_TOKENS = 128
 # A drafter that is never used is never timed again. So its cost is halved after each such run of steps without
 # drafts, until it has drafted in this many.
 _STEPS_TO_DOUBT, _STEPS_TO_KNOW = 512, 16
+# Once a drafter's offers have all been turned down, it is not asked for so many steps. Asking costs about 1% of a step.
+_STEPS_OF_REST = 7
 
 
 @dataclass(slots=True)
@@ -46,7 +48,7 @@ class Speculator:
     def __init__(self, meter: StepMeter, proposer: Proposer, config: SchedulerConfig, most_draws: int) -> None:
         self._meter, self._proposer, self._config, self._most_draws = meter, proposer, config, most_draws
         self._acceptance = Acceptance()
-        self._steps_without = self._steps_with = 0
+        self._steps_without = self._steps_with = self._rest = 0
         self._in_flight: collections.deque[list[tuple[Chunk, Sequence[Hashable]]]] = collections.deque()
 
     def submit(self, chunks: list[Chunk]) -> None:
@@ -77,6 +79,10 @@ class Speculator:
         self._in_flight.clear()
 
     def _with_drafts(self, answers: list[Chunk]) -> list[tuple[Chunk, Sequence[Hashable]]]:
+        if self._rest and not any(answer.draw and answer.draw.guide for answer in answers):
+            self._rest -= 1
+            self._count_step(has_drafted=False)
+            return [(answer, ()) for answer in answers]
         try:
             offers = list(map(self._offer, answers))
             drafts = self._drafts(offers)
@@ -104,6 +110,8 @@ class Speculator:
         costs = self._meter.step_time, drafter.scaled(0.5 ** min(doubts, 3)) if doubts else drafter
         most = self._most_draws - len(offers)
         lengths, saving = choose_lengths([offer.candidate for offer in offers], *costs, most)
+        is_turned_down = not any(lengths) and drafter.seconds(1, 1) and all(offer.chances for offer in offers)
+        self._rest = _STEPS_OF_REST if is_turned_down else 0
         if behind := [
             offer for offer, length in zip(offers, lengths, strict=True) if length and offer.prospect.backlog
         ]:
