@@ -38,11 +38,8 @@ class Rank:
 
     @classmethod
     def load(cls, blueprint: Blueprint, split: Split, *, owns_process: bool) -> "Rank":
-        settings, config, kernels = (
-            blueprint.settings,
-            blueprint.config,
-            open_kernels(blueprint, owns_process=owns_process),
-        )
+        settings, config, _ = blueprint
+        kernels = open_kernels(blueprint, owns_process=owns_process)
         is_exact = settings.deterministic or not kernels.queues_work
         peers = Peers(split, None if is_exact else getattr(torch, config.dtype))
         with fitting("the weights. Raise --tensor-parallel-size, or choose a smaller model"):
