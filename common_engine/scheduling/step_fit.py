@@ -31,35 +31,37 @@ class StepFit:
         self._steps: dict[tuple[int, ...], collections.deque[tuple[float, ...]]] = {}
         self._recent: collections.deque[tuple[float, ...]] = collections.deque(maxlen=_RECENT_STEPS)
         self._model = self._calibrated = StepTime()
-        self._first_steps: list[tuple[Work, float]] | None = None
+        # Both are kept only until the calibration has been checked.
+        self._made_up: list[tuple[Work, float]] = []
+        self._first_real: list[tuple[Work, float]] = []
         self._seconds = self._fitted_at = 0.0
 
     def calibrate(self, steps: Iterable[tuple[Work, float]]) -> None:
         """With made-up steps, before any other."""
-        for step in steps:
-            self._keep(*step)
-        self._calibrated, self._first_steps = self.current(), []
+        self._made_up = list(steps)
+        self._start_from(self._made_up)
+        self._calibrated = self.current()
 
     def add(self, work: Work, seconds: float) -> None:
-        if (first := self._first_steps) is not None:
-            first.append((work, seconds))
-            if len(first) == _CHECKING_STEPS:
-                self._check_calibration(first)
         self._keep(work, seconds)
+        if self._made_up:
+            self._first_real.append((work, seconds))
+            if len(self._first_real) == _CHECKING_STEPS:
+                self._check_calibration()
 
-    def _check_calibration(self, first: list[tuple[Work, float]]) -> None:
+    def _check_calibration(self) -> None:
         """Sizes that it has overpriced might never be tried, so all of it is corrected."""
-        self._first_steps = None
-        ratio = statistics.median(seconds / max(self._calibrated.seconds(*work), 1e-9) for work, seconds in first)
+        made_up, real, self._made_up, self._first_real = self._made_up, self._first_real, [], []
+        ratio = statistics.median(seconds / max(self._calibrated.seconds(*work), 1e-9) for work, seconds in real)
         if ratio < _TOO_SLOW:
-            made_up = list(reversed(self._recent))[: 1 - len(first)]
-            self._steps.clear()
-            self._recent.clear()
-            self._seconds = self._fitted_at = 0
-            for *work, seconds in made_up:
-                self._keep(Work(int(work[0]), int(work[1]), *work[2:]), seconds * ratio)
-            for step in first[:-1]:
-                self._keep(*step)
+            self._start_from([(work, seconds * ratio) for work, seconds in made_up] + real)
+
+    def _start_from(self, steps: list[tuple[Work, float]]) -> None:
+        self._steps.clear()
+        self._recent.clear()
+        self._seconds = self._fitted_at = 0
+        for step in steps:
+            self._keep(*step)
 
     def _keep(self, work: Work, seconds: float) -> None:
         kind = work.tokens.bit_length(), work.draws.bit_length() // 2, int(work.pairs + work.context).bit_length() // 2

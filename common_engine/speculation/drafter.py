@@ -46,14 +46,8 @@ class Drafter:
             return MedusaDrafter(self._loaded, self._kernels)
         context, vocab_size = min(context, self._config.max_positions), self._config.vocab_size
         runner, _ = open_warm(self._loaded, self._settings, vocab_size, num_blocks, context)
-        common = (
-            StepExecutor(runner, vocab_size),
-            self._settings.block_size,
-            context,
-            self._settings.max_num_batched_tokens,
-        )
-        return (
-            DraftModel(*common)
-            if self._settings.speculative == "draft"
-            else EagleDrafter(*common, self._loaded.model.ends.norm)
-        )
+        executor, settings = StepExecutor(runner, vocab_size), self._settings
+        limits = settings.block_size, context, settings.max_num_batched_tokens
+        if settings.speculative == "draft":
+            return DraftModel(executor, *limits)
+        return EagleDrafter(executor, *limits, self._loaded.model.ends.norm)
