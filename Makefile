@@ -17,7 +17,7 @@ up: install
 
 install: .venv/.installed
 
-test: lint
+test: lint build/packers
 	$(BIN)/python -m tests.support.real_model
 	scripts/install-tool redis-server
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/chart --ignore tests/k8s $(ARGS)
@@ -70,6 +70,12 @@ proto:
 
 clean:
 	rm -rf .venv build
+
+# AutoGPTQ's and AutoAWQ's own packing code, for tests and benchmarks. Neither installs beside today's transformers,
+# and only their Python is used, so these wheels serve any machine.
+build/packers: | $(BIN)/python
+	$(PIP) install --quiet --no-deps --target $@ --only-binary :all: --python-version 3.11 \
+		--platform manylinux2014_x86_64 auto-gptq==0.7.1 autoawq==0.2.7.post3
 
 $(BIN)/python:
 	@test -n "$(PYTHON)" || { echo "Baton needs Python 3.11 or later. Install it, or name it: make PYTHON=..."; exit 1; }

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from common_engine.engine import Engine
 from common_engine.errors import RequestError
-from common_engine.protocol.events import Event, Failure, Token
+from common_engine.protocol.events import Event, Failure, LoadAdapter, Token
 from common_engine.protocol.request import Request
 from common_engine.text.beams import BeamSearch
 
@@ -15,8 +15,11 @@ def serve(engine: Engine, requests: dict[int, Request], take: Callable[[Token], 
         for event in events:
             if isinstance(event, Failure):
                 raise (RuntimeError if event.status >= 500 else RequestError)(event.message)
-            assert isinstance(event, Token)
-            take(event)
+            if isinstance(event, LoadAdapter):
+                engine.scheduler.finish_load(event, engine.adapters.attempt(event))
+            else:
+                assert isinstance(event, Token)
+                take(event)
 
     try:
         for request_id, request in requests.items():

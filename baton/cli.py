@@ -5,6 +5,7 @@ import importlib
 import importlib.metadata
 import inspect
 import os
+import sys
 import typing
 from typing import Annotated, Any
 
@@ -48,7 +49,16 @@ def main() -> None:
         (bench if name.startswith("bench ") else app).command(name.removeprefix("bench "), help=summary)(
             _command(kind, target)
         )
-    app(prog_name="baton")
+    app(_with_a_flag_for_each_adapter(sys.argv[1:]), prog_name="baton")
+
+
+def _with_a_flag_for_each_adapter(words: list[str]) -> list[str]:
+    """As in vLLM, --lora-modules takes several values in a row."""
+    out: list[str] = []
+    for word in words:
+        is_further = out[-2:-1] == ["--lora-modules"] and "=" in word and not word.startswith("-")
+        out += ["--lora-modules", word] if is_further else [word]
+    return out
 
 
 def _print_version(asked: bool) -> None:

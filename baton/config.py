@@ -17,6 +17,8 @@ class UpSettings(TransferSettings, EngineSettings, RouterSettings):
         super().__post_init__()
         if self.placement == "remote" and not self.prefill:
             raise StartupError("--placement remote needs a prefill node. Raise --prefill, or drop --placement.")
+        for name in self.adapter_sources.keys() & set(self.served_model_name or ()):
+            raise StartupError(f"--lora-modules has the name {name!r}, which --served-model-name has too. Change one.")
 
 
 @dataclass(frozen=True, kw_only=True)

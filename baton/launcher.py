@@ -18,13 +18,12 @@ from baton.supervisor import Child
 from common_engine.checkpoint import Checkpoint
 from common_engine.config import NodeSettings
 from common_engine.devices.selection import VISIBLE_GPUS, find_gpus, share_gpus, with_device
-from common_engine.execution.sizing import Sizing, check_swap
+from common_engine.execution.sizing import check_swap
+from common_engine.execution.survey import Survey
 from common_engine.logs import configure_logging
-from common_engine.models.config import ModelConfig
 from common_engine.network import join_address, listen, local_host
 from common_engine.protocol.fingerprint import file_digest
 from common_engine.resources import usable_cores, usable_memory
-from common_engine.speculation.drafter_files import find_drafter
 from common_engine.text.frontend import Frontend
 from kv_store.connectors.nixl_agent import nixl_package
 from kv_store.directory.factory import open_directory
@@ -60,10 +59,9 @@ def _check_transfers(settings: UpSettings) -> None:
 def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:
     """Checks all that can be checked before the weights download, and does once what every node would do."""
     checkpoint = Checkpoint.open(settings)
-    config = ModelConfig.read(checkpoint, settings.dtype)
+    sizing = Survey.of(settings, checkpoint).sizing
     has_chat = Frontend(checkpoint, settings.chat_template).has_chat_template
     settings = with_device(settings)
-    sizing = Sizing(settings, config, find_drafter(settings, checkpoint, config).footprint)
     memory = max(0, usable_memory() - _ROUTER_BYTES) // (settings.prefill + settings.decode)
     if settings.device == "cpu":  # on a GPU, each node profiles its own
         pool = sizing.blocks_in_host_memory(memory, settings.swap_bytes) * sizing.block_bytes

@@ -32,6 +32,8 @@ from common_engine.text.frontend import Frontend
 # Text, token ids, or a mapping with `prompt` or `prompt_token_ids` and perhaps `cache_salt`.
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
+# The name of one of `lora_modules`, or one for each prompt. None is the base model.
+Adapters = str | Sequence[str | None] | None
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -62,9 +64,10 @@ class LLM:
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. If any prompt is invalid, none is run."""
-        return self._run(self._prepare(self._read_prompts(prompts), sampling_params, priority), use_tqdm)
+        return self._run(self._prepare(self._read_prompts(prompts), sampling_params, priority, lora_request), use_tqdm)
 
     def chat(
         self,
@@ -78,6 +81,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or a list of them."""
         batch: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
@@ -91,10 +95,15 @@ class LLM:
             continue_final_message=continue_final_message,
         )
         prompts = [self._read_chat(chat(messages=conversation)) for conversation in batch]
-        return self._run(self._prepare(prompts, sampling_params, None), use_tqdm)
+        return self._run(self._prepare(prompts, sampling_params, None, lora_request), use_tqdm)
 
     def beam_search(
-        self, prompts: Prompt | Sequence[Prompt], params: BeamSearchParams, *, use_tqdm: bool = False
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: BeamSearchParams,
+        *,
+        use_tqdm: bool = False,
+        lora_request: Adapters = None,
     ) -> list[BeamSearchOutput]:
         """One result for each prompt, in order."""
         if not isinstance(params, BeamSearchParams):
@@ -103,7 +112,7 @@ class LLM:
             raise RequestError("Beam search needs prefix caching. Drop enable_prefix_caching=False.")
         fields = {name: getattr(params, name) for name in ("max_tokens", "ignore_eos", "include_stop_str_in_output")}
         batch = self._prepare(
-            self._read_prompts(prompts), SamplingParams(n=params.beam_width, logprobs=0, **fields), None
+            self._read_prompts(prompts), SamplingParams(n=params.beam_width, logprobs=0, **fields), None, lora_request
         )
         searches = [BeamSearch(pending.request, params.length_penalty, "beam_width") for pending in batch]
         with self._lock, _progress(len(searches), use_tqdm) as advance:
@@ -115,10 +124,17 @@ class LLM:
 
     @staticmethod
     def _one_each(name: str, given: Any, count: int) -> list[Any]:
-        values = list(given) if isinstance(given, Sequence) else [given] * count
+        values = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given] * count
         if len(values) != count:
             raise RequestError(f"There are {count} prompts but {len(values)} values of {name}.", name)
         return values
+
+    def _digest_of(self, adapter: Any) -> str:
+        known = self._engine.limits.adapters
+        if adapter is not None and not (isinstance(adapter, str) and adapter in known):
+            names = ", ".join(known) or "there are none"
+            raise RequestError(f"{brief(adapter)} is not a name in lora_modules ({names}).", "lora_request")
+        return known[adapter] if adapter else ""
 
     def _read_prompts(self, prompts: Any) -> list[ReadPrompt]:
         if isinstance(prompts, str | Mapping) or ((prompts := list(prompts)) and isinstance(prompts[0], Integral)):
@@ -142,15 +158,18 @@ class LLM:
         tokens = self._frontend.encode(prompt.text, self._engine.limits, add_special_tokens=False)
         return ReadPrompt(prompt.text, tokens, shape=prompt.shape)
 
-    def _prepare(self, prompts: list[ReadPrompt], params: Params, priority: Sequence[int] | None) -> list[Pending]:
+    def _prepare(
+        self, prompts: list[ReadPrompt], params: Params, priority: Sequence[int] | None, adapters: Adapters
+    ) -> list[Pending]:
         frontend, batch = self._frontend, []
         all_params = self._one_each("sampling_params", params or self._default_params(), len(prompts))
         priorities = self._one_each("priority", 0 if priority is None else priority, len(prompts))
-        for prompt, own, rank in zip(prompts, all_params, priorities, strict=True):
+        digests = list(map(self._digest_of, self._one_each("lora_request", adapters, len(prompts))))
+        for prompt, own, rank, adapter in zip(prompts, all_params, priorities, digests, strict=True):
             if not isinstance(own, SamplingParams):
                 raise TypeError(f"sampling_params must be a baton.SamplingParams, not {brief(own)}.")
             request = frontend.request(
-                prompt.tokens, own, self._engine.limits, priority=rank, cache_salt=prompt.cache_salt
+                prompt.tokens, own, self._engine.limits, priority=rank, cache_salt=prompt.cache_salt, adapter=adapter
             )
             if grammar := frontend.grammar(own, prompt.shape):
                 request = dataclasses.replace(request, grammar=frontend.grammar_checker.check(grammar))

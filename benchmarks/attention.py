@@ -21,7 +21,7 @@ from common_engine.devices.cuda import open_device
 from common_engine.devices.device import Device
 from common_engine.devices.selection import with_device
 from common_engine.execution.inputs import cut_short_runs
-from common_engine.kernels.interface import Runs
+from common_engine.kernels.interface import Runs, Sight
 from common_engine.kernels.pages import PageLayout
 from common_engine.kernels.selection import select_kernels
 
@@ -56,7 +56,7 @@ def baton_seconds(device: Device, sequences: int, tokens: int, length: int) -> f
         torch.randperm(len(pool), device=place).int(),
     )
     qkv = torch.randn(sequences * tokens, (HEADS + 2 * KV_HEADS) * SIZE, device=place)
-    return seconds_per_layer(device, lambda layer: attention.attend(qkv, layer, runs))
+    return seconds_per_layer(device, lambda layer: attention.attend(qkv, layer, runs, Sight()))
 
 
 def torch_seconds(device: Device, sequences: int, tokens: int, length: int) -> tuple[float, str]:

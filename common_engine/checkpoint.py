@@ -40,6 +40,10 @@ class Checkpoint:
         return cls._find(source, ["config.json"], ["*.safetensors"])
 
     @classmethod
+    def of_adapter(cls, source: ModelSettings) -> "Checkpoint":
+        return cls._find(source, ["adapter_config.json", "adapter_model.safetensors"], [])
+
+    @classmethod
     def _find(cls, source: ModelSettings, required: list[str], optional: list[str]) -> "Checkpoint":
         folder = Path(source.model).expanduser()
         if not source.model.strip():
@@ -48,22 +52,34 @@ class Checkpoint:
             if source.revision:
                 raise StartupError(f"--revision is for Hugging Face models, and {source.model} is a folder. Drop it.")
         elif folder.exists() or source.model.startswith((".", "/", "~")):
-            raise StartupError(f"{source.model} is not a folder. Give the folder that holds the model's config.json.")
+            raise StartupError(f"{source.model} is not a folder. Give the folder that holds its {required[0]}.")
         else:
             folder = _snapshot(source, required, optional)
         checkpoint = cls(source, folder)
-        checkpoint.file("config.json")
+        checkpoint.file(required[0])
         return checkpoint
 
     def with_weights(self) -> "Checkpoint":
-        checkpoint = self
-        if not Path(self.source.model).expanduser().is_dir():
-            checkpoint = Checkpoint(self.source, _snapshot(self.source, _REQUIRED + self._weight_names(), _OPTIONAL))
+        checkpoint = self._with(self._weight_names(), [])
         checkpoint.weight_files()
         return checkpoint
 
+    def with_code(self) -> "Checkpoint":
+        classes = (self.json("config.json").get("auto_map") or {}).values()
+        return self._with(
+            [f"{name.partition('.')[0]}.py" for name in classes if isinstance(name, str) and "--" not in name], ["*.py"]
+        )
+
     def weight_files(self) -> list[Path]:
-        return [self.file(name) for name in self._weight_names()]
+        return [self.safetensors(name) for name in self._weight_names()]
+
+    def safetensors(self, name: str) -> Path:
+        if not (self.folder / name).is_file():
+            raise StartupError(
+                f"{self.source.model} has no {name}. Baton never loads pickled weights (.bin or .pt), "
+                "so if it has those, convert them with `save_pretrained`."
+            )
+        return self.folder / name
 
     def file(self, name: str) -> Path:
         if not (self.folder / name).is_file():
@@ -80,6 +96,11 @@ class Checkpoint:
         if not isinstance(content, dict):
             raise StartupError(f"{path} does not hold a JSON object. Fix it or fetch it again.")
         return content
+
+    def _with(self, required: list[str], optional: list[str]) -> "Checkpoint":
+        if Path(self.source.model).expanduser().is_dir():
+            return self
+        return Checkpoint(self.source, _snapshot(self.source, _REQUIRED + required, _OPTIONAL + optional))
 
     def _weight_names(self) -> list[str]:
         return sorted(set(self.json(_WEIGHTS_INDEX).get("weight_map", {}).values())) or [_WEIGHTS]

@@ -4,14 +4,17 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from common_engine.errors import StartupError
+from common_engine.errors import StartupError, brief
 from common_engine.settings import Settings, parse_size, setting
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The kernels read a page in strips of this many positions.
 STRIP = 16
-# An int8 weight shares its scale with this many neighbours: `kGroup` in the C++ kernels.
+# Quantised weights share a scale in groups, of a multiple of this many inputs.
+GROUP_UNIT = 16
+# The group of --quantization int8.
 INT8_GROUP = 128
+_USUAL_LORAS = 8
 MOST_PARALLEL = 256
 # On a GPU, each token of a run of at most so many attends by itself. An answer with its drafts must be such a run.
 SHORT_RUN = 32
@@ -21,6 +24,7 @@ SHORT_RUN = 32
 class ModelSettings(Settings):
     model: str = setting(DEFAULT_MODEL, "A Hugging Face model name, or a folder of safetensors.")
     revision: str | None = setting(None, "The branch, tag or commit of a Hugging Face model.")
+    trust_remote_code: bool = setting(False, "Fetch and run Python code that comes with the model.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,19 +33,27 @@ class TextSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineSettings(ModelSettings):
+class PrecisionSettings(Settings):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "auto", "The precision of weights and KV. auto keeps the checkpoint's."
     )
+    kv_cache_dtype: Literal["auto", "fp8"] = setting("auto", "fp8 keeps KV in 8 bits. auto keeps it in --dtype.")
+    quantization: Literal["int8"] | None = setting(
+        None, "Turn weights into 8-bit integers as they load. A quantised checkpoint needs no flag."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(PrecisionSettings, ModelSettings):
     load_format: Literal["auto", "dummy"] = setting("auto", "dummy makes up random weights, for benchmarks.")
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes a GPU if there is one.")
     tensor_parallel_size: int = setting(1, "Workers that share out each layer.", minimum=1, maximum=MOST_PARALLEL)
     pipeline_parallel_size: int = setting(1, "Stages, each with some of the layers.", minimum=1, maximum=MOST_PARALLEL)
+    enable_expert_parallel: bool = setting(False, "Give each tensor-parallel worker whole experts, not a part of each.")
     gpu_memory_utilization: float | None = setting(
         None, "The share of each GPU's memory to use. The default is 0.9.", minimum=0.001, maximum=1
     )
     enforce_eager: bool = setting(False, "Launch each kernel by itself, with no CUDA graph or recorded step.")
-    quantization: Literal["int8"] | None = setting(None, "Turn the weights into 8-bit integers as they load.")
     kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference", "triton"] = setting(
         "auto", "The C++ kernels' instruction set, the torch reference, or Triton. auto takes the fastest."
     )
@@ -69,6 +81,10 @@ class EngineSettings(ModelSettings):
     num_speculative_tokens: int | None = setting(
         None, "The most drafts for a sequence in a step, up to 31. The default is 8.", minimum=1, maximum=SHORT_RUN - 1
     )
+    lora_modules: list[str] | None = setting(None, "PEFT adapters, each as name=folder or name=org/repository.")
+    max_loras: int | None = setting(
+        None, f"The most adapters in a node's memory. Others load on demand. The default is {_USUAL_LORAS}.", minimum=1
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,7 +96,26 @@ class EngineSettings(ModelSettings):
             raise StartupError("--num-speculative-tokens needs --speculative.")
         if self.block_size % STRIP:
             raise StartupError(f"--block-size must be a multiple of {STRIP}, not {self.block_size}.")
-        _ = self.kv_cache_bytes
+        if self.max_loras and not self.lora_modules:
+            raise StartupError("--max-loras needs --lora-modules.")
+        _ = self.kv_cache_bytes, self.adapter_sources
+
+    @property
+    def adapter_sources(self) -> dict[str, str]:
+        """By name."""
+        sources: dict[str, str] = {}
+        for entry in self.lora_modules or ():
+            name, _, source = (part.strip() for part in entry.partition("="))
+            if not (name.isprintable() and name and source):
+                raise StartupError(f"--lora-modules takes name=path, not {brief(entry)}.")
+            if name in sources or name == self.model:
+                raise StartupError(f"--lora-modules has the name {brief(name)}, which is taken. Choose another.")
+            sources[name] = source
+        return sources
+
+    @property
+    def adapter_slots(self) -> int:
+        return min(self.max_loras or _USUAL_LORAS, len(self.lora_modules or ()))
 
     @property
     def workers(self) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
+from common_engine.adapters.loader import AdapterLoader
 from common_engine.memory.blocks import BlockMemory
 from common_engine.protocol.events import Event
 from common_engine.protocol.fingerprint import Fingerprint
@@ -63,13 +64,14 @@ class Engine:
     kernels: str
     guide_compiler: GuideCompiler
     workers: Workers
+    adapters: AdapterLoader
     meter: "StepMeter | None" = None  # it is within `executor`
     _in_flight: collections.deque[Plan] = field(default_factory=collections.deque, init=False)
 
     def step(
         self, report: Callable[[list[Event]], None], note: Callable[[list[CacheChange]], None] = _ignore, now: float = 0
     ) -> bool:
-        """Returns False if nothing can happen until a request is added or aborted, or a fetch ends.
+        """Returns False if nothing can happen until a request is added or aborted, or a fetch or load ends.
 
         `note` hears of each change to the cache before the block is written again.
         """

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 from collections.abc import Callable
 
+from common_engine.adapters.loader import AdapterLoader
 from common_engine.checkpoint import Checkpoint
 from common_engine.config import EngineSettings
 from common_engine.devices.selection import with_device
@@ -13,15 +14,15 @@ from common_engine.execution.executor import StepExecutor
 from common_engine.execution.loaded import Blueprint, Loaded
 from common_engine.execution.sizing import Sizing, check_swap
 from common_engine.execution.step_meter import StepMeter
+from common_engine.execution.survey import Survey
 from common_engine.execution.warm_up import open_warm
 from common_engine.execution.workers.split_model import SplitModel
-from common_engine.models.config import ModelConfig
 from common_engine.protocol.fingerprint import Fingerprint, digest_of, file_digest
 from common_engine.protocol.request import Limits
 from common_engine.resources import usable_cores, usable_memory
 from common_engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from common_engine.settings import format_size
-from common_engine.speculation.drafter_files import DrafterFiles, find_drafter
+from common_engine.speculation.drafter_files import DrafterFiles
 from common_engine.speculation.ngram import NgramProposer
 from common_engine.speculation.proposer import Proposer
 from common_engine.speculation.speculator import Speculator
@@ -46,24 +47,24 @@ def load_engine(
 
     A `metered` engine keeps a model of its step time, as any that speculates does.
     """
-    config = ModelConfig.read(checkpoint, settings.dtype)
-    drafter, settings, memory = find_drafter(settings, checkpoint, config), with_device(settings), usable_memory()
-    sizing = Sizing(settings, config, drafter.footprint)
+    survey, settings, memory = Survey.of(settings, checkpoint), with_device(settings), usable_memory()
+    sizing = survey.sizing
     # On a CPU this refuses a model that is too large before it is downloaded.
     num_blocks = sizing.blocks_in_host_memory(memory, swap_bytes) if settings.device == "cpu" else None
     check_swap(swap_bytes, memory)
     files = [] if settings.load_format == "dummy" else checkpoint.with_weights().weight_files()
     threads = max((settings.threads or usable_cores()) // settings.workers, 1)
     own = dataclasses.replace(EngineSettings(**settings.shared_with(EngineSettings)), threads=threads)
-    blueprint = Blueprint(own, config, files)
+    blueprint = Blueprint(own, checkpoint, survey.config, files, survey.adapters)
     model = _load(blueprint, sizing, owns_process)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(model.workers.close)
-        open_proposer = _load_proposer(blueprint, drafter, model, owns_process)
+        open_proposer = _load_proposer(blueprint, survey.drafter, model, owns_process)
         num_blocks = num_blocks or sizing.blocks_on_gpus(
             _profile(model, blueprint, open_proposer, sizing.max_model_len)
         )
-        engine = _assemble(model, blueprint, sizing, num_blocks, GuideCompiler(checkpoint))
+        engine = _assemble(model, blueprint, survey, num_blocks)
+        _preload_adapters(engine)
         proposer = open_proposer(num_blocks, engine.limits.context)
         model.workers.watch()
         if metered or proposer:
@@ -71,7 +72,7 @@ def load_engine(
             executor = Speculator(meter, proposer, engine.scheduler.config, own.most_draws) if proposer else meter
             engine = dataclasses.replace(engine, executor=executor, meter=meter)
         on_failure.pop_all()
-    _announce(engine, own, num_blocks * sizing.block_bytes)
+    _announce(engine, blueprint, num_blocks * sizing.block_bytes)
     return engine
 
 
@@ -98,13 +99,14 @@ def _profile(model: Loaded, blueprint: Blueprint, open_proposer: _OpenProposer, 
     return model.room()
 
 
-def _assemble(model: Loaded, blueprint: Blueprint, sizing: Sizing, num_blocks: int, guides: GuideCompiler) -> Engine:
-    settings, config, traits = blueprint.settings, blueprint.config, model.traits
+def _assemble(model: Loaded, blueprint: Blueprint, survey: Survey, num_blocks: int) -> Engine:
+    settings, config, traits, sizing = blueprint.settings, blueprint.config, model.traits, survey.sizing
     limits = Limits(
         vocab_size=config.vocab_size,
         max_model_len=sizing.max_model_len,
         pool_tokens=num_blocks * settings.block_size,
         takes_priorities=settings.scheduling_policy == "priority",
+        adapters={adapter.name: adapter.digest for adapter in survey.adapters},
     )
     fingerprint = _fingerprint(blueprint, traits.page_layout)
     scheduling = SchedulerConfig(
@@ -119,20 +121,31 @@ def _assemble(model: Loaded, blueprint: Blueprint, sizing: Sizing, num_blocks: i
         # A pipeline draws on other devices than those that need the tokens next, and drafts need them on the host.
         runs_ahead=traits.queues_work and sizing.split.stages == 1 and not settings.speculative,
         lookahead=settings.lookahead,
+        # A drafter keeps its own KV under the same block numbers, and may see further back.
+        window=0 if survey.drafter.config else config.widest_window,
+        adapter_slots=settings.adapter_slots,
     )
     runner, memory = open_warm(model, settings, config.vocab_size, num_blocks, limits.context)
     executor = StepExecutor(runner, config.vocab_size)
-    return Engine(Scheduler(scheduling), executor, limits, fingerprint, memory, traits.kernels, guides, model.workers)
+    parts = traits.kernels, GuideCompiler(blueprint.checkpoint), model.workers, AdapterLoader(model.load_adapter)
+    return Engine(Scheduler(scheduling), executor, limits, fingerprint, memory, *parts)
+
+
+def _preload_adapters(engine: Engine) -> None:
+    slots = engine.scheduler.adapters
+    for slot, digest in zip(list(slots.contents), dict.fromkeys(engine.limits.adapters.values()), strict=False):
+        engine.adapters.load(slot, digest)
+        slots.touch(slot, digest)
 
 
 def _fingerprint(blueprint: Blueprint, page_layout: str) -> Fingerprint:
     settings, shape = blueprint.settings, dataclasses.asdict(blueprint.config)
-    del shape["max_positions"]
+    del shape["max_positions"], shape["dtype"], shape["kv_dtype"], shape["rounds_to_int8"]
     # Each kind of device has its own random numbers.
     weights = [file_digest(path) for path in blueprint.files] or f"random on {settings.device}"
     return {
         "weights": digest_of(weights),
-        "dtype": shape.pop("dtype") + (f"+{settings.quantization}" if settings.quantization else ""),
+        "dtype": blueprint.config.precision,
         "rope": digest_of(shape.pop("rope")),
         "shape": digest_of(shape),
         "block_size": str(settings.block_size),
@@ -140,7 +153,9 @@ def _fingerprint(blueprint: Blueprint, page_layout: str) -> Fingerprint:
     }
 
 
-def _announce(engine: Engine, settings: EngineSettings, pool_bytes: int) -> None:
+def _announce(engine: Engine, blueprint: Blueprint, pool_bytes: int) -> None:
+    settings = blueprint.settings
+
     def counted(count: int, noun: str) -> str:
         return f"{count} {noun}{'s' * (count > 1)}"
 
@@ -148,6 +163,8 @@ def _announce(engine: Engine, settings: EngineSettings, pool_bytes: int) -> None
     if settings.device == "cpu" and settings.workers > 1:
         means += f" in each of {settings.workers} workers"
     means += f", drafts by {settings.speculative_model or settings.speculative}" if settings.speculative else ""
+    means += f", {counted(len(blueprint.adapters), 'adapter')}" if blueprint.adapters else ""
+    means += f", transformers' {blueprint.config.architecture}" if blueprint.config.hosted else ""
     limits, weights = engine.limits, " with random weights" * (settings.load_format == "dummy")
     log.info(
         f"Loaded {settings.model}{weights} in {engine.fingerprint['dtype']}: {engine.kernels} kernels, {means}, "

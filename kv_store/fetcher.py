@@ -136,6 +136,7 @@ class Fetcher(Service):
             request.priority,
             request.cache_salt,
             resumed=request.resumed,
+            adapter=request.adapter,
             terms=request.terms.passed_on(filling.fetch.waited),
         )
         # The prefill node needs the leading blocks too, and can read them from here.

@@ -83,15 +83,16 @@ def _add_model_routes(app: FastAPI, services: Services) -> None:
 
     def card(name: str) -> Json:
         identity = {"id": name, "object": "model", "created": created, "owned_by": "baton"}
-        return identity | {"root": services.settings.model, "max_model_len": services.cluster.context}
+        parent = None if name in services.model.names else services.model.name
+        return identity | {"root": services.settings.model, "parent": parent, "max_model_len": services.cluster.context}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card(name) for name in services.model.names]})
+        return json_response({"object": "list", "data": [card(name) for name in services.model.all_names]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        services.model.check_name(name)
+        services.model.adapter_for(name)
         return json_response(card(name or services.model.name))
 
 

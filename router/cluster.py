@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import time
+from collections.abc import Mapping
 
 from common_engine.errors import RequestError
 from common_engine.protocol.fingerprint import differences
@@ -28,6 +29,7 @@ class Cluster:
     ) -> None:
         """It is not healthy until `expected_nodes` have been ready at once."""
         self.store = StoreIndex()
+        self.adapters: Mapping[str, str] = {}  # of the last decode nodes that were ready, so an outage hides none
         self._directory = directory
         self._token = token
         self._tokenizer_digest = tokenizer_digest
@@ -105,6 +107,7 @@ class Cluster:
         if has_changed:
             self._roster = None
             self._level()
+            self.adapters = self.roster.limits.adapters if self.roster.limits else self.adapters
         if self._expected_nodes and sum(node.ready for node in self._nodes.values()) >= self._expected_nodes:
             self._expected_nodes = 0
         if self.outage_seconds > _POLL_SECONDS / 2 and self.healthy:
@@ -129,6 +132,9 @@ class Cluster:
                 log.warning(
                     f"{node.member.id} differs from {used[0].member.id} in {unlike}, so answers may differ too."
                 )
+            elif unlike := differences(node.limits.adapters, used[0].limits.adapters):
+                self._warned.add(node.member)
+                log.warning(f"{node.member.id} differs from {used[0].member.id} in the adapters {unlike}.")
 
     async def _sync(self, listed: set[Member]) -> None:
         # A node that still answers stays, whatever has happened to the directory.

@@ -100,7 +100,11 @@ class Dispatcher:
             return None
         now, roster = time.monotonic(), self._cluster.roster
         demand = self._demand(stream, now)
-        prefillers = [node for node in roster.prefillers if node.limits.context >= demand.tokens]
+        prefillers = [
+            node
+            for node in roster.prefillers
+            if node.limits.context >= demand.tokens and node.limits.has_adapter(demand.adapter)
+        ]
         try:
             booking = self._placer.place(demand, decoders, prefillers, roster.draining, now)
         except Overloaded as refusal:
@@ -135,6 +139,7 @@ class Dispatcher:
             answer_tokens=max(length - len(answer), 1),
             choices=params.n if stream.is_new else len(stream.answers),
             priority=request.priority,
+            adapter=request.adapter,
             tenant=stream.wishes.tenant,
             is_resumed=not stream.is_new,
             waited=now - timeline.arrived,

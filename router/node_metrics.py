@@ -29,6 +29,7 @@ _COUNTERS = {
     "kv_fetch_failures": "Fetches that failed.",
     "draft_tokens": "Drafts that were tried.",
     "draft_tokens_accepted": "Drafts that were accepted.",
+    "adapter_loads": "Adapters loaded on demand.",
 }
 _TIERS = ("pool", "swap", "peer", "store", "prefill")
 

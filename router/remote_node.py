@@ -71,7 +71,8 @@ class RemoteNode(NodeView):
     @property
     def arithmetic(self) -> dict[str, str]:
         """What decides the last bits of its answers, beside its fingerprint."""
-        return {"kernels": self.status.kernels, "tensor-parallel size": str(self.status.tensor_parallel_size)}
+        size = str(self.status.tensor_parallel_size) + " by expert" * self.status.expert_parallel
+        return {"kernels": self.status.kernels, "tensor-parallel size": size}
 
     def probe(self) -> asyncio.Task[None]:
         if self._probe is None or self._probe.done():
@@ -83,6 +84,9 @@ class RemoteNode(NodeView):
         identity = {"id": member.id, "role": member.role, "state": status.state, "address": member.address}
         process = {"pid": status.pid, "workers": list(status.workers), "model": status.model, "kernels": status.kernels}
         process |= {name: getattr(status, name) for name in ("tensor_parallel_size", "pipeline_parallel_size")}
+        process["adapters"] = [
+            name for name, digest in sorted(self.limits.adapters.items()) if digest in status.adapters.resident
+        ]
         costs: dict[str, Any] = {"step_time": fields_of(status.step_time), "capacity": fields_of(status.capacity)}
         costs |= {"max_model_len": status.limits.max_model_len}
         return identity | process | {"transport": status.transport} | fields_of(status.load) | costs
@@ -120,6 +124,7 @@ class RemoteNode(NodeView):
             self.exchange_group = f"{self.kv_identity} {status.connector}"
             self.step_time, self.cache.is_off = self.own_step_time, status.caching_is_off
             self.model_identity = digest_of([self.fingerprint.get(part) for part in _MODEL_PARTS])
+        self.adapters.observe(status.adapters, time.monotonic())
         self.status, self.answers = status, True
         if status.tokenizer_digest == self._tokenizer_digest:
             self._note(f"is {status.state}", logging.DEBUG if status.state == "starting" else logging.INFO)

@@ -1,6 +1,8 @@
 """Which nodes can do what, for as long as none comes, goes or changes its state."""
 
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 
 from common_engine.protocol.request import Limits
 from router.remote_node import RemoteNode
@@ -16,11 +18,18 @@ class Roster:
         used = [node for node in self._ready if not ours or node.fingerprint["weights"] in ours]
         self.decoders = [node for node in used if node.member.role == "decode"]
         self.prefillers = [node for node in used if node.member.role == "prefill"]
-        self.limits = _largest([node.limits for node in self.decoders])
+        largest = _largest([node.limits for node in self.decoders])
+        self.limits = largest and replace(largest, adapters=_usual_adapters(self.decoders))
 
     def running(self, model_identity: str) -> list[RemoteNode]:
         """The ready decode nodes of one model, be it the router's or the one before."""
         return [node for node in self._ready if node.member.role == "decode" and node.model_identity == model_identity]
+
+
+def _usual_adapters(nodes: list[RemoteNode]) -> dict[str, str]:
+    """During a rollout a name may have two contents. New requests get the one that more nodes have."""
+    counts = Counter(adapter for node in nodes for adapter in node.limits.adapters.items())
+    return dict(sorted(counts, key=lambda adapter: (adapter[0], counts[adapter], adapter[1])))
 
 
 def _largest(limits: list[Limits]) -> Limits | None:

@@ -72,7 +72,7 @@ class Stream:
 
     def keys(self, node: RemoteNode, answer: list[int] | None = None) -> list[int]:
         """The short keys that the prompt, and perhaps an answer after it, would have on this node."""
-        root, size = root_key(node.kv_identity, self.request.cache_salt), node.status.block_size
+        root, size = root_key(node.kv_identity, self.request.cache_salt, self.request.adapter), node.status.block_size
         if node.kv_identity not in self._keys:
             keys: list[bytes] = []
             extend_keys(keys, root, self.request.prompt, size)

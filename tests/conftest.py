@@ -1,3 +1,5 @@
+import functools
+import importlib
 import os
 import tempfile
 from pathlib import Path
@@ -31,6 +33,14 @@ def _own_prompts(request):
     fresh_prompts.seed(request.node.nodeid)
 
 
+@pytest.fixture
+def quick_interpreter(monkeypatch):
+    if os.environ.get("TRITON_INTERPRET"):
+        module = importlib.import_module("tests.support.quick_interpreter.sitecustomize")
+        monkeypatch.syspath_prepend(folder := Path(module.__file__).parent)
+        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep if "PYTHONPATH" in os.environ else None)
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A random bfloat16 Llama with a byte-level tokeniser and a chat template."""
@@ -45,6 +55,32 @@ def tiny_sentencepiece_model(tmp_path_factory):
     from tests.support.models import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("pieces"), tokenizer="sentencepiece")
+
+
+@pytest.fixture(scope="session")
+def family_model(tmp_path_factory):
+    """Makes a tiny float32 model of a native family, once."""
+    from tests.support.models import FAMILIES, save_tiny_model
+
+    return functools.cache(
+        lambda name: save_tiny_model(tmp_path_factory.mktemp(name), dtype="float32", **FAMILIES[name])
+    )
+
+
+@pytest.fixture(scope="session")
+def adapters(tiny_model, tmp_path_factory):
+    """Three unlike adapters of the tiny model, by name."""
+    from tests.support.models import save_adapter
+
+    kinds = {
+        "red": {},
+        "green": {"r": 3, "target_modules": ["q_proj", "v_proj"], "use_rslora": True},
+        "blue": {"r": 20, "layers_to_transform": [1], "target_modules": ["k_proj", "up_proj", "down_proj"]}
+        | {"rank_pattern": {"up_proj": 4}, "alpha_pattern": {"k_proj": 40}},
+    }
+    return {
+        name: save_adapter(tiny_model, tmp_path_factory.mktemp(name), len(name), **own) for name, own in kinds.items()
+    }
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """The least time in which a machine could do a model's work: bytes over its bandwidth, or operations over its peak."""
 
+from statistics import fmean
+
 from baton.bench.presets import ClosedLoop
 from common_engine.kernels.interface import Ceilings
 from common_engine.kernels.pages import PageLayout
@@ -7,25 +9,25 @@ from common_engine.models.config import ModelConfig
 
 
 class Floor:
-    def __init__(self, model: ModelConfig, quantization: str | None, ceilings: Ceilings) -> None:
-        self._ceilings = ceilings
-        self._head, self._body = model.head_weights, model.layer_weights
-        self._bytes_per_weight = model.weight_bytes(quantization) / model.weights
+    def __init__(self, model: ModelConfig, ceilings: Ceilings) -> None:
+        self._model, self._ceilings = model, ceilings
+        self._head, self._body = model.head_weights, model.layer_weights(1)  # that each token meets
         self._kv_bytes = PageLayout.of(model, 16).block_bytes / 16
-        self._operations_per_pair = model.operations_per_pair
 
     @property
     def turning_batch(self) -> float:
         """Where a step's products turn from being bound by bandwidth to being bound by arithmetic."""
-        return self._bytes_per_weight / self._ceilings.bytes_per_s * self._ceilings.products_per_s / 2
+        return self._reading(None) / self._multiplying(1)
 
     def step(self, batch: int, context: float) -> float:
-        weights, (bandwidth, peak, products) = self._body + self._head, self._ceilings
-        attention = batch * context * max(self._kv_bytes / bandwidth, self._operations_per_pair / peak)
-        return weights * max(self._bytes_per_weight / bandwidth, 2 * batch / products) + attention
+        (bandwidth, peak, _), model = self._ceilings, self._model
+        seen = fmean(min(context, window or context) for window in model.windows)
+        attention = batch * seen * max(self._kv_bytes / bandwidth, model.operations_per_pair / peak)
+        return max(self._reading(batch), self._multiplying(batch)) + attention
 
     def prompt(self, tokens: int) -> float:
-        attention = self._operations_per_pair * tokens**2 / 2 / self._ceilings.operations_per_s
+        pairs = fmean(tokens**2 - max(tokens - (window or tokens), 0) ** 2 for window in self._model.windows) / 2
+        attention = self._model.operations_per_pair * pairs / self._ceilings.operations_per_s
         return 2 * self._body * tokens / self._ceilings.products_per_s + attention
 
     def round_of(self, shape: ClosedLoop) -> float:
@@ -34,3 +36,9 @@ class Floor:
         return shape.clients * self.prompt(shape.prompt_tokens) + (shape.output_tokens - 1) * self.step(
             shape.clients, context
         )
+
+    def _reading(self, batch: int | None) -> float:
+        return (self._model.layer_bytes(batch) + self._model.head_bytes) / self._ceilings.bytes_per_s
+
+    def _multiplying(self, batch: int) -> float:
+        return 2 * batch * (self._body + self._head) / self._ceilings.products_per_s

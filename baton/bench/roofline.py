@@ -19,7 +19,7 @@ from common_engine.execution import dummy_steps
 from common_engine.kernels.interface import Ceilings
 from common_engine.kernels.selection import select_kernels
 from common_engine.loader import load_engine
-from common_engine.models.config import ModelConfig
+from common_engine.models.catalog import read_config
 from common_engine.resources import usable_cores
 from common_engine.scheduling.plan import Chunk
 
@@ -37,22 +37,23 @@ def run(settings: RooflineSettings) -> None:
 
 def _measure(settings: RooflineSettings, progress: Progress) -> Report:
     checkpoint, context, threads = Checkpoint.open(settings), settings.input_len, settings.threads or usable_cores()
-    settings, model = with_device(settings), ModelConfig.read(checkpoint, settings.dtype)
+    settings, model = with_device(settings), read_config(checkpoint, settings)
     engine, device = load_engine(settings, checkpoint, owns_process=True), open_device(settings.device)
     if context >= engine.limits.context:
         raise StartupError(f"--input-len must be below {engine.limits.context}, the most that this engine holds.")
-    kernels = select_kernels(engine.kernels, model.dtype, threads, settings.quantization, device=device)
-    most, seconds, probes = dummy_steps.most_sequences(engine, context), {}, [kernels.ceilings()]
+    kernels = select_kernels(engine.kernels, model.dtype, threads, device=device)
+    probe = partial(kernels.ceilings, on_integers=model.has_integer_weights)
+    most, seconds, probes = dummy_steps.most_sequences(engine, context), {}, [probe()]
     for batch in progress.track(sorted({*(1 << n for n in range(most.bit_length())), most}), description="Steps"):
         seconds[batch] = _best_seconds(engine, dummy_steps.answers(engine, batch, context))
-        probes.append(kernels.ceilings())
+        probes.append(probe())
     # Neighbours on the machine only ever lower a ceiling.
     ceilings = Ceilings(*map(max, zip(*probes, strict=True)))
-    floor = Floor(model, settings.quantization, ceilings)
+    floor = Floor(model, ceilings)
     machine: Row = {
         "bandwidth_gb_per_s": ceilings.bytes_per_s / 1e9,
         "peak_gflop_per_s": ceilings.operations_per_s / 1e9,
-        "integer_peak_gop_per_s": ceilings.products_per_s / 1e9 if settings.quantization else None,
+        "integer_peak_gop_per_s": ceilings.products_per_s / 1e9 if model.has_integer_weights else None,
         "bound_by_arithmetic_from_batch": floor.turning_batch,
     }
     rows: list[Row] = [

@@ -10,7 +10,7 @@ from baton.simulation.config import CostSettings
 from common_engine.checkpoint import Checkpoint
 from common_engine.errors import StartupError
 from common_engine.kernels.pages import PageLayout
-from common_engine.models.config import DTYPE_BYTES, ModelConfig
+from common_engine.models.catalog import read_config
 from common_engine.scheduling.step_time import StepTime
 from router.planning.node_view import Capacity, NodeCosts
 
@@ -29,13 +29,13 @@ def costs_by_role(settings: CostSettings, **limits: int | None) -> dict[str, Nod
 
 
 def _derived(settings: CostSettings) -> NodeCosts:
-    model = ModelConfig.read(Checkpoint.open(settings))
+    model = read_config(Checkpoint.open(settings))
     given, sheet = (settings.gpu_tflops, settings.gpu_gb_per_s, settings.gpu_gb), _DATA_SHEETS[settings.gpu or "H100"]
     tflops, bandwidth, memory = (own or usual for own, usual in zip(given, sheet, strict=True))
     flops, bandwidth = tflops * 1e12 * _ARITHMETIC_SHARE, bandwidth * 1e9 * _BANDWIDTH_SHARE
-    size, block_bytes = DTYPE_BYTES[model.dtype], PageLayout.of(model, 16).block_bytes
-    head, layers = model.head_weights, model.layer_weights
-    reading, per_token = (layers + head) * size / bandwidth, 2 * layers / flops
+    head, block_bytes = model.head_weights, PageLayout.of(model, 16).block_bytes
+    # A step is taken to read every expert.
+    reading, per_token = (model.layer_bytes() + model.head_bytes) / bandwidth, 2 * model.layer_weights(1) / flops
     step_time = StepTime(
         base=_STEP_SECONDS + reading,
         per_token_past_knee=per_token,
@@ -44,7 +44,7 @@ def _derived(settings: CostSettings) -> NodeCosts:
         per_context=block_bytes / 16 / bandwidth,
         knee=reading / per_token,
     )
-    blocks = int((memory * 1e9 * _MEMORY_SHARE - model.weight_bytes()) // block_bytes)
+    blocks = int((memory * 1e9 * _MEMORY_SHARE - model.weight_bytes) // block_bytes)
     if blocks < 1:
         raise StartupError(f"{settings.model} does not fit in {memory:g} GB. Choose a larger GPU.")
     capacity = Capacity(16, blocks, _GPU_SEQUENCES, _GPU_TOKENS, block_bytes / settings.link_gb_per_s / 1e9)

@@ -67,8 +67,6 @@ def share_gpus(gpus: list[str], nodes: int, workers: int) -> list[GpuShare]:
 def _check_gpus(settings: EngineSettings, gpus: list[str]) -> None:
     if settings.kernels not in ("auto", "triton"):
         raise StartupError(f"--kernels {settings.kernels} is for a CPU. Drop it or --device cuda.")
-    if settings.quantization:
-        raise StartupError("--quantization int8 is for a CPU. Drop it, or add --device cpu.")
     if settings.workers > len(gpus):
         raise StartupError(
             f"--tensor-parallel-size times --pipeline-parallel-size is {settings.workers}, and each worker needs "

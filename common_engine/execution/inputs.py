@@ -15,6 +15,7 @@ class StepInputs:
     """The arrays are those of a `Batch`."""
 
     tokens: Words
+    slots: Words
     spans: Words
     block_tables: Words
     outputs: tuple[Words, Words] | None  # their rows and spans; None if every token draws
@@ -29,6 +30,7 @@ def gather_inputs(chunks: list[Chunk], in_flight: list[Chunk]) -> StepInputs:
     wanted as features and do not all draw. Each kind is in the chunks' order.
     """
     tokens: list[int] = []
+    slots: list[int] = []
     tables: list[int] = []
     spans, drawing, scoring, featured, carried = [], [], [], [], []
     draws = {chunk.sequence: row for row, chunk in enumerate(chunk for chunk in in_flight if chunk.draw)}
@@ -44,13 +46,16 @@ def gather_inputs(chunks: list[Chunk], in_flight: list[Chunk]) -> StepInputs:
         if chunk.follows and in_flight:
             carried.append((row, draws[chunk.sequence]))
         tokens += _known_tokens(chunk)
+        slots += [chunk.slot] * count
         tables += chunk.blocks
     all_draw = sum(span[1] for span in drawing) == len(tokens)
     outputs = None if all_draw and not scoring else _outputs(drawing + scoring + featured)
     given = [chunk.hidden for chunk in chunks if chunk.hidden is not None]
     hidden = np.concatenate(given) if given else None
     pairs = np.array(carried, np.int64).T.copy() if carried else None
-    return StepInputs(_words(tokens), _words(spans).reshape(-1, 4), _words(tables), outputs, hidden, pairs)
+    return StepInputs(
+        _words(tokens), _words(slots), _words(spans).reshape(-1, 4), _words(tables), outputs, hidden, pairs
+    )
 
 
 def cut_short_runs(spans: Words, longest: int) -> Words:

@@ -1,9 +1,12 @@
 """A model whose weights are in place, be it in this process or split over workers."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from common_engine.adapters.files import Adapter
+from common_engine.checkpoint import Checkpoint
 from common_engine.config import EngineSettings
 from common_engine.engine import Workers
 from common_engine.execution.executor import Runner
@@ -15,8 +18,10 @@ class Blueprint(NamedTuple):
     """What a process needs to load its part."""
 
     settings: EngineSettings  # with its device, and the threads of one process
+    checkpoint: Checkpoint
     config: ModelConfig
     files: list[Path]  # none, for random weights
+    adapters: Sequence[Adapter] = ()
 
 
 class Traits(NamedTuple):
@@ -35,6 +40,9 @@ class Loaded(Protocol):
 
     def open(self, num_blocks: int, context: int) -> tuple[Runner, BlockMemory]:
         """Makes a pool, for sequences of at most `context` tokens."""
+
+    def load_adapter(self, slot: int, digest: str) -> None:
+        """Any thread may call it, for a slot that no step uses."""
 
     def room(self) -> int:
         """The bytes that each GPU has for a pool, given the steps so far. What was opened must have been let go."""

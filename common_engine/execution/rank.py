@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from common_engine.config import EngineSettings
+from common_engine.adapters.banks import Banks
 from common_engine.devices.cuda import CudaDevice, open_device
 from common_engine.errors import StartupError
 from common_engine.execution.loaded import Blueprint, ThisProcess, Traits
@@ -15,35 +15,44 @@ from common_engine.kernels.interface import Kernels
 from common_engine.kernels.pages import PageLayout
 from common_engine.kernels.selection import select_kernels
 from common_engine.memory.blocks import Pool
-from common_engine.models.config import ModelConfig
-from common_engine.models.llama import Llama
+from common_engine.models.decoder import Decoder
 from common_engine.models.peers import Peers
 from common_engine.models.rope import rotary_table
 from common_engine.models.split import Split
-from common_engine.models.tensors import RandomTensors, StoredTensors
+from common_engine.models.tensors import RandomTensors, StoredTensors, Tensors
 from common_engine.models.weights import Weights
 from common_engine.settings import format_size
 
 
 class Rank:
     def __init__(
-        self, settings: EngineSettings, config: ModelConfig, kernels: Kernels, peers: Peers, model: Model
+        self, blueprint: Blueprint, kernels: Kernels, peers: Peers, model: Model, banks: Banks | None = None
     ) -> None:
-        self._settings, self._config, self._peers = settings, config, peers
-        self.kernels, self.model, self.workers = kernels, model, ThisProcess()
-        with_peers = peers.split.width > 1
-        sizes = [] if settings.enforce_eager else kernels.replay_sizes(settings.most_draws, with_peers=with_peers)
+        settings, self._config, self._peers, self._banks = blueprint.settings, blueprint.config, peers, banks
+        self._settings, self.kernels, self.model, self.workers = settings, kernels, model, ThisProcess()
+        # What transformers' own module does between the kernels may not be fit to record.
+        is_eager = settings.enforce_eager or self._config.hosted
+        sizes = [] if is_eager else kernels.replay_sizes(settings.most_draws, with_peers=peers.split.width > 1)
         self.traits = Traits(kernels.name, kernels.page_layout, kernels.queues_work, sizes)
         kernels.device.begin_profile()
 
     @classmethod
     def load(cls, blueprint: Blueprint, split: Split, *, owns_process: bool) -> "Rank":
-        settings, config, _ = blueprint
+        settings, config = blueprint.settings, blueprint.config
         kernels = open_kernels(blueprint, owns_process=owns_process)
         is_exact = settings.deterministic or not kernels.queues_work
         peers = Peers(split, None if is_exact else getattr(torch, config.dtype))
+        banks = Banks(blueprint.adapters, settings.adapter_slots, config.dtype)
         with fitting("the weights. Raise --tensor-parallel-size, or choose a smaller model"):
-            return cls(settings, config, kernels, peers, Llama(config, weights_of(blueprint, kernels, peers)))
+            model = build_model(blueprint, weights_of(blueprint, kernels, peers, banks))
+        banks.check(set(range(config.layers)) - set(split.layers(config.layers)))
+        rank = cls(blueprint, kernels, peers, model, banks)
+        kernels.device.settle()  # adapters do not wait for the steps' stream, which clears their slots
+        return rank
+
+    def load_adapter(self, slot: int, digest: str) -> None:
+        assert self._banks
+        self._banks.load(slot, digest)
 
     def open(self, num_blocks: int, context: int) -> tuple[ModelRunner, Pool]:
         config, kernels, split, block_size = self._config, self.kernels, self._peers.split, self._settings.block_size
@@ -67,7 +76,7 @@ def open_kernels(blueprint: Blueprint, *, owns_process: bool) -> Kernels:
     """With `owns_process`, torch's global thread count is set too."""
     settings, threads = blueprint.settings, blueprint.settings.threads or 1
     kernels = select_kernels(
-        *(settings.kernels, blueprint.config.dtype, threads, settings.quantization),
+        *(settings.kernels, blueprint.config.dtype, threads),
         device=open_device(settings.device),
         deterministic=settings.deterministic,
     )
@@ -77,12 +86,21 @@ def open_kernels(blueprint: Blueprint, *, owns_process: bool) -> Kernels:
     return kernels
 
 
-def weights_of(blueprint: Blueprint, kernels: Kernels, peers: Peers) -> Weights:
-    if not blueprint.files:
-        return Weights(RandomTensors(kernels.device.place, blueprint.config.dtype), kernels, peers)
-    tensors = StoredTensors(blueprint.files)
-    tensors.check_layers(blueprint.config.layers)
-    return Weights(tensors, kernels, peers)
+def build_model(blueprint: Blueprint, weights: Weights) -> Model:
+    if not blueprint.config.hosted:
+        return Decoder(blueprint.config, weights)
+    from common_engine.models.hosted.model import HostedModel  # transformers takes seconds to import
+
+    return HostedModel(blueprint.config, blueprint.checkpoint, weights)
+
+
+def weights_of(blueprint: Blueprint, kernels: Kernels, peers: Peers, banks: Banks | None = None) -> Weights:
+    config = blueprint.config
+    tensors: Tensors = RandomTensors(kernels.device.place, config.dtype, config.scheme)
+    if blueprint.files:
+        tensors = StoredTensors(blueprint.files, config.scheme)
+        tensors.check_layers(config.layers)
+    return Weights(tensors, kernels, peers, round_to_int8=config.rounds_to_int8, banks=banks)
 
 
 @contextlib.contextmanager

@@ -26,8 +26,8 @@ class Replays:
         """With `hidden_size`, a batch has room for a hidden state beside each token."""
         self._kernels, self._forward, self._sizes = kernels, forward, sizes
         most, place = max(sizes, default=0), kernels.device.place
-        # Tokens, spans and block tables lie end to end, so that one copy brings them all.
-        self._words = torch.zeros(most * (5 + blocks_per_sequence), dtype=torch.int32, device=place)
+        # Tokens, slots, spans and block tables lie end to end, so that one copy brings them all.
+        self._words = torch.zeros(most * (6 + blocks_per_sequence), dtype=torch.int32, device=place)
         self._hidden = None if hidden_size is None else torch.zeros(most, hidden_size, device=place)
         self._replays: dict[int, tuple[Batch, Step]] = {}
 
@@ -37,11 +37,12 @@ class Replays:
         if inputs.outputs is not None or (index := bisect.bisect_left(self._sizes, rows)) == len(self._sizes):
             return None
         size = self._sizes[index]
-        words = np.zeros(5 * size + len(inputs.block_tables), np.int32)
-        spans = words[size : 5 * size].reshape(size, 4)
+        words = np.zeros(6 * size + len(inputs.block_tables), np.int32)
+        spans = words[2 * size : 6 * size].reshape(size, 4)
         runs = cut_short_runs(inputs.spans, self._kernels.short_run)
         assert self._kernels.short_run == 1 or len(runs) == rows, "such a recording attends only for lone tokens"
-        words[:rows], spans[: len(runs)], words[5 * size :] = inputs.tokens, runs, inputs.block_tables
+        words[:rows], words[size : size + rows] = inputs.tokens, inputs.slots
+        spans[: len(runs)], words[6 * size :] = runs, inputs.block_tables
         spans[len(runs) :, 0] = rows
         self._kernels.device.upload_into(self._words[: len(words)], words)
         if size not in self._replays:
@@ -49,6 +50,7 @@ class Replays:
         return self._replays[size]
 
     def _record(self, size: int) -> tuple[Batch, Step]:
-        runs, forward = Runs(self._words[size : 5 * size].view(size, 4), self._words[5 * size :]), self._forward
-        batch = Batch(self._words[:size], runs, None, runs, None if self._hidden is None else self._hidden[:size])
+        tokens, slots, spans, tables = self._words.tensor_split([size, 2 * size, 6 * size])
+        runs, forward = Runs(spans.view(size, 4), tables), self._forward
+        batch = Batch(tokens, slots, runs, None, runs, None if self._hidden is None else self._hidden[:size])
         return batch, self._kernels.record(lambda: forward(batch))

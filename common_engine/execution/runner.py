@@ -11,7 +11,6 @@ from common_engine.devices.device import Step
 from common_engine.execution.inputs import StepInputs, cut_short_runs
 from common_engine.execution.replay import Replays
 from common_engine.kernels.interface import Batch, Kernels, PagedAttention, Runs
-from common_engine.models.llama import Ends
 from common_engine.models.peers import Peers
 from common_engine.sampling.orders import Orders
 from common_engine.sampling.results import Outcome
@@ -19,7 +18,6 @@ from common_engine.sampling.sampler import Sampler
 
 
 class Model(Protocol):
-    ends: Ends
     incoming_size: int | None  # of the hidden state that it takes beside each token
 
     def forward(self, batch: Batch, attention: PagedAttention) -> torch.Tensor:
@@ -85,5 +83,6 @@ class ModelRunner:
         if inputs.outputs:
             output_runs = Runs(upload(cut_short_runs(inputs.outputs[1], self._short_run)), tables)
         hidden = None if size is None else tokens.new_zeros(len(tokens), size, dtype=torch.float32)
-        batch = Batch(tokens, runs, upload(inputs.outputs[0]) if inputs.outputs else None, output_runs, hidden)
+        output_rows = upload(inputs.outputs[0]) if inputs.outputs else None
+        batch = Batch(tokens, upload(inputs.slots), runs, output_rows, output_runs, hidden)
         return batch, partial(self._forward, batch)

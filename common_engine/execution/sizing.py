@@ -33,7 +33,10 @@ class Footprint(NamedTuple):
 class Sizing:
     """Making one refuses the settings that do not suit the model."""
 
-    def __init__(self, settings: EngineSettings, config: ModelConfig, drafter: Footprint | None = None) -> None:
+    def __init__(
+        self, settings: EngineSettings, config: ModelConfig, drafter: Footprint | None = None, adapter_bytes: int = 0
+    ) -> None:
+        self._adapter_bytes = adapter_bytes
         self._settings, self._config, self._drafter = settings, config, drafter or Footprint()
         self.split = Split.of(settings, config)
         self.max_model_len = settings.max_model_len or config.max_positions
@@ -53,9 +56,9 @@ class Sizing:
     def blocks_in_host_memory(self, memory: int, swap: int = 0) -> int:
         """`memory` is what this one node may take."""
         settings, config, asked = self._settings, self._config, self._settings.kv_cache_bytes
-        weights = config.weight_bytes(settings.quantization)
+        weights = config.weight_bytes + self._adapter_bytes
         if self.split.stages > 1 and config.tied_head:  # both ends of the pipeline hold it
-            weights += weights * config.head_weights // config.weights
+            weights += config.head_bytes
         runtime = RUNTIME_BYTES * (settings.workers + self._drafter.has_own_runtime) + _NODE_BYTES * (
             settings.workers > 1
         )
@@ -66,8 +69,8 @@ class Sizing:
         if spare < min(self._least, asked or self._least):
             raise StartupError(
                 f"Too little memory: a node needs {format_size(memory - spare + self._least)} for this model in "
-                f"{config.dtype}, and has {format_size(memory)} left. Free {format_size(self._least - spare)} more, or "
-                "raise its container's limit by as much. Or run fewer nodes here, or choose a smaller model."
+                f"{config.precision}, and has {format_size(memory)} left. Free {format_size(self._least - spare)} "
+                "more, or raise its container's limit by as much. Or run fewer nodes here, or choose a smaller model."
             )
         spare = spare * self.block_bytes // (self.block_bytes + self._drafter.block_bytes)
         most = self.block_bytes * settings.max_num_seqs * self._blocks_for(self.max_model_len)

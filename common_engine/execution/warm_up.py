@@ -58,6 +58,7 @@ def _steps(settings: EngineSettings, replay_sizes: list[int], context: int) -> I
     # so the eager steps come last, when their memory adds to that of the recordings.
     yield from ([1] * size for size in reversed(replay_sizes))
     yield [1] * seats
+    yield [1]
     yield [min(budget, longest)]
     yield [min(budget // seats, longest, SHORT_RUN)] * seats
     spare = budget - seats

@@ -1,9 +1,10 @@
-"""What a kernel back end provides. Weights and KV are in the model's dtype.
+"""What a kernel back end provides. Weights and KV are in the model's dtype, or quantised.
 
 Activations are contiguous fp32. Only the results of attention and of a gate, which go straight into
 a product, may be narrower.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -12,6 +13,7 @@ import torch
 from common_engine.devices.device import Device, Step
 from common_engine.kernels.draws import DrawSettings
 from common_engine.kernels.pages import PageLayout
+from common_engine.kernels.quantization import Weight
 from common_engine.memory.blocks import Pool
 from common_engine.memory.shard import Shard
 
@@ -35,6 +37,7 @@ class Runs:
 @dataclass(frozen=True, slots=True)
 class Batch:
     tokens: torch.Tensor  # int32 [rows]
+    slots: torch.Tensor  # int32 [rows]: where each row's adapter is, or 0 for none
     runs: Runs
     output_rows: torch.Tensor | None  # int32, the rows whose logits are wanted; None for all
     output_runs: Runs  # the runs of those rows alone
@@ -47,26 +50,78 @@ class Ceilings(NamedTuple):
     products_per_s: float  # the same, on the weights' type
 
 
+class Sight(NamedTuple):
+    """What a layer's queries see. 0 turns either off."""
+
+    window: int = 0  # positions, the query's own included
+    softcap: float = 0  # a score becomes softcap * tanh(score / softcap)
+
+
+class Bank(NamedTuple):
+    """A layer's room for adapters."""
+
+    slots: int  # counted from 1
+    rank: int  # the largest
+    parts: tuple[int, ...]  # the rows of each layer that is fused into it, three at most
+
+
+class LowRank(NamedTuple):
+    """An adapter adds up @ down to each part's weight. The rank is even."""
+
+    down: torch.Tensor  # [parts * rank, inputs]
+    up: torch.Tensor  # [the rows of all parts, rank]
+
+
+class Routing(NamedTuple):
+    """Each token takes its `active` likeliest experts, weighted by their probabilities."""
+
+    total: int
+    own: range  # that this worker holds
+    active: int
+    renormalize: bool  # the chosen ones' weights add up to 1
+
+
 class Linear(Protocol):
     def __call__(
-        self, x: torch.Tensor, *, norm: Norm | None = None, add_to: torch.Tensor | None = None
+        self,
+        x: torch.Tensor,
+        *,
+        norm: Norm | None = None,
+        add_to: torch.Tensor | None = None,
+        slots: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """norm(x) @ weight.T + bias, added in place to `add_to` if there is one."""
+        """norm(x) @ weight.T + bias, added in place to `add_to` if there is one. `slots` are as in `Batch`."""
 
 
 class Table(Linear, Protocol):
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
-        """An embedding lookup in the weight."""
+        """An embedding lookup in the weight, which is plain or int8."""
+
+
+class Packed(Table, Protocol):
+    def hold(self, slot: int, adapter: LowRank | None) -> None:
+        """Fills a slot of its bank. Steps that do not use that slot may run meanwhile, on another thread."""
+
+
+class Experts(Protocol):
+    def __call__(self, x: torch.Tensor, logits: torch.Tensor, norm: Norm, *, add_to: torch.Tensor) -> torch.Tensor:
+        """Adds what its own experts make of norm(x). `logits` are the router's, for all the experts."""
 
 
 class PagedAttention(Protocol):
     """`qkv` is [rows, (heads + 2 kv_heads) * head_size]."""
 
-    def rotate_and_store(self, qkv: torch.Tensor, layer: int, runs: Runs) -> None:
-        """Applies RoPE to the queries and keys in place, and writes the keys and values to their pages."""
+    def rotate_and_store(self, qkv: torch.Tensor, layer: int, runs: Runs, head_norm: Norm | None = None) -> None:
+        """Applies `head_norm` and RoPE to the queries and keys in place, and writes keys and values to their pages.
 
-    def attend(self, qkv: torch.Tensor, layer: int, runs: Runs) -> torch.Tensor:
-        """Causal attention of the queries over their pages: [rows, heads * head_size]."""
+        The norm's weight is [2, head_size]: for queries, and for keys.
+        """
+
+    def attend(self, qkv: torch.Tensor, layer: int, runs: Runs, sight: Sight) -> torch.Tensor:
+        """Causal attention of the queries over their pages: [rows, heads * head_size].
+
+        It reads no block that lies wholly behind the window.
+        """
 
 
 class Kernels(Protocol):
@@ -76,8 +131,13 @@ class Kernels(Protocol):
     short_run: int  # a run of at most so many tokens must come as a run for each
     page_layout: str  # nodes can exchange blocks only if it is the same
 
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None, *, gated: bool = False) -> Table:
+    def pack(
+        self, weight: Weight, bias: torch.Tensor | None, *, gated: bool = False, bank: Bank | None = None
+    ) -> Packed:
         """A gated layer's weight is the gate above the up projection, and it yields silu(gate) * up."""
+
+    def experts(self, weights: Iterable[tuple[Weight, Weight]], routing: Routing) -> Experts:
+        """Each has a gated weight and a down projection. All are of one kind."""
 
     def allocate(self, num_blocks: int, shard: Shard, page_bytes: int) -> tuple[torch.Tensor, Pool]:
         """A pool, as `attention` takes it and as transfers do."""
@@ -91,8 +151,8 @@ class Kernels(Protocol):
     def record(self, step: Step) -> Step:
         """A quicker way to run `step` again on its inputs' new contents."""
 
-    def ceilings(self) -> Ceilings:
-        """Measures the most that its threads can read and compute."""
+    def ceilings(self, *, on_integers: bool) -> Ceilings:
+        """Measures the most that its threads can read and compute, with weights that may be integers."""
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor: ...
 

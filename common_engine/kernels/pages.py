@@ -6,7 +6,7 @@ A block is [KV head][layer][keys, values][strip], and a strip holds 16 positions
     values  [16 / pack][width][pack]
 
 `width` is the head size rounded up to 16. `pack` is 2 in bfloat16 and 1 otherwise: the values that
-a dot-product instruction sums lie side by side.
+a dot-product instruction sums lie side by side. float8 is E4M3 with no scale, and saturates at 448.
 """
 
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class PageLayout:
 
     @classmethod
     def of(cls, config: ModelConfig, block_size: int) -> "PageLayout":
-        return cls(config.dtype, config.layers, config.kv_heads, config.head_size, block_size)
+        return cls(config.kv_dtype, config.layers, config.kv_heads, config.head_size, block_size)
 
     @property
     def width(self) -> int:
@@ -41,7 +41,7 @@ class PageLayout:
     @property
     def page_bytes(self) -> int:
         """Of one KV head in one layer."""
-        return 2 * self.block_size * self.width * DTYPE_BYTES[self.dtype]
+        return 2 * self.block_size * self.width * (1 if self.dtype == "float8" else DTYPE_BYTES[self.dtype])
 
     @property
     def block_bytes(self) -> int:

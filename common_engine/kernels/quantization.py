@@ -1,30 +1,98 @@
-"""Weights as int8, with a scale for each output and each group of inputs."""
+"""Quantised weights as every back end takes them, whichever format they were stored in."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch.nn import functional
 
-from common_engine.config import INT8_GROUP
+from common_engine.config import GROUP_UNIT
 
-# So that no float32 copy of a whole embedding is made.
-_ROWS_AT_ONCE = 4096
+Kind = Literal["int4", "int8", "float8"]
+_ZERO_BITS = 15
 
 
-class Quantized(NamedTuple):
-    values: torch.Tensor  # int8 [outputs, inputs]
-    scales: torch.Tensor  # float32 [outputs, groups]
+@dataclass(frozen=True)
+class Quantized:
+    """A weight is (value - zero point) * scale. An output has a scale and a zero point for each group of columns."""
+
+    kind: Kind
+    values: torch.Tensor  # uint8 [outputs, columns]; for int4, two columns to a byte, the first in the low bits
+    scales: torch.Tensor  # float32 [outputs, groups]; only int4 has zero points, in the four lowest bits of these
+    group: int
+    inputs: int
+    order: torch.Tensor | None = None  # int32: the input that each column takes, if they are not in order
 
     @classmethod
-    def of(cls, weight: torch.Tensor) -> "Quantized":
-        """Each step is exactly rounded, so every machine gets the same bytes."""
-        (outputs, inputs), groups = weight.shape, -(-weight.shape[1] // INT8_GROUP)
-        values, scales = torch.empty((outputs, inputs), dtype=torch.int8), torch.empty((outputs, groups))
-        for rows in (slice(first, first + _ROWS_AT_ONCE) for first in range(0, outputs, _ROWS_AT_ONCE)):
-            grouped = functional.pad(weight[rows].float(), (0, -inputs % INT8_GROUP)).unflatten(1, (groups, -1))
-            scales[rows] = grouped.abs().amax(2) / 127
-            values[rows] = (grouped / scales[rows, :, None].clamp(min=1e-37)).round().flatten(1)[:, :inputs]
-        return cls(values, scales)
+    def of(
+        cls, kind: Kind, values: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, groups: torch.Tensor
+    ) -> "Quantized":
+        """`values` has a byte for each weight, and `groups` says which group each input is in."""
+        inputs, order = len(groups), None
+        used, groups, counts = groups.unique(return_inverse=True, return_counts=True)
+        scales, zeros, size = scales[:, used].float(), None if zeros is None else zeros[:, used], int(counts[0])
+        if len(used) == 1:
+            size += -size % GROUP_UNIT
+        elif size % GROUP_UNIT or not torch.equal(groups, torch.arange(inputs) // size):
+            order, is_real, owners = _gather_groups(groups, counts)
+            size, scales, zeros = (
+                len(order) // len(owners),
+                scales[:, owners],
+                None if zeros is None else zeros[:, owners],
+            )
+            blanks = torch.zeros_like(scales, dtype=torch.uint8) if zeros is None else zeros
+            values = values[:, order].where(is_real, blanks.repeat_interleave(size, 1))
+        if zeros is not None:
+            # A scale that was stored in 16 bits loses nothing.
+            scales = (scales.view(torch.int32) & ~_ZERO_BITS | zeros).view(torch.float32)
+            values = functional.pad(values, (0, values.shape[1] % 2))
+            values = values[:, ::2] | values[:, 1::2] << 4
+        return cls(kind, values.contiguous(), scales.contiguous(), size, inputs, None if order is None else order.int())
+
+    @property
+    def columns(self) -> int:
+        return self.inputs if self.order is None else len(self.order)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.values), self.inputs
 
     def restore(self, rows: torch.Tensor | slice = slice(None)) -> torch.Tensor:
-        return self.values[rows] * self.scales[rows].repeat_interleave(INT8_GROUP, 1)[:, : self.values.shape[1]]
+        """In float32."""
+
+        def spread(by_group: torch.Tensor) -> torch.Tensor:
+            return by_group.repeat_interleave(self.group, 1)[:, : self.columns]
+
+        values, words = self.values[rows], self.scales[rows].view(torch.int32)
+        if self.kind == "int4":
+            weight = nibbles(values)[:, : self.columns] - spread(words & _ZERO_BITS)
+            words = words & ~_ZERO_BITS
+        else:
+            weight = values.view(torch.int8 if self.kind == "int8" else torch.float8_e4m3fn)
+        weight = weight.float() * spread(words.view(torch.float32))
+        if self.order is None:
+            return weight
+        return weight.new_zeros(len(weight), self.inputs).index_add_(1, self.order, weight)
+
+
+Weight = torch.Tensor | Quantized
+
+
+def nibbles(packed: torch.Tensor) -> torch.Tensor:
+    """uint8, from any integers, along their last axis and the lowest first."""
+    data = packed.contiguous().view(torch.uint8)
+    return torch.stack((data & 15, data >> 4), dim=-1).flatten(-2)
+
+
+def _gather_groups(groups: torch.Tensor, counts: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Puts each group's inputs side by side, padded, and cuts the groups into equal ones.
+
+    Returns each column's input, whether it is more than padding, and the old group of each new one.
+    """
+    padded = counts + -counts % GROUP_UNIT
+    size = next(size for size in range(int(padded.min()), 0, -GROUP_UNIT) if not (padded % size).any())
+    ordered, inputs = groups.sort(stable=True)
+    padding_before = (padded - counts).cumsum(0) - (padded - counts)
+    order = torch.full((int(padded.sum()),), -1)
+    order[torch.arange(len(groups)) + padding_before[ordered]] = inputs
+    return order.clamp(min=0), order >= 0, torch.arange(len(counts)).repeat_interleave(padded // size)

@@ -3,6 +3,8 @@
 torch's sums change order with the batch and the thread count, so the last bits here do too.
 """
 
+from collections.abc import Iterable
+
 import torch
 from torch.nn import functional
 
@@ -10,25 +12,35 @@ from common_engine.config import STRIP
 from common_engine.devices.device import Device, Step
 from common_engine.kernels.ceilings import torch_ceilings
 from common_engine.kernels.draws import DrawSettings
-from common_engine.kernels.interface import Ceilings, Norm, Runs
+from common_engine.kernels.interface import Bank, Ceilings, LowRank, Norm, Routing, Runs, Sight
 from common_engine.kernels.memory import host_pool
 from common_engine.kernels.pages import LAYOUT_VERSION, PageLayout
-from common_engine.kernels.quantization import Quantized
+from common_engine.kernels.quantization import Quantized, Weight
 
 
 class ReferenceLinear:
-    def __init__(self, weight: torch.Tensor | Quantized, bias: torch.Tensor | None, gated: bool) -> None:
-        self._weight = weight
-        self._bias = bias
-        self._gated = gated
+    def __init__(self, weight: Weight, bias: torch.Tensor | None, gated: bool, bank: Bank | None) -> None:
+        self._weight, self._bias, self._gated = weight, bias, gated
+        self._parts = bank.parts if bank else ()
+        self._adapters: list[LowRank | None] = [None] * (bank.slots + 1 if bank else 0)
 
     def __call__(
-        self, x: torch.Tensor, *, norm: Norm | None = None, add_to: torch.Tensor | None = None
+        self,
+        x: torch.Tensor,
+        *,
+        norm: Norm | None = None,
+        add_to: torch.Tensor | None = None,
+        slots: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if norm:
             x = functional.rms_norm(x, x.shape[-1:], norm.weight, norm.epsilon)
         weight = self._weight.restore() if isinstance(self._weight, Quantized) else self._weight
         out = functional.linear(x.to(weight.dtype), weight).float()
+        for slot, adapter in enumerate(self._adapters):
+            if adapter and slots is not None:
+                lows = functional.linear(x[slots == slot], adapter.down.float()).chunk(len(self._parts), dim=1)
+                ups = adapter.up.float().split(self._parts)
+                out[slots == slot] += torch.cat(list(map(functional.linear, lows, ups)), dim=1)
         if self._bias is not None:
             out += self._bias
         if self._gated:
@@ -36,10 +48,29 @@ class ReferenceLinear:
             out = functional.silu(gate) * up
         return out if add_to is None else add_to.add_(out)
 
+    def hold(self, slot: int, adapter: LowRank | None) -> None:
+        self._adapters[slot] = adapter
+
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
         if isinstance(self._weight, Quantized):
             return self._weight.restore(indices)
         return self._weight.index_select(0, indices).float()
+
+
+class ReferenceExperts:
+    def __init__(self, experts: list[tuple[ReferenceLinear, ReferenceLinear]], routing: Routing) -> None:
+        self._experts, self._routing = experts, routing
+
+    def __call__(self, x: torch.Tensor, logits: torch.Tensor, norm: Norm, *, add_to: torch.Tensor) -> torch.Tensor:
+        weights, choices = logits.softmax(dim=-1).topk(self._routing.active)
+        if self._routing.renormalize:
+            weights /= weights.sum(dim=-1, keepdim=True)
+        out = torch.zeros_like(x)
+        for number, (gate_up, down) in zip(self._routing.own, self._experts, strict=True):
+            rows, ranks = (choices == number).nonzero(as_tuple=True)
+            if len(rows):
+                out[rows] += down(gate_up(x[rows], norm=norm)) * weights[rows, ranks, None]
+        return add_to.add_(out)
 
 
 class ReferenceAttention:
@@ -48,41 +79,48 @@ class ReferenceAttention:
         self._heads = heads
         self._rotary = rotary
         strips, width, pack = layout.block_size // STRIP, layout.width, layout.pack
-        pages = pool.view(getattr(torch, layout.dtype)).view(
-            -1, layout.kv_heads, layout.layers, 2, strips, STRIP * width
-        )
+        dtype = torch.float8_e4m3fn if layout.dtype == "float8" else getattr(torch, layout.dtype)
+        pages = pool.view(dtype).view(-1, layout.kv_heads, layout.layers, 2, strips, STRIP * width)
         keys = pages[:, :, :, 0].unflatten(-1, (width // pack, STRIP, pack))
         values = pages[:, :, :, 1].unflatten(-1, (STRIP // pack, width, pack))
         self._keys = keys.permute(2, 0, 3, 5, 1, 4, 6)  # [layer, block, strip, slot, KV head, width / pack, pack]
         self._values = values.permute(2, 0, 3, 4, 6, 1, 5)  # [layer, block, strip, slot / pack, pack, KV head, width]
 
-    def rotate_and_store(self, qkv: torch.Tensor, layer: int, runs: Runs) -> None:
+    def rotate_and_store(self, qkv: torch.Tensor, layer: int, runs: Runs, head_norm: Norm | None = None) -> None:
         layout, pack = self._layout, self._layout.pack
         for first_row, rows, first_position, offset in runs.spans.tolist():
             positions = torch.arange(first_position, first_position + rows, device=qkv.device)
             heads = qkv[first_row : first_row + rows].unflatten(1, (-1, layout.head_size))
             turned = heads[:, : -layout.kv_heads]
+            if head_norm:
+                for own, weight in zip(turned.split((self._heads, layout.kv_heads), 1), head_norm.weight, strict=True):
+                    own.copy_(functional.rms_norm(own, weight.shape, weight, head_norm.epsilon))
             (low, high), (cos, sin) = turned.chunk(2, dim=-1), self._rotary[positions, None].chunk(2, dim=-1)
             turned.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1))
             padded = functional.pad(heads[:, self._heads :], (0, layout.width - layout.head_size))
+            padded = padded.clamp(-448, 448) if layout.dtype == "float8" else padded
             keys, values = padded.to(self._keys.dtype).chunk(2, dim=1)
             block, strip, slot = self._locate(runs.block_tables[offset:], positions)
             self._keys[layer][block, strip, slot] = keys.unflatten(-1, (-1, pack))
             self._values[layer][block, strip, slot // pack, slot % pack] = values
 
-    def attend(self, qkv: torch.Tensor, layer: int, runs: Runs) -> torch.Tensor:
+    def attend(self, qkv: torch.Tensor, layer: int, runs: Runs, sight: Sight) -> torch.Tensor:
         size, pack = self._layout.head_size, self._layout.pack
         out = qkv.new_empty(len(qkv), self._heads * size)
         for first_row, rows, first_position, offset in runs.spans.tolist():
-            positions = torch.arange(first_position + rows, device=qkv.device)
+            window = sight.window or first_position + rows
+            positions = torch.arange(max(first_position + 1 - window, 0), first_position + rows, device=qkv.device)
             block, strip, slot = self._locate(runs.block_tables[offset:], positions)
             queries = qkv[first_row : first_row + rows].unflatten(1, (-1, size))[:, : self._heads]
             keys = self._keys[layer][block, strip, slot].flatten(-2)
             values = self._values[layer][block, strip, slot // pack, slot % pack]
-            q, k, v = (x[None, ..., :size].transpose(1, 2).float() for x in (queries, keys, values))
-            visible = positions <= positions[first_position:, None]
-            attended = functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
-            out[first_row : first_row + rows] = attended[0].transpose(0, 1).flatten(1)
+            q, k, v = (x[..., :size].transpose(0, 1).float() for x in (queries, keys, values))
+            scores = q.unflatten(0, (len(k), -1)) @ k[:, None].mT / size**0.5  # [KV head, group, rows, positions]
+            if sight.softcap:
+                scores = sight.softcap * (scores / sight.softcap).tanh()
+            ages = positions[len(positions) - rows :, None] - positions
+            attended = scores.masked_fill_((ages < 0) | (ages >= window), -torch.inf).softmax(dim=-1) @ v[:, None]
+            out[first_row : first_row + rows] = attended.permute(2, 0, 1, 3).flatten(1)
         return out
 
     def _locate(self, table: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -98,13 +136,19 @@ class ReferenceKernels:
     short_run = 1
     allocate = staticmethod(host_pool)
 
-    def __init__(self, dtype: str, quantization: str | None = None) -> None:
-        self._dtype, self._quantization = getattr(torch, dtype), quantization
+    def __init__(self, dtype: str) -> None:
+        self._dtype = getattr(torch, dtype)
 
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None, *, gated: bool = False) -> ReferenceLinear:
+    def pack(
+        self, weight: Weight, bias: torch.Tensor | None, *, gated: bool = False, bank: Bank | None = None
+    ) -> ReferenceLinear:
         bias = None if bias is None else bias.to(torch.float32, copy=True)
-        own = Quantized.of(weight) if self._quantization else weight.to(self._dtype, copy=True)
-        return ReferenceLinear(own, bias, gated)
+        own = weight if isinstance(weight, Quantized) else weight.to(self._dtype, copy=True)
+        return ReferenceLinear(own, bias, gated, bank)
+
+    def experts(self, weights: Iterable[tuple[Weight, Weight]], routing: Routing) -> ReferenceExperts:
+        pairs = [(self.pack(gate_up, None, gated=True), self.pack(down, None)) for gate_up, down in weights]
+        return ReferenceExperts(pairs, routing)
 
     def attention(self, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor) -> ReferenceAttention:
         return ReferenceAttention(layout, heads, pool, rotary)
@@ -115,7 +159,7 @@ class ReferenceKernels:
     def record(self, step: Step) -> Step:
         return step
 
-    def ceilings(self) -> Ceilings:
+    def ceilings(self, *, on_integers: bool) -> Ceilings:
         return torch_ceilings(self.device.place, self._dtype)
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor:

@@ -27,14 +27,13 @@ def select_kernels(
     name: str,
     dtype: str,
     threads: int,
-    quantization: str | None = None,
     *,
     device: Device | None = None,
     deterministic: bool = False,
 ) -> Kernels:
     device = device or Device()
     if name == "triton" or device.place.type != "cpu":
-        return _triton_kernels(dtype, quantization, device, deterministic)
+        return _triton_kernels(dtype, device, deterministic)
     available = [*native_variants(), "reference"]
     if name == "auto":
         name = available[0]
@@ -52,15 +51,13 @@ def select_kernels(
             raise StartupError(
                 "The torch reference cannot be --deterministic. Build the C++ kernels, or drop the flag."
             )
-        return ReferenceKernels(dtype, quantization=quantization)
+        return ReferenceKernels(dtype)
     from common_engine.kernels.cpu.backend import CpuKernels
 
-    return CpuKernels(dtype, name, threads, quantization)
+    return CpuKernels(dtype, name, threads)
 
 
-def _triton_kernels(dtype: str, quantization: str | None, device: Device, deterministic: bool) -> Kernels:
-    if quantization:
-        raise StartupError("--kernels triton has no int8 products. Drop --quantization.")
+def _triton_kernels(dtype: str, device: Device, deterministic: bool) -> Kernels:
     try:
         import triton
     except ImportError:

@@ -1,25 +1,50 @@
-"""The Llama architecture."""
+"""The layers that the native families share. A family's file says which of their parts it has."""
 
 import torch
 
-from common_engine.kernels.interface import Batch, PagedAttention
-from common_engine.models.config import ModelConfig
+from common_engine.kernels.interface import Batch, Linear, Norm, PagedAttention, Sight
+from common_engine.models.config import ExpertConfig, ModelConfig
 from common_engine.models.weights import Weights
 
 
+class _Mlp:
+    def __init__(self, config: ModelConfig, weights: Weights, prefix: str) -> None:
+        hidden, inner = config.hidden_size, weights.split.cut(config.intermediate_size)
+        gate_and_up = {f"{prefix}.gate_proj": inner, f"{prefix}.up_proj": inner}
+        self._spread = weights.spreading(gate_and_up, hidden, bias=config.mlp_bias, gated=True)
+        self._join = weights.joining(f"{prefix}.down_proj", hidden, inner, bias=config.mlp_bias)
+
+    def add_to(self, x: torch.Tensor, norm: Norm, slots: torch.Tensor) -> None:
+        self._join(self._spread(x, norm=norm, slots=slots), add_to=x, slots=slots)
+
+
+class _Mixture:
+    def __init__(self, config: ExpertConfig, hidden: int, weights: Weights, prefix: str) -> None:
+        self._router = weights.router(f"{prefix}.gate", config.count, hidden)
+        self._experts = weights.experts(f"{prefix}.experts", config, hidden)
+
+    def add_to(self, x: torch.Tensor, norm: Norm, slots: torch.Tensor) -> None:
+        self._experts(x, self._router(x, norm=norm), norm, add_to=x)
+
+
 class Layer:
-    def __init__(self, config: ModelConfig, weights: Weights, prefix: str, *, normed: bool = True) -> None:
-        hidden, epsilon, cut = config.hidden_size, config.norm_epsilon, weights.split.cut
+    def __init__(self, config: ModelConfig, weights: Weights, stem: str, index: int, *, normed: bool = True) -> None:
+        hidden, epsilon, cut, prefix = config.hidden_size, config.norm_epsilon, weights.split.cut, f"{stem}.{index}"
         queries, keys = cut(config.heads, config.head_size), cut(config.kv_heads, config.head_size)
-        attention, mlp, inner = f"{prefix}.self_attn", f"{prefix}.mlp", cut(config.intermediate_size)
+        attention, experts = f"{prefix}.self_attn", config.experts
         projections = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
-        self.attention_norm = weights.norm(f"{prefix}.input_layernorm", hidden, epsilon) if normed else None
-        self.qkv = weights.spreading(projections, hidden, bias=config.attention_bias)
-        self.attention_out = weights.joining(f"{attention}.o_proj", hidden, queries, bias=config.attention_bias)
-        self.mlp_norm = weights.norm(f"{prefix}.post_attention_layernorm", hidden, epsilon)
-        gate_and_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
-        self.mlp_in = weights.spreading(gate_and_up, hidden, bias=config.mlp_bias, gated=True)
-        self.mlp_out = weights.joining(f"{mlp}.down_proj", hidden, inner, bias=config.mlp_bias)
+        head_norms = f"{attention}.q_norm", f"{attention}.k_norm"
+        self.attention_norm = weights.norm(hidden, epsilon, f"{prefix}.input_layernorm") if normed else None
+        self.qkv = weights.spreading(projections, hidden, bias=config.qkv_bias)
+        self.head_norm = weights.norm(config.head_size, epsilon, *head_norms) if config.head_norm else None
+        self.sight = Sight(config.windows[index])
+        self.attention_out = weights.joining(f"{attention}.o_proj", hidden, queries, bias=config.out_bias)
+        self.mlp_norm = weights.norm(hidden, epsilon, f"{prefix}.post_attention_layernorm")
+        self.mlp = (
+            _Mixture(experts, hidden, weights, f"{prefix}.{experts.module}")
+            if experts and index in experts.layers
+            else _Mlp(config, weights, f"{prefix}.mlp")
+        )
 
 
 class Ends:
@@ -28,19 +53,19 @@ class Ends:
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         split, shape = weights.split, (config.vocab_size, config.hidden_size)
         if split.is_first or (split.is_last and config.tied_head):
-            self.embedding = weights.table("model.embed_tokens", *shape)
+            self.embedding = weights.embedding("model.embed_tokens", *shape)
         if split.is_last:
-            self.head = self.embedding if config.tied_head else weights.table("lm_head", *shape)
-            self.norm = weights.norm("model.norm", config.hidden_size, config.norm_epsilon)
+            self.head: Linear = self.embedding if config.tied_head else weights.head("lm_head", *shape)
+            self.norm = weights.norm(config.hidden_size, config.norm_epsilon, "model.norm")
 
 
-class Llama:
-    """One stage of it."""
+class Decoder:
+    """One stage of a model."""
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         split, self.ends = weights.split, Ends(config, weights)
         self.incoming_size, self._is_last = None if split.is_first else config.hidden_size, split.is_last
-        self._layers = [Layer(config, weights, f"model.layers.{index}") for index in split.layers(config.layers)]
+        self._layers = [Layer(config, weights, "model.layers", index) for index in split.layers(config.layers)]
 
     def forward(self, batch: Batch, attention: PagedAttention) -> torch.Tensor:
         x = self.ends.embedding.rows(batch.tokens) if batch.hidden is None else batch.hidden  # [tokens, hidden]
@@ -53,15 +78,15 @@ class Llama:
 def run_layers(
     layers: list[Layer], x: torch.Tensor, batch: Batch, attention: PagedAttention, *, is_last: bool
 ) -> torch.Tensor:
-    runs, wanted = batch.runs, batch.output_rows if is_last else None
+    runs, slots, wanted = batch.runs, batch.slots, batch.output_rows if is_last else None
     for index, layer in enumerate(layers):
-        qkv = layer.qkv(x, norm=layer.attention_norm)
-        attention.rotate_and_store(qkv, index, runs)
+        qkv = layer.qkv(x, norm=layer.attention_norm, slots=slots)
+        attention.rotate_and_store(qkv, index, runs, layer.head_norm)
         if layer is layers[-1] and wanted is not None:
             # With its KV stored, a token whose logits nobody wants is done.
-            x, qkv, runs = x.index_select(0, wanted), qkv.index_select(0, wanted), batch.output_runs
+            (x, qkv, slots), runs = (each.index_select(0, wanted) for each in (x, qkv, slots)), batch.output_runs
             if not len(wanted):
                 break
-        layer.attention_out(attention.attend(qkv, index, runs), add_to=x)
-        layer.mlp_out(layer.mlp_in(x, norm=layer.mlp_norm), add_to=x)
+        layer.attention_out(attention.attend(qkv, index, runs, layer.sight), add_to=x, slots=slots)
+        layer.mlp.add_to(x, layer.mlp_norm, slots)
     return x

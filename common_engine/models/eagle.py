@@ -1,22 +1,24 @@
 """An EAGLE head, of the first or second version: Llama layers between the model's own embedding and output layer."""
 
+from collections.abc import Collection
+
 import torch
 
 from common_engine.kernels.interface import Batch, PagedAttention
 from common_engine.models.config import ModelConfig
-from common_engine.models.llama import Ends, Layer, run_layers
+from common_engine.models.decoder import Ends, Layer, run_layers
 from common_engine.models.split import Cut
 from common_engine.models.weights import Weights
 
 
 class Eagle:
-    def __init__(self, config: ModelConfig, weights: Weights, names: list[str], ends: Ends) -> None:
+    def __init__(self, config: ModelConfig, weights: Weights, names: Collection[str], ends: Ends) -> None:
         size, self.ends = config.hidden_size, ends
         self.incoming_size: int | None = size
         # One matrix takes the embedding and the hidden state side by side.
         self._from_token = weights.joining("fc", size, Cut(2 * size, slice(size)), bias="fc.bias" in names)
         self._from_hidden = weights.joining("fc", size, Cut(2 * size, slice(size, None)))
-        self._layers = [Layer(config, weights, f"layers.{index}", normed=index > 0) for index in range(config.layers)]
+        self._layers = [Layer(config, weights, "layers", index, normed=index > 0) for index in range(config.layers)]
 
     def forward(self, batch: Batch, attention: PagedAttention) -> torch.Tensor:
         assert batch.hidden is not None

@@ -2,13 +2,14 @@
 
 import itertools
 import re
+from collections.abc import Collection
 
 import torch
 from torch.nn import functional
 
 from common_engine.errors import StartupError
 from common_engine.models.config import ModelConfig
-from common_engine.models.llama import Ends
+from common_engine.models.decoder import Ends
 from common_engine.models.weights import Weights
 
 _PREFIX = r"(?:medusa_heads?\.)?"
@@ -19,7 +20,7 @@ _OUTPUT = re.compile(_PREFIX + r"(?:(\d+)\.\d+|lm_heads\.(\d+))\.weight")
 class MedusaHeads:
     """A head is residual blocks, and then an output layer: its own, or else the model's."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, names: list[str], ends: Ends) -> None:
+    def __init__(self, config: ModelConfig, weights: Weights, names: Collection[str], ends: Ends) -> None:
         self.hidden_size, self._model_head, self._norm = config.hidden_size, ends.head, ends.norm
         blocks, outputs, whole = (
             _numbered(_BLOCK, names),
@@ -44,7 +45,7 @@ class MedusaHeads:
             for head in range(self.count)
         ]
         self._outputs = [
-            weights.table(name, config.vocab_size, config.hidden_size) for _, name in sorted(outputs.items())
+            weights.head(name, config.vocab_size, config.hidden_size) for _, name in sorted(outputs.items())
         ]
 
     def logits(self, inputs: list[torch.Tensor]) -> torch.Tensor:
@@ -60,6 +61,6 @@ class MedusaHeads:
         return torch.cat([output(x) for output, x in zip(self._outputs, states, strict=False)])
 
 
-def _numbered(pattern: re.Pattern[str], names: list[str]) -> dict[tuple[int, ...], str]:
+def _numbered(pattern: re.Pattern[str], names: Collection[str]) -> dict[tuple[int, ...], str]:
     matches = filter(None, map(pattern.fullmatch, names))
     return {tuple(int(part) for part in match.groups() if part): match[0].removesuffix(".weight") for match in matches}

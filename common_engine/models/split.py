@@ -1,5 +1,6 @@
 """How a model is divided among a node's workers. It needs no torch."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,6 +16,14 @@ class Cut(NamedTuple):
     size: int  # of the whole
     own: slice
 
+    @classmethod
+    def whole(cls, size: int) -> "Cut":
+        return cls(size, slice(0, size))
+
+    @property
+    def own_size(self) -> int:
+        return len(range(self.size)[self.own])
+
 
 @dataclass(frozen=True)
 class Split:
@@ -23,19 +32,37 @@ class Split:
     width: int = 1
     stages: int = 1
     rank: int = 0
+    by_expert: bool = False  # the workers hold whole experts, and not a part of each
 
     @classmethod
     def of(cls, settings: EngineSettings, config: ModelConfig) -> "Split":
+        experts, by_expert = config.experts, settings.enable_expert_parallel
+        if config.hosted and settings.workers > 1:
+            raise StartupError(
+                f"{config.architecture} runs as transformers' own module, which cannot be split. "
+                "Drop --tensor-parallel-size and --pipeline-parallel-size."
+            )
+        if by_expert and not experts:
+            raise StartupError(
+                "--enable-expert-parallel is for a native family with experts, such as Mixtral. Drop it."
+            )
+        shared = {f"MLP of {config.intermediate_size}": config.intermediate_size} if config.dense_layers else {}
+        if experts:
+            shared |= (
+                {f"{experts.count} experts": experts.count}
+                if by_expert
+                else {f"experts of {experts.size}": experts.size}
+            )
         widths = [
             width
-            for width in _divisors(config.heads)
-            if config.intermediate_size % width == 0 and (config.kv_heads % width == 0 or width % config.kv_heads == 0)
+            for width in _divisors(math.gcd(config.heads, *shared.values()))
+            if config.kv_heads % width == 0 or width % config.kv_heads == 0
         ]
-        shape = f"{config.heads} heads, {config.kv_heads} KV heads and MLP of {config.intermediate_size}"
+        shape = f"{config.heads} heads, {config.kv_heads} KV heads and {' and '.join(shared)}"
         _check("--tensor-parallel-size", settings.tensor_parallel_size, widths, shape)
         stages, layers = settings.pipeline_parallel_size, config.layers
         _check("--pipeline-parallel-size", stages, _divisors(layers), f"{layers} layers")
-        return cls(settings.tensor_parallel_size, stages)
+        return cls(settings.tensor_parallel_size, stages, by_expert=by_expert)
 
     @property
     def ranks(self) -> list["Split"]:

@@ -10,24 +10,34 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from common_engine.errors import StartupError, first_line
+from common_engine.models.quantized.layouts import marker_of, read_quantized
+from common_engine.models.quantized.scheme import Scheme
+from common_engine.models.quantized.unpacked import Matrix, Unpacked
 
 _RANDOM_SPREAD = 0.02
+# The bits of a random byte that make a finite value, and how far such values spread.
+_RANDOM_BYTES = {"int4": (0x0F, 4.6), "int8": (0xFF, 74.0), "float8": (0xBF, 0.6)}
 
 
 class Tensors(Protocol):
     def read(self, name: str, *shape: int) -> torch.Tensor: ...
 
+    def matrix(self, layer: str, outputs: int, inputs: int) -> Matrix:
+        """A linear layer's weight, which may be quantised."""
+
 
 class StoredTensors:
     """A tensor is mapped from its file, so only the part that a worker uses is read, and none stays in memory."""
 
-    def __init__(self, files: list[Path]) -> None:
-        self._folder = files[0].parent
+    def __init__(self, files: list[Path], scheme: Scheme | None = None) -> None:
+        self._folder, self._scheme = files[0].parent, scheme
         self._files: dict[str, Path] = {}
         for path in files:
             with _opened(path) as file:
                 self._files |= dict.fromkeys(file.keys(), path)
-        self.names = list(self._files)
+        self.names = self._files.keys()
+        marker = f".{marker_of(scheme)}" if scheme else None
+        self.quantized_layers = {name.removesuffix(marker) for name in self.names if marker and name.endswith(marker)}
 
     def check_layers(self, layers: int) -> None:
         if any(name.startswith(f"model.layers.{layers}.") for name in self._files):
@@ -36,31 +46,57 @@ class StoredTensors:
                 "Check that the two belong together."
             )
 
-    def read(self, name: str, *shape: int) -> torch.Tensor:
+    def as_stored(self, name: str) -> torch.Tensor:
         if name not in self._files:
             raise StartupError(
                 f"The weights in {self._folder} lack {name}. Check that its config.json belongs to them."
             )
         with _opened(self._files[name]) as file:
             tensor: torch.Tensor = file.get_tensor(name)
-        if tensor.shape != shape or not tensor.is_floating_point() or tensor.element_size() < 2:
+        return tensor
+
+    def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """With no `dtype`, it takes floats of 16 bits or more."""
+        tensor = self.as_stored(name)
+        fits = tensor.dtype == dtype if dtype else tensor.is_floating_point() and tensor.element_size() > 1
+        if (tensor.shape or (1,)) != shape or not fits:
             raise StartupError(
-                f"{name} in {self._folder} is {tensor.dtype} {list(tensor.shape)}, but config.json implies floats "
-                f"of shape {list(shape)}. Check that the two belong together."
+                f"{name} in {self._folder} is {tensor.dtype} {list(tensor.shape)}, but config.json implies "
+                f"{dtype or 'floats'} of shape {list(shape)}. Check that the two belong together."
             )
         return tensor
+
+    def matrix(self, layer: str, outputs: int, inputs: int) -> Matrix:
+        if self._scheme and layer in self.quantized_layers:
+            return read_quantized(self, self._scheme, layer, outputs, inputs)
+        return self.read(f"{layer}.weight", outputs, inputs)
 
 
 class RandomTensors:
     """A tensor is a function of its name, so nodes agree however they split the model."""
 
-    def __init__(self, device: torch.device, dtype: str) -> None:
-        self._device, self._dtype = device, getattr(torch, dtype)
+    def __init__(self, device: torch.device, dtype: str, scheme: Scheme | None) -> None:
+        self._device, self._dtype, self._scheme = device, getattr(torch, dtype), scheme
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
         chance = torch.Generator(self._device if tensor.is_cuda else "cpu").manual_seed(zlib.crc32(name.encode()))
         return tensor.normal_(1 if name.endswith("norm.weight") else 0, _RANDOM_SPREAD, generator=chance)
+
+    def matrix(self, layer: str, outputs: int, inputs: int) -> Matrix:
+        if not (scheme := self._scheme) or layer == "lm_head":
+            return self.read(f"{layer}.weight", outputs, inputs)
+        chance, groups = (
+            torch.Generator().manual_seed(zlib.crc32(layer.encode())),
+            torch.arange(inputs) // (scheme.group or inputs),
+        )
+        values, shape = (
+            torch.randint(256, (outputs, inputs), dtype=torch.uint8, generator=chance),
+            (outputs, int(groups[-1]) + 1),
+        )
+        mask, spread = _RANDOM_BYTES[scheme.kind]
+        zeros = torch.full(shape, 8, dtype=torch.uint8) if scheme.kind == "int4" else None
+        return Unpacked(scheme.kind, values & mask, torch.full(shape, _RANDOM_SPREAD / spread), zeros, groups)
 
 
 @contextmanager

@@ -1,43 +1,100 @@
 """Makes a worker's part of each layer. They go to the device one by one, so loading needs little memory beside."""
 
-import torch
-from torch.nn import functional
+from collections.abc import Iterator
 
-from common_engine.kernels.interface import Kernels, Linear, Norm, Table
-from common_engine.models.parallel_layers import SharedTable, SummedLinear
+import torch
+
+from common_engine.adapters.banks import Banks, Site
+from common_engine.kernels.interface import Experts, Kernels, Linear, Norm, Routing, Table
+from common_engine.kernels.quantization import Weight
+from common_engine.models.config import ExpertConfig
+from common_engine.models.parallel_layers import SharedTable, SummedExperts, SummedLinear
 from common_engine.models.peers import Peers
+from common_engine.models.quantized.unpacked import Matrix, kind_of, stacked, unlike
 from common_engine.models.split import Cut
 from common_engine.models.tensors import Tensors
 
 
 class Weights:
-    def __init__(self, tensors: Tensors, kernels: Kernels, peers: Peers) -> None:
-        self.split = peers.split
-        self._read, self._kernels, self._peers = tensors.read, kernels, peers
+    def __init__(
+        self, tensors: Tensors, kernels: Kernels, peers: Peers, *, round_to_int8: bool, banks: Banks | None = None
+    ) -> None:
+        self.split, self.tensors, self.place = peers.split, tensors, kernels.device.place
+        self._kernels, self._peers, self._round_to_int8, self._banks = kernels, peers, round_to_int8, banks
 
-    def norm(self, name: str, size: int, epsilon: float) -> Norm:
-        weight = self._read(f"{name}.weight", size)
-        return Norm(weight.to(self._kernels.device.place, torch.float32, copy=True), epsilon)
+    def reading(self, tensors: Tensors) -> "Weights":
+        return Weights(tensors, self._kernels, self._peers, round_to_int8=self._round_to_int8, banks=self._banks)
+
+    def norm(self, size: int, epsilon: float, *names: str) -> Norm:
+        """With several names, its weight has a row for each."""
+        weight = torch.stack([self.tensors.read(f"{name}.weight", size) for name in names]).squeeze(0)
+        return Norm(weight.to(self.place, torch.float32), epsilon)
 
     def spreading(self, outputs: dict[str, Cut], inputs: int, *, bias: bool = False, gated: bool = False) -> Linear:
         """One product for all the named layers, which yields this worker's outputs side by side."""
-        weights = [self._read(f"{name}.weight", cut.size, inputs)[cut.own] for name, cut in outputs.items()]
-        biases = [self._read(f"{name}.bias", cut.size)[cut.own] for name, cut in outputs.items() if bias]
-        return self._kernels.pack(torch.cat(weights), torch.cat(biases) if bias else None, gated=gated)
+        return self._linear(Site(outputs, Cut.whole(inputs)), bias=bias, gated=gated)
 
     def joining(self, name: str, outputs: int, inputs: Cut, *, bias: bool = False) -> Linear:
         """It takes this worker's inputs, and yields all the outputs."""
-        weight = self._read(f"{name}.weight", outputs, inputs.size)[:, inputs.own]
-        has_bias = bias and self.split.index == 0
-        part = self._kernels.pack(weight, self._read(f"{name}.bias", outputs) if has_bias else None)
+        part = self._linear(Site({name: Cut.whole(outputs)}, inputs), bias=bias and self.split.index == 0)
         return part if self.split.width == 1 else SummedLinear(part, self._peers)
 
-    def table(self, name: str, vocab_size: int, hidden_size: int) -> Table:
-        """An embedding, an output head, or both."""
-        weight = self._read(f"{name}.weight", vocab_size, hidden_size)
+    def whole(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
+        """Every worker has all of it, and it takes no adapter."""
+        weight = stacked({name: self.tensors.matrix(name, outputs, inputs)}, round_to_int8=self._round_to_int8)
+        return self._kernels.pack(weight, self.tensors.read(f"{name}.bias", outputs) if bias else None)
+
+    def router(self, name: str, experts: int, hidden_size: int) -> Linear:
+        """It is never rounded, since a small error in it changes a token's experts."""
+        weight = stacked({name: self.tensors.matrix(name, experts, hidden_size)}, round_to_int8=False)
+        return self._kernels.pack(weight, None)
+
+    def experts(self, prefix: str, config: ExpertConfig, hidden_size: int) -> Experts:
+        """Each worker has some of the experts whole, or else a part of every one."""
+        split, hidden = self.split, Cut.whole(hidden_size)
+        own = split.units(config.count) if split.by_expert else range(config.count)
+        inner = Cut.whole(config.size) if split.by_expert else split.cut(config.size)
+
+        def pairs() -> Iterator[tuple[Weight, Weight]]:
+            kinds = set()
+            for number in own:
+                gate, up, down = (f"{prefix}.{number}.{name}" for name in config.projections)
+                sides = self._read(Site({gate: inner, up: inner}, hidden)), self._read(Site({down: hidden}, inner))
+                kinds.add(tuple(kind_of(part) for side in sides for part in side.values()))
+                if len(kinds) > 1:
+                    raise unlike(f"{prefix}.{own[0]}", f"{prefix}.{number}")
+                yield self._stacked(sides[0]), self._stacked(sides[1])
+
+        part = self._kernels.experts(pairs(), Routing(config.count, own, config.active, config.renormalize))
+        return part if split.width == 1 else SummedExperts(part, self._peers)
+
+    def embedding(self, name: str, vocab_size: int, hidden_size: int) -> Table:
+        """It can serve as the output head too."""
+        return self._table(name, self.tensors.read(f"{name}.weight", vocab_size, hidden_size), vocab_size)
+
+    def head(self, name: str, vocab_size: int, hidden_size: int) -> Linear:
+        return self._table(name, self.tensors.matrix(name, vocab_size, hidden_size), vocab_size)
+
+    def _table(self, name: str, weight: Matrix, vocab_size: int) -> Table:
         if self.split.width == 1:
-            return self._kernels.pack(weight, None)
+            return self._kernels.pack(self._stacked({name: weight}), None)
         share = -(-vocab_size // self.split.width)
-        own = weight[self.split.index * share :][:share]
-        part = self._kernels.pack(functional.pad(own, (0, 0, 0, share - len(own))), None)
+        rows = torch.arange(self.split.index * share, (self.split.index + 1) * share).clamp(max=vocab_size - 1)
+        part = self._kernels.pack(self._stacked({name: weight[rows, :]}), None)
         return SharedTable(part, self._peers, share, vocab_size)
+
+    def _linear(self, site: Site, *, bias: bool, gated: bool = False) -> Linear:
+        biases = [self.tensors.read(f"{name}.bias", cut.size)[cut.own] for name, cut in site.outputs.items() if bias]
+        bank = self._banks.room_at(site) if self._banks else None
+        weight = self._stacked(self._read(site))
+        layer = self._kernels.pack(weight, torch.cat(biases) if bias else None, gated=gated, bank=bank)
+        if self._banks and bank:
+            self._banks.attach(site, layer)
+        return layer
+
+    def _read(self, site: Site) -> dict[str, Matrix]:
+        read, inputs = self.tensors.matrix, site.inputs
+        return {name: read(name, cut.size, inputs.size)[cut.own, inputs.own] for name, cut in site.outputs.items()}
+
+    def _stacked(self, parts: dict[str, Matrix]) -> Weight:
+        return stacked(parts, round_to_int8=self._round_to_int8)

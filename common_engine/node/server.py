@@ -19,6 +19,7 @@ from common_engine.config import NodeSettings
 from common_engine.engine import Engine
 from common_engine.errors import StartupError
 from common_engine.network import join_address, listen, reachable_host
+from common_engine.node.adapter_service import AdapterService
 from common_engine.node.engine_thread import EngineThread
 from common_engine.node.forecast import write_forecast
 from common_engine.node.health import add_health_checks
@@ -49,7 +50,7 @@ class Node:
     ) -> None:
         self._settings = settings
         self._role = role
-        self._services = services
+        self._services = [*services, AdapterService()] if settings.lora_modules else services
         self._directory = directory
         self._token = token
         self._status = pb.NodeStatus(
@@ -167,6 +168,7 @@ class Node:
             workers=engine.engine.workers.pids,
             tensor_parallel_size=self._settings.tensor_parallel_size,
             pipeline_parallel_size=self._settings.pipeline_parallel_size,
+            expert_parallel=self._settings.enable_expert_parallel and self._settings.tensor_parallel_size > 1,
             kernels=engine.engine.kernels,
             fingerprint=engine.engine.fingerprint,
             limits=encode_limits(engine.engine.limits),

@@ -21,10 +21,10 @@ def short_keys(keys: list[bytes]) -> list[int]:
     return list(struct.unpack("<" + "Q24x" * len(keys), b"".join(keys)))
 
 
-def root_key(fingerprint: str, cache_salt: str) -> bytes:
+def root_key(fingerprint: str, cache_salt: str, adapter: str = "") -> bytes:
     """Each field has a tag and a length, so that no two settings give the same bytes."""
     digest = hashlib.sha256(b"baton block key 1")
-    for tag, text in ((b"F", fingerprint), (b"S", cache_salt)):
+    for tag, text in ((b"F", fingerprint), (b"A", adapter), (b"S", cache_salt)):
         value = text.encode(errors="surrogatepass")
         digest.update(tag + struct.pack("<Q", len(value)) + value)
     return digest.digest()

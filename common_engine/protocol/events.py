@@ -79,4 +79,13 @@ class Recall:
     choice: int
 
 
-Event = Token | Failure | BlocksReady | Fetch | Recall
+@dataclass(frozen=True, slots=True)
+class LoadAdapter:
+    """Put this adapter into a slot that no step uses. `finish_load` must follow, come what may."""
+
+    request_id: int  # the first that waits for it
+    slot: int
+    adapter: str
+
+
+Event = Token | Failure | BlocksReady | Fetch | Recall | LoadAdapter

@@ -20,7 +20,7 @@ def digest_of(value: object) -> str:
 def differences(ours: Fingerprint, theirs: Fingerprint) -> str:
     """Empty if the two are equal."""
     parts = sorted(part for part in {*ours, *theirs} if ours.get(part) != theirs.get(part))
-    return ", ".join(f"{part} ({ours.get(part, '')[:16]} against {theirs.get(part, '')[:16]})" for part in parts)
+    return ", ".join(f"{part} ({ours.get(part, '')[:24]} against {theirs.get(part, '')[:24]})" for part in parts)
 
 
 def file_digest(path: Path) -> str:

@@ -1,8 +1,8 @@
 """A request as the engine sees it, and the limits that it must keep."""
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 
 from common_engine.errors import RequestError, brief
 from common_engine.protocol.params import SamplingParams, check_integer
@@ -40,6 +40,7 @@ class Request:
     resumed: bool = False  # it comes from a node that was lost, and goes ahead of new requests
     answers: dict[int, list[int]] | None = None  # then, the unfinished choices with their tokens so far
     terms: Terms = Terms()
+    adapter: str = ""  # the digest of its content, so that a stream never goes on with another of the same name
 
     @property
     def choices(self) -> dict[int, list[int]]:
@@ -54,6 +55,7 @@ class Limits:
     max_model_len: int
     pool_tokens: int
     takes_priorities: bool
+    adapters: Mapping[str, str] = field(default_factory=dict)  # their digests, by name
 
     @property
     def context(self) -> int:
@@ -62,7 +64,11 @@ class Limits:
     def admits(self, request: Request, *, answer: bool = True) -> bool:
         """Whether a request that passed `check` on another node of this model fits here too."""
         answer_tokens = (request.params.max_tokens or 1) if answer and request.params else 0
-        return len(request.prompt) + answer_tokens <= self.context and (self.takes_priorities or not request.priority)
+        fits = len(request.prompt) + answer_tokens <= self.context
+        return fits and (self.takes_priorities or not request.priority) and self.has_adapter(request.adapter)
+
+    def has_adapter(self, digest: str) -> bool:
+        return not digest or digest in self.adapters.values()
 
     def check(self, request: Request) -> None:
         prompt, params = request.prompt, request.params
@@ -73,6 +79,8 @@ class Limits:
         check_integer("priority", request.priority, -(2**63), 2**63 - 1)
         if request.priority and not self.takes_priorities:
             raise RequestError("priority is not accepted under --scheduling-policy fcfs.", "priority")
+        if not self.has_adapter(request.adapter):
+            raise RequestError("This node does not have the request's adapter.", "model", status=503)
         if params:
             check_token_ids("stop_token_ids", params.stop_token_ids or (), self.vocab_size)
             check_token_ids("logit_bias", params.logit_bias or (), self.vocab_size)

@@ -11,7 +11,7 @@ from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Limits, Request, Terms
 
 _PARAMS = tuple(pb.Params.DESCRIPTOR.fields_by_name)
-_PLAIN = ("priority", "cache_salt", "grammar", "resumed")
+_PLAIN = ("priority", "cache_salt", "grammar", "resumed", "adapter")
 STEP_SECONDS_EDGES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5)
 
 
@@ -92,4 +92,4 @@ def encode_limits(limits: Limits) -> pb.Limits:
 
 
 def decode_limits(message: pb.Limits) -> Limits:
-    return Limits(message.vocab_size, message.max_model_len, message.pool_tokens, message.takes_priorities)
+    return dataclasses.replace(Limits(**fields_of(message)), adapters=dict(message.adapters))

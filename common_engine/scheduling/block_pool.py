@@ -88,6 +88,11 @@ class BlockPool:
                 else:
                     self._blank.append(block)
 
+    def refresh(self, keys: Sequence[bytes]) -> None:
+        """Puts what is left of a prefix at the end of the order of eviction."""
+        self.retain(blocks := self.lookup(keys))
+        self.release(blocks)
+
     def promise(self, block: int, key: bytes, rank: Rank) -> None:
         if key not in self._promised and key not in self._published:
             self._promised[key] = block, rank

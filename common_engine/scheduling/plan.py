@@ -88,6 +88,7 @@ class Chunk:
     drafts: int = 0  # so many of its last tokens are guesses, and there is a further draw after each
     features: int = 0  # the hidden states of so many of its last tokens are wanted
     hidden: Features | None = None  # for a model that takes one beside each token
+    slot: int = 0  # of its adapter, or 0 for none
 
     def without_drafts(self) -> "Chunk":
         return replace(self, tokens=self.tokens[: -self.drafts], drafts=0, features=max(self.features - self.drafts, 0))

@@ -10,8 +10,9 @@ from operator import attrgetter
 from typing import Literal
 
 from common_engine.protocol.block_keys import root_key
-from common_engine.protocol.events import BlocksReady, Event, Failure, Fetch, Recall
+from common_engine.protocol.events import BlocksReady, Event, Failure, Fetch, LoadAdapter, Recall
 from common_engine.protocol.request import Request
+from common_engine.scheduling.adapter_slots import AdapterSlots, Claims
 from common_engine.scheduling.block_pool import BlockPool
 from common_engine.scheduling.budget import fill_step
 from common_engine.scheduling.plan import Chunk, ChunkResult, Guide, Plan
@@ -37,6 +38,8 @@ class SchedulerConfig:
     stages: int = 1  # of a pipeline, each of which works on a step of its own
     runs_ahead: bool = False  # a step may take its tokens from the draws of the one in flight
     lookahead: int = 0  # the executor may add so many drafts to an answer, where its blocks have room
+    window: int = 0  # no token sees further back than so many positions; 0 if one may
+    adapter_slots: int = 0
 
     def __post_init__(self) -> None:
         assert not self.runs_ahead or (self.stages == 1 and not self.lookahead)
@@ -56,6 +59,7 @@ class Scheduler:
 
     def clear(self) -> None:
         self.pool = BlockPool(self.config.num_blocks)
+        self.adapters = AdapterSlots(self.config.adapter_slots)
         self.waiting: list[Sequence] = []  # both are in order of rank
         self.running: list[Sequence] = []
         self._queues = dict.fromkeys((State.FETCHING, State.RECALLED, State.RUNNING), self.running)
@@ -80,7 +84,7 @@ class Scheduler:
         """
         # With caching off a request gets a salt of its own, so its choices still share the prompt.
         salt = request.cache_salt if self.config.enable_prefix_caching else secrets.token_hex()
-        root, arrival = root_key(self.config.fingerprint, salt), next(self._arrivals)
+        root, arrival = root_key(self.config.fingerprint, salt, request.adapter), next(self._arrivals)
         turn = -math.inf if request.resumed else now if self.config.first_come else now + request.terms.turn
         choices = self._requests[request_id] = {}
         for choice in request.choices:
@@ -154,6 +158,12 @@ class Scheduler:
         else:
             self._run(sequence, self._news)
 
+    def finish_load(self, load: LoadAdapter, error: str | None = None) -> None:
+        self.adapters.finish_load(load.slot, has_failed=error is not None)
+        for request_id in {s.request_id for s in self.waiting if error is not None and s.adapter == load.adapter}:
+            self.abort(request_id)
+            self._news.append(Failure(request_id, f"Its adapter cannot be loaded: {error}"))
+
     def _most_answers(self) -> int:
         """Answers are spread over a pipeline's steps. Were they all in one, the other stages would idle."""
         if self.config.stages == 1:
@@ -193,7 +203,11 @@ class Scheduler:
             return set()
         prompts = [s for s in self.running if s.unscheduled > 1 and s.state is State.RUNNING]
         has_budget = True
+        claims = Claims(self.adapters, lambda: (s.slot for s in (*self.running, *self._ending.values())), plan.events)
         for sequence in self.waiting.copy():
+            if (slot := claims.claim(sequence.adapter, sequence.request_id)) is None:
+                continue
+            sequence.slot = slot
             if has_budget:
                 backlog = sum(other.unscheduled for other in prompts if other.rank < sequence.rank)
                 has_budget = backlog < self.config.max_num_batched_tokens
@@ -229,7 +243,7 @@ class Scheduler:
         needed = sequence.missing_blocks - len(hits) + peers
 
         def fits(without: list[Sequence]) -> bool:
-            released = (block for victim in without for block in victim.blocks)
+            released = (block for victim in without for block in victim.held_blocks)
             has_seat = len(self.running) - len(without) < self.config.max_num_seqs
             return has_seat and self.pool.free_beside(hits, released) >= needed
 
@@ -287,6 +301,8 @@ class Scheduler:
             return [Failure(sequence.request_id, str(result.error), result.error.status)]
         self.prompt_tokens_computed += max(0, min(end, sequence.prompt_length) - chunk.start)
         self._advance(sequence, end, "computed")
+        if self.config.window:
+            self.pool.release(sequence.drop_blocks_behind(self.config.window))
         sequence.prompt_logprobs += result.prompt_logprobs or ()
         if sequence.params is None:
             return [self._offer(sequence)]
@@ -330,7 +346,9 @@ class Scheduler:
             del self._requests[sequence.request_id]
 
     def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
+        self.pool.release(sequence.held_blocks)
+        if sequence.dropped:  # the rest is of use only after these, so they must be the last to be evicted
+            self.pool.refresh(sequence.keys[: sequence.dropped])
         sequence.release()
 
     def _move(self, sequence: Sequence, state: State) -> None:

@@ -32,6 +32,8 @@ class Sequence:
         self.prompt_length = len(request.prompt)
         self.rank = rank
         self.terms = request.terms
+        self.adapter = request.adapter
+        self.slot = 0  # of its adapter, while it runs
         self.added_at = 0.0
         self.answering_since: tuple[float, int] | None = None  # the time of its first token here, and its length then
         self.queue_seconds: float | None = None  # until its first chunk
@@ -55,6 +57,7 @@ class Sequence:
     def release(self) -> None:
         """Forgets its blocks."""
         self.blocks: list[int] = []
+        self.dropped = 0  # so many of those lie behind the window, and are no longer its own
         self.computed = 0  # tokens whose KV is in `blocks`
         self.scheduled = 0  # the same, with the steps in flight
         self._trail = Trail(self.tokens, self._keys, self.params is not None, self.terms.tpot)
@@ -64,6 +67,10 @@ class Sequence:
         """The keys of all its full blocks."""
         extend_keys(self._keys, self._root_key, self.tokens, self._block_size)
         return self._keys
+
+    @property
+    def held_blocks(self) -> list[int]:
+        return self.blocks[self.dropped :]
 
     @property
     def unscheduled(self) -> int:
@@ -103,11 +110,26 @@ class Sequence:
     def _lacks_scores(self) -> bool:
         return self._wants_scores and len(self.prompt_logprobs) < self.prompt_length - 1
 
+    def drop_blocks_behind(self, window: int) -> list[int]:
+        """Those that no token still to be computed will see. A prompt for another node keeps them all."""
+        first = self.dropped
+        if self.params is not None:
+            self.dropped = max(self.computed + 1 - window, 0) // self._block_size
+        return self.blocks[first : self.dropped]
+
     def take_chunk(self, limit: int) -> Chunk:
         start, self._has_computed = self.scheduled, True
         self.scheduled = end = min(len(self.tokens) + self._awaited, start + limit)
         follows = start == len(self.tokens)
-        chunk = Chunk(self.id, self.tokens[start:end] or [0], start, self.blocks, follows=follows, trail=self._trail)
+        chunk = Chunk(
+            self.id,
+            self.tokens[start:end] or [0],
+            start,
+            self.blocks,
+            follows=follows,
+            trail=self._trail,
+            slot=self.slot,
+        )
         if self.params is None:
             return chunk
         if end >= len(self.tokens):

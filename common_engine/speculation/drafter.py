@@ -2,10 +2,10 @@
 
 from common_engine.execution.executor import StepExecutor
 from common_engine.execution.loaded import Blueprint, Loaded
-from common_engine.execution.rank import Rank, fitting, open_kernels, weights_of
+from common_engine.execution.rank import Rank, build_model, fitting, open_kernels, weights_of
 from common_engine.execution.warm_up import open_warm
+from common_engine.models.decoder import Decoder, Ends
 from common_engine.models.eagle import Eagle
-from common_engine.models.llama import Ends, Llama
 from common_engine.models.medusa import MedusaHeads
 from common_engine.models.peers import Peers
 from common_engine.models.split import Split
@@ -25,21 +25,23 @@ class Drafter:
         self._settings, self._config = blueprint.settings, found.config or blueprint.config
         beside, alone = model if isinstance(model, Rank) else None, Peers(Split())
         self._kernels = kernels = beside.kernels if beside else open_kernels(blueprint, owns_process=owns_process)
+        own = Blueprint(self._settings, found.checkpoint or blueprint.checkpoint, self._config, found.files)
         with fitting("the drafter. Choose a smaller one"):
             if self._settings.speculative == "draft":
-                llama = Llama(
-                    self._config, weights_of(Blueprint(self._settings, self._config, found.files), kernels, alone)
+                self._loaded: Rank | MedusaHeads = Rank(
+                    own, kernels, alone, build_model(own, weights_of(own, kernels, alone))
                 )
-                self._loaded: Rank | MedusaHeads = Rank(self._settings, self._config, kernels, alone, llama)
                 return
-            ends = beside.model.ends if beside else Ends(blueprint.config, weights_of(blueprint, kernels, alone))
-            tensors = StoredTensors(found.files)
-            weights = Weights(tensors, kernels, alone)
-            if self._settings.speculative == "eagle":
-                eagle = Eagle(self._config, weights, tensors.names, ends)
-                self._loaded = Rank(self._settings, self._config, kernels, alone, eagle)
+            if beside and isinstance(beside.model, Decoder):
+                self._ends = beside.model.ends
             else:
-                self._loaded = MedusaHeads(self._config, weights, tensors.names, ends)
+                self._ends = Ends(blueprint.config, weights_of(blueprint, kernels, alone))
+            tensors = StoredTensors(found.files, found.config.scheme if found.config else None)
+            weights = Weights(tensors, kernels, alone, round_to_int8=self._config.rounds_to_int8)
+            if self._settings.speculative == "eagle":
+                self._loaded = Rank(own, kernels, alone, Eagle(self._config, weights, tensors.names, self._ends))
+            else:
+                self._loaded = MedusaHeads(self._config, weights, tensors.names, self._ends)
 
     def open(self, num_blocks: int, context: int) -> Proposer:
         if isinstance(self._loaded, MedusaHeads):
@@ -50,4 +52,4 @@ class Drafter:
         limits = settings.block_size, context, settings.max_num_batched_tokens
         if settings.speculative == "draft":
             return DraftModel(executor, *limits)
-        return EagleDrafter(executor, *limits, self._loaded.model.ends.norm)
+        return EagleDrafter(executor, *limits, self._ends.norm)

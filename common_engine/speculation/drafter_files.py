@@ -1,18 +1,20 @@
 """Finds `--speculative-model`, and refuses one that does not suit the model. It needs no torch."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from common_engine.checkpoint import Checkpoint
-from common_engine.config import EngineSettings, ModelSettings
+from common_engine.config import EngineSettings, ModelSettings, PrecisionSettings
 from common_engine.errors import StartupError
 from common_engine.execution.sizing import Footprint
 from common_engine.kernels.pages import PageLayout
+from common_engine.models.catalog import read_config
 from common_engine.models.config import ModelConfig
 from common_engine.text.tokenizer import Tokenizer
 
 
 class DrafterFiles(NamedTuple):
+    checkpoint: Checkpoint | None
     config: ModelConfig | None  # if it has KV
     files: list[Path]  # none, for random weights
     footprint: Footprint
@@ -20,23 +22,27 @@ class DrafterFiles(NamedTuple):
 
 def find_drafter(settings: EngineSettings, checkpoint: Checkpoint, model: ModelConfig) -> DrafterFiles:
     if settings.speculative_model is None:
-        return DrafterFiles(None, [], Footprint())
-    source, config = ModelSettings(model=settings.speculative_model), None
+        return DrafterFiles(None, None, [], Footprint())
+    source = ModelSettings(model=settings.speculative_model, trust_remote_code=settings.trust_remote_code)
+    shared: dict[str, Any] = settings.shared_with(PrecisionSettings) | {"dtype": model.dtype}
+    precision, config = PrecisionSettings(**shared), None
     if settings.speculative == "draft":
         own = Checkpoint.open(source)
-        config = ModelConfig.read(own, model.dtype)
+        config = read_config(own, precision)
         _check_vocabulary(own, config, checkpoint, model)
         files = [] if settings.load_format == "dummy" else own.with_weights().weight_files()
-        weight_bytes = config.weight_bytes(settings.quantization)
+        weight_bytes = config.weight_bytes
+    elif model.hosted:
+        raise StartupError(f"--speculative {settings.speculative} needs a native family. Use ngram or draft.")
     else:
         own = Checkpoint.of_heads(source)
         files = _head_files(own)
-        config = _eagle_config(own, model) if settings.speculative == "eagle" else None
+        config = _eagle_config(own, model, precision) if settings.speculative == "eagle" else None
         weight_bytes = sum(path.stat().st_size for path in files)
         if settings.workers > 1:  # it cannot borrow the workers' embedding and output layer
-            weight_bytes += 2 * model.weight_bytes(settings.quantization) * model.head_weights // model.weights
+            weight_bytes += 2 * model.head_bytes
     block_bytes = PageLayout.of(config, settings.block_size).block_bytes if config else 0
-    return DrafterFiles(config, files, Footprint(weight_bytes, block_bytes, has_own_runtime=settings.workers > 1))
+    return DrafterFiles(own, config, files, Footprint(weight_bytes, block_bytes, has_own_runtime=settings.workers > 1))
 
 
 def _check_vocabulary(own: Checkpoint, config: ModelConfig, checkpoint: Checkpoint, model: ModelConfig) -> None:
@@ -59,15 +65,17 @@ def _head_files(own: Checkpoint) -> list[Path]:
     )
 
 
-def _eagle_config(own: Checkpoint, model: ModelConfig) -> ModelConfig:
+def _eagle_config(own: Checkpoint, model: ModelConfig, precision: PrecisionSettings) -> ModelConfig:
     raw = own.json("config.json")
     if "num_attention_heads" not in raw or raw.get("num_hidden_layers") == model.layers > 1:
         raise StartupError(f"{own.source.model} is no EAGLE head. For other kinds, use --speculative medusa or draft.")
     if "draft_vocab_size" in raw or "eagle3" in str(raw.get("architectures")).lower():
         raise StartupError(f"{own.source.model} is an EAGLE-3 head. Choose one for EAGLE or EAGLE-2.")
-    config = ModelConfig.read(
-        own, model.dtype, architectures=["LlamaForCausalLM"], max_position_embeddings=model.max_positions
+    config = read_config(
+        own, precision, architectures=["LlamaForCausalLM"], max_position_embeddings=model.max_positions
     )
+    if config.hosted:
+        raise StartupError(f"{own.source.model} has layers that are not Llama's. Choose another EAGLE head.")
     if (config.hidden_size, config.vocab_size) != (model.hidden_size, model.vocab_size):
         raise StartupError(
             f"{own.source.model} is for a hidden size of {config.hidden_size} and {config.vocab_size} tokens, and the "

@@ -6,7 +6,6 @@ from typing import Any
 
 from common_engine.checkpoint import Checkpoint
 from common_engine.errors import RequestError, StartupError
-from common_engine.models.config import ModelConfig
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Limits, Request, check_token_ids
 from common_engine.text.answer import THINK, AnswerShape
@@ -24,7 +23,8 @@ _DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 class Frontend:
     def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
         self.tokenizer = Tokenizer(checkpoint)
-        self.vocab_size = ModelConfig.read(checkpoint, "float32").vocab_size
+        size = checkpoint.json("config.json").get("vocab_size")
+        self.vocab_size = size if type(size) is int else self.tokenizer.size
         self.sampling_defaults = _sampling_defaults(checkpoint)
         self.grammar_checker = GrammarChecker(checkpoint)
         self._renderer = _chat_renderer(template_sources(checkpoint, chat_template), self.tokenizer)
@@ -66,6 +66,7 @@ class Frontend:
         priority: int = 0,
         cache_salt: str | None = None,
         tenant: str = "",
+        adapter: str = "",
     ) -> Request:
         """Fixes all that was left open, so that any node would give the same answer."""
         if cache_salt is not None and not (isinstance(cache_salt, str) and 0 < len(cache_salt) <= MAX_SALT_LENGTH):
@@ -82,7 +83,7 @@ class Frontend:
             max_tokens=params.max_tokens or max(limits.context - len(prompt), params.min_tokens, 1),
             stop_token_ids=sorted({*end_ids, *(params.stop_token_ids or ())}),
         )
-        request = Request(prompt, fixed, priority, tenant + (cache_salt or ""))
+        request = Request(prompt, fixed, priority, tenant + (cache_salt or ""), adapter=adapter)
         limits.check(request)
         return request
 

@@ -27,6 +27,7 @@ class Tokenizer:
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
         self.named_tokens = _named_tokens(checkpoint)
         self.end_ids = self._end_ids(checkpoint)
+        self.size = self._backend.get_vocab_size()
         self.longest_token = max(map(len, self._backend.get_vocab()))
         decoder = self._backend.decoder.__getstate__() if self._backend.decoder else b""
         self._is_byte_level, self._has_byte_tokens = b'"ByteLevel"' in decoder, b'"ByteFallback"' in decoder

@@ -66,7 +66,7 @@ class Body(BaseModel):
             body = cls.model_validate_json(data.removeprefix(codecs.BOM_UTF8))
         except pydantic.ValidationError as error:
             raise _explain(error) from None
-        model.check_name(body.model)
+        model.adapter_for(body.model)
         for name, harmless in cls.unsupported.items():
             if (value := getattr(body, name, None)) is not None and value not in harmless:
                 advice = _INSTEAD.get(name.partition("_")[0], "")
@@ -187,6 +187,7 @@ class GenerationBody(Body, SamplingFields):
                 f"logit_bias times the prompts is above the limit of {MAX_BIASES} entries.", "logit_bias"
             )
         options: Json = {"priority": self.priority or 0, "cache_salt": self.cache_salt, "tenant": caller.tenant}
+        options["adapter"] = caller.model.adapter_for(self.model)
         return [frontend.request(prompt, params, caller.limits, **options) for prompt in prompts], grammar
 
 

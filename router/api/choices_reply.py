@@ -37,7 +37,7 @@ class ChoicesReply(ABC):
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "created": int(time.time()),
-            "model": model.name,
+            "model": model.name_in_reply(body.model),
         }
         self._usage = Usage(sum(len(request.prompt) for request in requests))
         self._scores: dict[int, list[Logprobs]] = {}  # by prompt

@@ -1,6 +1,6 @@
 """What the generating routes have in common: a body becomes engine requests and a writer of the reply."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -23,15 +23,28 @@ Json = dict[str, Any]
 class ServedModel:
     names: list[str]
     frontend: Frontend
+    adapters: Callable[[], Mapping[str, str]] = dict  # the digests of those that the nodes have now, by name
 
     @property
     def name(self) -> str:
         return self.names[0]
 
-    def check_name(self, name: str | None) -> None:
-        if name and name not in self.names:
-            message = f"The model {brief(name, 200)} does not exist. This server has {self.name!r}."
+    @property
+    def all_names(self) -> list[str]:
+        return list(dict.fromkeys([*self.names, *sorted(self.adapters())]))
+
+    def adapter_for(self, name: str | None) -> str:
+        """Its digest, which is empty for the base model."""
+        if not name or name in self.names:
+            return ""
+        if (digest := self.adapters().get(name)) is None:
+            known = ", ".join(map(repr, self.all_names[:10]))
+            message = f"The model {brief(name, 200)} does not exist. This server has {known}."
             raise RequestError(message, "model", status=404, code="model_not_found")
+        return digest
+
+    def name_in_reply(self, asked: str | None) -> str:
+        return asked if asked and asked not in self.names else self.name
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,7 @@ def prepare_response(data: bytes, caller: Caller) -> Job:
     prompt = frontend.render_chat(body.chat())
     tokens = frontend.encode(prompt.text, caller.limits, add_special_tokens=False)
     requests, grammar = body.requests(caller, [tokens], params, prompt.shape)
-    reply = ResponsesReply(caller.model, body.repeated_fields(params), len(tokens))
+    reply = ResponsesReply(caller.model, body.model, body.repeated_fields(params), len(tokens))
     return Job(requests, prompt.shape, grammar, reply, bool(body.stream))
 
 

@@ -125,11 +125,11 @@ class _Message(_TextItem):
 
 
 class ResponsesReply:
-    def __init__(self, model: ServedModel, request_fields: Json, prompt_tokens: int) -> None:
+    def __init__(self, model: ServedModel, asked: str | None, request_fields: Json, prompt_tokens: int) -> None:
         self._tokenizer = model.frontend.tokenizer
         identity = {"id": f"resp_{secrets.token_hex(16)}", "object": "response", "created_at": int(time.time())}
         stateless = {"store": False, "previous_response_id": None, "truncation": "disabled"}
-        self._head = identity | {"model": model.name} | stateless | request_fields
+        self._head = identity | {"model": model.name_in_reply(asked)} | stateless | request_fields
         self._usage = Usage(prompt_tokens)
         self._items: list[_Item] = []
         self._logprobs: list[Json] = []  # of tokens whose text is still held back

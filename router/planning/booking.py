@@ -29,6 +29,8 @@ class Booking(Generic[N]):
         way.node.ledger.enqueue(Queued(demand.priority, now + way.turn, now + ttft, way.work, ticket))
         self._seconds_per_choice = self._seconds / self.choices
         admission.count(demand.tenant, held=self._seconds, unstarted=self._seconds)
+        for node in (plan.decode, way.node):
+            node.adapters.expect(demand.adapter, now)
         self._keys = demand.keys(plan.decode) if demand.uses_caches else ()
         self._expecting = {plan.decode.cache: now + plan.ttft} | {way.node.cache: now + way.seconds}
         for cache, due in self._expecting.items():

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from common_engine.scheduling.budget import SMALLEST_CHUNK, TPOT_SHARE
 from common_engine.scheduling.step_time import StepTime, Work
 from router.planning.ledger import Ledger
+from router.planning.node_adapters import NodeAdapters
 from router.planning.node_cache import NodeCache
 
 # Where a prompt's tokens are taken to lie, for a node's pace.
@@ -51,6 +52,7 @@ class Wait(NamedTuple):
 class NodeView:
     def __init__(self) -> None:
         self.cache = NodeCache()
+        self.adapters = NodeAdapters()
         self.ledger = Ledger()
         self.step_time = StepTime()
         self.capacity = Capacity()
@@ -120,6 +122,13 @@ class NodeView:
             return 0
         share = min(seconds / max(ledger.last_start - now, 1e-9), 1)
         return share * elsewhere * self.capacity.block_size / 2 * self.step_time.per_token_in_bulk
+
+    def wait_for_adapter(self, adapter: str, answer_tokens: float) -> float:
+        """A slot is free once the work that uses it has ended."""
+        if self.adapters.holds(adapter):
+            return 0
+        answering = answer_tokens * self.step_seconds() if self.ledger.sequences else 0
+        return self.adapters.wait(adapter, self.ledger.queued_seconds + answering)
 
     def wait_for_room(self, sequences: int, context: float, answer_tokens: float) -> float:
         """Until enough answers have ended to leave seats and blocks for these. Prompts slow the answers."""

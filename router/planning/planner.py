@@ -15,7 +15,8 @@ from router.planning.node_view import NodeView
 
 N = TypeVar("N", bound=NodeView)
 
-# Only this many of each pool's least loaded nodes, and the one with the longest prefix, are weighed in full.
+# Only this many of each pool's least loaded nodes, the one with the longest prefix and one with
+# the adapter, are weighed in full.
 _CANDIDATES = 3
 # A prompt's turn comes this many times its own work after its arrival, so short ones pass long ones.
 _PATIENCE = 4
@@ -27,6 +28,8 @@ _QUEUE_WEIGHT = 2
 _CALL_SECONDS = 0.003
 # Even if its model says that another sequence costs a node nothing, the emptier node is the better.
 _LEAST_SLOWDOWN_SECONDS = 1e-6
+# A load also puts out an adapter that later requests may want, however quick it is.
+_EVICTION_SECONDS = 0.1
 # Routers that see the same loads must not all pick the same node.
 _JITTER = 0.1
 
@@ -38,6 +41,7 @@ class Demand:
     answer_tokens: float  # expected of each choice
     choices: int = 1
     priority: int = 0
+    adapter: str = ""
     tenant: str = ""
     is_resumed: bool = False
     ttft: float = math.inf
@@ -125,8 +129,8 @@ class Planner:
         size = decoders[0].capacity.block_size
         tail_start = demand.tail_start(size)
         keys = demand.keys(decoders[0])[: tail_start // size] if demand.uses_caches else ()
-        decoders = self._shortlist(decoders, keys, _rough_load)
-        prefillers = self._shortlist(prefillers, keys, attrgetter("ledger.queued_seconds"))
+        decoders = self._shortlist(decoders, keys, demand.adapter, _rough_load)
+        prefillers = self._shortlist(prefillers, keys, demand.adapter, attrgetter("ledger.queued_seconds"))
         lender, lent = _longest_prefix([*decoders, *prefillers, *lenders], keys, Tier.POOL.value, by=now)
         peer, stored = (lender, lent) if lender else None, self._store.leading_blocks(keys)
 
@@ -146,12 +150,15 @@ class Planner:
                 ways = computing(decode, demand.tokens) + (remote if own < len(keys) else [])
             yield from _plans_on(decode, demand, ways, peer, own, now)
 
-    def _shortlist(self, nodes: list[N], keys: Sequence[int], load: Callable[[N], float]) -> list[N]:
+    def _shortlist(self, nodes: list[N], keys: Sequence[int], adapter: str, load: Callable[[N], float]) -> list[N]:
         if len(nodes) <= _CANDIDATES:
             return nodes
         start = self._chance.randrange(len(nodes))  # so that ties do not always fall to the same nodes
         nodes = nodes[start:] + nodes[:start]
-        lightest = sorted(nodes, key=load)[:_CANDIDATES]
+        by_load = sorted(nodes, key=load)
+        lightest = by_load[:_CANDIDATES]
+        if (adapted := next((node for node in by_load if node.adapters.holds(adapter)), by_load[0])) not in lightest:
+            lightest.append(adapted)
         holder, _ = _longest_prefix(lightest + nodes, keys)
         return lightest if holder is None or holder in lightest else [*lightest, holder]
 
@@ -195,15 +202,24 @@ def _ways_to_compute(
     # Its own blocks may still be in the making, for an earlier request.
     soonest = node.cache.due(keys[own - 1]) - now + work if own else 0
     natural = min(_PATIENCE * work, demand.time_left) if work > _NEGLIGIBLE_SECONDS else 0
+    loading, loading_harm = _loading(node, demand)
     for turn in (natural + demand.yields_seconds, demand.time_left + demand.yields_seconds):
         wait = node.wait(demand.priority, now + turn, work, now, may_displace=demand.may_displace)
         harm = (work + fetch) * _WORK_WEIGHT + work * wait.delayed + node.ledger.queued_seconds * _QUEUE_WEIGHT
-        harm += max(work - node.step_time.base, 0) * node.ledger.sequences
-        seconds = fetch + max(wait.seconds, soonest)
+        harm += max(work - node.step_time.base, 0) * node.ledger.sequences + loading_harm
+        seconds = loading + fetch + max(wait.seconds, soonest)
         ways.append(Computing(node, source, blocks * size, work, turn, seconds, harm, wait.breaks_a_promise))
         if not wait.breaks_a_promise or demand.time_left == math.inf:
             break
     return ways
+
+
+def _loading(node: NodeView, demand: Demand) -> tuple[float, float]:
+    """The wait for its adapter on this node, and the harm of loading it."""
+    if node.adapters.holds(demand.adapter):
+        return 0, 0
+    seconds = node.wait_for_adapter(demand.adapter, demand.answer_tokens)
+    return seconds, seconds + _EVICTION_SECONDS
 
 
 def _contenders(ways: list[Computing[N]]) -> list[Computing[N]]:
@@ -241,8 +257,9 @@ def _plans_on(
             tail *= math.ceil(tail / (TPOT_SHARE * ledger.tpot)) or 1  # it is cut up to keep the answers' TPOT
             # It may have to sit out a step that is full of another prompt, and then share the next with it.
             crowding = min(ledger.queued_seconds, 1.5 * decode.prompt_seconds(0, capacity.max_num_batched_tokens))
-            ttft = start + _CALL_SECONDS + hand_off + tail + min(crowding, 1.5 * ledger.tpot)
-            harm += _WORK_WEIGHT * (tail - step + moved * capacity.peer_block_seconds)
+            loading, loading_harm = _loading(decode, demand)
+            ttft = start + loading + _CALL_SECONDS + hand_off + tail + min(crowding, 1.5 * ledger.tpot)
+            harm += loading_harm + _WORK_WEIGHT * (tail - step + moved * capacity.peer_block_seconds)
         strain = max(ttft / demand.time_left, tpot / min(demand.tpot, ledger.tpot), 1.001 * way.breaks_a_promise)
         lends = peer if peer and peer[1] > own and (way.source != "own" or way.node is not decode) else None
         yield Plan(decode, way, lends, ttft, tpot, ttft + answering + harm, strain)

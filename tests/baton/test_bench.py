@@ -24,7 +24,7 @@ from common_engine.checkpoint import Checkpoint
 from common_engine.config import ModelSettings
 from common_engine.errors import StartupError
 from common_engine.kernels.interface import Ceilings
-from common_engine.models.config import ModelConfig
+from common_engine.models.catalog import read_config
 from router.slo import Slo
 from tests.support.cluster import Process, baton_up, flags, run_baton, wait_until
 from tests.support.models import VOCAB_SIZE
@@ -72,8 +72,8 @@ def test_the_roofline_has_every_batch_up_to_the_nodes_limit(bench, tiny_model):
 
 
 def test_the_limits_of_the_default_model(real_model):
-    model = ModelConfig.read(Checkpoint.open(ModelSettings(model=str(real_model))))
-    floor, weights = Floor(model, None, Ceilings(50e9, 800e9, 800e9)), 134_479_872
+    model = read_config(Checkpoint.open(ModelSettings(model=str(real_model))))
+    floor, weights = Floor(model, Ceilings(50e9, 800e9, 800e9)), 134_479_872
     assert floor.turning_batch == pytest.approx(16)
     assert floor.step(1, 1000) == pytest.approx((2 * weights + 1000 * 23_040) / 50e9)
     assert floor.step(64, 0) == pytest.approx(2 * weights * 64 / 800e9)

@@ -42,9 +42,9 @@ def test_a_model_that_cannot_be_had(tiny_model, tmp_path, arguments, advice):
 @pytest.mark.parametrize(
     ("change", "advice"),
     [
-        ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM. Choose a model with one of: LlamaForCausalLM"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE scaling is longrope"),
-        ({"num_hidden_layers": 10**9}, "Too little memory"),
+        ({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "needs state-space"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq', which is not supported"),
+        ({"vocab_size": 10**12}, "Too little memory"),
         ({"num_hidden_layers": 1}, "more than the 1 layers"),
         ({"intermediate_size": 100}, "Check that the two belong together"),
     ],

@@ -1,20 +1,23 @@
 import pytest
 
-from baton import LLM
+from baton import LLM, SamplingParams
 from tests.support.cluster import baton_up
-from tests.support.models import BLOCK_BYTES, random_prompt
-from tests.support.results import undisturbed
+from tests.support.models import BLOCK_BYTES, FAMILIES, random_prompt, save_adapter, save_tiny_model
+from tests.support.results import chosen
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_a_tiny_model_generates_through_the_triton_kernels_across_both_pools(tiny_model, tmp_path, deterministic):
-    engine = {"dtype": "float16", "max_model_len": 48, "kv_cache_size": "1MiB"}
-    triton = engine | {"kernels": "triton", "deterministic": deterministic}
+def test_a_model_with_everything_generates_through_the_triton_kernels_across_both_pools(tmp_path, quick_interpreter):
+    """tests/gpu has the deterministic kernels' hand-off."""
+    model = save_tiny_model(tmp_path / "model", **FAMILIES["Mixtral"] | {"sliding_window": 20, "num_hidden_layers": 1})
+    adapter = save_adapter(model, tmp_path / "adapter", target_modules=["k_proj"])
+    engine = {"dtype": "float32", "max_model_len": 48, "kv_cache_size": "1MiB", "lora_modules": [f"red={adapter}"]}
+    engine |= {"kv_cache_dtype": "fp8", "quantization": "int8"}
     prompt, params = random_prompt(37), {"seed": 3, "max_tokens": 3, "ignore_eos": True}
-    with baton_up(tmp_path, tiny_model, **triton) as (_, api), api.counting() as rise:
-        [(tokens, logprobs)] = answer = api.answer(prompt, placement="remote", **params)
-    assert (rise["decode-0"]["kv_bytes_received"], rise["decode-0"]["prompt_tokens_computed"]) == (2 * BLOCK_BYTES, 5)
-    [(native_tokens, native_logprobs)] = undisturbed(LLM(tiny_model, **engine), prompt, **params)
-    assert (tokens, logprobs) == (native_tokens, pytest.approx(native_logprobs, abs=0.02))
-    if deterministic:
-        assert answer == undisturbed(LLM(tiny_model, **triton), prompt, **params)
+    with baton_up(tmp_path, model, kernels="triton", **engine) as (_, api), api.counting() as rise:
+        [(tokens, logprobs)] = api.answer(prompt, placement="remote", model="red", **params)
+    assert (rise["decode-0"]["kv_bytes_received"], rise["decode-0"]["prompt_tokens_computed"]) == (BLOCK_BYTES // 2, 5)
+    reference = LLM(model, kernels="reference", **engine)
+    [(wanted, scores)] = chosen(
+        reference.generate([prompt], SamplingParams(logprobs=0, **params), lora_request="red")[0]
+    )
+    assert (tokens, logprobs) == (wanted, pytest.approx(scores, abs=0.02))

@@ -4,7 +4,7 @@ from common_engine.checkpoint import Checkpoint
 from common_engine.config import EngineSettings
 from common_engine.errors import StartupError
 from common_engine.execution.sizing import RUNTIME_BYTES, Sizing
-from common_engine.models.config import ModelConfig
+from common_engine.models.catalog import read_config
 from common_engine.resources import usable_cores, usable_memory
 from common_engine.settings import parse_size
 from tests.support.models import BLOCK_BYTES
@@ -37,8 +37,8 @@ def test_a_containers_limits_are_respected(version, tmp_path):
 
 
 def test_the_pool_is_sized_from_the_memory_that_is_left(tiny_model):
-    config = ModelConfig.read(Checkpoint.open(EngineSettings(model=str(tiny_model))))
-    base = RUNTIME_BYTES + config.weight_bytes()
+    config = read_config(Checkpoint.open(EngineSettings(model=str(tiny_model))))
+    base = RUNTIME_BYTES + config.weight_bytes
 
     def pool_bytes(memory, **settings):
         return Sizing(EngineSettings(**settings), config).blocks_in_host_memory(memory) * BLOCK_BYTES
@@ -53,7 +53,7 @@ def test_the_pool_is_sized_from_the_memory_that_is_left(tiny_model):
 
 
 def test_on_gpus_the_pool_takes_the_room_of_each(tiny_model):
-    config = ModelConfig.read(Checkpoint.open(EngineSettings(model=str(tiny_model))))
+    config = read_config(Checkpoint.open(EngineSettings(model=str(tiny_model))))
 
     def pool_bytes(room, **settings):
         return Sizing(EngineSettings(**settings), config).blocks_on_gpus(room) * BLOCK_BYTES

@@ -4,9 +4,9 @@ import pytest
 
 from baton import LLM, SamplingParams
 from common_engine.kernels.selection import native_variants
-from tests.support.models import BLOCK_BYTES, random_prompt
+from tests.support.models import BLOCK_BYTES, FAMILIES, lora_modules, random_prompt
 from tests.support.results import exact
-from tests.support.same_tokens import PARAMS, PROMPTS, outcome, run_ahead, together
+from tests.support.same_tokens import PARAMS, PROMPTS, assert_same_tokens, outcome, run_ahead, together
 
 
 @pytest.fixture(scope="module", params=native_variants())
@@ -66,12 +66,28 @@ def test_on_the_real_model(real_model):
 
 
 def test_with_int8_weights(tiny_model, kernels, alone):
-    settings = {"kernels": kernels, "kv_cache_size": "1MiB", "quantization": "int8"}
-    lone = LLM(tiny_model, enable_prefix_caching=False, threads=1, **settings)
-    wanted = [outcome(lone.generate([p], s, use_tqdm=False)[0]) for p, s in zip(PROMPTS, PARAMS, strict=True)]
+    assert assert_same_tokens(tiny_model, kernels=kernels, quantization="int8") != alone
+
+
+def test_with_fp8_kv(tiny_model, kernels, alone):
+    assert assert_same_tokens(tiny_model, kernels=kernels, kv_cache_dtype="fp8") != alone
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_in_every_family(family_model, family, kernels):
+    assert_same_tokens(family_model(family), kernels=kernels, dtype="bfloat16")
+
+
+@pytest.mark.parametrize("most", [1, 3])
+def test_with_adapters_however_few_fit_at_once(tiny_model, adapters, kernels, alone, most):
+    modules, names = lora_modules(adapters), ["red", "blue", None, "green", "red", None]
+    outcomes = assert_same_tokens(tiny_model, names, kernels=kernels, lora_modules=modules, max_loras=most)
+    assert [own == base for own, base in zip(outcomes, alone, strict=True)] == [name is None for name in names]
+
+
+def test_each_precision_has_kv_of_its_own(tiny_model):
+    settings = [{}, {"quantization": "int8"}, {"kv_cache_dtype": "fp8"}]
     assert (
-        [outcome(result) for result in together(LLM(tiny_model, max_num_batched_tokens=37, **settings))]
-        == wanted
-        != alone
+        len({LLM(tiny_model, kv_cache_size="1MiB", **own)._engine.scheduler.config.fingerprint for own in settings})
+        == 3
     )
-    assert lone._engine.fingerprint != LLM(tiny_model, **settings | {"quantization": None})._engine.fingerprint

@@ -16,7 +16,7 @@ def pytest_configure():
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _seed(quick_interpreter):
     torch.manual_seed(0)
 
 

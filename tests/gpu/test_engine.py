@@ -15,8 +15,8 @@ from common_engine.models.peers import Peers
 from common_engine.models.split import Split
 from tests.support.device import DEVICE, ON_GPU, TRITON, needs_gpu
 from tests.support.drafters import draft_regardless, train
-from tests.support.models import BLOCK_BYTES, random_prompt, save_tiny_model
-from tests.support.results import exact, generate
+from tests.support.models import BLOCK_BYTES, FAMILIES, random_prompt, save_tiny_model
+from tests.support.results import errors_against, exact, generate, in_transformers
 from tests.support.same_tokens import PARAMS, PROMPTS, outcome
 
 SMALL = TRITON | {"max_num_seqs": 8, "max_model_len": 512}
@@ -56,6 +56,21 @@ def test_a_split_model_matches_the_reference(tiny_model, split):
     if ON_GPU and len(find_gpus()[0]) < 2:
         pytest.skip("this needs two GPUs")
     assert_near_the_reference(LLM(tiny_model, dtype="float16", **SMALL | {split: 2}), tiny_model, 0.03)
+
+
+@pytest.mark.parametrize("family", [*(FAMILIES if ON_GPU else ["Qwen3Moe"]), "Gemma2"])
+def test_a_family_matches_transformers_past_its_window(tmp_path, family):
+    shape = FAMILIES.get(family, {"family": family, "head_dim": 16, "attn_logit_softcapping": 2.0})
+    shape = shape | {"use_sliding_window": True, "sliding_window": 3, "num_hidden_layers": 2}
+    model, llm = in_transformers(save_tiny_model(tmp_path, dtype="float32", **shape)), LLM(tmp_path, **SMALL)
+    params = {
+        "temperature": 0,
+        "max_tokens": 40 if ON_GPU else 2,
+        "ignore_eos": True,
+        "logprobs": 3,
+        "prompt_logprobs": 3,
+    }
+    assert errors_against(model, generate(llm, random_prompt(300 if ON_GPU else 5), **params)).max() < 1e-4
 
 
 def test_the_exchanges_of_workers_can_be_recorded():

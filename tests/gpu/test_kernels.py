@@ -10,7 +10,7 @@ import torch
 from common_engine.devices.cuda import open_device
 from common_engine.execution.inputs import cut_short_runs
 from common_engine.kernels.draws import DrawSettings
-from common_engine.kernels.interface import Norm, Runs
+from common_engine.kernels.interface import Bank, LowRank, Norm, Routing, Runs, Sight
 from common_engine.kernels.memory import host_bytes
 from common_engine.kernels.pages import PageLayout
 from common_engine.kernels.selection import select_kernels
@@ -20,6 +20,7 @@ from common_engine.memory.blocks import HostPool
 from common_engine.memory.shard import Shard
 from common_engine.models.rope import rotary_table
 from tests.support.device import DEVICE, needs_gpu
+from tests.support.weights import QUANTIZED, random_weight
 
 TOLERANCES = {"bfloat16": 6e-2, "float16": 6e-3, "float32": 1e-4}
 LAYER = 1
@@ -45,7 +46,7 @@ def blank_pool(kernels, blocks, block_bytes):
 class Sequences:
     """On scattered blocks of a pool that is full of NaNs."""
 
-    def __init__(self, kernels, dtype, shape, lengths, first_block=0):
+    def __init__(self, kernels, dtype, shape, lengths, first_block=0, sight=None, normed=False):
         heads, kv_heads, size, block_size = shape
         layout, count = PageLayout(dtype, 2, kv_heads, size, block_size), -(-max(lengths) // block_size)
         chance, blocks = torch.Generator().manual_seed(1), count * len(lengths)
@@ -53,7 +54,9 @@ class Sequences:
         pool[first_block:] = 0xFF
         self._tables, self._count = first_block + torch.randperm(blocks, generator=chance).int(), count
         rotary = torch.from_numpy(rotary_table({"rope_type": "default", "rope_theta": 1e4}, size, max(lengths)))
-        self._attention = kernels.attention(layout, heads, pool, rotary)
+        self._attention, self._pool, self._block_size = kernels.attention(layout, heads, pool, rotary), pool, block_size
+        self._sight = sight or Sight()
+        self._norm = Norm(torch.rand(2, size, generator=chance).to(self._place) + 0.5, 0.1) if normed else None
         self._qkv = [torch.randn(n, (heads + 2 * kv_heads) * size, generator=chance) for n in lengths]
 
     def step(self, *chunks):
@@ -62,8 +65,11 @@ class Sequences:
         spans = [(row, end - start, start, i * self._count) for row, (i, start, end) in zip(rows, chunks, strict=False)]
         runs = Runs(torch.tensor(spans, dtype=torch.int32, device=self._place), self._tables.to(self._place))
         qkv = torch.cat([self._qkv[i][start:end] for i, start, end in chunks]).to(self._place)
-        self._attention.rotate_and_store(qkv, LAYER, runs)
-        return self._attention.attend(qkv, LAYER, runs).float().cpu()
+        for i, start, _ in chunks if self._sight.window else ():  # these blocks have gone to others
+            gone = max(start + 1 - self._sight.window, 0) // self._block_size
+            self._pool[self._tables[i * self._count :][:gone].long()] = 0xFF
+        self._attention.rotate_and_store(qkv, LAYER, runs, self._norm)
+        return self._attention.attend(qkv, LAYER, runs, self._sight).float().cpu()
 
 
 @pytest.fixture
@@ -83,6 +89,77 @@ def test_ragged_batches_match_the_reference(few_parts, dtype, shape):
     prompts, mixed = [(0, 0, 66), (1, 0, 18), (2, 0, 1)], [(0, 66, 69), (1, 18, 19), (3, 0, 3), (2, 1, 2)]
     for chunks in (prompts, mixed, [(1, 19, 20), (0, 69, 70)]):
         torch.testing.assert_close(got.step(*chunks), wanted.step(*chunks), atol=TOLERANCES[dtype], rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kv_dtype", "options", "deterministic"),
+    [
+        ("float32", {"sight": Sight(21, softcap=1.5), "normed": True}, False),
+        ("float32", {"sight": Sight(5)}, True),
+        ("float8", {"sight": Sight(70)}, False),
+    ],
+    ids=str,
+)
+def test_windows_caps_norms_and_fp8_match_the_reference(few_parts, kv_dtype, options, deterministic):
+    got, wanted = (
+        Sequences(kernels, kv_dtype, (1, 1, 24, 16), [100, 3], **options)
+        for kernels in (triton_kernels("float32", deterministic), select_kernels("reference", "float32", 1))
+    )
+    for chunks in ([(0, 0, 90), (1, 0, 1)], [(0, 90, 99), (1, 1, 2)], [(1, 2, 3), (0, 99, 100)]):
+        # On a GPU, the last bit of a rotated key can tip its rounding to 8 bits.
+        tolerance = 3e-2 if kv_dtype == "float8" and DEVICE == "cuda" else 1e-4
+        torch.testing.assert_close(got.step(*chunks), wanted.step(*chunks), atol=tolerance, rtol=0)
+
+
+def test_fp8_is_rounded_as_torch_does():
+    values = torch.cat([(torch.arange(128) - 64) / 1024, torch.randn(128) * 300])
+    kernels, layout = triton_kernels("float32"), PageLayout("float8", 1, 1, 256, 16)
+    pool, place = blank_pool(kernels, 1, layout.block_bytes), kernels.device.place
+    runs = Runs(*(torch.tensor(words, dtype=torch.int32, device=place) for words in ([[0, 1, 0, 0]], [0])))
+    paged = kernels.attention(layout, 1, pool, torch.from_numpy(rotary_table(None, 256, 1)))
+    paged.rotate_and_store(qkv := values.repeat(1, 3).to(place), 0, runs)
+    wanted = values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    assert torch.equal(paged.attend(qkv, 0, runs, Sight())[0].cpu(), wanted)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [*zip(QUANTIZED, itertools.cycle(TOLERANCES), strict=False)], ids=str)
+def test_quantised_products_match_the_reference(kind, dtype):
+    weight, kernels = random_weight(37, 101, *kind), triton_kernels(dtype)
+    for x in (torch.randn(3, 101), torch.randn(20, 101)):
+        got = kernels.pack(weight, None)(x.to(kernels.device.place)).cpu()
+        torch.testing.assert_close(got, x @ weight.restore().T, atol=TOLERANCES[dtype], rtol=0)
+
+
+def test_each_row_gets_its_own_adapter():
+    kernels, parts, weight = triton_kernels("float32"), (20, 3, 14), random_weight(37, 50)
+    layer, plain = (
+        own.pack(weight, None, bank=Bank(3, 6, parts)) for own in (kernels, select_kernels("reference", "float32", 1))
+    )
+    kernels.device.settle()
+    for slot, rank in ((1, 6), (1, 2), (2, 6), (2, 0), (3, 6)):
+        adapter = LowRank(random_weight(3 * rank, 50), random_weight(37, rank)) if rank else None
+        layer.hold(slot, adapter)
+        plain.hold(slot, adapter)
+    x, slots, place = torch.randn(70, 50), torch.randint(4, (70,), dtype=torch.int32), kernels.device.place
+    torch.testing.assert_close(
+        layer(x.to(place), slots=slots.to(place)).cpu(), plain(x, slots=slots), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("routing", "kind"),
+    [(Routing(2, range(2), 2, True), ()), (Routing(6, range(2, 5), 3, False), QUANTIZED[1])],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_experts_match_the_reference_and_a_nan_stays_in_its_row(routing, kind):
+    weights = [(random_weight(32, 96, *kind), random_weight(96, 16, *kind)) for _ in routing.own]
+    x, logits, scales = torch.randn(18, 96), torch.randn(18, routing.total), torch.rand(96)
+    x[0], logits[0], results = torch.nan, torch.nan, []
+    for kernels in (triton_kernels("float32"), select_kernels("reference", "float32", 1)):
+        own, scores, norm = (each.to(kernels.device.place, copy=True) for each in (x, logits, scales))
+        results.append(kernels.experts(weights, routing)(own, scores, Norm(norm, 1e-5), add_to=own).cpu()[1:])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=0)
 
 
 def test_short_runs_are_cut_into_lone_tokens():

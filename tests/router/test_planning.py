@@ -277,3 +277,23 @@ def test_blocks_stay_expected_while_another_prompt_will_bring_them():
     first, _ = router.place(wanted), router.place(wanted)
     first.end_choices(1)
     assert router.plan(wanted).computing.cached_tokens == 992
+
+
+def holding(*adapters, **report):
+    view = node()
+    view.adapters.observe(pb.Adapters(resident=adapters, load_seconds=0.01, **report), 0)
+    return view
+
+
+def test_a_node_that_has_the_adapter_is_preferred_until_it_is_too_busy():
+    router = Router([holding("other") for _ in range(7)] + [holding("red")], [holding(), holding("red")])
+    plan = router.plan(demand(200, adapter="red", mode="remote"))
+    assert (plan.decode, plan.prefill) == (router.decoders[-1], router.prefillers[-1])
+    shares = router.shares(demand(200, adapter="red", mode="local") for _ in range(40))
+    assert shares[-1] == max(shares) < 40
+
+
+def test_an_adapter_is_loaded_where_a_slot_is_free_and_its_next_request_follows():
+    router = Router([holding("a", all_in_use=True), holding("b")])
+    router.answering(4)
+    assert router.shares(demand(16, adapter="new") for _ in range(2)) == [0, 2]

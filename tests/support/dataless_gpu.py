@@ -25,8 +25,9 @@ from common_engine.config import EngineSettings
 from common_engine.devices import cuda, selection
 from common_engine.devices.cuda import CudaDevice
 from common_engine.devices.device import Device
-from common_engine.kernels.interface import Runs
+from common_engine.kernels.interface import Bank, Norm, Routing, Runs, Sight
 from common_engine.kernels.pages import PageLayout
+from common_engine.kernels.quantization import Quantized
 from common_engine.kernels.triton.backend import TritonKernels
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
@@ -126,18 +127,35 @@ def serve(dtype, deterministic):
     }
 
 
-def attend(dtype, head_size):
-    def blank(*shape, dtype=torch.float32):
-        return torch.empty(shape, dtype=dtype, device="meta")
+def blank(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
 
-    layout, runs = PageLayout(dtype, 32, 8, head_size, 16), Runs(*(blank(5, 4, dtype=torch.int32),) * 2)
+
+def attend(dtype, head_size, kv_dtype, sight, head_norm=None):
+    layout, runs = PageLayout(kv_dtype, 32, 8, head_size, 16), Runs(*(blank(5, 4, dtype=torch.int32),) * 2)
     pool, kernels = (
         blank(30_000, layout.block_bytes, dtype=torch.uint8),
         TritonKernels(dtype, Dataless(), deterministic=False),
     )
     attention = kernels.attention(layout, 32, pool, blank(8192, head_size))
-    attention.rotate_and_store(qkv := blank(100, 48 * head_size), 3, runs)
-    attention.attend(qkv, 3, runs)
+    attention.rotate_and_store(qkv := blank(100, 48 * head_size), 3, runs, head_norm)
+    attention.attend(qkv, 3, runs, sight)
+
+
+def multiply(dtype):
+    """Quantised weights, adapters and experts."""
+
+    def weight(kind, outputs, inputs, order=None):
+        values = blank(outputs, inputs // (2 if kind == "int4" else 1), dtype=torch.uint8)
+        return Quantized(kind, values, blank(outputs, inputs // 128), 128, inputs, order)
+
+    kernels, x = TritonKernels(dtype, Dataless(), deterministic=False), blank(100, 4096)
+    kernels.pack(weight("int4", 28672, 4096), None)(x)
+    kernels.pack(weight("int8", 4096, 4096), None)(x[:5])
+    layer = kernels.pack(weight("float8", 6144, 4096), None, bank=Bank(4, 16, (4096, 1024, 1024)))
+    layer(x, slots=blank(100, dtype=torch.int32))
+    pair = weight("int4", 1536, 4096, blank(4096, dtype=torch.int32)), blank(4096, 768)
+    kernels.experts([pair] * 8, Routing(128, range(8), 8, True))(x, blank(100, 128), Norm(blank(4096), 1e-6), add_to=x)
 
 
 def compile_launch(kernel, known, keywords, capability):
@@ -170,8 +188,9 @@ def main(capability, dtype):
     with OneDevice():
         runs = [serve(dtype, deterministic) for deterministic in (False, True)]
         of_the_model = len(launches)
-        for head_size in (64, 256):
-            attend(dtype, head_size)
+        attend(dtype, 64, "float8", Sight(4096), Norm(blank(2, 64), 1e-6))
+        attend(dtype, 256, dtype, Sight(softcap=50.0))
+        multiply(dtype)
     kernels = [describe(compile_launch(*launch, int(capability))) for launch in launches.values()]
     print(json.dumps({"runs": runs, "kernels": kernels, "of_the_model": of_the_model}))
 

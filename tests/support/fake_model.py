@@ -20,9 +20,9 @@ def new_request(prompt, max_tokens=4, priority=0, cache_salt="", **params):
     return Request(list(prompt), SamplingParams(max_tokens=max_tokens, seed=0, **params), priority, cache_salt)
 
 
-def kv_of(tokens):
-    """A position's KV is the tokens up to it."""
-    return [tuple(tokens[: position + 1]) for position in range(len(tokens))]
+def kv_of(tokens, adapter=""):
+    """A position's KV is the adapter and the tokens up to it."""
+    return [(adapter, *tokens[: position + 1]) for position in range(len(tokens))]
 
 
 def next_token(tokens, choice):
@@ -37,8 +37,8 @@ def expected_answer(request, choice):
 
 
 class FakeModel:
-    def __init__(self):
-        self.slots = {}
+    def __init__(self, window=0):
+        self.slots, self.adapters, self._window = {}, {0: ""}, window
         self._drawn = {}
 
     def read(self, blocks, length):
@@ -54,9 +54,13 @@ class FakeModel:
         return results
 
     def _run(self, chunk):
-        context = self.read(chunk.blocks, chunk.start)
-        tokens = [*(context[-1] if context else ()), *(self._drawn[chunk.sequence] if chunk.follows else chunk.tokens)]
-        assert context == kv_of(tokens)[: chunk.start], "a chunk read KV that is not its own"
-        self.write(chunk.blocks, chunk.start, kv_of(tokens)[chunk.start :])
+        context, adapter = self.read(chunk.blocks, chunk.start), self.adapters[chunk.slot]
+        tokens = [
+            *(context[-1][1:] if context else ()),
+            *(self._drawn[chunk.sequence] if chunk.follows else chunk.tokens),
+        ]
+        kv, first = kv_of(tokens, adapter), max(chunk.start + 1 - self._window, 0) if self._window else 0
+        assert context[first:] == kv[first : chunk.start], "a chunk read KV that is not its own"
+        self.write(chunk.blocks, chunk.start, kv[chunk.start :])
         scores = chunk.scoring and [Logprobs(target, 0.0, 1, []) for target in chunk.scoring.targets]
         return ChunkResult(chunk.draw and next_token(tokens, chunk.draw.choice), prompt_logprobs=scores)

@@ -48,6 +48,7 @@ def _before_a_read():
 
 def _install():
     pages.LAYOUT_VERSION = os.environ.get("LAYOUT_VERSION", pages.LAYOUT_VERSION)
+    from common_engine.adapters.banks import Banks
     from common_engine.execution.runner import ModelRunner
 
     receive, post = tcp._receive, nixl_agent.NixlAgent._post
@@ -59,6 +60,15 @@ def _install():
         from tests.support.drafters import draft_regardless
 
         draft_regardless()
+
+    load = Banks.load
+
+    def load_when_let(*arguments):
+        while Path(os.environ["FAULTS"], "slow_disk").exists():
+            time.sleep(0.05)
+        load(*arguments)
+
+    Banks.load = load_when_let
 
     async def receive_half(connection, into, *rest):
         if len(into) > 100 and _before_a_read():

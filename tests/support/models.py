@@ -8,6 +8,15 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 VOCAB_SIZE = 520
 END_TOKEN = 2
 BLOCK_BYTES = 16 * 2 * 2 * 2 * 16 * 2  # tokens, layers, KV heads, keys and values, head size, bfloat16
+_WINDOWED = {"use_sliding_window": True, "sliding_window": 24}
+FAMILIES = {
+    "Qwen2": {"family": "Qwen2", "tie_word_embeddings": True, **_WINDOWED, "max_window_layers": 1},
+    "Qwen3": {"family": "Qwen3", "head_dim": 32, **_WINDOWED, "layer_types": ["sliding_attention", "full_attention"]},
+    "Mistral": {"family": "Mistral", "sliding_window": 37},
+    "Mixtral": {"family": "Mixtral", "num_local_experts": 4, "sliding_window": 50},
+    "Qwen3Moe": {"family": "Qwen3Moe", "num_experts": 10, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+    | {"num_hidden_layers": 4, "decoder_sparse_step": 1, "mlp_only_layers": [1]},
+}
 fresh_prompts = random.Random(10**6)
 _SPECIALS = ["<unk>", "<s>", "</s>", "<|turn|>"]
 _TEMPLATE = (
@@ -23,7 +32,9 @@ _CORPUS = [
 ]
 
 
-def save_tiny_model(folder, *, tokenizer="byte_level", dtype="bfloat16", shard_size="1GB", seed=0, **overrides):
+def save_tiny_model(
+    folder, *, family="Llama", tokenizer="byte_level", dtype="bfloat16", shard_size="1GB", seed=0, **overrides
+):
     import torch
     import transformers
 
@@ -32,7 +43,7 @@ def save_tiny_model(folder, *, tokenizer="byte_level", dtype="bfloat16", shard_s
     # With the default of 0.02 attention is uniform, and wrong KV would hardly show.
     config |= {"initializer_range": 0.15, "bos_token_id": 1, "eos_token_id": END_TOKEN, **overrides}
     torch.manual_seed(seed)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config))
+    model = transformers.AutoModelForCausalLM.from_config(getattr(transformers, f"{family}Config")(**config))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "norm" in name or name.endswith("bias"):
@@ -40,6 +51,23 @@ def save_tiny_model(folder, *, tokenizer="byte_level", dtype="bfloat16", shard_s
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     save_tokenizer(folder, tokenizer)
     return folder
+
+
+def save_adapter(model, folder, seed=0, **config):
+    """Saved by PEFT, with random weights in both halves."""
+    import peft
+    import torch
+    import transformers
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    torch.manual_seed(seed)
+    usual = {"target_modules": "all-linear", "init_lora_weights": False, "r": 8, "lora_alpha": 12}
+    peft.get_peft_model(base, peft.LoraConfig(**usual | config)).save_pretrained(folder)
+    return folder
+
+
+def lora_modules(adapters):
+    return [f"{name}={path}" for name, path in adapters.items()]
 
 
 def save_tokenizer(folder, kind):

@@ -4,6 +4,7 @@ from common_engine.checkpoint import Checkpoint
 from common_engine.config import DEFAULT_MODEL, ModelSettings
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+GPT2 = "openai-community/gpt2"
 
 
 def fetch(model=DEFAULT_MODEL):
@@ -11,5 +12,5 @@ def fetch(model=DEFAULT_MODEL):
 
 
 if __name__ == "__main__":
-    for name in (DEFAULT_MODEL, LARGER_MODEL):
+    for name in (DEFAULT_MODEL, LARGER_MODEL, GPT2):
         fetch(name)

@@ -25,3 +25,27 @@ def chosen(result):
 def undisturbed(llm, prompt, **params):
     """What a cluster must answer, in the form of `Api.answer`."""
     return chosen(generate(llm, prompt, logprobs=0, **params))
+
+
+def errors_against(model, result):
+    """Of a result's prompt logprobs and logprobs, against those of one of transformers' models."""
+    import torch
+
+    tokens = result.prompt_token_ids + result.outputs[0].token_ids
+    with torch.no_grad():
+        theirs = model(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
+    steps = zip(result.prompt_logprobs[1:] + result.outputs[0].logprobs, theirs, strict=True)
+    return torch.stack([entry.logprob - row[token] for step, row in steps for token, entry in step.items()]).abs()
+
+
+def in_transformers(folder, **options):
+    import torch
+    import transformers
+
+    options = {"dtype": torch.float32, "attn_implementation": "eager"} | options
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def scored(max_tokens, top=5):
+    """What `errors_against` needs."""
+    return {"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True, "logprobs": top, "prompt_logprobs": top}

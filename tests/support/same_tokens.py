@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from baton import SamplingParams
+from baton import LLM, SamplingParams
 from common_engine.scheduling.scheduler import Scheduler
 from tests.support.models import random_prompt
 from tests.support.results import exact
@@ -24,8 +24,22 @@ def outcome(result):
     return exact(result), result.prompt_logprobs
 
 
-def together(llm):
-    return llm.generate(PROMPTS, PARAMS, use_tqdm=False)
+def together(llm, **options):
+    return llm.generate(PROMPTS, PARAMS, use_tqdm=False, **options)
+
+
+def assert_same_tokens(model, adapters=(None,) * 6, **settings):
+    """Alone, in a crowd, in other chunks, from the cache and preempted. Returns the outcomes."""
+    lone = LLM(model, enable_prefix_caching=False, threads=1, kv_cache_size="2MiB", **settings)
+    requests = zip(PROMPTS, PARAMS, adapters, strict=True)
+    alone = [outcome(lone.generate([p], s, use_tqdm=False, lora_request=a)[0]) for p, s, a in requests]
+    crowded = LLM(model, max_num_batched_tokens=37, threads=3, kv_cache_size="2MiB", **settings)
+    tight = run_ahead(LLM(model, kv_cache_size=21 * lone._engine.memory.block_bytes, **settings))
+    for llm in (crowded, crowded, tight):
+        assert list(map(outcome, together(llm, lora_request=adapters))) == alone
+    assert crowded._engine.scheduler.blocks_reused > 18
+    assert (crowded._engine.scheduler.pool.held, tight._engine.scheduler.pool.held) == (0, 0)
+    return alone
 
 
 def run_ahead(llm):

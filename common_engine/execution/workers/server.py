@@ -1,5 +1,6 @@
 """What a node can ask of a worker. Plain methods run in order on the steps' thread, and coroutines beside them."""
 
+import asyncio
 import mmap
 import os
 from collections.abc import Callable, Sequence
@@ -36,7 +37,7 @@ class Server:
         self._outcomes, self._clock = outcomes, clock
 
     def load(self, blueprint: Blueprint, split: Split, shared: Inheritance, logs: tuple[str, LogSettings]) -> Traits:
-        settings, config, _ = blueprint
+        settings, config = blueprint.settings, blueprint.config
         configure_logging(f"{logs[0]}/{split.rank}", logs[1])
         _join(split, shared, "nccl" if settings.device == "cuda" else "gloo")
         whole, page_bytes = Split().shard(config), PageLayout.of(config, settings.block_size).page_bytes
@@ -56,6 +57,9 @@ class Server:
 
     def draw(self, orders: Orders) -> Future[Outcome]:
         return self._outcomes.submit(self._runner.draw(orders))
+
+    async def load_adapter(self, slot: int, digest: str) -> None:
+        await asyncio.to_thread(self._rank.load_adapter, slot, digest)
 
     async def cpu_seconds(self) -> float:
         return self._clock()

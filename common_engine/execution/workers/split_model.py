@@ -1,5 +1,6 @@
 """A model that is split over worker processes, as its node sees it."""
 
+import concurrent.futures
 import mmap
 import os
 import socket
@@ -46,6 +47,11 @@ class SplitModel:
     def open(self, num_blocks: int, context: int) -> tuple["_WorkerRunner", WorkerMemory]:
         results_of(self.workers.call("open", num_blocks, context))
         return self._runner, self._memory
+
+    def load_adapter(self, slot: int, digest: str) -> None:
+        loads = self.workers.call("load_adapter", slot, digest)
+        concurrent.futures.wait(loads)  # if one fails, the slot is still not free until all have ended
+        results_of(loads)
 
     def room(self) -> int:
         return int(min(results_of(self.workers.call("room"))))

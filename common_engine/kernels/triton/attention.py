@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 import torch
+import triton.language as tl
 from triton import next_power_of_2
 
-from common_engine.kernels.interface import Runs
+from common_engine.kernels.interface import Norm, Runs, Sight
 from common_engine.kernels.pages import PageLayout
 from common_engine.kernels.triton import attention_kernels, pages
 from common_engine.kernels.triton.common import count_tiles
@@ -43,57 +44,68 @@ class TritonAttention:
         heads: int,
         pool: torch.Tensor,
         rotary: torch.Tensor,
+        dtype: str,
         shared_memory: int,
         *,
         deterministic: bool,
     ) -> None:
         """With `deterministic`, every token goes through one loop of one kernel, and its context is never cut."""
         self._layout, self._heads, self._deterministic = layout, heads, deterministic
-        self._pool, self._rotary = pool.view(getattr(torch, layout.dtype)), rotary
+        self._dtype, self._kernel_dtype = getattr(torch, dtype), getattr(tl, dtype)
+        self._pool, self._rotary = pool if layout.dtype == "float8" else pool.view(self._dtype), rotary
         self._shape = pages.shape_constants(layout, heads)
         self._group = heads // layout.kv_heads
         self._depth = max(next_power_of_2(layout.head_size), _SMALLEST_TILE)
-        width = self._depth * self._pool.element_size()
+        width = self._depth * self._dtype.itemsize
         self._run_tiles, self._lone_tiles = _choose_tiles(self._group, self._depth, width, shared_memory, deterministic)
 
-    def rotate_and_store(self, qkv: torch.Tensor, layer: int, runs: Runs) -> None:
+    def rotate_and_store(self, qkv: torch.Tensor, layer: int, runs: Runs, head_norm: Norm | None = None) -> None:
         grid = count_tiles(len(qkv), len(runs.spans), 1), self._layout.kv_heads
         pages.rotate_and_store[grid](
             *(qkv, self._pool, self._rotary, runs.spans, len(runs.spans), runs.block_tables, layer),
+            *((head_norm.weight, head_norm.epsilon) if head_norm else (self._rotary, 0.0)),
             **self._shape,
+            NORMED=head_norm is not None,
             GROUP_TILE=next_power_of_2(self._group),
             HALF_TILE=self._depth // 2,
             num_warps=2,
         )
 
-    def attend(self, qkv: torch.Tensor, layer: int, runs: Runs) -> torch.Tensor:
-        out = qkv.new_empty(len(qkv), self._heads * self._layout.head_size, dtype=self._pool.dtype)
+    def attend(self, qkv: torch.Tensor, layer: int, runs: Runs, sight: Sight) -> torch.Tensor:
+        out = qkv.new_empty(len(qkv), self._heads * self._layout.head_size, dtype=self._dtype)
         if len(qkv) and (self._deterministic or len(qkv) > len(runs.spans)):
-            self._attend_whole(qkv, out, layer, runs)
+            self._attend_whole(qkv, out, layer, runs, sight)
         if len(qkv) and not self._deterministic:
-            self._attend_in_parts(qkv, out, layer, runs)
+            self._attend_in_parts(qkv, out, layer, runs, sight)
         return out
 
-    def _attend_whole(self, qkv: torch.Tensor, out: torch.Tensor, layer: int, runs: Runs) -> None:
+    def _attend_whole(self, qkv: torch.Tensor, out: torch.Tensor, layer: int, runs: Runs, sight: Sight) -> None:
         grid = count_tiles(len(qkv), len(runs.spans), self._run_tiles.M // self._group), self._layout.kv_heads
         attention_kernels.attend_whole[grid](
             *(qkv, out, self._pool, runs.spans, len(runs.spans), runs.block_tables, layer),
             **self._shape,
             **self._run_tiles._asdict(),
             D=self._depth,
+            WINDOW=sight.window,
+            SOFTCAP=sight.softcap,
             EXACT=self._deterministic,
         )
 
-    def _attend_in_parts(self, qkv: torch.Tensor, out: torch.Tensor, layer: int, runs: Runs) -> None:
+    def _attend_in_parts(self, qkv: torch.Tensor, out: torch.Tensor, layer: int, runs: Runs, sight: Sight) -> None:
         count, kv_heads = len(runs.spans), self._layout.kv_heads
         filling = -(-_PROGRAMS // (count * kv_heads))
-        cuts = min(max(filling, _LEAST_PARTS), -(-len(self._rotary) // self._lone_tiles.N), _MOST_PARTS)
+        cuts = min(
+            max(filling, _LEAST_PARTS), -(-(sight.window or len(self._rotary)) // self._lone_tiles.N), _MOST_PARTS
+        )
         parts, log_weights = (qkv.new_empty(count, self._heads, cuts, size) for size in (self._depth, 1))
         attention_kernels.attend_in_parts[count, kv_heads, cuts](
             *(qkv, parts, log_weights, self._pool, runs.spans, runs.block_tables, layer, filling),
             **self._shape,
             **self._lone_tiles._asdict(),
             D=self._depth,
+            WINDOW=sight.window,
+            SOFTCAP=sight.softcap,
+            DTYPE=self._kernel_dtype,
         )
         attention_kernels.merge_parts[count, self._heads](
             parts, log_weights, out, runs.spans, cuts, SIZE=self._layout.head_size, D=self._depth, MOST=_MOST_PARTS

@@ -4,34 +4,81 @@ import torch
 import triton
 import triton.language as tl
 
-from common_engine.kernels.interface import Norm
-from common_engine.kernels.triton.products import Product
+from common_engine.devices.device import Device
+from common_engine.kernels.interface import Bank, LowRank, Norm
+from common_engine.kernels.triton.matrices import Matrices
+from common_engine.kernels.triton.products import Products
 
 _GATE_TILE = 1024
 
 
+class _Adapters:
+    """Every slot has room for the largest rank, at an address that a CUDA graph can keep."""
+
+    def __init__(self, bank: Bank, inputs: int, device: Device, dtype: torch.dtype) -> None:
+        self._parts, self._rank, self._device, width = bank.parts, bank.rank, device, len(bank.parts) * bank.rank
+        self._down, self._up = (
+            Matrices(None, torch.zeros(bank.slots, *shape, dtype=dtype, device=device.place), inputs=shape[1])
+            for shape in ((width, inputs), (sum(bank.parts), width))
+        )
+
+    def add(self, x: torch.Tensor, slots: torch.Tensor, products: Products, out: torch.Tensor) -> None:
+        low = products.by_slot(x, self._down, slots, add_to=x.new_zeros(len(x), self._down.outputs))
+        products.by_slot(low, self._up, slots, add_to=out)
+
+    def hold(self, slot: int, adapter: LowRank | None) -> None:
+        down, up = (torch.zeros(each.values.shape[1:], dtype=each.values.dtype) for each in (self._down, self._up))
+        if adapter:
+            rank, first = adapter.up.shape[1], 0
+            down.unflatten(0, (-1, self._rank))[:, :rank] = adapter.down.unflatten(0, (-1, rank))
+            for part, rows in enumerate(self._parts):
+                up[first : first + rows, part * self._rank :][:, :rank] = adapter.up[first : first + rows]
+                first += rows
+        with self._device.transferring():
+            self._down.values[slot - 1].copy_(down)
+            self._up.values[slot - 1].copy_(up)
+
+
 class TritonLinear:
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, gated: bool, product: Product) -> None:
-        self._weight, self._bias, self._gated, self._product = weight, bias, gated, product
+    def __init__(
+        self,
+        weight: Matrices,
+        bias: torch.Tensor | None,
+        gated: bool,
+        bank: Bank | None,
+        products: Products,
+        device: Device,
+    ) -> None:
+        self._weight, self._bias, self._gated, self._products = weight, bias, gated, products
+        self._adapters = _Adapters(bank, weight.inputs, device, products.dtype) if bank else None
+        self.rows = weight.rows
 
     def __call__(
-        self, x: torch.Tensor, *, norm: Norm | None = None, add_to: torch.Tensor | None = None
+        self,
+        x: torch.Tensor,
+        *,
+        norm: Norm | None = None,
+        add_to: torch.Tensor | None = None,
+        slots: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        dtype = self._weight.dtype
-        x = _normalized(x, norm, dtype) if norm else x.to(dtype)
+        dtype = self._products.dtype
+        x = normalized(x, norm, dtype) if norm else x.to(dtype)
         # A gate's result goes straight into another product, which would narrow it anyway.
-        out = self._product(x, self._weight, dtype if self._gated else torch.float32)
+        out = self._products.plain(x, self._weight, dtype if self._gated else torch.float32)
+        if self._adapters and slots is not None:
+            self._adapters.add(x, slots, self._products, out)
         if self._bias is not None:
             out += self._bias
         if self._gated:
-            out = _gated(out)
+            out = gated(out)
         return out if add_to is None else add_to.add_(out)
 
-    def rows(self, indices: torch.Tensor) -> torch.Tensor:
-        return self._weight.index_select(0, indices).float()
+    def hold(self, slot: int, adapter: LowRank | None) -> None:
+        assert self._adapters
+        self._adapters.hold(slot, adapter)
 
 
-def _normalized(x: torch.Tensor, norm: Norm, dtype: torch.dtype) -> torch.Tensor:
+def normalized(x: torch.Tensor, norm: Norm, dtype: torch.dtype) -> torch.Tensor:
     out, tile = torch.empty_like(x, dtype=dtype), triton.next_power_of_2(x.shape[1])
     _normalize[len(x),](
         x, norm.weight, out, norm.epsilon, SIZE=x.shape[1], TILE=tile, num_warps=8 if tile > 2048 else 4
@@ -39,7 +86,7 @@ def _normalized(x: torch.Tensor, norm: Norm, dtype: torch.dtype) -> torch.Tensor
     return out
 
 
-def _gated(x: torch.Tensor) -> torch.Tensor:
+def gated(x: torch.Tensor) -> torch.Tensor:
     out = x.new_empty(len(x), size := x.shape[1] // 2)
     _gate[len(x), triton.cdiv(size, _GATE_TILE)](x, out, SIZE=size, TILE=_GATE_TILE)
     return out

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from common_engine.kernels.pages import PageLayout
-from common_engine.kernels.triton.common import find_run, read_span
+from common_engine.kernels.triton.common import find_run, from_float8, read_span, to_float8
 
 # Part of the fingerprint. Change it whenever the bytes of a block change their meaning.
 LAYOUT_VERSION = "rows-1"
@@ -41,8 +41,36 @@ def key_offsets(
 
 
 @triton.jit
-def _rotate(head: tl.tensor, mask: tl.tensor, cos: tl.tensor, sin: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    low, high = tl.load(head, mask), tl.load(head + HALF, mask)
+def load_stored(slots: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    stored = tl.load(slots, mask, other=0)
+    if stored.dtype == tl.uint8:
+        stored = from_float8(stored).to(dtype)
+    return stored
+
+
+@triton.jit
+def _store(slots: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    if slots.dtype.element_ty == tl.uint8:
+        values = to_float8(values)
+    tl.store(slots, values, mask)
+
+
+@triton.jit
+def _rotate(
+    heads: tl.tensor,  # [heads, HALF_TILE], their first halves
+    mask: tl.tensor,
+    angles: tl.tensor,
+    norm: tl.tensor,
+    epsilon: tl.tensor,
+    HALF: tl.constexpr,
+    NORMED: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    d = tl.arange(0, heads.shape[1])[None, :]
+    low, high = tl.load(heads, mask, other=0.0), tl.load(heads + HALF, mask, other=0.0)
+    if NORMED:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + epsilon)[:, None]
+        low, high = low * scale * tl.load(norm + d, d < HALF), high * scale * tl.load(norm + HALF + d, d < HALF)
+    cos, sin = tl.load(angles + d, d < HALF), tl.load(angles + HALF + d, d < HALF)
     return low * cos - high * sin, high * cos + low * sin
 
 
@@ -55,6 +83,8 @@ def rotate_and_store(
     runs: tl.tensor,
     tables: tl.tensor,
     layer: tl.tensor,
+    norm: tl.tensor,
+    epsilon: tl.tensor,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     LAYERS: tl.constexpr,
@@ -63,21 +93,20 @@ def rotate_and_store(
     BLOCK_SIZE: tl.constexpr,
     GROUP_TILE: tl.constexpr,
     HALF_TILE: tl.constexpr,
+    NORMED: tl.constexpr,
 ) -> None:
     """A program takes one token's KV head, with its group of queries."""
     run, token = find_run(spans, runs, tl.program_id(0), 1)
     first_row, rows, first_position, table = read_span(spans, run)
     if token >= rows:
         return
-    kv_head, position, d = tl.program_id(1), first_position + token, tl.arange(0, HALF_TILE)
-    is_real = d < SIZE // 2
-    cos = tl.load(rotary + position * SIZE + d, is_real)
-    sin = tl.load(rotary + position * SIZE + SIZE // 2 + d, is_real)
+    kv_head, position, d = tl.program_id(1), first_position + token, tl.arange(0, HALF_TILE)[None, :]
+    is_real, angles = d < SIZE // 2, rotary + position * SIZE
     row = qkv + (first_row + token).to(tl.int64) * ((GROUP + 2) * KV_HEADS * SIZE)
 
     heads = tl.arange(0, GROUP_TILE)[:, None]
-    queries, is_query = row + (kv_head * GROUP + heads) * SIZE + d[None, :], (heads < GROUP) & is_real[None, :]
-    low_queries, high_queries = _rotate(queries, is_query, cos[None, :], sin[None, :], SIZE // 2)
+    queries, is_query = row + (kv_head * GROUP + heads) * SIZE + d, (heads < GROUP) & is_real
+    low_queries, high_queries = _rotate(queries, is_query, angles, norm, epsilon, SIZE // 2, NORMED)
     # A small tile is held by several threads at once, and each must read before any writes.
     tl.debug_barrier()
     tl.store(queries, low_queries, is_query)
@@ -86,9 +115,9 @@ def rotate_and_store(
     key = row + (GROUP * KV_HEADS + kv_head) * SIZE + d
     page = kv_head * LAYERS + layer
     slot = pool + key_offsets(tables + table, position, token < rows, page, KV_HEADS * LAYERS, BLOCK_SIZE, WIDTH) + d
-    low, high = _rotate(key, is_real, cos, sin, SIZE // 2)
-    tl.store(slot, low, is_real)
-    tl.store(slot + SIZE // 2, high, is_real)
+    low, high = _rotate(key, is_real, angles, norm + SIZE, epsilon, SIZE // 2, NORMED)
+    _store(slot, low, is_real)
+    _store(slot + SIZE // 2, high, is_real)
     for half in tl.static_range(2):
-        value = tl.load(key + KV_HEADS * SIZE + half * (SIZE // 2), is_real)
-        tl.store(slot + BLOCK_SIZE * WIDTH + half * (SIZE // 2), value, is_real)
+        value = tl.load(key + KV_HEADS * SIZE + half * (SIZE // 2), is_real, other=0.0)
+        _store(slot + BLOCK_SIZE * WIDTH + half * (SIZE // 2), value, is_real)

@@ -10,6 +10,7 @@ from tests.support import stand_in_cuda
 from tests.support.models import BLOCK_BYTES, random_prompt
 from tests.support.results import exact
 
+pytestmark = pytest.mark.usefixtures("quick_interpreter")
 GIB = 1 << 30
 SMALL = {"kernels": "triton", "dtype": "float16", "deterministic": True}
 SMALL |= {"max_num_seqs": 4, "max_num_batched_tokens": 6, "max_model_len": 24}

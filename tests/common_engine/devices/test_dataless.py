@@ -9,6 +9,7 @@ import pytest
 
 KERNELS = {"rotate_and_store", "attend_whole", "attend_in_parts", "merge_parts", "_gather_pages", "_scatter_pages"}
 KERNELS |= {"_product", "_normalize", "_gate", "_log_softmax", "_sample"}
+KERNELS |= {"_product_by_slot", "_grouped_product", "_route", "_combine"}
 
 
 @pytest.fixture(scope="module", params=[(80, "float16"), (90, "bfloat16")], ids=str)
@@ -23,7 +24,7 @@ def test_every_kernel_compiles_with_tensor_cores_and_no_spills(report):
     for kernel in report["kernels"]:
         assert kernel["stack"] == kernel["local"] == 0, kernel
         assert kernel["fits"], kernel
-        assert kernel["tensor_cores"] == kernel["name"].startswith(("attend", "_product")), kernel
+        assert kernel["tensor_cores"] == (kernel["name"].startswith("attend") or "product" in kernel["name"]), kernel
 
 
 def test_attention_loads_its_next_keys_while_it_computes(report):

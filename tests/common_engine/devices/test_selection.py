@@ -37,7 +37,6 @@ def test_auto_takes_a_gpu_if_there_is_one(gpus, count, settings, device):
         (0, {"device": "cuda"}, "cannot run, as it has none"),
         (0, {"gpu_memory_utilization": 0.5}, "is for a GPU"),
         (1, {"device": "cuda", "kernels": "avx2"}, "is for a CPU"),
-        (1, {"quantization": "int8"}, "add --device cpu"),
         (3, {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}, "is 4, .* sees 3"),
         (3, {"tensor_parallel_size": 3}, "/dev/shm has 64 MiB, and 3 GPUs need 384 MiB"),
     ],
@@ -66,5 +65,7 @@ def test_up_gives_each_node_its_own_gpus_or_a_share(gpus, count, workers, expect
 
 def test_each_worker_sees_its_own_gpu_first(gpus):
     gpus(4)
-    environments = split_model._environments(Blueprint(EngineSettings(device="cuda", tensor_parallel_size=3), None, []))
+    environments = split_model._environments(
+        Blueprint(EngineSettings(device="cuda", tensor_parallel_size=3), None, None, [])
+    )
     assert [each["CUDA_VISIBLE_DEVICES"] for each in environments] == ["G0,G1,G2", "G1,G2,G0", "G2,G0,G1"]

@@ -1,8 +1,10 @@
 import pytest
 import torch
 
-from common_engine.kernels.interface import Norm
+from common_engine.kernels.interface import Bank, LowRank, Norm, Routing
 from common_engine.kernels.selection import select_kernels
+from common_engine.models.quantized.unpacked import as_int8
+from tests.support.weights import QUANTIZED, random_weight
 
 SHAPES = [(1, 1), (7, 33), (64, 64), (130, 50), (576, 192)]
 
@@ -49,11 +51,11 @@ def test_the_gate_saturates_without_overflow(variant):
 
 
 @pytest.mark.parametrize("gated", [False, True])
-def test_int8_products_match_the_reference_and_have_the_same_bits_in_any_batch(variant, gated):
-    native, reference = (select_kernels(name, "float32", 3, "int8") for name in (variant, "reference"))
+@pytest.mark.parametrize("kind", QUANTIZED, ids=str)
+def test_quantised_products_match_the_reference_and_have_the_same_bits_in_any_batch(variant, kind, gated):
+    native, reference = (select_kernels(name, "float32", 3) for name in (variant, "reference"))
     for outputs, inputs in [*SHAPES, (96, 1500)]:
-        weight, bias = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5, torch.randn(outputs * (1 + gated))
-        weight[0] = 0
+        weight, bias = random_weight(outputs * (1 + gated), inputs, *kind), torch.randn(outputs * (1 + gated))
         layer, plain = (kernels.pack(weight, bias, gated=gated) for kernels in (native, reference))
         x, norm = torch.randn(70, inputs), Norm(torch.rand(inputs), 1e-5)
         x[1], x[2, 0] = 0, 300
@@ -64,11 +66,11 @@ def test_int8_products_match_the_reference_and_have_the_same_bits_in_any_batch(v
 
 
 def test_int8_weights_are_within_half_a_step_and_the_largest_sums_are_exact(variant):
-    kernels, weight = select_kernels(variant, "float32", 1, "int8"), torch.randn(40, 300)
+    kernels, weight = select_kernels(variant, "float32", 1), torch.randn(40, 300)
     weight[:, :128] *= 100
-    error = (kernels.pack(weight, None).rows(torch.arange(40, dtype=torch.int32)) - weight).abs()
+    error = (kernels.pack(as_int8(weight), None).rows(torch.arange(40, dtype=torch.int32)) - weight).abs()
     assert (error[:, 128:].max() < 5 / 254, error.max() < 500 / 254) == (True, True)
-    layer, x = kernels.pack(-torch.ones(1, 4096), None), torch.ones(3, 4096)
+    layer, x = kernels.pack(as_int8(-torch.ones(1, 4096)), None), torch.ones(3, 4096)
     x[1, 7], x[2, 7] = torch.nan, torch.inf
     assert layer(x).flatten().tolist() == pytest.approx([-4096, torch.nan, torch.nan], nan_ok=True)
 
@@ -84,3 +86,37 @@ def test_recordings_that_share_buffers_follow_their_own_inputs(variant):
     for x, replay in [*zip(inputs, replays, strict=True)] * 2:
         x.normal_()
         assert torch.equal(replay(), step(x))
+
+
+@pytest.mark.parametrize("parts", [(37,), (21, 21), (40, 3, 22)], ids=str)
+def test_each_row_gets_its_own_adapter_and_the_same_bits_in_any_batch(variant, dtype, parts):
+    def rounded(*shape):
+        return (torch.randn(shape) / shape[1] ** 0.5).to(getattr(torch, dtype))
+
+    weight, x, slots = rounded(sum(parts), 50), torch.randn(40, 50), torch.randint(4, (40,), dtype=torch.int32)
+    backends = select_kernels(variant, dtype, 3), select_kernels("reference", "float32", 1)
+    layer, plain = (kernels.pack(weight, None, gated=len(parts) == 2, bank=Bank(3, 18, parts)) for kernels in backends)
+    for slot, rank in ((1, 2), (2, 6), (2, 0), (3, 18)):
+        adapter = LowRank(rounded(len(parts) * rank, 50), rounded(sum(parts), rank)) if rank else None
+        layer.hold(slot, adapter)
+        plain.hold(slot, adapter)
+    whole = layer(x, slots=slots)
+    torch.testing.assert_close(
+        whole, plain(x, slots=slots), atol=2 * tolerance(variant, dtype), rtol=tolerance(variant, dtype)
+    )
+    assert torch.equal((whole == layer(x)).all(1), slots % 2 == 0)
+    for rows in (1, 2, 7):
+        assert torch.equal(layer(x[rows : 2 * rows], slots=slots[rows : 2 * rows]), whole[rows : 2 * rows])
+
+
+@pytest.mark.parametrize("routing", [Routing(1, range(1), 1, True), Routing(20, range(5, 15), 4, False)], ids=str)
+def test_experts_match_the_reference_and_a_nan_stays_in_its_row(variant, routing):
+    weights = [(random_weight(42, 50), random_weight(50, 21)) for _ in routing.own]
+    native, plain = (select_kernels(name, "float32", 3).experts(weights, routing) for name in (variant, "reference"))
+    x, logits, norm = torch.randn(60, 50), torch.randn(60, routing.total), Norm(torch.rand(50), 1e-5)
+    wanted = plain(x, logits, norm, add_to=x.clone())
+    x[0], logits[0] = torch.nan, torch.nan
+    whole = native(x, logits, norm, add_to=x.clone())
+    torch.testing.assert_close(whole[1:], wanted[1:], atol=1e-5, rtol=1e-5)
+    for rows in map(slice, (1, 2, 9), (2, 4, 30)):
+        assert torch.equal(native(x[rows], logits[rows], norm, add_to=x[rows].clone()), whole[rows])

@@ -24,7 +24,6 @@ def test_without_native_kernels_the_reference_runs_and_says_so(monkeypatch, capl
     ("name", "options", "interprets", "message"),
     [
         ("reference", {"deterministic": True}, "1", "cannot be --deterministic"),
-        ("triton", {"quantization": "int8"}, "1", "Drop --quantization"),
         ("triton", {}, "0", "set TRITON_INTERPRET=1"),
     ],
 )

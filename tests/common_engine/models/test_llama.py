@@ -1,11 +1,9 @@
 import pytest
-import torch
-import transformers
 
 from baton import LLM
 from common_engine.kernels.selection import native_variants
 from tests.support.models import edit_json, random_prompt, save_tiny_model
-from tests.support.results import generate
+from tests.support.results import errors_against, generate, in_transformers, scored
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -26,15 +24,7 @@ MODELS = {
 
 
 def errors_against_transformers(llm, folder, prompt, max_tokens):
-    """Of the prompt's logprobs and the answer's."""
-    result = generate(llm, prompt, temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=0, prompt_logprobs=0)
-    tokens = result.prompt_token_ids + result.outputs[0].token_ids
-    steps = result.prompt_logprobs[1:] + result.outputs[0].logprobs
-    ours = torch.tensor([step[token].logprob for token, step in zip(tokens[1:], steps, strict=True)])
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with torch.no_grad():
-        theirs = model(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
-    return (ours - theirs[range(len(ours)), tokens[1:]]).abs()
+    return errors_against(in_transformers(folder), generate(llm, prompt, **scored(max_tokens, top=0)))
 
 
 @pytest.mark.parametrize("name", MODELS)

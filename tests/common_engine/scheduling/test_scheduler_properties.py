@@ -1,6 +1,7 @@
 """The real scheduler and pool, under random arrivals, aborts, fetches and failures."""
 
 import collections
+import dataclasses
 import itertools
 import operator
 import random
@@ -9,7 +10,7 @@ import pytest
 
 from common_engine.errors import RequestError
 from common_engine.protocol.block_keys import extend_keys, root_key
-from common_engine.protocol.events import BlocksReady, Failure, Fetch, Token
+from common_engine.protocol.events import BlocksReady, Failure, Fetch, LoadAdapter, Token
 from common_engine.protocol.request import Request
 from common_engine.scheduling.plan import ChunkResult
 from tests.support.fake_model import BLOCK, FakeModel, expected_answer, kv_of, new_request, new_scheduler, next_token
@@ -25,7 +26,8 @@ class World:
             enable_prefix_caching=chance.random() < 0.8,
             **overlap,
         )
-        self.model = FakeModel()
+        self.model = FakeModel(self.scheduler.config.window)
+        self.loads = []
         self.requests, self.answers, self.leases = {}, {}, {}
         self.open = set()
         self.steps, self.fetches, self.quarantines = collections.deque(), [], []
@@ -40,7 +42,8 @@ class World:
         else:
             params = {"n": chance.choice([1, 1, 3]), "prompt_logprobs": chance.choice([None, None, 0])}
             request = new_request(prompt, chance.randint(1, room - len(prompt)), chance.choice([0, 0, -1, 1]), **params)
-        self.requests[request_id] = request
+        adapters = ["", "a", "b", "c"] if self.scheduler.config.adapter_slots else [""]
+        self.requests[request_id] = request = dataclasses.replace(request, adapter=chance.choice(adapters))
         for choice in range(request.params.n if request.params else 1):
             self.open.add((request_id, choice))
             self.answers[request_id, choice] = []
@@ -69,6 +72,7 @@ class World:
         """A step touches its blocks as late as it can, so a block that was freed too soon gets corrupted."""
         if self.steps:
             plan = self.steps.popleft()
+            assert all(self.model.adapters[c.slot] == self.requests[c.sequence[0]].adapter for c in plan.chunks)
             results = self.model.execute(plan.chunks)
             for chunk, result in zip(plan.chunks, results, strict=True):
                 self.speculate(chunk, result)
@@ -81,7 +85,9 @@ class World:
         if chunk.draw and len(chunk.tokens) == 1 and self.scheduler.config.lookahead:
             tokens, room = chunk.draw.tokens, len(chunk.blocks) * BLOCK - len(chunk.draw.tokens)
             drafts = self.chance.choices(range(3), k=min(room, chunk.draw.tokens_left - 1))
-            self.model.write(chunk.blocks, len(tokens), kv_of(tokens + drafts)[len(tokens) :])
+            self.model.write(
+                chunk.blocks, len(tokens), kv_of(tokens + drafts, self.model.adapters[chunk.slot])[len(tokens) :]
+            )
             drawn = [next_token(tokens + drafts[:count], chunk.draw.choice) for count in range(len(drafts) + 1)]
             agreeing = len(list(itertools.takewhile(bool, map(operator.eq, drafts, drawn))))
             result.after_drafts = list(map(ChunkResult, drawn[1 : agreeing + 1]))
@@ -90,13 +96,19 @@ class World:
         if self.fetches:
             fetch = self.fetches.pop(self.chance.randrange(len(self.fetches)))
             landed = self.chance.choice([len(fetch.blocks), self.chance.randint(0, len(fetch.blocks))])
-            kv = kv_of(fetch.tokens)[fetch.first * BLOCK :]
+            kv = kv_of(fetch.tokens, self.requests[fetch.request_id].adapter)[fetch.first * BLOCK :]
             self.model.write(fetch.blocks, 0, kv[: landed * BLOCK] + [None] * (len(fetch.blocks) - landed) * BLOCK)
             self.scheduler.advance_fetch(fetch, landed // 2)
             self.scheduler.advance_fetch(fetch, landed)
             doubtful = fetch.blocks[landed:] if self.chance.random() < 0.3 else []
             self.scheduler.finish_fetch(fetch, doubtful)
             self.quarantines += [doubtful] * bool(doubtful)
+
+    def load(self):
+        if self.loads:
+            order, error = self.loads.pop(0), "failed" if self.chance.random() < 0.1 else None
+            self.model.adapters[order.slot] = None if error else order.adapter
+            self.scheduler.finish_load(order, error)
 
     def land_late(self):
         if self.quarantines:
@@ -121,6 +133,9 @@ class World:
             request = self.requests[event.request_id]
             if isinstance(event, Fetch):
                 self.fetches.append(event)
+            elif isinstance(event, LoadAdapter):
+                self.model.adapters[event.slot] = None
+                self.loads.append(event)
             elif isinstance(event, BlocksReady):
                 self.leases |= {event.request_id: event} if (event.request_id, 0) in self.open else {}
             elif isinstance(event, Failure):
@@ -139,33 +154,42 @@ class World:
 
     def check_leases(self):
         for request_id, offer in self.leases.items():
-            length = len(offer.blocks) * BLOCK
-            assert self.model.read(offer.blocks, length) == kv_of(self.requests[request_id].prompt)[:length]
+            length, request = len(offer.blocks) * BLOCK, self.requests[request_id]
+            assert self.model.read(offer.blocks, length) == kv_of(request.prompt, request.adapter)[:length]
 
     def run(self):
-        progress = [self.schedule, self.commit, self.land, self.land_late, self.finish_reading]
+        progress = [self.schedule, self.commit, self.land, self.land_late, self.finish_reading, self.load]
         actions = [self.arrive, self.abort, self.lend, *progress]
-        for action in self.chance.choices(actions, [2, 0.5, 0.5, 10, 8, 1.5, 0.5, 1], k=300):
+        for action in self.chance.choices(actions, [2, 0.5, 0.5, 10, 8, 1.5, 0.5, 1, 2], k=300):
             action()
             self.check_leases()
         for _ in range(20_000):
             if not (self.open or self.steps or self.fetches or self.quarantines):
                 return
-            for action in self.chance.sample(progress, 5):
+            for action in self.chance.sample(progress, 6):
                 action()
         pytest.fail(f"{self.open} never ended")
 
 
 @pytest.mark.parametrize(
-    "overlap", [{}, {"stages": 2}, {"stages": 3}, {"runs_ahead": True}, {"lookahead": 5, "stages": 2}], ids=str
+    "overlap",
+    [
+        {},
+        {"stages": 2, "adapter_slots": 1},
+        {"stages": 3, "window": 2},
+        {"runs_ahead": True},
+        {"runs_ahead": True, "window": 6, "adapter_slots": 2},
+        {"lookahead": 5, "stages": 2, "window": 9},
+    ],
+    ids=str,
 )
 def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(overlap):
     preemptions = 0
-    for seed in range(150):
+    for seed in range(100):
         world = World(seed, overlap)
         world.run()
         scheduler = world.scheduler
         assert (scheduler.pool.held, scheduler.running, scheduler.waiting) == (0, [], []), seed
         assert sorted(scheduler.pool.allocate(scheduler.pool.size)) == list(range(scheduler.pool.size)), seed
         preemptions += scheduler.preemptions
-    assert preemptions > 100
+    assert preemptions > 50

@@ -1,4 +1,4 @@
-// The three storage types, and conversion between them and fp32 (to nearest, ties to even).
+// The floating-point storage types, and conversion between them and fp32 (to nearest, ties to even).
 #pragma once
 
 #include "simd.h"
@@ -12,6 +12,11 @@ struct BFloat16 {
 struct Float16 {
   uint16_t bits;
 };
+struct Float8 {
+  uint8_t bits;
+};
+
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
 // How many neighbours along the summed axis are stored side by side. A bf16 pair fills one lane,
 // which suits the dot-product instruction and elsewhere unpacks with one shift and one mask.
@@ -26,6 +31,17 @@ ALWAYS_INLINE auto with_dtype(Dtype dtype, const Function& function) {
   if (dtype == Dtype::float16) return function(Float16{});
   return function(float{});
 }
+
+template <class Function>
+ALWAYS_INLINE auto with_dtype_or_float8(Dtype dtype, const Function& function) {
+  return dtype == Dtype::float8 ? function(Float8{}) : with_dtype(dtype, function);
+}
+
+// What `widen` yields must be multiplied by this. Callers fold it into a factor that they apply anyway.
+template <class T>
+constexpr float kWidenedUnit = 1;
+template <>
+constexpr float kWidenedUnit<Float8> = 256;
 
 ALWAYS_INLINE Vec widen(const float* from) { return load(from); }
 
@@ -45,6 +61,26 @@ ALWAYS_INLINE Vec widen(const Float16* from) {
   const Bits magnitude = size < 0x400 ? subnormal : size < 0x7c00 ? normal : normal | 0x7f800000;
   return Vec(magnitude | (half & 0x8000) << 16);
 #endif
+}
+
+// Its bits become a float16's, whose exponent has a larger bias.
+ALWAYS_INLINE Vec widen(const Float8* from) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const Halves extended = Halves(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from))));
+#else
+  const Halves extended = __builtin_convertvector(load<Bytes>(from), Halves);
+#endif
+  const Halves half = extended << 7 & 0xbf80;
+  return widen(reinterpret_cast<const Float16*>(&half));
+}
+
+// It has no infinity, so what is too large becomes 448.
+ALWAYS_INLINE void narrow(Float8* to, Vec value) {
+  const Vec unsigned_value = Vec(Bits(value) & 0x7fffffff);
+  const Vec size = unsigned_value < 448.f ? unsigned_value : splat(448.f);
+  const Bits normal = (Bits(size) - ((127 - 7) << 23) + 0x7ffff + (Bits(size) >> 20 & 1)) >> 20;
+  const Bits subnormal = Bits(size + 0x1p14f) - Bits(splat(0x1p14f));  // the addition does the rounding
+  store(to, __builtin_convertvector((size < 0x1p-6f ? subnormal : normal) | (Bits(value) >> 24 & 0x80), Bytes));
 }
 
 ALWAYS_INLINE void narrow(float* to, Vec value) { store(to, value); }

@@ -1,4 +1,4 @@
-// Products on int8 weights. Activations meet them as 16-bit integers with one scale a row, which
+// Products on integer weights. Activations meet them as 16-bit integers with one scale a row, which
 // keeps outliers from drowning the rest. Integer sums are exact, so their order changes nothing.
 #pragma once
 
@@ -7,14 +7,39 @@
 namespace baton {
 namespace {
 
-// Each output has a scale for this many inputs. Their sum cannot overflow: 128 * 127 * 32767 < 2^31.
-constexpr int kGroup = 128;
+// A sum of this many terms cannot overflow: 128 * 128 * 32767 < 2^31.
+constexpr int kMostTerms = 128;
 constexpr float kLargestOperand = 32767;
 
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 
+using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+// Two weights, each from 0 to 15.
+struct Int4 {
+  uint8_t nibbles;
+};
+
 template <>
 constexpr int kPack<int8_t> = 4;
+template <>
+constexpr int kPack<Int4> = 8;
+
+template <class T>
+constexpr bool kIsInteger = kPack<T> >= 4;
+template <class T>
+constexpr bool kIsInt4 = kPack<T> == 8;
+
+// How many of T hold this many weights.
+template <class T>
+constexpr long units(long weights) {
+  return kIsInt4<T> ? weights / 2 : weights;
+}
+
+template <>
+struct OperandOf<Int4> {
+  using Type = int16_t;
+};
 
 template <>
 struct OperandOf<int8_t> {
@@ -61,6 +86,18 @@ struct IntegerTile {
       prefetch(k);
       add_pair(left + k, [&](int v) { return load<Shorts>(right[v] + k * stride) << 8 >> 8; });
       add_pair(left + k + 2, [&](int v) { return load<Shorts>(right[v] + k * stride) >> 8; });
+    }
+  }
+
+  // A lane holds terms 0, 2, 4, 6, 1, 3, 5 and 7.
+  template <class, class Prefetch>
+  ALWAYS_INLINE void accumulate(const int16_t* left, const Int4* const (&right)[kVecs], long stride, long depth,
+                                const Prefetch& prefetch) {
+    _Pragma("GCC unroll 2") for (long k = 0; k < depth; k += kPack<Int4>) {
+      prefetch(k);
+      UNROLL for (int pair = 0; pair < 4; pair++) add_pair(left + k + 2 * pair, [&](int v) {
+        return Shorts(load<UnsignedShorts>(right[v] + k / 2 * stride) >> 4 * pair & 15);
+      });
     }
   }
 

@@ -1,10 +1,17 @@
-// Applies RoPE to queries and keys in place, and writes keys and values into their pages.
+// Applies the heads' norm and RoPE to queries and keys in place, and writes keys and values into their pages.
 #pragma once
 
+#include "operands.h"
 #include "pages.h"
 
 namespace baton {
 namespace {
+
+void normalize(float* head, const float* weights, float epsilon, long size) {
+  const float factor = inverse_rms(head, size, epsilon);
+  for (long i = 0; i < size; i += kLanes)
+    store_some(head + i, load_some(head + i, size - i) * factor * load_some(weights + i, size - i), size - i);
+}
 
 // `angles` holds size / 2 cosines, then as many sines.
 void rotate(float* head, const float* angles, long size) {
@@ -30,13 +37,14 @@ void store_token(const Pages<T>& pages, long position, const float* key, const f
   for (long d = 0; d < width; d += kPack<T>) __builtin_memcpy(key_slot + d * kStrip, keys + d, sizeof(T) * kPack<T>);
   T* const value_slot = pages.value_strip(position) + packed_index<T>(slot, 0, width);
   // Values are read in pairs, so the first of a pair clears the second: 0 times a stale NaN is NaN.
-  if (slot % kPack<T> == 0) __builtin_memset(value_slot, 0, width * kPack<T> * sizeof(T));
+  if (kPack<T> == 2 && slot % 2 == 0) __builtin_memset(value_slot, 0, width * kPack<T> * sizeof(T));
   for (long d = 0; d < width; d++) value_slot[d * kPack<T>] = values[d];
 }
 
-void rotate_and_store(ThreadPool& threads, const Pool& pool, const AttentionArgs& args, const float* rotary) {
+void rotate_and_store(ThreadPool& threads, const Pool& pool, const AttentionArgs& args, const float* rotary,
+                      HeadNorm norm) {
   const long size = pool.head_size, group = pool.heads / pool.kv_heads;
-  with_dtype(pool.dtype, [&]<class T>(T) {
+  with_dtype_or_float8(pool.dtype, [&]<class T>(T) {
     for_each_piece(threads, pool, args, kStrip, [&](const Piece& piece, const Piece&) {
       const Pages<T> pages(pool, args, *piece.run, piece.kv_head);
       for (long token = piece.first; token < piece.first + piece.count; token++) {
@@ -44,8 +52,12 @@ void rotate_and_store(ThreadPool& threads, const Pool& pool, const AttentionArgs
         const float* angles = rotary + position * size;
         float* const row = args.qkv + (piece.run->first_row + token) * qkv_width(pool);
         float* const key = row + (pool.heads + piece.kv_head) * size;
-        for (long head = 0; head < group; head++) rotate(row + (piece.kv_head * group + head) * size, angles, size);
-        rotate(key, angles, size);
+        const auto turn = [&](float* head, bool is_key) {
+          if (norm.weights) normalize(head, norm.weights + is_key * size, norm.epsilon, size);
+          rotate(head, angles, size);
+        };
+        for (long head = 0; head < group; head++) turn(row + (piece.kv_head * group + head) * size, false);
+        turn(key, true);
         store_token(pages, position, key, key + pool.kv_heads * size, size);
       }
     });

@@ -13,7 +13,7 @@ template <class T>
 class Lookahead {
  public:
   void aim(const Pages<T>& pages, long start, long context) {
-    count_ = ceil_div(lesser(kSegment, context - start), kStrip);
+    count_ = ceil_div(lesser(kSegment - start % kSegment, context - start), kStrip);
     for (long strip = 0; strip < count_; strip++)
       strips_[strip] = reinterpret_cast<const char*>(pages.key_strip(start + strip * kStrip));
     keys_end_ = kStrip * pages.width * sizeof(T);

@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <functional>
+#include <limits>
 #include <mutex>
 #include <stdexcept>
 
@@ -31,6 +32,28 @@ const Variant& variant_named(const std::string& name) {
 // Kernel calls, with the addresses that they were given.
 struct Recording {
   std::vector<std::function<void()>> calls;
+};
+
+// These two own the arrays that their descriptions point to.
+struct OwnedBank {
+  std::vector<LowRank> slots;
+  Bank bank;
+
+  OwnedBank(long count, Dtype dtype, std::vector<long> starts) : slots(count) {
+    starts.resize(3, std::numeric_limits<long>::max());
+    bank = {slots.data(), count, dtype, {starts[0], starts[1], starts[2]}};
+  }
+};
+
+struct OwnedMixture {
+  std::vector<Matrix> gate_ups, downs;
+  Mixture mixture;
+
+  OwnedMixture(std::vector<Matrix> spreading, std::vector<Matrix> joining, long first, long total, long active,
+               bool renormalize)
+      : gate_ups(std::move(spreading)),
+        downs(std::move(joining)),
+        mixture{gate_ups.data(), downs.data(), first, long(downs.size()), total, active, renormalize} {}
 };
 
 // One variant and its threads.
@@ -71,13 +94,23 @@ void bind_descriptions(nb::module_& module) {
       .value("bfloat16", Dtype::bfloat16)
       .value("float16", Dtype::float16)
       .value("float32", Dtype::float32)
-      .value("int8", Dtype::int8);
+      .value("float8", Dtype::float8)
+      .value("int8", Dtype::int8)
+      .value("int4", Dtype::int4);
   nb::class_<Recording>(module, "Recording").def(nb::init<>());
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__",
-           [](Matrix* self, Address data, Address bias, Dtype dtype, long outputs, long inputs, bool gated) {
-             new (self) Matrix{at<void>(data), at<float>(bias), dtype, outputs, inputs, gated};
-           });
+      .def("__init__", [](Matrix* self, Address data, Address bias, Dtype dtype, long outputs, long inputs, bool gated,
+                          long columns, long group, Address order) {
+        new (self)
+            Matrix{at<void>(data), at<float>(bias), dtype, outputs, inputs, gated, columns, group, at<int32_t>(order)};
+      });
+  nb::class_<OwnedBank>(module, "Bank")
+      .def(nb::init<long, Dtype, std::vector<long>>())
+      .def("fill",
+           [](OwnedBank& self, long slot, const Matrix& down, const Matrix& up) { self.slots.at(slot) = {down, up}; })
+      .def("clear", [](OwnedBank& self, long slot) { self.slots.at(slot) = {}; });
+  nb::class_<OwnedMixture>(module, "Mixture")
+      .def(nb::init<std::vector<Matrix>, std::vector<Matrix>, long, long, long, bool>());
   nb::class_<Pool>(module, "Pool")
       .def("__init__", [](Pool* self, Address data, Dtype dtype, long layers, long heads, long kv_heads, long head_size,
                           long block_size) {
@@ -104,17 +137,29 @@ void bind_device(nb::module_& module) {
              self.launch(&Variant::linear, matrix,
                          LinearArgs{at<float>(x), at<float>(out), rows, at<float>(norm), epsilon, add});
            })
+      .def("adapted_linear",
+           [](Device& self, const Matrix& matrix, Address x, Address out, long rows, Address norm, float epsilon,
+              bool add, const OwnedBank& owned, Address slots) {
+             const LinearArgs args{at<float>(x), at<float>(out), rows, at<float>(norm), epsilon, add};
+             self.launch(&Variant::adapted_linear, matrix, args, owned.bank, at<int32_t>(slots));
+           })
+      .def("mix",
+           [](Device& self, const OwnedMixture& owned, Address x, Address out, long rows, Address norm, float epsilon,
+              bool add, Address logits) {
+             const LinearArgs args{at<float>(x), at<float>(out), rows, at<float>(norm), epsilon, add};
+             self.launch(&Variant::mix, owned.mixture, args, at<float>(logits));
+           })
       .def("rotate_and_store",
            [](Device& self, const Pool& pool, Address qkv, long layer, Address runs, long count, Address tables,
-              Address rotary) {
+              Address rotary, Address norm, float epsilon) {
              const AttentionArgs args{at<float>(qkv), layer, at<Run>(runs), count, at<int32_t>(tables)};
-             self.launch(&Variant::rotate_and_store, pool, args, at<float>(rotary));
+             self.launch(&Variant::rotate_and_store, pool, args, at<float>(rotary), HeadNorm{at<float>(norm), epsilon});
            })
       .def("attend",
            [](Device& self, const Pool& pool, Address qkv, long layer, Address runs, long count, Address tables,
-              Address out) {
+              long window, float softcap, Address out) {
              const AttentionArgs args{at<float>(qkv), layer, at<Run>(runs), count, at<int32_t>(tables)};
-             self.launch(&Variant::attend, pool, args, at<float>(out));
+             self.launch(&Variant::attend, pool, args, Sight{window, softcap}, at<float>(out));
            })
       .def("probe_bandwidth",
            [](Device& self, Address data, long bytes) {

@@ -49,8 +49,10 @@ struct alignas(kCacheLine) Share {
 struct ThreadPool::State {
   std::vector<Share> shares;
   std::vector<std::thread> workers;
-  std::unique_ptr<char[]> scratch;
-  size_t scratch_bytes = 0;
+  struct {
+    std::unique_ptr<char[]> data;
+    size_t bytes = 0;
+  } workspaces[2];
 
   // Read only after a successful claim, which proves that the job is still running.
   Task task = nullptr;
@@ -135,13 +137,13 @@ void ThreadPool::run(long count, Task task, const void* context) {
     relax(spins);
 }
 
-char* ThreadPool::workspace(size_t bytes) {
-  State& state = *state_;
-  if (bytes > state.scratch_bytes) {
-    state.scratch.reset(new char[bytes + kCacheLine]);
-    state.scratch_bytes = bytes;
+char* ThreadPool::workspace(size_t bytes, Level level) {
+  auto& space = state_->workspaces[level];
+  if (bytes > space.bytes) {
+    space.data.reset(new char[bytes + kCacheLine]);
+    space.bytes = bytes;
   }
-  return state.scratch.get() + -reinterpret_cast<uintptr_t>(state.scratch.get()) % kCacheLine;
+  return space.data.get() + -reinterpret_cast<uintptr_t>(space.data.get()) % kCacheLine;
 }
 
 }  // namespace baton

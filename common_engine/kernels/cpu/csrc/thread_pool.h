@@ -22,8 +22,11 @@ class ThreadPool {
   // One caller at a time.
   void run(long count, Task task, const void* context);
 
-  // Cache-line-aligned scratch memory, valid until the next call.
-  char* workspace(size_t bytes);
+  // A kernel that calls others keeps its own data in the outer workspace.
+  enum Level { inner, outer };
+
+  // Cache-line-aligned scratch memory, valid until the next call for that level.
+  char* workspace(size_t bytes, Level level = inner);
 
  private:
   struct State;

@@ -1,6 +1,8 @@
 // Compiled once for each instruction set, with BATON_VARIANT as its name. The headers below keep
 // everything in unnamed namespaces and call no inline library code, so the copies never mix.
+#include "adapters.h"
 #include "attention.h"
+#include "experts.h"
 #include "kv_write.h"
 #include "linear.h"
 #include "packing.h"
@@ -13,8 +15,8 @@
 namespace baton::variants {
 
 extern const Variant BATON_VARIANT = {
-    NAME_OF(BATON_VARIANT), packed_bytes,     pack, embed, linear, rotate_and_store, attend, log_softmax, sample,
-    probe_bandwidth,        probe_arithmetic,
+    NAME_OF(BATON_VARIANT), packed_bytes, pack,        embed,  linear,          adapted_linear,   mix,
+    rotate_and_store,       attend,       log_softmax, sample, probe_bandwidth, probe_arithmetic,
 };
 
 }  // namespace baton::variants

@@ -8,8 +8,8 @@
 
 namespace baton {
 
-// How weights and KV are stored. Only weights can be int8.
-enum class Dtype { bfloat16, float16, float32, int8 };
+// How weights and KV are stored. Only weights can be integers. float8 is E4M3.
+enum class Dtype { bfloat16, float16, float32, float8, int8, int4 };
 
 // A weight matrix in a variant's packed layout. A gated one holds two matrices of `outputs` rows,
 // gate and up, and yields silu(gate) * up.
@@ -19,6 +19,22 @@ struct Matrix {
   Dtype dtype;
   long outputs, inputs;
   bool gated;
+  // The rest is for quantised types, as in `quantization.py`.
+  long columns, group;
+  const int32_t* order;  // [columns]: the input that each column takes; null if they are in order
+};
+
+// One adapter's change to a layer: up @ down. Both are empty if it leaves the layer alone.
+struct LowRank {
+  Matrix down, up;  // [parts * rank, inputs] and [outputs, rank], with an even rank
+};
+
+// The adapters of a layer that fuses up to three parts, each with a `down` of its own.
+struct Bank {
+  const LowRank* slots;  // slot 0 is always empty
+  long slot_count;
+  Dtype dtype;
+  long part_starts[3];  // among the weight's rows; a part that is absent starts past the last
 };
 
 struct LinearArgs {
@@ -28,6 +44,13 @@ struct LinearArgs {
   const float* norm;  // [inputs]: RMS-normalise x first; may be null
   float epsilon;
   bool add_to_out;
+};
+
+// The experts that this worker holds, out of `total`. Each token takes its `active` likeliest.
+struct Mixture {
+  const Matrix *gate_ups, *downs;
+  long first, count, total, active;
+  bool renormalize;
 };
 
 // The KV pool: [block, KV head, layer, K or V, page]. `pages.py` describes a page.
@@ -50,6 +73,18 @@ struct AttentionArgs {
   const int32_t* block_tables;
 };
 
+// RMS normalisation of each head, before RoPE.
+struct HeadNorm {
+  const float* weights;  // [2, head_size], for queries and for keys; may be null
+  float epsilon;
+};
+
+// What a layer's queries see. 0 turns either off.
+struct Sight {
+  long window;  // positions, the query's own included
+  float softcap;
+};
+
 // How to pick one row's token. A temperature of 0 is greedy, and a top_k of 0 is off.
 struct Draw {
   float temperature, min_p;
@@ -64,8 +99,10 @@ struct Variant {
   void (*pack)(ThreadPool&, const Matrix&, const void* weight, const float* scales);
   void (*embed)(ThreadPool&, const Matrix&, const int32_t* tokens, long count, float* out);
   void (*linear)(ThreadPool&, const Matrix&, const LinearArgs&);
-  void (*rotate_and_store)(ThreadPool&, const Pool&, const AttentionArgs&, const float* rotary);
-  void (*attend)(ThreadPool&, const Pool&, const AttentionArgs&, float* out);
+  void (*adapted_linear)(ThreadPool&, const Matrix&, const LinearArgs&, const Bank&, const int32_t* slots);
+  void (*mix)(ThreadPool&, const Mixture&, const LinearArgs&, const float* logits);
+  void (*rotate_and_store)(ThreadPool&, const Pool&, const AttentionArgs&, const float* rotary, HeadNorm);
+  void (*attend)(ThreadPool&, const Pool&, const AttentionArgs&, Sight, float* out);
   void (*log_softmax)(ThreadPool&, const float* logits, long rows, long vocab, float* out);
   void (*sample)(ThreadPool&, const float* logits, long rows, long vocab, const Draw*, int32_t* tokens);
   void (*probe_bandwidth)(ThreadPool&, const void* data, long bytes);

@@ -1,0 +1,31 @@
+"""Carries out the scheduler's orders to load an adapter. It needs no torch."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from common_engine.errors import first_line
+from common_engine.protocol.events import LoadAdapter
+
+log = logging.getLogger("baton.engine")
+
+
+class AdapterLoader:
+    def __init__(self, load: Callable[[int, str], None]) -> None:
+        self._load = load
+        self.seconds = 0.0  # that a load has lately taken
+
+    def load(self, slot: int, digest: str) -> None:
+        begun = time.monotonic()
+        self._load(slot, digest)
+        taken = time.monotonic() - begun
+        self.seconds = ((self.seconds or taken) + taken) / 2
+
+    def attempt(self, order: LoadAdapter) -> str | None:
+        """Returns why it has failed, which concerns only the requests for that adapter."""
+        try:
+            self.load(order.slot, order.adapter)
+        except Exception as error:
+            log.error(f"An adapter cannot be loaded: {first_line(error)}")
+            return first_line(error)
+        return None

@@ -1,0 +1,100 @@
+"""Each kind of model across both pools, with the cache and a failover."""
+
+import itertools
+import shutil
+
+import pytest
+
+from baton import LLM, SamplingParams
+from benchmarks.quantize import awq, quantize
+from tests.support.cluster import Cluster, wait_until
+from tests.support.models import FAMILIES, lora_modules, random_prompt, save_adapter, save_tiny_model
+from tests.support.results import chosen
+from tests.support.workload import join_stream
+
+PARAMS = {"seed": 1, "max_tokens": 40, "ignore_eos": True, "logprobs": 0}
+STREAM = PARAMS | {"return_token_ids": True}
+ASKED = {name: value for name, value in PARAMS.items() if name != "logprobs"}
+
+
+def expected(llm, prompt, adapter=None):
+    return chosen(llm.generate([prompt], SamplingParams(**PARAMS), use_tqdm=False, lora_request=adapter)[0])
+
+
+def start_slow(cluster, name, **settings):
+    return cluster.start("decode", name, {"STEP_SECONDS": "0.03"}, faulty=True, **settings)
+
+
+@pytest.mark.parametrize("kind", ["experts in 4 bits, with a window and fp8 KV", "transformers' own module"])
+def test_with_an_adapter_through_remote_prefill_a_failover_and_the_cache(tmp_path, kind):
+    is_native = "experts" in kind
+    shape = FAMILIES["Mixtral"] | {"intermediate_size": 96} if is_native else {"family": "Phi"}
+    model = save_tiny_model(tmp_path / "plain", dtype="float32", **shape)
+    adapter = save_adapter(model, tmp_path / "adapter", target_modules=["q_proj", "v_proj"])
+    model = quantize(model, awq(32), tmp_path / "packed") if is_native else model
+    settings = {"lora_modules": [f"red={adapter}"], "kv_cache_dtype": "fp8" if is_native else "auto"}
+    with Cluster(tmp_path, model) as cluster:
+        cluster.node_settings, prompt = settings, random_prompt(100)
+        cluster.start("prefill", "prefill")
+        nodes = {name: start_slow(cluster, name) for name in ("one", "two")}
+        api, llm = cluster.router(), LLM(model, kv_cache_size="1MiB", **settings)
+        api.wait_for_nodes("prefill", *nodes)
+        with api.stream(prompt=prompt, model="red", placement="remote", **STREAM) as response:
+            events = list(itertools.islice(response.events, 5))
+            doomed = response.headers["x-baton-decode-node"]
+            figures = api.nodes()[doomed]
+            nodes.pop(doomed).kill()
+            events += response.events
+        [(tokens, logprobs)], [(wanted, wanted_logprobs)] = join_stream(events), expected(llm, prompt, "red")
+        assert (tokens, logprobs) == (
+            wanted,
+            wanted_logprobs if is_native else pytest.approx(wanted_logprobs, abs=1e-4),
+        )
+        # 6 blocks of 16 tokens, 2 layers, 2 heads, keys and values, and a head size of 16.
+        assert figures["kv_bytes_received"] == 6 * 16 * 2 * 2 * 2 * 16 * (1 if is_native else 4)
+        assert api.nodes()[next(iter(nodes))]["prompt_tokens_computed"] < 16
+        usages = [api.complete(prompt, model=name, max_tokens=1)["usage"] for name in ("red", None)]
+        assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [96, 0]
+        api.wait_until_idle()
+
+
+def test_adapters_are_listed_preferred_and_loaded_beside_running_streams(cluster, tiny_model, adapters):
+    modules = lora_modules(adapters)
+    start_slow(cluster, "first", lora_modules=modules, max_loras=1)
+    start_slow(cluster, "second", lora_modules=modules[::-1], max_loras=1)
+    api, llm = cluster.router(served_model_name="base"), LLM(tiny_model, kv_cache_size="1MiB", lora_modules=modules)
+    api.wait_for_nodes("first", "second")
+    cards = [(card["id"], card["parent"]) for card in api.http.get("/v1/models").json()["data"]]
+    assert cards == [("base", None), ("blue", "base"), ("green", "base"), ("red", "base")]
+    assert api.post(model="pink", prompt="a").json()["error"]["code"] == "model_not_found"
+    for name, home in [("red", "first"), ("blue", "second")] * 3:
+        response = api.post("/v1/responses", model=name, input=str(random_prompt(5)), max_output_tokens=1)
+        assert (response.json()["model"], response.headers["x-baton-decode-node"]) == (name, home)
+
+    cluster.processes["second"].kill()
+    wait_until(lambda: api.ready_nodes() == {"first"})
+    cluster.switch("first", "slow_disk").touch()
+    with api.stream(prompt=(prompt := random_prompt(20)), model="green", **STREAM) as waiting:
+        assert api.answer(prompt, **ASKED) == expected(llm, prompt)
+        assert [api.nodes()["first"][key] for key in ("waiting", "adapters", "adapter_loads")] == [1, ["green"], 1]
+        cluster.switch("first", "slow_disk").unlink()
+        assert join_stream(list(waiting.events)) == expected(llm, prompt, "green")
+
+
+def test_new_weights_under_an_old_name_share_no_kv_and_take_over_no_stream(cluster, tiny_model, adapters, tmp_path):
+    folder = shutil.copytree(adapters["red"], tmp_path / "adapter")
+    cluster.node_settings = {"lora_modules": [f"mine={folder}"], "store": (tmp_path / "store").as_uri()}
+    old, llm = start_slow(cluster, "old"), LLM(tiny_model, kv_cache_size="1MiB", lora_modules=lora_modules(adapters))
+    (api := cluster.router(failover_timeout=1)).wait_for_nodes("old")
+    prompt = random_prompt(100)
+    assert api.answer(prompt, model="mine", **ASKED) == expected(llm, prompt, "red")
+    with api.stream(prompt=prompt, model="mine", **STREAM | {"max_tokens": 5000}) as response:
+        next(response.events)
+        shutil.copytree(adapters["green"], folder, dirs_exist_ok=True)
+        cluster.start("decode", "new")
+        api.wait_for_nodes("new")
+        old.kill()
+        assert [event["error"]["code"] for event in response.events if "error" in event] == ["failover_timeout"]
+    with api.counting() as rise:
+        assert api.answer(prompt, model="mine", **ASKED) == expected(llm, prompt, "green")
+    assert rise["new"]["prompt_tokens_computed"] == 100
