@@ -34,6 +34,12 @@ model:
     volume: {}
     path: ""
 
+# PEFT adapters, which requests choose by `model`.
+lora:
+  modules: {}  # by name: a repository on the hub or, if there is a `volume`, a path within it
+  volume: {}
+  maxLoras: null  # the most in a node's memory at once
+
 # KV that the nodes share, and that outlives them. It is off until it has a volume.
 kvStore:
   size: 10GiB  # keep it below the volume's

@@ -27,7 +27,7 @@ _MANAGED = {
 _MANAGED |= {"host", "port", "kv_port", "advertise_host", "node_id", "store", "store_size"}
 _MANAGED |= {"url", "namespace", "dry_run", "prefill_deployment", "decode_deployment"}
 _MANAGED |= {"min_prefill", "max_prefill", "min_decode", "max_decode"}
-_MANAGED |= {"slo_ttft_ms", "slo_ttft_ms_per_1k_tokens", "slo_tpot_ms"}
+_MANAGED |= {"slo_ttft_ms", "slo_ttft_ms_per_1k_tokens", "slo_tpot_ms", "lora_modules", "max_loras"}
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", types.NoneType: "null"}
 
 TEXT, SWITCH, ANY_OBJECT = {"type": "string"}, {"type": "boolean"}, {"type": ["object", "null"]}
@@ -107,6 +107,11 @@ VALUES = closed(
         token=SECRET,
         cache=closed(**STORAGE),
         folder=closed(volume=ANY_OBJECT, path=TEXT),
+    ),
+    lora=closed(
+        modules=ANY_OBJECT | {"additionalProperties": TEXT | {"minLength": 1}, "propertyNames": {"pattern": "^[^=]+$"}},
+        volume=ANY_OBJECT,
+        maxLoras=count(1, type=["integer", "null"]),
     ),
     kvStore=closed(size=TEXT, **STORAGE),
     slo=closed(ttftMs=MILLISECONDS, ttftMsPer1kTokens=MILLISECONDS, tpotMs=MILLISECONDS),

@@ -155,7 +155,6 @@ def test_the_parallel_sizes_imply_the_gpus_and_the_shared_memory():
         render("gpu-tcp", decode=sliced)
     for values, message in (
         ({"image": {"tag": ""}}, "needs the CUDA image"),
-        ({"flags": {"quantization": "int8"}}, "is for CPUs"),
         ({"decode": {"resources": {"requests": {"nvidia.com/gpu": 1}}}}, "requests names GPUs"),
         ({"decode": {"sharedMemory": "lots"}}, "sharedMemory"),
     ):
@@ -281,3 +280,16 @@ def test_each_alert_fires_when_it_should_and_says_what_to_do():
     assert "SUCCESS" in run("sh", "-c", 'promtool test rules "$0" 2>&1', tests)
     for rule in yaml.safe_load((CHART / "rules/alerts.yaml").read_text())["groups"][0]["rules"]:
         assert (rule["alert"] in tests.read_text(), len(rule["annotations"]["description"]) > 80) == (True, True)
+
+
+@pytest.mark.parametrize("volume", [{}, {"persistentVolumeClaim": {"claimName": "adapters"}}])
+def test_adapters_reach_both_pools(volume):
+    objects = render(lora={"modules": {"sql": "acme/sql", "chat": "acme/chat"}, "volume": volume, "maxLoras": 1})
+    root = "/adapters/" * bool(volume)
+    for component in ("prefill", "decode"):
+        flags = yaml.safe_load(objects["ConfigMap", f"demo-baton-{component}"]["data"]["baton.yaml"])
+        assert (flags["lora-modules"], flags["max-loras"]) == ([f"chat={root}acme/chat", f"sql={root}acme/sql"], 1)
+        mounts = [mount["mountPath"] for mount in pod(objects, component)["containers"][0]["volumeMounts"]]
+        assert ("/adapters" in mounts) == bool(volume)
+    with pytest.raises(ToolError, match=r"need lora\.modules"):
+        render(lora={"maxLoras": 2})

@@ -14,6 +14,11 @@
 {{- $_ = set $flags "failover-timeout" 300 }}
 {{- else }}
 {{- $_ = set $flags "kv-port" 8001 }}
+{{- range $name, $source := $.Values.lora.modules }}
+{{- $path := $.Values.lora.volume | empty | ternary $source (clean (print "/adapters/" $source)) }}
+{{- $_ = set $flags "lora-modules" (append (dig "lora-modules" list $flags) (printf "%s=%s" $name $path)) }}
+{{- end }}
+{{- with $.Values.lora.maxLoras }}{{ $_ = set $flags "max-loras" . }}{{ end }}
 {{- if include "baton.volumeSource" (list $ $.Values.kvStore "kv-store") }}
 {{- $_ = merge $flags (dict "store" "file:///kv" "store-size" $.Values.kvStore.size) }}
 {{- end }}
@@ -79,12 +84,17 @@ secrets:
 model:
   mount: {mountPath: /model, readOnly: true}
   source: {{ toJson $model.folder.volume }}
-{{- else }}
+{{- end }}
+{{- /* Adapters from the hub and a model's own code need it too. */}}
 model-cache:
   mount: {mountPath: /models}
   source: {{ include "baton.volumeSource" (list $ $model.cache "model-cache") | default "{emptyDir: {}}" }}
-{{- end }}
 {{- if ne $component "router" }}
+{{- with $.Values.lora.volume }}
+adapters:
+  mount: {mountPath: /adapters, readOnly: true}
+  source: {{ toJson . }}
+{{- end }}
 shared-memory:
   mount: {mountPath: /dev/shm}
   source: {emptyDir: {medium: Memory, sizeLimit: {{ (get $.Values $component).sharedMemory | default (printf "%dMi" (max 1024 (mul 128 (include "baton.workers" .)))) | toJson }}}}

@@ -25,7 +25,6 @@
 {{- $own := get $.Values $name }}
 {{- if eq (dig $name "device" "" $flags) "cuda" }}
 {{- if not (or $.Values.image.tag $.Values.image.digest) }}{{ fail (printf "device: cuda needs the CUDA image. Build it with make image DEVICE=cuda, and set image.tag to %s-cuda." $.Chart.AppVersion) }}{{ end }}
-{{- if (get $flags $name).quantization }}{{ fail "quantization is for CPUs. Drop it or device: cuda." }}{{ end }}
 {{- if and (not $gpus) (hasKey (($own.resources | default dict).requests | default dict) $own.gpuResource) }}
 {{- fail (printf "%s.resources.requests names GPUs, which the chart sets from the parallel sizes. Drop it." $name) }}
 {{- end }}
@@ -38,7 +37,7 @@
 {{- if and .Values.planner.enabled (eq $placement "local") (gt (int .Values.planner.prefill.max) 0) }}
 {{- fail "With local placement, prefill nodes get no work. Set planner.prefill.min and max to 0." }}
 {{- end }}
-{{- range $flag := list "connector" "block-size" "dtype" "quantization" "device" "load-format" }}
+{{- range $flag := list "connector" "block-size" "dtype" "kv-cache-dtype" "quantization" "device" "load-format" }}
 {{- if ne (get $flags.prefill $flag | toString) (get $flags.decode $flag | toString) }}
 {{- fail (printf "The pools can exchange KV only if they agree on %s. Set it in the top-level flags." $flag) }}
 {{- end }}
@@ -61,6 +60,7 @@
 {{- end }}
 {{- if and .folder.path (not .folder.volume) }}{{ fail "model.folder.path needs model.folder.volume." }}{{ end }}
 {{- end }}
+{{- if and (or .Values.lora.volume .Values.lora.maxLoras) (not .Values.lora.modules) }}{{ fail "lora.volume and lora.maxLoras need lora.modules." }}{{ end }}
 {{- if and .Values.slo.ttftMsPer1kTokens (not .Values.slo.ttftMs) }}{{ fail "slo.ttftMsPer1kTokens needs slo.ttftMs." }}{{ end }}
 {{- if regexMatch "://[^/:]*:[^/]*@" .Values.redis.externalUrl }}
 {{- fail "redis.externalUrl would put its password in a ConfigMap. Move it to redis.password." }}
