@@ -109,8 +109,7 @@ struct IntegerTile {
     UNROLL for (int row = 0; row < kRows; row++) {
       const Shorts factors = Shorts(Bits{} + load<uint32_t>(left + row * kSlab));
       UNROLL for (int v = 0; v < kVecs; v++) {
-        sums[row][v] = add_pair_products(sums[row][v], factors, kRows > 1 ? columns[v] : column(v));
-        keep_in_a_register(sums[row][v]);
+        sums[row][v] = in_a_register(add_pair_products(sums[row][v], factors, kRows > 1 ? columns[v] : column(v)));
       }
       forget_loads<kRows * kVecs>();
     }

@@ -154,12 +154,10 @@ class Product {
     UNROLL for (int side = 0; side < kPanels; side++) {
       Vec sums[kRows][2];
       UNROLL for (int row = 0; row < kRows; row++) {
-        UNROLL for (int half = 0; half < 2; half++) {
-          const Vec sum = product.sums[row][2 * side + half];
-          sums[row][half] = kIsQuantized<T> ? sum * (kIsInteger<T> ? rows.scale(row) : kWidenedUnit<T>) : sum;
-        }
+        sums[row][0] = product.sums[row][2 * side];
+        sums[row][1] = product.sums[row][2 * side + 1];
       }
-      finish(sums, first_row(tile), kRows, panel + side * spacing);
+      finish(sums, tile, kRows, panel + side * spacing);
     }
   }
 
@@ -171,7 +169,10 @@ class Product {
       return Tile<kRows, kVecs>{};
   }
 
-  __attribute__((noinline)) void finish(Vec (*sums)[2], long first, long rows, long panel) const {
+  __attribute__((noinline)) void finish(Vec (*sums)[2], long tile, long rows, long panel) const {
+    const long first = first_row(tile);
+    for (long row = 0; row < rows && kIsQuantized<T>; row++)
+      for (Vec& sum : sums[row]) sum *= kIsInteger<T> ? operands(tile).scale(row) : kWidenedUnit<T>;
     const Matrix& matrix = job_.matrix;
     const long outputs = matrix.outputs, column = panel * outputs_per_panel(matrix), left = outputs - column;
     const long second = column + (matrix.gated ? outputs : kLanes);

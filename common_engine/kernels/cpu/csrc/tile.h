@@ -41,10 +41,11 @@ ALWAYS_INLINE Vec second_of_pairs(Bits pairs) { return Vec(pairs & 0xffff0000); 
 // With 16 registers a full tile has none to spare. Left alone, the compiler loads early and regroups,
 // and spills sums, which costs a third of the speed. These two hold it to the order as written.
 template <class V>
-ALWAYS_INLINE void keep_in_a_register([[maybe_unused]] V& value) {
+ALWAYS_INLINE V in_a_register(V value) {
 #if defined(__x86_64__) && !defined(BATON_EMULATED)
   asm volatile("" : "+v"(value));
 #endif
+  return value;
 }
 
 template <int kSums>
@@ -76,8 +77,7 @@ struct Tile {
     UNROLL for (int row = 0; row < kRows; row++) {
       const Vec factor = splat(left[row * kSlab]);
       UNROLL for (int v = 0; v < kVecs; v++) {
-        sums[row][v] = mul_add(factor, kRows > 1 ? columns[v] : column(v), sums[row][v]);
-        keep_in_a_register(sums[row][v]);
+        sums[row][v] = in_a_register(mul_add(factor, kRows > 1 ? columns[v] : column(v), sums[row][v]));
       }
       forget_loads<kRows * kVecs>();
     }

@@ -1,0 +1,32 @@
+"""Times engines in turns, as a shared machine's speed moves within seconds."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from baton import LLM, SamplingParams
+
+_chance = random.Random(0)
+
+
+def generating(llm: LLM, clients: int, prompt_tokens: int, output_tokens: int, **options: Any) -> Callable[[], object]:
+    """Each call has new random prompts, so no cache helps."""
+    params = SamplingParams(temperature=0, max_tokens=output_tokens, ignore_eos=True)
+
+    def run() -> object:
+        prompts = [_chance.choices(range(10, 500), k=prompt_tokens) for _ in range(clients)]
+        return llm.generate(prompts, params, use_tqdm=False, **options)
+
+    return run
+
+
+def median_seconds(runs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            begun = time.perf_counter()
+            run()
+            times[name].append(time.perf_counter() - begun)
+    return {name: statistics.median(own) for name, own in times.items()}
