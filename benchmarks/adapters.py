@@ -29,7 +29,6 @@ def save_adapters(model: str, rank: int, folder: Path) -> list[str]:
 
 
 def measure(model: str, rank: int, workloads: list[tuple[int, int, int, int]]) -> None:
-    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         modules = save_adapters(model, rank, Path(folder))
         plain, adapted = (LLM(model, kv_cache_size="512MiB", lora_modules=own) for own in (None, modules))
@@ -42,4 +41,5 @@ def measure(model: str, rank: int, workloads: list[tuple[int, int, int, int]]) -
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     measure(DEFAULT_MODEL, int(sys.argv[1]) if sys.argv[1:] else 16, WORKLOADS)

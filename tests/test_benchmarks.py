@@ -7,7 +7,7 @@ import pytest
 
 import benchmarks
 from baton import LLM, SamplingParams
-from benchmarks import attention, relay, scheduling, speculation, static_batches
+from benchmarks import adapters, attention, precision, relay, scheduling, speculation, static_batches
 from common_engine.config import NodeSettings
 from common_engine.devices.device import Device
 from common_engine.protocol.request import Request
@@ -36,6 +36,18 @@ def test_speculation_is_set_against_plain_steps(tiny_model, llm, capsys):
     workload = [[Request([7, 7], SamplingParams(temperature=0, max_tokens=40, logit_bias={7: 100}))]] * 2
     speculation.compare(llm, LLM(tiny_model, kv_cache_size="1MiB", speculative="ngram"), "sevens", workload)
     assert capsys.readouterr().out.startswith("sevens")
+
+
+def test_adapters_are_set_against_the_base_model(tiny_model, capsys):
+    adapters.measure(str(tiny_model), 2, [(4, 5, 2, 1)])
+    assert "with adapters" in capsys.readouterr().out
+
+
+def test_perplexity_scores_every_token_but_the_first(llm, monkeypatch):
+    monkeypatch.setattr(precision, "CHARACTERS", 1)
+    assert precision.logprobs(llm) == []
+    monkeypatch.setattr(precision, "CHARACTERS", 40)
+    assert max(precision.logprobs(llm)) < 0
 
 
 def test_static_batches_fill_their_memory_once_padded():
