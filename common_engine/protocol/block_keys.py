@@ -24,7 +24,8 @@ def short_keys(keys: list[bytes]) -> list[int]:
 def root_key(fingerprint: str, cache_salt: str, adapter: str = "") -> bytes:
     """Each field has a tag and a length, so that no two settings give the same bytes."""
     digest = hashlib.sha256(b"baton block key 1")
-    for tag, text in ((b"F", fingerprint), (b"A", adapter), (b"S", cache_salt)):
+    adapted = [(b"A", adapter)] if adapter else []
+    for tag, text in ((b"F", fingerprint), *adapted, (b"S", cache_salt)):
         value = text.encode(errors="surrogatepass")
         digest.update(tag + struct.pack("<Q", len(value)) + value)
     return digest.digest()

@@ -26,6 +26,8 @@ def fingerprint_of(folder, **settings):
 def test_keys_are_the_same_in_every_release():
     root = hashlib.sha256(b"baton block key 1F\5\0\0\0\0\0\0\0modelS\1\0\0\0\0\0\0\0s").digest()
     assert keys_of([1, 2, 3, 4, 5], salt="s") == [hashlib.sha256(root + b"T\1\0\0\0\2\0\0\0\3\0\0\0\4\0\0\0").digest()]
+    adapted = b"baton block key 1F\1\0\0\0\0\0\0\0mA\1\0\0\0\0\0\0\0aS\0\0\0\0\0\0\0\0"
+    assert root_key("m", "", "a") == hashlib.sha256(adapted).digest()
 
 
 def test_a_key_depends_on_all_that_came_before():
