@@ -106,6 +106,9 @@ def test_a_model_that_needs_more_is_refused_from_its_config_alone(tmp_path, kind
     [
         ({"family": "GptOss", "num_local_experts": 4, "head_dim": 16}, "attention sinks"),
         ({"family": "Bert", "num_key_value_heads": 4}, "an encoder"),
+        ({"family": "Olmo2", "sliding_window": 30}, "does not apply sliding_window"),
+        ({"family": "Doge"}, "a mask or bias of its own"),
+        ({"family": "GPTNeoX"}, "heads of 4x16, 4x16, 4x16, but its config.json implies 4x16, 2x16, 2x16"),
     ],
 )
 def test_what_only_a_step_shows_is_refused_at_the_start_too(tmp_path, model, reason):
