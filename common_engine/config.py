@@ -87,6 +87,8 @@ class EngineSettings(PrecisionSettings, ModelSettings):
     )
 
     def __post_init__(self) -> None:
+        if isinstance(self.lora_modules, dict | str):
+            raise StartupError(f"--lora-modules takes a list of name=path, not {brief(self.lora_modules)}.")
         super().__post_init__()
         if self.speculative not in (None, "ngram") and not self.speculative_model:
             raise StartupError(f"--speculative {self.speculative} needs --speculative-model.")

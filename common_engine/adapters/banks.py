@@ -46,7 +46,7 @@ class Banks:
                 if name in shapes and shapes[name] != (pair.outputs, pair.inputs):
                     fault = f"its {name} has the shape {pair.outputs, pair.inputs}, and the model's has {shapes[name]}"
                 elif name not in shapes and not (number and int(number[1]) in layers_elsewhere):
-                    fault = f"it changes {name}, which is not a projection in this model's attention or plain MLPs"
+                    fault = f"it changes {name}, which is not among the model's linear layers that take adapters"
                 else:
                     continue
                 raise StartupError(f"Cannot serve the adapter {adapter.name}: {fault}. Choose one for this model.")
@@ -59,6 +59,11 @@ class Banks:
         if file_digest(adapter.path) != adapter.file_digest:
             raise StartupError(f"{adapter.path} has changed since this node started. Restart the node to serve it.")
         tensors = safetensors.torch.load(data)
+        for name, tensor in tensors.items():
+            if not tensor.float().isfinite().all():
+                raise StartupError(
+                    f"Cannot serve the adapter {adapter.name}: {name} is not all finite. Train it again."
+                )
         for site, layer in self._layers:
             layer.hold(slot, self._low_rank(site, adapter, tensors))
 

@@ -76,6 +76,8 @@ def _read(name: str, files: Checkpoint) -> Adapter:
         raise ValueError(f"{path} holds no weights. Save it again.")
     pairs = {}
     for layer in (_TENSOR.sub(r"\1", tensor) for tensor in shapes):
+        if not _is_target(config, layer):
+            raise ValueError(f"it holds {layer}, which its config's target_modules leave out. Save it again.")
         down, up = (shapes.get(tensor_name(layer, half), []) for half in "AB")
         if not (len(down) == len(up) == 2 and down[0] == up[1] == _setting(config, "r", "rank_pattern", layer)):
             raise ValueError(f"its matrices for {layer} do not fit each other or its config's rank. Save it again.")
@@ -89,6 +91,18 @@ def _check_variant(config: dict[str, Any]) -> None:
     allowed = {"peft_type": ("LORA",), "bias": (None, "none"), "init_lora_weights": _BEGINNINGS}
     for key in [key for key, values in allowed.items() if config.get(key) not in values] + faults:
         raise ValueError(f"its {key} is {brief(config.get(key))}, which is not supported. Choose a plain LoRA adapter.")
+
+
+def _is_target(config: dict[str, Any], layer: str) -> bool:
+    """PEFT drops the weights of any other layer without a word."""
+
+    def names(key: str) -> bool:
+        if isinstance(chosen := config.get(key) or [], str):
+            return bool(re.fullmatch(chosen, layer))
+        return any(f".{layer}".endswith(f".{ending}") for ending in chosen)
+
+    takes_all = config.get("target_modules") in (None, "all-linear")
+    return (takes_all or names("target_modules")) and not names("exclude_modules")
 
 
 def _setting(config: dict[str, Any], key: str, exceptions: str, layer: str) -> float:

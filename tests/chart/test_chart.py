@@ -293,3 +293,5 @@ def test_adapters_reach_both_pools(volume):
         assert ("/adapters" in mounts) == bool(volume)
     with pytest.raises(ToolError, match=r"need lora\.modules"):
         render(lora={"maxLoras": 2})
+    with pytest.raises(ToolError, match=r"needs lora\.volume"):
+        render(lora={"modules": {"sql": "./sql"}})

@@ -61,6 +61,9 @@
 {{- if and .folder.path (not .folder.volume) }}{{ fail "model.folder.path needs model.folder.volume." }}{{ end }}
 {{- end }}
 {{- if and (or .Values.lora.volume .Values.lora.maxLoras) (not .Values.lora.modules) }}{{ fail "lora.volume and lora.maxLoras need lora.modules." }}{{ end }}
+{{- range $name, $source := .Values.lora.modules }}
+{{- if and (hasPrefix "." $source) (not $.Values.lora.volume) }}{{ fail (printf "lora.modules.%s is a path, so it needs lora.volume." $name) }}{{ end }}
+{{- end }}
 {{- if and .Values.slo.ttftMsPer1kTokens (not .Values.slo.ttftMs) }}{{ fail "slo.ttftMsPer1kTokens needs slo.ttftMs." }}{{ end }}
 {{- if regexMatch "://[^/:]*:[^/]*@" .Values.redis.externalUrl }}
 {{- fail "redis.externalUrl would put its password in a ConfigMap. Move it to redis.password." }}

@@ -109,6 +109,24 @@ def test_another_model_s_adapter_is_refused_at_the_start_even_if_it_would_load_l
         LLM(tiny_model, kv_cache_size="1MiB", lora_modules=[f"red={adapters['red']}", f"other={other}"], max_loras=1)
 
 
+@pytest.mark.parametrize(
+    "config", [{"target_modules": ["q_proj", "proj"]}, {"target_modules": ".*q_proj"}, {"exclude_modules": ["up_proj"]}]
+)
+def test_weights_that_peft_would_drop_are_refused(tiny_model, adapters, tmp_path, config):
+    edit_json(shutil.copytree(adapters["red"], tmp_path / "a") / "adapter_config.json", **config)
+    with pytest.raises(StartupError, match="target_modules leave out"):
+        LLM(tiny_model, lora_modules=[f"a={tmp_path / 'a'}"])
+
+
+def test_weights_that_are_not_finite_are_refused(tiny_model, adapters, tmp_path):
+    path = shutil.copytree(adapters["red"], tmp_path / "a") / "adapter_model.safetensors"
+    tensors = safetensors.torch.load(path.read_bytes())
+    tensors[min(tensors)][0, 0] = torch.nan
+    safetensors.torch.save_file(tensors, path)
+    with pytest.raises(StartupError, match=f"adapter a: {min(tensors)} is not all finite"):
+        LLM(tiny_model, kv_cache_size="1MiB", lora_modules=[f"a={path.parent}"])
+
+
 def test_a_pickled_or_broken_adapter_is_refused(tiny_model, adapters, tmp_path):
     path = shutil.copytree(adapters["red"], tmp_path / "a") / "adapter_model.safetensors"
     torch.save(safetensors.torch.load_file(path), path.with_suffix(".bin"))
@@ -124,6 +142,7 @@ def test_a_pickled_or_broken_adapter_is_refused(tiny_model, adapters, tmp_path):
     ("settings", "reason"),
     [
         ({"lora_modules": ["./folder"]}, "takes name=path"),
+        ({"lora_modules": {"a": "./folder"}}, "takes a list of name=path"),
         ({"lora_modules": ["a=x", "a=y"]}, "'a', which is taken"),
         ({"lora_modules": ["a=./missing"]}, "adapter a: ./missing is not a folder"),
         ({"max_loras": 2}, "needs --lora-modules"),
