@@ -46,7 +46,8 @@ def _fetch(settings: StatusSettings) -> dict[str, Any]:
 
 def _table(cluster: dict[str, Any]) -> Table:
     columns = [Column("node", no_wrap=True), Column("state"), *(Column(name, justify="right") for name in _FIGURES)]
-    caption = None if cluster["nodes"] else "No node has joined yet."
+    held = [f"{node['id']} holds {', '.join(node['adapters'])}." for node in cluster["nodes"] if node["adapters"]]
+    caption = Text("\n".join(held)) if cluster["nodes"] else "No node has joined yet."
     table = Table(
         *columns,
         title=Text(cluster["model"]),

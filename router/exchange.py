@@ -68,6 +68,7 @@ class Exchange(Response):
         wishes = Wishes(mode, slo, self._visit.tenant, self._arrived, self._span.traceparent)
         caller = Caller(services.model, await services.dispatcher.limits(), self._visit.tenant)
         job = await services.off_loop(lambda: self._endpoint(body, caller))
+        self._visit.details["model"] = job.reply.model
         shape, grammar = (
             (job.grammar.shape, await services.check_grammar(job.grammar)) if job.grammar else (job.shape, "")
         )

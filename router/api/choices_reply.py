@@ -34,10 +34,11 @@ class ChoicesReply(ABC):
         self._options = body.stream_options or StreamOptions()
         self._wants_token_ids = body.return_token_ids
         self._wants_scores = body.prompt_logprobs is not None
+        self.model = model.name_in_reply(body.model)
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "created": int(time.time()),
-            "model": model.name_in_reply(body.model),
+            "model": self.model,
         }
         self._usage = Usage(sum(len(request.prompt) for request in requests))
         self._scores: dict[int, list[Logprobs]] = {}  # by prompt

@@ -59,6 +59,8 @@ class Caller:
 class Reply(Protocol):
     """A response in one API's shape, streamed or whole. A piece comes with its choice's index."""
 
+    model: str  # the name in it: the base model's or an adapter's
+
     def start_stream(self) -> bytes: ...
 
     def stream(self, index: int, piece: Piece) -> bytes: ...

@@ -129,7 +129,8 @@ class ResponsesReply:
         self._tokenizer = model.frontend.tokenizer
         identity = {"id": f"resp_{secrets.token_hex(16)}", "object": "response", "created_at": int(time.time())}
         stateless = {"store": False, "previous_response_id": None, "truncation": "disabled"}
-        self._head = identity | {"model": model.name_in_reply(asked)} | stateless | request_fields
+        self.model = model.name_in_reply(asked)
+        self._head = identity | {"model": self.model} | stateless | request_fields
         self._usage = Usage(prompt_tokens)
         self._items: list[_Item] = []
         self._logprobs: list[Json] = []  # of tokens whose text is still held back

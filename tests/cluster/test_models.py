@@ -7,7 +7,7 @@ import pytest
 
 from baton import LLM, SamplingParams
 from benchmarks.quantize import awq, quantize
-from tests.support.cluster import Cluster, wait_until
+from tests.support.cluster import Cluster, run_baton, wait_until
 from tests.support.models import FAMILIES, lora_modules, random_prompt, save_adapter, save_tiny_model
 from tests.support.results import chosen
 from tests.support.workload import join_stream
@@ -70,6 +70,8 @@ def test_adapters_are_listed_preferred_and_loaded_beside_running_streams(cluster
     for name, home in [("red", "first"), ("blue", "second")] * 3:
         response = api.post("/v1/responses", model=name, input=str(random_prompt(5)), max_output_tokens=1)
         assert (response.json()["model"], response.headers["x-baton-decode-node"]) == (name, home)
+    assert "first holds red." in run_baton("status", "--url", api.url).stdout
+    cluster.processes["router"].wait_for_log("model=blue")
 
     cluster.processes["second"].kill()
     wait_until(lambda: api.ready_nodes() == {"first"})
