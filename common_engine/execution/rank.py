@@ -99,7 +99,7 @@ def weights_of(blueprint: Blueprint, kernels: Kernels, peers: Peers, banks: Bank
     tensors: Tensors = RandomTensors(kernels.device.place, config.dtype, config.scheme)
     if blueprint.files:
         tensors = StoredTensors(blueprint.files, config.scheme)
-        tensors.check_layers(config.layers)
+        tensors.check(config.layers, scales_activations=bool(config.hosted))
     return Weights(tensors, kernels, peers, round_to_int8=config.rounds_to_int8, banks=banks)
 
 

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from common_engine.errors import StartupError, first_line
-from common_engine.models.quantized.layouts import marker_of, read_quantized
+from common_engine.models.quantized.layouts import is_known_part, marker_of, read_quantized
 from common_engine.models.quantized.scheme import Scheme
 from common_engine.models.quantized.unpacked import Matrix, Unpacked
 
@@ -38,8 +38,18 @@ class StoredTensors:
         self.names = self._files.keys()
         marker = f".{marker_of(scheme)}" if scheme else None
         self.quantized_layers = {name.removesuffix(marker) for name in self.names if marker and name.endswith(marker)}
+        owners = (name.removesuffix(".scales") for name in self.names if scheme and name.endswith(".scales"))
+        self.activation_scales = [f"{owner}.scales" for owner in owners if f"{owner}.qzeros" not in self.names]
 
-    def check_layers(self, layers: int) -> None:
+    def check(self, layers: int, *, scales_activations: bool) -> None:
+        """That it holds nothing which bears on the results and would go unread."""
+        split = ((name, *name.rpartition(".")[::2]) for name in self.names)
+        unknown = [name for name, layer, part in split if layer in self.quantized_layers and not is_known_part(part)]
+        if unread := unknown + ([] if scales_activations else self.activation_scales):
+            raise StartupError(
+                f"The weights in {self._folder} hold {min(unread)}, of a quantised variant that is not supported. "
+                "docs/models.md lists the formats that Baton reads."
+            )
         if any(name.startswith(f"model.layers.{layers}.") for name in self._files):
             raise StartupError(
                 f"The weights in {self._folder} have more than the {layers} layers of its config.json. "

@@ -47,6 +47,9 @@ def load_module(checkpoint: Checkpoint, dtype: torch.dtype, weights: Weights) ->
     if missing := report["missing_keys"]:
         raise Unfit(f"its weights lack {min(missing)}. Check that its config.json belongs to them.")
     _plug_in(module, weights.reading(_ModuleTensors(module, stored, quantized)))
+    if isinstance(stored, StoredTensors):
+        with refusing("its AWQ scales do not fit transformers' module"):
+            _scale_activations(module, stored, weights.place)
     embedding = module.get_input_embeddings()
     for tensor in (*module.parameters(), *module.buffers()):
         is_widened = tensor.is_floating_point() and tensor is not embedding.weight
@@ -85,3 +88,11 @@ def _plug_in(module: Any, weights: Weights) -> None:
         else:
             packed = weights.whole(name, outputs, inputs, bias=bias)
         module.set_submodule(name, PluggedLinear(packed, outputs, weights.place, takes_adapters=takes_adapters))
+
+
+def _scale_activations(module: Any, stored: StoredTensors, place: torch.device) -> None:
+    """Where AWQ has no linear layer before to fold a layer's input scales into, it divides the activation by them."""
+    for name in set(stored.activation_scales) - module.state_dict().keys():
+        scales = stored.as_stored(name).to(place, torch.float32, copy=True)
+        activation = module.get_submodule(name.removesuffix(".scales"))
+        activation.register_forward_hook(lambda _module, _inputs, out, scales=scales: out / scales)

@@ -1,5 +1,6 @@
 """Reads a linear layer in each quantised layout."""
 
+import re
 from collections.abc import Container
 from typing import Protocol
 
@@ -12,6 +13,10 @@ from common_engine.models.quantized.unpacked import Unpacked
 
 # Where each of eight neighbouring outputs lies in an AWQ word.
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
+# The scales of activations and KV serve only to round those, so they may go unread.
+_PARTS = re.compile(
+    r"bias|qweight|qzeros|scales|g_idx|weight(_packed|_shape)?|(weight|input|output|k|v|kv)_(scale|zero_point)"
+)
 
 
 class Files(Protocol):
@@ -24,6 +29,11 @@ class Files(Protocol):
 def marker_of(scheme: Scheme) -> str:
     """A layer is quantised if it has this tensor."""
     return "weight_scale" if scheme.layout in ("bytes", "words") else "qweight"
+
+
+def is_known_part(part: str) -> bool:
+    """Of a quantised layer."""
+    return bool(_PARTS.fullmatch(part))
 
 
 def read_quantized(files: Files, scheme: Scheme, name: str, outputs: int, inputs: int) -> Unpacked:

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from baton import LLM, SamplingParams
-from benchmarks.quantize import awq, compressed, gptq, quantize
+from benchmarks.quantize import _library, awq, compressed, gptq, quantize
 from common_engine.checkpoint import Checkpoint
 from common_engine.config import ModelSettings
 from common_engine.errors import StartupError
@@ -103,6 +103,29 @@ def test_transformers_reads_the_compressed_checkpoints_as_baton_does(plain, tmp_
 def test_experts_and_transformers_modules_can_be_quantised(tmp_path, model, name):
     packed, dequantized = both(save_tiny_model(tmp_path / "plain", **SHAPE | model), name, tmp_path)
     assert largest_error(packed, in_transformers(dequantized)) < BOUND
+
+
+def add_tensor(model, name, tensor):
+    tensors = safetensors.torch.load((model / "model.safetensors").read_bytes())
+    safetensors.torch.save_file(tensors | {name: tensor}, model / "model.safetensors", {"format": "pt"})
+
+
+def test_awq_s_scales_on_an_activation_are_applied(tmp_path):
+    plain = save_tiny_model(tmp_path / "plain", **SHAPE, family="GPTNeoX", num_key_value_heads=4)
+    packed, dequantized = both(plain, "awq", tmp_path)
+    model = in_transformers(dequantized)
+    mlp = model.gpt_neox.layers[1].mlp
+    mlp.act = _library("awq.modules.act").ScaledActivation(mlp.act, torch.linspace(0.5, 2, 160))
+    add_tensor(packed, "gpt_neox.layers.1.mlp.act.scales", mlp.act.scales.data)
+    assert largest_error(packed, model) < BOUND
+
+
+@pytest.mark.parametrize("name", ["act_fn.scales", "down_proj.pre_quant_scale", "down_proj.weight_g_idx"])
+def test_a_tensor_that_would_go_unread_is_refused(plain, tmp_path, name):
+    packed, _ = both(plain, "awq", tmp_path)
+    add_tensor(packed, f"model.layers.0.mlp.{name}", torch.ones(160))
+    with pytest.raises(StartupError, match=f"hold model.layers.0.mlp.{name}"):
+        LLM(packed, kv_cache_size="1MiB")
 
 
 def test_workers_cut_through_reordered_groups_and_take_adapters(plain, tmp_path):
