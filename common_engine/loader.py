@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable
+from typing import Any
 
 from common_engine.adapters.loader import AdapterLoader
 from common_engine.checkpoint import Checkpoint
@@ -139,18 +140,27 @@ def _preload_adapters(engine: Engine) -> None:
 
 
 def _fingerprint(blueprint: Blueprint, page_layout: str) -> Fingerprint:
-    settings, shape = blueprint.settings, dataclasses.asdict(blueprint.config)
-    del shape["max_positions"], shape["dtype"], shape["kv_dtype"], shape["rounds_to_int8"]
+    settings, shape = blueprint.settings, _traits(blueprint.config)
+    for told_elsewhere in ("max_positions", "dtype", "kv_dtype", "rounds_to_int8", "rope"):
+        shape.pop(told_elsewhere, None)
     # Each kind of device has its own random numbers.
     weights = [file_digest(path) for path in blueprint.files] or f"random on {settings.device}"
     return {
         "weights": digest_of(weights),
         "dtype": blueprint.config.precision,
-        "rope": digest_of(shape.pop("rope")),
+        "rope": digest_of(blueprint.config.rope),
         "shape": digest_of(shape),
         "block_size": str(settings.block_size),
         "layout": page_layout,
     }
+
+
+def _traits(config: Any) -> Any:
+    """Fields that have their defaults are left out, so that a new one changes no earlier model's fingerprint."""
+    if not dataclasses.is_dataclass(config):
+        return config
+    values = ((field, getattr(config, field.name)) for field in dataclasses.fields(config))
+    return {field.name: _traits(value) for field, value in values if value != field.default}
 
 
 def _announce(engine: Engine, blueprint: Blueprint, pool_bytes: int) -> None:

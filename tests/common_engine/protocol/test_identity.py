@@ -51,6 +51,17 @@ def test_the_fingerprint_follows_content_and_not_paths(tiny_model, tmp_path):
     assert {part for part, value in fingerprint_of(tmp_path).items() if value != original[part]} == {"weights", "rope"}
 
 
+def test_a_model_s_fingerprint_is_the_same_in_every_release(tiny_model):
+    """Otherwise a rollout could move no stream to a new node, and the store would go cold."""
+    sizes = {"vocab_size": 520, "hidden_size": 64, "intermediate_size": 112, "layers": 2, "norm_epsilon": 1e-6}
+    attention = {"heads": 4, "kv_heads": 2, "head_size": 16, "windows": [0, 0]}
+    assert [fingerprint_of(tiny_model)[part] for part in ("dtype", "rope", "shape")] == [
+        "bfloat16",
+        fingerprint.digest_of({"rope_theta": 10000.0, "rope_type": "default"}),
+        fingerprint.digest_of({"architecture": "LlamaForCausalLM"} | sizes | attention),
+    ]
+
+
 def test_an_untouched_file_is_hashed_once(tmp_path, monkeypatch):
     (tmp_path / "weights").write_bytes(b"abc")
     fingerprint.file_digest(tmp_path / "weights")
