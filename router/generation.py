@@ -80,6 +80,7 @@ class Generation:
                 "shed_prompt_tokens": len(stream.request.prompt),
                 "predicted_ttft_ms": round(refusal.plan.ttft * 1e3),
             }
+            self.close()  # before the loop turns, or its earlier prompts could reach their nodes
             raise
         self._adopt(stream)
 
