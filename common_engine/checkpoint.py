@@ -153,7 +153,7 @@ def _explain(error: BaseException, source: ModelSettings) -> str:
     if isinstance(error, errors.GatedRepoError):
         return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then set HF_TOKEN."
     if isinstance(error, errors.RevisionNotFoundError):
-        return f"{name} has no revision {source.revision}. Check --revision."
+        return f"{name} has no revision {source.revision}. Check the revision."
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
         return (
             f"{name} is neither a folder nor a model on Hugging Face. Check the name; if it is private, set HF_TOKEN."

@@ -81,7 +81,9 @@ class EngineSettings(PrecisionSettings, ModelSettings):
     num_speculative_tokens: int | None = setting(
         None, "The most drafts for a sequence in a step, up to 31. The default is 8.", minimum=1, maximum=SHORT_RUN - 1
     )
-    lora_modules: list[str] | None = setting(None, "PEFT adapters, each as name=folder or name=org/repository.")
+    lora_modules: list[str] | None = setting(
+        None, "PEFT adapters, each as name=folder or name=org/repository[@revision]."
+    )
     max_loras: int | None = setting(
         None, f"The most adapters in a node's memory. Others load on demand. The default is {_USUAL_LORAS}.", minimum=1
     )

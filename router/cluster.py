@@ -11,6 +11,7 @@ from common_engine.errors import RequestError
 from common_engine.protocol.fingerprint import differences
 from common_engine.protocol.membership import ClusterToken, Directory, Member, keep_asking
 from common_engine.protocol.request import Limits
+from router.config import RouterSettings
 from router.planning.node_cache import StoreIndex
 from router.planning.node_view import trusted_models
 from router.remote_node import RemoteNode
@@ -25,7 +26,12 @@ _REFRESH_SECONDS = 0.5
 
 class Cluster:
     def __init__(
-        self, directory: Directory, token: ClusterToken, model: str, tokenizer_digest: str, expected_nodes: int = 0
+        self,
+        directory: Directory,
+        token: ClusterToken,
+        settings: RouterSettings,
+        tokenizer_digest: str,
+        expected_nodes: int = 0,
     ) -> None:
         """It is not healthy until `expected_nodes` have been ready at once."""
         self.store = StoreIndex()
@@ -34,7 +40,7 @@ class Cluster:
         self._token = token
         self._tokenizer_digest = tokenizer_digest
         self._expected_nodes = expected_nodes
-        self._model = model
+        self._model, self._served_names = settings.model, set(settings.served_model_name or ())
         self._warned: set[Member] = set()
         self._nodes: dict[Member, RemoteNode] = {}
         self._roster: Roster | None = None
@@ -107,13 +113,19 @@ class Cluster:
         if has_changed:
             self._roster = None
             self._level()
-            self.adapters = self.roster.limits.adapters if self.roster.limits else self.adapters
+            self._note_adapters()
         if self._expected_nodes and sum(node.ready for node in self._nodes.values()) >= self._expected_nodes:
             self._expected_nodes = 0
         if self.outage_seconds > _POLL_SECONDS / 2 and self.healthy:
             self._last_healthy = time.monotonic()
         self._changed.set()
         self._changed.clear()
+
+    def _note_adapters(self) -> None:
+        if limits := self.roster.limits:
+            for name in self._served_names & (limits.adapters.keys() - self.adapters.keys()):
+                log.error(f"The adapter {name} gets no requests, as --served-model-name has its name. Change one.")
+            self.adapters = limits.adapters
 
     def _warn_of_unlike_nodes(self) -> None:
         used = self.roster.decoders

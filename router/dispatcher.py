@@ -8,7 +8,7 @@ from typing import cast
 
 from common_engine.errors import RequestError
 from common_engine.protocol import node_pb2 as pb
-from common_engine.protocol.events import Failure, Token
+from common_engine.protocol.events import TRY_ELSEWHERE, Failure, Token
 from common_engine.protocol.request import Limits
 from common_engine.protocol.wire import encode_request
 from router.cluster import Cluster, unavailable
@@ -93,7 +93,8 @@ class Dispatcher:
         roster = self._cluster.roster
         nodes = roster.running(stream.model_identity) if stream.model_identity else roster.decoders
         nodes = [stream.wishes.home] if stream.wishes.home and stream.wishes.home in nodes else nodes
-        return [node for node in nodes if node.limits.admits(stream.request)]
+        nodes, now = [node for node in nodes if node.limits.admits(stream.request)], time.monotonic()
+        return [node for node in nodes if not node.adapters.has_failed(stream.request.adapter, now)] or nodes
 
     def _place(self, stream: Stream) -> Plan[RemoteNode] | None:
         if not (decoders := self._candidates(stream)):
@@ -158,7 +159,8 @@ class Dispatcher:
             except Exception as error:  # it must not break the call that the node's other streams share
                 self._fail(stream, as_refusal(error))
         elif isinstance(event, Failure):
-            self._fail(stream, RequestError(event.message, status=event.status))
+            if not (event.status == TRY_ELSEWHERE and self._try_elsewhere(stream, stay.decode)):
+                self._fail(stream, RequestError(event.message, status=event.status))
         else:
             if event.had_requests and not stay.decode.draining:
                 stream.deaths.add(stay.decode.member.start_id)
@@ -171,6 +173,16 @@ class Dispatcher:
                     f"{len(stream.deaths)} decode nodes died under this request, which is the limit of --max-failovers."
                 )
                 self._fail(stream, RequestError(message, status=500, code="too_many_failovers"))
+
+    def _try_elsewhere(self, stream: Stream, node: RemoteNode) -> bool:
+        """The node cannot load its adapter. Returns whether it has moved."""
+        now, adapter = time.monotonic(), stream.request.adapter
+        node.adapters.note_failure(adapter, now)
+        stream.deaths.add(node.member.start_id)
+        has_hope = any(not other.adapters.has_failed(adapter, now) for other in self._candidates(stream))
+        if moves := has_hope and len(stream.deaths) < self._settings.max_failovers:
+            self._move(stream, "loss")
+        return moves
 
     def _take_token(self, stream: Stream, stay: _Stay, token: Token) -> None:
         if not (piece := stream.read(token)):

@@ -55,7 +55,7 @@ async def serve(settings: RouterSettings, listener: socket.socket | None = None,
     allow_many_connections()
     directory, token = open_directory(settings)
     frontend = Frontend(Checkpoint.open(settings), settings.chat_template)
-    cluster = Cluster(directory, token, settings.model, file_digest(frontend.tokenizer.path), expected_nodes)
+    cluster = Cluster(directory, token, settings, file_digest(frontend.tokenizer.path), expected_nodes)
     # Two spare threads, so that a few huge prompts do not hold up the short ones.
     with ThreadPoolExecutor(usable_cores() + 2, "prepare") as workers, ThreadPoolExecutor(2, "grammar") as checkers:
         model = ServedModel(settings.served_model_name or [settings.model], frontend, lambda: cluster.adapters)

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import safetensors.torch
 import torch
+from safetensors import safe_open
 
 from common_engine.adapters.files import Adapter, tensor_name
 from common_engine.errors import StartupError
@@ -54,29 +54,37 @@ class Banks:
     def load(self, slot: int, digest: str) -> None:
         """Any thread may call it, for a slot that no step uses."""
         adapter = self._adapters[digest]
-        data = adapter.path.read_bytes()
-        # Its KV is keyed by the content that the node announced.
-        if file_digest(adapter.path) != adapter.file_digest:
-            raise StartupError(f"{adapter.path} has changed since this node started. Restart the node to serve it.")
-        tensors = safetensors.torch.load(data)
-        for name, tensor in tensors.items():
-            if not tensor.float().isfinite().all():
-                raise StartupError(
-                    f"Cannot serve the adapter {adapter.name}: {name} is not all finite. Train it again."
-                )
-        for site, layer in self._layers:
-            layer.hold(slot, self._low_rank(site, adapter, tensors))
+        _check_unchanged(adapter)
+        # One tensor at a time, so that other threads get their turns. A mapped file that shrank would end the process.
+        with safe_open(adapter.path, framework="pt", backend="pread") as file:
+            for site, layer in self._layers:
+                layer.hold(slot, self._low_rank(site, adapter, file))
+        _check_unchanged(adapter)
 
-    def _low_rank(self, site: Site, adapter: Adapter, tensors: dict[str, torch.Tensor]) -> LowRank | None:
+    def _low_rank(self, site: Site, adapter: Adapter, file: Any) -> LowRank | None:
         if not (rank := _rank_at(site, adapter)):
             return None
         down = torch.zeros(len(site.outputs), rank, site.inputs.own_size, dtype=self._dtype)
         ups = [torch.zeros(cut.own_size, rank, dtype=self._dtype) for cut in site.outputs.values()]
         for part, (name, cut) in enumerate(site.outputs.items()):
             if pair := adapter.pairs.get(name):
-                down[part, : pair.rank] = tensors[tensor_name(name, "A")][:, site.inputs.own]
-                ups[part][:, : pair.rank] = tensors[tensor_name(name, "B")][cut.own].float() * pair.scale
+                down[part, : pair.rank] = _finite(adapter, file, tensor_name(name, "A"))[:, site.inputs.own]
+                up = _finite(adapter, file, tensor_name(name, "B"))
+                ups[part][:, : pair.rank] = up[cut.own].float() * pair.scale
         return LowRank(down.flatten(0, 1), torch.cat(ups))
+
+
+def _check_unchanged(adapter: Adapter) -> None:
+    """Its KV is keyed by the content that the node announced."""
+    if file_digest(adapter.path) != adapter.file_digest:
+        raise StartupError(f"{adapter.path} has changed since this node started. Restart the node to serve it.")
+
+
+def _finite(adapter: Adapter, file: Any, name: str) -> torch.Tensor:
+    tensor: torch.Tensor = file.get_tensor(name)
+    if not tensor.float().sum().isfinite():
+        raise StartupError(f"Cannot serve the adapter {adapter.name}: {name} is not finite. Train it again.")
+    return tensor
 
 
 def _rank_at(site: Site, adapter: Adapter) -> int:

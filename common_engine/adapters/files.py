@@ -57,13 +57,21 @@ def find_adapters(settings: EngineSettings) -> list[Adapter]:
     adapters = []
     for name, source in settings.adapter_sources.items():
         try:
-            adapters.append(_read(name, Checkpoint.of_adapter(ModelSettings(model=source))))
+            adapters.append(_read(name, Checkpoint.of_adapter(_located(source))))
         except (StartupError, ValueError) as error:
             raise StartupError(f"Cannot serve the adapter {name}: {error}") from None
         except (TypeError, AttributeError, re.error) as error:
             cause = f"its adapter_config.json is malformed ({first_line(error)}). Fix it or fetch it again."
             raise StartupError(f"Cannot serve the adapter {name}: {cause}") from None
     return adapters
+
+
+def _located(source: str) -> ModelSettings:
+    """A folder, or a repository with an optional @revision."""
+    repository, _, revision = source.partition("@")
+    if source.startswith((".", "/", "~")) or Path(source).exists():
+        return ModelSettings(model=source)
+    return ModelSettings(model=repository, revision=revision or None)
 
 
 def _read(name: str, files: Checkpoint) -> Adapter:

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from common_engine.errors import first_line
+from common_engine.errors import EngineLost, first_line
 from common_engine.protocol.events import LoadAdapter
 
 log = logging.getLogger("baton.engine")
@@ -25,6 +25,8 @@ class AdapterLoader:
         """Returns why it has failed, which concerns only the requests for that adapter."""
         try:
             self.load(order.slot, order.adapter)
+        except EngineLost:
+            raise
         except Exception as error:
             log.error(f"An adapter cannot be loaded: {first_line(error)}")
             return first_line(error)

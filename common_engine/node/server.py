@@ -6,9 +6,6 @@ import logging
 import os
 import secrets
 import signal
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -20,6 +17,7 @@ from common_engine.engine import Engine
 from common_engine.errors import StartupError
 from common_engine.network import join_address, listen, reachable_host
 from common_engine.node.adapter_service import AdapterService
+from common_engine.node.daemon_thread import in_daemon_thread
 from common_engine.node.engine_thread import EngineThread
 from common_engine.node.forecast import write_forecast
 from common_engine.node.health import add_health_checks
@@ -74,13 +72,13 @@ class Node:
         async with contextlib.AsyncExitStack() as cleanup:
             for service in self._services:
                 cleanup.push_async_callback(service.close)
-            checkpoint = await _in_daemon_thread(lambda: Checkpoint.open(self._settings))
+            checkpoint = await in_daemon_thread(lambda: Checkpoint.open(self._settings))
             self._status.tokenizer_digest = file_digest(checkpoint.file("tokenizer.json"))
             member = await self._listen(cleanup)
             cleanup.push_async_callback(self._withdraw, member)
             cleanup.callback(asyncio.create_task(self._heartbeat(member)).cancel)
 
-            engine = EngineThread(await _in_daemon_thread(lambda: self._load(checkpoint)))
+            engine = EngineThread(await in_daemon_thread(lambda: self._load(checkpoint)))
             cleanup.callback(engine.engine.workers.close)
             for service in self._services:
                 await service.start(engine, member.address)
@@ -178,12 +176,12 @@ class Node:
         self._status.MergeFrom(ready)
 
     async def _heartbeat(self, member: Member) -> None:
-        announce = partial(_in_daemon_thread, lambda: self._directory.announce(member))
+        announce = partial(in_daemon_thread, lambda: self._directory.announce(member))
         await keep_asking(announce, HEARTBEAT_SECONDS, "New routers will not find this node.")
 
     async def _withdraw(self, member: Member) -> None:
         with contextlib.suppress(OSError):
-            await _in_daemon_thread(lambda: self._directory.withdraw(member))
+            await in_daemon_thread(lambda: self._directory.withdraw(member))
 
     async def _drain(self) -> None:
         await self._drain_asked.wait()
@@ -201,18 +199,3 @@ def _is_crowded_out(load: pb.Load) -> bool:
     """Whether quarantined blocks take too much of the pool, or keep a request from ever starting."""
     is_starved = load.blocks_quarantined and load.waiting and not load.running
     return bool(is_starved) or 4 * load.blocks_quarantined > load.blocks_total
-
-
-def _in_daemon_thread(work: Callable[[], Any]) -> asyncio.Future[Any]:
-    """Unlike `asyncio.to_thread`, this does not keep a cancelled node alive until a long download ends."""
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(future)

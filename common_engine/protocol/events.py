@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
+# The status of a failure that lies with the node's adapters, and not with the request.
+TRY_ELSEWHERE = 503
 
 
 @dataclass(frozen=True, slots=True)

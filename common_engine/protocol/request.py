@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from common_engine.errors import RequestError, brief
+from common_engine.protocol.events import TRY_ELSEWHERE
 from common_engine.protocol.params import SamplingParams, check_integer
 
 
@@ -80,7 +81,7 @@ class Limits:
         if request.priority and not self.takes_priorities:
             raise RequestError("priority is not accepted under --scheduling-policy fcfs.", "priority")
         if not self.has_adapter(request.adapter):
-            raise RequestError("This node does not have the request's adapter.", "model", status=503)
+            raise RequestError("This node does not have the request's adapter.", "model", status=TRY_ELSEWHERE)
         if params:
             check_token_ids("stop_token_ids", params.stop_token_ids or (), self.vocab_size)
             check_token_ids("logit_bias", params.logit_bias or (), self.vocab_size)

@@ -89,9 +89,15 @@ class BlockPool:
                     self._blank.append(block)
 
     def refresh(self, keys: Sequence[bytes]) -> None:
-        """Puts what is left of a prefix at the end of the order of eviction."""
+        """Releases what is left of a prefix anew, which the other tiers hear of too."""
         self.retain(blocks := self.lookup(keys))
         self.release(blocks)
+
+    def evict_last(self, keys: Sequence[bytes]) -> None:
+        """Puts what is left of a prefix at the end of the order of eviction, with its first block last."""
+        for block in reversed(self.lookup(keys)):
+            if block in self._cached:
+                self._cached.move_to_end(block)
 
     def promise(self, block: int, key: bytes, rank: Rank) -> None:
         if key not in self._promised and key not in self._published:

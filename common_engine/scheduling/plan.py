@@ -80,7 +80,7 @@ class Chunk:
     sequence: tuple[int, int]  # request id and choice
     tokens: list[int]
     start: int
-    blocks: list[int]
+    blocks: list[int]  # those behind every window may be another's by now, so no kernel may read them
     draw: Draw | None = None
     scoring: Scoring | None = None
     follows: bool = False  # its one token is still being drawn by the step before, so `tokens` holds a stand-in

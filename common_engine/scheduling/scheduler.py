@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Literal
 
 from common_engine.protocol.block_keys import root_key
-from common_engine.protocol.events import BlocksReady, Event, Failure, Fetch, LoadAdapter, Recall
+from common_engine.protocol.events import TRY_ELSEWHERE, BlocksReady, Event, Failure, Fetch, LoadAdapter, Recall
 from common_engine.protocol.request import Request
 from common_engine.scheduling.adapter_slots import AdapterSlots, Claims
 from common_engine.scheduling.block_pool import BlockPool
@@ -160,9 +160,18 @@ class Scheduler:
 
     def finish_load(self, load: LoadAdapter, error: str | None = None) -> None:
         self.adapters.finish_load(load.slot, has_failed=error is not None)
-        for request_id in {s.request_id for s in self.waiting if error is not None and s.adapter == load.adapter}:
+        if error is not None:
+            self._send_away(lambda adapter: adapter == load.adapter, error)
+
+    def give_up_on_loads(self, reason: str) -> None:
+        """Fails the requests that wait for an adapter. No other load begins until one ends."""
+        self.adapters.is_stuck = True
+        self._send_away(lambda adapter: not self.adapters.is_ready(adapter), reason)
+
+    def _send_away(self, is_lacking: Callable[[str], bool], reason: str) -> None:
+        for request_id in {sequence.request_id for sequence in self.waiting if is_lacking(sequence.adapter)}:
             self.abort(request_id)
-            self._news.append(Failure(request_id, f"Its adapter cannot be loaded: {error}"))
+            self._news.append(Failure(request_id, f"Its adapter cannot be loaded: {reason}", TRY_ELSEWHERE))
 
     def _most_answers(self) -> int:
         """Answers are spread over a pipeline's steps. Were they all in one, the other stages would idle."""
@@ -202,10 +211,16 @@ class Scheduler:
         if not self.waiting:
             return set()
         prompts = [s for s in self.running if s.unscheduled > 1 and s.state is State.RUNNING]
-        has_budget = True
-        claims = Claims(self.adapters, lambda: (s.slot for s in (*self.running, *self._ending.values())), plan.events)
+        has_budget, giving_way = True, set[Sequence]()
+
+        def displace(users: list[Sequence]) -> bool:
+            running = [user for user in users if user.state is not State.ENDED]
+            giving_way.update(running)
+            return self._preempt_until(lambda: all(user.state is State.WAITING for user in users), running, plan)
+
+        claims = Claims(self.adapters, lambda: (*self.running, *self._ending.values()), displace, plan.events)
         for sequence in self.waiting.copy():
-            if (slot := claims.claim(sequence.adapter, sequence.request_id)) is None:
+            if (slot := claims.claim(sequence)) is None:
                 continue
             sequence.slot = slot
             if has_budget:
@@ -219,11 +234,11 @@ class Scheduler:
             if self._should_wait(sequence, keys[len(hits) : len(hits) + _WORTH_WAITING]):
                 continue
             if (in_the_way := self._make_room(sequence, hits, plan)) is not None:
-                return in_the_way
+                return in_the_way | giving_way
             self._start(sequence, hits, plan, now)
             if sequence.state is State.RUNNING:
                 prompts.append(sequence)
-        return set()
+        return giving_way
 
     def _should_wait(self, sequence: Sequence, missing: list[bytes]) -> bool:
         """Whether its next blocks are being filled by its own request, or by one that is at least as urgent."""
@@ -301,8 +316,9 @@ class Scheduler:
             return [Failure(sequence.request_id, str(result.error), result.error.status)]
         self.prompt_tokens_computed += max(0, min(end, sequence.prompt_length) - chunk.start)
         self._advance(sequence, end, "computed")
-        if self.config.window:
-            self.pool.release(sequence.drop_blocks_behind(self.config.window))
+        if self.config.window and (behind := sequence.drop_blocks_behind(self.config.window)):
+            self.pool.release(behind)
+            self.pool.evict_last(sequence.keys[: sequence.dropped])
         sequence.prompt_logprobs += result.prompt_logprobs or ()
         if sequence.params is None:
             return [self._offer(sequence)]

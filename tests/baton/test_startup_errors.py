@@ -1,7 +1,10 @@
 """What stops Baton from starting ends in one line that says what to do."""
 
+import os
 import shutil
 import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -29,7 +32,7 @@ def copy(tiny_model, tmp_path):
     [
         (["no/such"], "Check the name"),
         (["gated/tiny"], "set HF_TOKEN"),
-        (["open/tiny", "--revision", "v9"], "Check --revision"),
+        (["open/tiny", "--revision", "v9"], "has no revision v9"),
         (["not a name"], "Check the name"),
         (["./missing"], "is not a folder"),
     ],
@@ -37,6 +40,17 @@ def copy(tiny_model, tmp_path):
 def test_a_model_that_cannot_be_had(tiny_model, tmp_path, arguments, advice):
     with serve_hub(tiny_model, tmp_path) as hub:
         assert advice in error_of("up", *arguments, "--port", 0, env=hub.env)
+
+
+def test_an_adapter_comes_from_the_hub_at_its_revision(adapters, tmp_path):
+    find = "from common_engine.adapters.files import *; find_adapters(EngineSettings(lora_modules=['a=open/tiny@{}']))"
+    with serve_hub(adapters["red"], tmp_path) as hub:
+        found, missing = (
+            subprocess.run([sys.executable, "-c", find.format(tag)], env=os.environ | hub.env, capture_output=True)
+            for tag in ("v1", "v9")
+        )
+    assert (found.returncode, hub.fetched) == (0, {"adapter_config.json", "adapter_model.safetensors"})
+    assert b"open/tiny has no revision v9" in missing.stderr
 
 
 @pytest.mark.parametrize(

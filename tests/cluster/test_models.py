@@ -83,6 +83,28 @@ def test_adapters_are_listed_preferred_and_loaded_beside_running_streams(cluster
         assert join_stream(list(waiting.events)) == expected(llm, prompt, "green")
 
 
+def test_a_stream_leaves_a_node_that_cannot_load_its_adapter_and_none_waits_for_ever(cluster, tiny_model, adapters):
+    modules = lora_modules(adapters)
+    cluster.node_settings = {"lora_modules": modules, "max_loras": 1}
+    for name in ("one", "two"):
+        cluster.start("decode", name, {"LOAD_SECONDS": "1"}, faulty=True)
+    api, llm = cluster.router(served_model_name="red"), LLM(tiny_model, kv_cache_size="1MiB", lora_modules=modules)
+    api.wait_for_nodes("one", "two")
+    assert "The adapter red gets no requests" in cluster.processes["router"].log
+    disks = {name: cluster.switch(name, "slow_disk") for name in ("one", "two")}
+    for disk in disks.values():
+        disk.touch()
+    with api.stream(prompt=(prompt := random_prompt(20)), model="green", **STREAM) as response:
+        disks.pop(response.headers["x-baton-decode-node"])
+        disks.popitem()[1].unlink()
+        assert join_stream(list(response.events)) == expected(llm, prompt, "green")
+    for name in ("one", "two"):
+        cluster.switch(name, "slow_disk").touch()
+    refusal = api.post(model="blue", prompt="a")
+    assert (refusal.status_code, "has not ended in 1 s" in refusal.text) == (503, True)
+    assert api.answer(prompt, **ASKED) == expected(llm, prompt)
+
+
 def test_new_weights_under_an_old_name_share_no_kv_and_take_over_no_stream(cluster, tiny_model, adapters, tmp_path):
     folder = shutil.copytree(adapters["red"], tmp_path / "adapter")
     cluster.node_settings = {"lora_modules": [f"mine={folder}"], "store": (tmp_path / "store").as_uri()}

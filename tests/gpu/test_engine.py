@@ -1,6 +1,7 @@
 """Whole engines on the Triton kernels. The interpreter is slow, so it gets less to do."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -15,7 +16,7 @@ from common_engine.models.peers import Peers
 from common_engine.models.split import Split
 from tests.support.device import DEVICE, ON_GPU, TRITON, needs_gpu
 from tests.support.drafters import draft_regardless, train
-from tests.support.models import BLOCK_BYTES, FAMILIES, random_prompt, save_tiny_model
+from tests.support.models import BLOCK_BYTES, FAMILIES, lora_modules, random_prompt, save_tiny_model
 from tests.support.results import errors_against, exact, generate, in_transformers
 from tests.support.same_tokens import PARAMS, PROMPTS, outcome
 
@@ -71,6 +72,24 @@ def test_a_family_matches_transformers_past_its_window(tmp_path, family):
         "prompt_logprobs": 3,
     }
     assert errors_against(model, generate(llm, random_prompt(300 if ON_GPU else 5), **params)).max() < 1e-4
+
+
+@needs_gpu
+def test_a_recorded_step_sees_a_slot_that_is_refilled_beside_running_steps(tiny_model, adapters):
+    settings = SMALL | {"deterministic": True, "lora_modules": lora_modules(adapters), "enable_prefix_caching": False}
+    roomy, tight = LLM(tiny_model, enforce_eager=True, **settings), LLM(tiny_model, max_loras=2, **settings)
+
+    def answers(llm, name):
+        return list(map(outcome, llm.generate(PROMPTS, PARAMS, use_tqdm=False, lora_request=name)))
+
+    wanted = {name: answers(roomy, name) for name in adapters}
+    assert {name: answers(tight, name) for name in adapters} == wanted
+    slots, digests = tight._engine.scheduler.adapters, tight._engine.limits.adapters
+    other = 3 - slots.slot_of(digests["blue"])
+    with ThreadPoolExecutor(1) as thread:
+        loads = [thread.submit(tight._engine.adapters.load, other, digests[name]) for name in [*adapters] * 10]
+        assert answers(tight, "blue") == wanted["blue"]
+    assert not any(load.exception() for load in loads)
 
 
 def test_the_exchanges_of_workers_can_be_recorded():

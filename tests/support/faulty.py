@@ -7,6 +7,7 @@ from pathlib import Path
 
 from baton.__main__ import main
 from common_engine.kernels import pages
+from common_engine.node import adapter_service
 from common_engine.protocol.node_pb2 import LeaseCommand
 from common_engine.scheduling.step_fit import StepFit
 from common_engine.scheduling.step_time import StepTime
@@ -69,6 +70,7 @@ def _install():
         load(*arguments)
 
     Banks.load = load_when_let
+    adapter_service._LOAD_SECONDS = float(os.environ.get("LOAD_SECONDS", adapter_service._LOAD_SECONDS))
 
     async def receive_half(connection, into, *rest):
         if len(into) > 100 and _before_a_read():

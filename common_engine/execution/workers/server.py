@@ -35,6 +35,7 @@ class Server:
 
     def __init__(self, outcomes: Executor, clock: Callable[[], float]) -> None:
         self._outcomes, self._clock = outcomes, clock
+        self._loading = asyncio.Lock()
 
     def load(self, blueprint: Blueprint, split: Split, shared: Inheritance, logs: tuple[str, LogSettings]) -> Traits:
         settings, config = blueprint.settings, blueprint.config
@@ -58,8 +59,12 @@ class Server:
     def draw(self, orders: Orders) -> Future[Outcome]:
         return self._outcomes.submit(self._runner.draw(orders))
 
+    def catch_up(self) -> None:
+        """Its reply shows that the steps before it have been run."""
+
     async def load_adapter(self, slot: int, digest: str) -> None:
-        await asyncio.to_thread(self._rank.load_adapter, slot, digest)
+        async with self._loading:
+            await asyncio.to_thread(self._rank.load_adapter, slot, digest)
 
     async def cpu_seconds(self) -> float:
         return self._clock()

@@ -49,6 +49,7 @@ class SplitModel:
         return self._runner, self._memory
 
     def load_adapter(self, slot: int, digest: str) -> None:
+        results_of(self.workers.call("catch_up"))  # a step that was given up at Ctrl-C may still read the slot
         loads = self.workers.call("load_adapter", slot, digest)
         concurrent.futures.wait(loads)  # if one fails, the slot is still not free until all have ended
         results_of(loads)

@@ -1,5 +1,8 @@
+import os
 import re
 import shutil
+import signal
+from concurrent import futures
 
 import peft
 import pytest
@@ -7,8 +10,11 @@ import safetensors.torch
 import torch
 
 from baton import LLM, SamplingParams
-from common_engine.errors import RequestError, StartupError
+from common_engine.errors import EngineLost, RequestError, StartupError
+from common_engine.execution.inputs import gather_inputs
 from common_engine.kernels.selection import native_variants
+from common_engine.protocol.events import LoadAdapter
+from common_engine.scheduling.plan import Chunk
 from tests.support.models import FAMILIES, edit_json, lora_modules, random_prompt, save_adapter, save_tiny_model
 from tests.support.results import errors_against, exact, in_transformers, scored
 
@@ -25,6 +31,7 @@ def assert_each_matches_peft_run_alone(model, adapters, **settings):
             peft.PeftModel.from_pretrained(in_transformers(model), adapters[name]) if name else in_transformers(model)
         )
         assert errors_against(alone, result).max() < 1e-4, name
+    return llm
 
 
 def run(llm, prompt, adapter):
@@ -37,7 +44,18 @@ def test_three_adapters_and_the_base_model_in_one_batch_each_match_peft(tiny_mod
 
 
 def test_in_a_pipeline_with_one_slot(tiny_model, adapters):
-    assert_each_matches_peft_run_alone(tiny_model, adapters, pipeline_parallel_size=2, max_loras=1)
+    llm = assert_each_matches_peft_run_alone(tiny_model, adapters, pipeline_parallel_size=2, max_loras=1)
+    engine = llm._engine
+    order, inputs = LoadAdapter(0, 1, engine.limits.adapters["red"]), gather_inputs([Chunk((0, 0), [5], 0, [0])], [])
+    with futures.ThreadPoolExecutor() as threads:
+        engine.workers.call("forward", inputs, ranks=[1])  # as if given up at Ctrl-C; it waits for the first stage
+        load = threads.submit(engine.adapters.attempt, order)
+        had_ended = futures.wait([load], timeout=0.3).done
+        engine.workers.call("forward", inputs, ranks=[0])
+    assert (had_ended, load.result()) == (set(), None)
+    os.kill(engine.workers.pids[0], signal.SIGKILL)
+    with pytest.raises(EngineLost):  # which is no fault of the adapter, and must end a node
+        engine.adapters.attempt(order)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +141,7 @@ def test_weights_that_are_not_finite_are_refused(tiny_model, adapters, tmp_path)
     tensors = safetensors.torch.load(path.read_bytes())
     tensors[min(tensors)][0, 0] = torch.nan
     safetensors.torch.save_file(tensors, path)
-    with pytest.raises(StartupError, match=f"adapter a: {min(tensors)} is not all finite"):
+    with pytest.raises(StartupError, match=f"adapter a: {min(tensors)} is not finite"):
         LLM(tiny_model, kv_cache_size="1MiB", lora_modules=[f"a={path.parent}"])
 
 

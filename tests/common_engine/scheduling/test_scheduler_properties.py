@@ -105,7 +105,9 @@ class World:
             self.quarantines += [doubtful] * bool(doubtful)
 
     def load(self):
-        if self.loads:
+        if self.loads and self.chance.random() < 0.05:
+            self.scheduler.give_up_on_loads("overdue")
+        elif self.loads:
             order, error = self.loads.pop(0), "failed" if self.chance.random() < 0.1 else None
             self.model.adapters[order.slot] = None if error else order.adapter
             self.scheduler.finish_load(order, error)

@@ -1,16 +1,16 @@
 import dataclasses
 
-from common_engine.protocol.events import LoadAdapter, Token
+from common_engine.protocol.events import Failure, LoadAdapter, Token
 from tests.support.fake_model import BLOCK, FakeModel, new_request, new_scheduler
 
 
 class Loop:
     def __init__(self, **config):
         self.scheduler, self.model = new_scheduler(**config), FakeModel(config.get("window", 0))
-        self.loads, self.tokens = [], []
+        self.loads, self.tokens, self.failures = [], [], []
 
-    def add(self, request_id, adapter="", prompt=(1, 2), max_tokens=4):
-        self.scheduler.add(request_id, dataclasses.replace(new_request(prompt, max_tokens), adapter=adapter))
+    def add(self, request_id, adapter="", prompt=(1, 2), max_tokens=4, priority=0):
+        self.scheduler.add(request_id, dataclasses.replace(new_request(prompt, max_tokens, priority), adapter=adapter))
 
     def step(self, count=1, *, loads_end=True):
         for _ in range(count):
@@ -19,6 +19,7 @@ class Loop:
                 self.scheduler.finish_load(self.loads.pop(0))
             plan = self.scheduler.schedule()
             self.loads += [event for event in plan.events if isinstance(event, LoadAdapter)]
+            self.failures += [(event.request_id, event.status) for event in plan.events if isinstance(event, Failure)]
             events = self.scheduler.commit(plan, self.model.execute(plan.chunks))
             self.tokens += [event for event in events if isinstance(event, Token)]
 
@@ -45,6 +46,33 @@ def test_a_busy_adapter_cannot_keep_its_slot_from_one_that_waits():
     assert 3 in loop.served
 
 
+def test_an_urgent_request_takes_the_slot_of_less_urgent_ones_which_go_on_later():
+    loop = Loop(adapter_slots=2, num_blocks=40)
+    for request_id, (adapter, priority) in enumerate([("kept", 0), ("idle", 1), ("idle", 1)]):
+        loop.add(request_id, adapter, max_tokens=20, priority=priority)
+    loop.step(4)
+    loop.add(3, "urgent")
+    loop.step(2)
+    assert (3 in loop.served, loop.scheduler.adapters.resident) == (True, ["kept", "urgent"])
+    loop.step(30)
+    assert (len(loop.tokens), loop.scheduler.preemptions) == (64, 2)
+
+
+def test_while_a_load_is_overdue_only_the_adapters_in_memory_are_served():
+    loop = Loop(adapter_slots=2)
+    loop.add(0, "here")
+    loop.step(6)
+    for request_id, adapter in enumerate(["hangs", "behind", "here"], 1):
+        loop.add(request_id, adapter)
+        loop.step(loads_end=False)
+        loop.scheduler.give_up_on_loads("slow")
+    loop.step(loads_end=False)
+    assert (loop.failures, loop.served, len(loop.loads)) == ([(1, 503), (2, 503)], {0, 3}, 1)
+    loop.add(4, "behind")
+    loop.step(2)
+    assert 4 in loop.served
+
+
 def test_the_adapter_that_was_wanted_longest_ago_gives_way():
     loop = Loop(adapter_slots=2)
     for request_id, adapter in enumerate("abac"):
@@ -65,3 +93,12 @@ def test_a_sequence_holds_only_its_window_and_leaves_its_prefix_for_the_next():
     loop.add(2, prompt=prompt, max_tokens=1)
     loop.step()
     assert loop.tokens[-1].cached_tokens == 32
+
+
+def test_a_running_sequence_s_dropped_blocks_are_evicted_from_their_end():
+    loop = Loop(window=BLOCK, num_blocks=12)
+    loop.add(0, max_tokens=10 * BLOCK)
+    loop.step(8 * BLOCK)
+    pool, [sequence] = loop.scheduler.pool, loop.scheduler.running
+    pool.allocate(pool.free - pool.cached + 2)
+    assert len(pool.lookup(sequence.keys)) == sequence.dropped - 2 == 5
