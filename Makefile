@@ -17,10 +17,13 @@ up: install
 
 install: .venv/.installed
 
+# Hundreds of processes start, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
+# Files run in the order of their names, so the long ones are not left for last.
 test: lint build/packers
+	$(BIN)/python -m compileall -q baton common_engine decode_node kv_store prefill_node router tests/support
 	$(BIN)/python -m tests.support.real_model
 	scripts/install-tool redis-server
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/chart --ignore tests/k8s $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/chart --ignore tests/k8s $(ARGS)
 
 # It takes a Python that has torch with CUDA as it is, and installs one only if there is none.
 test-gpu:

@@ -1,6 +1,7 @@
 import functools
 import importlib
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -14,9 +15,12 @@ _cache = tempfile.TemporaryDirectory(prefix="baton-tests-")
 os.environ["XDG_CACHE_HOME"] = _cache.name
 if os.environ.get("TEST_DEVICE") != "cuda":
     os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # or torch's threads spin against the tests beside them
 os.environ["NO_PROXY"] = "127.0.0.1,localhost"
 for name in [name for name in os.environ if name.startswith("BATON_")]:
     del os.environ[name]
+# A script's background jobs ignore Ctrl-C, and so would every process that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)

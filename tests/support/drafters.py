@@ -16,7 +16,7 @@ KINDS = ("ngram", "draft", "eagle", "medusa")
 
 
 def train(*arguments):
-    """On one thread, as several would spin against those of the tests beside it."""
+    """On one thread, as several would wait for those of the tests beside it."""
     from benchmarks import train_heads
 
     threads = torch.get_num_threads()
