@@ -17,6 +17,20 @@ FAMILIES = {
     "Qwen3Moe": {"family": "Qwen3Moe", "num_experts": 10, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
     | {"num_hidden_layers": 4, "decoder_sparse_step": 1, "mlp_only_layers": [1]},
 }
+_GEMMA = {"head_dim": 16, "sliding_window": 21, "query_pre_attn_scalar": 7}
+HOSTED = {
+    "Gemma": {"family": "Gemma", "head_dim": 16},
+    "Gemma 2": {"family": "Gemma2", **_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "Gemma 3": {"family": "Gemma3Text", **_GEMMA, "layer_types": ["sliding_attention", "full_attention"]},
+    "Phi": {"family": "Phi"},
+    "Phi-3": {"family": "Phi3", "pad_token_id": 0, "sliding_window": 30},
+    "OLMo": {"family": "Olmo", "clip_qkv": 2.0},
+    "OLMo 2": {"family": "Olmo2"},
+    "OLMoE": {"family": "Olmoe", "num_experts": 4, "num_experts_per_tok": 2},
+    "GPT-2": {"family": "GPT2", "num_key_value_heads": 4},
+    "GPT-NeoX": {"family": "GPTNeoX", "num_key_value_heads": 4},
+    "Llama with GELU": {"hidden_act": "gelu"},
+}
 fresh_prompts = random.Random(10**6)
 _SPECIALS = ["<unk>", "<s>", "</s>", "<|turn|>"]
 _TEMPLATE = (

@@ -1,5 +1,7 @@
 """Answers in a form that can be compared bit for bit."""
 
+from unittest import mock
+
 
 def exact(result):
     """Each choice's tokens and logprobs, from an `LLM` result."""
@@ -36,6 +38,31 @@ def errors_against(model, result):
         theirs = model(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
     steps = zip(result.prompt_logprobs[1:] + result.outputs[0].logprobs, theirs, strict=True)
     return torch.stack([entry.logprob - row[token] for step, row in steps for token, entry in step.items()]).abs()
+
+
+def logits_of(llm, prompt, max_tokens):
+    """The tokens that an engine in this process took in, and the logits that its own steps made of each."""
+    import torch
+
+    from common_engine.sampling.sampler import Sampler
+
+    rows, carry_out = [], Sampler.carry_out
+
+    def recording(sampler, orders, hidden):
+        if len(hidden):
+            # The row that draws comes first, though it is the sequence's last.
+            rows.append(sampler._logits_of(hidden).roll(-len(orders.settings), 0))
+        return carry_out(sampler, orders, hidden)
+
+    with mock.patch.object(Sampler, "carry_out", recording):
+        result = generate(llm, prompt, **scored(max_tokens))
+    return torch.tensor([result.prompt_token_ids + result.outputs[0].token_ids[:-1]]), torch.cat(rows)
+
+
+def largest_logit_error(model, llm, prompt, max_tokens):
+    """Over the whole vocabulary and every position, against one of transformers' models."""
+    tokens, logits = logits_of(llm, prompt, max_tokens)
+    return (logits - model(tokens).logits[0].detach()).abs().max()
 
 
 def in_transformers(folder, **options):

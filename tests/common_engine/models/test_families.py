@@ -11,19 +11,19 @@ from common_engine.errors import StartupError
 from common_engine.kernels.selection import native_variants
 from common_engine.models import catalog, families
 from tests.support.models import FAMILIES, edit_json, random_prompt, save_tiny_model
-from tests.support.results import errors_against, exact, generate, in_transformers, scored
+from tests.support.results import errors_against, exact, generate, in_transformers, largest_logit_error, scored
 
 
 def config_of(folder):
     return catalog.read_config(Checkpoint.open(ModelSettings(model=str(folder))))
 
 
-def assert_matches_transformers(folder, kernels=(), **settings):
+def assert_matches_transformers(folder, kernels=()):
     model = in_transformers(folder)
     assert not config_of(folder).hosted
     for name in kernels or ("reference", *native_variants()):
-        llm = LLM(folder, kernels=name, kv_cache_size="2MiB", max_num_batched_tokens=50, **settings)
-        assert errors_against(model, generate(llm, random_prompt(280, 0), **scored(20))).max() < 1e-4, name
+        llm = LLM(folder, kernels=name, kv_cache_size="2MiB", max_num_batched_tokens=50)
+        assert largest_logit_error(model, llm, random_prompt(280, 0), 20) < 1e-4, name
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -68,7 +68,10 @@ def test_what_a_config_leaves_out_is_as_transformers_has_it(tmp_path, family):
     ],
 )
 def test_a_split_model_matches_transformers(family_model, family, settings):
-    assert_matches_transformers(family_model(family), ["auto"], **settings)
+    """By its logprobs, since its logits stay in the workers."""
+    llm = LLM(family_model(family), kv_cache_size="2MiB", max_num_batched_tokens=50, **settings)
+    result = generate(llm, random_prompt(280, 0), **scored(20))
+    assert errors_against(in_transformers(family_model(family)), result).max() < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -10,23 +10,10 @@ import transformers
 
 from baton import LLM, SamplingParams
 from common_engine.errors import StartupError
-from tests.support.models import edit_json, random_prompt, save_tiny_model, save_tokenizer
+from tests.support.models import HOSTED, edit_json, random_prompt, save_tiny_model, save_tokenizer
 from tests.support.real_model import GPT2, fetch
-from tests.support.results import errors_against, generate, in_transformers, scored
+from tests.support.results import errors_against, generate, in_transformers, largest_logit_error, logits_of, scored
 
-GEMMA = {"head_dim": 16, "sliding_window": 21, "query_pre_attn_scalar": 7}
-MODELS = {
-    "Gemma": {"family": "Gemma", "head_dim": 16},
-    "Gemma 2": {"family": "Gemma2", **GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
-    "Gemma 3": {"family": "Gemma3Text", **GEMMA, "layer_types": ["sliding_attention", "full_attention"]},
-    "Phi": {"family": "Phi"},
-    "Phi-3": {"family": "Phi3", "pad_token_id": 0, "sliding_window": 30},
-    "OLMo": {"family": "Olmo", "clip_qkv": 2.0},
-    "OLMo 2": {"family": "Olmo2"},
-    "OLMoE": {"family": "Olmoe", "num_experts": 4, "num_experts_per_tok": 2},
-    "GPT-NeoX": {"family": "GPTNeoX", "num_key_value_heads": 4},
-    "Llama with GELU": {"hidden_act": "gelu"},
-}
 REMOTE_CODE = """
 import pathlib, transformers
 pathlib.Path({witness!r}).touch()
@@ -48,23 +35,26 @@ def phi(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("phi"), family="Phi")
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", HOSTED)
 def test_a_crowd_matches_transformers_in_fp32(name, tmp_path):
-    model = in_transformers(save_tiny_model(tmp_path, dtype="float32", **MODELS[name]))
+    model = in_transformers(save_tiny_model(tmp_path, dtype="float32", **HOSTED[name]))
     for kernels in ("auto", "reference"):
         llm = LLM(tmp_path, kernels=kernels, kv_cache_size="1MiB", max_num_batched_tokens=50)
         prompts = [random_prompt(length) for length in (90, 3, 41)]
         results = llm.generate(prompts, SamplingParams(**scored(8)), use_tqdm=False)
         assert max(errors_against(model, result).max() for result in results) < 1e-4, kernels
+        assert largest_logit_error(model, llm, random_prompt(60), 3) < 1e-4, kernels
     again = generate(llm, prompts[0], temperature=0, max_tokens=8, ignore_eos=True)
     assert (again.num_cached_tokens, again.outputs[0].token_ids) == (80, results[0].outputs[0].token_ids)
 
 
-def test_gpt2_matches_transformers():
-    llm = LLM(GPT2, kv_cache_size="16MiB", max_num_batched_tokens=16)
-    result = generate(llm, "A relay team wins when it loses the least time at each exchange, and so the", **scored(8))
-    # Its logits are near -100, where float32 itself is good only to about this.
-    assert errors_against(in_transformers(fetch(GPT2)), result).max() < 3e-4
+def test_gpt2_matches_transformers_as_closely_as_float32_allows():
+    """Its logits are near -100, where transformers' own float32 is not good to 1e-4."""
+    llm, model = LLM(GPT2, kv_cache_size="16MiB", max_num_batched_tokens=16), in_transformers(fetch(GPT2))
+    tokens, ours = logits_of(llm, "A relay team wins when it loses the least time at each exchange, and so the", 8)
+    with torch.no_grad():
+        theirs, exact = model(tokens).logits[0], model.double()(tokens).logits[0]
+    assert (ours - exact).abs().max() < 4 * (theirs - exact).abs().max() < 2e-3
 
 
 @pytest.mark.parametrize("settings", [{"quantization": "int8"}, {"dtype": "float16", "speculative": "ngram"}], ids=str)
