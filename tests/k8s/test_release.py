@@ -16,6 +16,7 @@ import pytest
 
 from tests.support.chart import CHART, ROOT, render, run
 from tests.support.kube import INGRESS_URL, Release, eventually
+from tests.support.models import save_adapter, save_tiny_model
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -92,7 +93,18 @@ def test_an_answer_streams_through_the_ingress_and_its_kv_moves_between_pods(rel
 
 
 @pytest.fixture(scope="module")
-def neighbour(release, hub_cache, common_values):
+def adapter_volume(namespace, tmp_path_factory):
+    """Its folder `red` has a random adapter for the default model's first layer."""
+    shape = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "num_hidden_layers": 1}
+    layer = save_tiny_model(tmp_path_factory.mktemp("layer"), **shape)
+    folder = save_adapter(layer, tmp_path_factory.mktemp("red"), target_modules=["v_proj"], layers_to_transform=[0])
+    namespace.kubectl("create", "configmap", "adapters", "--from-file", folder)
+    items = [{"key": file.name, "path": f"red/{file.name}"} for file in folder.iterdir()]
+    return {"configMap": {"name": "adapters", "items": items}}
+
+
+@pytest.fixture(scope="module")
+def neighbour(release, hub_cache, common_values, adapter_volume):
     """A second release in the namespace, on the first one's Redis, with all that the first does not have."""
     namespace, values = release.namespace, copy.deepcopy(common_values)
     literals = ("--from-literal", "cluster-token=a/b+c", "--from-literal", "api-keys=first,second")
@@ -107,6 +119,7 @@ def neighbour(release, hub_cache, common_values):
         "apiKeys": {"existingSecret": "mine"},
         "redis": {"externalUrl": f"redis://{release.fullname}-redis", "password": {"existingSecret": release.fullname}},
         "model": {"cache": {"volume": hub_cache}},
+        "lora": {"modules": {"red": "red"}, "volume": adapter_volume, "maxLoras": 1},
         "kvStore": {"volume": {"emptyDir": {}}, "size": "100MiB"},
         "prefill": {"replicas": 0},
         "decode": {
@@ -130,6 +143,14 @@ def test_a_second_release_keeps_to_itself_and_passes_helm_test_and_its_own_notes
     (pod,) = neighbour.pods("decode")
     assert " 1 thread in each of 2 workers, drafts by ngram," in release.namespace.kubectl("logs", pod)
     assert ".kv" in release.namespace.kubectl("exec", pod, "--", "find", "/kv")
+
+
+def test_a_pod_serves_an_adapter_from_a_volume(neighbour):
+    assert [card["id"] for card in neighbour.api.http.get("/v1/models").json()["data"] if card["parent"]] == ["red"]
+    base, adapted, again = (
+        tokens_of(neighbour.api.events(**story(TOPICS[0], max_tokens=4, model=name))) for name in (None, "red", "red")
+    )
+    assert base != adapted == again
 
 
 @pytest.fixture(scope="module")
