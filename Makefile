@@ -10,7 +10,7 @@ IMAGE ?= baton:$(shell sed -n 's/^appVersion: //p' helm/baton/Chart.yaml)$(if $(
 DOCKER ?= docker
 export PATH := $(PATH):$(CURDIR)/build/tools/bin
 
-.PHONY: up install test test-gpu test-chart test-k8s chaos image chart lint format proto clean
+.PHONY: up install test test-models test-gpu test-chart test-k8s chaos image chart lint format proto clean
 
 up: install
 	@exec $(BIN)/baton up $(ARGS)
@@ -23,7 +23,12 @@ test: lint build/packers
 	$(BIN)/python -m compileall -q baton common_engine decode_node kv_store prefill_node router tests/support
 	$(BIN)/python -m tests.support.real_model
 	scripts/install-tool redis-server
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/chart --ignore tests/k8s $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not exhaustive" \
+		--ignore tests/chart --ignore tests/k8s $(ARGS)
+
+# Every family and format across both pools, on every back end.
+test-models: .venv/.dev-installed build/packers
+	$(BIN)/pytest --numprocesses 2 -m exhaustive tests/cluster/test_model_matrix.py $(ARGS)
 
 # It takes a Python that has torch with CUDA as it is, and installs one only if there is none.
 test-gpu:

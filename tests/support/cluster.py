@@ -114,8 +114,8 @@ class Api:
             return {name for name, node in self.nodes().items() if node["state"] == "ready"}
         return set()
 
-    def wait_for_nodes(self, *names):
-        wait_until(lambda: self.ready_nodes() >= set(names), what=f"{names} being ready")
+    def wait_for_nodes(self, *names, seconds=60):
+        wait_until(lambda: self.ready_nodes() >= set(names), seconds, what=f"{names} being ready")
 
     def wait_until_idle(self, seconds=3):
         def idle():

@@ -1,5 +1,6 @@
 """`baton`, with faults that a test switches on by making files in the folder that FAULTS names."""
 
+import itertools
 import os
 import signal
 import time
@@ -56,6 +57,12 @@ def _install():
 
     if "FIXED_COSTS" in os.environ:
         StepFit.solve = lambda _: StepTime(base=0.02, per_token=1e-4, per_draw=1e-4)
+
+    if "BRIEF_CALIBRATION" in os.environ:
+        from common_engine.execution import step_meter
+
+        calibrate = step_meter.calibrate
+        step_meter.calibrate = lambda engine: itertools.islice(calibrate(engine), 1)
 
     if "ALWAYS_DRAFT" in os.environ:
         from tests.support.drafters import draft_regardless

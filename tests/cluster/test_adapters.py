@@ -1,14 +1,10 @@
-"""Each kind of model across both pools, with the cache and a failover."""
+"""Adapters in a cluster."""
 
-import itertools
 import shutil
 
-import pytest
-
 from baton import LLM, SamplingParams
-from benchmarks.quantize import awq, quantize
-from tests.support.cluster import Cluster, run_baton, wait_until
-from tests.support.models import FAMILIES, lora_modules, random_prompt, save_adapter, save_tiny_model
+from tests.support.cluster import run_baton, wait_until
+from tests.support.models import lora_modules, random_prompt
 from tests.support.results import chosen
 from tests.support.workload import join_stream
 
@@ -23,39 +19,6 @@ def expected(llm, prompt, adapter=None):
 
 def start_slow(cluster, name, **settings):
     return cluster.start("decode", name, {"STEP_SECONDS": "0.03"}, faulty=True, **settings)
-
-
-@pytest.mark.parametrize("kind", ["experts in 4 bits, with a window and fp8 KV", "transformers' own module"])
-def test_with_an_adapter_through_remote_prefill_a_failover_and_the_cache(tmp_path, kind):
-    is_native = "experts" in kind
-    shape = FAMILIES["Mixtral"] | {"intermediate_size": 96} if is_native else {"family": "Phi"}
-    model = save_tiny_model(tmp_path / "plain", dtype="float32", **shape)
-    adapter = save_adapter(model, tmp_path / "adapter", target_modules=["q_proj", "v_proj"])
-    model = quantize(model, awq(32), tmp_path / "packed") if is_native else model
-    settings = {"lora_modules": [f"red={adapter}"], "kv_cache_dtype": "fp8" if is_native else "auto"}
-    with Cluster(tmp_path, model) as cluster:
-        cluster.node_settings, prompt = settings, random_prompt(100)
-        cluster.start("prefill", "prefill")
-        nodes = {name: start_slow(cluster, name) for name in ("one", "two")}
-        api, llm = cluster.router(), LLM(model, kv_cache_size="1MiB", **settings)
-        api.wait_for_nodes("prefill", *nodes)
-        with api.stream(prompt=prompt, model="red", placement="remote", **STREAM) as response:
-            events = list(itertools.islice(response.events, 5))
-            doomed = response.headers["x-baton-decode-node"]
-            figures = api.nodes()[doomed]
-            nodes.pop(doomed).kill()
-            events += response.events
-        [(tokens, logprobs)], [(wanted, wanted_logprobs)] = join_stream(events), expected(llm, prompt, "red")
-        assert (tokens, logprobs) == (
-            wanted,
-            wanted_logprobs if is_native else pytest.approx(wanted_logprobs, abs=1e-4),
-        )
-        # 6 blocks of 16 tokens, 2 layers, 2 heads, keys and values, and a head size of 16.
-        assert figures["kv_bytes_received"] == 6 * 16 * 2 * 2 * 2 * 16 * (1 if is_native else 4)
-        assert api.nodes()[next(iter(nodes))]["prompt_tokens_computed"] < 16
-        usages = [api.complete(prompt, model=name, max_tokens=1)["usage"] for name in ("red", None)]
-        assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [96, 0]
-        api.wait_until_idle()
 
 
 def test_adapters_are_listed_preferred_and_loaded_beside_running_streams(cluster, tiny_model, adapters):

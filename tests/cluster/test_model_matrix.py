@@ -1,0 +1,124 @@
+"""Each family, format and kind of KV, on each back end, through remote prefill, a failover and the cache.
+
+`make test` runs a sample, and `make test-models` the rest.
+"""
+
+import itertools
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+import pytest
+import torch
+import transformers
+
+from baton import LLM, SamplingParams
+from benchmarks.quantize import quantize, usual_formats
+from tests.support.cluster import Cluster
+from tests.support.models import FAMILIES, HOSTED, random_prompt, save_adapter, save_tiny_model
+from tests.support.results import chosen, in_transformers
+from tests.support.workload import join_stream
+
+
+class Case(NamedTuple):
+    family: str
+    format: str | None = None
+    adapted: bool = False
+    settings: Mapping = MappingProxyType({})
+
+
+FP8_KV = {"kv_cache_dtype": "fp8"}
+CASES = {
+    "Llama-int8_flag-adapter": Case("Llama", adapted=True, settings={"quantization": "int8"}),
+    "Qwen2-gptq-adapter": Case("Qwen2", "gptq", adapted=True),
+    "Qwen3-int8-fp8_kv": Case("Qwen3", "int8", settings=FP8_KV),
+    "Mistral-fp8-adapter": Case("Mistral", "fp8", adapted=True),
+    "Mixtral-awq-adapter-fp8_kv": Case("Mixtral", "awq", adapted=True, settings=FP8_KV),
+    "Qwen3Moe-expert_parallel": Case("Qwen3Moe", settings={"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+    "GPT2-adapter": Case("GPT-2", adapted=True),
+    "Gemma2-fp8_kv": Case("Gemma 2", settings=FP8_KV),
+    "Phi-awq-adapter": Case("Phi", "awq", adapted=True),
+    "OLMo": Case("OLMo"),
+}
+SAMPLE = {("Mixtral-awq-adapter-fp8_kv", "auto"), ("Phi-awq-adapter", "auto")}
+# The prompt is longer than any window, and the answer crosses into a new block.
+PROMPT_TOKENS, CACHED_TOKENS = 58, 48
+PARAMS = {"seed": 1, "max_tokens": 12, "ignore_eos": True, "logprobs": 0}
+
+
+class RoundingCache(transformers.DynamicCache):
+    def update(self, keys, values, *rest, **options):
+        return super().update(*(each.to(torch.float8_e4m3fn).float() for each in (keys, values)), *rest, **options)
+
+
+def save(case, folder):
+    """Returns the checkpoint, the engine's settings, and the same weights in transformers."""
+    import peft
+
+    shape = (FAMILIES | HOSTED | {"Llama": {}})[case.family] | {"intermediate_size": 96}
+    model = plain = save_tiny_model(folder / "plain", dtype="float32", **shape)
+    if case.format:
+        model = quantize(plain, usual_formats(32)[case.format], folder / "packed", dequantized=folder / "dequantized")
+    theirs = in_transformers(folder / "dequantized" if case.format else plain)
+    settings = {"max_model_len": 80, "max_num_seqs": 2, "kv_cache_size": "1MiB"} | case.settings
+    if case.adapted:
+        targets = ["c_attn"] if case.family == "GPT-2" else ["q_proj", "v_proj"]
+        adapter = save_adapter(plain, folder / "adapter", target_modules=targets, fan_in_fan_out=case.family == "GPT-2")
+        settings["lora_modules"], theirs = [f"red={adapter}"], peft.PeftModel.from_pretrained(theirs, adapter)
+    return model, settings, theirs
+
+
+def logprobs_in(theirs, case, prompt, tokens):
+    cache = RoundingCache() if "kv_cache_dtype" in case.settings else None
+    with torch.no_grad():
+        logits = theirs(torch.tensor([prompt + tokens[:-1]]), cache=cache).logits[0, len(prompt) - 1 :]
+    return logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
+
+
+def bound(case, kernels):
+    if "quantization" in case.settings:
+        return 0.2  # transformers has the weights as they were before rounding
+    if "kv_cache_dtype" in case.settings:
+        return 0.05  # a last bit can tip a key to the next of so few values
+    return 2e-3 if case.format and kernels == "auto" else 1e-4
+
+
+def combinations():
+    for name, kernels in itertools.product(CASES, ("auto", "reference", "triton")):
+        marks = () if (name, kernels) in SAMPLE else pytest.mark.exhaustive
+        yield pytest.param(CASES[name], kernels, marks=marks, id=f"{name}-{kernels}")
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(("case", "kernels"), list(combinations()))
+def test_a_stream_crosses_both_pools_and_outlives_its_node(tmp_path, request, case, kernels):
+    env = {"STEP_SECONDS": "0.05"}
+    if kernels == "triton":
+        request.getfixturevalue("quick_interpreter")
+        env["BRIEF_CALIBRATION"] = "1"  # the whole one takes the interpreter minutes
+    (model, settings, theirs), prompt = save(case, tmp_path), random_prompt(PROMPT_TOKENS)
+    adapter = "red" if case.adapted else None
+    with Cluster(tmp_path, model) as cluster:
+        cluster.node_settings = settings | {"kernels": kernels}
+        cluster.start("prefill", "prefill", env, faulty=True)
+        nodes = {name: cluster.start("decode", name, env, faulty=True) for name in ("one", "two")}
+        (api := cluster.router()).wait_for_nodes("prefill", *nodes, seconds=300)
+        with api.stream(prompt=prompt, model=adapter, placement="remote", return_token_ids=True, **PARAMS) as response:
+            events = list(itertools.islice(response.events, 3))
+            doomed = api.nodes()[response.headers["x-baton-decode-node"]]
+            nodes.pop(doomed["id"]).kill()
+            events += response.events
+        [survivor] = (api.nodes()[name] for name in nodes)
+        for node in (doomed, survivor):
+            assert (node["kv_bytes_received"] > 0, 0 < node["prompt_tokens_computed"] < 32) == (True, True), node
+        for name, cached in {None: 0, adapter: CACHED_TOKENS}.items():
+            usage = api.complete(prompt, model=name, max_tokens=1)["usage"]
+            assert usage["prompt_tokens_details"]["cached_tokens"] == cached
+        api.wait_until_idle()
+
+    [(tokens, logprobs)] = answer = join_stream(events)
+    assert len(tokens) == PARAMS["max_tokens"]
+    assert logprobs == pytest.approx(logprobs_in(theirs, case, prompt, tokens), abs=bound(case, kernels))
+    if kernels == "auto" and case.family not in HOSTED:
+        [undisturbed] = LLM(model, **settings).generate([prompt], SamplingParams(**PARAMS), lora_request=adapter)
+        assert answer == chosen(undisturbed)
