@@ -28,7 +28,7 @@ test: lint build/packers
 
 # Every family and format across both pools, on every back end.
 test-models: .venv/.dev-installed build/packers
-	$(BIN)/pytest --numprocesses 2 -m exhaustive tests/cluster/test_model_matrix.py $(ARGS)
+	$(BIN)/pytest --numprocesses 2 tests/cluster/test_model_matrix.py $(ARGS)
 
 # It takes a Python that has torch with CUDA as it is, and installs one only if there is none.
 test-gpu:

@@ -1,6 +1,6 @@
 """Each family, format and kind of KV, on each back end, through remote prefill, a failover and the cache.
 
-`make test` runs a sample, and `make test-models` the rest.
+`make test` runs a sample, and `make test-models` all.
 """
 
 import itertools
@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from baton import LLM, SamplingParams
-from benchmarks.quantize import quantize, usual_formats
+from benchmarks.quantize import compressed, quantize, usual_formats
 from tests.support.cluster import Cluster
 from tests.support.models import FAMILIES, HOSTED, random_prompt, save_adapter, save_tiny_model
 from tests.support.results import chosen, in_transformers
@@ -38,11 +38,13 @@ CASES = {
     "GPT2-adapter": Case("GPT-2", adapted=True),
     "Gemma2-fp8_kv": Case("Gemma 2", settings=FP8_KV),
     "Phi-awq-adapter": Case("Phi", "awq", adapted=True),
-    "OLMo": Case("OLMo"),
-}
-SAMPLE = {("Mixtral-awq-adapter-fp8_kv", "auto"), ("Phi-awq-adapter", "auto")}
+    "OLMo-int4": Case("OLMo", "int4"),
+} | {family.replace(" ", ""): Case(family) for family in ("Gemma", "Gemma 3", "Phi-3", "OLMo 2", "OLMoE", "GPT-NeoX")}
+SAMPLE = {("Mixtral-awq-adapter-fp8_kv", "auto"), ("GPT2-adapter", "auto")}
 # The prompt is longer than any window, and the answer crosses into a new block.
 PROMPT_TOKENS, CACHED_TOKENS = 58, 48
+# The first node gets no further, so the second takes over within the same block.
+HOLD = "hold_at_62"
 PARAMS = {"seed": 1, "max_tokens": 12, "ignore_eos": True, "logprobs": 0}
 
 
@@ -58,8 +60,14 @@ def save(case, folder):
     shape = (FAMILIES | HOSTED | {"Llama": {}})[case.family] | {"intermediate_size": 96}
     model = plain = save_tiny_model(folder / "plain", dtype="float32", **shape)
     if case.format:
-        model = quantize(plain, usual_formats(32)[case.format], folder / "packed", dequantized=folder / "dequantized")
+        int4 = compressed("pack-quantized", type="int", num_bits=4, strategy="group", group_size=32)
+        format = (usual_formats(32) | {"int4": int4})[case.format]
+        model = quantize(plain, format, folder / "packed", dequantized=folder / "dequantized")
     theirs = in_transformers(folder / "dequantized" if case.format else plain)
+    if "quantization" in case.settings:
+        for weight in (each.data for each in theirs.parameters() if each.dim() == 2):
+            step = weight.abs().amax(1, keepdim=True) / 127  # a row is shorter than a group
+            weight.copy_((weight / step).round() * step)
     settings = {"max_model_len": 80, "max_num_seqs": 2, "kv_cache_size": "1MiB"} | case.settings
     if case.adapted:
         targets = ["c_attn"] if case.family == "GPT-2" else ["q_proj", "v_proj"]
@@ -76,11 +84,16 @@ def logprobs_in(theirs, case, prompt, tokens):
 
 
 def bound(case, kernels):
-    if "quantization" in case.settings:
-        return 0.2  # transformers has the weights as they were before rounding
     if "kv_cache_dtype" in case.settings:
         return 0.05  # a last bit can tip a key to the next of so few values
-    return 2e-3 if case.format and kernels == "auto" else 1e-4
+    # The C++ kernels round the activations that meet integer weights.
+    return 2e-3 if kernels == "auto" and (case.format or "quantization" in case.settings) else 1e-4
+
+
+def kv_bytes_of_a_token(config, case):
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    values = 2 * config.num_hidden_layers * config.num_key_value_heads * head_size
+    return values if "kv_cache_dtype" in case.settings else 4 * values
 
 
 def combinations():
@@ -92,33 +105,40 @@ def combinations():
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(("case", "kernels"), list(combinations()))
 def test_a_stream_crosses_both_pools_and_outlives_its_node(tmp_path, request, case, kernels):
-    env = {"STEP_SECONDS": "0.05"}
+    env = {}
     if kernels == "triton":
         request.getfixturevalue("quick_interpreter")
         env["BRIEF_CALIBRATION"] = "1"  # the whole one takes the interpreter minutes
-    (model, settings, theirs), prompt = save(case, tmp_path), random_prompt(PROMPT_TOKENS)
+    (model, settings, theirs), prompt = save(case, tmp_path), random_prompt(PROMPT_TOKENS, 0)
     adapter = "red" if case.adapted else None
     with Cluster(tmp_path, model) as cluster:
         cluster.node_settings = settings | {"kernels": kernels}
         cluster.start("prefill", "prefill", env, faulty=True)
         nodes = {name: cluster.start("decode", name, env, faulty=True) for name in ("one", "two")}
         (api := cluster.router()).wait_for_nodes("prefill", *nodes, seconds=300)
+        for name in nodes:
+            cluster.switch(name, HOLD).touch()
         with api.stream(prompt=prompt, model=adapter, placement="remote", return_token_ids=True, **PARAMS) as response:
-            events = list(itertools.islice(response.events, 3))
+            events = [next(response.events)]
             doomed = api.nodes()[response.headers["x-baton-decode-node"]]
             nodes.pop(doomed["id"]).kill()
+            cluster.switch(*nodes, HOLD).unlink()
             events += response.events
         [survivor] = (api.nodes()[name] for name in nodes)
         for node in (doomed, survivor):
-            assert (node["kv_bytes_received"] > 0, 0 < node["prompt_tokens_computed"] < 32) == (True, True), node
+            assert node["kv_bytes_received"] == CACHED_TOKENS * kv_bytes_of_a_token(theirs.config, case)
+            assert node["prompt_tokens_computed"] == PROMPT_TOKENS - CACHED_TOKENS
         for name, cached in {None: 0, adapter: CACHED_TOKENS}.items():
             usage = api.complete(prompt, model=name, max_tokens=1)["usage"]
             assert usage["prompt_tokens_details"]["cached_tokens"] == cached
         api.wait_until_idle()
 
-    [(tokens, logprobs)] = answer = join_stream(events)
+    [(tokens, logprobs)] = join_stream(events)
     assert len(tokens) == PARAMS["max_tokens"]
     assert logprobs == pytest.approx(logprobs_in(theirs, case, prompt, tokens), abs=bound(case, kernels))
+    undisturbed = LLM(model, kernels="auto" if kernels == "auto" else "reference", **settings)
+    [(wanted, scores)] = chosen(undisturbed.generate([prompt], SamplingParams(**PARAMS), lora_request=adapter)[0])
     if kernels == "auto" and case.family not in HOSTED:
-        [undisturbed] = LLM(model, **settings).generate([prompt], SamplingParams(**PARAMS), lora_request=adapter)
-        assert answer == chosen(undisturbed)
+        assert (tokens, logprobs) == (wanted, scores)
+    elif "kv_cache_dtype" not in case.settings:  # where a tipped key can tip a draw
+        assert tokens == wanted

@@ -218,7 +218,9 @@ class Cluster(contextlib.ExitStack):
     def start(self, role, name, env=None, prefix=(), faulty=False, **settings):
         node = {"node_id": name, "threads": 1, "kv_cache_size": "16MiB"} | self.node_settings
         arguments = [role, *flags(({"port": 0} if role == "router" else node) | self._settings | settings)]
-        env = (env or {}) | ({"FAULTS": str(self.switch(name, "")), "PYTHONPATH": _ROOT} if faulty else {})
+        if faulty:
+            path = os.pathsep.join(filter(None, [_ROOT, os.environ.get("PYTHONPATH")]))
+            env = (env or {}) | {"FAULTS": str(self.switch(name, "")), "PYTHONPATH": path}
         self._started += 1
         log_path, command = (
             self._folder / f"{name}.{self._started}.log",

@@ -10,6 +10,7 @@ from baton.__main__ import main
 from common_engine.kernels import pages
 from common_engine.node import adapter_service
 from common_engine.protocol.node_pb2 import LeaseCommand
+from common_engine.scheduling.scheduler import Scheduler
 from common_engine.scheduling.step_fit import StepFit
 from common_engine.scheduling.step_time import StepTime
 from kv_store import lender
@@ -39,6 +40,13 @@ def _before_a_step(inputs):
         os.kill(os.getpid(), signal.SIGKILL)
     if OUT_OF_MEMORY in starts:
         raise MemoryError
+
+
+def _held(plan):
+    """`hold_at_N` stops the node before it computes position N, also where workers run the model."""
+    while any(Path(os.environ["FAULTS"], f"hold_at_{chunk.start}").exists() for chunk in plan.chunks):
+        time.sleep(0.05)
+    return plan
 
 
 def _before_a_read():
@@ -97,7 +105,8 @@ def _install():
         return item
 
     next_item, lender._next_item = lender._next_item, lapse_before_confirming
-    forward = ModelRunner.forward
+    forward, schedule = ModelRunner.forward, Scheduler.schedule
+    Scheduler.schedule = lambda *arguments: _held(schedule(*arguments))
     ModelRunner.forward = lambda runner, inputs: _before_a_step(inputs) or forward(runner, inputs)
     tcp._receive, nixl_agent.NixlAgent._post = receive_half, post_or_fail
 
