@@ -48,13 +48,16 @@ def test_a_crowd_matches_transformers_in_fp32(name, tmp_path):
     assert (again.num_cached_tokens, again.outputs[0].token_ids) == (80, results[0].outputs[0].token_ids)
 
 
-def test_gpt2_matches_transformers_as_closely_as_float32_allows():
-    """Its logits are near -100, where transformers' own float32 is not good to 1e-4."""
-    llm, model = LLM(GPT2, kv_cache_size="16MiB", max_num_batched_tokens=16), in_transformers(fetch(GPT2))
+def test_real_logits_are_as_close_as_float32_allows():
+    """GPT-2's pass 100, where transformers' own float32 is not good to 1e-4."""
+    llm = LLM(GPT2, dtype="float32", kv_cache_size="16MiB", max_num_batched_tokens=16)
     tokens, ours = logits_of(llm, "A relay team wins when it loses the least time at each exchange, and so the", 8)
     with torch.no_grad():
+        model = in_transformers(fetch(GPT2))
         theirs, exact = model(tokens).logits[0], model.double()(tokens).logits[0]
-    assert (ours - exact).abs().max() < 4 * (theirs - exact).abs().max() < 2e-3
+    largest, our_error, their_error = (each.abs().max() for each in (exact, ours - exact, theirs - exact))
+    print(f"largest logit {largest:.0f}; against float64, Baton {our_error:.1e} and transformers {their_error:.1e}")
+    assert our_error < 1e-3
 
 
 @pytest.mark.parametrize("settings", [{"quantization": "int8"}, {"dtype": "float16", "speculative": "ngram"}], ids=str)

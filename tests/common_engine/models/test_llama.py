@@ -3,7 +3,7 @@ import pytest
 from baton import LLM
 from common_engine.kernels.selection import native_variants
 from tests.support.models import edit_json, random_prompt, save_tiny_model
-from tests.support.results import errors_against, generate, in_transformers, scored
+from tests.support.results import errors_against, generate, in_transformers, largest_logit_error, scored
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -33,7 +33,7 @@ def test_a_tiny_model_matches_transformers_in_fp32(name, tmp_path):
     assert ("shard_size" in MODELS[name]) == (tmp_path / "model.safetensors.index.json").exists()
     for kernels in ("reference", *native_variants()):
         llm = LLM(tmp_path, kernels=kernels, kv_cache_size="1MiB", max_num_batched_tokens=50)
-        assert errors_against_transformers(llm, tmp_path, random_prompt(170, 0), 20).max() < 1e-4, kernels
+        assert largest_logit_error(in_transformers(tmp_path), llm, random_prompt(170, 0), 20) < 1e-4, kernels
 
 
 def test_the_older_spelling_of_rope_scaling_is_read(tmp_path):
