@@ -3,6 +3,7 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
+PYTEST := $(BIN)/pytest --numprocesses 2 --ignore tests/chart --ignore tests/k8s
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard common_engine/kernels/cpu/csrc/*)
 
 DEVICE ?= cpu
@@ -10,25 +11,26 @@ IMAGE ?= baton:$(shell sed -n 's/^appVersion: //p' helm/baton/Chart.yaml)$(if $(
 DOCKER ?= docker
 export PATH := $(PATH):$(CURDIR)/build/tools/bin
 
-.PHONY: up install test test-models test-gpu test-chart test-k8s chaos image chart lint format proto clean
+.PHONY: up install test test-exhaustive test-inputs test-gpu test-chart test-k8s chaos image chart lint format proto clean
 
 up: install
 	@exec $(BIN)/baton up $(ARGS)
 
 install: .venv/.installed
 
-# Hundreds of processes start, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
 # Files run in the order of their names, so the long ones are not left for last.
-test: lint build/packers
+test: lint test-inputs
+	$(PYTEST) --dist loadfile --no-loadscope-reorder -m "not exhaustive" $(ARGS)
+
+# The slow cases that `make test` leaves out, such as every family and format across both pools on every back end.
+test-exhaustive: test-inputs
+	$(PYTEST) -m exhaustive $(ARGS)
+
+# Hundreds of processes start, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
+test-inputs: .venv/.dev-installed build/packers
 	$(BIN)/python -m compileall -q baton common_engine decode_node kv_store prefill_node router tests/support
 	$(BIN)/python -m tests.support.real_model
 	scripts/install-tool redis-server
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not exhaustive" \
-		--ignore tests/chart --ignore tests/k8s $(ARGS)
-
-# Every family and format across both pools, on every back end.
-test-models: .venv/.dev-installed build/packers
-	$(BIN)/pytest --numprocesses 2 tests/cluster/test_model_matrix.py $(ARGS)
 
 # It takes a Python that has torch with CUDA as it is, and installs one only if there is none.
 test-gpu:

@@ -29,6 +29,15 @@ hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in (item for item in items if item.get_closest_marker("sampled")):
+        if item.function in seen:
+            item.add_marker("exhaustive")
+        seen.add(item.function)
+
+
 @pytest.fixture(autouse=True)
 def _own_prompts(request):
     """A test's random prompts do not depend on the tests that ran before it."""

@@ -27,4 +27,4 @@ jobs:
         with:
           path: ~/.cache/huggingface
           key: models-${{ matrix.os }}
-      - run: make test test-models test-chart
+      - run: make test test-exhaustive test-chart

@@ -264,6 +264,7 @@ async def test_a_preset_is_refused_if_its_tokens_cannot_be_counted():
             await presets.best_of(client, "single", 1)
 
 
+@pytest.mark.exhaustive
 def test_tuning_finds_better_settings_and_writes_them_for_up_and_for_helm(bench, pytestconfig, tmp_path):
     costs = {"model": pytestconfig.rootpath / "benchmarks/llama-8b", "gpu": "H100", "block_size": 128}
     load = {"num_prompts": 300, "input_len": 16, "output_len": 600, "request_rate": 1000, "slo_ttft_ms": 500}

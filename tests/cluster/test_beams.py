@@ -63,6 +63,7 @@ def test_a_client_that_leaves_ends_its_search(api):
     assert computed() < before + 50
 
 
+@pytest.mark.exhaustive
 def test_a_search_stays_on_one_node_and_outlives_it(cluster, llm):
     nodes = {name: cluster.start("decode", name, {"STEP_SECONDS": "0.03"}, faulty=True) for name in ("a", "b")}
     (api := cluster.router()).wait_for_nodes("a", "b")

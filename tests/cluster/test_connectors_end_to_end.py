@@ -63,6 +63,7 @@ def test_prefill_reads_the_last_answer_from_decode_for_the_next_turn(pair, llm):
     assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 192
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("connector", DIRECT)
 def test_a_broken_pull_caches_nothing_and_the_node_is_used_again_even_after_a_restart(cluster, llm, connector):
     cluster.node_settings = {"connector": connector}
@@ -82,6 +83,7 @@ def test_a_broken_pull_caches_nothing_and_the_node_is_used_again_even_after_a_re
     assert moved_and_failed(api, llm) == (12, 0)
 
 
+@pytest.mark.exhaustive
 @needs_linux
 def test_blocks_that_a_frozen_source_may_still_write_are_quarantined(cluster, llm):
     over_tcp = {"UCX_TLS": "tcp"}
@@ -132,6 +134,7 @@ def test_a_reader_that_freezes_in_mid_pull_never_gets_reused_blocks(cluster, llm
     api.wait_until_idle()
 
 
+@pytest.mark.exhaustive
 def test_a_call_may_be_silent_for_ten_keep_alive_periods(cluster, llm):
     cluster.start("decode", "decode")
     # Each step takes longer than a keep-alive period, and only the last fills a block.

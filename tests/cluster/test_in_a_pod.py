@@ -45,6 +45,7 @@ def test_a_nodes_probes_follow_its_start_its_engine_and_its_drain(cluster):
     wait_until(lambda: probes(port) == [SERVING, NOT_SERVING])
 
 
+@pytest.mark.exhaustive
 def test_a_router_stays_ready_for_as_long_as_requests_wait_for_a_node(cluster):
     api, node = cluster.router(failover_timeout=4), cluster.start("decode", "decode")
     wait_until(api.healthy)

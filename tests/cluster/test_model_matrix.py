@@ -1,6 +1,6 @@
 """Each family, format and kind of KV, on each back end, through remote prefill, a failover and the cache.
 
-`make test` runs a sample, and `make test-models` all.
+`make test` runs a sample, and `make test-exhaustive` all.
 """
 
 import itertools
@@ -40,7 +40,7 @@ CASES = {
     "Phi-awq-adapter": Case("Phi", "awq", adapted=True),
     "OLMo-int4": Case("OLMo", "int4"),
 } | {family.replace(" ", ""): Case(family) for family in ("Gemma", "Gemma 3", "Phi-3", "OLMo 2", "OLMoE", "GPT-NeoX")}
-SAMPLE = {("Mixtral-awq-adapter-fp8_kv", "auto"), ("GPT2-adapter", "auto")}
+SAMPLE = ("Mixtral-awq-adapter-fp8_kv", "auto")
 # The prompt is longer than any window, and the answer crosses into a new block.
 PROMPT_TOKENS, CACHED_TOKENS = 58, 48
 # The first node gets no further, so the second takes over within the same block.
@@ -98,7 +98,7 @@ def kv_bytes_of_a_token(config, case):
 
 def combinations():
     for name, kernels in itertools.product(CASES, ("auto", "reference", "triton")):
-        marks = () if (name, kernels) in SAMPLE else pytest.mark.exhaustive
+        marks = () if (name, kernels) == SAMPLE else pytest.mark.exhaustive
         yield pytest.param(CASES[name], kernels, marks=marks, id=f"{name}-{kernels}")
 
 

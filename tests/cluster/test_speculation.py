@@ -9,6 +9,7 @@ from tests.support.models import random_prompt
 from tests.support.workload import Call, request_kinds
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_request_keeps_its_tokens_through_remote_prefill_and_a_failover(cluster, llm, drafters, kind):
     cluster.node_settings = drafters[kind]

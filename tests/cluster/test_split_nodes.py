@@ -28,6 +28,7 @@ def handed_over(api, prompt, **body):
     ]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("prefill", "decode"), [(3, 1), (1, 3)])
 def test_the_real_models_kv_moves_between_a_split_node_and_a_plain_one(real_model, tmp_path, prefill, decode):
     with Cluster(tmp_path, real_model) as cluster:
@@ -46,6 +47,7 @@ def test_the_real_models_kv_moves_between_a_split_node_and_a_plain_one(real_mode
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("connector", ["tcp", pytest.param("nixl", marks=needs_linux), "store"])
 def test_each_worker_gets_its_heads_and_layers_from_those_that_hold_them(cluster, llm, tmp_path, connector):
     store = {"store": tmp_path.as_uri()} if connector == "store" else {}
@@ -62,6 +64,7 @@ def test_each_worker_gets_its_heads_and_layers_from_those_that_hold_them(cluster
     assert api.nodes()["decode"]["transport"].startswith({"nixl": "nixl over", "store": "folder"}.get(connector, "tcp"))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("fault", "message"), [(signal.SIGKILL, "was ended by SIGKILL"), (signal.SIGSTOP, "has not answered for 5 s")]
 )
@@ -93,6 +96,7 @@ def test_a_node_drains_when_all_its_processes_are_told_to(cluster, llm):
     assert (join_stream(events), node.wait()) == (undisturbed(llm, [5], **long), 0)
 
 
+@pytest.mark.exhaustive
 def test_up_restarts_a_node_whose_idle_worker_has_died_and_listens_only_on_loopback(tiny_model, tmp_path, llm):
     with baton_up(tmp_path, tiny_model, prefill=0, pipeline_parallel_size=2) as (launcher, api):
         family = psutil.Process(launcher.pid).children(recursive=True)
@@ -120,6 +124,7 @@ def test_a_frozen_worker_does_not_outlive_a_node_that_is_killed(cluster):
             worker.kill()
 
 
+@pytest.mark.exhaustive
 def test_workers_need_no_room_in_dev_shm(real_model, tmp_path):
     shrunk = [
         "unshare",

@@ -128,6 +128,7 @@ def test_bad_and_missing_blocks_are_recomputed_and_replaced(restart, llm, store)
         wait_until(lambda: [path.exists() and path.read_bytes() for path in files] == good, 5)
 
 
+@pytest.mark.exhaustive
 def test_a_full_store_stays_within_its_limit_across_a_restart(restart, llm, store):
     for _ in range(2):
         api = restart(store_size=30 * STORED_BYTES)
@@ -166,6 +167,7 @@ def test_a_small_pool_serves_many_prompts_through_the_store(cluster, llm, store)
     assert [choice["index"] for choice in choices] == [0] * 20 + [1] * 20
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["redis", "folder"])
 def test_serving_goes_on_while_the_store_and_the_directory_are_down(tiny_model, tmp_path, store, llm, kind):
     with RedisServer() as redis, Cluster(tmp_path, tiny_model, directory=redis.url) as cluster:

@@ -1,6 +1,6 @@
 """`make test-gpu` runs these on a GPU, with nothing installed but torch's usual companions.
 
-`make test` runs them too, in Triton's interpreter, so that they are known to be right before they meet one.
+CI runs them too, in Triton's interpreter, so that they are known to be right before they meet one.
 """
 
 import pytest

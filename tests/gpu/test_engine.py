@@ -52,6 +52,7 @@ def test_deterministic_answers_ignore_the_batch_the_padding_and_the_graphs(tiny_
     assert list(map(outcome, crowded.generate(PROMPTS, PARAMS, use_tqdm=False))) == alone
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_a_split_model_matches_the_reference(tiny_model, split):
     if ON_GPU and len(find_gpus()[0]) < 2:
@@ -113,6 +114,7 @@ def test_the_exchanges_of_workers_can_be_recorded():
             distributed.destroy_process_group()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["ngram", "draft", "eagle", "medusa"])
 def test_speculation_changes_no_bit(tiny_model, tmp_path, monkeypatch, kind):
     draft_regardless(monkeypatch.setattr)

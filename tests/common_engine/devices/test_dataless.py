@@ -12,7 +12,9 @@ KERNELS |= {"_product", "_normalize", "_gate", "_log_softmax", "_sample"}
 KERNELS |= {"_product_by_slot", "_grouped_product", "_route", "_combine"}
 
 
-@pytest.fixture(scope="module", params=[(80, "float16"), (90, "bfloat16")], ids=str)
+@pytest.fixture(
+    scope="module", params=[(80, "float16"), pytest.param((90, "bfloat16"), marks=pytest.mark.exhaustive)], ids=str
+)
 def report(request, tmp_path_factory, pytestconfig):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
     command = [sys.executable, "-m", "tests.support.dataless_gpu", *map(str, request.param)]

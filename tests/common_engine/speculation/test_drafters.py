@@ -38,6 +38,7 @@ def by_heart(real_model, tmp_path_factory):
     return wanted, folder
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["eagle", "medusa"])
 def test_heads_that_know_an_answer_of_the_default_model_draft_it(real_model, by_heart, kind):
     wanted, folder = by_heart
@@ -67,6 +68,7 @@ def test_each_published_layout_of_medusa_gives_the_same_drafts(tiny_model, llm, 
     assert engines[0]._engine.scheduler.draft_tokens_accepted == engines[1]._engine.scheduler.draft_tokens_accepted > 20
 
 
+@pytest.mark.exhaustive
 def test_the_small_model_drafts_for_the_larger_one(real_model):
     larger = fetch(LARGER_MODEL)
     wanted = generate(LLM(larger, kv_cache_size="8MiB"), PROMPT, **GREEDY)

@@ -65,6 +65,7 @@ def test_under_grammars_and_min_tokens(speculating, llm):
     assert (got, counts(engine)[0] > 0) == (wanted, True)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("kind", "split"),
     [("draft", "pipeline_parallel_size"), ("eagle", "tensor_parallel_size"), ("medusa", "pipeline_parallel_size")],
