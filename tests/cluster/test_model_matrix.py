@@ -1,9 +1,8 @@
 """Each family, format and kind of KV, on each back end, through remote prefill, a failover and the cache.
 
-`make test` runs a sample, and `make test-exhaustive` all.
+`make test` runs the first, which has the most in it, and `make test-exhaustive` the rest.
 """
 
-import itertools
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
@@ -29,18 +28,17 @@ class Case(NamedTuple):
 
 FP8_KV = {"kv_cache_dtype": "fp8"}
 CASES = {
+    "Mixtral-awq-adapter-fp8_kv": Case("Mixtral", "awq", adapted=True, settings=FP8_KV),
     "Llama-int8_flag-adapter": Case("Llama", adapted=True, settings={"quantization": "int8"}),
     "Qwen2-gptq-adapter": Case("Qwen2", "gptq", adapted=True),
     "Qwen3-int8-fp8_kv": Case("Qwen3", "int8", settings=FP8_KV),
     "Mistral-fp8-adapter": Case("Mistral", "fp8", adapted=True),
-    "Mixtral-awq-adapter-fp8_kv": Case("Mixtral", "awq", adapted=True, settings=FP8_KV),
     "Qwen3Moe-expert_parallel": Case("Qwen3Moe", settings={"tensor_parallel_size": 2, "enable_expert_parallel": True}),
     "GPT2-adapter": Case("GPT-2", adapted=True),
     "Gemma2-fp8_kv": Case("Gemma 2", settings=FP8_KV),
     "Phi-awq-adapter": Case("Phi", "awq", adapted=True),
     "OLMo-int4": Case("OLMo", "int4"),
 } | {family.replace(" ", ""): Case(family) for family in ("Gemma", "Gemma 3", "Phi-3", "OLMo 2", "OLMoE", "GPT-NeoX")}
-SAMPLE = ("Mixtral-awq-adapter-fp8_kv", "auto")
 # The prompt is longer than any window, and the answer crosses into a new block.
 PROMPT_TOKENS, CACHED_TOKENS = 58, 48
 # The first node gets no further, so the second takes over within the same block.
@@ -96,14 +94,10 @@ def kv_bytes_of_a_token(config, case):
     return values if "kv_cache_dtype" in case.settings else 4 * values
 
 
-def combinations():
-    for name, kernels in itertools.product(CASES, ("auto", "reference", "triton")):
-        marks = () if (name, kernels) == SAMPLE else pytest.mark.exhaustive
-        yield pytest.param(CASES[name], kernels, marks=marks, id=f"{name}-{kernels}")
-
-
+@pytest.mark.sampled
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("case", "kernels"), list(combinations()))
+@pytest.mark.parametrize("kernels", ["auto", "reference", "triton"])
+@pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
 def test_a_stream_crosses_both_pools_and_outlives_its_node(tmp_path, request, case, kernels):
     env = {}
     if kernels == "triton":
