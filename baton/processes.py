@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 from common_engine.config import ClusterSettings, NodeSettings
 from common_engine.errors import StartupError
 from common_engine.logs import configure_logging
+from common_engine.no_torch import hide_torch
 from common_engine.tracing import configure_tracing, flush_traces
 from router.config import RouterSettings
 from router.scaling.config import PlannerSettings
@@ -37,6 +38,7 @@ def one_line_errors() -> Iterator[None]:
 
 def run_router(settings: RouterSettings, listener: socket.socket | None = None, expected_nodes: int = 0) -> None:
     _prepare("router", "router", settings)
+    hide_torch()
     import uvloop
 
     from router.main import serve
