@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollecto
 from router.cluster import Cluster
 from router.config import RouterSettings
 from router.http import CLIENT_LEFT
+from router.metric_labels import WithPrefixedLabels
 from router.node_metrics import NodeMetrics
 from router.offered import Offered
 from router.planning.planner import Demand, Plan
@@ -114,7 +115,7 @@ class Metrics:
             self._lag.observe(max(time.monotonic() - due, 0))
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(WithPrefixedLabels(self._registry))
 
     def _counter(self, name: str, help: str) -> Counter:
         return Counter(f"baton_{name}", help, ["cluster"], registry=self._registry).labels(self._cluster_name)

@@ -42,7 +42,7 @@ lora:
 
 # KV that the nodes share, and that outlives them. It is off until it has a volume.
 kvStore:
-  size: 10GiB  # keep it below the volume's
+  size: 10GiB  # the store takes less if its volume is smaller
   volume: {}
   claim:
     size: ""
@@ -54,11 +54,15 @@ slo:
   ttftMsPer1kTokens: null
   tpotMs: null
 
-# With none, the API is open. Separate several with commas.
+# Separate several with commas. With none, anything in the cluster may use the API.
 apiKeys:
   value: ""
   existingSecret: ""
   key: api-keys
+
+# An ingress, an httpRoute, a NodePort or a LoadBalancer needs apiKeys, unless this says that the API is meant to be
+# open, or that something in front of it checks callers.
+allowUnauthenticated: false
 
 # What nodes ask of callers. By default it is made at the install, and kept by upgrades.
 clusterToken:
@@ -203,6 +207,8 @@ httpRoute:
   parentRefs: []
   hostnames: []
   annotations: {}
+  # 0s lifts a gateway's time limit, which would cut long responses off. Set it to null for GKE, which rejects the field.
+  timeouts: {request: 0s}
 
 # Only this release's pods reach its nodes and its Redis.
 networkPolicy:

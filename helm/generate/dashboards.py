@@ -26,7 +26,8 @@ _DASHED = [
 
 
 def series(name: str, labels: str = "") -> str:
-    return f'baton_{name}{{cluster="$cluster"{labels and ", " + labels}}}'
+    """A collector may replace the labels `cluster` and `node` with its own, so the queries use Baton's copies."""
+    return f'baton_{name}{{baton_cluster="$cluster"{labels and ", " + labels}}}'
 
 
 def rate(name: str, labels: str = "", by: str = "", window: str = "$__rate_interval") -> str:
@@ -36,11 +37,11 @@ def rate(name: str, labels: str = "", by: str = "", window: str = "$__rate_inter
 
 def node_value(name: str, by: str = "role") -> str:
     """Every router reports every node, and each must count once."""
-    return f"sum by ({by}) (max by (role, node) ({series('node_' + name)}))"
+    return f"sum by ({by}) (max by (role, baton_node) ({series('node_' + name)}))"
 
 
 def node_rate(name: str, by: str = "role") -> str:
-    return f"sum by ({by}) (max by (role, node, tier, le) (rate({series('node_' + name)}[$__rate_interval])))"
+    return f"sum by ({by}) (max by (role, baton_node, tier, le) (rate({series('node_' + name)}[$__rate_interval])))"
 
 
 def percentiles(histogram: str, *ranks: int) -> dict[str, str]:
@@ -125,16 +126,16 @@ def pool_panels() -> Iterator[Panel]:
     yield graph(
         "Tokens per step", "short", sizes, "Below saturation, more tokens in a step cost a node almost nothing."
     )
-    tried, accepted = (node_rate(f"{name}_total", "node") for name in ("draft_tokens", "draft_tokens_accepted"))
-    shares = {"{{node}}": f"{accepted} / clamp_min({tried}, 1e-9)"}
+    tried, accepted = (node_rate(f"{name}_total", "baton_node") for name in ("draft_tokens", "draft_tokens_accepted"))
+    shares = {"{{baton_node}}": f"{accepted} / clamp_min({tried}, 1e-9)"}
     yield graph(
         "Draft acceptance", "percentunit", shares, "Of the drafts that were tried. It is 0 while there are none."
     )
-    yield graph("Time spent in steps", "percentunit", {"{{node}}": node_rate("step_seconds_sum", "node")})
+    yield graph("Time spent in steps", "percentunit", {"{{baton_node}}": node_rate("step_seconds_sum", "baton_node")})
 
 
 def _board(name: str, title: str, panels: Iterator[Panel]) -> str:
-    clusters = dashboard.QueryVariable("cluster").datasource(_SOURCE).query("label_values(baton_nodes, cluster)")
+    clusters = dashboard.QueryVariable("cluster").datasource(_SOURCE).query("label_values(baton_nodes, baton_cluster)")
     board = (
         dashboard.Dashboard(title)
         .uid(f"baton-{name}")

@@ -35,6 +35,7 @@ OBJECTS = {"type": "array", "items": {"type": "object"}}
 TEXTS = {"type": "array", "items": TEXT}
 NAMED = {"type": "array", "items": {"type": "object", "required": ["name"]}}
 TEXT_BY_NAME = {"type": ["object", "null"], "additionalProperties": {"type": ["string", "null"]}}
+DURATION = TEXT | {"pattern": "^([0-9]{1,5}(h|m|s|ms)){1,4}$"}
 QUANTITY = {"type": ["string", "number"]}
 
 
@@ -116,6 +117,7 @@ VALUES = closed(
     kvStore=closed(size=TEXT, **STORAGE),
     slo=closed(ttftMs=MILLISECONDS, ttftMsPer1kTokens=MILLISECONDS, tpotMs=MILLISECONDS),
     apiKeys=SECRET,
+    allowUnauthenticated=SWITCH,
     clusterToken=closed(**SECRET["properties"] | {"value": TEXT | {"pattern": "^[!-~]*$"}}),
     flags=flags(RouterSettings, NodeSettings),
     router=closed(**SERVING, flags=flags(RouterSettings, besides="cluster_name")),
@@ -140,7 +142,13 @@ VALUES = closed(
         type={"enum": ["ClusterIP", "NodePort", "LoadBalancer"]}, port=count(1, maximum=65535), annotations=TEXT_BY_NAME
     ),
     ingress=closed(enabled=SWITCH, className=TEXT, host=TEXT, tlsSecretName=TEXT, annotations=TEXT_BY_NAME),
-    httpRoute=closed(enabled=SWITCH, parentRefs=NAMED, hostnames=TEXTS, annotations=TEXT_BY_NAME),
+    httpRoute=closed(
+        enabled=SWITCH,
+        parentRefs=NAMED,
+        hostnames=TEXTS,
+        annotations=TEXT_BY_NAME,
+        timeouts=closed(request=DURATION, backendRequest=DURATION) | ANY_OBJECT,
+    ),
     networkPolicy=closed(enabled=SWITCH, routerFrom=OBJECTS),
     serviceAccount=closed(annotations=TEXT_BY_NAME),
     monitoring=closed(

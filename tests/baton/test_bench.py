@@ -93,7 +93,10 @@ def test_a_trace_is_scaled_to_fit_and_keeps_its_shared_prefixes(bench, api, tmp_
         ["The trace's lengths were multiplied by 0.25."],
         False,
     )
-    assert 'baton_cached_prompt_tokens_total{cluster="baton"} 1536.0' in api.http.get("/metrics").text
+    assert (
+        'baton_cached_prompt_tokens_total{baton_cluster="baton",cluster="baton"} 1536.0'
+        in api.http.get("/metrics").text
+    )
 
 
 def test_a_sweep_that_meets_no_limit_says_so(bench, api):

@@ -1,5 +1,6 @@
 import base64
 import json
+import re
 import shutil
 
 import pytest
@@ -14,6 +15,7 @@ from router.scaling.config import PlannerSettings
 from tests.support.chart import CHART, ROOT, ToolError, render, render_text, run
 
 EVERYTHING = {
+    "apiKeys": {"existingSecret": "keys"},
     "planner": {"enabled": True},
     "router": {"autoscaling": {"enabled": True}},
     "ingress": {"enabled": True, "host": "llm.example.com", "tlsSecretName": "tls"},
@@ -219,6 +221,48 @@ def test_only_the_apis_paths_are_exposed():
     assert ({match["path"]["value"] for match in rule["matches"]}, rule["timeouts"]) == (paths, {"request": "0s"})
 
 
+@pytest.mark.parametrize(
+    "exposure",
+    [
+        {"ingress": {"enabled": True}},
+        {"httpRoute": {"enabled": True, "parentRefs": [{"name": "gateway"}]}},
+        {"service": {"type": "LoadBalancer"}},
+        {"service": {"type": "NodePort"}},
+    ],
+)
+def test_the_api_is_exposed_only_with_a_key_or_on_purpose(exposure):
+    with pytest.raises(ToolError, match="would expose the API with no key"):
+        render(**exposure)
+    assert "BATON_API_KEY" in variables(render(**exposure, apiKeys={"value": "k3y"}), "router")
+    assert "BATON_API_KEY" not in variables(render(**exposure, allowUnauthenticated=True), "router")
+    own_variable = {"env": [{"name": "VLLM_API_KEY", "value": "k3y"}]}
+    assert "VLLM_API_KEY" in variables(render(**exposure, router=own_variable), "router")
+
+
+@pytest.mark.parametrize("timeouts", [None, {"request": "1h"}])
+def test_a_routes_timeouts_can_be_changed_or_left_out(timeouts):
+    route = {"enabled": True, "parentRefs": [{"name": "gateway"}], "timeouts": timeouts}
+    (rule,) = render(httpRoute=route, allowUnauthenticated=True)["HTTPRoute", "demo-baton"]["spec"]["rules"]
+    assert rule.get("timeouts") == timeouts
+    assert ("timeouts" in rule) == bool(timeouts)
+
+
+@pytest.mark.parametrize(
+    ("limit", "store_bytes"), [("1Gi", 966_367_641), ("500M", 450_000_000), (2_000_000, 1_800_000), ("1Ti", 10 << 30)]
+)
+def test_the_store_stays_below_the_limit_of_an_empty_dir(limit, store_bytes, settings):
+    objects = render(kvStore={"volume": {"emptyDir": {"sizeLimit": limit}}})
+    assert settings(objects, "decode").store_bytes == store_bytes
+
+
+def test_no_dashboard_relies_on_a_label_that_collectors_replace():
+    for text in dashboards.files().values():
+        board = json.loads(text)
+        queries = [target["expr"] for panel in board["panels"] for target in panel["targets"]]
+        queries += [variable["query"] for variable in board["templating"]["list"]]
+        assert [query for query in queries if re.search(r"(?<![\w$])(cluster|node)\b", query)] == []
+
+
 @pytest.mark.parametrize("stem", ["a", "9." + "x" * 50])
 def test_two_releases_share_no_name_dashboard_or_alert(stem):
     both = [render(release=stem + end, namespace="n" * 63, **EVERYTHING) for end in "12"]
@@ -264,6 +308,7 @@ def test_it_works_as_a_subchart_under_an_alias(tmp_path):
         ({"planner": {"decode": {"min": 5}}}, "above its max"),
         ({"apiKeys": {"value": "a", "existingSecret": "b"}}, "Keep one"),
         ({"redis": {"externalUrl": "redis://:secret@cache"}}, "Move it to redis.password"),
+        ({"redis": {"externalUrl": "redis://cache?db=1&password=secret"}}, "Move it to redis.password"),
         ({"clusterToken": {"value": "a b"}}, "clusterToken"),
         ({"apiKeys": {"key": "cluster-token"}}, "share one key"),
         ({"flags": {"placement": "local"}, "planner": {"enabled": True}}, "get no work"),

@@ -79,8 +79,8 @@ def test_a_search_stays_on_one_node_and_outlives_it(cluster, llm):
         nodes[home].kill()
     assert [choice["token_ids"] for choice in reply.result()["choices"]] == expected(llm, [prompt], 60)
     metrics = api.http.get("/metrics").text
-    assert 'baton_placements_total{cluster="baton",plan="local"} 1.0' in metrics
-    assert 'baton_ttft_prediction_error_ratio_count{cluster="baton"} 1.0' in metrics
+    assert 'baton_placements_total{baton_cluster="baton",cluster="baton",plan="local"} 1.0' in metrics
+    assert 'baton_ttft_prediction_error_ratio_count{baton_cluster="baton",cluster="baton"} 1.0' in metrics
 
 
 def test_a_search_is_admitted_as_its_answers_and_displaces_no_prompt(cluster):

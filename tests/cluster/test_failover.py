@@ -63,7 +63,8 @@ def test_killing_decode_changes_no_token_of_any_kind_of_request(cluster, start, 
     ((tokens, logprobs),) = join_stream(unseeded_events.result())
     scores = generate(llm, unseeded["prompt"] + tokens, prompt_logprobs=0, max_tokens=1).prompt_logprobs[100:]
     assert (len(tokens), logprobs) == (60, [score[token].logprob for token, score in zip(tokens, scores, strict=True)])
-    assert f'baton_failovers_total{{cause="loss",cluster="baton"}} {len(calls) + 1}.0' in api.http.get("/metrics").text
+    labels = 'baton_cluster="baton",cause="loss",cluster="baton"'
+    assert f"baton_failovers_total{{{labels}}} {len(calls) + 1}.0" in api.http.get("/metrics").text
     api.wait_until_idle()
 
 

@@ -29,6 +29,9 @@ data:
           - source_labels: [__meta_kubernetes_pod_ip, __meta_kubernetes_pod_annotation_prometheus_io_port]
             separator: ":"
             target_label: __address__
+          # Many collectors attach these two, which displaces Baton's labels of the same names.
+          - {target_label: cluster, replacement: test}
+          - {source_labels: [__meta_kubernetes_pod_node_name], target_label: node}
 ---
 apiVersion: v1
 kind: Pod

@@ -286,7 +286,7 @@ def test_every_query_of_every_panel_and_alert_has_data(release):
     queries += set(re.findall(r"baton_\w+\{.*?\}", (CHART / "rules/alerts.yaml").read_text()))
     assert (len(boards), len(queries) > 40) == (2, True)
     assert [query for query in queries if not has_data(query)] == []
-    assert has_data('sum(baton_failovers_total{cluster="$cluster", cause="loss"}) > 0')
+    assert has_data('sum(baton_failovers_total{baton_cluster="$cluster", cause="loss"}) > 0')
 
 
 def test_the_cluster_accepts_the_examples_and_the_plain_manifests(namespace):

@@ -57,7 +57,7 @@ class Release:
         self.namespace, self.name, self.fullname = namespace, name, f"{name}-baton"
         self.host = f"{name}.{namespace.name}.test"
         self.api = Api(INGRESS_URL, {"host": self.host} | ({"authorization": f"Bearer {key}"} if key else {}))
-        self.values = values | {"ingress": {"enabled": True, "host": self.host}}
+        self.values = values | {"ingress": {"enabled": True, "host": self.host}, "allowUnauthenticated": not key}
 
     def install(self):
         self.notes = self._helm("install")

@@ -20,7 +20,7 @@
 {{- end }}
 {{- with $.Values.lora.maxLoras }}{{ $_ = set $flags "max-loras" . }}{{ end }}
 {{- if include "baton.volumeSource" (list $ $.Values.kvStore "kv-store") }}
-{{- $_ = merge $flags (dict "store" "file:///kv" "store-size" $.Values.kvStore.size) }}
+{{- $_ = merge $flags (dict "store" "file:///kv" "store-size" (include "baton.storeSize" $)) }}
 {{- end }}
 {{- end }}
 {{- include "baton.setFlags" (list $flags $.Values.flags (get $.Values $component).flags) }}
@@ -139,4 +139,25 @@ slo-tpot-ms: {{ toJson . }}
 {{- else if $values.claim.size }}
 {{- dict "persistentVolumeClaim" (dict "claimName" (printf "%s-%s" (include "baton.fullname" (first .)) (index . 2))) | toJson }}
 {{- end }}
+{{- end }}
+
+{{/* Takes ROOT alone. A pod is evicted when an emptyDir passes its limit, which a node cannot see, so the store stays below it. */}}
+{{- define "baton.storeSize" -}}
+{{- $size := .Values.kvStore.size }}
+{{- with dig "emptyDir" "sizeLimit" "" (.Values.kvStore.volume | default dict) }}
+{{- $room := include "baton.bytes" (list . 1000) | mulf 0.9 | int64 }}
+{{- if lt $room (include "baton.bytes" (list $size 1024) | int64) }}{{ $size = toString $room }}{{ end }}
+{{- end }}
+{{- $size }}
+{{- end }}
+
+{{/* The bytes in a size such as 5Gi or 500 MB. Takes (list SIZE BASE), where BASE is that of units with no "i". */}}
+{{- define "baton.bytes" -}}
+{{- $size := first . | toJson | trimAll "\"" | lower }}
+{{- $base := contains "i" $size | ternary 1024 (last .) }}
+{{- $bytes := regexFind "^[0-9.]+(e[0-9]+)?" $size | float64 }}
+{{- range until (get (dict "k" 1 "m" 2 "g" 3 "t" 4 "p" 5) (regexFind "[kmgtp]" $size) | int) }}
+{{- $bytes = mulf $bytes $base }}
+{{- end }}
+{{- int64 $bytes }}
 {{- end }}

@@ -65,8 +65,20 @@
 {{- if and (hasPrefix "." $source) (not $.Values.lora.volume) }}{{ fail (printf "lora.modules.%s is a path, so it needs lora.volume." $name) }}{{ end }}
 {{- end }}
 {{- if and .Values.slo.ttftMsPer1kTokens (not .Values.slo.ttftMs) }}{{ fail "slo.ttftMsPer1kTokens needs slo.ttftMs." }}{{ end }}
-{{- if regexMatch "://[^/:]*:[^/]*@" .Values.redis.externalUrl }}
+{{- if regexMatch "://[^/:]*:[^/]*@|[?&]password=" .Values.redis.externalUrl }}
 {{- fail "redis.externalUrl would put its password in a ConfigMap. Move it to redis.password." }}
 {{- end }}
 {{- if and .Values.ingress.enabled .Values.ingress.tlsSecretName (not .Values.ingress.host) }}{{ fail "ingress.tlsSecretName needs ingress.host." }}{{ end }}
 {{- if and .Values.httpRoute.enabled (not .Values.httpRoute.parentRefs) }}{{ fail "httpRoute needs parentRefs, which name its Gateway." }}{{ end }}
+
+{{- $hasKeys := or .Values.apiKeys.value .Values.apiKeys.existingSecret }}
+{{- range .Values.router.env }}
+{{- if has .name (list "BATON_API_KEY" "VLLM_API_KEY") }}{{ $hasKeys = true }}{{ end }}
+{{- end }}
+{{- $exposures := dict "ingress" .Values.ingress.enabled "httpRoute" .Values.httpRoute.enabled }}
+{{- $_ := set $exposures (print "service.type " .Values.service.type) (ne .Values.service.type "ClusterIP") }}
+{{- range $name, $isExposed := $exposures }}
+{{- if and $isExposed (not $hasKeys) (not $.Values.allowUnauthenticated) }}
+{{- fail (printf "%s would expose the API with no key. Set apiKeys, or set allowUnauthenticated to true if that is meant." $name) }}
+{{- end }}
+{{- end }}

@@ -16,7 +16,8 @@ spec:
         - path: {type: {{ $isPrefix | ternary "PathPrefix" "Exact" }}, value: {{ $path }}}
         {{- end }}
       backendRefs: [{name: {{ include "baton.fullname" $ }}, port: {{ $.Values.service.port }}}]
-      {{- /* Some gateways cut a response off after 15 s by default. */}}
-      timeouts: {request: 0s}
+      {{- with .timeouts }}
+      timeouts: {{ toJson . }}
+      {{- end }}
 {{- end }}
 {{- end }}

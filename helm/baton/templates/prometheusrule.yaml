@@ -1,7 +1,7 @@
 {{- with .Values.monitoring.prometheusRule }}
 {{- if .enabled }}
-{{- $cluster := printf "cluster=%q" (include "baton.clusterName" $) }}
-{{- $rules := $.Files.Get "rules/alerts.yaml" | replace "cluster!=\"\"" $cluster | fromYaml }}
+{{- $cluster := printf "baton_cluster=%q" (include "baton.clusterName" $) }}
+{{- $rules := $.Files.Get "rules/alerts.yaml" | replace "baton_cluster!=\"\"" $cluster | fromYaml }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
