@@ -59,7 +59,9 @@ def _check_transfers(settings: UpSettings) -> None:
 def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:
     """Checks all that can be checked before the weights download, and does once what every node would do."""
     checkpoint = Checkpoint.open(settings)
-    sizing = Survey.of(settings, checkpoint).sizing
+    survey = Survey.of(settings, checkpoint)
+    sizing = survey.sizing
+    settings = _pin_commits(settings, checkpoint, survey)
     has_chat = Frontend(checkpoint, settings.chat_template).has_chat_template
     settings = with_device(settings)
     memory = max(0, usable_memory() - _ROUTER_BYTES) // (settings.prefill + settings.decode)
@@ -70,6 +72,17 @@ def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:
     for path in checkpoint.with_weights().weight_files() if settings.load_format == "auto" else ():
         file_digest(path)
     return settings, has_chat
+
+
+def _pin_commits(settings: UpSettings, checkpoint: Checkpoint, survey: Survey) -> UpSettings:
+    """Gives every child, and every restart of one, the same files wherever the hub's branches move."""
+    draft_model = survey.drafter.checkpoint
+    return dataclasses.replace(
+        settings,
+        revision=checkpoint.commit,
+        speculative_model=draft_model.pinned_name if draft_model else None,
+        lora_modules=[f"{adapter.name}={adapter.source}" for adapter in survey.adapters] or None,
+    )
 
 
 def _router(settings: UpSettings, listener: socket.socket) -> Child:

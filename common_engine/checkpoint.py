@@ -1,74 +1,122 @@
-"""A model's files, in a folder or fetched from the Hugging Face hub."""
+"""A model's files: a folder, or one commit of a repository on the Hugging Face hub."""
 
-import contextlib
+import glob
 import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from common_engine import hub
 from common_engine.config import ModelSettings
-from common_engine.errors import StartupError, first_line
-from common_engine.protocol.fingerprint import digest_of
-from common_engine.resources import cache_folder
+from common_engine.errors import StartupError, brief, first_line
+
+log = logging.getLogger("baton.hub")
 
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
-_REQUIRED = ["config.json", "tokenizer.json"]
-_OPTIONAL = [
+_SMALL_FILES = [
+    "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
+    "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
     _WEIGHTS_INDEX,
 ]
+# Most models say all of this in config.json and tokenizer.json too.
+_SECONDARY_FILES = [
+    "config.*.json",
+    "quantize_config.json",
+    "quant_config.json",
+    "quantization_config.json",
+    "tokenizer.*.json",
+    "added_tokens.json",
+    "chat_template.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "tokenizer.model*",
+    "spiece.model",
+    "spm.model",
+    "sentencepiece*.model",
+    "tiktoken.model",
+    "*.tiktoken",
+    "tekken.json",
+]
+
+
+def parse_source(text: str, *, trust_remote_code: bool = False) -> ModelSettings:
+    """Reads the name of an adapter or a draft model: a folder, or a repository with an optional @revision."""
+    if text.startswith((".", "/", "~")) or Path(text).exists():
+        return ModelSettings(model=text, trust_remote_code=trust_remote_code)
+    repository, _, revision = text.partition("@")
+    return ModelSettings(model=repository, revision=revision or None, trust_remote_code=trust_remote_code)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     source: ModelSettings
     folder: Path
+    commit: str | None = None  # the hub's commit that every file comes from, or None for a folder
 
     @classmethod
     def open(cls, source: ModelSettings) -> "Checkpoint":
-        """Finds or fetches everything but the weights."""
-        return cls._find(source, _REQUIRED, _OPTIONAL)
+        """Finds or downloads everything but the weights."""
+        checkpoint = cls._find(source, "config.json", _SMALL_FILES)
+        try:
+            checkpoint._download(_SECONDARY_FILES)
+        except StartupError as error:
+            # A cache that has tokenizer.json must be enough to start without the hub.
+            if not (checkpoint.folder / "tokenizer.json").is_file():
+                raise
+            log.warning(f"{error} Going on with the files that are cached.")
+        return checkpoint
 
     @classmethod
     def of_heads(cls, source: ModelSettings) -> "Checkpoint":
         """Of a drafter that has no tokeniser of its own, with its weights."""
-        return cls._find(source, ["config.json"], ["*.safetensors"])
+        return cls._find(source, "config.json", ["*.safetensors"])
 
     @classmethod
     def of_adapter(cls, source: ModelSettings) -> "Checkpoint":
-        return cls._find(source, ["adapter_config.json", "adapter_model.safetensors"], [])
+        return cls._find(source, "adapter_config.json", ["adapter_model.safetensors"])
 
     @classmethod
-    def _find(cls, source: ModelSettings, required: list[str], optional: list[str]) -> "Checkpoint":
+    def _find(cls, source: ModelSettings, config_name: str, patterns: list[str]) -> "Checkpoint":
         folder = Path(source.model).expanduser()
+        commit = None
         if not source.model.strip():
             raise StartupError("The model's name is empty. Give a Hugging Face name or a folder.")
         if folder.is_dir():
             if source.revision:
                 raise StartupError(f"--revision is for Hugging Face models, and {source.model} is a folder. Drop it.")
         elif folder.exists() or source.model.startswith((".", "/", "~")):
-            raise StartupError(f"{source.model} is not a folder. Give the folder that holds its {required[0]}.")
+            raise StartupError(f"{source.model} is not a folder. Give the folder that holds its {config_name}.")
         else:
-            folder = _snapshot(source, required, optional)
-        checkpoint = cls(source, folder)
-        checkpoint.file(required[0])
+            commit = hub.resolve_commit(source, config_name)
+            folder = hub.download_snapshot(source.model, commit, [config_name, *patterns])
+        checkpoint = cls(source, folder, commit)
+        checkpoint.file(config_name)
         return checkpoint
+
+    @property
+    def pinned_name(self) -> str:
+        """The text from which `parse_source` finds these same files, wherever the hub's branches move."""
+        return f"{self.source.model}@{self.commit}" if self.commit else self.source.model
 
     def with_weights(self) -> "Checkpoint":
-        checkpoint = self._with(self._weight_names(), [])
-        checkpoint.weight_files()
-        return checkpoint
+        # Whether the commit has a single weights file decides whether its index counts.
+        self._download([glob.escape(self._named_weights() or _WEIGHTS)])
+        self._download([glob.escape(name) for name in self._weight_names()])
+        self.weight_files()
+        return self
 
     def with_code(self) -> "Checkpoint":
-        classes = (self.json("config.json").get("auto_map") or {}).values()
-        return self._with(
-            [f"{name.partition('.')[0]}.py" for name in classes if isinstance(name, str) and "--" not in name], ["*.py"]
-        )
+        self._download(["*.py"])
+        return self
 
     def weight_files(self) -> list[Path]:
         return [self.safetensors(name) for name in self._weight_names()]
@@ -97,67 +145,29 @@ class Checkpoint:
             raise StartupError(f"{path} does not hold a JSON object. Fix it or fetch it again.")
         return content
 
-    def _with(self, required: list[str], optional: list[str]) -> "Checkpoint":
-        if Path(self.source.model).expanduser().is_dir():
-            return self
-        return Checkpoint(self.source, _snapshot(self.source, _REQUIRED + required, _OPTIONAL + optional))
+    def _download(self, patterns: list[str]) -> None:
+        if self.commit:
+            hub.download_snapshot(self.source.model, self.commit, ["config.json", *patterns])
+
+    def _named_weights(self) -> str | None:
+        """The weights file or index that config.json names, if it names one."""
+        name = self.json("config.json").get("transformers_weights")
+        return None if name is None else self._checked_name(name, "config.json")
 
     def _weight_names(self) -> list[str]:
-        return sorted(set(self.json(_WEIGHTS_INDEX).get("weight_map", {}).values())) or [_WEIGHTS]
+        """As in transformers, a single file comes before an index, which `save_pretrained` may have left behind."""
+        name = self._named_weights()
+        if name is None:
+            is_sharded = not (self.folder / _WEIGHTS).is_file() and (self.folder / _WEIGHTS_INDEX).is_file()
+            name = _WEIGHTS_INDEX if is_sharded else _WEIGHTS
+        if not name.endswith(".index.json"):
+            return [name]
+        weight_map = self.json(name).get("weight_map")
+        if not (isinstance(weight_map, dict) and weight_map):
+            raise StartupError(f"{self.folder / name} is missing or has no weight_map. Fix it or fetch it again.")
+        return sorted({self._checked_name(shard, name) for shard in weight_map.values()})
 
-
-def _snapshot(source: ModelSettings, required: list[str], optional: list[str]) -> Path:
-    """The hub cache's folder for the model. The network is used only if a file is missing from it."""
-    from huggingface_hub import snapshot_download
-
-    def fetch(offline: bool) -> Path:
-        patterns = required + optional
-        return Path(
-            snapshot_download(source.model, revision=source.revision, allow_patterns=patterns, local_files_only=offline)
-        )
-
-    cached = None
-    with contextlib.suppress(Exception):
-        folder = fetch(offline=True)
-        if all((folder / name).is_file() for name in required):
-            cached = folder
-    if cached and _is_complete(cached):
-        return cached
-    try:
-        folder = fetch(offline=False)
-    except Exception as error:
-        if cached:
-            return cached
-        raise StartupError(_explain(error, source)) from None
-    with contextlib.suppress(OSError):
-        _receipt(folder).parent.mkdir(parents=True, exist_ok=True)
-        _receipt(folder).touch()
-    return folder
-
-
-def _is_complete(folder: Path) -> bool:
-    """An optional file that is missing may not exist, or may have been left out by an interrupted download."""
-    has = {path.name for path in folder.iterdir()}
-    usual = has >= {"generation_config.json", "tokenizer_config.json"} and bool(has & {_WEIGHTS, _WEIGHTS_INDEX})
-    return usual or _receipt(folder).exists()
-
-
-def _receipt(folder: Path) -> Path:
-    return cache_folder() / "fetched" / digest_of([str(folder), sorted(path.name for path in folder.iterdir())])
-
-
-def _explain(error: BaseException, source: ModelSettings) -> str:
-    from huggingface_hub import errors
-
-    name = source.model
-    if isinstance(error, errors.GatedRepoError):
-        return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then set HF_TOKEN."
-    if isinstance(error, errors.RevisionNotFoundError):
-        return f"{name} has no revision {source.revision}. Check the revision."
-    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-        return (
-            f"{name} is neither a folder nor a model on Hugging Face. Check the name; if it is private, set HF_TOKEN."
-        )
-    wanted = f"{name} at revision {source.revision}" if source.revision else name
-    cause = first_line(error.__cause__ or error).rstrip(".")
-    return f"Cannot download {wanted} ({cause}). Check the name, the network and the disk, or give a model folder."
+    def _checked_name(self, name: object, named_in: str) -> str:
+        if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
+            raise StartupError(f"{self.folder / named_in} names {brief(name)}, which is no file in its folder. Fix it.")
+        return name

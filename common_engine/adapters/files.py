@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from common_engine.checkpoint import Checkpoint
-from common_engine.config import EngineSettings, ModelSettings
+from common_engine.checkpoint import Checkpoint, parse_source
+from common_engine.config import EngineSettings
 from common_engine.errors import StartupError, brief, first_line
 from common_engine.protocol.fingerprint import digest_of, file_digest
 
@@ -35,6 +35,7 @@ class Pair(NamedTuple):
 @dataclass(frozen=True)
 class Adapter:
     name: str
+    source: str  # a folder, or repository@commit
     path: Path
     file_digest: str
     pairs: dict[str, Pair]  # by layer
@@ -57,21 +58,13 @@ def find_adapters(settings: EngineSettings) -> list[Adapter]:
     adapters = []
     for name, source in settings.adapter_sources.items():
         try:
-            adapters.append(_read(name, Checkpoint.of_adapter(_located(source))))
+            adapters.append(_read(name, Checkpoint.of_adapter(parse_source(source))))
         except (StartupError, ValueError) as error:
             raise StartupError(f"Cannot serve the adapter {name}: {error}") from None
         except (TypeError, AttributeError, re.error) as error:
             cause = f"its adapter_config.json is malformed ({first_line(error)}). Fix it or fetch it again."
             raise StartupError(f"Cannot serve the adapter {name}: {cause}") from None
     return adapters
-
-
-def _located(source: str) -> ModelSettings:
-    """A folder, or a repository with an optional @revision."""
-    repository, _, revision = source.partition("@")
-    if source.startswith((".", "/", "~")) or Path(source).exists():
-        return ModelSettings(model=source)
-    return ModelSettings(model=repository, revision=revision or None)
 
 
 def _read(name: str, files: Checkpoint) -> Adapter:
@@ -91,7 +84,7 @@ def _read(name: str, files: Checkpoint) -> Adapter:
             raise ValueError(f"its matrices for {layer} do not fit each other or its config's rank. Save it again.")
         divisor = down[0] ** 0.5 if config.get("use_rslora") else down[0]
         pairs[layer] = Pair(up[0], down[0], down[1], _setting(config, "lora_alpha", "alpha_pattern", layer) / divisor)
-    return Adapter(name, path, file_digest(path), pairs)
+    return Adapter(name, files.pinned_name, path, file_digest(path), pairs)
 
 
 def _check_variant(config: dict[str, Any]) -> None:

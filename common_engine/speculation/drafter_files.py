@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common_engine.checkpoint import Checkpoint
-from common_engine.config import EngineSettings, ModelSettings, PrecisionSettings
+from common_engine.checkpoint import Checkpoint, parse_source
+from common_engine.config import EngineSettings, PrecisionSettings
 from common_engine.errors import StartupError
 from common_engine.execution.sizing import Footprint
 from common_engine.kernels.pages import PageLayout
@@ -23,7 +23,7 @@ class DrafterFiles(NamedTuple):
 def find_drafter(settings: EngineSettings, checkpoint: Checkpoint, model: ModelConfig) -> DrafterFiles:
     if settings.speculative_model is None:
         return DrafterFiles(None, None, [], Footprint())
-    source = ModelSettings(model=settings.speculative_model, trust_remote_code=settings.trust_remote_code)
+    source = parse_source(settings.speculative_model, trust_remote_code=settings.trust_remote_code)
     shared: dict[str, Any] = settings.shared_with(PrecisionSettings) | {"dtype": model.dtype}
     precision, config = PrecisionSettings(**shared), None
     if settings.speculative == "draft":
