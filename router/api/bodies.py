@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation, StrictInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, StrictInt
 
 from common_engine.errors import RequestError
 from common_engine.protocol.params import SamplingParams
@@ -114,6 +114,14 @@ class ResponseFormat(BaseModel):
     bare_schema: SkipValidation[dict[str, Any] | None] = Field(default=None, alias="schema")  # as in llama.cpp
 
 
+def _read_biases(value: Any) -> dict[int, float]:
+    """Stops at the first wrong entry. pydantic would make an error of each, unless it is 2.14 or later."""
+    try:
+        return {int(token): float(bias) for token, bias in value.items()}
+    except (AttributeError, OverflowError, TypeError, ValueError):
+        raise ValueError("it must map token ids to numbers") from None
+
+
 class SamplingFields(BaseModel):
     """These go into SamplingParams under the same names."""
 
@@ -125,7 +133,7 @@ class SamplingFields(BaseModel):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[int, float], FAIL_FAST] | None = None
+    logit_bias: Annotated[dict[int, float], BeforeValidator(_read_biases)] | None = None
     min_tokens: int | None = None
     stop: str | Annotated[list[str], FAIL_FAST] | None = None
     stop_token_ids: Tokens | None = None
