@@ -26,7 +26,7 @@ class Frontend:
         size = checkpoint.json("config.json").get("vocab_size")
         self.vocab_size = size if type(size) is int else self.tokenizer.size
         self.sampling_defaults = _sampling_defaults(checkpoint)
-        self.grammar_checker = GrammarChecker(checkpoint)
+        self.grammar_checker = GrammarChecker(self.tokenizer)
         self._renderer = _chat_renderer(template_sources(checkpoint, chat_template), self.tokenizer)
 
     @property
@@ -37,7 +37,9 @@ class Frontend:
         if not text:
             raise RequestError("The prompt is empty.", "prompt")
         # Tokenising takes time and memory, so text that cannot fit is refused by its length.
-        if len(text) > limits.context * self.tokenizer.longest_token:
+        if len(text) > limits.context * self.tokenizer.longest_token or self.tokenizer.is_far_longer(
+            text, limits.context
+        ):
             raise RequestError(
                 f"The maximum context length is {limits.context} tokens, and the prompt has {len(text)} characters.",
                 "prompt",

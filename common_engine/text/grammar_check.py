@@ -14,14 +14,12 @@ import subprocess
 import sys
 import threading
 import weakref
-from pathlib import Path
 from typing import NamedTuple
 
-from common_engine.checkpoint import Checkpoint
-from common_engine.config import ModelSettings
 from common_engine.errors import RequestError
 from common_engine.text.grammar import Grammar, finish_draft
 from common_engine.text.guide import GuideCompiler
+from common_engine.text.tokenizer import Tokenizer, Vocabulary
 
 MAX_COMPILE_SECONDS = 5  # of CPU time, so that load does not change the verdict
 _MOST_MEMORY = 2 << 30
@@ -38,8 +36,9 @@ class _Verdict(NamedTuple):
 class GrammarChecker:
     """Any thread may use it. It starts a process for each check in progress, and keeps them."""
 
-    def __init__(self, checkpoint: Checkpoint, seconds: float = MAX_COMPILE_SECONDS) -> None:
-        self._command = [sys.executable, "-P", "-m", __name__, str(checkpoint.folder.absolute()), str(seconds)]
+    def __init__(self, tokenizer: Tokenizer, seconds: float = MAX_COMPILE_SECONDS) -> None:
+        self._tokenizer = tokenizer
+        self._command = [sys.executable, "-P", "-m", __name__, str(seconds)]
         self._faults = {  # by the signal that ends the process
             signal.SIGPROF.value: f"it is too complex to compile within the limit of {seconds:g} s",
             signal.SIGABRT.value: f"it is too complex to compile within the limit of {_MOST_MEMORY >> 30} GiB",
@@ -89,7 +88,12 @@ class GrammarChecker:
                 _stop_all(collections.deque([process]))
             return process
         pipe = subprocess.PIPE
-        return subprocess.Popen(self._command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, process_group=0)
+        process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, process_group=0)
+        assert process.stdin
+        # The process is sent the vocabulary, so that it need not import transformers.
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(json.dumps(self._tokenizer.vocabulary()).encode() + b"\n")
+        return process
 
 
 def _digest(grammar: Grammar) -> bytes:
@@ -116,14 +120,14 @@ def _answer_checks(compiler: GuideCompiler, seconds: float) -> None:
 
 
 def _main() -> None:
-    compiler = GuideCompiler(Checkpoint(ModelSettings(), Path(sys.argv[1])))
+    compiler = GuideCompiler(Vocabulary(*json.loads(sys.stdin.readline())))
     with contextlib.suppress(RequestError):
         compiler.vocabulary()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ValueError, OSError):  # macOS has no such limit
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
     threading.stack_size(_STACK_BYTES)
-    checker = threading.Thread(target=_answer_checks, args=(compiler, float(sys.argv[2])))
+    checker = threading.Thread(target=_answer_checks, args=(compiler, float(sys.argv[1])))
     checker.start()
     checker.join()
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from common_engine.checkpoint import Checkpoint
 from common_engine.errors import RequestError, first_line
-from common_engine.text.tokenizer import Tokenizer
+from common_engine.text.tokenizer import Tokenizer, Vocabulary
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -89,8 +89,9 @@ class GrammarGuide:
 class GuideCompiler:
     """Any thread may use it. Only grammars that passed a `GrammarChecker` are safe to compile."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
+    def __init__(self, source: Checkpoint | Vocabulary) -> None:
+        """A checkpoint's tokeniser is loaded when it is first needed. A `Vocabulary` needs no transformers."""
+        self._source = source
         self._vocabulary: LLTokenizer | None = None
         self._lock = threading.Lock()
         self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self.compile)
@@ -113,13 +114,15 @@ class GuideCompiler:
         """Building it holds the GIL for a good part of a second, so a server does so before it serves."""
         with self._lock:
             if self._vocabulary is None:
-                tokenizer = Tokenizer(self._checkpoint)
-                if not tokenizer.end_ids:
+                source = self._source
+                if isinstance(source, Checkpoint):
+                    source = Tokenizer(source).vocabulary()
+                if not source.end_ids:
                     raise RequestError("the model has no end token, so an answer could not end with its grammar")
                 try:
                     from llguidance import LLTokenizer
 
-                    self._vocabulary = LLTokenizer(tokenizer.to_json(), eos_token=sorted(tokenizer.end_ids))
+                    self._vocabulary = LLTokenizer(source.tokenizer_json, eos_token=source.end_ids)
                 except (ImportError, ValueError) as error:
                     raise RequestError(f"guided decoding is not available here ({first_line(error)})") from None
             return self._vocabulary

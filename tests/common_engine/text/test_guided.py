@@ -19,6 +19,7 @@ from common_engine.text.frontend import Frontend
 from common_engine.text.grammar import Grammar, finish_draft
 from common_engine.text.grammar_check import GrammarChecker
 from common_engine.text.guide import GuideCompiler
+from common_engine.text.tokenizer import Tokenizer
 from tests.support import templates
 from tests.support.models import END_TOKEN
 from tests.support.results import generate
@@ -154,7 +155,7 @@ def test_a_grammar_that_grows_slow_fails_its_own_request(llm):
 
 
 def test_compiling_has_a_time_limit(tiny_model):
-    checker = GrammarChecker(Checkpoint.open(ModelSettings(model=str(tiny_model))), seconds=0.02)
+    checker = GrammarChecker(Tokenizer(Checkpoint.open(ModelSettings(model=str(tiny_model)))), seconds=0.02)
     with pytest.raises(RequestError, match=r"limit of 0\.02 s"):
         checker.check(
             Grammar(json.dumps({"grammars": [{"lark_grammar": "start: /((a{1000}){1000}){1000}/"}]}), "a", None)
