@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,11 +11,13 @@ from urllib.parse import unquote
 from common_engine.errors import StartupError, first_line
 
 if TYPE_CHECKING:
-    from redis import Redis
+    from redis import ConnectionPool, Redis
 
 log = logging.getLogger("baton.kv")
 
 _REDIS_SECONDS = 2.0
+# These are the texts of READONLY and MASTERDOWN. Within a script, Redis 6 reports them under another error code.
+_REPLICA_REFUSAL = re.compile("read only replica|Link with MASTER is down")
 
 
 def is_redis(url: str) -> bool:
@@ -34,10 +37,11 @@ def redis_at(url: str, flag: str, password_file: str | None = None) -> "Redis":
     from redis.retry import Retry
 
     timeouts = {"socket_timeout": _REDIS_SECONDS, "socket_connect_timeout": _REDIS_SECONDS}
-    # One retry, for a pooled connection to a server that has restarted.
+    # One retry, for a pooled connection to a server that has restarted or is no longer the primary.
     retry = Retry(NoBackoff(), 1, (redis.ConnectionError,))
     try:
         client: Redis = redis.Redis.from_url(url, retry=retry, protocol=2, **timeouts)
+        _reconnect_after_demotion(client.connection_pool)
         if password_file:
             _log_in_from(Path(password_file).expanduser(), client.connection_pool.connection_kwargs, flag)
         client.ping()
@@ -58,6 +62,27 @@ def redis_at(url: str, flag: str, password_file: str | None = None) -> "Redis":
     except ValueError:
         raise StartupError(f"{flag} is not a valid URL. Percent-encode any special characters in a password.") from None
     return client
+
+
+def _reconnect_after_demotion(pool: "ConnectionPool") -> None:
+    """A managed Redis fails over by pointing its address at a new primary, and the old one stays up as a replica."""
+    import redis
+
+    plain_connection: Any = pool.connection_class
+
+    class PrimaryConnection(plain_connection):  # type: ignore[misc]
+        def read_response(self, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return super().read_response(*args, **kwargs)
+            except redis.ResponseError as error:
+                if not _REPLICA_REFUSAL.search(str(error)):
+                    raise
+            # The idle connections lead to the same server, and those that only read would never notice.
+            pool.disconnect(inuse_connections=False)
+            self.disconnect()
+            raise redis.ConnectionError("the server is a read-only replica")
+
+    pool.connection_class = PrimaryConnection
 
 
 def _log_in_from(path: Path, options: dict[str, Any], flag: str) -> None:

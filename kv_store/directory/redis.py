@@ -32,7 +32,9 @@ class RedisDirectory:
 
     @redis_errors_as_os_errors()
     def members(self) -> list[Member]:
-        records = self._client.zrangebyscore(self._members_key, self._now() - LISTED_SECONDS, "+inf")
+        # Readers prune too, because only a write reveals that the server has become a replica.
+        self._client.zremrangebyscore(self._members_key, "-inf", self._now() - LISTED_SECONDS)
+        records = self._client.zrange(self._members_key, 0, -1)
         self._agree_on_token(self._tokens)
         return sorted(filter(None, map(Member.from_json, records)), key=lambda member: member.start_id)
 

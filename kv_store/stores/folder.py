@@ -4,8 +4,10 @@ Writers take turns under a lock on the file `size`, which holds the total of the
 """
 
 import contextlib
+import errno
 import fcntl
 import os
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,6 +15,8 @@ from pathlib import Path
 # A writer that froze while it held the lock must not hang the others.
 _LOCK_SECONDS = 2.0
 _DIGITS = 20
+# A tenth of the disk stays free, or this many bytes if that is less.
+_MOST_RESERVED_BYTES = 1 << 30
 
 
 class FolderStore:
@@ -62,15 +66,22 @@ class FolderStore:
         return self._folder / key[:1].hex() / f"{key.hex()}.kv"
 
     def _make_room(self, total: int, needed: int) -> int:
-        while total + needed > self._capacity:
+        """Evicts until `needed` bytes fit both the capacity and the disk, and returns the new total."""
+        disk = shutil.disk_usage(self._folder)
+        # Some network file systems report no size at all.
+        spare = disk.free - min(disk.total // 10, _MOST_RESERVED_BYTES) if disk.total else self._capacity
+        while total + needed > self._capacity or needed > max(spare, 0):
             if not self._victims:
                 total = self._scan()
+                if not self._victims and needed > max(spare, 0):
+                    raise OSError(errno.ENOSPC, "its disk is nearly full")
                 continue
             used, path = self._victims.pop()
             try:
                 if (stat := os.stat(path)).st_mtime_ns == used:  # noqa: PTH116
                     os.unlink(path)  # noqa: PTH108
                     total -= stat.st_size
+                    spare += stat.st_size
             except FileNotFoundError:
                 pass
         return total

@@ -14,9 +14,26 @@ if TYPE_CHECKING:
 
 _PRELUDE = """
 local blocks, uses, counters = KEYS[1], KEYS[2], KEYS[3]
-if redis.call('HLEN', blocks) ~= redis.call('ZCARD', uses) or redis.call('EXISTS', counters) == 0 then
+local function counter(name) return tonumber(redis.call('HGET', counters, name) or 0) end
+local function now() return tonumber(redis.call('TIME')[1]) end
+
+-- Redis checks its memory only at a script's first write, so this comes first. Its key never exists, so it is a no-op.
+local probe = redis.pcall('SET', KEYS[4], '', 'XX')
+local is_full = type(probe) == 'table' and probe.err:find('OOM') ~= nil
+local was_evicted = redis.call('HLEN', blocks) ~= redis.call('ZCARD', uses)
+local held = counter('bytes')
+if was_evicted or redis.call('EXISTS', counters) == 0 then
   redis.call('UNLINK', blocks, uses, counters)
 end
+
+-- What the store held when Redis ran out shows its limit even where INFO is denied. The figure is forgotten after
+-- ten minutes, since the limit may have been raised.
+if (is_full or was_evicted) and held > 0 then
+  -- Deleting is allowed in a full Redis, and lets the script's later writes through.
+  redis.call('HDEL', counters, 'limit')
+  redis.call('HSET', counters, 'limit', held, 'limit_expires', now() + 600)
+end
+
 local function remove(key)
   local size = redis.call('HSTRLEN', blocks, key)
   redis.call('HDEL', blocks, key)
@@ -29,8 +46,10 @@ local function mark_used(key) redis.call('ZADD', uses, redis.call('HINCRBY', cou
 # A quarter of the server's own limit stays free, so that blocks never crowd out heartbeats.
 _PUT = """
 local key, data, capacity = ARGV[1], ARGV[2], tonumber(ARGV[3])
+if is_full and held == 0 then return probe end
 remove(key)
-local excess = tonumber(redis.call('HGET', counters, 'bytes') or 0) + #data - capacity
+if counter('limit_expires') > now() then capacity = math.min(capacity, 0.75 * counter('limit')) end
+local excess = counter('bytes') + #data - capacity
 local memory = redis.pcall('INFO', 'memory')
 local limit = type(memory) == 'string' and tonumber(memory:match('\\nmaxmemory:(%d+)')) or 0
 if limit > 0 then excess = math.max(excess, tonumber(memory:match('used_memory:(%d+)')) + #data - 0.75 * limit) end
@@ -58,13 +77,12 @@ class RedisStore:
     def __init__(self, client: "Redis", cluster_name: str, capacity: int) -> None:
         self._client: Any = client
         self._capacity = capacity
-        self._keys = [f"baton:{{{cluster_name}}}:kv:{name}" for name in ("blocks", "uses", "counters")]
-        self._put, self._touch, self._delete = (client.register_script(_PRELUDE + s) for s in (_PUT, _TOUCH, _DELETE))
+        self._keys = [f"baton:{{{cluster_name}}}:kv:{name}" for name in ("blocks", "uses", "counters", "probe")]
 
     @redis_errors_as_os_errors()
     def put(self, key: bytes, data: bytes) -> None:
         if len(data) <= self._capacity:
-            self._put(self._keys, [key, data, self._capacity])
+            self._run(_PUT, key, data, self._capacity)
 
     @redis_errors_as_os_errors()
     def get(self, keys: Sequence[bytes]) -> list[bytes]:
@@ -74,8 +92,12 @@ class RedisStore:
 
     @redis_errors_as_os_errors()
     def touch(self, keys: Sequence[bytes]) -> list[bool]:
-        return [bool(found) for found in self._touch(self._keys, keys)]
+        return [bool(found) for found in self._run(_TOUCH, *keys)]
 
     @redis_errors_as_os_errors()
     def delete(self, key: bytes) -> None:
-        self._delete(self._keys, [key])
+        self._run(_DELETE, key)
+
+    def _run(self, script: str, *arguments: bytes | int) -> Any:
+        # The script is sent whole, because a retry may reach a new primary that has never seen it.
+        return self._client.eval(_PRELUDE + script, len(self._keys), *self._keys, *arguments)

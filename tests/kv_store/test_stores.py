@@ -2,6 +2,7 @@
 
 import fcntl
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import redis as redis_library
@@ -11,6 +12,7 @@ from common_engine.memory.blocks import HostPool
 from common_engine.memory.shard import Shard
 from common_engine.protocol.membership import Member
 from kv_store.directory.redis import RedisDirectory
+from kv_store.locations import redis_at
 from kv_store.stores import folder
 from kv_store.stores.block_format import BadBlock, decode_block, encode_block
 from kv_store.stores.factory import open_store
@@ -100,6 +102,44 @@ def test_blocks_never_crowd_heartbeats_out_of_redis(policy):
         assert (directory.members(), client.info("stats")["evicted_keys"]) == ([member], 0)
         directory.announce(member)
         assert len(held(store)) > 10
+
+
+@pytest.mark.parametrize("policy", ["noeviction", "volatile-lru", "allkeys-lru"])
+@pytest.mark.parametrize("block_bytes", [40_000, 368_696])
+def test_the_store_stays_within_a_redis_that_denies_info(policy, block_bytes):
+    with RedisServer("--maxmemory", "8mb", "--maxmemory-policy", policy) as server:
+        admin = redis_library.Redis.from_url(server.url)
+        admin.execute_command("ACL SETUSER baton on >secret ~* +@all -@dangerous")
+        url = server.url.replace("//", "//baton:secret@")
+        directory = RedisDirectory(redis_at(url, "--directory"), "one")
+        store = store_at(url, 10**6)
+        member = Member("a", "decode", "127.0.0.1:1", "1")
+        keys = [index.to_bytes(32) for index in range(30_000_000 // block_bytes)]
+        for key in keys:
+            store.put(key, b"x" * block_bytes)
+            directory.announce(member)
+            assert admin.info("memory")["used_memory"] < (8 << 20) + block_bytes
+        assert directory.members() == [member]
+        assert store.touch(keys[-1:]) == [True]
+        if policy != "allkeys-lru":
+            assert 3e6 < sum(store.touch(keys)) * block_bytes < 6e6
+
+
+def test_a_folder_evicts_rather_than_fill_its_disk(tmp_path, monkeypatch):
+    others = 0
+
+    def small_disk(_):
+        used = others + sum(path.stat().st_size for path in tmp_path.glob("**/*.kv"))
+        return SimpleNamespace(total=5000, free=5000 - used)
+
+    monkeypatch.setattr(folder.shutil, "disk_usage", small_disk)
+    store = store_at(tmp_path.as_uri(), 100)
+    fill(store, KEYS[:9])
+    assert held(store) == [5, 6, 7, 8]
+    others = 4000
+    with pytest.raises(OSError, match="nearly full"):
+        fill(store, KEYS[9:10])
+    assert held(store_at(tmp_path.as_uri(), 100)) == []
 
 
 def test_version_1_of_the_format_is_written_and_read():

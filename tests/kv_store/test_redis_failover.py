@@ -1,0 +1,60 @@
+"""A managed Redis fails over by demoting its primary and pointing the same address at another server."""
+
+import socket
+
+import pytest
+import redis as redis_library
+
+from common_engine.config import ClusterSettings, TransferSettings
+from common_engine.protocol.membership import Member
+from kv_store.directory.factory import open_directory
+from kv_store.stores.factory import open_store
+from tests.support.cluster import free_port
+from tests.support.redis_server import RedisServer
+
+MEMBER = Member("a", "decode", "127.0.0.1:1", "1")
+KEY = b"k" * 32
+
+
+def demote(server, serves_stale_data="yes"):
+    with redis_library.Redis.from_url(server.url) as admin:
+        admin.config_set("replica-serve-stale-data", serves_stale_data)
+        admin.replicaof("127.0.0.1", free_port())
+
+
+@pytest.fixture
+def fail_over(redis, monkeypatch):
+    """Calling it demotes `redis`, and new connections to its address then reach the server that it returns."""
+    resolve = socket.getaddrinfo
+
+    def fail_over(serves_stale_data):
+        demote(redis, serves_stale_data)
+        monkeypatch.setattr(socket, "getaddrinfo", lambda host, _, *rest: resolve(host, successor.port, *rest))
+        return successor
+
+    with RedisServer() as successor:
+        yield fail_over
+
+
+@pytest.mark.parametrize("serves_stale_data", ["yes", "no"])
+@pytest.mark.parametrize("token", [None, "given"])
+def test_the_directory_and_the_store_follow_the_address(redis, fail_over, token, serves_stale_data):
+    settings = ClusterSettings(directory=redis.url, cluster_token=token)
+    node, _ = open_directory(settings)
+    router, _ = open_directory(settings)
+    store = open_store(TransferSettings(store=redis.url), "baton")
+    assert router.members() == []
+
+    successor = fail_over(serves_stale_data)
+    node.announce(MEMBER)
+    store.put(KEY, b"block")
+    assert router.members() == [MEMBER]
+    with redis_library.Redis.from_url(successor.url) as admin:
+        assert admin.hget("baton:{baton}:kv:blocks", KEY) == b"block"
+
+
+def test_a_replica_that_keeps_the_address_is_named(redis):
+    directory, _ = open_directory(ClusterSettings(directory=redis.url))
+    demote(redis)
+    with pytest.raises(OSError, match="read-only replica"):
+        directory.announce(MEMBER)
