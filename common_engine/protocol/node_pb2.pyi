@@ -259,7 +259,7 @@ class Request(_message.Message):
     def __init__(self, prompt: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[Params, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., grammar: _Optional[str] = ..., resumed: bool = ..., answers: _Optional[_Mapping[int, Answer]] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class Terms(_message.Message):
-    __slots__ = ("ttft", "tpot", "turn", "ticket", "cached_tokens", "remote", "traceparent")
+    __slots__ = ("ttft", "tpot", "turn", "ticket", "cached_tokens", "remote", "traceparent", "tenant")
     TTFT_FIELD_NUMBER: _ClassVar[int]
     TPOT_FIELD_NUMBER: _ClassVar[int]
     TURN_FIELD_NUMBER: _ClassVar[int]
@@ -267,6 +267,7 @@ class Terms(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     REMOTE_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     ttft: float
     tpot: float
     turn: float
@@ -274,7 +275,8 @@ class Terms(_message.Message):
     cached_tokens: int
     remote: bool
     traceparent: str
-    def __init__(self, ttft: _Optional[float] = ..., tpot: _Optional[float] = ..., turn: _Optional[float] = ..., ticket: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., remote: bool = ..., traceparent: _Optional[str] = ...) -> None: ...
+    tenant: str
+    def __init__(self, ttft: _Optional[float] = ..., tpot: _Optional[float] = ..., turn: _Optional[float] = ..., ticket: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., remote: bool = ..., traceparent: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class Answer(_message.Message):
     __slots__ = ("tokens",)

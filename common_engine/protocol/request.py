@@ -20,6 +20,7 @@ class Terms:
     cached_tokens: int = 0  # that the router expects not to be computed
     remote: bool = False  # a prefill node computes it
     traceparent: str = ""
+    tenant: str = ""  # the digest of its API key, by which a node is shared fairly
 
     def passed_on(self, waited: float) -> "Terms":
         """For a prefill node. Time spent waiting on the decode node counts towards its turn there."""

@@ -4,8 +4,15 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-# A sequence's priority, turn, arrival and choice. The lowest goes first.
-Rank = tuple[int, float, int, int]
+
+class Rank(NamedTuple):
+    """A sequence's place in the order of scheduling. The lowest goes first."""
+
+    is_over_share: bool  # its tenant's other sequences use up the tenant's fair share of the node
+    priority: int
+    turn: float
+    arrival: int
+    choice: int
 
 
 class CacheChange(NamedTuple):

@@ -23,7 +23,7 @@ def fill_step(ready: list[Sequence], budget: int, most_answers: int, step_time: 
         (answers if sequence.unscheduled == 1 else prompts).append(sequence)
     del answers[min(budget, most_answers) :]
     # The last few tokens of a prompt, such as one that was handed over, are not worth a wait.
-    prompts.sort(key=lambda sequence: (sequence.rank[0], sequence.unscheduled > _TAIL_TOKENS or not sequence.computed))
+    prompts.sort(key=lambda sequence: (sequence.rank.is_over_share, sequence.rank.priority, not _is_tail(sequence)))
     chunks = [sequence.take_chunk(1) for sequence in answers]
     budget -= len(chunks)
     seconds = min((_longest_step(answer, now) for answer in answers), default=math.inf) if prompts else math.inf
@@ -43,6 +43,10 @@ def fill_step(ready: list[Sequence], budget: int, most_answers: int, step_time: 
         prompt_tokens += len(chunks[-1].tokens)
         work = Work(*map(operator.add, work, Work.of(chunks[-1:])))
     return chunks
+
+
+def _is_tail(prompt: Sequence) -> bool:
+    return prompt.unscheduled <= _TAIL_TOKENS and prompt.computed > 0
 
 
 def _longest_step(answer: Sequence, now: float) -> float:

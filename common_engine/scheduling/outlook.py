@@ -46,14 +46,12 @@ class Outlook:
         answering = [sequence for sequence in everyone if sequence.params]
         queue = []
         for sequence in everyone:
-            is_elsewhere = sequence.state is State.FETCHING or (
-                sequence.state is State.WAITING and sequence.terms.remote
-            )
             start = sequence.computed if sequence.state is State.RUNNING else sequence.terms.cached_tokens
-            if not is_elsewhere and sequence.choice == 0 and len(sequence.tokens) - start > 1:
+            if not sequence.is_prefilled_elsewhere and sequence.choice == 0 and len(sequence.tokens) - start > 1:
                 seconds = scheduler.step_time.prompt_seconds(start, len(sequence.tokens), chunk)
                 deadline = sequence.added_at + sequence.terms.ttft
-                entry = Queued(*sequence.rank[:2], deadline, seconds, sequence.terms.ticket).shifted(-now)
+                rank = sequence.rank
+                entry = Queued(rank.priority, rank.turn, deadline, seconds, sequence.terms.ticket).shifted(-now)
                 queue.append(entry if sequence.scheduled < len(sequence.tokens) else entry.past_passing())
         queue.sort()
         if rest := queue[_MOST_LISTED:]:

@@ -13,8 +13,9 @@ from common_engine.protocol.block_keys import root_key
 from common_engine.protocol.events import TRY_ELSEWHERE, BlocksReady, Event, Failure, Fetch, LoadAdapter, Recall
 from common_engine.protocol.request import Request
 from common_engine.scheduling.adapter_slots import AdapterSlots, Claims
-from common_engine.scheduling.block_pool import BlockPool
+from common_engine.scheduling.block_pool import BlockPool, Rank
 from common_engine.scheduling.budget import fill_step
+from common_engine.scheduling.fair_share import FairShare
 from common_engine.scheduling.plan import Chunk, ChunkResult, Guide, Plan
 from common_engine.scheduling.sequence import Sequence, State
 from common_engine.scheduling.step_time import StepTime
@@ -60,6 +61,12 @@ class Scheduler:
     def clear(self) -> None:
         self.pool = BlockPool(self.config.num_blocks)
         self.adapters = AdapterSlots(self.config.adapter_slots)
+        self._fair_share = FairShare(
+            max_num_seqs=self.config.max_num_seqs,
+            num_blocks=self.config.num_blocks,
+            block_size=self.config.block_size,
+            max_num_batched_tokens=self.config.max_num_batched_tokens,
+        )
         self.waiting: list[Sequence] = []  # both are in order of rank
         self.running: list[Sequence] = []
         self._queues = dict.fromkeys((State.FETCHING, State.RECALLED, State.RUNNING), self.running)
@@ -87,12 +94,13 @@ class Scheduler:
         root, arrival = root_key(self.config.fingerprint, salt, request.adapter), next(self._arrivals)
         turn = -math.inf if request.resumed else now if self.config.first_come else now + request.terms.turn
         choices = self._requests[request_id] = {}
+        self._fair_share.add_request(request.terms.tenant)
         for choice in request.choices:
             choices[choice] = sequence = Sequence(
                 request_id,
                 choice,
                 request,
-                rank=(request.priority, turn, arrival, choice),
+                rank=Rank(False, request.priority, turn, arrival, choice),
                 root_key=root,
                 block_size=self.config.block_size,
             )
@@ -117,6 +125,9 @@ class Scheduler:
     def schedule(self, now: float = 0) -> Plan:
         plan, self._news = Plan(events=self._news), []
         self._promote_starved(now)
+        if self._fair_share.update_ranks(itertools.chain(self.running, self.waiting), now):
+            self.running.sort(key=_by_rank)
+            self.waiting.sort(key=_by_rank)
         stalled = self._grow(plan)
         giving_way = self._admit(plan, now) if stalled is None else set()
         # Those behind a stalled sequence sit out, so that they can be preempted once their steps commit.
@@ -183,11 +194,13 @@ class Scheduler:
         if now - self._promoted_at < _PROMOTION_SECONDS:
             return
         self._promoted_at, everyone = now, self.running + self.waiting
-        best = min((sequence.rank[0] for sequence in everyone), default=0)
-        passed_over = (s for s in everyone if s.rank[0] > best and (s.state is State.WAITING or s.unscheduled > 1))
-        oldest = min(passed_over, key=lambda sequence: sequence.rank[1:], default=None)
-        if oldest and now - oldest.rank[1] > _STARVED_SECONDS:
-            oldest.rank = (best, *oldest.rank[1:])
+        best = min((sequence.requested_rank.priority for sequence in everyone), default=0)
+        unstarted = (s for s in everyone if s.state is State.WAITING or s.unscheduled > 1)
+        passed_over = (s for s in unstarted if s.requested_rank.priority > best)
+        oldest = min(passed_over, key=attrgetter("requested_rank.turn", "rank.arrival", "choice"), default=None)
+        if oldest and now - oldest.requested_rank.turn > _STARVED_SECONDS:
+            oldest.requested_rank = oldest.requested_rank._replace(priority=best)
+            oldest.rank = oldest.rank._replace(priority=best)
             self._queues[oldest.state].sort(key=_by_rank)
 
     def _grow(self, plan: Plan) -> int | None:
@@ -243,9 +256,9 @@ class Scheduler:
     def _should_wait(self, sequence: Sequence, missing: list[bytes]) -> bool:
         """Whether its next blocks are being filled by its own request, or by one that is at least as urgent."""
         ranks = [rank for key in missing if (rank := self.pool.promiser(key))]
-        if ranks and ranks[0][2] == sequence.rank[2]:
+        if ranks and ranks[0].arrival == sequence.rank.arrival:
             return True
-        return len(ranks) == _WORTH_WAITING and ranks[0][0] <= sequence.rank[0]
+        return len(ranks) == _WORTH_WAITING and ranks[0].priority <= sequence.requested_rank.priority
 
     def _make_room(self, sequence: Sequence, hits: list[int], plan: Plan) -> set[Sequence] | None:
         """A sequence starts only with a seat and with room for all its tokens. It may displace less urgent ones.
@@ -274,7 +287,7 @@ class Scheduler:
         sequence.computed = sequence.scheduled = len(hits) * self.config.block_size
         sequence.count_cached(sequence.computed)
         for block, key in zip(sequence.blocks[len(hits) :], sequence.keys[len(hits) :], strict=False):
-            self.pool.promise(block, key, sequence.rank)
+            self.pool.promise(block, key, sequence.requested_rank)
         if fetch := sequence.fetch(len(hits), now):
             self._move(sequence, State.FETCHING)
             plan.events.append(fetch)
@@ -360,6 +373,7 @@ class Scheduler:
         del choices[sequence.choice]
         if not choices:
             del self._requests[sequence.request_id]
+            self._fair_share.remove_request(sequence.terms.tenant)
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.held_blocks)

@@ -30,7 +30,8 @@ class Sequence:
         self.params = request.params
         self.tokens = request.prompt + (request.answers or {}).get(choice, [])
         self.prompt_length = len(request.prompt)
-        self.rank = rank
+        self.requested_rank = rank
+        self.rank = rank  # it differs from the requested one only while several tenants share the node
         self.terms = request.terms
         self.adapter = request.adapter
         self.slot = 0  # of its adapter, while it runs
@@ -102,6 +103,10 @@ class Sequence:
         return self.params is not None and self.computed == len(self.tokens) - 1
 
     @property
+    def is_prefilled_elsewhere(self) -> bool:
+        return self.state is State.FETCHING or (self.state is State.WAITING and self.terms.remote)
+
+    @property
     def preemptible(self) -> bool:
         # Another node may be reading the blocks of a sequence with no parameters.
         return self.params is not None and self.scheduled == self.computed
@@ -165,9 +170,16 @@ class Sequence:
         self._was_prefilled |= at_prefill
 
     def yields_to(self, other: "Sequence") -> bool:
-        """A resumed stream has a client in mid-answer, so it displaces those that have not begun."""
+        """Whether it may be preempted to let the other start. Priority counts only within a tenant."""
+        if self.terms.tenant == other.terms.tenant:
+            own_level = self.requested_rank.priority
+            other_level = other.requested_rank.priority
+        else:
+            own_level = self.rank.is_over_share
+            other_level = other.rank.is_over_share
+        # A resumed stream has a client in mid-answer, so it displaces those that have not begun.
         has_begun = self._resumed or len(self.tokens) > self.prompt_length
-        return self.rank[0] > other.rank[0] or (self.rank[0] == other.rank[0] and other._resumed and not has_begun)
+        return own_level > other_level or (own_level == other_level and other._resumed and not has_begun)
 
     def fetch(self, first: int, now: float) -> Fetch | None:
         end = self.reusable_blocks

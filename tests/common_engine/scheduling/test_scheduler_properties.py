@@ -11,13 +11,14 @@ import pytest
 from common_engine.errors import RequestError
 from common_engine.protocol.block_keys import extend_keys, root_key
 from common_engine.protocol.events import BlocksReady, Failure, Fetch, LoadAdapter, Token
-from common_engine.protocol.request import Request
+from common_engine.protocol.request import Request, Terms
 from common_engine.scheduling.plan import ChunkResult
 from tests.support.fake_model import BLOCK, FakeModel, expected_answer, kv_of, new_request, new_scheduler, next_token
 
 
 class World:
     def __init__(self, seed, overlap):
+        self.tenants = "abc"[: 1 + seed % 3]
         self.chance = chance = random.Random(seed)
         self.scheduler = new_scheduler(
             num_blocks=chance.randint(3, 12),
@@ -43,7 +44,8 @@ class World:
             params = {"n": chance.choice([1, 1, 3]), "prompt_logprobs": chance.choice([None, None, 0])}
             request = new_request(prompt, chance.randint(1, room - len(prompt)), chance.choice([0, 0, -1, 1]), **params)
         adapters = ["", "a", "b", "c"] if self.scheduler.config.adapter_slots else [""]
-        self.requests[request_id] = request = dataclasses.replace(request, adapter=chance.choice(adapters))
+        terms = Terms(tenant=chance.choice(self.tenants))
+        self.requests[request_id] = request = dataclasses.replace(request, adapter=chance.choice(adapters), terms=terms)
         for choice in range(request.params.n if request.params else 1):
             self.open.add((request_id, choice))
             self.answers[request_id, choice] = []
