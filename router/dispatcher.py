@@ -120,7 +120,7 @@ class Dispatcher:
         stream.node, stream.model_identity = plan.decode, plan.decode.model_identity
         terms = replace(booking.terms, traceparent=stream.wishes.traceparent)
         submit = pb.Submit(
-            request=encode_request(replace(stream.remainder(), terms=terms, priority=booking.priority)),
+            request=encode_request(replace(stream.remainder(), terms=terms)),
             prefill_address=plan.prefill.member.address if plan.prefill else "",
             peers=[pb.Peer(address=plan.peer[0].member.address, blocks=plan.peer[1])] if plan.peer else [],
         )

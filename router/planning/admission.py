@@ -3,12 +3,15 @@
 import collections
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from common_engine.errors import RequestError
+from router.planning.node_view import NodeView, TenantLoad
 from router.planning.planner import Demand, Plan
 
 MAX_SEQUENCES_PER_NODE = 4096
+QUEUE_FULL = "The queues are full. Try again shortly."
 # Predictions err, so a request is admitted only with this much of its SLOs.
 USABLE_SHARE = 0.95
 # Those who must give way first get less, which leaves the rest for the others.
@@ -27,41 +30,65 @@ class Overloaded(RequestError):
         self.retry_after = math.ceil(min(max(seconds, 1), 60))
 
 
+@dataclasses.dataclass
+class _Tenant:
+    sequences: int = 0
+    seconds: float = 0  # of the nodes' time, that its requests are expected to take
+    prompt_seconds: float = 0  # of the nodes' time, that its prompts with no token yet need
+    last_request_at: float = -math.inf
+    best_priority: float = math.inf  # the most urgent that it has sent lately
+    best_priority_at: float = -math.inf
+
+
 class Admission:
     def __init__(self) -> None:
-        # Each tenant's share of the nodes' time, in seconds: of all its requests, and of those with no token yet.
-        self._held: dict[str, float] = collections.defaultdict(float)
-        self._unstarted: dict[str, float] = collections.defaultdict(float)
-        self._tenants_seen: dict[str, float] = {}
-        # The most urgent of late, with its time. It is by tenant, or one could outbid all the others.
-        self._best_priorities: dict[str, tuple[int, float]] = {}
+        self._tenants = collections.defaultdict[str, _Tenant](_Tenant)
         self._doubted_at = -math.inf
 
-    def arrive(self, demand: Demand, nodes: int, now: float) -> Demand:
-        """With the priority that it really gets, and with how far it yields."""
-        tenant, priority = demand.tenant, demand.priority
-        self._tenants_seen[tenant] = now
-        asking = sum(now - seen < _RECENT_SECONDS for seen in self._tenants_seen.values())
-        if is_greedy := asking > 1 and self._held[tenant] > sum(self._held.values()) / asking + _ROUNDING:
-            priority = max(priority, 0)
-        best, seen = self._best_priorities.get(tenant, (priority, now))
-        if is_best := priority <= best or now - seen > _RECENT_SECONDS:
-            self._best_priorities[tenant] = priority, now
-        yields = is_greedy or not is_best
+    def arrive(self, demand: Demand, decoders: int, prefillers: int, now: float) -> Demand:
+        """Returns the demand with the share of its limits that it may use, and with its tenant's load."""
+        tenant = self._tenants[demand.tenant]
+        tenant.last_request_at = now
+        active = [t for t in self._tenants.values() if t.sequences or now - t.last_request_at < _RECENT_SECONDS]
+        is_over_share = tenant.seconds > sum(other.seconds for other in active) / len(active) + _ROUNDING
+        if demand.priority <= tenant.best_priority or now - tenant.best_priority_at > _RECENT_SECONDS:
+            tenant.best_priority = demand.priority
+            tenant.best_priority_at = now
+        yields = is_over_share or demand.priority > tenant.best_priority
+        load = TenantLoad(len(active), tenant.sequences / decoders, tenant.prompt_seconds / (decoders + prefillers))
+        if yields:
+            usable_share = _USABLE_WHEN_YIELDING
+        elif len(active) > 1 and not tenant.sequences:
+            # The others may have been admitted up to the usual share, so the margin is all that is left for it.
+            usable_share = 1
+        else:
+            usable_share = USABLE_SHARE
         return dataclasses.replace(
-            demand,
-            priority=priority,
-            yields=yields,
-            usable_share=_USABLE_WHEN_YIELDING if yields else USABLE_SHARE,
-            # Behind its own tenant's waiting requests, which lets another tenant's pass.
-            yields_seconds=self._unstarted[tenant] / nodes if asking > 1 else 0,
-            may_displace=asking == 1,
+            demand, yields=yields, usable_share=usable_share, tenant_load=load if len(active) > 1 else None
         )
 
-    def check(self, demand: Demand, plan: Plan[Any], now: float) -> None:
-        ledger, computer = plan.decode.ledger, plan.computing.node
-        if ledger.sequences + demand.choices > MAX_SEQUENCES_PER_NODE * (_USABLE_WHEN_YIELDING if demand.yields else 1):
-            raise Overloaded("The queues are full. Try again shortly.", "queue_full", 1, plan)
+    def queue_room(self, tenant: str, decoders: Sequence[NodeView]) -> int:
+        """At most how many more sequences this tenant could be admitted with. It costs far less than a plan."""
+        return sum(self._room_on(node, tenant, len(decoders)) for node in decoders)
+
+    def _room_on(self, node: NodeView, tenant: str, decoders: int) -> int:
+        room = max(MAX_SEQUENCES_PER_NODE - node.ledger.sequences, 0)
+        if not tenant:
+            return room
+        # So that one key cannot lock the others out, the queue has as many places again in reserve. A key may use
+        # them only while it holds fewer places than are left, which always leaves some for the next key.
+        left = 2 * MAX_SEQUENCES_PER_NODE - node.ledger.sequences
+        return max(room, (left - self._tenants[tenant].sequences // decoders) // 2)
+
+    def check(self, demand: Demand, plan: Plan[Any], decoders: int, now: float) -> None:
+        ledger = plan.decode.ledger
+        computer = plan.computing.node
+        if demand.yields:
+            room = MAX_SEQUENCES_PER_NODE * _USABLE_WHEN_YIELDING - ledger.sequences
+        else:
+            room = self._room_on(plan.decode, demand.tenant, decoders)
+        if demand.choices > room:
+            raise Overloaded(QUEUE_FULL, "queue_full", 1, plan)
         if plan.strain <= demand.usable_share:
             return
         if is_idle := not (ledger.sequences or computer.ledger.queued_prompts):
@@ -75,22 +102,33 @@ class Admission:
                 return
         raise _refusal(demand, plan, is_idle)
 
-    def count(self, tenant: str, *, held: float = 0, unstarted: float = 0) -> None:
+    def count(self, tenant: str, *, sequences: int = 0, seconds: float = 0, prompt_seconds: float = 0) -> None:
         """Negative numbers take them off again."""
-        self._held[tenant] = max(self._held[tenant] + held, 0)
-        self._unstarted[tenant] = max(self._unstarted[tenant] + unstarted, 0)
+        counts = self._tenants[tenant]
+        counts.sequences += sequences
+        counts.seconds = max(counts.seconds + seconds, 0)
+        counts.prompt_seconds = max(counts.prompt_seconds + prompt_seconds, 0)
 
 
 def _refusal(demand: Demand, plan: Plan[Any], is_idle: bool) -> Overloaded:
-    own = {"ttft": (plan.ttft, demand.time_left), "tpot": (plan.tpot, demand.tpot)}
-    reason = max(own, key=lambda name: own[name][0] / own[name][1])
-    predicted, limit = own[reason][0], own[reason][1] * demand.usable_share
-    if predicted <= limit:
+    if plan.ttft / demand.time_left >= plan.tpot / demand.tpot:
+        code = "ttft_slo"
+        what = "time to first token"
+        excess = plan.ttft - demand.time_left * demand.usable_share
+        predicted = demand.waited + plan.ttft
+        limit = demand.ttft
+    else:
+        code = "tpot_slo"
+        what = "time per token"
+        excess = plan.tpot - demand.tpot * demand.usable_share
+        predicted = plan.tpot
+        limit = demand.tpot
+    if excess <= 0:
         return Overloaded("It would make running requests miss their SLO. Try again shortly.", "others_slo", 1, plan)
-    what = "time to first token" if reason == "ttft" else "time per token"
-    message = f"Its {what} would be about {predicted * 1e3:.1f} ms, and its SLO safely allows {limit * 1e3:.1f} ms."
+    relation = "over" if predicted > limit else "too close to"
+    message = f"Its {what} would be about {predicted * 1e3:.1f} ms, which is {relation} its SLO of {limit * 1e3:g} ms."
     if is_idle:
         message += " Even an idle node would take that long, so loosen the limit or ask for less."
     elif demand.yields:
-        message += " It gets less of it, for its low priority or for its key's large share of the nodes."
-    return Overloaded(message, f"{reason}_slo", predicted - limit, plan)
+        message += " It must keep a wider margin, for its low priority or for its key's large share of the nodes."
+    return Overloaded(message, code, excess, plan)

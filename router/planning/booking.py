@@ -13,22 +13,23 @@ _LEAST_PROTECTED_STEPS = 3
 class Booking(Generic[N]):
     def __init__(self, demand: Demand, plan: Plan[N], admission: Admission, ticket: int, now: float) -> None:
         way = plan.computing
-        self.plan, self.priority = plan, demand.priority
+        self.plan = plan
         # Others may pass it only for as long as that leaves time for all that follows the computing.
         ttft = USABLE_SHARE * demand.time_left - (plan.ttft - way.seconds)
         tpot = _protected_tpot(demand, plan)
-        self.terms = Terms(ttft, tpot, way.turn, ticket, way.cached_tokens, remote=plan.prefill is not None)
+        is_remote = plan.prefill is not None
+        self.terms = Terms(ttft, tpot, way.turn, ticket, way.cached_tokens, remote=is_remote, tenant=demand.tenant)
         self.choices = demand.choices
         self._admission, self._tenant = admission, demand.tenant
         self._context = demand.choices * demand.tokens
         self._is_queued = True
         # Its share of a node's time: the prompt, and a seat for as long as it answers.
-        self._seconds = way.work + demand.choices * demand.answer_tokens * plan.tpot / plan.decode.capacity.max_num_seqs
+        seconds = way.work + demand.choices * demand.answer_tokens * plan.tpot / plan.decode.capacity.max_num_seqs
         plan.decode.ledger.book(self.choices, self._context, tpot)
         plan.decode.ledger.await_starts(self.choices, now + plan.ttft)
         way.node.ledger.enqueue(Queued(demand.priority, now + way.turn, now + ttft, way.work, ticket))
-        self._seconds_per_choice = self._seconds / self.choices
-        admission.count(demand.tenant, held=self._seconds, unstarted=self._seconds)
+        self._seconds_per_choice = seconds / self.choices
+        admission.count(demand.tenant, sequences=self.choices, seconds=seconds, prompt_seconds=way.work)
         for node in (plan.decode, way.node):
             node.adapters.expect(demand.adapter, now)
         self._keys = demand.keys(plan.decode) if demand.uses_caches else ()
@@ -50,14 +51,14 @@ class Booking(Generic[N]):
         self.choices -= count
         self._context -= context
         self.plan.decode.ledger.book(-count, -context, self.terms.tpot)
-        self._admission.count(self._tenant, held=-count * self._seconds_per_choice)
+        self._admission.count(self._tenant, sequences=-count, seconds=-count * self._seconds_per_choice)
 
     def _leave_queue(self) -> None:
         if self._is_queued:
             self._is_queued = False
             self.plan.decode.ledger.await_starts(-self.choices)
             self.plan.computing.node.ledger.dequeue(self.terms.ticket)
-            self._admission.count(self._tenant, unstarted=-self._seconds)
+            self._admission.count(self._tenant, prompt_seconds=-self.plan.computing.work)
 
 
 def _protected_tpot(demand: Demand, plan: Plan[N]) -> float:

@@ -2,9 +2,13 @@
 
 import bisect
 import collections
+import contextlib
 import math
+import operator
 
 from common_engine.scheduling.outlook import Outlook, Queued
+
+_TICKET = operator.attrgetter("ticket")
 
 
 class Ledger:
@@ -78,7 +82,10 @@ class Ledger:
 
     def dequeue(self, ticket: int) -> None:
         self._unreported.discard(ticket)
-        self._set_queue([entry for entry in self._queue if entry.ticket != ticket])
+        # This search runs in C, which matters when thousands of clients leave a long queue at once.
+        with contextlib.suppress(ValueError):
+            entry = self._queue.pop(operator.indexOf(map(_TICKET, self._queue), ticket))
+            self.queued_seconds = self.queued_seconds - entry.seconds if self._queue else 0
 
     def queue_at(self, now: float, pace: float, chunk_seconds: float) -> list[Queued]:
         """Assumes that the node has worked through it at `pace`, a share of its full speed."""

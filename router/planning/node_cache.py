@@ -2,7 +2,6 @@
 
 import bisect
 import collections
-import heapq
 import math
 from collections.abc import Sequence
 
@@ -11,6 +10,8 @@ from common_engine.protocol.block_keys import Tier
 
 # This long after they are due, the node has reported the blocks itself.
 _EXPECTED_SECONDS = 2.0
+# Prompts that queue behind so many blocks are far off, and expecting them would only cost the router memory.
+_MOST_EXPECTED_KEYS = 1 << 16
 _MOST_STORED_KEYS = 1 << 20
 EVENTUALLY = 1e300
 ANY_TIER = (Tier.POOL | Tier.SWAP).value
@@ -24,7 +25,6 @@ class NodeCache:
         self.is_off = False
         self._tiers: dict[int, int] = {}
         self._expected: dict[int, float] = {}  # with the time when each is due
-        self._expiries: list[tuple[float, list[int]]] = []  # a heap
         self._awaited: set[float] = set()  # the times of blocks that a second prompt counts on
 
     def apply(self, update: pb.CacheUpdate, now: float) -> None:
@@ -37,19 +37,18 @@ class NodeCache:
                 self._tiers[key] = tiers
             else:
                 self._tiers.pop(key, None)
-        while self._expiries and self._expiries[0][0] <= now - _EXPECTED_SECONDS:
-            due, keys = heapq.heappop(self._expiries)
-            self._awaited.discard(due)
-            self.retract(keys, due)
+        cutoff = now - _EXPECTED_SECONDS
+        if min(self._expected.values(), default=math.inf) <= cutoff:
+            self._expected = {key: due for key, due in self._expected.items() if due > cutoff}
+        self._awaited = {due for due in self._awaited if due > cutoff}
 
     def expect(self, keys: Sequence[int], due: float) -> None:
         """Credits the node with blocks that it has not reported yet, as requests for them can come at once."""
         known = self.leading_blocks(keys, by=due)
         if known and keys[known - 1] in self._expected:
             self._awaited.add(self._expected[keys[known - 1]])
-        if not self.is_off and (new := list(keys[known:])):
-            self._expected.update(dict.fromkeys(new, due))
-            heapq.heappush(self._expiries, (due, new))
+        if not self.is_off and len(self._expected) < _MOST_EXPECTED_KEYS:
+            self._expected.update(dict.fromkeys(keys[known:], due))
 
     def retract(self, keys: Sequence[int], due: float) -> None:
         """Undoes `expect`, but not what other prompts have added or count on."""

@@ -43,6 +43,14 @@ class NodeCosts(NamedTuple):
         return cls(StepTime(**step_time), Capacity(**capacity), node["max_model_len"])
 
 
+class TenantLoad(NamedTuple):
+    """What a tenant has on an average node already. A node serves each tenant's fair share first."""
+
+    tenants: int
+    sequences: float
+    prompt_seconds: float  # of its prompts that have no token yet
+
+
 class Wait(NamedTuple):
     seconds: float  # until its own work is done
     delayed: int  # prompts that it goes ahead of
@@ -97,19 +105,27 @@ class NodeView:
         tokens = max(min(budget - answers, max(fitting, SMALLEST_CHUNK)), 1)
         return tokens, max(model.seconds(answers + tokens, answers, tokens * _USUAL_POSITION, work.context), 1e-9)
 
-    def wait(self, priority: int, turn: float, seconds: float, now: float, *, may_displace: bool) -> Wait:
+    def wait(self, priority: int, turn: float, seconds: float, now: float, tenant_load: TenantLoad | None) -> Wait:
         """For a prompt that takes this place in the queue."""
         (pace, chunk_seconds), ahead, delayed, breaks = self._pace(), 0.0, 0, False
         finish = now
-        for entry in self.ledger.queue_at(now, pace, chunk_seconds):
+        queue = self.ledger.queue_at(now, pace, chunk_seconds)
+        # Among several tenants, a node treats a negative priority as 0.
+        lowest = 0 if tenant_load else -math.inf
+        place = max(priority, lowest), turn
+        for entry in queue:
             finish += entry.seconds / pace
-            if entry.turn == -math.inf or (entry.priority, entry.turn) <= (priority, turn):
+            if entry.turn == -math.inf or (max(entry.priority, lowest), entry.turn) <= place:
                 ahead += entry.seconds
             else:
                 delayed += 1
                 has_a_chance = finish - entry.deadline < _PREDICTION_ERROR * (finish - now)
-                is_protected = entry.priority <= priority or not may_displace
+                is_protected = entry.priority <= priority or tenant_load is not None
                 breaks |= is_protected and has_a_chance and finish + seconds / pace > entry.deadline
+        if tenant_load and queue:
+            # Tenants take turns, so it waits for the current prompt, its tenant's own and as much of each other's.
+            round_robin = (tenant_load.prompt_seconds + seconds) * tenant_load.tenants - seconds
+            ahead = min(ahead, queue[0].seconds + round_robin)
         # It cannot join the step that is running.
         step = min(self.ledger.queued_seconds, self.prompt_seconds(0, self.capacity.max_num_batched_tokens)) / 2
         total = (ahead + seconds) / pace + (0 if ahead else min(step, self.ledger.tpot))
@@ -130,13 +146,17 @@ class NodeView:
         answering = answer_tokens * self.step_seconds() if self.ledger.sequences else 0
         return self.adapters.wait(adapter, self.ledger.queued_seconds + answering)
 
-    def wait_for_room(self, sequences: int, context: float, answer_tokens: float) -> float:
+    def wait_for_room(
+        self, sequences: int, context: float, answer_tokens: float, tenant_load: TenantLoad | None
+    ) -> float:
         """Until enough answers have ended to leave seats and blocks for these. Prompts slow the answers."""
         ledger, capacity, total = self.ledger, self.capacity, self.ledger.sequences + sequences
         by_memory = total * capacity.blocks * capacity.block_size / (ledger.context + context)
         fitting = max(min(capacity.max_num_seqs, math.floor(by_memory)), 1)
         if total <= fitting or not ledger.sequences:
             return 0
+        if tenant_load and (tenant_load.sequences + sequences) * tenant_load.tenants <= fitting:
+            return 0  # the node preempts sequences that are over their tenant's share
         step = self._mixed_step()[1] if ledger.queued_prompts else self.step_seconds()
         # Seats that are held for prompts give up no answer.
         ending = min(max(ledger.answers, fitting / 2), fitting)

@@ -18,7 +18,7 @@ class Placer:
     def __init__(self, store: StoreIndex | None = None, seed: int | None = None) -> None:
         self.answer_length = AnswerLength()
         self.planner = Planner(store, seed)
-        self._admission = Admission()
+        self.admission = Admission()
         self._cautions = collections.defaultdict[str, Caution](Caution)  # by tenant
         self._tickets = random.Random(seed)
 
@@ -27,11 +27,11 @@ class Placer:
     ) -> Booking[N]:
         """Raises Overloaded for a request that is shed."""
         demand = dataclasses.replace(demand, caution=self._cautions[demand.tenant].share(now))
-        demand = self._admission.arrive(demand, len(decoders) + len(prefillers), now)
+        demand = self.admission.arrive(demand, len(decoders), len(prefillers), now)
         plan = self.planner.plan(demand, decoders, prefillers, lenders, now)
         if not demand.is_resumed:
-            self._admission.check(demand, plan, now)
-        return Booking(demand, plan, self._admission, self._tickets.getrandbits(63), now)
+            self.admission.check(demand, plan, len(decoders), now)
+        return Booking(demand, plan, self.admission, self._tickets.getrandbits(63), now)
 
     def learn_ttft(self, tenant: str, seconds: float, limit: float, now: float) -> None:
         if limit < math.inf:

@@ -11,7 +11,7 @@ from common_engine.protocol.block_keys import Tier
 from common_engine.scheduling.budget import TPOT_SHARE
 from router.config import PlacementMode
 from router.planning.node_cache import ANY_TIER, EVENTUALLY, StoreIndex
-from router.planning.node_view import NodeView
+from router.planning.node_view import NodeView, TenantLoad
 
 N = TypeVar("N", bound=NodeView)
 
@@ -54,8 +54,7 @@ class Demand:
     caution: float = 1  # the share of `ttft` to plan with
     usable_share: float = 1  # of each limit, beyond which it would be refused
     yields: bool = False  # it is among the first to be refused
-    yields_seconds: float = 0  # added to its turn, for fairness
-    may_displace: bool = True  # whether it may make prompts of a lower priority late
+    tenant_load: TenantLoad | None = None  # only while several tenants share the nodes
 
     @property
     def time_left(self) -> float:
@@ -203,8 +202,8 @@ def _ways_to_compute(
     soonest = node.cache.due(keys[own - 1]) - now + work if own else 0
     natural = min(_PATIENCE * work, demand.time_left) if work > _NEGLIGIBLE_SECONDS else 0
     loading, loading_harm = _loading(node, demand)
-    for turn in (natural + demand.yields_seconds, demand.time_left + demand.yields_seconds):
-        wait = node.wait(demand.priority, now + turn, work, now, may_displace=demand.may_displace)
+    for turn in (natural, demand.time_left):
+        wait = node.wait(demand.priority, now + turn, work, now, demand.tenant_load)
         harm = (work + fetch) * _WORK_WEIGHT + work * wait.delayed + node.ledger.queued_seconds * _QUEUE_WEIGHT
         harm += max(work - node.step_time.base, 0) * node.ledger.sequences + loading_harm
         seconds = loading + fetch + max(wait.seconds, soonest)
@@ -241,7 +240,7 @@ def _plans_on(
     context = demand.choices * (demand.tokens + answer / 2)
     share = decode.overlap(answer, now)
     step, tpot = decode.step_seconds(share=share), decode.step_seconds(demand.choices, context, share)
-    room = decode.wait_for_room(demand.choices, demand.tokens + demand.choices * answer / 2, answer)
+    room = decode.wait_for_room(demand.choices, demand.tokens + demand.choices * answer / 2, answer, demand.tenant_load)
     start = room + _CALL_SECONDS + (step / 2 if ledger.sequences else 0)
     answering = answer * (demand.choices * tpot + ledger.sequences * max(tpot - step, _LEAST_SLOWDOWN_SECONDS))
     for way in ways:

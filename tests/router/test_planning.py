@@ -190,6 +190,30 @@ def test_one_tenant_cannot_starve_another():
     assert backlog[-1].plan.ttft > 30 > 8 > router.place(demand(1000), "modest").plan.ttft
 
 
+def test_a_tenant_that_fills_the_queue_leaves_room_for_each_of_the_next():
+    router = Router([node()])
+    admitted = [router.fill(tenant, choices=128)[0] for tenant in "abc"]
+    assert admitted[0] == 32
+    assert min(admitted) > 1
+    assert router.placer.admission.queue_room("a", router.decoders) == 0
+    assert router.place(demand(16), "d").choices == 1
+
+
+def test_a_new_tenant_is_admitted_within_its_slo_behind_another_tenants_backlog():
+    router = Router([node()])
+    for _ in range(30):
+        router.place(demand(1000, choices=16, answer_tokens=5000, priority=-1), "patient")
+    assert router.place(demand(200, ttft=5), "interactive", now=11).plan.ttft < 5
+
+
+@pytest.mark.parametrize("limit", [{"ttft": 0.005}, {"tpot": 0.005}])
+def test_a_refusal_quotes_the_limit_that_was_asked_for(limit):
+    router = Router([node()])
+    router.answering(1)
+    with pytest.raises(Overloaded, match="over its SLO of 5 ms"):
+        router.place(demand(100, waited=0.004, **limit))
+
+
 def test_late_first_tokens_make_the_router_cautious_for_a_while():
     caution = Caution()
     for _ in range(5):
