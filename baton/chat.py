@@ -1,17 +1,27 @@
 """`baton chat`: a conversation in the terminal."""
 
 import contextlib
+import io
+import itertools
 import json
+import re
 import sys
 from collections.abc import Iterator
+from typing import cast
 
 import httpx
 
 from baton.client import RouterError, check, connect
 from baton.config import ChatSettings
+from common_engine.errors import StartupError
 
 
 def chat(settings: ChatSettings) -> None:
+    _check_encoding(settings.quick or "", "--quick")
+    _check_encoding(settings.system_prompt or "", "--system-prompt")
+    # Bytes that do not decode reach `_check_encoding`, and an answer prints even where the terminal lacks a character.
+    cast(io.TextIOWrapper, sys.stdin).reconfigure(errors="surrogateescape")
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     history = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
     with connect(settings) as client:
         check(client.get("/v1/models"))
@@ -33,9 +43,20 @@ def _questions() -> Iterator[str]:
             import readline  # noqa: F401  (gives `input` line editing)
         print("Ctrl-C cuts an answer short, and Ctrl-D leaves.")
     with contextlib.suppress(EOFError):
-        while True:
-            if question := input("> " if interactive else "").strip():
+        for number in itertools.count(1):
+            line = input("> " if interactive else "")
+            _check_encoding(line, f"Line {number} of the input")
+            if question := line.removeprefix("\ufeff").strip():
                 yield question
+
+
+def _check_encoding(text: str, source: str) -> None:
+    """Python keeps each byte that it could not decode as a lone surrogate. Zero bytes are a sign of UTF-16."""
+    if re.search("[\0\udc80-\udcff]", text):
+        likely = "UTF-16" if "\0" in text else "Windows-1252"
+        raise StartupError(
+            f"{source} is not UTF-8 text. If it is {likely}, convert it with `iconv -f {likely} -t UTF-8`."
+        )
 
 
 def _answer(client: httpx.Client, settings: ChatSettings, messages: list[dict[str, str]]) -> str:

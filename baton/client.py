@@ -18,6 +18,11 @@ def base_url(url: str) -> str:
     return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
 
 
+def without_credentials(text: str) -> str:
+    """The text, less the user and password of any URL in it."""
+    return re.sub(r"(^|://)[^/\s]*@", r"\1", text)
+
+
 def is_local(url: str) -> bool:
     """Then no proxy is used."""
     return bool(re.match(r"\w+://(127\.0\.0\.1|localhost|\[::1\])(:\d*)?(/|$)", url))
@@ -33,7 +38,7 @@ def connect(settings: ClientSettings) -> Iterator[httpx.Client]:
             yield client
     except (httpx.TransportError, httpx.InvalidURL) as error:
         raise RouterError(
-            f"No router answers at {url} ({first_line(error)}). Run `baton up`, or check --url."
+            f"No router answers at {without_credentials(url)} ({first_line(error)}). Run `baton up`, or check --url."
         ) from None
 
 
@@ -46,5 +51,5 @@ def check(response: httpx.Response) -> None:
     try:
         message = response.json()["error"]["message"]
     except (ValueError, KeyError, TypeError):
-        message = f"{response.url} answered with status {response.status_code}. Check --url."
+        message = without_credentials(f"{response.url} answered with status {response.status_code}. Check --url.")
     raise RouterError(message)

@@ -17,7 +17,7 @@ if os.environ.get("TEST_DEVICE") != "cuda":
     os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # or torch's threads spin against the tests beside them
 os.environ["NO_PROXY"] = "127.0.0.1,localhost"
-for name in [name for name in os.environ if name.startswith("BATON_")]:
+for name in [name for name in os.environ if name.startswith(("BATON_", "VLLM_API_KEY"))]:
     del os.environ[name]
 # A script's background jobs ignore Ctrl-C, and so would every process that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)

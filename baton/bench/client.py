@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -12,7 +13,7 @@ import orjson
 
 from baton.bench.config import ServeSettings
 from baton.bench.replies import Reply
-from baton.client import base_url, is_local
+from baton.client import base_url, is_local, without_credentials
 from baton.simulation.load import SEGMENT_TOKENS, Arrival
 from common_engine.errors import StartupError, first_line
 
@@ -30,9 +31,10 @@ class Client:
         # The lowest ids are often special tokens.
         self._ids = range(settings.vocab_size // 30, settings.vocab_size)
         self._segments: dict[int, list[int]] = {}
+        self._cache_salt = ""
 
     async def at_their_times(self, load: list[Arrival]) -> list[Reply]:
-        self._segments.clear()  # or a run would find the last one's prompts cached
+        self._begin_run()
         begun, tasks = time.perf_counter(), []
         for arrival in load:
             await asyncio.sleep(begun + arrival.seconds - time.perf_counter())
@@ -40,7 +42,7 @@ class Client:
         return await asyncio.gather(*tasks)
 
     async def in_a_closed_loop(self, load: list[Arrival], clients: int) -> list[Reply]:
-        self._segments.clear()
+        self._begin_run()
         remaining = iter(load)
 
         async def one_by_one() -> list[Reply]:
@@ -50,7 +52,11 @@ class Client:
 
     async def send(self, arrival: Arrival, reply: Reply) -> Reply:
         fixed = {"temperature": 0, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
-        body = {"model": self.model, "prompt": self._prompt(arrival), "max_tokens": arrival.output_tokens} | fixed
+        body = {"model": self.model, "max_tokens": arrival.output_tokens} | fixed
+        if arrival.text is None:
+            body["prompt"] = self._prompt(arrival)
+        else:
+            body |= {"prompt": arrival.text, "cache_salt": self._cache_salt}
         try:
             async with self._http.post(self._url, data=orjson.dumps(body)) as response:
                 reply.failure = await (_read(response, reply) if response.status == 200 else _refusal(response))
@@ -64,6 +70,11 @@ class Client:
         self.short_answers += reply.has_usage and not reply.failure and reply.tokens < arrival.output_tokens
         self.on_end(reply)
         return reply
+
+    def _begin_run(self) -> None:
+        """Keeps a run from finding the last one's prompts cached."""
+        self._segments.clear()
+        self._cache_salt = secrets.token_hex(16)
 
     def _prompt(self, arrival: Arrival) -> list[int]:
         """It is new each time, but for the segments that the trace says it shares."""
@@ -91,6 +102,7 @@ async def _read(response: aiohttp.ClientResponse, reply: Reply) -> str:
             has_finished |= bool(event["choices"][0].get("finish_reason"))
         if event.get("usage"):
             reply.tokens, reply.has_usage = event["usage"]["completion_tokens"], True
+            reply.prompt_tokens = event["usage"].get("prompt_tokens") or reply.prompt_tokens
     reply.tokens = reply.tokens if reply.has_usage else len(reply.arrivals)
     # An empty chunk may be a token with no text yet, or only a greeting. The count of tokens tells.
     del reply.arrivals[: min(empty_at_first, max(len(reply.arrivals) - max(reply.tokens, 1), 0))]
@@ -112,6 +124,7 @@ def _message(body: Any) -> str:
 async def connect(settings: ServeSettings) -> AsyncIterator[Client]:
     url, headers = base_url(settings.url), {"content-type": "application/json"}
     headers |= {"authorization": f"Bearer {settings.api_key[0]}"} if settings.api_key else {}
+    shown = without_credentials(url)
     # One connection a request: some servers close theirs after a stream, and do not say so.
     connector, timeout = aiohttp.TCPConnector(limit=0, force_close=True), aiohttp.ClientTimeout(settings.timeout)
     async with aiohttp.ClientSession(
@@ -121,10 +134,10 @@ async def connect(settings: ServeSettings) -> AsyncIterator[Client]:
             async with http.get(f"{url}/v1/models") as response:
                 if response.status != 200:
                     raise StartupError(
-                        f"{url}/v1/models answered with {await _refusal(response)} Check --url and --api-key."
+                        f"{shown}/v1/models answered with {await _refusal(response)} Check --url and --api-key."
                     )
                 cards = {card["id"]: card for card in (await response.json())["data"]}
             card = cards.get(settings.model, {"id": settings.model}) if settings.model else next(iter(cards.values()))
         except (aiohttp.ClientError, TimeoutError, ValueError, KeyError, TypeError, StopIteration) as error:
-            raise StartupError(f"No server lists a model at {url} ({first_line(error)}). Check --url.") from None
+            raise StartupError(f"No server lists a model at {shown} ({first_line(error)}). Check --url.") from None
         yield Client(http, settings, card)

@@ -12,6 +12,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.text import Text
 
 from baton.bench.config import ReportSettings
+from baton.client import without_credentials
 from baton.files import check_file, check_plot, save_plot, write_file
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _JSON_VERSION = 1
 _SECRETS = ("api_key",)
+_URLS = ("url", "costs")
 _UNITS = {
     "gb_per_s": "GB/s",
     "gflop_per_s": "GFLOP/s",
@@ -54,6 +56,9 @@ def publish(settings: ReportSettings, measure: Callable[[Progress], Report]) -> 
     _print(report)
     if settings.output_json:
         given = {name: value for name, value in dataclasses.asdict(settings).items() if name not in _SECRETS}
+        for name in _URLS:
+            if given.get(name):
+                given[name] = without_credentials(given[name])
         content = {"version": _JSON_VERSION, "title": report.title, "settings": given, "notes": report.notes}
         text = json.dumps(content | {table.name: table.rows for table in report.tables}, indent=1)
         write_file(settings.output_json, text + "\n")

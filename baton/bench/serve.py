@@ -16,6 +16,7 @@ from baton.bench.client import UNREACHABLE, Client, connect
 from baton.bench.config import ServeSettings
 from baton.bench.replies import Reply, backlog_growth, latencies, totals
 from baton.bench.report import Drawing, Report, Row, Table, publish
+from baton.client import without_credentials
 from baton.files import draw_distribution
 from baton.simulation.load import Arrival, at_rate, rate_of
 from baton.simulation.search import TARGET, highest_rate
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _DEFAULT_SHAPE = (100, 256, 64)  # requests, prompt tokens, output tokens
+# A server may add this many to a prompt, such as a start token.
+_SPECIAL_TOKENS = 2
 _PRECISION = 0.1
 # Each run takes real time, so a search goes no further from its first rate than this factor.
 _SEARCH_RANGE = 30
@@ -44,7 +47,8 @@ def run(settings: ServeSettings) -> None:
 
     async def measure(progress: Progress) -> Report:
         async with connect(settings) as client:
-            if failure := (await client.in_a_closed_loop([Arrival(0, 16, 4)], 1))[0].failure:
+            probe = Arrival(0, 16, 4, text="Hello" if load and load[0].text else None)
+            if failure := (await client.in_a_closed_loop([probe], 1))[0].failure:
                 advice = "" if failure.startswith(("status 5", "status 429")) else " Check --model and --vocab-size."
                 raise StartupError(f"A first small request failed ({failure.rstrip('.')}).{advice}")
             client.short_answers = 0
@@ -58,7 +62,7 @@ class _Bench:
     def __init__(self, settings: ServeSettings, client: Client, progress: Progress) -> None:
         self._settings, self._client, self._progress = settings, client, progress
         self._slo = Slo.of(settings, {})
-        self._title = f"{client.model} at {settings.url}"
+        self._title = f"{client.model} at {without_credentials(settings.url)}"
         self._notes: list[str] = []
         self._ended: list[Reply] = []
         self._ending: BaseException | None = None
@@ -134,6 +138,8 @@ class _Bench:
 
     def _fitted(self, load: list[Arrival]) -> list[Arrival]:
         """All lengths shrink alike, so the share of each prompt that is reused stays the same."""
+        if load[0].text is not None:
+            return self._those_that_fit(load)
         longest = max(arrival.prompt_tokens + arrival.output_tokens for arrival in load)
         if not self._settings.trace and longest > (self._client.context or math.inf):
             raise StartupError(f"--input-len and --output-len add up to more than the server's {self._client.context}.")
@@ -148,6 +154,20 @@ class _Bench:
             )
             for a in load
         ]
+
+    def _those_that_fit(self, load: list[Arrival]) -> list[Arrival]:
+        """Real prompts are sent whole or not at all. The others keep the arrival times, so the rate stays the same."""
+        if self._settings.scale:
+            raise StartupError("--scale cannot change real prompts. Drop it, or set --output-len.")
+        room = (self._client.context or math.inf) - _SPECIAL_TOKENS
+        fitting = [arrival for arrival in load if arrival.prompt_tokens + arrival.output_tokens <= room]
+        if len(fitting) < 2:
+            raise StartupError(f"Fewer than two conversations fit the server's {self._client.context} tokens.")
+        if len(fitting) < len(load):
+            self._notes.append(
+                f"{len(load) - len(fitting)} conversations exceed the server's context, and were left out."
+            )
+        return [arrival._replace(seconds=slot.seconds) for arrival, slot in zip(fitting, load, strict=False)]
 
     def _show(self, what: str, requests: int) -> None:
         task = self._progress.add_task(what, total=requests)

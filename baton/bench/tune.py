@@ -15,7 +15,7 @@ from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, rate_of
 from baton.simulation.report import goodput
 from baton.simulation.search import TARGET, attainment, find_capacity
-from baton.simulation.sources import read_load
+from baton.simulation.sources import read_load, steady_requests
 from baton.simulation.world import Setup, simulate
 from common_engine.errors import StartupError
 from common_engine.settings import flag
@@ -56,7 +56,11 @@ def _measure(settings: TuneSettings, progress: Progress) -> Report:
     best = first = Choice(capacity.max_num_batched_tokens, capacity.max_num_seqs, 0)
     # Settings differ most where the pools are just overloaded.
     rate = settings.request_rate or 1.2 * _capacity(first.applied_to(setup), load) or rate_of(load)
-    load, shares = at_rate(load, rate), dict[Choice, float]()
+    requests, *lengths = _DEFAULT_SHAPE
+    if (steady := steady_requests(requests, rate, setup.slo)) > len(load):
+        load = read_load(settings, steady, *lengths)
+    load = at_rate(load, rate)
+    shares: dict[Choice, float] = {}
 
     def share(choice: Choice) -> float:
         if choice not in shares:

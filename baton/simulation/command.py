@@ -10,30 +10,42 @@ from baton.simulation.config import SimulateSettings
 from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, rate_of
 from baton.simulation.search import MOST_NODES, TARGET, find_capacity, find_pools
-from baton.simulation.sources import read_load
+from baton.simulation.sources import STEADY_TTFTS, read_load, steady_requests
 from baton.simulation.world import Setup, simulate
 from common_engine.errors import StartupError
 from router.slo import Slo
 
-_STEADY_TTFTS = 10
-
 
 def run(settings: SimulateSettings) -> None:
     check_plot(settings.plot)
-    load = read_load(settings, 1000, 1024, 128)
-    limits = {"max_num_seqs": settings.max_num_seqs, "max_num_batched_tokens": settings.max_num_batched_tokens}
+    slo = Slo.of(settings, {})
+    load = _read_load(settings, settings.request_rate, slo)
     threshold = 1024 if settings.threshold_tokens is None else settings.threshold_tokens
     pools = {"prefill": settings.prefill, "decode": settings.decode, "threshold_tokens": threshold}
-    setup = Setup(costs=costs_by_role(settings, **limits), slo=Slo.of(settings, {}), policy=settings.placement, **pools)
+    setup = Setup(costs=costs_by_role(settings), slo=slo, policy=settings.placement, **pools)
     with Console(stderr=True).status("Simulating"):
         setup, load, answer = _search(settings, setup, load)
+        # A capacity is known only after the search, and may show that the load was too short.
+        while settings.find == "capacity" and _is_short(load, slo):
+            longer = _read_load(settings, rate_of(load), slo)
+            if len(longer) <= len(load):
+                break
+            setup, load, answer = _search(settings, setup, at_rate(longer, rate_of(load)))
         outcomes = simulate(setup, load)
     print(answer + report.summary(setup, outcomes))
-    seconds = load[-1].seconds - load[0].seconds
-    if settings.find and seconds < _STEADY_TTFTS * setup.slo.base_ttft < math.inf:
+    if settings.find and _is_short(load, slo):
+        seconds = load[-1].seconds - load[0].seconds
         print(f"\nThe load lasts only {seconds:.3g} s, so queues absorb much of it. Give it more with --num-prompts.")
     if settings.plot:
         report.draw(setup, outcomes, settings.plot)
+
+
+def _read_load(settings: SimulateSettings, rate: float | None, slo: Slo) -> list[Arrival]:
+    return read_load(settings, steady_requests(1000, rate, slo), 1024, 128)
+
+
+def _is_short(load: list[Arrival], slo: Slo) -> bool:
+    return load[-1].seconds - load[0].seconds < STEADY_TTFTS * slo.base_ttft < math.inf
 
 
 def _search(settings: SimulateSettings, setup: Setup, load: list[Arrival]) -> tuple[Setup, list[Arrival], str]:

@@ -15,6 +15,7 @@ class Arrival(NamedTuple):
     prompt_tokens: int
     output_tokens: int
     segments: tuple[int, ...] = ()  # equal numbers stand for equal text; with none, the prompt is like no other
+    text: str | None = None  # the real prompt, where the load has one
 
 
 def synthetic_load(

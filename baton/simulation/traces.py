@@ -1,14 +1,11 @@
-"""Reads Mooncake's and Azure's traces, as they are published or as a spreadsheet saves them again."""
+"""Reads Mooncake's, Azure's and BurstGPT's traces, as they are published or as a spreadsheet saves them again."""
 
-import codecs
 import contextlib
-import csv
 import functools
 import itertools
-import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,55 +13,60 @@ from typing import Any, NamedTuple
 import dateutil.parser
 
 from baton.simulation.load import Arrival
+from baton.simulation.trace_files import Record, is_json, json_records, read_text, table_records
 from common_engine.errors import StartupError, brief
 
 _COLUMNS = {
     "timestamp": "time",
     "inputlength": "prompt",
     "contexttokens": "prompt",
+    "requesttokens": "prompt",
     "outputlength": "output",
     "generatedtokens": "output",
+    "responsetokens": "output",
     "hashids": "segments",
 }
+# The name of the prompt's column tells the format, and so the unit of the times.
+_FORMATS = {"inputlength": "mooncake", "contexttokens": "azure", "requesttokens": "burstgpt"}
 _NEEDED = {"time", "prompt", "output"}
 _MOST_TOKENS = 1 << 24
-_GROUPED = re.compile(r"\d{1,3}(?:[.,' \xa0\u202f]\d{3})+")
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?:[.,' \xa0\u202f\u2019]\d{3})+")
+_GROUPED_WITH_FRACTION = re.compile(r"([1-9]\d{0,2}([.,' \xa0\u202f\u2019])\d{3}(?:\2\d{3})*)(?!\2)[.,](\d+)")
 _MINUTES = re.compile(r"(\d{1,2}):(\d{2}[.,]\d+)")
 _DAY_SECONDS = 86_400
 
 
 class _Row(NamedTuple):
     where: str
-    fields: dict[str, Any]
-    is_azure: bool
+    format: str
+    time: Any  # as it was written, since only all the rows together tell how to read it
+    prompt_tokens: int
+    output_tokens: int
+    segments: tuple[int, ...]
 
 
 def read_trace(path: Path) -> list[Arrival]:
-    lines = _read_text(path).splitlines()
-    is_json = any(line.lstrip().startswith("{") for line in lines[:50])
-    rows = list((_json_rows if is_json else _table_rows)(path, lines))
+    rows = list(_rows(_records(path)))
     if len(rows) < 2:
         raise StartupError(f"{path} has fewer than two requests.")
+    times = _times(rows)
+    start = min(times)
     load = [
-        Arrival(seconds, _count(row, "prompt", 1), max(_count(row, "output", 0), 1), _segments(row))
-        for row, seconds in zip(rows, _times(rows), strict=True)
+        Arrival(seconds - start, row.prompt_tokens, row.output_tokens, row.segments)
+        for row, seconds in zip(rows, times, strict=True)
     ]
-    start = min(arrival.seconds for arrival in load)
-    return sorted((arrival._replace(seconds=arrival.seconds - start) for arrival in load), key=lambda a: a.seconds)
+    return sorted(load, key=lambda arrival: arrival.seconds)
 
 
-def _read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}. Check --trace.") from None
-    if data.startswith(b"PK"):
-        raise StartupError(f"{path} is a workbook or an archive. Save it as CSV.")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeError:
-        return data.decode("cp1252", "replace")
+def _records(path: Path) -> Iterator[Record]:
+    text = read_text(path)
+    records = json_records(path, text) if is_json(text) else table_records(path, text, _is_header)
+    if records is None:
+        raise StartupError(
+            f"{path} has no header that Baton knows. Beside the timestamp it needs input_length and output_length, "
+            "ContextTokens and GeneratedTokens, or Request tokens and Response tokens."
+        )
+    return records
 
 
 @functools.lru_cache
@@ -72,73 +74,61 @@ def _plain(name: str) -> str:
     return re.sub("[^a-z]", "", name.lower())
 
 
-def _row(path: Path, line: int, record: dict[str, Any]) -> _Row:
-    fields = {_COLUMNS[_plain(name)]: value for name, value in record.items() if _plain(name) in _COLUMNS}
-    if missing := _NEEDED - fields.keys():
-        raise StartupError(f"{path}, line {line}: it has no {min(missing)} field.")
-    return _Row(f"{path}, line {line}", fields, "contexttokens" in map(_plain, record))
+def _is_header(cells: list[str]) -> bool:
+    return {_COLUMNS.get(_plain(cell)) for cell in cells} >= _NEEDED
 
 
-def _json_rows(path: Path, lines: list[str]) -> Iterator[_Row]:
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            try:
-                yield _row(path, number, dict(json.loads(line)))
-            except (ValueError, TypeError, RecursionError):
-                raise StartupError(f"{path}, line {number}: this is not one JSON object.") from None
-
-
-def _table_rows(path: Path, lines: list[str]) -> Iterator[_Row]:
-    def is_header(cells: list[str]) -> bool:
-        return {_COLUMNS.get(_plain(cell)) for cell in cells} >= _NEEDED
-
-    headers = ((at, mark) for at, line in enumerate(lines[:50]) for mark in ",;\t|" if is_header(line.split(mark)))
-    start, delimiter = next(headers, (None, ""))
-    if start is None:
-        raise StartupError(
-            f"{path} has no header with TIMESTAMP, ContextTokens and GeneratedTokens, "
-            "or with timestamp, input_length and output_length."
-        )
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-    try:
-        names = next(reader)
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(names) :]):
-                raise csv.Error("it has more cells than the header")
-            if any(cell.strip() for cell in cells) and not is_header(cells):
-                yield _row(path, start + reader.line_num, dict(zip(names, map(str.strip, cells), strict=False)))
-    except csv.Error as error:
-        raise StartupError(f"{path}, line {start + reader.line_num}: {error}.") from None
+def _rows(records: Iterable[Record]) -> Iterator[_Row]:
+    for where, given in records:
+        names = {_plain(name): value for name, value in given.items()}
+        fields = {_COLUMNS[name]: value for name, value in names.items() if name in _COLUMNS}
+        if missing := _NEEDED - fields.keys():
+            raise StartupError(f"{where}: it has no {min(missing)} field.")
+        format = next(format for name, format in _FORMATS.items() if name in names)
+        output_tokens = _count(where, "output", fields["output"], 0)
+        # BurstGPT records a request that failed with no response tokens, and often with no request tokens either.
+        if format == "burstgpt" and not (output_tokens and _count(where, "prompt", fields["prompt"], 0)):
+            continue
+        prompt_tokens = _count(where, "prompt", fields["prompt"], 1)
+        segments = _segments(where, fields.get("segments"))
+        yield _Row(where, format, fields["time"], prompt_tokens, max(output_tokens, 1), segments)
 
 
 def _number(value: Any, *, whole: bool) -> float:
     """NaN if it is none. In a whole number, a mark before three digits separates thousands."""
     text = str(value).strip().lstrip("'")
+    if isinstance(value, str) and (grouped := _GROUPED_WITH_FRACTION.fullmatch(text)):
+        text = re.sub(r"\D", "", grouped[1]) + "." + grouped[3]
+    elif isinstance(value, str) and whole and _GROUPED.fullmatch(text):
+        text = re.sub(r"\D", "", text)
     with contextlib.suppress(ValueError):
-        return float(re.sub(r"\D", "", text) if whole and _GROUPED.fullmatch(text) else text.replace(",", "."))
+        return float(text.replace(",", "."))
     return math.nan
 
 
-def _count(row: _Row, name: str, least: int) -> int:
-    count = _number(row.fields[name], whole=True)
+def _count(where: str, name: str, value: Any, least: int) -> int:
+    count = _number(value, whole=True)
     if not (least <= count <= _MOST_TOKENS and count.is_integer()):
-        raise StartupError(f"{row.where}: the {name} length is {brief(row.fields[name])}, which is no count of tokens.")
+        raise StartupError(f"{where}: the {name} length is {brief(value)}, which is no count of tokens.")
     return int(count)
 
 
-def _segments(row: _Row) -> tuple[int, ...]:
-    value = row.fields.get("segments") or []
+def _segments(where: str, value: Any) -> tuple[int, ...]:
+    if not value:
+        return ()
     words = map(str, value) if isinstance(value, list) else re.split(r"[\s,;\[\]]+", str(value))
     try:
         return tuple(int(word.removesuffix(".0")) for word in words if word)
     except ValueError:
-        raise StartupError(f"{row.where}: hash_ids is {brief(value)}, which is no list of integers.") from None
+        raise StartupError(f"{where}: hash_ids is {brief(value)}, which is no list of integers.") from None
 
 
 def _times(rows: list[_Row]) -> list[float]:
-    first = rows[0].fields["time"]
-    if not rows[0].is_azure:
-        return _each(rows, lambda value: _number(value, whole=isinstance(value, str)) / 1e3)
+    first = rows[0].time
+    if rows[0].format == "mooncake":
+        return _each(rows, lambda value: _number(value, whole=True) / 1e3)
+    if rows[0].format == "burstgpt":
+        return _seconds(rows)
     if not math.isnan(_number(first, whole=False)):  # a spreadsheet's count of days
         return _each(rows, lambda value: _number(value, whole=False) * _DAY_SECONDS)
     if _MINUTES.fullmatch(str(first)):
@@ -150,11 +140,24 @@ def _times(rows: list[_Row]) -> list[float]:
 
 
 def _each(rows: list[_Row], read: Callable[[Any], float]) -> list[float]:
-    times = [read(row.fields["time"]) for row in rows]
+    times = [read(row.time) for row in rows]
     for row, seconds in zip(rows, times, strict=True):
         if not math.isfinite(seconds):
-            raise StartupError(f"{row.where}: {brief(row.fields['time'])} is not a time like those of the other rows.")
+            raise StartupError(f"{row.where}: {brief(row.time)} is not a time like those of the other rows.")
     return times
+
+
+def _seconds(rows: list[_Row]) -> list[float]:
+    """1.250 may be a fraction or have its thousands marked, and the reading that keeps the rows in order is right."""
+    grouped = _each(rows, lambda value: _number(value, whole=True))
+    fractions = [_number(row.time, whole=False) for row in rows]
+    if all(map(math.isfinite, fractions)) and _steps_back(fractions) <= _steps_back(grouped):
+        return fractions
+    return grouped
+
+
+def _steps_back(times: list[float]) -> int:
+    return sum(later < earlier for earlier, later in itertools.pairwise(times))
 
 
 def _minutes_and_seconds(value: Any) -> float:

@@ -16,6 +16,7 @@ from baton.bench.client import UNREACHABLE, connect
 from baton.bench.config import ServeSettings
 from baton.bench.limits import Floor
 from baton.bench.replies import Reply, totals
+from baton.bench.report import Report, publish
 from baton.cli import KNOWN_SETTINGS
 from baton.config import UpSettings
 from baton.simulation.load import Arrival, at_rate, synthetic_load
@@ -97,6 +98,42 @@ def test_a_trace_is_scaled_to_fit_and_keeps_its_shared_prefixes(bench, api, tmp_
         'baton_cached_prompt_tokens_total{baton_cluster="baton",cluster="baton"} 1536.0'
         in api.http.get("/metrics").text
     )
+
+
+def test_sharegpt_is_counted_by_the_server_and_what_cannot_fit_is_left_out(bench, api, tmp_path):
+    turns = [("Why is the sky blue?", "Scattering."), ("#1 " * 2000, "No."), ("Hello", "Hello to you too.")]
+    conversations = [
+        {"conversations": [{"from": "human", "value": prompt}, {"from": "gpt", "value": completion}]}
+        for prompt, completion in turns
+    ]
+    (tmp_path / "sharegpt.json").write_text(json.dumps(conversations))
+    figures = bench("serve", url=api.url, api_key="key", trace=tmp_path / "sharegpt.json", request_rate=50)
+    (total,) = figures["totals"]
+    for kind, texts in zip(("prompt", "output"), zip(turns[0], turns[2], strict=True), strict=True):
+        tokens = sum(api.post("/tokenize", prompt=text).json()["count"] for text in texts)
+        assert total[f"{kind}_tokens_per_s"] * total["seconds"] == pytest.approx(tokens)
+    assert figures["notes"] == ["1 conversations exceed the server's context, and were left out."]
+
+
+def test_a_urls_password_stays_out_of_the_results(tmp_path):
+    settings = ServeSettings(url="https://me:hunter2@llm.example.com", output_json=str(tmp_path / "out.json"))
+    publish(settings, lambda progress: Report("Title", [], []))
+    assert json.loads((tmp_path / "out.json").read_text())["settings"]["url"] == "https://llm.example.com"
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ("café\n".encode("cp1252"), "Line 1 of the input is not UTF-8 text. If it is Windows-1252"),
+        ("hi\n".encode("utf-16"), "UTF-16"),
+    ],
+)
+def test_chat_names_the_encoding_of_what_is_piped_to_it(api, typed, message):
+    environment = {"VLLM_API_KEY": "key", "PYTHONIOENCODING": "utf-8:strict"}
+    result = run_baton("chat", "--url", api.url, input=typed.decode("latin-1"), encoding="latin-1", env=environment)
+    assert result.returncode == 1
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
 
 
 def test_a_sweep_that_meets_no_limit_says_so(bench, api):
@@ -190,6 +227,20 @@ async def test_a_closed_loop_keeps_its_clients_busy_and_no_more():
     async with scripted_server(answer) as client:
         replies = await client.in_a_closed_loop([Arrival(0, 5, 1)] * 7, 3)
     assert (most, [reply.failure for reply in replies]) == (3, [""] * 7)
+
+
+async def test_real_prompts_are_sent_as_they_are_and_no_run_finds_them_cached():
+    bodies = []
+
+    async def answer(body):
+        bodies.append(body)
+        yield chunk("length")
+
+    async with scripted_server(answer) as client:
+        for _ in range(2):
+            await client.at_their_times([Arrival(0, 5, 1, text="Où est la gare ?")])
+    assert [body["prompt"] for body in bodies] == ["Où est la gare ?"] * 2
+    assert bodies[0]["cache_salt"] != bodies[1]["cache_salt"]
 
 
 async def test_a_greeting_is_no_first_token_but_a_token_with_no_text_is():

@@ -4,19 +4,27 @@ import statistics
 
 import pytest
 
-from baton.simulation import node
+from baton.simulation import command, node
 from baton.simulation.config import SimulateSettings
 from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, synthetic_load
 from baton.simulation.search import find_capacity, find_pools, highest_rate, serves
+from baton.simulation.sources import read_load
 from baton.simulation.traces import read_trace
 from baton.simulation.world import Setup, simulate
+from common_engine.checkpoint import Checkpoint
 from common_engine.errors import StartupError
+from common_engine.text.tokenizer import Tokenizer
 from router.slo import Slo
 from tests.support.cluster import run_baton
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 EXPECTED = [(0, 1200, 44), (4.5, 396, 109), (12, 7, 1)]
+BURSTGPT = "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+MOONCAKE = [
+    {"timestamp": 1000 * seconds, "input_length": prompt, "output_length": output}
+    for seconds, prompt, output in EXPECTED
+]
 
 
 @pytest.fixture
@@ -49,8 +57,30 @@ def read(tmp_path):
         (AZURE + "59:50.5,1200,44\n59:55.0,396,109\n00:02.5,7,1").replace(",", "\t").encode("utf-16"),
         AZURE + "45231.5,1200,44\n45231.5000520833,396,109\n45231.5001388889,7,1",
         "timestamp,input_length,output_length\n4500,396,109\n0,1200,44\n1.2E+04,7,1",
+        json.dumps(MOONCAKE),
+        json.dumps(MOONCAKE, indent=2).replace("\n", "\r\n").encode("utf-16"),
+        "\n".join(json.dumps(row, indent=1) for row in MOONCAKE),
+        BURSTGPT + "5,ChatGPT,1200,44,1244,API log\n6,GPT-4,0,0,0,API log\n9.5,GPT-4,396,109,505,API log\n"
+        "11,GPT-4,52,0,52,API log\n17,ChatGPT,7,1,8,Conversation log\n",
+        BURSTGPT + '995,a,"1,200",44,0,b\n999.5,a,396,109,0,b\n"1,007",a,7,1,0,b\n',
+        BURSTGPT + "1.250,a,1200,44,0,b\n5.750,a,396,109,0,b\n13.250,a,7,1,0,b\n",
+        BURSTGPT.replace(",", ";") + "1.995,0;a;1.200;44;0;b\n1.999,5;a;396;109;0;b\n2.007,0;a;7;1;0;b\n",
     ],
-    ids=["published", "german", "american", "minutes only", "day counts", "unsorted milliseconds"],
+    ids=[
+        "published",
+        "german",
+        "american",
+        "minutes only",
+        "day counts",
+        "unsorted milliseconds",
+        "json array",
+        "indented json array",
+        "indented json objects",
+        "burstgpt with failures",
+        "burstgpt with thousands",
+        "burstgpt with fractions",
+        "german burstgpt",
+    ],
 )
 def test_a_trace_reads_the_same_however_it_was_saved(read, content):
     assert [(round(a.seconds, 3), a.prompt_tokens, a.output_tokens) for a in read(content)] == EXPECTED
@@ -59,7 +89,11 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, content):
 def test_mooncakes_prefixes_are_read_from_json_or_a_table(read):
     rows = [{"timestamp": 1000 * n, "input_length": 600, "output_length": 5, "hash_ids": [0, n]} for n in (1, 2)]
     table = 'timestamp,input_length,output_length,hash_ids\n1000,600,5,"[0, 1]"\n2000,600,5,"[0.0, 2.0]"'
-    assert read("\n".join(map(json.dumps, rows))) == read(table) == [(0, 600, 5, (0, 1)), (1, 600, 5, (0, 2))]
+    assert (
+        read("\n".join(map(json.dumps, rows)))
+        == read(table)
+        == [Arrival(0, 600, 5, (0, 1)), Arrival(1, 600, 5, (0, 2))]
+    )
 
 
 @pytest.mark.parametrize(
@@ -74,6 +108,10 @@ def test_mooncakes_prefixes_are_read_from_json_or_a_table(read):
             '{"timestamp": 0, "input_length": 1, "output_length": 1}\n{"timestamp": 1, "inp',
             "line 2: this is not one JSON",
         ),
+        (json.dumps(MOONCAKE)[:-1], "ends before its array does"),
+        (json.dumps([*MOONCAKE, {"timestamp": 1}]), "line 1, item 4: it has no output field"),
+        (json.dumps(MOONCAKE) * 2, "item 4: this is not one JSON"),
+        ("[]", "fewer than two requests"),
         ("a,b,c\n1,2,3", "has no header"),
     ],
 )
@@ -167,3 +205,58 @@ def test_the_command_answers_and_draws(model, tmp_path):
 def test_an_answer_that_would_mislead_is_flagged(model, flags, message):
     result = run_baton("simulate", model, "--gpu", "H100", "--block-size", 128, "--slo-ttft-ms", 3000, *flags)
     assert message in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("as_lines", [False, True])
+def test_sharegpt_gives_each_conversations_first_answered_message(model, tiny_model, tmp_path, capsys, as_lines):
+    def conversation(*turns):
+        return {"id": "a", "conversations": [{"from": role, "value": text} for role, text in turns]}
+
+    conversations = [
+        conversation(("human", "Où est la gare ?"), ("gpt", "Straight on, then left."), ("human", "Thanks")),
+        conversation(),
+        conversation(("human", "Nobody answers")),
+        conversation(("gpt", "continued"), ("human", "Go on"), ("gpt", "The end.")),
+    ]
+    path = tmp_path / "sharegpt.json"
+    path.write_text("\n".join(map(json.dumps, conversations)) if as_lines else json.dumps(conversations, indent=1))
+
+    def lengths(**settings):
+        load = read_load(SimulateSettings(gpu="H100", trace=str(path), request_rate=4, **settings), 10, 1, 1)
+        assert [(arrival.seconds, arrival.text) for arrival in load] == [(0, "Où est la gare ?"), (0.25, "Go on")]
+        return [(arrival.prompt_tokens, arrival.output_tokens) for arrival in load]
+
+    tokenizer = Tokenizer(Checkpoint.open(SimulateSettings(model=str(tiny_model), gpu="H100")))
+    assert lengths(model=str(tiny_model))[1] == (len(tokenizer.encode("Go on")), len(tokenizer.encode("The end.")))
+    assert "No tokeniser" not in capsys.readouterr().err
+    assert lengths(model=model) == [(5, 6), (2, 2)]
+    assert "No tokeniser counted 4 of 4 texts" in capsys.readouterr().err
+    assert lengths(model=model, output_len=9, seed=3) == [(5, 9), (2, 9)]
+
+
+def test_the_engines_settings_change_the_simulated_node(model):
+    def node_with(**settings):
+        return costs_by_role(SimulateSettings(model=model, gpu="H100", **settings))["decode"]
+
+    plain = node_with()
+    assert node_with(kv_cache_dtype="fp8").capacity.blocks // 2 == plain.capacity.blocks
+    assert node_with(quantization="int8").step_time.base < 0.6 * plain.step_time.base
+    assert node_with(kv_cache_size="2GiB").capacity.blocks == 1024
+    assert plain.capacity.blocks - node_with(gpu_memory_utilization=0.8).capacity.blocks == pytest.approx(3815, abs=1)
+    assert node_with(max_model_len=4096).max_model_len == 4096
+    with pytest.raises(StartupError, match="--kv-cache-size must be from 2 MiB"):
+        node_with(kv_cache_size="1TiB")
+    with pytest.raises(StartupError, match="--quantization cannot change costs that were measured"):
+        SimulateSettings(costs="cluster.json", quantization="int8")
+
+
+@pytest.mark.parametrize("find", ["capacity", "pools"])
+def test_by_default_the_load_lasts_until_queues_settle(model, monkeypatch, capsys, find):
+    monkeypatch.setattr(command, "find_capacity", lambda *_: 150)
+    monkeypatch.setattr(command, "find_pools", lambda setup, _: setup)
+    rate = 150 if find == "pools" else None
+    load = {"input_len": 8, "output_len": 1, "request_rate": rate}
+    command.run(SimulateSettings(model=model, gpu="H100", slo_ttft_ms=1000, find=find, **load))
+    printed = capsys.readouterr().out
+    assert "1,800 requests" in printed
+    assert "lasts only" not in printed

@@ -1,16 +1,20 @@
 import pytest
 
+from baton.bench.config import LatencySettings, ServeSettings, TuneSettings
 from baton.cli import KNOWN_SETTINGS
-from baton.config import UpSettings
+from baton.config import ChatSettings, UpSettings
+from baton.simulation.config import SimulateSettings
 from baton.sources import load_settings
 from common_engine.errors import StartupError
+from router.config import RouterSettings
+from router.scaling.config import PlannerSettings
 
 
 @pytest.fixture
 def load(tmp_path):
-    def load(file=b"", flags=None, **environment):
-        (tmp_path / "baton.yaml").write_bytes(file)
-        return load_settings(UpSettings, flags or {}, environment, str(tmp_path / "baton.yaml"), KNOWN_SETTINGS)
+    def load(file=b"", flags=None, kind=UpSettings, **environment):
+        (tmp_path / "baton.yaml").write_bytes(file.encode() if isinstance(file, str) else file)
+        return load_settings(kind, flags or {}, environment, str(tmp_path / "baton.yaml"), KNOWN_SETTINGS)
 
     return load
 
@@ -32,6 +36,8 @@ def test_kubernetes_service_links_are_ignored(load):
         "---\n# ours\nmax-model-len: 99\nkv-cache-size: 1Gi\nenable-prefix-caching: off\nrevision: 1.10\nhost:".encode(
             "utf-16"
         ),
+        "max-model-len:\xa099\nkv-cache-size: 1\u202fGiB\xa0# ours\n\xa0\n"
+        "enable-prefix-caching\xa0: no\nrevision: \xa01.10\u200b",
     ],
 )
 def test_files_read_the_same_however_they_were_saved(load, file):
@@ -55,6 +61,11 @@ def test_files_read_the_same_however_they_were_saved(load, file):
         (b"port: [1]", "line 1: port takes a single value"),
         (b"port: 1\n\tdecode: 2", "line 2: this is not valid YAML"),
         (b"api-key:", "line 1: api_key is empty"),
+        (b"port:1\ndecode: 2", "line 1: write each setting as"),
+        (b"port: 1\n\ndecode=2\n\nprefill: 1", "line 3: write each setting as"),
+        ("port: 1\nserved-model-name: \u201cmine\u201d", "line 2: YAML does not take \u201c for a quotation mark"),
+        ("port: 1\n# caf\xe9".encode("cp1252"), "line 2: this is not UTF-8 text"),
+        (b"port: 1\n\x1a", "line 2: YAML forbids the character U.001A"),
         (b"port=1", "line 1: write each setting as"),
     ],
 )
@@ -76,3 +87,51 @@ def test_several_keys_come_as_a_list_or_with_commas(load):
 def test_a_bad_variable_is_named(load):
     with pytest.raises(StartupError, match="BATON_BLOCK_SIZE must be a multiple of 16"):
         load(BATON_BLOCK_SIZE="20")
+
+
+@pytest.mark.parametrize("value", ["Bonjour\xa0!", '"Bonjour\xa0!"', "|-\n\xa0\xa0Bonjour\xa0!"])
+def test_a_no_break_space_within_a_value_is_kept(load, value):
+    assert load(f"system-prompt:\xa0{value}\nmax-tokens: 5", kind=ChatSettings).system_prompt == "Bonjour\xa0!"
+
+
+@pytest.mark.parametrize("kind", [UpSettings, RouterSettings, PlannerSettings, ChatSettings, ServeSettings])
+def test_vllms_variable_is_a_key_unless_baton_has_its_own(load, kind):
+    assert load(kind=kind, VLLM_API_KEY="a,b").api_key == ["a,b"]
+    assert load(kind=kind, VLLM_API_KEY="theirs", BATON_API_KEY="ours").api_key == ["ours"]
+    assert load("api-key: ours", kind=kind, VLLM_API_KEY="theirs").api_key == ["ours"]
+    with pytest.raises(StartupError, match="VLLM_API_KEY is empty"):
+        load(kind=kind, VLLM_API_KEY="")
+
+
+@pytest.mark.parametrize(
+    ("kind", "line"),
+    [
+        (SimulateSettings, "tensor-parallel-size: 4"),
+        (SimulateSettings, "enable-prefix-caching: false"),
+        (SimulateSettings, "speculative: ngram"),
+        (SimulateSettings, "swap-space: 4"),
+        (SimulateSettings, "max-concurrency: 8"),
+        (TuneSettings, "pipeline-parallel-size: 2"),
+        (TuneSettings, "decode: 6"),
+        (LatencySettings, "store: file:///kv"),
+        (LatencySettings, "trace: monday.csv"),
+        (ServeSettings, "batch-size: 8"),
+        (UpSettings, "kv-port: 9000"),
+    ],
+)
+def test_a_setting_that_would_change_the_result_is_not_dropped(load, kind, line):
+    name, value = line.replace("-", "_").split(": ")
+    with pytest.raises(StartupError, match=f"line 2: {name} would change the result"):
+        load(f"gpu: H100\n{line}", kind=kind)
+    with pytest.raises(StartupError, match=f"BATON_{name.upper()} would change the result"):
+        load(kind=kind, **{f"BATON_{name.upper()}": value})
+
+
+def test_commands_still_share_a_file(load):
+    file = "gpu: H100\nhost: 0.0.0.0\nport: 9000\nlog-level: debug\n"
+    file += "tensor-parallel-size: 1\nswap-space: 0\nmax-num-seqs: 7"
+    for kind in (UpSettings, SimulateSettings, LatencySettings):
+        assert load(file, kind=kind).max_num_seqs == 7
+    assert load(file, kind=RouterSettings).port == 9000
+    assert load(file, kind=ChatSettings).url == "http://127.0.0.1:9000"
+    assert load(file, {"url": "elsewhere"}, kind=ChatSettings).url == "elsewhere"
