@@ -100,6 +100,11 @@ def slo_panels() -> Iterator[Panel]:
 
 def pool_panels() -> Iterator[Panel]:
     yield graph("Nodes", "short", {"{{role}} {{state}}": f"max by (role, state) ({series('nodes')})"})
+    # The zero gives the panel a line while no node is excluded.
+    excluded = {
+        "{{baton_node}}: {{reason}}": f"max by (baton_node, reason) ({series('node_excluded')}) or on () vector(0)"
+    }
+    yield graph("Excluded nodes", "short", excluded, "Their model is not that of a router, so it sends them nothing.")
     yield graph("Queues", "short", {"{{role}} " + name: node_value(name) for name in ("running", "waiting")})
     yield graph("Queue time", "s", percentiles("request_queue_time_seconds", 50, 90, 99))
     total = node_value("blocks_total")

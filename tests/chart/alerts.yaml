@@ -60,3 +60,14 @@ tests:
         exp_samples:
           - {labels: '{alertname="BatonKvTransfersFailing", baton_cluster="bad"}', value: 1}
           - {labels: '{alertname="BatonPreemptionStorm", baton_cluster="bad"}', value: 1}
+
+  # In `good`, a rollout ends in time.
+  - interval: 1m
+    input_series:
+      - {series: 'baton_node_excluded{cluster="eu", baton_cluster="bad", baton_node="a", reason="weights"}', values: 1x40}
+      - {series: 'baton_node_excluded{cluster="eu", baton_cluster="good", baton_node="a", reason="weights"}', values: 1x25 stale}
+    promql_expr_test:
+      - expr: count by (alertname, baton_cluster, node) (ALERTS{alertstate="firing"})
+        eval_time: 31m
+        exp_samples:
+          - {labels: '{alertname="BatonNodeExcluded", baton_cluster="bad", node="a"}', value: 1}

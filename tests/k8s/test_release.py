@@ -284,6 +284,8 @@ def test_every_query_of_every_panel_and_alert_has_data(release):
     boards = [json.loads(text) for item in installed["items"] for text in item["data"].values()]
     queries = [target["expr"] for board in boards for panel in board["panels"] for target in panel["targets"]]
     queries += set(re.findall(r"baton_\w+\{.*?\}", (CHART / "rules/alerts.yaml").read_text()))
+    # This series exists only while a node is excluded.
+    queries.remove('baton_node_excluded{baton_cluster!=""}')
     assert (len(boards), len(queries) > 40) == (2, True)
     assert [query for query in queries if not has_data(query)] == []
     assert has_data('sum(baton_failovers_total{baton_cluster="$cluster", cause="loss"}) > 0')

@@ -60,6 +60,17 @@ groups:
             Describe the router pods, and check that Prometheus may reach them. This ends after an hour even
             if they stay away, since the release may have been removed.
 
+      # During a change of model, each router excludes the other model's nodes, so this waits out a rollout.
+      - alert: BatonNodeExcluded
+        expr: max by (cluster, baton_cluster, baton_node, reason) (baton_node_excluded{baton_cluster!=""}) > 0
+        for: 30m
+        labels: {severity: warning, node: "{{ $labels.baton_node }}"}
+        annotations:
+          summary: "{{ $labels.baton_node }} gets no requests, as it differs from a router's model in its {{ $labels.reason }}."
+          description: >-
+            `baton status` and /cluster give the difference. Finish or roll back the change of model, or start the
+            node again with the routers' model and revision.
+
       # Every router reports every node, so each node counts once.
       - alert: BatonKvTransfersFailing
         expr: |
