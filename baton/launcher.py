@@ -22,6 +22,7 @@ from common_engine.execution.sizing import check_swap
 from common_engine.execution.survey import Survey
 from common_engine.logs import configure_logging
 from common_engine.network import join_address, listen, local_host
+from common_engine.no_torch import hide_torch
 from common_engine.protocol.fingerprint import file_digest
 from common_engine.resources import usable_cores, usable_memory
 from common_engine.text.frontend import Frontend
@@ -30,13 +31,14 @@ from kv_store.directory.factory import open_directory
 from kv_store.stores.factory import open_store
 from router.config import RouterSettings
 
-_ROUTER_BYTES = 150 << 20
+_ROUTER_BYTES = 250 << 20
 _STOP_SECONDS = 3.0
 _DRAIN_SECONDS = 300.0
 
 
 def up(settings: UpSettings) -> None:
     configure_logging("up", settings)
+    hide_torch()
     # The launcher holds the port, so that connections wait rather than fail while a router restarts.
     with listen(settings.host, settings.port) as listener, contextlib.ExitStack() as cleanup:
         _check_transfers(settings)
@@ -60,16 +62,18 @@ def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:
     """Checks all that can be checked before the weights download, and does once what every node would do."""
     checkpoint = Checkpoint.open(settings)
     survey = Survey.of(settings, checkpoint)
-    sizing = survey.sizing
     settings = _pin_commits(settings, checkpoint, survey)
     has_chat = Frontend(checkpoint, settings.chat_template).has_chat_template
     settings = with_device(settings)
     memory = max(0, usable_memory() - _ROUTER_BYTES) // (settings.prefill + settings.decode)
-    if settings.device == "cpu":  # on a GPU, each node profiles its own
-        pool = sizing.blocks_in_host_memory(memory, settings.swap_bytes) * sizing.block_bytes
-        settings = dataclasses.replace(settings, kv_cache_size=pool)
+    if settings.device == "cpu":
+        survey.sizing.blocks_in_host_memory(memory, settings.swap_bytes)
     check_swap(settings.swap_bytes, memory)
-    for path in checkpoint.with_weights().weight_files() if settings.load_format == "auto" else ():
+    survey = survey.with_weights(settings, checkpoint)
+    if settings.device == "cpu":  # on a GPU, each node profiles its own
+        num_blocks = survey.sizing.blocks_in_host_memory(memory, settings.swap_bytes)
+        settings = dataclasses.replace(settings, kv_cache_size=num_blocks * survey.sizing.block_bytes)
+    for path in survey.files:
         file_digest(path)
     return settings, has_chat
 
@@ -161,7 +165,7 @@ def _greeting(settings: UpSettings, url: str, has_chat: bool) -> str:
     if settings.prefill and settings.placement == "auto":  # which would not split so short a prompt
         headers += " -H 'x-baton-placement: remote'"
     if settings.api_key:
-        headers += ' -H "Authorization: Bearer $BATON_API_KEY"'
+        headers += ' -H "Authorization: Bearer ${BATON_API_KEY:-$VLLM_API_KEY}"'
     return (
         f"\nBaton is serving {settings.model} at {url} ({settings.prefill} prefill, {settings.decode} decode).\n"
         "Try it from another terminal:\n\n"

@@ -48,14 +48,14 @@ def run_router(settings: RouterSettings, listener: socket.socket | None = None, 
 
 
 def run_prefill(settings: NodeSettings) -> None:
-    _prepare("prefill", settings.node_id or "prefill", settings)
+    _prepare_node("prefill", settings)
     from prefill_node.main import build_node
 
     _run_node(lambda: build_node(settings))
 
 
 def run_decode(settings: NodeSettings) -> None:
-    _prepare("decode", settings.node_id or "decode", settings)
+    _prepare_node("decode", settings)
     from decode_node.main import build_node
 
     _run_node(lambda: build_node(settings))
@@ -67,6 +67,13 @@ def run_planner(settings: PlannerSettings) -> None:
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     run(settings)
+
+
+def _prepare_node(role: str, settings: NodeSettings) -> None:
+    _prepare(role, settings.node_id or role, settings)
+    # A split model runs in worker processes, so the node itself needs torch only for a drafter.
+    if settings.workers > 1 and not settings.speculative_model:
+        hide_torch()
 
 
 def _prepare(role: str, name: str, settings: ClusterSettings) -> None:

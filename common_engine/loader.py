@@ -48,15 +48,19 @@ def load_engine(
 
     A `metered` engine keeps a model of its step time, as any that speculates does.
     """
-    survey, settings, memory = Survey.of(settings, checkpoint), with_device(settings), usable_memory()
-    sizing = survey.sizing
-    # On a CPU this refuses a model that is too large before it is downloaded.
-    num_blocks = sizing.blocks_in_host_memory(memory, swap_bytes) if settings.device == "cpu" else None
+    survey = Survey.of(settings, checkpoint)
+    settings = with_device(settings)
+    memory = usable_memory()
+    if settings.device == "cpu":
+        # This refuses a model that is too large before it is downloaded.
+        survey.sizing.blocks_in_host_memory(memory, swap_bytes)
     check_swap(swap_bytes, memory)
-    files = [] if settings.load_format == "dummy" else checkpoint.with_weights().weight_files()
+    survey = survey.with_weights(settings, checkpoint)
+    sizing = survey.sizing
+    num_blocks = sizing.blocks_in_host_memory(memory, swap_bytes) if settings.device == "cpu" else None
     threads = max((settings.threads or usable_cores()) // settings.workers, 1)
     own = dataclasses.replace(EngineSettings(**settings.shared_with(EngineSettings)), threads=threads)
-    blueprint = Blueprint(own, checkpoint, survey.config, files, survey.adapters)
+    blueprint = Blueprint(own, checkpoint, survey.config, list(survey.files), survey.adapters)
     model = _load(blueprint, sizing, owns_process)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(model.workers.close)

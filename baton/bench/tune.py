@@ -18,6 +18,7 @@ from baton.simulation.search import TARGET, attainment, find_capacity
 from baton.simulation.sources import read_load, steady_requests
 from baton.simulation.world import Setup, simulate
 from common_engine.errors import StartupError
+from common_engine.no_torch import hide_torch
 from common_engine.settings import flag
 from router.slo import Slo
 
@@ -44,6 +45,7 @@ class Choice(NamedTuple):
 
 
 def run(settings: TuneSettings) -> None:
+    hide_torch()
     check_file(settings.output_config, "--output-config")
     check_file(settings.output_values, "--output-values")
     publish(settings, functools.partial(_measure, settings))

@@ -13,10 +13,12 @@ from baton.simulation.search import MOST_NODES, TARGET, find_capacity, find_pool
 from baton.simulation.sources import STEADY_TTFTS, read_load, steady_requests
 from baton.simulation.world import Setup, simulate
 from common_engine.errors import StartupError
+from common_engine.no_torch import hide_torch
 from router.slo import Slo
 
 
 def run(settings: SimulateSettings) -> None:
+    hide_torch()
     check_plot(settings.plot)
     slo = Slo.of(settings, {})
     load = _read_load(settings, settings.request_rate, slo)

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from common_engine.config import EngineSettings
 from common_engine.errors import StartupError
+from common_engine.no_torch import call_with_torch
 from common_engine.settings import format_size
 
 log = logging.getLogger("baton.engine")
@@ -32,6 +33,10 @@ def find_gpus() -> tuple[list[str], str]:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         return [], _NO_DRIVER
+    return call_with_torch(_gpus_that_torch_sees)
+
+
+def _gpus_that_torch_sees() -> tuple[list[str], str]:
     import torch
 
     if not torch.version.cuda:

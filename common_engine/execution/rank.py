@@ -89,7 +89,7 @@ def open_kernels(blueprint: Blueprint, *, owns_process: bool) -> Kernels:
 def build_model(blueprint: Blueprint, weights: Weights) -> Model:
     if not blueprint.config.hosted:
         return Decoder(blueprint.config, weights)
-    from common_engine.models.hosted.model import HostedModel  # transformers takes seconds to import
+    from common_engine.models.hosted.model import HostedModel  # transformers' models take seconds to import
 
     return HostedModel(blueprint.config, blueprint.checkpoint, weights)
 
@@ -100,6 +100,8 @@ def weights_of(blueprint: Blueprint, kernels: Kernels, peers: Peers, banks: Bank
     if blueprint.files:
         tensors = StoredTensors(blueprint.files, config.scheme)
         tensors.check(config.layers, scales_activations=bool(config.hosted))
+        if config.kv_dtype == "float8":
+            tensors.check_fp8_kv()
     return Weights(tensors, kernels, peers, round_to_int8=config.rounds_to_int8, banks=banks)
 
 

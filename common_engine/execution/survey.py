@@ -1,5 +1,6 @@
-"""All that can be known of an engine, and refused, before its weights are downloaded."""
+"""All that can be known of an engine, and refused, before its weights are loaded."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 from common_engine.adapters.files import Adapter, find_adapters
@@ -9,6 +10,7 @@ from common_engine.errors import StartupError
 from common_engine.execution.sizing import Sizing
 from common_engine.models.catalog import read_config
 from common_engine.models.config import DTYPE_BYTES, ModelConfig
+from common_engine.models.stored_weights import match_stored_weights
 from common_engine.speculation.drafter_files import DrafterFiles, find_drafter
 
 
@@ -17,15 +19,31 @@ class Survey(NamedTuple):
     drafter: DrafterFiles
     adapters: list[Adapter]
     sizing: Sizing
+    files: tuple[Path, ...] = ()  # none before `with_weights`, and none for random weights
 
     @classmethod
     def of(cls, settings: EngineSettings, checkpoint: Checkpoint) -> "Survey":
+        """It does not download the model's weights."""
         config = read_config(checkpoint, settings)
         if config.hosted and settings.deterministic:
             raise StartupError(
                 f"{config.architecture} runs as transformers' own module, which cannot be --deterministic. Drop it."
             )
-        drafter, adapters = find_drafter(settings, checkpoint, config), find_adapters(settings)
+        return cls._of_config(settings, checkpoint, config)
+
+    def with_weights(self, settings: EngineSettings, checkpoint: Checkpoint) -> "Survey":
+        """Downloads the weights. What they hold can change the config, and so the sizes."""
+        if settings.load_format == "dummy":
+            return self
+        files = checkpoint.with_weights().weight_files()
+        config = match_stored_weights(self.config, checkpoint, settings)
+        survey = self if config == self.config else self._of_config(settings, checkpoint, config)
+        return survey._replace(files=tuple(files))
+
+    @classmethod
+    def _of_config(cls, settings: EngineSettings, checkpoint: Checkpoint, config: ModelConfig) -> "Survey":
+        drafter = find_drafter(settings, checkpoint, config)
+        adapters = find_adapters(settings)
         largest = sorted((adapter.weights for adapter in adapters), reverse=True)[: settings.adapter_slots]
         sizing = Sizing(settings, config, drafter.footprint, sum(largest) * DTYPE_BYTES[config.dtype])
         return cls(config, drafter, adapters, sizing)

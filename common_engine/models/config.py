@@ -1,12 +1,15 @@
 """A model's shape and precision, and the sizes that follow from them. It needs no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from common_engine.config import INT8_GROUP
+from common_engine.config import INT8_GROUP, PrecisionSettings
 from common_engine.models.quantized.scheme import Scheme
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+# The names of these two layers in a native family's checkpoint.
+EMBEDDING = "model.embed_tokens"
+HEAD = "lm_head"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +51,7 @@ class ModelConfig:
     norm_epsilon: float = 0
     rope: dict[str, Any] | None = None  # with the keys of transformers' `rope_parameters`
     tied_head: bool = False
+    embedding_name: str = EMBEDDING  # a checkpoint may store tied weights under the head's name alone
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
@@ -59,6 +63,10 @@ class ModelConfig:
     kv_dtype: str = "float32"
     scheme: Scheme | None = None
     rounds_to_int8: bool = False  # whatever weights are not quantised already
+
+    def with_precision(self, dtype: str, precision: PrecisionSettings) -> "ModelConfig":
+        kv_dtype = dtype if precision.kv_cache_dtype == "auto" else "float8"
+        return replace(self, dtype=dtype, kv_dtype=kv_dtype, rounds_to_int8=precision.quantization is not None)
 
     @property
     def precision(self) -> str:

@@ -1,4 +1,4 @@
-"""Reads a config.json with checks. A fault is a ValueError that completes "Cannot serve this model: "."""
+"""Reads a model's config with checks. A fault is a ValueError that completes "Cannot serve this model: "."""
 
 from typing import Any
 
@@ -20,6 +20,22 @@ class NotNative(Exception):
 
 
 class ConfigFile(dict[str, Any]):
+    @classmethod
+    def of(cls, config: Any) -> "ConfigFile":
+        """The values of one of transformers' configs, with its defaults, and under their other names too."""
+        names = {*config.attribute_map, *config.attribute_map.values()}
+        return cls(config.to_dict() | {name: getattr(config, name, None) for name in names})
+
+    def check(self) -> None:
+        """Refuses what no model class could serve, before transformers builds anything for each layer."""
+        if not self.get("model_type"):
+            raise ValueError('its config.json has no model_type, such as "llama". Add it, or fetch the file again.')
+        if self.get("is_causal") is False:
+            raise ValueError("it is an encoder, whose tokens see later ones: its config.json sets is_causal to false.")
+        layers = self.get("num_hidden_layers")
+        if isinstance(layers, int) and layers > _MAX_LAYERS:
+            raise ValueError(f"it has {layers} layers, and the limit is {_MAX_LAYERS}. Fix its config.json.")
+
     def size(self, key: str, default: int | None = None) -> int:
         value = default if self.get(key) is None else self[key]
         if type(value) is not int or value < 1:
@@ -28,15 +44,22 @@ class ConfigFile(dict[str, Any]):
 
     @property
     def layers(self) -> int:
-        if (layers := self.size("num_hidden_layers")) > _MAX_LAYERS:
-            raise ValueError(f"it has {layers} layers, and the limit is {_MAX_LAYERS}. Fix its config.json.")
-        return layers
+        return self.size("num_hidden_layers")
 
-    def windows(self, first_layer: int = 0) -> tuple[int, ...]:
-        """`sliding_window`, in the layers that `layer_types` names, or else in all from `first_layer` on."""
-        window = self.size("sliding_window") if self.get("sliding_window") else 0
+    @property
+    def dtype(self) -> str:
+        """Where the config names none, float32 stands in until the weights are seen."""
+        return str(self.get("dtype") or "float32")
+
+    @property
+    def window(self) -> int:
+        return self.size("sliding_window") if self.get("sliding_window") else 0
+
+    def windows(self) -> tuple[int, ...]:
+        """`sliding_window`, in the layers that `layer_types` names, or else in all."""
+        window = self.window
         if not (kinds := self.get("layer_types")):
-            return tuple(window * (layer >= first_layer) for layer in range(self.layers))
+            return (window,) * self.layers
         if others := set(kinds) - {"full_attention", "sliding_attention"}:
             raise ValueError(f"it has layers of the kind {min(others)}. Choose a model with full or sliding attention.")
         if len(kinds) != self.layers:
@@ -56,40 +79,36 @@ class ConfigFile(dict[str, Any]):
 
     def decoder(self, **traits: Any) -> ModelConfig:
         """Llama's shape: RMS norms, RoPE and a gated MLP. `traits` are the fields in which a family differs."""
-        if self.get("hidden_act", "silu") not in ("silu", "swish"):
+        if self.get("per_layer_config"):
+            raise NotNative("its layers have configs of their own")
+        if self["hidden_act"] not in ("silu", "swish"):
             raise NotNative(f"its activation is {self['hidden_act']}")
         max_positions = self.size("max_position_embeddings")
-        rope = _rope(self, max_positions)
+        rope = _checked_rope(self["rope_parameters"], max_positions)
         if rope["rope_type"] in ("linear", "yarn"):
             trained = rope.get("original_max_position_embeddings", max_positions)
             max_positions = max(max_positions, int(trained * rope["factor"]))
         usual = {
             "architecture": self["architectures"][0],
             "intermediate_size": self.size("intermediate_size"),
-            "norm_epsilon": float(self.get("rms_norm_eps", 1e-6)),
+            "norm_epsilon": float(self["rms_norm_eps"]),
             "rope": rope,
             "max_positions": max_positions,
             "windows": (0,) * self.layers,
-            "tied_head": bool(self.get("tie_word_embeddings")),
+            "tied_head": bool(self["tie_word_embeddings"]),
+            "dtype": self.dtype,
         }
         return ModelConfig(**self.shape() | usual | traits)
 
 
-def _rope(raw: dict[str, Any], max_positions: int) -> dict[str, Any]:
-    """Merges the older `rope_theta` and `rope_scaling` with the newer `rope_parameters`."""
-    rope = {"rope_theta": raw.get("rope_theta") or 10000.0}
-    for source in ("rope_parameters", "rope_scaling"):
-        given = {key: value for key, value in (raw.get(source) or {}).items() if value is not None}
-        if "type" in given:
-            given.setdefault("rope_type", given.pop("type"))
-        rope |= given
-    kind = rope.setdefault("rope_type", "default")
+def _checked_rope(rope: dict[str, Any], max_positions: int) -> dict[str, Any]:
+    kind = rope["rope_type"]
     if kind not in _ROPE_FIELDS:
         raise NotNative(f"its RoPE scaling is {kind}")
-    if rope.get("partial_rotary_factor", raw.get("partial_rotary_factor") or 1) != 1:
+    if rope.get("partial_rotary_factor", 1) != 1:
         raise NotNative("its RoPE turns only part of each head")
-    if kind == "yarn":
-        rope.setdefault("factor", max_positions / rope.setdefault("original_max_position_embeddings", max_positions))
+    if kind == "yarn" and "factor" not in rope:
+        rope = rope | {"factor": max_positions / rope["original_max_position_embeddings"]}
     for key in ("rope_theta", *_ROPE_FIELDS[kind]):
         if not isinstance(rope.get(key), int | float) or not rope[key] > 0:
             raise ValueError(f"its {kind} RoPE needs a positive {key}. Fix its config.json.")

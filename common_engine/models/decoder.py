@@ -3,7 +3,7 @@
 import torch
 
 from common_engine.kernels.interface import Batch, Linear, Norm, PagedAttention, Sight
-from common_engine.models.config import ExpertConfig, ModelConfig
+from common_engine.models.config import HEAD, ExpertConfig, ModelConfig
 from common_engine.models.weights import Weights
 
 
@@ -53,9 +53,9 @@ class Ends:
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         split, shape = weights.split, (config.vocab_size, config.hidden_size)
         if split.is_first or (split.is_last and config.tied_head):
-            self.embedding = weights.embedding("model.embed_tokens", *shape)
+            self.embedding = weights.embedding(config.embedding_name, *shape)
         if split.is_last:
-            self.head: Linear = self.embedding if config.tied_head else weights.head("lm_head", *shape)
+            self.head: Linear = self.embedding if config.tied_head else weights.head(HEAD, *shape)
             self.norm = weights.norm(config.hidden_size, config.norm_epsilon, "model.norm")
 
 

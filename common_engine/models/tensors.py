@@ -14,6 +14,7 @@ from common_engine.models.quantized.layouts import is_known_part, marker_of, rea
 from common_engine.models.quantized.scheme import Scheme
 from common_engine.models.quantized.unpacked import Matrix, Unpacked
 
+_KV_SCALES = (".k_scale", ".v_scale", ".kv_scale")
 _RANDOM_SPREAD = 0.02
 # The bits of a random byte that make a finite value, and how far such values spread.
 _RANDOM_BYTES = {"int4": (0x0F, 4.6), "int8": (0xFF, 74.0), "float8": (0xBF, 0.6)}
@@ -55,6 +56,15 @@ class StoredTensors:
                 f"The weights in {self._folder} have more than the {layers} layers of its config.json. "
                 "Check that the two belong together."
             )
+
+    def check_fp8_kv(self) -> None:
+        """Baton's fp8 KV has no scale, so it cannot hold what a checkpoint's calibration had to scale down."""
+        for name in self.names:
+            if name.endswith(_KV_SCALES) and (scale := float(self.as_stored(name).float().max())) > 1:
+                raise StartupError(
+                    f"{name} in {self._folder} is {scale:.3g}, so this model's KV exceeds the 448 at which "
+                    "--kv-cache-dtype fp8 saturates. Drop that flag."
+                )
 
     def as_stored(self, name: str) -> torch.Tensor:
         if name not in self._files:

@@ -10,6 +10,7 @@ from common_engine.execution.sizing import Footprint
 from common_engine.kernels.pages import PageLayout
 from common_engine.models.catalog import read_config
 from common_engine.models.config import ModelConfig
+from common_engine.models.stored_weights import match_stored_weights
 from common_engine.text.tokenizer import Tokenizer
 
 
@@ -30,7 +31,10 @@ def find_drafter(settings: EngineSettings, checkpoint: Checkpoint, model: ModelC
         own = Checkpoint.open(source)
         config = read_config(own, precision)
         _check_vocabulary(own, config, checkpoint, model)
-        files = [] if settings.load_format == "dummy" else own.with_weights().weight_files()
+        files = []
+        if settings.load_format != "dummy":
+            files = own.with_weights().weight_files()
+            config = match_stored_weights(config, own, precision)
         weight_bytes = config.weight_bytes
     elif model.hosted:
         raise StartupError(f"--speculative {settings.speculative} needs a native family. Use ngram or draft.")
@@ -71,9 +75,8 @@ def _eagle_config(own: Checkpoint, model: ModelConfig, precision: PrecisionSetti
         raise StartupError(f"{own.source.model} is no EAGLE head. For other kinds, use --speculative medusa or draft.")
     if "draft_vocab_size" in raw or "eagle3" in str(raw.get("architectures")).lower():
         raise StartupError(f"{own.source.model} is an EAGLE-3 head. Choose one for EAGLE or EAGLE-2.")
-    config = read_config(
-        own, precision, architectures=["LlamaForCausalLM"], max_position_embeddings=model.max_positions
-    )
+    as_llama = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "auto_map": None}
+    config = read_config(own, precision, **as_llama, max_position_embeddings=model.max_positions)
     if config.hosted:
         raise StartupError(f"{own.source.model} has layers that are not Llama's. Choose another EAGLE head.")
     if (config.hidden_size, config.vocab_size) != (model.hidden_size, model.vocab_size):

@@ -4,9 +4,9 @@ from common_engine.models.config import ModelConfig
 from common_engine.models.config_file import ConfigFile
 
 ARCHITECTURE = "LlamaForCausalLM"
-DEFAULTS = {"max_position_embeddings": 2048}
+MODEL_TYPE = "llama"
 
 
 def describe(file: ConfigFile) -> ModelConfig:
-    has_bias = bool(file.get("attention_bias"))
-    return file.decoder(qkv_bias=has_bias, out_bias=has_bias, mlp_bias=bool(file.get("mlp_bias")))
+    has_bias = file["attention_bias"]
+    return file.decoder(qkv_bias=has_bias, out_bias=has_bias, mlp_bias=file["mlp_bias"])

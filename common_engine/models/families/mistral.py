@@ -1,10 +1,10 @@
-"""Mistral: Llama with a window."""
+"""Mistral: Llama with a window. transformers reads one with `layer_types` as Ministral, which honours them."""
 
 from common_engine.models.config import ModelConfig
 from common_engine.models.config_file import ConfigFile
 
 ARCHITECTURE = "MistralForCausalLM"
-DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
+MODEL_TYPE = "mistral"
 
 
 def describe(file: ConfigFile) -> ModelConfig:

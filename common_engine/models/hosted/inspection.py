@@ -29,8 +29,6 @@ _NEEDS = {
 
 def describe(checkpoint: Checkpoint, file: ConfigFile) -> ModelConfig:
     _check_needs(file)
-    if "model_type" not in file:
-        raise ValueError("its config.json has no model_type. Fix it or fetch it again.")
     if file["model_type"] not in transformers.CONFIG_MAPPING and not (
         file.get("auto_map") and checkpoint.source.trust_remote_code
     ):
@@ -62,6 +60,7 @@ def describe(checkpoint: Checkpoint, file: ConfigFile) -> ModelConfig:
         **own.shape(),
         max_positions=_max_positions(own),
         windows=own.windows() if own.get("use_sliding_window", True) or own["layer_types"] else (0,) * own.layers,
+        dtype=own.dtype,
         hosted=_sizes(module, _digest(checkpoint, file)),
     )
 

@@ -1,13 +1,16 @@
-"""How a checkpoint is quantised, from its config.json. What is not known here is refused by name. It needs no torch."""
+"""How a checkpoint is quantised, from its config files. What is not known here is refused by name."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
+from common_engine.checkpoint import Checkpoint
 from common_engine.config import GROUP_UNIT
 from common_engine.errors import brief
 
 _SUPPORTED = "docs/models.md lists the formats that Baton reads."
+# Older tools describe their format only in a file of their own, which transformers does not read.
+_TOOL_FILES = {"quantize_config.json": "GPTQ", "quant_config.json": "AWQ", "quantization_config.json": "quantised"}
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,31 @@ class Scheme:
         return (0.5 if self.kind == "int4" else 1) + (4 / self.group if self.group else 0)
 
 
-def read_scheme(file: Mapping[str, Any]) -> Scheme | None:
+def read_scheme(checkpoint: Checkpoint) -> Scheme | None:
+    file = checkpoint.json("config.json")
     if not (config := file.get("quantization_config") or file.get("compression_config")):
+        _refuse_formats_named_elsewhere(checkpoint)
         return None
     readers = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed_tensors}
     if (method := config.get("quant_method")) not in readers:
         _refuse("quant_method", method)
     return readers[method](config)
+
+
+def _refuse_formats_named_elsewhere(checkpoint: Checkpoint) -> None:
+    modelopt = checkpoint.json("hf_quant_config.json")
+    # With no algorithm, ModelOpt has only calibrated the KV cache, and the weights are plain.
+    if algorithm := (modelopt.get("quantization") or modelopt).get("quant_algo"):
+        _refuse("ModelOpt's (hf_quant_config.json) quant_algo", algorithm)
+    if mlx := checkpoint.json("config.json").get("quantization"):
+        _refuse("MLX's quantization", mlx)
+    for name, usual_method in _TOOL_FILES.items():
+        if described := checkpoint.json(name):
+            method = brief(described["quant_method"]) if "quant_method" in described else usual_method
+            raise ValueError(
+                f"its {name} describes {method} weights, but its config.json has no quantization_config. "
+                f"Describe them there, or delete {name} if the weights are plain. {_SUPPORTED}"
+            )
 
 
 def _gptq(config: Mapping[str, Any]) -> Scheme:

@@ -53,9 +53,10 @@ def test_what_a_config_leaves_out_is_as_transformers_has_it(tmp_path, family):
 
     given = {"hidden_size": 256, "intermediate_size": 8, "num_attention_heads": 32, "num_hidden_layers": 30}
     given |= {"vocab_size": 9, "use_sliding_window": True, "architectures": [f"{family}ForCausalLM"]}
-    getattr(transformers, f"{family}Config")(**given).save_pretrained(tmp_path)
+    config = getattr(transformers, f"{family}Config")(**given)
+    config.save_pretrained(tmp_path)
     whole = config_of(tmp_path)
-    (tmp_path / "config.json").write_text(json.dumps(given))
+    (tmp_path / "config.json").write_text(json.dumps(given | {"model_type": config.model_type}))
     assert config_of(tmp_path) == whole
 
 
@@ -100,19 +101,24 @@ def test_blocks_behind_the_window_serve_other_sequences(family_model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("changes", "reason"),
+    ("family", "changes", "reason"),
     [
-        ({"num_experts_per_tok": 9}, "more than its 4 experts"),
-        ({"sliding_window": "wide"}, "sliding_window is 'wide'"),
-        ({"layer_types": ["full_attention"]}, "not one for each of its 2 layers"),
-        ({"layer_types": ["linear_attention"] * 2}, "layers of the kind linear_attention"),
-        ({"num_hidden_layers": 10**9}, "the limit is 4096"),
-        ({"num_local_experts": 2}, "config.json implies"),
+        ("Mixtral", {"num_experts_per_tok": 9}, "more than its 4 experts"),
+        ("Mixtral", {"sliding_window": "wide"}, "sliding_window.*'wide'"),
+        ("Qwen3", {"layer_types": ["full_attention"]}, "num_hidden_layers.*layer.types"),
+        ("Qwen3", {"layer_types": ["linear_attention"] * 2}, "layers of the kind linear_attention"),
+        ("Qwen2", {"num_hidden_layers": 10**9, "layer_types": None}, "the limit is 4096"),
     ],
 )
-def test_a_wrong_config_is_refused_with_its_fault(family_model, tmp_path, changes, reason):
-    edit_json(shutil.copytree(family_model("Mixtral"), tmp_path / "model") / "config.json", **changes)
+def test_a_wrong_config_is_refused_with_its_fault(family_model, tmp_path, family, changes, reason):
+    edit_json(shutil.copytree(family_model(family), tmp_path / "model") / "config.json", **changes)
     with pytest.raises(StartupError, match=reason):
+        config_of(tmp_path / "model")
+
+
+def test_a_config_of_other_weights_is_refused(family_model, tmp_path):
+    edit_json(shutil.copytree(family_model("Mixtral"), tmp_path / "model") / "config.json", num_local_experts=2)
+    with pytest.raises(StartupError, match=r"config\.json implies"):
         LLM(tmp_path / "model", kv_cache_size="1MiB")
 
 

@@ -1,0 +1,22 @@
+import subprocess
+import sys
+
+from tests.support.models import save_tiny_model
+
+READ_CONFIGS = """
+import sys
+from common_engine.checkpoint import Checkpoint, parse_source
+from common_engine.models.catalog import read_config
+from common_engine.no_torch import hide_torch
+
+hide_torch()
+for folder in sys.argv[1:]:
+    config = read_config(Checkpoint.open(parse_source(folder)))
+    print(config.architecture, bool(config.hosted), config.dtype, "torch._C" in sys.modules)
+"""
+
+
+def test_a_process_that_hides_torch_reads_the_config_of_either_backend(tiny_model, tmp_path):
+    phi = save_tiny_model(tmp_path, family="Phi", dtype="float16")
+    output = subprocess.check_output([sys.executable, "-c", READ_CONFIGS, tiny_model, phi], text=True)
+    assert output.splitlines() == ["LlamaForCausalLM False bfloat16 False", "PhiForCausalLM True float16 False"]
