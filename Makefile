@@ -3,15 +3,18 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
-PYTEST := $(BIN)/pytest --numprocesses 2 --ignore tests/chart --ignore tests/k8s
+PYTEST := $(BIN)/pytest --numprocesses 2 --ignore tests/chart --ignore tests/k8s --ignore tests/lower_bounds
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard common_engine/kernels/cpu/csrc/*)
 
 DEVICE ?= cpu
 IMAGE ?= baton:$(shell sed -n 's/^appVersion: //p' helm/baton/Chart.yaml)$(if $(filter cuda,$(DEVICE)),-cuda)
 DOCKER ?= docker
+# These keep their version from constraints.txt in `make test-lower-bounds`. On Linux, another torch brings gigabytes of
+# CUDA libraries, so its bound is tested only with `ABOVE_LOWER_BOUND=`.
+ABOVE_LOWER_BOUND ?= torch
 export PATH := $(PATH):$(CURDIR)/build/tools/bin
 
-.PHONY: up install test test-exhaustive test-inputs test-gpu test-chart test-k8s chaos image chart lint format proto clean
+.PHONY: up install test test-exhaustive test-inputs test-lower-bounds test-gpu test-chart test-k8s chaos image chart lint format proto clean
 
 up: install
 	@exec $(BIN)/baton up $(ARGS)
@@ -31,6 +34,14 @@ test-inputs: .venv/.dev-installed build/packers
 	$(BIN)/python -m compileall -q baton common_engine decode_node kv_store prefill_node router tests/support
 	$(BIN)/python -m tests.support.real_model
 	scripts/install-tool redis-server
+
+# A hand-off, a chat and the client commands, with each direct dependency at the lower bound in pyproject.toml.
+test-lower-bounds: test-inputs
+	$(PYTHON) -m venv build/lower-bounds
+	$(BIN)/python -m tests.lower_bounds.requirements $(ABOVE_LOWER_BOUND) > build/lower-bounds/requirements.txt
+	build/lower-bounds/bin/pip install --quiet --disable-pip-version-check --no-compile --only-binary :all: \
+		--requirement build/lower-bounds/requirements.txt
+	ABOVE_LOWER_BOUND="$(ABOVE_LOWER_BOUND)" $(BIN)/pytest tests/lower_bounds $(ARGS)
 
 # It takes a Python that has torch with CUDA as it is, and installs one only if there is none.
 test-gpu:

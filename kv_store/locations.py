@@ -46,7 +46,11 @@ def redis_at(url: str, flag: str, password_file: str | None = None) -> "Redis":
             _log_in_from(Path(password_file).expanduser(), client.connection_pool.connection_kwargs, flag)
         client.ping()
     except redis.AuthenticationError:
-        advice = f"Check {flag}-password-file." if password_file else f"Give {flag} as redis://:PASSWORD@host:6379."
+        advice = f"Give {flag} as redis://:PASSWORD@host:6379."
+        if password_file:
+            advice = (
+                f"Check {flag}-password-file. It is read as UTF-8, and spaces at its ends are part of the password."
+            )
         raise StartupError(f"Redis refused the password. {advice}") from None
     except (redis.ConnectionError, redis.TimeoutError) as error:
         if "SSL" in str(error):

@@ -28,3 +28,5 @@ jobs:
           path: ~/.cache/huggingface
           key: models-${{ matrix.os }}
       - run: make test test-exhaustive test-chart
+      - run: make test-lower-bounds
+        if: runner.os == 'Linux'

@@ -50,4 +50,4 @@ def _messages(record: Record) -> Iterator[tuple[str, str]]:
         role = message.get("from", message.get("role"))
         text = message.get("value", message.get("content"))
         # Scraped text can hold half of a surrogate pair, which no server takes.
-        yield str(role).lower(), text.encode(errors="replace").decode() if isinstance(text, str) else ""
+        yield str(role).strip().lower(), text.encode(errors="replace").decode() if isinstance(text, str) else ""

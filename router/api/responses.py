@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 import orjson
-from pydantic import BaseModel, Field, SkipValidation
+from pydantic import BaseModel, BeforeValidator, Field, SkipValidation
 
 from common_engine.errors import RequestError, brief
 from common_engine.protocol.params import MAX_LOGPROBS, SamplingParams
@@ -29,6 +29,13 @@ class TextOptions(BaseModel):
 
 class ReasoningOptions(BaseModel):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+def _check_metadata(value: Any) -> Any:
+    """Stops at the first wrong entry. pydantic would make an error of each, unless it is 2.14 or later."""
+    if isinstance(value, dict) and not all(isinstance(text, str) for text in value.values()):
+        raise ValueError("its values must be strings")
+    return value
 
 
 class ResponsesBody(GenerationBody, TemplateFields):
@@ -60,7 +67,7 @@ class ResponsesBody(GenerationBody, TemplateFields):
     reasoning: ReasoningOptions | None = None
     include: Annotated[list[str], FAIL_FAST] | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
-    metadata: Annotated[dict[str, str], FAIL_FAST] | None = None
+    metadata: Annotated[dict[str, str], BeforeValidator(_check_metadata)] | None = None
 
     def output_format(self) -> tuple[Json | None, str]:
         format = self.text and self.text.format

@@ -1,0 +1,37 @@
+"""Prints a requirements file that pins each direct dependency to the lower bound that pyproject.toml declares.
+
+A dependency that is named as an argument gets its version from constraints.txt instead.
+"""
+
+import re
+import sys
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+# NIXL is left out because it is large, and `make test` already runs the version that is its bound.
+EXTRAS = ("kubernetes", "otel", "plot")
+
+
+def lower_bounds():
+    """The declared version of each dependency, by name."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    requirements = list(project["dependencies"])
+    for extra in EXTRAS:
+        requirements += project["optional-dependencies"][extra]
+    bounds = {}
+    for requirement in requirements:
+        match = re.match(r"([\w.-]+)>=([\w.]+)", requirement)
+        assert match, f"{requirement} declares no lower bound"
+        bounds[match[1]] = match[2]
+    return bounds
+
+
+def pinned_version(name):
+    return re.search(rf"^{name}==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE | re.IGNORECASE)[1]
+
+
+if __name__ == "__main__":
+    versions = lower_bounds() | {name: pinned_version(name) for name in sys.argv[1:]}
+    for name, version in versions.items():
+        print(f"{name}=={version}")
