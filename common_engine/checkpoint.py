@@ -3,6 +3,7 @@
 import glob
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,15 +66,7 @@ class Checkpoint:
     @classmethod
     def open(cls, source: ModelSettings) -> "Checkpoint":
         """Finds or downloads everything but the weights."""
-        checkpoint = cls._find(source, "config.json", _SMALL_FILES)
-        try:
-            checkpoint._download(_SECONDARY_FILES)
-        except StartupError as error:
-            # A cache that has tokenizer.json must be enough to start without the hub.
-            if not (checkpoint.folder / "tokenizer.json").is_file():
-                raise
-            log.warning(f"{error} Going on with the files that are cached.")
-        return checkpoint
+        return cls._find(source, "config.json", _SMALL_FILES, _SECONDARY_FILES)
 
     @classmethod
     def of_heads(cls, source: ModelSettings) -> "Checkpoint":
@@ -85,7 +78,9 @@ class Checkpoint:
         return cls._find(source, "adapter_config.json", ["adapter_model.safetensors"])
 
     @classmethod
-    def _find(cls, source: ModelSettings, config_name: str, patterns: list[str]) -> "Checkpoint":
+    def _find(
+        cls, source: ModelSettings, config_name: str, patterns: list[str], secondary: Sequence[str] = ()
+    ) -> "Checkpoint":
         folder = Path(source.model).expanduser()
         commit = None
         if not source.model.strip():
@@ -97,7 +92,7 @@ class Checkpoint:
             raise StartupError(f"{source.model} is not a folder. Give the folder that holds its {config_name}.")
         else:
             commit = hub.resolve_commit(source, config_name)
-            folder = hub.download_snapshot(source.model, commit, [config_name, *patterns])
+            folder = _snapshot(source.model, commit, [config_name, *patterns], secondary)
         checkpoint = cls(source, folder, commit)
         checkpoint.file(config_name)
         return checkpoint
@@ -171,3 +166,15 @@ class Checkpoint:
         if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
             raise StartupError(f"{self.folder / named_in} names {brief(name)}, which is no file in its folder. Fix it.")
         return name
+
+
+def _snapshot(model: str, commit: str, patterns: list[str], secondary: Sequence[str]) -> Path:
+    """A cache that lacks only secondary files is enough to start without the hub."""
+    try:
+        return hub.download_snapshot(model, commit, [*patterns, *secondary])
+    except StartupError as error:
+        folder = hub.cached_snapshot(model, commit, patterns)
+        if folder is None or not (folder / "tokenizer.json").is_file():
+            raise
+        log.warning(f"{error} Going on with the files that are cached.")
+        return folder

@@ -38,15 +38,14 @@ def resolve_commit(source: ModelSettings, config_name: str) -> str:
     return Path(_call_hub(download, source)).parent.name
 
 
-def _cached_snapshot(model: str, commit: str, patterns: list[str]) -> Path | None:
+def cached_snapshot(model: str, commit: str, patterns: list[str]) -> Path | None:
     """The commit's folder, if the cache is known to hold every file of the commit that matches a pattern."""
-    from huggingface_hub import get_cached_repo_tree, snapshot_download
-    from huggingface_hub.errors import CachedRepoTreeNotFoundError, LocalEntryNotFoundError
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
-    with contextlib.suppress(CachedRepoTreeNotFoundError, LocalEntryNotFoundError):
-        # Without the commit's list of files, an interrupted download would look complete.
-        get_cached_repo_tree(model, revision=commit)
-        return Path(snapshot_download(model, revision=commit, allow_patterns=patterns, local_files_only=True))
+    if _is_listed(model, commit):
+        with contextlib.suppress(LocalEntryNotFoundError):
+            return Path(snapshot_download(model, revision=commit, allow_patterns=patterns, local_files_only=True))
     return None
 
 
@@ -55,10 +54,26 @@ def download_snapshot(model: str, commit: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     def download() -> str:
-        return snapshot_download(model, revision=commit, allow_patterns=patterns)
+        folder = snapshot_download(model, revision=commit, allow_patterns=patterns)
+        # When the hub fails, huggingface_hub returns what is cached, which may be just the config of `resolve_commit`.
+        if not _is_listed(model, commit) and len(list(Path(folder).iterdir())) == 1:
+            raise OSError("the hub did not list its files")
+        return folder
 
     source = ModelSettings(model=model, revision=commit)
-    return _cached_snapshot(model, commit, patterns) or Path(_call_hub(download, source))
+    return cached_snapshot(model, commit, patterns) or Path(_call_hub(download, source))
+
+
+def _is_listed(model: str, commit: str) -> bool:
+    """Whether the cache has the commit's list of files, without which an interrupted download looks complete."""
+    from huggingface_hub import get_cached_repo_tree
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    try:
+        get_cached_repo_tree(model, revision=commit)
+    except CachedRepoTreeNotFoundError:
+        return False
+    return True
 
 
 def _call_hub(download: Callable[[], str], source: ModelSettings) -> str:
@@ -71,7 +86,7 @@ def _call_hub(download: Callable[[], str], source: ModelSettings) -> str:
 def _retry_while_rate_limited(download: Callable[[], str], model: str) -> str:
     from huggingface_hub import get_session
 
-    deadline = time.monotonic() + MAX_RATE_LIMIT_WAIT_SECONDS
+    waited = 0.0
     while True:
         # Left to itself, huggingface_hub takes some 429s for an outage and waits on others with no bound.
         hooks = get_session().event_hooks["response"]
@@ -80,12 +95,13 @@ def _retry_while_rate_limited(download: Callable[[], str], model: str) -> str:
             return download()
         except _RateLimitError as error:
             seconds = error.retry_seconds
-            if time.monotonic() + seconds > deadline:
+            if waited + seconds > MAX_RATE_LIMIT_WAIT_SECONDS:
                 raise
         finally:
             hooks.remove(_raise_if_rate_limited)
         log.warning(f"The hub is limiting requests (429). Trying {model} again in {seconds:.0f} s.")
         time.sleep(seconds)
+        waited += seconds
 
 
 def _raise_if_rate_limited(response: Any) -> None:

@@ -3,12 +3,15 @@
 import email.utils
 import json
 import re
+import shutil
 import time
 
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
+from baton import launcher
+from baton.config import UpSettings
 from common_engine import hub as hub_client
 from common_engine.checkpoint import Checkpoint, parse_source
 from common_engine.config import ModelSettings
@@ -70,6 +73,16 @@ def test_an_open_checkpoint_keeps_its_commit_when_another_program_updates_the_ca
     assert (open_model().commit, versions(open_model())) == (second, {2})
 
 
+def test_the_launcher_names_each_commit_to_its_children(hub, tiny_model, adapters, tmp_path):
+    folder = shutil.copytree(adapters["red"], tmp_path / "second")
+    commit = hub.push(shutil.copytree(tiny_model, folder, dirs_exist_ok=True))
+    named = {"model": "open/tiny", "speculative_model": "open/tiny@main", "lora_modules": ["red=open/tiny"]}
+    settings, _ = launcher._prepare_model(UpSettings(**named, speculative="draft", prefill=0))
+    assert settings.revision == commit
+    assert settings.speculative_model == f"open/tiny@{commit}"
+    assert settings.lora_modules == [f"red=open/tiny@{commit}"]
+
+
 def test_a_cached_commit_needs_no_request(hub):
     open_model().with_weights()
     requests = hub.requests
@@ -123,6 +136,14 @@ def test_every_kind_of_request_waits_out_a_429(hub, caplog):
         refused, retried = [when for when, request in hub.history if re.search(pattern, request)]
         assert retried - refused >= 1
     assert caplog.text.count("Trying open/tiny again in 1 s") == 3
+
+
+def test_a_hub_that_fails_after_the_config_gives_no_partial_checkpoint(hub):
+    hub.failing_routes.add("tree")
+    with pytest.raises(StartupError, match="Cannot download open/tiny"):
+        open_model()
+    hub.failing_routes.clear()
+    assert versions(open_model().with_weights()) == {1}
 
 
 def test_too_long_a_retry_after_fails_at_once(hub):
