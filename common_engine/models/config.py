@@ -22,6 +22,7 @@ class ExpertConfig:
     # In the checkpoint: the module that holds `gate` and `experts`, and an expert's gate, up and down projections.
     module: str = "mlp"
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    fused: bool = False  # a layer's experts are stored as two tensors, as transformers holds them in memory
 
 
 @dataclass(frozen=True, kw_only=True)

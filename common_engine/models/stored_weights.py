@@ -1,4 +1,4 @@
-"""transformers' rules for what the weights files decide: the tied head, and a missing dtype. It needs no torch."""
+"""transformers' rules for what the weights files decide, such as a tied head or a missing dtype. It needs no torch."""
 
 import dataclasses
 import json
@@ -36,6 +36,12 @@ def match_stored_weights(config: ModelConfig, checkpoint: Checkpoint, precision:
     if precision.dtype == "auto" and not (file.get("dtype") or file.get("torch_dtype")):
         dtype = next((_DTYPES[each.dtype] for each in tensors.values() if each.dtype in _DTYPES), config.dtype)
         config = config.with_precision(dtype, precision)
+    if config.experts and any(name.endswith(".mlp.experts.gate_up_proj") for name in tensors):
+        config = dataclasses.replace(config, experts=dataclasses.replace(config.experts, module="mlp", fused=True))
+    return _match_tied_head(config, tensors, checkpoint.source.model)
+
+
+def _match_tied_head(config: ModelConfig, tensors: dict[str, _StoredTensor], model: str) -> ModelConfig:
     has_head = any(name.startswith((f"{HEAD}.weight", f"{HEAD}.qweight")) for name in tensors)
     if not (config.tied_head and has_head):
         return config
@@ -45,7 +51,7 @@ def match_stored_weights(config: ModelConfig, checkpoint: Checkpoint, precision:
         return dataclasses.replace(config, embedding_name=HEAD)
     if head is not None and _are_equal(embedding, head):
         return config
-    log.warning(f"{checkpoint.source.model} sets tie_word_embeddings, but stores a head of its own, which is used.")
+    log.warning(f"{model} sets tie_word_embeddings, but stores a head of its own, which is used.")
     return dataclasses.replace(config, tied_head=False)
 
 

@@ -65,7 +65,16 @@ class Weights:
                     raise unlike(f"{prefix}.{own[0]}", f"{prefix}.{number}")
                 yield self._stacked(sides[0]), self._stacked(sides[1])
 
-        part = self._kernels.experts(pairs(), Routing(config.count, own, config.active, config.renormalize))
+        def fused_pairs() -> Iterator[tuple[Weight, Weight]]:
+            gates_and_ups = self.tensors.read(f"{prefix}.gate_up_proj", config.count, 2 * config.size, hidden_size)
+            downs = self.tensors.read(f"{prefix}.down_proj", config.count, hidden_size, config.size)
+            for number in own:
+                gate, up = gates_and_ups[number].chunk(2)
+                gate_and_up = self._stacked({"gate": gate[inner.own], "up": up[inner.own]})
+                yield gate_and_up, self._stacked({"down": downs[number][:, inner.own]})
+
+        routing = Routing(config.count, own, config.active, config.renormalize)
+        part = self._kernels.experts(fused_pairs() if config.fused else pairs(), routing)
         return part if split.width == 1 else SummedExperts(part, self._peers)
 
     def embedding(self, name: str, vocab_size: int, hidden_size: int) -> Table:

@@ -89,6 +89,14 @@ def test_the_config_may_name_the_weights_file(tiny_model, tmp_path):
     assert_matches_transformers(tmp_path)
 
 
+@pytest.mark.parametrize("family", ["Mixtral", "Qwen3Moe"])
+def test_experts_may_be_stored_fused(family_model, tmp_path, family):
+    shutil.copytree(family_model(family), tmp_path, dirs_exist_ok=True)
+    in_transformers(family_model(family)).save_pretrained(tmp_path, save_original_format=False)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert_matches_transformers(tmp_path)
+
+
 EDITS = {
     "rope_scaling beside rope_parameters": ({"rope_parameters": {"rope_theta": 1e6}}, {"rope_scaling": YARN}),
     "a trained length at the top level": ({"rope_parameters": YARN}, {"original_max_position_embeddings": 16}),
