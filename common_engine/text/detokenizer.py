@@ -11,7 +11,16 @@ _LONGEST_CHARACTER = 4  # bytes, and so tokens
 class Detokenizer:
     """The text is the tokens' bytes, read as UTF-8. Part of a character is held until the rest comes."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), skipped: Container[int] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int] = (),
+        skipped: Container[int] = (),
+        *,
+        starts_text: bool = False,
+    ) -> None:
+        """If `starts_text`, the first token loses the space that SentencePiece puts before every text."""
+        self._starts_text = starts_text
         self._tokenizer = tokenizer
         self._skipped = skipped
         self._has_text = False
@@ -22,9 +31,12 @@ class Detokenizer:
     def add(self, token: int) -> str:
         if token in self._skipped:
             return ""
-        data = self._held + self._tokenizer.token_bytes(token)
+        is_first = self._starts_text and not self._has_text
+        spell = self._tokenizer.first_token_bytes if is_first else self._tokenizer.token_bytes
+        data = self._held + spell(token)
         text, used = codecs.utf_8_decode(data, "replace")
-        self._held, self._has_text = data[used:], True
+        self._held = data[used:]
+        self._has_text = True
         return text
 
     def flush(self) -> str:

@@ -95,6 +95,13 @@ class Tokenizer:
             self._bytes[token] = self._spell(token)
         return self._bytes[token]
 
+    def first_token_bytes(self, token: int) -> bytes:
+        """What a token adds at the start of a text, where some decoders drop its space."""
+        data = self.token_bytes(token)
+        alone: str = self._backend.decode([token], skip_special_tokens=False)
+        spaces = len(alone) - len(alone.lstrip(" "))
+        return b" " * spaces + data.lstrip(b" ")
+
     def token_text(self, token: int) -> str:
         """Part of a character is spelt as OpenAI does, so that no two tokens look alike."""
         data = self.token_bytes(token)

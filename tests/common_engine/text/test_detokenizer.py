@@ -45,3 +45,11 @@ def test_special_tokens_are_skipped_unless_asked_for(frontend):
     (end,) = tokenizer.end_ids
     assert Detokenizer(tokenizer, [100], tokenizer.special_ids).add(end) == ""
     assert Detokenizer(tokenizer, [100]).add(end) == tokenizer.named_tokens["eos_token"]
+
+
+@given(text=TEXT)
+@example(text="Hello there")
+def test_a_text_that_starts_with_the_output_reads_as_the_tokeniser_decodes_it(frontend, text):
+    tokens = frontend.tokenizer.encode(text, add_special_tokens=False)
+    detokenizer = Detokenizer(frontend.tokenizer, starts_text=True)
+    assert "".join([*map(detokenizer.add, tokens), detokenizer.flush()]) == frontend.tokenizer.decode(tokens)
