@@ -9,7 +9,7 @@ from typing import Any
 from common_engine.errors import RequestError, brief, first_line
 from common_engine.text.answer import END_THINK, THINK, AnswerShape
 from common_engine.text.json_values import checked_json
-from common_engine.text.schemas import prepare_schema
+from common_engine.text.schemas import finish_schema, prepare_schema
 from common_engine.text.tokenizer import Tokenizer
 from common_engine.text.tool_formats import PYTHON_TAG
 from common_engine.text.tools import ToolUse
@@ -47,10 +47,12 @@ def build_grammar(structured: Any, shape: AnswerShape, tokenizer: Tokenizer, par
 
 
 def finish_draft(draft: str) -> str:
-    """Converting GBNF can take minutes, so only a checker's process does it."""
+    """Translating a schema or GBNF can take minutes, so only a checker's process does it."""
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
     definition = json.loads(draft)
+    for part in (part for part in definition["grammars"] if "json_schema" in part):
+        part["json_schema"] = finish_schema(part["json_schema"])
     for part in (part for part in definition["grammars"] if "gbnf" in part):
         try:
             part["lark_grammar"] = gbnf_to_lark(part.pop("gbnf"))
