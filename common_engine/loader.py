@@ -48,9 +48,10 @@ def load_engine(
 
     A `metered` engine keeps a model of its step time, as any that speculates does.
     """
+    # Reading the config imports transformers and torch, whose memory the sizing already allows for.
+    memory = usable_memory()
     survey = Survey.of(settings, checkpoint)
     settings = with_device(settings)
-    memory = usable_memory()
     if settings.device == "cpu":
         # This refuses a model that is too large before it is downloaded.
         survey.sizing.blocks_in_host_memory(memory, swap_bytes)

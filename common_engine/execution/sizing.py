@@ -9,8 +9,8 @@ from common_engine.models.config import ModelConfig
 from common_engine.models.split import Split
 from common_engine.settings import format_size
 
-# The interpreter, torch and a step's activations.
-RUNTIME_BYTES = 400 << 20
+# The interpreter, torch, transformers and a step's activations.
+RUNTIME_BYTES = 480 << 20
 # A node whose model is in workers, and which so loads no torch.
 _NODE_BYTES = 150 << 20
 # The CUDA context, graphs and activations of a drafter with a process of its own.

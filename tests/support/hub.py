@@ -20,7 +20,7 @@ class _Handler(BaseHTTPRequestHandler):
         if retry_after := hub.take_rate_limit(f"{self.command} {self.path}"):
             self._send(429, headers={"Retry-After": retry_after})
         elif route in hub.failing_routes:
-            self._send(500)
+            self._send(403)
         elif repository not in ("open/tiny", "gated/tiny"):
             self._send(401, headers={"X-Error-Code": "RepoNotFound"})
         elif commit not in hub.commits:
@@ -69,7 +69,7 @@ class _Hub(ThreadingHTTPServer):
         self.fetched = set()
         self.requests = 0
         self.history = []  # each request's time, and its method and path
-        self.failing_routes = set()  # of "tree" and "resolve", which then answer 500
+        self.failing_routes = set()  # of "tree" and "resolve", which then answer 403, as a proxy may
         self._rate_limits = {}
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {"HF_ENDPOINT": self.url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(home), "HF_HUB_CACHE": str(home)}
