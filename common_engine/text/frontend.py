@@ -26,6 +26,10 @@ class Frontend:
         size = checkpoint.json("config.json").get("vocab_size")
         self.vocab_size = size if type(size) is int else self.tokenizer.size
         self.sampling_defaults = _sampling_defaults(checkpoint)
+        self.default_max_tokens: int | None = self.sampling_defaults.get("max_tokens")
+        if self.default_max_tokens:
+            # `request` applies it, since unlike a request's own value it must give way to the context.
+            self.sampling_defaults["max_tokens"] = None
         self.grammar_checker = GrammarChecker(self.tokenizer)
         self._renderer = _chat_renderer(template_sources(checkpoint, chat_template), self.tokenizer)
 
@@ -79,10 +83,11 @@ class Frontend:
         end_ids = (
             () if params.ignore_eos else (token for token in self.tokenizer.end_ids if 0 <= token < limits.vocab_size)
         )
+        default_max_tokens = min(limits.context - len(prompt), self.default_max_tokens or limits.context)
         fixed = dataclasses.replace(
             params,
             seed=secrets.randbits(63) if params.seed is None else params.seed,
-            max_tokens=params.max_tokens or max(limits.context - len(prompt), params.min_tokens, 1),
+            max_tokens=params.max_tokens or max(default_max_tokens, params.min_tokens, 1),
             stop_token_ids=sorted({*end_ids, *(params.stop_token_ids or ())}),
         )
         request = Request(prompt, fixed, priority, tenant + (cache_salt or ""), adapter=adapter)
@@ -101,6 +106,8 @@ def _chat_renderer(sources: dict[str, str], tokenizer: Tokenizer) -> ChatRendere
 def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
     config = checkpoint.json("generation_config.json")
     defaults = {name: config[name] for name in _DEFAULTS if config.get(name) is not None}
+    if config.get("max_new_tokens") is not None:
+        defaults["max_tokens"] = config["max_new_tokens"]
     try:
         SamplingParams(**defaults)
     except RequestError as error:

@@ -31,6 +31,8 @@ _INSTEAD = {
     "function": " Use tool_choice.",
     "functions": " Use tools.",
     "guided": " Use structured_outputs.",
+    "kv": " The router moves KV between nodes itself.",
+    "reasoning": " Use reasoning.effort.",
     "previous": " Nothing is stored, so send the whole conversation in input.",
 }
 # Each with the values that ask for nothing.
@@ -150,19 +152,31 @@ class GenerationBody(Body, SamplingFields):
         "beam_width": (),
         "best_of": (1,),
         "early_stopping": (False,),
+        "ec_transfer_params": ({},),
         "guided_choice": (),
         "guided_grammar": (),
         "guided_json": (),
         "guided_regex": (),
+        "guided_whitespace_pattern": (),
+        "kv_transfer_params": ({},),
         "logits_processors": ([],),
+        "logprob_token_ids": ([],),
         "moderation": (),
         "no_repeat_ngram_size": (0,),
         "prompt_embeds": (),
+        "repetition_detection": (
+            {},
+            {"max_pattern_size": 0},
+            {"max_pattern_size": 0, "min_pattern_size": 0, "min_count": 0},
+        ),
+        "return_prompt_text": (False,),
         "return_tokens_as_token_ids": (False,),
-        "thinking_token_budget": (),
+        "structural_tag": (),
+        "thinking_token_budget": (-1,),
         "top_a": (0,),
         "typical_p": (1,),
         "truncate_prompt_tokens": (),
+        "vllm_xargs": ({},),
     }
 
     stream: bool | None = None

@@ -9,6 +9,7 @@ from common_engine.protocol.events import Logprobs
 from common_engine.protocol.request import Request
 from common_engine.text.choice import PLAIN_TEXT, Piece
 from common_engine.text.detokenizer import prompt_pieces
+from common_engine.text.frontend import Frontend
 from router.api.bodies import FAIL_FAST, ChoicesBody, Tokens
 from router.api.choices_reply import ChoicesReply
 from router.api.endpoint import Caller, Job, Json, ServedModel
@@ -32,10 +33,10 @@ class CompletionBody(ChoicesBody):
     def only_echoes(self) -> bool:
         return bool(self.echo) and self.answer_tokens == 0
 
-    def overrides(self) -> Json:
+    def overrides(self, frontend: Frontend) -> Json:
         fields: Json = {"logprobs": self.logprobs, "max_tokens": 1 if self.only_echoes else self.answer_tokens}
-        # An explicit null asks for the rest of the context.
-        if self.answer_tokens is None and "max_tokens" not in self.model_fields_set:
+        # An explicit null asks for the rest of the context, unless the model has a default of its own.
+        if self.answer_tokens is None and "max_tokens" not in self.model_fields_set and not frontend.default_max_tokens:
             fields["max_tokens"] = max(_DEFAULT_TOKENS, self.min_tokens or 0)
         if self.echo and self.logprobs is not None:
             fields["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
@@ -44,7 +45,7 @@ class CompletionBody(ChoicesBody):
 
 def prepare_completion(data: bytes, caller: Caller) -> Job:
     body, frontend = CompletionBody.parse(data, caller.model), caller.model.frontend
-    params = body.sampling_params(frontend, **body.overrides())
+    params = body.sampling_params(frontend, **body.overrides(frontend))
     if len(body.prompts()) * params.n > MAX_SEQUENCES:
         raise RequestError(f"The number of prompts times n is above the limit of {MAX_SEQUENCES}.", "prompt")
     special = body.add_special_tokens is not False

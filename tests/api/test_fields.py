@@ -1,0 +1,96 @@
+"""No field of OpenAI's or vLLM's that changes a result is ignored."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from baton import LLM
+from common_engine.checkpoint import Checkpoint
+from common_engine.config import ModelSettings
+from common_engine.protocol.request import Limits
+from common_engine.text.frontend import Frontend
+from router.api.chat import ChatBody, prepare_chat
+from router.api.completions import CompletionBody, prepare_completion
+from router.api.endpoint import Caller, ServedModel
+from router.api.responses import ResponsesBody, prepare_response
+from tests.support import openai_schema
+from tests.support.models import edit_json
+
+MESSAGES = [{"role": "user", "content": "Hello"}]
+ROUTES = [
+    {"path": "/v1/completions", "prompt": "Hello", "max_tokens": 1},
+    {"path": "/v1/chat/completions", "messages": MESSAGES, "max_tokens": 1},
+    {"path": "/v1/responses", "input": "Hello", "max_output_tokens": 1},
+]
+# Each field has a value that asks for something, and one that does not.
+VLLM_FIELDS = {
+    "allowed_token_ids": ([5], None),
+    "bad_words": (["a"], []),
+    "kv_transfer_params": ({"do_remote_decode": True}, {}),
+    "logprob_token_ids": ([5], []),
+    "repetition_detection": ({"max_pattern_size": 2, "min_count": 2}, {"max_pattern_size": 0}),
+    "return_prompt_text": (True, False),
+    "return_tokens_as_token_ids": (True, False),
+    "thinking_token_budget": (0, -1),
+    "truncate_prompt_tokens": (1, None),
+    "vllm_xargs": ({"a": 1}, {}),
+}
+# These concern OpenAI's billing, caches, records and built-in tools.
+WITHOUT_EFFECT = {
+    *("max_tool_calls", "metadata", "prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("safety_identifier", "service_tier", "store", "stream_options", "user"),
+}
+
+
+@pytest.mark.parametrize("body", ROUTES, ids=lambda body: body["path"])
+def test_an_unsupported_field_is_refused_only_if_it_asks_for_something(api, body):
+    for name, (value, _) in VLLM_FIELDS.items():
+        error = api.post(**body, **{name: value}).json()["error"]
+        assert (error["param"], error["code"]) == (name, "unsupported_parameter")
+    assert api.post(**body, **{name: idle for name, (_, idle) in VLLM_FIELDS.items()}).status_code == 200
+
+
+@pytest.mark.skipif(not openai_schema.SCHEMA_FILE, reason="OPENAI_OPENAPI_JSON is not set")
+def test_each_of_openais_fields_is_read_or_refused_or_has_no_effect():
+    schemas = json.loads(Path(openai_schema.SCHEMA_FILE).read_bytes())["components"]["schemas"]
+
+    def fields(schema):
+        if "$ref" in schema:
+            return fields(schemas[schema["$ref"].rpartition("/")[2]])
+        return set(schema.get("properties", ())).union(*map(fields, schema.get("allOf", ())))
+
+    bodies = {"CompletionRequest": CompletionBody, "ChatCompletionRequest": ChatBody, "Response": ResponsesBody}
+    for name, body in bodies.items():
+        assert fields(schemas[f"Create{name}"]) - {*body.model_fields, *body.unsupported} <= WITHOUT_EFFECT
+
+
+@pytest.fixture(scope="module")
+def brief_model(tiny_model, tmp_path_factory):
+    folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("brief") / "model")
+    edit_json(folder / "generation_config.json", max_new_tokens=5, do_sample=False)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("prepare", "body", "max_tokens"),
+    [
+        (prepare_completion, {"prompt": "Hello"}, 5),
+        (prepare_completion, {"prompt": "Hello", "max_tokens": 9}, 9),
+        (prepare_completion, {"prompt": "Hello", "min_tokens": 7}, 7),
+        (prepare_completion, {"prompt": [5] * 62}, 2),
+        (prepare_chat, {"messages": MESSAGES}, 5),
+        (prepare_response, {"input": "Hello"}, 5),
+    ],
+)
+def test_max_new_tokens_is_the_default_of_max_tokens(brief_model, prepare, body, max_tokens):
+    model = ServedModel(["tiny"], Frontend(Checkpoint.open(ModelSettings(model=str(brief_model)))))
+    caller = Caller(model, Limits(520, 64, 1024, takes_priorities=False), "")
+    (request,) = prepare(json.dumps(body).encode(), caller).requests
+    assert (request.params.max_tokens, request.params.temperature) == (max_tokens, 1)
+
+
+def test_it_is_the_default_in_python_too(brief_model):
+    (result,) = LLM(brief_model, kv_cache_size="4MiB").generate("Hello", use_tqdm=False)
+    assert len(result.outputs[0].token_ids) == 5
