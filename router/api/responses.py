@@ -1,5 +1,6 @@
 """POST /v1/responses. Nothing is stored, so each request is turned into the chat that it amounts to."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -16,6 +17,7 @@ from router.api import shapes
 from router.api.bodies import FAIL_FAST, GenerationBody, SchemaFormat, TemplateFields
 from router.api.endpoint import Caller, Job, Json
 from router.api.responses_reply import ResponsesReply
+from router.api.responses_tools import ResponsesTools, function_name
 
 
 class TextFormat(SchemaFormat):
@@ -29,6 +31,8 @@ class TextOptions(BaseModel):
 
 class ReasoningOptions(BaseModel):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    mode: Literal["standard"] | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
 
 
 def _check_metadata(value: Any) -> Any:
@@ -42,25 +46,33 @@ class ResponsesBody(GenerationBody, TemplateFields):
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **GenerationBody.unsupported,
         **TemplateFields.unsupported,
+        "add_generation_prompt": (True,),
+        "add_special_tokens": (False,),
         "background": (False,),
         "context_management": ([],),
+        "continue_final_message": (False,),
         "conversation": (),
+        "enable_response_messages": (False,),
+        "include_reasoning": (True,),
         "length_penalty": (1,),
         "use_beam_search": (False,),
         "max_completion_tokens": (),
         "max_tokens": (),
         "n": (1,),
+        "previous_input_messages": ([],),
         "previous_response_id": (),
         "prompt": (),
         "prompt_logprobs": (),
+        "reasoning_effort": (),
         "response_format": (),
+        "return_token_ids": (False,),
         "truncation": ("disabled",),
     }
 
     input: SkipValidation[str | list[shapes.InputItem]]
     instructions: str | None = None
     max_output_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
-    tools: SkipValidation[list[shapes.FlatTool] | None] = None
+    tools: SkipValidation[list[shapes.ResponsesTool] | None] = None
     tool_choice: SkipValidation[shapes.FlatToolChoice | None] = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
@@ -73,17 +85,20 @@ class ResponsesBody(GenerationBody, TemplateFields):
         format = self.text and self.text.format
         return (format.structured_outputs(format.type, "text.format") if format else None), "text.format"
 
-    def chat(self) -> Chat:
+    def chat(self, tools: ResponsesTools) -> Chat:
         instructions = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        messages = _messages(self.input)
+        if self.reasoning and self.reasoning.context == "current_turn":
+            _drop_earlier_reasoning(messages)
         return Chat(
-            messages=instructions + _messages(self.input),
-            tools=_nested_tools(self.tools),
-            tool_choice=_nested_choice(self.tool_choice),
+            messages=instructions + messages,
+            tools=tools.functions,
+            tool_choice=tools.chat_choice(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls is not False,
             variables=self.template_variables(self.reasoning.effort if self.reasoning else None),
         )
 
-    def repeated_fields(self, params: SamplingParams) -> Json:
+    def repeated_fields(self, params: SamplingParams, tools: ResponsesTools) -> Json:
         """What a response says about its request."""
         format = self.text.format if self.text and self.text.format else TextFormat(type="text")
         named = {"name": "output"} if format.type == "json_schema" else {}
@@ -99,7 +114,7 @@ class ResponsesBody(GenerationBody, TemplateFields):
                 {"format": named | format.model_dump(by_alias=True, exclude_none=True, warnings=False)}, "text"
             ),
             "tool_choice": _verbatim(self.tool_choice or "auto", "tool_choice"),
-            "tools": _verbatim([{"parameters": None, "strict": None, **tool} for tool in self.tools or ()], "tools"),
+            "tools": _verbatim(tools.offered, "tools"),
         }
 
 
@@ -108,10 +123,15 @@ def prepare_response(data: bytes, caller: Caller) -> Job:
     wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
     logprobs = (body.top_logprobs or 0) if wants_logprobs else None
     params = body.sampling_params(frontend, logprobs=logprobs, max_tokens=body.max_output_tokens)
-    prompt = frontend.render_chat(body.chat())
+    tools = ResponsesTools(body.tools)
+    try:
+        prompt = frontend.render_chat(body.chat(tools))
+    except RequestError as error:
+        raise tools.relocated(error) from None
+    prompt = dataclasses.replace(prompt, shape=tools.applied_to(prompt.shape))
     tokens = frontend.encode(prompt.text, caller.limits, add_special_tokens=False)
     requests, grammar = body.requests(caller, [tokens], params, prompt.shape)
-    reply = ResponsesReply(caller.model, body.model, body.repeated_fields(params), len(tokens))
+    reply = ResponsesReply(caller.model, body.model, body.repeated_fields(params, tools), len(tokens), tools.names)
     return Job(requests, prompt.shape, grammar, reply, bool(body.stream))
 
 
@@ -136,13 +156,24 @@ def _messages(items: Any) -> list[Message]:
     return messages
 
 
+def _drop_earlier_reasoning(messages: list[Message]) -> None:
+    last_question = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
+    for message in messages[:last_question]:
+        message.pop("reasoning", None)
+        message.pop("reasoning_content", None)
+
+
 def _as_message(item: Any, where: str) -> Any:
     kind = item.get("type") or "message" if isinstance(item, dict) else None
     if kind == "message":
         return {"role": item.get("role"), "content": item.get("content")}
-    if kind == "function_call":
-        return {"role": "assistant", "tool_calls": [{"id": item.get("call_id"), "function": item}]}
-    if kind == "function_call_output":
+    if kind in ("function_call", "custom_tool_call"):
+        arguments = item.get("arguments")
+        if kind == "custom_tool_call":
+            arguments = {"input": plain_text(item.get("input"), f"{where}.input")}
+        function = {"name": function_name(item.get("name"), item.get("namespace")), "arguments": arguments}
+        return {"role": "assistant", "tool_calls": [{"id": item.get("call_id"), "function": function}]}
+    if kind in ("function_call_output", "custom_tool_call_output"):
         output = plain_text(item.get("output"), f"{where}.output")
         return {"role": "tool", "tool_call_id": item.get("call_id"), "content": output}
     if kind == "reasoning":
@@ -154,25 +185,3 @@ def _continues(last: Message, message: Message) -> bool:
     """One turn of the assistant is several items: its reasoning, its text and each of its calls."""
     is_same_speaker = last["role"] == message["role"] == "assistant"
     return is_same_speaker and "reasoning" not in message and not (last["content"] and message["content"])
-
-
-def _nested(tool: Any) -> Any:
-    """Chat's form of a tool. What is malformed is left for the chat's checks to refuse."""
-    if not isinstance(tool, dict):
-        return tool
-    if "function" in tool:
-        raise RequestError(
-            "On this route, a function's name and parameters go beside `type`, with no `function`.", "tools"
-        )
-    function = {key: value for key, value in tool.items() if key != "type" and value is not None}
-    return {"type": tool.get("type"), "function": function}
-
-
-def _nested_tools(tools: Any) -> Any:
-    return [_nested(tool) for tool in tools] if isinstance(tools, list) else tools
-
-
-def _nested_choice(choice: Any) -> Any:
-    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
-        return {"allowed_tools": {"mode": choice.get("mode"), "tools": _nested_tools(choice.get("tools"))}}
-    return _nested(choice)

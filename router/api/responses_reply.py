@@ -10,6 +10,7 @@ from common_engine.errors import RequestError
 from common_engine.text.answer import Part, new_call_id
 from common_engine.text.choice import Piece
 from router.api.endpoint import Json, ServedModel, event, token_logprobs
+from router.api.responses_tools import CustomInput, ToolName
 from router.usage import Usage
 
 _Event = tuple[str, Json]
@@ -53,17 +54,37 @@ class _Call(_Item):
     id_prefix = "fc"
     text_event = "response.function_call_arguments"
 
-    def __init__(self, index: int, name: str) -> None:
+    def __init__(self, index: int, name: ToolName) -> None:
         super().__init__(index)
-        self._name = name
-        self._call_id = new_call_id()
+        self._name = name.name
+        self._call = {"id": self.id, "call_id": new_call_id(), "name": name.name}
+        if name.namespace:
+            self._call["namespace"] = name.namespace
 
     def describe(self) -> Json:
-        call = {"call_id": self._call_id, "name": self._name, "arguments": "".join(self._texts)}
-        return {"type": "function_call", "id": self.id, "status": self.status, **call}
+        return {"type": "function_call", **self._call, "status": self.status, "arguments": "".join(self._texts)}
 
     def _text_done(self) -> list[_Event]:
         return [(f"{self.text_event}.done", self._place | {"name": self._name, "arguments": "".join(self._texts)})]
+
+
+class _CustomCall(_Call):
+    id_prefix = "ctc"
+    text_event = "response.custom_tool_call_input"
+
+    def __init__(self, index: int, name: ToolName) -> None:
+        super().__init__(index, name)
+        self._input = CustomInput()
+
+    def add(self, text: str, logprobs: list[Json]) -> list[_Event]:
+        new_input = self._input.add(text)
+        return super().add(new_input, logprobs) if new_input else []
+
+    def describe(self) -> Json:
+        return {"type": "custom_tool_call", **self._call, "status": self.status, "input": "".join(self._texts)}
+
+    def _text_done(self) -> list[_Event]:
+        return [(f"{self.text_event}.done", self._place | {"input": "".join(self._texts)})]
 
 
 class _TextItem(_Item):
@@ -125,7 +146,15 @@ class _Message(_TextItem):
 
 
 class ResponsesReply:
-    def __init__(self, model: ServedModel, asked: str | None, request_fields: Json, prompt_tokens: int) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        asked: str | None,
+        request_fields: Json,
+        prompt_tokens: int,
+        tool_names: dict[str, ToolName],
+    ) -> None:
+        self._tool_names = tool_names
         self._tokenizer = model.frontend.tokenizer
         identity = {"id": f"resp_{secrets.token_hex(16)}", "object": "response", "created_at": int(time.time())}
         stateless = {"store": False, "previous_response_id": None, "truncation": "disabled"}
@@ -176,7 +205,8 @@ class ResponsesReply:
 
     def _add_part(self, part: Part) -> list[_Event]:
         if part.kind == "call":
-            return self._open(_Call(len(self._items), part.text))
+            name = self._tool_names.get(part.text, ToolName(part.text))
+            return self._open((_CustomCall if name.is_custom else _Call)(len(self._items), name))
         kind = _Message if part.kind == "content" else _Reasoning
         is_open = part.kind == "arguments" or (self._items and type(self._items[-1]) is kind)
         events = [] if is_open else self._open(kind(len(self._items)))

@@ -66,24 +66,50 @@ class FlatTool(Function):
     type: Literal["function"]
 
 
+class CustomTool(TypedDict):
+    type: Literal["custom"]
+    name: str
+    description: NotRequired[str]
+    format: NotRequired[dict[str, str]]
+
+
+class NamespaceTool(TypedDict):
+    type: Literal["namespace"]
+    name: str
+    description: NotRequired[str]
+    tools: list[FlatTool | CustomTool]
+
+
+ResponsesTool = FlatTool | CustomTool | NamespaceTool
+
+
 class FlatAllowedTools(TypedDict):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: list[FlatTool]
+    tools: list[ResponsesTool]
 
 
-FlatToolChoice = Literal["none", "auto", "required"] | FlatTool | FlatAllowedTools
+FlatToolChoice = Literal["none", "auto", "required"] | FlatTool | CustomTool | FlatAllowedTools
 
 
 class FunctionCallItem(CalledFunction):
     type: Literal["function_call"]
     call_id: str
+    namespace: NotRequired[str]
+
+
+class CustomCallItem(TypedDict):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: NotRequired[str]
+    input: str
 
 
 class FunctionResultItem(TypedDict):
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: str | list[TextPart]
 
 
-InputItem = Message | FunctionCallItem | FunctionResultItem
+InputItem = Message | FunctionCallItem | CustomCallItem | FunctionResultItem

@@ -30,6 +30,7 @@ SAMPLING = {
 }
 ALLOWED = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[:1]}}
 FORMAT = {"type": "json_schema", "name": "a", "schema": {"type": "object"}}
+CUSTOM = {"type": "custom", "name": "b", "format": {"type": "grammar", "syntax": "regex", "definition": "c"}}
 BODIES = [
     ("/v1/completions", {"prompt": [[5]], "echo": True, "logprobs": 1, "prompt_logprobs": 1, "n": 1, **SAMPLING}),
     ("/v1/completions", {"prompt": "a", "structured_outputs": {"choice": ["a"], "disable_fallback": True}}),
@@ -49,6 +50,14 @@ BODIES = [
             "tools": [{"type": "function", **WEATHER}],
             "text": {"format": FORMAT},
             "tool_choice": {"type": "function", "name": "weather"},
+        },
+    ),
+    (
+        "/v1/responses",
+        {
+            "input": [{"type": "custom_tool_call", "name": "b", "namespace": "a", "input": "c"}],
+            "tools": [{"type": "namespace", "name": "a", "description": "b", "tools": [CUSTOM]}],
+            "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "custom", "name": "b"}]},
         },
     ),
     ("/tokenize", {"messages": MESSAGES[:1], "return_token_strs": True}),

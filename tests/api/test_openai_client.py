@@ -92,10 +92,10 @@ def test_a_schema_applies_only_after_the_thought(scripted, connect):
 
 
 def test_responses_stream_typed_events_and_take_their_own_output_back(scripted, api, connect):
-    client, request = (
-        connect(scripted),
-        {"model": "tiny", "input": "Weather?", "instructions": "Help.", "tools": FLAT_TOOLS},
-    )
+    client = connect(scripted)
+    # One token of the script holds two markers, and no grammar allows that token.
+    tools = [tool | {"strict": False} for tool in FLAT_TOOLS]
+    request = {"model": "tiny", "input": "Weather?", "instructions": "Help.", "tools": tools}
     with client.responses.stream(**request) as stream:
         events, streamed = list(stream), stream.get_final_response()
     assert [event.sequence_number for event in events] == list(range(len(events)))
@@ -110,13 +110,14 @@ def test_responses_stream_typed_events_and_take_their_own_output_back(scripted, 
     results = [{"type": "function_call_output", "call_id": call.call_id, "output": "Rain"} for call in calls]
     items = [{"role": "user", "content": "Weather?"}, *client.responses.create(**request).output, *results]
     again = connect(api).responses.create(**request | {"input": items, "max_output_tokens": 16, "temperature": 0})
+    nested = [tool | {"function": tool["function"] | {"strict": False}} for tool in TOOLS]
     made = [{"id": "a", "function": {"name": name, "arguments": arguments}} for name, arguments in CALLS]
     turn = [
         {"role": "assistant", "content": "Looking it up.", "tool_calls": made},
         *[{"role": "tool", "content": "Rain"}] * 2,
     ]
     chat = api.chat(
-        [{"role": "system", "content": "Help."}, items[0], *turn], tools=TOOLS, max_tokens=16, temperature=0
+        [{"role": "system", "content": "Help."}, items[0], *turn], tools=nested, max_tokens=16, temperature=0
     )
     assert again.usage.input_tokens == chat["usage"]["prompt_tokens"]
     assert again.output_text == chat["choices"][0]["message"]["content"]

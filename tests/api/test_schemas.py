@@ -14,6 +14,8 @@ RESPONSE = {"path": "/v1/responses", "input": "Hello"}
 USAGE = {"stream_options": {"include_usage": True}}
 FLAT_TOOLS = [{"type": "function", **function} for function in (WEATHER, CLOCK)]
 FORMAT = {"type": "json_schema", "name": "place", "schema": WEATHER["parameters"]}
+CUSTOM = {"type": "custom", "name": "say", "format": {"type": "grammar", "syntax": "regex", "definition": "yes|no"}}
+NAMESPACE = {"type": "namespace", "name": "home", "description": "At home.", "tools": [CUSTOM, *FLAT_TOOLS]}
 WORKING = {"prompt": "Hello", "input": "Hello", "messages": CHAT["messages"], "tokens": [5]}
 REQUESTS = [
     {"prompt": ["Hello", "world"], "n": 2, "max_tokens": 3, "stop": "may", **USAGE},
@@ -26,6 +28,7 @@ REQUESTS = [
     RESPONSE | {"tools": FLAT_TOOLS, "tool_choice": {"type": "function", "name": "clock"}},
     RESPONSE | {"tools": FLAT_TOOLS, "max_output_tokens": 10},
     RESPONSE | {"text": {"format": FORMAT}, "instructions": "Help."},
+    RESPONSE | {"tools": [NAMESPACE, {"type": "web_search"}], "tool_choice": {"type": "custom", "name": "say"}},
     RESPONSE | {"logit_bias": {2: 100}},
 ]
 

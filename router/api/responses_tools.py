@@ -1,0 +1,178 @@
+"""The tools of /v1/responses, as the plain functions that a chat template knows."""
+
+import dataclasses
+import json
+import re
+from typing import Any, NamedTuple
+
+from common_engine.errors import RequestError, brief
+from common_engine.text.answer import AnswerShape
+from common_engine.text.json_values import checked_json
+from common_engine.text.tools import MAX_TOOLS_CHARACTERS
+from router.api.endpoint import Json
+
+# These run on OpenAI's servers, or need a model that was trained for them. Their types may end in a date.
+_BUILT_IN = re.compile(
+    r"(apply_patch|code_interpreter|computer|computer_use_preview|file_search|image_generation|local_shell|mcp"
+    r"|programmatic_tool_calling|shell|tool_search|web_search|web_search_preview)(_\d{4}_\d\d_\d\d)?"
+)
+_INPUT_START = re.compile(r'\s*\{\s*"input"\s*:\s*"')
+_WHOLE_CHARACTERS = re.compile(
+    r'(?:[^"\\]|\\["\\/bfnrt]|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}'
+    r"|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4})*+"
+)
+
+
+class ToolName(NamedTuple):
+    """A tool as the client knows it."""
+
+    name: str
+    namespace: str | None = None
+    is_custom: bool = False
+
+
+def function_name(name: Any, namespace: Any) -> Any:
+    """The name that the model sees. What is malformed is left for the chat's checks to refuse."""
+    return f"{namespace}__{name}" if namespace and isinstance(name, str) else name
+
+
+class ResponsesTools:
+    """A custom tool becomes a function of one string, and a namespace its tools. A built-in tool is left out."""
+
+    def __init__(self, tools: Any) -> None:
+        self.functions: list[Json] = []  # in the shape of the chat API
+        self.names: dict[str, ToolName] = {}  # by the name that the model sees
+        self._places: list[str] = []  # of each function, in the request
+        self._is_strict_by_default = False
+        checked_json(tools, "tools", MAX_TOOLS_CHARACTERS)
+        self.offered = self._add_all([] if tools is None else tools, "tools", None)  # for the reply's `tools`
+
+    def chat_choice(self, choice: Any) -> Any:
+        """`tool_choice` in the shape of the chat API."""
+        if isinstance(choice, dict) and choice.get("type") == "allowed_tools" and isinstance(choice.get("tools"), list):
+            listed = [chosen for tool in choice["tools"] if not _is_built_in(tool) for chosen in self._chosen(tool)]
+            return {"allowed_tools": {"mode": choice.get("mode"), "tools": listed}}
+        if _is_built_in(choice):
+            raise RequestError(
+                f"tool_choice asks for {choice['type']}, and there are no built-in tools.", "tool_choice"
+            )
+        chosen = self._chosen(choice)
+        return chosen[0] if len(chosen) == 1 else {"allowed_tools": {"mode": "required", "tools": chosen}}
+
+    def applied_to(self, shape: AnswerShape) -> AnswerShape:
+        """A tool without `strict` gets a grammar, which enforces all of its schema that can be enforced."""
+        use = shape.tool_use
+        if use is None:
+            return shape
+        return dataclasses.replace(
+            shape, tool_use=dataclasses.replace(use, guided=use.guided or self._is_strict_by_default)
+        )
+
+    def relocated(self, error: RequestError) -> RequestError:
+        """The chat's checks name a function by its index in `functions`, which the client never saw."""
+        match = re.fullmatch(r"tools\[(\d+)\]", error.param or "")
+        if match is None:
+            return error
+        place = self._places[int(match[1])]
+        return RequestError(str(error).replace(match[0], place), place)
+
+    def _add_all(self, tools: Any, where: str, namespace: Json | None) -> list[Json]:
+        if not isinstance(tools, list):
+            raise RequestError(f"{where} must be a list.", where)
+        kept = ((index, tool) for index, tool in enumerate(tools) if not _is_built_in(tool))
+        return [self._add(tool, f"{where}[{index}]", namespace) for index, tool in kept]
+
+    def _add(self, tool: Any, where: str, namespace: Json | None) -> Json:
+        """Returns the tool as the reply shows it."""
+        kind = tool.get("type") if isinstance(tool, dict) else None
+        if kind not in ("function", "custom") and (kind != "namespace" or namespace):
+            raise RequestError(f"{where} has the type {brief(kind)}, which is not supported.", where)
+        _check_flat(tool, where)
+        if not (isinstance(tool.get("name"), str) and tool["name"]):
+            raise RequestError(f"{where} needs a name.", where)
+        if not isinstance(tool.get("description"), str | None):
+            raise RequestError(f"The description of {where} must be a string.", where)
+        if kind == "namespace":
+            return {"description": "", **tool, "tools": self._add_all(tool.get("tools"), f"{where}.tools", tool)}
+
+        if kind == "custom":
+            function, shown = _custom_function(tool, where)
+        else:
+            keys = ("name", "description", "parameters", "strict")
+            function = {key: value for key, value in tool.items() if key in keys and value is not None}
+            shown = {"parameters": None, "strict": None, **tool}
+        name = ToolName(tool["name"], namespace["name"] if namespace else None, kind == "custom")
+        function["name"] = function_name(name.name, name.namespace)
+        # The first tool alone describes the namespace, or a long text would be repeated for each.
+        if namespace and namespace.get("description") and tool is namespace["tools"][0]:
+            function["description"] = f"{namespace['description']}\n\n{function.get('description', '')}".strip()
+        self.functions.append({"type": "function", "function": function})
+        self.names[function["name"]] = name
+        self._places.append(where)
+        self._is_strict_by_default |= "strict" not in function
+        return dict(shown)
+
+    def _chosen(self, choice: Any) -> list[Any]:
+        """The functions that an entry of `tool_choice` names."""
+        if not isinstance(choice, dict) or choice.get("type") not in ("function", "custom", "namespace"):
+            return [choice]
+        _check_flat(choice, "tool_choice")
+        wanted = function_name(choice.get("name"), choice.get("namespace"))
+        if choice["type"] == "namespace":
+            found = [seen for seen, name in self.names.items() if name.namespace == wanted]
+        elif isinstance(wanted, str) and wanted not in self.names:
+            found = [seen for seen, name in self.names.items() if name.name == wanted]
+        else:
+            found = []
+        return [{"type": "function", "function": {"name": name}} for name in found or [wanted]]
+
+
+class CustomInput:
+    """Reads a custom tool's input out of the arguments of its function, as they arrive."""
+
+    def __init__(self) -> None:
+        self._unread = ""
+        self._has_started = False
+
+    def add(self, arguments: str) -> str:
+        self._unread += arguments
+        if not self._has_started:
+            start = _INPUT_START.match(self._unread)
+            if start is None:
+                return ""
+            self._unread = self._unread[start.end() :]
+            self._has_started = True
+        whole = _WHOLE_CHARACTERS.match(self._unread)
+        assert whole
+        self._unread = self._unread[whole.end() :]
+        return str(json.loads(f'"{whole[0]}"', strict=False))
+
+
+def _is_built_in(tool: Any) -> bool:
+    kind = tool.get("type") if isinstance(tool, dict) else None
+    return isinstance(kind, str) and bool(_BUILT_IN.fullmatch(kind))
+
+
+def _check_flat(tool: Json, where: str) -> None:
+    if tool["type"] in tool and tool["type"] != "namespace":
+        message = f"On this route, a tool's name and other fields go beside `type`, with no `{tool['type']}`."
+        raise RequestError(message, where)
+
+
+def _custom_function(tool: Json, where: str) -> tuple[Json, Json]:
+    """The function, and the tool as the reply shows it."""
+    text: Json = {"type": "string"}
+    shown = tool
+    match tool.get("format"):
+        case None | {"type": "text"}:
+            pass
+        case {"type": "grammar", "syntax": "regex", "definition": str(regex)}:
+            text["pattern"] = f"^(?:{regex})$"
+        case {"type": "grammar", "syntax": "lark", "definition": str(grammar)}:
+            # It cannot be enforced within a JSON string. The model is told it, and the reply shows plain text.
+            text["description"] = f"Text that follows this Lark grammar:\n{grammar}"
+            shown = tool | {"format": {"type": "text"}}
+        case _:
+            raise RequestError(f"The format of {where} must be text, or a grammar in regex or lark syntax.", where)
+    function = {key: tool[key] for key in ("name", "description") if tool.get(key)}
+    return function | {"parameters": {"type": "object", "properties": {"input": text}, "required": ["input"]}}, shown
