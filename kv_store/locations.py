@@ -40,7 +40,9 @@ def redis_at(url: str, flag: str, password_file: str | None = None) -> "Redis":
     # One retry, for a pooled connection to a server that has restarted or is no longer the primary.
     retry = Retry(NoBackoff(), 1, (redis.ConnectionError,))
     try:
-        client: Redis = redis.Redis.from_url(url, retry=retry, protocol=2, **timeouts)
+        client: Redis = redis.Redis.from_url(
+            url, retry=retry, retry_on_error=[redis.ConnectionError], protocol=2, **timeouts
+        )
         _reconnect_after_demotion(client.connection_pool)
         if password_file:
             _log_in_from(Path(password_file).expanduser(), client.connection_pool.connection_kwargs, flag)

@@ -44,24 +44,43 @@ end
 local function mark_used(key) redis.call('ZADD', uses, redis.call('HINCRBY', counters, 'clock', 1), key) end
 """
 # A quarter of the server's own limit stays free, so that blocks never crowd out heartbeats.
+_EVICTION = """
+local memory = redis.pcall('INFO', 'memory')
+local maxmemory = type(memory) == 'string' and tonumber(memory:match('\\nmaxmemory:(%d+)'))
+
+local function make_room(needed, capacity)
+  if counter('limit_expires') > now() then capacity = math.min(capacity, 0.75 * counter('limit')) end
+  local excess = counter('bytes') + needed - capacity
+  if maxmemory and maxmemory > 0 then
+    excess = math.max(excess, tonumber(memory:match('used_memory:(%d+)')) + needed - 0.75 * maxmemory)
+  end
+  while excess > 0 do
+    local oldest = redis.call('ZRANGE', uses, 0, 0)[1]
+    if not oldest then return false end
+    excess = excess - remove(oldest)
+  end
+  return true
+end
+"""
+# Where the server does not tell its limit, this returns how much the store has grown since headroom was last checked.
 _PUT = """
 local key, data, capacity = ARGV[1], ARGV[2], tonumber(ARGV[3])
 if is_full and held == 0 then return probe end
 remove(key)
-if counter('limit_expires') > now() then capacity = math.min(capacity, 0.75 * counter('limit')) end
-local excess = counter('bytes') + #data - capacity
-local memory = redis.pcall('INFO', 'memory')
-local limit = type(memory) == 'string' and tonumber(memory:match('\\nmaxmemory:(%d+)')) or 0
-if limit > 0 then excess = math.max(excess, tonumber(memory:match('used_memory:(%d+)')) + #data - 0.75 * limit) end
-while excess > 0 do
-  local oldest = redis.call('ZRANGE', uses, 0, 0)[1]
-  if not oldest then return end
-  excess = excess - remove(oldest)
-end
+if not make_room(#data, capacity) then return 0 end
 redis.call('HSET', blocks, key, data)
-redis.call('HINCRBY', counters, 'bytes', #data)
+local bytes = redis.call('HINCRBY', counters, 'bytes', #data)
 mark_used(key)
+if bytes < counter('checked') then redis.call('HSET', counters, 'checked', bytes) end
+return maxmemory and 0 or bytes - counter('checked')
 """
+# Redis counts a command's arguments as used memory. So a script with a large unused argument finds the server full
+# while that much room is still left for heartbeats.
+_CHECK_HEADROOM = """
+make_room(0, math.huge)
+redis.call('HSET', counters, 'checked', counter('bytes'))
+"""
+_HEADROOM_BYTES = 1 << 20
 _TOUCH = """
 local found = {}
 for i = #ARGV, 1, -1 do
@@ -81,8 +100,11 @@ class RedisStore:
 
     @redis_errors_as_os_errors()
     def put(self, key: bytes, data: bytes) -> None:
-        if len(data) <= self._capacity:
-            self._run(_PUT, key, data, self._capacity)
+        if len(data) > self._capacity:
+            return
+        growth = self._run(_EVICTION + _PUT, key, data, self._capacity)
+        if growth > _HEADROOM_BYTES // 2:
+            self._run(_EVICTION + _CHECK_HEADROOM, bytes(_HEADROOM_BYTES))
 
     @redis_errors_as_os_errors()
     def get(self, keys: Sequence[bytes]) -> list[bytes]:

@@ -118,11 +118,11 @@ def test_the_store_stays_within_a_redis_that_denies_info(policy, block_bytes):
         for key in keys:
             store.put(key, b"x" * block_bytes)
             directory.announce(member)
-            assert admin.info("memory")["used_memory"] < (8 << 20) + block_bytes
+            assert admin.info("memory")["used_memory"] < 8 << 20
         assert directory.members() == [member]
-        assert store.touch(keys[-1:]) == [True]
         if policy != "allkeys-lru":
-            assert 3e6 < sum(store.touch(keys)) * block_bytes < 6e6
+            assert store.touch(keys[-1:]) == [True]
+            assert 2.5e6 < sum(store.touch(keys)) * block_bytes < 6e6
 
 
 def test_a_folder_evicts_rather_than_fill_its_disk(tmp_path, monkeypatch):
