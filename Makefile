@@ -9,9 +9,6 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard common_
 DEVICE ?= cpu
 IMAGE ?= baton:$(shell sed -n 's/^appVersion: //p' helm/baton/Chart.yaml)$(if $(filter cuda,$(DEVICE)),-cuda)
 DOCKER ?= docker
-# These keep their version from constraints.txt in `make test-lower-bounds`. On Linux, another torch brings gigabytes of
-# CUDA libraries, so its bound is tested only with `ABOVE_LOWER_BOUND=`.
-ABOVE_LOWER_BOUND ?= torch
 export PATH := $(PATH):$(CURDIR)/build/tools/bin
 
 .PHONY: up install test test-exhaustive test-inputs test-lower-bounds test-gpu test-chart test-k8s chaos image chart lint format proto clean
@@ -36,12 +33,13 @@ test-inputs: .venv/.dev-installed build/packers
 	scripts/install-tool redis-server
 
 # A hand-off, a chat and the client commands, with each direct dependency at the lower bound in pyproject.toml.
+# On Linux that torch brings its CUDA libraries, so the venv takes 5 GB.
 test-lower-bounds: test-inputs
 	$(PYTHON) -m venv build/lower-bounds
-	$(BIN)/python -m tests.lower_bounds.requirements $(ABOVE_LOWER_BOUND) > build/lower-bounds/requirements.txt
+	$(BIN)/python -m tests.lower_bounds.requirements > build/lower-bounds/requirements.txt
 	build/lower-bounds/bin/pip install --quiet --disable-pip-version-check --no-compile --only-binary :all: \
 		--requirement build/lower-bounds/requirements.txt
-	ABOVE_LOWER_BOUND="$(ABOVE_LOWER_BOUND)" $(BIN)/pytest tests/lower_bounds $(ARGS)
+	$(BIN)/pytest tests/lower_bounds $(ARGS)
 
 # It takes a Python that has torch with CUDA as it is, and installs one only if there is none.
 test-gpu:

@@ -252,6 +252,7 @@ def test_the_engines_settings_change_the_simulated_node(model):
 
 @pytest.mark.parametrize("find", ["capacity", "pools"])
 def test_by_default_the_load_lasts_until_queues_settle(model, monkeypatch, capsys, find):
+    monkeypatch.setattr(command, "hide_torch", lambda: None)  # Other tests in this process need torch.
     monkeypatch.setattr(command, "find_capacity", lambda *_: 150)
     monkeypatch.setattr(command, "find_pools", lambda setup, _: setup)
     rate = 150 if find == "pools" else None

@@ -1,10 +1,6 @@
-"""Prints a requirements file that pins each direct dependency to the lower bound that pyproject.toml declares.
-
-A dependency that is named as an argument gets its version from constraints.txt instead.
-"""
+"""Prints a requirements file that pins each direct dependency to the lower bound that pyproject.toml declares."""
 
 import re
-import sys
 import tomllib
 from pathlib import Path
 
@@ -27,11 +23,6 @@ def lower_bounds():
     return bounds
 
 
-def pinned_version(name):
-    return re.search(rf"^{name}==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE | re.IGNORECASE)[1]
-
-
 if __name__ == "__main__":
-    versions = lower_bounds() | {name: pinned_version(name) for name in sys.argv[1:]}
-    for name, version in versions.items():
+    for name, version in lower_bounds().items():
         print(f"{name}=={version}")

@@ -62,8 +62,6 @@ def api(environment, real_model, tmp_path_factory):
 
 def test_the_declared_bounds_are_what_is_installed(python):
     bounds = lower_bounds()
-    for name in os.environ.get("ABOVE_LOWER_BOUND", "").split():
-        del bounds[name]
     program = "import importlib.metadata, sys; print(*map(importlib.metadata.version, sys.argv[1:]))"
     installed = [Version(Version(version).public) for version in python("-c", program, *bounds).split()]
     assert dict(zip(bounds, installed, strict=True)) == {name: Version(bound) for name, bound in bounds.items()}
