@@ -1,6 +1,8 @@
 """A model's tokeniser, as transformers' `AutoTokenizer` loads it."""
 
+import contextlib
 import copy
+import ctypes
 import functools
 import re
 from collections.abc import Sequence
@@ -8,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common_engine.checkpoint import Checkpoint
-from common_engine.errors import RequestError, StartupError, first_line
+from common_engine.errors import RequestError, StartupError
 
 # The files from which transformers can read a vocabulary, in the order in which it prefers them.
 VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
@@ -48,6 +50,7 @@ class Tokenizer:
         self._has_byte_tokens = b'"ByteFallback"' in decoder
         self._anchor = self.encode("a", add_special_tokens=False)
         self._bytes: dict[int, bytes] = {}
+        _free_loading_memory(self.pretrained)
 
     def added_id(self, text: str) -> int | None:
         """The token that was added to the vocabulary for just this text."""
@@ -162,14 +165,25 @@ def _load_pretrained(checkpoint: Checkpoint) -> Any:
                 f"The tokeniser of {name} is code of its own, which Baton never runs. "
                 "If its tokenizer.json gives the same ids, remove auto_map from its tokenizer_config.json."
             ) from None
+        reason = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
         raise StartupError(
-            f"Cannot read the tokeniser in {checkpoint.folder}: {first_line(error)}. Fix it or fetch it again."
+            f"Cannot read the tokeniser in {checkpoint.folder}: {reason}. Fix it or fetch it again."
         ) from None
     if not hasattr(pretrained, "backend_tokenizer"):
         raise StartupError(
             f"{name} has a {type(pretrained).__name__}. Baton needs a tokeniser that the tokenizers library runs."
         )
     return pretrained
+
+
+def _free_loading_memory(pretrained: Any) -> None:
+    """Loading a vocabulary of 262,144 tokens leaves over 200 MB behind, which would double an idle router."""
+    # Many tokeniser classes keep the Python objects from which they built their backend, and never read them again.
+    for name in ("_vocab", "_merges"):
+        vars(pretrained).pop(name, None)
+    # glibc keeps freed memory until it is asked for it. Other C libraries have no such function.
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _named_config(checkpoint: Checkpoint) -> Any:

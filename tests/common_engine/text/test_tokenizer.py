@@ -110,6 +110,12 @@ def test_a_prompt_far_past_the_context_is_refused_without_its_ids(tiny_model, mo
         frontend.encode("7" * 200_000, Limits(520, 32768, 32768, takes_priorities=False))
 
 
+def test_the_vocabulary_is_not_kept_twice(tmp_path):
+    tokenizer = Tokenizer(checkpoint_of(save(tmp_path, tokenizer_class="Qwen2Tokenizer")))
+    kept = vars(tokenizer.pretrained) | tokenizer.pretrained.init_kwargs
+    assert [name for name, value in kept.items() if isinstance(value, dict | list) and len(value) > 100] == []
+
+
 def test_the_grammar_check_imports_no_transformers():
     code = "import sys, common_engine.text.grammar_check; sys.exit('transformers' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
