@@ -16,14 +16,16 @@ import httpx
 from baton.config import UpSettings
 from baton.supervisor import Child
 from common_engine.checkpoint import Checkpoint
+from common_engine.commit_agreement import pin_model
 from common_engine.config import NodeSettings
 from common_engine.devices.selection import VISIBLE_GPUS, find_gpus, share_gpus, with_device
+from common_engine.errors import StartupError
 from common_engine.execution.sizing import check_swap
 from common_engine.execution.survey import Survey
 from common_engine.logs import configure_logging
 from common_engine.network import join_address, listen, local_host
 from common_engine.no_torch import hide_torch
-from common_engine.protocol.fingerprint import file_digest
+from common_engine.protocol.fingerprint import file_digest, weights_digest
 from common_engine.resources import usable_cores, usable_memory
 from common_engine.text.frontend import Frontend
 from kv_store.connectors.nixl_agent import nixl_package
@@ -42,6 +44,8 @@ def up(settings: UpSettings) -> None:
     # The launcher holds the port, so that connections wait rather than fail while a router restarts.
     with listen(settings.host, settings.port) as listener, contextlib.ExitStack() as cleanup:
         _check_transfers(settings)
+        if settings.directory is not None:
+            settings = pin_model(settings, open_directory(settings)[0])
         settings, has_chat = _prepare_model(settings)
         if settings.directory is None:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="baton-"))
@@ -73,8 +77,12 @@ def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:
     if settings.device == "cpu":  # on a GPU, each node profiles its own
         num_blocks = survey.sizing.blocks_in_host_memory(memory, settings.swap_bytes)
         settings = dataclasses.replace(settings, kv_cache_size=num_blocks * survey.sizing.block_bytes)
-    for path in survey.files:
-        file_digest(path)
+    if survey.files:
+        # A router that is restarted then keeps to these weights, even if the folder has changed meanwhile.
+        digest = weights_digest([file_digest(path) for path in survey.files])
+        if settings.weights_digest not in (None, digest):
+            raise StartupError(f"The weights of {settings.model} have the digest {digest}. Check --weights-digest.")
+        settings = dataclasses.replace(settings, weights_digest=digest)
     return settings, has_chat
 
 

@@ -51,7 +51,7 @@ class _Readers:
 
 
 async def measure(cluster: Cluster, settings: NodeSettings, streams: int, rate: float, seconds: int) -> None:
-    api, names = cluster.router(), [f"stand-in-{number}" for number in range(_NODES)]
+    api, names = cluster.router(load_format="dummy"), [f"stand-in-{number}" for number in range(_NODES)]
     router, readers = psutil.Process(cluster.processes["router"].pid), _Readers(int(api.url.rpartition(":")[2]))
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(StandIn(settings, name, streams / rate).run()) for name in names]

@@ -7,10 +7,11 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from common_engine.checkpoint import Checkpoint
+from common_engine.checkpoint_identity import tokenizer_digest
 from common_engine.config import NodeSettings
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
-from common_engine.protocol.fingerprint import file_digest
+from common_engine.protocol.fingerprint import random_weights_digest
 from common_engine.protocol.membership import HEARTBEAT_SECONDS, Member
 from common_engine.protocol.rpc import new_server
 from kv_store.directory.factory import open_directory
@@ -24,8 +25,8 @@ class StandIn:
         self._status = pb.NodeStatus(
             start_id=name,
             state="ready",
-            fingerprint={"weights": "none"},
-            tokenizer_digest=file_digest(Checkpoint.open(settings).file("tokenizer.json")),
+            fingerprint={"weights": random_weights_digest("cpu")},
+            tokenizer_digest=tokenizer_digest(Checkpoint.open(settings)),
             limits=pb.Limits(vocab_size=_VOCAB_SIZE, max_model_len=_CONTEXT, pool_tokens=16 * _BLOCKS),
             block_size=16,
             step_time=pb.StepTime(base=step_seconds),
@@ -35,7 +36,7 @@ class StandIn:
 
     async def run(self) -> None:
         directory, token = open_directory(self._settings)
-        server = new_server(token)
+        server = new_server(token, self._name)
         pb_grpc.add_NodeServicer_to_server(self, server)
         pb_grpc.add_DecodeServicer_to_server(self, server)
         member = Member(self._name, "decode", f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}", self._name)

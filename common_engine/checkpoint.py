@@ -11,6 +11,7 @@ from typing import Any
 from common_engine import hub
 from common_engine.config import ModelSettings
 from common_engine.errors import StartupError, brief, first_line
+from common_engine.protocol.fingerprint import file_digest
 
 log = logging.getLogger("baton.hub")
 
@@ -112,6 +113,19 @@ class Checkpoint:
     def with_code(self) -> "Checkpoint":
         self._download(["*.py"])
         return self
+
+    def weight_checksums(self) -> list[str]:
+        """The SHA-256 of each weights file. The hub is asked for those that it holds and the cache does not."""
+        try:
+            return [file_digest(path) for path in self.weight_files()]
+        except StartupError:
+            if not self.commit:
+                raise
+        listed = hub.list_checksums(self.source.model, self.commit)
+        names = [_WEIGHTS] if _WEIGHTS in listed and not self._named_weights() else self._weight_names()
+        if missing := [name for name in names if not listed.get(name)]:
+            raise StartupError(f"The hub lists no checksum for {missing[0]} of {self.source.model}.")
+        return [listed[name] for name in names]
 
     def weight_files(self) -> list[Path]:
         return [self.safetensors(name) for name in self._weight_names()]

@@ -25,6 +25,7 @@ class ModelSettings(Settings):
     model: str = setting(DEFAULT_MODEL, "A Hugging Face model name, or a folder of safetensors.")
     revision: str | None = setting(None, "The branch, tag or commit of a Hugging Face model.")
     trust_remote_code: bool = setting(False, "Fetch and run Python code that comes with the model.")
+    load_format: Literal["auto", "dummy"] = setting("auto", "dummy serves random weights, for benchmarks.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +46,6 @@ class PrecisionSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings(PrecisionSettings, ModelSettings):
-    load_format: Literal["auto", "dummy"] = setting("auto", "dummy makes up random weights, for benchmarks.")
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes a GPU if there is one.")
     tensor_parallel_size: int = setting(1, "Workers that share out each layer.", minimum=1, maximum=MOST_PARALLEL)
     pipeline_parallel_size: int = setting(1, "Stages, each with some of the layers.", minimum=1, maximum=MOST_PARALLEL)
@@ -77,7 +77,9 @@ class EngineSettings(PrecisionSettings, ModelSettings):
     speculative: Literal["ngram", "draft", "eagle", "medusa"] | None = setting(
         None, "Where drafts come from. They change no token, and are used only while they save time."
     )
-    speculative_model: str | None = setting(None, "The drafter or the heads: a Hugging Face name, or a folder.")
+    speculative_model: str | None = setting(
+        None, "The drafter or the heads: a folder, or a Hugging Face name with an optional @revision."
+    )
     num_speculative_tokens: int | None = setting(
         None, "The most drafts for a sequence in a step, up to 31. The default is 8.", minimum=1, maximum=SHORT_RUN - 1
     )

@@ -76,6 +76,17 @@ def _is_listed(model: str, commit: str) -> bool:
     return True
 
 
+def list_checksums(model: str, commit: str) -> dict[str, str]:
+    """The SHA-256 of each of the commit's files, by path. It is empty for small ones, which git itself stores."""
+    from huggingface_hub import HfApi, RepoFile
+
+    try:
+        entries = HfApi().list_repo_tree(model, revision=commit, recursive=True)
+        return {file.path: file.lfs.sha256 if file.lfs else "" for file in entries if isinstance(file, RepoFile)}
+    except Exception as error:
+        raise StartupError(f"The hub does not list the files of {model}: {first_line(error)}") from None
+
+
 def _call_hub(download: Callable[[], str], source: ModelSettings) -> str:
     try:
         return _retry_while_rate_limited(download, source.model)

@@ -18,7 +18,13 @@ from common_engine.execution.step_meter import StepMeter
 from common_engine.execution.survey import Survey
 from common_engine.execution.warm_up import open_warm
 from common_engine.execution.workers.split_model import SplitModel
-from common_engine.protocol.fingerprint import Fingerprint, digest_of, file_digest
+from common_engine.protocol.fingerprint import (
+    Fingerprint,
+    digest_of,
+    file_digest,
+    random_weights_digest,
+    weights_digest,
+)
 from common_engine.protocol.request import Limits
 from common_engine.resources import usable_cores, usable_memory
 from common_engine.scheduling.scheduler import Scheduler, SchedulerConfig
@@ -148,10 +154,9 @@ def _fingerprint(blueprint: Blueprint, page_layout: str) -> Fingerprint:
     settings, shape = blueprint.settings, _traits(blueprint.config)
     for told_elsewhere in ("max_positions", "dtype", "kv_dtype", "rounds_to_int8", "rope"):
         shape.pop(told_elsewhere, None)
-    # Each kind of device has its own random numbers.
-    weights = [file_digest(path) for path in blueprint.files] or f"random on {settings.device}"
+    checksums = [file_digest(path) for path in blueprint.files]
     return {
-        "weights": digest_of(weights),
+        "weights": weights_digest(checksums) if checksums else random_weights_digest(settings.device),
         "dtype": blueprint.config.precision,
         "rope": digest_of(blueprint.config.rope),
         "shape": digest_of(shape),

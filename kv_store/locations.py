@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-from common_engine.errors import StartupError, first_line
+from common_engine.errors import StartupError
 
 if TYPE_CHECKING:
     from redis import ConnectionPool, Redis
@@ -18,6 +18,8 @@ log = logging.getLogger("baton.kv")
 _REDIS_SECONDS = 2.0
 # These are the texts of READONLY and MASTERDOWN. Within a script, Redis 6 reports them under another error code.
 _REPLICA_REFUSAL = re.compile("read only replica|Link with MASTER is down")
+# redis-py quotes the command that failed in a pipeline, and Redis quotes the arguments of one that it does not know.
+_QUOTED_COMMAND = re.compile(r"^Command # \d+ .* of pipeline caused error: |,? with args beginning with.*", re.DOTALL)
 
 
 def is_redis(url: str) -> bool:
@@ -57,14 +59,14 @@ def redis_at(url: str, flag: str, password_file: str | None = None) -> "Redis":
     except (redis.ConnectionError, redis.TimeoutError) as error:
         if "SSL" in str(error):
             advice = f"For a private authority, add ?ssl_ca_certs=FILE to {flag}."
-            raise StartupError(f"TLS with Redis failed ({first_line(error)}). {advice}") from None
-        log.warning(f"The Redis of {flag} does not answer ({first_line(error).rstrip('.')}).")
+            raise StartupError(f"TLS with Redis failed ({_describe(error)}). {advice}") from None
+        log.warning(f"The Redis of {flag} does not answer ({_describe(error).rstrip('.')}).")
     except TypeError as error:
         raise StartupError(
             f"{flag} has an option that Redis's client does not know: {str(error).split()[-1]}."
         ) from None
     except redis.RedisError as error:
-        raise StartupError(f"Cannot use the Redis of {flag}: {first_line(error)}") from None
+        raise StartupError(f"Cannot use the Redis of {flag}: {_describe(error)}") from None
     except ValueError:
         raise StartupError(f"{flag} is not a valid URL. Percent-encode any special characters in a password.") from None
     return client
@@ -118,4 +120,9 @@ def redis_errors_as_os_errors() -> Iterator[None]:
     try:
         yield
     except redis.RedisError as error:
-        raise OSError(first_line(error)) from None
+        raise OSError(_describe(error)) from None
+
+
+def _describe(error: BaseException) -> str:
+    """Leaves out a command's arguments, which may be a password, the cluster token or KV."""
+    return _QUOTED_COMMAND.sub("", str(error)).strip().partition("\n")[0] or type(error).__name__

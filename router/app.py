@@ -111,9 +111,7 @@ def _add_operator_routes(app: FastAPI, services: Services) -> None:
     @app.get("/readyz")
     @app.head("/readyz", include_in_schema=False)
     async def readyz() -> Response:
-        # While requests wait for a decode node to come back, a load balancer must go on sending them.
-        if services.cluster.outage_seconds >= services.settings.failover_timeout:
-            services.cluster.limits()
+        services.cluster.check_ready()  # refuses with 503
         return json_response({"status": "ok"})
 
     @app.get("/cluster")

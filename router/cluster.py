@@ -4,16 +4,19 @@ import asyncio
 import itertools
 import logging
 import math
-import time
 from collections.abc import Mapping
 
 from common_engine.errors import RequestError
+from common_engine.node.daemon_thread import in_daemon_thread
 from common_engine.protocol.fingerprint import differences
 from common_engine.protocol.membership import ClusterToken, Directory, Member, keep_asking
 from common_engine.protocol.request import Limits
+from router.clock import RunningClock
 from router.config import RouterSettings
+from router.model_binding import ModelBinding
 from router.planning.node_cache import StoreIndex
 from router.planning.node_view import trusted_models
+from router.recent_limits import RecentLimits
 from router.remote_node import RemoteNode
 from router.roster import Roster
 
@@ -30,26 +33,31 @@ class Cluster:
         directory: Directory,
         token: ClusterToken,
         settings: RouterSettings,
-        tokenizer_digest: str,
+        model: ModelBinding,
         expected_nodes: int = 0,
     ) -> None:
         """It is not healthy until `expected_nodes` have been ready at once."""
         self.store = StoreIndex()
+        self.clock = RunningClock()
         self.adapters: Mapping[str, str] = {}  # of the last decode nodes that were ready, so an outage hides none
         self._directory = directory
         self._token = token
-        self._tokenizer_digest = tokenizer_digest
+        self._model = model
+        self._failover_timeout = settings.failover_timeout
         self._expected_nodes = expected_nodes
-        self._model, self._served_names = settings.model, set(settings.served_model_name or ())
+        self._served_names = set(settings.served_model_name or ())
         self._warned: set[Member] = set()
         self._nodes: dict[Member, RemoteNode] = {}
         self._roster: Roster | None = None
         self._last_healthy = -math.inf
+        self._has_been_healthy = False
+        self._has_been_ready = False
+        self._recent_limits = RecentLimits()
         self._changed = asyncio.Event()
 
     @property
     def roster(self) -> Roster:
-        self._roster = self._roster or Roster(self._nodes.values(), self._model)
+        self._roster = self._roster or Roster(self._nodes.values())
         return self._roster
 
     @property
@@ -58,18 +66,28 @@ class Cluster:
 
     @property
     def outage_seconds(self) -> float:
-        """Infinite if it has never been healthy."""
-        return time.monotonic() - self._last_healthy
+        """Infinite if it has never been healthy. The router's own stalls do not count."""
+        return self.clock.now() - self._last_healthy
 
     @property
     def context(self) -> int | None:
         return self.limits().context if self.healthy else None
 
     def limits(self) -> Limits:
-        """Those of the largest decode nodes."""
-        if not (self.healthy and self.roster.limits):
+        """Those of the largest decode nodes, with the context of a longer one that has been lost and may be back."""
+        limits = self.roster.limits
+        if not (self.healthy and limits):
             raise unavailable()
-        return self.roster.limits
+        return self._recent_limits.extend(limits)
+
+    def check_ready(self) -> None:
+        """Raises unless a load balancer should send requests, which it should also while they wait for a node."""
+        if not self.healthy and self.outage_seconds >= self._failover_timeout:
+            raise unavailable()
+        if not self._has_been_ready:
+            raise RequestError(
+                "Fewer decode nodes are ready for this model than for another. See /cluster.", status=503
+            )
 
     async def refresh(self) -> None:
         if self._nodes:
@@ -87,18 +105,23 @@ class Cluster:
                     keep_asking(self._follow_directory, _POLL_SECONDS, "Serving goes on with the known nodes.")
                 )
                 tasks.create_task(self._poll_nodes())
+                tasks.create_task(self.clock.run())
+                await in_daemon_thread(self._model.find_weights_digest)
         finally:
             await asyncio.gather(*(node.close() for node in self._nodes.values()))
 
     async def _poll_nodes(self) -> None:
         for tick in itertools.count():
             # An idle cluster is asked half as often, as that is all the CPU time that it uses.
-            is_idle = all(node.ready and not node.ledger.sequences for node in self._nodes.values())
+            is_idle = all(
+                node.state in ("ready", "excluded") and not node.ledger.sequences for node in self._nodes.values()
+            )
             for node in () if is_idle and tick % 2 else self._nodes.values():
                 node.probe()
             await asyncio.sleep(_POLL_SECONDS)
             self._warn_of_unlike_nodes()
             self._level()
+            self._remember_limits()
             self._on_status()
 
     async def _follow_directory(self) -> None:
@@ -114,12 +137,27 @@ class Cluster:
             self._roster = None
             self._level()
             self._note_adapters()
+            self._remember_limits()
+            for node in self._nodes.values():
+                node.is_needed = all(other is node for other in self.roster.ready_decoders)
         if self._expected_nodes and sum(node.ready for node in self._nodes.values()) >= self._expected_nodes:
             self._expected_nodes = 0
-        if self.outage_seconds > _POLL_SECONDS / 2 and self.healthy:
-            self._last_healthy = time.monotonic()
+        self._update_readiness()
         self._changed.set()
         self._changed.clear()
+
+    def _update_readiness(self) -> None:
+        self._has_been_healthy = self._has_been_healthy or self.healthy
+        # A router that takes over from those of another model lets requests wait for its first node.
+        if self.healthy or (not self._has_been_healthy and self.roster.is_taking_over):
+            self._last_healthy = self.clock.now()
+            # The old model's routers keep the traffic until the new model has at least as many nodes to carry it.
+            if not self._has_been_ready and not any(node.is_unknown for node in self._nodes.values()):
+                self._has_been_ready = not self.roster.is_outnumbered
+
+    def _remember_limits(self) -> None:
+        ready = {node.member.id: node.limits for node in self.roster.ready_decoders}
+        self._recent_limits.note(ready, self.clock.now())
 
     def _note_adapters(self) -> None:
         if limits := self.roster.limits:
@@ -134,9 +172,7 @@ class Cluster:
             traits = (each.fingerprint | {"connector": each.status.connector} for each in (node, used[0]))
             if node.exchange_group != used[0].exchange_group:
                 self._warned.add(node.member)
-                effect = (
-                    "so the two exchange no KV, and may answer differently" if node in used else "and gets no requests"
-                )
+                effect = "so the two exchange no KV, and may answer differently"
                 effect = "and cannot prefill for it" if node.member.role == "prefill" else effect
                 log.warning(f"{node.member.id} differs from {used[0].member.id} in {differences(*traits)}, {effect}.")
             elif unlike := differences(node.arithmetic, used[0].arithmetic):
@@ -153,7 +189,7 @@ class Cluster:
         for member in [member for member, node in self._nodes.items() if member not in listed and not node.answers]:
             await self._nodes.pop(member).close()
         for member in listed - self._nodes.keys():
-            self._nodes[member] = RemoteNode(member, self._token, self._tokenizer_digest, self.store, self._on_status)
+            self._nodes[member] = RemoteNode(member, self._token, self._model, self.clock, self.store, self._on_status)
             self._nodes[member].probe()
 
 

@@ -49,5 +49,8 @@ class RouterSettings(SloSettings, ApiKeySettings, TextSettings, ClusterSettings)
     served_model_name: list[str] | None = setting(
         None, "A name for the model in the API, instead of MODEL. Repeat the flag for more."
     )
+    weights_digest: str | None = setting(
+        None, "Use the nodes that log this weights digest, for a MODEL folder that holds no weights."
+    )
     failover_timeout: float = setting(60.0, "Seconds that a request waits for a decode node to come back.", minimum=0)
     max_failovers: int = setting(3, "A request fails once this many decode nodes have died under it.", minimum=1)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 import grpc
@@ -18,6 +18,7 @@ from common_engine.protocol.wire import decode_token
 
 class NodeLost(NamedTuple):
     had_requests: bool  # false if it refused the connection
+    is_alive: bool = False  # only the call was lost, because the router had stalled
 
 
 Listener = Callable[[Token | Failure | NodeLost], None]
@@ -26,8 +27,15 @@ Listener = Callable[[Token | Failure | NodeLost], None]
 class DecodeLink:
     """No method waits: commands are queued, and each request's listener is called as its events arrive."""
 
-    def __init__(self, channel: grpc.aio.Channel, token: ClusterToken, on_broken: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        channel: grpc.aio.Channel,
+        token: ClusterToken,
+        start_id: str,
+        on_broken: Callable[[str], Awaitable[None]],
+    ) -> None:
         """`on_broken` gets the reason, and must call `drop`."""
+        self._start_id = start_id
         self._on_broken = on_broken
         self._connected = False
         self._stub = pb_grpc.DecodeStub(channel)
@@ -52,28 +60,31 @@ class DecodeLink:
     def release(self, wire_id: int) -> None:
         self._listeners.pop(wire_id, None)
 
-    def drop(self) -> None:
+    def drop(self, *, is_alive: bool = False) -> None:
         """Ends the call and every request on it. The next request opens a new one."""
         if self._call:
             self._call.cancel()
         listeners, self._listeners, self._commands, self._call = self._listeners, {}, asyncio.Queue(), None
-        loss, self._connected = NodeLost(self._connected), False
+        loss = NodeLost(self._connected, is_alive)
+        self._connected = False
         for listener in listeners.values():
             listener(loss)
 
     async def _run(self, commands: asyncio.Queue[pb.Command]) -> None:
-        call = self._stub.Generate(metadata=credentials(self._token()))
+        # The channel reconnects by itself, and a node with other weights may have the address by then.
+        call = self._stub.Generate(metadata=credentials(self._token(), self._start_id))
         sender = asyncio.create_task(self._send(call, commands))
         try:
             self._connected = bool(len(await call.initial_metadata() or ()))
             async for outputs in call:
                 self._deliver(outputs)
-            self._on_broken("it ended the call")
+            reason = "it ended the call"
         except Exception as error:
-            self._on_broken(describe(error))
+            reason = describe(error)
         finally:
             sender.cancel()
             call.cancel()
+        await self._on_broken(reason)
 
     def _deliver(self, outputs: pb.Outputs) -> None:
         for token in outputs.tokens:

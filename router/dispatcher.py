@@ -49,13 +49,24 @@ class Dispatcher:
         self._placer = Placer(cluster.store)
         self._usual_tpot = Slo.of(settings, {}).tpot
         self._stays: dict[Stream, _Stay] = {}
-        self._paused: dict[Stream, None] = {}  # in order of arrival
+        self._paused: dict[Stream, float] = {}  # in order of arrival, with their deadlines on the cluster's clock
 
     async def limits(self) -> Limits:
         """While the last decode node may still come back, a new request waits for it as the streams do."""
         while not self._cluster.healthy and self._cluster.outage_seconds < self._settings.failover_timeout:
             await self._cluster.next_change()
         return self._cluster.limits()
+
+    async def wait_for_nodes(self, streams: list[Stream]) -> None:
+        """Waits until every new stream has a node that could take it. A long one may need a node that was lost."""
+        seconds = self._settings.failover_timeout
+        deadline = self._cluster.clock.now() + seconds
+        await self.limits()
+        while not all(self._candidates(stream) for stream in streams):
+            if self._cluster.clock.now() >= deadline:
+                message = f"No decode node that can take this request came within {seconds:g} s (--failover-timeout)."
+                raise RequestError(message, status=503, code="failover_timeout")
+            await self._cluster.next_change()
 
     def start(self, stream: Stream) -> Plan[RemoteNode]:
         if not (plan := self._place(stream)):
@@ -64,7 +75,7 @@ class Dispatcher:
 
     def go_on_with(self, stream: Stream) -> None:
         """Places a stream that was admitted before. If no node can take it, it waits for one."""
-        self._paused[stream] = None
+        self._paused[stream] = self._cluster.clock.now() + self._settings.failover_timeout
         stream.pause()
         self._resume(stream)
 
@@ -84,14 +95,14 @@ class Dispatcher:
     def _relieve_draining_nodes(self) -> None:
         """A stream that no other node could take stays, and its node waits for it."""
         for stream, stay in list(self._stays.items()):
-            if stay.decode.draining and self._candidates(stream):
-                for answer in stream.answers.values():
-                    stay.decode.cache.expect(stream.keys(stay.decode, answer[:-1]), time.monotonic())
+            if stay.decode.draining and any(node.ready for node in self._candidates(stream)):
+                _expect_cached(stream, stay.decode)
                 self._move(stream, "drain")
 
     def _candidates(self, stream: Stream) -> list[RemoteNode]:
-        roster = self._cluster.roster
-        nodes = roster.running(stream.model_identity) if stream.model_identity else roster.decoders
+        nodes = self._cluster.roster.decoders
+        if stream.model_identity:
+            nodes = [node for node in nodes if node.model_identity == stream.model_identity]
         nodes = [stream.wishes.home] if stream.wishes.home and stream.wishes.home in nodes else nodes
         nodes, now = [node for node in nodes if node.limits.admits(stream.request)], time.monotonic()
         return [node for node in nodes if not node.adapters.has_failed(stream.request.adapter, now)] or nodes
@@ -161,10 +172,13 @@ class Dispatcher:
         elif isinstance(event, Failure):
             if not (event.status == TRY_ELSEWHERE and self._try_elsewhere(stream, stay.decode)):
                 self._fail(stream, RequestError(event.message, status=event.status))
+        elif event.is_alive:
+            _expect_cached(stream, stay.decode)
+            self._resubmit(stream)
         else:
             if event.had_requests and not stay.decode.draining:
                 stream.deaths.add(stay.decode.member.start_id)
-            if not stream.has_begun:  # rather another model's answer than none
+            if not stream.has_begun:  # it has no tokens yet, so a node of another precision may take it
                 stream.model_identity = ""
             if len(stream.deaths) < self._settings.max_failovers:
                 self._move(stream, "loss")
@@ -213,17 +227,20 @@ class Dispatcher:
             self._metrics.token_gaps.observe(gap)
 
     def _move(self, stream: Stream, cause: str) -> None:
+        self._metrics.failovers[cause].inc()
+        self._resubmit(stream)
+
+    def _resubmit(self, stream: Stream) -> None:
         self.stop(stream)
         stream.moves += 1
-        self._metrics.failovers[cause].inc()
         self.go_on_with(stream)
 
     def _resume(self, stream: Stream) -> None:
-        assert stream.paused_at is not None
         if self._place(stream):
             stream.paused_at = None
             del self._paused[stream]
-        elif time.monotonic() - stream.paused_at >= (seconds := self._settings.failover_timeout):
+        elif self._cluster.clock.now() >= self._paused[stream]:
+            seconds = self._settings.failover_timeout
             message = (
                 f"Its decode node was lost, and no other of that model came within {seconds:g} s (--failover-timeout)."
             )
@@ -232,3 +249,9 @@ class Dispatcher:
     def _fail(self, stream: Stream, error: RequestError) -> None:
         self.stop(stream)
         stream.audience.fail(error)
+
+
+def _expect_cached(stream: Stream, node: RemoteNode) -> None:
+    """Notes that the node has the KV of the stream's tokens so far, but for the last."""
+    for answer in stream.answers.values():
+        node.cache.expect(stream.keys(node, answer[:-1]), time.monotonic())

@@ -76,7 +76,7 @@ class Exchange(Response):
         prepare = partial(self._generation.prepare, shape=shape, wishes=wishes, node=node)
         requests = [search.requests()[0] for search in job.searches] or job.requests
         streams = await services.off_loop(lambda: [prepare(dataclasses.replace(r, grammar=grammar)) for r in requests])
-        await services.dispatcher.limits()  # the last node may have gone meanwhile
+        await services.dispatcher.wait_for_nodes(streams)
         for stream, whole in zip(streams, job.requests, strict=True):
             stream.stands_for = whole.params
             self._generation.start(stream)

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import uvicorn
 
 from common_engine.checkpoint import Checkpoint
+from common_engine.commit_agreement import pin_model
 from common_engine.network import join_address, listen
-from common_engine.protocol.fingerprint import file_digest
 from common_engine.resources import allow_many_connections, usable_cores
 from common_engine.text.frontend import Frontend
 from kv_store.directory.factory import open_directory
@@ -22,6 +22,7 @@ from router.cluster import Cluster
 from router.config import RouterSettings
 from router.dispatcher import Dispatcher
 from router.metrics import Metrics
+from router.model_binding import ModelBinding
 from router.outlet import STALLED_CLIENT_SECONDS
 from router.services import Services
 
@@ -54,8 +55,9 @@ async def serve(settings: RouterSettings, listener: socket.socket | None = None,
     _limit_buffering(listener)
     allow_many_connections()
     directory, token = open_directory(settings)
-    frontend = Frontend(Checkpoint.open(settings), settings.chat_template)
-    cluster = Cluster(directory, token, settings, file_digest(frontend.tokenizer.path), expected_nodes)
+    checkpoint = Checkpoint.open(pin_model(settings, directory))
+    frontend = Frontend(checkpoint, settings.chat_template)
+    cluster = Cluster(directory, token, settings, ModelBinding(settings, checkpoint), expected_nodes)
     # Two spare threads, so that a few huge prompts do not hold up the short ones.
     with ThreadPoolExecutor(usable_cores() + 2, "prepare") as workers, ThreadPoolExecutor(2, "grammar") as checkers:
         model = ServedModel(settings.served_model_name or [settings.model], frontend, lambda: cluster.adapters)

@@ -1,4 +1,4 @@
-"""The nodes' figures as metrics. A node's series last only as long as it answers, and every router has the same."""
+"""The nodes' figures as metrics. A node's series last only as long as it answers, and are the same on its routers."""
 
 import itertools
 from collections import Counter
@@ -41,7 +41,11 @@ class NodeMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield self._node_counts()
-        nodes = {(self._name, str(node.member.role), node.member.id): node for node in self._cluster.roster.answering}
+        # A draining node may share its id with the one that replaces it. Then the series are the new node's.
+        answering = sorted(self._cluster.roster.answering, key=lambda node: not node.draining)
+        everyone = {(self._name, str(node.member.role), node.member.id): node for node in answering}
+        yield _exclusions(everyone)
+        nodes = {labels: node for labels, node in everyone.items() if not node.exclusion}
         for kind, helps in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, help in helps.items():
                 family = kind(f"baton_node_{name}", help, labels=_LABELS)
@@ -59,10 +63,20 @@ class NodeMetrics(Collector):
 
     def _node_counts(self) -> Metric:
         family = GaugeMetricFamily("baton_nodes", "Nodes that answer this router.", labels=["cluster", "role", "state"])
-        counts = Counter((str(node.member.role), node.status.state) for node in self._cluster.roster.answering)
-        for role, state in itertools.product(("prefill", "decode"), ("starting", "ready", "draining")):
+        counts = Counter((str(node.member.role), node.state) for node in self._cluster.roster.answering)
+        for role, state in itertools.product(("prefill", "decode"), ("starting", "ready", "draining", "excluded")):
             family.add_metric([self._name, role, state], counts[role, state])
         return family
+
+
+def _exclusions(nodes: dict[tuple[str, str, str], RemoteNode]) -> Metric:
+    family = GaugeMetricFamily(
+        "baton_node_excluded", "1 for a node that does not run the router's model.", labels=[*_LABELS, "reason"]
+    )
+    for labels, node in nodes.items():
+        if node.exclusion and node.state == "excluded":
+            family.add_metric([*labels, node.exclusion.kind], 1)
+    return family
 
 
 def _step_metrics(nodes: dict[tuple[str, str, str], RemoteNode]) -> list[Metric]:

@@ -16,16 +16,19 @@ from common_engine.protocol.rpc import credentials, describe, open_channel
 from common_engine.protocol.wire import decode_limits, fields_of
 from common_engine.scheduling.outlook import Outlook, Queued
 from common_engine.scheduling.step_time import StepTime
+from router.clock import RunningClock
 from router.decode_link import DecodeLink
+from router.model_binding import Exclusion, ModelBinding
 from router.planning.node_cache import StoreIndex
 from router.planning.node_view import Capacity, NodeView
 
 log = logging.getLogger("baton.router")
 
-# A node that is silent for this long counts as frozen, and its streams move on.
+# A node that is silent for this long, while the router is running, counts as frozen, and its streams move on.
 _STATUS_DEADLINE_SECONDS = 2.5
 # Loading a model can hold a node's event loop for longer, and it has no streams to lose.
 _STARTING_DEADLINE_SECONDS = 15.0
+_RETRY_SECONDS = 0.1
 _PROVEN_SECONDS = 10.0
 # The parts of a fingerprint that decide the tokens.
 _MODEL_PARTS = ("weights", "dtype", "rope", "shape")
@@ -36,7 +39,8 @@ class RemoteNode(NodeView):
         self,
         member: Member,
         token: ClusterToken,
-        tokenizer_digest: str,
+        model: ModelBinding,
+        clock: RunningClock,
         store: StoreIndex,
         on_status: Callable[[bool], None],
     ) -> None:
@@ -51,18 +55,33 @@ class RemoteNode(NodeView):
         self.kv_identity = ""  # the fingerprint in its block keys
         self.model_identity = ""  # nodes that share it can take over each other's streams
         self.answers = False
-        self._tokenizer_digest = tokenizer_digest
+        self.exclusion: Exclusion | None = None
+        self.is_needed = False  # the router has no other decode node that is ready
+        self._model = model
+        self._clock = clock
         self._on_status = on_status
         self._token = token
         self._channel = open_channel(member.address)
         self._stub = pb_grpc.NodeStub(self._channel)
         self._probe: asyncio.Task[None] | None = None
         self._condition = ""
-        self.link = DecodeLink(self._channel, token, self._lose)
+        self.link = DecodeLink(self._channel, token, member.start_id, self._on_link_broken)
 
     @property
     def ready(self) -> bool:
-        return self.answers and self.status.state == "ready" and self.status.tokenizer_digest == self._tokenizer_digest
+        return self.answers and self.state == "ready"
+
+    @property
+    def state(self) -> str:
+        """As /cluster and the metrics show it."""
+        if not self.exclusion:
+            return self.status.state
+        return "starting" if self.exclusion.kind == "unverified" else "excluded"
+
+    @property
+    def is_unknown(self) -> bool:
+        """Whether its first status request is still under way."""
+        return not self._condition
 
     @property
     def draining(self) -> bool:
@@ -81,7 +100,9 @@ class RemoteNode(NodeView):
 
     def describe(self) -> dict[str, Any]:
         member, status = self.member, self.status
-        identity = {"id": member.id, "role": member.role, "state": status.state, "address": member.address}
+        identity = {"id": member.id, "role": member.role, "state": self.state, "address": member.address}
+        model = {"commit": status.commit or None, "weights_digest": self.fingerprint.get("weights")}
+        model["reason"] = self.exclusion.reason if self.exclusion else None
         process = {"pid": status.pid, "workers": list(status.workers), "model": status.model, "kernels": status.kernels}
         process |= {name: getattr(status, name) for name in ("tensor_parallel_size", "pipeline_parallel_size")}
         process["adapters"] = [
@@ -89,7 +110,7 @@ class RemoteNode(NodeView):
         ]
         costs: dict[str, Any] = {"step_time": fields_of(status.step_time), "capacity": fields_of(status.capacity)}
         costs |= {"max_model_len": status.limits.max_model_len}
-        return identity | process | {"transport": status.transport} | fields_of(status.load) | costs
+        return identity | model | process | {"transport": status.transport} | fields_of(status.load) | costs
 
     async def close(self) -> None:
         self.answers = False
@@ -99,17 +120,46 @@ class RemoteNode(NodeView):
         await self._channel.close()
 
     async def _ask_status(self) -> None:
-        request = pb.StatusRequest(cache_events_seen=self.cache.last_event)
-        deadline = _STARTING_DEADLINE_SECONDS if self.status.state == "starting" else _STATUS_DEADLINE_SECONDS
         try:
-            status = await self._stub.Status(request, metadata=credentials(self._token()), timeout=deadline)
-        except grpc.aio.AioRpcError as error:
+            status = await self._fetch_status()
+        except (grpc.aio.AioRpcError, TimeoutError) as error:
             return self._lose(describe(error))
         if status.start_id != self.member.start_id:
             return self._lose("another node has taken its address")
-        has_changed = not self.answers or status.state != self.status.state
+        before = self._standing()
         self._take(status)
-        return self._on_status(has_changed)
+        return self._on_status(self._standing() != before)
+
+    async def _fetch_status(self) -> pb.NodeStatus:
+        """The call has no gRPC deadline, which would go on running while the router is frozen."""
+        seconds = _STARTING_DEADLINE_SECONDS if self.status.state == "starting" else _STATUS_DEADLINE_SECONDS
+        deadline = self._clock.now() + seconds
+        while True:
+            request = pb.StatusRequest(cache_events_seen=self.cache.last_event, verdict=self._verdict())
+            reply = asyncio.ensure_future(self._stub.Status(request, metadata=credentials(self._token())))
+            try:
+                if not await self._clock.wait(reply, deadline):
+                    raise TimeoutError(f"it has been silent for {seconds:g} s")
+                status: pb.NodeStatus = reply.result()
+                return status
+            except grpc.aio.AioRpcError:
+                # After a stall, the call may have used a connection that was closed because of it.
+                if not self._clock.stalled_recently or self._clock.now() >= deadline:
+                    raise
+            finally:
+                reply.cancel()
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    def _verdict(self) -> pb.Verdict:
+        if self.exclusion:
+            return pb.VERDICT_EXCLUDED
+        if not self.fingerprint:
+            return pb.VERDICT_UNDECIDED
+        return pb.VERDICT_NEEDED if self.is_needed else pb.VERDICT_ACCEPTED
+
+    def _standing(self) -> tuple[object, ...]:
+        """All that its place in the roster depends on."""
+        return self.answers, self.state, self.status.state, self.status.in_use, self.status.serves_while_draining
 
     def _take(self, status: pb.NodeStatus) -> None:
         self.cache.apply(status.cache, time.monotonic())
@@ -125,11 +175,13 @@ class RemoteNode(NodeView):
             self.step_time, self.cache.is_off = self.own_step_time, status.caching_is_off
             self.model_identity = digest_of([self.fingerprint.get(part) for part in _MODEL_PARTS])
         self.adapters.observe(status.adapters, time.monotonic())
-        self.status, self.answers = status, True
-        if status.tokenizer_digest == self._tokenizer_digest:
-            self._note(f"is {status.state}", logging.DEBUG if status.state == "starting" else logging.INFO)
+        self.status = status
+        self.answers = True
+        self.exclusion = self._model.check(status)
+        if self.exclusion and self.state == "excluded":
+            self._note(f"is excluded, as {self.exclusion.reason}", logging.WARNING)
         else:
-            self._note(f"gets no requests, as its model ({status.model}) has another tokeniser", logging.WARNING)
+            self._note(f"is {self.state}", logging.DEBUG if self.state == "starting" else logging.INFO)
 
     def _take_forecast(self, status: pb.NodeStatus) -> None:
         self.own_step_time, self.capacity = (
@@ -139,6 +191,16 @@ class RemoteNode(NodeView):
         self.is_proven = status.steps.total_seconds > _PROVEN_SECONDS
         seen, queue = status.outlook, [Queued(**fields_of(entry)) for entry in status.outlook.queue]
         self.ledger.observe(Outlook(seen.sequences, seen.context, seen.tpot, queue), time.monotonic(), seen.step_age)
+
+    async def _on_link_broken(self, reason: str) -> None:
+        if not self._clock.stalled_recently:
+            self._lose(reason)
+            return
+        # A node's keep-alives end the call of a router that is frozen, so this says nothing about the node yet.
+        await asyncio.wait([self.probe()])
+        if self.answers:
+            log.info(f"The call to {self.member.id} ended while this router was stalled. Its streams go on.")
+        self.link.drop(is_alive=self.answers)
 
     def _lose(self, reason: str) -> None:
         if self.answers:

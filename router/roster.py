@@ -4,35 +4,39 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from common_engine.protocol.request import Limits
+from router.recent_limits import largest_limits
 from router.remote_node import RemoteNode
 
 
 class Roster:
-    def __init__(self, nodes: Iterable[RemoteNode], model: str) -> None:
+    """Excluded nodes are listed in `answering` and `foreign_decoders`, and nowhere else."""
+
+    def __init__(self, nodes: Iterable[RemoteNode]) -> None:
         self.answering = sorted((node for node in nodes if node.answers), key=lambda node: node.member.id)
-        self.draining = [node for node in self.answering if node.draining]
-        self._ready = [node for node in self.answering if node.ready]
-        # One model can lie at different paths, so nodes are told apart by their weights.
-        ours = {node.fingerprint["weights"] for node in self._ready if node.status.model == model}
-        used = [node for node in self._ready if not ours or node.fingerprint["weights"] in ours]
-        self.decoders = [node for node in used if node.member.role == "decode"]
-        self.prefillers = [node for node in used if node.member.role == "prefill"]
-        largest = _largest([node.limits for node in self.decoders])
+        self.draining = [node for node in self.answering if node.draining and not node.exclusion]
+        self.prefillers = [node for node in self.answering if node.ready and node.member.role == "prefill"]
+        all_decoders = [node for node in self.answering if node.member.role == "decode"]
+        self.ready_decoders = [node for node in all_decoders if node.ready]
+        # During a change of model, the last nodes of the old one drain only once their routers have left.
+        staying = [node for node in all_decoders if node in self.draining and node.status.serves_while_draining]
+        self.decoders = self.ready_decoders or staying
+        # These run another model, for another router.
+        self.foreign_decoders = [node for node in all_decoders if node.exclusion and node.status.in_use]
+        largest = largest_limits([node.limits for node in self.decoders])
         self.limits = largest and replace(largest, adapters=_usual_adapters(self.decoders))
 
-    def running(self, model_identity: str) -> list[RemoteNode]:
-        """The ready decode nodes of one model, be it the router's or the one before."""
-        return [node for node in self._ready if node.member.role == "decode" and node.model_identity == model_identity]
+    @property
+    def is_outnumbered(self) -> bool:
+        """Whether the routers of another model have more decode nodes than this one."""
+        return len(self.decoders) < sum(not node.draining for node in self.foreign_decoders)
+
+    @property
+    def is_taking_over(self) -> bool:
+        """Whether all decode nodes of another model are leaving. With no spare GPU, ours start only after that."""
+        return bool(self.foreign_decoders) and all(node.draining for node in self.foreign_decoders)
 
 
 def _usual_adapters(nodes: list[RemoteNode]) -> dict[str, str]:
     """During a rollout a name may have two contents. New requests get the one that more nodes have."""
     counts = Counter(adapter for node in nodes for adapter in node.limits.adapters.items())
     return dict(sorted(counts, key=lambda adapter: (adapter[0], counts[adapter], adapter[1])))
-
-
-def _largest(limits: list[Limits]) -> Limits | None:
-    """Pools that are sized from free memory differ a little, and count alike."""
-    ordered = sorted(limits, key=lambda each: each.context)
-    return next((each for each in ordered if each.context >= 0.9 * ordered[-1].context), None)

@@ -6,12 +6,15 @@ import logging
 import os
 import secrets
 import signal
+import time
 from functools import partial
 from typing import Any
 
 import grpc
 
 from common_engine.checkpoint import Checkpoint
+from common_engine.checkpoint_identity import config_digest, tokenizer_digest, weights_origin
+from common_engine.commit_agreement import pin_model_and_adapters
 from common_engine.config import NodeSettings
 from common_engine.engine import Engine
 from common_engine.errors import StartupError
@@ -21,11 +24,12 @@ from common_engine.node.daemon_thread import in_daemon_thread
 from common_engine.node.engine_thread import EngineThread
 from common_engine.node.forecast import write_forecast
 from common_engine.node.health import add_health_checks
+from common_engine.node.rollout import RouterVerdicts
 from common_engine.node.service import Service
+from common_engine.node.unique_id import refuse_duplicate_id
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.events import Event
-from common_engine.protocol.fingerprint import file_digest
 from common_engine.protocol.membership import HEARTBEAT_SECONDS, ClusterToken, Directory, Member, Role, keep_asking
 from common_engine.protocol.rpc import new_server
 from common_engine.protocol.wire import encode_limits
@@ -36,6 +40,8 @@ log = logging.getLogger("baton.node")
 # Routers need this long to notice a drain, and other nodes to come for the KV of the streams that they take over.
 _LINGER_SECONDS = 2.0
 _DRAIN_SECONDS = 300.0
+# A node that stays for its routers takes no new requests after this long, which leaves time to finish the last ones.
+_STAY_SECONDS = 270.0
 _CHECK_SECONDS = 0.5
 # A node that stays unfit for this long leaves, so that it is restarted.
 _STUCK_SECONDS = 60.0
@@ -52,8 +58,14 @@ class Node:
         self._directory = directory
         self._token = token
         self._status = pb.NodeStatus(
-            start_id=secrets.token_hex(8), state="starting", pid=os.getpid(), model=settings.model
+            start_id=secrets.token_hex(8),
+            state="starting",
+            pid=os.getpid(),
+            model=settings.model,
+            started_at=time.time(),
         )
+        self._verdicts = RouterVerdicts()
+        self._stays_until = 0.0
         self._engine: EngineThread | None = None
         self._drain_asked = asyncio.Event()
 
@@ -72,32 +84,35 @@ class Node:
         async with contextlib.AsyncExitStack() as cleanup:
             for service in self._services:
                 cleanup.push_async_callback(service.close)
-            checkpoint = await in_daemon_thread(lambda: Checkpoint.open(self._settings))
-            self._status.tokenizer_digest = file_digest(checkpoint.file("tokenizer.json"))
+            checkpoint = await in_daemon_thread(self._open_checkpoint)
             member = await self._listen(cleanup)
             cleanup.push_async_callback(self._withdraw, member)
             cleanup.callback(asyncio.create_task(self._heartbeat(member)).cancel)
+            work = [self._serve(member, checkpoint, cleanup)]
+            if self._settings.node_id:
+                work.append(refuse_duplicate_id(member, self._status, self._directory, self._token))
+            await _until_one_ends([asyncio.create_task(each) for each in work])
 
-            engine = EngineThread(await in_daemon_thread(lambda: self._load(checkpoint)))
-            cleanup.callback(engine.engine.workers.close)
-            for service in self._services:
-                await service.start(engine, member.address)
-            engine.start(self._on_events, self._on_cache_changes)
-            cleanup.push_async_callback(asyncio.wait, [engine.ended], timeout=2)
-            cleanup.callback(engine.stop)
-            self._become_ready(engine)
-            log.info(f"{member.id} is ready at {member.address}.")
-
-            tasks = [asyncio.create_task(work) for work in (self._drain(), self._check_fitness(engine))]
-            for task in tasks:
-                cleanup.callback(task.cancel)
-            done, _ = await asyncio.wait([*tasks, engine.ended], return_when=asyncio.FIRST_COMPLETED)
-            for future in done:
-                future.result()
+    async def _serve(self, member: Member, checkpoint: Checkpoint, cleanup: contextlib.AsyncExitStack) -> None:
+        engine = EngineThread(await in_daemon_thread(lambda: self._load(checkpoint)))
+        cleanup.callback(engine.engine.workers.close)
+        for service in self._services:
+            await service.start(engine, member.address)
+        engine.start(self._on_events, self._on_cache_changes)
+        cleanup.push_async_callback(asyncio.wait, [engine.ended], timeout=2)
+        cleanup.callback(engine.stop)
+        self._become_ready(engine)
+        weights = engine.engine.fingerprint["weights"]
+        log.info(f"{member.id} is ready at {member.address}. Its weights digest is {weights}.")
+        tasks = [asyncio.create_task(work) for work in (self._drain(), self._check_fitness(engine))]
+        await _until_one_ends([*tasks, asyncio.shield(engine.ended)])
 
     async def Status(self, request: pb.StatusRequest, context: Any) -> pb.NodeStatus:
         status = pb.NodeStatus()
         status.CopyFrom(self._status)
+        self._verdicts.note(request.verdict)
+        status.in_use = self._verdicts.in_use
+        status.serves_while_draining = self._serves_while_draining()
         if self._engine:
             if self._engine.is_stuck:
                 await context.abort(grpc.StatusCode.UNAVAILABLE, "its engine is stuck")
@@ -111,7 +126,10 @@ class Node:
         return not (self._engine and self._engine.is_stuck)
 
     def _is_ready(self) -> bool:
-        return self._status.state == "ready" and self._is_alive()
+        return self._status.state == "ready" and self._is_alive() and not self._verdicts.lacks_a_router
+
+    def _serves_while_draining(self) -> bool:
+        return self._role == "decode" and time.monotonic() < self._stays_until and self._verdicts.must_stay
 
     def _on_events(self, events: list[Event]) -> None:
         for service in self._services:
@@ -141,7 +159,7 @@ class Node:
         settings, role, start_id = self._settings, self._role, self._status.start_id
         # gRPC does not say why it cannot bind, and a plain socket does.
         listen(settings.host, settings.port).close()
-        server = new_server(self._token)
+        server = new_server(self._token, start_id)
         pb_grpc.add_NodeServicer_to_server(self, server)
         add_health_checks(server, {"": self._is_ready, "readiness": self._is_ready, "liveness": self._is_alive})
         for service in self._services:
@@ -152,12 +170,26 @@ class Node:
         address = join_address(settings.advertise_host or reachable_host(settings.host), port)
         return Member(settings.node_id or f"{role}-{start_id[:6]}", role, address, start_id)
 
+    def _open_checkpoint(self) -> Checkpoint:
+        self._settings = pin_model_and_adapters(self._settings, self._directory)
+        checkpoint = Checkpoint.open(self._settings)
+        self._status.commit = checkpoint.commit or ""
+        self._status.tokenizer_digest = tokenizer_digest(checkpoint)
+        self._status.config_digest = config_digest(checkpoint)
+        self._status.weights_origin = weights_origin(checkpoint)
+        return checkpoint
+
     def _load(self, checkpoint: Checkpoint) -> Engine:
         # Importing torch takes seconds, in which the node already shows as starting.
         from common_engine.loader import load_engine
 
         settings = self._settings
-        return load_engine(settings, checkpoint, owns_process=True, swap_bytes=settings.swap_bytes, metered=True)
+        engine = load_engine(settings, checkpoint, owns_process=True, swap_bytes=settings.swap_bytes, metered=True)
+        # The fingerprint is taken after the load, so it could otherwise vouch for weights that are not in memory.
+        if weights_origin(checkpoint) != self._status.weights_origin:
+            engine.workers.close()
+            raise StartupError(f"The weights in {settings.model} changed while they were loaded. Start the node again.")
+        return engine
 
     def _become_ready(self, engine: EngineThread) -> None:
         self._engine = engine
@@ -186,13 +218,30 @@ class Node:
     async def _drain(self) -> None:
         await self._drain_asked.wait()
         self._status.state = "draining"
-        log.info("Draining.")
+        self._stays_until = time.monotonic() + _STAY_SECONDS
+        self._verdicts.begin_drain()
+        if self._serves_while_draining():
+            log.info("Draining. The model is being changed, so this node first serves any router that has no other.")
+        else:
+            log.info("Draining.")
         idle_for = 0.0
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_DRAIN_SECONDS):
                 while idle_for < _LINGER_SECONDS:
                     await asyncio.sleep(_CHECK_SECONDS)
-                    idle_for = idle_for + _CHECK_SECONDS if all(service.idle for service in self._services) else 0
+                    is_idle = all(service.idle for service in self._services) and not self._serves_while_draining()
+                    idle_for = idle_for + _CHECK_SECONDS if is_idle else 0
+
+
+async def _until_one_ends(futures: list[asyncio.Future[None]]) -> None:
+    """Raises what that one raised, and cancels the others."""
+    try:
+        done, _ = await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+        for future in done:
+            future.result()
+    finally:
+        for future in futures:
+            future.cancel()
 
 
 def _is_crowded_out(load: pb.Load) -> bool:

@@ -23,12 +23,27 @@ def differences(ours: Fingerprint, theirs: Fingerprint) -> str:
     return ", ".join(f"{part} ({ours.get(part, '')[:24]} against {theirs.get(part, '')[:24]})" for part in parts)
 
 
+def weights_digest(file_digests: list[str]) -> str:
+    """The fingerprint's `weights`, from the SHA-256 of each weights file in the order of their names."""
+    return digest_of(file_digests)
+
+
+def random_weights_digest(device: str) -> str:
+    """The fingerprint's `weights` under --load-format dummy. Each kind of device has its own random numbers."""
+    return digest_of(f"random on {device}")
+
+
+def file_stamp(path: Path) -> str:
+    """Changes whenever the file is written or replaced."""
+    stat = path.stat()
+    # The change time gives away an edit that kept the size and the modification time.
+    return f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+
+
 def file_digest(path: Path) -> str:
     """A file's SHA-256, remembered for as long as the file is untouched."""
     path = path.resolve()
-    stat = path.stat()
-    # The change time gives away an edit that kept the size and the modification time.
-    stamp = f"1 {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} "
+    stamp = f"1 {file_stamp(path)} "
     memo = cache_folder() / "digests" / hashlib.sha256(os.fsencode(path)).hexdigest()
     with contextlib.suppress(OSError, ValueError):
         remembered = memo.read_text()

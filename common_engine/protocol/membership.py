@@ -51,6 +51,15 @@ class Directory(Protocol):
     def shared_token(self) -> str:
         """The cluster token of those who were given none. Only the first call blocks."""
 
+    def get(self, key: str) -> str | None:
+        """The value of an entry that has not expired."""
+
+    def put(self, key: str, value: str, seconds: float) -> None:
+        """Sets an entry, which expires after that long."""
+
+    def lease(self, key: str, value: str, seconds: float) -> str:
+        """Like `put`, unless the entry has another value. Returns the value that the entry has afterwards."""
+
 
 async def keep_asking(call: Callable[[], Awaitable[object]], seconds: float, consequence: str) -> NoReturn:
     """Repeats a call to the directory, with one warning for each cause of an outage."""

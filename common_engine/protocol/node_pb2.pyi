@@ -1,18 +1,34 @@
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    VERDICT_UNSPECIFIED: _ClassVar[Verdict]
+    VERDICT_UNDECIDED: _ClassVar[Verdict]
+    VERDICT_EXCLUDED: _ClassVar[Verdict]
+    VERDICT_ACCEPTED: _ClassVar[Verdict]
+    VERDICT_NEEDED: _ClassVar[Verdict]
+VERDICT_UNSPECIFIED: Verdict
+VERDICT_UNDECIDED: Verdict
+VERDICT_EXCLUDED: Verdict
+VERDICT_ACCEPTED: Verdict
+VERDICT_NEEDED: Verdict
+
 class StatusRequest(_message.Message):
-    __slots__ = ("cache_events_seen",)
+    __slots__ = ("cache_events_seen", "verdict")
     CACHE_EVENTS_SEEN_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
     cache_events_seen: int
-    def __init__(self, cache_events_seen: _Optional[int] = ...) -> None: ...
+    verdict: Verdict
+    def __init__(self, cache_events_seen: _Optional[int] = ..., verdict: _Optional[_Union[Verdict, str]] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load", "connector", "transport", "cache", "step_time", "capacity", "outlook", "steps", "store_blocks", "caching_is_off", "tensor_parallel_size", "pipeline_parallel_size", "expert_parallel", "adapters")
+    __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load", "connector", "transport", "cache", "step_time", "capacity", "outlook", "steps", "store_blocks", "caching_is_off", "tensor_parallel_size", "pipeline_parallel_size", "expert_parallel", "adapters", "commit", "config_digest", "weights_origin", "started_at", "in_use", "serves_while_draining")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +60,12 @@ class NodeStatus(_message.Message):
     PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
     EXPERT_PARALLEL_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    STARTED_AT_FIELD_NUMBER: _ClassVar[int]
+    IN_USE_FIELD_NUMBER: _ClassVar[int]
+    SERVES_WHILE_DRAINING_FIELD_NUMBER: _ClassVar[int]
     start_id: str
     state: str
     pid: int
@@ -68,7 +90,13 @@ class NodeStatus(_message.Message):
     pipeline_parallel_size: int
     expert_parallel: bool
     adapters: Adapters
-    def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., connector: _Optional[str] = ..., transport: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., outlook: _Optional[_Union[Outlook, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., store_blocks: _Optional[int] = ..., caching_is_off: bool = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., expert_parallel: bool = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ...) -> None: ...
+    commit: str
+    config_digest: str
+    weights_origin: str
+    started_at: float
+    in_use: bool
+    serves_while_draining: bool
+    def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., connector: _Optional[str] = ..., transport: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., outlook: _Optional[_Union[Outlook, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., store_blocks: _Optional[int] = ..., caching_is_off: bool = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., expert_parallel: bool = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., commit: _Optional[str] = ..., config_digest: _Optional[str] = ..., weights_origin: _Optional[str] = ..., started_at: _Optional[float] = ..., in_use: bool = ..., serves_while_draining: bool = ...) -> None: ...
 
 class Adapters(_message.Message):
     __slots__ = ("resident", "load_seconds", "all_in_use")

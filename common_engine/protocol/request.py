@@ -63,6 +63,10 @@ class Limits:
     def context(self) -> int:
         return min(self.max_model_len, self.pool_tokens)
 
+    def default_max_tokens(self, prompt_tokens: int) -> int:
+        """For a request that sets no limit: all that its prompt leaves of the context."""
+        return self.context - prompt_tokens
+
     def admits(self, request: Request, *, answer: bool = True) -> bool:
         """Whether a request that passed `check` on another node of this model fits here too."""
         answer_tokens = (request.params.max_tokens or 1) if answer and request.params else 0

@@ -83,7 +83,7 @@ class Frontend:
         end_ids = (
             () if params.ignore_eos else (token for token in self.tokenizer.end_ids if 0 <= token < limits.vocab_size)
         )
-        default_max_tokens = min(limits.context - len(prompt), self.default_max_tokens or limits.context)
+        default_max_tokens = min(limits.default_max_tokens(len(prompt)), self.default_max_tokens or limits.context)
         fixed = dataclasses.replace(
             params,
             seed=secrets.randbits(63) if params.seed is None else params.seed,

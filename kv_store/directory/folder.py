@@ -1,6 +1,7 @@
 """A directory in a folder, with a file for each node. It needs no server."""
 
 import contextlib
+import fcntl
 import os
 import secrets
 import tempfile
@@ -41,6 +42,30 @@ class FolderDirectory:
     def shared_token(self) -> str:
         self._token = self._token or self._agree_on_token()
         return self._token
+
+    def get(self, key: str) -> str | None:
+        try:
+            expires, _, value = (self._folder / f"{key}.entry").read_text().partition(" ")
+            return value if time.time() < float(expires) else None
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def put(self, key: str, value: str, seconds: float) -> None:
+        with self._draft(f"{time.time() + seconds} {value}") as draft:
+            draft.replace(self._folder / f"{key}.entry")
+
+    def lease(self, key: str, value: str, seconds: float) -> str:
+        holder = self.get(key)
+        if holder is None:
+            # Renewals take no lock, so a process that is frozen during one holds up nobody.
+            self._make_folder()
+            with (self._folder / "lock").open("a") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                holder = self.get(key) or value
+                self.put(key, holder, seconds)
+        elif holder == value:
+            self.put(key, value, seconds)
+        return holder
 
     def _agree_on_token(self) -> str:
         """Only the user who made it can read it."""

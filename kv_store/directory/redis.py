@@ -15,8 +15,8 @@ _TOKENS_KEPT = 4
 class RedisDirectory:
     def __init__(self, client: "Redis", cluster_name: str) -> None:
         self._client: Any = client
-        self._members_key = f"baton:{{{cluster_name}}}:members"
-        self._token_key = f"baton:{{{cluster_name}}}:token"
+        self._prefix = f"baton:{{{cluster_name}}}:"
+        self._members_key = f"{self._prefix}members"
         self._tokens: list[str] = []  # the newest first
 
     @redis_errors_as_os_errors()
@@ -44,11 +44,34 @@ class RedisDirectory:
         return " ".join(self._tokens)
 
     @redis_errors_as_os_errors()
+    def get(self, key: str) -> str | None:
+        value = self._client.get(self._prefix + key)
+        return None if value is None else str(value.decode())
+
+    @redis_errors_as_os_errors()
+    def put(self, key: str, value: str, seconds: float) -> None:
+        self._client.set(self._prefix + key, value, px=round(seconds * 1e3))
+
+    @redis_errors_as_os_errors()
+    def lease(self, key: str, value: str, seconds: float) -> str:
+        holder = self._get_or_set(key, value, round(seconds * 1e3))
+        if holder == value:
+            self._client.pexpire(self._prefix + key, round(seconds * 1e3))
+        return holder
+
+    @redis_errors_as_os_errors()
     def _agree_on_token(self, ours: list[str]) -> None:
         """After Redis has restarted empty, the first to come sets the token, and all the others take it up."""
         if ours:
-            _, agreed = self._client.pipeline().set(self._token_key, ours[0], nx=True).get(self._token_key).execute()
-            self._tokens = list(dict.fromkeys([agreed.decode(), *self._tokens]))[:_TOKENS_KEPT]
+            agreed = self._get_or_set("token", ours[0])
+            self._tokens = list(dict.fromkeys([agreed, *self._tokens]))[:_TOKENS_KEPT]
+
+    def _get_or_set(self, key: str, value: str, milliseconds: int | None = None) -> str:
+        """It reads first, so that a Redis that refuses writes still gives out what it has."""
+        while (holder := self.get(key)) is None:
+            if self._client.set(self._prefix + key, value, nx=True, px=milliseconds):
+                return value
+        return holder
 
     def _now(self) -> float:
         seconds, microseconds = self._client.time()

@@ -1,4 +1,4 @@
-"""Mixed requests through two routers, while nodes and Redis are killed, frozen and restarted and clients hang up."""
+"""Mixed requests through two routers, while nodes and Redis are killed, anything is frozen, and clients hang up."""
 
 import argparse
 import collections
@@ -26,12 +26,14 @@ from tests.support.workload import Call, request_kinds
 VETERAN = "decode-veteran"
 NODES = [VETERAN, "decode-0", "decode-1", "prefill-0"]
 CLIENTS = 6
+FAULTS = ["kill", "kill", "freeze", "drain", "kill redis", "freeze redis", "freeze router"]
 
 
 class Chaos(contextlib.ExitStack):
     def __init__(self, folder, model, seed, connector, network=None):
         super().__init__()
         self.counts = collections.Counter()
+        self._round = []
         self._chance, self._network = random.Random(seed), network
         self._redis = self.enter_context(RedisServer(host=BRIDGE_ADDRESS if network else "127.0.0.1"))
         self._cluster = self.enter_context(Cluster(folder, model, directory=self._redis.url))
@@ -91,10 +93,13 @@ class Chaos(contextlib.ExitStack):
             answered += [(call, answer)] if answer else []
 
     def _strike(self):
-        faults = ["kill", "kill", "freeze", "drain", "kill redis", "freeze redis"] + ["partition"] * 3 * bool(
-            self._network
-        )
-        fault, name, seconds = self._chance.choice(faults), self._chance.choice(NODES), self._chance.uniform(0.5, 8)
+        fault = self._next_fault()
+        name = self._chance.choice(NODES)
+        seconds = self._chance.uniform(0.5, 8)
+        if fault == "freeze router":
+            name = self._chance.choice([*self.routers])
+            # Long enough for the nodes' keep-alives to end the router's calls.
+            seconds = self._chance.uniform(7, 10)
         name = NODES[1] if name == VETERAN and fault in ("kill", "drain") else name
         self.counts[fault] += 1
         process = self._redis.popen if "redis" in fault else self._cluster.processes[name].popen
@@ -116,6 +121,13 @@ class Chaos(contextlib.ExitStack):
             self._start(name)
         time.sleep(self._chance.uniform(0.5, 3))
         self._revive()
+
+    def _next_fault(self):
+        """Faults come in shuffled rounds, so that a short run has as many kinds as it can."""
+        if not self._round:
+            self._round = FAULTS + ["partition"] * 3 * bool(self._network)
+            self._chance.shuffle(self._round)
+        return self._round.pop()
 
     def _revive(self):
         """As a supervisor would. A node that starts while Redis is down exits, which may be seconds later."""

@@ -171,6 +171,9 @@ def test_replicas_are_left_out_unless_pinned_and_gpu_pools_need_no_spare():
     assert deployment(render(prefill={"replicas": 0}), "prefill")["replicas"] == 0
     assert deployment(objects, "decode")["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
     assert deployment(objects, "router")["strategy"]["rollingUpdate"] == {"maxSurge": 1, "maxUnavailable": 0}
+    # With no spare pod, the old decode pod must still be there when the routers of a new model start.
+    assert pod(objects, "decode")["containers"][0]["lifecycle"] == {"preStop": {"sleep": {"seconds": 30}}}
+    assert "lifecycle" not in pod(render(), "decode")["containers"][0]
 
 
 def test_odd_but_plausible_values_make_valid_pods():

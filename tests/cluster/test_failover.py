@@ -151,13 +151,13 @@ def test_an_error_fails_one_request_and_a_crash_a_bounded_number_of_nodes(cluste
 
 
 def test_no_stream_crosses_to_another_model(cluster, start, llm, tmp_path):
-    start("old")
+    start("old", router={"failover_timeout": 1})
     api, prompt = start("new", model=save_tiny_model(tmp_path / "new", seed=1)), random_prompt(20)
     long = LONG | {"max_tokens": 400}
     answer, _ = disturbed(api, prompt, lambda name: cluster.processes[name].signal(signal.SIGTERM), **long)
     assert answer == undisturbed(llm, prompt, **long)
     assert cluster.processes["old"].wait() == 0
-    assert api.post(prompt=prompt).headers["x-baton-decode-node"] == "new"
+    assert api.post(prompt=prompt).status_code == 503
 
 
 def test_a_new_request_waits_for_the_last_node_to_come_back(cluster, start):

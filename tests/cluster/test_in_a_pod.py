@@ -6,7 +6,6 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import psutil
 import pytest
 from redis import Redis
@@ -14,21 +13,9 @@ from redis import Redis
 from common_engine.network import listen
 from router.scaling.config import PlannerSettings
 from router.scaling.routers import Routers
-from tests.support.cluster import Cluster, flags, free_port, run_baton, wait_until
+from tests.support.cluster import NOT_SERVING, SERVING, Cluster, flags, free_port, probes, run_baton, wait_until
 from tests.support.models import random_prompt
 from tests.support.redis_server import RedisServer
-
-SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"
-
-
-def probes(port):
-    """Liveness and readiness, as the kubelet asks for them."""
-    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
-        check = channel.unary_unary("/grpc.health.v1.Health/Check")
-        try:
-            return [check(b"\n" + bytes([len(name)]) + name, timeout=5) for name in (b"liveness", b"readiness")]
-        except grpc.RpcError:
-            return None
 
 
 def test_a_nodes_probes_follow_its_start_its_engine_and_its_drain(cluster):

@@ -1,6 +1,7 @@
 """Routers and nodes that are started one by one."""
 
 import signal
+import time
 
 import grpc
 import pytest
@@ -9,7 +10,7 @@ from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.rpc import credentials
 from tests.support.cluster import wait_until
-from tests.support.models import BLOCK_BYTES, random_prompt, save_tiny_model
+from tests.support.models import BLOCK_BYTES, random_prompt
 from tests.support.results import generate, undisturbed
 
 SEEDED = {"seed": 3, "max_tokens": 20, "ignore_eos": True}
@@ -75,10 +76,38 @@ def test_when_prefill_dies_in_mid_pull_decode_computes_the_rest(cluster, llm):
     assert 16 < decode["prompt_tokens_computed"] < 8000
 
 
-def test_a_node_with_other_weights_gets_no_requests(cluster, tmp_path):
-    cluster.start("decode", "ours")
-    cluster.start("decode", "stray", model=save_tiny_model(tmp_path / "other", seed=1))
+def test_a_second_node_with_an_id_is_refused_and_a_restarted_one_is_not(cluster):
     api = cluster.router()
-    api.wait_for_nodes("ours", "stray")
-    assert {api.post(prompt="a").headers["x-baton-decode-node"] for _ in range(4)} == {"ours"}
-    cluster.processes["router"].wait_for_log("stray differs from ours in weights .* gets no requests")
+    first = cluster.start("decode", "first", node_id="same")
+    api.wait_for_nodes("same")
+    second = cluster.start("prefill", "second", node_id="same")
+    assert second.wait(60) == 1
+    assert "already has the --node-id same" in second.log
+    assert api.post(prompt="a").status_code == 200
+
+    first.kill()
+    restarted = cluster.start("decode", "restarted", node_id="same")
+    restarted.wait_for_log("is ready at")
+    assert api.post(prompt="a").status_code == 200
+
+
+def test_a_long_prompt_waits_for_the_only_node_that_could_take_it(cluster):
+    api = cluster.router(failover_timeout=2)
+    long = cluster.start("decode", "long", max_model_len=1024)
+    cluster.start("decode", "short", max_model_len=512)
+    api.wait_for_nodes("long", "short")
+    long.signal(signal.SIGSTOP)
+    wait_until(lambda: api.ready_nodes() == {"short"})
+
+    begun = time.monotonic()
+    refused = api.post(prompt=random_prompt(700), max_tokens=1)
+    assert (refused.status_code, refused.json()["error"]["code"]) == (503, "failover_timeout")
+    assert time.monotonic() - begun >= 2
+    assert api.post(prompt=random_prompt(1100), max_tokens=1).status_code == 400
+    # A chat with no max_tokens takes what the node that is left can give.
+    assert api.chat("Hello", ignore_eos=True)["usage"]["total_tokens"] == 512
+
+    with api.open_raw(prompt=random_prompt(700), max_tokens=1) as connection:
+        time.sleep(0.3)
+        long.signal(signal.SIGCONT)
+        assert connection.recv(12) == b"HTTP/1.1 200"

@@ -194,6 +194,46 @@ def test_a_rolling_upgrade_under_load_keeps_the_secrets(release, steady_load):
     assert list(map(release.secret, keys)) == old_secrets
 
 
+def test_a_change_of_model_and_its_rollback_fail_no_request(release, undisturbed):
+    """Random weights stand for the other model, as they have the same config and tokeniser."""
+    stop = threading.Event()
+    topics = TOPICS[:2]
+
+    def answer(topic):
+        return tokens_of(release.api.events(**story(topic)))
+
+    def client(topic):
+        answers = []
+        while not stop.is_set():
+            answers.append(answer(topic))
+        return answers
+
+    def change_flags(flags):
+        old_pods = set(release.serving_pods())
+        release.values["flags"] = flags
+        release.upgrade()
+        eventually(lambda: not old_pods & set(release.serving_pods()), "the old model's pods leaving")
+        release.wait_for("prefill", 1)
+        release.wait_for("decode", 1)
+        return {topic: answer(topic) for topic in topics}
+
+    usual_flags = release.values["flags"]
+    with ThreadPoolExecutor(len(topics)) as pool:
+        clients = {topic: pool.submit(client, topic) for topic in topics}
+        try:
+            changed = change_flags(usual_flags | {"load-format": "dummy"})
+        finally:
+            try:
+                restored = change_flags(usual_flags)
+            finally:
+                stop.set()
+    for topic in topics:
+        assert changed[topic] != undisturbed[topic] == restored[topic]
+        answers = clients[topic].result()
+        assert [each for each in answers if each not in (undisturbed[topic], changed[topic])] == []
+        assert changed[topic] in answers
+
+
 def test_the_token_is_rotated_and_then_a_decode_pod_is_killed_under_load(release, steady_load):
     release.values["clusterToken"] = {"value": "rotated"}
     release.upgrade()

@@ -12,6 +12,7 @@ from common_engine.protocol.membership import Member
 from kv_store.directory import folder
 from kv_store.directory import redis as redis_directory
 from kv_store.directory.factory import open_directory
+from kv_store.locations import redis_at, redis_errors_as_os_errors
 from tests.support.redis_server import RedisServer
 
 A, B = Member("a", "prefill", "127.0.0.1:1", "1"), Member("b", "decode", "127.0.0.1:2", "2")
@@ -48,6 +49,44 @@ def test_processes_that_start_together_share_one_token(url):
     with ThreadPoolExecutor(8) as pool:
         (token,) = set(pool.map(lambda _: directory_at(url).shared_token(), range(8)))
     assert token != directory_at(url, "two").shared_token()
+
+
+def test_entries_expire_and_a_lease_goes_to_one_of_those_who_ask_together(url):
+    directory = directory_at(url)
+    with ThreadPoolExecutor(8) as pool:
+        (winner,) = set(pool.map(lambda number: directory_at(url).lease("key", str(number), 60), range(8)))
+    assert (directory.get("key"), directory_at(url, "two").get("key")) == (winner, None)
+    assert directory.lease("key", winner, 0.05) == winner
+    time.sleep(0.1)
+    assert (directory.get("key"), directory.lease("key", "next", 60)) == (None, "next")
+    directory.put("key", "forced", 60)
+    assert directory.lease("key", "next", 60) == "forced"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("--maxmemory", 1),
+        ("--replicaof", "127.0.0.1", 0),
+        ("--rename-command", "SET", ""),
+        ("--rename-command", "AUTH", ""),
+    ],
+    ids=["full", "replica", "no SET", "no AUTH"],
+)
+def test_no_error_of_a_redis_that_refuses_commands_holds_a_secret(options, monkeypatch):
+    monkeypatch.setattr(redis_directory.secrets, "token_urlsafe", lambda _: "secret-token")
+    with RedisServer("--requirepass", "secret-password", *options) as server:
+        url = f"redis://:secret-password@127.0.0.1:{server.port}"
+        with pytest.raises(StartupError) as error:
+            open_directory(ClusterSettings(directory=url))
+    assert "secret" not in str(error.value)
+
+
+def test_a_failed_pipeline_does_not_quote_its_command():
+    with RedisServer("--maxmemory", 1) as server, redis_at(server.url, "--store") as client:
+        with pytest.raises(OSError, match="memory") as error, redis_errors_as_os_errors():
+            client.pipeline().set("key", "secret (with) odd text\n").execute()
+        assert "secret" not in str(error.value)
 
 
 def test_a_folders_token_is_private(tmp_path):

@@ -11,12 +11,16 @@ import sys
 import time
 from pathlib import Path
 
+import grpc
 import httpx
 import psutil
 
 BATON = [sys.executable, "-m", "baton"]
 _FAULTY_BATON = [sys.executable, "-m", "tests.support.faulty"]
 _ROOT = str(Path(__file__).parents[2])
+# These are the two replies of gRPC's health check.
+SERVING = b"\x08\x01"
+NOT_SERVING = b"\x08\x02"
 
 
 def wait_until(condition, seconds=60, what="the condition"):
@@ -30,6 +34,16 @@ def wait_until(condition, seconds=60, what="the condition"):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def probes(port):
+    """Liveness and readiness, as the kubelet asks for them."""
+    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        check = channel.unary_unary("/grpc.health.v1.Health/Check")
+        try:
+            return [check(b"\n" + bytes([len(name)]) + name, timeout=5) for name in (b"liveness", b"readiness")]
+        except grpc.RpcError:
+            return None
 
 
 def flags(settings):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from baton.__main__ import main
 from common_engine.kernels import pages
-from common_engine.node import adapter_service
+from common_engine.node import adapter_service, rollout
 from common_engine.protocol.node_pb2 import LeaseCommand
 from common_engine.scheduling.scheduler import Scheduler
 from common_engine.scheduling.step_fit import StepFit
@@ -86,6 +86,8 @@ def _install():
 
     Banks.load = load_when_let
     adapter_service._LOAD_SECONDS = float(os.environ.get("LOAD_SECONDS", adapter_service._LOAD_SECONDS))
+
+    rollout.MEMORY_SECONDS = float(os.environ.get("ROUTER_MEMORY_SECONDS", rollout.MEMORY_SECONDS))
 
     async def receive_half(connection, into, *rest):
         if len(into) > 100 and _before_a_read():

@@ -42,6 +42,12 @@ spec:
           lifecycle: {preStop: {sleep: {seconds: {{ min 10 (div $own.terminationGracePeriodSeconds 2) }}}}}
           {{- else }}
           ports: [{name: grpc, containerPort: 8000}, {name: kv, containerPort: 8001}]
+          {{- $strategy := include "baton.strategy" $own | fromYaml }}
+          {{- $surge := ($strategy.rollingUpdate | default dict).maxSurge | toString }}
+          {{- if and (eq $component "decode") (or (eq (toString $strategy.type) "Recreate") (has $surge (list "0" "0%"))) }}
+          {{- /* In a change of model it stays for the old routers, but only if it has heard from a new one by then. */}}
+          lifecycle: {preStop: {sleep: {seconds: {{ min 30 (div $own.terminationGracePeriodSeconds 2) }}}}}
+          {{- end }}
           {{- end }}
           {{- include "baton.probes" $both | nindent 10 }}
           {{- include "baton.container" (list $own (include "baton.env" $both) (toYaml $mounts)) | nindent 10 }}

@@ -1,0 +1,50 @@
+"""A clock that stands still while the router is stalled, so that its own stalls count against no node."""
+
+import asyncio
+import math
+import time
+from typing import Any, NoReturn
+
+_TICK_SECONDS = 0.1
+# One turn of the event loop counts for at most this long. A deadline therefore spans many turns however slow they
+# are, and a reply that has already arrived is read before the deadline passes.
+_MAX_TURN_SECONDS = 0.2
+# Keep-alives take four seconds to close a connection, so a shorter gap than this is harmless with a wide margin.
+_STALL_SECONDS = 1.0
+# The router notices within this time that a connection was closed while it was stalled.
+_RECOVERY_SECONDS = 5.0
+
+
+class RunningClock:
+    """Counts the seconds in which the event loop has been turning. It advances only while `run` runs."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._last_tick = time.monotonic()
+        self._last_stall = -math.inf
+
+    def now(self) -> float:
+        return self._seconds + min(time.monotonic() - self._last_tick, _MAX_TURN_SECONDS)
+
+    @property
+    def stalled_recently(self) -> bool:
+        """Whether a broken connection could be the router's own fault."""
+        is_just_back = time.monotonic() - self._last_tick > _STALL_SECONDS
+        return is_just_back or self.now() - self._last_stall < _RECOVERY_SECONDS
+
+    async def run(self) -> NoReturn:
+        self._last_tick = time.monotonic()
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            tick = time.monotonic()
+            elapsed = tick - self._last_tick
+            self._last_tick = tick
+            self._seconds += min(elapsed, _MAX_TURN_SECONDS)
+            if elapsed > _STALL_SECONDS:
+                self._last_stall = self._seconds
+
+    async def wait(self, future: asyncio.Future[Any], deadline: float) -> bool:
+        """Waits until the future is done or this clock reaches the deadline. Returns whether it is done."""
+        while not future.done() and self.now() < deadline:
+            await asyncio.wait([future], timeout=max(deadline - self.now(), _TICK_SECONDS))
+        return future.done()
