@@ -31,7 +31,12 @@ _ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname
 _LEAP_YEAR = r"(?:\d\d(?:0[48]|[2468][048]|[13579][26])|(?:[02468][048]|[13579][26])00)"
 _REAL_DATE = rf"^(?:\d{{4}}-(?:0[13-9]|1|02-(?:[01]|2[0-8]))|{_LEAP_YEAR}-02)"
 _APPLICATORS = ("$ref", "allOf", "anyOf", "oneOf")
-_OPENING = {"additionalProperties", "patternProperties", "propertyNames", "unevaluatedProperties", "const", "enum"}
+# With any of these, an object may need keys that `properties` does not list.
+_OPENING = {
+    *("additionalProperties", "patternProperties", "propertyNames", "unevaluatedProperties", "const", "enum"),
+    *("if", "dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
+}
+# These say more about what an object or an array holds.
 _NESTING = {"properties", "required", "minProperties", "items", "prefixItems", "additionalItems", "unevaluatedItems"}
 
 
@@ -126,14 +131,15 @@ class _Translator:
         )
         if not has_applicators:
             _replace_unevaluated(given)
-            if context.tags:
-                given["required"] = list(dict.fromkeys([*given.get("required", ()), *context.tags]))
+            if tags := [tag for tag in context.tags if tag in given.get("properties", ())]:
+                given["required"] = list(dict.fromkeys([*given.get("required", ()), *tags]))
             if listed_keys is not None:
                 given["additionalProperties"] = False
 
         own = self._general_keywords(source, given) | self._number_keywords(source, given)
         own |= self._array_keywords(given, context.nested()) | self._object_keywords(source, given, context.nested())
-        strings = self._string_schemas(source, given)
+        lengths, *strings = self._string_schemas(source, given)
+        own |= lengths
         applied = self._applied_schemas(source, given, context, own)
         for keyword, value in given.items():
             if not (keyword.startswith("unevaluated") and keywords.allows_anything(value)):
@@ -202,10 +208,10 @@ class _Translator:
                 own[keyword] = value
         return own
 
-    def _string_schemas(self, source: _Json, given: _Json) -> list[Schema]:
-        """One pattern may become several, and a schema holds only one."""
+    def _string_schemas(self, source: _Json, given: _Json) -> list[_Json]:
+        """The first holds the lengths. One pattern may become several, and each needs a schema of its own."""
         own: _Json = {keyword: int(given.pop(keyword)) for keyword in ("minLength", "maxLength") if keyword in given}
-        parts: list[Schema] = [own] if own else []
+        parts = [own]
         # By the standard, a format that is not known is an annotation.
         if (name := given.pop("format", None)) in _ENFORCED_FORMATS:
             parts.append({"format": name, "pattern": _REAL_DATE} if name.startswith("date") else {"format": name})

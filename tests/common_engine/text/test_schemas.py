@@ -1,5 +1,6 @@
 """A schema's grammar against a real validator, with no model: it takes what is valid, and nothing else."""
 
+import contextlib
 import datetime
 import itertools
 import json
@@ -99,6 +100,11 @@ CASES = {
         [{"a": "", "b": ""}],
     ),
     "many titled constants": ({"oneOf": [{"const": n, "title": "A"} for n in range(1000)]}, [999], [1000]),
+    "discriminator that an option lacks": (
+        {"anyOf": [record(a=INTEGER), record(kind=STRING)], "discriminator": {"propertyName": "kind"}},
+        [{"a": 1}, {"kind": ""}],
+        [{}],
+    ),
     "reference by id": ({"$id": "Node", "type": "array", "items": {"$ref": "Node"}}, [[[], [[]]]], [[1]]),
 }
 
@@ -171,6 +177,25 @@ def test_a_keyword_that_cannot_be_enforced_is_refused_by_its_place_or_ignored_if
     takes = grammar_of(schema, lenient=True)
     assert takes({"a/b": valid, "n": 1})
     assert not takes({"a/b": valid, "n": "1"})
+
+
+def test_an_ignored_condition_may_still_add_keys():
+    schema = record(a=STRING) | {"if": record(a={"const": "x"}), "then": record(b=INTEGER)}
+    assert grammar_of(schema, lenient=True)({"a": "x", "b": 1})
+
+
+def test_no_odd_value_gives_another_error_and_a_lenient_schema_is_never_refused():
+    odd = [None, True, -1, 10**400, 0.5, "", "[", "#", [], [[]], [None], [{}], {}, {"type": []}, {"a": []}, {"$ref": 1}]
+    names = ["$id", "$ref", "type", "enum", "const", "oneOf", "allOf", "not", "discriminator", "maximum", "multipleOf"]
+    names += ["pattern", "format", "minLength", "items", "minItems", "properties", "patternProperties", "required"]
+    names += ["propertyNames", "additionalProperties", "minProperties", "dependencies", "unevaluatedItems"]
+    chance = random.Random(0)
+    for _ in range(3 * ROUNDS):
+        part = {name: chance.choice(odd) for name in chance.sample(names, 2)}
+        schema = chance.choice([part, {"oneOf": [part, record(a=part)], "required": ["a"]}, {"propertyNames": part}])
+        with contextlib.suppress(RequestError):
+            grammar_of(schema)
+        grammar_of(schema, lenient=True)
 
 
 @pytest.mark.parametrize("seed", range(4))
