@@ -155,7 +155,7 @@ class LLM:
 
     def _read_chat(self, chat: Chat) -> ReadPrompt:
         prompt = self._frontend.render_chat(chat)
-        tokens = self._frontend.encode(prompt.text, self._engine.limits, add_special_tokens=False)
+        tokens = self._frontend.encode_chat(prompt, self._engine.limits)
         return ReadPrompt(prompt.text, tokens, shape=prompt.shape)
 
     def _prepare(

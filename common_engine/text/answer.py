@@ -5,10 +5,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from common_engine.text.markup import tags
 from common_engine.text.tools import ToolUse
 
-THINK, END_THINK = "<think>", "</think>"
 PartKind = Literal["reasoning", "content", "call", "arguments"]
+
+
+@dataclass(frozen=True)
+class AnswerFormat:
+    """The markup around a model's reasoning and its content."""
+
+    reasoning_start: str = "<think>"
+    reasoning_end: str = "</think>"
+    content_start: str = ""
+    other_markup: tuple[str, ...] = ()  # This is left out of the content wherever it stands.
 
 
 @dataclass(frozen=True)
@@ -19,11 +29,20 @@ class AnswerShape:
     # tolerated: it is not known to think, but a thought is recognised. over: it cannot come any more.
     thinking: Literal["open", "expected", "tolerated", "over"]
     tool_use: ToolUse | None = None
+    format: AnswerFormat = AnswerFormat()
+    is_chat: bool = False
+    is_streamed: bool = False  # Then a call's arguments are passed on before the call is known to be whole.
+    starts_message: bool = False  # It is false if the answer continues a text.
+    is_structured: bool = False  # A grammar holds the content to a schema or a pattern, so all of it is kept.
 
     @property
     def markers(self) -> tuple[str, ...]:
-        thought = () if self.thinking == "over" else (THINK, END_THINK)
-        return thought + (self.tool_use.format.markers if self.tool_use else ())
+        """The texts that may be special tokens, and that the parser must see."""
+        texts = [self.format.content_start, *self.format.other_markup]
+        if self.thinking != "over":
+            texts += [self.format.reasoning_start, self.format.reasoning_end]
+        markers = tuple(tag for text in texts for tag in tags(text))
+        return markers + (self.tool_use.format.markers if self.tool_use else ())
 
 
 class Part(NamedTuple):

@@ -1,145 +1,141 @@
 """Splits an answer into reasoning, content and tool calls while it is written. What is no call stays content."""
 
-import json
-import re
-from functools import partial
+import itertools
+from dataclasses import replace
+from operator import itemgetter
 
-from common_engine.errors import RequestError
-from common_engine.text.answer import END_THINK, THINK, AnswerShape, Part, PartKind
-from common_engine.text.incoming import IncomingText, JsonNesting, Reading
-from common_engine.text.json_values import checked_json, parse_json
-from common_engine.text.tool_formats import PYTHON_TAG
-from common_engine.text.tools import TOOL_NAME, ToolUse
+from common_engine.text.answer import AnswerShape, Part, PartKind
+from common_engine.text.incoming import SPACE, IncomingText, Reading
+from common_engine.text.markup import starts_with_tag
+from common_engine.text.tool_parser import ToolCallParser
 
-_JSON_HEAD = re.compile(
-    rf'\s*{{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"({TOOL_NAME})"\s*,\s*"(?:arguments|parameters)"\s*:\s*{{'
-)
-_ARGS_HEAD = re.compile(rf"\s*({TOOL_NAME})(?:\[CALL_ID\]\w+)?\[ARGS\]\s*(?={{)")
-_LONGEST_ARGS_HEAD = 256
+
+def trigger_in_thought(shape: AnswerShape) -> str:
+    """The tag with which a model may go from its thought straight to a call."""
+    if shape.tool_use is None:
+        return ""
+    format = shape.tool_use.format
+    trigger = format.triggers.get(format.openings[0], "")
+    return trigger if starts_with_tag(trigger) else ""
 
 
 class AnswerParser:
     def __init__(self, shape: AnswerShape) -> None:
         self.thinking = shape.thinking == "open"
-        self.has_whole_call = False  # and none that was cut short
-        self.done = False  # no more of the answer is wanted
-        self._input = IncomingText()
-        self._parts: list[Part] = []
-        # A forced answer has no text, so what is no call there is one that was cut short.
-        self._content = _discard if shape.tool_use and shape.tool_use.required else partial(self._emit, "content")
+        self.done = False  # No more of the answer is wanted.
+        # Where the content that the last `feed` returned starts and ends in the answer's text.
+        self.content_spans: list[tuple[int, int]] = []
+        self._shape = shape
+        self._text = IncomingText()
+        self._parts: list[tuple[PartKind, str]] = []
+        use = shape.tool_use
+        self._calls = ToolCallParser(self._text, use, self._emit, streams=shape.is_streamed) if use else None
         self._rest_is_content = False
-        self._reading = self._read_answer(shape)
+        self._reading = self._read_answer()
 
-    def feed(self, text: str, *, last: bool = False) -> list[Part]:
-        if self._rest_is_content:  # true of most tokens, and a router has few microseconds for each
+    @property
+    def has_whole_call(self) -> bool:
+        """Whether the answer has a call, and none that was cut short."""
+        return bool(self._calls and self._calls.has_whole_call)
+
+    def feed(self, text: str, *, last: bool = False, cut_short: bool = False) -> list[Part]:
+        """`cut_short` says that a limit ended the answer, and not the model."""
+        if self._rest_is_content:  # This is true of most tokens, and a router has few microseconds for each.
+            start = self._text.taken
+            self._text.taken += len(text)
+            self.content_spans = [(start, self._text.taken)] if text else []
             return [Part("content", text)] if text else []
-        self._input.text += text
-        self._input.ended = last
+        self._text.add(text)
+        self._text.ended = last
+        self._text.is_cut_short = last and cut_short
+        self.content_spans = []
+        self._parts = []
         next(self._reading, None)
-        parts, self._parts = self._parts, []
-        return parts
+        # Every call has arguments, so no two names are neighbours.
+        runs = itertools.groupby(self._parts, itemgetter(0))
+        return [Part(kind, "".join(text for _, text in run)) for kind, run in runs]
 
     def _emit(self, kind: PartKind, text: str) -> None:
         if text:
-            self._parts.append(Part(kind, text))
+            self._parts.append((kind, text))
 
-    def _read_answer(self, shape: AnswerShape) -> Reading[None]:
-        text, use = self._input, shape.tool_use
-        if self.thinking or (shape.thinking != "over" and (yield from text.accept(THINK))):
+    def _emit_reasoning(self, text: str) -> None:
+        self._emit("reasoning", text)
+
+    def _emit_content(self, text: str) -> None:
+        """The text is the last that was taken. A forced answer has none, so there it is a call that was cut short."""
+        if text and not (self._shape.tool_use and self._shape.tool_use.required):
+            self._emit("content", text)
+            self.content_spans.append((self._text.taken - len(text), self._text.taken))
+
+    def _read_answer(self) -> Reading[None]:
+        text = self._text
+        format = self._shape.format
+        use = self._shape.tool_use
+        if self.thinking or (self._shape.thinking != "over" and (yield from text.accept(format.reasoning_start))):
             self.thinking = True
-            yield from text.skip("\n")
-            yield from text.until(END_THINK, partial(self._emit, "reasoning"))
-            self.thinking = False
-            yield from text.skip("\n")
-        if use and use.format.opener:
-            while not self.done and (opening := (yield from text.until(use.format.opener, self._content))):
-                yield from self._read_calls(use, opening + (yield from text.accept("[")))
-        elif use:
-            yield from text.accept(PYTHON_TAG)
-            yield from self._read_calls(use, "")
+            yield from self._read_thought()
+        triggers = use.format.triggers if use and not self._shape.is_structured else {}
+        if format.content_start and (yield from text.accept(format.content_start)):
+            yield from text.accept_exactly(format.content_start[len(format.content_start.rstrip()) :])
+        elif use and (untriggered := [each for each in use.format.openings if each not in triggers]):
+            yield from self._read_calls(untriggered, "")
+        markers = () if self._shape.is_structured else (*format.other_markup, *triggers.values())
+        while markers and not self.done and (marker := (yield from text.until(markers, self._emit_content))):
+            if marker in format.other_markup:
+                yield from text.accept(marker)
+            else:
+                yield from self._read_calls([each for each in triggers if triggers[each] == marker], marker)
         if not self.done:
-            self._rest_is_content = self._content is not _discard
-            yield from text.rest(self._content)
+            self._rest_is_content = not (use and use.required)
+            yield from text.rest(self._emit_content)
 
-    def _read_calls(self, use: ToolUse, opening: str) -> Reading[None]:
-        text, read_call = self._input, self._read_json_call if use.format.arguments_key else self._read_args_call
-        while (no_call := (yield from read_call(use))) is None:
-            if not use.parallel:
-                self.done = self.has_whole_call
+    def _read_calls(self, openings: list[str], trigger: str) -> Reading[None]:
+        text = self._text
+        use = self._shape.tool_use
+        assert use
+        assert self._calls
+        start = text.taken
+        count, no_call = yield from self._calls.read(openings)
+        has_sent_call = text.taken - start > len(no_call)
+        if use.guided and (has_sent_call or trigger):
+            # Under a grammar, what is left is a call that was cut short, or text after the last call.
+            self.done = self.has_whole_call and not text.ended
+            if not self.done:
+                yield from text.rest(lambda _: None)
+        elif count and not use.parallel:
+            self.done = True
+        elif has_sent_call or no_call:
+            self._emit_content(no_call)
+        elif trigger:
+            self._emit_content(text.take((yield from text.run_end(SPACE)) + len(trigger)))
+
+    def _read_thought(self) -> Reading[None]:
+        text = self._text
+        end = self._shape.format.reasoning_end
+        trigger = trigger_in_thought(self._shape)
+        yield from text.skip(" \n")
+        marker = yield from text.until((end, trigger) if trigger else (end,), self._emit_reasoning)
+        if trigger and marker == trigger:
+            if self._shape.tool_use and self._shape.tool_use.guided:
+                self.thinking = False  # The grammar has made this the start of a call.
                 return
-            while (yield from text.accept(",", ";", "]", "</tool_call>")):
-                pass
-            yield from text.skip(" \t\r\n")
-            opening = ""
-            if not use.format.arguments_key:
-                break
-        else:
-            if not (use.guided and (opening or self.has_whole_call)):
-                self._content(opening + no_call)
-                return
-        # Under a grammar, what is left is the start of a call that was cut short, or text that it did not follow.
-        if use.guided and not (use.format.opener and (yield from text.peek(use.format.opener))):
-            self.done = not text.ended
-            text.take()
+            # A thought may draft a call and go on. It is a call only if the answer ends and the thought does not.
+            held: list[str] = []
+            is_closed = yield from text.until((end,), held.append)
+            if not is_closed and not text.is_cut_short:
+                self._read_unclosed_thought("".join(held))
+            else:
+                self._emit_reasoning("".join(held))
+        yield from text.accept(end)
+        self.thinking = False
+        if not self._shape.is_structured:  # A SentencePiece model starts its first word with a space.
+            yield from text.accept_exactly(" ")
+        yield from text.skip("\n")
 
-    def _read_args_call(self, use: ToolUse) -> Reading[str | None]:
-        """Returns None after a call, and otherwise the text that it took."""
-        if not (head := (yield from self._input.match(_ARGS_HEAD, _LONGEST_ARGS_HEAD))):
-            return ""
-        self._input.take(head.end())
-        yield from self._read_arguments(head[1])
-        return None
-
-    def _read_json_call(self, use: ToolUse) -> Reading[str | None]:
-        """As `_read_args_call`."""
-        text, nesting, taken = self._input, JsonNesting(), list[str]()
-        brace = yield from text.accept("{")
-        may_be_call = brace and (yield from text.peek('"name"', '"type"', '"arguments"', '"parameters"', '"id"'))
-        text.put_back(brace)
-        if not may_be_call:
-            return ""
-        yield from text.json_until(nesting, (0, 2), taken.append)
-        if (head := _JSON_HEAD.fullmatch("".join(taken))) and _is_tool(use, head[1]):
-            text.put_back("{")
-            yield from self._read_arguments(head[1])
-            nesting.depth = 1
-            if (yield from text.peek(",", "}")):
-                yield from text.json_until(nesting, (0,), taken.append)
-            return None
-        # In any other order, the arguments cannot be passed on until the name is known.
-        if nesting.depth:
-            yield from text.json_until(nesting, (0,), taken.append)
-        if not (call := _parse_call(use, "".join(taken))):
-            return "".join(taken)
-        self._parts += call
-        self.has_whole_call = True
-        return None
-
-    def _read_arguments(self, name: str) -> Reading[None]:
-        nesting = JsonNesting()
-        self._emit("call", name)
-        yield from self._input.json_until(nesting, (0,), partial(self._emit, "arguments"))
-        self.has_whole_call = nesting.depth == 0
-
-
-def _discard(text: str) -> None:
-    pass
-
-
-def _is_tool(use: ToolUse, name: object) -> bool:
-    """With no marker, only a known name tells a call from other JSON. A marked call's caller can correct the model."""
-    return isinstance(name, str) and (name in use.tools or bool(use.format.opener and re.fullmatch(TOOL_NAME, name)))
-
-
-def _parse_call(use: ToolUse, text: str) -> list[Part]:
-    try:
-        call = parse_json(text, "call")
-        arguments = call.get("arguments", call.get("parameters", {}))
-        if isinstance(arguments, str):
-            arguments = parse_json(arguments, "arguments")
-        checked_json(arguments, "arguments")
-    except RequestError:
-        return []
-    if not _is_tool(use, call.get("name")) or not isinstance(arguments, dict):
-        return []
-    return [Part("call", call["name"]), Part("arguments", json.dumps(arguments, ensure_ascii=False))]
+    def _read_unclosed_thought(self, text: str) -> None:
+        parser = AnswerParser(replace(self._shape, thinking="over", is_streamed=False))
+        for kind, part in parser.feed(text, last=True):
+            self._emit("reasoning" if kind == "content" else kind, part)
+        assert self._calls
+        self._calls.has_whole_call = parser.has_whole_call

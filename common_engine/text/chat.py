@@ -1,23 +1,23 @@
 """Turns a chat into a prompt, and says what shape its answer will have."""
 
-import secrets
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
 
 from common_engine.errors import RequestError
-from common_engine.text.answer import END_THINK, THINK, AnswerShape
-from common_engine.text.chat_template import ChatTemplate
+from common_engine.text.answer import AnswerFormat, AnswerShape
+from common_engine.text.chat_formats import learn_answer_format, learn_tool_format
+from common_engine.text.chat_history import conventional_messages, conventional_tools, describe_tools, fit_messages
+from common_engine.text.chat_probes import Probe, probe_template
+from common_engine.text.chat_template import ChatTemplate, reserved_variables
 from common_engine.text.json_values import checked_json
+from common_engine.text.markup import elements
 from common_engine.text.messages import Message, plain_messages
-from common_engine.text.tool_formats import HERMES, format_of
-from common_engine.text.tool_prompts import describe_tools, fit_history, spell_out_calls
 from common_engine.text.tools import ToolUse, read_tool_use
 
-_PROBE = "batonprobe"
-_QUESTION = {"role": "user", "content": "Hello"}
-_PROBE_FUNCTION = {"name": _PROBE, "description": "A probe.", "parameters": {"type": "object", "properties": {}}}
-_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+# A template can print a variable once for each message, so this bounds their product.
+MAX_REPEATED_CHARACTERS = 32 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,78 +31,93 @@ class Chat:
     add_generation_prompt: bool | None = None  # the default is the opposite of `continue_final_message`
     continue_final_message: bool = False
     variables: Mapping[str, Any] | None = None
+    stream: bool = False
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
     text: str  # with its special tokens
     shape: AnswerShape
+    # A model can ask that special tokens within messages be read as plain text. Then only this gives the right ids.
+    encode: Callable[[], list[int]] | None = field(default=None, compare=False)
 
 
 class ChatRenderer:
-    def __init__(self, template: ChatTemplate, tool_template: ChatTemplate, *, has_think_token: bool) -> None:
-        """What a template can render is found by trying it."""
-        self._template = template
-        self._tool_template = tool_template
-        shows_tools = _shows_probe(tool_template, [_QUESTION], [{"type": "function", "function": _PROBE_FUNCTION}])
-        self._own_format = format_of(tool_template.source) if shows_tools else None
-        self._has_system_role = _shows_probe(template, [{"role": "system", "content": _PROBE}, _QUESTION])
-        self._has_developer_role = any(f"{quote}developer{quote}" in template.source for quote in "'\"")
-        self._thinks = has_think_token or THINK in template.source or END_THINK in template.source
+    def __init__(self, template: ChatTemplate, tool_template: ChatTemplate) -> None:
+        """What a template can render, and how its model writes, is found by trying it."""
+        self._plain = probe_template(template, with_tools=False)
+        self._with_tools = probe_template(tool_template, with_tools=True)
+        self._answer_format, self._thinks = learn_answer_format(self._with_tools)
+        self._tool_format = learn_tool_format(self._with_tools, self._answer_format)
+        self._reserved = reserved_variables(template.tokenizer)
 
     def render(self, chat: Chat) -> ChatPrompt:
-        messages, variables = plain_messages(chat.messages), _variables(chat)
-        use = read_tool_use(chat.tools, chat.tool_choice, chat.parallel_tool_calls, self._own_format or HERMES)
-        if not self._has_developer_role:
-            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
-        template = self._template
-        if self._own_format and (use or self._tool_template is self._template):
-            template, messages = self._tool_template, fit_history(messages, self._own_format)
-            variables["tools"] = chat.tools if use else None
+        messages = plain_messages(chat.messages)
+        options = self._options(chat, len(messages))
+        use = read_tool_use(chat.tools, chat.tool_choice, chat.parallel_tool_calls, self._tool_format)
+        probe = self._with_tools if use else self._plain
+        begun = messages[-1]["content"] if chat.continue_final_message else ""
+        if use and probe.traits.shows_tools:
+            options["tools"] = chat.tools
         else:
-            messages = spell_out_calls(messages)
+            options["tools"] = None if probe.tools else probe.tools
             if use:
-                messages = describe_tools(messages, chat.tools, has_system_role=self._has_system_role)
-        text = (_render_unfinished if chat.continue_final_message else ChatTemplate.render)(
-            template, messages, variables
-        )
-        return ChatPrompt(text, self._shape(text, messages[-1]["content"] if chat.continue_final_message else "", use))
+                messages = describe_tools(messages, chat.tools, self._tool_format)
+        text, encode = self._render(probe, messages, options)
+        return ChatPrompt(text, self._shape(text, begun, use, chat.stream), encode)
 
-    def _shape(self, prompt: str, begun: str, use: ToolUse | None) -> AnswerShape:
-        if begun.strip():
-            return AnswerShape("open" if begun.lstrip().startswith(THINK) and END_THINK not in begun else "over", use)
-        ending = prompt.rstrip()
-        if ending.endswith((THINK, END_THINK)):
-            return AnswerShape("open" if ending.endswith(THINK) else "over", use)
-        return AnswerShape("expected" if self._thinks else "tolerated", use)
+    def _render(
+        self, probe: Probe, messages: list[Message], options: dict[str, Any]
+    ) -> tuple[str, Callable[[], list[int]] | None]:
+        template = probe.template
+        fitted = fit_messages(messages, probe.traits, self._tool_format)
+        try:
+            text = template.render(fitted, options)
+        except RequestError:
+            fitted = fit_messages(conventional_messages(messages), probe.traits, self._tool_format)
+            options = options | {"tools": options["tools"] and conventional_tools(options["tools"])}
+            if not (text := template.try_render(fitted, options)):
+                raise
+        sanitizes = getattr(template.tokenizer.pretrained, "sanitize_control_tokens", False)
+        return text, partial(template.encode, fitted, options) if sanitizes else None
 
+    def _options(self, chat: Chat, message_count: int) -> dict[str, Any]:
+        variables = dict(chat.variables or {})
+        checked_json(variables, "chat_template_kwargs")
+        for name in variables.keys() & self._reserved:
+            raise RequestError(f"chat_template_kwargs cannot set {name}.", "chat_template_kwargs")
+        repeatable = {name: value for name, value in variables.items() if name != "documents"}
+        if len(checked_json(repeatable, "chat_template_kwargs")) * message_count > MAX_REPEATED_CHARACTERS:
+            raise RequestError(
+                "The size of chat_template_kwargs times the number of messages is above the limit of "
+                f"{MAX_REPEATED_CHARACTERS} characters.",
+                "chat_template_kwargs",
+            )
+        if chat.add_generation_prompt and chat.continue_final_message:
+            raise RequestError(
+                "continue_final_message and add_generation_prompt exclude each other.", "add_generation_prompt"
+            )
+        return variables | {
+            "add_generation_prompt": chat.add_generation_prompt is not False and not chat.continue_final_message,
+            "continue_final_message": bool(chat.continue_final_message),
+        }
 
-def _variables(chat: Chat) -> dict[str, Any]:
-    variables = dict(chat.variables or {})
-    checked_json(variables, "chat_template_kwargs")
-    for name in variables.keys() & _RESERVED_VARIABLES:
-        raise RequestError(
-            f"chat_template_kwargs cannot set {name}. Use the field of that name.", "chat_template_kwargs"
-        )
-    if chat.add_generation_prompt and chat.continue_final_message:
-        raise RequestError(
-            "continue_final_message and add_generation_prompt exclude each other.", "add_generation_prompt"
-        )
-    return variables | {
-        "add_generation_prompt": chat.add_generation_prompt is not False and not chat.continue_final_message
-    }
+    def _shape(self, prompt: str, begun: str, use: ToolUse | None, is_streamed: bool) -> AnswerShape:
+        """`begun` is the text of a final message that the answer continues."""
+        format = self._answer_format
+        thinking = self._thinking(prompt.rstrip(), begun.strip())
+        if thinking != "open" and (begun or prompt.rstrip().endswith(format.content_start.rstrip())):
+            format = AnswerFormat(format.reasoning_start, format.reasoning_end, other_markup=format.other_markup)
+        return AnswerShape(thinking, use, format, is_chat=True, is_streamed=is_streamed, starts_message=not begun)
 
-
-def _render_unfinished(template: ChatTemplate, messages: list[Message], variables: Mapping[str, Any]) -> str:
-    mark = secrets.token_hex()
-    text = template.render([*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + mark}], variables)
-    if mark not in text:
-        raise RequestError("The chat template does not show the final message.", "continue_final_message")
-    return text.partition(mark)[0]
-
-
-def _shows_probe(template: ChatTemplate, messages: list[Message], tools: list[Any] | None = None) -> bool:
-    try:
-        return _PROBE in template.render(messages, {"tools": tools, "add_generation_prompt": True})
-    except RequestError:
-        return False
+    def _thinking(self, prompt: str, begun: str) -> Literal["open", "expected", "tolerated", "over"]:
+        start = self._answer_format.reasoning_start
+        end = self._answer_format.reasoning_end
+        if begun:
+            return "open" if begun.startswith(start) and end not in begun else "over"
+        if prompt.endswith(start):
+            return "open"
+        # An end of several elements, as in Harmony, is also how any turn ends and the assistant's begins.
+        if prompt.endswith(end) and (len(elements(end)) == 1 or prompt.removesuffix(end).rstrip().endswith(start)):
+            return "over"
+        return "expected" if self._thinks else "tolerated"

@@ -1,64 +1,69 @@
-"""Renders a conversation as transformers' `apply_chat_template` does, in Jinja's sandbox."""
+"""A model's chat template, which transformers chooses and renders."""
 
-import io
-import json
+import inspect
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Mapping
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from common_engine.checkpoint import Checkpoint
 from common_engine.errors import RequestError, StartupError, first_line
-
-MAX_PROMPT_CHARACTERS = 32 << 20
+from common_engine.text.messages import Message
+from common_engine.text.tokenizer import Tokenizer
 
 
 class ChatTemplate:
-    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, source: str) -> None:
+        self.tokenizer = tokenizer
         self.source = source
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        helpers = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
         try:
-            self._template = environment.from_string(
-                source, {**helpers, **named_tokens, "tools": None, "documents": None}
-            )
+            tokenizer.pretrained.apply_chat_template([{"role": "user"}], chat_template=source, tokenize=False)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"The chat template has an error on line {error.lineno}: {error.message}") from None
+        except Exception:  # It compiles, and may well refuse this conversation.
+            pass
 
-    def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
-        text = io.StringIO(newline="")
+    def render(self, messages: list[Message], options: Mapping[str, Any]) -> str:
+        """`options` are the keyword arguments of `apply_chat_template`, which include the template's variables."""
+        return str(self._apply(messages, {**options, "tokenize": False}))
+
+    def encode(self, messages: list[Message], options: Mapping[str, Any]) -> list[int]:
+        return list(self._apply(messages, {**options, "return_dict": False}))
+
+    def try_render(self, messages: list[Message], options: Mapping[str, Any]) -> str:
+        """The prompt, or nothing if the template refuses the conversation."""
         try:
-            for part in self._template.generate({**variables, "messages": messages}):
-                if text.tell() + len(part) > MAX_PROMPT_CHARACTERS:
-                    _refuse(f"the prompt is above the limit of {MAX_PROMPT_CHARACTERS} characters")
-                text.write(part)
-            return text.getvalue()
+            return self.render(messages, options)
+        except RequestError:
+            return ""
+
+    def _apply(self, messages: list[Message], options: Mapping[str, Any]) -> Any:
+        try:
+            return self.tokenizer.pretrained.apply_chat_template(messages, chat_template=self.source, **options)
         except Exception as error:
-            raise RequestError(
-                f"The model's chat template refused the messages: {first_line(error)[:300]}", "messages"
-            ) from None
+            reason = first_line(error)[:300]
+            raise RequestError(f"The model's chat template refused the messages: {reason}", "messages") from None
 
 
-def template_sources(checkpoint: Checkpoint, override: str | None) -> dict[str, str]:
-    """By name. A model has a `default` template or none, and may have another for `tool_use`."""
-    if override is not None:
-        is_inline = "{{" in override or "{%" in override
-        return {"default": override if is_inline else _read(Path(override).expanduser())}
-    if (file := checkpoint.folder / "chat_template.jinja").is_file():
-        others = (checkpoint.folder / "additional_chat_templates").glob("*.jinja")
-        return {"default": _read(file)} | {other.stem: _read(other) for other in others}
-    listed = checkpoint.json("tokenizer_config.json").get("chat_template") or []
-    return {"default": listed} if isinstance(listed, str) else {entry["name"]: entry["template"] for entry in listed}
+def load_templates(tokenizer: Tokenizer, override: str | None) -> tuple[ChatTemplate, ChatTemplate] | None:
+    """The templates for chats without tools and with them. `override` is a template, its file or its name."""
+    pretrained = tokenizer.pretrained
+    names = pretrained.chat_template if isinstance(pretrained.chat_template, dict) else {}
+    if override is not None and override not in names and "{{" not in override and "{%" not in override:
+        override = _read(Path(override).expanduser())
+    try:
+        plain = pretrained.get_chat_template(override, tools=None)
+        with_tools = pretrained.get_chat_template(override, tools=[])
+    except ValueError:  # The model has no template, or none that is its default.
+        return None
+    return ChatTemplate(tokenizer, plain), ChatTemplate(tokenizer, with_tools)
+
+
+def reserved_variables(tokenizer: Tokenizer) -> set[str]:
+    """The names that would change what `apply_chat_template` does, rather than reach the template."""
+    parameters = inspect.signature(tokenizer.pretrained.apply_chat_template).parameters
+    return {"messages", *parameters} - {"documents", "kwargs"}
 
 
 def _read(path: Path) -> str:
@@ -71,22 +76,3 @@ def _read(path: Path) -> str:
     if "messages" not in source:
         raise StartupError(f"The chat template {path} makes no use of `messages`. Check --chat-template.")
     return source
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks an answer for training, and changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    # Jinja's own filter escapes HTML and sorts keys.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)

@@ -8,9 +8,9 @@ from common_engine.checkpoint import Checkpoint
 from common_engine.errors import RequestError, StartupError
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Limits, Request, check_token_ids
-from common_engine.text.answer import THINK, AnswerShape
+from common_engine.text.answer import AnswerShape
 from common_engine.text.chat import Chat, ChatPrompt, ChatRenderer
-from common_engine.text.chat_template import ChatTemplate, template_sources
+from common_engine.text.chat_template import load_templates
 from common_engine.text.grammar import Grammar, build_grammar
 from common_engine.text.grammar_check import GrammarChecker
 from common_engine.text.tokenizer import Tokenizer
@@ -31,7 +31,8 @@ class Frontend:
             # `request` applies it, since unlike a request's own value it must give way to the context.
             self.sampling_defaults["max_tokens"] = None
         self.grammar_checker = GrammarChecker(self.tokenizer)
-        self._renderer = _chat_renderer(template_sources(checkpoint, chat_template), self.tokenizer)
+        templates = load_templates(self.tokenizer, chat_template)
+        self._renderer = ChatRenderer(*templates) if templates else None
 
     @property
     def has_chat_template(self) -> bool:
@@ -55,6 +56,12 @@ class Frontend:
         if self._renderer is None:
             raise RequestError("This model has no chat template. Give it one with --chat-template.", "messages")
         return self._renderer.render(chat)
+
+    def encode_chat(self, prompt: ChatPrompt, limits: Limits, *, add_special_tokens: bool = False) -> list[int]:
+        """The ids that transformers' `apply_chat_template` gives."""
+        # This also refuses a prompt that is far too long, before transformers encodes it without a bound.
+        tokens = self.encode(prompt.text, limits, add_special_tokens=add_special_tokens)
+        return prompt.encode() if prompt.encode else tokens
 
     def grammar(self, params: SamplingParams, shape: AnswerShape, param: str = "structured_outputs") -> Grammar | None:
         """A request gets its definition from `grammar_checker`."""
@@ -95,21 +102,15 @@ class Frontend:
         return request
 
 
-def _chat_renderer(sources: dict[str, str], tokenizer: Tokenizer) -> ChatRenderer | None:
-    if "default" not in sources:
-        return None
-    template = ChatTemplate(sources["default"], tokenizer.named_tokens)
-    tool_template = ChatTemplate(sources["tool_use"], tokenizer.named_tokens) if "tool_use" in sources else template
-    return ChatRenderer(template, tool_template, has_think_token=tokenizer.added_id(THINK) is not None)
-
-
 def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
-    config = checkpoint.json("generation_config.json")
+    # transformers reads these from config.json if the model has no generation_config.json.
+    file = "generation_config.json" if (checkpoint.folder / "generation_config.json").is_file() else "config.json"
+    config = checkpoint.json(file)
     defaults = {name: config[name] for name in _DEFAULTS if config.get(name) is not None}
     if config.get("max_new_tokens") is not None:
         defaults["max_tokens"] = config["max_new_tokens"]
     try:
         SamplingParams(**defaults)
     except RequestError as error:
-        raise StartupError(f"Fix the model's generation_config.json: {error}") from None
+        raise StartupError(f"Fix the model's {file}: {error}") from None
     return defaults

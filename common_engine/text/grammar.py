@@ -2,20 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from common_engine.errors import RequestError, brief, first_line
-from common_engine.text.answer import END_THINK, THINK, AnswerShape
+from common_engine.text.answer import AnswerShape
+from common_engine.text.answer_parser import trigger_in_thought
 from common_engine.text.json_values import checked_json
+from common_engine.text.lark import LarkWriter, literal, one_of
 from common_engine.text.schemas import finish_schema, prepare_schema
 from common_engine.text.tokenizer import Tokenizer
-from common_engine.text.tool_formats import PYTHON_TAG
-from common_engine.text.tools import ToolUse
+from common_engine.text.tool_grammar import ToolGrammar
 
-# Text that cannot begin a call. Without this way out, a model that wants to go on talking could only call again.
-_PROSE = r"/\s{0,4}[^\s<{\[\],;](?s:.*)/"
 _LARK_START = re.compile(r"^[ \t]*(%llguidance\b|\??start[ \t]*:(?!:=))", re.MULTILINE)
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 # vLLM's other options, each with the values that ask for what happens anyway.
@@ -34,16 +33,45 @@ def build_grammar(structured: Any, shape: AnswerShape, tokenizer: Tokenizer, par
     output, use = None if structured is None else _output_grammar(structured, param), shape.tool_use
     if not output and not (use and use.guided):
         return None
-    writer = _Writer(tokenizer, shape)
-    if use and use.required:
-        answer, param = writer.calls(use), "tools"
+    writer = LarkWriter(tokenizer, shape.markers)
+    calls = ToolGrammar(writer, use) if use else None
+    content_start = writer.spell(shape.format.content_start)
+    is_structured = bool(output and not (use and use.required))
+    if calls and use and use.required:
+        answer = calls.calls()
     elif output:
-        answer = writer.include(output) + (f" | {writer.calls(use)}" if use else "")
+        answer = f"{content_start} {writer.include(output)}" + (f" | {calls.calls()}" if calls else "")
     else:
-        assert use
-        answer, param = writer.text_or_calls(use), "tools"
-    thinking = "over" if shape.thinking == "tolerated" else shape.thinking
-    return Grammar(writer.finish(answer), param, AnswerShape(thinking, use and replace(use, guided=True)))
+        assert calls
+        answer = _text_or_calls(writer, calls, shape)
+    shape = replace(
+        shape,
+        thinking="over" if shape.thinking == "tolerated" else shape.thinking,
+        tool_use=use and replace(use, guided=True),
+        is_structured=is_structured,
+    )
+    draft = writer.finish(_after_thought(writer, writer.rule(answer), calls, shape))
+    return Grammar(draft, param if is_structured else "tools", shape)
+
+
+def _text_or_calls(writer: LarkWriter, calls: ToolGrammar, shape: AnswerShape) -> str:
+    format = shape.format
+    if not format.content_start:
+        return calls.text_or_calls(may_start_with_call=True)
+    content_start = writer.spell(format.content_start)
+    content_end = f"{one_of(map(writer.spell, format.other_markup))}?" if format.other_markup else ""
+    return f"{content_start} {calls.text_or_calls(may_start_with_call=False)} {content_end} | {calls.calls()}"
+
+
+def _after_thought(writer: LarkWriter, answer: str, calls: ToolGrammar | None, shape: AnswerShape) -> str:
+    if shape.thinking == "over":
+        return answer
+    thought = f'{writer.text_through(shape.format.reasoning_end)} ("\\n" | "\\n\\n")? {answer}'
+    if calls and (trigger := trigger_in_thought(shape)):
+        thought += f" | {calls.calls_after_text(trigger)}"
+    if shape.thinking == "open":
+        return thought
+    return f'"\\n"? {writer.spell(shape.format.reasoning_start)} ({thought}) | {answer}'
 
 
 def finish_draft(draft: str) -> str:
@@ -78,7 +106,7 @@ def _output_grammar(structured: Any, param: str) -> dict[str, Any]:
     if kind == "choice":
         if not (value and isinstance(value, list) and all(isinstance(option, str) for option in value)):
             raise RequestError(f"{where} must be a list of strings, and not empty.", where)
-        return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, value))}"}
+        return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(literal, value))}"}
     if not (value and isinstance(value, str)):
         raise RequestError(f"{where} must be a string, and not empty.", where)
     if kind == "regex":
@@ -86,58 +114,3 @@ def _output_grammar(structured: Any, param: str) -> dict[str, Any]:
 
         return {"lark_grammar": f"start: /{regex_to_lark(value, 'dw')}/"}
     return {"lark_grammar" if _LARK_START.search(value) else "gbnf": value}
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-class _Writer:
-    def __init__(self, tokenizer: Tokenizer, shape: AnswerShape) -> None:
-        self._shape = shape
-        self._tokens = {marker: tokenizer.added_id(marker) for marker in shape.markers}
-        self._rules = ["TEXT: /(?s:.*)/"]
-        self._included: list[dict[str, Any]] = []
-
-    def finish(self, answer: str) -> str:
-        thought = ""
-        if self._shape.thinking == "open":
-            thought = f'{self._text_through(END_THINK)} "\\n\\n"? '
-        elif self._shape.thinking == "expected":
-            thought = f'({self._spell([THINK])} {self._text_through(END_THINK)} "\\n\\n"?)? '
-        main = {"name": "main", "lark_grammar": "\n".join([f"start: {thought}({answer})", *self._rules])}
-        return json.dumps({"grammars": [main, *self._included]})
-
-    def include(self, grammar: dict[str, Any]) -> str:
-        self._included.append({"name": f"part{len(self._included)}", **grammar})
-        return f"@{self._included[-1]['name']}"
-
-    def calls(self, use: ToolUse) -> str:
-        opener = self._spell([use.format.opener]) if use.format.opener else f"{self._spell([PYTHON_TAG])}?"
-        return f"{opener} {self._after_opener(use)}"
-
-    def text_or_calls(self, use: ToolUse) -> str:
-        if use.format.opener:
-            return f"TEXT | {self._text_through(use.format.opener)} {self._after_opener(use)}"
-        self._rules.append(r"NO_CALL: TEXT & ~/\s*(\{|<\|python_tag\|>|<think>)(?s:.*)/")
-        return f"NO_CALL | {self.calls(use)}"
-
-    def _after_opener(self, use: ToolUse) -> str:
-        calls = []
-        for tool in use.tools.values():
-            before, after = use.format.around_arguments(tool.name)
-            schema = prepare_schema(tool.parameters, "tools", lenient=not tool.strict)
-            calls.append(f"{self._spell(before)} {self.include({'json_schema': schema})} {self._spell(after)}")
-        self._rules.append(f"call: {' | '.join(calls)}")
-        more = f"({self._spell(use.format.between)} call)*" if use.parallel else ""
-        return f"{self._spell(use.format.lead)} call {more} {self._spell(use.format.tail)} {_PROSE}?"
-
-    def _text_through(self, marker: str) -> str:
-        """A marker that has a token can still be spelt out, and the parser takes either."""
-        rule = f"spelt{len(self._rules)}"
-        self._rules.append(f"{rule}[lazy]: TEXT {_literal(marker)}")
-        return rule if self._tokens[marker] is None else f"({rule} | TEXT {self._spell([marker])})"
-
-    def _spell(self, pieces: Iterable[str]) -> str:
-        tokens = ((piece, self._tokens.get(piece)) for piece in pieces)
-        return " ".join(_literal(piece) if token is None else f"<[{token}]>" for piece, token in tokens)

@@ -8,7 +8,10 @@ from common_engine.errors import RequestError, brief
 from common_engine.text.json_values import parse_json
 
 MAX_MESSAGES = 10_000
+MAX_NAME_LENGTH = 256
 Message = dict[str, Any]
+# If a message's content came as a list, this key holds the texts of its parts, for templates that join them.
+TEXT_PARTS = "text_parts"
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -18,7 +21,11 @@ def plain_messages(messages: Any) -> list[Message]:
         raise RequestError("messages must be a list, and not empty.", "messages")
     if len(messages) > MAX_MESSAGES:
         raise RequestError(f"There are more than the limit of {MAX_MESSAGES} messages.", "messages")
-    return [plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    plain = [plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    for message, given in zip(plain, messages, strict=True):
+        if isinstance(given.get("content"), list):
+            message[TEXT_PARTS] = [_part_text(part, "messages") for part in given["content"]]
+    return plain
 
 
 def plain_message(message: Any, where: str) -> Message:
@@ -26,7 +33,7 @@ def plain_message(message: Any, where: str) -> Message:
         raise RequestError(f"{where} must be an object with a role and content.", where)
     if (role := message.get("role")) not in _ROLES:
         raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}, not {brief(role)}.", f"{where}.role")
-    plain = {key: value for key, value in message.items() if value is not None}
+    plain = {key: value for key, value in message.items() if value is not None and key != TEXT_PARTS}
     for key in plain.keys() & {"audio", "function_call"}:
         raise RequestError(f"{where}.{key} is not supported.", f"{where}.{key}")
     calls = plain.pop("tool_calls", None)
@@ -68,6 +75,8 @@ def _calls(calls: Any, where: str) -> list[dict[str, Any]]:
         function = call.get("function") if isinstance(call, Mapping) else None
         if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
             raise RequestError(f"{where}[{index}] must be a call of a function, with its name.", f"{where}[{index}]")
+        if len(function["name"]) > MAX_NAME_LENGTH:  # Some templates repeat it for every result.
+            raise RequestError(f"{where}[{index}] has a name above {MAX_NAME_LENGTH} characters.", f"{where}[{index}]")
         arguments = function.get("arguments") or {}
         if isinstance(arguments, str):
             # Arguments that a model botched come back too, with the error that they caused.

@@ -13,6 +13,10 @@ MAX_TOOLS = 512
 MAX_TOOLS_CHARACTERS = 1 << 20
 TOOL_NAME = r"[\w.:-]{1,128}"
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_KEYWORDS_THAT_ADD_ARGUMENTS = (
+    *("properties", "required", "patternProperties", "propertyNames", "unevaluatedProperties", "minProperties"),
+    *("$ref", "allOf", "anyOf", "oneOf", "not", "if", "const", "enum"),
+)
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Tool:
     name: str
     parameters: Mapping[str, Any]
     strict: bool
+    place: str  # This is where the request has the parameters, for an error message.
 
 
 @dataclass(frozen=True)
@@ -67,11 +72,20 @@ def _read_tool(definition: Any, where: str) -> Tool:
     name, parameters = function.get("name"), function.get("parameters")
     if not isinstance(name, str) or not re.fullmatch(TOOL_NAME, name, re.ASCII):
         raise RequestError(f"{where} needs a name of 1 to 128 letters, digits and _.:- but has {brief(name)}.", where)
-    if parameters in (None, {}, {"type": "object", "properties": {}}):
-        parameters = _NO_ARGUMENTS
+    if parameters is None:
+        parameters = {}
     if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
         raise RequestError(f"The parameters of {where} must be a JSON Schema of type object.", where)
-    return Tool(name, {"type": "object", **parameters}, function.get("strict") is True)
+    if _lists_no_arguments(parameters):
+        parameters = _NO_ARGUMENTS
+    return Tool(name, {"type": "object", **parameters}, function.get("strict") is True, f"{where}.function.parameters")
+
+
+def _lists_no_arguments(parameters: dict[str, Any]) -> bool:
+    """JSON Schema leaves such an object open, but the author of a tool means that it takes no arguments."""
+    if parameters.get("additionalProperties", False) is not False:
+        return False
+    return not any(parameters.get(keyword) for keyword in _KEYWORDS_THAT_ADD_ARGUMENTS)
 
 
 def _read_choice(choice: Any) -> tuple[str, list[str] | None]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, SkipValidation
@@ -64,8 +65,8 @@ def prepare_chat(data: bytes, caller: Caller) -> Job:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
     params = body.sampling_params(frontend, logprobs=logprobs, max_tokens=body.answer_tokens)
-    prompt = frontend.render_chat(body.chat())
-    tokens = frontend.encode(prompt.text, caller.limits, add_special_tokens=bool(body.add_special_tokens))
+    prompt = frontend.render_chat(replace(body.chat(), stream=bool(body.stream)))
+    tokens = frontend.encode_chat(prompt, caller.limits, add_special_tokens=bool(body.add_special_tokens))
     requests, grammar = body.requests(caller, [tokens], params, prompt.shape)
     reply, searches = _ChatReply(caller.model, body, requests), body.beam_searches(requests, grammar)
     return Job(requests, prompt.shape, grammar, reply, bool(body.stream), searches)
@@ -125,8 +126,10 @@ class _ChatReply(ChoicesReply):
         )
 
     def _logprobs(self, pieces: list[Piece]) -> Json | None:
-        content = [token_logprobs(entry, self._tokenizer) for piece in pieces if (entry := piece.token.logprobs)]
-        return {"content": content, "refusal": None} if content else None
+        if not pieces[0].token.logprobs:
+            return None
+        content = [token_logprobs(entry, self._tokenizer) for piece in pieces for entry in piece.content_logprobs]
+        return {"content": content, "refusal": None}
 
 
 def _call(call: ToolCall) -> Json:

@@ -125,11 +125,11 @@ def prepare_response(data: bytes, caller: Caller) -> Job:
     params = body.sampling_params(frontend, logprobs=logprobs, max_tokens=body.max_output_tokens)
     tools = ResponsesTools(body.tools)
     try:
-        prompt = frontend.render_chat(body.chat(tools))
+        prompt = frontend.render_chat(dataclasses.replace(body.chat(tools), stream=bool(body.stream)))
     except RequestError as error:
         raise tools.relocated(error) from None
     prompt = dataclasses.replace(prompt, shape=tools.applied_to(prompt.shape))
-    tokens = frontend.encode(prompt.text, caller.limits, add_special_tokens=False)
+    tokens = frontend.encode_chat(prompt, caller.limits)
     requests, grammar = body.requests(caller, [tokens], params, prompt.shape)
     reply = ResponsesReply(caller.model, body.model, body.repeated_fields(params, tools), len(tokens), tools.names)
     return Job(requests, prompt.shape, grammar, reply, bool(body.stream))

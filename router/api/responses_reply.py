@@ -194,8 +194,7 @@ class ResponsesReply:
 
     def _add_piece(self, piece: Piece) -> list[_Event]:
         self._usage.count(piece)
-        if piece.token.logprobs and not piece.is_reasoning:
-            self._logprobs.append(token_logprobs(piece.token.logprobs, self._tokenizer))
+        self._logprobs = [token_logprobs(entry, self._tokenizer) for entry in piece.content_logprobs]
         events = [each for part in piece.parts for each in self._add_part(part)]
         if piece.finish_reason:
             self._status = "incomplete" if piece.finish_reason == "length" else "completed"
@@ -210,7 +209,10 @@ class ResponsesReply:
         kind = _Message if part.kind == "content" else _Reasoning
         is_open = part.kind == "arguments" or (self._items and type(self._items[-1]) is kind)
         events = [] if is_open else self._open(kind(len(self._items)))
-        logprobs, self._logprobs = self._logprobs, []
+        logprobs: list[Json] = []
+        if part.kind == "content":
+            logprobs = self._logprobs
+            self._logprobs = []
         return events + self._items[-1].add(part.text, logprobs)
 
     def _open(self, item: _Item) -> list[_Event]:

@@ -30,11 +30,12 @@ def tokenize(data: bytes, model: ServedModel, context: int | None) -> Json:
     body, tokenizer = TokenizeBody.parse(data, model), model.frontend.tokenizer
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("Give either prompt or messages.", "prompt")
-    text = model.frontend.render_chat(body.chat()).text if body.prompt is None else body.prompt
+    chat = model.frontend.render_chat(body.chat()) if body.prompt is None else None
+    text = chat.text if chat else body.prompt or ""
     if len(text) > MAX_CHARACTERS:
         raise RequestError(f"The prompt is above the limit of {MAX_CHARACTERS} characters.", "prompt")
     special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-    tokens = tokenizer.encode(text, add_special_tokens=special)
+    tokens = chat.encode() if chat and chat.encode else tokenizer.encode(text, add_special_tokens=special)
     names = [tokenizer.name_of(token) for token in tokens] if body.return_token_strs else None
     return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}
 

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 from common_engine.checkpoint import Checkpoint
@@ -13,3 +15,10 @@ def folder(request):
 @pytest.fixture(scope="session")
 def frontend(folder):
     return Frontend(Checkpoint.open(ModelSettings(model=str(folder))))
+
+
+@pytest.fixture(scope="session")
+def frontend_with(tiny_model):
+    """Gives the tiny model's frontend with a chat template, or with its own for None."""
+    checkpoint = Checkpoint.open(ModelSettings(model=str(tiny_model)))
+    return functools.cache(lambda template: Frontend(checkpoint, template))

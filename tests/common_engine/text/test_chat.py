@@ -1,11 +1,7 @@
 import pytest
 
-from common_engine.checkpoint import Checkpoint
-from common_engine.config import ModelSettings
 from common_engine.errors import RequestError, StartupError
-from common_engine.text import tool_formats
 from common_engine.text.chat import Chat
-from common_engine.text.frontend import Frontend
 from tests.support import templates
 from tests.support.templates import TOOLS
 
@@ -22,22 +18,98 @@ HISTORY = [
 ]
 
 
+_PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+_TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}"
+_REFUSE = "{{ raise_exception('No') }}"
+ONLY_THE_LAST_SYSTEM_MESSAGE = (
+    "{% set system = messages | selectattr('role', 'eq', 'system') | list %}"
+    "{% if system %}<system>{{ system[-1].content }}{% endif %}"
+    "{% for m in messages if m.role != 'system' %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+)
+NO_SECOND_SYSTEM_MESSAGE = "{% for m in messages[1:] if m.role == 'system' %}" + _REFUSE + "{% endfor %}" + _PLAIN
+# As in Mistral's templates, calls and their results do not count as turns.
+_ALTERNATES = (
+    "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+    "{% if (m.role == 'user') != (loop.index0 is even) %}" + _REFUSE + "{% endif %}{% endfor %}"
+)
+
+
 @pytest.fixture
-def render(tiny_model):
+def render(frontend_with):
     def render(template=None, messages=HELLO, **fields):
-        frontend = Frontend(Checkpoint.open(ModelSettings(model=str(tiny_model))), template)
-        return frontend.render_chat(Chat(messages=messages, **fields))
+        return frontend_with(template).render_chat(Chat(messages=messages, **fields))
 
     return render
 
 
-@pytest.mark.parametrize("name", ["HERMES", "LLAMA3", "MISTRAL", "MISTRAL_ARGS"])
-def test_the_template_decides_the_format_and_renders_parallel_calls(render, name):
-    prompt = render(getattr(templates, name), HISTORY, tools=TOOLS)
-    assert prompt.shape.tool_use.format is getattr(tool_formats, name)
-    assert "You can call" not in prompt.text
-    assert '\\"' not in prompt.text  # the arguments reached the template as an object
-    assert [prompt.text.count(word) for word in ("The time.", "Rain", "Noon", "Oslo")] == [1, 1, 1, 2]
+def says(role, content):
+    return {"role": role, "content": content}
+
+
+@pytest.mark.parametrize("name", templates.CALL_FORMATS)
+def test_a_template_renders_parallel_calls_and_their_results(render, name):
+    text = render(templates.CALL_FORMATS[name], HISTORY, tools=TOOLS).text
+    assert "You can call" not in text
+    assert '\\"' not in text  # The arguments were not encoded twice.
+    assert [text.count(word) for word in ("The time.", "Rain", "Noon", "Oslo", "clock")] == [1, 1, 1, 2, 2]
+
+
+@pytest.mark.parametrize("content", ["Hello there", [{"type": "text", "text": text} for text in ("Hello ", "there")]])
+def test_a_template_that_loops_over_parts_gets_the_text(render, content):
+    template = "{% for m in messages %}<{{ m.role }}>{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    messages = [says("system", "Be brief."), says("user", content), says("assistant", "Hi"), says("user", content)]
+    assert render(template, messages).text == "<system>Be brief.<user>Hello there<assistant>Hi<user>Hello there"
+
+
+def test_parts_are_joined_for_a_template_that_takes_strings(render):
+    assert render(_PLAIN, [says("user", [{"type": "text", "text": text} for text in "ab"])]).text == "<user>a\nb"
+
+
+@pytest.mark.parametrize("own_tools", ["", _TOOLS], ids=["ignores tools", "shows tools"])
+@pytest.mark.parametrize(
+    "template",
+    [ONLY_THE_LAST_SYSTEM_MESSAGE, NO_SECOND_SYSTEM_MESSAGE, templates.NO_SYSTEM_ROLE],
+    ids=["prints the last", "refuses a second", "refuses any"],
+)
+def test_system_and_developer_messages_and_tools_are_all_kept(render, template, own_tools):
+    messages = [says("system", "Be brief."), says("developer", "Use French."), *HELLO]
+    messages += [says("assistant", "Salut"), says("system", "Be kind."), says("user", "Again")]
+    text = render(own_tools + template, messages, tools=TOOLS).text
+    words = ("Be brief.", "Use French.", "Be kind.", "The time.", "Hello", "Again")
+    assert [text.count(word) for word in words] == [1] * len(words)
+
+
+def test_neighbours_are_merged_only_if_roles_must_alternate(render):
+    messages = [says("user", "One"), says("user", "Two")]
+    assert render(_ALTERNATES + _PLAIN, messages).text == "<user>One\n\nTwo"
+    assert render(_PLAIN, messages).text == "<user>One<user>Two"
+    assert render(_ALTERNATES + _PLAIN, [says("assistant", "Hi"), *HELLO]).text == "<user><assistant>Hi<user>Hello"
+
+
+@pytest.mark.parametrize(
+    ("template", "ending"),
+    [
+        (_PLAIN, "The function returned: Noon\n\nThanks"),
+        (templates.XML, "Noon</s><|turn|>assistant\nOK.</s><|turn|>user\nThanks</s><|turn|>assistant\n"),
+    ],
+    ids=["ignores tools", "shows tools"],
+)
+def test_the_user_can_speak_after_a_result_though_roles_must_alternate(render, template, ending):
+    assert render(_ALTERNATES + template, [*HISTORY, says("user", "Thanks")], tools=TOOLS).text.endswith(ending)
+
+
+def test_a_tool_needs_no_description_or_parameters_though_the_template_reads_them(render):
+    template = (
+        "{% for t in tools or [] %}{{ t.function.description + t.function.parameters.type }}{% endfor %}" + _PLAIN
+    )
+    template += "{{ tools[0].function.name if tools }}"
+    assert render(template, tools=[{"type": "function", "function": {"name": "ping"}}]).text == "object<user>Helloping"
+
+
+def test_earlier_calls_are_written_in_the_format_that_a_template_only_asks_for(render):
+    template = _TOOLS + "Write <function=name><parameter=key>" + _PLAIN
+    text = render(template, HISTORY, tools=TOOLS).text
+    assert "<assistant><tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>" in text
 
 
 @pytest.mark.parametrize(("template", "first_role"), [(None, "system"), (templates.NO_SYSTEM_ROLE, "user")])
@@ -89,6 +161,8 @@ def test_a_template_cannot_be_made_to_write_without_end(render):
         ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools[0]"),
         ({"tools": [{"type": "function", "function": {"name": "a b"}}]}, "tools[0]"),
         ({"variables": {"messages": []}}, "chat_template_kwargs"),
+        ({"variables": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
+        ({"variables": {"tokenize": True}}, "chat_template_kwargs"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0]"),
     ],
 )

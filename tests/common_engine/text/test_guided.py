@@ -12,13 +12,8 @@ from baton import LLM, SamplingParams
 from common_engine.checkpoint import Checkpoint
 from common_engine.config import ModelSettings
 from common_engine.errors import RequestError
-from common_engine.text.answer import Answer
-from common_engine.text.answer_parser import AnswerParser
-from common_engine.text.chat import Chat
-from common_engine.text.frontend import Frontend
-from common_engine.text.grammar import Grammar, finish_draft
+from common_engine.text.grammar import Grammar
 from common_engine.text.grammar_check import GrammarChecker
-from common_engine.text.guide import GuideCompiler
 from common_engine.text.tokenizer import Tokenizer
 from tests.support import templates
 from tests.support.models import END_TOKEN
@@ -178,8 +173,8 @@ def model_with_markers(request, tiny_model, tmp_path_factory):
     return folder, [tokenizer.token_to_id(marker) for marker in markers]
 
 
-@pytest.mark.parametrize("name", ["HERMES", "LLAMA3", "MISTRAL", "MISTRAL_ARGS", "NO_SYSTEM_ROLE"])
-def test_forced_calls_are_valid_in_every_format(model_with_markers, name):
+@pytest.mark.parametrize("name", ["HERMES", "LLAMA3", "XML", "NO_SYSTEM_ROLE"])
+def test_a_model_makes_the_calls_that_tool_choice_forces(model_with_markers, name):
     # The prompt ends the thought, which a random model would never do.
     llm = LLM(model_with_markers[0], kv_cache_size="4MiB", chat_template=getattr(templates, name) + "</think>")
 
@@ -199,26 +194,23 @@ def test_forced_calls_are_valid_in_every_format(model_with_markers, name):
     assert {name for names in calls(tool_choice=only_clock) for name in names} == {"clock"}
 
 
-@pytest.mark.parametrize("name", ["HERMES", "LLAMA3", "MISTRAL", "MISTRAL_ARGS"])
-@pytest.mark.parametrize("structured", [None, {"json": SMALL}], ids=["strict", "beside a schema"])
-def test_under_auto_a_grammar_takes_parallel_calls_but_no_wrong_ones(model_with_markers, name, structured):
-    checkpoint = Checkpoint.open(ModelSettings(model=str(model_with_markers[0])))
-    frontend = Frontend(checkpoint, getattr(templates, name))
-    odd = {"name": "odd", "parameters": record(a={"type": "string", "pattern": "^(?!x)"}, b={"uniqueItems": True})}
-    tools = [{"type": "function", "function": function} for function in (WEATHER | {"strict": not structured}, odd)]
-    shape = frontend.render_chat(Chat(messages=HELLO, tools=tools)).shape
-    grammar = frontend.grammar(SamplingParams(structured_outputs=structured), shape)
-    matcher = GuideCompiler(checkpoint).compile(finish_draft(grammar.draft))
+def forced_arguments(llm, parameters, likes):
+    """The arguments of a forced call by a model that likes one character."""
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    (token,) = llm._frontend.tokenizer.encode(likes, add_special_tokens=False)
+    params = SamplingParams(temperature=0, max_tokens=200, logit_bias={token: 100})
+    choice = {"type": "function", "function": {"name": "f"}}
+    (call,) = llm.chat(HELLO, params, use_tqdm=False, tools=tools, tool_choice=choice)[0].outputs[0].tool_calls
+    return json.loads(call.arguments)
 
-    def read(text):
-        tokens = [*frontend.tokenizer.encode(text), END_TOKEN]
-        if matcher.validate_tokens(tokens) < len(tokens):
-            return None
-        answer = Answer.of(AnswerParser(grammar.shape).feed(text, last=True))
-        return answer.content, [(call.name, call.arguments) for call in answer.calls]
 
-    write, calls = shape.tool_use.format.write, [("weather", '{"city": "Oslo"}'), ("odd", '{"a": "", "b": 1}')]
-    assert read(write(calls)) == read(write(calls) + " And so on.") == ("", calls)
-    assert read(write([("weather", '{"city": "Rome"}')])) is None
-    assert read("42") == ("42", [])
-    assert read("Hello") == (None if structured else ("Hello", []))
+@pytest.mark.parametrize(
+    "extra", [{"required": []}, {"title": "Nothing"}, {"$schema": "http://json-schema.org/draft-07/schema#"}]
+)
+def test_a_forced_tool_with_empty_properties_gets_no_arguments(llm, extra):
+    assert forced_arguments(llm, {"type": "object", "properties": {}} | extra, '"') == {}
+
+
+@pytest.mark.parametrize("pattern", ["^[^]*$", r"^\<?a*$", r"^(a)\1|"])
+def test_a_forced_tool_that_is_not_strict_takes_any_pattern(llm, pattern):
+    assert forced_arguments(llm, record(a={"type": "string", "pattern": pattern}), '"') == {"a": ""}

@@ -1,0 +1,226 @@
+"""Counts the chat templates in a folder for which Baton's prompts equal transformers', and whose answers it parses.
+
+    python -m benchmarks.chat_templates FOLDER
+
+Whether a template has a format for calls or thoughts is decided here, by transformers alone, and not by
+the code that learns formats. Every template is used with the default model's tokeniser.
+"""
+
+import argparse
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from common_engine.checkpoint import Checkpoint
+from common_engine.config import DEFAULT_MODEL, ModelSettings
+from common_engine.errors import RequestError
+from common_engine.text.answer import Answer, AnswerShape
+from common_engine.text.answer_parser import AnswerParser
+from common_engine.text.chat import Chat, ChatRenderer
+from common_engine.text.chat_template import ChatTemplate
+from common_engine.text.tokenizer import Tokenizer
+
+Message = dict[str, Any]
+# A model's generation_config.json lists the tokens that end its turn. A template alone does not.
+END_OF_TURN = re.compile(
+    r"<\|(im_end|eot_id|eom_id|end_of_text|(END|START)_OF_TURN_TOKEN|END_RESPONSE|call|return|observation|user)\|>"
+    r"|<\uff5cend▁of▁sentence\uff5c>|<seed:eos>|<turn\|>|<\|tool_response>|<sep>|<\|message_sep\|>\s*$"
+    r"|<\|end\|>(?!<\|start\|>)"
+)
+
+
+def tool(name: str, **properties: dict[str, Any]) -> dict[str, Any]:
+    described = {key: schema | {"description": f"The {key}."} for key, schema in properties.items()}
+    parameters = {"type": "object", "properties": described, "required": list(properties)[:1]}
+    return {"type": "function", "function": {"name": name, "description": f"Does {name}.", "parameters": parameters}}
+
+
+STRING = {"type": "string"}
+OPTIONS = {"type": "object", "properties": {"seat": STRING}, "additionalProperties": STRING}
+TOOLS = [
+    tool(
+        "book_trip",
+        city=STRING,
+        code=STRING,
+        days={"type": "integer"},
+        direct={"type": "boolean"},
+        options=OPTIONS,
+        price={"type": "number"},
+        stops={"type": "array", "items": STRING},
+    ),
+    tool("files.write-note", text=STRING),
+    tool("get_time"),
+]
+TRIP = {
+    "city": "Tromsø, 東京 🙂",
+    "code": "0150",
+    "days": 3,
+    "direct": False,
+    "options": {"bags": [{"kg": 7.5}, None, True], "seat": 'the "aisle"'},
+    "price": -12.5,
+    "stops": ["Bodø", "1"],
+}
+NOTE = {"text": 'She said "it\'s {done}", <b>twice</b>.\n  if a < b:\n\tprint([1, 2])  # C:\\data'}
+CALLS = [("book_trip", TRIP), ("files.write-note", NOTE), ("get_time", {})]
+THOUGHT = 'The user wants "Tromsø".\n\nSo 1 < 2, and [a] is {b}.'
+REPLY = 'It is "cold" in 東京.\nTake a coat.'
+QUESTION = {"role": "user", "content": "Plan my trip to Tromsø."}
+THINKING_ON = {"enable_thinking": True, "thinking": True}
+
+
+def calling(calls: list[tuple[str, Any]], *, as_text: bool = False, **fields: Any) -> Message:
+    listed = [
+        {
+            "id": f"trip{number:05}",
+            "type": "function",
+            "function": {"name": name, "arguments": json.dumps(value, ensure_ascii=False) if as_text else value},
+        }
+        for number, (name, value) in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": listed, **fields}
+
+
+def conversations(as_text: bool) -> dict[str, tuple[list[Message], list[Any] | None, list[str]]]:
+    """Each has its messages, its tools, and words that a prompt must contain if nothing is lost."""
+    system = {"role": "system", "content": "Answer in Nynorsk."}
+    turns = [QUESTION, {"role": "assistant", "content": "For how long?"}, {"role": "user", "content": "Three days 🙂"}]
+    result = {"role": "tool", "tool_call_id": "trip00000", "name": "book_trip", "content": "Booked as XK42."}
+    loop = [QUESTION, calling(CALLS[:1], as_text=as_text), result]
+    return {
+        "plain": ([QUESTION], None, ["Plan my"]),
+        "multi-turn": (turns, None, ["Plan my", "how long", "Three days"]),
+        "multi-turn with a system message": ([system, *turns], None, ["Nynorsk", "Plan my", "how long", "Three days"]),
+        "tools offered": ([QUESTION], TOOLS, ["Plan my", "get_time"]),
+        "tool call and result": (loop, TOOLS, ["Plan my", "get_time", "0150", "XK42"]),
+    }
+
+
+class Trial:
+    def __init__(self, tokenizer: Tokenizer, reference: Any, source: str) -> None:
+        """`reference` is an `AutoTokenizer` that Baton has no part in."""
+        self._tokenizer = tokenizer
+        self._reference = reference
+        self._source = source
+        template = ChatTemplate(tokenizer, source)
+        self._renderer = ChatRenderer(template, template)
+
+    def outcomes(self) -> Iterator[tuple[str, str]]:
+        for name in conversations(False):
+            yield f"prompt, {name}", self._compare_prompt(name)
+        yield "calls", self._parse_calls()
+        yield "thought", self._parse_thought()
+
+    def _theirs(self, messages: list[Message], tools: list[Any] | None, **options: Any) -> Any:
+        options = {"tokenize": False, "return_dict": False, "chat_template": self._source, **options}
+        try:
+            return self._reference.apply_chat_template(messages, tools, **options)
+        except Exception:
+            return ""
+
+    def _compare_prompt(self, name: str) -> str:
+        # OpenAI's API gives a call's arguments as text. Most templates want an object, and a few want the text.
+        sent, tools, words = conversations(True)[name]
+        try:
+            ours = self._renderer.render(Chat(messages=sent, tools=tools)).text
+        except RequestError:
+            ours = ""
+        for messages in (conversations(False)[name][0], sent):
+            if all(word in self._theirs(messages, tools, add_generation_prompt=True) for word in words):
+                ids = self._theirs(messages, tools, add_generation_prompt=True, tokenize=True)
+                return "equal" if self._tokenizer.encode(ours, add_special_tokens=False) == ids else "FAILED"
+        theirs = "loses text" if self._theirs(messages, tools, add_generation_prompt=True) else "raises"
+        if not ours and theirs == "raises":
+            return "both refuse"
+        return f"transformers {theirs}, Baton keeps all" if all(word in ours for word in words) else "FAILED"
+
+    def _answer(self, message: Message, variables: dict[str, Any]) -> str:
+        """What the model writes for the message: all that follows the generation prompt, up to the end of the turn."""
+        prompt = self._theirs([QUESTION], TOOLS, add_generation_prompt=True, **variables)
+        prompt = prompt.rpartition(QUESTION["content"])[2]
+        whole = self._theirs([QUESTION, message], TOOLS, **variables).rpartition(QUESTION["content"])[2]
+        shared = re.sub(r"<[^<>]*$", "", os.path.commonprefix([prompt, whole]))  # noqa: RUF071
+        answer = whole[len(shared) :]
+        # Where the two differ, the model still does not repeat the tag with which the prompt ends.
+        if prompt != shared and (last_tag := re.search(r"<[^<>]+>$", prompt.rstrip())):
+            answer = answer.lstrip().removeprefix(last_tag[0]).lstrip()
+        return END_OF_TURN.split(answer)[0].rstrip()
+
+    def _parse_calls(self) -> str:
+        for as_text in (False, True):
+            if "0150" not in self._answer(calling(CALLS[:1], as_text=as_text), {}):
+                continue
+            together = self._answer(calling(CALLS, as_text=as_text), {})
+            groups = [[call] for call in CALLS] + ([CALLS] if "get_time" in together else [])
+            answers = [(self._answer(calling(calls, as_text=as_text), {}), ("", "", calls)) for calls in groups]
+            return self._verdict(answers, {})
+        return "no format"
+
+    def _parse_thought(self) -> str:
+        fields = {"reasoning_content": THOUGHT, "reasoning": THOUGHT}
+        parts = [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": REPLY}]
+        blocks = [{"type": "thoughts", "text": THOUGHT}, {"type": "response", "text": REPLY}]
+        candidates = [
+            ({"role": "assistant", "content": REPLY, **fields}, (THOUGHT, REPLY, [])),
+            (calling(CALLS[:1], **fields), (THOUGHT, "", CALLS[:1])),
+            ({"role": "assistant", "content": parts}, (THOUGHT, REPLY, [])),
+            ({"role": "assistant", "content": {"blocks": blocks}}, (THOUGHT, REPLY, [])),
+        ]
+        answers = [(self._answer(message, THINKING_ON), expected) for message, expected in candidates]
+        answers = [(text, expected) for text, expected in answers if THOUGHT in text]
+        return self._verdict(answers, THINKING_ON) if answers else "no format"
+
+    def _verdict(self, answers: list[tuple[str, Any]], variables: dict[str, Any]) -> str:
+        try:
+            shape = self._renderer.render(Chat(messages=[QUESTION], tools=TOOLS, variables=variables)).shape
+        except RequestError:
+            return "FAILED"
+        for text, expected in answers:
+            splits = [list(text), *([text[:cut], text[cut:]] for cut in range(len(text)))]
+            if any(parse(shape, pieces) != json.dumps(expected) for pieces in splits):
+                return "FAILED"
+        return "parsed back"
+
+
+def parse(shape: AnswerShape, pieces: list[str]) -> str:
+    """The reasoning, the content and the calls, as JSON, in which 1, 1.0 and true differ."""
+    parser = AnswerParser(shape)
+    answer = Answer.of([part for piece in pieces for part in parser.feed(piece)] + parser.feed("", last=True))
+    try:
+        calls = [(call.name, json.loads(call.arguments)) for call in answer.calls]
+    except ValueError:
+        return ""
+    return json.dumps((answer.reasoning, answer.content, calls))
+
+
+def measure(folder: Path, model: str) -> dict[str, Counter[str]]:
+    from transformers import AutoTokenizer
+
+    checkpoint = Checkpoint.open(ModelSettings(model=model))
+    tokenizer = Tokenizer(checkpoint)
+    reference = AutoTokenizer.from_pretrained(checkpoint.folder)
+    counts: dict[str, Counter[str]] = {}
+    for path in sorted(folder.glob("*.jinja")):
+        for check, outcome in Trial(tokenizer, reference, path.read_text(encoding="utf-8")).outcomes():
+            counts.setdefault(check, Counter())[outcome] += 1
+            if outcome in ("FAILED", "both refuse"):
+                print(f"{path.name}: {check}: {outcome}")
+    return counts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="A folder of .jinja files.")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="The model whose tokeniser is used.")
+    arguments = parser.parse_args()
+    if not (counts := measure(arguments.folder, arguments.model)):
+        parser.error(f"{arguments.folder} has no .jinja file.")
+    for check, outcomes in counts.items():
+        print(f"{check}: " + "; ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))
+
+
+if __name__ == "__main__":
+    main()
