@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import json
 import shlex
 import signal
 import socket
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,7 @@ from common_engine.logs import configure_logging
 from common_engine.network import join_address, listen, local_host
 from common_engine.no_torch import hide_torch
 from common_engine.protocol.fingerprint import file_digest, weights_digest
+from common_engine.protocol.membership import Directory
 from common_engine.resources import usable_cores, usable_memory
 from common_engine.text.frontend import Frontend
 from kv_store.connectors.nixl_agent import nixl_package
@@ -50,10 +53,12 @@ def up(settings: UpSettings) -> None:
         if settings.directory is None:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="baton-"))
             settings = dataclasses.replace(settings, directory=Path(folder).as_uri())
-        token = open_directory(settings)[1]()
+        directory, cluster_token = open_directory(settings)
+        token = cluster_token()
         settings = dataclasses.replace(settings, cluster_token=None if settings.cluster_token_file else token)
         url = f"http://{join_address(local_host(settings.host), listener.getsockname()[1])}"
-        asyncio.run(_run(_router(settings, listener), _nodes(settings), url, _greeting(settings, url, has_chat)))
+        nodes = _nodes(settings, _listed_ids(directory))
+        asyncio.run(_run(_router(settings, listener), nodes, url, _greeting(settings, url, has_chat)))
 
 
 def _check_transfers(settings: UpSettings) -> None:
@@ -102,8 +107,19 @@ def _router(settings: UpSettings, listener: socket.socket) -> Child:
     return Child("router", "router", orders | {"settings": settings.shared_with(RouterSettings)}, [listener.fileno()])
 
 
-def _nodes(settings: UpSettings) -> list[Child]:
-    names = [(role, f"{role}-{i}") for role in ("prefill", "decode") for i in range(getattr(settings, role))]
+def _listed_ids(directory: Directory) -> set[str]:
+    """Another launcher may share the directory, and a node with an id that is in use would be refused."""
+    try:
+        return {member.id for member in directory.members()}
+    except OSError:
+        return set()
+
+
+def _nodes(settings: UpSettings, taken_ids: Collection[str] = ()) -> list[Child]:
+    names: list[tuple[str, str]] = []
+    for role in ("prefill", "decode"):
+        free_ids = (name for number in itertools.count() if (name := f"{role}-{number}") not in taken_ids)
+        names += [(role, name) for name in itertools.islice(free_ids, getattr(settings, role))]
     children, cores = [], share_cores(usable_cores(), len(names))
     shares = share_gpus(find_gpus()[0], len(names), settings.workers) if settings.device == "cuda" else None
     for index, (role, name) in enumerate(names):

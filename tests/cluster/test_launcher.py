@@ -7,7 +7,8 @@ import signal
 import psutil
 import pytest
 
-from baton.launcher import share_cores
+from baton.config import UpSettings
+from baton.launcher import _nodes, share_cores
 from common_engine.config import DEFAULT_MODEL
 from tests.support.cluster import baton_up, wait_until
 from tests.support.hub import serve_hub
@@ -18,6 +19,11 @@ def gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def test_a_launcher_takes_no_node_id_that_its_directory_lists():
+    nodes = _nodes(UpSettings(device="cpu", decode=2), {"prefill-0", "decode-1"})
+    assert [node.name for node in nodes] == ["prefill-1", "decode-0", "decode-2"]
 
 
 def test_the_printed_question_is_answered_through_both_pools(real_model, tmp_path):
