@@ -60,13 +60,16 @@ class ResponsesTools:
         return chosen[0] if len(chosen) == 1 else {"allowed_tools": {"mode": "required", "tools": chosen}}
 
     def applied_to(self, shape: AnswerShape) -> AnswerShape:
-        """A tool without `strict` gets a grammar, which enforces all of its schema that can be enforced."""
+        """Gives each tool its place in the request, and one without `strict` a grammar, as far as its schema allows."""
         use = shape.tool_use
         if use is None:
             return shape
-        return dataclasses.replace(
-            shape, tool_use=dataclasses.replace(use, guided=use.guided or self._is_strict_by_default)
-        )
+        places = dict(zip(self.names, self._places, strict=True))
+        tools = {
+            name: dataclasses.replace(tool, place=f"{places[name]}.parameters") for name, tool in use.tools.items()
+        }
+        use = dataclasses.replace(use, tools=tools, guided=use.guided or self._is_strict_by_default)
+        return dataclasses.replace(shape, tool_use=use)
 
     def relocated(self, error: RequestError) -> RequestError:
         """The chat's checks name a function by its index in `functions`, which the client never saw."""

@@ -11,6 +11,7 @@ TEXT = 'a "b"\né🙂\\'
 PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": 'a "b"\né'}}
 HOME = {"type": "namespace", "name": "home", "description": "At home.", "tools": [{"type": "function", **CLOCK}]}
 TOOLS = [{"type": "web_search"}, {"type": "function", **WEATHER}, PATCH, HOME]
+UNENFORCEABLE = {"type": "function", "name": "a", "strict": True, "parameters": {"not": {"required": ["a"]}}}
 REQUEST = {"model": "tiny", "input": "Hi", "tools": TOOLS, "temperature": 0}
 
 
@@ -76,6 +77,7 @@ def test_a_tool_is_strict_unless_it_says_otherwise(scripted, strict, city):
     ("fields", "param", "words"),
     [
         ({"tools": [TOOLS[0], HOME | {"tools": [PATCH | {"name": "a b"}]}]}, "tools[1].tools[0]", "needs a name"),
+        ({"tools": [TOOLS[0], UNENFORCEABLE]}, "tools", "'#/not' in tools[1].parameters"),
         ({"tools": [{"type": "funktion"}]}, "tools[0]", "funktion"),
         ({"tools": [{"type": "function", "function": CLOCK}]}, "tools[0]", "beside `type`"),
         ({"tools": TOOLS, "tool_choice": TOOLS[0]}, "tool_choice", "no built-in tools"),
