@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import threading
 import weakref
@@ -28,6 +29,7 @@ from common_engine.settings import unknown_setting
 from common_engine.text.beams import BeamSearch, BeamSearchParams
 from common_engine.text.chat import Chat
 from common_engine.text.frontend import Frontend
+from common_engine.text.grammar_check import GrammarChecker
 
 # Text, token ids, or a mapping with `prompt` or `prompt_token_ids` and perhaps `cache_salt`.
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -172,10 +174,14 @@ class LLM:
                 prompt.tokens, own, self._engine.limits, priority=rank, cache_salt=prompt.cache_salt, adapter=adapter
             )
             if grammar := frontend.grammar(own, prompt.shape):
-                request = dataclasses.replace(request, grammar=frontend.grammar_checker.check(grammar))
+                request = dataclasses.replace(request, grammar=self._grammar_checker.check(grammar))
                 prompt = prompt._replace(shape=grammar.shape)
             batch.append(Pending(next(self._ids), prompt, request, frontend.tokenizer))
         return batch
+
+    @functools.cached_property
+    def _grammar_checker(self) -> GrammarChecker:
+        return GrammarChecker(self._frontend.tokenizer)
 
     def _run(self, batch: list[Pending], show_progress: bool) -> list[RequestOutput]:
         by_id = {pending.id: pending for pending in batch}

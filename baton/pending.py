@@ -29,7 +29,7 @@ class Pending:
         self._readers = [ChoiceReader(tokenizer, request, prompt.shape) for _ in range(request.params.n)]
         self._parts: list[list[Part]] = [[] for _ in self._readers]
         outputs = [CompletionOutput(index) for index in range(request.params.n)]
-        self.result = RequestOutput(str(request_id), prompt.text, request.prompt, outputs)
+        self.result = RequestOutput(str(request_id), prompt.text, list(request.prompt), outputs)
 
     def add(self, token: Token) -> bool:
         """Returns whether the token ends its choice."""
@@ -54,7 +54,8 @@ class Pending:
         return piece.finish_reason is not None
 
     def beams(self, search: BeamSearch) -> BeamSearchOutput:
-        prompt, sequences = self.request.prompt, []
+        prompt = list(self.request.prompt)
+        sequences = []
         opening = self.result.prompt or self._tokenizer.decode(prompt)
         for beam, output in zip(search.finished, self.result.outputs, strict=False):
             for token in search.as_tokens(output.index):

@@ -6,33 +6,50 @@ import re
 import secrets
 import time
 from dataclasses import dataclass, field
+from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from common_engine.errors import RequestError
+from router.fair_queue import LoopPacer
 from router.http import CLIENT_LEFT, error_response
 from router.metrics import Metrics
 
 log = logging.getLogger("baton.requests")
 
 OPEN_PATHS = ("/health", "/livez", "/readyz", "/metrics")
+# Requests without a key take their turns on the event loop as two more tenants.
+_OPEN_QUEUE = "open"
+_REFUSED_QUEUE = "refused"
 
 
 @dataclass
 class Visit:
-    """A route finds it in `request.state.visit`. It holds nothing that the client wrote but the id."""
+    """A route finds it in `request.state.visit`. It is logged, so it holds no prompt, answer or key."""
 
     id: str
     send_body: Send  # the server's own, past the layers that only care for headers
     tenant: str = ""  # goes before each cache salt, so that keys share no KV
     status: int | None = None  # how it ended, if that is not the status that was sent
     details: dict[str, str | int] = field(default_factory=dict)
+    error_code: str | None = None
+
+    def note_refusal(self, error: RequestError) -> None:
+        self.status = error.status
+        self.error_code = error.code
+        if error.code:
+            self.details["error"] = error.code
+        if error.code and error.status == 429:
+            self.details["why"] = error.code
+        if error.param:
+            self.details["param"] = _printable(error.param)
 
 
 class Access:
-    def __init__(self, app: ASGIApp, api_keys: list[str], metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, api_keys: list[str], metrics: Metrics, pacer: LoopPacer) -> None:
         self._app = app
+        self._pacer = pacer
         self._tenants = {_tenant_of(key) for key in api_keys}
         self._metrics = metrics
 
@@ -50,7 +67,15 @@ class Access:
             await send(message)
 
         try:
-            app = self._app if scope["path"] in OPEN_PATHS or self._admit(headers, visit) else _refuse_key
+            if scope["path"] in OPEN_PATHS:
+                app = self._app
+                await self._pacer.wait(_OPEN_QUEUE)
+            elif self._admit(headers, visit):
+                app = self._app
+                await self._pacer.wait(visit.tenant)
+            else:
+                app = _refuse_key
+                await self._pacer.wait(_REFUSED_QUEUE)
             await app(scope, receive, send_with_id)
         finally:
             self._record(scope, visit, visit.status or sent_status, time.monotonic() - arrived)
@@ -64,13 +89,18 @@ class Access:
         return scheme.lower() == "bearer" and visit.tenant in self._tenants
 
     def _record(self, scope: Scope, visit: Visit, status: int, seconds: float) -> None:
-        # The route's pattern, since a path could hold anything.
         route = getattr(scope.get("route"), "path", "-")
         is_poll = route in OPEN_PATHS or (route == "/cluster" and status == 200)
-        fields = {"id": visit.id, "route": route, "status": status, **visit.details, "ms": round(seconds * 1e3)}
+        path = {"path": _printable(scope["path"])} if status >= 400 and scope["path"] != route else {}
+        fields = {"id": visit.id, "route": route, **path, "status": status, **visit.details, "ms": round(seconds * 1e3)}
         log.log(logging.DEBUG if is_poll else logging.INFO, "request", extra={"fields": fields})
         if not is_poll:
-            self._metrics.count_request(status)
+            self._metrics.count_request(status, visit.error_code)
+
+
+def _printable(text: str) -> str:
+    """A client chose this text, so it must not be able to forge a field or a line of the log."""
+    return quote(text[:200], safe="/[]", errors="replace")
 
 
 def _tenant_of(key: str) -> str:
@@ -80,4 +110,5 @@ def _tenant_of(key: str) -> str:
 async def _refuse_key(scope: Scope, receive: Receive, send: Send) -> None:
     message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
     refusal = RequestError(message, status=401, code="invalid_api_key")
+    scope["state"]["visit"].note_refusal(refusal)
     await error_response(refusal, {"www-authenticate": "Bearer"})(scope, receive, send)

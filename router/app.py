@@ -1,24 +1,23 @@
 """The router's routes."""
 
 import time
-from collections.abc import Callable
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from common_engine.errors import RequestError
 from router.access import Access
 from router.api.bodies import Body
 from router.api.chat import ChatBody, prepare_chat
 from router.api.completions import CompletionBody, prepare_completion
-from router.api.endpoint import Endpoint, Json, ServedModel
+from router.api.endpoint import Endpoint, Json
 from router.api.openapi import describe_api
 from router.api.responses import ResponsesBody, prepare_response
 from router.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from router.exchange import Exchange
-from router.http import CLIENT_LEFT, as_refusal, error_response, json_response, read_body
+from router.http import error_response, json_response
+from router.post import Conversion, Converter
 from router.services import Services
 
 _GENERATING: dict[str, tuple[type[Body], Endpoint]] = {
@@ -26,8 +25,7 @@ _GENERATING: dict[str, tuple[type[Body], Endpoint]] = {
     "/v1/completions": (CompletionBody, prepare_completion),
     "/v1/responses": (ResponsesBody, prepare_response),
 }
-_Converter = Callable[[bytes, ServedModel, int | None], Json]
-_CONVERTING: dict[str, tuple[type[Body], _Converter]] = {
+_CONVERTING: dict[str, tuple[type[Body], Converter]] = {
     "/tokenize": (TokenizeBody, tokenize),
     "/detokenize": (DetokenizeBody, detokenize),
 }
@@ -35,7 +33,7 @@ _CONVERTING: dict[str, tuple[type[Body], _Converter]] = {
 
 def create_app(services: Services) -> FastAPI:
     app = FastAPI(title="Baton", docs_url=None, redoc_url=None, openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Access, api_keys=services.settings.api_key or [], metrics=services.metrics)
+    app.add_middleware(Access, api_keys=services.settings.api_key or [], metrics=services.metrics, pacer=services.pacer)
     for path, (_, endpoint) in _GENERATING.items():
         _add_generating_route(app, services, path, endpoint)
     for path, (_, converter) in _CONVERTING.items():
@@ -50,6 +48,7 @@ def create_app(services: Services) -> FastAPI:
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:
+        request.state.visit.note_refusal(error)
         return error_response(error)
 
     @app.exception_handler(HTTPException)
@@ -66,16 +65,10 @@ def _add_generating_route(app: FastAPI, services: Services, path: str, endpoint:
         return Exchange(services, endpoint, request)
 
 
-def _add_converting_route(app: FastAPI, services: Services, path: str, converter: _Converter) -> None:
+def _add_converting_route(app: FastAPI, services: Services, path: str, converter: Converter) -> None:
     @app.post(path)
     async def convert(request: Request) -> Response:
-        try:
-            body, context = await read_body(request), services.cluster.context
-            return await services.off_loop(lambda: json_response(converter(body, services.model, context)))
-        except ClientDisconnect:
-            return Response(status_code=CLIENT_LEFT)
-        except Exception as error:
-            return error_response(as_refusal(error))
+        return Conversion(services, converter, request)
 
 
 def _add_model_routes(app: FastAPI, services: Services) -> None:

@@ -1,8 +1,10 @@
-"""A clock that stands still while the router is stalled, so that its own stalls count against no node."""
+"""A clock that stands still while the router is stalled, so that its own stalls count against no node or client."""
 
 import asyncio
+import contextlib
 import math
 import time
+from collections.abc import AsyncIterator, Callable
 from typing import Any, NoReturn
 
 _TICK_SECONDS = 0.1
@@ -48,3 +50,33 @@ class RunningClock:
         while not future.done() and self.now() < deadline:
             await asyncio.wait([future], timeout=max(deadline - self.now(), _TICK_SECONDS))
         return future.done()
+
+    @contextlib.asynccontextmanager
+    async def timeout(self, seconds: float) -> AsyncIterator[None]:
+        """`asyncio.timeout`, by this clock."""
+        async with asyncio.timeout(None) as timeout:
+            timer = Timer(self, seconds, lambda: timeout.reschedule(0))
+            try:
+                yield
+            finally:
+                timer.cancel()
+
+
+class Timer:
+    """Calls back once the clock has advanced by so many seconds."""
+
+    def __init__(self, clock: RunningClock, seconds: float, callback: Callable[[], None]) -> None:
+        self._clock = clock
+        self._deadline = clock.now() + seconds
+        self._callback = callback
+        self._handle = asyncio.get_running_loop().call_later(seconds, self._check)
+
+    def cancel(self) -> None:
+        self._handle.cancel()
+
+    def _check(self) -> None:
+        remaining = self._deadline - self._clock.now()
+        if remaining > 0:
+            self._handle = asyncio.get_running_loop().call_later(max(remaining, _TICK_SECONDS), self._check)
+        else:
+            self._callback()

@@ -6,9 +6,10 @@ from typing import Literal
 
 from common_engine.config import ClusterSettings, TextSettings
 from common_engine.errors import StartupError
-from common_engine.settings import Settings, setting
+from common_engine.settings import Settings, format_size, parse_size, setting
 
 PlacementMode = Literal["auto", "remote", "local"]
+_MIN_REQUEST_MEMORY = 128 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,3 +55,15 @@ class RouterSettings(SloSettings, ApiKeySettings, TextSettings, ClusterSettings)
     )
     failover_timeout: float = setting(60.0, "Seconds that a request waits for a decode node to come back.", minimum=0)
     max_failovers: int = setting(3, "A request fails once this many decode nodes have died under it.", minimum=1)
+    request_memory: str | int = setting(
+        "640MiB", "The most memory that the router's requests may take together. Leave about 400MiB for all else."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.request_memory_bytes < _MIN_REQUEST_MEMORY:
+            raise StartupError(f"--request-memory must be at least {format_size(_MIN_REQUEST_MEMORY)}.")
+
+    @property
+    def request_memory_bytes(self) -> int:
+        return parse_size(self.request_memory, "request_memory")

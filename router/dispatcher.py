@@ -16,7 +16,7 @@ from router.config import RouterSettings
 from router.decode_link import NodeLost
 from router.http import as_refusal
 from router.metrics import Metrics
-from router.planning.admission import Overloaded
+from router.planning.admission import MAX_SEQUENCES_PER_NODE, QUEUE_FULL, Overloaded
 from router.planning.booking import Booking
 from router.planning.placer import Placer
 from router.planning.planner import Demand, Plan
@@ -67,6 +67,16 @@ class Dispatcher:
                 message = f"No decode node that can take this request came within {seconds:g} s (--failover-timeout)."
                 raise RequestError(message, status=503, code="failover_timeout")
             await self._cluster.next_change()
+
+    def queue_room(self, tenant: str) -> int:
+        """At most how many more sequences this tenant could have. Raises a refusal if that is none."""
+        decoders = self._cluster.roster.decoders
+        if not decoders:  # The request will wait for a node, and be judged then.
+            return MAX_SEQUENCES_PER_NODE
+        room = self._placer.admission.queue_room(tenant, decoders, time.monotonic())
+        if room <= 0:
+            raise RequestError(QUEUE_FULL, status=429, code="queue_full")
+        return room
 
     def start(self, stream: Stream) -> Plan[RemoteNode]:
         if not (plan := self._place(stream)):
@@ -121,7 +131,6 @@ class Dispatcher:
             booking = self._placer.place(demand, decoders, prefillers, roster.draining, now)
         except Overloaded as refusal:
             self._metrics.count_offer(demand, refusal.plan)
-            self._metrics.sheds[str(refusal.code)].inc()
             raise
         plan = booking.plan
         if stream.is_new:
@@ -160,7 +169,7 @@ class Dispatcher:
             sets_tpot=timeline.tpot_limit < self._usual_tpot,
             mode=stream.wishes.mode,
             # Prompt logprobs need every position's logits, which only computing the prompt can give.
-            uses_caches=params.prompt_logprobs is None or stream.answers.get(0) != [],
+            uses_caches=params.prompt_logprobs is None or 0 not in stream.answers or bool(stream.answers[0]),
         )
 
     def _receive(self, stream: Stream, stay: _Stay, event: Token | Failure | NodeLost) -> None:

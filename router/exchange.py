@@ -1,135 +1,189 @@
 """One generating request over HTTP, from its body to its last byte."""
 
-import asyncio
 import dataclasses
 import time
 import typing
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
-import orjson
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.types import Receive, Scope, Send
 
 from common_engine.errors import RequestError
+from common_engine.protocol.request import Request
+from common_engine.text.answer import AnswerShape
 from common_engine.text.choice import Piece
 from common_engine.tracing import Span
-from router.access import Visit
-from router.api.endpoint import Caller, Endpoint, Job
+from router.api.endpoint import Caller, Endpoint, Job, Reply
+from router.api.lazy_json import json_parts
 from router.beams import search_beams
 from router.config import PlacementMode
 from router.generation import Generation
-from router.http import CLIENT_LEFT, as_refusal, error_response, read_body
-from router.outlet import Outlet
+from router.http import CLIENT_LEFT, as_refusal
+from router.packed_list import PackedList, packed_bytes
+from router.planning.abandonment import Arrival
+from router.post import PostHandler
 from router.services import Services
 from router.slo import Slo
-from router.stream import Wishes
+from router.stream import Stream, Wishes
+from router.usage import Usage
 
 _SIGN_OF_LIFE = b": waiting\n\n"  # a comment, which keeps proxies from closing the stream
 _PLACEMENTS = typing.get_args(PlacementMode)
+# Streams are made in batches of about this many prompt tokens, so that a client that has left stops the work.
+_TOKENS_PER_BATCH = 1 << 17
+_BYTES_PER_PROMPT = 4 << 10
+_BYTES_PER_CHOICE = 4 << 10
+# A prompt token has a share of a block key, and a copy in the message to its node.
+_BYTES_PER_PROMPT_TOKEN = 2
 
 
-class Exchange(Response):
-    """It does all its work while it is being sent, so that one `finally` covers every way in which it can end."""
-
-    def __init__(self, services: Services, endpoint: Endpoint, request: Request) -> None:
-        super().__init__()
-        self._services = services
+class Exchange(PostHandler):
+    def __init__(self, services: Services, endpoint: Endpoint, request: HttpRequest) -> None:
+        super().__init__(services, request)
         self._endpoint = endpoint
-        self._request = request
-        self._visit: Visit = request.state.visit
-        self._visit.status = CLIENT_LEFT
-        self._generation = Generation(services.dispatcher, services.model.frontend.tokenizer)
+        self._generation = Generation(services.dispatcher, services.model.frontend.tokenizer, self._memory)
         self._arrived = time.monotonic()
+        self._arrival: Arrival | None = None
         self._span = Span("request", request.headers.get("traceparent", ""))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            body = await read_body(self._request)
-            await _until_disconnect(self._answer(body, send), receive)
-        except ClientDisconnect:
-            pass
-        except Exception as error:
-            refusal = as_refusal(error)
-            self._visit.status = refusal.status
-            self._visit.details |= {"why": refusal.code} if refusal.status == 429 and refusal.code else {}
-            self._generation.close()
-            await error_response(refusal, self._node_headers())(scope, receive, send)
+            await super().__call__(scope, receive, send)
         finally:
-            self._generation.close()
             self._record()
 
-    async def _answer(self, body: bytes, send: Send) -> None:
+    def _check_admission(self) -> None:
+        self._services.abandonment.check(self._tenant, self._arrived)
+        self._services.dispatcher.queue_room(self._tenant)
+
+    async def _stop_work(self) -> None:
+        if self._visit.status == CLIENT_LEFT:  # thousands of clients can leave at once
+            await self._services.pacer.wait(self._tenant)
+        await self._generation.close_in_slices(self._services.pacer, self._tenant)
+
+    def _response_headers(self) -> dict[str, str]:
+        return {f"x-baton-{role}-node": names for role, names in self._generation.node_names().items()}
+
+    async def _answer(self, send: Send) -> None:
         services = self._services
-        mode = typing.cast(PlacementMode, self._request.headers.get("x-baton-placement", services.settings.placement))
+        wishes = self._read_headers()
+        self._arrival = services.abandonment.arrive(self._tenant, time.monotonic())
+        limits = await services.dispatcher.limits()
+
+        def make_work(body: bytes) -> partial[Job]:
+            room = services.dispatcher.queue_room(self._tenant)
+            return partial(self._endpoint, body, Caller(services.model.snapshot(), limits, self._tenant, room))
+
+        job = await self._prepare(make_work)
+        self._visit.details["model"] = job.reply.model
+        self._reserve_memory(job)
+        shape = job.grammar.shape if job.grammar else job.shape
+        grammar = await services.workers.check_grammar(self._tenant, job.grammar) if job.grammar else ""
+        await self._place(job, await self._make_streams(job, shape, grammar, wishes))
+        if job.streamed:
+            await self._stream(job.reply, send)
+            return
+        if job.searches:
+            choices = await search_beams(services, self._generation, job.searches, wishes, shape, self._memory)
+        else:
+            choices = await self._generation.choices()
+        await self._send_json(send, _whole_reply(job.reply, choices, self._generation.usage))
+
+    def _read_headers(self) -> Wishes:
+        headers = self._request.headers
+        mode = typing.cast(PlacementMode, headers.get("x-baton-placement", self._services.settings.placement))
         if mode not in _PLACEMENTS:
             raise RequestError(f"x-baton-placement must be one of {', '.join(_PLACEMENTS)}.", "x-baton-placement")
-        slo = Slo.of(services.settings, self._request.headers)
-        wishes = Wishes(mode, slo, self._visit.tenant, self._arrived, self._span.traceparent)
-        caller = Caller(services.model, await services.dispatcher.limits(), self._visit.tenant)
-        job = await services.off_loop(lambda: self._endpoint(body, caller))
-        self._visit.details["model"] = job.reply.model
-        shape, grammar = (
-            (job.grammar.shape, await services.check_grammar(job.grammar)) if job.grammar else (job.shape, "")
-        )
-        node = next(iter(services.cluster.roster.decoders), None)
-        prepare = partial(self._generation.prepare, shape=shape, wishes=wishes, node=node)
-        requests = [search.requests()[0] for search in job.searches] or job.requests
-        streams = await services.off_loop(lambda: [prepare(dataclasses.replace(r, grammar=grammar)) for r in requests])
-        await services.dispatcher.wait_for_nodes(streams)
-        for stream, whole in zip(streams, job.requests, strict=True):
-            stream.stands_for = whole.params
-            self._generation.start(stream)
-        if job.streamed:
-            await self._stream(job, send)
-        elif job.searches:
-            await self._send_whole(
-                job, await search_beams(services, self._generation, job.searches, wishes, shape), send
-            )
-        else:
-            await self._send_whole(job, [each async for pieces in self._generation for each in pieces], send)
+        slo = Slo.of(self._services.settings, headers)
+        return Wishes(mode, slo, self._tenant, self._arrived, self._span.traceparent)
 
-    async def _send_whole(self, job: Job, everything: list[tuple[int, Piece]], send: Send) -> None:
-        body = await self._services.off_loop(lambda: orjson.dumps(job.reply.whole(everything)))
-        self._visit.status = 200
-        await send(self._start({"content-type": "application/json", "content-length": str(len(body))}))
-        await send({"type": "http.response.body", "body": body})
+    def _reserve_memory(self, job: Job) -> None:
+        """Reserves what the prompts need. Output is charged as it comes, since most end long before `max_tokens`."""
+        params = job.requests[0].params
+        assert params and params.max_tokens  # noqa: PT018
+        choices = len(job.requests) * params.n
+        prompt_tokens = sum(len(request.prompt) for request in job.requests)
+        size = choices * _BYTES_PER_CHOICE + prompt_tokens * _BYTES_PER_PROMPT_TOKEN
+        size += len(job.requests) * (_BYTES_PER_PROMPT + (len(job.grammar.draft) if job.grammar else 0))
+        if params.prompt_logprobs is not None:
+            size += prompt_tokens * packed_bytes(params.prompt_logprobs)
+        if not job.streamed:
+            certain_tokens = params.max_tokens if params.ignore_eos and not params.stop else params.min_tokens
+            self._memory.budget.check_fits(size + choices * certain_tokens * packed_bytes(params.logprobs))
+        self._memory.grow(size)
 
-    async def _stream(self, job: Job, send: Send) -> None:
-        def written(pieces: list[tuple[int, Piece]]) -> bytes:
-            return b"".join(reply.stream(index, piece) for index, piece in pieces) if pieces else _SIGN_OF_LIFE
+    async def _make_streams(self, job: Job, shape: AnswerShape, grammar: str, wishes: Wishes) -> list[Stream]:
+        node = next(iter(self._services.cluster.roster.decoders), None)
 
-        reply, params, outlet = job.reply, job.requests[0].params, Outlet(self._visit.send_body)
-        is_large = params and params.prompt_logprobs is not None
+        def make_batch(requests: Iterator[Request]) -> list[Stream]:
+            batch = []
+            tokens = 0
+            for request in requests:
+                batch.append(
+                    self._generation.prepare(dataclasses.replace(request, grammar=grammar), shape, wishes, node)
+                )
+                tokens += len(request.prompt)
+                if tokens >= _TOKENS_PER_BATCH:
+                    break
+            return batch
+
+        remaining = (search.requests()[0] for search in job.searches) if job.searches else iter(job.requests)
+        streams: list[Stream] = []
+        while len(streams) < len(job.requests):
+            streams += await self._services.workers.in_thread(self._tenant, partial(make_batch, remaining))
+        return streams
+
+    async def _place(self, job: Job, streams: list[Stream]) -> None:
+        pacer = self._services.pacer
+        self._generation.is_streamed = job.streamed
+        self._generation.bytes_kept_per_token = job.bytes_kept_per_token
+        await pacer.wait(self._tenant)
+        await self._services.dispatcher.wait_for_nodes(streams)
+        async for stream, request in pacer.each(zip(streams, job.requests, strict=True), self._tenant):
+            stream.stands_for = request.params
+            try:
+                self._generation.start(stream)
+            except RequestError:
+                # Unless the loop turns first, its earlier prompts then never reach their nodes.
+                await self._generation.close_in_slices(pacer, self._tenant)
+                raise
+
+    async def _stream(self, reply: Reply, send: Send) -> None:
+        outlet = self._outlet
         unbuffered = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-        await send(self._start({"content-type": "text/event-stream; charset=utf-8", **unbuffered}))
+        await self._start_response(send, {"content-type": "text/event-stream; charset=utf-8", **unbuffered})
         try:
             await outlet.write(reply.start_stream())
             self._generation.shortcut = partial(reply.relay, outlet.write_at_once)
             async for pieces in self._generation:
-                await outlet.write(
-                    await self._services.off_loop(partial(written, pieces)) if is_large else written(pieces)
-                )
-            ending, self._visit.status = reply.end_stream(), 200
+                await outlet.write(_events(reply, pieces) if pieces else [_SIGN_OF_LIFE])
+                pieces.release()
         except ClientDisconnect:
             raise
         except Exception as error:
             refusal = as_refusal(error)
-            ending, self._visit.status = reply.fail_stream(refusal), refusal.status
-        self._generation.close()
-        await outlet.write(ending, more=False)
-
-    def _start(self, headers: dict[str, str]) -> Message:
-        encoded = [(name.encode(), value.encode()) for name, value in (headers | self._node_headers()).items()]
-        return {"type": "http.response.start", "status": 200, "headers": encoded}
-
-    def _node_headers(self) -> dict[str, str]:
-        return {f"x-baton-{role}-node": names for role, names in self._generation.node_names().items()}
+            self._visit.note_refusal(refusal)
+            await self._stop_work()
+            await outlet.write(reply.fail_stream(refusal))
+            await outlet.end()
+        else:
+            await outlet.write(reply.end_stream())
+            await outlet.end()
+            self._visit.status = 200
 
     def _record(self) -> None:
-        usage, visit, now = self._generation.usage, self._visit, time.monotonic()
+        usage = self._generation.usage
+        timelines = self._generation.timelines
+        visit = self._visit
+        now = time.monotonic()
         status = visit.status or CLIENT_LEFT
-        self._services.metrics.record_generation(status, usage, self._generation.timelines, now - self._arrived)
+        if self._arrival:
+            ttft = min((timeline.ttft for timeline in timelines if timeline.ttft is not None), default=None)
+            has_hung_up = status == CLIENT_LEFT
+            self._services.abandonment.leave(self._tenant, self._arrival, now, ttft=ttft, has_hung_up=has_hung_up)
+        self._services.metrics.record_generation(status, usage, timelines, now - self._arrived)
         visit.details |= {
             name: getattr(usage, name) for name in ("prompt_tokens", "cached_tokens", "completion_tokens")
         }
@@ -137,16 +191,11 @@ class Exchange(Response):
         self._span.end(id=visit.id, status=status, **visit.details)
 
 
-async def _until_disconnect(work: typing.Coroutine[None, None, None], receive: Receive) -> None:
-    async def disconnect() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+def _events(reply: Reply, pieces: Iterable[tuple[int, Piece]]) -> Iterator[bytes]:
+    for index, piece in pieces:
+        yield from reply.stream(index, piece)
 
-    working, watching = asyncio.create_task(work), asyncio.create_task(disconnect())
-    try:
-        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-        if working.done():
-            working.result()
-    finally:
-        working.cancel()
-        watching.cancel()
+
+def _whole_reply(reply: Reply, choices: Sequence[PackedList[Piece]], usage: Usage) -> Iterator[bytes]:
+    """It is a generator, so that all its work is done in the thread that reads it."""
+    yield from json_parts(reply.whole(choices, usage))

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 from common_engine.errors import RequestError
 from common_engine.protocol.request import Request
@@ -10,6 +10,9 @@ from common_engine.text.answer import AnswerShape
 from common_engine.text.choice import ChoiceReader, Piece
 from common_engine.text.tokenizer import Tokenizer
 from router.dispatcher import Dispatcher
+from router.fair_queue import LoopPacer
+from router.memory import Reservation
+from router.packed_list import PackedList, object_bytes
 from router.planning.admission import Overloaded
 from router.planning.planner import Plan
 from router.remote_node import RemoteNode
@@ -24,19 +27,24 @@ _PAUSED_SECONDS, _QUIET_SECONDS = 1.0, 7.5
 class Generation:
     """Tokens are read as they arrive, so a stop string takes effect however slowly the client reads."""
 
-    def __init__(self, dispatcher: Dispatcher, tokenizer: Tokenizer) -> None:
+    def __init__(self, dispatcher: Dispatcher, tokenizer: Tokenizer, memory: Reservation) -> None:
         self.usage = Usage()
+        # A streamed generation is read with `async for`, and any other with `choices`. Set these before it starts.
+        self.is_streamed = False
+        self.bytes_kept_per_token = 0
         # Waking a task costs more than all else that a token needs. So while the reader waits, each piece is
         # offered to this first, and one that it takes is not yielded.
         self.shortcut: Callable[[int, Piece], bool] = lambda index, piece: False
         self._reader_waits = False
         self._dispatcher = dispatcher
         self._tokenizer = tokenizer
+        self._memory = memory
         self._first_index: dict[Stream, int] = {}
         self._plans: list[Plan[RemoteNode]] = []
         self._shed: dict[str, int] = {}
         self._open_choices = 0
-        self._pieces: list[tuple[int, Piece]] = []
+        self._choices: list[PackedList[Piece]] = []
+        self._unread = PackedList[tuple[int, Piece]](memory)
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
 
@@ -80,7 +88,6 @@ class Generation:
                 "shed_prompt_tokens": len(stream.request.prompt),
                 "predicted_ttft_ms": round(refusal.plan.ttft * 1e3),
             }
-            self.close()  # before the loop turns, or its earlier prompts could reach their nodes
             raise
         self._adopt(stream)
 
@@ -91,6 +98,8 @@ class Generation:
     def _adopt(self, stream: Stream) -> None:
         self._first_index[stream] = len(self._first_index) * len(stream.answers)
         self._open_choices += len(stream.answers)
+        if not self.is_streamed:
+            self._choices += [PackedList(self._memory) for _ in stream.answers]
         self.usage.prompt_tokens += len(stream.request.prompt)
 
     def node_names(self) -> dict[str, str]:
@@ -106,12 +115,22 @@ class Generation:
         for stream in self._first_index:
             self._dispatcher.stop(stream)
 
+    async def close_in_slices(self, pacer: LoopPacer, tenant: str) -> None:
+        """The same, for a request that may have a thousand streams. The first slice runs before the loop turns."""
+        async for stream in pacer.each(self._first_index, tenant):
+            self._dispatcher.stop(stream)
+
     def hear(self, stream: Stream, piece: Piece) -> None:
         self.usage.count(piece)
         index = self._first_index[stream] + piece.token.choice
-        if piece.finish_reason or not (self._reader_waits and self.shortcut(index, piece)):
-            self._pieces.append((index, piece))
-            self._open_choices -= piece.finish_reason is not None
+        self._memory.grow(self.bytes_kept_per_token)
+        if not self.is_streamed:
+            self._choices[index].append(piece, object_bytes(piece.token.logprobs))
+        elif piece.finish_reason or not (self._reader_waits and self.shortcut(index, piece)):
+            self._unread.append((index, piece), object_bytes(piece.token.logprobs))
+            self._wake_reader()
+        if piece.finish_reason:
+            self._open_choices -= 1
             self._wake_reader()
 
     def fail(self, error: RequestError) -> None:
@@ -137,14 +156,27 @@ class Generation:
                     await self._changed.wait()
         self._reader_waits = False
 
-    def __aiter__(self) -> "Generation":
+    async def choices(self) -> list[PackedList[Piece]]:
+        """Waits for the end, and returns each choice's pieces."""
+        while self._open_choices and not self._error:
+            self._changed.clear()
+            await self._changed.wait()
+        if self._error:
+            raise self._error
+        return self._choices
+
+    def __aiter__(self) -> AsyncIterator[PackedList[tuple[int, Piece]]]:
         return self
 
-    async def __anext__(self) -> list[tuple[int, Piece]]:
-        """The pieces since the last call, each with its choice's index in the response. None at all means a pause."""
-        if not (self._pieces or self._error or not self._open_choices):
+    async def __anext__(self) -> PackedList[tuple[int, Piece]]:
+        """The pieces since the last call, each with its choice's index in the response. None at all means a pause.
+
+        The caller must `release` them once they are sent.
+        """
+        if not (self._unread or self._error or not self._open_choices):
             await self._wait()
-        pieces, self._pieces = self._pieces, []
+        pieces = self._unread
+        self._unread = PackedList(self._memory)
         if self._error and not pieces:
             raise self._error
         if not (pieces or self._open_choices):

@@ -2,35 +2,42 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 import socket
+import sys
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import uvicorn
 
 from common_engine.checkpoint import Checkpoint
 from common_engine.commit_agreement import pin_model
 from common_engine.network import join_address, listen
-from common_engine.resources import allow_many_connections, usable_cores
+from common_engine.resources import allow_many_connections
 from common_engine.text.frontend import Frontend
 from kv_store.directory.factory import open_directory
 from router.api.endpoint import ServedModel
 from router.app import create_app
 from router.cluster import Cluster
 from router.config import RouterSettings
+from router.connection import KEEP_ALIVE_SECONDS, BoundedConnection, IdleConnections
 from router.dispatcher import Dispatcher
+from router.fair_queue import LoopPacer
+from router.memory import MemoryBudget, MemoryPlan
 from router.metrics import Metrics
 from router.model_binding import ModelBinding
 from router.outlet import STALLED_CLIENT_SECONDS
+from router.planning.abandonment import AbandonmentLimiter
 from router.services import Services
+from router.workers import Workers
 
 log = logging.getLogger("baton.router")
 
 _DRAIN_SECONDS = 300
-# Longer than the idle time of common proxies, so that they are the ones to close a connection.
-_KEEP_ALIVE_SECONDS = 75
+# The event loop waits this long for the GIL each time that a worker thread holds it.
+_SWITCH_INTERVAL_SECONDS = 0.001
 # The system would buffer megabytes, and hide a client that has stopped reading.
 _SEND_BUFFER_BYTES = 64 << 10
 
@@ -41,7 +48,8 @@ class _Server(uvicorn.Server):
         """SIGTERM lets the streams finish, and SIGINT does not."""
 
         def stop(at_once: bool) -> None:
-            self.should_exit, self.force_exit = True, at_once
+            self.should_exit = True
+            self.force_exit = at_once
 
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop, False)
         asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop, True)
@@ -58,21 +66,19 @@ async def serve(settings: RouterSettings, listener: socket.socket | None = None,
     checkpoint = Checkpoint.open(pin_model(settings, directory))
     frontend = Frontend(checkpoint, settings.chat_template)
     cluster = Cluster(directory, token, settings, ModelBinding(settings, checkpoint), expected_nodes)
-    # Two spare threads, so that a few huge prompts do not hold up the short ones.
-    with ThreadPoolExecutor(usable_cores() + 2, "prepare") as workers, ThreadPoolExecutor(2, "grammar") as checkers:
-        model = ServedModel(settings.served_model_name or [settings.model], frontend, lambda: cluster.adapters)
-        metrics = Metrics(cluster, settings)
-        dispatcher = Dispatcher(cluster, settings, metrics)
-        config = uvicorn.Config(
-            create_app(Services(settings, model, cluster, dispatcher, metrics, workers, checkers)),
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_DRAIN_SECONDS,
+    model = ServedModel(settings.served_model_name or [settings.model], frontend, lambda: cluster.adapters)
+    memory_plan = MemoryPlan.of(settings.request_memory_bytes)
+    memory = MemoryBudget(memory_plan.held)
+    metrics = Metrics(cluster, settings, memory)
+    dispatcher = Dispatcher(cluster, settings, metrics)
+    with contextlib.closing(Workers(frontend, memory_plan)) as workers:
+        services = Services(
+            settings, model, cluster, dispatcher, metrics, memory, workers, LoopPacer(), AbandonmentLimiter()
         )
+        config = _server_config(services)
+        sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
+        # A full collection pauses every stream, so it should not have to visit what was loaded at the start.
+        gc.freeze()
         # Cutting off a stalled client is deliberate, and has its own line in the log.
         logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing" not in record.getMessage())
         keys = "with" if settings.api_key else "without"
@@ -83,6 +89,20 @@ async def serve(settings: RouterSettings, listener: socket.socket | None = None,
             await asyncio.sleep(0.05)  # lets aborted requests end
             for task in background:
                 task.cancel()
+
+
+def _server_config(services: Services) -> uvicorn.Config:
+    return uvicorn.Config(
+        create_app(services),
+        http=partial(BoundedConnection, idle_connections=IdleConnections(), clock=services.cluster.clock),  # type: ignore[arg-type]
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
+    )
 
 
 def _limit_buffering(listener: socket.socket) -> None:

@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollecto
 from router.cluster import Cluster
 from router.config import RouterSettings
 from router.http import CLIENT_LEFT
+from router.memory import MemoryBudget
 from router.metric_labels import WithPrefixedLabels
 from router.node_metrics import NodeMetrics
 from router.offered import Offered
@@ -25,7 +26,7 @@ _LAG_PROBE_SECONDS = 0.5
 
 
 class Metrics:
-    def __init__(self, cluster: Cluster, settings: RouterSettings) -> None:
+    def __init__(self, cluster: Cluster, settings: RouterSettings, memory: MemoryBudget) -> None:
         self._cluster_name = settings.cluster_name
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
@@ -35,6 +36,13 @@ class Metrics:
         )
         self._add_counters()
         self._add_histograms(settings)
+        held = Gauge(
+            "baton_request_memory_ratio",
+            "The share of the memory budget that requests hold.",
+            ["cluster"],
+            registry=self._registry,
+        )
+        held.labels(self._cluster_name).set_function(lambda: memory.used / memory.total)
         limits = Gauge(
             "baton_slo_seconds", "The SLO that the flags set.", ["cluster", "limit"], registry=self._registry
         )
@@ -46,8 +54,8 @@ class Metrics:
         counter, split = self._counter, self._split_counter
         self.failovers = split("failovers", "Streams that left a node.", "cause", ("loss", "drain"))
         self.placements = split("placements", "Prompts placed.", "plan", ("local", "remote", "peer", "store"))
-        reasons = ("ttft_slo", "tpot_slo", "others_slo", "queue_full")
-        self.sheds = split("sheds", "Requests refused with 429.", "reason", reasons)
+        reasons = ("ttft_slo", "tpot_slo", "others_slo", "queue_full", "memory_full", "clients_time_out")
+        self._sheds = split("sheds", "Requests refused with 429.", "reason", reasons)
         outcomes = ("met", "missed", "shed", "failed")
         self._outcomes = split(
             "slo_requests", "Valid requests. Those that met their SLO are the goodput.", "outcome", outcomes
@@ -78,8 +86,10 @@ class Metrics:
         self.prediction_errors = histogram("ttft_prediction_error_ratio", "|predicted - real| / real.", _RATIOS)
         self._lag = histogram("event_loop_lag_seconds", "How late the router's event loop runs a timer.", _SHORT)
 
-    def count_request(self, status: int) -> None:
+    def count_request(self, status: int, error_code: str | None) -> None:
         self._requests.labels(self._cluster_name, status).inc()
+        if error_code in self._sheds:
+            self._sheds[error_code].inc()
 
     def count_offer(self, demand: Demand, plan: Plan[Any]) -> None:
         cached, answers = plan.computing.cached_tokens, demand.choices

@@ -2,7 +2,9 @@
 
 import dataclasses
 import time
-from typing import Protocol
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 from common_engine.errors import RequestError
 from common_engine.protocol.block_keys import extend_keys, root_key, short_keys
@@ -35,13 +37,18 @@ class Wishes:
     home: RemoteNode | None = None  # of a stream that goes on from an earlier one, which ran there
 
 
+class _PromptKeys(NamedTuple):
+    short: Sequence[int]
+    last: bytes  # the whole key of its last full block, from which the chain goes on
+
+
 class Stream:
     def __init__(self, request: Request, readers: list[ChoiceReader], wishes: Wishes, audience: Audience) -> None:
         self.request = request
         self.wishes = wishes
         self.timeline = Timeline(wishes.arrived, wishes.slo, len(request.prompt))
         self.audience = audience
-        self.answers: dict[int, list[int]] = {choice: [] for choice in range(len(readers))}  # of unfinished choices
+        self.answers = {choice: array("I") for choice in range(len(readers))}  # of unfinished choices
         self.node = wishes.home  # the decode node that it was last put on
         self.stands_for = request.params  # what it is admitted as: a search's first step stands for the search
         self.model_identity = wishes.home.model_identity if wishes.home else ""
@@ -50,7 +57,7 @@ class Stream:
         self.moves = 0
         self.paused_at: float | None = None
         self._readers = readers
-        self._keys: dict[str, tuple[list[bytes], list[int]]] = {}  # of the prompt, whole and short, by KV identity
+        self._keys: dict[str, _PromptKeys] = {}  # by KV identity
 
     @property
     def is_new(self) -> bool:
@@ -70,18 +77,21 @@ class Stream:
             return self.request
         return dataclasses.replace(self.request, resumed=True, answers={c: list(a) for c, a in self.answers.items()})
 
-    def keys(self, node: RemoteNode, answer: list[int] | None = None) -> list[int]:
+    def keys(self, node: RemoteNode, answer: Sequence[int] = ()) -> Sequence[int]:
         """The short keys that the prompt, and perhaps an answer after it, would have on this node."""
-        root, size = root_key(node.kv_identity, self.request.cache_salt, self.request.adapter), node.status.block_size
+        prompt = self.request.prompt
+        block_size = node.status.block_size
         if node.kv_identity not in self._keys:
+            root = root_key(node.kv_identity, self.request.cache_salt, self.request.adapter)
             keys: list[bytes] = []
-            extend_keys(keys, root, self.request.prompt, size)
-            self._keys[node.kv_identity] = keys, short_keys(keys)
-        keys, short = self._keys[node.kv_identity]
+            extend_keys(keys, root, prompt, block_size)
+            self._keys[node.kv_identity] = _PromptKeys(array("Q", short_keys(keys)), keys[-1] if keys else root)
+        known = self._keys[node.kv_identity]
         if not answer:
-            return short
-        extend_keys(longer := keys.copy(), root, self.request.prompt + answer, size)
-        return short + short_keys(longer[len(keys) :])
+            return known.short
+        later_keys: list[bytes] = []
+        extend_keys(later_keys, known.last, [*prompt[len(known.short) * block_size :], *answer], block_size)
+        return array("Q", known.short) + array("Q", short_keys(later_keys))
 
     def pause(self) -> None:
         self.paused_at = time.monotonic()

@@ -3,6 +3,7 @@
 import enum
 import hashlib
 import struct
+from collections.abc import Sequence
 
 
 class Tier(enum.IntFlag):
@@ -31,7 +32,7 @@ def root_key(fingerprint: str, cache_salt: str, adapter: str = "") -> bytes:
     return digest.digest()
 
 
-def extend_keys(keys: list[bytes], root: bytes, tokens: list[int], block_size: int) -> None:
+def extend_keys(keys: list[bytes], root: bytes, tokens: Sequence[int], block_size: int) -> None:
     """Appends the keys of the full blocks of `tokens` that `keys` does not cover yet."""
     if (count := len(tokens) // block_size - len(keys)) <= 0:
         return

@@ -1,5 +1,6 @@
 """What an engine reports after a step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -34,7 +35,7 @@ class Token:
     logprobs: Logprobs | None = None
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0
-    prompt_logprobs: list[Logprobs] | None = None
+    prompt_logprobs: Sequence[Logprobs] | None = None
     queue_seconds: float = 0
     transfer_seconds: float = 0
 

@@ -1,7 +1,7 @@
 """A request as the engine sees it, and the limits that it must keep."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from common_engine.errors import RequestError, brief
@@ -34,7 +34,7 @@ class Request:
     With no `params` the prompt is only computed, and its blocks are held for another node to read.
     """
 
-    prompt: list[int]
+    prompt: Sequence[int]  # a router keeps it as an array, which takes a ninth of a list's memory
     params: SamplingParams | None
     priority: int = 0
     cache_salt: str = ""

@@ -1,6 +1,7 @@
 """Converts between the engine's types and their wire messages."""
 
 import dataclasses
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 from google.protobuf.message import Message
@@ -69,7 +70,7 @@ def decode_token(message: pb.Token) -> Token:
         _decode_logprobs(message.logprobs) if message.HasField("logprobs") else None,
         cast(FinishReason, message.finish_reason) or None,
         message.cached_tokens,
-        [_decode_logprobs(entry) for entry in scores] if (scores := message.prompt_logprobs) else [],
+        _EncodedLogprobs(scores) if (scores := message.prompt_logprobs) else [],
         message.queue_seconds,
         message.transfer_seconds,
     )
@@ -85,6 +86,19 @@ def _encode_logprobs(entry: Logprobs) -> pb.Logprobs:
 def _decode_logprobs(message: pb.Logprobs) -> Logprobs:
     top = list(zip(message.top_tokens, message.top_logprobs, strict=True))
     return Logprobs(message.token, message.logprob, message.rank, top)
+
+
+class _EncodedLogprobs(Sequence[Logprobs]):
+    """A prompt's logprobs, each decoded only when it is read. As objects they would take ten times the memory."""
+
+    def __init__(self, messages: Iterable[pb.Logprobs]) -> None:
+        self._entries = [message.SerializeToString() for message in messages]
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, index: Any) -> Any:
+        return _decode_logprobs(pb.Logprobs.FromString(self._entries[index]))
 
 
 def encode_limits(limits: Limits) -> pb.Limits:

@@ -28,7 +28,7 @@ class Sequence:
         self.choice = choice
         self.id = request_id, choice
         self.params = request.params
-        self.tokens = request.prompt + (request.answers or {}).get(choice, [])
+        self.tokens = [*request.prompt, *(request.answers or {}).get(choice, ())]
         self.prompt_length = len(request.prompt)
         self.requested_rank = rank
         self.rank = rank  # it differs from the requested one only while several tenants share the node

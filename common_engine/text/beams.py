@@ -3,6 +3,7 @@
 It keeps and ends beams as transformers' `generate` does by default.
 """
 
+from array import array
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -65,12 +66,15 @@ class BeamSearch:
         self._first: Token | None = None
         self.finished: list[Beam] = []  # the best first
 
+    @property
+    def is_running(self) -> bool:
+        return bool(self._running)
+
     def requests(self) -> list[Request]:
         """One for each running beam, and none once the search has ended."""
         params = replace(self._one_token, prompt_logprobs=None if self._first else self._params.prompt_logprobs)
-        return [
-            replace(self.request, prompt=self.request.prompt + beam.tokens, params=params) for beam in self._running
-        ]
+        prompt = array("I", self.request.prompt)
+        return [replace(self.request, prompt=prompt + array("I", beam.tokens), params=params) for beam in self._running]
 
     def advance(self, tokens: list[Token]) -> None:
         """With the answers to `requests`, in their order."""

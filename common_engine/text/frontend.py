@@ -2,6 +2,7 @@
 
 import dataclasses
 import secrets
+from collections.abc import Sequence
 from typing import Any
 
 from common_engine.checkpoint import Checkpoint
@@ -12,7 +13,6 @@ from common_engine.text.answer import AnswerShape
 from common_engine.text.chat import Chat, ChatPrompt, ChatRenderer
 from common_engine.text.chat_template import load_templates
 from common_engine.text.grammar import Grammar, build_grammar
-from common_engine.text.grammar_check import GrammarChecker
 from common_engine.text.tokenizer import Tokenizer
 
 MAX_SALT_LENGTH = 1024
@@ -21,6 +21,8 @@ _DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class Frontend:
+    """It can be pickled, so that a worker process reads requests exactly as its router does."""
+
     def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
         self.tokenizer = Tokenizer(checkpoint)
         size = checkpoint.json("config.json").get("vocab_size")
@@ -30,7 +32,6 @@ class Frontend:
         if self.default_max_tokens:
             # `request` applies it, since unlike a request's own value it must give way to the context.
             self.sampling_defaults["max_tokens"] = None
-        self.grammar_checker = GrammarChecker(self.tokenizer)
         templates = load_templates(self.tokenizer, chat_template)
         self._renderer = ChatRenderer(*templates) if templates else None
 
@@ -64,7 +65,7 @@ class Frontend:
         return prompt.encode() if prompt.encode else tokens
 
     def grammar(self, params: SamplingParams, shape: AnswerShape, param: str = "structured_outputs") -> Grammar | None:
-        """A request gets its definition from `grammar_checker`."""
+        """A request gets its definition from a `GrammarChecker`."""
         grammar = build_grammar(params.structured_outputs, shape, self.tokenizer, param)
         if grammar and params.ignore_eos:
             raise RequestError(f"ignore_eos cannot be used, as {grammar.param} decides where to end.", "ignore_eos")
@@ -72,7 +73,7 @@ class Frontend:
 
     def request(
         self,
-        prompt: list[int],
+        prompt: Sequence[int],
         params: SamplingParams,
         limits: Limits,
         *,

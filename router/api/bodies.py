@@ -2,10 +2,13 @@
 
 import codecs
 import json
-from collections.abc import Mapping
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
+import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, StrictInt
 
 from common_engine.errors import RequestError
@@ -65,9 +68,12 @@ class Body(BaseModel):
         if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
             raise RequestError(f"The body has more than the limit of {MAX_BRACKETS} brackets.")
         try:
-            body = cls.model_validate_json(data.removeprefix(codecs.BOM_UTF8))
+            # Validating the text directly would first build a tree that is four times the size of these objects.
+            body = cls.model_validate(pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8)))
         except pydantic.ValidationError as error:
             raise _explain(error) from None
+        except ValueError as error:
+            raise RequestError(f"The body must be a JSON object. Invalid JSON: {error}.") from None
         model.adapter_for(body.model)
         for name, harmless in cls.unsupported.items():
             if (value := getattr(body, name, None)) is not None and value not in harmless:
@@ -195,7 +201,7 @@ class GenerationBody(Body, SamplingFields):
         return SamplingParams(**frontend.sampling_defaults | given | overrides)
 
     def requests(
-        self, caller: Caller, prompts: list[list[int]], params: SamplingParams, shape: AnswerShape
+        self, caller: Caller, prompts: Sequence[Sequence[int]], params: SamplingParams, shape: AnswerShape
     ) -> tuple[list[Request], Grammar | None]:
         frontend = caller.model.frontend
         grammar = frontend.grammar(
@@ -210,7 +216,8 @@ class GenerationBody(Body, SamplingFields):
             )
         options: Json = {"priority": self.priority or 0, "cache_salt": self.cache_salt, "tenant": caller.tenant}
         options["adapter"] = caller.model.adapter_for(self.model)
-        return [frontend.request(prompt, params, caller.limits, **options) for prompt in prompts], grammar
+        requests = (frontend.request(prompt, params, caller.limits, **options) for prompt in prompts)
+        return [replace(request, prompt=array("I", request.prompt)) for request in requests], grammar
 
 
 class ChoicesBody(GenerationBody):

@@ -1,7 +1,7 @@
 """POST /v1/chat/completions."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
@@ -18,6 +18,8 @@ from router.api import shapes
 from router.api.bodies import ChoicesBody, TemplateFields
 from router.api.choices_reply import ChoicesReply
 from router.api.endpoint import Caller, Job, Json, ServedModel, token_logprobs
+from router.packed_list import PackedList
+from router.usage import Usage
 
 
 class ChatFields(TemplateFields):
@@ -85,15 +87,16 @@ class _ChatReply(ChoicesReply):
         last = plain_messages(body.messages[-1:])[0]
         self._echo = last["content"] if body.echo and last["role"] == "assistant" else ""
 
-    def start_stream(self) -> bytes:
+    def start_stream(self) -> Iterator[bytes]:
         opening = {"delta": {"role": "assistant", "content": self._echo}, "logprobs": None, "finish_reason": None}
-        return b"".join(self._chunk({"index": index, **opening}) for index in range(self._n))
+        for index in range(self._n):
+            yield from self._chunk({"index": index, **opening})
 
-    def _chunks(self, index: int, piece: Piece) -> bytes:
+    def _chunks(self, index: int, piece: Piece) -> Iterator[bytes]:
         delta = self._texts(piece.content, "".join(text for kind, text in piece.parts if kind == "reasoning"))
         if calls := self._call_deltas(index, piece):
             delta["tool_calls"] = calls
-        choice = self._choice(index, [piece]) | {"delta": delta, "logprobs": self._logprobs([piece])}
+        choice = self._choice(index, [piece], piece) | {"delta": delta, "logprobs": self._logprobs([piece])}
         return self._chunk(choice, self._about_prompt(0) if self._begins(index) and index == 0 else {})
 
     def _call_deltas(self, index: int, piece: Piece) -> list[Json]:
@@ -108,15 +111,15 @@ class _ChatReply(ChoicesReply):
                 deltas.append({"index": self._calls[index] - 1, "function": {"arguments": text}})
         return deltas
 
-    def whole(self, pieces: list[tuple[int, Piece]]) -> Json:
-        return super().whole(pieces) | self._about_prompt(0)
+    def whole(self, choices: Sequence[PackedList[Piece]], usage: Usage) -> Json:
+        return super().whole(choices, usage) | self._about_prompt(0)
 
-    def _whole_choice(self, index: int, pieces: list[Piece]) -> Json:
+    def _whole_choice(self, index: int, pieces: Iterable[Piece], last: Piece) -> Json:
         answer = Answer.of([Part("content", self._echo), *(part for piece in pieces for part in piece.parts)])
         message = {"role": "assistant", "content": None if answer.calls else "", "refusal": None}
         message |= self._texts(answer.content, answer.reasoning)
         calls = {"tool_calls": [_call(call) for call in answer.calls]} if answer.calls else {}
-        return self._choice(index, pieces) | {"message": message | calls, "logprobs": self._logprobs(pieces)}
+        return self._choice(index, pieces, last) | {"message": message | calls, "logprobs": self._logprobs(pieces)}
 
     def _texts(self, content: str, reasoning: str) -> Json:
         texts = {"content": content} if content else {}
@@ -125,10 +128,10 @@ class _ChatReply(ChoicesReply):
             {"reasoning": reasoning, "reasoning_content": reasoning} if reasoning and self._shows_reasoning else {}
         )
 
-    def _logprobs(self, pieces: list[Piece]) -> Json | None:
-        if not pieces[0].token.logprobs:
+    def _logprobs(self, pieces: Iterable[Piece]) -> Json | None:
+        if not next(iter(pieces)).token.logprobs:
             return None
-        content = [token_logprobs(entry, self._tokenizer) for piece in pieces for entry in piece.content_logprobs]
+        content = (token_logprobs(entry, self._tokenizer) for piece in pieces for entry in piece.content_logprobs)
         return {"content": content, "refusal": None}
 
 

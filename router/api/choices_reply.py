@@ -1,9 +1,10 @@
 """The envelope that completions and chat share: an id, a list of choices, and usage."""
 
+import itertools
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -16,6 +17,7 @@ from common_engine.text.answer import Part
 from common_engine.text.choice import Piece
 from router.api.bodies import ChoicesBody, StreamOptions
 from router.api.endpoint import Json, ServedModel, error_body, event
+from router.packed_list import PackedList
 from router.usage import Usage
 
 _DONE = b"data: [DONE]\n\n"
@@ -41,29 +43,33 @@ class ChoicesReply(ABC):
             "model": self.model,
         }
         self._usage = Usage(sum(len(request.prompt) for request in requests))
-        self._scores: dict[int, list[Logprobs]] = {}  # by prompt
+        self._scores: dict[int, Sequence[Logprobs]] = {}  # by prompt
         self._early: dict[int, list[tuple[int, Piece]]] = {}
         self._begun: set[int] = set()
         self._frames: dict[int, list[bytes]] = {}  # what stands before and after the text in a choice's plain chunk
 
     @abstractmethod
-    def _chunks(self, index: int, piece: Piece) -> bytes:
+    def _chunks(self, index: int, piece: Piece) -> Iterable[bytes]:
         """What a piece adds to a stream."""
 
     @abstractmethod
-    def _whole_choice(self, index: int, pieces: list[Piece]) -> Json: ...
+    def _whole_choice(self, index: int, pieces: Iterable[Piece], last: Piece) -> Json:
+        """`pieces` can be read more than once."""
 
-    def start_stream(self) -> bytes:
-        return b""
+    def start_stream(self) -> Iterable[bytes]:
+        return ()
 
-    def stream(self, index: int, piece: Piece) -> bytes:
-        self._note(index, piece)
+    def stream(self, index: int, piece: Piece) -> Iterator[bytes]:
+        self._usage.count(piece)
+        if index % self._n == 0:
+            self._scores.setdefault(index // self._n, piece.token.prompt_logprobs or [])
         prompt, params = index // self._n, self._requests[index // self._n].params
         # A prompt's logprobs come with its first choice, which the others can overtake.
         if params and params.prompt_logprobs is not None and prompt not in self._scores:
             self._early.setdefault(prompt, []).append((index, piece))
-            return b""
-        return b"".join(self._chunks(*each) for each in (*self._early.pop(prompt, ()), (index, piece)))
+            return
+        for each in (*self._early.pop(prompt, ()), (index, piece)):
+            yield from self._chunks(*each)
 
     def relay(self, write: Callable[[bytes], bool], index: int, piece: Piece) -> bool:
         parts = piece.parts
@@ -72,32 +78,27 @@ class ChoicesReply(ABC):
         if not (frame := self._frames.get(index)):
             if index not in self._begun or self._wants_token_ids or self._options.continuous_usage_stats:
                 return False
-            sample = self._chunks(index, replace(piece, parts=[Part("content", _PLACEHOLDER)]))
+            sample = b"".join(self._chunks(index, replace(piece, parts=[Part("content", _PLACEHOLDER)])))
             frame = self._frames[index] = sample.split(orjson.dumps(_PLACEHOLDER))
         if is_sent := write(orjson.dumps(parts[0].text).join(frame)):
             self._usage.count(piece)
         return is_sent
 
-    def end_stream(self) -> bytes:
-        if not self._options.include_usage:
-            return _DONE
-        return event(self._head | {"object": self.chunk_object, "choices": [], "usage": self._usage_fields()}) + _DONE
+    def end_stream(self) -> Iterator[bytes]:
+        if self._options.include_usage:
+            yield from event(self._head | {"object": self.chunk_object, "choices": [], "usage": self._usage_fields()})
+        yield _DONE
 
-    def fail_stream(self, error: RequestError) -> bytes:
-        return event(error_body(error)) + _DONE
+    def fail_stream(self, error: RequestError) -> Iterator[bytes]:
+        yield from event(error_body(error))
+        yield _DONE
 
-    def whole(self, pieces: list[tuple[int, Piece]]) -> Json:
-        choices: list[list[Piece]] = [[] for _ in range(self._n * len(self._requests))]
-        for index, piece in pieces:
-            self._note(index, piece)
-            choices[index].append(piece)
-        written = [self._whole_choice(index, own) for index, own in enumerate(choices)]
+    def whole(self, choices: Sequence[PackedList[Piece]], usage: Usage) -> Json:
+        self._usage = usage
+        for prompt, pieces in enumerate(choices[:: self._n]):
+            self._scores[prompt] = next(iter(pieces)).token.prompt_logprobs or []
+        written = (self._whole_choice(index, pieces, pieces.last) for index, pieces in enumerate(choices))
         return self._head | {"object": self.whole_object, "choices": written, "usage": self._usage_fields()}
-
-    def _note(self, index: int, piece: Piece) -> None:
-        self._usage.count(piece)
-        if index % self._n == 0:
-            self._scores.setdefault(index // self._n, piece.token.prompt_logprobs or [])
 
     def _begins(self, index: int) -> bool:
         """True once for each choice."""
@@ -105,7 +106,7 @@ class ChoicesReply(ABC):
         self._begun.add(index)
         return is_new
 
-    def _chunk(self, choice: Json, extra: Json | None = None) -> bytes:
+    def _chunk(self, choice: Json, extra: Json | None = None) -> Iterator[bytes]:
         chunk = self._head | {"object": self.chunk_object, "choices": [choice]} | (extra or {})
         if self._options.continuous_usage_stats:
             chunk["usage"] = self._usage_fields()
@@ -113,11 +114,11 @@ class ChoicesReply(ABC):
             chunk["usage"] = None
         return event(chunk)
 
-    def _choice(self, index: int, pieces: list[Piece]) -> Json:
+    def _choice(self, index: int, pieces: Iterable[Piece], last: Piece) -> Json:
         """The fields that every choice has."""
-        choice: Json = {"index": index, "finish_reason": pieces[-1].finish_reason}
-        if pieces[-1].finish_reason:
-            choice["stop_reason"] = pieces[-1].stop_reason
+        choice: Json = {"index": index, "finish_reason": last.finish_reason}
+        if last.finish_reason:
+            choice["stop_reason"] = last.stop_reason
         if self._wants_token_ids:
             choice["token_ids"] = [piece.token.token for piece in pieces]
         return choice
@@ -126,7 +127,7 @@ class ChoicesReply(ABC):
         """In vLLM's shapes. Nothing predicts the first token."""
         fields: Json = {"prompt_token_ids": self._requests[prompt].prompt} if self._wants_token_ids else {}
         if self._wants_scores:
-            fields["prompt_logprobs"] = [None, *map(self._by_token, self._scores[prompt])]
+            fields["prompt_logprobs"] = itertools.chain([None], map(self._by_token, self._scores[prompt]))
         return fields
 
     def _by_token(self, entry: Logprobs) -> Json:

@@ -1,7 +1,8 @@
 """POST /v1/completions."""
 
 import itertools
-from collections.abc import Mapping
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, cast
 
 from common_engine.errors import RequestError
@@ -13,9 +14,13 @@ from common_engine.text.frontend import Frontend
 from router.api.bodies import FAIL_FAST, ChoicesBody, Tokens
 from router.api.choices_reply import ChoicesReply
 from router.api.endpoint import Caller, Job, Json, ServedModel
+from router.planning.admission import QUEUE_FULL
 
 MAX_SEQUENCES = 1024
 _DEFAULT_TOKENS = 16
+
+# A token, its logprobs, and the offset of its text.
+_Position = tuple[int, Logprobs | None, int]
 
 
 class CompletionBody(ChoicesBody):
@@ -48,9 +53,13 @@ def prepare_completion(data: bytes, caller: Caller) -> Job:
     params = body.sampling_params(frontend, **body.overrides(frontend))
     if len(body.prompts()) * params.n > MAX_SEQUENCES:
         raise RequestError(f"The number of prompts times n is above the limit of {MAX_SEQUENCES}.", "prompt")
+    if len(body.prompts()) * params.n > caller.queue_room:
+        raise RequestError(QUEUE_FULL, status=429, code="queue_full")
     special = body.add_special_tokens is not False
     prompts = [
-        frontend.encode(prompt, caller.limits, add_special_tokens=special) if isinstance(prompt, str) else prompt
+        array("I", frontend.encode(prompt, caller.limits, add_special_tokens=special))
+        if isinstance(prompt, str)
+        else prompt
         for prompt in body.prompts()
     ]
     requests, grammar = body.requests(caller, prompts, params, PLAIN_TEXT)
@@ -64,58 +73,70 @@ class _CompletionReply(ChoicesReply):
 
     def __init__(self, model: ServedModel, body: CompletionBody, requests: list[Request]) -> None:
         super().__init__(model, body, requests)
-        self._body = body
-        self._echoes = [self._echo(*each) for each in zip(body.prompts(), requests, strict=True)]
+        self._top_count = body.logprobs
+        self._only_echoes = body.only_echoes
+        self._echoes = [
+            self._echo(given, request) if body.echo else ("", ())
+            for given, request in zip(body.prompts(), requests, strict=True)
+        ]
 
-    def _echo(self, given: str | list[int], request: Request) -> tuple[str, list[int]]:
-        """The text that goes before the answer, and each prompt token's offset in it."""
-        if not self._body.echo:
-            return "", []
+    def _echo(self, given: str | list[int], request: Request) -> tuple[str, Sequence[int]]:
+        """The text that goes before the answer, and for logprobs each prompt token's offset in it."""
+        if isinstance(given, str) and self._top_count is None:
+            return given, ()
         pieces = prompt_pieces(self._tokenizer, request.prompt)
         spelt = "".join(pieces)
         text = given if isinstance(given, str) else spelt
+        if self._top_count is None:
+            return text, ()
         # The tokeniser may have put a start token or a space before the text.
         offsets = itertools.accumulate(map(len, pieces[:-1]), initial=len(text) - len(spelt))
-        return text, [max(0, offset) for offset in offsets]
+        return text, array("I", (max(0, offset) for offset in offsets))
 
-    def _note(self, index: int, piece: Piece) -> None:
-        super()._note(index, piece)
-        self._usage.completion_tokens -= self._body.only_echoes
+    def _usage_fields(self) -> Json:
+        usage = super()._usage_fields()
+        return usage | {"completion_tokens": 0, "total_tokens": usage["prompt_tokens"]} if self._only_echoes else usage
 
-    def _chunks(self, index: int, piece: Piece) -> bytes:
-        return self._chunk(self._whole_choice(index, [piece]))
+    def _chunks(self, index: int, piece: Piece) -> Iterator[bytes]:
+        return self._chunk(self._whole_choice(index, [piece], piece))
 
-    def _whole_choice(self, index: int, pieces: list[Piece]) -> Json:
-        choice, prompt = self._choice(index, pieces), index // self._n
-        if self._body.only_echoes:  # the engine had to draw a token, which is not shown
+    def _whole_choice(self, index: int, pieces: Iterable[Piece], last: Piece) -> Json:
+        choice = self._choice(index, pieces, last)
+        prompt = index // self._n
+        if self._only_echoes:  # the engine had to draw a token, which is not shown
             pieces = []
             choice |= {"finish_reason": "length", "stop_reason": None} | (
                 {"token_ids": []} if "token_ids" in choice else {}
             )
         echo, offsets = self._echoes[prompt]
         text = "".join(piece.content for piece in pieces)
-        positions = [(piece.token.token, piece.token.logprobs, len(echo) + piece.offset) for piece in pieces]
-        if self._begins(index):
+        if begins := self._begins(index):
             choice |= self._about_prompt(prompt)
             text = echo + text
-            if offsets and self._body.logprobs is not None:
-                positions[:0] = zip(self._requests[prompt].prompt, [None, *self._scores[prompt]], offsets, strict=True)
-        return choice | {"text": text, "logprobs": None if self._body.logprobs is None else self._logprobs(positions)}
 
-    def _logprobs(self, positions: list[tuple[int, Logprobs | None, int]]) -> Json:
-        text, count = self._tokenizer.token_text, self._body.logprobs
+        def positions() -> Iterator[_Position]:
+            if begins and offsets:
+                scores = itertools.chain([None], self._scores[prompt])
+                yield from zip(self._requests[prompt].prompt, scores, offsets, strict=True)
+            for piece in pieces:
+                yield piece.token.token, piece.token.logprobs, len(echo) + piece.offset
+
+        return choice | {"text": text, "logprobs": None if self._top_count is None else self._logprobs(positions)}
+
+    def _logprobs(self, positions: Callable[[], Iterator[_Position]]) -> Json:
+        text = self._tokenizer.token_text
 
         def top(entry: Logprobs) -> Json:
             # Should two tokens read the same, the likelier one's value stands.
-            ordered = sorted([*entry.top[:count], (entry.token, entry.logprob)], key=lambda pair: -pair[1])
+            ordered = sorted([*entry.top[: self._top_count], (entry.token, entry.logprob)], key=lambda pair: -pair[1])
             spelt: Json = {}
             for token, logprob in ordered:
                 spelt.setdefault(text(token), logprob)
             return spelt
 
         return {
-            "tokens": [text(token) for token, _, _ in positions],
-            "token_logprobs": [entry and entry.logprob for _, entry, _ in positions],
-            "top_logprobs": [entry and top(entry) for _, entry, _ in positions],
-            "text_offset": [offset for _, _, offset in positions],
+            "tokens": (text(token) for token, _, _ in positions()),
+            "token_logprobs": (entry and entry.logprob for _, entry, _ in positions()),
+            "top_logprobs": (entry and top(entry) for _, entry, _ in positions()),
+            "text_offset": (offset for _, _, offset in positions()),
         }

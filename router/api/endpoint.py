@@ -1,10 +1,8 @@
 """What the generating routes have in common: a body becomes engine requests and a writer of the reply."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
-
-import orjson
 
 from common_engine.errors import RequestError, brief
 from common_engine.protocol.events import Logprobs
@@ -15,6 +13,9 @@ from common_engine.text.choice import Piece
 from common_engine.text.frontend import Frontend
 from common_engine.text.grammar import Grammar
 from common_engine.text.tokenizer import Tokenizer
+from router.api.lazy_json import json_parts
+from router.packed_list import PackedList
+from router.usage import Usage
 
 Json = dict[str, Any]
 
@@ -43,6 +44,10 @@ class ServedModel:
             raise RequestError(message, "model", status=404, code="model_not_found")
         return digest
 
+    def snapshot(self) -> "ServedModel":
+        """The model with the adapters of this moment, which a worker can be given."""
+        return replace(self, adapters=dict(self.adapters()).copy)
+
     def name_in_reply(self, asked: str | None) -> str:
         return asked if asked and asked not in self.names else self.name
 
@@ -54,25 +59,31 @@ class Caller:
     model: ServedModel
     limits: Limits
     tenant: str
+    queue_room: int  # a request for more sequences than this would be refused anyway
 
 
 class Reply(Protocol):
-    """A response in one API's shape, streamed or whole. A piece comes with its choice's index."""
+    """A response in one API's shape, streamed or whole. A piece comes with its choice's index.
+
+    It is made in a worker and pickled, and then lives as long as its request, so it must not keep the request's body.
+    A stream's methods return parts, which may be made only as they are read.
+    """
 
     model: str  # the name in it: the base model's or an adapter's
 
-    def start_stream(self) -> bytes: ...
+    def start_stream(self) -> Iterable[bytes]: ...
 
-    def stream(self, index: int, piece: Piece) -> bytes: ...
+    def stream(self, index: int, piece: Piece) -> Iterable[bytes]: ...
 
     def relay(self, write: Callable[[bytes], bool], index: int, piece: Piece) -> bool:
         """A quicker `stream`, for plain pieces. If it or `write` returns False, nothing has changed."""
 
-    def end_stream(self) -> bytes: ...
+    def end_stream(self) -> Iterable[bytes]: ...
 
-    def fail_stream(self, error: RequestError) -> bytes: ...
+    def fail_stream(self, error: RequestError) -> Iterable[bytes]: ...
 
-    def whole(self, pieces: list[tuple[int, Piece]]) -> Json: ...
+    def whole(self, choices: Sequence[PackedList[Piece]], usage: Usage) -> Json:
+        """The value is for `json_parts`, so its long lists are iterators."""
 
 
 @dataclass(frozen=True)
@@ -83,14 +94,17 @@ class Job:
     reply: Reply
     streamed: bool
     searches: Sequence[BeamSearch] = ()  # one for each request, if it asks for beams
+    bytes_kept_per_token: int = 8  # until the request ends, even once the token has been sent
 
 
-# It runs off the event loop.
+# It runs in a worker, which may be another process.
 Endpoint = Callable[[bytes, Caller], Job]
 
 
-def event(data: Json) -> bytes:
-    return b"data: " + orjson.dumps(data) + b"\n\n"
+def event(data: Json) -> Iterator[bytes]:
+    yield b"data: "
+    yield from json_parts(data)
+    yield b"\n\n"
 
 
 def error_body(error: RequestError) -> Json:

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-import orjson
 from pydantic import BaseModel, BeforeValidator, Field, SkipValidation
 
 from common_engine.errors import RequestError, brief
@@ -16,7 +15,8 @@ from common_engine.text.tools import MAX_TOOLS_CHARACTERS
 from router.api import shapes
 from router.api.bodies import FAIL_FAST, GenerationBody, SchemaFormat, TemplateFields
 from router.api.endpoint import Caller, Job, Json
-from router.api.responses_reply import ResponsesReply
+from router.api.lazy_json import RawJson
+from router.api.responses_reply import ResponsesReply, kept_bytes
 from router.api.responses_tools import ResponsesTools, function_name
 
 
@@ -132,12 +132,12 @@ def prepare_response(data: bytes, caller: Caller) -> Job:
     tokens = frontend.encode_chat(prompt, caller.limits)
     requests, grammar = body.requests(caller, [tokens], params, prompt.shape)
     reply = ResponsesReply(caller.model, body.model, body.repeated_fields(params, tools), len(tokens), tools.names)
-    return Job(requests, prompt.shape, grammar, reply, bool(body.stream))
+    return Job(requests, prompt.shape, grammar, reply, bool(body.stream), bytes_kept_per_token=kept_bytes(logprobs))
 
 
-def _verbatim(value: Any, where: str) -> orjson.Fragment:
+def _verbatim(value: Any, where: str) -> RawJson:
     """orjson itself refuses integers past 64 bits, which a schema may hold."""
-    return orjson.Fragment(checked_json(value, where, 2 * MAX_TOOLS_CHARACTERS))
+    return RawJson(checked_json(value, where, 2 * MAX_TOOLS_CHARACTERS))
 
 
 def _messages(items: Any) -> list[Message]:

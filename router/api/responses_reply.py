@@ -1,9 +1,10 @@
 """A response of /v1/responses, built item by item. The whole form is what the streamed form ends with."""
 
+import itertools
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
 from common_engine.errors import RequestError
@@ -11,9 +12,16 @@ from common_engine.text.answer import Part, new_call_id
 from common_engine.text.choice import Piece
 from router.api.endpoint import Json, ServedModel, event, token_logprobs
 from router.api.responses_tools import CustomInput, ToolName
+from router.packed_list import PackedList
 from router.usage import Usage
 
 _Event = tuple[str, Json]
+_BYTES_PER_DESCRIBED_TOKEN = 400
+
+
+def kept_bytes(top_logprobs: int | None) -> int:
+    """About how much a reply keeps of each token, since the last event repeats the whole response."""
+    return 80 + (0 if top_logprobs is None else 50 * (top_logprobs + 1))
 
 
 class _Item(ABC):
@@ -106,11 +114,10 @@ class _TextItem(_Item):
     def _part(self) -> Json: ...
 
     def _text_done(self) -> list[_Event]:
-        part = self._part()
-        text = {key: part[key] for key in ("text", "logprobs") if key in part}
+        text = {key: value for key, value in self._part().items() if key in ("text", "logprobs")}
         return [
             (f"{self.text_event}.done", self._place | text),
-            ("response.content_part.done", self._place | {"part": part}),
+            ("response.content_part.done", self._place | {"part": self._part()}),
         ]
 
 
@@ -130,10 +137,13 @@ class _Message(_TextItem):
 
     def __init__(self, index: int) -> None:
         super().__init__(index)
-        self._logprobs: list[Json] = []
+        self._logprobs = PackedList[Json]()
+        self._logprob_count = 0
 
     def add(self, text: str, logprobs: list[Json]) -> list[_Event]:
-        self._logprobs += logprobs
+        for entry in logprobs:
+            self._logprobs.append(entry, _BYTES_PER_DESCRIBED_TOKEN * (len(entry["top_logprobs"]) + 1))
+        self._logprob_count += len(logprobs)
         return [(kind, fields | {"logprobs": logprobs}) for kind, fields in super().add(text, logprobs)]
 
     def _part(self) -> Json:
@@ -141,7 +151,7 @@ class _Message(_TextItem):
             "type": "output_text",
             "text": "".join(self._texts),
             "annotations": [],
-            "logprobs": self._logprobs.copy(),
+            "logprobs": itertools.islice(self._logprobs, self._logprob_count),
         }
 
 
@@ -166,20 +176,20 @@ class ResponsesReply:
         self._status = "in_progress"
         self._events_sent = 0
 
-    def start_stream(self) -> bytes:
+    def start_stream(self) -> Iterator[bytes]:
         response = {"response": self._response()}
         return self._encode([("response.created", response), ("response.in_progress", response)])
 
-    def stream(self, index: int, piece: Piece) -> bytes:
+    def stream(self, index: int, piece: Piece) -> Iterator[bytes]:
         return self._encode(self._add_piece(piece))
 
     def relay(self, write: Callable[[bytes], bool], index: int, piece: Piece) -> bool:
         return False  # every event changes its state
 
-    def end_stream(self) -> bytes:
+    def end_stream(self) -> Iterator[bytes]:
         return self._encode([(f"response.{self._status}", {"response": self._response()})])
 
-    def fail_stream(self, error: RequestError) -> bytes:
+    def fail_stream(self, error: RequestError) -> Iterator[bytes]:
         self._status = "failed"
         code = "invalid_prompt" if error.status == 400 else "server_error"
         failed = self._response() | {"error": {"code": code, "message": str(error)}}
@@ -187,8 +197,8 @@ class ResponsesReply:
         fields = {"code": code, "message": str(error), "param": error.param}
         return self._encode([("error", fields | {"error": fields}), ("response.failed", {"response": failed})])
 
-    def whole(self, pieces: list[tuple[int, Piece]]) -> Json:
-        for _, piece in pieces:
+    def whole(self, choices: Sequence[PackedList[Piece]], usage: Usage) -> Json:
+        for piece in choices[0]:
             self._add_piece(piece)
         return self._response()
 
@@ -235,9 +245,8 @@ class ResponsesReply:
             }
         return response
 
-    def _encode(self, events: list[_Event]) -> bytes:
-        first, self._events_sent = self._events_sent, self._events_sent + len(events)
-        return b"".join(
-            f"event: {kind}\n".encode() + event({"type": kind, "sequence_number": number, **fields})
-            for number, (kind, fields) in enumerate(events, first)
-        )
+    def _encode(self, events: list[_Event]) -> Iterator[bytes]:
+        for kind, fields in events:
+            yield f"event: {kind}\n".encode()
+            yield from event({"type": kind, "sequence_number": self._events_sent, **fields})
+            self._events_sent += 1

@@ -13,6 +13,7 @@ from router.api.endpoint import Json, ServedModel
 
 # Text need not fit the context, since one use of these routes is to find where to cut it.
 MAX_CHARACTERS = 4 << 20
+MAX_TOKENIZED = 1 << 18  # or the context, if that is longer
 MAX_TOKENS = 1 << 20
 
 
@@ -35,7 +36,13 @@ def tokenize(data: bytes, model: ServedModel, context: int | None) -> Json:
     if len(text) > MAX_CHARACTERS:
         raise RequestError(f"The prompt is above the limit of {MAX_CHARACTERS} characters.", "prompt")
     special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+    limit = max(MAX_TOKENIZED, context or 0)
+    too_long = RequestError(f"The prompt is above the limit of {limit} tokens.", "prompt")
+    if tokenizer.is_far_longer(text, limit):
+        raise too_long
     tokens = chat.encode() if chat and chat.encode else tokenizer.encode(text, add_special_tokens=special)
+    if len(tokens) > limit:
+        raise too_long
     names = [tokenizer.name_of(token) for token in tokens] if body.return_token_strs else None
     return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}
 

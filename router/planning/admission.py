@@ -49,12 +49,11 @@ class Admission:
         """Returns the demand with the share of its limits that it may use, and with its tenant's load."""
         tenant = self._tenants[demand.tenant]
         tenant.last_request_at = now
-        active = [t for t in self._tenants.values() if t.sequences or now - t.last_request_at < _RECENT_SECONDS]
-        is_over_share = tenant.seconds > sum(other.seconds for other in active) / len(active) + _ROUNDING
+        active = self._active_tenants(now)
         if demand.priority <= tenant.best_priority or now - tenant.best_priority_at > _RECENT_SECONDS:
             tenant.best_priority = demand.priority
             tenant.best_priority_at = now
-        yields = is_over_share or demand.priority > tenant.best_priority
+        yields = _is_over_share(tenant, active) or demand.priority > tenant.best_priority
         load = TenantLoad(len(active), tenant.sequences / decoders, tenant.prompt_seconds / (decoders + prefillers))
         if yields:
             usable_share = _USABLE_WHEN_YIELDING
@@ -67,11 +66,18 @@ class Admission:
             demand, yields=yields, usable_share=usable_share, tenant_load=load if len(active) > 1 else None
         )
 
-    def queue_room(self, tenant: str, decoders: Sequence[NodeView]) -> int:
+    def queue_room(self, tenant: str, decoders: Sequence[NodeView], now: float) -> int:
         """At most how many more sequences this tenant could be admitted with. It costs far less than a plan."""
-        return sum(self._room_on(node, tenant, len(decoders)) for node in decoders)
+        yields = _is_over_share(self._tenants[tenant], self._active_tenants(now))
+        return sum(self._room_on(node, tenant, len(decoders), yields=yields) for node in decoders)
 
-    def _room_on(self, node: NodeView, tenant: str, decoders: int) -> int:
+    def _active_tenants(self, now: float) -> list[_Tenant]:
+        tenants = self._tenants.values()
+        return [tenant for tenant in tenants if tenant.sequences or now - tenant.last_request_at < _RECENT_SECONDS]
+
+    def _room_on(self, node: NodeView, tenant: str, decoders: int, *, yields: bool) -> int:
+        if yields:
+            return max(int(MAX_SEQUENCES_PER_NODE * _USABLE_WHEN_YIELDING) - node.ledger.sequences, 0)
         room = max(MAX_SEQUENCES_PER_NODE - node.ledger.sequences, 0)
         if not tenant:
             return room
@@ -83,11 +89,7 @@ class Admission:
     def check(self, demand: Demand, plan: Plan[Any], decoders: int, now: float) -> None:
         ledger = plan.decode.ledger
         computer = plan.computing.node
-        if demand.yields:
-            room = MAX_SEQUENCES_PER_NODE * _USABLE_WHEN_YIELDING - ledger.sequences
-        else:
-            room = self._room_on(plan.decode, demand.tenant, decoders)
-        if demand.choices > room:
+        if demand.choices > self._room_on(plan.decode, demand.tenant, decoders, yields=demand.yields):
             raise Overloaded(QUEUE_FULL, "queue_full", 1, plan)
         if plan.strain <= demand.usable_share:
             return
@@ -108,6 +110,10 @@ class Admission:
         counts.sequences += sequences
         counts.seconds = max(counts.seconds + seconds, 0)
         counts.prompt_seconds = max(counts.prompt_seconds + prompt_seconds, 0)
+
+
+def _is_over_share(tenant: _Tenant, active: list[_Tenant]) -> bool:
+    return tenant.seconds * len(active) > sum(other.seconds for other in active) + _ROUNDING
 
 
 def _refusal(demand: Demand, plan: Plan[Any], is_idle: bool) -> Overloaded:

@@ -86,7 +86,7 @@ def brief_model(tiny_model, tmp_path_factory):
 )
 def test_max_new_tokens_is_the_default_of_max_tokens(brief_model, prepare, body, max_tokens):
     model = ServedModel(["tiny"], Frontend(Checkpoint.open(ModelSettings(model=str(brief_model)))))
-    caller = Caller(model, Limits(520, 64, 1024, takes_priorities=False), "")
+    caller = Caller(model, Limits(520, 64, 1024, takes_priorities=False), "", queue_room=1)
     (request,) = prepare(json.dumps(body).encode(), caller).requests
     assert (request.params.max_tokens, request.params.temperature) == (max_tokens, 1)
 

@@ -41,7 +41,7 @@ def test_a_client_with_a_key_that_leaves_frees_its_blocks(api, stream):
 def test_each_request_leaves_one_json_line_with_no_prompt_or_key(launched, api):
     api.complete("private words", max_tokens=2, ignore_eos=True, headers={"x-request-id": "served"})
     api.post(prompt="a", structured_outputs={"regex": "private[words"}, headers={"x-request-id": "refused"})
-    api.http.get("/private?key=first-secret", headers={"x-request-id": "lost", "authorization": "Bearer private"})
+    api.http.get("/nowhere?private=first-secret", headers={"x-request-id": "lost", "authorization": "Bearer private"})
     launched[0].wait_for_log('"id": "lost"')
     log = launched[0].log
     lines = [json.loads(line) for line in log.splitlines() if line.startswith("{")]
@@ -103,11 +103,15 @@ def test_a_bad_grammar_gets_400_before_any_event_and_no_node_sees_it(api, fields
     assert "x-baton-decode-node" not in response.headers
 
 
+def is_grammar_checker(process):
+    return "limited_process" in " ".join(process.cmdline()) and "llguidance" in str(process.memory_maps())
+
+
 def test_while_a_grammar_check_hangs_other_requests_are_served(launched, api):
     known = {"structured_outputs": {"choice": ["known"]}}
     api.complete("a", **known)
     family = psutil.Process(launched[0].pid).children(recursive=True)
-    (checker,) = (process for process in family if "grammar_check" in " ".join(process.cmdline()))
+    (checker,) = (process for process in family if is_grammar_checker(process))
     checker.suspend()
     with ThreadPoolExecutor(1) as pool:
         try:

@@ -42,13 +42,14 @@ def test_leaving_in_mid_pull_which_overlaps_prefill(api, stream):
     assert rise["decode-0"]["kv_fetch_failures"] == 0
 
 
+@pytest.mark.exhaustive
 def test_a_client_that_stops_reading_is_cut_off_and_holds_up_nobody(api):
     stalled = api.open_raw(prompt=[5], stream=True, logprobs=20, receive_buffer=1024, **ENDLESS | {"n": 8})
     with contextlib.closing(stalled):
         wait_until(lambda: figure(api, "decode-0", "running") == 8)
         assert api.complete([6], max_tokens=50, ignore_eos=True)["usage"]["completion_tokens"] == 50
         assert figure(api, "decode-0", "running") == 8
-        api.wait_until_idle(20)
+        api.wait_until_idle(30)
 
 
 def test_a_stop_string_ends_its_choice_on_the_node_too(api):

@@ -82,7 +82,7 @@ def restart(pair, name):
 def samples(api):
     families = text_string_to_metric_families(api.http.get("/metrics").text)
     return {
-        (s.name, *(v for k, v in sorted(s.labels.items()) if k != "cluster")): s.value
+        (s.name, *(v for k, v in sorted(s.labels.items()) if k != "cluster" and not k.startswith("baton_"))): s.value
         for f in families
         for s in f.samples
     }

@@ -6,11 +6,13 @@ from common_engine.protocol.events import Token
 from common_engine.text.choice import Piece
 from router import generation
 from router.generation import Generation
+from router.memory import MemoryBudget, Reservation
 
 
 async def test_the_shortcut_takes_pieces_only_while_none_is_queued_and_silence_still_shows(monkeypatch):
     monkeypatch.setattr(generation, "_QUIET_SECONDS", 0.05)
-    run, taken = Generation(Mock(), None), []
+    run, taken = Generation(Mock(), None, Reservation(MemoryBudget(1 << 20), "")), []
+    run.is_streamed = True
     stream = Mock(answers={0: []}, request=SimpleNamespace(prompt=[1]), paused_at=None)
     run.start(stream)
     run.shortcut = lambda index, piece: piece.token.token != 2 and not taken.append(piece.token.token)

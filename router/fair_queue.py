@@ -1,0 +1,84 @@
+"""Queues in which tenants take turns: for threads and processes, and for the event loop itself."""
+
+import asyncio
+import heapq
+import itertools
+import time
+from collections.abc import AsyncIterator, Iterable
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+# This much work for single requests may start in one iteration of the event loop, between two rounds of relaying.
+_JOBS_PER_ITERATION = 8
+_SLICE_SECONDS = 0.005
+
+
+class _Waiter(NamedTuple):
+    order: float
+    number: int
+    weight: int
+    granted: asyncio.Future[None]
+
+
+class FairSemaphore:
+    """A weighted semaphore whose tenants are served in turn."""
+
+    def __init__(self, capacity: int) -> None:
+        self._free = capacity
+        self._waiters: dict[str, list[_Waiter]] = {}  # a heap for each tenant, with the next tenant first
+        self._numbers = itertools.count()
+
+    async def acquire(self, tenant: str, weight: int = 1, *, delay: float = 0) -> None:
+        """A tenant's waiters go in the order of arrival plus `delay`, so short jobs pass long ones and none starves."""
+        if not self._waiters and weight <= self._free:
+            self._free -= weight
+            return
+        granted = asyncio.get_running_loop().create_future()
+        waiter = _Waiter(time.monotonic() + delay, next(self._numbers), weight, granted)
+        heapq.heappush(self._waiters.setdefault(tenant, []), waiter)
+        self._grant()
+        try:
+            await granted
+        except asyncio.CancelledError:
+            self.release(0 if granted.cancelled() else weight)
+            raise
+
+    def release(self, weight: int = 1) -> None:
+        self._free += weight
+        self._grant()
+
+    def _grant(self) -> None:
+        while self._waiters:
+            tenant, waiters = next(iter(self._waiters.items()))
+            waiter = waiters[0]
+            if not waiter.granted.cancelled():
+                if waiter.weight > self._free:
+                    return
+                self._free -= waiter.weight
+                waiter.granted.set_result(None)
+            heapq.heappop(waiters)
+            del self._waiters[tenant]
+            if waiters:
+                self._waiters[tenant] = waiters
+
+
+class LoopPacer:
+    """Spreads bookkeeping over iterations of the event loop, so that a burst of it does not hold up the streams."""
+
+    def __init__(self) -> None:
+        self._jobs = FairSemaphore(_JOBS_PER_ITERATION)
+
+    async def wait(self, tenant: str) -> None:
+        await self._jobs.acquire(tenant)
+        asyncio.get_running_loop().call_soon(self._jobs.release)
+
+    async def each(self, items: Iterable[T], tenant: str) -> AsyncIterator[T]:
+        """Yields the items, and lets the loop turn whenever the work on them has taken a few milliseconds."""
+        slice_started = time.thread_time()
+        for item in items:
+            if time.thread_time() - slice_started > _SLICE_SECONDS:
+                await asyncio.sleep(0)
+                await self.wait(tenant)
+                slice_started = time.thread_time()
+            yield item

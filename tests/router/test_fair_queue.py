@@ -1,0 +1,43 @@
+import asyncio
+
+from router.fair_queue import FairSemaphore, LoopPacer
+
+
+async def served_order(jobs, cancelled=()):
+    semaphore, order = FairSemaphore(1), []
+
+    async def run(name, delay):
+        await semaphore.acquire(name[0], delay=delay)
+        order.append(name)
+        semaphore.release()
+
+    await semaphore.acquire("holder")
+    tasks = {name: asyncio.create_task(run(name, delay)) for name, delay in jobs.items()}
+    await asyncio.sleep(0)
+    semaphore.release()
+    for name in cancelled:
+        tasks[name].cancel()
+    await asyncio.wait(tasks.values(), timeout=5)
+    return order
+
+
+async def test_tenants_take_turns_and_a_short_job_passes_its_tenants_long_ones():
+    assert await served_order({"a1": 9, "a2": 9, "a3": 0, "b1": 9}) == ["a3", "b1", "a1", "a2"]
+
+
+async def test_a_cancelled_waiter_holds_nothing_even_if_it_had_just_been_granted():
+    assert await served_order({"a1": 0, "a2": 0, "a3": 0}, cancelled=["a1", "a2"]) == ["a3"]
+
+
+async def test_the_loop_turns_during_a_burst_and_another_tenant_passes_it():
+    pacer, order = LoopPacer(), []
+
+    async def run(tenant):
+        await pacer.wait(tenant)
+        order.append(tenant)
+
+    tasks = [asyncio.create_task(run(tenant)) for tenant in ["a"] * 1000 + ["b"]]
+    await asyncio.sleep(0)
+    assert len(order) < 20
+    await asyncio.gather(*tasks)
+    assert order.index("b") < 20
