@@ -7,10 +7,11 @@ import pytest
 
 import benchmarks
 from baton import LLM, SamplingParams
-from benchmarks import adapters, attention, precision, relay, scheduling, speculation, static_batches
+from benchmarks import adapters, attention, chat_templates, precision, relay, scheduling, speculation, static_batches
 from common_engine.config import NodeSettings
 from common_engine.devices.device import Device
 from common_engine.protocol.request import Request
+from tests.support import templates
 from tests.support.cluster import Cluster
 
 
@@ -48,6 +49,15 @@ def test_perplexity_scores_every_token_but_the_first(llm, monkeypatch):
     assert precision.logprobs(llm) == []
     monkeypatch.setattr(precision, "CHARACTERS", 40)
     assert max(precision.logprobs(llm)) < 0
+
+
+def test_chat_templates_are_set_against_transformers(tiny_model, tmp_path):
+    unreadable = templates.with_calls("{{ f.name | reverse }}{{ f.arguments | tojson }}")
+    for name, source in {"xml": templates.XML, "plain": templates.NO_SYSTEM_ROLE, "unreadable": unreadable}.items():
+        (tmp_path / f"{name}.jinja").write_text(source.replace("</s>", "<|im_end|>"))
+    counts = chat_templates.measure(tmp_path, str(tiny_model))
+    assert counts["prompt, tools offered"] == {"equal": 2, "transformers loses text, Baton keeps all": 1}
+    assert counts["calls"] == {"parsed back": 1, "no format": 1, "FAILED": 1}
 
 
 def test_static_batches_fill_their_memory_once_padded():

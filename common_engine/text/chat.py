@@ -62,7 +62,7 @@ class ChatRenderer:
         else:
             options["tools"] = None if probe.tools else probe.tools
             if use:
-                messages = describe_tools(messages, chat.tools, self._tool_format)
+                messages = describe_tools(messages, chat.tools, self._tool_format, probe.default_system_prompt())
         text, encode = self._render(probe, messages, options)
         return ChatPrompt(text, self._shape(text, begun, use, chat.stream), encode)
 

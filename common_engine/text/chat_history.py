@@ -54,17 +54,18 @@ def fit_messages(messages: list[Message], traits: TemplateTraits, format: ToolFo
     return [_in_template_form(message, traits) for message in messages]
 
 
-def describe_tools(messages: list[Message], tools: list[Any], format: ToolFormat) -> list[Message]:
-    """Adds Baton's own tool prompt, for a template that ignores tools."""
+def describe_tools(messages: list[Message], tools: list[Any], format: ToolFormat, default_system: str) -> list[Message]:
+    """Adds Baton's own tool prompt, for a template that ignores tools. The template's default system prompt stays."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     example = format.write([("function name", {"argument name": "value"})]).strip()
     prompt = (
         f"You can call these functions:\n<tools>\n{listed}\n</tools>\n\n"
-        f"To call one, write:\n{example}\nYou will be told its result. Then answer the user in plain words."
+        f"To call one, reply with nothing but:\n{example}\n"
+        "Never guess a result. You will be told it. Then answer the user in plain words."
     )
     if messages[0]["role"] in _SYSTEM_ROLES:
         return [_merged([messages[0], {"content": prompt}]), *messages[1:]]
-    return [{"role": "system", "content": prompt}, *messages]
+    return [_merged([{"role": "system", "content": default_system}, {"content": prompt}]), *messages]
 
 
 def conventional_messages(messages: list[Message]) -> list[Message]:

@@ -68,6 +68,13 @@ class Probe:
         text = self.render([USER, *messages], add_generation_prompt=not messages, **options)
         return text.rpartition(QUESTION)[2] if QUESTION in text else ""
 
+    def default_system_prompt(self) -> str:
+        """What the template writes in place of a system message if there is none. It may hold today's date."""
+        before, found, after = self.render([message("system", CONTENT), USER]).partition(CONTENT)
+        text = self.render([USER])
+        is_in_its_place = found and text.startswith(before) and text.endswith(after)
+        return text[len(before) : len(text) - len(after)] if is_in_its_place else ""
+
 
 def probe_template(template: ChatTemplate, *, with_tools: bool) -> Probe:
     """A probe that knows the template's traits. Its `tools` are what the template takes in such a chat."""

@@ -120,6 +120,11 @@ def test_tools_are_described_for_a_template_that_ignores_them(render, template, 
     assert "<|turn|>user\nThe function returned: Rain\nThe function returned: Noon</s>" in text
 
 
+def test_a_templates_default_system_prompt_is_kept_beside_the_tools(render):
+    template = "{% if messages[0].role != 'system' %}<system>You are Ada.{% endif %}" + _PLAIN
+    assert render(template, tools=TOOLS).text.startswith("<system>You are Ada.\n\nYou can call")
+
+
 def test_the_users_system_prompt_is_kept_and_developer_means_system(render):
     text = render(None, [{"role": "developer", "content": "Be brief."}, *HELLO], tools=TOOLS).text
     assert "<|turn|>system\nBe brief.\n\nYou can call" in text

@@ -113,3 +113,11 @@ def test_a_templates_refusal_is_the_requests_error(frontend_with, source, reason
 def test_a_template_with_a_syntax_error_stops_the_start(frontend_with):
     with pytest.raises(StartupError, match="error on line 2"):
         frontend_with("{{ messages }}\n{% if %}")
+
+
+def test_sampling_defaults_come_from_config_json_if_there_is_no_generation_config(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    edit_json(folder / "config.json", top_p=0.5)
+    assert open_frontend(folder).sampling_defaults == {}
+    (folder / "generation_config.json").unlink()
+    assert open_frontend(folder).sampling_defaults == {"top_p": 0.5}
