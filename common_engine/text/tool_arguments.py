@@ -9,7 +9,7 @@ from common_engine.text.incoming import SPACE, IncomingText, Reading, Sink
 from common_engine.text.literals import LiteralReader, MalformedError, escaped, parse_literal
 from common_engine.text.markup import elements
 from common_engine.text.tool_formats import ParameterFormat, ToolFormat
-from common_engine.text.tool_schemas import Schema, allowed_types, json_type, parameter_schema, raw_string
+from common_engine.text.tool_schemas import Schema, allowed_types, json_type, parameter_schemas, raw_string, resolved
 
 
 @functools.cache
@@ -29,6 +29,8 @@ class ParameterReader:
         self._text = text
         self._format = format.parameters
         self._schema = schema
+        self._listed = parameter_schemas(schema)
+        self._unlisted = resolved(schema, schema).get("additionalProperties", {})
         self._guided = guided
         # A call's arguments end where one of these begins.
         self._call_ends = elements(format.closing)[:1] + elements(format.separator or "")[:1]
@@ -47,7 +49,7 @@ class ParameterReader:
             self._text.take(end)
             sink(f'{separator}"{escaped(key)}": ')
             separator = ", "
-            yield from self._read_value(parameter_schema(self._schema, key), start, sink)
+            yield from self._read_value(self._listed.get(key, self._unlisted), start, sink)
             yield from self._text.accept(self._format.separator)
         sink("}")
 

@@ -1,6 +1,5 @@
 """The grammar of tool calls, in the model's own format and with arguments that fit each tool's schema."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from common_engine.errors import RequestError, brief
@@ -8,7 +7,7 @@ from common_engine.text.lark import LarkWriter, literal, one_of
 from common_engine.text.schemas import prepare_schema
 from common_engine.text.tool_arguments import is_writable_key
 from common_engine.text.tool_formats import ParameterFormat
-from common_engine.text.tool_schemas import RawString, constraints, raw_string, resolved, standalone
+from common_engine.text.tool_schemas import RawString, constraints, parameter_schemas, raw_string, resolved, standalone
 from common_engine.text.tools import Tool, ToolUse
 
 # Text that cannot begin a call. Without this way out, a model that wants to go on talking could only call again.
@@ -76,14 +75,17 @@ class _ParameterGrammar:
 
     def write(self) -> str:
         schema = resolved(self._tool.parameters, self._tool.parameters)
-        if self._tool.strict and (beyond := constraints(schema).keys() - _OBJECT_KEYWORDS):
+        beyond = constraints(schema).keys() - _OBJECT_KEYWORDS
+        if self._tool.strict and beyond:
             raise self._refusal(f"the keyword #/{min(beyond)}")
-        listed = schema.get("properties")
+        listed = parameter_schemas(self._tool.parameters)
         named = schema.get("required")
         required = dict.fromkeys(key for key in named if isinstance(key, str)) if isinstance(named, list) else {}
-        others = schema.get("additionalProperties", not listed)
-        properties = {**(listed if isinstance(listed, Mapping) else {})}
-        properties |= {key: others or True for key in required if key not in properties}
+        # A keyword that is ignored may be what allows other keys.
+        others = schema.get("additionalProperties", bool(beyond) or not listed)
+        if others is False and "patternProperties" in beyond:
+            others = True
+        properties = listed | {key: others or True for key in required if key not in listed}
         allowed = {key: each for key, each in properties.items() if each is not False}
         parameters = [(self._listed(key, each), key in required) for key, each in allowed.items()]
         return self._in_order(parameters, self._unlisted(others, list(properties)) if others is not False else None)

@@ -36,14 +36,14 @@ def resolved(schema: Any, root: Schema) -> Schema:
     return dict(schema)
 
 
-def parameter_schema(root: Schema, key: str) -> Any:
-    """The schema of one parameter. It is looked for in each option of a union too."""
-    options = _options(root, root)
-    listed = [option["properties"] for option in options if isinstance(option.get("properties"), Mapping)]
-    found = [properties[key] for properties in listed if key in properties]
-    if not found:
-        return options[0].get("additionalProperties", {})
-    return found[0] if len(found) == 1 else {"anyOf": found}
+def parameter_schemas(root: Schema) -> dict[str, Any]:
+    """The schema of each listed parameter, including those that only an option of a union lists."""
+    found: dict[str, list[Any]] = {}
+    for option in _options(root, root):
+        properties = option.get("properties")
+        for key, schema in properties.items() if isinstance(properties, Mapping) else ():
+            found.setdefault(key, []).append(schema)
+    return {key: schemas[0] if len(schemas) == 1 else {"anyOf": schemas} for key, schemas in found.items()}
 
 
 def allowed_types(schema: Any, root: Schema) -> set[str]:

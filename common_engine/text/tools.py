@@ -83,7 +83,8 @@ def _read_tool(definition: Any, where: str) -> Tool:
 
 def _lists_no_arguments(parameters: dict[str, Any]) -> bool:
     """JSON Schema leaves such an object open, but the author of a tool means that it takes no arguments."""
-    if parameters.get("additionalProperties", False) is not False:
+    is_free_form = bool(parameters) and "properties" not in parameters
+    if is_free_form or parameters.get("additionalProperties", False) is not False:
         return False
     return not any(parameters.get(keyword) for keyword in _KEYWORDS_THAT_ADD_ARGUMENTS)
 

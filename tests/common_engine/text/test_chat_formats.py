@@ -235,3 +235,22 @@ def test_what_a_tagged_format_cannot_enforce_is_refused_only_if_strict(vocabular
         guided(True)
     lenient = guided(False)
     assert lenient.read(lenient.shape.tool_use.format.write([("f", {"a": [1]})])) == ("", [("f", {"a": [1]})])
+
+
+@pytest.mark.parametrize("name", ["hermes", "xml"])
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"type": "object"},
+        {"properties": {"a": SHORT}, "anyOf": [{"properties": {"b": SHORT}}, {"properties": {"c": SHORT}}]},
+        {"properties": {"a": SHORT}, "patternProperties": {"^b": SHORT}, "additionalProperties": False},
+    ],
+    ids=["free-form", "union", "pattern"],
+)
+def test_a_forced_call_can_have_every_key_that_its_schema_allows(vocabulary, name, parameters):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    guided = Guided(vocabulary, CALL_FORMATS[name], tools=tools, tool_choice="required")
+    text = guided.shape.tool_use.format.write([("f", {"b": "x"})])
+    if name == "xml" and "anyOf" not in parameters:  # The value of a key that is not listed is written as JSON.
+        text = text.replace("\nx\n", '\n"x"\n')
+    assert guided.read(text) == ("", [("f", {"b": "x"})])
