@@ -83,13 +83,17 @@ def test_a_peers_cache_is_used_but_not_under_another_salt(cluster, llm):
     api.wait_until_idle()
 
 
-def test_the_store_outlives_a_cluster_and_keeps_models_and_salts_apart(restart, llm, tiny_model, tmp_path):
+def test_the_store_outlives_a_cluster_and_keeps_models_and_salts_apart(cluster, restart, llm, tiny_model, tmp_path):
     prompt, copy = random_prompt(200), shutil.copytree(tiny_model, tmp_path / "copy")
     assert computed(restart({"PYTHONHASHSEED": "1"}), llm, prompt, cache_salt="A") == 200
     api = restart({"PYTHONHASHSEED": "2"}, model=copy)
     assert [computed(api, llm, prompt, cache_salt=salt) for salt in "BA"] == [200, 8]
     edit_json(copy / "config.json", rope_parameters={"rope_theta": 5e4})
-    assert computed(restart(model=copy), LLM(copy, kv_cache_size="1MiB"), prompt, cache_salt="A") == 200
+    restart(model=copy)
+    # The first router excludes a node with another config.
+    api = cluster.router("edited", model=copy)
+    api.wait_for_nodes("decode")
+    assert computed(api, LLM(copy, kv_cache_size="1MiB"), prompt, cache_salt="A") == 200
 
 
 def test_bad_and_missing_blocks_are_recomputed_and_replaced(restart, llm, store):
