@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 import weakref
+import zlib
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -20,6 +21,7 @@ from typing import Literal, NamedTuple
 
 from common_engine.errors import RequestError
 from common_engine.no_torch import hide_torch
+from common_engine.resources import return_freed_memory
 
 Handler = Callable[[bytes], bytes]
 Resource = Literal["cpu", "memory", "stack"]
@@ -51,7 +53,7 @@ class LimitedProcess:
 
     def __init__(self, make_handler: Callable[[], Handler], limits: ProcessLimits) -> None:
         """`make_handler` is pickled now, so that every process starts from the same state."""
-        self._setup = pickle.dumps((make_handler, tuple(limits)))
+        self._setup = zlib.compress(pickle.dumps((make_handler, tuple(limits))), level=1)
         self._child: _Child | None = None
 
     def call(self, message: bytes) -> bytes:
@@ -104,6 +106,7 @@ def _answer_calls(connection: Connection, handler: Handler, cpu_seconds: float) 
             signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
             connection.send_bytes(handler(connection.recv_bytes()))
             signal.setitimer(signal.ITIMER_PROF, 0)
+            return_freed_memory()
     except (EOFError, ConnectionError):
         pass
     except MemoryError:
@@ -125,9 +128,10 @@ def _limit_memory(extra_bytes: int) -> None:
 def _main() -> None:
     hide_torch()
     connection = Connection(sys.stdin.fileno())
-    make_handler, (cpu_seconds, memory_bytes, stack_bytes) = pickle.loads(connection.recv_bytes())
+    make_handler, (cpu_seconds, memory_bytes, stack_bytes) = pickle.loads(zlib.decompress(connection.recv_bytes()))
     handler = make_handler()
     del make_handler
+    return_freed_memory()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     _limit_memory(memory_bytes + stack_bytes)
     # Only a new thread's stack can be given a size.

@@ -1,6 +1,7 @@
 """The cores, memory and descriptors that this process may really use, which a container caps below the machine's."""
 
 import contextlib
+import ctypes
 import math
 import os
 import resource
@@ -64,3 +65,9 @@ def _words(path: Path) -> list[str]:
         return path.read_text().split()
     except OSError:
         return []
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed memory until it is asked for it. Other C libraries have no such function."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from common_engine.errors import RequestError
 from common_engine.limited_process import Handler, LimitedProcess, LimitExceeded, ProcessLimits
+from common_engine.resources import return_freed_memory
 from common_engine.settings import format_size
 from common_engine.text.frontend import Frontend
 from common_engine.text.grammar import Grammar
@@ -53,6 +54,8 @@ class Workers:
         self._process_queue = FairSemaphore(1)
         self._checker = GrammarChecker(frontend.tokenizer, memory_bytes=memory.grammars)
         self._checker_queue = FairSemaphore(1)
+        # Pickling the tokeniser for the two processes has left several copies of it behind.
+        return_freed_memory()
 
     def close(self) -> None:
         self._process.kill()

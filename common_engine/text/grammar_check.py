@@ -4,7 +4,6 @@ A long chain of references overflows llguidance's stack, and some small grammars
 gigabytes to compile. Here that costs only the request that brought them.
 """
 
-import contextlib
 import hashlib
 import json
 import threading
@@ -84,8 +83,11 @@ def _digest(grammar: Grammar) -> bytes:
 def _make_handler(vocabulary: Vocabulary) -> Handler:
     compiler = GuideCompiler(vocabulary)
     # Indexing the vocabulary now keeps that work out of the first grammar's limits.
-    with contextlib.suppress(RequestError):
+    try:
         compiler.vocabulary()
+    except RequestError as error:
+        refusal = json.dumps(_Verdict(fault=str(error))).encode()
+        return lambda draft: refusal
     return partial(_compile, compiler)
 
 

@@ -1,8 +1,6 @@
 """A model's tokeniser, as transformers' `AutoTokenizer` loads it."""
 
-import contextlib
 import copy
-import ctypes
 import functools
 import re
 from collections.abc import Sequence
@@ -11,6 +9,7 @@ from typing import Any, NamedTuple
 
 from common_engine.checkpoint import Checkpoint
 from common_engine.errors import RequestError, StartupError
+from common_engine.resources import return_freed_memory
 
 # The files from which transformers can read a vocabulary, in the order in which it prefers them.
 VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
@@ -181,9 +180,7 @@ def _free_loading_memory(pretrained: Any) -> None:
     # Many tokeniser classes keep the Python objects from which they built their backend, and never read them again.
     for name in ("_vocab", "_merges"):
         vars(pretrained).pop(name, None)
-    # glibc keeps freed memory until it is asked for it. Other C libraries have no such function.
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    return_freed_memory()
 
 
 def _named_config(checkpoint: Checkpoint) -> Any:
