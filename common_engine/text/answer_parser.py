@@ -31,12 +31,18 @@ class AnswerParser:
         use = shape.tool_use
         self._calls = ToolCallParser(self._text, use, self._emit, streams=shape.is_streamed) if use else None
         self._rest_is_content = False
+        self._call_start: int | None = None  # It is set while a call is read that would be content if malformed.
         self._reading = self._read_answer()
 
     @property
     def has_whole_call(self) -> bool:
-        """Whether the answer has a call, and none that was cut short."""
+        """Whether the answer has a call, and the last one that was sent is whole."""
         return bool(self._calls and self._calls.has_whole_call)
+
+    @property
+    def parsed_length(self) -> int:
+        """No text before this position of the answer can still turn out to be content."""
+        return self._text.taken if self._call_start is None else self._call_start
 
     def feed(self, text: str, *, last: bool = False, cut_short: bool = False) -> list[Part]:
         """`cut_short` says that a limit ended the answer, and not the model."""
@@ -63,7 +69,7 @@ class AnswerParser:
         self._emit("reasoning", text)
 
     def _emit_content(self, text: str) -> None:
-        """The text is the last that was taken. A forced answer has none, so there it is a call that was cut short."""
+        """`text` must be the last that was taken. Where a call is forced, it is a call's start, and is left out."""
         if text and not (self._shape.tool_use and self._shape.tool_use.required):
             self._emit("content", text)
             self.content_spans.append((self._text.taken - len(text), self._text.taken))
@@ -96,8 +102,11 @@ class AnswerParser:
         assert use
         assert self._calls
         start = text.taken
-        count, no_call = yield from self._calls.read(openings)
-        has_sent_call = text.taken - start > len(no_call)
+        is_surely_call = use.required or (use.guided and trigger)
+        self._call_start = None if is_surely_call else start
+        count, malformed = yield from self._calls.read(openings)
+        self._call_start = None
+        has_sent_call = text.taken - start > len(malformed)
         if use.guided and (has_sent_call or trigger):
             # Under a grammar, what is left is a call that was cut short, or text after the last call.
             self.done = self.has_whole_call and not text.ended
@@ -105,8 +114,8 @@ class AnswerParser:
                 yield from text.rest(lambda _: None)
         elif count and not use.parallel:
             self.done = True
-        elif has_sent_call or no_call:
-            self._emit_content(no_call)
+        elif has_sent_call or malformed:
+            self._emit_content(malformed)
         elif trigger:
             self._emit_content(text.take((yield from text.run_end(SPACE)) + len(trigger)))
 

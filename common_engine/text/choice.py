@@ -59,6 +59,12 @@ class _ContentLogprobs:
                     released.append(logprobs)
         return released
 
+    def discard(self, parsed_length: int) -> None:
+        """Frees the logprobs of a thought or a call, which would otherwise be held until content follows."""
+        first_needed = self._unsent[0][0] if self._unsent else parsed_length
+        while self._tokens and self._tokens[0][1] <= first_needed:
+            self._tokens.popleft()
+
 
 class ChoiceReader:
     def __init__(self, tokenizer: Tokenizer, request: Request, shape: AnswerShape = PLAIN_TEXT) -> None:
@@ -97,6 +103,7 @@ class ChoiceReader:
             if token.logprobs:
                 self._logprobs.add(piece.offset, self._length, token.logprobs)
             piece.content_logprobs = self._logprobs.release(parser.content_spans, len(piece.content))
+            self._logprobs.discard(parser.parsed_length)
         self.finished = piece.finish_reason is not None
         return piece
 

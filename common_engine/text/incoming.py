@@ -13,7 +13,7 @@ from typing import TypeVar
 from common_engine.text.markup import CALL_ID, CALL_NUMBER, elements
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Reading = Generator[None, None, T]  # A step of a parser, which yields to wait for text and returns a T.
 Sink = Callable[[str], None]
 
 _LONGEST_SPACE = 256
@@ -22,11 +22,11 @@ _VARIABLES = {CALL_ID: re.compile(r"[\w-]{0,64}"), CALL_NUMBER: re.compile(r"\d{
 
 
 class IncomingText:
-    """An `offset` counts characters from the first one that has not been taken."""
+    """A parser consumes text with `take`. An `offset` counts characters from the first that has not been taken."""
 
     def __init__(self) -> None:
         self.ended = False
-        self.is_cut_short = False  # A limit ended the text, and not its writer.
+        self.is_cut_short = False  # A limit such as max_tokens ended the text, and not the model.
         self.taken = 0  # This counts all the characters taken so far.
         self.recording: list[str] | None = None  # While it is a list, all that is taken is added to it.
         self._text = ""
@@ -54,6 +54,10 @@ class IncomingText:
         while not (character := self.seen(offset, offset + 1)) and not self.ended:
             yield
         return character
+
+    def next_visible(self, offset: int = 0) -> Reading[str]:
+        """The first character from an offset on that is not whitespace, or nothing if the text ends before one."""
+        return (yield from self.character((yield from self.run_end(SPACE, offset))))
 
     def run_end(self, pattern: re.Pattern[str], offset: int = 0) -> Reading[int]:
         """Where a run of characters ends. The pattern repeats one class, from zero up to a bounded count."""

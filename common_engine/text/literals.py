@@ -1,48 +1,31 @@
 """Reads a value that a model writes, and passes it on as valid JSON while it arrives.
 
 It reads JSON and Python's literals, and forgives the slips that leave the meaning clear: a raw line
-break, an unescaped quote or an unknown escape in a string, a key with no quotes, and a trailing comma.
+break, a pair of unescaped quotes or an unknown escape in a string, a key with no quotes, and a trailing comma.
 """
 
-import contextlib
 import json
 import re
 from typing import Any
 
-from common_engine.text.incoming import SPACE, IncomingText, Reading, Sink
+from common_engine.text.incoming import IncomingText, Reading, Sink
 from common_engine.text.json_values import MAX_NESTING
 
 _CONSTANTS = {"true": "true", "True": "true", "false": "false", "False": "false", "null": "null", "None": "null"}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _WORD = re.compile(r"[\w.+$@-]*")
 _PLAIN = re.compile(r"""[^"'\\]*""")
-_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _HEX_DIGITS = re.compile(r"[0-9a-fA-F]{0,4}")
+_AFTER_STRING = ("", ",", ":", ")", "]", "}")  # A quote before any other character is a part of the string.
 
 
 class MalformedError(Exception):
-    """The text is not what its start promised."""
+    """The text began as a call or a value, and cannot be read as one."""
 
 
 def escaped(text: str) -> str:
     """The text as it stands within a JSON string."""
     return json.dumps(text, ensure_ascii=False)[1:-1]
-
-
-def closing_of(unfinished: str) -> str:
-    """The text that makes a `LiteralReader`'s unfinished output valid JSON."""
-    closers = []
-    for bracket in re.findall(r"[][{}]", _STRING.sub("", unfinished)):
-        if bracket in "{[":
-            closers.append("}" if bracket == "{" else "]")
-        else:
-            closers.pop()
-    endings = [value + "".join(reversed(closers)) for value in ("", '"', "null", ": null", '": null')]
-    for ending in endings:
-        with contextlib.suppress(ValueError):
-            json.loads(unfinished + ending)
-            return ending
-    return endings[0]
 
 
 def parse_literal(source: str) -> Any:
@@ -86,7 +69,7 @@ class LiteralReader:
         return str(json.loads("".join(written).removesuffix(": ")))
 
     def _pass_key(self, separator: str, sink: Sink) -> Reading[None]:
-        """The separator goes out only with a key, so that what was passed on can always be closed."""
+        """The separator goes out only once a key is seen, so that a streamed call starts only with a real argument."""
         text = self._text
         yield from text.skip()
         if (yield from text.character()) in ('"', "'") or (self._raw_quote and (yield from text.has(self._raw_quote))):
@@ -134,14 +117,20 @@ class LiteralReader:
             text.take(len(self._raw_quote))
         elif (yield from text.character()) in ('"', "'"):
             sink('"')
-            yield from self._quoted(text.take(1), sink, is_nested)
+            yield from self._quoted(sink, is_nested)
         else:
             return False
         sink('"')
         return True
 
-    def _quoted(self, quote: str, sink: Sink, is_nested: bool) -> Reading[None]:
+    def _quoted(self, sink: Sink, is_nested: bool) -> Reading[None]:
         text = self._text
+        quote = text.take(1)
+        if (yield from text.accept_exactly(quote * 2)):
+            quote *= 3
+        may_hold_its_quote = quote == "'" or (quote == '"' and is_nested)
+        # Unescaped double quotes come in pairs, and the second of a pair does not end the string, whatever follows it.
+        is_within_pair = False
         while True:
             sink(escaped(text.take_run(_PLAIN)))
             character = yield from text.character()
@@ -149,16 +138,14 @@ class LiteralReader:
                 raise MalformedError
             if character == "\\":
                 sink((yield from self._escape()))
-            elif character == quote and ((quote == '"' and not is_nested) or (yield from self._ends_string())):
-                text.take(1)
-                return
-            else:
+            elif not (yield from text.has(quote)):
                 sink(escaped(text.take(1)))
-
-    def _ends_string(self) -> Reading[bool]:
-        """A quote within a string may be left unescaped, so what follows it decides."""
-        following = yield from self._text.character((yield from self._text.run_end(SPACE, 1)))
-        return following in ("", ",", ":", ")", "]", "}")
+            elif may_hold_its_quote and (is_within_pair or (yield from text.next_visible(1)) not in _AFTER_STRING):
+                is_within_pair = quote == '"' and not is_within_pair
+                sink(escaped(text.take(1)))
+            else:
+                text.take(len(quote))
+                return
 
     def _escape(self) -> Reading[str]:
         text = self._text

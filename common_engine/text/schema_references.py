@@ -7,6 +7,16 @@ from urllib.parse import unquote, urldefrag, urljoin
 _ROOT_URI = "https://schema.invalid/root"  # It is never fetched. It only gives relative ids a base.
 
 
+def follow_pointer(value: Any, pointer: str) -> Any:
+    """The part of a value that a JSON pointer names, as it is written after a `#`. None if there is no such part."""
+    try:
+        for step in unquote(pointer).split("/")[1:]:
+            value = value[int(step) if isinstance(value, list) else step.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return value
+
+
 class References:
     """An index of one schema, whose parts are known by identity."""
 
@@ -28,14 +38,12 @@ class References:
         """What the schema's `$ref` refers to, or None if that is not a part of the root."""
         try:
             uri, fragment = urldefrag(urljoin(self._bases[id(schema)], schema["$ref"]))
-            if fragment and not fragment.startswith("/"):
-                found = self._targets[f"{uri}#{fragment}"]
-            else:
-                found = self._targets[uri]
-                for step in unquote(fragment).split("/")[1:]:
-                    found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
         except (LookupError, TypeError, ValueError):
             return None
+        if fragment and not fragment.startswith("/"):
+            found = self._targets.get(f"{uri}#{fragment}")
+        else:
+            found = follow_pointer(self._targets.get(uri), fragment)
         return found if isinstance(found, dict | bool) else None
 
     def in_place(self, schema: dict[str, Any]) -> Iterator[dict[str, Any]]:

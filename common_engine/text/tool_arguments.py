@@ -9,7 +9,14 @@ from common_engine.text.incoming import SPACE, IncomingText, Reading, Sink
 from common_engine.text.literals import LiteralReader, MalformedError, escaped, parse_literal
 from common_engine.text.markup import elements
 from common_engine.text.tool_formats import ParameterFormat, ToolFormat
-from common_engine.text.tool_schemas import Schema, allowed_types, json_type, parameter_schemas, raw_string, resolved
+from common_engine.text.tool_schemas import (
+    Schema,
+    allowed_types,
+    json_type,
+    parameter_schemas,
+    raw_string,
+    unlisted_schema,
+)
 
 
 @functools.cache
@@ -30,7 +37,7 @@ class ParameterReader:
         self._format = format.parameters
         self._schema = schema
         self._listed = parameter_schemas(schema)
-        self._unlisted = resolved(schema, schema).get("additionalProperties", {})
+        self._unlisted = unlisted_schema(schema)
         self._guided = guided
         # A call's arguments end where one of these begins.
         self._call_ends = elements(format.closing)[:1] + elements(format.separator or "")[:1]
@@ -57,15 +64,12 @@ class ParameterReader:
         for ending in self._call_ends:
             if (yield from self._text.markup_end(ending, offset)):
                 return True
-        # In a format with no closing, a call ends with the answer.
-        return not self._call_ends and not (yield from self._next_character(offset))
+        # In a format with no closing, a call ends with the answer, unless a limit ended that.
+        return not (self._call_ends or (yield from self._text.next_visible(offset)) or self._text.is_cut_short)
 
     def can_follow(self, offset: int) -> Reading[bool]:
         """Whether a parameter or the end of the call stands at an offset."""
         return (yield from self.is_call_end(offset)) or bool((yield from self._parameter_head(offset)))
-
-    def _next_character(self, offset: int) -> Reading[str]:
-        return (yield from self._text.character((yield from self._text.run_end(SPACE, offset))))
 
     def _parameter_head(self, offset: int) -> Reading[tuple[str, str, int] | None]:
         """The key, the markup that starts its value, and the offset after that."""
@@ -111,7 +115,7 @@ class ParameterReader:
         text = self._text
         while marker := (yield from text.until((end.rstrip(), end.strip()), sink, trims=False)):
             after = (yield from text.markup_end(self._format.separator, len(marker))) or len(marker)
-            if (yield from self.can_follow(after)) or not (yield from self._next_character(after)):
+            if (yield from self.can_follow(after)) or not (yield from text.next_visible(after)):
                 text.take(len(marker))
                 return
             sink(text.take(len(marker)))

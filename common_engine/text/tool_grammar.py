@@ -7,13 +7,21 @@ from common_engine.text.lark import LarkWriter, literal, one_of
 from common_engine.text.schemas import prepare_schema
 from common_engine.text.tool_arguments import is_writable_key
 from common_engine.text.tool_formats import ParameterFormat
-from common_engine.text.tool_schemas import RawString, constraints, parameter_schemas, raw_string, resolved, standalone
+from common_engine.text.tool_schemas import (
+    RawString,
+    parameter_schemas,
+    raw_string,
+    resolved,
+    standalone,
+    unenforceable_keywords,
+    unlisted_schema,
+)
 from common_engine.text.tools import Tool, ToolUse
 
 # Text that cannot begin a call. Without this way out, a model that wants to go on talking could only call again.
 _PROSE = r"/\s{0,4}[^\s<{\[\],;](?s:.*)/"
-# A format that writes parameters one by one can enforce only these keywords on the arguments as a whole.
-_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+# The lexer does not backtrack, so a key that is not listed has no character with which a format's markup may start.
+_UNLISTED_KEY = r"/[\w$@.\-]{1,128}/"
 
 
 class ToolGrammar:
@@ -74,17 +82,13 @@ class _ParameterGrammar:
             writer.include({"json_schema": prepare_schema(tool.parameters, tool.place)})
 
     def write(self) -> str:
-        schema = resolved(self._tool.parameters, self._tool.parameters)
-        beyond = constraints(schema).keys() - _OBJECT_KEYWORDS
-        if self._tool.strict and beyond:
-            raise self._refusal(f"the keyword #/{min(beyond)}")
-        listed = parameter_schemas(self._tool.parameters)
-        named = schema.get("required")
+        root = self._tool.parameters
+        if self._tool.strict and (keywords := unenforceable_keywords(root)):
+            raise self._refusal(f"the keyword #/{min(keywords)}")
+        listed = parameter_schemas(root)
+        named = resolved(root, root).get("required")
         required = dict.fromkeys(key for key in named if isinstance(key, str)) if isinstance(named, list) else {}
-        # A keyword that is ignored may be what allows other keys.
-        others = schema.get("additionalProperties", bool(beyond) or not listed)
-        if others is False and "patternProperties" in beyond:
-            others = True
+        others = unlisted_schema(root)
         properties = listed | {key: others or True for key in required if key not in listed}
         allowed = {key: each for key, each in properties.items() if each is not False}
         parameters = [(self._listed(key, each), key in required) for key, each in allowed.items()]
@@ -108,7 +112,7 @@ class _ParameterGrammar:
         return self._value(self._format.key_start + key, schema)
 
     def _unlisted(self, schema: Any, listed: list[str]) -> str:
-        key = "/[a-zA-Z_][a-zA-Z0-9_]{0,63}/" + (f" & ~{one_of(map(literal, listed))}" if listed else "")
+        key = _UNLISTED_KEY + (f" & ~{one_of(map(literal, listed))}" if listed else "")
         start = self._writer.spell(self._format.key_start)
         return self._writer.rule(f"{start} {self._writer.terminal(key)} {self._value('', schema)}")
 

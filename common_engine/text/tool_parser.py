@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from common_engine.text.answer import PartKind
 from common_engine.text.incoming import SPACE, IncomingText, Reading
-from common_engine.text.literals import LiteralReader, MalformedError, closing_of, parse_literal
+from common_engine.text.literals import LiteralReader, MalformedError, parse_literal
 from common_engine.text.markup import elements
 from common_engine.text.tool_arguments import ParameterReader
 from common_engine.text.tools import TOOL_NAME, ToolUse
@@ -16,40 +16,45 @@ _ARGUMENTS_KEYS = ("arguments", "parameters")
 
 
 class _Call:
-    """What was sent cannot be taken back, so a call is held until it is whole, unless it is to be streamed."""
+    """What was sent cannot be taken back, so a call is held until it is whole, unless it is to be streamed.
+
+    Some clients run a call as soon as its arguments parse. So a streamed call gets its last brace only once it is
+    whole, and the arguments of one that breaks off are never valid JSON.
+    """
 
     def __init__(self, emit: Callable[[PartKind, str], None], is_streamed: bool) -> None:
         self.name = ""
         self.is_sent = False
         self._emit = emit
         self._is_streamed = is_streamed
-        self._arguments: list[str] = []
-        self._sent_count = 0
+        self._unsent: list[str] = []
 
     def add_arguments(self, text: str) -> None:
-        if text:
-            self._arguments.append(text)
+        self._unsent.append(text)
+        if not (self._is_streamed and self.name):
+            return
+        unsent = "".join(self._unsent)
         # The opening brace alone is no sign yet that arguments follow.
-        if self._is_streamed and self.name and len(self._arguments) > 1:
-            self.send()
+        if self.is_sent or unsent != "{":
+            self._send(unsent.removesuffix("}"))
+            self._unsent = ["}"] if unsent.endswith("}") else []
 
-    def send(self) -> None:
+    def finish(self) -> None:
+        """Sends what is left of a call that is whole."""
+        self._send("".join(self._unsent))
+
+    def _send(self, arguments: str) -> None:
         if not self.is_sent:
             self._emit("call", self.name)
         self.is_sent = True
-        self._emit("arguments", "".join(self._arguments[self._sent_count :]))
-        self._sent_count = len(self._arguments)
-
-    def close(self) -> None:
-        """Ends the arguments of a call that broke off, so that they parse."""
-        self.add_arguments(closing_of("".join(self._arguments)))
+        self._emit("arguments", arguments)
 
 
 class ToolCallParser:
     def __init__(
         self, text: IncomingText, use: ToolUse, emit: Callable[[PartKind, str], None], *, streams: bool
     ) -> None:
-        self.has_whole_call = False  # It is false again if a later call is cut short.
+        self.has_whole_call = False  # It is false again if a call that was partly sent breaks off.
         self._text = text
         self._use = use
         self._format = use.format
@@ -59,7 +64,7 @@ class ToolCallParser:
         self._literals = LiteralReader(text)
 
     def read(self, openings: list[str]) -> Reading[tuple[int, str]]:
-        """Reads the calls that start here. Returns their number, and any text after them that was taken for one."""
+        """Reads the calls that start here. Returns their number, and the text of a malformed call that follows them."""
         count = 0
         while True:
             call = _Call(self._emit, self._streams)
@@ -71,14 +76,12 @@ class ToolCallParser:
                 self.has_whole_call &= not call.is_sent
                 if call.is_sent and (self._use.guided or self._text.is_cut_short):
                     return count, ""
-                if call.is_sent:
-                    call.close()
                 return count, "".join(recording)
             finally:
                 self._text.recording = None
             if not is_call:
                 break
-            call.send()
+            call.finish()
             count += 1
             self.has_whole_call = True
             if not self._use.parallel:
@@ -96,7 +99,7 @@ class ToolCallParser:
         return [",", ";"] if separator is None else [separator.partition("}")[2], ",", ";", ""]
 
     def _read_closing(self) -> Reading[None]:
-        """Models often leave out a part of it."""
+        """Reads the markup after the last call. Models often leave out a part of it."""
         closing = self._format.closing
         if self._format.json_keys:
             closing = "]" + closing.rpartition("}")[2] if closing.count("}") < 2 else closing.partition("}")[2]
@@ -164,11 +167,18 @@ class ToolCallParser:
         text.take(start)
         has_arguments = yield from self._read_members(call, takes_any_name)
         is_closed = yield from text.accept("}")
-        if not call.name or not (has_arguments or is_closed):
+        if not call.name or not (is_closed or (has_arguments and (yield from self._is_at_closing()))):
             raise MalformedError
         if not has_arguments:
             call.add_arguments("{}")
         return True
+
+    def _is_at_closing(self) -> Reading[bool]:
+        """Models forget a call's last brace. But if other text stands there, the arguments did not really end."""
+        for element in elements(self._format.closing):
+            if (yield from self._text.markup_end(element)):
+                return True
+        return not (yield from self._text.next_visible())
 
     def _read_members(self, call: _Call, takes_any_name: bool) -> Reading[bool]:
         """Returns whether the arguments were among them."""

@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from common_engine.text.schema_keywords import rules_nothing_out
+from common_engine.text.schema_references import follow_pointer
 
 Schema = Mapping[str, Any]
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_MOST_OPTIONS = 64
+_MAX_OPTIONS = 64
 _LONGEST_COUNTED_STRING = 100_000
+# A format that writes parameters one by one can enforce only these keywords on the arguments as a whole.
+_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 
 
 class RawString(NamedTuple):
@@ -26,7 +29,7 @@ def json_type(value: Any) -> str:
 
 def resolved(schema: Any, root: Schema) -> Schema:
     """The schema with its reference replaced by what that points to, if the two do not overlap."""
-    for _ in range(_MOST_OPTIONS):
+    for _ in range(_MAX_OPTIONS):
         if not isinstance(schema, Mapping):
             return {}
         target = _target(schema.get("$ref"), root)
@@ -46,6 +49,20 @@ def parameter_schemas(root: Schema) -> dict[str, Any]:
     return {key: schemas[0] if len(schemas) == 1 else {"anyOf": schemas} for key, schemas in found.items()}
 
 
+def unenforceable_keywords(root: Schema) -> set[str]:
+    """The keywords on the arguments as a whole that a grammar for separate parameters cannot enforce."""
+    return constraints(resolved(root, root)).keys() - _OBJECT_KEYWORDS
+
+
+def unlisted_schema(root: Schema) -> Any:
+    """The schema of a parameter that is not listed. It is False if there can be none."""
+    ignored = unenforceable_keywords(root)
+    if "patternProperties" in ignored:  # `additionalProperties` does not apply to a key that matches a pattern.
+        return True
+    # A keyword that is ignored may be what allows other keys.
+    return resolved(root, root).get("additionalProperties", bool(ignored) or not parameter_schemas(root))
+
+
 def allowed_types(schema: Any, root: Schema) -> set[str]:
     """The JSON types that a schema names. It is empty if the schema names none."""
     types: set[str] = set()
@@ -60,7 +77,7 @@ def allowed_types(schema: Any, root: Schema) -> set[str]:
 
 
 def raw_string(schema: Any, root: Schema) -> RawString | None:
-    """Under a grammar, any other value is written as JSON, so that all of its schema is enforced."""
+    """None unless a grammar can enforce the whole schema on a string without quotes. It then asks for JSON."""
     schema = constraints(resolved(schema, root))
     is_nullable = False
     if schema.keys() == {"anyOf"} and isinstance(schema["anyOf"], list):
@@ -115,21 +132,21 @@ def constraints(schema: Schema) -> Schema:
 
 
 def _options(schema: Any, root: Schema) -> list[Schema]:
-    """The schema and those that it combines or refers to. Their number is bounded, since references can loop."""
+    """The schema and those that it combines or refers to. Their number is bounded, since the parser asks each time."""
     options: list[Schema] = [schema if isinstance(schema, Mapping) else {}]
-    for option in options:
+    for option in options:  # The list grows while it is read.
         found = [_target(option.get("$ref"), root)]
         for keyword in ("anyOf", "oneOf", "allOf"):
             if isinstance(option.get(keyword), list):
-                found += option[keyword][:_MOST_OPTIONS]
-        options += [each for each in found if isinstance(each, Mapping)][: _MOST_OPTIONS - len(options)]
+                found += option[keyword][:_MAX_OPTIONS]
+        known = set(map(id, options))
+        new = [each for each in found if isinstance(each, Mapping) and id(each) not in known]
+        options += new[: _MAX_OPTIONS - len(options)]
     return options
 
 
 def _target(reference: Any, root: Schema) -> Schema | None:
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
-    target: Any = root
-    for step in reference.split("/")[1:]:
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
+    target = follow_pointer(root, reference.removeprefix("#"))
     return target if isinstance(target, Mapping) else None

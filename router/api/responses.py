@@ -119,7 +119,8 @@ class ResponsesBody(GenerationBody, TemplateFields):
 
 
 def prepare_response(data: bytes, caller: Caller) -> Job:
-    body, frontend = ResponsesBody.parse(data, caller.model), caller.model.frontend
+    body = ResponsesBody.parse(data, caller.model)
+    frontend = caller.model.frontend
     wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
     logprobs = (body.top_logprobs or 0) if wants_logprobs else None
     params = body.sampling_params(frontend, logprobs=logprobs, max_tokens=body.max_output_tokens)
@@ -127,7 +128,7 @@ def prepare_response(data: bytes, caller: Caller) -> Job:
     try:
         prompt = frontend.render_chat(dataclasses.replace(body.chat(tools), stream=bool(body.stream)))
     except RequestError as error:
-        raise tools.relocated(error) from None
+        raise tools.with_request_place(error) from None
     prompt = dataclasses.replace(prompt, shape=tools.applied_to(prompt.shape))
     tokens = frontend.encode_chat(prompt, caller.limits)
     requests, grammar = body.requests(caller, [tokens], params, prompt.shape)

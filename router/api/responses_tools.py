@@ -17,6 +17,7 @@ _BUILT_IN = re.compile(
     r"|programmatic_tool_calling|shell|tool_search|web_search|web_search_preview)(_\d{4}_\d\d_\d\d)?"
 )
 _INPUT_START = re.compile(r'\s*\{\s*"input"\s*:\s*"')
+# This matches a JSON string's text up to its closing quote, or up to an escape that has not fully arrived.
 _WHOLE_CHARACTERS = re.compile(
     r'(?:[^"\\]|\\["\\/bfnrt]|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}'
     r"|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4})*+"
@@ -71,7 +72,7 @@ class ResponsesTools:
         use = dataclasses.replace(use, tools=tools, guided=use.guided or self._is_strict_by_default)
         return dataclasses.replace(shape, tool_use=use)
 
-    def relocated(self, error: RequestError) -> RequestError:
+    def with_request_place(self, error: RequestError) -> RequestError:
         """The chat's checks name a function by its index in `functions`, which the client never saw."""
         match = re.fullmatch(r"tools\[(\d+)\]", error.param or "")
         if match is None:
@@ -164,6 +165,7 @@ def _check_flat(tool: Json, where: str) -> None:
 
 def _custom_function(tool: Json, where: str) -> tuple[Json, Json]:
     """The function, and the tool as the reply shows it."""
+    function = {key: tool[key] for key in ("name", "description") if tool.get(key)}
     text: Json = {"type": "string"}
     shown = tool
     match tool.get("format"):
@@ -171,11 +173,12 @@ def _custom_function(tool: Json, where: str) -> tuple[Json, Json]:
             pass
         case {"type": "grammar", "syntax": "regex", "definition": str(regex)}:
             text["pattern"] = f"^(?:{regex})$"
+            function["strict"] = True  # Otherwise a regex that cannot be enforced would be ignored.
         case {"type": "grammar", "syntax": "lark", "definition": str(grammar)}:
             # It cannot be enforced within a JSON string. The model is told it, and the reply shows plain text.
             text["description"] = f"Text that follows this Lark grammar:\n{grammar}"
             shown = tool | {"format": {"type": "text"}}
         case _:
             raise RequestError(f"The format of {where} must be text, or a grammar in regex or lark syntax.", where)
-    function = {key: tool[key] for key in ("name", "description") if tool.get(key)}
-    return function | {"parameters": {"type": "object", "properties": {"input": text}, "required": ["input"]}}, shown
+    function["parameters"] = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    return function, shown

@@ -78,6 +78,7 @@ def test_a_tool_is_strict_unless_it_says_otherwise(scripted, strict, city):
     [
         ({"tools": [TOOLS[0], HOME | {"tools": [PATCH | {"name": "a b"}]}]}, "tools[1].tools[0]", "needs a name"),
         ({"tools": [TOOLS[0], UNENFORCEABLE]}, "tools", "'#/not' in tools[1].parameters"),
+        ({"tools": [PATCH | {"format": PATCH["format"] | {"definition": r"(a)\1"}}]}, "tools", "back-reference"),
         ({"tools": [{"type": "funktion"}]}, "tools[0]", "funktion"),
         ({"tools": [{"type": "function", "function": CLOCK}]}, "tools[0]", "beside `type`"),
         ({"tools": TOOLS, "tool_choice": TOOLS[0]}, "tool_choice", "no built-in tools"),

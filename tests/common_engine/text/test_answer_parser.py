@@ -49,6 +49,14 @@ def parse(shape, pieces):
     return answer.reasoning, answer.content, [(call.name, call.arguments) for call in answer.calls]
 
 
+def is_json(text):
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
+
+
 def at_every_split(shape, text):
     whole = parse(shape, [text])
     assert parse(shape, text) == whole
@@ -70,6 +78,9 @@ def at_every_split(shape, text):
         (HERMES, "<tool_call>{'name': 'weather', 'arguments': {city: 'Oslo',},}</tool_call>", "", [OSLO]),
         (HERMES, '<tool_call>{"name": "a", "arguments": {"b": "1\n\\d"}}', "", [("a", '{"b": "1\\n\\\\d"}')]),
         (HERMES, '<tool_call>{"name": "a", "arguments": {"b": "a "b" c"}}', "", [("a", r'{"b": "a \"b\" c"}')]),
+        (HERMES, '<tool_call>{"name": "a", "arguments": {"b": "{"c"}; d"}}', "", [("a", r'{"b": "{\"c\"}; d"}')]),
+        (HERMES, '<tool_call>{"name": "a", "arguments": {"b": """c "d", e"""}}', "", [("a", r'{"b": "c \"d\", e"}')]),
+        (PYTHONIC, "<|tool_call_start|>[a(b='''c''', d=\"\")]", "", [("a", '{"b": "c", "d": ""}')]),
         (XML, "<function=weather><parameter=city>Oslo</parameter></function>", "", [OSLO]),
         (
             XML,
@@ -103,6 +114,7 @@ def test_calls_are_read_as_models_write_them(format, text, content, calls):
         (HERMES, f"<tool_call>{OSLO_JSON[:-6]}"),
         (HERMES, '<tool_call>{"name": "weather", "arguments": {"days": NaN}}</tool_call>'),
         (HERMES, '<tool_call>{"name": "weather", "city": "Oslo"}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "run", "arguments": {"code": "end = "}" + rest"}}</tool_call>'),
         (HERMES, '<tool_call>{"name": "weather", "arguments": {"city": ' + "[" * 200),
         (XML, "<tool_call>\n<function=weather>\n<parameter=city>\nOs"),
         (XML, "In <function=other></function> there is no tool."),
@@ -141,8 +153,11 @@ def test_any_calls_are_read_back_at_every_split(format, calls, parallel):
 @pytest.mark.parametrize("format", FORMATS, ids=FORMAT_NAMES)
 @given(text=TRICKY, thinking=st.sampled_from(["open", "expected", "over"]), parallel=st.booleans())
 def test_any_text_reads_the_same_at_every_split(format, text, thinking, parallel):
-    reasoning, content, calls = at_every_split(shape_of(format, thinking, parallel, streamed=parallel), text)
+    reasoning, content, calls = at_every_split(shape_of(format, thinking, parallel), text)
     assert all(isinstance(json.loads(arguments), dict) for _, arguments in calls)
+    *streamed_texts, streamed_calls = at_every_split(shape_of(format, thinking, parallel, streamed=True), text)
+    assert streamed_texts == [reasoning, content]
+    assert [call for call in streamed_calls if is_json(call[1])] == calls
     if not calls and thinking == "over":
         assert (reasoning, content) == ("", text)
 
@@ -159,16 +174,15 @@ def test_arguments_are_streamed_as_they_are_written(format, head):
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=FORMAT_NAMES)
-@pytest.mark.parametrize("streamed", [False, True])
-def test_a_call_that_breaks_off_anywhere_gives_arguments_that_parse_or_content(format, streamed):
+def test_a_call_that_breaks_off_anywhere_is_content_and_is_never_completed(format):
     arguments = {"city": 'O"s\\lo', "days": [1, {"a": None, "b": "]"}], "hot": True}
     text = format.write([("weather", arguments)])
     for broken in (text[:cut] + garbage for cut in range(1, len(text)) for garbage in ("", " ?! ")):
-        _, content, calls = parse(shape_of(format, streamed=streamed), broken)
-        parsed = [json.loads(written) for _, written in calls]
-        if parsed != [arguments]:
-            assert content == broken
-            assert streamed or not calls
+        _, content, calls = parse(shape_of(format), broken)
+        assert calls == [("weather", json.dumps(arguments))] or (content, calls) == (broken, [])
+        _, streamed_content, streamed_calls = parse(shape_of(format, streamed=True), broken)
+        assert streamed_content == content
+        assert [call for call in streamed_calls if is_json(call[1])] == calls
 
 
 @pytest.mark.parametrize(

@@ -239,18 +239,19 @@ def test_what_a_tagged_format_cannot_enforce_is_refused_only_if_strict(vocabular
 
 @pytest.mark.parametrize("name", ["hermes", "xml"])
 @pytest.mark.parametrize(
-    "parameters",
+    ("parameters", "arguments"),
     [
-        {"type": "object"},
-        {"properties": {"a": SHORT}, "anyOf": [{"properties": {"b": SHORT}}, {"properties": {"c": SHORT}}]},
-        {"properties": {"a": SHORT}, "patternProperties": {"^b": SHORT}, "additionalProperties": False},
+        ({"type": "object"}, {"b": 1, "Content-Type": [], "größe": None}),
+        ({"properties": {"a": SHORT}, "anyOf": [{"properties": {"b": SHORT}}, {"properties": {"c": {}}}]}, {"b": "x"}),
+        ({"allOf": [{"properties": {"a": SHORT}}, {"properties": {"b": SHORT}}]}, {"a": "x", "b": "y"}),
+        ({"properties": {"a": SHORT}, "patternProperties": {"^b": {}}, "additionalProperties": False}, {"b": 1}),
+        ({"patternProperties": {"^b": {"type": "array"}}, "additionalProperties": SHORT}, {"b": [1, 2, 3]}),
+        ({"properties": {"a": {"anyOf": [SHORT]}, "b": {"$ref": "#/properties/%61/anyOf/0"}}}, {"b": "x"}),
     ],
-    ids=["free-form", "union", "pattern"],
+    ids=["free-form", "anyOf", "allOf", "pattern", "pattern and others", "reference into a list"],
 )
-def test_a_forced_call_can_have_every_key_that_its_schema_allows(vocabulary, name, parameters):
+def test_a_forced_call_can_have_every_key_that_its_schema_allows(vocabulary, name, parameters, arguments):
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
     guided = Guided(vocabulary, CALL_FORMATS[name], tools=tools, tool_choice="required")
-    text = guided.shape.tool_use.format.write([("f", {"b": "x"})])
-    if name == "xml" and "anyOf" not in parameters:  # The value of a key that is not listed is written as JSON.
-        text = text.replace("\nx\n", '\n"x"\n')
-    assert guided.read(text) == ("", [("f", {"b": "x"})])
+    calls = [("f", arguments)]
+    assert guided.read(guided.shape.tool_use.format.write(calls)) == ("", calls)

@@ -69,6 +69,16 @@ def test_logprobs_cover_the_content_alone_and_come_with_it(chat, text, content):
     assert covered.decode() == content
 
 
+@pytest.mark.parametrize("start", ["<think>", '<tool_call>{"name": "weather", "arguments": {"city": "'])
+def test_the_logprobs_of_a_thought_or_a_forced_call_are_not_held(frontend_with, start):
+    frontend = frontend_with(templates.THINKING)
+    shape = frontend.render_chat(Chat(messages=HELLO, tools=TOOLS, tool_choice="required")).shape
+    reader = ChoiceReader(frontend.tokenizer, Request([1], SamplingParams(logprobs=0)), shape)
+    for token in frontend.tokenizer.encode(start + "on and " * 100, add_special_tokens=False):
+        reader.read(Token(0, 0, token, Logprobs(token, 0.0, 1, [])))
+    assert len(reader._logprobs._tokens) < 5
+
+
 def test_a_sentencepiece_models_first_space_is_dropped_only_at_the_start_of_a_message(tiny_sentencepiece_model):
     frontend = Frontend(Checkpoint.open(ModelSettings(model=str(tiny_sentencepiece_model))))
     new = frontend.render_chat(Chat(messages=HELLO)).shape
