@@ -112,7 +112,10 @@ def _profile(model: Loaded, blueprint: Blueprint, open_proposer: _OpenProposer, 
 
 
 def _assemble(model: Loaded, blueprint: Blueprint, survey: Survey, num_blocks: int) -> Engine:
-    settings, config, traits, sizing = blueprint.settings, blueprint.config, model.traits, survey.sizing
+    settings = blueprint.settings
+    config = blueprint.config
+    traits = model.traits
+    sizing = survey.sizing
     limits = Limits(
         vocab_size=config.vocab_size,
         max_model_len=sizing.max_model_len,
@@ -151,7 +154,8 @@ def _preload_adapters(engine: Engine) -> None:
 
 
 def _fingerprint(blueprint: Blueprint, page_layout: str) -> Fingerprint:
-    settings, shape = blueprint.settings, _traits(blueprint.config)
+    settings = blueprint.settings
+    shape = _traits(blueprint.config)
     for told_elsewhere in ("max_positions", "dtype", "kv_dtype", "rounds_to_int8", "rope"):
         shape.pop(told_elsewhere, None)
     checksums = [file_digest(path) for path in blueprint.files]
@@ -185,7 +189,8 @@ def _announce(engine: Engine, blueprint: Blueprint, pool_bytes: int) -> None:
     means += f", drafts by {settings.speculative_model or settings.speculative}" if settings.speculative else ""
     means += f", {counted(len(blueprint.adapters), 'adapter')}" if blueprint.adapters else ""
     means += f", transformers' {blueprint.config.architecture}" if blueprint.config.hosted else ""
-    limits, weights = engine.limits, " with random weights" * (settings.load_format == "dummy")
+    limits = engine.limits
+    weights = " with random weights" if settings.load_format == "dummy" else ""
     log.info(
         f"Loaded {settings.model}{weights} in {engine.fingerprint['dtype']}: {engine.kernels} kernels, {means}, "
         f"{format_size(pool_bytes)} of KV ({limits.pool_tokens:,} tokens)."

@@ -38,7 +38,7 @@ def call_with_torch(function: Callable[..., T], *arguments: Any) -> T:
     return outcome
 
 
-def _answer_call() -> None:
+def _run_pickled_call() -> None:
     # Whatever the function prints goes to standard error, so that it cannot corrupt the reply.
     with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as reply:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -51,4 +51,4 @@ def _answer_call() -> None:
 
 
 if __name__ == "__main__":
-    _answer_call()
+    _run_pickled_call()

@@ -32,7 +32,8 @@ def read_config(checkpoint: Checkpoint, precision: PrecisionSettings | None = No
         file = ConfigFile(checkpoint.json("config.json") | overrides)
         file.check()
         scheme = read_scheme(checkpoint)
-        config = _describe_native(checkpoint, file, overrides) or call_with_torch(_describe_hosted, checkpoint)
+        config = _describe_native(checkpoint, file, overrides)
+        config = config or call_with_torch(_describe_for_transformers_backend, checkpoint)
         if config.experts and config.experts.active > config.experts.count:
             raise ValueError(f"a token takes more than its {config.experts.count} experts. Fix its config.json.")
         dtype = config.dtype if precision.dtype == "auto" else precision.dtype
@@ -50,6 +51,7 @@ def native_families() -> dict[str, ModuleType]:
 
 @contextlib.contextmanager
 def _refusing(checkpoint: Checkpoint) -> Iterator[None]:
+    """Turns an error in reading the config into a `StartupError` that names the model."""
     try:
         yield
     except ValueError as error:
@@ -113,7 +115,7 @@ def _rope_parameters(checkpoint: Checkpoint, completed: ConfigFile, file: Config
     return rope
 
 
-def _describe_hosted(checkpoint: Checkpoint) -> ModelConfig:
+def _describe_for_transformers_backend(checkpoint: Checkpoint) -> ModelConfig:
     from common_engine.models.hosted.inspection import describe
 
     with _refusing(checkpoint):

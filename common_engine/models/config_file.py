@@ -68,8 +68,10 @@ class ConfigFile(dict[str, Any]):
 
     def shape(self) -> dict[str, Any]:
         """The fields of a `ModelConfig` that every model has."""
-        hidden_size, heads = self.size("hidden_size"), self.size("num_attention_heads")
-        kv_heads, head_size = self.size("num_key_value_heads", heads), self.size("head_dim", hidden_size // heads)
+        hidden_size = self.size("hidden_size")
+        heads = self.size("num_attention_heads")
+        kv_heads = self.size("num_key_value_heads", heads)
+        head_size = self.size("head_dim", hidden_size // heads)
         if heads % kv_heads:
             raise ValueError(f"its {heads} heads do not divide among {kv_heads} KV heads. Fix its config.json.")
         if head_size % 2 or head_size > _MAX_HEAD_SIZE:

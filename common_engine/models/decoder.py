@@ -9,7 +9,8 @@ from common_engine.models.weights import Weights
 
 class _Mlp:
     def __init__(self, config: ModelConfig, weights: Weights, prefix: str) -> None:
-        hidden, inner = config.hidden_size, weights.split.cut(config.intermediate_size)
+        hidden = config.hidden_size
+        inner = weights.split.cut(config.intermediate_size)
         gate_and_up = {f"{prefix}.gate_proj": inner, f"{prefix}.up_proj": inner}
         self._spread = weights.spreading(gate_and_up, hidden, bias=config.mlp_bias, gated=True)
         self._join = weights.joining(f"{prefix}.down_proj", hidden, inner, bias=config.mlp_bias)
@@ -29,9 +30,14 @@ class _Mixture:
 
 class Layer:
     def __init__(self, config: ModelConfig, weights: Weights, stem: str, index: int, *, normed: bool = True) -> None:
-        hidden, epsilon, cut, prefix = config.hidden_size, config.norm_epsilon, weights.split.cut, f"{stem}.{index}"
-        queries, keys = cut(config.heads, config.head_size), cut(config.kv_heads, config.head_size)
-        attention, experts = f"{prefix}.self_attn", config.experts
+        hidden = config.hidden_size
+        epsilon = config.norm_epsilon
+        cut = weights.split.cut
+        prefix = f"{stem}.{index}"
+        queries = cut(config.heads, config.head_size)
+        keys = cut(config.kv_heads, config.head_size)
+        attention = f"{prefix}.self_attn"
+        experts = config.experts
         projections = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
         head_norms = f"{attention}.q_norm", f"{attention}.k_norm"
         self.attention_norm = weights.norm(hidden, epsilon, f"{prefix}.input_layernorm") if normed else None
@@ -51,7 +57,8 @@ class Ends:
     """What lies before and after the layers. Only the first stage has an embedding, and only the last a head."""
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
-        split, shape = weights.split, (config.vocab_size, config.hidden_size)
+        split = weights.split
+        shape = (config.vocab_size, config.hidden_size)
         if split.is_first or (split.is_last and config.tied_head):
             self.embedding = weights.embedding(config.embedding_name, *shape)
         if split.is_last:
@@ -63,8 +70,10 @@ class Decoder:
     """One stage of a model."""
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
-        split, self.ends = weights.split, Ends(config, weights)
-        self.incoming_size, self._is_last = None if split.is_first else config.hidden_size, split.is_last
+        split = weights.split
+        self.ends = Ends(config, weights)
+        self.incoming_size = None if split.is_first else config.hidden_size
+        self._is_last = split.is_last
         self._layers = [Layer(config, weights, "model.layers", index) for index in split.layers(config.layers)]
 
     def forward(self, batch: Batch, attention: PagedAttention) -> torch.Tensor:
@@ -78,7 +87,9 @@ class Decoder:
 def run_layers(
     layers: list[Layer], x: torch.Tensor, batch: Batch, attention: PagedAttention, *, is_last: bool
 ) -> torch.Tensor:
-    runs, slots, wanted = batch.runs, batch.slots, batch.output_rows if is_last else None
+    runs = batch.runs
+    slots = batch.slots
+    wanted = batch.output_rows if is_last else None
     for index, layer in enumerate(layers):
         qkv = layer.qkv(x, norm=layer.attention_norm, slots=slots)
         attention.rotate_and_store(qkv, index, runs, layer.head_norm)

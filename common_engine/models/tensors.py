@@ -31,7 +31,8 @@ class StoredTensors:
     """A tensor is mapped from its file, so only the part that a worker uses is read, and none stays in memory."""
 
     def __init__(self, files: list[Path], scheme: Scheme | None = None) -> None:
-        self._folder, self._scheme = files[0].parent, scheme
+        self._folder = files[0].parent
+        self._scheme = scheme
         self._files: dict[str, Path] = {}
         for path in files:
             with _opened(path) as file:
@@ -96,7 +97,9 @@ class RandomTensors:
     """A tensor is a function of its name, so nodes agree however they split the model."""
 
     def __init__(self, device: torch.device, dtype: str, scheme: Scheme | None) -> None:
-        self._device, self._dtype, self._scheme = device, getattr(torch, dtype), scheme
+        self._device = device
+        self._dtype = getattr(torch, dtype)
+        self._scheme = scheme
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         tensor = torch.empty(shape, dtype=self._dtype, device=self._device)

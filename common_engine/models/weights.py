@@ -19,7 +19,9 @@ class Weights:
     def __init__(
         self, tensors: Tensors, kernels: Kernels, peers: Peers, *, round_to_int8: bool, banks: Banks | None = None
     ) -> None:
-        self.split, self.tensors, self.place = peers.split, tensors, kernels.device.place
+        self.split = peers.split
+        self.tensors = tensors
+        self.place = kernels.device.place
         self._kernels, self._peers, self._round_to_int8, self._banks = kernels, peers, round_to_int8, banks
 
     def reading(self, tensors: Tensors) -> "Weights":
@@ -51,7 +53,8 @@ class Weights:
 
     def experts(self, prefix: str, config: ExpertConfig, hidden_size: int) -> Experts:
         """Each worker has some of the experts whole, or else a part of every one."""
-        split, hidden = self.split, Cut.whole(hidden_size)
+        split = self.split
+        hidden = Cut.whole(hidden_size)
         own = split.units(config.count) if split.by_expert else range(config.count)
         inner = Cut.whole(config.size) if split.by_expert else split.cut(config.size)
 
@@ -102,7 +105,8 @@ class Weights:
         return layer
 
     def _read(self, site: Site) -> dict[str, Matrix]:
-        read, inputs = self.tensors.matrix, site.inputs
+        read = self.tensors.matrix
+        inputs = site.inputs
         return {name: read(name, cut.size, inputs.size)[cut.own, inputs.own] for name, cut in site.outputs.items()}
 
     def _stacked(self, parts: dict[str, Matrix]) -> Weight:

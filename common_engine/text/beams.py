@@ -51,8 +51,11 @@ class BeamSearch:
 
     def __init__(self, request: Request, length_penalty: float, width_name: str = "n") -> None:
         assert request.params
-        self.request, self._params, self._length_penalty = request, request.params, length_penalty
-        self._width, self._stops = request.params.n, frozenset(request.params.stop_token_ids or ())
+        self.request = request
+        self._params = request.params
+        self._length_penalty = length_penalty
+        self._width = request.params.n
+        self._stops = frozenset(request.params.stop_token_ids or ())
         # One beam may supply all that go on, after each of its stop tokens.
         if (top := self._width + len(self._stops)) > MAX_LOGPROBS:
             raise RequestError(
@@ -78,7 +81,8 @@ class BeamSearch:
 
     def advance(self, tokens: list[Token]) -> None:
         """With the answers to `requests`, in their order."""
-        self._first, length = self._first or tokens[0], len(self._running[0].steps) + 1
+        self._first = self._first or tokens[0]
+        length = len(self._running[0].steps) + 1
         candidates = [
             (beam.logprob + logprob, beam, Logprobs(token, logprob, rank, top[: self._params.logprobs or 0]))
             for beam, top in zip(self._running, (each.logprobs.top for each in tokens if each.logprobs), strict=True)
@@ -98,7 +102,8 @@ class BeamSearch:
 
     def as_tokens(self, choice: int) -> list[Token]:
         """A finished beam, as the engine would have sent it had it drawn those tokens."""
-        beam, shows_logprobs = self.finished[choice], self._params.logprobs is not None
+        beam = self.finished[choice]
+        shows_logprobs = self._params.logprobs is not None
         tokens = [Token(0, choice, step.token, step if shows_logprobs else None) for step in beam.steps]
         assert self._first
         tokens[0].cached_tokens = self._first.cached_tokens

@@ -60,7 +60,8 @@ class ChatRenderer:
         if use and probe.traits.shows_tools:
             options["tools"] = chat.tools
         else:
-            options["tools"] = None if probe.tools else probe.tools
+            # A template that always loops over `tools` needs an empty list where others take None.
+            options["tools"] = [] if probe.tools == [] else None
             if use:
                 messages = describe_tools(messages, chat.tools, self._tool_format, probe.default_system_prompt())
         text, encode = self._render(probe, messages, options)
@@ -69,6 +70,7 @@ class ChatRenderer:
     def _render(
         self, probe: Probe, messages: list[Message], options: dict[str, Any]
     ) -> tuple[str, Callable[[], list[int]] | None]:
+        """Returns a `ChatPrompt`'s text and `encode`. A conversation that is refused is tried in a stricter form."""
         template = probe.template
         fitted = fit_messages(messages, probe.traits, self._tool_format)
         try:

@@ -13,7 +13,7 @@ from typing import Any
 from common_engine.text import chat_probes
 from common_engine.text.answer import Answer, AnswerFormat, AnswerShape
 from common_engine.text.answer_parser import AnswerParser
-from common_engine.text.chat_probes import ARGUMENTS, CALL_IDS, CONTENT, NAMES, Probe, calling, message
+from common_engine.text.chat_probes import ARGUMENTS, CALL_IDS, CONTENT, NAMES, Probe, message, message_with_calls
 from common_engine.text.markup import CALL_ID, CALL_NUMBER, common_prefix, common_suffix, elements, tags
 from common_engine.text.messages import Message
 from common_engine.text.tool_formats import HARMONY, HERMES, KNOWN_TOOL_FORMATS, ParameterFormat, ToolFormat
@@ -73,7 +73,7 @@ def _thinking_messages() -> Iterator[Message]:
     """Templates take a thought under one of several names, some only beside a call, and some as a part."""
     fields: dict[str, Any] = {"reasoning_content": _THOUGHT, "reasoning": _THOUGHT, "thinking": _THOUGHT}
     yield message("assistant", CONTENT, **fields)
-    yield calling(1, **fields)
+    yield message_with_calls(1, **fields)
     yield message("assistant", [{"type": "thinking", "thinking": _THOUGHT}, {"type": "text", "text": CONTENT}])
     blocks = [{"type": "thoughts", "text": _THOUGHT}, {"type": "response", "text": CONTENT}]
     yield message("assistant", {"blocks": blocks})
@@ -147,7 +147,7 @@ def _rendered_calls(probe: Probe, answer_format: AnswerFormat, calls: Message) -
 
 def _rendered_tool_format(probe: Probe, answer_format: AnswerFormat) -> ToolFormat | None:
     count = 1 if probe.traits.one_call_each else 2
-    text = _rendered_calls(probe, answer_format, calling(count))
+    text = _rendered_calls(probe, answer_format, message_with_calls(count))
     format = _format_of_json_arguments(text, count) or _format_of_parameters(text, count)
     if format is None:
         return None

@@ -15,6 +15,7 @@ CONTENT = "qzcontent"
 NAMES = ("qzfirst", "qzsecond")
 CALL_IDS = ("qzid0000a", "qzid0000b")
 ARGUMENTS = {"qzkeya": "qztexta", "qzkeyb": "qztextb", "qzkeyc": 7431, "qzkeyd": 8642}
+_LONG_ID = "call_0123456789abcdef"
 _OTHER = "qzother"
 _RESULT = "qzresult"
 _PROPERTIES = {
@@ -32,7 +33,7 @@ def message(role: str, content: Any, **fields: Any) -> Message:
     return {"role": role, "content": content, **fields}
 
 
-def calling(count: int, ids: tuple[str, ...] = CALL_IDS, **fields: Any) -> Message:
+def message_with_calls(count: int, ids: tuple[str, ...] = CALL_IDS, **fields: Any) -> Message:
     """An assistant's message with one or two calls."""
     calls = [
         {"id": call_id, "type": "function", "function": {"name": name, "arguments": ARGUMENTS}}
@@ -52,7 +53,7 @@ class Probe:
     traits: TemplateTraits
     tools: list[Any] | None
 
-    def knowing(self, **traits: Any) -> "Probe":
+    def with_traits(self, **traits: Any) -> "Probe":
         return dataclasses.replace(self, traits=dataclasses.replace(self.traits, **traits))
 
     def render(self, messages: list[Message], **options: Any) -> str:
@@ -82,7 +83,7 @@ def probe_template(template: ChatTemplate, *, with_tools: bool) -> Probe:
     for tools in [TOOLS, None, []] if with_tools else [None, []]:
         probe = _with_content_traits(Probe(template, TemplateTraits(), tools))
         if probe.shows([USER], QUESTION):
-            probe = probe.knowing(shows_tools=bool(tools) and probe.shows([USER], NAMES[0]))
+            probe = probe.with_traits(shows_tools=bool(tools) and probe.shows([USER], NAMES[0]))
             return _with_call_traits(_with_role_traits(probe))
     # The template needs variables that only a request can give, so it gets each chat as it comes.
     return Probe(template, TemplateTraits(shows_tools="tools" in template.source), None)
@@ -95,15 +96,15 @@ def _with_content_traits(probe: Probe) -> Probe:
         "assistant": [USER, message("assistant", CONTENT), USER],
     }
     for role, messages in conversations.items():
-        with_parts = probe.knowing(roles_with_parts=probe.traits.roles_with_parts | {role})
+        with_parts = probe.with_traits(roles_with_parts=probe.traits.roles_with_parts | {role})
         if not probe.shows(messages, CONTENT) and with_parts.shows(messages, CONTENT):
             probe = with_parts
     if "user" in probe.traits.roles_with_parts:
-        probe = probe.knowing(roles_with_parts=probe.traits.roles_with_parts | {"developer", "tool"})
+        probe = probe.with_traits(roles_with_parts=probe.traits.roles_with_parts | {"developer", "tool"})
     parts = [{"type": "text", "text": text} for text in (CONTENT, _OTHER)]
     text = probe.template.try_render([message("user", parts)], {"tools": probe.tools})
     is_dumped = f"'{CONTENT}'" in text or f'"{CONTENT}"' in text
-    return probe.knowing(reads_parts=CONTENT in text and _OTHER in text and not is_dumped)
+    return probe.with_traits(reads_parts=CONTENT in text and _OTHER in text and not is_dumped)
 
 
 def _with_role_traits(probe: Probe) -> Probe:
@@ -119,7 +120,7 @@ def _with_role_traits(probe: Probe) -> Probe:
         system_messages = "leading"
     # A template that prints any role shows this one too, though its model has never seen it.
     names_developer = any(f"{quote}developer{quote}" in probe.template.source for quote in "'\"")
-    return probe.knowing(
+    return probe.with_traits(
         system_messages=system_messages,
         has_developer_role=names_developer and probe.shows([message("developer", CONTENT), USER], CONTENT),
         alternates=not probe.shows([message("user", CONTENT), USER], CONTENT, QUESTION),
@@ -129,23 +130,24 @@ def _with_role_traits(probe: Probe) -> Probe:
 def _with_call_traits(probe: Probe) -> Probe:
     value = ARGUMENTS["qzkeya"]
     assert isinstance(value, str)
-    history = [USER, calling(1)]
-    as_text = probe.knowing(arguments_as_text=True)
+    history = [USER, message_with_calls(1)]
+    as_text = probe.with_traits(arguments_as_text=True)
     prints_a_dict = repr(ARGUMENTS) in probe.render(history) and json.dumps(ARGUMENTS) in as_text.render(history)
     if prints_a_dict or not probe.shows(history, value):
         probe = as_text
     if not probe.shows(history, value):
         # Printing any role is no sign that the model knows of results, but offering it tools is.
         shows_results = probe.shows([USER, message("assistant", "Yes."), message("tool", _RESULT)], _RESULT)
-        return probe.knowing(shows_calls=False, shows_results=shows_results and probe.traits.shows_tools)
+        return probe.with_traits(shows_calls=False, shows_results=shows_results and probe.traits.shows_tools)
 
-    if NAMES[0] not in probe.after_question(calling(1)):
-        probe = probe.knowing(call_ids="named")
-    elif not probe.shows([USER, calling(1, ("call_0123456789abcdef",))], value):
-        probe = probe.knowing(call_ids="short")
+    with_long_id = [USER, message_with_calls(1, (_LONG_ID,))]
+    if NAMES[0] not in probe.after_question(message_with_calls(1)):
+        probe = probe.with_traits(call_ids="named")
+    elif not probe.shows(with_long_id, value):
+        probe = probe.with_traits(call_ids="short")
     result = message("tool", _RESULT, tool_call_id=CALL_IDS[0], name=NAMES[0])
-    long_result = result | {"tool_call_id": "call_0123456789abcdef"}
     shows_results = probe.shows([*history, result], _RESULT)
-    if shows_results and not probe.shows([USER, calling(1, (long_result["tool_call_id"],)), long_result], _RESULT):
-        probe = probe.knowing(call_ids="short")
-    return probe.knowing(shows_results=shows_results, one_call_each=probe.render([USER, calling(2)]).count(value) < 2)
+    if shows_results and not probe.shows([*with_long_id, result | {"tool_call_id": _LONG_ID}], _RESULT):
+        probe = probe.with_traits(call_ids="short")
+    one_call_each = probe.render([USER, message_with_calls(2)]).count(value) < 2
+    return probe.with_traits(shows_results=shows_results, one_call_each=one_call_each)

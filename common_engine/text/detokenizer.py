@@ -41,7 +41,8 @@ class Detokenizer:
 
     def flush(self) -> str:
         """An unfinished character, as U+FFFD, unless all of it is the prompt's."""
-        held, self._held = self._held, b""
+        held = self._held
+        self._held = b""
         return held.decode(errors="replace") if self._has_text else ""
 
 

@@ -30,7 +30,8 @@ class Grammar:
 
 def build_grammar(structured: Any, shape: AnswerShape, tokenizer: Tokenizer, param: str) -> Grammar | None:
     """`structured` is vLLM's `structured_outputs`, and `param` is the field that it came from."""
-    output, use = None if structured is None else _output_grammar(structured, param), shape.tool_use
+    output = None if structured is None else _output_grammar(structured, param)
+    use = shape.tool_use
     if not output and not (use and use.guided):
         return None
     writer = LarkWriter(tokenizer, shape.markers)

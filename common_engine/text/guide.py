@@ -19,7 +19,8 @@ _CACHED_GRAMMARS = 16
 _LONGEST_REASON = 400
 # Masks are made on the engine's thread, and an ambiguous grammar's grow slower with every token.
 # A usual one takes well under a millisecond.
-_SPARE_SECONDS, _SECONDS_PER_TOKEN = 0.5, 0.02
+_SPARE_SECONDS = 0.5
+_SECONDS_PER_TOKEN = 0.02
 
 
 @dataclass
@@ -33,7 +34,8 @@ class GrammarGuide:
     """Its state is a function of the answer's tokens, with which it catches up when asked."""
 
     def __init__(self, start: "LLMatcher", budget: _Budget) -> None:
-        self._start, self._matcher = start, start.deep_copy()
+        self._start = start
+        self._matcher = start.deep_copy()
         self._budget = budget
         self._consumed = 0
         self._looks_ahead = True
@@ -66,7 +68,8 @@ class GrammarGuide:
             self._budget.seconds = min(self._budget.seconds + _SECONDS_PER_TOKEN * len(new), _SPARE_SECONDS)
 
     def _charged(self, work: Callable[[], T]) -> T:
-        started, result = time.thread_time(), work()
+        started = time.thread_time()
+        result = work()
         self._budget.seconds -= time.thread_time() - started
         return result
 
@@ -82,7 +85,9 @@ class GrammarGuide:
             return nothing
         seen = self._charged(look)
         if self._matcher.is_error():
-            self._matcher, self._consumed, self._looks_ahead = self._start.deep_copy(), 0, False
+            self._matcher = self._start.deep_copy()
+            self._consumed = 0
+            self._looks_ahead = False
         return seen if self._looks_ahead else nothing
 
 

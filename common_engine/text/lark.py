@@ -38,6 +38,7 @@ class LarkWriter:
         return json.dumps({"grammars": [main, *self._included.values()]})
 
     def include(self, grammar: dict[str, Any]) -> str:
+        """An expression for a grammar of its own, such as a JSON Schema."""
         text = json.dumps(grammar)
         # Each parameter gets a copy of the definitions that it refers to, which can multiply a schema's size.
         self._included_characters += len(text)
@@ -57,6 +58,7 @@ class LarkWriter:
         return marker in self._tokens
 
     def spell(self, markup: str) -> str:
+        """An expression for exactly this markup, in which a tag that has a token of its own is that token."""
         pieces = [piece for piece in self._special.split(markup) if piece]
         spelt = [
             f"<[{self._tokens[piece]}]>" if piece in self._tokens else _VARIABLES.get(piece) or literal(piece)

@@ -27,5 +27,6 @@ class StopScanner:
         return text[:safe], None
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return held

@@ -69,7 +69,8 @@ def _read_tool(definition: Any, where: str) -> Tool:
     function = _function_of(definition)
     if function is None:
         raise RequestError(f"{where} must be a tool of type function. No other type is supported.", where)
-    name, parameters = function.get("name"), function.get("parameters")
+    name = function.get("name")
+    parameters = function.get("parameters")
     if not isinstance(name, str) or not re.fullmatch(TOOL_NAME, name, re.ASCII):
         raise RequestError(f"{where} needs a name of 1 to 128 letters, digits and _.:- but has {brief(name)}.", where)
     if parameters is None:
@@ -82,7 +83,7 @@ def _read_tool(definition: Any, where: str) -> Tool:
 
 
 def _lists_no_arguments(parameters: dict[str, Any]) -> bool:
-    """JSON Schema leaves such an object open, but the author of a tool means that it takes no arguments."""
+    """An empty schema or empty `properties` allow any key, but a tool's author means that it takes no arguments."""
     is_free_form = bool(parameters) and "properties" not in parameters
     if is_free_form or parameters.get("additionalProperties", False) is not False:
         return False

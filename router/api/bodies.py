@@ -29,6 +29,7 @@ MAX_GRAMMAR_COPIES_BYTES = 64 << 20
 MAX_BIASES = 1 << 18
 # Parsing holds the GIL, and these are what it spends most on.
 MAX_BRACKETS = 1 << 19
+# The advice that follows the refusal of a field, by the first word of the field's name.
 _INSTEAD = {
     "beam": " The width is n.",
     "function": " Use tool_choice.",

@@ -36,7 +36,8 @@ def describe(checkpoint: Checkpoint, file: ConfigFile) -> ModelConfig:
             raise ValueError("it brings code of its own. Read that code, and if you trust it, add --trust-remote-code.")
         raise ValueError(f"transformers {transformers.__version__} knows no {file['model_type']} models. Upgrade it.")
     module = blank_module(checkpoint)
-    config, named = module.config, (file.get("architectures") or [type(module).__name__])[0]
+    config = module.config
+    named = (file.get("architectures") or [type(module).__name__])[0]
     if named != type(module).__name__ and not named.endswith(("ForCausalLM", "LMHeadModel")):
         raise ValueError(f"it is a {named}, and not a decoder that writes text. {ADVICE}")
     if any(isinstance(part, torch.nn.Conv1d) for part in module.modules()):
@@ -93,7 +94,8 @@ class Unfit(ValueError):
 def refusing(what: str) -> Iterator[None]:
     """Turns any failure of transformers into a one-line reason, and keeps its own reports off the terminal."""
     logs = transformers.logging
-    verbosity, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    verbosity = logs.get_verbosity()
+    had_bars = logs.is_progress_bar_enabled()
     logs.set_verbosity_error()
     logs.disable_progress_bar()
     try:
@@ -116,7 +118,8 @@ def _check_needs(config: Mapping[str, Any]) -> None:
 
 def _max_positions(config: ConfigFile) -> int:
     """Past its first length, LongRoPE changes every position's angles, and so KV that is stored already."""
-    rope, longest = config.get("rope_parameters") or {}, config.size("max_position_embeddings", 2048)
+    rope = config.get("rope_parameters") or {}
+    longest = config.size("max_position_embeddings", 2048)
     if rope.get("rope_type") != "longrope":
         return longest
     return ConfigFile(config | rope).size("original_max_position_embeddings", longest)

@@ -95,7 +95,8 @@ def _compressed_tensors(config: Mapping[str, Any]) -> Scheme:
 
 
 def _compressed_group(group: Mapping[str, Any], usual_format: str | None) -> Scheme:
-    weights, formats = group["weights"], ("int-quantized", "float-quantized", "naive-quantized", "pack-quantized")
+    weights = group["weights"]
+    formats = ("int-quantized", "float-quantized", "naive-quantized", "pack-quantized")
     in_words = _one_of({"format": group.get("format") or usual_format}, "format", *formats) == "pack-quantized"
     if "Embedding" in group.get("targets", ()):
         _refuse("targets", "Embedding")
