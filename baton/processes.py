@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import os
 import signal
 import socket
@@ -43,7 +42,6 @@ def run_router(settings: RouterSettings, listener: socket.socket | None = None, 
 
     from router.main import serve
 
-    gc.freeze()
     uvloop.run(serve(settings, listener, expected_nodes))
 
 

@@ -96,6 +96,7 @@ def measure(api: Api, router: psutil.Process, names: list[str], scale: int, seco
     bystander.join()
     assert bystander.has_finished
     api.wait_until_idle(60)
+    assert not any(outcome.startswith("5") for outcome in outcomes), outcomes
     name = "all at once" if len(names) > 1 else names[0] if names else "none"
     endings = ", ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items()))
     latencies = f"{bystander.longest_pause * 1e3:8.0f} {bystander.longest_ttft * 1e3:7.0f}"

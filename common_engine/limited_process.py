@@ -59,9 +59,12 @@ class LimitedProcess:
     def call(self, message: bytes) -> bytes:
         """Blocks until the handler has answered."""
         for _ in range(2):
-            if self._child is None or self._child.process.poll() is not None:
-                self._child = _Child(self._setup)
+            is_new = self._child is None or self._child.was_killed or self._child.process.poll() is not None
+            if self._child is None or is_new:
+                self._child = _Child()
             with contextlib.suppress(EOFError, ConnectionError):
+                if is_new:
+                    self._child.connection.send_bytes(self._setup)
                 self._child.connection.send_bytes(message)
                 return self._child.connection.recv_bytes()
             status = self._child.process.wait()
@@ -75,11 +78,13 @@ class LimitedProcess:
     def kill(self) -> None:
         """Ends the call in progress. Any thread may do so."""
         if child := self._child:
+            child.was_killed = True
             child.process.kill()
 
 
 class _Child:
-    def __init__(self, setup: bytes) -> None:
+    def __init__(self) -> None:
+        self.was_killed = False
         self.connection, theirs = Pipe()
         with theirs:
             # In a process group of its own it misses a terminal's Ctrl-C, and ends when its parent does.
@@ -91,8 +96,6 @@ class _Child:
                 process_group=0,
             )
         weakref.finalize(self, _stop, self.process)
-        with contextlib.suppress(ConnectionError):  # the call that follows reports why it ended
-            self.connection.send_bytes(setup)
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

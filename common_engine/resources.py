@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 _MOST_FILES_ON_MACOS = 10_240  # whatever its hard limit says
+_M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -71,3 +72,9 @@ def return_freed_memory() -> None:
     """glibc keeps freed memory until it is asked for it. Other C libraries have no such function."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def map_large_allocations() -> None:
+    """Has glibc give each large buffer back when it is freed. It would otherwise keep those of up to 32 MiB."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 512 << 10)

@@ -12,6 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from common_engine.errors import RequestError
+from router.connection import ON_HANDLED
 from router.fair_queue import LoopPacer
 from router.http import CLIENT_LEFT, error_response
 from router.metrics import Metrics
@@ -19,8 +20,7 @@ from router.metrics import Metrics
 log = logging.getLogger("baton.requests")
 
 OPEN_PATHS = ("/health", "/livez", "/readyz", "/metrics")
-# Requests without a key take their turns on the event loop as two more tenants.
-_OPEN_QUEUE = "open"
+# Each open path takes its turns on the event loop as if it were a tenant, and so do the requests with a wrong key.
 _REFUSED_QUEUE = "refused"
 
 
@@ -34,6 +34,7 @@ class Visit:
     status: int | None = None  # how it ended, if that is not the status that was sent
     details: dict[str, str | int] = field(default_factory=dict)
     error_code: str | None = None
+    arrived: float = field(default_factory=time.monotonic)
 
     def note_refusal(self, error: RequestError) -> None:
         self.status = error.status
@@ -54,7 +55,8 @@ class Access:
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, arrived, sent_status = Headers(scope=scope), time.monotonic(), CLIENT_LEFT
+        headers = Headers(scope=scope)
+        sent_status = CLIENT_LEFT
         given_id = headers.get("x-request-id", "")
         visit = Visit(given_id if re.fullmatch(r"[!-~]{1,200}", given_id) else secrets.token_hex(16), send)
         scope["state"] = {"visit": visit}
@@ -69,16 +71,19 @@ class Access:
         try:
             if scope["path"] in OPEN_PATHS:
                 app = self._app
-                await self._pacer.wait(_OPEN_QUEUE)
+                await self._pacer.wait(scope["path"], is_long=scope["path"] == "/metrics")
             elif self._admit(headers, visit):
                 app = self._app
                 await self._pacer.wait(visit.tenant)
             else:
                 app = _refuse_key
                 await self._pacer.wait(_REFUSED_QUEUE)
+            scope.pop(ON_HANDLED)()
             await app(scope, receive, send_with_id)
         finally:
-            self._record(scope, visit, visit.status or sent_status, time.monotonic() - arrived)
+            self._record(scope, visit, visit.status or sent_status, time.monotonic() - visit.arrived)
+            # The visit refers to the scope through `send`, a cycle that would outlive the request.
+            del scope["state"]
 
     def _admit(self, headers: Headers, visit: Visit) -> bool:
         if not self._tenants:

@@ -32,7 +32,8 @@ async def search_beams(
     """`first_steps` has been placed and admitted as a request of one token for each prompt. It gets the usage."""
     if any(node.status.caching_is_off for node in first_steps.decode_nodes):
         raise RequestError("Beam search needs prefix caching, which this server has turned off.", "use_beam_search")
-    tokens, homes = await _tokens_of(first_steps), first_steps.decode_nodes
+    tokens = await _tokens_of(first_steps)
+    homes = first_steps.decode_nodes
     tasks = [
         asyncio.create_task(_finish(services, *each, wishes, memory))
         for each in zip(searches, tokens, homes, strict=True)
@@ -71,6 +72,7 @@ async def _finish(
                 step.go_on_with(stream)
             search.advance(await _tokens_of(step))
             home = step.decode_nodes[0]
+        step.discard()
 
 
 async def _tokens_of(step: Generation) -> list[Token]:

@@ -1,7 +1,6 @@
 """Bounds what a connection can cost the router before, between and after its requests. uvicorn itself does not."""
 
 import asyncio
-import contextlib
 import logging
 from typing import Any
 
@@ -22,6 +21,12 @@ MAX_HEADERS = 256
 HEAD_SECONDS = 15
 # Longer than the idle time of common proxies, so that they are the ones to close a connection.
 KEEP_ALIVE_SECONDS = 620
+# The key of a function in a request's scope, which the application calls when it takes over the request's memory.
+ON_HANDLED = "baton.on_handled"
+
+# Each chunk costs the event loop as much as many kilobytes do.
+_FREE_CHUNKS = 4096
+_BYTES_PER_FURTHER_CHUNK = 64
 _MAX_IDLE_BYTES = 48 << 20
 _BYTES_PER_CONNECTION = 6 << 10
 
@@ -29,16 +34,15 @@ _HEAD_TOO_LARGE = f"The headers are above the limit of {MAX_HEADERS} lines and {
 
 
 class IdleConnections:
-    """The connections with no request in progress. The oldest are closed when they hold too much memory together."""
+    """The connections with no request being handled. The oldest are closed when they hold too much together."""
 
     def __init__(self) -> None:
         self._sizes: dict[asyncio.BaseTransport, int] = {}
         self._total = 0
 
-    def note(self, transport: asyncio.BaseTransport, head_bytes: int = 0) -> None:
+    def note(self, transport: asyncio.BaseTransport, buffered_bytes: int = 0) -> None:
         self.discard(transport)
-        # Parsing a head keeps about two copies of it.
-        self._sizes[transport] = _BYTES_PER_CONNECTION + 2 * head_bytes
+        self._sizes[transport] = _BYTES_PER_CONNECTION + buffered_bytes
         self._total += self._sizes[transport]
         while self._total > _MAX_IDLE_BYTES:
             oldest = next(iter(self._sizes))
@@ -59,7 +63,9 @@ class BoundedConnection(HttpToolsProtocol):
         self._idle_connections = idle_connections
         self._clock = clock
         self._head_bytes = 0  # since the last head or part of a body, so that this also bounds trailers
+        self._chunks_left: float = _FREE_CHUNKS
         self._is_message_complete = True
+        self._is_handled = False
         self._ignores_input = False
         self._deadline_timer: Timer | None = None
 
@@ -87,15 +93,24 @@ class BoundedConnection(HttpToolsProtocol):
             room = MAX_HEAD_BYTES - self._head_bytes
             self._parse(data[:room])
             data = data[room:]
-        if not self._is_answering:
-            self._idle_connections.note(self.transport, self._head_bytes)
+        if not self._is_handled:
+            self._note_idle()
+
+    def _note_idle(self) -> None:
+        parsed = sum(len(name) + len(value) for name, value in self.headers or ())
+        unread = len(self.cycle.body) if self.cycle else 0
+        self._idle_connections.note(self.transport, self._head_bytes + parsed + unread)
+
+    def _on_handled(self) -> None:
+        self._is_handled = True
+        self._idle_connections.discard(self.transport)
 
     def _parse(self, data: bytes) -> None:
         self._head_bytes += len(data)
         try:
-            # A client that offers an upgrade to HTTP/2 is answered in HTTP/1.1.
-            with contextlib.suppress(httptools.HttpParserUpgrade):
-                self.parser.feed_data(data)
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError as error:
             if isinstance(error.__context__, _Pipelined):
                 # The client sends its other requests again on a new connection, as HTTP requires of it.
@@ -108,10 +123,22 @@ class BoundedConnection(HttpToolsProtocol):
         if self._head_bytes >= MAX_HEAD_BYTES and not self._ignores_input:
             self._refuse(RequestError(_HEAD_TOO_LARGE, status=431, code="headers_too_large"))
 
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """The parser skips the body after an offer of HTTP/2, which Java sends, so it parses again without it."""
+        method = self.parser.get_method()
+        headers = [name + b": " + value for name, value in self.headers if name != b"upgrade"]
+        if len(headers) == len(self.headers):
+            self._refuse(RequestError("The router is not a proxy.", status=405))
+            return
+        self.parser = httptools.HttpRequestParser(self)
+        self._head_bytes = 0
+        self._parse(b"\r\n".join([b"%s %s HTTP/1.1" % (method, self.url), *headers, b"", rest]))
+
     def on_message_begin(self) -> None:
         if self._is_answering:
             raise _Pipelined
         self._is_message_complete = False
+        self._chunks_left = _FREE_CHUNKS
         self._start_deadline()
         super().on_message_begin()
 
@@ -121,16 +148,23 @@ class BoundedConnection(HttpToolsProtocol):
         super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
+        self.scope[ON_HANDLED] = self._on_handled  # type: ignore[literal-required]
         super().on_headers_complete()
         self._head_bytes = 0
-        self._idle_connections.discard(self.transport)
         self._clear_deadline()
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
+        self._chunks_left += len(body) / _BYTES_PER_FURTHER_CHUNK - 1
+        if self._chunks_left < 0:
+            raise RequestError("The body comes in too many small chunks.", code="too_many_chunks")
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         super().on_message_complete()
         self._head_bytes = 0
         self._is_message_complete = True
@@ -143,8 +177,9 @@ class BoundedConnection(HttpToolsProtocol):
         super().on_response_complete()
         # uvicorn keeps a connection's last request until the next, with any body that was not read.
         self.cycle.body = type(self.cycle.body)()
+        self._is_handled = False
         if not self.transport.is_closing():
-            self._idle_connections.note(self.transport, sum(len(name) + len(value) for name, value in self.headers))
+            self._note_idle()
             if not self._is_message_complete:
                 self._start_deadline()
 

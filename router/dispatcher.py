@@ -73,7 +73,7 @@ class Dispatcher:
         decoders = self._cluster.roster.decoders
         if not decoders:  # The request will wait for a node, and be judged then.
             return MAX_SEQUENCES_PER_NODE
-        room = self._placer.admission.queue_room(tenant, decoders, time.monotonic())
+        room = self._placer.admission.queue_room(tenant, decoders)
         if room <= 0:
             raise RequestError(QUEUE_FULL, status=429, code="queue_full")
         return room

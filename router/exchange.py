@@ -20,7 +20,7 @@ from router.api.lazy_json import json_parts
 from router.beams import search_beams
 from router.config import PlacementMode
 from router.generation import Generation
-from router.http import CLIENT_LEFT, as_refusal
+from router.http import CLIENT_LEFT, as_refusal, drop_frames
 from router.packed_list import PackedList, packed_bytes
 from router.planning.abandonment import Arrival
 from router.post import PostHandler
@@ -37,6 +37,8 @@ _BYTES_PER_PROMPT = 4 << 10
 _BYTES_PER_CHOICE = 4 << 10
 # A prompt token has a share of a block key, and a copy in the message to its node.
 _BYTES_PER_PROMPT_TOKEN = 2
+# Each of a prompt's logprobs is a bytes object in a list, which takes this much beside its content.
+_BYTES_PER_PROMPT_LOGPROB = 48
 
 
 class Exchange(PostHandler):
@@ -44,7 +46,7 @@ class Exchange(PostHandler):
         super().__init__(services, request)
         self._endpoint = endpoint
         self._generation = Generation(services.dispatcher, services.model.frontend.tokenizer, self._memory)
-        self._arrived = time.monotonic()
+        self._arrived = self._visit.arrived
         self._arrival: Arrival | None = None
         self._span = Span("request", request.headers.get("traceparent", ""))
 
@@ -53,9 +55,10 @@ class Exchange(PostHandler):
             await super().__call__(scope, receive, send)
         finally:
             self._record()
+            self._generation.discard()
 
     def _check_admission(self) -> None:
-        self._services.abandonment.check(self._tenant, self._arrived)
+        self._services.abandonment.check(self._tenant, time.monotonic())
         self._services.dispatcher.queue_room(self._tenant)
 
     async def _stop_work(self) -> None:
@@ -108,7 +111,7 @@ class Exchange(PostHandler):
         size = choices * _BYTES_PER_CHOICE + prompt_tokens * _BYTES_PER_PROMPT_TOKEN
         size += len(job.requests) * (_BYTES_PER_PROMPT + (len(job.grammar.draft) if job.grammar else 0))
         if params.prompt_logprobs is not None:
-            size += prompt_tokens * packed_bytes(params.prompt_logprobs)
+            size += prompt_tokens * (_BYTES_PER_PROMPT_LOGPROB + packed_bytes(params.prompt_logprobs))
         if not job.streamed:
             certain_tokens = params.max_tokens if params.ignore_eos and not params.stop else params.min_tokens
             self._memory.budget.check_fits(size + choices * certain_tokens * packed_bytes(params.logprobs))
@@ -140,10 +143,10 @@ class Exchange(PostHandler):
         self._generation.is_streamed = job.streamed
         self._generation.bytes_kept_per_token = job.bytes_kept_per_token
         await pacer.wait(self._tenant)
-        await self._services.dispatcher.wait_for_nodes(streams)
         async for stream, request in pacer.each(zip(streams, job.requests, strict=True), self._tenant):
             stream.stands_for = request.params
             try:
+                await self._services.dispatcher.wait_for_nodes([stream])
                 self._generation.start(stream)
             except RequestError:
                 # Unless the loop turns first, its earlier prompts then never reach their nodes.
@@ -165,6 +168,7 @@ class Exchange(PostHandler):
         except Exception as error:
             refusal = as_refusal(error)
             self._visit.note_refusal(refusal)
+            drop_frames(error)
             await self._stop_work()
             await outlet.write(reply.fail_stream(refusal))
             await outlet.end()
@@ -180,9 +184,12 @@ class Exchange(PostHandler):
         now = time.monotonic()
         status = visit.status or CLIENT_LEFT
         if self._arrival:
-            ttft = min((timeline.ttft for timeline in timelines if timeline.ttft is not None), default=None)
+            # A client may leave on purpose once it has seen a token, so then only its time in a queue can be to blame.
+            is_streamed = self._generation.is_streamed
+            started = (line for line in timelines if line.ttft is not None)
+            delay = min((line.queue_seconds if is_streamed else line.ttft or 0 for line in started), default=None)
             has_hung_up = status == CLIENT_LEFT
-            self._services.abandonment.leave(self._tenant, self._arrival, now, ttft=ttft, has_hung_up=has_hung_up)
+            self._services.abandonment.leave(self._tenant, self._arrival, now, delay=delay, has_hung_up=has_hung_up)
         self._services.metrics.record_generation(status, usage, timelines, now - self._arrived)
         visit.details |= {
             name: getattr(usage, name) for name in ("prompt_tokens", "cached_tokens", "completion_tokens")

@@ -69,9 +69,11 @@ class LoopPacer:
     def __init__(self) -> None:
         self._jobs = FairSemaphore(_JOBS_PER_ITERATION)
 
-    async def wait(self, tenant: str) -> None:
-        await self._jobs.acquire(tenant)
-        asyncio.get_running_loop().call_soon(self._jobs.release)
+    async def wait(self, tenant: str, *, is_long: bool = False) -> None:
+        """Returns when the caller may do its work. Long work gets an iteration to itself."""
+        weight = _JOBS_PER_ITERATION if is_long else 1
+        await self._jobs.acquire(tenant, weight)
+        asyncio.get_running_loop().call_soon(self._jobs.release, weight)
 
     async def each(self, items: Iterable[T], tenant: str) -> AsyncIterator[T]:
         """Yields the items, and lets the loop turn whenever the work on them has taken a few milliseconds."""

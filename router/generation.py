@@ -120,6 +120,11 @@ class Generation:
         async for stream in pacer.each(self._first_index, tenant):
             self._dispatcher.stop(stream)
 
+    def discard(self) -> None:
+        """Lets go of the streams, which refer back to it, so that they are freed without a garbage collection."""
+        self._first_index = {}
+        self._error = None
+
     def hear(self, stream: Stream, piece: Piece) -> None:
         self.usage.count(piece)
         index = self._first_index[stream] + piece.token.choice

@@ -33,6 +33,13 @@ def describe_failure(error: Exception) -> str:
     return "".join(traceback.format_tb(error.__traceback__)) + type(error).__name__
 
 
+def drop_frames(error: BaseException | None) -> None:
+    """A traceback keeps its frames, which hold the request's body, in a cycle that reference counting cannot free."""
+    while error:
+        error.__traceback__ = None
+        error = error.__context__
+
+
 def as_refusal(error: Exception) -> RequestError:
     if isinstance(error, RequestError):
         return error

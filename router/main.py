@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import signal
 import socket
@@ -14,8 +13,9 @@ import uvicorn
 
 from common_engine.checkpoint import Checkpoint
 from common_engine.commit_agreement import pin_model
+from common_engine.garbage_collection import collect_garbage_when_quiet
 from common_engine.network import join_address, listen
-from common_engine.resources import allow_many_connections
+from common_engine.resources import allow_many_connections, map_large_allocations
 from common_engine.text.frontend import Frontend
 from kv_store.directory.factory import open_directory
 from router.api.endpoint import ServedModel
@@ -36,6 +36,11 @@ from router.workers import Workers
 log = logging.getLogger("baton.router")
 
 _DRAIN_SECONDS = 300
+# libuv accepts one connection from each socket in an iteration of the loop. A busy router has long iterations, and
+# would leave new clients in the system's queue for seconds, so it listens on this many copies of its socket.
+_ACCEPTS_PER_ITERATION = 16
+# Some hundreds of small requests hold this much.
+_QUIET_BYTES = 16 << 20
 # The event loop waits this long for the GIL each time that a worker thread holds it.
 _SWITCH_INTERVAL_SECONDS = 0.001
 # The system would buffer megabytes, and hide a client that has stopped reading.
@@ -62,13 +67,14 @@ async def serve(settings: RouterSettings, listener: socket.socket | None = None,
     listener = listener or listen(settings.host, settings.port)
     _limit_buffering(listener)
     allow_many_connections()
+    map_large_allocations()
     directory, token = open_directory(settings)
     checkpoint = Checkpoint.open(pin_model(settings, directory))
     frontend = Frontend(checkpoint, settings.chat_template)
     cluster = Cluster(directory, token, settings, ModelBinding(settings, checkpoint), expected_nodes)
     model = ServedModel(settings.served_model_name or [settings.model], frontend, lambda: cluster.adapters)
     memory_plan = MemoryPlan.of(settings.request_memory_bytes)
-    memory = MemoryBudget(memory_plan.held)
+    memory = MemoryBudget(memory_plan.held, has_several_tenants=len(set(settings.api_key or ())) > 1)
     metrics = Metrics(cluster, settings, memory)
     dispatcher = Dispatcher(cluster, settings, metrics)
     with contextlib.closing(Workers(frontend, memory_plan)) as workers:
@@ -77,15 +83,15 @@ async def serve(settings: RouterSettings, listener: socket.socket | None = None,
         )
         config = _server_config(services)
         sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
-        # A full collection pauses every stream, so it should not have to visit what was loaded at the start.
-        gc.freeze()
         # Cutting off a stalled client is deliberate, and has its own line in the log.
         logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing" not in record.getMessage())
         keys = "with" if settings.api_key else "without"
         log.info(f"Listening on http://{join_address(*listener.getsockname()[:2])}, {keys} API keys.")
         async with asyncio.TaskGroup() as tasks:
-            background = [tasks.create_task(work) for work in (cluster.watch(), dispatcher.run(), metrics.watch_lag())]
-            await _Server(config).serve([listener])
+            collecting = collect_garbage_when_quiet(lambda: memory.used < _QUIET_BYTES)
+            work = (cluster.watch(), dispatcher.run(), metrics.watch_lag(), collecting)
+            background = [tasks.create_task(each) for each in work]
+            await _Server(config).serve([listener, *(listener.dup() for _ in range(_ACCEPTS_PER_ITERATION - 1))])
             await asyncio.sleep(0.05)  # lets aborted requests end
             for task in background:
                 task.cancel()
@@ -95,6 +101,7 @@ def _server_config(services: Services) -> uvicorn.Config:
     return uvicorn.Config(
         create_app(services),
         http=partial(BoundedConnection, idle_connections=IdleConnections(), clock=services.cluster.clock),  # type: ignore[arg-type]
+        backlog=8192,
         lifespan="off",
         ws="none",
         log_config=None,

@@ -7,9 +7,11 @@ from common_engine.errors import RequestError
 from common_engine.settings import format_size
 
 # A tenant may hold at most this many times what is still free, so it can never leave the others without any.
-# Admitted requests get the higher ratio, so that they can finish while new ones are refused.
-_RATIO_WHEN_NEW = 6
-_RATIO_WHEN_ADMITTED = 24
+_RATIO_AMONG_TENANTS = 3
+_RATIO_OF_LONE_TENANT = 12
+# Requests that have been prepared get a higher ratio, so that they can finish while new ones are refused.
+_PREPARED_FACTOR = 2
+_MAX_SHARE_OF_ONE_REQUEST = 0.4
 # A reservation grows by at least this much, so that most tokens need no accounting beyond one addition.
 _STEP_BYTES = 8 << 10
 
@@ -32,14 +34,15 @@ class MemoryPlan:
 class MemoryBudget:
     """Only the event loop may use it. Nothing waits for memory: a request that finds none is refused."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, *, has_several_tenants: bool = True) -> None:
         self.total = total
+        self._ratio = _RATIO_AMONG_TENANTS if has_several_tenants else _RATIO_OF_LONE_TENANT
         self.used = 0
         self._used_by_tenant: collections.Counter[str] = collections.Counter()
 
     def check_fits(self, size: int) -> None:
         """Refuses a request that would be too large even for an idle router."""
-        limit = self.total // (2 + 1 / _RATIO_WHEN_NEW)
+        limit = self.total * _MAX_SHARE_OF_ONE_REQUEST
         if size > limit:
             raise RequestError(
                 f"The request needs more than the {format_size(limit)} of the router's memory that one request may "
@@ -48,10 +51,10 @@ class MemoryBudget:
                 code="request_too_large",
             )
 
-    def take(self, tenant: str, size: int, *, already_held: int, is_admitted: bool) -> None:
+    def take(self, tenant: str, size: int, *, already_held: int, is_prepared: bool) -> None:
         """The larger a request is, the more it must leave free, so large ones never crowd out small ones."""
         self.check_fits(already_held + size)
-        ratio = _RATIO_WHEN_ADMITTED if is_admitted else _RATIO_WHEN_NEW
+        ratio = self._ratio * _PREPARED_FACTOR if is_prepared else self._ratio
         must_stay_free = already_held + size + (self._used_by_tenant[tenant] + size) / ratio
         if self.total - self.used - size < must_stay_free:
             message = "The router's memory for requests is full (--request-memory). Try again shortly."
@@ -69,7 +72,7 @@ class Reservation:
 
     def __init__(self, budget: MemoryBudget, tenant: str) -> None:
         self.budget = budget
-        self.is_admitted = False
+        self.is_prepared = False
         self._tenant = tenant
         self._needed = 0
         self._taken = 0
@@ -79,7 +82,7 @@ class Reservation:
         missing = self._needed + size - self._taken
         if missing > 0 and not self._is_closed:
             step = max(missing, _STEP_BYTES)
-            self.budget.take(self._tenant, step, already_held=self._taken, is_admitted=self.is_admitted)
+            self.budget.take(self._tenant, step, already_held=self._taken, is_prepared=self.is_prepared)
             self._taken += step
         self._needed += size
 

@@ -1,6 +1,7 @@
-"""A list that keeps most of its items pickled, which takes a fifth of the memory of the objects themselves."""
+"""A list that keeps most of its items pickled and compressed, in a tenth of the memory of the objects themselves."""
 
 import pickle
+import zlib
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
@@ -18,8 +19,8 @@ def object_bytes(logprobs: Logprobs | None) -> int:
 
 
 def packed_bytes(top_logprobs: int | None) -> int:
-    """About how much one token takes once it is pickled."""
-    return 100 + (0 if top_logprobs is None else 100 + 15 * top_logprobs)
+    """About how much one token takes once it is packed."""
+    return 25 + (0 if top_logprobs is None else 25 + 12 * top_logprobs)
 
 
 class PackedList(Generic[T]):
@@ -34,7 +35,7 @@ class PackedList(Generic[T]):
 
     def append(self, item: T, size: int) -> None:
         if self._latest_bytes >= _BATCH_BYTES:
-            batch = pickle.dumps(self._latest)
+            batch = zlib.compress(pickle.dumps(self._latest), level=1)
             self._charge(len(batch) - self._latest_bytes)
             self._batches.append(batch)
             self._latest = []
@@ -56,7 +57,7 @@ class PackedList(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         for batch in self._batches:
-            yield from pickle.loads(batch)
+            yield from pickle.loads(zlib.decompress(batch))
         yield from self._latest
 
     def _charge(self, size: int) -> None:

@@ -14,7 +14,7 @@ from common_engine.errors import RequestError
 from router.access import Visit
 from router.api.endpoint import Json, ServedModel
 from router.api.lazy_json import json_parts
-from router.http import CLIENT_LEFT, as_refusal, error_response
+from router.http import CLIENT_LEFT, as_refusal, drop_frames, error_response
 from router.memory import Reservation
 from router.outlet import WRITE_BYTES, Outlet
 from router.services import Services
@@ -64,11 +64,12 @@ class PostHandler(Response):
             self._memory.grow(_BYTES_PER_REQUEST + sum(len(name) + len(value) for name, value in scope["headers"]))
             self._body = await self._read_body()
             await _until_disconnect(self._answer(send), receive)
-        except ClientDisconnect:
-            pass
+        except ClientDisconnect as error:
+            drop_frames(error)
         except Exception as error:
             refusal = as_refusal(error)
             self._visit.note_refusal(refusal)
+            drop_frames(error)
             await self._stop_work()
             # If part of a body has been sent, uvicorn closes the connection, which tells the client that it is cut.
             if not self._has_started_response:
@@ -82,7 +83,7 @@ class PostHandler(Response):
         """A stated length is reserved at once, so a body that would not fit is refused before it is sent."""
         clock = self._services.cluster.clock
         deadline = clock.now() + BODY_SECONDS
-        reserved = int(self._request.headers.get("content-length", 0))
+        reserved = int(self._request.headers.get("content-length", "").lstrip("0") or 0)
         _check_body_size(reserved)
         self._memory.grow(reserved)
         body = bytearray()
@@ -114,9 +115,10 @@ class PostHandler(Response):
             self._memory.grow(expected)
             return make_work(self._body)
 
+        await self._services.pacer.wait(self._tenant)
         result, result_size = await self._services.workers.prepare(self._tenant, self._body, begin)
         self._body = b""
-        self._memory.is_admitted = True
+        self._memory.is_prepared = True
         self._memory.shrink(size + expected)
         self._memory.grow(result_size)
         return result

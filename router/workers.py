@@ -22,7 +22,7 @@ from common_engine.text.frontend import Frontend
 from common_engine.text.grammar import Grammar
 from common_engine.text.grammar_check import GrammarChecker
 from router.fair_queue import FairSemaphore
-from router.http import InternalError, as_refusal, describe_failure
+from router.http import InternalError, as_refusal, describe_failure, drop_frames
 from router.memory import MemoryPlan
 
 T = TypeVar("T")
@@ -74,7 +74,8 @@ class Workers:
         `begin` is called once a worker is free, so that it can still refuse the request. It returns the work, which
         must be picklable, as must its result.
         """
-        working_bytes = _working_bytes_in_thread(body, self._memory.threads)
+        # One thread's share always stays free for the short work of other requests.
+        working_bytes = _working_bytes_in_thread(body, self._memory.threads - self._memory.threads // _THREADS)
         if working_bytes is not None:
             queue = self._threads
             weight = max(working_bytes, self._memory.threads // _THREADS)
@@ -107,20 +108,21 @@ class Workers:
         """Calls `release` once the work has really ended, which for a cancelled caller is later."""
         loop = asyncio.get_running_loop()
         running = loop.run_in_executor(self._executor, work)
+        is_cancelled = False
 
         def finish(_: object) -> None:
-            running.exception()  # asyncio would otherwise log an error that a cancelled caller never read
+            error = running.exception()  # asyncio would otherwise log an error that a cancelled caller never read
+            if is_cancelled:
+                drop_frames(error)
             release()
-
-        def kill_if_running() -> None:
-            if process and not running.done():
-                process.kill()
 
         running.add_done_callback(finish)
         try:
             await asyncio.wait([running])
         except asyncio.CancelledError:
-            loop.call_later(_GRACE_SECONDS, kill_if_running)
+            is_cancelled = True
+            if process:
+                loop.call_later(_GRACE_SECONDS, _kill_until_done, process, running)
             raise
         return running.result()
 
@@ -145,6 +147,13 @@ class Workers:
             limit = f"{format_size(self._memory.large_requests)} (--request-memory)"
         message = f"The request is too large to parse and tokenise within the limit of {limit}. Send less at once."
         return RequestError(message, status=413, code="request_too_large")
+
+
+def _kill_until_done(process: LimitedProcess, running: asyncio.Future[Any]) -> None:
+    """One kill is not enough for a process that was only about to start."""
+    if not running.done():
+        process.kill()
+        running.get_loop().call_later(_GRACE_SECONDS, _kill_until_done, process, running)
 
 
 def _working_bytes_in_thread(body: bytes, available: int) -> int | None:

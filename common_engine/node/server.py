@@ -18,6 +18,7 @@ from common_engine.commit_agreement import pin_model_and_adapters
 from common_engine.config import NodeSettings
 from common_engine.engine import Engine
 from common_engine.errors import StartupError
+from common_engine.garbage_collection import collect_garbage_when_quiet
 from common_engine.network import join_address, listen, reachable_host
 from common_engine.node.adapter_service import AdapterService
 from common_engine.node.daemon_thread import in_daemon_thread
@@ -44,6 +45,7 @@ _DRAIN_SECONDS = 300.0
 _STAY_SECONDS = 270.0
 _CHECK_SECONDS = 0.5
 # A node that stays unfit for this long leaves, so that it is restarted.
+_QUIET_SEQUENCES = 256
 _STUCK_SECONDS = 60.0
 _QUARANTINE_SECONDS = 5.0
 
@@ -101,6 +103,8 @@ class Node:
         engine.start(self._on_events, self._on_cache_changes)
         cleanup.push_async_callback(asyncio.wait, [engine.ended], timeout=2)
         cleanup.callback(engine.stop)
+        collecting = collect_garbage_when_quiet(lambda: engine.load.running + engine.load.waiting < _QUIET_SEQUENCES)
+        cleanup.callback(asyncio.create_task(collecting).cancel)
         self._become_ready(engine)
         weights = engine.engine.fingerprint["weights"]
         log.info(f"{member.id} is ready at {member.address}. Its weights digest is {weights}.")

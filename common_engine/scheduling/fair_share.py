@@ -14,6 +14,9 @@ from dataclasses import dataclass, field
 from common_engine.scheduling.block_pool import Rank
 from common_engine.scheduling.sequence import Sequence, State
 
+# Ranking visits the whole queue, so it is done only this often while nothing arrives and blocks are plentiful.
+_UPDATE_SECONDS = 0.05
+
 
 @dataclass
 class _TenantUsage:
@@ -35,8 +38,10 @@ class FairShare:
         self._max_num_batched_tokens = max_num_batched_tokens
         self._requests_by_tenant: collections.Counter[str] = collections.Counter()
         self._was_shared = False
+        self._next_update = -math.inf
 
     def add_request(self, tenant: str) -> None:
+        self._next_update = -math.inf
         self._requests_by_tenant[tenant] += 1
 
     def remove_request(self, tenant: str) -> None:
@@ -44,9 +49,12 @@ class FairShare:
         if not self._requests_by_tenant[tenant]:
             del self._requests_by_tenant[tenant]
 
-    def update_ranks(self, sequences: Iterable[Sequence], now: float) -> bool:
+    def update_ranks(self, sequences: Iterable[Sequence], now: float, *, may_preempt: bool) -> bool:
         """Sets the rank of every running and waiting sequence. Returns False if none can have changed."""
         if len(self._requests_by_tenant) > 1:
+            if now < self._next_update and not may_preempt:
+                return False
+            self._next_update = now + _UPDATE_SECONDS
             self._was_shared = True
             usages = collections.defaultdict[str, _TenantUsage](_TenantUsage)
             for sequence in sorted(sequences, key=_order_within_tenant):

@@ -125,7 +125,8 @@ class Scheduler:
     def schedule(self, now: float = 0) -> Plan:
         plan, self._news = Plan(events=self._news), []
         self._promote_starved(now)
-        if self._fair_share.update_ranks(itertools.chain(self.running, self.waiting), now):
+        may_preempt = self.pool.free < len(self.running)
+        if self._fair_share.update_ranks(itertools.chain(self.running, self.waiting), now, may_preempt=may_preempt):
             self.running.sort(key=_by_rank)
             self.waiting.sort(key=_by_rank)
         stalled = self._grow(plan)

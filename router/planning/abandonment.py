@@ -75,19 +75,19 @@ class AbandonmentLimiter:
         state.in_progress += 1
         return Arrival(now, state.in_progress)
 
-    def leave(self, tenant: str, arrival: Arrival, now: float, *, ttft: float | None, has_hung_up: bool) -> None:
-        """`ttft` is None if the request got no token."""
+    def leave(self, tenant: str, arrival: Arrival, now: float, *, delay: float | None, has_hung_up: bool) -> None:
+        """`delay` is how long the request took to start, or None if it never did."""
         state = self._tenants[tenant]
         state.in_progress -= 1
         waited = now - arrival.time
-        queued = waited if ttft is None else ttft
+        queued = waited if delay is None else delay
         if has_hung_up and queued >= max(_MIN_WAIT_SECONDS, _QUEUED_SHARE * waited):
             state.outcomes.append(_HangUp(arrival.queue_length, waited))
             state.last_hang_up_at = now
             _tighten_limit(state)
-        elif ttft is not None:
+        elif delay is not None:
             state.outcomes.append(None)
-            if ttft < _QUEUED_SHARE * state.client_timeout:
+            if delay < _QUEUED_SHARE * state.client_timeout:
                 state.limit += _GROWTH_PER_QUICK_REQUEST
 
 

@@ -49,11 +49,13 @@ class Admission:
         """Returns the demand with the share of its limits that it may use, and with its tenant's load."""
         tenant = self._tenants[demand.tenant]
         tenant.last_request_at = now
-        active = self._active_tenants(now)
+        active = [t for t in self._tenants.values() if t.sequences or now - t.last_request_at < _RECENT_SECONDS]
+        is_over_share = tenant.seconds * len(active) > sum(other.seconds for other in active) + _ROUNDING
         if demand.priority <= tenant.best_priority or now - tenant.best_priority_at > _RECENT_SECONDS:
             tenant.best_priority = demand.priority
             tenant.best_priority_at = now
-        yields = _is_over_share(tenant, active) or demand.priority > tenant.best_priority
+        has_low_priority = demand.priority > tenant.best_priority
+        yields = is_over_share or has_low_priority
         load = TenantLoad(len(active), tenant.sequences / decoders, tenant.prompt_seconds / (decoders + prefillers))
         if yields:
             usable_share = _USABLE_WHEN_YIELDING
@@ -63,21 +65,18 @@ class Admission:
         else:
             usable_share = USABLE_SHARE
         return dataclasses.replace(
-            demand, yields=yields, usable_share=usable_share, tenant_load=load if len(active) > 1 else None
+            demand,
+            yields=yields,
+            has_low_priority=has_low_priority,
+            usable_share=usable_share,
+            tenant_load=load if len(active) > 1 else None,
         )
 
-    def queue_room(self, tenant: str, decoders: Sequence[NodeView], now: float) -> int:
+    def queue_room(self, tenant: str, decoders: Sequence[NodeView]) -> int:
         """At most how many more sequences this tenant could be admitted with. It costs far less than a plan."""
-        yields = _is_over_share(self._tenants[tenant], self._active_tenants(now))
-        return sum(self._room_on(node, tenant, len(decoders), yields=yields) for node in decoders)
+        return sum(self._room_on(node, tenant, len(decoders)) for node in decoders)
 
-    def _active_tenants(self, now: float) -> list[_Tenant]:
-        tenants = self._tenants.values()
-        return [tenant for tenant in tenants if tenant.sequences or now - tenant.last_request_at < _RECENT_SECONDS]
-
-    def _room_on(self, node: NodeView, tenant: str, decoders: int, *, yields: bool) -> int:
-        if yields:
-            return max(int(MAX_SEQUENCES_PER_NODE * _USABLE_WHEN_YIELDING) - node.ledger.sequences, 0)
+    def _room_on(self, node: NodeView, tenant: str, decoders: int) -> int:
         room = max(MAX_SEQUENCES_PER_NODE - node.ledger.sequences, 0)
         if not tenant:
             return room
@@ -89,7 +88,11 @@ class Admission:
     def check(self, demand: Demand, plan: Plan[Any], decoders: int, now: float) -> None:
         ledger = plan.decode.ledger
         computer = plan.computing.node
-        if demand.choices > self._room_on(plan.decode, demand.tenant, decoders, yields=demand.yields):
+        if demand.has_low_priority:
+            room = MAX_SEQUENCES_PER_NODE * _USABLE_WHEN_YIELDING - ledger.sequences
+        else:
+            room = self._room_on(plan.decode, demand.tenant, decoders)
+        if demand.choices > room:
             raise Overloaded(QUEUE_FULL, "queue_full", 1, plan)
         if plan.strain <= demand.usable_share:
             return
@@ -110,10 +113,6 @@ class Admission:
         counts.sequences += sequences
         counts.seconds = max(counts.seconds + seconds, 0)
         counts.prompt_seconds = max(counts.prompt_seconds + prompt_seconds, 0)
-
-
-def _is_over_share(tenant: _Tenant, active: list[_Tenant]) -> bool:
-    return tenant.seconds * len(active) > sum(other.seconds for other in active) + _ROUNDING
 
 
 def _refusal(demand: Demand, plan: Plan[Any], is_idle: bool) -> Overloaded:

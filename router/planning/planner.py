@@ -54,6 +54,7 @@ class Demand:
     caution: float = 1  # the share of `ttft` to plan with
     usable_share: float = 1  # of each limit, beyond which it would be refused
     yields: bool = False  # it is among the first to be refused
+    has_low_priority: bool = False  # its tenant has lately sent a more urgent one
     tenant_load: TenantLoad | None = None  # only while several tenants share the nodes
 
     @property

@@ -31,10 +31,10 @@ def run(limiter, clients, timeout, seconds, start=0):
         for request in [r for r in queue if r["work"] == 10 or now - r["arrival"].time > timeout]:
             queue.remove(request)
             finished += request["work"] == 10
-            limiter.leave("", request["arrival"], now, ttft=request["ttft"], has_hung_up=request["work"] < 10)
+            limiter.leave("", request["arrival"], now, delay=request["ttft"], has_hung_up=request["work"] < 10)
             due.append(now + chance.uniform(0, 1))
     for request in queue:
-        limiter.leave("", request["arrival"], now, ttft=request["ttft"], has_hung_up=True)
+        limiter.leave("", request["arrival"], now, delay=request["ttft"], has_hung_up=True)
     return finished, refused
 
 

@@ -126,6 +126,28 @@ async def test_of_pipelined_requests_the_first_is_answered_and_the_connection_cl
         assert (response.count(b"done"), b"connection: close" in response) == (1, True)
 
 
+async def echo_body(scope, receive, send):
+    with contextlib.suppress(ClientDisconnect):
+        body = await Request(scope, receive).body()
+        await send(START)
+        await send({"type": "http.response.body", "body": body})
+
+
+async def test_a_body_is_read_though_its_request_offers_an_upgrade(clock):
+    offer = b"connection: upgrade, close\r\nupgrade: h2c\r\n\r\n"
+    async with serving(clock, echo_body) as connect:
+        reader, _ = await connect(POST[:-2] + offer + b"1234567890")
+        assert b"1234567890" in await reader.read()
+
+
+@pytest.mark.parametrize(("chunks", "is_served"), [(4000, True), (5000, False)])
+async def test_tiny_chunks_are_bounded(clock, chunks, is_served):
+    head = b"POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\nconnection: close\r\n\r\n"
+    async with serving(clock, echo_body) as connect:
+        reader, _ = await connect(head + b"1\r\na\r\n" * chunks + b"0\r\n\r\n")
+        assert (b"a" * chunks in await reader.read()) == is_served
+
+
 async def test_a_body_that_stops_gets_408_and_gives_its_memory_back(clock):
     memory = MemoryBudget(1 << 20)
     services = SimpleNamespace(memory=memory, workers=None, cluster=SimpleNamespace(clock=clock))

@@ -30,10 +30,10 @@ def test_large_requests_leave_room_for_small_ones_and_each_key_for_the_next():
     assert budget.used == 0
 
 
-def test_an_admitted_request_can_grow_while_new_ones_are_refused():
+def test_a_prepared_request_can_grow_while_new_ones_are_refused():
     budget = MemoryBudget(224 * MIB)
     (running, *_), _ = fill(budget, "a", 32 << 10)
-    running.is_admitted = True
+    running.is_prepared = True
     running.grow(5 * MIB)
     used = budget.used
     running.shrink(5 * MIB)
@@ -41,9 +41,9 @@ def test_an_admitted_request_can_grow_while_new_ones_are_refused():
 
 
 def test_what_could_never_fit_is_told_not_to_retry():
-    reservations, refusal = fill(MemoryBudget(224 * MIB), "a", 104 * MIB)
+    reservations, refusal = fill(MemoryBudget(224 * MIB), "a", 90 * MIB)
     assert (reservations, refusal) == ([], (413, "request_too_large"))
-    assert len(fill(MemoryBudget(224 * MIB), "a", 103 * MIB)[0]) == 1
+    assert len(fill(MemoryBudget(224 * MIB), "a", 89 * MIB)[0]) == 1
 
 
 def test_a_closed_reservation_takes_nothing_more():
@@ -61,7 +61,7 @@ def test_a_packed_list_gives_its_items_back_and_is_charged_for_their_packed_size
     for item in items:
         packed.append(item, 500)
     assert (list(packed), list(packed), packed.last) == (items, items, items[-1])
-    assert 100_000 < budget.used < 300_000
+    assert 30_000 < budget.used < 150_000
     packed.release()
     assert budget.used == 0
     with pytest.raises(RequestError):

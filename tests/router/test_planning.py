@@ -195,7 +195,7 @@ def test_a_tenant_that_fills_the_queue_leaves_room_for_each_of_the_next():
     admitted = [router.fill(tenant, choices=128)[0] for tenant in "abc"]
     assert admitted[0] == 32
     assert min(admitted) > 1
-    assert router.placer.admission.queue_room("a", router.decoders, 0) == 0
+    assert router.placer.admission.queue_room("a", router.decoders) == 0
     assert router.place(demand(16), "d").choices == 1
 
 

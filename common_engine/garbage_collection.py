@@ -1,0 +1,34 @@
+"""Keeps Python's full garbage collections, which pause every stream, out of a server's busy periods."""
+
+import asyncio
+import gc
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+_CHECK_SECONDS = 5.0
+# A server that is never quiet still collects this often.
+_MAX_INTERVAL_SECONDS = 300.0
+_NEVER = 2**31 - 1
+
+
+async def collect_garbage_when_quiet(is_quiet: Callable[[], bool]) -> NoReturn:
+    """A full collection visits every live object, which with thousands of requests takes hundreds of milliseconds.
+
+    Python would start one whenever their number has grown by a quarter, which is in the middle of each burst.
+    """
+    thresholds = gc.get_threshold()
+    # What was loaded at the start is never garbage, so no collection needs to visit it.
+    gc.freeze()
+    gc.set_threshold(*thresholds[:2], _NEVER)
+    last_collection = time.monotonic()
+    try:
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            has_new_survivors = gc.get_count()[2] > 0
+            if has_new_survivors and (is_quiet() or time.monotonic() - last_collection > _MAX_INTERVAL_SECONDS):
+                gc.collect()
+                last_collection = time.monotonic()
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
