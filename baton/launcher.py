@@ -18,7 +18,7 @@ import httpx
 from baton.config import UpSettings
 from baton.supervisor import Child
 from common_engine.checkpoint import Checkpoint
-from common_engine.commit_agreement import pin_model
+from common_engine.commit_agreement import pin_adapters, pin_model
 from common_engine.config import NodeSettings
 from common_engine.devices.selection import VISIBLE_GPUS, find_gpus, share_gpus, with_device
 from common_engine.errors import StartupError
@@ -48,7 +48,8 @@ def up(settings: UpSettings) -> None:
     with listen(settings.host, settings.port) as listener, contextlib.ExitStack() as cleanup:
         _check_transfers(settings)
         if settings.directory is not None:
-            settings = pin_model(settings, open_directory(settings)[0])
+            directory, _ = open_directory(settings)
+            settings = pin_adapters(pin_model(settings, directory), directory)
         settings, has_chat = _prepare_model(settings)
         if settings.directory is None:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="baton-"))

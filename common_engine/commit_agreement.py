@@ -15,7 +15,7 @@ from typing import NamedTuple, NoReturn, TypeVar
 
 from common_engine import hub
 from common_engine.checkpoint import parse_source
-from common_engine.config import ModelSettings, NodeSettings
+from common_engine.config import EngineSettings, ModelSettings
 from common_engine.protocol.fingerprint import digest_of
 from common_engine.protocol.membership import HEARTBEAT_SECONDS, Directory
 
@@ -27,6 +27,7 @@ _RECORD_SECONDS = 300.0
 _REFILL_SECONDS = 2.5 * HEARTBEAT_SECONDS
 
 S = TypeVar("S", bound=ModelSettings)
+E = TypeVar("E", bound=EngineSettings)
 
 
 class _Reference(NamedTuple):
@@ -55,30 +56,37 @@ def pin_model(settings: S, directory: Directory) -> S:
         return settings
     reference = _Reference(settings.model, settings.revision)
     commits = _agree(directory, [reference])
-    # What a router serves is what the cluster serves, so it is also the commit for those who name no revision.
-    # A node has no such say, as it may be a stray one.
+    # Processes that name no revision take the commit that a router serves. A node's commit is not recorded in this
+    # way, since the node may be misconfigured.
     unnamed = {reference._replace(revision=None): commits[reference]}
     _keep_in_background(directory, commits, unnamed)
     return dataclasses.replace(settings, revision=commits[reference])
 
 
-def pin_model_and_adapters(settings: NodeSettings, directory: Directory) -> NodeSettings:
+def pin_model_and_adapters(settings: E, directory: Directory) -> E:
     """Returns a node's settings with the cluster's commit for the model and for each adapter from the hub."""
-    model = _Reference(settings.model, settings.revision) if _is_on_hub(settings) else None
-    adapters = {}
+    if _is_on_hub(settings):
+        reference = _Reference(settings.model, settings.revision)
+        commits = _agree(directory, [reference])
+        _keep_in_background(directory, commits, {})
+        settings = dataclasses.replace(settings, revision=commits[reference])
+    return pin_adapters(settings, directory)
+
+
+def pin_adapters(settings: E, directory: Directory) -> E:
+    """Returns the settings with the cluster's commit for each adapter from the hub."""
+    references = {}
     for name, text in settings.adapter_sources.items():
         source = parse_source(text)
         if _is_on_hub(source):
-            adapters[name] = _Reference(source.model, source.revision, "adapter_config.json")
-    references = [reference for reference in (model, *adapters.values()) if reference]
+            references[name] = _Reference(source.model, source.revision, "adapter_config.json")
     if not references:
         return settings
-    commits = _agree(directory, references)
+    commits = _agree(directory, list(references.values()))
     _keep_in_background(directory, commits, {})
-    pinned = {name: f"{reference.repository}@{commits[reference]}" for name, reference in adapters.items()}
+    pinned = {name: f"{reference.repository}@{commits[reference]}" for name, reference in references.items()}
     modules = [f"{name}={text}" for name, text in (settings.adapter_sources | pinned).items()]
-    revision = commits[model] if model else settings.revision
-    return dataclasses.replace(settings, revision=revision, lora_modules=modules or None)
+    return dataclasses.replace(settings, lora_modules=modules)
 
 
 def _is_on_hub(source: ModelSettings) -> bool:

@@ -5,15 +5,18 @@ import itertools
 import logging
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from common_engine.errors import RequestError
 from common_engine.node.daemon_thread import in_daemon_thread
+from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.fingerprint import differences
 from common_engine.protocol.membership import ClusterToken, Directory, Member, keep_asking
 from common_engine.protocol.request import Limits
+from router.adapter_binding import AdapterBinding, read_own_adapters
 from router.clock import RunningClock
 from router.config import RouterSettings
-from router.model_binding import ModelBinding
+from router.model_binding import Exclusion, ModelBinding
 from router.planning.node_cache import StoreIndex
 from router.planning.node_view import trusted_models
 from router.recent_limits import RecentLimits
@@ -39,13 +42,14 @@ class Cluster:
         """It is not healthy until `expected_nodes` have been ready at once."""
         self.store = StoreIndex()
         self.clock = RunningClock()
-        self.adapters: Mapping[str, str] = {}  # of the last decode nodes that were ready, so an outage hides none
         self._directory = directory
         self._token = token
         self._model = model
+        self._adapters = AdapterBinding(read_own_adapters(settings, directory))
         self._failover_timeout = settings.failover_timeout
         self._expected_nodes = expected_nodes
         self._served_names = set(settings.served_model_name or ())
+        self._shadowed_adapters: set[str] = set()
         self._warned: set[Member] = set()
         self._nodes: dict[Member, RemoteNode] = {}
         self._roster: Roster | None = None
@@ -70,6 +74,11 @@ class Cluster:
         return self.clock.now() - self._last_healthy
 
     @property
+    def adapters(self) -> Mapping[str, str]:
+        """Their digests, by name. An adapter stays listed while a lost node that had it may come back."""
+        return self._adapters.served
+
+    @property
     def context(self) -> int | None:
         return self.limits().context if self.healthy else None
 
@@ -78,7 +87,7 @@ class Cluster:
         limits = self.roster.limits
         if not (self.healthy and limits):
             raise unavailable()
-        return self._recent_limits.extend(limits)
+        return replace(self._recent_limits.extend(limits), adapters=self.adapters)
 
     def check_ready(self) -> None:
         """Raises unless a load balancer should send requests, which it should also while they wait for a node."""
@@ -136,7 +145,6 @@ class Cluster:
         if has_changed:
             self._roster = None
             self._level()
-            self._note_adapters()
             self._remember_limits()
             for node in self._nodes.values():
                 node.is_needed = all(other is node for other in self.roster.ready_decoders)
@@ -156,14 +164,15 @@ class Cluster:
                 self._has_been_ready = not self.roster.is_outnumbered
 
     def _remember_limits(self) -> None:
-        ready = {node.member.id: node.limits for node in self.roster.ready_decoders}
-        self._recent_limits.note(ready, self.clock.now())
+        self._recent_limits.note({node.member.id: node.limits for node in self.roster.decoders}, self.clock.now())
+        has_heard_all = not any(node.is_unknown for node in self._nodes.values())
+        self._adapters.learn(self._recent_limits.adapters, has_heard_all=has_heard_all)
+        for name in (self._served_names & self.adapters.keys()) - self._shadowed_adapters:
+            self._shadowed_adapters.add(name)
+            log.error(f"The adapter {name} gets no requests, as --served-model-name has its name. Change one.")
 
-    def _note_adapters(self) -> None:
-        if limits := self.roster.limits:
-            for name in self._served_names & (limits.adapters.keys() - self.adapters.keys()):
-                log.error(f"The adapter {name} gets no requests, as --served-model-name has its name. Change one.")
-            self.adapters = limits.adapters
+    def _find_exclusion(self, status: pb.NodeStatus) -> Exclusion | None:
+        return self._model.check(status) or self._adapters.check(status)
 
     def _warn_of_unlike_nodes(self) -> None:
         used = self.roster.decoders
@@ -189,8 +198,9 @@ class Cluster:
         for member in [member for member, node in self._nodes.items() if member not in listed and not node.answers]:
             await self._nodes.pop(member).close()
         for member in listed - self._nodes.keys():
-            self._nodes[member] = RemoteNode(member, self._token, self._model, self.clock, self.store, self._on_status)
-            self._nodes[member].probe()
+            node = RemoteNode(member, self._token, self._find_exclusion, self.clock, self.store, self._on_status)
+            self._nodes[member] = node
+            node.probe()
 
 
 def unavailable() -> RequestError:

@@ -53,6 +53,9 @@ class RouterSettings(SloSettings, ApiKeySettings, TextSettings, ClusterSettings)
     weights_digest: str | None = setting(
         None, "Use the nodes that log this weights digest, for a MODEL folder that holds no weights."
     )
+    lora_modules: list[str] | None = setting(
+        None, "The adapters, as the nodes are given them. A node with other files under one of these names is excluded."
+    )
     failover_timeout: float = setting(60.0, "Seconds that a request waits for a decode node to come back.", minimum=0)
     max_failovers: int = setting(3, "A request fails once this many decode nodes have died under it.", minimum=1)
     request_memory: str | int = setting(

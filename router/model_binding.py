@@ -19,7 +19,7 @@ _RANDOM_WEIGHTS = frozenset(random_weights_digest(device) for device in ("cpu", 
 
 class Exclusion(NamedTuple):
     # A node is "unverified" only while the router is still finding the digest of its own weights.
-    kind: Literal["weights", "config", "tokenizer", "unverified"]
+    kind: Literal["weights", "config", "tokenizer", "adapter", "unverified"]
     reason: str
 
 

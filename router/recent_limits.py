@@ -1,5 +1,6 @@
-"""Remembers the decode nodes' contexts, so that losing the longest one makes long prompts wait and not fail."""
+"""Remembers the decode nodes' limits, so that a request that only a lost node could take waits and does not fail."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 
 from common_engine.protocol.request import Limits
@@ -27,9 +28,14 @@ class RecentLimits:
         # The key is the node's id, so a node that is restarted with other limits replaces its own entry.
         self._entries: dict[str, tuple[Limits, float]] = {}
 
-    def note(self, ready: dict[str, Limits], now: float) -> None:
+    def note(self, serving: dict[str, Limits], now: float) -> None:
         self._entries = {name: entry for name, entry in self._entries.items() if now - entry[1] < _MEMORY_SECONDS}
-        self._entries |= {name: (limits, now) for name, limits in ready.items()}
+        self._entries |= {name: (limits, now) for name, limits in serving.items()}
+
+    @property
+    def adapters(self) -> list[Mapping[str, str]]:
+        """Each node's adapter digests, by name."""
+        return [limits.adapters for limits, _ in self._entries.values()]
 
     def extend(self, limits: Limits) -> Limits:
         recent = largest_limits([each for each, _ in self._entries.values()])

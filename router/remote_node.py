@@ -18,7 +18,7 @@ from common_engine.scheduling.outlook import Outlook, Queued
 from common_engine.scheduling.step_time import StepTime
 from router.clock import RunningClock
 from router.decode_link import DecodeLink
-from router.model_binding import Exclusion, ModelBinding
+from router.model_binding import Exclusion
 from router.planning.node_cache import StoreIndex
 from router.planning.node_view import Capacity, NodeView
 
@@ -39,7 +39,7 @@ class RemoteNode(NodeView):
         self,
         member: Member,
         token: ClusterToken,
-        model: ModelBinding,
+        find_exclusion: Callable[[pb.NodeStatus], Exclusion | None],
         clock: RunningClock,
         store: StoreIndex,
         on_status: Callable[[bool], None],
@@ -57,7 +57,7 @@ class RemoteNode(NodeView):
         self.answers = False
         self.exclusion: Exclusion | None = None
         self.is_needed = False  # the router has no other decode node that is ready
-        self._model = model
+        self._find_exclusion = find_exclusion
         self._clock = clock
         self._on_status = on_status
         self._token = token
@@ -99,7 +99,8 @@ class RemoteNode(NodeView):
         return self._probe
 
     def describe(self) -> dict[str, Any]:
-        member, status = self.member, self.status
+        member = self.member
+        status = self.status
         identity = {"id": member.id, "role": member.role, "state": self.state, "address": member.address}
         model = {"commit": status.commit or None, "weights_digest": self.fingerprint.get("weights")}
         model["reason"] = self.exclusion.reason if self.exclusion else None
@@ -169,27 +170,28 @@ class RemoteNode(NodeView):
         if status.HasField("outlook"):
             self._take_forecast(status)
         if status.fingerprint and not self.fingerprint:
-            self.limits, self.fingerprint = decode_limits(status.limits), dict(status.fingerprint)
+            self.limits = decode_limits(status.limits)
+            self.fingerprint = dict(status.fingerprint)
             self.kv_identity = digest_of(self.fingerprint)
             self.exchange_group = f"{self.kv_identity} {status.connector}"
-            self.step_time, self.cache.is_off = self.own_step_time, status.caching_is_off
+            self.step_time = self.own_step_time
+            self.cache.is_off = status.caching_is_off
             self.model_identity = digest_of([self.fingerprint.get(part) for part in _MODEL_PARTS])
         self.adapters.observe(status.adapters, time.monotonic())
         self.status = status
         self.answers = True
-        self.exclusion = self._model.check(status)
+        self.exclusion = self._find_exclusion(status)
         if self.exclusion and self.state == "excluded":
             self._note(f"is excluded, as {self.exclusion.reason}", logging.WARNING)
         else:
             self._note(f"is {self.state}", logging.DEBUG if self.state == "starting" else logging.INFO)
 
     def _take_forecast(self, status: pb.NodeStatus) -> None:
-        self.own_step_time, self.capacity = (
-            StepTime(**fields_of(status.step_time)),
-            Capacity(**fields_of(status.capacity)),
-        )
+        self.own_step_time = StepTime(**fields_of(status.step_time))
+        self.capacity = Capacity(**fields_of(status.capacity))
         self.is_proven = status.steps.total_seconds > _PROVEN_SECONDS
-        seen, queue = status.outlook, [Queued(**fields_of(entry)) for entry in status.outlook.queue]
+        seen = status.outlook
+        queue = [Queued(**fields_of(entry)) for entry in seen.queue]
         self.ledger.observe(Outlook(seen.sequences, seen.context, seen.tpot, queue), time.monotonic(), seen.step_age)
 
     async def _on_link_broken(self, reason: str) -> None:
@@ -201,6 +203,7 @@ class RemoteNode(NodeView):
         if self.answers:
             log.info(f"The call to {self.member.id} ended while this router was stalled. Its streams go on.")
         self.link.drop(is_alive=self.answers)
+        self._on_status(False)  # wakes the dispatcher, which places the streams again
 
     def _lose(self, reason: str) -> None:
         if self.answers:

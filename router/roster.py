@@ -1,8 +1,6 @@
 """Which nodes can do what, for as long as none comes, goes or changes its state."""
 
-from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
 
 from router.recent_limits import largest_limits
 from router.remote_node import RemoteNode
@@ -22,8 +20,7 @@ class Roster:
         self.decoders = self.ready_decoders or staying
         # These run another model, for another router.
         self.foreign_decoders = [node for node in all_decoders if node.exclusion and node.status.in_use]
-        largest = largest_limits([node.limits for node in self.decoders])
-        self.limits = largest and replace(largest, adapters=_usual_adapters(self.decoders))
+        self.limits = largest_limits([node.limits for node in self.decoders])
 
     @property
     def is_outnumbered(self) -> bool:
@@ -34,9 +31,3 @@ class Roster:
     def is_taking_over(self) -> bool:
         """Whether all decode nodes of another model are leaving. With no spare GPU, ours start only after that."""
         return bool(self.foreign_decoders) and all(node.draining for node in self.foreign_decoders)
-
-
-def _usual_adapters(nodes: list[RemoteNode]) -> dict[str, str]:
-    """During a rollout a name may have two contents. New requests get the one that more nodes have."""
-    counts = Counter(adapter for node in nodes for adapter in node.limits.adapters.items())
-    return dict(sorted(counts, key=lambda adapter: (adapter[0], counts[adapter], adapter[1])))

@@ -1,6 +1,6 @@
 """A node's part in a change of model: when it counts as ready, and how long it stays once it is told to leave.
 
-Routers use only the nodes of their own model, and each status request says what its router makes of this node.
+Routers use only the nodes of their own model, and each status request says whether its router accepts this node.
 """
 
 import math

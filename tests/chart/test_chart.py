@@ -331,12 +331,13 @@ def test_each_alert_fires_when_it_should_and_says_what_to_do():
 
 
 @pytest.mark.parametrize("volume", [{}, {"persistentVolumeClaim": {"claimName": "adapters"}}])
-def test_adapters_reach_both_pools(volume):
+def test_adapters_reach_both_pools_and_the_routers(volume):
     objects = render(lora={"modules": {"sql": "acme/sql", "chat": "acme/chat"}, "volume": volume, "maxLoras": 1})
     root = "/adapters/" * bool(volume)
-    for component in ("prefill", "decode"):
+    for component in ("router", "prefill", "decode"):
         flags = yaml.safe_load(objects["ConfigMap", f"demo-baton-{component}"]["data"]["baton.yaml"])
-        assert (flags["lora-modules"], flags["max-loras"]) == ([f"chat={root}acme/chat", f"sql={root}acme/sql"], 1)
+        assert flags["lora-modules"] == [f"chat={root}acme/chat", f"sql={root}acme/sql"]
+        assert flags.get("max-loras") == (None if component == "router" else 1)
         mounts = [mount["mountPath"] for mount in pod(objects, component)["containers"][0]["volumeMounts"]]
         assert ("/adapters" in mounts) == bool(volume)
     with pytest.raises(ToolError, match=r"need lora\.modules"):

@@ -68,7 +68,7 @@ def test_a_stream_leaves_a_node_that_cannot_load_its_adapter_and_none_waits_for_
     assert api.answer(prompt, **ASKED) == expected(llm, prompt)
 
 
-def test_new_weights_under_an_old_name_share_no_kv_and_take_over_no_stream(cluster, tiny_model, adapters, tmp_path):
+def test_new_weights_under_an_old_name_need_a_new_router_and_share_no_kv(cluster, tiny_model, adapters, tmp_path):
     folder = shutil.copytree(adapters["red"], tmp_path / "adapter")
     cluster.node_settings = {"lora_modules": [f"mine={folder}"], "store": (tmp_path / "store").as_uri()}
     old, llm = start_slow(cluster, "old"), LLM(tiny_model, kv_cache_size="1MiB", lora_modules=lora_modules(adapters))
@@ -82,6 +82,10 @@ def test_new_weights_under_an_old_name_share_no_kv_and_take_over_no_stream(clust
         api.wait_for_nodes("new")
         old.kill()
         assert [event["error"]["code"] for event in response.events if "error" in event] == ["failover_timeout"]
+    assert api.post(model="mine", prompt=prompt).status_code == 503
+    assert api.answer([1, 2], **ASKED) == expected(llm, [1, 2])
+    assert "If the change is meant, restart the router." in cluster.processes["router"].log
+    (api := cluster.router("restarted")).wait_for_nodes("new")
     with api.counting() as rise:
         assert api.answer(prompt, model="mine", **ASKED) == expected(llm, prompt, "green")
     assert rise["new"]["prompt_tokens_computed"] == 100

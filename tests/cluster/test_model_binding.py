@@ -9,15 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from baton import LLM
+from baton import LLM, SamplingParams
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.rpc import credentials
 from tests.support.cluster import NOT_SERVING, SERVING, Cluster, free_port, probes, run_baton, wait_until
 from tests.support.hub import COMMIT, serve_hub
-from tests.support.models import save_tiny_model
+from tests.support.models import lora_modules, save_tiny_model
 from tests.support.redis_server import RedisServer
-from tests.support.results import undisturbed
+from tests.support.results import chosen, undisturbed
 from tests.support.workload import join_stream
 
 SEEDED = {"seed": 3, "max_tokens": 30, "ignore_eos": True}
@@ -110,8 +110,9 @@ def test_later_processes_take_the_clusters_commit_after_the_branch_has_moved(
 class LoadBalancer(contextlib.AbstractContextManager):
     """Sends streams without a break to each router in `routers`, and checks that each has its own model's tokens."""
 
-    def __init__(self, answers):
+    def __init__(self, answers, **fields):
         self.routers = {}
+        self._fields = SEEDED | fields
         self._answers = answers
         self._answered = dict.fromkeys(answers, 0)
         self._stop = threading.Event()
@@ -141,15 +142,15 @@ class LoadBalancer(contextlib.AbstractContextManager):
         while not self._stop.wait(0.02):
             with self._in_flight[name]:
                 if api := self.routers.get(name):
-                    events = api.events(prompt=PROMPT, logprobs=0, return_token_ids=True, **SEEDED)
+                    events = api.events(prompt=PROMPT, logprobs=0, return_token_ids=True, **self._fields)
                     assert join_stream(events) == self._answers[name]
                     self._answered[name] += 1
 
 
-def start_old_model(cluster, balancer, *names):
+def start_old_model(cluster, balancer, *names, **settings):
     for name in names:
-        cluster.start("decode", name, QUICK_ROLLOUT, faulty=True)
-    api = cluster.router("old-router")
+        cluster.start("decode", name, QUICK_ROLLOUT, faulty=True, **settings)
+    api = cluster.router("old-router", **settings)
     api.wait_for_nodes(*names)
     balancer.routers["old"] = api
     balancer.wait_for_answers("old")
@@ -203,4 +204,27 @@ def test_a_change_of_model_fails_no_request_when_the_old_node_must_leave_first(c
         retire_old_router(cluster, balancer)
         assert cluster.processes["old"].wait() == 0
         cluster.start("decode", "new", model=other_model)
+        balancer.wait_for_answers("new")
+
+
+def test_a_change_of_adapter_rolls_out_like_a_change_of_model(cluster, tiny_model, adapters):
+    llm = LLM(tiny_model, kv_cache_size="1MiB", lora_modules=lora_modules(adapters))
+    params = SamplingParams(logprobs=0, **SEEDED)
+    old, new = llm.generate([PROMPT] * 2, params, use_tqdm=False, lora_request=["red", "green"])
+    assert chosen(old) != chosen(new)
+    with LoadBalancer({"old": chosen(old), "new": chosen(new)}, model="mine") as balancer:
+        old_router = start_old_model(cluster, balancer, "old", lora_modules=[f"mine={adapters['red']}"])
+        new_modules = [f"mine={adapters['green']}"]
+        cluster.start("decode", "new", lora_modules=new_modules)
+        new_router = cluster.router("new-router", lora_modules=new_modules)
+        wait_until(lambda: is_ready(new_router))
+        balancer.routers["new"] = new_router
+        wait_until(lambda: states(old_router) == {"old": "ready", "new": "excluded"})
+        assert states(new_router) == {"old": "excluded", "new": "ready"}
+        assert "its adapter mine" in new_router.nodes()["old"]["reason"]
+
+        cluster.processes["old"].signal(signal.SIGTERM)
+        wait_until(lambda: states(old_router)["old"] == "draining")
+        balancer.wait_for_answers("old")
+        retire_old_router(cluster, balancer)
         balancer.wait_for_answers("new")

@@ -69,7 +69,7 @@ groups:
           summary: "{{ $labels.baton_node }} gets no requests, as it differs from a router's model in its {{ $labels.reason }}."
           description: >-
             `baton status` and /cluster give the difference. Finish or roll back the change of model, or start the
-            node again with the routers' model and revision.
+            node again with the routers' model, revision and adapters.
 
       # Every router reports every node, so each node counts once.
       - alert: BatonKvTransfersFailing

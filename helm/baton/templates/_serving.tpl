@@ -8,16 +8,17 @@
 {{- $_ = set $flags "directory" ($.Values.redis.externalUrl | default (printf "redis://%s-redis:6379" (include "baton.fullname" $))) }}
 {{- with $model.revision }}{{ $_ = set $flags "revision" . }}{{ end }}
 {{- if $model.folder.volume }}{{ $_ = set $flags "model" (clean (print "/model/" $model.folder.path)) }}{{ end }}
+{{- /* Routers get the adapters too, so that changing one replaces the routers as a change of model does. */}}
+{{- range $name, $source := $.Values.lora.modules }}
+{{- $path := $.Values.lora.volume | empty | ternary $source (clean (print "/adapters/" $source)) }}
+{{- $_ = set $flags "lora-modules" (append (dig "lora-modules" list $flags) (printf "%s=%s" $name $path)) }}
+{{- end }}
 {{- if eq $component "router" }}
 {{- $_ = merge $flags (include "baton.sloFlags" $ | fromYaml) (dict "served-model-name" (list $model.name)) }}
 {{- /* A pod that takes the place of the last decode node may have to fetch the model first. */}}
 {{- $_ = set $flags "failover-timeout" 300 }}
 {{- else }}
 {{- $_ = set $flags "kv-port" 8001 }}
-{{- range $name, $source := $.Values.lora.modules }}
-{{- $path := $.Values.lora.volume | empty | ternary $source (clean (print "/adapters/" $source)) }}
-{{- $_ = set $flags "lora-modules" (append (dig "lora-modules" list $flags) (printf "%s=%s" $name $path)) }}
-{{- end }}
 {{- with $.Values.lora.maxLoras }}{{ $_ = set $flags "max-loras" . }}{{ end }}
 {{- if include "baton.volumeSource" (list $ $.Values.kvStore "kv-store") }}
 {{- $_ = merge $flags (dict "store" "file:///kv" "store-size" (include "baton.storeSize" $)) }}
@@ -89,12 +90,12 @@ model:
 model-cache:
   mount: {mountPath: /models}
   source: {{ include "baton.volumeSource" (list $ $model.cache "model-cache") | default "{emptyDir: {}}" }}
-{{- if ne $component "router" }}
 {{- with $.Values.lora.volume }}
 adapters:
   mount: {mountPath: /adapters, readOnly: true}
   source: {{ toJson . }}
 {{- end }}
+{{- if ne $component "router" }}
 shared-memory:
   mount: {mountPath: /dev/shm}
   source: {emptyDir: {medium: Memory, sizeLimit: {{ (get $.Values $component).sharedMemory | default (printf "%dMi" (max 1024 (mul 128 (include "baton.workers" .)))) | toJson }}}}
