@@ -64,7 +64,10 @@ class DecodeLink:
         """Ends the call and every request on it. The next request opens a new one."""
         if self._call:
             self._call.cancel()
-        listeners, self._listeners, self._commands, self._call = self._listeners, {}, asyncio.Queue(), None
+        listeners = self._listeners
+        self._listeners = {}
+        self._commands = asyncio.Queue()
+        self._call = None
         loss = NodeLost(self._connected, is_alive)
         self._connected = False
         for listener in listeners.values():

@@ -14,6 +14,7 @@ from common_engine.protocol.wire import encode_request
 from router.cluster import Cluster, unavailable
 from router.config import RouterSettings
 from router.decode_link import NodeLost
+from router.fair_queue import LoopPacer
 from router.http import as_refusal
 from router.metrics import Metrics
 from router.planning.admission import MAX_SEQUENCES_PER_NODE, QUEUE_FULL, Overloaded
@@ -23,6 +24,8 @@ from router.planning.planner import Demand, Plan
 from router.remote_node import RemoteNode
 from router.slo import Slo
 from router.stream import Stream
+
+_ALL_TENANTS = ""
 
 
 class _Stay:
@@ -48,6 +51,7 @@ class Dispatcher:
         self._metrics = metrics
         self._placer = Placer(cluster.store)
         self._usual_tpot = Slo.of(settings, {}).tpot
+        self._pacer = LoopPacer()
         self._stays: dict[Stream, _Stay] = {}
         self._paused: dict[Stream, float] = {}  # in order of arrival, with their deadlines on the cluster's clock
 
@@ -85,8 +89,7 @@ class Dispatcher:
 
     def go_on_with(self, stream: Stream) -> None:
         """Places a stream that was admitted before. If no node can take it, it waits for one."""
-        self._paused[stream] = self._cluster.clock.now() + self._settings.failover_timeout
-        stream.pause()
+        self._pause(stream)
         self._resume(stream)
 
     def stop(self, stream: Stream) -> None:
@@ -95,32 +98,38 @@ class Dispatcher:
             stay.end()
 
     async def run(self) -> None:
+        """A lost node may have had thousands of streams, so they move in slices and the others go on meanwhile."""
         while True:
             await self._cluster.next_change()
-            for stream in list(self._paused):
-                self._resume(stream)
+            async for stream in self._pacer.each(list(self._paused), _ALL_TENANTS):
+                if stream in self._paused:
+                    self._resume(stream)
             if any(node.ledger.own_sequences for node in self._cluster.roster.draining):
-                self._relieve_draining_nodes()
+                async for stream in self._pacer.each(list(self._stays), _ALL_TENANTS):
+                    self._leave_if_draining(stream)
 
-    def _relieve_draining_nodes(self) -> None:
+    def _leave_if_draining(self, stream: Stream) -> None:
         """A stream that no other node could take stays, and its node waits for it."""
-        for stream, stay in list(self._stays.items()):
-            if stay.decode.draining and any(node.ready for node in self._candidates(stream)):
-                _expect_cached(stream, stay.decode)
-                self._move(stream, "drain")
+        stay = self._stays.get(stream)
+        if stay and stay.decode.draining and any(node.ready for node in self._candidates(stream)):
+            _expect_cached(stream, stay.decode)
+            self._move(stream, "drain")
+            self._resume(stream)
 
     def _candidates(self, stream: Stream) -> list[RemoteNode]:
         nodes = self._cluster.roster.decoders
         if stream.model_identity:
             nodes = [node for node in nodes if node.model_identity == stream.model_identity]
         nodes = [stream.wishes.home] if stream.wishes.home and stream.wishes.home in nodes else nodes
-        nodes, now = [node for node in nodes if node.limits.admits(stream.request)], time.monotonic()
+        nodes = [node for node in nodes if node.limits.admits(stream.request)]
+        now = time.monotonic()
         return [node for node in nodes if not node.adapters.has_failed(stream.request.adapter, now)] or nodes
 
     def _place(self, stream: Stream) -> Plan[RemoteNode] | None:
         if not (decoders := self._candidates(stream)):
             return None
-        now, roster = time.monotonic(), self._cluster.roster
+        now = time.monotonic()
+        roster = self._cluster.roster
         demand = self._demand(stream, now)
         prefillers = [
             node
@@ -137,7 +146,8 @@ class Dispatcher:
             self._metrics.count_offer(demand, plan)
             self._metrics.placements[plan.kind].inc()
         stay = self._stays[stream] = _Stay(booking, now)
-        stream.node, stream.model_identity = plan.decode, plan.decode.model_identity
+        stream.node = plan.decode
+        stream.model_identity = plan.decode.model_identity
         terms = replace(booking.terms, traceparent=stream.wishes.traceparent)
         submit = pb.Submit(
             request=encode_request(replace(stream.remainder(), terms=terms)),
@@ -148,7 +158,9 @@ class Dispatcher:
         return plan
 
     def _demand(self, stream: Stream, now: float) -> Demand:
-        request, timeline, answer = stream.request, stream.timeline, max(stream.answers.values(), key=len)
+        request = stream.request
+        timeline = stream.timeline
+        answer = max(stream.answers.values(), key=len)
         params = stream.stands_for if stream.is_new else request.params
         assert params and params.max_tokens  # noqa: PT018
         length = self._placer.answer_length.expect(
@@ -183,7 +195,7 @@ class Dispatcher:
                 self._fail(stream, RequestError(event.message, status=event.status))
         elif event.is_alive:
             _expect_cached(stream, stay.decode)
-            self._resubmit(stream)
+            self._take_off_node(stream)
         else:
             if event.had_requests and not stay.decode.draining:
                 stream.deaths.add(stay.decode.member.start_id)
@@ -199,12 +211,14 @@ class Dispatcher:
 
     def _try_elsewhere(self, stream: Stream, node: RemoteNode) -> bool:
         """The node cannot load its adapter. Returns whether it has moved."""
-        now, adapter = time.monotonic(), stream.request.adapter
+        now = time.monotonic()
+        adapter = stream.request.adapter
         node.adapters.note_failure(adapter, now)
         stream.deaths.add(node.member.start_id)
         has_hope = any(not other.adapters.has_failed(adapter, now) for other in self._candidates(stream))
         if moves := has_hope and len(stream.deaths) < self._settings.max_failovers:
             self._move(stream, "loss")
+            self._resume(stream)
         return moves
 
     def _take_token(self, stream: Stream, stay: _Stay, token: Token) -> None:
@@ -213,10 +227,13 @@ class Dispatcher:
         stay.booking.add_tokens(1)
         self._time_token(stream, stay, token)
         if piece.finish_reason:
+            answer = stream.answers.pop(token.choice)
             if stream.stands_for is stream.request.params and not stream.wishes.home:
-                self._placer.answer_length.learn(len(stream.answers[token.choice]))
-            # The last token has no KV yet.
-            stay.decode.cache.expect(stream.keys(stay.decode, stream.answers.pop(token.choice)[:-1]), time.monotonic())
+                self._placer.answer_length.learn(len(answer))
+            # Hashing every choice of a large `n` would hold up the loop, and the node soon reports their blocks itself.
+            if not stream.answers:
+                # The last token has no KV yet.
+                stay.decode.cache.expect(stream.keys(stay.decode, answer[:-1]), time.monotonic())
             stay.booking.end_choices(1)
             if not token.finish_reason:
                 stay.decode.link.cancel(stay.wire_id, token.choice)
@@ -225,9 +242,11 @@ class Dispatcher:
         stream.audience.hear(stream, piece)
 
     def _time_token(self, stream: Stream, stay: _Stay, token: Token) -> None:
-        timeline, now = stream.timeline, time.monotonic()
+        timeline = stream.timeline
+        now = time.monotonic()
         if timeline.ttft is None:
-            timeline.queue_seconds, timeline.transfer_seconds = token.queue_seconds, token.transfer_seconds
+            timeline.queue_seconds = token.queue_seconds
+            timeline.transfer_seconds = token.transfer_seconds
             if stream.is_new:
                 self._placer.learn_ttft(stream.wishes.tenant, now - timeline.arrived, timeline.ttft_limit, now)
             if not stream.wishes.home:
@@ -237,12 +256,17 @@ class Dispatcher:
 
     def _move(self, stream: Stream, cause: str) -> None:
         self._metrics.failovers[cause].inc()
-        self._resubmit(stream)
+        self._take_off_node(stream)
 
-    def _resubmit(self, stream: Stream) -> None:
+    def _take_off_node(self, stream: Stream) -> None:
+        """The stream is then paused, until `_resume` finds it a node."""
         self.stop(stream)
         stream.moves += 1
-        self.go_on_with(stream)
+        self._pause(stream)
+
+    def _pause(self, stream: Stream) -> None:
+        self._paused[stream] = self._cluster.clock.now() + self._settings.failover_timeout
+        stream.pause()
 
     def _resume(self, stream: Stream) -> None:
         if self._place(stream):
