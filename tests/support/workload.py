@@ -64,5 +64,6 @@ class Call:
         tools = {name: value for name, value in self.fields.items() if name.startswith("tool")}
         params = SamplingParams(logprobs=0, **{name: self.fields[name] for name in self.fields.keys() - tools.keys()})
         if self._messages:
-            return chosen(llm.chat(self._messages, params, use_tqdm=False, **tools)[0])
+            # A chat's logprobs cover only its content, and a forced tool call has none.
+            return [(tokens, []) for tokens, _ in chosen(llm.chat(self._messages, params, use_tqdm=False, **tools)[0])]
         return chosen(llm.generate([self.prompt], params, use_tqdm=False)[0])
