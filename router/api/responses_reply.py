@@ -1,6 +1,7 @@
 """A response of /v1/responses, built item by item. The whole form is what the streamed form ends with."""
 
 import itertools
+import json
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -75,6 +76,17 @@ class _Call(_Item):
     def _text_done(self) -> list[_Event]:
         return [(f"{self.text_event}.done", self._place | {"name": self._name, "arguments": "".join(self._texts)})]
 
+    def close(self, status: str) -> list[_Event]:
+        return super().close(status if self._is_whole() else "incomplete")
+
+    def _is_whole(self) -> bool:
+        """A stream may have begun a call that the model then broke off."""
+        try:
+            json.loads("".join(self._texts))
+        except (ValueError, RecursionError):
+            return False
+        return True
+
 
 class _CustomCall(_Call):
     id_prefix = "ctc"
@@ -83,6 +95,9 @@ class _CustomCall(_Call):
     def __init__(self, index: int, name: ToolName) -> None:
         super().__init__(index, name)
         self._input = CustomInput()
+
+    def _is_whole(self) -> bool:
+        return True  # Its grammar lets only a limit cut it short.
 
     def add(self, text: str, logprobs: list[Json]) -> list[_Event]:
         new_input = self._input.add(text)

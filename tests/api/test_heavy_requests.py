@@ -79,6 +79,13 @@ def test_a_huge_reply_is_made_only_as_it_is_read_and_stops_when_its_client_leave
         assert router.memory_info().rss - before < 50 << 20
 
 
+def test_a_refused_body_is_freed_at_once(launched, api):
+    router, body = router_process(launched), b"[" + b" " * (10 << 20)
+    before = router.memory_info().rss
+    assert {api.http.post("/v1/completions", content=body).status_code for _ in range(10)} == {400}
+    assert router.memory_info().rss - before < 40 << 20
+
+
 def test_a_long_reply_is_whole_and_equal_to_its_stream(api):
     body = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 20, "n": 3, "seed": 1}
     body |= {"path": "/v1/chat/completions", "max_tokens": 200, "ignore_eos": True}
