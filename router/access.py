@@ -66,6 +66,9 @@ class Access:
             if message["type"] == "http.response.start":
                 sent_status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", visit.id.encode())]
+                if sent_status >= 400 and "expect" in headers:
+                    # The client may now never send the body, and its next request would be read as that body.
+                    message["headers"].append((b"connection", b"close"))
             await send(message)
 
         try:

@@ -130,6 +130,9 @@ class PostHandler(Response):
 
     async def _send_json(self, send: Send, parts: Iterator[bytes]) -> None:
         """A long reply is sent in chunks as it is made, so it has no `content-length`."""
+        if self._request.scope["http_version"] == "1.0":
+            await self._send_buffered(send, parts)
+            return
         block = await self._outlet.next_block(parts)
         is_whole = len(block) < WRITE_BYTES
         length = {"content-length": str(len(block))} if is_whole else {}
@@ -137,6 +140,19 @@ class PostHandler(Response):
         await self._outlet.write_block(block)
         while len(block) >= WRITE_BYTES:
             block = await self._outlet.next_block(parts)
+            await self._outlet.write_block(block)
+        await self._outlet.end()
+        self._visit.status = 200
+
+    async def _send_buffered(self, send: Send, parts: Iterator[bytes]) -> None:
+        """HTTP/1.0, which nginx speaks by default, has no chunks. So the reply must fit in the memory budget."""
+        blocks = []
+        while block := await self._outlet.next_block(parts):
+            self._memory.grow(len(block))
+            blocks.append(block)
+        length = sum(map(len, blocks))
+        await self._start_response(send, {"content-type": "application/json", "content-length": str(length)})
+        for block in blocks:
             await self._outlet.write_block(block)
         await self._outlet.end()
         self._visit.status = 200

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+# Numbers with bounds are written without an exponent, so one nearer to zero would take too many digits.
+_NEAREST_TO_ZERO = 1e-30
 BOUNDS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
 # llguidance reads a bound as a double and spells it as a 64-bit integer. This is the largest number that is both.
 LARGEST_BOUND = 2**63 - 1024
@@ -132,13 +134,30 @@ def spellable_bound(keyword: str, bound: float) -> float | None:
     """The bound as llguidance can take it, or None if it cannot.
 
     Generated schemas often give the whole range of a 64-bit integer or of a float. Such a bound describes a type,
-    and is moved to `LARGEST_BOUND`. No other bound is ever moved.
+    and is moved to `LARGEST_BOUND`. No other bound is moved here.
     """
     outward = bound * BOUNDS[keyword]
     if outward >= 1e38 or any(limit - 1024 < outward <= limit + 1024 for limit in (2**63, 2**64)):
         return LARGEST_BOUND * BOUNDS[keyword]
     largest = 2**53 - 1 if keyword.startswith("exclusive") else LARGEST_BOUND
     return bound if abs(bound) <= largest and float(bound) == bound else None
+
+
+def without_whole_exclusive_bound(bounds: dict[str, Any]) -> dict[str, Any]:
+    """llguidance lets the whole number itself through in a range such as (2, 2.5], so it gets the next double."""
+    result = dict(bounds)
+    for exclusive, inclusive in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        bound = bounds.get(exclusive)
+        inward = -BOUNDS[exclusive]
+        # The fault is only at the end of the range that is nearer to zero.
+        if bound is None or bound != int(bound) or bound * inward < 0:
+            continue
+        opposites = (bounds[keyword] for keyword, side in BOUNDS.items() if side == inward and keyword in bounds)
+        if any(0 < (opposite - bound) * inward < 1 for opposite in opposites):
+            nearest = math.nextafter(bound, inward * math.inf) if bound else inward * _NEAREST_TO_ZERO
+            del result[exclusive]
+            result[inclusive] = inward * max(inward * nearest, inward * bounds.get(inclusive, nearest))
+    return result
 
 
 def has_inexact_number(value: Any) -> bool:

@@ -206,7 +206,7 @@ class _Translator:
                 self._refuse(source, keyword, "the number is too long to write exactly")
             elif self._is_accepted(source, keyword, {"type": "number", **own, keyword: value}):
                 own[keyword] = value
-        return own
+        return keywords.without_whole_exclusive_bound(own) if source.get("type") != "integer" else own
 
     def _string_schemas(self, source: _Json, given: _Json) -> list[_Json]:
         """The first holds the lengths. One pattern may become several, and each needs a schema of its own."""

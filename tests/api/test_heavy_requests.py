@@ -153,6 +153,24 @@ def test_a_key_that_fills_the_queue_is_shed_before_its_body_is_read_and_another_
     api.wait_until_idle(30)
 
 
+def test_a_long_reply_over_http_1_0_has_a_length(api):
+    body = json.dumps({"prompt": random_prompt(100), "max_tokens": 1, "echo": True, "logprobs": 20}).encode()
+    head = heavy_loads.Client(0, "first-secret").head("/v1/completions", len(body))
+    with connect(api) as connection, connection.makefile("rb") as response:
+        connection.sendall(head.replace(b"HTTP/1.1", b"HTTP/1.0") + body)
+        head, _, reply = response.read().partition(b"\r\n\r\n")
+    assert b"content-length: %d" % len(reply) in head
+    assert len(json.loads(reply)["choices"][0]["logprobs"]["tokens"]) == 101
+
+
+def test_a_refusal_in_place_of_100_continue_closes_the_connection(api):
+    head = heavy_loads.Client(0, "first-secret").head("/v1/completions", 20 << 20)
+    with connect(api) as connection, connection.makefile("rb") as response:
+        connection.sendall(head.replace(b"host:", b"expect: 100-continue\r\nhost:"))
+        received = response.read()
+    assert (received[:12], b"connection: close" in received) == (b"HTTP/1.1 413", True)
+
+
 def test_a_refusal_is_logged_with_its_path_code_and_field(launched, api):
     api.post(prompt="a", suffix="b", headers={"x-request-id": "unsupported"})
     api.http.get("/v2/no%0Asuch route?private", headers={"x-request-id": "unknown"})

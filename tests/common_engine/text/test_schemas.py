@@ -55,6 +55,8 @@ CASES = {
         [1.5, "-1.50"],
         ["", "-.", "a"],
     ),
+    "a rate above zero": ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, [0.001, 0.5], [0, 0.0, 0.6]),
+    "just below -2": ({"type": "number", "minimum": -2.5, "exclusiveMaximum": -2}, [-2.5, -2.01], [-2, -2.0]),
     "Zod's optional": ({"anyOf": [{"not": {}}, STRING]}, ["a"], [1]),
     "unknown dialect": ({"$schema": "http://example.invalid/schema", **STRING}, [""], [1]),
     "free-form object": (record(a={"type": "object", "properties": {}}), [{"a": {"x": 1}}], [{"a": {}, "b": 1}]),
