@@ -121,7 +121,8 @@ def _nodes(settings: UpSettings, taken_ids: Collection[str] = ()) -> list[Child]
     for role in ("prefill", "decode"):
         free_ids = (name for number in itertools.count() if (name := f"{role}-{number}") not in taken_ids)
         names += [(role, name) for name in itertools.islice(free_ids, getattr(settings, role))]
-    children, cores = [], share_cores(usable_cores(), len(names))
+    children = []
+    cores = share_cores(usable_cores(), len(names))
     shares = share_gpus(find_gpus()[0], len(names), settings.workers) if settings.device == "cuda" else None
     for index, (role, name) in enumerate(names):
         # Only the router's port is opened to --host.
@@ -144,13 +145,15 @@ def share_cores(cores: int, nodes: int) -> list[int]:
 
 
 async def _run(router: Child, nodes: list[Child], url: str, greeting: str) -> None:
-    loop, serving = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    serving = asyncio.Event()
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # nohup
             loop.add_signal_handler(signum, signals.put_nowait, signum)
     supervisors = [asyncio.create_task(child.supervise(serving)) for child in (router, *nodes)]
-    greeter, signalled = asyncio.create_task(_greet(url, greeting, serving)), asyncio.create_task(signals.get())
+    greeter = asyncio.create_task(_greet(url, greeting, serving))
+    signalled = asyncio.create_task(signals.get())
     try:
         done, _ = await asyncio.wait([signalled, *supervisors], return_when=asyncio.FIRST_COMPLETED)
         if done.pop().result() == signal.SIGTERM and serving.is_set():
@@ -180,12 +183,16 @@ async def _greet(url: str, greeting: str, serving: asyncio.Event) -> None:
 
 def _greeting(settings: UpSettings, url: str, has_chat: bool) -> str:
     question = "Why is the sky blue? Answer in two sentences."
-    route, body = "completions", {"prompt": question, "max_tokens": 64, "stream": True}
+    route = "completions"
+    body = {"prompt": question, "max_tokens": 64, "stream": True}
     if has_chat:
-        route, body = (
-            "chat/completions",
-            {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 128, "stream": True},
-        )
+        route = "chat/completions"
+        body = {
+            "messages": [{"role": "user", "content": question}],
+            "temperature": 0,
+            "max_tokens": 128,
+            "stream": True,
+        }
     headers = "-H 'Content-Type: application/json'"
     if settings.prefill and settings.placement == "auto":  # which would not split so short a prompt
         headers += " -H 'x-baton-placement: remote'"

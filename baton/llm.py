@@ -146,7 +146,8 @@ class LLM:
     def _read_prompt(self, prompt: Any) -> ReadPrompt:
         key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
         fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {key: prompt}
-        text, tokens = fields.get("prompt"), fields.get("prompt_token_ids")
+        text = fields.get("prompt")
+        tokens = fields.get("prompt_token_ids")
         is_known = fields.keys() <= {"prompt", "prompt_token_ids", "cache_salt"}
         if is_known and isinstance(tokens, Iterable):
             ids = [int(token) if isinstance(token, np.integer) else token for token in tokens]
@@ -163,7 +164,8 @@ class LLM:
     def _prepare(
         self, prompts: list[ReadPrompt], params: Params, priority: Sequence[int] | None, adapters: Adapters
     ) -> list[Pending]:
-        frontend, batch = self._frontend, []
+        frontend = self._frontend
+        batch = []
         all_params = self._one_each("sampling_params", params or self._default_params(), len(prompts))
         priorities = self._one_each("priority", 0 if priority is None else priority, len(prompts))
         digests = list(map(self._digest_of, self._one_each("lora_request", adapters, len(prompts))))

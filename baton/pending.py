@@ -35,13 +35,17 @@ class Pending:
         """Returns whether the token ends its choice."""
         if self._readers[token.choice].finished:  # a step of drafts ran on past a stop string
             return False
-        piece, output = self._readers[token.choice].read(token), self.result.outputs[token.choice]
+        piece = self._readers[token.choice].read(token)
+        output = self.result.outputs[token.choice]
         self._parts[token.choice] += piece.parts
         output.token_ids.append(token.token)
         if piece.finish_reason:
             answer = Answer.of(self._parts[token.choice])
-            output.text, output.reasoning, output.tool_calls = answer.content, answer.reasoning or None, answer.calls
-            output.finish_reason, output.stop_reason = piece.finish_reason, piece.stop_reason
+            output.text = answer.content
+            output.reasoning = answer.reasoning or None
+            output.tool_calls = answer.calls
+            output.finish_reason = piece.finish_reason
+            output.stop_reason = piece.stop_reason
         if token.logprobs:
             output.logprobs = output.logprobs or []
             output.logprobs.append(by_token(token.logprobs, self._tokenizer))
@@ -60,6 +64,7 @@ class Pending:
         for beam, output in zip(search.finished, self.result.outputs, strict=False):
             for token in search.as_tokens(output.index):
                 self.add(token)
-            tokens, text = prompt + beam.tokens, opening + output.text
+            tokens = prompt + beam.tokens
+            text = opening + output.text
             sequences.append(BeamSearchSequence(tokens, text, output.logprobs or [], beam.logprob, beam.finish_reason))
         return BeamSearchOutput(sequences)

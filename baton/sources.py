@@ -26,7 +26,8 @@ _UNICODE_SPACE = re.compile("[\xa0\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]")
 _CURLY_QUOTES = ("\u201c", "\u201d", "\u201e", "\u2018", "\u2019")
 # A name that is followed by an equals sign, a full-width colon, or a colon with no space after it.
 _BROKEN_PAIR = re.compile(r"[\w-]+\s*(=|\uff1a|:\S)")
-_TRUE, _FALSE = ("true", "yes", "on", "t", "y", "1"), ("false", "no", "off", "f", "n", "0")
+_TRUE = ("true", "yes", "on", "t", "y", "1")
+_FALSE = ("false", "no", "off", "f", "n", "0")
 
 
 class _Given(NamedTuple):
@@ -143,7 +144,8 @@ def _read_file(path: Path, known: Collection[str]) -> dict[str, _Given]:
         raise StartupError(f"{path}, line {root.start_mark.line + 1}: write each setting as `name: value`.")
     found: dict[str, _Given] = {}
     for key, value in root.value:
-        where, name = f"{path}, line {key.start_mark.line + 1}", str(key.value).removeprefix("--").replace("-", "_")
+        where = f"{path}, line {key.start_mark.line + 1}"
+        name = str(key.value).removeprefix("--").replace("-", "_")
         if name not in known:
             raise StartupError(f"{where}: {unknown_setting(name, known)}")
         if name in found:

@@ -15,7 +15,9 @@ from common_engine.config import DEFAULT_MODEL, NodeSettings
 from common_engine.resources import allow_many_connections
 from tests.support.cluster import Cluster
 
-_NODES, _REPORT_SECONDS, _ANSWER_TOKENS = 8, 10, 1024
+_NODES = 8
+_REPORT_SECONDS = 10
+_ANSWER_TOKENS = 1024
 _TOKEN_MARK = b'"delta":{'
 
 
@@ -38,11 +40,14 @@ class _Readers:
         head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\nconnection: close\r\ncontent-length: {len(body)}"
         reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
         writer.write(f"{head}\r\n\r\n{body}".encode())
-        ending, chunks = b"", 0
+        ending = b""
+        chunks = 0
         try:
             while data := await reader.read(1 << 16):
                 count = (ending[1 - len(_TOKEN_MARK) :] + data).count(_TOKEN_MARK)
-                self.tokens, chunks, ending = self.tokens + count, chunks + count, ending[-100:] + data
+                self.tokens = self.tokens + count
+                chunks = chunks + count
+                ending = ending[-100:] + data
         finally:
             writer.close()
         self.tokens -= 1  # the first chunk gives the role
@@ -51,8 +56,10 @@ class _Readers:
 
 
 async def measure(cluster: Cluster, settings: NodeSettings, streams: int, rate: float, seconds: int) -> None:
-    api, names = cluster.router(load_format="dummy"), [f"stand-in-{number}" for number in range(_NODES)]
-    router, readers = psutil.Process(cluster.processes["router"].pid), _Readers(int(api.url.rpartition(":")[2]))
+    api = cluster.router(load_format="dummy")
+    names = [f"stand-in-{number}" for number in range(_NODES)]
+    router = psutil.Process(cluster.processes["router"].pid)
+    readers = _Readers(int(api.url.rpartition(":")[2]))
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(StandIn(settings, name, streams / rate).run()) for name in names]
         await asyncio.to_thread(api.wait_for_nodes, *names)
@@ -61,7 +68,9 @@ async def measure(cluster: Cluster, settings: NodeSettings, streams: int, rate: 
             await asyncio.sleep(0.002)
         print("Seconds  Tokens/s  Requests/s  Router's CPU  Its memory")
         for report in range(1, seconds // _REPORT_SECONDS + 1):
-            begun, readers.tokens, readers.answers = time.perf_counter(), 0, 0
+            begun = time.perf_counter()
+            readers.tokens = 0
+            readers.answers = 0
             router.cpu_percent()
             await asyncio.sleep(_REPORT_SECONDS)
             taken = time.perf_counter() - begun

@@ -16,12 +16,16 @@ from common_engine.protocol.membership import HEARTBEAT_SECONDS, Member
 from common_engine.protocol.rpc import new_server
 from kv_store.directory.factory import open_directory
 
-_VOCAB_SIZE, _CONTEXT, _BLOCKS = 49_152, 8192, 1 << 20
+_VOCAB_SIZE = 49_152
+_CONTEXT = 8192
+_BLOCKS = 1 << 20
 
 
 class StandIn:
     def __init__(self, settings: NodeSettings, name: str, step_seconds: float) -> None:
-        self._settings, self._name, self._step_seconds = settings, name, step_seconds
+        self._settings = settings
+        self._name = name
+        self._step_seconds = step_seconds
         self._status = pb.NodeStatus(
             start_id=name,
             state="ready",
@@ -64,12 +68,14 @@ class StandIn:
                     tokens_left.pop(command.id, None)
 
     async def _step(self, tokens_left: dict[int, int], context: Any) -> None:
-        now, due = asyncio.get_running_loop().time, 0.0
+        now = asyncio.get_running_loop().time
+        due = 0.0
         while True:
             # If the router holds it up, the lost time is not made good.
             due = max(due + self._step_seconds, now())
             await asyncio.sleep(due - now())
-            outputs, drawn = pb.Outputs(), random.choices(range(100, _VOCAB_SIZE), k=len(tokens_left))
+            outputs = pb.Outputs()
+            drawn = random.choices(range(100, _VOCAB_SIZE), k=len(tokens_left))
             for (number, left), token in zip(list(tokens_left.items()), drawn, strict=True):
                 outputs.tokens.add(id=number, token=token, finish_reason="" if left > 1 else "length")
                 tokens_left[number] -= 1

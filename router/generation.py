@@ -21,7 +21,8 @@ from router.timeline import Timeline
 from router.usage import Usage
 
 # A client gets a sign of life after a whole such interval with no token: while its stream has no node, and otherwise.
-_PAUSED_SECONDS, _QUIET_SECONDS = 1.0, 7.5
+_PAUSED_SECONDS = 1.0
+_QUIET_SECONDS = 7.5
 
 
 class Generation:
@@ -62,7 +63,8 @@ class Generation:
         fields: dict[str, str | int] = {**self.node_names()}
         if self._shed or not self._plans:
             return fields | self._shed
-        plan, line = self._plans[0], self.timelines[0]
+        plan = self._plans[0]
+        line = self.timelines[0]
         fields |= {"plan": plan.kind, "why": plan.reason, "predicted_ttft_ms": round(plan.ttft * 1e3)}
         if line.ttft is not None:
             prefill = max(line.ttft - line.queue_seconds - line.transfer_seconds, 0)
@@ -152,7 +154,8 @@ class Generation:
     async def _wait(self) -> None:
         """For a change, or until nothing has come for a while."""
         self._changed.clear()
-        self._reader_waits, seen = True, -1
+        self._reader_waits = True
+        seen = -1
         while self._reader_waits and seen < self.usage.completion_tokens:
             seen = self.usage.completion_tokens
             is_paused = any(stream.paused_at for stream in self._first_index)

@@ -51,7 +51,8 @@ class Metrics:
                 limits.labels(self._cluster_name, name).set(milliseconds / 1e3)
 
     def _add_counters(self) -> None:
-        counter, split = self._counter, self._split_counter
+        counter = self._counter
+        split = self._split_counter
         self.failovers = split("failovers", "Streams that left a node.", "cause", ("loss", "drain"))
         self.placements = split("placements", "Prompts placed.", "plan", ("local", "remote", "peer", "store"))
         reasons = ("ttft_slo", "tpot_slo", "others_slo", "queue_full", "memory_full", "clients_time_out")
@@ -74,7 +75,9 @@ class Metrics:
         self._generated_tokens = counter("generation_tokens", "Tokens generated.")
 
     def _add_histograms(self, settings: RouterSettings) -> None:
-        histogram, ttft, tpot = self._histogram, settings.slo_ttft_ms, settings.slo_tpot_ms
+        histogram = self._histogram
+        ttft = settings.slo_ttft_ms
+        tpot = settings.slo_tpot_ms
         self._ttft = histogram(
             "time_to_first_token_seconds", "From a request's arrival to its first token.", _LONG, ttft
         )
@@ -92,7 +95,8 @@ class Metrics:
             self._sheds[error_code].inc()
 
     def count_offer(self, demand: Demand, plan: Plan[Any]) -> None:
-        cached, answers = plan.computing.cached_tokens, demand.choices
+        cached = plan.computing.cached_tokens
+        answers = demand.choices
         offered = Offered(1, cached, demand.tokens - cached, answers, answers * demand.answer_tokens)
         for counter, amount in zip(self._offered, offered, strict=True):
             counter.inc(amount)

@@ -27,7 +27,8 @@ class Client:
         self.segment_tokens: float = SEGMENT_TOKENS
         self.on_end: Callable[[Reply], object] = lambda reply: None
         self.short_answers = 0
-        self._http, self._url = http, f"{base_url(settings.url)}/v1/completions"
+        self._http = http
+        self._url = f"{base_url(settings.url)}/v1/completions"
         # The lowest ids are often special tokens.
         self._ids = range(settings.vocab_size // 30, settings.vocab_size)
         self._segments: dict[int, list[int]] = {}
@@ -35,7 +36,8 @@ class Client:
 
     async def at_their_times(self, load: list[Arrival]) -> list[Reply]:
         self._begin_run()
-        begun, tasks = time.perf_counter(), []
+        begun = time.perf_counter()
+        tasks = []
         for arrival in load:
             await asyncio.sleep(begun + arrival.seconds - time.perf_counter())
             tasks.append(asyncio.create_task(self.send(arrival, Reply(arrival.prompt_tokens, begun + arrival.seconds))))
@@ -89,7 +91,8 @@ class Client:
 
 async def _read(response: aiohttp.ClientResponse, reply: Reply) -> str:
     """Returns what went wrong, if anything did."""
-    has_finished, empty_at_first = False, 0
+    has_finished = False
+    empty_at_first = 0
     async for line in response.content:
         if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
             continue
@@ -101,7 +104,8 @@ async def _read(response: aiohttp.ClientResponse, reply: Reply) -> str:
             reply.arrivals.append(time.perf_counter())
             has_finished |= bool(event["choices"][0].get("finish_reason"))
         if event.get("usage"):
-            reply.tokens, reply.has_usage = event["usage"]["completion_tokens"], True
+            reply.tokens = event["usage"]["completion_tokens"]
+            reply.has_usage = True
             reply.prompt_tokens = event["usage"].get("prompt_tokens") or reply.prompt_tokens
     reply.tokens = reply.tokens if reply.has_usage else len(reply.arrivals)
     # An empty chunk may be a token with no text yet, or only a greeting. The count of tokens tells.
@@ -122,11 +126,13 @@ def _message(body: Any) -> str:
 
 @contextlib.asynccontextmanager
 async def connect(settings: ServeSettings) -> AsyncIterator[Client]:
-    url, headers = base_url(settings.url), {"content-type": "application/json"}
+    url = base_url(settings.url)
+    headers = {"content-type": "application/json"}
     headers |= {"authorization": f"Bearer {settings.api_key[0]}"} if settings.api_key else {}
     shown = without_credentials(url)
     # One connection a request: some servers close theirs after a stream, and do not say so.
-    connector, timeout = aiohttp.TCPConnector(limit=0, force_close=True), aiohttp.ClientTimeout(settings.timeout)
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    timeout = aiohttp.ClientTimeout(settings.timeout)
     async with aiohttp.ClientSession(
         connector=connector, headers=headers, timeout=timeout, trust_env=not is_local(url)
     ) as http:

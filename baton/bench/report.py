@@ -79,10 +79,8 @@ def _print(report: Report) -> None:
     console = Console(width=None if Console().is_terminal else 200)
     console.print(Text(report.title))
     for table in report.tables:
-        shown, columns = (
-            rich.table.Table(box=None, pad_edge=False),
-            list(dict.fromkeys(k for r in table.rows for k in r)),
-        )
+        shown = rich.table.Table(box=None, pad_edge=False)
+        columns = list(dict.fromkeys(k for r in table.rows for k in r))
         if len(table.rows) == 1:  # it reads better downwards
             shown.show_header = False
             for key, value in table.rows[0].items():

@@ -60,7 +60,9 @@ def run(settings: ServeSettings) -> None:
 
 class _Bench:
     def __init__(self, settings: ServeSettings, client: Client, progress: Progress) -> None:
-        self._settings, self._client, self._progress = settings, client, progress
+        self._settings = settings
+        self._client = client
+        self._progress = progress
         self._slo = Slo.of(settings, {})
         self._title = f"{client.model} at {without_credentials(settings.url)}"
         self._notes: list[str] = []
@@ -68,7 +70,8 @@ class _Bench:
         self._ending: BaseException | None = None
 
     async def presets(self, names: list[str]) -> Report:
-        rows, runs = [], self._settings.repeat or 3
+        rows = []
+        runs = self._settings.repeat or 3
         with self._keeping_what_is_done():
             for name in names:
                 self._show(name, runs * presets.requests_in(name))
@@ -79,7 +82,9 @@ class _Bench:
         return self._report([Table("presets", rows)], drawings, f", the best of {runs}")
 
     async def once(self, load: list[Arrival]) -> Report:
-        load, clients, replies = self._fitted(load), self._settings.max_concurrency, self._ended
+        load = self._fitted(load)
+        clients = self._settings.max_concurrency
+        replies = self._ended
         self._show("Requests", len(load))
         with self._keeping_what_is_done():
             await (self._client.in_a_closed_loop(load, clients) if clients else self._client.at_their_times(load))
@@ -99,7 +104,9 @@ class _Bench:
         )
 
     async def search(self, load: list[Arrival]) -> Report:
-        load, loop, rows = self._fitted(load), asyncio.get_running_loop(), list[Row]()
+        load = self._fitted(load)
+        loop = asyncio.get_running_loop()
+        rows = list[Row]()
 
         def attainment(rate: float) -> float:
             self._show(f"{rate:.3g} a second", len(load))
@@ -111,7 +118,8 @@ class _Bench:
             rows.append({"rate": rate, **totals(replies, self._slo), **tails, "keeps_up": "yes" if keeps_up else "no"})
             return min(sum(reply.meets(self._slo) for reply in replies) / len(replies), 1 if keeps_up else TARGET - 0.1)
 
-        first, capacity = rate_of(load), None
+        first = rate_of(load)
+        capacity = None
         bounds = first / _SEARCH_RANGE**0.5, first * _SEARCH_RANGE
         with self._keeping_what_is_done():
             rate = await asyncio.to_thread(highest_rate, attainment, first, _PRECISION, bounds)

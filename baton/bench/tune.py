@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _DEFAULT_SHAPE = (500, 1024, 128)  # requests, prompt tokens, output tokens
-_BUDGETS, _SEQUENCES = [1 << n for n in range(5, 15)], [1 << n for n in range(11)]
+_BUDGETS = [1 << n for n in range(5, 15)]
+_SEQUENCES = [1 << n for n in range(11)]
 # Runs differ by about this much by chance, so less is no reason to change a setting.
 _GAIN = 0.005
 
@@ -54,7 +55,8 @@ def run(settings: TuneSettings) -> None:
 def _measure(settings: TuneSettings, progress: Progress) -> Report:
     load = read_load(settings, *_DEFAULT_SHAPE)
     setup = Setup(costs=costs_by_role(settings), slo=Slo.of(settings, {}), prefill=0, decode=settings.nodes)
-    capacity, task = setup.costs["decode"].capacity, progress.add_task("Simulations", total=None)
+    capacity = setup.costs["decode"].capacity
+    task = progress.add_task("Simulations", total=None)
     best = first = Choice(capacity.max_num_batched_tokens, capacity.max_num_seqs, 0)
     # Settings differ most where the pools are just overloaded.
     rate = settings.request_rate or 1.2 * _capacity(first.applied_to(setup), load) or rate_of(load)

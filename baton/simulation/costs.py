@@ -20,8 +20,10 @@ _DATA_SHEETS = {"H100": (989, 3350, 80), "H200": (989, 4800, 141), "A100": (312,
 # Assumptions, since no GPU has been measured: the shares of the peaks that kernels reach, and a step's overhead.
 _ARITHMETIC_SHARE = 0.6
 _BANDWIDTH_SHARE = 0.8
-_STEP_SECONDS, _DRAW_SECONDS = 1e-3, 5e-6
-_GPU_SEQUENCES, _GPU_TOKENS = 256, 2048
+_STEP_SECONDS = 1e-3
+_DRAW_SECONDS = 5e-6
+_GPU_SEQUENCES = 256
+_GPU_TOKENS = 2048
 
 
 def costs_by_role(settings: CostSettings) -> dict[str, NodeCosts]:
@@ -37,12 +39,16 @@ def costs_by_role(settings: CostSettings) -> dict[str, NodeCosts]:
 
 def _derived(settings: CostSettings) -> NodeCosts:
     model = read_config(Checkpoint.open(settings), settings)
-    given, sheet = (settings.gpu_tflops, settings.gpu_gb_per_s, settings.gpu_gb), _DATA_SHEETS[settings.gpu or "H100"]
+    given = (settings.gpu_tflops, settings.gpu_gb_per_s, settings.gpu_gb)
+    sheet = _DATA_SHEETS[settings.gpu or "H100"]
     tflops, bandwidth, memory = (own or usual for own, usual in zip(given, sheet, strict=True))
-    flops, bandwidth = tflops * 1e12 * _ARITHMETIC_SHARE, bandwidth * 1e9 * _BANDWIDTH_SHARE
-    head, block_bytes = model.head_weights, PageLayout.of(model, 16).block_bytes
+    flops = tflops * 1e12 * _ARITHMETIC_SHARE
+    bandwidth = bandwidth * 1e9 * _BANDWIDTH_SHARE
+    head = model.head_weights
+    block_bytes = PageLayout.of(model, 16).block_bytes
     # A step is taken to read every expert.
-    reading, per_token = (model.layer_bytes() + model.head_bytes) / bandwidth, 2 * model.layer_weights(1) / flops
+    reading = (model.layer_bytes() + model.head_bytes) / bandwidth
+    per_token = 2 * model.layer_weights(1) / flops
     step_time = StepTime(
         base=_STEP_SECONDS + reading,
         per_token_past_knee=per_token,

@@ -68,7 +68,8 @@ def find_adapters(settings: EngineSettings) -> list[Adapter]:
 
 
 def _read(name: str, files: Checkpoint) -> Adapter:
-    config, path = files.json("adapter_config.json"), files.safetensors("adapter_model.safetensors")
+    config = files.json("adapter_config.json")
+    path = files.safetensors("adapter_model.safetensors")
     _check_variant(config)
     shapes = _shapes(path)
     if others := [tensor for tensor in shapes if not _TENSOR.fullmatch(tensor)]:

@@ -41,7 +41,8 @@ def _gpus_that_torch_sees() -> tuple[list[str], str]:
 
     if not torch.version.cuda:
         return [], f"torch {torch.__version__} is built without CUDA"
-    count, listed = torch.cuda.device_count(), os.environ.get(VISIBLE_GPUS)
+    count = torch.cuda.device_count()
+    listed = os.environ.get(VISIBLE_GPUS)
     names = [name.strip() for name in listed.split(",")] if listed else map(str, range(count))
     return list(names)[:count], f"CUDA sees no GPU (check nvidia-smi and {VISIBLE_GPUS})"
 

@@ -28,8 +28,14 @@ class Rank:
     def __init__(
         self, blueprint: Blueprint, kernels: Kernels, peers: Peers, model: Model, banks: Banks | None = None
     ) -> None:
-        settings, self._config, self._peers, self._banks = blueprint.settings, blueprint.config, peers, banks
-        self._settings, self.kernels, self.model, self.workers = settings, kernels, model, ThisProcess()
+        settings = blueprint.settings
+        self._config = blueprint.config
+        self._peers = peers
+        self._banks = banks
+        self._settings = settings
+        self.kernels = kernels
+        self.model = model
+        self.workers = ThisProcess()
         # What transformers' own module does between the kernels may not be fit to record.
         is_eager = settings.enforce_eager or self._config.hosted
         sizes = [] if is_eager else kernels.replay_sizes(settings.most_draws, with_peers=peers.split.width > 1)
@@ -38,7 +44,8 @@ class Rank:
 
     @classmethod
     def load(cls, blueprint: Blueprint, split: Split, *, owns_process: bool) -> "Rank":
-        settings, config = blueprint.settings, blueprint.config
+        settings = blueprint.settings
+        config = blueprint.config
         kernels = open_kernels(blueprint, owns_process=owns_process)
         is_exact = settings.deterministic or not kernels.queues_work
         peers = Peers(split, None if is_exact else getattr(torch, config.dtype))
@@ -55,14 +62,18 @@ class Rank:
         self._banks.load(slot, digest)
 
     def open(self, num_blocks: int, context: int) -> tuple[ModelRunner, Pool]:
-        config, kernels, split, block_size = self._config, self.kernels, self._peers.split, self._settings.block_size
+        config = self._config
+        kernels = self.kernels
+        split = self._peers.split
+        block_size = self._settings.block_size
         shard = split.shard(config)
         layout = dataclasses.replace(PageLayout.of(config, block_size), layers=shard.layers, kv_heads=shard.heads)
         with fitting(f"{format_size(num_blocks * layout.block_bytes)} of KV. Lower --kv-cache-size"):
             data, pool = kernels.allocate(num_blocks, shard, layout.page_bytes)
         rotary = torch.from_numpy(rotary_table(config.rope, config.head_size, context))
         attention = kernels.attention(layout, config.heads // split.width, data, rotary)
-        sizes, blocks_per_sequence = self.traits.replay_sizes, -(-context // block_size)
+        sizes = self.traits.replay_sizes
+        blocks_per_sequence = -(-context // block_size)
         runner = ModelRunner(self.model, kernels, attention, self._peers, sizes, blocks_per_sequence)
         runner.settle()  # transfers do not wait for the steps' stream, which clears the pool
         return runner, pool
@@ -74,7 +85,8 @@ class Rank:
 
 def open_kernels(blueprint: Blueprint, *, owns_process: bool) -> Kernels:
     """With `owns_process`, torch's global thread count is set too."""
-    settings, threads = blueprint.settings, blueprint.settings.threads or 1
+    settings = blueprint.settings
+    threads = blueprint.settings.threads or 1
     kernels = select_kernels(
         *(settings.kernels, blueprint.config.dtype, threads),
         device=open_device(settings.device),

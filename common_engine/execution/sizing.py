@@ -37,7 +37,9 @@ class Sizing:
         self, settings: EngineSettings, config: ModelConfig, drafter: Footprint | None = None, adapter_bytes: int = 0
     ) -> None:
         self._adapter_bytes = adapter_bytes
-        self._settings, self._config, self._drafter = settings, config, drafter or Footprint()
+        self._settings = settings
+        self._config = config
+        self._drafter = drafter or Footprint()
         self.split = Split.of(settings, config)
         self.max_model_len = settings.max_model_len or config.max_positions
         if self.max_model_len > config.max_positions:
@@ -55,7 +57,9 @@ class Sizing:
 
     def blocks_in_host_memory(self, memory: int, swap: int = 0) -> int:
         """`memory` is what this one node may take."""
-        settings, config, asked = self._settings, self._config, self._settings.kv_cache_bytes
+        settings = self._settings
+        config = self._config
+        asked = self._settings.kv_cache_bytes
         weights = config.weight_bytes + self._adapter_bytes
         if self.split.stages > 1 and config.tied_head:  # both ends of the pipeline hold it
             weights += config.head_bytes
@@ -78,7 +82,8 @@ class Sizing:
         return self._blocks(spare, default, "a node has left after the weights")
 
     def blocks_on_gpus(self, room_on_each: int) -> int:
-        settings, drafter = self._settings, self._drafter
+        settings = self._settings
+        drafter = self._drafter
         # A drafter that shares the model's process was in its profile.
         room = (room_on_each - (drafter.weight_bytes + _GPU_RUNTIME_BYTES) * drafter.has_own_runtime) * settings.workers
         room = room * self.block_bytes // (self.block_bytes + drafter.block_bytes * settings.workers)

@@ -109,14 +109,10 @@ class RandomTensors:
     def matrix(self, layer: str, outputs: int, inputs: int) -> Matrix:
         if not (scheme := self._scheme) or layer == "lm_head":
             return self.read(f"{layer}.weight", outputs, inputs)
-        chance, groups = (
-            torch.Generator().manual_seed(zlib.crc32(layer.encode())),
-            torch.arange(inputs) // (scheme.group or inputs),
-        )
-        values, shape = (
-            torch.randint(256, (outputs, inputs), dtype=torch.uint8, generator=chance),
-            (outputs, int(groups[-1]) + 1),
-        )
+        chance = torch.Generator().manual_seed(zlib.crc32(layer.encode()))
+        groups = torch.arange(inputs) // (scheme.group or inputs)
+        values = torch.randint(256, (outputs, inputs), dtype=torch.uint8, generator=chance)
+        shape = (outputs, int(groups[-1]) + 1)
         mask, spread = _RANDOM_BYTES[scheme.kind]
         zeros = torch.full(shape, 8, dtype=torch.uint8) if scheme.kind == "int4" else None
         return Unpacked(scheme.kind, values & mask, torch.full(shape, _RANDOM_SPREAD / spread), zeros, groups)

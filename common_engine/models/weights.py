@@ -22,7 +22,10 @@ class Weights:
         self.split = peers.split
         self.tensors = tensors
         self.place = kernels.device.place
-        self._kernels, self._peers, self._round_to_int8, self._banks = kernels, peers, round_to_int8, banks
+        self._kernels = kernels
+        self._peers = peers
+        self._round_to_int8 = round_to_int8
+        self._banks = banks
 
     def reading(self, tensors: Tensors) -> "Weights":
         return Weights(tensors, self._kernels, self._peers, round_to_int8=self._round_to_int8, banks=self._banks)

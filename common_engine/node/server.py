@@ -73,7 +73,8 @@ class Node:
 
     async def run_until_signalled(self) -> None:
         """SIGTERM drains the node, and SIGINT stops it at once."""
-        task, loop = asyncio.create_task(self.run()), asyncio.get_running_loop()
+        task = asyncio.create_task(self.run())
+        loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGINT, task.cancel)
         loop.add_signal_handler(signal.SIGTERM, lambda: self.drain() if self._engine else task.cancel())
         with contextlib.suppress(asyncio.CancelledError):
@@ -160,7 +161,9 @@ class Node:
         raise StartupError(f"The engine has been stuck for {_STUCK_SECONDS:.0f} s. Restart this node.")
 
     async def _listen(self, cleanup: contextlib.AsyncExitStack) -> Member:
-        settings, role, start_id = self._settings, self._role, self._status.start_id
+        settings = self._settings
+        role = self._role
+        start_id = self._status.start_id
         # gRPC does not say why it cannot bind, and a plain socket does.
         listen(settings.host, settings.port).close()
         server = new_server(self._token, start_id)

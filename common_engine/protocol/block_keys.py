@@ -36,6 +36,8 @@ def extend_keys(keys: list[bytes], root: bytes, tokens: Sequence[int], block_siz
     """Appends the keys of the full blocks of `tokens` that `keys` does not cover yet."""
     if (count := len(tokens) // block_size - len(keys)) <= 0:
         return
-    first, key, width = len(keys) * block_size, keys[-1] if keys else root, 4 * block_size
+    first = len(keys) * block_size
+    key = keys[-1] if keys else root
+    width = 4 * block_size
     data = struct.pack(f"<{count * block_size}I", *tokens[first : first + count * block_size])
     keys += [key := hashlib.sha256(key + b"T" + data[at : at + width]).digest() for at in range(0, len(data), width)]

@@ -77,7 +77,8 @@ class Limits:
         return not digest or digest in self.adapters.values()
 
     def check(self, request: Request) -> None:
-        prompt, params = request.prompt, request.params
+        prompt = request.prompt
+        params = request.params
         if not prompt:
             raise RequestError("The prompt is empty.", "prompt")
         self.check_length(len(prompt), (params.max_tokens or 1) if params else 0)

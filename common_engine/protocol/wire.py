@@ -77,7 +77,8 @@ def decode_token(message: pb.Token) -> Token:
 
 
 def _encode_logprobs(entry: Logprobs) -> pb.Logprobs:
-    tokens, values = [token for token, _ in entry.top], [value for _, value in entry.top]
+    tokens = [token for token, _ in entry.top]
+    values = [value for _, value in entry.top]
     return pb.Logprobs(
         token=entry.token, logprob=entry.logprob, rank=entry.rank, top_tokens=tokens, top_logprobs=values
     )

@@ -132,7 +132,8 @@ class BlockPool:
         self.quarantined -= len(blocks)
 
     def take_changes(self) -> list[CacheChange]:
-        changes, self._changes = self._changes, []
+        changes = self._changes
+        self._changes = []
         return changes
 
     def _withdraw_promise(self, block: int) -> None:

@@ -18,7 +18,8 @@ _AMPLE_SATURATIONS = 10
 
 def fill_step(ready: list[Sequence], budget: int, most_answers: int, step_time: StepTime, now: float) -> list[Chunk]:
     """`ready` is in order of rank."""
-    answers, prompts = list[Sequence](), list[Sequence]()
+    answers = list[Sequence]()
+    prompts = list[Sequence]()
     for sequence in ready:
         (answers if sequence.unscheduled == 1 else prompts).append(sequence)
     del answers[min(budget, most_answers) :]
@@ -28,7 +29,8 @@ def fill_step(ready: list[Sequence], budget: int, most_answers: int, step_time: 
     budget -= len(chunks)
     seconds = min((_longest_step(answer, now) for answer in answers), default=math.inf) if prompts else math.inf
     work = Work.of(chunks) if seconds < math.inf else Work()
-    ample, prompt_tokens = _AMPLE_SATURATIONS * step_time.saturation_tokens or math.inf, 0
+    ample = _AMPLE_SATURATIONS * step_time.saturation_tokens or math.inf
+    prompt_tokens = 0
     for sequence in prompts:
         if prompt_tokens >= ample:  # another would gain nothing, and hold back the first tokens of those before it
             break

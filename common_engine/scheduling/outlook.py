@@ -42,7 +42,8 @@ class Outlook:
     @classmethod
     def of(cls, scheduler: Scheduler, now: float) -> "Outlook":
         """It only reads, so it may run beside the engine's thread, at the price of being a little off."""
-        everyone, chunk = [*scheduler.running, *scheduler.waiting], scheduler.config.max_num_batched_tokens
+        everyone = [*scheduler.running, *scheduler.waiting]
+        chunk = scheduler.config.max_num_batched_tokens
         answering = [sequence for sequence in everyone if sequence.params]
         queue = []
         for sequence in everyone:

@@ -24,7 +24,8 @@ _by_rank = attrgetter("rank")
 # Fewer blocks than this are computed again rather than waited for.
 _WORTH_WAITING = 4
 # So that no priority starves, the oldest request whose turn is this long past is promoted, at intervals.
-_STARVED_SECONDS, _PROMOTION_SECONDS = 30.0, 5.0
+_STARVED_SECONDS = 30.0
+_PROMOTION_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,8 @@ class Scheduler:
         """
         # With caching off a request gets a salt of its own, so its choices still share the prompt.
         salt = request.cache_salt if self.config.enable_prefix_caching else secrets.token_hex()
-        root, arrival = root_key(self.config.fingerprint, salt, request.adapter), next(self._arrivals)
+        root = root_key(self.config.fingerprint, salt, request.adapter)
+        arrival = next(self._arrivals)
         turn = -math.inf if request.resumed else now if self.config.first_come else now + request.terms.turn
         choices = self._requests[request_id] = {}
         self._fair_share.add_request(request.terms.tenant)
@@ -104,7 +106,9 @@ class Scheduler:
                 root_key=root,
                 block_size=self.config.block_size,
             )
-            sequence.may_fetch, sequence.added_at, sequence.runs_ahead = fetch, now, self.config.runs_ahead
+            sequence.may_fetch = fetch
+            sequence.added_at = now
+            sequence.runs_ahead = self.config.runs_ahead
             bisect.insort(self.waiting, sequence, key=_by_rank)
         for sequence, guide in zip(choices.values(), guides, strict=bool(request.grammar)):
             sequence.guide = guide
@@ -123,7 +127,8 @@ class Scheduler:
                 self._end(sequence)
 
     def schedule(self, now: float = 0) -> Plan:
-        plan, self._news = Plan(events=self._news), []
+        plan = Plan(events=self._news)
+        self._news = []
         self._promote_starved(now)
         may_preempt = self.pool.free < len(self.running)
         if self._fair_share.update_ranks(itertools.chain(self.running, self.waiting), now, may_preempt=may_preempt):
@@ -194,7 +199,8 @@ class Scheduler:
     def _promote_starved(self, now: float) -> None:
         if now - self._promoted_at < _PROMOTION_SECONDS:
             return
-        self._promoted_at, everyone = now, self.running + self.waiting
+        self._promoted_at = now
+        everyone = self.running + self.waiting
         best = min((sequence.requested_rank.priority for sequence in everyone), default=0)
         unstarted = (s for s in everyone if s.state is State.WAITING or s.unscheduled > 1)
         passed_over = (s for s in unstarted if s.requested_rank.priority > best)
@@ -225,7 +231,8 @@ class Scheduler:
         if not self.waiting:
             return set()
         prompts = [s for s in self.running if s.unscheduled > 1 and s.state is State.RUNNING]
-        has_budget, giving_way = True, set[Sequence]()
+        has_budget = True
+        giving_way = set[Sequence]()
 
         def displace(users: list[Sequence]) -> bool:
             running = [user for user in users if user.state is not State.ENDED]
@@ -267,7 +274,8 @@ class Scheduler:
         Returns None if it can start, and otherwise those that it could displace but for their steps in flight.
         """
         yielding = [other for other in self.running if other.yields_to(sequence)]
-        peers, victims = len(self.running) - len(yielding), [other for other in yielding if other.preemptible]
+        peers = len(self.running) - len(yielding)
+        victims = [other for other in yielding if other.preemptible]
         # Each peer keeps a block to grow into, or this sequence would soon be preempted again.
         needed = sequence.missing_blocks - len(hits) + peers
 

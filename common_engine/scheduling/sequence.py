@@ -123,7 +123,8 @@ class Sequence:
         return self.blocks[first : self.dropped]
 
     def take_chunk(self, limit: int) -> Chunk:
-        start, self._has_computed = self.scheduled, True
+        start = self.scheduled
+        self._has_computed = True
         self.scheduled = end = min(len(self.tokens) + self._awaited, start + limit)
         follows = start == len(self.tokens)
         chunk = Chunk(
@@ -189,7 +190,8 @@ class Sequence:
         return Fetch(*self.id, first, self.blocks[first:end], self.keys[:end], tokens, now - self.added_at)
 
     def offer(self) -> BlocksReady:
-        count, last = self.computed // self._block_size, self.computed == len(self.tokens)
+        count = self.computed // self._block_size
+        last = self.computed == len(self.tokens)
         return BlocksReady(
             self.request_id, self.blocks[:count], self.keys[:count], self.cached_tokens, last, self.queue_seconds or 0
         )

@@ -26,7 +26,8 @@ def find_drafter(settings: EngineSettings, checkpoint: Checkpoint, model: ModelC
         return DrafterFiles(None, None, [], Footprint())
     source = parse_source(settings.speculative_model, trust_remote_code=settings.trust_remote_code)
     shared: dict[str, Any] = settings.shared_with(PrecisionSettings) | {"dtype": model.dtype}
-    precision, config = PrecisionSettings(**shared), None
+    precision = PrecisionSettings(**shared)
+    config = None
     if settings.speculative == "draft":
         own = Checkpoint.open(source)
         config = read_config(own, precision)
@@ -54,7 +55,8 @@ def _check_vocabulary(own: Checkpoint, config: ModelConfig, checkpoint: Checkpoi
     if config.vocab_size == model.vocab_size:
         if not (checkpoint.folder / "tokenizer.json").is_file():  # as in a benchmark of random weights
             return
-        ours, theirs = Tokenizer(own).name_of, Tokenizer(checkpoint).name_of
+        ours = Tokenizer(own).name_of
+        theirs = Tokenizer(checkpoint).name_of
         if (token := next((token for token in range(model.vocab_size) if ours(token) != theirs(token)), None)) is None:
             return
         fault = f"Its token {token} is {ours(token)!r}, and the model's is {theirs(token)!r}"

@@ -80,7 +80,8 @@ def against_limit(title: str, histogram: str, limit: str) -> Panel:
 
 
 def slo_panels() -> Iterator[Panel]:
-    met, missed = 'outcome="met"', 'outcome!="met"'
+    met = 'outcome="met"'
+    missed = 'outcome!="met"'
     yield figure("Goodput", "reqps", rate("slo_requests_total", met), "Requests that met their SLO.")
     yield figure("Attainment", "percentunit", share(met), "Of all requests, shed ones included.", 1 - _BUDGET)
     yield figure("Goodput in tokens a second", "short", rate("goodput_tokens_total"))

@@ -30,7 +30,9 @@ _MANAGED |= {"min_prefill", "max_prefill", "min_decode", "max_decode"}
 _MANAGED |= {"slo_ttft_ms", "slo_ttft_ms_per_1k_tokens", "slo_tpot_ms", "lora_modules", "max_loras"}
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", types.NoneType: "null"}
 
-TEXT, SWITCH, ANY_OBJECT = {"type": "string"}, {"type": "boolean"}, {"type": ["object", "null"]}
+TEXT = {"type": "string"}
+SWITCH = {"type": "boolean"}
+ANY_OBJECT = {"type": ["object", "null"]}
 OBJECTS = {"type": "array", "items": {"type": "object"}}
 TEXTS = {"type": "array", "items": TEXT}
 NAMED = {"type": "array", "items": {"type": "object", "required": ["name"]}}
@@ -58,7 +60,8 @@ def _flag(field: dataclasses.Field[Any]) -> Schema:
         return {"enum": [*choices, None]}
     kinds = {_JSON_TYPES.get(kind, "array") for kind in typing.get_args(field.type) or [field.type]}
     if "number" in kinds and "string" not in kinds:  # helm's --set takes a fraction for text
-        schema, kinds = schema | {"pattern": r"^[0-9]*\.[0-9]+$"}, kinds | {"string"}
+        schema = schema | {"pattern": r"^[0-9]*\.[0-9]+$"}
+        kinds = kinds | {"string"}
     return schema | {"type": sorted(kinds | {"null"} | ({"string"} if "array" in kinds else set()))}
 
 

@@ -30,7 +30,8 @@ class FolderStore:
     def put(self, key: bytes, data: bytes) -> None:
         if len(data) > self._capacity:
             return
-        path, draft = self._path(key), self._folder / "draft"
+        path = self._path(key)
+        draft = self._folder / "draft"
         with self._locked() as size_file:
             total = self._make_room(self._read_total(size_file), len(data))
             # Counted first: after a crash the total is too high, which the next scan mends.
@@ -88,7 +89,8 @@ class FolderStore:
 
     def _scan(self) -> int:
         """Lists the blocks by age, and returns their true total."""
-        found, total = [], 0
+        found = []
+        total = 0
         for path in self._folder.glob("??/*.kv"):
             with contextlib.suppress(FileNotFoundError):
                 stat = path.stat()
@@ -104,10 +106,8 @@ class FolderStore:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[int]:
         self._folder.mkdir(mode=0o770, parents=True, exist_ok=True)
-        size_file, deadline = (
-            os.open(self._folder / "size", os.O_RDWR | os.O_CREAT, 0o660),
-            time.monotonic() + _LOCK_SECONDS,
-        )
+        size_file = os.open(self._folder / "size", os.O_RDWR | os.O_CREAT, 0o660)
+        deadline = time.monotonic() + _LOCK_SECONDS
         try:
             while not _try_lock(size_file):
                 if time.monotonic() > deadline:

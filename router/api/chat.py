@@ -62,7 +62,8 @@ class ChatBody(ChoicesBody, ChatFields):
 
 
 def prepare_chat(data: bytes, caller: Caller) -> Job:
-    body, frontend = ChatBody.parse(data, caller.model), caller.model.frontend
+    body = ChatBody.parse(data, caller.model)
+    frontend = caller.model.frontend
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
@@ -70,7 +71,8 @@ def prepare_chat(data: bytes, caller: Caller) -> Job:
     prompt = frontend.render_chat(replace(body.chat(), stream=bool(body.stream)))
     tokens = frontend.encode_chat(prompt, caller.limits, add_special_tokens=bool(body.add_special_tokens))
     requests, grammar = body.requests(caller, [tokens], params, prompt.shape)
-    reply, searches = _ChatReply(caller.model, body, requests), body.beam_searches(requests, grammar)
+    reply = _ChatReply(caller.model, body, requests)
+    searches = body.beam_searches(requests, grammar)
     return Job(requests, prompt.shape, grammar, reply, bool(body.stream), searches)
 
 

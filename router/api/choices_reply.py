@@ -63,7 +63,8 @@ class ChoicesReply(ABC):
         self._usage.count(piece)
         if index % self._n == 0:
             self._scores.setdefault(index // self._n, piece.token.prompt_logprobs or [])
-        prompt, params = index // self._n, self._requests[index // self._n].params
+        prompt = index // self._n
+        params = self._requests[index // self._n].params
         # A prompt's logprobs come with its first choice, which the others can overtake.
         if params and params.prompt_logprobs is not None and prompt not in self._scores:
             self._early.setdefault(prompt, []).append((index, piece))

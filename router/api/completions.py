@@ -49,7 +49,8 @@ class CompletionBody(ChoicesBody):
 
 
 def prepare_completion(data: bytes, caller: Caller) -> Job:
-    body, frontend = CompletionBody.parse(data, caller.model), caller.model.frontend
+    body = CompletionBody.parse(data, caller.model)
+    frontend = caller.model.frontend
     params = body.sampling_params(frontend, **body.overrides(frontend))
     if len(body.prompts()) * params.n > MAX_SEQUENCES:
         raise RequestError(f"The number of prompts times n is above the limit of {MAX_SEQUENCES}.", "prompt")
@@ -63,7 +64,8 @@ def prepare_completion(data: bytes, caller: Caller) -> Job:
         for prompt in body.prompts()
     ]
     requests, grammar = body.requests(caller, prompts, params, PLAIN_TEXT)
-    reply, searches = _CompletionReply(caller.model, body, requests), body.beam_searches(requests, grammar)
+    reply = _CompletionReply(caller.model, body, requests)
+    searches = body.beam_searches(requests, grammar)
     return Job(requests, PLAIN_TEXT, grammar, reply, bool(body.stream), searches)
 
 

@@ -28,7 +28,8 @@ class DetokenizeBody(Body):
 
 
 def tokenize(data: bytes, model: ServedModel, context: int | None) -> Json:
-    body, tokenizer = TokenizeBody.parse(data, model), model.frontend.tokenizer
+    body = TokenizeBody.parse(data, model)
+    tokenizer = model.frontend.tokenizer
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("Give either prompt or messages.", "prompt")
     chat = model.frontend.render_chat(body.chat()) if body.prompt is None else None
@@ -48,6 +49,7 @@ def tokenize(data: bytes, model: ServedModel, context: int | None) -> Json:
 
 
 def detokenize(data: bytes, model: ServedModel, context: int | None) -> Json:
-    tokens, tokenizer = DetokenizeBody.parse(data, model).tokens, model.frontend.tokenizer
+    tokens = DetokenizeBody.parse(data, model).tokens
+    tokenizer = model.frontend.tokenizer
     check_token_ids("tokens", tokens, model.frontend.vocab_size)
     return {"prompt": tokenizer.decode(tokens)}

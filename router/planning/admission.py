@@ -20,7 +20,8 @@ _RECENT_SECONDS = 10.0
 _ROUNDING = 1e-6
 # An idle node learns nothing, so if it has been misjudged, it needs a request now and then to show it.
 # A calibration beside other starting processes can be far off.
-_DOUBT, _DOUBT_OF_A_NEW_NODE = 1.5, 5
+_DOUBT = 1.5
+_DOUBT_OF_A_NEW_NODE = 5
 
 
 class Overloaded(RequestError):

@@ -20,7 +20,8 @@ class Booking(Generic[N]):
         is_remote = plan.prefill is not None
         self.terms = Terms(ttft, tpot, way.turn, ticket, way.cached_tokens, remote=is_remote, tenant=demand.tenant)
         self.choices = demand.choices
-        self._admission, self._tenant = admission, demand.tenant
+        self._admission = admission
+        self._tenant = demand.tenant
         self._context = demand.choices * demand.tokens
         self._is_queued = True
         # Its share of a node's time: the prompt, and a seat for as long as it answers.

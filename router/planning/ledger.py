@@ -89,7 +89,9 @@ class Ledger:
 
     def queue_at(self, now: float, pace: float, chunk_seconds: float) -> list[Queued]:
         """Assumes that the node has worked through it at `pace`, a share of its full speed."""
-        done, self._worked_until, queue = (now - self._worked_until) * pace, now, self._queue
+        done = (now - self._worked_until) * pace
+        self._worked_until = now
+        queue = self._queue
         while queue and done > 0:
             if queue[0].seconds > done:
                 begun = queue[0].past_passing() if queue[0].seconds <= chunk_seconds else queue[0]
@@ -101,4 +103,5 @@ class Ledger:
         return queue
 
     def _set_queue(self, queue: list[Queued]) -> None:
-        self._queue, self.queued_seconds = queue, sum(entry.seconds for entry in queue)
+        self._queue = queue
+        self.queued_seconds = sum(entry.seconds for entry in queue)

@@ -69,7 +69,8 @@ class NodeView:
 
     def step_seconds(self, sequences: int = 0, context: float = 0, share: float = 1) -> float:
         """A step of this share of its sequences, with these added, and no prompt."""
-        total, context = share * self.ledger.sequences + sequences, share * self.ledger.context + context
+        total = share * self.ledger.sequences + sequences
+        context = share * self.ledger.context + context
         running = min(total, self.capacity.max_num_seqs)
         return self.step_time.seconds(running, running, 0, context * running / max(total, 1))
 
@@ -98,7 +99,9 @@ class NodeView:
 
     def _mixed_step(self) -> tuple[float, float]:
         """The prompt tokens that join its answers in a step, and that step's time."""
-        ledger, model, budget = self.ledger, self.step_time, self.capacity.max_num_batched_tokens
+        ledger = self.ledger
+        model = self.step_time
+        budget = self.capacity.max_num_batched_tokens
         answers = min(ledger.answers, self.capacity.max_num_seqs)
         work = Work(answers, answers, 0, ledger.context * answers / ledger.sequences)
         fitting = model.tokens_within(TPOT_SHARE * ledger.tpot, work, _USUAL_POSITION)
@@ -107,7 +110,10 @@ class NodeView:
 
     def wait(self, priority: int, turn: float, seconds: float, now: float, tenant_load: TenantLoad | None) -> Wait:
         """For a prompt that takes this place in the queue."""
-        (pace, chunk_seconds), ahead, delayed, breaks = self._pace(), 0.0, 0, False
+        pace, chunk_seconds = self._pace()
+        ahead = 0.0
+        delayed = 0
+        breaks = False
         finish = now
         queue = self.ledger.queue_at(now, pace, chunk_seconds)
         # Among several tenants, a node treats a negative priority as 0.
@@ -150,7 +156,9 @@ class NodeView:
         self, sequences: int, context: float, answer_tokens: float, tenant_load: TenantLoad | None
     ) -> float:
         """Until enough answers have ended to leave seats and blocks for these. Prompts slow the answers."""
-        ledger, capacity, total = self.ledger, self.capacity, self.ledger.sequences + sequences
+        ledger = self.ledger
+        capacity = self.capacity
+        total = self.ledger.sequences + sequences
         by_memory = total * capacity.blocks * capacity.block_size / (ledger.context + context)
         fitting = max(min(capacity.max_num_seqs, math.floor(by_memory)), 1)
         if total <= fitting or not ledger.sequences:

@@ -132,7 +132,8 @@ class Planner:
         decoders = self._shortlist(decoders, keys, demand.adapter, _rough_load)
         prefillers = self._shortlist(prefillers, keys, demand.adapter, attrgetter("ledger.queued_seconds"))
         lender, lent = _longest_prefix([*decoders, *prefillers, *lenders], keys, Tier.POOL.value, by=now)
-        peer, stored = (lender, lent) if lender else None, self._store.leading_blocks(keys)
+        peer = (lender, lent) if lender else None
+        stored = self._store.leading_blocks(keys)
 
         def computing(node: N, end: int) -> list[Computing[N]]:
             return _ways_to_compute(node, demand, end, keys, lent, stored, now)
@@ -165,7 +166,8 @@ class Planner:
 
 def _rough_load(node: NodeView) -> float:
     """About the time of a hundred steps and of its queue. It runs for every node, so it is kept cheap."""
-    ledger, model = node.ledger, node.step_time
+    ledger = node.ledger
+    model = node.step_time
     per_sequence = model.per_token + model.per_draw + 1e-6
     return ledger.queued_seconds + 100 * (
         model.base + ledger.sequences * per_sequence + ledger.context * model.per_context
@@ -175,12 +177,14 @@ def _rough_load(node: NodeView) -> float:
 def _longest_prefix(
     nodes: list[N], keys: Sequence[int], tiers: int = ANY_TIER, by: float = EVENTUALLY
 ) -> tuple[N | None, int]:
-    best, blocks = None, 0
+    best = None
+    blocks = 0
     for node in nodes:
         if blocks == len(keys):
             break
         if node.cache.due(keys[blocks], tiers) <= by and (found := node.cache.leading_blocks(keys, tiers, by)) > blocks:
-            best, blocks = node, found
+            best = node
+            blocks = found
     return best, blocks
 
 
@@ -188,17 +192,21 @@ def _ways_to_compute(
     node: N, demand: Demand, end: int, keys: Sequence[int], lent: int, stored: int, now: float
 ) -> list[Computing[N]]:
     """At its natural turn, and, if that would make another prompt late, at the last that its own SLO allows."""
-    size, capacity = node.capacity.block_size, node.capacity
+    size = node.capacity.block_size
+    capacity = node.capacity
     source: Literal["own", "peer", "store"] = "own"
     blocks = own = node.cache.leading_blocks(keys)
     fetch = 0.0
     if lent > own:
         seconds = _CALL_SECONDS + (lent - own) * capacity.peer_block_seconds
         if seconds < node.prompt_seconds(own * size, lent * size) + _NEGLIGIBLE_SECONDS:
-            source, blocks, fetch = "peer", lent, seconds
+            source = "peer"
+            blocks = lent
+            fetch = seconds
     if stored > blocks:
         source, blocks, fetch = "store", stored, fetch + (stored - blocks) * capacity.store_block_seconds
-    work, ways = node.prompt_seconds(blocks * size, end), []
+    work = node.prompt_seconds(blocks * size, end)
+    ways = []
     # Its own blocks may still be in the making, for an earlier request.
     soonest = node.cache.due(keys[own - 1]) - now + work if own else 0
     natural = min(_PATIENCE * work, demand.time_left) if work > _NEGLIGIBLE_SECONDS else 0
@@ -227,20 +235,21 @@ def _contenders(ways: list[Computing[N]]) -> list[Computing[N]]:
     harmless = [way for way in ways if not way.breaks_a_promise] or ways
     if not harmless:
         return []
-    cheapest, quickest = (
-        min(harmless, key=lambda way: way.seconds + way.harm),
-        min(harmless, key=lambda way: way.seconds),
-    )
+    cheapest = min(harmless, key=lambda way: way.seconds + way.harm)
+    quickest = min(harmless, key=lambda way: way.seconds)
     return [cheapest] if cheapest is quickest else [cheapest, quickest]
 
 
 def _plans_on(
     decode: N, demand: Demand, ways: list[Computing[N]], peer: tuple[N, int] | None, own: int, now: float
 ) -> Iterator[Plan[N]]:
-    ledger, capacity, answer = decode.ledger, decode.capacity, demand.answer_tokens
+    ledger = decode.ledger
+    capacity = decode.capacity
+    answer = demand.answer_tokens
     context = demand.choices * (demand.tokens + answer / 2)
     share = decode.overlap(answer, now)
-    step, tpot = decode.step_seconds(share=share), decode.step_seconds(demand.choices, context, share)
+    step = decode.step_seconds(share=share)
+    tpot = decode.step_seconds(demand.choices, context, share)
     room = decode.wait_for_room(demand.choices, demand.tokens + demand.choices * answer / 2, answer, demand.tenant_load)
     start = room + _CALL_SECONDS + (step / 2 if ledger.sequences else 0)
     answering = answer * (demand.choices * tpot + ledger.sequences * max(tpot - step, _LEAST_SLOWDOWN_SECONDS))
