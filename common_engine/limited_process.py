@@ -73,7 +73,8 @@ class LimitedProcess:
             # Status 0 means that it exited for being idle just as it was called.
             if status != 0:
                 break
-        raise RequestError(f"The process that prepared the request ended with status {status}. Try again.", status=503)
+        reason = f"The process that prepared the request ended with status {status}. Try again."
+        raise RequestError(reason, status=503, code="worker_lost")
 
     def kill(self) -> None:
         """Ends the call in progress. Any thread may do so."""

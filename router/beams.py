@@ -67,7 +67,7 @@ async def _finish(
     while search.is_running:
         with contextlib.closing(Generation(services.dispatcher, services.model.frontend.tokenizer, memory)) as step:
             streams = await services.workers.in_thread(wishes.tenant, partial(prepare, step, home))
-            await services.pacer.wait(wishes.tenant)
+            await services.pacer.wait(wishes.tenant, is_long=True)
             for stream in streams:
                 step.go_on_with(stream)
             search.advance(await _tokens_of(step))

@@ -204,4 +204,5 @@ class Cluster:
 
 
 def unavailable() -> RequestError:
-    return RequestError("No decode node is ready. Try again shortly; /cluster lists the nodes.", status=503)
+    message = "No decode node is ready. Try again shortly; /cluster lists the nodes."
+    return RequestError(message, status=503, code="no_decode_node")

@@ -14,6 +14,7 @@ from common_engine.protocol.events import Failure, Token
 from common_engine.protocol.membership import ClusterToken
 from common_engine.protocol.rpc import credentials, describe
 from common_engine.protocol.wire import decode_token
+from router.fair_queue import FairQueue
 
 
 class NodeLost(NamedTuple):
@@ -42,23 +43,26 @@ class DecodeLink:
         self._token = token
         self._ids = itertools.count()
         self._listeners: dict[int, Listener] = {}
-        self._commands: asyncio.Queue[pb.Command] = asyncio.Queue()
+        self._tenants: dict[int, str] = {}
+        self._commands = FairQueue[pb.Command]()
         self._call: asyncio.Task[None] | None = None
 
     def submit(self, submit: pb.Submit, listener: Listener) -> int:
         """Returns an id, which the caller must `release`."""
         wire_id = next(self._ids)
         self._listeners[wire_id] = listener
-        self._commands.put_nowait(pb.Command(id=wire_id, submit=submit))
+        self._tenants[wire_id] = submit.request.terms.tenant
+        self._commands.put(self._tenants[wire_id], pb.Command(id=wire_id, submit=submit))
         self._call = self._call or asyncio.create_task(self._run(self._commands))
         return wire_id
 
     def cancel(self, wire_id: int, choice: int | None = None) -> None:
         if wire_id in self._listeners:
-            self._commands.put_nowait(pb.Command(id=wire_id, cancel=pb.Cancel(choice=choice)))
+            self._commands.put(self._tenants[wire_id], pb.Command(id=wire_id, cancel=pb.Cancel(choice=choice)))
 
     def release(self, wire_id: int) -> None:
         self._listeners.pop(wire_id, None)
+        self._tenants.pop(wire_id, None)
 
     def drop(self, *, is_alive: bool = False) -> None:
         """Ends the call and every request on it. The next request opens a new one."""
@@ -66,14 +70,15 @@ class DecodeLink:
             self._call.cancel()
         listeners = self._listeners
         self._listeners = {}
-        self._commands = asyncio.Queue()
+        self._tenants = {}
+        self._commands = FairQueue()
         self._call = None
         loss = NodeLost(self._connected, is_alive)
         self._connected = False
         for listener in listeners.values():
             listener(loss)
 
-    async def _run(self, commands: asyncio.Queue[pb.Command]) -> None:
+    async def _run(self, commands: FairQueue[pb.Command]) -> None:
         # The channel reconnects by itself, and a node with other weights may have the address by then.
         call = self._stub.Generate(metadata=credentials(self._token(), self._start_id))
         sender = asyncio.create_task(self._send(call, commands))
@@ -97,7 +102,7 @@ class DecodeLink:
             if listener := self._listeners.get(failure.id):
                 listener(Failure(failure.id, failure.message, failure.status))
 
-    async def _send(self, call: grpc.aio.StreamStreamCall, commands: asyncio.Queue[pb.Command]) -> None:
+    async def _send(self, call: grpc.aio.StreamStreamCall, commands: FairQueue[pb.Command]) -> None:
         # The reading side reports why a call broke.
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             while True:

@@ -33,7 +33,7 @@ _SIGN_OF_LIFE = b": waiting\n\n"  # a comment, which keeps proxies from closing 
 _PLACEMENTS = typing.get_args(PlacementMode)
 # Streams are made in batches of about this many prompt tokens, so that a client that has left stops the work.
 _TOKENS_PER_BATCH = 1 << 17
-_BYTES_PER_PROMPT = 4 << 10
+_BYTES_PER_PROMPT = 1 << 10
 _BYTES_PER_CHOICE = 4 << 10
 # A prompt token has a share of a block key, and a copy in the message to its node.
 _BYTES_PER_PROMPT_TOKEN = 2

@@ -1,11 +1,12 @@
-"""Queues in which tenants take turns: for threads and processes, and for the event loop itself."""
+"""Queues in which tenants take turns: for workers, for the calls to nodes, and for the event loop itself."""
 
 import asyncio
+import collections
 import heapq
 import itertools
 import time
 from collections.abc import AsyncIterator, Iterable
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -61,6 +62,29 @@ class FairSemaphore:
             del self._waiters[tenant]
             if waiters:
                 self._waiters[tenant] = waiters
+
+
+class FairQueue(Generic[T]):
+    """A queue for one reader. Each tenant's items stay in order, and the tenants take turns."""
+
+    def __init__(self) -> None:
+        self._items: dict[str, collections.deque[T]] = {}  # with the next tenant first
+        self._has_items = asyncio.Event()
+
+    def put(self, tenant: str, item: T) -> None:
+        self._items.setdefault(tenant, collections.deque()).append(item)
+        self._has_items.set()
+
+    async def get(self) -> T:
+        while not self._items:
+            self._has_items.clear()
+            await self._has_items.wait()
+        tenant = next(iter(self._items))
+        items = self._items.pop(tenant)
+        item = items.popleft()
+        if items:
+            self._items[tenant] = items
+        return item
 
 
 class LoopPacer:

@@ -13,7 +13,7 @@ _RATIO_OF_LONE_TENANT = 12
 _PREPARED_FACTOR = 2
 _MAX_SHARE_OF_ONE_REQUEST = 0.4
 # A reservation grows by at least this much, so that most tokens need no accounting beyond one addition.
-_STEP_BYTES = 8 << 10
+_STEP_BYTES = 4 << 10
 
 
 @dataclass(frozen=True)

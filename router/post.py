@@ -26,7 +26,7 @@ MAX_BODY_BYTES = 16 << 20
 BODY_SECONDS = 60
 STALLED_BODY_SECONDS = 15
 # The objects that serve one request take this much: its connection, tasks and bookkeeping.
-_BYTES_PER_REQUEST = 24 << 10
+_BYTES_PER_REQUEST = 20 << 10
 # A body can hold a token for each byte, and a prepared token takes four.
 _PREPARED_BYTES_PER_BYTE = 4
 

@@ -7,8 +7,10 @@ prepared in a child process with hard limits.
 import asyncio
 import io
 import itertools
+import json
 import pickle
 import re
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -37,6 +39,7 @@ _WORKING_BYTES_PER_INDENT = 300
 _MAX_STRINGS_IN_THREAD = 4096
 _MAX_VALUES_IN_THREAD = 32768
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_LONG_STRING = 256
 _SECONDS_PER_BYTE = 1e-6
 # Starting a process again takes longer than this, so work whose client has left gets this long to finish.
 _GRACE_SECONDS = 1.0
@@ -128,17 +131,17 @@ class Workers:
 
     def _call_here(self, work: Callable[[], T]) -> tuple[T, int]:
         result = work()
-        return result, len(_dumps(result, self._frontend))
+        return result, _pickle(result, io.BytesIO(), self._frontend)
 
     def _call_in_process(self, work: Callable[[], T]) -> tuple[T, int]:
         try:
             answer = self._process.call(_dumps(work, self._frontend))
         except LimitExceeded as error:
             raise self._too_large(error) from None
-        result = _loads(answer, self._frontend)
+        result, size = _loads(answer, self._frontend)
         if isinstance(result, Exception):
             raise as_refusal(result)
-        return result, len(answer)
+        return result, size
 
     def _too_large(self, error: LimitExceeded) -> RequestError:
         if error.resource == "cpu":
@@ -178,7 +181,8 @@ def _make_handler(frontend: Frontend) -> Handler:
 def _handle(frontend: Frontend, message: bytes) -> bytes:
     """Runs in the child process."""
     try:
-        result = _loads(message, frontend)()
+        work, _ = _loads(message, frontend)
+        result = work()
     except MemoryError:
         raise
     except RequestError as refusal:
@@ -197,8 +201,15 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, frontend: Frontend) -> None:
         super().__init__(file)
         self._numbers = {id(shared): number for number, shared in enumerate(_shared_objects(frontend))}
+        self.object_bytes = 0
 
     def persistent_id(self, obj: object) -> int | None:
+        """pickle calls this for every object, so it also adds up those that are far larger than their pickles."""
+        if isinstance(obj, str | list | dict):
+            self.object_bytes += sys.getsizeof(obj)
+        if isinstance(obj, str) and len(obj) > _LONG_STRING:
+            # A reply that repeats the string holds it as JSON too, for as long as its client takes to read it.
+            self.object_bytes += len(json.dumps(obj))
         return self._numbers.get(id(obj))
 
 
@@ -211,11 +222,20 @@ class _Unpickler(pickle.Unpickler):
         return self._shared[pid]
 
 
+def _pickle(value: object, output: io.BytesIO, frontend: Frontend) -> int:
+    """Returns about how much memory the value takes."""
+    pickler = _Pickler(output, frontend)
+    pickler.dump(value)
+    return output.tell() + pickler.object_bytes
+
+
 def _dumps(value: object, frontend: Frontend) -> bytes:
     output = io.BytesIO()
-    _Pickler(output, frontend).dump(value)
+    pickle.dump(_pickle(value, output, frontend), output)
     return output.getvalue()
 
 
-def _loads(data: bytes, frontend: Frontend) -> Any:
-    return _Unpickler(io.BytesIO(data), frontend).load()
+def _loads(data: bytes, frontend: Frontend) -> tuple[Any, int]:
+    """Returns the value, and about how much memory it takes."""
+    file = io.BytesIO(data)
+    return _Unpickler(file, frontend).load(), pickle.load(file)

@@ -1,7 +1,7 @@
 """Writes JSON in parts, so that a reply never has to be in memory whole, however large it is."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import orjson
 # JSON text never holds this byte, so it can stand for a part that is written later.
 _HOLE = b"\0"
 _HOLE_FRAGMENT = orjson.Fragment(_HOLE)
+_SLICE_BYTES = 16 << 10
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,23 @@ def json_parts(value: Any) -> Iterator[bytes]:
 
     text = orjson.dumps(value, convert, orjson.OPT_PASSTHROUGH_DATACLASS)
     if not iterators:
-        yield text
+        yield from _slices(text)
         return
     first, *rest = text.split(_HOLE)
     del text
-    yield first
+    yield from _slices(first)
     for items, after in zip(iterators, rest, strict=True):
         yield b"["
         for number, item in enumerate(items):
             if number:
                 yield b","
             yield from json_parts(item)
-        yield b"]" + after
+        yield b"]"
+        yield from _slices(after)
+
+
+def _slices(text: bytes) -> Iterable[bytes]:
+    """A long text is given in slices, so that a writer never has to copy it whole."""
+    if len(text) <= _SLICE_BYTES:
+        return (text,)
+    return (text[start : start + _SLICE_BYTES] for start in range(0, len(text), _SLICE_BYTES))

@@ -79,6 +79,19 @@ def test_a_huge_reply_is_made_only_as_it_is_read_and_stops_when_its_client_leave
         assert router.memory_info().rss - before < 50 << 20
 
 
+def test_what_a_reply_repeats_of_its_request_is_charged_at_its_size_in_memory(launched, api):
+    router = router_process(launched)
+    before = router.memory_info().rss
+    # One such character makes Python keep four bytes for each of the others.
+    body = {"input": "a", "max_output_tokens": 1, "stream": True, "metadata": {"a": "🙂" + "x" * 4_000_000}}
+    with contextlib.ExitStack() as clients:
+        statuses = set()
+        for _ in range(8):
+            statuses.add(clients.enter_context(api.open_raw("/v1/responses", receive_buffer=4096, **body)).recv(12))
+        assert statuses == {b"HTTP/1.1 200", b"HTTP/1.1 429"}
+        assert router.memory_info().rss - before < metric(api, "baton_request_memory_ratio") * (250 << 20)
+
+
 def test_a_refused_body_is_freed_at_once(launched, api):
     router, body = router_process(launched), b"[" + b" " * (10 << 20)
     before = router.memory_info().rss

@@ -1,6 +1,6 @@
 import asyncio
 
-from router.fair_queue import FairSemaphore, LoopPacer
+from router.fair_queue import FairQueue, FairSemaphore, LoopPacer
 
 
 async def served_order(jobs, cancelled=()):
@@ -27,6 +27,13 @@ async def test_tenants_take_turns_and_a_short_job_passes_its_tenants_long_ones()
 
 async def test_a_cancelled_waiter_holds_nothing_even_if_it_had_just_been_granted():
     assert await served_order({"a1": 0, "a2": 0, "a3": 0}, cancelled=["a1", "a2"]) == ["a3"]
+
+
+async def test_a_queue_keeps_each_tenants_order_and_lets_another_pass():
+    queue = FairQueue()
+    for item in ("a1", "a2", "a3", "b1", "b2"):
+        queue.put(item[0], item)
+    assert [await queue.get() for _ in range(5)] == ["a1", "b1", "a2", "b2", "a3"]
 
 
 async def test_the_loop_turns_during_a_burst_and_another_tenant_passes_it():
