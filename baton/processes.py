@@ -77,6 +77,8 @@ def _prepare_node(role: str, settings: NodeSettings) -> None:
 def _prepare(role: str, name: str, settings: ClusterSettings) -> None:
     configure_logging(name, settings)
     configure_tracing(role, settings.otlp_traces_endpoint)
+    # The event loop waits this long for the GIL each time that the engine's thread or a worker holds it.
+    sys.setswitchinterval(0.001)
     # These libraries would each start a thread for every core of the machine, whatever the quota.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -89,9 +89,12 @@ async def _read_chunks(reader: asyncio.StreamReader, bytes_per_second: float) ->
     return ending
 
 
-def _connections(wanted: int) -> int:
-    """No more than this process can open beside the other loads."""
-    return min(wanted, resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 2 // 5)
+async def _flood(client: Callable[[], Awaitable[None]], count: int) -> None:
+    """Runs so many clients, or as many as this process has descriptors for beside the other loads."""
+    # The other loads connect first, since these fill the system's queue of new connections.
+    await asyncio.sleep(2)
+    count = min(count, resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 2 // 5)
+    await asyncio.gather(*(client() for _ in range(count)))
 
 
 async def echoed_logprobs(client: Client, scale: int) -> None:
@@ -138,7 +141,7 @@ async def silent_connections(client: Client, scale: int) -> None:
         async with client.connect() as (reader, _):
             await client.read_reply(reader)
 
-    await asyncio.gather(*(say_nothing() for _ in range(_connections(1000 * scale))))
+    await _flood(say_nothing, 1000 * scale)
 
 
 async def slow_readers(client: Client, scale: int) -> None:
@@ -167,7 +170,7 @@ async def retry_storm(client: Client, scale: int) -> None:
                         return
                 await asyncio.sleep(1)
 
-    await asyncio.gather(*(keep_trying() for _ in range(_connections(5000 * scale))))
+    await _flood(keep_trying, 5000 * scale)
 
 
 Load = Callable[[Client, int], Awaitable[None]]

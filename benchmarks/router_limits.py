@@ -59,9 +59,14 @@ class _Bystander(threading.Thread):
 async def _apply(names: list[str], port: int, scale: int, seconds: float) -> collections.Counter[str]:
     """Clients that still wait after `seconds` leave."""
     client = Client(port, _HEAVY_KEY)
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await asyncio.gather(*(LOADS[name](client, scale) for name in names))
+    loads = [asyncio.ensure_future(LOADS[name](client, scale)) for name in names]
+    if loads:
+        await asyncio.wait(loads, timeout=seconds)
+    for load in loads:
+        load.cancel()
+    for result in await asyncio.gather(*loads, return_exceptions=True):
+        if isinstance(result, Exception):
+            raise result
     return client.outcomes
 
 

@@ -24,6 +24,10 @@ from common_engine.text.guide import GrammarGuide
 from common_engine.tracing import Span
 from kv_store.fetcher import Fetcher
 
+# A router reads one message in several turns of its event loop. Steps that are quicker than this share a message, or
+# a busy router would fall ever further behind, and every request's tokens with it.
+_MIN_MESSAGE_SECONDS = 0.004
+
 
 class _RouterCall:
     """Outputs gather here while the last message is on its way, so the engine never waits for a router."""
@@ -45,7 +49,9 @@ class _RouterCall:
         while await self._has_outputs.wait():
             self._has_outputs.clear()
             outputs, self._outputs = self._outputs, pb.Outputs()
+            started = time.monotonic()
             await context.write(outputs)
+            await asyncio.sleep(started + _MIN_MESSAGE_SECONDS - time.monotonic())
 
 
 @dataclass

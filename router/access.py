@@ -16,6 +16,7 @@ from router.connection import ON_HANDLED
 from router.fair_queue import LoopPacer
 from router.http import CLIENT_LEFT, error_response
 from router.metrics import Metrics
+from router.planning.abandonment import AbandonmentLimiter
 
 log = logging.getLogger("baton.requests")
 
@@ -48,9 +49,12 @@ class Visit:
 
 
 class Access:
-    def __init__(self, app: ASGIApp, api_keys: list[str], metrics: Metrics, pacer: LoopPacer) -> None:
+    def __init__(
+        self, app: ASGIApp, api_keys: list[str], metrics: Metrics, pacer: LoopPacer, abandonment: AbandonmentLimiter
+    ) -> None:
         self._app = app
         self._pacer = pacer
+        self._abandonment = abandonment
         self._tenants = {_tenant_of(key) for key in api_keys}
         self._metrics = metrics
 
@@ -77,7 +81,8 @@ class Access:
                 await self._pacer.wait(scope["path"], is_long=scope["path"] == "/metrics")
             elif self._admit(headers, visit):
                 app = self._app
-                await self._pacer.wait(visit.tenant)
+                # Where clients time out, a free place goes to the newest, which has the most time left.
+                await self._pacer.wait(visit.tenant, is_new=not self._abandonment.has_free_place(visit.tenant))
             else:
                 app = _refuse_key
                 await self._pacer.wait(_REFUSED_QUEUE)

@@ -33,7 +33,13 @@ _CONVERTING: dict[str, tuple[type[Body], Converter]] = {
 
 def create_app(services: Services) -> FastAPI:
     app = FastAPI(title="Baton", docs_url=None, redoc_url=None, openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Access, api_keys=services.settings.api_key or [], metrics=services.metrics, pacer=services.pacer)
+    app.add_middleware(
+        Access,
+        api_keys=services.settings.api_key or [],
+        metrics=services.metrics,
+        pacer=services.pacer,
+        abandonment=services.abandonment,
+    )
     for path, (_, endpoint) in _GENERATING.items():
         _add_generating_route(app, services, path, endpoint)
     for path, (_, converter) in _CONVERTING.items():

@@ -27,6 +27,7 @@ ON_HANDLED = "baton.on_handled"
 # Each chunk costs the event loop as much as many kilobytes do.
 _FREE_CHUNKS = 4096
 _BYTES_PER_FURTHER_CHUNK = 64
+_DISCARD_PAUSE_SECONDS = 0.02
 _MAX_IDLE_BYTES = 48 << 20
 _BYTES_PER_CONNECTION = 6 << 10
 
@@ -84,11 +85,16 @@ class BoundedConnection(HttpToolsProtocol):
         super().connection_lost(exc)
         self._idle_connections.discard(self.transport)
         self._clear_deadline()
+        self._drop_unread_body()
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
         if not self._is_answering:
             self._start_deadline()
+        if not self._is_answering and not self._is_message_complete and len(data) > MAX_HEAD_BYTES:
+            # This is a refused body. Dropping many of them at full speed would hold up the streams.
+            self.flow.pause_reading()
+            self.loop.call_later(_DISCARD_PAUSE_SECONDS, self.flow.resume_reading)
         while data and not self._ignores_input:
             room = MAX_HEAD_BYTES - self._head_bytes
             self._parse(data[:room])
@@ -175,13 +181,17 @@ class BoundedConnection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
-        # uvicorn keeps a connection's last request until the next, with any body that was not read.
-        self.cycle.body = type(self.cycle.body)()
+        self._drop_unread_body()
         self._is_handled = False
         if not self.transport.is_closing():
             self._note_idle()
             if not self._is_message_complete:
                 self._start_deadline()
+
+    def _drop_unread_body(self) -> None:
+        """uvicorn would keep it for as long as the request's task or the connection lives."""
+        if self.cycle:
+            self.cycle.body = type(self.cycle.body)()
 
     def _keep_alive(self) -> None:
         self._unset_keepalive_if_required()

@@ -58,11 +58,11 @@ class Exchange(PostHandler):
             self._generation.discard()
 
     def _check_admission(self) -> None:
-        self._services.abandonment.check(self._tenant, time.monotonic())
+        self._services.abandonment.check(self._tenant, self._arrived, time.monotonic())
         self._services.dispatcher.queue_room(self._tenant)
 
     async def _stop_work(self) -> None:
-        if self._visit.status == CLIENT_LEFT:  # thousands of clients can leave at once
+        if self._arrival and self._visit.status == CLIENT_LEFT:  # thousands of clients can leave at once
             await self._services.pacer.wait(self._tenant)
         await self._generation.close_in_slices(self._services.pacer, self._tenant)
 
@@ -72,7 +72,7 @@ class Exchange(PostHandler):
     async def _answer(self, send: Send) -> None:
         services = self._services
         wishes = self._read_headers()
-        self._arrival = services.abandonment.arrive(self._tenant, time.monotonic())
+        self._arrival = services.abandonment.arrive(self._tenant, self._arrived, time.monotonic())
         limits = await services.dispatcher.limits()
 
         def make_work(body: bytes) -> partial[Job]:

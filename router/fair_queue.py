@@ -13,6 +13,7 @@ T = TypeVar("T")
 # This much work for single requests may start in one iteration of the event loop, between two rounds of relaying.
 _JOBS_PER_ITERATION = 8
 _SLICE_SECONDS = 0.005
+_NEW_REQUEST_DELAY_SECONDS = 30.0
 
 
 class _Waiter(NamedTuple):
@@ -93,10 +94,14 @@ class LoopPacer:
     def __init__(self) -> None:
         self._jobs = FairSemaphore(_JOBS_PER_ITERATION)
 
-    async def wait(self, tenant: str, *, is_long: bool = False) -> None:
-        """Returns when the caller may do its work. Long work gets an iteration to itself."""
+    async def wait(self, tenant: str, *, is_long: bool = False, is_new: bool = False) -> None:
+        """Returns when the caller may do its work.
+
+        Long work gets an iteration to itself. Work for a new request goes after its tenant's other work, so that a
+        flood of arrivals cannot keep the admitted requests from finishing.
+        """
         weight = _JOBS_PER_ITERATION if is_long else 1
-        await self._jobs.acquire(tenant, weight)
+        await self._jobs.acquire(tenant, weight, delay=_NEW_REQUEST_DELAY_SECONDS if is_new else 0)
         asyncio.get_running_loop().call_soon(self._jobs.release, weight)
 
     async def each(self, items: Iterable[T], tenant: str) -> AsyncIterator[T]:

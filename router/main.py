@@ -5,7 +5,6 @@ import contextlib
 import logging
 import signal
 import socket
-import sys
 from collections.abc import Iterator
 from functools import partial
 
@@ -36,13 +35,13 @@ from router.workers import Workers
 log = logging.getLogger("baton.router")
 
 _DRAIN_SECONDS = 300
+# Requests whose connections were closed at the end get this long to cancel their work and write their log lines.
+_ABORT_SECONDS = 5
 # libuv accepts one connection from each socket in an iteration of the loop. A busy router has long iterations, and
 # would leave new clients in the system's queue for seconds, so it listens on this many copies of its socket.
-_ACCEPTS_PER_ITERATION = 16
-# Some hundreds of small requests hold this much.
-_QUIET_BYTES = 16 << 20
-# The event loop waits this long for the GIL each time that a worker thread holds it.
-_SWITCH_INTERVAL_SECONDS = 0.001
+# More would let requests in faster than the `LoopPacer` starts them.
+_ACCEPTS_PER_ITERATION = 4
+_QUIET_REQUESTS = 256
 # The system would buffer megabytes, and hide a client that has stopped reading.
 _SEND_BUFFER_BYTES = 64 << 10
 
@@ -81,18 +80,18 @@ async def serve(settings: RouterSettings, listener: socket.socket | None = None,
         services = Services(
             settings, model, cluster, dispatcher, metrics, memory, workers, LoopPacer(), AbandonmentLimiter()
         )
-        config = _server_config(services)
-        sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
+        server = _Server(_server_config(services))
         # Cutting off a stalled client is deliberate, and has its own line in the log.
         logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing" not in record.getMessage())
         keys = "with" if settings.api_key else "without"
         log.info(f"Listening on http://{join_address(*listener.getsockname()[:2])}, {keys} API keys.")
         async with asyncio.TaskGroup() as tasks:
-            collecting = collect_garbage_when_quiet(lambda: memory.used < _QUIET_BYTES)
+            collecting = collect_garbage_when_quiet(lambda: len(server.server_state.tasks) < _QUIET_REQUESTS)
             work = (cluster.watch(), dispatcher.run(), metrics.watch_lag(), collecting)
             background = [tasks.create_task(each) for each in work]
-            await _Server(config).serve([listener, *(listener.dup() for _ in range(_ACCEPTS_PER_ITERATION - 1))])
-            await asyncio.sleep(0.05)  # lets aborted requests end
+            await server.serve([listener, *(listener.dup() for _ in range(_ACCEPTS_PER_ITERATION - 1))])
+            if aborted := server.server_state.tasks:
+                await asyncio.wait(aborted, timeout=_ABORT_SECONDS)
             for task in background:
                 task.cancel()
 

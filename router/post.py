@@ -4,7 +4,7 @@ import asyncio
 from abc import abstractmethod
 from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -29,6 +29,8 @@ STALLED_BODY_SECONDS = 15
 _BYTES_PER_REQUEST = 20 << 10
 # A body can hold a token for each byte, and a prepared token takes four.
 _PREPARED_BYTES_PER_BYTE = 4
+# Copying larger parts takes the event loop a while, so uploads take turns.
+_UNPACED_PART_BYTES = 32 << 10
 
 
 class PostHandler(Response):
@@ -93,17 +95,21 @@ class PostHandler(Response):
                 async with clock.timeout(min(STALLED_BODY_SECONDS, deadline - clock.now())):
                     part = await anext(parts)
                 if not part:
-                    return bytes(body)
+                    break
                 body += part
                 if len(body) > reserved:
                     _check_body_size(len(body))
                     self._memory.grow(len(body) - reserved)
                     reserved = len(body)
+                if len(part) > _UNPACED_PART_BYTES:
+                    await self._services.pacer.wait(self._tenant)
         except TimeoutError:
             message = f"The body did not arrive within {BODY_SECONDS} s, or paused for {STALLED_BODY_SECONDS} s."
             raise RequestError(message, status=408, code="body_timeout") from None
         finally:
             await parts.aclose()
+        # The readers use only what both types offer, and a copy of 16 MiB would pause every stream.
+        return cast(bytes, body)
 
     async def _prepare(self, make_work: Callable[[bytes], Callable[[], T]]) -> T:
         """Runs the work on the body in a worker. The result then takes the body's place in the reservation."""

@@ -21,7 +21,7 @@ _MIN_WAIT_SECONDS = 0.5
 # A request has queued for too long if it had no token for this share of the time that its client waited.
 _QUEUED_SHARE = 0.25
 _MIN_LIMIT = 2
-_GROWTH_PER_QUICK_REQUEST = 0.25
+_GROWTH_PER_QUICK_REQUEST = 0.5
 # A limit is lifted when no client has been refused or has hung up for this long, which is above Retry-After.
 _CALM_SECONDS = 2.0
 # It is also lifted this many client timeouts after the last hang-up, since the clients may now be patient ones.
@@ -52,7 +52,12 @@ class AbandonmentLimiter:
     def __init__(self) -> None:
         self._tenants = collections.defaultdict[str, _Tenant](_Tenant)
 
-    def check(self, tenant: str, now: float) -> None:
+    def has_free_place(self, tenant: str) -> bool:
+        """Whether the tenant is limited, and is below its limit."""
+        state = self._tenants[tenant]
+        return state.in_progress < state.limit < math.inf
+
+    def check(self, tenant: str, arrived: float, now: float) -> None:
         state = self._tenants[tenant]
         if state.limit == math.inf:
             return
@@ -60,7 +65,7 @@ class AbandonmentLimiter:
         if is_calm or now - state.last_hang_up_at > _TIMEOUTS_REMEMBERED * state.client_timeout:
             state.limit = math.inf
             state.outcomes.clear()
-        elif state.in_progress >= state.limit:
+        elif state.in_progress >= state.limit or now - arrived > _QUEUED_SHARE * state.client_timeout:
             state.last_refusal_at = now
             message = (
                 f"Clients have been giving up after {state.client_timeout:.1f} s, "
@@ -68,12 +73,12 @@ class AbandonmentLimiter:
             )
             raise RequestError(message, status=429, code="clients_time_out")
 
-    def arrive(self, tenant: str, now: float) -> Arrival:
+    def arrive(self, tenant: str, arrived: float, now: float) -> Arrival:
         """Admits a request, which must then `leave`."""
-        self.check(tenant, now)
+        self.check(tenant, arrived, now)
         state = self._tenants[tenant]
         state.in_progress += 1
-        return Arrival(now, state.in_progress)
+        return Arrival(arrived, state.in_progress)
 
     def leave(self, tenant: str, arrival: Arrival, now: float, *, delay: float | None, has_hung_up: bool) -> None:
         """`delay` is how long the request took to start, or None if it never did."""

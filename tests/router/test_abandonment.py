@@ -21,7 +21,7 @@ def run(limiter, clients, timeout, seconds, start=0):
         due = [time for time in due if time > now]
         for _ in range(arriving):
             try:
-                queue.append({"arrival": limiter.arrive("", now), "ttft": None, "work": 0})
+                queue.append({"arrival": limiter.arrive("", now, now), "ttft": None, "work": 0})
             except RequestError:
                 refused += 1
                 due.append(now + chance.uniform(1, 2))

@@ -36,6 +36,17 @@ async def test_a_queue_keeps_each_tenants_order_and_lets_another_pass():
     assert [await queue.get() for _ in range(5)] == ["a1", "b1", "a2", "b2", "a3"]
 
 
+async def test_work_for_an_admitted_request_passes_a_flood_of_new_ones():
+    pacer, order = LoopPacer(), []
+
+    async def run(is_new):
+        await pacer.wait("a", is_new=is_new)
+        order.append(is_new)
+
+    await asyncio.gather(*map(run, [True] * 1000 + [False]))
+    assert order.index(False) < 20
+
+
 async def test_the_loop_turns_during_a_burst_and_another_tenant_passes_it():
     pacer, order = LoopPacer(), []
 
