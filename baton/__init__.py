@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from baton.llm import LLM
+    from common_engine.frontend.beam_search import BeamSearchParams
     from common_engine.protocol.params import SamplingParams
-    from common_engine.text.beams import BeamSearchParams
 
 __all__ = ["LLM", "BeamSearchParams", "SamplingParams"]
 
@@ -14,7 +14,7 @@ __all__ = ["LLM", "BeamSearchParams", "SamplingParams"]
 _HOMES = {
     "LLM": "baton.llm",
     "SamplingParams": "common_engine.protocol.params",
-    "BeamSearchParams": "common_engine.text.beams",
+    "BeamSearchParams": "common_engine.frontend.beam_search",
 }
 
 

@@ -3,7 +3,7 @@ import sys
 
 def main() -> None:
     try:
-        from baton import cli  # takes long enough for a Ctrl-C to land in it
+        from baton.cli import main as cli  # takes long enough for a Ctrl-C to land in it
     except KeyboardInterrupt:
         sys.exit(130)
     cli.main()

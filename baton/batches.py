@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from common_engine.engine import Engine
-from common_engine.errors import RequestError
+from common_engine.frontend.beam_search import BeamSearch
 from common_engine.protocol.events import Event, Failure, LoadAdapter, Token
 from common_engine.protocol.request import Request
-from common_engine.text.beams import BeamSearch
+from common_engine.support.errors import RequestError
 
 
 def serve(engine: Engine, requests: dict[int, Request], take: Callable[[Token], None]) -> None:
@@ -23,7 +23,7 @@ def serve(engine: Engine, requests: dict[int, Request], take: Callable[[Token], 
 
     try:
         for request_id, request in requests.items():
-            guides = engine.guide_compiler.guides(request.grammar, len(request.choices))
+            guides = engine.grammar_compiler.matchers(request.grammar, len(request.choices))
             engine.scheduler.add(request_id, request, guides=guides)
         while engine.step(receive):
             pass
@@ -47,14 +47,14 @@ def search_beams(engine: Engine, searches: list[BeamSearch], on_done: Callable[[
 
 def _groups_that_fit(searches: list[BeamSearch], engine: Engine) -> Iterator[list[BeamSearch]]:
     """Between steps a beam's blocks are merely cached, so too many searches at once would evict each other's."""
-    group, room = list[BeamSearch](), engine.limits.pool_tokens
+    group, room = list[BeamSearch](), engine.limits.kv_cache_tokens
     for search in searches:
         params = search.request.params
         assert params and params.max_tokens  # noqa: PT018
         tokens = len(search.request.prompt) + params.n * (params.max_tokens + engine.scheduler.config.block_size)
         if group and tokens > room:
             yield group
-            group, room = [], engine.limits.pool_tokens
+            group, room = [], engine.limits.kv_cache_tokens
         group.append(search)
         room -= tokens
     yield group

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from common_engine.config import EngineSettings, TransferSettings
-from common_engine.errors import StartupError
-from common_engine.settings import setting
+from common_engine.config.fields import setting
+from common_engine.support.errors import StartupError
 from router.config import ApiKeySettings, RouterSettings
 
 

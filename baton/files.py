@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from common_engine.errors import StartupError
+from common_engine.support.errors import StartupError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -19,17 +19,17 @@ from rich.progress import MofNCompleteColumn, Progress
 from baton.batches import search_beams, serve
 from baton.outputs import BeamSearchOutput, RequestOutput
 from baton.pending import Pending, ReadPrompt
-from common_engine.checkpoint import Checkpoint
+from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import DEFAULT_MODEL, EngineSettings, TextSettings
-from common_engine.errors import RequestError, brief
-from common_engine.loader import load_engine
+from common_engine.config.fields import unknown_setting
+from common_engine.engine_builder import load_engine
+from common_engine.frontend.beam_search import BeamSearch, BeamSearchParams
+from common_engine.frontend.chat.renderer import Chat
+from common_engine.frontend.grammar.checker import GrammarChecker
+from common_engine.frontend.input_processor import InputProcessor
 from common_engine.protocol.events import Token
 from common_engine.protocol.params import SamplingParams
-from common_engine.settings import unknown_setting
-from common_engine.text.beams import BeamSearch, BeamSearchParams
-from common_engine.text.chat import Chat
-from common_engine.text.frontend import Frontend
-from common_engine.text.grammar_check import GrammarChecker
+from common_engine.support.errors import RequestError, brief
 
 # Text, token ids, or a mapping with `prompt` or `prompt_token_ids` and perhaps `cache_salt`.
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -53,7 +53,7 @@ class LLM:
             raise TypeError(unknown_setting(name, known))
         checked = _LlmSettings(model=fspath(model), **settings)
         checkpoint = Checkpoint.open(checked)
-        self._frontend = Frontend(checkpoint, checked.chat_template)
+        self._frontend = InputProcessor(checkpoint, checked.chat_template)
         self._engine = load_engine(checked, checkpoint)
         weakref.finalize(self, self._engine.workers.close)
         self._ids = itertools.count()

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from common_engine.frontend.output.message import ToolCall
+from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.protocol.events import Logprobs
-from common_engine.text.answer import ToolCall
-from common_engine.text.tokenizer import Tokenizer
 
 
 @dataclass

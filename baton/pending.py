@@ -3,19 +3,19 @@
 from typing import NamedTuple
 
 from baton.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, RequestOutput, by_token
+from common_engine.frontend.beam_search import BeamSearch
+from common_engine.frontend.output.choice import PLAIN_TEXT, ChoiceReader
+from common_engine.frontend.output.message import AssistantMessage, MessageDelta, OutputStructure
+from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.protocol.events import Token
 from common_engine.protocol.request import Request
-from common_engine.text.answer import Answer, AnswerShape, Part
-from common_engine.text.beams import BeamSearch
-from common_engine.text.choice import PLAIN_TEXT, ChoiceReader
-from common_engine.text.tokenizer import Tokenizer
 
 
 class ReadPrompt(NamedTuple):
     text: str | None
     tokens: list[int]
     cache_salt: str | None = None
-    shape: AnswerShape = PLAIN_TEXT
+    shape: OutputStructure = PLAIN_TEXT
 
 
 class Pending:
@@ -27,7 +27,7 @@ class Pending:
         self.request = request
         self._tokenizer = tokenizer
         self._readers = [ChoiceReader(tokenizer, request, prompt.shape) for _ in range(request.params.n)]
-        self._parts: list[list[Part]] = [[] for _ in self._readers]
+        self._parts: list[list[MessageDelta]] = [[] for _ in self._readers]
         outputs = [CompletionOutput(index) for index in range(request.params.n)]
         self.result = RequestOutput(str(request_id), prompt.text, list(request.prompt), outputs)
 
@@ -40,7 +40,7 @@ class Pending:
         self._parts[token.choice] += piece.parts
         output.token_ids.append(token.token)
         if piece.finish_reason:
-            answer = Answer.of(self._parts[token.choice])
+            answer = AssistantMessage.of(self._parts[token.choice])
             output.text = answer.content
             output.reasoning = answer.reasoning or None
             output.tool_calls = answer.calls

@@ -15,15 +15,15 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from baton.processes import one_line_errors
+from baton.launcher.processes import one_line_errors
 from common_engine.config import EngineSettings
-from common_engine.devices.cuda import open_device
-from common_engine.devices.device import Device
-from common_engine.devices.selection import with_device
-from common_engine.execution.inputs import cut_short_runs
-from common_engine.kernels.interface import Runs, Sight
-from common_engine.kernels.pages import PageLayout
+from common_engine.distributed.cuda import open_device
+from common_engine.distributed.device import Device
+from common_engine.distributed.device_selection import with_device
+from common_engine.kernels.interface import AttentionMetadata, Sight
 from common_engine.kernels.selection import select_kernels
+from common_engine.kv_cache.page_layout import PageLayout
+from common_engine.worker.input_batch import split_short_spans
 
 HEADS, KV_HEADS, SIZE, BLOCK = 32, 8, 128, 16
 LAYERS, REPLAYS, TRIALS = 8, 20, 7
@@ -51,8 +51,8 @@ def baton_seconds(device: Device, sequences: int, tokens: int, length: int) -> f
     kernels = select_kernels("triton", "bfloat16", 1, device=device)
     attention = kernels.attention(layout, HEADS, pool, torch.empty(length, SIZE))
     spans = [(index * tokens, tokens, length - tokens, index * count) for index in range(sequences)]
-    runs = Runs(
-        device.upload(cut_short_runs(np.array(spans, np.int32), kernels.short_run)),
+    runs = AttentionMetadata(
+        device.upload(split_short_spans(np.array(spans, np.int32), kernels.short_run)),
         torch.randperm(len(pool), device=place).int(),
     )
     qkv = torch.randn(sequences * tokens, (HEADS + 2 * KV_HEADS) * SIZE, device=place)

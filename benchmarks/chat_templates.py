@@ -15,14 +15,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from common_engine.checkpoint import Checkpoint
+from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import DEFAULT_MODEL, ModelSettings
-from common_engine.errors import RequestError
-from common_engine.text.answer import Answer, AnswerShape
-from common_engine.text.answer_parser import AnswerParser
-from common_engine.text.chat import Chat, ChatRenderer
-from common_engine.text.chat_template import ChatTemplate
-from common_engine.text.tokenizer import Tokenizer
+from common_engine.frontend.chat.renderer import Chat, ChatRenderer
+from common_engine.frontend.chat.template import ChatTemplate
+from common_engine.frontend.output.message import AssistantMessage, OutputStructure
+from common_engine.frontend.output.parser import OutputParser
+from common_engine.frontend.tokenizer import Tokenizer
+from common_engine.support.errors import RequestError
 
 Message = dict[str, Any]
 # A model's generation_config.json lists the tokens that end its turn. A template alone does not.
@@ -185,10 +185,10 @@ class Trial:
         return "parsed back"
 
 
-def parse(shape: AnswerShape, pieces: list[str]) -> str:
+def parse(shape: OutputStructure, pieces: list[str]) -> str:
     """The reasoning, the content and the calls, as JSON, in which 1, 1.0 and true differ."""
-    parser = AnswerParser(shape)
-    answer = Answer.of([part for piece in pieces for part in parser.feed(piece)] + parser.feed("", last=True))
+    parser = OutputParser(shape)
+    answer = AssistantMessage.of([part for piece in pieces for part in parser.feed(piece)] + parser.feed("", last=True))
     try:
         calls = [(call.name, json.loads(call.arguments)) for call in answer.calls]
     except ValueError:

@@ -8,10 +8,10 @@ from baton.simulation.config import SimulateSettings
 from baton.simulation.costs import costs_by_role
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.block_keys import extend_keys, root_key, short_keys
-from common_engine.scheduling.outlook import Outlook, Queued
-from router.planning.node_view import NodeView
-from router.planning.placer import Placer
-from router.planning.planner import Demand
+from common_engine.scheduler.backlog import Backlog, QueuedPrefill
+from router.placement.node_view import NodeView
+from router.placement.placer import Placer
+from router.placement.policy import PlacementRequest
 
 chance = random.Random(0)
 SYSTEM_PROMPT = chance.choices(range(100_000), k=1000)
@@ -33,13 +33,15 @@ def main() -> None:
         node.step_time, node.capacity = costs.step_time, costs.capacity
         node.cache.apply(pb.CacheUpdate(keys=keys, tiers=b"\1" * len(keys)), 0)
         sequences = 0 if index < 64 else chance.randrange(10, 40)
-        queue = [Queued(0, turn, 3, 0.2, 0) for turn in range(chance.randrange(4))]
-        node.ledger.observe(Outlook(sequences, 8000 * sequences, 0.1, queue), 0)
+        queue = [QueuedPrefill(0, turn, 3, 0.2, 0) for turn in range(chance.randrange(4))]
+        node.ledger.observe(Backlog(sequences, 8000 * sequences, 0.1, queue), 0)
     placer, seconds = Placer(), []
     for prompt in prompts:
         begun = time.perf_counter()
         keys = keys_of(prompt)
-        demand = Demand(tokens=len(prompt), keys=lambda _, keys=keys: keys, answer_tokens=300, ttft=3, tpot=0.1)
+        demand = PlacementRequest(
+            tokens=len(prompt), keys=lambda _, keys=keys: keys, answer_tokens=300, ttft=3, tpot=0.1
+        )
         plan = placer.place(demand, nodes[64:], nodes[:64], [], 0).plan
         seconds.append(time.perf_counter() - begun)
         assert plan.computing.cached_tokens == 4000

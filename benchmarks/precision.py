@@ -18,7 +18,7 @@ from rich.table import Table
 from baton import LLM, SamplingParams
 from benchmarks.quantize import quantize, usual_formats
 from benchmarks.turns import generating, median_seconds
-from common_engine.checkpoint import Checkpoint
+from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import ModelSettings
 
 PASSAGES, CHARACTERS, ROUNDS = 16, 2400, 9

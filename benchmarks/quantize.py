@@ -143,7 +143,7 @@ def _library(module: str) -> Any:
 
 
 if __name__ == "__main__":
-    from common_engine.checkpoint import Checkpoint
+    from common_engine.checkpoint.files import Checkpoint
     from common_engine.config import ModelSettings
 
     # The default model's hidden size is no multiple of 128.

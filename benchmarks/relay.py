@@ -12,7 +12,7 @@ import uvloop
 
 from benchmarks.stand_in import StandIn
 from common_engine.config import DEFAULT_MODEL, NodeSettings
-from common_engine.resources import allow_many_connections
+from common_engine.support.resources import allow_many_connections
 from tests.support.cluster import Cluster
 
 _NODES = 8

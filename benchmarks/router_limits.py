@@ -16,7 +16,7 @@ import psutil
 import uvloop
 
 from benchmarks.heavy_loads import LOADS, Client
-from common_engine.resources import allow_many_connections
+from common_engine.support.resources import allow_many_connections
 from tests.support.cluster import Api, Cluster
 from tests.support.models import save_tiny_model
 

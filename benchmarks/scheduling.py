@@ -5,8 +5,8 @@ import time
 
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
-from common_engine.scheduling.plan import ChunkResult
-from common_engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from common_engine.scheduler.output import ChunkOutput
+from common_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 
 _PROMPT_TOKENS, _STEPS, _ROUNDS = 256, 128, 5
 
@@ -23,7 +23,7 @@ def full_scheduler(blocks: int) -> Scheduler:
 
 def step(scheduler: Scheduler) -> int:
     plan = scheduler.schedule()
-    tokens = scheduler.commit(plan, [ChunkResult(1 if chunk.draw else None) for chunk in plan.chunks])
+    tokens = scheduler.commit(plan, [ChunkOutput(1 if chunk.draw else None) for chunk in plan.chunks])
     scheduler.pool.take_changes()
     return len(tokens)
 

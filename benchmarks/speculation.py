@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from baton import LLM, SamplingParams
 from baton.bench.presets import CLOSED_LOOPS
 from common_engine.config import DEFAULT_MODEL
+from common_engine.frontend.chat.renderer import Chat
 from common_engine.protocol.request import Request
-from common_engine.text.chat import Chat
 
 TURN_SECONDS = 0.3
 PASSAGE = (

@@ -6,9 +6,9 @@ import random
 from collections.abc import AsyncIterator
 from typing import Any
 
-from common_engine.checkpoint import Checkpoint
-from common_engine.checkpoint_identity import tokenizer_digest
+from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import NodeSettings
+from common_engine.frontend.model_identity import tokenizer_digest
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.fingerprint import random_weights_digest
@@ -31,11 +31,11 @@ class StandIn:
             state="ready",
             fingerprint={"weights": random_weights_digest("cpu")},
             tokenizer_digest=tokenizer_digest(Checkpoint.open(settings)),
-            limits=pb.Limits(vocab_size=_VOCAB_SIZE, max_model_len=_CONTEXT, pool_tokens=16 * _BLOCKS),
+            limits=pb.Limits(vocab_size=_VOCAB_SIZE, max_model_len=_CONTEXT, kv_cache_tokens=16 * _BLOCKS),
             block_size=16,
             step_time=pb.StepTime(base=step_seconds),
             capacity=pb.Capacity(block_size=16, blocks=_BLOCKS, max_num_seqs=4096, max_num_batched_tokens=4096),
-            outlook=pb.Outlook(),
+            backlog=pb.Backlog(),
         )
 
     async def run(self) -> None:

@@ -11,7 +11,7 @@ import transformers
 
 from baton.bench.offline import Driver
 from common_engine.config import DEFAULT_MODEL, EngineSettings
-from common_engine.resources import usable_cores
+from common_engine.support.resources import usable_cores
 
 Lengths = list[tuple[int, int]]
 _KV_BYTES, _LONGEST = 96 << 20, 512

@@ -11,8 +11,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from common_engine.config import NodeSettings
-from common_engine.memory.blocks import HostPool
-from common_engine.memory.shard import Shard
+from common_engine.kv_cache.memory import HostKVCacheBuffer
+from common_engine.kv_cache.shard import KVShard
 from kv_store.connectors.factory import make_connector
 from kv_store.connectors.interface import Connector
 from kv_store.stores.client import StoreClient
@@ -22,15 +22,15 @@ BLOCK_BYTES = 368_640  # the default model's
 POOL_BLOCKS, MOVED_BLOCKS, ROUNDS = 1024, 512, 7
 
 
-def new_pool() -> tuple[HostPool, memoryview]:
+def new_pool() -> tuple[HostKVCacheBuffer, memoryview]:
     data = memoryview(mmap.mmap(-1, POOL_BLOCKS * BLOCK_BYTES, mmap.MAP_PRIVATE))
-    pool = HostPool(data, Shard(0, 1, 0, 1), BLOCK_BYTES)
+    pool = HostKVCacheBuffer(data, KVShard(0, 1, 0, 1), BLOCK_BYTES)
     for block in range(POOL_BLOCKS):
         pool.write([block], [memoryview(bytes([block % 251]) * BLOCK_BYTES)])
     return pool, data
 
 
-async def started(settings: NodeSettings, pool: HostPool) -> Connector:
+async def started(settings: NodeSettings, pool: HostKVCacheBuffer) -> Connector:
     store = open_store(settings, "benchmark")
     connector = make_connector(settings, StoreClient(store) if store else None)
     await connector.start(pool)

@@ -5,25 +5,25 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from common_engine.adapters.loader import AdapterLoader
-from common_engine.memory.blocks import BlockMemory
+from common_engine.executor.lora_loader import LoRALoader
+from common_engine.frontend.grammar.matcher import GrammarCompiler
+from common_engine.kv_cache.block_pool import KVCacheEvent
+from common_engine.kv_cache.memory import BlockMemory
 from common_engine.protocol.events import Event
 from common_engine.protocol.fingerprint import Fingerprint
 from common_engine.protocol.request import Limits
-from common_engine.scheduling.block_pool import CacheChange
-from common_engine.scheduling.plan import Chunk, ChunkResult, Plan
-from common_engine.scheduling.scheduler import Scheduler
-from common_engine.text.guide import GuideCompiler
+from common_engine.scheduler.output import Chunk, ChunkOutput, SchedulerOutput
+from common_engine.scheduler.scheduler import Scheduler
 
 if TYPE_CHECKING:
-    from common_engine.execution.step_meter import StepMeter
+    from common_engine.executor.step_timer import StepTimer
 
 
 class Executor(Protocol):
     def submit(self, chunks: list[Chunk]) -> None:
         """Starts a step, and may return before it has ended."""
 
-    def collect(self) -> list[ChunkResult]:
+    def collect(self) -> list[ChunkOutput]:
         """Waits for the oldest step. Its results must be committed before the next call of either method."""
 
     def discard(self) -> None:
@@ -48,7 +48,7 @@ class Workers(Protocol):
     def close(self) -> None: ...
 
 
-def _ignore(changes: list[CacheChange]) -> None:
+def _ignore(changes: list[KVCacheEvent]) -> None:
     pass
 
 
@@ -62,14 +62,17 @@ class Engine:
     fingerprint: Fingerprint
     memory: BlockMemory
     kernels: str
-    guide_compiler: GuideCompiler
+    grammar_compiler: GrammarCompiler
     workers: Workers
-    adapters: AdapterLoader
-    meter: "StepMeter | None" = None  # it is within `executor`
-    _in_flight: collections.deque[Plan] = field(default_factory=collections.deque, init=False)
+    adapters: LoRALoader
+    meter: "StepTimer | None" = None  # it is within `executor`
+    _in_flight: collections.deque[SchedulerOutput] = field(default_factory=collections.deque, init=False)
 
     def step(
-        self, report: Callable[[list[Event]], None], note: Callable[[list[CacheChange]], None] = _ignore, now: float = 0
+        self,
+        report: Callable[[list[Event]], None],
+        note: Callable[[list[KVCacheEvent]], None] = _ignore,
+        now: float = 0,
     ) -> bool:
         """Returns False if nothing can happen until a request is added or aborted, or a fetch or load ends.
 

@@ -11,18 +11,18 @@ from typing import Any
 
 import grpc
 
-from common_engine.errors import RequestError
-from common_engine.node.engine_thread import EngineThread
+from common_engine.frontend.grammar.matcher import GrammarMatcher
+from common_engine.node.engine_client import EngineClient
 from common_engine.node.service import Service
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.events import Event, Failure, Token
 from common_engine.protocol.request import Request
 from common_engine.protocol.wire import add_token, decode_request
-from common_engine.scheduling.scheduler import Scheduler
-from common_engine.text.guide import GrammarGuide
-from common_engine.tracing import Span
-from kv_store.fetcher import Fetcher
+from common_engine.scheduler.scheduler import Scheduler
+from common_engine.support.errors import RequestError
+from common_engine.support.tracing import Span
+from kv_store.transfer.fetcher import KVFetcher
 
 # A router reads one message in several turns of its event loop. Steps that are quicker than this share a message, or
 # a busy router would fall ever further behind, and every request's tokens with it.
@@ -64,13 +64,13 @@ class _Job:
     may_fetch: bool
     span: Span
     arrived: float = field(default_factory=time.monotonic)
-    compiling: asyncio.Future[list[GrammarGuide]] | None = None
+    compiling: asyncio.Future[list[GrammarMatcher]] | None = None
 
 
 class DecodeService(Service):
-    _engine: EngineThread
+    _engine: EngineClient
 
-    def __init__(self, fetcher: Fetcher) -> None:
+    def __init__(self, fetcher: KVFetcher) -> None:
         self._fetcher = fetcher
         self._started = False
         self._jobs: dict[int, _Job] = {}
@@ -83,9 +83,9 @@ class DecodeService(Service):
     def register(self, server: grpc.aio.Server) -> None:
         pb_grpc.add_DecodeServicer_to_server(self, server)
 
-    async def start(self, engine: EngineThread, address: str) -> None:
+    async def start(self, engine: EngineClient, address: str) -> None:
         with contextlib.suppress(RequestError):  # each request with a grammar is told
-            await asyncio.to_thread(engine.engine.guide_compiler.vocabulary)
+            await asyncio.to_thread(engine.engine.grammar_compiler.vocabulary)
         self._engine, self._started = engine, True
 
     async def Generate(self, commands: AsyncIterator[pb.Command], context: Any) -> None:
@@ -127,19 +127,21 @@ class DecodeService(Service):
         except RequestError as error:
             call.add_failure(wire_id, str(error), error.status)
             return
-        request_id, span = self._engine.new_id(), Span("decode", request.terms.traceparent)
-        request = replace(request, terms=replace(request.terms, traceparent=span.traceparent))
+        request_id, span = self._engine.new_id(), Span("decode", request.hints.traceparent)
+        request = replace(request, hints=replace(request.hints, traceparent=span.traceparent))
         may_fetch = self._fetcher.expect(request_id, request, list(submit.peers), submit.prefill_address)
         job = _Job(request_id, call, wire_id, request, set(request.choices), may_fetch, span)
         self._jobs[job.request_id] = call.jobs[wire_id] = job
         if request.grammar:
-            compile_guides = partial(self._engine.engine.guide_compiler.guides, request.grammar, len(job.open_choices))
+            compile_guides = partial(
+                self._engine.engine.grammar_compiler.guides, request.grammar, len(job.open_choices)
+            )
             job.compiling = asyncio.get_running_loop().run_in_executor(self._compilers, compile_guides)
             job.compiling.add_done_callback(partial(self._on_compiled, job))
         else:
             self._add(job, [])
 
-    def _on_compiled(self, job: _Job, guides: asyncio.Future[list[GrammarGuide]]) -> None:
+    def _on_compiled(self, job: _Job, guides: asyncio.Future[list[GrammarMatcher]]) -> None:
         if guides.cancelled():
             return
         if (error := guides.exception()) and job.open_choices:
@@ -148,7 +150,7 @@ class DecodeService(Service):
         elif job.open_choices:
             self._add(job, guides.result())
 
-    def _add(self, job: _Job, guides: list[GrammarGuide]) -> None:
+    def _add(self, job: _Job, guides: list[GrammarMatcher]) -> None:
         add = partial(
             Scheduler.add,
             request_id=job.request_id,

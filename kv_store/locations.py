@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-from common_engine.errors import StartupError
+from common_engine.support.errors import StartupError
 
 if TYPE_CHECKING:
     from redis import ConnectionPool, Redis

@@ -4,24 +4,24 @@ from typing import NamedTuple
 
 from common_engine.config import NodeSettings
 from common_engine.protocol.membership import ClusterToken
-from kv_store.borrower import Borrower
 from kv_store.connectors.factory import make_connector
-from kv_store.fetcher import Fetcher
-from kv_store.lender import Lender
 from kv_store.stores.client import StoreClient
 from kv_store.stores.factory import open_store
-from kv_store.tiers import Tiers
+from kv_store.transfer.consumer import KVConsumer
+from kv_store.transfer.fetcher import KVFetcher
+from kv_store.transfer.producer import KVProducer
+from kv_store.transfer.tiers import CacheTiers
 
 
 class KvServices(NamedTuple):
-    tiers: Tiers
-    lender: Lender
-    fetcher: Fetcher
+    tiers: CacheTiers
+    lender: KVProducer
+    fetcher: KVFetcher
 
 
 def make_kv_services(settings: NodeSettings, token: ClusterToken) -> KvServices:
     store = open_store(settings, settings.cluster_name)
     client = StoreClient(store) if store else None
-    connector, tiers = make_connector(settings, client), Tiers(settings.swap_bytes, client, settings.store_bytes)
-    fetcher = Fetcher(tiers, Borrower(connector, token), settings.connector)
-    return KvServices(tiers, Lender(connector, settings.connector), fetcher)
+    connector, tiers = make_connector(settings, client), CacheTiers(settings.swap_bytes, client, settings.store_bytes)
+    fetcher = KVFetcher(tiers, KVConsumer(connector, token), settings.connector)
+    return KvServices(tiers, KVProducer(connector, settings.connector), fetcher)

@@ -7,18 +7,18 @@ from typing import Any
 
 import grpc
 
-from common_engine.node.engine_thread import EngineThread
+from common_engine.node.engine_client import EngineClient
 from common_engine.node.service import Service
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.wire import decode_request
-from common_engine.tracing import Span
-from kv_store.fetcher import Fetcher
-from kv_store.lender import Lender
+from common_engine.support.tracing import Span
+from kv_store.transfer.fetcher import KVFetcher
+from kv_store.transfer.producer import KVProducer
 
 
 class PrefillService(Service):
-    def __init__(self, lender: Lender, fetcher: Fetcher) -> None:
+    def __init__(self, lender: KVProducer, fetcher: KVFetcher) -> None:
         self._lender = lender
         self._fetcher = fetcher
 
@@ -29,12 +29,12 @@ class PrefillService(Service):
         await self._lender.serve(commands, context, self._compute)
 
     @contextlib.contextmanager
-    def _compute(self, engine: EngineThread, request_id: int, start: pb.LeaseStart) -> Iterator[None]:
+    def _compute(self, engine: EngineClient, request_id: int, start: pb.LeaseStart) -> Iterator[None]:
         start.request.ClearField("params")
         request = decode_request(start.request)
         engine.engine.limits.check(request)
         fetch = self._fetcher.expect(request_id, request, list(start.peers))
-        span, now = Span("prefill", request.terms.traceparent), time.monotonic()
+        span, now = Span("prefill", request.hints.traceparent), time.monotonic()
         engine.send(lambda scheduler: scheduler.add(request_id, request, fetch=fetch, now=now))
         try:
             yield

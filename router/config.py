@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from common_engine.config import ClusterSettings, TextSettings
-from common_engine.errors import StartupError
-from common_engine.settings import Settings, format_size, parse_size, setting
+from common_engine.config.fields import Settings, parse_size, setting
+from common_engine.support.errors import StartupError
+from common_engine.support.sizes import format_size
 
 PlacementMode = Literal["auto", "remote", "local"]
 _MIN_REQUEST_MEMORY = 128 << 20

@@ -10,27 +10,27 @@ from functools import partial
 
 import uvicorn
 
-from common_engine.checkpoint import Checkpoint
-from common_engine.commit_agreement import pin_model
-from common_engine.garbage_collection import collect_garbage_when_quiet
-from common_engine.network import join_address, listen
-from common_engine.resources import allow_many_connections, map_large_allocations
-from common_engine.text.frontend import Frontend
+from common_engine.checkpoint.commit_agreement import pin_model
+from common_engine.checkpoint.files import Checkpoint
+from common_engine.frontend.input_processor import InputProcessor
+from common_engine.support.garbage_collection import collect_garbage_when_quiet
+from common_engine.support.network import join_address, listen
+from common_engine.support.resources import allow_many_connections, map_large_allocations
 from kv_store.directory.factory import open_directory
 from router.api.endpoint import ServedModel
-from router.app import create_app
-from router.cluster import Cluster
+from router.cluster.cluster import Cluster
+from router.cluster.model_binding import ModelBinding
 from router.config import RouterSettings
-from router.connection import KEEP_ALIVE_SECONDS, BoundedConnection, IdleConnections
-from router.dispatcher import Dispatcher
 from router.fair_queue import LoopPacer
-from router.memory import MemoryBudget, MemoryPlan
-from router.metrics import Metrics
-from router.model_binding import ModelBinding
-from router.outlet import STALLED_CLIENT_SECONDS
-from router.planning.abandonment import AbandonmentLimiter
+from router.http.app import create_app
+from router.http.connection import KEEP_ALIVE_SECONDS, BoundedConnection, IdleConnections
+from router.http.memory import MemoryBudget, MemoryPlan
+from router.http.response_writer import STALLED_CLIENT_SECONDS
+from router.http.workers import Workers
+from router.metrics.router_metrics import Metrics
+from router.placement.abandonment import AbandonmentLimiter
 from router.services import Services
-from router.workers import Workers
+from router.streams.dispatcher import Dispatcher
 
 log = logging.getLogger("baton.router")
 
@@ -69,7 +69,7 @@ async def serve(settings: RouterSettings, listener: socket.socket | None = None,
     map_large_allocations()
     directory, token = open_directory(settings)
     checkpoint = Checkpoint.open(pin_model(settings, directory))
-    frontend = Frontend(checkpoint, settings.chat_template)
+    frontend = InputProcessor(checkpoint, settings.chat_template)
     cluster = Cluster(directory, token, settings, ModelBinding(settings, checkpoint), expected_nodes)
     model = ServedModel(settings.served_model_name or [settings.model], frontend, lambda: cluster.adapters)
     memory_plan = MemoryPlan.of(settings.request_memory_bytes)

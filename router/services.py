@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from router.api.endpoint import ServedModel
-from router.cluster import Cluster
+from router.cluster.cluster import Cluster
 from router.config import RouterSettings
-from router.dispatcher import Dispatcher
 from router.fair_queue import LoopPacer
-from router.memory import MemoryBudget
-from router.metrics import Metrics
-from router.planning.abandonment import AbandonmentLimiter
-from router.workers import Workers
+from router.http.memory import MemoryBudget
+from router.http.workers import Workers
+from router.metrics.router_metrics import Metrics
+from router.placement.abandonment import AbandonmentLimiter
+from router.streams.dispatcher import Dispatcher
 
 
 @dataclass(frozen=True)

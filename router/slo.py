@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from common_engine.errors import RequestError, brief
+from common_engine.support.errors import RequestError, brief
 from router.config import SloSettings
 
 

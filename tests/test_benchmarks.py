@@ -9,7 +9,7 @@ import benchmarks
 from baton import LLM, SamplingParams
 from benchmarks import adapters, attention, chat_templates, precision, relay, scheduling, speculation, static_batches
 from common_engine.config import NodeSettings
-from common_engine.devices.device import Device
+from common_engine.distributed.device import Device
 from common_engine.protocol.request import Request
 from tests.support import templates
 from tests.support.cluster import Cluster

@@ -13,9 +13,9 @@ import orjson
 
 from baton.bench.config import ServeSettings
 from baton.bench.replies import Reply
-from baton.client import base_url, is_local, without_credentials
+from baton.cli.client import base_url, is_local, without_credentials
 from baton.simulation.load import SEGMENT_TOKENS, Arrival
-from common_engine.errors import StartupError, first_line
+from common_engine.support.errors import StartupError, first_line
 
 UNREACHABLE = "the server cannot be reached"
 

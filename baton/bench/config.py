@@ -7,8 +7,8 @@ from typing import Literal
 from baton.config import ClientSettings
 from baton.simulation.config import CostSettings, LoadSettings
 from common_engine.config import EngineSettings
-from common_engine.errors import StartupError
-from common_engine.settings import Settings, flag, setting
+from common_engine.config.fields import Settings, flag, setting
+from common_engine.support.errors import StartupError
 from router.config import SloSettings
 
 

@@ -3,9 +3,9 @@
 from statistics import fmean
 
 from baton.bench.presets import ClosedLoop
+from common_engine.config.model_config import ModelConfig
 from common_engine.kernels.interface import Ceilings
-from common_engine.kernels.pages import PageLayout
-from common_engine.models.config import ModelConfig
+from common_engine.kv_cache.page_layout import PageLayout
 
 
 class Floor:

@@ -12,14 +12,14 @@ from baton.bench.config import LatencySettings, ThroughputSettings
 from baton.bench.replies import Reply, latencies
 from baton.bench.report import Report, Row, Table, publish
 from baton.files import draw_distribution
-from common_engine.checkpoint import Checkpoint
+from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import EngineSettings
 from common_engine.engine import Engine
-from common_engine.errors import RequestError, StartupError
-from common_engine.loader import load_engine
+from common_engine.engine_builder import load_engine
 from common_engine.protocol.events import Event, Failure, Token
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
+from common_engine.support.errors import RequestError, StartupError
 
 
 class Driver:

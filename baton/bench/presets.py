@@ -11,7 +11,7 @@ import numpy as np
 from baton.bench.replies import Reply
 from baton.bench.report import Row
 from baton.simulation.load import Arrival
-from common_engine.errors import StartupError
+from common_engine.support.errors import StartupError
 
 if TYPE_CHECKING:
     from baton.bench.client import Client

@@ -12,7 +12,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.text import Text
 
 from baton.bench.config import ReportSettings
-from baton.client import without_credentials
+from baton.cli.client import without_credentials
 from baton.files import check_file, check_plot, save_plot, write_file
 
 if TYPE_CHECKING:

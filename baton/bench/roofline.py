@@ -10,18 +10,18 @@ from baton.bench.config import RooflineSettings
 from baton.bench.limits import Floor
 from baton.bench.presets import CLOSED_LOOPS
 from baton.bench.report import Report, Row, Table, publish
-from common_engine.checkpoint import Checkpoint
-from common_engine.devices.cuda import open_device
-from common_engine.devices.selection import with_device
+from common_engine.checkpoint.files import Checkpoint
+from common_engine.distributed.cuda import open_device
+from common_engine.distributed.device_selection import with_device
 from common_engine.engine import Engine
-from common_engine.errors import StartupError
-from common_engine.execution import dummy_steps
+from common_engine.engine_builder import load_engine
+from common_engine.executor import dummy_steps
 from common_engine.kernels.interface import Ceilings
 from common_engine.kernels.selection import select_kernels
-from common_engine.loader import load_engine
-from common_engine.models.catalog import read_config
-from common_engine.resources import usable_cores
-from common_engine.scheduling.plan import Chunk
+from common_engine.loading.model_config import read_config
+from common_engine.scheduler.output import Chunk
+from common_engine.support.errors import StartupError
+from common_engine.support.resources import usable_cores
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -81,7 +81,7 @@ def _measure(settings: RooflineSettings, progress: Progress) -> Report:
 
 def _best_seconds(engine: Engine, chunks: list[Chunk]) -> float:
     times: list[float] = []
-    count = _QUEUED_STEPS if engine.scheduler.config.runs_ahead else 1
+    count = _QUEUED_STEPS if engine.scheduler.config.async_scheduling else 1
     dummy_steps.clear_blocks(engine, chunks)
     dummy_steps.seconds_per_step(engine, chunks)  # this one finds the cleared blocks in the CPU's cache
     while len(times) < _LEAST_RUNS or sum(times) * count < _LEAST_SECONDS:

@@ -16,13 +16,13 @@ from baton.bench.client import UNREACHABLE, Client, connect
 from baton.bench.config import ServeSettings
 from baton.bench.replies import Reply, backlog_growth, latencies, totals
 from baton.bench.report import Drawing, Report, Row, Table, publish
-from baton.client import without_credentials
+from baton.cli.client import without_credentials
 from baton.files import draw_distribution
 from baton.simulation.load import Arrival, at_rate, rate_of
 from baton.simulation.search import TARGET, highest_rate
 from baton.simulation.sources import read_load
-from common_engine.errors import StartupError, brief
-from common_engine.resources import allow_many_connections
+from common_engine.support.errors import StartupError, brief
+from common_engine.support.resources import allow_many_connections
 from router.slo import Slo
 
 if TYPE_CHECKING:

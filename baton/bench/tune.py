@@ -17,9 +17,9 @@ from baton.simulation.report import goodput
 from baton.simulation.search import TARGET, attainment, find_capacity
 from baton.simulation.sources import read_load, steady_requests
 from baton.simulation.world import Setup, simulate
-from common_engine.errors import StartupError
-from common_engine.no_torch import hide_torch
-from common_engine.settings import flag
+from common_engine.config.fields import flag
+from common_engine.support.errors import StartupError
+from common_engine.support.no_torch import hide_torch
 from router.slo import Slo
 
 if TYPE_CHECKING:

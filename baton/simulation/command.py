@@ -12,8 +12,8 @@ from baton.simulation.load import Arrival, at_rate, rate_of
 from baton.simulation.search import MOST_NODES, TARGET, find_capacity, find_pools
 from baton.simulation.sources import STEADY_TTFTS, read_load, steady_requests
 from baton.simulation.world import Setup, simulate
-from common_engine.errors import StartupError
-from common_engine.no_torch import hide_torch
+from common_engine.support.errors import StartupError
+from common_engine.support.no_torch import hide_torch
 from router.slo import Slo
 
 

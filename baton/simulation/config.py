@@ -5,8 +5,8 @@ from typing import Literal
 
 from baton.config import ClientSettings
 from common_engine.config import DEFAULT_MODEL, ModelSettings, PrecisionSettings
-from common_engine.errors import StartupError
-from common_engine.settings import Settings, flag, parse_size, setting
+from common_engine.config.fields import Settings, flag, parse_size, setting
+from common_engine.support.errors import StartupError
 from router.config import ApiKeySettings, SloSettings
 
 Policy = Literal["auto", "remote", "local", "threshold", "round-robin"]

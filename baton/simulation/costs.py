@@ -4,16 +4,16 @@ import dataclasses
 import json
 from pathlib import Path
 
-from baton.client import check, connect, without_credentials
+from baton.cli.client import check, connect, without_credentials
 from baton.config import ClientSettings
 from baton.simulation.config import CostSettings
-from common_engine.checkpoint import Checkpoint
-from common_engine.errors import StartupError
-from common_engine.kernels.pages import PageLayout
-from common_engine.models.catalog import read_config
-from common_engine.scheduling.step_time import StepTime
-from common_engine.settings import format_size
-from router.planning.node_view import Capacity, NodeCosts
+from common_engine.checkpoint.files import Checkpoint
+from common_engine.kv_cache.page_layout import PageLayout
+from common_engine.loading.model_config import read_config
+from common_engine.scheduler.step_time import StepTime
+from common_engine.support.errors import StartupError
+from common_engine.support.sizes import format_size
+from router.placement.node_view import Capacity, NodeCosts
 
 # Dense 16-bit TFLOP/s, GB/s and GB, of the SXM parts where there are several.
 _DATA_SHEETS = {"H100": (989, 3350, 80), "H200": (989, 4800, 141), "A100": (312, 2039, 80), "L40S": (362, 864, 48)}

@@ -55,8 +55,8 @@ class Fetching:
                 if event.last:
                     self._after_link(self.end)
 
-        self._prefill, terms = prefill, request.terms.passed_on(self._fetch.waited)
-        prefill.add(self._fetch.request_id, Request(self._fetch.tokens, None, terms=terms), on_event, fetch=True)
+        self._prefill, hints = prefill, request.hints.for_prefill_node(self._fetch.waited)
+        prefill.add(self._fetch.request_id, Request(self._fetch.tokens, None, hints=hints), on_event, fetch=True)
 
     def _move(self, landed: int, cached_tokens: int | None) -> None:
         if landed > self._landed:

@@ -4,7 +4,7 @@ import itertools
 import random
 from typing import NamedTuple
 
-from common_engine.errors import StartupError
+from common_engine.support.errors import StartupError
 
 # Mooncake's traces name each run of this many prompt tokens.
 SEGMENT_TOKENS = 512

@@ -10,12 +10,12 @@ from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.block_keys import Tier
 from common_engine.protocol.events import Event
 from common_engine.protocol.request import Request
-from common_engine.scheduling.outlook import Outlook
-from common_engine.scheduling.plan import ChunkResult, Plan
-from common_engine.scheduling.scheduler import Scheduler, SchedulerConfig
-from common_engine.scheduling.sequence import Sequence
-from common_engine.scheduling.step_time import Work
-from router.planning.node_view import NodeCosts, NodeView
+from common_engine.scheduler.backlog import Backlog
+from common_engine.scheduler.output import ChunkOutput, SchedulerOutput
+from common_engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from common_engine.scheduler.sequence import Sequence
+from common_engine.scheduler.step_time import StepWork
+from router.placement.node_view import NodeCosts, NodeView
 
 FINGERPRINT = "simulated"
 # Like steps are run as one for at most this long, so that the context's growth is followed closely enough.
@@ -35,7 +35,7 @@ class SimulatedNode(NodeView):
         self.listeners: dict[int, Callable[[Event], None]] = {}
         self._clock = clock
         self._log = CacheLog()
-        self._plan: Plan | None = None
+        self._plan: SchedulerOutput | None = None
         self._steady: list[Sequence] = []
         self._begun = self._seconds = 0.0
         self._repeats = 0
@@ -63,19 +63,19 @@ class SimulatedNode(NodeView):
         self._log.write_update(update, self.cache.last_event)
         self.cache.apply(update, now)
         self.ledger.observe(
-            Outlook.of(self.scheduler, now), now, (now - self._begun) % self._seconds if self._plan else 0
+            Backlog.of(self.scheduler, now), now, (now - self._begun) % self._seconds if self._plan else 0
         )
 
     def _begin_step(self) -> None:
         self._is_due = False
         plan = self.scheduler.schedule(self._clock.now)
         if plan.chunks:
-            work = Work.of(plan.chunks)
+            work = StepWork.of(plan.chunks)
             self._plan, self._begun, self._seconds = plan, self._clock.now, max(self.step_time.seconds(*work), 1e-9)
             self._end_after(plan, self._set_aside_steady_answers(plan))
         self._deliver(plan.events)
 
-    def _set_aside_steady_answers(self, plan: Plan) -> int:
+    def _set_aside_steady_answers(self, plan: SchedulerOutput) -> int:
         """Nobody waits for a token in mid-answer, so it needs no commit. Returns how many like steps can follow."""
         tokens_left = {
             s: left
@@ -91,15 +91,15 @@ class SimulatedNode(NodeView):
         room = (self.scheduler.pool.free // len(tokens_left) - 1) * self.capacity.block_size
         return max(min(min(tokens_left.values()) - 2, room, int(_LONGEST_RUN_SECONDS / self._seconds)), 0)
 
-    def _end_after(self, plan: Plan, repeats: int) -> None:
+    def _end_after(self, plan: SchedulerOutput, repeats: int) -> None:
         self._repeats = repeats
         self._clock.at(self._begun + (1 + repeats) * self._seconds, partial(self._end_step, plan, repeats))
 
-    def _end_step(self, plan: Plan, repeats: int) -> None:
+    def _end_step(self, plan: SchedulerOutput, repeats: int) -> None:
         if plan is not self._plan or repeats != self._repeats:  # it was cut short
             return
         self._plan, tokens = None, [0] * (1 + repeats)
-        events = self.scheduler.commit(plan, [ChunkResult(0 if chunk.draw else None) for chunk in plan.chunks])
+        events = self.scheduler.commit(plan, [ChunkOutput(0 if chunk.draw else None) for chunk in plan.chunks])
         for sequence in self._steady:
             sequence.tokens += tokens
             sequence.computed = sequence.scheduled = sequence.scheduled + repeats

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from baton.simulation.trace_files import Record, is_json, json_records, read_text
-from common_engine.errors import StartupError
+from common_engine.support.errors import StartupError
 
 _TURNS_KEYS = ("conversations", "conversation", "messages")
 _USERS = ("human", "user")

@@ -8,8 +8,8 @@ from baton.simulation.load import Arrival, at_rate, synthetic_load
 from baton.simulation.sharegpt import holds_conversations, read_first_turns
 from baton.simulation.token_counts import count_tokens
 from baton.simulation.traces import read_trace
-from common_engine.errors import StartupError
-from common_engine.settings import flag
+from common_engine.config.fields import flag
+from common_engine.support.errors import StartupError
 from router.slo import Slo
 
 # Queues absorb much of a load that lasts fewer TTFT limits than this, so the nodes would seem faster than they are.

@@ -4,11 +4,11 @@ import math
 import sys
 from collections.abc import Sequence
 
-from baton.client import connect
+from baton.cli.client import connect
 from baton.config import ClientSettings
 from baton.simulation.config import CostSettings, LoadSettings
-from common_engine.checkpoint import Checkpoint
-from common_engine.text.tokenizer import VOCABULARY_FILES, Tokenizer
+from common_engine.checkpoint.files import Checkpoint
+from common_engine.frontend.tokenizer import VOCABULARY_FILES, Tokenizer
 
 _BYTES_PER_TOKEN = 4
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common_engine.errors import StartupError
+from common_engine.support.errors import StartupError
 
 # A table's header may come after a title, but no later than this line.
 _HEADER_LINES = 50

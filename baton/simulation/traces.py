@@ -14,7 +14,7 @@ import dateutil.parser
 
 from baton.simulation.load import Arrival
 from baton.simulation.trace_files import Record, is_json, json_records, read_text, table_records
-from common_engine.errors import StartupError, brief
+from common_engine.support.errors import StartupError, brief
 
 _COLUMNS = {
     "timestamp": "time",

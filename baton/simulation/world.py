@@ -14,11 +14,11 @@ from common_engine.protocol.block_keys import extend_keys, root_key, short_keys
 from common_engine.protocol.events import Event, Fetch, Recall, Token
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
-from router.planning.admission import Overloaded
-from router.planning.booking import Booking
-from router.planning.node_view import NodeCosts
-from router.planning.placer import Placer
-from router.planning.planner import Demand
+from router.placement.admission import Overloaded
+from router.placement.node_view import NodeCosts
+from router.placement.placer import Placer
+from router.placement.policy import PlacementRequest
+from router.placement.reservation import LoadReservation
 from router.slo import Slo
 
 _POLL_SECONDS = 0.5
@@ -92,7 +92,7 @@ class _World:
         short, slo = short_keys(keys), self._setup.slo
         # As in life, the router does not know how long the answer will be.
         length = self._placer.answer_length.expect(1, 1 << 30)
-        demand = Demand(
+        demand = PlacementRequest(
             tokens=len(prompt), keys=lambda _: short, answer_tokens=length, ttft=slo.ttft(len(prompt)), tpot=slo.tpot
         )
         try:
@@ -102,11 +102,11 @@ class _World:
             return
         plan = booking.plan
         outcome.plan, outcome.predicted_ttft = plan.kind, plan.ttft
-        request = Request(prompt, SamplingParams(max_tokens=arrival.output_tokens, seed=0), terms=booking.terms)
+        request = Request(prompt, SamplingParams(max_tokens=arrival.output_tokens, seed=0), hints=booking.hints)
         listener = partial(self._on_event, outcome, request, booking, [])
         plan.decode.add(number, request, listener, fetch=bool(plan.prefill or plan.peer))
 
-    def _place(self, demand: Demand, number: int) -> Booking[SimulatedNode]:
+    def _place(self, demand: PlacementRequest, number: int) -> LoadReservation[SimulatedNode]:
         policy, decoders = self._setup.policy, self._decoders
         prefillers = [n for n in self._prefillers if n.capacity.blocks * n.capacity.block_size >= demand.tokens]
         if policy == "round-robin":
@@ -120,7 +120,12 @@ class _World:
         return self._placer.place(dataclasses.replace(demand, mode=policy), decoders, prefillers, [], self._clock.now)
 
     def _on_event(
-        self, outcome: Outcome, request: Request, booking: Booking[SimulatedNode], fetches: list[Fetching], event: Event
+        self,
+        outcome: Outcome,
+        request: Request,
+        booking: LoadReservation[SimulatedNode],
+        fetches: list[Fetching],
+        event: Event,
     ) -> None:
         plan = booking.plan
         if isinstance(event, Token):

@@ -10,12 +10,12 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from common_engine.devices.device import Device, Step
-from common_engine.kernels.draws import DrawSettings
-from common_engine.kernels.pages import PageLayout
+from common_engine.distributed.device import Device, Step
 from common_engine.kernels.quantization import Weight
-from common_engine.memory.blocks import Pool
-from common_engine.memory.shard import Shard
+from common_engine.kernels.sampling_row import SamplingRow
+from common_engine.kv_cache.memory import KVCacheBuffer
+from common_engine.kv_cache.page_layout import PageLayout
+from common_engine.kv_cache.shard import KVShard
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class Norm:
 
 
 @dataclass(frozen=True, slots=True)
-class Runs:
+class AttentionMetadata:
     """Which sequence and position each row belongs to. A run is consecutive tokens of one sequence."""
 
     spans: torch.Tensor  # int32 [runs, 4]: first row, rows, first position, offset into `block_tables`
@@ -35,12 +35,12 @@ class Runs:
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class ForwardBatch:
     tokens: torch.Tensor  # int32 [rows]
     slots: torch.Tensor  # int32 [rows]: where each row's adapter is, or 0 for none
-    runs: Runs
+    runs: AttentionMetadata
     output_rows: torch.Tensor | None  # int32, the rows whose logits are wanted; None for all
-    output_runs: Runs  # the runs of those rows alone
+    output_runs: AttentionMetadata  # the runs of those rows alone
     hidden: torch.Tensor | None  # [rows, hidden size], from the stage before, or for a drafter's head
 
 
@@ -90,7 +90,7 @@ class Linear(Protocol):
         add_to: torch.Tensor | None = None,
         slots: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """norm(x) @ weight.T + bias, added in place to `add_to` if there is one. `slots` are as in `Batch`."""
+        """norm(x) @ weight.T + bias, added in place to `add_to` if there is one. `slots` are as in `ForwardBatch`."""
 
 
 class Table(Linear, Protocol):
@@ -111,13 +111,15 @@ class Experts(Protocol):
 class PagedAttention(Protocol):
     """`qkv` is [rows, (heads + 2 kv_heads) * head_size]."""
 
-    def rotate_and_store(self, qkv: torch.Tensor, layer: int, runs: Runs, head_norm: Norm | None = None) -> None:
+    def rotate_and_store(
+        self, qkv: torch.Tensor, layer: int, runs: AttentionMetadata, head_norm: Norm | None = None
+    ) -> None:
         """Applies `head_norm` and RoPE to the queries and keys in place, and writes keys and values to their pages.
 
         The norm's weight is [2, head_size]: for queries, and for keys.
         """
 
-    def attend(self, qkv: torch.Tensor, layer: int, runs: Runs, sight: Sight) -> torch.Tensor:
+    def attend(self, qkv: torch.Tensor, layer: int, runs: AttentionMetadata, sight: Sight) -> torch.Tensor:
         """Causal attention of the queries over their pages: [rows, heads * head_size].
 
         It reads no block that lies wholly behind the window.
@@ -139,7 +141,7 @@ class Kernels(Protocol):
     def experts(self, weights: Iterable[tuple[Weight, Weight]], routing: Routing) -> Experts:
         """Each has a gated weight and a down projection. All are of one kind."""
 
-    def allocate(self, num_blocks: int, shard: Shard, page_bytes: int) -> tuple[torch.Tensor, Pool]:
+    def allocate(self, num_blocks: int, shard: KVShard, page_bytes: int) -> tuple[torch.Tensor, KVCacheBuffer]:
         """A pool, as `attention` takes it and as transfers do."""
 
     def attention(self, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor) -> PagedAttention:
@@ -156,5 +158,5 @@ class Kernels(Protocol):
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor: ...
 
-    def sample(self, logits: torch.Tensor, draws: list[DrawSettings]) -> torch.Tensor:
+    def sample(self, logits: torch.Tensor, draws: list[SamplingRow]) -> torch.Tensor:
         """An int32 token for each row, or -1 for a row with a NaN or with no finite maximum."""

@@ -5,8 +5,8 @@ import mmap
 
 import torch
 
-from common_engine.memory.blocks import HostPool
-from common_engine.memory.shard import Shard
+from common_engine.kv_cache.memory import HostKVCacheBuffer
+from common_engine.kv_cache.shard import KVShard
 
 _HUGE_PAGE = 2 << 20
 _ARENA_CHUNK = 64 << 20
@@ -24,9 +24,9 @@ def host_bytes(size: int) -> torch.Tensor:
     return memory[start : start + size]
 
 
-def host_pool(num_blocks: int, shard: Shard, page_bytes: int) -> tuple[torch.Tensor, HostPool]:
+def host_pool(num_blocks: int, shard: KVShard, page_bytes: int) -> tuple[torch.Tensor, HostKVCacheBuffer]:
     data = host_bytes(num_blocks * shard.pages * page_bytes)
-    return data.view(num_blocks, -1), HostPool(data.numpy().data, shard, page_bytes)
+    return data.view(num_blocks, -1), HostKVCacheBuffer(data.numpy().data, shard, page_bytes)
 
 
 class Arena:

@@ -9,13 +9,13 @@ import torch
 from torch.nn import functional
 
 from common_engine.config import STRIP
-from common_engine.devices.device import Device, Step
+from common_engine.distributed.device import Device, Step
 from common_engine.kernels.ceilings import torch_ceilings
-from common_engine.kernels.draws import DrawSettings
-from common_engine.kernels.interface import Bank, Ceilings, LowRank, Norm, Routing, Runs, Sight
+from common_engine.kernels.interface import AttentionMetadata, Bank, Ceilings, LowRank, Norm, Routing, Sight
 from common_engine.kernels.memory import host_pool
-from common_engine.kernels.pages import LAYOUT_VERSION, PageLayout
 from common_engine.kernels.quantization import Quantized, Weight
+from common_engine.kernels.sampling_row import SamplingRow
+from common_engine.kv_cache.page_layout import LAYOUT_VERSION, PageLayout
 
 
 class ReferenceLinear:
@@ -86,7 +86,9 @@ class ReferenceAttention:
         self._keys = keys.permute(2, 0, 3, 5, 1, 4, 6)  # [layer, block, strip, slot, KV head, width / pack, pack]
         self._values = values.permute(2, 0, 3, 4, 6, 1, 5)  # [layer, block, strip, slot / pack, pack, KV head, width]
 
-    def rotate_and_store(self, qkv: torch.Tensor, layer: int, runs: Runs, head_norm: Norm | None = None) -> None:
+    def rotate_and_store(
+        self, qkv: torch.Tensor, layer: int, runs: AttentionMetadata, head_norm: Norm | None = None
+    ) -> None:
         layout, pack = self._layout, self._layout.pack
         for first_row, rows, first_position, offset in runs.spans.tolist():
             positions = torch.arange(first_position, first_position + rows, device=qkv.device)
@@ -104,7 +106,7 @@ class ReferenceAttention:
             self._keys[layer][block, strip, slot] = keys.unflatten(-1, (-1, pack))
             self._values[layer][block, strip, slot // pack, slot % pack] = values
 
-    def attend(self, qkv: torch.Tensor, layer: int, runs: Runs, sight: Sight) -> torch.Tensor:
+    def attend(self, qkv: torch.Tensor, layer: int, runs: AttentionMetadata, sight: Sight) -> torch.Tensor:
         size, pack = self._layout.head_size, self._layout.pack
         out = qkv.new_empty(len(qkv), self._heads * size)
         for first_row, rows, first_position, offset in runs.spans.tolist():
@@ -165,12 +167,12 @@ class ReferenceKernels:
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor:
         return logits.log_softmax(dim=-1)
 
-    def sample(self, logits: torch.Tensor, draws: list[DrawSettings]) -> torch.Tensor:
+    def sample(self, logits: torch.Tensor, draws: list[SamplingRow]) -> torch.Tensor:
         tokens = [_draw_token(row, draw) for row, draw in zip(logits, draws, strict=True)]
         return torch.tensor(tokens, dtype=torch.int32)
 
 
-def _draw_token(logits: torch.Tensor, draw: DrawSettings) -> int:
+def _draw_token(logits: torch.Tensor, draw: SamplingRow) -> int:
     if not logits.max().isfinite():
         return -1
     if draw.temperature == 0:

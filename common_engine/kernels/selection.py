@@ -6,10 +6,10 @@ import shutil
 import sysconfig
 from pathlib import Path
 
-from common_engine.devices.device import Device
-from common_engine.errors import StartupError
+from common_engine.distributed.device import Device
 from common_engine.kernels.interface import Kernels
 from common_engine.kernels.reference import ReferenceKernels
+from common_engine.support.errors import StartupError
 
 log = logging.getLogger("baton.kernels")
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from common_engine.errors import brief
-from common_engine.models.config import ModelConfig
+from common_engine.config.model_config import ModelConfig
+from common_engine.support.errors import brief
 
 _MAX_HEAD_SIZE = 256
 _MAX_LAYERS = 4096

@@ -2,8 +2,8 @@
 
 import torch
 
-from common_engine.kernels.interface import Batch, Linear, Norm, PagedAttention, Sight
-from common_engine.models.config import HEAD, ExpertConfig, ModelConfig
+from common_engine.config.model_config import HEAD, ExpertConfig, ModelConfig
+from common_engine.kernels.interface import ForwardBatch, Linear, Norm, PagedAttention, Sight
 from common_engine.models.weights import Weights
 
 
@@ -76,7 +76,7 @@ class Decoder:
         self._is_last = split.is_last
         self._layers = [Layer(config, weights, "model.layers", index) for index in split.layers(config.layers)]
 
-    def forward(self, batch: Batch, attention: PagedAttention) -> torch.Tensor:
+    def forward(self, batch: ForwardBatch, attention: PagedAttention) -> torch.Tensor:
         x = self.ends.embedding.rows(batch.tokens) if batch.hidden is None else batch.hidden  # [tokens, hidden]
         return run_layers(self._layers, x, batch, attention, is_last=self._is_last)
 
@@ -85,7 +85,7 @@ class Decoder:
 
 
 def run_layers(
-    layers: list[Layer], x: torch.Tensor, batch: Batch, attention: PagedAttention, *, is_last: bool
+    layers: list[Layer], x: torch.Tensor, batch: ForwardBatch, attention: PagedAttention, *, is_last: bool
 ) -> torch.Tensor:
     runs = batch.runs
     slots = batch.slots

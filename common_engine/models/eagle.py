@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 import torch
 
-from common_engine.kernels.interface import Batch, PagedAttention
-from common_engine.models.config import ModelConfig
+from common_engine.config.model_config import ModelConfig
+from common_engine.distributed.parallel_layout import ShardSlice
+from common_engine.kernels.interface import ForwardBatch, PagedAttention
 from common_engine.models.decoder import Ends, Layer, run_layers
-from common_engine.models.split import Cut
 from common_engine.models.weights import Weights
 
 
@@ -16,11 +16,11 @@ class Eagle:
         size, self.ends = config.hidden_size, ends
         self.incoming_size: int | None = size
         # One matrix takes the embedding and the hidden state side by side.
-        self._from_token = weights.joining("fc", size, Cut(2 * size, slice(size)), bias="fc.bias" in names)
-        self._from_hidden = weights.joining("fc", size, Cut(2 * size, slice(size, None)))
+        self._from_token = weights.joining("fc", size, ShardSlice(2 * size, slice(size)), bias="fc.bias" in names)
+        self._from_hidden = weights.joining("fc", size, ShardSlice(2 * size, slice(size, None)))
         self._layers = [Layer(config, weights, "layers", index, normed=index > 0) for index in range(config.layers)]
 
-    def forward(self, batch: Batch, attention: PagedAttention) -> torch.Tensor:
+    def forward(self, batch: ForwardBatch, attention: PagedAttention) -> torch.Tensor:
         assert batch.hidden is not None
         x = self._from_hidden(batch.hidden, add_to=self._from_token(self.ends.embedding.rows(batch.tokens)))
         return run_layers(self._layers, x, batch, attention, is_last=True)

@@ -7,10 +7,10 @@ from collections.abc import Collection
 import torch
 from torch.nn import functional
 
-from common_engine.errors import StartupError
-from common_engine.models.config import ModelConfig
+from common_engine.config.model_config import ModelConfig
 from common_engine.models.decoder import Ends
 from common_engine.models.weights import Weights
+from common_engine.support.errors import StartupError
 
 _PREFIX = r"(?:medusa_heads?\.)?"
 _BLOCK = re.compile(_PREFIX + r"(?:(\d+)\.(\d+)\.linear|blocks\.(\d+)\.layers\.(\d+))\.weight")

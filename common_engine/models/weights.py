@@ -4,20 +4,26 @@ from collections.abc import Iterator
 
 import torch
 
-from common_engine.adapters.banks import Banks, Site
+from common_engine.config.model_config import ExpertConfig
+from common_engine.distributed.parallel_layout import ShardSlice
+from common_engine.distributed.process_group import ProcessGroup
 from common_engine.kernels.interface import Experts, Kernels, Linear, Norm, Routing, Table
 from common_engine.kernels.quantization import Weight
-from common_engine.models.config import ExpertConfig
-from common_engine.models.parallel_layers import SharedTable, SummedExperts, SummedLinear
-from common_engine.models.peers import Peers
-from common_engine.models.quantized.unpacked import Matrix, kind_of, stacked, unlike
-from common_engine.models.split import Cut
-from common_engine.models.tensors import Tensors
+from common_engine.layers.lora import Banks, Site
+from common_engine.layers.parallel import SharedTable, SummedExperts, SummedLinear
+from common_engine.loading.quantized.unpacked import Matrix, kind_of, stacked, unlike
+from common_engine.loading.tensors import Tensors
 
 
 class Weights:
     def __init__(
-        self, tensors: Tensors, kernels: Kernels, peers: Peers, *, round_to_int8: bool, banks: Banks | None = None
+        self,
+        tensors: Tensors,
+        kernels: Kernels,
+        peers: ProcessGroup,
+        *,
+        round_to_int8: bool,
+        banks: Banks | None = None,
     ) -> None:
         self.split = peers.split
         self.tensors = tensors
@@ -35,13 +41,15 @@ class Weights:
         weight = torch.stack([self.tensors.read(f"{name}.weight", size) for name in names]).squeeze(0)
         return Norm(weight.to(self.place, torch.float32), epsilon)
 
-    def spreading(self, outputs: dict[str, Cut], inputs: int, *, bias: bool = False, gated: bool = False) -> Linear:
+    def spreading(
+        self, outputs: dict[str, ShardSlice], inputs: int, *, bias: bool = False, gated: bool = False
+    ) -> Linear:
         """One product for all the named layers, which yields this worker's outputs side by side."""
-        return self._linear(Site(outputs, Cut.whole(inputs)), bias=bias, gated=gated)
+        return self._linear(Site(outputs, ShardSlice.whole(inputs)), bias=bias, gated=gated)
 
-    def joining(self, name: str, outputs: int, inputs: Cut, *, bias: bool = False) -> Linear:
+    def joining(self, name: str, outputs: int, inputs: ShardSlice, *, bias: bool = False) -> Linear:
         """It takes this worker's inputs, and yields all the outputs."""
-        part = self._linear(Site({name: Cut.whole(outputs)}, inputs), bias=bias and self.split.index == 0)
+        part = self._linear(Site({name: ShardSlice.whole(outputs)}, inputs), bias=bias and self.split.index == 0)
         return part if self.split.width == 1 else SummedLinear(part, self._peers)
 
     def whole(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
@@ -57,9 +65,9 @@ class Weights:
     def experts(self, prefix: str, config: ExpertConfig, hidden_size: int) -> Experts:
         """Each worker has some of the experts whole, or else a part of every one."""
         split = self.split
-        hidden = Cut.whole(hidden_size)
+        hidden = ShardSlice.whole(hidden_size)
         own = split.units(config.count) if split.by_expert else range(config.count)
-        inner = Cut.whole(config.size) if split.by_expert else split.cut(config.size)
+        inner = ShardSlice.whole(config.size) if split.by_expert else split.cut(config.size)
 
         def pairs() -> Iterator[tuple[Weight, Weight]]:
             kinds = set()

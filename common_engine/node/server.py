@@ -12,19 +12,17 @@ from typing import Any
 
 import grpc
 
-from common_engine.checkpoint import Checkpoint
-from common_engine.checkpoint_identity import config_digest, tokenizer_digest, weights_origin
-from common_engine.commit_agreement import pin_model_and_adapters
+from common_engine.checkpoint.commit_agreement import pin_model_and_adapters
+from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import NodeSettings
 from common_engine.engine import Engine
-from common_engine.errors import StartupError
-from common_engine.garbage_collection import collect_garbage_when_quiet
-from common_engine.network import join_address, listen, reachable_host
-from common_engine.node.adapter_service import AdapterService
+from common_engine.frontend.model_identity import config_digest, tokenizer_digest, weights_origin
+from common_engine.kv_cache.block_pool import KVCacheEvent
 from common_engine.node.daemon_thread import in_daemon_thread
-from common_engine.node.engine_thread import EngineThread
+from common_engine.node.engine_client import EngineClient
 from common_engine.node.forecast import write_forecast
 from common_engine.node.health import add_health_checks
+from common_engine.node.lora_service import LoRAService
 from common_engine.node.rollout import RouterVerdicts
 from common_engine.node.service import Service
 from common_engine.node.unique_id import refuse_duplicate_id
@@ -34,7 +32,9 @@ from common_engine.protocol.events import Event
 from common_engine.protocol.membership import HEARTBEAT_SECONDS, ClusterToken, Directory, Member, Role, keep_asking
 from common_engine.protocol.rpc import new_server
 from common_engine.protocol.wire import encode_limits
-from common_engine.scheduling.block_pool import CacheChange
+from common_engine.support.errors import StartupError
+from common_engine.support.garbage_collection import collect_garbage_when_quiet
+from common_engine.support.network import join_address, listen, reachable_host
 
 log = logging.getLogger("baton.node")
 
@@ -56,7 +56,7 @@ class Node:
     ) -> None:
         self._settings = settings
         self._role = role
-        self._services = [*services, AdapterService()] if settings.lora_modules else services
+        self._services = [*services, LoRAService()] if settings.lora_modules else services
         self._directory = directory
         self._token = token
         self._status = pb.NodeStatus(
@@ -68,7 +68,7 @@ class Node:
         )
         self._verdicts = RouterVerdicts()
         self._stays_until = 0.0
-        self._engine: EngineThread | None = None
+        self._engine: EngineClient | None = None
         self._drain_asked = asyncio.Event()
 
     async def run_until_signalled(self) -> None:
@@ -97,7 +97,7 @@ class Node:
             await _until_one_ends([asyncio.create_task(each) for each in work])
 
     async def _serve(self, member: Member, checkpoint: Checkpoint, cleanup: contextlib.AsyncExitStack) -> None:
-        engine = EngineThread(await in_daemon_thread(lambda: self._load(checkpoint)))
+        engine = EngineClient(await in_daemon_thread(lambda: self._load(checkpoint)))
         cleanup.callback(engine.engine.workers.close)
         for service in self._services:
             await service.start(engine, member.address)
@@ -140,11 +140,11 @@ class Node:
         for service in self._services:
             service.on_events(events)
 
-    def _on_cache_changes(self, changes: list[CacheChange]) -> None:
+    def _on_cache_changes(self, changes: list[KVCacheEvent]) -> None:
         for service in self._services if changes else ():
             service.on_cache_changes(changes)
 
-    async def _check_fitness(self, engine: EngineThread) -> None:
+    async def _check_fitness(self, engine: EngineClient) -> None:
         stuck_for = crowded_for = 0.0
         while stuck_for < _STUCK_SECONDS:
             await asyncio.sleep(_CHECK_SECONDS)
@@ -188,7 +188,7 @@ class Node:
 
     def _load(self, checkpoint: Checkpoint) -> Engine:
         # Importing torch takes seconds, in which the node already shows as starting.
-        from common_engine.loader import load_engine
+        from common_engine.engine_builder import load_engine
 
         settings = self._settings
         engine = load_engine(settings, checkpoint, owns_process=True, swap_bytes=settings.swap_bytes, metered=True)
@@ -198,7 +198,7 @@ class Node:
             raise StartupError(f"The weights in {settings.model} changed while they were loaded. Start the node again.")
         return engine
 
-    def _become_ready(self, engine: EngineThread) -> None:
+    def _become_ready(self, engine: EngineClient) -> None:
         self._engine = engine
         ready = pb.NodeStatus(
             state="ready",

@@ -13,11 +13,20 @@ class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     VERDICT_EXCLUDED: _ClassVar[Verdict]
     VERDICT_ACCEPTED: _ClassVar[Verdict]
     VERDICT_NEEDED: _ClassVar[Verdict]
+
+class Task(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    TASK_UNSPECIFIED: _ClassVar[Task]
+    TASK_GENERATE: _ClassVar[Task]
+    TASK_PREFILL: _ClassVar[Task]
 VERDICT_UNSPECIFIED: Verdict
 VERDICT_UNDECIDED: Verdict
 VERDICT_EXCLUDED: Verdict
 VERDICT_ACCEPTED: Verdict
 VERDICT_NEEDED: Verdict
+TASK_UNSPECIFIED: Task
+TASK_GENERATE: Task
+TASK_PREFILL: Task
 
 class StatusRequest(_message.Message):
     __slots__ = ("cache_events_seen", "verdict")
@@ -28,7 +37,7 @@ class StatusRequest(_message.Message):
     def __init__(self, cache_events_seen: _Optional[int] = ..., verdict: _Optional[_Union[Verdict, str]] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load", "connector", "transport", "cache", "step_time", "capacity", "outlook", "steps", "store_blocks", "caching_is_off", "tensor_parallel_size", "pipeline_parallel_size", "expert_parallel", "adapters", "commit", "config_digest", "weights_origin", "started_at", "in_use", "serves_while_draining")
+    __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load", "connector", "transport", "cache", "step_time", "capacity", "backlog", "steps", "store_blocks", "caching_is_off", "tensor_parallel_size", "pipeline_parallel_size", "expert_parallel", "adapters", "commit", "config_digest", "weights_origin", "started_at", "in_use", "serves_while_draining")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -52,7 +61,7 @@ class NodeStatus(_message.Message):
     CACHE_FIELD_NUMBER: _ClassVar[int]
     STEP_TIME_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
-    OUTLOOK_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     STORE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     CACHING_IS_OFF_FIELD_NUMBER: _ClassVar[int]
@@ -82,7 +91,7 @@ class NodeStatus(_message.Message):
     cache: CacheUpdate
     step_time: StepTime
     capacity: Capacity
-    outlook: Outlook
+    backlog: Backlog
     steps: Steps
     store_blocks: int
     caching_is_off: bool
@@ -96,7 +105,7 @@ class NodeStatus(_message.Message):
     started_at: float
     in_use: bool
     serves_while_draining: bool
-    def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., connector: _Optional[str] = ..., transport: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., outlook: _Optional[_Union[Outlook, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., store_blocks: _Optional[int] = ..., caching_is_off: bool = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., expert_parallel: bool = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., commit: _Optional[str] = ..., config_digest: _Optional[str] = ..., weights_origin: _Optional[str] = ..., started_at: _Optional[float] = ..., in_use: bool = ..., serves_while_draining: bool = ...) -> None: ...
+    def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., connector: _Optional[str] = ..., transport: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., backlog: _Optional[_Union[Backlog, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., store_blocks: _Optional[int] = ..., caching_is_off: bool = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., expert_parallel: bool = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., commit: _Optional[str] = ..., config_digest: _Optional[str] = ..., weights_origin: _Optional[str] = ..., started_at: _Optional[float] = ..., in_use: bool = ..., serves_while_draining: bool = ...) -> None: ...
 
 class Adapters(_message.Message):
     __slots__ = ("resident", "load_seconds", "all_in_use")
@@ -142,21 +151,21 @@ class Capacity(_message.Message):
     store_block_seconds: float
     def __init__(self, block_size: _Optional[int] = ..., blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., peer_block_seconds: _Optional[float] = ..., store_block_seconds: _Optional[float] = ...) -> None: ...
 
-class Queued(_message.Message):
-    __slots__ = ("priority", "turn", "deadline", "seconds", "ticket")
+class QueuedPrefill(_message.Message):
+    __slots__ = ("priority", "sort_time", "deadline", "seconds", "reservation_id")
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
-    TURN_FIELD_NUMBER: _ClassVar[int]
+    SORT_TIME_FIELD_NUMBER: _ClassVar[int]
     DEADLINE_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
-    TICKET_FIELD_NUMBER: _ClassVar[int]
+    RESERVATION_ID_FIELD_NUMBER: _ClassVar[int]
     priority: int
-    turn: float
+    sort_time: float
     deadline: float
     seconds: float
-    ticket: int
-    def __init__(self, priority: _Optional[int] = ..., turn: _Optional[float] = ..., deadline: _Optional[float] = ..., seconds: _Optional[float] = ..., ticket: _Optional[int] = ...) -> None: ...
+    reservation_id: int
+    def __init__(self, priority: _Optional[int] = ..., sort_time: _Optional[float] = ..., deadline: _Optional[float] = ..., seconds: _Optional[float] = ..., reservation_id: _Optional[int] = ...) -> None: ...
 
-class Outlook(_message.Message):
+class Backlog(_message.Message):
     __slots__ = ("sequences", "context", "tpot", "queue", "step_age")
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
@@ -166,9 +175,9 @@ class Outlook(_message.Message):
     sequences: int
     context: int
     tpot: float
-    queue: _containers.RepeatedCompositeFieldContainer[Queued]
+    queue: _containers.RepeatedCompositeFieldContainer[QueuedPrefill]
     step_age: float
-    def __init__(self, sequences: _Optional[int] = ..., context: _Optional[int] = ..., tpot: _Optional[float] = ..., queue: _Optional[_Iterable[_Union[Queued, _Mapping]]] = ..., step_age: _Optional[float] = ...) -> None: ...
+    def __init__(self, sequences: _Optional[int] = ..., context: _Optional[int] = ..., tpot: _Optional[float] = ..., queue: _Optional[_Iterable[_Union[QueuedPrefill, _Mapping]]] = ..., step_age: _Optional[float] = ...) -> None: ...
 
 class Steps(_message.Message):
     __slots__ = ("counts", "total_seconds", "total_tokens")
@@ -193,7 +202,7 @@ class CacheUpdate(_message.Message):
     def __init__(self, last_event: _Optional[int] = ..., is_snapshot: bool = ..., keys: _Optional[_Iterable[int]] = ..., tiers: _Optional[bytes] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("vocab_size", "max_model_len", "pool_tokens", "takes_priorities", "adapters")
+    __slots__ = ("vocab_size", "max_model_len", "kv_cache_tokens", "takes_priorities", "adapters", "tasks")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -203,15 +212,17 @@ class Limits(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
-    POOL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    KV_CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TAKES_PRIORITIES_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
     vocab_size: int
     max_model_len: int
-    pool_tokens: int
+    kv_cache_tokens: int
     takes_priorities: bool
     adapters: _containers.ScalarMap[str, str]
-    def __init__(self, vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., takes_priorities: bool = ..., adapters: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    tasks: _containers.RepeatedScalarFieldContainer[Task]
+    def __init__(self, vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., takes_priorities: bool = ..., adapters: _Optional[_Mapping[str, str]] = ..., tasks: _Optional[_Iterable[_Union[Task, str]]] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("running", "waiting", "blocks_total", "blocks_held", "blocks_cached", "prompt_tokens_computed", "preemptions", "kv_bytes_received", "kv_bytes_sent", "kv_fetch_failures", "blocks_quarantined", "blocks_swapped", "blocks_from_swap", "blocks_from_peer", "blocks_from_store", "blocks_from_prefill", "blocks_from_pool", "draft_tokens", "draft_tokens_accepted", "adapter_loads")
@@ -258,55 +269,57 @@ class Load(_message.Message):
     def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_held: _Optional[int] = ..., blocks_cached: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., preemptions: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_fetch_failures: _Optional[int] = ..., blocks_quarantined: _Optional[int] = ..., blocks_swapped: _Optional[int] = ..., blocks_from_swap: _Optional[int] = ..., blocks_from_peer: _Optional[int] = ..., blocks_from_store: _Optional[int] = ..., blocks_from_prefill: _Optional[int] = ..., blocks_from_pool: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., draft_tokens_accepted: _Optional[int] = ..., adapter_loads: _Optional[int] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("prompt", "params", "priority", "cache_salt", "grammar", "resumed", "answers", "terms", "adapter")
-    class AnswersEntry(_message.Message):
+    __slots__ = ("prompt", "params", "priority", "cache_salt", "grammar", "resumed", "output_tokens", "hints", "adapter", "task")
+    class OutputTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: int
-        value: Answer
-        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Answer, _Mapping]] = ...) -> None: ...
+        value: TokenIds
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[TokenIds, _Mapping]] = ...) -> None: ...
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     RESUMED_FIELD_NUMBER: _ClassVar[int]
-    ANSWERS_FIELD_NUMBER: _ClassVar[int]
-    TERMS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HINTS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     params: Params
     priority: int
     cache_salt: str
     grammar: str
     resumed: bool
-    answers: _containers.MessageMap[int, Answer]
-    terms: Terms
+    output_tokens: _containers.MessageMap[int, TokenIds]
+    hints: SchedulingHints
     adapter: str
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[Params, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., grammar: _Optional[str] = ..., resumed: bool = ..., answers: _Optional[_Mapping[int, Answer]] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., adapter: _Optional[str] = ...) -> None: ...
+    task: Task
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[Params, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., grammar: _Optional[str] = ..., resumed: bool = ..., output_tokens: _Optional[_Mapping[int, TokenIds]] = ..., hints: _Optional[_Union[SchedulingHints, _Mapping]] = ..., adapter: _Optional[str] = ..., task: _Optional[_Union[Task, str]] = ...) -> None: ...
 
-class Terms(_message.Message):
-    __slots__ = ("ttft", "tpot", "turn", "ticket", "cached_tokens", "remote", "traceparent", "tenant")
+class SchedulingHints(_message.Message):
+    __slots__ = ("ttft", "tpot", "sort_delay", "reservation_id", "cached_tokens", "remote_prefill", "traceparent", "tenant")
     TTFT_FIELD_NUMBER: _ClassVar[int]
     TPOT_FIELD_NUMBER: _ClassVar[int]
-    TURN_FIELD_NUMBER: _ClassVar[int]
-    TICKET_FIELD_NUMBER: _ClassVar[int]
+    SORT_DELAY_FIELD_NUMBER: _ClassVar[int]
+    RESERVATION_ID_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    REMOTE_FIELD_NUMBER: _ClassVar[int]
+    REMOTE_PREFILL_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
     ttft: float
     tpot: float
-    turn: float
-    ticket: int
+    sort_delay: float
+    reservation_id: int
     cached_tokens: int
-    remote: bool
+    remote_prefill: bool
     traceparent: str
     tenant: str
-    def __init__(self, ttft: _Optional[float] = ..., tpot: _Optional[float] = ..., turn: _Optional[float] = ..., ticket: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., remote: bool = ..., traceparent: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+    def __init__(self, ttft: _Optional[float] = ..., tpot: _Optional[float] = ..., sort_delay: _Optional[float] = ..., reservation_id: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., remote_prefill: bool = ..., traceparent: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
 
-class Answer(_message.Message):
+class TokenIds(_message.Message):
     __slots__ = ("tokens",)
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]

@@ -5,7 +5,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
-from common_engine.errors import RequestError, brief
+from common_engine.support.errors import RequestError, brief
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20

@@ -4,27 +4,27 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from common_engine.errors import RequestError, brief
 from common_engine.protocol.events import TRY_ELSEWHERE
 from common_engine.protocol.params import SamplingParams, check_integer
+from common_engine.support.errors import RequestError, brief
 
 
 @dataclass(frozen=True)
-class Terms:
+class SchedulingHints:
     """How a router wants a request scheduled. None of it changes a token. Times are in seconds, from its arrival."""
 
     ttft: float = math.inf
     tpot: float = math.inf
-    turn: float = 0  # prompts of one priority go in the order of their turns
-    ticket: int = 0  # by which the router knows it in a node's queue
+    sort_delay: float = 0  # prompts of one priority go in the order of their turns
+    reservation_id: int = 0  # by which the router knows it in a node's queue
     cached_tokens: int = 0  # that the router expects not to be computed
-    remote: bool = False  # a prefill node computes it
+    remote_prefill: bool = False  # a prefill node computes it
     traceparent: str = ""
     tenant: str = ""  # the digest of its API key, by which a node is shared fairly
 
-    def passed_on(self, waited: float) -> "Terms":
+    def for_prefill_node(self, waited: float) -> "SchedulingHints":
         """For a prefill node. Time spent waiting on the decode node counts towards its turn there."""
-        return replace(self, turn=self.turn - waited, remote=False)
+        return replace(self, sort_delay=self.sort_delay - waited, remote_prefill=False)
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,13 @@ class Request:
     cache_salt: str = ""
     grammar: str = ""  # in llguidance's form
     resumed: bool = False  # it comes from a node that was lost, and goes ahead of new requests
-    answers: dict[int, list[int]] | None = None  # then, the unfinished choices with their tokens so far
-    terms: Terms = Terms()
+    output_tokens: dict[int, list[int]] | None = None  # then, the unfinished choices with their tokens so far
+    hints: SchedulingHints = SchedulingHints()
     adapter: str = ""  # the digest of its content, so that a stream never goes on with another of the same name
 
     @property
     def choices(self) -> dict[int, list[int]]:
-        return self.answers or {choice: [] for choice in range(self.params.n if self.params else 1)}
+        return self.output_tokens or {choice: [] for choice in range(self.params.n if self.params else 1)}
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,13 @@ class Limits:
 
     vocab_size: int
     max_model_len: int
-    pool_tokens: int
+    kv_cache_tokens: int
     takes_priorities: bool
     adapters: Mapping[str, str] = field(default_factory=dict)  # their digests, by name
 
     @property
     def context(self) -> int:
-        return min(self.max_model_len, self.pool_tokens)
+        return min(self.max_model_len, self.kv_cache_tokens)
 
     def default_max_tokens(self, prompt_tokens: int) -> int:
         """For a request that sets no limit: all that its prompt leaves of the context."""
@@ -101,7 +101,7 @@ class Limits:
     def check_length(self, prompt_tokens: int, output_tokens: int) -> None:
         if prompt_tokens + output_tokens <= self.context:
             return
-        cause = "--max-model-len" if self.max_model_len <= self.pool_tokens else "--kv-cache-size"
+        cause = "--max-model-len" if self.max_model_len <= self.kv_cache_tokens else "--kv-cache-size"
         raise RequestError(
             f"The maximum context length is {self.context} tokens (see {cause}), but the request needs "
             f"{prompt_tokens + output_tokens}: {prompt_tokens} in the prompt and {output_tokens} for the answer.",

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from common_engine.errors import StartupError
+from common_engine.support.errors import StartupError
 
 _REREAD_SECONDS = 1.0
 # Kubernetes takes a minute or two to update a mounted Secret, and each machine has its own moment.

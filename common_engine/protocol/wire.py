@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.events import FinishReason, Logprobs, Token
 from common_engine.protocol.params import SamplingParams
-from common_engine.protocol.request import Limits, Request, Terms
+from common_engine.protocol.request import Limits, Request, SchedulingHints
 
 _PARAMS = tuple(pb.Params.DESCRIPTOR.fields_by_name)
 _PLAIN = ("priority", "cache_salt", "grammar", "resumed", "adapter")
@@ -22,23 +22,23 @@ def fields_of(message: Message) -> dict[str, Any]:
 
 def encode_request(request: Request) -> pb.Request:
     params = pb.Params(**{name: getattr(request.params, name) for name in _PARAMS}) if request.params else None
-    answers = {choice: pb.Answer(tokens=tokens) for choice, tokens in (request.answers or {}).items()}
+    output_tokens = {choice: pb.TokenIds(tokens=tokens) for choice, tokens in (request.output_tokens or {}).items()}
     plain = {name: getattr(request, name) for name in _PLAIN}
     return pb.Request(
         prompt=request.prompt,
         params=params,
-        answers=answers,
-        terms=pb.Terms(**dataclasses.asdict(request.terms)),
+        output_tokens=output_tokens,
+        hints=pb.SchedulingHints(**dataclasses.asdict(request.hints)),
         **plain,
     )
 
 
 def decode_request(message: pb.Request) -> Request:
     params = _decode_params(message.params) if message.HasField("params") else None
-    answers = {choice: list(message.answers[choice].tokens) for choice in sorted(message.answers)}
-    terms = Terms(**fields_of(message.terms)) if message.HasField("terms") else Terms()
+    output_tokens = {choice: list(message.output_tokens[choice].tokens) for choice in sorted(message.output_tokens)}
+    hints = SchedulingHints(**fields_of(message.hints)) if message.HasField("hints") else SchedulingHints()
     plain = {name: getattr(message, name) for name in _PLAIN}
-    return Request(list(message.prompt), params, answers=answers or None, terms=terms, **plain)
+    return Request(list(message.prompt), params, output_tokens=output_tokens or None, hints=hints, **plain)
 
 
 def _decode_params(message: pb.Params) -> SamplingParams:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from common_engine.kernels.interface import Kernels
-from common_engine.sampling.orders import Orders
-from common_engine.scheduling.plan import Scoring
+from common_engine.sampling.metadata import SamplingMetadata
+from common_engine.scheduler.output import PromptLogprobsRange
 
 # A row of logits is large, so a prompt is scored this many rows at a time.
 _SCORING_ROWS = 48
@@ -28,7 +28,7 @@ class Sampler:
         self._kernels, self._logits_of, self._upload = kernels, logits_of, kernels.device.upload
         self._bits = self._upload(1 << np.arange(8, dtype=np.uint8))
 
-    def carry_out(self, orders: Orders, hidden: torch.Tensor) -> list[torch.Tensor]:
+    def sample(self, orders: SamplingMetadata, hidden: torch.Tensor) -> list[torch.Tensor]:
         """`hidden` has the rows that draw, and then those that score. Returns the tensors of an `Outcome`."""
         row = len(orders.settings)
         outcome = self._draw(orders, self._logits_of(hidden[:row])) if row else [hidden.new_empty(0, dtype=torch.int32)]
@@ -37,7 +37,7 @@ class Sampler:
             row += len(scoring.targets)
         return outcome
 
-    def _draw(self, orders: Orders, logits: torch.Tensor) -> list[torch.Tensor]:
+    def _draw(self, orders: SamplingMetadata, logits: torch.Tensor) -> list[torch.Tensor]:
         # Rows go together only if they want as many top tokens, since that number decides a tie for the last place.
         groups = {top: self._upload(np.array(rows)) for top, rows in orders.logprob_rows.items()}
         unedited = {top: self._kernels.log_softmax(logits.index_select(0, rows)) for top, rows in groups.items()}
@@ -47,7 +47,7 @@ class Sampler:
             outcome += _scores(unedited[top], tokens.index_select(0, rows).clamp(min=0).long(), top)
         return outcome
 
-    def _edit(self, orders: Orders, logits: torch.Tensor) -> None:
+    def _edit(self, orders: SamplingMetadata, logits: torch.Tensor) -> None:
         for edit in orders.edits:
             flat, places, values = logits.view(-1), self._upload(edit.places), self._upload(edit.values)
             old = flat.index_select(0, places)
@@ -58,7 +58,7 @@ class Sampler:
             is_barred = (masks[:, :, None] & self._bits).flatten(1)[:, : logits.shape[1]] == 0
             logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(is_barred, -torch.inf))
 
-    def _score(self, hidden: torch.Tensor, scoring: Scoring) -> list[torch.Tensor]:
+    def _score(self, hidden: torch.Tensor, scoring: PromptLogprobsRange) -> list[torch.Tensor]:
         targets = self._upload(np.array(scoring.targets, np.int64))
         parts = [
             _scores(self._kernels.log_softmax(self._logits_of(rows)), tokens, scoring.top)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from common_engine.scheduling.plan import Trail
+from common_engine.scheduler.output import DraftState
 
 # What is known fades towards a hopeful guess, so drafts that were given up are tried again now and then.
 _GUESS, _GUESS_WEIGHT = 0.8, 3.0
@@ -44,7 +44,7 @@ class Acceptance:
         for tally in self._tallies.values():
             tally.fade(_KEPT_PER_STEP)
 
-    def chances(self, trail: Trail, kinds: Sequence[Hashable]) -> list[float]:
+    def chances(self, trail: DraftState, kinds: Sequence[Hashable]) -> list[float]:
         """That each draft is accepted, with all before it. It is asked once a step."""
         luck = trail.state_of(_Luck)
         luck.accepted *= _LUCK_KEPT_PER_STEP
@@ -53,7 +53,7 @@ class Acceptance:
         each = (min(self._tallies[kind].rate * factor, _MOST) for kind in kinds)
         return list(itertools.accumulate(each, operator.mul))
 
-    def learn(self, trail: Trail, kinds: Sequence[Hashable], accepted: int) -> None:
+    def learn(self, trail: DraftState, kinds: Sequence[Hashable], accepted: int) -> None:
         """The drafts after the first that was rejected say nothing."""
         luck = trail.state_of(_Luck)
         for depth, kind in enumerate(kinds[: accepted + 1]):

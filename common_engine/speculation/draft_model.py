@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from common_engine.engine import Executor
-from common_engine.scheduling.plan import Chunk, ChunkResult, Draw
+from common_engine.scheduler.output import Chunk, ChunkOutput, SamplingInput
 from common_engine.speculation.stepped import SteppedDrafter
 
 
@@ -41,7 +41,7 @@ class DraftModel(SteppedDrafter):
         tokens = answer.trail.tokens[start : start + count]
         return self._writing(Chunk(answer.sequence, tokens, start, answer.blocks, trail=answer.trail))
 
-    def _follow(self, chunk: Chunk, result: ChunkResult, draw: Draw) -> Chunk:
+    def _follow(self, chunk: Chunk, result: ChunkOutput, draw: SamplingInput) -> Chunk:
         chunk.trail.state_of(_Progress).guesses.append(draw.drafts[-1])
         return self._writing(super()._follow(chunk, result, draw))
 

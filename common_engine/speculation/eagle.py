@@ -9,7 +9,7 @@ import numpy as np
 
 from common_engine.engine import Executor
 from common_engine.kernels.interface import Norm
-from common_engine.scheduling.plan import Chunk, ChunkResult, Features
+from common_engine.scheduler.output import Chunk, ChunkOutput, HiddenStates
 from common_engine.speculation.stepped import SteppedDrafter
 
 # The most hidden states that are kept for it: a prompt's last ones, or those of an answer that is not drafted for.
@@ -20,7 +20,7 @@ _WINDOW = 256
 class _Window:
     first: int = 0  # the position that is its 0
     computed: int = 0
-    waiting: list[Features] = field(default_factory=list)  # a row for each position after those
+    waiting: list[HiddenStates] = field(default_factory=list)  # a row for each position after those
 
 
 class EagleDrafter(SteppedDrafter):
@@ -32,7 +32,7 @@ class EagleDrafter(SteppedDrafter):
     def features_wanted(self, chunk: Chunk) -> int:
         return min(len(chunk.tokens), max(chunk.start + len(chunk.tokens) - len(chunk.trail.tokens) + _WINDOW, 0))
 
-    def observe(self, chunk: Chunk, result: ChunkResult) -> None:
+    def observe(self, chunk: Chunk, result: ChunkOutput) -> None:
         assert result.features is not None
         window, start = chunk.trail.state_of(_Window), chunk.start + len(chunk.tokens) - chunk.features
         if start != window.first + window.computed + len(window.waiting):

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from common_engine.scheduling.step_time import StepTime
+from common_engine.scheduler.step_time import StepTime
 
 # The step-time model is not exact, so drafts must promise this much.
 _LEAST_GAIN = 1.05

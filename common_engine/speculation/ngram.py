@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from common_engine.scheduling.plan import Chunk
-from common_engine.speculation.proposer import Proposer, Prospect
+from common_engine.scheduler.output import Chunk
+from common_engine.speculation.proposer import DraftEstimate, Proposer
 
 _SHORT, _LONG = 2, 4  # the lengths that are indexed
 # A match of this length is as good a sign as any longer one.
@@ -20,7 +20,7 @@ class _Index:
 
 
 class NgramProposer(Proposer):
-    def prospect(self, answer: Chunk, most: int) -> Prospect:
+    def prospect(self, answer: Chunk, most: int) -> DraftEstimate:
         tokens, index = answer.trail.tokens, answer.trail.state_of(_Index)
         length, ends = len(tokens), index.ends
         for end in range(index.indexed, min(length, index.indexed + _INDEXED_PER_STEP)):
@@ -29,7 +29,7 @@ class NgramProposer(Proposer):
         found = (length - ends.get(_hash(tokens, length, size), length) for size in (_LONG, _SHORT))
         matches = ((_match(tokens, distance), distance) for distance in (index.distance, *found))
         match, index.distance = max(matches, key=lambda pair: pair[0])
-        return Prospect([min(match + depth, _SURE) for depth in range(most)] if match >= _SHORT else ())
+        return DraftEstimate([min(match + depth, _SURE) for depth in range(most)] if match >= _SHORT else ())
 
     def propose(self, wanted: list[tuple[Chunk, int]]) -> list[list[int]]:
         drafts = []

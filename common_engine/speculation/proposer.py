@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from common_engine.scheduling.plan import Chunk, ChunkResult
-from common_engine.scheduling.step_time import StepTime
+from common_engine.scheduler.output import Chunk, ChunkOutput
+from common_engine.scheduler.step_time import StepTime
 
 
-class Prospect(NamedTuple):
+class DraftEstimate(NamedTuple):
     kinds: Sequence[Hashable] = ()  # of each token that it could draft. Acceptance is measured for each kind.
     backlog: int = 0  # positions to catch up on first
 
@@ -22,7 +22,7 @@ class Proposer(ABC):
         return StepTime()
 
     @abstractmethod
-    def prospect(self, answer: Chunk, most: int) -> Prospect:
+    def prospect(self, answer: Chunk, most: int) -> DraftEstimate:
         """It must be cheap, as drafts may turn out not to be worth their time."""
 
     @abstractmethod
@@ -36,5 +36,5 @@ class Proposer(ABC):
         """For how many of a chunk's last tokens it needs the model's hidden states."""
         return 0
 
-    def observe(self, chunk: Chunk, result: ChunkResult) -> None:  # noqa: B027
+    def observe(self, chunk: Chunk, result: ChunkOutput) -> None:  # noqa: B027
         """Gets those."""

@@ -11,15 +11,15 @@ import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from common_engine.errors import EngineLost
-from common_engine.execution.step_meter import StepMeter
-from common_engine.scheduling.budget import TPOT_SHARE
-from common_engine.scheduling.plan import Chunk, ChunkResult
-from common_engine.scheduling.scheduler import SchedulerConfig
-from common_engine.scheduling.step_time import StepTime, Work
+from common_engine.executor.step_timer import StepTimer
+from common_engine.scheduler.output import Chunk, ChunkOutput
+from common_engine.scheduler.scheduler import SchedulerConfig
+from common_engine.scheduler.step_time import StepTime, StepWork
+from common_engine.scheduler.token_budget import TPOT_SHARE
 from common_engine.speculation.acceptance import Acceptance
 from common_engine.speculation.lengths import Candidate, choose_lengths, is_compute_bound
-from common_engine.speculation.proposer import Proposer, Prospect
+from common_engine.speculation.proposer import DraftEstimate, Proposer
+from common_engine.support.errors import EngineLost
 
 log = logging.getLogger("baton.engine")
 
@@ -35,7 +35,7 @@ _STEPS_OF_REST = 7
 @dataclass(slots=True)
 class _Offer:
     answer: Chunk
-    prospect: Prospect
+    prospect: DraftEstimate
     chances: list[float]
     forced: list[int]  # by its grammar, in place of the proposer's
 
@@ -45,7 +45,7 @@ class _Offer:
 
 
 class Speculator:
-    def __init__(self, meter: StepMeter, proposer: Proposer, config: SchedulerConfig, most_draws: int) -> None:
+    def __init__(self, meter: StepTimer, proposer: Proposer, config: SchedulerConfig, most_draws: int) -> None:
         self._meter, self._proposer, self._config, self._most_draws = meter, proposer, config, most_draws
         self._acceptance = Acceptance()
         self._steps_without = self._steps_with = self._rest = 0
@@ -65,7 +65,7 @@ class Speculator:
         self._in_flight.append(sent)
         self._meter.submit([chunk for chunk, _ in sent])
 
-    def collect(self) -> list[ChunkResult]:
+    def collect(self) -> list[ChunkOutput]:
         results = self._meter.collect()
         for (chunk, kinds), result in zip(self._in_flight.popleft(), results, strict=True):
             if chunk.drafts and not result.error:
@@ -102,7 +102,9 @@ class Speculator:
         room = len(answer.blocks) * self._config.block_size - len(draw.tokens)
         most = min(self._config.lookahead, room, draw.tokens_left - 1)
         forced = draw.guide.forced(draw.tokens, draw.prompt_length)[:most] if draw.guide and most else []
-        prospect = Prospect(["forced"] * len(forced)) if forced or not most else self._proposer.prospect(answer, most)
+        prospect = (
+            DraftEstimate(["forced"] * len(forced)) if forced or not most else self._proposer.prospect(answer, most)
+        )
         return _Offer(answer, prospect, self._acceptance.chances(answer.trail, prospect.kinds), forced)
 
     def _drafts(self, offers: list[_Offer]) -> list[list[int]]:
@@ -132,13 +134,13 @@ class Speculator:
 
     def _spare_seconds(self, offers: list[_Offer]) -> float:
         """As long as the step itself takes, if every answer's limit leaves that."""
-        step = self._meter.step_time.seconds(*Work.of(offer.answer for offer in offers))
+        step = self._meter.step_time.seconds(*StepWork.of(offer.answer for offer in offers))
         return min(step, min(offer.candidate.tpot for offer in offers) - step)
 
     def _catch_up(self, behind: list[_Offer], saving: float, drafter: StepTime, seconds: float) -> None:
         """Only where the rest of the answer will pay for it."""
         work: list[tuple[Chunk, int]] = []
-        spent, budget = Work(), self._config.max_num_batched_tokens
+        spent, budget = StepWork(), self._config.max_num_batched_tokens
         for offer in sorted(behind, key=lambda offer: offer.prospect.backlog):
             draw, backlog, end = offer.answer.draw, offer.prospect.backlog, offer.answer.start
             assert draw
@@ -148,7 +150,7 @@ class Speculator:
             if count > 1 and drafter.prompt_seconds(end - backlog, end, count) < left * saving:
                 work.append((offer.answer, count))
                 offer.prospect = offer.prospect._replace(backlog=backlog - count)
-                spent = Work(spent.tokens + count, 0, spent.pairs + count * (end - backlog))
+                spent = StepWork(spent.tokens + count, 0, spent.pairs + count * (end - backlog))
         if work:
             self._proposer.catch_up(work)
 

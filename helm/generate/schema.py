@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from common_engine.config import NodeSettings
-from common_engine.settings import Settings, choices_of
+from common_engine.config.fields import Settings, choices_of
+from router.autoscaler.config import PlannerSettings
 from router.config import RouterSettings
-from router.scaling.config import PlannerSettings
 
 Schema = dict[str, Any]
 

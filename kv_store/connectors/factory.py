@@ -3,7 +3,7 @@
 from functools import partial
 
 from common_engine.config import NodeSettings
-from common_engine.network import reachable_host
+from common_engine.support.network import reachable_host
 from kv_store.connectors.interface import Connector
 from kv_store.connectors.nixl import NixlConnector
 from kv_store.connectors.nixl_agent import nixl_package

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
-from common_engine.memory.blocks import BlockMemory
+from common_engine.kv_cache.memory import BlockMemory
 
 # A transfer that makes no progress for this long has failed.
 STALL_SECONDS = 5.0
@@ -14,7 +14,7 @@ class TransferError(Exception):
     """Blocks did not arrive. Remote KV is only a cache, so the caller computes them."""
 
 
-class Unsettled(NamedTuple):
+class AbandonedTransfer(NamedTuple):
     """A transfer that was given up, but may still write to its blocks until `ended`."""
 
     blocks: list[int]
@@ -28,7 +28,7 @@ class Lease(Protocol):
 
 class Pull(Protocol):
     @property
-    def unsettled(self) -> Unsettled | None: ...
+    def unsettled(self) -> AbandonedTransfer | None: ...
 
     async def read(self, ticket: bytes, first: int, into: list[int]) -> None:
         """Copies the offered blocks from number `first` on. Afterwards, only what is `unsettled` may be written."""

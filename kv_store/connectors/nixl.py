@@ -5,11 +5,11 @@ import base64
 import os
 from contextlib import AbstractContextManager, nullcontext
 
-from common_engine.errors import StartupError, first_line
-from common_engine.memory.blocks import BlockMemory, Pool
-from common_engine.memory.shard import Shard
-from common_engine.network import is_loopback
-from kv_store.connectors.interface import STALL_SECONDS, TransferError, Unsettled
+from common_engine.kv_cache.memory import BlockMemory, KVCacheBuffer
+from common_engine.kv_cache.shard import KVShard
+from common_engine.support.errors import StartupError, first_line
+from common_engine.support.network import is_loopback
+from kv_store.connectors.interface import STALL_SECONDS, AbandonedTransfer, TransferError
 from kv_store.connectors.nixl_agent import NixlAgent, Region
 from kv_store.connectors.tickets import Source, read_ticket, write_ticket
 from kv_store.connectors.ucx_log import UcxLog
@@ -19,7 +19,7 @@ _TRANSFER_BYTES = 64 << 20
 
 
 class _NixlLease:
-    def __init__(self, region: Region, shard: Shard) -> None:
+    def __init__(self, region: Region, shard: KVShard) -> None:
         self._shard = shard
         self._region = region._asdict() | {"metadata": base64.b64encode(region.metadata).decode()}
 
@@ -28,8 +28,8 @@ class _NixlLease:
 
 
 class _NixlPull:
-    def __init__(self, agent: NixlAgent, pool: Pool) -> None:
-        self.unsettled: Unsettled | None = None
+    def __init__(self, agent: NixlAgent, pool: KVCacheBuffer) -> None:
+        self.unsettled: AbandonedTransfer | None = None
         self._agent, self._shard = agent, pool.shard
         self._batch = max(1, _TRANSFER_BYTES // pool.block_bytes)
 
@@ -52,7 +52,7 @@ class _NixlPull:
             await asyncio.wait([ended], timeout=STALL_SECONDS)
         finally:
             # NIXL cannot cancel: a source that thaws still sends what it was asked for.
-            self.unsettled = None if ended.done() else Unsettled(ours, ended)
+            self.unsettled = None if ended.done() else AbandonedTransfer(ours, ended)
         if self.unsettled:
             raise TransferError("the transfer stalled")
         ended.result()
@@ -66,7 +66,7 @@ class NixlConnector:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")  # its errors reach the log as exceptions
         self._log = UcxLog()
-        self._pool: Pool | None = None
+        self._pool: KVCacheBuffer | None = None
 
     @property
     def transport(self) -> str:
@@ -74,7 +74,7 @@ class NixlConnector:
         return f"nixl over {self._log.read_transport}" if self._log.read_transport else "nixl"
 
     async def start(self, memory: BlockMemory) -> None:
-        assert isinstance(memory, Pool)
+        assert isinstance(memory, KVCacheBuffer)
         try:
             self._agent = await asyncio.to_thread(NixlAgent, memory)
         except Exception as error:

@@ -15,8 +15,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from common_engine.errors import StartupError
-from common_engine.memory.blocks import Pool
+from common_engine.kv_cache.memory import KVCacheBuffer
+from common_engine.support.errors import StartupError
 from kv_store.connectors.interface import TransferError
 
 _PACKAGES = ("nixl", "nixl_cu13", "nixl_cu12")
@@ -52,7 +52,7 @@ def nixl_package() -> str:
 
 
 class NixlAgent:
-    def __init__(self, memory: Pool) -> None:
+    def __init__(self, memory: KVCacheBuffer) -> None:
         self._nixl = nixl = importlib.import_module(nixl_package())._bindings
         self._page_bytes = memory.page_bytes
         config = nixl.nixlAgentConfig()

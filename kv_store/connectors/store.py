@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
-from common_engine.memory.blocks import BlockMemory
+from common_engine.kv_cache.memory import BlockMemory
 from kv_store.connectors.interface import TransferError
 from kv_store.stores.client import StoreClient
 

@@ -12,9 +12,9 @@ import socket
 import struct
 from collections.abc import Iterator
 
-from common_engine.memory.blocks import BlockMemory, Pool, in_batches
-from common_engine.memory.shard import Shard
-from common_engine.network import listen
+from common_engine.kv_cache.memory import BlockMemory, KVCacheBuffer, in_batches
+from common_engine.kv_cache.shard import KVShard
+from common_engine.support.network import listen
 from kv_store.connectors.interface import STALL_SECONDS, TransferError
 from kv_store.connectors.tickets import read_ticket, write_ticket
 
@@ -24,7 +24,7 @@ _GRANTED, _REFUSED = b"\x01", b"\x00"
 
 
 class _TcpLease:
-    def __init__(self, shard: Shard, host: str, port: int) -> None:
+    def __init__(self, shard: KVShard, host: str, port: int) -> None:
         self.secret = secrets.token_bytes(16)
         self.blocks: list[int] = []
         self.senders: set[asyncio.Task[None]] = set()
@@ -37,7 +37,7 @@ class _TcpLease:
 
 class TcpConnector:
     transport = "tcp"
-    _pool: Pool
+    _pool: KVCacheBuffer
 
     def __init__(self, host: str, port: int, advertised_host: str) -> None:
         self._listener = listen(host, port, "--kv-port, from which each worker takes one")
@@ -47,7 +47,7 @@ class TcpConnector:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self, memory: BlockMemory) -> None:
-        assert isinstance(memory, Pool)
+        assert isinstance(memory, KVCacheBuffer)
         self._pool = memory
         self._tasks.add(asyncio.create_task(self._accept()))
 
@@ -93,7 +93,7 @@ class TcpConnector:
             while True:
                 await _receive(connection, memoryview(request), patience)
                 magic, secret, first, count, *wanted = _REQUEST.unpack(request)
-                lease, part = self._leases.get(secret), Shard(*wanted)
+                lease, part = self._leases.get(secret), KVShard(*wanted)
                 is_held = self._pool.shard.overlap(part) == part
                 if magic != _MAGIC or lease is None or first + count > len(lease.blocks) or not is_held:
                     return await loop.sock_sendall(connection, _REFUSED)
@@ -108,7 +108,7 @@ class TcpConnector:
 class _TcpPull:
     unsettled = None
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: KVCacheBuffer) -> None:
         self._pool = pool
         self._connections: dict[tuple[str, int], socket.socket] = {}
 
@@ -127,7 +127,7 @@ class _TcpPull:
         for connection in self._connections.values():
             connection.close()
 
-    async def _take(self, connection: socket.socket, into: list[int], part: Shard) -> None:
+    async def _take(self, connection: socket.socket, into: list[int], part: KVShard) -> None:
         status = bytearray(1)
         await _receive(connection, memoryview(status), STALL_SECONDS)
         if status != _GRANTED:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from common_engine.errors import EngineLost
-from common_engine.execution.workers.memory import WorkerMemory
-from common_engine.memory.blocks import BlockMemory, Pool
-from kv_store.connectors.interface import Connector, Lease, Pull, TransferError, Unsettled
+from common_engine.executor.multiproc.memory import WorkerMemory
+from common_engine.kv_cache.memory import BlockMemory, KVCacheBuffer
+from common_engine.support.errors import EngineLost
+from kv_store.connectors.interface import AbandonedTransfer, Connector, Lease, Pull, TransferError
 
 
 class WorkersConnector:
@@ -61,7 +61,7 @@ class _Report(NamedTuple):
 
 class _WorkersPull:
     def __init__(self, connector: WorkersConnector, number: int) -> None:
-        self.unsettled: Unsettled | None = None
+        self.unsettled: AbandonedTransfer | None = None
         self._connector, self._number = connector, number
 
     async def read(self, ticket: bytes, first: int, into: list[int]) -> None:
@@ -71,7 +71,7 @@ class _WorkersPull:
         finally:
             # If this was cancelled, the workers write on until they hear of it.
             if not (reports and all(report.is_settled for report in reports)):
-                self.unsettled = Unsettled(
+                self.unsettled = AbandonedTransfer(
                     into, asyncio.create_task(_ended(memory.ask_guests("end_pull", self._number)))
                 )
         self._connector.transport = reports[0].transport
@@ -98,7 +98,7 @@ async def _ended(replies: list[Future[None]]) -> None:
 class _InWorker:
     """One worker's connector, with the leases and pulls that its node has open, by number."""
 
-    def __init__(self, pool: Pool, rank: int, make_for_rank: Callable[[int], Connector]) -> None:
+    def __init__(self, pool: KVCacheBuffer, rank: int, make_for_rank: Callable[[int], Connector]) -> None:
         self._pool, self._connector = pool, make_for_rank(rank)
         self._leases: dict[int, Lease] = {}
         self._pulls: dict[int, Pull] = {}

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from common_engine.config import ClusterSettings
-from common_engine.errors import StartupError
 from common_engine.protocol.membership import ClusterToken, Directory
 from common_engine.protocol.token_file import TokenFile
-from common_engine.resources import cache_folder
+from common_engine.support.errors import StartupError
+from common_engine.support.resources import cache_folder
 from kv_store.directory.folder import FolderDirectory
 from kv_store.directory.redis import RedisDirectory
 from kv_store.locations import folder_at, is_redis, redis_at

@@ -10,7 +10,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from common_engine.memory.blocks import BlockMemory, batch_size
+from common_engine.kv_cache.memory import BlockMemory, batch_size
 from kv_store.connectors.interface import TransferError
 from kv_store.stores.block_format import BadBlock, decode_block, encode_block
 from kv_store.stores.interface import Store

@@ -1,7 +1,7 @@
 """Opens the store that the settings name."""
 
 from common_engine.config import TransferSettings
-from common_engine.errors import StartupError
+from common_engine.support.errors import StartupError
 from kv_store.locations import folder_at, is_redis, redis_at
 from kv_store.stores.folder import FolderStore
 from kv_store.stores.interface import Store

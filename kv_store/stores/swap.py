@@ -6,7 +6,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from common_engine.memory.blocks import BlockMemory
+from common_engine.kv_cache.memory import BlockMemory
 
 
 class Swap:

@@ -11,13 +11,13 @@ import pydantic
 import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, StrictInt
 
-from common_engine.errors import RequestError
+from common_engine.frontend.beam_search import BeamSearch, check_length_penalty
+from common_engine.frontend.grammar.builder import Grammar
+from common_engine.frontend.input_processor import InputProcessor
+from common_engine.frontend.output.message import OutputStructure
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
-from common_engine.text.answer import AnswerShape
-from common_engine.text.beams import BeamSearch, check_length_penalty
-from common_engine.text.frontend import Frontend
-from common_engine.text.grammar import Grammar
+from common_engine.support.errors import RequestError
 from router.api import shapes
 from router.api.endpoint import Caller, Json, ServedModel
 
@@ -194,7 +194,7 @@ class GenerationBody(Body, SamplingFields):
         """OpenAI's field for a structured output, as `structured_outputs`, and its name."""
         raise NotImplementedError
 
-    def sampling_params(self, frontend: Frontend, **overrides: Any) -> SamplingParams:
+    def sampling_params(self, frontend: InputProcessor, **overrides: Any) -> SamplingParams:
         given = {name: value for name in SamplingFields.model_fields if (value := getattr(self, name)) is not None}
         structured, param = self.output_format()
         if structured and given.setdefault("structured_outputs", structured) is not structured:
@@ -202,7 +202,7 @@ class GenerationBody(Body, SamplingFields):
         return SamplingParams(**frontend.sampling_defaults | given | overrides)
 
     def requests(
-        self, caller: Caller, prompts: Sequence[Sequence[int]], params: SamplingParams, shape: AnswerShape
+        self, caller: Caller, prompts: Sequence[Sequence[int]], params: SamplingParams, shape: OutputStructure
     ) -> tuple[list[Request], Grammar | None]:
         frontend = caller.model.frontend
         grammar = frontend.grammar(
@@ -245,7 +245,7 @@ class ChoicesBody(GenerationBody):
             format.type, "response_format"
         ), "response_format"
 
-    def sampling_params(self, frontend: Frontend, **overrides: Any) -> SamplingParams:
+    def sampling_params(self, frontend: InputProcessor, **overrides: Any) -> SamplingParams:
         own = {"n": 1 if self.n is None else self.n, "prompt_logprobs": self.prompt_logprobs}
         return super().sampling_params(frontend, **own | overrides)
 

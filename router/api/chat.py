@@ -7,19 +7,19 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, SkipValidation
 
-from common_engine.errors import RequestError
+from common_engine.frontend.chat.messages import plain_messages
+from common_engine.frontend.chat.renderer import Chat
+from common_engine.frontend.output.choice import ChoiceDelta
+from common_engine.frontend.output.message import AssistantMessage, MessageDelta, ToolCall
 from common_engine.protocol.params import MAX_LOGPROBS
 from common_engine.protocol.request import Request
-from common_engine.text.answer import Answer, Part, ToolCall
-from common_engine.text.chat import Chat
-from common_engine.text.choice import Piece
-from common_engine.text.messages import plain_messages
+from common_engine.support.errors import RequestError
 from router.api import shapes
 from router.api.bodies import ChoicesBody, TemplateFields
 from router.api.choices_reply import ChoicesReply
 from router.api.endpoint import Caller, Job, Json, ServedModel, token_logprobs
-from router.packed_list import PackedList
-from router.usage import Usage
+from router.streams.packed_list import PackedList
+from router.streams.usage import Usage
 
 
 class ChatFields(TemplateFields):
@@ -94,14 +94,14 @@ class _ChatReply(ChoicesReply):
         for index in range(self._n):
             yield from self._chunk({"index": index, **opening})
 
-    def _chunks(self, index: int, piece: Piece) -> Iterator[bytes]:
+    def _chunks(self, index: int, piece: ChoiceDelta) -> Iterator[bytes]:
         delta = self._texts(piece.content, "".join(text for kind, text in piece.parts if kind == "reasoning"))
         if calls := self._call_deltas(index, piece):
             delta["tool_calls"] = calls
         choice = self._choice(index, [piece], piece) | {"delta": delta, "logprobs": self._logprobs([piece])}
         return self._chunk(choice, self._about_prompt(0) if self._begins(index) and index == 0 else {})
 
-    def _call_deltas(self, index: int, piece: Piece) -> list[Json]:
+    def _call_deltas(self, index: int, piece: ChoiceDelta) -> list[Json]:
         deltas: list[Json] = []
         for kind, text in piece.parts:
             if kind == "call":
@@ -113,11 +113,13 @@ class _ChatReply(ChoicesReply):
                 deltas.append({"index": self._calls[index] - 1, "function": {"arguments": text}})
         return deltas
 
-    def whole(self, choices: Sequence[PackedList[Piece]], usage: Usage) -> Json:
+    def whole(self, choices: Sequence[PackedList[ChoiceDelta]], usage: Usage) -> Json:
         return super().whole(choices, usage) | self._about_prompt(0)
 
-    def _whole_choice(self, index: int, pieces: Iterable[Piece], last: Piece) -> Json:
-        answer = Answer.of([Part("content", self._echo), *(part for piece in pieces for part in piece.parts)])
+    def _whole_choice(self, index: int, pieces: Iterable[ChoiceDelta], last: ChoiceDelta) -> Json:
+        answer = AssistantMessage.of(
+            [MessageDelta("content", self._echo), *(part for piece in pieces for part in piece.parts)]
+        )
         message = {"role": "assistant", "content": None if answer.calls else "", "refusal": None}
         message |= self._texts(answer.content, answer.reasoning)
         calls = {"tool_calls": [_call(call) for call in answer.calls]} if answer.calls else {}
@@ -130,7 +132,7 @@ class _ChatReply(ChoicesReply):
             {"reasoning": reasoning, "reasoning_content": reasoning} if reasoning and self._shows_reasoning else {}
         )
 
-    def _logprobs(self, pieces: Iterable[Piece]) -> Json | None:
+    def _logprobs(self, pieces: Iterable[ChoiceDelta]) -> Json | None:
         if not next(iter(pieces)).token.logprobs:
             return None
         content = (token_logprobs(entry, self._tokenizer) for piece in pieces for entry in piece.content_logprobs)

@@ -10,15 +10,15 @@ from typing import ClassVar
 
 import orjson
 
-from common_engine.errors import RequestError
+from common_engine.frontend.output.choice import ChoiceDelta
+from common_engine.frontend.output.message import MessageDelta
 from common_engine.protocol.events import Logprobs
 from common_engine.protocol.request import Request
-from common_engine.text.answer import Part
-from common_engine.text.choice import Piece
+from common_engine.support.errors import RequestError
 from router.api.bodies import ChoicesBody, StreamOptions
 from router.api.endpoint import Json, ServedModel, error_body, event
-from router.packed_list import PackedList
-from router.usage import Usage
+from router.streams.packed_list import PackedList
+from router.streams.usage import Usage
 
 _DONE = b"data: [DONE]\n\n"
 _PLACEHOLDER = secrets.token_hex()
@@ -44,22 +44,22 @@ class ChoicesReply(ABC):
         }
         self._usage = Usage(sum(len(request.prompt) for request in requests))
         self._scores: dict[int, Sequence[Logprobs]] = {}  # by prompt
-        self._early: dict[int, list[tuple[int, Piece]]] = {}
+        self._early: dict[int, list[tuple[int, ChoiceDelta]]] = {}
         self._begun: set[int] = set()
         self._frames: dict[int, list[bytes]] = {}  # what stands before and after the text in a choice's plain chunk
 
     @abstractmethod
-    def _chunks(self, index: int, piece: Piece) -> Iterable[bytes]:
+    def _chunks(self, index: int, piece: ChoiceDelta) -> Iterable[bytes]:
         """What a piece adds to a stream."""
 
     @abstractmethod
-    def _whole_choice(self, index: int, pieces: Iterable[Piece], last: Piece) -> Json:
+    def _whole_choice(self, index: int, pieces: Iterable[ChoiceDelta], last: ChoiceDelta) -> Json:
         """`pieces` can be read more than once."""
 
     def start_stream(self) -> Iterable[bytes]:
         return ()
 
-    def stream(self, index: int, piece: Piece) -> Iterator[bytes]:
+    def stream(self, index: int, piece: ChoiceDelta) -> Iterator[bytes]:
         self._usage.count(piece)
         if index % self._n == 0:
             self._scores.setdefault(index // self._n, piece.token.prompt_logprobs or [])
@@ -72,14 +72,14 @@ class ChoicesReply(ABC):
         for each in (*self._early.pop(prompt, ()), (index, piece)):
             yield from self._chunks(*each)
 
-    def relay(self, write: Callable[[bytes], bool], index: int, piece: Piece) -> bool:
+    def relay(self, write: Callable[[bytes], bool], index: int, piece: ChoiceDelta) -> bool:
         parts = piece.parts
         if len(parts) != 1 or parts[0].kind != "content" or piece.token.logprobs:
             return False
         if not (frame := self._frames.get(index)):
             if index not in self._begun or self._wants_token_ids or self._options.continuous_usage_stats:
                 return False
-            sample = b"".join(self._chunks(index, replace(piece, parts=[Part("content", _PLACEHOLDER)])))
+            sample = b"".join(self._chunks(index, replace(piece, parts=[MessageDelta("content", _PLACEHOLDER)])))
             frame = self._frames[index] = sample.split(orjson.dumps(_PLACEHOLDER))
         if is_sent := write(orjson.dumps(parts[0].text).join(frame)):
             self._usage.count(piece)
@@ -94,7 +94,7 @@ class ChoicesReply(ABC):
         yield from event(error_body(error))
         yield _DONE
 
-    def whole(self, choices: Sequence[PackedList[Piece]], usage: Usage) -> Json:
+    def whole(self, choices: Sequence[PackedList[ChoiceDelta]], usage: Usage) -> Json:
         self._usage = usage
         for prompt, pieces in enumerate(choices[:: self._n]):
             self._scores[prompt] = next(iter(pieces)).token.prompt_logprobs or []
@@ -115,7 +115,7 @@ class ChoicesReply(ABC):
             chunk["usage"] = None
         return event(chunk)
 
-    def _choice(self, index: int, pieces: Iterable[Piece], last: Piece) -> Json:
+    def _choice(self, index: int, pieces: Iterable[ChoiceDelta], last: ChoiceDelta) -> Json:
         """The fields that every choice has."""
         choice: Json = {"index": index, "finish_reason": last.finish_reason}
         if last.finish_reason:

@@ -5,16 +5,16 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, cast
 
-from common_engine.errors import RequestError
+from common_engine.frontend.input_processor import InputProcessor
+from common_engine.frontend.output.choice import PLAIN_TEXT, ChoiceDelta
+from common_engine.frontend.output.detokenizer import prompt_pieces
 from common_engine.protocol.events import Logprobs
 from common_engine.protocol.request import Request
-from common_engine.text.choice import PLAIN_TEXT, Piece
-from common_engine.text.detokenizer import prompt_pieces
-from common_engine.text.frontend import Frontend
+from common_engine.support.errors import RequestError
 from router.api.bodies import FAIL_FAST, ChoicesBody, Tokens
 from router.api.choices_reply import ChoicesReply
 from router.api.endpoint import Caller, Job, Json, ServedModel
-from router.planning.admission import QUEUE_FULL
+from router.placement.admission import QUEUE_FULL
 
 MAX_SEQUENCES = 1024
 _DEFAULT_TOKENS = 16
@@ -38,7 +38,7 @@ class CompletionBody(ChoicesBody):
     def only_echoes(self) -> bool:
         return bool(self.echo) and self.answer_tokens == 0
 
-    def overrides(self, frontend: Frontend) -> Json:
+    def overrides(self, frontend: InputProcessor) -> Json:
         fields: Json = {"logprobs": self.logprobs, "max_tokens": 1 if self.only_echoes else self.answer_tokens}
         # An explicit null asks for the rest of the context, unless the model has a default of its own.
         if self.answer_tokens is None and "max_tokens" not in self.model_fields_set and not frontend.default_max_tokens:
@@ -99,10 +99,10 @@ class _CompletionReply(ChoicesReply):
         usage = super()._usage_fields()
         return usage | {"completion_tokens": 0, "total_tokens": usage["prompt_tokens"]} if self._only_echoes else usage
 
-    def _chunks(self, index: int, piece: Piece) -> Iterator[bytes]:
+    def _chunks(self, index: int, piece: ChoiceDelta) -> Iterator[bytes]:
         return self._chunk(self._whole_choice(index, [piece], piece))
 
-    def _whole_choice(self, index: int, pieces: Iterable[Piece], last: Piece) -> Json:
+    def _whole_choice(self, index: int, pieces: Iterable[ChoiceDelta], last: ChoiceDelta) -> Json:
         choice = self._choice(index, pieces, last)
         prompt = index // self._n
         if self._only_echoes:  # the engine had to draw a token, which is not shown

@@ -4,18 +4,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from common_engine.errors import RequestError, brief
+from common_engine.frontend.beam_search import BeamSearch
+from common_engine.frontend.grammar.builder import Grammar
+from common_engine.frontend.input_processor import InputProcessor
+from common_engine.frontend.output.choice import ChoiceDelta
+from common_engine.frontend.output.message import OutputStructure
+from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.protocol.events import Logprobs
 from common_engine.protocol.request import Limits, Request
-from common_engine.text.answer import AnswerShape
-from common_engine.text.beams import BeamSearch
-from common_engine.text.choice import Piece
-from common_engine.text.frontend import Frontend
-from common_engine.text.grammar import Grammar
-from common_engine.text.tokenizer import Tokenizer
+from common_engine.support.errors import RequestError, brief
 from router.api.lazy_json import json_parts
-from router.packed_list import PackedList
-from router.usage import Usage
+from router.streams.packed_list import PackedList
+from router.streams.usage import Usage
 
 Json = dict[str, Any]
 
@@ -23,7 +23,7 @@ Json = dict[str, Any]
 @dataclass(frozen=True)
 class ServedModel:
     names: list[str]
-    frontend: Frontend
+    frontend: InputProcessor
     adapters: Callable[[], Mapping[str, str]] = dict  # the digests of those that the nodes have now, by name
 
     @property
@@ -73,23 +73,23 @@ class Reply(Protocol):
 
     def start_stream(self) -> Iterable[bytes]: ...
 
-    def stream(self, index: int, piece: Piece) -> Iterable[bytes]: ...
+    def stream(self, index: int, piece: ChoiceDelta) -> Iterable[bytes]: ...
 
-    def relay(self, write: Callable[[bytes], bool], index: int, piece: Piece) -> bool:
+    def relay(self, write: Callable[[bytes], bool], index: int, piece: ChoiceDelta) -> bool:
         """A quicker `stream`, for plain pieces. If it or `write` returns False, nothing has changed."""
 
     def end_stream(self) -> Iterable[bytes]: ...
 
     def fail_stream(self, error: RequestError) -> Iterable[bytes]: ...
 
-    def whole(self, choices: Sequence[PackedList[Piece]], usage: Usage) -> Json:
+    def whole(self, choices: Sequence[PackedList[ChoiceDelta]], usage: Usage) -> Json:
         """The value is for `json_parts`, so its long lists are iterators."""
 
 
 @dataclass(frozen=True)
 class Job:
     requests: list[Request]
-    shape: AnswerShape
+    shape: OutputStructure
     grammar: Grammar | None
     reply: Reply
     streamed: bool

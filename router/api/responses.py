@@ -6,12 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, SkipValidation
 
-from common_engine.errors import RequestError, brief
+from common_engine.frontend.chat.messages import MAX_MESSAGES, Message, plain_message, plain_text
+from common_engine.frontend.chat.renderer import Chat
+from common_engine.frontend.json_limits import checked_json
+from common_engine.frontend.tools.definitions import MAX_TOOLS_CHARACTERS
 from common_engine.protocol.params import MAX_LOGPROBS, SamplingParams
-from common_engine.text.chat import Chat
-from common_engine.text.json_values import checked_json
-from common_engine.text.messages import MAX_MESSAGES, Message, plain_message, plain_text
-from common_engine.text.tools import MAX_TOOLS_CHARACTERS
+from common_engine.support.errors import RequestError, brief
 from router.api import shapes
 from router.api.bodies import FAIL_FAST, GenerationBody, SchemaFormat, TemplateFields
 from router.api.endpoint import Caller, Job, Json

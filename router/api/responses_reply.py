@@ -8,13 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
-from common_engine.errors import RequestError
-from common_engine.text.answer import Part, new_call_id
-from common_engine.text.choice import Piece
+from common_engine.frontend.output.choice import ChoiceDelta
+from common_engine.frontend.output.message import MessageDelta, new_call_id
+from common_engine.support.errors import RequestError
 from router.api.endpoint import Json, ServedModel, event, token_logprobs
 from router.api.responses_tools import CustomInput, ToolName
-from router.packed_list import PackedList
-from router.usage import Usage
+from router.streams.packed_list import PackedList
+from router.streams.usage import Usage
 
 _Event = tuple[str, Json]
 _BYTES_PER_DESCRIBED_TOKEN = 400
@@ -195,10 +195,10 @@ class ResponsesReply:
         response = {"response": self._response()}
         return self._encode([("response.created", response), ("response.in_progress", response)])
 
-    def stream(self, index: int, piece: Piece) -> Iterator[bytes]:
+    def stream(self, index: int, piece: ChoiceDelta) -> Iterator[bytes]:
         return self._encode(self._add_piece(piece))
 
-    def relay(self, write: Callable[[bytes], bool], index: int, piece: Piece) -> bool:
+    def relay(self, write: Callable[[bytes], bool], index: int, piece: ChoiceDelta) -> bool:
         return False  # every event changes its state
 
     def end_stream(self) -> Iterator[bytes]:
@@ -212,22 +212,22 @@ class ResponsesReply:
         fields = {"code": code, "message": str(error), "param": error.param}
         return self._encode([("error", fields | {"error": fields}), ("response.failed", {"response": failed})])
 
-    def whole(self, choices: Sequence[PackedList[Piece]], usage: Usage) -> Json:
+    def whole(self, choices: Sequence[PackedList[ChoiceDelta]], usage: Usage) -> Json:
         for piece in choices[0]:
             self._add_piece(piece)
         return self._response()
 
-    def _add_piece(self, piece: Piece) -> list[_Event]:
+    def _add_piece(self, piece: ChoiceDelta) -> list[_Event]:
         self._usage.count(piece)
         self._logprobs = [token_logprobs(entry, self._tokenizer) for entry in piece.content_logprobs]
         events = [each for part in piece.parts for each in self._add_part(part)]
         if piece.finish_reason:
             self._status = "incomplete" if piece.finish_reason == "length" else "completed"
-            events += [] if self._items else self._add_part(Part("content", ""))
+            events += [] if self._items else self._add_part(MessageDelta("content", ""))
             events += self._items[-1].close(self._status)
         return events
 
-    def _add_part(self, part: Part) -> list[_Event]:
+    def _add_part(self, part: MessageDelta) -> list[_Event]:
         if part.kind == "call":
             name = self._tool_names.get(part.text, ToolName(part.text))
             return self._open((_CustomCall if name.is_custom else _Call)(len(self._items), name))

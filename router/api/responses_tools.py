@@ -5,10 +5,10 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from common_engine.errors import RequestError, brief
-from common_engine.text.answer import AnswerShape
-from common_engine.text.json_values import checked_json
-from common_engine.text.tools import MAX_TOOLS_CHARACTERS
+from common_engine.frontend.json_limits import checked_json
+from common_engine.frontend.output.message import OutputStructure
+from common_engine.frontend.tools.definitions import MAX_TOOLS_CHARACTERS
+from common_engine.support.errors import RequestError, brief
 from router.api.endpoint import Json
 
 # These run on OpenAI's servers, or need a model that was trained for them. Their types may end in a date.
@@ -60,7 +60,7 @@ class ResponsesTools:
         chosen = self._chosen(choice)
         return chosen[0] if len(chosen) == 1 else {"allowed_tools": {"mode": "required", "tools": chosen}}
 
-    def applied_to(self, shape: AnswerShape) -> AnswerShape:
+    def applied_to(self, shape: OutputStructure) -> OutputStructure:
         """Gives each tool its place in the request, and one without `strict` a grammar, as far as its schema allows."""
         use = shape.tool_use
         if use is None:

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import Field, SkipValidation
 
-from common_engine.errors import RequestError
 from common_engine.protocol.request import check_token_ids
+from common_engine.support.errors import RequestError
 from router.api import shapes
 from router.api.bodies import Body, Tokens
 from router.api.chat import ChatFields

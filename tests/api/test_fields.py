@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from baton import LLM
-from common_engine.checkpoint import Checkpoint
+from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import ModelSettings
+from common_engine.frontend.input_processor import InputProcessor
 from common_engine.protocol.request import Limits
-from common_engine.text.frontend import Frontend
 from router.api.chat import ChatBody, prepare_chat
 from router.api.completions import CompletionBody, prepare_completion
 from router.api.endpoint import Caller, ServedModel
@@ -85,7 +85,7 @@ def brief_model(tiny_model, tmp_path_factory):
     ],
 )
 def test_max_new_tokens_is_the_default_of_max_tokens(brief_model, prepare, body, max_tokens):
-    model = ServedModel(["tiny"], Frontend(Checkpoint.open(ModelSettings(model=str(brief_model)))))
+    model = ServedModel(["tiny"], InputProcessor(Checkpoint.open(ModelSettings(model=str(brief_model)))))
     caller = Caller(model, Limits(520, 64, 1024, takes_priorities=False), "", queue_room=1)
     (request,) = prepare(json.dumps(body).encode(), caller).requests
     assert (request.params.max_tokens, request.params.temperature) == (max_tokens, 1)

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from baton import LLM, BeamSearchParams
-from common_engine.errors import RequestError
+from common_engine.support.errors import RequestError
 from tests.support.models import BLOCK_BYTES, END_TOKEN, random_prompt, save_tiny_model
 
 

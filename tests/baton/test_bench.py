@@ -17,15 +17,15 @@ from baton.bench.config import ServeSettings
 from baton.bench.limits import Floor
 from baton.bench.replies import Reply, totals
 from baton.bench.report import Report, publish
-from baton.cli import KNOWN_SETTINGS
+from baton.cli.main import KNOWN_SETTINGS
+from baton.cli.sources import load_settings
 from baton.config import UpSettings
 from baton.simulation.load import Arrival, at_rate, synthetic_load
-from baton.sources import load_settings
-from common_engine.checkpoint import Checkpoint
+from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import ModelSettings
-from common_engine.errors import StartupError
 from common_engine.kernels.interface import Ceilings
-from common_engine.models.catalog import read_config
+from common_engine.loading.model_config import read_config
+from common_engine.support.errors import StartupError
 from router.slo import Slo
 from tests.support.cluster import Process, baton_up, flags, run_baton, wait_until
 from tests.support.models import VOCAB_SIZE

@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from baton import LLM, SamplingParams
-from common_engine.errors import RequestError
+from common_engine.support.errors import RequestError
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8)
 

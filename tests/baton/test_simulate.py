@@ -12,9 +12,9 @@ from baton.simulation.search import find_capacity, find_pools, highest_rate, ser
 from baton.simulation.sources import read_load
 from baton.simulation.traces import read_trace
 from baton.simulation.world import Setup, simulate
-from common_engine.checkpoint import Checkpoint
-from common_engine.errors import StartupError
-from common_engine.text.tokenizer import Tokenizer
+from common_engine.checkpoint.files import Checkpoint
+from common_engine.frontend.tokenizer import Tokenizer
+from common_engine.support.errors import StartupError
 from router.slo import Slo
 from tests.support.cluster import run_baton
 

@@ -1,13 +1,13 @@
 import pytest
 
 from baton.bench.config import LatencySettings, ServeSettings, TuneSettings
-from baton.cli import KNOWN_SETTINGS
+from baton.cli.main import KNOWN_SETTINGS
+from baton.cli.sources import load_settings
 from baton.config import ChatSettings, UpSettings
 from baton.simulation.config import SimulateSettings
-from baton.sources import load_settings
-from common_engine.errors import StartupError
+from common_engine.support.errors import StartupError
+from router.autoscaler.config import PlannerSettings
 from router.config import RouterSettings
-from router.scaling.config import PlannerSettings
 
 
 @pytest.fixture

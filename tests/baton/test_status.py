@@ -1,4 +1,4 @@
-from baton import status
+from baton.cli import status
 from baton.config import StatusSettings
 
 

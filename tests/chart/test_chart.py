@@ -6,12 +6,12 @@ import shutil
 import pytest
 import yaml
 
-from baton.cli import KNOWN_SETTINGS
-from baton.sources import load_settings
+from baton.cli.main import KNOWN_SETTINGS
+from baton.cli.sources import load_settings
 from common_engine.config import NodeSettings
 from helm.generate import dashboards, manifests, schema
+from router.autoscaler.config import PlannerSettings
 from router.config import RouterSettings
-from router.scaling.config import PlannerSettings
 from tests.support.chart import CHART, ROOT, ToolError, render, render_text, run
 
 EVERYTHING = {

@@ -10,9 +10,9 @@ import psutil
 import pytest
 from redis import Redis
 
-from common_engine.network import listen
-from router.scaling.config import PlannerSettings
-from router.scaling.routers import Routers
+from common_engine.support.network import listen
+from router.autoscaler.config import PlannerSettings
+from router.autoscaler.routers import Routers
 from tests.support.cluster import NOT_SERVING, SERVING, Cluster, flags, free_port, probes, run_baton, wait_until
 from tests.support.models import random_prompt
 from tests.support.redis_server import RedisServer

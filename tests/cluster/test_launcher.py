@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from baton.config import UpSettings
-from baton.launcher import _nodes, share_cores
+from baton.launcher.up import _nodes, share_cores
 from common_engine.config import DEFAULT_MODEL
 from tests.support.cluster import baton_up, wait_until
 from tests.support.hub import serve_hub

@@ -6,7 +6,7 @@ CI runs them too, in Triton's interpreter, so that they are known to be right be
 import pytest
 import torch
 
-from common_engine.devices.selection import find_gpus
+from common_engine.distributed.device_selection import find_gpus
 from tests.support.device import ON_GPU
 
 

@@ -9,11 +9,11 @@ import torch
 from torch import distributed
 
 from baton import LLM, SamplingParams
-from common_engine.devices.cuda import open_device
-from common_engine.devices.selection import find_gpus
-from common_engine.execution.workers.split_model import LOOPBACK
-from common_engine.models.peers import Peers
-from common_engine.models.split import Split
+from common_engine.distributed.cuda import open_device
+from common_engine.distributed.device_selection import find_gpus
+from common_engine.distributed.parallel_layout import ParallelLayout
+from common_engine.distributed.process_group import ProcessGroup
+from common_engine.executor.multiproc.executor import LOOPBACK
 from tests.support.device import DEVICE, ON_GPU, TRITON, needs_gpu
 from tests.support.drafters import draft_regardless, train
 from tests.support.models import BLOCK_BYTES, FAMILIES, lora_modules, random_prompt, save_tiny_model
@@ -103,8 +103,8 @@ def test_the_exchanges_of_workers_can_be_recorded():
         try:
             x, summing, exact_sum = (
                 torch.zeros(3, 8, device=device.place),
-                Peers(Split(), torch.bfloat16),
-                Peers(Split()),
+                ProcessGroup(ParallelLayout(), torch.bfloat16),
+                ProcessGroup(ParallelLayout()),
             )
             replay = device.record(lambda: exact_sum.add(x, to=summing.add(x, to=torch.ones_like(x))))
             x += 2

@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 import torch
 
-from common_engine.devices.cuda import open_device
-from common_engine.execution.inputs import cut_short_runs
-from common_engine.kernels.draws import DrawSettings
-from common_engine.kernels.interface import Bank, LowRank, Norm, Routing, Runs, Sight
+from common_engine.distributed.cuda import open_device
+from common_engine.kernels.interface import AttentionMetadata, Bank, LowRank, Norm, Routing, Sight
 from common_engine.kernels.memory import host_bytes
-from common_engine.kernels.pages import PageLayout
+from common_engine.kernels.sampling_row import SamplingRow
 from common_engine.kernels.selection import select_kernels
 from common_engine.kernels.triton import attention, sampling
-from common_engine.kernels.triton.staged_pool import StagedPool
-from common_engine.memory.blocks import HostPool
-from common_engine.memory.shard import Shard
-from common_engine.models.rope import rotary_table
+from common_engine.kernels.triton.staged_pool import StagedKVCacheBuffer
+from common_engine.kv_cache.memory import HostKVCacheBuffer
+from common_engine.kv_cache.page_layout import PageLayout
+from common_engine.kv_cache.shard import KVShard
+from common_engine.layers.rotary_embedding import rotary_table
+from common_engine.worker.input_batch import split_short_spans
 from tests.support.device import DEVICE, needs_gpu
 from tests.support.weights import QUANTIZED, random_weight
 
@@ -63,7 +63,9 @@ class Sequences:
         """Each chunk is a sequence, a start and an end."""
         rows = itertools.accumulate((end - start for _, start, end in chunks), initial=0)
         spans = [(row, end - start, start, i * self._count) for row, (i, start, end) in zip(rows, chunks, strict=False)]
-        runs = Runs(torch.tensor(spans, dtype=torch.int32, device=self._place), self._tables.to(self._place))
+        runs = AttentionMetadata(
+            torch.tensor(spans, dtype=torch.int32, device=self._place), self._tables.to(self._place)
+        )
         qkv = torch.cat([self._qkv[i][start:end] for i, start, end in chunks]).to(self._place)
         for i, start, _ in chunks if self._sight.window else ():  # these blocks have gone to others
             gone = max(start + 1 - self._sight.window, 0) // self._block_size
@@ -115,7 +117,7 @@ def test_fp8_is_rounded_as_torch_does():
     values = torch.cat([(torch.arange(128) - 64) / 1024, torch.randn(128) * 300])
     kernels, layout = triton_kernels("float32"), PageLayout("float8", 1, 1, 256, 16)
     pool, place = blank_pool(kernels, 1, layout.block_bytes), kernels.device.place
-    runs = Runs(*(torch.tensor(words, dtype=torch.int32, device=place) for words in ([[0, 1, 0, 0]], [0])))
+    runs = AttentionMetadata(*(torch.tensor(words, dtype=torch.int32, device=place) for words in ([[0, 1, 0, 0]], [0])))
     paged = kernels.attention(layout, 1, pool, torch.from_numpy(rotary_table(None, 256, 1)))
     paged.rotate_and_store(qkv := values.repeat(1, 3).to(place), 0, runs)
     wanted = values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
@@ -165,7 +167,7 @@ def test_experts_match_the_reference_and_a_nan_stays_in_its_row(routing, kind):
 def test_short_runs_are_cut_into_lone_tokens():
     spans = np.array([(0, 2, 7, 0), (2, 40, 0, 1), (42, 1, 9, 4), (43, 3, 5, 5)], np.int32)
     cut = [[0, 1, 7, 0], [1, 1, 8, 0], [2, 40, 0, 1], [42, 1, 9, 4], [43, 1, 5, 5], [44, 1, 6, 5], [45, 1, 7, 5]]
-    assert cut_short_runs(spans, 32).tolist() == cut
+    assert split_short_spans(spans, 32).tolist() == cut
 
 
 @needs_gpu
@@ -181,15 +183,15 @@ def test_long_contexts_match_the_reference(dtype, shape, deterministic):
         torch.testing.assert_close(got.step(*chunks), wanted.step(*chunks), atol=TOLERANCES[dtype], rtol=0)
 
 
-@pytest.mark.parametrize("part", [Shard(2, 3, 4, 4), Shard(3, 1, 4, 4), Shard(2, 2, 5, 2)], ids=str)
+@pytest.mark.parametrize("part", [KVShard(2, 3, 4, 4), KVShard(3, 1, 4, 4), KVShard(2, 2, 5, 2)], ids=str)
 def test_pages_are_gathered_and_scattered_as_in_host_memory(part):
-    kernels, shard, page_bytes = triton_kernels("float16"), Shard(2, 3, 4, 4), 5 << 10
+    kernels, shard, page_bytes = triton_kernels("float16"), KVShard(2, 3, 4, 4), 5 << 10
     host = torch.randint(256, (6, shard.pages * page_bytes), dtype=torch.uint8)
     data = host.to(kernels.device.place, copy=True)
     kernels.device.settle()
     for pool in (
-        StagedPool(kernels.device, data, shard, page_bytes),
-        HostPool(host.flatten().numpy().data, shard, page_bytes),
+        StagedKVCacheBuffer(kernels.device, data, shard, page_bytes),
+        HostKVCacheBuffer(host.flatten().numpy().data, shard, page_bytes),
     ):
         with pool.filling([0, 3], part) as pieces:
             for piece, source in zip(pieces, pool.pieces([5, 1], part), strict=True):
@@ -200,7 +202,7 @@ def test_pages_are_gathered_and_scattered_as_in_host_memory(part):
 
 def test_blocks_move_beyond_eight_gigabytes():
     kernels, far, payload = triton_kernels("float16"), 2**33 // 4096 + 1, memoryview(random.randbytes(4096))
-    pool = StagedPool(kernels.device, data := blank_pool(kernels, far + 1, 4096), Shard(0, 1, 0, 1), 4096)
+    pool = StagedKVCacheBuffer(kernels.device, data := blank_pool(kernels, far + 1, 4096), KVShard(0, 1, 0, 1), 4096)
     pool.write([far], [payload])
     assert data[far].cpu().numpy().data == pool.read([far])[0] == payload
 
@@ -245,7 +247,7 @@ def test_draws_match_the_reference(monkeypatch):
     monkeypatch.setattr(sampling, "_TILE", 256)
     chance = random.Random(0)
     options = itertools.product((0, 0.3, 5), (0, 0.05), (0, 7, 5000), (1e-9, 0.8, 1))
-    draws = [DrawSettings(*each, chance.getrandbits(64)) for each in chance.sample(list(options), 24)]
+    draws = [SamplingRow(*each, chance.getrandbits(64)) for each in chance.sample(list(options), 24)]
     logits = torch.randn(len(draws), 301) * 3
     logits[:, ::7], logits[::2, 1:40] = -torch.inf, 0
     reference = select_kernels("reference", "float32", 1)
@@ -256,10 +258,10 @@ def test_draws_match_the_reference(monkeypatch):
 def test_a_row_with_no_finite_answer_draws_nothing(temperature):
     logits = torch.full((4, 37), -torch.inf)
     logits[1, 3], logits[1, 36], logits[2, 0], logits[3, 20] = 1, torch.nan, torch.inf, -1e30
-    assert sample(triton_kernels("float32"), logits, [DrawSettings(temperature, 0, 0, 1, 9)] * 4) == [-1, -1, -1, 20]
+    assert sample(triton_kernels("float32"), logits, [SamplingRow(temperature, 0, 0, 1, 9)] * 4) == [-1, -1, -1, 20]
 
 
 def test_a_greedy_tie_goes_to_the_lowest_token():
     logits = torch.zeros(1, 9000)
     logits[0, [8200, 4100, 33, 34]] = 1
-    assert sample(triton_kernels("float32"), logits, [DrawSettings(0, 0, 0, 1, 0)]) == [33]
+    assert sample(triton_kernels("float32"), logits, [SamplingRow(0, 0, 0, 1, 0)]) == [33]

@@ -13,9 +13,9 @@ import torch
 
 from common_engine.config import NodeSettings
 from common_engine.kernels.selection import select_kernels
-from common_engine.kernels.triton.staged_pool import StagedPool
-from common_engine.memory.blocks import HostPool
-from common_engine.memory.shard import Shard
+from common_engine.kernels.triton.staged_pool import StagedKVCacheBuffer
+from common_engine.kv_cache.memory import HostKVCacheBuffer
+from common_engine.kv_cache.shard import KVShard
 from kv_store.connectors.factory import make_connector
 from kv_store.connectors.interface import TransferError
 from kv_store.stores.client import StoreClient
@@ -30,7 +30,7 @@ class Side:
         store = open_store(settings, "test")
         self.connector = make_connector(settings, store and StoreClient(store))
         self.data = memoryview(bytearray(content))
-        self.memory = HostPool(self.data, Shard(0, 3, 0, 2), BLOCK_BYTES // 6)
+        self.memory = HostKVCacheBuffer(self.data, KVShard(0, 3, 0, 2), BLOCK_BYTES // 6)
 
 
 async def offer(lease, blocks):
@@ -118,9 +118,9 @@ async def test_the_tcp_port_serves_only_a_live_leases_secret(sides):
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [
-        ([Shard(0, 4, 0, 4)], Shard(1, 2, 2, 2)),
-        ([Shard(0, 2, 0, 4), Shard(0, 2, 0, 4), Shard(2, 2, 0, 4)], Shard(0, 4, 0, 4)),
-        ([Shard(head, 2, layer, 2) for head in (0, 2) for layer in (0, 2)], Shard(1, 2, 0, 4)),
+        ([KVShard(0, 4, 0, 4)], KVShard(1, 2, 2, 2)),
+        ([KVShard(0, 2, 0, 4), KVShard(0, 2, 0, 4), KVShard(2, 2, 0, 4)], KVShard(0, 4, 0, 4)),
+        ([KVShard(head, 2, layer, 2) for head in (0, 2) for layer in (0, 2)], KVShard(1, 2, 0, 4)),
     ],
     ids=["from a whole node", "from replicas", "from both kinds of split"],
 )
@@ -139,7 +139,7 @@ async def test_a_reader_takes_its_shard_from_those_that_overlap_it(connector, th
         async def started(shard, data):
             own = make_connector(NodeSettings(connector=connector), None)
             cleanup.push_async_callback(own.close)
-            await own.start(StagedPool(kernels.device, torch.frombuffer(data, dtype=torch.uint8), shard, 1024))
+            await own.start(StagedKVCacheBuffer(kernels.device, torch.frombuffer(data, dtype=torch.uint8), shard, 1024))
             return own
 
         sources = [(await started(shard, content(shard, range(3)))).lease() for shard in theirs]

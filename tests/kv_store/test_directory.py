@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from common_engine.config import ClusterSettings
-from common_engine.errors import StartupError
 from common_engine.protocol.membership import Member
+from common_engine.support.errors import StartupError
 from kv_store.directory import folder
 from kv_store.directory import redis as redis_directory
 from kv_store.directory.factory import open_directory

@@ -8,8 +8,8 @@ import pytest
 import redis as redis_library
 
 from common_engine.config import TransferSettings
-from common_engine.memory.blocks import HostPool
-from common_engine.memory.shard import Shard
+from common_engine.kv_cache.memory import HostKVCacheBuffer
+from common_engine.kv_cache.shard import KVShard
 from common_engine.protocol.membership import Member
 from kv_store.directory.redis import RedisDirectory
 from kv_store.locations import redis_at
@@ -159,5 +159,5 @@ def test_any_damage_to_a_block_is_noticed():
 def test_swap_keeps_the_most_recently_evicted():
     swap, into = Swap(2500, 1000), memoryview(bytearray(1000))
     assert [swap.put(KEYS[index], value_of(KEYS[index])) for index in (0, 1, 0, 2)] == [None, None, None, KEYS[1]]
-    pool = HostPool(into, Shard(0, 1, 0, 1), 1000)
+    pool = HostKVCacheBuffer(into, KVShard(0, 1, 0, 1), 1000)
     assert (swap.read(KEYS[1:3], [0, 1], pool), swap.read(KEYS[2:4], [0, 1], pool), into) == (0, 1, value_of(KEYS[2]))

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from common_engine.errors import RequestError
-from router.planning.abandonment import AbandonmentLimiter
+from common_engine.support.errors import RequestError
+from router.placement.abandonment import AbandonmentLimiter
 
 TICK = 0.1
 

@@ -1,7 +1,7 @@
 """Which content an adapter's name stands for, as nodes come and go."""
 
 from common_engine.protocol import node_pb2 as pb
-from router.adapter_binding import AdapterBinding
+from router.cluster.adapter_binding import AdapterBinding
 
 USUAL = {"sql": "1" * 64}
 STRAY = {"sql": "2" * 64}

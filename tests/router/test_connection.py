@@ -10,12 +10,13 @@ import pytest
 import uvicorn
 from starlette.requests import ClientDisconnect, Request
 
-from router import connection, outlet, post
-from router.access import Visit
 from router.clock import RunningClock
-from router.connection import KEEP_ALIVE_SECONDS, BoundedConnection, IdleConnections
-from router.memory import MemoryBudget
-from router.outlet import Outlet
+from router.http import connection, post
+from router.http import response_writer as outlet
+from router.http.access import RequestContext
+from router.http.connection import KEEP_ALIVE_SECONDS, BoundedConnection, IdleConnections
+from router.http.memory import MemoryBudget
+from router.http.response_writer import ResponseWriter
 
 GET = b"GET / HTTP/1.1\r\nhost: a\r\n\r\n"
 POST = b"POST / HTTP/1.1\r\nhost: a\r\ncontent-length: 10\r\n\r\n"
@@ -153,7 +154,7 @@ async def test_a_body_that_stops_gets_408_and_gives_its_memory_back(clock):
     services = SimpleNamespace(memory=memory, workers=None, cluster=SimpleNamespace(clock=clock))
 
     async def app(scope, receive, send):
-        scope["state"] = {"visit": Visit("id", send)}
+        scope["state"] = {"visit": RequestContext("id", send)}
         await post.Conversion(services, None, Request(scope, receive))(scope, receive, send)
 
     async with serving(clock, app) as connect:
@@ -169,7 +170,7 @@ async def test_only_a_client_that_makes_no_progress_is_cut_off(clock, is_reading
     async def app(scope, receive, send):
         await send(START)
         try:
-            await Outlet(send, None, clock, "").write_block(b"." * 600_000)
+            await ResponseWriter(send, None, clock, "").write_block(b"." * 600_000)
             ending.set_result("sent")
         except ClientDisconnect:
             ending.set_result("cut off")
@@ -187,7 +188,7 @@ async def test_a_write_that_would_wait_sends_nothing(clock):
 
     async def app(scope, receive, send):
         await send(START)
-        body = Outlet(send, None, clock, "")
+        body = ResponseWriter(send, None, clock, "")
         while body.write_at_once(data := b"<%d>" % len(accepted) + b"." * 5000):
             accepted.append(data)
         is_full.set()

@@ -2,11 +2,11 @@ import asyncio
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+from common_engine.frontend.output.choice import ChoiceDelta
 from common_engine.protocol.events import Token
-from common_engine.text.choice import Piece
-from router import generation
-from router.generation import Generation
-from router.memory import MemoryBudget, Reservation
+from router.http.memory import MemoryBudget, Reservation
+from router.streams import generation
+from router.streams.generation import Generation
 
 
 async def test_the_shortcut_takes_pieces_only_while_none_is_queued_and_silence_still_shows(monkeypatch):
@@ -21,7 +21,7 @@ async def test_the_shortcut_takes_pieces_only_while_none_is_queued_and_silence_s
         reading = asyncio.ensure_future(anext(run))
         await asyncio.sleep(0)
         for token in tokens:
-            run.hear(stream, Piece(Token(0, 0, token), 0))
+            run.hear(stream, ChoiceDelta(Token(0, 0, token), 0))
         return [piece.token.token for _, piece in await reading]
 
     assert (await read_after(1, 2, 3), await read_after(4), taken) == ([2, 3], [], [1, 4])

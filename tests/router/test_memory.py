@@ -1,8 +1,8 @@
 import pytest
 
-from common_engine.errors import RequestError
-from router.memory import MemoryBudget, Reservation
-from router.packed_list import PackedList
+from common_engine.support.errors import RequestError
+from router.http.memory import MemoryBudget, Reservation
+from router.streams.packed_list import PackedList
 
 MIB = 1 << 20
 

@@ -5,15 +5,16 @@ import shutil
 
 import pytest
 
-from common_engine import hub
-from common_engine.checkpoint import Checkpoint
-from common_engine.checkpoint_identity import config_digest, tokenizer_digest, weights_origin
+from common_engine.checkpoint import hub
+from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import ModelSettings
-from common_engine.errors import StartupError
+from common_engine.frontend.model_identity import config_digest, tokenizer_digest, weights_origin
 from common_engine.protocol import node_pb2 as pb
-from common_engine.protocol.fingerprint import file_digest, random_weights_digest, weights_digest
+from common_engine.protocol.fingerprint import random_weights_digest, weights_digest
+from common_engine.support.digests import file_digest
+from common_engine.support.errors import StartupError
+from router.cluster.model_binding import ModelBinding
 from router.config import RouterSettings
-from router.model_binding import ModelBinding
 
 COMMIT = "a" * 40
 

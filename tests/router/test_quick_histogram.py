@@ -1,6 +1,6 @@
 from prometheus_client import CollectorRegistry, Histogram
 
-from router.quick_histogram import QuickHistogram
+from router.metrics.histogram import QuickHistogram
 
 
 def test_it_reports_what_the_librarys_histogram_does():

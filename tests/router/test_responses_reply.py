@@ -2,9 +2,9 @@ from unittest.mock import Mock
 
 import pytest
 
+from common_engine.frontend.output.choice import ChoiceDelta
+from common_engine.frontend.output.message import MessageDelta
 from common_engine.protocol.events import Token
-from common_engine.text.answer import Part
-from common_engine.text.choice import Piece
 from router.api.responses_reply import ResponsesReply
 from router.api.responses_tools import ResponsesTools
 
@@ -13,6 +13,6 @@ from router.api.responses_tools import ResponsesTools
 def test_a_call_that_the_model_broke_off_is_not_completed(arguments, status):
     tools = ResponsesTools([{"type": "function", "name": "weather"}])
     reply = ResponsesReply(Mock(), None, {}, 1, tools.names)
-    parts = [Part("call", "weather"), Part("arguments", arguments), Part("content", "Done.")]
-    response = reply.whole([[Piece(Token(0, 0, 5), 0, parts, finish_reason="stop")]], None)
+    parts = [MessageDelta("call", "weather"), MessageDelta("arguments", arguments), MessageDelta("content", "Done.")]
+    response = reply.whole([[ChoiceDelta(Token(0, 0, 5), 0, parts, finish_reason="stop")]], None)
     assert [item["status"] for item in response["output"]] == [status, "completed"]

@@ -19,16 +19,17 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from common_engine import loader
-from common_engine.checkpoint import Checkpoint
+from common_engine import engine_builder as loader
+from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import EngineSettings
-from common_engine.devices import cuda, selection
-from common_engine.devices.cuda import CudaDevice
-from common_engine.devices.device import Device
-from common_engine.kernels.interface import Bank, Norm, Routing, Runs, Sight
-from common_engine.kernels.pages import PageLayout
+from common_engine.distributed import cuda
+from common_engine.distributed import device_selection as selection
+from common_engine.distributed.cuda import CudaDevice
+from common_engine.distributed.device import Device
+from common_engine.kernels.interface import AttentionMetadata, Bank, Norm, Routing, Sight
 from common_engine.kernels.quantization import Quantized
 from common_engine.kernels.triton.backend import TritonKernels
+from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
 
@@ -132,7 +133,7 @@ def blank(*shape, dtype=torch.float32):
 
 
 def attend(dtype, head_size, kv_dtype, sight, head_norm=None):
-    layout, runs = PageLayout(kv_dtype, 32, 8, head_size, 16), Runs(*(blank(5, 4, dtype=torch.int32),) * 2)
+    layout, runs = PageLayout(kv_dtype, 32, 8, head_size, 16), AttentionMetadata(*(blank(5, 4, dtype=torch.int32),) * 2)
     pool, kernels = (
         blank(30_000, layout.block_bytes, dtype=torch.uint8),
         TritonKernels(dtype, Dataless(), deterministic=False),

@@ -5,8 +5,8 @@ import shutil
 import safetensors.torch
 import torch
 
-from common_engine.scheduling.step_fit import StepFit
-from common_engine.scheduling.step_time import StepTime
+from common_engine.scheduler.step_time import StepTime
+from common_engine.scheduler.step_time_fit import StepTimeFit
 from common_engine.speculation import acceptance
 from common_engine.speculation.medusa import MedusaDrafter
 from common_engine.speculation.stepped import SteppedDrafter
@@ -44,7 +44,7 @@ def save_drafters(model, llm, folder):
 
 def draft_regardless(set_attribute=setattr):
     """A tiny model's steps are all overhead, and their times say nothing."""
-    set_attribute(StepFit, "solve", lambda fit: StepTime(base=1e-3, per_token=2e-5))
+    set_attribute(StepTimeFit, "solve", lambda fit: StepTime(base=1e-3, per_token=2e-5))
     for drafter in (SteppedDrafter, MedusaDrafter):
         set_attribute(drafter, "step_time", StepTime())
     set_attribute(acceptance._Tally, "rate", 1.0)

@@ -5,8 +5,8 @@ import zlib
 from common_engine.protocol.events import Logprobs
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
-from common_engine.scheduling.plan import ChunkResult
-from common_engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from common_engine.scheduler.output import ChunkOutput
+from common_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 
 BLOCK = 4
 
@@ -63,4 +63,4 @@ class FakeModel:
         assert context[first:] == kv[first : chunk.start], "a chunk read KV that is not its own"
         self.write(chunk.blocks, chunk.start, kv[chunk.start :])
         scores = chunk.scoring and [Logprobs(target, 0.0, 1, []) for target in chunk.scoring.targets]
-        return ChunkResult(chunk.draw and next_token(tokens, chunk.draw.choice), prompt_logprobs=scores)
+        return ChunkOutput(chunk.draw and next_token(tokens, chunk.draw.choice), prompt_logprobs=scores)

@@ -7,15 +7,16 @@ import time
 from pathlib import Path
 
 from baton.__main__ import main
-from common_engine.kernels import pages
-from common_engine.node import adapter_service, rollout
+from common_engine.kv_cache import page_layout as pages
+from common_engine.node import lora_service as adapter_service
+from common_engine.node import rollout
 from common_engine.protocol.node_pb2 import LeaseCommand
-from common_engine.scheduling.scheduler import Scheduler
-from common_engine.scheduling.step_fit import StepFit
-from common_engine.scheduling.step_time import StepTime
-from kv_store import lender
+from common_engine.scheduler.scheduler import Scheduler
+from common_engine.scheduler.step_time import StepTime
+from common_engine.scheduler.step_time_fit import StepTimeFit
 from kv_store.connectors import nixl_agent, tcp
 from kv_store.connectors.interface import TransferError
+from kv_store.transfer import producer as lender
 
 # Token ids that the tiny models have and their tokenisers never make.
 OUT_OF_MEMORY, CRASH = 516, 517
@@ -58,16 +59,16 @@ def _before_a_read():
 
 def _install():
     pages.LAYOUT_VERSION = os.environ.get("LAYOUT_VERSION", pages.LAYOUT_VERSION)
-    from common_engine.adapters.banks import Banks
-    from common_engine.execution.runner import ModelRunner
+    from common_engine.layers.lora import Banks
+    from common_engine.worker.model_runner import ModelRunner
 
     receive, post = tcp._receive, nixl_agent.NixlAgent._post
 
     if "FIXED_COSTS" in os.environ:
-        StepFit.solve = lambda _: StepTime(base=0.02, per_token=1e-4, per_draw=1e-4)
+        StepTimeFit.solve = lambda _: StepTime(base=0.02, per_token=1e-4, per_draw=1e-4)
 
     if "BRIEF_CALIBRATION" in os.environ:
-        from common_engine.execution import step_meter
+        from common_engine.executor import step_timer as step_meter
 
         calibrate = step_meter.calibrate
         step_meter.calibrate = lambda engine: itertools.islice(calibrate(engine), 1)

@@ -1,6 +1,6 @@
 """The real models, which `make test` fetches once so that the tests need no network."""
 
-from common_engine.checkpoint import Checkpoint
+from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import DEFAULT_MODEL, ModelSettings
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

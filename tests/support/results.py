@@ -46,15 +46,15 @@ def logits_of(llm, prompt, max_tokens):
 
     from common_engine.sampling.sampler import Sampler
 
-    rows, carry_out = [], Sampler.carry_out
+    rows, sample = [], Sampler.sample
 
     def recording(sampler, orders, hidden):
         if len(hidden):
             # The row that draws comes first, though it is the sequence's last.
             rows.append(sampler._logits_of(hidden).roll(-len(orders.settings), 0))
-        return carry_out(sampler, orders, hidden)
+        return sample(sampler, orders, hidden)
 
-    with mock.patch.object(Sampler, "carry_out", recording):
+    with mock.patch.object(Sampler, "sample", recording):
         result = generate(llm, prompt, **scored(max_tokens))
     return torch.tensor([result.prompt_token_ids + result.outputs[0].token_ids[:-1]]), torch.cat(rows)
 

@@ -3,7 +3,7 @@
 import dataclasses
 
 from baton import LLM, SamplingParams
-from common_engine.scheduling.scheduler import Scheduler
+from common_engine.scheduler.scheduler import Scheduler
 from tests.support.models import random_prompt
 from tests.support.results import exact
 
@@ -44,6 +44,6 @@ def assert_same_tokens(model, adapters=(None,) * 6, **settings):
 
 def run_ahead(llm):
     """As on a GPU."""
-    scheduler = Scheduler(dataclasses.replace(llm._engine.scheduler.config, runs_ahead=True))
+    scheduler = Scheduler(dataclasses.replace(llm._engine.scheduler.config, async_scheduling=True))
     llm._engine = dataclasses.replace(llm._engine, scheduler=scheduler)
     return llm

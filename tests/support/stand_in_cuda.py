@@ -11,8 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from triton.runtime.interpreter import InterpretedFunction
 
-from common_engine.devices import selection
-from common_engine.devices.device import Device
+from common_engine.distributed import device_selection as selection
+from common_engine.distributed.device import Device
 
 
 class Graph(TorchDispatchMode):

@@ -6,17 +6,17 @@ from functools import partial
 import numpy as np
 import torch
 
-from common_engine.devices.device import Device, Step
+from common_engine.distributed.device import Device, Step
 from common_engine.kernels.ceilings import PROBE_BYTES, best_rate
 from common_engine.kernels.cpu import _native
 from common_engine.kernels.cpu.linear import CpuExperts, CpuLinear
 from common_engine.kernels.cpu.machine import Machine, address, native_dtype, norm_arguments
 from common_engine.kernels.cpu.recording import Results
-from common_engine.kernels.draws import DrawSettings, pack_draws
-from common_engine.kernels.interface import Bank, Ceilings, Norm, Routing, Runs, Sight
+from common_engine.kernels.interface import AttentionMetadata, Bank, Ceilings, Norm, Routing, Sight
 from common_engine.kernels.memory import Arena, host_bytes, host_pool
-from common_engine.kernels.pages import LAYOUT_VERSION, PageLayout
 from common_engine.kernels.quantization import Weight
+from common_engine.kernels.sampling_row import SamplingRow, pack_draws
+from common_engine.kv_cache.page_layout import LAYOUT_VERSION, PageLayout
 
 _PROBE_ROUNDS = 100_000
 # Beside a larger step's arithmetic, the calls cost next to nothing.
@@ -35,17 +35,19 @@ class CpuAttention:
         shape = (layout.layers, heads, layout.kv_heads, layout.head_size, layout.block_size)
         self._pool = _native.Pool(pool.data_ptr(), _native.Dtype[layout.dtype], *shape)
 
-    def rotate_and_store(self, qkv: torch.Tensor, layer: int, runs: Runs, head_norm: Norm | None = None) -> None:
+    def rotate_and_store(
+        self, qkv: torch.Tensor, layer: int, runs: AttentionMetadata, head_norm: Norm | None = None
+    ) -> None:
         self._device.rotate_and_store(
             self._pool, *self._arguments(qkv, layer, runs), self._rotary, *norm_arguments(head_norm)
         )
 
-    def attend(self, qkv: torch.Tensor, layer: int, runs: Runs, sight: Sight) -> torch.Tensor:
+    def attend(self, qkv: torch.Tensor, layer: int, runs: AttentionMetadata, sight: Sight) -> torch.Tensor:
         out = self._empty(qkv.shape[0], self._out_width)
         self._device.attend(self._pool, *self._arguments(qkv, layer, runs), *sight, out.data_ptr())
         return out
 
-    def _arguments(self, qkv: torch.Tensor, layer: int, runs: Runs) -> tuple[int, int, int, int, int]:
+    def _arguments(self, qkv: torch.Tensor, layer: int, runs: AttentionMetadata) -> tuple[int, int, int, int, int]:
         spans = runs.spans
         return address(qkv, self._qkv_width), layer, spans.data_ptr(), spans.shape[0], runs.block_tables.data_ptr()
 
@@ -107,7 +109,7 @@ class CpuKernels:
         self._device.log_softmax(address(logits, vocab), rows, vocab, out.data_ptr())
         return out
 
-    def sample(self, logits: torch.Tensor, draws: list[DrawSettings]) -> torch.Tensor:
+    def sample(self, logits: torch.Tensor, draws: list[SamplingRow]) -> torch.Tensor:
         rows, vocab = logits.shape
         assert rows == len(draws)
         settings, tokens = pack_draws(draws), np.empty(rows, np.int32)

@@ -6,10 +6,10 @@ import torch
 import triton.language as tl
 from triton import next_power_of_2
 
-from common_engine.kernels.interface import Norm, Runs, Sight
-from common_engine.kernels.pages import PageLayout
+from common_engine.kernels.interface import AttentionMetadata, Norm, Sight
 from common_engine.kernels.triton import attention_kernels, pages
 from common_engine.kernels.triton.common import count_tiles
+from common_engine.kv_cache.page_layout import PageLayout
 
 _SMALLEST_TILE = 16  # of the tensor cores
 # Lone tokens are cut into parts until there are about this many programs: four for each processor of an H100.
@@ -59,7 +59,9 @@ class TritonAttention:
         width = self._depth * self._dtype.itemsize
         self._run_tiles, self._lone_tiles = _choose_tiles(self._group, self._depth, width, shared_memory, deterministic)
 
-    def rotate_and_store(self, qkv: torch.Tensor, layer: int, runs: Runs, head_norm: Norm | None = None) -> None:
+    def rotate_and_store(
+        self, qkv: torch.Tensor, layer: int, runs: AttentionMetadata, head_norm: Norm | None = None
+    ) -> None:
         grid = count_tiles(len(qkv), len(runs.spans), 1), self._layout.kv_heads
         pages.rotate_and_store[grid](
             *(qkv, self._pool, self._rotary, runs.spans, len(runs.spans), runs.block_tables, layer),
@@ -71,7 +73,7 @@ class TritonAttention:
             num_warps=2,
         )
 
-    def attend(self, qkv: torch.Tensor, layer: int, runs: Runs, sight: Sight) -> torch.Tensor:
+    def attend(self, qkv: torch.Tensor, layer: int, runs: AttentionMetadata, sight: Sight) -> torch.Tensor:
         out = qkv.new_empty(len(qkv), self._heads * self._layout.head_size, dtype=self._dtype)
         if len(qkv) and (self._deterministic or len(qkv) > len(runs.spans)):
             self._attend_whole(qkv, out, layer, runs, sight)
@@ -79,7 +81,9 @@ class TritonAttention:
             self._attend_in_parts(qkv, out, layer, runs, sight)
         return out
 
-    def _attend_whole(self, qkv: torch.Tensor, out: torch.Tensor, layer: int, runs: Runs, sight: Sight) -> None:
+    def _attend_whole(
+        self, qkv: torch.Tensor, out: torch.Tensor, layer: int, runs: AttentionMetadata, sight: Sight
+    ) -> None:
         grid = count_tiles(len(qkv), len(runs.spans), self._run_tiles.M // self._group), self._layout.kv_heads
         attention_kernels.attend_whole[grid](
             *(qkv, out, self._pool, runs.spans, len(runs.spans), runs.block_tables, layer),
@@ -91,15 +95,17 @@ class TritonAttention:
             EXACT=self._deterministic,
         )
 
-    def _attend_in_parts(self, qkv: torch.Tensor, out: torch.Tensor, layer: int, runs: Runs, sight: Sight) -> None:
+    def _attend_in_parts(
+        self, qkv: torch.Tensor, out: torch.Tensor, layer: int, runs: AttentionMetadata, sight: Sight
+    ) -> None:
         count, kv_heads = len(runs.spans), self._layout.kv_heads
-        filling = -(-_PROGRAMS // (count * kv_heads))
+        parts_to_fill = -(-_PROGRAMS // (count * kv_heads))
         cuts = min(
-            max(filling, _LEAST_PARTS), -(-(sight.window or len(self._rotary)) // self._lone_tiles.N), _MOST_PARTS
+            max(parts_to_fill, _LEAST_PARTS), -(-(sight.window or len(self._rotary)) // self._lone_tiles.N), _MOST_PARTS
         )
         parts, log_weights = (qkv.new_empty(count, self._heads, cuts, size) for size in (self._depth, 1))
         attention_kernels.attend_in_parts[count, kv_heads, cuts](
-            *(qkv, parts, log_weights, self._pool, runs.spans, runs.block_tables, layer, filling),
+            *(qkv, parts, log_weights, self._pool, runs.spans, runs.block_tables, layer, parts_to_fill),
             **self._shape,
             **self._lone_tiles._asdict(),
             D=self._depth,

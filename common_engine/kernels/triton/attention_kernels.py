@@ -125,7 +125,7 @@ def attend_whole(
     tl.store(out + (row * (GROUP * KV_HEADS) + heads) * SIZE + d, result, is_real)
 
 
-@triton.jit(do_not_specialize=["spans", "tables", "layer", "filling"])
+@triton.jit(do_not_specialize=["spans", "tables", "layer", "parts_to_fill"])
 def attend_in_parts(
     qkv: tl.tensor,
     parts: tl.tensor,  # [runs, heads, parts, D]
@@ -134,7 +134,7 @@ def attend_in_parts(
     spans: tl.tensor,
     tables: tl.tensor,
     layer: tl.tensor,
-    filling: tl.tensor,  # the parts that it takes to fill the device
+    parts_to_fill: tl.tensor,  # the parts that it takes to fill the device
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     LAYERS: tl.constexpr,
@@ -155,7 +155,7 @@ def attend_in_parts(
         return
     lowest = _first_seen(position, WINDOW)
     seen = position + 1 - lowest
-    least = tl.minimum(tl.cdiv(seen, filling), _LONG_PART)
+    least = tl.minimum(tl.cdiv(seen, parts_to_fill), _LONG_PART)
     length = tl.cdiv(tl.maximum(tl.cdiv(seen, tl.num_programs(2)), least), N) * N
     start = lowest + part * length
     heads, is_real, d = kv_head * GROUP + tl.arange(0, M), tl.arange(0, M) < GROUP, tl.arange(0, D)[None, :]

@@ -5,20 +5,20 @@ from collections.abc import Iterable
 import torch
 
 from common_engine.config import SHORT_RUN
-from common_engine.devices.device import Device, Step
+from common_engine.distributed.device import Device, Step
 from common_engine.kernels.ceilings import torch_ceilings
-from common_engine.kernels.draws import DrawSettings, pack_draws
 from common_engine.kernels.interface import Bank, Ceilings, Routing
-from common_engine.kernels.pages import PageLayout
 from common_engine.kernels.quantization import Weight
+from common_engine.kernels.sampling_row import SamplingRow, pack_draws
 from common_engine.kernels.triton import pages, sampling
 from common_engine.kernels.triton.attention import TritonAttention
 from common_engine.kernels.triton.experts import TritonExperts
 from common_engine.kernels.triton.linear import TritonLinear
 from common_engine.kernels.triton.matrices import Matrices
 from common_engine.kernels.triton.products import Products
-from common_engine.kernels.triton.staged_pool import StagedPool
-from common_engine.memory.shard import Shard
+from common_engine.kernels.triton.staged_pool import StagedKVCacheBuffer
+from common_engine.kv_cache.page_layout import PageLayout
+from common_engine.kv_cache.shard import KVShard
 
 # A larger step takes longer than its launches, which are then hidden.
 _MOST_RECORDED_ROWS = 512
@@ -52,9 +52,9 @@ class TritonKernels:
         gate_ups, downs = map(Matrices.stack, zip(*pairs, strict=True))
         return TritonExperts(gate_ups, downs, routing, self._products)
 
-    def allocate(self, num_blocks: int, shard: Shard, page_bytes: int) -> tuple[torch.Tensor, StagedPool]:
+    def allocate(self, num_blocks: int, shard: KVShard, page_bytes: int) -> tuple[torch.Tensor, StagedKVCacheBuffer]:
         data = torch.zeros(num_blocks, shard.pages * page_bytes, dtype=torch.uint8, device=self._place)
-        return data, StagedPool(self.device, data, shard, page_bytes)
+        return data, StagedKVCacheBuffer(self.device, data, shard, page_bytes)
 
     def attention(self, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor) -> TritonAttention:
         table, room = rotary.to(self._place), self.device.shared_memory
@@ -74,5 +74,5 @@ class TritonKernels:
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor:
         return sampling.log_softmax(logits)
 
-    def sample(self, logits: torch.Tensor, draws: list[DrawSettings]) -> torch.Tensor:
+    def sample(self, logits: torch.Tensor, draws: list[SamplingRow]) -> torch.Tensor:
         return sampling.sample(logits, self.device.upload(pack_draws(draws)))

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from common_engine.devices.device import Device
+from common_engine.distributed.device import Device
 from common_engine.kernels.interface import Bank, LowRank, Norm
 from common_engine.kernels.triton.matrices import Matrices
 from common_engine.kernels.triton.products import Products

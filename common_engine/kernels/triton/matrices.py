@@ -9,9 +9,9 @@ import torch
 import triton
 import triton.language as tl
 
-from common_engine.errors import StartupError
 from common_engine.kernels.quantization import Kind, Quantized, Weight
 from common_engine.kernels.triton.common import from_float8, multiply_add
+from common_engine.support.errors import StartupError
 
 _DEPTH = 64
 

@@ -7,8 +7,8 @@ The CPU's strips differ, so the two kinds of node do not exchange blocks.
 import triton
 import triton.language as tl
 
-from common_engine.kernels.pages import PageLayout
 from common_engine.kernels.triton.common import find_run, from_float8, read_span, to_float8
+from common_engine.kv_cache.page_layout import PageLayout
 
 # Part of the fingerprint. Change it whenever the bytes of a block change their meaning.
 LAYOUT_VERSION = "rows-1"

@@ -9,21 +9,21 @@ import torch
 import triton
 import triton.language as tl
 
-from common_engine.devices.device import Device
-from common_engine.memory.blocks import Pool, batch_size
-from common_engine.memory.shard import Shard
+from common_engine.distributed.device import Device
+from common_engine.kv_cache.memory import KVCacheBuffer, batch_size
+from common_engine.kv_cache.shard import KVShard
 
 _TILE = 1024  # words
 
 
-class StagedPool(Pool):
-    def __init__(self, device: Device, data: torch.Tensor, shard: Shard, page_bytes: int) -> None:
+class StagedKVCacheBuffer(KVCacheBuffer):
+    def __init__(self, device: Device, data: torch.Tensor, shard: KVShard, page_bytes: int) -> None:
         super().__init__(shard, page_bytes, data.data_ptr(), data.numel(), data.device.index)
         self._device, self._words = device, data.view(torch.int32)
         self._staging = data.new_empty(batch_size(self.block_bytes) * self.block_bytes)
         self._lock = threading.Lock()
 
-    def pieces(self, blocks: Sequence[int], part: Shard) -> list[memoryview]:
+    def pieces(self, blocks: Sequence[int], part: KVShard) -> list[memoryview]:
         extents = self.shard.extents(blocks, part)
         host, pieces = self._host_buffer(extents)
         with self._lock, self._device.transferring():
@@ -32,7 +32,7 @@ class StagedPool(Pool):
         return pieces
 
     @contextlib.contextmanager
-    def filling(self, blocks: Sequence[int], part: Shard) -> Iterator[list[memoryview]]:
+    def filling(self, blocks: Sequence[int], part: KVShard) -> Iterator[list[memoryview]]:
         extents = self.shard.extents(blocks, part)
         host, pieces = self._host_buffer(extents)
         yield pieces

@@ -1,6 +1,6 @@
 """Llama, and the many models of its shape."""
 
-from common_engine.models.config import ModelConfig
+from common_engine.config.model_config import ModelConfig
 from common_engine.models.config_file import ConfigFile
 
 ARCHITECTURE = "LlamaForCausalLM"

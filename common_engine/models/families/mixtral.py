@@ -1,6 +1,6 @@
 """Mixtral: Mistral with experts in every layer."""
 
-from common_engine.models.config import ExpertConfig, ModelConfig
+from common_engine.config.model_config import ExpertConfig, ModelConfig
 from common_engine.models.config_file import ConfigFile
 
 ARCHITECTURE = "MixtralForCausalLM"

@@ -1,6 +1,6 @@
 """Qwen3: a norm on each query and key."""
 
-from common_engine.models.config import ModelConfig
+from common_engine.config.model_config import ModelConfig
 from common_engine.models.config_file import ConfigFile
 
 ARCHITECTURE = "Qwen3ForCausalLM"

@@ -1,6 +1,6 @@
 """Qwen3-MoE: Qwen3's attention, and many small experts in some layers or all."""
 
-from common_engine.models.config import ExpertConfig, ModelConfig
+from common_engine.config.model_config import ExpertConfig, ModelConfig
 from common_engine.models.config_file import ConfigFile
 
 ARCHITECTURE = "Qwen3MoeForCausalLM"

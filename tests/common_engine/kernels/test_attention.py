@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from common_engine.kernels.interface import Norm, Runs, Sight
-from common_engine.kernels.pages import PageLayout
+from common_engine.kernels.interface import AttentionMetadata, Norm, Sight
 from common_engine.kernels.selection import select_kernels
-from common_engine.models.rope import rotary_table
+from common_engine.kv_cache.page_layout import PageLayout
+from common_engine.layers.rotary_embedding import rotary_table
 
 LAYER = 1
 # heads, KV heads, head size, block size
@@ -26,7 +26,10 @@ class Paged:
         )
 
     def run(self, qkv, start=0):
-        qkv, runs = qkv.clone(), Runs(torch.tensor([[0, len(qkv), start, 0]], dtype=torch.int32), self._table)
+        qkv, runs = (
+            qkv.clone(),
+            AttentionMetadata(torch.tensor([[0, len(qkv), start, 0]], dtype=torch.int32), self._table),
+        )
         if self._sight.window:  # these blocks have gone to others
             self.pool[self._table[: max(start + 1 - self._sight.window, 0) // self._block_size]] = 0xFF
         self._attention.rotate_and_store(qkv, LAYER, runs, self._head_norm)

@@ -3,7 +3,7 @@ import torch
 
 from common_engine.kernels.interface import Bank, LowRank, Norm, Routing
 from common_engine.kernels.selection import select_kernels
-from common_engine.models.quantized.unpacked import as_int8
+from common_engine.loading.quantized.unpacked import as_int8
 from tests.support.weights import QUANTIZED, random_weight
 
 SHAPES = [(1, 1), (7, 33), (64, 64), (130, 50), (576, 192)]

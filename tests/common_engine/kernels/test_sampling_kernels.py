@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from common_engine.kernels.draws import DrawSettings
+from common_engine.kernels.sampling_row import SamplingRow
 from common_engine.kernels.selection import native_variants, select_kernels
 
 
@@ -19,7 +19,7 @@ def test_log_softmax_matches_the_reference_and_ignores_the_batch(variant, vocab)
 def test_draws_match_the_reference(variant):
     chance = random.Random(0)
     options = itertools.product((0, 0.3, 1, 5), (0, 0.05), (0, 1, 7, 5000), (1e-9, 0.5, 0.95, 1))
-    draws = [DrawSettings(*each, chance.getrandbits(64)) for each in options]
+    draws = [SamplingRow(*each, chance.getrandbits(64)) for each in options]
     logits = torch.randn(len(draws), 1001) * 3
     logits[:, ::7] = -torch.inf
     got, wanted = (
@@ -33,11 +33,11 @@ def test_draws_match_the_reference(variant):
 def test_a_row_with_no_finite_answer_draws_nothing(name, temperature):
     logits = torch.full((4, 37), -torch.inf)
     logits[1, 3], logits[1, 36], logits[2, 0], logits[3, 20] = 1, torch.nan, torch.inf, -1e30
-    draws = [DrawSettings(temperature, 0, 0, 1, 9)] * 4
+    draws = [SamplingRow(temperature, 0, 0, 1, 9)] * 4
     assert select_kernels(name, "float32", 1).sample(logits, draws).tolist() == [-1, -1, -1, 20]
 
 
 def test_a_greedy_tie_goes_to_the_lowest_token(variant):
     logits = torch.zeros(1, 100)
     logits[0, [90, 33, 34]] = 1
-    assert select_kernels(variant, "float32", 1).sample(logits, [DrawSettings(0, 0, 0, 1, 0)]).tolist() == [33]
+    assert select_kernels(variant, "float32", 1).sample(logits, [SamplingRow(0, 0, 0, 1, 0)]).tolist() == [33]

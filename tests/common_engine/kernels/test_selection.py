@@ -2,8 +2,8 @@ import importlib
 
 import pytest
 
-from common_engine.errors import StartupError
 from common_engine.kernels import selection
+from common_engine.support.errors import StartupError
 
 
 def test_the_native_kernels_are_built_and_are_the_default():

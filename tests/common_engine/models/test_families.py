@@ -5,11 +5,12 @@ import shutil
 import pytest
 
 from baton import LLM, SamplingParams
-from common_engine.checkpoint import Checkpoint
+from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import ModelSettings
-from common_engine.errors import StartupError
 from common_engine.kernels.selection import native_variants
-from common_engine.models import catalog, families
+from common_engine.loading import model_config as catalog
+from common_engine.models import families
+from common_engine.support.errors import StartupError
 from tests.support.models import FAMILIES, edit_json, random_prompt, save_tiny_model
 from tests.support.results import errors_against, exact, generate, in_transformers, largest_logit_error, scored
 

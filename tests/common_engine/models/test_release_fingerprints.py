@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from baton import LLM
-from common_engine.protocol.fingerprint import digest_of
+from common_engine.support.digests import digest_of
 from tests.support.models import save_tokenizer
 
 SHAPE = {

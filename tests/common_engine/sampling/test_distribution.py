@@ -7,9 +7,9 @@ import torch
 
 from baton import SamplingParams
 from common_engine.kernels.selection import native_variants, select_kernels
-from common_engine.sampling.orders import write_orders
+from common_engine.sampling.metadata import build_sampling_metadata
 from common_engine.sampling.sampler import Sampler
-from common_engine.scheduling.plan import Chunk, Draw
+from common_engine.scheduler.output import Chunk, SamplingInput
 
 LOGITS = torch.randn(43, generator=torch.Generator().manual_seed(0)) * 1.2
 DRAWS = 6000
@@ -34,9 +34,9 @@ def p_value(tokens, probabilities):
 
 
 def draw(kernels, draws):
-    orders, _ = write_orders([Chunk((0, 0), [0], 0, [], each) for each in draws], len(LOGITS))
+    orders, _ = build_sampling_metadata([Chunk((0, 0), [0], 0, [], each) for each in draws], len(LOGITS))
     sampler = Sampler(select_kernels(kernels, "float32", 1), lambda logits: logits)
-    return sampler.carry_out(orders, LOGITS.repeat(len(draws), 1))[0].tolist()
+    return sampler.sample(orders, LOGITS.repeat(len(draws), 1))[0].tolist()
 
 
 @pytest.mark.parametrize("kernels", [native_variants()[0], "reference"])
@@ -53,12 +53,12 @@ def draw(kernels, draws):
     ids=str,
 )
 def test_draws_over_seeds_follow_the_exact_distribution(kernels, settings):
-    tokens = draw(kernels, [Draw(SamplingParams(seed=seed, **settings), 0, [1], 1) for seed in range(DRAWS)])
+    tokens = draw(kernels, [SamplingInput(SamplingParams(seed=seed, **settings), 0, [1], 1) for seed in range(DRAWS)])
     assert p_value(tokens, exact_distribution(SamplingParams(**settings))) > 0.001
 
 
 def test_so_do_draws_over_positions_and_choices_and_the_test_can_tell():
     params = SamplingParams(seed=1)
-    tokens = draw("auto", [Draw(params, index % 60, [1] * (1 + index // 60), 1) for index in range(DRAWS)])
+    tokens = draw("auto", [SamplingInput(params, index % 60, [1] * (1 + index // 60), 1) for index in range(DRAWS)])
     assert p_value(tokens, exact_distribution(params)) > 0.001
     assert p_value(tokens, exact_distribution(SamplingParams(temperature=1.1))) < 0.001

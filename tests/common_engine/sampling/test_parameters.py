@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from baton import SamplingParams
-from common_engine.errors import RequestError
 from common_engine.kernels.selection import select_kernels
-from common_engine.sampling.orders import write_orders
+from common_engine.sampling.metadata import build_sampling_metadata
 from common_engine.sampling.sampler import Sampler
-from common_engine.scheduling.plan import Chunk, Draw
+from common_engine.scheduler.output import Chunk, SamplingInput
+from common_engine.support.errors import RequestError
 from tests.support.models import END_TOKEN, random_prompt
 from tests.support.results import generate
 
@@ -75,9 +75,11 @@ def test_logprobs_are_the_models_own(llm):
 )
 def test_penalties_and_bias(params, expected):
     logits = torch.tensor([[4.0, -4, 4, 4]] * 2)
-    draws = [Draw(SamplingParams(seed=0, **own), 0, tokens=[0, 1, 2, 2], prompt_length=1) for own in ({}, params)]
-    orders, _ = write_orders([Chunk((0, 0), [0], 0, [], draw) for draw in draws], 4)
-    Sampler(select_kernels("reference", "float32", 1), lambda rows: rows).carry_out(orders, logits)
+    draws = [
+        SamplingInput(SamplingParams(seed=0, **own), 0, tokens=[0, 1, 2, 2], prompt_length=1) for own in ({}, params)
+    ]
+    orders, _ = build_sampling_metadata([Chunk((0, 0), [0], 0, [], draw) for draw in draws], 4)
+    Sampler(select_kernels("reference", "float32", 1), lambda rows: rows).sample(orders, logits)
     assert logits.tolist() == [[4, -4, 4, 4], expected]
 
 

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from baton import LLM
-from common_engine.errors import StartupError
+from common_engine.support.errors import StartupError
 from tests.support.drafters import draft_regardless, train
 from tests.support.models import VOCAB_SIZE, edit_json, save_tiny_model
 from tests.support.real_model import LARGER_MODEL, fetch

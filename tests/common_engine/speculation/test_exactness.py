@@ -7,9 +7,9 @@ import safetensors.torch
 import torch
 
 from baton import LLM, SamplingParams
-from common_engine.execution.runner import ModelRunner
 from common_engine.speculation.ngram import NgramProposer
-from common_engine.speculation.proposer import Prospect
+from common_engine.speculation.proposer import DraftEstimate
+from common_engine.worker.model_runner import ModelRunner
 from tests.support.drafters import KINDS, draft_regardless
 from tests.support.models import BLOCK_BYTES, random_prompt
 from tests.support.results import exact, generate
@@ -108,7 +108,7 @@ class TestWithAPerfectDrafter:
 
 
 def test_rejected_drafts_never_enter_the_prefix_cache(tiny_model, llm, monkeypatch):
-    monkeypatch.setattr(NgramProposer, "prospect", lambda self, answer, most: Prospect([0] * most))
+    monkeypatch.setattr(NgramProposer, "prospect", lambda self, answer, most: DraftEstimate([0] * most))
     monkeypatch.setattr(NgramProposer, "propose", lambda self, wanted: [[515] * count for _, count in wanted])
     engine = LLM(tiny_model, kv_cache_size="1MiB", speculative="ngram", num_speculative_tokens=31)
     answer = generate(engine, prompt := random_prompt(14), seed=1, max_tokens=40, ignore_eos=True).outputs[0].token_ids
@@ -146,7 +146,7 @@ def test_a_draft_that_overflows_costs_no_request(tiny_model, tmp_path, llm, monk
     weights = safetensors.torch.load_file(tiny_model / "model.safetensors")
     weights["model.embed_tokens.weight"][515] = torch.nan
     safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
-    monkeypatch.setattr(NgramProposer, "prospect", lambda self, answer, most: Prospect([0] * most))
+    monkeypatch.setattr(NgramProposer, "prospect", lambda self, answer, most: DraftEstimate([0] * most))
     monkeypatch.setattr(NgramProposer, "propose", lambda self, wanted: [[515] * count for _, count in wanted])
     engine = LLM(tmp_path, kv_cache_size="1MiB", speculative="ngram")
     assert exact(generate(engine, [5], seed=1, **NARROW)) == exact(generate(llm, [5], seed=1, **NARROW))

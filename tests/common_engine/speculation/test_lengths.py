@@ -7,13 +7,13 @@ from unittest.mock import Mock
 import pytest
 
 from baton import SamplingParams
-from common_engine.scheduling.plan import Chunk, ChunkResult, Draw, Trail
-from common_engine.scheduling.step_fit import StepFit
-from common_engine.scheduling.step_time import StepTime, Work
+from common_engine.scheduler.output import Chunk, ChunkOutput, DraftState, SamplingInput
+from common_engine.scheduler.step_time import StepTime, StepWork
+from common_engine.scheduler.step_time_fit import StepTimeFit
 from common_engine.speculation import ngram
 from common_engine.speculation.acceptance import Acceptance
 from common_engine.speculation.lengths import Candidate, choose_lengths, is_compute_bound
-from common_engine.speculation.proposer import Proposer, Prospect
+from common_engine.speculation.proposer import DraftEstimate, Proposer
 from common_engine.speculation.speculator import Speculator
 from tests.support.fake_model import new_scheduler
 
@@ -54,7 +54,7 @@ class Timed(Proposer):
         return StepTime(base=0.009 if self.rounds < 8 else 0.003)
 
     def prospect(self, answer, most):
-        return Prospect([0] * most)
+        return DraftEstimate([0] * most)
 
     def propose(self, wanted):
         self.rounds += 1
@@ -64,17 +64,17 @@ class Timed(Proposer):
 def test_a_drafter_that_was_timed_too_slow_gets_another_chance():
     meter, drafted = Mock(step_time=STEP), []
     speculator = Speculator(meter, Timed(), new_scheduler(lookahead=2).config, 32)
-    answer = Chunk((0, 0), [1], 0, [0], Draw(SamplingParams(), 0, [1], 1))
+    answer = Chunk((0, 0), [1], 0, [0], SamplingInput(SamplingParams(), 0, [1], 1))
     for _ in range(800):
         speculator.submit([answer])
         drafted.append(drafts := meter.submit.call_args[0][0][0].drafts)
-        meter.collect.return_value = [ChunkResult(1, after_drafts=[ChunkResult(1)] * drafts)]
+        meter.collect.return_value = [ChunkOutput(1, after_drafts=[ChunkOutput(1)] * drafts)]
         speculator.collect()
     assert (any(drafted[:500]), all(drafted[600:])) == (False, True)
 
 
 def test_a_calibration_that_was_too_slow_is_corrected_at_every_size():
-    fit, sizes = StepFit(), [Work(count, min(count, 4)) for count in (1, 4, 16, 32, 64)]
+    fit, sizes = StepTimeFit(), [StepWork(count, min(count, 4)) for count in (1, 4, 16, 32, 64)]
     fit.calibrate((work, 5 * STEP.seconds(*work)) for work in sizes)
     for _ in range(8):
         fit.add(sizes[0], STEP.seconds(*sizes[0]))
@@ -87,7 +87,7 @@ def test_a_batch_that_is_bound_by_arithmetic_gets_none():
 
 
 def test_drafts_that_fail_are_given_up_and_later_tried_again():
-    acceptance, trail, tried = Acceptance(), Trail(), []
+    acceptance, trail, tried = Acceptance(), DraftState(), []
     for step in range(2000):
         acceptance.pass_a_step()
         candidate = Candidate(acceptance.chances(trail, [0, 1]), 100, False)
@@ -114,13 +114,13 @@ def drafts(proposer, trail, count):
     ],
 )
 def test_ngram_goes_on_as_the_text_once_did(tokens, expected):
-    assert drafts(ngram.NgramProposer(), Trail(tokens), 3) == expected
+    assert drafts(ngram.NgramProposer(), DraftState(tokens), 3) == expected
 
 
 def test_ngram_does_a_bounded_amount_of_work_in_a_step(monkeypatch):
     text, hashes, count_hash = random.Random(0).sample(range(10**6), 5000), [], ngram._hash
     monkeypatch.setattr(ngram, "_hash", lambda *arguments: hashes.append(1) or count_hash(*arguments))
-    proposer, trail, work = ngram.NgramProposer(), Trail(text.copy()), []
+    proposer, trail, work = ngram.NgramProposer(), DraftState(text.copy()), []
     for token in text[4000:4030]:
         trail.tokens.append(token)
         hashes.clear()

@@ -1,0 +1,94 @@
+"""`baton status`: a table of the nodes."""
+
+import contextlib
+import time
+from typing import Any
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from baton.cli.client import RouterError, check, connect
+from baton.config import StatusSettings
+from common_engine.support.sizes import format_size
+
+_COLOURS = {"ready": "green", "starting": "yellow", "draining": "magenta", "excluded": "red"}
+_FIGURES = ("running", "waiting", "blocks\nheld", "blocks\ntotal", "prompt\ntokens", "KV\nmoved", "fetch\nfails")
+_MIN_ID_WIDTH = 12
+
+
+def status(settings: StatusSettings) -> None:
+    if not settings.watch:
+        console = Console()
+        console.print(_report(_fetch(settings), console.width))
+        return
+    with Live(auto_refresh=False) as live, contextlib.suppress(KeyboardInterrupt):
+        while True:
+            try:
+                view: RenderableType = _report(_fetch(settings), live.console.width)
+            except RouterError as error:
+                view = Text(str(error), "red")
+            live.update(view, refresh=True)
+            if not live.console.is_terminal:
+                live.console.print(view)
+            time.sleep(1)
+
+
+def _fetch(settings: StatusSettings) -> dict[str, Any]:
+    with connect(settings) as client:
+        response = client.get("/cluster", timeout=5)
+        check(response)
+    with contextlib.suppress(ValueError, TypeError):
+        if "nodes" in (cluster := response.json()):
+            return dict(cluster)
+    raise RouterError(f"{settings.url} is not a Baton router. Check --url.")
+
+
+def _report(cluster: dict[str, Any], width: int) -> RenderableType:
+    """The table, and under it a sentence for each node that is excluded or holds adapters."""
+    notes = [] if cluster["nodes"] else ["No node has joined yet."]
+    for node in cluster["nodes"]:
+        if node["state"] == "excluded":
+            notes.append(f"{node['id']} is excluded, as {node['reason']}.")
+        elif node["adapters"]:
+            notes.append(f"{node['id']} holds {', '.join(node['adapters'])}.")
+    return Group(Text(cluster["model"], "italic"), _table(cluster["nodes"], width), *map(Text, notes))
+
+
+def _table(nodes: list[dict[str, Any]], width: int) -> Table:
+    """Each node takes one line. If the terminal is too narrow for that, the ids are shortened."""
+    rows = [[node["state"], *_figures(node)] for node in nodes]
+    headers = ("state", *_FIGURES)
+    widths = [max(map(len, [*header.split(), *(row[i] for row in rows)])) for i, header in enumerate(headers)]
+    id_width = max(width - sum(widths) - len(widths), _MIN_ID_WIDTH)
+    figures = [Column(header, justify="right", no_wrap=True) for header in _FIGURES]
+    names = [Column(header, no_wrap=True) for header in ("node", "state")]
+    table = Table(*names, *figures, box=box.SIMPLE_HEAD, padding=0, show_edge=False)
+    for node, (state, *cells) in zip(nodes, rows, strict=True):
+        table.add_row(Text(_shorten(node["id"], id_width)), Text(state, _COLOURS.get(state, "")), *cells)
+    return table
+
+
+def _figures(node: dict[str, Any]) -> list[str]:
+    keys = ("running", "waiting", "blocks_held", "blocks_total", "prompt_tokens_computed")
+    moved = format_size(node["kv_bytes_received"] + node["kv_bytes_sent"])
+    return [*(_format_count(node[key]) for key in keys), moved, _format_count(node["kv_fetch_failures"])]
+
+
+def _format_count(count: int) -> str:
+    """At most seven characters."""
+    for unit, suffix in ((10**12, "T"), (10**9, "G"), (10**6, "M")):
+        if count >= unit:
+            return f"{count / unit:.1f}{suffix}"
+    return f"{count:,}"
+
+
+def _shorten(node_id: str, width: int) -> str:
+    """Keeps both ends, as the names of a release's pods differ in their last characters."""
+    if len(node_id) <= width:
+        return node_id
+    head = (width - 1) // 2
+    tail = width - 1 - head
+    return f"{node_id[:head]}~{node_id[-tail:]}"

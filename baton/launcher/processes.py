@@ -1,0 +1,100 @@
+"""The kinds of serving process, whether the user or the launcher starts them."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NoReturn
+
+from common_engine.config import ClusterSettings, NodeSettings
+from common_engine.support.errors import StartupError
+from common_engine.support.logs import configure_logging
+from common_engine.support.no_torch import hide_torch
+from common_engine.support.tracing import configure_tracing, flush_traces
+from router.autoscaler.config import PlannerSettings
+from router.config import RouterSettings
+
+if TYPE_CHECKING:
+    from common_engine.node.server import Node
+
+ERROR_PREFIX = "baton: error: "
+
+
+@contextlib.contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        sys.exit(f"{ERROR_PREFIX}{error}")
+    except MemoryError:
+        sys.exit(f"{ERROR_PREFIX}Too little memory. Free some, lower --kv-cache-size or choose a smaller model.")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def run_router(settings: RouterSettings, listener: socket.socket | None = None, expected_nodes: int = 0) -> None:
+    _prepare("router", "router", settings)
+    hide_torch()
+    import uvloop
+
+    from router.main import serve
+
+    uvloop.run(serve(settings, listener, expected_nodes))
+
+
+def run_prefill(settings: NodeSettings) -> None:
+    _prepare_node("prefill", settings)
+    from prefill_node.main import build_node
+
+    _run_node(lambda: build_node(settings))
+
+
+def run_decode(settings: NodeSettings) -> None:
+    _prepare_node("decode", settings)
+    from decode_node.main import build_node
+
+    _run_node(lambda: build_node(settings))
+
+
+def run_planner(settings: PlannerSettings) -> None:
+    configure_logging("planner", settings)
+    from router.autoscaler.autoscaler import run
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    run(settings)
+
+
+def _prepare_node(role: str, settings: NodeSettings) -> None:
+    _prepare(role, settings.node_id or role, settings)
+    # A split model runs in worker processes, so the node itself needs torch only for a drafter.
+    if settings.workers > 1 and not settings.speculative_model:
+        hide_torch()
+
+
+def _prepare(role: str, name: str, settings: ClusterSettings) -> None:
+    configure_logging(name, settings)
+    configure_tracing(role, settings.otlp_traces_endpoint)
+    # The event loop waits this long for the GIL each time that the engine's thread or a worker holds it.
+    sys.setswitchinterval(0.001)
+    # These libraries would each start a thread for every core of the machine, whatever the quota.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+
+def _run_node(build: Callable[[], "Node"]) -> None:
+    # A thread may be inside a kernel or hung on storage, where the interpreter's own shutdown would crash or wait.
+    async def run() -> NoReturn:
+        try:
+            await node.run_until_signalled()
+        except StartupError as error:
+            print(f"{ERROR_PREFIX}{error}", file=sys.stderr, flush=True)
+            os._exit(1)
+        flush_traces()
+        os._exit(0)
+
+    node = build()
+    asyncio.run(run())

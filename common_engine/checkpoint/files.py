@@ -1,0 +1,194 @@
+"""A model's files: a folder, or one commit of a repository on the Hugging Face hub."""
+
+import glob
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common_engine.checkpoint import hub
+from common_engine.config import ModelSettings
+from common_engine.support.digests import file_digest
+from common_engine.support.errors import StartupError, brief, first_line
+
+log = logging.getLogger("baton.hub")
+
+_WEIGHTS = "model.safetensors"
+_WEIGHTS_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    _WEIGHTS_INDEX,
+]
+# Most models say all of this in config.json and tokenizer.json too.
+_SECONDARY_FILES = [
+    "config.*.json",
+    "quantize_config.json",
+    "quant_config.json",
+    "quantization_config.json",
+    "tokenizer.*.json",
+    "added_tokens.json",
+    "chat_template.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "tokenizer.model*",
+    "spiece.model",
+    "spm.model",
+    "sentencepiece*.model",
+    "tiktoken.model",
+    "*.tiktoken",
+    "tekken.json",
+]
+
+
+def parse_source(text: str, *, trust_remote_code: bool = False) -> ModelSettings:
+    """Reads the name of an adapter or a draft model: a folder, or a repository with an optional @revision."""
+    if text.startswith((".", "/", "~")) or Path(text).exists():
+        return ModelSettings(model=text, trust_remote_code=trust_remote_code)
+    repository, _, revision = text.partition("@")
+    return ModelSettings(model=repository, revision=revision or None, trust_remote_code=trust_remote_code)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: ModelSettings
+    folder: Path
+    commit: str | None = None  # the hub's commit that every file comes from, or None for a folder
+
+    @classmethod
+    def open(cls, source: ModelSettings) -> "Checkpoint":
+        """Finds or downloads everything but the weights."""
+        return cls._find(source, "config.json", _SMALL_FILES, _SECONDARY_FILES)
+
+    @classmethod
+    def of_heads(cls, source: ModelSettings) -> "Checkpoint":
+        """Of a drafter that has no tokeniser of its own, with its weights."""
+        return cls._find(source, "config.json", ["*.safetensors"])
+
+    @classmethod
+    def of_adapter(cls, source: ModelSettings) -> "Checkpoint":
+        return cls._find(source, "adapter_config.json", ["adapter_model.safetensors"])
+
+    @classmethod
+    def _find(
+        cls, source: ModelSettings, config_name: str, patterns: list[str], secondary: Sequence[str] = ()
+    ) -> "Checkpoint":
+        folder = Path(source.model).expanduser()
+        commit = None
+        if not source.model.strip():
+            raise StartupError("The model's name is empty. Give a Hugging Face name or a folder.")
+        if folder.is_dir():
+            if source.revision:
+                raise StartupError(f"--revision is for Hugging Face models, and {source.model} is a folder. Drop it.")
+        elif folder.exists() or source.model.startswith((".", "/", "~")):
+            raise StartupError(f"{source.model} is not a folder. Give the folder that holds its {config_name}.")
+        else:
+            commit = hub.resolve_commit(source, config_name)
+            folder = _snapshot(source.model, commit, [config_name, *patterns], secondary)
+        checkpoint = cls(source, folder, commit)
+        checkpoint.file(config_name)
+        return checkpoint
+
+    @property
+    def pinned_name(self) -> str:
+        """The text from which `parse_source` finds these same files, wherever the hub's branches move."""
+        return f"{self.source.model}@{self.commit}" if self.commit else self.source.model
+
+    def with_weights(self) -> "Checkpoint":
+        # Whether the commit has a single weights file decides whether its index counts.
+        self._download([glob.escape(self._named_weights() or _WEIGHTS)])
+        self._download([glob.escape(name) for name in self._weight_names()])
+        self.weight_files()
+        return self
+
+    def with_code(self) -> "Checkpoint":
+        self._download(["*.py"])
+        return self
+
+    def weight_checksums(self) -> list[str]:
+        """The SHA-256 of each weights file. The hub is asked for those that it holds and the cache does not."""
+        try:
+            return [file_digest(path) for path in self.weight_files()]
+        except StartupError:
+            if not self.commit:
+                raise
+        listed = hub.list_checksums(self.source.model, self.commit)
+        names = [_WEIGHTS] if _WEIGHTS in listed and not self._named_weights() else self._weight_names()
+        if missing := [name for name in names if not listed.get(name)]:
+            raise StartupError(f"The hub lists no checksum for {missing[0]} of {self.source.model}.")
+        return [listed[name] for name in names]
+
+    def weight_files(self) -> list[Path]:
+        return [self.safetensors(name) for name in self._weight_names()]
+
+    def safetensors(self, name: str) -> Path:
+        if not (self.folder / name).is_file():
+            raise StartupError(
+                f"{self.source.model} has no {name}. Baton never loads pickled weights (.bin or .pt), "
+                "so if it has those, convert them with `save_pretrained`."
+            )
+        return self.folder / name
+
+    def file(self, name: str) -> Path:
+        if not (self.folder / name).is_file():
+            raise StartupError(f"{self.source.model} has no {name}. Baton reads what `save_pretrained` writes today.")
+        return self.folder / name
+
+    def json(self, name: str) -> dict[str, Any]:
+        """A JSON file's object, which is empty if there is no such file."""
+        path = self.folder / name
+        try:
+            content = json.loads(path.read_bytes()) if path.is_file() else {}
+        except (OSError, ValueError) as error:
+            raise StartupError(f"Cannot read {path}: {first_line(error)}. Fix it or fetch it again.") from None
+        if not isinstance(content, dict):
+            raise StartupError(f"{path} does not hold a JSON object. Fix it or fetch it again.")
+        return content
+
+    def _download(self, patterns: list[str]) -> None:
+        if self.commit:
+            hub.download_snapshot(self.source.model, self.commit, ["config.json", *patterns])
+
+    def _named_weights(self) -> str | None:
+        """The weights file or index that config.json names, if it names one."""
+        name = self.json("config.json").get("transformers_weights")
+        return None if name is None else self._checked_name(name, "config.json")
+
+    def _weight_names(self) -> list[str]:
+        """As in transformers, a single file comes before an index, which `save_pretrained` may have left behind."""
+        name = self._named_weights()
+        if name is None:
+            is_sharded = not (self.folder / _WEIGHTS).is_file() and (self.folder / _WEIGHTS_INDEX).is_file()
+            name = _WEIGHTS_INDEX if is_sharded else _WEIGHTS
+        if not name.endswith(".index.json"):
+            return [name]
+        weight_map = self.json(name).get("weight_map")
+        if not (isinstance(weight_map, dict) and weight_map):
+            raise StartupError(f"{self.folder / name} is missing or has no weight_map. Fix it or fetch it again.")
+        return sorted({self._checked_name(shard, name) for shard in weight_map.values()})
+
+    def _checked_name(self, name: object, named_in: str) -> str:
+        if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
+            raise StartupError(f"{self.folder / named_in} names {brief(name)}, which is no file in its folder. Fix it.")
+        return name
+
+
+def _snapshot(model: str, commit: str, patterns: list[str], secondary: Sequence[str]) -> Path:
+    """A cache that lacks only secondary files is enough to start without the hub."""
+    try:
+        return hub.download_snapshot(model, commit, [*patterns, *secondary])
+    except StartupError as error:
+        folder = hub.cached_snapshot(model, commit, patterns)
+        if folder is None or not (folder / "tokenizer.json").is_file():
+            raise
+        log.warning(f"{error} Going on with the files that are cached.")
+        return folder

@@ -1,0 +1,260 @@
+"""Learns how a model writes thoughts and tool calls, by rendering some through its chat template.
+
+The probes' names and values are known, so the text between them is the format. For a template that
+renders neither, a short table of known markers is consulted.
+"""
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from common_engine.frontend.chat import probes as chat_probes
+from common_engine.frontend.chat.messages import Message
+from common_engine.frontend.chat.probes import ARGUMENTS, CALL_IDS, CONTENT, NAMES, Probe, message, message_with_calls
+from common_engine.frontend.output.message import AssistantMessage, OutputFormat, OutputStructure
+from common_engine.frontend.output.parser import OutputParser
+from common_engine.frontend.tools.definitions import read_tool_use
+from common_engine.frontend.tools.formats import HARMONY, HERMES, KNOWN_TOOL_FORMATS, ParameterFormat, ToolFormat
+from common_engine.frontend.tools.markup import CALL_ID, CALL_NUMBER, common_prefix, common_suffix, elements, tags
+
+_THOUGHT = "qzthought"
+_THINKING_ON = {"enable_thinking": True, "thinking": True}
+_KNOWN_ANSWER_FORMATS = (
+    OutputFormat("[THINK]", "[/THINK]"),
+    OutputFormat("<seed:think>", "</seed:think>"),
+    OutputFormat("◁think▷", "◁/think▷"),
+    OutputFormat("<|START_THINKING|>", "<|END_THINKING|>"),
+    OutputFormat("<|channel>thought", "<channel|>"),
+    OutputFormat("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", other_markup=("[END FINAL RESPONSE]",)),
+    OutputFormat("<think>", "</think>"),
+)
+# In OpenAI's Harmony format, a model may also write to the user before a call, which no template renders.
+_HARMONY_CONTENT = "<|channel|>final<|message|>"
+_HARMONY_MARKUP = (
+    _HARMONY_CONTENT,
+    "<|channel|>commentary<|message|>",
+    "<|channel|>final <|constrain|>json<|message|>",
+    "<|end|><|start|>assistant",
+)
+
+
+def learn_answer_format(probe: Probe) -> tuple[OutputFormat, bool]:
+    """Returns the format, and whether the model is known to think."""
+    known = _rendered_reasoning(probe) or _named_reasoning(probe)
+    format = known or OutputFormat()
+    before, _, after = probe.after_question(message("assistant", CONTENT)).partition(CONTENT)
+    prompt = _without_thought(probe.after_question(), format)
+    before = _without_thought(before, format)
+    content_start = before[len(prompt) :].lstrip() if prompt and before.startswith(prompt) else ""
+    if content_start == _HARMONY_CONTENT:
+        format = dataclasses.replace(format, content_start=content_start, other_markup=_HARMONY_MARKUP)
+    elif content_start:
+        content_end = tags(after)[:1] if tags(content_start) else []
+        format = dataclasses.replace(format, content_start=content_start, other_markup=tuple(content_end))
+    return format, known is not None
+
+
+def learn_tool_format(probe: Probe, answer_format: OutputFormat) -> ToolFormat:
+    if answer_format.content_start == _HARMONY_CONTENT:
+        return HARMONY
+    if probe.traits.shows_calls and (format := _rendered_tool_format(probe, answer_format)):
+        return format
+    if probe.traits.shows_tools:
+        text = probe.render([chat_probes.USER]) + probe.template.source
+        in_vocabulary = [key for key in KNOWN_TOOL_FORMATS if probe.template.tokenizer.added_id(key) is not None]
+        for key in [key for key in KNOWN_TOOL_FORMATS if key in text] + in_vocabulary:
+            return KNOWN_TOOL_FORMATS[key]
+    return HERMES
+
+
+def _thinking_messages() -> Iterator[Message]:
+    """Templates take a thought under one of several names, some only beside a call, and some as a part."""
+    fields: dict[str, Any] = {"reasoning_content": _THOUGHT, "reasoning": _THOUGHT, "thinking": _THOUGHT}
+    yield message("assistant", CONTENT, **fields)
+    yield message_with_calls(1, **fields)
+    yield message("assistant", [{"type": "thinking", "thinking": _THOUGHT}, {"type": "text", "text": CONTENT}])
+    blocks = [{"type": "thoughts", "text": _THOUGHT}, {"type": "response", "text": CONTENT}]
+    yield message("assistant", {"blocks": blocks})
+
+
+def _rendered_reasoning(probe: Probe) -> OutputFormat | None:
+    prompt = probe.after_question(**_THINKING_ON)
+    for thinking in _thinking_messages():
+        before, found, after = probe.after_question(thinking, **_THINKING_ON).partition(_THOUGHT)
+        if not found or before.endswith(("'", '"')):  # A template that knows no parts prints their list.
+            continue
+        shared = common_prefix(before, prompt)
+        start = before[len(shared) :].strip() or prompt[len(shared) :].strip()
+        if not start and tags(before):  # The generation prompt opens the thought.
+            start = before[before.rindex(tags(before)[-1]) :].strip()
+        end = _reasoning_end(probe, re.split(f"{CONTENT}|{NAMES[0]}", after)[0], shared)
+        if start and end:
+            return OutputFormat(start, end)
+    return None
+
+
+def _reasoning_end(probe: Probe, after_thought: str, prompt: str) -> str:
+    """The markup between a thought and the content, less that with which content starts anyway."""
+    if not (found := tags(after_thought)):
+        return after_thought.strip()
+    before_content = probe.after_question(message("assistant", CONTENT)).partition(CONTENT)[0]
+    content_start = before_content.removeprefix(prompt).strip()
+    if tags(content_start) and found[0] not in content_start and after_thought.rstrip().endswith(content_start):
+        return after_thought.rstrip().removesuffix(content_start).strip()
+    return after_thought[: after_thought.index(found[0]) + len(found[0])].strip()
+
+
+def _named_reasoning(probe: Probe) -> OutputFormat | None:
+    """A template may only name the markers, in its prompt or to cut old thoughts out."""
+    for format in _KNOWN_ANSWER_FORMATS:
+        if format.reasoning_end in probe.template.source or format.reasoning_start in probe.template.source:
+            return format
+    for format in _KNOWN_ANSWER_FORMATS:
+        if probe.template.tokenizer.added_id(format.reasoning_start) is not None:
+            return format
+    return None
+
+
+def _without_thought(text: str, format: OutputFormat) -> str:
+    """A template may write an empty thought, or only one end of it."""
+    if len(elements(format.reasoning_end)) > 1:  # Such an end also ends other turns.
+        return text
+    markers = f"{re.escape(format.reasoning_start)}|{re.escape(format.reasoning_end)}"
+    return re.sub(rf"\s*({markers})\s*", "", text).rstrip(" ")
+
+
+def _rendered_calls(probe: Probe, answer_format: OutputFormat, calls: Message) -> str:
+    """The text that a model writes for a message with calls, without the start and the end of its turn."""
+    before_content, _, after_content = probe.after_question(message("assistant", CONTENT)).partition(CONTENT)
+    text = probe.after_question(calls)
+    for call_id in CALL_IDS:
+        text = text.replace(call_id, CALL_ID)
+    lead, name, rest = text.partition(NAMES[0])
+    if answer_format.reasoning_end in lead and len(elements(answer_format.reasoning_end)) == 1:
+        lead = lead.rpartition(answer_format.reasoning_end)[2]
+    else:
+        header = before_content.rstrip().removesuffix(answer_format.content_start.rstrip())
+        lead = lead[len(common_prefix(lead, header)) :]
+    tokenizer = probe.template.tokenizer
+    turn_ends = {*tags(after_content), *map(tokenizer.name_of, tokenizer.end_ids)}
+    last_value = max(rest.rfind(str(ARGUMENTS["qzkeyd"])), 0)
+    ends = [rest.find(tag, last_value) for tag in tags(rest[last_value:]) if tag in turn_ends]
+    rest = rest[: min(ends)] if ends else rest.removesuffix(after_content)
+    return lead.lstrip() + name + rest.rstrip()
+
+
+def _rendered_tool_format(probe: Probe, answer_format: OutputFormat) -> ToolFormat | None:
+    count = 1 if probe.traits.one_call_each else 2
+    text = _rendered_calls(probe, answer_format, message_with_calls(count))
+    format = _format_of_json_arguments(text, count) or _format_of_parameters(text, count)
+    if format is None:
+        return None
+    format = _with_variants(_with_call_numbers(format))
+    if not format.triggers and format.separator and not format.json_keys and not format.parameters:
+        # The generation prompt ends with the first call's opening, which the model writes itself after any text.
+        format = dataclasses.replace(format, openings=(*format.openings, format.separator))
+    return format if _reads_back(format, text, count) else None
+
+
+def _between(text: str, patterns: list[str]) -> list[str] | None:
+    """The texts before, between and after the first matches of the patterns, in their order."""
+    gaps = []
+    for pattern in patterns:
+        if not (match := re.search(pattern, text)):
+            return None
+        gaps.append(text[: match.start()])
+        text = text[match.end() :]
+    return [*gaps, text]
+
+
+def _format_of_json_arguments(text: str, count: int) -> ToolFormat | None:
+    arguments = r"\s*".join(map(re.escape, elements(json.dumps(ARGUMENTS))))
+    gaps = _between(text, [pattern for name in NAMES[:count] for pattern in (name, arguments)])
+    if gaps is None:
+        return None
+    opening, name_end = gaps[:2]
+    name_key = re.search(r'\{[^{}]*"(\w+)"\s*:\s*"$', opening)
+    arguments_key = re.fullmatch(r'"\s*,[^{}]*"(\w+)"\s*:\s*', name_end)
+    json_keys = (name_key[1], arguments_key[1]) if name_key and arguments_key else None
+    separator = gaps[2] if count == 2 else None
+    if separator is None and json_keys and opening.startswith("{"):
+        separator = f"{gaps[-1]}; {opening}"  # Llama 3 writes several calls so, though its template takes only one.
+    closing = _closing(opening, separator, gaps[-1])
+    return ToolFormat(
+        openings=(opening,), name_ends=(name_end,), separator=separator, closing=closing, json_keys=json_keys
+    )
+
+
+def _format_of_parameters(text: str, count: int) -> ToolFormat | None:
+    """The probe has two strings and then two numbers, so each kind of value is seen with a key after it."""
+    words = [str(word) for pair in ARGUMENTS.items() for word in pair]
+    gaps = _between(text, [pattern for name in NAMES[:count] for pattern in (name, *words)])
+    if gaps is None:
+        return None
+    opening, after_name, string_start, after_string, _, _, value_start, after_value = gaps[:8]
+    key_start = common_suffix(after_name, after_value)
+    after_value = after_value.removesuffix(key_start)
+    value_end = common_prefix(after_value, gaps[-1]).rstrip()
+    parameter_separator = after_value[len(value_end) :]
+    parameters = ParameterFormat(
+        key_start=key_start,
+        value_start=value_start,
+        value_end=value_end,
+        string_start=string_start,
+        string_end=after_string.removesuffix(key_start).removesuffix(parameter_separator),
+        separator=parameter_separator,
+    )
+    separator = gaps[9].removeprefix(value_end) if count == 2 else None
+    return ToolFormat(
+        openings=(opening,),
+        name_ends=(after_name.removesuffix(key_start),),
+        separator=separator,
+        closing=_closing(opening, separator, gaps[-1].removeprefix(value_end)),
+        parameters=parameters,
+    )
+
+
+def _closing(opening: str, separator: str | None, ending: str) -> str:
+    """If each call opens as the first does, each ends as the last does. Anything more belongs to the turn."""
+    if separator is not None and tags(opening) and separator.endswith(opening):
+        return common_prefix(ending, separator.removesuffix(opening)).rstrip()
+    return ending
+
+
+def _with_call_numbers(format: ToolFormat) -> ToolFormat:
+    """A small number that stands alone in the markup counts the calls."""
+
+    def numbered(markup: str) -> str:
+        return re.sub(r"(?<![\w<|])[0-2](?![\w>|])", CALL_NUMBER, markup)
+
+    return dataclasses.replace(
+        format,
+        openings=tuple(map(numbered, format.openings)),
+        name_ends=tuple(map(numbered, format.name_ends)),
+        separator=format.separator and numbered(format.separator),
+        closing=numbered(format.closing),
+    )
+
+
+def _with_variants(format: ToolFormat) -> ToolFormat:
+    """Adds what models write besides their template's own form."""
+    opening = format.openings[0]
+    name_end = format.name_ends[0]
+    opening_tags = tags(opening)
+    if format.json_keys and opening.startswith("{"):
+        return dataclasses.replace(format, openings=(opening, "<|python_tag|>" + opening))
+    if format.parameters and len(opening_tags) == 2:  # The tag around a call is often left out.
+        return dataclasses.replace(format, openings=(opening, opening[opening.rindex(opening_tags[1]) :]))
+    if CALL_ID in name_end and (before_id := tags(name_end.partition(CALL_ID)[0])):
+        # The id is the server's to give, so a model may write none.
+        return dataclasses.replace(format, name_ends=(name_end, name_end.replace(before_id[-1] + CALL_ID, "")))
+    return format
+
+
+def _reads_back(format: ToolFormat, text: str, count: int) -> bool:
+    shape = OutputStructure("over", read_tool_use(chat_probes.TOOLS, "auto", True, format))
+    answer = AssistantMessage.of(OutputParser(shape).feed(text.replace(CALL_ID, CALL_IDS[0]), last=True))
+    calls: list[tuple[str, Any]] = [(call.name, call.arguments) for call in answer.calls]
+    return calls == [(name, json.dumps(ARGUMENTS)) for name in NAMES[:count]]

@@ -1,0 +1,119 @@
+"""Turns what a user sends into engine requests, for the router and `LLM` alike."""
+
+import dataclasses
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from common_engine.checkpoint.files import Checkpoint
+from common_engine.frontend.chat.renderer import Chat, ChatPrompt, ChatRenderer
+from common_engine.frontend.chat.template import load_templates
+from common_engine.frontend.grammar.builder import Grammar, build_grammar
+from common_engine.frontend.output.message import OutputStructure
+from common_engine.frontend.tokenizer import Tokenizer
+from common_engine.protocol.params import SamplingParams
+from common_engine.protocol.request import Limits, Request, check_token_ids
+from common_engine.support.errors import RequestError, StartupError
+
+MAX_SALT_LENGTH = 1024
+MAX_STOP_TOKENS = 1024
+_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class InputProcessor:
+    """It can be pickled, so that a worker process reads requests exactly as its router does."""
+
+    def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
+        self.tokenizer = Tokenizer(checkpoint)
+        size = checkpoint.json("config.json").get("vocab_size")
+        self.vocab_size = size if type(size) is int else self.tokenizer.size
+        self.sampling_defaults = _sampling_defaults(checkpoint)
+        self.default_max_tokens: int | None = self.sampling_defaults.get("max_tokens")
+        if self.default_max_tokens:
+            # `request` applies it, since unlike a request's own value it must give way to the context.
+            self.sampling_defaults["max_tokens"] = None
+        templates = load_templates(self.tokenizer, chat_template)
+        self._renderer = ChatRenderer(*templates) if templates else None
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._renderer is not None
+
+    def encode(self, text: str, limits: Limits, *, add_special_tokens: bool = True) -> list[int]:
+        if not text:
+            raise RequestError("The prompt is empty.", "prompt")
+        # Tokenising takes time and memory, so text that cannot fit is refused by its length.
+        if len(text) > limits.context * self.tokenizer.longest_token or self.tokenizer.is_far_longer(
+            text, limits.context
+        ):
+            raise RequestError(
+                f"The maximum context length is {limits.context} tokens, and the prompt has {len(text)} characters.",
+                "prompt",
+                code="context_length_exceeded",
+            )
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def render_chat(self, chat: Chat) -> ChatPrompt:
+        if self._renderer is None:
+            raise RequestError("This model has no chat template. Give it one with --chat-template.", "messages")
+        return self._renderer.render(chat)
+
+    def encode_chat(self, prompt: ChatPrompt, limits: Limits, *, add_special_tokens: bool = False) -> list[int]:
+        """The ids that transformers' `apply_chat_template` gives."""
+        # This also refuses a prompt that is far too long, before transformers encodes it without a bound.
+        tokens = self.encode(prompt.text, limits, add_special_tokens=add_special_tokens)
+        return prompt.encode() if prompt.encode else tokens
+
+    def grammar(
+        self, params: SamplingParams, shape: OutputStructure, param: str = "structured_outputs"
+    ) -> Grammar | None:
+        """A request gets its definition from a `GrammarChecker`."""
+        grammar = build_grammar(params.structured_outputs, shape, self.tokenizer, param)
+        if grammar and params.ignore_eos:
+            raise RequestError(f"ignore_eos cannot be used, as {grammar.param} decides where to end.", "ignore_eos")
+        return grammar
+
+    def request(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        limits: Limits,
+        *,
+        priority: int = 0,
+        cache_salt: str | None = None,
+        tenant: str = "",
+        adapter: str = "",
+    ) -> Request:
+        """Fixes all that was left open, so that any node would give the same answer."""
+        if cache_salt is not None and not (isinstance(cache_salt, str) and 0 < len(cache_salt) <= MAX_SALT_LENGTH):
+            raise RequestError(f"cache_salt must be a string of 1 to {MAX_SALT_LENGTH} characters.", "cache_salt")
+        if len(params.stop_token_ids or ()) > MAX_STOP_TOKENS:
+            raise RequestError(f"stop_token_ids has more than the limit of {MAX_STOP_TOKENS}.", "stop_token_ids")
+        check_token_ids("stop_token_ids", params.stop_token_ids or (), limits.vocab_size)
+        end_ids = (
+            () if params.ignore_eos else (token for token in self.tokenizer.end_ids if 0 <= token < limits.vocab_size)
+        )
+        default_max_tokens = min(limits.default_max_tokens(len(prompt)), self.default_max_tokens or limits.context)
+        fixed = dataclasses.replace(
+            params,
+            seed=secrets.randbits(63) if params.seed is None else params.seed,
+            max_tokens=params.max_tokens or max(default_max_tokens, params.min_tokens, 1),
+            stop_token_ids=sorted({*end_ids, *(params.stop_token_ids or ())}),
+        )
+        request = Request(prompt, fixed, priority, tenant + (cache_salt or ""), adapter=adapter)
+        limits.check(request)
+        return request
+
+
+def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
+    # transformers reads these from config.json if the model has no generation_config.json.
+    file = "generation_config.json" if (checkpoint.folder / "generation_config.json").is_file() else "config.json"
+    config = checkpoint.json(file)
+    defaults = {name: config[name] for name in _DEFAULTS if config.get(name) is not None}
+    if config.get("max_new_tokens") is not None:
+        defaults["max_tokens"] = config["max_new_tokens"]
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise StartupError(f"Fix the model's {file}: {error}") from None
+    return defaults

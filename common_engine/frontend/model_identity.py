@@ -1,0 +1,32 @@
+"""The digests by which a router tells whether a node runs its model. Both sides must compute them alike."""
+
+from common_engine.checkpoint.files import Checkpoint
+from common_engine.frontend.tokenizer import vocabulary_file
+from common_engine.support.digests import digest_of, file_digest, file_stamp
+from common_engine.support.errors import StartupError
+
+# These record how a checkpoint was saved, or give a default that --dtype may override.
+_IGNORED_CONFIG_KEYS = ("_name_or_path", "transformers_version", "use_cache", "dtype", "torch_dtype")
+
+
+def tokenizer_digest(checkpoint: Checkpoint) -> str:
+    return file_digest(vocabulary_file(checkpoint))
+
+
+def config_digest(checkpoint: Checkpoint) -> str:
+    config = checkpoint.json("config.json")
+    return digest_of({key: value for key, value in config.items() if key not in _IGNORED_CONFIG_KEYS})
+
+
+def weights_origin(checkpoint: Checkpoint) -> str:
+    """Identifies the weights without reading them: by the hub's commit, or by the state of a folder's files.
+
+    Equal origins mean equal weights. Equal weights may have different origins, as a copy of a folder does.
+    The origin is empty if the folder has no weights.
+    """
+    if checkpoint.commit:
+        return checkpoint.pinned_name
+    try:
+        return digest_of([file_stamp(path) for path in checkpoint.weight_files()])
+    except (StartupError, OSError):
+        return ""

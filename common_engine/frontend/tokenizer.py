@@ -1,0 +1,210 @@
+"""A model's tokeniser, as transformers' `AutoTokenizer` loads it."""
+
+import copy
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from common_engine.checkpoint.files import Checkpoint
+from common_engine.support.errors import RequestError, StartupError
+from common_engine.support.resources import return_freed_memory
+
+# The files from which transformers can read a vocabulary, in the order in which it prefers them.
+VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# The tokenizers library takes about 400 bytes for each token of a text, so a long text is first counted in windows.
+_WINDOW_CHARACTERS = 1 << 15
+_LONG_TEXT_BYTES = 1 << 17
+
+
+class Vocabulary(NamedTuple):
+    """What llguidance needs to know of a tokeniser. It is plain data, so a process can use it without transformers."""
+
+    tokenizer_json: str
+    end_ids: list[int]
+
+
+class Tokenizer:
+    """Any thread may use it and `pretrained`, as long as none asks `pretrained` for truncation or padding."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.path = vocabulary_file(checkpoint)
+        self.pretrained = _load_pretrained(checkpoint)
+        self._backend = self.pretrained.backend_tokenizer
+        # transformers turns these off in its first call. Doing so now means that no call changes the backend.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._added = self._backend.get_added_tokens_decoder()
+        self._added_ids = {added.content: token for token, added in self._added.items()}
+        self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
+        self.named_tokens: dict[str, str] = self.pretrained.special_tokens_map
+        self.end_ids = self._end_ids(checkpoint)
+        self.size: int = self._backend.get_vocab_size()
+        self.longest_token = max(len(self.name_of(token)) for token in range(self.size))
+        decoder = self._backend.decoder.__getstate__() if self._backend.decoder else b""
+        self._is_byte_level = b'"ByteLevel"' in decoder
+        self._has_byte_tokens = b'"ByteFallback"' in decoder
+        self._anchor = self.encode("a", add_special_tokens=False)
+        self._bytes: dict[int, bytes] = {}
+        _free_loading_memory(self.pretrained)
+
+    def added_id(self, text: str) -> int | None:
+        """The token that was added to the vocabulary for just this text."""
+        return self._added_ids.get(text)
+
+    def name_of(self, token: int) -> str:
+        """As the vocabulary spells it."""
+        return str(self._backend.id_to_token(token) or "")
+
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._backend.to_str(), sorted(self.end_ids))
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids that `pretrained.encode` gives. Ask `is_far_longer` first if the text may be of any size."""
+        _utf8_length(text)
+        fill_token = getattr(self.pretrained, "fill_token", None)
+        if fill_token and fill_token in text:
+            return self._encode_infilling(text, fill_token, add_special_tokens)
+        # This is the call that transformers makes, less the offsets. Only the batch form releases the GIL.
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def is_far_longer(self, text: str, max_tokens: int) -> bool:
+        """Whether a text has far more than `max_tokens` tokens, found in bounded memory and without reading on.
+
+        If this is false, the text is cheap to encode, and only its ids can tell whether it fits.
+        """
+        if _utf8_length(text) <= max(_LONG_TEXT_BYTES, max_tokens):
+            return False
+        # A cut between two windows can add a few tokens, for which the margin leaves ample room.
+        threshold = max_tokens * 1.125 + 1024
+        count = 0
+        for start in range(0, len(text), _WINDOW_CHARACTERS):
+            window = text[start : start + _WINDOW_CHARACTERS]
+            count += len(self._backend.encode_batch_fast([window], add_special_tokens=False)[0])
+            if count > threshold:
+                return True
+        return False
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.pretrained.decode(list(tokens)))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character."""
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    def first_token_bytes(self, token: int) -> bytes:
+        """What a token adds at the start of a text, where some decoders drop its space."""
+        data = self.token_bytes(token)
+        alone: str = self._backend.decode([token], skip_special_tokens=False)
+        spaces = len(alone) - len(alone.lstrip(" "))
+        return b" " * spaces + data.lstrip(b" ")
+
+    def token_text(self, token: int) -> str:
+        """Part of a character is spelt as OpenAI does, so that no two tokens look alike."""
+        data = self.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _spell(self, token: int) -> bytes:
+        name = self.name_of(token)
+        if self._is_byte_level:
+            is_spelt = token not in self._added and all(letter in _byte_alphabet() for letter in name)
+            return bytes(_byte_alphabet()[letter] for letter in name) if is_spelt else name.encode()
+        if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(name)):
+            return bytes.fromhex(match[1])
+        # A decoder treats a text's first token differently, so this one is decoded after another.
+        text: str = self._backend.decode([*self._anchor, token], skip_special_tokens=False)
+        return text.removeprefix(self._backend.decode(self._anchor, skip_special_tokens=False)).encode()
+
+    def _encode_infilling(self, text: str, fill_token: str, add_special_tokens: bool) -> list[int]:
+        """Code Llama's class rearranges a text around its fill token. That changes its backend, so a copy does it."""
+        if text.count(fill_token) > 1:
+            raise RequestError(f"The prompt may hold {fill_token} only once.", "prompt")
+        return list(copy.deepcopy(self.pretrained).encode(text, add_special_tokens=add_special_tokens))
+
+    def _end_ids(self, checkpoint: Checkpoint) -> frozenset[int]:
+        found = [self.pretrained.eos_token_id]
+        for name in ("generation_config.json", "config.json"):
+            if (listed := checkpoint.json(name).get("eos_token_id")) is not None:
+                found += listed if isinstance(listed, list) else [listed]
+                break
+        return frozenset(token for token in found if isinstance(token, int))
+
+
+def vocabulary_file(checkpoint: Checkpoint) -> Path:
+    """Without such a file transformers would make a tokeniser with an empty vocabulary, and raise no error."""
+    present = (name for name in VOCABULARY_FILES if (checkpoint.folder / name).is_file())
+    return checkpoint.file(next(present, VOCABULARY_FILES[0]))
+
+
+def _load_pretrained(checkpoint: Checkpoint) -> Any:
+    # The import takes seconds, which a process that only compiles grammars should not pay.
+    from transformers import AutoTokenizer
+
+    name = checkpoint.source.model
+    has_own_code = "auto_map" in checkpoint.json("tokenizer_config.json")
+    try:
+        pretrained = AutoTokenizer.from_pretrained(
+            str(checkpoint.folder),
+            config=_named_config(checkpoint),
+            local_files_only=True,
+            trust_remote_code=False,
+            mistral_format=False,
+        )
+    except Exception as error:
+        if has_own_code and "trust_remote_code" in str(error):
+            raise StartupError(
+                f"The tokeniser of {name} is code of its own, which Baton never runs. "
+                "If its tokenizer.json gives the same ids, remove auto_map from its tokenizer_config.json."
+            ) from None
+        reason = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+        raise StartupError(
+            f"Cannot read the tokeniser in {checkpoint.folder}: {reason}. Fix it or fetch it again."
+        ) from None
+    if not hasattr(pretrained, "backend_tokenizer"):
+        raise StartupError(
+            f"{name} has a {type(pretrained).__name__}. Baton needs a tokeniser that the tokenizers library runs."
+        )
+    return pretrained
+
+
+def _free_loading_memory(pretrained: Any) -> None:
+    """Loading a vocabulary of 262,144 tokens leaves over 200 MB behind, which would double an idle router."""
+    # Many tokeniser classes keep the Python objects from which they built their backend, and never read them again.
+    for name in ("_vocab", "_merges"):
+        vars(pretrained).pop(name, None)
+    return_freed_memory()
+
+
+def _named_config(checkpoint: Checkpoint) -> Any:
+    """transformers corrects the tokeniser class of some models by their name on the hub, which a folder lacks."""
+    from transformers import AutoConfig, PreTrainedConfig
+
+    try:
+        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    except ValueError:  # transformers does not know the architecture.
+        config = PreTrainedConfig.from_pretrained(checkpoint.folder)
+    config.name_or_path = checkpoint.source.model
+    return config
+
+
+def _utf8_length(text: str) -> int:
+    try:
+        return len(text.encode())
+    except UnicodeEncodeError:
+        raise RequestError("The prompt holds half of a surrogate pair, which is not text.", "prompt") from None
+
+
+@functools.cache
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies spell printable bytes as themselves, and the rest in order from U+0100."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}

@@ -1,0 +1,181 @@
+"""How a model writes tool calls, as plain data. The parser and the grammar both follow it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from common_engine.frontend.tools.markup import CALL_ID, CALL_NUMBER, elements, starts_with_tag, tags
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParameterFormat:
+    """Arguments that are written one by one, each as `key_start KEY value_start VALUE value_end`."""
+
+    key_start: str
+    value_start: str
+    value_end: str  # If it is empty, a value is a literal that shows its own end, as in Python.
+    string_start: str  # This and `string_end` stand around a string instead.
+    string_end: str
+    separator: str = ""
+
+    @property
+    def has_raw_strings(self) -> bool:
+        """Whether a string stands between tags with nothing escaped."""
+        return starts_with_tag(self.string_end)
+
+    def write(self, arguments: Mapping[str, Any]) -> str:
+        written = []
+        for key, value in arguments.items():
+            if isinstance(value, str) and self.has_raw_strings:
+                text = self.string_start + value + self.string_end
+            else:
+                text = self.value_start + json.dumps(value, ensure_ascii=False) + self.value_end
+            written.append(self.key_start + key + text)
+        return self.separator.join(written)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolFormat:
+    """Calls are written as `opening call (separator call)* closing`, and a call as `NAME name_end ARGUMENTS`."""
+
+    # The first opening and the first name end are the template's. The others are variants that models also write.
+    openings: tuple[str, ...]
+    name_ends: tuple[str, ...]
+    separator: str | None  # It is None if an answer can hold only one call.
+    closing: str
+    parameters: ParameterFormat | None = None  # It is None if the arguments are one JSON object.
+    # If a whole call is a JSON object, these are the keys of its name and of its arguments.
+    json_keys: tuple[str, str] | None = None
+
+    @property
+    def triggers(self) -> dict[str, str]:
+        """For each opening that can follow other text, the start of it by which it is recognised."""
+        found = {opening: _trigger(opening) for opening in self.openings}
+        return {opening: trigger for opening, trigger in found.items() if trigger}
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """The texts that may be special tokens."""
+        texts = [*self.openings, *self.name_ends, self.separator or "", self.closing]
+        if self.parameters:
+            texts += vars(self.parameters).values()
+        return tuple(tag for text in texts for tag in tags(text))
+
+    def write(self, calls: Sequence[tuple[str, Any]]) -> str:
+        """Writes calls, each given as its name and its arguments."""
+        separator = self.closing + self.openings[0] if self.separator is None else self.separator
+        written = []
+        for number, (name, arguments) in enumerate(calls):
+            head = (separator if number else self.openings[0]) + name + self.name_ends[0]
+            written.append(head.replace(CALL_NUMBER, str(number)).replace(CALL_ID, f"call{number:05}"))
+            if self.parameters and isinstance(arguments, Mapping):
+                written.append(self.parameters.write(arguments))
+            else:
+                written.append(json.dumps(arguments, ensure_ascii=False))
+        return "".join(written) + self.closing.replace(CALL_NUMBER, "0").replace(CALL_ID, "call00000")
+
+
+def _trigger(opening: str) -> str:
+    """An opening that is only JSON or punctuation has no trigger. It counts only at the start of an answer."""
+    text = opening.partition("{")[0].partition(CALL_ID)[0].partition(CALL_NUMBER)[0].strip()
+    if not text.strip("[( \n"):
+        return ""
+    first = elements(text)[0]
+    stands_alone = starts_with_tag(text) and first[-1] in ">]" and not text[len(first) :][:1].isalnum()
+    return first if stands_alone else text
+
+
+# The formats below are for templates that do not render a call, or do not render it as the model writes it.
+HERMES = ToolFormat(
+    openings=('<tool_call>\n{"name": "',),
+    name_ends=('", "arguments": ',),
+    separator='}\n</tool_call>\n<tool_call>\n{"name": "',
+    closing="}\n</tool_call>",
+    json_keys=("name", "arguments"),
+)
+HARMONY = ToolFormat(
+    openings=("<|channel|>commentary to=functions.", "<|channel|>analysis to=functions.", " to=functions."),
+    name_ends=(
+        " <|constrain|>json<|message|>",
+        " json<|message|>",
+        " code<|message|>",
+        "<|message|>",
+        "<|channel|>commentary <|constrain|>json<|message|>",
+        "<|channel|>commentary json<|message|>",
+        "<|channel|>commentary<|message|>",
+    ),
+    separator=None,
+    closing="",
+)
+_QWEN_CODER = ToolFormat(
+    openings=("<tool_call>\n<function=", "<function="),
+    name_ends=(">",),
+    separator="\n</function>\n</tool_call>\n<tool_call>\n<function=",
+    closing="\n</function>\n</tool_call>",
+    parameters=ParameterFormat(
+        key_start="\n<parameter=",
+        value_start=">\n",
+        value_end="\n</parameter>",
+        string_start=">\n",
+        string_end="\n</parameter>",
+    ),
+)
+_GLM = ToolFormat(
+    openings=("<tool_call>",),
+    name_ends=("",),
+    separator="\n</tool_call>\n<tool_call>",
+    closing="\n</tool_call>",
+    parameters=ParameterFormat(
+        key_start="\n<arg_key>",
+        value_start="</arg_key>\n<arg_value>",
+        value_end="</arg_value>",
+        string_start="</arg_key>\n<arg_value>",
+        string_end="</arg_value>",
+    ),
+)
+_KIMI = ToolFormat(
+    openings=("<|tool_calls_section_begin|><|tool_call_begin|>functions.",),
+    name_ends=(f":{CALL_NUMBER}<|tool_call_argument_begin|>",),
+    separator="<|tool_call_end|><|tool_call_begin|>functions.",
+    closing="<|tool_call_end|><|tool_calls_section_end|>",
+)
+_LFM = ToolFormat(
+    openings=("<|tool_call_start|>[",),
+    name_ends=("(",),
+    separator="), ",
+    closing=")]<|tool_call_end|>",
+    parameters=ParameterFormat(
+        key_start="", value_start="=", value_end="", string_start='="', string_end='"', separator=", "
+    ),
+)
+_FUNCTION_TAG = ToolFormat(
+    openings=("<function=",), name_ends=(">",), separator="</function><function=", closing="</function>"
+)
+_MISTRAL = ToolFormat(openings=("[TOOL_CALLS]",), name_ends=("[ARGS]",), separator="[TOOL_CALLS]", closing="")
+
+
+def _json_list(tag: str) -> ToolFormat:
+    return ToolFormat(
+        openings=(tag + '[{"name": "',),
+        name_ends=('", "arguments": ',),
+        separator='}, {"name": "',
+        closing="}]",
+        json_keys=("name", "arguments"),
+    )
+
+
+# Each is keyed by a text that gives it away in a template or a vocabulary. The first that is found counts.
+KNOWN_TOOL_FORMATS = {
+    "<parameter=": _QWEN_CODER,
+    "<function=": _FUNCTION_TAG,
+    "<arg_key>": _GLM,
+    "<|tool_calls_section_begin|>": _KIMI,
+    "<|tool_call_start|>": _LFM,
+    "<|tool_list_start|>": _LFM,
+    "[ARGS]": _MISTRAL,
+    "[TOOL_CALLS]": _json_list("[TOOL_CALLS]"),
+    "<|tool_call|>": _json_list("<|tool_call|>"),
+    "functools[": _json_list("functools"),
+    "<tool_call>": HERMES,
+}

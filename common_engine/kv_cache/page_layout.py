@@ -1,0 +1,48 @@
+"""How KV lies in a block. The C++ kernels and the reference share it, so their nodes can exchange blocks.
+
+A block is [KV head][layer][keys, values][strip], and a strip holds 16 positions:
+
+    keys    [width / pack][16][pack]
+    values  [16 / pack][width][pack]
+
+`width` is the head size rounded up to 16. `pack` is 2 in bfloat16 and 1 otherwise: the values that
+a dot-product instruction sums lie side by side. float8 is E4M3 with no scale, and saturates at 448.
+"""
+
+from dataclasses import dataclass
+
+from common_engine.config import STRIP
+from common_engine.config.model_config import DTYPE_BYTES, ModelConfig
+
+# Part of the fingerprint. Change it whenever the bytes of a block change their meaning.
+LAYOUT_VERSION = "strips-1"
+
+
+@dataclass(frozen=True)
+class PageLayout:
+    dtype: str
+    layers: int
+    kv_heads: int
+    head_size: int
+    block_size: int
+
+    @classmethod
+    def of(cls, config: ModelConfig, block_size: int) -> "PageLayout":
+        return cls(config.kv_dtype, config.layers, config.kv_heads, config.head_size, block_size)
+
+    @property
+    def width(self) -> int:
+        return -(-self.head_size // STRIP) * STRIP
+
+    @property
+    def pack(self) -> int:
+        return 2 if self.dtype == "bfloat16" else 1
+
+    @property
+    def page_bytes(self) -> int:
+        """Of one KV head in one layer."""
+        return 2 * self.block_size * self.width * (1 if self.dtype == "float8" else DTYPE_BYTES[self.dtype])
+
+    @property
+    def block_bytes(self) -> int:
+        return self.kv_heads * self.layers * self.page_bytes

@@ -1,0 +1,81 @@
+"""transformers' rules for what the weights files decide, such as a tied head or a missing dtype. It needs no torch."""
+
+import dataclasses
+import json
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from common_engine.checkpoint.files import Checkpoint
+from common_engine.config import PrecisionSettings
+from common_engine.config.model_config import EMBEDDING, HEAD, ModelConfig
+from common_engine.support.errors import StartupError, first_line
+
+log = logging.getLogger("baton.engine")
+
+_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_LENGTH_BYTES = 8  # of the number that gives the header's length
+_COMPARED_BYTES = 1 << 20
+
+
+class _StoredTensor(NamedTuple):
+    path: Path
+    dtype: str
+    start: int
+    size: int
+
+
+def match_stored_weights(config: ModelConfig, checkpoint: Checkpoint, precision: PrecisionSettings) -> ModelConfig:
+    """The config as transformers would load it, given the checkpoint's weights files."""
+    tensors: dict[str, _StoredTensor] = {}
+    for path in checkpoint.weight_files():
+        tensors |= _read_header(path)
+    file = checkpoint.json("config.json")
+    if precision.dtype == "auto" and not (file.get("dtype") or file.get("torch_dtype")):
+        dtype = next((_DTYPES[each.dtype] for each in tensors.values() if each.dtype in _DTYPES), config.dtype)
+        config = config.with_precision(dtype, precision)
+    if config.experts and any(name.endswith(".mlp.experts.gate_up_proj") for name in tensors):
+        config = dataclasses.replace(config, experts=dataclasses.replace(config.experts, module="mlp", fused=True))
+    return _match_tied_head(config, tensors, checkpoint.source.model)
+
+
+def _match_tied_head(config: ModelConfig, tensors: dict[str, _StoredTensor], model: str) -> ModelConfig:
+    has_head = any(name.startswith((f"{HEAD}.weight", f"{HEAD}.qweight")) for name in tensors)
+    if not (config.tied_head and has_head):
+        return config
+    embedding = tensors.get(f"{EMBEDDING}.weight")
+    head = tensors.get(f"{HEAD}.weight")
+    if embedding is None:
+        return dataclasses.replace(config, embedding_name=HEAD)
+    if head is not None and _are_equal(embedding, head):
+        return config
+    log.warning(f"{model} sets tie_word_embeddings, but stores a head of its own, which is used.")
+    return dataclasses.replace(config, tied_head=False)
+
+
+def _read_header(path: Path) -> dict[str, _StoredTensor]:
+    """safetensors checks the file, but without torch it cannot hand over a bfloat16 tensor's bytes."""
+    try:
+        with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
+            names = checked.keys()
+            length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+            header = json.loads(file.read(length))
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"Cannot read {path} ({first_line(error)}). Delete it and fetch it again.") from None
+    tensors = {}
+    for name in names:
+        start, end = header[name]["data_offsets"]
+        tensors[name] = _StoredTensor(path, header[name]["dtype"], _LENGTH_BYTES + length + start, end - start)
+    return tensors
+
+
+def _are_equal(first: _StoredTensor, second: _StoredTensor) -> bool:
+    if (first.dtype, first.size) != (second.dtype, second.size):
+        return False
+    with first.path.open("rb") as first_file, second.path.open("rb") as second_file:
+        first_file.seek(first.start)
+        second_file.seek(second.start)
+        sizes = (min(_COMPARED_BYTES, first.size - done) for done in range(0, first.size, _COMPARED_BYTES))
+        return all(first_file.read(size) == second_file.read(size) for size in sizes)

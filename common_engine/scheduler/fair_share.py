@@ -1,0 +1,113 @@
+"""Ranks sequences so that no tenant takes another's share of a node.
+
+While several tenants have sequences here, each is entitled to an equal share of the batch's sequences and of the KV
+blocks, and to one step's worth of prompt tokens at the head of the queue. A tenant's sequences use up its share in
+the order of their own priorities. The rest are over share: they run only on what the others leave, and they are
+preempted to make room for another tenant's share.
+"""
+
+import collections
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from common_engine.kv_cache.block_pool import SchedulingOrder
+from common_engine.scheduler.sequence import Sequence, State
+
+# Ranking visits the whole queue, so it is done only this often while nothing arrives and blocks are plentiful.
+_UPDATE_SECONDS = 0.05
+
+
+@dataclass
+class _TenantUsage:
+    """What a tenant's sequences use, as far as they have been counted."""
+
+    sequences: int = 0
+    blocks: int = 0
+    prompt_tokens: int = 0  # that are still to be computed here
+    first_prompt_priority: float = math.inf
+    # The choices of a request share its prompt, so only the first of them is charged for it.
+    request_has_prompt_share: dict[int, bool] = field(default_factory=dict)
+
+
+class FairShare:
+    def __init__(self, *, max_num_seqs: int, num_blocks: int, block_size: int, max_num_batched_tokens: int) -> None:
+        self._max_num_seqs = max_num_seqs
+        self._num_blocks = num_blocks
+        self._block_size = block_size
+        self._max_num_batched_tokens = max_num_batched_tokens
+        self._requests_by_tenant: collections.Counter[str] = collections.Counter()
+        self._was_shared = False
+        self._next_update = -math.inf
+
+    def add_request(self, tenant: str) -> None:
+        self._next_update = -math.inf
+        self._requests_by_tenant[tenant] += 1
+
+    def remove_request(self, tenant: str) -> None:
+        self._requests_by_tenant[tenant] -= 1
+        if not self._requests_by_tenant[tenant]:
+            del self._requests_by_tenant[tenant]
+
+    def update_ranks(self, sequences: Iterable[Sequence], now: float, *, may_preempt: bool) -> bool:
+        """Sets the rank of every running and waiting sequence. Returns False if none can have changed."""
+        if len(self._requests_by_tenant) > 1:
+            if now < self._next_update and not may_preempt:
+                return False
+            self._next_update = now + _UPDATE_SECONDS
+            self._was_shared = True
+            usages = collections.defaultdict[str, _TenantUsage](_TenantUsage)
+            for sequence in sorted(sequences, key=_order_within_tenant):
+                is_within_share = self._charge(sequence, usages[sequence.hints.tenant])
+                sequence.rank = _shared_rank(sequence, is_within_share, now)
+            return True
+        if self._was_shared:
+            self._was_shared = False
+            for sequence in sequences:
+                sequence.rank = sequence.requested_rank
+            return True
+        return False
+
+    def _charge(self, sequence: Sequence, usage: _TenantUsage) -> bool:
+        """Adds the sequence to its tenant's usage, and returns whether any of the share was left for it.
+
+        So a tenant's first sequence is always within its share, however large it is.
+        """
+        tenants = len(self._requests_by_tenant)
+        if usage.sequences * tenants >= self._max_num_seqs or usage.blocks * tenants >= self._num_blocks:
+            return False
+        usage.sequences += 1
+        usage.blocks += (len(sequence.tokens) - sequence.prompt_length) // self._block_size + 1
+        if sequence.request_id not in usage.request_has_prompt_share:
+            usage.blocks += sequence.prompt_length // self._block_size
+            usage.request_has_prompt_share[sequence.request_id] = self._charge_prompt(sequence, usage)
+        return usage.request_has_prompt_share[sequence.request_id]
+
+    def _charge_prompt(self, sequence: Sequence, usage: _TenantUsage) -> bool:
+        if sequence.unscheduled <= 1 or sequence.is_prefilled_elsewhere:
+            return True
+        # Ranks are compared without negative priorities, so a less urgent prompt must be kept behind in this way.
+        priority = sequence.requested_rank.priority
+        if usage.prompt_tokens >= self._max_num_batched_tokens or priority > usage.first_prompt_priority:
+            return False
+        usage.prompt_tokens += sequence.unscheduled
+        usage.first_prompt_priority = priority
+        return True
+
+
+def _order_within_tenant(sequence: Sequence) -> tuple[int, bool, SchedulingOrder]:
+    """Running sequences go first, so that a new request does not push its own tenant's streams out of the share."""
+    return sequence.requested_rank.priority, sequence.state is State.WAITING, sequence.requested_rank
+
+
+def _shared_rank(sequence: Sequence, is_within_share: bool, now: float) -> SchedulingOrder:
+    requested = sequence.requested_rank
+    if not is_within_share:
+        turn = requested.turn
+    elif sequence.rank.is_over_share:
+        # It queues as if it had just arrived. Otherwise a tenant's old backlog would pass every newer prompt.
+        turn = requested.turn + now - sequence.added_at
+    else:
+        turn = sequence.rank.sort_time
+    # A tenant may ask to go after the others, but not before them.
+    return SchedulingOrder(not is_within_share, max(requested.priority, 0), turn, requested.arrival, requested.choice)

@@ -1,0 +1,40 @@
+"""Listening sockets and addresses."""
+
+import errno
+import socket
+
+from common_engine.support.errors import StartupError
+
+_WILDCARDS = ("0.0.0.0", "::", "")
+
+
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
+    try:
+        # `::` stands for every address, on a system with both families or with IPv4 alone.
+        host = "0.0.0.0" if host == "::" and not socket.has_dualstack_ipv6() else host
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=host == "::")
+    except (OSError, UnicodeError, TypeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise StartupError(
+                f"Port {port} is in use. Stop what is using it, or choose another with {flag}."
+            ) from None
+        raise StartupError(f"Cannot listen on {join_address(host, port)} ({error}). Check --host and {flag}.") from None
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def reachable_host(host: str) -> str:
+    """Where other machines find a server that listens on `host`."""
+    return socket.gethostname() if host in _WILDCARDS else host
+
+
+def local_host(host: str) -> str:
+    """Where this machine finds it."""
+    return "127.0.0.1" if host in _WILDCARDS else host
+
+
+def is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")

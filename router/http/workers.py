@@ -1,0 +1,241 @@
+"""Runs the work that grows with a request's size away from the event loop, within the memory budget.
+
+Small requests are prepared in threads. A large one would hold the GIL for too long and could not be stopped, so it is
+prepared in a child process with hard limits.
+"""
+
+import asyncio
+import io
+import itertools
+import json
+import pickle
+import re
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+from common_engine.frontend.grammar.builder import Grammar
+from common_engine.frontend.grammar.checker import GrammarChecker
+from common_engine.frontend.input_processor import InputProcessor
+from common_engine.support.errors import RequestError
+from common_engine.support.limited_process import Handler, LimitedProcess, LimitExceeded, ProcessLimits
+from common_engine.support.resources import return_freed_memory
+from common_engine.support.sizes import format_size
+from router.fair_queue import FairSemaphore
+from router.http.memory import MemoryPlan
+from router.http.responses import InternalError, as_refusal, describe_failure, drop_frames
+
+T = TypeVar("T")
+
+MAX_PREPARE_SECONDS = 60
+_THREADS = 4
+# Tokenising takes this much memory for each token, and a body can have a token for each byte.
+_WORKING_BYTES_PER_BYTE = 450
+# A chat template may print JSON with each value indented by its depth, and spaces too cost memory to tokenise.
+_WORKING_BYTES_PER_INDENT = 300
+# A body with more JSON strings or values than these is large, since each costs a pass through Python code.
+_MAX_STRINGS_IN_THREAD = 4096
+_MAX_VALUES_IN_THREAD = 32768
+_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_LONG_STRING = 256
+_SECONDS_PER_BYTE = 1e-6
+# Starting a process again takes longer than this, so work whose client has left gets this long to finish.
+_GRACE_SECONDS = 1.0
+
+
+class Workers:
+    def __init__(self, frontend: InputProcessor, memory: MemoryPlan) -> None:
+        self._frontend = frontend
+        self._memory = memory
+        # Two more threads wait for the two child processes.
+        self._executor = ThreadPoolExecutor(_THREADS + 2, "worker")
+        self._threads = FairSemaphore(memory.threads)
+        limits = ProcessLimits(MAX_PREPARE_SECONDS, memory.large_requests)
+        self._process = LimitedProcess(partial(_make_handler, frontend), limits)
+        self._process_queue = FairSemaphore(1)
+        self._checker = GrammarChecker(frontend.tokenizer, memory_bytes=memory.grammars)
+        self._checker_queue = FairSemaphore(1)
+        # Pickling the tokeniser for the two processes has left several copies of it behind.
+        return_freed_memory()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._checker.process.kill()
+        self._executor.shutdown()
+
+    async def in_thread(self, tenant: str, work: Callable[[], T]) -> T:
+        """For a short piece of work that needs little memory."""
+        weight = self._memory.threads // _THREADS
+        await self._threads.acquire(tenant, weight)
+        return await self._run(work, partial(self._threads.release, weight))
+
+    async def prepare(self, tenant: str, body: bytes, begin: Callable[[], Callable[[], T]]) -> tuple[T, int]:
+        """Returns the result of the work on this body, and about how many bytes that result holds.
+
+        `begin` is called once a worker is free, so that it can still refuse the request. It returns the work, which
+        must be picklable, as must its result.
+        """
+        # One thread's share always stays free for the short work of other requests.
+        working_bytes = _working_bytes_in_thread(body, self._memory.threads - self._memory.threads // _THREADS)
+        if working_bytes is not None:
+            queue = self._threads
+            weight = max(working_bytes, self._memory.threads // _THREADS)
+            process = None
+            call = self._call_here
+        else:
+            queue = self._process_queue
+            weight = 1
+            process = self._process
+            call = self._call_in_process
+        await queue.acquire(tenant, weight, delay=len(body) * _SECONDS_PER_BYTE)
+        try:
+            work = begin()
+        except BaseException:
+            queue.release(weight)
+            raise
+        return await self._run(partial(call, work), partial(queue.release, weight), process)
+
+    async def check_grammar(self, tenant: str, grammar: Grammar) -> str:
+        """Returns its definition. Grammars have a queue of their own, so slow ones hold up only other new ones."""
+        if definition := self._checker.known_definition(grammar):
+            return definition
+        await self._checker_queue.acquire(tenant, delay=len(grammar.draft) * _SECONDS_PER_BYTE)
+        check = partial(self._checker.check, grammar)
+        return await self._run(check, self._checker_queue.release, self._checker.process)
+
+    async def _run(
+        self, work: Callable[[], T], release: Callable[[], None], process: LimitedProcess | None = None
+    ) -> T:
+        """Calls `release` once the work has really ended, which for a cancelled caller is later."""
+        loop = asyncio.get_running_loop()
+        running = loop.run_in_executor(self._executor, work)
+        is_cancelled = False
+
+        def finish(_: object) -> None:
+            error = running.exception()  # asyncio would otherwise log an error that a cancelled caller never read
+            if is_cancelled:
+                drop_frames(error)
+            release()
+
+        running.add_done_callback(finish)
+        try:
+            await asyncio.wait([running])
+        except asyncio.CancelledError:
+            is_cancelled = True
+            if process:
+                loop.call_later(_GRACE_SECONDS, _kill_until_done, process, running)
+            raise
+        return running.result()
+
+    def _call_here(self, work: Callable[[], T]) -> tuple[T, int]:
+        result = work()
+        return result, _pickle(result, io.BytesIO(), self._frontend)
+
+    def _call_in_process(self, work: Callable[[], T]) -> tuple[T, int]:
+        try:
+            answer = self._process.call(_dumps(work, self._frontend))
+        except LimitExceeded as error:
+            raise self._too_large(error) from None
+        result, size = _loads(answer, self._frontend)
+        if isinstance(result, Exception):
+            raise as_refusal(result)
+        return result, size
+
+    def _too_large(self, error: LimitExceeded) -> RequestError:
+        if error.resource == "cpu":
+            limit = f"{MAX_PREPARE_SECONDS} s"
+        else:
+            limit = f"{format_size(self._memory.large_requests)} (--request-memory)"
+        message = f"The request is too large to parse and tokenise within the limit of {limit}. Send less at once."
+        return RequestError(message, status=413, code="request_too_large")
+
+
+def _kill_until_done(process: LimitedProcess, running: asyncio.Future[Any]) -> None:
+    """One kill is not enough for a process that was only about to start."""
+    if not running.done():
+        process.kill()
+        running.get_loop().call_later(_GRACE_SECONDS, _kill_until_done, process, running)
+
+
+def _working_bytes_in_thread(body: bytes, available: int) -> int | None:
+    """The most memory that preparing this body could take, or None if the body is too large for a thread."""
+    working_bytes = len(body) * _WORKING_BYTES_PER_BYTE
+    if working_bytes > available:
+        return None
+    structure, strings = _JSON_STRING.subn(b"", body, _MAX_STRINGS_IN_THREAD)
+    values = structure.count(b",") + structure.count(b"[") + structure.count(b"{")
+    if strings >= _MAX_STRINGS_IN_THREAD or values >= _MAX_VALUES_IN_THREAD:
+        return None
+    brackets = re.sub(rb"[^][{}]+", b"", structure)[: 2 * values]
+    depth = max(itertools.accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0)
+    working_bytes += values * depth * _WORKING_BYTES_PER_INDENT
+    return working_bytes if working_bytes <= available else None
+
+
+def _make_handler(frontend: InputProcessor) -> Handler:
+    return partial(_handle, frontend)
+
+
+def _handle(frontend: InputProcessor, message: bytes) -> bytes:
+    """Runs in the child process."""
+    try:
+        work, _ = _loads(message, frontend)
+        result = work()
+    except MemoryError:
+        raise
+    except RequestError as refusal:
+        return _dumps(refusal, frontend)
+    except Exception as error:
+        return _dumps(InternalError(describe_failure(error)), frontend)
+    return _dumps(result, frontend)
+
+
+def _shared_objects(frontend: InputProcessor) -> list[object]:
+    """Each process has its own copy of these, so a pickle only refers to them."""
+    return [frontend, frontend.tokenizer]
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, frontend: InputProcessor) -> None:
+        super().__init__(file)
+        self._numbers = {id(shared): number for number, shared in enumerate(_shared_objects(frontend))}
+        self.object_bytes = 0
+
+    def persistent_id(self, obj: object) -> int | None:
+        """pickle calls this for every object, so it also adds up those that are far larger than their pickles."""
+        if isinstance(obj, str | list | dict):
+            self.object_bytes += sys.getsizeof(obj)
+        if isinstance(obj, str) and len(obj) > _LONG_STRING:
+            # A reply that repeats the string holds it as JSON too, for as long as its client takes to read it.
+            self.object_bytes += len(json.dumps(obj))
+        return self._numbers.get(id(obj))
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, frontend: InputProcessor) -> None:
+        super().__init__(file)
+        self._shared = _shared_objects(frontend)
+
+    def persistent_load(self, pid: int) -> object:
+        return self._shared[pid]
+
+
+def _pickle(value: object, output: io.BytesIO, frontend: InputProcessor) -> int:
+    """Returns about how much memory the value takes."""
+    pickler = _Pickler(output, frontend)
+    pickler.dump(value)
+    return output.tell() + pickler.object_bytes
+
+
+def _dumps(value: object, frontend: InputProcessor) -> bytes:
+    output = io.BytesIO()
+    pickle.dump(_pickle(value, output, frontend), output)
+    return output.getvalue()
+
+
+def _loads(data: bytes, frontend: InputProcessor) -> tuple[Any, int]:
+    """Returns the value, and about how much memory it takes."""
+    file = io.BytesIO(data)
+    return _Unpickler(file, frontend).load(), pickle.load(file)

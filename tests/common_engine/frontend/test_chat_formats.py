@@ -1,0 +1,261 @@
+"""Formats that are learned from a template: the parser and the grammar must both agree with what it renders."""
+
+import json
+import pickle
+import random
+import shutil
+
+import jsonschema
+import numpy as np
+import pytest
+import tokenizers
+
+from common_engine.checkpoint.files import Checkpoint
+from common_engine.config import ModelSettings
+from common_engine.frontend.chat.renderer import Chat, ChatRenderer
+from common_engine.frontend.chat.template import load_templates
+from common_engine.frontend.grammar.builder import build_grammar, finish_draft
+from common_engine.frontend.grammar.matcher import GrammarCompiler
+from common_engine.frontend.output.choice import ChoiceReader
+from common_engine.frontend.output.message import AssistantMessage
+from common_engine.frontend.output.parser import OutputParser
+from common_engine.frontend.tokenizer import Tokenizer
+from common_engine.protocol.events import Token
+from common_engine.protocol.params import SamplingParams
+from common_engine.protocol.request import Request
+from common_engine.support.errors import RequestError
+from tests.support import templates
+from tests.support.models import END_TOKEN
+from tests.support.templates import CALL_FORMATS, TOOLS
+
+HELLO = [{"role": "user", "content": "Hello"}]
+SHORT = {"type": "string", "maxLength": 3}
+PROPERTIES = {
+    "note": {"type": "string", "minLength": 1, "maxLength": 24},
+    "code": {"enum": ["12", "a b"]},
+    "days": {"type": "integer", "minimum": 1, "maximum": 9},
+    "zip": {"type": "string", "pattern": "^[0-9]{2}$"},
+    "seat": {"anyOf": [SHORT, {"type": "null"}]},
+    "bags": {"type": "array", "items": {"$ref": "#/$defs/bag"}, "maxItems": 1},
+}
+BAG = {"type": "object", "properties": {"tag": SHORT, "big": {"type": "boolean"}}, "required": ["big"]}
+SCHEMAS = {
+    "book": {"properties": PROPERTIES, "required": ["days"], "additionalProperties": False, "$defs": {"bag": BAG}},
+    "book_all": {"properties": {}, "additionalProperties": False},
+}
+STRICT_TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": schema, "strict": True}}
+    for name, schema in SCHEMAS.items()
+]
+TRIP = {"note": ' It\'s "東京"\n<b> \\ {', "code": "12", "days": 3, "seat": None, "bags": [{"tag": "1", "big": True}]}
+MARKERS = [
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|python_tag|>"),
+    *("<|calls|>", "<|do|>", "<|with|>", "<|done|>", "<k>", "</k>", "<v>", "</v>", "<q>"),
+    *("<|start|>", "<|channel|>", "<|message|>", "<|end|>"),
+]
+
+
+def calls_of(answer):
+    return [(call.name, json.loads(call.arguments)) for call in answer.calls]
+
+
+def parse_at_every_split(shape, text):
+    results = []
+    for pieces in (text, *([text[:cut], text[cut:]] for cut in range(len(text)))):
+        parser = OutputParser(shape)
+        answer = AssistantMessage.of(
+            [part for piece in pieces for part in parser.feed(piece)] + parser.feed("", last=True)
+        )
+        results.append((answer.reasoning, answer.content, calls_of(answer)))
+    assert results == results[:1] * len(results)
+    return results[0]
+
+
+def rendered_answer(frontend, **message):
+    """What the template writes for an assistant's message, after the generation prompt."""
+    prompt = frontend.render_chat(Chat(messages=HELLO, tools=STRICT_TOOLS)).text
+    chat = Chat(messages=[*HELLO, {"role": "assistant", **message}], tools=STRICT_TOOLS, add_generation_prompt=False)
+    return frontend.render_chat(chat).text.removeprefix(prompt).removesuffix("</s>")
+
+
+@pytest.mark.parametrize("name", CALL_FORMATS)
+def test_calls_that_a_template_renders_parse_back(frontend_with, name):
+    frontend = frontend_with(CALL_FORMATS[name])
+    calls = [("book", TRIP), ("book_all", {}), ("book", {"days": 1})][: 1 if name in ("llama 3", "channels") else 3]
+    listed = [{"id": "a1", "function": {"name": tool, "arguments": json.dumps(value)}} for tool, value in calls]
+    shape = pickle.loads(pickle.dumps(frontend.render_chat(Chat(messages=HELLO, tools=STRICT_TOOLS)).shape))
+    assert parse_at_every_split(shape, rendered_answer(frontend, tool_calls=listed)) == ("", "", calls)
+
+
+def thinking(before, after, generation_prompt=""):
+    thought = "{% if m.reasoning_content %}" + before + "{{ m.reasoning_content }}" + after + "{% endif %}"
+    return (
+        templates.with_calls("", sort_delay="<|turn|>{{ m.role }}\n" + thought + "{{ m.content }}") + generation_prompt
+    )
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        thinking("<muse>\n", "\n</muse>\n\n"),
+        thinking("<muse>", "</muse>", "{{ '<muse>' if add_generation_prompt }}"),
+        thinking("Let me see: ", "\n[MY ANSWER]\n"),
+        templates.CHANNELS,
+    ],
+    ids=["tags", "opened by the prompt", "words", "channels"],
+)
+def test_a_thought_that_a_template_renders_parses_back(frontend_with, template):
+    frontend = frontend_with(template)
+    text = rendered_answer(frontend, reasoning="Is 1 < 2?\n\nYes.", content="It is.")
+    shape = frontend.render_chat(Chat(messages=HELLO)).shape
+    assert parse_at_every_split(shape, text) == ("Is 1 < 2?\n\nYes.", "It is.", [])
+
+
+def test_formats_that_a_template_only_names_are_known(frontend_with):
+    prompt = "Think in [THINK] and [/THINK]. Call with <function=name><parameter=key>. {{ tools | tojson }}"
+    shape = frontend_with(prompt + templates.NO_SYSTEM_ROLE).render_chat(Chat(messages=HELLO, tools=TOOLS)).shape
+    call = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+    assert parse_at_every_split(shape, f"[THINK]Hm.[/THINK]So:{call}") == (
+        "Hm.",
+        "So:",
+        [("weather", {"city": "Oslo"})],
+    )
+
+
+def test_text_before_a_call_on_another_channel_is_content(frontend_with):
+    shape = frontend_with(templates.CHANNELS).render_chat(Chat(messages=HELLO, tools=TOOLS)).shape
+    turns = ["analysis<|message|>Hm.", "commentary<|message|>Wait.", "commentary to=functions.clock json<|message|>{}"]
+    text = "<|end|><|start|>assistant".join("<|channel|>" + turn for turn in turns)
+    assert parse_at_every_split(shape, text) == ("Hm.", "Wait.", [("clock", {})])
+
+
+class Guided:
+    """Answers under a request's grammar, read as the router reads them."""
+
+    def __init__(self, vocabulary, template, structured=None, **chat):
+        self._tokenizer, compiler = vocabulary
+        shape = ChatRenderer(*load_templates(self._tokenizer, template)).render(Chat(messages=HELLO, **chat)).shape
+        grammar = build_grammar(structured, shape, self._tokenizer, "structured_outputs")
+        self.shape = grammar.shape
+        self._matcher = compiler.compile(finish_draft(grammar.draft))
+
+    def read(self, text):
+        """The content and the calls, or None if the grammar forbids the text."""
+        tokens = [*self._tokenizer.encode(text, add_special_tokens=False), END_TOKEN]
+        return self._answer(tokens) if self._matcher.validate_tokens(tokens) == len(tokens) else None
+
+    def sample(self, chance):
+        matcher = self._matcher.deep_copy()
+        tokens = []
+        for _ in range(2000):
+            bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+            if bits[END_TOKEN]:
+                break
+            tokens.append(chance.choice(bits.nonzero()[0].tolist()))
+            matcher.consume_token(tokens[-1])
+        return self._answer([*tokens, END_TOKEN])
+
+    def _answer(self, tokens):
+        reader = ChoiceReader(self._tokenizer, Request([1], SamplingParams()), self.shape)
+        parts = []
+        for token in tokens:
+            if not reader.finished:
+                parts += reader.read(Token(0, 0, token, finish_reason="stop" if token == END_TOKEN else None)).parts
+        answer = AssistantMessage.of(parts)
+        return answer.content, calls_of(answer)
+
+
+@pytest.fixture(scope="module", params=["spelt out", "special tokens"])
+def vocabulary(request, tiny_model, tmp_path_factory):
+    folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("markers") / "model")
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_special_tokens(MARKERS if request.param == "special tokens" else [])
+    backend.save(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer(Checkpoint.open(ModelSettings(model=str(folder))))
+    return tokenizer, GrammarCompiler(tokenizer.vocabulary())
+
+
+@pytest.mark.parametrize("name", sorted(CALL_FORMATS.keys() - {"channels"}))
+def test_every_forced_call_fits_its_schema(vocabulary, name):
+    # The prompt ends the thought, which random tokens would never do.
+    template = CALL_FORMATS[name] + "{{ '</think>' if add_generation_prompt }}"
+    guided = Guided(vocabulary, template, tools=STRICT_TOOLS, tool_choice="required")
+    chance = random.Random(0)
+    keys = set()
+    for _ in range(40):
+        content, calls = guided.sample(chance)
+        assert (content, bool(calls)) == ("", True)
+        for tool, arguments in calls:
+            assert jsonschema.Draft202012Validator(SCHEMAS[tool]).is_valid(arguments), arguments
+            keys.update(arguments)
+    assert len(keys) > 2
+
+
+@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize("structured", [None, {"json": {"type": "string"}}], ids=["strict", "beside a schema"])
+def test_under_auto_a_grammar_takes_text_or_right_calls(vocabulary, name, structured):
+    guided = Guided(vocabulary, CALL_FORMATS[name], structured, tools=STRICT_TOOLS)
+    write = guided.shape.tool_use.format.write
+    calls = [("book", TRIP), ("book_all", {})][: 1 if name == "channels" else 2]
+    content_start = guided.shape.format.content_start
+    assert guided.read(write(calls)) == ("", calls)
+    for wrong in ({"days": 10}, {"code": "12"}, {"days": 1, "other": 1}, {"note": "", "days": 1}):
+        assert guided.read(write([("book", wrong)])) is None
+    assert guided.read(content_start + '"42"') == ('"42"', [])
+    assert guided.read(content_start + "Hello") == (None if structured else ("Hello", []))
+
+
+def test_text_after_calls_under_a_grammar_is_left_out(vocabulary):
+    guided = Guided(vocabulary, templates.HERMES, tools=STRICT_TOOLS)
+    calls = [("book_all", {})]
+    assert guided.read(guided.shape.tool_use.format.write(calls) + " And so on.") == ("", calls)
+
+
+def test_a_structured_output_may_quote_the_start_of_a_call(vocabulary):
+    guided = Guided(vocabulary, templates.XML, {"json": {"type": "string"}}, tools=TOOLS)
+    assert guided.read('"<function=clock></function>"') == ('"<function=clock></function>"', [])
+
+
+def test_under_a_grammar_a_call_can_end_a_thought(vocabulary):
+    guided = Guided(vocabulary, templates.THINKING, tools=STRICT_TOOLS, variables={"open": True})
+    write = guided.shape.tool_use.format.write
+    assert guided.read("Hm." + write([("book_all", {})])) == ("", [("book_all", {})])
+    assert guided.read("Hm." + write([("book", {})])) is None
+
+
+@pytest.mark.parametrize(
+    ("parameters", "place"),
+    [
+        ({"properties": {"a": {"type": "array", "uniqueItems": True}}}, "#/properties/a/uniqueItems"),
+        ({"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, "#/anyOf"),
+    ],
+)
+def test_what_a_tagged_format_cannot_enforce_is_refused_only_if_strict(vocabulary, parameters, place):
+    def guided(strict):
+        tools = [{"type": "function", "function": {"name": "f", "parameters": parameters, "strict": strict}}]
+        return Guided(vocabulary, templates.XML, tools=tools, tool_choice="required")
+
+    with pytest.raises(RequestError, match=place):
+        guided(True)
+    lenient = guided(False)
+    assert lenient.read(lenient.shape.tool_use.format.write([("f", {"a": [1]})])) == ("", [("f", {"a": [1]})])
+
+
+@pytest.mark.parametrize("name", ["hermes", "xml"])
+@pytest.mark.parametrize(
+    ("parameters", "arguments"),
+    [
+        ({"type": "object"}, {"b": 1, "Content-Type": [], "größe": None}),
+        ({"properties": {"a": SHORT}, "anyOf": [{"properties": {"b": SHORT}}, {"properties": {"c": {}}}]}, {"b": "x"}),
+        ({"allOf": [{"properties": {"a": SHORT}}, {"properties": {"b": SHORT}}]}, {"a": "x", "b": "y"}),
+        ({"properties": {"a": SHORT}, "patternProperties": {"^b": {}}, "additionalProperties": False}, {"b": 1}),
+        ({"patternProperties": {"^b": {"type": "array"}}, "additionalProperties": SHORT}, {"b": [1, 2, 3]}),
+        ({"properties": {"a": {"anyOf": [SHORT]}, "b": {"$ref": "#/properties/%61/anyOf/0"}}}, {"b": "x"}),
+    ],
+    ids=["free-form", "anyOf", "allOf", "pattern", "pattern and others", "reference into a list"],
+)
+def test_a_forced_call_can_have_every_key_that_its_schema_allows(vocabulary, name, parameters, arguments):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    guided = Guided(vocabulary, CALL_FORMATS[name], tools=tools, tool_choice="required")
+    calls = [("f", arguments)]
+    assert guided.read(guided.shape.tool_use.format.write(calls)) == ("", calls)

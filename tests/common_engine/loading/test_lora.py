@@ -1,0 +1,174 @@
+import os
+import re
+import shutil
+import signal
+from concurrent import futures
+
+import peft
+import pytest
+import safetensors.torch
+import torch
+
+from baton import LLM, SamplingParams
+from common_engine.kernels.selection import native_variants
+from common_engine.protocol.events import LoadAdapter
+from common_engine.scheduler.output import Chunk
+from common_engine.support.errors import EngineLost, RequestError, StartupError
+from common_engine.worker.input_batch import build_input_batch
+from tests.support.models import FAMILIES, edit_json, lora_modules, random_prompt, save_adapter, save_tiny_model
+from tests.support.results import errors_against, exact, in_transformers, scored
+
+PARAMS = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=1)
+
+
+def assert_each_matches_peft_run_alone(model, adapters, **settings):
+    llm = LLM(model, dtype="float32", kv_cache_size="1MiB", lora_modules=lora_modules(adapters), **settings)
+    names, prompt = [*adapters, None], random_prompt(40)
+    results = llm.generate([prompt] * len(names), SamplingParams(**scored(8)), use_tqdm=False, lora_request=names)
+    assert len({str(exact(result)) for result in results}) == len(names)
+    for name, result in zip(names, results, strict=True):
+        alone = (
+            peft.PeftModel.from_pretrained(in_transformers(model), adapters[name]) if name else in_transformers(model)
+        )
+        assert errors_against(alone, result).max() < 1e-4, name
+    return llm
+
+
+def run(llm, prompt, adapter):
+    return llm.generate([prompt], PARAMS, use_tqdm=False, lora_request=adapter)[0]
+
+
+@pytest.mark.parametrize("kernels", ["reference", *native_variants()])
+def test_three_adapters_and_the_base_model_in_one_batch_each_match_peft(tiny_model, adapters, kernels):
+    assert_each_matches_peft_run_alone(tiny_model, adapters, kernels=kernels)
+
+
+def test_in_a_pipeline_with_one_slot(tiny_model, adapters):
+    llm = assert_each_matches_peft_run_alone(tiny_model, adapters, pipeline_parallel_size=2, max_loras=1)
+    engine = llm._engine
+    order, inputs = (
+        LoadAdapter(0, 1, engine.limits.adapters["red"]),
+        build_input_batch([Chunk((0, 0), [5], 0, [0])], []),
+    )
+    with futures.ThreadPoolExecutor() as threads:
+        engine.workers.call("forward", inputs, ranks=[1])  # as if given up at Ctrl-C; it waits for the first stage
+        load = threads.submit(engine.adapters.attempt, order)
+        had_ended = futures.wait([load], timeout=0.3).done
+        engine.workers.call("forward", inputs, ranks=[0])
+    assert (had_ended, load.result()) == (set(), None)
+    os.kill(engine.workers.pids[0], signal.SIGKILL)
+    with pytest.raises(EngineLost):  # which is no fault of the adapter, and must end a node
+        engine.adapters.attempt(order)
+
+
+@pytest.mark.parametrize(
+    ("model", "config"),
+    [
+        ({"num_attention_heads": 3, "num_key_value_heads": 1, "hidden_size": 18, "intermediate_size": 21}, {}),
+        (FAMILIES["Qwen3Moe"], {"target_modules": ["q_proj", "o_proj"]}),
+        ({"family": "GPT2", "num_key_value_heads": 4}, {"fan_in_fan_out": True}),
+    ],
+    ids=["odd sizes", "experts", "GPT-2"],
+)
+def test_in_other_models(tmp_path, model, config):
+    folder = save_tiny_model(tmp_path / "model", dtype="float32", **model)
+    assert_each_matches_peft_run_alone(folder, {"a": save_adapter(folder, tmp_path / "a", **config)})
+
+
+def test_kv_is_keyed_by_an_adapter_s_content_and_not_by_its_name(tiny_model, adapters, tmp_path, llm):
+    edit_json(shutil.copytree(adapters["red"], tmp_path / "louder") / "adapter_config.json", lora_alpha=13)
+    named = {"red": adapters["red"], "alias": adapters["red"], "louder": tmp_path / "louder"}
+    own, prompt = LLM(tiny_model, kv_cache_size="1MiB", lora_modules=lora_modules(named)), random_prompt(40)
+    assert [run(own, prompt, name).num_cached_tokens for name in (*named, None)] == [0, 32, 0, 0]
+    for salt in ("red", own._engine.limits.adapters["red"]):
+        salted = run(own, {"prompt_token_ids": prompt, "cache_salt": salt}, None)
+        assert (salted.num_cached_tokens, exact(salted)) == (0, exact(run(llm, prompt, None)))
+
+
+def test_a_file_that_changes_or_goes_fails_only_its_own_requests(tiny_model, adapters, tmp_path):
+    named = {"red": adapters["red"], "late": shutil.copytree(adapters["green"], tmp_path / "late")}
+    llm, prompt = LLM(tiny_model, kv_cache_size="1MiB", lora_modules=lora_modules(named), max_loras=1), random_prompt(9)
+    before, file = exact(run(llm, prompt, "red")), "adapter_model.safetensors"
+    shutil.copy(adapters["blue"] / file, tmp_path / "late")
+    with pytest.raises(RuntimeError, match="has changed since this node started"):
+        run(llm, prompt, "late")
+    (tmp_path / "late" / file).unlink()
+    with pytest.raises(RuntimeError, match="adapter cannot be loaded"):
+        run(llm, prompt, "late")
+    assert exact(run(llm, prompt, "red")) == before
+    with pytest.raises(RequestError, match=r"'pink' is not a name in lora_modules \(red, late\)"):
+        run(llm, prompt, "pink")
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"use_dora": True}, "its use_dora is True"),
+        ({"modules_to_save": ["lm_head"]}, "its modules_to_save"),
+        ({"init_lora_weights": "pissa"}, "its init_lora_weights is 'pissa'"),
+        ({"target_modules": ["embed_tokens"]}, "it holds base_model.model.model.embed_tokens"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_variant_of_lora_is_refused_by_name(tiny_model, tmp_path, config, reason):
+    with pytest.raises(StartupError, match=f"adapter odd: {reason}"):
+        LLM(tiny_model, lora_modules=[f"odd={save_adapter(tiny_model, tmp_path, **config)}"])
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        ({"intermediate_size": 96}, "has the shape (64, 96), and the model's has (64, 112)"),
+        ({"num_hidden_layers": 3}, "it changes model.layers.2"),
+    ],
+)
+def test_another_model_s_adapter_is_refused_at_the_start_even_if_it_would_load_later(
+    tiny_model, adapters, tmp_path, model, reason
+):
+    other = save_adapter(save_tiny_model(tmp_path / "model", **model), tmp_path / "other")
+    with pytest.raises(StartupError, match=re.escape(reason)):
+        LLM(tiny_model, kv_cache_size="1MiB", lora_modules=[f"red={adapters['red']}", f"other={other}"], max_loras=1)
+
+
+@pytest.mark.parametrize(
+    "config", [{"target_modules": ["q_proj", "proj"]}, {"target_modules": ".*q_proj"}, {"exclude_modules": ["up_proj"]}]
+)
+def test_weights_that_peft_would_drop_are_refused(tiny_model, adapters, tmp_path, config):
+    edit_json(shutil.copytree(adapters["red"], tmp_path / "a") / "adapter_config.json", **config)
+    with pytest.raises(StartupError, match="target_modules leave out"):
+        LLM(tiny_model, lora_modules=[f"a={tmp_path / 'a'}"])
+
+
+def test_weights_that_are_not_finite_are_refused(tiny_model, adapters, tmp_path):
+    path = shutil.copytree(adapters["red"], tmp_path / "a") / "adapter_model.safetensors"
+    tensors = safetensors.torch.load(path.read_bytes())
+    tensors[min(tensors)][0, 0] = torch.nan
+    safetensors.torch.save_file(tensors, path)
+    with pytest.raises(StartupError, match=f"adapter a: {min(tensors)} is not finite"):
+        LLM(tiny_model, kv_cache_size="1MiB", lora_modules=[f"a={path.parent}"])
+
+
+def test_a_pickled_or_broken_adapter_is_refused(tiny_model, adapters, tmp_path):
+    path = shutil.copytree(adapters["red"], tmp_path / "a") / "adapter_model.safetensors"
+    torch.save(safetensors.torch.load_file(path), path.with_suffix(".bin"))
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(StartupError, match="cannot be read"):
+        LLM(tiny_model, lora_modules=[f"a={path.parent}"])
+    path.unlink()
+    with pytest.raises(StartupError, match="never loads pickled weights"):
+        LLM(tiny_model, lora_modules=[f"a={path.parent}"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"lora_modules": ["./folder"]}, "takes name=path"),
+        ({"lora_modules": {"a": "./folder"}}, "takes a list of name=path"),
+        ({"lora_modules": ["a=x", "a=y"]}, "'a', which is taken"),
+        ({"lora_modules": ["a=./missing"]}, "adapter a: ./missing is not a folder"),
+        ({"max_loras": 2}, "needs --lora-modules"),
+    ],
+)
+def test_wrong_settings(tiny_model, settings, reason):
+    with pytest.raises(StartupError, match=reason):
+        LLM(tiny_model, **settings)

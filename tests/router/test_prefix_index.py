@@ -1,0 +1,50 @@
+"""A node's log of its cache, and the router's picture of it."""
+
+from common_engine.node.cache_log import CacheLog
+from common_engine.protocol import node_pb2 as pb
+from common_engine.protocol.block_keys import Tier, short_key
+from router.placement.prefix_index import PrefixIndex
+
+KEYS = [bytes([index]) * 32 for index in range(10)]
+CHAIN = [short_key(key) for key in KEYS]
+
+
+def sync(cache, log, now=0):
+    update = pb.CacheUpdate()
+    log.write_update(update, cache.last_event)
+    cache.apply(update, now)
+    return update
+
+
+def test_the_picture_follows_events_and_tiers():
+    log, cache = CacheLog(), PrefixIndex()
+    for key in KEYS[:6]:
+        log.note(key, Tier.POOL, True)
+    sync(cache, log)
+    log.note(KEYS[5], Tier.POOL, False)
+    log.note(KEYS[4], Tier.POOL, False)
+    log.note(KEYS[4], Tier.SWAP, True)
+    assert len(sync(cache, log).keys) == 3
+    assert (cache.leading_blocks(CHAIN), cache.leading_blocks(CHAIN, Tier.POOL)) == (5, 4)
+
+
+def test_a_lost_update_is_made_good_and_a_long_gap_brings_a_snapshot():
+    log, cache = CacheLog(events_kept=4), PrefixIndex()
+    for key in KEYS:
+        log.note(key, Tier.POOL, True)
+    assert sync(cache, log).is_snapshot
+    log.note(KEYS[9], Tier.POOL, False)
+    log.write_update(pb.CacheUpdate(), cache.last_event)  # this one never arrives
+    assert (sync(cache, log).is_snapshot, cache.leading_blocks(CHAIN)) == (False, 9)
+    for key in KEYS[2:]:
+        log.note(key, Tier.POOL, False)
+    assert (sync(cache, log).is_snapshot, cache.leading_blocks(CHAIN)) == (True, 2)
+
+
+def test_what_is_expected_is_forgotten_if_it_is_never_reported():
+    log, cache = CacheLog(), PrefixIndex()
+    cache.expect(CHAIN[:3], due=0)
+    sync(cache, log, now=1)
+    assert cache.leading_blocks(CHAIN) == 3
+    sync(cache, log, now=3)
+    assert cache.leading_blocks(CHAIN) == 0
