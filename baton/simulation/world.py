@@ -114,7 +114,7 @@ class _World:
             prefillers = prefillers and [prefillers[number % len(prefillers)]]
         if policy == "threshold":
             cached = max(
-                node.cache.leading_blocks(demand.keys(node)) * node.capacity.block_size for node in self._nodes
+                node.cache.num_hit_blocks(demand.keys(node)) * node.capacity.block_size for node in self._nodes
             )
             policy = "remote" if demand.tokens - cached > self._setup.threshold_tokens else "local"
         return self._placer.place(dataclasses.replace(demand, mode=policy), decoders, prefillers, [], self._clock.now)

@@ -175,7 +175,7 @@ class RemoteNode(NodeView):
             self.kv_identity = digest_of(self.fingerprint)
             self.exchange_group = f"{self.kv_identity} {status.connector}"
             self.step_time = self.own_step_time
-            self.cache.is_off = status.caching_is_off
+            self.cache.is_disabled = status.caching_is_off
             self.model_identity = digest_of([self.fingerprint.get(part) for part in _MODEL_PARTS])
         self.adapters.observe(status.adapters, time.monotonic())
         self.status = status

@@ -25,7 +25,8 @@ _NEGLIGIBLE_SECONDS = 0.05
 _WORK_WEIGHT = 3
 # And the longer a queue, the more of them come before it has cleared.
 _QUEUE_WEIGHT = 2
-_CALL_SECONDS = 0.003
+# The fixed cost of one call between two processes, such as a request for KV blocks. The simulator charges it too.
+KV_TRANSFER_CALL_SECONDS = 0.003
 # Even if its model says that another sequence costs a node nothing, the emptier node is the better.
 _LEAST_SLOWDOWN_SECONDS = 1e-6
 # A load also puts out an adapter that later requests may want, however quick it is.
@@ -133,7 +134,7 @@ class PlacementPolicy:
         prefillers = self._shortlist(prefillers, keys, demand.adapter, attrgetter("ledger.queued_seconds"))
         lender, lent = _longest_prefix([*decoders, *prefillers, *lenders], keys, Tier.POOL.value, by=now)
         peer = (lender, lent) if lender else None
-        stored = self._store.leading_blocks(keys)
+        stored = self._store.num_hit_blocks(keys)
 
         def computing(node: N, end: int) -> list[PrefillEstimate[N]]:
             return _ways_to_compute(node, demand, end, keys, lent, stored, now)
@@ -144,7 +145,7 @@ class PlacementPolicy:
             # The choice among prefill nodes hardly depends on the decode node.
             remote = _contenders(remote)
         for decode in decoders:
-            own = decode.cache.leading_blocks(keys)
+            own = decode.cache.num_hit_blocks(keys)
             if remote and demand.mode == "remote":
                 ways = remote
             else:  # if only the tail is left, a prefill node would have nothing to do
@@ -182,7 +183,10 @@ def _longest_prefix(
     for node in nodes:
         if blocks == len(keys):
             break
-        if node.cache.due(keys[blocks], tiers) <= by and (found := node.cache.leading_blocks(keys, tiers, by)) > blocks:
+        if (
+            node.cache.available_at(keys[blocks], tiers) <= by
+            and (found := node.cache.num_hit_blocks(keys, tiers, by)) > blocks
+        ):
             best = node
             blocks = found
     return best, blocks
@@ -195,10 +199,10 @@ def _ways_to_compute(
     size = node.capacity.block_size
     capacity = node.capacity
     source: Literal["own", "peer", "store"] = "own"
-    blocks = own = node.cache.leading_blocks(keys)
+    blocks = own = node.cache.num_hit_blocks(keys)
     fetch = 0.0
     if lent > own:
-        seconds = _CALL_SECONDS + (lent - own) * capacity.peer_block_seconds
+        seconds = KV_TRANSFER_CALL_SECONDS + (lent - own) * capacity.peer_block_seconds
         if seconds < node.prompt_seconds(own * size, lent * size) + _NEGLIGIBLE_SECONDS:
             source = "peer"
             blocks = lent
@@ -208,7 +212,7 @@ def _ways_to_compute(
     work = node.prompt_seconds(blocks * size, end)
     ways = []
     # Its own blocks may still be in the making, for an earlier request.
-    soonest = node.cache.due(keys[own - 1]) - now + work if own else 0
+    soonest = node.cache.available_at(keys[own - 1]) - now + work if own else 0
     natural = min(_PATIENCE * work, demand.time_left) if work > _NEGLIGIBLE_SECONDS else 0
     loading, loading_harm = _loading(node, demand)
     for turn in (natural, demand.time_left):
@@ -256,7 +260,7 @@ def _plans_on(
     step = decode.step_seconds(share=share)
     tpot = decode.step_seconds(demand.choices, context, share)
     room = decode.wait_for_room(demand.choices, demand.tokens + demand.choices * answer / 2, answer, demand.tenant_load)
-    start = room + _CALL_SECONDS + (step / 2 if ledger.sequences else 0)
+    start = room + KV_TRANSFER_CALL_SECONDS + (step / 2 if ledger.sequences else 0)
     answering = answer * (demand.choices * tpot + ledger.sequences * max(tpot - step, _LEAST_SLOWDOWN_SECONDS))
     for way in ways:
         harm = way.harm
@@ -272,7 +276,7 @@ def _plans_on(
             # It may have to sit out a step that is full of another prompt, and then share the next with it.
             crowding = min(ledger.queued_seconds, 1.5 * decode.prompt_seconds(0, capacity.max_num_batched_tokens))
             loading, loading_harm = _loading(decode, demand)
-            ttft = start + loading + _CALL_SECONDS + hand_off + tail + min(crowding, 1.5 * ledger.tpot)
+            ttft = start + loading + KV_TRANSFER_CALL_SECONDS + hand_off + tail + min(crowding, 1.5 * ledger.tpot)
             harm += loading_harm + _WORK_WEIGHT * (tail - step + moved * capacity.peer_block_seconds)
         strain = max(ttft / demand.time_left, tpot / min(demand.tpot, ledger.tpot), 1.001 * way.breaks_a_promise)
         lends = peer if peer and peer[1] > own and (way.source != "own" or way.node is not decode) else None

@@ -1,4 +1,8 @@
-"""The router's picture of one node's cache. It is only a hint: nodes look for themselves."""
+"""The router's index of which KV blocks each node, and the shared store, has cached.
+
+Placement uses it to predict prefix cache hits. It is only a hint, since a node looks in its own cache before it
+computes anything.
+"""
 
 import bisect
 import collections
@@ -8,24 +12,28 @@ from collections.abc import Sequence
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.block_keys import Tier
 
-# This long after they are due, the node has reported the blocks itself.
-_EXPECTED_SECONDS = 2.0
-# Prompts that queue behind so many blocks are far off, and expecting them would only cost the router memory.
-_MOST_EXPECTED_KEYS = 1 << 16
-_MOST_STORED_KEYS = 1 << 20
+# An expected block is forgotten this long after it was due. By then the node has reported it, if it has it.
+_EXPECTATION_TTL_SECONDS = 2.0
+# A prompt that queues behind this many blocks is far off, and expecting its blocks would only cost memory.
+_MAX_EXPECTED_KEYS = 1 << 16
+_MAX_STORE_KEYS = 1 << 20
+# This is later than any block is due, but earlier than the infinite time of a block that will never come.
 EVENTUALLY = 1e300
 ANY_TIER = (Tier.POOL | Tier.SWAP).value
 
 
 class PrefixIndex:
-    """It holds no more keys than the node has blocks, and those of the prompts that it was just given."""
+    """The blocks that one node has reported, and those that it is expected to compute soon.
+
+    It holds no more keys than the node has blocks, plus those of the prompts that were just placed on it.
+    """
 
     def __init__(self) -> None:
         self.last_event = 0
-        self.is_off = False
-        self._tiers: dict[int, int] = {}
-        self._expected: dict[int, float] = {}  # with the time when each is due
-        self._awaited: set[float] = set()  # the times of blocks that a second prompt counts on
+        self.is_disabled = False  # The node runs without prefix caching.
+        self._tiers: dict[int, int] = {}  # Maps a reported key to the bits of the tiers that hold it.
+        self._expected: dict[int, float] = {}  # Maps an unreported key to the time when it is due.
+        self._shared_due_times: set[float] = set()  # A second prompt relies on the blocks that are due at these times.
 
     def apply(self, update: pb.CacheUpdate, now: float) -> None:
         self.last_event = update.last_event
@@ -37,38 +45,43 @@ class PrefixIndex:
                 self._tiers[key] = tiers
             else:
                 self._tiers.pop(key, None)
-        cutoff = now - _EXPECTED_SECONDS
+        cutoff = now - _EXPECTATION_TTL_SECONDS
         if min(self._expected.values(), default=math.inf) <= cutoff:
             self._expected = {key: due for key, due in self._expected.items() if due > cutoff}
-        self._awaited = {due for due in self._awaited if due > cutoff}
+        self._shared_due_times = {due for due in self._shared_due_times if due > cutoff}
 
     def expect(self, keys: Sequence[int], due: float) -> None:
-        """Credits the node with blocks that it has not reported yet, as requests for them can come at once."""
-        known = self.leading_blocks(keys, by=due)
-        if known and keys[known - 1] in self._expected:
-            self._awaited.add(self._expected[keys[known - 1]])
-        if not self.is_off and len(self._expected) < _MOST_EXPECTED_KEYS:
-            self._expected.update(dict.fromkeys(keys[known:], due))
+        """Adds blocks that the node has not reported yet, because a request with the same prefix may arrive first."""
+        num_known = self.num_hit_blocks(keys, by=due)
+        if num_known and keys[num_known - 1] in self._expected:
+            self._shared_due_times.add(self._expected[keys[num_known - 1]])
+        if not self.is_disabled and len(self._expected) < _MAX_EXPECTED_KEYS:
+            self._expected.update(dict.fromkeys(keys[num_known:], due))
 
     def retract(self, keys: Sequence[int], due: float) -> None:
-        """Undoes `expect`, but not what other prompts have added or count on."""
-        for key in () if due in self._awaited else keys:
+        """Undoes `expect`, except for the blocks that another prompt has added or relies on."""
+        if due in self._shared_due_times:
+            return
+        for key in keys:
             if self._expected.get(key) == due:
                 del self._expected[key]
 
-    def due(self, key: int, tiers: int = ANY_TIER) -> float:
-        """When the node will have this block: infinite if never."""
-        return -math.inf if self._tiers.get(key, 0) & tiers else self._expected.get(key, math.inf)
+    def available_at(self, key: int, tiers: int = ANY_TIER) -> float:
+        """Returns when the node will have this block: minus infinity if it has it now, and infinity if never."""
+        if self._tiers.get(key, 0) & tiers:
+            return -math.inf
+        return self._expected.get(key, math.inf)
 
-    def leading_blocks(self, keys: Sequence[int], tiers: int = ANY_TIER, by: float = EVENTUALLY) -> int:
-        """A prefix is evicted from its end, so the first missing block can be found by bisection."""
-        if not keys or self.due(keys[0], tiers) > by:
+    def num_hit_blocks(self, keys: Sequence[int], tiers: int = ANY_TIER, by: float = EVENTUALLY) -> int:
+        """Returns the length, in blocks, of the longest prefix of `keys` that the node will have at the time `by`."""
+        if not keys or self.available_at(keys[0], tiers) > by:
             return 0
-        return bisect.bisect(keys, by, key=lambda key: self.due(key, tiers))
+        # A prefix is evicted from its end, so the first missing block can be found by bisection.
+        return bisect.bisect(keys, by, key=lambda key: self.available_at(key, tiers))
 
 
 class StoreIndex:
-    """What the store is thought to hold: the latest blocks that its nodes have had, as many as fit in it."""
+    """A guess at what the shared store holds: the blocks that its nodes reported last, as many as fit in it."""
 
     def __init__(self) -> None:
         self._keys: collections.OrderedDict[int, None] = collections.OrderedDict()
@@ -77,10 +90,11 @@ class StoreIndex:
         for key in keys:
             self._keys[key] = None
             self._keys.move_to_end(key)
-        for _ in range(len(self._keys) - min(capacity, _MOST_STORED_KEYS)):
+        for _ in range(len(self._keys) - min(capacity, _MAX_STORE_KEYS)):
             self._keys.popitem(last=False)
 
-    def leading_blocks(self, keys: Sequence[int]) -> int:
+    def num_hit_blocks(self, keys: Sequence[int]) -> int:
+        """Returns the length, in blocks, of the longest prefix of `keys` that the store is thought to hold."""
         if not keys or keys[0] not in self._keys:
             return 0
         return bisect.bisect(keys, False, key=lambda key: key not in self._keys)

@@ -289,7 +289,7 @@ def test_a_prompt_in_its_last_step_cannot_be_passed():
 def test_blocks_that_will_not_come_are_not_counted_on():
     for is_off, is_abandoned, cached_tokens in ((False, False, 992), (True, False, 0), (False, True, 0)):
         router, wanted = Router([node()]), demand(1000)
-        router.decoders[0].cache.is_off = is_off
+        router.decoders[0].cache.is_disabled = is_off
         booking = router.place(wanted)
         if is_abandoned:
             booking.end_choices(1)

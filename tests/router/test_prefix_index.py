@@ -25,7 +25,7 @@ def test_the_picture_follows_events_and_tiers():
     log.note(KEYS[4], Tier.POOL, False)
     log.note(KEYS[4], Tier.SWAP, True)
     assert len(sync(cache, log).keys) == 3
-    assert (cache.leading_blocks(CHAIN), cache.leading_blocks(CHAIN, Tier.POOL)) == (5, 4)
+    assert (cache.num_hit_blocks(CHAIN), cache.num_hit_blocks(CHAIN, Tier.POOL)) == (5, 4)
 
 
 def test_a_lost_update_is_made_good_and_a_long_gap_brings_a_snapshot():
@@ -35,16 +35,16 @@ def test_a_lost_update_is_made_good_and_a_long_gap_brings_a_snapshot():
     assert sync(cache, log).is_snapshot
     log.note(KEYS[9], Tier.POOL, False)
     log.write_update(pb.CacheUpdate(), cache.last_event)  # this one never arrives
-    assert (sync(cache, log).is_snapshot, cache.leading_blocks(CHAIN)) == (False, 9)
+    assert (sync(cache, log).is_snapshot, cache.num_hit_blocks(CHAIN)) == (False, 9)
     for key in KEYS[2:]:
         log.note(key, Tier.POOL, False)
-    assert (sync(cache, log).is_snapshot, cache.leading_blocks(CHAIN)) == (True, 2)
+    assert (sync(cache, log).is_snapshot, cache.num_hit_blocks(CHAIN)) == (True, 2)
 
 
 def test_what_is_expected_is_forgotten_if_it_is_never_reported():
     log, cache = CacheLog(), PrefixIndex()
     cache.expect(CHAIN[:3], due=0)
     sync(cache, log, now=1)
-    assert cache.leading_blocks(CHAIN) == 3
+    assert cache.num_hit_blocks(CHAIN) == 3
     sync(cache, log, now=3)
-    assert cache.leading_blocks(CHAIN) == 0
+    assert cache.num_hit_blocks(CHAIN) == 0
