@@ -16,20 +16,20 @@ def serve(engine: Engine, requests: dict[int, Request], take: Callable[[Token], 
             if isinstance(event, Failure):
                 raise (RuntimeError if event.status >= 500 else RequestError)(event.message)
             if isinstance(event, LoadAdapter):
-                engine.scheduler.finish_load(event, engine.adapters.attempt(event))
+                engine.finish_lora_load(event, engine.load_lora(event))
             else:
                 assert isinstance(event, Token)
                 take(event)
 
     try:
         for request_id, request in requests.items():
-            guides = engine.grammar_compiler.matchers(request.grammar, len(request.choices))
-            engine.scheduler.add(request_id, request, guides=guides)
+            matchers = engine.grammar_compiler.matchers(request.grammar, len(request.choices))
+            engine.add_request(request_id, request, matchers=matchers)
         while engine.step(receive):
             pass
     except BaseException:
         # Ctrl-C can strike in the middle of the scheduler's bookkeeping, so it starts afresh.
-        engine.clear()
+        engine.reset()
         raise
 
 
@@ -51,7 +51,7 @@ def _groups_that_fit(searches: list[BeamSearch], engine: Engine) -> Iterator[lis
     for search in searches:
         params = search.request.params
         assert params and params.max_tokens  # noqa: PT018
-        tokens = len(search.request.prompt) + params.n * (params.max_tokens + engine.scheduler.config.block_size)
+        tokens = len(search.request.prompt) + params.n * (params.max_tokens + engine.config.kv_cache.block_size)
         if group and tokens > room:
             yield group
             group, room = [], engine.limits.kv_cache_tokens

@@ -110,7 +110,7 @@ class LLM:
         """One result for each prompt, in order."""
         if not isinstance(params, BeamSearchParams):
             raise TypeError(f"params must be a baton.BeamSearchParams, not {brief(params)}.")
-        if not self._engine.scheduler.config.enable_prefix_caching:
+        if not self._engine.config.enable_prefix_caching:
             raise RequestError("Beam search needs prefix caching. Drop enable_prefix_caching=False.")
         fields = {name: getattr(params, name) for name in ("max_tokens", "ignore_eos", "include_stop_str_in_output")}
         batch = self._prepare(
@@ -191,7 +191,7 @@ class LLM:
 
             def take(token: Token) -> None:
                 if by_id[token.request_id].add(token):
-                    self._engine.scheduler.abort(token.request_id, token.choice)
+                    self._engine.abort_request(token.request_id, token.choice)
                     advance(by_id[token.request_id].result.finished)
 
             serve(self._engine, {pending.id: pending.request for pending in batch}, take)

@@ -32,7 +32,7 @@ def measure(model: str, rank: int, workloads: list[tuple[int, int, int, int]]) -
     with tempfile.TemporaryDirectory() as folder:
         modules = save_adapters(model, rank, Path(folder))
         plain, adapted = (LLM(model, kv_cache_size="512MiB", lora_modules=own) for own in (None, modules))
-    print(f"An adapter of rank {rank} loads in {1e3 * adapted._engine.adapters.seconds:.0f} ms.")
+    print(f"An adapter of rank {rank} loads in {1e3 * adapted._engine.lora_stats().load_seconds:.0f} ms.")
     for *shape, rounds in workloads:
         mixed = list(itertools.islice(itertools.cycle([*NAMES, None]), shape[0]))
         runs = {"base": generating(plain, *shape), "mixed": generating(adapted, *shape, lora_request=mixed)}

@@ -73,21 +73,22 @@ class Run:
         ids = itertools.count()
         for requests in workload:
             for request in requests:
-                llm._engine.scheduler.add(next(ids), request)
+                llm._engine.add_request(next(ids), request)
             while llm._engine.step(lambda events: self.tokens.extend((e.request_id, e.token) for e in events)):
                 yield
 
 
 def compare(plain: LLM, speculating: LLM, name: str, workload: Workload) -> None:
-    scheduler = speculating._engine.scheduler
-    before = scheduler.draft_tokens, scheduler.draft_tokens_accepted
+    before = speculating._engine.stats()
     going = list(runs := (Run(plain, workload), Run(speculating, workload)))
     while going:
         if not (behind := min(going, key=lambda run: (len(run.tokens), run.seconds))).take_a_turn():
             going.remove(behind)
     answers = [sorted(run.tokens, key=lambda pair: pair[0]) for run in runs]
     assert answers[0] == answers[1], "speculation changed a token"
-    tried, accepted = scheduler.draft_tokens - before[0], scheduler.draft_tokens_accepted - before[1]
+    after = speculating._engine.stats()
+    tried = after.num_draft_tokens - before.num_draft_tokens
+    accepted = after.num_accepted_draft_tokens - before.num_accepted_draft_tokens
     without, with_it = (len(run.tokens) / run.seconds for run in runs)
     print(
         f"{name:8} {without:6.1f} -> {with_it:6.1f} tokens/s, {with_it / without:.2f} x, {accepted} of {tried} accepted"

@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", help="for transformers; bfloat16 is slow without AVX512-BF16")
     options = parser.parse_args()
     lengths, driver = mixed_lengths(options.requests), Driver(EngineSettings(kv_cache_size=_KV_BYTES), seed=0)
-    config = driver.engine.scheduler.config
+    config = driver.engine.config
     # As many tokens as the pool holds, though in float32 they take twice the memory.
     batches = static_batches(lengths, config.num_blocks * config.block_size)
     print(f"{len(lengths)} requests, or {len(batches)} static batches")

@@ -10,13 +10,12 @@ from common_engine.config import EngineSettings
 from common_engine.distributed.device_selection import with_device
 from common_engine.engine import Engine
 from common_engine.executor.drafter_files import DrafterFiles
-from common_engine.executor.lora_loader import LoRALoader
 from common_engine.executor.multiproc.executor import MultiprocExecutor
 from common_engine.executor.preflight import Preflight
 from common_engine.executor.step_executor import StepExecutor
-from common_engine.executor.step_timer import StepTimer
 from common_engine.executor.warm_up import open_warm
 from common_engine.frontend.grammar.matcher import GrammarCompiler
+from common_engine.kv_cache.spec import FullAttentionSpec, KVCacheConfig, KVCacheGroup, SlidingWindowSpec
 from common_engine.loading.fingerprint import model_fingerprint
 from common_engine.protocol.request import Limits
 from common_engine.scheduler.scheduler import Scheduler, SchedulerConfig
@@ -42,11 +41,11 @@ def load_engine(
     *,
     owns_process: bool = False,
     swap_bytes: int = 0,
-    metered: bool = False,
+    time_steps: bool = False,
 ) -> Engine:
     """With `owns_process`, torch's global thread count is set too. Its workers last until they are closed.
 
-    A `metered` engine keeps a model of its step time, as any that speculates does.
+    With `time_steps` the engine keeps a model of its step time, as any that speculates does.
     """
     # Reading the config imports transformers and torch, whose memory the sizing already allows for.
     memory = usable_memory()
@@ -69,14 +68,7 @@ def load_engine(
         num_blocks = num_blocks or sizing.blocks_on_gpus(
             _profile(model, worker_config, open_proposer, sizing.max_model_len)
         )
-        engine = _assemble(model, worker_config, survey, num_blocks)
-        _preload_adapters(engine)
-        proposer = open_proposer(num_blocks, engine.limits.context)
-        model.workers.watch()
-        if metered or proposer:
-            meter = StepTimer(engine)
-            executor = Speculator(meter, proposer, engine.scheduler.config, own.most_draws) if proposer else meter
-            engine = dataclasses.replace(engine, executor=executor, meter=meter)
+        engine = _assemble(model, worker_config, survey, num_blocks, open_proposer, time_steps=time_steps)
         on_failure.pop_all()
     _announce(engine, worker_config, num_blocks * sizing.block_bytes)
     return engine
@@ -110,7 +102,15 @@ def _profile(model: LoadedModel, worker_config: WorkerConfig, open_proposer: _Op
     return model.room()
 
 
-def _assemble(model: LoadedModel, worker_config: WorkerConfig, survey: Preflight, num_blocks: int) -> Engine:
+def _assemble(
+    model: LoadedModel,
+    worker_config: WorkerConfig,
+    survey: Preflight,
+    num_blocks: int,
+    open_proposer: _OpenProposer,
+    *,
+    time_steps: bool,
+) -> Engine:
     settings = worker_config.settings
     config = worker_config.config
     traits = model.traits
@@ -123,33 +123,43 @@ def _assemble(model: LoadedModel, worker_config: WorkerConfig, survey: Preflight
         adapters={adapter.name: adapter.digest for adapter in survey.adapters},
     )
     fingerprint = model_fingerprint(worker_config.settings, config, worker_config.files, traits.page_layout)
-    scheduling = SchedulerConfig(
-        num_blocks=num_blocks,
-        block_size=settings.block_size,
+    # A drafter keeps its own KV under the same block ids, and may attend further back.
+    window = 0 if survey.drafter.config else config.widest_window
+    group = KVCacheGroup(SlidingWindowSpec(window) if window else FullAttentionSpec())
+    scheduler_config = SchedulerConfig(
+        kv_cache=KVCacheConfig(num_blocks, settings.block_size, (group,)),
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens,
         enable_prefix_caching=settings.enable_prefix_caching,
         fingerprint=digest_of(fingerprint),
-        first_come=settings.scheduling_policy == "fcfs",
-        stages=sizing.split.stages,
-        # A pipeline draws on other devices than those that need the tokens next, and drafts need them on the host.
+        is_fcfs=settings.scheduling_policy == "fcfs",
+        pp_size=sizing.split.stages,
+        # A pipeline samples on other devices than those that need the tokens next, and drafts need them on the host.
         async_scheduling=traits.queues_work and sizing.split.stages == 1 and not settings.speculative,
-        lookahead=settings.lookahead,
-        # A drafter keeps its own KV under the same block numbers, and may see further back.
-        window=0 if survey.drafter.config else config.widest_window,
-        adapter_slots=settings.adapter_slots,
+        num_lookahead_tokens=settings.lookahead,
+        max_loras=settings.adapter_slots,
     )
+    scheduler = Scheduler(scheduler_config)
     runner, memory = open_warm(model, settings, config.vocab_size, num_blocks, limits.context)
     executor = StepExecutor(runner, config.vocab_size)
-    parts = traits.kernels, GrammarCompiler(worker_config.checkpoint), model.workers, LoRALoader(model.load_adapter)
-    return Engine(Scheduler(scheduling), executor, limits, fingerprint, memory, *parts)
-
-
-def _preload_adapters(engine: Engine) -> None:
-    slots = engine.scheduler.adapters
-    for slot, digest in zip(list(slots.contents), dict.fromkeys(engine.limits.adapters.values()), strict=False):
-        engine.adapters.load(slot, digest)
-        slots.touch(slot, digest)
+    grammar_compiler = GrammarCompiler(worker_config.checkpoint)
+    engine = Engine(
+        scheduler,
+        executor,
+        model=model,
+        memory=memory,
+        limits=limits,
+        fingerprint=fingerprint,
+        grammar_compiler=grammar_compiler,
+    )
+    engine.preload_loras()
+    proposer = open_proposer(num_blocks, limits.context)
+    model.workers.watch()
+    if time_steps or proposer:
+        step_timer = engine.start_timing_steps()
+        if proposer:
+            engine.add_hook(Speculator(step_timer, proposer, scheduler_config, settings.most_draws))
+    return engine
 
 
 def _announce(engine: Engine, worker_config: WorkerConfig, pool_bytes: int) -> None:

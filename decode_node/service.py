@@ -19,21 +19,21 @@ from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.events import Event, Failure, Token
 from common_engine.protocol.request import Request
 from common_engine.protocol.wire import add_token, decode_request
-from common_engine.scheduler.scheduler import Scheduler
 from common_engine.support.errors import RequestError
 from common_engine.support.tracing import Span
 from kv_store.transfer.fetcher import KVFetcher
 
-# A router reads one message in several turns of its event loop. Steps that are quicker than this share a message, or
-# a busy router would fall ever further behind, and every request's tokens with it.
+# A router needs several iterations of its event loop to read one message. Steps that are quicker than this share a
+# message, or a busy router would fall ever further behind, and every request's tokens with it.
 _MIN_MESSAGE_SECONDS = 0.004
+_NUM_GRAMMAR_THREADS = 2
 
 
 class _RouterCall:
-    """Outputs gather here while the last message is on its way, so the engine never waits for a router."""
+    """Outputs gather here while the previous message is on its way, so the engine never waits for a router."""
 
     def __init__(self) -> None:
-        self.jobs: dict[int, _Job] = {}  # by the router's id
+        self.requests: dict[int, _RequestState] = {}  # by the id that the router gave them
         self._outputs = pb.Outputs()
         self._has_outputs = asyncio.Event()
 
@@ -46,25 +46,27 @@ class _RouterCall:
         self._has_outputs.set()
 
     async def send_outputs(self, context: Any) -> None:
-        while await self._has_outputs.wait():
+        while True:
+            await self._has_outputs.wait()
             self._has_outputs.clear()
-            outputs, self._outputs = self._outputs, pb.Outputs()
-            started = time.monotonic()
+            outputs = self._outputs
+            self._outputs = pb.Outputs()
+            start = time.monotonic()
             await context.write(outputs)
-            await asyncio.sleep(started + _MIN_MESSAGE_SECONDS - time.monotonic())
+            await asyncio.sleep(start + _MIN_MESSAGE_SECONDS - time.monotonic())
 
 
 @dataclass
-class _Job:
-    request_id: int
+class _RequestState:
+    request_id: int  # in the engine
+    wire_id: int  # in the router's call
     call: _RouterCall
-    wire_id: int
     request: Request
-    open_choices: set[int]
+    unfinished_choices: set[int]
     may_fetch: bool
     span: Span
-    arrived: float = field(default_factory=time.monotonic)
-    compiling: asyncio.Future[list[GrammarMatcher]] | None = None
+    arrival_time: float = field(default_factory=time.monotonic)
+    compilation: asyncio.Future[list[GrammarMatcher]] | None = None
 
 
 class DecodeService(Service):
@@ -72,24 +74,26 @@ class DecodeService(Service):
 
     def __init__(self, fetcher: KVFetcher) -> None:
         self._fetcher = fetcher
-        self._started = False
-        self._jobs: dict[int, _Job] = {}
-        self._compilers = ThreadPoolExecutor(2, "grammar")
+        self._has_started = False
+        self._requests: dict[int, _RequestState] = {}
+        self._grammar_threads = ThreadPoolExecutor(_NUM_GRAMMAR_THREADS, "grammar")
 
     @property
-    def idle(self) -> bool:
-        return not self._jobs
+    def is_idle(self) -> bool:
+        return not self._requests
 
     def register(self, server: grpc.aio.Server) -> None:
         pb_grpc.add_DecodeServicer_to_server(self, server)
 
     async def start(self, engine: EngineClient, address: str) -> None:
-        with contextlib.suppress(RequestError):  # each request with a grammar is told
-            await asyncio.to_thread(engine.engine.grammar_compiler.vocabulary)
-        self._engine, self._started = engine, True
+        # If the tokeniser does not suit grammars, each request that has one gets the error.
+        with contextlib.suppress(RequestError):
+            await asyncio.to_thread(engine.grammar_compiler.vocabulary)
+        self._engine = engine
+        self._has_started = True
 
     async def Generate(self, commands: AsyncIterator[pb.Command], context: Any) -> None:
-        if not self._started:
+        if not self._has_started:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "it is still starting")
         # This tells the router that its requests have reached a live node.
         await context.send_initial_metadata([("x-baton-accepted", "1")])
@@ -99,79 +103,92 @@ class DecodeService(Service):
             async for command in commands:
                 if command.HasField("submit"):
                     self._submit(call, command.id, command.submit)
-                elif command.HasField("cancel") and (job := call.jobs.get(command.id)):
-                    self._cancel(job, command.cancel.choice if command.cancel.HasField("choice") else None)
+                elif command.HasField("cancel") and command.id in call.requests:
+                    choice = command.cancel.choice if command.cancel.HasField("choice") else None
+                    self._abort(call.requests[command.id], choice)
         finally:
-            for job in list(call.jobs.values()):
-                self._cancel(job)
+            for state in list(call.requests.values()):
+                self._abort(state)
             sender.cancel()
             await asyncio.gather(sender, return_exceptions=True)
 
     def on_events(self, events: list[Event]) -> None:
         for event in events:
-            job = self._jobs.get(event.request_id)
-            if job and isinstance(event, Token):
-                job.call.add_token(job.wire_id, self._fetcher.timed(event) if event.queue_seconds else event)
+            state = self._requests.get(event.request_id)
+            if state is None:
+                continue
+            if isinstance(event, Token):
+                token = self._fetcher.with_transfer_times(event) if event.queue_seconds else event
+                state.call.add_token(state.wire_id, token)
                 if event.finish_reason:
-                    self._close_choices(job, event.choice)
-            elif job and isinstance(event, Failure):
-                job.call.add_failure(job.wire_id, event.message, event.status)
-                self._close_choices(job)
+                    self._finish(state, event.choice)
+            elif isinstance(event, Failure):
+                state.call.add_failure(state.wire_id, event.message, event.status)
+                self._finish(state)
 
     def _submit(self, call: _RouterCall, wire_id: int, submit: pb.Submit) -> None:
         try:
+            if wire_id in call.requests:
+                raise RequestError("The request's id is taken.")
             request = decode_request(submit.request)
-            if request.params is None or wire_id in call.jobs:
-                raise RequestError("The request has no parameters, or its id is taken.")
-            self._engine.engine.limits.check(request)
+            self._engine.limits.check(request)
         except RequestError as error:
             call.add_failure(wire_id, str(error), error.status)
             return
-        request_id, span = self._engine.new_id(), Span("decode", request.hints.traceparent)
+        request_id = self._engine.new_request_id()
+        span = Span("decode", request.hints.traceparent)
         request = replace(request, hints=replace(request.hints, traceparent=span.traceparent))
-        may_fetch = self._fetcher.expect(request_id, request, list(submit.peers), submit.prefill_address)
-        job = _Job(request_id, call, wire_id, request, set(request.choices), may_fetch, span)
-        self._jobs[job.request_id] = call.jobs[wire_id] = job
+        may_fetch = self._fetcher.add_request(request_id, request, list(submit.peers), submit.prefill_address)
+        state = _RequestState(request_id, wire_id, call, request, set(request.choices), may_fetch, span)
+        self._requests[request_id] = state
+        call.requests[wire_id] = state
         if request.grammar:
-            compile_guides = partial(
-                self._engine.engine.grammar_compiler.guides, request.grammar, len(job.open_choices)
-            )
-            job.compiling = asyncio.get_running_loop().run_in_executor(self._compilers, compile_guides)
-            job.compiling.add_done_callback(partial(self._on_compiled, job))
+            compile_grammar = partial(self._engine.grammar_compiler.matchers, request.grammar, len(request.choices))
+            state.compilation = asyncio.get_running_loop().run_in_executor(self._grammar_threads, compile_grammar)
+            state.compilation.add_done_callback(partial(self._on_grammar_compiled, state))
         else:
-            self._add(job, [])
+            self._add_to_engine(state, [])
 
-    def _on_compiled(self, job: _Job, guides: asyncio.Future[list[GrammarMatcher]]) -> None:
-        if guides.cancelled():
+    def _on_grammar_compiled(self, state: _RequestState, compilation: asyncio.Future[list[GrammarMatcher]]) -> None:
+        if compilation.cancelled():
             return
-        if (error := guides.exception()) and job.open_choices:
-            job.call.add_failure(job.wire_id, f"The grammar cannot be used: {error}", 400)
-            self._close_choices(job)
-        elif job.open_choices:
-            self._add(job, guides.result())
+        error = compilation.exception()
+        if not state.unfinished_choices:
+            return
+        if error:
+            state.call.add_failure(state.wire_id, f"The grammar cannot be used: {error}", 400)
+            self._finish(state)
+        else:
+            self._add_to_engine(state, compilation.result())
 
-    def _add(self, job: _Job, guides: list[GrammarMatcher]) -> None:
-        add = partial(
-            Scheduler.add,
-            request_id=job.request_id,
-            request=job.request,
-            guides=guides,
-            fetch=job.may_fetch,
-            now=job.arrived,
+    def _add_to_engine(self, state: _RequestState, matchers: list[GrammarMatcher]) -> None:
+        self._engine.add_request(
+            state.request_id,
+            state.request,
+            matchers=matchers,
+            may_fetch=state.may_fetch,
+            arrival_time=state.arrival_time,
         )
-        self._engine.send(add)
-        for choice in job.request.choices.keys() - job.open_choices:  # cancelled while its grammar compiled
-            self._engine.send(partial(Scheduler.abort, request_id=job.request_id, choice=choice))
+        # The router may have cancelled some choices while the grammar was compiled.
+        for choice in state.request.choices.keys() - state.unfinished_choices:
+            self._engine.abort_request(state.request_id, choice)
 
-    def _cancel(self, job: _Job, choice: int | None = None) -> None:
-        self._engine.send(lambda scheduler: scheduler.abort(job.request_id, choice))
-        self._close_choices(job, choice)
+    def _abort(self, state: _RequestState, choice: int | None = None) -> None:
+        self._engine.abort_request(state.request_id, choice)
+        self._finish(state, choice)
 
-    def _close_choices(self, job: _Job, choice: int | None = None) -> None:
-        job.open_choices = set() if choice is None else job.open_choices - {choice}
-        self._fetcher.cancel(job.request_id, choice if job.open_choices else None)
-        if not job.open_choices:
-            del self._jobs[job.request_id], job.call.jobs[job.wire_id]
-            job.span.end(prompt_tokens=len(job.request.prompt), resumed=job.request.resumed)
-            if job.compiling:
-                job.compiling.cancel()
+    def _finish(self, state: _RequestState, choice: int | None = None) -> None:
+        """Marks one choice as finished, or all of them."""
+        if choice is None:
+            state.unfinished_choices.clear()
+        else:
+            state.unfinished_choices.discard(choice)
+        if state.unfinished_choices:
+            self._fetcher.cancel(state.request_id, choice)
+            return
+        self._fetcher.cancel(state.request_id)
+        del self._requests[state.request_id]
+        del state.call.requests[state.wire_id]
+        state.span.end(prompt_tokens=len(state.request.prompt), resumed=state.request.resumed)
+        if state.compilation:
+            state.compilation.cancel()

@@ -1,4 +1,4 @@
-"""Puts together the services through which a node of either pool gets and gives KV."""
+"""Builds the services through which a node of either pool sends and receives KV."""
 
 from typing import NamedTuple
 
@@ -13,15 +13,16 @@ from kv_store.transfer.producer import KVProducer
 from kv_store.transfer.tiers import CacheTiers
 
 
-class KvServices(NamedTuple):
+class KVServices(NamedTuple):
     tiers: CacheTiers
-    lender: KVProducer
+    producer: KVProducer
     fetcher: KVFetcher
 
 
-def make_kv_services(settings: NodeSettings, token: ClusterToken) -> KvServices:
+def make_kv_services(settings: NodeSettings, token: ClusterToken) -> KVServices:
     store = open_store(settings, settings.cluster_name)
-    client = StoreClient(store) if store else None
-    connector, tiers = make_connector(settings, client), CacheTiers(settings.swap_bytes, client, settings.store_bytes)
+    store_client = StoreClient(store) if store else None
+    connector = make_connector(settings, store_client)
+    tiers = CacheTiers(settings.swap_bytes, store_client, settings.store_bytes)
     fetcher = KVFetcher(tiers, KVConsumer(connector, token), settings.connector)
-    return KvServices(tiers, KVProducer(connector, settings.connector), fetcher)
+    return KVServices(tiers, KVProducer(connector, settings.connector), fetcher)

@@ -10,8 +10,8 @@ from prefill_node.service import PrefillService
 
 
 def build_node(settings: NodeSettings) -> Node:
-    # It draws no tokens, but may be given the flags of the whole cluster.
+    # A prefill node samples no tokens, but may be given the flags of the whole cluster.
     settings = replace(settings, speculative=None, speculative_model=None, num_speculative_tokens=None)
     directory, token = open_directory(settings)
     kv = make_kv_services(settings, token)
-    return Node(settings, "prefill", [*kv, PrefillService(kv.lender, kv.fetcher)], directory, token)
+    return Node(settings, "prefill", [*kv, PrefillService(kv.producer, kv.fetcher)], directory, token)

@@ -1,4 +1,4 @@
-"""The Prefill service: computes a prompt, and lends its blocks as they fill."""
+"""The Prefill service: computes a prompt for a decode node, and offers its blocks as they fill."""
 
 import contextlib
 import time
@@ -18,24 +18,23 @@ from kv_store.transfer.producer import KVProducer
 
 
 class PrefillService(Service):
-    def __init__(self, lender: KVProducer, fetcher: KVFetcher) -> None:
-        self._lender = lender
+    def __init__(self, producer: KVProducer, fetcher: KVFetcher) -> None:
+        self._producer = producer
         self._fetcher = fetcher
 
     def register(self, server: grpc.aio.Server) -> None:
         pb_grpc.add_PrefillServicer_to_server(self, server)
 
     async def Prefill(self, commands: AsyncIterator[pb.LeaseCommand], context: Any) -> None:
-        await self._lender.serve(commands, context, self._compute)
+        await self._producer.serve_lease(commands, context, self._compute_prompt)
 
     @contextlib.contextmanager
-    def _compute(self, engine: EngineClient, request_id: int, start: pb.LeaseStart) -> Iterator[None]:
-        start.request.ClearField("params")
+    def _compute_prompt(self, engine: EngineClient, request_id: int, start: pb.LeaseStart) -> Iterator[None]:
         request = decode_request(start.request)
-        engine.engine.limits.check(request)
-        fetch = self._fetcher.expect(request_id, request, list(start.peers))
-        span, now = Span("prefill", request.hints.traceparent), time.monotonic()
-        engine.send(lambda scheduler: scheduler.add(request_id, request, fetch=fetch, now=now))
+        engine.limits.check(request)
+        may_fetch = self._fetcher.add_request(request_id, request, list(start.peers))
+        span = Span("prefill", request.hints.traceparent)
+        engine.add_request(request_id, request, may_fetch=may_fetch, arrival_time=time.monotonic())
         try:
             yield
         finally:

@@ -23,7 +23,7 @@ def test_each_loads(name):
 def test_steps_are_scheduled_in_a_full_pool():
     scheduler = scheduling.full_scheduler(200)
     assert scheduling.seconds_per_step(scheduler, 3) > 0
-    assert scheduler.pool.held == 0
+    assert scheduler.kv_cache.block_pool.num_held == 0
 
 
 def test_attention_is_set_against_torchs(monkeypatch, capsys):

@@ -45,16 +45,17 @@ class Driver:
                     on_end()
 
         for number, request in requests.items():
-            self.engine.scheduler.add(number, request)
+            self.engine.add_request(number, request)
         while self.engine.step(receive):
             pass
         return list(replies.values())
 
     def draft_tables(self) -> list[Table]:
-        scheduler = self.engine.scheduler
-        tried, accepted = scheduler.draft_tokens, scheduler.draft_tokens_accepted
+        stats = self.engine.stats()
+        tried = stats.num_draft_tokens
+        accepted = stats.num_accepted_draft_tokens
         row: Row = {"tried": tried, "accepted": accepted, "percent_accepted": 100 * accepted / tried if tried else None}
-        return [Table("drafts", [row])] if scheduler.config.lookahead else []
+        return [Table("drafts", [row])] if self.engine.config.num_lookahead_tokens else []
 
     def _request(self, prompt_tokens: int, output_tokens: int) -> Request:
         try:
@@ -92,7 +93,7 @@ def throughput(settings: ThroughputSettings) -> None:
             "requests_per_s": len(replies) / seconds,
             "output_tokens_per_s": answers / seconds,
             "total_tokens_per_s": (prompts + answers) / seconds,
-            "preemptions": driver.engine.scheduler.preemptions,
+            "preemptions": driver.engine.stats().num_preemptions,
         }
         return _report(
             f"Throughput of {len(replies)} requests: {driver.label}",

@@ -15,7 +15,6 @@ from common_engine.distributed.cuda import open_device
 from common_engine.distributed.device_selection import with_device
 from common_engine.engine import Engine
 from common_engine.engine_builder import load_engine
-from common_engine.executor import dummy_steps
 from common_engine.kernels.interface import Ceilings
 from common_engine.kernels.selection import select_kernels
 from common_engine.loading.model_config import read_config
@@ -43,9 +42,9 @@ def _measure(settings: RooflineSettings, progress: Progress) -> Report:
         raise StartupError(f"--input-len must be below {engine.limits.context}, the most that this engine holds.")
     kernels = select_kernels(engine.kernels, model.dtype, threads, device=device)
     probe = partial(kernels.ceilings, on_integers=model.has_integer_weights)
-    most, seconds, probes = dummy_steps.most_sequences(engine, context), {}, [probe()]
+    most, seconds, probes = engine.dummy_steps.max_batch_size(context), {}, [probe()]
     for batch in progress.track(sorted({*(1 << n for n in range(most.bit_length())), most}), description="Steps"):
-        seconds[batch] = _best_seconds(engine, dummy_steps.answers(engine, batch, context))
+        seconds[batch] = _best_seconds(engine, engine.dummy_steps.decode(batch, context))
         probes.append(probe())
     # Neighbours on the machine only ever lower a ceiling.
     ceilings = Ceilings(*map(max, zip(*probes, strict=True)))
@@ -81,11 +80,11 @@ def _measure(settings: RooflineSettings, progress: Progress) -> Report:
 
 def _best_seconds(engine: Engine, chunks: list[Chunk]) -> float:
     times: list[float] = []
-    count = _QUEUED_STEPS if engine.scheduler.config.async_scheduling else 1
-    dummy_steps.clear_blocks(engine, chunks)
-    dummy_steps.seconds_per_step(engine, chunks)  # this one finds the cleared blocks in the CPU's cache
+    count = _QUEUED_STEPS if engine.config.async_scheduling else 1
+    engine.dummy_steps.write_blocks(chunks)
+    engine.dummy_steps.seconds_per_step(chunks)  # this one finds the cleared blocks in the CPU's cache
     while len(times) < _LEAST_RUNS or sum(times) * count < _LEAST_SECONDS:
-        times.append(dummy_steps.seconds_per_step(engine, chunks, count))
+        times.append(engine.dummy_steps.seconds_per_step(chunks, count))
     return min(times)
 
 

@@ -1,4 +1,4 @@
-"""A simulated fetch: from peers' pools, and then from a prefill node."""
+"""A simulated KV fetch: from peers' caches, and then from a prefill node. It uses the engine as `KVFetcher` does."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,8 +7,10 @@ from baton.simulation.clock import Clock
 from baton.simulation.node import SimulatedNode
 from common_engine.protocol.events import BlocksReady, Event, Fetch
 from common_engine.protocol.request import Request
+from router.placement.policy import KV_TRANSFER_CALL_SECONDS
 
-_CALL_SECONDS = 0.002
+# Simulated requests are numbered from 1, so no request has this id.
+_PIN_ID = 0
 
 
 class Fetching:
@@ -16,53 +18,60 @@ class Fetching:
         self._clock = clock
         self._node = node
         self._fetch = fetch
-        self._landed = 0  # counting those on their way
+        self._prefix_length = fetch.num_local_blocks  # this counts the blocks that are still on their way
         self._link_free_at = clock.now
-        self._prefill: SimulatedNode | None = None
-        self._inner: Fetching | None = None
-        self._ended = False
+        self._prefill_node: SimulatedNode | None = None
+        self._prefill_nodes_fetch: Fetching | None = None
+        self._has_ended = False
 
     def run(self, request: Request, peers: list[SimulatedNode], prefill: SimulatedNode | None) -> None:
-        fetch = self._fetch
         for peer in peers:
-            if count := len(peer.scheduler.pool.lookup(fetch.keys[fetch.first + self._landed :])):
-                self._move(self._landed + count, None)
-        if prefill and self._landed < len(fetch.blocks):
-            self._after_link(partial(self._ask, prefill, request, [self._node, *peers]))
+            offer = peer.engine.pin_cached_blocks(_PIN_ID, self._fetch.block_keys[self._prefix_length :])
+            peer.engine.abort_request(_PIN_ID)
+            self._transfer_up_to(self._prefix_length + len(offer.block_ids), None)
+        if prefill and self._prefix_length < len(self._fetch.block_keys):
+            self._when_link_is_free(partial(self._ask_prefill_node, prefill, request, [self._node, *peers]))
         else:
-            self._after_link(self.end)
+            self._when_link_is_free(self.end)
 
     def end(self) -> None:
-        if self._ended:
+        if self._has_ended:
             return
-        self._ended = True
-        if self._prefill:
-            self._prefill.scheduler.abort(self._fetch.request_id)
-            del self._prefill.listeners[self._fetch.request_id]
-            if self._inner:
-                self._inner.end()
-            self._prefill.wake()
-        self._node.scheduler.finish_fetch(self._fetch)
+        self._has_ended = True
+        if self._prefill_node:
+            self._prefill_node.engine.abort_request(self._fetch.request_id)
+            del self._prefill_node.listeners[self._fetch.request_id]
+            if self._prefill_nodes_fetch:
+                self._prefill_nodes_fetch.end()
+            self._prefill_node.wake()
+        self._node.engine.finish_fetch(self._fetch)
         self._node.wake()
 
-    def _ask(self, prefill: SimulatedNode, request: Request, peers: list[SimulatedNode]) -> None:
+    def _ask_prefill_node(self, prefill_node: SimulatedNode, request: Request, peers: list[SimulatedNode]) -> None:
         def on_event(event: Event) -> None:
             if isinstance(event, Fetch):
-                self._inner = Fetching(self._clock, prefill, event)
-                self._inner.run(request, [peer for peer in peers if peer is not prefill], None)
+                self._prefill_nodes_fetch = Fetching(self._clock, prefill_node, event)
+                self._prefill_nodes_fetch.run(request, [peer for peer in peers if peer is not prefill_node], None)
             elif isinstance(event, BlocksReady):
-                self._move(len(event.blocks) - self._fetch.first, event.cached_tokens)
-                if event.last:
-                    self._after_link(self.end)
+                self._transfer_up_to(len(event.block_ids), event.num_cached_tokens)
+                if event.is_last:
+                    self._when_link_is_free(self.end)
 
-        self._prefill, hints = prefill, request.hints.for_prefill_node(self._fetch.waited)
-        prefill.add(self._fetch.request_id, Request(self._fetch.tokens, None, hints=hints), on_event, fetch=True)
+        self._prefill_node = prefill_node
+        prefill_request = request.for_prefill_node(self._fetch.token_ids, self._fetch.queue_seconds)
+        prefill_node.add(self._fetch.request_id, prefill_request, on_event, fetch=True)
 
-    def _move(self, landed: int, cached_tokens: int | None) -> None:
-        if landed > self._landed:
-            seconds = _CALL_SECONDS + (landed - self._landed) * self._node.capacity.peer_block_seconds
-            self._landed, self._link_free_at = landed, max(self._link_free_at, self._clock.now) + seconds
-            self._after_link(partial(self._node.scheduler.advance_fetch, self._fetch, landed, cached_tokens))
+    def _transfer_up_to(self, length: int, num_cached_at_prefill: int | None) -> None:
+        if length <= self._prefix_length:
+            return
+        seconds = KV_TRANSFER_CALL_SECONDS + (length - self._prefix_length) * self._node.capacity.peer_block_seconds
+        self._prefix_length = length
+        self._link_free_at = max(self._link_free_at, self._clock.now) + seconds
+        self._when_link_is_free(partial(self._node.engine.advance_fetch, self._fetch, length, num_cached_at_prefill))
 
-    def _after_link(self, action: Callable[[], None]) -> None:
-        self._clock.at(max(self._link_free_at, self._clock.now), lambda: None if self._ended else action())
+    def _when_link_is_free(self, action: Callable[[], None]) -> None:
+        def run_unless_ended() -> None:
+            if not self._has_ended:
+                action()
+
+        self._clock.at(max(self._link_free_at, self._clock.now), run_unless_ended)

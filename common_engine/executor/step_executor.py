@@ -1,14 +1,20 @@
-"""Feeds steps to a runner, several at a time, and keeps a request's failure its own."""
+"""Feeds steps to a model runner, several at a time, and makes sure that one request's failure stays its own."""
 
 import collections
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from common_engine.sampling.metadata import SamplingMetadata, build_sampling_metadata
-from common_engine.sampling.outputs import SamplerOutput, parse_sampler_output
-from common_engine.scheduler.output import Chunk, ChunkOutput
+from common_engine.sampling.metadata import (
+    SamplerOutput,
+    SamplingMetadata,
+    build_sampling_metadata,
+    parse_sampler_output,
+)
+from common_engine.scheduler.interface import GrammarMatchers
+from common_engine.scheduler.output import Chunk, ChunkOutput, ModelRunnerOutput
 from common_engine.support.errors import EngineLost, RequestError, first_line
 from common_engine.worker.input_batch import InputBatch, build_input_batch
 
@@ -16,36 +22,43 @@ log = logging.getLogger("baton.engine")
 
 
 class Runner(Protocol):
-    """The model, in this process or in workers. It may only queue what it is told, and does it in order."""
+    """The model, in this process or in workers. It may only queue what it is told to do, and does it in order."""
 
     def forward(self, inputs: InputBatch) -> None: ...
 
-    def draw(self, orders: SamplingMetadata) -> Callable[[], SamplerOutput]:
-        """From the last `forward`. The result waits for the outcome."""
+    def sample(self, metadata: SamplingMetadata) -> Callable[[], SamplerOutput]:
+        """Samples from the last `forward`. Calling the result waits for the output."""
 
     def settle(self) -> None:
-        """After an error. Raises EngineLost if no further step can run."""
+        """Waits for all queued work after an error. Raises EngineLost if no further step can run."""
 
 
-@dataclass
-class _Step:
+@dataclass(slots=True)
+class _StepInFlight:
     chunks: list[Chunk]
-    is_started: bool = False
-    results: Callable[[], list[ChunkOutput]] | None = None
+    matchers: GrammarMatchers
+    submitted_at: float
+    has_run_forward: bool = False
+    wait_for_outputs: Callable[[], list[ChunkOutput]] | None = None
 
 
 class StepExecutor:
-    """A step that follows another starts at once, on tokens that are still on the device.
+    """Under async scheduling a step's forward pass starts at once, on tokens that are still on the device.
 
-    Only its draws are held back until the step before is committed, as penalties and grammars need those tokens.
+    Only its sampling waits for the previous step to commit, because penalties and grammars need those tokens.
     """
 
     def __init__(self, runner: Runner, vocab_size: int) -> None:
-        self._runner, self._vocab_size = runner, vocab_size
-        self._steps: collections.deque[_Step] = collections.deque()
+        self._runner = runner
+        self._vocab_size = vocab_size
+        self._steps: collections.deque[_StepInFlight] = collections.deque()
 
-    def submit(self, chunks: list[Chunk]) -> None:
-        self._steps.append(_Step(chunks))
+    @property
+    def num_steps_in_flight(self) -> int:
+        return len(self._steps)
+
+    def submit(self, chunks: list[Chunk], matchers: GrammarMatchers) -> None:
+        self._steps.append(_StepInFlight(chunks, matchers, time.monotonic()))
         try:
             self._launch()
         except EngineLost:
@@ -53,54 +66,63 @@ class StepExecutor:
         except Exception as error:
             log.warning(f"A step could not start ({first_line(error)}), and will be tried again.")
 
-    def collect(self) -> list[ChunkOutput]:
+    def collect(self) -> ModelRunnerOutput:
+        awaited_at = time.monotonic()
+        step = self._steps[0]
         try:
             self._launch()
-            assert self._steps[0].results
-            results = self._steps[0].results()
+            assert step.wait_for_outputs
+            outputs = step.wait_for_outputs()
         except Exception as error:
             self._recover(error)
             log.warning("A step failed. Its chunks are tried one by one, to find the one at fault.", exc_info=True)
-            results = [self._run_alone(chunk) for chunk in self._steps[0].chunks]
-        # A draft can overflow, and spoil the tokens before it. Then its answer goes on without.
-        return [
-            self._run_alone(chunk.without_drafts()) if result.error and chunk.drafts else result
-            for chunk, result in zip(self._steps.popleft().chunks, results, strict=True)
-        ]
+            outputs = [self._run_alone(chunk, step.matchers) for chunk in step.chunks]
+        self._steps.popleft()
+        for index, chunk in enumerate(step.chunks):
+            # A draft can overflow and spoil the token before it, so the sequence gets another try without drafts.
+            if chunk.num_draft_tokens and outputs[index].error:
+                step.chunks[index] = chunk.without_drafts()
+                outputs[index] = self._run_alone(step.chunks[index], step.matchers)
+        next_submitted_at = self._steps[0].submitted_at if self._steps else None
+        return ModelRunnerOutput(
+            step.chunks, outputs, step.submitted_at, awaited_at, time.monotonic(), next_submitted_at
+        )
 
     def discard(self) -> None:
         self._steps.clear()
 
     def _launch(self) -> None:
-        before: list[Chunk] = []
+        previous_chunks: list[Chunk] = []
         for step in self._steps:
-            if not step.is_started:
-                self._runner.forward(build_input_batch(step.chunks, before))
-                step.is_started = True
-            if not step.results and not (before and any(chunk.follows for chunk in step.chunks)):
-                step.results = self._draw(step.chunks)
-            before = step.chunks
+            if not step.has_run_forward:
+                self._runner.forward(build_input_batch(step.chunks, previous_chunks))
+                step.has_run_forward = True
+            lacks_tokens = previous_chunks and any(chunk.has_placeholder for chunk in step.chunks)
+            if not step.wait_for_outputs and not lacks_tokens:
+                step.wait_for_outputs = self._sample(step.chunks, step.matchers)
+            previous_chunks = step.chunks
 
-    def _draw(self, chunks: list[Chunk]) -> Callable[[], list[ChunkOutput]]:
-        orders, errors = build_sampling_metadata(chunks, self._vocab_size)
-        outcome = self._runner.draw(orders)
-        return lambda: parse_sampler_output(chunks, orders, errors, outcome())
+    def _sample(self, chunks: list[Chunk], matchers: GrammarMatchers) -> Callable[[], list[ChunkOutput]]:
+        metadata, errors = build_sampling_metadata(chunks, self._vocab_size, matchers)
+        wait_for_sampler = self._runner.sample(metadata)
+        return lambda: parse_sampler_output(chunks, metadata, errors, wait_for_sampler())
 
     def _recover(self, error: Exception) -> None:
         if isinstance(error, EngineLost):
             raise error
         self._runner.settle()
         for step in self._steps:
-            step.is_started, step.results = False, None
+            step.has_run_forward = False
+            step.wait_for_outputs = None
 
-    def _run_alone(self, chunk: Chunk) -> ChunkOutput:
-        """A chunk can be computed again with the same result."""
+    def _run_alone(self, chunk: Chunk, matchers: GrammarMatchers) -> ChunkOutput:
+        """This is safe because computing a chunk again writes the same KV."""
         try:
             self._runner.forward(build_input_batch([chunk], []))
-            return self._draw([chunk])()[0]
+            wait_for_outputs = self._sample([chunk], matchers)
+            return wait_for_outputs()[0]
         except Exception as error:
             self._recover(error)
             log.exception("A request failed.")
-            return ChunkOutput(
-                error=RequestError(f"The engine failed on this request: {first_line(error)}", status=500)
-            )
+            message = f"The engine failed on this request: {first_line(error)}"
+            return ChunkOutput(error=RequestError(message, status=500))

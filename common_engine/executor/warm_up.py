@@ -1,6 +1,6 @@
-"""Made-up steps that use every kernel, record every replay, and need as much memory as any real step can.
+"""Dummy steps that compile every GPU kernel, capture every graph, and need as much memory as any real step can.
 
-They write only to block 0, and publish nothing.
+They write only to block 0, and cache nothing.
 """
 
 from collections.abc import Iterator
@@ -10,12 +10,13 @@ from common_engine.executor.step_executor import Runner
 from common_engine.kv_cache.memory import BlockMemory
 from common_engine.protocol.params import MAX_LOGPROBS, SamplingParams
 from common_engine.sampling.metadata import build_sampling_metadata
-from common_engine.scheduler.output import Chunk, PromptLogprobsRange, SamplingInput
+from common_engine.scheduler.output import Chunk, PromptLogprobsRange, SequenceData, SequenceId
 from common_engine.support.errors import StartupError, first_line
+from common_engine.support.math import cdiv
 from common_engine.worker.input_batch import build_input_batch
 from common_engine.worker.interface import LoadedModel
 
-_EVERYTHING = SamplingParams(
+_PARAMS_WITH_EVERY_FEATURE = SamplingParams(
     seed=0, logprobs=MAX_LOGPROBS, logit_bias={0: 1}, repetition_penalty=2, min_tokens=1, stop_token_ids=[0]
 )
 
@@ -23,11 +24,13 @@ _EVERYTHING = SamplingParams(
 def open_warm(
     model: LoadedModel, settings: EngineSettings, vocab_size: int, num_blocks: int, context: int
 ) -> tuple[Runner, BlockMemory]:
-    """A CPU compiles nothing, and records a step when it first meets its size."""
+    """Allocates the KV cache, and warms a GPU up. A CPU compiles nothing, and records a step when it first meets it."""
     runner, memory = model.open(num_blocks, context)
+    if settings.device != "cuda":
+        return runner, memory
     try:
-        if settings.device == "cuda":
-            _warm_up(runner, memory, settings, model.traits.replay_sizes, context, vocab_size)
+        _run_steps(runner, settings, _chunk_lengths(settings, model.traits.replay_sizes, context), vocab_size)
+        memory.write([0], memory.read([0]))
     except RuntimeError as error:
         if "out of memory" not in str(error):
             raise
@@ -38,34 +41,44 @@ def open_warm(
     return runner, memory
 
 
-def _warm_up(
-    runner: Runner, memory: BlockMemory, settings: EngineSettings, replay_sizes: list[int], context: int, vocab: int
-) -> None:
-    before: list[Chunk] = []
-    for lengths in _steps(settings, replay_sizes, context):
-        chunks = [_chunk(number, length, settings.block_size) for number, length in enumerate(lengths)]
-        chunks[0].follows = settings.pipeline_parallel_size == 1 and lengths[0] == 1
-        runner.forward(build_input_batch(chunks, before))
-        runner.draw(build_sampling_metadata(chunks, vocab)[0])()
-        before = chunks
-    memory.write([0], memory.read([0]))
+def _run_steps(runner: Runner, settings: EngineSettings, steps: Iterator[list[int]], vocab_size: int) -> None:
+    previous_chunks: list[Chunk] = []
+    for lengths in steps:
+        chunks = [_dummy_chunk(request_id, length, settings.block_size) for request_id, length in enumerate(lengths)]
+        chunks[0].has_placeholder = settings.pipeline_parallel_size == 1 and lengths[0] == 1
+        runner.forward(build_input_batch(chunks, previous_chunks))
+        metadata, _ = build_sampling_metadata(chunks, vocab_size, {})
+        wait_for_output = runner.sample(metadata)
+        wait_for_output()
+        previous_chunks = chunks
 
 
-def _steps(settings: EngineSettings, replay_sizes: list[int], context: int) -> Iterator[list[int]]:
-    budget, longest = settings.max_num_batched_tokens, context - 1
-    seats = settings.most_draws
-    # The largest goes first, so that the others fit in its memory. Recording empties the allocator's cache,
-    # so the eager steps come last, when their memory adds to that of the recordings.
-    yield from ([1] * size for size in reversed(replay_sizes))
-    yield [1] * seats
+def _chunk_lengths(settings: EngineSettings, graph_sizes: list[int], context: int) -> Iterator[list[int]]:
+    """Yields the lengths of each step's chunks."""
+    token_budget = settings.max_num_batched_tokens
+    max_length = context - 1
+    max_batch_size = settings.most_draws
+    # The largest graph goes first, so that the others fit in its memory. Capturing empties the allocator's cache, so
+    # the eager steps come last, when their memory adds to that of the graphs.
+    for size in reversed(graph_sizes):
+        yield [1] * size
+    yield [1] * max_batch_size
     yield [1]
-    yield [min(budget, longest)]
-    yield [min(budget // seats, longest, SHORT_RUN)] * seats
-    spare = budget - seats
-    yield [1 + min(max(spare - seat * (longest - 1), 0), longest - 1) for seat in range(seats)]
+    yield [min(token_budget, max_length)]
+    yield [min(token_budget // max_batch_size, max_length, SHORT_RUN)] * max_batch_size
+    # The last step has the most sequences, and spends the rest of the token budget on the longest possible prompts.
+    num_spare_tokens = token_budget - max_batch_size
+    lengths = []
+    for _ in range(max_batch_size):
+        num_extra_tokens = max(min(num_spare_tokens, max_length - 1), 0)
+        lengths.append(1 + num_extra_tokens)
+        num_spare_tokens -= num_extra_tokens
+    yield lengths
 
 
-def _chunk(number: int, length: int, block_size: int) -> Chunk:
-    tokens, blocks = [0] * length, [0] * -(-length // block_size)
-    scoring = PromptLogprobsRange(0, tokens, MAX_LOGPROBS) if length > 1 else None
-    return Chunk((number, 0), tokens, 0, blocks, SamplingInput(_EVERYTHING, 0, tokens, length), scoring)
+def _dummy_chunk(request_id: int, length: int, block_size: int) -> Chunk:
+    token_ids = [0] * length
+    sequence = SequenceData(SequenceId(request_id, 0), _PARAMS_WITH_EVERY_FEATURE, token_ids, length)
+    prompt_logprobs = PromptLogprobsRange(0, token_ids, MAX_LOGPROBS) if length > 1 else None
+    block_table = [0] * cdiv(length, block_size)
+    return Chunk(sequence, token_ids, 0, (block_table,), samples=True, prompt_logprobs=prompt_logprobs)

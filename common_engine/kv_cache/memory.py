@@ -27,6 +27,15 @@ def in_batches(items: Sequence[T], block_bytes: int) -> Iterator[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
+class WritableBlocks(Protocol):
+    """A destination for blocks that are read from the store."""
+
+    @property
+    def block_bytes(self) -> int: ...
+
+    def write(self, blocks: Sequence[int], payloads: Sequence[memoryview]) -> None: ...
+
+
 class BlockMemory(Protocol):
     """Whole blocks, however they are spread over workers. Any thread may use it, for one batch at a time."""
 

@@ -1,7 +1,8 @@
-"""A node's life, in either pool: listen, announce, load, serve, drain."""
+"""A node of either pool. It listens, announces itself in the directory, loads the model, serves, and drains."""
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 import secrets
@@ -15,23 +16,23 @@ import grpc
 from common_engine.checkpoint.commit_agreement import pin_model_and_adapters
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import NodeSettings
-from common_engine.engine import Engine
+from common_engine.engine import Engine, EngineStats
 from common_engine.frontend.model_identity import config_digest, tokenizer_digest, weights_origin
 from common_engine.kv_cache.block_pool import KVCacheEvent
 from common_engine.node.daemon_thread import in_daemon_thread
 from common_engine.node.engine_client import EngineClient
-from common_engine.node.forecast import write_forecast
 from common_engine.node.health import add_health_checks
 from common_engine.node.lora_service import LoRAService
 from common_engine.node.rollout import RouterVerdicts
 from common_engine.node.service import Service
+from common_engine.node.status import add_engine_status
 from common_engine.node.unique_id import refuse_duplicate_id
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.events import Event
 from common_engine.protocol.membership import HEARTBEAT_SECONDS, ClusterToken, Directory, Member, Role, keep_asking
 from common_engine.protocol.rpc import new_server
-from common_engine.protocol.wire import encode_limits
+from common_engine.protocol.wire import TASKS_BY_ROLE, encode_limits
 from common_engine.support.errors import StartupError
 from common_engine.support.garbage_collection import collect_garbage_when_quiet
 from common_engine.support.network import join_address, listen, reachable_host
@@ -44,8 +45,9 @@ _DRAIN_SECONDS = 300.0
 # A node that stays for its routers takes no new requests after this long, which leaves time to finish the last ones.
 _STAY_SECONDS = 270.0
 _CHECK_SECONDS = 0.5
-# A node that stays unfit for this long leaves, so that it is restarted.
+# With fewer sequences than this, a full garbage collection is short enough to run.
 _QUIET_SEQUENCES = 256
+# A node whose engine is stuck, or whose blocks are quarantined, exits after this long, so that it is restarted.
 _STUCK_SECONDS = 60.0
 _QUARANTINE_SECONDS = 5.0
 
@@ -97,20 +99,23 @@ class Node:
             await _until_one_ends([asyncio.create_task(each) for each in work])
 
     async def _serve(self, member: Member, checkpoint: Checkpoint, cleanup: contextlib.AsyncExitStack) -> None:
-        engine = EngineClient(await in_daemon_thread(lambda: self._load(checkpoint)))
-        cleanup.callback(engine.engine.workers.close)
+        loaded = await in_daemon_thread(lambda: self._load(checkpoint))
+        engine = EngineClient(loaded, dataclasses.replace(loaded.limits, tasks=TASKS_BY_ROLE[self._role]))
+        cleanup.callback(engine.workers.close)
         for service in self._services:
             await service.start(engine, member.address)
-        engine.start(self._on_events, self._on_cache_changes)
-        cleanup.push_async_callback(asyncio.wait, [engine.ended], timeout=2)
+        engine.start(self._on_events, self._on_cache_events)
+        cleanup.push_async_callback(asyncio.wait, [engine.stopped], timeout=2)
         cleanup.callback(engine.stop)
-        collecting = collect_garbage_when_quiet(lambda: engine.load.running + engine.load.waiting < _QUIET_SEQUENCES)
+        collecting = collect_garbage_when_quiet(
+            lambda: engine.stats.num_running + engine.stats.num_waiting < _QUIET_SEQUENCES
+        )
         cleanup.callback(asyncio.create_task(collecting).cancel)
         self._become_ready(engine)
-        weights = engine.engine.fingerprint["weights"]
+        weights = engine.fingerprint["weights"]
         log.info(f"{member.id} is ready at {member.address}. Its weights digest is {weights}.")
-        tasks = [asyncio.create_task(work) for work in (self._drain(), self._check_fitness(engine))]
-        await _until_one_ends([*tasks, asyncio.shield(engine.ended)])
+        tasks = [asyncio.create_task(work) for work in (self._drain(), self._check_health(engine))]
+        await _until_one_ends([*tasks, asyncio.shield(engine.stopped)])
 
     async def Status(self, request: pb.StatusRequest, context: Any) -> pb.NodeStatus:
         status = pb.NodeStatus()
@@ -121,8 +126,7 @@ class Node:
         if self._engine:
             if self._engine.is_stuck:
                 await context.abort(grpc.StatusCode.UNAVAILABLE, "its engine is stuck")
-            status.load.CopyFrom(self._engine.load)
-            write_forecast(status, self._engine.engine.scheduler, self._engine.meter)
+            add_engine_status(status, self._engine)
             for service in self._services:
                 service.add_status(status, request)
         return status
@@ -140,20 +144,23 @@ class Node:
         for service in self._services:
             service.on_events(events)
 
-    def _on_cache_changes(self, changes: list[KVCacheEvent]) -> None:
-        for service in self._services if changes else ():
-            service.on_cache_changes(changes)
+    def _on_cache_events(self, events: list[KVCacheEvent]) -> None:
+        if not events:
+            return
+        for service in self._services:
+            service.on_cache_events(events)
 
-    async def _check_fitness(self, engine: EngineClient) -> None:
-        stuck_for = crowded_for = 0.0
+    async def _check_health(self, engine: EngineClient) -> None:
+        stuck_for = 0.0
+        short_of_blocks_for = 0.0
         while stuck_for < _STUCK_SECONDS:
             await asyncio.sleep(_CHECK_SECONDS)
-            engine.engine.workers.check()
+            engine.workers.check()
             engine.watchdog.check(_CHECK_SECONDS)
             stuck_for = stuck_for + _CHECK_SECONDS if engine.is_stuck else 0
-            crowded_for = crowded_for + _CHECK_SECONDS if _is_crowded_out(engine.load) else 0
-            if crowded_for == _QUARANTINE_SECONDS:
-                log.error(f"{engine.load.blocks_quarantined} blocks wait for transfers that do not end. Leaving.")
+            short_of_blocks_for = short_of_blocks_for + _CHECK_SECONDS if _is_short_of_blocks(engine.stats) else 0
+            if short_of_blocks_for == _QUARANTINE_SECONDS:
+                log.error(f"{engine.stats.num_quarantined_blocks} blocks wait for transfers that do not end. Leaving.")
                 self.drain()
                 # A stream that can neither start here nor move goes on only once this node is restarted.
                 await asyncio.sleep(_QUARANTINE_SECONDS)
@@ -191,7 +198,7 @@ class Node:
         from common_engine.engine_builder import load_engine
 
         settings = self._settings
-        engine = load_engine(settings, checkpoint, owns_process=True, swap_bytes=settings.swap_bytes, metered=True)
+        engine = load_engine(settings, checkpoint, owns_process=True, swap_bytes=settings.swap_bytes, time_steps=True)
         # The fingerprint is taken after the load, so it could otherwise vouch for weights that are not in memory.
         if weights_origin(checkpoint) != self._status.weights_origin:
             engine.workers.close()
@@ -202,13 +209,13 @@ class Node:
         self._engine = engine
         ready = pb.NodeStatus(
             state="ready",
-            workers=engine.engine.workers.pids,
+            workers=engine.workers.pids,
             tensor_parallel_size=self._settings.tensor_parallel_size,
             pipeline_parallel_size=self._settings.pipeline_parallel_size,
             expert_parallel=self._settings.enable_expert_parallel and self._settings.tensor_parallel_size > 1,
-            kernels=engine.engine.kernels,
-            fingerprint=engine.engine.fingerprint,
-            limits=encode_limits(engine.engine.limits),
+            kernels=engine.kernels,
+            fingerprint=engine.fingerprint,
+            limits=encode_limits(engine.limits),
             block_size=self._settings.block_size,
             caching_is_off=not self._settings.enable_prefix_caching,
         )
@@ -236,7 +243,7 @@ class Node:
             async with asyncio.timeout(_DRAIN_SECONDS):
                 while idle_for < _LINGER_SECONDS:
                     await asyncio.sleep(_CHECK_SECONDS)
-                    is_idle = all(service.idle for service in self._services) and not self._serves_while_draining()
+                    is_idle = all(service.is_idle for service in self._services) and not self._serves_while_draining()
                     idle_for = idle_for + _CHECK_SECONDS if is_idle else 0
 
 
@@ -251,7 +258,9 @@ async def _until_one_ends(futures: list[asyncio.Future[None]]) -> None:
             future.cancel()
 
 
-def _is_crowded_out(load: pb.Load) -> bool:
-    """Whether quarantined blocks take too much of the pool, or keep a request from ever starting."""
-    is_starved = load.blocks_quarantined and load.waiting and not load.running
-    return bool(is_starved) or 4 * load.blocks_quarantined > load.blocks_total
+def _is_short_of_blocks(stats: EngineStats) -> bool:
+    """Returns whether quarantined blocks take a quarter of the KV cache, or keep a request from ever starting."""
+    if not stats.num_quarantined_blocks:
+        return False
+    is_starved = stats.num_waiting > 0 and stats.num_running == 0
+    return is_starved or 4 * stats.num_quarantined_blocks > stats.num_blocks

@@ -9,27 +9,27 @@ from common_engine.protocol.events import Event
 
 
 class Service:
-    """Each overrides the hooks that it needs."""
+    """A service overrides the hooks that it needs."""
 
     @property
-    def idle(self) -> bool:
-        """Whether a draining node may leave, as far as this service goes."""
+    def is_idle(self) -> bool:
+        """Whether a draining node may exit, as far as this service is concerned."""
         return True
 
     def register(self, server: grpc.aio.Server) -> None:
-        """Adds its gRPC methods, before the model is loaded."""
+        """Adds the service's gRPC methods, before the model is loaded."""
 
     async def start(self, engine: EngineClient, address: str) -> None:
         """Runs before the engine's first step. Other nodes reach this one at `address`."""
 
     def on_events(self, events: list[Event]) -> None:
-        """Gets every service's events, on the event loop."""
+        """Receives all the engine's events on the event loop, including those of other services' requests."""
 
-    def on_cache_changes(self, changes: list[KVCacheEvent]) -> None:
-        """Runs on the engine's thread, while the blocks still hold the KV that the changes speak of."""
+    def on_cache_events(self, events: list[KVCacheEvent]) -> None:
+        """Runs on the engine's thread, while the blocks still hold the KV that the events name."""
 
     def add_status(self, status: pb.NodeStatus, request: pb.StatusRequest) -> None:
-        """Fills in its own fields."""
+        """Fills in the service's own fields."""
 
     async def close(self) -> None:
-        """May come without `start`."""
+        """Releases the service's resources. It is called even if `start` was not."""

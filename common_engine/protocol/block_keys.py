@@ -1,21 +1,28 @@
-"""A block's key names its KV everywhere: it is a SHA-256 chain over all that the KV depends on."""
+"""A block's key names its KV on every node and in the store. It is a SHA-256 chain over all that the KV depends on.
+
+The keys are part of the stored format, so the bytes that are hashed here must never change.
+"""
 
 import enum
+import functools
 import hashlib
 import struct
 from collections.abc import Sequence
+
+KEY_BYTES = 32
+_SHORT_KEY_BYTES = 8
 
 
 class Tier(enum.IntFlag):
     """Where on a node a block is cached."""
 
-    POOL = 1
+    POOL = 1  # the block pool, which is the KV cache itself
     SWAP = 2
 
 
 def short_key(key: bytes) -> int:
-    """Enough for a router's hints. Nodes compare whole keys."""
-    return int.from_bytes(key[:8], "little")
+    """A router's index is only a hint, so it keeps short keys. Nodes compare whole ones."""
+    return int.from_bytes(key[:_SHORT_KEY_BYTES], "little")
 
 
 def short_keys(keys: list[bytes]) -> list[int]:
@@ -23,10 +30,13 @@ def short_keys(keys: list[bytes]) -> list[int]:
 
 
 def root_key(fingerprint: str, cache_salt: str, adapter: str = "") -> bytes:
-    """Each field has a tag and a length, so that no two settings give the same bytes."""
+    """Returns the start of a chain. Each field has a tag and a length, so that no two settings give the same bytes."""
+    fields = [(b"F", fingerprint)]
+    if adapter:
+        fields.append((b"A", adapter))
+    fields.append((b"S", cache_salt))
     digest = hashlib.sha256(b"baton block key 1")
-    adapted = [(b"A", adapter)] if adapter else []
-    for tag, text in ((b"F", fingerprint), *adapted, (b"S", cache_salt)):
+    for tag, text in fields:
         value = text.encode(errors="surrogatepass")
         digest.update(tag + struct.pack("<Q", len(value)) + value)
     return digest.digest()
@@ -34,10 +44,31 @@ def root_key(fingerprint: str, cache_salt: str, adapter: str = "") -> bytes:
 
 def extend_keys(keys: list[bytes], root: bytes, tokens: Sequence[int], block_size: int) -> None:
     """Appends the keys of the full blocks of `tokens` that `keys` does not cover yet."""
-    if (count := len(tokens) // block_size - len(keys)) <= 0:
+    num_new_blocks = len(tokens) // block_size - len(keys)
+    if num_new_blocks <= 0:
         return
-    first = len(keys) * block_size
+    start = len(keys) * block_size
+    num_tokens = num_new_blocks * block_size
+    data = struct.pack(f"<{num_tokens}I", *tokens[start : start + num_tokens])
+    block_bytes = 4 * block_size
     key = keys[-1] if keys else root
-    width = 4 * block_size
-    data = struct.pack(f"<{count * block_size}I", *tokens[first : first + count * block_size])
-    keys += [key := hashlib.sha256(key + b"T" + data[at : at + width]).digest() for at in range(0, len(data), width)]
+    for offset in range(0, len(data), block_bytes):
+        key = hashlib.sha256(key + b"T" + data[offset : offset + block_bytes]).digest()
+        keys.append(key)
+
+
+@functools.cache
+def group_key_mask(grouping: str, group_index: int) -> int:
+    """The mask covers how the layers are grouped, but changes a short key only by the group's index."""
+    digest = hashlib.sha256(b"baton kv cache groups 1" + grouping.encode()).digest()
+    return int.from_bytes(group_index.to_bytes(_SHORT_KEY_BYTES, "little") + digest[_SHORT_KEY_BYTES:], "little")
+
+
+def group_key(key: bytes, mask: int) -> bytes:
+    """Returns the key of one group's part of a block, in a model that has several KV cache groups."""
+    return (int.from_bytes(key, "little") ^ mask).to_bytes(KEY_BYTES, "little")
+
+
+def short_group_key(short: int, group_index: int) -> int:
+    """Returns the short form of `group_key`, which a router can so derive from a block's short key alone."""
+    return short ^ group_index

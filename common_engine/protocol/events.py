@@ -1,11 +1,11 @@
-"""What an engine reports after a step."""
+"""What an engine reports to its caller: output tokens, failures, and work that the caller must do for it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
-# The status of a failure that lies with the node's adapters, and not with the request.
+# This is the status of a failure that lies with the node and not with the request, so that another node may succeed.
 TRY_ELSEWHERE = 503
 
 
@@ -19,7 +19,7 @@ class Logprobs:
     top: list[tuple[int, float]]
 
     def ranked(self) -> list[tuple[int, float, int]]:
-        """(token, logprob, rank) for this position's token, and then for the rest of the top ones."""
+        """Returns (token, logprob, rank) for this position's token, and then for the rest of the top ones."""
         others = [(token, value, rank) for rank, (token, value) in enumerate(self.top, 1) if token != self.token]
         return [(self.token, self.logprob, self.rank), *others]
 
@@ -42,7 +42,7 @@ class Token:
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """The request has ended, with all its choices."""
+    """The request has failed, with all its choices. The status is as in HTTP."""
 
     request_id: int
     message: str
@@ -51,32 +51,36 @@ class Failure:
 
 @dataclass(frozen=True, slots=True)
 class BlocksReady:
-    """The leading blocks of a prompt are computed. They stay pinned until its request is aborted."""
+    """Blocks that another node may read, in transfer order. They stay pinned until the request is aborted.
+
+    Each such event for a request repeats and extends the blocks of the one before.
+    """
 
     request_id: int
-    blocks: list[int]
-    keys: list[bytes]
-    cached_tokens: int
-    last: bool
+    block_ids: list[int]
+    keys: list[bytes]  # one for each block, in its KV cache group
+    num_cached_tokens: int
+    is_last: bool
     queue_seconds: float = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Fetch:
-    """Fill `blocks` with the sequence's KV from block number `first` on. `finish_fetch` must follow, come what may."""
+    """Asks the caller to bring a sequence's KV from elsewhere. `Engine.finish_fetch` must follow in every case."""
 
     request_id: int
     choice: int
-    first: int
-    blocks: list[int]
-    keys: list[bytes]  # these two run from the sequence's start to the end of `blocks`
-    tokens: list[int]
-    waited: float = 0  # for room on this node
+    num_local_blocks: int  # the length of the prefix that is here already
+    block_tables: tuple[list[int], ...]
+    # These two cover the whole prefix that is wanted, from the sequence's start.
+    block_keys: list[bytes]
+    token_ids: list[int]
+    queue_seconds: float = 0  # how long the sequence waited for room on this node
 
 
 @dataclass(frozen=True, slots=True)
 class Recall:
-    """End this choice's fetch now, as a more urgent sequence needs its blocks."""
+    """Asks the caller to stop this choice's fetch now, because a more urgent sequence needs its blocks."""
 
     request_id: int
     choice: int
@@ -84,9 +88,9 @@ class Recall:
 
 @dataclass(frozen=True, slots=True)
 class LoadAdapter:
-    """Put this adapter into a slot that no step uses. `finish_load` must follow, come what may."""
+    """Asks the caller to load an adapter into a slot that no step uses. `Engine.finish_lora_load` must follow."""
 
-    request_id: int  # the first that waits for it
+    request_id: int  # the first request that waits for it
     slot: int
     adapter: str
 

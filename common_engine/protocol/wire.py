@@ -7,13 +7,22 @@ from typing import Any, cast
 from google.protobuf.message import Message
 
 from common_engine.protocol import node_pb2 as pb
-from common_engine.protocol.events import FinishReason, Logprobs, Token
+from common_engine.protocol.events import TRY_ELSEWHERE, FinishReason, Logprobs, Token
+from common_engine.protocol.membership import Role
 from common_engine.protocol.params import SamplingParams
-from common_engine.protocol.request import Limits, Request, SchedulingHints
+from common_engine.protocol.request import Limits, Request, SchedulingHints, Task
+from common_engine.support.errors import RequestError
 
-_PARAMS = tuple(pb.Params.DESCRIPTOR.fields_by_name)
-_PLAIN = ("priority", "cache_salt", "grammar", "resumed", "adapter")
+# Nodes count their steps in a histogram with these edges.
 STEP_SECONDS_EDGES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5)
+TASKS_BY_ROLE: dict[Role, frozenset[Task]] = {
+    "prefill": frozenset({Task.PREFILL}),
+    "decode": frozenset({Task.GENERATE}),
+}
+
+_PARAM_NAMES = tuple(pb.Params.DESCRIPTOR.fields_by_name)
+_WIRE_TASKS = {Task.GENERATE: pb.TASK_GENERATE, Task.PREFILL: pb.TASK_PREFILL}
+_TASKS = {number: task for task, number in _WIRE_TASKS.items()}
 
 
 def fields_of(message: Message) -> dict[str, Any]:
@@ -21,30 +30,53 @@ def fields_of(message: Message) -> dict[str, Any]:
 
 
 def encode_request(request: Request) -> pb.Request:
-    params = pb.Params(**{name: getattr(request.params, name) for name in _PARAMS}) if request.params else None
-    output_tokens = {choice: pb.TokenIds(tokens=tokens) for choice, tokens in (request.output_tokens or {}).items()}
-    plain = {name: getattr(request, name) for name in _PLAIN}
+    params = None
+    if request.task is Task.GENERATE:
+        params = pb.Params(**{name: getattr(request.params, name) for name in _PARAM_NAMES})
     return pb.Request(
+        task=_WIRE_TASKS[request.task],
         prompt=request.prompt,
         params=params,
-        output_tokens=output_tokens,
+        priority=request.priority,
+        cache_salt=request.cache_salt,
+        grammar=request.grammar,
+        resumed=request.resumed,
+        output_tokens={choice: pb.TokenIds(tokens=ids) for choice, ids in (request.output_tokens or {}).items()},
         hints=pb.SchedulingHints(**dataclasses.asdict(request.hints)),
-        **plain,
+        adapter=request.adapter,
     )
 
 
 def decode_request(message: pb.Request) -> Request:
-    params = _decode_params(message.params) if message.HasField("params") else None
+    task = _decode_task(message)
     output_tokens = {choice: list(message.output_tokens[choice].tokens) for choice in sorted(message.output_tokens)}
-    hints = SchedulingHints(**fields_of(message.hints)) if message.HasField("hints") else SchedulingHints()
-    plain = {name: getattr(message, name) for name in _PLAIN}
-    return Request(list(message.prompt), params, output_tokens=output_tokens or None, hints=hints, **plain)
+    return Request(
+        task=task,
+        prompt=list(message.prompt),
+        params=_decode_params(message.params) if task is Task.GENERATE else SamplingParams(),
+        priority=message.priority,
+        cache_salt=message.cache_salt,
+        grammar=message.grammar,
+        resumed=message.resumed,
+        output_tokens=output_tokens or None,
+        hints=SchedulingHints(**fields_of(message.hints)) if message.HasField("hints") else SchedulingHints(),
+        adapter=message.adapter,
+    )
+
+
+def _decode_task(message: pb.Request) -> Task:
+    if message.task == pb.TASK_UNSPECIFIED:
+        return Task.GENERATE if message.HasField("params") else Task.PREFILL
+    if message.task not in _TASKS:
+        raise RequestError(f"This node does not know task number {message.task}.", status=TRY_ELSEWHERE)
+    return _TASKS[message.task]
 
 
 def _decode_params(message: pb.Params) -> SamplingParams:
-    fields = {name: getattr(message, name) for name in _PARAMS}
+    fields = fields_of(message)
     fields |= {name: None for name in ("logprobs", "prompt_logprobs") if not message.HasField(name)}
-    fields |= {"logit_bias": dict(message.logit_bias), "stop_token_ids": list(message.stop_token_ids)}
+    fields["logit_bias"] = dict(message.logit_bias)
+    fields["stop_token_ids"] = list(message.stop_token_ids)
     return SamplingParams(**fields)
 
 
@@ -70,7 +102,7 @@ def decode_token(message: pb.Token) -> Token:
         _decode_logprobs(message.logprobs) if message.HasField("logprobs") else None,
         cast(FinishReason, message.finish_reason) or None,
         message.cached_tokens,
-        _EncodedLogprobs(scores) if (scores := message.prompt_logprobs) else [],
+        _EncodedLogprobs(message.prompt_logprobs) if message.prompt_logprobs else [],
         message.queue_seconds,
         message.transfer_seconds,
     )
@@ -103,8 +135,15 @@ class _EncodedLogprobs(Sequence[Logprobs]):
 
 
 def encode_limits(limits: Limits) -> pb.Limits:
-    return pb.Limits(**dataclasses.asdict(limits))
+    fields = dataclasses.asdict(limits)
+    fields["tasks"] = sorted(_WIRE_TASKS[task] for task in limits.tasks)
+    return pb.Limits(**fields)
 
 
-def decode_limits(message: pb.Limits) -> Limits:
-    return dataclasses.replace(Limits(**fields_of(message)), adapters=dict(message.adapters))
+def decode_limits(message: pb.Limits, role: Role) -> Limits:
+    """A node of the previous release lists no tasks, and a node of the next may list some that this one lacks."""
+    tasks = frozenset(_TASKS[number] for number in message.tasks if number in _TASKS)
+    fields = fields_of(message)
+    fields["adapters"] = dict(message.adapters)
+    fields["tasks"] = tasks if message.tasks else TASKS_BY_ROLE[role]
+    return Limits(**fields)

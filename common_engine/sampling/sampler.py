@@ -1,4 +1,4 @@
-"""Carries out a step's orders on the device. It reads no value back, so it only ever queues work."""
+"""The device's side of sampling. It reads no value back, so on a GPU it only queues work."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,66 +7,87 @@ import numpy as np
 import torch
 
 from common_engine.kernels.interface import Kernels
-from common_engine.sampling.metadata import SamplingMetadata
+from common_engine.sampling.metadata import LogitsAdjustment, SamplingMetadata
 from common_engine.scheduler.output import PromptLogprobsRange
 
-# A row of logits is large, so a prompt is scored this many rows at a time.
-_SCORING_ROWS = 48
+# A row of logits is large, so prompt logprobs are computed this many rows at a time.
+_PROMPT_LOGPROBS_ROWS = 48
 
 
-class Scores(NamedTuple):
-    """Of one token in each row."""
+class LogprobsTensors(NamedTuple):
+    """The logprobs of one token in each row, and of each row's top tokens."""
 
     logprobs: torch.Tensor
     ranks: torch.Tensor
-    top_tokens: torch.Tensor
+    top_token_ids: torch.Tensor
     top_logprobs: torch.Tensor
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, logits_of: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        self._kernels, self._logits_of, self._upload = kernels, logits_of, kernels.device.upload
-        self._bits = self._upload(1 << np.arange(8, dtype=np.uint8))
+    def __init__(self, kernels: Kernels, compute_logits: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._kernels = kernels
+        self._compute_logits = compute_logits
+        self._upload = kernels.device.upload
+        self._bit_values = self._upload(1 << np.arange(8, dtype=np.uint8))
 
-    def sample(self, orders: SamplingMetadata, hidden: torch.Tensor) -> list[torch.Tensor]:
-        """`hidden` has the rows that draw, and then those that score. Returns the tensors of an `Outcome`."""
-        row = len(orders.settings)
-        outcome = self._draw(orders, self._logits_of(hidden[:row])) if row else [hidden.new_empty(0, dtype=torch.int32)]
-        for scoring in orders.scorings:
-            outcome += self._score(hidden[row : row + len(scoring.targets)], scoring)
-            row += len(scoring.targets)
-        return outcome
+    def sample(self, metadata: SamplingMetadata, hidden_states: torch.Tensor) -> list[torch.Tensor]:
+        """Returns the tensors of a `SamplerOutput`. The rows to sample come before those for prompt logprobs."""
+        row = len(metadata.rows)
+        if row:
+            output = self._sample_tokens(metadata, self._compute_logits(hidden_states[:row]))
+        else:
+            output = [hidden_states.new_empty(0, dtype=torch.int32)]
+        for wanted in metadata.prompt_logprobs:
+            num_rows = len(wanted.target_token_ids)
+            output += self._prompt_logprobs(hidden_states[row : row + num_rows], wanted)
+            row += num_rows
+        return output
 
-    def _draw(self, orders: SamplingMetadata, logits: torch.Tensor) -> list[torch.Tensor]:
+    def _sample_tokens(self, metadata: SamplingMetadata, logits: torch.Tensor) -> list[torch.Tensor]:
         # Rows go together only if they want as many top tokens, since that number decides a tie for the last place.
-        groups = {top: self._upload(np.array(rows)) for top, rows in orders.logprob_rows.items()}
-        unedited = {top: self._kernels.log_softmax(logits.index_select(0, rows)) for top, rows in groups.items()}
-        self._edit(orders, logits)
-        outcome = [tokens := self._kernels.sample(logits, orders.settings)]
-        for top, rows in groups.items():
-            outcome += _scores(unedited[top], tokens.index_select(0, rows).clamp(min=0).long(), top)
-        return outcome
+        groups = {num_top: self._upload(np.array(rows)) for num_top, rows in metadata.logprob_rows.items()}
+        # Logprobs are the model's own, so they are taken before any logits processor runs.
+        logprobs = {
+            num_top: self._kernels.log_softmax(logits.index_select(0, rows)) for num_top, rows in groups.items()
+        }
+        for adjustment in metadata.adjustments:
+            self._adjust(logits, adjustment)
+        if metadata.bitmasks:
+            self._apply_bitmasks(logits, metadata)
+        token_ids = self._kernels.sample(logits, metadata.rows)
+        output = [token_ids]
+        for num_top, rows in groups.items():
+            # A row that could not be sampled holds -1, and its logprobs are thrown away.
+            group_token_ids = token_ids.index_select(0, rows).clamp(min=0).long()
+            output += _gather_logprobs(logprobs[num_top], group_token_ids, num_top)
+        return output
 
-    def _edit(self, orders: SamplingMetadata, logits: torch.Tensor) -> None:
-        for edit in orders.edits:
-            flat, places, values = logits.view(-1), self._upload(edit.places), self._upload(edit.values)
-            old = flat.index_select(0, places)
-            new = torch.where(old > 0, old / values, old * values) if edit.is_penalty else old + values
-            flat.index_copy_(0, places, new)
-        if orders.masks:
-            rows, masks = self._upload(np.array([*orders.masks])), self._upload(np.stack([*orders.masks.values()]))
-            is_barred = (masks[:, :, None] & self._bits).flatten(1)[:, : logits.shape[1]] == 0
-            logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(is_barred, -torch.inf))
+    def _adjust(self, logits: torch.Tensor, adjustment: LogitsAdjustment) -> None:
+        flat_logits = logits.view(-1)
+        indices = self._upload(adjustment.indices)
+        values = self._upload(adjustment.values)
+        old = flat_logits.index_select(0, indices)
+        new = torch.where(old > 0, old / values, old * values) if adjustment.is_repetition_penalty else old + values
+        flat_logits.index_copy_(0, indices, new)
 
-    def _score(self, hidden: torch.Tensor, scoring: PromptLogprobsRange) -> list[torch.Tensor]:
-        targets = self._upload(np.array(scoring.targets, np.int64))
-        parts = [
-            _scores(self._kernels.log_softmax(self._logits_of(rows)), tokens, scoring.top)
-            for rows, tokens in zip(hidden.split(_SCORING_ROWS), targets.split(_SCORING_ROWS), strict=True)
-        ]
+    def _apply_bitmasks(self, logits: torch.Tensor, metadata: SamplingMetadata) -> None:
+        rows = self._upload(np.array(list(metadata.bitmasks)))
+        bitmasks = self._upload(np.stack(list(metadata.bitmasks.values())))
+        is_forbidden = (bitmasks[:, :, None] & self._bit_values).flatten(1)[:, : logits.shape[1]] == 0
+        logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(is_forbidden, -torch.inf))
+
+    def _prompt_logprobs(self, hidden_states: torch.Tensor, wanted: PromptLogprobsRange) -> list[torch.Tensor]:
+        targets = self._upload(np.array(wanted.target_token_ids, np.int64))
+        parts = []
+        for start in range(0, len(targets), _PROMPT_LOGPROBS_ROWS):
+            rows = slice(start, start + _PROMPT_LOGPROBS_ROWS)
+            logprobs = self._kernels.log_softmax(self._compute_logits(hidden_states[rows]))
+            parts.append(_gather_logprobs(logprobs, targets[rows], wanted.num_top_logprobs))
         return [torch.cat(column) for column in zip(*parts, strict=True)]
 
 
-def _scores(logprobs: torch.Tensor, tokens: torch.Tensor, top: int) -> Scores:
-    own, best = logprobs.gather(1, tokens[:, None]), logprobs.topk(min(top, logprobs.shape[1]))
-    return Scores(own[:, 0], (logprobs > own).sum(1, dtype=torch.int32) + 1, best.indices, best.values)
+def _gather_logprobs(logprobs: torch.Tensor, token_ids: torch.Tensor, num_top: int) -> LogprobsTensors:
+    token_logprobs = logprobs.gather(1, token_ids[:, None])
+    ranks = (logprobs > token_logprobs).sum(1, dtype=torch.int32) + 1
+    top = logprobs.topk(min(num_top, logprobs.shape[1]))
+    return LogprobsTensors(token_logprobs[:, 0], ranks, top.indices, top.values)

@@ -1,4 +1,4 @@
-"""Ranks sequences so that no tenant takes another's share of a node.
+"""Orders sequences so that no tenant takes another's share of a node.
 
 While several tenants have sequences here, each is entitled to an equal share of the batch's sequences and of the KV
 blocks, and to one step's worth of prompt tokens at the head of the queue. A tenant's sequences use up its share in
@@ -11,10 +11,9 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from common_engine.kv_cache.block_pool import SchedulingOrder
-from common_engine.scheduler.sequence import Sequence, State
+from common_engine.scheduler.sequence import SchedulingOrder, Sequence, SequenceStatus
 
-# Ranking visits the whole queue, so it is done only this often while nothing arrives and blocks are plentiful.
+# Ordering visits the whole queue, so it is done only this often while nothing arrives and blocks are plentiful.
 _UPDATE_SECONDS = 0.05
 
 
@@ -49,8 +48,8 @@ class FairShare:
         if not self._requests_by_tenant[tenant]:
             del self._requests_by_tenant[tenant]
 
-    def update_ranks(self, sequences: Iterable[Sequence], now: float, *, may_preempt: bool) -> bool:
-        """Sets the rank of every running and waiting sequence. Returns False if none can have changed."""
+    def update_order(self, sequences: Iterable[Sequence], now: float, *, may_preempt: bool) -> bool:
+        """Sets the order of every running and waiting sequence. Returns False if none can have changed."""
         if len(self._requests_by_tenant) > 1:
             if now < self._next_update and not may_preempt:
                 return False
@@ -59,12 +58,12 @@ class FairShare:
             usages = collections.defaultdict[str, _TenantUsage](_TenantUsage)
             for sequence in sorted(sequences, key=_order_within_tenant):
                 is_within_share = self._charge(sequence, usages[sequence.hints.tenant])
-                sequence.rank = _shared_rank(sequence, is_within_share, now)
+                sequence.order = _shared_order(sequence, is_within_share, now)
             return True
         if self._was_shared:
             self._was_shared = False
             for sequence in sequences:
-                sequence.rank = sequence.requested_rank
+                sequence.order = sequence.requested_order
             return True
         return False
 
@@ -77,37 +76,39 @@ class FairShare:
         if usage.sequences * tenants >= self._max_num_seqs or usage.blocks * tenants >= self._num_blocks:
             return False
         usage.sequences += 1
-        usage.blocks += (len(sequence.tokens) - sequence.prompt_length) // self._block_size + 1
+        usage.blocks += (len(sequence.token_ids) - sequence.num_prompt_tokens) // self._block_size + 1
         if sequence.request_id not in usage.request_has_prompt_share:
-            usage.blocks += sequence.prompt_length // self._block_size
+            usage.blocks += sequence.num_prompt_tokens // self._block_size
             usage.request_has_prompt_share[sequence.request_id] = self._charge_prompt(sequence, usage)
         return usage.request_has_prompt_share[sequence.request_id]
 
     def _charge_prompt(self, sequence: Sequence, usage: _TenantUsage) -> bool:
-        if sequence.unscheduled <= 1 or sequence.is_prefilled_elsewhere:
+        if sequence.num_unscheduled_tokens <= 1 or sequence.is_prefilled_elsewhere:
             return True
-        # Ranks are compared without negative priorities, so a less urgent prompt must be kept behind in this way.
-        priority = sequence.requested_rank.priority
+        # Tenants are compared without negative priorities, so a less urgent prompt must be kept behind in this way.
+        priority = sequence.requested_order.priority
         if usage.prompt_tokens >= self._max_num_batched_tokens or priority > usage.first_prompt_priority:
             return False
-        usage.prompt_tokens += sequence.unscheduled
+        usage.prompt_tokens += sequence.num_unscheduled_tokens
         usage.first_prompt_priority = priority
         return True
 
 
 def _order_within_tenant(sequence: Sequence) -> tuple[int, bool, SchedulingOrder]:
     """Running sequences go first, so that a new request does not push its own tenant's streams out of the share."""
-    return sequence.requested_rank.priority, sequence.state is State.WAITING, sequence.requested_rank
+    return sequence.requested_order.priority, sequence.status is SequenceStatus.WAITING, sequence.requested_order
 
 
-def _shared_rank(sequence: Sequence, is_within_share: bool, now: float) -> SchedulingOrder:
-    requested = sequence.requested_rank
+def _shared_order(sequence: Sequence, is_within_share: bool, now: float) -> SchedulingOrder:
+    requested = sequence.requested_order
     if not is_within_share:
-        turn = requested.turn
-    elif sequence.rank.is_over_share:
+        sort_time = requested.sort_time
+    elif sequence.order.is_over_share:
         # It queues as if it had just arrived. Otherwise a tenant's old backlog would pass every newer prompt.
-        turn = requested.turn + now - sequence.added_at
+        sort_time = requested.sort_time + now - sequence.arrival_time
     else:
-        turn = sequence.rank.sort_time
+        sort_time = sequence.order.sort_time
     # A tenant may ask to go after the others, but not before them.
-    return SchedulingOrder(not is_within_share, max(requested.priority, 0), turn, requested.arrival, requested.choice)
+    return SchedulingOrder(
+        not is_within_share, max(requested.priority, 0), sort_time, requested.arrival_index, requested.choice
+    )

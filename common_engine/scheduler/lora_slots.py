@@ -1,4 +1,4 @@
-"""Which adapter lies in which slot of a node's memory. Slot 0 stands for none."""
+"""Decides which LoRA adapter is loaded in which slot of a node's memory. Slot 0 stands for no adapter."""
 
 from collections.abc import Callable, Iterable
 
@@ -7,80 +7,95 @@ from common_engine.scheduler.sequence import Sequence
 
 
 class LoRASlots:
-    def __init__(self, count: int) -> None:
-        self.contents = dict.fromkeys(range(1, count + 1), "")  # by slot, the least recently wanted first
+    def __init__(self, max_loras: int) -> None:
+        # This maps each slot to its adapter's digest, or to "". The least recently used slot comes first.
+        self.adapters = dict.fromkeys(range(1, max_loras + 1), "")
         self.loading: set[int] = set()
-        self.loads = 0
-        self.is_stuck = False  # a load is overdue, and others would only queue behind it
+        self.num_loads = 0
+        self.is_stuck = False  # a load is overdue, and further loads would only queue behind it
 
     @property
     def resident(self) -> list[str]:
-        """With those that are loading. Any thread may ask."""
-        return sorted(filter(None, self.contents.copy().values()))
+        """The adapters that are loaded or loading. Any thread may read this."""
+        return sorted(adapter for adapter in self.adapters.copy().values() if adapter)
 
     def slot_of(self, adapter: str) -> int | None:
-        return next((slot for slot, held in self.contents.items() if held == adapter), None)
+        return next((slot for slot, held in self.adapters.items() if held == adapter), None)
 
     def is_ready(self, adapter: str) -> bool:
-        return not adapter or self.slot_of(adapter) not in (None, *self.loading)
+        if not adapter:
+            return True
+        slot = self.slot_of(adapter)
+        return slot is not None and slot not in self.loading
 
     def touch(self, slot: int, adapter: str) -> None:
-        self.contents = {other: held for other, held in self.contents.items() if other != slot} | {slot: adapter}
+        """Assigns a slot, and makes it the most recently used."""
+        others = {other: held for other, held in self.adapters.items() if other != slot}
+        self.adapters = others | {slot: adapter}
 
     def finish_load(self, slot: int, *, has_failed: bool) -> None:
         self.loading.discard(slot)
         self.is_stuck = False
         if has_failed:
-            self.contents = {slot: ""} | self.contents | {slot: ""}
+            others = {other: held for other, held in self.adapters.items() if other != slot}
+            self.adapters = {slot: ""} | others
 
 
-class Claims:
-    """One pass over the waiting sequences, in order of rank. What an earlier one waits for, no later one can take."""
+class LoRAClaims:
+    """Assigns slots during one pass over the waiting queue. A later sequence cannot take an earlier one's slot."""
 
     def __init__(
         self,
         slots: LoRASlots,
-        users: Callable[[], Iterable[Sequence]],
-        displace: Callable[[list[Sequence]], bool],
+        *,
+        active_sequences: Callable[[], Iterable[Sequence]],
+        preempt: Callable[[list[Sequence]], bool],
         events: list[Event],
     ) -> None:
-        """`displace` returns whether those sequences have all let go of their slot by now."""
-        self._slots, self._users, self._displace, self._events = slots, users, displace, events
-        self._answers: dict[str, int | None] = {"": 0}
-        self._taken: set[int] = set()
+        """`preempt` returns whether all those sequences have let go of their slot by now."""
+        self._slots = slots
+        self._active_sequences = active_sequences
+        self._preempt = preempt
+        self._events = events
+        self._slot_by_adapter: dict[str, int | None] = {"": 0}
+        self._claimed: set[int] = set()
 
     def claim(self, sequence: Sequence) -> int | None:
-        """The slot with which it may start now, or None if it must wait."""
-        if sequence.adapter not in self._answers:
-            self._answers[sequence.adapter] = self._find_slot(sequence)
-        return self._answers[sequence.adapter]
+        """Returns the slot with which a sequence may start now, or None if it must wait."""
+        if sequence.adapter not in self._slot_by_adapter:
+            self._slot_by_adapter[sequence.adapter] = self._find_slot(sequence)
+        return self._slot_by_adapter[sequence.adapter]
 
     def _find_slot(self, sequence: Sequence) -> int | None:
-        slots = self._slots
-        if (slot := slots.slot_of(sequence.adapter)) is None:
-            if (slot := self._clear_a_slot(sequence)) is None:
+        slot = self._slots.slot_of(sequence.adapter)
+        if slot in self._claimed:
+            return None
+        if slot is None:
+            slot = self._evict_for(sequence)
+            if slot is None:
                 return None
-            slots.loading.add(slot)
-            slots.loads += 1
+            self._slots.loading.add(slot)
+            self._slots.num_loads += 1
             self._events.append(LoadAdapter(sequence.request_id, slot, sequence.adapter))
-        elif slot in self._taken:
+        self._claimed.add(slot)
+        self._slots.touch(slot, sequence.adapter)
+        return None if slot in self._slots.loading else slot
+
+    def _evict_for(self, sequence: Sequence) -> int | None:
+        unavailable = self._claimed | self._slots.loading
+        users: dict[int, list[Sequence]] = {slot: [] for slot in self._slots.adapters if slot not in unavailable}
+        if self._slots.is_stuck or not users:
             return None
-        self._taken.add(slot)
-        slots.touch(slot, sequence.adapter)
-        return None if slot in slots.loading else slot
+        for user in self._active_sequences():
+            if user.lora_index in users:
+                users[user.lora_index].append(user)
 
-    def _clear_a_slot(self, sequence: Sequence) -> int | None:
-        slots, barred = self._slots, self._taken | self._slots.loading
-        users: dict[int, list[Sequence]] = {slot: [] for slot in slots.contents if slot not in barred}
-        if slots.is_stuck or not users:
-            return None
-        for user in self._users():
-            users.get(user.slot, []).append(user)
+        def can_preempt_users(slot: int) -> bool:
+            return all(not user.is_for_transfer and user.yields_to(sequence) for user in users[slot])
 
-        def all_yield(slot: int) -> bool:
-            return all(user.params is not None and user.yields_to(sequence) for user in users[slot])
-
-        slot = min(users, key=lambda slot: (not all_yield(slot), len(users[slot])))
-        # Even if it is in use, it gets no new sequences, or a busy adapter could keep its slot for ever.
-        self._taken.add(slot)
-        return slot if all_yield(slot) and self._displace(users[slot]) else None
+        slot = min(users, key=lambda slot: (not can_preempt_users(slot), len(users[slot])))
+        # Even if the slot stays in use it gets no new sequences, or a busy adapter could keep it for ever.
+        self._claimed.add(slot)
+        if can_preempt_users(slot) and self._preempt(users[slot]):
+            return slot
+        return None

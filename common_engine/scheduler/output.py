@@ -1,9 +1,8 @@
-"""What passes between the scheduler and an executor. All but a guide and a trail is plain data."""
+"""What passes between the scheduler and an executor. All of it is plain data."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeVar, cast
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -12,111 +11,125 @@ from common_engine.protocol.events import Event, Logprobs
 from common_engine.protocol.params import SamplingParams
 from common_engine.support.errors import RequestError
 
-HiddenStates = npt.NDArray[np.float32]  # the last layer's hidden states, before any norm
-T = TypeVar("T")
+# These are the last layer's outputs, before the final norm: [tokens, hidden_size].
+HiddenStates = npt.NDArray[np.float32]
 
 
-class Guide(Protocol):
-    def allowed(self, tokens: list[int], prompt_length: int, drafts: Sequence[int] = ()) -> bytes:
-        """A bit for each token that may come next, the lowest first. Raises RequestError if it cannot tell."""
-
-    def forced(self, tokens: list[int], prompt_length: int) -> list[int]:
-        """What must come next, if the grammar leaves no choice."""
-
-    def count_allowed(self, tokens: list[int], prompt_length: int, drafts: list[int]) -> int: ...
-
-
-@dataclass(slots=True)
-class SamplingInput:
-    """All that decides a sequence's next token, apart from its logits."""
-
-    params: SamplingParams
+class SequenceId(NamedTuple):
+    request_id: int
     choice: int
-    tokens: list[int]
-    prompt_length: int
-    guide: Guide | None = None
-    drafts: Sequence[int] = ()  # taken to follow `tokens`
-    is_scored: bool = True  # it yields the logprobs that `params` asks for
-
-    @property
-    def position(self) -> int:
-        return len(self.tokens) + len(self.drafts)
-
-    @property
-    def tokens_left(self) -> int:
-        """With this one."""
-        return self.prompt_length + (self.params.max_tokens or 1) - self.position
 
 
 @dataclass(slots=True)
-class DraftState:
-    """A sequence as drafters see it. What they note lasts only as long as its blocks, and never leaves the node."""
+class SequenceData:
+    """All that decides a sequence's next token, apart from its logits and its grammar.
 
-    tokens: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)  # of its computed blocks, at least
-    may_draw: bool = False
-    tpot: float = math.inf  # the limit on its time per token
-    _states: dict[type, Any] = field(default_factory=dict)
+    The two lists are the scheduler's own and grow as steps commit, so an executor only reads them.
+    """
 
-    def state_of(self, kind: type[T]) -> T:
-        if kind not in self._states:
-            self._states[kind] = kind()
-        return cast(T, self._states[kind])
+    id: SequenceId
+    params: SamplingParams
+    token_ids: list[int]  # the prompt, and then the output so far
+    num_prompt_tokens: int
+    block_keys: list[bytes] = field(default_factory=list)  # of the computed blocks, at least
+    tpot_slo: float = math.inf
+
+    @property
+    def num_tokens_left(self) -> int:
+        """How many more tokens `max_tokens` allows."""
+        return self.num_prompt_tokens + (self.params.max_tokens or 1) - len(self.token_ids)
 
 
-@dataclass(slots=True)
-class PromptLogprobsRange:
-    """The prompt tokens whose logprobs a chunk yields. Its token at `offset` predicts the first of them."""
+def dummy_sequence() -> SequenceData:
+    """Returns a greedy sequence for steps that are run only to be timed."""
+    return SequenceData(SequenceId(0, 0), SamplingParams(temperature=0), token_ids=[0], num_prompt_tokens=1)
+
+
+class PromptLogprobsRange(NamedTuple):
+    """The prompt tokens whose logprobs a chunk yields. The chunk's token at `offset` predicts the first of them."""
 
     offset: int
-    targets: list[int]
-    top: int
+    target_token_ids: list[int]
+    num_top_logprobs: int
 
 
 @dataclass(slots=True)
 class Chunk:
-    """Consecutive tokens of one sequence, to be computed in this step."""
+    """Consecutive tokens of one sequence that a step computes: part of a prompt, or one token in decode."""
 
-    sequence: tuple[int, int]  # request id and choice
-    tokens: list[int]
-    start: int
-    blocks: list[int]  # those behind every window may be another's by now, so no kernel may read them
-    draw: SamplingInput | None = None
-    scoring: PromptLogprobsRange | None = None
-    follows: bool = False  # its one token is still being drawn by the step before, so `tokens` holds a stand-in
-    trail: DraftState = field(default_factory=DraftState)
-    drafts: int = 0  # so many of its last tokens are guesses, and there is a further draw after each
-    features: int = 0  # the hidden states of so many of its last tokens are wanted
-    hidden: HiddenStates | None = None  # for a model that takes one beside each token
-    slot: int = 0  # of its adapter, or 0 for none
+    sequence: SequenceData
+    token_ids: list[int]
+    start: int  # the position of the first token
+    # There is one table for each KV cache group. Blocks behind a window may be another sequence's by now.
+    block_tables: tuple[list[int], ...]
+    samples: bool = False  # whether a token is sampled after the last one
+    prompt_logprobs: PromptLogprobsRange | None = None
+    lora_index: int = 0  # 0 stands for no adapter
+    # Under async scheduling, the one token is still being sampled by the previous step, and `token_ids` is a stand-in.
+    has_placeholder: bool = False
+
+    # Only speculative decoding sets the rest.
+    num_draft_tokens: int = 0  # the last tokens are drafts, and a token is sampled after each of them too
+    num_hidden_states: int = 0  # the output includes the hidden states of this many of the last tokens
+    input_hidden_states: HiddenStates | None = None  # for a drafter that takes one beside each token
+    earlier_drafts: tuple[int, ...] = ()  # a drafter samples as if these followed the sequence's tokens
+    skips_logprobs: bool = False
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+    @property
+    def num_sampled_tokens(self) -> int:
+        return 1 + self.num_draft_tokens if self.samples else 0
+
+    @property
+    def draft_token_ids(self) -> list[int]:
+        return self.token_ids[len(self.token_ids) - self.num_draft_tokens :]
 
     def without_drafts(self) -> "Chunk":
-        return replace(self, tokens=self.tokens[: -self.drafts], drafts=0, features=max(self.features - self.drafts, 0))
-
-    @property
-    def draw_count(self) -> int:
-        return 1 + self.drafts if self.draw else 0
-
-    @property
-    def draws(self) -> list[SamplingInput]:
-        if self.draw is None or not self.drafts:
-            return [self.draw] if self.draw else []
-        guesses = self.tokens[-self.drafts :]
-        return [replace(self.draw, drafts=guesses[:count]) for count in range(self.drafts + 1)]
-
-
-@dataclass(slots=True)
-class ChunkOutput:
-    token: int | None = None
-    logprobs: Logprobs | None = None
-    prompt_logprobs: list[Logprobs] | None = None
-    error: RequestError | None = None
-    drafts: int = 0  # that were tried
-    after_drafts: Sequence["ChunkOutput"] = ()  # the draw after each that was accepted
-    features: HiddenStates | None = None
+        return replace(
+            self,
+            token_ids=self.token_ids[: -self.num_draft_tokens],
+            num_draft_tokens=0,
+            num_hidden_states=max(self.num_hidden_states - self.num_draft_tokens, 0),
+        )
 
 
 @dataclass(slots=True)
 class SchedulerOutput:
     chunks: list[Chunk] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    # These sequences have lost their blocks since the last output, and no step in flight includes them.
+    preempted_ids: list[SequenceId] = field(default_factory=list)
+    finished_ids: list[SequenceId] = field(default_factory=list)
+
+
+class SampledToken(NamedTuple):
+    token_id: int
+    logprobs: Logprobs | None = None
+
+
+@dataclass(slots=True)
+class ChunkOutput:
+    # A chunk that samples yields one token, and one more for each draft that was accepted.
+    sampled: list[SampledToken] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs] | None = None
+    hidden_states: HiddenStates | None = None
+    error: RequestError | None = None
+
+    @property
+    def num_accepted_drafts(self) -> int:
+        return max(len(self.sampled) - 1, 0)
+
+
+@dataclass(slots=True)
+class ModelRunnerOutput:
+    """A finished step. The times are those of `time.monotonic`."""
+
+    chunks: list[Chunk]
+    outputs: list[ChunkOutput]  # one for each chunk
+    submitted_at: float = 0
+    awaited_at: float = 0
+    finished_at: float = 0
+    next_submitted_at: float | None = None  # set if another step is in flight behind this one

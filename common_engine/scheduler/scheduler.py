@@ -1,398 +1,425 @@
-"""Decides which tokens each step computes. It does no I/O, and is told the time."""
+"""Decides which tokens each step computes. It does no I/O and reads no clock, so tests and the simulator can run it."""
 
 import bisect
 import itertools
 import math
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
-from typing import Literal
 
-from common_engine.kv_cache.block_pool import BlockPool, SchedulingOrder
+from common_engine.kv_cache.block_pool import BlockWriter
+from common_engine.kv_cache.manager import KVCacheBlocks, KVCacheManager
+from common_engine.kv_cache.spec import KVCacheConfig
 from common_engine.protocol.block_keys import root_key
-from common_engine.protocol.events import TRY_ELSEWHERE, BlocksReady, Event, Failure, Fetch, LoadAdapter, Recall
+from common_engine.protocol.events import TRY_ELSEWHERE, Event, Failure, Fetch, LoadAdapter, Recall
 from common_engine.protocol.request import Request
 from common_engine.scheduler.fair_share import FairShare
-from common_engine.scheduler.lora_slots import Claims, LoRASlots
-from common_engine.scheduler.output import Chunk, ChunkOutput, Guide, SchedulerOutput
-from common_engine.scheduler.sequence import Sequence, State
+from common_engine.scheduler.lora_slots import LoRAClaims, LoRASlots
+from common_engine.scheduler.output import Chunk, ChunkOutput, SchedulerOutput, SequenceId
+from common_engine.scheduler.sequence import SEQUENCE_CLASSES, SchedulingOrder, Sequence, SequenceStatus
 from common_engine.scheduler.step_time import StepTime
 from common_engine.scheduler.token_budget import fill_step
+from common_engine.support.math import cdiv
 
-_by_rank = attrgetter("rank")
-# Fewer blocks than this are computed again rather than waited for.
-_WORTH_WAITING = 4
-# So that no priority starves, the oldest request whose turn is this long past is promoted, at intervals.
-_STARVED_SECONDS = 30.0
-_PROMOTION_SECONDS = 5.0
+_by_order = attrgetter("order")
+# If another request is filling fewer of a sequence's next blocks than this, they are computed again, not waited for.
+_MIN_BLOCKS_TO_WAIT_FOR = 4
+# So that no priority starves, the request that has been passed over longest is promoted once it has waited this long.
+_STARVATION_SECONDS = 30.0
+_PROMOTION_INTERVAL_SECONDS = 5.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SchedulerConfig:
-    num_blocks: int
-    block_size: int
+    kv_cache: KVCacheConfig
     max_num_seqs: int
     max_num_batched_tokens: int
-    enable_prefix_caching: bool
-    fingerprint: str
-    first_come: bool = False  # turns are ignored
-    stages: int = 1  # of a pipeline, each of which works on a step of its own
-    async_scheduling: bool = False  # a step may take its tokens from the draws of the one in flight
-    lookahead: int = 0  # the executor may add so many drafts to an answer, where its blocks have room
-    window: int = 0  # no token sees further back than so many positions; 0 if one may
-    adapter_slots: int = 0
+    enable_prefix_caching: bool = True
+    fingerprint: str = ""
+    is_fcfs: bool = False  # requests go strictly by arrival, whatever delay the router asks for
+    pp_size: int = 1
+    async_scheduling: bool = False  # a step may be scheduled before the previous one has sampled its tokens
+    num_lookahead_tokens: int = 0  # a decode gets room for this many draft tokens, if blocks are plentiful
+    max_loras: int = 0
 
     def __post_init__(self) -> None:
-        assert not self.async_scheduling or (self.stages == 1 and not self.lookahead)
+        if self.async_scheduling:
+            assert self.pp_size == 1
+            assert self.num_lookahead_tokens == 0
 
     @property
-    def steps_in_flight(self) -> int:
-        return self.stages + self.async_scheduling
+    def max_steps_in_flight(self) -> int:
+        return 2 if self.async_scheduling else self.pp_size
 
 
 class Scheduler:
-    """Steps commit in the order in which they were scheduled, and several may be in flight."""
+    """Several steps may be in flight, and their outputs must come back in the order in which they were scheduled."""
 
-    def __init__(self, config: SchedulerConfig) -> None:
+    def __init__(self, config: SchedulerConfig, step_time: StepTime | None = None) -> None:
         self.config = config
-        self.step_time = StepTime()
-        self.clear()
+        self.step_time = step_time or StepTime()
+        self.reset()
 
-    def clear(self) -> None:
-        self.pool = BlockPool(self.config.num_blocks)
-        self.adapters = LoRASlots(self.config.adapter_slots)
+    def reset(self) -> None:
+        """Drops every request and the prefix cache."""
+        config = self.config
+        self.kv_cache = KVCacheManager(config.kv_cache)
+        self.loras = LoRASlots(config.max_loras)
         self._fair_share = FairShare(
-            max_num_seqs=self.config.max_num_seqs,
-            num_blocks=self.config.num_blocks,
-            block_size=self.config.block_size,
-            max_num_batched_tokens=self.config.max_num_batched_tokens,
+            max_num_seqs=config.max_num_seqs,
+            num_blocks=config.kv_cache.num_blocks_per_group,
+            block_size=config.kv_cache.block_size,
+            max_num_batched_tokens=config.max_num_batched_tokens,
         )
-        self.waiting: list[Sequence] = []  # both are in order of rank
+        # Both queues are sorted by `Sequence.order`.
+        self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
-        self._queues = dict.fromkeys((State.FETCHING, State.RECALLED, State.RUNNING), self.running)
-        self._queues[State.WAITING] = self.waiting
-        self.prompt_tokens_computed = 0
-        self.preemptions = 0
-        self.blocks_reused = 0
-        self.draft_tokens = self.draft_tokens_accepted = 0
-        self._promoted_at = -math.inf
-        self._requests: dict[int, dict[int, Sequence]] = {}
-        self._ending: dict[tuple[int, int], Sequence] = {}  # ended, but their blocks are still in use
-        self._arrivals = itertools.count()
-        self._lent: dict[int, list[int]] = {}
-        self._news: list[Event] = []  # for the next plan
+        self._queues = {
+            SequenceStatus.WAITING: self.waiting,
+            SequenceStatus.FETCHING: self.running,
+            SequenceStatus.CANCELLING_FETCH: self.running,
+            SequenceStatus.RUNNING: self.running,
+        }
+        self._requests: dict[int, dict[int, Sequence]] = {}  # by request id, and then by choice
+        # These have finished, but a step or a transfer may still write to their blocks.
+        self._awaiting_free: dict[SequenceId, Sequence] = {}
+        self._next_output = SchedulerOutput()
+        self._arrival_counter = itertools.count()
+        self._last_promotion_time = -math.inf
+        self.num_prompt_tokens_computed = 0
+        self.num_preemptions = 0
+        self.num_draft_tokens = 0
+        self.num_accepted_draft_tokens = 0
 
-    def add(
-        self, request_id: int, request: Request, *, guides: Iterable[Guide] = (), fetch: bool = False, now: float = 0
-    ) -> None:
-        """A request with a grammar needs a guide for each choice.
-
-        With `fetch`, blocks that the pool lacks are asked for before they are computed.
-        """
-        # With caching off a request gets a salt of its own, so its choices still share the prompt.
+    def add_request(self, request_id: int, request: Request, *, may_fetch: bool = False, now: float = 0) -> None:
+        """With `may_fetch`, blocks that are not cached here are asked for by a `Fetch` before they are computed."""
+        # With prefix caching off, a request gets a salt of its own, so that its choices still share the prompt.
         salt = request.cache_salt if self.config.enable_prefix_caching else secrets.token_hex()
         root = root_key(self.config.fingerprint, salt, request.adapter)
-        arrival = next(self._arrivals)
-        turn = -math.inf if request.resumed else now if self.config.first_come else now + request.hints.sort_delay
-        choices = self._requests[request_id] = {}
+        arrival_index = next(self._arrival_counter)
+        sort_time = self._sort_time(request, now)
+        self._requests[request_id] = {}
         self._fair_share.add_request(request.hints.tenant)
         for choice in request.choices:
-            choices[choice] = sequence = Sequence(
-                request_id,
-                choice,
+            sequence = SEQUENCE_CLASSES[request.task](
+                SequenceId(request_id, choice),
                 request,
-                rank=SchedulingOrder(False, request.priority, turn, arrival, choice),
+                self.kv_cache,
+                order=SchedulingOrder(False, request.priority, sort_time, arrival_index, choice),
                 root_key=root,
-                block_size=self.config.block_size,
+                arrival_time=now,
+                may_fetch=may_fetch,
+                async_scheduling=self.config.async_scheduling,
             )
-            sequence.may_fetch = fetch
-            sequence.added_at = now
-            sequence.async_scheduling = self.config.async_scheduling
-            bisect.insort(self.waiting, sequence, key=_by_rank)
-        for sequence, guide in zip(choices.values(), guides, strict=bool(request.grammar)):
-            sequence.guide = guide
+            self._requests[request_id][choice] = sequence
+            bisect.insort(self.waiting, sequence, key=_by_order)
 
-    def lend(self, request_id: int, keys: list[bytes]) -> None:
-        """Pins the leading blocks that are here for another node to read, until `abort`. It needs no room."""
-        blocks = self._lent[request_id] = self.pool.lookup(keys)
-        self.pool.retain(blocks)
-        self._news.append(BlocksReady(request_id, blocks, keys[: len(blocks)], 0, last=True))
-
-    def abort(self, request_id: int, choice: int | None = None) -> None:
-        """Ends one choice, or all. What has ended already is ignored."""
-        self.pool.release(self._lent.pop(request_id, []))
+    def abort_request(self, request_id: int, choice: int | None = None) -> None:
+        """Finishes one choice, or all of them. Whatever has finished already is ignored."""
         for sequence in list(self._requests.get(request_id, {}).values()):
-            if choice in (None, sequence.choice):
-                self._end(sequence)
+            if choice is None or choice == sequence.id.choice:
+                self._finish(sequence)
 
     def schedule(self, now: float = 0) -> SchedulerOutput:
-        plan = SchedulerOutput(events=self._news)
-        self._news = []
-        self._promote_starved(now)
-        may_preempt = self.pool.free < len(self.running)
-        if self._fair_share.update_ranks(itertools.chain(self.running, self.waiting), now, may_preempt=may_preempt):
-            self.running.sort(key=_by_rank)
-            self.waiting.sort(key=_by_rank)
-        stalled = self._grow(plan)
-        giving_way = self._admit(plan, now) if stalled is None else set()
-        # Those behind a stalled sequence sit out, so that they can be preempted once their steps commit.
-        # A prompt for another node cannot be preempted, and frees its blocks only by finishing.
-        behind = [] if stalled is None else [s for s in self.running[stalled:] if s.params is None]
-        ready = [s for s in self.running[:stalled] + behind if s.state is State.RUNNING and s.unscheduled]
-        if giving_way:
-            ready = [sequence for sequence in ready if sequence not in giving_way]
-        self._reserve_lookahead(ready)
-        plan.chunks = fill_step(ready, self.config.max_num_batched_tokens, self._most_answers(), self.step_time, now)
+        self._update_order(now)
+        stalled_index = self._allocate_for_running()
+        if stalled_index is None:
+            paused = self._admit_waiting(now)
+        else:
+            # Those behind a stalled sequence are paused, so that they can be preempted once their steps have ended.
+            # A sequence for transfer cannot be preempted, and frees its blocks only by finishing.
+            paused = {sequence for sequence in self.running[stalled_index:] if not sequence.is_for_transfer}
+        ready = [
+            sequence
+            for sequence in self.running
+            if sequence.status is SequenceStatus.RUNNING and sequence.num_unscheduled_tokens and sequence not in paused
+        ]
+        self._allocate_lookahead(ready)
+        output = self._next_output
+        self._next_output = SchedulerOutput()
+        output.chunks = fill_step(ready, self.config.max_num_batched_tokens, self._max_decodes(), self.step_time, now)
         for sequence in ready:
-            if sequence.queue_seconds is None and sequence.in_use:
-                sequence.queue_seconds = now - sequence.added_at
-            elif sequence.answering_since is None and len(sequence.tokens) > sequence.prompt_length:
-                sequence.answering_since = now, len(sequence.tokens)
-        return plan
+            if sequence.queue_seconds is None and sequence.has_pending_writes:
+                sequence.queue_seconds = now - sequence.arrival_time
+            elif sequence.decode_start is None and len(sequence.token_ids) > sequence.num_prompt_tokens:
+                sequence.decode_start = (now, len(sequence.token_ids))
+        return output
 
-    def commit(self, plan: SchedulerOutput, results: list[ChunkOutput]) -> list[Event]:
-        return [event for step in zip(plan.chunks, results, strict=True) for event in self._commit_chunk(*step)]
+    def update_from_output(self, chunks: list[Chunk], outputs: list[ChunkOutput]) -> list[Event]:
+        events: list[Event] = []
+        for chunk, output in zip(chunks, outputs, strict=True):
+            events += self._update_sequence(chunk, output)
+        return events
 
-    def advance_fetch(self, fetch: Fetch, landed: int, cached_tokens: int | None = None) -> None:
-        """The fetch's first `landed` blocks have arrived whole, so others may use them."""
-        if landed and (sequence := self._requests.get(fetch.request_id, {}).get(fetch.choice)):
-            sequence.scheduled = end = (fetch.first + landed) * self.config.block_size
-            self._advance(sequence, end, "fetched")
-            sequence.count_cached(
-                end if cached_tokens is None else min(cached_tokens, end), at_prefill=cached_tokens is not None
-            )
+    def advance_fetch(self, fetch: Fetch, num_blocks: int, num_cached_at_prefill: int | None = None) -> None:
+        """Records that the KV for a prefix of `num_blocks` blocks has arrived, so that others may use it too."""
+        sequence = self._requests.get(fetch.request_id, {}).get(fetch.choice)
+        if sequence:
+            sequence.mark_fetched(num_blocks, num_cached_at_prefill)
 
-    def finish_fetch(self, fetch: Fetch, doubtful: list[int] | None = None) -> None:
-        """What has not landed gets computed. Nothing more will be written, but perhaps to the `doubtful` blocks."""
-        self.pool.quarantine(doubtful or [])
-        if sequence := self._ending.pop((fetch.request_id, fetch.choice), None):
-            self._release(sequence)
+    def finish_fetch(self, fetch: Fetch, unsafe_block_ids: list[int] | None = None) -> None:
+        """What has not arrived gets computed. The unsafe blocks may still be written to, and are quarantined."""
+        self.kv_cache.block_pool.quarantine(unsafe_block_ids or [])
+        finished = self._awaiting_free.pop(SequenceId(fetch.request_id, fetch.choice), None)
+        if finished:
+            self._free_finished(finished)
             return
         sequence = self._requests[fetch.request_id][fetch.choice]
-        if doubtful or sequence.state is State.RECALLED:
+        if unsafe_block_ids or sequence.status is SequenceStatus.CANCELLING_FETCH:
             self._preempt(sequence)
         else:
-            self._run(sequence, self._news)
+            self._start_running(sequence)
 
-    def finish_load(self, load: LoadAdapter, error: str | None = None) -> None:
-        self.adapters.finish_load(load.slot, has_failed=error is not None)
+    def finish_lora_load(self, event: LoadAdapter, error: str | None = None) -> None:
+        self.loras.finish_load(event.slot, has_failed=error is not None)
         if error is not None:
-            self._send_away(lambda adapter: adapter == load.adapter, error)
+            self._fail_for_adapter([each for each in self.waiting if each.adapter == event.adapter], error)
 
-    def give_up_on_loads(self, reason: str) -> None:
-        """Fails the requests that wait for an adapter. No other load begins until one ends."""
-        self.adapters.is_stuck = True
-        self._send_away(lambda adapter: not self.adapters.is_ready(adapter), reason)
+    def fail_pending_lora_requests(self, reason: str) -> None:
+        self.loras.is_stuck = True
+        self._fail_for_adapter([each for each in self.waiting if not self.loras.is_ready(each.adapter)], reason)
 
-    def _send_away(self, is_lacking: Callable[[str], bool], reason: str) -> None:
-        for request_id in {sequence.request_id for sequence in self.waiting if is_lacking(sequence.adapter)}:
-            self.abort(request_id)
-            self._news.append(Failure(request_id, f"Its adapter cannot be loaded: {reason}", TRY_ELSEWHERE))
+    def skip_decode_steps(self, sequence_id: SequenceId, num_steps: int) -> None:
+        """Acts as if the scheduled decode step, and those after it, had each sampled token 0 and reported nothing."""
+        sequence = self._requests[sequence_id.request_id][sequence_id.choice]
+        sequence.token_ids += [0] * num_steps
+        sequence.num_scheduled_tokens += num_steps - 1
+        sequence.num_computed_tokens = sequence.num_scheduled_tokens
 
-    def _most_answers(self) -> int:
-        """Answers are spread over a pipeline's steps. Were they all in one, the other stages would idle."""
-        if self.config.stages == 1:
+    def _fail_for_adapter(self, sequences: list[Sequence], reason: str) -> None:
+        for request_id in {sequence.request_id for sequence in sequences}:
+            self.abort_request(request_id)
+            failure = Failure(request_id, f"Its adapter cannot be loaded: {reason}", TRY_ELSEWHERE)
+            self._next_output.events.append(failure)
+
+    def _sort_time(self, request: Request, now: float) -> float:
+        if request.resumed:
+            return -math.inf
+        return now if self.config.is_fcfs else now + request.hints.sort_delay
+
+    def _max_decodes(self) -> int:
+        """Decodes are spread over a pipeline's steps. If they were all in one, the other stages would idle."""
+        if self.config.pp_size == 1:
             return len(self.running)
-        return max(-(-sum(sequence.is_decoding for sequence in self.running) // self.config.stages), 1)
+        return max(cdiv(sum(sequence.is_decoding for sequence in self.running), self.config.pp_size), 1)
+
+    def _update_order(self, now: float) -> None:
+        if now - self._last_promotion_time >= _PROMOTION_INTERVAL_SECONDS:
+            self._last_promotion_time = now
+            self._promote_starved(now)
+        may_preempt = self.kv_cache.block_pool.num_free < len(self.running)
+        if self._fair_share.update_order(itertools.chain(self.running, self.waiting), now, may_preempt=may_preempt):
+            self.running.sort(key=_by_order)
+            self.waiting.sort(key=_by_order)
 
     def _promote_starved(self, now: float) -> None:
-        if now - self._promoted_at < _PROMOTION_SECONDS:
-            return
-        self._promoted_at = now
-        everyone = self.running + self.waiting
-        best = min((sequence.requested_rank.priority for sequence in everyone), default=0)
-        unstarted = (s for s in everyone if s.state is State.WAITING or s.unscheduled > 1)
-        passed_over = (s for s in unstarted if s.requested_rank.priority > best)
-        oldest = min(passed_over, key=attrgetter("requested_rank.sort_time", "rank.arrival", "choice"), default=None)
-        if oldest and now - oldest.requested_rank.sort_time > _STARVED_SECONDS:
-            oldest.requested_rank = oldest.requested_rank._replace(priority=best)
-            oldest.rank = oldest.rank._replace(priority=best)
-            self._queues[oldest.state].sort(key=_by_rank)
+        sequences = self.running + self.waiting
+        best_priority = min((sequence.requested_order.priority for sequence in sequences), default=0)
+        passed_over = [
+            sequence
+            for sequence in sequences
+            if sequence.requested_order.priority > best_priority
+            and (sequence.status is SequenceStatus.WAITING or sequence.num_unscheduled_tokens > 1)
+        ]
+        by_age = attrgetter("requested_order.sort_time", "order.arrival_index", "order.choice")
+        oldest = min(passed_over, key=by_age, default=None)
+        if oldest and now - oldest.requested_order.sort_time > _STARVATION_SECONDS:
+            oldest.requested_order = oldest.requested_order._replace(priority=best_priority)
+            oldest.order = oldest.order._replace(priority=best_priority)
+            self._queues[oldest.status].sort(key=_by_order)
 
-    def _grow(self, plan: SchedulerOutput) -> int | None:
+    def _allocate_for_running(self) -> int | None:
         """Gives each running sequence room for its newest token. Returns the index of the first that must wait."""
         for index, sequence in enumerate(self.running):
-            if (missing := sequence.missing_blocks) > 0:
-                if not self._preempt_until(lambda: self.pool.free >= missing, self.running[index + 1 :], plan):
-                    return index
-                sequence.blocks = sequence.blocks + self.pool.allocate(missing)
+            num_blocks = self.kv_cache.num_blocks_to_allocate(sequence.blocks, sequence.num_tokens)
+            if num_blocks <= 0:
+                continue
+            if not self._preempt_until(partial(self.kv_cache.has_free_blocks, num_blocks), self.running[index + 1 :]):
+                return index
+            self.kv_cache.allocate_slots(sequence.blocks, sequence.num_tokens)
         return None
 
-    def _reserve_lookahead(self, ready: list[Sequence]) -> None:
-        """Only with blocks that no sequence is about to need."""
-        for sequence in ready if self.config.lookahead and not self.waiting else ():
-            short = sequence.blocks_short_of(self.config.lookahead) if sequence.is_decoding else 0
-            if 0 < short <= self.pool.free - len(self.running):
-                sequence.blocks = sequence.blocks + self.pool.allocate(short)
+    def _allocate_lookahead(self, ready: list[Sequence]) -> None:
+        """Makes room for draft tokens, but only with blocks that no sequence is about to need."""
+        if not self.config.num_lookahead_tokens or self.waiting:
+            return
+        num_reserved = len(self.running) * len(self.config.kv_cache.groups)
+        for sequence in ready:
+            if not sequence.is_decoding:
+                continue
+            num_drafts = min(self.config.num_lookahead_tokens, sequence.data.num_tokens_left - 1)
+            num_tokens = len(sequence.token_ids) + num_drafts
+            num_blocks = self.kv_cache.num_blocks_to_allocate(sequence.blocks, num_tokens)
+            if 0 < num_blocks <= self.kv_cache.block_pool.num_free - num_reserved:
+                self.kv_cache.allocate_slots(sequence.blocks, num_tokens)
 
-    def _admit(self, plan: SchedulerOutput, now: float) -> set[Sequence]:
-        """Returns those that must sit out, so that they can be preempted once their steps commit."""
+    def _admit_waiting(self, now: float) -> set[Sequence]:
+        """Starts waiting sequences in order. Returns the running ones to pause, so that they can be preempted soon."""
+        paused: set[Sequence] = set()
         if not self.waiting:
-            return set()
-        prompts = [s for s in self.running if s.unscheduled > 1 and s.state is State.RUNNING]
-        has_budget = True
-        giving_way = set[Sequence]()
+            return paused
 
-        def displace(users: list[Sequence]) -> bool:
-            running = [user for user in users if user.state is not State.ENDED]
-            giving_way.update(running)
-            return self._preempt_until(lambda: all(user.state is State.WAITING for user in users), running, plan)
+        def preempt_lora_users(users: list[Sequence]) -> bool:
+            unfinished = [user for user in users if user.status is not SequenceStatus.FINISHED]
+            paused.update(unfinished)
+            return self._preempt_until(lambda: all(user.status is SequenceStatus.WAITING for user in users), unfinished)
 
-        claims = Claims(self.adapters, lambda: (*self.running, *self._ending.values()), displace, plan.events)
+        lora_claims = LoRAClaims(
+            self.loras,
+            active_sequences=lambda: [*self.running, *self._awaiting_free.values()],
+            preempt=preempt_lora_users,
+            events=self._next_output.events,
+        )
+        prefills = [
+            sequence
+            for sequence in self.running
+            if sequence.status is SequenceStatus.RUNNING and sequence.num_unscheduled_tokens > 1
+        ]
+        has_token_budget = True
         for sequence in self.waiting.copy():
-            if (slot := claims.claim(sequence)) is None:
+            lora_index = lora_claims.claim(sequence)
+            if lora_index is None:
                 continue
-            sequence.slot = slot
-            if has_budget:
-                backlog = sum(other.unscheduled for other in prompts if other.rank < sequence.rank)
-                has_budget = backlog < self.config.max_num_batched_tokens
-            # A prompt that another node computes does not wait for the prompts here.
-            if not (has_budget or sequence.hints.remote_prefill):
+            sequence.lora_index = lora_index
+            if has_token_budget:
+                tokens_ahead = sum(other.num_unscheduled_tokens for other in prefills if other.order < sequence.order)
+                has_token_budget = tokens_ahead < self.config.max_num_batched_tokens
+            # A prompt that a prefill node computes does not wait for the prompts here.
+            if not has_token_budget and not sequence.hints.remote_prefill:
                 continue
-            keys = sequence.keys[: sequence.reusable_blocks]
-            hits = self.pool.lookup(keys)
-            if self._should_wait(sequence, keys[len(hits) : len(hits) + _WORTH_WAITING]):
+            keys = sequence.block_keys[: sequence.num_reusable_blocks]
+            hit = self.kv_cache.get_computed_blocks(keys)
+            if self._should_wait_for(keys[hit.length : hit.length + _MIN_BLOCKS_TO_WAIT_FOR], sequence):
                 continue
-            if (in_the_way := self._make_room(sequence, hits, plan)) is not None:
-                return in_the_way | giving_way
-            self._start(sequence, hits, plan, now)
-            if sequence.state is State.RUNNING:
-                prompts.append(sequence)
-        return giving_way
+            if not self._make_room(sequence, hit, paused):
+                break
+            self._admit(sequence, hit, now)
+            if sequence.status is SequenceStatus.RUNNING:
+                prefills.append(sequence)
+        return paused
 
-    def _should_wait(self, sequence: Sequence, missing: list[bytes]) -> bool:
-        """Whether its next blocks are being filled by its own request, or by one that is at least as urgent."""
-        ranks = [rank for key in missing if (rank := self.pool.promiser(key))]
-        if ranks and ranks[0].arrival == sequence.rank.arrival:
+    def _should_wait_for(self, missing_keys: list[bytes], sequence: Sequence) -> bool:
+        """Returns whether its next blocks are being filled by its own request, or by one that is at least as urgent."""
+        writers = self.kv_cache.pending_writers(missing_keys)
+        if writers and writers[0].request_id == sequence.request_id:
             return True
-        return len(ranks) == _WORTH_WAITING and ranks[0].priority <= sequence.requested_rank.priority
+        return len(writers) == _MIN_BLOCKS_TO_WAIT_FOR and writers[0].priority <= sequence.requested_order.priority
 
-    def _make_room(self, sequence: Sequence, hits: list[int], plan: SchedulerOutput) -> set[Sequence] | None:
-        """A sequence starts only with a seat and with room for all its tokens. It may displace less urgent ones.
+    def _make_room(self, sequence: Sequence, hit: KVCacheBlocks, paused: set[Sequence]) -> bool:
+        """Returns whether a sequence can start, which takes a place in the batch and blocks for all its tokens.
 
-        Returns None if it can start, and otherwise those that it could displace but for their steps in flight.
+        It may preempt less urgent sequences. If only their steps in flight prevent that, it adds them to `paused`.
         """
-        yielding = [other for other in self.running if other.yields_to(sequence)]
-        peers = len(self.running) - len(yielding)
-        victims = [other for other in yielding if other.preemptible]
-        # Each peer keeps a block to grow into, or this sequence would soon be preempted again.
-        needed = sequence.missing_blocks - len(hits) + peers
+        less_urgent = [other for other in self.running if other.yields_to(sequence)]
+        # The others must keep room to grow, or this sequence would soon be preempted again.
+        num_peers = len(self.running) - len(less_urgent)
 
-        def fits(without: list[Sequence]) -> bool:
-            released = (block for victim in without for block in victim.held_blocks)
-            has_seat = len(self.running) - len(without) < self.config.max_num_seqs
-            return has_seat and self.pool.free_beside(hits, released) >= needed
+        def fits_without(victims: list[Sequence]) -> bool:
+            if len(self.running) - len(victims) >= self.config.max_num_seqs:
+                return False
+            freed = [victim.blocks for victim in victims]
+            return self.kv_cache.can_admit(hit, sequence.num_tokens, num_peers=num_peers, freed=freed)
 
-        if fits([]) or (fits(victims) and self._preempt_until(lambda: fits([]), victims, plan)):
-            return None
-        later = [other for other in yielding if other.params is not None]
-        return set(later) if not fits(victims) and fits(later) else set()
+        if fits_without([]):
+            return True
+        preemptible = [other for other in less_urgent if other.is_preemptible]
+        if fits_without(preemptible):
+            return self._preempt_until(lambda: fits_without([]), preemptible)
+        preemptible_later = [other for other in less_urgent if not other.is_for_transfer]
+        if fits_without(preemptible_later):
+            paused.update(preemptible_later)
+        return False
 
-    def _start(self, sequence: Sequence, hits: list[int], plan: SchedulerOutput, now: float) -> None:
-        self.pool.retain(hits)
-        self.blocks_reused += len(hits)
-        sequence.blocks = hits + self.pool.allocate(sequence.missing_blocks - len(hits))
-        sequence.computed = sequence.scheduled = len(hits) * self.config.block_size
-        sequence.count_cached(sequence.computed)
-        for block, key in zip(sequence.blocks[len(hits) :], sequence.keys[len(hits) :], strict=False):
-            self.pool.promise(block, key, sequence.requested_rank)
-        if fetch := sequence.fetch(len(hits), now):
-            self._move(sequence, State.FETCHING)
-            plan.events.append(fetch)
+    def _admit(self, sequence: Sequence, hit: KVCacheBlocks, now: float) -> None:
+        writer = BlockWriter(sequence.request_id, sequence.requested_order.priority)
+        sequence.blocks = self.kv_cache.admit(hit, sequence.num_tokens, sequence.block_keys, writer)
+        sequence.num_computed_tokens = hit.length * self.config.kv_cache.block_size
+        sequence.num_scheduled_tokens = sequence.num_computed_tokens
+        sequence.count_cached_tokens(sequence.num_computed_tokens)
+        fetch = sequence.make_fetch(now)
+        if fetch:
+            self._set_status(sequence, SequenceStatus.FETCHING)
+            self._next_output.events.append(fetch)
         else:
-            self._run(sequence, plan.events)
+            self._start_running(sequence)
 
-    def _run(self, sequence: Sequence, events: list[Event]) -> None:
-        self._move(sequence, State.RUNNING)
-        if sequence.params is None and sequence.computed:
-            events.append(self._offer(sequence))
+    def _start_running(self, sequence: Sequence) -> None:
+        events, status = sequence.start_running()
+        self._next_output.events += events
+        self._set_status(sequence, status)
 
-    def _preempt_until(self, satisfied: Callable[[], bool], candidates: list[Sequence], plan: SchedulerOutput) -> bool:
-        victims = (victim for victim in reversed(candidates) if victim.preemptible)
-        while not satisfied():
+    def _preempt_until(self, is_satisfied: Callable[[], bool], candidates: list[Sequence]) -> bool:
+        """Preempts candidates from the last on. Returns False if they run out, or if a fetch must stop first."""
+        victims = (victim for victim in reversed(candidates) if victim.is_preemptible)
+        while not is_satisfied():
             victim = next(victims, None)
-            if victim and victim.state is State.FETCHING:
-                victim.state = State.RECALLED
-                plan.events.append(Recall(*victim.id))
-            if victim is None or victim.state is State.RECALLED:
+            if victim is None:
+                return False
+            if victim.status is SequenceStatus.FETCHING:
+                victim.status = SequenceStatus.CANCELLING_FETCH
+                self._next_output.events.append(Recall(victim.request_id, victim.id.choice))
+            if victim.status is SequenceStatus.CANCELLING_FETCH:
                 return False
             self._preempt(victim)
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._release(sequence)
-        self._move(sequence, State.WAITING)
-        self.preemptions += 1
+        """Preemption is by recomputation, though the freed blocks stay in the prefix cache until they are evicted."""
+        sequence.free_blocks()
+        self._set_status(sequence, SequenceStatus.WAITING)
+        self._next_output.preempted_ids.append(sequence.id)
+        self.num_preemptions += 1
 
-    def _commit_chunk(self, chunk: Chunk, result: ChunkOutput) -> list[Event]:
-        end = chunk.start + len(chunk.tokens)
-        if sequence := self._ending.get(chunk.sequence):
-            if end == sequence.scheduled:
-                self._release(self._ending.pop(chunk.sequence))
+    def _update_sequence(self, chunk: Chunk, output: ChunkOutput) -> list[Event]:
+        sequence_id = chunk.sequence.id
+        end = chunk.end - chunk.num_draft_tokens
+        finished = self._awaiting_free.get(sequence_id)
+        if finished:
+            if end == finished.num_scheduled_tokens:
+                self._free_finished(self._awaiting_free.pop(sequence_id))
             return []
-        sequence = self._requests[chunk.sequence[0]][chunk.sequence[1]]
-        if result.error is not None:
-            sequence.computed = end
-            self.abort(sequence.request_id)
-            return [Failure(sequence.request_id, str(result.error), result.error.status)]
-        self.prompt_tokens_computed += max(0, min(end, sequence.prompt_length) - chunk.start)
-        self._advance(sequence, end, "computed")
-        if self.config.window and (behind := sequence.drop_blocks_behind(self.config.window)):
-            self.pool.release(behind)
-            self.pool.evict_last(sequence.keys[: sequence.dropped])
-        sequence.prompt_logprobs += result.prompt_logprobs or ()
-        if sequence.params is None:
-            return [self._offer(sequence)]
-        return [] if result.token is None else self._append(sequence, result)
+        sequence = self._requests[sequence_id.request_id][sequence_id.choice]
+        if output.error is not None:
+            sequence.num_computed_tokens = end
+            self.abort_request(sequence.request_id)
+            return [Failure(sequence.request_id, str(output.error), output.error.status)]
+        if chunk.start < sequence.num_prompt_tokens:
+            self.num_prompt_tokens_computed += min(end, sequence.num_prompt_tokens) - chunk.start
+        if chunk.num_draft_tokens:
+            self.num_draft_tokens += chunk.num_draft_tokens
+            self.num_accepted_draft_tokens += output.num_accepted_drafts
+        sequence.mark_computed(end)
+        sequence.free_skipped_blocks()
+        events, status = sequence.process_output(output)
+        if status is SequenceStatus.FINISHED:
+            self._finish(sequence)
+        elif status is not sequence.status:
+            self._set_status(sequence, status)
+        return events
 
-    def _append(self, sequence: Sequence, result: ChunkOutput) -> list[Event]:
-        """An accepted draft's KV is in place already. That of the others lies past `computed`, and is overwritten."""
-        self.draft_tokens += result.drafts
-        self.draft_tokens_accepted += len(result.after_drafts)
-        tokens: list[Event] = []
-        for drawn in (result, *result.after_drafts):
-            assert drawn.token is not None
-            if tokens:
-                sequence.scheduled += 1
-                self._advance(sequence, sequence.scheduled, "computed")
-            tokens.append(token := sequence.append(drawn.token, drawn.logprobs))
-            if token.finish_reason:
-                self._end(sequence)
-                break
-        return tokens
-
-    def _advance(self, sequence: Sequence, computed: int, origin: Literal["computed", "fetched"]) -> None:
-        for index in range(sequence.computed // self.config.block_size, computed // self.config.block_size):
-            self.pool.publish(sequence.blocks[index], sequence.keys[index], origin)
-        sequence.computed = computed
-
-    def _offer(self, sequence: Sequence) -> Event:
-        if sequence.computed == len(sequence.tokens):
-            self._move(sequence, State.HELD)
-        return sequence.offer()
-
-    def _end(self, sequence: Sequence) -> None:
-        if sequence.in_use:
-            self._ending[sequence.id] = sequence
+    def _finish(self, sequence: Sequence) -> None:
+        if sequence.has_pending_writes:
+            self._awaiting_free[sequence.id] = sequence
         else:
-            self._release(sequence)
-        self._move(sequence, State.ENDED)
+            self._free_finished(sequence)
+        self._set_status(sequence, SequenceStatus.FINISHED)
         choices = self._requests[sequence.request_id]
-        del choices[sequence.choice]
+        del choices[sequence.id.choice]
         if not choices:
             del self._requests[sequence.request_id]
             self._fair_share.remove_request(sequence.hints.tenant)
 
-    def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.held_blocks)
-        if sequence.dropped:  # the rest is of use only after these, so they must be the last to be evicted
-            self.pool.refresh(sequence.keys[: sequence.dropped])
-        sequence.release()
+    def _free_finished(self, sequence: Sequence) -> None:
+        sequence.free_blocks()
+        self._next_output.finished_ids.append(sequence.id)
 
-    def _move(self, sequence: Sequence, state: State) -> None:
-        if (old := self._queues.get(sequence.state)) is not None:
-            del old[bisect.bisect_left(old, sequence.rank, key=_by_rank)]
-        if (new := self._queues.get(state)) is not None:
-            bisect.insort(new, sequence, key=_by_rank)
-        sequence.state = state
+    def _set_status(self, sequence: Sequence, status: SequenceStatus) -> None:
+        old_queue = self._queues.get(sequence.status)
+        if old_queue is not None:
+            del old_queue[bisect.bisect_left(old_queue, sequence.order, key=_by_order)]
+        new_queue = self._queues.get(status)
+        if new_queue is not None:
+            bisect.insort(new_queue, sequence, key=_by_order)
+        sequence.status = status

@@ -1,197 +1,313 @@
-"""One choice of one request, and how far its KV has come."""
+"""A sequence is one choice of one request. Each task has a subclass, which says what its computed tokens yield."""
 
+from abc import ABC, abstractmethod
 from enum import Enum, auto
+from typing import Any, ClassVar, NamedTuple
 
-from common_engine.kv_cache.block_pool import SchedulingOrder
+from common_engine.kv_cache.manager import KVCacheManager
 from common_engine.protocol.block_keys import extend_keys
-from common_engine.protocol.events import BlocksReady, Fetch, FinishReason, Logprobs, Token
-from common_engine.protocol.request import Request
-from common_engine.scheduler.output import Chunk, DraftState, Guide, PromptLogprobsRange, SamplingInput
+from common_engine.protocol.events import BlocksReady, Event, Fetch, FinishReason, Logprobs, Token
+from common_engine.protocol.request import Request, Task
+from common_engine.scheduler.output import (
+    Chunk,
+    ChunkOutput,
+    PromptLogprobsRange,
+    SampledToken,
+    SequenceData,
+    SequenceId,
+)
+
+_PLACEHOLDER_TOKEN_ID = 0
 
 
-class State(Enum):
+class SequenceStatus(Enum):
     WAITING = auto()
-    FETCHING = auto()  # its blocks are being filled from another node
-    RECALLED = auto()  # the same, but it goes back to waiting once that stops
+    FETCHING = auto()  # a transfer is filling its blocks
+    CANCELLING_FETCH = auto()  # it is being preempted, and goes back to waiting once the transfer has stopped
     RUNNING = auto()
-    HELD = auto()  # computed, and pinned for another node to read
-    ENDED = auto()
+    PINNED = auto()  # it is computed, and keeps its blocks for another node to read
+    FINISHED = auto()
 
 
-class Sequence:
-    """There are no phases: `computed` catches up with `tokens`, and then a token is drawn."""
+class SchedulingOrder(NamedTuple):
+    """A sequence's place in the queues. The lowest goes first."""
+
+    is_over_share: bool  # its tenant's other sequences use up the tenant's fair share of the node
+    priority: int
+    sort_time: float  # its arrival time plus the delay that the router asked for
+    arrival_index: int
+    choice: int
+
+
+class Sequence(ABC):
+    """There are no prefill and decode phases: `num_computed_tokens` just catches up with `token_ids`."""
+
+    # Another node may be reading the blocks of a sequence for transfer, so such a one is never preempted.
+    is_for_transfer: ClassVar[bool] = False
 
     def __init__(
-        self, request_id: int, choice: int, request: Request, *, rank: SchedulingOrder, root_key: bytes, block_size: int
+        self,
+        sequence_id: SequenceId,
+        request: Request,
+        kv_cache: KVCacheManager,
+        *,
+        order: SchedulingOrder,
+        root_key: bytes,
+        arrival_time: float,
+        may_fetch: bool,
+        async_scheduling: bool,
     ) -> None:
-        self.request_id = request_id
-        self.choice = choice
-        self.id = request_id, choice
-        self.params = request.params
-        self.tokens = [*request.prompt, *(request.output_tokens or {}).get(choice, ())]
-        self.prompt_length = len(request.prompt)
-        self.requested_rank = rank
-        self.rank = rank  # it differs from the requested one only while several tenants share the node
+        self.id = sequence_id
+        self.request_id = sequence_id.request_id
         self.hints = request.hints
         self.adapter = request.adapter
-        self.slot = 0  # of its adapter, while it runs
-        self.added_at = 0.0
-        self.answering_since: tuple[float, int] | None = None  # the time of its first token here, and its length then
-        self.queue_seconds: float | None = None  # until its first chunk
-        self.state = State.WAITING
-        self.async_scheduling = False  # a token may be scheduled while it is being drawn
-        self._awaited = 0  # the number of such tokens
-        self.may_fetch = False
-        self.guide: Guide | None = None
-        self.cached_tokens = 0
-        self.prompt_logprobs: list[Logprobs] = []
-        self._resumed = request.resumed
-        self._has_computed = self._was_prefilled = False
-        is_first = choice == 0 and len(self.tokens) == self.prompt_length
-        self._wants_scores = is_first and self.params is not None and self.params.prompt_logprobs is not None
-        self._stop_tokens = frozenset((self.params and self.params.stop_token_ids) or ())
+        self.token_ids = [*request.prompt, *(request.output_tokens or {}).get(sequence_id.choice, ())]
+        self.num_prompt_tokens = len(request.prompt)
+        self.data = SequenceData(
+            sequence_id, request.params, self.token_ids, self.num_prompt_tokens, tpot_slo=request.hints.tpot
+        )
+        self.status = SequenceStatus.WAITING
+        self.requested_order = order
+        self.order = order  # it differs from the requested one only while several tenants share the node
+        self.lora_index = 0
+        self.arrival_time = arrival_time
+        self.queue_seconds: float | None = None  # from its arrival to its first chunk
+        self.decode_start: tuple[float, int] | None = None  # the time of its first decode step here, and its length
+
+        self.blocks = kv_cache.empty_blocks()
+        self.num_computed_tokens = 0
+        self.num_scheduled_tokens = 0  # this also counts the steps in flight
+        self.num_cached_tokens = 0
+        self._num_placeholders = 0  # tokens that may be scheduled although they are still being sampled
+
+        self._kv_cache = kv_cache
+        self._block_size = kv_cache.config.block_size
         self._root_key = root_key
-        self._block_size = block_size
-        self._keys: list[bytes] = []
-        self.release()
-
-    def release(self) -> None:
-        """Forgets its blocks."""
-        self.blocks: list[int] = []
-        self.dropped = 0  # so many of those lie behind the window, and are no longer its own
-        self.computed = 0  # tokens whose KV is in `blocks`
-        self.scheduled = 0  # the same, with the steps in flight
-        self._trail = DraftState(self.tokens, self._keys, self.params is not None, self.hints.tpot)
+        self._may_fetch = may_fetch
+        self._async_scheduling = async_scheduling
+        self._is_resumed = request.resumed
+        self._has_been_scheduled = False
+        self._was_prefilled_remotely = False
 
     @property
-    def keys(self) -> list[bytes]:
-        """The keys of all its full blocks."""
-        extend_keys(self._keys, self._root_key, self.tokens, self._block_size)
-        return self._keys
-
-    @property
-    def held_blocks(self) -> list[int]:
-        return self.blocks[self.dropped :]
-
-    @property
-    def unscheduled(self) -> int:
-        return len(self.tokens) + self._awaited - self.scheduled
-
-    @property
-    def missing_blocks(self) -> int:
-        return -(-(len(self.tokens) + self._awaited) // self._block_size) - len(self.blocks)
-
-    def blocks_short_of(self, drafts: int) -> int:
-        assert self.params and self.params.max_tokens  # noqa: PT018
-        length = min(len(self.tokens) + drafts, self.prompt_length + self.params.max_tokens - 1)
-        return -(-length // self._block_size) - len(self.blocks)
-
-    @property
-    def reusable_blocks(self) -> int:
+    @abstractmethod
+    def num_reusable_blocks(self) -> int:
         """How many leading blocks may come from a cache. A position whose logits are needed must be computed."""
-        if self.params is None:
-            return len(self.tokens) // self._block_size
-        return (len(self.prompt_logprobs) if self._lacks_scores else len(self.tokens) - 1) // self._block_size
+
+    @abstractmethod
+    def process_output(self, output: ChunkOutput) -> tuple[list[Event], SequenceStatus]:
+        """Returns what a computed chunk yields, and the sequence's next status."""
+
+    def start_running(self) -> tuple[list[Event], SequenceStatus]:
+        """Returns what the cached or fetched prefix yields, and the sequence's next status."""
+        return [], SequenceStatus.RUNNING
 
     @property
-    def in_use(self) -> bool:
+    def block_keys(self) -> list[bytes]:
+        """The keys of all its full blocks."""
+        extend_keys(self.data.block_keys, self._root_key, self.token_ids, self._block_size)
+        return self.data.block_keys
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.token_ids) + self._num_placeholders
+
+    @property
+    def num_unscheduled_tokens(self) -> int:
+        return len(self.token_ids) + self._num_placeholders - self.num_scheduled_tokens
+
+    @property
+    def has_pending_writes(self) -> bool:
         """Whether a step or a transfer may still write to its blocks."""
-        return self.scheduled > self.computed or self.state in (State.FETCHING, State.RECALLED)
+        is_fetching = self.status in (SequenceStatus.FETCHING, SequenceStatus.CANCELLING_FETCH)
+        return is_fetching or self.num_scheduled_tokens > self.num_computed_tokens
 
     @property
     def is_decoding(self) -> bool:
-        return self.params is not None and self.computed == len(self.tokens) - 1
+        return not self.is_for_transfer and self.num_computed_tokens == len(self.token_ids) - 1
 
     @property
     def is_prefilled_elsewhere(self) -> bool:
-        return self.state is State.FETCHING or (self.state is State.WAITING and self.hints.remote_prefill)
+        if self.status is SequenceStatus.WAITING:
+            return self.hints.remote_prefill
+        return self.status is SequenceStatus.FETCHING
 
     @property
-    def preemptible(self) -> bool:
-        # Another node may be reading the blocks of a sequence with no parameters.
-        return self.params is not None and self.scheduled == self.computed
-
-    @property
-    def _lacks_scores(self) -> bool:
-        return self._wants_scores and len(self.prompt_logprobs) < self.prompt_length - 1
-
-    def drop_blocks_behind(self, window: int) -> list[int]:
-        """Those that no token still to be computed will see. A prompt for another node keeps them all."""
-        first = self.dropped
-        if self.params is not None:
-            self.dropped = max(self.computed + 1 - window, 0) // self._block_size
-        return self.blocks[first : self.dropped]
-
-    def take_chunk(self, limit: int) -> Chunk:
-        start = self.scheduled
-        self._has_computed = True
-        self.scheduled = end = min(len(self.tokens) + self._awaited, start + limit)
-        follows = start == len(self.tokens)
-        chunk = Chunk(
-            self.id,
-            self.tokens[start:end] or [0],
-            start,
-            self.blocks,
-            follows=follows,
-            trail=self._trail,
-            slot=self.slot,
-        )
-        if self.params is None:
-            return chunk
-        if end >= len(self.tokens):
-            chunk.draw = SamplingInput(self.params, self.choice, self.tokens, self.prompt_length, self.guide)
-            self._awaited += self.async_scheduling and end + 1 - self.prompt_length != self.params.max_tokens
-        if self._lacks_scores:
-            first = max(start, len(self.prompt_logprobs))
-            if targets := self.tokens[first + 1 : min(end + 1, self.prompt_length)]:
-                chunk.scoring = PromptLogprobsRange(first - start, targets, self.params.prompt_logprobs or 0)
-        return chunk
-
-    def append(self, token: int, logprobs: Logprobs | None) -> Token:
-        assert self.params is not None
-        self.tokens.append(token)
-        self._awaited -= self._awaited > 0
-        generated = len(self.tokens) - self.prompt_length
-        reason: FinishReason | None = None
-        if token in self._stop_tokens:
-            reason = "stop"
-        elif generated == self.params.max_tokens:
-            reason = "length"
-        if generated > 1:
-            return Token(self.request_id, self.choice, token, logprobs, reason)
-        scores = self.prompt_logprobs if self._wants_scores else None
-        return Token(
-            self.request_id, self.choice, token, logprobs, reason, self.cached_tokens, scores, self.queue_seconds or 0
-        )
-
-    def count_cached(self, tokens: int, *, at_prefill: bool = False) -> None:
-        """After a preemption it finds the work that was done for it in the cache, which is no hit."""
-        if not self._has_computed and (at_prefill or not self._was_prefilled):
-            self.cached_tokens = max(self.cached_tokens, tokens)
-        self._was_prefilled |= at_prefill
+    def is_preemptible(self) -> bool:
+        return not self.is_for_transfer and self.num_scheduled_tokens == self.num_computed_tokens
 
     def yields_to(self, other: "Sequence") -> bool:
-        """Whether it may be preempted to let the other start. Priority counts only within a tenant."""
+        """Returns whether it may be preempted to let the other start. Priority counts only within a tenant."""
         if self.hints.tenant == other.hints.tenant:
-            own_level = self.requested_rank.priority
-            other_level = other.requested_rank.priority
+            own_level = self.requested_order.priority
+            other_level = other.requested_order.priority
         else:
-            own_level = self.rank.is_over_share
-            other_level = other.rank.is_over_share
-        # A resumed stream has a client in mid-answer, so it displaces those that have not begun.
-        has_begun = self._resumed or len(self.tokens) > self.prompt_length
-        return own_level > other_level or (own_level == other_level and other._resumed and not has_begun)
+            own_level = self.order.is_over_share
+            other_level = other.order.is_over_share
+        if own_level != other_level:
+            return own_level > other_level
+        # The client of a resumed stream is waiting for its next token, so it displaces those that have no output yet.
+        has_output = self._is_resumed or len(self.token_ids) > self.num_prompt_tokens
+        return other._is_resumed and not has_output
 
-    def fetch(self, first: int, now: float) -> Fetch | None:
-        end = self.reusable_blocks
-        if not self.may_fetch or first == end:
-            return None
-        tokens = self.tokens[: end * self._block_size]
-        return Fetch(*self.id, first, self.blocks[first:end], self.keys[:end], tokens, now - self.added_at)
-
-    def offer(self) -> BlocksReady:
-        count = self.computed // self._block_size
-        last = self.computed == len(self.tokens)
-        return BlocksReady(
-            self.request_id, self.blocks[:count], self.keys[:count], self.cached_tokens, last, self.queue_seconds or 0
+    def take_chunk(self, max_num_tokens: int) -> Chunk:
+        start = self.num_scheduled_tokens
+        self.num_scheduled_tokens = min(self.num_tokens, start + max_num_tokens)
+        self._has_been_scheduled = True
+        has_placeholder = start == len(self.token_ids)
+        token_ids = [_PLACEHOLDER_TOKEN_ID] if has_placeholder else self.token_ids[start : self.num_scheduled_tokens]
+        return Chunk(
+            self.data, token_ids, start, self.blocks.tables, lora_index=self.lora_index, has_placeholder=has_placeholder
         )
+
+    def mark_computed(self, num_tokens: int) -> None:
+        """Records that the KV of the first tokens is in place, and adds the blocks that this fills to the cache."""
+        start = self.num_computed_tokens // self._block_size
+        end = num_tokens // self._block_size
+        self.num_computed_tokens = num_tokens
+        if end > start:
+            self._kv_cache.cache_computed_blocks(self.blocks, self.block_keys, start, end)
+
+    def free_skipped_blocks(self) -> None:
+        self._kv_cache.remove_skipped_blocks(
+            self.blocks, self.data.block_keys, self.num_computed_tokens, is_for_transfer=self.is_for_transfer
+        )
+
+    def free_blocks(self) -> None:
+        self._kv_cache.free(self.blocks, self.data.block_keys)
+        self.blocks = self._kv_cache.empty_blocks()
+        self.num_computed_tokens = 0
+        self.num_scheduled_tokens = 0
+
+    def count_cached_tokens(self, num_tokens: int, *, by_prefill_node: bool = False) -> None:
+        """After a preemption a sequence finds its own earlier work in the cache, which does not count as a hit."""
+        if not self._has_been_scheduled and (by_prefill_node or not self._was_prefilled_remotely):
+            self.num_cached_tokens = max(self.num_cached_tokens, num_tokens)
+        if by_prefill_node:
+            self._was_prefilled_remotely = True
+
+    def make_fetch(self, now: float) -> Fetch | None:
+        """Returns a request for the reusable blocks that the local cache lacked, if there is anywhere to ask."""
+        num_local_blocks = self.num_computed_tokens // self._block_size
+        num_blocks = self.num_reusable_blocks
+        if not self._may_fetch or num_local_blocks == num_blocks:
+            return None
+        return Fetch(
+            request_id=self.request_id,
+            choice=self.id.choice,
+            num_local_blocks=num_local_blocks,
+            block_tables=self.blocks.tables,
+            block_keys=self.block_keys[:num_blocks],
+            token_ids=self.token_ids[: num_blocks * self._block_size],
+            queue_seconds=now - self.arrival_time,
+        )
+
+    def mark_fetched(self, num_blocks: int, num_cached_at_prefill: int | None) -> None:
+        start = self.num_computed_tokens // self._block_size
+        if num_blocks <= start:
+            return
+        self._kv_cache.cache_fetched_blocks(self.blocks, self.block_keys, start, num_blocks)
+        num_tokens = num_blocks * self._block_size
+        self.num_computed_tokens = num_tokens
+        self.num_scheduled_tokens = num_tokens
+        if num_cached_at_prefill is None:
+            self.count_cached_tokens(num_tokens)
+        else:
+            self.count_cached_tokens(min(num_cached_at_prefill, num_tokens), by_prefill_node=True)
+
+
+class PrefillSequence(Sequence):
+    """It computes a prompt for a decode node, and offers the blocks as they fill."""
+
+    is_for_transfer = True
+
+    @property
+    def num_reusable_blocks(self) -> int:
+        return len(self.token_ids) // self._block_size
+
+    def start_running(self) -> tuple[list[Event], SequenceStatus]:
+        return self._offer_blocks() if self.num_computed_tokens else super().start_running()
+
+    def process_output(self, output: ChunkOutput) -> tuple[list[Event], SequenceStatus]:
+        return self._offer_blocks()
+
+    def _offer_blocks(self) -> tuple[list[Event], SequenceStatus]:
+        is_last = self.num_computed_tokens == len(self.token_ids)
+        block_ids, keys = self._kv_cache.blocks_to_transfer(
+            self.blocks, self.block_keys, self.num_computed_tokens // self._block_size, with_windows=is_last
+        )
+        offer = BlocksReady(self.request_id, block_ids, keys, self.num_cached_tokens, is_last, self.queue_seconds or 0)
+        return [offer], SequenceStatus.PINNED if is_last else SequenceStatus.RUNNING
+
+
+class GenerateSequence(Sequence):
+    """It samples a token whenever all its tokens are computed."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._params = self.data.params
+        self._stop_token_ids = frozenset(self._params.stop_token_ids or ())
+        self._prompt_logprobs: list[Logprobs] = []
+        # The choices share a prompt, so only the first reports its logprobs, with its first token.
+        is_first = self.id.choice == 0 and len(self.token_ids) == self.num_prompt_tokens
+        self._wants_prompt_logprobs = is_first and self._params.prompt_logprobs is not None
+
+    @property
+    def num_reusable_blocks(self) -> int:
+        num_tokens = len(self._prompt_logprobs) if self._lacks_prompt_logprobs else len(self.token_ids) - 1
+        return num_tokens // self._block_size
+
+    @property
+    def _lacks_prompt_logprobs(self) -> bool:
+        return self._wants_prompt_logprobs and len(self._prompt_logprobs) < self.num_prompt_tokens - 1
+
+    def take_chunk(self, max_num_tokens: int) -> Chunk:
+        chunk = super().take_chunk(max_num_tokens)
+        end = self.num_scheduled_tokens
+        if end >= len(self.token_ids):
+            chunk.samples = True
+            if self._async_scheduling and end + 1 - self.num_prompt_tokens != self._params.max_tokens:
+                self._num_placeholders += 1
+        if self._lacks_prompt_logprobs:
+            first = max(chunk.start, len(self._prompt_logprobs))
+            targets = self.token_ids[first + 1 : min(end + 1, self.num_prompt_tokens)]
+            if targets:
+                num_top = self._params.prompt_logprobs or 0
+                chunk.prompt_logprobs = PromptLogprobsRange(first - chunk.start, targets, num_top)
+        return chunk
+
+    def process_output(self, output: ChunkOutput) -> tuple[list[Event], SequenceStatus]:
+        if output.prompt_logprobs:
+            self._prompt_logprobs += output.prompt_logprobs
+        tokens: list[Event] = []
+        for sampled in output.sampled:
+            if tokens:
+                # The previous token was an accepted draft, so its KV is in place already. The KV of rejected drafts
+                # lies past the computed tokens, and will be overwritten.
+                self.num_scheduled_tokens += 1
+                self.mark_computed(self.num_scheduled_tokens)
+            token = self._append(sampled)
+            tokens.append(token)
+            if token.finish_reason:
+                return tokens, SequenceStatus.FINISHED
+        return tokens, SequenceStatus.RUNNING
+
+    def _append(self, sampled: SampledToken) -> Token:
+        self.token_ids.append(sampled.token_id)
+        if self._num_placeholders:
+            self._num_placeholders -= 1
+        num_output_tokens = len(self.token_ids) - self.num_prompt_tokens
+        finish_reason: FinishReason | None = None
+        if sampled.token_id in self._stop_token_ids:
+            finish_reason = "stop"
+        elif num_output_tokens == self._params.max_tokens:
+            finish_reason = "length"
+        token = Token(self.request_id, self.id.choice, sampled.token_id, sampled.logprobs, finish_reason)
+        if num_output_tokens == 1:
+            token.cached_tokens = self.num_cached_tokens
+            token.prompt_logprobs = self._prompt_logprobs if self._wants_prompt_logprobs else None
+            token.queue_seconds = self.queue_seconds or 0
+        return token
+
+
+SEQUENCE_CLASSES: dict[Task, type[Sequence]] = {Task.GENERATE: GenerateSequence, Task.PREFILL: PrefillSequence}

@@ -1,8 +1,8 @@
-"""A small model of how long a node's step takes. The scheduler, the router and the simulator all plan with it."""
+"""A small model of how long a node's step takes. The scheduler, the router and the simulator all predict with it."""
 
 import math
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from common_engine.scheduler.output import Chunk
@@ -11,35 +11,50 @@ from common_engine.scheduler.output import Chunk
 class StepWork(NamedTuple):
     """What a step computes."""
 
-    tokens: int = 0
-    draws: int = 0
-    pairs: float = 0  # of a prompt's token and one that it attends to, which cost arithmetic
-    context: float = 0  # the positions that lone tokens attend to, which cost memory reads
+    num_tokens: int = 0
+    num_sampled: int = 0
+    # Attention in prefill is bound by arithmetic, so it costs by the pairs of a query and a key.
+    num_pairs: float = 0
+    # Attention in decode is bound by memory bandwidth, so it costs by the tokens whose KV is read.
+    num_context_tokens: float = 0
 
     @classmethod
     def of(cls, chunks: Iterable[Chunk]) -> "StepWork":
-        tokens = draws = context = 0
-        pairs = 0.0
+        num_tokens = 0
+        num_sampled = 0
+        num_pairs = 0.0
+        num_context_tokens = 0
         for chunk in chunks:
-            count = len(chunk.tokens)
-            tokens += count
-            draws += chunk.draw_count
-            if count == 1 + chunk.drafts:
-                context += chunk.start
-                pairs += chunk.drafts * chunk.start
+            length = len(chunk.token_ids)
+            num_tokens += length
+            num_sampled += chunk.num_sampled_tokens
+            if length == 1 + chunk.num_draft_tokens:
+                num_context_tokens += chunk.start
+                num_pairs += chunk.num_draft_tokens * chunk.start
             else:
-                pairs += count * (chunk.start + count / 2)
-        return cls(tokens, draws, pairs, context)
+                num_pairs += length * (chunk.start + length / 2)
+        return cls(num_tokens, num_sampled, num_pairs, num_context_tokens)
+
+    def plus(self, other: "StepWork") -> "StepWork":
+        return StepWork(
+            self.num_tokens + other.num_tokens,
+            self.num_sampled + other.num_sampled,
+            self.num_pairs + other.num_pairs,
+            self.num_context_tokens + other.num_context_tokens,
+        )
 
 
 @dataclass(frozen=True, slots=True)
 class StepTime:
-    """In seconds. Up to `knee` tokens, a step is bound by reading the weights, and further tokens cost little."""
+    """The coefficients are in seconds. /cluster shows them under these names.
+
+    Up to `knee` tokens a step is bound by reading the weights, so that further tokens cost little.
+    """
 
     base: float = 0
     per_token: float = 0
     per_token_past_knee: float = 0  # on top of `per_token`
-    per_draw: float = 0
+    per_draw: float = 0  # for each sampled token
     per_pair: float = 0
     per_context: float = 0
     knee: float = 0
@@ -54,25 +69,40 @@ class StepTime:
         return self.base / max(self.per_token_in_bulk, 1e-9)
 
     def scaled(self, factor: float) -> "StepTime":
-        return StepTime(*(factor * term for term in astuple(self)[:-1]), knee=self.knee)  # type: ignore[misc]
+        return StepTime(
+            base=factor * self.base,
+            per_token=factor * self.per_token,
+            per_token_past_knee=factor * self.per_token_past_knee,
+            per_draw=factor * self.per_draw,
+            per_pair=factor * self.per_pair,
+            per_context=factor * self.per_context,
+            knee=self.knee,
+        )
 
-    def seconds(self, tokens: float, draws: float = 0, pairs: float = 0, context: float = 0) -> float:
-        products = self.per_token * tokens + self.per_token_past_knee * max(tokens - self.knee, 0)
-        return self.base + products + self.per_draw * draws + self.per_pair * pairs + self.per_context * context
+    def seconds(
+        self, num_tokens: float, num_sampled: float = 0, num_pairs: float = 0, num_context_tokens: float = 0
+    ) -> float:
+        """Predicts the time of one step. The arguments are the fields of `StepWork`."""
+        matmul_seconds = self.per_token * num_tokens + self.per_token_past_knee * max(num_tokens - self.knee, 0)
+        seconds = self.base + matmul_seconds + self.per_draw * num_sampled
+        return seconds + self.per_pair * num_pairs + self.per_context * num_context_tokens
 
-    def prompt_seconds(self, start: int, end: int, chunk: int) -> float:
-        """For the tokens from `start` to `end`, on a node that does nothing else."""
-        count = end - start
-        if count <= 0:
+    def prompt_seconds(self, start: int, end: int, chunk_size: int) -> float:
+        """Predicts the prefill time of the tokens from `start` to `end`, on a node that does nothing else."""
+        num_tokens = end - start
+        if num_tokens <= 0:
             return 0
-        steps = math.ceil(count / chunk)
-        products = self.per_token * count + self.per_token_past_knee * max(count - steps * self.knee, 0)
-        return steps * self.base + products + self.per_pair * count * (start + end) / 2
+        num_steps = math.ceil(num_tokens / chunk_size)
+        num_past_knee = max(num_tokens - num_steps * self.knee, 0)
+        matmul_seconds = self.per_token * num_tokens + self.per_token_past_knee * num_past_knee
+        return num_steps * self.base + matmul_seconds + self.per_pair * num_tokens * (start + end) / 2
 
     def tokens_within(self, seconds: float, beside: StepWork, position: float) -> float:
-        """How many prompt tokens at about this position can join a step that must end in time."""
-        spare = seconds - self.seconds(*beside)
-        cheap, cheap_tokens = self.per_token + self.per_pair * position + 1e-12, max(self.knee - beside.tokens, 0)
-        if spare <= cheap * cheap_tokens:
-            return max(spare / cheap, 0)
-        return cheap_tokens + (spare - cheap * cheap_tokens) / (cheap + self.per_token_past_knee)
+        """Returns how many prompt tokens at about this position can join a step that must end within `seconds`."""
+        spare_seconds = seconds - self.seconds(*beside)
+        cost_below_knee = self.per_token + self.per_pair * position + 1e-12
+        num_below_knee = max(self.knee - beside.num_tokens, 0)
+        if spare_seconds <= cost_below_knee * num_below_knee:
+            return max(spare_seconds / cost_below_knee, 0)
+        spare_seconds -= cost_below_knee * num_below_knee
+        return num_below_knee + spare_seconds / (cost_below_knee + self.per_token_past_knee)

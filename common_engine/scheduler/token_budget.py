@@ -1,60 +1,67 @@
-"""Shares out one step: answers in progress go first, and prompts take what the token budget and their SLOs leave."""
+"""Chunked prefill: decodes go first, and prompts take what the token budget and the decodes' TPOT SLOs leave."""
 
 import math
-import operator
 
 from common_engine.scheduler.output import Chunk
 from common_engine.scheduler.sequence import Sequence
 from common_engine.scheduler.step_time import StepTime, StepWork
 
-# A step aims at this share of the tightest limit on the time per output token.
+# A step aims at this share of the strictest TPOT SLO in its batch.
 TPOT_SHARE = 0.9
-# Prompts get this much even when the answers alone are too slow, so that none starves.
+# Prompts get this many tokens even when the decodes alone are too slow, so that none starves.
 SMALLEST_CHUNK = 2
-_TAIL_TOKENS = 16
-# A step of this many times the node's saturation size loses under a tenth to its fixed cost.
+# A prompt with only this many tokens left, such as one whose KV was just transferred, goes ahead of other prompts.
+_NEARLY_DONE_TOKENS = 16
+# A step of this many times the node's saturation size loses under a tenth of its time to the fixed cost.
 _AMPLE_SATURATIONS = 10
 
 
-def fill_step(ready: list[Sequence], budget: int, most_answers: int, step_time: StepTime, now: float) -> list[Chunk]:
-    """`ready` is in order of rank."""
-    answers = list[Sequence]()
-    prompts = list[Sequence]()
+def fill_step(
+    ready: list[Sequence], token_budget: int, max_decodes: int, step_time: StepTime, now: float
+) -> list[Chunk]:
+    """Returns a step's chunks. `ready` is in scheduling order."""
+    decodes: list[Sequence] = []
+    prefills: list[Sequence] = []
     for sequence in ready:
-        (answers if sequence.unscheduled == 1 else prompts).append(sequence)
-    del answers[min(budget, most_answers) :]
-    # The last few tokens of a prompt, such as one that was handed over, are not worth a wait.
-    prompts.sort(key=lambda sequence: (sequence.rank.is_over_share, sequence.rank.priority, not _is_tail(sequence)))
-    chunks = [sequence.take_chunk(1) for sequence in answers]
-    budget -= len(chunks)
-    seconds = min((_longest_step(answer, now) for answer in answers), default=math.inf) if prompts else math.inf
-    work = StepWork.of(chunks) if seconds < math.inf else StepWork()
-    ample = _AMPLE_SATURATIONS * step_time.saturation_tokens or math.inf
-    prompt_tokens = 0
-    for sequence in prompts:
-        if prompt_tokens >= ample:  # another would gain nothing, and hold back the first tokens of those before it
+        if sequence.num_unscheduled_tokens == 1:
+            decodes.append(sequence)
+        else:
+            prefills.append(sequence)
+    del decodes[min(token_budget, max_decodes) :]
+    chunks = [sequence.take_chunk(1) for sequence in decodes]
+    if not prefills:
+        return chunks
+    prefills.sort(key=_prefill_order)
+    max_seconds = min((_max_step_seconds(sequence, now) for sequence in decodes), default=math.inf)
+    work = StepWork.of(chunks)
+    ample_tokens = _AMPLE_SATURATIONS * step_time.saturation_tokens or math.inf
+    for sequence in prefills:
+        # Past this size, another prompt would gain nothing, and would delay the first tokens of those before it.
+        if work.num_tokens - len(decodes) >= ample_tokens:
             break
-        count = budget
-        if seconds < math.inf:
-            fitting = step_time.tokens_within(seconds, work, sequence.scheduled)
-            count = int(min(budget, max(fitting, SMALLEST_CHUNK if len(chunks) == len(answers) else 0)))
-        if count == 0:
+        num_tokens = token_budget - work.num_tokens
+        if max_seconds < math.inf:
+            is_first_prefill = len(chunks) == len(decodes)
+            num_within_slo = step_time.tokens_within(max_seconds, work, sequence.num_scheduled_tokens)
+            num_tokens = int(min(num_tokens, max(num_within_slo, SMALLEST_CHUNK if is_first_prefill else 0)))
+        if num_tokens == 0:
             break
-        chunks.append(sequence.take_chunk(count))
-        budget -= len(chunks[-1].tokens)
-        prompt_tokens += len(chunks[-1].tokens)
-        work = StepWork(*map(operator.add, work, StepWork.of(chunks[-1:])))
+        chunk = sequence.take_chunk(num_tokens)
+        chunks.append(chunk)
+        work = work.plus(StepWork.of([chunk]))
     return chunks
 
 
-def _is_tail(prompt: Sequence) -> bool:
-    return prompt.unscheduled <= _TAIL_TOKENS and prompt.computed > 0
+def _prefill_order(sequence: Sequence) -> tuple[bool, int, bool]:
+    is_nearly_done = sequence.num_computed_tokens > 0 and sequence.num_unscheduled_tokens <= _NEARLY_DONE_TOKENS
+    return sequence.order.is_over_share, sequence.order.priority, not is_nearly_done
 
 
-def _longest_step(answer: Sequence, now: float) -> float:
-    """The limit is on an answer's mean, so one that has fallen behind, for whatever reason, gets shorter steps."""
-    aim = TPOT_SHARE * answer.hints.tpot
-    if answer.answering_since is None or aim == math.inf:
-        return aim
-    since, length = answer.answering_since
-    return min(aim, since + aim * (len(answer.tokens) - length + 1) - now)
+def _max_step_seconds(decode: Sequence, now: float) -> float:
+    """The SLO is on a sequence's mean time per token, so one that has fallen behind gets shorter steps."""
+    target = TPOT_SHARE * decode.hints.tpot
+    if decode.decode_start is None or target == math.inf:
+        return target
+    start_time, start_length = decode.decode_start
+    next_token_due = start_time + target * (len(decode.token_ids) - start_length + 1)
+    return min(target, next_token_due - now)

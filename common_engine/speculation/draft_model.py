@@ -1,52 +1,72 @@
 """Drafts with a smaller model of the same vocabulary."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
-from common_engine.engine import Executor
-from common_engine.scheduler.output import Chunk, ChunkOutput, SamplingInput
-from common_engine.speculation.stepped import SteppedDrafter
+from common_engine.scheduler.interface import Executor
+from common_engine.scheduler.output import Chunk, ChunkOutput, SequenceId
+from common_engine.speculation.autoregressive import AutoregressiveDrafter
 
 
 @dataclass(slots=True)
-class _Progress:
-    computed: int = 0  # of the sequence's tokens
-    guesses: list[int] = field(default_factory=list)  # the drafts whose KV follows theirs
-    noted: int = 0  # blocks
+class _DraftState:
+    num_computed_tokens: int = 0
+    computed_drafts: list[int] = field(default_factory=list)  # the drafts whose KV follows those tokens'
+    num_keyed_blocks: int = 0
 
 
-class DraftModel(SteppedDrafter):
-    def __init__(self, executor: Executor, block_size: int, context: int, step_tokens: int) -> None:
-        super().__init__(executor, block_size, context, step_tokens)
-        self._contents: dict[int, bytes] = {}  # the keys of its whole blocks, so that it too reuses a prefix
+class DraftModel(AutoregressiveDrafter):
+    def __init__(self, executor: Executor, block_size: int, max_model_len: int, max_num_batched_tokens: int) -> None:
+        super().__init__(executor, block_size, max_model_len, max_num_batched_tokens)
+        self._states = defaultdict[SequenceId, _DraftState](_DraftState)
+        # These are the keys of the drafter's own full blocks, by block id, so that it reuses a prefix too.
+        self._block_keys: dict[int, bytes] = {}
 
-    def _pending(self, answer: Chunk) -> int:
-        trail, size = answer.trail, self._block_size
-        progress, last = trail.state_of(_Progress), len(trail.tokens) - 1
-        for guess in progress.guesses:
-            if progress.computed == last or trail.tokens[progress.computed] != guess:
+    def forget(self, sequence_id: SequenceId) -> None:
+        self._states.pop(sequence_id, None)
+
+    def _num_pending_tokens(self, decode: Chunk) -> int:
+        state = self._states[decode.sequence.id]
+        token_ids = decode.sequence.token_ids
+        # The KV of accepted drafts is still good. The last token is always computed, since its logits are needed.
+        for draft in state.computed_drafts:
+            if state.num_computed_tokens == len(token_ids) - 1 or token_ids[state.num_computed_tokens] != draft:
                 break
-            progress.computed += 1
-        progress.guesses = []
-        for index in range(progress.noted, min(last // size, len(trail.keys))):
-            block, key = answer.blocks[index], trail.keys[index]
-            if progress.computed < (index + 1) * size and self._contents.get(block) != key:
+            state.num_computed_tokens += 1
+        state.computed_drafts = []
+        self._match_full_blocks(decode, state)
+        return len(token_ids) - state.num_computed_tokens
+
+    def _match_full_blocks(self, decode: Chunk, state: _DraftState) -> None:
+        """Records the keys of the blocks that it has filled, and skips those that it filled for another sequence."""
+        keys = decode.sequence.block_keys
+        num_full_blocks = min((len(decode.sequence.token_ids) - 1) // self._block_size, len(keys))
+        for index in range(state.num_keyed_blocks, num_full_blocks):
+            block_id = decode.block_tables[0][index]
+            block_end = (index + 1) * self._block_size
+            if state.num_computed_tokens < block_end and self._block_keys.get(block_id) != keys[index]:
                 break
-            self._contents[block], progress.noted = key, index + 1
-            progress.computed = max(progress.computed, (index + 1) * size)
-        return last + 1 - progress.computed
+            self._block_keys[block_id] = keys[index]
+            state.num_keyed_blocks = index + 1
+            state.num_computed_tokens = max(state.num_computed_tokens, block_end)
 
-    def _take(self, answer: Chunk, count: int) -> Chunk:
-        progress = answer.trail.state_of(_Progress)
-        start, progress.computed = progress.computed, progress.computed + count
-        tokens = answer.trail.tokens[start : start + count]
-        return self._writing(Chunk(answer.sequence, tokens, start, answer.blocks, trail=answer.trail))
-
-    def _follow(self, chunk: Chunk, result: ChunkOutput, draw: SamplingInput) -> Chunk:
-        chunk.trail.state_of(_Progress).guesses.append(draw.drafts[-1])
-        return self._writing(super()._follow(chunk, result, draw))
-
-    def _writing(self, chunk: Chunk) -> Chunk:
-        first, last = chunk.start // self._block_size, (chunk.start + len(chunk.tokens) - 1) // self._block_size
-        for block in chunk.blocks[first : last + 1]:
-            self._contents.pop(block, None)
+    def _take_pending_tokens(self, decode: Chunk, num_tokens: int) -> Chunk:
+        state = self._states[decode.sequence.id]
+        start = state.num_computed_tokens
+        state.num_computed_tokens += num_tokens
+        token_ids = decode.sequence.token_ids[start : start + num_tokens]
+        chunk = Chunk(decode.sequence, token_ids, start, decode.block_tables[:1])
+        self._drop_overwritten_keys(chunk)
         return chunk
+
+    def _next_chunk(self, chunk: Chunk, output: ChunkOutput, drafts: list[int]) -> Chunk:
+        self._states[chunk.sequence.id].computed_drafts.append(drafts[-1])
+        next_chunk = super()._next_chunk(chunk, output, drafts)
+        self._drop_overwritten_keys(next_chunk)
+        return next_chunk
+
+    def _drop_overwritten_keys(self, chunk: Chunk) -> None:
+        first = chunk.start // self._block_size
+        last = (chunk.end - 1) // self._block_size
+        for block_id in chunk.block_tables[0][first : last + 1]:
+            self._block_keys.pop(block_id, None)

@@ -1,58 +1,85 @@
 """Drafts with an EAGLE head, which goes from a position's hidden state and the next token to the next hidden state.
 
-It sees only positions that were computed on this node, and counts them from the first of those.
+The head sees only positions that were computed on this node, and numbers them from the first of those.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from common_engine.engine import Executor
 from common_engine.kernels.interface import Norm
-from common_engine.scheduler.output import Chunk, ChunkOutput, HiddenStates
-from common_engine.speculation.stepped import SteppedDrafter
+from common_engine.scheduler.interface import Executor
+from common_engine.scheduler.output import Chunk, ChunkOutput, HiddenStates, SequenceId
+from common_engine.speculation.autoregressive import AutoregressiveDrafter
 
-# The most hidden states that are kept for it: a prompt's last ones, or those of an answer that is not drafted for.
-_WINDOW = 256
+# At most this many hidden states wait for the head: a prompt's last ones, or those of a decode that gets no drafts.
+_MAX_PENDING_HIDDEN_STATES = 256
 
 
 @dataclass(slots=True)
-class _Window:
-    first: int = 0  # the position that is its 0
-    computed: int = 0
-    waiting: list[HiddenStates] = field(default_factory=list)  # a row for each position after those
+class _DraftState:
+    first_position: int = 0  # the target model's position that the head numbers 0
+    num_computed: int = 0
+    pending: list[HiddenStates] = field(default_factory=list)  # a row for each position after the computed ones
+
+    @property
+    def end_position(self) -> int:
+        return self.first_position + self.num_computed + len(self.pending)
 
 
-class EagleDrafter(SteppedDrafter):
-    def __init__(self, executor: Executor, block_size: int, context: int, step_tokens: int, norm: Norm) -> None:
-        """The model's hidden states go through its last `norm`. The head's own guesses do not."""
-        super().__init__(executor, block_size, context, step_tokens)
-        self._scales, self._epsilon = norm.weight.cpu().numpy(), norm.epsilon
+class EagleDrafter(AutoregressiveDrafter):
+    def __init__(
+        self, executor: Executor, block_size: int, max_model_len: int, max_num_batched_tokens: int, norm: Norm
+    ) -> None:
+        """The target model's hidden states go through its final `norm` first. The head's own outputs do not."""
+        super().__init__(executor, block_size, max_model_len, max_num_batched_tokens)
+        self._norm_weight = norm.weight.cpu().numpy()
+        self._norm_epsilon = norm.epsilon
+        self._states = defaultdict[SequenceId, _DraftState](_DraftState)
 
-    def features_wanted(self, chunk: Chunk) -> int:
-        return min(len(chunk.tokens), max(chunk.start + len(chunk.tokens) - len(chunk.trail.tokens) + _WINDOW, 0))
+    def forget(self, sequence_id: SequenceId) -> None:
+        self._states.pop(sequence_id, None)
 
-    def observe(self, chunk: Chunk, result: ChunkOutput) -> None:
-        assert result.features is not None
-        window, start = chunk.trail.state_of(_Window), chunk.start + len(chunk.tokens) - chunk.features
-        if start != window.first + window.computed + len(window.waiting):
-            window.first, window.computed, window.waiting = start, 0, []
-        window.waiting += list(result.features[: chunk.features - chunk.drafts + len(result.after_drafts)].copy())
-        if (excess := len(window.waiting) - _WINDOW) > 0:
-            window.first, window.computed = window.first + window.computed + excess, 0
-            del window.waiting[:excess]
+    def num_hidden_states_needed(self, chunk: Chunk) -> int:
+        first_wanted_position = len(chunk.sequence.token_ids) - _MAX_PENDING_HIDDEN_STATES
+        return min(len(chunk.token_ids), max(chunk.end - first_wanted_position, 0))
 
-    def _pending(self, answer: Chunk) -> int:
-        window = answer.trail.state_of(_Window)
-        return len(window.waiting) if window.first + window.computed + len(window.waiting) == answer.start else 0
+    def observe(self, chunk: Chunk, output: ChunkOutput) -> None:
+        assert output.hidden_states is not None
+        sequence_id = chunk.sequence.id
+        start = chunk.end - chunk.num_hidden_states
+        if start != self._states[sequence_id].end_position:
+            self._states[sequence_id] = _DraftState(first_position=start)
+        state = self._states[sequence_id]
+        num_rejected = chunk.num_draft_tokens - output.num_accepted_drafts
+        state.pending += list(output.hidden_states[: chunk.num_hidden_states - num_rejected].copy())
+        num_excess = len(state.pending) - _MAX_PENDING_HIDDEN_STATES
+        if num_excess > 0:
+            state.first_position += state.num_computed + num_excess
+            state.num_computed = 0
+            del state.pending[:num_excess]
 
-    def _take(self, answer: Chunk, count: int) -> Chunk:
-        window = answer.trail.state_of(_Window)
-        start, hidden, after = window.computed, np.stack(window.waiting[:count]), window.first + window.computed + 1
-        hidden *= self._scales / np.sqrt(np.square(hidden).mean(1, keepdims=True) + self._epsilon)
-        window.computed += count
-        del window.waiting[:count]
-        # Blocks before these may be shared with a sequence whose window begins elsewhere.
-        blocks = answer.blocks[window.first // self._block_size :]
-        tokens = answer.trail.tokens[after : after + count]
-        return Chunk(answer.sequence, tokens, start, blocks, features=int(not window.waiting), hidden=hidden)
+    def _num_pending_tokens(self, decode: Chunk) -> int:
+        state = self._states[decode.sequence.id]
+        return len(state.pending) if state.end_position == decode.start else 0
+
+    def _take_pending_tokens(self, decode: Chunk, num_tokens: int) -> Chunk:
+        state = self._states[decode.sequence.id]
+        start = state.num_computed
+        hidden_states = np.stack(state.pending[:num_tokens])
+        mean_square = np.square(hidden_states).mean(1, keepdims=True)
+        hidden_states *= self._norm_weight / np.sqrt(mean_square + self._norm_epsilon)
+        state.num_computed += num_tokens
+        del state.pending[:num_tokens]
+        # Earlier blocks may be shared with a sequence whose head starts at another position.
+        block_table = decode.block_tables[0][state.first_position // self._block_size :]
+        first_token = state.first_position + start + 1
+        return Chunk(
+            decode.sequence,
+            decode.sequence.token_ids[first_token : first_token + num_tokens],
+            start,
+            (block_table,),
+            num_hidden_states=0 if state.pending else 1,
+            input_hidden_states=hidden_states,
+        )

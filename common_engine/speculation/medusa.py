@@ -1,7 +1,8 @@
-"""Drafts with Medusa heads, each of which guesses one position further from the same hidden state."""
+"""Drafts with Medusa heads, each of which predicts one position further from the same hidden state."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,77 +12,92 @@ from common_engine.models.medusa import MedusaHeads
 from common_engine.protocol.params import SamplingParams
 from common_engine.sampling.metadata import build_sampling_metadata
 from common_engine.sampling.sampler import Sampler
-from common_engine.scheduler.output import Chunk, ChunkOutput, HiddenStates, SamplingInput
+from common_engine.scheduler.interface import GrammarMatchers
+from common_engine.scheduler.output import Chunk, ChunkOutput, HiddenStates, SequenceData, SequenceId, dummy_sequence
 from common_engine.scheduler.step_time import StepTime, StepWork
-from common_engine.scheduler.step_time_fit import StepTimeFit
-from common_engine.speculation.proposer import DraftEstimate, Proposer
+from common_engine.scheduler.step_timer import StepTimeFit, TimedStep
+from common_engine.speculation.proposer import DraftEstimate, DraftRequest, Proposer
+
+_CALIBRATION_BATCH_SIZES = (1, 4, 16)
 
 
-@dataclass(slots=True)
-class _Latest:
-    hidden: HiddenStates | None = None
-    drew: int = 0  # the position of the token that was drawn from it
+class _DraftState(NamedTuple):
+    hidden_state: HiddenStates
+    sampled_position: int  # of the token that the target model sampled from that hidden state
 
 
 class MedusaDrafter(Proposer):
     def __init__(self, heads: MedusaHeads, kernels: Kernels) -> None:
-        self._heads, self._device, self._fit = heads, kernels.device, StepTimeFit()
+        self._heads = heads
+        self._device = kernels.device
         self._sampler = Sampler(kernels, lambda logits: logits)
-        self._fit.calibrate(map(self._made_up_round, (1, 4, 16)))
+        self._states: dict[SequenceId, _DraftState] = {}
+        self._fit = StepTimeFit()
+        self._fit.calibrate(map(self._time_dummy_round, _CALIBRATION_BATCH_SIZES))
 
     @property
     def step_time(self) -> StepTime:
         return self._fit.current()
 
-    def features_wanted(self, chunk: Chunk) -> int:
-        return chunk.drafts + 1 if chunk.draw else 0
+    def forget(self, sequence_id: SequenceId) -> None:
+        self._states.pop(sequence_id, None)
 
-    def observe(self, chunk: Chunk, result: ChunkOutput) -> None:
-        assert result.features is not None
-        latest, accepted = chunk.trail.state_of(_Latest), len(result.after_drafts)
-        latest.hidden, latest.drew = (
-            result.features[accepted],
-            chunk.start + len(chunk.tokens) - chunk.drafts + accepted,
-        )
+    def num_hidden_states_needed(self, chunk: Chunk) -> int:
+        return chunk.num_sampled_tokens
 
-    def prospect(self, answer: Chunk, most: int) -> DraftEstimate:
-        latest = answer.trail.state_of(_Latest)
-        is_fresh = latest.hidden is not None and latest.drew == answer.start
-        return DraftEstimate(range(min(most, self._heads.count) if is_fresh else 0))
+    def observe(self, chunk: Chunk, output: ChunkOutput) -> None:
+        assert output.hidden_states is not None
+        num_accepted = output.num_accepted_drafts
+        sampled_position = chunk.end - chunk.num_draft_tokens + num_accepted
+        self._states[chunk.sequence.id] = _DraftState(output.hidden_states[num_accepted], sampled_position)
 
-    def propose(self, wanted: list[tuple[Chunk, int]]) -> list[list[int]]:
-        hidden = np.array([answer.trail.state_of(_Latest).hidden for answer, _ in wanted])
-        draws = [answer.draw for answer, _ in wanted if answer.draw]
-        begun, counts = time.monotonic(), [count for _, count in wanted]
-        drafts, rows = self._guess(hidden, draws, counts), round(sum(counts) / max(counts))
-        self._fit.add(StepWork(rows, rows), (time.monotonic() - begun) / max(counts))
+    def estimate(self, decode: Chunk, max_num_drafts: int) -> DraftEstimate:
+        state = self._states.get(decode.sequence.id)
+        if state is None or state.sampled_position != decode.start:
+            return DraftEstimate()
+        return DraftEstimate(range(min(max_num_drafts, self._heads.count)))
+
+    def propose(self, requests: list[DraftRequest], matchers: GrammarMatchers) -> list[list[int]]:
+        sequences = [request.decode.sequence for request in requests]
+        hidden_states = np.array([self._states[sequence.id].hidden_state for sequence in sequences])
+        lengths = [request.num_tokens for request in requests]
+        start = time.monotonic()
+        drafts = self._sample_heads(hidden_states, sequences, lengths, matchers)
+        num_rounds = max(lengths)
+        round_size = round(sum(lengths) / num_rounds)
+        self._fit.add(StepWork(round_size, round_size), (time.monotonic() - start) / num_rounds)
         return drafts
 
-    def _made_up_round(self, rows: int) -> tuple[StepWork, float]:
-        hidden, draws = (
-            np.ones((rows, self._heads.hidden_size), np.float32),
-            [SamplingInput(SamplingParams(seed=0), 0, [0], 1)] * rows,
-        )
-        self._guess(hidden, draws, [self._heads.count] * rows)  # the first time pays for what is set up lazily
-        begun = time.monotonic()
-        self._guess(hidden, draws, [1] * rows)
-        return StepWork(rows, rows), time.monotonic() - begun
+    def _time_dummy_round(self, batch_size: int) -> TimedStep:
+        hidden_states = np.ones((batch_size, self._heads.hidden_size), np.float32)
+        sequences = [replace(dummy_sequence(), params=SamplingParams(seed=0))] * batch_size
+        # The first run pays for what is set up lazily.
+        self._sample_heads(hidden_states, sequences, [self._heads.count] * batch_size, {})
+        start = time.monotonic()
+        self._sample_heads(hidden_states, sequences, [1] * batch_size, {})
+        return StepWork(batch_size, batch_size), time.monotonic() - start
 
     @torch.inference_mode()
-    def _guess(self, hidden: HiddenStates, draws: list[SamplingInput], counts: list[int]) -> list[list[int]]:
-        takers = [[row for row, count in enumerate(counts) if count > head] for head in range(max(counts))]
-        logits = self._heads.logits([self._device.upload(hidden[rows]) for rows in takers])
-        chunks = [
-            Chunk((0, 0), [0], 0, [], _later(draws[row], head)) for head, rows in enumerate(takers) for row in rows
-        ]
-        orders, _ = build_sampling_metadata(chunks, logits.shape[1])
-        tokens = self._device.download(self._sampler.sample(orders, logits))()[0].tolist()
-        drafts: list[list[int]] = [[] for _ in draws]
-        for row, token in zip((row for rows in takers for row in rows), tokens, strict=True):
-            drafts[row].append(max(token, 0))
+    def _sample_heads(
+        self, hidden_states: HiddenStates, sequences: list[SequenceData], lengths: list[int], matchers: GrammarMatchers
+    ) -> list[list[int]]:
+        rows_by_head = [[row for row, length in enumerate(lengths) if length > head] for head in range(max(lengths))]
+        logits = self._heads.logits([self._device.upload(hidden_states[rows]) for rows in rows_by_head])
+        chunks = [_chunk_for_head(sequences[row], head) for head, rows in enumerate(rows_by_head) for row in rows]
+        metadata, _ = build_sampling_metadata(chunks, logits.shape[1], matchers)
+        wait_for_output = self._device.download(self._sampler.sample(metadata, logits))
+        token_ids = iter(wait_for_output()[0].tolist())
+        drafts: list[list[int]] = [[] for _ in sequences]
+        for rows in rows_by_head:
+            for row in rows:
+                drafts[row].append(max(next(token_ids), 0))
         return drafts
 
 
-def _later(draw: SamplingInput, depth: int) -> SamplingInput:
-    """It has the noise of its position. The tokens in between are not known yet, so the last one stands in."""
-    return replace(draw, drafts=draw.tokens[-1:] * depth, guide=None if depth else draw.guide, is_scored=False)
+def _chunk_for_head(sequence: SequenceData, head: int) -> Chunk:
+    """A head samples with the noise of its own position. The last token stands in for the unknown ones before that."""
+    if head:
+        # The grammar's state there is unknown too. No matcher belongs to this id, so none is applied.
+        sequence = replace(sequence, id=SequenceId(-1, sequence.id.choice))
+    stand_ins = tuple(sequence.token_ids[-1:] * head)
+    return Chunk(sequence, [0], 0, (), samples=True, earlier_drafts=stand_ins, skips_logprobs=True)

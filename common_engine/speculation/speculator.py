@@ -1,163 +1,229 @@
-"""Adds drafts to a step's answers, where they are worth their time. It stands between the engine and its executor.
+"""Speculative decoding: adds draft tokens to a step's decodes, where they are worth their time.
 
-A draw is a function of its logits and of (seed, choice, position), so each position is drawn as it would have been,
-and drafts are kept for as long as they agree.
+The target model samples each position with the request's own seed, exactly as it would without drafts. Drafts are
+accepted until the first mismatch, so they never change a token.
 """
 
-import collections
 import itertools
 import logging
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from common_engine.executor.step_timer import StepTimer
-from common_engine.scheduler.output import Chunk, ChunkOutput
+from common_engine.scheduler.interface import GrammarMatchers, StepHook
+from common_engine.scheduler.output import Chunk, ModelRunnerOutput, SequenceId
 from common_engine.scheduler.scheduler import SchedulerConfig
 from common_engine.scheduler.step_time import StepTime, StepWork
+from common_engine.scheduler.step_timer import StepTimer
 from common_engine.scheduler.token_budget import TPOT_SHARE
-from common_engine.speculation.acceptance import Acceptance
-from common_engine.speculation.lengths import Candidate, choose_lengths, is_compute_bound
-from common_engine.speculation.proposer import DraftEstimate, Proposer
+from common_engine.speculation.draft_lengths import AcceptanceModel, Candidate, choose_lengths, is_compute_bound
+from common_engine.speculation.proposer import DraftEstimate, DraftRequest, Proposer
 from common_engine.support.errors import EngineLost
 
 log = logging.getLogger("baton.engine")
 
-# An answer that can stop is not counted on to go further than this.
-_LIKELY_TOKENS = 128
-# A drafter that is never used is never timed again. So its cost is halved after each such run of steps without
-# drafts, until it has drafted in this many.
-_STEPS_TO_DOUBT, _STEPS_TO_KNOW = 512, 16
-# Once a drafter's offers have all been turned down, it is not asked for so many steps. Asking costs about 1% of a step.
-_STEPS_OF_REST = 7
+# A sequence that has stop tokens is not expected to go on for longer than this.
+_EXPECTED_TOKENS_LEFT = 128
+# A drafter that seems too slow is never used, and so never timed again. Its estimated cost is therefore halved after
+# each such run of steps without drafts, until it has drafted in enough steps to have been timed anew.
+_STEPS_PER_HALVING = 512
+_MAX_HALVINGS = 3
+_STEPS_TO_RETIME = 16
+# Asking a drafter for estimates costs about 1% of a step, so after a step without drafts it is left alone for a while.
+_BACKOFF_STEPS = 7
 
 
 @dataclass(slots=True)
-class _Offer:
-    answer: Chunk
-    prospect: DraftEstimate
-    chances: list[float]
-    forced: list[int]  # by its grammar, in place of the proposer's
+class _DraftOption:
+    decode: Chunk
+    estimate: DraftEstimate
+    probabilities: list[float]
+    forced_token_ids: list[int]  # what its grammar forces, which is drafted in place of the proposer's tokens
 
     @property
     def candidate(self) -> Candidate:
-        return Candidate(self.chances, self.answer.start, bool(self.forced), TPOT_SHARE * self.answer.trail.tpot)
+        max_tpot = TPOT_SHARE * self.decode.sequence.tpot_slo
+        return Candidate(self.probabilities, self.decode.start, bool(self.forced_token_ids), max_tpot)
 
 
-class Speculator:
-    def __init__(self, meter: StepTimer, proposer: Proposer, config: SchedulerConfig, most_draws: int) -> None:
-        self._meter, self._proposer, self._config, self._most_draws = meter, proposer, config, most_draws
-        self._acceptance = Acceptance()
-        self._steps_without = self._steps_with = self._rest = 0
-        self._in_flight: collections.deque[list[tuple[Chunk, Sequence[Hashable]]]] = collections.deque()
+class Speculator(StepHook):
+    def __init__(self, timer: StepTimer, proposer: Proposer, config: SchedulerConfig, max_num_sampled: int) -> None:
+        """A step samples at most `max_num_sampled` tokens, counting those after drafts."""
+        self._timer = timer
+        self._proposer = proposer
+        self._config = config
+        self._max_num_sampled = max_num_sampled
+        self._acceptance = AcceptanceModel()
+        # This has an entry for every sequence that has been seen, with the kinds of its latest drafts.
+        self._draft_kinds: dict[SequenceId, Sequence[Hashable]] = {}
+        self._num_steps_without_drafter = 0
+        self._num_steps_with_drafter = 0
+        self._num_backoff_steps = 0
 
-    def submit(self, chunks: list[Chunk]) -> None:
-        begun = time.monotonic()
-        answers = [chunk for chunk in chunks if chunk.draw and len(chunk.tokens) == 1 and not chunk.scoring]
-        self._acceptance.pass_a_step()
-        sent: list[tuple[Chunk, Sequence[Hashable]]] = [(chunk, ()) for chunk in chunks]
-        if not (answers and is_compute_bound(self._meter.step_time, len(answers), sum(a.start for a in answers))):
-            # A prompt makes better use of a step's spare arithmetic.
-            sent = self._with_drafts(answers) if len(answers) == len(chunks) else sent
-            for chunk, _ in sent:
-                chunk.features = self._proposer.features_wanted(chunk) if chunk.trail.may_draw else 0
-        self._meter.leave_out(time.monotonic() - begun)
-        self._in_flight.append(sent)
-        self._meter.submit([chunk for chunk, _ in sent])
+    def before_step(self, chunks: list[Chunk], matchers: GrammarMatchers) -> list[Chunk]:
+        start = time.monotonic()
+        self._acceptance.advance_step()
+        decodes = [chunk for chunk in chunks if _is_decode(chunk)]
+        num_context_tokens = sum(decode.start for decode in decodes)
+        if not decodes or not is_compute_bound(self._timer.step_time, len(decodes), num_context_tokens):
+            for chunk in chunks:
+                self._draft_kinds.setdefault(chunk.sequence.id, ())
+            # A step that has a prompt gets no drafts, as the prompt makes better use of its spare arithmetic.
+            if len(decodes) == len(chunks):
+                chunks = self._add_drafts(decodes, matchers)
+            for chunk in chunks:
+                chunk.num_hidden_states = self._proposer.num_hidden_states_needed(chunk)
+        self._timer.exclude(time.monotonic() - start)
+        return chunks
 
-    def collect(self) -> list[ChunkOutput]:
-        results = self._meter.collect()
-        for (chunk, kinds), result in zip(self._in_flight.popleft(), results, strict=True):
-            if chunk.drafts and not result.error:
-                self._acceptance.learn(chunk.trail, kinds[: chunk.drafts], len(result.after_drafts))
-            if chunk.features and not result.error:
-                self._proposer.observe(chunk, result)
-        return results
+    def after_step(self, step: ModelRunnerOutput) -> None:
+        for chunk, output in zip(step.chunks, step.outputs, strict=True):
+            if output.error:
+                continue
+            if chunk.num_draft_tokens:
+                kinds = self._draft_kinds[chunk.sequence.id][: chunk.num_draft_tokens]
+                self._acceptance.learn(chunk.sequence.id, kinds, output.num_accepted_drafts)
+            if chunk.num_hidden_states:
+                self._proposer.observe(chunk, output)
 
-    def discard(self) -> None:
-        self._meter.discard()
-        self._in_flight.clear()
+    def forget(self, sequence_ids: list[SequenceId]) -> None:
+        for sequence_id in sequence_ids:
+            self._draft_kinds.pop(sequence_id, None)
+            self._acceptance.forget(sequence_id)
+            self._proposer.forget(sequence_id)
 
-    def _with_drafts(self, answers: list[Chunk]) -> list[tuple[Chunk, Sequence[Hashable]]]:
-        if self._rest and not any(answer.draw and answer.draw.guide for answer in answers):
-            self._rest -= 1
-            self._count_step(has_drafted=False)
-            return [(answer, ()) for answer in answers]
+    def reset(self) -> None:
+        self.forget(list(self._draft_kinds))
+
+    def _add_drafts(self, decodes: list[Chunk], matchers: GrammarMatchers) -> list[Chunk]:
+        if self._num_backoff_steps and not any(decode.sequence.id in matchers for decode in decodes):
+            self._num_backoff_steps -= 1
+            self._count_step(used_drafter=False)
+            return decodes
         try:
-            offers = list(map(self._offer, answers))
-            drafts = self._drafts(offers)
+            options = [self._option_for(decode, matchers) for decode in decodes]
+            drafts = self._draft(options, matchers)
         except EngineLost:
             raise
         except Exception:
             log.exception("A step failed to get its drafts, and goes on without them.")
-            return [(answer, ()) for answer in answers]
-        return [
-            (replace(offer.answer, tokens=offer.answer.tokens + own, drafts=len(own)), offer.prospect.kinds)
-            for offer, own in zip(offers, drafts, strict=True)
+            return decodes
+        chunks = []
+        for option, token_ids in zip(options, drafts, strict=True):
+            decode = option.decode
+            self._draft_kinds[decode.sequence.id] = option.estimate.kinds
+            chunks.append(replace(decode, token_ids=decode.token_ids + token_ids, num_draft_tokens=len(token_ids)))
+        return chunks
+
+    def _option_for(self, decode: Chunk, matchers: GrammarMatchers) -> _DraftOption:
+        sequence = decode.sequence
+        num_free_slots = len(decode.block_tables[0]) * self._config.kv_cache.block_size - len(sequence.token_ids)
+        max_num_drafts = min(self._config.num_lookahead_tokens, num_free_slots, sequence.num_tokens_left - 1)
+        matcher = matchers.get(sequence.id)
+        forced = []
+        if matcher and max_num_drafts:
+            forced = matcher.forced(sequence.token_ids, sequence.num_prompt_tokens)[:max_num_drafts]
+        if forced or not max_num_drafts:
+            estimate = DraftEstimate(["forced"] * len(forced))
+        else:
+            estimate = self._proposer.estimate(decode, max_num_drafts)
+        return _DraftOption(decode, estimate, self._acceptance.predict(sequence.id, estimate.kinds), forced)
+
+    def _draft(self, options: list[_DraftOption], matchers: GrammarMatchers) -> list[list[int]]:
+        lengths = self._choose_lengths(options)
+        requests = [
+            DraftRequest(option.decode, length)
+            for option, length in zip(options, lengths, strict=True)
+            if length and not option.forced_token_ids
         ]
+        self._count_step(used_drafter=bool(requests))
+        proposals = iter(self._proposer.propose(requests, matchers) if requests else ())
+        drafts: list[list[int]] = []
+        for option, length in zip(options, lengths, strict=True):
+            if not length:
+                drafts.append([])
+                continue
+            token_ids = option.forced_token_ids[:length] if option.forced_token_ids else next(proposals)
+            drafts.append(_usable_drafts(option.decode, token_ids, matchers))
+        return drafts
 
-    def _offer(self, answer: Chunk) -> _Offer:
-        draw = answer.draw
-        assert draw
-        room = len(answer.blocks) * self._config.block_size - len(draw.tokens)
-        most = min(self._config.lookahead, room, draw.tokens_left - 1)
-        forced = draw.guide.forced(draw.tokens, draw.prompt_length)[:most] if draw.guide and most else []
-        prospect = (
-            DraftEstimate(["forced"] * len(forced)) if forced or not most else self._proposer.prospect(answer, most)
-        )
-        return _Offer(answer, prospect, self._acceptance.chances(answer.trail, prospect.kinds), forced)
+    def _choose_lengths(self, options: list[_DraftOption]) -> list[int]:
+        """A sequence whose drafter lags gets drafts only if the drafter can catch up with it now."""
+        target = self._timer.step_time
+        drafter = self._proposer.step_time
+        num_halvings = min(self._num_steps_without_drafter // _STEPS_PER_HALVING, _MAX_HALVINGS)
+        if num_halvings:
+            drafter = drafter.scaled(0.5**num_halvings)
+        max_num_drafts = self._max_num_sampled - len(options)
+        candidates = [option.candidate for option in options]
+        lengths, seconds_saved = choose_lengths(candidates, target, drafter, max_num_drafts)
+        all_declined = not any(lengths) and all(option.probabilities for option in options)
+        self._num_backoff_steps = _BACKOFF_STEPS if all_declined and drafter.seconds(1, 1) else 0
+        lagging = [
+            option
+            for option, length in zip(options, lengths, strict=True)
+            if length and option.estimate.num_lagging_tokens
+        ]
+        if not lagging:
+            return lengths
+        self._catch_up(lagging, seconds_saved, drafter, self._spare_seconds(options))
+        candidates = [
+            option.candidate._replace(probabilities=[]) if option.estimate.num_lagging_tokens else option.candidate
+            for option in options
+        ]
+        return choose_lengths(candidates, target, drafter, max_num_drafts).lengths
 
-    def _drafts(self, offers: list[_Offer]) -> list[list[int]]:
-        doubts, drafter = self._steps_without // _STEPS_TO_DOUBT, self._proposer.step_time
-        costs = self._meter.step_time, drafter.scaled(0.5 ** min(doubts, 3)) if doubts else drafter
-        most = self._most_draws - len(offers)
-        lengths, saving = choose_lengths([offer.candidate for offer in offers], *costs, most)
-        is_turned_down = not any(lengths) and drafter.seconds(1, 1) and all(offer.chances for offer in offers)
-        self._rest = _STEPS_OF_REST if is_turned_down else 0
-        if behind := [
-            offer for offer, length in zip(offers, lengths, strict=True) if length and offer.prospect.backlog
-        ]:
-            self._catch_up(behind, saving, costs[1], self._spare_seconds(offers))
-            candidates = [o.candidate._replace(chances=[]) if o.prospect.backlog else o.candidate for o in offers]
-            lengths, _ = choose_lengths(candidates, *costs, most)
-        pairs = list(zip(offers, lengths, strict=True))
-        wanted = [(offer.answer, length) for offer, length in pairs if length and not offer.forced]
-        self._count_step(bool(wanted))
-        proposed = iter(self._proposer.propose(wanted) if wanted else ())
-        return [_usable(o.answer, o.forced[:length] or next(proposed)) if length else [] for o, length in pairs]
+    def _count_step(self, *, used_drafter: bool) -> None:
+        if used_drafter:
+            self._num_steps_with_drafter += 1
+        else:
+            self._num_steps_without_drafter += 1
+        if self._num_steps_with_drafter == _STEPS_TO_RETIME:
+            self._num_steps_with_drafter = 0
+            self._num_steps_without_drafter = 0
 
-    def _count_step(self, has_drafted: bool) -> None:
-        self._steps_with += has_drafted
-        self._steps_without += not has_drafted
-        if self._steps_with == _STEPS_TO_KNOW:
-            self._steps_with = self._steps_without = 0
+    def _spare_seconds(self, options: list[_DraftOption]) -> float:
+        """Catching up may take as long as the step itself, if every sequence's TPOT SLO leaves room for that."""
+        step_seconds = self._timer.step_time.seconds(*StepWork.of(option.decode for option in options))
+        return min(step_seconds, min(option.candidate.max_tpot for option in options) - step_seconds)
 
-    def _spare_seconds(self, offers: list[_Offer]) -> float:
-        """As long as the step itself takes, if every answer's limit leaves that."""
-        step = self._meter.step_time.seconds(*StepWork.of(offer.answer for offer in offers))
-        return min(step, min(offer.candidate.tpot for offer in offers) - step)
-
-    def _catch_up(self, behind: list[_Offer], saving: float, drafter: StepTime, seconds: float) -> None:
-        """Only where the rest of the answer will pay for it."""
-        work: list[tuple[Chunk, int]] = []
-        spent, budget = StepWork(), self._config.max_num_batched_tokens
-        for offer in sorted(behind, key=lambda offer: offer.prospect.backlog):
-            draw, backlog, end = offer.answer.draw, offer.prospect.backlog, offer.answer.start
-            assert draw
-            left = min(draw.tokens_left, _LIKELY_TOKENS) if draw.params.stop_token_ids else draw.tokens_left
-            count = int(min(backlog, budget - spent.tokens, drafter.tokens_within(seconds, spent, end - backlog)))
-            # An answer grows by a token a step, so one at a time would never catch up.
-            if count > 1 and drafter.prompt_seconds(end - backlog, end, count) < left * saving:
-                work.append((offer.answer, count))
-                offer.prospect = offer.prospect._replace(backlog=backlog - count)
-                spent = StepWork(spent.tokens + count, 0, spent.pairs + count * (end - backlog))
-        if work:
-            self._proposer.catch_up(work)
+    def _catch_up(
+        self, lagging: list[_DraftOption], seconds_saved_per_token: float, drafter: StepTime, spare_seconds: float
+    ) -> None:
+        """Has the drafter compute lagging tokens, but only where the rest of the sequence will pay for that."""
+        requests = []
+        work = StepWork()
+        for option in sorted(lagging, key=lambda option: option.estimate.num_lagging_tokens):
+            sequence = option.decode.sequence
+            num_lagging = option.estimate.num_lagging_tokens
+            end = option.decode.start
+            start = end - num_lagging
+            num_tokens_left = sequence.num_tokens_left
+            if sequence.params.stop_token_ids:
+                num_tokens_left = min(num_tokens_left, _EXPECTED_TOKENS_LEFT)
+            token_budget = self._config.max_num_batched_tokens - work.num_tokens
+            num_tokens = int(min(num_lagging, token_budget, drafter.tokens_within(spare_seconds, work, start)))
+            # A sequence grows by a token in each step, so one token at a time would never catch up.
+            if num_tokens <= 1:
+                continue
+            if drafter.prompt_seconds(start, end, num_tokens) < num_tokens_left * seconds_saved_per_token:
+                requests.append(DraftRequest(option.decode, num_tokens))
+                option.estimate = option.estimate._replace(num_lagging_tokens=num_lagging - num_tokens)
+                work = work.plus(StepWork(num_tokens, num_pairs=num_tokens * start))
+        if requests:
+            self._proposer.catch_up(requests)
 
 
-def _usable(answer: Chunk, drafts: list[int]) -> list[int]:
-    """Nothing is drawn after a stop token, nor after a token that the grammar rules out."""
-    draw = answer.draw
-    assert draw
-    drafts = list(itertools.takewhile(lambda token: token not in (draw.params.stop_token_ids or ()), drafts))
-    return drafts[: draw.guide.count_allowed(draw.tokens, draw.prompt_length, drafts)] if draw.guide else drafts
+def _is_decode(chunk: Chunk) -> bool:
+    return chunk.samples and len(chunk.token_ids) == 1 and not chunk.prompt_logprobs
+
+
+def _usable_drafts(decode: Chunk, token_ids: list[int], matchers: GrammarMatchers) -> list[int]:
+    """Cuts drafts short at a stop token, or at a token that the grammar forbids, as nothing is sampled after those."""
+    sequence = decode.sequence
+    stop_token_ids = sequence.params.stop_token_ids or ()
+    token_ids = list(itertools.takewhile(lambda token_id: token_id not in stop_token_ids, token_ids))
+    matcher = matchers.get(sequence.id)
+    if matcher:
+        return token_ids[: matcher.count_allowed(sequence.token_ids, sequence.num_prompt_tokens, token_ids)]
+    return token_ids

@@ -1,89 +1,142 @@
-"""Turns a step's chunks into the plain arrays that a runner takes, in this process or another."""
+"""Turns a step's chunks into the plain arrays that a model runner takes, in this process or another."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from common_engine.scheduler.output import Chunk, HiddenStates
 
-Words = npt.NDArray[np.int32]
+Int32Array = npt.NDArray[np.int32]
+
+
+class _Span(NamedTuple):
+    """Consecutive tokens of one sequence, as a row of `AttentionMetadata.spans` describes them."""
+
+    first_row: int
+    num_tokens: int
+    first_position: int
+    block_table_offset: int
+
+    def part(self, offset: int, num_tokens: int) -> "_Span":
+        return _Span(self.first_row + offset, num_tokens, self.first_position + offset, self.block_table_offset)
+
+    def last(self, num_tokens: int) -> "_Span":
+        return self.part(self.num_tokens - num_tokens, num_tokens)
 
 
 @dataclass(frozen=True, slots=True)
 class InputBatch:
-    """The arrays are those of a `Batch`."""
+    """A row is one token of the step."""
 
-    tokens: Words
-    slots: Words
-    spans: Words
-    block_tables: Words
-    outputs: tuple[Words, Words] | None  # their rows and spans; None if every token draws
+    tokens: Int32Array
+    slots: Int32Array
+    spans: Int32Array  # [chunks, 4]
+    block_tables: Int32Array  # the sequences' tables, end to end
+    outputs: tuple[Int32Array, Int32Array] | None  # the output rows and their spans, or None if every row samples
     hidden: HiddenStates | None
-    carried: npt.NDArray[np.int64] | None  # [2, count]: rows, and the draws of the step before that are their tokens
+    # This is [2, count]: the rows that hold a placeholder, and which of the previous step's tokens belongs in each.
+    carried: npt.NDArray[np.int64] | None
+    hidden_state_rows: list[int]  # the output rows whose hidden states go back to the host
 
 
-def build_input_batch(chunks: list[Chunk], in_flight: list[Chunk]) -> InputBatch:
-    """`in_flight` is the step before, unless it has been committed.
+def build_input_batch(chunks: list[Chunk], previous_chunks: list[Chunk]) -> InputBatch:
+    """`previous_chunks` are those of the previous step, if that is still in flight.
 
-    The output rows are those that draw a token, then those that score a prompt, and then those that are
-    wanted as features and do not all draw. Each kind is in the chunks' order.
+    The model computes final hidden states only for the output rows. Those are the rows that sample, then those for
+    prompt logprobs, and then any others whose hidden states a drafter wants. Each kind is in the chunks' order.
     """
-    tokens: list[int] = []
-    slots: list[int] = []
-    tables: list[int] = []
-    spans, drawing, scoring, featured, carried = [], [], [], [], []
-    draws = {chunk.sequence: row for row, chunk in enumerate(chunk for chunk in in_flight if chunk.draw)}
+    token_ids: list[int] = []
+    lora_indices: list[int] = []
+    block_tables: list[int] = []
+    spans: list[_Span] = []
     for chunk in chunks:
-        row, count, table = len(tokens), len(chunk.tokens), len(tables)
-        spans.append((row, count, chunk.start, table))
-        if last := chunk.draw_count:
-            drawing.append((row + count - last, last, chunk.start + count - last, table))
-        if (last := chunk.features) > chunk.draw_count:
-            featured.append((row + count - last, last, chunk.start + count - last, table))
-        if score := chunk.scoring:
-            scoring.append((row + score.offset, len(score.targets), chunk.start + score.offset, table))
-        if chunk.follows and in_flight:
-            carried.append((row, draws[chunk.sequence]))
-        tokens += _known_tokens(chunk)
-        slots += [chunk.slot] * count
-        tables += chunk.blocks
-    all_draw = sum(span[1] for span in drawing) == len(tokens)
-    outputs = None if all_draw and not scoring else _outputs(drawing + scoring + featured)
-    given = [chunk.hidden for chunk in chunks if chunk.hidden is not None]
-    hidden = np.concatenate(given) if given else None
-    pairs = np.array(carried, np.int64).T.copy() if carried else None
+        spans.append(_Span(len(token_ids), len(chunk.token_ids), chunk.start, len(block_tables)))
+        token_ids += _known_token_ids(chunk) if chunk.has_placeholder else chunk.token_ids
+        lora_indices += [chunk.lora_index] * len(chunk.token_ids)
+        block_tables += chunk.block_tables[0]
+    output_spans, hidden_state_rows = _output_spans(chunks, spans)
+    input_hidden_states = [chunk.input_hidden_states for chunk in chunks if chunk.input_hidden_states is not None]
     return InputBatch(
-        _words(tokens), _words(slots), _words(spans).reshape(-1, 4), _words(tables), outputs, hidden, pairs
+        tokens=np.array(token_ids, np.int32),
+        slots=np.array(lora_indices, np.int32),
+        spans=_span_array(spans),
+        block_tables=np.array(block_tables, np.int32),
+        outputs=None if output_spans is None else _pack_outputs(output_spans),
+        hidden=np.concatenate(input_hidden_states) if input_hidden_states else None,
+        carried=_placeholder_sources(chunks, spans, previous_chunks) if previous_chunks else None,
+        hidden_state_rows=hidden_state_rows,
     )
 
 
-def split_short_spans(spans: Words, longest: int) -> Words:
-    """Into a run for each token. KV is stored before any token attends, so that changes no result."""
-    if longest == 1:
+def split_short_spans(spans: Int32Array, max_tokens: int) -> Int32Array:
+    """Splits each short span into one for each token. KV is stored before any token attends, so no result changes."""
+    if max_tokens == 1:
         return spans
-    counts = np.where(spans[:, 1] <= longest, spans[:, 1], 1)
-    cut = spans.repeat(counts, axis=0)
-    offsets = np.arange(len(cut)) - (counts.cumsum() - counts).repeat(counts)
-    cut[:, 0] += offsets
-    cut[:, 2] += offsets
-    cut[cut[:, 1] <= longest, 1] = 1
-    return cut
+    num_parts = np.where(spans[:, 1] <= max_tokens, spans[:, 1], 1)
+    parts = spans.repeat(num_parts, axis=0)
+    offsets = np.arange(len(parts)) - (num_parts.cumsum() - num_parts).repeat(num_parts)
+    parts[:, 0] += offsets
+    parts[:, 2] += offsets
+    parts[parts[:, 1] <= max_tokens, 1] = 1
+    return parts
 
 
-def _known_tokens(chunk: Chunk) -> list[int]:
-    """A chunk that follows has its token once the step before is committed, unless its sequence has ended."""
-    return (chunk.follows and chunk.draw and chunk.draw.tokens[chunk.start : chunk.start + 1]) or chunk.tokens
+def _known_token_ids(chunk: Chunk) -> list[int]:
+    """A placeholder's real token is known once the previous step has committed, unless its sequence has finished."""
+    return chunk.sequence.token_ids[chunk.start : chunk.start + 1] or chunk.token_ids
 
 
-def _outputs(wanted: list[tuple[int, int, int, int]]) -> tuple[Words, Words]:
+def _output_spans(chunks: list[Chunk], spans: list[_Span]) -> tuple[list[_Span] | None, list[int]]:
+    """Returns the spans of the output rows, or None if they are all the rows, and then `hidden_state_rows`."""
+    pairs = list(zip(chunks, spans, strict=True))
+    if all(chunk.num_sampled_tokens == span.num_tokens and not chunk.prompt_logprobs for chunk, span in pairs):
+        output_spans = None
+        num_output_rows = 0
+    else:
+        output_spans = [span.last(chunk.num_sampled_tokens) for chunk, span in pairs if chunk.samples]
+        for chunk, span in pairs:
+            if chunk.prompt_logprobs:
+                wanted = chunk.prompt_logprobs
+                output_spans.append(span.part(wanted.offset, len(wanted.target_token_ids)))
+        num_output_rows = sum(span.num_tokens for span in output_spans)
+    hidden_state_rows: list[int] = []
+    num_sampled_rows = 0
+    for chunk, span in pairs:
+        num_sampled_rows += chunk.num_sampled_tokens
+        if chunk.num_hidden_states > chunk.num_sampled_tokens:
+            assert output_spans is not None
+            output_spans.append(span.last(chunk.num_hidden_states))
+            hidden_state_rows += range(num_output_rows, num_output_rows + chunk.num_hidden_states)
+            num_output_rows += chunk.num_hidden_states
+        elif chunk.num_hidden_states:
+            hidden_state_rows += range(num_sampled_rows - chunk.num_hidden_states, num_sampled_rows)
+    return output_spans, hidden_state_rows
+
+
+def _pack_outputs(output_spans: list[_Span]) -> tuple[Int32Array, Int32Array]:
+    """Returns the output rows, and their spans as they lie once the other rows have been dropped."""
     rows: list[int] = []
-    spans = []
-    for row, count, position, table in wanted:
-        spans.append((len(rows), count, position, table))
-        rows += range(row, row + count)
-    return _words(rows), _words(spans).reshape(-1, 4)
+    packed_spans = []
+    for span in output_spans:
+        packed_spans.append(span._replace(first_row=len(rows)))
+        rows += range(span.first_row, span.first_row + span.num_tokens)
+    return np.array(rows, np.int32), _span_array(packed_spans)
 
 
-def _words(values: object) -> Words:
-    return np.array(values, np.int32)
+def _placeholder_sources(
+    chunks: list[Chunk], spans: list[_Span], previous_chunks: list[Chunk]
+) -> npt.NDArray[np.int64] | None:
+    sampled_ids = (chunk.sequence.id for chunk in previous_chunks if chunk.samples)
+    sampled_row = {sequence_id: row for row, sequence_id in enumerate(sampled_ids)}
+    pairs = [
+        (span.first_row, sampled_row[chunk.sequence.id])
+        for chunk, span in zip(chunks, spans, strict=True)
+        if chunk.has_placeholder
+    ]
+    return np.array(pairs, np.int64).T.copy() if pairs else None
+
+
+def _span_array(spans: list[_Span]) -> Int32Array:
+    return np.array(spans, np.int32).reshape(-1, 4)

@@ -8,7 +8,6 @@ from typing import NamedTuple, Protocol
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import EngineSettings
 from common_engine.config.model_config import ModelConfig
-from common_engine.engine import Workers
 from common_engine.executor.step_executor import Runner
 from common_engine.kv_cache.memory import BlockMemory
 from common_engine.loading.lora import LoRAAdapter
@@ -29,6 +28,24 @@ class WorkerInfo(NamedTuple):
     page_layout: str
     queues_work: bool
     replay_sizes: list[int]
+
+
+class Workers(Protocol):
+    """The processes that run the model."""
+
+    pids: list[int]
+
+    @property
+    def cpu_seconds(self) -> float:
+        """The CPU time that other processes have spent on steps."""
+
+    def watch(self) -> None:
+        """Ends the start-up, so that from now on a worker that hangs is given up within seconds."""
+
+    def check(self) -> None:
+        """Raises EngineLost if a worker has died or hung."""
+
+    def close(self) -> None: ...
 
 
 class LoadedModel(Protocol):

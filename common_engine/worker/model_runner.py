@@ -10,8 +10,7 @@ import torch
 from common_engine.distributed.device import Step
 from common_engine.distributed.process_group import ProcessGroup
 from common_engine.kernels.interface import AttentionMetadata, ForwardBatch, Kernels, PagedAttention
-from common_engine.sampling.metadata import SamplingMetadata
-from common_engine.sampling.outputs import SamplerOutput
+from common_engine.sampling.metadata import SamplerOutput, SamplingMetadata
 from common_engine.sampling.sampler import Sampler
 from common_engine.worker.graph_runner import GraphRunner
 from common_engine.worker.input_batch import InputBatch, split_short_spans
@@ -49,6 +48,7 @@ class ModelRunner:
     @torch.inference_mode()
     def forward(self, inputs: InputBatch) -> None:
         rows = len(inputs.tokens)
+        self._hidden_state_rows = inputs.hidden_state_rows
         batch, run = self._replays.load(inputs) or self._load_eagerly(inputs)
         if inputs.carried is not None:
             into, draws = self._device.upload(inputs.carried)
@@ -63,10 +63,10 @@ class ModelRunner:
             self._peers.pass_on(self._hidden[:rows])
 
     @torch.inference_mode()
-    def draw(self, orders: SamplingMetadata) -> Callable[[], SamplerOutput]:
+    def sample(self, orders: SamplingMetadata) -> Callable[[], SamplerOutput]:
         outcome = self._sampler.sample(orders, self._hidden)
         self._drawn = outcome[0]
-        if rows := orders.feature_rows:  # as a copy, since the next step may overwrite them
+        if rows := self._hidden_state_rows:  # as a copy, since the next step may overwrite them
             if rows == list(range(len(rows))):
                 outcome.append(self._hidden[: len(rows)].clone())
             else:

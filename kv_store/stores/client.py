@@ -10,7 +10,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from common_engine.kv_cache.memory import BlockMemory, batch_size
+from common_engine.kv_cache.memory import BlockMemory, WritableBlocks, batch_size
 from kv_store.connectors.interface import TransferError
 from kv_store.stores.block_format import BadBlock, decode_block, encode_block
 from kv_store.stores.interface import Store
@@ -96,7 +96,7 @@ class StoreClient:
             if not is_present:
                 await self._writes.run(partial(self._write, key, bytes(memory.read([block])[0]), True))
 
-    async def read(self, keys: Sequence[bytes], blocks: Sequence[int], memory: BlockMemory) -> AsyncIterator[int]:
+    async def read(self, keys: Sequence[bytes], blocks: Sequence[int], memory: WritableBlocks) -> AsyncIterator[int]:
         """Fills the leading blocks that the store has, and yields how many each batch adds."""
         size = batch_size(memory.block_bytes)
         for start in range(0, len(keys), size):

@@ -1,61 +1,115 @@
-"""One fetch in progress."""
+"""The state of one fetch: which blocks it still lacks, and how long it has taken."""
 
-from functools import partial
+from dataclasses import dataclass
 from typing import Literal
 
+from common_engine.kv_cache.spec import BlockAddress
 from common_engine.node.engine_client import EngineClient
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.events import Fetch
-from common_engine.scheduler.scheduler import Scheduler
 from kv_store.connectors.interface import AbandonedTransfer
-from kv_store.transfer.timing import FetchTimes
+
+BlockSource = Literal["swap", "peer", "store", "prefill"]
+
+
+@dataclass
+class FetchTimes:
+    """One request's times, in seconds."""
+
+    total: float = 0
+    at_prefill: float = 0  # the part of the total until the prefill node's last offer
+    queued_at_prefill: float = 0
 
 
 class FetchProgress:
-    """Blocks land in order, and each source goes on from where the last one stopped."""
+    """Blocks arrive in transfer order, and each source goes on from where the previous one stopped.
+
+    That order has the prefix groups' blocks first and the window groups' last (see `KVCacheConfig`). A model with no
+    window groups can use every block as it arrives. Any other can use a prefix only once its windows have arrived too.
+    """
 
     def __init__(self, engine: EngineClient, fetch: Fetch, counters: pb.Load, times: FetchTimes) -> None:
-        self.times = times
-        self._counters = counters
         self.fetch = fetch
-        self.landed = 0
-        self.unsettled: AbandonedTransfer | None = None
+        self.times = times
+        self.abandoned: AbandonedTransfer | None = None
+        self.num_received = 0
+        self.usable_length = fetch.num_local_blocks  # of the prefix that the engine has been given, in blocks
         self._engine = engine
+        self._kv_cache = engine.config.kv_cache
+        self._counters = counters
+        self._aim_at(len(fetch.block_keys))
 
     @property
-    def position(self) -> int:
-        """The number, in the sequence, of the first block that is still missing."""
-        return self.fetch.first + self.landed
+    def missing_block_ids(self) -> list[int]:
+        return [self.fetch.block_tables[group_index][index] for group_index, index in self._missing]
 
     @property
-    def blocks(self) -> list[int]:
-        return self.fetch.blocks[self.landed :]
+    def missing_keys(self) -> list[bytes]:
+        keys = self.fetch.block_keys
+        return [self._kv_cache.key_in_group(keys[index], group_index) for group_index, index in self._missing]
 
     @property
-    def keys(self) -> list[bytes]:
-        return self.fetch.keys[self.position :]
+    def is_over(self) -> bool:
+        return self.num_received == len(self._wanted) or self.abandoned is not None
 
     @property
-    def over(self) -> bool:
-        return self.landed == len(self.fetch.blocks) or self.unsettled is not None
+    def prefix_length(self) -> int:
+        """The number of leading blocks that every prefix group has by now."""
+        num_complete = self.num_received // self._kv_cache.num_prefix_groups
+        return min(self.fetch.num_local_blocks + num_complete, self._target_length)
 
-    def land(
-        self, count: int, source: Literal["swap", "peer", "store", "prefill"], cached_tokens: int | None = None
-    ) -> None:
-        """`cached_tokens` is how many of the sequence's tokens nobody had to compute. The default is all so far."""
-        if count:
-            self.landed += count
-            received = 0 if source == "swap" else count * self._engine.engine.memory.block_bytes
-            self._counters.kv_bytes_received += received
-            setattr(self._counters, f"blocks_from_{source}", getattr(self._counters, f"blocks_from_{source}") + count)
-            self._engine.send(
-                partial(Scheduler.advance_fetch, fetch=self.fetch, landed=self.landed, cached_tokens=cached_tokens)
-            )
+    @property
+    def offset_in_prefill_offer(self) -> int:
+        """A prefill node offers the whole prompt in transfer order. This is where the missing blocks start in that."""
+        return self.fetch.num_local_blocks * self._kv_cache.num_prefix_groups + self.num_received
+
+    def can_use_peer(self, peer: pb.Peer) -> bool:
+        return peer.blocks >= min(self.prefix_length + 1, self._target_length)
+
+    def receive(self, num_blocks: int, source: BlockSource, num_cached_at_prefill: int | None = None) -> None:
+        """Records that the first of the missing blocks have arrived."""
+        if not num_blocks:
+            return
+        self.num_received += num_blocks
+        self.count(num_blocks, source)
+        if not self._kv_cache.window_groups or self.num_received == len(self._wanted):
+            self.advance_to(self.prefix_length, num_cached_at_prefill)
+
+    def count(self, num_blocks: int, source: BlockSource) -> None:
+        counter = f"blocks_from_{source}"
+        setattr(self._counters, counter, getattr(self._counters, counter) + num_blocks)
+        if source != "swap":
+            self._counters.kv_bytes_received += num_blocks * self._engine.memory.block_bytes
+
+    def advance_to(self, length: int, num_cached_at_prefill: int | None = None) -> None:
+        """Gives the engine a prefix of `length` blocks, all of whose KV is in place."""
+        self.usable_length = length
+        self._engine.advance_fetch(self.fetch, length, num_cached_at_prefill)
+
+    def settle_for_shorter_prefix(self) -> bool:
+        """Aims at the prefix that the prefix groups have reached. Returns whether there are windows to fetch for it."""
+        length = self.prefix_length
+        if self.abandoned or not self.usable_length < length < self._target_length:
+            return False
+        self._aim_at(length)
+        self.num_received = (length - self.fetch.num_local_blocks) * self._kv_cache.num_prefix_groups
+        if self.is_over:
+            self.advance_to(length)
+        return not self.is_over
 
     def finish(self) -> None:
-        doubtful = self.unsettled.blocks if self.unsettled else []
-        self._engine.send(partial(Scheduler.finish_fetch, fetch=self.fetch, doubtful=doubtful))
-        if self.unsettled:
-            self.unsettled.ended.add_done_callback(
-                lambda _: self._engine.send(lambda s: s.pool.end_quarantine(doubtful))
-            )
+        if self.abandoned is None:
+            self._engine.finish_fetch(self.fetch)
+            return
+        unsafe_block_ids = self.abandoned.blocks
+        self._engine.finish_fetch(self.fetch, unsafe_block_ids)
+        self.abandoned.ended.add_done_callback(lambda _: self._engine.end_quarantine(unsafe_block_ids))
+
+    @property
+    def _missing(self) -> list[BlockAddress]:
+        return self._wanted[self.num_received :]
+
+    def _aim_at(self, length: int) -> None:
+        start = self.fetch.num_local_blocks
+        self._target_length = length
+        self._wanted = self._kv_cache.prefix_blocks(start, length) + self._kv_cache.window_blocks(start, length)

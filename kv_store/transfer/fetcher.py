@@ -1,4 +1,4 @@
-"""Fills the blocks that a sequence lacks: from swap, a peer's cache, the store and a prefill node, in that order."""
+"""Fetches the KV that a sequence lacks: from swap, a peer's cache, the store and a prefill node, in that order."""
 
 import asyncio
 import dataclasses
@@ -6,8 +6,8 @@ import logging
 import time
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
-from typing import Any
 
+from common_engine.kv_cache.memory import BlockMemory
 from common_engine.node.engine_client import EngineClient
 from common_engine.node.service import Service
 from common_engine.protocol import node_pb2 as pb
@@ -15,23 +15,24 @@ from common_engine.protocol.events import Event, Fetch, Recall, Token
 from common_engine.protocol.request import Request
 from common_engine.protocol.rpc import describe
 from common_engine.protocol.wire import encode_request
-from kv_store.transfer.consumer import KVConsumer
-from kv_store.transfer.fetch_progress import FetchProgress
+from kv_store.transfer.consumer import KVConsumer, MeanBlockTime
+from kv_store.transfer.fetch_progress import FetchProgress, FetchTimes
+from kv_store.transfer.producer import transfer_fingerprint
 from kv_store.transfer.tiers import CacheTiers
-from kv_store.transfer.timing import BlockTime, FetchTimes, copy_seconds
 
 log = logging.getLogger("baton.kv")
 
-# When a node dies, its streams all arrive at once. They take turns, so the first resume soonest.
-_CACHE_READS_AT_ONCE = 8
-_REST_SECONDS = 5.0
-# Until they are measured, transfers are taken to cost this many bare copies.
-_PEER_COPIES, _STORE_COPIES = 10, 30
+# When a node dies, its streams all arrive at once. Only a few read at a time, so that the first ones resume soonest.
+_MAX_CONCURRENT_READS = 8
+_PEER_BACKOFF_SECONDS = 5.0
+# Until transfers have been measured, they are taken to cost this many copies in memory.
+_PEER_COST_IN_COPIES = 10
+_STORE_COST_IN_COPIES = 30
 
 
 @dataclass
-class _Sources:
-    """A node that fails is struck off, so it costs a request one failure at most."""
+class _RequestSources:
+    """Where a request's KV may be found. A node that fails is removed, so it costs a request one failure at most."""
 
     request: Request
     peers: list[pb.Peer]
@@ -43,118 +44,146 @@ class _Sources:
 class KVFetcher(Service):
     _engine: EngineClient
     _address: str
-    _store_time: BlockTime
+    _store_block_time: MeanBlockTime
 
-    def __init__(self, tiers: CacheTiers, borrower: KVConsumer, connector_name: str) -> None:
+    def __init__(self, tiers: CacheTiers, consumer: KVConsumer, connector_name: str) -> None:
         self._tiers = tiers
-        self._borrower = borrower
+        self._consumer = consumer
         self._connector_name = connector_name
-        self._requests: dict[int, _Sources] = {}
-        self._peer_turns, self._store_turns = (asyncio.Semaphore(_CACHE_READS_AT_ONCE) for _ in range(2))
-        self._resting: dict[str, float] = {}  # peers that have just failed, with the time of their next chance
-        self._load = pb.Load()
+        self._requests: dict[int, _RequestSources] = {}
+        self._peer_reads = asyncio.Semaphore(_MAX_CONCURRENT_READS)
+        self._store_reads = asyncio.Semaphore(_MAX_CONCURRENT_READS)
+        self._peer_retry_times: dict[str, float] = {}  # of the peers that have just failed
+        self._counters = pb.Load()
 
     async def start(self, engine: EngineClient, address: str) -> None:
-        self._engine, self._address = engine, address
-        copy = copy_seconds(engine.engine.memory)
-        self._borrower.block_time, self._store_time = BlockTime(_PEER_COPIES * copy), BlockTime(_STORE_COPIES * copy)
+        self._engine = engine
+        self._address = address
+        copy_seconds = _time_block_copy(engine.memory)
+        self._consumer.block_time = MeanBlockTime(_PEER_COST_IN_COPIES * copy_seconds)
+        self._store_block_time = MeanBlockTime(_STORE_COST_IN_COPIES * copy_seconds)
 
-    def expect(self, request_id: int, request: Request, peers: list[pb.Peer], prefill_address: str = "") -> bool:
+    def add_request(self, request_id: int, request: Request, peers: list[pb.Peer], prefill_address: str = "") -> bool:
         """Returns whether there is anywhere to fetch from. `cancel` must follow."""
-        others = [peer for peer in peers if peer.address != self._address]
-        self._requests[request_id] = _Sources(request, others, prefill_address)
-        return bool(others or prefill_address or self._tiers.swap is not None or self._tiers.store)
+        other_peers = [peer for peer in peers if peer.address != self._address]
+        self._requests[request_id] = _RequestSources(request, other_peers, prefill_address)
+        return bool(other_peers or prefill_address or self._tiers.swap is not None or self._tiers.store)
 
     def cancel(self, request_id: int, choice: int | None = None) -> None:
-        """Of one choice, or of the whole request for good."""
-        if sources := (self._requests.pop if choice is None else self._requests.get)(request_id, None):
-            for task in (task for own, task in sources.tasks.items() if choice in (None, own)):
+        """Stops one choice's fetch, or stops them all and forgets the request."""
+        sources = self._requests.get(request_id)
+        if sources is None:
+            return
+        if choice is None:
+            del self._requests[request_id]
+            for task in sources.tasks.values():
                 task.cancel()
+        elif choice in sources.tasks:
+            sources.tasks[choice].cancel()
 
-    def timed(self, token: Token) -> Token:
-        """A first token, with the wait that the scheduler saw split into queueing and moving KV."""
-        times = self._requests[token.request_id].times
-        queue = max(token.queue_seconds - times.total, 0) + times.queued_at_prefill
-        return dataclasses.replace(token, queue_seconds=queue, transfer_seconds=max(times.total - times.at_prefill, 0))
+    def with_transfer_times(self, first_token: Token) -> Token:
+        """Divides the wait that the scheduler saw into queueing and KV transfer."""
+        times = self._requests[first_token.request_id].times
+        queue_seconds = max(first_token.queue_seconds - times.total, 0) + times.queued_at_prefill
+        transfer_seconds = max(times.total - times.at_prefill, 0)
+        return dataclasses.replace(first_token, queue_seconds=queue_seconds, transfer_seconds=transfer_seconds)
 
     def on_events(self, events: list[Event]) -> None:
         for event in events:
             if isinstance(event, Recall):
                 self.cancel(event.request_id, event.choice)
             elif isinstance(event, Fetch):
-                self._begin(event)
+                self._start_fetch(event)
 
     def add_status(self, status: pb.NodeStatus, request: pb.StatusRequest) -> None:
-        status.load.MergeFrom(self._load)
-        status.capacity.peer_block_seconds = self._borrower.block_time.seconds
-        status.capacity.store_block_seconds = self._store_time.seconds
+        status.load.MergeFrom(self._counters)
+        # Routers count a prefix's length in blocks, and each of those takes a block from every prefix group.
+        num_prefix_groups = self._engine.config.kv_cache.num_prefix_groups
+        status.capacity.peer_block_seconds = num_prefix_groups * self._consumer.block_time.seconds
+        status.capacity.store_block_seconds = num_prefix_groups * self._store_block_time.seconds
 
     async def close(self) -> None:
-        await self._borrower.close()
+        await self._consumer.close()
 
-    def _begin(self, fetch: Fetch) -> None:
+    def _start_fetch(self, fetch: Fetch) -> None:
         sources = self._requests.get(fetch.request_id)
-        progress = FetchProgress(self._engine, fetch, self._load, sources.times if sources else FetchTimes())
-        if sources:
-            task = sources.tasks[progress.fetch.choice] = asyncio.create_task(self._fill(progress, sources))
-            task.add_done_callback(lambda _: progress.finish())  # even if it is cancelled before it starts
-        else:
-            progress.finish()
+        if sources is None:
+            self._engine.finish_fetch(fetch)
+            return
+        progress = FetchProgress(self._engine, fetch, self._counters, sources.times)
+        task = asyncio.create_task(self._fetch(progress, sources))
+        sources.tasks[fetch.choice] = task
+        # A callback runs even if the task is cancelled before it starts.
+        task.add_done_callback(lambda _: progress.finish())
 
-    async def _fill(self, progress: FetchProgress, sources: _Sources) -> None:
-        begun = time.monotonic()
-        await self._tiers.fill_from_swap(progress)
-        for peer in sources.peers.copy():
-            # A prefill node offers what it has cached anyway, though only after the prompts ahead of this one.
-            is_covered = peer.address == sources.prefill_address and not sources.request.resumed
-            if peer.blocks > progress.position and not (progress.over or is_covered):
-                await self._from_peer(progress, sources, peer)
-        if self._tiers.store and not progress.over:
-            async with self._store_turns:
-                landed, asked_at = progress.landed, time.monotonic()
-                await self._attempt("the store", self._tiers.fill_from_store(progress))
-                self._store_time.add(progress.landed - landed, time.monotonic() - asked_at)
-        if sources.prefill_address and not progress.over:
+    async def _fetch(self, progress: FetchProgress, sources: _RequestSources) -> None:
+        start = time.monotonic()
+        await self._from_caches(progress, sources)
+        if sources.prefill_address and not progress.is_over:
             await self._from_prefill(progress, sources)
-        progress.times.total += time.monotonic() - begun
+        if progress.settle_for_shorter_prefix():
+            await self._from_caches(progress, sources)
+        if self._tiers.store and not progress.abandoned:
+            await self._attempt("the store", self._tiers.read_ungrouped_from_store(progress))
+        progress.times.total += time.monotonic() - start
 
-    async def _from_peer(self, progress: FetchProgress, sources: _Sources, peer: pb.Peer) -> None:
-        async with self._peer_turns:
-            self._resting = {address: until for address, until in self._resting.items() if until > time.monotonic()}
-            if peer.address in self._resting:
+    async def _from_caches(self, progress: FetchProgress, sources: _RequestSources) -> None:
+        await self._tiers.read_from_swap(progress)
+        for peer in sources.peers.copy():
+            # A prefill node offers what it has cached anyway, though only after the prompts that are ahead of this one.
+            is_asked_later = peer.address == sources.prefill_address and not sources.request.resumed
+            if progress.can_use_peer(peer) and not progress.is_over and not is_asked_later:
+                await self._from_peer(progress, sources, peer)
+        if self._tiers.store and not progress.is_over:
+            async with self._store_reads:
+                num_received = progress.num_received
+                start = time.monotonic()
+                await self._attempt("the store", self._tiers.read_from_store(progress))
+                self._store_block_time.add(progress.num_received - num_received, time.monotonic() - start)
+
+    async def _from_peer(self, progress: FetchProgress, sources: _RequestSources, peer: pb.Peer) -> None:
+        async with self._peer_reads:
+            now = time.monotonic()
+            self._peer_retry_times = {address: at for address, at in self._peer_retry_times.items() if at > now}
+            if peer.address in self._peer_retry_times:
                 return
-            work = self._borrower.from_cache(peer.address, self._lease_start(keys=progress.keys), progress)
-            if not await self._attempt(f"the node at {peer.address}", work):
-                self._resting[peer.address] = time.monotonic() + _REST_SECONDS
+            start = self._lease_start()
+            start.keys.extend(progress.missing_keys)
+            read = self._consumer.read_cached(peer.address, start, progress)
+            if not await self._attempt(f"the node at {peer.address}", read):
+                self._peer_retry_times[peer.address] = time.monotonic() + _PEER_BACKOFF_SECONDS
                 sources.peers = [other for other in sources.peers if other is not peer]
 
-    async def _from_prefill(self, progress: FetchProgress, sources: _Sources) -> None:
-        address, request = sources.prefill_address, sources.request
-        prompt = Request(
-            progress.fetch.tokens,
-            None,
-            request.priority,
-            request.cache_salt,
-            resumed=request.resumed,
-            adapter=request.adapter,
-            hints=request.hints.for_prefill_node(progress.fetch.waited),
-        )
-        # The prefill node needs the leading blocks too, and can read them from here.
-        peers = [pb.Peer(address=self._address, blocks=progress.position), *sources.peers]
-        work = self._borrower.from_prefill(
-            address, self._lease_start(request=encode_request(prompt), peers=peers), progress
-        )
-        if not await self._attempt(f"the prefill node at {address}", work):
+    async def _from_prefill(self, progress: FetchProgress, sources: _RequestSources) -> None:
+        address = sources.prefill_address
+        request = sources.request.for_prefill_node(progress.fetch.token_ids, progress.fetch.queue_seconds)
+        start = self._lease_start()
+        start.request.CopyFrom(encode_request(request))
+        # The prefill node needs the leading blocks too, and can read them from this node.
+        start.peers.append(pb.Peer(address=self._address, blocks=progress.usable_length))
+        start.peers.extend(sources.peers)
+        read = self._consumer.read_prefilled(address, start, progress)
+        if not await self._attempt(f"the prefill node at {address}", read):
             sources.prefill_address = ""
 
-    def _lease_start(self, **fields: Any) -> pb.LeaseStart:
-        return pb.LeaseStart(fingerprint=self._engine.engine.fingerprint, connector=self._connector_name, **fields)
+    def _lease_start(self) -> pb.LeaseStart:
+        return pb.LeaseStart(fingerprint=transfer_fingerprint(self._engine), connector=self._connector_name)
 
-    async def _attempt(self, source: str, work: Awaitable[None]) -> bool:
+    async def _attempt(self, source: str, read: Awaitable[None]) -> bool:
+        """Remote KV is only a cache, so a failure is counted and the missing blocks are computed instead."""
         try:
-            await work
+            await read
         except Exception as error:
-            self._load.kv_fetch_failures += 1
+            self._counters.kv_fetch_failures += 1
             log.warning(f"Cannot get KV from {source}, and going on without it: {describe(error)}")
             return False
         return True
+
+
+def _time_block_copy(memory: BlockMemory) -> float:
+    timings = []
+    for _ in range(3):
+        start = time.perf_counter()
+        bytes(memory.read([0])[0])
+        timings.append(time.perf_counter() - start)
+    return min(timings)

@@ -1,10 +1,10 @@
-"""The tiers below a node's pool: host memory and the store. It also tells routers what is cached here."""
+"""The cache tiers below a node's KV cache: swap in host memory, and the store. It also tells routers what is cached."""
 
 import asyncio
 from collections.abc import Sequence
 
 from common_engine.kv_cache.block_pool import KVCacheEvent
-from common_engine.kv_cache.memory import BlockMemory, batch_size, in_batches
+from common_engine.kv_cache.memory import batch_size, in_batches
 from common_engine.node.cache_log import CacheLog
 from common_engine.node.engine_client import EngineClient
 from common_engine.node.service import Service
@@ -15,76 +15,103 @@ from common_engine.support.sizes import format_size
 from kv_store.stores.client import StoreClient
 from kv_store.stores.swap import Swap
 from kv_store.transfer.fetch_progress import FetchProgress
+from kv_store.transfer.ungrouped_blocks import UngroupedBlocks
 
 
 class CacheTiers(Service):
-    _memory: BlockMemory
+    _engine: EngineClient
 
     def __init__(self, swap_bytes: int, store: StoreClient | None, store_bytes: int) -> None:
-        self._store_bytes = store_bytes if store else 0
         self.swap: Swap | None = None
         self.store = store
         self._swap_bytes = swap_bytes
-        self._log = CacheLog()
-        self._shares = True
+        self._store_bytes = store_bytes if store else 0
+        self._cache_log = CacheLog()
+        # With prefix caching off, keys are salted at random and mean nothing to other nodes.
+        self._keys_are_shared = True
 
     async def start(self, engine: EngineClient, address: str) -> None:
-        self._memory = memory = engine.engine.memory
-        # Otherwise keys are salted at random, and mean nothing to anyone else.
-        self._shares = engine.engine.scheduler.config.enable_prefix_caching
-        if 0 < self._swap_bytes < memory.block_bytes:
-            raise StartupError(
-                f"--swap-space is too small. Raise it: one block takes {format_size(memory.block_bytes)}."
-            )
-        self.swap = Swap(self._swap_bytes, memory.block_bytes) if self._swap_bytes else None
+        self._engine = engine
+        self._keys_are_shared = engine.config.enable_prefix_caching
+        block_bytes = engine.memory.block_bytes
+        if 0 < self._swap_bytes < block_bytes:
+            raise StartupError(f"--swap-space is too small. Raise it: one block takes {format_size(block_bytes)}.")
+        self.swap = Swap(self._swap_bytes, block_bytes) if self._swap_bytes else None
 
-    def on_cache_changes(self, changes: list[KVCacheEvent]) -> None:
-        for kind, key, _ in (change for change in changes if change.kind != "released"):
-            self._note(key, Tier.POOL, kind != "evicted")
-        store = self.store if self._shares else None
+    def on_cache_events(self, events: list[KVCacheEvent]) -> None:
+        for event in events:
+            if event.kind != "released":
+                self._log(event.key, Tier.POOL, is_present=event.kind != "evicted")
+        store = self.store if self._keys_are_shared else None
         if store or self.swap is not None:
-            worth_keeping = [change for change in changes if change.kind in ("computed", "evicted")]
-            for batch in in_batches(worth_keeping, self._memory.block_bytes):
-                self._keep(batch, store if store and store.takes_more else None)
+            to_offload = [event for event in events if event.should_offload and event.kind in ("computed", "evicted")]
+            for batch in in_batches(to_offload, self._engine.memory.block_bytes):
+                self._offload(batch, store if store and store.takes_more else None)
         if store:
             # Blocks were saved from the first on, and are released from the last. The first must be evicted last.
-            store.refresh([change.key for change in reversed(changes) if change.kind == "released"])
-
-    def _keep(self, changes: Sequence[KVCacheEvent], store: StoreClient | None) -> None:
-        changes = [change for change in changes if store or (change.kind == "evicted" and self.swap is not None)]
-        blocks = self._memory.read([change.block for change in changes]) if changes else []
-        for (kind, key, _), block in zip(changes, blocks, strict=True):
-            # A block is saved when it is computed, so that it outlives a crash. It was computed because
-            # the store failed to supply it, so whatever is there under its key is replaced.
-            if store:
-                store.save(key, block, replace=kind == "computed")
-            if kind == "evicted" and self.swap is not None:
-                self._note(self.swap.put(key, block), Tier.SWAP, False)
-                self._note(key, Tier.SWAP, True)
+            store.refresh([event.key for event in reversed(events) if event.kind == "released"])
 
     def add_status(self, status: pb.NodeStatus, request: pb.StatusRequest) -> None:
         status.load.blocks_swapped = len(self.swap or ())
-        status.store_blocks = self._store_bytes // self._memory.block_bytes
+        status.store_blocks = self._store_bytes // self._engine.memory.block_bytes
         if request.HasField("cache_events_seen"):
-            self._log.write_update(status.cache, request.cache_events_seen)
+            self._cache_log.write_update(status.cache, request.cache_events_seen)
 
     async def close(self) -> None:
         if self.store:
             await self.store.close()
 
-    async def fill_from_swap(self, progress: FetchProgress) -> None:
-        while self.swap is not None and not progress.over:
-            keys = progress.keys[: batch_size(self._memory.block_bytes)]
-            progress.land(count := self.swap.read(keys, progress.blocks, self._memory), "swap")
-            if count < len(keys):
+    async def read_from_swap(self, progress: FetchProgress) -> None:
+        if self.swap is None or progress.is_over:
+            return
+        memory = self._engine.memory
+        keys = progress.missing_keys
+        block_ids = progress.missing_block_ids
+        size = batch_size(memory.block_bytes)
+        for start in range(0, len(keys), size):
+            num_found = self.swap.read(keys[start : start + size], block_ids[start : start + size], memory)
+            progress.receive(num_found, "swap")
+            if num_found < size:
                 return
             await asyncio.sleep(0)
 
-    async def fill_from_store(self, progress: FetchProgress) -> None:
-        if self.store and self.store.readable and self._shares:
-            async for count in self.store.read(progress.keys, progress.blocks, self._memory):
-                progress.land(count, "store")
+    async def read_from_store(self, progress: FetchProgress) -> None:
+        if not (self.store and self.store.readable and self._keys_are_shared):
+            return
+        reads = self.store.read(progress.missing_keys, progress.missing_block_ids, self._engine.memory)
+        async for num_found in reads:
+            progress.receive(num_found, "store")
 
-    def _note(self, key: bytes | None, tier: Tier, present: bool) -> None:
-        if key and self._shares:
-            self._log.note(key, tier, present)
+    async def read_ungrouped_from_store(self, progress: FetchProgress) -> None:
+        """A model with several KV cache groups can also use stored blocks that hold all its layers."""
+        kv_cache = self._engine.config.kv_cache
+        if not (kv_cache.grouping and self.store and self.store.readable and self._keys_are_shared):
+            return
+        fetch = progress.fetch
+        indices = range(progress.usable_length, len(fetch.block_keys))
+        memory = UngroupedBlocks(self._engine.memory, kv_cache, fetch.block_tables)
+        async for num_found in self.store.read(fetch.block_keys[indices.start :], indices, memory):
+            if num_found:
+                progress.count(num_found * len(kv_cache.groups), "store")
+                progress.advance_to(progress.usable_length + num_found)
+
+    def _offload(self, events: Sequence[KVCacheEvent], store: StoreClient | None) -> None:
+        if not store:
+            events = [event for event in events if event.kind == "evicted" and self.swap is not None]
+        if not events:
+            return
+        payloads = self._engine.memory.read([event.block_id for event in events])
+        for event, payload in zip(events, payloads, strict=True):
+            # A block is saved when it is computed, so that it outlives a crash. It was computed because the store
+            # failed to supply it, so whatever is there under its key is replaced.
+            if store:
+                store.save(event.key, payload, replace=event.kind == "computed")
+            if event.kind == "evicted" and self.swap is not None:
+                evicted_key = self.swap.put(event.key, payload)
+                if evicted_key:
+                    self._log(evicted_key, Tier.SWAP, is_present=False)
+                self._log(event.key, Tier.SWAP, is_present=True)
+
+    def _log(self, key: bytes, tier: Tier, *, is_present: bool) -> None:
+        if self._keys_are_shared:
+            self._cache_log.note(key, tier, is_present)

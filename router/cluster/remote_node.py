@@ -50,7 +50,7 @@ class RemoteNode(NodeView):
         self._store = store
         self.member = member
         self.status = pb.NodeStatus()
-        self.limits = decode_limits(self.status.limits)
+        self.limits = decode_limits(self.status.limits, member.role)
         self.fingerprint: dict[str, str] = {}
         self.kv_identity = ""  # the fingerprint in its block keys
         self.model_identity = ""  # nodes that share it can take over each other's streams
@@ -170,7 +170,7 @@ class RemoteNode(NodeView):
         if status.HasField("backlog"):
             self._take_forecast(status)
         if status.fingerprint and not self.fingerprint:
-            self.limits = decode_limits(status.limits)
+            self.limits = decode_limits(status.limits, self.member.role)
             self.fingerprint = dict(status.fingerprint)
             self.kv_identity = digest_of(self.fingerprint)
             self.exchange_group = f"{self.kv_identity} {status.connector}"

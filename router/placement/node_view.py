@@ -106,7 +106,9 @@ class NodeView:
         work = StepWork(answers, answers, 0, ledger.context * answers / ledger.sequences)
         fitting = model.tokens_within(TPOT_SHARE * ledger.tpot, work, _USUAL_POSITION)
         tokens = max(min(budget - answers, max(fitting, SMALLEST_CHUNK)), 1)
-        return tokens, max(model.seconds(answers + tokens, answers, tokens * _USUAL_POSITION, work.context), 1e-9)
+        return tokens, max(
+            model.seconds(answers + tokens, answers, tokens * _USUAL_POSITION, work.num_context_tokens), 1e-9
+        )
 
     def wait(self, priority: int, turn: float, seconds: float, now: float, tenant_load: TenantLoad | None) -> Wait:
         """For a prompt that takes this place in the queue."""

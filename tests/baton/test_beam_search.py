@@ -64,10 +64,16 @@ def test_so_are_the_real_models(real_model):
 def test_beams_share_the_prompts_blocks(tiny_model, monkeypatch):
     def most_held_and_computed(width):
         llm, held = LLM(tiny_model, kv_cache_size="4MiB"), []
-        scheduler, commit = llm._engine.scheduler, llm._engine.scheduler.commit
-        monkeypatch.setattr(scheduler, "commit", lambda *step: held.append(scheduler.pool.held) or commit(*step))
+        engine = llm._engine
+        finish_step = engine.finish_step
+
+        def count_held_blocks_and_finish(*callbacks):
+            held.append(engine.stats().num_held_blocks)
+            finish_step(*callbacks)
+
+        monkeypatch.setattr(engine, "finish_step", count_held_blocks_and_finish)
         llm.beam_search([random_prompt(1000, 0)], BeamSearchParams(beam_width=width, max_tokens=32, ignore_eos=True))
-        return max(held), scheduler.prompt_tokens_computed
+        return max(held), engine.stats().num_prompt_tokens_computed
 
     (one, _), (four, computed) = most_held_and_computed(1), most_held_and_computed(4)
     print(f"{four} blocks against {one}")

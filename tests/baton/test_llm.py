@@ -39,7 +39,7 @@ def test_chat_adds_no_second_start_token(tiny_sentencepiece_model):
 def test_one_bad_prompt_refuses_the_batch_and_leaves_the_engine_clean(llm, bad):
     with pytest.raises(RequestError, match="prompt"):
         llm.generate(["fine", bad], use_tqdm=False)
-    assert not llm._engine.scheduler.waiting
+    assert not llm._engine.stats().num_waiting
 
 
 def test_an_unknown_setting_names_the_nearest(tiny_model):

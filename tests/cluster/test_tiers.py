@@ -100,7 +100,7 @@ def test_bad_and_missing_blocks_are_recomputed_and_replaced(restart, llm, store)
     api, prompt = restart(), random_prompt(200)
     api.complete(prompt, max_tokens=1)
     wait_until(lambda: len(list(store.glob("**/*.kv"))) == 12)
-    extend_keys(keys := [], root_key(llm._engine.scheduler.config.fingerprint, ""), prompt, 16)
+    extend_keys(keys := [], root_key(llm._engine.config.fingerprint, ""), prompt, 16)
     files = [store / f"baton/kv/{key.hex()[:2]}/{key.hex()}.kv" for key in keys]
     good = [path.read_bytes() for path in files]
 

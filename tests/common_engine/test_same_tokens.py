@@ -6,7 +6,7 @@ from baton import LLM, SamplingParams
 from common_engine.kernels.selection import native_variants
 from tests.support.models import BLOCK_BYTES, FAMILIES, lora_modules, random_prompt
 from tests.support.results import exact
-from tests.support.same_tokens import PARAMS, PROMPTS, assert_same_tokens, outcome, run_ahead, together
+from tests.support.same_tokens import PARAMS, PROMPTS, assert_same_tokens, outcome, together, with_async_scheduling
 
 
 @pytest.fixture(scope="module", params=native_variants())
@@ -48,12 +48,14 @@ def test_from_the_cache(tiny_model, kernels, alone):
 def test_preempted(tiny_model, kernels, alone):
     llm = LLM(tiny_model, kernels=kernels, kv_cache_size=26 * BLOCK_BYTES)
     assert [outcome(result) for result in together(llm)] == alone
-    assert llm._engine.scheduler.preemptions > 0
+    assert llm._engine.stats().num_preemptions > 0
 
 
 @pytest.mark.parametrize("blocks", [26, 256])
-def test_with_each_step_started_before_the_last_has_drawn(tiny_model, kernels, alone, blocks):
-    llm = run_ahead(LLM(tiny_model, kernels=kernels, kv_cache_size=blocks * BLOCK_BYTES, max_num_batched_tokens=37))
+def test_under_async_scheduling(tiny_model, kernels, alone, blocks):
+    llm = with_async_scheduling(
+        LLM(tiny_model, kernels=kernels, kv_cache_size=blocks * BLOCK_BYTES, max_num_batched_tokens=37)
+    )
     assert [outcome(result) for result in together(llm)] == alone
 
 
@@ -87,7 +89,4 @@ def test_with_adapters_however_few_fit_at_once(tiny_model, adapters, kernels, al
 
 def test_each_precision_has_kv_of_its_own(tiny_model):
     settings = [{}, {"quantization": "int8"}, {"kv_cache_dtype": "fp8"}]
-    assert (
-        len({LLM(tiny_model, kv_cache_size="1MiB", **own)._engine.scheduler.config.fingerprint for own in settings})
-        == 3
-    )
+    assert len({LLM(tiny_model, kv_cache_size="1MiB", **own)._engine.config.fingerprint for own in settings}) == 3

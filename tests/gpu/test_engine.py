@@ -85,10 +85,10 @@ def test_a_recorded_step_sees_a_slot_that_is_refilled_beside_running_steps(tiny_
 
     wanted = {name: answers(roomy, name) for name in adapters}
     assert {name: answers(tight, name) for name in adapters} == wanted
-    slots, digests = tight._engine.scheduler.adapters, tight._engine.limits.adapters
+    slots, digests = tight._engine._scheduler.loras, tight._engine.limits.adapters
     other = 3 - slots.slot_of(digests["blue"])
     with ThreadPoolExecutor(1) as thread:
-        loads = [thread.submit(tight._engine.adapters.load, other, digests[name]) for name in [*adapters] * 10]
+        loads = [thread.submit(tight._engine._load_lora, other, digests[name]) for name in [*adapters] * 10]
         assert answers(tight, "blue") == wanted["blue"]
     assert not any(load.exception() for load in loads)
 
@@ -124,7 +124,7 @@ def test_speculation_changes_no_bit(tiny_model, tmp_path, monkeypatch, kind):
     engine = LLM(tiny_model, speculative=kind, speculative_model=model, num_speculative_tokens=2, **settings)
     params = {"seed": 1, "logprobs": 1, "logit_bias": {7: 100}, "max_tokens": 100 if ON_GPU else 5}
     assert exact(generate(engine, [7, 7], **params)) == exact(generate(LLM(tiny_model, **settings), [7, 7], **params))
-    assert engine._engine.scheduler.draft_tokens_accepted > 0
+    assert engine._engine.stats().num_accepted_draft_tokens > 0
 
 
 @needs_gpu

@@ -31,7 +31,7 @@ from common_engine.kernels.quantization import Quantized
 from common_engine.kernels.triton.backend import TritonKernels
 from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.protocol.params import SamplingParams
-from common_engine.protocol.request import Request
+from common_engine.protocol.request import Request, Task
 
 # sm_80 is given the least of its family.
 SHARED_MEMORY = {"80": 99 << 10, "90": 227 << 10}
@@ -111,10 +111,10 @@ def serve(dtype, deterministic):
     kinds = [{}, {"temperature": 0, "logprobs": 3}, {"prompt_logprobs": 0, "frequency_penalty": 1}, {"n": 3}]
     for number, kind in enumerate(kinds):
         prompt = chance.choices(range(100), k=chance.randint(1, 130))
-        engine.scheduler.add(number, Request(prompt, SamplingParams(seed=1, max_tokens=number + 2, **kind)))
-    engine.scheduler.add(len(kinds), Request([1] * 160, None))
-    submit = engine.executor.submit
-    engine.executor.submit = lambda chunks: steps.append(chunks) or submit(chunks)
+        engine.add_request(number, Request(prompt, SamplingParams(seed=1, max_tokens=number + 2, **kind)))
+    engine.add_request(len(kinds), Request([1] * 160, task=Task.PREFILL))
+    submit = engine._executor.submit
+    engine._executor.submit = lambda chunks, matchers: steps.append(chunks) or submit(chunks, matchers)
     events = []
     while engine.step(events.extend):
         pass
@@ -122,7 +122,7 @@ def serve(dtype, deterministic):
     return {
         "waits": Dataless.waits,
         "steps": len(steps),
-        "steps_that_follow": sum(any(chunk.follows for chunk in step) for step in steps),
+        "steps_that_follow": sum(any(chunk.has_placeholder for chunk in step) for step in steps),
         "failures": [event.message for event in events if hasattr(event, "message")],
         "cold": [key[0].__name__ for key in launches.keys() - warmed],
     }

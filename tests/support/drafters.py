@@ -6,10 +6,10 @@ import safetensors.torch
 import torch
 
 from common_engine.scheduler.step_time import StepTime
-from common_engine.scheduler.step_time_fit import StepTimeFit
-from common_engine.speculation import acceptance
+from common_engine.scheduler.step_timer import StepTimeFit
+from common_engine.speculation import draft_lengths
+from common_engine.speculation.autoregressive import AutoregressiveDrafter
 from common_engine.speculation.medusa import MedusaDrafter
-from common_engine.speculation.stepped import SteppedDrafter
 from tests.support.same_tokens import together
 
 KINDS = ("ngram", "draft", "eagle", "medusa")
@@ -28,7 +28,7 @@ def train(*arguments):
 
 
 def save_drafters(model, llm, folder):
-    """The draft model is the model with noise. The heads have learnt the answers of `same_tokens`, in part."""
+    """The draft model is the model with noise. The heads have learnt the outputs of `same_tokens`, in part."""
     shutil.copytree(model, folder / "draft")
     torch.manual_seed(0)
     weights = safetensors.torch.load_file(model / "model.safetensors")
@@ -45,6 +45,6 @@ def save_drafters(model, llm, folder):
 def draft_regardless(set_attribute=setattr):
     """A tiny model's steps are all overhead, and their times say nothing."""
     set_attribute(StepTimeFit, "solve", lambda fit: StepTime(base=1e-3, per_token=2e-5))
-    for drafter in (SteppedDrafter, MedusaDrafter):
+    for drafter in (AutoregressiveDrafter, MedusaDrafter):
         set_attribute(drafter, "step_time", StepTime())
-    set_attribute(acceptance._Tally, "rate", 1.0)
+    set_attribute(draft_lengths._KindStats, "rate", 1.0)

@@ -1,66 +1,86 @@
-"""An executor with no tensors, for driving the real scheduler. A wrong block shows as a wrong token."""
+"""A model with no tensors, for driving the real scheduler. It checks every block that a chunk reads."""
 
 import zlib
 
+from common_engine.kv_cache.spec import FullAttentionSpec, KVCacheConfig, SlidingWindowSpec, group_layers
 from common_engine.protocol.events import Logprobs
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
-from common_engine.scheduler.output import ChunkOutput
+from common_engine.scheduler.output import ChunkOutput, SampledToken
 from common_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 
 BLOCK = 4
 
 
-def new_scheduler(**changes):
-    config = {"num_blocks": 64, "block_size": BLOCK, "max_num_seqs": 8, "max_num_batched_tokens": 32}
-    return Scheduler(SchedulerConfig(**config | {"enable_prefix_caching": True, "fingerprint": "f"} | changes))
+def new_scheduler(num_blocks=64, windows=(0,), **changes):
+    """`windows` has each layer's sliding window, or 0 for full attention."""
+    groups = group_layers([SlidingWindowSpec(window) if window else FullAttentionSpec() for window in windows])
+    config = {"max_num_seqs": 8, "max_num_batched_tokens": 32, "fingerprint": "f"} | changes
+    return Scheduler(SchedulerConfig(kv_cache=KVCacheConfig(num_blocks, BLOCK, groups), **config))
 
 
 def new_request(prompt, max_tokens=4, priority=0, cache_salt="", **params):
     return Request(list(prompt), SamplingParams(max_tokens=max_tokens, seed=0, **params), priority, cache_salt)
 
 
-def kv_of(tokens, adapter=""):
-    """A position's KV is the adapter and the tokens up to it."""
-    return [(adapter, *tokens[: position + 1]) for position in range(len(tokens))]
+def kv_of(tokens, adapter="", group_index=0):
+    """A position's KV is its group, the adapter and the tokens up to it."""
+    return [(group_index, adapter, *tokens[: position + 1]) for position in range(len(tokens))]
 
 
 def next_token(tokens, choice):
     return zlib.crc32(bytes([*tokens, choice])) % 3
 
 
-def expected_answer(request, choice):
+def expected_output(request, choice):
     tokens = list(request.prompt)
     for _ in range(request.params.max_tokens):
         tokens.append(next_token(tokens, choice))
     return tokens[len(request.prompt) :]
 
 
+def request_ids(chunks):
+    return [chunk.sequence.id.request_id for chunk in chunks]
+
+
 class FakeModel:
-    def __init__(self, window=0):
-        self.slots, self.adapters, self._window = {}, {0: ""}, window
-        self._drawn = {}
+    def __init__(self, scheduler):
+        self.scheduler = scheduler
+        self.slots = {}
+        self.adapters = {0: ""}
+        self._last_sampled = {}
 
-    def read(self, blocks, length):
-        return [self.slots.get((blocks[position // BLOCK], position % BLOCK)) for position in range(length)]
+    def read(self, block_table, length):
+        return [self.slots.get((block_table[position // BLOCK], position % BLOCK)) for position in range(length)]
 
-    def write(self, blocks, start, values):
+    def write(self, block_table, start, values):
         for position, value in enumerate(values, start):
-            self.slots[blocks[position // BLOCK], position % BLOCK] = value
+            self.slots[block_table[position // BLOCK], position % BLOCK] = value
 
     def execute(self, chunks):
-        results = [self._run(chunk) for chunk in chunks]
-        self._drawn = {chunk.sequence: [result.token] for chunk, result in zip(chunks, results, strict=True)}
-        return results
+        outputs = [self._run(chunk) for chunk in chunks]
+        self._last_sampled = {chunk.sequence.id: output.sampled for chunk, output in zip(chunks, outputs, strict=True)}
+        return outputs
+
+    def step(self, now=0):
+        """Runs a whole step. Returns how many tokens each request computed, and the events."""
+        scheduled = self.scheduler.schedule(now)
+        events = scheduled.events + self.scheduler.update_from_output(scheduled.chunks, self.execute(scheduled.chunks))
+        return {chunk.sequence.id.request_id: len(chunk.token_ids) for chunk in scheduled.chunks}, events
 
     def _run(self, chunk):
-        context, adapter = self.read(chunk.blocks, chunk.start), self.adapters[chunk.slot]
-        tokens = [
-            *(context[-1][1:] if context else ()),
-            *(self._drawn[chunk.sequence] if chunk.follows else chunk.tokens),
-        ]
-        kv, first = kv_of(tokens, adapter), max(chunk.start + 1 - self._window, 0) if self._window else 0
-        assert context[first:] == kv[first : chunk.start], "a chunk read KV that is not its own"
-        self.write(chunk.blocks, chunk.start, kv[chunk.start :])
-        scores = chunk.scoring and [Logprobs(target, 0.0, 1, []) for target in chunk.scoring.targets]
-        return ChunkOutput(chunk.draw and next_token(tokens, chunk.draw.choice), prompt_logprobs=scores)
+        sequence_id = chunk.sequence.id
+        new_tokens = [self._last_sampled[sequence_id][0].token_id] if chunk.has_placeholder else chunk.token_ids
+        tokens = chunk.sequence.token_ids[: chunk.start] + new_tokens
+        groups = self.scheduler.config.kv_cache.groups
+        for group_index, (group, block_table) in enumerate(zip(groups, chunk.block_tables, strict=True)):
+            kv = kv_of(tokens, self.adapters[chunk.lora_index], group_index)
+            window = getattr(group.spec, "sliding_window", None)
+            first = max(chunk.start + 1 - window, 0) if window else 0
+            context = self.read(block_table, chunk.start)
+            assert context[first:] == kv[first : chunk.start], "a chunk read KV that is not its own"
+            self.write(block_table, chunk.start, kv[chunk.start :])
+        output = ChunkOutput([SampledToken(next_token(tokens, sequence_id.choice))] if chunk.samples else [])
+        if chunk.prompt_logprobs:
+            output.prompt_logprobs = [Logprobs(token, 0.0, 1, []) for token in chunk.prompt_logprobs.target_token_ids]
+        return output

@@ -7,16 +7,16 @@ import time
 from pathlib import Path
 
 from baton.__main__ import main
-from common_engine.kv_cache import page_layout as pages
-from common_engine.node import lora_service as adapter_service
-from common_engine.node import rollout
+from common_engine.executor.dummy_steps import DummySteps
+from common_engine.kv_cache import page_layout
+from common_engine.node import lora_service, rollout
 from common_engine.protocol.node_pb2 import LeaseCommand
 from common_engine.scheduler.scheduler import Scheduler
 from common_engine.scheduler.step_time import StepTime
-from common_engine.scheduler.step_time_fit import StepTimeFit
+from common_engine.scheduler.step_timer import StepTimeFit
 from kv_store.connectors import nixl_agent, tcp
 from kv_store.connectors.interface import TransferError
-from kv_store.transfer import producer as lender
+from kv_store.transfer import producer
 
 # Token ids that the tiny models have and their tokenisers never make.
 OUT_OF_MEMORY, CRASH = 516, 517
@@ -43,11 +43,11 @@ def _before_a_step(inputs):
         raise MemoryError
 
 
-def _held(plan):
+def _held(scheduled):
     """`hold_at_N` stops the node before it computes position N, also where workers run the model."""
-    while any(Path(os.environ["FAULTS"], f"hold_at_{chunk.start}").exists() for chunk in plan.chunks):
+    while any(Path(os.environ["FAULTS"], f"hold_at_{chunk.start}").exists() for chunk in scheduled.chunks):
         time.sleep(0.05)
-    return plan
+    return scheduled
 
 
 def _before_a_read():
@@ -58,7 +58,7 @@ def _before_a_read():
 
 
 def _install():
-    pages.LAYOUT_VERSION = os.environ.get("LAYOUT_VERSION", pages.LAYOUT_VERSION)
+    page_layout.LAYOUT_VERSION = os.environ.get("LAYOUT_VERSION", page_layout.LAYOUT_VERSION)
     from common_engine.layers.lora import Banks
     from common_engine.worker.model_runner import ModelRunner
 
@@ -68,10 +68,8 @@ def _install():
         StepTimeFit.solve = lambda _: StepTime(base=0.02, per_token=1e-4, per_draw=1e-4)
 
     if "BRIEF_CALIBRATION" in os.environ:
-        from common_engine.executor import step_timer as step_meter
-
-        calibrate = step_meter.calibrate
-        step_meter.calibrate = lambda engine: itertools.islice(calibrate(engine), 1)
+        calibrate = DummySteps.calibrate
+        DummySteps.calibrate = lambda *arguments: itertools.islice(calibrate(*arguments), 1)
 
     if "ALWAYS_DRAFT" in os.environ:
         from tests.support.drafters import draft_regardless
@@ -86,7 +84,7 @@ def _install():
         load(*arguments)
 
     Banks.load = load_when_let
-    adapter_service._LOAD_SECONDS = float(os.environ.get("LOAD_SECONDS", adapter_service._LOAD_SECONDS))
+    lora_service._LOAD_SECONDS = float(os.environ.get("LOAD_SECONDS", lora_service._LOAD_SECONDS))
 
     rollout.MEMORY_SECONDS = float(os.environ.get("ROUTER_MEMORY_SECONDS", rollout.MEMORY_SECONDS))
 
@@ -107,7 +105,7 @@ def _install():
             raise TransferError("the lease lapsed")
         return item
 
-    next_item, lender._next_item = lender._next_item, lapse_before_confirming
+    next_item, producer._next_item = producer._next_item, lapse_before_confirming
     forward, schedule = ModelRunner.forward, Scheduler.schedule
     Scheduler.schedule = lambda *arguments: _held(schedule(*arguments))
     ModelRunner.forward = lambda runner, inputs: _before_a_step(inputs) or forward(runner, inputs)

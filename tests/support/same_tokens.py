@@ -1,4 +1,4 @@
-"""A crowd of unlike requests, whose answers must not depend on each other."""
+"""A crowd of unlike requests, whose outputs must not depend on each other."""
 
 import dataclasses
 
@@ -34,16 +34,17 @@ def assert_same_tokens(model, adapters=(None,) * 6, **settings):
     requests = zip(PROMPTS, PARAMS, adapters, strict=True)
     alone = [outcome(lone.generate([p], s, use_tqdm=False, lora_request=a)[0]) for p, s, a in requests]
     crowded = LLM(model, max_num_batched_tokens=37, threads=3, kv_cache_size="2MiB", **settings)
-    tight = run_ahead(LLM(model, kv_cache_size=21 * lone._engine.memory.block_bytes, **settings))
+    tight = with_async_scheduling(LLM(model, kv_cache_size=21 * lone._engine.memory.block_bytes, **settings))
     for llm in (crowded, crowded, tight):
         assert list(map(outcome, together(llm, lora_request=adapters))) == alone
-    assert crowded._engine.scheduler.blocks_reused > 18
-    assert (crowded._engine.scheduler.pool.held, tight._engine.scheduler.pool.held) == (0, 0)
+    assert crowded._engine.stats().num_reused_blocks > 18
+    assert (crowded._engine.stats().num_held_blocks, tight._engine.stats().num_held_blocks) == (0, 0)
     return alone
 
 
-def run_ahead(llm):
-    """As on a GPU."""
-    scheduler = Scheduler(dataclasses.replace(llm._engine.scheduler.config, async_scheduling=True))
-    llm._engine = dataclasses.replace(llm._engine, scheduler=scheduler)
+def with_async_scheduling(llm):
+    """Turns async scheduling on, as a GPU would."""
+    engine = llm._engine
+    engine.config = dataclasses.replace(engine.config, async_scheduling=True)
+    engine._scheduler = Scheduler(engine.config)
     return llm

@@ -15,8 +15,7 @@ from common_engine.executor.multiproc.memory import WorkerMemory
 from common_engine.executor.multiproc.messages import Inheritance
 from common_engine.executor.multiproc.worker_group import WorkerGroup, results_of
 from common_engine.kv_cache.memory import HostKVCacheBuffer, batch_size
-from common_engine.sampling.metadata import SamplingMetadata
-from common_engine.sampling.outputs import SamplerOutput
+from common_engine.sampling.metadata import SamplerOutput, SamplingMetadata
 from common_engine.support.logs import logging_setup
 from common_engine.worker.input_batch import InputBatch
 from common_engine.worker.interface import WorkerConfig, WorkerInfo
@@ -66,9 +65,9 @@ class _WorkerRunner:
     def forward(self, inputs: InputBatch) -> None:
         self._workers.tell("forward", inputs)
 
-    def draw(self, orders: SamplingMetadata) -> Callable[[], SamplerOutput]:
+    def sample(self, orders: SamplingMetadata) -> Callable[[], SamplerOutput]:
         """Each worker of the last stage draws the same tokens. Only when all have is all the step's KV in place."""
-        replies = self._workers.call("draw", orders, ranks=self._last_stage)
+        replies = self._workers.call("sample", orders, ranks=self._last_stage)
         self._workers.expect_work_until(replies)
         return lambda: list(results_of(replies)[0])
 

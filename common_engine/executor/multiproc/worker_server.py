@@ -16,8 +16,7 @@ from common_engine.executor.multiproc.messages import Inheritance
 from common_engine.kv_cache.memory import HostKVCacheBuffer, KVCacheBuffer
 from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.kv_cache.shard import KVShard
-from common_engine.sampling.metadata import SamplingMetadata
-from common_engine.sampling.outputs import SamplerOutput
+from common_engine.sampling.metadata import SamplerOutput, SamplingMetadata
 from common_engine.support.logs import configure_logging
 from common_engine.worker.input_batch import InputBatch
 from common_engine.worker.interface import WorkerConfig, WorkerInfo
@@ -60,8 +59,8 @@ class Server:
     def forward(self, inputs: InputBatch) -> None:
         self._runner.forward(inputs)
 
-    def draw(self, orders: SamplingMetadata) -> Future[SamplerOutput]:
-        return self._outcomes.submit(self._runner.draw(orders))
+    def sample(self, orders: SamplingMetadata) -> Future[SamplerOutput]:
+        return self._outcomes.submit(self._runner.sample(orders))
 
     def catch_up(self) -> None:
         """Its reply shows that the steps before it have been run."""

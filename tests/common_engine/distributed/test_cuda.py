@@ -25,7 +25,7 @@ def test_padded_graphs_give_the_eager_tokens_in_a_pool_that_profiling_has_sized(
     llm = LLM(tiny_model, gpu_memory_utilization=0.5, **SMALL)
     graphs, stand_in_cuda.Graph.replays = torch.cuda.graph.call_count, 0
     assert list(map(exact, llm.generate(prompts, params, use_tqdm=False))) == list(map(exact, wanted))
-    assert (llm._engine.scheduler.pool.size, stand_in_cuda.Graph.replays, torch.cuda.graph.call_count) == (
+    assert (llm._engine.stats().num_blocks, stand_in_cuda.Graph.replays, torch.cuda.graph.call_count) == (
         50,
         4,
         graphs,

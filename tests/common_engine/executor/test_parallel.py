@@ -108,7 +108,7 @@ def test_an_error_in_loading_is_one_line_and_leaves_no_worker(tmp_path):
 def test_workers_outlive_an_interrupt_and_end_with_their_llm(tiny_model, llm, monkeypatch):
     piped = LLM(tiny_model, kv_cache_size="1MiB", pipeline_parallel_size=2, max_num_batched_tokens=8)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(piped._engine.executor, "_draw", lambda chunks: signal.raise_signal(signal.SIGINT))
+        patch.setattr(piped._engine._executor, "_sample", lambda *_: signal.raise_signal(signal.SIGINT))
         generate(piped, random_prompt(30))
     assert exact(generate(piped, [5, 6], seed=1, logprobs=1)) == exact(generate(llm, [5, 6], seed=1, logprobs=1))
     pids = piped._engine.workers.pids

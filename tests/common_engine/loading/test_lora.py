@@ -12,7 +12,7 @@ import torch
 from baton import LLM, SamplingParams
 from common_engine.kernels.selection import native_variants
 from common_engine.protocol.events import LoadAdapter
-from common_engine.scheduler.output import Chunk
+from common_engine.scheduler.output import Chunk, dummy_sequence
 from common_engine.support.errors import EngineLost, RequestError, StartupError
 from common_engine.worker.input_batch import build_input_batch
 from tests.support.models import FAMILIES, edit_json, lora_modules, random_prompt, save_adapter, save_tiny_model
@@ -48,17 +48,17 @@ def test_in_a_pipeline_with_one_slot(tiny_model, adapters):
     engine = llm._engine
     order, inputs = (
         LoadAdapter(0, 1, engine.limits.adapters["red"]),
-        build_input_batch([Chunk((0, 0), [5], 0, [0])], []),
+        build_input_batch([Chunk(dummy_sequence(), [5], 0, ([0],))], []),
     )
     with futures.ThreadPoolExecutor() as threads:
         engine.workers.call("forward", inputs, ranks=[1])  # as if given up at Ctrl-C; it waits for the first stage
-        load = threads.submit(engine.adapters.attempt, order)
+        load = threads.submit(engine.load_lora, order)
         had_ended = futures.wait([load], timeout=0.3).done
         engine.workers.call("forward", inputs, ranks=[0])
     assert (had_ended, load.result()) == (set(), None)
     os.kill(engine.workers.pids[0], signal.SIGKILL)
     with pytest.raises(EngineLost):  # which is no fault of the adapter, and must end a node
-        engine.adapters.attempt(order)
+        engine.load_lora(order)
 
 
 @pytest.mark.parametrize(

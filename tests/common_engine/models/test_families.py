@@ -97,7 +97,7 @@ def test_blocks_behind_the_window_serve_other_sequences(family_model, tmp_path):
         assert list(map(exact, tight.generate(prompts, params, use_tqdm=False))) == list(
             map(exact, llm.generate(prompts, params, use_tqdm=False))
         )
-        preemptions[family] = tight._engine.scheduler.preemptions
+        preemptions[family] = tight._engine.stats().num_preemptions
     assert preemptions["Mistral"] == 0 < preemptions["Qwen3"]
 
 

@@ -10,6 +10,7 @@ import safetensors.torch
 from baton import LLM
 from common_engine.protocol import fingerprint
 from common_engine.protocol.block_keys import extend_keys, root_key
+from common_engine.support import digests
 from tests.support.models import edit_json
 
 
@@ -64,6 +65,6 @@ def test_a_model_s_fingerprint_is_the_same_in_every_release(tiny_model):
 
 def test_an_untouched_file_is_hashed_once(tmp_path, monkeypatch):
     (tmp_path / "weights").write_bytes(b"abc")
-    fingerprint.file_digest(tmp_path / "weights")
+    digests.file_digest(tmp_path / "weights")
     monkeypatch.setattr(hashlib, "file_digest", lambda *_: pytest.fail("hashed again"))
-    assert fingerprint.file_digest(tmp_path / "weights") == hashlib.sha256(b"abc").hexdigest()
+    assert digests.file_digest(tmp_path / "weights") == hashlib.sha256(b"abc").hexdigest()

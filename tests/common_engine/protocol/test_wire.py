@@ -1,12 +1,14 @@
 import subprocess
 import sys
 
+import pytest
 from google.protobuf import descriptor_pb2
 
 from common_engine.protocol import node_pb2, wire
 from common_engine.protocol.events import Logprobs, Token
 from common_engine.protocol.params import SamplingParams
-from common_engine.protocol.request import Request
+from common_engine.protocol.request import Limits, Request, Task
+from common_engine.support.errors import RequestError
 
 
 def test_the_generated_code_matches_the_proto_file(tmp_path, pytestconfig):
@@ -27,6 +29,27 @@ def test_a_request_survives_the_wire():
     params = SamplingParams(**sampling, **penalties, min_tokens=1, max_tokens=2, stop_token_ids=[4])
     request = Request([1, 2], params, -5, "salt", "grammar", True, {0: [], 1: [7]})
     assert wire.decode_request(wire.encode_request(request)) == request
+
+
+@pytest.mark.parametrize("task", Task)
+def test_a_task_survives_the_wire_and_is_implied_for_the_previous_release(task):
+    message = wire.encode_request(Request([1, 2], SamplingParams(seed=0), task=task))
+    assert wire.decode_request(message).task is task
+    message.ClearField("task")
+    assert wire.decode_request(message).task is task
+
+
+def test_a_node_says_which_tasks_it_runs_and_sends_any_other_elsewhere():
+    limits = Limits(100, 100, 100, takes_priorities=True, tasks=frozenset({Task.PREFILL}))
+    message = wire.encode_limits(limits)
+    assert wire.decode_limits(message, "decode") == limits
+    message.ClearField("tasks")
+    assert wire.decode_limits(message, "decode").tasks == {Task.GENERATE}
+    with pytest.raises(RequestError, match="does not run the task 'generate'") as refusal:
+        limits.check(Request([1]))
+    assert refusal.value.status == 503
+    with pytest.raises(RequestError, match="does not know task number 99"):
+        wire.decode_request(node_pb2.Request(prompt=[1], task=99))
 
 
 def test_a_token_survives_the_wire():

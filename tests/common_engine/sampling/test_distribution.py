@@ -9,10 +9,10 @@ from baton import SamplingParams
 from common_engine.kernels.selection import native_variants, select_kernels
 from common_engine.sampling.metadata import build_sampling_metadata
 from common_engine.sampling.sampler import Sampler
-from common_engine.scheduler.output import Chunk, SamplingInput
+from common_engine.scheduler.output import Chunk, SequenceData, SequenceId
 
 LOGITS = torch.randn(43, generator=torch.Generator().manual_seed(0)) * 1.2
-DRAWS = 6000
+NUM_SAMPLES = 6000
 
 
 def exact_distribution(params):
@@ -33,10 +33,15 @@ def p_value(tokens, probabilities):
     return float(torch.special.gammaincc(torch.tensor((len(support) - 1) / 2).double(), statistic / 2))
 
 
-def draw(kernels, draws):
-    orders, _ = build_sampling_metadata([Chunk((0, 0), [0], 0, [], each) for each in draws], len(LOGITS))
+def sequence(params, choice=0, length=1):
+    return SequenceData(SequenceId(0, choice), params, [1] * length, num_prompt_tokens=1)
+
+
+def sample(kernels, sequences):
+    chunks = [Chunk(each, [0], 0, (), samples=True) for each in sequences]
+    metadata, _ = build_sampling_metadata(chunks, len(LOGITS), {})
     sampler = Sampler(select_kernels(kernels, "float32", 1), lambda logits: logits)
-    return sampler.sample(orders, LOGITS.repeat(len(draws), 1))[0].tolist()
+    return sampler.sample(metadata, LOGITS.repeat(len(sequences), 1))[0].tolist()
 
 
 @pytest.mark.parametrize("kernels", [native_variants()[0], "reference"])
@@ -52,13 +57,13 @@ def draw(kernels, draws):
     ],
     ids=str,
 )
-def test_draws_over_seeds_follow_the_exact_distribution(kernels, settings):
-    tokens = draw(kernels, [SamplingInput(SamplingParams(seed=seed, **settings), 0, [1], 1) for seed in range(DRAWS)])
+def test_samples_over_seeds_follow_the_exact_distribution(kernels, settings):
+    tokens = sample(kernels, [sequence(SamplingParams(seed=seed, **settings)) for seed in range(NUM_SAMPLES)])
     assert p_value(tokens, exact_distribution(SamplingParams(**settings))) > 0.001
 
 
-def test_so_do_draws_over_positions_and_choices_and_the_test_can_tell():
+def test_so_do_samples_over_positions_and_choices_and_the_test_can_tell():
     params = SamplingParams(seed=1)
-    tokens = draw("auto", [SamplingInput(params, index % 60, [1] * (1 + index // 60), 1) for index in range(DRAWS)])
+    tokens = sample("auto", [sequence(params, index % 60, 1 + index // 60) for index in range(NUM_SAMPLES)])
     assert p_value(tokens, exact_distribution(params)) > 0.001
     assert p_value(tokens, exact_distribution(SamplingParams(temperature=1.1))) < 0.001

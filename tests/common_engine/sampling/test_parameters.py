@@ -9,7 +9,7 @@ from baton import SamplingParams
 from common_engine.kernels.selection import select_kernels
 from common_engine.sampling.metadata import build_sampling_metadata
 from common_engine.sampling.sampler import Sampler
-from common_engine.scheduler.output import Chunk, SamplingInput
+from common_engine.scheduler.output import Chunk, SequenceData, SequenceId
 from common_engine.support.errors import RequestError
 from tests.support.models import END_TOKEN, random_prompt
 from tests.support.results import generate
@@ -26,12 +26,12 @@ def test_the_narrowest_settings_are_greedy(llm, narrow):
     assert tokens(llm, **narrow) == tokens(llm, temperature=0) != tokens(llm)
 
 
-def test_the_seed_decides_the_answer(llm):
+def test_the_seed_decides_the_output(llm):
     assert tokens(llm, seed=-7) == tokens(llm, seed=-7) != tokens(llm, seed=7)
     assert tokens(llm, seed=None) != tokens(llm, seed=None)
 
 
-def test_choices_differ_and_the_first_is_the_answer_alone(llm):
+def test_choices_differ_and_the_first_is_the_output_alone(llm):
     outputs = generate(llm, PROMPT, n=3, max_tokens=24, seed=1).outputs
     assert len({tuple(output.token_ids) for output in outputs}) == 3
     assert outputs[0].token_ids == tokens(llm)
@@ -50,7 +50,7 @@ def test_the_end_token_stops_unless_it_is_ignored_or_too_early(llm):
     assert tokens(llm, min_tokens=5, **forced).index(END_TOKEN) == 5
 
 
-def test_a_stop_token_ends_the_answer_and_is_named(llm):
+def test_a_stop_token_ends_the_output_and_is_named(llm):
     free = tokens(llm)
     output = generate(llm, PROMPT, seed=1, stop_token_ids=[free[4]]).outputs[0]
     assert (output.token_ids, output.finish_reason, output.stop_reason) == (free[:5], "stop", free[4])
@@ -75,11 +75,12 @@ def test_logprobs_are_the_models_own(llm):
 )
 def test_penalties_and_bias(params, expected):
     logits = torch.tensor([[4.0, -4, 4, 4]] * 2)
-    draws = [
-        SamplingInput(SamplingParams(seed=0, **own), 0, tokens=[0, 1, 2, 2], prompt_length=1) for own in ({}, params)
+    sequences = [
+        SequenceData(SequenceId(0, 0), SamplingParams(seed=0, **own), [0, 1, 2, 2], num_prompt_tokens=1)
+        for own in ({}, params)
     ]
-    orders, _ = build_sampling_metadata([Chunk((0, 0), [0], 0, [], draw) for draw in draws], 4)
-    Sampler(select_kernels("reference", "float32", 1), lambda rows: rows).sample(orders, logits)
+    metadata, _ = build_sampling_metadata([Chunk(each, [0], 0, (), samples=True) for each in sequences], 4, {})
+    Sampler(select_kernels("reference", "float32", 1), lambda rows: rows).sample(metadata, logits)
     assert logits.tolist() == [[4, -4, 4, 4], expected]
 
 

@@ -11,14 +11,16 @@ from tests.support.fake_model import FakeModel, new_request, new_scheduler
 class Node:
     def __init__(self, **settings):
         self.scheduler = new_scheduler(**{"num_blocks": 4096} | settings)
-        self.model = FakeModel()
+        self.model = FakeModel(self.scheduler)
         self.ids = itertools.count()
         self.now = 0
 
     def add(self, tenant, prompt_tokens=2, max_tokens=200, **fields):
         request_id = next(self.ids)
         request = new_request([request_id] * prompt_tokens, max_tokens, **fields)
-        self.scheduler.add(request_id, dataclasses.replace(request, hints=SchedulingHints(tenant=tenant)), now=self.now)
+        self.scheduler.add_request(
+            request_id, dataclasses.replace(request, hints=SchedulingHints(tenant=tenant)), now=self.now
+        )
         return request_id
 
     def run(self, steps):
@@ -26,8 +28,8 @@ class Node:
         tokens = collections.Counter()
         for _ in range(steps):
             self.now += 0.01
-            plan = self.scheduler.schedule(self.now)
-            tokens.update(token.request_id for token in self.scheduler.commit(plan, self.model.execute(plan.chunks)))
+            _, events = self.model.step(self.now)
+            tokens.update(token.request_id for token in events)
         return tokens
 
     def running(self):
@@ -62,11 +64,11 @@ def test_busy_tenants_get_equal_shares_and_a_lone_one_gets_the_whole_node():
         last = node.add(tenant, n=20)
         node.run(10)
     assert node.running() == {"a": 4, "b": 4, "c": 4}
-    preemptions = node.scheduler.preemptions
+    preemptions = node.scheduler.num_preemptions
     node.run(50)
-    assert node.scheduler.preemptions == preemptions
-    node.scheduler.abort(last)
-    node.scheduler.abort(last - 1)
+    assert node.scheduler.num_preemptions == preemptions
+    node.scheduler.abort_request(last)
+    node.scheduler.abort_request(last - 1)
     node.run(30)
     assert node.running() == {"a": 12}
 

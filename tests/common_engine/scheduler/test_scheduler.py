@@ -4,19 +4,21 @@ import pytest
 
 from common_engine.kv_cache.block_pool import BlockPool
 from common_engine.protocol.events import Fetch, Recall, Token
-from tests.support.fake_model import FakeModel, expected_answer, kv_of, new_request, new_scheduler
+from tests.support.fake_model import FakeModel, expected_output, kv_of, new_request, new_scheduler, request_ids
 
 
 class Driver:
     def __init__(self, **settings):
-        self.scheduler, self.model, self.events = new_scheduler(**settings), FakeModel(), []
-        self.add = self.scheduler.add
+        self.scheduler = new_scheduler(**settings)
+        self.model = FakeModel(self.scheduler)
+        self.events = []
+        self.add = self.scheduler.add_request
 
     def step(self):
-        """How many tokens each request computed."""
-        plan = self.scheduler.schedule()
-        self.events += plan.events + self.scheduler.commit(plan, self.model.execute(plan.chunks))
-        return {chunk.sequence[0]: len(chunk.tokens) for chunk in plan.chunks}
+        """Returns how many tokens each request computed."""
+        num_tokens, events = self.model.step()
+        self.events += events
+        return num_tokens
 
     def finish(self):
         """The requests, in the order in which they ended."""
@@ -26,13 +28,13 @@ class Driver:
         return ended
 
     def computed_for(self, request):
-        before = self.scheduler.prompt_tokens_computed
+        before = self.scheduler.num_prompt_tokens_computed
         self.add(0, request)
         self.finish()
-        return self.scheduler.prompt_tokens_computed - before
+        return self.scheduler.num_prompt_tokens_computed - before
 
 
-def test_a_long_prompt_is_chunked_beside_running_answers():
+def test_a_long_prompt_is_chunked_beside_running_decodes():
     driver = Driver(max_num_batched_tokens=10)
     driver.add(0, new_request([1, 2], max_tokens=9))
     driver.step()
@@ -50,16 +52,16 @@ def test_requests_go_by_priority_and_then_by_arrival():
 def test_a_resumed_request_goes_ahead_of_new_ones_and_on_from_its_tokens():
     driver, request = Driver(max_num_seqs=1), new_request([1, 2], max_tokens=6, n=2)
     driver.add(0, new_request([0]))
-    driver.add(1, dataclasses.replace(request, resumed=True, output_tokens={1: expected_answer(request, 1)[:4]}))
+    driver.add(1, dataclasses.replace(request, resumed=True, output_tokens={1: expected_output(request, 1)[:4]}))
     while driver.step():
         pass
     assert [(e.request_id, e.choice, e.token) for e in driver.events[:2]] == [
-        (1, 1, t) for t in expected_answer(request, 1)[4:]
+        (1, 1, t) for t in expected_output(request, 1)[4:]
     ]
     assert {event.request_id for event in driver.events[2:]} == {0}
 
 
-def test_a_resumed_request_displaces_a_prompt_but_not_an_answer():
+def test_a_resumed_request_displaces_a_prompt_but_not_a_decode():
     driver = Driver(max_num_seqs=2, max_num_batched_tokens=4)
     driver.add(0, new_request([0], max_tokens=9))
     driver.add(1, new_request([1] * 20))
@@ -76,12 +78,12 @@ def test_an_urgent_request_displaces_a_running_one():
     assert driver.finish() == [1, 0]
 
 
-def test_when_the_pool_runs_out_the_youngest_gives_way():
+def test_when_the_kv_cache_runs_out_the_youngest_yields():
     driver = Driver(num_blocks=4)
     driver.add(0, new_request([0] * 4, max_tokens=12))
     driver.add(1, new_request([1] * 4, max_tokens=11))
     assert driver.finish() == [0, 1]
-    assert driver.scheduler.preemptions == 1
+    assert driver.scheduler.num_preemptions == 1
 
 
 @pytest.mark.parametrize("caching", [True, False])
@@ -107,20 +109,20 @@ def test_the_least_recently_used_prefix_is_evicted():
 
 def test_an_aborted_fetch_keeps_its_blocks_until_it_ends():
     driver = Driver()
-    driver.add(0, new_request(range(9)), fetch=True)
+    driver.add(0, new_request(range(9)), may_fetch=True)
     driver.step()
     (fetch,) = driver.events
     assert isinstance(fetch, Fetch)
-    driver.scheduler.abort(0)
-    assert driver.scheduler.pool.held == 3
+    driver.scheduler.abort_request(0)
+    assert driver.scheduler.kv_cache.block_pool.num_held == 3
     driver.scheduler.finish_fetch(fetch)
-    assert driver.scheduler.pool.held == 0
+    assert driver.scheduler.kv_cache.block_pool.num_held == 0
 
 
-def test_a_fetch_that_never_lands_gives_way_to_an_older_answer():
+def test_a_fetch_that_never_arrives_yields_to_an_older_decode():
     driver = Driver(num_blocks=12)
     driver.add(0, new_request([0], max_tokens=24))
-    driver.add(1, new_request([1] * 40), fetch=True)
+    driver.add(1, new_request([1] * 40), may_fetch=True)
     while driver.step():
         pass
     assert driver.events[-1] == Recall(1, 0)
@@ -128,18 +130,18 @@ def test_a_fetch_that_never_lands_gives_way_to_an_older_answer():
     while driver.step():
         pass
     *_, last_token, second_fetch = driver.events
-    assert (last_token.request_id, last_token.finish_reason, len(second_fetch.blocks)) == (0, "length", 9)
+    assert (last_token.request_id, last_token.finish_reason, len(second_fetch.block_keys)) == (0, "length", 9)
 
 
-def test_only_a_long_shared_prefix_is_waited_for_and_only_until_it_lands():
+def test_only_a_long_shared_prefix_is_waited_for_and_only_until_it_arrives():
     driver, prompt = Driver(), list(range(60))
-    driver.add(0, new_request(prompt), fetch=True)
+    driver.add(0, new_request(prompt), may_fetch=True)
     driver.add(1, new_request(prompt[:9]))
     driver.add(2, new_request(prompt[:33]))
     driver.step()
     fetch = driver.events[0]
     assert driver.finish() == [1]
-    driver.model.write(fetch.blocks, 0, kv_of(prompt[:32]))
+    driver.model.write(fetch.block_tables[0], 0, kv_of(prompt[:32]))
     driver.scheduler.advance_fetch(fetch, 8)
     assert driver.step() == {2: 1}
 
@@ -152,7 +154,7 @@ def test_nobody_is_displaced_for_a_request_that_still_would_not_fit():
     driver.step()
     driver.add(2, new_request([2] * 28, priority=0))
     assert set(driver.step()) == {0, 1}
-    assert driver.scheduler.preemptions == 0
+    assert driver.scheduler.num_preemptions == 0
 
 
 def test_a_block_cannot_be_freed_twice():
@@ -167,38 +169,41 @@ class Overlapped:
     """Keeps as many steps in flight as the scheduler allows."""
 
     def __init__(self, **config):
-        self.scheduler, self._model, self._plans = new_scheduler(**config), FakeModel(), []
+        self.scheduler = new_scheduler(**config)
+        self._model = FakeModel(self.scheduler)
+        self._steps = []
 
     def step(self):
-        """The ids of the requests in the step that it schedules."""
-        plan = self.scheduler.schedule()
-        self._plans += [plan] * bool(plan.chunks)
-        if self._plans and (len(self._plans) == self.scheduler.config.steps_in_flight or not plan.chunks):
-            oldest = self._plans.pop(0)
-            self.scheduler.commit(oldest, self._model.execute(oldest.chunks))
-        return [chunk.sequence[0] for chunk in plan.chunks]
+        """Returns the ids of the requests in the step that it schedules."""
+        chunks = self.scheduler.schedule().chunks
+        if chunks:
+            self._steps.append(chunks)
+        if self._steps and (len(self._steps) == self.scheduler.config.max_steps_in_flight or not chunks):
+            oldest = self._steps.pop(0)
+            self.scheduler.update_from_output(oldest, self._model.execute(oldest))
+        return request_ids(chunks)
 
 
-def test_running_ahead_leaves_no_gap_and_wastes_no_step_past_the_length():
+def test_async_scheduling_leaves_no_gap_and_wastes_no_step_past_the_length():
     run = Overlapped(async_scheduling=True)
-    run.scheduler.add(0, new_request([1, 2], max_tokens=6))
+    run.scheduler.add_request(0, new_request([1, 2], max_tokens=6))
     assert [run.step() for _ in range(7)] == [[0]] * 6 + [[]]
-    assert run.scheduler.pool.held == 0
+    assert run.scheduler.kv_cache.block_pool.num_held == 0
 
 
 def test_a_pipeline_spreads_the_answers_over_its_stages():
-    run = Overlapped(stages=2)
+    run = Overlapped(pp_size=2)
     for request_id in range(5):
-        run.scheduler.add(request_id, new_request([request_id], max_tokens=20))
+        run.scheduler.add_request(request_id, new_request([request_id], max_tokens=20))
     assert [run.step() for _ in range(6)] == [[0, 1, 2], [3, 4]] * 3
 
 
-@pytest.mark.parametrize("overlap", [{"stages": 2}, {"async_scheduling": True}], ids=str)
+@pytest.mark.parametrize("overlap", [{"pp_size": 2}, {"async_scheduling": True}], ids=str)
 def test_an_urgent_request_displaces_one_that_always_has_a_step_in_flight(overlap):
     run = Overlapped(num_blocks=8, **overlap)
     for request_id in range(2):
-        run.scheduler.add(request_id, new_request([request_id] * 5, max_tokens=10))
+        run.scheduler.add_request(request_id, new_request([request_id] * 5, max_tokens=10))
     for _ in range(3):
         run.step()
-    run.scheduler.add(2, new_request([2] * 26, priority=-1))
+    run.scheduler.add_request(2, new_request([2] * 26, priority=-1))
     assert 2 in run.step() + run.step() + run.step()

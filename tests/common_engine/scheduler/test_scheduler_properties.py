@@ -1,199 +1,253 @@
-"""The real scheduler and pool, under random arrivals, aborts, fetches and failures."""
+"""The real scheduler and KV cache manager, under random arrivals, aborts, fetches and failures."""
 
 import collections
 import dataclasses
 import itertools
-import operator
 import random
 
 import pytest
 
 from common_engine.protocol.block_keys import extend_keys, root_key
 from common_engine.protocol.events import BlocksReady, Failure, Fetch, LoadAdapter, Token
-from common_engine.protocol.request import Request, SchedulingHints
-from common_engine.scheduler.output import ChunkOutput
+from common_engine.protocol.request import Request, SchedulingHints, Task
+from common_engine.scheduler.output import ChunkOutput, SampledToken
 from common_engine.support.errors import RequestError
-from tests.support.fake_model import BLOCK, FakeModel, expected_answer, kv_of, new_request, new_scheduler, next_token
+from tests.support.fake_model import BLOCK, FakeModel, expected_output, kv_of, new_request, new_scheduler, next_token
 
 
 class World:
-    def __init__(self, seed, overlap):
+    def __init__(self, seed, config):
         self.tenants = "abc"[: 1 + seed % 3]
-        self.chance = chance = random.Random(seed)
+        self.rng = rng = random.Random(seed)
+        num_groups = len(new_scheduler(**config).config.kv_cache.groups)
         self.scheduler = new_scheduler(
-            num_blocks=chance.randint(3, 12),
-            max_num_seqs=chance.randint(1, 6),
-            max_num_batched_tokens=chance.choice([1, 3, 8, 64]),
-            enable_prefix_caching=chance.random() < 0.8,
-            **overlap,
+            num_blocks=rng.randint(3, 12) * num_groups,
+            max_num_seqs=rng.randint(1, 6),
+            max_num_batched_tokens=rng.choice([1, 3, 8, 64]),
+            enable_prefix_caching=rng.random() < 0.8,
+            **config,
         )
-        self.model = FakeModel(self.scheduler.config.window)
-        self.loads = []
-        self.requests, self.answers, self.leases = {}, {}, {}
-        self.open = set()
-        self.steps, self.fetches, self.quarantines = collections.deque(), [], []
+        self.kv_cache = self.scheduler.config.kv_cache
+        self.block_pool = self.scheduler.kv_cache.block_pool
+        self.model = FakeModel(self.scheduler)
+        self.requests = {}
+        self.outputs = {}
+        self.unfinished = set()
+        self.leases = {}  # the latest offer of each, with the addresses of its blocks
+        self.steps = collections.deque()
+        self.lora_loads = []
+        self.fetches = []
+        self.quarantines = []
         self.ids = itertools.count()
-        self.stems = [[chance.randrange(3) for _ in range(48)] for _ in range(2)]
+        self.prefixes = [[rng.randrange(3) for _ in range(48)] for _ in range(2)]
 
     def arrive(self):
-        chance, room, request_id = self.chance, self.scheduler.pool.size * BLOCK, next(self.ids)
-        prompt = chance.choice(self.stems)[: chance.randint(1, room - 1)]
-        if chance.random() < 0.15 and len(prompt) >= BLOCK:
-            request = Request(prompt[: len(prompt) // BLOCK * BLOCK], None)
+        rng = self.rng
+        max_length = self.kv_cache.num_blocks_per_group * BLOCK
+        request_id = next(self.ids)
+        prompt = rng.choice(self.prefixes)[: rng.randint(1, max_length - 1)]
+        if rng.random() < 0.15 and len(prompt) >= BLOCK:
+            request = Request(prompt[: len(prompt) // BLOCK * BLOCK], task=Task.PREFILL)
         else:
-            params = {"n": chance.choice([1, 1, 3]), "prompt_logprobs": chance.choice([None, None, 0])}
-            request = new_request(prompt, chance.randint(1, room - len(prompt)), chance.choice([0, 0, -1, 1]), **params)
-        adapters = ["", "a", "b", "c"] if self.scheduler.config.adapter_slots else [""]
-        hints = SchedulingHints(tenant=chance.choice(self.tenants))
-        self.requests[request_id] = request = dataclasses.replace(request, adapter=chance.choice(adapters), hints=hints)
-        for choice in range(request.params.n if request.params else 1):
-            self.open.add((request_id, choice))
-            self.answers[request_id, choice] = []
-        self.scheduler.add(request_id, request, fetch=chance.random() < 0.3)
+            params = {"n": rng.choice([1, 1, 3]), "prompt_logprobs": rng.choice([None, None, 0])}
+            max_tokens = rng.randint(1, max_length - len(prompt))
+            request = new_request(prompt, max_tokens, rng.choice([0, 0, -1, 1]), **params)
+        adapters = ["", "a", "b", "c"] if self.scheduler.config.max_loras else [""]
+        hints = SchedulingHints(tenant=rng.choice(self.tenants))
+        request = dataclasses.replace(request, adapter=rng.choice(adapters), hints=hints)
+        self.requests[request_id] = request
+        for choice in request.choices:
+            self.unfinished.add((request_id, choice))
+            self.outputs[request_id, choice] = []
+        self.scheduler.add_request(request_id, request, may_fetch=rng.random() < 0.3)
 
     def abort(self):
-        if self.open:
-            request_id, choice = self.chance.choice(sorted(self.open))
-            self.end(request_id, self.chance.choice([choice, None]))
+        if self.unfinished:
+            request_id, choice = self.rng.choice(sorted(self.unfinished))
+            self.end(request_id, self.rng.choice([choice, None]))
 
     def end(self, request_id, choice=None):
-        self.scheduler.abort(request_id, choice)
-        self.open -= {each for each in self.open if each[0] == request_id and choice in (None, each[1])}
+        self.scheduler.kv_cache.unpin(request_id)
+        self.scheduler.abort_request(request_id, choice)
+        self.unfinished -= {each for each in self.unfinished if each[0] == request_id and choice in (None, each[1])}
         self.leases.pop(request_id, None)
 
     def schedule(self):
-        if len(self.steps) < self.scheduler.config.steps_in_flight:
-            plan = self.scheduler.schedule()
-            assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.scheduler.config.max_num_batched_tokens
-            assert len(self.scheduler.running) <= self.scheduler.config.max_num_seqs
-            self.receive(plan.events)
-            if plan.chunks:
-                self.steps.append(plan)
+        config = self.scheduler.config
+        if len(self.steps) < config.max_steps_in_flight:
+            scheduled = self.scheduler.schedule()
+            assert sum(len(chunk.token_ids) for chunk in scheduled.chunks) <= config.max_num_batched_tokens
+            assert len(self.scheduler.running) <= config.max_num_seqs
+            self.receive(scheduled.events)
+            if scheduled.chunks:
+                self.steps.append(scheduled.chunks)
 
     def commit(self):
         """A step touches its blocks as late as it can, so a block that was freed too soon gets corrupted."""
-        if self.steps:
-            plan = self.steps.popleft()
-            assert all(self.model.adapters[c.slot] == self.requests[c.sequence[0]].adapter for c in plan.chunks)
-            results = self.model.execute(plan.chunks)
-            for chunk, result in zip(plan.chunks, results, strict=True):
-                self.speculate(chunk, result)
-            if self.chance.random() < 0.01:
-                results[0] = ChunkOutput(error=RequestError("failed"))
-            self.receive(self.scheduler.commit(plan, results))
+        if not self.steps:
+            return
+        chunks = self.steps.popleft()
+        for chunk in chunks:
+            assert self.model.adapters[chunk.lora_index] == self.requests[chunk.sequence.id.request_id].adapter
+        outputs = self.model.execute(chunks)
+        for chunk, output in zip(chunks, outputs, strict=True):
+            if chunk.samples and len(chunk.token_ids) == 1 and self.scheduler.config.num_lookahead_tokens:
+                self.speculate(chunk, output)
+        if self.rng.random() < 0.01:
+            outputs[0] = ChunkOutput(error=RequestError("failed"))
+        self.receive(self.scheduler.update_from_output(chunks, outputs))
 
-    def speculate(self, chunk, result):
+    def speculate(self, chunk, output):
         """Tries random drafts, as far as the chunk's blocks have room."""
-        if chunk.draw and len(chunk.tokens) == 1 and self.scheduler.config.lookahead:
-            tokens, room = chunk.draw.tokens, len(chunk.blocks) * BLOCK - len(chunk.draw.tokens)
-            drafts = self.chance.choices(range(3), k=min(room, chunk.draw.tokens_left - 1))
-            self.model.write(
-                chunk.blocks, len(tokens), kv_of(tokens + drafts, self.model.adapters[chunk.slot])[len(tokens) :]
-            )
-            drawn = [next_token(tokens + drafts[:count], chunk.draw.choice) for count in range(len(drafts) + 1)]
-            agreeing = len(list(itertools.takewhile(bool, map(operator.eq, drafts, drawn))))
-            result.after_drafts = list(map(ChunkOutput, drawn[1 : agreeing + 1]))
+        tokens = chunk.sequence.token_ids
+        num_free_slots = len(chunk.block_tables[0]) * BLOCK - len(tokens)
+        drafts = self.rng.choices(range(3), k=min(num_free_slots, chunk.sequence.num_tokens_left - 1))
+        for group_index, block_table in enumerate(chunk.block_tables):
+            kv = kv_of(tokens + drafts, self.model.adapters[chunk.lora_index], group_index)
+            self.model.write(block_table, len(tokens), kv[len(tokens) :])
+        for count, draft in enumerate(drafts, 1):
+            if output.sampled[-1].token_id != draft:
+                break
+            output.sampled.append(SampledToken(next_token(tokens + drafts[:count], chunk.sequence.id.choice)))
+        chunk.token_ids = chunk.token_ids + drafts
+        chunk.num_draft_tokens = len(drafts)
 
-    def land(self):
-        if self.fetches:
-            fetch = self.fetches.pop(self.chance.randrange(len(self.fetches)))
-            landed = self.chance.choice([len(fetch.blocks), self.chance.randint(0, len(fetch.blocks))])
-            kv = kv_of(fetch.tokens, self.requests[fetch.request_id].adapter)[fetch.first * BLOCK :]
-            self.model.write(fetch.blocks, 0, kv[: landed * BLOCK] + [None] * (len(fetch.blocks) - landed) * BLOCK)
-            self.scheduler.advance_fetch(fetch, landed // 2)
-            self.scheduler.advance_fetch(fetch, landed)
-            doubtful = fetch.blocks[landed:] if self.chance.random() < 0.3 else []
-            self.scheduler.finish_fetch(fetch, doubtful)
-            self.quarantines += [doubtful] * bool(doubtful)
+    def deliver_fetch(self):
+        """Only the blocks that a transfer would bring are written. The others are left as garbage."""
+        if not self.fetches:
+            return
+        fetch = self.fetches.pop(self.rng.randrange(len(self.fetches)))
+        start = fetch.num_local_blocks
+        wanted_end = len(fetch.block_keys)
+        end = self.rng.choice([wanted_end, self.rng.randint(start, wanted_end)])
+        for block_table in fetch.block_tables:
+            self.model.write(block_table, start * BLOCK, [None] * (wanted_end - start) * BLOCK)
+        for length in ((start + end) // 2, end):
+            for address in self.kv_cache.prefix_blocks(start, length) + self.kv_cache.window_blocks(start, length):
+                kv = self.kv_at(self.requests[fetch.request_id], fetch.token_ids, address)
+                self.model.write(fetch.block_tables[address.group_index], address.block_index * BLOCK, kv)
+            self.scheduler.advance_fetch(fetch, length)
+        unsafe = fetch.block_tables[-1][end:wanted_end] if self.rng.random() < 0.3 else []
+        self.scheduler.finish_fetch(fetch, unsafe)
+        if unsafe:
+            self.quarantines.append(unsafe)
 
-    def load(self):
-        if self.loads and self.chance.random() < 0.05:
-            self.scheduler.give_up_on_loads("overdue")
-        elif self.loads:
-            order, error = self.loads.pop(0), "failed" if self.chance.random() < 0.1 else None
-            self.model.adapters[order.slot] = None if error else order.adapter
-            self.scheduler.finish_load(order, error)
-
-    def land_late(self):
+    def deliver_abandoned_transfer(self):
         if self.quarantines:
-            blocks = self.quarantines.pop(0)
-            self.model.write(blocks, 0, [None] * len(blocks) * BLOCK)
-            self.scheduler.pool.end_quarantine(blocks)
+            block_ids = self.quarantines.pop(0)
+            self.model.write(block_ids, 0, [None] * len(block_ids) * BLOCK)
+            self.block_pool.end_quarantine(block_ids)
 
-    def lend(self):
-        request_id, keys = next(self.ids), []
-        self.requests[request_id] = request = Request(self.chance.choice(self.stems), None)
-        extend_keys(keys, root_key("f", ""), request.prompt, BLOCK)
-        self.open.add((request_id, 0))
-        self.scheduler.lend(request_id, keys)
+    def load_lora(self):
+        if self.lora_loads and self.rng.random() < 0.05:
+            self.scheduler.fail_pending_lora_requests("overdue")
+        elif self.lora_loads:
+            event = self.lora_loads.pop(0)
+            error = "failed" if self.rng.random() < 0.1 else None
+            self.model.adapters[event.slot] = None if error else event.adapter
+            self.scheduler.finish_lora_load(event, error)
+
+    def pin_for_a_peer(self):
+        request_id = next(self.ids)
+        request = Request(self.rng.choice(self.prefixes), task=Task.PREFILL)
+        self.requests[request_id] = request
+        block_keys = []
+        extend_keys(block_keys, root_key("f", ""), request.prompt, BLOCK)
+        keys = [self.kv_cache.key_in_group(block_keys[index], group) for group, index in self.transfer_order(request)]
+        self.unfinished.add((request_id, 0))
+        block_ids = self.scheduler.kv_cache.pin(request_id, keys)
+        self.leases[request_id] = BlocksReady(request_id, block_ids, keys, 0, is_last=True)
 
     def finish_reading(self):
         for request_id, offer in list(self.leases.items()):
-            if offer.last:
+            if offer.is_last:
                 self.end(request_id)
 
     def receive(self, events):
         for event in events:
-            request = self.requests[event.request_id]
             if isinstance(event, Fetch):
                 self.fetches.append(event)
             elif isinstance(event, LoadAdapter):
                 self.model.adapters[event.slot] = None
-                self.loads.append(event)
-            elif isinstance(event, BlocksReady):
-                self.leases |= {event.request_id: event} if (event.request_id, 0) in self.open else {}
+                self.lora_loads.append(event)
+            elif isinstance(event, BlocksReady) and (event.request_id, 0) in self.unfinished:
+                self.leases[event.request_id] = event
+                if event.is_last:
+                    assert len(event.block_ids) == len(self.transfer_order(self.requests[event.request_id]))
             elif isinstance(event, Failure):
                 self.end(event.request_id)
-            elif isinstance(event, Token) and (event.request_id, event.choice) in self.open:
-                self.check_token(event, request)
+            elif isinstance(event, Token) and (event.request_id, event.choice) in self.unfinished:
+                self.check_token(event)
 
-    def check_token(self, token, request):
-        answer = self.answers[token.request_id, token.choice]
-        if not answer and token.choice == 0 and request.params.prompt_logprobs is not None:
+    def transfer_order(self, request):
+        length = len(request.prompt) // BLOCK
+        return self.kv_cache.prefix_blocks(0, length) + self.kv_cache.window_blocks(0, length)
+
+    def kv_at(self, request, tokens, address):
+        end = (address.block_index + 1) * BLOCK
+        return kv_of(tokens[:end], request.adapter, address.group_index)[-BLOCK:]
+
+    def check_token(self, token):
+        request = self.requests[token.request_id]
+        output = self.outputs[token.request_id, token.choice]
+        if not output and token.choice == 0 and request.params.prompt_logprobs is not None:
             assert [entry.token for entry in token.prompt_logprobs] == request.prompt[1:]
-        answer.append(token.token)
+        output.append(token.token)
         if token.finish_reason:
-            assert answer == expected_answer(request, token.choice)
-            self.open.remove((token.request_id, token.choice))
+            assert output == expected_output(request, token.choice)
+            self.unfinished.remove((token.request_id, token.choice))
 
     def check_leases(self):
         for request_id, offer in self.leases.items():
-            length, request = len(offer.blocks) * BLOCK, self.requests[request_id]
-            assert self.model.read(offer.blocks, length) == kv_of(request.prompt, request.adapter)[:length]
+            request = self.requests[request_id]
+            for block_id, address in zip(offer.block_ids, self.transfer_order(request), strict=False):
+                assert self.model.read([block_id], BLOCK) == self.kv_at(request, request.prompt, address)
 
     def run(self):
-        progress = [self.schedule, self.commit, self.land, self.land_late, self.finish_reading, self.load]
-        actions = [self.arrive, self.abort, self.lend, *progress]
-        for action in self.chance.choices(actions, [2, 0.5, 0.5, 10, 8, 1.5, 0.5, 1, 2], k=300):
+        weights = {
+            self.schedule: 10,
+            self.commit: 8,
+            self.deliver_fetch: 1.5,
+            self.deliver_abandoned_transfer: 0.5,
+            self.finish_reading: 1,
+            self.load_lora: 2,
+        }
+        progress = list(weights)
+        weights |= {self.arrive: 2, self.abort: 0.5, self.pin_for_a_peer: 0.5}
+        for action in self.rng.choices(list(weights), list(weights.values()), k=300):
             action()
             self.check_leases()
         for _ in range(20_000):
-            if not (self.open or self.steps or self.fetches or self.quarantines):
+            if not (self.unfinished or self.steps or self.fetches or self.quarantines):
                 return
-            for action in self.chance.sample(progress, 6):
+            for action in self.rng.sample(progress, len(progress)):
                 action()
-        pytest.fail(f"{self.open} never ended")
+        pytest.fail(f"{self.unfinished} never finished")
 
 
 @pytest.mark.parametrize(
-    "overlap",
+    "config",
     [
         {},
-        {"stages": 2, "adapter_slots": 1},
-        {"stages": 3, "window": 2},
+        {"pp_size": 2, "max_loras": 1},
+        {"pp_size": 3, "windows": [2]},
         {"async_scheduling": True},
-        {"async_scheduling": True, "window": 6, "adapter_slots": 2},
-        {"lookahead": 5, "stages": 2, "window": 9},
+        {"async_scheduling": True, "windows": [6], "max_loras": 2},
+        {"num_lookahead_tokens": 5, "pp_size": 2, "windows": [9]},
+        {"windows": [0, 6]},
+        {"async_scheduling": True, "windows": [5, 0, 0, 11]},
+        {"num_lookahead_tokens": 5, "pp_size": 2, "windows": [3, 3, 0]},
+        {"windows": [12, 3]},
     ],
     ids=str,
 )
-def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(overlap):
-    preemptions = 0
+def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(config):
+    num_preemptions = 0
     for seed in range(100):
-        world = World(seed, overlap)
+        world = World(seed, config)
         world.run()
-        scheduler = world.scheduler
-        assert (scheduler.pool.held, scheduler.running, scheduler.waiting) == (0, [], []), seed
-        assert sorted(scheduler.pool.allocate(scheduler.pool.size)) == list(range(scheduler.pool.size)), seed
-        preemptions += scheduler.preemptions
-    assert preemptions > 50
+        block_pool = world.block_pool
+        assert (block_pool.num_held, world.scheduler.running, world.scheduler.waiting) == (0, [], []), seed
+        assert sorted(block_pool.allocate(block_pool.num_blocks)) == list(range(block_pool.num_blocks)), seed
+        num_preemptions += world.scheduler.num_preemptions
+    assert num_preemptions > 50

@@ -1,26 +1,31 @@
 import dataclasses
 
+from common_engine.protocol.block_keys import extend_keys, root_key
 from common_engine.protocol.events import Failure, LoadAdapter, Token
 from tests.support.fake_model import BLOCK, FakeModel, new_request, new_scheduler
 
 
 class Loop:
     def __init__(self, **config):
-        self.scheduler, self.model = new_scheduler(**config), FakeModel(config.get("window", 0))
-        self.loads, self.tokens, self.failures = [], [], []
+        self.scheduler = new_scheduler(**config)
+        self.model = FakeModel(self.scheduler)
+        self.loads = []
+        self.tokens = []
+        self.failures = []
 
     def add(self, request_id, adapter="", prompt=(1, 2), max_tokens=4, priority=0):
-        self.scheduler.add(request_id, dataclasses.replace(new_request(prompt, max_tokens, priority), adapter=adapter))
+        self.scheduler.add_request(
+            request_id, dataclasses.replace(new_request(prompt, max_tokens, priority), adapter=adapter)
+        )
 
     def step(self, count=1, *, loads_end=True):
         for _ in range(count):
             while loads_end and self.loads:
                 self.model.adapters[self.loads[0].slot] = self.loads[0].adapter
-                self.scheduler.finish_load(self.loads.pop(0))
-            plan = self.scheduler.schedule()
-            self.loads += [event for event in plan.events if isinstance(event, LoadAdapter)]
-            self.failures += [(event.request_id, event.status) for event in plan.events if isinstance(event, Failure)]
-            events = self.scheduler.commit(plan, self.model.execute(plan.chunks))
+                self.scheduler.finish_lora_load(self.loads.pop(0))
+            _, events = self.model.step()
+            self.loads += [event for event in events if isinstance(event, LoadAdapter)]
+            self.failures += [(event.request_id, event.status) for event in events if isinstance(event, Failure)]
             self.tokens += [event for event in events if isinstance(event, Token)]
 
     @property
@@ -29,7 +34,7 @@ class Loop:
 
 
 def test_others_go_on_while_an_adapter_loads():
-    loop = Loop(adapter_slots=1)
+    loop = Loop(max_loras=1)
     for request_id, adapter in enumerate(["a", "a", ""]):
         loop.add(request_id, adapter)
     loop.step(5, loads_end=False)
@@ -39,7 +44,7 @@ def test_others_go_on_while_an_adapter_loads():
 
 
 def test_a_busy_adapter_cannot_keep_its_slot_from_one_that_waits():
-    loop = Loop(adapter_slots=1)
+    loop = Loop(max_loras=1)
     for request_id in range(12):
         loop.add(request_id, "rare" if request_id == 3 else "busy")
         loop.step()
@@ -47,25 +52,25 @@ def test_a_busy_adapter_cannot_keep_its_slot_from_one_that_waits():
 
 
 def test_an_urgent_request_takes_the_slot_of_less_urgent_ones_which_go_on_later():
-    loop = Loop(adapter_slots=2, num_blocks=40)
+    loop = Loop(max_loras=2, num_blocks=40)
     for request_id, (adapter, priority) in enumerate([("kept", 0), ("idle", 1), ("idle", 1)]):
         loop.add(request_id, adapter, max_tokens=20, priority=priority)
     loop.step(4)
     loop.add(3, "urgent")
     loop.step(2)
-    assert (3 in loop.served, loop.scheduler.adapters.resident) == (True, ["kept", "urgent"])
+    assert (3 in loop.served, loop.scheduler.loras.resident) == (True, ["kept", "urgent"])
     loop.step(30)
-    assert (len(loop.tokens), loop.scheduler.preemptions) == (64, 2)
+    assert (len(loop.tokens), loop.scheduler.num_preemptions) == (64, 2)
 
 
 def test_while_a_load_is_overdue_only_the_adapters_in_memory_are_served():
-    loop = Loop(adapter_slots=2)
+    loop = Loop(max_loras=2)
     loop.add(0, "here")
     loop.step(6)
     for request_id, adapter in enumerate(["hangs", "behind", "here"], 1):
         loop.add(request_id, adapter)
         loop.step(loads_end=False)
-        loop.scheduler.give_up_on_loads("slow")
+        loop.scheduler.fail_pending_lora_requests("slow")
     loop.step(loads_end=False)
     assert (loop.failures, loop.served, len(loop.loads)) == ([(1, 503), (2, 503)], {0, 3}, 1)
     loop.add(4, "behind")
@@ -73,20 +78,20 @@ def test_while_a_load_is_overdue_only_the_adapters_in_memory_are_served():
     assert 4 in loop.served
 
 
-def test_the_adapter_that_was_wanted_longest_ago_gives_way():
-    loop = Loop(adapter_slots=2)
+def test_the_adapter_that_was_wanted_longest_ago_yields():
+    loop = Loop(max_loras=2)
     for request_id, adapter in enumerate("abac"):
         loop.add(request_id, adapter)
         loop.step(6)
-    assert (loop.scheduler.adapters.resident, loop.scheduler.adapters.loads) == (["a", "c"], 3)
+    assert (loop.scheduler.loras.resident, loop.scheduler.loras.num_loads) == (["a", "c"], 3)
 
 
 def test_a_sequence_holds_only_its_window_and_leaves_its_prefix_for_the_next():
-    loop, prompt, held = Loop(window=2 * BLOCK, num_blocks=12), [1, 2, 0] * 11, []
+    loop, prompt, held = Loop(windows=[2 * BLOCK], num_blocks=12), [1, 2, 0] * 11, []
     loop.add(0, prompt=prompt, max_tokens=12)
     for _ in range(13):
         loop.step()
-        held.append(loop.scheduler.pool.held)
+        held.append(loop.scheduler.kv_cache.block_pool.num_held)
     assert (max(held), held[-1]) == (3, 0)
     loop.add(1, prompt=[0] * 3 * BLOCK, max_tokens=1)  # this evicts some of it
     loop.step()
@@ -96,9 +101,52 @@ def test_a_sequence_holds_only_its_window_and_leaves_its_prefix_for_the_next():
 
 
 def test_a_running_sequence_s_dropped_blocks_are_evicted_from_their_end():
-    loop = Loop(window=BLOCK, num_blocks=12)
+    loop = Loop(windows=[BLOCK], num_blocks=12)
     loop.add(0, max_tokens=10 * BLOCK)
     loop.step(8 * BLOCK)
-    pool, [sequence] = loop.scheduler.pool, loop.scheduler.running
-    pool.allocate(pool.free - pool.cached + 2)
-    assert len(pool.lookup(sequence.keys)) == sequence.dropped - 2 == 5
+    block_pool = loop.scheduler.kv_cache.block_pool
+    [sequence] = loop.scheduler.running
+    block_pool.allocate(block_pool.num_free - block_pool.num_evictable + 2)
+    assert len(block_pool.lookup(sequence.block_keys)) == sequence.blocks.num_skipped[0] - 2 == 5
+
+
+def test_window_layers_hold_only_their_window_beside_full_attention_layers():
+    loop = Loop(windows=[2 * BLOCK, 2 * BLOCK, 0])
+    loop.add(0, prompt=[1] * 10 * BLOCK, max_tokens=9)
+    loop.step(3)
+    [sequence] = loop.scheduler.running
+    assert (sequence.blocks.length, sequence.blocks.num_skipped) == (11, [0, 8, 8])
+    assert loop.scheduler.kv_cache.block_pool.num_held == 11 + 3 + 3
+
+
+def test_a_prefix_hit_is_the_longest_that_every_group_can_serve():
+    def num_cached_tokens(evicted_window_block):
+        loop = Loop(windows=[0, 2 * BLOCK])
+        prompt = [1] * (7 * BLOCK + 1)
+        loop.add(0, prompt=prompt, max_tokens=1)
+        loop.step()
+        keys = []
+        extend_keys(keys, root_key("f", ""), prompt, BLOCK)
+        block_pool = loop.scheduler.kv_cache.block_pool
+        config = loop.scheduler.config.kv_cache
+        others = [
+            (group, index) for group in (0, 1) for index in range(7) if (group, index) != (1, evicted_window_block)
+        ]
+        kept = block_pool.lookup(config.key_in_group(keys[index], group) for group, index in others)
+        block_pool.retain(kept)
+        block_pool.release(block_pool.allocate(block_pool.num_free))
+        block_pool.release(kept)
+        loop.add(1, prompt=prompt, max_tokens=1)
+        loop.step()
+        return loop.tokens[-1].cached_tokens
+
+    assert [num_cached_tokens(index) // BLOCK for index in range(7)] == [7, 7, 7, 7, 7, 5, 6]
+
+
+def test_of_a_prompts_window_blocks_only_the_last_are_offloaded():
+    loop = Loop(windows=[0, 2 * BLOCK], max_num_batched_tokens=BLOCK)
+    loop.add(0, prompt=[1] * (10 * BLOCK + 1), max_tokens=1)
+    loop.step(11)
+    computed = [event for event in loop.scheduler.kv_cache.block_pool.take_events() if event.kind == "computed"]
+    assert [event.should_offload for event in computed[0::2]] == [True] * 10
+    assert [event.should_offload for event in computed[1::2]] == [False] * 7 + [True] * 3

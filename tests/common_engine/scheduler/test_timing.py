@@ -8,7 +8,7 @@ import pytest
 from common_engine.protocol.request import SchedulingHints
 from common_engine.scheduler.backlog import Backlog
 from common_engine.scheduler.step_time import StepTime, StepWork
-from common_engine.scheduler.step_time_fit import StepTimeFit
+from common_engine.scheduler.step_timer import StepTimeFit
 from tests.support.fake_model import FakeModel, new_request, new_scheduler
 
 CPU = StepTime(
@@ -17,37 +17,34 @@ CPU = StepTime(
 GPU = StepTime(base=6e-3, per_token_past_knee=2.4e-5, per_draw=7e-6, per_pair=9e-10, per_context=5e-8, knee=256)
 
 
-def random_work(chance):
-    answers, prompt = chance.choice([1, 3, 10, 40]), chance.choice([0, 0, 20, 100, 500, 2000])
-    return StepWork(answers + prompt, answers, prompt * chance.uniform(100, 8000), answers * chance.uniform(50, 4000))
+def random_work(rng):
+    decodes, prompt = rng.choice([1, 3, 10, 40]), rng.choice([0, 0, 20, 100, 500, 2000])
+    return StepWork(decodes + prompt, decodes, prompt * rng.uniform(100, 8000), decodes * rng.uniform(50, 4000))
 
 
-def on_terms(request, **hints):
+def with_hints(request, **hints):
     return dataclasses.replace(request, hints=SchedulingHints(**hints))
 
 
-def step(scheduler, model, now=0):
-    plan = scheduler.schedule(now)
-    scheduler.commit(plan, model.execute(plan.chunks))
-    return {chunk.sequence[0]: len(chunk.tokens) for chunk in plan.chunks}
+def step(model, now=0):
+    """Returns how many tokens each request computed."""
+    return model.step(now)[0]
 
 
 @pytest.mark.parametrize("truth", [CPU, GPU], ids=["cpu", "gpu"])
 def test_a_model_is_recovered_from_noisy_steps_and_follows_a_change(truth):
-    chance, fit = random.Random(0), StepTimeFit()
+    rng, fit = random.Random(0), StepTimeFit()
     for slowdown in (1, 2):
-        for work in (random_work(chance) for _ in range(3000)):
-            fit.add(
-                work, slowdown * truth.seconds(*work) * chance.uniform(0.95, 1.05) * chance.choices([1, 5], [19, 1])[0]
-            )
+        for work in (random_work(rng) for _ in range(3000)):
+            fit.add(work, slowdown * truth.seconds(*work) * rng.uniform(0.95, 1.05) * rng.choices([1, 5], [19, 1])[0])
         model = fit.solve()
         assert min(dataclasses.astuple(model)) >= 0
-        for work in (random_work(chance) for _ in range(50)):
+        for work in (random_work(rng) for _ in range(50)):
             # The last few steps set the scale, so their noise adds to that of the shape.
             assert model.seconds(*work) == pytest.approx(slowdown * truth.seconds(*work), rel=0.15)
 
 
-def test_a_model_counts_frequent_hold_ups_but_not_a_freeze():
+def test_a_model_counts_frequent_stalls_but_not_a_freeze():
     fit, work = StepTimeFit(), StepWork(4, 4, 0, 400)
     for seconds in [0.01, 0.01, 0.01, 0.018] * 200:
         fit.add(work, seconds)
@@ -61,8 +58,8 @@ def test_prompts_share_a_step_only_while_that_saves_time(base, chunks):
     scheduler = new_scheduler(max_num_batched_tokens=100)
     scheduler.step_time = StepTime(base=base, per_token=0.001)
     for number, length in enumerate((20, 30)):
-        scheduler.add(number, new_request([number] * length))
-    assert step(scheduler, FakeModel()) == chunks
+        scheduler.add_request(number, new_request([number] * length))
+    assert step(FakeModel(scheduler)) == chunks
 
 
 @pytest.mark.parametrize("seconds", [0.0075, 0.02, 0.5])
@@ -74,54 +71,63 @@ def test_the_tokens_that_fit_fill_the_time(seconds):
 
 @pytest.mark.parametrize(("tpot", "chunk"), [(float("inf"), 99), (0.05, 34), (0.001, 2)])
 def test_chunks_are_sized_to_keep_the_tightest_tpot_but_never_starve(tpot, chunk):
-    scheduler, model = new_scheduler(max_num_batched_tokens=100), FakeModel()
+    scheduler = new_scheduler(max_num_batched_tokens=100)
+    model = FakeModel(scheduler)
     scheduler.step_time = StepTime(base=0.0095, per_token=0.001)
-    scheduler.add(0, on_terms(new_request([0], max_tokens=9), tpot=tpot))
-    step(scheduler, model)
-    scheduler.add(1, new_request([1] * 150))
-    assert step(scheduler, model) == {0: 1, 1: chunk}
+    scheduler.add_request(0, with_hints(new_request([0], max_tokens=9), tpot=tpot))
+    step(model)
+    scheduler.add_request(1, new_request([1] * 150))
+    assert step(model) == {0: 1, 1: chunk}
 
 
-def test_an_answer_that_has_fallen_behind_gets_shorter_steps():
-    scheduler, model = new_scheduler(max_num_batched_tokens=100), FakeModel()
+def test_a_decode_that_has_fallen_behind_gets_shorter_steps():
+    scheduler = new_scheduler(max_num_batched_tokens=100)
+    model = FakeModel(scheduler)
     scheduler.step_time = StepTime(base=0.0095, per_token=0.001)
-    scheduler.add(0, on_terms(new_request([0], max_tokens=9), tpot=0.05))
-    step(scheduler, model)
-    scheduler.add(1, new_request([1] * 150))
-    assert [step(scheduler, model, now)[1] for now in (0, 0.055, 0.09)] == [34, 24, 34]
+    scheduler.add_request(0, with_hints(new_request([0], max_tokens=9), tpot=0.05))
+    step(model)
+    scheduler.add_request(1, new_request([1] * 150))
+    assert [step(model, now)[1] for now in (0, 0.055, 0.09)] == [34, 24, 34]
 
 
-@pytest.mark.parametrize(("first_come", "expected"), [(False, {1: 8, 0: 24}), (True, {0: 32})])
-def test_a_short_prompt_passes_a_long_one_that_has_begun(first_come, expected):
-    scheduler, model = new_scheduler(first_come=first_come), FakeModel()
-    scheduler.add(0, on_terms(new_request([0] * 200), sort_delay=10), now=0)
-    step(scheduler, model)
-    scheduler.add(1, on_terms(new_request([1] * 8), sort_delay=1), now=1)
-    assert step(scheduler, model, 1) == expected
+@pytest.mark.parametrize(("is_fcfs", "expected"), [(False, {1: 8, 0: 24}), (True, {0: 32})])
+def test_a_short_prompt_passes_a_long_one_that_has_begun(is_fcfs, expected):
+    scheduler = new_scheduler(is_fcfs=is_fcfs)
+    model = FakeModel(scheduler)
+    scheduler.add_request(0, with_hints(new_request([0] * 200), sort_delay=10), now=0)
+    step(model)
+    scheduler.add_request(1, with_hints(new_request([1] * 8), sort_delay=1), now=1)
+    assert step(model, 1) == expected
 
 
 def test_a_prompt_for_a_prefill_node_is_sent_at_once_whatever_is_queued_here():
     scheduler = new_scheduler()
     for request_id in (0, 1):
-        scheduler.add(request_id, new_request([request_id] * 50))
-    scheduler.add(2, on_terms(new_request([2] * 50), remote_prefill=True), fetch=True)
+        scheduler.add_request(request_id, new_request([request_id] * 50))
+    scheduler.add_request(2, with_hints(new_request([2] * 50), remote_prefill=True), may_fetch=True)
     assert [fetch.request_id for fetch in scheduler.schedule().events] == [2]
 
 
 def test_a_low_priority_is_not_starved():
-    scheduler, model = new_scheduler(max_num_seqs=1), FakeModel()
-    scheduler.add(0, new_request([0], priority=5), now=0)
+    scheduler = new_scheduler(max_num_seqs=1)
+    model = FakeModel(scheduler)
+    scheduler.add_request(0, new_request([0], priority=5), now=0)
     served_at = []
     for second in range(1, 60):
-        scheduler.add(second, new_request([1], max_tokens=2), now=second)
-        served_at += [second] * (0 in step(scheduler, model, second))
+        scheduler.add_request(second, new_request([1], max_tokens=2), now=second)
+        served_at += [second] * (0 in step(model, second))
     assert (len(served_at), 30 < served_at[0] < 40) == (4, True)
 
 
-def test_the_outlook_lists_the_prompts_that_this_node_must_compute():
-    scheduler, model = new_scheduler(), FakeModel()
+def test_the_backlog_lists_the_prompts_that_this_node_must_compute():
+    scheduler = new_scheduler()
+    model = FakeModel(scheduler)
     scheduler.step_time = StepTime(per_token=0.01)
-    scheduler.add(0, on_terms(new_request([0] * 100), ttft=3, tpot=0.1, sort_delay=2, ticket=7), now=10)
-    scheduler.add(1, on_terms(new_request([1] * 50), sort_delay=5, remote_prefill=True), fetch=True, now=10)
-    step(scheduler, model, 10)
+    scheduler.add_request(
+        0, with_hints(new_request([0] * 100), ttft=3, tpot=0.1, sort_delay=2, reservation_id=7), now=10
+    )
+    scheduler.add_request(
+        1, with_hints(new_request([1] * 50), sort_delay=5, remote_prefill=True), may_fetch=True, now=10
+    )
+    step(model, 10)
     assert Backlog.of(scheduler, 11) == Backlog(2, 150, 0.1, [(0, 1, 2, pytest.approx(0.68), 7)])

@@ -27,12 +27,12 @@ def _always_draft(monkeypatch):
 def acceptance(model, wanted, **settings):
     llm = LLM(model, kv_cache_size="8MiB", num_speculative_tokens=2, **settings)
     assert exact(generate(llm, PROMPT, **GREEDY)) == exact(wanted)
-    return llm._engine.scheduler.draft_tokens_accepted / llm._engine.scheduler.draft_tokens
+    return llm._engine.stats().num_accepted_draft_tokens / llm._engine.stats().num_draft_tokens
 
 
 @pytest.fixture(scope="module")
 def by_heart(real_model, tmp_path_factory):
-    """An answer of the default model, and heads that know it."""
+    """A completion of the default model, and heads that know it."""
     wanted, folder = generate(LLM(real_model, kv_cache_size="8MiB"), PROMPT, **GREEDY), tmp_path_factory.mktemp("heads")
     train(real_model, [wanted.prompt_token_ids + wanted.outputs[0].token_ids], 150, folder)
     return wanted, folder
@@ -40,7 +40,7 @@ def by_heart(real_model, tmp_path_factory):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["eagle", "medusa"])
-def test_heads_that_know_an_answer_of_the_default_model_draft_it(real_model, by_heart, kind):
+def test_heads_that_know_a_completion_of_the_default_model_draft_it(real_model, by_heart, kind):
     wanted, folder = by_heart
     assert acceptance(real_model, wanted, speculative=kind, speculative_model=str(folder / kind)) > 0.7
 
@@ -65,7 +65,11 @@ def test_each_published_layout_of_medusa_gives_the_same_drafts(tiny_model, llm, 
     for engine in engines:
         assert exact(generate(engine, PROMPT, **GREEDY)) == exact(wanted)
         together(engine)
-    assert engines[0]._engine.scheduler.draft_tokens_accepted == engines[1]._engine.scheduler.draft_tokens_accepted > 20
+    assert (
+        engines[0]._engine.stats().num_accepted_draft_tokens
+        == engines[1]._engine.stats().num_accepted_draft_tokens
+        > 20
+    )
 
 
 @pytest.mark.exhaustive

@@ -1,4 +1,4 @@
-"""Speculation changes no bit of any answer."""
+"""Speculation changes no bit of any output."""
 
 import shutil
 
@@ -16,7 +16,7 @@ from tests.support.results import exact, generate
 from tests.support.same_tokens import PARAMS, PROMPTS, outcome, together
 from tests.support.workload import request_kinds
 
-# With so few tokens to choose from, an answer repeats itself.
+# With so few tokens to choose from, an output repeats itself.
 NARROW = {"logit_bias": {7: 100, 8: 100, 9: 100}, "max_tokens": 60, "logprobs": 2, "ignore_eos": True}
 
 
@@ -31,9 +31,9 @@ def speculating(request, tiny_model, drafters):
 
 
 def counts(llm):
-    scheduler = llm._engine.scheduler
-    assert scheduler.pool.held == 0
-    return scheduler.draft_tokens_accepted, scheduler.draft_tokens
+    stats = llm._engine.stats()
+    assert stats.num_held_blocks == 0
+    return stats.num_accepted_draft_tokens, stats.num_draft_tokens
 
 
 def crowd(llm):
@@ -54,7 +54,7 @@ def test_greedy_and_sampled_in_a_crowd_and_then_from_the_cache(speculating, llm,
 def test_preempted(speculating, llm):
     engine = speculating(kv_cache_size=24 * BLOCK_BYTES)
     assert crowd(engine) == crowd(llm)
-    assert (engine._engine.scheduler.preemptions > 0, counts(engine)[0] > 0) == (True, True)
+    assert (engine._engine.stats().num_preemptions > 0, counts(engine)[0] > 0) == (True, True)
 
 
 def test_under_grammars_and_min_tokens(speculating, llm):
@@ -70,7 +70,7 @@ def test_under_grammars_and_min_tokens(speculating, llm):
     ("kind", "split"),
     [("draft", "pipeline_parallel_size"), ("eagle", "tensor_parallel_size"), ("medusa", "pipeline_parallel_size")],
 )
-def test_with_a_split_model(tiny_model, drafters, kind, split):
+def test_with_a_parallel_model(tiny_model, drafters, kind, split):
     params = [SamplingParams(**vars(each) | {"max_tokens": 12}) for each in PARAMS]
     plain, engine = (LLM(tiny_model, kv_cache_size="1MiB", **{split: 2} | own) for own in ({}, drafters[kind]))
     got, wanted = (list(map(outcome, each.generate(PROMPTS, params, use_tqdm=False))) for each in (engine, plain))
@@ -88,7 +88,7 @@ class TestWithAPerfectDrafter:
         accepted, tried = counts(engine)
         assert accepted == tried > 200
 
-    def test_an_answer_stops_inside_an_accepted_run(self, engine, llm):
+    def test_a_sequence_stops_inside_an_accepted_run(self, engine, llm):
         free = generate(llm, [5], seed=1, max_tokens=30, ignore_eos=True).outputs[0]
         for index in range(3, 13):
             for stop in ({"stop_token_ids": [free.token_ids[index]]}, {"stop": free.text[2 * index : 2 * index + 2]}):
@@ -99,21 +99,27 @@ class TestWithAPerfectDrafter:
 
     def test_the_drafter_reuses_a_prefix_too(self, engine, monkeypatch):
         generate(engine, prompt := random_prompt(200), max_tokens=60, ignore_eos=True)
-        executor, computed = engine._engine.executor._proposer._executor, []
+        executor, computed = engine._engine._hooks[0]._proposer._executor, []
         submit = executor.submit
-        monkeypatch.setattr(executor, "submit", lambda chunks: computed.extend(chunks[0].tokens) or submit(chunks))
+        monkeypatch.setattr(
+            executor,
+            "submit",
+            lambda chunks, matchers: computed.extend(chunks[0].token_ids) or submit(chunks, matchers),
+        )
         generate(engine, prompt, max_tokens=10, ignore_eos=True)
         accepted, tried = counts(engine)
         assert (0 < len(computed) < 30, accepted) == (True, tried)
 
 
 def test_rejected_drafts_never_enter_the_prefix_cache(tiny_model, llm, monkeypatch):
-    monkeypatch.setattr(NgramProposer, "prospect", lambda self, answer, most: DraftEstimate([0] * most))
-    monkeypatch.setattr(NgramProposer, "propose", lambda self, wanted: [[515] * count for _, count in wanted])
+    monkeypatch.setattr(NgramProposer, "estimate", lambda self, decode, most: DraftEstimate([0] * most))
+    monkeypatch.setattr(
+        NgramProposer, "propose", lambda self, requests, matchers: [[515] * count for _, count in requests]
+    )
     engine = LLM(tiny_model, kv_cache_size="1MiB", speculative="ngram", num_speculative_tokens=31)
-    answer = generate(engine, prompt := random_prompt(14), seed=1, max_tokens=40, ignore_eos=True).outputs[0].token_ids
+    output = generate(engine, prompt := random_prompt(14), seed=1, max_tokens=40, ignore_eos=True).outputs[0].token_ids
     assert counts(engine)[0] == 0 < counts(engine)[1]
-    for tokens, cached in ((prompt + answer[:1] + [515] * 20, 0), (prompt + answer, 48)):
+    for tokens, cached in ((prompt + output[:1] + [515] * 20, 0), (prompt + output, 48)):
         got, wanted = (generate(each, tokens, temperature=0, logprobs=1) for each in (engine, llm))
         assert (got.num_cached_tokens, exact(got)) == (cached, exact(wanted))
 
@@ -136,7 +142,7 @@ def test_what_a_grammar_forces_is_drafted(tiny_model, llm, grammar, least):
 
 
 def test_a_drafter_that_fails_costs_no_request(tiny_model, llm, monkeypatch, caplog):
-    monkeypatch.setattr(NgramProposer, "propose", lambda self, wanted: 1 / 0)
+    monkeypatch.setattr(NgramProposer, "propose", lambda self, requests, matchers: 1 / 0)
     assert crowd(LLM(tiny_model, kv_cache_size="1MiB", speculative="ngram")) == crowd(llm)
     assert "ZeroDivisionError" in caplog.text
 
@@ -146,8 +152,10 @@ def test_a_draft_that_overflows_costs_no_request(tiny_model, tmp_path, llm, monk
     weights = safetensors.torch.load_file(tiny_model / "model.safetensors")
     weights["model.embed_tokens.weight"][515] = torch.nan
     safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
-    monkeypatch.setattr(NgramProposer, "prospect", lambda self, answer, most: DraftEstimate([0] * most))
-    monkeypatch.setattr(NgramProposer, "propose", lambda self, wanted: [[515] * count for _, count in wanted])
+    monkeypatch.setattr(NgramProposer, "estimate", lambda self, decode, most: DraftEstimate([0] * most))
+    monkeypatch.setattr(
+        NgramProposer, "propose", lambda self, requests, matchers: [[515] * count for _, count in requests]
+    )
     engine = LLM(tmp_path, kv_cache_size="1MiB", speculative="ngram")
     assert exact(generate(engine, [5], seed=1, **NARROW)) == exact(generate(llm, [5], seed=1, **NARROW))
 

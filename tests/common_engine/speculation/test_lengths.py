@@ -7,13 +7,12 @@ from unittest.mock import Mock
 import pytest
 
 from baton import SamplingParams
-from common_engine.scheduler.output import Chunk, ChunkOutput, DraftState, SamplingInput
+from common_engine.scheduler.output import Chunk, ChunkOutput, ModelRunnerOutput, SampledToken, SequenceData, SequenceId
 from common_engine.scheduler.step_time import StepTime, StepWork
-from common_engine.scheduler.step_time_fit import StepTimeFit
+from common_engine.scheduler.step_timer import StepTimeFit
 from common_engine.speculation import ngram
-from common_engine.speculation.acceptance import Acceptance
-from common_engine.speculation.lengths import Candidate, choose_lengths, is_compute_bound
-from common_engine.speculation.proposer import DraftEstimate, Proposer
+from common_engine.speculation.draft_lengths import AcceptanceModel, Candidate, choose_lengths, is_compute_bound
+from common_engine.speculation.proposer import DraftEstimate, DraftRequest, Proposer
 from common_engine.speculation.speculator import Speculator
 from tests.support.fake_model import new_scheduler
 
@@ -36,7 +35,7 @@ def test_a_drafters_own_time_counts():
     assert [lengths([0.6], StepTime(base=seconds))[0] for seconds in (0, 0.002, 0.007)] == [3, 1, 0]
 
 
-def test_an_answer_near_its_limit_does_not_pay_for_anothers_drafts():
+def test_a_sequence_near_its_limit_does_not_pay_for_anothers_drafts():
     def beside(tpot, own_tpot=math.inf):
         sure = Candidate([0.98**depth for depth in range(1, 9)], 100, True, own_tpot)
         return choose_lengths([sure, Candidate([], 100, True, tpot)], STEP, StepTime(), 99).lengths[0]
@@ -53,23 +52,25 @@ class Timed(Proposer):
     def step_time(self):
         return StepTime(base=0.009 if self.rounds < 8 else 0.003)
 
-    def prospect(self, answer, most):
+    def forget(self, sequence_id):
+        pass
+
+    def estimate(self, decode, most):
         return DraftEstimate([0] * most)
 
-    def propose(self, wanted):
+    def propose(self, requests, matchers):
         self.rounds += 1
-        return [[1] * count for _, count in wanted]
+        return [[1] * count for _, count in requests]
 
 
 def test_a_drafter_that_was_timed_too_slow_gets_another_chance():
-    meter, drafted = Mock(step_time=STEP), []
-    speculator = Speculator(meter, Timed(), new_scheduler(lookahead=2).config, 32)
-    answer = Chunk((0, 0), [1], 0, [0], SamplingInput(SamplingParams(), 0, [1], 1))
+    drafted = []
+    speculator = Speculator(Mock(step_time=STEP), Timed(), new_scheduler(num_lookahead_tokens=2).config, 32)
     for _ in range(800):
-        speculator.submit([answer])
-        drafted.append(drafts := meter.submit.call_args[0][0][0].drafts)
-        meter.collect.return_value = [ChunkOutput(1, after_drafts=[ChunkOutput(1)] * drafts)]
-        speculator.collect()
+        [chunk] = speculator.before_step([decode_of([1])], {})
+        drafted.append(chunk.num_draft_tokens)
+        output = ChunkOutput([SampledToken(1)] * chunk.num_sampled_tokens)
+        speculator.after_step(ModelRunnerOutput([chunk], [output]))
     assert (any(drafted[:500]), all(drafted[600:])) == (False, True)
 
 
@@ -87,20 +88,27 @@ def test_a_batch_that_is_bound_by_arithmetic_gets_none():
 
 
 def test_drafts_that_fail_are_given_up_and_later_tried_again():
-    acceptance, trail, tried = Acceptance(), DraftState(), []
+    acceptance = AcceptanceModel()
+    sequence_id = SequenceId(0, 0)
+    tried = []
     for step in range(2000):
-        acceptance.pass_a_step()
-        candidate = Candidate(acceptance.chances(trail, [0, 1]), 100, False)
+        acceptance.advance_step()
+        candidate = Candidate(acceptance.predict(sequence_id, [0, 1]), 100, False)
         if count := choose_lengths([candidate], STEP, StepTime(base=0.003), 99).lengths[0]:
-            acceptance.learn(trail, [0, 1][:count], 0 if step < 1000 else count)
+            acceptance.learn(sequence_id, [0, 1][:count], 0 if step < 1000 else count)
             tried.append(step)
     assert sum(step < 1000 for step in tried) < 25
     assert sum(step >= 1400 for step in tried) == 600
 
 
-def drafts(proposer, trail, count):
-    answer = Chunk((0, 0), trail.tokens[-1:], len(trail.tokens) - 1, [], trail=trail)
-    return proposer.propose([(answer, count)])[0] if proposer.prospect(answer, count).kinds else []
+def decode_of(tokens):
+    sequence = SequenceData(SequenceId(0, 0), SamplingParams(), tokens, num_prompt_tokens=1)
+    return Chunk(sequence, tokens[-1:], len(tokens) - 1, ([0],), samples=True)
+
+
+def drafts(proposer, tokens, count):
+    decode = decode_of(tokens)
+    return proposer.propose([DraftRequest(decode, count)], {})[0] if proposer.estimate(decode, count).kinds else []
 
 
 @pytest.mark.parametrize(
@@ -114,16 +122,18 @@ def drafts(proposer, trail, count):
     ],
 )
 def test_ngram_goes_on_as_the_text_once_did(tokens, expected):
-    assert drafts(ngram.NgramProposer(), DraftState(tokens), 3) == expected
+    assert drafts(ngram.NgramProposer(), tokens, 3) == expected
 
 
 def test_ngram_does_a_bounded_amount_of_work_in_a_step(monkeypatch):
     text, hashes, count_hash = random.Random(0).sample(range(10**6), 5000), [], ngram._hash
     monkeypatch.setattr(ngram, "_hash", lambda *arguments: hashes.append(1) or count_hash(*arguments))
-    proposer, trail, work = ngram.NgramProposer(), DraftState(text.copy()), []
+    proposer = ngram.NgramProposer()
+    tokens = text.copy()
+    work = []
     for token in text[4000:4030]:
-        trail.tokens.append(token)
+        tokens.append(token)
         hashes.clear()
-        proposed = drafts(proposer, trail, 2)
+        proposed = drafts(proposer, tokens, 2)
         work.append(len(hashes))
     assert (max(work) < 600, work[-1], proposed) == (True, 4, text[4030:4032])

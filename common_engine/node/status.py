@@ -1,0 +1,48 @@
+"""Writes an engine's state into the status that routers poll, from which they predict and report on the node."""
+
+import dataclasses
+import time
+
+from common_engine.node.engine_client import EngineClient
+from common_engine.protocol import node_pb2 as pb
+
+
+def add_engine_status(status: pb.NodeStatus, engine: EngineClient) -> None:
+    stats = engine.stats
+    load = pb.Load(
+        running=stats.num_running,
+        waiting=stats.num_waiting,
+        blocks_total=stats.num_blocks,
+        blocks_held=stats.num_held_blocks,
+        blocks_cached=stats.num_evictable_blocks,
+        blocks_quarantined=stats.num_quarantined_blocks,
+        prompt_tokens_computed=stats.num_prompt_tokens_computed,
+        blocks_from_pool=stats.num_reused_blocks,
+        preemptions=stats.num_preemptions,
+        draft_tokens=stats.num_draft_tokens,
+        draft_tokens_accepted=stats.num_accepted_draft_tokens,
+    )
+    config = engine.config
+    capacity = pb.Capacity(
+        block_size=config.kv_cache.block_size,
+        blocks=config.kv_cache.num_blocks_per_group,
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens,
+    )
+    steps = engine.step_stats()
+    backlog = engine.backlog()
+    status.load.CopyFrom(load)
+    status.capacity.CopyFrom(capacity)
+    status.step_time.CopyFrom(pb.StepTime(**dataclasses.asdict(engine.step_time())))
+    status.steps.CopyFrom(
+        pb.Steps(counts=steps.histogram, total_seconds=steps.total_seconds, total_tokens=steps.total_tokens)
+    )
+    status.backlog.CopyFrom(
+        pb.Backlog(
+            sequences=backlog.sequences,
+            context=backlog.context,
+            tpot=backlog.tpot,
+            queue=[pb.QueuedPrefill(**entry._asdict()) for entry in backlog.queue],
+            step_age=0 if steps.busy_since is None else time.monotonic() - steps.busy_since,
+        )
+    )

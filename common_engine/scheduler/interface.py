@@ -1,0 +1,45 @@
+"""The seams of a step: what runs it, and what may extend it."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Protocol
+
+from common_engine.scheduler.output import Chunk, ModelRunnerOutput, SequenceId
+
+if TYPE_CHECKING:
+    from common_engine.frontend.grammar.matcher import GrammarMatcher
+
+# Only the sequences that have a grammar are listed.
+GrammarMatchers = Mapping[SequenceId, "GrammarMatcher"]
+
+
+class Executor(Protocol):
+    """Runs steps in order. It is the only layer that keeps track of the steps in flight."""
+
+    @property
+    def num_steps_in_flight(self) -> int: ...
+
+    def submit(self, chunks: list[Chunk], matchers: GrammarMatchers) -> None:
+        """Starts a step, and may return before it has ended."""
+
+    def collect(self) -> ModelRunnerOutput:
+        """Waits for the oldest step. The scheduler must get its output before either method is called again."""
+
+    def discard(self) -> None:
+        """Forgets the steps in flight."""
+
+
+class StepHook:
+    """A feature that takes part in every step, such as speculative decoding. It overrides the methods that it needs."""
+
+    def before_step(self, chunks: list[Chunk], matchers: GrammarMatchers) -> list[Chunk]:
+        """Returns the chunks to run, which may have draft tokens added."""
+        return chunks
+
+    def after_step(self, step: ModelRunnerOutput) -> None:
+        """Sees a step's output before the scheduler does."""
+
+    def forget(self, sequence_ids: list[SequenceId]) -> None:
+        """Drops what it knows of sequences that have finished or were preempted."""
+
+    def reset(self) -> None:
+        """Drops what it knows of every sequence, and of the steps in flight."""

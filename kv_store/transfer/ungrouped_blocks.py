@@ -1,0 +1,34 @@
+"""Reads stored blocks that hold all of a model's layers into a KV cache that has several groups.
+
+Release 0.1.0 stored every model's blocks in that form, and a node whose pipeline stages rule out groups still does.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from common_engine.kv_cache.memory import BlockMemory
+from common_engine.kv_cache.spec import KVCacheConfig
+
+
+class UngroupedBlocks:
+    """One sequence's KV as whole blocks, which are numbered by their index in the sequence."""
+
+    def __init__(self, memory: BlockMemory, kv_cache: KVCacheConfig, block_tables: tuple[list[int], ...]) -> None:
+        self._memory = memory
+        self._kv_cache = kv_cache
+        self._block_tables = block_tables
+        self._num_layers = sum(len(group.layers) for group in kv_cache.groups)
+        self.block_bytes = memory.block_bytes // kv_cache.num_layers_per_block * self._num_layers
+
+    def write(self, blocks: Sequence[int], payloads: Sequence[memoryview]) -> None:
+        num_kv_heads = self._kv_cache.num_kv_heads
+        # A block's pages lie by KV head, and then by layer.
+        pages = np.stack([np.frombuffer(payload, np.uint8) for payload in payloads])
+        pages = pages.reshape(len(payloads), num_kv_heads, self._num_layers, -1)
+        for group, table in zip(self._kv_cache.groups, self._block_tables, strict=True):
+            shape = (len(payloads), num_kv_heads, self._kv_cache.num_layers_per_block, pages.shape[-1])
+            group_pages = np.zeros(shape, np.uint8)
+            group_pages[:, :, : len(group.layers)] = pages[:, :, list(group.layers)]
+            block_ids = [table[index] for index in blocks]
+            self._memory.write(block_ids, [block.reshape(-1).data for block in group_pages])
