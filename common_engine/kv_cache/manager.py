@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from common_engine.kv_cache.block_pool import BlockPool, BlockWriter
-from common_engine.kv_cache.spec import FullAttentionSpec, KVCacheConfig
+from common_engine.kv_cache.spec import FullAttentionSpec, KVCacheConfig, longest_common_hit
 from common_engine.support.math import cdiv
 
 # This fills the start of a block table whose window lies further on. No kernel reads those entries.
@@ -40,6 +40,7 @@ class KVCacheManager:
         self._skipping_groups = [
             index for index, group in enumerate(config.groups) if not isinstance(group.spec, FullAttentionSpec)
         ]
+        self._window_specs = {index: config.groups[index].spec for index in config.window_groups}
         self._pinned: dict[int, list[int]] = {}
 
     def empty_blocks(self) -> KVCacheBlocks:
@@ -47,9 +48,13 @@ class KVCacheManager:
 
     def get_computed_blocks(self, keys: Sequence[bytes]) -> KVCacheBlocks:
         """Returns the longest prefix that every group can serve from the cache. It does not retain the blocks."""
+
+        def is_cached(group_index: int, index: int) -> bool:
+            return self.block_pool.is_cached(self.config.key_in_group(keys[index], group_index))
+
         prefix_groups = range(self.config.num_prefix_groups)
         tables = [self.block_pool.lookup(self._keys_in_group(keys, group_index)) for group_index in prefix_groups]
-        length = self._longest_hit_in_windows(keys, min(map(len, tables)))
+        length = longest_common_hit(self._window_specs, min(map(len, tables)), self._block_size, is_cached)
         tables = [table[:length] for table in tables]
         num_skipped = [0] * len(tables)
         for group_index in self.config.window_groups:
@@ -161,18 +166,3 @@ class KVCacheManager:
         if len(self._group_indices) == 1:
             return iter(keys)
         return (self.config.key_in_group(key, group_index) for key in keys)
-
-    def _longest_hit_in_windows(self, keys: Sequence[bytes], length: int) -> int:
-        """One group's shorter hit moves the other groups' windows, so they are checked again until all agree."""
-        while True:
-            previous_length = length
-            for group_index in self.config.window_groups:
-                length = self._longest_hit_in_group(keys, length, group_index)
-            if length == previous_length:
-                return length
-
-    def _longest_hit_in_group(self, keys: Sequence[bytes], max_length: int, group_index: int) -> int:
-        def is_cached(index: int) -> bool:
-            return self.block_pool.is_cached(self.config.key_in_group(keys[index], group_index))
-
-        return self.config.groups[group_index].spec.longest_hit(max_length, self._block_size, is_cached)

@@ -7,7 +7,7 @@ table for each group. Most models have a single group.
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,16 +27,6 @@ class KVCacheSpec(ABC):
     @abstractmethod
     def first_needed_block(self, num_computed_tokens: int, block_size: int) -> int:
         """Returns the index of the first block that any token after these can read."""
-
-    def longest_hit(self, max_num_blocks: int, block_size: int, is_cached: Callable[[int], bool]) -> int:
-        """Returns the length in blocks of the longest prefix whose needed blocks are all cached."""
-        num_blocks = max_num_blocks
-        index = num_blocks - 1
-        while index >= self.first_needed_block(num_blocks * block_size, block_size):
-            if not is_cached(index):
-                num_blocks = index
-            index -= 1
-        return num_blocks
 
 
 @dataclass(frozen=True)
@@ -151,3 +141,24 @@ def group_layers(specs: Sequence[KVCacheSpec]) -> tuple[KVCacheGroup, ...]:
         # Dealing the layers out in rotation gives each pipeline stage a like part of every group.
         groups += [KVCacheGroup(spec, tuple(layers[first::num_groups])) for first in range(num_groups)]
     return tuple(sorted(groups, key=lambda group: not isinstance(group.spec, FullAttentionSpec)))
+
+
+def longest_common_hit(
+    specs: Mapping[int, KVCacheSpec], max_length: int, block_size: int, is_cached: Callable[[int, int], bool]
+) -> int:
+    """Returns the length in blocks of the longest prefix for which each group has all the blocks that it needs.
+
+    `specs` is keyed by group index, and `is_cached` takes a group index and a block index.
+    """
+    length = max_length
+    while True:
+        previous_length = length
+        for group_index, spec in specs.items():
+            index = length - 1
+            while index >= spec.first_needed_block(length * block_size, block_size):
+                if not is_cached(group_index, index):
+                    length = index
+                index -= 1
+        # One group's shorter hit moves the other groups' windows, so they are checked again until all agree.
+        if length == previous_length:
+            return length

@@ -3,6 +3,7 @@
 import dataclasses
 import time
 
+from common_engine.kv_cache.spec import KVCacheConfig, SlidingWindowSpec
 from common_engine.node.engine_client import EngineClient
 from common_engine.protocol import node_pb2 as pb
 
@@ -31,6 +32,7 @@ def add_engine_status(status: pb.NodeStatus, engine: EngineClient) -> None:
     )
     steps = engine.step_stats()
     backlog = engine.backlog()
+    status.window_groups.extend(_window_groups(config.kv_cache))
     status.load.CopyFrom(load)
     status.capacity.CopyFrom(capacity)
     status.step_time.CopyFrom(pb.StepTime(**dataclasses.asdict(engine.step_time())))
@@ -46,3 +48,13 @@ def add_engine_status(status: pb.NodeStatus, engine: EngineClient) -> None:
             step_age=0 if steps.busy_since is None else time.monotonic() - steps.busy_since,
         )
     )
+
+
+def _window_groups(kv_cache: KVCacheConfig) -> list[pb.WindowGroup]:
+    """Groups with the same window cache the same positions, so a router needs to follow only one of them."""
+    groups = {}
+    for index in kv_cache.window_groups:
+        spec = kv_cache.groups[index].spec
+        if isinstance(spec, SlidingWindowSpec):
+            groups[spec] = pb.WindowGroup(index=index, sliding_window=spec.sliding_window)
+    return list(groups.values())

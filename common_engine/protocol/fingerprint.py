@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 from common_engine.support.digests import digest_of
 
-# Named parts, such as weights and dtype, so that a mismatch can be explained.
+# A fingerprint has named parts, such as weights and dtype, so that a mismatch can be explained.
 Fingerprint = Mapping[str, str]
 
 
 def differences(ours: Fingerprint, theirs: Fingerprint) -> str:
-    """Empty if the two are equal."""
+    """Describes the parts in which two fingerprints differ. It returns "" if they are equal."""
     parts = sorted(part for part in {*ours, *theirs} if ours.get(part) != theirs.get(part))
     return ", ".join(f"{part} ({ours.get(part, '')[:24]} against {theirs.get(part, '')[:24]})" for part in parts)
 

@@ -37,7 +37,7 @@ class StatusRequest(_message.Message):
     def __init__(self, cache_events_seen: _Optional[int] = ..., verdict: _Optional[_Union[Verdict, str]] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load", "connector", "transport", "cache", "step_time", "capacity", "backlog", "steps", "store_blocks", "caching_is_off", "tensor_parallel_size", "pipeline_parallel_size", "expert_parallel", "adapters", "commit", "config_digest", "weights_origin", "started_at", "in_use", "serves_while_draining")
+    __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load", "connector", "transport", "cache", "step_time", "capacity", "backlog", "steps", "store_blocks", "caching_is_off", "tensor_parallel_size", "pipeline_parallel_size", "expert_parallel", "adapters", "commit", "config_digest", "weights_origin", "started_at", "in_use", "serves_while_draining", "window_groups")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -75,6 +75,7 @@ class NodeStatus(_message.Message):
     STARTED_AT_FIELD_NUMBER: _ClassVar[int]
     IN_USE_FIELD_NUMBER: _ClassVar[int]
     SERVES_WHILE_DRAINING_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_GROUPS_FIELD_NUMBER: _ClassVar[int]
     start_id: str
     state: str
     pid: int
@@ -105,7 +106,16 @@ class NodeStatus(_message.Message):
     started_at: float
     in_use: bool
     serves_while_draining: bool
-    def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., connector: _Optional[str] = ..., transport: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., backlog: _Optional[_Union[Backlog, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., store_blocks: _Optional[int] = ..., caching_is_off: bool = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., expert_parallel: bool = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., commit: _Optional[str] = ..., config_digest: _Optional[str] = ..., weights_origin: _Optional[str] = ..., started_at: _Optional[float] = ..., in_use: bool = ..., serves_while_draining: bool = ...) -> None: ...
+    window_groups: _containers.RepeatedCompositeFieldContainer[WindowGroup]
+    def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., connector: _Optional[str] = ..., transport: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., backlog: _Optional[_Union[Backlog, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., store_blocks: _Optional[int] = ..., caching_is_off: bool = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., expert_parallel: bool = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., commit: _Optional[str] = ..., config_digest: _Optional[str] = ..., weights_origin: _Optional[str] = ..., started_at: _Optional[float] = ..., in_use: bool = ..., serves_while_draining: bool = ..., window_groups: _Optional[_Iterable[_Union[WindowGroup, _Mapping]]] = ...) -> None: ...
+
+class WindowGroup(_message.Message):
+    __slots__ = ("index", "sliding_window")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    SLIDING_WINDOW_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    sliding_window: int
+    def __init__(self, index: _Optional[int] = ..., sliding_window: _Optional[int] = ...) -> None: ...
 
 class Adapters(_message.Message):
     __slots__ = ("resident", "load_seconds", "all_in_use")

@@ -129,7 +129,7 @@ class Decode(object):
 
 
 class PrefillStub(object):
-    """In these two, the open call is the lease: the blocks stay pinned for as long as it lives.
+    """In these two services, the open call is the lease: the blocks stay pinned for as long as it lives.
     """
 
     def __init__(self, channel):
@@ -146,7 +146,7 @@ class PrefillStub(object):
 
 
 class PrefillServicer(object):
-    """In these two, the open call is the lease: the blocks stay pinned for as long as it lives.
+    """In these two services, the open call is the lease: the blocks stay pinned for as long as it lives.
     """
 
     def Prefill(self, request_iterator, context):
@@ -171,7 +171,7 @@ def add_PrefillServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Prefill(object):
-    """In these two, the open call is the lease: the blocks stay pinned for as long as it lives.
+    """In these two services, the open call is the lease: the blocks stay pinned for as long as it lives.
     """
 
     @staticmethod
@@ -212,7 +212,7 @@ class BlocksServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Lend(self, request_iterator, context):
-        """Offers what is in the pool already, and computes nothing.
+        """Offers the blocks that are cached already, and computes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

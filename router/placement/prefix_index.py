@@ -7,10 +7,11 @@ computes anything.
 import bisect
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from common_engine.kv_cache.spec import SlidingWindowSpec, longest_common_hit
 from common_engine.protocol import node_pb2 as pb
-from common_engine.protocol.block_keys import Tier
+from common_engine.protocol.block_keys import Tier, short_group_key
 
 # An expected block is forgotten this long after it was due. By then the node has reported it, if it has it.
 _EXPECTATION_TTL_SECONDS = 2.0
@@ -31,9 +32,16 @@ class PrefixIndex:
     def __init__(self) -> None:
         self.last_event = 0
         self.is_disabled = False  # The node runs without prefix caching.
+        self._block_size = 1
+        self._window_specs: dict[int, SlidingWindowSpec] = {}  # By the index of the KV cache group.
         self._tiers: dict[int, int] = {}  # Maps a reported key to the bits of the tiers that hold it.
         self._expected: dict[int, float] = {}  # Maps an unreported key to the time when it is due.
         self._shared_due_times: set[float] = set()  # A second prompt relies on the blocks that are due at these times.
+
+    def set_window_groups(self, groups: Iterable[pb.WindowGroup], block_size: int) -> None:
+        """From now on, a prefix counts as a hit only if these groups have the window at its end."""
+        self._block_size = block_size
+        self._window_specs = {group.index: SlidingWindowSpec(group.sliding_window) for group in groups}
 
     def apply(self, update: pb.CacheUpdate, now: float) -> None:
         self.last_event = update.last_event
@@ -77,7 +85,14 @@ class PrefixIndex:
         if not keys or self.available_at(keys[0], tiers) > by:
             return 0
         # A prefix is evicted from its end, so the first missing block can be found by bisection.
-        return bisect.bisect(keys, by, key=lambda key: self.available_at(key, tiers))
+        num_blocks = bisect.bisect(keys, by, key=lambda key: self.available_at(key, tiers))
+
+        def is_available(group_index: int, index: int) -> bool:
+            if self._expected.get(keys[index], math.inf) <= by:
+                return True
+            return bool(self._tiers.get(short_group_key(keys[index], group_index), 0) & tiers)
+
+        return longest_common_hit(self._window_specs, num_blocks, self._block_size, is_available)
 
 
 class StoreIndex:

@@ -1,5 +1,8 @@
 """A node's log of its cache, and the router's picture of it."""
 
+import hashlib
+
+from common_engine.kv_cache.spec import FullAttentionSpec, KVCacheConfig, SlidingWindowSpec, group_layers
 from common_engine.node.cache_log import CacheLog
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.block_keys import Tier, short_key
@@ -48,3 +51,18 @@ def test_what_is_expected_is_forgotten_if_it_is_never_reported():
     assert cache.num_hit_blocks(CHAIN) == 3
     sync(cache, log, now=3)
     assert cache.num_hit_blocks(CHAIN) == 0
+
+
+def test_a_hit_needs_the_window_at_its_end():
+    kv_cache = KVCacheConfig(99, 16, group_layers([FullAttentionSpec(), SlidingWindowSpec(32)]))
+    keys = [hashlib.sha256(key).digest() for key in KEYS]
+    log = CacheLog()
+    for key in keys:
+        log.note(kv_cache.key_in_group(key, 0), Tier.POOL, True)
+    for key in keys[5:7]:
+        log.note(kv_cache.key_in_group(key, 1), Tier.POOL, True)
+    index = PrefixIndex()
+    index.set_window_groups([pb.WindowGroup(index=1, sliding_window=32)], block_size=16)
+    sync(index, log)
+    chain = [short_key(key) for key in keys]
+    assert [index.num_hit_blocks(chain[:length]) for length in (10, 7, 6)] == [7, 7, 0]
