@@ -15,7 +15,7 @@ _MIN_REQUEST_MEMORY = 128 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class ApiKeySettings(Settings):
-    api_key: list[str] | None = setting(None, "A key that opens the router's API. Repeat the flag for more.")
+    api_key: list[str] | None = setting(None, "An API key of the router. Repeat the flag for several.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -25,10 +25,12 @@ class ApiKeySettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class SloSettings(Settings):
-    slo_ttft_ms: float | None = setting(None, "The limit on the time to the first token.", minimum=0.001, maximum=1e9)
-    slo_ttft_ms_per_1k_tokens: float = setting(0.0, "What each 1,000 prompt tokens add to it.", minimum=0, maximum=1e9)
+    slo_ttft_ms: float | None = setting(None, "The SLO for the time to first token (TTFT).", minimum=0.001, maximum=1e9)
+    slo_ttft_ms_per_1k_tokens: float = setting(
+        0.0, "The milliseconds that every 1,000 prompt tokens add to the TTFT SLO.", minimum=0, maximum=1e9
+    )
     slo_tpot_ms: float | None = setting(
-        None, "The limit on an answer's mean time per token.", minimum=0.001, maximum=1e9
+        None, "The SLO for a request's mean time per output token (TPOT).", minimum=0.001, maximum=1e9
     )
 
     def __post_init__(self) -> None:
@@ -36,31 +38,34 @@ class SloSettings(Settings):
         if self.slo_ttft_ms_per_1k_tokens and not self.slo_ttft_ms:
             raise StartupError("--slo-ttft-ms-per-1k-tokens needs a limit to add to. Set --slo-ttft-ms.")
 
-    def require_slo(self, what: str) -> None:
+    def require_slo(self, feature: str) -> None:
         if not (self.slo_ttft_ms or self.slo_tpot_ms):
-            raise StartupError(f"{what} needs an SLO. Set --slo-ttft-ms, --slo-tpot-ms or both.")
+            raise StartupError(f"{feature} needs an SLO. Set --slo-ttft-ms, --slo-tpot-ms or both.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RouterSettings(SloSettings, ApiKeySettings, TextSettings, ClusterSettings):
-    port: int = setting(8000, "The HTTP port. 0 takes a free one.", minimum=0, maximum=65535)
+    port: int = setting(8000, "The HTTP port. 0 picks a free one.", minimum=0, maximum=65535)
     placement: PlacementMode = setting(
         "auto",
-        "Where prompts are computed: on a prefill node (remote), on the decode node (local), or as predicted best.",
+        "Where prefill runs: on a prefill node (remote, disaggregated), on the decode node (local, aggregated), "
+        "or wherever is predicted to be best for each request (auto).",
     )
     served_model_name: list[str] | None = setting(
-        None, "A name for the model in the API, instead of MODEL. Repeat the flag for more."
+        None, "The model's name in the API, instead of MODEL. Repeat the flag for several."
     )
     weights_digest: str | None = setting(
-        None, "Use the nodes that log this weights digest, for a MODEL folder that holds no weights."
+        None, "Route only to nodes that log this weights digest. It is needed if the MODEL folder holds no weights."
     )
     lora_modules: list[str] | None = setting(
-        None, "The adapters, as the nodes are given them. A node with other files under one of these names is excluded."
+        None, "The same LoRA adapters as the nodes have. A node with other weights under one of the names is excluded."
     )
     failover_timeout: float = setting(60.0, "Seconds that a request waits for a decode node to come back.", minimum=0)
-    max_failovers: int = setting(3, "A request fails once this many decode nodes have died under it.", minimum=1)
+    max_failovers: int = setting(
+        3, "A request fails once this many decode nodes have died while running it.", minimum=1
+    )
     request_memory: str | int = setting(
-        "640MiB", "The most memory that the router's requests may take together. Leave about 400MiB for all else."
+        "640MiB", "The memory budget for all requests in the router. The router needs about 400MiB beyond it."
     )
 
     def __post_init__(self) -> None:

@@ -1,15 +1,14 @@
-"""The `baton` command. Each subcommand's flags come from its settings class."""
+"""The `baton` command. Each subcommand's flags are generated from the fields of its settings class."""
 
 import dataclasses
-import importlib
-import importlib.metadata
-import inspect
 import os
+import pkgutil
 import sys
 import typing
-from typing import Annotated, Any
+from typing import Any, NamedTuple
 
-import typer
+import click
+from click.core import ParameterSource
 
 from baton.bench.config import LatencySettings, RooflineSettings, ServeSettings, ThroughputSettings, TuneSettings
 from baton.cli.sources import load_settings
@@ -17,113 +16,115 @@ from baton.config import ChatSettings, StatusSettings, UpSettings
 from baton.launcher.processes import one_line_errors
 from baton.simulation.config import SimulateSettings
 from common_engine.config import NodeSettings
-from common_engine.config.fields import Settings, choices_of, flag, takes_several
+from common_engine.config.fields import SettingField, Settings, choices_of, flag, is_list
 from common_engine.support.errors import StartupError
 from router.autoscaler.config import PlannerSettings
 from router.config import RouterSettings
 
-# Each function is imported only when its command runs.
-_COMMANDS: dict[str, tuple[type[Settings], str, str]] = {
-    "up": (UpSettings, "baton.launcher.up:up", "Run a router, prefill nodes and decode nodes on this machine."),
-    "router": (RouterSettings, "baton.launcher.processes:run_router", "Run a router, which serves the OpenAI API."),
-    "prefill": (NodeSettings, "baton.launcher.processes:run_prefill", "Run a prefill node, which computes prompts."),
-    "decode": (NodeSettings, "baton.launcher.processes:run_decode", "Run a decode node, which writes answers."),
-    "planner": (
-        PlannerSettings,
-        "baton.launcher.processes:run_planner",
-        "Size the pools on Kubernetes for their load.",
-    ),
-    "status": (StatusSettings, "baton.cli.status:status", "Show a cluster's nodes."),
-    "chat": (ChatSettings, "baton.cli.chat:chat", "Chat with a running cluster."),
-    "bench latency": (LatencySettings, "baton.bench.offline:latency", "Time one batch, in this process."),
-    "bench throughput": (ThroughputSettings, "baton.bench.offline:throughput", "Time many requests, in this process."),
-    "bench serve": (ServeSettings, "baton.bench.serve:run", "Load any OpenAI-compatible server."),
-    "bench roofline": (RooflineSettings, "baton.bench.roofline:run", "Set steps against this machine's limits."),
-    "bench tune": (TuneSettings, "baton.bench.tune:run", "Search the settings with the best goodput."),
-    "simulate": (SimulateSettings, "baton.simulation.command:run", "Predict goodput and pool sizes for a load."),
+
+class _Subcommand(NamedTuple):
+    name: str
+    settings_class: type[Settings]
+    # This is `module:function`. It is imported only when the subcommand runs, which keeps torch out of `--help`.
+    entry_point: str
+    summary: str
+
+
+_SUBCOMMANDS = (
+    _Subcommand("up", UpSettings, "baton.launcher.up:up", "Run a router and its nodes on this machine."),
+    _Subcommand("router", RouterSettings, "baton.launcher.processes:run_router", "Run a router for the OpenAI API."),
+    _Subcommand("prefill", NodeSettings, "baton.launcher.processes:run_prefill", "Run a prefill node."),
+    _Subcommand("decode", NodeSettings, "baton.launcher.processes:run_decode", "Run a decode node."),
+    _Subcommand("planner", PlannerSettings, "baton.launcher.processes:run_planner", "Autoscale pools on Kubernetes."),
+    _Subcommand("status", StatusSettings, "baton.cli.status:status", "Show a cluster's nodes."),
+    _Subcommand("chat", ChatSettings, "baton.cli.chat:chat", "Chat with a running cluster."),
+    _Subcommand("simulate", SimulateSettings, "baton.simulation.command:run", "Predict goodput and pool sizes."),
+)
+_BENCH_SUBCOMMANDS = (
+    _Subcommand("latency", LatencySettings, "baton.bench.offline:latency", "Measure the latency of one batch."),
+    _Subcommand("throughput", ThroughputSettings, "baton.bench.offline:throughput", "Measure offline throughput."),
+    _Subcommand("serve", ServeSettings, "baton.bench.serve:run", "Load-test any OpenAI-compatible server."),
+    _Subcommand("roofline", RooflineSettings, "baton.bench.roofline:run", "Compare steps with the hardware's limits."),
+    _Subcommand("tune", TuneSettings, "baton.bench.tune:run", "Search for the settings with the best goodput."),
+)
+KNOWN_SETTINGS = {
+    field.name for each in _SUBCOMMANDS + _BENCH_SUBCOMMANDS for field in dataclasses.fields(each.settings_class)
 }
-KNOWN_SETTINGS = {field.name for kind, _, _ in _COMMANDS.values() for field in dataclasses.fields(kind)}
+_HELP = """Serves large language models from separate prefill and decode pools.
+
+Every flag can also come from a variable (--max-model-len is BATON_MAX_MODEL_LEN) or from a YAML file (--config).
+"""
+
+
+class _OrderedGroup(click.Group):
+    """Lists subcommands in the order in which they were added, so that `up` comes first."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
 
 
 def main() -> None:
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback()(_root)
-    app.add_typer(bench := typer.Typer(no_args_is_help=True), name="bench", help="Measure speed.")
-    for name, (kind, target, summary) in _COMMANDS.items():
-        (bench if name.startswith("bench ") else app).command(name.removeprefix("bench "), help=summary)(
-            _command(kind, target)
-        )
-    app(_with_a_flag_for_each_adapter(sys.argv[1:]), prog_name="baton")
+    baton = _OrderedGroup("baton", [_build_command(each) for each in _SUBCOMMANDS], help=_HELP)
+    bench = _OrderedGroup("bench", [_build_command(each) for each in _BENCH_SUBCOMMANDS], help="Run a benchmark.")
+    baton.add_command(bench)
+    click.version_option(package_name="baton", message="baton %(version)s")(baton)
+    baton.main(_repeat_lora_modules_flag(sys.argv[1:]), prog_name="baton", max_content_width=120)
 
 
-def _with_a_flag_for_each_adapter(words: list[str]) -> list[str]:
-    """As in vLLM, --lora-modules takes several values in a row."""
-    out: list[str] = []
-    for word in words:
-        is_further = out[-2:-1] == ["--lora-modules"] and "=" in word and not word.startswith("-")
-        out += ["--lora-modules", word] if is_further else [word]
-    return out
+def _repeat_lora_modules_flag(arguments: list[str]) -> list[str]:
+    """Accepts vLLM's `--lora-modules a=x b=y`, although click needs the flag before each value."""
+    expanded: list[str] = []
+    for argument in arguments:
+        follows_adapter = expanded[-2:-1] == ["--lora-modules"]
+        if follows_adapter and "=" in argument and not argument.startswith("-"):
+            expanded.append("--lora-modules")
+        expanded.append(argument)
+    return expanded
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"baton {importlib.metadata.version('baton')}")
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
-    """Serves large language models from separate prefill and decode pools.
-
-    Every flag can also come from a variable (--max-model-len is BATON_MAX_MODEL_LEN) or from a YAML file (--config).
-    """
-
-
-def _command(kind: type[Settings], target: str) -> Any:
-    def run(config: str | None, model_argument: str | None = None, **flags: Any) -> None:
+def _build_command(subcommand: _Subcommand) -> click.Command:
+    def run(config: str | None, model_argument: str | None = None, **options: Any) -> None:
         with one_line_errors():
-            if model_argument is not None:
-                if flags["model"] not in (None, model_argument):
-                    raise StartupError("The model is given twice. Drop the argument or --model.")
-                flags["model"] = model_argument
-            settings = load_settings(kind, flags, os.environ, config, KNOWN_SETTINGS)
-            module, _, function = target.partition(":")
-            getattr(importlib.import_module(module), function)(settings)
+            flags = _typed_flags(options, model_argument)
+            settings = load_settings(subcommand.settings_class, flags, os.environ, config, KNOWN_SETTINGS)
+            pkgutil.resolve_name(subcommand.entry_point)(settings)
 
-    fields = dataclasses.fields(kind)
-    parameters = [_option(field) for field in fields]
-    parameters.append(
-        _parameter("config", str, typer.Option("--config", metavar="FILE", help="A YAML file of settings."))
-    )
+    fields = dataclasses.fields(subcommand.settings_class)
+    parameters: list[click.Parameter] = [_build_option(field) for field in fields]
+    parameters.append(click.Option(["--config"], metavar="FILE", help="A YAML file of settings."))
+    description = subcommand.summary
     if any(field.name == "model" for field in fields):
-        parameters.append(
-            _parameter("model_argument", str, typer.Argument(metavar="MODEL", help="The same as --model."))
-        )
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run
+        parameters.append(click.Argument(["model_argument"], required=False, metavar="[MODEL]"))
+        description += "\n\nMODEL is the same as --model."
+    return click.Command(subcommand.name, params=parameters, callback=run, help=description)
 
 
-def _option(field: dataclasses.Field[Any]) -> inspect.Parameter:
-    """Values stay text here, and are converted in one place for flags, variables and files."""
-    name, text = flag(field.name), field.metadata["help"]
+def _build_option(field: SettingField) -> click.Option:
+    """Values stay text here, so that pydantic parses flags, variables and the file's values in the same way."""
+    name = flag(field.name)
+    common = {"default": field.default, "show_default": True, "help": field.metadata["help"]}
     if field.type is bool:
-        names = f"{name}/--no-{name[2:]}"
-        return _parameter(
-            field.name, bool, typer.Option(names, help=f"{text} [default: {'on' if field.default else 'off'}]")
-        )
-    if takes_several(field):
-        return _parameter(field.name, list[str], typer.Option(name, metavar="TEXT", help=text))
-    options = typing.get_args(field.type) or (field.type,)
-    metavar = "|".join(choices_of(field)) or ("TEXT" if str in options else "N")
-    suffix = "" if field.default is None else f" [default: {field.default}]"
-    return _parameter(field.name, str, typer.Option(name, metavar=metavar, help=text + suffix))
+        return click.Option([f"{name}/--no-{name.removeprefix('--')}"], **common)
+    if is_list(field):
+        return click.Option([name], multiple=True, help=field.metadata["help"])
+    if choices_of(field):
+        metavar = "|".join(choices_of(field))
+    elif field.type is str or str in typing.get_args(field.type):
+        metavar = "TEXT"
+    else:
+        metavar = "N"
+    return click.Option([name], type=str, metavar=metavar, **common)
 
 
-def _parameter(name: str, kind: type, info: Any) -> inspect.Parameter:
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, info]
-    )
+def _typed_flags(options: dict[str, Any], model_argument: str | None) -> dict[str, Any]:
+    """Returns only the options that are on the command line, because a default must not override the other sources."""
+    context = click.get_current_context()
+    flags = {}
+    for name, value in options.items():
+        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+            flags[name] = list(value) if isinstance(value, tuple) else value
+    if model_argument is not None:
+        if flags.get("model", model_argument) != model_argument:
+            raise StartupError("The model is given twice. Drop the argument or --model.")
+        flags["model"] = model_argument
+    return flags

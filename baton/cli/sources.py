@@ -1,198 +1,150 @@
-"""Gathers settings from flags, then BATON_* variables, then a YAML file. The first that has a value wins."""
+"""Builds a command's settings from its flags, the BATON_* variables and the config file, in that precedence."""
 
 import dataclasses
-import json
-import re
-from collections.abc import Callable, Collection, Mapping
+from collections import ChainMap
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, get_args
+from typing import Any, TypeVar
 
-import yaml
-
-from baton.cli.shared_settings import refused_settings
-from baton.config import ClientSettings
-from common_engine.config.fields import Settings, choices_of, flag, takes_several, unknown_setting
-from common_engine.support.errors import StartupError, brief
+from baton.bench.config import LatencySettings, ReportSettings, ServeSettings, ThroughputSettings
+from baton.cli.config_file import RawValue, read_config_file
+from baton.config import ClientSettings, UpSettings
+from baton.simulation.config import CostSettings
+from common_engine.config import EngineSettings, NodeSettings, TransferSettings
+from common_engine.config.fields import SettingField, Settings, flag, is_list, validate
+from common_engine.support.errors import StartupError
 from common_engine.support.network import join_address, local_host
 from router.autoscaler.config import PlannerSettings
 from router.config import RouterSettings
 
-S = TypeVar("S", bound=Settings)
+SettingsT = TypeVar("SettingsT", bound=Settings)
 
 # For a Service named baton, Kubernetes sets BATON_PORT=tcp://10.0.0.1:8000 in every pod.
-_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
-# Text that was copied from a web page or a word processor has these, and YAML takes them for letters.
-_UNICODE_SPACE = re.compile("[\xa0\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]")
-_CURLY_QUOTES = ("\u201c", "\u201d", "\u201e", "\u2018", "\u2019")
-# A name that is followed by an equals sign, a full-width colon, or a colon with no space after it.
-_BROKEN_PAIR = re.compile(r"[\w-]+\s*(=|\uff1a|:\S)")
-_TRUE = ("true", "yes", "on", "t", "y", "1")
-_FALSE = ("false", "no", "off", "f", "n", "0")
-
-
-class _Given(NamedTuple):
-    value: Any
-    origin: str
+_SERVICE_LINK_SCHEMES = ("tcp://", "udp://", "sctp://")
+_LOAD_SETTINGS = (
+    "trace",
+    "scale",
+    "preset",
+    "request_rate",
+    "burstiness",
+    "max_concurrency",
+    "num_prompts",
+    "batch_size",
+    "input_len",
+    "output_len",
+    "random_range_ratio",
+)
+_POOL_SETTINGS = ("prefill", "decode", "placement")
+# A simulation computes nothing, so it needs no weights and no device.
+_IRRELEVANT_TO_SIMULATION = ("load_format", "device")
 
 
 def load_settings(
-    kind: type[S], flags: Mapping[str, Any], environment: Mapping[str, str], file: str | None, known: Collection[str]
-) -> S:
-    """One file can serve every command, so it may hold any of the `known` keys."""
-    file = file or environment.get("BATON_CONFIG")
-    in_file = _read_file(Path(file).expanduser(), known) if file else {}
-
-    def look_up(field: dataclasses.Field[Any]) -> _Given | None:
-        if flags.get(field.name) is not None:
-            return _Given(flags[field.name], flag(field.name))
-        return _from_variable(field, environment) or in_file.get(field.name) or _from_vllm(field, environment)
-
-    for field in refused_settings(kind).values():
-        if (given := look_up(field)) and str(_convert(given, field)) != str(field.default):
-            raise StartupError(f"{given.origin} would change the result, but this command cannot apply it. Remove it.")
-    values = {}
-    origins = {}
-    for field in dataclasses.fields(kind):
-        if given := look_up(field):
-            values[field.name] = _convert(given, field)
-            origins[flag(field.name)] = given.origin
-    if issubclass(kind, ClientSettings | PlannerSettings) and "url" not in values:
-        values["url"] = _router_url(look_up)
+    settings_class: type[SettingsT],
+    flags: Mapping[str, Any],
+    environment: Mapping[str, str],
+    config_file: str | None,
+    known_names: Collection[str],
+) -> SettingsT:
+    """`flags` holds only the flags that were typed. The file can serve every command, so it may set any known name."""
+    fields = _fields_of(settings_class)
+    refused_fields = _refused_fields(settings_class)
+    address_fields = _select(_fields_of(RouterSettings), ("host", "port"))
+    raw_values = ChainMap(
+        {name: RawValue(value, flag(name)) for name, value in flags.items()},
+        _from_environment(environment, address_fields | refused_fields | fields),
+        _from_file(config_file or environment.get("BATON_CONFIG"), known_names),
+        _from_vllm_environment(environment),
+    )
+    for name, value in _parse_all(refused_fields, raw_values).items():
+        # They are compared as text because a size, such as `swap_space`, stays text while its default is a number.
+        if str(value) != str(refused_fields[name].default):
+            source = raw_values[name].source
+            raise StartupError(f"{source} would change the result, but this command cannot apply it. Remove it.")
+    values = _parse_all(fields, raw_values)
+    sources = {flag(name): raw_values[name].source for name in values}
+    if issubclass(settings_class, ClientSettings | PlannerSettings) and "url" not in values:
+        # A client connects to where a router with the same settings listens, rather than to some other router.
+        router = RouterSettings(**_parse_all(address_fields, raw_values))
+        values["url"] = f"http://{join_address(local_host(router.host), router.port)}"
     try:
-        return kind(**values)
+        return settings_class(**values)
     except StartupError as error:
-        # A message that begins with a flag names where its value really came from.
+        # The message begins with a flag, but the value may have come from a variable or from the file.
         subject, _, rest = str(error).partition(" ")
-        raise StartupError(f"{origins.get(subject, subject)} {rest}") from None
+        raise StartupError(f"{sources.get(subject, subject)} {rest}") from None
 
 
-def _from_variable(field: dataclasses.Field[Any], environment: Mapping[str, str]) -> _Given | None:
-    variable = f"BATON_{field.name.upper()}"
-    text = environment.get(variable)
-    if text is None or not _counts(field.name, text) or _SERVICE_LINK.match(text):
-        return None
-    return _Given([item.strip() for item in text.split(",")] if takes_several(field) else text, variable)
+def _from_environment(environment: Mapping[str, str], fields: Mapping[str, SettingField]) -> dict[str, RawValue]:
+    values = {}
+    for name, field in fields.items():
+        variable = f"BATON_{name.upper()}"
+        text = environment.get(variable)
+        if text is None or _means_default(name, text) or text.startswith(_SERVICE_LINK_SCHEMES):
+            continue
+        value = [item.strip() for item in text.split(",")] if is_list(field) else text
+        values[name] = RawValue(value, variable)
+    return values
 
 
-def _from_vllm(field: dataclasses.Field[Any], environment: Mapping[str, str]) -> _Given | None:
-    """An environment that was copied from vLLM must not leave the API open. As there, the variable holds one key."""
-    if field.name == "api_key" and "VLLM_API_KEY" in environment:
-        return _Given(environment["VLLM_API_KEY"].strip(), "VLLM_API_KEY")
-    return None
-
-
-def _router_url(look_up: Callable[[dataclasses.Field[Any]], _Given | None]) -> str:
-    """Where a router with the same settings listens, so that a client reaches it rather than some other one."""
-    address: dict[str, Any] = {}
-    for field in dataclasses.fields(RouterSettings):
-        if field.name in ("host", "port"):
-            given = look_up(field)
-            address[field.name] = _convert(given, field) if given else field.default
-    return f"http://{join_address(local_host(address['host']), address['port'])}"
-
-
-def _counts(name: str, text: str) -> bool:
-    """A blank value means the default, except that a blank key must not leave the API open."""
-    return bool(text) or name == "api_key"
-
-
-def _convert(given: _Given, field: dataclasses.Field[Any]) -> Any:
-    """Not with pydantic, since the nodes and the benchmarks run where it is not installed."""
-    kinds = get_args(field.type) or (field.type,)
-    if takes_several(field):
-        return [given.value] if isinstance(given.value, str) else given.value
-    if isinstance(given.value, list):
-        raise StartupError(f"{given.origin} takes a single value.")
-    if choices_of(field) or str in kinds:
-        return given.value  # the settings check these, and list the choices
-    parse, wanted = next(parser for kind, parser in _PARSERS.items() if kind in kinds)
-    try:
-        return parse(str(given.value))
-    except ValueError:
-        raise StartupError(f"{given.origin} is {brief(given.value)}. It must be {wanted}.") from None
-
-
-def _boolean(text: str) -> bool:
-    return (_TRUE + _FALSE).index(text.strip().lower()) < len(_TRUE)
-
-
-def _integer(text: str) -> int:
-    whole, _, fraction = text.strip().partition(".")
-    return int(text if fraction.strip("0") else whole)
-
-
-_PARSERS: dict[type, tuple[Callable[[str], object], str]] = {
-    bool: (_boolean, "true or false"),
-    float: (float, "a number"),
-    int: (_integer, "a whole number"),
-}
-
-
-def _read_file(path: Path, known: Collection[str]) -> dict[str, _Given]:
-    text = _read_text(path)
-    try:
-        # Values stay as they were typed, so that a revision such as 1.10 or 0123 is not taken for a number.
-        root = yaml.compose(_UNICODE_SPACE.sub(" ", text), yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:
-        raise StartupError(_syntax_error(path, text, error)) from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise StartupError(f"{path}, line {line}: YAML forbids the character U+{error.character:04X}.") from None
-    if root is None or _is_null(root):
+def _from_file(path: str | None, known_names: Collection[str]) -> dict[str, RawValue]:
+    if not path:
         return {}
-    if not isinstance(root, yaml.MappingNode):
-        raise StartupError(f"{path}, line {root.start_mark.line + 1}: write each setting as `name: value`.")
-    found: dict[str, _Given] = {}
-    for key, value in root.value:
-        where = f"{path}, line {key.start_mark.line + 1}"
-        name = str(key.value).removeprefix("--").replace("-", "_")
-        if name not in known:
-            raise StartupError(f"{where}: {unknown_setting(name, known)}")
-        if name in found:
-            raise StartupError(f"{where}: {name} is set a second time. Keep one of the two.")
-        if isinstance(value, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in value.value):
-            found[name] = _Given([_value_of(item, text, where) for item in value.value], f"{where}: {name}")
-        elif not isinstance(value, yaml.ScalarNode):
-            raise StartupError(f"{where}: {name} takes a single value.")
-        elif _counts(name, scalar := "" if _is_null(value) else _value_of(value, text, where)):
-            found[name] = _Given(scalar, f"{where}: {name}")
-    return found
+    values = read_config_file(Path(path).expanduser(), known_names)
+    return {name: raw for name, raw in values.items() if not _means_default(name, raw.value)}
 
 
-def _read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        # JSON and YAML allow the same encodings, and tell them apart in the same way.
-        return data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}. Check --config.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise StartupError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+def _from_vllm_environment(environment: Mapping[str, str]) -> dict[str, RawValue]:
+    """An environment that was copied from vLLM must not leave the API open. As in vLLM, the variable holds one key."""
+    if "VLLM_API_KEY" not in environment:
+        return {}
+    return {"api_key": RawValue(environment["VLLM_API_KEY"].strip(), "VLLM_API_KEY")}
 
 
-def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
-    """The parser notices a line that is no `name: value` only on the next one, so such a line is looked for first."""
-    last = error.problem_mark.line + 1 if error.problem_mark else 1
-    for number, line in enumerate(text.splitlines()[:last], 1):
-        if _BROKEN_PAIR.match(line):
-            return f"{path}, line {number}: write each setting as `name: value`, with a plain colon and a space."
-    return f"{path}, line {last}: this is not valid YAML ({error.problem})."
+def _means_default(name: str, value: Any) -> bool:
+    """A blank value selects the default. A blank API key is an error instead, because it would leave the API open."""
+    return value == "" and name != "api_key"
 
 
-def _value_of(node: yaml.ScalarNode, text: str, where: str) -> str:
-    """Unicode spaces were read as plain ones around the value, but within it they are the user's text."""
-    typed = text[node.start_mark.index : node.end_mark.index]
-    if typed.startswith(_CURLY_QUOTES) and typed.endswith(_CURLY_QUOTES):
-        raise StartupError(f"{where}: YAML does not take {typed[0]} for a quotation mark. Use a straight one.")
-    if not _UNICODE_SPACE.search(typed):
-        return str(node.value)
-    plainly_indented = re.sub(r"(?m)^\s+", lambda indent: _UNICODE_SPACE.sub(" ", indent[0]), typed)
-    try:
-        return str(yaml.load(plainly_indented, yaml.BaseLoader))
-    except yaml.YAMLError:
-        raise StartupError(f"{where}: the value holds a no-break space. Replace it with a plain one.") from None
+def _parse_all(fields: Mapping[str, SettingField], raw_values: Mapping[str, RawValue]) -> dict[str, Any]:
+    return {name: _parse(field, raw_values[name]) for name, field in fields.items() if name in raw_values}
 
 
-def _is_null(node: yaml.Node) -> bool:
-    return bool(node.tag == "tag:yaml.org,2002:null")
+def _parse(field: SettingField, raw: RawValue) -> Any:
+    value = raw.value
+    if isinstance(value, str) and is_list(field):
+        value = [value]
+    elif isinstance(value, str) and field.type is bool:
+        value = value.strip()  # Pydantic ignores spaces around a number, but not around a boolean.
+    return validate(field, value, raw.source, strict=False)
+
+
+def _refused_fields(settings_class: type[Settings]) -> dict[str, SettingField]:
+    """Returns the settings of other commands that would change this command's result, but that it cannot apply.
+
+    Commands can share a file and an environment, so most settings that a command lacks are meant for another one and
+    are skipped. These are not, because the user would believe that they had taken effect.
+    """
+    relevant: dict[str, SettingField] = {}
+    if settings_class is UpSettings:
+        relevant |= _fields_of(NodeSettings)
+    if issubclass(settings_class, ReportSettings | CostSettings):
+        relevant |= _select(_fields_of(LatencySettings, ThroughputSettings, ServeSettings), _LOAD_SETTINGS)
+    if issubclass(settings_class, ReportSettings) and issubclass(settings_class, EngineSettings):
+        relevant |= _fields_of(TransferSettings)
+    if issubclass(settings_class, CostSettings):
+        relevant |= _without(_fields_of(EngineSettings, TransferSettings), _IRRELEVANT_TO_SIMULATION)
+        relevant |= _select(_fields_of(UpSettings), _POOL_SETTINGS)
+    return _without(relevant, _fields_of(settings_class))
+
+
+def _fields_of(*settings_classes: type[Settings]) -> dict[str, SettingField]:
+    return {field.name: field for each in settings_classes for field in dataclasses.fields(each)}
+
+
+def _select(fields: Mapping[str, SettingField], names: Collection[str]) -> dict[str, SettingField]:
+    return {name: fields[name] for name in names}
+
+
+def _without(fields: Mapping[str, SettingField], names: Collection[str]) -> dict[str, SettingField]:
+    return {name: field for name, field in fields.items() if name not in names}

@@ -1,30 +1,102 @@
-"""Settings are dataclass fields. The CLI derives flags, variables and file keys from them."""
+"""How a setting is declared and validated.
+
+A group of settings is a frozen dataclass that derives from `Settings` and declares each field with `setting`. The
+command line, the BATON_* variables, the YAML keys and the Helm chart's schema are all derived from those fields.
+Pydantic checks their types and bounds, and a group's `__post_init__` checks the rules that span several fields.
+"""
 
 import dataclasses
 import difflib
+import functools
 import re
-import types
 import typing
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+import pydantic
 
 from common_engine.support.errors import StartupError, brief
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+SettingField = dataclasses.Field[Any]
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
+_UNIT_BYTES = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
+# The keys are the first words of pydantic's error types, such as `int_parsing` and `string_type`.
+_TYPE_DESCRIPTIONS = {
+    "bool": "true or false",
+    "int": "a whole number",
+    "float": "a number",
+    "string": "text",
+    "list": "a list",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The base of every group of settings. An invalid value raises a StartupError that names its flag."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            validate(field, getattr(self, field.name), flag(field.name), strict=True)
+
+    def shared_with(self, kind: type["Settings"]) -> dict[str, Any]:
+        """Returns the values of the fields that `kind` has too, as keyword arguments for its constructor."""
+        names = {field.name for field in dataclasses.fields(kind)}
+        return {name: value for name, value in dataclasses.asdict(self).items() if name in names}
 
 
 def setting(default: Any, help: str, *, minimum: float | None = None, maximum: float | None = None) -> Any:
+    """Declares a field, with the text that `--help` shows for it. Both bounds are inclusive."""
     return dataclasses.field(default=default, metadata={"help": help, "minimum": minimum, "maximum": maximum})
 
 
-def takes_several(field: dataclasses.Field[Any]) -> bool:
+def validate(field: SettingField, value: Any, source: str, *, strict: bool) -> Any:
+    """Returns `value` as the field's type, or raises an error that calls it `source`.
+
+    Unless `strict` is set, text is parsed into the number or boolean that the field needs.
+    """
+    if isinstance(value, list) and not is_list(field):
+        raise StartupError(f"{source} takes a single value.")
+    if isinstance(value, list) and (not value or "" in value):
+        raise StartupError(f"{source} is empty. Give it a value, or leave it out.")
+    validator = _validator(field)
+    try:
+        return validator.validate_python(value, strict=strict)
+    except pydantic.ValidationError as error:
+        raise StartupError(f"{source} {_describe_error(field, value, error)}") from None
+
+
+# The annotation is quoted so that `baton --help`, which validates nothing, does not load the bulk of pydantic.
+@functools.cache
+def _validator(field: SettingField) -> "pydantic.TypeAdapter[Any]":
+    bounds = pydantic.Field(ge=field.metadata["minimum"], le=field.metadata["maximum"])
+    annotation: Any = Annotated[field.type, bounds]
+    return pydantic.TypeAdapter(annotation)
+
+
+def _describe_error(field: SettingField, value: Any, error: "pydantic.ValidationError") -> str:
+    details = error.errors()[0]
+    if details["type"] == "greater_than_equal":
+        return f"must be at least {field.metadata['minimum']}, not {value}."
+    if details["type"] == "less_than_equal":
+        return f"must be at most {field.metadata['maximum']}, not {value}."
+    if details["type"] == "literal_error":
+        return f"must be one of {', '.join(choices_of(field))}, not {brief(value)}."
+    expected = _TYPE_DESCRIPTIONS.get(details["type"].partition("_")[0])
+    advice = f"It must be {expected}" if expected else details["msg"]
+    return f"is {brief(details['input'])}. {advice}."
+
+
+def is_list(field: SettingField) -> bool:
     return list[str] in typing.get_args(field.type)
 
 
-def choices_of(field: dataclasses.Field[Any]) -> tuple[str, ...]:
-    """Empty if it takes any value of its type."""
-    kinds = (field.type, *typing.get_args(field.type))
-    return next((typing.get_args(kind) for kind in kinds if typing.get_origin(kind) is Literal), ())
+def choices_of(field: SettingField) -> tuple[str, ...]:
+    """Returns the values that a `Literal` field allows, and nothing for any other field."""
+    for annotation in (field.type, *typing.get_args(field.type)):
+        if typing.get_origin(annotation) is Literal:
+            return typing.get_args(annotation)
+    return ()
 
 
 def flag(name: str) -> str:
@@ -32,53 +104,18 @@ def flag(name: str) -> str:
 
 
 def unknown_setting(name: str, known: Iterable[str]) -> str:
+    """Returns the error message for a misspelt setting."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]
     return f"{brief(name)} is not a setting. The nearest is {nearest!r}."
 
 
 def parse_size(size: str | int, name: str) -> int:
-    """Bytes, from `1GiB`, `512 MB` or a plain number. Every unit is a power of 1024, as memory is counted."""
+    """Converts `1GiB`, `512 MB` or a plain number to bytes.
+
+    Every unit is a power of 1024, as memory is counted. Pydantic's `ByteSize` would read `1GB` as 10**9.
+    """
     match = _SIZE.fullmatch(str(size).strip())
     if not match:
         raise StartupError(f"{flag(name)} must be a size such as 512MiB or 2GiB, not {brief(size)}.")
-    return int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
-
-
-def _fits(value: object, annotation: Any) -> bool:
-    origin, options = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is Literal:
-        return value in options
-    if origin in (types.UnionType, typing.Union):
-        return any(_fits(value, option) for option in options)
-    if origin is list:
-        return isinstance(value, list) and all(_fits(item, options[0]) for item in value)
-    if isinstance(value, bool):
-        return annotation is bool
-    return isinstance(value, int | float if annotation is float else origin or annotation)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
-    """Checks each field against its type and its bounds."""
-
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value, name = getattr(self, field.name), flag(field.name)
-            if not _fits(value, field.type):
-                wanted = (
-                    f"one of {', '.join(choices)}"
-                    if (choices := choices_of(field))
-                    else getattr(field.type, "__name__", field.type)
-                )
-                raise StartupError(f"{name} must be {wanted}, not {brief(value)}.")
-            if isinstance(value, list) and not (value and all(value)):
-                raise StartupError(f"{name} is empty. Give it a value, or leave it out.")
-            minimum, maximum = field.metadata["minimum"], field.metadata["maximum"]
-            if value is not None and minimum is not None and not value >= minimum:
-                raise StartupError(f"{name} must be at least {minimum}, not {value}.")
-            if value is not None and maximum is not None and not value <= maximum:
-                raise StartupError(f"{name} must be at most {maximum}, not {value}.")
-
-    def shared_with(self, kind: type["Settings"]) -> dict[str, Any]:
-        names = {field.name for field in dataclasses.fields(kind)}
-        return {name: value for name, value in dataclasses.asdict(self).items() if name in names}
+    unit = (match[2] or "").lower()
+    return int(float(match[1]) * _UNIT_BYTES[unit])

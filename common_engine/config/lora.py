@@ -1,0 +1,49 @@
+"""LoRA adapters."""
+
+from dataclasses import dataclass
+
+from common_engine.config.fields import setting
+from common_engine.config.model import ModelSettings
+from common_engine.support.errors import StartupError, brief
+
+_DEFAULT_MAX_LORAS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoRASettings(ModelSettings):
+    lora_modules: list[str] | None = setting(
+        None, "LoRA adapters in PEFT's format, each as name=folder or name=org/repository[@revision]."
+    )
+    max_loras: int | None = setting(
+        None,
+        "The maximum number of adapters in a node's memory. The others load on demand. "
+        f"The default is {_DEFAULT_MAX_LORAS}.",
+        minimum=1,
+    )
+
+    def __post_init__(self) -> None:
+        # This comes before the type check, whose message would not say what the list must hold.
+        if isinstance(self.lora_modules, dict | str):
+            raise StartupError(f"--lora-modules takes a list of name=path, not {brief(self.lora_modules)}.")
+        super().__post_init__()
+        if self.max_loras and not self.lora_modules:
+            raise StartupError("--max-loras needs --lora-modules.")
+        _ = self.adapter_sources  # Parsing the entries validates them.
+
+    @property
+    def adapter_sources(self) -> dict[str, str]:
+        """Maps each adapter's name to its folder or its Hugging Face repository."""
+        sources: dict[str, str] = {}
+        for entry in self.lora_modules or ():
+            name, _, source = (part.strip() for part in entry.partition("="))
+            if not (name.isprintable() and name and source):
+                raise StartupError(f"--lora-modules takes name=path, not {brief(entry)}.")
+            if name in sources or name == self.model:
+                raise StartupError(f"--lora-modules has the name {brief(name)}, which is taken. Choose another.")
+            sources[name] = source
+        return sources
+
+    @property
+    def adapter_slots(self) -> int:
+        """The number of adapters for which a node reserves memory."""
+        return min(self.max_loras or _DEFAULT_MAX_LORAS, len(self.lora_modules or ()))

@@ -1,0 +1,40 @@
+"""Which model is served, in which precision, and with which chat template."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from common_engine.config.fields import Settings, setting
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Quantised weights share a scale within a group of input channels, whose size is a multiple of this.
+GROUP_UNIT = 16
+# `--quantization int8` gives one scale to each group of this many input channels.
+INT8_GROUP = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(Settings):
+    model: str = setting(DEFAULT_MODEL, "A Hugging Face model name, or a local folder of safetensors files.")
+    revision: str | None = setting(None, "The branch, tag or commit of a Hugging Face model.")
+    trust_remote_code: bool = setting(False, "Download and run the Python code that comes with the model.")
+    load_format: Literal["auto", "dummy"] = setting(
+        "auto", "auto loads the checkpoint's weights. dummy uses random weights, for benchmarks."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrecisionSettings(Settings):
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
+        "auto", "The data type of the weights and the KV cache. auto uses the checkpoint's."
+    )
+    kv_cache_dtype: Literal["auto", "fp8"] = setting("auto", "The data type of the KV cache. auto follows --dtype.")
+    quantization: Literal["int8"] | None = setting(
+        None, "Quantise the weights while they load. A checkpoint that is already quantised needs no flag."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSettings(Settings):
+    chat_template: str | None = setting(
+        None, "A Jinja chat template, or the path of one, to use instead of the model's own."
+    )

@@ -1,0 +1,40 @@
+"""The hardware that a node runs on, and how the model is sharded over its workers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from common_engine.config.fields import Settings, setting
+
+MOST_PARALLEL = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceSettings(Settings):
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "Where the model runs. auto uses a GPU if there is one.")
+    threads: int | None = setting(
+        None, "Compute threads per node. The default is the node's share of the usable cores.", minimum=1, maximum=1024
+    )
+    kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference", "triton"] = setting(
+        "auto",
+        "The kernel backend: C++ for an instruction set, the torch reference, or Triton. auto picks the fastest.",
+    )
+    enforce_eager: bool = setting(False, "Launch every kernel eagerly, with no CUDA graphs and no replay on the CPU.")
+    deterministic: bool = setting(False, "Use only batch-invariant kernels. The C++ kernels always are.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelSettings(Settings):
+    tensor_parallel_size: int = setting(
+        1, "The number of workers over which each layer is sharded.", minimum=1, maximum=MOST_PARALLEL
+    )
+    pipeline_parallel_size: int = setting(
+        1, "The number of pipeline stages over which the layers are divided.", minimum=1, maximum=MOST_PARALLEL
+    )
+    enable_expert_parallel: bool = setting(
+        False, "Give each tensor-parallel worker whole MoE experts, instead of a shard of every expert."
+    )
+
+    @property
+    def workers(self) -> int:
+        """The number of workers in a node."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
