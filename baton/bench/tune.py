@@ -15,7 +15,7 @@ from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, rate_of
 from baton.simulation.report import goodput
 from baton.simulation.search import TARGET, attainment, find_capacity
-from baton.simulation.sources import read_load, steady_requests
+from baton.simulation.sources import num_requests_for_steady_state, read_load
 from baton.simulation.world import Setup, simulate
 from common_engine.config.fields import flag
 from common_engine.support.errors import StartupError
@@ -61,7 +61,7 @@ def _measure(settings: TuneSettings, progress: Progress) -> Report:
     # Settings differ most where the pools are just overloaded.
     rate = settings.request_rate or 1.2 * _capacity(first.applied_to(setup), load) or rate_of(load)
     requests, *lengths = _DEFAULT_SHAPE
-    if (steady := steady_requests(requests, rate, setup.slo)) > len(load):
+    if (steady := num_requests_for_steady_state(requests, rate, setup.slo)) > len(load):
         load = read_load(settings, steady, *lengths)
     load = at_rate(load, rate)
     shares: dict[Choice, float] = {}

@@ -1,4 +1,4 @@
-"""What `baton status` and `baton chat` share: talking to a router."""
+"""The HTTP client with which commands such as `baton status` and `baton chat` talk to a router."""
 
 import contextlib
 import re
@@ -11,20 +11,23 @@ from common_engine.support.errors import StartupError, first_line
 
 
 class RouterError(StartupError):
-    """The router could not be reached, or refused."""
+    """The router could not be reached, or it returned an error."""
 
 
 def base_url(url: str) -> str:
-    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    """Accepts `host:port`, and the URL with `/v1` that OpenAI's clients are given."""
+    if "://" not in url:
+        url = f"http://{url}"
+    return url.rstrip("/").removesuffix("/v1")
 
 
 def without_credentials(text: str) -> str:
-    """The text, less the user and password of any URL in it."""
+    """Removes the user name and the password from every URL in the text."""
     return re.sub(r"(^|://)[^/\s]*@", r"\1", text)
 
 
 def is_local(url: str) -> bool:
-    """Then no proxy is used."""
+    """Tells whether the URL names this machine, in which case a client must bypass any proxy."""
     return bool(re.match(r"\w+://(127\.0\.0\.1|localhost|\[::1\])(:\d*)?(/|$)", url))
 
 
@@ -43,13 +46,14 @@ def connect(settings: ClientSettings) -> Iterator[httpx.Client]:
 
 
 def check(response: httpx.Response) -> None:
+    """Turns an error response into a RouterError with the router's own message."""
     if response.is_success:
         return
     if response.status_code == 401:
-        raise RouterError("The router wants an API key that it knows. Check --api-key.")
+        raise RouterError("The router requires a valid API key. Check --api-key.")
     response.read()
     try:
         message = response.json()["error"]["message"]
     except (ValueError, KeyError, TypeError):
-        message = without_credentials(f"{response.url} answered with status {response.status_code}. Check --url.")
+        message = without_credentials(f"{response.url} returned status {response.status_code}. Check --url.")
     raise RouterError(message)

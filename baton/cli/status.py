@@ -15,21 +15,21 @@ from baton.config import StatusSettings
 from common_engine.support.sizes import format_size
 
 _COLOURS = {"ready": "green", "starting": "yellow", "draining": "magenta", "excluded": "red"}
-_FIGURES = ("running", "waiting", "blocks\nheld", "blocks\ntotal", "prompt\ntokens", "KV\nmoved", "fetch\nfails")
+_STAT_HEADERS = ("running", "waiting", "blocks\nheld", "blocks\ntotal", "prompt\ntokens", "KV\nmoved", "fetch\nfails")
 _MIN_ID_WIDTH = 12
 
 
 def status(settings: StatusSettings) -> None:
     if not settings.watch:
         console = Console()
-        console.print(_report(_fetch(settings), console.width))
+        console.print(_render(_fetch(settings), console.width))
         return
     with Live(auto_refresh=False) as live, contextlib.suppress(KeyboardInterrupt):
         while True:
             try:
-                view: RenderableType = _report(_fetch(settings), live.console.width)
+                view: RenderableType = _render(_fetch(settings), live.console.width)
             except RouterError as error:
-                view = Text(str(error), "red")
+                view = Text(str(error), style="red")
             live.update(view, refresh=True)
             if not live.console.is_terminal:
                 live.console.print(view)
@@ -41,44 +41,48 @@ def _fetch(settings: StatusSettings) -> dict[str, Any]:
         response = client.get("/cluster", timeout=5)
         check(response)
     with contextlib.suppress(ValueError, TypeError):
-        if "nodes" in (cluster := response.json()):
+        cluster = response.json()
+        if "nodes" in cluster:
             return dict(cluster)
     raise RouterError(f"{settings.url} is not a Baton router. Check --url.")
 
 
-def _report(cluster: dict[str, Any], width: int) -> RenderableType:
-    """The table, and under it a sentence for each node that is excluded or holds adapters."""
+def _render(cluster: dict[str, Any], width: int) -> RenderableType:
+    """Returns the table, followed by a sentence for each node that is excluded or holds adapters."""
     notes = [] if cluster["nodes"] else ["No node has joined yet."]
     for node in cluster["nodes"]:
         if node["state"] == "excluded":
             notes.append(f"{node['id']} is excluded, as {node['reason']}.")
         elif node["adapters"]:
             notes.append(f"{node['id']} holds {', '.join(node['adapters'])}.")
-    return Group(Text(cluster["model"], "italic"), _table(cluster["nodes"], width), *map(Text, notes))
+    return Group(Text(cluster["model"], style="italic"), _table(cluster["nodes"], width), *map(Text, notes))
 
 
 def _table(nodes: list[dict[str, Any]], width: int) -> Table:
     """Each node takes one line. If the terminal is too narrow for that, the ids are shortened."""
-    rows = [[node["state"], *_figures(node)] for node in nodes]
-    headers = ("state", *_FIGURES)
-    widths = [max(map(len, [*header.split(), *(row[i] for row in rows)])) for i, header in enumerate(headers)]
+    rows = [[node["state"], *_stats(node)] for node in nodes]
+    headers = ("state", *_STAT_HEADERS)
+    widths = []
+    for index, header in enumerate(headers):
+        lines = header.split() + [row[index] for row in rows]
+        widths.append(max(map(len, lines)))
     id_width = max(width - sum(widths) - len(widths), _MIN_ID_WIDTH)
-    figures = [Column(header, justify="right", no_wrap=True) for header in _FIGURES]
-    names = [Column(header, no_wrap=True) for header in ("node", "state")]
-    table = Table(*names, *figures, box=box.SIMPLE_HEAD, padding=0, show_edge=False)
+    stat_columns = [Column(header, justify="right", no_wrap=True) for header in _STAT_HEADERS]
+    name_columns = [Column(header, no_wrap=True) for header in ("node", "state")]
+    table = Table(*name_columns, *stat_columns, box=box.SIMPLE_HEAD, padding=0, show_edge=False)
     for node, (state, *cells) in zip(nodes, rows, strict=True):
-        table.add_row(Text(_shorten(node["id"], id_width)), Text(state, _COLOURS.get(state, "")), *cells)
+        table.add_row(Text(_shorten(node["id"], id_width)), Text(state, style=_COLOURS.get(state, "")), *cells)
     return table
 
 
-def _figures(node: dict[str, Any]) -> list[str]:
+def _stats(node: dict[str, Any]) -> list[str]:
     keys = ("running", "waiting", "blocks_held", "blocks_total", "prompt_tokens_computed")
     moved = format_size(node["kv_bytes_received"] + node["kv_bytes_sent"])
     return [*(_format_count(node[key]) for key in keys), moved, _format_count(node["kv_fetch_failures"])]
 
 
 def _format_count(count: int) -> str:
-    """At most seven characters."""
+    """Formats a count in at most seven characters."""
     for unit, suffix in ((10**12, "T"), (10**9, "G"), (10**6, "M")):
         if count >= unit:
             return f"{count / unit:.1f}{suffix}"

@@ -1,4 +1,7 @@
-"""A process that `baton up` starts. Its orders come as one line on standard input, so no secret is in `ps`."""
+"""The entry point of each process that `baton up` starts.
+
+The process reads its settings as one line of JSON on standard input, so that no secret shows in `ps`.
+"""
 
 import json
 import os
@@ -12,30 +15,32 @@ from baton.launcher.processes import one_line_errors, run_decode, run_prefill, r
 from common_engine.config import NodeSettings
 from router.config import RouterSettings
 
-_ORPHAN_SECONDS = 3
+_ORPHAN_GRACE_SECONDS = 3
 
 
-def _die_with_launcher() -> None:
+def _exit_with_launcher() -> None:
     # The pipe closes even if the launcher is killed outright.
     while os.read(sys.stdin.fileno(), 1024):
         pass
     os.kill(os.getpid(), signal.SIGINT)
-    time.sleep(_ORPHAN_SECONDS)
+    time.sleep(_ORPHAN_GRACE_SECONDS)
     os._exit(1)
 
 
 def main() -> None:
-    role, orders = sys.argv[1], json.loads(sys.stdin.readline())
-    threading.Thread(target=_die_with_launcher, daemon=True).start()
+    role = sys.argv[1]
+    launch_spec = json.loads(sys.stdin.readline())
+    threading.Thread(target=_exit_with_launcher, daemon=True).start()
     with one_line_errors():
         if role == "router":
-            listener = socket.socket(fileno=orders["listener"])
-            expected_nodes = 0 if orders.get("restarted") else orders["expected_nodes"]
-            run_router(RouterSettings(**orders["settings"]), listener, expected_nodes)
+            listener = socket.socket(fileno=launch_spec["listener"])
+            # Only the first start waits for every node. After a restart, one of them may be down too.
+            expected_nodes = 0 if launch_spec.get("restarted") else launch_spec["expected_nodes"]
+            run_router(RouterSettings(**launch_spec["settings"]), listener, expected_nodes)
         elif role == "prefill":
-            run_prefill(NodeSettings(**orders["settings"]))
+            run_prefill(NodeSettings(**launch_spec["settings"]))
         else:
-            run_decode(NodeSettings(**orders["settings"]))
+            run_decode(NodeSettings(**launch_spec["settings"]))
 
 
 if __name__ == "__main__":

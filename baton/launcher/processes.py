@@ -1,4 +1,4 @@
-"""The kinds of serving process, whether the user or the launcher starts them."""
+"""Runs a router, a node or the autoscaler in this process, whether the user or `baton up` started it."""
 
 import asyncio
 import contextlib
@@ -25,6 +25,7 @@ ERROR_PREFIX = "baton: error: "
 
 @contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:
+    """Ends the process with one line instead of a traceback, for the errors that are the user's to fix."""
     try:
         yield
     except StartupError as error:
@@ -36,7 +37,7 @@ def one_line_errors() -> Iterator[None]:
 
 
 def run_router(settings: RouterSettings, listener: socket.socket | None = None, expected_nodes: int = 0) -> None:
-    _prepare("router", "router", settings)
+    _prepare_process("router", "router", settings)
     hide_torch()
     import uvloop
 
@@ -68,14 +69,14 @@ def run_planner(settings: PlannerSettings) -> None:
 
 
 def _prepare_node(role: str, settings: NodeSettings) -> None:
-    _prepare(role, settings.node_id or role, settings)
-    # A split model runs in worker processes, so the node itself needs torch only for a drafter.
+    _prepare_process(role, settings.node_id or role, settings)
+    # A sharded model runs in worker processes, so the node itself needs torch only for a draft model.
     if settings.workers > 1 and not settings.speculative_model:
         hide_torch()
 
 
-def _prepare(role: str, name: str, settings: ClusterSettings) -> None:
-    configure_logging(name, settings)
+def _prepare_process(role: str, log_name: str, settings: ClusterSettings) -> None:
+    configure_logging(log_name, settings)
     configure_tracing(role, settings.otlp_traces_endpoint)
     # The event loop waits this long for the GIL each time that the engine's thread or a worker holds it.
     sys.setswitchinterval(0.001)
@@ -86,7 +87,8 @@ def _prepare(role: str, name: str, settings: ClusterSettings) -> None:
 
 
 def _run_node(build: Callable[[], "Node"]) -> None:
-    # A thread may be inside a kernel or hung on storage, where the interpreter's own shutdown would crash or wait.
+    # The process ends with `os._exit`, because a thread may be inside a kernel or hung on storage. The interpreter's
+    # own shutdown would then crash or wait.
     async def run() -> NoReturn:
         try:
             await node.run_until_signalled()

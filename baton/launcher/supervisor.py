@@ -16,28 +16,32 @@ from common_engine.support.errors import StartupError
 
 log = logging.getLogger("baton.up")
 
-_LONGEST_BACKOFF_SECONDS = 30.0
+_MAX_BACKOFF_SECONDS = 30.0
+# A child that fails sooner than this after its start is in a crash loop, so its restarts back off.
+_CRASH_LOOP_SECONDS = 10
 
 
 class Child:
+    """A router or a node. `launch_spec` is the JSON that `baton.launcher.child` reads on its standard input."""
+
     def __init__(
         self,
         name: str,
         role: str,
-        orders: dict[str, Any],
+        launch_spec: dict[str, Any],
         descriptors: Sequence[int] = (),
         environment: Mapping[str, str] | None = None,
     ) -> None:
         self.name = name
         self._role = role
-        self._orders = orders
+        self._orders = launch_spec
         self._descriptors = descriptors
         self._environment = {**os.environ, **(environment or {})}
         self._process: asyncio.subprocess.Process | None = None
         self._stopping = False
 
     async def supervise(self, serving: asyncio.Event) -> None:
-        """Restarts the child when it dies. Before the cluster first serves, that is an error instead."""
+        """Restarts the child when it dies. Until the cluster has first become ready, a death is an error instead."""
         backoff = 0.0
         while not self._stopping:
             started = time.monotonic()
@@ -46,32 +50,39 @@ class Child:
                 return
             if not serving.is_set():
                 raise StartupError(cause)
-            crashing = time.monotonic() - started < 10 and not cause.endswith(("SIGKILL.", "status 0."))
-            backoff = min(_LONGEST_BACKOFF_SECONDS, 2 * backoff + 0.5) if crashing else 0.0
+            has_failed = not cause.endswith(("SIGKILL.", "status 0."))
+            if has_failed and time.monotonic() - started < _CRASH_LOOP_SECONDS:
+                backoff = min(_MAX_BACKOFF_SECONDS, 2 * backoff + 0.5)
+            else:
+                backoff = 0.0
             self._orders["restarted"] = True
             log.warning(f"{cause} Restarting {self.name}.")
             await asyncio.sleep(backoff)
 
-    async def stop(self, first_signal: signal.Signals, seconds: float) -> None:
+    async def stop(self, first_signal: signal.Signals, grace_seconds: float) -> None:
+        """Sends the signal, and kills the child if it is still running after the grace period."""
         self._stopping = True
-        for signum, patience in ((first_signal, seconds), (signal.SIGKILL, None)):
+        for signum, timeout in ((first_signal, grace_seconds), (signal.SIGKILL, None)):
             if self._process and self._process.returncode is None:
                 with contextlib.suppress(ProcessLookupError, TimeoutError):
                     self._process.send_signal(signum)
-                    await asyncio.wait_for(self._process.wait(), patience)
+                    await asyncio.wait_for(self._process.wait(), timeout)
 
     async def _run_once(self) -> str:
-        """Relays the child's log until it ends, and returns why it did."""
-        self._process = process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "baton.launcher.child", self._role),
+        """Relays the child's log until it exits, and returns a sentence that says why it did."""
+        command = [sys.executable, "-P", "-m", "baton.launcher.child", self._role]
+        process = await asyncio.create_subprocess_exec(
+            *command,
             stdin=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
             env=self._environment,
             pass_fds=self._descriptors,
-            start_new_session=True,  # the terminal's Ctrl-C goes to the launcher alone
+            start_new_session=True,  # The terminal's Ctrl-C then goes to the launcher alone.
             limit=1 << 24,
         )
-        assert process.stdin and process.stderr  # noqa: PT018
+        self._process = process
+        assert process.stdin
+        assert process.stderr
         process.stdin.write(json.dumps(self._orders).encode() + b"\n")
         error = ""
         async for raw in process.stderr:

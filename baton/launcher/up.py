@@ -1,4 +1,4 @@
-"""`baton up`: a router and its nodes on this machine."""
+"""`baton up`: starts a router and its nodes on this machine, and supervises them."""
 
 import asyncio
 import contextlib
@@ -37,6 +37,7 @@ from kv_store.directory.factory import open_directory
 from kv_store.stores.factory import open_store
 from router.config import RouterSettings
 
+# This much memory is set aside for the router before the rest is divided among the nodes.
 _ROUTER_BYTES = 250 << 20
 _STOP_SECONDS = 3.0
 _DRAIN_SECONDS = 300.0
@@ -50,17 +51,19 @@ def up(settings: UpSettings) -> None:
         _check_transfers(settings)
         if settings.directory is not None:
             directory, _ = open_directory(settings)
-            settings = pin_adapters(pin_model(settings, directory), directory)
-        settings, has_chat = _prepare_model(settings)
+            settings = pin_model(settings, directory)
+            settings = pin_adapters(settings, directory)
+        settings, has_chat_template = _prepare_model(settings)
         if settings.directory is None:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="baton-"))
             settings = dataclasses.replace(settings, directory=Path(folder).as_uri())
-        directory, cluster_token = open_directory(settings)
-        token = cluster_token()
+        directory, read_token = open_directory(settings)
+        token = read_token()
         settings = dataclasses.replace(settings, cluster_token=None if settings.cluster_token_file else token)
         url = f"http://{join_address(local_host(settings.host), listener.getsockname()[1])}"
-        nodes = _nodes(settings, _listed_ids(directory))
-        asyncio.run(_run(_router(settings, listener), nodes, url, _greeting(settings, url, has_chat)))
+        nodes = _nodes(settings, _registered_ids(directory))
+        banner = _banner(settings, url, has_chat_template)
+        asyncio.run(_supervise(_router(settings, listener), nodes, url, banner))
 
 
 def _check_transfers(settings: UpSettings) -> None:
@@ -70,46 +73,53 @@ def _check_transfers(settings: UpSettings) -> None:
 
 
 def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:
-    """Checks all that can be checked before the weights download, and does once what every node would do."""
+    """Validates what it can before the weights download, and does once the work that every node would repeat.
+
+    Returns the settings for the children, and whether the model has a chat template.
+    """
     checkpoint = Checkpoint.open(settings)
-    survey = Preflight.of(settings, checkpoint)
-    settings = _pin_commits(settings, checkpoint, survey)
-    has_chat = InputProcessor(checkpoint, settings.chat_template).has_chat_template
+    preflight = Preflight.of(settings, checkpoint)
+    settings = _pin_commits(settings, checkpoint, preflight)
+    has_chat_template = InputProcessor(checkpoint, settings.chat_template).has_chat_template
     settings = with_device(settings)
-    memory = max(0, usable_memory() - _ROUTER_BYTES) // (settings.prefill + settings.decode)
+    memory_per_node = max(0, usable_memory() - _ROUTER_BYTES) // (settings.prefill + settings.decode)
     if settings.device == "cpu":
-        survey.sizing.blocks_in_host_memory(memory, settings.swap_bytes)
-    check_swap(settings.swap_bytes, memory)
-    survey = survey.with_weights(settings, checkpoint)
-    if settings.device == "cpu":  # on a GPU, each node profiles its own
-        num_blocks = survey.sizing.blocks_in_host_memory(memory, settings.swap_bytes)
-        settings = dataclasses.replace(settings, kv_cache_size=num_blocks * survey.sizing.block_bytes)
-    if survey.files:
-        # A router that is restarted then keeps to these weights, even if the folder has changed meanwhile.
-        digest = weights_digest([file_digest(path) for path in survey.files])
+        preflight.sizing.blocks_in_host_memory(memory_per_node, settings.swap_bytes)
+    check_swap(settings.swap_bytes, memory_per_node)
+    preflight = preflight.with_weights(settings, checkpoint)
+    if settings.device == "cpu":  # On a GPU, each node sizes its KV cache by profiling.
+        num_blocks = preflight.sizing.blocks_in_host_memory(memory_per_node, settings.swap_bytes)
+        settings = dataclasses.replace(settings, kv_cache_size=num_blocks * preflight.sizing.block_bytes)
+    if preflight.files:
+        # A router that is restarted then still requires these weights, even if the folder has changed meanwhile.
+        digest = weights_digest([file_digest(path) for path in preflight.files])
         if settings.weights_digest not in (None, digest):
             raise StartupError(f"The weights of {settings.model} have the digest {digest}. Check --weights-digest.")
         settings = dataclasses.replace(settings, weights_digest=digest)
-    return settings, has_chat
+    return settings, has_chat_template
 
 
-def _pin_commits(settings: UpSettings, checkpoint: Checkpoint, survey: Preflight) -> UpSettings:
+def _pin_commits(settings: UpSettings, checkpoint: Checkpoint, preflight: Preflight) -> UpSettings:
     """Gives every child, and every restart of one, the same files wherever the hub's branches move."""
-    draft_model = survey.drafter.checkpoint
+    draft_model = preflight.drafter.checkpoint
     return dataclasses.replace(
         settings,
         revision=checkpoint.commit,
         speculative_model=draft_model.pinned_name if draft_model else None,
-        lora_modules=[f"{adapter.name}={adapter.source}" for adapter in survey.adapters] or None,
+        lora_modules=[f"{adapter.name}={adapter.source}" for adapter in preflight.adapters] or None,
     )
 
 
 def _router(settings: UpSettings, listener: socket.socket) -> Child:
-    orders = {"listener": listener.fileno(), "expected_nodes": settings.prefill + settings.decode}
-    return Child("router", "router", orders | {"settings": settings.shared_with(RouterSettings)}, [listener.fileno()])
+    launch_spec = {
+        "settings": settings.shared_with(RouterSettings),
+        "listener": listener.fileno(),
+        "expected_nodes": settings.prefill + settings.decode,
+    }
+    return Child(name="router", role="router", launch_spec=launch_spec, descriptors=[listener.fileno()])
 
 
-def _listed_ids(directory: Directory) -> set[str]:
+def _registered_ids(directory: Directory) -> set[str]:
     """Another launcher may share the directory, and a node with an id that is in use would be refused."""
     try:
         return {member.id for member in directory.members()}
@@ -118,16 +128,15 @@ def _listed_ids(directory: Directory) -> set[str]:
 
 
 def _nodes(settings: UpSettings, taken_ids: Collection[str] = ()) -> list[Child]:
-    names: list[tuple[str, str]] = []
-    for role in ("prefill", "decode"):
-        free_ids = (name for number in itertools.count() if (name := f"{role}-{number}") not in taken_ids)
-        names += [(role, name) for name in itertools.islice(free_ids, getattr(settings, role))]
+    """Returns a child for each node, with its share of the cores and the GPUs."""
+    nodes = [("prefill", name) for name in _free_ids("prefill", settings.prefill, taken_ids)]
+    nodes += [("decode", name) for name in _free_ids("decode", settings.decode, taken_ids)]
+    cores = share_cores(usable_cores(), len(nodes))
+    shares = share_gpus(find_gpus()[0], len(nodes), settings.workers) if settings.device == "cuda" else None
     children = []
-    cores = share_cores(usable_cores(), len(names))
-    shares = share_gpus(find_gpus()[0], len(names), settings.workers) if settings.device == "cuda" else None
-    for index, (role, name) in enumerate(names):
+    for index, (role, name) in enumerate(nodes):
         # Only the router's port is opened to --host.
-        own: dict[str, Any] = {
+        overrides: dict[str, Any] = {
             "node_id": name,
             "host": "127.0.0.1",
             "port": 0,
@@ -135,25 +144,34 @@ def _nodes(settings: UpSettings, taken_ids: Collection[str] = ()) -> list[Child]
         }
         environment = {}
         if shares:
-            own["gpu_memory_utilization"] = settings.gpu_share * shares[index].fraction
+            overrides["gpu_memory_utilization"] = settings.gpu_share * shares[index].fraction
             environment[VISIBLE_GPUS] = ",".join(shares[index].gpus)
-        children.append(Child(name, role, {"settings": settings.shared_with(NodeSettings) | own}, (), environment))
+        launch_spec = {"settings": settings.shared_with(NodeSettings) | overrides}
+        children.append(Child(name=name, role=role, launch_spec=launch_spec, environment=environment))
     return children
 
 
-def share_cores(cores: int, nodes: int) -> list[int]:
-    return [max(1, (cores + index) // nodes) for index in range(nodes)]
+def _free_ids(role: str, num_nodes: int, taken_ids: Collection[str]) -> list[str]:
+    candidates = (f"{role}-{number}" for number in itertools.count())
+    free_ids = (name for name in candidates if name not in taken_ids)
+    return list(itertools.islice(free_ids, num_nodes))
 
 
-async def _run(router: Child, nodes: list[Child], url: str, greeting: str) -> None:
+def share_cores(num_cores: int, num_nodes: int) -> list[int]:
+    """Divides the cores as evenly as possible. Every node gets at least one."""
+    return [max(1, (num_cores + index) // num_nodes) for index in range(num_nodes)]
+
+
+async def _supervise(router: Child, nodes: list[Child], url: str, banner: str) -> None:
     loop = asyncio.get_running_loop()
     serving = asyncio.Event()
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # nohup
+        is_under_nohup = signum == signal.SIGHUP and signal.getsignal(signum) == signal.SIG_IGN
+        if not is_under_nohup:
             loop.add_signal_handler(signum, signals.put_nowait, signum)
     supervisors = [asyncio.create_task(child.supervise(serving)) for child in (router, *nodes)]
-    greeter = asyncio.create_task(_greet(url, greeting, serving))
+    banner_task = asyncio.create_task(_print_when_ready(url, banner, serving))
     signalled = asyncio.create_task(signals.get())
     try:
         done, _ = await asyncio.wait([signalled, *supervisors], return_when=asyncio.FIRST_COMPLETED)
@@ -162,7 +180,7 @@ async def _run(router: Child, nodes: list[Child], url: str, greeting: str) -> No
             waits = [router.stop(signal.SIGTERM, _DRAIN_SECONDS), signals.get()]
             await asyncio.wait(map(asyncio.ensure_future, waits), return_when=asyncio.FIRST_COMPLETED)
     finally:
-        greeter.cancel()
+        banner_task.cancel()
         # The router goes first, or it would report its nodes as lost.
         await router.stop(signal.SIGINT, _STOP_SECONDS)
         await asyncio.gather(*(node.stop(signal.SIGINT, _STOP_SECONDS) for node in nodes))
@@ -172,21 +190,22 @@ async def _run(router: Child, nodes: list[Child], url: str, greeting: str) -> No
         await asyncio.gather(*supervisors, return_exceptions=True)
 
 
-async def _greet(url: str, greeting: str, serving: asyncio.Event) -> None:
+async def _print_when_ready(url: str, banner: str, serving: asyncio.Event) -> None:
     async with httpx.AsyncClient(trust_env=False) as client:
         while not serving.is_set():
             await asyncio.sleep(0.05)
             with contextlib.suppress(httpx.TransportError):
-                if (await client.get(f"{url}/health")).is_success:
+                response = await client.get(f"{url}/health")
+                if response.is_success:
                     serving.set()
-    print(greeting, flush=True)
+    print(banner, flush=True)
 
 
-def _greeting(settings: UpSettings, url: str, has_chat: bool) -> str:
+def _banner(settings: UpSettings, url: str, has_chat_template: bool) -> str:
     question = "Why is the sky blue? Answer in two sentences."
     route = "completions"
     body = {"prompt": question, "max_tokens": 64, "stream": True}
-    if has_chat:
+    if has_chat_template:
         route = "chat/completions"
         body = {
             "messages": [{"role": "user", "content": question}],
@@ -195,7 +214,8 @@ def _greeting(settings: UpSettings, url: str, has_chat: bool) -> str:
             "stream": True,
         }
     headers = "-H 'Content-Type: application/json'"
-    if settings.prefill and settings.placement == "auto":  # which would not split so short a prompt
+    if settings.prefill and settings.placement == "auto":
+        # Automatic placement would not disaggregate so short a prompt, and the example should use both pools.
         headers += " -H 'x-baton-placement: remote'"
     if settings.api_key:
         headers += ' -H "Authorization: Bearer ${BATON_API_KEY:-$VLLM_API_KEY}"'

@@ -1,4 +1,4 @@
-"""The requests of a simulation."""
+"""A load is the list of requests that a simulation or a benchmark sends, in order of arrival."""
 
 import itertools
 import random
@@ -6,24 +6,28 @@ from typing import NamedTuple
 
 from common_engine.support.errors import StartupError
 
-# Mooncake's traces name each run of this many prompt tokens.
+# Mooncake's traces give a hash id to each segment of this many prompt tokens.
 SEGMENT_TOKENS = 512
 
 
 class Arrival(NamedTuple):
+    """One request, which arrives `seconds` after the load begins."""
+
     seconds: float
     prompt_tokens: int
     output_tokens: int
-    segments: tuple[int, ...] = ()  # equal numbers stand for equal text; with none, the prompt is like no other
-    text: str | None = None  # the real prompt, where the load has one
+    # These are the hash ids of the prompt's segments. Equal ids mean equal text, and with none the prompt is unique.
+    segments: tuple[int, ...] = ()
+    # This is the prompt itself, if the load has real text.
+    text: str | None = None
 
 
 def synthetic_load(
     requests: int, prompt_tokens: int, output_tokens: int, seed: int, burstiness: float = 1
 ) -> list[Arrival]:
-    """One a second, with gaps from a gamma distribution. At a burstiness of 1, they are Poisson arrivals."""
-    chance = random.Random(seed)
-    times = itertools.accumulate(chance.gammavariate(burstiness, 1 / burstiness) for _ in range(requests))
+    """Makes one request per second on average, at gamma-distributed intervals. A burstiness of 1 gives Poisson."""
+    rng = random.Random(seed)
+    times = itertools.accumulate(rng.gammavariate(burstiness, 1 / burstiness) for _ in range(requests))
     return [Arrival(seconds, prompt_tokens, output_tokens) for seconds in times]
 
 
@@ -34,6 +38,6 @@ def rate_of(load: list[Arrival]) -> float:
 
 
 def at_rate(load: list[Arrival], rate: float) -> list[Arrival]:
-    """The same pattern, played faster or slower."""
+    """Returns the same requests with their arrival times scaled to `rate` requests per second."""
     scale = rate_of(load) / rate
     return [arrival._replace(seconds=(arrival.seconds - load[0].seconds) * scale) for arrival in load]

@@ -1,4 +1,4 @@
-"""The load that the settings describe."""
+"""Builds the load that the settings describe: a synthetic one, a trace or ShareGPT conversations."""
 
 import math
 from pathlib import Path
@@ -12,20 +12,25 @@ from common_engine.config.fields import flag
 from common_engine.support.errors import StartupError
 from router.slo import Slo
 
-# Queues absorb much of a load that lasts fewer TTFT limits than this, so the nodes would seem faster than they are.
-STEADY_TTFTS = 10
-_MOST_DEFAULT_REQUESTS = 20_000
+# A load must last this many times the TTFT SLO. Queues absorb much of a shorter one, so the nodes would seem faster
+# than they are.
+STEADY_STATE_TTFTS = 10
+_MAX_DEFAULT_REQUESTS = 20_000
 
 
-def read_load(settings: LoadSettings, requests: int, prompt_tokens: int, output_tokens: int) -> list[Arrival]:
-    """The numbers are the defaults for what neither the settings nor a trace say."""
-    requests = settings.num_prompts or requests
+def read_load(
+    settings: LoadSettings, num_requests: int, num_prompt_tokens: int, num_output_tokens: int
+) -> list[Arrival]:
+    """The three numbers are the command's defaults, which apply where neither the settings nor a trace give one."""
+    num_requests = settings.num_prompts or num_requests
     if not settings.trace:
-        load = _arrivals(settings, requests, settings.input_len or prompt_tokens, settings.output_len or output_tokens)
+        num_prompt_tokens = settings.input_len or num_prompt_tokens
+        num_output_tokens = settings.output_len or num_output_tokens
+        load = _synthetic(settings, num_requests, num_prompt_tokens, num_output_tokens)
         return at_rate(load, settings.request_rate or 1)
     path = Path(settings.trace).expanduser()
     if holds_conversations(path):
-        return at_rate(_conversations(settings, path, requests), settings.request_rate or 1)
+        return at_rate(_conversations(settings, path, num_requests), settings.request_rate or 1)
     for name in ("output_len", "burstiness", "seed"):
         if getattr(settings, name) is not None:
             raise StartupError(f"{flag(name)} is for a synthetic load or a ShareGPT file. Drop it or --trace.")
@@ -33,24 +38,34 @@ def read_load(settings: LoadSettings, requests: int, prompt_tokens: int, output_
     return at_rate(load, settings.request_rate) if settings.request_rate else load
 
 
-def steady_requests(least: int, rate: float | None, slo: Slo) -> int:
-    """How many requests a simulation at this rate needs by default, so that its queues settle."""
-    if slo.base_ttft == math.inf or (rate or 1) >= AT_ONCE_RATE:
-        return least
-    # The margin covers the chance in the arrivals, and a search that ends a little above this rate.
-    needed = 1.2 * STEADY_TTFTS * slo.base_ttft * (rate or 1)
-    return max(least, round(min(needed, _MOST_DEFAULT_REQUESTS)))
+def num_requests_for_steady_state(minimum: int, rate: float | None, slo: Slo) -> int:
+    """Returns how many requests a simulation at this rate needs by default, so that its queues settle."""
+    rate = rate or 1
+    if slo.base_ttft == math.inf or rate >= AT_ONCE_RATE:
+        return minimum
+    # The margin covers the randomness of the arrivals, and a search that ends a little above this rate.
+    needed = 1.2 * STEADY_STATE_TTFTS * slo.base_ttft * rate
+    return max(minimum, round(min(needed, _MAX_DEFAULT_REQUESTS)))
 
 
-def _arrivals(settings: LoadSettings, requests: int, prompt_tokens: int, output_tokens: int) -> list[Arrival]:
-    return synthetic_load(requests, prompt_tokens, output_tokens, settings.seed or 0, settings.burstiness or 1)
+def _synthetic(
+    settings: LoadSettings, num_requests: int, num_prompt_tokens: int, num_output_tokens: int
+) -> list[Arrival]:
+    return synthetic_load(
+        num_requests, num_prompt_tokens, num_output_tokens, seed=settings.seed or 0, burstiness=settings.burstiness or 1
+    )
 
 
-def _conversations(settings: LoadSettings, path: Path, requests: int) -> list[Arrival]:
-    turns = read_first_turns(path, requests)
+def _conversations(settings: LoadSettings, path: Path, num_requests: int) -> list[Arrival]:
+    """ShareGPT has no arrival times, so the conversations take those of a synthetic load."""
+    turns = read_first_turns(path, num_requests)
     counts = count_tokens(settings, [text for turn in turns for text in turn])
-    arrivals = _arrivals(settings, len(turns), 1, 1)
+    prompt_counts = counts[::2]
+    output_counts = counts[1::2]
+    arrivals = _synthetic(settings, len(turns), num_prompt_tokens=1, num_output_tokens=1)
     return [
-        Arrival(arrival.seconds, prompt_tokens, settings.output_len or output_tokens, text=turn.prompt)
-        for arrival, turn, prompt_tokens, output_tokens in zip(arrivals, turns, counts[::2], counts[1::2], strict=True)
+        Arrival(arrival.seconds, num_prompt_tokens, settings.output_len or num_output_tokens, text=turn.prompt)
+        for arrival, turn, num_prompt_tokens, num_output_tokens in zip(
+            arrivals, turns, prompt_counts, output_counts, strict=True
+        )
     ]

@@ -16,14 +16,16 @@ _BYTES_PER_TOKEN = 4
 def count_tokens(settings: LoadSettings, texts: Sequence[str]) -> list[int]:
     counts: Sequence[int | None] = [None] * len(texts)
     if isinstance(settings, ClientSettings):
-        counts = _ask_server(settings, texts)
+        counts = _count_on_server(settings, texts)
     elif isinstance(settings, CostSettings) and not settings.costs:
-        counts = _ask_model(Checkpoint.open(settings), texts)
+        counts = _count_locally(Checkpoint.open(settings), texts)
     elif isinstance(settings, CostSettings) and settings.costs_router:
-        counts = _ask_server(settings.costs_router, texts)
-    if unknown := counts.count(None):
+        counts = _count_on_server(settings.costs_router, texts)
+    num_uncounted = counts.count(None)
+    if num_uncounted:
         print(
-            f"No tokeniser counted {unknown} of {len(texts)} texts, so each {_BYTES_PER_TOKEN} bytes count as a token.",
+            f"No tokeniser counted {num_uncounted} of {len(texts)} texts, "
+            f"so each {_BYTES_PER_TOKEN} bytes count as a token.",
             file=sys.stderr,
         )
     return [
@@ -31,7 +33,7 @@ def count_tokens(settings: LoadSettings, texts: Sequence[str]) -> list[int]:
     ]
 
 
-def _ask_server(settings: ClientSettings, texts: Sequence[str]) -> list[int | None]:
+def _count_on_server(settings: ClientSettings, texts: Sequence[str]) -> list[int | None]:
     """Baton and vLLM have /tokenize, but OpenAI's API does not."""
     counts: list[int | None] = []
     with connect(settings) as client:
@@ -43,7 +45,7 @@ def _ask_server(settings: ClientSettings, texts: Sequence[str]) -> list[int | No
     return counts
 
 
-def _ask_model(checkpoint: Checkpoint, texts: Sequence[str]) -> Sequence[int | None]:
+def _count_locally(checkpoint: Checkpoint, texts: Sequence[str]) -> Sequence[int | None]:
     """A model that is only simulated may have nothing but its config.json."""
     if not any((checkpoint.folder / name).is_file() for name in VOCABULARY_FILES):
         return [None] * len(texts)

@@ -3,10 +3,13 @@
 import csv
 import itertools
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import charset_normalizer
 
 from common_engine.support.errors import StartupError
 
@@ -15,26 +18,28 @@ _HEADER_LINES = 50
 _JSON_START = re.compile(r"\s*(\[\s*)?(?=\{|\]|$)")
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+# Editors and spreadsheets save these. Given every encoding, charset-normalizer mistakes short UTF-8 files for others.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _ARCHIVE_SIGNATURES = (b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"PAR1")
 
 
 class Record(NamedTuple):
-    where: str  # the file and the line, for messages
+    location: str  # Error messages begin with this, which names the file and the line.
     fields: dict[str, Any]
 
 
-def read_text(path: Path, most_bytes: int = -1) -> str:
+def read_text(path: Path, max_bytes: int = -1) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(most_bytes)
+            data = file.read(max_bytes)
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error.strerror}. Check --trace.") from None
     if data.startswith(_ARCHIVE_SIGNATURES):
         raise StartupError(f"{path} is a workbook or an archive. Unpack it, or save it as CSV.")
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeError:
-        return data.decode("cp1252", "replace")
+    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf).best()
+    if match is None:
+        raise StartupError(f"{path} is not text. Save it as UTF-8.")
+    return str(match)
 
 
 def is_json(text: str) -> bool:
@@ -42,7 +47,7 @@ def is_json(text: str) -> bool:
 
 
 def json_records(path: Path, text: str) -> Iterator[Record]:
-    """Objects are parsed one at a time, so that the beginning of a large file is cheap and a fault names its line."""
+    """Parses one object at a time, so that the beginning of a large file is cheap and an error can name its line."""
     start = _JSON_START.match(text)
     is_array = bool(start and start[1])
     position = start.end() if start else 0
@@ -58,21 +63,21 @@ def json_records(path: Path, text: str) -> Iterator[Record]:
             return
         line += text.count("\n", counted_to, position)
         counted_to = position
-        where = f"{path}, line {line}" + (f", item {number}" if is_array else "")
+        location = f"{path}, line {line}" + (f", item {number}" if is_array else "")
         try:
             fields, end = decoder.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", "it is too large").removesuffix(" at")
-            raise StartupError(f"{where}: this is not one JSON object ({cause}).") from None
+            raise StartupError(f"{location}: this is not one JSON object ({cause}).") from None
         if not isinstance(fields, dict):
-            raise StartupError(f"{where}: this is not one JSON object.")
-        yield Record(where, fields)
-        gap = _BETWEEN_RECORDS.match(text, end)
-        position = gap.end() if gap else end
+            raise StartupError(f"{location}: this is not one JSON object.")
+        yield Record(location, fields)
+        separator = _BETWEEN_RECORDS.match(text, end)
+        position = separator.end() if separator else end
 
 
 def table_records(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> Iterator[Record] | None:
-    """None if it has no header."""
+    """Returns the rows below the first line that `is_header` accepts, or None if there is no such line."""
     for start, line in enumerate(_first_lines(text)):
         for delimiter in ",;\t|":
             if is_header(line.split(delimiter)):
