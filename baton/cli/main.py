@@ -102,18 +102,19 @@ def _build_command(subcommand: _Subcommand) -> click.Command:
 def _build_option(field: SettingField) -> click.Option:
     """Values stay text here, so that pydantic parses flags, variables and the file's values in the same way."""
     name = flag(field.name)
-    common = {"default": field.default, "show_default": True, "help": field.metadata["help"]}
+    help_text = field.metadata["help"]
     if field.type is bool:
-        return click.Option([f"{name}/--no-{name.removeprefix('--')}"], **common)
+        both_names = f"{name}/--no-{name.removeprefix('--')}"
+        return click.Option([both_names], show_default="on" if field.default else "off", help=help_text)
     if is_list(field):
-        return click.Option([name], multiple=True, help=field.metadata["help"])
+        return click.Option([name], multiple=True, help=help_text)
     if choices_of(field):
         metavar = "|".join(choices_of(field))
     elif field.type is str or str in typing.get_args(field.type):
         metavar = "TEXT"
     else:
         metavar = "N"
-    return click.Option([name], type=str, metavar=metavar, **common)
+    return click.Option([name], type=str, metavar=metavar, default=field.default, show_default=True, help=help_text)
 
 
 def _typed_flags(options: dict[str, Any], model_argument: str | None) -> dict[str, Any]:

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from baton.simulation.trace_files import Record, is_json, json_records, read_text
+from baton.simulation.trace_files import Record, is_json, json_records
 from common_engine.support.errors import StartupError
 
 _MESSAGES_KEYS = ("conversations", "conversation", "messages")
 _USER_ROLES = ("human", "user")
-_SNIFFED_BYTES = 1 << 16
+_NUM_SNIFFED_CHARACTERS = 1 << 16
 
 
 class FirstTurn(NamedTuple):
@@ -19,15 +19,14 @@ class FirstTurn(NamedTuple):
     completion: str
 
 
-def holds_conversations(path: Path) -> bool:
-    # A pipe can be read only once, so it is assumed to hold a trace.
-    beginning = read_text(path, _SNIFFED_BYTES) if path.is_file() else ""
+def holds_conversations(text: str) -> bool:
+    beginning = text[:_NUM_SNIFFED_CHARACTERS]
     return is_json(beginning) and bool(re.search(rf'"({"|".join(_MESSAGES_KEYS)})"\s*:\s*\[', beginning))
 
 
-def read_first_turns(path: Path, num_conversations: int) -> list[FirstTurn]:
+def parse_first_turns(path: Path, text: str, num_conversations: int) -> list[FirstTurn]:
     """Returns the first user message that has a response, with that response, from each of the first conversations."""
-    turns = filter(None, map(_first_turn, json_records(path, read_text(path))))
+    turns = filter(None, map(_first_turn, json_records(path, text)))
     found = list(itertools.islice(turns, num_conversations))
     if len(found) < 2:
         raise StartupError(f"{path} has fewer than two conversations in which a user's message is answered.")

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from baton.simulation.config import AT_ONCE_RATE, LoadSettings
 from baton.simulation.load import Arrival, at_rate, synthetic_load
-from baton.simulation.sharegpt import holds_conversations, read_first_turns
+from baton.simulation.sharegpt import holds_conversations, parse_first_turns
 from baton.simulation.token_counts import count_tokens
-from baton.simulation.traces import read_trace
+from baton.simulation.trace_files import read_text
+from baton.simulation.traces import parse_trace
 from common_engine.config.fields import flag
 from common_engine.support.errors import StartupError
 from router.slo import Slo
@@ -29,12 +30,13 @@ def read_load(
         load = _synthetic(settings, num_requests, num_prompt_tokens, num_output_tokens)
         return at_rate(load, settings.request_rate or 1)
     path = Path(settings.trace).expanduser()
-    if holds_conversations(path):
-        return at_rate(_conversations(settings, path, num_requests), settings.request_rate or 1)
+    text = read_text(path)
+    if holds_conversations(text):
+        return at_rate(_conversations(settings, path, text, num_requests), settings.request_rate or 1)
     for name in ("output_len", "burstiness", "seed"):
         if getattr(settings, name) is not None:
             raise StartupError(f"{flag(name)} is for a synthetic load or a ShareGPT file. Drop it or --trace.")
-    load = read_trace(path)[: settings.num_prompts]
+    load = parse_trace(path, text)[: settings.num_prompts]
     return at_rate(load, settings.request_rate) if settings.request_rate else load
 
 
@@ -56,10 +58,10 @@ def _synthetic(
     )
 
 
-def _conversations(settings: LoadSettings, path: Path, num_requests: int) -> list[Arrival]:
+def _conversations(settings: LoadSettings, path: Path, text: str, num_requests: int) -> list[Arrival]:
     """ShareGPT has no arrival times, so the conversations take those of a synthetic load."""
-    turns = read_first_turns(path, num_requests)
-    counts = count_tokens(settings, [text for turn in turns for text in turn])
+    turns = parse_first_turns(path, text, num_requests)
+    counts = count_tokens(settings, [message for turn in turns for message in turn])
     prompt_counts = counts[::2]
     output_counts = counts[1::2]
     arrivals = _synthetic(settings, len(turns), num_prompt_tokens=1, num_output_tokens=1)

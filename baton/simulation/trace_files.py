@@ -28,17 +28,17 @@ class Record(NamedTuple):
     fields: dict[str, Any]
 
 
-def read_text(path: Path, max_bytes: int = -1) -> str:
+def read_text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            data = file.read(max_bytes)
+        data = path.read_bytes()
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error.strerror}. Check --trace.") from None
     if data.startswith(_ARCHIVE_SIGNATURES):
         raise StartupError(f"{path} is a workbook or an archive. Unpack it, or save it as CSV.")
+    # By default it would reject a file that does not look like prose.
     match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf).best()
     if match is None:
-        raise StartupError(f"{path} is not text. Save it as UTF-8.")
+        raise StartupError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.")
     return str(match)
 
 

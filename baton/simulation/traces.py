@@ -47,7 +47,12 @@ class _Row(NamedTuple):
 
 
 def read_trace(path: Path) -> list[Arrival]:
-    rows = list(_rows(_records(path)))
+    return parse_trace(path, read_text(path))
+
+
+def parse_trace(path: Path, text: str) -> list[Arrival]:
+    """`text` is the content of `path`, which error messages name."""
+    rows = list(_rows(_records(path, text)))
     if len(rows) < 2:
         raise StartupError(f"{path} has fewer than two requests.")
     times = _parse_times(rows)
@@ -59,8 +64,7 @@ def read_trace(path: Path) -> list[Arrival]:
     return sorted(load, key=lambda arrival: arrival.seconds)
 
 
-def _records(path: Path) -> Iterator[Record]:
-    text = read_text(path)
+def _records(path: Path, text: str) -> Iterator[Record]:
     records = json_records(path, text) if is_json(text) else table_records(path, text, _is_header)
     if records is None:
         raise StartupError(

@@ -1,4 +1,4 @@
-"""The chart's Grafana dashboards."""
+"""Builds the chart's Grafana dashboards."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,8 +17,8 @@ from grafana_foundation_sdk.models.dashboard import (
 Panel = stat.Panel | timeseries.Panel
 
 _SOURCE = DataSourceRef(type_val="prometheus", uid="$datasource")
-# The share of requests that may miss, as in the alerts.
-_BUDGET = 0.1
+# This fraction of requests may miss the SLO. The alerts use the same error budget.
+_ERROR_BUDGET = 0.1
 _DASHED = [
     DynamicConfigValue("custom.lineStyle", {"fill": "dash", "dash": [10, 10]}),
     DynamicConfigValue("color", {"mode": "fixed", "fixedColor": "red"}),
@@ -31,7 +31,7 @@ def series(name: str, labels: str = "") -> str:
 
 
 def rate(name: str, labels: str = "", by: str = "", window: str = "$__rate_interval") -> str:
-    """Of all the routers together."""
+    """Sums the rate over all routers."""
     return f"sum by ({by}) (rate({series(name, labels)}[{window}]))"
 
 
@@ -48,11 +48,11 @@ def percentiles(histogram: str, *ranks: int) -> dict[str, str]:
     return {f"p{rank}": f"histogram_quantile({rank / 100}, {rate(histogram + '_bucket', by='le')})" for rank in ranks}
 
 
-def share(outcomes: str, window: str = "$__rate_interval") -> str:
+def fraction_of_requests(outcomes: str, window: str = "$__rate_interval") -> str:
     return f"{rate('slo_requests_total', outcomes, window=window)} / {rate('slo_requests_total', window=window)}"
 
 
-def _filled(panel: Panel, title: str, unit: str, queries: dict[str, str], description: str) -> Panel:
+def _with_queries(panel: Panel, title: str, unit: str, queries: dict[str, str], description: str) -> Panel:
     for letter, (legend, expression) in zip("ABCDEFGH", queries.items(), strict=False):
         panel.with_target(prometheus.Dataquery().expr(expression).legend_format(legend).ref_id(letter))
     return panel.title(title).unit(unit).description(description).datasource(_SOURCE)
@@ -60,10 +60,10 @@ def _filled(panel: Panel, title: str, unit: str, queries: dict[str, str], descri
 
 def graph(title: str, unit: str, queries: dict[str, str], description: str = "") -> Panel:
     panel = timeseries.Panel().span(8).height(8).min(0).override_by_regexp("/^(limit|.* saturates at)$/", _DASHED)
-    return _filled(panel, title, unit, queries, description)
+    return _with_queries(panel, title, unit, queries, description)
 
 
-def figure(title: str, unit: str, query: str, description: str = "", red_below: float | None = None) -> Panel:
+def stat_panel(title: str, unit: str, query: str, description: str = "", red_below: float | None = None) -> Panel:
     steps = [Threshold(color="blue")] if red_below is None else [Threshold(color="red"), Threshold(red_below, "green")]
     panel = (
         stat.Panel()
@@ -71,10 +71,10 @@ def figure(title: str, unit: str, query: str, description: str = "", red_below: 
         .height(5)
         .thresholds(dashboard.ThresholdsConfig().mode(ThresholdsMode.ABSOLUTE).steps(steps))
     )
-    return _filled(panel, title, unit, {title: query}, description)
+    return _with_queries(panel, title, unit, {title: query}, description)
 
 
-def against_limit(title: str, histogram: str, limit: str) -> Panel:
+def latency_graph(title: str, histogram: str, limit: str) -> Panel:
     line = "max(" + series("slo_seconds", f'limit="{limit}"') + ")"
     return graph(title, "s", percentiles(histogram, 50, 90, 99) | {"limit": line}, "The limit shows if an SLO is set.")
 
@@ -82,19 +82,27 @@ def against_limit(title: str, histogram: str, limit: str) -> Panel:
 def slo_panels() -> Iterator[Panel]:
     met = 'outcome="met"'
     missed = 'outcome!="met"'
-    yield figure("Goodput", "reqps", rate("slo_requests_total", met), "Requests that met their SLO.")
-    yield figure("Attainment", "percentunit", share(met), "Of all requests, shed ones included.", 1 - _BUDGET)
-    yield figure("Goodput in tokens a second", "short", rate("goodput_tokens_total"))
+    yield stat_panel("Goodput", "reqps", rate("slo_requests_total", met), "Requests that met their SLO.")
+    yield stat_panel(
+        "Attainment",
+        "percentunit",
+        fraction_of_requests(met),
+        "The fraction of all requests, shed ones included, that met the SLO.",
+        1 - _ERROR_BUDGET,
+    )
+    yield stat_panel("Goodput in tokens a second", "short", rate("goodput_tokens_total"))
     ready = series("nodes", 'role="decode", state="ready"')
-    yield figure("Ready decode nodes", "short", f"max({ready})", red_below=1)
+    yield stat_panel("Ready decode nodes", "short", f"max({ready})", red_below=1)
     yield graph("Requests by outcome", "reqps", {"{{outcome}}": rate("slo_requests_total", by="outcome")})
-    yield against_limit("Time to the first token", "time_to_first_token_seconds", "ttft")
-    yield against_limit("Time per output token", "time_per_output_token_seconds", "tpot")
-    burn = {window: f"{share(missed, window)} / {_BUDGET}" for window in ("5m", "1h", "1d")} | {"limit": "vector(1)"}
-    yield graph("Error-budget burn", "short", burn, f"At 1, just the allowed {_BUDGET:.0%} of requests miss.")
+    yield latency_graph("Time to first token", "time_to_first_token_seconds", "ttft")
+    yield latency_graph("Time per output token", "time_per_output_token_seconds", "tpot")
+    burn = {window: f"{fraction_of_requests(missed, window)} / {_ERROR_BUDGET}" for window in ("5m", "1h", "1d")} | {
+        "limit": "vector(1)"
+    }
+    yield graph("Error-budget burn", "short", burn, f"At 1, just the allowed {_ERROR_BUDGET:.0%} of requests miss.")
     yield graph("Sheds", "reqps", {"{{reason}}": rate("sheds_total", by="reason")})
     yield graph("Failovers", "ops", {"{{cause}}": rate("failovers_total", by="cause")}, "Streams that changed nodes.")
-    yield graph("Gap between tokens", "s", percentiles("inter_token_latency_seconds", 50, 99))
+    yield graph("Inter-token latency", "s", percentiles("inter_token_latency_seconds", 50, 99))
     yield graph("Error of the predicted TTFT", "percentunit", percentiles("ttft_prediction_error_ratio", 50, 90))
     yield graph("Routers' event-loop lag", "s", percentiles("event_loop_lag_seconds", 99), "If high, add routers.")
 
@@ -105,12 +113,14 @@ def pool_panels() -> Iterator[Panel]:
     excluded = {
         "{{baton_node}}: {{reason}}": f"max by (baton_node, reason) ({series('node_excluded')}) or on () vector(0)"
     }
-    yield graph("Excluded nodes", "short", excluded, "Their model is not that of a router, so it sends them nothing.")
+    yield graph(
+        "Excluded nodes", "short", excluded, "A router sends no requests to a node whose model differs from its own."
+    )
     yield graph("Queues", "short", {"{{role}} " + name: node_value(name) for name in ("running", "waiting")})
     yield graph("Queue time", "s", percentiles("request_queue_time_seconds", 50, 90, 99))
     total = node_value("blocks_total")
     use = {"{{role}} " + kind: f"{node_value('blocks_' + kind)} / {total}" for kind in ("held", "cached")}
-    yield graph("KV use", "percentunit", use, "Cached blocks are given up when room is needed.")
+    yield graph("KV cache usage", "percentunit", use, "Cached blocks are evicted when room is needed.")
     hits = {"{{role}} from {{tier}}": node_rate("cache_hit_blocks_total", "role, tier")}
     yield graph("Cache hits by tier", "ops", hits, "Blocks that a node did not have to compute.")
     cached = f"{rate('cached_prompt_tokens_total')} / {rate('prompt_tokens_total')}"
@@ -119,11 +129,11 @@ def pool_panels() -> Iterator[Panel]:
         "KV transfers", "Bps", {"{{role}} " + way: node_rate(f"kv_bytes_{way}_total") for way in ("sent", "received")}
     )
     yield graph("Time that transfers add", "s", percentiles("kv_transfer_seconds", 50, 99))
-    faults = {
+    failures = {
         "{{role}} " + name.replace("_", " "): node_rate(name + "_total")
         for name in ("kv_fetch_failures", "preemptions")
     }
-    yield graph("Failed transfers and preemptions", "ops", faults)
+    yield graph("Failed transfers and preemptions", "ops", failures)
     yield graph("Placements", "reqps", {"{{plan}}": rate("placements_total", by="plan")})
     sizes = {
         "{{role}}": f"{node_rate('step_tokens_total')} / {node_rate('step_seconds_count')}",
@@ -132,15 +142,19 @@ def pool_panels() -> Iterator[Panel]:
     yield graph(
         "Tokens per step", "short", sizes, "Below saturation, more tokens in a step cost a node almost nothing."
     )
-    tried, accepted = (node_rate(f"{name}_total", "baton_node") for name in ("draft_tokens", "draft_tokens_accepted"))
-    shares = {"{{baton_node}}": f"{accepted} / clamp_min({tried}, 1e-9)"}
+    proposed = node_rate("draft_tokens_total", by="baton_node")
+    accepted = node_rate("draft_tokens_accepted_total", by="baton_node")
+    acceptance = {"{{baton_node}}": f"{accepted} / clamp_min({proposed}, 1e-9)"}
     yield graph(
-        "Draft acceptance", "percentunit", shares, "Of the drafts that were tried. It is 0 while there are none."
+        "Draft acceptance",
+        "percentunit",
+        acceptance,
+        "The fraction of draft tokens accepted, or 0 while there are none.",
     )
     yield graph("Time spent in steps", "percentunit", {"{{baton_node}}": node_rate("step_seconds_sum", "baton_node")})
 
 
-def _board(name: str, title: str, panels: Iterator[Panel]) -> str:
+def _dashboard(name: str, title: str, panels: Iterator[Panel]) -> str:
     clusters = dashboard.QueryVariable("cluster").datasource(_SOURCE).query("label_values(baton_nodes, baton_cluster)")
     board = (
         dashboard.Dashboard(title)
@@ -158,5 +172,8 @@ def _board(name: str, title: str, panels: Iterator[Panel]) -> str:
 
 
 def files() -> dict[Path, str]:
-    boards = (("slo", "Baton: SLO", slo_panels()), ("pools", "Baton: pools", pool_panels()))
-    return {Path(f"helm/baton/dashboards/{board[0]}.json"): _board(*board) for board in boards}
+    folder = Path("helm/baton/dashboards")
+    return {
+        folder / "slo.json": _dashboard("slo", "Baton: SLO", slo_panels()),
+        folder / "pools.json": _dashboard("pools", "Baton: pools", pool_panels()),
+    }

@@ -1,4 +1,4 @@
-"""The chart's values.schema.json. The flags in it come from Baton's own settings."""
+"""Builds the chart's values.schema.json. The schemas of the `flags` values come from Baton's settings classes."""
 
 import dataclasses
 import json
@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from common_engine.config import NodeSettings
-from common_engine.config.fields import Settings, choices_of
+from common_engine.config.fields import SettingField, Settings, choices_of
 from router.autoscaler.config import PlannerSettings
 from router.config import RouterSettings
 
 Schema = dict[str, Any]
 
-# The chart sets these, from other values.
+# The chart derives these settings from other values, so `flags` may not set them.
 _MANAGED = {
     "model",
     "revision",
@@ -30,145 +30,156 @@ _MANAGED |= {"min_prefill", "max_prefill", "min_decode", "max_decode"}
 _MANAGED |= {"slo_ttft_ms", "slo_ttft_ms_per_1k_tokens", "slo_tpot_ms", "lora_modules", "max_loras"}
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", types.NoneType: "null"}
 
-TEXT = {"type": "string"}
-SWITCH = {"type": "boolean"}
+STRING = {"type": "string"}
+BOOLEAN = {"type": "boolean"}
 ANY_OBJECT = {"type": ["object", "null"]}
 OBJECTS = {"type": "array", "items": {"type": "object"}}
-TEXTS = {"type": "array", "items": TEXT}
-NAMED = {"type": "array", "items": {"type": "object", "required": ["name"]}}
-TEXT_BY_NAME = {"type": ["object", "null"], "additionalProperties": {"type": ["string", "null"]}}
-DURATION = TEXT | {"pattern": "^([0-9]{1,5}(h|m|s|ms)){1,4}$"}
+STRINGS = {"type": "array", "items": STRING}
+NAMED_OBJECTS = {"type": "array", "items": {"type": "object", "required": ["name"]}}
+STRING_MAP = {"type": ["object", "null"], "additionalProperties": {"type": ["string", "null"]}}
+DURATION = STRING | {"pattern": "^([0-9]{1,5}(h|m|s|ms)){1,4}$"}
 QUANTITY = {"type": ["string", "number"]}
 
 
-def closed(**properties: Schema) -> Schema:
+def strict_object(**properties: Schema) -> Schema:
+    """Describes an object that may have only these properties, so that a misspelt key is an error."""
     return {"type": "object", "additionalProperties": False, "properties": properties}
 
 
-def count(least: int, **more: Any) -> Schema:
-    return {"type": "integer", "minimum": least, **more}
+def integer(minimum: int, **more: Any) -> Schema:
+    return {"type": "integer", "minimum": minimum, **more}
 
 
-def flags(*kinds: type[Settings], besides: str = "") -> Schema:
-    fields = (field for kind in kinds for field in dataclasses.fields(kind) if field.name not in {*_MANAGED, besides})
-    return closed(**{field.name.replace("_", "-"): _flag(field) for field in fields})
+def flags(*settings_classes: type[Settings], exclude: str = "") -> Schema:
+    properties = {}
+    for settings_class in settings_classes:
+        for field in dataclasses.fields(settings_class):
+            if field.name not in _MANAGED and field.name != exclude:
+                properties[field.name.replace("_", "-")] = _flag(field)
+    return strict_object(**properties)
 
 
-def _flag(field: dataclasses.Field[Any]) -> Schema:
+def _flag(field: SettingField) -> Schema:
     schema: Schema = {key: field.metadata[key] for key in ("minimum", "maximum") if field.metadata[key] is not None}
     if choices := choices_of(field):
         return {"enum": [*choices, None]}
-    kinds = {_JSON_TYPES.get(kind, "array") for kind in typing.get_args(field.type) or [field.type]}
-    if "number" in kinds and "string" not in kinds:  # helm's --set takes a fraction for text
-        schema = schema | {"pattern": r"^[0-9]*\.[0-9]+$"}
-        kinds = kinds | {"string"}
-    return schema | {"type": sorted(kinds | {"null"} | ({"string"} if "array" in kinds else set()))}
+    python_types = typing.get_args(field.type) or [field.type]
+    json_types = {_JSON_TYPES.get(python_type, "array") for python_type in python_types}
+    if "number" in json_types and "string" not in json_types:
+        # Helm's --set passes a fraction as a string.
+        schema["pattern"] = r"^[0-9]*\.[0-9]+$"
+        json_types.add("string")
+    if "array" in json_types:
+        # A list of one may be written as that one string.
+        json_types.add("string")
+    return schema | {"type": sorted(json_types | {"null"})}
 
 
-SECRET = closed(value=TEXT, existingSecret=TEXT, key=TEXT | {"pattern": "^[-._a-zA-Z0-9]+$"})
-IMAGE = closed(
-    repository=TEXT | {"minLength": 1},
+SECRET = strict_object(value=STRING, existingSecret=STRING, key=STRING | {"pattern": "^[-._a-zA-Z0-9]+$"})
+IMAGE = strict_object(
+    repository=STRING | {"minLength": 1},
     tag={"type": ["string", "integer"]},
-    digest=TEXT | {"pattern": "^(sha256:[0-9a-f]{64})?$"},
+    digest=STRING | {"pattern": "^(sha256:[0-9a-f]{64})?$"},
     pullPolicy={"enum": ["Always", "IfNotPresent", "Never"]},
 )
-STORAGE = {"volume": ANY_OBJECT, "claim": closed(size=QUANTITY, storageClassName=TEXT, accessModes=TEXTS)}
+STORAGE = {"volume": ANY_OBJECT, "claim": strict_object(size=QUANTITY, storageClassName=STRING, accessModes=STRINGS)}
 MILLISECONDS = {"type": ["number", "null"], "exclusiveMinimum": 0}
 POD = {
-    "resources": closed(requests=ANY_OBJECT, limits=ANY_OBJECT) | ANY_OBJECT,
-    **dict.fromkeys(("nodeSelector", "podAnnotations", "podLabels"), TEXT_BY_NAME),
+    "resources": strict_object(requests=ANY_OBJECT, limits=ANY_OBJECT) | ANY_OBJECT,
+    **dict.fromkeys(("nodeSelector", "podAnnotations", "podLabels"), STRING_MAP),
     **dict.fromkeys(("affinity", "podSecurityContext", "securityContext"), ANY_OBJECT),
     **dict.fromkeys(("tolerations", "topologySpreadConstraints", "envFrom"), OBJECTS),
-    **dict.fromkeys(("env", "volumes", "volumeMounts"), NAMED),
-    **dict.fromkeys(("priorityClassName", "runtimeClassName"), TEXT),
+    **dict.fromkeys(("env", "volumes", "volumeMounts"), NAMED_OBJECTS),
+    **dict.fromkeys(("priorityClassName", "runtimeClassName"), STRING),
 }
-SERVING = POD | {
-    "replicas": count(0, type=["integer", "null"]),
-    "startupSeconds": count(2),
-    "terminationGracePeriodSeconds": count(2),
+SERVING_COMPONENT = POD | {
+    "replicas": integer(0, type=["integer", "null"]),
+    "startupSeconds": integer(2),
+    "terminationGracePeriodSeconds": integer(2),
     "strategy": ANY_OBJECT,
-    "disruptionBudget": closed(enabled=SWITCH, maxUnavailable={"type": ["integer", "string"]}),
-    "autoscaling": closed(
-        enabled=SWITCH,
-        minReplicas=count(1),
-        maxReplicas=count(1),
-        targetCPUUtilizationPercentage=count(1),
+    "disruptionBudget": strict_object(enabled=BOOLEAN, maxUnavailable={"type": ["integer", "string"]}),
+    "autoscaling": strict_object(
+        enabled=BOOLEAN,
+        minReplicas=integer(1),
+        maxReplicas=integer(1),
+        targetCPUUtilizationPercentage=integer(1),
         metrics=OBJECTS,
         behavior=ANY_OBJECT,
     ),
 }
 POOL = {"$ref": "#/definitions/pool"}
-VALUES = closed(
-    # These two are for a parent chart.
-    **{"global": ANY_OBJECT, "enabled": SWITCH},
-    nameOverride=TEXT,
-    fullnameOverride=TEXT,
+VALUES = strict_object(
+    # A parent chart sets these two when Baton is its subchart.
+    **{"global": ANY_OBJECT, "enabled": BOOLEAN},
+    nameOverride=STRING,
+    fullnameOverride=STRING,
     image=IMAGE,
-    imagePullSecrets=NAMED,
-    model=closed(
-        name=TEXT | {"minLength": 1},
-        revision=TEXT,
+    imagePullSecrets=NAMED_OBJECTS,
+    model=strict_object(
+        name=STRING | {"minLength": 1},
+        revision=STRING,
         token=SECRET,
-        cache=closed(**STORAGE),
-        folder=closed(volume=ANY_OBJECT, path=TEXT),
+        cache=strict_object(**STORAGE),
+        folder=strict_object(volume=ANY_OBJECT, path=STRING),
     ),
-    lora=closed(
-        modules=ANY_OBJECT | {"additionalProperties": TEXT | {"minLength": 1}, "propertyNames": {"pattern": "^[^=]+$"}},
+    lora=strict_object(
+        modules=ANY_OBJECT
+        | {"additionalProperties": STRING | {"minLength": 1}, "propertyNames": {"pattern": "^[^=]+$"}},
         volume=ANY_OBJECT,
-        maxLoras=count(1, type=["integer", "null"]),
+        maxLoras=integer(1, type=["integer", "null"]),
     ),
-    kvStore=closed(size=TEXT, **STORAGE),
-    slo=closed(ttftMs=MILLISECONDS, ttftMsPer1kTokens=MILLISECONDS, tpotMs=MILLISECONDS),
+    kvStore=strict_object(size=STRING, **STORAGE),
+    slo=strict_object(ttftMs=MILLISECONDS, ttftMsPer1kTokens=MILLISECONDS, tpotMs=MILLISECONDS),
     apiKeys=SECRET,
-    allowUnauthenticated=SWITCH,
-    clusterToken=closed(**SECRET["properties"] | {"value": TEXT | {"pattern": "^[!-~]*$"}}),
+    allowUnauthenticated=BOOLEAN,
+    clusterToken=strict_object(**SECRET["properties"] | {"value": STRING | {"pattern": "^[!-~]*$"}}),
     flags=flags(RouterSettings, NodeSettings),
-    router=closed(**SERVING, flags=flags(RouterSettings, besides="cluster_name")),
+    router=strict_object(**SERVING_COMPONENT, flags=flags(RouterSettings, exclude="cluster_name")),
     prefill=POOL,
     decode=POOL,
-    planner=closed(
+    planner=strict_object(
         **POD,
-        enabled=SWITCH,
-        dryRun=SWITCH,
-        prefill=closed(min=count(0), max=count(0)),
-        decode=closed(min=count(1), max=count(1)),
+        enabled=BOOLEAN,
+        dryRun=BOOLEAN,
+        prefill=strict_object(min=integer(0), max=integer(0)),
+        decode=strict_object(min=integer(1), max=integer(1)),
         flags=flags(PlannerSettings),
     ),
-    redis=closed(
+    redis=strict_object(
         **POD,
-        externalUrl=TEXT | {"pattern": "^(rediss?://.+)?$"},
+        externalUrl=STRING | {"pattern": "^(rediss?://.+)?$"},
         password=SECRET,
         image=IMAGE,
-        maxMemory=TEXT | {"pattern": "^[0-9]+[kmgKMG][bB]?$"},
+        maxMemory=STRING | {"pattern": "^[0-9]+[kmgKMG][bB]?$"},
     ),
-    service=closed(
-        type={"enum": ["ClusterIP", "NodePort", "LoadBalancer"]}, port=count(1, maximum=65535), annotations=TEXT_BY_NAME
+    service=strict_object(
+        type={"enum": ["ClusterIP", "NodePort", "LoadBalancer"]}, port=integer(1, maximum=65535), annotations=STRING_MAP
     ),
-    ingress=closed(enabled=SWITCH, className=TEXT, host=TEXT, tlsSecretName=TEXT, annotations=TEXT_BY_NAME),
-    httpRoute=closed(
-        enabled=SWITCH,
-        parentRefs=NAMED,
-        hostnames=TEXTS,
-        annotations=TEXT_BY_NAME,
-        timeouts=closed(request=DURATION, backendRequest=DURATION) | ANY_OBJECT,
+    ingress=strict_object(enabled=BOOLEAN, className=STRING, host=STRING, tlsSecretName=STRING, annotations=STRING_MAP),
+    httpRoute=strict_object(
+        enabled=BOOLEAN,
+        parentRefs=NAMED_OBJECTS,
+        hostnames=STRINGS,
+        annotations=STRING_MAP,
+        timeouts=strict_object(request=DURATION, backendRequest=DURATION) | ANY_OBJECT,
     ),
-    networkPolicy=closed(enabled=SWITCH, routerFrom=OBJECTS),
-    serviceAccount=closed(annotations=TEXT_BY_NAME),
-    monitoring=closed(
-        scrapeAnnotations=SWITCH,
-        dashboards=closed(enabled=SWITCH, labels=TEXT_BY_NAME, annotations=TEXT_BY_NAME),
-        serviceMonitor=closed(enabled=SWITCH, interval=TEXT, labels=TEXT_BY_NAME),
-        prometheusRule=closed(enabled=SWITCH, labels=TEXT_BY_NAME),
+    networkPolicy=strict_object(enabled=BOOLEAN, routerFrom=OBJECTS),
+    serviceAccount=strict_object(annotations=STRING_MAP),
+    monitoring=strict_object(
+        scrapeAnnotations=BOOLEAN,
+        dashboards=strict_object(enabled=BOOLEAN, labels=STRING_MAP, annotations=STRING_MAP),
+        serviceMonitor=strict_object(enabled=BOOLEAN, interval=STRING, labels=STRING_MAP),
+        prometheusRule=strict_object(enabled=BOOLEAN, labels=STRING_MAP),
     ),
 )
 
 
 def files() -> dict[Path, str]:
-    pool = closed(
-        **SERVING,
+    pool = strict_object(
+        **SERVING_COMPONENT,
         sharedMemory={"type": [*QUANTITY["type"], "null"], "pattern": "^[0-9.]+([kMGT]|[KMGT]i)?$"},
-        gpuResource=TEXT | {"pattern": "^[^/]+/.+$"},
-        flags=flags(NodeSettings, besides="cluster_name"),
+        gpuResource=STRING | {"pattern": "^[^/]+/.+$"},
+        flags=flags(NodeSettings, exclude="cluster_name"),
     )
     schema = {"$schema": "http://json-schema.org/draft-07/schema#", **VALUES, "definitions": {"pool": pool}}
     return {Path("helm/baton/values.schema.json"): json.dumps(schema, indent=1) + "\n"}

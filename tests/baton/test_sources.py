@@ -1,7 +1,13 @@
+"""How flags, variables and the config file become a command's settings."""
+
+import math
+import subprocess
+import sys
+
 import pytest
 
 from baton.bench.config import LatencySettings, ServeSettings, TuneSettings
-from baton.cli.main import KNOWN_SETTINGS
+from baton.cli.main import KNOWN_SETTINGS, main
 from baton.cli.sources import load_settings
 from baton.config import ChatSettings, UpSettings
 from baton.simulation.config import SimulateSettings
@@ -19,9 +25,71 @@ def load(tmp_path):
     return load
 
 
+@pytest.fixture
+def parse_up(monkeypatch):
+    """Returns the settings with which a command line would run `baton up`."""
+
+    def parse(*arguments):
+        received = []
+        monkeypatch.setattr("baton.launcher.up.up", received.append)
+        monkeypatch.setattr(sys, "argv", ["baton", "up", *arguments])
+        with pytest.raises(SystemExit) as exit_info:
+            main()
+        if exit_info.value.code:
+            raise StartupError(exit_info.value.code)
+        return received[0]
+
+    return parse
+
+
+def test_a_flag_that_is_not_typed_does_not_override_a_variable(parse_up, monkeypatch):
+    assert parse_up() == UpSettings()
+    monkeypatch.setenv("BATON_MAX_NUM_SEQS", "7")
+    monkeypatch.setenv("BATON_ENABLE_PREFIX_CACHING", "false\r")
+    assert parse_up() == UpSettings(max_num_seqs=7, enable_prefix_caching=False)
+    assert parse_up("--max-num-seqs=128", "--enable-prefix-caching") == UpSettings()
+
+
+def test_switches_lists_and_the_model_argument(parse_up):
+    command = "--lora-modules a=x b=y mine --no-enable-prefix-caching --api-key k1 --api-key k2"
+    assert parse_up(*command.split()) == UpSettings(
+        model="mine", lora_modules=["a=x", "b=y"], enable_prefix_caching=False, api_key=["k1", "k2"]
+    )
+    with pytest.raises(StartupError, match="The model is given twice"):
+        parse_up("mine", "--model", "other")
+
+
+def test_help_loads_no_heavy_package():
+    block = "import sys; sys.modules.update(dict.fromkeys(['torch', 'transformers', 'fastapi', 'numpy']))"
+    program = f"{block}; from baton.__main__ import main; main()"
+    output = subprocess.check_output([sys.executable, "-c", program, "up", "--help"], text=True)
+    assert "--max-model-len" in output
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"max_model_len": "5"}, "--max-model-len is '5'. It must be a whole number"),
+        ({"max_model_len": True}, "--max-model-len is True. It must be a whole number"),
+        ({"enforce_eager": 1}, "--enforce-eager is 1. It must be true or false"),
+        ({"revision": 5}, "--revision is 5. It must be text"),
+        ({"api_key": "key"}, "--api-key is 'key'. It must be a list"),
+        ({"slo_ttft_ms": math.nan}, "--slo-ttft-ms must be at "),
+        ({"speculative": "guess"}, "--speculative must be one of ngram, draft"),
+    ],
+)
+def test_values_from_python_are_not_coerced(values, message):
+    with pytest.raises(StartupError, match=message):
+        UpSettings(**values)
+
+
+def test_an_argument_with_bytes_that_are_not_utf8_is_kept(load):
+    assert load(flags={"model": "caf\udce9"}).model == "caf\udce9"
+
+
 def test_flags_beat_variables_which_beat_the_file(load):
-    settings = load(b"port: 1\ndecode: 1\nprefill: 5", {"port": "3"}, BATON_PORT="2", BATON_DECODE="2")
-    assert (settings.port, settings.decode, settings.prefill, settings.block_size) == (3, 2, 5, 16)
+    settings = load(b"port: 1\ndecode: 1\nprefill: 5", flags={"port": "3"}, BATON_PORT="2", BATON_DECODE="2")
+    assert settings == UpSettings(port=3, decode=2, prefill=5)
 
 
 def test_kubernetes_service_links_are_ignored(load):
@@ -42,8 +110,10 @@ def test_kubernetes_service_links_are_ignored(load):
 )
 def test_files_read_the_same_however_they_were_saved(load, file):
     settings = load(file)
-    read = settings.max_model_len, settings.kv_cache_bytes, settings.enable_prefix_caching, settings.revision
-    assert read == (99, 1 << 30, False, "1.10")
+    assert settings.max_model_len == 99
+    assert settings.kv_cache_bytes == 1 << 30
+    assert settings.enable_prefix_caching is False
+    assert settings.revision == "1.10"
 
 
 @pytest.mark.parametrize(
@@ -75,8 +145,9 @@ def test_a_bad_file_names_its_line(load, file, message):
 
 
 def test_several_keys_come_as_a_list_or_with_commas(load):
-    forms = load(b"api-key: [a, 007]"), load(b"api-key:\n  - a\n  - 007"), load(BATON_API_KEY="a, 007")
-    assert [settings.api_key for settings in forms] == [["a", "007"]] * 3
+    assert load(b"api-key: [a, 007]").api_key == ["a", "007"]
+    assert load(b"api-key:\n  - a\n  - 007").api_key == ["a", "007"]
+    assert load(BATON_API_KEY="a, 007").api_key == ["a", "007"]
     with pytest.raises(StartupError, match="--api-key is empty"):
         load(flags={"api_key": [""]})
     with pytest.raises(StartupError, match="BATON_API_KEY is empty"):
@@ -127,11 +198,11 @@ def test_a_setting_that_would_change_the_result_is_not_dropped(load, kind, line)
         load(kind=kind, **{f"BATON_{name.upper()}": value})
 
 
-def test_commands_still_share_a_file(load):
+def test_commands_can_share_a_file(load):
     file = "gpu: H100\nhost: 0.0.0.0\nport: 9000\nlog-level: debug\n"
     file += "tensor-parallel-size: 1\nswap-space: 0\nmax-num-seqs: 7"
     for kind in (UpSettings, SimulateSettings, LatencySettings):
         assert load(file, kind=kind).max_num_seqs == 7
     assert load(file, kind=RouterSettings).port == 9000
     assert load(file, kind=ChatSettings).url == "http://127.0.0.1:9000"
-    assert load(file, {"url": "elsewhere"}, kind=ChatSettings).url == "elsewhere"
+    assert load(file, flags={"url": "elsewhere"}, kind=ChatSettings).url == "elsewhere"

@@ -1,4 +1,4 @@
-"""What stops Baton from starting ends in one line that says what to do."""
+"""Whatever keeps Baton from starting must end in one line that says what to do."""
 
 import os
 import shutil
@@ -23,7 +23,7 @@ def error_of(*arguments, **options):
 
 
 @pytest.fixture
-def copy(tiny_model, tmp_path):
+def model_copy(tiny_model, tmp_path):
     return shutil.copytree(tiny_model, tmp_path / "model")
 
 
@@ -37,19 +37,24 @@ def copy(tiny_model, tmp_path):
         (["./missing"], "is not a folder"),
     ],
 )
-def test_a_model_that_cannot_be_had(tiny_model, tmp_path, arguments, advice):
+def test_a_model_that_cannot_be_downloaded(tiny_model, tmp_path, arguments, advice):
     with serve_hub(tiny_model, tmp_path) as hub:
         assert advice in error_of("up", *arguments, "--port", 0, env=hub.env)
 
 
 def test_an_adapter_comes_from_the_hub_at_its_revision(adapters, tmp_path):
-    find = "from common_engine.adapters.files import *; find_adapters(EngineSettings(lora_modules=['a=open/tiny@{}']))"
-    with serve_hub(adapters["red"], tmp_path) as hub:
-        found, missing = (
-            subprocess.run([sys.executable, "-c", find.format(tag)], env=os.environ | hub.env, capture_output=True)
-            for tag in ("v1", "v9")
+    def find_adapters(revision, environment):
+        program = (
+            "from common_engine.config import EngineSettings; from common_engine.loading.lora import find_adapters;"
+            f"find_adapters(EngineSettings(lora_modules=['a=open/tiny@{revision}']))"
         )
-    assert (found.returncode, hub.fetched) == (0, {"adapter_config.json", "adapter_model.safetensors"})
+        return subprocess.run([sys.executable, "-c", program], env=os.environ | environment, capture_output=True)
+
+    with serve_hub(adapters["red"], tmp_path) as hub:
+        found = find_adapters("v1", hub.env)
+        missing = find_adapters("v9", hub.env)
+    assert found.returncode == 0, found.stderr
+    assert hub.fetched == {"adapter_config.json", "adapter_model.safetensors"}
     assert b"open/tiny has no revision v9" in missing.stderr
 
 
@@ -63,14 +68,15 @@ def test_an_adapter_comes_from_the_hub_at_its_revision(adapters, tmp_path):
         ({"intermediate_size": 100}, "Check that the two belong together"),
     ],
 )
-def test_a_model_that_cannot_be_served(copy, change, advice):
-    edit_json(copy / "config.json", **change)
-    assert advice in error_of("up", copy, "--port", 0, "--prefill", 0)
+def test_a_model_that_cannot_be_served(model_copy, change, advice):
+    edit_json(model_copy / "config.json", **change)
+    assert advice in error_of("up", model_copy, "--port", 0, "--prefill", 0)
 
 
-def test_truncated_weights(copy):
-    (copy / "model.safetensors").write_bytes((copy / "model.safetensors").read_bytes()[:-100])
-    assert "fetch it again" in error_of("decode", copy)
+def test_truncated_weights(model_copy):
+    weights = model_copy / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    assert "fetch it again" in error_of("decode", model_copy)
 
 
 @pytest.mark.parametrize("command", ["up", "router", "prefill", "decode"])
@@ -80,7 +86,7 @@ def test_a_port_in_use(tiny_model, command):
         assert error_of(command, tiny_model, "--port", port).startswith(f"Port {port} is in use.")
 
 
-def test_too_large_a_pool(tiny_model):
+def test_too_large_a_kv_cache(tiny_model):
     assert error_of("up", tiny_model, "--port", 0, "--kv-cache-size", "99TiB").startswith("Too little memory")
 
 
