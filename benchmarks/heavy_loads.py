@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import errno
 import json
 import resource
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -28,7 +29,7 @@ class Client:
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[Connection]:
         try:
-            reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
+            reader, writer = await self._open_connection()
             try:
                 yield reader, writer
             finally:
@@ -36,6 +37,16 @@ class Client:
         except asyncio.CancelledError:
             self.outcomes["left"] += 1
             raise
+
+    async def _open_connection(self) -> Connection:
+        while True:
+            try:
+                return await asyncio.open_connection("127.0.0.1", self._port)
+            except OSError as error:
+                if error.errno != errno.EMFILE:
+                    raise
+            # A closed connection keeps its descriptor until a later turn of the event loop.
+            await asyncio.sleep(0.05)
 
     def head(self, path: str, length: int) -> bytes:
         lines = [f"POST {path} HTTP/1.1", "host: router", f"authorization: Bearer {self._key}"]
