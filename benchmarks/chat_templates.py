@@ -1,9 +1,9 @@
-"""Counts the chat templates in a folder for which Baton's prompts equal transformers', and whose answers it parses.
+"""Counts the chat templates in a folder for which Baton's prompts equal transformers', and whose outputs it parses.
 
     python -m benchmarks.chat_templates FOLDER
 
-Whether a template has a format for calls or thoughts is decided here, by transformers alone, and not by
-the code that learns formats. Every template is used with the default model's tokeniser.
+Whether a template has a format for calls or reasoning is decided here, by transformers alone, and not by
+the code that detects formats. Every template is used with the default model's tokeniser.
 """
 
 import argparse
@@ -19,13 +19,12 @@ from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import DEFAULT_MODEL, ModelSettings
 from common_engine.frontend.chat.renderer import Chat, ChatRenderer
 from common_engine.frontend.chat.template import ChatTemplate
-from common_engine.frontend.output.message import AssistantMessage, OutputStructure
-from common_engine.frontend.output.parser import OutputParser
+from common_engine.frontend.output.message import AssistantMessage, OutputParser, OutputStructure
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.support.errors import RequestError
 
 Message = dict[str, Any]
-# A model's generation_config.json lists the tokens that end its turn. A template alone does not.
+# A model's generation_config.json lists the tokens that end its message. A template alone does not.
 END_OF_TURN = re.compile(
     r"<\|(im_end|eot_id|eom_id|end_of_text|(END|START)_OF_TURN_TOKEN|END_RESPONSE|call|return|observation|user)\|>"
     r"|<\uff5cend▁of▁sentence\uff5c>|<seed:eos>|<turn\|>|<\|tool_response>|<sep>|<\|message_sep\|>\s*$"
@@ -66,7 +65,7 @@ TRIP = {
 }
 NOTE = {"text": 'She said "it\'s {done}", <b>twice</b>.\n  if a < b:\n\tprint([1, 2])  # C:\\data'}
 CALLS = [("book_trip", TRIP), ("files.write-note", NOTE), ("get_time", {})]
-THOUGHT = 'The user wants "Tromsø".\n\nSo 1 < 2, and [a] is {b}.'
+REASONING = 'The user wants "Tromsø".\n\nSo 1 < 2, and [a] is {b}.'
 REPLY = 'It is "cold" in 東京.\nTake a coat.'
 QUESTION = {"role": "user", "content": "Plan my trip to Tromsø."}
 THINKING_ON = {"enable_thinking": True, "thinking": True}
@@ -85,23 +84,31 @@ def calling(calls: list[tuple[str, Any]], *, as_text: bool = False, **fields: An
 
 
 def conversations(as_text: bool) -> dict[str, tuple[list[Message], list[Any] | None, list[str]]]:
-    """Each has its messages, its tools, and words that a prompt must contain if nothing is lost."""
+    """Returns each conversation's messages, its tools, and words that a prompt must contain if nothing is lost."""
     system = {"role": "system", "content": "Answer in Nynorsk."}
-    turns = [QUESTION, {"role": "assistant", "content": "For how long?"}, {"role": "user", "content": "Three days 🙂"}]
+    history = [
+        QUESTION,
+        {"role": "assistant", "content": "For how long?"},
+        {"role": "user", "content": "Three days 🙂"},
+    ]
     result = {"role": "tool", "tool_call_id": "trip00000", "name": "book_trip", "content": "Booked as XK42."}
     loop = [QUESTION, calling(CALLS[:1], as_text=as_text), result]
     return {
         "plain": ([QUESTION], None, ["Plan my"]),
-        "multi-turn": (turns, None, ["Plan my", "how long", "Three days"]),
-        "multi-turn with a system message": ([system, *turns], None, ["Nynorsk", "Plan my", "how long", "Three days"]),
+        "multi-turn": (history, None, ["Plan my", "how long", "Three days"]),
+        "multi-turn with a system message": (
+            [system, *history],
+            None,
+            ["Nynorsk", "Plan my", "how long", "Three days"],
+        ),
         "tools offered": ([QUESTION], TOOLS, ["Plan my", "get_time"]),
         "tool call and result": (loop, TOOLS, ["Plan my", "get_time", "0150", "XK42"]),
     }
 
 
-class Trial:
+class TemplateCheck:
     def __init__(self, tokenizer: Tokenizer, reference: Any, source: str) -> None:
-        """`reference` is an `AutoTokenizer` that Baton has no part in."""
+        """`reference` is a plain `AutoTokenizer`, which Baton has not touched."""
         self._tokenizer = tokenizer
         self._reference = reference
         self._source = source
@@ -112,9 +119,9 @@ class Trial:
         for name in conversations(False):
             yield f"prompt, {name}", self._compare_prompt(name)
         yield "calls", self._parse_calls()
-        yield "thought", self._parse_thought()
+        yield "reasoning", self._parse_reasoning()
 
-    def _theirs(self, messages: list[Message], tools: list[Any] | None, **options: Any) -> Any:
+    def _apply_reference(self, messages: list[Message], tools: list[Any] | None, **options: Any) -> Any:
         options = {"tokenize": False, "return_dict": False, "chat_template": self._source, **options}
         try:
             return self._reference.apply_chat_template(messages, tools, **options)
@@ -129,71 +136,72 @@ class Trial:
         except RequestError:
             ours = ""
         for messages in (conversations(False)[name][0], sent):
-            if all(word in self._theirs(messages, tools, add_generation_prompt=True) for word in words):
-                ids = self._theirs(messages, tools, add_generation_prompt=True, tokenize=True)
+            if all(word in self._apply_reference(messages, tools, add_generation_prompt=True) for word in words):
+                ids = self._apply_reference(messages, tools, add_generation_prompt=True, tokenize=True)
                 return "equal" if self._tokenizer.encode(ours, add_special_tokens=False) == ids else "FAILED"
-        theirs = "loses text" if self._theirs(messages, tools, add_generation_prompt=True) else "raises"
+        theirs = "loses text" if self._apply_reference(messages, tools, add_generation_prompt=True) else "raises"
         if not ours and theirs == "raises":
             return "both refuse"
         return f"transformers {theirs}, Baton keeps all" if all(word in ours for word in words) else "FAILED"
 
-    def _answer(self, message: Message, variables: dict[str, Any]) -> str:
-        """What the model writes for the message: all that follows the generation prompt, up to the end of the turn."""
-        prompt = self._theirs([QUESTION], TOOLS, add_generation_prompt=True, **variables)
+    def _output(self, message: Message, variables: dict[str, Any]) -> str:
+        """Returns what the model writes for the message: all from the generation prompt to the message's end."""
+        prompt = self._apply_reference([QUESTION], TOOLS, add_generation_prompt=True, **variables)
         prompt = prompt.rpartition(QUESTION["content"])[2]
-        whole = self._theirs([QUESTION, message], TOOLS, **variables).rpartition(QUESTION["content"])[2]
+        whole = self._apply_reference([QUESTION, message], TOOLS, **variables).rpartition(QUESTION["content"])[2]
         shared = re.sub(r"<[^<>]*$", "", os.path.commonprefix([prompt, whole]))  # noqa: RUF071
-        answer = whole[len(shared) :]
+        output = whole[len(shared) :]
         # Where the two differ, the model still does not repeat the tag with which the prompt ends.
-        if prompt != shared and (last_tag := re.search(r"<[^<>]+>$", prompt.rstrip())):
-            answer = answer.lstrip().removeprefix(last_tag[0]).lstrip()
-        return END_OF_TURN.split(answer)[0].rstrip()
+        last_tag = re.search(r"<[^<>]+>$", prompt.rstrip())
+        if prompt != shared and last_tag:
+            output = output.lstrip().removeprefix(last_tag[0]).lstrip()
+        return END_OF_TURN.split(output)[0].rstrip()
 
     def _parse_calls(self) -> str:
         for as_text in (False, True):
-            if "0150" not in self._answer(calling(CALLS[:1], as_text=as_text), {}):
+            if "0150" not in self._output(calling(CALLS[:1], as_text=as_text), {}):
                 continue
-            together = self._answer(calling(CALLS, as_text=as_text), {})
+            together = self._output(calling(CALLS, as_text=as_text), {})
             groups = [[call] for call in CALLS] + ([CALLS] if "get_time" in together else [])
-            answers = [(self._answer(calling(calls, as_text=as_text), {}), ("", "", calls)) for calls in groups]
-            return self._verdict(answers, {})
+            outputs = [(self._output(calling(calls, as_text=as_text), {}), ("", "", calls)) for calls in groups]
+            return self._outcome(outputs, {})
         return "no format"
 
-    def _parse_thought(self) -> str:
-        fields = {"reasoning_content": THOUGHT, "reasoning": THOUGHT}
-        parts = [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": REPLY}]
-        blocks = [{"type": "thoughts", "text": THOUGHT}, {"type": "response", "text": REPLY}]
+    def _parse_reasoning(self) -> str:
+        fields = {"reasoning_content": REASONING, "reasoning": REASONING}
+        parts = [{"type": "thinking", "thinking": REASONING}, {"type": "text", "text": REPLY}]
+        blocks = [{"type": "thoughts", "text": REASONING}, {"type": "response", "text": REPLY}]
         candidates = [
-            ({"role": "assistant", "content": REPLY, **fields}, (THOUGHT, REPLY, [])),
-            (calling(CALLS[:1], **fields), (THOUGHT, "", CALLS[:1])),
-            ({"role": "assistant", "content": parts}, (THOUGHT, REPLY, [])),
-            ({"role": "assistant", "content": {"blocks": blocks}}, (THOUGHT, REPLY, [])),
+            ({"role": "assistant", "content": REPLY, **fields}, (REASONING, REPLY, [])),
+            (calling(CALLS[:1], **fields), (REASONING, "", CALLS[:1])),
+            ({"role": "assistant", "content": parts}, (REASONING, REPLY, [])),
+            ({"role": "assistant", "content": {"blocks": blocks}}, (REASONING, REPLY, [])),
         ]
-        answers = [(self._answer(message, THINKING_ON), expected) for message, expected in candidates]
-        answers = [(text, expected) for text, expected in answers if THOUGHT in text]
-        return self._verdict(answers, THINKING_ON) if answers else "no format"
+        outputs = [(self._output(message, THINKING_ON), expected) for message, expected in candidates]
+        outputs = [(text, expected) for text, expected in outputs if REASONING in text]
+        return self._outcome(outputs, THINKING_ON) if outputs else "no format"
 
-    def _verdict(self, answers: list[tuple[str, Any]], variables: dict[str, Any]) -> str:
+    def _outcome(self, outputs: list[tuple[str, Any]], variables: dict[str, Any]) -> str:
         try:
-            shape = self._renderer.render(Chat(messages=[QUESTION], tools=TOOLS, variables=variables)).shape
+            structure = self._renderer.render(Chat(messages=[QUESTION], tools=TOOLS, variables=variables)).shape
         except RequestError:
             return "FAILED"
-        for text, expected in answers:
+        for text, expected in outputs:
             splits = [list(text), *([text[:cut], text[cut:]] for cut in range(len(text)))]
-            if any(parse(shape, pieces) != json.dumps(expected) for pieces in splits):
+            if any(parse(structure, chunks) != json.dumps(expected) for chunks in splits):
                 return "FAILED"
         return "parsed back"
 
 
-def parse(shape: OutputStructure, pieces: list[str]) -> str:
-    """The reasoning, the content and the calls, as JSON, in which 1, 1.0 and true differ."""
-    parser = OutputParser(shape)
-    answer = AssistantMessage.of([part for piece in pieces for part in parser.feed(piece)] + parser.feed("", last=True))
+def parse(structure: OutputStructure, chunks: list[str]) -> str:
+    """Returns the reasoning, the content and the calls as JSON, in which 1, 1.0 and true differ."""
+    parser = OutputParser(structure)
+    output = AssistantMessage.of([part for chunk in chunks for part in parser.feed(chunk)] + parser.feed("", last=True))
     try:
-        calls = [(call.name, json.loads(call.arguments)) for call in answer.calls]
+        calls = [(call.name, json.loads(call.arguments)) for call in output.calls]
     except ValueError:
         return ""
-    return json.dumps((answer.reasoning, answer.content, calls))
+    return json.dumps((output.reasoning, output.content, calls))
 
 
 def measure(folder: Path, model: str) -> dict[str, Counter[str]]:
@@ -204,7 +212,7 @@ def measure(folder: Path, model: str) -> dict[str, Counter[str]]:
     reference = AutoTokenizer.from_pretrained(checkpoint.folder)
     counts: dict[str, Counter[str]] = {}
     for path in sorted(folder.glob("*.jinja")):
-        for check, outcome in Trial(tokenizer, reference, path.read_text(encoding="utf-8")).outcomes():
+        for check, outcome in TemplateCheck(tokenizer, reference, path.read_text(encoding="utf-8")).outcomes():
             counts.setdefault(check, Counter())[outcome] += 1
             if outcome in ("FAILED", "both refuse"):
                 print(f"{path.name}: {check}: {outcome}")
@@ -216,7 +224,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="A folder of .jinja files.")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="The model whose tokeniser is used.")
     arguments = parser.parse_args()
-    if not (counts := measure(arguments.folder, arguments.model)):
+    counts = measure(arguments.folder, arguments.model)
+    if not counts:
         parser.error(f"{arguments.folder} has no .jinja file.")
     for check, outcomes in counts.items():
         print(f"{check}: " + "; ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))

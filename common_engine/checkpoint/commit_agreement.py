@@ -56,10 +56,10 @@ def pin_model(settings: S, directory: Directory) -> S:
         return settings
     reference = _Reference(settings.model, settings.revision)
     commits = _agree(directory, [reference])
-    # Processes that name no revision take the commit that a router serves. A node's commit is not recorded in this
-    # way, since the node may be misconfigured.
-    unnamed = {reference._replace(revision=None): commits[reference]}
-    _keep_in_background(directory, commits, unnamed)
+    # Processes that name no revision take the commit that a router serves. A node's commit is not recorded as that
+    # default, since the node may be misconfigured.
+    defaults = {reference._replace(revision=None): commits[reference]}
+    _renew_in_background(directory, commits, defaults)
     return dataclasses.replace(settings, revision=commits[reference])
 
 
@@ -68,7 +68,7 @@ def pin_model_and_adapters(settings: E, directory: Directory) -> E:
     if _is_on_hub(settings):
         reference = _Reference(settings.model, settings.revision)
         commits = _agree(directory, [reference])
-        _keep_in_background(directory, commits, {})
+        _renew_in_background(directory, commits, {})
         settings = dataclasses.replace(settings, revision=commits[reference])
     return pin_adapters(settings, directory)
 
@@ -83,7 +83,7 @@ def pin_adapters(settings: E, directory: Directory) -> E:
     if not references:
         return settings
     commits = _agree(directory, list(references.values()))
-    _keep_in_background(directory, commits, {})
+    _renew_in_background(directory, commits, {})
     pinned = {name: f"{reference.repository}@{commits[reference]}" for name, reference in references.items()}
     modules = [f"{name}={text}" for name, text in (settings.adapter_sources | pinned).items()]
     return dataclasses.replace(settings, lora_modules=modules)
@@ -95,17 +95,20 @@ def _is_on_hub(source: ModelSettings) -> bool:
 
 
 def _agree(directory: Directory, references: list[_Reference]) -> dict[_Reference, str]:
-    """Waits for a directory that is down, since a commit that is chosen without it could split the cluster."""
-    causes: set[str] = set()
+    """Returns the cluster's commit for each reference.
+
+    It waits for a directory that is down, since a commit that is chosen without it could differ from the cluster's.
+    """
+    logged_errors: set[str] = set()
     while True:
         try:
             if not all(_known_commit(directory, reference) for reference in references):
                 time.sleep(_REFILL_SECONDS)
             return {reference: _choose_commit(directory, reference) for reference in references}
         except OSError as error:
-            if str(error) not in causes:
+            if str(error) not in logged_errors:
                 log.warning(f"Cannot reach the directory ({error}). Waiting for it, to learn the cluster's commit.")
-            causes.add(str(error))
+            logged_errors.add(str(error))
         time.sleep(HEARTBEAT_SECONDS)
 
 
@@ -116,27 +119,30 @@ def _known_commit(directory: Directory, reference: _Reference) -> str | None:
 
 
 def _choose_commit(directory: Directory, reference: _Reference) -> str:
-    if commit := _known_commit(directory, reference):
+    commit = _known_commit(directory, reference)
+    if commit:
         if not reference.is_commit:
             log.info(f"Taking commit {commit} of {reference.repository}, which the cluster serves.")
         return commit
     source = ModelSettings(model=reference.repository, revision=reference.revision)
-    commit = directory.lease(reference.lease_key, hub.resolve_commit(source, reference.config_name), _LEASE_SECONDS)
+    # If another process took the lease first, its commit is returned in place of this one.
+    proposed = hub.resolve_commit(source, reference.config_name)
+    commit = directory.lease(reference.lease_key, proposed, _LEASE_SECONDS)
     directory.put(reference.record_key, commit, _RECORD_SECONDS)
     return commit
 
 
-def _keep_in_background(directory: Directory, leased: dict[_Reference, str], recorded: dict[_Reference, str]) -> None:
-    """A thread renews the entries for as long as the process lives, also while it downloads the model."""
+def _renew_in_background(directory: Directory, leased: dict[_Reference, str], recorded: dict[_Reference, str]) -> None:
+    """Starts a thread that renews the entries for as long as the process lives, also while it downloads the model."""
 
-    def keep() -> NoReturn:
+    def renew_forever() -> NoReturn:
         while True:
             # The heartbeat or the router's poll reports an outage of the directory.
             with contextlib.suppress(OSError):
                 _renew(directory, leased, recorded)
             time.sleep(HEARTBEAT_SECONDS)
 
-    threading.Thread(target=keep, name="commits", daemon=True).start()
+    threading.Thread(target=renew_forever, name="commits", daemon=True).start()
 
 
 def _renew(directory: Directory, leased: dict[_Reference, str], recorded: dict[_Reference, str]) -> None:

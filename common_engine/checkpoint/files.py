@@ -28,7 +28,7 @@ _SMALL_FILES = [
     "additional_chat_templates/*.jinja",
     _WEIGHTS_INDEX,
 ]
-# Most models say all of this in config.json and tokenizer.json too.
+# Most models have the same information in config.json and tokenizer.json, so they can start offline without these.
 _SECONDARY_FILES = [
     "config.*.json",
     "quantize_config.json",
@@ -62,20 +62,21 @@ def parse_source(text: str, *, trust_remote_code: bool = False) -> ModelSettings
 class Checkpoint:
     source: ModelSettings
     folder: Path
-    commit: str | None = None  # the hub's commit that every file comes from, or None for a folder
+    commit: str | None = None  # Every file comes from this commit on the hub. It is None for a local folder.
 
     @classmethod
     def open(cls, source: ModelSettings) -> "Checkpoint":
-        """Finds or downloads everything but the weights."""
+        """Finds or downloads a model's files, except its weights."""
         return cls._find(source, "config.json", _SMALL_FILES, _SECONDARY_FILES)
 
     @classmethod
     def of_heads(cls, source: ModelSettings) -> "Checkpoint":
-        """Of a drafter that has no tokeniser of its own, with its weights."""
+        """Finds or downloads the config and the weights of draft heads, which use the target model's tokeniser."""
         return cls._find(source, "config.json", ["*.safetensors"])
 
     @classmethod
     def of_adapter(cls, source: ModelSettings) -> "Checkpoint":
+        """Finds or downloads the config and the weights of a LoRA adapter."""
         return cls._find(source, "adapter_config.json", ["adapter_model.safetensors"])
 
     @classmethod
@@ -100,22 +101,24 @@ class Checkpoint:
 
     @property
     def pinned_name(self) -> str:
-        """The text from which `parse_source` finds these same files, wherever the hub's branches move."""
+        """The name from which `parse_source` finds these same files, even after the hub's branches have moved."""
         return f"{self.source.model}@{self.commit}" if self.commit else self.source.model
 
     def with_weights(self) -> "Checkpoint":
-        # Whether the commit has a single weights file decides whether its index counts.
+        """Downloads the weights if they are on the hub, and checks that all their files are there."""
+        # The single file is tried first, because the index is used only if the commit has no such file.
         self._download([glob.escape(self._named_weights() or _WEIGHTS)])
         self._download([glob.escape(name) for name in self._weight_names()])
         self.weight_files()
         return self
 
     def with_code(self) -> "Checkpoint":
+        """Downloads the model's Python files, for `--trust-remote-code`."""
         self._download(["*.py"])
         return self
 
     def weight_checksums(self) -> list[str]:
-        """The SHA-256 of each weights file. The hub is asked for those that it holds and the cache does not."""
+        """Returns the SHA-256 of each weights file. If the files are not cached, the hub is asked for the digests."""
         try:
             return [file_digest(path) for path in self.weight_files()]
         except StartupError:
@@ -123,7 +126,8 @@ class Checkpoint:
                 raise
         listed = hub.list_checksums(self.source.model, self.commit)
         names = [_WEIGHTS] if _WEIGHTS in listed and not self._named_weights() else self._weight_names()
-        if missing := [name for name in names if not listed.get(name)]:
+        missing = [name for name in names if not listed.get(name)]
+        if missing:
             raise StartupError(f"The hub lists no checksum for {missing[0]} of {self.source.model}.")
         return [listed[name] for name in names]
 
@@ -144,7 +148,7 @@ class Checkpoint:
         return self.folder / name
 
     def json(self, name: str) -> dict[str, Any]:
-        """A JSON file's object, which is empty if there is no such file."""
+        """Returns the object in a JSON file, or an empty one if there is no such file."""
         path = self.folder / name
         try:
             content = json.loads(path.read_bytes()) if path.is_file() else {}
@@ -159,7 +163,7 @@ class Checkpoint:
             hub.download_snapshot(self.source.model, self.commit, ["config.json", *patterns])
 
     def _named_weights(self) -> str | None:
-        """The weights file or index that config.json names, if it names one."""
+        """Returns the weights file or index that config.json names, if it names one."""
         name = self.json("config.json").get("transformers_weights")
         return None if name is None else self._checked_name(name, "config.json")
 
@@ -183,7 +187,7 @@ class Checkpoint:
 
 
 def _snapshot(model: str, commit: str, patterns: list[str], secondary: Sequence[str]) -> Path:
-    """A cache that lacks only secondary files is enough to start without the hub."""
+    """Downloads a commit's files. If the hub fails, a cache that lacks only secondary files is enough."""
     try:
         return hub.download_snapshot(model, commit, [*patterns, *secondary])
     except StartupError as error:

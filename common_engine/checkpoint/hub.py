@@ -21,12 +21,12 @@ _DEFAULT_RETRY_SECONDS = 10.0
 
 class _RateLimitError(Exception):
     def __init__(self, retry_seconds: float) -> None:
-        super().__init__(f"the hub answers 429 Too Many Requests, and asks for a wait of {retry_seconds:.0f} s")
+        super().__init__(f"the hub returns 429 Too Many Requests, and asks for a wait of {retry_seconds:.0f} s")
         self.retry_seconds = retry_seconds
 
 
 def resolve_commit(source: ModelSettings, config_name: str) -> str:
-    """The commit that the source's revision stands for: the one that its config comes from, as in transformers."""
+    """Returns the commit for the source's revision. As in transformers, it is the one that the config comes from."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     def download() -> str:
@@ -39,7 +39,7 @@ def resolve_commit(source: ModelSettings, config_name: str) -> str:
 
 
 def cached_snapshot(model: str, commit: str, patterns: list[str]) -> Path | None:
-    """The commit's folder, if the cache is known to hold every file of the commit that matches a pattern."""
+    """Returns the commit's folder, if the cache is known to hold every file of the commit that matches a pattern."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
@@ -50,7 +50,7 @@ def cached_snapshot(model: str, commit: str, patterns: list[str]) -> Path | None
 
 
 def download_snapshot(model: str, commit: str, patterns: list[str]) -> Path:
-    """The commit's folder, with every file of the commit that matches a pattern."""
+    """Returns the commit's folder, having downloaded every file of the commit that matches a pattern."""
     from huggingface_hub import snapshot_download
 
     def download() -> str:
@@ -61,7 +61,10 @@ def download_snapshot(model: str, commit: str, patterns: list[str]) -> Path:
         return folder
 
     source = ModelSettings(model=model, revision=commit)
-    return cached_snapshot(model, commit, patterns) or Path(_call_hub(download, source))
+    cached = cached_snapshot(model, commit, patterns)
+    if cached is not None:
+        return cached
+    return Path(_call_hub(download, source))
 
 
 def _is_listed(model: str, commit: str) -> bool:
@@ -77,7 +80,7 @@ def _is_listed(model: str, commit: str) -> bool:
 
 
 def list_checksums(model: str, commit: str) -> dict[str, str]:
-    """The SHA-256 of each of the commit's files, by path. It is empty for small ones, which git itself stores."""
+    """Returns the SHA-256 of each of the commit's files, by path. A small file, which is not in LFS, has ''."""
     from huggingface_hub import HfApi, RepoFile
 
     try:
@@ -125,9 +128,11 @@ def retry_seconds(headers: Mapping[str, str]) -> float:
     retry_after = headers.get("retry-after", "").strip()
     if retry_after.isdecimal():
         return float(retry_after)
-    if date := email.utils.parsedate_tz(retry_after):
+    date = email.utils.parsedate_tz(retry_after)
+    if date:
         return email.utils.mktime_tz(date) - time.time()
-    if time_left := re.search(r"\bt=(\d+)", headers.get("ratelimit", "")):
+    time_left = re.search(r"\bt=(\d+)", headers.get("ratelimit", ""))
+    if time_left:
         return float(time_left[1])
     return _DEFAULT_RETRY_SECONDS
 

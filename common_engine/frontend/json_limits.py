@@ -10,7 +10,7 @@ MAX_NESTING = 100
 
 
 def checked_json(value: Any, where: str, limit: int = MAX_SCHEMA_CHARACTERS) -> str:
-    """The value as JSON text."""
+    """Returns the value as JSON text, having checked its size and depth. `where` names its field in an error."""
     try:
         text = json.dumps(value, allow_nan=False, ensure_ascii=False)
         text.encode()
@@ -21,9 +21,12 @@ def checked_json(value: Any, where: str, limit: int = MAX_SCHEMA_CHARACTERS) -> 
     check_size(text, where, limit)
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        if not (level := [item for item in level if isinstance(item, dict | list)]):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
             return text
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
     raise _too_deep(where)
 
 

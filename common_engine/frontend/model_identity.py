@@ -1,4 +1,4 @@
-"""The digests by which a router tells whether a node runs its model. Both sides must compute them alike."""
+"""The digests by which a router tells whether a node runs its model. Routers and nodes both compute them here."""
 
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.frontend.tokenizer import vocabulary_file

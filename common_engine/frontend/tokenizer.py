@@ -15,7 +15,7 @@ from common_engine.support.resources import return_freed_memory
 VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-# The tokenizers library takes about 400 bytes for each token of a text, so a long text is first counted in windows.
+# The tokenizers library needs about 400 bytes of memory a token, so a long text is first counted in windows.
 _WINDOW_CHARACTERS = 1 << 15
 _LONG_TEXT_BYTES = 1 << 17
 
@@ -28,7 +28,7 @@ class Vocabulary(NamedTuple):
 
 
 class Tokenizer:
-    """Any thread may use it and `pretrained`, as long as none asks `pretrained` for truncation or padding."""
+    """Any thread may use this object and its `pretrained` tokeniser, provided none enables truncation or padding."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.path = vocabulary_file(checkpoint)
@@ -37,9 +37,9 @@ class Tokenizer:
         # transformers turns these off in its first call. Doing so now means that no call changes the backend.
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._added = self._backend.get_added_tokens_decoder()
-        self._added_ids = {added.content: token for token, added in self._added.items()}
-        self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
+        self._added_tokens = self._backend.get_added_tokens_decoder()
+        self._added_ids = {added.content: token for token, added in self._added_tokens.items()}
+        self.special_ids = frozenset(token for token, added in self._added_tokens.items() if added.special)
         self.named_tokens: dict[str, str] = self.pretrained.special_tokens_map
         self.end_ids = self._end_ids(checkpoint)
         self.size: int = self._backend.get_vocab_size()
@@ -47,24 +47,24 @@ class Tokenizer:
         decoder = self._backend.decoder.__getstate__() if self._backend.decoder else b""
         self._is_byte_level = b'"ByteLevel"' in decoder
         self._has_byte_tokens = b'"ByteFallback"' in decoder
-        self._anchor = self.encode("a", add_special_tokens=False)
-        self._bytes: dict[int, bytes] = {}
+        self._anchor_ids = self.encode("a", add_special_tokens=False)
+        self._bytes_cache: dict[int, bytes] = {}
         _free_loading_memory(self.pretrained)
 
     def added_id(self, text: str) -> int | None:
-        """The token that was added to the vocabulary for just this text."""
+        """Returns the id of the added token that stands for exactly this text, if there is one."""
         return self._added_ids.get(text)
 
     def name_of(self, token: int) -> str:
-        """As the vocabulary spells it."""
+        """Returns a token's string in the vocabulary, as `convert_ids_to_tokens` does."""
         return str(self._backend.id_to_token(token) or "")
 
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self._backend.to_str(), sorted(self.end_ids))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """The ids that `pretrained.encode` gives. Ask `is_far_longer` first if the text may be of any size."""
-        _utf8_length(text)
+        """Returns the ids that `pretrained.encode` gives. Call `is_far_longer` first if the text is unbounded."""
+        _checked_utf8_length(text)
         fill_token = getattr(self.pretrained, "fill_token", None)
         if fill_token and fill_token in text:
             return self._encode_infilling(text, fill_token, add_special_tokens)
@@ -72,19 +72,19 @@ class Tokenizer:
         return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def is_far_longer(self, text: str, max_tokens: int) -> bool:
-        """Whether a text has far more than `max_tokens` tokens, found in bounded memory and without reading on.
+        """Whether a text has far more than `max_tokens` tokens. It takes bounded memory, and stops once it knows.
 
         If this is false, the text is cheap to encode, and only its ids can tell whether it fits.
         """
-        if _utf8_length(text) <= max(_LONG_TEXT_BYTES, max_tokens):
+        if _checked_utf8_length(text) <= max(_LONG_TEXT_BYTES, max_tokens):
             return False
         # A cut between two windows can add a few tokens, for which the margin leaves ample room.
         threshold = max_tokens * 1.125 + 1024
-        count = 0
+        num_tokens = 0
         for start in range(0, len(text), _WINDOW_CHARACTERS):
             window = text[start : start + _WINDOW_CHARACTERS]
-            count += len(self._backend.encode_batch_fast([window], add_special_tokens=False)[0])
-            if count > threshold:
+            num_tokens += len(self._backend.encode_batch_fast([window], add_special_tokens=False)[0])
+            if num_tokens > threshold:
                 return True
         return False
 
@@ -92,36 +92,39 @@ class Tokenizer:
         return str(self.pretrained.decode(list(tokens)))
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token adds in the middle of a text, which may be part of a character."""
-        if token not in self._bytes:
-            self._bytes[token] = self._spell(token)
-        return self._bytes[token]
+        """Returns the bytes that a token adds in the middle of a text, which may be part of a character."""
+        if token not in self._bytes_cache:
+            self._bytes_cache[token] = self._compute_token_bytes(token)
+        return self._bytes_cache[token]
 
     def first_token_bytes(self, token: int) -> bytes:
-        """What a token adds at the start of a text, where some decoders drop its space."""
+        """Returns the bytes that a token adds at the start of a text, where some decoders drop its leading space."""
         data = self.token_bytes(token)
         alone: str = self._backend.decode([token], skip_special_tokens=False)
-        spaces = len(alone) - len(alone.lstrip(" "))
-        return b" " * spaces + data.lstrip(b" ")
+        num_spaces = len(alone) - len(alone.lstrip(" "))
+        return b" " * num_spaces + data.lstrip(b" ")
 
     def token_text(self, token: int) -> str:
-        """Part of a character is spelt as OpenAI does, so that no two tokens look alike."""
+        """Returns a token's text for logprobs. Partial characters are escaped as OpenAI does, so no two look alike."""
         data = self.token_bytes(token)
         try:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _spell(self, token: int) -> bytes:
+    def _compute_token_bytes(self, token: int) -> bytes:
         name = self.name_of(token)
         if self._is_byte_level:
-            is_spelt = token not in self._added and all(letter in _byte_alphabet() for letter in name)
-            return bytes(_byte_alphabet()[letter] for letter in name) if is_spelt else name.encode()
-        if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(name)):
-            return bytes.fromhex(match[1])
-        # A decoder treats a text's first token differently, so this one is decoded after another.
-        text: str = self._backend.decode([*self._anchor, token], skip_special_tokens=False)
-        return text.removeprefix(self._backend.decode(self._anchor, skip_special_tokens=False)).encode()
+            alphabet = _byte_alphabet()
+            if token in self._added_tokens or not all(letter in alphabet for letter in name):
+                return name.encode()
+            return bytes(alphabet[letter] for letter in name)
+        byte_token = _BYTE_TOKEN.fullmatch(name)
+        if self._has_byte_tokens and byte_token:
+            return bytes.fromhex(byte_token[1])
+        # A decoder treats a text's first token differently, so this one is decoded after an arbitrary other one.
+        text: str = self._backend.decode([*self._anchor_ids, token], skip_special_tokens=False)
+        return text.removeprefix(self._backend.decode(self._anchor_ids, skip_special_tokens=False)).encode()
 
     def _encode_infilling(self, text: str, fill_token: str, add_special_tokens: bool) -> list[int]:
         """Code Llama's class rearranges a text around its fill token. That changes its backend, so a copy does it."""
@@ -130,16 +133,18 @@ class Tokenizer:
         return list(copy.deepcopy(self.pretrained).encode(text, add_special_tokens=add_special_tokens))
 
     def _end_ids(self, checkpoint: Checkpoint) -> frozenset[int]:
+        """Returns the tokeniser's EOS token, and those of the first config file that lists any."""
         found = [self.pretrained.eos_token_id]
         for name in ("generation_config.json", "config.json"):
-            if (listed := checkpoint.json(name).get("eos_token_id")) is not None:
+            listed = checkpoint.json(name).get("eos_token_id")
+            if listed is not None:
                 found += listed if isinstance(listed, list) else [listed]
                 break
         return frozenset(token for token in found if isinstance(token, int))
 
 
 def vocabulary_file(checkpoint: Checkpoint) -> Path:
-    """Without such a file transformers would make a tokeniser with an empty vocabulary, and raise no error."""
+    """Returns the vocabulary's file, or raises. Without one, transformers would silently make an empty tokeniser."""
     present = (name for name in VOCABULARY_FILES if (checkpoint.folder / name).is_file())
     return checkpoint.file(next(present, VOCABULARY_FILES[0]))
 
@@ -176,7 +181,7 @@ def _load_pretrained(checkpoint: Checkpoint) -> Any:
 
 
 def _free_loading_memory(pretrained: Any) -> None:
-    """Loading a vocabulary of 262,144 tokens leaves over 200 MB behind, which would double an idle router."""
+    """Frees what loading left behind: over 200 MB for 262,144 tokens, which would double an idle router's memory."""
     # Many tokeniser classes keep the Python objects from which they built their backend, and never read them again.
     for name in ("_vocab", "_merges"):
         vars(pretrained).pop(name, None)
@@ -184,7 +189,7 @@ def _free_loading_memory(pretrained: Any) -> None:
 
 
 def _named_config(checkpoint: Checkpoint) -> Any:
-    """transformers corrects the tokeniser class of some models by their name on the hub, which a folder lacks."""
+    """Returns the config with the model's hub name, by which transformers corrects some models' tokeniser class."""
     from transformers import AutoConfig, PreTrainedConfig
 
     try:
@@ -195,7 +200,7 @@ def _named_config(checkpoint: Checkpoint) -> Any:
     return config
 
 
-def _utf8_length(text: str) -> int:
+def _checked_utf8_length(text: str) -> int:
     try:
         return len(text.encode())
     except UnicodeEncodeError:
@@ -204,7 +209,7 @@ def _utf8_length(text: str) -> int:
 
 @functools.cache
 def _byte_alphabet() -> dict[str, int]:
-    """Byte-level vocabularies spell printable bytes as themselves, and the rest in order from U+0100."""
+    """Maps a byte-level vocabulary's letters to bytes. Unprintable bytes have the letters from U+0100, in order."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = [byte for byte in range(256) if byte not in printable]
     return {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}

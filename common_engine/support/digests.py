@@ -14,24 +14,24 @@ def digest_of(value: object) -> str:
 
 
 def file_stamp(path: Path) -> str:
-    """Changes whenever the file is written or replaced."""
+    """Returns a text that changes whenever the file is written or replaced."""
     stat = path.stat()
-    # The change time gives away an edit that kept the size and the modification time.
+    # The change time reveals an edit that kept the size and the modification time.
     return f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
 
 
 def file_digest(path: Path) -> str:
-    """A file's SHA-256, remembered for as long as the file is untouched."""
+    """Returns a file's SHA-256, which is cached on disk for as long as the file is unchanged."""
     path = path.resolve()
     stamp = f"1 {file_stamp(path)} "
-    memo = cache_folder() / "digests" / hashlib.sha256(os.fsencode(path)).hexdigest()
+    cache_file = cache_folder() / "digests" / hashlib.sha256(os.fsencode(path)).hexdigest()
     with contextlib.suppress(OSError, ValueError):
-        remembered = memo.read_text()
-        if remembered.startswith(stamp) and len(remembered) == len(stamp) + 64:
-            return remembered.removeprefix(stamp)
+        cached = cache_file.read_text()
+        if cached.startswith(stamp) and len(cached) == len(stamp) + 64:
+            return cached.removeprefix(stamp)
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     with contextlib.suppress(OSError):
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        memo.write_text(stamp + digest)
+        cache_file.parent.mkdir(parents=True, exist_ok=True)
+        cache_file.write_text(stamp + digest)
     return digest

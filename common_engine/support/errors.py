@@ -1,8 +1,8 @@
-"""Errors that are the user's to fix. Each message is one line that says how."""
+"""Errors that are reported to the user. Each message is one line that says what to do about it."""
 
 
 class StartupError(RuntimeError):
-    """Baton cannot start as it was asked to."""
+    """Baton cannot start with the settings, the model or the machine that it was given."""
 
 
 class EngineLost(StartupError):
@@ -10,21 +10,22 @@ class EngineLost(StartupError):
 
 
 class RequestError(ValueError):
-    """A request is refused. `param` names the field at fault."""
+    """A request is rejected. `param` names the field at fault, and `status` is the HTTP status."""
 
     def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
         self.param = param
         self.status = status
         self.code = code
-        self.retry_after = 1  # seconds, for a status that says to try again
+        self.retry_after = 1  # A 429 or a 503 sends these seconds in its Retry-After header.
 
 
 def brief(value: object, limit: int = 60) -> str:
-    """A value as it is quoted in a message, however large it is."""
+    """Quotes a value for an error message, truncated to `limit` characters."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
 def first_line(error: BaseException) -> str:
+    """Returns the first line of an error's message, or the error's type if it has no message."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -7,26 +7,28 @@ from collections.abc import Callable
 from typing import NoReturn
 
 _CHECK_SECONDS = 5.0
-# A server that is never quiet still collects this often.
+# A server that is never idle still collects this often.
 _MAX_INTERVAL_SECONDS = 300.0
 _NEVER = 2**31 - 1
 
 
 async def collect_garbage_when_quiet(is_quiet: Callable[[], bool]) -> NoReturn:
-    """A full collection visits every live object, which with thousands of requests takes hundreds of milliseconds.
+    """Runs full collections only while `is_quiet()` holds, in place of Python's own schedule.
 
-    Python would start one whenever their number has grown by a quarter, which is in the middle of each burst.
+    A full collection visits every live object, which with thousands of requests takes hundreds of milliseconds.
+    Python would start one whenever the number of objects has grown by a quarter, which is in the middle of each burst.
     """
     thresholds = gc.get_threshold()
     # What was loaded at the start is never garbage, so no collection needs to visit it.
     gc.freeze()
-    gc.set_threshold(*thresholds[:2], _NEVER)
+    gc.set_threshold(thresholds[0], thresholds[1], _NEVER)
     last_collection = time.monotonic()
     try:
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
             has_new_survivors = gc.get_count()[2] > 0
-            if has_new_survivors and (is_quiet() or time.monotonic() - last_collection > _MAX_INTERVAL_SECONDS):
+            is_overdue = time.monotonic() - last_collection > _MAX_INTERVAL_SECONDS
+            if has_new_survivors and (is_quiet() or is_overdue):
                 gc.collect()
                 last_collection = time.monotonic()
     finally:

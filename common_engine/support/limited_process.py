@@ -1,7 +1,7 @@
 """A child process for work whose time and memory depend on what a client sent.
 
-The operating system enforces the limits, so they hold for native code too, and work that passes one costs only the
-request that brought it.
+The operating system enforces the limits, so they hold for native code too, and work that exceeds a limit fails only
+the request that caused it.
 """
 
 import contextlib
@@ -37,8 +37,10 @@ _RESOURCE_BY_SIGNAL: dict[int, Resource] = {
 
 
 class ProcessLimits(NamedTuple):
-    cpu_seconds: float  # for one call. Unlike a deadline, this does not depend on the machine's load.
-    memory_bytes: int  # beyond what the handler holds when it is idle
+    # The CPU time is for one call. Unlike a deadline, it does not depend on the machine's load.
+    cpu_seconds: float
+    # The memory is in addition to what the handler holds when it is idle.
+    memory_bytes: int
     stack_bytes: int = 8 << 20
 
 
@@ -49,7 +51,7 @@ class LimitExceeded(Exception):
 
 
 class LimitedProcess:
-    """It starts on the first call, and again whenever it has ended. It takes one call at a time."""
+    """Runs one call at a time in a child process, which starts on the first call and again whenever it has ended."""
 
     def __init__(self, make_handler: Callable[[], Handler], limits: ProcessLimits) -> None:
         """`make_handler` is pickled now, so that every process starts from the same state."""
@@ -57,7 +59,7 @@ class LimitedProcess:
         self._child: _Child | None = None
 
     def call(self, message: bytes) -> bytes:
-        """Blocks until the handler has answered."""
+        """Sends a message to the handler, and blocks until it returns its response."""
         for _ in range(2):
             is_new = self._child is None or self._child.was_killed or self._child.process.poll() is not None
             if self._child is None or is_new:
@@ -70,15 +72,16 @@ class LimitedProcess:
             status = self._child.process.wait()
             if -status in _RESOURCE_BY_SIGNAL:
                 raise LimitExceeded(_RESOURCE_BY_SIGNAL[-status])
-            # Status 0 means that it exited for being idle just as it was called.
+            # Status 0 means that the child exited for being idle just as it was called, so a new one is tried.
             if status != 0:
                 break
         reason = f"The process that prepared the request ended with status {status}. Try again."
         raise RequestError(reason, status=503, code="worker_lost")
 
     def kill(self) -> None:
-        """Ends the call in progress. Any thread may do so."""
-        if child := self._child:
+        """Aborts the call in progress. It is safe to call from any thread."""
+        child = self._child
+        if child:
             child.was_killed = True
             child.process.kill()
 
@@ -86,12 +89,12 @@ class LimitedProcess:
 class _Child:
     def __init__(self) -> None:
         self.was_killed = False
-        self.connection, theirs = Pipe()
-        with theirs:
-            # In a process group of its own it misses a terminal's Ctrl-C, and ends when its parent does.
+        self.connection, child_end = Pipe()
+        with child_end:
+            # Its own process group keeps a terminal's Ctrl-C from the child, which ends when its parent does.
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__],
-                stdin=theirs.fileno(),
+                stdin=child_end.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 process_group=0,
@@ -104,7 +107,8 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-def _answer_calls(connection: Connection, handler: Handler, cpu_seconds: float) -> None:
+def _serve_calls(connection: Connection, handler: Handler, cpu_seconds: float) -> None:
+    """Runs in the child. The parent learns which limit was exceeded from the signal that ends the process."""
     try:
         while connection.poll(IDLE_SECONDS):
             signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
@@ -122,7 +126,7 @@ def _answer_calls(connection: Connection, handler: Handler, cpu_seconds: float) 
 
 
 def _limit_memory(extra_bytes: int) -> None:
-    """Only Linux enforces this limit."""
+    """Caps the data segment at its present size plus `extra_bytes`. Only Linux enforces this limit."""
     if sys.platform == "linux":
         data_pages = int(Path("/proc/self/statm").read_text().split()[5])
         limit = data_pages * resource.getpagesize() + extra_bytes
@@ -132,7 +136,8 @@ def _limit_memory(extra_bytes: int) -> None:
 def _main() -> None:
     hide_torch()
     connection = Connection(sys.stdin.fileno())
-    make_handler, (cpu_seconds, memory_bytes, stack_bytes) = pickle.loads(zlib.decompress(connection.recv_bytes()))
+    make_handler, limits = pickle.loads(zlib.decompress(connection.recv_bytes()))
+    cpu_seconds, memory_bytes, stack_bytes = limits
     handler = make_handler()
     del make_handler
     return_freed_memory()
@@ -140,7 +145,7 @@ def _main() -> None:
     _limit_memory(memory_bytes + stack_bytes)
     # Only a new thread's stack can be given a size.
     threading.stack_size(stack_bytes)
-    thread = threading.Thread(target=_answer_calls, args=(connection, handler, cpu_seconds))
+    thread = threading.Thread(target=_serve_calls, args=(connection, handler, cpu_seconds))
     thread.start()
     thread.join()
     os._exit(0)

@@ -9,9 +9,11 @@ _WILDCARDS = ("0.0.0.0", "::", "")
 
 
 def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
+    """Opens a listening socket. `flag` is the option that an error message tells the user to change."""
     try:
         # `::` stands for every address, on a system with both families or with IPv4 alone.
-        host = "0.0.0.0" if host == "::" and not socket.has_dualstack_ipv6() else host
+        if host == "::" and not socket.has_dualstack_ipv6():
+            host = "0.0.0.0"
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=host == "::")
     except (OSError, UnicodeError, TypeError) as error:
@@ -27,12 +29,12 @@ def join_address(host: str, port: int) -> str:
 
 
 def reachable_host(host: str) -> str:
-    """Where other machines find a server that listens on `host`."""
+    """Returns the name under which other machines reach a server that listens on `host`."""
     return socket.gethostname() if host in _WILDCARDS else host
 
 
 def local_host(host: str) -> str:
-    """Where this machine finds it."""
+    """Returns the name under which this machine reaches a server that listens on `host`."""
     return "127.0.0.1" if host in _WILDCARDS else host
 
 

@@ -1,4 +1,4 @@
-"""The cores, memory and descriptors that this process may really use, which a container caps below the machine's."""
+"""The cores, memory and file descriptors that this process may use, which a container caps below the machine's."""
 
 import contextlib
 import ctypes
@@ -10,40 +10,45 @@ from pathlib import Path
 
 import psutil
 
-_MOST_FILES_ON_MACOS = 10_240  # whatever its hard limit says
-_M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
+# macOS refuses a higher limit than this, whatever its hard limit says.
+_MAX_FILES_ON_MACOS = 10_240
+# This is the number of the option in glibc's malloc.h.
+_M_MMAP_THRESHOLD = -3
 
 
 def usable_cores(root: Path = Path("/")) -> int:
+    """Returns the number of cores that the CPU affinity and the cgroup quotas allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _cgroups("cpu", root):
-        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        quota = _words(group / "cpu.max")
+        if not quota:
+            quota = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():
-            # Rounded down, since a throttled thread stalls the whole step.
+            # The quota is rounded down, since a throttled thread stalls the whole step.
             cores = min(cores, max(1, math.floor(int(quota[0]) / int(quota[1]))))
     return cores
 
 
 def usable_memory(root: Path = Path("/")) -> int:
-    """Bytes that can still be taken. Cached files count as free, since the system gives them up."""
+    """Returns the bytes that can still be allocated. The page cache counts as free, since the system reclaims it."""
     free = int(psutil.virtual_memory().available)
     for group in _cgroups("memory", root):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         if limit and limit[0].isdigit():
             words = _words(group / "memory.stat")
             stat = dict(zip(words[::2], words[1::2], strict=False))
-            taken = int(stat.get("anon") or stat.get("total_rss") or 0) + int(stat.get("shmem") or 0)
-            free = min(free, int(limit[0]) - taken)
+            used = int(stat.get("anon") or stat.get("total_rss") or 0) + int(stat.get("shmem") or 0)
+            free = min(free, int(limit[0]) - used)
     return max(free, 0)
 
 
 def allow_many_connections() -> None:
-    """Each stream takes a descriptor, and the usual soft limit is 1,024, or 256 on macOS."""
+    """Raises the limit on open files. Each stream takes one, and the usual soft limit is 1,024, or 256 on macOS."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (hard, _MOST_FILES_ON_MACOS):
+    for wanted in (hard, _MAX_FILES_ON_MACOS):
         with contextlib.suppress(ValueError, OSError):
-            return resource.setrlimit(resource.RLIMIT_NOFILE, (max(wanted, soft), hard))
-    return None
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(wanted, soft), hard))
+            return
 
 
 def cache_folder() -> Path:
@@ -51,7 +56,7 @@ def cache_folder() -> Path:
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """This process's groups and their ancestors, in cgroup v1 and v2. Any of them can set a limit."""
+    """Yields this process's cgroups and their ancestors, in v1 and v2, since any of them can set a limit."""
     for entry in _words(root / "proc/self/cgroup"):
         _, _, rest = entry.partition(":")
         controllers, _, path = rest.partition(":")
@@ -69,7 +74,7 @@ def _words(path: Path) -> list[str]:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps freed memory until it is asked for it. Other C libraries have no such function."""
+    """Has glibc give freed memory back to the system, which it otherwise keeps. Other C libraries lack the call."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -1,4 +1,4 @@
-"""OpenTelemetry spans, if a process was given somewhere to send them. A parent travels as a W3C `traceparent`."""
+"""OpenTelemetry spans, which are recorded only if the process has an OTLP endpoint to send them to."""
 
 from typing import Any
 
@@ -28,6 +28,8 @@ def flush_traces() -> None:
 
 
 class Span:
+    """A span that starts when it is made. `parent` and `traceparent` are W3C trace context headers."""
+
     def __init__(self, name: str, parent: str) -> None:
         self.traceparent = ""
         self._span: Any = None
@@ -35,7 +37,8 @@ class Span:
             from opentelemetry import trace
             from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-            propagator, carrier = TraceContextTextMapPropagator(), dict[str, str]()
+            propagator = TraceContextTextMapPropagator()
+            carrier: dict[str, str] = {}
             self._span = _provider.get_tracer("baton").start_span(name, propagator.extract({"traceparent": parent}))
             propagator.inject(carrier, trace.set_span_in_context(self._span))
             self.traceparent = carrier.get("traceparent", "")

@@ -1,26 +1,28 @@
-"""Tells a stuck engine from a slow one."""
+"""Detects an engine loop that is stuck, without mistaking a slow step for one."""
 
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
 
-# A step's length depends on the model and the machine, but a thread that is at work uses CPU time.
+# A step's duration depends on the model and the machine, but a working thread always uses CPU time. So a busy engine
+# is stuck if it has used next to none for this long.
 BLOCKED_SECONDS = 2.5
-LEAST_CPU_SHARE = 0.01  # a thread that is blocked uses less, even if it wakes now and then
-# This catches a thread that spins, and is all there is where a thread's CPU time cannot be read.
-_LONGEST_STEP_SECONDS = 600.0
+# A blocked thread uses less than this share of a core, even if it wakes now and then.
+LEAST_CPU_SHARE = 0.01
+# This limit catches a thread that spins, and is the only check where a thread's CPU time cannot be read.
+_MAX_STEP_SECONDS = 600.0
 
 
 def thread_clock() -> Callable[[], float]:
-    """The CPU time of the thread that asks for it, which any thread can then read."""
+    """Returns a clock of the calling thread's CPU time, which any thread can read."""
     if not hasattr(time, "pthread_getcpuclockid"):
         return time.monotonic
     return partial(time.clock_gettime, time.pthread_getcpuclockid(threading.get_ident()))
 
 
 class Watchdog:
-    """`check` is called a few times a second, from another thread."""
+    """The engine's thread reports through `set_busy`, and another thread calls `check` a few times a second."""
 
     def __init__(self) -> None:
         self.is_stuck = False
@@ -30,20 +32,25 @@ class Watchdog:
         self._blocked_for = 0.0
 
     def watch(self, clock: Callable[[], float]) -> None:
+        """Sets the clock from which the engine's CPU time is read."""
         self._clock = clock
 
     def set_busy(self, busy: bool) -> None:
-        """Each call is also a sign of progress."""
+        """Records whether the engine has work. Each call also counts as progress."""
         self._busy_since = time.monotonic() if busy else None
         self._blocked_for = 0
 
     def check(self, interval: float) -> None:
-        """Intervals are added up, rather than read from a clock, so a process that was frozen whole is not stuck."""
-        since = self._busy_since
-        cpu_time = time.monotonic() if since is None else self._clock()
-        self._blocked_for = (
-            self._blocked_for + interval if 0 <= cpu_time - self._cpu_time < LEAST_CPU_SHARE * interval else 0
-        )
+        """Updates `is_stuck`. `interval` is the nominal time since the last check.
+
+        Intervals are added up rather than read from a clock, so a pause of the whole process does not count.
+        """
+        busy_since = self._busy_since
+        cpu_time = time.monotonic() if busy_since is None else self._clock()
+        if 0 <= cpu_time - self._cpu_time < LEAST_CPU_SHARE * interval:
+            self._blocked_for += interval
+        else:
+            self._blocked_for = 0
         self._cpu_time = cpu_time
-        too_long = since is not None and time.monotonic() - since > _LONGEST_STEP_SECONDS
-        self.is_stuck = too_long or self._blocked_for >= BLOCKED_SECONDS
+        is_overdue = busy_since is not None and time.monotonic() - busy_since > _MAX_STEP_SECONDS
+        self.is_stuck = is_overdue or self._blocked_for >= BLOCKED_SECONDS

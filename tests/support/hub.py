@@ -1,4 +1,4 @@
-"""A Hugging Face hub on loopback, with one open model and one gated. Its branch can move, and it can answer 429."""
+"""A Hugging Face hub on loopback, with one open model and one gated. Its branch can move, and it can return 429."""
 
 import contextlib
 import hashlib
@@ -17,7 +17,8 @@ class _Handler(BaseHTTPRequestHandler):
         match = re.match(r"/(?:api/models/)?(\w+/\w+)(?:/(revision|tree|resolve)/(\w+))?/?([^?]*)", self.path)
         repository, route, revision, name = match.groups() if match else (None,) * 4
         commit = hub.branches.get(revision or "main", revision)
-        if retry_after := hub.take_rate_limit(f"{self.command} {self.path}"):
+        retry_after = hub.take_rate_limit(f"{self.command} {self.path}")
+        if retry_after:
             self._send(429, headers={"Retry-After": retry_after})
         elif route in hub.failing_routes:
             self._send(403)
@@ -68,8 +69,8 @@ class _Hub(ThreadingHTTPServer):
         self.branches = {"main": COMMIT, "v1": COMMIT}
         self.fetched = set()
         self.requests = 0
-        self.history = []  # each request's time, and its method and path
-        self.failing_routes = set()  # of "tree" and "resolve", which then answer 403, as a proxy may
+        self.history = []  # Each entry is a request's time, and its method and path.
+        self.failing_routes = set()  # A route in here, "tree" or "resolve", returns 403, as a proxy may.
         self._rate_limits = {}
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {"HF_ENDPOINT": self.url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(home), "HF_HUB_CACHE": str(home)}
@@ -82,7 +83,7 @@ class _Hub(ThreadingHTTPServer):
         return commit
 
     def rate_limit(self, pattern="", retry_after="1"):
-        """Answers 429 to the next request whose method and path, as in `GET /api/...`, match the pattern."""
+        """Returns 429 to the next request whose method and path, as in `GET /api/...`, match the pattern."""
         self._rate_limits[pattern] = retry_after
 
     def take_rate_limit(self, request):
@@ -99,7 +100,7 @@ def _etag(data):
 
 @contextlib.contextmanager
 def serve_hub(folder, home):
-    """`.env` points a process at it."""
+    """Runs the hub for the files in `folder`. The server's `env` points a process at it."""
     with _Hub(folder, home) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:

@@ -1,12 +1,12 @@
 """Small chat templates, each with the habits of one family of models."""
 
-_TURN = "<|turn|>{{ m.role }}\n{{ m.content }}"
+_MESSAGE = "<|turn|>{{ m.role }}\n{{ m.content }}"
 _END = "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 _EACH_CALL = "{% for call in m.tool_calls or [] %}"
 
 HERMES = (
     "{% if tools %}<tools>{{ tools | tojson }}</tools>{% endif %}{% for m in messages %}"
-    + _TURN
+    + _MESSAGE
     + _EACH_CALL
     + "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}</s>{% endfor %}"
     + _END
@@ -14,7 +14,7 @@ HERMES = (
 LLAMA3 = (
     "{% if tools %}Environment: ipython {{ tools | tojson }}{% endif %}{% for m in messages %}"
     "{% if m.tool_calls and m.tool_calls | length > 1 %}{{ raise_exception('One call at a time') }}{% endif %}"
-    + _TURN
+    + _MESSAGE
     + _EACH_CALL
     + '{"name": "{{ call.function.name }}", "parameters": {{ call.function.arguments | tojson }} }{% endfor %}'
     + "</s>{% endfor %}"
@@ -22,11 +22,11 @@ LLAMA3 = (
 )
 
 
-def with_calls(call, *, opening="", between="", closing="", turn=_TURN):
-    """A template that shows its tools. In `call`, `f` is the function, with its name and arguments."""
+def with_calls(call, *, opening="", between="", closing="", message=_MESSAGE):
+    """Returns a template that shows its tools. In `call`, `f` is the function, with its name and arguments."""
     return (
         "{% if tools %}Tools: {{ tools | tojson }}{% endif %}{% for m in messages %}"
-        + turn
+        + message
         + ("{% if m.tool_calls %}" + opening + _EACH_CALL + "{% set f = call.function %}" + call)
         + ("{% if not loop.last %}" + between + "{% endif %}{% endfor %}" + closing + "{% endif %}</s>{% endfor %}")
         + _END
@@ -34,7 +34,7 @@ def with_calls(call, *, opening="", between="", closing="", turn=_TURN):
 
 
 def _each_argument(text, between=""):
-    """In `text`, `plain` is a string as it is, and any other value as JSON."""
+    """Returns a loop over the arguments. In `text`, `plain` is a string as it is, and any other value as JSON."""
     plain = "{% set plain = value if value is string else value | tojson %}"
     loop = "{% for key, value in f.arguments.items() %}"
     return loop + plain + text + "{% if not loop.last %}" + between + "{% endif %}{% endfor %}"
@@ -47,9 +47,9 @@ MISTRAL = with_calls(
     opening="[TOOL_CALLS][",
     between=", ",
     closing="]",
-    turn=_TURN + _SHORT_IDS,
+    message=_MESSAGE + _SHORT_IDS,
 )
-MISTRAL_ARGS = with_calls("[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ call.id }}[ARGS]" + _JSON, turn=_TURN + _SHORT_IDS)
+MISTRAL_ARGS = with_calls("[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ call.id }}[ARGS]" + _JSON, message=_MESSAGE + _SHORT_IDS)
 XML = with_calls(
     "<tool_call>\n<function={{ f.name }}>{{ '\\n' }}"
     + _each_argument("<parameter={{ key }}>\n{{ plain }}\n</parameter>\n")
@@ -104,7 +104,7 @@ CALL_FORMATS = {
 }
 NO_SYSTEM_ROLE = (
     "{% for m in messages %}{% if m.role not in ('user', 'assistant') %}{{ raise_exception('No role') }}{% endif %}"
-    + _TURN
+    + _MESSAGE
     + "</s>{% endfor %}"
     + _END
 )

@@ -1,7 +1,7 @@
-"""Learns how a model writes thoughts and tool calls, by rendering some through its chat template.
+"""Detects how a model writes reasoning and tool calls, by rendering samples of them through its chat template.
 
-The probes' names and values are known, so the text between them is the format. For a template that
-renders neither, a short table of known markers is consulted.
+The samples' names and values are known, so the text between them is the format. For a template that renders neither,
+a short table of known markers is consulted. This takes the place of vLLM's named tool and reasoning parsers.
 """
 
 import dataclasses
@@ -13,15 +13,14 @@ from typing import Any
 from common_engine.frontend.chat import probes as chat_probes
 from common_engine.frontend.chat.messages import Message
 from common_engine.frontend.chat.probes import ARGUMENTS, CALL_IDS, CONTENT, NAMES, Probe, message, message_with_calls
-from common_engine.frontend.output.message import AssistantMessage, OutputFormat, OutputStructure
-from common_engine.frontend.output.parser import OutputParser
+from common_engine.frontend.output.message import AssistantMessage, OutputFormat, OutputParser, OutputStructure
 from common_engine.frontend.tools.definitions import read_tool_use
 from common_engine.frontend.tools.formats import HARMONY, HERMES, KNOWN_TOOL_FORMATS, ParameterFormat, ToolFormat
 from common_engine.frontend.tools.markup import CALL_ID, CALL_NUMBER, common_prefix, common_suffix, elements, tags
 
-_THOUGHT = "qzthought"
+_REASONING = "qzthought"
 _THINKING_ON = {"enable_thinking": True, "thinking": True}
-_KNOWN_ANSWER_FORMATS = (
+_KNOWN_OUTPUT_FORMATS = (
     OutputFormat("[THINK]", "[/THINK]"),
     OutputFormat("<seed:think>", "</seed:think>"),
     OutputFormat("◁think▷", "◁/think▷"),
@@ -40,13 +39,15 @@ _HARMONY_MARKUP = (
 )
 
 
-def learn_answer_format(probe: Probe) -> tuple[OutputFormat, bool]:
-    """Returns the format, and whether the model is known to think."""
-    known = _rendered_reasoning(probe) or _named_reasoning(probe)
+def detect_output_format(probe: Probe) -> tuple[OutputFormat, bool]:
+    """Returns the markup around reasoning and content, and whether the model is known to reason."""
+    known = _rendered_reasoning(probe)
+    if known is None:
+        known = _named_reasoning(probe)
     format = known or OutputFormat()
     before, _, after = probe.after_question(message("assistant", CONTENT)).partition(CONTENT)
-    prompt = _without_thought(probe.after_question(), format)
-    before = _without_thought(before, format)
+    prompt = _without_reasoning(probe.after_question(), format)
+    before = _without_reasoning(before, format)
     content_start = before[len(prompt) :].lstrip() if prompt and before.startswith(prompt) else ""
     if content_start == _HARMONY_CONTENT:
         format = dataclasses.replace(format, content_start=content_start, other_markup=_HARMONY_MARKUP)
@@ -56,38 +57,45 @@ def learn_answer_format(probe: Probe) -> tuple[OutputFormat, bool]:
     return format, known is not None
 
 
-def learn_tool_format(probe: Probe, answer_format: OutputFormat) -> ToolFormat:
-    if answer_format.content_start == _HARMONY_CONTENT:
+def detect_tool_format(probe: Probe, output_format: OutputFormat) -> ToolFormat:
+    """Returns the format in which the template renders calls, or else a known one that it names, or else Hermes."""
+    if output_format.content_start == _HARMONY_CONTENT:
         return HARMONY
-    if probe.traits.shows_calls and (format := _rendered_tool_format(probe, answer_format)):
-        return format
+    if probe.traits.shows_calls:
+        rendered = _rendered_tool_format(probe, output_format)
+        if rendered:
+            return rendered
     if probe.traits.shows_tools:
         text = probe.render([chat_probes.USER]) + probe.template.source
-        in_vocabulary = [key for key in KNOWN_TOOL_FORMATS if probe.template.tokenizer.added_id(key) is not None]
-        for key in [key for key in KNOWN_TOOL_FORMATS if key in text] + in_vocabulary:
-            return KNOWN_TOOL_FORMATS[key]
+        for marker, known in KNOWN_TOOL_FORMATS.items():
+            if marker in text:
+                return known
+        for marker, known in KNOWN_TOOL_FORMATS.items():
+            if probe.template.tokenizer.added_id(marker) is not None:
+                return known
     return HERMES
 
 
-def _thinking_messages() -> Iterator[Message]:
-    """Templates take a thought under one of several names, some only beside a call, and some as a part."""
-    fields: dict[str, Any] = {"reasoning_content": _THOUGHT, "reasoning": _THOUGHT, "thinking": _THOUGHT}
+def _messages_with_reasoning() -> Iterator[Message]:
+    """Templates take reasoning under one of several names, some only beside a call, and some as a content part."""
+    fields: dict[str, Any] = {"reasoning_content": _REASONING, "reasoning": _REASONING, "thinking": _REASONING}
     yield message("assistant", CONTENT, **fields)
     yield message_with_calls(1, **fields)
-    yield message("assistant", [{"type": "thinking", "thinking": _THOUGHT}, {"type": "text", "text": CONTENT}])
-    blocks = [{"type": "thoughts", "text": _THOUGHT}, {"type": "response", "text": CONTENT}]
+    yield message("assistant", [{"type": "thinking", "thinking": _REASONING}, {"type": "text", "text": CONTENT}])
+    blocks = [{"type": "thoughts", "text": _REASONING}, {"type": "response", "text": CONTENT}]
     yield message("assistant", {"blocks": blocks})
 
 
 def _rendered_reasoning(probe: Probe) -> OutputFormat | None:
+    """Returns the markers that the template writes around reasoning, if it renders any."""
     prompt = probe.after_question(**_THINKING_ON)
-    for thinking in _thinking_messages():
-        before, found, after = probe.after_question(thinking, **_THINKING_ON).partition(_THOUGHT)
+    for sample in _messages_with_reasoning():
+        before, found, after = probe.after_question(sample, **_THINKING_ON).partition(_REASONING)
         if not found or before.endswith(("'", '"')):  # A template that knows no parts prints their list.
             continue
         shared = common_prefix(before, prompt)
         start = before[len(shared) :].strip() or prompt[len(shared) :].strip()
-        if not start and tags(before):  # The generation prompt opens the thought.
+        if not start and tags(before):  # The generation prompt opens the reasoning.
             start = before[before.rindex(tags(before)[-1]) :].strip()
         end = _reasoning_end(probe, re.split(f"{CONTENT}|{NAMES[0]}", after)[0], shared)
         if start and end:
@@ -95,90 +103,97 @@ def _rendered_reasoning(probe: Probe) -> OutputFormat | None:
     return None
 
 
-def _reasoning_end(probe: Probe, after_thought: str, prompt: str) -> str:
-    """The markup between a thought and the content, less that with which content starts anyway."""
-    if not (found := tags(after_thought)):
-        return after_thought.strip()
+def _reasoning_end(probe: Probe, after_reasoning: str, prompt: str) -> str:
+    """Returns the markup between the reasoning and the content, less the markup that starts content in any case."""
+    found = tags(after_reasoning)
+    if not found:
+        return after_reasoning.strip()
     before_content = probe.after_question(message("assistant", CONTENT)).partition(CONTENT)[0]
     content_start = before_content.removeprefix(prompt).strip()
-    if tags(content_start) and found[0] not in content_start and after_thought.rstrip().endswith(content_start):
-        return after_thought.rstrip().removesuffix(content_start).strip()
-    return after_thought[: after_thought.index(found[0]) + len(found[0])].strip()
+    if tags(content_start) and found[0] not in content_start and after_reasoning.rstrip().endswith(content_start):
+        return after_reasoning.rstrip().removesuffix(content_start).strip()
+    return after_reasoning[: after_reasoning.index(found[0]) + len(found[0])].strip()
 
 
 def _named_reasoning(probe: Probe) -> OutputFormat | None:
-    """A template may only name the markers, in its prompt or to cut old thoughts out."""
-    for format in _KNOWN_ANSWER_FORMATS:
+    """Looks for known markers, which a template may only name, in its system prompt or to strip old reasoning."""
+    for format in _KNOWN_OUTPUT_FORMATS:
         if format.reasoning_end in probe.template.source or format.reasoning_start in probe.template.source:
             return format
-    for format in _KNOWN_ANSWER_FORMATS:
+    for format in _KNOWN_OUTPUT_FORMATS:
         if probe.template.tokenizer.added_id(format.reasoning_start) is not None:
             return format
     return None
 
 
-def _without_thought(text: str, format: OutputFormat) -> str:
-    """A template may write an empty thought, or only one end of it."""
-    if len(elements(format.reasoning_end)) > 1:  # Such an end also ends other turns.
+def _without_reasoning(text: str, format: OutputFormat) -> str:
+    """Strips the markers of the empty reasoning that a template may write, or the one marker if it writes only one."""
+    if len(elements(format.reasoning_end)) > 1:  # An end of several elements also ends other messages.
         return text
     markers = f"{re.escape(format.reasoning_start)}|{re.escape(format.reasoning_end)}"
     return re.sub(rf"\s*({markers})\s*", "", text).rstrip(" ")
 
 
-def _rendered_calls(probe: Probe, answer_format: OutputFormat, calls: Message) -> str:
-    """The text that a model writes for a message with calls, without the start and the end of its turn."""
+def _rendered_calls(probe: Probe, output_format: OutputFormat, calls: Message) -> str:
+    """Returns the text that a model writes for a message with calls, without the message's header and end."""
     before_content, _, after_content = probe.after_question(message("assistant", CONTENT)).partition(CONTENT)
     text = probe.after_question(calls)
     for call_id in CALL_IDS:
         text = text.replace(call_id, CALL_ID)
     lead, name, rest = text.partition(NAMES[0])
-    if answer_format.reasoning_end in lead and len(elements(answer_format.reasoning_end)) == 1:
-        lead = lead.rpartition(answer_format.reasoning_end)[2]
+    if output_format.reasoning_end in lead and len(elements(output_format.reasoning_end)) == 1:
+        lead = lead.rpartition(output_format.reasoning_end)[2]
     else:
-        header = before_content.rstrip().removesuffix(answer_format.content_start.rstrip())
+        header = before_content.rstrip().removesuffix(output_format.content_start.rstrip())
         lead = lead[len(common_prefix(lead, header)) :]
     tokenizer = probe.template.tokenizer
-    turn_ends = {*tags(after_content), *map(tokenizer.name_of, tokenizer.end_ids)}
+    message_ends = {*tags(after_content), *map(tokenizer.name_of, tokenizer.end_ids)}
     last_value = max(rest.rfind(str(ARGUMENTS["qzkeyd"])), 0)
-    ends = [rest.find(tag, last_value) for tag in tags(rest[last_value:]) if tag in turn_ends]
+    ends = [rest.find(tag, last_value) for tag in tags(rest[last_value:]) if tag in message_ends]
     rest = rest[: min(ends)] if ends else rest.removesuffix(after_content)
     return lead.lstrip() + name + rest.rstrip()
 
 
-def _rendered_tool_format(probe: Probe, answer_format: OutputFormat) -> ToolFormat | None:
-    count = 1 if probe.traits.one_call_each else 2
-    text = _rendered_calls(probe, answer_format, message_with_calls(count))
-    format = _format_of_json_arguments(text, count) or _format_of_parameters(text, count)
+def _rendered_tool_format(probe: Probe, output_format: OutputFormat) -> ToolFormat | None:
+    """Derives a format from rendered calls. It is returned only if the parser can read those calls back with it."""
+    num_calls = 1 if probe.traits.one_call_each else 2
+    text = _rendered_calls(probe, output_format, message_with_calls(num_calls))
+    format = _format_of_json_arguments(text, num_calls)
+    if format is None:
+        format = _format_of_parameters(text, num_calls)
     if format is None:
         return None
     format = _with_variants(_with_call_numbers(format))
     if not format.triggers and format.separator and not format.json_keys and not format.parameters:
         # The generation prompt ends with the first call's opening, which the model writes itself after any text.
         format = dataclasses.replace(format, openings=(*format.openings, format.separator))
-    return format if _reads_back(format, text, count) else None
+    return format if _parses_back(format, text, num_calls) else None
 
 
 def _between(text: str, patterns: list[str]) -> list[str] | None:
-    """The texts before, between and after the first matches of the patterns, in their order."""
+    """Returns the texts before, between and after the first matches of the patterns, or None if one is missing."""
     gaps = []
     for pattern in patterns:
-        if not (match := re.search(pattern, text)):
+        match = re.search(pattern, text)
+        if not match:
             return None
         gaps.append(text[: match.start()])
         text = text[match.end() :]
     return [*gaps, text]
 
 
-def _format_of_json_arguments(text: str, count: int) -> ToolFormat | None:
+def _format_of_json_arguments(text: str, num_calls: int) -> ToolFormat | None:
+    """Returns the format if the text has each call's arguments as one JSON object."""
     arguments = r"\s*".join(map(re.escape, elements(json.dumps(ARGUMENTS))))
-    gaps = _between(text, [pattern for name in NAMES[:count] for pattern in (name, arguments)])
+    gaps = _between(text, [pattern for name in NAMES[:num_calls] for pattern in (name, arguments)])
     if gaps is None:
         return None
-    opening, name_end = gaps[:2]
+    opening = gaps[0]
+    name_end = gaps[1]
     name_key = re.search(r'\{[^{}]*"(\w+)"\s*:\s*"$', opening)
     arguments_key = re.fullmatch(r'"\s*,[^{}]*"(\w+)"\s*:\s*', name_end)
     json_keys = (name_key[1], arguments_key[1]) if name_key and arguments_key else None
-    separator = gaps[2] if count == 2 else None
+    separator = gaps[2] if num_calls == 2 else None
     if separator is None and json_keys and opening.startswith("{"):
         separator = f"{gaps[-1]}; {opening}"  # Llama 3 writes several calls so, though its template takes only one.
     closing = _closing(opening, separator, gaps[-1])
@@ -187,10 +202,13 @@ def _format_of_json_arguments(text: str, count: int) -> ToolFormat | None:
     )
 
 
-def _format_of_parameters(text: str, count: int) -> ToolFormat | None:
-    """The probe has two strings and then two numbers, so each kind of value is seen with a key after it."""
+def _format_of_parameters(text: str, num_calls: int) -> ToolFormat | None:
+    """Returns the format if the text has each call's arguments one by one.
+
+    The sample has two strings and then two numbers, so each kind of value is seen with a key after it.
+    """
     words = [str(word) for pair in ARGUMENTS.items() for word in pair]
-    gaps = _between(text, [pattern for name in NAMES[:count] for pattern in (name, *words)])
+    gaps = _between(text, [pattern for name in NAMES[:num_calls] for pattern in (name, *words)])
     if gaps is None:
         return None
     opening, after_name, string_start, after_string, _, _, value_start, after_value = gaps[:8]
@@ -206,7 +224,7 @@ def _format_of_parameters(text: str, count: int) -> ToolFormat | None:
         string_end=after_string.removesuffix(key_start).removesuffix(parameter_separator),
         separator=parameter_separator,
     )
-    separator = gaps[9].removeprefix(value_end) if count == 2 else None
+    separator = gaps[9].removeprefix(value_end) if num_calls == 2 else None
     return ToolFormat(
         openings=(opening,),
         name_ends=(after_name.removesuffix(key_start),),
@@ -217,14 +235,14 @@ def _format_of_parameters(text: str, count: int) -> ToolFormat | None:
 
 
 def _closing(opening: str, separator: str | None, ending: str) -> str:
-    """If each call opens as the first does, each ends as the last does. Anything more belongs to the turn."""
+    """If each call opens as the first does, each ends as the last does. Anything more belongs to the message's end."""
     if separator is not None and tags(opening) and separator.endswith(opening):
         return common_prefix(ending, separator.removesuffix(opening)).rstrip()
     return ending
 
 
 def _with_call_numbers(format: ToolFormat) -> ToolFormat:
-    """A small number that stands alone in the markup counts the calls."""
+    """Replaces each small number that stands alone in the markup by `CALL_NUMBER`, since it counts the calls."""
 
     def numbered(markup: str) -> str:
         return re.sub(r"(?<![\w<|])[0-2](?![\w>|])", CALL_NUMBER, markup)
@@ -233,13 +251,13 @@ def _with_call_numbers(format: ToolFormat) -> ToolFormat:
         format,
         openings=tuple(map(numbered, format.openings)),
         name_ends=tuple(map(numbered, format.name_ends)),
-        separator=format.separator and numbered(format.separator),
+        separator=None if format.separator is None else numbered(format.separator),
         closing=numbered(format.closing),
     )
 
 
 def _with_variants(format: ToolFormat) -> ToolFormat:
-    """Adds what models write besides their template's own form."""
+    """Adds the variants that models write besides their template's own form."""
     opening = format.openings[0]
     name_end = format.name_ends[0]
     opening_tags = tags(opening)
@@ -247,14 +265,16 @@ def _with_variants(format: ToolFormat) -> ToolFormat:
         return dataclasses.replace(format, openings=(opening, "<|python_tag|>" + opening))
     if format.parameters and len(opening_tags) == 2:  # The tag around a call is often left out.
         return dataclasses.replace(format, openings=(opening, opening[opening.rindex(opening_tags[1]) :]))
-    if CALL_ID in name_end and (before_id := tags(name_end.partition(CALL_ID)[0])):
-        # The id is the server's to give, so a model may write none.
+    before_id = tags(name_end.partition(CALL_ID)[0])
+    if CALL_ID in name_end and before_id:
+        # The server assigns call ids, so a model may write none.
         return dataclasses.replace(format, name_ends=(name_end, name_end.replace(before_id[-1] + CALL_ID, "")))
     return format
 
 
-def _reads_back(format: ToolFormat, text: str, count: int) -> bool:
-    shape = OutputStructure("over", read_tool_use(chat_probes.TOOLS, "auto", True, format))
-    answer = AssistantMessage.of(OutputParser(shape).feed(text.replace(CALL_ID, CALL_IDS[0]), last=True))
-    calls: list[tuple[str, Any]] = [(call.name, call.arguments) for call in answer.calls]
-    return calls == [(name, json.dumps(ARGUMENTS)) for name in NAMES[:count]]
+def _parses_back(format: ToolFormat, text: str, num_calls: int) -> bool:
+    tool_use = read_tool_use(chat_probes.TOOLS, "auto", parallel=True, format=format)
+    parser = OutputParser(OutputStructure(reasoning="over", tool_use=tool_use))
+    parsed = AssistantMessage.of(parser.feed(text.replace(CALL_ID, CALL_IDS[0]), last=True))
+    calls: list[tuple[str, Any]] = [(call.name, call.arguments) for call in parsed.calls]
+    return calls == [(name, json.dumps(ARGUMENTS)) for name in NAMES[:num_calls]]

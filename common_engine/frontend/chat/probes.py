@@ -5,9 +5,8 @@ import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from common_engine.frontend.chat.history import TemplateTraits, fit_messages
 from common_engine.frontend.chat.messages import Message
-from common_engine.frontend.chat.template import ChatTemplate
+from common_engine.frontend.chat.template import ChatTemplate, TemplateTraits, fit_messages
 
 # Each of these words is looked for in what a template renders, so no template may have them in its own text.
 QUESTION = "qzquestion"
@@ -33,11 +32,11 @@ def message(role: str, content: Any, **fields: Any) -> Message:
     return {"role": role, "content": content, **fields}
 
 
-def message_with_calls(count: int, ids: tuple[str, ...] = CALL_IDS, **fields: Any) -> Message:
-    """An assistant's message with one or two calls."""
+def message_with_calls(num_calls: int, ids: tuple[str, ...] = CALL_IDS, **fields: Any) -> Message:
+    """Returns an assistant's message with one or two calls."""
     calls = [
         {"id": call_id, "type": "function", "function": {"name": name, "arguments": ARGUMENTS}}
-        for call_id, name in zip(ids[:count], NAMES, strict=False)
+        for call_id, name in zip(ids[:num_calls], NAMES, strict=False)
     ]
     return message("assistant", "", tool_calls=calls) | fields
 
@@ -57,20 +56,21 @@ class Probe:
         return dataclasses.replace(self, traits=dataclasses.replace(self.traits, **traits))
 
     def render(self, messages: list[Message], **options: Any) -> str:
-        """The text, or nothing if the template refuses the conversation."""
+        """Returns the prompt, or '' if the template rejects the conversation."""
         return self.template.try_render(fit_messages(messages, self.traits), {"tools": self.tools, **options})
 
     def shows(self, messages: list[Message], *words: str) -> bool:
+        """Whether the rendered conversation contains all the words."""
         text = self.render(messages, add_generation_prompt=messages[-1]["role"] != "assistant")
         return all(word in text for word in words)
 
     def after_question(self, *messages: Message, **options: Any) -> str:
-        """What the template writes after the user's question. With no messages, that is the generation prompt."""
+        """Returns what the template writes after the user's question: with no messages, the generation prompt."""
         text = self.render([USER, *messages], add_generation_prompt=not messages, **options)
         return text.rpartition(QUESTION)[2] if QUESTION in text else ""
 
     def default_system_prompt(self) -> str:
-        """What the template writes in place of a system message if there is none. It may hold today's date."""
+        """Returns the system prompt that the template writes if the chat has none. It may hold today's date."""
         before, found, after = self.render([message("system", CONTENT), USER]).partition(CONTENT)
         text = self.render([USER])
         is_in_its_place = found and text.startswith(before) and text.endswith(after)
@@ -78,14 +78,14 @@ class Probe:
 
 
 def probe_template(template: ChatTemplate, *, with_tools: bool) -> Probe:
-    """A probe that knows the template's traits. Its `tools` are what the template takes in such a chat."""
-    # A template that loops over `tools` without asking needs an empty list for none.
+    """Returns a probe with the template's traits, and with the value of `tools` that the template accepts."""
+    # A template that loops over `tools` unconditionally needs an empty list in place of None.
     for tools in [TOOLS, None, []] if with_tools else [None, []]:
         probe = _with_content_traits(Probe(template, TemplateTraits(), tools))
         if probe.shows([USER], QUESTION):
             probe = probe.with_traits(shows_tools=bool(tools) and probe.shows([USER], NAMES[0]))
             return _with_call_traits(_with_role_traits(probe))
-    # The template needs variables that only a request can give, so it gets each chat as it comes.
+    # The template needs variables that only a request can give, so it gets each chat unchanged.
     return Probe(template, TemplateTraits(shows_tools="tools" in template.source), None)
 
 
@@ -110,13 +110,13 @@ def _with_content_traits(probe: Probe) -> Probe:
 def _with_role_traits(probe: Probe) -> Probe:
     system = message("system", CONTENT)
     second = message("system", _OTHER)
-    answer = message("assistant", "Yes.")
+    reply = message("assistant", "Yes.")
     system_messages: Literal["none", "first", "leading", "anywhere"] = "anywhere"
     if not probe.shows([system, USER], CONTENT):
         system_messages = "none"
     elif not probe.shows([system, second, USER], CONTENT, _OTHER):
         system_messages = "first"
-    elif not probe.shows([system, USER, answer, second, USER], CONTENT, _OTHER):
+    elif not probe.shows([system, USER, reply, second, USER], CONTENT, _OTHER):
         system_messages = "leading"
     # A template that prints any role shows this one too, though its model has never seen it.
     names_developer = any(f"{quote}developer{quote}" in probe.template.source for quote in "'\"")
@@ -136,7 +136,7 @@ def _with_call_traits(probe: Probe) -> Probe:
     if prints_a_dict or not probe.shows(history, value):
         probe = as_text
     if not probe.shows(history, value):
-        # Printing any role is no sign that the model knows of results, but offering it tools is.
+        # A template may print any role, so results count as shown only if it also offers the model tools.
         shows_results = probe.shows([USER, message("assistant", "Yes."), message("tool", _RESULT)], _RESULT)
         return probe.with_traits(shows_calls=False, shows_results=shows_results and probe.traits.shows_tools)
 

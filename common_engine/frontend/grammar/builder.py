@@ -1,4 +1,4 @@
-"""Writes the one llguidance grammar that an answer follows: a thought, and then a structured output or tool calls."""
+"""Builds the one llguidance grammar of a request: its reasoning, and then a structured output or tool calls."""
 
 import json
 import re
@@ -6,77 +6,82 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from common_engine.frontend.grammar.json_schema import finish_schema, prepare_schema
 from common_engine.frontend.grammar.lark import LarkWriter, literal, one_of
+from common_engine.frontend.grammar.tool_calls import ToolGrammar
 from common_engine.frontend.json_limits import checked_json
 from common_engine.frontend.output.message import OutputStructure
-from common_engine.frontend.output.parser import trigger_in_thought
+from common_engine.frontend.schema.translator import finish_schema, prepare_schema
 from common_engine.frontend.tokenizer import Tokenizer
-from common_engine.frontend.tools.grammar import ToolGrammar
 from common_engine.support.errors import RequestError, brief, first_line
 
 _LARK_START = re.compile(r"^[ \t]*(%llguidance\b|\??start[ \t]*:(?!:=))", re.MULTILINE)
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
-# vLLM's other options, each with the values that ask for what happens anyway.
+# These are vLLM's other options, each with the values that are accepted because they change nothing here.
 _OPTIONS = {"disable_any_whitespace": (True, False), "disable_fallback": (True, False)}
 
 
 @dataclass(frozen=True)
 class Grammar:
-    draft: str  # a `GrammarChecker` makes it the definition that engines take
-    param: str  # the field to blame if it does not compile
-    shape: OutputStructure  # of an answer under this grammar
+    # A `GrammarChecker` translates this first form into the definition that engines compile.
+    draft: str
+    # An error names this request field if the grammar does not compile.
+    param: str
+    # The output has this structure when it is generated under the grammar.
+    shape: OutputStructure
 
 
-def build_grammar(structured: Any, shape: OutputStructure, tokenizer: Tokenizer, param: str) -> Grammar | None:
-    """`structured` is vLLM's `structured_outputs`, and `param` is the field that it came from."""
+def build_grammar(structured: Any, structure: OutputStructure, tokenizer: Tokenizer, param: str) -> Grammar | None:
+    """Returns None if no grammar is needed. `structured` is vLLM's `structured_outputs`, from the field `param`."""
     output = None if structured is None else _output_grammar(structured, param)
-    use = shape.tool_use
-    if not output and not (use and use.guided):
+    tool_use = structure.tool_use
+    if not output and not (tool_use and tool_use.guided):
         return None
-    writer = LarkWriter(tokenizer, shape.markers)
-    calls = ToolGrammar(writer, use) if use else None
-    content_start = writer.spell(shape.format.content_start)
-    is_structured = bool(output and not (use and use.required))
-    if calls and use and use.required:
-        answer = calls.calls()
+    writer = LarkWriter(tokenizer, structure.markers)
+    calls = ToolGrammar(writer, tool_use) if tool_use else None
+    content_start = writer.markup(structure.format.content_start)
+    is_structured = bool(output and not (tool_use and tool_use.required))
+    if calls and tool_use and tool_use.required:
+        body = calls.calls()
     elif output:
-        answer = f"{content_start} {writer.include(output)}" + (f" | {calls.calls()}" if calls else "")
+        body = f"{content_start} {writer.include(output)}"
+        if calls:
+            body += f" | {calls.calls()}"
     else:
         assert calls
-        answer = _text_or_calls(writer, calls, shape)
-    shape = replace(
-        shape,
-        thinking="over" if shape.thinking == "tolerated" else shape.thinking,
-        tool_use=use and replace(use, guided=True),
+        body = _text_or_calls(writer, calls, structure)
+    structure = replace(
+        structure,
+        reasoning="over" if structure.reasoning == "tolerated" else structure.reasoning,
+        tool_use=replace(tool_use, guided=True) if tool_use else None,
         is_structured=is_structured,
     )
-    draft = writer.finish(_after_thought(writer, writer.rule(answer), calls, shape))
-    return Grammar(draft, param if is_structured else "tools", shape)
+    draft = writer.finish(_with_reasoning(writer, writer.rule(body), calls, structure))
+    return Grammar(draft, param if is_structured else "tools", structure)
 
 
-def _text_or_calls(writer: LarkWriter, calls: ToolGrammar, shape: OutputStructure) -> str:
-    format = shape.format
+def _text_or_calls(writer: LarkWriter, calls: ToolGrammar, structure: OutputStructure) -> str:
+    format = structure.format
     if not format.content_start:
         return calls.text_or_calls(may_start_with_call=True)
-    content_start = writer.spell(format.content_start)
-    content_end = f"{one_of(map(writer.spell, format.other_markup))}?" if format.other_markup else ""
+    content_start = writer.markup(format.content_start)
+    content_end = f"{one_of(map(writer.markup, format.other_markup))}?" if format.other_markup else ""
     return f"{content_start} {calls.text_or_calls(may_start_with_call=False)} {content_end} | {calls.calls()}"
 
 
-def _after_thought(writer: LarkWriter, answer: str, calls: ToolGrammar | None, shape: OutputStructure) -> str:
-    if shape.thinking == "over":
-        return answer
-    thought = f'{writer.text_through(shape.format.reasoning_end)} ("\\n" | "\\n\\n")? {answer}'
-    if calls and (trigger := trigger_in_thought(shape)):
-        thought += f" | {calls.calls_after_text(trigger)}"
-    if shape.thinking == "open":
-        return thought
-    return f'"\\n"? {writer.spell(shape.format.reasoning_start)} ({thought}) | {answer}'
+def _with_reasoning(writer: LarkWriter, body: str, calls: ToolGrammar | None, structure: OutputStructure) -> str:
+    """Returns an expression for `body`, after the unconstrained reasoning that may or must come first."""
+    if structure.reasoning == "over":
+        return body
+    reasoning = f'{writer.text_through(structure.format.reasoning_end)} ("\\n" | "\\n\\n")? {body}'
+    if calls and structure.trigger_in_reasoning:
+        reasoning += f" | {calls.calls_after_text(structure.trigger_in_reasoning)}"
+    if structure.reasoning == "open":
+        return reasoning
+    return f'"\\n"? {writer.markup(structure.format.reasoning_start)} ({reasoning}) | {body}'
 
 
 def finish_draft(draft: str) -> str:
-    """Translating a schema or GBNF can take minutes, so only a checker's process does it."""
+    """Translates a grammar's schemas and GBNF. That can take minutes, so only a checker's process does it."""
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
     definition = json.loads(draft)
@@ -99,7 +104,7 @@ def _output_grammar(structured: Any, param: str) -> dict[str, Any]:
             raise RequestError(f"{param} has {brief(key)}, which is not supported.", param)
     if len(given) != 1:
         raise RequestError(f"{param} must have exactly one of: {', '.join(_KINDS)}.", param)
-    ((kind, value),) = given.items()
+    kind, value = given.popitem()
     where = f"{param}.{kind}" if param == "structured_outputs" else param
     if kind in ("json", "json_object"):
         return {"json_schema": prepare_schema(value if kind == "json" else {"type": "object"}, where)}

@@ -1,7 +1,7 @@
-"""Tries each new grammar in a process of its own.
+"""Test-compiles each new grammar in a child process with limits on its time, memory and stack.
 
 A long chain of references overflows llguidance's stack, and some small grammars take minutes or
-gigabytes to compile. Here that costs only the request that brought them.
+gigabytes to compile. In the child process, that fails only the request that sent the grammar.
 """
 
 import hashlib
@@ -19,19 +19,19 @@ from common_engine.support.sizes import format_size
 
 MAX_COMPILE_SECONDS = 5
 _DEFAULT_MEMORY = 2 << 30
-# Less than any thread that compiles the grammar again.
+# This is less than the stack of any thread that compiles the grammar again, so what passes here is safe there.
 _STACK_BYTES = 1 << 20
-_REMEMBERED_BYTES = 16 << 20
-_BYTES_PER_VERDICT = 256
+_MAX_CACHE_BYTES = 16 << 20
+_BYTES_PER_CACHE_ENTRY = 256
 
 
-class _Verdict(NamedTuple):
+class _CheckResult(NamedTuple):
     definition: str = ""
-    fault: str = ""
+    reason: str = ""
 
 
 class GrammarChecker:
-    """Any thread may use it. It checks one new grammar at a time."""
+    """Checks one new grammar at a time, and caches the results. Any thread may use it."""
 
     def __init__(
         self, tokenizer: Tokenizer, seconds: float = MAX_COMPILE_SECONDS, memory_bytes: int = _DEFAULT_MEMORY
@@ -39,41 +39,43 @@ class GrammarChecker:
         # The process is sent the vocabulary, so that it need not import transformers.
         make_handler = partial(_make_handler, tokenizer.vocabulary())
         self.process = LimitedProcess(make_handler, ProcessLimits(seconds, memory_bytes, _STACK_BYTES))
-        self._faults = {
+        self._limit_reasons = {
             "cpu": f"it is too complex to compile within the limit of {seconds:g} s",
             "memory": f"it is too complex to compile within the limit of {format_size(memory_bytes)}",
             "stack": "it is too complex, with too long a chain of references or properties",
         }
         self._lock = threading.Lock()
-        self._verdicts: dict[bytes, _Verdict] = {}
-        self._remembered_bytes = 0
+        self._cache: dict[bytes, _CheckResult] = {}
+        self._cache_bytes = 0
 
     def known_definition(self, grammar: Grammar) -> str:
-        """Empty unless the grammar has passed before."""
-        return self._verdicts.get(_digest(grammar), _Verdict()).definition
+        """Returns the definition of a grammar that has passed before, and otherwise ''. It never blocks."""
+        return self._cache.get(_digest(grammar), _CheckResult()).definition
 
     def check(self, grammar: Grammar) -> str:
-        """Returns the definition."""
+        """Returns the definition that engines compile, or raises `RequestError` if the grammar cannot be used."""
         with self._lock:
-            if (verdict := self._verdicts.get(_digest(grammar))) is None:
-                verdict = self._try(grammar.draft)
-                self._remember(grammar, verdict)
-        if verdict.fault:
-            raise RequestError(f"{grammar.param} cannot be used: {verdict.fault}", grammar.param)
-        return verdict.definition
+            result = self._cache.get(_digest(grammar))
+            if result is None:
+                result = self._try(grammar.draft)
+                self._add_to_cache(grammar, result)
+        if result.reason:
+            raise RequestError(f"{grammar.param} cannot be used: {result.reason}", grammar.param)
+        return result.definition
 
-    def _try(self, draft: str) -> _Verdict:
+    def _try(self, draft: str) -> _CheckResult:
         try:
-            return _Verdict(*json.loads(self.process.call(draft.encode())))
+            definition, reason = json.loads(self.process.call(draft.encode()))
+            return _CheckResult(definition, reason)
         except LimitExceeded as error:
-            return _Verdict(fault=self._faults[error.resource])
+            return _CheckResult(reason=self._limit_reasons[error.resource])
 
-    def _remember(self, grammar: Grammar, verdict: _Verdict) -> None:
-        if self._remembered_bytes > _REMEMBERED_BYTES:
-            self._verdicts = {}
-            self._remembered_bytes = 0
-        self._verdicts[_digest(grammar)] = verdict
-        self._remembered_bytes += _BYTES_PER_VERDICT + len(verdict.definition) + len(verdict.fault)
+    def _add_to_cache(self, grammar: Grammar, result: _CheckResult) -> None:
+        if self._cache_bytes > _MAX_CACHE_BYTES:
+            self._cache = {}
+            self._cache_bytes = 0
+        self._cache[_digest(grammar)] = result
+        self._cache_bytes += _BYTES_PER_CACHE_ENTRY + len(result.definition) + len(result.reason)
 
 
 def _digest(grammar: Grammar) -> bytes:
@@ -86,15 +88,15 @@ def _make_handler(vocabulary: Vocabulary) -> Handler:
     try:
         compiler.vocabulary()
     except RequestError as error:
-        refusal = json.dumps(_Verdict(fault=str(error))).encode()
+        refusal = json.dumps(_CheckResult(reason=str(error))).encode()
         return lambda draft: refusal
     return partial(_compile, compiler)
 
 
 def _compile(compiler: GrammarCompiler, draft: bytes) -> bytes:
     try:
-        verdict = _Verdict(finish_draft(draft.decode()))
-        compiler.compile(verdict.definition)
+        result = _CheckResult(finish_draft(draft.decode()))
+        compiler.compile(result.definition)
     except RequestError as error:
-        verdict = _Verdict(fault=str(error))
-    return json.dumps(verdict).encode()
+        result = _CheckResult(reason=str(error))
+    return json.dumps(result).encode()

@@ -22,7 +22,7 @@ def one_of(options: Iterable[str]) -> str:
 
 
 class LarkWriter:
-    """Its methods return expressions, and keep the rules that those refer to."""
+    """Collects a grammar's rules. Its methods return Lark expressions, which refer to those rules."""
 
     def __init__(self, tokenizer: Tokenizer, markers: Iterable[str]) -> None:
         found = {marker: tokenizer.added_id(marker) for marker in markers}
@@ -38,7 +38,7 @@ class LarkWriter:
         return json.dumps({"grammars": [main, *self._included.values()]})
 
     def include(self, grammar: dict[str, Any]) -> str:
-        """An expression for a grammar of its own, such as a JSON Schema."""
+        """Returns an expression for a separate grammar, such as a JSON Schema."""
         text = json.dumps(grammar)
         # Each parameter gets a copy of the definitions that it refers to, which can multiply a schema's size.
         self._included_characters += len(text)
@@ -51,31 +51,34 @@ class LarkWriter:
         return self._define("rule", expression)
 
     def terminal(self, expression: str) -> str:
-        """The lexer does not backtrack, so free text and the markup that ends it must be one terminal."""
+        """Defines a terminal. The lexer does not backtrack, so free text and the markup that ends it must be one."""
         return self._define("TERMINAL", expression)
 
     def has_token(self, marker: str) -> bool:
         return marker in self._tokens
 
-    def spell(self, markup: str) -> str:
-        """An expression for exactly this markup, in which a tag that has a token of its own is that token."""
-        pieces = [piece for piece in self._special.split(markup) if piece]
-        spelt = [
-            f"<[{self._tokens[piece]}]>" if piece in self._tokens else _VARIABLES.get(piece) or literal(piece)
-            for piece in pieces
-        ]
-        return " ".join(spelt) or '""'
+    def markup(self, markup: str) -> str:
+        """Returns an expression for exactly this markup, in which a tag that has a token of its own is that token."""
+        expressions = []
+        for part in self._special.split(markup):
+            if part in self._tokens:
+                expressions.append(f"<[{self._tokens[part]}]>")
+            elif part in _VARIABLES:
+                expressions.append(_VARIABLES[part])
+            elif part:
+                expressions.append(literal(part))
+        return " ".join(expressions) if expressions else '""'
 
-    def spell_after(self, text: str, markup: str) -> str:
-        """Spells a user's text, in which no tag is a token, and then markup."""
+    def text_then_markup(self, text: str, markup: str) -> str:
+        """Returns an expression for a user's text, in which no tag is a token, and then markup."""
         first, *rest = self._special.split(markup)
-        return f"{literal(text + first)} {self.spell(''.join(rest))}"
+        return f"{literal(text + first)} {self.markup(''.join(rest))}"
 
     def text_through(self, marker: str) -> str:
-        """Any text and then the marker. A marker that has a token can still be spelt out, and both count."""
+        """Returns an expression for any text and then the marker, either as its token or spelt out in others."""
         spelt = self._define("spelt", f"TEXT {literal(marker)}", "[lazy]")
         starts_with_token = any(map(marker.startswith, self._tokens))
-        return f"({spelt} | TEXT {self.spell(marker)})" if starts_with_token else spelt
+        return f"({spelt} | TEXT {self.markup(marker)})" if starts_with_token else spelt
 
     def _define(self, prefix: str, expression: str, options: str = "") -> str:
         if expression not in self._names:

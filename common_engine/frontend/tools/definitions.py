@@ -1,4 +1,4 @@
-"""A request's `tools` and `tool_choice`, in the shapes of OpenAI's chat API."""
+"""Validates a request's `tools` and `tool_choice`, which have the form of OpenAI's chat API."""
 
 import re
 from collections.abc import Mapping
@@ -14,8 +14,20 @@ MAX_TOOLS_CHARACTERS = 1 << 20
 TOOL_NAME = r"[\w.:-]{1,128}"
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _KEYWORDS_THAT_ADD_ARGUMENTS = (
-    *("properties", "required", "patternProperties", "propertyNames", "unevaluatedProperties", "minProperties"),
-    *("$ref", "allOf", "anyOf", "oneOf", "not", "if", "const", "enum"),
+    "properties",
+    "required",
+    "patternProperties",
+    "propertyNames",
+    "unevaluatedProperties",
+    "minProperties",
+    "$ref",
+    "allOf",
+    "anyOf",
+    "oneOf",
+    "not",
+    "if",
+    "const",
+    "enum",
 )
 
 
@@ -24,21 +36,22 @@ class Tool:
     name: str
     parameters: Mapping[str, Any]
     strict: bool
-    place: str  # This is where the request has the parameters, for an error message.
+    place: str  # An error message names the parameters by this path in the request.
 
 
 @dataclass(frozen=True)
 class ToolUse:
-    """The calls that an answer may make."""
+    """The tool calls that a request allows or requires."""
 
     format: ToolFormat
     tools: Mapping[str, Tool]
     required: bool
     parallel: bool
-    guided: bool  # whether a grammar keeps the calls to these tools and their schemas
+    guided: bool  # If this is true, a grammar restricts the calls to these tools and their schemas.
 
 
 def read_tool_use(definitions: Any, choice: Any, parallel: bool, format: ToolFormat) -> ToolUse | None:
+    """Validates `tools` and `tool_choice`. Returns None if the model may call no tool."""
     tools = _read_tools(definitions or [])
     mode, names = _read_choice("auto" if choice is None else choice)
     for name in names or ():
@@ -49,8 +62,10 @@ def read_tool_use(definitions: Any, choice: Any, parallel: bool, format: ToolFor
         raise RequestError("tool_choice requires a call, but there are no tools to call.", "tool_choice")
     if mode == "none" or not allowed:
         return None
-    guided = mode != "auto" or len(allowed) < len(tools) or any(tool.strict for tool in allowed.values())
-    return ToolUse(format, allowed, mode != "auto", parallel and mode != "named", guided)
+    needs_grammar = mode != "auto" or len(allowed) < len(tools) or any(tool.strict for tool in allowed.values())
+    return ToolUse(
+        format, allowed, required=mode != "auto", parallel=parallel and mode != "named", guided=needs_grammar
+    )
 
 
 def _read_tools(definitions: Any) -> dict[str, Tool]:
@@ -60,8 +75,9 @@ def _read_tools(definitions: Any) -> dict[str, Tool]:
     tools: dict[str, Tool] = {}
     for index, definition in enumerate(definitions):
         tool = _read_tool(definition, f"tools[{index}]")
-        if tools.setdefault(tool.name, tool) is not tool:
+        if tool.name in tools:
             raise RequestError(f"tools has two functions named {tool.name!r}.", f"tools[{index}]")
+        tools[tool.name] = tool
     return tools
 
 
@@ -79,7 +95,12 @@ def _read_tool(definition: Any, where: str) -> Tool:
         raise RequestError(f"The parameters of {where} must be a JSON Schema of type object.", where)
     if _lists_no_arguments(parameters):
         parameters = _NO_ARGUMENTS
-    return Tool(name, {"type": "object", **parameters}, function.get("strict") is True, f"{where}.function.parameters")
+    return Tool(
+        name,
+        {"type": "object", **parameters},
+        strict=function.get("strict") is True,
+        place=f"{where}.function.parameters",
+    )
 
 
 def _lists_no_arguments(parameters: dict[str, Any]) -> bool:
@@ -91,10 +112,11 @@ def _lists_no_arguments(parameters: dict[str, Any]) -> bool:
 
 
 def _read_choice(choice: Any) -> tuple[str, list[str] | None]:
-    """The mode, and the names of the tools to which it is narrowed."""
+    """Returns the mode, and the names of the tools to which the choice is narrowed, if it is."""
     if choice in ("none", "auto", "required"):
         return choice, None
-    if (name := _name_of(choice)) is not None:
+    name = _name_of(choice)
+    if name is not None:
         return "named", [name]
     allowed = choice.get("allowed_tools") if isinstance(choice, dict) else None
     if isinstance(allowed, dict) and allowed.get("mode") in ("auto", "required"):
@@ -105,9 +127,9 @@ def _read_choice(choice: Any) -> tuple[str, list[str] | None]:
 
 
 def _function_of(value: Any) -> dict[str, Any] | None:
-    function = (
-        value.get("function") if isinstance(value, dict) and value.get("type", "function") == "function" else None
-    )
+    if not isinstance(value, dict) or value.get("type", "function") != "function":
+        return None
+    function = value.get("function")
     return function if isinstance(function, dict) else None
 
 

@@ -15,7 +15,7 @@ class ParameterFormat:
     key_start: str
     value_start: str
     value_end: str  # If it is empty, a value is a literal that shows its own end, as in Python.
-    string_start: str  # This and `string_end` stand around a string instead.
+    string_start: str  # A string stands between this and `string_end`, in place of `value_start` and `value_end`.
     string_end: str
     separator: str = ""
 
@@ -42,7 +42,7 @@ class ToolFormat:
     # The first opening and the first name end are the template's. The others are variants that models also write.
     openings: tuple[str, ...]
     name_ends: tuple[str, ...]
-    separator: str | None  # It is None if an answer can hold only one call.
+    separator: str | None  # It is None if an output can hold only one call.
     closing: str
     parameters: ParameterFormat | None = None  # It is None if the arguments are one JSON object.
     # If a whole call is a JSON object, these are the keys of its name and of its arguments.
@@ -50,13 +50,13 @@ class ToolFormat:
 
     @property
     def triggers(self) -> dict[str, str]:
-        """For each opening that can follow other text, the start of it by which it is recognised."""
+        """Maps each opening that can follow other text to its trigger: the prefix by which it is recognised."""
         found = {opening: _trigger(opening) for opening in self.openings}
         return {opening: trigger for opening, trigger in found.items() if trigger}
 
     @property
     def markers(self) -> tuple[str, ...]:
-        """The texts that may be special tokens."""
+        """The format's tags, each of which may be a special token."""
         texts = [*self.openings, *self.name_ends, self.separator or "", self.closing]
         if self.parameters:
             texts += vars(self.parameters).values()
@@ -77,7 +77,7 @@ class ToolFormat:
 
 
 def _trigger(opening: str) -> str:
-    """An opening that is only JSON or punctuation has no trigger. It counts only at the start of an answer."""
+    """An opening that is only JSON or punctuation has no trigger, so it counts only at the start of the content."""
     text = opening.partition("{")[0].partition(CALL_ID)[0].partition(CALL_NUMBER)[0].strip()
     if not text.strip("[( \n"):
         return ""
@@ -165,7 +165,7 @@ def _json_list(tag: str) -> ToolFormat:
     )
 
 
-# Each is keyed by a text that gives it away in a template or a vocabulary. The first that is found counts.
+# Each key is a marker that identifies its format in a template or a vocabulary. The first that is found counts.
 KNOWN_TOOL_FORMATS = {
     "<parameter=": _QWEN_CODER,
     "<function=": _FUNCTION_TAG,

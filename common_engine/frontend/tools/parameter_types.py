@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from common_engine.frontend.grammar.schema_keywords import rules_nothing_out
-from common_engine.frontend.grammar.schema_references import follow_pointer
+from common_engine.frontend.schema.keywords import rules_nothing_out
+from common_engine.frontend.schema.references import follow_pointer
 
 Schema = Mapping[str, Any]
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _MAX_OPTIONS = 64
-_LONGEST_COUNTED_STRING = 100_000
+_MAX_COUNTED_STRING_LENGTH = 100_000
 # A format that writes parameters one by one can enforce only these keywords on the arguments as a whole.
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 
@@ -28,7 +28,7 @@ def json_type(value: Any) -> str:
 
 
 def resolved(schema: Any, root: Schema) -> Schema:
-    """The schema with its reference replaced by what that points to, if the two do not overlap."""
+    """Returns the schema with its `$ref` replaced by the target's keywords, unless the two conflict."""
     for _ in range(_MAX_OPTIONS):
         if not isinstance(schema, Mapping):
             return {}
@@ -40,22 +40,24 @@ def resolved(schema: Any, root: Schema) -> Schema:
 
 
 def parameter_schemas(root: Schema) -> dict[str, Any]:
-    """The schema of each listed parameter, including those that only an option of a union lists."""
+    """Returns the schema of each listed parameter, including those that only an option of a union lists."""
     found: dict[str, list[Any]] = {}
     for option in _options(root, root):
         properties = option.get("properties")
-        for key, schema in properties.items() if isinstance(properties, Mapping) else ():
+        if not isinstance(properties, Mapping):
+            continue
+        for key, schema in properties.items():
             found.setdefault(key, []).append(schema)
     return {key: schemas[0] if len(schemas) == 1 else {"anyOf": schemas} for key, schemas in found.items()}
 
 
 def unenforceable_keywords(root: Schema) -> set[str]:
-    """The keywords on the arguments as a whole that a grammar for separate parameters cannot enforce."""
+    """Returns the keywords on the arguments as a whole that a grammar for separate parameters cannot enforce."""
     return constraints(resolved(root, root)).keys() - _OBJECT_KEYWORDS
 
 
 def unlisted_schema(root: Schema) -> Any:
-    """The schema of a parameter that is not listed. It is False if there can be none."""
+    """Returns the schema of a parameter that is not listed, or False if there can be none."""
     ignored = unenforceable_keywords(root)
     if "patternProperties" in ignored:  # `additionalProperties` does not apply to a key that matches a pattern.
         return True
@@ -64,7 +66,7 @@ def unlisted_schema(root: Schema) -> Any:
 
 
 def allowed_types(schema: Any, root: Schema) -> set[str]:
-    """The JSON types that a schema names. It is empty if the schema names none."""
+    """Returns the JSON types that a schema names, which may be none."""
     types: set[str] = set()
     for option in _options(schema, root):
         named = option.get("type")
@@ -77,7 +79,7 @@ def allowed_types(schema: Any, root: Schema) -> set[str]:
 
 
 def raw_string(schema: Any, root: Schema) -> RawString | None:
-    """None unless a grammar can enforce the whole schema on a string without quotes. It then asks for JSON."""
+    """Returns None unless a grammar can enforce the whole schema on an unquoted string. Other values are JSON."""
     schema = constraints(resolved(schema, root))
     is_nullable = False
     if schema.keys() == {"anyOf"} and isinstance(schema["anyOf"], list):
@@ -85,7 +87,8 @@ def raw_string(schema: Any, root: Schema) -> RawString | None:
         if len(options) != 2 or {"type": "null"} not in options:
             return None
         is_nullable = True
-        schema = options[1 - options.index({"type": "null"})]
+        options.remove({"type": "null"})
+        schema = options[0]
     named = schema.get("type")
     if named in (["string", "null"], ["null", "string"]) and not schema.keys() & {"enum", "const"}:
         is_nullable = True
@@ -96,14 +99,14 @@ def raw_string(schema: Any, root: Schema) -> RawString | None:
         is_text = isinstance(choices, list) and all(isinstance(choice, str) and choice for choice in choices)
         return RawString(choices, 0, None, is_nullable) if is_text and choices else None
     lengths = [schema[key] for key in ("minLength", "maxLength") if key in schema]
-    are_counts = all(type(length) is int and 0 <= length <= _LONGEST_COUNTED_STRING for length in lengths)
+    are_counts = all(type(length) is int and 0 <= length <= _MAX_COUNTED_STRING_LENGTH for length in lengths)
     if named and schema.keys() <= {"type", "minLength", "maxLength"} and are_counts and lengths == sorted(lengths):
         return RawString(None, schema.get("minLength", 0), schema.get("maxLength"), is_nullable)
     return None
 
 
 def standalone(schema: Any, root: Schema) -> dict[str, Any]:
-    """A parameter's schema, with its own copy of each part of the root that it refers to."""
+    """Returns a parameter's schema, with its own copy of each part of the root that it refers to."""
     names: dict[str, str] = {}
     pending: list[tuple[str, Schema]] = []
 
@@ -113,7 +116,9 @@ def standalone(schema: Any, root: Schema) -> dict[str, Any]:
         if not isinstance(value, Mapping):
             return value
         copy = {key: redirected(item) for key, item in value.items()}
-        if (target := _target(reference := value.get("$ref"), root)) is not None:
+        reference = value.get("$ref")
+        target = _target(reference, root)
+        if target is not None:
             if reference not in names:
                 names[str(reference)] = f"part{len(names)}"
                 pending.append((names[str(reference)], target))
@@ -126,13 +131,13 @@ def standalone(schema: Any, root: Schema) -> dict[str, Any]:
 
 
 def constraints(schema: Schema) -> Schema:
-    """The keywords of a schema that rule some value out."""
+    """Returns the keywords of a schema that rule some value out."""
     keywords = dict(schema)
     return {key: value for key, value in keywords.items() if not rules_nothing_out(keywords, key)}
 
 
 def _options(schema: Any, root: Schema) -> list[Schema]:
-    """The schema and those that it combines or refers to. Their number is bounded, since the parser asks each time."""
+    """Returns the schema and those that it combines or refers to. The count is bounded, as the parser asks often."""
     options: list[Schema] = [schema if isinstance(schema, Mapping) else {}]
     for option in options:  # The list grows while it is read.
         found = [_target(option.get("$ref"), root)]

@@ -1,28 +1,29 @@
-"""Reads a run of tool calls in a model's format. Whatever the format, their arguments come out as JSON."""
+"""Parses consecutive tool calls in a model's format. Whatever the format, their arguments come out as JSON."""
 
 import json
 import re
 from collections.abc import Callable
+from typing import Literal
 
-from common_engine.frontend.output.message import PartKind
-from common_engine.frontend.tools.arguments import ParameterReader
+from common_engine.frontend.tools.arguments import LiteralReader, MalformedError, ParameterReader, parse_literal
 from common_engine.frontend.tools.definitions import TOOL_NAME, ToolUse
-from common_engine.frontend.tools.incoming_text import SPACE, IncomingText, Reading
-from common_engine.frontend.tools.literals import LiteralReader, MalformedError, parse_literal
-from common_engine.frontend.tools.markup import elements
+from common_engine.frontend.tools.markup import SPACE, IncomingText, Reading, elements
+
+# The parser emits a call's name as a "call", and then its JSON as one or more "arguments".
+Emit = Callable[[Literal["call", "arguments"], str], None]
 
 _NAME = re.compile(TOOL_NAME.replace("{1,", "{0,"))
 _ARGUMENTS_KEYS = ("arguments", "parameters")
 
 
 class _Call:
-    """What was sent cannot be taken back, so a call is held until it is whole, unless it is to be streamed.
+    """One call as it is parsed. What was sent cannot be taken back, so it is held until complete unless it is streamed.
 
     Some clients run a call as soon as its arguments parse. So a streamed call gets its last brace only once it is
-    whole, and the arguments of one that breaks off are never valid JSON.
+    complete, and the arguments of one that breaks off are never valid JSON.
     """
 
-    def __init__(self, emit: Callable[[PartKind, str], None], is_streamed: bool) -> None:
+    def __init__(self, emit: Emit, is_streamed: bool) -> None:
         self.name = ""
         self.is_sent = False
         self._emit = emit
@@ -40,7 +41,7 @@ class _Call:
             self._unsent = ["}"] if unsent.endswith("}") else []
 
     def finish(self) -> None:
-        """Sends what is left of a call that is whole."""
+        """Sends what is left of a complete call."""
         self._send("".join(self._unsent))
 
     def _send(self, arguments: str) -> None:
@@ -51,45 +52,44 @@ class _Call:
 
 
 class ToolCallParser:
-    def __init__(
-        self, text: IncomingText, use: ToolUse, emit: Callable[[PartKind, str], None], *, streams: bool
-    ) -> None:
-        self.has_whole_call = False  # It is false again if a call that was partly sent breaks off.
+    def __init__(self, text: IncomingText, tool_use: ToolUse, emit: Emit, *, is_streamed: bool) -> None:
+        self.has_complete_call = False  # It is false again if a call that was partly sent breaks off.
         self._text = text
-        self._use = use
-        self._format = use.format
+        self._tool_use = tool_use
+        self._format = tool_use.format
         self._emit = emit
-        # Under a grammar, a call can only be cut short, and is returned as far as it got.
-        self._streams = streams or use.guided
+        # Under a grammar a call cannot be malformed, only truncated, and is then returned as far as it got.
+        self._is_streamed = is_streamed or tool_use.guided
         self._literals = LiteralReader(text)
 
     def read(self, openings: list[str]) -> Reading[tuple[int, str]]:
         """Reads the calls that start here. Returns their number, and the text of a malformed call that follows them."""
-        count = 0
+        num_calls = 0
         while True:
-            call = _Call(self._emit, self._streams)
+            call = _Call(self._emit, self._is_streamed)
             recording: list[str] = []
             self._text.recording = recording
             try:
-                is_call = yield from self._read_call(call, openings, is_first=count == 0)
+                is_call = yield from self._read_call(call, openings, is_first=num_calls == 0)
             except MalformedError:
-                self.has_whole_call &= not call.is_sent
-                if call.is_sent and (self._use.guided or self._text.is_cut_short):
-                    return count, ""
-                return count, "".join(recording)
+                if call.is_sent:
+                    self.has_complete_call = False
+                if call.is_sent and (self._tool_use.guided or self._text.is_truncated):
+                    return num_calls, ""
+                return num_calls, "".join(recording)
             finally:
                 self._text.recording = None
             if not is_call:
                 break
             call.finish()
-            count += 1
-            self.has_whole_call = True
-            if not self._use.parallel:
-                return count, ""
+            num_calls += 1
+            self.has_complete_call = True
+            if not self._tool_use.parallel:
+                return num_calls, ""
             openings = self._separators()
-        if count:
+        if num_calls:
             yield from self._read_closing()
-        return count, ""
+        return num_calls, ""
 
     def _separators(self) -> list[str]:
         separator = self._format.separator
@@ -125,11 +125,12 @@ class ToolCallParser:
         if start is None:
             return False
         start = yield from text.run_end(SPACE, start)
-        run = text.seen(start, (yield from text.run_end(_NAME, start)))
+        run_end = yield from text.run_end(_NAME, start)
+        run = text.seen(start, run_end)
         for name_end in self._format.name_ends:
             # The markup after a name can start with a character that names have too, as in `weather:0`.
             name = run.rpartition(name_end[0])[0] if name_end[:1] in (":", ".", "-") else run
-            if not name or not (takes_any_name or name in self._use.tools):
+            if not name or not (takes_any_name or name in self._tool_use.tools):
                 continue
             end = yield from text.markup_end(name_end, start + len(name))
             if end is not None and (yield from self._read_arguments(call, name, end)):
@@ -140,8 +141,10 @@ class ToolCallParser:
         """Returns false, having taken nothing, if no arguments start at the offset."""
         text = self._text
         if self._format.parameters:
-            tool = self._use.tools.get(name)
-            reader = ParameterReader(text, self._format, tool.parameters if tool else {}, guided=self._use.guided)
+            tool = self._tool_use.tools.get(name)
+            reader = ParameterReader(
+                text, self._format, tool.parameters if tool else {}, has_grammar=self._tool_use.guided
+            )
             if not (yield from reader.can_follow(offset)):
                 return False
             reading = reader.read(call.add_arguments)
@@ -155,14 +158,17 @@ class ToolCallParser:
         return True
 
     def _read_json_call(self, call: _Call, opening: str, takes_any_name: bool) -> Reading[bool]:
-        """The keys may come in any order, and the calls in a list whether or not the format has one."""
+        """Reads a call that is one JSON object. Its keys may come in any order, and it may be in a list."""
         text = self._text
         lead = (opening.rpartition("{")[0] if "{" in opening else opening).rstrip().removesuffix("[")
         start = yield from text.markup_end(lead)
         if start is None:
             return False
-        start = (yield from text.markup_end("[", start)) or start
-        if not (start := (yield from text.markup_end("{", start))):
+        after_bracket = yield from text.markup_end("[", start)
+        if after_bracket is not None:
+            start = after_bracket
+        start = yield from text.markup_end("{", start)
+        if start is None:
             return False
         text.take(start)
         has_arguments = yield from self._read_members(call, takes_any_name)
@@ -181,7 +187,7 @@ class ToolCallParser:
         return not (yield from self._text.next_visible())
 
     def _read_members(self, call: _Call, takes_any_name: bool) -> Reading[bool]:
-        """Returns whether the arguments were among them."""
+        """Reads the members of a call's JSON object, and returns whether the arguments were among them."""
         assert self._format.json_keys
         name_key, arguments_key = self._format.json_keys
         has_arguments = False
@@ -194,7 +200,7 @@ class ToolCallParser:
                 name = yield from self._read_value()
                 if not isinstance(name, str) or not re.fullmatch(TOOL_NAME, name):
                     raise MalformedError
-                if not (takes_any_name or name in self._use.tools):
+                if not (takes_any_name or name in self._tool_use.tools):
                     raise MalformedError
                 call.name = name
             elif has_arguments or key in ("type", "id") or f'"{key}"' in self._format.write([("", {})]):
@@ -210,7 +216,9 @@ class ToolCallParser:
             return
         # Some models write the object as a string, as OpenAI's API does.
         value = yield from self._read_value()
-        arguments = parse_literal(value) if value and isinstance(value, str) else value or {}
+        arguments = value or {}
+        if isinstance(arguments, str):
+            arguments = parse_literal(arguments)
         if not isinstance(arguments, dict):
             raise MalformedError
         call.add_arguments(json.dumps(arguments, ensure_ascii=False).encode(errors="backslashreplace").decode())

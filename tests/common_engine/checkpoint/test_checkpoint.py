@@ -23,7 +23,7 @@ SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 
 
 def write_files(folder, version, *others):
-    """Each file of a sharded model says which version it belongs to."""
+    """Writes a sharded model, each of whose files says which version it belongs to."""
     for name in ("config.json", "tokenizer.json", *SHARDS, *others):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(json.dumps({"name": name, "version": version}))
@@ -54,7 +54,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def go_offline():
-    constants.HF_HUB_OFFLINE = True  # the fixture puts it back
+    constants.HF_HUB_OFFLINE = True  # The `hub` fixture restores it.
 
 
 def test_weights_come_from_the_commit_of_the_cached_config(hub, tmp_path):

@@ -17,19 +17,19 @@ NAMED = NodeSettings(model="open/tiny", revision="b" * 40)
 
 @pytest.fixture
 def directory(tmp_path, monkeypatch):
-    """Each look at the hub finds a new commit."""
+    """A directory, with a hub that resolves a revision to a new commit each time it is asked."""
     numbers = itertools.count(1)
     monkeypatch.setattr(hub, "resolve_commit", lambda source, config_name: f"{next(numbers):040x}")
     monkeypatch.setattr(commit_agreement, "_REFILL_SECONDS", 0.05)
     monkeypatch.setattr(commit_agreement, "HEARTBEAT_SECONDS", 0.05)
     # One renewal stands for the thread, which would outlive the test.
-    monkeypatch.setattr(commit_agreement, "_keep_in_background", commit_agreement._renew)
+    monkeypatch.setattr(commit_agreement, "_renew_in_background", commit_agreement._renew)
     return FolderDirectory(tmp_path, "one")
 
 
 def test_processes_that_start_together_take_one_commit(directory):
-    with ThreadPoolExecutor(8) as pool:
-        starts = [pool.submit(pin, MODEL, directory) for pin in (pin_model, pin_model_and_adapters) * 4]
+    with ThreadPoolExecutor(8) as threads:
+        starts = [threads.submit(pin, MODEL, directory) for pin in (pin_model, pin_model_and_adapters) * 4]
     (commit,) = {start.result().revision for start in starts}
     assert pin_model_and_adapters(MODEL, directory).revision == commit
 

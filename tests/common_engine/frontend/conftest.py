@@ -19,6 +19,6 @@ def frontend(folder):
 
 @pytest.fixture(scope="session")
 def frontend_with(tiny_model):
-    """Gives the tiny model's frontend with a chat template, or with its own for None."""
+    """Returns a function that makes the tiny model's input processor with a chat template, or its own for None."""
     checkpoint = Checkpoint.open(ModelSettings(model=str(tiny_model)))
     return functools.cache(lambda template: InputProcessor(checkpoint, template))

@@ -27,7 +27,7 @@ ONLY_THE_LAST_SYSTEM_MESSAGE = (
     "{% for m in messages if m.role != 'system' %}<{{ m.role }}>{{ m.content }}{% endfor %}"
 )
 NO_SECOND_SYSTEM_MESSAGE = "{% for m in messages[1:] if m.role == 'system' %}" + _REFUSE + "{% endfor %}" + _PLAIN
-# As in Mistral's templates, calls and their results do not count as turns.
+# As in Mistral's templates, calls and their results are exempt from the rule that roles alternate.
 _ALTERNATES = (
     "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
     "{% if (m.role == 'user') != (loop.index0 is even) %}" + _REFUSE + "{% endif %}{% endfor %}"
@@ -42,7 +42,7 @@ def render(frontend_with):
     return render
 
 
-def says(role, content):
+def message(role, content):
     return {"role": role, "content": content}
 
 
@@ -57,12 +57,17 @@ def test_a_template_renders_parallel_calls_and_their_results(render, name):
 @pytest.mark.parametrize("content", ["Hello there", [{"type": "text", "text": text} for text in ("Hello ", "there")]])
 def test_a_template_that_loops_over_parts_gets_the_text(render, content):
     template = "{% for m in messages %}<{{ m.role }}>{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
-    messages = [says("system", "Be brief."), says("user", content), says("assistant", "Hi"), says("user", content)]
+    messages = [
+        message("system", "Be brief."),
+        message("user", content),
+        message("assistant", "Hi"),
+        message("user", content),
+    ]
     assert render(template, messages).text == "<system>Be brief.<user>Hello there<assistant>Hi<user>Hello there"
 
 
 def test_parts_are_joined_for_a_template_that_takes_strings(render):
-    assert render(_PLAIN, [says("user", [{"type": "text", "text": text} for text in "ab"])]).text == "<user>a\nb"
+    assert render(_PLAIN, [message("user", [{"type": "text", "text": text} for text in "ab"])]).text == "<user>a\nb"
 
 
 @pytest.mark.parametrize("own_tools", ["", _TOOLS], ids=["ignores tools", "shows tools"])
@@ -72,18 +77,18 @@ def test_parts_are_joined_for_a_template_that_takes_strings(render):
     ids=["prints the last", "refuses a second", "refuses any"],
 )
 def test_system_and_developer_messages_and_tools_are_all_kept(render, template, own_tools):
-    messages = [says("system", "Be brief."), says("developer", "Use French."), *HELLO]
-    messages += [says("assistant", "Salut"), says("system", "Be kind."), says("user", "Again")]
+    messages = [message("system", "Be brief."), message("developer", "Use French."), *HELLO]
+    messages += [message("assistant", "Salut"), message("system", "Be kind."), message("user", "Again")]
     text = render(own_tools + template, messages, tools=TOOLS).text
     words = ("Be brief.", "Use French.", "Be kind.", "The time.", "Hello", "Again")
     assert [text.count(word) for word in words] == [1] * len(words)
 
 
 def test_neighbours_are_merged_only_if_roles_must_alternate(render):
-    messages = [says("user", "One"), says("user", "Two")]
+    messages = [message("user", "One"), message("user", "Two")]
     assert render(_ALTERNATES + _PLAIN, messages).text == "<user>One\n\nTwo"
     assert render(_PLAIN, messages).text == "<user>One<user>Two"
-    assert render(_ALTERNATES + _PLAIN, [says("assistant", "Hi"), *HELLO]).text == "<user><assistant>Hi<user>Hello"
+    assert render(_ALTERNATES + _PLAIN, [message("assistant", "Hi"), *HELLO]).text == "<user><assistant>Hi<user>Hello"
 
 
 @pytest.mark.parametrize(
@@ -95,7 +100,7 @@ def test_neighbours_are_merged_only_if_roles_must_alternate(render):
     ids=["ignores tools", "shows tools"],
 )
 def test_the_user_can_speak_after_a_result_though_roles_must_alternate(render, template, ending):
-    assert render(_ALTERNATES + template, [*HISTORY, says("user", "Thanks")], tools=TOOLS).text.endswith(ending)
+    assert render(_ALTERNATES + template, [*HISTORY, message("user", "Thanks")], tools=TOOLS).text.endswith(ending)
 
 
 def test_a_tool_needs_no_description_or_parameters_though_the_template_reads_them(render):
@@ -136,17 +141,17 @@ def test_tool_choice_none_hides_the_tools(render, template):
 
 
 @pytest.mark.parametrize(
-    ("variables", "thinking"), [({}, "expected"), ({"open": True}, "open"), ({"enable_thinking": False}, "over")]
+    ("variables", "state"), [({}, "expected"), ({"open": True}, "open"), ({"enable_thinking": False}, "over")]
 )
-def test_the_prompts_ending_says_whether_a_thought_is_open(render, variables, thinking):
-    assert render(templates.THINKING, variables=variables).shape.thinking == thinking
+def test_the_prompts_ending_says_whether_reasoning_is_open(render, variables, state):
+    assert render(templates.THINKING, variables=variables).shape.reasoning == state
 
 
 def test_a_final_message_can_be_continued(render):
     messages = [*HELLO, {"role": "assistant", "content": "Well, "}]
     assert render(None, messages, continue_final_message=True).text.endswith("<|turn|>assistant\nWell, ")
     messages[1]["content"] = "<think>\nLet me"
-    assert render(None, messages, continue_final_message=True).shape.thinking == "open"
+    assert render(None, messages, continue_final_message=True).shape.reasoning == "open"
 
 
 def test_a_template_cannot_be_made_to_write_without_end(render):
@@ -183,3 +188,16 @@ def test_a_template_file_reads_the_same_however_it_was_saved(render, tmp_path, e
     assert render(str(tmp_path / "t.jinja")) == render(templates.HERMES)
     with pytest.raises(StartupError, match="Check --chat-template"):
         render(str(tmp_path / "missing.jinja"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_template_file_of_unusual_symbols_is_read_exactly(render, tmp_path, encoding):
+    symbols = "◁▁\uff5cé▷世\x01🙂" * 200
+    (tmp_path / "t.jinja").write_text(symbols + _PLAIN, encoding)
+    assert render(str(tmp_path / "t.jinja")).text == symbols + "<user>Hello"
+
+
+def test_a_template_file_in_a_legacy_encoding_is_refused(render, tmp_path):
+    (tmp_path / "t.jinja").write_text("Répondez en français. " + _PLAIN, "latin-1")
+    with pytest.raises(StartupError, match="it is not UTF-8"):
+        render(str(tmp_path / "t.jinja"))

@@ -1,4 +1,4 @@
-"""Formats that are learned from a template: the parser and the grammar must both agree with what it renders."""
+"""Formats that are detected from a template: the parser and the grammar must both agree with what it renders."""
 
 import json
 import pickle
@@ -17,8 +17,7 @@ from common_engine.frontend.chat.template import load_templates
 from common_engine.frontend.grammar.builder import build_grammar, finish_draft
 from common_engine.frontend.grammar.matcher import GrammarCompiler
 from common_engine.frontend.output.choice import ChoiceReader
-from common_engine.frontend.output.message import AssistantMessage
-from common_engine.frontend.output.parser import OutputParser
+from common_engine.frontend.output.message import AssistantMessage, OutputParser
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.protocol.events import Token
 from common_engine.protocol.params import SamplingParams
@@ -49,30 +48,48 @@ STRICT_TOOLS = [
 ]
 TRIP = {"note": ' It\'s "東京"\n<b> \\ {', "code": "12", "days": 3, "seat": None, "bags": [{"tag": "1", "big": True}]}
 MARKERS = [
-    *("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|python_tag|>"),
-    *("<|calls|>", "<|do|>", "<|with|>", "<|done|>", "<k>", "</k>", "<v>", "</v>", "<q>"),
-    *("<|start|>", "<|channel|>", "<|message|>", "<|end|>"),
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "</tool_call>",
+    "[TOOL_CALLS]",
+    "[CALL_ID]",
+    "[ARGS]",
+    "<|python_tag|>",
+    "<|calls|>",
+    "<|do|>",
+    "<|with|>",
+    "<|done|>",
+    "<k>",
+    "</k>",
+    "<v>",
+    "</v>",
+    "<q>",
+    "<|start|>",
+    "<|channel|>",
+    "<|message|>",
+    "<|end|>",
 ]
 
 
-def calls_of(answer):
-    return [(call.name, json.loads(call.arguments)) for call in answer.calls]
+def calls_of(parsed):
+    return [(call.name, json.loads(call.arguments)) for call in parsed.calls]
 
 
-def parse_at_every_split(shape, text):
+def parse_at_every_split(structure, text):
     results = []
-    for pieces in (text, *([text[:cut], text[cut:]] for cut in range(len(text)))):
-        parser = OutputParser(shape)
-        answer = AssistantMessage.of(
-            [part for piece in pieces for part in parser.feed(piece)] + parser.feed("", last=True)
+    for chunks in (text, *([text[:cut], text[cut:]] for cut in range(len(text)))):
+        parser = OutputParser(structure)
+        parsed = AssistantMessage.of(
+            [part for chunk in chunks for part in parser.feed(chunk)] + parser.feed("", last=True)
         )
-        results.append((answer.reasoning, answer.content, calls_of(answer)))
+        results.append((parsed.reasoning, parsed.content, calls_of(parsed)))
     assert results == results[:1] * len(results)
     return results[0]
 
 
-def rendered_answer(frontend, **message):
-    """What the template writes for an assistant's message, after the generation prompt."""
+def rendered_output(frontend, **message):
+    """Returns what the template writes for an assistant's message, after the generation prompt."""
     prompt = frontend.render_chat(Chat(messages=HELLO, tools=STRICT_TOOLS)).text
     chat = Chat(messages=[*HELLO, {"role": "assistant", **message}], tools=STRICT_TOOLS, add_generation_prompt=False)
     return frontend.render_chat(chat).text.removeprefix(prompt).removesuffix("</s>")
@@ -83,39 +100,38 @@ def test_calls_that_a_template_renders_parse_back(frontend_with, name):
     frontend = frontend_with(CALL_FORMATS[name])
     calls = [("book", TRIP), ("book_all", {}), ("book", {"days": 1})][: 1 if name in ("llama 3", "channels") else 3]
     listed = [{"id": "a1", "function": {"name": tool, "arguments": json.dumps(value)}} for tool, value in calls]
-    shape = pickle.loads(pickle.dumps(frontend.render_chat(Chat(messages=HELLO, tools=STRICT_TOOLS)).shape))
-    assert parse_at_every_split(shape, rendered_answer(frontend, tool_calls=listed)) == ("", "", calls)
+    structure = pickle.loads(pickle.dumps(frontend.render_chat(Chat(messages=HELLO, tools=STRICT_TOOLS)).shape))
+    assert parse_at_every_split(structure, rendered_output(frontend, tool_calls=listed)) == ("", "", calls)
 
 
-def thinking(before, after, generation_prompt=""):
-    thought = "{% if m.reasoning_content %}" + before + "{{ m.reasoning_content }}" + after + "{% endif %}"
-    return (
-        templates.with_calls("", sort_delay="<|turn|>{{ m.role }}\n" + thought + "{{ m.content }}") + generation_prompt
-    )
+def with_reasoning(before, after, generation_prompt=""):
+    reasoning = "{% if m.reasoning_content %}" + before + "{{ m.reasoning_content }}" + after + "{% endif %}"
+    header = "<|turn|>{{ m.role }}\n"
+    return templates.with_calls("", message=header + reasoning + "{{ m.content }}") + generation_prompt
 
 
 @pytest.mark.parametrize(
     "template",
     [
-        thinking("<muse>\n", "\n</muse>\n\n"),
-        thinking("<muse>", "</muse>", "{{ '<muse>' if add_generation_prompt }}"),
-        thinking("Let me see: ", "\n[MY ANSWER]\n"),
+        with_reasoning("<muse>\n", "\n</muse>\n\n"),
+        with_reasoning("<muse>", "</muse>", "{{ '<muse>' if add_generation_prompt }}"),
+        with_reasoning("Let me see: ", "\n[MY ANSWER]\n"),
         templates.CHANNELS,
     ],
     ids=["tags", "opened by the prompt", "words", "channels"],
 )
-def test_a_thought_that_a_template_renders_parses_back(frontend_with, template):
+def test_reasoning_that_a_template_renders_parses_back(frontend_with, template):
     frontend = frontend_with(template)
-    text = rendered_answer(frontend, reasoning="Is 1 < 2?\n\nYes.", content="It is.")
-    shape = frontend.render_chat(Chat(messages=HELLO)).shape
-    assert parse_at_every_split(shape, text) == ("Is 1 < 2?\n\nYes.", "It is.", [])
+    text = rendered_output(frontend, reasoning="Is 1 < 2?\n\nYes.", content="It is.")
+    structure = frontend.render_chat(Chat(messages=HELLO)).shape
+    assert parse_at_every_split(structure, text) == ("Is 1 < 2?\n\nYes.", "It is.", [])
 
 
 def test_formats_that_a_template_only_names_are_known(frontend_with):
     prompt = "Think in [THINK] and [/THINK]. Call with <function=name><parameter=key>. {{ tools | tojson }}"
-    shape = frontend_with(prompt + templates.NO_SYSTEM_ROLE).render_chat(Chat(messages=HELLO, tools=TOOLS)).shape
+    structure = frontend_with(prompt + templates.NO_SYSTEM_ROLE).render_chat(Chat(messages=HELLO, tools=TOOLS)).shape
     call = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
-    assert parse_at_every_split(shape, f"[THINK]Hm.[/THINK]So:{call}") == (
+    assert parse_at_every_split(structure, f"[THINK]Hm.[/THINK]So:{call}") == (
         "Hm.",
         "So:",
         [("weather", {"city": "Oslo"})],
@@ -123,46 +139,50 @@ def test_formats_that_a_template_only_names_are_known(frontend_with):
 
 
 def test_text_before_a_call_on_another_channel_is_content(frontend_with):
-    shape = frontend_with(templates.CHANNELS).render_chat(Chat(messages=HELLO, tools=TOOLS)).shape
-    turns = ["analysis<|message|>Hm.", "commentary<|message|>Wait.", "commentary to=functions.clock json<|message|>{}"]
-    text = "<|end|><|start|>assistant".join("<|channel|>" + turn for turn in turns)
-    assert parse_at_every_split(shape, text) == ("Hm.", "Wait.", [("clock", {})])
+    structure = frontend_with(templates.CHANNELS).render_chat(Chat(messages=HELLO, tools=TOOLS)).shape
+    messages = [
+        "analysis<|message|>Hm.",
+        "commentary<|message|>Wait.",
+        "commentary to=functions.clock json<|message|>{}",
+    ]
+    text = "<|end|><|start|>assistant".join("<|channel|>" + message for message in messages)
+    assert parse_at_every_split(structure, text) == ("Hm.", "Wait.", [("clock", {})])
 
 
-class Guided:
-    """Answers under a request's grammar, read as the router reads them."""
+class GrammarHarness:
+    """Checks or samples outputs under a request's grammar, and parses them as the router does."""
 
     def __init__(self, vocabulary, template, structured=None, **chat):
         self._tokenizer, compiler = vocabulary
-        shape = ChatRenderer(*load_templates(self._tokenizer, template)).render(Chat(messages=HELLO, **chat)).shape
-        grammar = build_grammar(structured, shape, self._tokenizer, "structured_outputs")
-        self.shape = grammar.shape
+        structure = ChatRenderer(*load_templates(self._tokenizer, template)).render(Chat(messages=HELLO, **chat)).shape
+        grammar = build_grammar(structured, structure, self._tokenizer, "structured_outputs")
+        self.structure = grammar.shape
         self._matcher = compiler.compile(finish_draft(grammar.draft))
 
     def read(self, text):
-        """The content and the calls, or None if the grammar forbids the text."""
+        """Returns the content and the calls, or None if the grammar forbids the text."""
         tokens = [*self._tokenizer.encode(text, add_special_tokens=False), END_TOKEN]
-        return self._answer(tokens) if self._matcher.validate_tokens(tokens) == len(tokens) else None
+        return self._parse(tokens) if self._matcher.validate_tokens(tokens) == len(tokens) else None
 
-    def sample(self, chance):
+    def sample(self, rng):
         matcher = self._matcher.deep_copy()
         tokens = []
         for _ in range(2000):
             bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
             if bits[END_TOKEN]:
                 break
-            tokens.append(chance.choice(bits.nonzero()[0].tolist()))
+            tokens.append(rng.choice(bits.nonzero()[0].tolist()))
             matcher.consume_token(tokens[-1])
-        return self._answer([*tokens, END_TOKEN])
+        return self._parse([*tokens, END_TOKEN])
 
-    def _answer(self, tokens):
-        reader = ChoiceReader(self._tokenizer, Request([1], SamplingParams()), self.shape)
+    def _parse(self, tokens):
+        reader = ChoiceReader(self._tokenizer, Request([1], SamplingParams()), self.structure)
         parts = []
         for token in tokens:
             if not reader.finished:
                 parts += reader.read(Token(0, 0, token, finish_reason="stop" if token == END_TOKEN else None)).parts
-        answer = AssistantMessage.of(parts)
-        return answer.content, calls_of(answer)
+        parsed = AssistantMessage.of(parts)
+        return parsed.content, calls_of(parsed)
 
 
 @pytest.fixture(scope="module", params=["spelt out", "special tokens"])
@@ -177,13 +197,13 @@ def vocabulary(request, tiny_model, tmp_path_factory):
 
 @pytest.mark.parametrize("name", sorted(CALL_FORMATS.keys() - {"channels"}))
 def test_every_forced_call_fits_its_schema(vocabulary, name):
-    # The prompt ends the thought, which random tokens would never do.
+    # The prompt ends the reasoning, which random tokens would never do.
     template = CALL_FORMATS[name] + "{{ '</think>' if add_generation_prompt }}"
-    guided = Guided(vocabulary, template, tools=STRICT_TOOLS, tool_choice="required")
-    chance = random.Random(0)
+    harness = GrammarHarness(vocabulary, template, tools=STRICT_TOOLS, tool_choice="required")
+    rng = random.Random(0)
     keys = set()
     for _ in range(40):
-        content, calls = guided.sample(chance)
+        content, calls = harness.sample(rng)
         assert (content, bool(calls)) == ("", True)
         for tool, arguments in calls:
             assert jsonschema.Draft202012Validator(SCHEMAS[tool]).is_valid(arguments), arguments
@@ -194,33 +214,33 @@ def test_every_forced_call_fits_its_schema(vocabulary, name):
 @pytest.mark.parametrize("name", CALL_FORMATS)
 @pytest.mark.parametrize("structured", [None, {"json": {"type": "string"}}], ids=["strict", "beside a schema"])
 def test_under_auto_a_grammar_takes_text_or_right_calls(vocabulary, name, structured):
-    guided = Guided(vocabulary, CALL_FORMATS[name], structured, tools=STRICT_TOOLS)
-    write = guided.shape.tool_use.format.write
+    harness = GrammarHarness(vocabulary, CALL_FORMATS[name], structured, tools=STRICT_TOOLS)
+    write = harness.structure.tool_use.format.write
     calls = [("book", TRIP), ("book_all", {})][: 1 if name == "channels" else 2]
-    content_start = guided.shape.format.content_start
-    assert guided.read(write(calls)) == ("", calls)
+    content_start = harness.structure.format.content_start
+    assert harness.read(write(calls)) == ("", calls)
     for wrong in ({"days": 10}, {"code": "12"}, {"days": 1, "other": 1}, {"note": "", "days": 1}):
-        assert guided.read(write([("book", wrong)])) is None
-    assert guided.read(content_start + '"42"') == ('"42"', [])
-    assert guided.read(content_start + "Hello") == (None if structured else ("Hello", []))
+        assert harness.read(write([("book", wrong)])) is None
+    assert harness.read(content_start + '"42"') == ('"42"', [])
+    assert harness.read(content_start + "Hello") == (None if structured else ("Hello", []))
 
 
 def test_text_after_calls_under_a_grammar_is_left_out(vocabulary):
-    guided = Guided(vocabulary, templates.HERMES, tools=STRICT_TOOLS)
+    harness = GrammarHarness(vocabulary, templates.HERMES, tools=STRICT_TOOLS)
     calls = [("book_all", {})]
-    assert guided.read(guided.shape.tool_use.format.write(calls) + " And so on.") == ("", calls)
+    assert harness.read(harness.structure.tool_use.format.write(calls) + " And so on.") == ("", calls)
 
 
 def test_a_structured_output_may_quote_the_start_of_a_call(vocabulary):
-    guided = Guided(vocabulary, templates.XML, {"json": {"type": "string"}}, tools=TOOLS)
-    assert guided.read('"<function=clock></function>"') == ('"<function=clock></function>"', [])
+    harness = GrammarHarness(vocabulary, templates.XML, {"json": {"type": "string"}}, tools=TOOLS)
+    assert harness.read('"<function=clock></function>"') == ('"<function=clock></function>"', [])
 
 
-def test_under_a_grammar_a_call_can_end_a_thought(vocabulary):
-    guided = Guided(vocabulary, templates.THINKING, tools=STRICT_TOOLS, variables={"open": True})
-    write = guided.shape.tool_use.format.write
-    assert guided.read("Hm." + write([("book_all", {})])) == ("", [("book_all", {})])
-    assert guided.read("Hm." + write([("book", {})])) is None
+def test_under_a_grammar_a_call_can_end_reasoning(vocabulary):
+    harness = GrammarHarness(vocabulary, templates.THINKING, tools=STRICT_TOOLS, variables={"open": True})
+    write = harness.structure.tool_use.format.write
+    assert harness.read("Hm." + write([("book_all", {})])) == ("", [("book_all", {})])
+    assert harness.read("Hm." + write([("book", {})])) is None
 
 
 @pytest.mark.parametrize(
@@ -231,14 +251,14 @@ def test_under_a_grammar_a_call_can_end_a_thought(vocabulary):
     ],
 )
 def test_what_a_tagged_format_cannot_enforce_is_refused_only_if_strict(vocabulary, parameters, place):
-    def guided(strict):
+    def harness(strict):
         tools = [{"type": "function", "function": {"name": "f", "parameters": parameters, "strict": strict}}]
-        return Guided(vocabulary, templates.XML, tools=tools, tool_choice="required")
+        return GrammarHarness(vocabulary, templates.XML, tools=tools, tool_choice="required")
 
     with pytest.raises(RequestError, match=place):
-        guided(True)
-    lenient = guided(False)
-    assert lenient.read(lenient.shape.tool_use.format.write([("f", {"a": [1]})])) == ("", [("f", {"a": [1]})])
+        harness(True)
+    lenient = harness(False)
+    assert lenient.read(lenient.structure.tool_use.format.write([("f", {"a": [1]})])) == ("", [("f", {"a": [1]})])
 
 
 @pytest.mark.parametrize("name", ["hermes", "xml"])
@@ -256,6 +276,6 @@ def test_what_a_tagged_format_cannot_enforce_is_refused_only_if_strict(vocabular
 )
 def test_a_forced_call_can_have_every_key_that_its_schema_allows(vocabulary, name, parameters, arguments):
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
-    guided = Guided(vocabulary, CALL_FORMATS[name], tools=tools, tool_choice="required")
+    harness = GrammarHarness(vocabulary, CALL_FORMATS[name], tools=tools, tool_choice="required")
     calls = [("f", arguments)]
-    assert guided.read(guided.shape.tool_use.format.write(calls)) == ("", calls)
+    assert harness.read(harness.structure.tool_use.format.write(calls)) == ("", calls)

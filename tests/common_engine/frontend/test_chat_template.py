@@ -40,21 +40,21 @@ def open_frontend(folder, template=None):
 
 
 @pytest.fixture(scope="module")
-def theirs(tiny_model):
+def reference(tiny_model):
     return transformers.AutoTokenizer.from_pretrained(tiny_model)
 
 
 @pytest.mark.parametrize("generation_prompt", [True, False])
 def test_a_chat_has_the_ids_of_apply_chat_template(folder, frontend, generation_prompt):
-    theirs = transformers.AutoTokenizer.from_pretrained(folder)
-    expected = theirs.apply_chat_template(MESSAGES, add_generation_prompt=generation_prompt, return_dict=False)
+    reference = transformers.AutoTokenizer.from_pretrained(folder)
+    expected = reference.apply_chat_template(MESSAGES, add_generation_prompt=generation_prompt, return_dict=False)
     assert ids_of(frontend, messages=MESSAGES, add_generation_prompt=generation_prompt) == expected
 
 
 @pytest.mark.parametrize("name", sorted(templates.CALL_FORMATS.keys() - {"arguments as text", "name in the id"}))
-def test_a_template_keeps_its_own_tool_prompt(frontend_with, theirs, name):
+def test_a_template_keeps_its_own_tool_prompt(frontend_with, reference, name):
     template = templates.CALL_FORMATS[name]
-    expected = theirs.apply_chat_template(TOOL_LOOP, TOOLS, chat_template=template, add_generation_prompt=True)
+    expected = reference.apply_chat_template(TOOL_LOOP, TOOLS, chat_template=template, add_generation_prompt=True)
     assert ids_of(frontend_with(template), messages=TOOL_LOOP, tools=TOOLS) == expected["input_ids"]
 
 
@@ -77,10 +77,10 @@ def test_transformers_chooses_among_named_templates(tiny_model, tmp_path, layout
             (folder / path).write_text(source)
     else:
         edit_json(folder / layout, chat_template=[{"name": name, "template": each} for name, each in named.items()])
-    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    reference = transformers.AutoTokenizer.from_pretrained(folder)
     frontend = open_frontend(folder)
     for tools in (None, TOOLS):
-        expected = theirs.apply_chat_template(MESSAGES, tools, add_generation_prompt=True, return_dict=False)
+        expected = reference.apply_chat_template(MESSAGES, tools, add_generation_prompt=True, return_dict=False)
         assert ids_of(frontend, messages=MESSAGES, tools=tools) == expected
     assert open_frontend(folder, "rag").render_chat(Chat(messages=MESSAGES[2:])).text == "Cite: Again"
 
@@ -89,8 +89,8 @@ def test_a_model_can_have_special_tokens_in_messages_read_as_text(tiny_model, tm
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     edit_json(folder / "tokenizer_config.json", sanitize_control_tokens=True)
     messages = [{"role": "user", "content": "a</s>b"}]
-    theirs = transformers.AutoTokenizer.from_pretrained(folder)
-    expected = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    reference = transformers.AutoTokenizer.from_pretrained(folder)
+    expected = reference.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     assert ids_of(open_frontend(folder), messages=messages) == expected
 
 

@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common_engine.frontend.output.message import AssistantMessage, OutputStructure
-from common_engine.frontend.output.parser import OutputParser
+from common_engine.frontend.output.message import AssistantMessage, OutputParser, OutputStructure
 from common_engine.frontend.tools.definitions import read_tool_use
 from common_engine.frontend.tools.formats import HARMONY, HERMES, KNOWN_TOOL_FORMATS, ToolFormat
 from tests.support.templates import TOOLS
@@ -28,9 +27,25 @@ FORMAT_NAMES = ["hermes", "llama3", "mistral", "mistral args", "kimi", "xml", "p
 OSLO = ("weather", '{"city": "Oslo"}')
 OSLO_JSON = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 FRAGMENTS = [
-    *("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", OSLO_JSON),
-    *('{"name": "clock", "parameters": {', '"name"', "weather", "<tool", *'{}[]",:;\\ \na'),
-    *("<function=weather>", "<parameter=city>", "</parameter>", "</function>", "<|tool_call_start|>[clock(", *"=')"),
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "</tool_call>",
+    "[TOOL_CALLS]",
+    "[ARGS]",
+    "<|python_tag|>",
+    OSLO_JSON,
+    '{"name": "clock", "parameters": {',
+    '"name"',
+    "weather",
+    "<tool",
+    *'{}[]",:;\\ \na',
+    "<function=weather>",
+    "<parameter=city>",
+    "</parameter>",
+    "</function>",
+    "<|tool_call_start|>[clock(",
+    *"=')",
 ]
 TRICKY = st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join)
 VALUES = st.recursive(
@@ -39,14 +54,15 @@ VALUES = st.recursive(
 CALLS = st.tuples(st.sampled_from(["weather", "clock"]), st.dictionaries(TRICKY, VALUES, max_size=2))
 
 
-def shape_of(format, thinking="expected", parallel=True, streamed=False):
-    return OutputStructure(thinking, format and read_tool_use(TOOLS, "auto", parallel, format), is_streamed=streamed)
+def structure_of(format, state="expected", parallel=True, streamed=False):
+    tool_use = read_tool_use(TOOLS, "auto", parallel, format) if format else None
+    return OutputStructure(state, tool_use, is_streamed=streamed)
 
 
-def parse(shape, pieces):
-    parser = OutputParser(shape)
-    answer = AssistantMessage.of([part for piece in pieces for part in parser.feed(piece)] + parser.feed("", last=True))
-    return answer.reasoning, answer.content, [(call.name, call.arguments) for call in answer.calls]
+def parse(structure, chunks):
+    parser = OutputParser(structure)
+    parsed = AssistantMessage.of([part for chunk in chunks for part in parser.feed(chunk)] + parser.feed("", last=True))
+    return parsed.reasoning, parsed.content, [(call.name, call.arguments) for call in parsed.calls]
 
 
 def is_json(text):
@@ -57,11 +73,11 @@ def is_json(text):
     return True
 
 
-def at_every_split(shape, text):
-    whole = parse(shape, [text])
-    assert parse(shape, text) == whole
+def at_every_split(structure, text):
+    whole = parse(structure, [text])
+    assert parse(structure, text) == whole
     for split in range(len(text)):
-        assert parse(shape, [text[:split], text[split:]]) == whole, split
+        assert parse(structure, [text[:split], text[split:]]) == whole, split
     return whole
 
 
@@ -102,7 +118,7 @@ def at_every_split(shape, text):
     ],
 )
 def test_calls_are_read_as_models_write_them(format, text, content, calls):
-    assert at_every_split(shape_of(format), text) == ("", content, calls)
+    assert at_every_split(structure_of(format), text) == ("", content, calls)
 
 
 @pytest.mark.parametrize(
@@ -126,11 +142,11 @@ def test_calls_are_read_as_models_write_them(format, text, content, calls):
     ],
 )
 def test_what_is_no_call_stays_content_unchanged(format, text):
-    assert at_every_split(shape_of(format), text) == ("", text, [])
+    assert at_every_split(structure_of(format), text) == ("", text, [])
 
 
 @pytest.mark.parametrize(
-    ("thinking", "text", "expected"),
+    ("state", "text", "expected"),
     [
         ("expected", "\n<think>\nHm <tool_call>.\n</think>\n\nYes", ("Hm <tool_call>.", "Yes", [])),
         ("open", f"Hm.</think><tool_call>{OSLO_JSON}</tool_call>", ("Hm.", "", [OSLO])),
@@ -140,25 +156,25 @@ def test_what_is_no_call_stays_content_unchanged(format, text):
         ("over", "<think>a</think>", ("", "<think>a</think>", [])),
     ],
 )
-def test_a_thought_goes_to_its_own_field(thinking, text, expected):
-    assert at_every_split(shape_of(HERMES, thinking), text) == expected
+def test_reasoning_goes_to_its_own_field(state, text, expected):
+    assert at_every_split(structure_of(HERMES, state), text) == expected
 
 
 @given(format=st.sampled_from(JSON_FORMATS), calls=st.lists(CALLS, min_size=1, max_size=3), parallel=st.booleans())
 def test_any_calls_are_read_back_at_every_split(format, calls, parallel):
     expected = [(name, json.dumps(arguments)) for name, arguments in (calls if parallel else calls[:1])]
-    assert at_every_split(shape_of(format, parallel=parallel), format.write(calls)) == ("", "", expected)
+    assert at_every_split(structure_of(format, parallel=parallel), format.write(calls)) == ("", "", expected)
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=FORMAT_NAMES)
-@given(text=TRICKY, thinking=st.sampled_from(["open", "expected", "over"]), parallel=st.booleans())
-def test_any_text_reads_the_same_at_every_split(format, text, thinking, parallel):
-    reasoning, content, calls = at_every_split(shape_of(format, thinking, parallel), text)
+@given(text=TRICKY, state=st.sampled_from(["open", "expected", "over"]), parallel=st.booleans())
+def test_any_text_reads_the_same_at_every_split(format, text, state, parallel):
+    reasoning, content, calls = at_every_split(structure_of(format, state, parallel), text)
     assert all(isinstance(json.loads(arguments), dict) for _, arguments in calls)
-    *streamed_texts, streamed_calls = at_every_split(shape_of(format, thinking, parallel, streamed=True), text)
+    *streamed_texts, streamed_calls = at_every_split(structure_of(format, state, parallel, streamed=True), text)
     assert streamed_texts == [reasoning, content]
     assert [call for call in streamed_calls if is_json(call[1])] == calls
-    if not calls and thinking == "over":
+    if not calls and state == "over":
         assert (reasoning, content) == ("", text)
 
 
@@ -168,7 +184,7 @@ def test_any_text_reads_the_same_at_every_split(format, text, thinking, parallel
     ids=["json", "xml"],
 )
 def test_arguments_are_streamed_as_they_are_written(format, head):
-    parser = OutputParser(shape_of(format, streamed=True))
+    parser = OutputParser(structure_of(format, streamed=True))
     assert parser.feed(head + "O") == [("call", "weather"), ("arguments", '{"city": "O')]
     assert parser.feed("sl") == [("arguments", "sl")]
 
@@ -178,9 +194,9 @@ def test_a_call_that_breaks_off_anywhere_is_content_and_is_never_completed(forma
     arguments = {"city": 'O"s\\lo', "days": [1, {"a": None, "b": "]"}], "hot": True}
     text = format.write([("weather", arguments)])
     for broken in (text[:cut] + garbage for cut in range(1, len(text)) for garbage in ("", " ?! ")):
-        _, content, calls = parse(shape_of(format), broken)
+        _, content, calls = parse(structure_of(format), broken)
         assert calls == [("weather", json.dumps(arguments))] or (content, calls) == (broken, [])
-        _, streamed_content, streamed_calls = parse(shape_of(format, streamed=True), broken)
+        _, streamed_content, streamed_calls = parse(structure_of(format, streamed=True), broken)
         assert streamed_content == content
         assert [call for call in streamed_calls if is_json(call[1])] == calls
 
@@ -204,26 +220,26 @@ def test_a_call_that_breaks_off_anywhere_is_content_and_is_never_completed(forma
 def test_a_value_without_quotes_gets_the_type_of_its_schema(schema, written, value):
     parameters = {"properties": {"key": schema}, "$defs": {"code": {"type": "string"}}}
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
-    shape = OutputStructure("over", read_tool_use(tools, "auto", True, XML))
+    structure = OutputStructure("over", read_tool_use(tools, "auto", True, XML))
     expected = [("f", json.dumps({"key": value}))]
-    assert at_every_split(shape, XML.write([("f", {"key": written})])) == ("", "", expected)
+    assert at_every_split(structure, XML.write([("f", {"key": written})])) == ("", "", expected)
 
 
-def test_a_call_that_a_thought_drafts_is_none_if_a_limit_ends_the_thought():
+def test_a_call_within_truncated_reasoning_stays_reasoning():
     text = f"Maybe <tool_call>{OSLO_JSON}</tool_call>, or"
-    assert OutputParser(shape_of(HERMES, "open")).feed(text, last=True, cut_short=True) == [("reasoning", text)]
+    assert OutputParser(structure_of(HERMES, "open")).feed(text, last=True, truncated=True) == [("reasoning", text)]
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=FORMAT_NAMES)
 @pytest.mark.parametrize("filler", [" ", "\n<", "a"])
 def test_the_text_that_waits_to_be_read_again_is_bounded(format, filler):
-    """This is what keeps the time linear in the answer's length."""
+    """This bound keeps the parsing time linear in the output's length."""
     call = format.write([("weather", {"city": "Oslo"})])
     for cut in range(0, len(call), 5):
-        parser = OutputParser(shape_of(format))
-        for piece in (call[:cut], *[filler * 500] * 4):
-            parser.feed(piece)
-        assert cut + len(filler) * 2000 - parser._text.taken < 1000
+        parser = OutputParser(structure_of(format))
+        for chunk in (call[:cut], *[filler * 500] * 4):
+            parser.feed(chunk)
+        assert cut + len(filler) * 2000 - parser._text.num_taken < 1000
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=FORMAT_NAMES)

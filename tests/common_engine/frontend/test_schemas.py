@@ -13,7 +13,7 @@ import pydantic
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from common_engine.frontend.grammar.json_schema import finish_schema, prepare_schema
+from common_engine.frontend.schema.translator import finish_schema, prepare_schema
 from common_engine.support.errors import RequestError
 
 BYTES = LLTokenizer("byte")
@@ -23,17 +23,17 @@ ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][
 
 
 def grammar_of(schema, lenient=False):
-    """A function that says whether the grammar takes a value."""
+    """Returns a function that says whether the schema's grammar accepts a value."""
     definition = {"grammars": [{"json_schema": finish_schema(prepare_schema(schema, "schema", lenient=lenient))}]}
     start = LLMatcher(BYTES, json.dumps(definition), log_level=0)
     if start.is_error():
         raise RequestError(start.get_error())
 
-    def takes(value, ensure_ascii=False):
+    def accepts(value, ensure_ascii=False):
         tokens = [*json.dumps(value, ensure_ascii=ensure_ascii).encode(), BYTES.eos_token]
         return start.validate_tokens(tokens) == len(tokens)
 
-    return takes
+    return accepts
 
 
 def record(**properties):
@@ -115,8 +115,8 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_schema_is_enforced(name, lenient):
     schema, valid, invalid = CASES[name]
-    takes = grammar_of(schema, lenient)
-    assert [value for value in valid + invalid if takes(value)] == valid
+    accepts = grammar_of(schema, lenient)
+    assert [value for value in valid + invalid if accepts(value)] == valid
 
 
 def test_a_string_may_escape_any_character():
@@ -136,11 +136,11 @@ def test_a_discriminated_union_has_its_tag_and_no_invented_keys(has_defaults):
     class Owner(pydantic.BaseModel):
         pet: Cat | Dog = pydantic.Field(discriminator="kind")
 
-    takes = grammar_of(Owner.model_json_schema())
+    accepts = grammar_of(Owner.model_json_schema())
     valid = [{"kind": "cat"}, {"kind": "dog", "friends": [{"kind": "dog"}]}]
     invalid = [{}, {"kind": "cat", "": ""}, {"kind": "dog", "friends": [{}]}]
-    assert [pet for pet in valid + invalid if takes({"pet": pet})] == valid
-    assert not takes({"pet": valid[0], "": ""})
+    assert [pet for pet in valid + invalid if accepts({"pet": pet})] == valid
+    assert not accepts({"pet": valid[0], "": ""})
 
 
 @pytest.mark.parametrize(
@@ -176,9 +176,9 @@ def test_a_keyword_that_cannot_be_enforced_is_refused_by_its_place_or_ignored_if
     schema = record(**{"a/b": {"$ref": "#/$defs/part"}, "n": INTEGER}) | {"$defs": {"part": part}}
     with pytest.raises(RequestError, match=re.escape(f"at '#/$defs/part/{keyword}' in schema")):
         grammar_of(schema)
-    takes = grammar_of(schema, lenient=True)
-    assert takes({"a/b": valid, "n": 1})
-    assert not takes({"a/b": valid, "n": "1"})
+    accepts = grammar_of(schema, lenient=True)
+    assert accepts({"a/b": valid, "n": 1})
+    assert not accepts({"a/b": valid, "n": "1"})
 
 
 def test_an_ignored_condition_may_still_add_keys():
@@ -191,10 +191,10 @@ def test_no_odd_value_gives_another_error_and_a_lenient_schema_is_never_refused(
     names = ["$id", "$ref", "type", "enum", "const", "oneOf", "allOf", "not", "discriminator", "maximum", "multipleOf"]
     names += ["pattern", "format", "minLength", "items", "minItems", "properties", "patternProperties", "required"]
     names += ["propertyNames", "additionalProperties", "minProperties", "dependencies", "unevaluatedItems"]
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(3 * ROUNDS):
-        part = {name: chance.choice(odd) for name in chance.sample(names, 2)}
-        schema = chance.choice([part, {"oneOf": [part, record(a=part)], "required": ["a"]}, {"propertyNames": part}])
+        part = {name: rng.choice(odd) for name in rng.sample(names, 2)}
+        schema = rng.choice([part, {"oneOf": [part, record(a=part)], "required": ["a"]}, {"propertyNames": part}])
         with contextlib.suppress(RequestError):
             grammar_of(schema)
         grammar_of(schema, lenient=True)
@@ -202,70 +202,70 @@ def test_no_odd_value_gives_another_error_and_a_lenient_schema_is_never_refused(
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_pattern_matches_what_python_matches(seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     texts = ["".join(letters) for length in range(5) for letters in itertools.product("a.<\n", repeat=length)]
     atoms = ["a", r"\.", r"\<", ".", "[a.]", "[^a]", r"\s", r"[\w-]", r"\x3c"]
     looks = ["(?!X)", "(?!XY)", "(?!XY$)", "(?!^X*$)", "(?!X+$)", "(?!X*Y)", "(?!X*YY)", "(?!X|Y$)", "(?=X*Y)", ""]
     for look in looks * 2:
-        first, second, third = chance.choices(atoms, k=3)
-        rest = chance.choice(["", f"{third}*$", f"(?:{third}|a){{1,2}}"])
+        first, second, third = rng.choices(atoms, k=3)
+        rest = rng.choice(["", f"{third}*$", f"(?:{third}|a){{1,2}}"])
         pattern = "^" + look.replace("X", first).replace("Y", second) + rest
         # Python's `$` also matches before a last line break.
         expected = [text for text in texts if re.search(pattern.replace("$", r"\Z"), text)]
-        takes = grammar_of({"anyOf": [matching(pattern), {"type": "null"}]})
-        assert [text for text in texts if takes(text)] == expected, pattern
+        accepts = grammar_of({"anyOf": [matching(pattern), {"type": "null"}]})
+        assert [text for text in texts if accepts(text)] == expected, pattern
 
 
 ROUNDS = 200
 SCALARS = [None, True, False, 0, 1, 2, 6, -3, 1.5, "", "a", "ab", "ba", "abc"]
 
 
-def random_value(chance, depth=2):
-    kind = chance.randrange(4) if depth else 0
+def random_value(rng, depth=2):
+    kind = rng.randrange(4) if depth else 0
     if kind == 2:
-        return [random_value(chance, depth - 1) for _ in range(chance.randrange(3))]
+        return [random_value(rng, depth - 1) for _ in range(rng.randrange(3))]
     if kind == 3:
-        return {key: random_value(chance, depth - 1) for key in "ab" if chance.random() < 0.6}
-    return chance.choice(SCALARS)
+        return {key: random_value(rng, depth - 1) for key in "ab" if rng.random() < 0.6}
+    return rng.choice(SCALARS)
 
 
-def random_schema(chance, depth, is_open):
+def random_schema(rng, depth, is_open):
     def child():
-        return random_schema(chance, depth - 1, is_open) if chance.random() < 0.9 else chance.random() < 0.7
+        return random_schema(rng, depth - 1, is_open) if rng.random() < 0.9 else rng.random() < 0.7
 
     def properties():
-        listed = {"properties": {key: child() for key in chance.choice(["a", "ab", "ab"])}}
+        listed = {"properties": {key: child() for key in rng.choice(["a", "ab", "ab"])}}
         return listed | {"additionalProperties": child()} if is_open else listed
 
     leaves = [
-        lambda: {"type": chance.choice(["string", "integer", "number", "object", "array", ["null", "boolean"]])},
-        lambda: {"enum": chance.sample(SCALARS, 3)},
-        lambda: {"const": random_value(chance, 1)},
-        lambda: {chance.choice(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]): chance.randrange(3)},
-        lambda: {chance.choice(["minLength", "maxLength", "minItems", "maxItems"]): chance.randrange(3)},
-        lambda: {"multipleOf": chance.choice([2, 3])},
-        lambda: {"pattern": chance.choice(["^a", "b$", "^(?!a)"])},
-        lambda: {"required": chance.sample("ab", 1)},
-        lambda: {"uniqueItems": chance.random() < 0.2},
-        lambda: {"propertyNames": chance.choice([STRING, {"enum": ["a"]}, {"pattern": "b"}])},
+        lambda: {"type": rng.choice(["string", "integer", "number", "object", "array", ["null", "boolean"]])},
+        lambda: {"enum": rng.sample(SCALARS, 3)},
+        lambda: {"const": random_value(rng, 1)},
+        lambda: {rng.choice(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]): rng.randrange(3)},
+        lambda: {rng.choice(["minLength", "maxLength", "minItems", "maxItems"]): rng.randrange(3)},
+        lambda: {"multipleOf": rng.choice([2, 3])},
+        lambda: {"pattern": rng.choice(["^a", "b$", "^(?!a)"])},
+        lambda: {"required": rng.sample("ab", 1)},
+        lambda: {"uniqueItems": rng.random() < 0.2},
+        lambda: {"propertyNames": rng.choice([STRING, {"enum": ["a"]}, {"pattern": "b"}])},
     ]
     branches = [
         properties,
         lambda: {"type": "object"} | properties(),
         lambda: {"items": child()},
         lambda: {"prefixItems": [child()]},
-        lambda: {chance.choice(["anyOf", "oneOf", "allOf"]): [child(), child()]},
+        lambda: {rng.choice(["anyOf", "oneOf", "allOf"]): [child(), child()]},
         lambda: {"oneOf": [record(a={"const": tag}) | {"additionalProperties": child()} for tag in ("a", 1)]},
         lambda: {"$ref": "#/$defs/shared"},
     ]
     schema = {}
-    for _ in range(chance.randint(1, 2)):
-        schema |= chance.choice(leaves + branches * 2 if depth > 0 else leaves)()
+    for _ in range(rng.randint(1, 2)):
+        schema |= rng.choice(leaves + branches * 2 if depth > 0 else leaves)()
     return schema
 
 
 def orderings(value):
-    """A grammar takes an object's keys in one order only."""
+    """Returns the value with its keys in every order, since a grammar accepts only one of them."""
     if isinstance(value, list):
         return [list(items) for items in itertools.product(*map(orderings, value))]
     if not isinstance(value, dict):
@@ -279,14 +279,14 @@ def orderings(value):
 
 @pytest.mark.parametrize("is_open", [True, False], ids=["other keys stated", "other keys left unsaid"])
 def test_random_schemas_agree_with_a_validator(is_open):
-    chance = random.Random(is_open)
-    values = SCALARS + [random_value(chance) for _ in range(60)]
+    rng = random.Random(is_open)
+    values = SCALARS + [random_value(rng) for _ in range(60)]
     enforced = 0
     for _ in range(ROUNDS):
-        schema = random_schema(chance, 2, is_open) | {"$defs": {"shared": random_schema(chance, 0, is_open)}}
+        schema = random_schema(rng, 2, is_open) | {"$defs": {"shared": random_schema(rng, 0, is_open)}}
         valid = list(map(jsonschema.Draft202012Validator(schema).is_valid, values))
         try:
-            takes = grammar_of(schema)
+            accepts = grammar_of(schema)
         except RequestError as error:
             # llguidance also refuses a schema in which a definition allows no value.
             is_explained = "at '#/" in str(error) or re.search("Unsatisfiable.*while processing", str(error), re.DOTALL)
@@ -294,8 +294,8 @@ def test_random_schemas_agree_with_a_validator(is_open):
             continue
         enforced += 1
         for value, is_valid in zip(values, valid, strict=True):
-            is_taken = any(map(takes, orderings(value)))
+            is_accepted = any(map(accepts, orderings(value)))
             # An object that lists only `a` gets no `b`, unless the schema says what other keys may hold.
             may_be_closed = not is_open and '"b"' in json.dumps(value)
-            assert is_taken == is_valid or (may_be_closed and is_valid), (schema, value)
+            assert is_accepted == is_valid or (may_be_closed and is_valid), (schema, value)
     assert enforced > 0.7 * ROUNDS

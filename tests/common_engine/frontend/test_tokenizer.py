@@ -98,9 +98,9 @@ def test_a_tokenisers_own_code_is_never_run(tmp_path):
 @pytest.mark.parametrize("unit", ["1234567890", "你好世界", "Hello world, ", "🙂 \n"])
 def test_only_text_that_cannot_fit_is_far_longer(frontend, unit):
     text = unit * (140_000 // len(unit.encode()))
-    count = len(frontend.tokenizer.encode(text))
-    assert not frontend.tokenizer.is_far_longer(text, count)
-    assert frontend.tokenizer.is_far_longer(text, count // 2)
+    num_tokens = len(frontend.tokenizer.encode(text))
+    assert not frontend.tokenizer.is_far_longer(text, num_tokens)
+    assert frontend.tokenizer.is_far_longer(text, num_tokens // 2)
 
 
 def test_a_prompt_far_past_the_context_is_refused_without_its_ids(tiny_model, monkeypatch):

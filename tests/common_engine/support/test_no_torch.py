@@ -5,9 +5,9 @@ from tests.support.models import save_tiny_model
 
 READ_CONFIGS = """
 import sys
-from common_engine.checkpoint import Checkpoint, parse_source
-from common_engine.models.catalog import read_config
-from common_engine.no_torch import hide_torch
+from common_engine.checkpoint.files import Checkpoint, parse_source
+from common_engine.loading.model_config import read_config
+from common_engine.support.no_torch import hide_torch
 
 hide_torch()
 for folder in sys.argv[1:]:

@@ -36,34 +36,34 @@ def test_a_containers_limits_are_respected(version, tmp_path):
     assert (usable_cores(tmp_path), usable_memory(tmp_path)) == (1, 70 * MIB)
 
 
-def test_the_pool_is_sized_from_the_memory_that_is_left(tiny_model):
+def test_the_kv_cache_is_sized_from_the_memory_that_is_left(tiny_model):
     config = read_config(Checkpoint.open(EngineSettings(model=str(tiny_model))))
     base = RUNTIME_BYTES + config.weight_bytes
 
-    def pool_bytes(memory, **settings):
+    def kv_cache_bytes(memory, **settings):
         return MemoryPlan(EngineSettings(**settings), config).blocks_in_host_memory(memory) * BLOCK_BYTES
 
-    assert pool_bytes(base + 100 * MIB) == 50 * MIB
-    assert pool_bytes(base + 100 * MIB, kv_cache_size="80MiB") == 80 * MIB
+    assert kv_cache_bytes(base + 100 * MIB) == 50 * MIB
+    assert kv_cache_bytes(base + 100 * MIB, kv_cache_size="80MiB") == 80 * MIB
     with pytest.raises(StartupError, match="Lower it to 100 MiB"):
-        pool_bytes(base + 100 * MIB, kv_cache_size="1GiB")
+        kv_cache_bytes(base + 100 * MIB, kv_cache_size="1GiB")
     for memory, settings in ((base, {}), (base + 100 * MIB, {"pipeline_parallel_size": 2})):
         with pytest.raises(StartupError, match="Too little memory: a node needs"):
-            pool_bytes(memory, **settings)
+            kv_cache_bytes(memory, **settings)
 
 
-def test_on_gpus_the_pool_takes_the_room_of_each(tiny_model):
+def test_on_gpus_the_kv_cache_takes_the_free_memory_of_each(tiny_model):
     config = read_config(Checkpoint.open(EngineSettings(model=str(tiny_model))))
 
-    def pool_bytes(room, **settings):
-        return MemoryPlan(EngineSettings(**settings), config).blocks_on_gpus(room) * BLOCK_BYTES
+    def kv_cache_bytes(free_bytes, **settings):
+        return MemoryPlan(EngineSettings(**settings), config).blocks_on_gpus(free_bytes) * BLOCK_BYTES
 
     # With four workers, two hold each KV head.
-    assert [pool_bytes(MIB, tensor_parallel_size=size) for size in (1, 2, 4)] == [MIB, 2 * MIB, 2 * MIB]
+    assert [kv_cache_bytes(MIB, tensor_parallel_size=size) for size in (1, 2, 4)] == [MIB, 2 * MIB, 2 * MIB]
     with pytest.raises(StartupError, match="Lower it to 1 MiB or less, which is what --gpu-memory-utilization"):
-        pool_bytes(MIB, kv_cache_size="2MiB")
+        kv_cache_bytes(MIB, kv_cache_size="2MiB")
     with pytest.raises(StartupError, match=r"each GPU lacks 1\.06\d MiB"):
-        pool_bytes(-MIB)
+        kv_cache_bytes(-MIB)
 
 
 @pytest.mark.parametrize("size", ["1GiB", "1 gb", "1G", "1Gi", "1024MiB", "1.0 GB", 1 << 30])

@@ -18,11 +18,11 @@ class OverlapProver:
     """It may fail to find a proof that exists, but never finds a wrong one."""
 
     def __init__(self, definitions: Mapping[str, Schema]) -> None:
-        self._definitions = definitions  # by their `$ref`
-        self._steps = 0
+        self._definitions = definitions  # The keys are the values of `$ref`.
+        self._num_steps = 0
 
     def first_overlap(self, common: Schema, firsts: list[Schema], seconds: list[Schema]) -> tuple[int, int] | None:
-        """Two different indices, one into each list, whose schemas may share a value that also fits `common`."""
+        """Returns two different indices, one into each list, whose schemas may share a value that fits `common`."""
         # A list of a thousand titled constants is usual, and too long to prove pair by pair.
         literals = list(map(_literals, seconds))
         for index, first in enumerate(firsts):
@@ -30,16 +30,16 @@ class OverlapProver:
             for other, theirs in enumerate(literals):
                 if index == other or (ours and theirs and ours.isdisjoint(theirs)):
                     continue
-                self._steps = 0
-                if not self._is_empty([common, first, seconds[other]], [], 0):
+                self._num_steps = 0
+                if not self._is_empty([common, first, seconds[other]], simple=[], depth=0):
                     return index, other
         return None
 
     def _is_empty(self, pending: list[Schema], simple: _Simple, depth: int) -> bool:
-        """The schemas in `simple` have had their `$ref`, `allOf` and `anyOf` taken into account."""
+        """Whether no value fits all the schemas. Those in `simple` have had `$ref`, `allOf` and `anyOf` expanded."""
         while pending:
-            self._steps += 1
-            if depth > _MAX_DEPTH or self._steps > _MAX_STEPS:
+            self._num_steps += 1
+            if depth > _MAX_DEPTH or self._num_steps > _MAX_STEPS:
                 return False
             schema = pending.pop()
             if schema is False:
@@ -72,7 +72,7 @@ class OverlapProver:
 
 
 def _literals(schema: Schema) -> frozenset[Any]:
-    """The schema's `enum`, or nothing unless that holds only scalars."""
+    """Returns the values of the schema's `enum` if they are all scalars, and otherwise an empty set."""
     values = schema.get("enum", ()) if isinstance(schema, dict) else ()
     return frozenset(() if any(isinstance(value, dict | list) for value in values) else values)
 
@@ -89,7 +89,7 @@ def _common_types(simple: _Simple) -> set[str]:
 
 
 def _property_schema(schema: dict[str, Any], key: str) -> Schema:
-    """It may allow more than the schema does, since patterns are not evaluated here."""
+    """Returns the schema of one key's value. It may allow too much, since patterns are not evaluated here."""
     others = True if "patternProperties" in schema else schema.get("additionalProperties", True)
     value: Schema = schema.get("properties", {}).get(key, others)
     return value

@@ -1,5 +1,6 @@
-"""What each keyword of JSON Schema may hold, and when one that llguidance lacks rules nothing out."""
+"""What each JSON Schema keyword may hold, when it rules nothing out, and which values llguidance can enforce."""
 
+import json
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 # Numbers with bounds are written without an exponent, so one nearer to zero would take too many digits.
 _NEAREST_TO_ZERO = 1e-30
+# Each bound has the direction in which it limits a number: 1 from above, and -1 from below.
 BOUNDS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
 # llguidance reads a bound as a double and spells it as a 64-bit integer. This is the largest number that is both.
 LARGEST_BOUND = 2**63 - 1024
@@ -69,7 +71,7 @@ _KEYWORDS_BY_TYPE: dict[str, dict[str, _Rule]] = {
     },
     "number": {
         **dict.fromkeys(("minimum", "maximum", "multipleOf"), _NUMBER),
-        # In draft 4 these are flags on the two above.
+        # In draft 4, these are boolean flags on `minimum` and `maximum`.
         **dict.fromkeys(("exclusiveMinimum", "exclusiveMaximum"), (lambda it: isinstance(it, int | float), "a number")),
     },
     "string": {"pattern": _STRING, "format": _STRING, "minLength": _COUNT, "maxLength": _COUNT},
@@ -92,9 +94,22 @@ _RULES = {keyword: rule for rules in _KEYWORDS_BY_TYPE.values() for keyword, rul
 _APPLIES_TO = {keyword: kind for kind, rules in _KEYWORDS_BY_TYPE.items() for keyword in rules}
 
 
-def value_fault(keyword: str, value: Any) -> str | None:
+def value_error(keyword: str, value: Any) -> str | None:
+    """Returns what is wrong with a keyword's value, or None if it is valid."""
     is_valid, expected = _RULES[keyword]
     return None if is_valid(value) else f"it must be {expected}"
+
+
+def llguidance_error(schema: dict[str, Any]) -> str:
+    """Returns why llguidance rejects the schema, or '' if it accepts it."""
+    from llguidance import LLMatcher
+
+    error = LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": schema}]}))
+    if error.startswith("regex parse error"):
+        return error.rpartition("error: ")[2][:200]
+    if error.startswith("Unable to determine"):
+        return "it is too complex"
+    return error.partition("\n")[0][:200].rstrip(".")
 
 
 def allows_anything(schema: Any) -> bool:
@@ -130,8 +145,8 @@ def rules_nothing_out(schema: dict[str, Any], keyword: str) -> bool:
     return False
 
 
-def spellable_bound(keyword: str, bound: float) -> float | None:
-    """The bound as llguidance can take it, or None if it cannot.
+def representable_bound(keyword: str, bound: float) -> float | None:
+    """Returns the bound as llguidance can take it, or None if it cannot.
 
     Generated schemas often give the whole range of a 64-bit integer or of a float. Such a bound describes a type,
     and is moved to `LARGEST_BOUND`. No other bound is moved here.
@@ -144,12 +159,12 @@ def spellable_bound(keyword: str, bound: float) -> float | None:
 
 
 def without_whole_exclusive_bound(bounds: dict[str, Any]) -> dict[str, Any]:
-    """llguidance lets the whole number itself through in a range such as (2, 2.5], so it gets the next double."""
+    """Replaces such a bound by the next double, since llguidance accepts the 2 itself in a range such as (2, 2.5]."""
     result = dict(bounds)
     for exclusive, inclusive in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         bound = bounds.get(exclusive)
         inward = -BOUNDS[exclusive]
-        # The fault is only at the end of the range that is nearer to zero.
+        # The bug affects only the end of the range that is nearer to zero.
         if bound is None or bound != int(bound) or bound * inward < 0:
             continue
         opposites = (bounds[keyword] for keyword, side in BOUNDS.items() if side == inward and keyword in bounds)
@@ -161,7 +176,7 @@ def without_whole_exclusive_bound(bounds: dict[str, Any]) -> dict[str, Any]:
 
 
 def has_inexact_number(value: Any) -> bool:
-    """llguidance would write a nearby number in the place of such a one."""
+    """Whether the value holds a number that llguidance would round, and so write as a different one."""
     if isinstance(value, dict | list):
         return any(map(has_inexact_number, value.values() if isinstance(value, dict) else value))
     return _is_number(value) and (abs(value) > LARGEST_BOUND or not math.isfinite(value) or float(value) != value)
@@ -182,7 +197,7 @@ def _without_string_type(schema: Any) -> Any:
 
 
 def _is_met(schema: dict[str, Any], needed: Any) -> bool:
-    """A dependency is a list of keys or a schema."""
+    """Whether every object already meets a dependency, which is a list of keys or a schema."""
     required = schema.get("required")
     if isinstance(needed, list):
         return all(isinstance(required, list) and key in required for key in needed)

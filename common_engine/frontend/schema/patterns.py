@@ -3,7 +3,7 @@
 import re
 
 _ESCAPE = (
-    r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"  # a surrogate pair
+    r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"  # This is a surrogate pair.
     r"|\\[pPux]\{[^{}]*\}|\\[pP][A-Z]|\\u[0-9a-fA-F]{4}|\\x[0-9a-fA-F]{2}|\\c[a-zA-Z]|\\."
 )
 # JavaScript rejects a lone `]`, so `[]a]` and `[[:alpha:]]` are read as Python or Rust reads them.
@@ -15,7 +15,7 @@ _CONTROLS = {"0": "\0", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "
 _ANY = r"[\s\S]"
 _LINE_BREAK = r"[\n\r\x{2028}\x{2029}]"
 _DOT = f"[^{_LINE_BREAK}]"
-_LONGEST_LOOK_AHEAD = 64
+_MAX_LOOK_AHEAD_LENGTH = 64
 
 
 class PatternError(ValueError):
@@ -23,7 +23,7 @@ class PatternError(ValueError):
 
 
 def translate_pattern(pattern: str) -> list[str]:
-    """Regexes without look-around. A string matches the pattern exactly if it matches all of them."""
+    """Returns regexes without look-around. A string matches the pattern exactly if it matches all of them."""
     tokens = _translate_tokens(pattern)
     regexes = []
     # A look-ahead right after `^` is a second condition on the whole string, as in Zod's e-mail address.
@@ -40,7 +40,7 @@ def translate_pattern(pattern: str) -> list[str]:
 
 
 def _translate_tokens(pattern: str) -> list[str]:
-    """Whatever stands for one character becomes a class in brackets."""
+    """Splits a pattern into translated tokens. Whatever stands for one character becomes a class in brackets."""
     tokens = []
     dot = _DOT
     for match in _TOKEN.finditer(pattern):
@@ -78,9 +78,12 @@ def _translate_class(token: str) -> str:
     index = 0
     while index < len(items):
         low, *rest = items[index : index + 3]
-        is_range = len(rest) == 2 and rest[0] == "-" and _character(low) and _character(rest[1])
-        translated.append(f"{_translate_item(low)}-{_translate_item(rest[1])}" if is_range else _translate_item(low))
-        index += 3 if is_range else 1
+        if len(rest) == 2 and rest[0] == "-" and _character(low) and _character(rest[1]):
+            translated.append(f"{_translate_item(low)}-{_translate_item(rest[1])}")
+            index += 3
+        else:
+            translated.append(_translate_item(low))
+            index += 1
     return f"[{negation}{''.join(translated)}]"
 
 
@@ -93,7 +96,7 @@ def _translate_item(item: str) -> str:
 
 
 def _character(item: str) -> str | None:
-    """The one character that an item stands for, or None if it stands for a set."""
+    """Returns the one character that an item stands for, or None if it stands for a set."""
     if len(item) == 1:
         return item
     letter = item[1]
@@ -121,7 +124,9 @@ def _join(tokens: list[str]) -> str:
 
 
 def _depth_change(token: str) -> int:
-    return token.startswith("(") - token.endswith(")")
+    if token.startswith("("):
+        return 0 if token.endswith(")") else 1  # A token such as `(?i)` opens no group.
+    return -1 if token.endswith(")") else 0
 
 
 def _group_end(tokens: list[str], start: int) -> int:
@@ -146,25 +151,26 @@ def _alternatives(tokens: list[str]) -> list[list[str]]:
 
 
 def _complement(tokens: list[str]) -> str:
-    """A regex for the strings that do not begin with a match of these tokens. Only the usual shapes are known."""
+    """Returns a regex for the strings that do not begin with a match of these tokens. Only usual forms are known."""
     tokens = tokens[1:] if tokens[:1] == ["^"] else tokens
-    shape = "".join("c" if token.startswith("[") else token for token in tokens)
-    if re.fullmatch(r"c*\$?", shape) and 0 < len(tokens) <= _LONGEST_LOOK_AHEAD:  # such as (?!\.) or (?!admin$)
-        classes = tokens[: shape.count("c")]
+    # The form is the pattern with a `c` in place of each character class.
+    form = "".join("c" if token.startswith("[") else token for token in tokens)
+    if re.fullmatch(r"c*\$?", form) and 0 < len(tokens) <= _MAX_LOOK_AHEAD_LENGTH:  # Examples: (?!\.) and (?!admin$)
+        classes = tokens[: form.count("c")]
         options = [f"{''.join(classes[:index])}(?:$|[^{last}])" for index, last in enumerate(classes)]
-        if shape.endswith("$"):
+        if form.endswith("$"):
             options.append("".join(classes) + _ANY)
         return f"^(?:{'|'.join(options)})"
-    if shape == "c*$":  # such as (?!\s*$)
+    if form == "c*$":  # Example: (?!\s*$)
         return f"[^{tokens[0]}]"
-    if shape == "c+$":
+    if form == "c+$":
         return f"^$|[^{tokens[0]}]"
-    if shape in ("c*c", "c*cc") and tokens[2] == tokens[-1]:  # such as (?!.*\s) or (?!.*\.\.)
+    if form in ("c*c", "c*cc") and tokens[2] == tokens[-1]:  # Examples: (?!.*\s) and (?!.*\.\.)
         skipped = tokens[0]
         banned = tokens[2]
         other = f"[{skipped}&&[^{banned}]]"
         end = f"(?:$|[^{skipped}{banned}])"
-        if shape == "c*c":
+        if form == "c*c":
             return f"^{other}*{end}"
         both = f"[{skipped}&&{banned}]"
         return f"^(?:{both}?{other})*(?:{both}?{end}|[{banned}&&[^{skipped}]](?:$|[^{banned}]))"

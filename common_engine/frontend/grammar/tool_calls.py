@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from common_engine.frontend.grammar.json_schema import prepare_schema
 from common_engine.frontend.grammar.lark import LarkWriter, literal, one_of
+from common_engine.frontend.schema.translator import prepare_schema
 from common_engine.frontend.tools.arguments import is_writable_key
 from common_engine.frontend.tools.definitions import Tool, ToolUse
 from common_engine.frontend.tools.formats import ParameterFormat
@@ -18,39 +18,44 @@ from common_engine.frontend.tools.parameter_types import (
 )
 from common_engine.support.errors import RequestError, brief
 
-# Text that cannot begin a call. Without this way out, a model that wants to go on talking could only call again.
-_PROSE = r"/\s{0,4}[^\s<{\[\],;](?s:.*)/"
+# This matches text that cannot begin a call. Without it, a model that wants to go on writing could only call again.
+_TRAILING_TEXT = r"/\s{0,4}[^\s<{\[\],;](?s:.*)/"
 # The lexer does not backtrack, so a key that is not listed has no character with which a format's markup may start.
 _UNLISTED_KEY = r"/[\w$@.\-]{1,128}/"
 
 
 class ToolGrammar:
-    def __init__(self, writer: LarkWriter, use: ToolUse) -> None:
+    """Writes the Lark expressions for a request's tool calls."""
+
+    def __init__(self, writer: LarkWriter, tool_use: ToolUse) -> None:
         self._writer = writer
-        self._format = format = use.format
-        call = writer.rule(" | ".join(map(self._call, use.tools.values())))
-        separator = format.separator if use.parallel else None
-        closing = writer.spell(format.closing)
+        format = tool_use.format
+        self._format = format
+        call = writer.rule(" | ".join(map(self._call, tool_use.tools.values())))
+        separator = format.separator if tool_use.parallel else None
+        closing = writer.markup(format.closing)
         if separator is None:
             calls = f"{call} {closing}"
         elif separator.startswith(format.closing):
             # The lexer does not backtrack, so the closing must be read before it chooses between a call and prose.
-            calls = f"{call} {closing} ({writer.spell(separator.removeprefix(format.closing))} {call} {closing})*"
+            calls = f"{call} {closing} ({writer.markup(separator.removeprefix(format.closing))} {call} {closing})*"
         else:
-            calls = f"{call} ({writer.spell(separator)} {call})* {closing}"
-        prose = f"{_PROSE}?" if format.separator is not None or format.closing else ""
-        self._after_opening = writer.rule(f"{calls} {prose}")
+            calls = f"{call} ({writer.markup(separator)} {call})* {closing}"
+        trailing_text = f"{_TRAILING_TEXT}?" if format.separator is not None or format.closing else ""
+        self._after_opening = writer.rule(f"{calls} {trailing_text}")
 
     def calls(self) -> str:
-        return f"{one_of(map(self._writer.spell, self._format.openings))} {self._after_opening}"
+        """Returns an expression for calls with no text before them."""
+        return f"{one_of(map(self._writer.markup, self._format.openings))} {self._after_opening}"
 
     def calls_after_text(self, trigger: str) -> str:
+        """Returns an expression for any text, and then calls whose opening has this trigger."""
         openings = [opening for opening, own in self._format.triggers.items() if own == trigger]
-        rests = one_of(self._writer.spell(opening.partition(trigger)[2]) for opening in openings)
+        rests = one_of(self._writer.markup(opening.partition(trigger)[2]) for opening in openings)
         return f"{self._writer.text_through(trigger)} {rests} {self._after_opening}"
 
     def text_or_calls(self, *, may_start_with_call: bool) -> str:
-        """Text in which every trigger starts calls. Calls with no trigger can only be the whole answer."""
+        """Returns an expression for text in which every trigger starts calls, or for untriggered calls alone."""
         options = [self.calls_after_text(trigger) for trigger in dict.fromkeys(self._format.triggers.values())]
         untriggered = [opening for opening in self._format.openings if opening not in self._format.triggers]
         if not (untriggered and may_start_with_call):
@@ -63,7 +68,7 @@ class ToolGrammar:
 
     def _call(self, tool: Tool) -> str:
         writer = self._writer
-        heads = one_of(writer.spell(tool.name + name_end) for name_end in self._format.name_ends)
+        heads = one_of(writer.markup(tool.name + name_end) for name_end in self._format.name_ends)
         if self._format.parameters:
             return f"{heads} {_ParameterGrammar(writer, self._format.parameters, tool).write()}"
         schema = prepare_schema(tool.parameters, tool.place, lenient=not tool.strict)
@@ -71,7 +76,7 @@ class ToolGrammar:
 
 
 class _ParameterGrammar:
-    """Parameters come in the schema's order, as the keys of a JSON object do."""
+    """The grammar of arguments that are written one by one. They come in the schema's order, as JSON keys do."""
 
     def __init__(self, writer: LarkWriter, format: ParameterFormat, tool: Tool) -> None:
         self._writer = writer
@@ -83,8 +88,9 @@ class _ParameterGrammar:
 
     def write(self) -> str:
         root = self._tool.parameters
-        if self._tool.strict and (keywords := unenforceable_keywords(root)):
-            raise self._refusal(f"the keyword #/{min(keywords)}")
+        unenforceable = unenforceable_keywords(root)
+        if self._tool.strict and unenforceable:
+            raise self._refusal(f"the keyword #/{min(unenforceable)}")
         listed = parameter_schemas(root)
         named = resolved(root, root).get("required")
         required = dict.fromkeys(key for key in named if isinstance(key, str)) if isinstance(named, list) else {}
@@ -95,15 +101,20 @@ class _ParameterGrammar:
         return self._in_order(parameters, self._unlisted(others, list(properties)) if others is not False else None)
 
     def _in_order(self, parameters: list[tuple[str, bool]], unlisted: str | None) -> str:
-        """Each is given with whether it is required. The rules are built from the last parameter to the first."""
+        """Chains parameters, each given with whether it is required. The rules are built from the last to the first."""
         writer = self._writer
-        separator = writer.spell(self._format.separator)
-        following = f"({separator} {unlisted})*" if unlisted else '""'  # What may come after a parameter.
-        first = f"({unlisted} {following})?" if unlisted else '""'  # What may come if there has been none.
+        separator = writer.markup(self._format.separator)
+        # `following` is what may come after a parameter, and `first` is what may come if there has been none yet.
+        following = f"({separator} {unlisted})*" if unlisted else '""'
+        first = f"({unlisted} {following})?" if unlisted else '""'
         for parameter, is_required in reversed(parameters):
             with_it = writer.rule(f"{parameter} {following}")
-            first = with_it if is_required else writer.rule(f"{with_it} | {first}")
-            following = writer.rule(f"{separator} {with_it}" + ("" if is_required else f" | {following}"))
+            if is_required:
+                first = with_it
+                following = writer.rule(f"{separator} {with_it}")
+            else:
+                first = writer.rule(f"{with_it} | {first}")
+                following = writer.rule(f"{separator} {with_it} | {following}")
         return first
 
     def _listed(self, key: str, schema: Any) -> str:
@@ -113,21 +124,22 @@ class _ParameterGrammar:
 
     def _unlisted(self, schema: Any, listed: list[str]) -> str:
         key = _UNLISTED_KEY + (f" & ~{one_of(map(literal, listed))}" if listed else "")
-        start = self._writer.spell(self._format.key_start)
+        start = self._writer.markup(self._format.key_start)
         return self._writer.rule(f"{start} {self._writer.terminal(key)} {self._value('', schema)}")
 
     def _value(self, before: str, schema: Any) -> str:
         writer = self._writer
         format = self._format
         root = self._tool.parameters
-        if not (format.has_raw_strings and (string := raw_string(schema, root))):
+        string = raw_string(schema, root) if format.has_raw_strings else None
+        if string is None:
             prepared = prepare_schema(standalone(schema, root), self._tool.place, lenient=not self._tool.strict)
             value = writer.include({"json_schema": prepared})
-            return f"{writer.spell(before + format.value_start)} {value} {writer.spell(format.value_end)}"
-        options = [f"{writer.spell(before + format.string_start)} {self._raw_string(string)}"]
+            return f"{writer.markup(before + format.value_start)} {value} {writer.markup(format.value_end)}"
+        options = [f"{writer.markup(before + format.string_start)} {self._raw_string(string)}"]
         # Where strings look like other values, free text already includes the word null.
         if string.is_nullable and format.value_start != format.string_start:
-            options.append(f"{writer.spell(before + format.value_start + 'null' + format.value_end)}")
+            options.append(f"{writer.markup(before + format.value_start + 'null' + format.value_end)}")
         return one_of(options)
 
     def _raw_string(self, string: RawString) -> str:
@@ -138,16 +150,17 @@ class _ParameterGrammar:
         if string.choices is not None:
             if any(tag in choice for choice in string.choices):
                 raise self._refusal(f"a value with {tag} in it")
-            return one_of(writer.spell_after(choice, end) for choice in [*string.choices, *["null"] * has_null])
-        count = f"{{{string.min_length},{'' if string.max_length is None else string.max_length}}}"
-        text = f"(/(?s:.){count}/ & ~(TEXT {literal(tag)} TEXT))"
+            choices = [*string.choices, "null"] if has_null else string.choices
+            return one_of(writer.text_then_markup(choice, end) for choice in choices)
+        repeat = f"{{{string.min_length},{'' if string.max_length is None else string.max_length}}}"
+        text = f"(/(?s:.){repeat}/ & ~(TEXT {literal(tag)} TEXT))"
         if has_null:
             text = f'({text} | "null")'
         padding = literal(end[: end.index(tag)])
         # A model may leave out the line break before the tag, unless that could hide a string that is too short.
         text += f" {padding}" + ("" if string.min_length else "?")
         if writer.has_token(tag):
-            return f"{writer.terminal(text)} {writer.spell(tag)}"
+            return f"{writer.terminal(text)} {writer.markup(tag)}"
         return writer.terminal(f"{text} {literal(tag)}")
 
     def _refusal(self, what: str) -> RequestError:

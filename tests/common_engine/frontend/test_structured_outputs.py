@@ -1,4 +1,4 @@
-"""Grammars, on random models: all that is valid in an answer is the grammar's doing."""
+"""Structured output on models with random weights, where only the grammar can make an output valid."""
 
 import json
 import re
@@ -175,7 +175,7 @@ def model_with_markers(request, tiny_model, tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["HERMES", "LLAMA3", "XML", "NO_SYSTEM_ROLE"])
 def test_a_model_makes_the_calls_that_tool_choice_forces(model_with_markers, name):
-    # The prompt ends the thought, which a random model would never do.
+    # The prompt ends the reasoning, which a random model would never do.
     llm = LLM(model_with_markers[0], kv_cache_size="4MiB", chat_template=getattr(templates, name) + "</think>")
 
     def calls(stop=None, **options):
@@ -194,10 +194,10 @@ def test_a_model_makes_the_calls_that_tool_choice_forces(model_with_markers, nam
     assert {name for names in calls(tool_choice=only_clock) for name in names} == {"clock"}
 
 
-def forced_arguments(llm, parameters, likes):
-    """The arguments of a forced call by a model that likes one character."""
+def forced_arguments(llm, parameters, favoured):
+    """Returns the arguments of a forced call, by a model that is biased towards one character."""
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
-    (token,) = llm._frontend.tokenizer.encode(likes, add_special_tokens=False)
+    (token,) = llm._frontend.tokenizer.encode(favoured, add_special_tokens=False)
     params = SamplingParams(temperature=0, max_tokens=200, logit_bias={token: 100})
     choice = {"type": "function", "function": {"name": "f"}}
     (call,) = llm.chat(HELLO, params, use_tqdm=False, tools=tools, tool_choice=choice)[0].outputs[0].tool_calls

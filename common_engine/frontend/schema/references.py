@@ -8,7 +8,7 @@ _ROOT_URI = "https://schema.invalid/root"  # It is never fetched. It only gives 
 
 
 def follow_pointer(value: Any, pointer: str) -> Any:
-    """The part of a value that a JSON pointer names, as it is written after a `#`. None if there is no such part."""
+    """Returns the part of a value that a JSON pointer names, as it is written after a `#`, or None if there is none."""
     try:
         for step in unquote(pointer).split("/")[1:]:
             value = value[int(step) if isinstance(value, list) else step.replace("~1", "/").replace("~0", "~")]
@@ -27,7 +27,7 @@ class References:
         self._index(root, _ROOT_URI)
 
     def place(self, schema: Any, keyword: str) -> str:
-        """The JSON pointer to a keyword, such as `#/properties/tags/uniqueItems`."""
+        """Returns the JSON pointer to a keyword, such as `#/properties/tags/uniqueItems`."""
         steps: list[str | int] = [keyword]
         while id(schema) in self._parents:
             schema, step = self._parents[id(schema)]
@@ -35,7 +35,7 @@ class References:
         return "#/" + "/".join(str(step).replace("~", "~0").replace("/", "~1") for step in reversed(steps))
 
     def target(self, schema: dict[str, Any]) -> dict[str, Any] | bool | None:
-        """What the schema's `$ref` refers to, or None if that is not a part of the root."""
+        """Returns what the schema's `$ref` refers to, or None if that is not a part of the root."""
         try:
             uri, fragment = urldefrag(urljoin(self._bases[id(schema)], schema["$ref"]))
         except (LookupError, TypeError, ValueError):
@@ -47,7 +47,7 @@ class References:
         return found if isinstance(found, dict | bool) else None
 
     def in_place(self, schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """The schema, and all that apply to the same value through `$ref`, `allOf`, `anyOf` and `oneOf`."""
+        """Yields the schema, and all that apply to the same value through `$ref`, `allOf`, `anyOf` and `oneOf`."""
         seen = set()
         pending: list[Any] = [schema]
         while pending:

@@ -5,14 +5,13 @@ The translation allows the same values, with one exception: an object that lists
 
 import collections
 import enum
-import json
 from typing import Any, NamedTuple
 
-from common_engine.frontend.grammar import schema_keywords as keywords
-from common_engine.frontend.grammar.schema_overlap import OverlapProver, Schema
-from common_engine.frontend.grammar.schema_patterns import PatternError, translate_pattern
-from common_engine.frontend.grammar.schema_references import References
 from common_engine.frontend.json_limits import check_size, checked_json, parse_json
+from common_engine.frontend.schema import keywords
+from common_engine.frontend.schema.overlap import OverlapProver, Schema
+from common_engine.frontend.schema.patterns import PatternError, translate_pattern
+from common_engine.frontend.schema.references import References
 from common_engine.support.errors import RequestError, brief
 
 _Json = dict[str, Any]
@@ -32,16 +31,34 @@ _LEAP_YEAR = r"(?:\d\d(?:0[48]|[2468][048]|[13579][26])|(?:[02468][048]|[13579][
 _REAL_DATE = rf"^(?:\d{{4}}-(?:0[13-9]|1|02-(?:[01]|2[0-8]))|{_LEAP_YEAR}-02)"
 _APPLICATORS = ("$ref", "allOf", "anyOf", "oneOf")
 # With any of these, an object may need keys that `properties` does not list.
-_OPENING = {
-    *("additionalProperties", "patternProperties", "propertyNames", "unevaluatedProperties", "const", "enum"),
-    *("if", "dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
+_OPEN_OBJECT_KEYWORDS = {
+    "additionalProperties",
+    "patternProperties",
+    "propertyNames",
+    "unevaluatedProperties",
+    "const",
+    "enum",
+    "if",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+    "$dynamicRef",
+    "$recursiveRef",
 }
-# These say more about what an object or an array holds.
-_NESTING = {"properties", "required", "minProperties", "items", "prefixItems", "additionalItems", "unevaluatedItems"}
+# These keywords describe what an object or an array holds.
+_NESTING_KEYWORDS = {
+    "properties",
+    "required",
+    "minProperties",
+    "items",
+    "prefixItems",
+    "additionalItems",
+    "unevaluatedItems",
+}
 
 
 class _Closing(enum.Enum):
-    """Which objects get no keys but their listed ones. A schema cannot tell that alone if others describe its value."""
+    """Which objects are closed to unlisted keys. A schema cannot decide that alone if others describe its value."""
 
     ALL = enum.auto()
     NESTED = enum.auto()
@@ -50,7 +67,7 @@ class _Closing(enum.Enum):
 
 class _Context(NamedTuple):
     closing: _Closing = _Closing.ALL
-    tags: tuple[str, ...] = ()  # the discriminators of the unions in which the schema is an option
+    tags: tuple[str, ...] = ()  # These are the discriminators of the unions in which the schema is an option.
 
     def nested(self) -> "_Context":
         return _Context(_Closing.NONE if self.closing is _Closing.NONE else _Closing.ALL)
@@ -60,7 +77,7 @@ class _OneOf(NamedTuple):
     source: _Json
     siblings: _Json
     generated: list[Schema]
-    accepted: list[Schema]  # the same options, as a validator reads them
+    accepted: list[Schema]  # These are the same options as a validator reads them, with no object closed.
 
 
 def prepare_schema(schema: Any, where: str, *, lenient: bool = False) -> _Json:
@@ -75,11 +92,11 @@ def prepare_schema(schema: Any, where: str, *, lenient: bool = False) -> _Json:
 
 
 def finish_schema(prepared: _Json) -> _Json:
-    """The schema for llguidance. This can take long, so only a grammar checker's process calls it."""
+    """Returns the schema for llguidance. This can take long, so only a grammar checker's process calls it."""
     lenient = prepared[_TAG]["lenient"]
     translated = _Translator(prepared, prepared[_TAG]["where"], lenient).translate_root()
-    if lenient and _llguidance_fault(translated):
-        # The fault is in no single keyword. The schema may contradict itself, for example.
+    if lenient and keywords.llguidance_error(translated):
+        # No single keyword causes the error. The schema may contradict itself, for example.
         translated = {"type": "object"} if prepared.get("type") == "object" else {}
     return translated | {"x-guidance": _OPTIONS}
 
@@ -107,7 +124,7 @@ class _Translator:
         return (root if isinstance(root, dict) else {"allOf": [root]}) | {"$defs": definitions}
 
     def _refuse(self, source: _Json, keyword: str, reason: str) -> None:
-        """If this returns, the caller leaves the keyword out."""
+        """Raises, unless the schema is lenient. Then it returns, and the caller leaves the keyword out."""
         if not self._lenient:
             place = brief(self._references.place(source, keyword), 300)
             raise RequestError(f"{keyword} at {place} in {self._where} cannot be enforced: {reason}.")
@@ -126,12 +143,12 @@ class _Translator:
         if is_merged and context.closing is not _Closing.NONE:
             shares_values = self._shares_nested_values(source)
             context = context._replace(closing=_Closing.NONE if shares_values else _Closing.NESTED)
-        applicators_come_first = next(
-            (key in _APPLICATORS for key in given if key in {*_APPLICATORS, *_NESTING}), False
-        )
+        structural = [key for key in given if key in _APPLICATORS or key in _NESTING_KEYWORDS]
+        applicators_come_first = bool(structural) and structural[0] in _APPLICATORS
         if not has_applicators:
             _replace_unevaluated(given)
-            if tags := [tag for tag in context.tags if tag in given.get("properties", ())]:
+            tags = [tag for tag in context.tags if tag in given.get("properties", ())]
+            if tags:
                 given["required"] = list(dict.fromkeys([*given.get("required", ()), *tags]))
             if listed_keys is not None:
                 given["additionalProperties"] = False
@@ -149,7 +166,9 @@ class _Translator:
         parts = [*applied, own, *strings] if applicators_come_first else [own, *strings, *applied]
         if has_applicators and listed_keys is not None:
             parts.append({"properties": dict.fromkeys(listed_keys, True), "additionalProperties": False})
-        parts = [part for part in parts if part != {}] or [{}]
+        parts = [part for part in parts if part != {}]
+        if not parts:
+            return {}
         return parts[0] if len(parts) == 1 else {"allOf": parts}
 
     def _effective_keywords(self, source: _Json) -> _Json:
@@ -157,19 +176,20 @@ class _Translator:
         for keyword, value in source.items():
             if keywords.rules_nothing_out(source, keyword):
                 continue
-            if fault := keywords.value_fault(keyword, value):
-                self._refuse(source, keyword, fault)
+            reason = keywords.value_error(keyword, value)
+            if reason:
+                self._refuse(source, keyword, reason)
             else:
                 given[keyword] = value
         return given
 
     def _is_accepted(self, source: _Json, keyword: str, trial: _Json) -> bool:
         """llguidance's own errors name no place, so a keyword that it may reject is first tried in a small schema."""
-        fault = _llguidance_fault(trial)
+        reason = keywords.llguidance_error(trial)
         # An option of a union, or an optional property, may well allow no value.
-        if not fault or fault.startswith("Unsatisfiable"):
+        if not reason or reason.startswith("Unsatisfiable"):
             return True
-        self._refuse(source, keyword, fault)
+        self._refuse(source, keyword, reason)
         return False
 
     def _general_keywords(self, source: _Json, given: _Json) -> _Json:
@@ -192,7 +212,7 @@ class _Translator:
     def _number_keywords(self, source: _Json, given: _Json) -> _Json:
         own: _Json = {}
         for flag, inclusive in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-            if given.get(flag) is True:  # as in draft 4
+            if given.get(flag) is True:  # In draft 4, this keyword is a flag on the inclusive bound.
                 del given[flag]
                 if inclusive in given:
                     given[flag] = given.pop(inclusive)
@@ -201,7 +221,7 @@ class _Translator:
                 continue
             value = given.pop(keyword)
             if keyword in keywords.BOUNDS:
-                value = keywords.spellable_bound(keyword, value)
+                value = keywords.representable_bound(keyword, value)
             if value is None:
                 self._refuse(source, keyword, "the number is too long to write exactly")
             elif self._is_accepted(source, keyword, {"type": "number", **own, keyword: value}):
@@ -209,11 +229,12 @@ class _Translator:
         return keywords.without_whole_exclusive_bound(own) if source.get("type") != "integer" else own
 
     def _string_schemas(self, source: _Json, given: _Json) -> list[_Json]:
-        """The first holds the lengths. One pattern may become several, and each needs a schema of its own."""
+        """Returns a schema of the lengths, and then one for the format and each regex that the pattern becomes."""
         own: _Json = {keyword: int(given.pop(keyword)) for keyword in ("minLength", "maxLength") if keyword in given}
         parts = [own]
         # By the standard, a format that is not known is an annotation.
-        if (name := given.pop("format", None)) in _ENFORCED_FORMATS:
+        name = given.pop("format", None)
+        if name in _ENFORCED_FORMATS:
             parts.append({"format": name, "pattern": _REAL_DATE} if name.startswith("date") else {"format": name})
         if "pattern" in given:
             regexes = self._regexes(source, "pattern", given.pop("pattern"))
@@ -231,7 +252,7 @@ class _Translator:
 
     def _array_keywords(self, given: _Json, context: _Context) -> _Json:
         own: _Json = {keyword: int(given.pop(keyword)) for keyword in ("minItems", "maxItems") if keyword in given}
-        if isinstance(given.get("items"), list):  # as before draft 2020-12
+        if isinstance(given.get("items"), list):  # Before draft 2020-12, a tuple was written this way.
             given["prefixItems"] = given["items"]
             given["items"] = given.pop("additionalItems", True)
         if "prefixItems" in given:
@@ -250,7 +271,8 @@ class _Translator:
             own["required"] = given.pop("required")
         if "additionalProperties" in given:
             own["additionalProperties"] = self._translate(given.pop("additionalProperties"), context)
-        if patterns := given.pop("patternProperties", None):
+        patterns = given.pop("patternProperties", None)
+        if patterns:
             own |= self._pattern_properties(source, patterns, context)
         is_closed = own.get("additionalProperties") is False and "patternProperties" not in own
         if is_closed and given.get("maxProperties", -1) >= len(own.get("properties", ())):
@@ -268,9 +290,9 @@ class _Translator:
             regexes = self._regexes(source, "patternProperties", pattern)
             if len(regexes) == 1:
                 translated[regexes[0]] = self._translate(value, context)
-        fault = _llguidance_fault(_keys_only({"patternProperties": translated}))
-        if fault or len(translated) < len(patterns):
-            self._refuse(source, "patternProperties", fault or "its patterns must not overlap or have look-around")
+        reason = keywords.llguidance_error(_keys_only({"patternProperties": translated}))
+        if reason or len(translated) < len(patterns):
+            self._refuse(source, "patternProperties", reason or "its patterns must not overlap or have look-around")
             return {"additionalProperties": True}  # The keys that the patterns allowed must stay possible.
         return {"patternProperties": translated}
 
@@ -340,61 +362,62 @@ class _Translator:
         return {"anyOf": options}
 
     def _check_one_of(self, one_of: _OneOf, prover: OverlapProver) -> None:
-        if pair := prover.first_overlap(one_of.siblings, one_of.generated, one_of.accepted):
+        pair = prover.first_overlap(one_of.siblings, one_of.generated, one_of.accepted)
+        if pair:
             reason = f"a value may fit both option {pair[0]} and option {pair[1]}. Use anyOf, or add a required tag"
             self._refuse(one_of.source, "oneOf", reason)
 
     def _listed_keys(self, source: _Json) -> list[str] | None:
-        """The keys of an object that lists them all. Left open, it would let a model invent others."""
+        """Returns the keys of an object that lists them all. Left open, it would let a model invent others."""
         if not source.keys() & {"properties", *_APPLICATORS}:
             return None
         listed: dict[str, None] = {}
         required = []
-        fewest = 0
+        min_properties = 0
         for part in self._references.in_place(source):
             given = {key: value for key, value in part.items() if not keywords.rules_nothing_out(part, key)}
-            if given.keys() & _OPENING or any(keywords.value_fault(*entry) for entry in given.items()):
+            if given.keys() & _OPEN_OBJECT_KEYWORDS or any(
+                keywords.value_error(key, value) for key, value in given.items()
+            ):
                 return None
             listed |= dict.fromkeys(given.get("properties", ()))
             required += given.get("required", ())
-            fewest = max(fewest, given.get("minProperties", 0))
+            min_properties = max(min_properties, given.get("minProperties", 0))
         # Empty `properties` often mean a free-form object.
-        return list(listed) if listed and listed.keys() >= set(required) and len(listed) >= fewest else None
+        return list(listed) if listed and listed.keys() >= set(required) and len(listed) >= min_properties else None
 
     def _shares_nested_values(self, source: _Json) -> bool:
         """Whether two of the schemas that apply to a value may describe the same object within it."""
-        parts = list(self._references.in_place(source))
-        counts: collections.Counter[str | None] = collections.Counter()
-        for part in parts:
-            if isinstance(part.get("additionalProperties"), dict) or part.keys() & {
-                "patternProperties",
-                "enum",
-                "const",
-            }:
+        described: collections.Counter[str | None] = collections.Counter()  # None stands for an array's items.
+        for part in self._references.in_place(source):
+            has_map_values = isinstance(part.get("additionalProperties"), dict)
+            if has_map_values or part.keys() & {"patternProperties", "enum", "const"}:
                 return True
-            counts[None] += bool(part.keys() & {"items", "prefixItems"})
-            properties = part.get("properties")
-            for key, value in properties.items() if isinstance(properties, dict) else ():
-                counts[key] += _may_describe_object(value)
-        return any(count > 1 for count in counts.values())
+            if part.keys() & {"items", "prefixItems"}:
+                described[None] += 1
+            if isinstance(part.get("properties"), dict):
+                described.update(key for key, value in part["properties"].items() if _may_describe_object(value))
+        return any(count > 1 for count in described.values())
 
 
 def _count_contributors(given: _Json) -> int:
-    """How many schemas describe an object or an array here at the same time."""
-    own = bool(given.keys() & (_OPENING | _NESTING))
-    return own + len(given.get("allOf", ())) + len(given.keys() & {"$ref", "anyOf", "oneOf"})
+    """Counts the schemas that describe an object or an array here at the same time."""
+    count = len(given.get("allOf", ())) + len(given.keys() & {"$ref", "anyOf", "oneOf"})
+    if given.keys() & (_OPEN_OBJECT_KEYWORDS | _NESTING_KEYWORDS):
+        count += 1
+    return count
 
 
 def _may_describe_object(schema: Any) -> bool:
     if not isinstance(schema, dict):
         return False
     values = schema["enum"] if isinstance(schema.get("enum"), list) else [schema.get("const")]
-    structural = (_OPENING | _NESTING | set(_APPLICATORS)) - {"const", "enum"}
+    structural = (_OPEN_OBJECT_KEYWORDS | _NESTING_KEYWORDS | set(_APPLICATORS)) - {"const", "enum"}
     return bool(schema.keys() & structural) or any(isinstance(value, dict | list) for value in values)
 
 
 def _replace_unevaluated(given: _Json) -> None:
-    """In a schema that applies no other, these mean the same as the older keywords."""
+    """Replaces `unevaluated*` by the older keywords, which mean the same in a schema that applies no other."""
     if "unevaluatedProperties" in given:
         given.setdefault("additionalProperties", given.pop("unevaluatedProperties"))
     if "unevaluatedItems" in given:
@@ -403,20 +426,8 @@ def _replace_unevaluated(given: _Json) -> None:
 
 
 def _keys_only(own: _Json) -> _Json:
-    """An object's schema without the schemas of its values, which may hold references."""
+    """Returns an object's schema without the schemas of its values, which may hold references."""
     shallow = {"type": "object"} | own
     for keyword in own.keys() & {"properties", "patternProperties"}:
         shallow[keyword] = dict.fromkeys(own[keyword], True)
     return shallow | {"additionalProperties": own.get("additionalProperties") is not False}
-
-
-def _llguidance_fault(schema: _Json) -> str:
-    """Empty if llguidance takes the schema."""
-    from llguidance import LLMatcher
-
-    error = LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": schema}]}))
-    if error.startswith("regex parse error"):
-        return error.rpartition("error: ")[2][:200]
-    if error.startswith("Unable to determine"):
-        return "it is too complex"
-    return error.partition("\n")[0][:200].rstrip(".")
