@@ -20,7 +20,7 @@ from common_engine.config import EngineSettings
 from common_engine.distributed.cuda import open_device
 from common_engine.distributed.device import Device
 from common_engine.distributed.device_selection import with_device
-from common_engine.kernels.interface import AttentionMetadata, Sight
+from common_engine.kernels.interface import AttentionMetadata
 from common_engine.kernels.selection import select_kernels
 from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.worker.input_batch import split_short_spans
@@ -34,9 +34,9 @@ BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.E
 
 
 def seconds_per_layer(device: Device, attend: Callable[[int], torch.Tensor]) -> float:
-    replay, times = device.record(lambda: [attend(layer) for layer in range(LAYERS)].pop()), []
+    replay, times = device.capture(lambda: [attend(layer) for layer in range(LAYERS)].pop()), []
     for _ in range(TRIALS):
-        device.settle()
+        device.synchronize()
         begun = time.perf_counter()
         for _ in range(REPLAYS):
             result = replay()
@@ -46,21 +46,25 @@ def seconds_per_layer(device: Device, attend: Callable[[int], torch.Tensor]) -> 
 
 
 def baton_seconds(device: Device, sequences: int, tokens: int, length: int) -> float:
-    layout, count, place = PageLayout("bfloat16", LAYERS, KV_HEADS, SIZE, BLOCK), -(-length // BLOCK), device.place
+    layout, count, place = (
+        PageLayout("bfloat16", LAYERS, KV_HEADS, SIZE, BLOCK),
+        -(-length // BLOCK),
+        device.torch_device,
+    )
     pool = torch.randn(sequences * count, layout.block_bytes // 2, dtype=torch.bfloat16, device=place).view(torch.uint8)
     kernels = select_kernels("triton", "bfloat16", 1, device=device)
-    attention = kernels.attention(layout, HEADS, pool, torch.empty(length, SIZE))
+    attention = kernels.create_attention(layout, HEADS, pool, length)
     spans = [(index * tokens, tokens, length - tokens, index * count) for index in range(sequences)]
     runs = AttentionMetadata(
-        device.upload(split_short_spans(np.array(spans, np.int32), kernels.short_run)),
+        device.upload(split_short_spans(np.array(spans, np.int32), kernels.max_decode_query_len)),
         torch.randperm(len(pool), device=place).int(),
     )
     qkv = torch.randn(sequences * tokens, (HEADS + 2 * KV_HEADS) * SIZE, device=place)
-    return seconds_per_layer(device, lambda layer: attention.attend(qkv, layer, runs, Sight()))
+    return seconds_per_layer(device, lambda layer: attention.attend(qkv, layer, runs))
 
 
 def torch_seconds(device: Device, sequences: int, tokens: int, length: int) -> tuple[float, str]:
-    queries = torch.randn(sequences, HEADS, tokens, SIZE, dtype=torch.bfloat16, device=device.place)
+    queries = torch.randn(sequences, HEADS, tokens, SIZE, dtype=torch.bfloat16, device=device.torch_device)
     pages = queries.new_empty(LAYERS, 2, sequences, KV_HEADS, length, SIZE).normal_()
     # A short run's heads can also go in as the rows of their KV head, which some kernels read faster. It gets no mask.
     forms = [queries, queries.view(sequences, KV_HEADS, -1, SIZE)] if tokens < length else [queries]

@@ -43,7 +43,7 @@ class CudaDevice(Device):
 
     def upload(self, array: npt.NDArray[Any]) -> torch.Tensor:
         # torch keeps a pinned buffer from reuse until the copy out of it has run.
-        return torch.from_numpy(array).pin_memory().to(self.place, non_blocking=True)
+        return torch.from_numpy(array).pin_memory().to(self.torch_device, non_blocking=True)
 
     def upload_into(self, target: torch.Tensor, array: npt.NDArray[Any]) -> None:
         target.copy_(torch.from_numpy(array).pin_memory(), non_blocking=True)
@@ -60,17 +60,17 @@ class CudaDevice(Device):
 
         return arrays
 
-    def host_bytes(self, size: int) -> torch.Tensor:
+    def allocate_pinned(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
     @contextlib.contextmanager
-    def transferring(self) -> Iterator[None]:
+    def transfer_stream(self) -> Iterator[None]:
         # A block is offered only after its step's event, and is used only after this one.
         with torch.cuda.stream(self._transfer_stream):
             yield
         _wait_for(self._transfer_stream.record_event())
 
-    def record(self, step: Step) -> Step:
+    def capture(self, step: Step) -> Step:
         # Triton compiles, and cuBLAS and NCCL set themselves up, in a run that is not captured.
         self._capture_stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._capture_stream):
@@ -88,7 +88,7 @@ class CudaDevice(Device):
 
         return replay
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         try:
             queued = torch.cuda.current_stream().record_event()
         except RuntimeError as error:

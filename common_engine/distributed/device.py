@@ -17,10 +17,10 @@ class Device:
     shared_memory = 99 << 10  # for one program of a kernel: the least that any supported GPU has
 
     def __init__(self, name: str = "cpu") -> None:
-        self.place = torch.device(name)
+        self.torch_device = torch.device(name)
 
     def upload(self, array: npt.NDArray[Any]) -> torch.Tensor:
-        return torch.from_numpy(array).to(self.place)
+        return torch.from_numpy(array).to(self.torch_device)
 
     def upload_into(self, target: torch.Tensor, array: npt.NDArray[Any]) -> None:
         target.copy_(torch.from_numpy(array))
@@ -29,18 +29,18 @@ class Device:
         """Returns at once. The result waits for these tensors, and for no work that is queued later."""
         return lambda: [tensor.numpy() for tensor in tensors]
 
-    def host_bytes(self, size: int) -> torch.Tensor:
+    def allocate_pinned(self, size: int) -> torch.Tensor:
         """Host memory that the device can copy to and from without the host's help."""
         return torch.empty(size, dtype=torch.uint8)
 
-    def transferring(self) -> AbstractContextManager[None]:
+    def transfer_stream(self) -> AbstractContextManager[None]:
         """Work in this context runs beside the steps, and has ended when the context does."""
         return contextlib.nullcontext()
 
-    def record(self, step: Step) -> Step:
+    def capture(self, step: Step) -> Step:
         return step
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Waits for the steps that are queued. Raises EngineLost if the device can do no more."""
 
     def begin_profile(self) -> None:

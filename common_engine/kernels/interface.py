@@ -1,7 +1,7 @@
-"""What a kernel back end provides. Weights and KV are in the model's dtype, or quantised.
+"""What a kernel backend provides. Weights and the KV cache are in the model's dtype, or quantised.
 
-Activations are contiguous fp32. Only the results of attention and of a gate, which go straight into
-a product, may be narrower.
+Activations are contiguous float32. Only the outputs of attention and of a gated linear layer, which go straight into
+a matrix multiplication, may be narrower.
 """
 
 from collections.abc import Iterable
@@ -18,145 +18,161 @@ from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.kv_cache.shard import KVShard
 
 
+class CaptureRefused(Exception):
+    """A step does something that a replay would leave out, so it must run eagerly. None of it has run yet."""
+
+
 @dataclass(frozen=True, slots=True)
-class Norm:
-    """RMS normalisation."""
+class RMSNormParams:
+    """An RMS norm that a kernel applies to its input. The weight is float32."""
 
     weight: torch.Tensor
-    epsilon: float
+    eps: float
 
 
 @dataclass(frozen=True, slots=True)
 class AttentionMetadata:
-    """Which sequence and position each row belongs to. A run is consecutive tokens of one sequence."""
+    """Says which sequence and position each row belongs to. A span is consecutive tokens of one sequence."""
 
-    spans: torch.Tensor  # int32 [runs, 4]: first row, rows, first position, offset into `block_tables`
-    block_tables: torch.Tensor  # int32, the sequences' block ids end to end
-
-
-@dataclass(frozen=True, slots=True)
-class ForwardBatch:
-    tokens: torch.Tensor  # int32 [rows]
-    slots: torch.Tensor  # int32 [rows]: where each row's adapter is, or 0 for none
-    runs: AttentionMetadata
-    output_rows: torch.Tensor | None  # int32, the rows whose logits are wanted; None for all
-    output_runs: AttentionMetadata  # the runs of those rows alone
-    hidden: torch.Tensor | None  # [rows, hidden size], from the stage before, or for a drafter's head
+    spans: torch.Tensor  # int32 [num_spans, 4]: first row, number of rows, first position, offset into `block_tables`
+    block_tables: torch.Tensor  # int32, the block ids of all the sequences end to end
 
 
 class Ceilings(NamedTuple):
+    """The ceilings of a roofline plot: the most that this machine can read and compute."""
+
     bytes_per_s: float
     operations_per_s: float  # in the model's dtype
-    products_per_s: float  # the same, on the weights' type
+    products_per_s: float  # operations in the type of the weights, which may be integers
 
 
-class Sight(NamedTuple):
-    """What a layer's queries see. 0 turns either off."""
+class LoRAShape(NamedTuple):
+    """The room that a linear layer keeps for LoRA adapters."""
 
-    window: int = 0  # positions, the query's own included
-    softcap: float = 0  # a score becomes softcap * tanh(score / softcap)
-
-
-class Bank(NamedTuple):
-    """A layer's room for adapters."""
-
-    slots: int  # counted from 1
-    rank: int  # the largest
-    parts: tuple[int, ...]  # the rows of each layer that is fused into it, three at most
+    num_slots: int  # Slots are numbered from 1, as 0 stands for no adapter.
+    max_rank: int
+    output_sizes: tuple[int, ...]  # of the projections that are merged into the layer, which are three at most
 
 
-class LowRank(NamedTuple):
-    """An adapter adds up @ down to each part's weight. The rank is even."""
+class LoRAWeights(NamedTuple):
+    """One adapter's change to a linear layer: B @ A for each merged projection. The rank is even."""
 
-    down: torch.Tensor  # [parts * rank, inputs]
-    up: torch.Tensor  # [the rows of all parts, rank]
-
-
-class Routing(NamedTuple):
-    """Each token takes its `active` likeliest experts, weighted by their probabilities."""
-
-    total: int
-    own: range  # that this worker holds
-    active: int
-    renormalize: bool  # the chosen ones' weights add up to 1
+    lora_a: torch.Tensor  # [num_projections * rank, input_size]
+    lora_b: torch.Tensor  # [the outputs of all the projections, rank]
 
 
-class Linear(Protocol):
+class MoERouting(NamedTuple):
+    """Each token goes to its `top_k` likeliest experts, which are weighted by the softmax of the router's logits."""
+
+    num_experts: int
+    local_experts: range  # those that this worker holds
+    top_k: int
+    renormalize: bool  # whether the weights of the chosen experts add up to 1
+
+
+class LinearKernel(Protocol):
+    """A weight matrix in the backend's own layout, and the operations on it."""
+
     def __call__(
         self,
         x: torch.Tensor,
         *,
-        norm: Norm | None = None,
-        add_to: torch.Tensor | None = None,
-        slots: torch.Tensor | None = None,
+        norm: RMSNormParams | None = None,
+        residual: torch.Tensor | None = None,
+        lora_indices: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """norm(x) @ weight.T + bias, added in place to `add_to` if there is one. `slots` are as in `ForwardBatch`."""
+        """Returns norm(x) @ weight.T + bias. With a `residual`, it adds that to the residual in place and returns it.
+
+        `lora_indices` is int32 [num_tokens]: the slot of each row's adapter, or 0 for none.
+        """
+
+    def embed(self, indices: torch.Tensor) -> torch.Tensor:
+        """Looks up rows of the weight, which must be plain or int8."""
+
+    def set_lora(self, slot: int, adapter: LoRAWeights | None) -> None:
+        """Fills or clears a LoRA slot. Steps that do not use that slot may run meanwhile, on another thread."""
 
 
-class Table(Linear, Protocol):
-    def rows(self, indices: torch.Tensor) -> torch.Tensor:
-        """An embedding lookup in the weight, which is plain or int8."""
+class MoEKernel(Protocol):
+    """This worker's experts of one layer, fused with their routing."""
 
-
-class Packed(Table, Protocol):
-    def hold(self, slot: int, adapter: LowRank | None) -> None:
-        """Fills a slot of its bank. Steps that do not use that slot may run meanwhile, on another thread."""
-
-
-class Experts(Protocol):
-    def __call__(self, x: torch.Tensor, logits: torch.Tensor, norm: Norm, *, add_to: torch.Tensor) -> torch.Tensor:
-        """Adds what its own experts make of norm(x). `logits` are the router's, for all the experts."""
+    def __call__(
+        self, x: torch.Tensor, router_logits: torch.Tensor, *, norm: RMSNormParams | None, residual: torch.Tensor
+    ) -> torch.Tensor:
+        """Adds the local experts' outputs for norm(x) to `residual` in place. The logits cover all the experts."""
 
 
 class PagedAttention(Protocol):
-    """`qkv` is [rows, (heads + 2 kv_heads) * head_size]."""
+    """Attention over one KV cache. `layer` is an index among the layers of a block.
+
+    `qkv` is [num_tokens, (num_heads + 2 * num_kv_heads) * head_dim].
+    """
 
     def rotate_and_store(
-        self, qkv: torch.Tensor, layer: int, runs: AttentionMetadata, head_norm: Norm | None = None
+        self,
+        qkv: torch.Tensor,
+        layer: int,
+        metadata: AttentionMetadata,
+        cos_sin_cache: torch.Tensor,
+        qk_norm: RMSNormParams | None = None,
     ) -> None:
-        """Applies `head_norm` and RoPE to the queries and keys in place, and writes keys and values to their pages.
+        """Applies `qk_norm` and RoPE to the queries and keys in place, and writes keys and values to the KV cache.
 
-        The norm's weight is [2, head_size]: for queries, and for keys.
+        `cos_sin_cache` is float32 [num_positions, head_dim] on the device, with a position's cosines before its sines.
+        The norm's weight is [2, head_dim], with a row for the queries and a row for the keys.
         """
 
-    def attend(self, qkv: torch.Tensor, layer: int, runs: AttentionMetadata, sight: Sight) -> torch.Tensor:
-        """Causal attention of the queries over their pages: [rows, heads * head_size].
+    def attend(
+        self,
+        qkv: torch.Tensor,
+        layer: int,
+        metadata: AttentionMetadata,
+        sliding_window: int = 0,
+        logits_soft_cap: float = 0,
+    ) -> torch.Tensor:
+        """Returns the causal attention of the queries over the KV cache, as [num_tokens, num_heads * head_dim].
 
-        It reads no block that lies wholly behind the window.
+        `sliding_window` includes the query's own position, and no block that lies wholly behind it is read.
+        With `logits_soft_cap`, a score becomes cap * tanh(score / cap). A value of 0 turns either off.
         """
 
 
 class Kernels(Protocol):
     name: str
     device: Device
-    queues_work: bool  # its calls may return before their work is done
-    short_run: int  # a run of at most so many tokens must come as a run for each
-    page_layout: str  # nodes can exchange blocks only if it is the same
+    is_async: bool  # Its calls may return before their work is done.
+    max_decode_query_len: int  # A span of at most this many tokens must be passed as one span for each token.
+    page_layout: str  # Nodes can exchange blocks only if this is the same.
 
-    def pack(
-        self, weight: Weight, bias: torch.Tensor | None, *, gated: bool = False, bank: Bank | None = None
-    ) -> Packed:
-        """A gated layer's weight is the gate above the up projection, and it yields silu(gate) * up."""
+    def create_linear(
+        self, weight: Weight, bias: torch.Tensor | None, *, gated: bool = False, lora: LoRAShape | None = None
+    ) -> LinearKernel:
+        """A gated layer's weight is the gate projection above the up projection, and it returns silu(gate) * up."""
 
-    def experts(self, weights: Iterable[tuple[Weight, Weight]], routing: Routing) -> Experts:
-        """Each has a gated weight and a down projection. All are of one kind."""
+    def create_moe(self, weights: Iterable[tuple[Weight, Weight]], routing: MoERouting) -> MoEKernel:
+        """Each local expert has a gated weight and a down projection. All experts must be quantised alike."""
 
-    def allocate(self, num_blocks: int, shard: KVShard, page_bytes: int) -> tuple[torch.Tensor, KVCacheBuffer]:
-        """A pool, as `attention` takes it and as transfers do."""
+    def allocate_kv_cache(self, num_blocks: int, shard: KVShard, page_bytes: int) -> tuple[torch.Tensor, KVCacheBuffer]:
+        """Returns two views of one new KV cache: the tensor for `create_attention`, and the buffer for transfers."""
 
-    def attention(self, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor) -> PagedAttention:
-        """`pool` is uint8 [blocks, block_bytes], and `rotary` is the table of `rope.py`."""
+    def create_attention(
+        self, layout: PageLayout, num_heads: int, kv_cache: torch.Tensor, max_model_len: int
+    ) -> PagedAttention:
+        """`kv_cache` is uint8 [num_blocks, block_bytes]."""
 
-    def replay_sizes(self, most_rows: int, *, with_peers: bool) -> list[int]:
-        """The sizes of step that are worth recording, rising. `with_peers`, a step also calls torch."""
+    def capture_sizes(self, max_num_tokens: int, *, has_collectives: bool) -> list[int]:
+        """Returns the batch sizes that are worth capturing, in rising order."""
 
-    def record(self, step: Step) -> Step:
-        """A quicker way to run `step` again on its inputs' new contents."""
+    def capture(self, step: Step) -> Step:
+        """Returns a quicker way to run `step` again on the new contents of its inputs.
+
+        It either captures everything that the step does or raises `CaptureRefused`. It never leaves an operation out.
+        """
 
     def ceilings(self, *, on_integers: bool) -> Ceilings:
         """Measures the most that its threads can read and compute, with weights that may be integers."""
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor: ...
 
-    def sample(self, logits: torch.Tensor, draws: list[SamplingRow]) -> torch.Tensor:
-        """An int32 token for each row, or -1 for a row with a NaN or with no finite maximum."""
+    def sample(self, logits: torch.Tensor, sampling_rows: list[SamplingRow]) -> torch.Tensor:
+        """Returns an int32 token for each row, or -1 for a row with a NaN or with no finite maximum."""

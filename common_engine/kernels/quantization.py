@@ -8,15 +8,15 @@ from torch.nn import functional
 
 from common_engine.config import GROUP_UNIT
 
-Kind = Literal["int4", "int8", "float8"]
+QuantizedDtype = Literal["int4", "int8", "float8"]
 _ZERO_BITS = 15
 
 
 @dataclass(frozen=True)
-class Quantized:
+class QuantizedWeight:
     """A weight is (value - zero point) * scale. An output has a scale and a zero point for each group of columns."""
 
-    kind: Kind
+    kind: QuantizedDtype
     values: torch.Tensor  # uint8 [outputs, columns]; for int4, two columns to a byte, the first in the low bits
     scales: torch.Tensor  # float32 [outputs, groups]; only int4 has zero points, in the four lowest bits of these
     group: int
@@ -25,8 +25,13 @@ class Quantized:
 
     @classmethod
     def of(
-        cls, kind: Kind, values: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, groups: torch.Tensor
-    ) -> "Quantized":
+        cls,
+        kind: QuantizedDtype,
+        values: torch.Tensor,
+        scales: torch.Tensor,
+        zeros: torch.Tensor | None,
+        groups: torch.Tensor,
+    ) -> "QuantizedWeight":
         """`values` has a byte for each weight, and `groups` says which group each input is in."""
         inputs, order = len(groups), None
         used, groups, counts = groups.unique(return_inverse=True, return_counts=True)
@@ -57,7 +62,7 @@ class Quantized:
     def shape(self) -> tuple[int, int]:
         return len(self.values), self.inputs
 
-    def restore(self, rows: torch.Tensor | slice = slice(None)) -> torch.Tensor:
+    def dequantize(self, rows: torch.Tensor | slice = slice(None)) -> torch.Tensor:
         """In float32."""
 
         def spread(by_group: torch.Tensor) -> torch.Tensor:
@@ -65,7 +70,7 @@ class Quantized:
 
         values, words = self.values[rows], self.scales[rows].view(torch.int32)
         if self.kind == "int4":
-            weight = nibbles(values)[:, : self.columns] - spread(words & _ZERO_BITS)
+            weight = unpack_int4(values)[:, : self.columns] - spread(words & _ZERO_BITS)
             words = words & ~_ZERO_BITS
         else:
             weight = values.view(torch.int8 if self.kind == "int8" else torch.float8_e4m3fn)
@@ -75,10 +80,10 @@ class Quantized:
         return weight.new_zeros(len(weight), self.inputs).index_add_(1, self.order, weight)
 
 
-Weight = torch.Tensor | Quantized
+Weight = torch.Tensor | QuantizedWeight
 
 
-def nibbles(packed: torch.Tensor) -> torch.Tensor:
+def unpack_int4(packed: torch.Tensor) -> torch.Tensor:
     """uint8, from any integers, along their last axis and the lowest first."""
     data = packed.contiguous().view(torch.uint8)
     return torch.stack((data & 15, data >> 4), dim=-1).flatten(-2)

@@ -19,6 +19,6 @@ class SamplingRow(NamedTuple):
 _PACKED = np.dtype(list(zip(SamplingRow._fields, ("f4", "f4", "i4", "f4", "u8"), strict=True)))
 
 
-def pack_draws(draws: list[SamplingRow]) -> npt.NDArray[np.int32]:
+def pack_draws(sampling_rows: list[SamplingRow]) -> npt.NDArray[np.int32]:
     """As kernels read them: `Draw` in variant.h, which is six words."""
-    return np.array(draws, _PACKED).view(np.int32)
+    return np.array(sampling_rows, _PACKED).view(np.int32)

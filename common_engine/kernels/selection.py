@@ -32,7 +32,7 @@ def select_kernels(
     deterministic: bool = False,
 ) -> Kernels:
     device = device or Device()
-    if name == "triton" or device.place.type != "cpu":
+    if name == "triton" or device.torch_device.type != "cpu":
         return _triton_kernels(dtype, device, deterministic)
     available = [*native_variants(), "reference"]
     if name == "auto":
@@ -62,13 +62,15 @@ def _triton_kernels(dtype: str, device: Device, deterministic: bool) -> Kernels:
         import triton
     except ImportError:
         raise StartupError("The GPU kernels need the triton package. Install it: pip install triton.") from None
-    if device.place.type == "cpu" and not triton.knobs.runtime.interpret:
+    if device.torch_device.type == "cpu" and not triton.knobs.runtime.interpret:
         raise StartupError("--kernels triton needs a GPU. For tests it can be interpreted: set TRITON_INTERPRET=1.")
-    if device.place.type == "cuda" and triton.knobs.runtime.interpret:
+    if device.torch_device.type == "cuda" and triton.knobs.runtime.interpret:
         raise StartupError("Triton's interpreter cannot run on a GPU. Unset TRITON_INTERPRET, or add --device cpu.")
-    if device.place.type == "cuda" and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+    if device.torch_device.type == "cuda" and not (
+        os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    ):
         raise StartupError("Triton needs a C compiler to launch its kernels. Install gcc, or name one in CC.")
-    if device.place.type == "cuda" and not Path(sysconfig.get_path("include"), "Python.h").is_file():
+    if device.torch_device.type == "cuda" and not Path(sysconfig.get_path("include"), "Python.h").is_file():
         raise StartupError("Triton needs Python's headers to launch its kernels. Install them, as with python3-dev.")
     from common_engine.kernels.triton.backend import TritonKernels
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from common_engine.config import STRIP
 from common_engine.config.model_config import DTYPE_BYTES, ModelConfig
+from common_engine.support.math import cdiv
 
 # Part of the fingerprint. Change it whenever the bytes of a block change their meaning.
 LAYOUT_VERSION = "strips-1"
@@ -21,9 +22,9 @@ LAYOUT_VERSION = "strips-1"
 @dataclass(frozen=True)
 class PageLayout:
     dtype: str
-    layers: int
-    kv_heads: int
-    head_size: int
+    num_layers: int
+    num_kv_heads: int
+    head_dim: int
     block_size: int
 
     @classmethod
@@ -31,8 +32,8 @@ class PageLayout:
         return cls(config.kv_dtype, config.layers, config.kv_heads, config.head_size, block_size)
 
     @property
-    def width(self) -> int:
-        return -(-self.head_size // STRIP) * STRIP
+    def padded_head_dim(self) -> int:
+        return cdiv(self.head_dim, STRIP) * STRIP
 
     @property
     def pack(self) -> int:
@@ -41,8 +42,8 @@ class PageLayout:
     @property
     def page_bytes(self) -> int:
         """Of one KV head in one layer."""
-        return 2 * self.block_size * self.width * (1 if self.dtype == "float8" else DTYPE_BYTES[self.dtype])
+        return 2 * self.block_size * self.padded_head_dim * (1 if self.dtype == "float8" else DTYPE_BYTES[self.dtype])
 
     @property
     def block_bytes(self) -> int:
-        return self.kv_heads * self.layers * self.page_bytes
+        return self.num_kv_heads * self.num_layers * self.page_bytes

@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 
 from common_engine.distributed.parallel_layout import ShardSlice
-from common_engine.kernels.interface import Bank, LowRank, Packed
+from common_engine.kernels.interface import LinearKernel, LoRAShape, LoRAWeights
 from common_engine.loading.lora import LoRAAdapter, tensor_name
 from common_engine.support.digests import file_digest
 from common_engine.support.errors import StartupError
@@ -27,14 +27,14 @@ class Banks:
     def __init__(self, adapters: Sequence[LoRAAdapter], slots: int, dtype: str) -> None:
         self._adapters, self._slots = {adapter.digest: adapter for adapter in adapters}, slots
         self._dtype = getattr(torch, dtype)
-        self._layers: list[tuple[Site, Packed]] = []
+        self._layers: list[tuple[Site, LinearKernel]] = []
 
-    def room_at(self, site: Site) -> Bank | None:
+    def room_at(self, site: Site) -> LoRAShape | None:
         """None if no adapter changes it."""
         rank = max((_rank_at(site, adapter) for adapter in self._adapters.values()), default=0)
-        return Bank(self._slots, rank, tuple(cut.own_size for cut in site.outputs.values())) if rank else None
+        return LoRAShape(self._slots, rank, tuple(cut.own_size for cut in site.outputs.values())) if rank else None
 
-    def attach(self, site: Site, layer: Packed) -> None:
+    def attach(self, site: Site, layer: LinearKernel) -> None:
         self._layers.append((site, layer))
 
     def check(self, layers_elsewhere: set[int]) -> None:
@@ -58,10 +58,10 @@ class Banks:
         # One tensor at a time, so that other threads get their turns. A mapped file that shrank would end the process.
         with safe_open(adapter.path, framework="pt", backend="pread") as file:
             for site, layer in self._layers:
-                layer.hold(slot, self._low_rank(site, adapter, file))
+                layer.set_lora(slot, self._low_rank(site, adapter, file))
         _check_unchanged(adapter)
 
-    def _low_rank(self, site: Site, adapter: LoRAAdapter, file: Any) -> LowRank | None:
+    def _low_rank(self, site: Site, adapter: LoRAAdapter, file: Any) -> LoRAWeights | None:
         if not (rank := _rank_at(site, adapter)):
             return None
         down = torch.zeros(len(site.outputs), rank, site.inputs.own_size, dtype=self._dtype)
@@ -71,7 +71,7 @@ class Banks:
                 down[part, : pair.rank] = _finite(adapter, file, tensor_name(name, "A"))[:, site.inputs.own]
                 up = _finite(adapter, file, tensor_name(name, "B"))
                 ups[part][:, : pair.rank] = up[cut.own].float() * pair.scale
-        return LowRank(down.flatten(0, 1), torch.cat(ups))
+        return LoRAWeights(down.flatten(0, 1), torch.cat(ups))
 
 
 def _check_unchanged(adapter: LoRAAdapter) -> None:

@@ -9,7 +9,7 @@ import numpy.typing as npt
 Floats = npt.NDArray[np.floating[Any]]
 
 
-def rotary_table(rope: dict[str, Any] | None, head_size: int, positions: int) -> Floats:
+def compute_cos_sin_cache(rope: dict[str, Any] | None, head_size: int, positions: int) -> Floats:
     """[positions, head_size] in fp32: a position's cosines, then its sines. With no RoPE, it turns nothing."""
     if rope is None:
         return np.tile(np.array([1, 0], np.float32).repeat(head_size // 2), (positions, 1))

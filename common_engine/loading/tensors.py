@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import torch
 from safetensors import SafetensorError, safe_open
 
+from common_engine.layers.quantization import Matrix, UnpackedWeight
 from common_engine.loading.quantized.layouts import is_known_part, marker_of, read_quantized
 from common_engine.loading.quantized.scheme import Scheme
-from common_engine.loading.quantized.unpacked import Matrix, Unpacked
 from common_engine.support.errors import StartupError, first_line
 
 _KV_SCALES = (".k_scale", ".v_scale", ".kv_scale")
@@ -115,7 +115,7 @@ class RandomTensors:
         shape = (outputs, int(groups[-1]) + 1)
         mask, spread = _RANDOM_BYTES[scheme.kind]
         zeros = torch.full(shape, 8, dtype=torch.uint8) if scheme.kind == "int4" else None
-        return Unpacked(scheme.kind, values & mask, torch.full(shape, _RANDOM_SPREAD / spread), zeros, groups)
+        return UnpackedWeight(scheme.kind, values & mask, torch.full(shape, _RANDOM_SPREAD / spread), zeros, groups)
 
 
 @contextmanager

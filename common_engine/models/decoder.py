@@ -3,7 +3,8 @@
 import torch
 
 from common_engine.config.model_config import HEAD, ExpertConfig, ModelConfig
-from common_engine.kernels.interface import ForwardBatch, Linear, Norm, PagedAttention, Sight
+from common_engine.kernels.interface import LinearKernel, PagedAttention, RMSNormParams
+from common_engine.layers.forward_batch import ForwardBatch
 from common_engine.models.weights import Weights
 
 
@@ -15,8 +16,8 @@ class _Mlp:
         self._spread = weights.spreading(gate_and_up, hidden, bias=config.mlp_bias, gated=True)
         self._join = weights.joining(f"{prefix}.down_proj", hidden, inner, bias=config.mlp_bias)
 
-    def add_to(self, x: torch.Tensor, norm: Norm, slots: torch.Tensor) -> None:
-        self._join(self._spread(x, norm=norm, slots=slots), add_to=x, slots=slots)
+    def residual(self, x: torch.Tensor, norm: RMSNormParams, slots: torch.Tensor) -> None:
+        self._join(self._spread(x, norm=norm, lora_indices=slots), residual=x, lora_indices=slots)
 
 
 class _Mixture:
@@ -24,8 +25,8 @@ class _Mixture:
         self._router = weights.router(f"{prefix}.gate", config.count, hidden)
         self._experts = weights.experts(f"{prefix}.experts", config, hidden)
 
-    def add_to(self, x: torch.Tensor, norm: Norm, slots: torch.Tensor) -> None:
-        self._experts(x, self._router(x, norm=norm), norm, add_to=x)
+    def residual(self, x: torch.Tensor, norm: RMSNormParams, slots: torch.Tensor) -> None:
+        self._experts(x, self._router(x, norm=norm), norm=norm, residual=x)
 
 
 class Layer:
@@ -43,7 +44,7 @@ class Layer:
         self.attention_norm = weights.norm(hidden, epsilon, f"{prefix}.input_layernorm") if normed else None
         self.qkv = weights.spreading(projections, hidden, bias=config.qkv_bias)
         self.head_norm = weights.norm(config.head_size, epsilon, *head_norms) if config.head_norm else None
-        self.sight = Sight(config.windows[index])
+        self.sliding_window = config.windows[index]
         self.attention_out = weights.joining(f"{attention}.o_proj", hidden, queries, bias=config.out_bias)
         self.mlp_norm = weights.norm(hidden, epsilon, f"{prefix}.post_attention_layernorm")
         self.mlp = (
@@ -62,7 +63,7 @@ class Ends:
         if split.is_first or (split.is_last and config.tied_head):
             self.embedding = weights.embedding(config.embedding_name, *shape)
         if split.is_last:
-            self.head: Linear = self.embedding if config.tied_head else weights.head(HEAD, *shape)
+            self.head: LinearKernel = self.embedding if config.tied_head else weights.head(HEAD, *shape)
             self.norm = weights.norm(config.hidden_size, config.norm_epsilon, "model.norm")
 
 
@@ -76,28 +77,34 @@ class Decoder:
         self._is_last = split.is_last
         self._layers = [Layer(config, weights, "model.layers", index) for index in split.layers(config.layers)]
 
-    def forward(self, batch: ForwardBatch, attention: PagedAttention) -> torch.Tensor:
-        x = self.ends.embedding.rows(batch.tokens) if batch.hidden is None else batch.hidden  # [tokens, hidden]
-        return run_layers(self._layers, x, batch, attention, is_last=self._is_last)
+    def forward(self, batch: ForwardBatch, attention: PagedAttention, rotary: torch.Tensor) -> torch.Tensor:
+        x = self.ends.embedding.embed(batch.tokens) if batch.hidden is None else batch.hidden  # [tokens, hidden]
+        return run_layers(self._layers, x, batch, attention, rotary, is_last=self._is_last)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.ends.head(hidden, norm=self.ends.norm)
 
 
 def run_layers(
-    layers: list[Layer], x: torch.Tensor, batch: ForwardBatch, attention: PagedAttention, *, is_last: bool
+    layers: list[Layer],
+    x: torch.Tensor,
+    batch: ForwardBatch,
+    attention: PagedAttention,
+    rotary: torch.Tensor,
+    *,
+    is_last: bool,
 ) -> torch.Tensor:
     runs = batch.runs
     slots = batch.slots
     wanted = batch.output_rows if is_last else None
     for index, layer in enumerate(layers):
-        qkv = layer.qkv(x, norm=layer.attention_norm, slots=slots)
-        attention.rotate_and_store(qkv, index, runs, layer.head_norm)
+        qkv = layer.qkv(x, norm=layer.attention_norm, lora_indices=slots)
+        attention.rotate_and_store(qkv, index, runs, rotary, layer.head_norm)
         if layer is layers[-1] and wanted is not None:
             # With its KV stored, a token whose logits nobody wants is done.
             (x, qkv, slots), runs = (each.index_select(0, wanted) for each in (x, qkv, slots)), batch.output_runs
             if not len(wanted):
                 break
-        layer.attention_out(attention.attend(qkv, index, runs, layer.sight), add_to=x, slots=slots)
-        layer.mlp.add_to(x, layer.mlp_norm, slots)
+        layer.attention_out(attention.attend(qkv, index, runs, layer.sliding_window), residual=x, lora_indices=slots)
+        layer.mlp.residual(x, layer.mlp_norm, slots)
     return x

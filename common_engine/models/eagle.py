@@ -6,7 +6,8 @@ import torch
 
 from common_engine.config.model_config import ModelConfig
 from common_engine.distributed.parallel_layout import ShardSlice
-from common_engine.kernels.interface import ForwardBatch, PagedAttention
+from common_engine.kernels.interface import PagedAttention
+from common_engine.layers.forward_batch import ForwardBatch
 from common_engine.models.decoder import Ends, Layer, run_layers
 from common_engine.models.weights import Weights
 
@@ -20,10 +21,10 @@ class Eagle:
         self._from_hidden = weights.joining("fc", size, ShardSlice(2 * size, slice(size, None)))
         self._layers = [Layer(config, weights, "layers", index, normed=index > 0) for index in range(config.layers)]
 
-    def forward(self, batch: ForwardBatch, attention: PagedAttention) -> torch.Tensor:
+    def forward(self, batch: ForwardBatch, attention: PagedAttention, rotary: torch.Tensor) -> torch.Tensor:
         assert batch.hidden is not None
-        x = self._from_hidden(batch.hidden, add_to=self._from_token(self.ends.embedding.rows(batch.tokens)))
-        return run_layers(self._layers, x, batch, attention, is_last=True)
+        x = self._from_hidden(batch.hidden, residual=self._from_token(self.ends.embedding.embed(batch.tokens)))
+        return run_layers(self._layers, x, batch, attention, rotary, is_last=True)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.ends.head(hidden)

@@ -52,7 +52,7 @@ class MedusaHeads:
         """Of the first heads, each on hidden states of its own, end to end."""
         states = []
         for x, blocks in zip(inputs, self._blocks, strict=False):
-            x = functional.rms_norm(x, x.shape[1:], self._norm.weight, self._norm.epsilon)
+            x = functional.rms_norm(x, x.shape[1:], self._norm.weight, self._norm.eps)
             for block in blocks:
                 x = x + functional.silu(block(x))
             states.append(x)

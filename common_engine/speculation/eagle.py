@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from common_engine.kernels.interface import Norm
+from common_engine.kernels.interface import RMSNormParams
 from common_engine.scheduler.interface import Executor
 from common_engine.scheduler.output import Chunk, ChunkOutput, HiddenStates, SequenceId
 from common_engine.speculation.autoregressive import AutoregressiveDrafter
@@ -30,12 +30,12 @@ class _DraftState:
 
 class EagleDrafter(AutoregressiveDrafter):
     def __init__(
-        self, executor: Executor, block_size: int, max_model_len: int, max_num_batched_tokens: int, norm: Norm
+        self, executor: Executor, block_size: int, max_model_len: int, max_num_batched_tokens: int, norm: RMSNormParams
     ) -> None:
         """The target model's hidden states go through its final `norm` first. The head's own outputs do not."""
         super().__init__(executor, block_size, max_model_len, max_num_batched_tokens)
         self._norm_weight = norm.weight.cpu().numpy()
-        self._norm_epsilon = norm.epsilon
+        self._norm_epsilon = norm.eps
         self._states = defaultdict[SequenceId, _DraftState](_DraftState)
 
     def forget(self, sequence_id: SequenceId) -> None:

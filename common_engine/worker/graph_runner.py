@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from common_engine.distributed.device import Step
-from common_engine.kernels.interface import AttentionMetadata, ForwardBatch, Kernels
+from common_engine.kernels.interface import AttentionMetadata, Kernels
+from common_engine.layers.forward_batch import ForwardBatch
 from common_engine.worker.input_batch import InputBatch, split_short_spans
 
 
@@ -25,7 +26,7 @@ class GraphRunner:
     ) -> None:
         """With `hidden_size`, a batch has room for a hidden state beside each token."""
         self._kernels, self._forward, self._sizes = kernels, forward, sizes
-        most, place = max(sizes, default=0), kernels.device.place
+        most, place = max(sizes, default=0), kernels.device.torch_device
         # Tokens, slots, spans and block tables lie end to end, so that one copy brings them all.
         self._words = torch.zeros(most * (6 + blocks_per_sequence), dtype=torch.int32, device=place)
         self._hidden = None if hidden_size is None else torch.zeros(most, hidden_size, device=place)
@@ -39,8 +40,10 @@ class GraphRunner:
         size = self._sizes[index]
         words = np.zeros(6 * size + len(inputs.block_tables), np.int32)
         spans = words[2 * size : 6 * size].reshape(size, 4)
-        runs = split_short_spans(inputs.spans, self._kernels.short_run)
-        assert self._kernels.short_run == 1 or len(runs) == rows, "such a recording attends only for lone tokens"
+        runs = split_short_spans(inputs.spans, self._kernels.max_decode_query_len)
+        assert self._kernels.max_decode_query_len == 1 or len(runs) == rows, (
+            "such a recording attends only for lone tokens"
+        )
         words[:rows], words[size : size + rows] = inputs.tokens, inputs.slots
         spans[: len(runs)], words[6 * size :] = runs, inputs.block_tables
         spans[len(runs) :, 0] = rows
@@ -53,4 +56,4 @@ class GraphRunner:
         tokens, slots, spans, tables = self._words.tensor_split([size, 2 * size, 6 * size])
         runs, forward = AttentionMetadata(spans.view(size, 4), tables), self._forward
         batch = ForwardBatch(tokens, slots, runs, None, runs, None if self._hidden is None else self._hidden[:size])
-        return batch, self._kernels.record(lambda: forward(batch))
+        return batch, self._kernels.capture(lambda: forward(batch))

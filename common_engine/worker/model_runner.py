@@ -9,7 +9,8 @@ import torch
 
 from common_engine.distributed.device import Step
 from common_engine.distributed.process_group import ProcessGroup
-from common_engine.kernels.interface import AttentionMetadata, ForwardBatch, Kernels, PagedAttention
+from common_engine.kernels.interface import AttentionMetadata, Kernels, PagedAttention
+from common_engine.layers.forward_batch import ForwardBatch
 from common_engine.sampling.metadata import SamplerOutput, SamplingMetadata
 from common_engine.sampling.sampler import Sampler
 from common_engine.worker.graph_runner import GraphRunner
@@ -19,7 +20,7 @@ from common_engine.worker.input_batch import InputBatch, split_short_spans
 class Model(Protocol):
     incoming_size: int | None  # of the hidden state that it takes beside each token
 
-    def forward(self, batch: ForwardBatch, attention: PagedAttention) -> torch.Tensor:
+    def forward(self, batch: ForwardBatch, attention: PagedAttention, rotary: torch.Tensor) -> torch.Tensor:
         """Stores every token's KV. Returns the hidden states: in the last stage, only those of `batch.output_rows`."""
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor: ...
@@ -34,13 +35,14 @@ class ModelRunner:
         model: Model,
         kernels: Kernels,
         attention: PagedAttention,
+        rotary: torch.Tensor,
         peers: ProcessGroup,
         replay_sizes: Sequence[int],
         blocks_per_sequence: int,
     ) -> None:
         self._device, self._peers, self._split = kernels.device, peers, peers.split
-        self._short_run = kernels.short_run
-        self._forward = partial(model.forward, attention=attention)
+        self._short_run = kernels.max_decode_query_len
+        self._forward = partial(model.forward, attention=attention, rotary=rotary)
         self._incoming_size = model.incoming_size
         self._replays = GraphRunner(kernels, self._forward, replay_sizes, blocks_per_sequence, self._incoming_size)
         self._sampler = Sampler(kernels, model.logits)
@@ -74,7 +76,7 @@ class ModelRunner:
         return self._device.download(outcome)
 
     def settle(self) -> None:
-        self._device.settle()
+        self._device.synchronize()
 
     def _load_eagerly(self, inputs: InputBatch) -> tuple[ForwardBatch, Step]:
         upload, size = self._device.upload, self._incoming_size

@@ -14,7 +14,7 @@ from common_engine.kernels.selection import select_kernels
 from common_engine.kv_cache.memory import KVCacheBuffer
 from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.layers.lora import Banks
-from common_engine.layers.rotary_embedding import rotary_table
+from common_engine.layers.rotary_embedding import compute_cos_sin_cache
 from common_engine.loading.tensors import RandomTensors, StoredTensors, Tensors
 from common_engine.models.decoder import Decoder
 from common_engine.models.weights import Weights
@@ -43,8 +43,8 @@ class Worker:
         self.workers = ThisProcess()
         # What transformers' own module does between the kernels may not be fit to record.
         is_eager = settings.enforce_eager or self._config.hosted
-        sizes = [] if is_eager else kernels.replay_sizes(settings.most_draws, with_peers=peers.split.width > 1)
-        self.traits = WorkerInfo(kernels.name, kernels.page_layout, kernels.queues_work, sizes)
+        sizes = [] if is_eager else kernels.capture_sizes(settings.most_draws, has_collectives=peers.split.width > 1)
+        self.traits = WorkerInfo(kernels.name, kernels.page_layout, kernels.is_async, sizes)
         kernels.device.begin_profile()
 
     @classmethod
@@ -52,14 +52,14 @@ class Worker:
         settings = worker_config.settings
         config = worker_config.config
         kernels = open_kernels(worker_config, owns_process=owns_process)
-        is_exact = settings.deterministic or not kernels.queues_work
+        is_exact = settings.deterministic or not kernels.is_async
         peers = ProcessGroup(split, None if is_exact else getattr(torch, config.dtype))
         banks = Banks(worker_config.adapters, settings.adapter_slots, config.dtype)
         with fitting("the weights. Raise --tensor-parallel-size, or choose a smaller model"):
             model = build_model(worker_config, weights_of(worker_config, kernels, peers, banks))
         banks.check(set(range(config.layers)) - set(split.layers(config.layers)))
         rank = cls(worker_config, kernels, peers, model, banks)
-        kernels.device.settle()  # adapters do not wait for the steps' stream, which clears their slots
+        kernels.device.synchronize()  # adapters do not wait for the steps' stream, which clears their slots
         return rank
 
     def load_adapter(self, slot: int, digest: str) -> None:
@@ -72,14 +72,18 @@ class Worker:
         split = self._peers.split
         block_size = self._settings.block_size
         shard = split.shard(config)
-        layout = dataclasses.replace(PageLayout.of(config, block_size), layers=shard.layers, kv_heads=shard.heads)
+        layout = dataclasses.replace(
+            PageLayout.of(config, block_size), num_layers=shard.layers, num_kv_heads=shard.heads
+        )
         with fitting(f"{format_size(num_blocks * layout.block_bytes)} of KV. Lower --kv-cache-size"):
-            data, pool = kernels.allocate(num_blocks, shard, layout.page_bytes)
-        rotary = torch.from_numpy(rotary_table(config.rope, config.head_size, context))
-        attention = kernels.attention(layout, config.heads // split.width, data, rotary)
+            data, pool = kernels.allocate_kv_cache(num_blocks, shard, layout.page_bytes)
+        rotary = torch.from_numpy(compute_cos_sin_cache(config.rope, config.head_size, context)).to(
+            kernels.device.torch_device
+        )
+        attention = kernels.create_attention(layout, config.heads // split.width, data, context)
         sizes = self.traits.replay_sizes
         blocks_per_sequence = -(-context // block_size)
-        runner = ModelRunner(self.model, kernels, attention, self._peers, sizes, blocks_per_sequence)
+        runner = ModelRunner(self.model, kernels, attention, rotary, self._peers, sizes, blocks_per_sequence)
         runner.settle()  # transfers do not wait for the steps' stream, which clears the pool
         return runner, pool
 
@@ -117,7 +121,7 @@ def weights_of(
     worker_config: WorkerConfig, kernels: Kernels, peers: ProcessGroup, banks: Banks | None = None
 ) -> Weights:
     config = worker_config.config
-    tensors: Tensors = RandomTensors(kernels.device.place, config.dtype, config.scheme)
+    tensors: Tensors = RandomTensors(kernels.device.torch_device, config.dtype, config.scheme)
     if worker_config.files:
         tensors = StoredTensors(worker_config.files, config.scheme)
         tensors.check(config.layers, scales_activations=bool(config.hosted))

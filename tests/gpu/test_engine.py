@@ -102,11 +102,11 @@ def test_the_exchanges_of_workers_can_be_recorded():
         )
         try:
             x, summing, exact_sum = (
-                torch.zeros(3, 8, device=device.place),
+                torch.zeros(3, 8, device=device.torch_device),
                 ProcessGroup(ParallelLayout(), torch.bfloat16),
                 ProcessGroup(ParallelLayout()),
             )
-            replay = device.record(lambda: exact_sum.add(x, to=summing.add(x, to=torch.ones_like(x))))
+            replay = device.capture(lambda: exact_sum.add(x, to=summing.add(x, to=torch.ones_like(x))))
             x += 2
             assert replay().tolist() == [[5] * 8] * 3
             del replay  # NCCL cannot end while a graph holds its calls

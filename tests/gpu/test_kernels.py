@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from common_engine.distributed.cuda import open_device
-from common_engine.kernels.interface import AttentionMetadata, Bank, LowRank, Norm, Routing, Sight
+from common_engine.kernels.interface import AttentionMetadata, LoRAShape, LoRAWeights, MoERouting, RMSNormParams
 from common_engine.kernels.memory import host_bytes
 from common_engine.kernels.sampling_row import SamplingRow
 from common_engine.kernels.selection import select_kernels
@@ -17,7 +17,7 @@ from common_engine.kernels.triton.staged_pool import StagedKVCacheBuffer
 from common_engine.kv_cache.memory import HostKVCacheBuffer
 from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.kv_cache.shard import KVShard
-from common_engine.layers.rotary_embedding import rotary_table
+from common_engine.layers.rotary_embedding import compute_cos_sin_cache
 from common_engine.worker.input_batch import split_short_spans
 from tests.support.device import DEVICE, needs_gpu
 from tests.support.weights import QUANTIZED, random_weight
@@ -33,30 +33,40 @@ def triton_kernels(dtype, deterministic=False):
 
 
 def sample(kernels, logits, draws):
-    return kernels.sample(logits.to(kernels.device.place, copy=True), draws).tolist()
+    return kernels.sample(logits.to(kernels.device.torch_device, copy=True), draws).tolist()
 
 
 def blank_pool(kernels, blocks, block_bytes):
     """Only the pages that are touched take any of the host's memory."""
-    if kernels.device.place.type == "cpu":
+    if kernels.device.torch_device.type == "cpu":
         return host_bytes(blocks * block_bytes).view(blocks, -1)
-    return torch.empty(blocks, block_bytes, dtype=torch.uint8, device=kernels.device.place)
+    return torch.empty(blocks, block_bytes, dtype=torch.uint8, device=kernels.device.torch_device)
 
 
 class Sequences:
     """On scattered blocks of a pool that is full of NaNs."""
 
-    def __init__(self, kernels, dtype, shape, lengths, first_block=0, sight=None, normed=False):
+    def __init__(
+        self, kernels, dtype, shape, lengths, first_block=0, sliding_window=0, logits_soft_cap=0, normed=False
+    ):
         heads, kv_heads, size, block_size = shape
         layout, count = PageLayout(dtype, 2, kv_heads, size, block_size), -(-max(lengths) // block_size)
         chance, blocks = torch.Generator().manual_seed(1), count * len(lengths)
-        pool, self._place = blank_pool(kernels, first_block + blocks, layout.block_bytes), kernels.device.place
+        pool, self._place = blank_pool(kernels, first_block + blocks, layout.block_bytes), kernels.device.torch_device
         pool[first_block:] = 0xFF
         self._tables, self._count = first_block + torch.randperm(blocks, generator=chance).int(), count
-        rotary = torch.from_numpy(rotary_table({"rope_type": "default", "rope_theta": 1e4}, size, max(lengths)))
-        self._attention, self._pool, self._block_size = kernels.attention(layout, heads, pool, rotary), pool, block_size
-        self._sight = sight or Sight()
-        self._norm = Norm(torch.rand(2, size, generator=chance).to(self._place) + 0.5, 0.1) if normed else None
+        rotary = torch.from_numpy(
+            compute_cos_sin_cache({"rope_type": "default", "rope_theta": 1e4}, size, max(lengths))
+        )
+        self._attention, self._pool, self._block_size = (
+            kernels.create_attention(layout, heads, pool, max(lengths)),
+            pool,
+            block_size,
+        )
+        self._cos_sin_cache = rotary.to(self._place)
+        self._sliding_window = sliding_window
+        self._logits_soft_cap = logits_soft_cap
+        self._norm = RMSNormParams(torch.rand(2, size, generator=chance).to(self._place) + 0.5, 0.1) if normed else None
         self._qkv = [torch.randn(n, (heads + 2 * kv_heads) * size, generator=chance) for n in lengths]
 
     def step(self, *chunks):
@@ -67,11 +77,11 @@ class Sequences:
             torch.tensor(spans, dtype=torch.int32, device=self._place), self._tables.to(self._place)
         )
         qkv = torch.cat([self._qkv[i][start:end] for i, start, end in chunks]).to(self._place)
-        for i, start, _ in chunks if self._sight.window else ():  # these blocks have gone to others
-            gone = max(start + 1 - self._sight.window, 0) // self._block_size
+        for i, start, _ in chunks if self._sliding_window else ():  # these blocks have gone to others
+            gone = max(start + 1 - self._sliding_window, 0) // self._block_size
             self._pool[self._tables[i * self._count :][:gone].long()] = 0xFF
-        self._attention.rotate_and_store(qkv, LAYER, runs, self._norm)
-        return self._attention.attend(qkv, LAYER, runs, self._sight).float().cpu()
+        self._attention.rotate_and_store(qkv, LAYER, runs, self._cos_sin_cache, self._norm)
+        return self._attention.attend(qkv, LAYER, runs, self._sliding_window, self._logits_soft_cap).float().cpu()
 
 
 @pytest.fixture
@@ -96,9 +106,9 @@ def test_ragged_batches_match_the_reference(few_parts, dtype, shape):
 @pytest.mark.parametrize(
     ("kv_dtype", "options", "deterministic"),
     [
-        ("float32", {"sight": Sight(21, softcap=1.5), "normed": True}, False),
-        ("float32", {"sight": Sight(5)}, True),
-        ("float8", {"sight": Sight(70)}, False),
+        ("float32", {"sliding_window": 21, "logits_soft_cap": 1.5, "normed": True}, False),
+        ("float32", {"sliding_window": 5}, True),
+        ("float8", {"sliding_window": 70}, False),
     ],
     ids=str,
 )
@@ -116,51 +126,55 @@ def test_windows_caps_norms_and_fp8_match_the_reference(few_parts, kv_dtype, opt
 def test_fp8_is_rounded_as_torch_does():
     values = torch.cat([(torch.arange(128) - 64) / 1024, torch.randn(128) * 300])
     kernels, layout = triton_kernels("float32"), PageLayout("float8", 1, 1, 256, 16)
-    pool, place = blank_pool(kernels, 1, layout.block_bytes), kernels.device.place
+    pool, place = blank_pool(kernels, 1, layout.block_bytes), kernels.device.torch_device
     runs = AttentionMetadata(*(torch.tensor(words, dtype=torch.int32, device=place) for words in ([[0, 1, 0, 0]], [0])))
-    paged = kernels.attention(layout, 1, pool, torch.from_numpy(rotary_table(None, 256, 1)))
-    paged.rotate_and_store(qkv := values.repeat(1, 3).to(place), 0, runs)
+    paged = kernels.create_attention(layout, 1, pool, 1)
+    cos_sin_cache = torch.from_numpy(compute_cos_sin_cache(None, 256, 1)).to(place)
+    paged.rotate_and_store(qkv := values.repeat(1, 3).to(place), 0, runs, cos_sin_cache)
     wanted = values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
-    assert torch.equal(paged.attend(qkv, 0, runs, Sight())[0].cpu(), wanted)
+    assert torch.equal(paged.attend(qkv, 0, runs)[0].cpu(), wanted)
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [*zip(QUANTIZED, itertools.cycle(TOLERANCES), strict=False)], ids=str)
 def test_quantised_products_match_the_reference(kind, dtype):
     weight, kernels = random_weight(37, 101, *kind), triton_kernels(dtype)
     for x in (torch.randn(3, 101), torch.randn(20, 101)):
-        got = kernels.pack(weight, None)(x.to(kernels.device.place)).cpu()
-        torch.testing.assert_close(got, x @ weight.restore().T, atol=TOLERANCES[dtype], rtol=0)
+        got = kernels.create_linear(weight, None)(x.to(kernels.device.torch_device)).cpu()
+        torch.testing.assert_close(got, x @ weight.dequantize().T, atol=TOLERANCES[dtype], rtol=0)
 
 
 def test_each_row_gets_its_own_adapter():
     kernels, parts, weight = triton_kernels("float32"), (20, 3, 14), random_weight(37, 50)
     layer, plain = (
-        own.pack(weight, None, bank=Bank(3, 6, parts)) for own in (kernels, select_kernels("reference", "float32", 1))
+        own.create_linear(weight, None, lora=LoRAShape(3, 6, parts))
+        for own in (kernels, select_kernels("reference", "float32", 1))
     )
-    kernels.device.settle()
+    kernels.device.synchronize()
     for slot, rank in ((1, 6), (1, 2), (2, 6), (2, 0), (3, 6)):
-        adapter = LowRank(random_weight(3 * rank, 50), random_weight(37, rank)) if rank else None
-        layer.hold(slot, adapter)
-        plain.hold(slot, adapter)
-    x, slots, place = torch.randn(70, 50), torch.randint(4, (70,), dtype=torch.int32), kernels.device.place
+        adapter = LoRAWeights(random_weight(3 * rank, 50), random_weight(37, rank)) if rank else None
+        layer.set_lora(slot, adapter)
+        plain.set_lora(slot, adapter)
+    x, slots, place = torch.randn(70, 50), torch.randint(4, (70,), dtype=torch.int32), kernels.device.torch_device
     torch.testing.assert_close(
-        layer(x.to(place), slots=slots.to(place)).cpu(), plain(x, slots=slots), atol=1e-4, rtol=0
+        layer(x.to(place), lora_indices=slots.to(place)).cpu(), plain(x, lora_indices=slots), atol=1e-4, rtol=0
     )
 
 
 @pytest.mark.parametrize(
     ("routing", "kind"),
-    [(Routing(2, range(2), 2, True), ()), (Routing(6, range(2, 5), 3, False), QUANTIZED[1])],
+    [(MoERouting(2, range(2), 2, True), ()), (MoERouting(6, range(2, 5), 3, False), QUANTIZED[1])],
     ids=str,
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_experts_match_the_reference_and_a_nan_stays_in_its_row(routing, kind):
-    weights = [(random_weight(32, 96, *kind), random_weight(96, 16, *kind)) for _ in routing.own]
-    x, logits, scales = torch.randn(18, 96), torch.randn(18, routing.total), torch.rand(96)
+    weights = [(random_weight(32, 96, *kind), random_weight(96, 16, *kind)) for _ in routing.local_experts]
+    x, logits, scales = torch.randn(18, 96), torch.randn(18, routing.num_experts), torch.rand(96)
     x[0], logits[0], results = torch.nan, torch.nan, []
     for kernels in (triton_kernels("float32"), select_kernels("reference", "float32", 1)):
-        own, scores, norm = (each.to(kernels.device.place, copy=True) for each in (x, logits, scales))
-        results.append(kernels.experts(weights, routing)(own, scores, Norm(norm, 1e-5), add_to=own).cpu()[1:])
+        own, scores, norm = (each.to(kernels.device.torch_device, copy=True) for each in (x, logits, scales))
+        results.append(
+            kernels.create_moe(weights, routing)(own, scores, norm=RMSNormParams(norm, 1e-5), residual=own).cpu()[1:]
+        )
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)
 
 
@@ -187,8 +201,8 @@ def test_long_contexts_match_the_reference(dtype, shape, deterministic):
 def test_pages_are_gathered_and_scattered_as_in_host_memory(part):
     kernels, shard, page_bytes = triton_kernels("float16"), KVShard(2, 3, 4, 4), 5 << 10
     host = torch.randint(256, (6, shard.pages * page_bytes), dtype=torch.uint8)
-    data = host.to(kernels.device.place, copy=True)
-    kernels.device.settle()
+    data = host.to(kernels.device.torch_device, copy=True)
+    kernels.device.synchronize()
     for pool in (
         StagedKVCacheBuffer(kernels.device, data, shard, page_bytes),
         HostKVCacheBuffer(host.flatten().numpy().data, shard, page_bytes),
@@ -230,9 +244,9 @@ def test_products_match_the_reference(dtype, gated, fused, deterministic):
         bias, results = torch.randn(len(weight)) if fused else None, []
         tensors = torch.randn(rows, inputs), torch.rand(inputs), torch.randn(rows, outputs)
         for kernels in backends:
-            x, scales, residual = (each.to(kernels.device.place, copy=True) for each in tensors)
-            layer = kernels.pack(weight, bias, gated=gated)
-            results.append((layer(x, norm=Norm(scales, 1e-5), add_to=residual) if fused else layer(x)).cpu())
+            x, scales, residual = (each.to(kernels.device.torch_device, copy=True) for each in tensors)
+            layer = kernels.create_linear(weight, bias, gated=gated)
+            results.append((layer(x, norm=RMSNormParams(scales, 1e-5), residual=residual) if fused else layer(x)).cpu())
         torch.testing.assert_close(*results, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
 
 

@@ -26,8 +26,8 @@ from common_engine.distributed import cuda
 from common_engine.distributed import device_selection as selection
 from common_engine.distributed.cuda import CudaDevice
 from common_engine.distributed.device import Device
-from common_engine.kernels.interface import AttentionMetadata, Bank, Norm, Routing, Sight
-from common_engine.kernels.quantization import Quantized
+from common_engine.kernels.interface import AttentionMetadata, LoRAShape, MoERouting, RMSNormParams
+from common_engine.kernels.quantization import QuantizedWeight
 from common_engine.kernels.triton.backend import TritonKernels
 from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.protocol.params import SamplingParams
@@ -66,7 +66,7 @@ class Dataless(CudaDevice):
 
         return arrays
 
-    def host_bytes(self, size):
+    def allocate_pinned(self, size):
         buffer = torch.empty(size, dtype=torch.uint8, device="meta")
         buffer.numpy = lambda: np.zeros(size, np.uint8)
         return buffer
@@ -77,7 +77,9 @@ class Dataless(CudaDevice):
     def room(self, share):
         return 60 << 30
 
-    transferring, record, settle = Device.transferring, Device.record, Device.settle
+    transfer_stream = Device.transfer_stream
+    capture = Device.capture
+    synchronize = Device.synchronize
 
 
 def specialisation(parameter, argument):
@@ -132,15 +134,15 @@ def blank(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def attend(dtype, head_size, kv_dtype, sight, head_norm=None):
+def attend(dtype, head_size, kv_dtype, sliding_window=0, logits_soft_cap=0, qk_norm=None):
     layout, runs = PageLayout(kv_dtype, 32, 8, head_size, 16), AttentionMetadata(*(blank(5, 4, dtype=torch.int32),) * 2)
     pool, kernels = (
         blank(30_000, layout.block_bytes, dtype=torch.uint8),
         TritonKernels(dtype, Dataless(), deterministic=False),
     )
-    attention = kernels.attention(layout, 32, pool, blank(8192, head_size))
-    attention.rotate_and_store(qkv := blank(100, 48 * head_size), 3, runs, head_norm)
-    attention.attend(qkv, 3, runs, sight)
+    attention = kernels.create_attention(layout, 32, pool, 8192)
+    attention.rotate_and_store(qkv := blank(100, 48 * head_size), 3, runs, blank(8192, head_size), qk_norm)
+    attention.attend(qkv, 3, runs, sliding_window, logits_soft_cap)
 
 
 def multiply(dtype):
@@ -148,15 +150,17 @@ def multiply(dtype):
 
     def weight(kind, outputs, inputs, order=None):
         values = blank(outputs, inputs // (2 if kind == "int4" else 1), dtype=torch.uint8)
-        return Quantized(kind, values, blank(outputs, inputs // 128), 128, inputs, order)
+        return QuantizedWeight(kind, values, blank(outputs, inputs // 128), 128, inputs, order)
 
     kernels, x = TritonKernels(dtype, Dataless(), deterministic=False), blank(100, 4096)
-    kernels.pack(weight("int4", 28672, 4096), None)(x)
-    kernels.pack(weight("int8", 4096, 4096), None)(x[:5])
-    layer = kernels.pack(weight("float8", 6144, 4096), None, bank=Bank(4, 16, (4096, 1024, 1024)))
-    layer(x, slots=blank(100, dtype=torch.int32))
+    kernels.create_linear(weight("int4", 28672, 4096), None)(x)
+    kernels.create_linear(weight("int8", 4096, 4096), None)(x[:5])
+    layer = kernels.create_linear(weight("float8", 6144, 4096), None, lora=LoRAShape(4, 16, (4096, 1024, 1024)))
+    layer(x, lora_indices=blank(100, dtype=torch.int32))
     pair = weight("int4", 1536, 4096, blank(4096, dtype=torch.int32)), blank(4096, 768)
-    kernels.experts([pair] * 8, Routing(128, range(8), 8, True))(x, blank(100, 128), Norm(blank(4096), 1e-6), add_to=x)
+    kernels.create_moe([pair] * 8, MoERouting(128, range(8), 8, True))(
+        x, blank(100, 128), norm=RMSNormParams(blank(4096), 1e-6), residual=x
+    )
 
 
 def compile_launch(kernel, known, keywords, capability):
@@ -189,8 +193,8 @@ def main(capability, dtype):
     with OneDevice():
         runs = [serve(dtype, deterministic) for deterministic in (False, True)]
         of_the_model = len(launches)
-        attend(dtype, 64, "float8", Sight(4096), Norm(blank(2, 64), 1e-6))
-        attend(dtype, 256, dtype, Sight(softcap=50.0))
+        attend(dtype, 64, "float8", sliding_window=4096, qk_norm=RMSNormParams(blank(2, 64), 1e-6))
+        attend(dtype, 256, dtype, logits_soft_cap=50.0)
         multiply(dtype)
     kernels = [describe(compile_launch(*launch, int(capability))) for launch in launches.values()]
     print(json.dumps({"runs": runs, "kernels": kernels, "of_the_model": of_the_model}))

@@ -11,8 +11,8 @@ from common_engine.kernels.ceilings import PROBE_BYTES, best_rate
 from common_engine.kernels.cpu import _native
 from common_engine.kernels.cpu.linear import CpuExperts, CpuLinear
 from common_engine.kernels.cpu.machine import Machine, address, native_dtype, norm_arguments
-from common_engine.kernels.cpu.recording import Results
-from common_engine.kernels.interface import AttentionMetadata, Bank, Ceilings, Norm, Routing, Sight
+from common_engine.kernels.cpu.recording import RefuseTorchOperations, Results
+from common_engine.kernels.interface import AttentionMetadata, Ceilings, LoRAShape, MoERouting, RMSNormParams
 from common_engine.kernels.memory import Arena, host_bytes, host_pool
 from common_engine.kernels.quantization import Weight
 from common_engine.kernels.sampling_row import SamplingRow, pack_draws
@@ -24,39 +24,54 @@ _MOST_RECORDED_ROWS = 32
 
 
 class CpuAttention:
-    def __init__(
-        self, machine: Machine, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor
-    ) -> None:
+    def __init__(self, machine: Machine, layout: PageLayout, heads: int, pool: torch.Tensor) -> None:
         self._device, self._empty = machine.device, machine.results.empty
-        self._buffers = pool, rotary  # alive for as long as their addresses are in use
-        self._rotary = address(rotary, layout.head_size)
-        self._qkv_width = (heads + 2 * layout.kv_heads) * layout.head_size
-        self._out_width = heads * layout.head_size
-        shape = (layout.layers, heads, layout.kv_heads, layout.head_size, layout.block_size)
+        self._kv_cache = pool  # This keeps it alive for as long as its address is in use.
+        self._head_dim = layout.head_dim
+        self._qkv_width = (heads + 2 * layout.num_kv_heads) * layout.head_dim
+        self._out_width = heads * layout.head_dim
+        shape = (layout.num_layers, heads, layout.num_kv_heads, layout.head_dim, layout.block_size)
         self._pool = _native.Pool(pool.data_ptr(), _native.Dtype[layout.dtype], *shape)
 
     def rotate_and_store(
-        self, qkv: torch.Tensor, layer: int, runs: AttentionMetadata, head_norm: Norm | None = None
+        self,
+        qkv: torch.Tensor,
+        layer: int,
+        metadata: AttentionMetadata,
+        cos_sin_cache: torch.Tensor,
+        qk_norm: RMSNormParams | None = None,
     ) -> None:
         self._device.rotate_and_store(
-            self._pool, *self._arguments(qkv, layer, runs), self._rotary, *norm_arguments(head_norm)
+            self._pool,
+            *self._arguments(qkv, layer, metadata),
+            address(cos_sin_cache, self._head_dim),
+            *norm_arguments(qk_norm),
         )
 
-    def attend(self, qkv: torch.Tensor, layer: int, runs: AttentionMetadata, sight: Sight) -> torch.Tensor:
+    def attend(
+        self,
+        qkv: torch.Tensor,
+        layer: int,
+        metadata: AttentionMetadata,
+        sliding_window: int = 0,
+        logits_soft_cap: float = 0,
+    ) -> torch.Tensor:
         out = self._empty(qkv.shape[0], self._out_width)
-        self._device.attend(self._pool, *self._arguments(qkv, layer, runs), *sight, out.data_ptr())
+        self._device.attend(
+            self._pool, *self._arguments(qkv, layer, metadata), sliding_window, logits_soft_cap, out.data_ptr()
+        )
         return out
 
-    def _arguments(self, qkv: torch.Tensor, layer: int, runs: AttentionMetadata) -> tuple[int, int, int, int, int]:
-        spans = runs.spans
-        return address(qkv, self._qkv_width), layer, spans.data_ptr(), spans.shape[0], runs.block_tables.data_ptr()
+    def _arguments(self, qkv: torch.Tensor, layer: int, metadata: AttentionMetadata) -> tuple[int, int, int, int, int]:
+        spans = metadata.spans
+        return address(qkv, self._qkv_width), layer, spans.data_ptr(), spans.shape[0], metadata.block_tables.data_ptr()
 
 
 class CpuKernels:
     device = Device()
-    queues_work = False
-    short_run = 1
-    allocate = staticmethod(host_pool)
+    is_async = False
+    max_decode_query_len = 1
+    allocate_kv_cache = staticmethod(host_pool)
     page_layout = LAYOUT_VERSION
 
     def __init__(self, dtype: str, variant: str, threads: int) -> None:
@@ -66,25 +81,27 @@ class CpuKernels:
         )
         self._device, self._empty = self._machine.device, self._machine.results.empty
 
-    def pack(
-        self, weight: Weight, bias: torch.Tensor | None, *, gated: bool = False, bank: Bank | None = None
+    def create_linear(
+        self, weight: Weight, bias: torch.Tensor | None, *, gated: bool = False, lora: LoRAShape | None = None
     ) -> CpuLinear:
-        return CpuLinear(self._machine, weight, bias, gated, bank)
+        return CpuLinear(self._machine, weight, bias, gated, lora)
 
-    def experts(self, weights: Iterable[tuple[Weight, Weight]], routing: Routing) -> CpuExperts:
+    def create_moe(self, weights: Iterable[tuple[Weight, Weight]], routing: MoERouting) -> CpuExperts:
         return CpuExperts(self._machine, weights, routing)
 
-    def attention(self, layout: PageLayout, heads: int, pool: torch.Tensor, rotary: torch.Tensor) -> CpuAttention:
-        return CpuAttention(self._machine, layout, heads, pool, rotary)
+    def create_attention(
+        self, layout: PageLayout, num_heads: int, kv_cache: torch.Tensor, max_model_len: int
+    ) -> CpuAttention:
+        return CpuAttention(self._machine, layout, num_heads, kv_cache)
 
-    def replay_sizes(self, most_rows: int, *, with_peers: bool) -> list[int]:
+    def capture_sizes(self, max_num_tokens: int, *, has_collectives: bool) -> list[int]:
         """A recording holds only these kernels' calls. Recording is quick, so no step is padded."""
-        return [] if with_peers else list(range(1, min(most_rows, _MOST_RECORDED_ROWS) + 1))
+        return [] if has_collectives else list(range(1, min(max_num_tokens, _MOST_RECORDED_ROWS) + 1))
 
-    def record(self, step: Step) -> Step:
+    def capture(self, step: Step) -> Step:
         self._device.record_into(recording := _native.Recording())
         try:
-            with self._machine.results.recording():
+            with self._machine.results.recording(), RefuseTorchOperations():
                 result = step()
         finally:
             self._device.record_into(None)
@@ -109,9 +126,9 @@ class CpuKernels:
         self._device.log_softmax(address(logits, vocab), rows, vocab, out.data_ptr())
         return out
 
-    def sample(self, logits: torch.Tensor, draws: list[SamplingRow]) -> torch.Tensor:
+    def sample(self, logits: torch.Tensor, sampling_rows: list[SamplingRow]) -> torch.Tensor:
         rows, vocab = logits.shape
-        assert rows == len(draws)
-        settings, tokens = pack_draws(draws), np.empty(rows, np.int32)
+        assert rows == len(sampling_rows)
+        settings, tokens = pack_draws(sampling_rows), np.empty(rows, np.int32)
         self._device.sample(address(logits, vocab), rows, vocab, settings.ctypes.data, tokens.ctypes.data)
         return torch.from_numpy(tokens)

@@ -6,7 +6,7 @@ import torch
 
 from common_engine.kernels.cpu import _native
 from common_engine.kernels.cpu.recording import Results
-from common_engine.kernels.interface import Norm
+from common_engine.kernels.interface import RMSNormParams
 from common_engine.kernels.memory import Arena
 
 
@@ -23,8 +23,8 @@ def address(x: torch.Tensor, width: int) -> int:
     return x.data_ptr()
 
 
-def norm_arguments(norm: Norm | None) -> tuple[int, float]:
-    return (norm.weight.data_ptr(), norm.epsilon) if norm else (0, 0.0)
+def norm_arguments(norm: RMSNormParams | None) -> tuple[int, float]:
+    return (norm.weight.data_ptr(), norm.eps) if norm else (0, 0.0)
 
 
 def native_dtype(dtype: torch.dtype) -> _native.Dtype:

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from common_engine.kernels.interface import Norm, Routing
+from common_engine.kernels.interface import MoERouting, RMSNormParams
 from common_engine.kernels.triton.linear import gated, normalized
 from common_engine.kernels.triton.matrices import Matrices
 from common_engine.kernels.triton.products import Products
@@ -13,32 +13,35 @@ _SUM_TILE = 1024
 
 
 class TritonExperts:
-    def __init__(self, gate_ups: Matrices, downs: Matrices, routing: Routing, products: Products) -> None:
+    def __init__(self, gate_ups: Matrices, downs: Matrices, routing: MoERouting, products: Products) -> None:
         self._gate_ups, self._downs, self._routing, self._products = gate_ups, downs, routing, products
         self._bounds = torch.arange(
-            routing.own.start, routing.own.stop + 1, dtype=torch.int32, device=downs.values.device
+            routing.local_experts.start, routing.local_experts.stop + 1, dtype=torch.int32, device=downs.values.device
         )
 
-    def __call__(self, x: torch.Tensor, logits: torch.Tensor, norm: Norm, *, add_to: torch.Tensor) -> torch.Tensor:
+    def __call__(
+        self, x: torch.Tensor, router_logits: torch.Tensor, *, norm: RMSNormParams | None, residual: torch.Tensor
+    ) -> torch.Tensor:
         (rows, size), routing, products = x.shape, self._routing, self._products
         # An item is one of a token's choices.
-        choices, weights = (x.new_empty(rows * routing.active, dtype=dtype) for dtype in (torch.int32, torch.float32))
+        choices, weights = (x.new_empty(rows * routing.top_k, dtype=dtype) for dtype in (torch.int32, torch.float32))
         _route[rows,](
-            *(logits, choices, weights),
-            TOTAL=routing.total,
-            TILE=triton.next_power_of_2(routing.total),
-            ACTIVE=routing.active,
+            *(router_logits, choices, weights),
+            TOTAL=routing.num_experts,
+            TILE=triton.next_power_of_2(routing.num_experts),
+            ACTIVE=routing.top_k,
             RENORMALIZE=routing.renormalize,
             num_warps=1,
         )
         ordered, items = choices.sort()
         starts = torch.searchsorted(ordered, self._bounds, out_int32=True)
-        inner = products.grouped(normalized(x, norm, products.dtype), self._gate_ups, starts, items, products.dtype)
+        x = normalized(x, norm, products.dtype) if norm else x.to(products.dtype)
+        inner = products.grouped(x, self._gate_ups, starts, items, products.dtype)
         results = products.grouped(gated(inner), self._downs, starts, items, torch.float32)
         _combine[rows, triton.cdiv(size, _SUM_TILE)](
-            results, weights, add_to, SIZE=size, TILE=_SUM_TILE, ACTIVE=routing.active
+            results, weights, residual, SIZE=size, TILE=_SUM_TILE, ACTIVE=routing.top_k
         )
-        return add_to
+        return residual
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from common_engine.distributed.device import Device
-from common_engine.kernels.interface import Bank, LowRank, Norm
+from common_engine.kernels.interface import LoRAShape, LoRAWeights, RMSNormParams
 from common_engine.kernels.triton.matrices import Matrices
 from common_engine.kernels.triton.products import Products
 
@@ -15,26 +15,33 @@ _GATE_TILE = 1024
 class _Adapters:
     """Every slot has room for the largest rank, at an address that a CUDA graph can keep."""
 
-    def __init__(self, bank: Bank, inputs: int, device: Device, dtype: torch.dtype) -> None:
-        self._parts, self._rank, self._device, width = bank.parts, bank.rank, device, len(bank.parts) * bank.rank
+    def __init__(self, lora: LoRAShape, inputs: int, device: Device, dtype: torch.dtype) -> None:
+        self._parts, self._rank, self._device, width = (
+            lora.output_sizes,
+            lora.max_rank,
+            device,
+            len(lora.output_sizes) * lora.max_rank,
+        )
         self._down, self._up = (
-            Matrices(None, torch.zeros(bank.slots, *shape, dtype=dtype, device=device.place), inputs=shape[1])
-            for shape in ((width, inputs), (sum(bank.parts), width))
+            Matrices(
+                None, torch.zeros(lora.num_slots, *shape, dtype=dtype, device=device.torch_device), inputs=shape[1]
+            )
+            for shape in ((width, inputs), (sum(lora.output_sizes), width))
         )
 
-    def add(self, x: torch.Tensor, slots: torch.Tensor, products: Products, out: torch.Tensor) -> None:
-        low = products.by_slot(x, self._down, slots, add_to=x.new_zeros(len(x), self._down.outputs))
-        products.by_slot(low, self._up, slots, add_to=out)
+    def add(self, x: torch.Tensor, lora_indices: torch.Tensor, products: Products, out: torch.Tensor) -> None:
+        low = products.by_slot(x, self._down, lora_indices, residual=x.new_zeros(len(x), self._down.outputs))
+        products.by_slot(low, self._up, lora_indices, residual=out)
 
-    def hold(self, slot: int, adapter: LowRank | None) -> None:
+    def set_lora(self, slot: int, adapter: LoRAWeights | None) -> None:
         down, up = (torch.zeros(each.values.shape[1:], dtype=each.values.dtype) for each in (self._down, self._up))
         if adapter:
-            rank, first = adapter.up.shape[1], 0
-            down.unflatten(0, (-1, self._rank))[:, :rank] = adapter.down.unflatten(0, (-1, rank))
+            rank, first = adapter.lora_b.shape[1], 0
+            down.unflatten(0, (-1, self._rank))[:, :rank] = adapter.lora_a.unflatten(0, (-1, rank))
             for part, rows in enumerate(self._parts):
-                up[first : first + rows, part * self._rank :][:, :rank] = adapter.up[first : first + rows]
+                up[first : first + rows, part * self._rank :][:, :rank] = adapter.lora_b[first : first + rows]
                 first += rows
-        with self._device.transferring():
+        with self._device.transfer_stream():
             self._down.values[slot - 1].copy_(down)
             self._up.values[slot - 1].copy_(up)
 
@@ -45,44 +52,42 @@ class TritonLinear:
         weight: Matrices,
         bias: torch.Tensor | None,
         gated: bool,
-        bank: Bank | None,
+        lora: LoRAShape | None,
         products: Products,
         device: Device,
     ) -> None:
         self._weight, self._bias, self._gated, self._products = weight, bias, gated, products
-        self._adapters = _Adapters(bank, weight.inputs, device, products.dtype) if bank else None
-        self.rows = weight.rows
+        self._adapters = _Adapters(lora, weight.inputs, device, products.dtype) if lora else None
+        self.embed = weight.embed
 
     def __call__(
         self,
         x: torch.Tensor,
         *,
-        norm: Norm | None = None,
-        add_to: torch.Tensor | None = None,
-        slots: torch.Tensor | None = None,
+        norm: RMSNormParams | None = None,
+        residual: torch.Tensor | None = None,
+        lora_indices: torch.Tensor | None = None,
     ) -> torch.Tensor:
         dtype = self._products.dtype
         x = normalized(x, norm, dtype) if norm else x.to(dtype)
         # A gate's result goes straight into another product, which would narrow it anyway.
         out = self._products.plain(x, self._weight, dtype if self._gated else torch.float32)
-        if self._adapters and slots is not None:
-            self._adapters.add(x, slots, self._products, out)
+        if self._adapters and lora_indices is not None:
+            self._adapters.add(x, lora_indices, self._products, out)
         if self._bias is not None:
             out += self._bias
         if self._gated:
             out = gated(out)
-        return out if add_to is None else add_to.add_(out)
+        return out if residual is None else residual.add_(out)
 
-    def hold(self, slot: int, adapter: LowRank | None) -> None:
+    def set_lora(self, slot: int, adapter: LoRAWeights | None) -> None:
         assert self._adapters
-        self._adapters.hold(slot, adapter)
+        self._adapters.set_lora(slot, adapter)
 
 
-def normalized(x: torch.Tensor, norm: Norm, dtype: torch.dtype) -> torch.Tensor:
+def normalized(x: torch.Tensor, norm: RMSNormParams, dtype: torch.dtype) -> torch.Tensor:
     out, tile = torch.empty_like(x, dtype=dtype), triton.next_power_of_2(x.shape[1])
-    _normalize[len(x),](
-        x, norm.weight, out, norm.epsilon, SIZE=x.shape[1], TILE=tile, num_warps=8 if tile > 2048 else 4
-    )
+    _normalize[len(x),](x, norm.weight, out, norm.eps, SIZE=x.shape[1], TILE=tile, num_warps=8 if tile > 2048 else 4)
     return out
 
 

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from common_engine.kernels.quantization import Kind, Quantized, Weight
+from common_engine.kernels.quantization import QuantizedDtype, QuantizedWeight, Weight
 from common_engine.kernels.triton.common import from_float8, multiply_add
 from common_engine.support.errors import StartupError
 
@@ -18,9 +18,9 @@ _DEPTH = 64
 
 @dataclass(frozen=True)
 class Matrices:
-    """The fields are those of `Quantized`, with a further first axis."""
+    """The fields are those of `QuantizedWeight`, with a further first axis."""
 
-    kind: Kind | None
+    kind: QuantizedDtype | None
     values: torch.Tensor
     scales: torch.Tensor | None = None
     order: torch.Tensor | None = None
@@ -29,7 +29,7 @@ class Matrices:
 
     @classmethod
     def of(cls, weight: Weight, place: torch.device, dtype: torch.dtype) -> "Matrices":
-        if not isinstance(weight, Quantized):
+        if not isinstance(weight, QuantizedWeight):
             values = weight.to(place, dtype, copy=True, memory_format=torch.contiguous_format)
             return cls(None, values[None], inputs=weight.shape[1])
         values, scales = (each.to(place, copy=True)[None] for each in (weight.values, weight.scales))
@@ -71,11 +71,11 @@ class Matrices:
         shape = {"INPUTS": self.inputs, "OUTPUTS": self.outputs, "COLUMNS": columns, "K": depth}
         return shape | {"KIND": self.kind, "GROUP": self.group, "ORDERED": self.order is not None}
 
-    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+    def embed(self, indices: torch.Tensor) -> torch.Tensor:
         """Of the first."""
         if self.kind is None or self.scales is None:
             return self.values[0].index_select(0, indices).float()
-        return Quantized(self.kind, self.values[0], self.scales[0], self.group, self.inputs).restore(indices)
+        return QuantizedWeight(self.kind, self.values[0], self.scales[0], self.group, self.inputs).dequantize(indices)
 
 
 @triton.jit

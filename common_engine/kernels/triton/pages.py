@@ -16,11 +16,11 @@ LAYOUT_VERSION = "rows-1"
 
 def shape_constants(layout: PageLayout, heads: int) -> dict[str, int]:
     return {
-        "GROUP": heads // layout.kv_heads,
-        "KV_HEADS": layout.kv_heads,
-        "LAYERS": layout.layers,
-        "SIZE": layout.head_size,
-        "WIDTH": layout.width,
+        "GROUP": heads // layout.num_kv_heads,
+        "KV_HEADS": layout.num_kv_heads,
+        "LAYERS": layout.num_layers,
+        "SIZE": layout.head_dim,
+        "WIDTH": layout.padded_head_dim,
         "BLOCK_SIZE": layout.block_size,
     }
 

@@ -28,12 +28,14 @@ class Products(NamedTuple):
         _product[grid](x, out, len(x), *weight.tensors, **weight.constants, **tiles)
         return out
 
-    def by_slot(self, x: torch.Tensor, weights: Matrices, slots: torch.Tensor, *, add_to: torch.Tensor) -> torch.Tensor:
+    def by_slot(
+        self, x: torch.Tensor, weights: Matrices, slots: torch.Tensor, *, residual: torch.Tensor
+    ) -> torch.Tensor:
         """Each row takes the matrix of its slot, and one in slot 0 takes none."""
         tiles = self._tiles(len(x), weights)
         grid = triton.cdiv(len(x), tiles["M"]), triton.cdiv(weights.outputs, tiles["N"]), len(weights.values)
-        _product_by_slot[grid](x, add_to, len(x), slots, *weights.tensors, **weights.constants, **tiles)
-        return add_to
+        _product_by_slot[grid](x, residual, len(x), slots, *weights.tensors, **weights.constants, **tiles)
+        return residual
 
     def grouped(
         self, x: torch.Tensor, weights: Matrices, starts: torch.Tensor, members: torch.Tensor, dtype: torch.dtype

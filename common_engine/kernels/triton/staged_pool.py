@@ -26,7 +26,7 @@ class StagedKVCacheBuffer(KVCacheBuffer):
     def pieces(self, blocks: Sequence[int], part: KVShard) -> list[memoryview]:
         extents = self.shard.extents(blocks, part)
         host, pieces = self._host_buffer(extents)
-        with self._lock, self._device.transferring():
+        with self._lock, self._device.transfer_stream():
             self._move(_gather_pages, extents)
             host.copy_(self._staging[: len(host)], non_blocking=True)
         return pieces
@@ -36,14 +36,14 @@ class StagedKVCacheBuffer(KVCacheBuffer):
         extents = self.shard.extents(blocks, part)
         host, pieces = self._host_buffer(extents)
         yield pieces
-        with self._lock, self._device.transferring():
+        with self._lock, self._device.transfer_stream():
             self._staging[: len(host)].copy_(host, non_blocking=True)
             self._move(_scatter_pages, extents)
 
     def _host_buffer(self, extents: list[range]) -> tuple[torch.Tensor, list[memoryview]]:
         size = len(extents[0]) * self.page_bytes
         assert len(extents) * size <= len(self._staging), "more than one batch"
-        host = self._device.host_bytes(len(extents) * size)
+        host = self._device.allocate_pinned(len(extents) * size)
         view = host.numpy().data
         return host, [view[start : start + size] for start in range(0, len(view), size)]
 

@@ -8,7 +8,8 @@ import torch
 import transformers
 
 from common_engine.config.model_config import ModelConfig
-from common_engine.kernels.interface import ForwardBatch, Linear, PagedAttention, Sight
+from common_engine.kernels.interface import LinearKernel, PagedAttention
+from common_engine.layers.forward_batch import ForwardBatch
 from common_engine.models.transformers_backend.inspection import ADVICE, Unfit
 
 PAGED_ATTENTION = "baton"
@@ -21,6 +22,7 @@ class Pass:
     config: ModelConfig
     batch: ForwardBatch
     attention: PagedAttention
+    rotary: torch.Tensor
     windows: tuple[int, ...]  # the config's, but for the trial at the start
     layers_done: int = 0
 
@@ -30,7 +32,7 @@ current_pass = ContextVar[Pass | None]("current_pass", default=None)
 
 
 class PluggedLinear(torch.nn.Module):
-    def __init__(self, layer: Linear, outputs: int, place: torch.device, *, takes_adapters: bool) -> None:
+    def __init__(self, layer: LinearKernel, outputs: int, place: torch.device, *, takes_adapters: bool) -> None:
         super().__init__()
         self._layer, self._outputs, self._takes_adapters = layer, outputs, takes_adapters
         self.weight = torch.empty(0, device=place)  # some modules ask for its type or device
@@ -39,7 +41,7 @@ class PluggedLinear(torch.nn.Module):
         if not x.numel():
             return x.new_empty(*x.shape[:-1], self._outputs)
         slots = own.batch.slots if self._takes_adapters and (own := current_pass.get()) else None
-        return self._layer(x.reshape(-1, x.shape[-1]).float().contiguous(), slots=slots).view(*x.shape[:-1], -1)
+        return self._layer(x.reshape(-1, x.shape[-1]).float().contiguous(), lora_indices=slots).view(*x.shape[:-1], -1)
 
 
 def _attend(
@@ -61,8 +63,8 @@ def _attend(
     if (scaling := options.get("scaling")) is not None:
         query = query * (scaling * config.head_size**0.5)  # the kernels divide by that root
     qkv = torch.cat([each[0].transpose(0, 1).float() for each in (query, key, value)], dim=1).flatten(1).contiguous()
-    own.attention.rotate_and_store(qkv, layer, runs)
-    out = own.attention.attend(qkv, layer, runs, Sight(own.windows[layer], float(options.get("softcap") or 0)))
+    own.attention.rotate_and_store(qkv, layer, runs, own.rotary)
+    out = own.attention.attend(qkv, layer, runs, own.windows[layer], float(options.get("softcap") or 0))
     return out.float().view(1, len(qkv), config.heads, config.head_size), None
 
 

@@ -7,7 +7,7 @@ from transformers.pytorch_utils import Conv1D
 
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.distributed.parallel_layout import ShardSlice
-from common_engine.loading.quantized.unpacked import Matrix
+from common_engine.layers.quantization import Matrix
 from common_engine.loading.tensors import StoredTensors, Tensors
 from common_engine.models.transformers_backend.inspection import ADVICE, Unfit, blank_module, linear_layers, refusing
 from common_engine.models.transformers_backend.layers import PluggedLinear

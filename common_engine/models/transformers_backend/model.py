@@ -7,10 +7,11 @@ import torch
 
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config.model_config import ModelConfig
-from common_engine.kernels.interface import AttentionMetadata, ForwardBatch, PagedAttention
+from common_engine.kernels.interface import AttentionMetadata, PagedAttention
 from common_engine.kernels.reference import ReferenceAttention
 from common_engine.kv_cache.page_layout import PageLayout
-from common_engine.layers.rotary_embedding import rotary_table
+from common_engine.layers.forward_batch import ForwardBatch
+from common_engine.layers.rotary_embedding import compute_cos_sin_cache
 from common_engine.models.transformers_backend.inspection import ADVICE, Unfit, refusing
 from common_engine.models.transformers_backend.layers import PAGED_ATTENTION, Pass, current_pass
 from common_engine.models.transformers_backend.loading import load_module
@@ -41,8 +42,8 @@ class HostedModel:
         except Unfit as error:
             raise StartupError(f"Cannot serve {checkpoint.source.model}: {error}") from None
 
-    def forward(self, batch: ForwardBatch, attention: PagedAttention) -> torch.Tensor:
-        return self._run(Pass(self._config, batch, attention, self._config.windows))
+    def forward(self, batch: ForwardBatch, attention: PagedAttention, rotary: torch.Tensor) -> torch.Tensor:
+        return self._run(Pass(self._config, batch, attention, rotary, self._config.windows))
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """Through the whole module, since many scale or cap their logits. Its body only hands over `hidden`."""
@@ -95,10 +96,10 @@ class HostedModel:
         config, place = self._config, tokens.device
         layout = dataclasses.replace(PageLayout.of(config, _TRIAL_BLOCK), dtype="float32")
         pool = torch.zeros(1, layout.block_bytes, dtype=torch.uint8, device=place)
-        rotary = torch.from_numpy(rotary_table(None, config.head_size, _TRIAL_TOKENS)).to(place)
-        attention, logits = ReferenceAttention(layout, config.heads, pool, rotary), []
+        rotary = torch.from_numpy(compute_cos_sin_cache(None, config.head_size, _TRIAL_TOKENS)).to(place)
+        attention, logits = ReferenceAttention(layout, config.heads, pool), []
         for start, chunk in ((0, tokens[:-3]), (_TRIAL_TOKENS - 3, tokens[-3:])):
             runs = AttentionMetadata(chunk.new_tensor([[0, len(chunk), start, 0]]), chunk.new_zeros(1))
             batch = ForwardBatch(chunk, torch.zeros_like(chunk), runs, None, runs, None)
-            logits.append(self.logits(self._run(Pass(config, batch, attention, windows))))
+            logits.append(self.logits(self._run(Pass(config, batch, attention, rotary, windows))))
         return torch.cat(logits)

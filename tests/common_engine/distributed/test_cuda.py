@@ -51,7 +51,7 @@ def test_a_gpu_that_fails_or_hangs_is_lost(monkeypatch):
         device.download([torch.ones(1)])()
     event.query.side_effect = RuntimeError("CUDA error: an illegal memory access was encountered")
     with pytest.raises(EngineLost, match="illegal memory access"):
-        device.settle()
+        device.synchronize()
 
 
 def test_an_old_gpu_is_refused(monkeypatch):

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from common_engine.kernels.interface import Bank, LowRank, Norm, Routing
+from common_engine.kernels.interface import CaptureRefused, LoRAShape, LoRAWeights, MoERouting, RMSNormParams
 from common_engine.kernels.selection import select_kernels
-from common_engine.loading.quantized.unpacked import as_int8
+from common_engine.layers.quantization import quantize_to_int8
 from tests.support.weights import QUANTIZED, random_weight
 
 SHAPES = [(1, 1), (7, 33), (64, 64), (130, 50), (576, 192)]
@@ -21,19 +21,23 @@ def test_products_match_the_reference(variant, dtype, gated, fused):
     for outputs, inputs in SHAPES:
         weight = (torch.randn(outputs * (1 + gated), inputs) / inputs**0.5).to(getattr(torch, dtype))
         bias = torch.randn(len(weight)) if fused else None
-        layers = [kernels.pack(weight, bias, gated=gated) for kernels in (native, reference)]
+        layers = [kernels.create_linear(weight, bias, gated=gated) for kernels in (native, reference)]
         for rows in (0, 1, 2, 3, 13, 70):
-            x, residual, norm = torch.randn(rows, inputs), torch.randn(rows, outputs), Norm(torch.rand(inputs), 1e-5)
-            got, wanted = (layer(x, norm=norm, add_to=residual.clone()) if fused else layer(x) for layer in layers)
+            x, residual, norm = (
+                torch.randn(rows, inputs),
+                torch.randn(rows, outputs),
+                RMSNormParams(torch.rand(inputs), 1e-5),
+            )
+            got, wanted = (layer(x, norm=norm, residual=residual.clone()) if fused else layer(x) for layer in layers)
             torch.testing.assert_close(got, wanted, atol=tolerance(variant, dtype), rtol=tolerance(variant, dtype))
 
 
 @pytest.mark.parametrize("gated", [False, True])
 def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(variant, dtype, gated):
-    weight, x, norm = torch.randn(384, 1500), torch.randn(300, 1500), Norm(torch.rand(1500), 1e-5)
-    whole = select_kernels(variant, dtype, 1).pack(weight, None, gated=gated)(x, norm=norm)
+    weight, x, norm = torch.randn(384, 1500), torch.randn(300, 1500), RMSNormParams(torch.rand(1500), 1e-5)
+    whole = select_kernels(variant, dtype, 1).create_linear(weight, None, gated=gated)(x, norm=norm)
     for threads in (2, 5):
-        layer = select_kernels(variant, dtype, threads).pack(weight, None, gated=gated)
+        layer = select_kernels(variant, dtype, threads).create_linear(weight, None, gated=gated)
         for rows in (*range(1, 15), 97):
             assert torch.equal(layer(x[rows : 2 * rows], norm=norm), whole[rows : 2 * rows])
 
@@ -42,11 +46,13 @@ def test_rows_are_read_back_from_the_packed_weight(variant, dtype):
     weight = torch.randn(77, 50).to(getattr(torch, dtype))
     weight[0, :3] = torch.tensor([1e-7, -0.0, 6e4])  # a subnormal and a huge value in float16
     indices = torch.tensor([0, 76, 31, 32, 0], dtype=torch.int32)
-    assert torch.equal(select_kernels(variant, dtype, 2).pack(weight, None).rows(indices), weight[indices].float())
+    assert torch.equal(
+        select_kernels(variant, dtype, 2).create_linear(weight, None).embed(indices), weight[indices].float()
+    )
 
 
 def test_the_gate_saturates_without_overflow(variant):
-    layer = select_kernels(variant, "float32", 1).pack(torch.eye(2), None, gated=True)
+    layer = select_kernels(variant, "float32", 1).create_linear(torch.eye(2), None, gated=True)
     assert layer(torch.tensor([[-1e4, 1.0], [1e4, 1.0]])).flatten().tolist() == pytest.approx([0, 1e4])
 
 
@@ -56,8 +62,8 @@ def test_quantised_products_match_the_reference_and_have_the_same_bits_in_any_ba
     native, reference = (select_kernels(name, "float32", 3) for name in (variant, "reference"))
     for outputs, inputs in [*SHAPES, (96, 1500)]:
         weight, bias = random_weight(outputs * (1 + gated), inputs, *kind), torch.randn(outputs * (1 + gated))
-        layer, plain = (kernels.pack(weight, bias, gated=gated) for kernels in (native, reference))
-        x, norm = torch.randn(70, inputs), Norm(torch.rand(inputs), 1e-5)
+        layer, plain = (kernels.create_linear(weight, bias, gated=gated) for kernels in (native, reference))
+        x, norm = torch.randn(70, inputs), RMSNormParams(torch.rand(inputs), 1e-5)
         x[1], x[2, 0] = 0, 300
         whole = layer(x, norm=norm)
         torch.testing.assert_close(whole, plain(x, norm=norm), atol=2e-3, rtol=2e-3)
@@ -68,21 +74,26 @@ def test_quantised_products_match_the_reference_and_have_the_same_bits_in_any_ba
 def test_int8_weights_are_within_half_a_step_and_the_largest_sums_are_exact(variant):
     kernels, weight = select_kernels(variant, "float32", 1), torch.randn(40, 300)
     weight[:, :128] *= 100
-    error = (kernels.pack(as_int8(weight), None).rows(torch.arange(40, dtype=torch.int32)) - weight).abs()
+    error = (
+        kernels.create_linear(quantize_to_int8(weight), None).embed(torch.arange(40, dtype=torch.int32)) - weight
+    ).abs()
     assert (error[:, 128:].max() < 5 / 254, error.max() < 500 / 254) == (True, True)
-    layer, x = kernels.pack(as_int8(-torch.ones(1, 4096)), None), torch.ones(3, 4096)
+    layer, x = kernels.create_linear(quantize_to_int8(-torch.ones(1, 4096)), None), torch.ones(3, 4096)
     x[1, 7], x[2, 7] = torch.nan, torch.inf
     assert layer(x).flatten().tolist() == pytest.approx([-4096, torch.nan, torch.nan], nan_ok=True)
 
 
 def test_recordings_that_share_buffers_follow_their_own_inputs(variant):
     kernels = select_kernels(variant, "float32", 2)
-    layers, inputs = [kernels.pack(torch.randn(64, 64), None) for _ in range(3)], [torch.zeros(n, 64) for n in (3, 4)]
+    layers, inputs = (
+        [kernels.create_linear(torch.randn(64, 64), None) for _ in range(3)],
+        [torch.zeros(n, 64) for n in (3, 4)],
+    )
 
     def step(x):
-        return layers[2](layers[1](layers[0](x)), add_to=layers[0](x))
+        return layers[2](layers[1](layers[0](x)), residual=layers[0](x))
 
-    replays = [kernels.record(lambda x=x: step(x)) for x in inputs]
+    replays = [kernels.capture(lambda x=x: step(x)) for x in inputs]
     for x, replay in [*zip(inputs, replays, strict=True)] * 2:
         x.normal_()
         assert torch.equal(replay(), step(x))
@@ -95,28 +106,44 @@ def test_each_row_gets_its_own_adapter_and_the_same_bits_in_any_batch(variant, d
 
     weight, x, slots = rounded(sum(parts), 50), torch.randn(40, 50), torch.randint(4, (40,), dtype=torch.int32)
     backends = select_kernels(variant, dtype, 3), select_kernels("reference", "float32", 1)
-    layer, plain = (kernels.pack(weight, None, gated=len(parts) == 2, bank=Bank(3, 18, parts)) for kernels in backends)
+    layer, plain = (
+        kernels.create_linear(weight, None, gated=len(parts) == 2, lora=LoRAShape(3, 18, parts)) for kernels in backends
+    )
     for slot, rank in ((1, 2), (2, 6), (2, 0), (3, 18)):
-        adapter = LowRank(rounded(len(parts) * rank, 50), rounded(sum(parts), rank)) if rank else None
-        layer.hold(slot, adapter)
-        plain.hold(slot, adapter)
-    whole = layer(x, slots=slots)
+        adapter = LoRAWeights(rounded(len(parts) * rank, 50), rounded(sum(parts), rank)) if rank else None
+        layer.set_lora(slot, adapter)
+        plain.set_lora(slot, adapter)
+    whole = layer(x, lora_indices=slots)
     torch.testing.assert_close(
-        whole, plain(x, slots=slots), atol=2 * tolerance(variant, dtype), rtol=tolerance(variant, dtype)
+        whole, plain(x, lora_indices=slots), atol=2 * tolerance(variant, dtype), rtol=tolerance(variant, dtype)
     )
     assert torch.equal((whole == layer(x)).all(1), slots % 2 == 0)
     for rows in (1, 2, 7):
-        assert torch.equal(layer(x[rows : 2 * rows], slots=slots[rows : 2 * rows]), whole[rows : 2 * rows])
+        assert torch.equal(layer(x[rows : 2 * rows], lora_indices=slots[rows : 2 * rows]), whole[rows : 2 * rows])
 
 
-@pytest.mark.parametrize("routing", [Routing(1, range(1), 1, True), Routing(20, range(5, 15), 4, False)], ids=str)
+@pytest.mark.parametrize("routing", [MoERouting(1, range(1), 1, True), MoERouting(20, range(5, 15), 4, False)], ids=str)
 def test_experts_match_the_reference_and_a_nan_stays_in_its_row(variant, routing):
-    weights = [(random_weight(42, 50), random_weight(50, 21)) for _ in routing.own]
-    native, plain = (select_kernels(name, "float32", 3).experts(weights, routing) for name in (variant, "reference"))
-    x, logits, norm = torch.randn(60, 50), torch.randn(60, routing.total), Norm(torch.rand(50), 1e-5)
-    wanted = plain(x, logits, norm, add_to=x.clone())
+    weights = [(random_weight(42, 50), random_weight(50, 21)) for _ in routing.local_experts]
+    native, plain = (select_kernels(name, "float32", 3).create_moe(weights, routing) for name in (variant, "reference"))
+    x, logits, norm = torch.randn(60, 50), torch.randn(60, routing.num_experts), RMSNormParams(torch.rand(50), 1e-5)
+    wanted = plain(x, logits, norm=norm, residual=x.clone())
     x[0], logits[0] = torch.nan, torch.nan
-    whole = native(x, logits, norm, add_to=x.clone())
+    whole = native(x, logits, norm=norm, residual=x.clone())
     torch.testing.assert_close(whole[1:], wanted[1:], atol=1e-5, rtol=1e-5)
     for rows in map(slice, (1, 2, 9), (2, 4, 30)):
-        assert torch.equal(native(x[rows], logits[rows], norm, add_to=x[rows].clone()), whole[rows])
+        assert torch.equal(native(x[rows], logits[rows], norm=norm, residual=x[rows].clone()), whole[rows])
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [torch.tanh, lambda x: x.mul_(2), lambda x: x[:1], lambda x: x.tolist(), lambda x: x.numpy()],
+    ids=["function", "in place", "view", "tolist", "numpy"],
+)
+def test_a_step_with_a_torch_operation_is_refused_and_the_kernels_still_run(variant, operation):
+    kernels = select_kernels(variant, "float32", 1)
+    layer = kernels.create_linear(torch.eye(4), None)
+    x = torch.ones(2, 4)
+    with pytest.raises(CaptureRefused, match="it calls torch"):
+        kernels.capture(lambda: operation(layer(x, residual=x)))
+    assert torch.equal(layer(x), torch.ones(2, 4))

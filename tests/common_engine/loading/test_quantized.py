@@ -12,8 +12,8 @@ from benchmarks.quantize import _library, awq, compressed, gptq, quantize
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import ModelSettings
 from common_engine.kernels.selection import native_variants
+from common_engine.layers.quantization import stack_weights
 from common_engine.loading.model_config import read_config
-from common_engine.loading.quantized.unpacked import stacked
 from common_engine.loading.tensors import StoredTensors
 from common_engine.support.errors import StartupError
 from tests.support.models import FAMILIES, edit_json, random_prompt, save_adapter, save_tiny_model
@@ -66,7 +66,9 @@ def test_every_weight_is_read_exactly_and_the_model_matches_its_dequantised_weig
     assert len(tensors.quantized_layers) == 15
     for layer in tensors.quantized_layers:
         matrix = tensors.matrix(layer, *wanted[f"{layer}.weight"].shape)
-        assert torch.equal(stacked({layer: matrix}, round_to_int8=False).restore(), wanted[f"{layer}.weight"]), layer
+        assert torch.equal(
+            stack_weights({layer: matrix}, round_to_int8=False).dequantize(), wanted[f"{layer}.weight"]
+        ), layer
     model = in_transformers(dequantized)
     assert largest_error(packed, model, kernels="reference") < 1e-4
     assert max(largest_error(packed, model, kernels=kernels) for kernels in native_variants()) < BOUND
