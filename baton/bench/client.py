@@ -1,4 +1,4 @@
-"""Streams completions from any OpenAI-compatible server, and notes when each chunk came."""
+"""The load generator: streams completions from any OpenAI-compatible server, and records when each chunk arrives."""
 
 import asyncio
 import contextlib
@@ -21,129 +21,165 @@ UNREACHABLE = "the server cannot be reached"
 
 
 class Client:
-    def __init__(self, http: aiohttp.ClientSession, settings: ServeSettings, card: dict[str, Any]) -> None:
-        self.model: str = card["id"]
-        self.context: int | None = card.get("max_model_len")
-        self.segment_tokens: float = SEGMENT_TOKENS
-        self.on_end: Callable[[Reply], object] = lambda reply: None
-        self.short_answers = 0
+    def __init__(self, http: aiohttp.ClientSession, settings: ServeSettings, model_card: dict[str, Any]) -> None:
+        self.model: str = model_card["id"]
+        self.max_model_len: int | None = model_card.get("max_model_len")
+        # A trace's shared segments shrink with its prompts, so their length may be fractional.
+        self.tokens_per_segment: float = SEGMENT_TOKENS
+        self.on_finish: Callable[[Reply], object] = lambda result: None
+        # This counts the completions with fewer tokens than requested, which show that `ignore_eos` has no effect.
+        self.num_short_completions = 0
         self._http = http
         self._url = f"{base_url(settings.url)}/v1/completions"
         # The lowest ids are often special tokens.
-        self._ids = range(settings.vocab_size // 30, settings.vocab_size)
-        self._segments: dict[int, list[int]] = {}
+        self._token_ids = range(settings.vocab_size // 30, settings.vocab_size)
+        self._segment_token_ids: dict[int, list[int]] = {}
         self._cache_salt = ""
 
     async def at_their_times(self, load: list[Arrival]) -> list[Reply]:
+        """Sends each request at its arrival time, whether or not the earlier ones have finished."""
         self._begin_run()
-        begun = time.perf_counter()
+        start_time = time.perf_counter()
         tasks = []
         for arrival in load:
-            await asyncio.sleep(begun + arrival.seconds - time.perf_counter())
-            tasks.append(asyncio.create_task(self.send(arrival, Reply(arrival.prompt_tokens, begun + arrival.seconds))))
+            scheduled_time = start_time + arrival.seconds
+            await asyncio.sleep(scheduled_time - time.perf_counter())
+            tasks.append(asyncio.create_task(self.send(arrival, Reply(arrival.prompt_tokens, scheduled_time))))
         return await asyncio.gather(*tasks)
 
-    async def in_a_closed_loop(self, load: list[Arrival], clients: int) -> list[Reply]:
+    async def run_closed_loop(self, load: list[Arrival], concurrency: int) -> list[Reply]:
+        """Keeps `concurrency` requests in flight, and ignores the arrival times."""
         self._begin_run()
         remaining = iter(load)
 
-        async def one_by_one() -> list[Reply]:
+        async def send_one_by_one() -> list[Reply]:
             return [await self.send(each, Reply(each.prompt_tokens, time.perf_counter())) for each in remaining]
 
-        return [reply for own in await asyncio.gather(*(one_by_one() for _ in range(clients))) for reply in own]
+        results_by_sender = await asyncio.gather(*(send_one_by_one() for _ in range(concurrency)))
+        return [result for results in results_by_sender for result in results]
 
-    async def send(self, arrival: Arrival, reply: Reply) -> Reply:
-        fixed = {"temperature": 0, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
-        body = {"model": self.model, "max_tokens": arrival.output_tokens} | fixed
-        if arrival.text is None:
-            body["prompt"] = self._prompt(arrival)
-        else:
-            body |= {"prompt": arrival.text, "cache_salt": self._cache_salt}
+    async def send(self, arrival: Arrival, result: Reply) -> Reply:
+        """Fills in `result` as the response streams, so that the caller can watch its progress."""
         try:
-            async with self._http.post(self._url, data=orjson.dumps(body)) as response:
-                reply.failure = await (_read(response, reply) if response.status == 200 else _refusal(response))
+            async with self._http.post(self._url, data=orjson.dumps(self._body(arrival))) as response:
+                if response.status == 200:
+                    result.failure = await _read_stream(response, result)
+                else:
+                    result.failure = await _describe_error_response(response)
         except aiohttp.ClientConnectorError as error:
-            reply.failure = f"{UNREACHABLE}: {first_line(error)}"
+            result.failure = f"{UNREACHABLE}: {first_line(error)}"
         except TimeoutError:
-            reply.failure = "it took longer than --timeout"
+            result.failure = "it took longer than --timeout"
         except (aiohttp.ClientError, ValueError, TypeError, AttributeError, KeyError) as error:
-            reply.failure = f"{type(error).__name__}: {first_line(error)}"
-        reply.ended = time.perf_counter()
-        self.short_answers += reply.has_usage and not reply.failure and reply.tokens < arrival.output_tokens
-        self.on_end(reply)
-        return reply
+            result.failure = f"{type(error).__name__}: {first_line(error)}"
+        result.end_time = time.perf_counter()
+        if result.has_usage and not result.failure and result.num_output_tokens < arrival.output_tokens:
+            self.num_short_completions += 1
+        self.on_finish(result)
+        return result
 
     def _begin_run(self) -> None:
-        """Keeps a run from finding the last one's prompts cached."""
-        self._segments.clear()
+        """Keeps a run from hitting the prefix cache that the previous run filled."""
+        self._segment_token_ids.clear()
         self._cache_salt = secrets.token_hex(16)
 
-    def _prompt(self, arrival: Arrival) -> list[int]:
-        """It is new each time, but for the segments that the trace says it shares."""
+    def _body(self, arrival: Arrival) -> dict[str, Any]:
+        body = {
+            "model": self.model,
+            "max_tokens": arrival.output_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        if arrival.text is None:
+            return body | {"prompt": self._random_prompt(arrival)}
+        return body | {"prompt": arrival.text, "cache_salt": self._cache_salt}
+
+    def _random_prompt(self, arrival: Arrival) -> list[int]:
+        """Returns new random token ids, except in the segments that the trace says are shared with other prompts."""
         prompt: list[int] = []
         for index, segment in enumerate(arrival.segments):
-            if segment not in self._segments:
-                length = round((index + 1) * self.segment_tokens) - round(index * self.segment_tokens)
-                self._segments[segment] = random.choices(self._ids, k=length)
-            prompt += self._segments[segment]
-        return prompt[: arrival.prompt_tokens] + random.choices(self._ids, k=arrival.prompt_tokens - len(prompt))
+            if segment not in self._segment_token_ids:
+                length = round((index + 1) * self.tokens_per_segment) - round(index * self.tokens_per_segment)
+                self._segment_token_ids[segment] = random.choices(self._token_ids, k=length)
+            prompt += self._segment_token_ids[segment]
+        unique_suffix = random.choices(self._token_ids, k=arrival.prompt_tokens - len(prompt))
+        return prompt[: arrival.prompt_tokens] + unique_suffix
 
 
-async def _read(response: aiohttp.ClientResponse, reply: Reply) -> str:
-    """Returns what went wrong, if anything did."""
+async def _read_stream(response: aiohttp.ClientResponse, result: Reply) -> str:
+    """Returns why the stream failed, or the empty string if it did not."""
     has_finished = False
-    empty_at_first = 0
+    num_leading_empty_chunks = 0
+    # An event of this API is a single line, so aiohttp's line reader is enough. A full SSE parser such as httpx-sse
+    # takes a third more time per token, which the load generator would take from a server on the same machine.
     async for line in response.content:
-        if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
+        if not line.startswith(b"data:"):
             continue
-        event = orjson.loads(data)
-        if event.get("error"):
-            return f"in the stream: {_message(event)}"
-        if event.get("choices"):
-            empty_at_first += empty_at_first == len(reply.arrivals) and not event["choices"][0].get("text")
-            reply.arrivals.append(time.perf_counter())
-            has_finished |= bool(event["choices"][0].get("finish_reason"))
-        if event.get("usage"):
-            reply.tokens = event["usage"]["completion_tokens"]
-            reply.has_usage = True
-            reply.prompt_tokens = event["usage"].get("prompt_tokens") or reply.prompt_tokens
-    reply.tokens = reply.tokens if reply.has_usage else len(reply.arrivals)
-    # An empty chunk may be a token with no text yet, or only a greeting. The count of tokens tells.
-    del reply.arrivals[: min(empty_at_first, max(len(reply.arrivals) - max(reply.tokens, 1), 0))]
+        data = line.removeprefix(b"data:").strip()
+        if data == b"[DONE]":
+            continue
+        chunk = orjson.loads(data)
+        if chunk.get("error"):
+            return f"in the stream: {_error_message(chunk)}"
+        if chunk.get("choices"):
+            choice = chunk["choices"][0]
+            if num_leading_empty_chunks == len(result.chunk_times) and not choice.get("text"):
+                num_leading_empty_chunks += 1
+            result.chunk_times.append(time.perf_counter())
+            if choice.get("finish_reason"):
+                has_finished = True
+        if chunk.get("usage"):
+            result.has_usage = True
+            result.num_output_tokens = chunk["usage"]["completion_tokens"]
+            result.num_prompt_tokens = chunk["usage"].get("prompt_tokens") or result.num_prompt_tokens
+    if not result.has_usage:
+        result.num_output_tokens = len(result.chunk_times)
+    # A leading empty chunk may be a token that has no text yet, or may only open the stream. It counts as the second
+    # if there are more chunks than tokens.
+    num_extra_chunks = max(len(result.chunk_times) - max(result.num_output_tokens, 1), 0)
+    del result.chunk_times[: min(num_leading_empty_chunks, num_extra_chunks)]
     return "" if has_finished else "the stream ended with no finish reason"
 
 
-async def _refusal(response: aiohttp.ClientResponse) -> str:
+async def _describe_error_response(response: aiohttp.ClientResponse) -> str:
     text = await response.text(errors="replace")
     with contextlib.suppress(ValueError, KeyError, TypeError):
-        text = _message(orjson.loads(text))
+        text = _error_message(orjson.loads(text))
     return f"status {response.status}: {text[:200]}"
 
 
-def _message(body: Any) -> str:
-    return str(body["error"]["message"] if isinstance(body["error"], dict) else body["error"])
+def _error_message(body: Any) -> str:
+    error = body["error"]
+    return str(error["message"] if isinstance(error, dict) else error)
 
 
 @contextlib.asynccontextmanager
 async def connect(settings: ServeSettings) -> AsyncIterator[Client]:
     url = base_url(settings.url)
     headers = {"content-type": "application/json"}
-    headers |= {"authorization": f"Bearer {settings.api_key[0]}"} if settings.api_key else {}
-    shown = without_credentials(url)
-    # One connection a request: some servers close theirs after a stream, and do not say so.
+    if settings.api_key:
+        headers["authorization"] = f"Bearer {settings.api_key[0]}"
+    # Each request gets its own connection, because some servers close theirs after a stream without saying so.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    timeout = aiohttp.ClientTimeout(settings.timeout)
+    timeout = aiohttp.ClientTimeout(total=settings.timeout)
     async with aiohttp.ClientSession(
         connector=connector, headers=headers, timeout=timeout, trust_env=not is_local(url)
     ) as http:
-        try:
-            async with http.get(f"{url}/v1/models") as response:
-                if response.status != 200:
-                    raise StartupError(
-                        f"{shown}/v1/models answered with {await _refusal(response)} Check --url and --api-key."
-                    )
-                cards = {card["id"]: card for card in (await response.json())["data"]}
-            card = cards.get(settings.model, {"id": settings.model}) if settings.model else next(iter(cards.values()))
-        except (aiohttp.ClientError, TimeoutError, ValueError, KeyError, TypeError, StopIteration) as error:
-            raise StartupError(f"No server lists a model at {shown} ({first_line(error)}). Check --url.") from None
-        yield Client(http, settings, card)
+        yield Client(http, settings, await _fetch_model_card(http, url, settings.model))
+
+
+async def _fetch_model_card(http: aiohttp.ClientSession, url: str, model: str | None) -> dict[str, Any]:
+    """Returns the model's entry in /v1/models. With no model named, it returns the first entry."""
+    shown_url = without_credentials(url)
+    try:
+        async with http.get(f"{url}/v1/models") as response:
+            if response.status != 200:
+                cause = await _describe_error_response(response)
+                raise StartupError(f"{shown_url}/v1/models returned {cause} Check --url and --api-key.")
+            listing = await response.json()
+        cards: dict[str, dict[str, Any]] = {card["id"]: card for card in listing["data"]}
+        return cards.get(model, {"id": model}) if model else next(iter(cards.values()))
+    except (aiohttp.ClientError, TimeoutError, ValueError, KeyError, TypeError, StopIteration) as error:
+        raise StartupError(f"No server lists a model at {shown_url} ({first_line(error)}). Check --url.") from None

@@ -1,7 +1,8 @@
-"""The five standard workloads of docs/performance.md."""
+"""The five standard workloads of docs/performance.md. Their JSON keys, a public format, call the ITL `gap`."""
 
 import asyncio
 import contextlib
+import itertools
 import statistics
 import time
 from typing import TYPE_CHECKING, NamedTuple
@@ -25,72 +26,101 @@ class ClosedLoop(NamedTuple):
 
 
 CLOSED_LOOPS = {
-    "single": ClosedLoop(1, 4, 128, 128),
-    "batch": ClosedLoop(32, 64, 256, 128),
-    "prefill": ClosedLoop(1, 4, 2048, 1),
-    "long": ClosedLoop(16, 16, 2048, 128),
+    "single": ClosedLoop(clients=1, requests=4, prompt_tokens=128, output_tokens=128),
+    "batch": ClosedLoop(clients=32, requests=64, prompt_tokens=256, output_tokens=128),
+    "prefill": ClosedLoop(clients=1, requests=4, prompt_tokens=2048, output_tokens=1),
+    "long": ClosedLoop(clients=16, requests=16, prompt_tokens=2048, output_tokens=128),
 }
 PRESETS = (*CLOSED_LOOPS, "mixed")
-_STREAMS, _STREAM, _DISTURBANCE = 8, Arrival(0, 32, 3000), [Arrival(0, 2048, 1)] * 4
-_SETTLING_SECONDS, _CALM_SECONDS = 0.2, 2.0
+
+# The mixed preset measures how much long prefills delay streams that are decoding.
+_NUM_STREAMS = 8
+_STREAM = Arrival(seconds=0, prompt_tokens=32, output_tokens=3000)
+_NUM_WARM_UP_CHUNKS = 8
+_LONG_PROMPTS = [Arrival(seconds=0, prompt_tokens=2048, output_tokens=1)] * 4
+_SETTLING_SECONDS = 0.2
+_CALM_SECONDS = 2.0
 
 
-async def best_of(client: "Client", name: str, runs: int) -> Row:
-    """Neighbours on a machine only ever slow a run down."""
+async def best_of(client: "Client", name: str, num_runs: int) -> Row:
+    """Reports the best run rather than the mean, because other work on the machine can only slow a run down."""
     if name == "mixed":
-        return {"preset": name} | min([await _mixed(client) for _ in range(runs)], key=lambda run: run["gap_p99_ms"])
-    results = [await _closed_loop(client, CLOSED_LOOPS[name]) for _ in range(runs)]
-    return {"preset": name} | max(results, key=lambda run: run["output_tokens_per_s"])
+        runs = [await _run_mixed(client) for _ in range(num_runs)]
+        best = min(runs, key=lambda run: run["gap_p99_ms"])
+    else:
+        runs = [await _run_closed_loop(client, CLOSED_LOOPS[name]) for _ in range(num_runs)]
+        best = max(runs, key=lambda run: run["output_tokens_per_s"])
+    return {"preset": name, **best}
 
 
-def requests_in(name: str) -> int:
-    return CLOSED_LOOPS[name].requests if name in CLOSED_LOOPS else len(_DISTURBANCE)
+def num_requests_in(name: str) -> int:
+    """Returns how many requests finish in one run of the preset."""
+    return CLOSED_LOOPS[name].requests if name in CLOSED_LOOPS else len(_LONG_PROMPTS)
 
 
-async def _closed_loop(client: "Client", shape: ClosedLoop) -> dict[str, float]:
-    begun, load = time.perf_counter(), [Arrival(0, shape.prompt_tokens, shape.output_tokens)] * shape.requests
-    replies = _checked(client, await client.in_a_closed_loop(load, shape.clients))
-    if not all(reply.has_usage for reply in replies):
+async def _run_closed_loop(client: "Client", workload: ClosedLoop) -> dict[str, float]:
+    load = [Arrival(0, workload.prompt_tokens, workload.output_tokens)] * workload.requests
+    start_time = time.perf_counter()
+    results = await client.run_closed_loop(load, concurrency=workload.clients)
+    requests_per_second = workload.requests / (time.perf_counter() - start_time)
+    _require_complete(client, results)
+    if not all(result.has_usage for result in results):
         raise StartupError("The server sends no usage, so its tokens cannot be counted. A preset needs include_usage.")
-    rate = shape.requests / (time.perf_counter() - begun)
-    rates = {"prompt_tokens_per_s": rate * shape.prompt_tokens, "output_tokens_per_s": rate * shape.output_tokens}
-    return rates | _figures(replies, [gap for reply in replies for gap in reply.gaps])
+    throughput = {
+        "prompt_tokens_per_s": requests_per_second * workload.prompt_tokens,
+        "output_tokens_per_s": requests_per_second * workload.output_tokens,
+    }
+    return throughput | _latency_metrics(results, [itl for result in results for itl in result.itls])
 
 
-async def _mixed(client: "Client") -> dict[str, float]:
-    """The gaps in steady streams while long prompts are read one by one, and in the calm after."""
-    streams = [Reply(_STREAM.prompt_tokens, time.perf_counter()) for _ in range(_STREAMS)]
+async def _run_mixed(client: "Client") -> dict[str, float]:
+    """Measures the ITL of steady streams while long prompts are prefilled one by one, and in the calm afterwards."""
+    streams = [Reply(_STREAM.prompt_tokens, time.perf_counter()) for _ in range(_NUM_STREAMS)]
     tasks = [asyncio.create_task(client.send(_STREAM, stream)) for stream in streams]
     try:
-        while not any(stream.ended for stream in streams) and min(len(stream.arrivals) for stream in streams) < 8:  # noqa: ASYNC110
+        while _are_warming_up(streams):  # noqa: ASYNC110
             await asyncio.sleep(0.05)
-        _checked(client, streams)
-        begun = time.perf_counter()
-        prompts = _checked(client, await client.in_a_closed_loop(_DISTURBANCE, 1))
-        settled = time.perf_counter() + _SETTLING_SECONDS
+        _require_complete(client, streams)
+        start_time = time.perf_counter()
+        prefills = await client.run_closed_loop(_LONG_PROMPTS, concurrency=1)
+        _require_complete(client, prefills)
+        settled_time = time.perf_counter() + _SETTLING_SECONDS
         await asyncio.sleep(_CALM_SECONDS)
-        if any(stream.ended for stream in _checked(client, streams)):
+        _require_complete(client, streams)
+        if any(stream.end_time for stream in streams):
             raise StartupError("This server is too fast for the mixed preset: a stream ended before the prompts did.")
     finally:
         for task in tasks:
             task.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await task
-    gaps = [(at, gap) for stream in streams for at, gap in zip(stream.arrivals[1:], stream.gaps, strict=True)]
-    calm = [gap for at, gap in gaps if at - gap > settled]
-    figures = _figures(prompts, [gap for at, gap in gaps if at > begun and at - gap < settled])
-    return figures | ({"calm_gap_p50_ms": 1e3 * statistics.median(calm)} if calm else {})
+    intervals = [interval for stream in streams for interval in itertools.pairwise(stream.chunk_times)]
+    disturbed_itls = [end - start for start, end in intervals if end > start_time and start < settled_time]
+    calm_itls = [end - start for start, end in intervals if start > settled_time]
+    metrics = _latency_metrics(prefills, disturbed_itls)
+    if calm_itls:
+        metrics["calm_gap_p50_ms"] = 1e3 * statistics.median(calm_itls)
+    return metrics
 
 
-def _figures(replies: list[Reply], gaps: list[float]) -> dict[str, float]:
-    figures = {"ttft_p50_ms": 1e3 * statistics.median(reply.ttft for reply in replies)}
-    return figures | {f"gap_p{rank}_ms": 1e3 * float(np.percentile(gaps, rank)) for rank in (50, 99) if gaps}
+def _are_warming_up(streams: list[Reply]) -> bool:
+    if any(stream.end_time for stream in streams):
+        return False
+    return any(len(stream.chunk_times) < _NUM_WARM_UP_CHUNKS for stream in streams)
 
 
-def _checked(client: "Client", replies: list[Reply]) -> list[Reply]:
-    """A preset's figures compare only if all its work was done."""
-    if failure := next((reply.failure for reply in replies if reply.failure), None):
-        raise StartupError(f"A request of the preset failed ({failure.rstrip('.')}).")
-    if client.short_answers:
-        raise StartupError("The server wrote fewer tokens than were asked for. A preset needs it to take ignore_eos.")
-    return replies
+def _latency_metrics(results: list[Reply], itls: list[float]) -> dict[str, float]:
+    metrics = {"ttft_p50_ms": 1e3 * statistics.median(result.ttft for result in results)}
+    if itls:
+        metrics["gap_p50_ms"] = 1e3 * float(np.percentile(itls, 50))
+        metrics["gap_p99_ms"] = 1e3 * float(np.percentile(itls, 99))
+    return metrics
+
+
+def _require_complete(client: "Client", results: list[Reply]) -> None:
+    """Two servers' results for a preset are comparable only if both did all of its work."""
+    for result in results:
+        if result.failure:
+            raise StartupError(f"A request of the preset failed ({result.failure.rstrip('.')}).")
+    if client.num_short_completions:
+        raise StartupError("The server generated fewer tokens than requested. A preset needs it to honour ignore_eos.")

@@ -1,4 +1,4 @@
-"""A benchmark's results, as tables, as JSON and as a plot."""
+"""Publishes a benchmark's results as tables in the terminal, as JSON and as a plot."""
 
 import dataclasses
 import json
@@ -19,9 +19,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _JSON_VERSION = 1
-_SECRETS = ("api_key",)
-_URLS = ("url", "costs")
-_UNITS = {
+_SECRET_SETTINGS = ("api_key",)
+_URL_SETTINGS = ("url", "costs")
+# A column's heading is its JSON key with these parts replaced.
+_HEADING_PARTS = {
     "gb_per_s": "GB/s",
     "gflop_per_s": "GFLOP/s",
     "gop_per_s": "GOP/s",
@@ -29,76 +30,96 @@ _UNITS = {
     "percent": "%",
     "slo": "SLO",
 }
+_PERCENTILES = {"p50_ms": 50, "p90_ms": 90, "p99_ms": 99, "max_ms": 100}
+
 Row = Mapping[str, str | float | None]
-Drawing = Callable[["Axes"], None]
+# A panel draws one part of the plot.
+Panel = Callable[["Axes"], None]
 
 
 class Table(NamedTuple):
-    name: str  # its key in the JSON
+    json_key: str
     rows: Sequence[Row]
 
 
 class Report(NamedTuple):
     title: str
     tables: list[Table]
-    drawings: list[Drawing]
+    panels: Sequence[Panel]
     notes: Sequence[str] = ()
-    ending: BaseException | None = None  # raised once what was measured until then is out
+    # An error that cut the benchmark short is raised only after the partial results have been published.
+    error: BaseException | None = None
 
 
 def publish(settings: ReportSettings, measure: Callable[[Progress], Report]) -> None:
+    """Checks the output paths, runs `measure` under a progress bar, and then prints and saves its report."""
     check_file(settings.output_json, "--output-json")
     check_plot(settings.plot)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    # Drawing takes time from what is measured, so it is seldom done.
+    # Drawing the bar takes CPU time from the benchmark, so it is refreshed seldom.
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=1) as progress:
         report = measure(progress)
     _print(report)
     if settings.output_json:
-        given = {name: value for name, value in dataclasses.asdict(settings).items() if name not in _SECRETS}
-        for name in _URLS:
-            if given.get(name):
-                given[name] = without_credentials(given[name])
-        content = {"version": _JSON_VERSION, "title": report.title, "settings": given, "notes": report.notes}
-        text = json.dumps(content | {table.name: table.rows for table in report.tables}, indent=1)
-        write_file(settings.output_json, text + "\n")
+        write_file(settings.output_json, _to_json(report, settings))
     if settings.plot:
-        save_plot(settings.plot, report.title, report.drawings)
-    if report.ending:
-        raise report.ending
+        save_plot(settings.plot, report.title, report.panels)
+    if report.error:
+        raise report.error
 
 
-def spread(name: str, seconds: Sequence[float]) -> Row:
-    """The mean and percentiles, in milliseconds."""
-    values = [np.mean(seconds), *np.percentile(seconds, (50, 90, 99, 100))] if len(seconds) else [None] * 5
-    keys = ("mean_ms", "p50_ms", "p90_ms", "p99_ms", "max_ms")
-    return {"latency": name} | {k: v if v is None else float(v) * 1e3 for k, v in zip(keys, values, strict=True)}
+def latency_row(name: str, seconds: Sequence[float]) -> Row:
+    """Returns the mean and the percentiles of a latency, in milliseconds. They are None if it has no samples."""
+    if not seconds:
+        return {"latency": name, "mean_ms": None, **dict.fromkeys(_PERCENTILES)}
+    percentiles = {key: 1e3 * float(np.percentile(seconds, rank)) for key, rank in _PERCENTILES.items()}
+    return {"latency": name, "mean_ms": 1e3 * float(np.mean(seconds)), **percentiles}
+
+
+def column(rows: Sequence[Row], key: str) -> list[float]:
+    """Returns one column of a table as numbers to plot."""
+    return [float(row[key] or 0) for row in rows]
+
+
+def _to_json(report: Report, settings: ReportSettings) -> str:
+    values = {name: value for name, value in dataclasses.asdict(settings).items() if name not in _SECRET_SETTINGS}
+    for name in _URL_SETTINGS:
+        if values.get(name):
+            values[name] = without_credentials(values[name])
+    content = {"version": _JSON_VERSION, "title": report.title, "settings": values, "notes": report.notes}
+    content |= {table.json_key: table.rows for table in report.tables}
+    return json.dumps(content, indent=1) + "\n"
 
 
 def _print(report: Report) -> None:
     console = Console(width=None if Console().is_terminal else 200)
     console.print(Text(report.title))
     for table in report.tables:
-        shown = rich.table.Table(box=None, pad_edge=False)
-        columns = list(dict.fromkeys(k for r in table.rows for k in r))
-        if len(table.rows) == 1:  # it reads better downwards
-            shown.show_header = False
-            for key, value in table.rows[0].items():
-                if value is not None:
-                    shown.add_row(_label(key), _cell(value))
-        else:
-            for key in columns:
-                shown.add_column(_label(key), justify="right")
-            for row in table.rows:
-                shown.add_row(*(_cell(row.get(key)) for key in columns))
-        console.print("", shown)
+        console.print("", _render(table))
     for note in report.notes:
         console.print(Text(f"\n{note}"))
 
 
-def _label(key: str) -> str:
-    for spelt, unit in _UNITS.items():
-        key = key.replace(spelt, unit)
+def _render(table: Table) -> rich.table.Table:
+    rendered = rich.table.Table(box=None, pad_edge=False)
+    if len(table.rows) == 1:
+        # A single row is easier to read transposed.
+        rendered.show_header = False
+        for key, value in table.rows[0].items():
+            if value is not None:
+                rendered.add_row(_heading(key), _cell(value))
+        return rendered
+    keys = list(dict.fromkeys(key for row in table.rows for key in row))
+    for key in keys:
+        rendered.add_column(_heading(key), justify="right")
+    for row in table.rows:
+        rendered.add_row(*(_cell(row.get(key)) for key in keys))
+    return rendered
+
+
+def _heading(key: str) -> str:
+    for part, replacement in _HEADING_PARTS.items():
+        key = key.replace(part, replacement)
     return key.replace("_", " ")
 
 

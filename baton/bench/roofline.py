@@ -1,4 +1,4 @@
-"""`baton bench roofline`: this machine's ceilings, and how near a step comes to them."""
+"""`baton bench roofline`: measures this machine's bandwidth and peak FLOP/s, and how near a decode step gets."""
 
 from functools import partial
 from typing import TYPE_CHECKING
@@ -9,7 +9,7 @@ from rich.progress import Progress
 from baton.bench.config import RooflineSettings
 from baton.bench.limits import Floor
 from baton.bench.presets import CLOSED_LOOPS
-from baton.bench.report import Report, Row, Table, publish
+from baton.bench.report import Report, Row, Table, column, publish
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.distributed.cuda import open_device
 from common_engine.distributed.device_selection import with_device
@@ -25,9 +25,10 @@ from common_engine.support.resources import usable_cores
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_LEAST_RUNS, _LEAST_SECONDS = 3, 0.3
-# On a GPU, the host prepares each step while the one before runs, so they are timed in a row.
-_QUEUED_STEPS = 32
+_MIN_RUNS = 3
+_MIN_SECONDS = 0.3
+# With async scheduling, the host prepares each step while the one before it runs, so this many are timed in a row.
+_NUM_ASYNC_STEPS = 32
 
 
 def run(settings: RooflineSettings) -> None:
@@ -35,67 +36,83 @@ def run(settings: RooflineSettings) -> None:
 
 
 def _measure(settings: RooflineSettings, progress: Progress) -> Report:
-    checkpoint, context, threads = Checkpoint.open(settings), settings.input_len, settings.threads or usable_cores()
-    settings, model = with_device(settings), read_config(checkpoint, settings)
-    engine, device = load_engine(settings, checkpoint, owns_process=True), open_device(settings.device)
-    if context >= engine.limits.context:
+    checkpoint = Checkpoint.open(settings)
+    model = read_config(checkpoint, settings)
+    settings = with_device(settings)
+    engine = load_engine(settings, checkpoint, owns_process=True)
+    context_len = settings.input_len
+    if context_len >= engine.limits.context:
         raise StartupError(f"--input-len must be below {engine.limits.context}, the most that this engine holds.")
-    kernels = select_kernels(engine.kernels, model.dtype, threads, device=device)
-    probe = partial(kernels.ceilings, on_integers=model.has_integer_weights)
-    most, seconds, probes = engine.dummy_steps.max_batch_size(context), {}, [probe()]
-    for batch in progress.track(sorted({*(1 << n for n in range(most.bit_length())), most}), description="Steps"):
-        seconds[batch] = _best_seconds(engine, engine.dummy_steps.decode(batch, context))
-        probes.append(probe())
-    # Neighbours on the machine only ever lower a ceiling.
-    ceilings = Ceilings(*map(max, zip(*probes, strict=True)))
+    num_threads = settings.threads or usable_cores()
+    kernels = select_kernels(engine.kernels, model.dtype, num_threads, device=open_device(settings.device))
+    measure_ceilings = partial(kernels.ceilings, on_integers=model.has_integer_weights)
+    samples = [measure_ceilings()]
+    step_seconds = {}
+    for batch_size in progress.track(_batch_sizes(engine.dummy_steps.max_batch_size(context_len)), description="Steps"):
+        step_seconds[batch_size] = _best_step_seconds(engine, engine.dummy_steps.decode(batch_size, context_len))
+        samples.append(measure_ceilings())
+    # Other work on the machine can only lower a measured ceiling, so the highest sample of each is the best one.
+    ceilings = Ceilings(*(max(values) for values in zip(*samples, strict=True)))
     floor = Floor(model, ceilings)
-    machine: Row = {
+    machine_row: Row = {
         "bandwidth_gb_per_s": ceilings.bytes_per_s / 1e9,
         "peak_gflop_per_s": ceilings.operations_per_s / 1e9,
         "integer_peak_gop_per_s": ceilings.products_per_s / 1e9 if model.has_integer_weights else None,
         "bound_by_arithmetic_from_batch": floor.turning_batch,
     }
-    rows: list[Row] = [
-        {
-            "batch": batch,
-            "step_ms": 1e3 * taken,
-            "limit_ms": 1e3 * floor.step(batch, context),
-            "percent_of_limit": 100 * floor.step(batch, context) / taken,
-            "tokens_per_s": batch / taken,
-            "bound_by": "bandwidth" if batch < floor.turning_batch else "arithmetic",
-        }
-        for batch, taken in seconds.items()
-    ]
-    presets: list[Row] = [
-        {"preset": name, "most_output_tokens_per_s": shape.clients * shape.output_tokens / floor.round_of(shape)}
-        if shape.output_tokens > 1
-        else {"preset": name, "least_ttft_ms": 1e3 * floor.round_of(shape)}
-        for name, shape in CLOSED_LOOPS.items()
-    ]
-    means = torch.cuda.get_device_name() if settings.device == "cuda" else f"{threads} threads"
-    title = f"{settings.model} in {engine.fingerprint['dtype']}: {engine.kernels} kernels, {means}"
-    tables = [Table("machine", [machine]), Table("steps", rows), Table("preset_limits", presets)]
-    return Report(title, tables, [partial(_draw, rows=rows, turning_batch=floor.turning_batch)])
+    step_rows = [_step_row(floor, batch_size, context_len, seconds) for batch_size, seconds in step_seconds.items()]
+    preset_rows = [_preset_row(floor, name) for name in CLOSED_LOOPS]
+    hardware = torch.cuda.get_device_name() if settings.device == "cuda" else f"{num_threads} threads"
+    title = f"{settings.model} in {engine.fingerprint['dtype']}: {engine.kernels} kernels, {hardware}"
+    tables = [Table("machine", [machine_row]), Table("steps", step_rows), Table("preset_limits", preset_rows)]
+    return Report(title, tables, [partial(_draw, rows=step_rows, ridge_batch_size=floor.turning_batch)])
 
 
-def _best_seconds(engine: Engine, chunks: list[Chunk]) -> float:
-    times: list[float] = []
-    count = _QUEUED_STEPS if engine.config.async_scheduling else 1
+def _batch_sizes(max_batch_size: int) -> list[int]:
+    powers_of_two = {2**exponent for exponent in range(max_batch_size.bit_length())}
+    return sorted(powers_of_two | {max_batch_size})
+
+
+def _best_step_seconds(engine: Engine, chunks: list[Chunk]) -> float:
+    num_steps = _NUM_ASYNC_STEPS if engine.config.async_scheduling else 1
     engine.dummy_steps.write_blocks(chunks)
-    engine.dummy_steps.seconds_per_step(chunks)  # this one finds the cleared blocks in the CPU's cache
-    while len(times) < _LEAST_RUNS or sum(times) * count < _LEAST_SECONDS:
-        times.append(engine.dummy_steps.seconds_per_step(chunks, count))
+    # The first step is not counted, because it finds the blocks that were just written in the CPU's cache.
+    engine.dummy_steps.seconds_per_step(chunks)
+    times: list[float] = []
+    while len(times) < _MIN_RUNS or sum(times) * num_steps < _MIN_SECONDS:
+        times.append(engine.dummy_steps.seconds_per_step(chunks, num_steps))
     return min(times)
 
 
-def _draw(axes: "Axes", rows: list[Row], turning_batch: float) -> None:
-    batches, taken, least = ([float(row[key] or 0) for row in rows] for key in ("batch", "step_ms", "limit_ms"))
-    axes.loglog(batches, taken, marker="o", label="measured")
-    axes.loglog(batches, least, linestyle="--", label="limit")
+def _step_row(floor: Floor, batch_size: int, context_len: int, seconds: float) -> Row:
+    limit_seconds = floor.step(batch_size, context_len)
+    return {
+        "batch": batch_size,
+        "step_ms": 1e3 * seconds,
+        "limit_ms": 1e3 * limit_seconds,
+        "percent_of_limit": 100 * limit_seconds / seconds,
+        "tokens_per_s": batch_size / seconds,
+        "bound_by": "bandwidth" if batch_size < floor.turning_batch else "arithmetic",
+    }
+
+
+def _preset_row(floor: Floor, name: str) -> Row:
+    """Returns the best result that the hardware allows for a preset of `baton bench serve`."""
+    workload = CLOSED_LOOPS[name]
+    seconds = floor.round_of(workload)
+    if workload.output_tokens == 1:
+        return {"preset": name, "least_ttft_ms": 1e3 * seconds}
+    return {"preset": name, "most_output_tokens_per_s": workload.clients * workload.output_tokens / seconds}
+
+
+def _draw(axes: "Axes", rows: list[Row], ridge_batch_size: float) -> None:
+    batch_sizes = column(rows, "batch")
+    axes.loglog(batch_sizes, column(rows, "step_ms"), marker="o", label="measured")
+    axes.loglog(batch_sizes, column(rows, "limit_ms"), linestyle="--", label="limit")
     axes.set_xscale("log", base=2)
     axes.set_yscale("log", subs=(2, 5))
     axes.yaxis.set_minor_formatter("{x:g}")
-    axes.axvline(turning_batch, color="grey", linestyle=":", label="bound by arithmetic from here")
+    axes.axvline(ridge_batch_size, color="grey", linestyle=":", label="compute-bound from here")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:g}")
-    axes.set(xlabel="Sequences in a step", ylabel="Step time, ms")
+    axes.set(xlabel="Batch size", ylabel="Step time, ms")

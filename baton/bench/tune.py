@@ -1,8 +1,9 @@
-"""`baton bench tune`: searches a node's limits and the pools' split in the simulator."""
+"""`baton bench tune`: searches the scheduler's limits and the two pools' sizes in the simulator."""
 
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import yaml
@@ -25,22 +26,27 @@ from router.slo import Slo
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_DEFAULT_SHAPE = (500, 1024, 128)  # requests, prompt tokens, output tokens
-_BUDGETS = [1 << n for n in range(5, 15)]
-_SEQUENCES = [1 << n for n in range(11)]
-# Runs differ by about this much by chance, so less is no reason to change a setting.
-_GAIN = 0.005
+_DEFAULT_NUM_REQUESTS = 500
+_TOKEN_BUDGETS = [2**exponent for exponent in range(5, 15)]
+_SEQUENCE_LIMITS = [2**exponent for exponent in range(11)]
+# SLO attainment varies by about this much by chance, so a smaller gain is no reason to change a setting.
+_MIN_GAIN = 0.005
+_HELM_SLO_KEYS = {"slo_ttft_ms": "ttftMs", "slo_ttft_ms_per_1k_tokens": "ttftMsPer1kTokens", "slo_tpot_ms": "tpotMs"}
 
 
-class Choice(NamedTuple):
+class Candidate(NamedTuple):
+    """One combination of the settings that are tuned. The fields are named after their flags."""
+
     max_num_batched_tokens: int
     max_num_seqs: int
     prefill: int
 
     def applied_to(self, setup: Setup) -> Setup:
+        """`setup` must have all its nodes in the decode pool."""
         limits = {"max_num_batched_tokens": self.max_num_batched_tokens, "max_num_seqs": self.max_num_seqs}
         costs = {
-            role: c._replace(capacity=dataclasses.replace(c.capacity, **limits)) for role, c in setup.costs.items()
+            role: node_costs._replace(capacity=dataclasses.replace(node_costs.capacity, **limits))
+            for role, node_costs in setup.costs.items()
         }
         return dataclasses.replace(setup, costs=costs, prefill=self.prefill, decode=setup.decode - self.prefill)
 
@@ -53,80 +59,103 @@ def run(settings: TuneSettings) -> None:
 
 
 def _measure(settings: TuneSettings, progress: Progress) -> Report:
-    load = read_load(settings, *_DEFAULT_SHAPE)
+    load = _read_load(settings, _DEFAULT_NUM_REQUESTS)
     setup = Setup(costs=costs_by_role(settings), slo=Slo.of(settings, {}), prefill=0, decode=settings.nodes)
-    capacity = setup.costs["decode"].capacity
+    limits = setup.costs["decode"].capacity
     task = progress.add_task("Simulations", total=None)
-    best = first = Choice(capacity.max_num_batched_tokens, capacity.max_num_seqs, 0)
-    # Settings differ most where the pools are just overloaded.
-    rate = settings.request_rate or 1.2 * _capacity(first.applied_to(setup), load) or rate_of(load)
-    requests, *lengths = _DEFAULT_SHAPE
-    if (steady := num_requests_for_steady_state(requests, rate, setup.slo)) > len(load):
-        load = read_load(settings, steady, *lengths)
+    first = Candidate(limits.max_num_batched_tokens, limits.max_num_seqs, prefill=0)
+    rate = settings.request_rate or _overload_rate(first.applied_to(setup), load)
+    num_requests = num_requests_for_steady_state(_DEFAULT_NUM_REQUESTS, rate, setup.slo)
+    if num_requests > len(load):
+        load = _read_load(settings, num_requests)
     load = at_rate(load, rate)
-    shares: dict[Choice, float] = {}
+    attainments: dict[Candidate, float] = {}
 
-    def share(choice: Choice) -> float:
-        if choice not in shares:
-            shares[choice] = attainment(choice.applied_to(setup), load)
+    def attainment_of(candidate: Candidate) -> float:
+        if candidate not in attainments:
+            attainments[candidate] = attainment(candidate.applied_to(setup), load)
             progress.advance(task)
-        return shares[choice]
+        return attainments[candidate]
 
-    splits = sorted({min(round(settings.nodes * eighths / 8), settings.nodes - 1) for eighths in range(8)})
-    last = None
-    while best != last:
-        last = best
-        for name, options in zip(Choice._fields, (_BUDGETS, _SEQUENCES, splits), strict=True):
-            rival = max((best._replace(**{name: option}) for option in options), key=share)
-            best = rival if share(rival) > share(best) + _GAIN else best
-    if not share(best):
-        raise StartupError("Under no setting does any request meet the SLO. Loosen it, or choose faster nodes.")
-    _write(settings, best)
-
-    def row(choice: Choice) -> Row:
-        figures = {
-            "percent_in_slo": 100 * share(choice),
-            "goodput_per_s": goodput(simulate(choice.applied_to(setup), load)),
+    def row(label: str, candidate: Candidate) -> Row:
+        return {
+            "settings": label,
+            **candidate._asdict(),
+            "decode": settings.nodes - candidate.prefill,
+            "percent_in_slo": 100 * attainment_of(candidate),
+            "goodput_per_s": goodput(simulate(candidate.applied_to(setup), load)),
         }
-        return {**choice._asdict(), "decode": settings.nodes - choice.prefill, **figures}
 
-    rows = [{"settings": "first", **row(first)}, {"settings": "best", **row(best)}]
-    drawings = [functools.partial(_draw, name=name, best=best, shares=shares) for name in Choice._fields]
+    best = _coordinate_search(first, settings.nodes, attainment_of)
+    if not attainment_of(best):
+        raise StartupError("Under no setting does any request meet the SLO. Loosen it, or choose faster nodes.")
+    _write_settings(settings, best)
+    table = Table("results", [row("first", first), row("best", best)])
+    panels = [functools.partial(_draw, name=name, best=best, attainments=attainments) for name in Candidate._fields]
+    title = f"Simulated: {len(attainments)} settings for {settings.nodes} nodes, at {rate:.3g} requests a second"
+    return Report(title, [table], panels, _notes(settings, attainment_of(best)))
+
+
+def _read_load(settings: TuneSettings, num_requests: int) -> list[Arrival]:
+    return read_load(settings, num_requests=num_requests, num_prompt_tokens=1024, num_output_tokens=128)
+
+
+def _overload_rate(setup: Setup, load: list[Arrival]) -> float:
+    """Returns a rate just above the setup's capacity, which is where settings differ most."""
+    capacity = find_capacity(setup, load, rate_of(load), precision=0.1)
+    if capacity == math.inf:
+        raise StartupError(f"Even if all {len(load)} arrive at once, they meet the SLO. Raise --num-prompts.")
+    return 1.2 * capacity if capacity else rate_of(load)
+
+
+def _coordinate_search(first: Candidate, num_nodes: int, score: Callable[[Candidate], float]) -> Candidate:
+    """Optimises one setting at a time, until none of them improves the score."""
+    prefill_sizes = sorted({min(round(num_nodes * eighths / 8), num_nodes - 1) for eighths in range(8)})
+    options = {"max_num_batched_tokens": _TOKEN_BUDGETS, "max_num_seqs": _SEQUENCE_LIMITS, "prefill": prefill_sizes}
+    best = first
+    previous = None
+    while best != previous:
+        previous = best
+        for name, values in options.items():
+            challenger = max((best._replace(**{name: value}) for value in values), key=score)
+            if score(challenger) > score(best) + _MIN_GAIN:
+                best = challenger
+    return best
+
+
+def _notes(settings: TuneSettings, best_attainment: float) -> list[str]:
     notes = []
     if not settings.request_rate:
         notes.append("That rate is 20% above the capacity of the first settings, where settings differ most.")
-    elif share(best) < TARGET:
+    elif best_attainment < TARGET:
         notes.append(f"Even so, under {TARGET:.0%} meet the SLO at this rate.")
     if settings.costs:
         notes.append("Each node needs as many cores as the measured one had. `baton up` shares a machine's among them.")
-    title = f"Simulated: {len(shares)} settings for {settings.nodes} nodes, at {rate:.3g} requests a second"
-    return Report(title, [Table("results", rows)], [*drawings], notes)
+    return notes
 
 
-def _capacity(setup: Setup, load: list[Arrival]) -> float:
-    if (rate := find_capacity(setup, load, rate_of(load), precision=0.1)) == math.inf:
-        raise StartupError(f"Even if all {len(load)} arrive at once, they meet the SLO. Raise --num-prompts.")
-    return rate
-
-
-def _write(settings: TuneSettings, best: Choice) -> None:
+def _write_settings(settings: TuneSettings, best: Candidate) -> None:
     limits = {"max-num-batched-tokens": best.max_num_batched_tokens, "max-num-seqs": best.max_num_seqs}
-    pools = {"prefill": best.prefill, "decode": settings.nodes - best.prefill}
-    names = {"slo_ttft_ms": "ttftMs", "slo_ttft_ms_per_1k_tokens": "ttftMsPer1kTokens", "slo_tpot_ms": "tpotMs"}
-    slo = {name: value for name in names if (value := getattr(settings, name))}
-    config: dict[str, Any] = limits | pools | {flag(name)[2:]: value for name, value in slo.items()}
-    values: dict[str, Any] = {"flags": limits, "slo": {names[name]: value for name, value in slo.items()}}
-    values |= {role: {"replicas": count} for role, count in pools.items()}
-    for path, content in ((settings.output_config, config), (settings.output_values, values)):
-        if path:
-            write_file(path, yaml.safe_dump(content))
+    pool_sizes = {"prefill": best.prefill, "decode": settings.nodes - best.prefill}
+    slo = {name: getattr(settings, name) for name in _HELM_SLO_KEYS if getattr(settings, name)}
+    if settings.output_config:
+        config = limits | pool_sizes | {name.replace("_", "-"): value for name, value in slo.items()}
+        write_file(settings.output_config, yaml.safe_dump(config))
+    if settings.output_values:
+        values: dict[str, Any] = {role: {"replicas": size} for role, size in pool_sizes.items()}
+        values["flags"] = limits
+        values["slo"] = {_HELM_SLO_KEYS[name]: value for name, value in slo.items()}
+        write_file(settings.output_values, yaml.safe_dump(values))
 
 
-def _draw(axes: "Axes", name: str, best: Choice, shares: dict[Choice, float]) -> None:
-    """Along one setting, with the others at their best."""
-    line = sorted(
-        (getattr(c, name), 100 * s) for c, s in shares.items() if c == best._replace(**{name: getattr(c, name)})
-    )
-    axes.plot([str(value) for value, _ in line], [percent for _, percent in line], marker="o")
+def _draw(axes: "Axes", name: str, best: Candidate, attainments: dict[Candidate, float]) -> None:
+    """Plots the SLO attainment against one setting, with the others at their best values."""
+    points = []
+    for candidate, fraction in attainments.items():
+        value = getattr(candidate, name)
+        if candidate == best._replace(**{name: value}):
+            points.append((value, 100 * fraction))
+    points.sort()
+    axes.plot([str(value) for value, _ in points], [percent for _, percent in points], marker="o")
     axes.tick_params("x", labelrotation=45)
     axes.set(xlabel=flag(name), ylabel="% of all requests within the SLO", ylim=(0, 101))

@@ -1,5 +1,5 @@
 # In each case, cluster `bad` must fire, and cluster `good`, which comes near, must not.
-# The series are as a collector leaves them that attaches its own `cluster` and `node`.
+# The series look as they do after a collector has replaced the labels `cluster` and `node` with its own.
 rule_files: [../../helm/baton/rules/alerts.yaml]
 evaluation_interval: 1m
 tests:
@@ -15,7 +15,7 @@ tests:
         exp_samples:
           - {labels: '{alertname="BatonErrorBudgetBurn", baton_cluster="bad"}', value: 1}
           - {labels: '{alertname="BatonErrorBudgetSlowBurn", baton_cluster="bad"}', value: 1}
-      # The fast one ends soon after its cause.
+      # The fast-burn alert resolves soon after its cause has ended.
       - expr: count by (alertname, baton_cluster) (ALERTS{alertstate="firing"})
         eval_time: 76m
         exp_samples:

@@ -24,7 +24,12 @@ EVERYTHING = {
     "monitoring": {"serviceMonitor": {"enabled": True}, "prometheusRule": {"enabled": True}},
     "networkPolicy": {"routerFrom": [{"namespaceSelector": {}}]},
 }
-KINDS = {"router": RouterSettings, "prefill": NodeSettings, "decode": NodeSettings, "planner": PlannerSettings}
+SETTINGS_CLASSES = {
+    "router": RouterSettings,
+    "prefill": NodeSettings,
+    "decode": NodeSettings,
+    "planner": PlannerSettings,
+}
 
 
 def deployment(objects, component):
@@ -41,11 +46,11 @@ def variables(objects, component):
 
 @pytest.fixture
 def settings(tmp_path):
-    """As the process would read them."""
+    """Returns a component's settings, read from its ConfigMap as its process would read them."""
 
     def read(objects, component):
         (tmp_path / "baton.yaml").write_text(objects["ConfigMap", f"demo-baton-{component}"]["data"]["baton.yaml"])
-        return load_settings(KINDS[component], {}, {}, str(tmp_path / "baton.yaml"), KNOWN_SETTINGS)
+        return load_settings(SETTINGS_CLASSES[component], {}, {}, str(tmp_path / "baton.yaml"), KNOWN_SETTINGS)
 
     return read
 
@@ -61,7 +66,8 @@ def test_the_plain_manifests_match_the_chart_and_hold_no_credentials():
         (m["kind"], m["metadata"]["name"]) for m in yaml.safe_load_all(run("kubectl", "kustomize", ROOT / "k8s"))
     ]
     rendered = render("existing-secrets", release="baton", namespace="baton").keys() - {("Pod", "baton-test")}
-    assert (set(applied), "Secret" in dict(applied)) == (rendered, False)
+    assert set(applied) == rendered
+    assert "Secret" not in dict(applied)
 
 
 def test_the_chart_passes_lint_and_has_the_packages_version():
@@ -75,7 +81,8 @@ def test_the_chart_passes_lint_and_has_the_packages_version():
 def test_every_process_accepts_what_the_examples_give_it(files, settings):
     objects = render(*files, planner={"enabled": True})
     names = {settings(objects, component).cluster_name for component in ("router", "prefill", "decode")}
-    assert (names, settings(objects, "planner").decode_deployment) == ({"apps.demo-baton"}, "demo-baton-decode")
+    assert names == {"apps.demo-baton"}
+    assert settings(objects, "planner").decode_deployment == "demo-baton-decode"
 
 
 def test_values_reach_the_processes(settings):
@@ -87,19 +94,30 @@ def test_values_reach_the_processes(settings):
         decode={"flags": {"max-num-seqs": 9, "enable-prefix-caching": False}},
         planner={"enabled": True, "prefill": {"min": 0}},
     )
-    router, prefill, decode, planner = (settings(objects, component) for component in KINDS)
-    assert (router.model, router.served_model_name, router.slo_ttft_ms) == ("/model/a/b", ["mine"], 2e6)
-    assert (prefill.max_model_len, prefill.max_num_seqs, prefill.store_bytes) == (2_097_152, 7, 5 << 30)
-    assert (decode.max_num_seqs, decode.enable_prefix_caching, prefill.enable_prefix_caching) == (9, False, True)
-    assert (planner.slo_tpot_ms, planner.min_prefill) == (12.5, 0)
+    router = settings(objects, "router")
+    prefill = settings(objects, "prefill")
+    decode = settings(objects, "decode")
+    planner = settings(objects, "planner")
+    assert router.model == "/model/a/b"
+    assert router.served_model_name == ["mine"]
+    assert router.slo_ttft_ms == 2e6
+    assert prefill.max_model_len == 2_097_152
+    assert prefill.max_num_seqs == 7
+    assert prefill.store_bytes == 5 << 30
+    assert decode.max_num_seqs == 9
+    assert decode.enable_prefix_caching is False
+    assert prefill.enable_prefix_caching is True
+    assert planner.slo_tpot_ms == 12.5
+    assert planner.min_prefill == 0
     volumes = {volume["name"]: volume for volume in pod(objects, "decode")["volumes"]}
     assert ("PersistentVolumeClaim", volumes["kv-store"]["persistentVolumeClaim"]["claimName"]) in objects
-    assert (volumes["model"]["nfs"]["server"], volumes["shared-memory"]["emptyDir"]["medium"]) == ("nas", "Memory")
+    assert volumes["model"]["nfs"]["server"] == "nas"
+    assert volumes["shared-memory"]["emptyDir"]["medium"] == "Memory"
 
 
 @pytest.mark.parametrize("component", ["router", "prefill", "decode", "redis", "planner"])
 def test_each_component_has_its_own_pod_settings(component):
-    own = {
+    pod_values = {
         "nodeSelector": {"pool": "a"},
         "tolerations": [{"key": "a", "operator": "Exists"}],
         "topologySpreadConstraints": [{"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "ScheduleAnyway"}],
@@ -110,9 +128,9 @@ def test_each_component_has_its_own_pod_settings(component):
         "podSecurityContext": {"runAsUser": 1234},
         "resources": {"limits": {"memory": "9Gi"}},
     }
-    objects = render(
-        **{"planner": {"enabled": True}} | {component: own | {"enabled": True} if component == "planner" else own}
-    )
+    values = {"planner": {"enabled": True}}
+    values[component] = values.get(component, {}) | pod_values
+    objects = render(**values)
     for other in ("router", "prefill", "decode", "redis", "planner"):
         text = json.dumps(deployment(objects, other))
         marks = ['"pool": "a"', "Exists", "zone", "/elsewhere", "/extra", '"mine"', "1234", "9Gi"]
@@ -122,14 +140,15 @@ def test_each_component_has_its_own_pod_settings(component):
     assert json.dumps(spec).count("HF_HOME") == 1
 
 
-def test_no_pod_gets_service_links_and_only_the_planner_has_rights():
+def test_no_pod_gets_service_links_and_only_the_autoscaler_has_permissions():
     objects = render(**EVERYTHING)
     pods = {
-        name: o["spec"].get("template", o)["spec"]
-        for (kind, name), o in objects.items()
+        name: manifest["spec"].get("template", manifest)["spec"]
+        for (kind, name), manifest in objects.items()
         if kind in ("Deployment", "Pod")
     }
-    assert (len(pods), {spec["enableServiceLinks"] for spec in pods.values()}) == (6, {False})
+    assert len(pods) == 6
+    assert {spec["enableServiceLinks"] for spec in pods.values()} == {False}
     assert [name for name, spec in pods.items() if spec["automountServiceAccountToken"]] == ["demo-baton-planner"]
     rules = objects["Role", "demo-baton-planner"]["rules"]
     assert [(r["resources"], r["verbs"]) for r in rules] == [
@@ -183,7 +202,8 @@ def test_odd_but_plausible_values_make_valid_pods():
     }
     objects = render("openshift", image={"tag": 20261225}, decode=scratch)
     (container,) = pod(objects, "decode")["containers"]
-    assert (container["image"], "65532" in str(objects)) == ("baton:20261225", False)
+    assert container["image"] == "baton:20261225"
+    assert "65532" not in str(objects)
     assert [mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == "/tmp"] == ["scratch"]
 
 
@@ -197,14 +217,17 @@ def test_with_existing_secrets_two_renders_are_the_same():
     secret = {"existingSecret": "mine"}
     values = EVERYTHING | {"apiKeys": secret, "model": {"token": secret}}
     first = render_text("existing-secrets", **values)
-    assert (first == render_text("existing-secrets", **values), "kind: Secret" in first) == (True, False)
+    assert first == render_text("existing-secrets", **values)
+    assert "kind: Secret" not in first
 
 
-def test_given_secrets_stand_only_in_the_secret_and_a_new_token_restarts_nothing():
+def test_given_secrets_appear_only_in_the_secret_and_a_new_token_restarts_nothing():
     values = {"apiKeys": {"value": "k3y"}, "model": {"token": {"value": "hf_x"}}, "planner": {"enabled": True}}
     objects = render(**values, clusterToken={"value": "t0ken"})
     data = {key: base64.b64decode(value) for key, value in objects.pop(("Secret", "demo-baton"))["data"].items()}
-    assert (data["api-keys"], data["cluster-token"], len(data["redis-password"])) == (b"k3y", b"t0ken", 40)
+    assert data["api-keys"] == b"k3y"
+    assert data["cluster-token"] == b"t0ken"
+    assert len(data["redis-password"]) == 40
     assert not any(secret in str(objects) for secret in ("k3y", "hf_x", "t0ken"))
     assert objects.items() <= render(**values, clusterToken={"value": "other"}).items()
     assert deployment(objects, "router") != deployment(render(**values | {"apiKeys": {"value": "new"}}), "router")
@@ -212,16 +235,20 @@ def test_given_secrets_stand_only_in_the_secret_and_a_new_token_restarts_nothing
 
 def test_an_external_redis_replaces_the_bundled_one(settings):
     objects = render(redis={"externalUrl": "rediss://cache:6380/2"})
-    assert (settings(objects, "decode").directory, "redis" in str(objects.keys())) == ("rediss://cache:6380/2", False)
+    assert settings(objects, "decode").directory == "rediss://cache:6380/2"
+    assert "redis" not in str(objects.keys())
     assert settings(objects, "decode").directory_password_file is None
 
 
 def test_only_the_apis_paths_are_exposed():
-    objects, paths = render(**EVERYTHING), {"/v1", "/tokenize", "/detokenize", "/health"}
-    ingress, (rule,) = objects["Ingress", "demo-baton"]["spec"], objects["HTTPRoute", "demo-baton"]["spec"]["rules"]
+    objects = render(**EVERYTHING)
+    paths = {"/v1", "/tokenize", "/detokenize", "/health"}
+    ingress = objects["Ingress", "demo-baton"]["spec"]
+    (rule,) = objects["HTTPRoute", "demo-baton"]["spec"]["rules"]
     assert {path["path"] for path in ingress["rules"][0]["http"]["paths"]} == paths
     assert ingress["tls"] == [{"hosts": ["llm.example.com"], "secretName": "tls"}]
-    assert ({match["path"]["value"] for match in rule["matches"]}, rule["timeouts"]) == (paths, {"request": "0s"})
+    assert {match["path"]["value"] for match in rule["matches"]} == paths
+    assert rule["timeouts"] == {"request": "0s"}
 
 
 @pytest.mark.parametrize(
@@ -271,16 +298,19 @@ def test_two_releases_share_no_name_dashboard_or_alert(stem):
     both = [render(release=stem + end, namespace="n" * 63, **EVERYTHING) for end in "12"]
     assert not both[0].keys() & both[1].keys()
     assert all(len(name) <= 63 and name[0].isalpha() and "." not in name for _, name in both[0])
-    files = [
-        item for each in both for (_, name), o in each.items() if "dashboard" in name for item in o["data"].items()
-    ]
-    marks = [(name, json.loads(text)["uid"], json.loads(text)["title"]) for name, text in files]
-    assert ([len(set(column)) for column in zip(*marks, strict=True)], max(len(m[1]) for m in marks) <= 40) == (
-        [4] * 3,
-        True,
-    )
-    rules = [str(o["spec"]) for each in both for (kind, _), o in each.items() if kind == "PrometheusRule"]
-    assert (rules[0] != rules[1], "cluster!=" in rules[0]) == (True, False)
+    boards = {}
+    rules = []
+    for (kind, name), manifest in (both[0] | both[1]).items():
+        if "dashboard" in name:
+            boards |= {file_name: json.loads(text) for file_name, text in manifest["data"].items()}
+        if kind == "PrometheusRule":
+            rules.append(str(manifest["spec"]))
+    assert len(boards) == 4
+    assert len({board["uid"] for board in boards.values()}) == 4
+    assert len({board["title"] for board in boards.values()}) == 4
+    assert max(len(board["uid"]) for board in boards.values()) <= 40
+    assert rules[0] != rules[1]
+    assert "cluster!=" not in rules[0]
 
 
 def test_it_works_as_a_subchart_under_an_alias(tmp_path):
@@ -327,13 +357,14 @@ def test_each_alert_fires_when_it_should_and_says_what_to_do():
     tests = ROOT / "tests/chart/alerts.yaml"
     assert "SUCCESS" in run("sh", "-c", 'promtool test rules "$0" 2>&1', tests)
     for rule in yaml.safe_load((CHART / "rules/alerts.yaml").read_text())["groups"][0]["rules"]:
-        assert (rule["alert"] in tests.read_text(), len(rule["annotations"]["description"]) > 80) == (True, True)
+        assert rule["alert"] in tests.read_text()
+        assert len(rule["annotations"]["description"]) > 80
 
 
 @pytest.mark.parametrize("volume", [{}, {"persistentVolumeClaim": {"claimName": "adapters"}}])
 def test_adapters_reach_both_pools_and_the_routers(volume):
     objects = render(lora={"modules": {"sql": "acme/sql", "chat": "acme/chat"}, "volume": volume, "maxLoras": 1})
-    root = "/adapters/" * bool(volume)
+    root = "/adapters/" if volume else ""
     for component in ("router", "prefill", "decode"):
         flags = yaml.safe_load(objects["ConfigMap", f"demo-baton-{component}"]["data"]["baton.yaml"])
         assert flags["lora-modules"] == [f"chat={root}acme/chat", f"sql={root}acme/sql"]
