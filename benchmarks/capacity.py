@@ -1,4 +1,4 @@
-"""Simulated capacity of an 8B model on H100s under each placement policy, each at its own best split of the GPUs."""
+"""Simulated capacity of an 8B model on H100s under each placement policy, each with its own best pool sizes."""
 
 import argparse
 import functools
@@ -20,14 +20,14 @@ PRECISION = 0.03
 THRESHOLDS = (256, 1024, 4096, 16384)
 
 
-class Choice(NamedTuple):
+class Candidate(NamedTuple):
     policy: Policy
     prefill: int
     threshold_tokens: int = 0
 
 
 def climb(score: Callable[[int], float], first: int, options: range) -> int:
-    """From `first`, in either direction for as long as it helps."""
+    """Hill-climbs from `first`, in either direction, and returns the option with the best score."""
     best = first
     for direction in (-options.step, options.step):
         while best + direction in options and score(best + direction) > score(best):
@@ -35,41 +35,46 @@ def climb(score: Callable[[int], float], first: int, options: range) -> int:
     return best
 
 
-def compare(attained: Callable[[Choice, float], float], gpus: int, guess: float, has_prefixes: bool) -> None:
+def compare(
+    attainment_at: Callable[[Candidate, float], float], num_gpus: int, guess: float, has_prefixes: bool
+) -> None:
     """A policy's settings are ranked by their attainment at one rate, and the best gets a search of its own."""
 
-    stride = max(gpus // 16, 1)
+    stride = max(num_gpus // 16, 1)
 
-    def report(choice: Choice, rate: float) -> float:
-        capacity = highest_rate(functools.partial(attained, choice), rate, PRECISION)
-        above = f", above {choice.threshold_tokens} tokens" if choice.policy == "threshold" else ""
-        print(f"{choice.policy:<12} {capacity:7.1f} a second, {choice.prefill} + {gpus - choice.prefill} GPUs{above}")
+    def report(candidate: Candidate, rate: float) -> float:
+        capacity = highest_rate(functools.partial(attainment_at, candidate), rate, PRECISION)
+        above = f", above {candidate.threshold_tokens} tokens" if candidate.policy == "threshold" else ""
+        pools = f"{candidate.prefill} + {num_gpus - candidate.prefill} GPUs"
+        print(f"{candidate.policy:<12} {capacity:7.1f} a second, {pools}{above}")
         return capacity
 
-    def best_split(choice: Choice, rate: float) -> Choice:
-        splits = range(stride, gpus, stride)
-        prefill = climb(lambda count: attained(choice._replace(prefill=count), rate), choice.prefill, splits)
-        return choice._replace(prefill=prefill)
+    def best_pool_sizes(candidate: Candidate, rate: float) -> Candidate:
+        sizes = range(stride, num_gpus, stride)
+        prefill = climb(lambda count: attainment_at(candidate._replace(prefill=count), rate), candidate.prefill, sizes)
+        return candidate._replace(prefill=prefill)
 
-    local = report(Choice("local", 0), guess)
-    remote = best_split(Choice("remote", gpus // 2), rate := 0.8 * local)
+    local = report(Candidate("local", 0), guess)
+    rate = 0.8 * local
+    remote = best_pool_sizes(Candidate("remote", num_gpus // 2), rate)
     remote_capacity = report(remote, rate)
     if has_prefixes:
-        report(best_split(remote._replace(policy="round-robin"), rate := 0.9 * remote_capacity), rate)
+        rate = 0.9 * remote_capacity
+        report(best_pool_sizes(remote._replace(policy="round-robin"), rate), rate)
 
-    # A higher threshold leaves less for the prefill nodes, so each has a split of its own.
+    # A higher threshold leaves less for the prefill nodes, so each threshold gets its own pool sizes.
     rate = max(local, remote_capacity)
-    splits = {1: best_split(Choice("threshold", remote.prefill, THRESHOLDS[1]), rate)}
+    by_threshold = {1: best_pool_sizes(Candidate("threshold", remote.prefill, THRESHOLDS[1]), rate)}
 
     def at_threshold(index: int) -> float:
-        if index not in splits:
-            nearest = splits[min(splits, key=lambda other: abs(other - index))]
-            splits[index] = best_split(nearest._replace(threshold_tokens=THRESHOLDS[index]), rate)
-        return attained(splits[index], rate)
+        if index not in by_threshold:
+            nearest = by_threshold[min(by_threshold, key=lambda other: abs(other - index))]
+            by_threshold[index] = best_pool_sizes(nearest._replace(threshold_tokens=THRESHOLDS[index]), rate)
+        return attainment_at(by_threshold[index], rate)
 
-    report(splits[climb(at_threshold, 1, range(len(THRESHOLDS)))], rate)
-    # With no prefill node, `auto` is `local`. So this one has at least one.
-    report(best_split(Choice("auto", stride), rate), rate)
+    report(by_threshold[climb(at_threshold, 1, range(len(THRESHOLDS)))], rate)
+    # With no prefill node, `auto` is the same as `local`, so it gets at least one.
+    report(best_pool_sizes(Candidate("auto", stride), rate), rate)
 
 
 def main() -> None:
@@ -87,13 +92,13 @@ def main() -> None:
     load = read_trace(options.trace)[: options.requests]
 
     @functools.cache
-    def attained(choice: Choice, rate: float) -> float:
-        setup = replace(common, **choice._asdict(), decode=options.gpus - choice.prefill)
+    def attainment_at(candidate: Candidate, rate: float) -> float:
+        setup = replace(common, **candidate._asdict(), decode=options.gpus - candidate.prefill)
         share = attainment(setup, at_rate(load, rate))
-        print(f"  {' '.join(map(str, choice))} at {rate:.1f}: {share:.1%}", file=sys.stderr)
+        print(f"  {' '.join(map(str, candidate))} at {rate:.1f}: {share:.1%}", file=sys.stderr)
         return share
 
-    compare(attained, options.gpus, options.guess, any(arrival.segments for arrival in load))
+    compare(attainment_at, options.gpus, options.guess, any(arrival.segments for arrival in load))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How long the router takes to place, admit and book an 8,000-token prompt among 256 busy nodes, with hashing."""
+"""Times the hashing, placement, admission and reservation of an 8,000-token prompt among 256 busy nodes."""
 
 import random
 import statistics
@@ -9,12 +9,16 @@ from baton.simulation.costs import costs_by_role
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.block_keys import extend_keys, root_key, short_keys
 from common_engine.scheduler.backlog import Backlog, QueuedPrefill
-from router.placement.node_view import NodeView
+from router.placement.node_view import NodeCosts, NodeView
 from router.placement.placer import Placer
 from router.placement.policy import PlacementRequest
 
-chance = random.Random(0)
-SYSTEM_PROMPT = chance.choices(range(100_000), k=1000)
+NUM_NODES = 256
+NUM_PREFILL_NODES = 64
+NUM_CACHED_TOKENS = 4000
+
+rng = random.Random(0)
+SYSTEM_PROMPT = rng.choices(range(100_000), k=1000)
 
 
 def keys_of(prompt: list[int]) -> list[int]:
@@ -23,31 +27,44 @@ def keys_of(prompt: list[int]) -> list[int]:
     return short_keys(keys)
 
 
+def busy_node(costs: NodeCosts, prompt: list[int], *, is_decode: bool) -> NodeView:
+    """Returns a node that has cached the first half of this prompt, and 20,000 other blocks."""
+    node = NodeView()
+    node.step_time = costs.step_time
+    node.capacity = costs.capacity
+    keys = keys_of(prompt[:NUM_CACHED_TOKENS]) + [rng.getrandbits(64) for _ in range(20_000)]
+    node.cache.apply(pb.CacheUpdate(keys=keys, tiers=b"\1" * len(keys)), now=0)
+    num_sequences = rng.randrange(10, 40) if is_decode else 0
+    queue = [
+        QueuedPrefill(priority=0, sort_time=position, deadline=3, seconds=0.2, reservation_id=0)
+        for position in range(rng.randrange(4))
+    ]
+    node.ledger.observe(Backlog(num_sequences, 8000 * num_sequences, 0.1, queue), now=0)
+    return node
+
+
 def main() -> None:
     costs = costs_by_role(SimulateSettings(model="benchmarks/llama-8b", gpu="H100"))["decode"]
-    nodes, prompts = [NodeView() for _ in range(256)], []
-    for index, node in enumerate(nodes):
-        # Every node has the system prompt, half of one of the prompts, and 20,000 other blocks.
-        prompts.append(SYSTEM_PROMPT + chance.choices(range(100_000), k=7000))
-        keys = keys_of(prompts[-1][:4000]) + [chance.getrandbits(64) for _ in range(20_000)]
-        node.step_time, node.capacity = costs.step_time, costs.capacity
-        node.cache.apply(pb.CacheUpdate(keys=keys, tiers=b"\1" * len(keys)), 0)
-        sequences = 0 if index < 64 else chance.randrange(10, 40)
-        queue = [QueuedPrefill(0, turn, 3, 0.2, 0) for turn in range(chance.randrange(4))]
-        node.ledger.observe(Backlog(sequences, 8000 * sequences, 0.1, queue), 0)
-    placer, seconds = Placer(), []
+    prompts = []
+    nodes = []
+    for index in range(NUM_NODES):
+        prompts.append(SYSTEM_PROMPT + rng.choices(range(100_000), k=7000))
+        nodes.append(busy_node(costs, prompts[-1], is_decode=index >= NUM_PREFILL_NODES))
+    prefill_nodes = nodes[:NUM_PREFILL_NODES]
+    decode_nodes = nodes[NUM_PREFILL_NODES:]
+    placer = Placer()
+    milliseconds = []
     for prompt in prompts:
-        begun = time.perf_counter()
+        start = time.perf_counter()
         keys = keys_of(prompt)
-        demand = PlacementRequest(
+        request = PlacementRequest(
             tokens=len(prompt), keys=lambda _, keys=keys: keys, answer_tokens=300, ttft=3, tpot=0.1
         )
-        plan = placer.place(demand, nodes[64:], nodes[:64], [], 0).plan
-        seconds.append(time.perf_counter() - begun)
-        assert plan.computing.cached_tokens == 4000
-    print(
-        f"median {statistics.median(seconds) * 1e3:.2f} ms, p99 {statistics.quantiles(seconds, n=100)[-1] * 1e3:.2f} ms"
-    )
+        reservation = placer.place(request, decode_nodes, prefill_nodes, cache_only_nodes=[], now=0)
+        milliseconds.append((time.perf_counter() - start) * 1e3)
+        assert reservation.plan.prefill_estimate.num_cached_tokens == NUM_CACHED_TOKENS
+    p99 = statistics.quantiles(milliseconds, n=100)[-1]
+    print(f"median {statistics.median(milliseconds):.2f} ms, p99 {p99:.2f} ms")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A decode node with no model. It gives each of its streams a token a step."""
+"""A mock decode node with no model, for benchmarking the router. Each stream gets one random token per step."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from kv_store.directory.factory import open_directory
 
 _VOCAB_SIZE = 49_152
 _CONTEXT = 8192
-_BLOCKS = 1 << 20
+_NUM_BLOCKS = 1 << 20
 
 
 class StandIn:
@@ -31,10 +31,10 @@ class StandIn:
             state="ready",
             fingerprint={"weights": random_weights_digest("cpu")},
             tokenizer_digest=tokenizer_digest(Checkpoint.open(settings)),
-            limits=pb.Limits(vocab_size=_VOCAB_SIZE, max_model_len=_CONTEXT, kv_cache_tokens=16 * _BLOCKS),
+            limits=pb.Limits(vocab_size=_VOCAB_SIZE, max_model_len=_CONTEXT, kv_cache_tokens=16 * _NUM_BLOCKS),
             block_size=16,
             step_time=pb.StepTime(base=step_seconds),
-            capacity=pb.Capacity(block_size=16, blocks=_BLOCKS, max_num_seqs=4096, max_num_batched_tokens=4096),
+            capacity=pb.Capacity(block_size=16, blocks=_NUM_BLOCKS, max_num_seqs=4096, max_num_batched_tokens=4096),
             backlog=pb.Backlog(),
         )
 
@@ -43,7 +43,8 @@ class StandIn:
         server = new_server(token, self._name)
         pb_grpc.add_NodeServicer_to_server(self, server)
         pb_grpc.add_DecodeServicer_to_server(self, server)
-        member = Member(self._name, "decode", f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}", self._name)
+        port = server.add_insecure_port("127.0.0.1:0")
+        member = Member(self._name, "decode", f"127.0.0.1:{port}", self._name)
         await server.start()
         try:
             while True:
@@ -71,14 +72,14 @@ class StandIn:
         now = asyncio.get_running_loop().time
         due = 0.0
         while True:
-            # If the router holds it up, the lost time is not made good.
+            # If the router reads too slowly, the node does not catch up afterwards.
             due = max(due + self._step_seconds, now())
             await asyncio.sleep(due - now())
             outputs = pb.Outputs()
-            drawn = random.choices(range(100, _VOCAB_SIZE), k=len(tokens_left))
-            for (number, left), token in zip(list(tokens_left.items()), drawn, strict=True):
-                outputs.tokens.add(id=number, token=token, finish_reason="" if left > 1 else "length")
-                tokens_left[number] -= 1
-                if left == 1:
-                    del tokens_left[number]
+            tokens = random.choices(range(100, _VOCAB_SIZE), k=len(tokens_left))
+            for (request_id, num_left), token in zip(list(tokens_left.items()), tokens, strict=True):
+                outputs.tokens.add(id=request_id, token=token, finish_reason="" if num_left > 1 else "length")
+                tokens_left[request_id] -= 1
+                if num_left == 1:
+                    del tokens_left[request_id]
             await context.write(outputs)

@@ -1,4 +1,4 @@
-"""Times engines in turns, as a shared machine's speed moves within seconds."""
+"""Times engines in interleaved rounds, because a shared machine's speed changes within seconds."""
 
 import random
 import statistics
@@ -8,15 +8,15 @@ from typing import Any
 
 from baton import LLM, SamplingParams
 
-_chance = random.Random(0)
+_rng = random.Random(0)
 
 
 def generating(llm: LLM, clients: int, prompt_tokens: int, output_tokens: int, **options: Any) -> Callable[[], object]:
-    """Each call has new random prompts, so no cache helps."""
+    """Returns a function that generates one batch. Each call has new random prompts, so the prefix cache never hits."""
     params = SamplingParams(temperature=0, max_tokens=output_tokens, ignore_eos=True)
 
     def run() -> object:
-        prompts = [_chance.choices(range(10, 500), k=prompt_tokens) for _ in range(clients)]
+        prompts = [_rng.choices(range(10, 500), k=prompt_tokens) for _ in range(clients)]
         return llm.generate(prompts, params, use_tqdm=False, **options)
 
     return run
@@ -26,7 +26,7 @@ def median_seconds(runs: Mapping[str, Callable[[], object]], rounds: int) -> dic
     times: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
-            begun = time.perf_counter()
+            start = time.perf_counter()
             run()
-            times[name].append(time.perf_counter() - begun)
-    return {name: statistics.median(own) for name, own in times.items()}
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(samples) for name, samples in times.items()}

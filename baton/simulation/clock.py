@@ -1,4 +1,4 @@
-"""Virtual time."""
+"""The simulator's virtual clock, which is a queue of timed events."""
 
 import heapq
 import itertools
@@ -16,8 +16,11 @@ class Clock:
         return bool(self._events)
 
     def at(self, time: float, action: Callable[[], object]) -> None:
+        """Schedules an action. Those that have the same time run in the order in which they were scheduled."""
         heapq.heappush(self._events, (time, next(self._order), action))
 
     def run_next(self) -> None:
-        self.now, _, action = heapq.heappop(self._events)
+        """Advances the clock to the earliest event, and runs it."""
+        time, _, action = heapq.heappop(self._events)
+        self.now = time
         action()

@@ -1,4 +1,4 @@
-"""A simulation's results, as text and as a plot."""
+"""Presents a simulation's results, as text and as a plot."""
 
 import collections
 from functools import partial
@@ -7,47 +7,57 @@ import numpy as np
 
 from baton.files import draw_distribution, save_plot
 from baton.simulation.load import rate_of
-from baton.simulation.world import Outcome, Setup
+from baton.simulation.world import RequestResult, Setup
 from router.slo import Slo
 
-_LATENCIES = {"ttft": "Time to first token", "tpot": "Time per output token"}
+_LATENCY_TITLES = {"ttft": "Time to first token", "tpot": "Time per output token"}
 
 
-def goodput(outcomes: list[Outcome]) -> float:
-    """Over the whole run, or a backlog that is worked off after the last arrival would count for nothing."""
-    seconds = max(max(o.ended, o.arrival.seconds) for o in outcomes) - outcomes[0].arrival.seconds
-    return sum(outcome.met_slo for outcome in outcomes) / seconds
+def goodput(results: list[RequestResult]) -> float:
+    """Returns the requests per second that met the SLO.
+
+    The time runs until the last request ends, so that a backlog which outlasts the arrivals lowers the figure.
+    """
+    end = max(max(result.ended_at, result.arrival.seconds) for result in results)
+    return _num_good(results) / (end - results[0].arrival.seconds)
 
 
-def summary(setup: Setup, outcomes: list[Outcome]) -> str:
-    rate, attainment = rate_of([o.arrival for o in outcomes]), sum(o.met_slo for o in outcomes) / len(outcomes)
+def summary(setup: Setup, results: list[RequestResult]) -> str:
+    rate = rate_of([result.arrival for result in results])
+    attainment = _num_good(results) / len(results)
     verdict = "were served" if setup.slo == Slo() else "met the SLO"
-    plans = collections.Counter(outcome.plan for outcome in outcomes).most_common()
-    prompt_tokens = sum(outcome.arrival.prompt_tokens for outcome in outcomes if outcome.ttft is not None)
-    lines = [
-        f"Simulated {len(outcomes):,} requests at {rate:.3g} a second, "
-        f"on {setup.prefill} prefill and {setup.decode} decode nodes.",
-        f"{'Goodput':<24}{goodput(outcomes):.3g} requests a second ({attainment:.1%} {verdict})",
-        f"{'Plans':<24}{', '.join(f'{plan} {count / len(outcomes):.1%}' for plan, count in plans)}",
-        f"{'Cached prompt tokens':<24}{sum(o.cached_tokens for o in outcomes) / max(prompt_tokens, 1):.1%}",
-    ]
-    for name, title in _LATENCIES.items():
-        if values := _seconds(outcomes, name):
-            percentiles = (f"p{p} {np.percentile(values, p) * 1e3:,.1f}" for p in (50, 90, 99))
-            lines.append(f"{title:<24}{', '.join(percentiles)} ms")
-    return "\n".join(lines)
+    plans = collections.Counter(result.plan for result in results)
+    num_prompt_tokens = sum(result.arrival.prompt_tokens for result in results if result.ttft is not None)
+    num_cached_tokens = sum(result.cached_tokens for result in results)
+    rows = {
+        "Goodput": f"{goodput(results):.3g} requests a second ({attainment:.1%} {verdict})",
+        "Plans": ", ".join(f"{plan} {count / len(results):.1%}" for plan, count in plans.most_common()),
+        "Cached prompt tokens": f"{num_cached_tokens / max(num_prompt_tokens, 1):.1%}",
+    }
+    for name, title in _LATENCY_TITLES.items():
+        if seconds := _latencies(results, name):
+            rows[title] = ", ".join(f"p{p} {np.percentile(seconds, p) * 1e3:,.1f}" for p in (50, 90, 99)) + " ms"
+    heading = (
+        f"Simulated {len(results):,} requests at {rate:.3g} a second, "
+        f"on {setup.prefill} prefill and {setup.decode} decode nodes."
+    )
+    return "\n".join([heading, *(f"{label:<24}{text}" for label, text in rows.items())])
 
 
-def draw(setup: Setup, outcomes: list[Outcome], path: str) -> None:
-    limits = {"ttft": setup.slo.base_ttft, "tpot": setup.slo.tpot}
-    drawings = [
-        partial(
-            draw_distribution, title=title, seconds=_seconds(outcomes, name), requests=len(outcomes), limit=limits[name]
-        )
-        for name, title in _LATENCIES.items()
-    ]
-    save_plot(path, f"Simulated: {setup.prefill} prefill and {setup.decode} decode nodes", drawings)
+def draw(setup: Setup, results: list[RequestResult], path: str) -> None:
+    """Saves a plot of the latencies' distributions."""
+    slos = {"ttft": setup.slo.base_ttft, "tpot": setup.slo.tpot}
+    panels = []
+    for name, title in _LATENCY_TITLES.items():
+        seconds = _latencies(results, name)
+        panels.append(partial(draw_distribution, title=title, seconds=seconds, requests=len(results), limit=slos[name]))
+    save_plot(path, f"Simulated: {setup.prefill} prefill and {setup.decode} decode nodes", panels)
 
 
-def _seconds(outcomes: list[Outcome], name: str) -> list[float]:
-    return [value for outcome in outcomes if (value := getattr(outcome, name)) is not None]
+def _num_good(results: list[RequestResult]) -> int:
+    return sum(1 for result in results if result.met_slo)
+
+
+def _latencies(results: list[RequestResult], name: str) -> list[float]:
+    values = (getattr(result, name) for result in results)
+    return [value for value in values if value is not None]

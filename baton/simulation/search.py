@@ -1,70 +1,92 @@
-"""Searches for the highest rate that some pools serve, and for the smallest pools that serve a load."""
+"""Searches for the highest request rate that a cluster can serve, and for the smallest cluster that serves a load."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 
 from baton.simulation.load import Arrival, at_rate
 from baton.simulation.world import Setup, simulate
 
-# The share of all requests, shed ones included, that must meet their SLO.
+# A cluster serves a load if this share of all requests, shed ones included, meets the SLO.
 TARGET = 0.9
 MOST_NODES = 1024
-_RATES = 1e-3, 1e6
+_RATE_BOUNDS = (1e-3, 1e6)
 _PREFILL_SHARES = (0, 1 / 2, 1 / 4, 3 / 4, 1 / 8, 3 / 8, 5 / 8, 7 / 8)
 
 
 def serves(setup: Setup, load: list[Arrival]) -> bool:
-    outcomes = simulate(setup, load, most_misses=(1 - TARGET) * len(load))
-    return sum(outcome.met_slo for outcome in outcomes) >= TARGET * len(load)
+    results = simulate(setup, load, max_misses=(1 - TARGET) * len(load))
+    good = [result for result in results if result.met_slo]
+    return len(good) >= TARGET * len(load)
 
 
 def attainment(setup: Setup, load: list[Arrival]) -> float:
-    return sum(outcome.met_slo for outcome in simulate(setup, load)) / len(load)
+    """Returns the share of the requests that meet the SLO."""
+    good = [result for result in simulate(setup, load) if result.met_slo]
+    return len(good) / len(load)
 
 
 def find_capacity(setup: Setup, load: list[Arrival], guess: float, precision: float = 0.02) -> float:
-    """Requests a second, which is 0 if even idle pools miss the target, and infinite if no rate does."""
+    """Returns requests per second: 0 if even an idle cluster misses the target, and infinity if no rate does."""
     return highest_rate(lambda rate: attainment(setup, at_rate(load, rate)), guess, precision)
 
 
 def highest_rate(
-    attainment_at: Callable[[float], float], guess: float, precision: float, bounds: tuple[float, float] = _RATES
+    attainment_at: Callable[[float], float], guess: float, precision: float, bounds: tuple[float, float] = _RATE_BOUNDS
 ) -> float:
-    """It was seen to meet the target, and a rate at most `precision` higher to miss it.
+    """Returns a rate that met the target, while one that is higher by at most the share `precision` missed it.
 
-    Runs are dear, and with shedding the attainment falls smoothly, so each says about where the next should be.
+    Runs are expensive, and with shedding the attainment falls smoothly as the rate rises. So the search interpolates
+    where it could bisect.
     """
-    low, high, rate, boldness = 0.0, math.inf, guess, 3.5
-    spare = dict[float, float]()
-    while high > low * (1 + precision) and rate not in spare:
-        spare[rate] = attainment_at(rate) - TARGET
-        low, high = (rate, high) if spare[rate] >= 0 else (low, rate)
-        least_step = 1 + 0.99 * precision
-        if low and high < math.inf:
-            share = min(max(spare[low] / (spare[low] - spare[high]), 0.1), 0.9)
-            rate = max(min(low * (high / low) ** share, high / least_step), low * least_step)
+    min_rate, max_rate = bounds
+    min_step = 1 + 0.99 * precision
+    passing = 0.0
+    failing = math.inf
+    surplus: dict[float, float] = {}  # Maps each rate that was tried to its attainment minus the target.
+    gain = 3.5
+    rate = guess
+    while failing > passing * (1 + precision) and rate not in surplus:
+        surplus[rate] = attainment_at(rate) - TARGET
+        if surplus[rate] >= 0:
+            passing = rate
         else:
-            step = max(math.exp(min(boldness * abs(spare[rate]), 2)), least_step)
-            rate, boldness = min(rate * step, bounds[1]) if low else max(rate / step, bounds[0]), boldness * 2
-    return low if high < math.inf else high
+            failing = rate
+        if passing and failing < math.inf:
+            # The capacity is bracketed, so interpolate on a log scale, but stay clear of both ends.
+            fraction = min(max(surplus[passing] / (surplus[passing] - surplus[failing]), 0.1), 0.9)
+            rate = passing * (failing / passing) ** fraction
+            rate = max(min(rate, failing / min_step), passing * min_step)
+        else:
+            # Until it is bracketed, move by a step that grows with the distance from the target and with each try.
+            step = max(math.exp(min(gain * abs(surplus[rate]), 2)), min_step)
+            rate = min(rate * step, max_rate) if passing else max(rate / step, min_rate)
+            gain *= 2
+    return passing if failing < math.inf else math.inf
 
 
 def find_pools(setup: Setup, load: list[Arrival]) -> Setup | None:
-    """The fewest nodes that serve the load. Splits are tried in eighths."""
-    too_few, enough, best = 0, None, None
+    """Returns the setup with the fewest nodes that serves the load, or None if even the most do not."""
+    too_few = 0
+    enough = None
+    best = None
     while enough is None or enough - too_few > 1:
-        nodes = max(2 * too_few, 1) if enough is None else (too_few + enough) // 2
-        if nodes > MOST_NODES:
+        num_nodes = max(2 * too_few, 1) if enough is None else (too_few + enough) // 2
+        if num_nodes > MOST_NODES:
             return None
-        if found := next((split for split in _splits(setup, nodes) if serves(split, load)), None):
-            enough, best = nodes, found
+        found = next((candidate for candidate in _pool_sizes(setup, num_nodes) if serves(candidate, load)), None)
+        if found:
+            enough = num_nodes
+            best = found
         else:
-            too_few = nodes
+            too_few = num_nodes
     return best
 
 
-def _splits(setup: Setup, nodes: int) -> Iterable[Setup]:
-    least, most = int(setup.policy not in ("auto", "local")), 0 if setup.policy == "local" else nodes - 1
-    counts = dict.fromkeys(round(share * nodes) for share in _PREFILL_SHARES)
-    return (dataclasses.replace(setup, prefill=n, decode=nodes - n) for n in counts if least <= n <= most)
+def _pool_sizes(setup: Setup, num_nodes: int) -> Iterator[Setup]:
+    """Yields the divisions of these nodes between the two pools, in eighths, that the policy can use."""
+    min_prefill = 0 if setup.policy in ("auto", "local") else 1
+    max_prefill = 0 if setup.policy == "local" else num_nodes - 1
+    for num_prefill in dict.fromkeys(round(share * num_nodes) for share in _PREFILL_SHARES):
+        if min_prefill <= num_prefill <= max_prefill:
+            yield dataclasses.replace(setup, prefill=num_prefill, decode=num_nodes - num_prefill)

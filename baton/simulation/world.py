@@ -1,7 +1,8 @@
-"""Runs a load through the real planner, admission and schedulers, on a virtual clock."""
+"""Runs a workload through the real placement policy, admission control and schedulers, on a virtual clock."""
 
 import dataclasses
 import itertools
+import math
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,11 +22,15 @@ from router.placement.policy import PlacementRequest
 from router.placement.reservation import LoadReservation
 from router.slo import Slo
 
+# The nodes report their load and caches as often as a real router polls them.
 _POLL_SECONDS = 0.5
+_NO_MAX_TOKENS = 1 << 30
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
+    """The cluster to simulate. `prefill` and `decode` are the pools' sizes, and `costs` is keyed by those names."""
+
     costs: dict[str, NodeCosts]
     slo: Slo
     prefill: int
@@ -35,126 +40,157 @@ class Setup:
 
     @property
     def context(self) -> int:
-        """The most tokens in a prompt and its answer."""
+        """The most tokens that a prompt and its output may have together."""
         costs = self.costs["decode"]
         return min(costs.max_model_len, costs.capacity.blocks * costs.capacity.block_size)
 
 
 @dataclass
-class Outcome:
+class RequestResult:
     arrival: Arrival
-    plan: str = "shed"  # or too_long, or where it was placed
+    plan: str = "shed"  # This is `shed`, `too_long`, or the kind of its placement.
     ttft: float | None = None
     tpot: float | None = None
     predicted_ttft: float = 0
-    ended: float = 0
+    ended_at: float = 0
     cached_tokens: int = 0
     met_slo: bool = False
 
 
-def simulate(setup: Setup, load: list[Arrival], most_misses: float = float("inf")) -> list[Outcome]:
-    """It gives up once more than `most_misses` requests have missed, and counts the rest as shed."""
-    return _World(setup, most_misses).run(load)
+@dataclass
+class _RunningRequest:
+    request: Request
+    reservation: LoadReservation[SimulatedNode]
+    result: RequestResult
+    fetch: Fetching | None = None
 
 
-class _World:
-    def __init__(self, setup: Setup, most_misses: float) -> None:
+def simulate(setup: Setup, load: list[Arrival], max_misses: float = math.inf) -> list[RequestResult]:
+    """Stops early once more than `max_misses` requests have missed their SLO, and counts the rest as shed."""
+    return _Simulation(setup, max_misses).run(load)
+
+
+class _Simulation:
+    def __init__(self, setup: Setup, max_misses: float) -> None:
         self._setup = setup
-        self._misses_left = most_misses
-        self._clock = clock = Clock()
-        self._prefillers = [SimulatedNode(clock, setup.costs["prefill"]) for _ in range(setup.prefill)]
-        self._decoders = [SimulatedNode(clock, setup.costs["decode"]) for _ in range(setup.decode)]
-        self._nodes = self._prefillers + self._decoders
+        self._max_misses = max_misses
+        self._num_misses = 0
+        self._clock = Clock()
+        self._prefill_nodes = [SimulatedNode(self._clock, setup.costs["prefill"]) for _ in range(setup.prefill)]
+        self._decode_nodes = [SimulatedNode(self._clock, setup.costs["decode"]) for _ in range(setup.decode)]
+        self._nodes = self._prefill_nodes + self._decode_nodes
         self._placer = Placer(seed=0)
-        self._tokens: dict[int, int] = {}  # the token that stands for each segment
-        self._new_tokens = itertools.count(1)
-        self._next_poll = 0.0
+        self._segment_tokens: dict[int, int] = {}
+        self._unused_tokens = itertools.count(1)
 
-    def run(self, load: list[Arrival]) -> list[Outcome]:
-        outcomes = [Outcome(arrival) for arrival in load]
-        for number, outcome in enumerate(outcomes, 1):
-            self._clock.at(outcome.arrival.seconds, partial(self._arrive, number, outcome))
-        while self._clock.has_events and self._misses_left >= 0:
+    def run(self, load: list[Arrival]) -> list[RequestResult]:
+        results = [RequestResult(arrival) for arrival in load]
+        for request_id, result in enumerate(results, 1):
+            self._clock.at(result.arrival.seconds, partial(self._arrive, request_id, result))
+        next_poll_at = 0.0
+        while self._clock.has_events and self._num_misses <= self._max_misses:
             self._clock.run_next()
-            if self._clock.now >= self._next_poll:
-                self._next_poll = self._clock.now + _POLL_SECONDS
+            if self._clock.now >= next_poll_at:
+                next_poll_at = self._clock.now + _POLL_SECONDS
                 for node in self._nodes:
                     node.report()
-        return outcomes
+        return results
 
-    def _arrive(self, number: int, outcome: Outcome) -> None:
-        arrival, capacity = outcome.arrival, self._decoders[0].capacity
+    def _arrive(self, request_id: int, result: RequestResult) -> None:
+        arrival = result.arrival
         if arrival.prompt_tokens + arrival.output_tokens > self._setup.context:
-            outcome.plan, self._misses_left = "too_long", self._misses_left - 1
+            result.plan = "too_long"
+            self._num_misses += 1
             return
-        prompt, keys = self._prompt(arrival), list[bytes]()
-        extend_keys(keys, root_key(FINGERPRINT, ""), prompt, capacity.block_size)
-        short, slo = short_keys(keys), self._setup.slo
-        # As in life, the router does not know how long the answer will be.
-        length = self._placer.answer_length.expect(1, 1 << 30)
-        demand = PlacementRequest(
-            tokens=len(prompt), keys=lambda _: short, answer_tokens=length, ttft=slo.ttft(len(prompt)), tpot=slo.tpot
-        )
+        prompt = self._make_prompt(arrival)
         try:
-            booking = self._place(demand, number)
+            reservation = self._place(self._placement_request(prompt), request_id)
         except Overloaded:
-            self._misses_left -= 1
+            self._num_misses += 1
             return
-        plan = booking.plan
-        outcome.plan, outcome.predicted_ttft = plan.kind, plan.ttft
-        request = Request(prompt, SamplingParams(max_tokens=arrival.output_tokens, seed=0), hints=booking.hints)
-        listener = partial(self._on_event, outcome, request, booking, [])
-        plan.decode.add(number, request, listener, fetch=bool(plan.prefill or plan.peer))
+        placement = reservation.plan
+        result.plan = placement.kind
+        result.predicted_ttft = placement.ttft
+        request = Request(prompt, SamplingParams(max_tokens=arrival.output_tokens, seed=0), hints=reservation.hints)
+        listener = partial(self._on_event, _RunningRequest(request, reservation, result))
+        placement.decode.add(request_id, request, listener, fetch=bool(placement.prefill or placement.peer))
 
-    def _place(self, demand: PlacementRequest, number: int) -> LoadReservation[SimulatedNode]:
-        policy, decoders = self._setup.policy, self._decoders
-        prefillers = [n for n in self._prefillers if n.capacity.blocks * n.capacity.block_size >= demand.tokens]
-        if policy == "round-robin":
-            decoders, policy = [decoders[number % len(decoders)]], "remote"
-            prefillers = prefillers and [prefillers[number % len(prefillers)]]
-        if policy == "threshold":
-            cached = max(
-                node.cache.num_hit_blocks(demand.keys(node)) * node.capacity.block_size for node in self._nodes
-            )
-            policy = "remote" if demand.tokens - cached > self._setup.threshold_tokens else "local"
-        return self._placer.place(dataclasses.replace(demand, mode=policy), decoders, prefillers, [], self._clock.now)
-
-    def _on_event(
-        self,
-        outcome: Outcome,
-        request: Request,
-        booking: LoadReservation[SimulatedNode],
-        fetches: list[Fetching],
-        event: Event,
-    ) -> None:
-        plan = booking.plan
-        if isinstance(event, Token):
-            if outcome.ttft is None:
-                outcome.ttft, outcome.cached_tokens = self._clock.now - outcome.arrival.seconds, event.cached_tokens
-                self._placer.learn_ttft("", outcome.ttft, self._setup.slo.ttft(len(request.prompt)), self._clock.now)
-                # Steps are run in batches, so the books take the answer's mean length at once.
-                booking.add_tokens(max(int(self._placer.answer_length.expect(1, 1 << 30) / 2), 1))
-            if event.finish_reason:
-                del plan.decode.listeners[event.request_id]
-                booking.end_choices(1)
-                self._finish(outcome, outcome.ttft)
-        elif isinstance(event, Fetch):
-            fetches[:] = [Fetching(self._clock, plan.decode, event)]
-            fetches[0].run(request, [plan.peer[0]] if plan.peer else [], plan.prefill)
-        elif isinstance(event, Recall):
-            fetches[0].end()
-
-    def _finish(self, outcome: Outcome, ttft: float) -> None:
-        arrival, slo = outcome.arrival, self._setup.slo
-        self._placer.answer_length.learn(arrival.output_tokens)
-        outcome.ended = self._clock.now
-        if arrival.output_tokens > 1:
-            outcome.tpot = (self._clock.now - arrival.seconds - ttft) / (arrival.output_tokens - 1)
-        outcome.met_slo = slo.is_met(arrival.prompt_tokens, ttft, outcome.tpot)
-        self._misses_left -= not outcome.met_slo
-
-    def _prompt(self, arrival: Arrival) -> list[int]:
+    def _make_prompt(self, arrival: Arrival) -> list[int]:
+        """Each of a trace's segments becomes a run of one token id, so equal segments give equal prefixes."""
         prompt: list[int] = []
         for segment in arrival.segments:
-            prompt += [self._tokens.setdefault(segment, next(self._new_tokens))] * SEGMENT_TOKENS
-        return prompt[: arrival.prompt_tokens] + [next(self._new_tokens)] * (arrival.prompt_tokens - len(prompt))
+            token = self._segment_tokens.setdefault(segment, next(self._unused_tokens))
+            prompt += [token] * SEGMENT_TOKENS
+        unique_suffix = [next(self._unused_tokens)] * (arrival.prompt_tokens - len(prompt))
+        return prompt[: arrival.prompt_tokens] + unique_suffix
+
+    def _placement_request(self, prompt: list[int]) -> PlacementRequest:
+        full_keys: list[bytes] = []
+        extend_keys(full_keys, root_key(FINGERPRINT, ""), prompt, self._decode_nodes[0].capacity.block_size)
+        keys = short_keys(full_keys)
+        return PlacementRequest(
+            tokens=len(prompt),
+            keys=lambda _: keys,
+            answer_tokens=self._expected_output_tokens(),
+            ttft=self._setup.slo.ttft(len(prompt)),
+            tpot=self._setup.slo.tpot,
+        )
+
+    def _expected_output_tokens(self) -> float:
+        """Like a real router, the simulated one is not told how long an output will be."""
+        return self._placer.answer_length.expect(1, _NO_MAX_TOKENS)
+
+    def _place(self, request: PlacementRequest, request_id: int) -> LoadReservation[SimulatedNode]:
+        """The two baseline policies are built on the real one, by fixing its mode or narrowing its choice of nodes."""
+        mode = self._setup.policy
+        decode_nodes = self._decode_nodes
+        prefill_nodes = [
+            node for node in self._prefill_nodes if node.capacity.blocks * node.capacity.block_size >= request.tokens
+        ]
+        if mode == "round-robin":
+            mode = "remote"
+            decode_nodes = [decode_nodes[request_id % len(decode_nodes)]]
+            if prefill_nodes:
+                prefill_nodes = [prefill_nodes[request_id % len(prefill_nodes)]]
+        elif mode == "threshold":
+            num_cached_tokens = max(
+                node.cache.num_hit_blocks(request.keys(node)) * node.capacity.block_size for node in self._nodes
+            )
+            mode = "remote" if request.tokens - num_cached_tokens > self._setup.threshold_tokens else "local"
+        request = dataclasses.replace(request, mode=mode)
+        return self._placer.place(request, decode_nodes, prefill_nodes, cache_only_nodes=[], now=self._clock.now)
+
+    def _on_event(self, running: _RunningRequest, event: Event) -> None:
+        placement = running.reservation.plan
+        if isinstance(event, Token):
+            self._on_token(running, event)
+        elif isinstance(event, Fetch):
+            peers = [placement.peer.node] if placement.peer else []
+            running.fetch = Fetching(self._clock, placement.decode, event)
+            running.fetch.run(running.request, peers, placement.prefill)
+        elif isinstance(event, Recall):
+            assert running.fetch is not None
+            running.fetch.end()
+
+    def _on_token(self, running: _RunningRequest, token: Token) -> None:
+        result = running.result
+        arrival = result.arrival
+        slo = self._setup.slo
+        now = self._clock.now
+        if result.ttft is None:
+            result.ttft = now - arrival.seconds
+            result.cached_tokens = token.cached_tokens
+            self._placer.learn_ttft("", result.ttft, slo.ttft(arrival.prompt_tokens), now)
+            # A simulated node reports only the first and last tokens, so the mean context is reserved at once.
+            running.reservation.add_tokens(max(int(self._expected_output_tokens() / 2), 1))
+        if not token.finish_reason:
+            return
+        del running.reservation.plan.decode.listeners[token.request_id]
+        running.reservation.end_choices(1)
+        self._placer.answer_length.learn(arrival.output_tokens)
+        result.ended_at = now
+        if arrival.output_tokens > 1:
+            result.tpot = (now - arrival.seconds - result.ttft) / (arrival.output_tokens - 1)
+        result.met_slo = slo.is_met(arrival.prompt_tokens, result.ttft, result.tpot)
+        if not result.met_slo:
+            self._num_misses += 1

@@ -1,4 +1,4 @@
-"""The pools' Deployments: their size, and events on them."""
+"""Reads and scales the pools' Kubernetes Deployments, and records events on them."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from common_engine.support.errors import StartupError, first_line
 
-_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _COMPONENT = "baton-planner"
 
@@ -21,7 +21,7 @@ class Deployment(NamedTuple):
 
 
 class Deployments:
-    """The calls raise OSError for what may pass, and StartupError for what will not."""
+    """The methods raise OSError for a transient failure, and StartupError for a permanent one."""
 
     def __init__(self, namespace: str | None) -> None:
         try:
@@ -34,26 +34,28 @@ class Deployments:
                 self._namespace = namespace or _OWN_NAMESPACE.read_text().strip()
             else:
                 config.load_kube_config()
-                self._namespace = namespace or config.list_kube_config_contexts()[1]["context"].get(
-                    "namespace", "default"
-                )
+                _, current = config.list_kube_config_contexts()
+                self._namespace = namespace or current["context"].get("namespace", "default")
         except config.ConfigException as error:
             raise StartupError(f"Cannot find a cluster ({first_line(error)}). Set KUBECONFIG.") from None
-        self._apps, self._core = client.AppsV1Api(), client.CoreV1Api()
+        self._apps = client.AppsV1Api()
+        self._core = client.CoreV1Api()
 
     def read(self, name: str) -> Deployment:
-        with self._errors(f"read the scale of {name}"):
-            scale: Any = self._apps.read_namespaced_deployment_scale(name, self._namespace, _request_timeout=_SECONDS)
+        with self._translate_errors(f"read the scale of {name}"):
+            scale: Any = self._apps.read_namespaced_deployment_scale(
+                name, self._namespace, _request_timeout=_TIMEOUT_SECONDS
+            )
         return Deployment(name, scale.metadata.uid, scale.spec.replicas or 0)
 
     def scale(self, deployment: Deployment, replicas: int) -> None:
-        with self._errors(f"scale {deployment.name}"):
+        with self._translate_errors(f"scale {deployment.name}"):
             self._apps.patch_namespaced_deployment_scale(
                 deployment.name,
                 self._namespace,
                 {"spec": {"replicas": replicas}},
                 field_manager=_COMPONENT,
-                _request_timeout=_SECONDS,
+                _request_timeout=_TIMEOUT_SECONDS,
             )
 
     def record(self, deployment: Deployment, reason: str, message: str) -> None:
@@ -70,11 +72,11 @@ class Deployments:
             "lastTimestamp": now,
             "count": 1,
         }
-        with self._errors("record an event"):
-            self._core.create_namespaced_event(self._namespace, event, _request_timeout=_SECONDS)
+        with self._translate_errors("record an event"):
+            self._core.create_namespaced_event(self._namespace, event, _request_timeout=_TIMEOUT_SECONDS)
 
     @contextlib.contextmanager
-    def _errors(self, action: str) -> Iterator[None]:
+    def _translate_errors(self, action: str) -> Iterator[None]:
         from kubernetes.client import ApiException
         from urllib3.exceptions import HTTPError
 

@@ -1,46 +1,80 @@
-"""The offered load, from the routers' counters. It does no I/O and reads no clock."""
+"""Turns the routers' counters of offered load into rates, and forecasts them. It does no I/O and reads no clock."""
 
 import collections
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from router.metrics.offered_load import OfferedLoad
+# A trend is extrapolated to at most this many times the present load.
+_MAX_GROWTH = 2
 
-# A trend is followed to at most this many times the present load.
-_MOST_GROWTH = 2
+
+class OfferedLoad(NamedTuple):
+    """The work that clients asked for, shed requests included. It holds either totals or rates per second."""
+
+    prompts: float = 0
+    cached_tokens: float = 0
+    uncached_tokens: float = 0
+    sequences: float = 0
+    output_tokens: float = 0
+
+    def times(self, factor: float) -> "OfferedLoad":
+        return OfferedLoad._make(value * factor for value in self)
+
+    def plus(self, other: "OfferedLoad") -> "OfferedLoad":
+        return OfferedLoad._make(ours + theirs for ours, theirs in zip(self, other, strict=True))
+
+    def minus(self, other: "OfferedLoad") -> "OfferedLoad":
+        return self.plus(other.times(-1))
+
+
+class _Sample(NamedTuple):
+    time: float
+    totals: OfferedLoad
 
 
 class LoadHistory:
     def __init__(self, window: float) -> None:
         self._window = window
-        self._routers: dict[str, tuple[float, OfferedLoad]] = {}  # when each was last read, and its counters then
-        self._totals: collections.deque[tuple[float, OfferedLoad]] = collections.deque()
+        self._last_by_router: dict[str, _Sample] = {}
+        self._samples: collections.deque[_Sample] = collections.deque()  # These are sums over all routers.
 
     def add(self, counters: Mapping[str, OfferedLoad], now: float) -> None:
-        """By router. One that is new, or has restarted, counts from this reading on."""
-        total = self._totals[-1][1] if self._totals else OfferedLoad()
+        """Takes each router's counters. A router that is new, or has restarted, counts from this reading on."""
+        totals = self._samples[-1].totals if self._samples else OfferedLoad()
         for router, reading in counters.items():
-            rise = reading.plus(self._routers.get(router, (now, reading))[1].times(-1))
-            total = total.plus(rise) if min(rise) >= 0 else total
-            self._routers[router] = now, reading
-        self._routers = {name: last for name, last in self._routers.items() if now - last[0] <= self._window}
-        self._totals.append((now, total))
-        while len(self._totals) > 2 and now - self._totals[1][0] >= 2 * self._window:
-            self._totals.popleft()
+            if router in self._last_by_router:
+                increase = reading.minus(self._last_by_router[router].totals)
+                if min(increase) >= 0:
+                    totals = totals.plus(increase)
+            self._last_by_router[router] = _Sample(now, reading)
+        self._last_by_router = {
+            router: last for router, last in self._last_by_router.items() if now - last.time <= self._window
+        }
+        self._samples.append(_Sample(now, totals))
+        while len(self._samples) > 2 and now - self._samples[1].time >= 2 * self._window:
+            self._samples.popleft()
 
     def forecast(self, seconds_ahead: float) -> OfferedLoad | None:
-        """The last window's rates, raised if they have risen since the one before. None until half a window is in."""
-        first, last = self._totals[0], self._totals[-1]
-        if last[0] - first[0] < self._window / 2:
+        """Returns the last window's rates, extrapolated if they have risen since the window before.
+
+        Returns None until half a window has been measured.
+        """
+        first = self._samples[0]
+        last = self._samples[-1]
+        if last.time - first.time < self._window / 2:
             return None
-        middle = next((entry for entry in reversed(self._totals) if last[0] - entry[0] >= self._window), first)
+        middle = next((sample for sample in reversed(self._samples) if last.time - sample.time >= self._window), first)
         rates = _rates(middle, last)
-        if middle[0] - first[0] < self._window / 2 or not rates.prompts:
+        if middle.time - first.time < self._window / 2 or not rates.prompts:
             return rates
-        # Two windows' counts differ by chance, and only what exceeds that is a trend.
-        chance = 2 * (2 * rates.prompts / self._window) ** 0.5
-        rise = max(rates.prompts - _rates(first, middle).prompts - chance, 0)
-        return rates.times(min(1 + rise / rates.prompts * (0.5 + seconds_ahead / self._window), _MOST_GROWTH))
+        # With Poisson arrivals, two windows' rates differ by chance. Only a rise of over two standard deviations is a
+        # trend.
+        noise = 2 * (2 * rates.prompts / self._window) ** 0.5
+        rise = max(rates.prompts - _rates(first, middle).prompts - noise, 0)
+        # The rates are those of the window's midpoint, which is half a window in the past.
+        windows_ahead = 0.5 + seconds_ahead / self._window
+        return rates.times(min(1 + rise / rates.prompts * windows_ahead, _MAX_GROWTH))
 
 
-def _rates(start: tuple[float, OfferedLoad], end: tuple[float, OfferedLoad]) -> OfferedLoad:
-    return end[1].plus(start[1].times(-1)).times(1 / (end[0] - start[0]))
+def _rates(start: _Sample, end: _Sample) -> OfferedLoad:
+    return end.totals.minus(start.totals).times(1 / (end.time - start.time))

@@ -1,4 +1,4 @@
-"""Reads the offered load and the nodes' costs from the routers."""
+"""Reads the offered load from the routers' /metrics, and the nodes' costs from their /cluster."""
 
 import socket
 from typing import NamedTuple
@@ -9,41 +9,48 @@ from prometheus_client.parser import text_string_to_metric_families
 from common_engine.protocol.membership import Role
 from common_engine.support.errors import StartupError, first_line
 from router.autoscaler.config import ROLES, PlannerSettings
-from router.metrics.offered_load import OfferedLoad
+from router.autoscaler.load import OfferedLoad
 from router.placement.node_view import NodeCosts
 
-_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 
 
 class Reading(NamedTuple):
-    counters: dict[str, OfferedLoad]  # by router
+    counters: dict[str, OfferedLoad]  # Each router that responded has an entry.
     ready: dict[Role, list[NodeCosts]]
 
 
 class Routers:
+    """All the routers behind one DNS name, such as a headless Service."""
+
     def __init__(self, settings: PlannerSettings) -> None:
         try:
             self._url = httpx.URL(settings.url)
         except httpx.InvalidURL as error:
             raise StartupError(f"--url is not valid ({error}).") from None
         headers = {"authorization": f"Bearer {settings.api_key[0]}"} if settings.api_key else {}
-        self._client = httpx.Client(timeout=_SECONDS, trust_env=False, headers=headers)
+        self._client = httpx.Client(timeout=_TIMEOUT_SECONDS, trust_env=False, headers=headers)
 
     def read(self) -> Reading:
-        """Raises OSError if no router answers. What one that is silent has counted comes with its next reading."""
-        found = socket.getaddrinfo(self._url.host, None, type=socket.SOCK_STREAM)
-        counters, nodes, failure = {}, None, "it has no address"
-        for address in sorted({str(entry[4][0]) for entry in found}):
+        """Raises OSError if no router responds. The load of one that misses a reading is counted in its next."""
+        resolved = socket.getaddrinfo(self._url.host, None, type=socket.SOCK_STREAM)
+        addresses = {str(socket_address[0]) for *_, socket_address in resolved}
+        counters = {}
+        nodes = None
+        failure = "it has no address"
+        for address in sorted(addresses):
             try:
-                name, offered = _parse(self._get(address, "/metrics").text)
-                counters[name or address] = offered
-                nodes = nodes or self._get(address, "/cluster").json()["nodes"]
+                process_id, offered = _parse_metrics(self._get(address, "/metrics").text)
+                counters[process_id or address] = offered
+                if not nodes:
+                    nodes = self._get(address, "/cluster").json()["nodes"]
             except (httpx.HTTPError, ValueError, KeyError) as error:
                 failure = first_line(error)
         if nodes is None:
             raise OSError(f"no router answers at {self._url}: {failure}")
         ready = [node for node in nodes if node["state"] == "ready"]
-        return Reading(counters, {role: [NodeCosts.of(n) for n in ready if n["role"] == role] for role in ROLES})
+        costs = {role: [NodeCosts.of(node) for node in ready if node["role"] == role] for role in ROLES}
+        return Reading(counters, costs)
 
     def _get(self, address: str, path: str) -> httpx.Response:
         response = self._client.get(self._url.copy_with(host=address, path=path))
@@ -52,10 +59,17 @@ class Routers:
         return response.raise_for_status()
 
 
-def _parse(metrics: str) -> tuple[str, OfferedLoad]:
-    """With a name for this run of this router, as one router may have several addresses."""
-    families = {family.name: family.samples for family in text_string_to_metric_families(metrics)}
-    name = (
-        str(families["baton_offered_prompts_created"][0].value) if "baton_offered_prompts_created" in families else ""
+def _parse_metrics(text: str) -> tuple[str, OfferedLoad]:
+    """Returns an id of the router's process, which may be empty, and its counters.
+
+    The id is the time when a counter was created. It keeps a router with several addresses from being counted twice.
+    """
+    values = {family.name: family.samples[0].value for family in text_string_to_metric_families(text) if family.samples}
+    offered = OfferedLoad(
+        prompts=values["baton_offered_prompts"],
+        cached_tokens=values["baton_offered_cached_tokens"],
+        uncached_tokens=values["baton_offered_uncached_tokens"],
+        sequences=values["baton_offered_answers"],
+        output_tokens=values["baton_offered_answer_tokens"],
     )
-    return name, OfferedLoad(*(families[f"baton_offered_{field}"][0].value for field in OfferedLoad._fields))
+    return str(values.get("baton_offered_prompts_created", "")), offered

@@ -1,4 +1,4 @@
-"""How many nodes of each pool a load needs, by their cost models and the SLO."""
+"""Computes how many nodes each pool needs for a load, from the nodes' step-time models and the SLO."""
 
 import bisect
 import math
@@ -7,82 +7,98 @@ from typing import NamedTuple
 
 from common_engine.protocol.membership import Role
 from common_engine.scheduler.token_budget import TPOT_SHARE
-from router.metrics.offered_load import OfferedLoad
+from router.autoscaler.load import OfferedLoad
 from router.placement.node_view import NodeCosts
 from router.slo import Slo
 
-# The rest of a node's time is left for bursts.
-_BUSY_SHARE = 0.8
-_LATE_SHARE = 0.05
+# The rest of a node's time is headroom for bursts.
+_TARGET_UTILIZATION = 0.8
+# At most this share of the prompts may queue for so long that they miss the TTFT SLO.
+_MAX_LATE_SHARE = 0.05
 
 
-class Need(NamedTuple):
-    nodes: int  # within the bounds
+class Recommendation(NamedTuple):
+    num_nodes: int  # This is within the pool's bounds.
     reason: str
 
 
 def size_pools(
     load: OfferedLoad, costs: Mapping[Role, NodeCosts], slo: Slo, bounds: Mapping[Role, range]
-) -> dict[Role, Need]:
-    """Decode nodes compute the prompts for which the prefill pool, at its largest, has no time."""
-    if not (load.prompts and load.answers):
-        return {role: Need(allowed[0], "there are no requests") for role, allowed in bounds.items()}
-    answering, batch = _answering_nodes(load, costs["decode"], slo.tpot)
-    remote, local = (_prompt_seconds(load, costs[role]) for role in ("prefill", "decode"))
-    ttft = slo.ttft(round((load.cached_tokens + load.uncached_tokens) / load.prompts))
-    reading = _queueing_nodes(load.prompts, remote, ttft)
+) -> dict[Role, Recommendation]:
+    """Sizes both pools for these rates. Decode nodes prefill what the prefill pool, at its largest, cannot."""
+    if not (load.prompts and load.sequences):
+        return {role: Recommendation(allowed[0], "there are no requests") for role, allowed in bounds.items()}
+    mean_prompt_tokens = (load.cached_tokens + load.uncached_tokens) / load.prompts
+    mean_cached_tokens = load.cached_tokens / load.prompts
+    busy_decoding, batch_size = _decode_demand(load, mean_prompt_tokens, costs["decode"], slo.tpot)
+    remote_seconds = _prefill_seconds(costs["prefill"], start=mean_cached_tokens, end=mean_prompt_tokens)
+    local_seconds = _prefill_seconds(costs["decode"], start=mean_cached_tokens, end=mean_prompt_tokens)
+    prefill_needed = _prefill_nodes_needed(load.prompts, remote_seconds, slo.ttft(round(mean_prompt_tokens)))
 
-    def decoders(prefillers: int) -> int:
-        left_over = load.prompts * local * max(1 - prefillers / reading, 0)
-        return math.ceil((answering + left_over) / _BUSY_SHARE)
+    def decode_nodes_needed(num_prefill_nodes: int) -> int:
+        local_share = max(1 - num_prefill_nodes / prefill_needed, 0)
+        busy_prefilling = load.prompts * local_seconds * local_share
+        return math.ceil((busy_decoding + busy_prefilling) / _TARGET_UTILIZATION)
 
-    prefill = _within(reading, bounds["prefill"])
-    reason = f"{load.prompts:.3g} prompts a second, of {remote * 1e3:.0f} ms each, need {reading}"
-    if 0 in bounds["prefill"] and reading == 1 and decoders(0) <= max(decoders(1), bounds["decode"][0]):
-        prefill, reason = 0, f"the decode nodes have time for {load.prompts:.3g} prompts a second"
-    work = f"{load.answer_tokens:.0f} tokens a second, in steps of up to {batch},"
-    work += " and the prompts that are left to them," if prefill < reading else ""
-    decode = decoders(prefill)
+    num_prefill = _clamp(prefill_needed, bounds["prefill"])
+    prefill_reason = (
+        f"{load.prompts:.3g} prompts a second, of {remote_seconds * 1e3:.0f} ms each, need {prefill_needed}"
+    )
+    # The last prefill node is dropped if that takes no additional decode node.
+    may_be_empty = 0 in bounds["prefill"] and prefill_needed == 1
+    if may_be_empty and decode_nodes_needed(0) <= max(decode_nodes_needed(1), bounds["decode"][0]):
+        num_prefill = 0
+        prefill_reason = f"the decode nodes have time for {load.prompts:.3g} prompts a second"
+    decode_needed = decode_nodes_needed(num_prefill)
+    decode_work = f"{load.output_tokens:.0f} tokens a second, in batches of up to {batch_size},"
+    if num_prefill < prefill_needed:
+        decode_work += " and the prompts that are left to them,"
     return {
-        "prefill": Need(prefill, reason),
-        "decode": Need(_within(decode, bounds["decode"]), f"{work} need {decode}"),
+        "prefill": Recommendation(num_prefill, prefill_reason),
+        "decode": Recommendation(_clamp(decode_needed, bounds["decode"]), f"{decode_work} need {decode_needed}"),
     }
 
 
-def _within(nodes: int, allowed: range) -> int:
-    return min(max(nodes, allowed[0]), allowed[-1])
+def _clamp(num_nodes: int, allowed: range) -> int:
+    return min(max(num_nodes, allowed[0]), allowed[-1])
 
 
-def _prompt_seconds(load: OfferedLoad, costs: NodeCosts) -> float:
-    start, end = load.cached_tokens / load.prompts, (load.cached_tokens + load.uncached_tokens) / load.prompts
+def _prefill_seconds(costs: NodeCosts, *, start: float, end: float) -> float:
     return costs.step_time.prompt_seconds(round(start), round(end), costs.capacity.max_num_batched_tokens)
 
 
-def _answering_nodes(load: OfferedLoad, costs: NodeCosts, tpot: float) -> tuple[float, int]:
-    """At the largest batch that fits and keeps the TPOT, which it also returns."""
-    context = (load.cached_tokens + load.uncached_tokens) / load.prompts + load.answer_tokens / load.answers / 2
+def _decode_demand(load: OfferedLoad, prompt_tokens: float, costs: NodeCosts, tpot: float) -> tuple[float, int]:
+    """Returns how many nodes decoding would keep fully busy, and their batch size.
+
+    That is the largest batch which fits on a node and meets the TPOT SLO.
+    """
+    mean_context = prompt_tokens + load.output_tokens / load.sequences / 2
     capacity = costs.capacity
 
-    def step(batch: int) -> float:
-        return costs.step_time.seconds(batch, batch, 0, batch * context)
+    def step_seconds(batch_size: int) -> float:
+        return costs.step_time.seconds(batch_size, batch_size, 0, batch_size * mean_context)
 
-    most = min(capacity.max_num_seqs, int(capacity.blocks * capacity.block_size / context))
-    batch = max(bisect.bisect(range(1, most + 1), TPOT_SHARE * tpot, key=step), 1)
-    return load.answer_tokens * step(batch) / batch, batch
+    max_by_memory = int(capacity.blocks * capacity.block_size / mean_context)
+    fitting_sizes = range(1, min(capacity.max_num_seqs, max_by_memory) + 1)
+    batch_size = max(bisect.bisect(fitting_sizes, TPOT_SHARE * tpot, key=step_seconds), 1)
+    return load.output_tokens * step_seconds(batch_size) / batch_size, batch_size
 
 
-def _queueing_nodes(rate: float, seconds: float, ttft: float) -> int:
-    """The fewest at which few prompts wait too long, by Erlang's formula for one queue with random arrivals."""
-    busy = rate * seconds
-    if not busy:
+def _prefill_nodes_needed(rate: float, prefill_seconds: float, ttft: float) -> int:
+    """Returns the fewest nodes at which few prompts queue past the TTFT SLO, by the Erlang C formula (M/M/c)."""
+    erlangs = rate * prefill_seconds
+    if not erlangs:
         return 1
-    # No number of nodes helps a prompt that is too slow by itself.
-    patience = max(ttft - seconds, seconds / 10)
-    nodes, blocked = 0, 1.0
+    # No number of nodes helps a prompt that misses the SLO by itself, so a short wait is always allowed.
+    max_wait = max(ttft - prefill_seconds, prefill_seconds / 10)
+    num_nodes = 0
+    erlang_b = 1.0
     while True:
-        nodes += 1
-        blocked = busy * blocked / (nodes + busy * blocked)
-        if busy <= _BUSY_SHARE * nodes:
-            waiting = blocked / (1 - busy / nodes * (1 - blocked))
-            if waiting * math.exp(-(nodes - busy) * patience / seconds) <= _LATE_SHARE:
-                return nodes
+        num_nodes += 1
+        erlang_b = erlangs * erlang_b / (num_nodes + erlangs * erlang_b)
+        if erlangs > _TARGET_UTILIZATION * num_nodes:
+            continue
+        waiting_share = erlang_b / (1 - erlangs / num_nodes * (1 - erlang_b))
+        late_share = waiting_share * math.exp(-(num_nodes - erlangs) * max_wait / prefill_seconds)
+        if late_share <= _MAX_LATE_SHARE:
+            return num_nodes

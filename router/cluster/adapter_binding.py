@@ -14,13 +14,13 @@ from router.config import RouterSettings
 
 log = logging.getLogger("baton.router")
 
-Digests = Mapping[str, str]  # of adapters, by name
+Digests = Mapping[str, str]  # Maps an adapter's name to the digest of its files.
 
 
 def read_own_adapters(settings: RouterSettings, directory: Directory) -> Digests:
     """Reads the files of the router's --lora-modules as a node would, so that equal files give equal digests."""
-    as_on_a_node = EngineSettings(model=settings.model, lora_modules=settings.lora_modules)
-    return {adapter.name: adapter.digest for adapter in find_adapters(pin_adapters(as_on_a_node, directory))}
+    node_settings = EngineSettings(model=settings.model, lora_modules=settings.lora_modules)
+    return {adapter.name: adapter.digest for adapter in find_adapters(pin_adapters(node_settings, directory))}
 
 
 class AdapterBinding:
@@ -33,12 +33,13 @@ class AdapterBinding:
         self.served: Digests = own
         self._own = own
         self._bound = dict(own)
-        self._reported: set[tuple[str, str]] = set()
+        self._warned: set[tuple[str, str]] = set()
 
     def check(self, status: pb.NodeStatus) -> Exclusion | None:
-        """Excluding the node makes a change of adapter roll out like a change of model.
+        """Excludes a node that has other files under one of the router's own adapter names.
 
-        A learned name excludes nobody, since the router cannot know that what it saw first is what was meant.
+        A change of adapter then rolls out like a change of model. A name that was learned from the nodes excludes none
+        of them, since the router cannot know that the files it saw first are the intended ones.
         """
         for name, digest in sorted(status.limits.adapters.items()):
             if self._own.get(name, digest) != digest:
@@ -46,16 +47,17 @@ class AdapterBinding:
                 return Exclusion("adapter", reason)
         return None
 
-    def learn(self, nodes: Iterable[Digests], *, has_heard_all: bool) -> None:
-        """A new name gets the content that most nodes have, and keeps it once every listed node has been asked."""
+    def learn(self, nodes: Iterable[Digests], *, has_probed_all: bool) -> None:
+        """Binds each new name to the digest that most nodes have. That is final once every node has been probed."""
         counts = Counter(adapter for adapters in nodes for adapter in adapters.items())
-        commonest = dict(sorted(counts, key=lambda adapter: (counts[adapter], adapter)))
-        self.served = {name: self._bound.get(name, digest) for name, digest in commonest.items()} | dict(self._own)
-        if has_heard_all:
+        # The sort is by rising count, so each name's most common digest comes last and stays in the dict.
+        most_common = dict(sorted(counts, key=lambda adapter: (counts[adapter], adapter)))
+        self.served = {name: self._bound.get(name, digest) for name, digest in most_common.items()} | dict(self._own)
+        if has_probed_all:
             self._bound.update(self.served)
-        for name, digest in counts.keys() - self._reported:
+        for name, digest in counts.keys() - self._warned:
             if self._bound.get(name, digest) != digest:
-                self._reported.add((name, digest))
+                self._warned.add((name, digest))
                 log.warning(
                     f"A node's adapter {name} (digest {digest[:12]}) is not the one that this router serves "
                     f"({self._bound[name][:12]}), and gets no requests. If the change is meant, restart the router."

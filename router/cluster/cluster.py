@@ -1,11 +1,14 @@
-"""The router's picture of the nodes. The directory says where they are, and each says itself how it is."""
+"""The router's view of all nodes: which exist, which can take requests, and what the cluster as a whole can serve.
+
+The directory (service discovery) supplies only the nodes' addresses. Their health and load come from polling them.
+"""
 
 import asyncio
 import itertools
 import logging
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
 
 from common_engine.node.daemon_thread import in_daemon_thread
 from common_engine.protocol import node_pb2 as pb
@@ -16,11 +19,9 @@ from common_engine.support.errors import RequestError
 from router.clock import RunningClock
 from router.cluster.adapter_binding import AdapterBinding, read_own_adapters
 from router.cluster.model_binding import Exclusion, ModelBinding
-from router.cluster.recent_limits import RecentLimits
 from router.cluster.remote_node import RemoteNode
-from router.cluster.roster import Roster
 from router.config import RouterSettings
-from router.placement.node_view import trusted_models
+from router.placement.node_view import placement_step_times
 from router.placement.prefix_index import StoreIndex
 
 log = logging.getLogger("baton.router")
@@ -28,6 +29,41 @@ log = logging.getLogger("baton.router")
 _POLL_SECONDS = 0.5
 # /cluster does not wait longer than this for one slow node.
 _REFRESH_SECONDS = 0.5
+# KV caches that are sized from free memory differ a little, so context lengths within this ratio count as equal.
+_SIMILAR_CONTEXT_RATIO = 0.9
+# A node that has not been ready for this long is no longer expected back.
+_LOST_NODE_TTL_SECONDS = 600.0
+
+
+class ClusterSnapshot:
+    """The nodes, grouped by what they can do now. It is rebuilt whenever a node comes, goes or changes its state.
+
+    A node that is excluded for running another model appears only in `answering` and `foreign_decode_nodes`.
+    """
+
+    def __init__(self, nodes: Iterable[RemoteNode]) -> None:
+        self.answering = sorted((node for node in nodes if node.is_reachable), key=lambda node: node.member.id)
+        self.draining = [node for node in self.answering if node.draining and not node.exclusion]
+        self.prefillers = [node for node in self.answering if node.ready and node.member.role == "prefill"]
+        generating = [node for node in self.answering if node.member.role == "decode"]
+        self.ready_decode_nodes = [node for node in generating if node.ready]
+        # During a change of model, the old model's last nodes go on serving until their routers have left.
+        still_serving = [node for node in generating if node in self.draining and node.status.serves_while_draining]
+        self.decoders = self.ready_decode_nodes or still_serving
+        # These run another model, for another router.
+        self.foreign_decode_nodes = [node for node in generating if node.exclusion and node.status.in_use]
+        self.limits = _largest_limits([node.limits for node in self.decoders])
+
+    @property
+    def is_outnumbered(self) -> bool:
+        """Whether the routers of another model have more decode nodes than this router."""
+        staying = [node for node in self.foreign_decode_nodes if not node.draining]
+        return len(self.decoders) < len(staying)
+
+    @property
+    def is_taking_over(self) -> bool:
+        """Whether all decode nodes of another model are leaving. With no spare GPU, ours start only after that."""
+        return bool(self.foreign_decode_nodes) and all(node.draining for node in self.foreign_decode_nodes)
 
 
 class Cluster:
@@ -39,7 +75,7 @@ class Cluster:
         model: ModelBinding,
         expected_nodes: int = 0,
     ) -> None:
-        """It is not healthy until `expected_nodes` have been ready at once."""
+        """The cluster does not count as healthy until `expected_nodes` nodes have been ready at the same time."""
         self.store = StoreIndex()
         self.clock = RunningClock()
         self._directory = directory
@@ -47,162 +83,225 @@ class Cluster:
         self._model = model
         self._adapters = AdapterBinding(read_own_adapters(settings, directory))
         self._failover_timeout = settings.failover_timeout
-        self._expected_nodes = expected_nodes
+        self._num_expected_nodes = expected_nodes
         self._served_names = set(settings.served_model_name or ())
         self._shadowed_adapters: set[str] = set()
         self._warned: set[Member] = set()
         self._nodes: dict[Member, RemoteNode] = {}
-        self._roster: Roster | None = None
-        self._last_healthy = -math.inf
+        self._snapshot: ClusterSnapshot | None = None
+        self._last_healthy_at = -math.inf
         self._has_been_healthy = False
         self._has_been_ready = False
-        self._recent_limits = RecentLimits()
+        self._recent_limits = _RecentLimits()
         self._changed = asyncio.Event()
 
     @property
-    def roster(self) -> Roster:
-        self._roster = self._roster or Roster(self._nodes.values())
-        return self._roster
+    def roster(self) -> ClusterSnapshot:
+        if self._snapshot is None:
+            self._snapshot = ClusterSnapshot(self._nodes.values())
+        return self._snapshot
 
     @property
     def healthy(self) -> bool:
-        return not self._expected_nodes and bool(self.roster.decoders)
+        return not self._num_expected_nodes and bool(self.roster.decoders)
 
     @property
     def outage_seconds(self) -> float:
-        """Infinite if it has never been healthy. The router's own stalls do not count."""
-        return self.clock.now() - self._last_healthy
+        """The time since the cluster was last healthy, or infinity. The router's own stalls do not count."""
+        return self.clock.now() - self._last_healthy_at
 
     @property
     def adapters(self) -> Mapping[str, str]:
-        """Their digests, by name. An adapter stays listed while a lost node that had it may come back."""
+        """The LoRA adapters' digests, by name. One stays listed while a lost node that had it may come back."""
         return self._adapters.served
 
     @property
     def context(self) -> int | None:
+        """The longest sequence that the cluster can serve, or None if it is not healthy."""
         return self.limits().context if self.healthy else None
 
     def limits(self) -> Limits:
-        """Those of the largest decode nodes, with the context of a longer one that has been lost and may be back."""
+        """Returns the largest decode nodes' limits, with the context length of a larger one that may come back."""
         limits = self.roster.limits
         if not (self.healthy and limits):
             raise unavailable()
         return replace(self._recent_limits.extend(limits), adapters=self.adapters)
 
     def check_ready(self) -> None:
-        """Raises unless a load balancer should send requests, which it should also while they wait for a node."""
+        """Raises if a load balancer should send no requests. It should go on while they can wait for a lost node."""
         if not self.healthy and self.outage_seconds >= self._failover_timeout:
             raise unavailable()
         if not self._has_been_ready:
-            raise RequestError(
-                "Fewer decode nodes are ready for this model than for another. See /cluster.", status=503
-            )
+            message = "Fewer decode nodes are ready for this model than for another. See /cluster."
+            raise RequestError(message, status=503)
 
     async def refresh(self) -> None:
         if self._nodes:
             await asyncio.wait([node.probe() for node in self._nodes.values()], timeout=_REFRESH_SECONDS)
 
     async def next_change(self) -> None:
-        """Returns after any node's status, and at least at every poll."""
+        """Returns when any node's status arrives, and at the latest after one polling interval."""
         await self._changed.wait()
 
     async def watch(self) -> None:
-        # Apart, so that a directory that hangs delays no probe.
+        """Follows the directory and polls the nodes, in separate tasks so that a hung directory delays no probe."""
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(
-                    keep_asking(self._follow_directory, _POLL_SECONDS, "Serving goes on with the known nodes.")
-                )
+                on_failure = "Serving goes on with the known nodes."
+                tasks.create_task(keep_asking(self._follow_directory, _POLL_SECONDS, on_failure))
                 tasks.create_task(self._poll_nodes())
                 tasks.create_task(self.clock.run())
                 await in_daemon_thread(self._model.find_weights_digest)
         finally:
             await asyncio.gather(*(node.close() for node in self._nodes.values()))
 
-    async def _poll_nodes(self) -> None:
-        for tick in itertools.count():
-            # An idle cluster is asked half as often, as that is all the CPU time that it uses.
-            is_idle = all(
-                node.state in ("ready", "excluded") and not node.ledger.sequences for node in self._nodes.values()
-            )
-            for node in () if is_idle and tick % 2 else self._nodes.values():
-                node.probe()
-            await asyncio.sleep(_POLL_SECONDS)
-            self._warn_of_unlike_nodes()
-            self._level()
-            self._remember_limits()
-            self._on_status()
-
     async def _follow_directory(self) -> None:
-        await self._sync(set(await asyncio.to_thread(self._directory.members)))
-
-    def _level(self) -> None:
-        for pool in (self.roster.prefillers, self.roster.decoders):
-            for node, model in zip(pool, trusted_models(pool, [node.own_step_time for node in pool]), strict=True):
-                node.step_time = model
-
-    def _on_status(self, has_changed: bool = False) -> None:
-        if has_changed:
-            self._roster = None
-            self._level()
-            self._remember_limits()
-            for node in self._nodes.values():
-                node.is_needed = all(other is node for other in self.roster.ready_decoders)
-        if self._expected_nodes and sum(node.ready for node in self._nodes.values()) >= self._expected_nodes:
-            self._expected_nodes = 0
-        self._update_readiness()
-        self._changed.set()
-        self._changed.clear()
-
-    def _update_readiness(self) -> None:
-        self._has_been_healthy = self._has_been_healthy or self.healthy
-        # A router that takes over from those of another model lets requests wait for its first node.
-        if self.healthy or (not self._has_been_healthy and self.roster.is_taking_over):
-            self._last_healthy = self.clock.now()
-            # The old model's routers keep the traffic until the new model has at least as many nodes to carry it.
-            if not self._has_been_ready and not any(node.is_unknown for node in self._nodes.values()):
-                self._has_been_ready = not self.roster.is_outnumbered
-
-    def _remember_limits(self) -> None:
-        self._recent_limits.note({node.member.id: node.limits for node in self.roster.decoders}, self.clock.now())
-        has_heard_all = not any(node.is_unknown for node in self._nodes.values())
-        self._adapters.learn(self._recent_limits.adapters, has_heard_all=has_heard_all)
-        for name in (self._served_names & self.adapters.keys()) - self._shadowed_adapters:
-            self._shadowed_adapters.add(name)
-            log.error(f"The adapter {name} gets no requests, as --served-model-name has its name. Change one.")
-
-    def _find_exclusion(self, status: pb.NodeStatus) -> Exclusion | None:
-        return self._model.check(status) or self._adapters.check(status)
-
-    def _warn_of_unlike_nodes(self) -> None:
-        used = self.roster.decoders
-        self._warned &= self._nodes.keys()
-        for node in (node for node in self._nodes.values() if used and node.ready and node.member not in self._warned):
-            traits = (each.fingerprint | {"connector": each.status.connector} for each in (node, used[0]))
-            if node.exchange_group != used[0].exchange_group:
-                self._warned.add(node.member)
-                effect = "so the two exchange no KV, and may answer differently"
-                effect = "and cannot prefill for it" if node.member.role == "prefill" else effect
-                log.warning(f"{node.member.id} differs from {used[0].member.id} in {differences(*traits)}, {effect}.")
-            elif unlike := differences(node.arithmetic, used[0].arithmetic):
-                self._warned.add(node.member)
-                log.warning(
-                    f"{node.member.id} differs from {used[0].member.id} in {unlike}, so answers may differ too."
-                )
-            elif unlike := differences(node.limits.adapters, used[0].limits.adapters):
-                self._warned.add(node.member)
-                log.warning(f"{node.member.id} differs from {used[0].member.id} in the adapters {unlike}.")
-
-    async def _sync(self, listed: set[Member]) -> None:
-        # A node that still answers stays, whatever has happened to the directory.
-        for member in [member for member, node in self._nodes.items() if member not in listed and not node.answers]:
+        listed = set(await asyncio.to_thread(self._directory.members))
+        # A reachable node is kept even if it is not listed, so that a failure of the directory loses no node.
+        gone = [member for member, node in self._nodes.items() if member not in listed and not node.is_reachable]
+        for member in gone:
             await self._nodes.pop(member).close()
         for member in listed - self._nodes.keys():
             node = RemoteNode(member, self._token, self._find_exclusion, self.clock, self.store, self._on_status)
             self._nodes[member] = node
             node.probe()
 
+    async def _poll_nodes(self) -> None:
+        for tick in itertools.count():
+            nodes = self._nodes.values()
+            # An idle cluster is polled half as often, since polling is then all that uses CPU time.
+            is_idle = all(node.state in ("ready", "excluded") and not node.ledger.num_sequences for node in nodes)
+            if not is_idle or tick % 2 == 0:
+                for node in nodes:
+                    node.probe()
+            await asyncio.sleep(_POLL_SECONDS)
+            self._warn_of_mismatches()
+            self._update_step_times()
+            self._update_limits()
+            self._on_status()
+
+    def _on_status(self, has_changed: bool = False) -> None:
+        if has_changed:
+            self._snapshot = None
+            self._update_step_times()
+            self._update_limits()
+            for node in self._nodes.values():
+                node.is_needed = all(other is node for other in self.roster.ready_decode_nodes)
+        if self._num_expected_nodes:
+            ready = [node for node in self._nodes.values() if node.ready]
+            if len(ready) >= self._num_expected_nodes:
+                self._num_expected_nodes = 0
+        self._update_readiness()
+        self._changed.set()
+        self._changed.clear()
+
+    def _update_step_times(self) -> None:
+        for pool in (self.roster.prefillers, self.roster.decoders):
+            step_times = placement_step_times(pool, [node.reported_step_time for node in pool])
+            for node, step_time in zip(pool, step_times, strict=True):
+                node.step_time = step_time
+
+    def _update_readiness(self) -> None:
+        if self.healthy:
+            self._has_been_healthy = True
+        # A router that takes over from those of another model lets requests wait for its first node.
+        awaits_first_node = not self._has_been_healthy and self.roster.is_taking_over
+        if self.healthy or awaits_first_node:
+            self._last_healthy_at = self.clock.now()
+            # The old model's routers keep the traffic until the new model has at least as many nodes to carry it.
+            if not self._has_been_ready and self._has_probed_all():
+                self._has_been_ready = not self.roster.is_outnumbered
+
+    def _update_limits(self) -> None:
+        serving = {node.member.id: node.limits for node in self.roster.decoders}
+        self._recent_limits.update(serving, self.clock.now())
+        self._adapters.learn(self._recent_limits.adapters, has_probed_all=self._has_probed_all())
+        for name in (self._served_names & self.adapters.keys()) - self._shadowed_adapters:
+            self._shadowed_adapters.add(name)
+            log.error(f"The adapter {name} gets no requests, as --served-model-name has its name. Change one.")
+
+    def _has_probed_all(self) -> bool:
+        return all(node.has_been_probed for node in self._nodes.values())
+
+    def _find_exclusion(self, status: pb.NodeStatus) -> Exclusion | None:
+        return self._model.check(status) or self._adapters.check(status)
+
+    def _warn_of_mismatches(self) -> None:
+        """Warns once about each node that is configured differently from the first decode node."""
+        self._warned &= self._nodes.keys()
+        if not self.roster.decoders:
+            return
+        reference = self.roster.decoders[0]
+        for node in self._nodes.values():
+            if not node.ready or node.member in self._warned:
+                continue
+            if mismatch := _describe_mismatch(node, reference):
+                self._warned.add(node.member)
+                log.warning(f"{node.member.id} differs from {reference.member.id} in {mismatch}.")
+
 
 def unavailable() -> RequestError:
     message = "No decode node is ready. Try again shortly; /cluster lists the nodes."
     return RequestError(message, status=503, code="no_decode_node")
+
+
+def _describe_mismatch(node: RemoteNode, reference: RemoteNode) -> str | None:
+    """Says how two nodes differ and what follows from it, or returns None if they match."""
+    if node.transfer_group != reference.transfer_group:
+        settings = differences(node.transfer_settings, reference.transfer_settings)
+        if node.member.role == "prefill":
+            return f"{settings}, and cannot prefill for it"
+        return f"{settings}, so the two exchange no KV, and their outputs may differ"
+    if settings := differences(node.numerics, reference.numerics):
+        return f"{settings}, so their outputs may differ too"
+    if adapters := differences(node.limits.adapters, reference.limits.adapters):
+        return f"the adapters {adapters}"
+    return None
+
+
+@dataclass(frozen=True)
+class _ExtendedLimits(Limits):
+    """The limits of the nodes that are ready, with the longer context length of one that was lost."""
+
+    ready_context: int = 0
+
+    def default_max_tokens(self, prompt_tokens: int) -> int:
+        # A request that sets no limit must not wait for the lost node if one that is ready can serve it.
+        context = self.ready_context if prompt_tokens < self.ready_context else self.context
+        return context - prompt_tokens
+
+
+class _RecentLimits:
+    """Remembers the decode nodes' limits, so that a request that only a lost node could take waits for that node."""
+
+    def __init__(self) -> None:
+        # The keys are node ids, so a node that restarts with other limits replaces its own entry.
+        self._limits: dict[str, Limits] = {}
+        self._seen_at: dict[str, float] = {}
+
+    @property
+    def adapters(self) -> list[Mapping[str, str]]:
+        """Each node's adapter digests, by name."""
+        return [limits.adapters for limits in self._limits.values()]
+
+    def update(self, serving: dict[str, Limits], now: float) -> None:
+        for node_id, seen_at in list(self._seen_at.items()):
+            if now - seen_at >= _LOST_NODE_TTL_SECONDS:
+                del self._limits[node_id]
+                del self._seen_at[node_id]
+        self._limits |= serving
+        self._seen_at |= dict.fromkeys(serving, now)
+
+    def extend(self, limits: Limits) -> Limits:
+        """Raises the context length of these limits to that of a clearly larger node that served recently."""
+        recent = _largest_limits(self._limits.values())
+        if not recent or limits.context >= _SIMILAR_CONTEXT_RATIO * recent.context:
+            return limits
+        longer = replace(limits, max_model_len=recent.max_model_len, kv_cache_tokens=recent.kv_cache_tokens)
+        return _ExtendedLimits(**asdict(longer), ready_context=limits.context)
+
+
+def _largest_limits(all_limits: Iterable[Limits]) -> Limits | None:
+    """Among the nodes with about the longest context length, returns the smallest limits, which all of them meet."""
+    ordered = sorted(all_limits, key=lambda limits: limits.context)
+    return next((limits for limits in ordered if limits.context >= _SIMILAR_CONTEXT_RATIO * ordered[-1].context), None)

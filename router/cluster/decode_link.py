@@ -1,4 +1,4 @@
-"""The one Generate call that carries all of this router's requests to a decode node."""
+"""The single streaming gRPC call, Generate, that carries all of this router's requests to a decode node."""
 
 import asyncio
 import contextlib
@@ -18,15 +18,17 @@ from router.fair_queue import FairQueue
 
 
 class NodeLost(NamedTuple):
-    had_requests: bool  # false if it refused the connection
-    is_alive: bool = False  # only the call was lost, because the router had stalled
+    """The event that each request's listener gets when the call ends."""
+
+    had_requests: bool  # This is false if the node never accepted the call.
+    is_alive: bool = False  # Only the call was lost, because the router had stalled.
 
 
 Listener = Callable[[Token | Failure | NodeLost], None]
 
 
 class DecodeLink:
-    """No method waits: commands are queued, and each request's listener is called as its events arrive."""
+    """No method blocks. Commands are queued fairly by tenant, and a request's listener is called with its events."""
 
     def __init__(
         self,
@@ -35,7 +37,7 @@ class DecodeLink:
         start_id: str,
         on_broken: Callable[[str], Awaitable[None]],
     ) -> None:
-        """`on_broken` gets the reason, and must call `drop`."""
+        """`on_broken` is called with the reason when the call fails, and must then call `drop`."""
         self._start_id = start_id
         self._on_broken = on_broken
         self._connected = False
@@ -48,12 +50,13 @@ class DecodeLink:
         self._call: asyncio.Task[None] | None = None
 
     def submit(self, submit: pb.Submit, listener: Listener) -> int:
-        """Returns an id, which the caller must `release`."""
+        """Returns the request's id on this call, which the caller must `release` when the request ends."""
         wire_id = next(self._ids)
         self._listeners[wire_id] = listener
         self._tenants[wire_id] = submit.request.hints.tenant
         self._commands.put(self._tenants[wire_id], pb.Command(id=wire_id, submit=submit))
-        self._call = self._call or asyncio.create_task(self._run(self._commands))
+        if self._call is None:
+            self._call = asyncio.create_task(self._run(self._commands))
         return wire_id
 
     def cancel(self, wire_id: int, choice: int | None = None) -> None:
@@ -79,11 +82,14 @@ class DecodeLink:
             listener(loss)
 
     async def _run(self, commands: FairQueue[pb.Command]) -> None:
-        # The channel reconnects by itself, and a node with other weights may have the address by then.
+        # The call names the node's start id, because the channel reconnects by itself, and by then a node with other
+        # weights may have the address.
         call = self._stub.Generate(metadata=credentials(self._token(), self._start_id))
         sender = asyncio.create_task(self._send(call, commands))
         try:
-            self._connected = bool(len(await call.initial_metadata() or ()))
+            # A node sends initial metadata only if it accepts the call.
+            metadata = await call.initial_metadata()
+            self._connected = metadata is not None and len(metadata) > 0
             async for outputs in call:
                 self._deliver(outputs)
             reason = "it ended the call"
@@ -103,10 +109,10 @@ class DecodeLink:
                 listener(Failure(failure.id, failure.message, failure.status))
 
     async def _send(self, call: grpc.aio.StreamStreamCall, commands: FairQueue[pb.Command]) -> None:
-        # The reading side reports why a call broke.
+        # These errors mean that the call broke, which `_run` reports with the reason.
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             while True:
                 command = await commands.get()
-                # A request that ended while it waited here, as when a later prompt of it is shed, costs no work.
+                # A request that ended while it was queued here, as when a later prompt of it is shed, is never sent.
                 if command.id in self._listeners or not command.HasField("submit"):
                     await call.write(command)

@@ -1,4 +1,4 @@
-"""Binds the router's model name to one set of weights, and says why a node may not answer under that name."""
+"""Binds the router's model name to one set of weights, and excludes the nodes that run anything else."""
 
 import logging
 import re
@@ -18,6 +18,8 @@ _RANDOM_WEIGHTS = frozenset(random_weights_digest(device) for device in ("cpu", 
 
 
 class Exclusion(NamedTuple):
+    """The reason why a node gets no requests from this router."""
+
     # A node is "unverified" only while the router is still finding the digest of its own weights.
     kind: Literal["weights", "config", "tokenizer", "adapter", "unverified"]
     reason: str
@@ -31,7 +33,7 @@ class ModelBinding:
         self._tokenizer_digest = tokenizer_digest(checkpoint)
         self._config_digest = config_digest(checkpoint)
         self._origin = weights_origin(checkpoint)
-        self._weights: frozenset[str] = frozenset()  # the digests that nodes may have; empty until they are known
+        self._weights: frozenset[str] = frozenset()  # Nodes may have these digests. It is empty until they are known.
         self._is_finding_digest = False
         self._digest_wanted = threading.Event()
         if settings.load_format == "dummy":
@@ -50,7 +52,8 @@ class ModelBinding:
         """Hashes the weights, or asks the hub for their checksums. That can take minutes, so it needs a thread."""
         if not self._is_finding_digest:
             return
-        # A folder may change, so it is read at once. A commit cannot, and its own nodes usually give its digest.
+        # A folder may change, so it is hashed at once. A commit cannot change, and a node that runs it usually reports
+        # its digest first, so the hub is asked only when a node cannot be judged otherwise.
         if self._checkpoint.commit:
             self._digest_wanted.wait()
         try:
@@ -67,13 +70,13 @@ class ModelBinding:
             self._is_finding_digest = False
 
     def check(self, status: pb.NodeStatus) -> Exclusion | None:
-        """Returns None for a node that may serve the model, and for one that is starting and may yet turn out to."""
+        """Returns None if the node may serve the model, or if it is still starting and nothing rules it out yet."""
         weights = status.fingerprint.get("weights")
         has_our_origin = bool(self._origin) and status.weights_origin == self._origin
         if weights and not self._weights and has_our_origin and weights not in _RANDOM_WEIGHTS:
             # The node has hashed the very files that this router was given.
             self._weights = frozenset([weights])
-        known = self._weights  # read once, as another thread may set it
+        known = self._weights  # Another thread may set it, so it is read only once.
         if weights and known and weights not in known:
             return Exclusion("weights", self._explain_weights(status, weights))
         if status.tokenizer_digest != self._tokenizer_digest:

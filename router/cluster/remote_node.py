@@ -1,4 +1,4 @@
-"""One node, as a router knows it. Only direct contact decides whether it is alive."""
+"""A real node as the router knows it: polls its status, and decides from that contact alone whether it is alive."""
 
 import asyncio
 import logging
@@ -24,13 +24,14 @@ from router.placement.prefix_index import StoreIndex
 
 log = logging.getLogger("baton.router")
 
-# A node that is silent for this long, while the router is running, counts as frozen, and its streams move on.
+# A node that is silent for this long, while the router is running, counts as frozen, and its streams fail over.
 _STATUS_DEADLINE_SECONDS = 2.5
-# Loading a model can hold a node's event loop for longer, and it has no streams to lose.
+# Loading a model can block a node's event loop for longer, and a starting node has no streams to lose.
 _STARTING_DEADLINE_SECONDS = 15.0
 _RETRY_SECONDS = 0.1
-_PROVEN_SECONDS = 10.0
-# The parts of a fingerprint that decide the tokens.
+# A node's step-time model is trusted once the node has run steps for this long.
+_MEASURED_AFTER_SECONDS = 10.0
+# These parts of a fingerprint decide which tokens a node generates.
 _MODEL_PARTS = ("weights", "dtype", "rope", "shape")
 
 
@@ -44,19 +45,19 @@ class RemoteNode(NodeView):
         store: StoreIndex,
         on_status: Callable[[bool], None],
     ) -> None:
-        """`on_status` is told whether the node has come, gone or changed its state."""
+        """`on_status` is called after each status, with whether the node has come, gone or changed its state."""
         super().__init__()
-        self.own_step_time = self.step_time  # before it is levelled with its equals'
-        self._store = store
         self.member = member
         self.status = pb.NodeStatus()
         self.limits = decode_limits(self.status.limits, member.role)
+        self.reported_step_time = self.step_time  # Placement uses `step_time`, which may be a similar node's model.
         self.fingerprint: dict[str, str] = {}
-        self.kv_identity = ""  # the fingerprint in its block keys
-        self.model_identity = ""  # nodes that share it can take over each other's streams
-        self.answers = False
+        self.kv_identity = ""  # This digest of the fingerprint goes into the node's block keys.
+        self.model_identity = ""  # Nodes that share it can take over each other's streams.
+        self.is_reachable = False
         self.exclusion: Exclusion | None = None
-        self.is_needed = False  # the router has no other decode node that is ready
+        self.is_needed = False  # The router has no other decode node that is ready.
+        self._store = store
         self._find_exclusion = find_exclusion
         self._clock = clock
         self._on_status = on_status
@@ -64,75 +65,96 @@ class RemoteNode(NodeView):
         self._channel = open_channel(member.address)
         self._stub = pb_grpc.NodeStub(self._channel)
         self._probe: asyncio.Task[None] | None = None
-        self._condition = ""
+        self._logged_condition = ""
         self.link = DecodeLink(self._channel, token, member.start_id, self._on_link_broken)
 
     @property
     def ready(self) -> bool:
-        return self.answers and self.state == "ready"
+        return self.is_reachable and self.state == "ready"
 
     @property
     def state(self) -> str:
-        """As /cluster and the metrics show it."""
+        """The state that /cluster and the metrics show."""
         if not self.exclusion:
             return self.status.state
         return "starting" if self.exclusion.kind == "unverified" else "excluded"
 
     @property
-    def is_unknown(self) -> bool:
-        """Whether its first status request is still under way."""
-        return not self._condition
+    def has_been_probed(self) -> bool:
+        """Whether its first status request has ended, with a reply or without one."""
+        return bool(self._logged_condition)
 
     @property
     def draining(self) -> bool:
         return self.status.state == "draining"
 
     @property
-    def arithmetic(self) -> dict[str, str]:
-        """What decides the last bits of its answers, beside its fingerprint."""
-        size = str(self.status.tensor_parallel_size) + " by expert" * self.status.expert_parallel
-        return {"kernels": self.status.kernels, "tensor-parallel size": size}
+    def transfer_settings(self) -> dict[str, str]:
+        """The settings that must match for two nodes to transfer KV."""
+        return self.fingerprint | {"connector": self.status.connector}
+
+    @property
+    def numerics(self) -> dict[str, str]:
+        """The settings, apart from the fingerprint, that change the rounding of its logits."""
+        tp_size = str(self.status.tensor_parallel_size)
+        if self.status.expert_parallel:
+            tp_size += " by expert"
+        return {"kernels": self.status.kernels, "tensor-parallel size": tp_size}
 
     def probe(self) -> asyncio.Task[None]:
+        """Requests the node's status, unless a request is already under way."""
         if self._probe is None or self._probe.done():
-            self._probe = asyncio.create_task(self._ask_status())
+            self._probe = asyncio.create_task(self._poll())
         return self._probe
 
     def describe(self) -> dict[str, Any]:
-        member = self.member
+        """Returns the node's entry in /cluster."""
         status = self.status
-        identity = {"id": member.id, "role": member.role, "state": self.state, "address": member.address}
-        model = {"commit": status.commit or None, "weights_digest": self.fingerprint.get("weights")}
-        model["reason"] = self.exclusion.reason if self.exclusion else None
-        process = {"pid": status.pid, "workers": list(status.workers), "model": status.model, "kernels": status.kernels}
-        process |= {name: getattr(status, name) for name in ("tensor_parallel_size", "pipeline_parallel_size")}
-        process["adapters"] = [
-            name for name, digest in sorted(self.limits.adapters.items()) if digest in status.adapters.resident
-        ]
-        costs: dict[str, Any] = {"step_time": fields_of(status.step_time), "capacity": fields_of(status.capacity)}
-        costs |= {"max_model_len": status.limits.max_model_len}
-        return identity | model | process | {"transport": status.transport} | fields_of(status.load) | costs
+        adapters = sorted(name for name, digest in self.limits.adapters.items() if digest in status.adapters.resident)
+        return {
+            "id": self.member.id,
+            "role": self.member.role,
+            "state": self.state,
+            "address": self.member.address,
+            "commit": status.commit or None,
+            "weights_digest": self.fingerprint.get("weights"),
+            "reason": self.exclusion.reason if self.exclusion else None,
+            "pid": status.pid,
+            "workers": list(status.workers),
+            "model": status.model,
+            "kernels": status.kernels,
+            "tensor_parallel_size": status.tensor_parallel_size,
+            "pipeline_parallel_size": status.pipeline_parallel_size,
+            "adapters": adapters,
+            "transport": status.transport,
+            **fields_of(status.load),
+            "step_time": fields_of(status.step_time),
+            "capacity": fields_of(status.capacity),
+            "max_model_len": status.limits.max_model_len,
+        }
 
     async def close(self) -> None:
-        self.answers = False
+        self.is_reachable = False
         self.link.drop()
         if self._probe:
             self._probe.cancel()
         await self._channel.close()
 
-    async def _ask_status(self) -> None:
+    async def _poll(self) -> None:
         try:
             status = await self._fetch_status()
         except (grpc.aio.AioRpcError, TimeoutError) as error:
-            return self._lose(describe(error))
+            self._mark_unreachable(describe(error))
+            return
         if status.start_id != self.member.start_id:
-            return self._lose("another node has taken its address")
-        before = self._standing()
-        self._take(status)
-        return self._on_status(self._standing() != before)
+            self._mark_unreachable("another node has taken its address")
+            return
+        before = self._availability()
+        self._apply_status(status)
+        self._on_status(self._availability() != before)
 
     async def _fetch_status(self) -> pb.NodeStatus:
-        """The call has no gRPC deadline, which would go on running while the router is frozen."""
+        """The deadline is on the router's clock, because a gRPC deadline would run on while the router is stalled."""
         seconds = _STARTING_DEADLINE_SECONDS if self.status.state == "starting" else _STATUS_DEADLINE_SECONDS
         deadline = self._clock.now() + seconds
         while True:
@@ -144,7 +166,7 @@ class RemoteNode(NodeView):
                 status: pb.NodeStatus = reply.result()
                 return status
             except grpc.aio.AioRpcError:
-                # After a stall, the call may have used a connection that was closed because of it.
+                # If the router has just stalled, the call may have used a connection that was closed for that reason.
                 if not self._clock.stalled_recently or self._clock.now() >= deadline:
                     raise
             finally:
@@ -152,72 +174,80 @@ class RemoteNode(NodeView):
             await asyncio.sleep(_RETRY_SECONDS)
 
     def _verdict(self) -> pb.Verdict:
+        """Tells the node whether this router uses it. The node's readiness and its draining depend on that."""
         if self.exclusion:
             return pb.VERDICT_EXCLUDED
         if not self.fingerprint:
             return pb.VERDICT_UNDECIDED
         return pb.VERDICT_NEEDED if self.is_needed else pb.VERDICT_ACCEPTED
 
-    def _standing(self) -> tuple[object, ...]:
-        """All that its place in the roster depends on."""
-        return self.answers, self.state, self.status.state, self.status.in_use, self.status.serves_while_draining
+    def _availability(self) -> tuple[object, ...]:
+        """Returns everything that decides the node's groups in a `ClusterSnapshot`."""
+        status = self.status
+        return self.is_reachable, self.state, status.state, status.in_use, status.serves_while_draining
 
-    def _take(self, status: pb.NodeStatus) -> None:
+    def _apply_status(self, status: pb.NodeStatus) -> None:
         self.cache.apply(status.cache, time.monotonic())
         if status.store_blocks:
             self._store.add(status.cache.keys, status.store_blocks)
         status.ClearField("cache")
         if status.HasField("backlog"):
-            self._take_forecast(status)
+            self._apply_load(status)
         if status.fingerprint and not self.fingerprint:
-            self.limits = decode_limits(status.limits, self.member.role)
-            self.fingerprint = dict(status.fingerprint)
-            self.kv_identity = digest_of(self.fingerprint)
-            self.exchange_group = f"{self.kv_identity} {status.connector}"
-            self.step_time = self.own_step_time
-            self.cache.is_disabled = status.caching_is_off
-            self.model_identity = digest_of([self.fingerprint.get(part) for part in _MODEL_PARTS])
+            self._apply_identity(status)
         self.adapters.observe(status.adapters, time.monotonic())
         self.status = status
-        self.answers = True
+        self.is_reachable = True
         self.exclusion = self._find_exclusion(status)
         if self.exclusion and self.state == "excluded":
-            self._note(f"is excluded, as {self.exclusion.reason}", logging.WARNING)
+            self._log_condition(f"is excluded, as {self.exclusion.reason}", logging.WARNING)
         else:
-            self._note(f"is {self.state}", logging.DEBUG if self.state == "starting" else logging.INFO)
+            self._log_condition(f"is {self.state}", logging.DEBUG if self.state == "starting" else logging.INFO)
 
-    def _take_forecast(self, status: pb.NodeStatus) -> None:
-        self.own_step_time = StepTime(**fields_of(status.step_time))
+    def _apply_load(self, status: pb.NodeStatus) -> None:
+        self.reported_step_time = StepTime(**fields_of(status.step_time))
         self.capacity = Capacity(**fields_of(status.capacity))
-        self.is_proven = status.steps.total_seconds > _PROVEN_SECONDS
-        seen = status.backlog
-        queue = [QueuedPrefill(**fields_of(entry)) for entry in seen.queue]
-        self.ledger.observe(Backlog(seen.sequences, seen.context, seen.tpot, queue), time.monotonic(), seen.step_age)
+        self.is_measured = status.steps.total_seconds > _MEASURED_AFTER_SECONDS
+        report = status.backlog
+        queue = [QueuedPrefill(**fields_of(entry)) for entry in report.queue]
+        backlog = Backlog(report.sequences, report.context, report.tpot, queue)
+        self.ledger.observe(backlog, time.monotonic(), report.step_age)
+
+    def _apply_identity(self, status: pb.NodeStatus) -> None:
+        """Records what the node first reports once its model is loaded, and what never changes after that."""
+        self.limits = decode_limits(status.limits, self.member.role)
+        self.fingerprint = dict(status.fingerprint)
+        self.kv_identity = digest_of(self.fingerprint)
+        self.transfer_group = f"{self.kv_identity} {status.connector}"
+        self.model_identity = digest_of([self.fingerprint.get(part) for part in _MODEL_PARTS])
+        self.step_time = self.reported_step_time
+        self.cache.is_disabled = status.caching_is_off
 
     async def _on_link_broken(self, reason: str) -> None:
         if not self._clock.stalled_recently:
-            self._lose(reason)
+            self._mark_unreachable(reason)
             return
-        # A node's keep-alives end the call of a router that is frozen, so this says nothing about the node yet.
+        # A node's keep-alives end the call of a stalled router, so the node may well be alive.
         await asyncio.wait([self.probe()])
-        if self.answers:
+        if self.is_reachable:
             log.info(f"The call to {self.member.id} ended while this router was stalled. Its streams go on.")
-        self.link.drop(is_alive=self.answers)
-        self._on_status(False)  # wakes the dispatcher, which places the streams again
+        self.link.drop(is_alive=self.is_reachable)
+        self._on_status(False)  # This wakes the dispatcher, which places the streams again.
 
-    def _lose(self, reason: str) -> None:
-        if self.answers:
-            self.answers = False
+    def _mark_unreachable(self, reason: str) -> None:
+        if self.is_reachable:
+            self.is_reachable = False
             self._on_status(True)
         if self.draining:
-            self._note("has left", logging.INFO)
+            self._log_condition("has left", logging.INFO)
         else:
-            # A node that fails to start says why itself.
-            is_noise = self.status.state != "ready" and "failed to connect" in reason
-            self._note("does not answer", logging.DEBUG if is_noise else logging.WARNING, f": {reason}")
+            # A node that fails to start logs the cause itself.
+            never_started = self.status.state != "ready" and "failed to connect" in reason
+            self._log_condition("does not answer", logging.DEBUG if never_started else logging.WARNING, f": {reason}")
         self.link.drop()
 
-    def _note(self, condition: str, level: int, detail: str = ".") -> None:
-        if condition != self._condition:
+    def _log_condition(self, condition: str, level: int, detail: str = ".") -> None:
+        """Logs the node's condition, unless it is the same as the last time."""
+        if condition != self._logged_condition:
             log.log(level, f"{self.member.id} {condition}{detail}")
-        self._condition = condition
+        self._logged_condition = condition

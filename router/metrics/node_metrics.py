@@ -1,4 +1,7 @@
-"""The nodes' figures as metrics. A node's series last only as long as it answers, and are the same on its routers."""
+"""The nodes' statistics as Prometheus metrics.
+
+They come from each node's last status. So every router exports the same values, and only while the node is reachable.
+"""
 
 import itertools
 from collections import Counter
@@ -13,47 +16,50 @@ from router.cluster.remote_node import RemoteNode
 
 _LABELS = ["cluster", "role", "node"]
 _GAUGES = {
-    "running": "Sequences that run.",
-    "waiting": "Sequences that wait.",
-    "blocks_total": "KV blocks in the pool.",
+    "running": "Sequences that are running.",
+    "waiting": "Sequences that are waiting.",
+    "blocks_total": "Blocks in the KV cache.",
     "blocks_held": "KV blocks in use.",
-    "blocks_cached": "KV blocks that are merely cached.",
+    "blocks_cached": "KV blocks that only the prefix cache holds.",
     "blocks_swapped": "KV blocks in host memory.",
     "blocks_quarantined": "KV blocks that a transfer may still write to.",
 }
 _COUNTERS = {
     "prompt_tokens_computed": "Prompt tokens computed.",
     "preemptions": "Sequences preempted.",
-    "kv_bytes_received": "KV fetched from other nodes and the store.",
-    "kv_bytes_sent": "KV lent to other nodes.",
-    "kv_fetch_failures": "Fetches that failed.",
-    "draft_tokens": "Drafts that were tried.",
-    "draft_tokens_accepted": "Drafts that were accepted.",
-    "adapter_loads": "Adapters loaded on demand.",
+    "kv_bytes_received": "Bytes of KV fetched from other nodes and the store.",
+    "kv_bytes_sent": "Bytes of KV sent to other nodes.",
+    "kv_fetch_failures": "KV fetches that failed.",
+    "draft_tokens": "Draft tokens that were verified.",
+    "draft_tokens_accepted": "Draft tokens that were accepted.",
+    "adapter_loads": "LoRA adapters loaded on demand.",
 }
+_NodesByLabels = dict[tuple[str, str, str], RemoteNode]
 _TIERS = ("pool", "swap", "peer", "store", "prefill")
 
 
 class NodeMetrics(Collector):
     def __init__(self, cluster: Cluster, cluster_name: str) -> None:
         self._cluster = cluster
-        self._name = cluster_name
+        self._cluster_name = cluster_name
 
     def collect(self) -> Iterator[Metric]:
         yield self._node_counts()
-        # A draining node may share its id with the one that replaces it. Then the series are the new node's.
-        answering = sorted(self._cluster.roster.answering, key=lambda node: not node.draining)
-        everyone = {(self._name, str(node.member.role), node.member.id): node for node in answering}
-        yield _exclusions(everyone)
-        nodes = {labels: node for labels, node in everyone.items() if not node.exclusion}
-        for kind, helps in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
-            for name, help in helps.items():
-                family = kind(f"baton_node_{name}", help, labels=_LABELS)
+        # A draining node may share its id with the one that replaces it. The new one sorts last, so it wins.
+        reachable = sorted(self._cluster.roster.answering, key=lambda node: not node.draining)
+        all_nodes = {(self._cluster_name, str(node.member.role), node.member.id): node for node in reachable}
+        yield _exclusions(all_nodes)
+        nodes = {labels: node for labels, node in all_nodes.items() if not node.exclusion}
+        for kind, descriptions in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for name, description in descriptions.items():
+                family = kind(f"baton_node_{name}", description, labels=_LABELS)
                 for labels, node in nodes.items():
                     family.add_metric(labels, getattr(node.status.load, name))
                 yield family
         hits = CounterMetricFamily(
-            "baton_node_cache_hit_blocks", "Blocks not computed here.", labels=[*_LABELS, "tier"]
+            "baton_node_cache_hit_blocks",
+            "KV blocks that were reused, by where they came from.",
+            labels=[*_LABELS, "tier"],
         )
         for labels, node in nodes.items():
             for tier in _TIERS:
@@ -62,14 +68,16 @@ class NodeMetrics(Collector):
         yield from _step_metrics({labels: node for labels, node in nodes.items() if node.status.steps.counts})
 
     def _node_counts(self) -> Metric:
-        family = GaugeMetricFamily("baton_nodes", "Nodes that answer this router.", labels=["cluster", "role", "state"])
+        family = GaugeMetricFamily(
+            "baton_nodes", "Nodes that this router can reach.", labels=["cluster", "role", "state"]
+        )
         counts = Counter((str(node.member.role), node.state) for node in self._cluster.roster.answering)
         for role, state in itertools.product(("prefill", "decode"), ("starting", "ready", "draining", "excluded")):
-            family.add_metric([self._name, role, state], counts[role, state])
+            family.add_metric([self._cluster_name, role, state], counts[role, state])
         return family
 
 
-def _exclusions(nodes: dict[tuple[str, str, str], RemoteNode]) -> Metric:
+def _exclusions(nodes: _NodesByLabels) -> Metric:
     family = GaugeMetricFamily(
         "baton_node_excluded", "1 for a node that does not run the router's model.", labels=[*_LABELS, "reason"]
     )
@@ -79,18 +87,18 @@ def _exclusions(nodes: dict[tuple[str, str, str], RemoteNode]) -> Metric:
     return family
 
 
-def _step_metrics(nodes: dict[tuple[str, str, str], RemoteNode]) -> list[Metric]:
-    lengths = HistogramMetricFamily("baton_node_step_seconds", "The length of a step.", labels=_LABELS)
+def _step_metrics(nodes: _NodesByLabels) -> list[Metric]:
+    durations = HistogramMetricFamily("baton_node_step_seconds", "The duration of a step.", labels=_LABELS)
     tokens = CounterMetricFamily("baton_node_step_tokens", "Tokens computed in all steps.", labels=_LABELS)
     saturation = GaugeMetricFamily(
-        "baton_node_saturation_tokens", "The size from which a step is bound by arithmetic.", labels=_LABELS
+        "baton_node_saturation_tokens", "The number of tokens from which a step is compute-bound.", labels=_LABELS
     )
     edges = [*map(str, STEP_SECONDS_EDGES), "+Inf"]
     for labels, node in nodes.items():
         steps = node.status.steps
-        lengths.add_metric(
-            labels, list(zip(edges, itertools.accumulate(steps.counts), strict=False)), steps.total_seconds
-        )
+        buckets = list(zip(edges, itertools.accumulate(steps.counts), strict=False))
+        durations.add_metric(labels, buckets, steps.total_seconds)
         tokens.add_metric(labels, steps.total_tokens)
-        saturation.add_metric(labels, min(node.own_step_time.saturation_tokens, node.capacity.max_num_batched_tokens))
-    return [lengths, tokens, saturation]
+        saturation_tokens = node.reported_step_time.saturation_tokens
+        saturation.add_metric(labels, min(saturation_tokens, node.capacity.max_num_batched_tokens))
+    return [durations, tokens, saturation]

@@ -1,27 +1,33 @@
 """The router's Prometheus metrics. Every label has a small, fixed set of values."""
 
 import asyncio
+import bisect
+import itertools
+import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
+from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from router.cluster.cluster import Cluster
 from router.config import RouterSettings
 from router.http.memory import MemoryBudget
 from router.http.responses import CLIENT_LEFT
-from router.metrics.histogram import QuickHistogram
-from router.metrics.labels import WithPrefixedLabels
 from router.metrics.node_metrics import NodeMetrics
-from router.metrics.offered_load import OfferedLoad
 from router.placement.policy import Placement, PlacementRequest
 from router.streams.timeline import Timeline
 from router.streams.usage import Usage
 
-_LONG = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
-_SHORT = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
-_RATIOS = (0.02, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2)
+_LONG_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+_SHORT_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+_RATIO_BUCKETS = (0.02, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2)
+_SHED_REASONS = ("ttft_slo", "tpot_slo", "others_slo", "queue_full", "memory_full", "clients_time_out")
+_SLO_OUTCOMES = ("met", "missed", "shed", "failed")
+_PREFIXED_LABELS = ("cluster", "node")
 _LAG_PROBE_SECONDS = 0.5
 
 
@@ -31,96 +37,49 @@ class Metrics:
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         self._registry.register(NodeMetrics(cluster, settings.cluster_name))
-        self._requests = Counter(
-            "baton_requests", "Requests, by how they ended.", ["cluster", "status"], registry=self._registry
-        )
         self._add_counters()
         self._add_histograms(settings)
-        held = Gauge(
-            "baton_request_memory_ratio",
-            "The share of the memory budget that requests hold.",
-            ["cluster"],
-            registry=self._registry,
-        )
-        held.labels(self._cluster_name).set_function(lambda: memory.used / memory.total)
-        limits = Gauge(
-            "baton_slo_seconds", "The SLO that the flags set.", ["cluster", "limit"], registry=self._registry
-        )
-        for name, milliseconds in (("ttft", settings.slo_ttft_ms), ("tpot", settings.slo_tpot_ms)):
-            if milliseconds:
-                limits.labels(self._cluster_name, name).set(milliseconds / 1e3)
-
-    def _add_counters(self) -> None:
-        counter = self._counter
-        split = self._split_counter
-        self.failovers = split("failovers", "Streams that left a node.", "cause", ("loss", "drain"))
-        self.placements = split("placements", "Prompts placed.", "plan", ("local", "remote", "peer", "store"))
-        reasons = ("ttft_slo", "tpot_slo", "others_slo", "queue_full", "memory_full", "clients_time_out")
-        self._sheds = split("sheds", "Requests refused with 429.", "reason", reasons)
-        outcomes = ("met", "missed", "shed", "failed")
-        self._outcomes = split(
-            "slo_requests", "Valid requests. Those that met their SLO are the goodput.", "outcome", outcomes
-        )
-        helps = {
-            "prompts": "Prompts asked for, shed ones included.",
-            "cached_tokens": "Their tokens that were expected to be cached.",
-            "uncached_tokens": "The rest of their tokens.",
-            "answers": "Their choices.",
-            "answer_tokens": "The tokens that those were expected to have.",
-        }
-        self._offered = [counter(f"offered_{name}", helps[name]) for name in OfferedLoad._fields]
-        self._good_tokens = counter("goodput_tokens", "Tokens generated for requests that met their SLO.")
-        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of the requests that were placed.")
-        self._cached_tokens = counter("cached_prompt_tokens", "Prompt tokens that no node had to compute.")
-        self._generated_tokens = counter("generation_tokens", "Tokens generated.")
-
-    def _add_histograms(self, settings: RouterSettings) -> None:
-        histogram = self._histogram
-        ttft = settings.slo_ttft_ms
-        tpot = settings.slo_tpot_ms
-        self._ttft = histogram(
-            "time_to_first_token_seconds", "From a request's arrival to its first token.", _LONG, ttft
-        )
-        self._tpot = histogram("time_per_output_token_seconds", "An answer's mean gap between tokens.", _SHORT, tpot)
-        self.token_gaps = histogram("inter_token_latency_seconds", "Each gap between two tokens.", _SHORT, tpot)
-        self._latency = histogram("e2e_request_latency_seconds", "From arrival to the end of a whole answer.", _LONG)
-        self._queue = histogram("request_queue_time_seconds", "A prompt's wait on its nodes.", _LONG)
-        self._transfer = histogram("kv_transfer_seconds", "What moving KV added before the first token.", _SHORT)
-        self.prediction_errors = histogram("ttft_prediction_error_ratio", "|predicted - real| / real.", _RATIOS)
-        self._lag = histogram("event_loop_lag_seconds", "How late the router's event loop runs a timer.", _SHORT)
+        self._add_gauges(settings, memory)
 
     def count_request(self, status: int, error_code: str | None) -> None:
         self._requests.labels(self._cluster_name, status).inc()
         if error_code in self._sheds:
             self._sheds[error_code].inc()
 
-    def count_offer(self, demand: PlacementRequest, plan: Placement[Any]) -> None:
-        cached = plan.computing.cached_tokens
-        answers = demand.choices
-        offered = OfferedLoad(1, cached, demand.tokens - cached, answers, answers * demand.answer_tokens)
-        for counter, amount in zip(self._offered, offered, strict=True):
-            counter.inc(amount)
+    def count_offer(self, request: PlacementRequest, placement: Placement[Any]) -> None:
+        """Adds a new request, admitted or shed, to the offered load that the autoscaler reads."""
+        num_cached_tokens = placement.prefill_estimate.num_cached_tokens
+        self._offered_prompts.inc()
+        self._offered_cached_tokens.inc(num_cached_tokens)
+        self._offered_uncached_tokens.inc(request.tokens - num_cached_tokens)
+        self._offered_sequences.inc(request.choices)
+        self._offered_output_tokens.inc(request.choices * request.answer_tokens)
 
     def record_generation(self, status: int, usage: Usage, timelines: list[Timeline], seconds: float) -> None:
+        """Records a request that has ended. It has one timeline for each of its prompts."""
         self._prompt_tokens.inc(usage.prompt_tokens)
         self._cached_tokens.inc(usage.cached_tokens)
         self._generated_tokens.inc(usage.completion_tokens)
         for timeline in timelines:
             if timeline.ttft is not None:
                 self._ttft.observe(timeline.ttft)
-                self._queue.observe(timeline.queue_seconds)
-                self._transfer.observe(timeline.transfer_seconds)
+                self._queue_time.observe(timeline.queue_seconds)
+                self._transfer_time.observe(timeline.transfer_seconds)
             if timeline.tpot is not None:
                 self._tpot.observe(timeline.tpot)
         if status == 200:
-            self._latency.observe(seconds)
-            met = all(timeline.met_slo for timeline in timelines)
-            self._outcomes["met" if met else "missed"].inc()
-            self._good_tokens.inc(usage.completion_tokens * met)
+            self._e2e_latency.observe(seconds)
+            if all(timeline.met_slo for timeline in timelines):
+                self._slo_outcomes["met"].inc()
+                self._goodput_tokens.inc(usage.completion_tokens)
+            else:
+                self._slo_outcomes["missed"].inc()
         elif status == CLIENT_LEFT and any(timeline.is_late(seconds) for timeline in timelines):
-            self._outcomes["missed"].inc()
-        elif status == 429 or status >= 500:
-            self._outcomes["shed" if status == 429 else "failed"].inc()
+            self._slo_outcomes["missed"].inc()
+        elif status == 429:
+            self._slo_outcomes["shed"].inc()
+        elif status >= 500:
+            self._slo_outcomes["failed"].inc()
 
     async def watch_lag(self) -> NoReturn:
         while True:
@@ -131,14 +90,109 @@ class Metrics:
     def render(self) -> bytes:
         return generate_latest(WithPrefixedLabels(self._registry))
 
-    def _counter(self, name: str, help: str) -> Counter:
-        return Counter(f"baton_{name}", help, ["cluster"], registry=self._registry).labels(self._cluster_name)
+    def _add_counters(self) -> None:
+        counter = self._counter
+        counters = self._counters_by_label
+        self._requests = Counter(
+            "baton_requests", "Requests, by HTTP status.", ["cluster", "status"], registry=self._registry
+        )
+        self.failovers = counters("failovers", "Streams that left a node.", "cause", ("loss", "drain"))
+        self.placements = counters("placements", "Prompts placed.", "plan", ("local", "remote", "peer", "store"))
+        self._sheds = counters("sheds", "Requests shed with status 429.", "reason", _SHED_REASONS)
+        self._slo_outcomes = counters(
+            "slo_requests", "Valid requests. Those that met their SLO are the goodput.", "outcome", _SLO_OUTCOMES
+        )
+        self._offered_prompts = counter("offered_prompts", "Prompts that arrived, shed ones included.")
+        self._offered_cached_tokens = counter("offered_cached_tokens", "Offered prompt tokens predicted as cached.")
+        self._offered_uncached_tokens = counter("offered_uncached_tokens", "Offered prompt tokens to be computed.")
+        self._offered_sequences = counter("offered_answers", "Offered sequences: n for each prompt.")
+        self._offered_output_tokens = counter("offered_answer_tokens", "Offered output tokens, as predicted.")
+        self._goodput_tokens = counter("goodput_tokens", "Tokens generated for requests that met their SLO.")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of the requests that were placed.")
+        self._cached_tokens = counter("cached_prompt_tokens", "Prompt tokens that no node had to compute.")
+        self._generated_tokens = counter("generation_tokens", "Tokens generated.")
 
-    def _split_counter(self, name: str, help: str, label: str, values: Iterable[str]) -> dict[str, Counter]:
-        counter = Counter(f"baton_{name}", help, ["cluster", label], registry=self._registry)
+    def _add_histograms(self, settings: RouterSettings) -> None:
+        histogram = self._histogram
+        ttft_buckets = _with_slo_edge(_LONG_BUCKETS, settings.slo_ttft_ms)
+        tpot_buckets = _with_slo_edge(_SHORT_BUCKETS, settings.slo_tpot_ms)
+        self._ttft = histogram("time_to_first_token_seconds", "Time from arrival to the first token.", ttft_buckets)
+        self._tpot = histogram("time_per_output_token_seconds", "A request's mean inter-token latency.", tpot_buckets)
+        self.token_gaps = histogram("inter_token_latency_seconds", "Time between two tokens.", tpot_buckets)
+        self._e2e_latency = histogram("e2e_request_latency_seconds", "Time from arrival to the end.", _LONG_BUCKETS)
+        self._queue_time = histogram("request_queue_time_seconds", "A prompt's time in nodes' queues.", _LONG_BUCKETS)
+        self._transfer_time = histogram("kv_transfer_seconds", "Time that KV transfer added to TTFT.", _SHORT_BUCKETS)
+        self.prediction_errors = histogram("ttft_prediction_error_ratio", "|predicted - real| / real.", _RATIO_BUCKETS)
+        self._lag = histogram("event_loop_lag_seconds", "How late the event loop runs a timer.", _SHORT_BUCKETS)
+
+    def _add_gauges(self, settings: RouterSettings, memory: MemoryBudget) -> None:
+        memory_ratio = Gauge(
+            "baton_request_memory_ratio",
+            "The share of the memory budget that requests hold.",
+            ["cluster"],
+            registry=self._registry,
+        )
+        memory_ratio.labels(self._cluster_name).set_function(lambda: memory.used / memory.total)
+        slos = Gauge("baton_slo_seconds", "The SLO that the flags set.", ["cluster", "limit"], registry=self._registry)
+        for name, milliseconds in (("ttft", settings.slo_ttft_ms), ("tpot", settings.slo_tpot_ms)):
+            if milliseconds:
+                slos.labels(self._cluster_name, name).set(milliseconds / 1e3)
+
+    def _counter(self, name: str, description: str) -> Counter:
+        return Counter(f"baton_{name}", description, ["cluster"], registry=self._registry).labels(self._cluster_name)
+
+    def _counters_by_label(self, name: str, description: str, label: str, values: Iterable[str]) -> dict[str, Counter]:
+        counter = Counter(f"baton_{name}", description, ["cluster", label], registry=self._registry)
         return {value: counter.labels(self._cluster_name, value) for value in values}
 
-    def _histogram(self, name: str, help: str, edges: Sequence[float], slo_ms: float | None = None) -> QuickHistogram:
-        buckets = sorted({*edges, slo_ms / 1e3} if slo_ms else edges)
-        self._registry.register(histogram := QuickHistogram(f"baton_{name}", help, buckets, self._cluster_name))
+    def _histogram(self, name: str, description: str, buckets: Sequence[float]) -> "QuickHistogram":
+        histogram = QuickHistogram(f"baton_{name}", description, buckets, self._cluster_name)
+        self._registry.register(histogram)
         return histogram
+
+
+def _with_slo_edge(buckets: Sequence[float], slo_ms: float | None) -> Sequence[float]:
+    """Adds a bucket edge at the SLO, so that the share of requests within it can be read exactly."""
+    return sorted({*buckets, slo_ms / 1e3}) if slo_ms else buckets
+
+
+class QuickHistogram(Collector):
+    """A histogram for one thread. The library's takes locks, which cost a tenth of the router's time per token."""
+
+    def __init__(self, name: str, description: str, buckets: Sequence[float], cluster_name: str) -> None:
+        self._name = name
+        self._description = description
+        self._cluster_name = cluster_name
+        self._edges = [*map(float, buckets), math.inf]
+        self._counts = [0] * len(self._edges)
+        self._sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect.bisect_left(self._edges, value)] += 1
+        self._sum += value
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        family = HistogramMetricFamily(self._name, self._description, labels=["cluster"])
+        buckets = zip(map(floatToGoString, self._edges), itertools.accumulate(self._counts), strict=True)
+        family.add_metric([self._cluster_name], list(buckets), self._sum)
+        yield family
+
+
+class WithPrefixedLabels(Collector):
+    """Repeats the `cluster` and `node` labels of a registry's series as `baton_cluster` and `baton_node`.
+
+    Scrapers often attach a `cluster` or `node` label of their own, and then rename or drop the one that was scraped.
+    The dashboards and alerts therefore select by the prefixed labels.
+    """
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._registry = registry
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._registry.collect():
+            family.samples = [sample._replace(labels=_with_prefixed(sample.labels)) for sample in family.samples]
+            yield family
+
+
+def _with_prefixed(labels: dict[str, str]) -> dict[str, str]:
+    return labels | {f"baton_{name}": labels[name] for name in _PREFIXED_LABELS if name in labels}

@@ -1,4 +1,8 @@
-"""Decides which requests to refuse, and how far a tenant's requests yield to the others'. It reads no clock."""
+"""Admission control: decides which requests are shed with status 429.
+
+`Admission` sheds a request that is predicted to miss an SLO or finds the queue full. `AbandonmentLimiter` sheds one
+whose client would probably time out. A tenant is an API key. Neither class reads a clock.
+"""
 
 import collections
 import dataclasses
@@ -12,129 +16,183 @@ from router.placement.policy import Placement, PlacementRequest
 
 MAX_SEQUENCES_PER_NODE = 4096
 QUEUE_FULL = "The queues are full. Try again shortly."
-# Predictions err, so a request is admitted only with this much of its SLOs.
-USABLE_SHARE = 0.95
-# Those who must give way first get less, which leaves the rest for the others.
-_USABLE_WHEN_YIELDING = 0.75
+# Predictions err, so a request is admitted only if its predicted latencies are within this share of its SLOs.
+MAX_SLO_RATIO = 0.95
+# Requests that are shed first may use only this share of their SLOs, which leaves the rest for the others.
+_SHED_FIRST_RATIO = 0.75
 _RECENT_SECONDS = 10.0
-_ROUNDING = 1e-6
-# An idle node learns nothing, so if it has been misjudged, it needs a request now and then to show it.
-# A calibration beside other starting processes can be far off.
-_DOUBT = 1.5
-_DOUBT_OF_A_NEW_NODE = 5
+_ROUNDING_ERROR = 1e-6
+# An idle node measures no steps, so it would never correct a step-time model that is too pessimistic. It therefore
+# gets an occasional probe: a request that is predicted at up to this many times its SLO.
+_PROBE_SLO_RATIO = 1.5
+# A new node has only its calibration, which can be far off if other processes were starting beside it.
+_NEW_NODE_PROBE_SLO_RATIO = 5
+# These two factors balance when about one admitted request in fifty is late.
+_TTFT_SCALE_AFTER_MISS = 0.95
+_TTFT_SCALE_AFTER_HIT = 1.001
+_MIN_TTFT_SCALE = 0.5
+# The scale also recovers with time, or it would stay low while nothing is admitted.
+_TTFT_SCALE_RECOVERY_PER_SECOND = 0.001
 
 
 class Overloaded(RequestError):
-    def __init__(self, message: str, reason: str, seconds: float, plan: Placement[Any]) -> None:
-        super().__init__(message, status=429, code=reason)
-        self.plan = plan  # the best that there was
-        self.retry_after = math.ceil(min(max(seconds, 1), 60))
+    """A request was shed. The error carries the best placement that was found, for the log and the metrics."""
+
+    def __init__(self, message: str, placement: Placement[Any], *, code: str, retry_after: float = 1) -> None:
+        super().__init__(message, status=429, code=code)
+        self.plan = placement
+        self.retry_after = math.ceil(min(max(retry_after, 1), 60))
+
+
+class TtftMargin:
+    """Shrinks the share of the TTFT SLO that placement may use while admitted requests are late.
+
+    This feedback covers the delays that no prediction foresees.
+    """
+
+    def __init__(self) -> None:
+        self._scale = 1.0
+        self._updated_at = 0.0
+
+    def scale(self, now: float) -> float:
+        return min(self._scale + (now - self._updated_at) * _TTFT_SCALE_RECOVERY_PER_SECOND, 1)
+
+    def observe(self, *, met_slo: bool, now: float) -> None:
+        factor = _TTFT_SCALE_AFTER_HIT if met_slo else _TTFT_SCALE_AFTER_MISS
+        self._scale = min(max(self.scale(now) * factor, _MIN_TTFT_SCALE), 1)
+        self._updated_at = now
 
 
 @dataclasses.dataclass
-class _Tenant:
-    sequences: int = 0
-    seconds: float = 0  # of the nodes' time, that its requests are expected to take
-    prompt_seconds: float = 0  # of the nodes' time, that its prompts with no token yet need
+class _TenantUsage:
+    num_sequences: int = 0
+    node_seconds: float = 0  # Its requests in progress are predicted to take this much of the nodes' time.
+    prefill_seconds: float = 0  # Its prompts that have no output token yet need this much compute.
     last_request_at: float = -math.inf
-    best_priority: float = math.inf  # the most urgent that it has sent lately
+    best_priority: float = math.inf  # This is the most urgent priority that it has sent recently.
     best_priority_at: float = -math.inf
+
+    def is_active(self, now: float) -> bool:
+        return self.num_sequences != 0 or now - self.last_request_at < _RECENT_SECONDS
 
 
 class Admission:
     def __init__(self) -> None:
-        self._tenants = collections.defaultdict[str, _Tenant](_Tenant)
-        self._doubted_at = -math.inf
+        self._usage = collections.defaultdict[str, _TenantUsage](_TenantUsage)
+        self._ttft_margins = collections.defaultdict[str, TtftMargin](TtftMargin)
+        self._last_probe_at = -math.inf
 
-    def arrive(self, demand: PlacementRequest, decoders: int, prefillers: int, now: float) -> PlacementRequest:
-        """Returns the demand with the share of its limits that it may use, and with its tenant's load."""
-        tenant = self._tenants[demand.tenant]
-        tenant.last_request_at = now
-        active = [t for t in self._tenants.values() if t.sequences or now - t.last_request_at < _RECENT_SECONDS]
-        is_over_share = tenant.seconds * len(active) > sum(other.seconds for other in active) + _ROUNDING
-        if demand.priority <= tenant.best_priority or now - tenant.best_priority_at > _RECENT_SECONDS:
-            tenant.best_priority = demand.priority
-            tenant.best_priority_at = now
-        has_low_priority = demand.priority > tenant.best_priority
-        yields = is_over_share or has_low_priority
-        load = TenantLoad(len(active), tenant.sequences / decoders, tenant.prompt_seconds / (decoders + prefillers))
-        if yields:
-            usable_share = _USABLE_WHEN_YIELDING
-        elif len(active) > 1 and not tenant.sequences:
-            # The others may have been admitted up to the usual share, so the margin is all that is left for it.
-            usable_share = 1
+    def set_margins(
+        self, request: PlacementRequest, num_decode_nodes: int, num_prefill_nodes: int, now: float
+    ) -> PlacementRequest:
+        """Notes the request's arrival. Returns it with the share of its SLOs that it may use, and its tenant's load."""
+        usage = self._usage[request.tenant]
+        usage.last_request_at = now
+        if request.priority <= usage.best_priority or now - usage.best_priority_at > _RECENT_SECONDS:
+            usage.best_priority = request.priority
+            usage.best_priority_at = now
+        has_low_priority = request.priority > usage.best_priority
+        active = [other for other in self._usage.values() if other.is_active(now)]
+        total_seconds = sum(other.node_seconds for other in active)
+        is_over_share = usage.node_seconds * len(active) > total_seconds + _ROUNDING_ERROR
+        is_shed_first = is_over_share or has_low_priority
+        if is_shed_first:
+            max_slo_ratio = _SHED_FIRST_RATIO
+        elif len(active) > 1 and not usage.num_sequences:
+            # Other tenants may have filled the nodes up to the usual ratio, so only the margin is left for this one.
+            max_slo_ratio = 1
         else:
-            usable_share = USABLE_SHARE
+            max_slo_ratio = MAX_SLO_RATIO
+        tenant_load = None
+        if len(active) > 1:
+            tenant_load = TenantLoad(
+                num_tenants=len(active),
+                num_sequences=usage.num_sequences / num_decode_nodes,
+                prefill_seconds=usage.prefill_seconds / (num_decode_nodes + num_prefill_nodes),
+            )
         return dataclasses.replace(
-            demand,
-            yields=yields,
+            request,
+            ttft_scale=self._ttft_margins[request.tenant].scale(now),
+            max_slo_ratio=max_slo_ratio,
+            is_shed_first=is_shed_first,
             has_low_priority=has_low_priority,
-            usable_share=usable_share,
-            tenant_load=load if len(active) > 1 else None,
+            tenant_load=tenant_load,
         )
 
-    def queue_room(self, tenant: str, decoders: Sequence[NodeView]) -> int:
-        """At most how many more sequences this tenant could be admitted with. It costs far less than a plan."""
-        return sum(self._room_on(node, tenant, len(decoders)) for node in decoders)
+    def check(self, request: PlacementRequest, placement: Placement[Any], num_decode_nodes: int, now: float) -> None:
+        """Raises `Overloaded` unless the request may run with this placement."""
+        decode = placement.decode
+        prefill_node = placement.prefill_estimate.node
+        if request.has_low_priority:
+            room = MAX_SEQUENCES_PER_NODE * _SHED_FIRST_RATIO - decode.ledger.num_sequences
+        else:
+            room = self._queue_room_on(decode, request.tenant, num_decode_nodes)
+        if request.choices > room:
+            raise Overloaded(QUEUE_FULL, placement, code="queue_full")
+        if placement.slo_ratio <= request.max_slo_ratio:
+            return
+        is_idle = not decode.ledger.num_sequences and not prefill_node.ledger.num_queued_prompts
+        if is_idle:
+            # There is no other request to delay and no queue to misjudge, so the request needs no margin.
+            slo_ratio = max((request.waited + placement.ttft) / request.ttft, placement.tpot / request.tpot)
+            if slo_ratio <= 1:
+                return
+            is_measured = decode.is_measured and prefill_node.is_measured
+            probe_ratio = _PROBE_SLO_RATIO if is_measured else _NEW_NODE_PROBE_SLO_RATIO
+            if slo_ratio < probe_ratio and now - self._last_probe_at > _RECENT_SECONDS:
+                self._last_probe_at = now
+                return
+        raise _slo_error(request, placement, is_idle=is_idle)
 
-    def _room_on(self, node: NodeView, tenant: str, decoders: int) -> int:
-        room = max(MAX_SEQUENCES_PER_NODE - node.ledger.sequences, 0)
+    def queue_room(self, tenant: str, decode_nodes: Sequence[NodeView]) -> int:
+        """Returns an upper bound on the sequences that this tenant could add. It is far cheaper than a placement."""
+        return sum(self._queue_room_on(node, tenant, len(decode_nodes)) for node in decode_nodes)
+
+    def add_usage(
+        self, tenant: str, *, num_sequences: int = 0, node_seconds: float = 0, prefill_seconds: float = 0
+    ) -> None:
+        """Charges a tenant for work in progress. Negative numbers release it."""
+        usage = self._usage[tenant]
+        usage.num_sequences += num_sequences
+        usage.node_seconds = max(usage.node_seconds + node_seconds, 0)
+        usage.prefill_seconds = max(usage.prefill_seconds + prefill_seconds, 0)
+
+    def observe_ttft(self, tenant: str, ttft: float, slo: float, now: float) -> None:
+        if slo < math.inf:
+            self._ttft_margins[tenant].observe(met_slo=ttft <= slo, now=now)
+
+    def _queue_room_on(self, node: NodeView, tenant: str, num_decode_nodes: int) -> int:
+        room = max(MAX_SEQUENCES_PER_NODE - node.ledger.num_sequences, 0)
         if not tenant:
             return room
-        # So that one key cannot lock the others out, the queue has as many places again in reserve. A key may use
-        # them only while it holds fewer places than are left, which always leaves some for the next key.
-        left = 2 * MAX_SEQUENCES_PER_NODE - node.ledger.sequences
-        return max(room, (left - self._tenants[tenant].sequences // decoders) // 2)
-
-    def check(self, demand: PlacementRequest, plan: Placement[Any], decoders: int, now: float) -> None:
-        ledger = plan.decode.ledger
-        computer = plan.computing.node
-        if demand.has_low_priority:
-            room = MAX_SEQUENCES_PER_NODE * _USABLE_WHEN_YIELDING - ledger.sequences
-        else:
-            room = self._room_on(plan.decode, demand.tenant, decoders)
-        if demand.choices > room:
-            raise Overloaded(QUEUE_FULL, "queue_full", 1, plan)
-        if plan.strain <= demand.usable_share:
-            return
-        if is_idle := not (ledger.sequences or computer.ledger.queued_prompts):
-            # With nobody to harm and no queue to misjudge, it gets its whole limits.
-            strain = max((demand.waited + plan.ttft) / demand.ttft, plan.tpot / demand.tpot)
-            if strain <= 1:
-                return
-            doubt = _DOUBT if plan.decode.is_proven and computer.is_proven else _DOUBT_OF_A_NEW_NODE
-            if strain < doubt and now - self._doubted_at > _RECENT_SECONDS:
-                self._doubted_at = now
-                return
-        raise _refusal(demand, plan, is_idle)
-
-    def count(self, tenant: str, *, sequences: int = 0, seconds: float = 0, prompt_seconds: float = 0) -> None:
-        """Negative numbers take them off again."""
-        counts = self._tenants[tenant]
-        counts.sequences += sequences
-        counts.seconds = max(counts.seconds + seconds, 0)
-        counts.prompt_seconds = max(counts.prompt_seconds + prompt_seconds, 0)
+        # The queue has as many slots again in reserve, so that one tenant cannot lock the others out. A tenant may use
+        # them only while it holds fewer slots than are free, which always leaves some for the next tenant.
+        num_free = 2 * MAX_SEQUENCES_PER_NODE - node.ledger.num_sequences
+        num_held = self._usage[tenant].num_sequences // num_decode_nodes
+        return max(room, (num_free - num_held) // 2)
 
 
-def _refusal(demand: PlacementRequest, plan: Placement[Any], is_idle: bool) -> Overloaded:
-    if plan.ttft / demand.time_left >= plan.tpot / demand.tpot:
+def _slo_error(request: PlacementRequest, placement: Placement[Any], *, is_idle: bool) -> Overloaded:
+    """Builds the error that names the SLO which the request would miss by most."""
+    if placement.ttft / request.ttft_budget >= placement.tpot / request.tpot:
         code = "ttft_slo"
-        what = "time to first token"
-        excess = plan.ttft - demand.time_left * demand.usable_share
-        predicted = demand.waited + plan.ttft
-        limit = demand.ttft
+        metric = "time to first token"
+        excess = placement.ttft - request.ttft_budget * request.max_slo_ratio
+        predicted = request.waited + placement.ttft
+        slo = request.ttft
     else:
         code = "tpot_slo"
-        what = "time per token"
-        excess = plan.tpot - demand.tpot * demand.usable_share
-        predicted = plan.tpot
-        limit = demand.tpot
+        metric = "time per token"
+        excess = placement.tpot - request.tpot * request.max_slo_ratio
+        predicted = placement.tpot
+        slo = request.tpot
     if excess <= 0:
-        return Overloaded("It would make running requests miss their SLO. Try again shortly.", "others_slo", 1, plan)
-    relation = "over" if predicted > limit else "too close to"
-    message = f"Its {what} would be about {predicted * 1e3:.1f} ms, which is {relation} its SLO of {limit * 1e3:g} ms."
+        message = "It would make running requests miss their SLO. Try again shortly."
+        return Overloaded(message, placement, code="others_slo")
+    relation = "over" if predicted > slo else "too close to"
+    message = f"Its {metric} would be about {predicted * 1e3:.1f} ms, which is {relation} its SLO of {slo * 1e3:g} ms."
     if is_idle:
         message += " Even an idle node would take that long, so loosen the limit or ask for less."
-    elif demand.yields:
+    elif request.is_shed_first:
         message += " It must keep a wider margin, for its low priority or for its key's large share of the nodes."
-    return Overloaded(message, code, excess, plan)
+    return Overloaded(message, placement, code=code, retry_after=excess)

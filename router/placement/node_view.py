@@ -1,25 +1,40 @@
-"""A node as the planner sees it, and what can be predicted of that node alone."""
+"""One node as the placement policy sees it: its load, its caches, and the latencies that follow from them.
 
+All times are in seconds. A sequence's context is the number of tokens that it attends to.
+"""
+
+import bisect
+import collections
+import contextlib
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
+from common_engine.protocol import node_pb2 as pb
+from common_engine.scheduler.backlog import Backlog, QueuedPrefill
 from common_engine.scheduler.step_time import StepTime, StepWork
 from common_engine.scheduler.token_budget import SMALLEST_CHUNK, TPOT_SHARE
-from router.placement.load_tracker import NodeLoadTracker
-from router.placement.lora_index import LoRAIndex
 from router.placement.prefix_index import PrefixIndex
 
-# Where a prompt's tokens are taken to lie, for a node's pace.
-_USUAL_POSITION = 1024
+# A node's prefill speed is estimated for tokens at this position in a prompt.
+_TYPICAL_POSITION = 1024
+# A queued prompt that is predicted to be late by less than this share of its wait may still be on time.
 _PREDICTION_ERROR = 0.2
-# Nodes whose times differ by less than this count as equal.
-_NOISE = 0.2
+# An expected adapter is forgotten after this long. By then the node has reported it, if it has it.
+_ADAPTER_EXPECTATION_TTL_SECONDS = 2.0
+# An adapter that failed to load is not sent to the node for this long, as each attempt evicts one that works.
+_ADAPTER_BACKOFF_SECONDS = 60.0
+# Nodes count as equally fast if the logarithms of their step times differ by less than this, which is about 20%.
+_STEP_TIME_NOISE = 0.2
+_RESERVATION_ID = operator.attrgetter("reservation_id")
 
 
 @dataclass(frozen=True)
 class Capacity:
+    """A node's scheduler limits, and its time to fetch one block. /cluster shows these fields by name."""
+
     block_size: int = 16
     blocks: int = 0
     max_num_seqs: int = 1
@@ -29,32 +44,172 @@ class Capacity:
 
 
 class NodeCosts(NamedTuple):
+    """What the autoscaler and the simulator need to model a node."""
+
     step_time: StepTime
     capacity: Capacity
     max_model_len: int
 
     @classmethod
     def of(cls, node: Mapping[str, Any]) -> "NodeCosts":
-        """From its entry in /cluster. A newer release may list more."""
-        step_time, capacity = (
-            {field.name: node[key][field.name] for field in fields(kind)}
-            for key, kind in (("step_time", StepTime), ("capacity", Capacity))
-        )
+        """Reads a node's entry in /cluster, and ignores the fields that a newer release may have added."""
+        step_time = {field.name: node["step_time"][field.name] for field in fields(StepTime)}
+        capacity = {field.name: node["capacity"][field.name] for field in fields(Capacity)}
         return cls(StepTime(**step_time), Capacity(**capacity), node["max_model_len"])
 
 
 class TenantLoad(NamedTuple):
-    """What a tenant has on an average node already. A node serves each tenant's fair share first."""
+    """One tenant's load on an average node. It matters because a node serves each tenant's fair share first."""
 
-    tenants: int
-    sequences: float
-    prompt_seconds: float  # of its prompts that have no token yet
+    num_tenants: int
+    num_sequences: float
+    prefill_seconds: float  # Its prompts that have no output token yet need this much compute.
 
 
-class Wait(NamedTuple):
-    seconds: float  # until its own work is done
-    delayed: int  # prompts that it goes ahead of
-    breaks_a_promise: bool  # one of them would now miss its deadline
+class QueueingEstimate(NamedTuple):
+    seconds: float  # The new prompt's prefill ends this long from now.
+    num_overtaken: int  # It goes ahead of this many queued prompts.
+    makes_others_late: bool  # One of those would then miss its TTFT SLO.
+
+
+class NodeLoadTracker:
+    """A node's load: its last report, corrected for the requests that this router has placed or ended since."""
+
+    def __init__(self) -> None:
+        self.num_sequences = 0
+        self.num_context_tokens = 0
+        self.queued_seconds = 0.0  # The queued prompts need this much compute.
+        self.own_sequences = 0  # This router placed these.
+        self.num_own_unstarted = 0  # These of its own sequences have no output token yet.
+        self.last_start_at = 0.0  # The last of those is predicted to get its first token at this time.
+        self._num_own_context_tokens = 0
+        self._own_tpots: collections.Counter[float] = collections.Counter()
+        self._others_tpot = math.inf
+        self._queue: list[QueuedPrefill] = []
+        self._unreported: set[int] = set()  # These reservations are still on their way to the node.
+        self._queue_updated_at = 0.0
+
+    @property
+    def strictest_tpot(self) -> float:
+        """The strictest TPOT SLO among the node's sequences."""
+        return min(self._others_tpot, min(self._own_tpots, default=math.inf))
+
+    @property
+    def num_queued_prompts(self) -> int:
+        return len(self._queue)
+
+    @property
+    def num_decoding(self) -> int:
+        return max(self.num_sequences - max(self.num_own_unstarted, len(self._queue)), 0)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether another router has sequences on the node."""
+        return self.num_sequences > self.own_sequences
+
+    def observe(self, backlog: Backlog, now: float, step_age: float = 0) -> None:
+        """Takes in the node's report. `step_age` is how long its current step has been running."""
+        self.num_sequences = self.own_sequences
+        self.num_context_tokens = self._num_own_context_tokens
+        self._others_tpot = math.inf
+        if backlog.sequences > self.own_sequences:
+            self.num_sequences = backlog.sequences
+            self.num_context_tokens = max(backlog.context, self._num_own_context_tokens)
+            self._others_tpot = backlog.tpot
+        reported = [entry.shifted(now) for entry in backlog.queue]
+        self._unreported -= {entry.reservation_id for entry in reported}
+        if backlog.is_abridged:
+            # The last entry stands for all the prompts from its position on, so those count as reported.
+            cutoff = (reported[-1].priority, reported[-1].sort_time)
+            self._unreported -= {e.reservation_id for e in self._queue if (e.priority, e.sort_time) >= cutoff}
+        in_transit = [entry for entry in self._queue if entry.reservation_id in self._unreported]
+        self._queue = sorted(in_transit + reported)
+        self.queued_seconds = sum(entry.seconds for entry in self._queue)
+        self._queue_updated_at = now - step_age
+
+    def add_sequences(self, num_sequences: int, num_context_tokens: int, tpot: float) -> None:
+        """Counts sequences of this router that have this TPOT SLO. Negative numbers remove them."""
+        self.num_sequences += num_sequences
+        self.own_sequences += num_sequences
+        self.add_context(num_context_tokens)
+        self._own_tpots[tpot] += num_sequences
+        if not self._own_tpots[tpot]:
+            del self._own_tpots[tpot]
+
+    def add_unstarted(self, num_sequences: int, first_token_at: float = 0) -> None:
+        """Counts sequences that wait for their first token. A negative number removes them."""
+        self.num_own_unstarted += num_sequences
+        self.last_start_at = max(self.last_start_at, first_token_at) if self.num_own_unstarted else 0
+
+    def add_context(self, num_tokens: int) -> None:
+        self.num_context_tokens += num_tokens
+        self._num_own_context_tokens += num_tokens
+
+    def enqueue(self, entry: QueuedPrefill) -> None:
+        bisect.insort(self._queue, entry)
+        self.queued_seconds += entry.seconds
+        self._unreported.add(entry.reservation_id)
+
+    def dequeue(self, reservation_id: int) -> None:
+        self._unreported.discard(reservation_id)
+        with contextlib.suppress(ValueError):
+            # This search runs in C, which matters when thousands of clients leave a long queue at once.
+            index = operator.indexOf(map(_RESERVATION_ID, self._queue), reservation_id)
+            entry = self._queue.pop(index)
+            self.queued_seconds = self.queued_seconds - entry.seconds if self._queue else 0
+
+    def advance_queue(self, now: float, speed: float, chunk_seconds: float) -> list[QueuedPrefill]:
+        """Removes what the node should have prefilled by now, at this share of its full speed, and returns the rest."""
+        seconds_done = (now - self._queue_updated_at) * speed
+        self._queue_updated_at = now
+        queue = self._queue
+        while queue and seconds_done > 0:
+            head = queue[0]
+            if head.seconds > seconds_done:
+                if head.seconds <= chunk_seconds:
+                    head = head.as_running()
+                queue[0] = head._replace(seconds=head.seconds - seconds_done)
+                self.queued_seconds -= seconds_done
+                break
+            seconds_done -= head.seconds
+            self.queued_seconds -= head.seconds
+            del queue[0]
+        return queue
+
+
+class LoRAIndex:
+    """The LoRA adapters in one node's memory, by digest. The empty digest stands for the base model."""
+
+    def __init__(self) -> None:
+        self.load_seconds = 0.0
+        self.all_slots_in_use = False
+        self._resident: set[str] = set()
+        self._expected_until: dict[str, float] = {}
+        self._failed_until: dict[str, float] = {}
+
+    def observe(self, report: pb.Adapters, now: float) -> None:
+        self.load_seconds = report.load_seconds
+        self.all_slots_in_use = report.all_in_use
+        self._resident = set(report.resident)
+        self._expected_until = {
+            adapter: until
+            for adapter, until in self._expected_until.items()
+            if until > now and adapter not in self._resident
+        }
+
+    def expect(self, adapter: str, now: float) -> None:
+        """Counts the adapter as loaded before the node reports it, so that its next requests go to the same node."""
+        if not self.holds(adapter):
+            self._expected_until[adapter] = now + _ADAPTER_EXPECTATION_TTL_SECONDS
+
+    def note_failure(self, adapter: str, now: float) -> None:
+        self._failed_until[adapter] = now + _ADAPTER_BACKOFF_SECONDS
+
+    def has_failed(self, adapter: str, now: float) -> bool:
+        return now < self._failed_until.get(adapter, -math.inf)
+
+    def holds(self, adapter: str) -> bool:
+        return not adapter or adapter in self._resident or adapter in self._expected_until
 
 
 class NodeView:
@@ -64,131 +219,164 @@ class NodeView:
         self.ledger = NodeLoadTracker()
         self.step_time = StepTime()
         self.capacity = Capacity()
-        self.is_proven = True  # its model rests on real work, and not only on its calibration
-        self.exchange_group = ""  # nodes that share it have the same block keys, and can lend to each other
+        self.is_measured = True  # Its step-time model is fitted to real traffic, and not only to its calibration.
+        self.transfer_group = ""  # Nodes of one group have the same block keys, and can transfer KV to each other.
 
-    def step_seconds(self, sequences: int = 0, context: float = 0, share: float = 1) -> float:
-        """A step of this share of its sequences, with these added, and no prompt."""
-        total = share * self.ledger.sequences + sequences
-        context = share * self.ledger.context + context
-        running = min(total, self.capacity.max_num_seqs)
-        return self.step_time.seconds(running, running, 0, context * running / max(total, 1))
+    def decode_step_seconds(self, extra_sequences: int = 0, extra_context: float = 0, share: float = 1) -> float:
+        """Predicts a step with no prefill, for this share of the node's sequences plus the extra ones."""
+        num_sequences = share * self.ledger.num_sequences + extra_sequences
+        context = share * self.ledger.num_context_tokens + extra_context
+        batch_size = min(num_sequences, self.capacity.max_num_seqs)
+        return self.step_time.seconds(batch_size, batch_size, 0, context * batch_size / max(num_sequences, 1))
 
-    def overlap(self, answer_tokens: float, now: float) -> float:
-        """The share of its sequences that will answer at once: while some wait for their prompts, others end."""
-        ledger = self.ledger
-        if not ledger.own_unstarted or ledger.last_start <= now:
-            return 1
-        lifetimes = (ledger.last_start - now) / max(answer_tokens * self.step_seconds(), 1e-9)
-        # Answers end at random, and the waiting ones start at even intervals.
-        of_begun = math.exp(-lifetimes)
-        of_waiting = -math.expm1(-lifetimes) / lifetimes
-        return of_begun + (of_waiting - of_begun) * ledger.own_unstarted / ledger.own_sequences
-
-    def prompt_seconds(self, start: int, end: int) -> float:
+    def prefill_seconds(self, start: int, end: int) -> float:
+        """Predicts the prefill of a prompt's tokens from `start` to `end`, if the node does nothing else."""
         return self.step_time.prompt_seconds(start, end, self.capacity.max_num_batched_tokens)
 
-    def _pace(self) -> tuple[float, float]:
-        """The share of its full speed at which it computes prompts beside its answers, and one step's work."""
-        budget = self.capacity.max_num_batched_tokens
-        full_step = self.step_time.seconds(budget, 0, budget * _USUAL_POSITION)
-        if not self.ledger.answers:
+    def concurrent_share(self, output_tokens: float, now: float) -> float:
+        """Predicts the share of its sequences that decode at once: while some wait for prefill, others finish."""
+        load = self.ledger
+        if not load.num_own_unstarted or load.last_start_at <= now:
+            return 1
+        num_lifetimes = (load.last_start_at - now) / max(output_tokens * self.decode_step_seconds(), 1e-9)
+        # These shares are still decoding when the last sequence starts, if sequences finish at random times and the
+        # waiting ones start at even intervals.
+        of_started = math.exp(-num_lifetimes)
+        of_unstarted = -math.expm1(-num_lifetimes) / num_lifetimes
+        return of_started + (of_unstarted - of_started) * load.num_own_unstarted / load.own_sequences
+
+    def estimate_queueing(
+        self, priority: int, sort_time: float, compute_seconds: float, now: float, tenant_load: TenantLoad | None
+    ) -> QueueingEstimate:
+        """Predicts what happens if a prompt joins the prefill queue, which is ordered by priority and `sort_time`."""
+        load = self.ledger
+        speed, chunk_seconds = self._prefill_speed()
+        queue = load.advance_queue(now, speed, chunk_seconds)
+        # While several tenants share a node, it treats a negative priority as 0.
+        min_priority = 0 if tenant_load else -math.inf
+        position = (max(priority, min_priority), sort_time)
+        seconds_ahead = 0.0
+        num_overtaken = 0
+        makes_others_late = False
+        finish_at = now
+        for entry in queue:
+            finish_at += entry.seconds / speed
+            is_running = entry.sort_time == -math.inf
+            if is_running or (max(entry.priority, min_priority), entry.sort_time) <= position:
+                seconds_ahead += entry.seconds
+                continue
+            num_overtaken += 1
+            could_be_on_time = finish_at - entry.deadline < _PREDICTION_ERROR * (finish_at - now)
+            is_protected = entry.priority <= priority or tenant_load is not None
+            if is_protected and could_be_on_time and finish_at + compute_seconds / speed > entry.deadline:
+                makes_others_late = True
+        if tenant_load and queue:
+            # Tenants are served round-robin. So the prompt waits for the current one, for its own tenant's, and for
+            # as much again from each other tenant.
+            round_robin = (tenant_load.prefill_seconds + compute_seconds) * tenant_load.num_tenants - compute_seconds
+            seconds_ahead = min(seconds_ahead, queue[0].seconds + round_robin)
+        seconds = (seconds_ahead + compute_seconds) / speed
+        if not seconds_ahead:
+            # Even at the head of the queue, it cannot join the step that is running.
+            running_step = min(load.queued_seconds, self.prefill_seconds(0, self.capacity.max_num_batched_tokens))
+            seconds += min(running_step / 2, load.strictest_tpot)
+        seconds += self._last_blocks_seconds(within=seconds, now=now) / speed
+        return QueueingEstimate(seconds, num_overtaken, makes_others_late)
+
+    def adapter_load_seconds(self, output_tokens: float) -> float:
+        """Predicts the wait for an adapter that is not loaded. A slot becomes free when its requests finish."""
+        if not self.adapters.all_slots_in_use:
+            return self.adapters.load_seconds
+        decode_seconds = output_tokens * self.decode_step_seconds() if self.ledger.num_sequences else 0
+        slot_wait = self.ledger.queued_seconds + decode_seconds
+        return self.adapters.load_seconds + slot_wait
+
+    def seconds_until_room(
+        self, num_sequences: int, kv_tokens: float, output_tokens: float, tenant_load: TenantLoad | None
+    ) -> float:
+        """Predicts when enough sequences will have finished for these to fit in the batch and in the KV cache."""
+        load = self.ledger
+        capacity = self.capacity
+        num_total = load.num_sequences + num_sequences
+        max_by_memory = num_total * capacity.blocks * capacity.block_size / (load.num_context_tokens + kv_tokens)
+        max_running = max(min(capacity.max_num_seqs, math.floor(max_by_memory)), 1)
+        if num_total <= max_running or not load.num_sequences:
+            return 0
+        if tenant_load and (tenant_load.num_sequences + num_sequences) * tenant_load.num_tenants <= max_running:
+            return 0  # The node makes room by preempting sequences that exceed their tenant's fair share.
+        if load.num_queued_prompts:
+            _, step_seconds = self._mixed_step()
+        else:
+            step_seconds = self.decode_step_seconds()
+        # Only decoding sequences finish, and part of the batch may be held by prompts that are still in prefill.
+        num_finishing = min(max(load.num_decoding, max_running / 2), max_running)
+        return (num_total - max_running) / num_finishing * output_tokens * step_seconds
+
+    def _prefill_speed(self) -> tuple[float, float]:
+        """Returns the share of its full prefill speed that its decodes leave, and the compute time of one chunk."""
+        token_budget = self.capacity.max_num_batched_tokens
+        full_step = self.step_time.seconds(token_budget, 0, token_budget * _TYPICAL_POSITION)
+        if not self.ledger.num_decoding:
             return 1, full_step
-        tokens, seconds = self._mixed_step()
-        return min(1, tokens / budget * full_step / seconds) or 1, tokens / budget * full_step
+        chunk_tokens, step_seconds = self._mixed_step()
+        chunk_seconds = chunk_tokens / token_budget * full_step
+        if not chunk_seconds:  # The node has not reported a step-time model.
+            return 1, 0
+        return min(1, chunk_seconds / step_seconds), chunk_seconds
 
     def _mixed_step(self) -> tuple[float, float]:
-        """The prompt tokens that join its answers in a step, and that step's time."""
-        ledger = self.ledger
-        model = self.step_time
-        budget = self.capacity.max_num_batched_tokens
-        answers = min(ledger.answers, self.capacity.max_num_seqs)
-        work = StepWork(answers, answers, 0, ledger.context * answers / ledger.sequences)
-        fitting = model.tokens_within(TPOT_SHARE * ledger.tpot, work, _USUAL_POSITION)
-        tokens = max(min(budget - answers, max(fitting, SMALLEST_CHUNK)), 1)
-        return tokens, max(
-            model.seconds(answers + tokens, answers, tokens * _USUAL_POSITION, work.num_context_tokens), 1e-9
-        )
+        """Returns the size of the prefill chunk that joins the node's decodes in a step, and that step's time."""
+        load = self.ledger
+        num_decoding = min(load.num_decoding, self.capacity.max_num_seqs)
+        context = load.num_context_tokens * num_decoding / load.num_sequences
+        decodes = StepWork(num_decoding, num_decoding, 0, context)
+        within_slo = self.step_time.tokens_within(TPOT_SHARE * load.strictest_tpot, decodes, _TYPICAL_POSITION)
+        within_budget = self.capacity.max_num_batched_tokens - num_decoding
+        chunk = max(min(within_budget, max(within_slo, SMALLEST_CHUNK)), 1)
+        seconds = self.step_time.seconds(num_decoding + chunk, num_decoding, chunk * _TYPICAL_POSITION, context)
+        return chunk, max(seconds, 1e-9)
 
-    def wait(self, priority: int, turn: float, seconds: float, now: float, tenant_load: TenantLoad | None) -> Wait:
-        """For a prompt that takes this place in the queue."""
-        pace, chunk_seconds = self._pace()
-        ahead = 0.0
-        delayed = 0
-        breaks = False
-        finish = now
-        queue = self.ledger.queue_at(now, pace, chunk_seconds)
-        # Among several tenants, a node treats a negative priority as 0.
-        lowest = 0 if tenant_load else -math.inf
-        place = max(priority, lowest), turn
-        for entry in queue:
-            finish += entry.seconds / pace
-            if entry.sort_time == -math.inf or (max(entry.priority, lowest), entry.sort_time) <= place:
-                ahead += entry.seconds
-            else:
-                delayed += 1
-                has_a_chance = finish - entry.deadline < _PREDICTION_ERROR * (finish - now)
-                is_protected = entry.priority <= priority or tenant_load is not None
-                breaks |= is_protected and has_a_chance and finish + seconds / pace > entry.deadline
-        if tenant_load and queue:
-            # Tenants take turns, so it waits for the current prompt, its tenant's own and as much of each other's.
-            round_robin = (tenant_load.prompt_seconds + seconds) * tenant_load.tenants - seconds
-            ahead = min(ahead, queue[0].seconds + round_robin)
-        # It cannot join the step that is running.
-        step = min(self.ledger.queued_seconds, self.prompt_seconds(0, self.capacity.max_num_batched_tokens)) / 2
-        total = (ahead + seconds) / pace + (0 if ahead else min(step, self.ledger.tpot))
-        return Wait(total + self._tails_within(total, now) / pace, delayed, breaks)
+    def _last_blocks_seconds(self, *, within: float, now: float) -> float:
+        """Predicts the compute, in the next `within` seconds, for the last blocks of disaggregated prompts.
 
-    def _tails_within(self, seconds: float, now: float) -> float:
-        """The work that prefill nodes will leave to it in this time. It goes before all other prompts."""
-        ledger = self.ledger
-        if (elsewhere := ledger.own_unstarted - ledger.queued_prompts) <= 0:
+        The scheduler runs those before all other prompts.
+        """
+        load = self.ledger
+        num_disaggregated = load.num_own_unstarted - load.num_queued_prompts
+        if num_disaggregated <= 0:
             return 0
-        share = min(seconds / max(ledger.last_start - now, 1e-9), 1)
-        return share * elsewhere * self.capacity.block_size / 2 * self.step_time.per_token_in_bulk
-
-    def wait_for_adapter(self, adapter: str, answer_tokens: float) -> float:
-        """A slot is free once the work that uses it has ended."""
-        if self.adapters.holds(adapter):
-            return 0
-        answering = answer_tokens * self.step_seconds() if self.ledger.sequences else 0
-        return self.adapters.wait(adapter, self.ledger.queued_seconds + answering)
-
-    def wait_for_room(
-        self, sequences: int, context: float, answer_tokens: float, tenant_load: TenantLoad | None
-    ) -> float:
-        """Until enough answers have ended to leave seats and blocks for these. Prompts slow the answers."""
-        ledger = self.ledger
-        capacity = self.capacity
-        total = self.ledger.sequences + sequences
-        by_memory = total * capacity.blocks * capacity.block_size / (ledger.context + context)
-        fitting = max(min(capacity.max_num_seqs, math.floor(by_memory)), 1)
-        if total <= fitting or not ledger.sequences:
-            return 0
-        if tenant_load and (tenant_load.sequences + sequences) * tenant_load.tenants <= fitting:
-            return 0  # the node preempts sequences that are over their tenant's share
-        step = self._mixed_step()[1] if ledger.queued_prompts else self.step_seconds()
-        # Seats that are held for prompts give up no answer.
-        ending = min(max(ledger.answers, fitting / 2), fitting)
-        return (total - fitting) / ending * answer_tokens * step
+        share_arriving = min(within / max(load.last_start_at - now, 1e-9), 1)
+        return share_arriving * num_disaggregated * self.capacity.block_size / 2 * self.step_time.per_token_in_bulk
 
 
-def trusted_models(pool: Sequence[NodeView], own: list[StepTime]) -> list[StepTime]:
-    """A new node counts as like a proven one. If a poor calibration kept work from it, it would never learn better."""
-    proven = next((model for node, model in zip(pool, own, strict=True) if node.is_proven), None)
-    return level([model if node.is_proven else proven or model for node, model in zip(pool, own, strict=True)])
+def placement_step_times(pool: Sequence[NodeView], reported: list[StepTime]) -> list[StepTime]:
+    """Returns the step-time model that placement should use for each node of a pool, given those that they report.
+
+    A new node is assumed to be as fast as a measured one. Otherwise a poor calibration would keep work away from it,
+    and it would never be measured.
+    """
+    pairs = list(zip(pool, reported, strict=True))
+    measured = [model for node, model in pairs if node.is_measured]
+    if measured:
+        reported = [model if node.is_measured else measured[0] for node, model in pairs]
+    return merge_similar(reported)
 
 
-def level(models: list[StepTime]) -> list[StepTime]:
-    """Equal nodes never measure quite the same, and should still get equal shares. So like models become one."""
-    kinds: list[tuple[StepTime, float, float]] = []
-    levelled = []
+def merge_similar(models: list[StepTime]) -> list[StepTime]:
+    """Replaces each model by the first that is similar to it.
+
+    Identical nodes never measure quite the same, but should still get equal shares of the load.
+    """
+    distinct: list[tuple[StepTime, float, float]] = []
+    merged = []
     for model in models:
-        answering, reading = (
-            math.log(max(t, 1e-9)) for t in (model.seconds(8, 8, 0, 4096), model.prompt_seconds(0, 1024, 512))
-        )
-        like = next((m for m, a, r in kinds if max(abs(a - answering), abs(r - reading)) < _NOISE), None)
-        if like is None:
-            kinds.append((model, answering, reading))
-        levelled.append(like or model)
-    return levelled
+        log_decode = math.log(max(model.seconds(8, 8, 0, 4096), 1e-9))
+        log_prefill = math.log(max(model.prompt_seconds(0, 1024, 512), 1e-9))
+        for other, other_decode, other_prefill in distinct:
+            if max(abs(other_decode - log_decode), abs(other_prefill - log_prefill)) < _STEP_TIME_NOISE:
+                merged.append(other)
+                break
+        else:
+            distinct.append((model, log_decode, log_prefill))
+            merged.append(model)
+    return merged

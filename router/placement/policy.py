@@ -1,4 +1,12 @@
-"""Predicts what each way of serving a request would cost, and picks one. It does no I/O and reads no clock."""
+"""The placement policy: chooses a request's decode node, and the node that prefills its prompt.
+
+A placement is aggregated if the decode node prefills the prompt itself, and disaggregated if a prefill node does. For
+each candidate, the policy predicts the request's TTFT and TPOT from prefix cache hits, queueing delay and KV transfer
+time, and the latency that it would add to other requests. Among the candidates that meet every SLO, it picks the one
+that adds the least latency in total.
+
+All times are in seconds. The policy does no I/O and reads no clock, so the simulator runs it too.
+"""
 
 import math
 import random
@@ -13,271 +21,404 @@ from router.config import PlacementMode
 from router.placement.node_view import NodeView, TenantLoad
 from router.placement.prefix_index import ANY_TIER, EVENTUALLY, StoreIndex
 
-N = TypeVar("N", bound=NodeView)
+NodeT = TypeVar("NodeT", bound=NodeView)
+PrefixSource = Literal["own", "peer", "store"]
 
-# Only this many of each pool's least loaded nodes, the one with the longest prefix and one with
-# the adapter, are weighed in full.
-_CANDIDATES = 3
-# A prompt's turn comes this many times its own work after its arrival, so short ones pass long ones.
-_PATIENCE = 4
-_NEGLIGIBLE_SECONDS = 0.05
-# A second of computing also delays requests that have yet to come.
-_WORK_WEIGHT = 3
-# And the longer a queue, the more of them come before it has cleared.
-_QUEUE_WEIGHT = 2
 # The fixed cost of one call between two processes, such as a request for KV blocks. The simulator charges it too.
 KV_TRANSFER_CALL_SECONDS = 0.003
-# Even if its model says that another sequence costs a node nothing, the emptier node is the better.
-_LEAST_SLOWDOWN_SECONDS = 1e-6
-# A load also puts out an adapter that later requests may want, however quick it is.
-_EVICTION_SECONDS = 0.1
-# Routers that see the same loads must not all pick the same node.
+# In each pool, this many of the least loaded nodes are scored in full.
+_NUM_LEAST_LOADED = 3
+# Prompts are ordered by arrival time plus this many times their predicted prefill time, so short ones go first and
+# long ones don't starve.
+_SORT_DELAY_FACTOR = 4
+_NEGLIGIBLE_SECONDS = 0.05
+# A second of prefill or transfer counts this many times, because it also delays requests that have yet to arrive.
+_WORK_WEIGHT = 3
+# A second of queued prefill counts this many times, because more requests arrive before a long queue has cleared.
+_QUEUE_WEIGHT = 2
+# This makes the emptier node win even if the step-time model says that one more sequence costs nothing.
+_MIN_SLOWDOWN_SECONDS = 1e-6
+# However quickly an adapter loads, it evicts another that later requests may want.
+_ADAPTER_EVICTION_SECONDS = 0.1
+# Costs vary at random by this share, so that routers which see the same loads do not all pick the same node.
 _JITTER = 0.1
+# A placement that makes another request miss its SLO ranks as if it just missed its own.
+_OTHERS_MISS_SLO_RATIO = 1.001
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlacementRequest:
-    tokens: int  # that need KV before the first new one
-    keys: Callable[[NodeView], Sequence[int]]
-    answer_tokens: float  # expected of each choice
+    """What the policy and admission control need to know about one prompt and its choices."""
+
+    tokens: int  # These need KV before the first new token: the prompt, and a resumed stream's output so far.
+    keys: Callable[[NodeView], Sequence[int]]  # Returns the block keys of those tokens on a node.
+    answer_tokens: float  # This is for each choice.
     choices: int = 1
     priority: int = 0
     adapter: str = ""
     tenant: str = ""
-    is_resumed: bool = False
-    ttft: float = math.inf
+    is_resumed: bool = False  # It was admitted earlier, so it has no TTFT SLO and is never shed.
+    ttft: float = math.inf  # This and `tpot` are its SLOs.
     tpot: float = math.inf
-    sets_tpot: bool = False  # its limit is tighter than the operator's
-    waited: float = 0  # since it arrived
+    sets_tpot: bool = False  # The client asked for a stricter TPOT SLO than the operator's.
+    waited: float = 0  # This is the time since it arrived.
     mode: PlacementMode = "auto"
     uses_caches: bool = True
-    # The placer sets the rest.
-    caution: float = 1  # the share of `ttft` to plan with
-    usable_share: float = 1  # of each limit, beyond which it would be refused
-    yields: bool = False  # it is among the first to be refused
-    has_low_priority: bool = False  # its tenant has lately sent a more urgent one
-    tenant_load: TenantLoad | None = None  # only while several tenants share the nodes
+    # Admission control sets the remaining fields.
+    ttft_scale: float = 1  # Placement may use this share of the TTFT SLO.
+    max_slo_ratio: float = 1  # It is shed if its placement's `slo_ratio` is higher than this.
+    is_shed_first: bool = False  # It has a low priority, or its tenant uses more than a fair share.
+    has_low_priority: bool = False  # Its tenant has recently sent a more urgent request.
+    tenant_load: TenantLoad | None = None  # This is set only while several tenants share the nodes.
 
     @property
-    def time_left(self) -> float:
-        return math.inf if self.is_resumed else max(self.ttft * self.caution - self.waited, 1e-6)
+    def ttft_budget(self) -> float:
+        """The time that is left, from now, until its first token is due."""
+        if self.is_resumed:
+            return math.inf
+        return max(self.ttft * self.ttft_scale - self.waited, 1e-6)
 
-    def tail_start(self, block_size: int) -> int:
-        """Only the whole blocks before its last token can come from elsewhere."""
+    def last_block_start(self, block_size: int) -> int:
+        """The decode node always computes the tokens from here on, since it needs the last token's logits."""
         return (self.tokens - 1) // block_size * block_size
 
 
-class PrefillEstimate(NamedTuple, Generic[N]):
-    """One node's part in getting a prompt's KV."""
+class PrefillEstimate(NamedTuple, Generic[NodeT]):
+    """The prediction for prefilling a prompt on one node, at one position in its queue."""
 
-    node: N
-    source: Literal["own", "peer", "store"]
-    cached_tokens: int
-    work: float
-    turn: float  # from now
-    seconds: float
-    harm: float
-    breaks_a_promise: bool
+    node: NodeT
+    source: PrefixSource  # The last cached block comes from here.
+    num_cached_tokens: int
+    compute_seconds: float  # The uncached tokens would take this long on an idle node.
+    sort_delay: float  # The node sorts the prompt as if it arrived this much later.
+    latency: float  # The KV is ready this long from now, after adapter loading, fetching, queueing and computing.
+    interference: float  # This is the latency that it adds to other requests.
+    makes_others_late: bool  # A queued prompt would miss its TTFT SLO because of it.
 
 
-class Placement(NamedTuple, Generic[N]):
-    decode: N
-    computing: PrefillEstimate[N]
-    peer: tuple[N, int] | None  # with the number of leading blocks that it holds
+class PeerPrefix(NamedTuple, Generic[NodeT]):
+    """A node that has the prompt's first `num_blocks` blocks cached, and can send them."""
+
+    node: NodeT
+    num_blocks: int
+
+
+class Placement(NamedTuple, Generic[NodeT]):
+    """Where a request runs, with its predicted TTFT and TPOT."""
+
+    decode: NodeT
+    prefill_estimate: PrefillEstimate[NodeT]
+    peer: PeerPrefix[NodeT] | None
     ttft: float
     tpot: float
-    cost: float  # the seconds that it adds to all requests' latencies, its own included
-    strain: float  # the largest share of any SLO that it takes; above 1, one is missed
-    reason: str = ""  # why it was chosen
+    cost: float  # This is the latency that it adds to all requests together, its own included.
+    slo_ratio: float  # This is the highest ratio of a predicted latency to its SLO. Above 1, an SLO is missed.
+    reason: str = ""  # The request log shows this as `why`.
 
     @property
-    def prefill(self) -> N | None:
-        return None if self.computing.node is self.decode else self.computing.node
+    def prefill(self) -> NodeT | None:
+        """The prefill node, or None if the placement is aggregated."""
+        node = self.prefill_estimate.node
+        return None if node is self.decode else node
 
     @property
     def kind(self) -> str:
-        return "remote" if self.prefill else {"own": "local"}.get(self.computing.source, self.computing.source)
+        """Its name in the logs and metrics: `remote`, `local`, `peer` or `store`."""
+        if self.prefill:
+            return "remote"
+        source = self.prefill_estimate.source
+        return "local" if source == "own" else source
+
+
+class _PrefixHits(NamedTuple, Generic[NodeT]):
+    """A prompt's cacheable blocks, and the longest prefixes of them that a node could fetch."""
+
+    keys: Sequence[int]
+    peer: PeerPrefix[NodeT] | None
+    num_store_blocks: int
 
 
 class PlacementPolicy:
     def __init__(self, store: StoreIndex | None = None, seed: int | None = None) -> None:
         self._store = store or StoreIndex()
-        self._chance = random.Random(seed)
+        self._rng = random.Random(seed)
 
-    def plan(
-        self, demand: PlacementRequest, decoders: Sequence[N], prefillers: Sequence[N], lenders: Sequence[N], now: float
-    ) -> Placement[N]:
-        """The cheapest plan that keeps every SLO, or else the one that comes nearest.
+    def choose(
+        self,
+        request: PlacementRequest,
+        decode_nodes: Sequence[NodeT],
+        prefill_nodes: Sequence[NodeT],
+        cache_only_nodes: Sequence[NodeT],
+        now: float,
+    ) -> Placement[NodeT]:
+        """Returns the cheapest placement that meets every SLO, or else the one that comes nearest.
 
-        `lenders` are further nodes, which take no work but may have the prefix.
+        `cache_only_nodes` take no new work, as when they are draining, but can still send a cached prefix.
         """
-        plans: list[Placement[N]] = []
-        for group in {node.exchange_group for node in decoders}:
-            own, helpers, peers = (
-                [n for n in nodes if n.exchange_group == group] for nodes in (decoders, prefillers, lenders)
+        candidates: list[Placement[NodeT]] = []
+        for group in {node.transfer_group for node in decode_nodes}:
+            candidates += self._candidates(
+                request,
+                decode_nodes=[node for node in decode_nodes if node.transfer_group == group],
+                prefill_nodes=[node for node in prefill_nodes if node.transfer_group == group],
+                cache_only_nodes=[node for node in cache_only_nodes if node.transfer_group == group],
+                now=now,
             )
-            plans += self._plans(demand, own, helpers, peers, now=now)
-        jitter = _JITTER if any(plan.decode.ledger.is_shared for plan in plans) else 1e-9
-        bound = demand.usable_share
-        best = min(plans, key=lambda plan: (max(plan.strain, bound), plan.cost * (1 + jitter * self._chance.random())))
-        cheaper_misses = any(plan.strain > bound and plan.cost < best.cost for plan in plans)
-        reason = "nearest_to_slo" if best.strain > bound else "keeps_slo" if cheaper_misses else "cheapest"
-        return best._replace(reason=reason if demand.mode == "auto" else f"asked_{demand.mode}")
+        has_other_routers = any(candidate.decode.ledger.is_shared for candidate in candidates)
+        jitter = _JITTER if has_other_routers else 1e-9
+        max_ratio = request.max_slo_ratio
 
-    def _plans(
-        self, demand: PlacementRequest, decoders: list[N], prefillers: list[N], lenders: list[N], *, now: float
-    ) -> Iterator[Placement[N]]:
-        size = decoders[0].capacity.block_size
-        tail_start = demand.tail_start(size)
-        keys = demand.keys(decoders[0])[: tail_start // size] if demand.uses_caches else ()
-        decoders = self._shortlist(decoders, keys, demand.adapter, _rough_load)
-        prefillers = self._shortlist(prefillers, keys, demand.adapter, attrgetter("ledger.queued_seconds"))
-        lender, lent = _longest_prefix([*decoders, *prefillers, *lenders], keys, Tier.POOL.value, by=now)
-        peer = (lender, lent) if lender else None
-        stored = self._store.num_hit_blocks(keys)
+        def rank(candidate: Placement[NodeT]) -> tuple[float, float]:
+            # All candidates that meet their SLOs tie on the first element, so cost decides among them.
+            return max(candidate.slo_ratio, max_ratio), candidate.cost * (1 + jitter * self._rng.random())
 
-        def computing(node: N, end: int) -> list[PrefillEstimate[N]]:
-            return _ways_to_compute(node, demand, end, keys, lent, stored, now)
+        best = min(candidates, key=rank)
+        if request.mode != "auto":
+            reason = f"asked_{request.mode}"
+        elif best.slo_ratio > max_ratio:
+            reason = "nearest_to_slo"
+        elif any(other.slo_ratio > max_ratio and other.cost < best.cost for other in candidates):
+            reason = "keeps_slo"
+        else:
+            reason = "cheapest"
+        return best._replace(reason=reason)
 
-        remote: list[PrefillEstimate[N]] = []
-        if demand.mode != "local" and demand.uses_caches:
-            remote = [way for node in prefillers for way in computing(node, tail_start)]
-            # The choice among prefill nodes hardly depends on the decode node.
-            remote = _contenders(remote)
-        for decode in decoders:
-            own = decode.cache.num_hit_blocks(keys)
-            if remote and demand.mode == "remote":
-                ways = remote
-            else:  # if only the tail is left, a prefill node would have nothing to do
-                ways = computing(decode, demand.tokens) + (remote if own < len(keys) else [])
-            yield from _plans_on(decode, demand, ways, peer, own, now)
+    def _candidates(
+        self,
+        request: PlacementRequest,
+        *,
+        decode_nodes: list[NodeT],
+        prefill_nodes: list[NodeT],
+        cache_only_nodes: list[NodeT],
+        now: float,
+    ) -> Iterator[Placement[NodeT]]:
+        """Yields the placements that are worth comparing, among nodes that can transfer KV to each other."""
+        block_size = decode_nodes[0].capacity.block_size
+        last_block_start = request.last_block_start(block_size)
+        keys = request.keys(decode_nodes[0])[: last_block_start // block_size] if request.uses_caches else ()
+        decode_nodes = self._shortlist(decode_nodes, keys, request.adapter, _rough_decode_load)
+        prefill_nodes = self._shortlist(prefill_nodes, keys, request.adapter, attrgetter("ledger.queued_seconds"))
+        peer = _longest_prefix([*decode_nodes, *prefill_nodes, *cache_only_nodes], keys, Tier.POOL.value, by=now)
+        hits = _PrefixHits(keys, peer, self._store.num_hit_blocks(keys))
 
-    def _shortlist(self, nodes: list[N], keys: Sequence[int], adapter: str, load: Callable[[N], float]) -> list[N]:
-        if len(nodes) <= _CANDIDATES:
+        disaggregated: list[PrefillEstimate[NodeT]] = []
+        if request.mode != "local" and request.uses_caches:
+            for node in prefill_nodes:
+                disaggregated += _estimate_prefill(node, request, hits, end=last_block_start, now=now)
+            # The best prefill node hardly depends on the decode node, so the others are dropped here.
+            disaggregated = _cheapest_and_fastest(disaggregated)
+        for decode in decode_nodes:
+            num_local_blocks = decode.cache.num_hit_blocks(keys)
+            if disaggregated and request.mode == "remote":
+                estimates = disaggregated
+            else:
+                estimates = _estimate_prefill(decode, request, hits, end=request.tokens, now=now)
+                # If only the last block is uncached, a prefill node would have nothing to do.
+                if num_local_blocks < len(keys):
+                    estimates += disaggregated
+            yield from _placements_on(decode, request, estimates, peer, num_local_blocks, now)
+
+    def _shortlist(
+        self, nodes: list[NodeT], keys: Sequence[int], adapter: str, load_of: Callable[[NodeT], float]
+    ) -> list[NodeT]:
+        """Returns the least loaded nodes, the least loaded with the adapter, and the one with the longest prefix."""
+        if len(nodes) <= _NUM_LEAST_LOADED:
             return nodes
-        start = self._chance.randrange(len(nodes))  # so that ties do not always fall to the same nodes
+        # The list is rotated so that ties do not always fall to the same nodes.
+        start = self._rng.randrange(len(nodes))
         nodes = nodes[start:] + nodes[:start]
-        by_load = sorted(nodes, key=load)
-        lightest = by_load[:_CANDIDATES]
-        if (adapted := next((node for node in by_load if node.adapters.holds(adapter)), by_load[0])) not in lightest:
-            lightest.append(adapted)
-        holder, _ = _longest_prefix(lightest + nodes, keys)
-        return lightest if holder is None or holder in lightest else [*lightest, holder]
+        by_load = sorted(nodes, key=load_of)
+        shortlist = by_load[:_NUM_LEAST_LOADED]
+        with_adapter = next((node for node in by_load if node.adapters.holds(adapter)), None)
+        if with_adapter and with_adapter not in shortlist:
+            shortlist.append(with_adapter)
+        longest = _longest_prefix(shortlist + nodes, keys)
+        if longest and longest.node not in shortlist:
+            shortlist.append(longest.node)
+        return shortlist
 
 
-def _rough_load(node: NodeView) -> float:
-    """About the time of a hundred steps and of its queue. It runs for every node, so it is kept cheap."""
-    ledger = node.ledger
+def _rough_decode_load(node: NodeView) -> float:
+    """Estimates the node's queue plus a hundred decode steps. It runs for every node, so it must stay cheap."""
+    load = node.ledger
     model = node.step_time
     per_sequence = model.per_token + model.per_draw + 1e-6
-    return ledger.queued_seconds + 100 * (
-        model.base + ledger.sequences * per_sequence + ledger.context * model.per_context
-    )
+    step = model.base + load.num_sequences * per_sequence + load.num_context_tokens * model.per_context
+    return load.queued_seconds + 100 * step
 
 
 def _longest_prefix(
-    nodes: list[N], keys: Sequence[int], tiers: int = ANY_TIER, by: float = EVENTUALLY
-) -> tuple[N | None, int]:
-    best = None
-    blocks = 0
+    nodes: list[NodeT], keys: Sequence[int], tiers: int = ANY_TIER, by: float = EVENTUALLY
+) -> PeerPrefix[NodeT] | None:
+    """Returns the first of the nodes with the longest prefix cache hit, or None if no node has a hit."""
+    longest = None
+    num_blocks = 0
     for node in nodes:
-        if blocks == len(keys):
+        if num_blocks == len(keys):
             break
-        if (
-            node.cache.available_at(keys[blocks], tiers) <= by
-            and (found := node.cache.num_hit_blocks(keys, tiers, by)) > blocks
-        ):
-            best = node
-            blocks = found
-    return best, blocks
+        # One lookup rules out most nodes: a node without the next block cannot have a longer prefix.
+        if node.cache.available_at(keys[num_blocks], tiers) > by:
+            continue
+        num_found = node.cache.num_hit_blocks(keys, tiers, by)
+        if num_found > num_blocks:
+            longest = PeerPrefix(node, num_found)
+            num_blocks = num_found
+    return longest
 
 
-def _ways_to_compute(
-    node: N, demand: PlacementRequest, end: int, keys: Sequence[int], lent: int, stored: int, now: float
-) -> list[PrefillEstimate[N]]:
-    """At its natural turn, and, if that would make another prompt late, at the last that its own SLO allows."""
-    size = node.capacity.block_size
+def _estimate_prefill(
+    node: NodeT, request: PlacementRequest, hits: _PrefixHits[NodeT], *, end: int, now: float
+) -> list[PrefillEstimate[NodeT]]:
+    """Estimates prefilling the first `end` tokens on this node, at the prompt's usual position in the queue.
+
+    If that would make another prompt late, a second estimate puts it as far back as its own TTFT SLO allows.
+    """
+    block_size = node.capacity.block_size
+    load = node.ledger
+    num_local_blocks = node.cache.num_hit_blocks(hits.keys)
+    source, num_cached_blocks, fetch_seconds = _estimate_fetch(node, hits, num_local_blocks)
+    num_cached_tokens = num_cached_blocks * block_size
+    compute_seconds = node.prefill_seconds(num_cached_tokens, end)
+    # The node may still be computing its cached blocks for an earlier request.
+    min_seconds = 0.0
+    if num_local_blocks:
+        min_seconds = node.cache.available_at(hits.keys[num_local_blocks - 1]) - now + compute_seconds
+    usual_delay = 0.0
+    if compute_seconds > _NEGLIGIBLE_SECONDS:
+        usual_delay = min(_SORT_DELAY_FACTOR * compute_seconds, request.ttft_budget)
+    adapter_seconds, adapter_interference = _estimate_adapter_load(node, request)
+
+    estimates = []
+    for sort_delay in (usual_delay, request.ttft_budget):
+        queueing = node.estimate_queueing(request.priority, now + sort_delay, compute_seconds, now, request.tenant_load)
+        on_later_requests = (compute_seconds + fetch_seconds) * _WORK_WEIGHT
+        on_queued_prompts = compute_seconds * queueing.num_overtaken
+        on_decodes = max(compute_seconds - node.step_time.base, 0) * load.num_sequences
+        interference = on_later_requests + on_queued_prompts + load.queued_seconds * _QUEUE_WEIGHT
+        interference += on_decodes + adapter_interference
+        estimate = PrefillEstimate(
+            node=node,
+            source=source,
+            num_cached_tokens=num_cached_tokens,
+            compute_seconds=compute_seconds,
+            sort_delay=sort_delay,
+            latency=adapter_seconds + fetch_seconds + max(queueing.seconds, min_seconds),
+            interference=interference,
+            makes_others_late=queueing.makes_others_late,
+        )
+        estimates.append(estimate)
+        if not queueing.makes_others_late or request.ttft_budget == math.inf:
+            break
+    return estimates
+
+
+def _estimate_fetch(node: NodeT, hits: _PrefixHits[NodeT], num_local_blocks: int) -> tuple[PrefixSource, int, float]:
+    """Returns the source of the node's longest usable prefix, its length in blocks, and the time to fetch it."""
     capacity = node.capacity
-    source: Literal["own", "peer", "store"] = "own"
-    blocks = own = node.cache.num_hit_blocks(keys)
-    fetch = 0.0
-    if lent > own:
-        seconds = KV_TRANSFER_CALL_SECONDS + (lent - own) * capacity.peer_block_seconds
-        if seconds < node.prompt_seconds(own * size, lent * size) + _NEGLIGIBLE_SECONDS:
+    source: PrefixSource = "own"
+    num_blocks = num_local_blocks
+    seconds = 0.0
+    if hits.peer and hits.peer.num_blocks > num_blocks:
+        transfer = KV_TRANSFER_CALL_SECONDS + (hits.peer.num_blocks - num_blocks) * capacity.peer_block_seconds
+        recompute = node.prefill_seconds(num_blocks * capacity.block_size, hits.peer.num_blocks * capacity.block_size)
+        if transfer < recompute + _NEGLIGIBLE_SECONDS:
             source = "peer"
-            blocks = lent
-            fetch = seconds
-    if stored > blocks:
-        source, blocks, fetch = "store", stored, fetch + (stored - blocks) * capacity.store_block_seconds
-    work = node.prompt_seconds(blocks * size, end)
-    ways = []
-    # Its own blocks may still be in the making, for an earlier request.
-    soonest = node.cache.available_at(keys[own - 1]) - now + work if own else 0
-    natural = min(_PATIENCE * work, demand.time_left) if work > _NEGLIGIBLE_SECONDS else 0
-    loading, loading_harm = _loading(node, demand)
-    for turn in (natural, demand.time_left):
-        wait = node.wait(demand.priority, now + turn, work, now, demand.tenant_load)
-        harm = (work + fetch) * _WORK_WEIGHT + work * wait.delayed + node.ledger.queued_seconds * _QUEUE_WEIGHT
-        harm += max(work - node.step_time.base, 0) * node.ledger.sequences + loading_harm
-        seconds = loading + fetch + max(wait.seconds, soonest)
-        ways.append(PrefillEstimate(node, source, blocks * size, work, turn, seconds, harm, wait.breaks_a_promise))
-        if not wait.breaks_a_promise or demand.time_left == math.inf:
-            break
-    return ways
+            num_blocks = hits.peer.num_blocks
+            seconds = transfer
+    if hits.num_store_blocks > num_blocks:
+        source = "store"
+        seconds += (hits.num_store_blocks - num_blocks) * capacity.store_block_seconds
+        num_blocks = hits.num_store_blocks
+    return source, num_blocks, seconds
 
 
-def _loading(node: NodeView, demand: PlacementRequest) -> tuple[float, float]:
-    """The wait for its adapter on this node, and the harm of loading it."""
-    if node.adapters.holds(demand.adapter):
+def _estimate_adapter_load(node: NodeView, request: PlacementRequest) -> tuple[float, float]:
+    """Returns how long the request waits for its LoRA adapter on this node, and the interference of loading it."""
+    if node.adapters.holds(request.adapter):
         return 0, 0
-    seconds = node.wait_for_adapter(demand.adapter, demand.answer_tokens)
-    return seconds, seconds + _EVICTION_SECONDS
+    seconds = node.adapter_load_seconds(request.answer_tokens)
+    return seconds, seconds + _ADAPTER_EVICTION_SECONDS
 
 
-def _contenders(ways: list[PrefillEstimate[N]]) -> list[PrefillEstimate[N]]:
-    """The cheapest and the quickest."""
-    harmless = [way for way in ways if not way.breaks_a_promise] or ways
-    if not harmless:
+def _cheapest_and_fastest(estimates: list[PrefillEstimate[NodeT]]) -> list[PrefillEstimate[NodeT]]:
+    """An estimate that makes another prompt late is considered only if all of them do."""
+    if not estimates:
         return []
-    cheapest = min(harmless, key=lambda way: way.seconds + way.harm)
-    quickest = min(harmless, key=lambda way: way.seconds)
-    return [cheapest] if cheapest is quickest else [cheapest, quickest]
+    eligible = [estimate for estimate in estimates if not estimate.makes_others_late] or estimates
+    cheapest = min(eligible, key=lambda estimate: estimate.latency + estimate.interference)
+    fastest = min(eligible, key=lambda estimate: estimate.latency)
+    return [cheapest] if cheapest is fastest else [cheapest, fastest]
 
 
-def _plans_on(
-    decode: N,
-    demand: PlacementRequest,
-    ways: list[PrefillEstimate[N]],
-    peer: tuple[N, int] | None,
-    own: int,
+def _placements_on(
+    decode: NodeT,
+    request: PlacementRequest,
+    estimates: list[PrefillEstimate[NodeT]],
+    peer: PeerPrefix[NodeT] | None,
+    num_local_blocks: int,
     now: float,
-) -> Iterator[Placement[N]]:
-    ledger = decode.ledger
-    capacity = decode.capacity
-    answer = demand.answer_tokens
-    context = demand.choices * (demand.tokens + answer / 2)
-    share = decode.overlap(answer, now)
-    step = decode.step_seconds(share=share)
-    tpot = decode.step_seconds(demand.choices, context, share)
-    room = decode.wait_for_room(demand.choices, demand.tokens + demand.choices * answer / 2, answer, demand.tenant_load)
-    start = room + KV_TRANSFER_CALL_SECONDS + (step / 2 if ledger.sequences else 0)
-    answering = answer * (demand.choices * tpot + ledger.sequences * max(tpot - step, _LEAST_SLOWDOWN_SECONDS))
-    for way in ways:
-        harm = way.harm
-        if way.node is decode:
-            ttft = start + way.seconds + decode.step_time.per_draw * demand.choices
+) -> Iterator[Placement[NodeT]]:
+    """Yields a placement on this decode node for each of the prefill estimates."""
+    load = decode.ledger
+    output_tokens = request.answer_tokens
+    concurrency = decode.concurrent_share(output_tokens, now)
+    step = decode.decode_step_seconds(share=concurrency)
+    # Contexts are taken at their mean length, which they reach halfway through the output.
+    context = request.choices * (request.tokens + output_tokens / 2)
+    tpot = decode.decode_step_seconds(request.choices, context, concurrency)
+    # The choices share the prompt's blocks, so the KV cache holds the prompt only once.
+    kv_tokens = request.tokens + request.choices * output_tokens / 2
+    capacity_wait = decode.seconds_until_room(request.choices, kv_tokens, output_tokens, request.tenant_load)
+    running_step_wait = step / 2 if load.num_sequences else 0
+    start_delay = capacity_wait + KV_TRANSFER_CALL_SECONDS + running_step_wait
+    slowdown = max(tpot - step, _MIN_SLOWDOWN_SECONDS)
+    decode_cost = output_tokens * (request.choices * tpot + load.num_sequences * slowdown)
+    for estimate in estimates:
+        interference = estimate.interference
+        is_aggregated = estimate.node is decode
+        if is_aggregated:
+            ttft = start_delay + estimate.latency + decode.step_time.per_draw * request.choices
         else:
-            # Blocks move while the next chunk is computed, so of a long prompt only the last chunk's add time.
-            moved = demand.tokens // capacity.block_size - own
-            exposed = min(moved, (way.cached_tokens + capacity.max_num_batched_tokens) // capacity.block_size)
-            hand_off = max(way.seconds + exposed * capacity.peer_block_seconds, moved * capacity.peer_block_seconds)
-            tail = decode.step_seconds(demand.tokens - demand.tail_start(capacity.block_size), share=share)
-            tail *= math.ceil(tail / (TPOT_SHARE * ledger.tpot)) or 1  # it is cut up to keep the answers' TPOT
-            # It may have to sit out a step that is full of another prompt, and then share the next with it.
-            crowding = min(ledger.queued_seconds, 1.5 * decode.prompt_seconds(0, capacity.max_num_batched_tokens))
-            loading, loading_harm = _loading(decode, demand)
-            ttft = start + loading + KV_TRANSFER_CALL_SECONDS + hand_off + tail + min(crowding, 1.5 * ledger.tpot)
-            harm += loading_harm + _WORK_WEIGHT * (tail - step + moved * capacity.peer_block_seconds)
-        strain = max(ttft / demand.time_left, tpot / min(demand.tpot, ledger.tpot), 1.001 * way.breaks_a_promise)
-        lends = peer if peer and peer[1] > own and (way.source != "own" or way.node is not decode) else None
-        yield Placement(decode, way, lends, ttft, tpot, ttft + answering + harm, strain)
+            num_sent_blocks = request.tokens // decode.capacity.block_size - num_local_blocks
+            kv_arrival = _seconds_until_kv_arrives(decode, estimate, num_sent_blocks)
+            last_block, prefill_wait = _estimate_last_block(decode, request, concurrency)
+            adapter_seconds, adapter_interference = _estimate_adapter_load(decode, request)
+            ttft = start_delay + adapter_seconds + KV_TRANSFER_CALL_SECONDS + kv_arrival + last_block + prefill_wait
+            decode_node_work = last_block - step + num_sent_blocks * decode.capacity.peer_block_seconds
+            interference += adapter_interference + _WORK_WEIGHT * decode_node_work
+        slo_ratio = max(ttft / request.ttft_budget, tpot / min(request.tpot, load.strictest_tpot))
+        if estimate.makes_others_late:
+            slo_ratio = max(slo_ratio, _OTHERS_MISS_SLO_RATIO)
+        peer_has_more = peer is not None and peer.num_blocks > num_local_blocks
+        fetches_kv = not is_aggregated or estimate.source != "own"
+        yield Placement(
+            decode=decode,
+            prefill_estimate=estimate,
+            peer=peer if peer_has_more and fetches_kv else None,
+            ttft=ttft,
+            tpot=tpot,
+            cost=ttft + decode_cost + interference,
+            slo_ratio=slo_ratio,
+        )
+
+
+def _seconds_until_kv_arrives(decode: NodeView, estimate: PrefillEstimate[NodeT], num_sent_blocks: int) -> float:
+    """Blocks are sent while the next chunk is computed, so only cached blocks and one chunk add to the latency."""
+    capacity = decode.capacity
+    num_exposed_tokens = estimate.num_cached_tokens + capacity.max_num_batched_tokens
+    num_exposed_blocks = min(num_sent_blocks, num_exposed_tokens // capacity.block_size)
+    if_compute_bound = estimate.latency + num_exposed_blocks * capacity.peer_block_seconds
+    if_transfer_bound = num_sent_blocks * capacity.peer_block_seconds
+    return max(if_compute_bound, if_transfer_bound)
+
+
+def _estimate_last_block(decode: NodeView, request: PlacementRequest, concurrency: float) -> tuple[float, float]:
+    """Returns the decode node's time to compute a disaggregated prompt's last block, and its wait before that."""
+    load = decode.ledger
+    num_tokens = request.tokens - request.last_block_start(decode.capacity.block_size)
+    seconds = decode.decode_step_seconds(num_tokens, share=concurrency)
+    # Chunked prefill spreads the block over several steps if one step would break a running request's TPOT SLO.
+    seconds *= max(math.ceil(seconds / (TPOT_SHARE * load.strictest_tpot)), 1)
+    # It may wait for half of a step that another prompt fills, and then share the next step with that prompt.
+    full_step = decode.prefill_seconds(0, decode.capacity.max_num_batched_tokens)
+    return seconds, min(load.queued_seconds, 1.5 * full_step, 1.5 * load.strictest_tpot)

@@ -1,73 +1,119 @@
-"""A request's entries in the books, from the moment that it is placed."""
+"""The load that a placed request adds to its nodes and to its tenant."""
 
 from typing import Generic
 
 from common_engine.protocol.request import SchedulingHints
 from common_engine.scheduler.backlog import QueuedPrefill
-from router.placement.admission import USABLE_SHARE, Admission
-from router.placement.policy import N, Placement, PlacementRequest
+from router.placement.admission import MAX_SLO_RATIO, Admission
+from router.placement.policy import NodeT, Placement, PlacementRequest
 
-_LEAST_PROTECTED_STEPS = 3
+_MIN_ENFORCED_TPOT_STEPS = 3
 
 
-class LoadReservation(Generic[N]):
+class LoadReservation(Generic[NodeT]):
+    """Counts a request in its nodes' load and its tenant's usage, from its placement until its last choice ends.
+
+    Later placements thus see the request at once, without waiting for the nodes' next reports.
+    """
+
     def __init__(
-        self, demand: PlacementRequest, plan: Placement[N], admission: Admission, ticket: int, now: float
+        self,
+        request: PlacementRequest,
+        placement: Placement[NodeT],
+        admission: Admission,
+        *,
+        reservation_id: int,
+        now: float,
     ) -> None:
-        way = plan.computing
-        self.plan = plan
-        # Others may pass it only for as long as that leaves time for all that follows the computing.
-        ttft = USABLE_SHARE * demand.time_left - (plan.ttft - way.seconds)
-        tpot = _protected_tpot(demand, plan)
-        is_remote = plan.prefill is not None
+        decode = placement.decode
+        prefill = placement.prefill_estimate
+        # Other prompts may overtake this one only while that leaves time for all that follows its prefill.
+        prefill_budget = MAX_SLO_RATIO * request.ttft_budget - (placement.ttft - prefill.latency)
+        self.plan = placement
+        self.choices = request.choices  # These have not ended yet.
         self.hints = SchedulingHints(
-            ttft, tpot, way.turn, ticket, way.cached_tokens, remote_prefill=is_remote, tenant=demand.tenant
+            ttft=prefill_budget,
+            tpot=_enforced_tpot(request, placement),
+            sort_delay=prefill.sort_delay,
+            reservation_id=reservation_id,
+            cached_tokens=prefill.num_cached_tokens,
+            remote_prefill=placement.prefill is not None,
+            tenant=request.tenant,
         )
-        self.choices = demand.choices
         self._admission = admission
-        self._tenant = demand.tenant
-        self._context = demand.choices * demand.tokens
+        self._tenant = request.tenant
+        self._num_context_tokens = request.choices * request.tokens
         self._is_queued = True
-        # Its share of a node's time: the prompt, and a seat for as long as it answers.
-        seconds = way.work + demand.choices * demand.answer_tokens * plan.tpot / plan.decode.capacity.max_num_seqs
-        plan.decode.ledger.book(self.choices, self._context, tpot)
-        plan.decode.ledger.await_starts(self.choices, now + plan.ttft)
-        way.node.ledger.enqueue(QueuedPrefill(demand.priority, now + way.turn, now + ttft, way.work, ticket))
-        self._seconds_per_choice = seconds / self.choices
-        admission.count(demand.tenant, sequences=self.choices, seconds=seconds, prompt_seconds=way.work)
-        for node in (plan.decode, way.node):
-            node.adapters.expect(demand.adapter, now)
-        self._keys = demand.keys(plan.decode) if demand.uses_caches else ()
-        self._expecting = {plan.decode.cache: now + plan.ttft} | {way.node.cache: now + way.seconds}
-        for cache, due in self._expecting.items():
+
+        decode.ledger.add_sequences(request.choices, self._num_context_tokens, self.hints.tpot)
+        decode.ledger.add_unstarted(request.choices, first_token_at=now + placement.ttft)
+        entry = QueuedPrefill(
+            priority=request.priority,
+            sort_time=now + prefill.sort_delay,
+            deadline=now + prefill_budget,
+            seconds=prefill.compute_seconds,
+            reservation_id=reservation_id,
+        )
+        prefill.node.ledger.enqueue(entry)
+
+        # The tenant is charged for the prefill, and for each choice's slot in the batch while it decodes.
+        slot_seconds = request.choices * request.answer_tokens * placement.tpot
+        node_seconds = prefill.compute_seconds + slot_seconds / decode.capacity.max_num_seqs
+        self._node_seconds_per_choice = node_seconds / request.choices
+        admission.add_usage(
+            request.tenant,
+            num_sequences=request.choices,
+            node_seconds=node_seconds,
+            prefill_seconds=prefill.compute_seconds,
+        )
+
+        decode.adapters.expect(request.adapter, now)
+        prefill.node.adapters.expect(request.adapter, now)
+        self._keys = request.keys(decode) if request.uses_caches else ()
+        self._blocks_due = {decode.cache: now + placement.ttft}
+        # In an aggregated placement, this replaces the decode node's entry.
+        self._blocks_due[prefill.node.cache] = now + prefill.latency
+        for cache, due in self._blocks_due.items():
             cache.expect(self._keys, due)
 
-    def add_tokens(self, count: int) -> None:
+    def add_tokens(self, num_tokens: int) -> None:
+        """Counts output tokens. The first one shows that the prefill is over."""
         self._leave_queue()
-        self._context += count
-        self.plan.decode.ledger.grow(count)
+        self._num_context_tokens += num_tokens
+        self.plan.decode.ledger.add_context(num_tokens)
 
-    def end_choices(self, count: int) -> None:
-        if self._is_queued:  # it was given up, so its blocks will not come
-            for cache, due in self._expecting.items():
+    def end_choices(self, num_ended: int) -> None:
+        """Releases the load of choices that have finished or were aborted."""
+        if self._is_queued:
+            # The request was aborted before its first token, so its blocks will not be cached.
+            for cache, due in self._blocks_due.items():
                 cache.retract(self._keys, due)
         self._leave_queue()
-        context = self._context * count // max(self.choices, 1)
-        self.choices -= count
-        self._context -= context
-        self.plan.decode.ledger.book(-count, -context, self.hints.tpot)
-        self._admission.count(self._tenant, sequences=-count, seconds=-count * self._seconds_per_choice)
+        num_tokens = self._num_context_tokens * num_ended // max(self.choices, 1)
+        self.choices -= num_ended
+        self._num_context_tokens -= num_tokens
+        self.plan.decode.ledger.add_sequences(-num_ended, -num_tokens, self.hints.tpot)
+        node_seconds = num_ended * self._node_seconds_per_choice
+        self._admission.add_usage(self._tenant, num_sequences=-num_ended, node_seconds=-node_seconds)
 
     def _leave_queue(self) -> None:
-        if self._is_queued:
-            self._is_queued = False
-            self.plan.decode.ledger.await_starts(-self.choices)
-            self.plan.computing.node.ledger.dequeue(self.hints.reservation_id)
-            self._admission.count(self._tenant, prompt_seconds=-self.plan.computing.work)
+        if not self._is_queued:
+            return
+        self._is_queued = False
+        prefill = self.plan.prefill_estimate
+        self.plan.decode.ledger.add_unstarted(-self.choices)
+        prefill.node.ledger.dequeue(self.hints.reservation_id)
+        self._admission.add_usage(self._tenant, prefill_seconds=-prefill.compute_seconds)
 
 
-def _protected_tpot(demand: PlacementRequest, plan: Placement[N]) -> float:
-    """A limit near one step's time would keep all other work off the node, which no single tenant may do."""
-    if (demand.tenant and demand.sets_tpot) or plan.tpot > demand.tpot:
-        return max(demand.tpot, _LEAST_PROTECTED_STEPS * plan.decode.step_seconds(1, demand.tokens, share=0))
-    return demand.tpot
+def _enforced_tpot(request: PlacementRequest, placement: Placement[NodeT]) -> float:
+    """Returns the TPOT SLO that the decode node protects for this request.
+
+    An SLO close to one step's time would keep all other work off the node. So one that a tenant chose, or that will be
+    missed anyway, is loosened to a few steps.
+    """
+    is_set_by_tenant = bool(request.tenant) and request.sets_tpot
+    if not is_set_by_tenant and placement.tpot <= request.tpot:
+        return request.tpot
+    step_alone = placement.decode.decode_step_seconds(1, request.tokens, share=0)
+    return max(request.tpot, _MIN_ENFORCED_TPOT_STEPS * step_alone)

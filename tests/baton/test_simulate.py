@@ -121,41 +121,45 @@ def test_a_bad_row_is_named(read, content, message):
 
 
 def test_a_lone_request_takes_what_the_data_sheet_implies(setup):
-    (outcome,) = simulate(setup, [Arrival(0, 8192, 50)])
+    (result,) = simulate(setup, [Arrival(0, 8192, 50)])
     arithmetic = (2 * 7e9 * 8192 + 2 * 32 * 4096 * 8192**2) / (0.6 * 989e12)
-    assert outcome.ttft == pytest.approx(arithmetic, rel=0.05)
-    assert outcome.predicted_ttft == pytest.approx(outcome.ttft, rel=0.05)
-    assert outcome.tpot == pytest.approx(0.001 + (15e9 + 8192 * 131072) / (0.8 * 3350e9), rel=0.02)
+    assert result.ttft == pytest.approx(arithmetic, rel=0.05)
+    assert result.predicted_ttft == pytest.approx(result.ttft, rel=0.05)
+    assert result.tpot == pytest.approx(0.001 + (15e9 + 8192 * 131072) / (0.8 * 3350e9), rel=0.02)
 
 
 @pytest.mark.parametrize("policy", ["auto", "remote", "local", "threshold", "round-robin"])
-def test_under_any_policy_a_tight_pool_ends_every_request_and_prefixes_are_reused(setup, policy):
-    small = {role: c._replace(capacity=dataclasses.replace(c.capacity, blocks=80)) for role, c in setup.costs.items()}
-    load = [
-        a._replace(segments=(0, 1, i % 7 + 2)) for i, a in enumerate(at_rate(synthetic_load(150, 2000, 300, 0), 30))
-    ]
-    outcomes = simulate(dataclasses.replace(setup, costs=small, slo=Slo(), policy=policy, decode=2), load)
-    assert all(outcome.met_slo for outcome in outcomes)
-    assert statistics.median(outcome.cached_tokens for outcome in outcomes) >= 1024
+def test_under_any_policy_a_small_kv_cache_ends_every_request_and_prefixes_are_reused(setup, policy):
+    small = {
+        role: costs._replace(capacity=dataclasses.replace(costs.capacity, blocks=80))
+        for role, costs in setup.costs.items()
+    }
+    arrivals = at_rate(synthetic_load(150, 2000, 300, seed=0), 30)
+    load = [arrival._replace(segments=(0, 1, index % 7 + 2)) for index, arrival in enumerate(arrivals)]
+    results = simulate(dataclasses.replace(setup, costs=small, slo=Slo(), policy=policy, decode=2), load)
+    assert all(result.met_slo for result in results)
+    assert statistics.median(result.cached_tokens for result in results) >= 1024
 
 
-def test_running_like_steps_as_one_changes_next_to_nothing(setup, monkeypatch):
+def test_merging_identical_decode_steps_changes_next_to_nothing(setup, monkeypatch):
     load = at_rate(synthetic_load(100, 2000, 200, 0), 8)
     batched = simulate(setup, load)
     monkeypatch.setattr(node, "_LONGEST_RUN_SECONDS", 0)
     stepwise = simulate(setup, load)
     for name in ("ttft", "tpot"):
-        fast, slow = (statistics.mean(getattr(outcome, name) for outcome in run) for run in (batched, stepwise))
+        fast = statistics.mean(getattr(result, name) for result in batched)
+        slow = statistics.mean(getattr(result, name) for result in stepwise)
         assert fast == pytest.approx(slow, rel=0.02)
 
 
 def test_past_capacity_the_admitted_still_meet_their_slo(setup):
     load = synthetic_load(200, 8000, 50, 0)
     capacity = find_capacity(setup, load, 6, precision=0.2)
-    outcomes = simulate(setup, at_rate(load, 3 * capacity))
-    admitted = [outcome for outcome in outcomes if outcome.plan != "shed"]
-    assert sum(outcome.met_slo for outcome in admitted) >= 0.9 * len(admitted)
-    assert 3 * sum(outcome.met_slo for outcome in outcomes) / len(outcomes) > 0.8
+    results = simulate(setup, at_rate(load, 3 * capacity))
+    admitted = [result for result in results if result.plan != "shed"]
+    good = [result for result in admitted if result.met_slo]
+    assert len(good) >= 0.9 * len(admitted)
+    assert 3 * len(good) / len(results) > 0.8
 
 
 @pytest.mark.parametrize("guess", [0.01, 30, 5000])
@@ -168,25 +172,17 @@ def test_the_search_brackets_the_capacity_from_any_guess(guess, falling):
 def test_the_pools_that_are_found_serve_the_load_and_fewer_do_not(setup):
     load = at_rate(synthetic_load(100, 8000, 50, 0), 12)
     found = find_pools(setup, load)
-    nodes = found.prefill + found.decode
-    assert (serves(found, load), nodes > 2) == (True, True)
-    assert not any(serves(dataclasses.replace(setup, prefill=n, decode=nodes - 1 - n), load) for n in range(nodes - 1))
+    num_nodes = found.prefill + found.decode
+    assert serves(found, load)
+    assert num_nodes > 2
+    assert not any(
+        serves(dataclasses.replace(setup, prefill=n, decode=num_nodes - 1 - n), load) for n in range(num_nodes - 1)
+    )
 
 
-def test_the_command_answers_and_draws(model, tmp_path):
-    flags = [
-        "--gpu",
-        "H100",
-        "--num-prompts",
-        100,
-        "--slo-ttft-ms",
-        500,
-        "--find",
-        "pools",
-        "--plot",
-        tmp_path / "a.png",
-    ]
-    result = run_baton("simulate", model, *flags)
+def test_the_command_prints_its_result_and_saves_a_plot(model, tmp_path):
+    flags = ["--gpu", "H100", "--num-prompts", 100, "--slo-ttft-ms", 500, "--find", "pools"]
+    result = run_baton("simulate", model, *flags, "--plot", tmp_path / "a.png")
     assert result.stdout.startswith("You need 0 prefill and 1 decode"), result.stderr
     assert "100.0% met the SLO" in result.stdout
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
@@ -202,20 +198,22 @@ def test_the_command_answers_and_draws(model, tmp_path):
         (["--threshold-tokens", 5], "needs --placement threshold"),
     ],
 )
-def test_an_answer_that_would_mislead_is_flagged(model, flags, message):
+def test_a_result_that_would_mislead_is_flagged(model, flags, message):
     result = run_baton("simulate", model, "--gpu", "H100", "--block-size", 128, "--slo-ttft-ms", 3000, *flags)
     assert message in result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("as_lines", [False, True])
-def test_sharegpt_gives_each_conversations_first_answered_message(model, tiny_model, tmp_path, capsys, as_lines):
-    def conversation(*turns):
-        return {"id": "a", "conversations": [{"from": role, "value": text} for role, text in turns]}
+def test_sharegpt_gives_each_conversations_first_message_that_has_a_reply(
+    model, tiny_model, tmp_path, capsys, as_lines
+):
+    def conversation(*messages):
+        return {"id": "a", "conversations": [{"from": role, "value": text} for role, text in messages]}
 
     conversations = [
         conversation(("human", "Où est la gare ?"), ("gpt", "Straight on, then left."), ("human", "Thanks")),
         conversation(),
-        conversation(("human", "Nobody answers")),
+        conversation(("human", "Nobody replies")),
         conversation(("gpt", "continued"), ("human", "Go on"), ("gpt", "The end.")),
     ]
     path = tmp_path / "sharegpt.json"

@@ -1,4 +1,4 @@
-"""A first-come queue that works on 8 requests at once, each for 10 ticks, so it can finish 8 a second."""
+"""Runs the limiter in front of a FIFO queue that works on 8 requests at once, each for 10 ticks (one second)."""
 
 import random
 
@@ -12,27 +12,31 @@ TICK = 0.1
 
 def run(limiter, clients, timeout, seconds, start=0):
     """Returns how many requests finished and how many were refused. A client always sends another."""
-    chance, finished, refused = random.Random(0), 0, 0
-    due = sorted(start + chance.uniform(0, 5) for _ in range(clients))
+    rng = random.Random(0)
+    finished = 0
+    refused = 0
+    due = sorted(start + rng.uniform(0, 5) for _ in range(clients))
     queue = []
     for tick in range(int(seconds / TICK)):
         now = start + tick * TICK
-        arriving = sum(time <= now for time in due)
+        arriving = sum(1 for time in due if time <= now)
         due = [time for time in due if time > now]
         for _ in range(arriving):
             try:
                 queue.append({"arrival": limiter.arrive("", now, now), "ttft": None, "work": 0})
             except RequestError:
                 refused += 1
-                due.append(now + chance.uniform(1, 2))
+                due.append(now + rng.uniform(1, 2))
         for request in queue[:8]:
-            request["ttft"] = request["ttft"] or now - request["arrival"].time + TICK
+            if request["ttft"] is None:
+                request["ttft"] = now - request["arrival"].time + TICK
             request["work"] += 1
         for request in [r for r in queue if r["work"] == 10 or now - r["arrival"].time > timeout]:
             queue.remove(request)
-            finished += request["work"] == 10
+            if request["work"] == 10:
+                finished += 1
             limiter.leave("", request["arrival"], now, delay=request["ttft"], has_hung_up=request["work"] < 10)
-            due.append(now + chance.uniform(0, 1))
+            due.append(now + rng.uniform(0, 1))
     for request in queue:
         limiter.leave("", request["arrival"], now, delay=request["ttft"], has_hung_up=True)
     return finished, refused
@@ -50,7 +54,8 @@ def test_patient_clients_are_not_refused(after_a_storm):
     if after_a_storm:
         run(limiter, clients=1000, timeout=5, seconds=20)
     finished, refused = run(limiter, clients=1000, timeout=1e9, seconds=20, start=23)
-    assert (finished > 150, refused) == (True, 0)
+    assert finished > 150
+    assert refused == 0
 
 
 def test_clients_that_change_their_minds_at_once_cause_no_limit():

@@ -13,12 +13,12 @@ def status_with(adapters):
 
 def test_a_learned_name_takes_the_majoritys_content_and_keeps_it_when_that_is_gone():
     binding = AdapterBinding({})
-    binding.learn([STRAY], has_heard_all=False)
-    binding.learn([STRAY, USUAL, USUAL], has_heard_all=True)
+    binding.learn([STRAY], has_probed_all=False)
+    binding.learn([STRAY, USUAL, USUAL], has_probed_all=True)
     assert binding.served == USUAL
-    binding.learn([], has_heard_all=True)
+    binding.learn([], has_probed_all=True)
     assert binding.served == {}
-    binding.learn([STRAY, STRAY], has_heard_all=True)
+    binding.learn([STRAY, STRAY], has_probed_all=True)
     assert binding.served == USUAL
     assert binding.check(status_with(STRAY)) is None
 
@@ -26,7 +26,7 @@ def test_a_learned_name_takes_the_majoritys_content_and_keeps_it_when_that_is_go
 def test_the_routers_own_files_decide_before_any_node_has_them():
     binding = AdapterBinding(USUAL)
     other = {"chat": "3" * 64}
-    binding.learn([other], has_heard_all=True)
+    binding.learn([other], has_probed_all=True)
     assert binding.served == USUAL | other
     assert binding.check(status_with(STRAY | other)).kind == "adapter"
     assert binding.check(status_with(USUAL | other)) is None

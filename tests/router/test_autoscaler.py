@@ -9,14 +9,12 @@ from baton.simulation.load import at_rate, synthetic_load
 from baton.simulation.search import serves
 from baton.simulation.world import Setup
 from common_engine.support.errors import StartupError
-from router.autoscaler.autoscaler import Autoscaler
+from router.autoscaler.autoscaler import Autoscaler, Stabilizer
 from router.autoscaler.config import PlannerSettings
 from router.autoscaler.deployments import Deployment
-from router.autoscaler.load import LoadHistory
+from router.autoscaler.load import LoadHistory, OfferedLoad
 from router.autoscaler.routers import Reading
 from router.autoscaler.sizing import size_pools
-from router.autoscaler.stabilizer import Stabilizer
-from router.metrics.offered_load import OfferedLoad
 from router.slo import Slo
 
 WIDE = {"prefill": range(1, 100), "decode": range(1, 100)}
@@ -29,18 +27,18 @@ def costs(pytestconfig):
     return costs_by_role(SimulateSettings(model=model, gpu="H100", block_size=128))
 
 
-def offered(rate, prompt=4000, answer=100, cached=0):
-    return OfferedLoad(1, cached, prompt - cached, 1, answer).times(rate)
+def offered(rate, prompt=4000, output=100, cached=0):
+    return OfferedLoad(1, cached, prompt - cached, 1, output).times(rate)
 
 
 def sizes(load, costs, slo=SLO, **bounds):
-    return tuple(need.nodes for need in size_pools(load, costs, slo, WIDE | bounds).values())
+    return tuple(pool.num_nodes for pool in size_pools(load, costs, slo, WIDE | bounds).values())
 
 
-@pytest.mark.parametrize(("rate", "prompt", "answer"), [(30, 4000, 100), (25, 1000, 600)])
-def test_the_sizes_serve_the_load_in_the_simulator_and_half_of_them_do_not(costs, rate, prompt, answer):
-    prefill, decode = sizes(offered(rate, prompt, answer), costs)
-    load = at_rate(synthetic_load(600, prompt, answer, 0), rate)
+@pytest.mark.parametrize(("rate", "prompt", "output"), [(30, 4000, 100), (25, 1000, 600)])
+def test_the_sizes_serve_the_load_in_the_simulator_and_half_of_them_do_not(costs, rate, prompt, output):
+    prefill, decode = sizes(offered(rate, prompt, output), costs)
+    load = at_rate(synthetic_load(600, prompt, output, 0), rate)
     setup = Setup(costs=costs, slo=SLO, prefill=prefill, decode=decode)
     assert serves(setup, load)
     assert not serves(dataclasses.replace(setup, prefill=prefill // 2, decode=max(decode // 2, 1)), load)
@@ -49,7 +47,7 @@ def test_the_sizes_serve_the_load_in_the_simulator_and_half_of_them_do_not(costs
 def test_each_pool_follows_its_own_work_and_limit(costs):
     prefill, decode = sizes(offered(200), costs)
     assert sizes(offered(200, cached=3000), costs) < (prefill / 2, decode)
-    assert sizes(offered(200, answer=400), costs)[1] > 3 * decode
+    assert sizes(offered(200, output=400), costs)[1] > 3 * decode
     assert sizes(offered(200), costs, Slo(1, 0, 0.01))[1] > decode
     assert sizes(offered(30), costs, Slo(0.12, 0, 0.02))[0] > sizes(offered(30), costs)[0]
 
@@ -58,7 +56,8 @@ def test_bounds_hold_and_decode_takes_the_prompts_that_prefill_cannot(costs):
     assert sizes(OfferedLoad(), costs, prefill=range(2, 5)) == (2, 1)
     assert sizes(offered(10_000), costs) == (99, 99)
     assert sizes(offered(200), costs, prefill=range(1))[1] > 20 + sizes(offered(200), costs)[1]
-    assert (sizes(offered(1), costs, prefill=range(9)), sizes(offered(20), costs, prefill=range(9))[0]) == ((0, 1), 3)
+    assert sizes(offered(1), costs, prefill=range(9)) == (0, 1)
+    assert sizes(offered(20), costs, prefill=range(9))[0] == 3
     assert sizes(offered(1), costs, Slo(1e-6, 0, 1e-6))[0] < 9
 
 
@@ -73,7 +72,7 @@ def test_routers_that_come_restart_or_miss_a_reading_do_not_distort_the_load():
     assert history.forecast(0) == pytest.approx(offered(1))
 
 
-def test_a_rising_load_is_met_ahead_by_the_start_up_time():
+def test_a_rising_load_is_forecast_ahead_by_the_start_up_time():
     history = LoadHistory(window=60)
     for now in range(0, 121, 10):
         history.add({"router": offered(50 * now + now**2 / 4)}, now)
@@ -81,25 +80,27 @@ def test_a_rising_load_is_met_ahead_by_the_start_up_time():
 
 
 def test_a_pool_grows_at_once_and_shrinks_only_after_the_delay_or_two_start_ups():
-    damper = Stabilizer(delay=100, startup_seconds=40)
-    assert [damper.size(1, 3, 3, now) for now in (0, 50, 100, 101)] == [3, 3, 3, 1]
-    assert damper.size(2, 1, 1, now=110) == 2
-    damper.note_growth(2, now=110)
-    assert [damper.size(1, 2, 1 + (now > 180), now) for now in (150, 185, 250, 261)] == [2, 2, 2, 1]
-    assert damper.startup_seconds == 75
+    stabilizer = Stabilizer(delay=100, startup_seconds=40)
+    assert [stabilizer.stabilize(1, 3, 3, now) for now in (0, 50, 100, 101)] == [3, 3, 3, 1]
+    assert stabilizer.stabilize(2, 1, 1, now=110) == 2
+    stabilizer.note_scale_up(2, now=110)
+    assert [stabilizer.stabilize(1, 2, 2 if now > 180 else 1, now) for now in (150, 185, 250, 261)] == [2, 2, 2, 1]
+    assert stabilizer.startup_seconds == 75
 
 
 def test_a_slow_pod_is_kept_until_it_has_started_and_rare_readings_still_shrink_a_pool():
-    damper = Stabilizer(delay=10, startup_seconds=5)
-    damper.size(2, 1, 1, now=0)
-    damper.note_growth(2, now=0)
-    assert {damper.size(1, 2, 1 + (now >= 900), now) for now in range(300, 1801, 300)} == {2}
-    assert (damper.startup_seconds, damper.size(1, 2, 2, now=9000)) == (900, 1)
+    stabilizer = Stabilizer(delay=10, startup_seconds=5)
+    stabilizer.stabilize(2, 1, 1, now=0)
+    stabilizer.note_scale_up(2, now=0)
+    assert {stabilizer.stabilize(1, 2, 2 if now >= 900 else 1, now) for now in range(300, 1801, 300)} == {2}
+    assert stabilizer.startup_seconds == 900
+    assert stabilizer.stabilize(1, 2, 2, now=9000) == 1
 
 
-class Pools:
+class FakeDeployments:
     def __init__(self, **replicas):
-        self.replicas, self.events = {f"baton-{role}": count for role, count in replicas.items()}, []
+        self.replicas = {f"baton-{role}": count for role, count in replicas.items()}
+        self.events = []
 
     def read(self, name):
         return Deployment(name, "uid", self.replicas[name])
@@ -111,32 +112,38 @@ class Pools:
         self.events.append((reason, message))
 
 
-def play(costs, pools, rates, **settings):
-    scaler, total = Autoscaler(PlannerSettings(slo_ttft_ms=1000, max_prefill=20, **settings), pools), 0
+def play(costs, deployments, rates, **settings):
+    """Gives an autoscaler one reading every 10 s. A rate of None stands for an outage of all nodes."""
+    autoscaler = Autoscaler(PlannerSettings(slo_ttft_ms=1000, max_prefill=20, **settings), deployments)
+    total = 0
     for index, rate in enumerate(rates):
-        total += 10 * (rate or 0)
-        ready = {role: [costs[role]] * pools.replicas[f"baton-{role}"] * (rate is not None) for role in costs}
-        scaler.act(Reading({"router": offered(total)}, ready), 10 * index)
+        if rate is None:
+            ready = {role: [] for role in costs}
+        else:
+            total += 10 * rate
+            ready = {role: [costs[role]] * deployments.replicas[f"baton-{role}"] for role in costs}
+        autoscaler.reconcile(Reading({"router": offered(total)}, ready), 10 * index)
 
 
 def test_a_noisy_load_at_the_edge_between_two_sizes_does_not_flap(costs):
-    chance, pools = random.Random(0), Pools(prefill=1, decode=1)
+    rng = random.Random(0)
+    deployments = FakeDeployments(prefill=1, decode=1)
     edge = next(rate for rate in range(20, 99) if sizes(offered(rate), costs)[0] > sizes(offered(20), costs)[0])
-    play(costs, pools, [chance.gauss(edge - 0.5, (edge / 10) ** 0.5) for _ in range(360)])
-    assert 1 <= len(pools.events) <= 3, pools.events
+    play(costs, deployments, [rng.gauss(edge - 0.5, (edge / 10) ** 0.5) for _ in range(360)])
+    assert 1 <= len(deployments.events) <= 3, deployments.events
 
 
 def test_an_outage_is_not_taken_for_a_lack_of_requests(costs):
-    pools = Pools(prefill=3, decode=1)
-    play(costs, pools, [20] * 10 + [None] * 100 + [20] * 10)
-    assert pools.events == []
+    deployments = FakeDeployments(prefill=3, decode=1)
+    play(costs, deployments, [20] * 10 + [None] * 100 + [20] * 10)
+    assert deployments.events == []
 
 
-def test_a_dry_run_changes_nothing_and_says_each_step_once(costs):
-    pools = Pools(prefill=1, decode=9)
-    play(costs, pools, [20] * 20, dry_run=True)
-    assert pools.replicas == {"baton-prefill": 1, "baton-decode": 9}
-    assert [message for _, message in pools.events] == [
+def test_a_dry_run_changes_nothing_and_reports_each_change_once(costs):
+    deployments = FakeDeployments(prefill=1, decode=9)
+    play(costs, deployments, [20] * 20, dry_run=True)
+    assert deployments.replicas == {"baton-prefill": 1, "baton-decode": 9}
+    assert [message for _, message in deployments.events] == [
         "Would scale baton-decode from 9 to 4: its bounds are 1 to 4.",
         "Would scale baton-prefill from 1 to 3: 20 prompts a second, of 103 ms each, need 3.",
     ]
@@ -148,8 +155,8 @@ def test_crossed_bounds_are_refused():
 
 
 def test_an_outage_does_not_count_as_start_up_time():
-    damper = Stabilizer(delay=10, startup_seconds=5)
-    damper.note_growth(2, now=0)
-    damper.forget()
-    damper.size(2, 2, 2, now=1000)
-    assert damper.startup_seconds == 5
+    stabilizer = Stabilizer(delay=10, startup_seconds=5)
+    stabilizer.note_scale_up(2, now=0)
+    stabilizer.reset()
+    stabilizer.stabilize(2, 2, 2, now=1000)
+    assert stabilizer.startup_seconds == 5

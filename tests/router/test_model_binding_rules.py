@@ -45,9 +45,9 @@ def previous_release(status):
     return pb.NodeStatus(model=status.model, tokenizer_digest=status.tokenizer_digest, fingerprint=status.fingerprint)
 
 
-def kind(binding, status):
+def exclusion_kind(binding, status):
     exclusion = binding.check(status)
-    return exclusion and exclusion.kind
+    return exclusion.kind if exclusion else None
 
 
 def change_weights(folder):
@@ -62,15 +62,15 @@ def test_weights_that_replace_the_routers_in_the_same_folder_are_excluded(folder
     before = status_of(folder)
     change_weights(folder)
     after = status_of(folder)
-    assert [kind(binding, each) for each in (after, previous_release(after))] == ["weights", "weights"]
-    assert [kind(binding, each) for each in (before, previous_release(before))] == [None, None]
+    assert [exclusion_kind(binding, each) for each in (after, previous_release(after))] == ["weights", "weights"]
+    assert [exclusion_kind(binding, each) for each in (before, previous_release(before))] == [None, None]
 
 
-def test_until_the_weights_are_hashed_only_a_node_with_the_very_same_files_is_believed(folder, tiny_model):
+def test_until_the_weights_are_hashed_only_a_node_with_the_very_same_files_is_accepted(folder, tiny_model):
     binding = bind(folder)
     random = status_of(folder, fingerprint={"weights": random_weights_digest("cpu")})
-    assert [kind(binding, each) for each in (status_of(tiny_model), random)] == ["unverified", "unverified"]
-    assert [kind(binding, each) for each in (status_of(folder), status_of(tiny_model))] == [None, None]
+    assert [exclusion_kind(binding, each) for each in (status_of(tiny_model), random)] == ["unverified", "unverified"]
+    assert [exclusion_kind(binding, each) for each in (status_of(folder), status_of(tiny_model))] == [None, None]
     assert "--load-format dummy" in binding.check(random).reason
 
 
@@ -78,7 +78,7 @@ def test_a_folder_that_changes_before_it_is_hashed_binds_no_weights(folder):
     binding = bind(folder)
     change_weights(folder)
     binding.find_weights_digest()
-    assert kind(binding, status_of(folder)) == "weights"
+    assert exclusion_kind(binding, status_of(folder)) == "weights"
 
 
 def test_another_config_or_tokenizer_is_excluded_and_another_precision_is_not(folder, tiny_model):
@@ -86,10 +86,10 @@ def test_another_config_or_tokenizer_is_excluded_and_another_precision_is_not(fo
     binding.find_weights_digest()
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"dtype": "float32", "transformers_version": "4"}))
-    assert kind(binding, status_of(folder)) is None
+    assert exclusion_kind(binding, status_of(folder)) is None
     (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
-    assert kind(binding, status_of(folder)) == "config"
-    assert kind(binding, status_of(tiny_model, tokenizer_digest="other")) == "tokenizer"
+    assert exclusion_kind(binding, status_of(folder)) == "config"
+    assert exclusion_kind(binding, status_of(tiny_model, tokenizer_digest="other")) == "tokenizer"
 
 
 def test_a_router_without_the_weights_needs_their_digest_or_the_dummy_format(folder):
@@ -100,9 +100,11 @@ def test_a_router_without_the_weights_needs_their_digest_or_the_dummy_format(fol
         with pytest.raises(StartupError, match="--weights-digest"):
             bind(folder, **wrong)
     named = bind(folder, weights_digest=real.fingerprint["weights"])
-    assert (kind(named, real), kind(named, random)) == (None, "weights")
+    assert exclusion_kind(named, real) is None
+    assert exclusion_kind(named, random) == "weights"
     dummy = bind(folder, load_format="dummy")
-    assert (kind(dummy, real), kind(dummy, random)) == ("weights", None)
+    assert exclusion_kind(dummy, real) == "weights"
+    assert exclusion_kind(dummy, random) is None
 
 
 def test_a_node_that_names_no_commit_is_checked_against_the_hubs_checksums(folder, monkeypatch):
@@ -114,6 +116,7 @@ def test_a_node_that_names_no_commit_is_checked_against_the_hubs_checksums(folde
     monkeypatch.setattr(hub, "list_checksums", lambda model, commit: {"model.safetensors": checksum})
     settings = RouterSettings(model="open/tiny")
     binding = ModelBinding(settings, Checkpoint(settings, folder, COMMIT))
-    assert kind(binding, wrong) == "unverified"
+    assert exclusion_kind(binding, wrong) == "unverified"
     binding.find_weights_digest()
-    assert (kind(binding, right), kind(binding, wrong)) == (None, "weights")
+    assert exclusion_kind(binding, right) is None
+    assert exclusion_kind(binding, wrong) == "weights"

@@ -1,4 +1,4 @@
-"""A node's log of its cache, and the router's picture of it."""
+"""The router's prefix index follows a node's log of KV cache events."""
 
 import hashlib
 
@@ -19,8 +19,9 @@ def sync(cache, log, now=0):
     return update
 
 
-def test_the_picture_follows_events_and_tiers():
-    log, cache = CacheLog(), PrefixIndex()
+def test_the_index_follows_events_and_tiers():
+    log = CacheLog()
+    cache = PrefixIndex()
     for key in KEYS[:6]:
         log.note(key, Tier.POOL, True)
     sync(cache, log)
@@ -28,24 +29,29 @@ def test_the_picture_follows_events_and_tiers():
     log.note(KEYS[4], Tier.POOL, False)
     log.note(KEYS[4], Tier.SWAP, True)
     assert len(sync(cache, log).keys) == 3
-    assert (cache.num_hit_blocks(CHAIN), cache.num_hit_blocks(CHAIN, Tier.POOL)) == (5, 4)
+    assert cache.num_hit_blocks(CHAIN) == 5
+    assert cache.num_hit_blocks(CHAIN, Tier.POOL) == 4
 
 
-def test_a_lost_update_is_made_good_and_a_long_gap_brings_a_snapshot():
-    log, cache = CacheLog(events_kept=4), PrefixIndex()
+def test_a_lost_update_is_sent_again_and_a_long_gap_brings_a_snapshot():
+    log = CacheLog(events_kept=4)
+    cache = PrefixIndex()
     for key in KEYS:
         log.note(key, Tier.POOL, True)
     assert sync(cache, log).is_snapshot
     log.note(KEYS[9], Tier.POOL, False)
-    log.write_update(pb.CacheUpdate(), cache.last_event)  # this one never arrives
-    assert (sync(cache, log).is_snapshot, cache.num_hit_blocks(CHAIN)) == (False, 9)
+    log.write_update(pb.CacheUpdate(), cache.last_event)  # This update never arrives.
+    assert not sync(cache, log).is_snapshot
+    assert cache.num_hit_blocks(CHAIN) == 9
     for key in KEYS[2:]:
         log.note(key, Tier.POOL, False)
-    assert (sync(cache, log).is_snapshot, cache.num_hit_blocks(CHAIN)) == (True, 2)
+    assert sync(cache, log).is_snapshot
+    assert cache.num_hit_blocks(CHAIN) == 2
 
 
-def test_what_is_expected_is_forgotten_if_it_is_never_reported():
-    log, cache = CacheLog(), PrefixIndex()
+def test_expected_blocks_are_forgotten_if_they_are_never_reported():
+    log = CacheLog()
+    cache = PrefixIndex()
     cache.expect(CHAIN[:3], due=0)
     sync(cache, log, now=1)
     assert cache.num_hit_blocks(CHAIN) == 3
