@@ -14,7 +14,7 @@ from common_engine.node.daemon_thread import in_daemon_thread
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.fingerprint import differences
 from common_engine.protocol.membership import ClusterToken, Directory, Member, keep_asking
-from common_engine.protocol.request import Limits
+from common_engine.protocol.request import Limits, Task
 from common_engine.support.errors import RequestError
 from router.clock import RunningClock
 from router.cluster.adapter_binding import AdapterBinding, read_own_adapters
@@ -38,14 +38,15 @@ _LOST_NODE_TTL_SECONDS = 600.0
 class ClusterSnapshot:
     """The nodes, grouped by what they can do now. It is rebuilt whenever a node comes, goes or changes its state.
 
+    A decode node is one that reports the task `generate`, and a prefill node one that reports `prefill`.
     A node that is excluded for running another model appears only in `answering` and `foreign_decode_nodes`.
     """
 
     def __init__(self, nodes: Iterable[RemoteNode]) -> None:
         self.answering = sorted((node for node in nodes if node.is_reachable), key=lambda node: node.member.id)
         self.draining = [node for node in self.answering if node.draining and not node.exclusion]
-        self.prefillers = [node for node in self.answering if node.ready and node.member.role == "prefill"]
-        generating = [node for node in self.answering if node.member.role == "decode"]
+        self.prefillers = [node for node in self.answering if node.ready and Task.PREFILL in node.limits.tasks]
+        generating = [node for node in self.answering if Task.GENERATE in node.limits.tasks]
         self.ready_decode_nodes = [node for node in generating if node.ready]
         # During a change of model, the old model's last nodes go on serving until their routers have left.
         still_serving = [node for node in generating if node in self.draining and node.status.serves_while_draining]
@@ -249,7 +250,7 @@ def _describe_mismatch(node: RemoteNode, reference: RemoteNode) -> str | None:
     """Says how two nodes differ and what follows from it, or returns None if they match."""
     if node.transfer_group != reference.transfer_group:
         settings = differences(node.transfer_settings, reference.transfer_settings)
-        if node.member.role == "prefill":
+        if Task.GENERATE not in node.limits.tasks:
             return f"{settings}, and cannot prefill for it"
         return f"{settings}, so the two exchange no KV, and their outputs may differ"
     if settings := differences(node.numerics, reference.numerics):

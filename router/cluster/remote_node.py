@@ -114,6 +114,7 @@ class RemoteNode(NodeView):
         return {
             "id": self.member.id,
             "role": self.member.role,
+            "tasks": sorted(task.value for task in self.limits.tasks),
             "state": self.state,
             "address": self.member.address,
             "commit": status.commit or None,
@@ -184,7 +185,8 @@ class RemoteNode(NodeView):
     def _availability(self) -> tuple[object, ...]:
         """Returns everything that decides the node's groups in a `ClusterSnapshot`."""
         status = self.status
-        return self.is_reachable, self.state, status.state, status.in_use, status.serves_while_draining
+        tasks = self.limits.tasks
+        return self.is_reachable, self.state, status.state, tasks, status.in_use, status.serves_while_draining
 
     def _apply_status(self, status: pb.NodeStatus) -> None:
         self.cache.apply(status.cache, time.monotonic())
