@@ -224,6 +224,7 @@ class RemoteNode(NodeView):
         self.model_identity = digest_of([self.fingerprint.get(part) for part in _MODEL_PARTS])
         self.step_time = self.reported_step_time
         self.cache.is_disabled = status.caching_is_off
+        self.cache.set_window_groups(status.window_groups, status.block_size)
 
     async def _on_link_broken(self, reason: str) -> None:
         if not self._clock.stalled_recently:

@@ -144,7 +144,7 @@ def test_under_any_policy_a_small_kv_cache_ends_every_request_and_prefixes_are_r
 def test_merging_identical_decode_steps_changes_next_to_nothing(setup, monkeypatch):
     load = at_rate(synthetic_load(100, 2000, 200, 0), 8)
     batched = simulate(setup, load)
-    monkeypatch.setattr(node, "_LONGEST_RUN_SECONDS", 0)
+    monkeypatch.setattr(node, "_MAX_RUN_SECONDS", 0)
     stepwise = simulate(setup, load)
     for name in ("ttft", "tpot"):
         fast = statistics.mean(getattr(result, name) for result in batched)
