@@ -1,6 +1,6 @@
-"""The pool's bytes, as connectors, swap and the store reach them.
+"""Access to the bytes of the KV cache, for KV connectors, swap and the store.
 
-They touch only blocks that no step in flight writes, so they never wait for a step.
+Those touch only blocks that no step in flight writes, so nothing here waits for a step.
 """
 
 import contextlib
@@ -13,16 +13,18 @@ from typing import Protocol, TypeVar
 from common_engine.kv_cache.shard import KVShard
 
 T = TypeVar("T")
-# A copy of this size is near full speed, and holds up an event loop for under a millisecond on a GPU.
+# Blocks are copied in batches of this size. That is near full speed, and on a GPU it holds up an event loop for
+# less than a millisecond.
 BATCH_BYTES = 16 << 20
 
 
 def batch_size(block_bytes: int) -> int:
+    """Returns the number of blocks in one batch."""
     return max(1, BATCH_BYTES // block_bytes)
 
 
 def in_batches(items: Sequence[T], block_bytes: int) -> Iterator[Sequence[T]]:
-    """One item stands for each block."""
+    """Cuts a sequence that has one item for each block into batches."""
     size = batch_size(block_bytes)
     return (items[start : start + size] for start in range(0, len(items), size))
 
@@ -37,51 +39,60 @@ class WritableBlocks(Protocol):
 
 
 class BlockMemory(Protocol):
-    """Whole blocks, however they are spread over workers. Any thread may use it, for one batch at a time."""
+    """Reads and writes whole blocks, however they are sharded. Any thread may call it, with at most one batch."""
 
     @property
     def block_bytes(self) -> int: ...
 
     def read(self, blocks: Sequence[int]) -> list[memoryview]:
-        """These may be the blocks themselves, and so are good only until the blocks are next written."""
+        """The views may point into the KV cache itself, so they are valid only until the blocks are next written."""
 
     def write(self, blocks: Sequence[int], payloads: Sequence[memoryview]) -> None: ...
 
 
 class KVCacheBuffer(ABC):
-    """One process's shard of every block."""
+    """The memory in which one process holds its shard of every block. With a single worker, it is a `BlockMemory`."""
 
     def __init__(self, shard: KVShard, page_bytes: int, address: int, size: int, gpu: int | None) -> None:
-        self.shard, self.page_bytes, self.block_bytes = shard, page_bytes, shard.pages * page_bytes
-        self.address, self.size, self.gpu = address, size, gpu
+        """`address`, `size` and `gpu` say where the memory is, so that NIXL can register it. Host memory has no GPU."""
+        self.shard = shard
+        self.page_bytes = page_bytes
+        self.block_bytes = shard.pages * page_bytes
+        self.address = address
+        self.size = size
+        self.gpu = gpu
 
     @abstractmethod
     def pieces(self, blocks: Sequence[int], part: KVShard) -> list[memoryview]:
-        """The bytes of `part`, block after block. The whole shard comes as one piece for each block."""
+        """Returns the bytes of `part` of these blocks, as one view for each range of `KVShard.extents`.
+
+        If `part` is the whole shard, that is one view for each block.
+        """
 
     @abstractmethod
     def filling(self, blocks: Sequence[int], part: KVShard) -> AbstractContextManager[list[memoryview]]:
-        """The same pieces, to be written. They are in the pool once the context has ended without an error."""
+        """Yields writable views of the same ranges. They are in the KV cache once the context exits without error."""
 
     def read(self, blocks: Sequence[int]) -> list[memoryview]:
         return self.pieces(blocks, self.shard)
 
     def write(self, blocks: Sequence[int], payloads: Sequence[memoryview]) -> None:
-        with self.filling(blocks, self.shard) as pieces:
-            for piece, payload in zip(pieces, payloads, strict=True):
-                piece[:] = payload
+        with self.filling(blocks, self.shard) as views:
+            for view, payload in zip(views, payloads, strict=True):
+                view[:] = payload
 
 
 class HostKVCacheBuffer(KVCacheBuffer):
-    """Its pieces are the pool itself, so nothing is copied."""
+    """A KV cache in host memory. Its views point into the cache itself, so nothing is copied."""
 
     def __init__(self, data: memoryview, shard: KVShard, page_bytes: int) -> None:
-        super().__init__(shard, page_bytes, ctypes.addressof(ctypes.c_char.from_buffer(data)), len(data), None)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(data))
+        super().__init__(shard, page_bytes, address, size=len(data), gpu=None)
         self._data = data
 
     def pieces(self, blocks: Sequence[int], part: KVShard) -> list[memoryview]:
-        size = self.page_bytes
-        return [self._data[pages.start * size : pages.stop * size] for pages in self.shard.extents(blocks, part)]
+        extents = self.shard.extents(blocks, part)
+        return [self._data[extent.start * self.page_bytes : extent.stop * self.page_bytes] for extent in extents]
 
     def filling(self, blocks: Sequence[int], part: KVShard) -> AbstractContextManager[list[memoryview]]:
         return contextlib.nullcontext(self.pieces(blocks, part))

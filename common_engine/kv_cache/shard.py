@@ -1,11 +1,15 @@
-"""The part of every block that one worker holds."""
+"""The part of every KV block that one worker holds under tensor and pipeline parallelism."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 
 class KVShard(NamedTuple):
-    """Some KV heads in some layers. It lies as a block does: by head, then by layer, with a page for each pair."""
+    """A range of KV heads in a range of layers.
+
+    A shard is laid out like a whole block: by head, then by layer, with one page for each pair. Tickets and the TCP
+    connector send the four fields in this order, so the order must not change.
+    """
 
     first_head: int
     heads: int
@@ -17,17 +21,32 @@ class KVShard(NamedTuple):
         return self.heads * self.layers
 
     def overlap(self, other: "KVShard") -> "KVShard | None":
-        head, layer = max(self.first_head, other.first_head), max(self.first_layer, other.first_layer)
-        heads = min(self.first_head + self.heads, other.first_head + other.heads) - head
-        layers = min(self.first_layer + self.layers, other.first_layer + other.layers) - layer
-        return KVShard(head, heads, layer, layers) if heads > 0 and layers > 0 else None
+        """Returns the heads and layers that both shards hold, or None if there are none."""
+        first_head = max(self.first_head, other.first_head)
+        end_head = min(self.first_head + self.heads, other.first_head + other.heads)
+        first_layer = max(self.first_layer, other.first_layer)
+        end_layer = min(self.first_layer + self.layers, other.first_layer + other.layers)
+        if first_head >= end_head or first_layer >= end_layer:
+            return None
+        return KVShard(first_head, end_head - first_head, first_layer, end_layer - first_layer)
 
     def extents(self, blocks: Sequence[int], part: "KVShard", *, by_head: bool = False) -> list[range]:
-        """The pages in which `part` of these blocks lies, in a pool of such shards.
+        """Returns the ranges of pages that hold `part` of these blocks, in a KV cache that stores this shard.
 
-        They are equally long: one for each block if it can be, and otherwise one for each head.
+        The ranges are equally long. There is one for each block if `part` has all of this shard's layers, which makes
+        it contiguous. Otherwise, or with `by_head`, there is one for each head of each block.
         """
-        start = (part.first_head - self.first_head) * self.layers + part.first_layer - self.first_layer
-        count, length = (1, part.pages) if part.layers == self.layers and not by_head else (part.heads, part.layers)
-        starts = (block * self.pages + start + head * self.layers for block in blocks for head in range(count))
-        return [range(first, first + length) for first in starts]
+        if part.layers == self.layers and not by_head:
+            extents_per_block = 1
+            extent_pages = part.pages
+        else:
+            extents_per_block = part.heads
+            extent_pages = part.layers
+        pages_per_block = self.pages
+        offset_in_block = (part.first_head - self.first_head) * self.layers + part.first_layer - self.first_layer
+        extents = []
+        for block in blocks:
+            for head in range(extents_per_block):
+                start = block * pages_per_block + offset_in_block + head * self.layers
+                extents.append(range(start, start + extent_pages))
+        return extents

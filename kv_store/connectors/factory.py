@@ -1,32 +1,37 @@
-"""Makes the connector that the settings name."""
+"""Creates the KV connector that `--connector` names."""
 
 from functools import partial
 
 from common_engine.config import NodeSettings
 from common_engine.support.network import reachable_host
 from kv_store.connectors.interface import Connector
+from kv_store.connectors.multiproc import MultiprocConnector
 from kv_store.connectors.nixl import NixlConnector
 from kv_store.connectors.nixl_agent import nixl_package
 from kv_store.connectors.store import StoreConnector
 from kv_store.connectors.tcp import TcpConnector
-from kv_store.connectors.workers import WorkersConnector
 from kv_store.locations import is_redis
 from kv_store.stores.client import StoreClient
 
 
 def make_connector(settings: NodeSettings, store: StoreClient | None) -> Connector:
     if settings.connector == "store":
-        assert store and settings.store  # noqa: PT018
-        return StoreConnector(store, "redis" if is_redis(settings.store) else "folder")
+        assert store is not None
+        assert settings.store is not None
+        return StoreConnector(store, transport="redis" if is_redis(settings.store) else "folder")
     if settings.connector == "nixl":
-        nixl_package()  # its lack should not wait for the model to load
+        # If NIXL is not installed, say so now rather than after the model has loaded.
+        nixl_package()
     if settings.workers == 1:
-        return _pool_to_pool(settings, 0)
-    return WorkersConnector(settings.connector, partial(_pool_to_pool, settings))
+        return _make_direct_connector(settings, rank=0)
+    return MultiprocConnector(settings.connector, partial(_make_direct_connector, settings))
 
 
-def _pool_to_pool(settings: NodeSettings, rank: int) -> Connector:
+def _make_direct_connector(settings: NodeSettings, rank: int) -> Connector:
+    """Creates a connector that moves one worker's shard straight between two KV caches."""
     if settings.connector == "nixl":
         return NixlConnector(settings.host)
-    port = settings.kv_port and settings.kv_port + rank
-    return TcpConnector(settings.host, port, settings.advertise_host or reachable_host(settings.host))
+    # Port 0 lets the system choose a port for each worker.
+    port = settings.kv_port + rank if settings.kv_port else 0
+    advertised_host = settings.advertise_host or reachable_host(settings.host)
+    return TcpConnector(settings.host, port, advertised_host)

@@ -1,4 +1,9 @@
-"""How blocks get from one node's pool to another's. The reader always pulls: nobody writes into another's pool."""
+"""The interface of a KV connector, which moves blocks from a KV producer's cache to a KV consumer's.
+
+The producer opens a `Lease` and offers blocks through it. Each offer yields a ticket, which reaches the consumer over
+gRPC and tells its connector where the blocks are. The consumer then reads them through a `Pull`. Transfers are always
+pulled, so no node ever writes into another node's KV cache.
+"""
 
 import asyncio
 from contextlib import AbstractContextManager
@@ -11,40 +16,46 @@ STALL_SECONDS = 5.0
 
 
 class TransferError(Exception):
-    """Blocks did not arrive. Remote KV is only a cache, so the caller computes them."""
+    """Blocks did not arrive. Remote KV is only a cache, so the caller recomputes them."""
 
 
 class AbandonedTransfer(NamedTuple):
-    """A transfer that was given up, but may still write to its blocks until `ended`."""
+    """A transfer that was given up but could not be cancelled. It may write to `blocks` until `ended` is done."""
 
     blocks: list[int]
     ended: asyncio.Future[None]
 
 
 class Lease(Protocol):
+    """The producer's side of one KV transfer."""
+
     async def offer(self, blocks: list[int], keys: list[bytes]) -> bytes:
-        """Lets a reader at these blocks, which extend the last offer. Returns the ticket that leads to them."""
+        """Makes these blocks readable, and returns their ticket. Each offer starts with the blocks of the last one."""
 
 
 class Pull(Protocol):
-    @property
-    def unsettled(self) -> AbandonedTransfer | None: ...
+    """The consumer's side of one KV transfer."""
 
-    async def read(self, ticket: bytes, first: int, into: list[int]) -> None:
-        """Copies the offered blocks from number `first` on. Afterwards, only what is `unsettled` may be written."""
+    @property
+    def abandoned(self) -> AbandonedTransfer | None:
+        """After a read has failed or been cancelled, this names the only blocks that it may still write to."""
+
+    async def read(self, ticket: bytes, start: int, local_blocks: list[int]) -> None:
+        """Copies the offered blocks, from the one at index `start` on, into `local_blocks`."""
 
 
 class Connector(Protocol):
     @property
     def transport(self) -> str:
-        """What the bytes really travel over."""
+        """What the bytes really travel over, as `/cluster` shows it."""
 
-    async def start(self, memory: BlockMemory) -> None: ...
+    async def start(self, memory: BlockMemory) -> None:
+        """Attaches the connector to the node's KV cache, before any lease or pull."""
 
     def lease(self) -> AbstractContextManager[Lease]:
-        """The caller keeps the offered blocks pinned until the context ends."""
+        """The caller must keep the offered blocks pinned until the context exits."""
 
     def pull(self) -> AbstractContextManager[Pull]:
-        """The reads of one lease."""
+        """One pull makes all the reads of one lease."""
 
     async def close(self) -> None: ...

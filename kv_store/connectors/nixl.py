@@ -1,8 +1,15 @@
-"""Moves blocks with NIXL, as one-sided reads of the source's pool: by RDMA, shared memory or TCP, as UCX chooses."""
+"""The NIXL connector. The consumer reads the producer's KV cache one-sidedly, over RDMA, shared memory or TCP.
+
+UCX, the library under NIXL, chooses among those.
+"""
 
 import asyncio
 import base64
+import ctypes
+import logging
 import os
+import re
+import tempfile
 from contextlib import AbstractContextManager, nullcontext
 
 from common_engine.kv_cache.memory import BlockMemory, KVCacheBuffer
@@ -10,86 +17,126 @@ from common_engine.kv_cache.shard import KVShard
 from common_engine.support.errors import StartupError, first_line
 from common_engine.support.network import is_loopback
 from kv_store.connectors.interface import STALL_SECONDS, AbandonedTransfer, TransferError
-from kv_store.connectors.nixl_agent import NixlAgent, Region
-from kv_store.connectors.tickets import Source, read_ticket, write_ticket
-from kv_store.connectors.ucx_log import UcxLog
+from kv_store.connectors.nixl_agent import MemoryRegion, NixlAgent
+from kv_store.connectors.tickets import RemoteShard, decode_ticket, encode_ticket
 
-# NIXL reports no progress within a transfer, so each is small enough to end well inside the stall time.
-_TRANSFER_BYTES = 64 << 20
+log = logging.getLogger("baton.nixl")
 
-
-class _NixlLease:
-    def __init__(self, region: Region, shard: KVShard) -> None:
-        self._shard = shard
-        self._region = region._asdict() | {"metadata": base64.b64encode(region.metadata).decode()}
-
-    async def offer(self, blocks: list[int], keys: list[bytes]) -> bytes:
-        return write_ticket(self._shard, region=self._region, blocks=blocks)
-
-
-class _NixlPull:
-    def __init__(self, agent: NixlAgent, pool: KVCacheBuffer) -> None:
-        self.unsettled: AbandonedTransfer | None = None
-        self._agent, self._shard = agent, pool.shard
-        self._batch = max(1, _TRANSFER_BYTES // pool.block_bytes)
-
-    async def read(self, ticket: bytes, first: int, into: list[int]) -> None:
-        for source in read_ticket(ticket, self._shard):
-            if len(theirs := source.fields["blocks"][first : first + len(into)]) < len(into):
-                raise TransferError("the source did not offer the blocks")
-            for start in range(0, len(into), self._batch):
-                await self._transfer(source, theirs[start : start + self._batch], into[start : start + self._batch])
-
-    async def _transfer(self, source: Source, theirs: list[int], ours: list[int]) -> None:
-        fields, part = source.fields["region"], source.part
-        region = Region(**fields | {"metadata": base64.b64decode(fields["metadata"])})
-        # NIXL pairs the two lists off, so both must be cut alike.
-        by_head = source.shard.layers != self._shard.layers
-        extents = source.shard.extents(theirs, part, by_head=by_head), self._shard.extents(ours, part, by_head=by_head)
-        ended = asyncio.wrap_future(self._agent.read(region, *extents))
-        ended.add_done_callback(lambda _: ended.exception())  # it may fail when nobody waits any more
-        try:
-            await asyncio.wait([ended], timeout=STALL_SECONDS)
-        finally:
-            # NIXL cannot cancel: a source that thaws still sends what it was asked for.
-            self.unsettled = None if ended.done() else AbandonedTransfer(ours, ended)
-        if self.unsettled:
-            raise TransferError("the transfer stalled")
-        ended.result()
+# NIXL reports no progress within a transfer, so each one is kept small enough to end well within STALL_SECONDS.
+_MAX_TRANSFER_BYTES = 64 << 20
+# This matches the row for the largest messages in one of UCX's protocol tables: `| 0..inf | zero-copy | cma/memory |`.
+_LARGEST_MESSAGES_ROW = re.compile(r"\|\s*\S+\.\.inf\s*\|[^|]*\|\s*(?P<transport>[^|]*?)\s*\|")
 
 
 class NixlConnector:
-    _agent: NixlAgent
+    _kv_cache: KVCacheBuffer
 
     def __init__(self, host: str) -> None:
         if is_loopback(host):
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
-        os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")  # its errors reach the log as exceptions
-        self._log = UcxLog()
-        self._pool: KVCacheBuffer | None = None
+        # NIXL's errors also arrive as exceptions, and are logged from there.
+        os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")
+        self._ucx_log = _UcxLog()
+        self._agent: NixlAgent | None = None
 
     @property
     def transport(self) -> str:
-        self._log.catch_up()
-        return f"nixl over {self._log.read_transport}" if self._log.read_transport else "nixl"
+        self._ucx_log.read_new_lines()
+        return f"nixl over {self._ucx_log.transport}" if self._ucx_log.transport else "nixl"
 
     async def start(self, memory: BlockMemory) -> None:
         assert isinstance(memory, KVCacheBuffer)
+        self._kv_cache = memory
         try:
             self._agent = await asyncio.to_thread(NixlAgent, memory)
         except Exception as error:
-            self._log.catch_up()
+            self._ucx_log.read_new_lines()
             raise StartupError(f"NIXL cannot start ({first_line(error)}). Check the UCX_* variables.") from None
-        self._pool = memory
 
-    def lease(self) -> AbstractContextManager[_NixlLease]:
-        assert self._pool
-        return nullcontext(_NixlLease(self._agent.region, self._pool.shard))
+    def lease(self) -> AbstractContextManager["_NixlLease"]:
+        assert self._agent
+        return nullcontext(_NixlLease(self._agent.region, self._kv_cache.shard))
 
-    def pull(self) -> AbstractContextManager[_NixlPull]:
-        assert self._pool
-        return nullcontext(_NixlPull(self._agent, self._pool))
+    def pull(self) -> AbstractContextManager["_NixlPull"]:
+        assert self._agent
+        return nullcontext(_NixlPull(self._agent, self._kv_cache))
 
     async def close(self) -> None:
-        if self._pool:
+        if self._agent:
             await asyncio.to_thread(self._agent.stop)
+
+
+class _NixlLease:
+    def __init__(self, region: MemoryRegion, shard: KVShard) -> None:
+        self._shard = shard
+        self._region_fields = region._asdict() | {"metadata": base64.b64encode(region.metadata).decode()}
+
+    async def offer(self, blocks: list[int], keys: list[bytes]) -> bytes:
+        return encode_ticket(self._shard, region=self._region_fields, blocks=blocks)
+
+
+class _NixlPull:
+    def __init__(self, agent: NixlAgent, kv_cache: KVCacheBuffer) -> None:
+        self.abandoned: AbandonedTransfer | None = None
+        self._agent = agent
+        self._shard = kv_cache.shard
+        self._blocks_per_transfer = max(1, _MAX_TRANSFER_BYTES // kv_cache.block_bytes)
+
+    async def read(self, ticket: bytes, start: int, local_blocks: list[int]) -> None:
+        for remote in decode_ticket(ticket, self._shard):
+            remote_blocks = remote.fields["blocks"][start : start + len(local_blocks)]
+            if len(remote_blocks) < len(local_blocks):
+                raise TransferError("the producer did not offer the blocks")
+            for index in range(0, len(local_blocks), self._blocks_per_transfer):
+                batch = slice(index, index + self._blocks_per_transfer)
+                await self._transfer(remote, remote_blocks[batch], local_blocks[batch])
+
+    async def _transfer(self, remote: RemoteShard, remote_blocks: list[int], local_blocks: list[int]) -> None:
+        fields = remote.fields["region"]
+        region = MemoryRegion(**fields | {"metadata": base64.b64decode(fields["metadata"])})
+        # NIXL pairs the remote and local extents one to one, so both sides must be cut in the same way.
+        by_head = remote.shard.layers != self._shard.layers
+        remote_extents = remote.shard.extents(remote_blocks, remote.part, by_head=by_head)
+        local_extents = self._shard.extents(local_blocks, remote.part, by_head=by_head)
+        ended = asyncio.wrap_future(self._agent.read(region, remote_extents, local_extents))
+        # The transfer may fail after everybody has stopped waiting, and asyncio would log an unretrieved exception.
+        ended.add_done_callback(lambda _: ended.exception())
+        try:
+            await asyncio.wait([ended], timeout=STALL_SECONDS)
+        finally:
+            # NIXL cannot cancel a read. A frozen producer that resumes still sends what it was asked for.
+            self.abandoned = None if ended.done() else AbandonedTransfer(local_blocks, ended)
+        if self.abandoned:
+            raise TransferError("the transfer stalled")
+        ended.result()
+
+
+class _UcxLog:
+    """Finds out which transport UCX reads over. UCX tells only its log, so that is sent to a file and parsed here.
+
+    Create it before UCX is loaded. If the user has set UCX_LOG_FILE, that is left alone and nothing is found out.
+    """
+
+    def __init__(self) -> None:
+        self.transport = ""
+        self._in_read_table = False
+        self._libc = ctypes.CDLL(None)
+        self._file = tempfile.TemporaryFile("r", errors="replace")  # noqa: SIM115
+        if "UCX_LOG_FILE" not in os.environ:
+            os.environ["UCX_LOG_FILE"] = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
+            os.environ.setdefault("UCX_PROTO_INFO", "y")
+
+    def read_new_lines(self) -> None:
+        """Updates `transport`, and passes UCX's own warnings on to Baton's log."""
+        # UCX leaves its log in the C library's buffers.
+        self._libc.fflush(None)
+        for line in self._file.readlines():
+            row = _LARGEST_MESSAGES_ROW.search(line)
+            if " by ucp_" in line:
+                self._in_read_table = "remote memory read" in line
+            elif self._in_read_table and row:
+                if row["transport"] != self.transport:
+                    log.info(f"NIXL reads over {row['transport']}.")
+                self.transport = row["transport"]
+            elif " UCX " in line:
+                log.warning(line.partition(" UCX ")[2].strip())

@@ -1,7 +1,7 @@
-"""One NIXL agent over the pool, driven by one thread.
+"""A NIXL agent that exposes one process's KV cache and reads from other agents. One thread drives it.
 
-It uses NIXL's bindings directly. The wrapper around them has a progress thread that spins on a
-whole core, and descriptor lists that travel as pickles.
+It uses NIXL's bindings directly, because the Python wrapper around them has a progress thread that spins on a whole
+core, and sends descriptor lists as pickles.
 """
 
 import contextlib
@@ -20,13 +20,16 @@ from common_engine.support.errors import StartupError
 from kv_store.connectors.interface import TransferError
 
 _PACKAGES = ("nixl", "nixl_cu13", "nixl_cu12")
+# NIXL's progress thread sleeps for this long while nothing happens.
 _IDLE_WAKE_MICROSECONDS = 1_000_000
-_SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.0001, 0.05
-_FORGET_SECONDS = 30.0
+_MIN_POLL_SECONDS = 0.0001
+_MAX_POLL_SECONDS = 0.05
+# A remote agent that has not been read from for this long is dropped, since its node may be gone.
+_REMOTE_AGENT_TTL_SECONDS = 30.0
 
 
-class Region(NamedTuple):
-    """How to reach an agent's pool."""
+class MemoryRegion(NamedTuple):
+    """How to reach an agent's KV cache. The field names are part of the ticket, so they must not change."""
 
     agent: str
     metadata: bytes
@@ -36,15 +39,16 @@ class Region(NamedTuple):
 
 @dataclass
 class _Read:
-    source: Region
-    theirs: list[range]  # of pages
-    ours: list[range]
+    remote: MemoryRegion
+    remote_extents: list[range]  # An extent is a range of pages.
+    local_extents: list[range]
     result: Future[None] = field(default_factory=Future)
-    handle: Any = None
-    started: float = 0
+    handle: Any = None  # NIXL provides this when the read is posted.
+    started_at: float = 0
 
 
 def nixl_package() -> str:
+    """Returns the name under which NIXL is installed, or raises StartupError."""
     for name in _PACKAGES:
         if importlib.util.find_spec(name):
             return name
@@ -52,89 +56,102 @@ def nixl_package() -> str:
 
 
 class NixlAgent:
-    def __init__(self, memory: KVCacheBuffer) -> None:
-        self._nixl = nixl = importlib.import_module(nixl_package())._bindings
-        self._page_bytes = memory.page_bytes
-        config = nixl.nixlAgentConfig()
-        config.useProgThread, config.useListenThread = True, False
-        config.pthrDelay, config.syncMode = _IDLE_WAKE_MICROSECONDS, nixl.NIXL_THREAD_SYNC_STRICT
+    def __init__(self, kv_cache: KVCacheBuffer) -> None:
+        self._nixl = importlib.import_module(nixl_package())._bindings
+        self._page_bytes = kv_cache.page_bytes
+        config = self._nixl.nixlAgentConfig()
+        config.useProgThread = True
+        config.useListenThread = False
+        config.pthrDelay = _IDLE_WAKE_MICROSECONDS
+        config.syncMode = self._nixl.NIXL_THREAD_SYNC_STRICT
         name = f"baton-{secrets.token_hex(8)}"
-        self._agent = nixl.nixlAgent(name, config)
+        self._agent = self._nixl.nixlAgent(name, config)
         self._agent.createBackend("UCX", {})
-        region = (memory.address, memory.size, memory.gpu or 0, "")
-        self._agent.registerMem(nixl.nixlRegDList(self._segment(memory.gpu), [region]), [])
-        self.region = Region(name, self._agent.getLocalMD(), memory.address, memory.gpu)
-        self._requests: queue.SimpleQueue[_Read | None] = queue.SimpleQueue()
-        self._active: list[_Read] = []
-        self._known: dict[str, float] = {}  # remote agents, with the time at which each may be forgotten
+        descriptor = (kv_cache.address, kv_cache.size, kv_cache.gpu or 0, "")
+        self._agent.registerMem(self._nixl.nixlRegDList(self._memory_type(kv_cache.gpu), [descriptor]), [])
+        self.region = MemoryRegion(name, self._agent.getLocalMD(), kv_cache.address, kv_cache.gpu)
+        self._new_reads: queue.SimpleQueue[_Read | None] = queue.SimpleQueue()
+        self._active_reads: list[_Read] = []
+        self._remote_agent_expiry: dict[str, float] = {}
         self._thread = threading.Thread(target=self._run, name="nixl", daemon=True)
         self._thread.start()
 
-    def read(self, source: Region, theirs: list[range], ours: list[range]) -> Future[None]:
-        """The future ends only once nothing more can land, which with a frozen source is never."""
-        read = _Read(source, theirs, ours)
+    def read(self, remote: MemoryRegion, remote_extents: list[range], local_extents: list[range]) -> Future[None]:
+        """The future is done only once nothing more can be written. While the producer is frozen, that is never."""
+        read = _Read(remote, remote_extents, local_extents)
         read.result.set_running_or_notify_cancel()
-        self._requests.put(read)
+        self._new_reads.put(read)
         return read.result
 
     def stop(self) -> None:
-        self._requests.put(None)
-        self._thread.join(1)
+        self._new_reads.put(None)
+        self._thread.join(timeout=1)
 
     def _run(self) -> None:
         while True:
             with contextlib.suppress(queue.Empty):
-                if (read := self._requests.get(timeout=self._patience())) is None:
+                new_read = self._new_reads.get(timeout=self._poll_seconds())
+                if new_read is None:
                     return
-                self._active.append(read)
-            self._active = [read for read in self._active if not self._advance(read)]
-            self._forget_agents()
+                self._active_reads.append(new_read)
+            for read in self._active_reads:
+                self._poll(read)
+            self._active_reads = [read for read in self._active_reads if not read.result.done()]
+            self._drop_expired_agents()
 
-    def _patience(self) -> float:
-        if not self._active:
-            return _FORGET_SECONDS
-        age = time.monotonic() - self._active[-1].started
-        return min(max(age / 50, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS)
+    def _poll_seconds(self) -> float:
+        """Polling slows down as the newest read ages, which delays it by 2% at most and keeps a stalled one cheap."""
+        if not self._active_reads:
+            return _REMOTE_AGENT_TTL_SECONDS
+        age = time.monotonic() - self._active_reads[-1].started_at
+        return min(max(age / 50, _MIN_POLL_SECONDS), _MAX_POLL_SECONDS)
 
-    def _advance(self, read: _Read) -> bool:
-        """Returns whether it has ended."""
+    def _poll(self, read: _Read) -> None:
+        """Posts the read if it is new, and sets its result if it has ended."""
         try:
             status = self._post(read) if read.handle is None else self._agent.getXferStatus(read.handle)
             if status == self._nixl.NIXL_IN_PROG:
-                return False
-            fault = "" if status == self._nixl.NIXL_SUCCESS else str(status)
-        except Exception as error:  # NIXL's errors share no base class
-            fault = str(error)
+                return
+            failure = None if status == self._nixl.NIXL_SUCCESS else str(status)
+        except Exception as error:  # NIXL's errors share no base class.
+            failure = str(error)
         if read.handle is not None:
             with contextlib.suppress(Exception):
                 self._agent.releaseXferReq(read.handle)
-        if fault:
-            self._known[read.source.agent] = 0  # a broken connection is mended by loading its agent afresh
-            read.result.set_exception(TransferError(fault))
-        else:
+        if failure is None:
             read.result.set_result(None)
-        return True
+        else:
+            # Expiring the remote agent makes the next read load it afresh, which mends a broken connection.
+            self._remote_agent_expiry[read.remote.agent] = 0
+            read.result.set_exception(TransferError(failure))
 
     def _post(self, read: _Read) -> Any:
-        read.started, source = time.monotonic(), read.source
-        if source.agent not in self._known:
-            self._agent.loadRemoteMD(source.metadata)
-        self._known[source.agent] = read.started + _FORGET_SECONDS
-        ours, theirs = self._descriptors(self.region, read.ours), self._descriptors(source, read.theirs)
-        read.handle = self._agent.createXferReq(self._nixl.NIXL_READ, ours, theirs, source.agent, "", [])
+        read.started_at = time.monotonic()
+        remote = read.remote
+        if remote.agent not in self._remote_agent_expiry:
+            self._agent.loadRemoteMD(remote.metadata)
+        self._remote_agent_expiry[remote.agent] = read.started_at + _REMOTE_AGENT_TTL_SECONDS
+        local_list = self._descriptor_list(self.region, read.local_extents)
+        remote_list = self._descriptor_list(remote, read.remote_extents)
+        read.handle = self._agent.createXferReq(self._nixl.NIXL_READ, local_list, remote_list, remote.agent, "", [])
         return self._agent.postXferReq(read.handle, "")
 
-    def _forget_agents(self) -> None:
-        now, busy = time.monotonic(), {read.source.agent for read in self._active}
-        for agent in [agent for agent, until in self._known.items() if until < now and agent not in busy]:
-            del self._known[agent]
-            with contextlib.suppress(Exception):  # NIXL may have dropped it already
-                self._agent.invalidateRemoteMD(agent)
+    def _drop_expired_agents(self) -> None:
+        now = time.monotonic()
+        agents_in_use = {read.remote.agent for read in self._active_reads}
+        for agent, expiry in list(self._remote_agent_expiry.items()):
+            if expiry < now and agent not in agents_in_use:
+                del self._remote_agent_expiry[agent]
+                # NIXL may have dropped the agent already.
+                with contextlib.suppress(Exception):
+                    self._agent.invalidateRemoteMD(agent)
 
-    def _descriptors(self, region: Region, extents: list[range]) -> Any:
-        size = self._page_bytes
-        spans = [(region.address + pages.start * size, len(pages) * size, region.gpu or 0) for pages in extents]
-        return self._nixl.nixlXferDList(self._segment(region.gpu), spans)
+    def _descriptor_list(self, region: MemoryRegion, extents: list[range]) -> Any:
+        descriptors = [
+            (region.address + extent.start * self._page_bytes, len(extent) * self._page_bytes, region.gpu or 0)
+            for extent in extents
+        ]
+        return self._nixl.nixlXferDList(self._memory_type(region.gpu), descriptors)
 
-    def _segment(self, gpu: int | None) -> Any:
+    def _memory_type(self, gpu: int | None) -> Any:
         return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG

@@ -1,39 +1,15 @@
-"""Moves blocks through the store: the source makes sure that they are in it, and the ticket lists their keys."""
+"""The store connector. The producer makes sure that the blocks are in the shared store, and the consumer loads them.
+
+Its ticket is the blocks' keys, one after another.
+"""
 
 from contextlib import AbstractContextManager, nullcontext
 
 from common_engine.kv_cache.memory import BlockMemory
 from kv_store.connectors.interface import TransferError
-from kv_store.stores.client import StoreClient
+from kv_store.stores.client import StoreClient, StoreError
 
 _KEY_BYTES = 32
-
-
-class _StoreLease:
-    def __init__(self, store: StoreClient, memory: BlockMemory) -> None:
-        self._store = store
-        self._memory = memory
-        self._stored = 0
-
-    async def offer(self, blocks: list[int], keys: list[bytes]) -> bytes:
-        await self._store.ensure(keys[self._stored :], blocks[self._stored :], self._memory)
-        self._stored = len(blocks)
-        return b"".join(keys)
-
-
-class _StorePull:
-    unsettled = None
-
-    def __init__(self, store: StoreClient, memory: BlockMemory) -> None:
-        self._store = store
-        self._memory = memory
-
-    async def read(self, ticket: bytes, first: int, into: list[int]) -> None:
-        keys = [ticket[index * _KEY_BYTES : (index + 1) * _KEY_BYTES] for index in range(first, first + len(into))]
-        if not all(keys):
-            raise TransferError("the source did not offer the blocks")
-        if sum([count async for count in self._store.read(keys, into, self._memory)]) < len(into):
-            raise TransferError("a block is not in the store; check --store-size, and that all nodes share one --store")
 
 
 class StoreConnector:
@@ -46,11 +22,49 @@ class StoreConnector:
     async def start(self, memory: BlockMemory) -> None:
         self._memory = memory
 
-    def lease(self) -> AbstractContextManager[_StoreLease]:
+    def lease(self) -> AbstractContextManager["_StoreLease"]:
         return nullcontext(_StoreLease(self._store, self._memory))
 
-    def pull(self) -> AbstractContextManager[_StorePull]:
+    def pull(self) -> AbstractContextManager["_StorePull"]:
         return nullcontext(_StorePull(self._store, self._memory))
 
     async def close(self) -> None:
-        """The store belongs to the node."""
+        """The store also serves as a cache tier, which closes it."""
+
+
+class _StoreLease:
+    def __init__(self, store: StoreClient, memory: BlockMemory) -> None:
+        self._store = store
+        self._memory = memory
+        self._num_stored = 0
+
+    async def offer(self, blocks: list[int], keys: list[bytes]) -> bytes:
+        try:
+            await self._store.ensure(keys[self._num_stored :], blocks[self._num_stored :], self._memory)
+        except StoreError as error:
+            raise TransferError(str(error)) from None
+        self._num_stored = len(blocks)
+        return b"".join(keys)
+
+
+class _StorePull:
+    # The store's threads never write to the KV cache, so a cancelled read cannot write later.
+    abandoned = None
+
+    def __init__(self, store: StoreClient, memory: BlockMemory) -> None:
+        self._store = store
+        self._memory = memory
+
+    async def read(self, ticket: bytes, start: int, local_blocks: list[int]) -> None:
+        offered_keys = [ticket[offset : offset + _KEY_BYTES] for offset in range(0, len(ticket), _KEY_BYTES)]
+        keys = offered_keys[start : start + len(local_blocks)]
+        if len(keys) < len(local_blocks):
+            raise TransferError("the producer did not offer the blocks")
+        num_loaded = 0
+        try:
+            async for num_blocks in self._store.read(keys, local_blocks, self._memory):
+                num_loaded += num_blocks
+        except StoreError as error:
+            raise TransferError(str(error)) from None
+        if num_loaded < len(local_blocks):
+            raise TransferError("a block is not in the store; check --store-size, and that all nodes share one --store")

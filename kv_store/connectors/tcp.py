@@ -1,8 +1,8 @@
-"""Moves blocks over a plain TCP connection, with no copy in between but to and from a GPU.
+"""The TCP connector. It sends blocks straight from one KV cache into another, copying only to and from a GPU.
 
-The reader sends a lease's secret, a range of block numbers and the part of each that it wants. The source
-answers with one status byte and then those parts. A secret travels only in a gRPC call that carried the
-cluster token, so this port serves nobody else.
+The consumer sends a request with a lease's secret, a range of the offered blocks, and the heads and layers that it
+wants of each. The producer replies with one status byte and then those bytes. A secret travels only in a gRPC call
+that carried the cluster token, so this port serves nobody outside the cluster.
 """
 
 import asyncio
@@ -16,55 +16,46 @@ from common_engine.kv_cache.memory import BlockMemory, KVCacheBuffer, in_batches
 from common_engine.kv_cache.shard import KVShard
 from common_engine.support.network import listen
 from kv_store.connectors.interface import STALL_SECONDS, TransferError
-from kv_store.connectors.tickets import read_ticket, write_ticket
+from kv_store.connectors.tickets import RemoteShard, decode_ticket, encode_ticket
 
 _MAGIC = b"BKV1"
-_REQUEST = struct.Struct("<4s16sII4H")  # magic, secret, first block, count, part
-_GRANTED, _REFUSED = b"\x01", b"\x00"
-
-
-class _TcpLease:
-    def __init__(self, shard: KVShard, host: str, port: int) -> None:
-        self.secret = secrets.token_bytes(16)
-        self.blocks: list[int] = []
-        self.senders: set[asyncio.Task[None]] = set()
-        self._ticket = write_ticket(shard, host=host, port=port, secret=self.secret.hex())
-
-    async def offer(self, blocks: list[int], keys: list[bytes]) -> bytes:
-        self.blocks = blocks
-        return self._ticket
+# A request holds the magic, the secret, the index of the first block, the number of blocks, and a KVShard.
+_REQUEST = struct.Struct("<4s16sII4H")
+_GRANTED = b"\x01"
+_REFUSED = b"\x00"
 
 
 class TcpConnector:
     transport = "tcp"
-    _pool: KVCacheBuffer
+    _kv_cache: KVCacheBuffer
 
     def __init__(self, host: str, port: int, advertised_host: str) -> None:
         self._listener = listen(host, port, "--kv-port, from which each worker takes one")
         self._listener.setblocking(False)
-        self._address = advertised_host, self._listener.getsockname()[1]
-        self._leases: dict[bytes, _TcpLease] = {}
+        self._advertised_host = advertised_host
+        self._port = self._listener.getsockname()[1]
+        self._leases: dict[bytes, _TcpLease] = {}  # The key is the lease's secret.
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self, memory: BlockMemory) -> None:
         assert isinstance(memory, KVCacheBuffer)
-        self._pool = memory
-        self._tasks.add(asyncio.create_task(self._accept()))
+        self._kv_cache = memory
+        self._tasks.add(asyncio.create_task(self._accept_loop()))
 
     @contextlib.contextmanager
-    def lease(self) -> Iterator[_TcpLease]:
-        lease = _TcpLease(self._pool.shard, *self._address)
+    def lease(self) -> Iterator["_TcpLease"]:
+        lease = _TcpLease(self._kv_cache.shard, self._advertised_host, self._port)
         self._leases[lease.secret] = lease
         try:
             yield lease
         finally:
             del self._leases[lease.secret]
-            # The blocks are about to hold someone else's KV.
+            # The blocks may now be reused for another request, whose KV must not be sent.
             for sender in lease.senders:
                 sender.cancel()
 
     def pull(self) -> contextlib.closing["_TcpPull"]:
-        return contextlib.closing(_TcpPull(self._pool))
+        return contextlib.closing(_TcpPull(self._kv_cache))
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -72,11 +63,12 @@ class TcpConnector:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._listener.close()
 
-    async def _accept(self) -> None:
+    async def _accept_loop(self) -> None:
         while True:
             try:
                 connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
-            except OSError:  # out of descriptors, for now
+            except OSError:
+                # The process is out of file descriptors, until some connections close.
                 await asyncio.sleep(0.1)
                 continue
             task = asyncio.create_task(self._serve(connection))
@@ -84,61 +76,85 @@ class TcpConnector:
             task.add_done_callback(self._tasks.discard)
 
     async def _serve(self, connection: socket.socket) -> None:
-        loop, request, task = asyncio.get_running_loop(), bytearray(_REQUEST.size), asyncio.current_task()
+        loop = asyncio.get_running_loop()
+        task = asyncio.current_task()
         assert task
-        # A stranger gets little time. A reader may wait for the next chunk until its lease ends.
-        patience: float | None = STALL_SECONDS
+        request = bytearray(_REQUEST.size)
+        # A peer that has shown no secret gets little time. A consumer may wait for the next prefill chunk between
+        # its requests, for as long as its lease lasts.
+        timeout_seconds: float | None = STALL_SECONDS
         with connection, contextlib.suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while True:
-                await _receive(connection, memoryview(request), patience)
-                magic, secret, first, count, *wanted = _REQUEST.unpack(request)
-                lease, part = self._leases.get(secret), KVShard(*wanted)
-                is_held = self._pool.shard.overlap(part) == part
-                if magic != _MAGIC or lease is None or first + count > len(lease.blocks) or not is_held:
-                    return await loop.sock_sendall(connection, _REFUSED)
+                await _receive(connection, memoryview(request), timeout_seconds)
+                magic, secret, start, num_blocks, *shard_fields = _REQUEST.unpack(request)
+                end = start + num_blocks
+                lease = self._leases.get(secret)
+                part = KVShard(*shard_fields)
+                holds_part = self._kv_cache.shard.overlap(part) == part
+                if magic != _MAGIC or lease is None or end > len(lease.blocks) or not holds_part:
+                    await loop.sock_sendall(connection, _REFUSED)
+                    return
                 lease.senders.add(task)
-                patience = None
+                timeout_seconds = None
                 await loop.sock_sendall(connection, _GRANTED)
-                for batch in in_batches(lease.blocks[first : first + count], self._pool.block_bytes):
-                    for piece in self._pool.pieces(batch, part):
-                        await loop.sock_sendall(connection, piece)
+                for batch in in_batches(lease.blocks[start:end], self._kv_cache.block_bytes):
+                    for view in self._kv_cache.pieces(batch, part):
+                        await loop.sock_sendall(connection, view)
+
+
+class _TcpLease:
+    def __init__(self, shard: KVShard, host: str, port: int) -> None:
+        self.secret = secrets.token_bytes(16)
+        self.blocks: list[int] = []
+        self.senders: set[asyncio.Task[None]] = set()
+        self._ticket = encode_ticket(shard, host=host, port=port, secret=self.secret.hex())
+
+    async def offer(self, blocks: list[int], keys: list[bytes]) -> bytes:
+        self.blocks = blocks
+        return self._ticket
 
 
 class _TcpPull:
-    unsettled = None
+    # Only the task that awaits `read` writes to the KV cache, so a cancelled read cannot write later.
+    abandoned = None
 
-    def __init__(self, pool: KVCacheBuffer) -> None:
-        self._pool = pool
+    def __init__(self, kv_cache: KVCacheBuffer) -> None:
+        self._kv_cache = kv_cache
         self._connections: dict[tuple[str, int], socket.socket] = {}
 
-    async def read(self, ticket: bytes, first: int, into: list[int]) -> None:
+    async def read(self, ticket: bytes, start: int, local_blocks: list[int]) -> None:
         try:
-            for source in read_ticket(ticket, self._pool.shard):
-                address, secret = (source.fields["host"], source.fields["port"]), bytes.fromhex(source.fields["secret"])
-                connection = self._connections.get(address) or await self._connect(*address)
-                request = _REQUEST.pack(_MAGIC, secret, first, len(into), *source.part)
-                await asyncio.get_running_loop().sock_sendall(connection, request)
-                await self._take(connection, into, source.part)
+            for remote in decode_ticket(ticket, self._kv_cache.shard):
+                await self._read_from(remote, start, local_blocks)
         except (OSError, ValueError, KeyError) as error:
+            # A TimeoutError is an OSError with no text.
             raise TransferError(str(error) or "the transfer stalled") from error
 
     def close(self) -> None:
         for connection in self._connections.values():
             connection.close()
 
-    async def _take(self, connection: socket.socket, into: list[int], part: KVShard) -> None:
+    async def _read_from(self, remote: RemoteShard, start: int, local_blocks: list[int]) -> None:
+        secret = bytes.fromhex(remote.fields["secret"])
+        connection = await self._connection_to(remote.fields["host"], remote.fields["port"])
+        request = _REQUEST.pack(_MAGIC, secret, start, len(local_blocks), *remote.part)
+        await asyncio.get_running_loop().sock_sendall(connection, request)
         status = bytearray(1)
         await _receive(connection, memoryview(status), STALL_SECONDS)
         if status != _GRANTED:
-            raise TransferError("the source no longer holds the blocks")
-        for batch in in_batches(into, self._pool.block_bytes):
-            with self._pool.filling(batch, part) as pieces:
-                for piece in pieces:
-                    await _receive(connection, piece, STALL_SECONDS)
+            raise TransferError("the producer no longer holds the blocks")
+        for batch in in_batches(local_blocks, self._kv_cache.block_bytes):
+            with self._kv_cache.filling(batch, remote.part) as views:
+                for view in views:
+                    await _receive(connection, view, STALL_SECONDS)
 
-    async def _connect(self, host: str, port: int) -> socket.socket:
-        self._connections[host, port] = connection = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    async def _connection_to(self, host: str, port: int) -> socket.socket:
+        if (host, port) in self._connections:
+            return self._connections[host, port]
+        connection = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        # It is recorded first, so that `close` finds it even if connecting fails.
+        self._connections[host, port] = connection
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         async with asyncio.timeout(STALL_SECONDS):
@@ -146,10 +162,11 @@ class _TcpPull:
         return connection
 
 
-async def _receive(connection: socket.socket, into: memoryview, seconds: float | None) -> None:
-    async with asyncio.timeout(seconds):
-        while into:
-            count = await asyncio.get_running_loop().sock_recv_into(connection, into)
-            if count == 0:
+async def _receive(connection: socket.socket, buffer: memoryview, timeout_seconds: float | None) -> None:
+    """Fills the whole buffer."""
+    async with asyncio.timeout(timeout_seconds):
+        while buffer:
+            num_bytes = await asyncio.get_running_loop().sock_recv_into(connection, buffer)
+            if num_bytes == 0:
                 raise ConnectionResetError("the connection closed in mid-transfer")
-            into = into[count:]
+            buffer = buffer[num_bytes:]

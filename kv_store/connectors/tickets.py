@@ -1,4 +1,8 @@
-"""A ticket has a line of JSON for each of the source's workers, with its shard and the way to it."""
+"""The ticket of the TCP and NIXL connectors.
+
+It has one line of JSON for each of the producer's workers, which gives that worker's shard and says how to reach it.
+So the tickets of several workers can simply be concatenated. Nodes of adjacent releases read each other's tickets.
+"""
 
 import json
 from typing import Any, NamedTuple
@@ -7,20 +11,26 @@ from common_engine.kv_cache.shard import KVShard
 from kv_store.connectors.interface import TransferError
 
 
-class Source(NamedTuple):
-    shard: KVShard  # that it holds
-    part: KVShard  # that the reader takes from it
-    fields: dict[str, Any]
+class RemoteShard(NamedTuple):
+    """One of the producer's workers, which holds `shard`. The consumer reads `part` from it."""
+
+    shard: KVShard
+    part: KVShard
+    fields: dict[str, Any]  # This is the worker's whole line of the ticket.
 
 
-def write_ticket(shard: KVShard, **fields: Any) -> bytes:
+def encode_ticket(shard: KVShard, **fields: Any) -> bytes:
     return json.dumps({"shard": shard, **fields}).encode() + b"\n"
 
 
-def read_ticket(ticket: bytes, wanted: KVShard) -> list[Source]:
-    """The workers that between them hold `wanted`, each part once."""
-    holders = {KVShard(*fields["shard"]): fields for fields in map(json.loads, ticket.splitlines())}
-    sources = [Source(shard, part, fields) for shard, fields in holders.items() if (part := shard.overlap(wanted))]
-    if sum(source.part.pages for source in sources) != wanted.pages:
-        raise TransferError("the source did not offer every head and layer")
-    return sources
+def decode_ticket(ticket: bytes, local_shard: KVShard) -> list[RemoteShard]:
+    """Returns the workers that together hold `local_shard`. Of workers that replicate a shard, it picks one."""
+    fields_by_shard = {KVShard(*fields["shard"]): fields for fields in map(json.loads, ticket.splitlines())}
+    remotes = []
+    for shard, fields in fields_by_shard.items():
+        part = shard.overlap(local_shard)
+        if part is not None:
+            remotes.append(RemoteShard(shard, part, fields))
+    if sum(remote.part.pages for remote in remotes) != local_shard.pages:
+        raise TransferError("the producer did not offer every head and layer")
+    return remotes

@@ -1,4 +1,4 @@
-"""A node's use of its store. The I/O runs on threads of its own, and a broken store is left alone for a while."""
+"""How a node uses its store. The I/O runs on threads, and a store that fails is left alone for a while."""
 
 import asyncio
 import contextlib
@@ -6,135 +6,150 @@ import logging
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
 from common_engine.kv_cache.memory import BlockMemory, WritableBlocks, batch_size
-from kv_store.connectors.interface import TransferError
 from kv_store.stores.block_format import BadBlock, decode_block, encode_block
 from kv_store.stores.interface import Store
 
 log = logging.getLogger("baton.store")
 T = TypeVar("T")
 
-# Past this, blocks go unsaved rather than pile up behind a slow store.
-_MOST_QUEUED_BYTES = 128 << 20
-_DEADLINE_SECONDS = 5.0
-_REST_SECONDS = 2.0
+# Beyond this backlog, blocks go unsaved rather than pile up in memory behind a slow store.
+_MAX_QUEUED_BYTES = 128 << 20
+_TIMEOUT_SECONDS = 5.0
+_BACKOFF_SECONDS = 2.0
 
 
-class _Lane:
-    """Threads for reads or for writes. They fail apart, as a full disk can still be read."""
-
-    def __init__(self, name: str, threads: int) -> None:
-        self.threads: Executor = ThreadPoolExecutor(threads, f"store-{name}")
-        self._name = name
-        self._failed_at: float | None = None
-
-    @property
-    def resting(self) -> bool:
-        return self._failed_at is not None and time.monotonic() - self._failed_at < _REST_SECONDS
-
-    def attempt(self, work: Callable[[], T]) -> T:
-        if self.resting:
-            raise TransferError(f"the store cannot {self._name}")
-        try:
-            result = work()
-        except OSError as error:
-            raise self._fail(str(error)) from None
-        if self._failed_at is not None:
-            self._failed_at = None
-            log.info(f"The store can {self._name} again.")
-        return result
-
-    async def run(self, work: Callable[[], T]) -> T:
-        try:
-            async with asyncio.timeout(_DEADLINE_SECONDS):
-                return await asyncio.get_running_loop().run_in_executor(self.threads, self.attempt, work)
-        except TimeoutError:
-            raise self._fail(f"no answer in {_DEADLINE_SECONDS:.0f} s") from None
-
-    def _fail(self, reason: str) -> TransferError:
-        if self._failed_at is None:
-            log.warning(f"The store cannot {self._name} ({reason}). Serving goes on without it.")
-        self._failed_at = time.monotonic()
-        return TransferError(f"the store cannot {self._name}: {reason}")
+class StoreError(Exception):
+    """The store failed, timed out or held a bad block. It is only a cache, so the caller goes on without it."""
 
 
 class StoreClient:
-    """Threads work on copies, never on the pool, so a cancelled call leaves nothing that could touch a reused block."""
+    """Its threads work only on copies of blocks, so a call that is cancelled cannot later touch a reused block."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._reads = _Lane("read", 4)
-        self._writes = _Lane("write", 1)  # one, so that `ensure` comes after the saves before it
+        # Reads and writes fail separately, because a full disk can still be read.
+        self._reads = _IOThreads("read", num_threads=4)
+        # A single thread keeps writes in order, so that `ensure` runs after the saves that came before it.
+        self._writes = _IOThreads("write", num_threads=1)
         self._queued_bytes = 0
         self._lock = threading.Lock()
 
     @property
     def readable(self) -> bool:
-        return not self._reads.resting
+        return not self._reads.is_backing_off
 
     @property
     def takes_more(self) -> bool:
-        return not self._writes.resting and self._queued_bytes <= _MOST_QUEUED_BYTES
+        """Whether `save` would queue a block now, rather than drop it."""
+        return not self._writes.is_backing_off and self._queued_bytes <= _MAX_QUEUED_BYTES
 
     def save(self, key: bytes, block: memoryview, *, replace: bool) -> None:
-        """Returns at once, on any thread."""
+        """Copies the block and queues it for writing. Any thread may call it."""
         if self.takes_more:
-            self._in_background(partial(self._write, key, bytes(block), replace), len(block))
+            self._queue_write(partial(self._write_block, key, bytes(block), replace=replace), num_bytes=len(block))
 
     def refresh(self, keys: Sequence[bytes]) -> None:
+        """Marks the blocks as recently used, in the background. The first of them will be evicted last."""
         if keys and self.takes_more:
-            self._in_background(partial(self._store.touch, keys), sum(map(len, keys)))
+            self._queue_write(partial(self._store.touch, keys), num_bytes=sum(map(len, keys)))
 
     async def ensure(self, keys: Sequence[bytes], blocks: Sequence[int], memory: BlockMemory) -> None:
-        """Returns once these blocks, which the caller keeps pinned, are in the store."""
+        """Returns once these blocks are in the store. The caller keeps them pinned until then."""
         present = await self._writes.run(partial(self._store.touch, keys))
         for key, block, is_present in zip(keys, blocks, present, strict=True):
             if not is_present:
-                await self._writes.run(partial(self._write, key, bytes(memory.read([block])[0]), True))
+                payload = bytes(memory.read([block])[0])
+                await self._writes.run(partial(self._write_block, key, payload, replace=True))
 
     async def read(self, keys: Sequence[bytes], blocks: Sequence[int], memory: WritableBlocks) -> AsyncIterator[int]:
-        """Fills the leading blocks that the store has, and yields how many each batch adds."""
+        """Loads blocks up to the first that the store lacks. After each batch, it yields how many that added."""
         size = batch_size(memory.block_bytes)
         for start in range(0, len(keys), size):
             batch = keys[start : start + size]
-            payloads, fault = await self._reads.run(partial(self._read, batch, memory.block_bytes))
+            payloads, error = await self._reads.run(partial(self._read_blocks, batch, memory.block_bytes))
             if payloads:
                 memory.write(blocks[start : start + len(payloads)], payloads)
             yield len(payloads)
-            if fault:
-                raise TransferError(fault)
+            if error:
+                raise error
             if len(payloads) < len(batch):
                 return
 
     async def close(self) -> None:
-        with contextlib.suppress(TransferError):
-            await self._writes.run(lambda: None)  # what is queued should outlive the node
+        """Waits for the queued writes, since those blocks should outlive the node."""
+        with contextlib.suppress(StoreError):
+            await self._writes.run(lambda: None)
 
-    def _in_background(self, work: Callable[[], object], size: int) -> None:
+    def _queue_write(self, operation: Callable[[], object], num_bytes: int) -> None:
         def run() -> None:
-            with contextlib.suppress(TransferError):
-                self._writes.attempt(work)
+            with contextlib.suppress(StoreError):
+                self._writes.run_on_this_thread(operation)
             with self._lock:
-                self._queued_bytes -= size
+                self._queued_bytes -= num_bytes
 
         with self._lock:
-            self._queued_bytes += size
-        self._writes.threads.submit(run)
+            self._queued_bytes += num_bytes
+        self._writes.executor.submit(run)
 
-    def _write(self, key: bytes, payload: bytes, replace: bool) -> None:
-        if replace or not self._store.touch([key])[0]:
-            self._store.put(key, encode_block(key, payload))
+    def _write_block(self, key: bytes, payload: bytes, *, replace: bool) -> None:
+        if not replace:
+            [is_present] = self._store.touch([key])
+            if is_present:
+                return
+        self._store.put(key, encode_block(key, payload))
 
-    def _read(self, keys: Sequence[bytes], size: int) -> tuple[list[memoryview], str]:
-        payloads = []
+    def _read_blocks(self, keys: Sequence[bytes], block_bytes: int) -> tuple[list[memoryview], StoreError | None]:
+        """A bad block is deleted. Its error is returned rather than raised, as the blocks before it are still good."""
+        payloads: list[memoryview] = []
         for key, data in zip(keys, self._store.get(keys), strict=False):
             try:
-                payloads.append(decode_block(key, data, size))
+                payloads.append(decode_block(key, data, block_bytes))
             except BadBlock as error:
-                self._in_background(partial(self._store.delete, key), 0)
-                return payloads, f"the stored block {key.hex()[:16]} is bad, as {error}"
-        return payloads, ""
+                self._queue_write(partial(self._store.delete, key), num_bytes=0)
+                return payloads, StoreError(f"the stored block {key.hex()[:16]} is bad, as {error}")
+        return payloads, None
+
+
+class _IOThreads:
+    """The threads for reads or for writes. After a failure, they refuse all operations for `_BACKOFF_SECONDS`."""
+
+    def __init__(self, verb: str, num_threads: int) -> None:
+        self.executor = ThreadPoolExecutor(num_threads, thread_name_prefix=f"store-{verb}")
+        self._verb = verb
+        self._failed_at: float | None = None
+
+    @property
+    def is_backing_off(self) -> bool:
+        failed_at = self._failed_at
+        return failed_at is not None and time.monotonic() - failed_at < _BACKOFF_SECONDS
+
+    async def run(self, operation: Callable[[], T]) -> T:
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
+                return await loop.run_in_executor(self.executor, self.run_on_this_thread, operation)
+        except TimeoutError:
+            raise self._record_failure(f"no reply in {_TIMEOUT_SECONDS:.0f} s") from None
+
+    def run_on_this_thread(self, operation: Callable[[], T]) -> T:
+        if self.is_backing_off:
+            raise StoreError(f"the store cannot {self._verb}")
+        try:
+            result = operation()
+        except OSError as error:
+            raise self._record_failure(str(error)) from None
+        if self._failed_at is not None:
+            self._failed_at = None
+            log.info(f"The store can {self._verb} again.")
+        return result
+
+    def _record_failure(self, reason: str) -> StoreError:
+        if self._failed_at is None:
+            log.warning(f"The store cannot {self._verb} ({reason}). Serving goes on without it.")
+        self._failed_at = time.monotonic()
+        return StoreError(f"the store cannot {self._verb}: {reason}")

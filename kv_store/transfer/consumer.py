@@ -66,7 +66,7 @@ class KVConsumer:
                 self._channels.pop(address, None)
                 raise
             finally:
-                progress.abandoned = pull.unsettled
+                progress.abandoned = pull.abandoned
                 call.cancel()
 
     def _channel(self, address: str) -> grpc.aio.Channel:

@@ -1,4 +1,4 @@
-"""The contract that every connector keeps."""
+"""The contract that every KV connector keeps."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ import json
 import os
 import random
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -21,132 +22,168 @@ from kv_store.connectors.interface import TransferError
 from kv_store.stores.client import StoreClient
 from kv_store.stores.factory import open_store
 
+NUM_BLOCKS = 8
 BLOCK_BYTES = 300_000
-needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="NIXL is for Linux")
+NIXL = pytest.param("nixl", marks=pytest.mark.skipif(sys.platform != "linux", reason="NIXL is for Linux"))
 
 
-class Side:
+class Node:
+    """A connector and the KV cache that it serves."""
+
     def __init__(self, settings, content):
         store = open_store(settings, "test")
-        self.connector = make_connector(settings, store and StoreClient(store))
+        self.connector = make_connector(settings, StoreClient(store) if store else None)
         self.data = memoryview(bytearray(content))
-        self.memory = HostKVCacheBuffer(self.data, KVShard(0, 3, 0, 2), BLOCK_BYTES // 6)
+        shard = KVShard(0, 3, 0, 2)
+        self.kv_cache = HostKVCacheBuffer(self.data, shard, page_bytes=BLOCK_BYTES // shard.pages)
 
 
 async def offer(lease, blocks):
-    return await lease.offer(blocks, [bytes([block]) * 32 for block in blocks])
+    return await lease.offer(blocks, keys=[bytes([block]) * 32 for block in blocks])
 
 
-@pytest.fixture(params=["tcp", pytest.param("nixl", marks=needs_linux), "folder", "redis"])
-async def sides(request, tmp_path):
-    before, name = dict(os.environ), request.param
-    store = tmp_path.as_uri() if name == "folder" else request.getfixturevalue("redis").url if name == "redis" else None
-    settings = NodeSettings(connector="store" if store else name, store=store)
-    both = Side(settings, random.Random(0).randbytes(8 * BLOCK_BYTES)), Side(settings, 8 * BLOCK_BYTES)
-    for side in both:
-        await side.connector.start(side.memory)
-    yield both
-    for side in both:
-        await side.connector.close()
-    for variable in os.environ.keys() - before.keys():
-        del os.environ[variable]
+@pytest.fixture(autouse=True)
+def restore_environment():
+    """The NIXL connector sets UCX's variables, which the processes of later tests would inherit."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
-async def test_scattered_blocks_arrive_as_they_are_offered(sides):
-    source, reader = sides
-    with source.connector.lease() as lease, reader.connector.pull() as pull:
-        await pull.read(await offer(lease, [5, 1]), 1, [7])
-        await pull.read(await offer(lease, [5, 1, 6, 0]), 2, [2, 3])
-        assert pull.unsettled is None
-    assert reader.memory.read([7, 2, 3]) == source.memory.read([1, 6, 0])
-    assert not any(map(any, reader.memory.read([0, 1, 4, 5, 6])))
+@pytest.fixture(params=["tcp", NIXL, "folder", "redis"])
+async def nodes(request, tmp_path):
+    """A producer whose KV cache holds random bytes, and a consumer whose KV cache holds zeros."""
+    if request.param == "folder":
+        settings = NodeSettings(connector="store", store=tmp_path.as_uri())
+    elif request.param == "redis":
+        settings = NodeSettings(connector="store", store=request.getfixturevalue("redis").url)
+    else:
+        settings = NodeSettings(connector=request.param)
+    producer = Node(settings, random.Random(0).randbytes(NUM_BLOCKS * BLOCK_BYTES))
+    consumer = Node(settings, bytes(NUM_BLOCKS * BLOCK_BYTES))
+    for node in (producer, consumer):
+        await node.connector.start(node.kv_cache)
+    yield producer, consumer
+    for node in (producer, consumer):
+        await node.connector.close()
 
 
-async def test_leases_run_side_by_side(sides):
-    source, reader = sides
+async def test_scattered_blocks_arrive_as_they_are_offered(nodes):
+    producer, consumer = nodes
+    with producer.connector.lease() as lease, consumer.connector.pull() as pull:
+        await pull.read(await offer(lease, [5, 1]), start=1, local_blocks=[7])
+        await pull.read(await offer(lease, [5, 1, 6, 0]), start=2, local_blocks=[2, 3])
+        assert pull.abandoned is None
+    assert consumer.kv_cache.read([7, 2, 3]) == producer.kv_cache.read([1, 6, 0])
+    assert not any(map(any, consumer.kv_cache.read([0, 1, 4, 5, 6])))
 
-    async def move(block):
-        with source.connector.lease() as lease, reader.connector.pull() as pull:
-            await pull.read(await offer(lease, [block]), 0, [7 - block])
 
-    await asyncio.gather(*map(move, range(8)))
-    assert reader.memory.read(range(8))[::-1] == source.memory.read(range(8))
+async def test_transfers_run_concurrently(nodes):
+    producer, consumer = nodes
+    blocks = range(NUM_BLOCKS)
+
+    async def transfer(remote_block, local_block):
+        with producer.connector.lease() as lease, consumer.connector.pull() as pull:
+            await pull.read(await offer(lease, [remote_block]), start=0, local_blocks=[local_block])
+
+    await asyncio.gather(*map(transfer, blocks, reversed(blocks)))
+    assert consumer.kv_cache.read(blocks)[::-1] == producer.kv_cache.read(blocks)
 
 
-async def test_what_was_not_offered_is_an_error_and_the_next_pull_works(sides):
-    source, reader = sides
-    with source.connector.lease() as lease:
+async def test_reading_a_block_that_was_not_offered_fails_and_the_next_pull_works(nodes):
+    producer, consumer = nodes
+    with producer.connector.lease() as lease:
         ticket = await offer(lease, [1])
-        with reader.connector.pull() as pull, pytest.raises(TransferError):
-            await pull.read(ticket, 1, [0])
-        with reader.connector.pull() as pull:
-            await pull.read(ticket, 0, [0])
-    assert reader.memory.read([0]) == source.memory.read([1])
+        with consumer.connector.pull() as pull, pytest.raises(TransferError):
+            await pull.read(ticket, start=1, local_blocks=[0])
+        with consumer.connector.pull() as pull:
+            await pull.read(ticket, start=0, local_blocks=[0])
+    assert consumer.kv_cache.read([0]) == producer.kv_cache.read([1])
 
 
-@pytest.mark.parametrize("turns", [1, 3, 10])
-async def test_a_cancelled_read_writes_nothing_once_it_has_settled(sides, turns):
-    source, reader = sides
-    with source.connector.lease() as lease:
-        with reader.connector.pull() as pull:
-            reading = asyncio.create_task(pull.read(await offer(lease, list(range(8))), 0, list(range(8))))
-            for _ in range(turns):
+@pytest.mark.parametrize("num_loop_iterations", [1, 3, 10])
+async def test_a_cancelled_read_writes_nothing_once_it_has_ended(nodes, num_loop_iterations):
+    producer, consumer = nodes
+    blocks = list(range(NUM_BLOCKS))
+    zeros = bytes(NUM_BLOCKS * BLOCK_BYTES)
+    with producer.connector.lease() as lease:
+        with consumer.connector.pull() as pull:
+            read = asyncio.create_task(pull.read(await offer(lease, blocks), start=0, local_blocks=blocks))
+            for _ in range(num_loop_iterations):
                 await asyncio.sleep(0)
-            reading.cancel()
-            await asyncio.wait([reading])
-        if pull.unsettled:
-            await asyncio.wait([pull.unsettled.ended])
-        reader.data[:] = bytes(8 * BLOCK_BYTES)
+            read.cancel()
+            await asyncio.wait([read])
+        if pull.abandoned:
+            await asyncio.wait([pull.abandoned.ended])
+        consumer.data[:] = zeros
         await asyncio.sleep(0.1)
-    assert reader.data == bytes(8 * BLOCK_BYTES)
+    assert consumer.data == zeros
 
 
-@pytest.mark.parametrize("sides", ["tcp"], indirect=True)
-async def test_the_tcp_port_serves_only_a_live_leases_secret(sides):
-    source, reader = sides
-    with source.connector.lease() as ended:
-        stale = await offer(ended, [1])
-    with source.connector.lease() as lease:
-        forged = json.dumps(json.loads(await offer(lease, [1])) | {"secret": "00" * 16}).encode()
-        for ticket in (stale, forged):
-            with reader.connector.pull() as pull, pytest.raises(TransferError):
-                await pull.read(ticket, 0, [0])
-    assert not any(reader.data)
+@pytest.mark.parametrize("nodes", ["tcp"], indirect=True)
+async def test_the_tcp_port_serves_only_the_secret_of_an_open_lease(nodes):
+    producer, consumer = nodes
+    with producer.connector.lease() as lease:
+        expired_ticket = await offer(lease, [1])
+    with producer.connector.lease() as lease:
+        fields = json.loads(await offer(lease, [1]))
+        wrong_ticket = json.dumps(fields | {"secret": "00" * 16}).encode()
+        for ticket in (expired_ticket, wrong_ticket):
+            with consumer.connector.pull() as pull, pytest.raises(TransferError):
+                await pull.read(ticket, start=0, local_blocks=[0])
+    assert not any(consumer.data)
 
 
-@pytest.mark.parametrize("connector", ["tcp", pytest.param("nixl", marks=needs_linux)])
+@pytest.mark.parametrize("nodes", ["redis"], indirect=True)
+async def test_a_store_that_is_down_fails_the_transfer_on_both_sides(redis, nodes):
+    producer, consumer = nodes
+    with producer.connector.lease() as lease, consumer.connector.pull() as pull:
+        ticket = await offer(lease, [1])
+        redis.kill()
+        with pytest.raises(TransferError, match="the store cannot read"):
+            await pull.read(ticket, start=0, local_blocks=[0])
+        with pytest.raises(TransferError, match="the store cannot write"):
+            await offer(lease, [1, 2])
+
+
+def labelled_pages(shard, block_labels):
+    """A KV cache with pages of 1024 bytes, each of which spells out its block's label, its head and its layer."""
+    heads = range(shard.first_head, shard.first_head + shard.heads)
+    layers = range(shard.first_layer, shard.first_layer + shard.layers)
+    data = bytearray()
+    for label, head, layer in itertools.product(block_labels, heads, layers):
+        data += bytes([label, head, layer, 1]) * 256
+    return data
+
+
+@pytest.mark.parametrize("name", ["tcp", NIXL])
 @pytest.mark.parametrize(
-    ("theirs", "ours"),
+    ("producer_shards", "consumer_shard"),
     [
         ([KVShard(0, 4, 0, 4)], KVShard(1, 2, 2, 2)),
         ([KVShard(0, 2, 0, 4), KVShard(0, 2, 0, 4), KVShard(2, 2, 0, 4)], KVShard(0, 4, 0, 4)),
         ([KVShard(head, 2, layer, 2) for head in (0, 2) for layer in (0, 2)], KVShard(1, 2, 0, 4)),
     ],
-    ids=["from a whole node", "from replicas", "from both kinds of split"],
+    ids=["from a single worker", "from replicated heads", "from tensor and pipeline parallel workers"],
 )
-async def test_a_reader_takes_its_shard_from_those_that_overlap_it(connector, theirs, ours):
-    def content(shard, blocks):
-        heads, layers = range(shard.first_head, shard.first_head + shard.heads), range(shard.layers)
-        pages = itertools.product(blocks, heads, layers)
-        return bytearray(
-            b"".join(bytes([block, head, shard.first_layer + layer, 1]) * 256 for block, head, layer in pages)
-        )
-
-    kernels, before = select_kernels("triton", "float16", 1), set(os.environ)
+async def test_a_consumer_reads_its_shard_from_the_workers_that_overlap_it(name, producer_shards, consumer_shard):
+    device = select_kernels("triton", "float16", 1).device
     async with contextlib.AsyncExitStack() as cleanup:
-        cleanup.callback(lambda: [os.environ.pop(variable) for variable in os.environ.keys() - before])
 
-        async def started(shard, data):
-            own = make_connector(NodeSettings(connector=connector), None)
-            cleanup.push_async_callback(own.close)
-            await own.start(StagedKVCacheBuffer(kernels.device, torch.frombuffer(data, dtype=torch.uint8), shard, 1024))
-            return own
+        async def start_connector(shard, data):
+            connector = make_connector(NodeSettings(connector=name), store=None)
+            cleanup.push_async_callback(connector.close)
+            await connector.start(StagedKVCacheBuffer(device, torch.frombuffer(data, dtype=torch.uint8), shard, 1024))
+            return connector
 
-        sources = [(await started(shard, content(shard, range(3)))).lease() for shard in theirs]
-        tickets = [await offer(cleanup.enter_context(lease), [1, 2, 0]) for lease in sources]
-        reader = await started(ours, data := content(ours, [9, 9, 9]))
-        with reader.pull() as pull:
-            await pull.read(b"".join(tickets), 1, [2, 0])
-            assert data == content(ours, [0, 9, 2])
+        tickets = []
+        for shard in producer_shards:
+            producer = await start_connector(shard, labelled_pages(shard, [0, 1, 2]))
+            lease = cleanup.enter_context(producer.lease())
+            tickets.append(await offer(lease, [1, 2, 0]))
+        data = labelled_pages(consumer_shard, [9, 9, 9])
+        consumer = await start_connector(consumer_shard, data)
+        with consumer.pull() as pull:
+            await pull.read(b"".join(tickets), start=1, local_blocks=[2, 0])
+            assert data == labelled_pages(consumer_shard, [0, 9, 2])
             with pytest.raises(TransferError, match="every head and layer"):
-                await pull.read(b"".join(tickets[:-1]), 1, [1])
+                await pull.read(b"".join(tickets[:-1]), start=1, local_blocks=[1])

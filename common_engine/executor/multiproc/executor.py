@@ -1,20 +1,18 @@
-"""A model that is split over worker processes, as its node sees it."""
+"""Runs a tensor-parallel or pipeline-parallel model in worker processes, one for each rank."""
 
 import concurrent.futures
-import mmap
-import os
-import socket
 import sys
-import tempfile
 from collections.abc import Callable
-from typing import IO
+from concurrent.futures import Future
+from typing import Protocol
 
+from common_engine.config import LogSettings
 from common_engine.distributed.device_selection import VISIBLE_GPUS, find_gpus
 from common_engine.distributed.parallel_layout import ParallelLayout
-from common_engine.executor.multiproc.memory import WorkerMemory
-from common_engine.executor.multiproc.messages import Inheritance
-from common_engine.executor.multiproc.worker_group import WorkerGroup, results_of
-from common_engine.kv_cache.memory import HostKVCacheBuffer, batch_size
+from common_engine.executor.multiproc.local_transport import LocalTransport
+from common_engine.executor.multiproc.memory import WorkerKVCacheAPI, WorkerMemory
+from common_engine.executor.multiproc.transport import WorkerTransport
+from common_engine.executor.multiproc.worker_group import WorkerClient, WorkerGroup, WorkerHealthAPI, wait_for_results
 from common_engine.sampling.metadata import SamplerOutput, SamplingMetadata
 from common_engine.support.logs import logging_setup
 from common_engine.worker.input_batch import InputBatch
@@ -23,70 +21,109 @@ from common_engine.worker.interface import WorkerConfig, WorkerInfo
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-class MultiprocExecutor:
-    def __init__(self, worker_config: WorkerConfig, split: ParallelLayout, page_bytes: int) -> None:
-        whole = ParallelLayout().shard(worker_config.config)
-        size = batch_size(whole.pages * page_bytes) * whole.pages * page_bytes
-        with socket.create_server(("127.0.0.1", 0)) as listener, _shared_memory(size) as file:
-            staging = HostKVCacheBuffer(memoryview(mmap.mmap(file.fileno(), size)), whole, page_bytes)
-            shared = Inheritance(listener.fileno(), listener.getsockname()[1], file.fileno(), size)
-            self.workers = workers = WorkerGroup(_environments(worker_config), [shared.rendezvous, shared.staging])
-        try:
-            loads = [
-                workers.call("load", worker_config, own, shared, logging_setup(), ranks=[own.rank])
-                for own in split.ranks
-            ]
-            self.traits: WorkerInfo = results_of([load for [load] in loads])[0]
-        except BaseException:
-            workers.close()
-            raise
-        self._runner = _WorkerRunner(workers, [own.rank for own in split.ranks if own.is_last])
-        holders = {own.shard(worker_config.config): own.rank for own in split.ranks}
-        self._memory = WorkerMemory(workers, staging, list(holders.values()))
+class WorkerAPI(WorkerHealthAPI, WorkerKVCacheAPI, Protocol):
+    """Everything that a node can ask of a worker.
 
-    def open(self, num_blocks: int, context: int) -> tuple["_WorkerRunner", WorkerMemory]:
-        results_of(self.workers.call("open", num_blocks, context))
+    `WorkerService` implements it. The node calls through this Protocol because importing that class imports torch.
+    """
+
+    def load(
+        self, worker_config: WorkerConfig, layout: ParallelLayout, node_name: str, log_settings: LogSettings
+    ) -> WorkerInfo:
+        """Joins the process group, and loads the weights of the rank in `layout`."""
+
+    def open(self, num_blocks: int, max_model_len: int) -> None:
+        """Allocates the KV cache, and creates the model runner."""
+
+    def available_kv_cache_bytes(self) -> int:
+        """Frees what `open` created for the profiling run, and returns the GPU memory that a KV cache may take."""
+
+    def forward(self, inputs: InputBatch) -> None: ...
+
+    def sample(self, metadata: SamplingMetadata) -> Future[SamplerOutput]:
+        """Samples from the last forward pass. The worker goes on to its next call while the device finishes."""
+
+    def wait_for_steps(self) -> None:
+        """Does nothing. Its reply shows that the steps that were sent before it have run."""
+
+    async def load_adapter(self, slot: int, digest: str) -> None: ...
+
+
+class MultiprocExecutor:
+    """Implements `LoadedModel` by forwarding each call to the workers."""
+
+    def __init__(self, worker_config: WorkerConfig, layout: ParallelLayout, page_bytes: int) -> None:
+        whole_block = ParallelLayout().shard(worker_config.config)
+        transport: WorkerTransport = LocalTransport(_environments(worker_config), whole_block, page_bytes)
+        self.workers = WorkerGroup(transport)
+        self._all_workers = WorkerClient[WorkerAPI](self.workers)
+        try:
+            self.traits = self._load(worker_config, layout)
+        except BaseException:
+            self.workers.close()
+            raise
+        last_stage_ranks = [worker.rank for worker in layout.ranks if worker.is_last]
+        self._runner = _RemoteModelRunner(self.workers, last_stage_ranks)
+        rank_by_shard = {worker.shard(worker_config.config): worker.rank for worker in layout.ranks}
+        self._memory = WorkerMemory(
+            self.workers,
+            transport,
+            block_bytes=whole_block.pages * page_bytes,
+            distinct_ranks=list(rank_by_shard.values()),
+        )
+
+    def open(self, num_blocks: int, context: int) -> tuple["_RemoteModelRunner", WorkerMemory]:
+        wait_for_results(self._all_workers.call(WorkerAPI.open, num_blocks, context))
         return self._runner, self._memory
 
     def load_adapter(self, slot: int, digest: str) -> None:
-        results_of(self.workers.call("catch_up"))  # a step that was given up at Ctrl-C may still read the slot
-        loads = self.workers.call("load_adapter", slot, digest)
-        concurrent.futures.wait(loads)  # if one fails, the slot is still not free until all have ended
-        results_of(loads)
+        # A step that was abandoned at Ctrl-C may still be reading the slot.
+        wait_for_results(self._all_workers.call(WorkerAPI.wait_for_steps))
+        replies = self._all_workers.call(WorkerAPI.load_adapter, slot, digest)
+        # Even if one worker fails, the slot is not free until all have finished writing it.
+        concurrent.futures.wait(replies)
+        wait_for_results(replies)
 
     def room(self) -> int:
-        return int(min(results_of(self.workers.call("room"))))
+        return min(wait_for_results(self._all_workers.call(WorkerAPI.available_kv_cache_bytes)))
+
+    def _load(self, worker_config: WorkerConfig, layout: ParallelLayout) -> WorkerInfo:
+        node_name, log_settings = logging_setup()
+        replies = []
+        for worker_layout in layout.ranks:
+            worker = WorkerClient[WorkerAPI](self.workers, ranks=[worker_layout.rank])
+            replies += worker.call(WorkerAPI.load, worker_config, worker_layout, node_name, log_settings)
+        return wait_for_results(replies)[0]
 
 
-class _WorkerRunner:
-    def __init__(self, workers: WorkerGroup, last_stage: list[int]) -> None:
-        self._workers, self._last_stage = workers, last_stage
+class _RemoteModelRunner:
+    """Stands in for the workers' model runners. It only queues work, so each pipeline stage can run its own step."""
+
+    def __init__(self, workers: WorkerGroup, last_stage_ranks: list[int]) -> None:
+        self._workers = workers
+        self._all_workers = WorkerClient[WorkerAPI](workers)
+        self._last_stage = WorkerClient[WorkerAPI](workers, last_stage_ranks)
 
     def forward(self, inputs: InputBatch) -> None:
-        self._workers.tell("forward", inputs)
+        self._all_workers.notify(WorkerAPI.forward, inputs)
 
-    def sample(self, orders: SamplingMetadata) -> Callable[[], SamplerOutput]:
-        """Each worker of the last stage draws the same tokens. Only when all have is all the step's KV in place."""
-        replies = self._workers.call("sample", orders, ranks=self._last_stage)
+    def sample(self, metadata: SamplingMetadata) -> Callable[[], SamplerOutput]:
+        """Every worker of the last stage samples the same tokens. The step's KV is complete only once all reply."""
+        replies = self._last_stage.call(WorkerAPI.sample, metadata)
         self._workers.expect_work_until(replies)
-        return lambda: list(results_of(replies)[0])
+        return lambda: wait_for_results(replies)[0]
 
     def settle(self) -> None:
         self._workers.check()
 
 
 def _environments(worker_config: WorkerConfig) -> list[dict[str, str]]:
-    # Left to themselves, these libraries listen on the machine's own address.
+    """Returns the environment variables to set in each local worker."""
+    num_workers = worker_config.settings.workers
+    # By default, gloo and NCCL would listen on the machine's public address.
     common = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, "OPENBLAS_NUM_THREADS": "1"}
     if worker_config.settings.device == "cpu":
-        return [common] * worker_config.settings.workers
-    # Each sees its own GPU first, and the others behind it so that NCCL can reach them directly.
-    gpus = find_gpus()[0][: worker_config.settings.workers]
+        return [common] * num_workers
+    # Each worker sees its own GPU as device 0. The others stay visible so that NCCL can reach them directly.
+    gpus = find_gpus()[0][:num_workers]
     return [common | {VISIBLE_GPUS: ",".join(gpus[rank:] + gpus[:rank])} for rank in range(len(gpus))]
-
-
-def _shared_memory(size: int) -> IO[bytes]:
-    """Not in /dev/shm, which a container keeps small."""
-    file = os.fdopen(os.memfd_create("baton-staging"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile()  # noqa: SIM115
-    file.truncate(size)
-    return file

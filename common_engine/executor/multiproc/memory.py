@@ -1,36 +1,63 @@
-"""The pool of a node whose workers each hold a shard of it."""
+"""The KV cache of a node whose workers each hold a shard of every block."""
 
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Protocol, TypeVar
 
-from common_engine.executor.multiproc.worker_group import WorkerGroup, results_of
-from common_engine.kv_cache.memory import HostKVCacheBuffer
+from common_engine.executor.multiproc.transport import WorkerTransport
+from common_engine.executor.multiproc.worker_group import WorkerClient, WorkerGroup, wait_for_results
+from common_engine.kv_cache.memory import KVCacheBuffer
+
+Extension = TypeVar("Extension")
+
+
+class WorkerKVCacheAPI(Protocol):
+    """What a node can ask of a worker's shard of the KV cache."""
+
+    async def read_blocks(self, blocks: Sequence[int]) -> None:
+        """Stages the worker's shard of these blocks in the transport."""
+
+    async def write_blocks(self, blocks: Sequence[int]) -> None:
+        """Copies the worker's shard of the blocks that the node has staged into these blocks."""
+
+    async def install_extension(self, make_extension: Callable[[KVCacheBuffer, int], object]) -> None:
+        """Creates the worker's extension from its KV cache and its rank."""
 
 
 class WorkerMemory:
-    """Whole blocks, for swap and the store. Each worker copies its own shard, through memory that all share."""
+    """Implements `BlockMemory`, for swap and the store, by assembling whole blocks from the workers' shards."""
 
-    def __init__(self, workers: WorkerGroup, staging: HostKVCacheBuffer, holders: list[int]) -> None:
-        self.block_bytes = staging.block_bytes
-        self._workers, self._staging, self._holders = workers, staging, holders
-        self._lock = threading.Lock()
+    def __init__(
+        self, workers: WorkerGroup, transport: WorkerTransport, block_bytes: int, distinct_ranks: Sequence[int]
+    ) -> None:
+        """`distinct_ranks` has one rank for each shard, since workers that replicate a KV head hold the same bytes."""
+        self.block_bytes = block_bytes
+        self._workers = workers
+        self._transport = transport
+        self._all_workers = WorkerClient[WorkerKVCacheAPI](workers)
+        self._distinct_workers = WorkerClient[WorkerKVCacheAPI](workers, distinct_ranks)
+        # The transport stages only one batch at a time.
+        self._staging_lock = threading.Lock()
 
     def read(self, blocks: Sequence[int]) -> list[memoryview]:
-        with self._lock:
-            results_of(self._workers.call("stage", blocks, ranks=self._holders))
-            return [memoryview(bytes(block)) for block in self._staging.read(range(len(blocks)))]
+        with self._staging_lock:
+            wait_for_results(self._distinct_workers.call(WorkerKVCacheAPI.read_blocks, blocks))
+            return self._transport.take_blocks(len(blocks))
 
     def write(self, blocks: Sequence[int], payloads: Sequence[memoryview]) -> None:
-        with self._lock:
-            self._staging.write(range(len(blocks)), payloads)
-            results_of(self._workers.call("unstage", blocks))
+        assert len(blocks) == len(payloads)
+        with self._staging_lock:
+            self._transport.put_blocks(payloads)
+            wait_for_results(self._all_workers.call(WorkerKVCacheAPI.write_blocks, blocks))
 
-    def host(self, make: Callable[..., Any], *arguments: Any) -> list[Future[None]]:
-        """Puts `make(pool, rank, *arguments)` in each worker."""
-        return self._workers.call("host", make, *arguments)
+    def install_extension(
+        self, make_extension: Callable[[KVCacheBuffer, int], Extension]
+    ) -> tuple[WorkerClient[Extension], list[Future[None]]]:
+        """Has each worker create `make_extension(kv_cache, rank)`.
 
-    def ask_guests(self, method: str, *arguments: Any) -> list[Future[Any]]:
-        """Runs a coroutine of each, on its worker's event loop. They start in the order of these calls."""
-        return self._workers.call("ask_guest", method, *arguments)
+        This is how a KV connector, which the engine knows nothing of, gets to run next to the KV cache. Returns a
+        client for the extensions, and the workers' replies. The client may be used once all of those have succeeded.
+        """
+        replies = self._all_workers.call(WorkerKVCacheAPI.install_extension, make_extension)
+        return WorkerClient(self._workers, to_extension=True), replies
