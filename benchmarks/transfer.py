@@ -1,4 +1,4 @@
-"""How fast each connector moves scattered blocks between two processes, against a plain socket."""
+"""How fast each KV connector moves scattered blocks between two processes, compared with a plain socket."""
 
 import asyncio
 import mmap
@@ -18,73 +18,101 @@ from kv_store.connectors.interface import Connector
 from kv_store.stores.client import StoreClient
 from kv_store.stores.factory import open_store
 
-BLOCK_BYTES = 368_640  # the default model's
-POOL_BLOCKS, MOVED_BLOCKS, ROUNDS = 1024, 512, 7
+BLOCK_BYTES = 368_640  # This is the size of the default model's blocks.
+NUM_CACHE_BLOCKS = 1024
+NUM_MOVED_BLOCKS = 512
+MOVED_BYTES = NUM_MOVED_BLOCKS * BLOCK_BYTES
+NUM_ROUNDS = 7
 
 
-def new_pool() -> tuple[HostKVCacheBuffer, memoryview]:
-    data = memoryview(mmap.mmap(-1, POOL_BLOCKS * BLOCK_BYTES, mmap.MAP_PRIVATE))
-    pool = HostKVCacheBuffer(data, KVShard(0, 1, 0, 1), BLOCK_BYTES)
-    for block in range(POOL_BLOCKS):
-        pool.write([block], [memoryview(bytes([block % 251]) * BLOCK_BYTES)])
-    return pool, data
+def fill_byte(block: int) -> int:
+    return block % 251
 
 
-async def started(settings: NodeSettings, pool: HostKVCacheBuffer) -> Connector:
-    store = open_store(settings, "benchmark")
+def new_kv_cache() -> tuple[HostKVCacheBuffer, memoryview]:
+    data = memoryview(mmap.mmap(-1, NUM_CACHE_BLOCKS * BLOCK_BYTES, mmap.MAP_PRIVATE))
+    kv_cache = HostKVCacheBuffer(data, KVShard(0, 1, 0, 1), page_bytes=BLOCK_BYTES)
+    for block in range(NUM_CACHE_BLOCKS):
+        kv_cache.write([block], [memoryview(bytes([fill_byte(block)]) * BLOCK_BYTES)])
+    return kv_cache, data
+
+
+async def start_connector(settings: NodeSettings, kv_cache: HostKVCacheBuffer) -> Connector:
+    store = open_store(settings, cluster_name="benchmark")
     connector = make_connector(settings, StoreClient(store) if store else None)
-    await connector.start(pool)
+    await connector.start(kv_cache)
     return connector
 
 
-def source(settings: NodeSettings, pipe: Connection, port: int) -> None:
+def run_producer(settings: NodeSettings, pipe: Connection, port: int) -> None:
+    """In each round, it sends bytes over the plain socket and then offers blocks, each when the consumer asks."""
+
     async def serve() -> None:
-        pool, data = new_pool()
-        connector = await started(settings, pool)
-        with socket.create_connection(("127.0.0.1", port)) as plain:
-            for _ in range(ROUNDS):
+        kv_cache, data = new_kv_cache()
+        connector = await start_connector(settings, kv_cache)
+        with socket.create_connection(("127.0.0.1", port)) as plain_socket:
+            for _ in range(NUM_ROUNDS):
                 await asyncio.to_thread(pipe.recv)
-                plain.sendall(data[: MOVED_BLOCKS * BLOCK_BYTES])
-                blocks = await asyncio.to_thread(pipe.recv)
+                plain_socket.sendall(data[:MOVED_BYTES])
+                block_ids = await asyncio.to_thread(pipe.recv)
                 with connector.lease() as lease:
-                    pipe.send(await lease.offer(blocks, [random.randbytes(32) for _ in blocks]))
+                    ticket = await lease.offer(block_ids, keys=[random.randbytes(32) for _ in block_ids])
+                    pipe.send(ticket)
                     await asyncio.to_thread(pipe.recv)
         await connector.close()
 
     asyncio.run(serve())
 
 
-async def measure(settings: NodeSettings) -> None:
-    """The two are timed in turn, and each is given its best round."""
-    (pool, data), context = new_pool(), multiprocessing.get_context("spawn")
-    pipe, theirs = context.Pipe()
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        process = context.Process(target=source, args=(settings, theirs, listener.getsockname()[1]))
-        process.start()
-        plain = listener.accept()[0]
-    connector, size, plain_seconds, seconds = await started(settings, pool), MOVED_BLOCKS * BLOCK_BYTES, [], []
-    for _ in range(ROUNDS):
-        begun = time.perf_counter()
-        pipe.send(None)
-        assert plain.recv_into(data, size, socket.MSG_WAITALL) == size
-        plain_seconds.append(time.perf_counter() - begun)
+def time_plain_socket(plain_socket: socket.socket, pipe: Connection, data: memoryview) -> float:
+    started_at = time.perf_counter()
+    pipe.send(None)
+    num_bytes = plain_socket.recv_into(data, MOVED_BYTES, socket.MSG_WAITALL)
+    assert num_bytes == MOVED_BYTES
+    return time.perf_counter() - started_at
 
-        blocks, into = (random.sample(range(POOL_BLOCKS), MOVED_BLOCKS) for _ in range(2))
-        begun = time.perf_counter()
-        pipe.send(blocks)
-        with connector.pull() as pull:
-            await pull.read(pipe.recv(), 0, into)
-        seconds.append(time.perf_counter() - begun)
-        pipe.send(None)
-        assert [block[-1] for block in pool.read(into)] == [block % 251 for block in blocks]
-    rate, plain_rate = size / min(seconds) / 1e9, size / min(plain_seconds) / 1e9
+
+async def time_connector(connector: Connector, pipe: Connection, kv_cache: HostKVCacheBuffer) -> float:
+    remote_block_ids = random.sample(range(NUM_CACHE_BLOCKS), NUM_MOVED_BLOCKS)
+    local_block_ids = random.sample(range(NUM_CACHE_BLOCKS), NUM_MOVED_BLOCKS)
+    started_at = time.perf_counter()
+    pipe.send(remote_block_ids)
+    with connector.pull() as pull:
+        await pull.read(ticket=pipe.recv(), start=0, local_block_ids=local_block_ids)
+    seconds = time.perf_counter() - started_at
+    pipe.send(None)
+    assert [block[-1] for block in kv_cache.read(local_block_ids)] == [fill_byte(block) for block in remote_block_ids]
+    return seconds
+
+
+async def measure(settings: NodeSettings) -> None:
+    """Times the plain socket and the connector alternately, and prints the best round of each."""
+    kv_cache, data = new_kv_cache()
+    context = multiprocessing.get_context("spawn")
+    pipe, producer_pipe = context.Pipe()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        producer = context.Process(target=run_producer, args=(settings, producer_pipe, listener.getsockname()[1]))
+        producer.start()
+        plain_socket, _ = listener.accept()
+    connector = await start_connector(settings, kv_cache)
+    plain_seconds = []
+    connector_seconds = []
+    for _ in range(NUM_ROUNDS):
+        plain_seconds.append(time_plain_socket(plain_socket, pipe, data))
+        connector_seconds.append(await time_connector(connector, pipe, kv_cache))
+    rate = MOVED_BYTES / min(connector_seconds) / 1e9
+    plain_rate = MOVED_BYTES / min(plain_seconds) / 1e9
     print(f"{connector.transport:<22} {rate:5.2f} GB/s, {rate / plain_rate:4.0%} of a plain socket's {plain_rate:.2f}")
     await connector.close()
-    process.join()
+    producer.join()
+
+
+def main() -> None:
+    asyncio.run(measure(NodeSettings(connector="tcp")))
+    asyncio.run(measure(NodeSettings(connector="nixl")))
+    with tempfile.TemporaryDirectory() as folder:
+        asyncio.run(measure(NodeSettings(connector="store", store=Path(folder).as_uri())))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        stored = NodeSettings(connector="store", store=Path(folder).as_uri())
-        for settings in (NodeSettings(), NodeSettings(connector="nixl"), stored):
-            asyncio.run(measure(settings))
+    main()

@@ -35,7 +35,7 @@ class WritableBlocks(Protocol):
     @property
     def block_bytes(self) -> int: ...
 
-    def write(self, blocks: Sequence[int], payloads: Sequence[memoryview]) -> None: ...
+    def write(self, block_ids: Sequence[int], payloads: Sequence[memoryview]) -> None: ...
 
 
 class BlockMemory(Protocol):
@@ -44,10 +44,10 @@ class BlockMemory(Protocol):
     @property
     def block_bytes(self) -> int: ...
 
-    def read(self, blocks: Sequence[int]) -> list[memoryview]:
+    def read(self, block_ids: Sequence[int]) -> list[memoryview]:
         """The views may point into the KV cache itself, so they are valid only until the blocks are next written."""
 
-    def write(self, blocks: Sequence[int], payloads: Sequence[memoryview]) -> None: ...
+    def write(self, block_ids: Sequence[int], payloads: Sequence[memoryview]) -> None: ...
 
 
 class KVCacheBuffer(ABC):
@@ -63,21 +63,21 @@ class KVCacheBuffer(ABC):
         self.gpu = gpu
 
     @abstractmethod
-    def pieces(self, blocks: Sequence[int], part: KVShard) -> list[memoryview]:
+    def pieces(self, block_ids: Sequence[int], part: KVShard) -> list[memoryview]:
         """Returns the bytes of `part` of these blocks, as one view for each range of `KVShard.extents`.
 
         If `part` is the whole shard, that is one view for each block.
         """
 
     @abstractmethod
-    def filling(self, blocks: Sequence[int], part: KVShard) -> AbstractContextManager[list[memoryview]]:
+    def filling(self, block_ids: Sequence[int], part: KVShard) -> AbstractContextManager[list[memoryview]]:
         """Yields writable views of the same ranges. They are in the KV cache once the context exits without error."""
 
-    def read(self, blocks: Sequence[int]) -> list[memoryview]:
-        return self.pieces(blocks, self.shard)
+    def read(self, block_ids: Sequence[int]) -> list[memoryview]:
+        return self.pieces(block_ids, self.shard)
 
-    def write(self, blocks: Sequence[int], payloads: Sequence[memoryview]) -> None:
-        with self.filling(blocks, self.shard) as views:
+    def write(self, block_ids: Sequence[int], payloads: Sequence[memoryview]) -> None:
+        with self.filling(block_ids, self.shard) as views:
             for view, payload in zip(views, payloads, strict=True):
                 view[:] = payload
 
@@ -90,9 +90,9 @@ class HostKVCacheBuffer(KVCacheBuffer):
         super().__init__(shard, page_bytes, address, size=len(data), gpu=None)
         self._data = data
 
-    def pieces(self, blocks: Sequence[int], part: KVShard) -> list[memoryview]:
-        extents = self.shard.extents(blocks, part)
+    def pieces(self, block_ids: Sequence[int], part: KVShard) -> list[memoryview]:
+        extents = self.shard.extents(block_ids, part)
         return [self._data[extent.start * self.page_bytes : extent.stop * self.page_bytes] for extent in extents]
 
-    def filling(self, blocks: Sequence[int], part: KVShard) -> AbstractContextManager[list[memoryview]]:
-        return contextlib.nullcontext(self.pieces(blocks, part))
+    def filling(self, block_ids: Sequence[int], part: KVShard) -> AbstractContextManager[list[memoryview]]:
+        return contextlib.nullcontext(self.pieces(block_ids, part))

@@ -30,7 +30,7 @@ class KVShard(NamedTuple):
             return None
         return KVShard(first_head, end_head - first_head, first_layer, end_layer - first_layer)
 
-    def extents(self, blocks: Sequence[int], part: "KVShard", *, by_head: bool = False) -> list[range]:
+    def extents(self, block_ids: Sequence[int], part: "KVShard", *, by_head: bool = False) -> list[range]:
         """Returns the ranges of pages that hold `part` of these blocks, in a KV cache that stores this shard.
 
         The ranges are equally long. There is one for each block if `part` has all of this shard's layers, which makes
@@ -45,7 +45,7 @@ class KVShard(NamedTuple):
         pages_per_block = self.pages
         offset_in_block = (part.first_head - self.first_head) * self.layers + part.first_layer - self.first_layer
         extents = []
-        for block in blocks:
+        for block in block_ids:
             for head in range(extents_per_block):
                 start = block * pages_per_block + offset_in_block + head * self.layers
                 extents.append(range(start, start + extent_pages))

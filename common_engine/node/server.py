@@ -21,7 +21,6 @@ from common_engine.frontend.model_identity import config_digest, tokenizer_diges
 from common_engine.kv_cache.block_pool import KVCacheEvent
 from common_engine.node.daemon_thread import in_daemon_thread
 from common_engine.node.engine_client import EngineClient
-from common_engine.node.health import add_health_checks
 from common_engine.node.lora_service import LoRAService
 from common_engine.node.rollout import RouterVerdicts
 from common_engine.node.service import Service
@@ -31,7 +30,7 @@ from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.events import Event
 from common_engine.protocol.membership import HEARTBEAT_SECONDS, ClusterToken, Directory, Member, Role, keep_asking
-from common_engine.protocol.rpc import new_server
+from common_engine.protocol.rpc import add_health_checks, new_server
 from common_engine.protocol.wire import TASKS_BY_ROLE, encode_limits
 from common_engine.support.errors import StartupError
 from common_engine.support.garbage_collection import collect_garbage_when_quiet

@@ -20,16 +20,16 @@ class TransferError(Exception):
 
 
 class AbandonedTransfer(NamedTuple):
-    """A transfer that was given up but could not be cancelled. It may write to `blocks` until `ended` is done."""
+    """A transfer that was given up but could not be cancelled. It may write to `block_ids` until `ended` is done."""
 
-    blocks: list[int]
+    block_ids: list[int]
     ended: asyncio.Future[None]
 
 
 class Lease(Protocol):
     """The producer's side of one KV transfer."""
 
-    async def offer(self, blocks: list[int], keys: list[bytes]) -> bytes:
+    async def offer(self, block_ids: list[int], keys: list[bytes]) -> bytes:
         """Makes these blocks readable, and returns their ticket. Each offer starts with the blocks of the last one."""
 
 
@@ -40,8 +40,8 @@ class Pull(Protocol):
     def abandoned(self) -> AbandonedTransfer | None:
         """After a read has failed or been cancelled, this names the only blocks that it may still write to."""
 
-    async def read(self, ticket: bytes, start: int, local_blocks: list[int]) -> None:
-        """Copies the offered blocks, from the one at index `start` on, into `local_blocks`."""
+    async def read(self, ticket: bytes, start: int, local_block_ids: list[int]) -> None:
+        """Copies the offered blocks, from the one at index `start` on, into `local_block_ids`."""
 
 
 class Connector(Protocol):

@@ -59,9 +59,9 @@ class _MultiprocLease:
         self._workers = workers
         self._lease_id = lease_id
 
-    async def offer(self, blocks: list[int], keys: list[bytes]) -> bytes:
+    async def offer(self, block_ids: list[int], keys: list[bytes]) -> bytes:
         try:
-            tickets = await _gather(self._workers.call(ConnectorWorker.offer, self._lease_id, blocks))
+            tickets = await _gather(self._workers.call(ConnectorWorker.offer, self._lease_id, block_ids))
         except EngineLost as error:
             raise TransferError(str(error)) from None
         return b"".join(tickets)
@@ -80,16 +80,16 @@ class _MultiprocPull:
         self._workers = workers
         self._pull_id = pull_id
 
-    async def read(self, ticket: bytes, start: int, local_blocks: list[int]) -> None:
+    async def read(self, ticket: bytes, start: int, local_block_ids: list[int]) -> None:
         try:
-            replies = self._workers.call(ConnectorWorker.read, self._pull_id, ticket, start, local_blocks)
+            replies = self._workers.call(ConnectorWorker.read, self._pull_id, ticket, start, local_block_ids)
             results = await _gather(replies)
         except BaseException:
             # If this task was cancelled, the workers keep writing until they hear of it.
-            self._abandon(local_blocks)
+            self._abandon(local_block_ids)
             raise
         if any(result.is_abandoned for result in results):
-            self._abandon(local_blocks)
+            self._abandon(local_block_ids)
         self._connector.transport = results[0].transport
         for result in results:
             if result.failure is not None:
@@ -99,7 +99,7 @@ class _MultiprocPull:
         if not self.abandoned:
             self._workers.call(ConnectorWorker.end_pull, self._pull_id)
 
-    def _abandon(self, blocks: list[int]) -> None:
+    def _abandon(self, block_ids: list[int]) -> None:
         replies = self._workers.call(ConnectorWorker.end_pull, self._pull_id)
 
         async def wait_for_workers() -> None:
@@ -107,7 +107,7 @@ class _MultiprocPull:
             with contextlib.suppress(EngineLost):
                 await _gather(replies)
 
-        self.abandoned = AbandonedTransfer(blocks, asyncio.create_task(wait_for_workers()))
+        self.abandoned = AbandonedTransfer(block_ids, asyncio.create_task(wait_for_workers()))
 
 
 async def _gather(replies: Sequence[Future[T]]) -> list[T]:
@@ -141,24 +141,24 @@ class ConnectorWorker:
     async def start(self) -> None:
         await self._connector.start(self._kv_cache)
 
-    async def offer(self, lease_id: int, blocks: list[int]) -> bytes:
+    async def offer(self, lease_id: int, block_ids: list[int]) -> bytes:
         if lease_id not in self._leases:
             context = contextlib.ExitStack()
             self._leases[lease_id] = _OpenLease(context.enter_context(self._connector.lease()), context)
         # Only the store connector needs the blocks' keys, and it runs in the node's process.
-        return await self._leases[lease_id].lease.offer(blocks, keys=[])
+        return await self._leases[lease_id].lease.offer(block_ids, keys=[])
 
     async def end_lease(self, lease_id: int) -> None:
         if lease_id in self._leases:
             self._leases.pop(lease_id).context.close()
 
-    async def read(self, pull_id: int, ticket: bytes, start: int, local_blocks: list[int]) -> _ReadResult:
+    async def read(self, pull_id: int, ticket: bytes, start: int, local_block_ids: list[int]) -> _ReadResult:
         if pull_id not in self._pulls:
             context = contextlib.ExitStack()
             self._pulls[pull_id] = _OpenPull(context.enter_context(self._connector.pull()), context)
         opened = self._pulls[pull_id]
         # The read is a task of its own so that `end_pull` can cancel it.
-        opened.last_read = asyncio.create_task(opened.pull.read(ticket, start, local_blocks))
+        opened.last_read = asyncio.create_task(opened.pull.read(ticket, start, local_block_ids))
         failure = None
         try:
             await opened.last_read

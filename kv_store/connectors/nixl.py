@@ -71,8 +71,8 @@ class _NixlLease:
         self._shard = shard
         self._region_fields = region._asdict() | {"metadata": base64.b64encode(region.metadata).decode()}
 
-    async def offer(self, blocks: list[int], keys: list[bytes]) -> bytes:
-        return encode_ticket(self._shard, region=self._region_fields, blocks=blocks)
+    async def offer(self, block_ids: list[int], keys: list[bytes]) -> bytes:
+        return encode_ticket(self._shard, region=self._region_fields, blocks=block_ids)
 
 
 class _NixlPull:
@@ -82,22 +82,22 @@ class _NixlPull:
         self._shard = kv_cache.shard
         self._blocks_per_transfer = max(1, _MAX_TRANSFER_BYTES // kv_cache.block_bytes)
 
-    async def read(self, ticket: bytes, start: int, local_blocks: list[int]) -> None:
+    async def read(self, ticket: bytes, start: int, local_block_ids: list[int]) -> None:
         for remote in decode_ticket(ticket, self._shard):
-            remote_blocks = remote.fields["blocks"][start : start + len(local_blocks)]
-            if len(remote_blocks) < len(local_blocks):
+            remote_block_ids = remote.fields["blocks"][start : start + len(local_block_ids)]
+            if len(remote_block_ids) < len(local_block_ids):
                 raise TransferError("the producer did not offer the blocks")
-            for index in range(0, len(local_blocks), self._blocks_per_transfer):
+            for index in range(0, len(local_block_ids), self._blocks_per_transfer):
                 batch = slice(index, index + self._blocks_per_transfer)
-                await self._transfer(remote, remote_blocks[batch], local_blocks[batch])
+                await self._transfer(remote, remote_block_ids[batch], local_block_ids[batch])
 
-    async def _transfer(self, remote: RemoteShard, remote_blocks: list[int], local_blocks: list[int]) -> None:
+    async def _transfer(self, remote: RemoteShard, remote_block_ids: list[int], local_block_ids: list[int]) -> None:
         fields = remote.fields["region"]
         region = MemoryRegion(**fields | {"metadata": base64.b64decode(fields["metadata"])})
         # NIXL pairs the remote and local extents one to one, so both sides must be cut in the same way.
         by_head = remote.shard.layers != self._shard.layers
-        remote_extents = remote.shard.extents(remote_blocks, remote.part, by_head=by_head)
-        local_extents = self._shard.extents(local_blocks, remote.part, by_head=by_head)
+        remote_extents = remote.shard.extents(remote_block_ids, remote.part, by_head=by_head)
+        local_extents = self._shard.extents(local_block_ids, remote.part, by_head=by_head)
         ended = asyncio.wrap_future(self._agent.read(region, remote_extents, local_extents))
         # The transfer may fail after everybody has stopped waiting, and asyncio would log an unretrieved exception.
         ended.add_done_callback(lambda _: ended.exception())
@@ -105,7 +105,7 @@ class _NixlPull:
             await asyncio.wait([ended], timeout=STALL_SECONDS)
         finally:
             # NIXL cannot cancel a read. A frozen producer that resumes still sends what it was asked for.
-            self.abandoned = None if ended.done() else AbandonedTransfer(local_blocks, ended)
+            self.abandoned = None if ended.done() else AbandonedTransfer(local_block_ids, ended)
         if self.abandoned:
             raise TransferError("the transfer stalled")
         ended.result()

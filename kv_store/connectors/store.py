@@ -38,12 +38,12 @@ class _StoreLease:
         self._memory = memory
         self._num_stored = 0
 
-    async def offer(self, blocks: list[int], keys: list[bytes]) -> bytes:
+    async def offer(self, block_ids: list[int], keys: list[bytes]) -> bytes:
         try:
-            await self._store.ensure(keys[self._num_stored :], blocks[self._num_stored :], self._memory)
+            await self._store.ensure(keys[self._num_stored :], block_ids[self._num_stored :], self._memory)
         except StoreError as error:
             raise TransferError(str(error)) from None
-        self._num_stored = len(blocks)
+        self._num_stored = len(block_ids)
         return b"".join(keys)
 
 
@@ -55,16 +55,16 @@ class _StorePull:
         self._store = store
         self._memory = memory
 
-    async def read(self, ticket: bytes, start: int, local_blocks: list[int]) -> None:
+    async def read(self, ticket: bytes, start: int, local_block_ids: list[int]) -> None:
         offered_keys = [ticket[offset : offset + _KEY_BYTES] for offset in range(0, len(ticket), _KEY_BYTES)]
-        keys = offered_keys[start : start + len(local_blocks)]
-        if len(keys) < len(local_blocks):
+        keys = offered_keys[start : start + len(local_block_ids)]
+        if len(keys) < len(local_block_ids):
             raise TransferError("the producer did not offer the blocks")
         num_loaded = 0
         try:
-            async for num_blocks in self._store.read(keys, local_blocks, self._memory):
+            async for num_blocks in self._store.read(keys, local_block_ids, self._memory):
                 num_loaded += num_blocks
         except StoreError as error:
             raise TransferError(str(error)) from None
-        if num_loaded < len(local_blocks):
+        if num_loaded < len(local_block_ids):
             raise TransferError("a block is not in the store; check --store-size, and that all nodes share one --store")

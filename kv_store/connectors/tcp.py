@@ -92,13 +92,13 @@ class TcpConnector:
                 lease = self._leases.get(secret)
                 part = KVShard(*shard_fields)
                 holds_part = self._kv_cache.shard.overlap(part) == part
-                if magic != _MAGIC or lease is None or end > len(lease.blocks) or not holds_part:
+                if magic != _MAGIC or lease is None or end > len(lease.block_ids) or not holds_part:
                     await loop.sock_sendall(connection, _REFUSED)
                     return
                 lease.senders.add(task)
                 timeout_seconds = None
                 await loop.sock_sendall(connection, _GRANTED)
-                for batch in in_batches(lease.blocks[start:end], self._kv_cache.block_bytes):
+                for batch in in_batches(lease.block_ids[start:end], self._kv_cache.block_bytes):
                     for view in self._kv_cache.pieces(batch, part):
                         await loop.sock_sendall(connection, view)
 
@@ -106,12 +106,12 @@ class TcpConnector:
 class _TcpLease:
     def __init__(self, shard: KVShard, host: str, port: int) -> None:
         self.secret = secrets.token_bytes(16)
-        self.blocks: list[int] = []
+        self.block_ids: list[int] = []
         self.senders: set[asyncio.Task[None]] = set()
         self._ticket = encode_ticket(shard, host=host, port=port, secret=self.secret.hex())
 
-    async def offer(self, blocks: list[int], keys: list[bytes]) -> bytes:
-        self.blocks = blocks
+    async def offer(self, block_ids: list[int], keys: list[bytes]) -> bytes:
+        self.block_ids = block_ids
         return self._ticket
 
 
@@ -123,10 +123,10 @@ class _TcpPull:
         self._kv_cache = kv_cache
         self._connections: dict[tuple[str, int], socket.socket] = {}
 
-    async def read(self, ticket: bytes, start: int, local_blocks: list[int]) -> None:
+    async def read(self, ticket: bytes, start: int, local_block_ids: list[int]) -> None:
         try:
             for remote in decode_ticket(ticket, self._kv_cache.shard):
-                await self._read_from(remote, start, local_blocks)
+                await self._read_from(remote, start, local_block_ids)
         except (OSError, ValueError, KeyError) as error:
             # A TimeoutError is an OSError with no text.
             raise TransferError(str(error) or "the transfer stalled") from error
@@ -135,16 +135,16 @@ class _TcpPull:
         for connection in self._connections.values():
             connection.close()
 
-    async def _read_from(self, remote: RemoteShard, start: int, local_blocks: list[int]) -> None:
+    async def _read_from(self, remote: RemoteShard, start: int, local_block_ids: list[int]) -> None:
         secret = bytes.fromhex(remote.fields["secret"])
         connection = await self._connection_to(remote.fields["host"], remote.fields["port"])
-        request = _REQUEST.pack(_MAGIC, secret, start, len(local_blocks), *remote.part)
+        request = _REQUEST.pack(_MAGIC, secret, start, len(local_block_ids), *remote.part)
         await asyncio.get_running_loop().sock_sendall(connection, request)
         status = bytearray(1)
         await _receive(connection, memoryview(status), STALL_SECONDS)
         if status != _GRANTED:
             raise TransferError("the producer no longer holds the blocks")
-        for batch in in_batches(local_blocks, self._kv_cache.block_bytes):
+        for batch in in_batches(local_block_ids, self._kv_cache.block_bytes):
             with self._kv_cache.filling(batch, remote.part) as views:
                 for view in views:
                     await _receive(connection, view, STALL_SECONDS)

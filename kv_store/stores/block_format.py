@@ -1,32 +1,37 @@
-"""A stored block: a header and the block's bytes. docs/kv.md describes it. Every release must read version 1."""
+"""The format of a stored block: a header, and then the block's bytes.
+
+docs/kv.md describes it. A store outlives the nodes that wrote it, so every release must be able to read version 1.
+"""
 
 import struct
 import zlib
 
 VERSION = 1
 _MAGIC = b"BATONKV\0"
-_HEADER = struct.Struct("<8sII32sQ")  # magic, version, CRC-32 of the payload, key, size of the payload
+# The header holds the magic, the version, the payload's CRC-32, the block's key and the payload's size.
+_HEADER = struct.Struct("<8sII32sQ")
 
 
 class BadBlock(ValueError):
-    pass
+    """A stored block is damaged, or is not the one that was asked for."""
 
 
 def encode_block(key: bytes, payload: bytes) -> bytes:
     return _HEADER.pack(_MAGIC, VERSION, zlib.crc32(payload), key, len(payload)) + payload
 
 
-def decode_block(key: bytes, data: bytes, size: int) -> memoryview:
+def decode_block(key: bytes, data: bytes, block_bytes: int) -> memoryview:
+    """Returns the payload, or raises BadBlock."""
     if len(data) < _HEADER.size or not data.startswith(_MAGIC):
         raise BadBlock("it has no header")
-    _, version, checksum, stored_key, stored_size = _HEADER.unpack_from(data)
+    _, version, checksum, stored_key, payload_bytes = _HEADER.unpack_from(data)
     payload = memoryview(data)[_HEADER.size :]
     if version != VERSION:
         raise BadBlock(f"its format version is {version}, and this release reads {VERSION}")
     if stored_key != key:
         raise BadBlock("it belongs to another key")
-    if not len(payload) == stored_size == size:
-        raise BadBlock(f"it has {len(payload)} bytes instead of {size}")
+    if len(payload) != block_bytes or payload_bytes != block_bytes:
+        raise BadBlock(f"it has {len(payload)} bytes instead of {block_bytes}")
     if zlib.crc32(payload) != checksum:
         raise BadBlock("its checksum is wrong")
     return payload

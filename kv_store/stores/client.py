@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from common_engine.kv_cache.memory import BlockMemory, WritableBlocks, batch_size
 from kv_store.stores.block_format import BadBlock, decode_block, encode_block
-from kv_store.stores.interface import Store
+from kv_store.stores.factory import Store
 
 log = logging.getLogger("baton.store")
 T = TypeVar("T")
@@ -58,22 +58,22 @@ class StoreClient:
         if keys and self.takes_more:
             self._queue_write(partial(self._store.touch, keys), num_bytes=sum(map(len, keys)))
 
-    async def ensure(self, keys: Sequence[bytes], blocks: Sequence[int], memory: BlockMemory) -> None:
+    async def ensure(self, keys: Sequence[bytes], block_ids: Sequence[int], memory: BlockMemory) -> None:
         """Returns once these blocks are in the store. The caller keeps them pinned until then."""
         present = await self._writes.run(partial(self._store.touch, keys))
-        for key, block, is_present in zip(keys, blocks, present, strict=True):
+        for key, block, is_present in zip(keys, block_ids, present, strict=True):
             if not is_present:
                 payload = bytes(memory.read([block])[0])
                 await self._writes.run(partial(self._write_block, key, payload, replace=True))
 
-    async def read(self, keys: Sequence[bytes], blocks: Sequence[int], memory: WritableBlocks) -> AsyncIterator[int]:
+    async def read(self, keys: Sequence[bytes], block_ids: Sequence[int], memory: WritableBlocks) -> AsyncIterator[int]:
         """Loads blocks up to the first that the store lacks. After each batch, it yields how many that added."""
         size = batch_size(memory.block_bytes)
         for start in range(0, len(keys), size):
             batch = keys[start : start + size]
             payloads, error = await self._reads.run(partial(self._read_blocks, batch, memory.block_bytes))
             if payloads:
-                memory.write(blocks[start : start + len(payloads)], payloads)
+                memory.write(block_ids[start : start + len(payloads)], payloads)
             yield len(payloads)
             if error:
                 raise error

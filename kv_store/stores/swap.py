@@ -1,4 +1,4 @@
-"""Host memory for the blocks that a pool evicts. The engine's thread writes it, and the event loop reads it."""
+"""Swap space: host memory that keeps the blocks which the KV cache evicts."""
 
 import itertools
 import mmap
@@ -10,34 +10,42 @@ from common_engine.kv_cache.memory import BlockMemory
 
 
 class Swap:
-    def __init__(self, size: int, block_bytes: int) -> None:
-        self._capacity = size // block_bytes
+    """The engine's thread writes it while the event loop reads it. When it is full, the oldest block makes room."""
+
+    def __init__(self, num_bytes: int, block_bytes: int) -> None:
+        self._num_slots = num_bytes // block_bytes
         self._block_bytes = block_bytes
-        self._data = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
-        self._slots: OrderedDict[bytes, int] = OrderedDict()  # in order of eviction
+        self._data = memoryview(mmap.mmap(-1, num_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+        self._slot_by_key: OrderedDict[bytes, int] = OrderedDict()  # The first is the next to be evicted.
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
-        return len(self._slots)
+        return len(self._slot_by_key)
 
     def put(self, key: bytes, block: memoryview) -> bytes | None:
-        """Returns the key that had to give way, if any."""
+        """Returns the key of the block that was evicted to make room, if any."""
         with self._lock:
-            if key in self._slots:
-                self._slots.move_to_end(key)
+            if key in self._slot_by_key:
+                self._slot_by_key.move_to_end(key)
                 return None
-            evicted, slot = self._slots.popitem(last=False) if len(self) == self._capacity else (None, len(self))
-            self._slot(slot)[:] = block
-            self._slots[key] = slot
-            return evicted
+            if len(self) < self._num_slots:
+                evicted_key = None
+                slot = len(self)
+            else:
+                evicted_key, slot = self._slot_by_key.popitem(last=False)
+            self._view(slot)[:] = block
+            self._slot_by_key[key] = slot
+            return evicted_key
 
-    def read(self, keys: Sequence[bytes], blocks: Sequence[int], memory: BlockMemory) -> int:
-        """Fills the leading blocks that it has, and returns how many."""
+    def read(self, keys: Sequence[bytes], block_ids: Sequence[int], memory: BlockMemory) -> int:
+        """Copies blocks into the KV cache, up to the first key that is missing. Returns how many it copied."""
         with self._lock:
-            found = [self._slot(self._slots[key]) for key in itertools.takewhile(self._slots.__contains__, keys)]
-            if found:
-                memory.write(blocks[: len(found)], found)
-            return len(found)
+            present_keys = itertools.takewhile(lambda key: key in self._slot_by_key, keys)
+            payloads = [self._view(self._slot_by_key[key]) for key in present_keys]
+            if payloads:
+                memory.write(block_ids[: len(payloads)], payloads)
+            return len(payloads)
 
-    def _slot(self, slot: int) -> memoryview:
-        return self._data[slot * self._block_bytes : (slot + 1) * self._block_bytes]
+    def _view(self, slot: int) -> memoryview:
+        start = slot * self._block_bytes
+        return self._data[start : start + self._block_bytes]

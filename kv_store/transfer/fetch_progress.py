@@ -101,7 +101,7 @@ class FetchProgress:
         if self.abandoned is None:
             self._engine.finish_fetch(self.fetch)
             return
-        unsafe_block_ids = self.abandoned.blocks
+        unsafe_block_ids = self.abandoned.block_ids
         self._engine.finish_fetch(self.fetch, unsafe_block_ids)
         self.abandoned.ended.add_done_callback(lambda _: self._engine.end_quarantine(unsafe_block_ids))
 

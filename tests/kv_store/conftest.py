@@ -11,4 +11,7 @@ def redis():
 
 @pytest.fixture(params=["folder", "redis"])
 def url(request, tmp_path):
-    return tmp_path.as_uri() if request.param == "folder" else request.getfixturevalue("redis").url
+    """An empty location of each kind, for a directory or a store."""
+    if request.param == "folder":
+        return tmp_path.as_uri()
+    return request.getfixturevalue("redis").url

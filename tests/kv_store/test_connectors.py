@@ -38,8 +38,8 @@ class Node:
         self.kv_cache = HostKVCacheBuffer(self.data, shard, page_bytes=BLOCK_BYTES // shard.pages)
 
 
-async def offer(lease, blocks):
-    return await lease.offer(blocks, keys=[bytes([block]) * 32 for block in blocks])
+async def offer(lease, block_ids):
+    return await lease.offer(block_ids, keys=[bytes([block]) * 32 for block in block_ids])
 
 
 @pytest.fixture(autouse=True)
@@ -70,8 +70,8 @@ async def nodes(request, tmp_path):
 async def test_scattered_blocks_arrive_as_they_are_offered(nodes):
     producer, consumer = nodes
     with producer.connector.lease() as lease, consumer.connector.pull() as pull:
-        await pull.read(await offer(lease, [5, 1]), start=1, local_blocks=[7])
-        await pull.read(await offer(lease, [5, 1, 6, 0]), start=2, local_blocks=[2, 3])
+        await pull.read(await offer(lease, [5, 1]), start=1, local_block_ids=[7])
+        await pull.read(await offer(lease, [5, 1, 6, 0]), start=2, local_block_ids=[2, 3])
         assert pull.abandoned is None
     assert consumer.kv_cache.read([7, 2, 3]) == producer.kv_cache.read([1, 6, 0])
     assert not any(map(any, consumer.kv_cache.read([0, 1, 4, 5, 6])))
@@ -79,14 +79,14 @@ async def test_scattered_blocks_arrive_as_they_are_offered(nodes):
 
 async def test_transfers_run_concurrently(nodes):
     producer, consumer = nodes
-    blocks = range(NUM_BLOCKS)
+    block_ids = range(NUM_BLOCKS)
 
     async def transfer(remote_block, local_block):
         with producer.connector.lease() as lease, consumer.connector.pull() as pull:
-            await pull.read(await offer(lease, [remote_block]), start=0, local_blocks=[local_block])
+            await pull.read(await offer(lease, [remote_block]), start=0, local_block_ids=[local_block])
 
-    await asyncio.gather(*map(transfer, blocks, reversed(blocks)))
-    assert consumer.kv_cache.read(blocks)[::-1] == producer.kv_cache.read(blocks)
+    await asyncio.gather(*map(transfer, block_ids, reversed(block_ids)))
+    assert consumer.kv_cache.read(block_ids)[::-1] == producer.kv_cache.read(block_ids)
 
 
 async def test_reading_a_block_that_was_not_offered_fails_and_the_next_pull_works(nodes):
@@ -94,20 +94,20 @@ async def test_reading_a_block_that_was_not_offered_fails_and_the_next_pull_work
     with producer.connector.lease() as lease:
         ticket = await offer(lease, [1])
         with consumer.connector.pull() as pull, pytest.raises(TransferError):
-            await pull.read(ticket, start=1, local_blocks=[0])
+            await pull.read(ticket, start=1, local_block_ids=[0])
         with consumer.connector.pull() as pull:
-            await pull.read(ticket, start=0, local_blocks=[0])
+            await pull.read(ticket, start=0, local_block_ids=[0])
     assert consumer.kv_cache.read([0]) == producer.kv_cache.read([1])
 
 
 @pytest.mark.parametrize("num_loop_iterations", [1, 3, 10])
 async def test_a_cancelled_read_writes_nothing_once_it_has_ended(nodes, num_loop_iterations):
     producer, consumer = nodes
-    blocks = list(range(NUM_BLOCKS))
+    block_ids = list(range(NUM_BLOCKS))
     zeros = bytes(NUM_BLOCKS * BLOCK_BYTES)
     with producer.connector.lease() as lease:
         with consumer.connector.pull() as pull:
-            read = asyncio.create_task(pull.read(await offer(lease, blocks), start=0, local_blocks=blocks))
+            read = asyncio.create_task(pull.read(await offer(lease, block_ids), start=0, local_block_ids=block_ids))
             for _ in range(num_loop_iterations):
                 await asyncio.sleep(0)
             read.cancel()
@@ -129,7 +129,7 @@ async def test_the_tcp_port_serves_only_the_secret_of_an_open_lease(nodes):
         wrong_ticket = json.dumps(fields | {"secret": "00" * 16}).encode()
         for ticket in (expired_ticket, wrong_ticket):
             with consumer.connector.pull() as pull, pytest.raises(TransferError):
-                await pull.read(ticket, start=0, local_blocks=[0])
+                await pull.read(ticket, start=0, local_block_ids=[0])
     assert not any(consumer.data)
 
 
@@ -140,7 +140,7 @@ async def test_a_store_that_is_down_fails_the_transfer_on_both_sides(redis, node
         ticket = await offer(lease, [1])
         redis.kill()
         with pytest.raises(TransferError, match="the store cannot read"):
-            await pull.read(ticket, start=0, local_blocks=[0])
+            await pull.read(ticket, start=0, local_block_ids=[0])
         with pytest.raises(TransferError, match="the store cannot write"):
             await offer(lease, [1, 2])
 
@@ -183,7 +183,7 @@ async def test_a_consumer_reads_its_shard_from_the_workers_that_overlap_it(name,
         data = labelled_pages(consumer_shard, [9, 9, 9])
         consumer = await start_connector(consumer_shard, data)
         with consumer.pull() as pull:
-            await pull.read(b"".join(tickets), start=1, local_blocks=[2, 0])
+            await pull.read(b"".join(tickets), start=1, local_block_ids=[2, 0])
             assert data == labelled_pages(consumer_shard, [0, 9, 2])
             with pytest.raises(TransferError, match="every head and layer"):
-                await pull.read(b"".join(tickets[:-1]), start=1, local_blocks=[1])
+                await pull.read(b"".join(tickets[:-1]), start=1, local_block_ids=[1])

@@ -15,10 +15,10 @@ Extension = TypeVar("Extension")
 class WorkerKVCacheAPI(Protocol):
     """What a node can ask of a worker's shard of the KV cache."""
 
-    async def read_blocks(self, blocks: Sequence[int]) -> None:
+    async def read_blocks(self, block_ids: Sequence[int]) -> None:
         """Stages the worker's shard of these blocks in the transport."""
 
-    async def write_blocks(self, blocks: Sequence[int]) -> None:
+    async def write_blocks(self, block_ids: Sequence[int]) -> None:
         """Copies the worker's shard of the blocks that the node has staged into these blocks."""
 
     async def install_extension(self, make_extension: Callable[[KVCacheBuffer, int], object]) -> None:
@@ -40,16 +40,16 @@ class WorkerMemory:
         # The transport stages only one batch at a time.
         self._staging_lock = threading.Lock()
 
-    def read(self, blocks: Sequence[int]) -> list[memoryview]:
+    def read(self, block_ids: Sequence[int]) -> list[memoryview]:
         with self._staging_lock:
-            wait_for_results(self._distinct_workers.call(WorkerKVCacheAPI.read_blocks, blocks))
-            return self._transport.take_blocks(len(blocks))
+            wait_for_results(self._distinct_workers.call(WorkerKVCacheAPI.read_blocks, block_ids))
+            return self._transport.take_blocks(len(block_ids))
 
-    def write(self, blocks: Sequence[int], payloads: Sequence[memoryview]) -> None:
-        assert len(blocks) == len(payloads)
+    def write(self, block_ids: Sequence[int], payloads: Sequence[memoryview]) -> None:
+        assert len(block_ids) == len(payloads)
         with self._staging_lock:
             self._transport.put_blocks(payloads)
-            wait_for_results(self._all_workers.call(WorkerKVCacheAPI.write_blocks, blocks))
+            wait_for_results(self._all_workers.call(WorkerKVCacheAPI.write_blocks, block_ids))
 
     def install_extension(
         self, make_extension: Callable[[KVCacheBuffer, int], Extension]

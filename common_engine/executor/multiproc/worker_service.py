@@ -71,12 +71,12 @@ class WorkerService(WorkerAPI):
     async def cpu_seconds(self) -> float:
         return sum(clock() for clock in self._clocks)
 
-    async def read_blocks(self, blocks: Sequence[int]) -> None:
-        self._node.put_shards(self._kv_cache.shard, self._kv_cache.read(blocks))
+    async def read_blocks(self, block_ids: Sequence[int]) -> None:
+        self._node.put_shards(self._kv_cache.shard, self._kv_cache.read(block_ids))
 
-    async def write_blocks(self, blocks: Sequence[int]) -> None:
+    async def write_blocks(self, block_ids: Sequence[int]) -> None:
         shard = self._kv_cache.shard
-        with self._kv_cache.filling(blocks, shard) as destinations:
+        with self._kv_cache.filling(block_ids, shard) as destinations:
             self._node.take_shards(shard, destinations)
 
     async def install_extension(self, make_extension: Callable[[KVCacheBuffer, int], object]) -> None:

@@ -1,19 +1,29 @@
 import pytest
 
-from common_engine.protocol.token_file import TokenFile
+from common_engine.protocol.membership import TokenFile
 from common_engine.support.errors import StartupError
 
 
-def test_a_new_token_is_taken_up_and_the_old_one_lapses(tmp_path):
-    path, times = tmp_path / "token", iter([0, 2, 4, 6, 400])
+def test_a_new_token_is_adopted_and_the_old_one_expires(tmp_path):
+    path = tmp_path / "token"
     path.write_text("old\n")
-    token = TokenFile(path, lambda: next(times))
+    now = 0
+    token = TokenFile(path, clock=lambda: now)
+
+    now = 2
     path.write_text("")
     assert token() == "old"
+
+    now = 4
     path.write_text("new")
     assert token() == "new old"
+
+    now = 6
     path.unlink()
-    assert (token(), token()) == ("new old", "new")
+    assert token() == "new old"
+
+    now = 400
+    assert token() == "new"
 
 
 @pytest.mark.parametrize(("content", "message"), [(None, "Cannot read"), ("", "one token"), ("a b", "one token")])
