@@ -6,7 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Protocol
 
-from common_engine.config import LogSettings
 from common_engine.distributed.device_selection import VISIBLE_GPUS, find_gpus
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.executor.multiproc.local_transport import LocalTransport
@@ -14,7 +13,7 @@ from common_engine.executor.multiproc.memory import WorkerKVCacheAPI, WorkerMemo
 from common_engine.executor.multiproc.transport import WorkerTransport
 from common_engine.executor.multiproc.worker_group import WorkerClient, WorkerGroup, WorkerHealthAPI, wait_for_results
 from common_engine.sampling.metadata import SamplerOutput, SamplingMetadata
-from common_engine.support.logs import logging_setup
+from common_engine.support.logs import LogOptions, logging_setup
 from common_engine.worker.input_batch import InputBatch
 from common_engine.worker.interface import WorkerConfig, WorkerInfo
 
@@ -28,7 +27,7 @@ class WorkerAPI(WorkerHealthAPI, WorkerKVCacheAPI, Protocol):
     """
 
     def load(
-        self, worker_config: WorkerConfig, layout: ParallelLayout, node_name: str, log_settings: LogSettings
+        self, worker_config: WorkerConfig, layout: ParallelLayout, node_name: str, log_options: LogOptions
     ) -> WorkerInfo:
         """Joins the process group, and loads the weights of the rank in `layout`."""
 
@@ -88,11 +87,11 @@ class MultiprocExecutor:
         return min(wait_for_results(self._all_workers.call(WorkerAPI.available_kv_cache_bytes)))
 
     def _load(self, worker_config: WorkerConfig, layout: ParallelLayout) -> WorkerInfo:
-        node_name, log_settings = logging_setup()
+        node_name, log_options = logging_setup()
         replies = []
         for worker_layout in layout.ranks:
             worker = WorkerClient[WorkerAPI](self.workers, ranks=[worker_layout.rank])
-            replies += worker.call(WorkerAPI.load, worker_config, worker_layout, node_name, log_settings)
+            replies += worker.call(WorkerAPI.load, worker_config, worker_layout, node_name, log_options)
         return wait_for_results(replies)[0]
 
 

@@ -7,13 +7,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from torch import distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from common_engine.config import LogSettings
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.executor.multiproc.executor import WorkerAPI
 from common_engine.executor.multiproc.transport import NodeConnection
 from common_engine.kv_cache.memory import KVCacheBuffer
 from common_engine.sampling.metadata import SamplerOutput, SamplingMetadata
-from common_engine.support.logs import configure_logging
+from common_engine.support.logs import LogOptions, configure_logging
 from common_engine.support.watchdog import thread_clock
 from common_engine.worker.input_batch import InputBatch
 from common_engine.worker.interface import WorkerConfig, WorkerInfo
@@ -37,9 +36,9 @@ class WorkerService(WorkerAPI):
         self._adapter_lock = asyncio.Lock()
 
     def load(
-        self, worker_config: WorkerConfig, layout: ParallelLayout, node_name: str, log_settings: LogSettings
+        self, worker_config: WorkerConfig, layout: ParallelLayout, node_name: str, log_options: LogOptions
     ) -> WorkerInfo:
-        configure_logging(f"{node_name}/{layout.rank}", log_settings)
+        configure_logging(f"{node_name}/{layout.rank}", log_options)
         self._rank = layout.rank
         backend = "nccl" if worker_config.settings.device == "cuda" else "gloo"
         self._init_process_group(backend, world_size=len(layout.ranks))
