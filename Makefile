@@ -3,7 +3,9 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
-PYTEST := $(BIN)/pytest --numprocesses 2 --ignore tests/chart --ignore tests/k8s --ignore tests/lower_bounds
+# Each file runs on one worker, so that its clusters start once. Files go in name order, which puts the long ones early.
+PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder \
+	--ignore tests/chart --ignore tests/k8s --ignore tests/lower_bounds
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard common_engine/kernels/cpu/csrc/*)
 
 DEVICE ?= cpu
@@ -11,37 +13,45 @@ IMAGE ?= baton:$(shell sed -n 's/^appVersion: //p' helm/baton/Chart.yaml)$(if $(
 DOCKER ?= docker
 export PATH := $(PATH):$(CURDIR)/build/tools/bin
 
-.PHONY: up install test test-exhaustive test-inputs test-lower-bounds test-gpu test-chart test-k8s chaos image chart lint format proto clean
+.PHONY: up install test test-quick test-exhaustive test-inputs test-lower-bounds test-gpu test-chart test-k8s
+.PHONY: chaos image chart lint format proto clean
 
 up: install
 	@exec $(BIN)/baton up $(ARGS)
 
 install: .venv/.installed
 
-# Files run in the order of their names, so the long ones are not left for last.
-test: lint test-inputs
-	$(PYTEST) --dist loadfile --no-loadscope-reorder -m "not exhaustive" $(ARGS)
+# The quick tier. tests/support/tiers.py decides which tests belong to it.
+test: test-inputs
+	$(MAKE) --jobs 2 lint test-quick
 
-# The slow cases that `make test` leaves out, such as every family and format across both pools on every back end.
+test-quick: test-inputs
+	$(PYTEST) --numprocesses 2 -m "not exhaustive" $(ARGS)
+
+# All the other tests that need no Kubernetes. Many of them mostly wait, so there are more workers than cores.
 test-exhaustive: test-inputs
-	$(PYTEST) -m exhaustive $(ARGS)
+	$(BIN)/python -m tests.support.real_model --all
+	$(PYTEST) --numprocesses 3 -m exhaustive $(ARGS)
 
-# Hundreds of processes start, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
+# The source is compiled here because, under PYTHONDONTWRITEBYTECODE, each of hundreds of processes would do it again.
 test-inputs: .venv/.dev-installed build/packers
 	$(BIN)/python -m compileall -q baton common_engine decode_node kv_store prefill_node router tests/support
 	$(BIN)/python -m tests.support.real_model
 	scripts/install-tool redis-server
 
-# A hand-off, a chat and the client commands, with each direct dependency at the lower bound in pyproject.toml.
-# On Linux that torch brings its CUDA libraries, so the venv takes 5 GB.
-test-lower-bounds: test-inputs
-	$(PYTHON) -m venv build/lower-bounds
+# Runs a hand-off, a chat and the client commands with each direct dependency at its lower bound in pyproject.toml.
+test-lower-bounds: test-inputs build/lower-bounds/.installed
+	$(BIN)/pytest tests/lower_bounds $(ARGS)
+
+# On Linux the oldest torch brings its CUDA libraries, so this environment takes 5 GB.
+build/lower-bounds/.installed: pyproject.toml | .venv/.dev-installed
+	$(PYTHON) -m venv --clear build/lower-bounds
 	$(BIN)/python -m tests.lower_bounds.requirements > build/lower-bounds/requirements.txt
 	build/lower-bounds/bin/pip install --quiet --disable-pip-version-check --no-compile --only-binary :all: \
 		--requirement build/lower-bounds/requirements.txt
-	$(BIN)/pytest tests/lower_bounds $(ARGS)
+	@touch $@
 
-# It takes a Python that has torch with CUDA as it is, and installs one only if there is none.
+# Uses $(PYTHON) as it is if it has torch with CUDA, and installs an environment otherwise.
 test-gpu:
 	@python=$(PYTHON); $$python -c 'import pytest, torch, transformers; assert torch.version.cuda' 2>/dev/null \
 		|| { python=$(BIN)/python; $(MAKE) .venv/.dev-installed; } \
@@ -65,7 +75,7 @@ chaos: .venv/.dev-installed
 image:
 	$(DOCKER) build --build-arg DEVICE=$(DEVICE) --tag $(IMAGE) $(ARGS) .
 
-# The chart's schema and dashboards, and k8s/base.
+# Generates the chart's schema and dashboards, and k8s/base.
 chart: .venv/.dev-installed
 	scripts/install-tool helm
 	$(BIN)/python -m helm.generate

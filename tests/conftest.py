@@ -8,14 +8,15 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-# Child processes inherit these. The real model is on disk already, by `make test`.
+# Child processes inherit these variables. The Makefile has already downloaded the real models.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface"))
 _cache = tempfile.TemporaryDirectory(prefix="baton-tests-")
 os.environ["XDG_CACHE_HOME"] = _cache.name
 if os.environ.get("TEST_DEVICE") != "cuda":
     os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # or torch's threads spin against the tests beside them
+# Otherwise torch's idle threads spin, and take CPU time from the tests that run beside them.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 os.environ["NO_PROXY"] = "127.0.0.1,localhost"
 for name in [name for name in os.environ if name.startswith(("BATON_", "VLLM_API_KEY"))]:
     del os.environ[name]
@@ -28,14 +29,20 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support import fork_server, tiers  # noqa: E402 (pytest rewrites only modules that are imported later)
 
-@pytest.hookimpl(tryfirst=True)  # before -m chooses
+fork_server.enable()
+
+
+def pytest_configure(config):
+    for marker in tiers.MARKERS:
+        config.addinivalue_line("markers", marker)
+
+
+# It runs first so that `-m` sees the markers that it adds.
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    seen = set()
-    for item in (item for item in items if item.get_closest_marker("sampled")):
-        if item.function in seen:
-            item.add_marker("exhaustive")
-        seen.add(item.function)
+    tiers.mark_exhaustive_tests(items)
 
 
 @pytest.fixture(autouse=True)
@@ -48,10 +55,18 @@ def _own_prompts(request):
 
 @pytest.fixture
 def quick_interpreter(monkeypatch):
+    """Speeds up Triton's interpreter, in this process and in those that the test starts."""
     if os.environ.get("TRITON_INTERPRET"):
         module = importlib.import_module("tests.support.quick_interpreter.sitecustomize")
-        monkeypatch.syspath_prepend(folder := Path(module.__file__).parent)
+        folder = Path(module.__file__).parent
+        monkeypatch.syspath_prepend(folder)
         monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep if "PYTHONPATH" in os.environ else None)
+
+
+@pytest.fixture(scope="session")
+def triton_cache(pytestconfig):
+    """A folder for TRITON_CACHE_DIR that outlives the run. Triton keys its entries by source, version and target."""
+    return pytestconfig.rootpath / "build" / "triton-cache"
 
 
 @pytest.fixture(scope="session")
@@ -64,7 +79,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_sentencepiece_model(tmp_path_factory):
-    """The same, with a tokeniser that adds a start token and strips a leading space."""
+    """A random bfloat16 Llama with a tokeniser that adds a start token and strips a leading space."""
     from tests.support.models import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("pieces"), tokenizer="sentencepiece")
@@ -72,7 +87,7 @@ def tiny_sentencepiece_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def family_model(tmp_path_factory):
-    """Makes a tiny float32 model of a native family, once."""
+    """A function that returns a tiny float32 model of the named native family. Each is saved only once."""
     from tests.support.models import FAMILIES, save_tiny_model
 
     return functools.cache(
@@ -82,22 +97,24 @@ def family_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def adapters(tiny_model, tmp_path_factory):
-    """Three unlike adapters of the tiny model, by name."""
+    """Three LoRA adapters of the tiny model, by name. They differ in rank, scaling and target layers."""
     from tests.support.models import save_adapter
 
-    kinds = {
+    configs = {
         "red": {},
         "green": {"r": 3, "target_modules": ["q_proj", "v_proj"], "use_rslora": True},
         "blue": {"r": 20, "layers_to_transform": [1], "target_modules": ["k_proj", "up_proj", "down_proj"]}
         | {"rank_pattern": {"up_proj": 4}, "alpha_pattern": {"k_proj": 40}},
     }
     return {
-        name: save_adapter(tiny_model, tmp_path_factory.mktemp(name), len(name), **own) for name, own in kinds.items()
+        name: save_adapter(tiny_model, tmp_path_factory.mktemp(name), seed=len(name), **config)
+        for name, config in configs.items()
     }
 
 
 @pytest.fixture(scope="session")
 def real_model():
+    """The folder of the default model."""
     from tests.support.real_model import fetch
 
     return fetch()
@@ -105,6 +122,7 @@ def real_model():
 
 @pytest.fixture(scope="session")
 def llm(tiny_model):
+    """The tiny model in this process. Its outputs are what a cluster's are compared with."""
     from baton import LLM
 
     return LLM(tiny_model, kv_cache_size="16MiB")
@@ -112,7 +130,7 @@ def llm(tiny_model):
 
 @pytest.fixture(scope="session")
 def drafters(tiny_model, llm, tmp_path_factory):
-    """The settings for each kind of drafter of the tiny model."""
+    """The engine settings for each method of speculative decoding on the tiny model."""
     from tests.support.drafters import save_drafters
 
     return save_drafters(tiny_model, llm, tmp_path_factory.mktemp("drafters"))

@@ -1,9 +1,13 @@
+"""Disaggregated serving: a prefill node computes a prompt's whole blocks, and a decode node fetches them."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.models import BLOCK_BYTES, END_TOKEN, random_prompt
 from tests.support.results import undisturbed
+
+pytestmark = pytest.mark.quick
 
 SEEDED = {"seed": 3, "max_tokens": 20, "ignore_eos": True}
 
@@ -12,51 +16,56 @@ SEEDED = {"seed": 3, "max_tokens": 20, "ignore_eos": True}
 def test_remote_placement_moves_whole_blocks_and_decode_computes_the_tail(api, llm, length, blocks, tail):
     prompt = random_prompt(length)
     with api.counting() as rise:
-        answer = api.answer(prompt, placement="remote", **SEEDED)
-    assert answer == undisturbed(llm, prompt, **SEEDED)
-    decode, prefill = rise["decode-0"], rise["prefill-0"]
-    assert (decode["kv_bytes_received"], decode["kv_fetch_failures"]) == (blocks * BLOCK_BYTES, 0)
-    assert (decode["prompt_tokens_computed"], prefill["prompt_tokens_computed"]) == (tail, blocks * 16)
+        output = api.answer(prompt, placement="remote", **SEEDED)
+    assert output == undisturbed(llm, prompt, **SEEDED)
+    decode = rise["decode-0"]
+    prefill = rise["prefill-0"]
+    assert decode["kv_bytes_received"] == blocks * BLOCK_BYTES
+    assert decode["kv_fetch_failures"] == 0
+    assert decode["prompt_tokens_computed"] == tail
+    assert prefill["prompt_tokens_computed"] == blocks * 16
 
 
 def test_local_placement_leaves_prefill_alone(api, llm):
     prompt = random_prompt(200)
     with api.counting() as rise:
         assert api.answer(prompt, placement="local", **SEEDED) == undisturbed(llm, prompt, **SEEDED)
-    assert (rise["decode-0"]["prompt_tokens_computed"], rise["prefill-0"]["prompt_tokens_computed"]) == (200, 0)
+    assert rise["decode-0"]["prompt_tokens_computed"] == 200
+    assert rise["prefill-0"]["prompt_tokens_computed"] == 0
 
 
 @pytest.mark.parametrize(("placement", "prefill"), [("remote", "prefill-0"), ("local", None)])
 def test_headers_name_the_nodes_and_the_request(api, placement, prefill):
     headers = api.post(prompt=random_prompt(40), placement=placement, headers={"x-request-id": "mine"}).headers
-    assert (headers.get("x-baton-prefill-node"), headers["x-baton-decode-node"]) == (prefill, "decode-0")
+    assert headers.get("x-baton-prefill-node") == prefill
+    assert headers["x-baton-decode-node"] == "decode-0"
     assert headers["x-request-id"] == "mine"
 
 
-def test_a_crowd_of_mixed_placements_gets_the_same_tokens(api, llm):
-    stem = random_prompt(100)
-    prompts = [stem[: 10 * index] + random_prompt(150) for index in range(20)]
+def test_concurrent_requests_of_mixed_placements_get_the_same_tokens(api, llm):
+    prefix = random_prompt(100)
+    prompts = [prefix[: 10 * index] + random_prompt(150) for index in range(20)]
     with ThreadPoolExecutor(20) as pool:
-        answers = pool.map(lambda i: api.answer(prompts[i], placement=("remote", "local")[i % 2], **SEEDED), range(20))
-    assert list(answers) == [undisturbed(llm, prompt, **SEEDED) for prompt in prompts]
+        outputs = pool.map(lambda i: api.answer(prompts[i], placement=("remote", "local")[i % 2], **SEEDED), range(20))
+    assert list(outputs) == [undisturbed(llm, prompt, **SEEDED) for prompt in prompts]
 
 
-def test_choices_prefill_and_pull_once(api, llm):
+def test_the_choices_of_a_request_share_one_prefill_and_one_transfer(api, llm):
     prompt = random_prompt(200)
     with api.counting() as rise:
-        answer = api.answer(prompt, placement="remote", n=4, **SEEDED)
-    assert answer == undisturbed(llm, prompt, n=4, **SEEDED)
-    assert (rise["prefill-0"]["prompt_tokens_computed"], rise["decode-0"]["kv_bytes_received"]) == (
-        192,
-        12 * BLOCK_BYTES,
-    )
+        output = api.answer(prompt, placement="remote", n=4, **SEEDED)
+    assert output == undisturbed(llm, prompt, n=4, **SEEDED)
+    assert rise["prefill-0"]["prompt_tokens_computed"] == 192
+    assert rise["decode-0"]["kv_bytes_received"] == 12 * BLOCK_BYTES
 
 
-def test_an_answer_can_end_at_its_first_token(api):
+def test_a_completion_can_end_at_its_first_token(api):
     short = api.complete(random_prompt(50), placement="remote", max_tokens=1, ignore_eos=True)
-    assert (short["usage"]["completion_tokens"], short["choices"][0]["finish_reason"]) == (1, "length")
+    assert short["usage"]["completion_tokens"] == 1
+    assert short["choices"][0]["finish_reason"] == "length"
     (empty,) = api.complete(random_prompt(50), placement="remote", logit_bias={END_TOKEN: 100})["choices"]
-    assert (empty["text"], empty["finish_reason"]) == ("", "stop")
+    assert empty["text"] == ""
+    assert empty["finish_reason"] == "stop"
 
 
 def test_prompt_logprobs_run_whole_on_decode(api):
@@ -65,7 +74,8 @@ def test_prompt_logprobs_run_whole_on_decode(api):
         first, second = (api.complete(prompt, placement="remote", prompt_logprobs=1)["choices"][0] for _ in range(2))
     assert first["prompt_logprobs"] == second["prompt_logprobs"]
     assert all(str(token) in entry for token, entry in zip(prompt[1:], first["prompt_logprobs"][1:], strict=True))
-    assert (rise["decode-0"]["prompt_tokens_computed"], rise["prefill-0"]["prompt_tokens_computed"]) == (200, 0)
+    assert rise["decode-0"]["prompt_tokens_computed"] == 200
+    assert rise["prefill-0"]["prompt_tokens_computed"] == 0
 
 
 def test_cached_tokens_are_those_that_no_node_computed(api):

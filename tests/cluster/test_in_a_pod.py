@@ -1,4 +1,4 @@
-"""What Kubernetes asks of the processes, shown without it."""
+"""What Kubernetes needs from the processes (probes, limits and rotated secrets), tested without Kubernetes."""
 
 import os
 import signal
@@ -19,8 +19,9 @@ from tests.support.redis_server import RedisServer
 
 
 def test_a_nodes_probes_follow_its_start_its_engine_and_its_drain(cluster):
-    port, api = free_port(), cluster.router()
-    node = cluster.start("decode", "decode", faulty=True, port=port)
+    port = free_port()
+    api = cluster.router()
+    node = cluster.start("decode", "decode", faulty=True, cold=True, port=port)
     assert wait_until(lambda: probes(port)) == [SERVING, NOT_SERVING]
     wait_until(lambda: probes(port) == [SERVING, SERVING] and api.healthy())
     cluster.switch("decode", "block").touch()
@@ -32,9 +33,9 @@ def test_a_nodes_probes_follow_its_start_its_engine_and_its_drain(cluster):
     wait_until(lambda: probes(port) == [SERVING, NOT_SERVING])
 
 
-@pytest.mark.exhaustive
 def test_a_router_stays_ready_for_as_long_as_requests_wait_for_a_node(cluster):
-    api, node = cluster.router(failover_timeout=4), cluster.start("decode", "decode")
+    api = cluster.router(failover_timeout=4)
+    node = cluster.start("decode", "decode")
     wait_until(api.healthy)
     node.kill()
     wait_until(lambda: not api.healthy())
@@ -54,30 +55,36 @@ def test_the_images_wildcard_address_takes_ipv4_too(monkeypatch):
 def test_huge_prompts_do_not_hold_up_the_probes(real_model, tmp_path):
     with Cluster(tmp_path, real_model) as cluster, ThreadPoolExecutor(8) as pool:
         cluster.start("decode", "decode")
-        wait_until((api := cluster.router()).healthy)
+        api = cluster.router()
+        wait_until(api.healthy)
         texts = [" ".join(map(str, range(first, first + 150_000))) for first in range(10**5, 10**5 + 8)]
-        posts, slowest = [pool.submit(api.post, prompt=text) for text in texts], 0
+        posts = [pool.submit(api.post, prompt=text) for text in texts]
+        slowest = 0
         while not all(post.done() for post in posts):
-            begun = time.monotonic()
+            started = time.monotonic()
             assert api.http.get("/livez").status_code == 200
-            slowest = max(slowest, time.monotonic() - begun)
+            slowest = max(slowest, time.monotonic() - started)
             time.sleep(0.02)
-        assert ([post.result().status_code for post in posts], 0 < slowest < 1) == ([400] * 8, True)
+        assert [post.result().status_code for post in posts] == [400] * 8
+        assert 0 < slowest < 1
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux has affinity masks")
 def test_a_node_that_is_allowed_one_core_keeps_to_it(cluster):
     core = max(os.sched_getaffinity(0))
     node = cluster.start("decode", "decode", prefix=["taskset", "--cpu-list", str(core)], threads=[])
-    wait_until((api := cluster.router()).healthy)
+    api = cluster.router()
+    wait_until(api.healthy)
     api.complete(random_prompt(100), max_tokens=5)
     assert " 1 thread," in node.log
     assert {frozenset(os.sched_getaffinity(t.id)) for t in psutil.Process(node.pid).threads()} == {frozenset([core])}
 
 
 def test_the_token_and_redis_password_change_with_no_restart(tiny_model, tmp_path):
-    (token := tmp_path / "token").write_text("old")
-    (password := tmp_path / "password").write_text("a/b@c+\n")
+    token = tmp_path / "token"
+    token.write_text("old")
+    password = tmp_path / "password"
+    password.write_text("a/b@c+\n")
     with RedisServer("--requirepass", "a/b@c+") as redis:
         settings = {"directory": redis.url, "directory_password_file": password}
         with Cluster(tmp_path, tiny_model, **settings) as cluster:
@@ -111,6 +118,8 @@ def test_the_planner_reads_what_was_offered_whether_or_not_it_was_shed(api):
 
 def test_the_planner_says_what_it_lacks(tmp_path):
     result = run_baton("planner", env={"KUBECONFIG": str(tmp_path / "none")})
-    assert (result.returncode, "Set KUBECONFIG" in result.stderr, "Traceback" in result.stderr) == (1, True, False)
+    assert result.returncode == 1
+    assert "Set KUBECONFIG" in result.stderr
+    assert "Traceback" not in result.stderr
     with pytest.raises(OSError, match="no router answers"):
         Routers(PlannerSettings(url=f"http://127.0.0.1:{free_port()}")).read()

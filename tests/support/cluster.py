@@ -1,4 +1,4 @@
-"""Real Baton processes on loopback."""
+"""Starts real Baton processes on loopback, and talks to their routers."""
 
 import contextlib
 import json
@@ -15,6 +15,8 @@ import grpc
 import httpx
 import psutil
 
+from tests.support import fork_server
+
 BATON = [sys.executable, "-m", "baton"]
 _FAULTY_BATON = [sys.executable, "-m", "tests.support.faulty"]
 _ROOT = str(Path(__file__).parents[2])
@@ -23,11 +25,12 @@ SERVING = b"\x08\x01"
 NOT_SERVING = b"\x08\x02"
 
 
-def wait_until(condition, seconds=60, what="the condition"):
+def wait_until(condition, seconds=60, what="the condition", interval=0.02):
+    """Returns the first true value that `condition` gives."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"{what} did not hold within {seconds} s"
-        time.sleep(0.02)
+        time.sleep(interval)
     return value
 
 
@@ -37,7 +40,7 @@ def free_port():
 
 
 def probes(port):
-    """Liveness and readiness, as the kubelet asks for them."""
+    """Asks for a node's liveness and readiness, as the kubelet does. Returns None if the node does not reply."""
     with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
         check = channel.unary_unary("/grpc.health.v1.Health/Check")
         try:
@@ -47,30 +50,39 @@ def probes(port):
 
 
 def flags(settings):
+    """Turns settings into command-line words. A list repeats its flag, so an empty list leaves the flag out."""
     words = []
     for name, value in settings.items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
         else:
-            words += [
-                word for item in (value if isinstance(value, list) else [value]) for word in (f"--{flag}", str(item))
-            ]
+            for item in value if isinstance(value, list) else [value]:
+                words += [f"--{flag}", str(item)]
     return words
 
 
 def run_baton(*arguments, env=None, **options):
-    command, env = [*BATON, *map(str, arguments)], os.environ | (env or {})
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, env=env, **options)
+    command = [*BATON, *map(str, arguments)]
+    environment = os.environ | (env or {})
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment, **options)
 
 
 class Process:
-    def __init__(self, arguments, log_path, env=None, command=BATON):
+    """A `baton` command that runs in the background, with its output in a log file."""
+
+    def __init__(self, arguments, log_path, env=None, command=BATON, *, may_fork=False):
         self._log_path = log_path
+        arguments = [str(argument) for argument in arguments]
+        environment = os.environ | (env or {})
         with log_path.open("w") as log:
-            self.popen = subprocess.Popen(
-                [*command, *map(str, arguments)], stdout=log, stderr=log, env=os.environ | (env or {})
-            )
+            if may_fork and fork_server.can_fork(environment):
+                with_torch = arguments[0] != "router"
+                self.popen = fork_server.fork(
+                    command[-1], arguments, environment=environment, log_path=log_path, with_torch=with_torch
+                )
+            else:
+                self.popen = subprocess.Popen([*command, *arguments], stdout=log, stderr=log, env=environment)
         self.pid = self.popen.pid
 
     @property
@@ -96,6 +108,7 @@ class Process:
         self.popen.wait()
 
     def close(self):
+        """Interrupts the process, and then kills whatever is left of it and its descendants."""
         children = []
         with contextlib.suppress(psutil.NoSuchProcess):
             children = psutil.Process(self.pid).children(recursive=True) if self.popen.poll() is None else []
@@ -139,12 +152,13 @@ class Api:
 
     @contextlib.contextmanager
     def counting(self):
-        """Yields a dict that is then filled with how much each node's figures rose."""
-        before, rise = self.nodes(), {}
+        """Yields a dict that, once the block ends, says how much each node's counters rose during it."""
+        before = self.nodes()
+        rise = {}
         yield rise
         for name, node in self.nodes().items():
-            figures = {key: value for key, value in node.items() if isinstance(value, int)}
-            rise[name] = {key: value - before.get(name, {}).get(key, 0) for key, value in figures.items()}
+            counters = {key: value for key, value in node.items() if isinstance(value, int)}
+            rise[name] = {key: value - before.get(name, {}).get(key, 0) for key, value in counters.items()}
 
     def post(self, path="/v1/completions", *, placement=None, headers=None, **body):
         return self.http.post(path, json=body, headers=_headers(placement, headers))
@@ -161,7 +175,7 @@ class Api:
         return response.json()
 
     def answer(self, prompt, **body):
-        """Each choice's tokens and their logprobs, as `results.chosen` has them."""
+        """Returns each choice's output tokens and their logprobs, in the form of `results.chosen`."""
         choices = self.complete(prompt, logprobs=0, return_token_ids=True, **body)["choices"]
         return [(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
 
@@ -180,7 +194,9 @@ class Api:
 
     def open_raw(self, path="/v1/completions", *, placement=None, receive_buffer=None, **body):
         """Sends a request on a bare socket, and reads nothing."""
-        url, data, connection = httpx.URL(self.url), json.dumps(body).encode(), socket.socket()
+        url = httpx.URL(self.url)
+        data = json.dumps(body).encode()
+        connection = socket.socket()
         if receive_buffer:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
         connection.connect((url.host, url.port))
@@ -205,57 +221,81 @@ def _events(response):
 
 @contextlib.contextmanager
 def baton_up(folder, model, env=None, **settings):
-    """Yields the launcher and a client."""
+    """Runs `baton up`, and yields the launcher's process and a client. Every process starts in a new interpreter."""
     settings = {"port": 0, "kv_cache_size": "64MiB"} | settings
     process = Process(["up", model, *flags(settings)], folder / "up.log", env)
     with contextlib.closing(process):
         keys = settings.get("api_key")
-        api = Api(process.wait_for_log(r"serving \S+ at (\S+)")[1], keys and {"authorization": f"Bearer {keys[0]}"})
+        headers = {"authorization": f"Bearer {keys[0]}"} if keys else None
+        api = Api(process.wait_for_log(r"serving \S+ at (\S+)")[1], headers)
         with api.http:
             yield process, api
         assert "Traceback" not in process.log, process.log
 
 
+def final_exceptions(log):
+    """Returns the line that ends each traceback in a log, which names the exception."""
+    return re.findall(r"Traceback \(most recent call last\):\n(?:[ \t].*\n)*(.*)", log)
+
+
 class Cluster(contextlib.ExitStack):
-    """Processes that are started one by one, on one directory."""
+    """Routers and nodes that a test starts one by one, and that find each other through one directory.
+
+    On exit it kills them all, and fails the test if a log has a traceback that the test did not expect.
+    """
 
     def __init__(self, folder, model, **settings):
         super().__init__()
         self._folder = folder
         self._settings = {"model": model, "directory": (folder / "directory").as_uri()} | settings
-        self._started = 0
-        self._all = []
-        self.processes = {}
+        self._all_processes = []
+        self.processes = {}  # The latest process of each name.
         self.node_settings = {}
+        self.expected_exceptions = set()  # Lines like those of `final_exceptions`.
         self.callback(self._stop_all)
 
-    def start(self, role, name, env=None, prefix=(), faulty=False, **settings):
-        node = {"node_id": name, "threads": 1, "kv_cache_size": "16MiB"} | self.node_settings
-        arguments = [role, *flags(({"port": 0} if role == "router" else node) | self._settings | settings)]
+    def start(self, role, name, env=None, prefix=(), faulty=False, cold=False, **settings):
+        """Starts a process without waiting for it.
+
+        `prefix` is a command that wraps it, and `faulty` adds the faults of tests/support/faulty.py. A test of the
+        start itself, or of a process's memory, passes `cold` to get a new interpreter instead of a fork.
+        """
+        if role == "router":
+            defaults = {"port": 0}
+        else:
+            defaults = {"node_id": name, "threads": 1, "kv_cache_size": "16MiB"} | self.node_settings
+        settings = defaults | self._settings | settings
         if faulty:
             path = os.pathsep.join(filter(None, [_ROOT, os.environ.get("PYTHONPATH")]))
             env = (env or {}) | {"FAULTS": str(self.switch(name, "")), "PYTHONPATH": path}
-        self._started += 1
-        log_path, command = (
-            self._folder / f"{name}.{self._started}.log",
-            [*prefix, *(_FAULTY_BATON if faulty else BATON)],
+        # A node with worker processes hides torch from itself, which it can do only before torch is imported.
+        has_workers = settings.get("tensor_parallel_size", 1) * settings.get("pipeline_parallel_size", 1) > 1
+        process = Process(
+            [role, *flags(settings)],
+            self._folder / f"{name}.{len(self._all_processes) + 1}.log",
+            env,
+            command=[*prefix, *(_FAULTY_BATON if faulty else BATON)],
+            may_fork=not (cold or prefix or has_workers),
         )
-        self.processes[name] = process = Process(arguments, log_path, env, command)
-        self._all.append(process)
+        self.processes[name] = process
+        self._all_processes.append(process)
         return process
 
+    def router(self, name="router", **settings):
+        """Starts a router, waits until it listens, and returns a client."""
+        api = Api(self.start("router", name, **settings).wait_for_log(r"Listening on (http://[\d.:]+\d)")[1])
+        self.enter_context(api.http)
+        return api
+
     def switch(self, name, fault):
-        """The file that turns on one of a faulty node's faults."""
+        """Returns the file whose existence turns on one of a faulty node's faults."""
         (self._folder / f"{name}.faults").mkdir(exist_ok=True)
         return self._folder / f"{name}.faults" / fault
 
     def _stop_all(self):
-        for process in self._all:
+        for process in self._all_processes:
             process.kill()
-        for process in self._all:
-            assert "Traceback" not in process.log or "A step failed" in process.log, process.log
-
-    def router(self, name="router", **settings):
-        api = Api(self.start("router", name, **settings).wait_for_log(r"Listening on (http://[\d.:]+\d)")[1])
-        self.enter_context(api.http)
-        return api
+        for process in self._all_processes:
+            log = process.log
+            num_expected = sum(line in self.expected_exceptions for line in final_exceptions(log))
+            assert log.count("Traceback") == num_expected, log

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import time
 
 import httpx
 
@@ -15,8 +14,8 @@ SECONDS = 400
 
 
 def eventually(condition, what):
-    """Asking the cluster takes CPU time from its pods, so it is done sparingly."""
-    return wait_until(lambda: condition() or time.sleep(1), SECONDS, what)
+    """Checks only once a second, because asking the cluster takes CPU time from its pods."""
+    return wait_until(condition, SECONDS, what, interval=1)
 
 
 def image_values(image):
@@ -41,12 +40,12 @@ class Namespace:
         self.kubectl("apply", "--filename", "-", stdin="\n---\n".join(map(json.dumps, manifests)))
 
     def ask(self, service, path, **query):
-        """Through the API server, as tests may have no route to a Service."""
+        """Sends a GET to a Service through the API server, because the tests may have no route to it."""
         url = httpx.URL(f"/api/v1/namespaces/{self.name}/services/{service}:http/proxy{path}", params=query)
         return self.kubectl("get", "--raw", url)
 
     def trouble(self):
-        """What to show after a failure."""
+        """Returns the pods, warnings and last log lines, to show after a failure."""
         logs = ("logs", "--selector", "app.kubernetes.io/name=baton", "--prefix", "--tail", 12, "--ignore-errors")
         events = ("get", "events", "--field-selector", "type=Warning")
         return "\n".join(self.kubectl(*words) for words in (("get", "pods"), events, logs))
@@ -54,7 +53,9 @@ class Namespace:
 
 class Release:
     def __init__(self, namespace, name, values, key=None):
-        self.namespace, self.name, self.fullname = namespace, name, f"{name}-baton"
+        self.namespace = namespace
+        self.name = name
+        self.fullname = f"{name}-baton"
         self.host = f"{name}.{namespace.name}.test"
         self.api = Api(INGRESS_URL, {"host": self.host} | ({"authorization": f"Bearer {key}"} if key else {}))
         self.values = values | {"ingress": {"enabled": True, "host": self.host}, "allowUnauthenticated": not key}
@@ -64,7 +65,7 @@ class Release:
         eventually(self.api.healthy, "the ingress leading to a healthy router")
 
     def uninstall(self):
-        """It waits for the pods, as deleting their namespace would wait out half their grace period."""
+        """Waits for the pods to go, as deleting their namespace would wait out half their grace period."""
         self.namespace.helm("uninstall", self.name, "--ignore-not-found", "--wait", "--cascade", "foreground")
 
     def upgrade(self, wait=True):
@@ -75,7 +76,7 @@ class Release:
         return self.namespace.helm(verb, self.name, CHART, "--values", "-", *waiting, stdin=json.dumps(self.values))
 
     def pods(self, component):
-        """By name, those that are leaving included."""
+        """Returns a component's pods by name, including those that are terminating."""
         selector = f"app.kubernetes.io/instance={self.name},app.kubernetes.io/component={component}"
         return {pod["metadata"]["name"]: pod for pod in self.namespace.get("pods", "--selector", selector)["items"]}
 
@@ -91,10 +92,9 @@ class Release:
     def crash(self, component):
         """Even a forced deletion lets a pod drain, so its process is killed first."""
         for pod in self.pods(component):
-            pid = self.namespace.kubectl("exec", pod, "--", "sh", "-c", "grep -lx baton /proc/[0-9]*/comm").split("/")[
-                2
-            ]
-            # The container ends under this command.
+            path = self.namespace.kubectl("exec", pod, "--", "sh", "-c", "grep -lx baton /proc/[0-9]*/comm")
+            pid = path.split("/")[2]
+            # The container ends while this command runs, which kubectl may report as an error.
             with contextlib.suppress(ToolError):
                 self.namespace.kubectl("exec", pod, "--", "sh", "-c", f"kill -9 {pid}")
         self.delete_pods(component, "--force", "--grace-period=0")
@@ -104,10 +104,11 @@ class Release:
         return {node["id"]: node for node in nodes if node["role"] == role and node["state"] == "ready"}
 
     def wait_for(self, role, count):
-        """Until the router uses just that many, and no other pod of the pool is left."""
+        """Waits until the router uses exactly `count` nodes of a pool, and the pool has no other pod."""
 
         def settled():
-            return len(pods := self.pods(role)) == count and self.nodes(role).keys() == pods.keys()
+            pods = self.pods(role)
+            return len(pods) == count and self.nodes(role).keys() == pods.keys()
 
         eventually(settled, f"{count} {role} pods serving")
 
@@ -119,7 +120,7 @@ class Release:
 
     def wait_for_secret(self, name, value):
         for pod in self.serving_pods():
-            # Any change to a pod spares the wait for the kubelet's next round.
+            # Any change to a pod makes the kubelet refresh its secrets at once.
             self.namespace.kubectl("annotate", "pod", pod, f"{name}=changed")
             read = ("exec", pod, "--", "cat", f"/etc/baton/secrets/{name}")
             eventually(lambda read=read: self.namespace.kubectl(*read) == value, f"the new {name} in {pod}")

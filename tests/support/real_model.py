@@ -1,4 +1,6 @@
-"""The real models, which `make test` fetches once so that the tests need no network."""
+"""The real models, which the Makefile downloads first so that the tests need no network."""
+
+import sys
 
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import DEFAULT_MODEL, ModelSettings
@@ -8,9 +10,13 @@ GPT2 = "openai-community/gpt2"
 
 
 def fetch(model=DEFAULT_MODEL):
+    """Returns the model's folder in the Hugging Face cache."""
     return Checkpoint.open(ModelSettings(model=model)).with_weights().folder
 
 
 if __name__ == "__main__":
-    for name in (DEFAULT_MODEL, LARGER_MODEL, GPT2):
-        fetch(name)
+    fetch(DEFAULT_MODEL)
+    # Only exhaustive tests use the others.
+    if "--all" in sys.argv:
+        fetch(LARGER_MODEL)
+        fetch(GPT2)
