@@ -1,46 +1,82 @@
-"""The benchmarks use internals, so they would break unseen."""
+"""The benchmarks use Baton's internals and CI never runs them in full, so these tests run a small case of each."""
 
-import importlib
+import asyncio
 import pkgutil
+import re
+import runpy
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 import benchmarks
 from baton import LLM, SamplingParams
 from benchmarks import adapters, attention, chat_templates, precision, relay, scheduling, speculation, static_batches
+from benchmarks.stand_in import StandIn
 from common_engine.config import NodeSettings
 from common_engine.distributed.device import Device
 from common_engine.protocol.request import Request
 from tests.support import templates
 from tests.support.cluster import Cluster
+from tests.support.models import save_tiny_model
 
 
 @pytest.mark.parametrize("name", [module.name for module in pkgutil.iter_modules(benchmarks.__path__)])
-def test_each_loads(name):
-    assert importlib.import_module(f"benchmarks.{name}").__doc__
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_each_benchmark_finds_what_it_imports_and_runs_nothing_on_import(name, capsys):
+    runpy.run_module(f"benchmarks.{name}")
+    assert capsys.readouterr().out == ""
 
 
-def test_steps_are_scheduled_in_a_full_pool():
+def test_the_scheduler_benchmark_times_only_decode_steps_and_frees_its_blocks(monkeypatch):
+    step = scheduling.step
+    tokens_per_step = []
+
+    def counted_step(scheduler):
+        tokens_per_step.append(step(scheduler))
+        return tokens_per_step[-1]
+
+    monkeypatch.setattr(scheduling, "step", counted_step)
+    # On this clock each output token takes a second.
+    monkeypatch.setattr(scheduling, "time", SimpleNamespace(perf_counter=lambda: sum(tokens_per_step)))
     scheduler = scheduling.full_scheduler(200)
-    assert scheduling.seconds_per_step(scheduler, 3) > 0
+    assert scheduling.seconds_per_step(scheduler, 3) == 3
     assert scheduler.kv_cache.block_pool.num_held == 0
 
 
-def test_attention_is_set_against_torchs(monkeypatch, capsys):
+def test_attention_is_compared_with_torchs(monkeypatch, capsys):
     for name, value in {"LAYERS": 1, "REPLAYS": 1, "TRIALS": 1, "HEADS": 2, "KV_HEADS": 1}.items():
         monkeypatch.setattr(attention, name, value)
     attention.measure(Device(), [(2, 1, 20), (1, 20, 20)])
-    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()[1:]] == ["flash_attention"] * 2
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
+    assert [row[:3] for row in rows] == [["2", "1", "20"], ["1", "20", "20"]]
+    for *_, baton_time, torch_time, ratio, torch_kernel in rows:
+        assert float(ratio) == pytest.approx(float(baton_time) / float(torch_time), rel=0.05, abs=0.01)
+        assert torch_kernel == "flash_attention"
 
 
-def test_speculation_is_set_against_plain_steps(tiny_model, llm, capsys):
+def test_speculative_decoding_is_compared_with_plain_decoding(tiny_model, llm, capsys):
     workload = [[Request([7, 7], SamplingParams(temperature=0, max_tokens=40, logit_bias={7: 100}))]] * 2
     speculation.compare(llm, LLM(tiny_model, kv_cache_size="1MiB", speculative="ngram"), "sevens", workload)
-    assert capsys.readouterr().out.startswith("sevens")
+    row = re.fullmatch(r"sevens +(\S+) -> +(\S+) tokens/s, (\S+) x, (\d+) of (\d+) accepted\n", capsys.readouterr().out)
+    plain_rate, speculative_rate, speedup, num_accepted, num_drafted = map(float, row.groups())
+    assert speedup == pytest.approx(speculative_rate / plain_rate, rel=0.05, abs=0.01)
+    # Every token is a 7, so no draft is wrong.
+    assert num_accepted == num_drafted
 
 
-def test_adapters_are_set_against_the_base_model(tiny_model, capsys):
-    adapters.measure(str(tiny_model), 2, [(4, 5, 2, 1)])
+def test_the_speculative_decoding_benchmark_fails_if_a_token_changes(llm, tmp_path):
+    other = LLM(save_tiny_model(tmp_path, seed=1), kv_cache_size="1MiB", speculative="ngram")
+    workload = [[Request([7, 8, 9], SamplingParams(temperature=0, max_tokens=10))]]
+    with pytest.raises(AssertionError, match="changed a token"):
+        speculation.compare(llm, other, "unlike", workload)
+
+
+def test_adapters_are_compared_with_the_base_model(tiny_model, capsys):
+    with mock.patch.object(LLM, "generate", autospec=True, side_effect=LLM.generate) as generate:
+        adapters.measure(str(tiny_model), 2, [(4, 5, 2, 1)])
+    batches = {tuple(call.kwargs.get("lora_request") or ()) for call in generate.call_args_list}
+    assert batches == {(), (*adapters.NAMES, None)}
     assert "with adapters" in capsys.readouterr().out
 
 
@@ -51,7 +87,7 @@ def test_perplexity_scores_every_token_but_the_first(llm, monkeypatch):
     assert max(precision.logprobs(llm)) < 0
 
 
-def test_chat_templates_are_set_against_transformers(tiny_model, tmp_path):
+def test_chat_templates_are_compared_with_transformers(tiny_model, tmp_path):
     unreadable = templates.with_calls("{{ f.name | reverse }}{{ f.arguments | tojson }}")
     for name, source in {"xml": templates.XML, "plain": templates.NO_SYSTEM_ROLE, "unreadable": unreadable}.items():
         (tmp_path / f"{name}.jinja").write_text(source.replace("</s>", "<|im_end|>"))
@@ -64,7 +100,23 @@ def test_static_batches_fill_their_memory_once_padded():
     assert static_batches.static_batches([(10, 1), (1, 10), (1, 1)], 40) == [[(10, 1), (1, 10)], [(1, 1)]]
 
 
-async def test_every_token_of_the_stand_ins_is_relayed(real_model, tmp_path, monkeypatch, capsys):
+async def test_every_token_of_a_stand_in_node_is_relayed(real_model, tmp_path):
+    settings = NodeSettings(model=str(real_model), directory=(tmp_path / "directory").as_uri())
+    with Cluster(tmp_path, real_model) as cluster:
+        api = cluster.router(load_format="dummy")
+        node = asyncio.create_task(StandIn(settings, "stand-in", 0.002).run())
+        try:
+            await asyncio.to_thread(api.wait_for_nodes, "stand-in")
+            *chunks, done = await asyncio.to_thread(api.events, prompt="Hello", max_tokens=300)
+        finally:
+            node.cancel()
+            await asyncio.wait([node])
+    assert len(chunks) == 300
+    assert chunks[-1]["choices"][0]["finish_reason"] == "length"
+    assert done == "[DONE]"
+
+
+async def test_the_relay_benchmark_reports_a_token_rate(real_model, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(relay, "_REPORT_SECONDS", 2)
     settings = NodeSettings(model=str(real_model), directory=(tmp_path / "directory").as_uri())
     with Cluster(tmp_path, real_model) as cluster:

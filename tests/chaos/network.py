@@ -19,34 +19,23 @@ class Network(contextlib.ExitStack):
         _ip("link", "add", "bridge0", "up", "type", "bridge")
         _ip("address", "add", f"{BRIDGE_ADDRESS}/24", "dev", "bridge0")
         for name, number in self._numbers.items():
-            space = self._space(name)
-            _ip("netns", "add", space)
-            self.callback(_ip, "netns", "delete", space)
-            _ip(
-                "link",
-                "add",
-                f"veth{number}",
-                "up",
-                "master",
-                "bridge0",
-                "type",
-                "veth",
-                "peer",
-                "eth0",
-                "netns",
-                space,
-            )
-            _ip("-n", space, "address", "add", f"10.99.0.{number}/24", "dev", "eth0")
+            namespace = self._namespace(name)
+            _ip("netns", "add", namespace)
+            self.callback(_ip, "netns", "delete", namespace)
+            peer = ["peer", "eth0", "netns", namespace]
+            _ip("link", "add", f"veth{number}", "up", "master", "bridge0", "type", "veth", *peer)
+            _ip("-n", namespace, "address", "add", f"10.99.0.{number}/24", "dev", "eth0")
             for device in ("lo", "eth0"):
-                _ip("-n", space, "link", "set", device, "up")
+                _ip("-n", namespace, "link", "set", device, "up")
 
     def settings(self, name):
-        return {"prefix": ["ip", "netns", "exec", self._space(name)], "host": f"10.99.0.{self._numbers[name]}"}
+        return {"prefix": ["ip", "netns", "exec", self._namespace(name)], "host": f"10.99.0.{self._numbers[name]}"}
 
     def connect(self, name, connected):
-        """Off the bridge, its packets vanish without an error."""
-        _ip("link", "set", f"veth{self._numbers[name]}", *(("master", "bridge0") if connected else ("nomaster",)))
+        """Attaches or detaches a node. A detached node's packets vanish without an error."""
+        attachment = ["master", "bridge0"] if connected else ["nomaster"]
+        _ip("link", "set", f"veth{self._numbers[name]}", *attachment)
 
     @staticmethod
-    def _space(name):
+    def _namespace(name):
         return f"baton-chaos-{os.getpid()}-{name}"

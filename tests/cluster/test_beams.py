@@ -1,3 +1,5 @@
+"""Beam search through a router gives the same beams as `LLM.beam_search`."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,12 +22,14 @@ def expected(llm, prompts, max_tokens):
 def test_completions_have_the_beams_of_llm(api, llm, placement):
     prompts = [random_prompt(100), random_prompt(5)]
     reply = api.complete(prompts, max_tokens=20, logprobs=2, placement=placement, **BEAMS)
-    assert [choice["token_ids"] for choice in reply["choices"]] == (beams := expected(llm, prompts, 20))
+    beams = expected(llm, prompts, 20)
+    assert [choice["token_ids"] for choice in reply["choices"]] == beams
     assert [len(choice["logprobs"]["token_logprobs"]) for choice in reply["choices"]] == list(map(len, beams))
-    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (105, sum(map(len, beams)))
+    assert reply["usage"]["prompt_tokens"] == 105
+    assert reply["usage"]["completion_tokens"] == sum(map(len, beams))
 
 
-def test_so_has_chat(api, llm):
+def test_chat_has_the_beams_of_llm(api, llm):
     reply = api.chat("Hello", max_tokens=5, **BEAMS)
     assert [choice["token_ids"] for choice in reply["choices"]] == expected(llm, [reply["prompt_token_ids"]], 5)
 
@@ -45,9 +49,10 @@ def test_so_has_chat(api, llm):
     ],
     ids=str,
 )
-def test_what_does_not_go_with_beams_is_refused_by_name(api, field):
+def test_a_field_that_conflicts_with_beam_search_is_refused_by_name(api, field):
     response = api.post(prompt="a", **BEAMS | field)
-    assert (response.status_code, response.json()["error"]["param"]) == (400, next(iter(field)))
+    assert response.status_code == 400
+    assert response.json()["error"]["param"] == next(iter(field))
 
 
 def test_a_client_that_leaves_ends_its_search(api):
@@ -63,27 +68,29 @@ def test_a_client_that_leaves_ends_its_search(api):
     assert computed() < before + 50
 
 
-@pytest.mark.exhaustive
 def test_a_search_stays_on_one_node_and_outlives_it(cluster, llm):
     nodes = {name: cluster.start("decode", name, {"STEP_SECONDS": "0.03"}, faulty=True) for name in ("a", "b")}
-    (api := cluster.router()).wait_for_nodes("a", "b")
+    api = cluster.router()
+    api.wait_for_nodes("a", "b")
 
-    def at_work():
-        return {name: count for name, node in api.nodes().items() if (count := node["prompt_tokens_computed"])}
+    def busy_nodes():
+        counts = {name: node["prompt_tokens_computed"] for name, node in api.nodes().items()}
+        return {name: count for name, count in counts.items() if count}
 
+    prompt = random_prompt(50)
     with ThreadPoolExecutor() as pool:
-        reply = pool.submit(api.complete, prompt := random_prompt(50), max_tokens=60, **BEAMS)
-        wait_until(lambda: sum(at_work().values()) > 150)
-        [home] = at_work()
+        reply = pool.submit(api.complete, prompt, max_tokens=60, **BEAMS)
+        wait_until(lambda: sum(busy_nodes().values()) > 150)
+        [busy_node] = busy_nodes()
         assert not reply.done()
-        nodes[home].kill()
+        nodes[busy_node].kill()
     assert [choice["token_ids"] for choice in reply.result()["choices"]] == expected(llm, [prompt], 60)
     metrics = api.http.get("/metrics").text
     assert 'baton_placements_total{baton_cluster="baton",cluster="baton",plan="local"} 1.0' in metrics
     assert 'baton_ttft_prediction_error_ratio_count{baton_cluster="baton",cluster="baton"} 1.0' in metrics
 
 
-def test_a_search_is_admitted_as_its_answers_and_displaces_no_prompt(cluster):
+def test_a_search_is_admitted_as_decode_work_and_preempts_no_prompt(cluster):
     cluster.start(
         "decode",
         "decode",
@@ -92,9 +99,10 @@ def test_a_search_is_admitted_as_its_answers_and_displaces_no_prompt(cluster):
         max_num_seqs=3,
         max_num_batched_tokens=32,
     )
-    (api := cluster.router()).wait_for_nodes("decode")
-    hurried = {"prompt": [5], "headers": {"x-baton-slo-tpot-ms": "0.1"}}
-    assert [api.post(max_tokens=count, **hurried, **BEAMS).status_code for count in (1, 9)] == [200, 429]
+    api = cluster.router()
+    api.wait_for_nodes("decode")
+    strict_slo = {"prompt": [5], "headers": {"x-baton-slo-tpot-ms": "0.1"}}
+    assert [api.post(max_tokens=count, **strict_slo, **BEAMS).status_code for count in (1, 9)] == [200, 429]
     with api.open_raw(prompt=[5], max_tokens=30_000, ignore_eos=True, **BEAMS):
         wait_until(lambda: api.nodes()["decode"]["prompt_tokens_computed"] > 50)
         assert api.complete(random_prompt(1000), max_tokens=1)

@@ -1,3 +1,5 @@
+"""KV transfer between real nodes over each connector, and what happens when a transfer breaks."""
+
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +17,7 @@ DIRECT = ["tcp", pytest.param("nixl", marks=needs_linux)]
 
 
 def moved_and_failed(api, llm, prompt=None, **body):
-    """Sends a prompt, checks the answer, and returns the blocks that reached decode and its failed fetches."""
+    """Sends a prompt and checks the output. Returns the decode node's numbers of blocks received and failed fetches."""
     prompt = prompt or random_prompt(200)
     with api.counting() as rise:
         assert api.answer(prompt, **SEEDED | body) == undisturbed(llm, prompt, **SEEDED)
@@ -24,13 +26,19 @@ def moved_and_failed(api, llm, prompt=None, **body):
 
 @pytest.fixture(scope="module", params=[*DIRECT, "folder", "redis"])
 def pair(request, tiny_model, tmp_path_factory):
-    folder, name = tmp_path_factory.mktemp("pair"), request.param
+    folder = tmp_path_factory.mktemp("pair")
+    name = request.param
     with Cluster(folder, tiny_model) as cluster:
-        store = {"folder": folder.as_uri, "redis": lambda: cluster.enter_context(RedisServer()).url}.get(name)
-        cluster.node_settings = {"connector": "store", "store": store()} if store else {"connector": name}
+        if name == "folder":
+            cluster.node_settings = {"connector": "store", "store": folder.as_uri()}
+        elif name == "redis":
+            cluster.node_settings = {"connector": "store", "store": cluster.enter_context(RedisServer()).url}
+        else:
+            cluster.node_settings = {"connector": name}
         cluster.start("decode", "decode", faulty=True)
         cluster.start("prefill", "prefill", faulty=True)
-        cluster.api, cluster.transport = cluster.router(placement="remote"), name
+        cluster.api = cluster.router(placement="remote")
+        cluster.transport = name
         cluster.api.wait_for_nodes("decode", "prefill")
         yield cluster
 
@@ -38,7 +46,8 @@ def pair(request, tiny_model, tmp_path_factory):
 def test_each_connector_moves_the_kv_and_gives_the_same_tokens(pair, llm):
     with pair.api.counting() as rise:
         assert moved_and_failed(pair.api, llm) == (12, 0)
-    assert (rise["decode"]["prompt_tokens_computed"], rise["prefill"]["kv_bytes_sent"]) == (8, 12 * BLOCK_BYTES)
+    assert rise["decode"]["prompt_tokens_computed"] == 8
+    assert rise["prefill"]["kv_bytes_sent"] == 12 * BLOCK_BYTES
     assert pair.api.nodes()["decode"]["transport"].startswith(
         {"nixl": "nixl over "}.get(pair.transport, pair.transport)
     )
@@ -52,24 +61,25 @@ def test_blocks_that_were_read_under_a_lease_that_lapsed_are_not_used(pair, llm)
     assert rise["decode"]["prompt_tokens_computed"] == 200
 
 
-def test_prefill_reads_the_last_answer_from_decode_for_the_next_turn(pair, llm):
+def test_prefill_fetches_the_previous_completion_from_decode_when_a_chat_goes_on(pair, llm):
     first = random_prompt(100)
-    ((answer, _),) = pair.api.answer(first, **SEEDED | {"max_tokens": 100})
-    second = first + answer + random_prompt(100)
+    ((output, _),) = pair.api.answer(first, **SEEDED | {"max_tokens": 100})
+    second = first + output + random_prompt(100)
     with pair.api.counting() as rise:
         reply = pair.api.complete(second, return_token_ids=True, **SEEDED)
     assert reply["choices"][0]["token_ids"] == undisturbed(llm, second, **SEEDED)[0][0]
-    assert (rise["prefill"]["prompt_tokens_computed"], rise["prefill"]["kv_bytes_received"]) == (96, 6 * BLOCK_BYTES)
+    assert rise["prefill"]["prompt_tokens_computed"] == 96
+    assert rise["prefill"]["kv_bytes_received"] == 6 * BLOCK_BYTES
     assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 192
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("connector", DIRECT)
-def test_a_broken_pull_caches_nothing_and_the_node_is_used_again_even_after_a_restart(cluster, llm, connector):
+def test_a_broken_transfer_caches_nothing_and_the_node_is_used_again_even_after_a_restart(cluster, llm, connector):
     cluster.node_settings = {"connector": connector}
     cluster.start("decode", "decode", faulty=True)
     prefill = cluster.start("prefill", "prefill")
-    api, prompt = cluster.router(placement="remote"), random_prompt(200)
+    api = cluster.router(placement="remote")
+    prompt = random_prompt(200)
     api.wait_for_nodes("decode", "prefill")
     assert moved_and_failed(api, llm) == (12, 0)
     cluster.switch("decode", "break").touch()
@@ -83,48 +93,50 @@ def test_a_broken_pull_caches_nothing_and_the_node_is_used_again_even_after_a_re
     assert moved_and_failed(api, llm) == (12, 0)
 
 
-@pytest.mark.exhaustive
 @needs_linux
-def test_blocks_that_a_frozen_source_may_still_write_are_quarantined(cluster, llm):
+def test_blocks_that_a_frozen_producer_may_still_write_are_quarantined(cluster, llm):
     over_tcp = {"UCX_TLS": "tcp"}
     cluster.node_settings = {"connector": "nixl"}
     decode = cluster.start("decode", "decode", over_tcp, faulty=True, kv_cache_size=60 * BLOCK_BYTES)
     prefill = cluster.start("prefill", "prefill", over_tcp)
-    api, others = cluster.router(placement="remote"), [random_prompt(200) for _ in range(3)]
+    api = cluster.router(placement="remote")
+    others = [random_prompt(200) for _ in range(3)]
     api.wait_for_nodes("decode", "prefill")
     assert moved_and_failed(api, llm) == (12, 0)
     assert api.nodes()["decode"]["transport"] == "nixl over tcp/lo"
 
     cluster.switch("decode", "freeze").write_text(str(prefill.pid))
     assert moved_and_failed(api, llm) == (0, 1)
-    assert [api.nodes()["decode"][figure] for figure in ("blocks_quarantined", "blocks_held")] == [12, 0]
+    assert [api.nodes()["decode"][counter] for counter in ("blocks_quarantined", "blocks_held")] == [12, 0]
     assert [moved_and_failed(api, llm, prompt, placement="local") for prompt in others] == [(0, 0)] * 3
     prefill.signal(signal.SIGCONT)
     wait_until(lambda: api.nodes()["decode"]["blocks_quarantined"] == 0)
     assert [moved_and_failed(api, llm, prompt, placement="local") for prompt in others] == [(0, 0)] * 3
 
-    # With too much of its pool out of use, the node leaves, and the stream goes on once it is restarted.
+    # With too much of its KV cache in quarantine, the node exits. The stream goes on once the node is restarted.
     api.wait_for_nodes("prefill")
     cluster.switch("decode", "freeze").write_text(str(prefill.pid))
+    long_prompt = random_prompt(500)
     with ThreadPoolExecutor(1) as pool:
-        answer = pool.submit(api.answer, long := random_prompt(500), **SEEDED)
+        output = pool.submit(api.answer, long_prompt, **SEEDED)
         decode.wait_for_log("wait for transfers that do not end")
         assert decode.wait() == 0
         cluster.start("decode", "decode")
-    assert answer.result() == undisturbed(llm, long, **SEEDED)
+    assert output.result() == undisturbed(llm, long_prompt, **SEEDED)
 
 
-def test_a_reader_that_freezes_in_mid_pull_never_gets_reused_blocks(cluster, llm):
+def test_a_consumer_that_freezes_during_a_transfer_never_gets_reused_blocks(cluster, llm):
     decode = cluster.start("decode", "decode", faulty=True)
     cluster.start("prefill", "prefill", kv_cache_size=14 * BLOCK_BYTES)
-    api, prompt = cluster.router(placement="remote"), random_prompt(200)
+    api = cluster.router(placement="remote")
+    prompt = random_prompt(200)
     api.wait_for_nodes("decode", "prefill")
     cluster.switch("decode", "freeze").write_text(str(decode.pid))
     with ThreadPoolExecutor(1) as pool:
-        answer = pool.submit(api.answer, prompt, **SEEDED)
+        output = pool.submit(api.answer, prompt, **SEEDED)
         wait_until(lambda: not cluster.switch("decode", "freeze").exists())
         cluster.start("decode", "other")
-    assert answer.result() == undisturbed(llm, prompt, **SEEDED)
+    assert output.result() == undisturbed(llm, prompt, **SEEDED)
     for churn in (random_prompt(200) for _ in range(3)):
         assert api.answer(churn, **SEEDED) == undisturbed(llm, churn, **SEEDED)
     decode.signal(signal.SIGCONT)
@@ -134,7 +146,6 @@ def test_a_reader_that_freezes_in_mid_pull_never_gets_reused_blocks(cluster, llm
     api.wait_until_idle()
 
 
-@pytest.mark.exhaustive
 def test_a_call_may_be_silent_for_ten_keep_alive_periods(cluster, llm):
     cluster.start("decode", "decode")
     # Each step takes longer than a keep-alive period, and only the last fills a block.
@@ -145,7 +156,7 @@ def test_a_call_may_be_silent_for_ten_keep_alive_periods(cluster, llm):
     assert "failovers=" not in cluster.processes["router"].wait_for_log("status=200.*")[0]
 
 
-def test_unlike_nodes_use_none_of_each_others_blocks(cluster, llm):
+def test_nodes_with_different_page_layouts_use_none_of_each_others_blocks(cluster, llm):
     cluster.start("decode", "decode")
     cluster.start("prefill", "newer", {"LAYOUT_VERSION": "strips-99"}, faulty=True)
     api = cluster.router(placement="remote")

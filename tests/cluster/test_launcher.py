@@ -1,3 +1,5 @@
+"""`baton up` starts, restarts and stops its processes, and downloads only what they need."""
+
 import json
 import os
 import re
@@ -14,7 +16,7 @@ from tests.support.cluster import baton_up, wait_until
 from tests.support.hub import serve_hub
 
 
-def gone(process):
+def has_exited(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -33,7 +35,8 @@ def test_the_printed_question_is_answered_through_both_pools(real_model, tmp_pat
             chunks = api.events(command[2], headers=dict([command[-3].split(": ")]), **json.loads(command[-1]))[:-1]
         assert "blue" in "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
         assert rise["decode-0"]["kv_bytes_received"] > 0
-        api.complete([5] * 540, max_tokens=1, placement="local")  # fills the pool, in a step of the largest size
+        # This prompt fills the KV cache and takes a step of the largest size, so memory use is at its peak.
+        api.complete([5] * 540, max_tokens=1, placement="local")
         weights = (real_model / "model.safetensors").stat().st_size
         for node in api.nodes().values():
             assert node["kernels"] != "reference"
@@ -52,7 +55,7 @@ def test_dead_children_are_restarted_and_ctrl_c_leaves_nothing(tiny_model, tmp_p
         children = psutil.Process(launcher.pid).children()
         launcher.signal(signal.SIGINT)
         assert launcher.wait() == 0
-        assert [gone(child) for child in children] == [True] * 3
+        assert [has_exited(child) for child in children] == [True] * 3
         assert not list((tmp_path / "tmp").iterdir())
 
 
@@ -60,7 +63,7 @@ def test_children_do_not_outlive_a_killed_launcher(tiny_model, tmp_path):
     with baton_up(tmp_path, tiny_model, {"TMPDIR": str(tmp_path)}, prefill=0) as (launcher, _):
         children = psutil.Process(launcher.pid).children()
         launcher.kill()
-        wait_until(lambda: all(map(gone, children)), 10)
+        wait_until(lambda: all(map(has_exited, children)), 10)
 
 
 def test_sigterm_lets_a_stream_finish(tiny_model, tmp_path):
@@ -69,7 +72,9 @@ def test_sigterm_lets_a_stream_finish(tiny_model, tmp_path):
             next(response.events)
             launcher.signal(signal.SIGTERM)
             *chunks, done = response.events
-        assert (len(chunks), chunks[-1]["choices"][0]["finish_reason"], done) == (1999, "length", "[DONE]")
+        assert len(chunks) == 1999
+        assert chunks[-1]["choices"][0]["finish_reason"] == "length"
+        assert done == "[DONE]"
         assert launcher.wait() == 0
 
 
@@ -78,7 +83,8 @@ def test_only_what_is_needed_is_fetched_and_only_once(tiny_model, tmp_path, clus
         cluster.router(model="open/tiny", revision="v1", env=hub.env)
         small = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
         assert hub.fetched == small
-        next(tmp_path.glob("hub/*/snapshots/*/tokenizer_config.json")).unlink()  # as if the download had been cut
+        # An interrupted download leaves a snapshot with a file missing.
+        next(tmp_path.glob("hub/*/snapshots/*/tokenizer_config.json")).unlink()
         cluster.router("again", model="open/tiny", revision="v1", env=hub.env)
         assert list(tmp_path.glob("hub/*/snapshots/*/tokenizer_config.json"))
         cluster.start("decode", "first", model="open/tiny", revision="v1", env=hub.env).wait_for_log("is ready")
@@ -95,5 +101,5 @@ def test_a_node_on_one_core_uses_one_thread(tiny_model, cluster):
     cluster.start("decode", "pinned", links, prefix, threads=[]).wait_for_log("kernels, 1 thread,")
 
 
-def test_cores_are_shared_out():
+def test_cores_are_divided_among_the_nodes():
     assert [share_cores(*each) for each in ((2, 1), (2, 2), (2, 3), (7, 2))] == [[2], [1, 1], [1, 1, 1], [3, 4]]

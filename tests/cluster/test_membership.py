@@ -1,4 +1,4 @@
-"""Routers and nodes that are started one by one."""
+"""How routers and nodes that start separately find, accept and refuse each other."""
 
 import signal
 import time
@@ -22,22 +22,25 @@ def test_a_router_is_healthy_only_while_it_can_serve(cluster):
     def statuses():
         return [api.http.get(path).status_code for path in ("/livez", "/health", "/readyz")]
 
-    assert (statuses(), api.post(prompt="a").status_code) == ([200, 503, 503], 503)
+    assert statuses() == [200, 503, 503]
+    assert api.post(prompt="a").status_code == 503
     decode = cluster.start("decode", "decode", max_model_len=256)
     wait_until(lambda: statuses() == [200, 200, 200])
     for prompt, max_tokens in ((random_prompt(300), 1), (random_prompt(200), 100)):
         response = api.post(prompt=prompt, max_tokens=max_tokens, stream=True)
-        assert (response.status_code, response.headers["content-type"]) == (400, "application/json")
+        assert response.status_code == 400
+        assert response.headers["content-type"] == "application/json"
         assert "256" in response.json()["error"]["message"]
     decode.signal(signal.SIGTERM)
     assert decode.wait() == 0
     wait_until(lambda: statuses() == [200, 503, 503] and not api.nodes())
 
 
-def test_nodes_answer_only_those_who_hold_the_token(cluster):
+def test_nodes_accept_only_callers_with_the_cluster_token(cluster):
     cluster.start("decode", "decode", cluster_token="right")
     cluster.start("prefill", "prefill", cluster_token="right")
-    api, stranger = cluster.router(cluster_token="right"), cluster.router("stranger", cluster_token="wrong")
+    api = cluster.router(cluster_token="right")
+    stranger = cluster.router("stranger", cluster_token="wrong")
     api.wait_for_nodes("decode", "prefill")
     cluster.processes["stranger"].wait_for_log("check --cluster-token")
     assert not stranger.healthy()
@@ -52,19 +55,22 @@ def test_nodes_answer_only_those_who_hold_the_token(cluster):
 def test_a_prefill_node_of_another_precision_is_not_used(cluster, llm):
     cluster.start("decode", "decode", kv_cache_size=40 * BLOCK_BYTES)
     cluster.start("prefill", "prefill", dtype="float32")
-    api, prompt = cluster.router(placement="remote"), random_prompt(200)
+    api = cluster.router(placement="remote")
+    prompt = random_prompt(200)
     api.wait_for_nodes("decode", "prefill")
     too_long = api.post(prompt=random_prompt(1000))
-    assert (too_long.status_code, "--kv-cache-size" in too_long.text) == (400, True)
+    assert too_long.status_code == 400
+    assert "--kv-cache-size" in too_long.text
     assert api.answer(prompt, **SEEDED) == undisturbed(llm, prompt, **SEEDED)
     assert api.nodes()["decode"]["kv_bytes_received"] == 0
     cluster.processes["router"].wait_for_log(r"in dtype \(float32 against bfloat16\)")
 
 
-def test_when_prefill_dies_in_mid_pull_decode_computes_the_rest(cluster, llm):
+def test_when_prefill_dies_during_a_transfer_decode_computes_the_rest(cluster, llm):
     cluster.start("decode", "decode")
     prefill = cluster.start("prefill", "prefill", max_num_batched_tokens=1)
-    api, prompt = cluster.router(placement="remote"), random_prompt(8000)
+    api = cluster.router(placement="remote")
+    prompt = random_prompt(8000)
     api.wait_for_nodes("decode", "prefill")
     with api.stream(prompt=prompt, return_token_ids=True, **SEEDED) as response:
         wait_until(lambda: api.nodes()["decode"]["kv_bytes_received"] > 4 * BLOCK_BYTES)
@@ -72,7 +78,8 @@ def test_when_prefill_dies_in_mid_pull_decode_computes_the_rest(cluster, llm):
         tokens = [chunk["choices"][0]["token_ids"][0] for chunk in response.events if chunk != "[DONE]"]
     assert tokens == generate(llm, prompt, **SEEDED).outputs[0].token_ids
     decode = api.nodes()["decode"]
-    assert (decode["kv_fetch_failures"], decode["blocks_held"]) == (1, 0)
+    assert decode["kv_fetch_failures"] == 1
+    assert decode["blocks_held"] == 0
     assert 16 < decode["prompt_tokens_computed"] < 8000
 
 
@@ -99,12 +106,13 @@ def test_a_long_prompt_waits_for_the_only_node_that_could_take_it(cluster):
     long.signal(signal.SIGSTOP)
     wait_until(lambda: api.ready_nodes() == {"short"})
 
-    begun = time.monotonic()
+    started = time.monotonic()
     refused = api.post(prompt=random_prompt(700), max_tokens=1)
-    assert (refused.status_code, refused.json()["error"]["code"]) == (503, "failover_timeout")
-    assert time.monotonic() - begun >= 2
+    assert refused.status_code == 503
+    assert refused.json()["error"]["code"] == "failover_timeout"
+    assert time.monotonic() - started >= 2
     assert api.post(prompt=random_prompt(1100), max_tokens=1).status_code == 400
-    # A chat with no max_tokens takes what the node that is left can give.
+    # A chat with no max_tokens is limited by the context length of the remaining node.
     assert api.chat("Hello", ignore_eos=True)["usage"]["total_tokens"] == 512
 
     with api.open_raw(prompt=random_prompt(700), max_tokens=1) as connection:

@@ -27,7 +27,7 @@ QUICK_ROLLOUT = {"ROUTER_MEMORY_SECONDS": "3", "STEP_SECONDS": "0.01"}
 
 @pytest.fixture(scope="module")
 def other_model(tiny_model, tmp_path_factory):
-    """Only its weights differ from the tiny model's."""
+    """A model that differs from the tiny model only in its weights."""
     folder = save_tiny_model(tmp_path_factory.mktemp("other"), seed=1)
     for name in ("config.json", "tokenizer.json"):
         assert (folder / name).read_bytes() == (tiny_model / name).read_bytes()
@@ -35,7 +35,7 @@ def other_model(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def answers(llm, other_model):
+def outputs(llm, other_model):
     other = LLM(other_model, kv_cache_size="16MiB")
     both = {"old": undisturbed(llm, PROMPT, **SEEDED), "new": undisturbed(other, PROMPT, **SEEDED)}
     assert both["old"] != both["new"]
@@ -50,13 +50,13 @@ def is_ready(api):
     return api.http.get("/readyz").is_success
 
 
-def test_other_weights_never_answer_whatever_freezes_dies_or_restarts(tiny_model, other_model, answers, tmp_path):
+def test_other_weights_never_serve_whatever_freezes_dies_or_restarts(tiny_model, other_model, outputs, tmp_path):
     with RedisServer() as redis, Cluster(tmp_path, tiny_model, directory=redis.url, cluster_token="token") as cluster:
         ours = cluster.start("decode", "ours", model=shutil.copytree(tiny_model, tmp_path / "copy"))
         cluster.start("decode", "stray", model=other_model)
         api = cluster.router(failover_timeout=1)
         wait_until(lambda: states(api) == {"ours": "ready", "stray": "excluded"})
-        assert [api.answer(PROMPT, **SEEDED) for _ in range(3)] == [answers["old"]] * 3
+        assert [api.answer(PROMPT, **SEEDED) for _ in range(3)] == [outputs["old"]] * 3
         assert f"its weights ({other_model}" in api.nodes()["stray"]["reason"]
         assert "stray is excluded, as its weights" in run_baton("status", "--url", api.url).stdout
         metrics = api.http.get("/metrics").text
@@ -74,7 +74,8 @@ def test_other_weights_never_answer_whatever_freezes_dies_or_restarts(tiny_model
         redis.start()
         api = cluster.router(failover_timeout=1)
         wait_until(lambda: states(api) == {"stray": "excluded"})
-        assert (api.post(prompt=PROMPT).status_code, is_ready(api)) == (503, False)
+        assert api.post(prompt=PROMPT).status_code == 503
+        assert not is_ready(api)
 
         # A call that is meant for a node that had this address before is refused.
         with grpc.insecure_channel(api.nodes()["stray"]["address"], [("grpc.enable_http_proxy", 0)]) as channel:
@@ -84,7 +85,7 @@ def test_other_weights_never_answer_whatever_freezes_dies_or_restarts(tiny_model
 
 
 def test_later_processes_take_the_clusters_commit_after_the_branch_has_moved(
-    tiny_model, other_model, answers, tmp_path
+    tiny_model, other_model, outputs, tmp_path
 ):
     with serve_hub(tiny_model, tmp_path) as hub, Cluster(tmp_path, "open/tiny") as cluster:
 
@@ -98,7 +99,7 @@ def test_later_processes_take_the_clusters_commit_after_the_branch_has_moved(
         cluster.start("decode", "named", own_cache("named"), revision=moved)
         wait_until(lambda: states(api) == {"later": "ready", "named": "excluded"})
         assert {name: node["commit"] for name, node in api.nodes().items()} == {"later": COMMIT, "named": moved}
-        assert api.answer(PROMPT, **SEEDED) == answers["old"]
+        assert api.answer(PROMPT, **SEEDED) == outputs["old"]
 
         for name in ("router", "later"):
             cluster.processes[name].kill()
@@ -110,19 +111,19 @@ def test_later_processes_take_the_clusters_commit_after_the_branch_has_moved(
 class LoadBalancer(contextlib.AbstractContextManager):
     """Sends streams without a break to each router in `routers`, and checks that each has its own model's tokens."""
 
-    def __init__(self, answers, **fields):
+    def __init__(self, outputs, **fields):
         self.routers = {}
         self._fields = SEEDED | fields
-        self._answers = answers
-        self._answered = dict.fromkeys(answers, 0)
+        self._outputs = outputs
+        self._num_streams = dict.fromkeys(outputs, 0)
         self._stop = threading.Event()
-        self._in_flight = {name: threading.Lock() for name in answers}
-        self._pool = ThreadPoolExecutor(len(answers))
-        self._clients = [self._pool.submit(self._send, name) for name in answers]
+        self._in_flight = {name: threading.Lock() for name in outputs}
+        self._pool = ThreadPoolExecutor(len(outputs))
+        self._clients = [self._pool.submit(self._send, name) for name in outputs]
 
-    def wait_for_answers(self, name, count=2):
-        goal = self._answered[name] + count
-        wait_until(lambda: self._answered[name] >= goal or any(client.done() for client in self._clients))
+    def wait_for_streams(self, name, count=2):
+        goal = self._num_streams[name] + count
+        wait_until(lambda: self._num_streams[name] >= goal or any(client.done() for client in self._clients))
         for client in self._clients:
             if client.done():
                 client.result()
@@ -141,10 +142,11 @@ class LoadBalancer(contextlib.AbstractContextManager):
     def _send(self, name):
         while not self._stop.wait(0.02):
             with self._in_flight[name]:
-                if api := self.routers.get(name):
+                api = self.routers.get(name)
+                if api:
                     events = api.events(prompt=PROMPT, logprobs=0, return_token_ids=True, **self._fields)
-                    assert join_stream(events) == self._answers[name]
-                    self._answered[name] += 1
+                    assert join_stream(events) == self._outputs[name]
+                    self._num_streams[name] += 1
 
 
 def start_old_model(cluster, balancer, *names, **settings):
@@ -153,7 +155,7 @@ def start_old_model(cluster, balancer, *names, **settings):
     api = cluster.router("old-router", **settings)
     api.wait_for_nodes(*names)
     balancer.routers["old"] = api
-    balancer.wait_for_answers("old")
+    balancer.wait_for_streams("old")
     return api
 
 
@@ -163,8 +165,8 @@ def retire_old_router(cluster, balancer):
     assert cluster.processes["old-router"].wait() == 0
 
 
-def test_a_change_of_model_fails_no_request_when_new_nodes_come_first(cluster, other_model, answers):
-    with LoadBalancer(answers) as balancer:
+def test_a_change_of_model_fails_no_request_when_new_nodes_come_first(cluster, other_model, outputs):
+    with LoadBalancer(outputs) as balancer:
         old_router = start_old_model(cluster, balancer, "old-0", "old-1")
         port = free_port()
         cluster.start("decode", "new", model=other_model, port=port)
@@ -181,17 +183,17 @@ def test_a_change_of_model_fails_no_request_when_new_nodes_come_first(cluster, o
         wait_until(lambda: is_ready(new_router))
         balancer.routers["new"] = new_router
         # This takes longer than a draining node lingers.
-        balancer.wait_for_answers("old", 12)
+        balancer.wait_for_streams("old", 12)
         assert states(old_router) == {"old-0": "draining", "old-1": "draining", "new": "excluded"}
 
         retire_old_router(cluster, balancer)
         assert [cluster.processes[name].wait() for name in ("old-0", "old-1")] == [0, 0]
-        balancer.wait_for_answers("new")
+        balancer.wait_for_streams("new")
 
 
-def test_a_change_of_model_fails_no_request_when_the_old_node_must_leave_first(cluster, other_model, answers):
-    """As in a pool that has no spare GPU."""
-    with LoadBalancer(answers) as balancer:
+def test_a_change_of_model_fails_no_request_when_the_old_node_must_leave_first(cluster, other_model, outputs):
+    """This is the order of a rollout in a pool that has no spare GPU."""
+    with LoadBalancer(outputs) as balancer:
         start_old_model(cluster, balancer, "old")
         new_router = cluster.router("new-router", model=other_model)
         wait_until(lambda: states(new_router) == {"old": "excluded"})
@@ -200,11 +202,11 @@ def test_a_change_of_model_fails_no_request_when_the_old_node_must_leave_first(c
         cluster.processes["old"].signal(signal.SIGTERM)
         wait_until(lambda: is_ready(new_router))
         balancer.routers["new"] = new_router
-        balancer.wait_for_answers("old")
+        balancer.wait_for_streams("old")
         retire_old_router(cluster, balancer)
         assert cluster.processes["old"].wait() == 0
         cluster.start("decode", "new", model=other_model)
-        balancer.wait_for_answers("new")
+        balancer.wait_for_streams("new")
 
 
 def test_a_change_of_adapter_rolls_out_like_a_change_of_model(cluster, tiny_model, adapters):
@@ -225,6 +227,6 @@ def test_a_change_of_adapter_rolls_out_like_a_change_of_model(cluster, tiny_mode
 
         cluster.processes["old"].signal(signal.SIGTERM)
         wait_until(lambda: states(old_router)["old"] == "draining")
-        balancer.wait_for_answers("old")
+        balancer.wait_for_streams("old")
         retire_old_router(cluster, balancer)
-        balancer.wait_for_answers("new")
+        balancer.wait_for_streams("new")

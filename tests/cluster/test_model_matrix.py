@@ -1,7 +1,4 @@
-"""Each family, format and kind of KV, on each back end, through remote prefill, a failover and the cache.
-
-`make test` runs the first, which has the most in it, and `make test-exhaustive` the rest.
-"""
+"""Each model family, weight format and KV dtype, on each kernel backend, through a hand-off and a failover."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -22,31 +19,34 @@ from tests.support.workload import join_stream
 class Case(NamedTuple):
     family: str
     format: str | None = None
-    adapted: bool = False
+    has_adapter: bool = False
     settings: Mapping = MappingProxyType({})
 
 
 FP8_KV = {"kv_cache_dtype": "fp8"}
 CASES = {
-    "Mixtral-awq-adapter-fp8_kv": Case("Mixtral", "awq", adapted=True, settings=FP8_KV),
-    "Llama-int8_flag-adapter": Case("Llama", adapted=True, settings={"quantization": "int8"}),
-    "Qwen2-gptq-adapter": Case("Qwen2", "gptq", adapted=True),
+    "Mixtral-awq-adapter-fp8_kv": Case("Mixtral", "awq", has_adapter=True, settings=FP8_KV),
+    "Llama-int8_flag-adapter": Case("Llama", has_adapter=True, settings={"quantization": "int8"}),
+    "Qwen2-gptq-adapter": Case("Qwen2", "gptq", has_adapter=True),
     "Qwen3-int8-fp8_kv": Case("Qwen3", "int8", settings=FP8_KV),
-    "Mistral-fp8-adapter": Case("Mistral", "fp8", adapted=True),
+    "Mistral-fp8-adapter": Case("Mistral", "fp8", has_adapter=True),
     "Qwen3Moe-expert_parallel": Case("Qwen3Moe", settings={"tensor_parallel_size": 2, "enable_expert_parallel": True}),
-    "GPT2-adapter": Case("GPT-2", adapted=True),
+    "GPT2-adapter": Case("GPT-2", has_adapter=True),
     "Gemma2-fp8_kv": Case("Gemma 2", settings=FP8_KV),
-    "Phi-awq-adapter": Case("Phi", "awq", adapted=True),
+    "Phi-awq-adapter": Case("Phi", "awq", has_adapter=True),
     "OLMo-int4": Case("OLMo", "int4"),
 } | {family.replace(" ", ""): Case(family) for family in ("Gemma", "Gemma 3", "Phi-3", "OLMo 2", "OLMoE", "GPT-NeoX")}
-# The prompt is longer than any window, and the answer crosses into a new block.
-PROMPT_TOKENS, CACHED_TOKENS = 58, 48
-# The first node gets no further, so the second takes over within the same block.
+# The prompt is longer than any window, and the output crosses into a new block.
+PROMPT_TOKENS = 58
+CACHED_TOKENS = 48
+# This fault stops the first node before position 62, so the second takes over within the same block.
 HOLD = "hold_at_62"
 PARAMS = {"seed": 1, "max_tokens": 12, "ignore_eos": True, "logprobs": 0}
 
 
 class RoundingCache(transformers.DynamicCache):
+    """Rounds keys and values as an fp8 KV cache does."""
+
     def update(self, keys, values, *rest, **options):
         return super().update(*(each.to(torch.float8_e4m3fn).float() for each in (keys, values)), *rest, **options)
 
@@ -61,40 +61,41 @@ def save(case, folder):
         int4 = compressed("pack-quantized", type="int", num_bits=4, strategy="group", group_size=32)
         format = (usual_formats(32) | {"int4": int4})[case.format]
         model = quantize(plain, format, folder / "packed", dequantized=folder / "dequantized")
-    theirs = in_transformers(folder / "dequantized" if case.format else plain)
+    reference = in_transformers(folder / "dequantized" if case.format else plain)
     if "quantization" in case.settings:
-        for weight in (each.data for each in theirs.parameters() if each.dim() == 2):
-            step = weight.abs().amax(1, keepdim=True) / 127  # a row is shorter than a group
+        for weight in (each.data for each in reference.parameters() if each.dim() == 2):
+            step = weight.abs().amax(1, keepdim=True) / 127  # A row is shorter than a group, so it has one scale.
             weight.copy_((weight / step).round() * step)
     settings = {"max_model_len": 80, "max_num_seqs": 2, "kv_cache_size": "1MiB"} | case.settings
-    if case.adapted:
+    if case.has_adapter:
         targets = ["c_attn"] if case.family == "GPT-2" else ["q_proj", "v_proj"]
         adapter = save_adapter(plain, folder / "adapter", target_modules=targets, fan_in_fan_out=case.family == "GPT-2")
-        settings["lora_modules"], theirs = [f"red={adapter}"], peft.PeftModel.from_pretrained(theirs, adapter)
-    return model, settings, theirs
+        settings["lora_modules"] = [f"red={adapter}"]
+        reference = peft.PeftModel.from_pretrained(reference, adapter)
+    return model, settings, reference
 
 
-def logprobs_in(theirs, case, prompt, tokens):
+def reference_logprobs(reference, case, prompt, tokens):
     cache = RoundingCache() if "kv_cache_dtype" in case.settings else None
     with torch.no_grad():
-        logits = theirs(torch.tensor([prompt + tokens[:-1]]), cache=cache).logits[0, len(prompt) - 1 :]
+        logits = reference(torch.tensor([prompt + tokens[:-1]]), cache=cache).logits[0, len(prompt) - 1 :]
     return logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
 
 
-def bound(case, kernels):
+def logprob_tolerance(case, kernels):
     if "kv_cache_dtype" in case.settings:
-        return 0.05  # a last bit can tip a key to the next of so few values
+        # fp8 has so few values that a rounding difference can move a key to the next one.
+        return 0.05
     # The C++ kernels round the activations that meet integer weights.
     return 2e-3 if kernels == "auto" and (case.format or "quantization" in case.settings) else 1e-4
 
 
-def kv_bytes_of_a_token(config, case):
+def kv_bytes_per_token(config, case):
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     values = 2 * config.num_hidden_layers * config.num_key_value_heads * head_size
     return values if "kv_cache_dtype" in case.settings else 4 * values
 
 
-@pytest.mark.sampled
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("kernels", ["auto", "reference", "triton"])
 @pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
@@ -102,14 +103,17 @@ def test_a_stream_crosses_both_pools_and_outlives_its_node(tmp_path, request, ca
     env = {}
     if kernels == "triton":
         request.getfixturevalue("quick_interpreter")
-        env["BRIEF_CALIBRATION"] = "1"  # the whole one takes the interpreter minutes
-    (model, settings, theirs), prompt = save(case, tmp_path), random_prompt(PROMPT_TOKENS, 0)
-    adapter = "red" if case.adapted else None
+        # A full calibration would take Triton's interpreter minutes.
+        env["BRIEF_CALIBRATION"] = "1"
+    (model, settings, reference) = save(case, tmp_path)
+    prompt = random_prompt(PROMPT_TOKENS, 0)
+    adapter = "red" if case.has_adapter else None
     with Cluster(tmp_path, model) as cluster:
         cluster.node_settings = settings | {"kernels": kernels}
         cluster.start("prefill", "prefill", env, faulty=True)
         nodes = {name: cluster.start("decode", name, env, faulty=True) for name in ("one", "two")}
-        (api := cluster.router()).wait_for_nodes("prefill", *nodes, seconds=300)
+        api = cluster.router()
+        api.wait_for_nodes("prefill", *nodes, seconds=300)
         for name in nodes:
             cluster.switch(name, HOLD).touch()
         with api.stream(prompt=prompt, model=adapter, placement="remote", return_token_ids=True, **PARAMS) as response:
@@ -120,7 +124,7 @@ def test_a_stream_crosses_both_pools_and_outlives_its_node(tmp_path, request, ca
             events += response.events
         [survivor] = (api.nodes()[name] for name in nodes)
         for node in (doomed, survivor):
-            assert node["kv_bytes_received"] == CACHED_TOKENS * kv_bytes_of_a_token(theirs.config, case)
+            assert node["kv_bytes_received"] == CACHED_TOKENS * kv_bytes_per_token(reference.config, case)
             assert node["prompt_tokens_computed"] == PROMPT_TOKENS - CACHED_TOKENS
         for name, cached in {None: 0, adapter: CACHED_TOKENS}.items():
             usage = api.complete(prompt, model=name, max_tokens=1)["usage"]
@@ -129,10 +133,16 @@ def test_a_stream_crosses_both_pools_and_outlives_its_node(tmp_path, request, ca
 
     [(tokens, logprobs)] = join_stream(events)
     assert len(tokens) == PARAMS["max_tokens"]
-    assert logprobs == pytest.approx(logprobs_in(theirs, case, prompt, tokens), abs=bound(case, kernels))
+    assert logprobs == pytest.approx(
+        reference_logprobs(reference, case, prompt, tokens), abs=logprob_tolerance(case, kernels)
+    )
     undisturbed = LLM(model, kernels="auto" if kernels == "auto" else "reference", **settings)
-    [(wanted, scores)] = chosen(undisturbed.generate([prompt], SamplingParams(**PARAMS), lora_request=adapter)[0])
+    [(expected_tokens, expected_logprobs)] = chosen(
+        undisturbed.generate([prompt], SamplingParams(**PARAMS), lora_request=adapter)[0]
+    )
     if kernels == "auto" and case.family not in HOSTED:
-        assert (tokens, logprobs) == (wanted, scores)
-    elif "kv_cache_dtype" not in case.settings:  # where a tipped key can tip a draw
-        assert tokens == wanted
+        assert tokens == expected_tokens
+        assert logprobs == expected_logprobs
+    elif "kv_cache_dtype" not in case.settings:
+        # With fp8 KV, a key that rounds the other way can change a sampled token.
+        assert tokens == expected_tokens

@@ -1,4 +1,4 @@
-"""Plain tokens take a shorter way through the router than the rest."""
+"""The router relays plain text tokens on a fast path, whose chunks must equal those of the general path."""
 
 import contextlib
 import http.client
@@ -17,7 +17,7 @@ PROMPTS = {
 
 
 def choices_of(chunks):
-    """Each choice's chunks in order, less what differs between two responses."""
+    """Returns each choice's chunks in order, without the values that differ between two responses."""
     choices = [(choice, sorted(chunk)) for chunk in chunks for choice in chunk["choices"]]
     return sorted(choices, key=lambda pair: pair[0]["index"])
 
@@ -25,7 +25,7 @@ def choices_of(chunks):
 @pytest.mark.parametrize("path", PROMPTS)
 def test_a_client_that_falls_behind_gets_the_same_chunks(api, path):
     body = LONG | PROMPTS[path] | {"stream_options": {"include_usage": True}}
-    # Token ids keep every chunk off the short way.
+    # Asking for token ids keeps every chunk off the fast path.
     *expected, usage, _ = api.events(path, return_token_ids=True, **body)
     for chunk in expected:
         for holder in (chunk, *chunk["choices"]):

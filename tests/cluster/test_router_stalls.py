@@ -11,7 +11,7 @@ from tests.support.workload import join_stream
 
 
 def test_streams_go_on_after_the_router_was_frozen_three_times(cluster, llm):
-    """One death would fail a request here, and so would a failover deadline that ran on during a freeze."""
+    """A request would fail if the router blamed the node once, or if its failover deadline ran during a freeze."""
     cluster.start("decode", "decode", {"STEP_SECONDS": "0.03"}, faulty=True)
     api = cluster.router(max_failovers=1, failover_timeout=2)
     api.wait_for_nodes("decode")

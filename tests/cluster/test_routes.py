@@ -1,3 +1,5 @@
+"""The router's routes and the client commands, on a cluster that `baton up` started."""
+
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -17,15 +19,18 @@ SEEDED = {"seed": 3, "max_tokens": 40, "ignore_eos": True}
 
 
 def test_a_completion_is_the_same_streamed_whole_or_offline(api, llm):
-    whole, (*chunks, done) = api.complete("Hello", **SEEDED), api.events(prompt="Hello", **SEEDED)
+    whole = api.complete("Hello", **SEEDED)
+    (*chunks, done) = api.events(prompt="Hello", **SEEDED)
     offline = generate(llm, "Hello", **SEEDED)
     streamed = "".join(chunk["choices"][0]["text"] for chunk in chunks)
     assert whole["choices"][0]["text"] == streamed == offline.outputs[0].text
-    assert (done, whole["usage"]["total_tokens"]) == ("[DONE]", len(offline.prompt_token_ids) + 40)
+    assert done == "[DONE]"
+    assert whole["usage"]["total_tokens"] == len(offline.prompt_token_ids) + 40
 
 
 def test_a_chat_is_the_same_streamed_whole_or_offline(api, llm):
-    whole, chunks = api.chat(HELLO, **SEEDED), api.events(CHAT, messages=HELLO, **SEEDED)[:-1]
+    whole = api.chat(HELLO, **SEEDED)
+    chunks = api.events(CHAT, messages=HELLO, **SEEDED)[:-1]
     offline = llm.chat(HELLO, SamplingParams(**SEEDED), use_tqdm=False)[0]
     streamed = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
     assert whole["choices"][0]["message"]["content"] == streamed == offline.outputs[0].text
@@ -36,7 +41,9 @@ def test_a_chat_is_the_same_streamed_whole_or_offline(api, llm):
 def test_a_stream_of_choices_finishes_each_once_and_then_gives_usage(api, body):
     *chunks, last, done = api.events(n=3, stream_options={"include_usage": True}, **body, **SEEDED)
     assert sorted(c["index"] for chunk in chunks for c in chunk["choices"] if c["finish_reason"]) == [0, 1, 2]
-    assert (last["choices"], last["usage"]["completion_tokens"], done) == ([], 120, "[DONE]")
+    assert last["choices"] == []
+    assert last["usage"]["completion_tokens"] == 120
+    assert done == "[DONE]"
     assert last["usage"]["prompt_tokens"] == api.post(**body, **SEEDED).json()["usage"]["prompt_tokens"]
 
 
@@ -77,10 +84,13 @@ def test_a_malformed_body_gets_400(api, body):
 
 def test_unknown_models_and_routes_get_404(api, tiny_model):
     (card,) = api.http.get("/v1/models").json()["data"]
-    assert (card["id"], card["root"], card["max_model_len"]) == (str(tiny_model), str(tiny_model), 32768)
+    assert card["id"] == str(tiny_model)
+    assert card["root"] == str(tiny_model)
+    assert card["max_model_len"] == 32768
     assert api.post(prompt="a", model=card["id"]).status_code == 200
     missing = api.post(prompt="a", model="other")
-    assert (missing.status_code, missing.json()["error"]["code"]) == (404, "model_not_found")
+    assert missing.status_code == 404
+    assert missing.json()["error"]["code"] == "model_not_found"
     assert "/v2/chat" in api.http.get("/v2/chat").json()["error"]["message"]
 
 
@@ -94,7 +104,8 @@ def test_metrics_count_requests_and_tokens(api):
 
     before = totals()
     api.complete(random_prompt(7), **SEEDED)
-    wait_until(lambda: totals()[0] > before[0], 5)  # a request is counted just after its response
+    # A request is counted just after its response is sent.
+    wait_until(lambda: totals()[0] > before[0], 5)
     assert [now - then for now, then in zip(totals(), before, strict=True)] == [1, 7, 40]
 
 
@@ -109,10 +120,10 @@ def test_cluster_lists_the_real_processes(launched, api):
 def test_only_the_nodes_have_loaded_torch(launched, api):
     api.chat("Hello", max_tokens=2)
     launcher = psutil.Process(launched[0].pid)
-    family = [launcher, *launcher.children()]
-    with_torch = {each.pid for each in family if any("libtorch" in region.path for region in each.memory_maps())}
+    processes = [launcher, *launcher.children()]
+    with_torch = {each.pid for each in processes if any("libtorch" in region.path for region in each.memory_maps())}
     assert with_torch == {node["pid"] for node in api.nodes().values()}
-    assert len(family) == 4
+    assert len(processes) == 4
 
 
 def test_status_shows_the_nodes_once_or_live(api, tmp_path):

@@ -1,4 +1,4 @@
-"""Placement, admission and what can be seen of them, on real processes."""
+"""Placement and admission on real processes, and how they show in logs, metrics and traces."""
 
 import collections
 import contextlib
@@ -14,7 +14,7 @@ from tests.support.cluster import Cluster, run_baton, wait_until
 from tests.support.models import BLOCK_BYTES, random_prompt
 
 SLOW = {"STEP_SECONDS": "0.02"}
-# Two nodes on a busy machine are not equal, so these say that they are.
+# On a busy machine two nodes measure different step times, so these report fixed ones.
 EQUAL = SLOW | {"FIXED_COSTS": "1"}
 ENDLESS = {"max_tokens": 500, "ignore_eos": True}
 
@@ -22,9 +22,9 @@ ENDLESS = {"max_tokens": 500, "ignore_eos": True}
 class _Collector(BaseHTTPRequestHandler):
     def do_POST(self):
         export = ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["content-length"])))
-        self.server.spans += [
-            span for each in export.resource_spans for scope in each.scope_spans for span in scope.spans
-        ]
+        for resource in export.resource_spans:
+            for scope in resource.scope_spans:
+                self.server.spans += scope.spans
         self.send_response(200)
         self.end_headers()
 
@@ -44,7 +44,7 @@ def pair(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def watched(tiny_model, tmp_path_factory):
+def traced(tiny_model, tmp_path_factory):
     with ThreadingHTTPServer(("127.0.0.1", 0), _Collector) as collector:
         collector.spans = []
         threading.Thread(target=collector.serve_forever, args=(0.02,), daemon=True).start()
@@ -52,17 +52,15 @@ def watched(tiny_model, tmp_path_factory):
         with Cluster(tmp_path_factory.mktemp("watched"), tiny_model, otlp_traces_endpoint=endpoint) as cluster:
             for role in ("prefill", "decode"):
                 cluster.start(role, role, SLOW, faulty=True, max_num_batched_tokens=64)
-            cluster.api, cluster.spans = (
-                cluster.router(log_format="json", slo_ttft_ms=7000, slo_tpot_ms=900),
-                collector.spans,
-            )
+            cluster.api = cluster.router(log_format="json", slo_ttft_ms=7000, slo_tpot_ms=900)
+            cluster.spans = collector.spans
             cluster.api.wait_for_nodes("prefill", "decode")
             yield cluster
         collector.shutdown()
 
 
 def burst(api, prompts):
-    """How many go to each node, while all of them run."""
+    """Runs the prompts at once, and returns how many went to each node."""
     with contextlib.ExitStack() as streams:
         responses = [streams.enter_context(api.stream(prompt=prompt, **ENDLESS)) for prompt in prompts]
         shares = collections.Counter(response.headers["x-baton-decode-node"] for response in responses)
@@ -80,12 +78,14 @@ def restart(pair, name):
 
 
 def samples(api):
+    """Returns each metric's value, keyed by its name and the values of its own labels."""
     families = text_string_to_metric_families(api.http.get("/metrics").text)
-    return {
-        (s.name, *(v for k, v in sorted(s.labels.items()) if k != "cluster" and not k.startswith("baton_"))): s.value
-        for f in families
-        for s in f.samples
-    }
+    values = {}
+    for family in families:
+        for sample in family.samples:
+            names = [name for name in sorted(sample.labels) if name != "cluster" and not name.startswith("baton_")]
+            values[sample.name, *(sample.labels[name] for name in names)] = sample.value
+    return values
 
 
 def test_a_burst_is_shared_evenly_even_after_abandoned_requests_and_a_restart(pair):
@@ -97,7 +97,7 @@ def test_a_burst_is_shared_evenly_even_after_abandoned_requests_and_a_restart(pa
     assert burst(pair.api, [random_prompt(200) for _ in range(16)]) in ([8, 8], [7, 9])
 
 
-def test_a_hot_prefix_spreads_and_a_restarted_node_loses_its_credit(pair):
+def test_a_hot_prefix_spreads_and_a_restarted_node_is_not_expected_to_have_it(pair):
     prefix = random_prompt(500)
     first = pair.api.post(prompt=prefix).headers["x-baton-decode-node"]
     (other,) = {"A", "B"} - {first}
@@ -108,8 +108,9 @@ def test_a_hot_prefix_spreads_and_a_restarted_node_loses_its_credit(pair):
     assert pair.api.post(prompt=prefix, max_tokens=1).headers["x-baton-decode-node"] == other
 
 
-def test_a_request_that_would_miss_gets_429_before_any_work(watched):
-    api, before = watched.api, samples(watched.api)
+def test_a_request_that_would_miss_gets_429_before_any_work(traced):
+    api = traced.api
+    before = samples(traced.api)
     with api.counting() as rise:
         late = api.post(prompt=random_prompt(3000), stream=True, headers={"x-baton-slo-ttft-ms": "100"})
         slow = api.post(prompt="a", headers={"x-baton-slo-tpot-ms": "1"})
@@ -124,32 +125,32 @@ def test_a_request_that_would_miss_gets_429_before_any_work(watched):
         assert api.post(prompt="a", headers={"x-baton-slo-ttft-ms": bad}).status_code == 400
 
 
-def test_a_short_prompt_does_not_wait_for_all_of_a_long_one(watched):
-    with watched.api.stream(prompt=random_prompt(4000), placement="remote", max_tokens=1) as long:
-        wait_until(lambda: watched.api.nodes()["prefill"]["running"])
-        watched.api.complete(random_prompt(40), placement="remote", max_tokens=1)
-        assert watched.api.nodes()["prefill"]["running"] == 1
+def test_a_short_prompt_does_not_wait_for_all_of_a_long_one(traced):
+    with traced.api.stream(prompt=random_prompt(4000), placement="remote", max_tokens=1) as long:
+        wait_until(lambda: traced.api.nodes()["prefill"]["running"])
+        traced.api.complete(random_prompt(40), placement="remote", max_tokens=1)
+        assert traced.api.nodes()["prefill"]["running"] == 1
         assert list(long.events)[-1] == "[DONE]"
 
 
-def test_a_request_shows_in_the_log_the_metrics_and_one_trace(watched):
-    api, trace = watched.api, "ab" * 16
+def test_a_request_shows_in_the_log_the_metrics_and_one_trace(traced):
+    api = traced.api
+    trace = "ab" * 16
     api.wait_until_idle()
-    before, headers = samples(api), {"x-request-id": "seen", "traceparent": f"00-{trace}-{'cd' * 8}-01"}
+    before = samples(api)
+    headers = {"x-request-id": "seen", "traceparent": f"00-{trace}-{'cd' * 8}-01"}
     api.complete(random_prompt(200), placement="remote", max_tokens=5, ignore_eos=True, headers=headers)
-    line = json.loads(watched.processes["router"].wait_for_log(r'\{.*"id": "seen".*')[0])
-    assert (line["plan"], line["why"], line["prefill"], line["decode"]) == (
-        "remote",
-        "asked_remote",
-        "prefill",
-        "decode",
-    )
+    line = json.loads(traced.processes["router"].wait_for_log(r'\{.*"id": "seen".*')[0])
+    assert line["plan"] == "remote"
+    assert line["why"] == "asked_remote"
+    assert line["prefill"] == "prefill"
+    assert line["decode"] == "decode"
     assert sum(line[f"{part}_ms"] for part in ("queue", "prefill", "transfer", "decode")) == pytest.approx(
         line["ms"], abs=20
     )
-    assert (line["prefill_ms"] >= 4 * 20, line["decode_ms"] >= 3 * 20, line["predicted_ttft_ms"] >= 4 * 20) == (
-        True,
-    ) * 3
+    assert line["prefill_ms"] >= 4 * 20
+    assert line["decode_ms"] >= 3 * 20
+    assert line["predicted_ttft_ms"] >= 4 * 20
 
     api.nodes()
     rise = {key: value - before.get(key, 0) for key, value in samples(api).items()}
@@ -167,17 +168,17 @@ def test_a_request_shows_in_the_log_the_metrics_and_one_trace(watched):
     assert {key: rise[key] for key in expected} == expected
 
     def ours():
-        spans = {span.name: span for span in watched.spans if span.trace_id.hex() == trace}
-        return len(spans) == 3 and spans
+        spans = {span.name: span for span in traced.spans if span.trace_id.hex() == trace}
+        return spans if len(spans) == 3 else None
 
     spans = wait_until(ours, 10)
     parents = [spans[name].parent_span_id for name in ("request", "decode", "prefill")]
     assert parents == [b"\xcd" * 8, spans["request"].span_id, spans["decode"].span_id]
 
 
-def test_the_simulator_takes_its_costs_from_a_running_cluster(watched):
+def test_the_simulator_takes_its_costs_from_a_running_cluster(traced):
     result = run_baton(
-        "simulate", "--costs", watched.api.url, "--num-prompts", 20, "--request-rate", 0.1, "--input-len", 64
+        "simulate", "--costs", traced.api.url, "--num-prompts", 20, "--request-rate", 0.1, "--input-len", 64
     )
     assert 20 <= float(result.stdout.partition("Time per output token   p50 ")[2].partition(",")[0]) < 200, (
         result.stderr

@@ -1,3 +1,5 @@
+"""A hand-off on the Triton kernels, in Triton's interpreter."""
+
 import pytest
 
 from baton import LLM, SamplingParams
@@ -7,17 +9,20 @@ from tests.support.results import chosen
 
 
 def test_a_model_with_everything_generates_through_the_triton_kernels_across_both_pools(tmp_path, quick_interpreter):
-    """tests/gpu has the deterministic kernels' hand-off."""
+    """The hand-off with --deterministic is tested in tests/gpu."""
     model = save_tiny_model(tmp_path / "model", **FAMILIES["Mixtral"] | {"sliding_window": 20, "num_hidden_layers": 1})
     adapter = save_adapter(model, tmp_path / "adapter", target_modules=["k_proj"])
     engine = {"dtype": "float32", "max_model_len": 48, "kv_cache_size": "1MiB", "lora_modules": [f"red={adapter}"]}
     engine |= {"kv_cache_dtype": "fp8", "quantization": "int8"}
-    prompt, params = random_prompt(37), {"seed": 3, "max_tokens": 3, "ignore_eos": True}
+    prompt = random_prompt(37)
+    params = {"seed": 3, "max_tokens": 3, "ignore_eos": True}
     with baton_up(tmp_path, model, kernels="triton", **engine) as (_, api), api.counting() as rise:
         [(tokens, logprobs)] = api.answer(prompt, placement="remote", model="red", **params)
-    assert (rise["decode-0"]["kv_bytes_received"], rise["decode-0"]["prompt_tokens_computed"]) == (BLOCK_BYTES // 2, 5)
+    assert rise["decode-0"]["kv_bytes_received"] == BLOCK_BYTES // 2
+    assert rise["decode-0"]["prompt_tokens_computed"] == 5
     reference = LLM(model, kernels="reference", **engine)
-    [(wanted, scores)] = chosen(
+    [(expected_tokens, expected_logprobs)] = chosen(
         reference.generate([prompt], SamplingParams(logprobs=0, **params), lora_request="red")[0]
     )
-    assert (tokens, logprobs) == (wanted, pytest.approx(scores, abs=0.02))
+    assert tokens == expected_tokens
+    assert logprobs == pytest.approx(expected_logprobs, abs=0.02)

@@ -38,7 +38,8 @@ def hub_cache(namespace):
     """A volume with a Hugging Face cache that holds the model, for a cluster that cannot reach the hub."""
     if not HUB_CACHE:
         return {}
-    shared, size = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}, {"storage": "1Gi"}
+    shared = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+    size = {"storage": "1Gi"}
     specs = {
         "PersistentVolume": {"capacity": size, "hostPath": {"path": HUB_CACHE}},
         "PersistentVolumeClaim": {"resources": {"requests": size}, "volumeName": namespace.name},
@@ -63,7 +64,7 @@ def common_values():
 
 @pytest.fixture(scope="session")
 def release(namespace, hub_cache, common_values):
-    """Its SLO is loose, as pods may share very few cores."""
+    """The main Helm release. Its SLO is loose, because the pods may share very few cores."""
     values = common_values | {"slo": {"ttftMs": 120_000, "tpotMs": 10_000}}
     if hub_cache:
         repository = f"hub/models--{DEFAULT_MODEL.replace('/', '--')}"

@@ -1,4 +1,4 @@
-"""One release's life, in order. Each test leaves it serving, with one node in each pool."""
+"""Tests that run in order on one Helm release. Each leaves it serving, with one node in each pool."""
 
 import contextlib
 import copy
@@ -25,7 +25,7 @@ STREAM_SECONDS = 150
 
 
 def story(topic, **fields):
-    """A new salt keeps it out of every cache, so that KV has to move."""
+    """Returns a request body. A new salt keeps its prompt out of every cache, so that KV has to move."""
     prompt = f"Here is a long and careful account of {topic}. " * 4
     fixed = {"seed": 7, "max_tokens": 32, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
     return {"prompt": prompt, "cache_salt": secrets.token_hex(4)} | fixed | fields
@@ -44,20 +44,23 @@ def undisturbed(release):
 
 @pytest.fixture
 def steady_load(release, undisturbed):
-    """Four clients stream without a break, and every answer must be the undisturbed one."""
-    stop, answered = threading.Event(), dict.fromkeys(TOPICS, 0)
+    """Four clients stream without a break, and every output must be the undisturbed one."""
+    stop = threading.Event()
+    num_completed = dict.fromkeys(TOPICS, 0)
 
     def client(topic):
         while not stop.is_set():
             assert tokens_of(release.api.events(**story(topic), placement="remote")) == undisturbed[topic]
-            answered[topic] += 1
+            num_completed[topic] += 1
 
     def received():
         return sum(node["kv_bytes_received"] for node in release.nodes("decode").values())
 
     def one_more_round():
-        before = answered.copy()
-        eventually(lambda: any(c.done() for c in clients) or all(answered[t] > before[t] for t in TOPICS), "answers")
+        before = num_completed.copy()
+        eventually(
+            lambda: any(c.done() for c in clients) or all(num_completed[t] > before[t] for t in TOPICS), "answers"
+        )
 
     with ThreadPoolExecutor(len(TOPICS)) as pool:
         clients = [pool.submit(client, topic) for topic in TOPICS]
@@ -74,27 +77,26 @@ def steady_load(release, undisturbed):
         each.result()
 
 
-def test_an_answer_streams_through_the_ingress_and_its_kv_moves_between_pods(release):
+def test_a_completion_streams_through_the_ingress_and_its_kv_moves_between_pods(release):
     messages = [{"role": "user", "content": "What is the capital of France? Answer in one short sentence."}]
     with release.api.stream(
         "/v1/chat/completions", messages=messages, temperature=0, max_tokens=20, placement="remote"
     ) as response:
         pieces = [event["choices"][0]["delta"].get("content") or "" for event in response.events if event != "[DONE]"]
-    assert ("Paris" in "".join(pieces), len(pieces) > 3) == (True, True)
+    assert "Paris" in "".join(pieces)
+    assert len(pieces) > 3
     assert {response.headers["x-baton-prefill-node"]} == release.pods("prefill").keys()
     (decode,) = release.nodes("decode").values()
-    assert (decode["kv_bytes_received"] > 0, decode["kv_fetch_failures"], decode["kernels"] != "reference") == (
-        True,
-        0,
-        True,
-    )
+    assert decode["kv_bytes_received"] > 0
+    assert decode["kv_fetch_failures"] == 0
+    assert decode["kernels"] != "reference"
     statuses = {path: release.api.http.get(path).status_code for path in ("/v1/models", "/metrics", "/cluster")}
     assert statuses == {"/v1/models": 200, "/metrics": 404, "/cluster": 404}
 
 
 @pytest.fixture(scope="module")
 def adapter_volume(namespace, tmp_path_factory):
-    """Its folder `red` has a random adapter for the default model's first layer."""
+    """A volume whose folder `red` has a random adapter for the default model's first layer."""
     shape = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "num_hidden_layers": 1}
     layer = save_tiny_model(tmp_path_factory.mktemp("layer"), **shape)
     folder = save_adapter(layer, tmp_path_factory.mktemp("red"), target_modules=["v_proj"], layers_to_transform=[0])
@@ -106,7 +108,8 @@ def adapter_volume(namespace, tmp_path_factory):
 @pytest.fixture(scope="module")
 def neighbour(release, hub_cache, common_values, adapter_volume):
     """A second release in the namespace, on the first one's Redis, with all that the first does not have."""
-    namespace, values = release.namespace, copy.deepcopy(common_values)
+    namespace = release.namespace
+    values = copy.deepcopy(common_values)
     literals = ("--from-literal", "cluster-token=a/b+c", "--from-literal", "api-keys=first,second")
     namespace.kubectl("create", "secret", "generic", "mine", *literals)
     pods = {name: {"podSelector": {"matchLabels": {"app.kubernetes.io/instance": name}}} for name in ("main", "other")}
@@ -155,20 +158,24 @@ def test_a_pod_serves_an_adapter_from_a_volume(neighbour):
 
 @pytest.fixture(scope="module")
 def long_stream(neighbour):
-    """Its only decode pod is killed, and comes back much later. It runs beside the next tests."""
+    """A stream whose only decode pod is killed and comes back much later. The next tests run during that wait."""
 
     def listen():
         with neighbour.api.stream(**story(TOPICS[0], max_tokens=300)) as response:
-            return [(time.monotonic(), line) for line in response.iter_lines() if line and not begun.set()]
+            lines = []
+            for line in filter(None, response.iter_lines()):
+                started.set()
+                lines.append((time.monotonic(), line))
+            return lines
 
     def disturb():
-        assert begun.wait(120)
+        assert started.wait(120)
         neighbour.crash("decode")
         neighbour.scale("decode", 0)
         time.sleep(STREAM_SECONDS)
         neighbour.scale("decode", 1)
 
-    begun = threading.Event()
+    started = threading.Event()
     with ThreadPoolExecutor(2) as pool:
         yield pool.submit(listen), pool.submit(disturb)
 
@@ -184,8 +191,10 @@ def test_pools_scale_under_load(release, long_stream, steady_load):
 
 
 def test_a_rolling_upgrade_under_load_keeps_the_secrets(release, steady_load):
-    components, keys = ("router", "prefill", "decode"), ("cluster-token", "redis-password")
-    old_pods, old_secrets = [release.pods(name).keys() for name in components], list(map(release.secret, keys))
+    components = ("router", "prefill", "decode")
+    keys = ("cluster-token", "redis-password")
+    old_pods = [release.pods(name).keys() for name in components]
+    old_secrets = list(map(release.secret, keys))
     release.values["flags"] = release.values["flags"] | {"max-num-seqs": 64}
     release.upgrade()
     for name, old in zip(components, old_pods, strict=True):
@@ -199,14 +208,14 @@ def test_a_change_of_model_and_its_rollback_fail_no_request(release, undisturbed
     stop = threading.Event()
     topics = TOPICS[:2]
 
-    def answer(topic):
+    def complete(topic):
         return tokens_of(release.api.events(**story(topic)))
 
     def client(topic):
-        answers = []
+        outputs = []
         while not stop.is_set():
-            answers.append(answer(topic))
-        return answers
+            outputs.append(complete(topic))
+        return outputs
 
     def change_flags(flags):
         old_pods = set(release.serving_pods())
@@ -215,7 +224,7 @@ def test_a_change_of_model_and_its_rollback_fail_no_request(release, undisturbed
         eventually(lambda: not old_pods & set(release.serving_pods()), "the old model's pods leaving")
         release.wait_for("prefill", 1)
         release.wait_for("decode", 1)
-        return {topic: answer(topic) for topic in topics}
+        return {topic: complete(topic) for topic in topics}
 
     usual_flags = release.values["flags"]
     with ThreadPoolExecutor(len(topics)) as pool:
@@ -229,9 +238,9 @@ def test_a_change_of_model_and_its_rollback_fail_no_request(release, undisturbed
                 stop.set()
     for topic in topics:
         assert changed[topic] != undisturbed[topic] == restored[topic]
-        answers = clients[topic].result()
-        assert [each for each in answers if each not in (undisturbed[topic], changed[topic])] == []
-        assert changed[topic] in answers
+        outputs = clients[topic].result()
+        assert [each for each in outputs if each not in (undisturbed[topic], changed[topic])] == []
+        assert changed[topic] in outputs
 
 
 def test_the_token_is_rotated_and_then_a_decode_pod_is_killed_under_load(release, steady_load):
@@ -251,7 +260,8 @@ def test_a_long_stream_outlives_a_pause_behind_the_ingress(neighbour, long_strea
     data = [(at, line[6:]) for at, line in lines if line.startswith("data: ")]
     events = [line if line == "[DONE]" else json.loads(line) for _, line in data]
     assert tokens_of(events)[:100] == tokens_of(neighbour.api.events(**story(TOPICS[0], max_tokens=100)))
-    assert (len(tokens_of(events)), data[-1][0] - data[0][0] > STREAM_SECONDS) == (300, True)
+    assert len(tokens_of(events)) == 300
+    assert data[-1][0] - data[0][0] > STREAM_SECONDS
     # Had the proxy buffered, they would have come in a few lumps.
     assert len({round(at) for at, line in lines if line.startswith(":")}) > STREAM_SECONDS / 3
     neighbour.uninstall()
@@ -273,9 +283,11 @@ def test_a_scaled_pool_survives_an_upgrade(release):
     release.values["decode"] = release.values["decode"] | {"autoscaling": {"enabled": True}}
     release.upgrade()
     release.scale("decode", 3)
-    pods = eventually(lambda: len(pods := release.pods("decode")) == 3 and pods.keys(), "three pods")
+    eventually(lambda: len(release.pods("decode")) == 3, "three pods")
+    pods = release.pods("decode").keys()
     release.upgrade(wait=False)
-    assert (release.replicas("decode"), release.pods("decode").keys()) == (3, pods)
+    assert release.replicas("decode") == 3
+    assert release.pods("decode").keys() == pods
     del release.values["decode"]["autoscaling"]
     release.scale("decode", 1)
     release.upgrade()
@@ -286,14 +298,15 @@ def test_the_planner_adds_a_pod_under_load_and_removes_it_afterwards(release):
     flags = {"window": 10, "startup-time": 5, "scale-down-delay": 10}
     release.values["planner"] = {"enabled": True, "prefill": {"max": 2}, "decode": {"max": 1}, "flags": flags}
     release.upgrade()
-    # Twice what one prefill node can compute. The tight limit has the excess shed, which still counts as load.
+    # The load is twice what one prefill node can compute. A tight SLO sheds the excess, which still counts as load.
     (model,) = (node["step_time"] for node in release.nodes("prefill").values())
-    gap, stop = 200 * (model["per_token"] + model["per_token_past_knee"]) / 2, threading.Event()
+    interval = 200 * (model["per_token"] + model["per_token_past_knee"]) / 2
+    stop = threading.Event()
 
     def offer():
         with ThreadPoolExecutor(16) as pool:
-            for first in itertools.takewhile(lambda _: not stop.wait(gap), itertools.count(100)):
-                headers = {"x-baton-slo-ttft-ms": str(5e3 * gap)}
+            for first in itertools.takewhile(lambda _: not stop.wait(interval), itertools.count(100)):
+                headers = {"x-baton-slo-ttft-ms": str(5e3 * interval)}
                 pool.submit(release.api.post, prompt=[first] * 200, max_tokens=2, placement="remote", headers=headers)
 
     with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as ending:
@@ -308,14 +321,15 @@ def test_the_planner_adds_a_pod_under_load_and_removes_it_afterwards(release):
 
 
 def test_every_query_of_every_panel_and_alert_has_data(release):
-    namespace, now = release.namespace, time.time()
+    namespace = release.namespace
+    now = time.time()
 
     def has_data(query):
         for name, value in (("$cluster", f"{namespace.name}.{release.fullname}"), ("$__rate_interval", "1m")):
             query = query.replace(name, value)
-        answer = namespace.ask("prometheus", "/api/v1/query_range", query=query, start=now - 900, end=now, step=15)
+        reply = namespace.ask("prometheus", "/api/v1/query_range", query=query, start=now - 900, end=now, step=15)
         return any(
-            math.isfinite(float(v)) for series in json.loads(answer)["data"]["result"] for _, v in series["values"]
+            math.isfinite(float(v)) for series in json.loads(reply)["data"]["result"] for _, v in series["values"]
         )
 
     installed = namespace.get(
@@ -326,7 +340,8 @@ def test_every_query_of_every_panel_and_alert_has_data(release):
     queries += set(re.findall(r"baton_\w+\{.*?\}", (CHART / "rules/alerts.yaml").read_text()))
     # This series exists only while a node is excluded.
     queries.remove('baton_node_excluded{baton_cluster!=""}')
-    assert (len(boards), len(queries) > 40) == (2, True)
+    assert len(boards) == 2
+    assert len(queries) > 40
     assert [query for query in queries if not has_data(query)] == []
     assert has_data('sum(baton_failovers_total{baton_cluster="$cluster", cause="loss"}) > 0')
 

@@ -5,12 +5,12 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-# NIXL is left out because it is large, and `make test` already runs the version that is its bound.
+# NIXL is left out because it is large, and the other tests already run the version that is its lower bound.
 EXTRAS = ("kubernetes", "otel", "plot")
 
 
 def lower_bounds():
-    """The declared version of each dependency, by name."""
+    """Returns the declared version of each dependency, by name."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     requirements = list(project["dependencies"])
     for extra in EXTRAS:

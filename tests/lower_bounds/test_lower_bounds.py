@@ -24,7 +24,7 @@ QUESTION = "I am planning a trip to Europe next spring, and want to start in Fra
 
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
-    """It leads to a copy of the source, with the kernels that are built already, since building takes minutes."""
+    """Variables that put a copy of the source on the path. It reuses the built kernels, as building takes minutes."""
     folder = tmp_path_factory.mktemp("source")
     for package in PACKAGES:
         shutil.copytree(ROOT / package, folder / package)
@@ -88,7 +88,7 @@ def test_a_tool_call_follows_its_schema(api):
     assert json.loads(call["function"]["arguments"]) == {"city": "Oslo"}
 
 
-def test_the_other_routes_answer(api):
+def test_the_other_routes_work(api):
     assert api.post("/v1/responses", input="Hello", max_output_tokens=16).json()["output"]
     assert "/v1/chat/completions" in api.http.get("/openapi.json").json()["paths"]
     assert api.post(prompt="Hello", temperature="warm").json()["error"]["param"] == "temperature"

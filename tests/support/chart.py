@@ -25,22 +25,12 @@ def run(*command, stdin=None, seconds=600, **options):
 
 def render_text(*files, release="demo", namespace="apps", chart=CHART, **values):
     options = [word for name in files for word in ("--values", ROOT / f"k8s/examples/{name}.yaml")]
-    return run(
-        "helm",
-        "template",
-        release,
-        chart,
-        "--namespace",
-        namespace,
-        *options,
-        "--values",
-        "-",
-        stdin=json.dumps(values),
-    )
+    command = ["helm", "template", release, chart, "--namespace", namespace, *options, "--values", "-"]
+    return run(*command, stdin=json.dumps(values))
 
 
 def render(*files, **values):
-    """The objects, by kind and name."""
+    """Renders the chart with the named example files and values. Returns the objects by kind and name."""
     manifests = list(filter(None, yaml.safe_load_all(render_text(*files, **values))))
     objects = {(manifest["kind"], manifest["metadata"]["name"]): manifest for manifest in manifests}
     assert len(objects) == len(manifests), "two objects share a name"

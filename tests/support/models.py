@@ -7,8 +7,10 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 VOCAB_SIZE = 520
 END_TOKEN = 2
-BLOCK_BYTES = 16 * 2 * 2 * 2 * 16 * 2  # tokens, layers, KV heads, keys and values, head size, bfloat16
+# The tiny model's KV block: tokens, layers, KV heads, keys and values, head size, and the bytes of a bfloat16.
+BLOCK_BYTES = 16 * 2 * 2 * 2 * 16 * 2
 _WINDOWED = {"use_sliding_window": True, "sliding_window": 24}
+# These architectures have native model files. Each value holds arguments of `save_tiny_model`.
 FAMILIES = {
     "Qwen2": {"family": "Qwen2", "tie_word_embeddings": True, **_WINDOWED, "max_window_layers": 1},
     "Qwen3": {"family": "Qwen3", "head_dim": 32, **_WINDOWED, "layer_types": ["sliding_attention", "full_attention"]},
@@ -18,6 +20,7 @@ FAMILIES = {
     | {"num_hidden_layers": 4, "decoder_sparse_step": 1, "mlp_only_layers": [1]},
 }
 _GEMMA = {"head_dim": 16, "sliding_window": 21, "query_pre_attn_scalar": 7}
+# These run on the Transformers backend.
 HOSTED = {
     "Gemma": {"family": "Gemma", "head_dim": 16},
     "Gemma 2": {"family": "Gemma2", **_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
@@ -68,15 +71,15 @@ def save_tiny_model(
 
 
 def save_adapter(model, folder, seed=0, **config):
-    """Saved by PEFT, with random weights in both halves."""
+    """Saves a LoRA adapter with PEFT. Both A and B are random, so that it changes the output."""
     import peft
     import torch
     import transformers
 
     base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     torch.manual_seed(seed)
-    usual = {"target_modules": "all-linear", "init_lora_weights": False, "r": 8, "lora_alpha": 12}
-    peft.get_peft_model(base, peft.LoraConfig(**usual | config)).save_pretrained(folder)
+    defaults = {"target_modules": "all-linear", "init_lora_weights": False, "r": 8, "lora_alpha": 12}
+    peft.get_peft_model(base, peft.LoraConfig(**defaults | config)).save_pretrained(folder)
     return folder
 
 
@@ -85,13 +88,14 @@ def lora_modules(adapters):
 
 
 def save_tokenizer(folder, kind):
-    {"byte_level": _byte_level, "sentencepiece": _sentencepiece}[kind]().save(str(folder / "tokenizer.json"))
+    build = {"byte_level": _byte_level, "sentencepiece": _sentencepiece}[kind]
+    build().save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": _TEMPLATE}))
 
 
 def save_scripted_model(folder, script):
-    """A model that answers anything with these pieces, each of them one token."""
+    """Saves a model that completes any prompt with the strings in `script`, each of them one token."""
     import safetensors.torch
     import torch
 
@@ -102,12 +106,11 @@ def save_scripted_model(folder, script):
     weights = {
         name: torch.zeros_like(w) for name, w in safetensors.torch.load_file(folder / "model.safetensors").items()
     }
-    embedding, head, ids = (
-        weights["model.embed_tokens.weight"],
-        weights["lm_head.weight"],
-        [*map(tokenizer.token_to_id, script)],
-    )
+    embedding = weights["model.embed_tokens.weight"]
+    head = weights["lm_head.weight"]
+    ids = [*map(tokenizer.token_to_id, script)]
     weights["model.norm.weight"] += 1
+    # The layers add nothing, so the last token's embedding alone picks the next: axis i leads to the i-th string.
     embedding[:, 0] = 1
     embedding[ids] = torch.eye(64, dtype=embedding.dtype)[1 : len(ids) + 1]
     head[[*ids, END_TOKEN], range(len(ids) + 1)] = 8
@@ -120,9 +123,9 @@ def edit_json(path, **changes):
 
 
 def random_prompt(length, seed=None):
-    """With no seed the prompt is new to every cache."""
-    chance = fresh_prompts if seed is None else random.Random(seed)
-    return [chance.randrange(len(_SPECIALS), 500) for _ in range(length)]
+    """Returns random token ids. With no seed, no cache has seen them."""
+    rng = fresh_prompts if seed is None else random.Random(seed)
+    return [rng.randrange(len(_SPECIALS), 500) for _ in range(length)]
 
 
 def _byte_level():
@@ -138,13 +141,14 @@ def _byte_level():
 
 
 def _sentencepiece():
-    """As Llama 2's: words begin with a space mark, and unknown characters fall back to bytes."""
+    """Builds a tokeniser like Llama 2's: words begin with a space mark, and unknown characters fall back to bytes."""
     learner = Tokenizer(models.BPE())
     learner.pre_tokenizer = pre_tokenizers.Metaspace()
     learner.train_from_iterator(_CORPUS[:3], trainers.BpeTrainer(vocab_size=250, show_progress=False))
     learned = json.loads(learner.to_str())["model"]
     names = [*_SPECIALS, *(f"<0x{byte:02X}>" for byte in range(256)), *learned["vocab"]]
-    vocab, merges = {name: index for index, name in enumerate(names)}, [tuple(pair) for pair in learned["merges"]]
+    vocab = {name: index for index, name in enumerate(names)}
+    merges = [tuple(pair) for pair in learned["merges"]]
     tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
     tokenizer.add_special_tokens(_SPECIALS)
     tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])

@@ -1,10 +1,10 @@
-"""Answers in a form that can be compared bit for bit."""
+"""Puts outputs in a form that can be compared bit for bit, and measures them against transformers."""
 
 from unittest import mock
 
 
 def exact(result):
-    """Each choice's tokens and logprobs, from an `LLM` result."""
+    """Returns each choice's tokens and all their top logprobs, from an `LLM` result."""
     return [
         (output.token_ids, [{token: entry.logprob for token, entry in step.items()} for step in output.logprobs])
         for output in result.outputs
@@ -18,35 +18,36 @@ def generate(llm, prompt, **params):
 
 
 def chosen(result):
-    """Each choice's tokens, and the logprobs of just those tokens."""
+    """Returns each choice's tokens, and the logprobs of just those tokens."""
     return [
         (tokens, [step[token] for token, step in zip(tokens, steps, strict=True)]) for tokens, steps in exact(result)
     ]
 
 
 def undisturbed(llm, prompt, **params):
-    """What a cluster must answer, in the form of `Api.answer`."""
+    """Returns the output that a cluster must give for this request, whatever fails in it."""
     return chosen(generate(llm, prompt, logprobs=0, **params))
 
 
 def errors_against(model, result):
-    """Of a result's prompt logprobs and logprobs, against those of one of transformers' models."""
+    """Returns the absolute errors of a result's prompt and output logprobs, against a transformers model."""
     import torch
 
     tokens = result.prompt_token_ids + result.outputs[0].token_ids
     with torch.no_grad():
-        theirs = model(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
-    steps = zip(result.prompt_logprobs[1:] + result.outputs[0].logprobs, theirs, strict=True)
+        reference = model(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
+    steps = zip(result.prompt_logprobs[1:] + result.outputs[0].logprobs, reference, strict=True)
     return torch.stack([entry.logprob - row[token] for step, row in steps for token, entry in step.items()]).abs()
 
 
 def logits_of(llm, prompt, max_tokens):
-    """The tokens that an engine in this process took in, and the logits that its own steps made of each."""
+    """Returns the input tokens of an engine in this process, and the logits that it computed at each position."""
     import torch
 
     from common_engine.sampling.sampler import Sampler
 
-    rows, sample = [], Sampler.sample
+    rows = []
+    sample = Sampler.sample
 
     def recording(sampler, orders, hidden):
         if len(hidden):
@@ -60,7 +61,7 @@ def logits_of(llm, prompt, max_tokens):
 
 
 def largest_logit_error(model, llm, prompt, max_tokens):
-    """Over the whole vocabulary and every position, against one of transformers' models."""
+    """Returns the largest logit error against a transformers model, over the vocabulary and every position."""
     tokens, logits = logits_of(llm, prompt, max_tokens)
     return (logits - model(tokens).logits[0].detach()).abs().max()
 
@@ -74,5 +75,5 @@ def in_transformers(folder, **options):
 
 
 def scored(max_tokens, top=5):
-    """What `errors_against` needs."""
+    """Returns the sampling parameters of a request whose result `errors_against` can check."""
     return {"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True, "logprobs": top, "prompt_logprobs": top}

@@ -1,4 +1,4 @@
-"""Requests of every kind, each with the answer that an undisturbed engine gives."""
+"""Requests of every kind, each with the output that an engine gives when nothing fails."""
 
 from baton import SamplingParams
 from tests.support.results import chosen
@@ -9,6 +9,7 @@ _SCHEMA = {"type": "object", "properties": {"a": _WORD, "b": {"type": "boolean"}
 
 
 def request_kinds():
+    """Returns functions that each take a seed and give the sampling fields of one kind of request."""
     free = {"max_tokens": 60, "ignore_eos": True}
     penalties = {"presence_penalty": 0.5, "frequency_penalty": 0.5, "repetition_penalty": 1.2, "min_tokens": 30}
     kinds = [
@@ -23,30 +24,37 @@ def request_kinds():
 
 
 def join_stream(events):
-    """Each choice's tokens and their logprobs. Every choice must end, and only once."""
+    """Returns each choice's tokens and their logprobs, and checks that every choice finishes exactly once."""
     assert events[-1] == "[DONE]"
-    choices, endings = {}, []
+    choices = {}
+    endings = []
     for event in events[:-1]:
         assert "error" not in event, event
         for choice in (choice for choice in event["choices"] if choice["logprobs"]):
             tokens, logprobs = choices.setdefault(choice["index"], ([], []))
             tokens += choice["token_ids"]
-            logprobs += choice["logprobs"].get("token_logprobs") or [
-                e["logprob"] for e in choice["logprobs"]["content"]
-            ]
-            endings += [choice["index"]] * bool(choice["finish_reason"])
+            if "token_logprobs" in choice["logprobs"]:
+                logprobs += choice["logprobs"]["token_logprobs"]
+            else:
+                logprobs += [entry["logprob"] for entry in choice["logprobs"]["content"]]
+            if choice["finish_reason"]:
+                endings.append(choice["index"])
     assert sorted(endings) == sorted(choices)
     return [choices[index] for index in sorted(choices)]
 
 
 class Call:
+    """One request, which can be sent to a cluster or run on an `LLM`. One with tools is sent as a chat."""
+
     def __init__(self, fields, prompt, placement):
-        self.fields, self.prompt, self.placement = fields, prompt, placement
+        self.fields = fields
+        self.prompt = prompt
+        self.placement = placement
         self.tokens_seen = 0
         self._messages = [{"role": "user", "content": str(prompt[:20])}] if "tools" in fields else None
 
     def send(self, api, *, streamed=True, hang_up_after=None):
-        """Returns None if it hangs up."""
+        """Returns the output in the form of `join_stream`, or None if it hung up first."""
         chat = {"path": "/v1/chat/completions", "messages": self._messages, "logprobs": True}
         body = (chat if self._messages else {"prompt": self.prompt, "logprobs": 0}) | self.fields
         body |= {"return_token_ids": True, "placement": self.placement}

@@ -4,11 +4,13 @@ import dataclasses
 
 from triton.runtime import interpreter
 
-_patch_lang, _launch, _patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+_patch_lang = interpreter._patch_lang
+_launch = interpreter.GridExecutor.__call__
+_patched = set()
 
 
 def _patch_once(function):
-    """It would do so again for every call within a kernel."""
+    """The interpreter would patch the language again for every call within a kernel. Once a launch is enough."""
     if function.__module__ not in _patched:
         _patched.add(function.__module__)
         return _patch_lang(function)
@@ -20,7 +22,8 @@ def _launch_afresh(*arguments, **options):
     return _launch(*arguments, **options)
 
 
-interpreter._patch_lang, interpreter.GridExecutor.__call__ = _patch_once, _launch_afresh
-# It works out whether each integer operation overflows, and then does nothing with the answer.
+interpreter._patch_lang = _patch_once
+interpreter.GridExecutor.__call__ = _launch_afresh
+# The interpreter checks each integer operation for overflow, and then ignores the result.
 _builder = interpreter.interpreter_builder
 _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
