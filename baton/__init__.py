@@ -10,8 +10,8 @@ if TYPE_CHECKING:
 
 __all__ = ["LLM", "BeamSearchParams", "SamplingParams"]
 
-# Imported on first use, since `LLM` brings torch and a router must not.
-_HOMES = {
+# These are imported on first use, since `LLM` imports torch and a router must not.
+_MODULES = {
     "LLM": "baton.llm",
     "SamplingParams": "common_engine.protocol.params",
     "BeamSearchParams": "common_engine.frontend.beam_search",
@@ -19,6 +19,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'baton' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULES[name]), name)

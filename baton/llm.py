@@ -1,4 +1,4 @@
-"""Offline batches, in this process."""
+"""Offline inference: `LLM` runs batches on an engine in this process, with vLLM's interface."""
 
 import contextlib
 import dataclasses
@@ -7,18 +7,15 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from numbers import Integral
 from os import PathLike, fspath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from baton.batches import search_beams, serve
-from baton.outputs import BeamSearchOutput, RequestOutput
-from baton.pending import Pending, ReadPrompt
+from baton.outputs import BeamSearchOutput, RequestOutput, RequestOutputBuilder, beam_search_output
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import DEFAULT_MODEL, EngineSettings, TextSettings
 from common_engine.config.fields import unknown_setting
@@ -27,14 +24,17 @@ from common_engine.frontend.beam_search import BeamSearch, BeamSearchParams
 from common_engine.frontend.chat.renderer import Chat
 from common_engine.frontend.grammar.checker import GrammarChecker
 from common_engine.frontend.input_processor import InputProcessor
-from common_engine.protocol.events import Token
+from common_engine.frontend.output.choice import PLAIN_TEXT
+from common_engine.frontend.output.message import OutputStructure
+from common_engine.protocol.events import Event, Failure, LoadAdapter, Token
 from common_engine.protocol.params import SamplingParams
+from common_engine.protocol.request import Request
 from common_engine.support.errors import RequestError, brief
 
-# Text, token ids, or a mapping with `prompt` or `prompt_token_ids` and perhaps `cache_salt`.
+# A prompt is text, token ids, or a mapping with `prompt` or `prompt_token_ids` and perhaps `cache_salt`.
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
-# The name of one of `lora_modules`, or one for each prompt. None is the base model.
+# This is the name of one of `lora_modules`, or one name for each prompt. None selects the base model.
 Adapters = str | Sequence[str | None] | None
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -44,8 +44,23 @@ class _LlmSettings(TextSettings, EngineSettings):
     pass
 
 
+class _TokenizedPrompt(NamedTuple):
+    text: str | None
+    token_ids: list[int]
+    cache_salt: str | None = None
+    structure: OutputStructure = PLAIN_TEXT
+
+
+class _Input(NamedTuple):
+    """A prompt that is ready for the engine."""
+
+    text: str | None
+    request: Request
+    structure: OutputStructure
+
+
 class LLM:
-    """One engine. `settings` are the engine's flags, with underscores: `dtype`, `kv_cache_size` and so on."""
+    """`settings` are the engine's flags, with underscores: `dtype`, `kv_cache_size` and so on."""
 
     def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
         known = [field.name for field in dataclasses.fields(_LlmSettings)]
@@ -56,7 +71,7 @@ class LLM:
         self._frontend = InputProcessor(checkpoint, checked.chat_template)
         self._engine = load_engine(checked, checkpoint)
         weakref.finalize(self, self._engine.workers.close)
-        self._ids = itertools.count()
+        self._request_ids = itertools.count()
         self._lock = threading.Lock()
 
     def generate(
@@ -68,8 +83,9 @@ class LLM:
         priority: Sequence[int] | None = None,
         lora_request: Adapters = None,
     ) -> list[RequestOutput]:
-        """One result for each prompt, in order. If any prompt is invalid, none is run."""
-        return self._run(self._prepare(self._read_prompts(prompts), sampling_params, priority, lora_request), use_tqdm)
+        """Returns one result for each prompt, in order. If any prompt is invalid, none is run."""
+        inputs = self._process(self._tokenize_all(prompts), sampling_params, priority, lora_request)
+        return self._generate(inputs, show_progress=use_tqdm)
 
     def chat(
         self,
@@ -85,19 +101,24 @@ class LLM:
         continue_final_message: bool = False,
         lora_request: Adapters = None,
     ) -> list[RequestOutput]:
-        """Answers one conversation, or a list of them."""
-        batch: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        chat = partial(
-            Chat,
-            tools=tools,
-            tool_choice=tool_choice,
-            parallel_tool_calls=parallel_tool_calls,
-            variables=chat_template_kwargs,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-        )
-        prompts = [self._read_chat(chat(messages=conversation)) for conversation in batch]
-        return self._run(self._prepare(prompts, sampling_params, None, lora_request), use_tqdm)
+        """Generates the assistant's next message for one conversation, or for each of a list of them."""
+        conversations: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
+        prompts = []
+        for conversation in conversations:
+            chat = Chat(
+                messages=conversation,
+                tools=tools,
+                tool_choice=tool_choice,
+                parallel_tool_calls=parallel_tool_calls,
+                variables=chat_template_kwargs,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+            )
+            rendered = self._frontend.render_chat(chat)
+            token_ids = self._frontend.encode_chat(rendered, self._engine.limits)
+            prompts.append(_TokenizedPrompt(rendered.text, token_ids, structure=rendered.shape))
+        inputs = self._process(prompts, sampling_params, priority=None, lora_request=lora_request)
+        return self._generate(inputs, show_progress=use_tqdm)
 
     def beam_search(
         self,
@@ -107,99 +128,173 @@ class LLM:
         use_tqdm: bool = False,
         lora_request: Adapters = None,
     ) -> list[BeamSearchOutput]:
-        """One result for each prompt, in order."""
+        """Returns one result for each prompt, in order."""
         if not isinstance(params, BeamSearchParams):
             raise TypeError(f"params must be a baton.BeamSearchParams, not {brief(params)}.")
         if not self._engine.config.enable_prefix_caching:
             raise RequestError("Beam search needs prefix caching. Drop enable_prefix_caching=False.")
-        fields = {name: getattr(params, name) for name in ("max_tokens", "ignore_eos", "include_stop_str_in_output")}
-        batch = self._prepare(
-            self._read_prompts(prompts), SamplingParams(n=params.beam_width, logprobs=0, **fields), None, lora_request
+        sampling_params = SamplingParams(
+            n=params.beam_width,
+            max_tokens=params.max_tokens,
+            ignore_eos=params.ignore_eos,
+            include_stop_str_in_output=params.include_stop_str_in_output,
         )
-        searches = [BeamSearch(pending.request, params.length_penalty, "beam_width") for pending in batch]
-        with self._lock, _progress(len(searches), use_tqdm) as advance:
-            search_beams(self._engine, searches, advance)
-        return [pending.beams(search) for search, pending in zip(searches, batch, strict=True)]
+        inputs = self._process(self._tokenize_all(prompts), sampling_params, priority=None, lora_request=lora_request)
+        groups = self._groups_that_fit([each.request for each in inputs], params)
+        searches = [BeamSearch(group, params.length_penalty, width_param="beam_width") for group in groups]
+        with self._lock, _progress_bar(len(inputs), is_shown=use_tqdm) as advance_progress:
+            for search in searches:
+                while not search.is_finished:
+                    tokens: list[Token] = []
+                    self._run_engine(dict(enumerate(request for _, request in search.step_requests())), tokens.append)
+                    search.advance(sorted(tokens, key=lambda token: token.request_id))
+                advance_progress(len(search.prompts))
+        all_beams = [beams for search in searches for beams in search.prompts]
+        return [
+            beam_search_output(beams, each.text, self._frontend.tokenizer)
+            for beams, each in zip(all_beams, inputs, strict=True)
+        ]
 
-    def _default_params(self) -> SamplingParams:
-        return SamplingParams(**self._frontend.sampling_defaults)
+    def _groups_that_fit(self, requests: list[Request], params: BeamSearchParams) -> list[list[Request]]:
+        """Between steps a beam's blocks are only cached, so too many searches at once would evict each other's."""
+        num_beam_tokens = params.beam_width * (params.max_tokens + self._engine.config.kv_cache.block_size)
+        groups: list[list[Request]] = []
+        num_free_tokens = 0
+        for request in requests:
+            num_tokens = len(request.prompt) + num_beam_tokens
+            if num_tokens > num_free_tokens:
+                groups.append([])
+                num_free_tokens = self._engine.limits.kv_cache_tokens
+            groups[-1].append(request)
+            num_free_tokens -= num_tokens
+        return groups
 
-    @staticmethod
-    def _one_each(name: str, given: Any, count: int) -> list[Any]:
-        values = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given] * count
-        if len(values) != count:
-            raise RequestError(f"There are {count} prompts but {len(values)} values of {name}.", name)
-        return values
+    def _tokenize_all(self, prompts: Any) -> list[_TokenizedPrompt]:
+        if isinstance(prompts, str | Mapping):
+            return [self._tokenize(prompts)]
+        items = list(prompts)
+        if items and isinstance(items[0], Integral):  # These are the token ids of one prompt.
+            return [self._tokenize(items)]
+        return [self._tokenize(item) for item in items]
 
-    def _digest_of(self, adapter: Any) -> str:
-        known = self._engine.limits.adapters
-        if adapter is not None and not (isinstance(adapter, str) and adapter in known):
-            names = ", ".join(known) or "there are none"
-            raise RequestError(f"{brief(adapter)} is not a name in lora_modules ({names}).", "lora_request")
-        return known[adapter] if adapter else ""
-
-    def _read_prompts(self, prompts: Any) -> list[ReadPrompt]:
-        if isinstance(prompts, str | Mapping) or ((prompts := list(prompts)) and isinstance(prompts[0], Integral)):
-            prompts = [prompts]
-        return list(map(self._read_prompt, prompts))
-
-    def _read_prompt(self, prompt: Any) -> ReadPrompt:
+    def _tokenize(self, prompt: Any) -> _TokenizedPrompt:
         key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
         fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {key: prompt}
         text = fields.get("prompt")
-        tokens = fields.get("prompt_token_ids")
-        is_known = fields.keys() <= {"prompt", "prompt_token_ids", "cache_salt"}
-        if is_known and isinstance(tokens, Iterable):
-            ids = [int(token) if isinstance(token, np.integer) else token for token in tokens]
-            return ReadPrompt(text, ids, fields.get("cache_salt"))
-        if is_known and isinstance(text, str):
-            return ReadPrompt(text, self._frontend.encode(text, self._engine.limits), fields.get("cache_salt"))
-        raise RequestError(f"A prompt is text, token ids, or a dict with one of them, not {brief(prompt)}.", "prompt")
+        given_ids = fields.get("prompt_token_ids")
+        has_known_keys = fields.keys() <= {"prompt", "prompt_token_ids", "cache_salt"}
+        if has_known_keys and isinstance(given_ids, Iterable):
+            token_ids = [int(token_id) if isinstance(token_id, np.integer) else token_id for token_id in given_ids]
+        elif has_known_keys and isinstance(text, str):
+            token_ids = self._frontend.encode(text, self._engine.limits)
+        else:
+            message = f"A prompt is text, token ids, or a dict with one of them, not {brief(prompt)}."
+            raise RequestError(message, "prompt")
+        return _TokenizedPrompt(text, token_ids, cache_salt=fields.get("cache_salt"))
 
-    def _read_chat(self, chat: Chat) -> ReadPrompt:
-        prompt = self._frontend.render_chat(chat)
-        tokens = self._frontend.encode_chat(prompt, self._engine.limits)
-        return ReadPrompt(prompt.text, tokens, shape=prompt.shape)
-
-    def _prepare(
-        self, prompts: list[ReadPrompt], params: Params, priority: Sequence[int] | None, adapters: Adapters
-    ) -> list[Pending]:
-        frontend = self._frontend
-        batch = []
-        all_params = self._one_each("sampling_params", params or self._default_params(), len(prompts))
-        priorities = self._one_each("priority", 0 if priority is None else priority, len(prompts))
-        digests = list(map(self._digest_of, self._one_each("lora_request", adapters, len(prompts))))
-        for prompt, own, rank, adapter in zip(prompts, all_params, priorities, digests, strict=True):
-            if not isinstance(own, SamplingParams):
-                raise TypeError(f"sampling_params must be a baton.SamplingParams, not {brief(own)}.")
-            request = frontend.request(
-                prompt.tokens, own, self._engine.limits, priority=rank, cache_salt=prompt.cache_salt, adapter=adapter
+    def _process(
+        self,
+        prompts: list[_TokenizedPrompt],
+        sampling_params: Params,
+        priority: Sequence[int] | None,
+        lora_request: Adapters,
+    ) -> list[_Input]:
+        if not sampling_params:
+            sampling_params = SamplingParams(**self._frontend.sampling_defaults)
+        all_params = _one_per_prompt("sampling_params", sampling_params, len(prompts))
+        priorities = _one_per_prompt("priority", 0 if priority is None else priority, len(prompts))
+        adapters = _one_per_prompt("lora_request", lora_request, len(prompts))
+        inputs = []
+        for index, prompt in enumerate(prompts):
+            if not isinstance(all_params[index], SamplingParams):
+                raise TypeError(f"sampling_params must be a baton.SamplingParams, not {brief(all_params[index])}.")
+            processed = self._frontend.process(
+                [prompt.token_ids],
+                all_params[index],
+                self._engine.limits,
+                structure=prompt.structure,
+                priority=priorities[index],
+                cache_salt=prompt.cache_salt,
+                adapter=self._adapter_digest(adapters[index]),
             )
-            if grammar := frontend.grammar(own, prompt.shape):
-                request = dataclasses.replace(request, grammar=self._grammar_checker.check(grammar))
-                prompt = prompt._replace(shape=grammar.shape)
-            batch.append(Pending(next(self._ids), prompt, request, frontend.tokenizer))
-        return batch
+            definition = self._grammar_checker.check(processed.grammar) if processed.grammar else ""
+            (request,) = processed.with_grammar(definition)
+            inputs.append(_Input(prompt.text, request, processed.structure))
+        return inputs
+
+    def _adapter_digest(self, name: Any) -> str:
+        digests = self._engine.limits.adapters
+        if name is None:
+            return ""
+        if not isinstance(name, str) or name not in digests:
+            known = ", ".join(digests) or "there are none"
+            raise RequestError(f"{brief(name)} is not a name in lora_modules ({known}).", "lora_request")
+        return digests[name]
 
     @functools.cached_property
     def _grammar_checker(self) -> GrammarChecker:
         return GrammarChecker(self._frontend.tokenizer)
 
-    def _run(self, batch: list[Pending], show_progress: bool) -> list[RequestOutput]:
-        by_id = {pending.id: pending for pending in batch}
-        with self._lock, _progress(len(batch), show_progress) as advance:
+    def _generate(self, inputs: list[_Input], *, show_progress: bool) -> list[RequestOutput]:
+        requests = {}
+        builders = {}
+        for text, request, structure in inputs:
+            request_id = next(self._request_ids)
+            requests[request_id] = request
+            builders[request_id] = RequestOutputBuilder(
+                request_id, request, prompt=text, tokenizer=self._frontend.tokenizer, structure=structure
+            )
+        with self._lock, _progress_bar(len(inputs), is_shown=show_progress) as advance_progress:
 
-            def take(token: Token) -> None:
-                if by_id[token.request_id].add(token):
+            def on_token(token: Token) -> None:
+                builder = builders[token.request_id]
+                if builder.add_token(token):
+                    # The engine does not know of stop strings, so it might go on with the choice.
                     self._engine.abort_request(token.request_id, token.choice)
-                    advance(by_id[token.request_id].result.finished)
+                    if builder.output.finished:
+                        advance_progress(1)
 
-            serve(self._engine, {pending.id: pending.request for pending in batch}, take)
-        return [pending.result for pending in batch]
+            self._run_engine(requests, on_token)
+        return [builder.output for builder in builders.values()]
+
+    def _run_engine(self, requests: dict[int, Request], on_token: Callable[[Token], None]) -> None:
+        """Steps the engine until these requests, whose ids are the keys, have finished."""
+        engine = self._engine
+
+        def on_events(events: list[Event]) -> None:
+            for event in events:
+                if isinstance(event, Failure):
+                    error_type = RuntimeError if event.status >= 500 else RequestError
+                    raise error_type(event.message)
+                if isinstance(event, LoadAdapter):
+                    engine.finish_lora_load(event, engine.load_lora(event))
+                else:
+                    assert isinstance(event, Token)
+                    on_token(event)
+
+        try:
+            for request_id, request in requests.items():
+                matchers = engine.grammar_compiler.matchers(request.grammar, len(request.choices))
+                engine.add_request(request_id, request, matchers=matchers)
+            while engine.step(on_events):
+                pass
+        except BaseException:
+            # Ctrl-C can strike in the middle of the scheduler's bookkeeping, so the engine starts afresh.
+            engine.reset()
+            raise
+
+
+def _one_per_prompt(param: str, given: Any, num_prompts: int) -> list[Any]:
+    if isinstance(given, str) or not isinstance(given, Sequence):
+        return [given] * num_prompts
+    if len(given) != num_prompts:
+        raise RequestError(f"There are {num_prompts} prompts but {len(given)} values of {param}.", param)
+    return list(given)
 
 
 @contextlib.contextmanager
-def _progress(total: int, is_shown: bool) -> Iterator[Callable[[int], None]]:
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+def _progress_bar(total: int, *, is_shown: bool) -> Iterator[Callable[[int], None]]:
+    """Yields a function that advances the bar by a number of prompts."""
+    columns = [*Progress.get_default_columns(), MofNCompleteColumn()]
     with Progress(*columns, console=Console(stderr=True), disable=not is_shown) as progress:
-        yield partial(progress.advance, progress.add_task("Generating", total=total))
+        yield functools.partial(progress.advance, progress.add_task("Generating", total=total))

@@ -12,14 +12,14 @@ from typing import Any
 _COMPLETIONS = "/v1/completions"
 _CHAT = "/v1/chat/completions"
 _HELLO = [{"role": "user", "content": "Hello"}]
-_LONG_ANSWERS = {"prompt": "Hello", "n": 128, "max_tokens": 8000, "ignore_eos": True}
+_LONG_OUTPUTS = {"prompt": "Hello", "n": 128, "max_tokens": 8000, "ignore_eos": True}
 _CLIENT_TIMEOUT_SECONDS = 5
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class Client:
-    """It counts how its requests end, and keeps none of their replies."""
+    """A client with one API key. It counts how its requests end, and keeps none of their replies."""
 
     def __init__(self, port: int, key: str) -> None:
         self.outcomes: collections.Counter[str] = collections.Counter()
@@ -79,7 +79,7 @@ class Client:
 
 
 async def _send(writer: asyncio.StreamWriter, data: bytes, times: int = 1) -> None:
-    with contextlib.suppress(ConnectionError, RuntimeError):  # uvloop raises the latter for a closed connection
+    with contextlib.suppress(ConnectionError, RuntimeError):  # uvloop raises RuntimeError for a closed connection.
         for _ in range(times):
             for start in range(0, len(data), 1 << 16):
                 writer.write(data[start : start + (1 << 16)])
@@ -101,7 +101,7 @@ async def _read_chunks(reader: asyncio.StreamReader, bytes_per_second: float) ->
 
 
 async def _flood(client: Callable[[], Awaitable[None]], count: int) -> None:
-    """Runs so many clients, or as many as this process has descriptors for beside the other loads."""
+    """Runs `count` clients, or as many as this process has descriptors for beside the other loads."""
     # The other loads connect first, since these fill the system's queue of new connections.
     await asyncio.sleep(2)
     count = min(count, resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 2 // 5)
@@ -162,15 +162,15 @@ async def slow_readers(client: Client, scale: int) -> None:
 
 
 async def urgent_choices(client: Client, scale: int) -> None:
-    await client.post_many(scale, _COMPLETIONS, priority=-1, **_LONG_ANSWERS)
+    await client.post_many(scale, _COMPLETIONS, priority=-1, **_LONG_OUTPUTS)
 
 
 async def full_queue(client: Client, scale: int) -> None:
-    await client.post_many(32 * scale, _COMPLETIONS, **_LONG_ANSWERS)
+    await client.post_many(32 * scale, _COMPLETIONS, **_LONG_OUTPUTS)
 
 
 async def retry_storm(client: Client, scale: int) -> None:
-    """Each client gives up after a few seconds, and tries again until it has an answer."""
+    """Each client gives up after a few seconds, and tries again until it is served."""
     body = json.dumps({"prompt": "Hello", "max_tokens": 200, "ignore_eos": True}).encode()
 
     async def keep_trying() -> None:

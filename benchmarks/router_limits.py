@@ -25,11 +25,11 @@ _OTHER_KEY = "other"
 
 
 class _Bystander(threading.Thread):
-    """The other key. It streams one answer after another."""
+    """A client with the other key. It streams one completion after another, and measures its latencies."""
 
     def __init__(self, url: str) -> None:
         super().__init__()
-        self.longest_pause = 0.0
+        self.longest_itl = 0.0
         self.longest_ttft = 0.0
         self.should_stop = False
         self.has_finished = False
@@ -44,20 +44,20 @@ class _Bystander(threading.Thread):
     def _stream(self) -> None:
         last = time.monotonic()
         with self._api.stream(prompt="Hello", max_tokens=500, ignore_eos=True) as response:
-            for number, event in enumerate(response.events):
+            for index, event in enumerate(response.events):
                 assert event == "[DONE]" or "error" not in event, event
                 now = time.monotonic()
-                if number == 0:
+                if index == 0:
                     self.longest_ttft = max(self.longest_ttft, now - last)
                 else:
-                    self.longest_pause = max(self.longest_pause, now - last)
+                    self.longest_itl = max(self.longest_itl, now - last)
                 last = now
                 if self.should_stop:
                     return
 
 
 async def _apply(names: list[str], port: int, scale: int, seconds: float) -> collections.Counter[str]:
-    """Clients that still wait after `seconds` leave."""
+    """Runs the loads, and disconnects the clients that still wait after `seconds`."""
     client = Client(port, _HEAVY_KEY)
     loads = [asyncio.ensure_future(LOADS[name](client, scale)) for name in names]
     if loads:
@@ -85,16 +85,16 @@ def _resident_bytes(router: psutil.Process) -> int:
 def measure(api: Api, router: psutil.Process, names: list[str], scale: int, seconds: float) -> str:
     """Returns a row of the table. The loads have a process of their own, so that they do not delay the bystander."""
     bystander = _Bystander(api.url)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        pool.submit(allow_many_connections).result()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        executor.submit(allow_many_connections).result()
         bystander.start()
         started = time.monotonic()
-        applying = pool.submit(_apply_in_process, names, int(api.url.rpartition(":")[2]), scale, seconds)
+        applying = executor.submit(_apply_in_process, names, int(api.url.rpartition(":")[2]), scale, seconds)
         peak = 0
         while not applying.done() or (not names and time.monotonic() < started + 5):
             peak = max(peak, _resident_bytes(router))
             time.sleep(0.05)
-        taken = time.monotonic() - started
+        elapsed = time.monotonic() - started
         outcomes = applying.result()
     time.sleep(2)  # Cleaning up after the clients that left could pause the stream too.
     bystander.should_stop = True
@@ -102,10 +102,12 @@ def measure(api: Api, router: psutil.Process, names: list[str], scale: int, seco
     assert bystander.has_finished
     api.wait_until_idle(60)
     assert not any(outcome.startswith("5") for outcome in outcomes), outcomes
-    name = "all at once" if len(names) > 1 else names[0] if names else "none"
+    name = names[0] if names else "none"
+    if len(names) > 1:
+        name = "all at once"
     endings = ", ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items()))
-    latencies = f"{bystander.longest_pause * 1e3:8.0f} {bystander.longest_ttft * 1e3:7.0f}"
-    return f"{name:18} {scale:5} {taken:7.1f} {peak >> 20:8} {latencies}  {endings}"
+    latencies = f"{bystander.longest_itl * 1e3:8.0f} {bystander.longest_ttft * 1e3:7.0f}"
+    return f"{name:18} {scale:5} {elapsed:7.1f} {peak >> 20:8} {latencies}  {endings}"
 
 
 def main() -> None:

@@ -8,17 +8,17 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any, NoReturn
 
 _TICK_SECONDS = 0.1
-# One turn of the event loop counts for at most this long. A deadline therefore spans many turns however slow they
-# are, and a reply that has already arrived is read before the deadline passes.
-_MAX_TURN_SECONDS = 0.2
-# Keep-alives take four seconds to close a connection, so a shorter gap than this is harmless with a wide margin.
+# One iteration of the event loop counts for at most this long. A deadline therefore spans many iterations however slow
+# they are, and a reply that has already arrived is read before the deadline passes.
+_MAX_ITERATION_SECONDS = 0.2
+# Keep-alives take four seconds to close a connection, so a stall shorter than this is harmless.
 _STALL_SECONDS = 1.0
 # The router notices within this time that a connection was closed while it was stalled.
 _RECOVERY_SECONDS = 5.0
 
 
 class RunningClock:
-    """Counts the seconds in which the event loop has been turning. It advances only while `run` runs."""
+    """Counts the seconds in which the event loop has been running. It advances only while `run` runs."""
 
     def __init__(self) -> None:
         self._seconds = 0.0
@@ -26,13 +26,13 @@ class RunningClock:
         self._last_stall = -math.inf
 
     def now(self) -> float:
-        return self._seconds + min(time.monotonic() - self._last_tick, _MAX_TURN_SECONDS)
+        return self._seconds + min(time.monotonic() - self._last_tick, _MAX_ITERATION_SECONDS)
 
     @property
     def stalled_recently(self) -> bool:
         """Whether a broken connection could be the router's own fault."""
-        is_just_back = time.monotonic() - self._last_tick > _STALL_SECONDS
-        return is_just_back or self.now() - self._last_stall < _RECOVERY_SECONDS
+        has_just_resumed = time.monotonic() - self._last_tick > _STALL_SECONDS
+        return has_just_resumed or self.now() - self._last_stall < _RECOVERY_SECONDS
 
     async def run(self) -> NoReturn:
         self._last_tick = time.monotonic()
@@ -41,7 +41,7 @@ class RunningClock:
             tick = time.monotonic()
             elapsed = tick - self._last_tick
             self._last_tick = tick
-            self._seconds += min(elapsed, _MAX_TURN_SECONDS)
+            self._seconds += min(elapsed, _MAX_ITERATION_SECONDS)
             if elapsed > _STALL_SECONDS:
                 self._last_stall = self._seconds
 
@@ -53,7 +53,7 @@ class RunningClock:
 
     @contextlib.asynccontextmanager
     async def timeout(self, seconds: float) -> AsyncIterator[None]:
-        """`asyncio.timeout`, by this clock."""
+        """Works like `asyncio.timeout`, but measures the time on this clock."""
         async with asyncio.timeout(None) as timeout:
             timer = Timer(self, seconds, lambda: timeout.reschedule(0))
             try:
@@ -63,7 +63,7 @@ class RunningClock:
 
 
 class Timer:
-    """Calls back once the clock has advanced by so many seconds."""
+    """Calls back once the clock has advanced by the given number of seconds."""
 
     def __init__(self, clock: RunningClock, seconds: float, callback: Callable[[], None]) -> None:
         self._clock = clock

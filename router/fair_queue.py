@@ -1,4 +1,4 @@
-"""Queues in which tenants take turns: for workers, for the calls to nodes, and for the event loop itself."""
+"""Queues that serve tenants round-robin: for workers, for the calls to nodes, and for the event loop itself."""
 
 import asyncio
 import collections
@@ -10,26 +10,26 @@ from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-# This much work for single requests may start in one iteration of the event loop, between two rounds of relaying.
+# This many jobs for single requests may start in one iteration of the event loop, between two rounds of relaying.
 _JOBS_PER_ITERATION = 8
 _SLICE_SECONDS = 0.005
 _NEW_REQUEST_DELAY_SECONDS = 30.0
 
 
 class _Waiter(NamedTuple):
-    order: float
-    number: int
+    sort_time: float
+    arrival_index: int
     weight: int
     granted: asyncio.Future[None]
 
 
 class FairSemaphore:
-    """A weighted semaphore whose tenants are served in turn."""
+    """A weighted semaphore that serves its tenants round-robin."""
 
     def __init__(self, capacity: int) -> None:
         self._free = capacity
-        self._waiters: dict[str, list[_Waiter]] = {}  # a heap for each tenant, with the next tenant first
-        self._numbers = itertools.count()
+        self._waiters: dict[str, list[_Waiter]] = {}  # Each tenant has a heap, and the next tenant comes first.
+        self._arrival_indices = itertools.count()
 
     async def acquire(self, tenant: str, weight: int = 1, *, delay: float = 0) -> None:
         """A tenant's waiters go in the order of arrival plus `delay`, so short jobs pass long ones and none starves."""
@@ -37,7 +37,7 @@ class FairSemaphore:
             self._free -= weight
             return
         granted = asyncio.get_running_loop().create_future()
-        waiter = _Waiter(time.monotonic() + delay, next(self._numbers), weight, granted)
+        waiter = _Waiter(time.monotonic() + delay, next(self._arrival_indices), weight, granted)
         heapq.heappush(self._waiters.setdefault(tenant, []), waiter)
         self._grant()
         try:
@@ -66,10 +66,10 @@ class FairSemaphore:
 
 
 class FairQueue(Generic[T]):
-    """A queue for one reader. Each tenant's items stay in order, and the tenants take turns."""
+    """A queue for one reader. Each tenant's items stay in order, and the tenants are served round-robin."""
 
     def __init__(self) -> None:
-        self._items: dict[str, collections.deque[T]] = {}  # with the next tenant first
+        self._items: dict[str, collections.deque[T]] = {}  # The next tenant comes first.
         self._has_items = asyncio.Event()
 
     def put(self, tenant: str, item: T) -> None:
@@ -105,7 +105,7 @@ class LoopPacer:
         asyncio.get_running_loop().call_soon(self._jobs.release, weight)
 
     async def each(self, items: Iterable[T], tenant: str) -> AsyncIterator[T]:
-        """Yields the items, and lets the loop turn whenever the work on them has taken a few milliseconds."""
+        """Yields the items, and lets other tasks run whenever the work on them has taken a few milliseconds."""
         slice_started = time.thread_time()
         for item in items:
             if time.thread_time() - slice_started > _SLICE_SECONDS:

@@ -5,29 +5,31 @@ import contextlib
 import logging
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import uvicorn
 
 from common_engine.checkpoint.commit_agreement import pin_model
 from common_engine.checkpoint.files import Checkpoint
+from common_engine.frontend.grammar.checker import GrammarChecker
 from common_engine.frontend.input_processor import InputProcessor
 from common_engine.support.garbage_collection import collect_garbage_when_quiet
 from common_engine.support.network import join_address, listen
 from common_engine.support.resources import allow_many_connections, map_large_allocations
 from kv_store.directory.factory import open_directory
-from router.api.endpoint import ServedModel
+from router.api.interface import Dialect
 from router.cluster.cluster import Cluster
 from router.cluster.model_binding import ModelBinding
 from router.config import RouterSettings
 from router.fair_queue import LoopPacer
-from router.http.app import create_app
+from router.http.app import create_app, find_dialects
 from router.http.connection import KEEP_ALIVE_SECONDS, BoundedConnection, IdleConnections
 from router.http.memory import MemoryBudget, MemoryPlan
-from router.http.response_writer import STALLED_CLIENT_SECONDS
+from router.http.request_io import STALLED_CLIENT_SECONDS
 from router.http.workers import Workers
 from router.metrics.router_metrics import Metrics
+from router.model_context import ModelContext, ModelRegistry
 from router.placement.abandonment import AbandonmentLimiter
 from router.services import Services
 from router.streams.dispatcher import Dispatcher
@@ -41,8 +43,8 @@ _ABORT_SECONDS = 5
 # would leave new clients in the system's queue for seconds, so it listens on this many copies of its socket.
 # More would let requests in faster than the `LoopPacer` starts them.
 _ACCEPTS_PER_ITERATION = 4
-_QUIET_REQUESTS = 256
-# The system would buffer megabytes, and hide a client that has stopped reading.
+_MAX_REQUESTS_WHEN_QUIET = 256
+# By default the operating system would buffer megabytes, and hide a client that has stopped reading.
 _SEND_BUFFER_BYTES = 64 << 10
 
 
@@ -63,32 +65,25 @@ class _Server(uvicorn.Server):
 
 
 async def serve(settings: RouterSettings, listener: socket.socket | None = None, expected_nodes: int = 0) -> None:
-    listener = listener or listen(settings.host, settings.port)
+    if listener is None:
+        listener = listen(settings.host, settings.port)
     _limit_buffering(listener)
     allow_many_connections()
     map_large_allocations()
-    directory, token = open_directory(settings)
-    checkpoint = Checkpoint.open(pin_model(settings, directory))
-    frontend = InputProcessor(checkpoint, settings.chat_template)
-    cluster = Cluster(directory, token, settings, ModelBinding(settings, checkpoint), expected_nodes)
-    model = ServedModel(settings.served_model_name or [settings.model], frontend, lambda: cluster.adapters)
-    memory_plan = MemoryPlan.of(settings.request_memory_bytes)
-    memory = MemoryBudget(memory_plan.held, has_several_tenants=len(set(settings.api_key or ())) > 1)
-    metrics = Metrics(cluster, settings, memory)
-    dispatcher = Dispatcher(cluster, settings, metrics)
-    with contextlib.closing(Workers(frontend, memory_plan)) as workers:
-        services = Services(
-            settings, model, cluster, dispatcher, metrics, memory, workers, LoopPacer(), AbandonmentLimiter()
-        )
-        server = _Server(_server_config(services))
+    services = build_services(settings, expected_nodes)
+    with contextlib.closing(services.workers):
+        server = _Server(server_config(services, find_dialects()))
         # Cutting off a stalled client is deliberate, and has its own line in the log.
         logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing" not in record.getMessage())
         keys = "with" if settings.api_key else "without"
         log.info(f"Listening on http://{join_address(*listener.getsockname()[:2])}, {keys} API keys.")
         async with asyncio.TaskGroup() as tasks:
-            collecting = collect_garbage_when_quiet(lambda: len(server.server_state.tasks) < _QUIET_REQUESTS)
-            work = (cluster.watch(), dispatcher.run(), metrics.watch_lag(), collecting)
-            background = [tasks.create_task(each) for each in work]
+            collecting = collect_garbage_when_quiet(lambda: len(server.server_state.tasks) < _MAX_REQUESTS_WHEN_QUIET)
+            background: list[asyncio.Task[None]] = [tasks.create_task(collecting)]
+            background.append(tasks.create_task(services.metrics.watch_lag()))
+            for model in services.models:
+                background.append(tasks.create_task(model.cluster.watch()))
+                background.append(tasks.create_task(model.dispatcher.run()))
             await server.serve([listener, *(listener.dup() for _ in range(_ACCEPTS_PER_ITERATION - 1))])
             if aborted := server.server_state.tasks:
                 await asyncio.wait(aborted, timeout=_ABORT_SECONDS)
@@ -96,10 +91,38 @@ async def serve(settings: RouterSettings, listener: socket.socket | None = None,
                 task.cancel()
 
 
-def _server_config(services: Services) -> uvicorn.Config:
+def build_services(settings: RouterSettings, expected_nodes: int = 0) -> Services:
+    directory, token = open_directory(settings)
+    checkpoint = Checkpoint.open(pin_model(settings, directory))
+    input_processor = InputProcessor(checkpoint, settings.chat_template)
+    cluster = Cluster(directory, token, settings, ModelBinding(settings, checkpoint), expected_nodes)
+    memory_plan = MemoryPlan.of(settings.request_memory_bytes)
+    memory = MemoryBudget(memory_plan.held, has_several_tenants=len(set(settings.api_key or ())) > 1)
+    metrics = Metrics(cluster, settings, memory)
+    model = ModelContext(
+        names=settings.served_model_name or [settings.model],
+        root=settings.model,
+        input_processor=input_processor,
+        grammar_checker=GrammarChecker(input_processor.tokenizer, memory_bytes=memory_plan.grammars),
+        cluster=cluster,
+        dispatcher=Dispatcher(cluster, settings, metrics),
+    )
+    return Services(
+        settings=settings,
+        models=ModelRegistry([model]),
+        clock=cluster.clock,
+        metrics=metrics,
+        memory=memory,
+        workers=Workers([input_processor], memory_plan),
+        pacer=LoopPacer(),
+        abandonment=AbandonmentLimiter(),
+    )
+
+
+def server_config(services: Services, dialects: Sequence[Dialect]) -> uvicorn.Config:
     return uvicorn.Config(
-        create_app(services),
-        http=partial(BoundedConnection, idle_connections=IdleConnections(), clock=services.cluster.clock),  # type: ignore[arg-type]
+        create_app(services, dialects),
+        http=partial(BoundedConnection, idle_connections=IdleConnections(), clock=services.clock),  # type: ignore[arg-type]
         backlog=8192,
         lifespan="off",
         ws="none",
@@ -112,8 +135,9 @@ def _server_config(services: Services) -> uvicorn.Config:
 
 
 def _limit_buffering(listener: socket.socket) -> None:
-    """Connections inherit these options."""
+    """Sets options on the listening socket, from which connections inherit them."""
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         # Otherwise a connection that was cut off would linger for as long as it has unread bytes.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(6e3 * STALLED_CLIENT_SECONDS))
+        timeout_ms = int(6 * STALLED_CLIENT_SECONDS * 1000)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)

@@ -1,24 +1,22 @@
-"""What the routes share."""
+"""What all requests share, whichever model they are for."""
 
 from dataclasses import dataclass
 
-from router.api.endpoint import ServedModel
-from router.cluster.cluster import Cluster
+from router.clock import RunningClock
 from router.config import RouterSettings
 from router.fair_queue import LoopPacer
 from router.http.memory import MemoryBudget
 from router.http.workers import Workers
 from router.metrics.router_metrics import Metrics
+from router.model_context import ModelRegistry
 from router.placement.abandonment import AbandonmentLimiter
-from router.streams.dispatcher import Dispatcher
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Services:
     settings: RouterSettings
-    model: ServedModel
-    cluster: Cluster
-    dispatcher: Dispatcher
+    models: ModelRegistry
+    clock: RunningClock
     metrics: Metrics
     memory: MemoryBudget
     workers: Workers

@@ -15,7 +15,7 @@ _SLICE_BYTES = 16 << 10
 
 @dataclass(frozen=True)
 class RawJson:
-    """Text that is JSON already. Unlike orjson's own class for that, it can be pickled."""
+    """Holds text that is JSON already. Unlike orjson's own class for that, it can be pickled."""
 
     text: str
 
@@ -32,7 +32,7 @@ def json_parts(value: Any) -> Iterator[bytes]:
         iterators.append(iter(unknown))
         return _HOLE_FRAGMENT
 
-    text = orjson.dumps(value, convert, orjson.OPT_PASSTHROUGH_DATACLASS)
+    text = orjson.dumps(value, default=convert, option=orjson.OPT_PASSTHROUGH_DATACLASS)
     if not iterators:
         yield from _slices(text)
         return
@@ -41,12 +41,19 @@ def json_parts(value: Any) -> Iterator[bytes]:
     yield from _slices(first)
     for items, after in zip(iterators, rest, strict=True):
         yield b"["
-        for number, item in enumerate(items):
-            if number:
+        for index, item in enumerate(items):
+            if index > 0:
                 yield b","
             yield from json_parts(item)
         yield b"]"
         yield from _slices(after)
+
+
+def server_sent_event(value: Any) -> Iterator[bytes]:
+    """Writes the value as the data of one event in an event stream."""
+    yield b"data: "
+    yield from json_parts(value)
+    yield b"\n\n"
 
 
 def _slices(text: bytes) -> Iterable[bytes]:

@@ -1,10 +1,11 @@
-"""What every HTTP request passes first: it gets an id, shows its API key, and leaves one line in the log."""
+"""The middleware that every HTTP request passes: it gives the request an id, checks its API key, and logs it."""
 
 import hashlib
 import logging
 import re
 import secrets
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
@@ -12,103 +13,137 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from common_engine.support.errors import RequestError
-from router.fair_queue import LoopPacer
+from router.api.interface import Dialect
 from router.http.connection import ON_HANDLED
 from router.http.responses import CLIENT_LEFT, error_response
-from router.metrics.router_metrics import Metrics
-from router.placement.abandonment import AbandonmentLimiter
+from router.services import Services
 
 log = logging.getLogger("baton.requests")
 
 OPEN_PATHS = ("/health", "/livez", "/readyz", "/metrics")
-# Each open path takes its turns on the event loop as if it were a tenant, and so do the requests with a wrong key.
-_REFUSED_QUEUE = "refused"
+# Each open path is paced as if it were a tenant, and so are all the requests with a wrong key together.
+_UNAUTHENTICATED_TENANT = "refused"
 
 
-@dataclass
+@dataclass(kw_only=True)
 class RequestContext:
-    """A route finds it in `request.state.visit`. It is logged, so it holds no prompt, answer or key."""
+    """What is known of a request besides its body. It is logged, so it holds no prompt, output or API key."""
 
     id: str
-    send_body: Send  # the server's own, past the layers that only care for headers
-    tenant: str = ""  # goes before each cache salt, so that keys share no KV
-    status: int | None = None  # how it ended, if that is not the status that was sent
-    details: dict[str, str | int] = field(default_factory=dict)
+    dialect: Dialect
+    # This is the server's own `send`. It bypasses the middleware, which only looks at a response's headers.
+    send_body: Send
+    # This is the digest of the API key. It prefixes each cache salt, so that two keys share no KV cache.
+    tenant: str = ""
+    route: str | None = None
+    status: int | None = None  # This says how the request ended, where that may differ from the status that was sent.
     error_code: str | None = None
-    arrived: float = field(default_factory=time.monotonic)
+    log_fields: dict[str, str | int] = field(default_factory=dict)
+    arrival_time: float = field(default_factory=time.monotonic)
 
-    def note_refusal(self, error: RequestError) -> None:
+    @staticmethod
+    def of(scope: Scope) -> "RequestContext":
+        context: RequestContext = scope["state"]["context"]
+        return context
+
+    def record_error(self, error: RequestError) -> None:
         self.status = error.status
         self.error_code = error.code
         if error.code:
-            self.details["error"] = error.code
+            self.log_fields["error"] = error.code
         if error.code and error.status == 429:
-            self.details["why"] = error.code
+            self.log_fields["why"] = error.code
         if error.param:
-            self.details["param"] = _printable(error.param)
+            self.log_fields["param"] = _printable(error.param)
 
 
-class Access:
+class AccessMiddleware:
     def __init__(
-        self, app: ASGIApp, api_keys: list[str], metrics: Metrics, pacer: LoopPacer, abandonment: AbandonmentLimiter
+        self, app: ASGIApp, *, services: Services, dialects_by_path: Mapping[str, Dialect], default_dialect: Dialect
     ) -> None:
         self._app = app
-        self._pacer = pacer
-        self._abandonment = abandonment
-        self._tenants = {_tenant_of(key) for key in api_keys}
-        self._metrics = metrics
+        self._services = services
+        self._dialects_by_path = dialects_by_path
+        self._default_dialect = default_dialect
+        self._tenants = {_tenant_of(key) for key in services.settings.api_key or ()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
+        dialect = self._dialects_by_path.get(scope["path"], self._default_dialect)
+        context = RequestContext(id=_request_id(headers), dialect=dialect, send_body=send)
+        scope["state"] = {"context": context}
         sent_status = CLIENT_LEFT
-        given_id = headers.get("x-request-id", "")
-        visit = RequestContext(given_id if re.fullmatch(r"[!-~]{1,200}", given_id) else secrets.token_hex(16), send)
-        scope["state"] = {"visit": visit}
 
         async def send_with_id(message: Message) -> None:
             nonlocal sent_status
             if message["type"] == "http.response.start":
                 sent_status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", visit.id.encode())]
+                message["headers"] = [*message["headers"], (b"x-request-id", context.id.encode())]
                 if sent_status >= 400 and "expect" in headers:
                     # The client may now never send the body, and its next request would be read as that body.
                     message["headers"].append((b"connection", b"close"))
             await send(message)
 
         try:
-            if scope["path"] in OPEN_PATHS:
-                app = self._app
-                await self._pacer.wait(scope["path"], is_long=scope["path"] == "/metrics")
-            elif self._admit(headers, visit):
-                app = self._app
-                # Where clients time out, a free place goes to the newest, which has the most time left.
-                await self._pacer.wait(visit.tenant, is_new=not self._abandonment.has_free_place(visit.tenant))
-            else:
-                app = _refuse_key
-                await self._pacer.wait(_REFUSED_QUEUE)
+            app = await self._admit(scope["path"], headers, context)
             scope.pop(ON_HANDLED)()
             await app(scope, receive, send_with_id)
         finally:
-            self._record(scope, visit, visit.status or sent_status, time.monotonic() - visit.arrived)
-            # The visit refers to the scope through `send`, a cycle that would outlive the request.
+            self._record(scope, context, context.status or sent_status)
+            # The context refers to the scope through `send`, in a cycle that would outlive the request.
             del scope["state"]
 
-    def _admit(self, headers: Headers, visit: RequestContext) -> bool:
-        if not self._tenants:
-            return True
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        # Digests are compared, so the time that it takes says nothing about a key.
-        visit.tenant = _tenant_of(key.strip())
-        return scheme.lower() == "bearer" and visit.tenant in self._tenants
+    async def _admit(self, path: str, headers: Headers, context: RequestContext) -> ASGIApp:
+        """Waits until the event loop has time for the request, and returns the application that responds to it."""
+        pacer = self._services.pacer
+        if path in OPEN_PATHS:
+            await pacer.wait(path, is_long=path == "/metrics")
+            return self._app
+        if self._tenants:
+            # Digests are compared, so the time that the comparison takes says nothing about a key.
+            context.tenant = _tenant_of(_read_api_key(headers, context.dialect))
+            if context.tenant not in self._tenants:
+                await pacer.wait(_UNAUTHENTICATED_TENANT)
+                return _refuse_key
+        # Where clients time out, a free place goes to the newest request, which has the most time left.
+        has_free_place = self._services.abandonment.has_free_place(context.tenant)
+        await pacer.wait(context.tenant, is_new=not has_free_place)
+        return self._app
 
-    def _record(self, scope: Scope, visit: RequestContext, status: int, seconds: float) -> None:
-        route = getattr(scope.get("route"), "path", "-")
+    def _record(self, scope: Scope, context: RequestContext, status: int) -> None:
+        route = context.route or getattr(scope.get("route"), "path", "-")
+        fields: dict[str, str | int] = {"id": context.id, "route": route}
+        if status >= 400 and scope["path"] != route:
+            fields["path"] = _printable(scope["path"])
+        fields["status"] = status
+        fields |= context.log_fields
+        fields["ms"] = round((time.monotonic() - context.arrival_time) * 1e3)
         is_poll = route in OPEN_PATHS or (route == "/cluster" and status == 200)
-        path = {"path": _printable(scope["path"])} if status >= 400 and scope["path"] != route else {}
-        fields = {"id": visit.id, "route": route, **path, "status": status, **visit.details, "ms": round(seconds * 1e3)}
         log.log(logging.DEBUG if is_poll else logging.INFO, "request", extra={"fields": fields})
         if not is_poll:
-            self._metrics.count_request(status, visit.error_code)
+            self._services.metrics.count_request(status, context.error_code)
+
+
+def _request_id(headers: Headers) -> str:
+    given = headers.get("x-request-id", "")
+    return given if re.fullmatch(r"[!-~]{1,200}", given) else secrets.token_hex(16)
+
+
+def _read_api_key(headers: Headers, dialect: Dialect) -> str:
+    """Returns an empty string, which is never a valid key, if the request presents none."""
+    for header in dialect.key_headers:
+        value = headers.get(header.name, "")
+        if header.scheme:
+            scheme, _, value = value.partition(" ")
+            if scheme.lower() != header.scheme.lower():
+                continue
+        if value:
+            return value.strip()
+    return ""
+
+
+def _tenant_of(key: str) -> str:
+    return hashlib.sha256(b"baton tenant " + key.encode()).hexdigest()
 
 
 def _printable(text: str) -> str:
@@ -116,12 +151,9 @@ def _printable(text: str) -> str:
     return quote(text[:200], safe="/[]", errors="replace")
 
 
-def _tenant_of(key: str) -> str:
-    return hashlib.sha256(b"baton tenant " + key.encode()).hexdigest()
-
-
 async def _refuse_key(scope: Scope, receive: Receive, send: Send) -> None:
-    message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-    refusal = RequestError(message, status=401, code="invalid_api_key")
-    scope["state"]["visit"].note_refusal(refusal)
-    await error_response(refusal, {"www-authenticate": "Bearer"})(scope, receive, send)
+    context = RequestContext.of(scope)
+    message = f"The API key is missing or wrong. Send it as `{context.dialect.key_headers[0].example}`."
+    error = RequestError(message, status=401, code="invalid_api_key")
+    context.record_error(error)
+    await error_response(error, context.dialect, {"www-authenticate": "Bearer"})(scope, receive, send)

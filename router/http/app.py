@@ -1,124 +1,132 @@
-"""The router's routes."""
+"""Builds the HTTP application: the routes of every API dialect, the operator's routes, and /openapi.json."""
 
-import time
+import importlib
+import importlib.metadata
+import pkgutil
+from collections.abc import Sequence
 
 from fastapi import FastAPI, Request, Response
+from fastapi.openapi.utils import get_openapi
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.routing import compile_path
 
+import router.api
 from common_engine.support.errors import RequestError
-from router.api.bodies import Body
-from router.api.chat import ChatBody, prepare_chat
-from router.api.completions import CompletionBody, prepare_completion
-from router.api.endpoint import Endpoint, Json
-from router.api.openapi import describe_api
-from router.api.responses import ResponsesBody, prepare_response
-from router.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
-from router.http.access import Access
-from router.http.generation_handler import GenerationHandler
-from router.http.post import Conversion, Converter
-from router.http.responses import error_response, json_response
+from router.api.interface import Dialect, GetRoute, Json, Route
+from router.api.lazy_json import json_parts
+from router.api.openai.routes import DIALECT as DEFAULT_DIALECT
+from router.http.access import AccessMiddleware, RequestContext
+from router.http.handler import RouteApp
+from router.http.responses import error_response
 from router.services import Services
 
-_GENERATING: dict[str, tuple[type[Body], Endpoint]] = {
-    "/v1/chat/completions": (ChatBody, prepare_chat),
-    "/v1/completions": (CompletionBody, prepare_completion),
-    "/v1/responses": (ResponsesBody, prepare_response),
-}
-_CONVERTING: dict[str, tuple[type[Body], Converter]] = {
-    "/tokenize": (TokenizeBody, tokenize),
-    "/detokenize": (DetokenizeBody, detokenize),
-}
+
+def find_dialects() -> list[Dialect]:
+    """Each folder in router/api is a dialect, and has a `routes.py` that defines `DIALECT`."""
+    folders = [module.name for module in pkgutil.iter_modules(router.api.__path__) if module.ispkg]
+    return [importlib.import_module(f"router.api.{folder}.routes").DIALECT for folder in folders]
 
 
-def create_app(services: Services) -> FastAPI:
+def create_app(services: Services, dialects: Sequence[Dialect]) -> FastAPI:
     app = FastAPI(title="Baton", docs_url=None, redoc_url=None, openapi_url=None, redirect_slashes=False)
-    app.add_middleware(
-        Access,
-        api_keys=services.settings.api_key or [],
-        metrics=services.metrics,
-        pacer=services.pacer,
-        abandonment=services.abandonment,
-    )
-    for path, (_, endpoint) in _GENERATING.items():
-        _add_generating_route(app, services, path, endpoint)
-    for path, (_, converter) in _CONVERTING.items():
-        _add_converting_route(app, services, path, converter)
-    _add_model_routes(app, services)
+    dialects_by_path = {}
+    for dialect in dialects:
+        for route in dialect.post_routes:
+            app.router.add_route(route.path, RouteApp(services, route), methods=["POST"])  # type: ignore[arg-type]
+            dialects_by_path[route.path] = dialect
+        for get_route in dialect.get_routes:
+            _add_get_route(app, services, get_route)
+            dialects_by_path[get_route.path] = dialect
     _add_operator_routes(app, services)
-    description = describe_api(app, {path: body for path, (body, _) in (_GENERATING | _CONVERTING).items()})
+    app.add_middleware(
+        AccessMiddleware, services=services, dialects_by_path=dialects_by_path, default_dialect=DEFAULT_DIALECT
+    )
+    description = _describe_api(app, [route for dialect in dialects for route in dialect.post_routes])
 
     @app.get("/openapi.json")
     async def openapi() -> Response:
-        return json_response(description)
+        return _json_response(description)
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:
-        request.state.visit.note_refusal(error)
-        return error_response(error)
+        context = RequestContext.of(request.scope)
+        context.record_error(error)
+        return error_response(error, context.dialect)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
-        return error_response(RequestError(message, status=error.status_code), dict(error.headers or {}))
+        dialect = RequestContext.of(request.scope).dialect
+        return error_response(RequestError(message, status=error.status_code), dialect, error.headers)
 
     return app
 
 
-def _add_generating_route(app: FastAPI, services: Services, path: str, endpoint: Endpoint) -> None:
-    @app.post(path)
-    async def generate(request: Request) -> Response:
-        return GenerationHandler(services, endpoint, request)
+def _add_get_route(app: FastAPI, services: Services, route: GetRoute) -> None:
+    async def respond(request: Request) -> Response:
+        models = services.models.snapshot(RequestContext.of(request.scope).tenant)
+        return _json_response(route.respond(models, **request.path_params))
 
-
-def _add_converting_route(app: FastAPI, services: Services, path: str, converter: Converter) -> None:
-    @app.post(path)
-    async def convert(request: Request) -> Response:
-        return Conversion(services, converter, request)
-
-
-def _add_model_routes(app: FastAPI, services: Services) -> None:
-    created = int(time.time())
-
-    def card(name: str) -> Json:
-        identity = {"id": name, "object": "model", "created": created, "owned_by": "baton"}
-        parent = None if name in services.model.names else services.model.name
-        return identity | {"root": services.settings.model, "parent": parent, "max_model_len": services.cluster.context}
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": [card(name) for name in services.model.all_names]})
-
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        services.model.adapter_for(name)
-        return json_response(card(name or services.model.name))
+    parameters = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in compile_path(route.path)[2]
+    ]
+    app.add_api_route(route.path, respond, name=route.respond.__name__, openapi_extra={"parameters": parameters})
 
 
 def _add_operator_routes(app: FastAPI, services: Services) -> None:
+    """These routes describe the router's default model."""
+    model = services.models.default
+
     @app.get("/livez")
     @app.head("/livez", include_in_schema=False)
     async def livez() -> Response:
-        return json_response({"status": "ok"})
+        return _json_response({"status": "ok"})
 
     @app.get("/health")
     @app.head("/health", include_in_schema=False)
     async def health() -> Response:
-        services.cluster.limits()  # refuses with 503
-        return json_response({"status": "ok"})
+        model.cluster.limits()  # This raises a 503 error while no decode node is ready.
+        return _json_response({"status": "ok"})
 
     @app.get("/readyz")
     @app.head("/readyz", include_in_schema=False)
     async def readyz() -> Response:
-        services.cluster.check_ready()  # refuses with 503
-        return json_response({"status": "ok"})
+        model.cluster.check_ready()
+        return _json_response({"status": "ok"})
 
     @app.get("/cluster")
     async def cluster() -> Response:
-        await services.cluster.refresh()
-        nodes = [node.describe() for node in services.cluster.roster.answering]
-        return json_response({"name": services.settings.cluster_name, "model": services.model.name, "nodes": nodes})
+        await model.cluster.refresh()
+        nodes = [node.describe() for node in model.cluster.roster.answering]
+        return _json_response({"name": services.settings.cluster_name, "model": model.names[0], "nodes": nodes})
 
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(services.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+
+def _describe_api(app: FastAPI, post_routes: Sequence[Route]) -> Json:
+    """POST routes parse their bodies away from the event loop, so FastAPI does not know their schemas."""
+    description = get_openapi(title=app.title, version=importlib.metadata.version("baton"), routes=app.routes)
+    references, schemas = models_json_schema(
+        [(route.body_type, "validation") for route in post_routes], ref_template="#/components/schemas/{model}"
+    )
+    description.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+    for route in post_routes:
+        content = {"application/json": {"schema": references[route.body_type, "validation"]}}
+        operation = {
+            "operationId": "post" + route.path.replace("/", "_"),
+            "requestBody": {"required": True, "content": content},
+            "responses": {
+                "200": {"description": "Successful Response", "content": {"application/json": {"schema": {}}}}
+            },
+        }
+        description["paths"][route.path] = {"post": operation}
+    return description
+
+
+def _json_response(body: Json) -> Response:
+    return Response(b"".join(json_parts(body)), media_type="application/json")

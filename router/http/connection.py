@@ -9,9 +9,9 @@ import orjson
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from common_engine.support.errors import RequestError
-from router.api.endpoint import error_body
+from router.api.openai.protocol import error_body
 from router.clock import RunningClock, Timer
-from router.http.response_writer import WRITE_BYTES
+from router.http.request_io import WRITE_BYTES
 
 log = logging.getLogger("baton.requests")
 
@@ -19,12 +19,12 @@ MAX_HEAD_BYTES = 64 << 10
 MAX_HEADERS = 256
 # A client has this long to send a request's head, or the rest of a body that was refused.
 HEAD_SECONDS = 15
-# Longer than the idle time of common proxies, so that they are the ones to close a connection.
+# This is longer than the idle time of common proxies, so that they are the ones to close a connection.
 KEEP_ALIVE_SECONDS = 620
-# The key of a function in a request's scope, which the application calls when it takes over the request's memory.
+# Under this key a request's scope has a function, which the application calls when it takes over the request's memory.
 ON_HANDLED = "baton.on_handled"
 
-# Each chunk costs the event loop as much as many kilobytes do.
+# Each chunk of a chunked body costs the event loop as much as many kilobytes do, so their number is limited.
 _FREE_CHUNKS = 4096
 _BYTES_PER_FURTHER_CHUNK = 64
 _DISCARD_PAUSE_SECONDS = 0.02
@@ -41,7 +41,7 @@ class IdleConnections:
         self._sizes: dict[asyncio.BaseTransport, int] = {}
         self._total = 0
 
-    def note(self, transport: asyncio.BaseTransport, buffered_bytes: int = 0) -> None:
+    def update(self, transport: asyncio.BaseTransport, buffered_bytes: int = 0) -> None:
         self.discard(transport)
         self._sizes[transport] = _BYTES_PER_CONNECTION + buffered_bytes
         self._total += self._sizes[transport]
@@ -55,7 +55,7 @@ class IdleConnections:
 
 
 class _Pipelined(Exception):
-    """A request began before the last one was answered."""
+    """A request began before the response to the last one was complete."""
 
 
 class BoundedConnection(HttpToolsProtocol):
@@ -63,22 +63,23 @@ class BoundedConnection(HttpToolsProtocol):
         super().__init__(*args, **kwargs)
         self._idle_connections = idle_connections
         self._clock = clock
-        self._head_bytes = 0  # since the last head or part of a body, so that this also bounds trailers
-        self._chunks_left: float = _FREE_CHUNKS
+        # This counts from the end of the last head or part of a body, so it also bounds trailers.
+        self._head_bytes = 0
+        self._num_chunks_left: float = _FREE_CHUNKS
         self._is_message_complete = True
         self._is_handled = False
         self._ignores_input = False
         self._deadline_timer: Timer | None = None
 
     @property
-    def _is_answering(self) -> bool:
+    def _is_responding(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        # Writing resumes as soon as the client has taken a little, which is how a slow one is told from a stalled one.
+        # Writing resumes as soon as the client has read a little, which tells a slow client from a stalled one.
         transport.set_write_buffer_limits(high=2 * WRITE_BYTES, low=2 * WRITE_BYTES)
-        self._idle_connections.note(transport)
+        self._idle_connections.update(transport)
         self._start_deadline()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -89,9 +90,9 @@ class BoundedConnection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
-        if not self._is_answering:
+        if not self._is_responding:
             self._start_deadline()
-        if not self._is_answering and not self._is_message_complete and len(data) > MAX_HEAD_BYTES:
+        if not self._is_responding and not self._is_message_complete and len(data) > MAX_HEAD_BYTES:
             # This is a refused body. Dropping many of them at full speed would hold up the streams.
             self.flow.pause_reading()
             self.loop.call_later(_DISCARD_PAUSE_SECONDS, self.flow.resume_reading)
@@ -100,12 +101,12 @@ class BoundedConnection(HttpToolsProtocol):
             self._parse(data[:room])
             data = data[room:]
         if not self._is_handled:
-            self._note_idle()
+            self._mark_idle()
 
-    def _note_idle(self) -> None:
-        parsed = sum(len(name) + len(value) for name, value in self.headers or ())
-        unread = len(self.cycle.body) if self.cycle else 0
-        self._idle_connections.note(self.transport, self._head_bytes + parsed + unread)
+    def _mark_idle(self) -> None:
+        header_bytes = sum(len(name) + len(value) for name, value in self.headers or ())
+        body_bytes = len(self.cycle.body) if self.cycle else 0
+        self._idle_connections.update(self.transport, self._head_bytes + header_bytes + body_bytes)
 
     def _on_handled(self) -> None:
         self._is_handled = True
@@ -130,7 +131,7 @@ class BoundedConnection(HttpToolsProtocol):
             self._refuse(RequestError(_HEAD_TOO_LARGE, status=431, code="headers_too_large"))
 
     def _decline_upgrade(self, rest: bytes) -> None:
-        """The parser skips the body after an offer of HTTP/2, which Java sends, so it parses again without it."""
+        """Java offers an upgrade to HTTP/2. The parser then skips the body, so it parses again without the offer."""
         method = self.parser.get_method()
         headers = [name + b": " + value for name, value in self.headers if name != b"upgrade"]
         if len(headers) == len(self.headers):
@@ -141,10 +142,10 @@ class BoundedConnection(HttpToolsProtocol):
         self._parse(b"\r\n".join([b"%s %s HTTP/1.1" % (method, self.url), *headers, b"", rest]))
 
     def on_message_begin(self) -> None:
-        if self._is_answering:
+        if self._is_responding:
             raise _Pipelined
         self._is_message_complete = False
-        self._chunks_left = _FREE_CHUNKS
+        self._num_chunks_left = _FREE_CHUNKS
         self._start_deadline()
         super().on_message_begin()
 
@@ -163,8 +164,8 @@ class BoundedConnection(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        self._chunks_left += len(body) / _BYTES_PER_FURTHER_CHUNK - 1
-        if self._chunks_left < 0:
+        self._num_chunks_left += len(body) / _BYTES_PER_FURTHER_CHUNK - 1
+        if self._num_chunks_left < 0:
             raise RequestError("The body comes in too many small chunks.", code="too_many_chunks")
         super().on_body(body)
 
@@ -174,7 +175,7 @@ class BoundedConnection(HttpToolsProtocol):
         super().on_message_complete()
         self._head_bytes = 0
         self._is_message_complete = True
-        if not self._is_answering and not self.transport.is_closing():
+        if not self._is_responding and not self.transport.is_closing():
             # This was the rest of a refused body, so the connection may now be kept for another request.
             self._clear_deadline()
             self._keep_alive()
@@ -184,12 +185,12 @@ class BoundedConnection(HttpToolsProtocol):
         self._drop_unread_body()
         self._is_handled = False
         if not self.transport.is_closing():
-            self._note_idle()
+            self._mark_idle()
             if not self._is_message_complete:
                 self._start_deadline()
 
     def _drop_unread_body(self) -> None:
-        """uvicorn would keep it for as long as the request's task or the connection lives."""
+        """uvicorn would keep the body for as long as the request's task or the connection lives."""
         if self.cycle:
             self.cycle.body = type(self.cycle.body)()
 
@@ -200,7 +201,7 @@ class BoundedConnection(HttpToolsProtocol):
     def _refuse(self, error: RequestError) -> None:
         self._ignores_input = True
         log.info("request", extra={"fields": {"route": "-", "status": error.status, "error": error.code}})
-        if self._is_answering:
+        if self._is_responding:
             self.transport.close()
             return
         body = orjson.dumps(error_body(error))

@@ -11,7 +11,7 @@ import json
 import pickle
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
@@ -25,7 +25,7 @@ from common_engine.support.resources import return_freed_memory
 from common_engine.support.sizes import format_size
 from router.fair_queue import FairSemaphore
 from router.http.memory import MemoryPlan
-from router.http.responses import InternalError, as_refusal, describe_failure, drop_frames
+from router.http.responses import InternalError, as_request_error, describe_failure, drop_frames
 
 T = TypeVar("T")
 
@@ -40,33 +40,37 @@ _MAX_STRINGS_IN_THREAD = 4096
 _MAX_VALUES_IN_THREAD = 32768
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _LONG_STRING = 256
+# Within a tenant, work is ordered by its arrival plus this much for each byte, so small bodies pass large ones.
 _SECONDS_PER_BYTE = 1e-6
 # Starting a process again takes longer than this, so work whose client has left gets this long to finish.
 _GRACE_SECONDS = 1.0
 
 
 class Workers:
-    def __init__(self, frontend: InputProcessor, memory: MemoryPlan) -> None:
-        self._frontend = frontend
+    def __init__(self, input_processors: Sequence[InputProcessor], memory: MemoryPlan) -> None:
+        # The child process gets its own copy of these objects once, so a pickle only has to refer to them.
+        self._shared: list[object] = [*input_processors, *(processor.tokenizer for processor in input_processors)]
         self._memory = memory
         # Two more threads wait for the two child processes.
         self._executor = ThreadPoolExecutor(_THREADS + 2, "worker")
         self._threads = FairSemaphore(memory.threads)
         limits = ProcessLimits(MAX_PREPARE_SECONDS, memory.large_requests)
-        self._process = LimitedProcess(partial(_make_handler, frontend), limits)
+        self._process = LimitedProcess(partial(_make_handler, self._shared), limits)
         self._process_queue = FairSemaphore(1)
-        self._checker = GrammarChecker(frontend.tokenizer, memory_bytes=memory.grammars)
+        # The models' grammar checkers share one budget, so only one of them works at a time.
         self._checker_queue = FairSemaphore(1)
-        # Pickling the tokeniser for the two processes has left several copies of it behind.
+        self._checker_processes: set[LimitedProcess] = set()
+        # Pickling the tokenisers for the child processes has left several copies of them behind.
         return_freed_memory()
 
     def close(self) -> None:
         self._process.kill()
-        self._checker.process.kill()
+        for process in self._checker_processes:
+            process.kill()
         self._executor.shutdown()
 
     async def in_thread(self, tenant: str, work: Callable[[], T]) -> T:
-        """For a short piece of work that needs little memory."""
+        """Runs a short piece of work that needs little memory."""
         weight = self._memory.threads // _THREADS
         await self._threads.acquire(tenant, weight)
         return await self._run(work, partial(self._threads.release, weight))
@@ -83,7 +87,7 @@ class Workers:
             queue = self._threads
             weight = max(working_bytes, self._memory.threads // _THREADS)
             process = None
-            call = self._call_here
+            call = self._call_in_thread
         else:
             queue = self._process_queue
             weight = 1
@@ -97,13 +101,13 @@ class Workers:
             raise
         return await self._run(partial(call, work), partial(queue.release, weight), process)
 
-    async def check_grammar(self, tenant: str, grammar: Grammar) -> str:
-        """Returns its definition. Grammars have a queue of their own, so slow ones hold up only other new ones."""
-        if definition := self._checker.known_definition(grammar):
+    async def check_grammar(self, tenant: str, checker: GrammarChecker, grammar: Grammar) -> str:
+        """Returns the grammar's definition. New grammars have their own queue, so a slow one holds up only those."""
+        if definition := checker.known_definition(grammar):
             return definition
         await self._checker_queue.acquire(tenant, delay=len(grammar.draft) * _SECONDS_PER_BYTE)
-        check = partial(self._checker.check, grammar)
-        return await self._run(check, self._checker_queue.release, self._checker.process)
+        self._checker_processes.add(checker.process)
+        return await self._run(partial(checker.check, grammar), self._checker_queue.release, checker.process)
 
     async def _run(
         self, work: Callable[[], T], release: Callable[[], None], process: LimitedProcess | None = None
@@ -114,7 +118,7 @@ class Workers:
         is_cancelled = False
 
         def finish(_: object) -> None:
-            error = running.exception()  # asyncio would otherwise log an error that a cancelled caller never read
+            error = running.exception()  # Otherwise asyncio would log an error that a cancelled caller never read.
             if is_cancelled:
                 drop_frames(error)
             release()
@@ -129,18 +133,18 @@ class Workers:
             raise
         return running.result()
 
-    def _call_here(self, work: Callable[[], T]) -> tuple[T, int]:
+    def _call_in_thread(self, work: Callable[[], T]) -> tuple[T, int]:
         result = work()
-        return result, _pickle(result, io.BytesIO(), self._frontend)
+        return result, _pickle(result, io.BytesIO(), self._shared)
 
     def _call_in_process(self, work: Callable[[], T]) -> tuple[T, int]:
         try:
-            answer = self._process.call(_dumps(work, self._frontend))
+            response = self._process.call(_dumps(work, self._shared))
         except LimitExceeded as error:
             raise self._too_large(error) from None
-        result, size = _loads(answer, self._frontend)
+        result, size = _loads(response, self._shared)
         if isinstance(result, Exception):
-            raise as_refusal(result)
+            raise as_request_error(result)
         return result, size
 
     def _too_large(self, error: LimitExceeded) -> RequestError:
@@ -160,47 +164,42 @@ def _kill_until_done(process: LimitedProcess, running: asyncio.Future[Any]) -> N
 
 
 def _working_bytes_in_thread(body: bytes, available: int) -> int | None:
-    """The most memory that preparing this body could take, or None if the body is too large for a thread."""
+    """Returns the most memory that preparing this body could take, or None if it is too large for a thread."""
     working_bytes = len(body) * _WORKING_BYTES_PER_BYTE
     if working_bytes > available:
         return None
-    structure, strings = _JSON_STRING.subn(b"", body, _MAX_STRINGS_IN_THREAD)
-    values = structure.count(b",") + structure.count(b"[") + structure.count(b"{")
-    if strings >= _MAX_STRINGS_IN_THREAD or values >= _MAX_VALUES_IN_THREAD:
+    structure, num_strings = _JSON_STRING.subn(b"", body, count=_MAX_STRINGS_IN_THREAD)
+    num_values = structure.count(b",") + structure.count(b"[") + structure.count(b"{")
+    if num_strings >= _MAX_STRINGS_IN_THREAD or num_values >= _MAX_VALUES_IN_THREAD:
         return None
-    brackets = re.sub(rb"[^][{}]+", b"", structure)[: 2 * values]
+    brackets = re.sub(rb"[^][{}]+", b"", structure)[: 2 * num_values]
     depth = max(itertools.accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0)
-    working_bytes += values * depth * _WORKING_BYTES_PER_INDENT
+    working_bytes += num_values * depth * _WORKING_BYTES_PER_INDENT
     return working_bytes if working_bytes <= available else None
 
 
-def _make_handler(frontend: InputProcessor) -> Handler:
-    return partial(_handle, frontend)
+def _make_handler(shared: Sequence[object]) -> Handler:
+    return partial(_handle, shared)
 
 
-def _handle(frontend: InputProcessor, message: bytes) -> bytes:
+def _handle(shared: Sequence[object], message: bytes) -> bytes:
     """Runs in the child process."""
     try:
-        work, _ = _loads(message, frontend)
+        work, _ = _loads(message, shared)
         result = work()
     except MemoryError:
         raise
-    except RequestError as refusal:
-        return _dumps(refusal, frontend)
+    except RequestError as error:
+        return _dumps(error, shared)
     except Exception as error:
-        return _dumps(InternalError(describe_failure(error)), frontend)
-    return _dumps(result, frontend)
-
-
-def _shared_objects(frontend: InputProcessor) -> list[object]:
-    """Each process has its own copy of these, so a pickle only refers to them."""
-    return [frontend, frontend.tokenizer]
+        return _dumps(InternalError(describe_failure(error)), shared)
+    return _dumps(result, shared)
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, frontend: InputProcessor) -> None:
+    def __init__(self, file: io.BytesIO, shared: Sequence[object]) -> None:
         super().__init__(file)
-        self._numbers = {id(shared): number for number, shared in enumerate(_shared_objects(frontend))}
+        self._shared_indices = {id(obj): index for index, obj in enumerate(shared)}
         self.object_bytes = 0
 
     def persistent_id(self, obj: object) -> int | None:
@@ -210,32 +209,35 @@ class _Pickler(pickle.Pickler):
         if isinstance(obj, str) and len(obj) > _LONG_STRING:
             # A reply that repeats the string holds it as JSON too, for as long as its client takes to read it.
             self.object_bytes += len(json.dumps(obj))
-        return self._numbers.get(id(obj))
+        return self._shared_indices.get(id(obj))
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, frontend: InputProcessor) -> None:
+    def __init__(self, file: io.BytesIO, shared: Sequence[object]) -> None:
         super().__init__(file)
-        self._shared = _shared_objects(frontend)
+        self._shared = shared
 
     def persistent_load(self, pid: int) -> object:
         return self._shared[pid]
 
 
-def _pickle(value: object, output: io.BytesIO, frontend: InputProcessor) -> int:
-    """Returns about how much memory the value takes."""
-    pickler = _Pickler(output, frontend)
+def _pickle(value: object, output: io.BytesIO, shared: Sequence[object]) -> int:
+    """Pickles the value, and returns about how much memory it takes."""
+    pickler = _Pickler(output, shared)
     pickler.dump(value)
     return output.tell() + pickler.object_bytes
 
 
-def _dumps(value: object, frontend: InputProcessor) -> bytes:
+def _dumps(value: object, shared: Sequence[object]) -> bytes:
     output = io.BytesIO()
-    pickle.dump(_pickle(value, output, frontend), output)
+    size = _pickle(value, output, shared)
+    pickle.dump(size, output)
     return output.getvalue()
 
 
-def _loads(data: bytes, frontend: InputProcessor) -> tuple[Any, int]:
+def _loads(data: bytes, shared: Sequence[object]) -> tuple[Any, int]:
     """Returns the value, and about how much memory it takes."""
     file = io.BytesIO(data)
-    return _Unpickler(file, frontend).load(), pickle.load(file)
+    value = _Unpickler(file, shared).load()
+    size = pickle.load(file)
+    return value, size

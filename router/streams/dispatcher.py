@@ -1,14 +1,14 @@
-"""Puts streams on nodes, and moves them when a node dies, freezes or drains."""
+"""Places one model's streams on its nodes, and moves them when a node dies, freezes or drains."""
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import cast
 
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.events import TRY_ELSEWHERE, Failure, Token
-from common_engine.protocol.request import Limits
 from common_engine.protocol.wire import encode_request
 from common_engine.support.errors import RequestError
 from router.cluster.cluster import Cluster, unavailable
@@ -16,32 +16,33 @@ from router.cluster.decode_link import NodeLost
 from router.cluster.remote_node import RemoteNode
 from router.config import RouterSettings
 from router.fair_queue import LoopPacer
-from router.http.responses import as_refusal
+from router.http.responses import as_request_error
 from router.metrics.router_metrics import Metrics
-from router.placement.admission import MAX_SEQUENCES_PER_NODE, QUEUE_FULL, Overloaded
+from router.placement.admission import MAX_SEQUENCES_PER_NODE, Overloaded
 from router.placement.placer import Placer
-from router.placement.policy import Placement, PlacementRequest
+from router.placement.policy import PlacementRequest
 from router.placement.reservation import LoadReservation
 from router.slo import Slo
-from router.streams.stream import Stream
+from router.streams.generation import Stream
 
 _ALL_TENANTS = ""
 
 
 class _Assignment:
-    """A stream's time on one decode node."""
+    """A stream's time on one decode node, and the load that is reserved for it there."""
 
-    def __init__(self, booking: LoadReservation[RemoteNode], now: float) -> None:
-        self.booking = booking
-        self.decode = booking.plan.decode
-        self.begun = now
+    def __init__(self, reservation: LoadReservation[RemoteNode], start_time: float) -> None:
+        self.reservation = reservation
+        self.placement = reservation.plan
+        self.node = self.placement.decode
+        self.start_time = start_time
         self.wire_id = -1
 
     def end(self) -> None:
-        if self.booking.choices:
-            self.booking.end_choices(self.booking.choices)
-            self.decode.link.cancel(self.wire_id)
-        self.decode.link.release(self.wire_id)
+        if self.reservation.choices:
+            self.reservation.end_choices(self.reservation.choices)
+            self.node.link.cancel(self.wire_id)
+        self.node.link.release(self.wire_id)
 
 
 class Dispatcher:
@@ -50,241 +51,265 @@ class Dispatcher:
         self._settings = settings
         self._metrics = metrics
         self._placer = Placer(cluster.store)
-        self._usual_tpot = Slo.of(settings, {}).tpot
+        self._default_tpot = Slo.of(settings, {}).tpot
         self._pacer = LoopPacer()
-        self._stays: dict[Stream, _Assignment] = {}
-        self._paused: dict[Stream, float] = {}  # in order of arrival, with their deadlines on the cluster's clock
+        self._assignments: dict[Stream, _Assignment] = {}
+        # These streams wait for a node, in order of arrival. Each has a deadline on the cluster's clock.
+        self._paused: dict[Stream, float] = {}
 
-    async def limits(self) -> Limits:
-        """While the last decode node may still come back, a new request waits for it as the streams do."""
-        while not self._cluster.healthy and self._cluster.outage_seconds < self._settings.failover_timeout:
-            await self._cluster.next_change()
-        return self._cluster.limits()
-
-    async def wait_for_nodes(self, streams: list[Stream]) -> None:
-        """Waits until every new stream has a node that could take it. A long one may need a node that was lost."""
-        seconds = self._settings.failover_timeout
-        deadline = self._cluster.clock.now() + seconds
-        await self.limits()
-        while not all(self._candidates(stream) for stream in streams):
-            if self._cluster.clock.now() >= deadline:
-                message = f"No decode node that can take this request came within {seconds:g} s (--failover-timeout)."
-                raise RequestError(message, status=503, code="failover_timeout")
+    async def wait_until_healthy(self) -> None:
+        """While the last decode node may still come back, a new request waits for it as the running streams do."""
+        while not self._cluster.healthy:
+            if self._cluster.outage_seconds >= self._settings.failover_timeout:
+                raise unavailable()
             await self._cluster.next_change()
 
     def queue_room(self, tenant: str) -> int:
-        """At most how many more sequences this tenant could have. Raises a refusal if that is none."""
-        decoders = self._cluster.roster.decoders
-        if not decoders:  # The request will wait for a node, and be judged then.
+        """Returns an upper bound on the number of further sequences that this tenant could be admitted with."""
+        decode_nodes = self._cluster.roster.decoders
+        if not decode_nodes:  # The request will wait for a node, and admission will judge it then.
             return MAX_SEQUENCES_PER_NODE
-        room = self._placer.admission.queue_room(tenant, decoders)
-        if room <= 0:
-            raise RequestError(QUEUE_FULL, status=429, code="queue_full")
-        return room
+        return self._placer.admission.queue_room(tenant, decode_nodes)
 
-    def start(self, stream: Stream) -> Placement[RemoteNode]:
-        if not (plan := self._place(stream)):
-            raise unavailable()
-        return plan
+    async def add(self, stream: Stream) -> None:
+        """Admits and places a new stream. A long one may first have to wait for a node that was lost."""
+        timeout = self._settings.failover_timeout
+        deadline = self._cluster.clock.now() + timeout
+        await self.wait_until_healthy()
+        while not self._try_to_place(stream):
+            if self._cluster.clock.now() >= deadline:
+                message = f"No decode node that can take this request came within {timeout:g} s (--failover-timeout)."
+                raise RequestError(message, status=503, code="failover_timeout")
+            await self._cluster.next_change()
+        stream.generation.add_stream(stream)
 
-    def go_on_with(self, stream: Stream) -> None:
-        """Places a stream that was admitted before. If no node can take it, it waits for one."""
+    def add_admitted(self, stream: Stream) -> None:
+        """Places a stream that continues an admitted request. If no node can take it, it is paused until one can."""
+        stream.generation.add_stream(stream)
         self._pause(stream)
         self._resume(stream)
 
-    def stop(self, stream: Stream) -> None:
-        self._paused.pop(stream, None)
-        if stay := self._stays.pop(stream, None):
-            stay.end()
+    async def abort(self, streams: Sequence[Stream], pacer: LoopPacer, tenant: str) -> None:
+        """A request may have a thousand streams, so they are stopped in slices. The first slice runs at once."""
+        async for stream in pacer.each(streams, tenant):
+            self._stop(stream)
 
     async def run(self) -> None:
-        """A lost node may have had thousands of streams, so they move in slices and the others go on meanwhile."""
+        """A lost node may have had thousands of streams, so they move in slices while the other streams continue."""
         while True:
             await self._cluster.next_change()
             async for stream in self._pacer.each(list(self._paused), _ALL_TENANTS):
                 if stream in self._paused:
                     self._resume(stream)
             if any(node.ledger.own_sequences for node in self._cluster.roster.draining):
-                async for stream in self._pacer.each(list(self._stays), _ALL_TENANTS):
-                    self._leave_if_draining(stream)
+                async for stream in self._pacer.each(list(self._assignments), _ALL_TENANTS):
+                    self._move_if_draining(stream)
 
-    def _leave_if_draining(self, stream: Stream) -> None:
-        """A stream that no other node could take stays, and its node waits for it."""
-        stay = self._stays.get(stream)
-        if stay and stay.decode.draining and any(node.ready for node in self._candidates(stream)):
-            _expect_cached(stream, stay.decode)
-            self._move(stream, "drain")
-            self._resume(stream)
-
-    def _candidates(self, stream: Stream) -> list[RemoteNode]:
+    def _candidate_nodes(self, stream: Stream) -> list[RemoteNode]:
         nodes = self._cluster.roster.decoders
         if stream.model_identity:
             nodes = [node for node in nodes if node.model_identity == stream.model_identity]
-        nodes = [stream.wishes.home] if stream.wishes.home and stream.wishes.home in nodes else nodes
+        previous_node = stream.hints.previous_node
+        if previous_node and previous_node in nodes:
+            nodes = [previous_node]
         nodes = [node for node in nodes if node.limits.admits(stream.request)]
         now = time.monotonic()
-        return [node for node in nodes if not node.adapters.has_failed(stream.request.adapter, now)] or nodes
+        with_adapter = [node for node in nodes if not node.adapters.has_failed(stream.request.adapter, now)]
+        return with_adapter if with_adapter else nodes
 
-    def _place(self, stream: Stream) -> Placement[RemoteNode] | None:
-        if not (decoders := self._candidates(stream)):
-            return None
+    def _try_to_place(self, stream: Stream) -> bool:
+        """Returns False if no node can take the stream. Raises `Overloaded` if the stream is new and is shed."""
+        decode_nodes = self._candidate_nodes(stream)
+        if not decode_nodes:
+            return False
         now = time.monotonic()
         roster = self._cluster.roster
-        demand = self._demand(stream, now)
-        prefillers = [
+        demand = self._placement_request(stream, now)
+        prefill_nodes = [
             node
             for node in roster.prefillers
             if node.limits.context >= demand.tokens and node.limits.has_adapter(demand.adapter)
         ]
         try:
-            booking = self._placer.place(demand, decoders, prefillers, roster.draining, now)
+            reservation = self._placer.place(demand, decode_nodes, prefill_nodes, roster.draining, now)
         except Overloaded as refusal:
             self._metrics.count_offer(demand, refusal.plan)
             raise
-        plan = booking.plan
+        assignment = _Assignment(reservation, now)
         if stream.is_new:
-            self._metrics.count_offer(demand, plan)
-            self._metrics.placements[plan.kind].inc()
-        stay = self._stays[stream] = _Assignment(booking, now)
-        stream.node = plan.decode
-        stream.model_identity = plan.decode.model_identity
-        hints = replace(booking.hints, traceparent=stream.wishes.traceparent)
-        submit = pb.Submit(
-            request=encode_request(replace(stream.remainder(), hints=hints)),
-            prefill_address=plan.prefill.member.address if plan.prefill else "",
-            peers=[pb.Peer(address=plan.peer[0].member.address, blocks=plan.peer[1])] if plan.peer else [],
-        )
-        stay.wire_id = plan.decode.link.submit(submit, partial(self._receive, stream, stay))
-        return plan
+            stream.first_placement = assignment.placement
+            self._metrics.count_offer(demand, assignment.placement)
+            self._metrics.placements[assignment.placement.kind].inc()
+        self._submit(stream, assignment)
+        return True
 
-    def _demand(self, stream: Stream, now: float) -> PlacementRequest:
+    def _placement_request(self, stream: Stream, now: float) -> PlacementRequest:
         request = stream.request
         timeline = stream.timeline
-        answer = max(stream.answers.values(), key=len)
-        params = stream.stands_for if stream.is_new else request.params
-        assert params and params.max_tokens  # noqa: PT018
-        length = self._placer.answer_length.expect(
-            params.min_tokens if params.stop_token_ids else params.max_tokens, params.max_tokens
-        )
+        params = request.params
+        if stream.is_new and stream.hints.admission_params:
+            params = stream.hints.admission_params
+        assert params.max_tokens
+        longest_output = max(stream.output_token_ids.values(), key=len)
+        min_tokens = params.min_tokens if params.stop_token_ids else params.max_tokens
+        expected_length = self._placer.answer_length.expect(min_tokens, params.max_tokens)
+        # Prompt logprobs come with the first choice's first token. They need the logits of every position, which only
+        # computing the whole prompt can give.
+        is_before_first_token = 0 in stream.output_token_ids and not stream.output_token_ids[0]
+        needs_prompt_logprobs = params.prompt_logprobs is not None and is_before_first_token
         return PlacementRequest(
-            tokens=len(request.prompt) + len(answer),
-            keys=lambda node: stream.keys(cast(RemoteNode, node), answer),
-            answer_tokens=max(length - len(answer), 1),
-            choices=params.n if stream.is_new else len(stream.answers),
+            tokens=len(request.prompt) + len(longest_output),
+            keys=lambda node: stream.block_keys(cast(RemoteNode, node), longest_output),
+            answer_tokens=max(expected_length - len(longest_output), 1),
+            choices=params.n if stream.is_new else len(stream.output_token_ids),
             priority=request.priority,
             adapter=request.adapter,
-            tenant=stream.wishes.tenant,
+            tenant=stream.hints.tenant,
             is_resumed=not stream.is_new,
-            waited=now - timeline.arrived,
+            waited=now - timeline.arrival_time,
             ttft=timeline.ttft_limit,
             tpot=timeline.tpot_limit if params.max_tokens > 1 else math.inf,
-            sets_tpot=timeline.tpot_limit < self._usual_tpot,
-            mode=stream.wishes.mode,
-            # Prompt logprobs need every position's logits, which only computing the prompt can give.
-            uses_caches=params.prompt_logprobs is None or 0 not in stream.answers or bool(stream.answers[0]),
+            sets_tpot=timeline.tpot_limit < self._default_tpot,
+            mode=stream.hints.mode,
+            uses_caches=not needs_prompt_logprobs,
         )
 
-    def _receive(self, stream: Stream, stay: _Assignment, event: Token | Failure | NodeLost) -> None:
+    def _submit(self, stream: Stream, assignment: _Assignment) -> None:
+        placement = assignment.placement
+        self._assignments[stream] = assignment
+        stream.node = assignment.node
+        stream.model_identity = assignment.node.model_identity
+        scheduling_hints = replace(assignment.reservation.hints, traceparent=stream.hints.traceparent)
+        submit = pb.Submit(request=encode_request(replace(stream.remaining_request(), hints=scheduling_hints)))
+        if placement.prefill:
+            submit.prefill_address = placement.prefill.member.address
+        if placement.peer:
+            peer, num_blocks = placement.peer
+            submit.peers.append(pb.Peer(address=peer.member.address, blocks=num_blocks))
+        assignment.wire_id = assignment.node.link.submit(submit, partial(self._on_event, stream, assignment))
+
+    def _on_event(self, stream: Stream, assignment: _Assignment, event: Token | Failure | NodeLost) -> None:
         if isinstance(event, Token):
             try:
-                self._take_token(stream, stay, event)
-            except Exception as error:  # it must not break the call that the node's other streams share
-                self._fail(stream, as_refusal(error))
+                self._on_token(stream, assignment, event)
+            except Exception as error:  # One stream's error must not break the call that the node's streams share.
+                self._fail(stream, as_request_error(error))
         elif isinstance(event, Failure):
-            if not (event.status == TRY_ELSEWHERE and self._try_elsewhere(stream, stay.decode)):
-                self._fail(stream, RequestError(event.message, status=event.status))
-        elif event.is_alive:
-            _expect_cached(stream, stay.decode)
-            self._take_off_node(stream)
+            self._on_failure(stream, assignment.node, event)
         else:
-            if event.had_requests and not stay.decode.draining:
-                stream.deaths.add(stay.decode.member.start_id)
-            if not stream.has_begun:  # it has no tokens yet, so a node of another precision may take it
-                stream.model_identity = ""
-            if len(stream.deaths) < self._settings.max_failovers:
-                self._move(stream, "loss")
-            else:
-                message = (
-                    f"{len(stream.deaths)} decode nodes died under this request, which is the limit of --max-failovers."
-                )
-                self._fail(stream, RequestError(message, status=500, code="too_many_failovers"))
+            self._on_node_lost(stream, assignment.node, event)
 
-    def _try_elsewhere(self, stream: Stream, node: RemoteNode) -> bool:
-        """The node cannot load its adapter. Returns whether it has moved."""
+    def _on_token(self, stream: Stream, assignment: _Assignment, token: Token) -> None:
+        if token.choice not in stream.output_token_ids:
+            return  # The choice ran on past a stop string before the cancellation reached its node.
         now = time.monotonic()
-        adapter = stream.request.adapter
-        node.adapters.note_failure(adapter, now)
-        stream.deaths.add(node.member.start_id)
-        has_hope = any(not other.adapters.has_failed(adapter, now) for other in self._candidates(stream))
-        if moves := has_hope and len(stream.deaths) < self._settings.max_failovers:
-            self._move(stream, "loss")
-            self._resume(stream)
-        return moves
+        assignment.reservation.add_tokens(1)
+        if stream.timeline.ttft is None:
+            self._record_first_token(stream, assignment, token, now)
+        inter_token_latency = stream.timeline.add_token(token.choice, now)
+        if inter_token_latency is not None:
+            self._metrics.token_gaps.observe(inter_token_latency)
+        delta = stream.add_token(token)
+        if delta.finish_reason:
+            self._finish_choice(stream, assignment, token)
 
-    def _take_token(self, stream: Stream, stay: _Assignment, token: Token) -> None:
-        if not (piece := stream.read(token)):
-            return
-        stay.booking.add_tokens(1)
-        self._time_token(stream, stay, token)
-        if piece.finish_reason:
-            answer = stream.answers.pop(token.choice)
-            if stream.stands_for is stream.request.params and not stream.wishes.home:
-                self._placer.answer_length.learn(len(answer))
-            # Hashing every choice of a large `n` would hold up the loop, and the node soon reports their blocks itself.
-            if not stream.answers:
-                # The last token has no KV yet.
-                stay.decode.cache.expect(stream.keys(stay.decode, answer[:-1]), time.monotonic())
-            stay.booking.end_choices(1)
-            if not token.finish_reason:
-                stay.decode.link.cancel(stay.wire_id, token.choice)
-            if not stream.answers:
-                self.stop(stream)
-        stream.audience.hear(stream, piece)
-
-    def _time_token(self, stream: Stream, stay: _Assignment, token: Token) -> None:
+    def _record_first_token(self, stream: Stream, assignment: _Assignment, token: Token, now: float) -> None:
         timeline = stream.timeline
-        now = time.monotonic()
-        if timeline.ttft is None:
-            timeline.queue_seconds = token.queue_seconds
-            timeline.transfer_seconds = token.transfer_seconds
-            if stream.is_new:
-                self._placer.learn_ttft(stream.wishes.tenant, now - timeline.arrived, timeline.ttft_limit, now)
-            if not stream.wishes.home:
-                self._metrics.prediction_errors.observe(abs(stay.booking.plan.ttft / (now - stay.begun) - 1))
-        if (gap := timeline.add_token(token.choice, now)) is not None:
-            self._metrics.token_gaps.observe(gap)
+        timeline.queue_seconds = token.queue_seconds
+        timeline.transfer_seconds = token.transfer_seconds
+        if stream.is_new:
+            self._placer.learn_ttft(stream.hints.tenant, now - timeline.arrival_time, timeline.ttft_limit, now)
+        if not stream.hints.previous_node:
+            predicted_ratio = assignment.placement.ttft / (now - assignment.start_time)
+            self._metrics.prediction_errors.observe(abs(predicted_ratio - 1))
 
-    def _move(self, stream: Stream, cause: str) -> None:
+    def _finish_choice(self, stream: Stream, assignment: _Assignment, last_token: Token) -> None:
+        output_token_ids = stream.output_token_ids.pop(last_token.choice)
+        is_beam_search_step = stream.hints.admission_params or stream.hints.previous_node
+        if not is_beam_search_step:
+            self._placer.answer_length.learn(len(output_token_ids))
+        assignment.reservation.end_choices(1)
+        if not last_token.finish_reason:  # The node does not know of stop strings, so it would go on.
+            assignment.node.link.cancel(assignment.wire_id, last_token.choice)
+        if not stream.output_token_ids:
+            # Hashing every choice of a large `n` would hold up the event loop, so only the last one is hashed. The node
+            # soon reports the blocks of the others itself.
+            _expect_cached(stream, assignment.node, output_token_ids)
+            self._stop(stream)
+
+    def _on_failure(self, stream: Stream, node: RemoteNode, failure: Failure) -> None:
+        if failure.status == TRY_ELSEWHERE:  # The node cannot load the stream's adapter.
+            now = time.monotonic()
+            adapter = stream.request.adapter
+            node.adapters.note_failure(adapter, now)
+            stream.failed_nodes.add(node.member.start_id)
+            has_other_node = any(not other.adapters.has_failed(adapter, now) for other in self._candidate_nodes(stream))
+            if has_other_node and len(stream.failed_nodes) < self._settings.max_failovers:
+                self._fail_over(stream, cause="loss")
+                self._resume(stream)
+                return
+        self._fail(stream, RequestError(failure.message, status=failure.status))
+
+    def _on_node_lost(self, stream: Stream, node: RemoteNode, loss: NodeLost) -> None:
+        if loss.is_alive:
+            for output_token_ids in stream.output_token_ids.values():
+                _expect_cached(stream, node, output_token_ids)
+            self._take_off_node(stream)
+            return
+        if loss.had_requests and not node.draining:
+            stream.failed_nodes.add(node.member.start_id)
+        if not stream.has_output:  # With no tokens yet, it may move to a node of another precision.
+            stream.model_identity = ""
+        num_failures = len(stream.failed_nodes)
+        if num_failures < self._settings.max_failovers:
+            self._fail_over(stream, cause="loss")
+        else:
+            message = f"{num_failures} decode nodes died under this request, which is the limit of --max-failovers."
+            self._fail(stream, RequestError(message, status=500, code="too_many_failovers"))
+
+    def _move_if_draining(self, stream: Stream) -> None:
+        """A stream that no other node could take stays, and its draining node waits for it."""
+        assignment = self._assignments.get(stream)
+        if assignment and assignment.node.draining and any(node.ready for node in self._candidate_nodes(stream)):
+            for output_token_ids in stream.output_token_ids.values():
+                _expect_cached(stream, assignment.node, output_token_ids)
+            self._fail_over(stream, cause="drain")
+            self._resume(stream)
+
+    def _fail_over(self, stream: Stream, cause: str) -> None:
         self._metrics.failovers[cause].inc()
         self._take_off_node(stream)
 
     def _take_off_node(self, stream: Stream) -> None:
-        """The stream is then paused, until `_resume` finds it a node."""
-        self.stop(stream)
-        stream.moves += 1
+        self._stop(stream)
+        stream.num_moves += 1
         self._pause(stream)
 
     def _pause(self, stream: Stream) -> None:
+        """The stream stays paused until `_resume` finds it a node."""
         self._paused[stream] = self._cluster.clock.now() + self._settings.failover_timeout
-        stream.pause()
+        stream.is_paused = True
+        stream.generation.wake_reader()
 
     def _resume(self, stream: Stream) -> None:
-        if self._place(stream):
-            stream.paused_at = None
+        if self._try_to_place(stream):
+            stream.is_paused = False
             del self._paused[stream]
         elif self._cluster.clock.now() >= self._paused[stream]:
-            seconds = self._settings.failover_timeout
-            message = (
-                f"Its decode node was lost, and no other of that model came within {seconds:g} s (--failover-timeout)."
-            )
+            timeout = f"{self._settings.failover_timeout:g} s (--failover-timeout)"
+            message = f"Its decode node was lost, and no other of that model came within {timeout}."
             self._fail(stream, RequestError(message, status=503, code="failover_timeout"))
 
+    def _stop(self, stream: Stream) -> None:
+        self._paused.pop(stream, None)
+        if assignment := self._assignments.pop(stream, None):
+            assignment.end()
+
     def _fail(self, stream: Stream, error: RequestError) -> None:
-        self.stop(stream)
-        stream.audience.fail(error)
+        self._stop(stream)
+        stream.generation.fail(error)
 
 
-def _expect_cached(stream: Stream, node: RemoteNode) -> None:
-    """Notes that the node has the KV of the stream's tokens so far, but for the last."""
-    for answer in stream.answers.values():
-        node.cache.expect(stream.keys(node, answer[:-1]), time.monotonic())
+def _expect_cached(stream: Stream, node: RemoteNode, output_token_ids: Sequence[int]) -> None:
+    """Notes that the node has cached the prompt and this output, but for the last token, which has no KV yet."""
+    node.cache.expect(stream.block_keys(node, output_token_ids[:-1]), time.monotonic())

@@ -1,194 +1,289 @@
-"""One HTTP request's work on the cluster: a stream for each prompt, and the pieces that they yield."""
+"""The router's record of a request in progress: a `Stream` for each prompt, and the `Generation` of their output.
+
+A token goes one way. The dispatcher gives it to its stream, which detokenises it and puts the delta in the generation.
+From there it is written to the client at once, or is kept until the request's handler reads it.
+"""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+import dataclasses
+from array import array
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from common_engine.frontend.output.choice import ChoiceDelta, ChoiceReader
 from common_engine.frontend.output.message import OutputStructure
 from common_engine.frontend.tokenizer import Tokenizer
+from common_engine.protocol.block_keys import extend_keys, root_key, short_keys
+from common_engine.protocol.events import Token
+from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
 from common_engine.support.errors import RequestError
 from router.cluster.remote_node import RemoteNode
-from router.fair_queue import LoopPacer
-from router.http.memory import Reservation
-from router.placement.admission import Overloaded
+from router.config import PlacementMode
+from router.http.memory import PackedList, Reservation, token_object_bytes
 from router.placement.policy import Placement
-from router.streams.dispatcher import Dispatcher
-from router.streams.packed_list import PackedList, object_bytes
-from router.streams.stream import RoutingHints, Stream
-from router.streams.timeline import Timeline
-from router.streams.usage import Usage
+from router.slo import Slo
+from router.streams.stats import Timeline, Usage
 
-# A client gets a sign of life after a whole such interval with no token: while its stream has no node, and otherwise.
-_PAUSED_SECONDS = 1.0
-_QUIET_SECONDS = 7.5
+# A streaming client gets a keep-alive comment after a whole interval without a token. The shorter interval applies
+# while a stream has no node.
+_PAUSED_KEEP_ALIVE_SECONDS = 1.0
+_KEEP_ALIVE_SECONDS = 7.5
+# Streams are built in batches of about this many prompt tokens, so that the work stops soon after its client leaves.
+_TOKENS_PER_BATCH = 1 << 17
+_MIN_TOKENS_PER_STREAM = 64
+
+# This is a choice's index in the response, its next delta, and the request's usage up to and including that delta.
+StreamedDelta = tuple[int, ChoiceDelta, Usage]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RoutingHints:
+    """What placement needs to know of the HTTP request that a stream belongs to."""
+
+    mode: PlacementMode
+    slo: Slo
+    tenant: str
+    arrival_time: float
+    traceparent: str
+    # A beam search's first step is admitted with the search's parameters, since it stands for all the steps.
+    admission_params: SamplingParams | None = None
+    # A later step needs no admission, and stays on the node that has cached the earlier steps if it can.
+    previous_node: RemoteNode | None = None
+
+
+class _PromptKeys(NamedTuple):
+    short: Sequence[int]
+    last: bytes  # This is the whole key of the last full block, from which the hash chain continues.
+
+
+class Stream:
+    """One prompt with its choices. It holds all that another node would need to continue it."""
+
+    def __init__(
+        self,
+        request: Request,
+        hints: RoutingHints,
+        generation: "Generation",
+        *,
+        tokenizer: Tokenizer,
+        structure: OutputStructure,
+        likely_node: RemoteNode | None,
+    ) -> None:
+        """Hashes the prompt as `likely_node` would. That takes time, so streams are made by `build_streams`."""
+        self.request = request
+        self.hints = hints
+        self.generation = generation
+        self.timeline = Timeline(hints.arrival_time, hints.slo, len(request.prompt))
+        self.output_token_ids = {choice: array("I") for choice in request.choices}  # A finished choice is removed.
+        self.first_choice_index = 0  # This is the index in the response, which the generation sets.
+        self.first_placement: Placement[RemoteNode] | None = None
+        self.node = hints.previous_node  # This is the decode node on which it was last placed.
+        self.model_identity = self.node.model_identity if self.node else ""
+        self.has_output = self.node is not None
+        self.failed_nodes: set[str] = set()  # These are start ids, since one node can freeze many times.
+        self.num_moves = 0
+        self.is_paused = False
+        self._readers = [ChoiceReader(tokenizer, request, structure) for _ in self.output_token_ids]
+        self._keys_by_kv_identity: dict[str, _PromptKeys] = {}
+        if likely_node:
+            self.block_keys(likely_node)
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it has yet to be admitted, and counts as a request of its own."""
+        return not self.num_moves and not self.hints.previous_node
+
+    def add_token(self, token: Token) -> ChoiceDelta:
+        """Detokenises the token of an unfinished choice, and passes the delta on to the generation."""
+        self.has_output = True
+        self.output_token_ids[token.choice].append(token.token)
+        delta = self._readers[token.choice].read(token)
+        self.generation.put(self.first_choice_index + token.choice, delta)
+        return delta
+
+    def remaining_request(self) -> Request:
+        """Returns the request to send to a node, which after a move includes the output so far."""
+        if not self.num_moves:
+            return self.request
+        output_tokens = {choice: list(token_ids) for choice, token_ids in self.output_token_ids.items()}
+        return dataclasses.replace(self.request, resumed=True, output_tokens=output_tokens)
+
+    def block_keys(self, node: RemoteNode, output_token_ids: Sequence[int] = ()) -> Sequence[int]:
+        """Returns the short keys that the blocks of the prompt, followed by this output, would have on the node."""
+        prompt = self.request.prompt
+        block_size = node.status.block_size
+        if node.kv_identity not in self._keys_by_kv_identity:
+            root = root_key(node.kv_identity, self.request.cache_salt, self.request.adapter)
+            keys: list[bytes] = []
+            extend_keys(keys, root, prompt, block_size)
+            last_key = keys[-1] if keys else root
+            self._keys_by_kv_identity[node.kv_identity] = _PromptKeys(array("Q", short_keys(keys)), last_key)
+        prompt_keys = self._keys_by_kv_identity[node.kv_identity]
+        if not output_token_ids:
+            return prompt_keys.short
+        unhashed = [*prompt[len(prompt_keys.short) * block_size :], *output_token_ids]
+        later_keys: list[bytes] = []
+        extend_keys(later_keys, prompt_keys.last, unhashed, block_size)
+        return array("Q", prompt_keys.short) + array("Q", short_keys(later_keys))
+
+
+async def build_streams(
+    streams: Iterator[Stream], in_thread: Callable[[Callable[[], bool]], Awaitable[bool]]
+) -> list[Stream]:
+    """Runs a generator that makes streams in a worker thread, one batch at a time."""
+    built: list[Stream] = []
+
+    def build_batch() -> bool:
+        num_tokens = 0
+        for stream in streams:
+            built.append(stream)
+            num_tokens += max(len(stream.request.prompt), _MIN_TOKENS_PER_STREAM)
+            if num_tokens >= _TOKENS_PER_BATCH:
+                return True
+        return False
+
+    has_more = True
+    while has_more:
+        has_more = await in_thread(build_batch)
+    return built
 
 
 class Generation:
-    """Tokens are read as they arrive, so a stop string takes effect however slowly the client reads."""
+    """Collects the output of one request's streams, and counts its usage.
 
-    def __init__(self, dispatcher: Dispatcher, tokenizer: Tokenizer, memory: Reservation) -> None:
+    A streamed generation is read with `async for`, and any other with `wait_for_choices`. Tokens are detokenised as
+    they arrive, so a stop string takes effect however slowly the client reads.
+    """
+
+    def __init__(self, memory: Reservation, *, is_streamed: bool = False, bytes_kept_per_token: int = 0) -> None:
+        self.is_streamed = is_streamed
+        self.streams: list[Stream] = []
         self.usage = Usage()
-        # A streamed generation is read with `async for`, and any other with `choices`. Set these before it starts.
-        self.is_streamed = False
-        self.bytes_kept_per_token = 0
-        # Waking a task costs more than all else that a token needs. So while the reader waits, each piece is
-        # offered to this first, and one that it takes is not yielded.
-        self.shortcut: Callable[[int, ChoiceDelta], bool] = lambda index, piece: False
-        self._reader_waits = False
-        self._dispatcher = dispatcher
-        self._tokenizer = tokenizer
+        # Waking a task costs more than all else that a token needs. So while the reader waits, each delta is first
+        # offered to this function, and one that it accepts is not queued.
+        self.fast_path: Callable[[int, ChoiceDelta], bool] = lambda index, delta: False
         self._memory = memory
-        self._first_index: dict[Stream, int] = {}
-        self._plans: list[Placement[RemoteNode]] = []
-        self._shed: dict[str, int] = {}
-        self._open_choices = 0
+        self._bytes_kept_per_token = bytes_kept_per_token
+        self._num_choices = 0
+        self._num_finished_choices = 0
         self._choices: list[PackedList[ChoiceDelta]] = []
-        self._unread = PackedList[tuple[int, ChoiceDelta]](memory)
+        self._unread = PackedList[StreamedDelta](memory)
         self._error: RequestError | None = None
+        self._is_reader_waiting = False
         self._changed = asyncio.Event()
 
     @property
-    def timelines(self) -> list[Timeline]:
-        return [stream.timeline for stream in self._first_index]
+    def _is_finished(self) -> bool:
+        return self._num_finished_choices == self._num_choices
 
-    @property
-    def decode_nodes(self) -> list[RemoteNode]:
-        """Where each stream was last placed."""
-        return [stream.node for stream in self._first_index if stream.node]
-
-    def account(self, now: float) -> dict[str, str | int]:
-        """For the log: where it went and why, and where the time of its first prompt went."""
-        fields: dict[str, str | int] = {**self.node_names()}
-        if self._shed or not self._plans:
-            return fields | self._shed
-        plan = self._plans[0]
-        line = self.timelines[0]
-        fields |= {"plan": plan.kind, "why": plan.reason, "predicted_ttft_ms": round(plan.ttft * 1e3)}
-        if line.ttft is not None:
-            prefill = max(line.ttft - line.queue_seconds - line.transfer_seconds, 0)
-            parts = {"queue": line.queue_seconds, "prefill": prefill, "transfer": line.transfer_seconds}
-            parts["decode"] = now - line.arrived - line.ttft
-            fields |= {f"{name}_ms": round(seconds * 1e3) for name, seconds in parts.items()}
-        if failovers := max(stream.moves for stream in self._first_index):
-            fields["failovers"] = failovers
-        return fields
-
-    def prepare(
-        self, request: Request, shape: OutputStructure, wishes: RoutingHints, node: RemoteNode | None
-    ) -> Stream:
-        """The heavy part, for another thread. The prompt is hashed as `node` would hash it."""
-        stream = Stream(request, [ChoiceReader(self._tokenizer, request, shape) for _ in request.choices], wishes, self)
-        if node:
-            stream.keys(node)
-        return stream
-
-    def start(self, stream: Stream) -> None:
-        try:
-            self._plans.append(self._dispatcher.start(stream))
-        except Overloaded as refusal:
-            self._shed = {
-                "shed_prompt_tokens": len(stream.request.prompt),
-                "predicted_ttft_ms": round(refusal.plan.ttft * 1e3),
-            }
-            raise
-        self._adopt(stream)
-
-    def go_on_with(self, stream: Stream) -> None:
-        self._adopt(stream)
-        self._dispatcher.go_on_with(stream)
-
-    def _adopt(self, stream: Stream) -> None:
-        self._first_index[stream] = len(self._first_index) * len(stream.answers)
-        self._open_choices += len(stream.answers)
+    def add_stream(self, stream: Stream) -> None:
+        stream.first_choice_index = self._num_choices
+        self.streams.append(stream)
+        self._num_choices += len(stream.output_token_ids)
         if not self.is_streamed:
-            self._choices += [PackedList(self._memory) for _ in stream.answers]
+            self._choices += [PackedList(self._memory) for _ in stream.output_token_ids]
         self.usage.prompt_tokens += len(stream.request.prompt)
 
-    def node_names(self) -> dict[str, str]:
-        """Where it was first placed, for the roles that were used."""
-        names = {}
-        for role in ("prefill", "decode"):
-            nodes = (getattr(plan, role) for plan in self._plans)
-            names[role] = ",".join(dict.fromkeys(node.member.id for node in nodes if node))
-        return {role: joined for role, joined in names.items() if joined}
-
-    def close(self) -> None:
-        """Stops whatever still runs."""
-        for stream in self._first_index:
-            self._dispatcher.stop(stream)
-
-    async def close_in_slices(self, pacer: LoopPacer, tenant: str) -> None:
-        """The same, for a request that may have a thousand streams. The first slice runs before the loop turns."""
-        async for stream in pacer.each(self._first_index, tenant):
-            self._dispatcher.stop(stream)
-
-    def discard(self) -> None:
-        """Lets go of the streams, which refer back to it, so that they are freed without a garbage collection."""
-        self._first_index = {}
-        self._error = None
-
-    def hear(self, stream: Stream, piece: ChoiceDelta) -> None:
-        self.usage.count(piece)
-        index = self._first_index[stream] + piece.token.choice
-        self._memory.grow(self.bytes_kept_per_token)
-        if not self.is_streamed:
-            self._choices[index].append(piece, object_bytes(piece.token.logprobs))
-        elif piece.finish_reason or not (self._reader_waits and self.shortcut(index, piece)):
-            self._unread.append((index, piece), object_bytes(piece.token.logprobs))
-            self._wake_reader()
-        if piece.finish_reason:
-            self._open_choices -= 1
-            self._wake_reader()
+    def put(self, index: int, delta: ChoiceDelta) -> None:
+        """Raises a `RequestError` if the request has no memory left for the delta."""
+        self.usage.count(delta)
+        self._memory.grow(self._bytes_kept_per_token)
+        if self._is_reader_waiting and not delta.finish_reason and self.fast_path(index, delta):
+            return
+        size = token_object_bytes(delta.token.logprobs)
+        if self.is_streamed:
+            self._unread.append((index, delta, self.usage.copy()), size)
+        else:
+            self._choices[index].append(delta, size)
+        if delta.finish_reason:
+            self._num_finished_choices += 1
+        if self.is_streamed or delta.finish_reason:
+            self.wake_reader()
 
     def fail(self, error: RequestError) -> None:
         self._error = error
-        self._wake_reader()
+        self.wake_reader()
 
-    def notice_pause(self) -> None:
-        self._wake_reader()
-
-    def _wake_reader(self) -> None:
-        self._reader_waits = False
+    def wake_reader(self) -> None:
+        self._is_reader_waiting = False
         self._changed.set()
 
-    async def _wait(self) -> None:
-        """For a change, or until nothing has come for a while."""
-        self._changed.clear()
-        self._reader_waits = True
-        seen = -1
-        while self._reader_waits and seen < self.usage.completion_tokens:
-            seen = self.usage.completion_tokens
-            is_paused = any(stream.paused_at for stream in self._first_index)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_PAUSED_SECONDS if is_paused else _QUIET_SECONDS):
-                    await self._changed.wait()
-        self._reader_waits = False
+    def discard(self) -> None:
+        """Lets go of the streams, which refer back to it, so that they are freed without a garbage collection."""
+        self.streams = []
+        self._error = None
 
-    async def choices(self) -> list[PackedList[ChoiceDelta]]:
-        """Waits for the end, and returns each choice's pieces."""
-        while self._open_choices and not self._error:
+    async def wait_for_choices(self) -> list[PackedList[ChoiceDelta]]:
+        """Waits until every choice has finished, and returns the deltas of each."""
+        while not self._is_finished and not self._error:
             self._changed.clear()
             await self._changed.wait()
         if self._error:
             raise self._error
         return self._choices
 
-    def __aiter__(self) -> AsyncIterator[PackedList[tuple[int, ChoiceDelta]]]:
+    def __aiter__(self) -> "Generation":
         return self
 
-    async def __anext__(self) -> PackedList[tuple[int, ChoiceDelta]]:
-        """The pieces since the last call, each with its choice's index in the response. None at all means a pause.
+    async def __anext__(self) -> PackedList[StreamedDelta]:
+        """Returns the deltas since the last call, which the caller must `release` once it has sent them.
 
-        The caller must `release` them once they are sent.
+        The list is empty if it is time to send a keep-alive.
         """
-        if not (self._unread or self._error or not self._open_choices):
-            await self._wait()
-        pieces = self._unread
+        if not self._unread and not self._error and not self._is_finished:
+            await self._wait_for_change_or_silence()
+        deltas = self._unread
         self._unread = PackedList(self._memory)
-        if self._error and not pieces:
+        if not deltas and self._error:
             raise self._error
-        if not (pieces or self._open_choices):
+        if not deltas and self._is_finished:
             raise StopAsyncIteration
-        return pieces
+        return deltas
+
+    async def _wait_for_change_or_silence(self) -> None:
+        self._changed.clear()
+        self._is_reader_waiting = True
+        # Tokens that take the fast path wake nobody, so only the count shows whether an interval was silent.
+        num_tokens_before = -1
+        while self._is_reader_waiting and num_tokens_before < self.usage.completion_tokens:
+            num_tokens_before = self.usage.completion_tokens
+            is_paused = any(stream.is_paused for stream in self.streams)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PAUSED_KEEP_ALIVE_SECONDS if is_paused else _KEEP_ALIVE_SECONDS):
+                    await self._changed.wait()
+        self._is_reader_waiting = False
+
+    def node_names(self) -> dict[str, str]:
+        """Returns the nodes on which the streams were first placed, for each role that was used."""
+        placements = [stream.first_placement for stream in self.streams if stream.first_placement]
+        names = {
+            "prefill": [placement.prefill.member.id for placement in placements if placement.prefill],
+            "decode": [placement.decode.member.id for placement in placements],
+        }
+        return {role: ",".join(dict.fromkeys(ids)) for role, ids in names.items() if ids}
+
+    def log_fields(self, now: float) -> dict[str, str | int]:
+        """Says how the first prompt was placed and why, and where its time went."""
+        if not self.streams:
+            return {}
+        placement = self.streams[0].first_placement
+        timeline = self.streams[0].timeline
+        assert placement
+        fields: dict[str, str | int] = {
+            "plan": placement.kind,
+            "why": placement.reason,
+            "predicted_ttft_ms": round(placement.ttft * 1e3),
+        }
+        if timeline.ttft is not None:
+            phases = {
+                "queue": timeline.queue_seconds,
+                "prefill": max(timeline.ttft - timeline.queue_seconds - timeline.transfer_seconds, 0),
+                "transfer": timeline.transfer_seconds,
+                "decode": now - timeline.arrival_time - timeline.ttft,
+            }
+            fields |= {f"{phase}_ms": round(seconds * 1e3) for phase, seconds in phases.items()}
+        if num_failovers := max(stream.num_moves for stream in self.streams):
+            fields["failovers"] = num_failovers
+        return fields

@@ -1,4 +1,4 @@
-"""Stop strings and logprobs of a model that thinks, speaks and calls, through the router."""
+"""Stop strings and logprobs of a model that writes reasoning, content and tool calls, through the router."""
 
 import openai
 import pytest
@@ -15,16 +15,18 @@ def client(scripted):
 
 
 def test_logprobs_cover_the_content_alone(client):
-    ask = {"model": "tiny", "messages": HELLO, "tools": TOOLS, "temperature": 0, "logprobs": True}
-    (choice,) = client.chat.completions.create(**ask).choices
-    assert (bool(choice.message.reasoning), len(choice.message.tool_calls)) == (True, 2)
+    request = {"model": "tiny", "messages": HELLO, "tools": TOOLS, "temperature": 0, "logprobs": True}
+    (choice,) = client.chat.completions.create(**request).choices
+    assert choice.message.reasoning
+    assert len(choice.message.tool_calls) == 2
     assert "".join(entry.token for entry in choice.logprobs.content).strip() == choice.message.content
-    chunks = [chunk.choices[0] for chunk in client.chat.completions.create(**ask, stream=True)]
+    chunks = [chunk.choices[0] for chunk in client.chat.completions.create(**request, stream=True)]
     assert [entry for chunk in chunks[1:] for entry in chunk.logprobs.content] == choice.logprobs.content
 
 
-def test_a_stop_string_within_the_thought_does_not_end_the_answer(client):
-    ask = {"model": "tiny", "messages": HELLO, "tools": TOOLS, "temperature": 0}
-    plain = client.chat.completions.create(**ask).choices[0].message
-    stopped = client.chat.completions.create(**ask, stop=[plain.reasoning]).choices[0].message
-    assert (stopped.reasoning, stopped.content) == (plain.reasoning, plain.content)
+def test_a_stop_string_within_the_reasoning_does_not_end_the_output(client):
+    request = {"model": "tiny", "messages": HELLO, "tools": TOOLS, "temperature": 0}
+    plain = client.chat.completions.create(**request).choices[0].message
+    stopped = client.chat.completions.create(**request, stop=[plain.reasoning]).choices[0].message
+    assert stopped.reasoning == plain.reasoning
+    assert stopped.content == plain.content

@@ -11,10 +11,11 @@ from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import ModelSettings
 from common_engine.frontend.input_processor import InputProcessor
 from common_engine.protocol.request import Limits
-from router.api.chat import ChatBody, prepare_chat
-from router.api.completions import CompletionBody, prepare_completion
-from router.api.endpoint import Caller, ServedModel
-from router.api.responses import ResponsesBody, prepare_response
+from router.api.interface import ServedModel, ServedModels
+from router.api.openai.chat import ChatBody
+from router.api.openai.completions import CompletionBody
+from router.api.openai.responses import ResponsesBody
+from router.api.openai.routes import DIALECT
 from tests.support import openai_schema
 from tests.support.models import edit_json
 
@@ -39,8 +40,17 @@ VLLM_FIELDS = {
 }
 # These concern OpenAI's billing, caches, records and built-in tools.
 WITHOUT_EFFECT = {
-    *("max_tool_calls", "metadata", "prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-    *("safety_identifier", "service_tier", "store", "stream_options", "user"),
+    "max_tool_calls",
+    "metadata",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "stream_options",
+    "user",
 }
 
 
@@ -48,8 +58,9 @@ WITHOUT_EFFECT = {
 def test_an_unsupported_field_is_refused_only_if_it_asks_for_something(api, body):
     for name, (value, _) in VLLM_FIELDS.items():
         error = api.post(**body, **{name: value}).json()["error"]
-        assert (error["param"], error["code"]) == (name, "unsupported_parameter")
-    assert api.post(**body, **{name: idle for name, (_, idle) in VLLM_FIELDS.items()}).status_code == 200
+        assert error["param"] == name
+        assert error["code"] == "unsupported_parameter"
+    assert api.post(**body, **{name: harmless for name, (_, harmless) in VLLM_FIELDS.items()}).status_code == 200
 
 
 @pytest.mark.skipif(not openai_schema.SCHEMA_FILE, reason="OPENAI_OPENAPI_JSON is not set")
@@ -74,23 +85,32 @@ def brief_model(tiny_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("prepare", "body", "max_tokens"),
+    ("path", "body", "max_tokens"),
     [
-        (prepare_completion, {"prompt": "Hello"}, 5),
-        (prepare_completion, {"prompt": "Hello", "max_tokens": 9}, 9),
-        (prepare_completion, {"prompt": "Hello", "min_tokens": 7}, 7),
-        (prepare_completion, {"prompt": [5] * 62}, 2),
-        (prepare_chat, {"messages": MESSAGES}, 5),
-        (prepare_response, {"input": "Hello"}, 5),
+        ("/v1/completions", {"prompt": "Hello"}, 5),
+        ("/v1/completions", {"prompt": "Hello", "max_tokens": 9}, 9),
+        ("/v1/completions", {"prompt": "Hello", "min_tokens": 7}, 7),
+        ("/v1/completions", {"prompt": [5] * 62}, 2),
+        ("/v1/chat/completions", {"messages": MESSAGES}, 5),
+        ("/v1/responses", {"input": "Hello"}, 5),
     ],
 )
-def test_max_new_tokens_is_the_default_of_max_tokens(brief_model, prepare, body, max_tokens):
-    model = ServedModel(["tiny"], InputProcessor(Checkpoint.open(ModelSettings(model=str(brief_model)))))
-    caller = Caller(model, Limits(520, 64, 1024, takes_priorities=False), "", queue_room=1)
-    (request,) = prepare(json.dumps(body).encode(), caller).requests
-    assert (request.params.max_tokens, request.params.temperature) == (max_tokens, 1)
+def test_max_new_tokens_is_the_default_of_max_tokens(brief_model, path, body, max_tokens):
+    model = ServedModel(
+        names=["tiny"],
+        root="tiny",
+        input_processor=InputProcessor(Checkpoint.open(ModelSettings(model=str(brief_model)))),
+        adapters={},
+        current_limits=Limits(vocab_size=520, max_model_len=64, kv_cache_tokens=1024, takes_priorities=False),
+        tenant="",
+        queue_room=1,
+    )
+    (route,) = (route for route in DIALECT.post_routes if route.path == path)
+    (request,) = route.run(json.dumps(body).encode(), ServedModels([model])).inputs.requests
+    assert request.params.max_tokens == max_tokens
+    assert request.params.temperature == 1
 
 
-def test_it_is_the_default_in_python_too(brief_model):
+def test_max_new_tokens_is_the_default_of_llm_too(brief_model):
     (result,) = LLM(brief_model, kv_cache_size="4MiB").generate("Hello", use_tqdm=False)
     assert len(result.outputs[0].token_ids) == 5

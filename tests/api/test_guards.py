@@ -1,3 +1,5 @@
+"""API keys, the request log, and the limits on what one request may hold."""
+
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -47,7 +49,9 @@ def test_each_request_leaves_one_json_line_with_no_prompt_or_key(launched, api):
     lines = [json.loads(line) for line in log.splitlines() if line.startswith("{")]
     ours = [line for line in lines if line.get("id") in ("served", "refused", "lost")]
     assert [(line["id"], line["status"]) for line in ours] == [("served", 200), ("refused", 400), ("lost", 401)]
-    assert (ours[0]["route"], ours[0]["decode"], ours[0]["completion_tokens"]) == ("/v1/completions", "decode-0", 2)
+    assert ours[0]["route"] == "/v1/completions"
+    assert ours[0]["decode"] == "decode-0"
+    assert ours[0]["completion_tokens"] == 2
     assert "private" not in log
     assert "secret" not in log
 
@@ -85,7 +89,8 @@ def deep(levels):
 )
 def test_limits_and_unsupported_fields_are_named(api, body, status, words):
     response = api.post(**body)
-    assert (response.status_code, words in response.text) == (status, True), response.text
+    assert response.status_code == status, response.text
+    assert words in response.text, response.text
 
 
 @pytest.mark.parametrize(
@@ -98,7 +103,8 @@ def test_limits_and_unsupported_fields_are_named(api, body, status, words):
 )
 def test_a_bad_grammar_gets_400_before_any_event_and_no_node_sees_it(api, fields):
     response = api.post(stream=True, **CHAT, **fields)
-    assert (response.status_code, response.headers["content-type"]) == (400, "application/json")
+    assert response.status_code == 400
+    assert response.headers["content-type"] == "application/json"
     assert response.json()["error"]["param"].startswith(next(iter(fields)))
     assert "x-baton-decode-node" not in response.headers
 
@@ -110,12 +116,12 @@ def is_grammar_checker(process):
 def test_while_a_grammar_check_hangs_other_requests_are_served(launched, api):
     known = {"structured_outputs": {"choice": ["known"]}}
     api.complete("a", **known)
-    family = psutil.Process(launched[0].pid).children(recursive=True)
-    (checker,) = (process for process in family if is_grammar_checker(process))
+    descendants = psutil.Process(launched[0].pid).children(recursive=True)
+    (checker,) = (process for process in descendants if is_grammar_checker(process))
     checker.suspend()
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as executor:
         try:
-            new = pool.submit(api.complete, "a", structured_outputs={"choice": ["new"]})
+            new = executor.submit(api.complete, "a", structured_outputs={"choice": ["new"]})
             assert {api.complete("a", **known)["choices"][0]["text"] for _ in range(20)} == {"known"}
             assert not new.done()
         finally:

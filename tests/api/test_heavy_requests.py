@@ -58,7 +58,7 @@ def _every_byte_is_given_back(api):
     ],
     ids=lambda request: "-".join(request),
 )
-def test_a_large_request_gets_the_answer_that_a_small_one_does(api, request_):
+def test_a_large_request_gets_the_response_that_a_small_one_does(api, request_):
     def content(response):
         reply = response.json()
         parts = [item["content"] for item in reply.get("output", ())]
@@ -93,7 +93,8 @@ def test_what_a_reply_repeats_of_its_request_is_charged_at_its_size_in_memory(la
 
 
 def test_a_refused_body_is_freed_at_once(launched, api):
-    router, body = router_process(launched), b"[" + b" " * (10 << 20)
+    router = router_process(launched)
+    body = b"[" + b" " * (10 << 20)
     before = router.memory_info().rss
     assert {api.http.post("/v1/completions", content=body).status_code for _ in range(10)} == {400}
     assert router.memory_info().rss - before < 40 << 20
@@ -119,12 +120,13 @@ def test_a_long_reply_is_whole_and_equal_to_its_stream(api):
         ({"path": "/tokenize", "prompt": "7" * 4_000_000}, 400, "262144 tokens"),
         ({"path": "/tokenize", "prompt": "好" * 4_000_000}, 400, "262144 tokens"),
     ],
-    ids=["answers", "prompt logprobs", "digits", "Chinese"],
+    ids=["output", "prompt logprobs", "digits", "Chinese"],
 )
 def test_what_cannot_fit_is_refused_by_its_limit(api, body, status, words):
     content = json.dumps(body, ensure_ascii=False).encode()
     response = api.http.post(body.get("path", "/v1/completions"), content=content)
-    assert (response.status_code, words in response.text) == (status, True), response.text
+    assert response.status_code == status, response.text
+    assert words in response.text, response.text
 
 
 def test_small_requests_pass_large_ones_whose_work_ends_when_their_clients_leave(launched, api):
@@ -146,7 +148,8 @@ def test_unfinished_bodies_have_a_budget_that_leaves_room_for_others(api):
         for connection in connections:
             connection.sendall(head + b"{")
         status, reply = read_response(connections[-1])
-        assert (status, reply["error"]["code"]) == (429, "memory_full")
+        assert status == 429
+        assert reply["error"]["code"] == "memory_full"
         assert 0.5 < metric(api, "baton_request_memory_ratio") < 0.9
         for key in (None, SECOND_KEY):
             assert api.complete("Hello", max_tokens=1, headers=key)["choices"]
@@ -181,7 +184,8 @@ def test_a_refusal_in_place_of_100_continue_closes_the_connection(api):
     with connect(api) as connection, connection.makefile("rb") as response:
         connection.sendall(head.replace(b"host:", b"expect: 100-continue\r\nhost:"))
         received = response.read()
-    assert (received[:12], b"connection: close" in received) == (b"HTTP/1.1 413", True)
+    assert received[:12] == b"HTTP/1.1 413"
+    assert b"connection: close" in received
 
 
 def test_a_refusal_is_logged_with_its_path_code_and_field(launched, api):
@@ -190,5 +194,7 @@ def test_a_refusal_is_logged_with_its_path_code_and_field(launched, api):
     launched[0].wait_for_log('"id": "unknown"')
     ours = [json.loads(line) for line in launched[0].log.splitlines() if '"id": "un' in line]
     lines = {line["id"]: line for line in ours}
-    assert (lines["unsupported"]["error"], lines["unsupported"]["param"]) == ("unsupported_parameter", "suffix")
-    assert (lines["unknown"]["status"], lines["unknown"]["path"]) == (404, "/v2/no%0Asuch%20route")
+    assert lines["unsupported"]["error"] == "unsupported_parameter"
+    assert lines["unsupported"]["param"] == "suffix"
+    assert lines["unknown"]["status"] == 404
+    assert lines["unknown"]["path"] == "/v2/no%0Asuch%20route"

@@ -25,8 +25,9 @@ class Trip(pydantic.BaseModel):
     stops: list[Place] = pydantic.Field(min_length=1, max_length=3)
 
 
-def test_chat_streams_join_to_the_whole_answer(api, connect):
-    client, request = connect(api), SEEDED | {"n": 2, "max_completion_tokens": 30, "logprobs": True, "top_logprobs": 2}
+def test_chat_streams_join_to_the_whole_response(api, connect):
+    client = connect(api)
+    request = SEEDED | {"n": 2, "max_completion_tokens": 30, "logprobs": True, "top_logprobs": 2}
     whole = client.chat.completions.create(**request)
     chunks = [c for chunk in client.chat.completions.create(stream=True, **request) for c in chunk.choices]
     for choice in whole.choices:
@@ -49,7 +50,8 @@ def test_parse_gives_a_pydantic_model(api, connect):
 
 
 def test_a_forced_tool_makes_a_round_trip(api, connect):
-    client, tools = connect(api), [openai.pydantic_function_tool(Place)]
+    client = connect(api)
+    tools = [openai.pydantic_function_tool(Place)]
     first = client.chat.completions.parse(tools=tools, tool_choice="required", parallel_tool_calls=False, **SEEDED)
     (call,) = first.choices[0].message.tool_calls
     assert isinstance(call.function.parsed_arguments, Place)
@@ -62,7 +64,8 @@ def test_a_forced_tool_makes_a_round_trip(api, connect):
 def test_reasoning_text_and_parallel_calls_stream_as_they_are_returned(scripted, connect):
     client = connect(scripted)
     whole = client.chat.completions.create(tools=TOOLS, **SEEDED)
-    stream, deltas = ChatCompletionStreamState(), []
+    stream = ChatCompletionStreamState()
+    deltas = []
     for chunk in client.chat.completions.create(tools=TOOLS, stream=True, **SEEDED):
         stream.handle_chunk(chunk)
         deltas += [call.function.arguments for call in chunk.choices[0].delta.tool_calls or ()]
@@ -70,25 +73,26 @@ def test_reasoning_text_and_parallel_calls_stream_as_they_are_returned(scripted,
     for choice in (whole.choices[0], stream.get_final_completion().choices[0]):
         message = choice.message
         assert (message.reasoning, message.reasoning_content) == ("It may rain.",) * 2
-        assert (message.content, choice.finish_reason) == ("Looking it up.", "tool_calls")
+        assert message.content == "Looking it up."
+        assert choice.finish_reason == "tool_calls"
         assert [(call.function.name, call.function.arguments) for call in message.tool_calls] == CALLS
     assert whole.usage.completion_tokens_details.reasoning_tokens == 4
 
 
-def test_one_call_ends_the_answer_if_calls_may_not_be_parallel(scripted, connect):
+def test_one_call_ends_the_output_if_calls_may_not_be_parallel(scripted, connect):
     (choice,) = connect(scripted).chat.completions.create(tools=TOOLS, parallel_tool_calls=False, **SEEDED).choices
-    assert ([call.function.name for call in choice.message.tool_calls], choice.finish_reason) == (
-        ["weather"],
-        "tool_calls",
-    )
+    assert [call.function.name for call in choice.message.tool_calls] == ["weather"]
+    assert choice.finish_reason == "tool_calls"
 
 
-def test_a_schema_applies_only_after_the_thought(scripted, connect):
+def test_a_schema_applies_only_after_the_reasoning(scripted, connect):
     client = connect(scripted)
     message = client.chat.completions.parse(response_format=Place, **SEEDED).choices[0].message
-    assert (message.reasoning, type(message.parsed)) == ("It may rain.", Place)
+    assert message.reasoning == "It may rain."
+    assert type(message.parsed) is Place
     message = client.chat.completions.parse(response_format=Place, reasoning_effort="none", **SEEDED).choices[0].message
-    assert (hasattr(message, "reasoning"), type(message.parsed)) == (False, Place)
+    assert not hasattr(message, "reasoning")
+    assert type(message.parsed) is Place
 
 
 def test_responses_stream_typed_events_and_take_their_own_output_back(scripted, api, connect):
@@ -97,31 +101,35 @@ def test_responses_stream_typed_events_and_take_their_own_output_back(scripted, 
     tools = [tool | {"strict": False} for tool in FLAT_TOOLS]
     request = {"model": "tiny", "input": "Weather?", "instructions": "Help.", "tools": tools}
     with client.responses.stream(**request) as stream:
-        events, streamed = list(stream), stream.get_final_response()
+        events = list(stream)
+        streamed = stream.get_final_response()
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert (
         "".join(e.delta for e in events if e.type == "response.function_call_arguments.delta") == '{"city": "Oslo"}{}'
     )
     for response in (client.responses.create(**request), streamed):
-        thought, _, *calls = response.output
-        assert (thought.content[0].text, response.output_text) == ("It may rain.", "Looking it up.")
-        assert ([(call.name, call.arguments) for call in calls], response.status) == (CALLS, "completed")
+        reasoning, _, *calls = response.output
+        assert reasoning.content[0].text == "It may rain."
+        assert response.output_text == "Looking it up."
+        assert [(call.name, call.arguments) for call in calls] == CALLS
+        assert response.status == "completed"
 
     results = [{"type": "function_call_output", "call_id": call.call_id, "output": "Rain"} for call in calls]
     items = [{"role": "user", "content": "Weather?"}, *client.responses.create(**request).output, *results]
     again = connect(api).responses.create(**request | {"input": items, "max_output_tokens": 16, "temperature": 0})
     nested = [tool | {"function": tool["function"] | {"strict": False}} for tool in TOOLS]
-    made = [{"id": "a", "function": {"name": name, "arguments": arguments}} for name, arguments in CALLS]
-    turn = [
-        {"role": "assistant", "content": "Looking it up.", "tool_calls": made},
+    tool_calls = [{"id": "a", "function": {"name": name, "arguments": arguments}} for name, arguments in CALLS]
+    history = [
+        {"role": "assistant", "content": "Looking it up.", "tool_calls": tool_calls},
         *[{"role": "tool", "content": "Rain"}] * 2,
     ]
     chat = api.chat(
-        [{"role": "system", "content": "Help."}, items[0], *turn], tools=nested, max_tokens=16, temperature=0
+        [{"role": "system", "content": "Help."}, items[0], *history], tools=nested, max_tokens=16, temperature=0
     )
     assert again.usage.input_tokens == chat["usage"]["prompt_tokens"]
     assert again.output_text == chat["choices"][0]["message"]["content"]
-    assert (again.status, again.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    assert again.status == "incomplete"
+    assert again.incomplete_details.reason == "max_output_tokens"
 
 
 def test_errors_have_their_types(api, connect):
@@ -141,10 +149,9 @@ def test_errors_have_their_types(api, connect):
 
 
 def test_a_small_model_that_must_call_does_not_call_for_ever(real_model):
-    llm, question = (
-        LLM(real_model, kv_cache_size="16MiB"),
-        [{"role": "user", "content": "What is the weather in Oslo?"}],
-    )
+    llm = LLM(real_model, kv_cache_size="16MiB")
+    question = [{"role": "user", "content": "What is the weather in Oslo?"}]
     params = SamplingParams(temperature=0, max_tokens=120)
     (output,) = llm.chat(question, params, use_tqdm=False, tools=TOOLS[:1], tool_choice="required")[0].outputs
-    assert ([(call.name, call.arguments) for call in output.tool_calls], output.text) == (CALLS[:1], "")
+    assert [(call.name, call.arguments) for call in output.tool_calls] == CALLS[:1]
+    assert output.text == ""

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from router.api.responses_tools import CustomInput
+from router.api.openai.responses_tools import CustomInputParser
 from tests.support.templates import CLOCK, WEATHER
 
 TEXT = 'a "b"\né🙂\\'
@@ -28,18 +28,18 @@ def test_a_custom_tool_is_called_with_text_and_a_built_in_one_is_left_out(script
     assert "".join(deltas) == 'a "b"\né'
     for response in (streamed, client.responses.create(**request)):
         call = response.output[-1]
-        assert (call.type, call.name, call.input) == ("custom_tool_call", "patch", 'a "b"\né')
+        assert call.type == "custom_tool_call"
+        assert call.name == "patch"
+        assert call.input == 'a "b"\né'
         assert [tool.type for tool in response.tools] == ["function", "custom", "namespace"]
 
 
 def test_a_call_in_a_namespace_names_it(scripted):
     call = respond(scripted, tools=TOOLS, tool_choice={"type": "function", "name": "clock"}).json()["output"][-1]
-    assert (call["type"], call["namespace"], call["name"], call["arguments"]) == (
-        "function_call",
-        "home",
-        "clock",
-        "{}",
-    )
+    assert call["type"] == "function_call"
+    assert call["namespace"] == "home"
+    assert call["name"] == "clock"
+    assert call["arguments"] == "{}"
 
 
 def test_the_model_sees_these_tools_and_their_calls_as_functions(api):
@@ -84,14 +84,15 @@ def test_a_tool_is_strict_unless_it_says_otherwise(scripted, strict, city):
         ({"tools": TOOLS, "tool_choice": TOOLS[0]}, "tool_choice", "no built-in tools"),
     ],
 )
-def test_a_refusal_names_the_place_in_the_request(api, fields, param, words):
+def test_a_refusal_names_the_field_in_the_request(api, fields, param, words):
     error = respond(api, **fields).json()["error"]
-    assert (error["param"], words in error["message"]) == (param, True)
+    assert error["param"] == param
+    assert words in error["message"]
 
 
 @pytest.mark.parametrize("ensure_ascii", [False, True])
-def test_a_custom_input_is_the_same_at_every_split(ensure_ascii):
+def test_a_custom_input_is_the_same_wherever_its_text_is_cut(ensure_ascii):
     arguments = json.dumps({"input": TEXT}, ensure_ascii=ensure_ascii)
-    for split in range(len(arguments)):
-        reader = CustomInput()
-        assert reader.add(arguments[:split]) + reader.add(arguments[split:]) == TEXT
+    for cut in range(len(arguments)):
+        parser = CustomInputParser()
+        assert parser.add(arguments[:cut]) + parser.add(arguments[cut:]) == TEXT

@@ -1,4 +1,4 @@
-"""What Baton sends against OpenAI's schema, and what Baton's own schema lets a fuzzer send."""
+"""Checks Baton's responses against OpenAI's schema, and fuzzes its routes with Baton's own schema."""
 
 import hypothesis
 import jsonschema
@@ -45,7 +45,7 @@ def test_every_response_and_event_fits_openais_schema(scripted, index):
 
 
 @needs_schema
-def test_so_do_models_and_errors_and_the_check_can_fail(scripted):
+def test_models_and_errors_fit_openais_schema_and_the_check_can_fail(scripted):
     for path in ("/v1/models", "/v1/models/tiny", "/v1/models/other"):
         openai_schema.validate(scripted.http.get(path).json())
     with pytest.raises(jsonschema.ValidationError):
@@ -70,12 +70,13 @@ def test_schemathesis_finds_no_server_error(scripted, path, field):
     @hypothesis.given(hypothesis.strategies.one_of(*map(operation.as_strategy, schemathesis.GenerationMode)))
     def send(case):
         if isinstance(case.body, dict):
-            case.body.pop("model", None)  # or nearly every case would end as a 404
+            case.body.pop("model", None)  # Otherwise nearly every case would end as a 404.
             case.body["max_output_tokens" if "responses" in path else "max_completion_tokens"] = 4
-            if len(statuses) % 2:  # few cases would reach an engine otherwise
+            if len(statuses) % 2:  # Otherwise few cases would reach an engine.
                 case.body |= {key: value for key, value in WORKING.items() if key in case.body}
-        if len(statuses) == 20:  # and whatever else is drawn, one does
-            case.body, case.media_type = {field: WORKING[field]}, "application/json"
+        if len(statuses) == 20:  # This makes sure that one case is valid, whatever the fuzzer generates.
+            case.body = {field: WORKING[field]}
+            case.media_type = "application/json"
         response = case.call()
         statuses.append(response.status_code)
         assert response.status_code < 500, response.text

@@ -1,3 +1,5 @@
+"""Echo, tokenisation, stop strings and sampling defaults, through the router."""
+
 import json
 
 import pytest
@@ -14,7 +16,7 @@ GREEDY = {"temperature": 0, "max_tokens": 8}
 
 
 def joined(events, index):
-    """A choice of a streamed completion, put back together."""
+    """Puts one choice of a streamed completion back together."""
     choices = [choice for event in events[:-1] for choice in event["choices"] if choice["index"] == index]
     logprobs = {key: [item for choice in choices for item in choice["logprobs"][key]] for key in choices[0]["logprobs"]}
     return "".join(choice["text"] for choice in choices), logprobs
@@ -24,9 +26,12 @@ def joined(events, index):
 def test_echo_scores_each_prompt_for_each_choice_streamed_or_not(api, placement):
     prompts = ["Hello world, the quick brown fox. " * 9, "Héllo"]
     body = {"prompt": prompts, "echo": True, "logprobs": 1, "n": 2, "seed": 1, "max_tokens": 3, "placement": placement}
-    plain, whole, events = api.complete(**body | {"echo": False}), api.complete(**body), api.events(**body)
+    plain = api.complete(**body | {"echo": False})
+    whole = api.complete(**body)
+    events = api.events(**body)
     for index, choice in enumerate(whole["choices"]):
-        prompt, logprobs = prompts[index // 2], choice["logprobs"]
+        prompt = prompts[index // 2]
+        logprobs = choice["logprobs"]
         assert choice["text"] == prompt + plain["choices"][index]["text"]
         assert logprobs["token_logprobs"][-3:] == plain["choices"][index]["logprobs"]["token_logprobs"]
         assert [value is None for value in logprobs["token_logprobs"][:2]] == [True, False]
@@ -37,29 +42,26 @@ def test_echo_scores_each_prompt_for_each_choice_streamed_or_not(api, placement)
 def test_echo_with_no_tokens_only_scores(api):
     reply = api.complete(random_prompt(5), echo=True, logprobs=0, max_tokens=0)
     (choice,) = reply["choices"]
-    assert (len(choice["logprobs"]["tokens"]), reply["usage"]["completion_tokens"], choice["finish_reason"]) == (
-        5,
-        0,
-        "length",
-    )
+    assert len(choice["logprobs"]["tokens"]) == 5
+    assert reply["usage"]["completion_tokens"] == 0
+    assert choice["finish_reason"] == "length"
 
 
 def test_a_chat_has_the_same_ids_everywhere_and_one_start_token(tiny_sentencepiece_model, tmp_path):
-    theirs = transformers.AutoTokenizer.from_pretrained(tiny_sentencepiece_model)
-    ids = theirs.apply_chat_template(HELLO, add_generation_prompt=True, return_dict=False)
+    reference = transformers.AutoTokenizer.from_pretrained(tiny_sentencepiece_model)
+    ids = reference.apply_chat_template(HELLO, add_generation_prompt=True, return_dict=False)
     with baton_up(tmp_path, tiny_sentencepiece_model, prefill=0) as (_, api):
         assert api.chat(HELLO, return_token_ids=True, **GREEDY)["prompt_token_ids"] == ids
         assert api.post("/tokenize", messages=HELLO).json()["tokens"] == ids
         counted = api.post("/tokenize", prompt="Hello 世界", return_token_strs=True).json()
-        assert counted["tokens"] == theirs.encode("Hello 世界")
-        assert (counted["count"], counted["token_strs"][0], counted["max_model_len"]) == (
-            len(counted["tokens"]),
-            "<s>",
-            32768,
-        )
+        assert counted["tokens"] == reference.encode("Hello 世界")
+        assert counted["count"] == len(counted["tokens"])
+        assert counted["token_strs"][0] == "<s>"
+        assert counted["max_model_len"] == 32768
         assert api.post("/detokenize", tokens=counted["tokens"][1:]).json() == {"prompt": "Hello 世界"}
         (echoed,) = api.complete("Hello world", echo=True, logprobs=0, max_tokens=0)["choices"]
-        assert (echoed["text"], echoed["logprobs"]["text_offset"]) == ("Hello world", [0, 0, 5])
+        assert echoed["text"] == "Hello world"
+        assert echoed["logprobs"]["text_offset"] == [0, 0, 5]
 
 
 def test_tokenize_counts_the_tools(api):
@@ -72,14 +74,17 @@ def test_a_text_part_is_its_string_and_an_image_is_refused(api):
     assert api.chat([{"role": "user", "content": parts}], **GREEDY)["choices"] == api.chat(HELLO, **GREEDY)["choices"]
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     refusal = api.post(CHAT, messages=[{"role": "user", "content": [*parts, image]}])
-    assert (refusal.status_code, "image_url" in refusal.text) == (400, True)
+    assert refusal.status_code == 400
+    assert "image_url" in refusal.text
 
 
 @pytest.mark.parametrize("stop", [["ld", "or"], ["or", "ld"]])
 def test_the_stop_string_that_ends_first_wins(api, stop):
     (token,) = api.post("/tokenize", prompt=" world").json()["tokens"]
     (choice,) = api.complete("Hello", logit_bias={token: 100}, stop=stop)["choices"]
-    assert (choice["text"], choice["finish_reason"], choice["stop_reason"]) == (" w", "stop", "or")
+    assert choice["text"] == " w"
+    assert choice["finish_reason"] == "stop"
+    assert choice["stop_reason"] == "or"
 
 
 def test_continuous_usage_counts_up(api):
@@ -97,8 +102,9 @@ def test_a_chat_can_echo_and_score_its_prompt(api):
 
 
 @pytest.mark.parametrize("placement", ["local", "remote"])
-def test_a_guided_chat_is_the_same_as_offline(api, llm, placement):
-    messages, settings = [{"role": "user", "content": placement * 30}], {"n": 3, "seed": 1, "max_tokens": 60}
+def test_a_chat_with_structured_output_is_the_same_as_offline(api, llm, placement):
+    messages = [{"role": "user", "content": placement * 30}]
+    settings = {"n": 3, "seed": 1, "max_tokens": 60}
     reply = api.chat(messages, response_format={"type": "json_object"}, placement=placement, **settings)
     params = SamplingParams(structured_outputs={"json_object": True}, **settings)
     texts = [output.text for output in llm.chat(messages, params, use_tqdm=False)[0].outputs]

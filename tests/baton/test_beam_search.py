@@ -24,10 +24,8 @@ def beams_of_transformers(model, prompt, params):
 
 
 def assert_as_transformers(llm, folder, prompts, params):
-    model, results = (
-        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32"),
-        llm.beam_search(prompts, params),
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    results = llm.beam_search(prompts, params)
     for prompt, result in zip(prompts, results, strict=True):
         beams, scores = beams_of_transformers(model, prompt, params)
         assert [beam.tokens for beam in result.sequences] == beams
@@ -38,6 +36,7 @@ def assert_as_transformers(llm, folder, prompts, params):
 
 @pytest.fixture(scope="module")
 def quick_to_end(tmp_path_factory):
+    """A tiny model that often samples its end token."""
     folder = save_tiny_model(tmp_path_factory.mktemp("ending"), dtype="float32")
     weights = safetensors.torch.load_file(folder / "model.safetensors")
     weights["lm_head.weight"][END_TOKEN] *= 2.5
@@ -48,22 +47,24 @@ def quick_to_end(tmp_path_factory):
 @pytest.mark.parametrize(("width", "length_penalty"), [(2, 1.0), (4, 1.0), (4, 0.0), (3, 2.0), (5, -0.5)])
 def test_the_beams_are_those_of_transformers(quick_to_end, width, length_penalty):
     params = BeamSearchParams(beam_width=width, max_tokens=14, length_penalty=length_penalty)
-    llm, prompts = LLM(quick_to_end, kv_cache_size=60 * BLOCK_BYTES), [random_prompt(3 + 5 * n, n) for n in range(8)]
+    llm = LLM(quick_to_end, kv_cache_size=60 * BLOCK_BYTES)
+    prompts = [random_prompt(3 + 5 * n, n) for n in range(8)]
     beams = assert_as_transformers(llm, quick_to_end, prompts, params)
     assert {beam.finish_reason for beam in beams} == {"stop", "length"}
 
 
-def test_so_are_the_real_models(real_model):
-    llm, params = LLM(real_model, dtype="float32", kv_cache_size="16MiB"), BeamSearchParams(3, 8)
+def test_the_beams_of_the_real_model_are_those_of_transformers(real_model):
+    llm = LLM(real_model, dtype="float32", kv_cache_size="16MiB")
+    params = BeamSearchParams(3, 8)
     prompt = llm._frontend.tokenizer.encode("The capital of France is")
-    assert assert_as_transformers(llm, real_model, [prompt], params)[0].text.startswith(
-        "The capital of France is Paris"
-    )
+    beams = assert_as_transformers(llm, real_model, [prompt], params)
+    assert beams[0].text.startswith("The capital of France is Paris")
 
 
 def test_beams_share_the_prompts_blocks(tiny_model, monkeypatch):
     def most_held_and_computed(width):
-        llm, held = LLM(tiny_model, kv_cache_size="4MiB"), []
+        llm = LLM(tiny_model, kv_cache_size="4MiB")
+        held = []
         engine = llm._engine
         finish_step = engine.finish_step
 
@@ -75,8 +76,8 @@ def test_beams_share_the_prompts_blocks(tiny_model, monkeypatch):
         llm.beam_search([random_prompt(1000, 0)], BeamSearchParams(beam_width=width, max_tokens=32, ignore_eos=True))
         return max(held), engine.stats().num_prompt_tokens_computed
 
-    (one, _), (four, computed) = most_held_and_computed(1), most_held_and_computed(4)
-    print(f"{four} blocks against {one}")
+    one, _ = most_held_and_computed(1)
+    four, computed = most_held_and_computed(4)
     assert one < four < 1.3 * one
     assert computed < 1000 + 4 * 32 * 16
 

@@ -16,7 +16,9 @@ def test_a_prompt_is_text_ids_or_a_dict(llm):
     ids = first.prompt_token_ids
     forms = [np.array(ids), {"prompt": "Hello world", "cache_salt": "a"}, {"prompt_token_ids": ids}]
     assert [result.outputs for result in llm.generate(forms, GREEDY, use_tqdm=False)] == [first.outputs] * 3
-    assert (first.prompt, len(first.outputs[0].token_ids), first.finished) == ("Hello world", 8, True)
+    assert first.prompt == "Hello world"
+    assert len(first.outputs[0].token_ids) == 8
+    assert first.finished
 
 
 def test_results_keep_the_order_of_the_prompts_and_progress_is_shown(llm, capsys):
@@ -28,11 +30,11 @@ def test_results_keep_the_order_of_the_prompts_and_progress_is_shown(llm, capsys
 def test_chat_adds_no_second_start_token(tiny_sentencepiece_model):
     messages = [{"role": "user", "content": "Hello"}]
     llm = LLM(tiny_sentencepiece_model, kv_cache_size="1MiB")
-    theirs = transformers.AutoTokenizer.from_pretrained(tiny_sentencepiece_model)
+    reference = transformers.AutoTokenizer.from_pretrained(tiny_sentencepiece_model)
     ids = llm.chat([messages, messages], GREEDY, use_tqdm=False)[1].prompt_token_ids
-    assert ids == theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert ids == reference.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     assert ids.count(1) == 1
-    assert llm.generate("Hello", GREEDY, use_tqdm=False)[0].prompt_token_ids == theirs.encode("Hello")
+    assert llm.generate("Hello", GREEDY, use_tqdm=False)[0].prompt_token_ids == reference.encode("Hello")
 
 
 @pytest.mark.parametrize("bad", ["", [], [10**6], {"text": "a"}, None])

@@ -2,21 +2,18 @@
 
 import asyncio
 import contextlib
+import itertools
 import socket
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import uvicorn
 from starlette.requests import ClientDisconnect, Request
 
 from router.clock import RunningClock
-from router.http import connection, post
-from router.http import response_writer as outlet
-from router.http.access import RequestContext
+from router.http import connection, request_io
 from router.http.connection import KEEP_ALIVE_SECONDS, BoundedConnection, IdleConnections
-from router.http.memory import MemoryBudget
-from router.http.response_writer import ResponseWriter
+from router.http.request_io import ResponseWriter
 
 GET = b"GET / HTTP/1.1\r\nhost: a\r\n\r\n"
 POST = b"POST / HTTP/1.1\r\nhost: a\r\ncontent-length: 10\r\n\r\n"
@@ -26,21 +23,20 @@ START = {"type": "http.response.start", "status": 200, "headers": []}
 @pytest.fixture
 async def clock(monkeypatch):
     monkeypatch.setattr(connection, "HEAD_SECONDS", 0.5)
-    monkeypatch.setattr(outlet, "STALLED_CLIENT_SECONDS", 1)
-    monkeypatch.setattr(post, "STALLED_BODY_SECONDS", 0.2)
+    monkeypatch.setattr(request_io, "STALLED_CLIENT_SECONDS", 1)
     clock = RunningClock()
     running = asyncio.create_task(clock.run())
     yield clock
     running.cancel()
 
 
-async def answer_at_once(scope, receive, send):
+async def respond_at_once(scope, receive, send):
     await send(START)
     await send({"type": "http.response.body", "body": b"done"})
 
 
 @contextlib.asynccontextmanager
-async def serving(clock, app=answer_at_once):
+async def serving(clock, app=respond_at_once):
     """Yields a function that opens a connection and sends some bytes."""
     protocol = partial(BoundedConnection, idle_connections=IdleConnections(), clock=clock)
     options = {"lifespan": "off", "log_config": None, "timeout_keep_alive": KEEP_ALIVE_SECONDS, "ws": "none"}
@@ -48,7 +44,8 @@ async def serving(clock, app=answer_at_once):
     server.config.load()
     server.lifespan = server.config.lifespan_class(server.config)
     await server.startup()
-    listener, writers = server.servers[0].sockets[0], []
+    listener = server.servers[0].sockets[0]
+    writers = []
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 << 10)
 
     async def connect(data):
@@ -89,17 +86,18 @@ async def test_a_head_is_bounded(clock, head, status):
 
 @pytest.mark.parametrize("sent", [b"", b"\r\n", GET[:-2], POST + b"12345"], ids=["silent", "blank", "head", "body"])
 @pytest.mark.parametrize("is_reused", [False, True])
-async def test_a_connection_that_owes_something_is_closed(clock, sent, is_reused):
+async def test_a_connection_with_an_unfinished_request_is_closed(clock, sent, is_reused):
     async with serving(clock) as connect:
         reader, writer = await connect(GET if is_reused else b"")
         if is_reused:
             await reader.readuntil(b"0\r\n\r\n")
-        writer.write(sent or b"G" * is_reused)
+        # A reused connection is merely idle until the first byte of another request comes.
+        writer.write(b"G" if is_reused and not sent else sent)
         assert (b"done" in await reader.read()) == sent.startswith(b"POST")
 
 
 async def test_an_idle_connection_is_kept_for_longer_than_a_proxy_keeps_it(clock):
-    assert KEEP_ALIVE_SECONDS > 600  # Google's load balancers; Traefik's is 90
+    assert KEEP_ALIVE_SECONDS > 600  # Google's load balancers keep one for 600 s, and Traefik for 90 s.
     async with serving(clock) as connect:
         reader, writer = await connect(POST)
         await reader.readuntil(b"0\r\n\r\n")
@@ -120,11 +118,12 @@ async def test_the_oldest_idle_connections_make_room_for_new_ones(clock, monkeyp
         assert [reader.at_eof() for reader in readers] == [True, True, False, False, False]
 
 
-async def test_of_pipelined_requests_the_first_is_answered_and_the_connection_closes(clock):
+async def test_of_pipelined_requests_the_first_is_served_and_the_connection_closes(clock):
     async with serving(clock) as connect:
         reader, _ = await connect(GET * 1000)
         response = await reader.read()
-        assert (response.count(b"done"), b"connection: close" in response) == (1, True)
+        assert response.count(b"done") == 1
+        assert b"connection: close" in response
 
 
 async def echo_body(scope, receive, send):
@@ -149,18 +148,8 @@ async def test_tiny_chunks_are_bounded(clock, chunks, is_served):
         assert (b"a" * chunks in await reader.read()) == is_served
 
 
-async def test_a_body_that_stops_gets_408_and_gives_its_memory_back(clock):
-    memory = MemoryBudget(1 << 20)
-    services = SimpleNamespace(memory=memory, workers=None, cluster=SimpleNamespace(clock=clock))
-
-    async def app(scope, receive, send):
-        scope["state"] = {"visit": RequestContext("id", send)}
-        await post.Conversion(services, None, Request(scope, receive))(scope, receive, send)
-
-    async with serving(clock, app) as connect:
-        reader, _ = await connect(POST + b"12345")
-        assert (await reader.read()).startswith(b"HTTP/1.1 408")
-    assert memory.used == 0
+def response_writer(send, clock):
+    return ResponseWriter(send_head=send, send_body=send, clock=clock, in_thread=asyncio.to_thread)
 
 
 @pytest.mark.parametrize("is_reading", [True, False])
@@ -170,7 +159,7 @@ async def test_only_a_client_that_makes_no_progress_is_cut_off(clock, is_reading
     async def app(scope, receive, send):
         await send(START)
         try:
-            await ResponseWriter(send, None, clock, "").write_block(b"." * 600_000)
+            await response_writer(send, clock).write_block(b"." * 600_000)
             ending.set_result("sent")
         except ClientDisconnect:
             ending.set_result("cut off")
@@ -184,12 +173,16 @@ async def test_only_a_client_that_makes_no_progress_is_cut_off(clock, is_reading
 
 
 async def test_a_write_that_would_wait_sends_nothing(clock):
-    accepted, is_full = [], asyncio.Event()
+    accepted = []
+    is_full = asyncio.Event()
 
     async def app(scope, receive, send):
         await send(START)
-        body = ResponseWriter(send, None, clock, "")
-        while body.write_at_once(data := b"<%d>" % len(accepted) + b"." * 5000):
+        body = response_writer(send, clock)
+        for index in itertools.count():
+            data = b"<%d>" % index + b"." * 5000
+            if not body.try_write(data):
+                break
             accepted.append(data)
         is_full.set()
         await body.write([b"<end>"])
@@ -200,4 +193,6 @@ async def test_a_write_that_would_wait_sends_nothing(clock):
         await is_full.wait()
         received = await reader.read()
     assert accepted
-    assert (received.count(b"<"), accepted[-1] in received, b"<end>" in received) == (len(accepted) + 1, True, True)
+    assert received.count(b"<") == len(accepted) + 1
+    assert accepted[-1] in received
+    assert b"<end>" in received

@@ -4,7 +4,8 @@ from router.fair_queue import FairQueue, FairSemaphore, LoopPacer
 
 
 async def served_order(jobs, cancelled=()):
-    semaphore, order = FairSemaphore(1), []
+    semaphore = FairSemaphore(1)
+    order = []
 
     async def run(name, delay):
         await semaphore.acquire(name[0], delay=delay)
@@ -21,7 +22,7 @@ async def served_order(jobs, cancelled=()):
     return order
 
 
-async def test_tenants_take_turns_and_a_short_job_passes_its_tenants_long_ones():
+async def test_tenants_are_served_round_robin_and_a_short_job_passes_its_tenants_long_ones():
     assert await served_order({"a1": 9, "a2": 9, "a3": 0, "b1": 9}) == ["a3", "b1", "a1", "a2"]
 
 
@@ -37,7 +38,8 @@ async def test_a_queue_keeps_each_tenants_order_and_lets_another_pass():
 
 
 async def test_work_for_an_admitted_request_passes_a_flood_of_new_ones():
-    pacer, order = LoopPacer(), []
+    pacer = LoopPacer()
+    order = []
 
     async def run(is_new):
         await pacer.wait("a", is_new=is_new)
@@ -47,8 +49,9 @@ async def test_work_for_an_admitted_request_passes_a_flood_of_new_ones():
     assert order.index(False) < 20
 
 
-async def test_the_loop_turns_during_a_burst_and_another_tenant_passes_it():
-    pacer, order = LoopPacer(), []
+async def test_the_loop_runs_during_a_burst_and_another_tenant_passes_it():
+    pacer = LoopPacer()
+    order = []
 
     async def run(tenant):
         await pacer.wait(tenant)

@@ -1,8 +1,7 @@
 import pytest
 
 from common_engine.support.errors import RequestError
-from router.http.memory import MemoryBudget, Reservation
-from router.streams.packed_list import PackedList
+from router.http.memory import MemoryBudget, PackedList, Reservation
 
 MIB = 1 << 20
 
@@ -42,7 +41,8 @@ def test_a_prepared_request_can_grow_while_new_ones_are_refused():
 
 def test_what_could_never_fit_is_told_not_to_retry():
     reservations, refusal = fill(MemoryBudget(224 * MIB), "a", 90 * MIB)
-    assert (reservations, refusal) == ([], (413, "request_too_large"))
+    assert reservations == []
+    assert refusal == (413, "request_too_large")
     assert len(fill(MemoryBudget(224 * MIB), "a", 89 * MIB)[0]) == 1
 
 
@@ -60,7 +60,9 @@ def test_a_packed_list_gives_its_items_back_and_is_charged_for_their_packed_size
     items = [(number, str(number)) for number in range(10_000)]
     for item in items:
         packed.append(item, 500)
-    assert (list(packed), list(packed), packed.last) == (items, items, items[-1])
+    assert list(packed) == items
+    assert list(packed) == items
+    assert packed.last == items[-1]
     assert 30_000 < budget.used < 150_000
     packed.release()
     assert budget.used == 0

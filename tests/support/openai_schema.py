@@ -19,6 +19,7 @@ _BY_OBJECT = {
 
 
 def _translate_nullable(node):
+    """Rewrites the `nullable` keyword of OpenAPI 3.0, which JSON Schema does not know."""
     if isinstance(node, list):
         return [_translate_nullable(item) for item in node]
     if not isinstance(node, dict):
@@ -39,14 +40,18 @@ def _event_schemas():
 
 
 def _without_openais_own_nulls(body, streamed):
+    """OpenAI's own service sends null in these places, though its schema does not allow it."""
     body = json.loads(json.dumps(body))
     if streamed and body.get("usage", {}) is None:
         del body["usage"]
-    for choice in body["choices"] if body.get("object") == "text_completion" else ():
-        if streamed:
-            choice["finish_reason"] = choice["finish_reason"] or "stop"
+    if body.get("object") != "text_completion":
+        return body
+    for choice in body["choices"]:
+        if streamed and not choice["finish_reason"]:
+            choice["finish_reason"] = "stop"
         if choice["logprobs"] and choice["logprobs"]["token_logprobs"][:1] == [None]:
-            del choice["logprobs"]["token_logprobs"][0], choice["logprobs"]["top_logprobs"][0]
+            del choice["logprobs"]["token_logprobs"][0]
+            del choice["logprobs"]["top_logprobs"][0]
     return body
 
 

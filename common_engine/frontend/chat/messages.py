@@ -1,87 +1,180 @@
-"""Brings chat messages into the plain form that templates expect."""
+"""The schema of chat messages, and their conversion to the plain form that chat templates expect.
+
+The router shows these same types in /openapi.json. A key that they do not list is passed on to the template.
+"""
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, Literal, NotRequired
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    GetCoreSchemaHandler,
+    GetPydanticSchema,
+    StrictStr,
+    TypeAdapter,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
+from pydantic_core import CoreSchema, core_schema
+from typing_extensions import TypedDict
 
 from common_engine.frontend.json_limits import parse_json
-from common_engine.support.errors import RequestError, brief
+from common_engine.frontend.validation import explain_validation_error
+from common_engine.support.errors import RequestError
 
 MAX_MESSAGES = 10_000
+# Some templates repeat a function's name for every result, which multiplies the size of the prompt.
 MAX_NAME_LENGTH = 256
+# A message in its plain form: the content is a string, and a tool call's arguments are an object.
 Message = dict[str, Any]
 # If a message's content came as a list, this key holds the texts of its parts, for templates that join them.
 TEXT_PARTS = "text_parts"
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def _validate_only(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """pydantic's copy would drop unlisted keys and reorder the rest, and a template may print a message as JSON."""
+    validate(value)
+    return value
+
+
+def _refuse_unsupported(value: Any) -> None:
+    if value is not None:
+        raise ValueError("this field is not supported")
+
+
+def _with_tool_call_error(source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+    message = f"Input should be a call of a function, with a name of at most {MAX_NAME_LENGTH} characters"
+    return core_schema.custom_error_schema(handler(source), "tool_call", custom_error_message=message)
+
+
+# These two annotate a type: the first keeps the value as it was given, and the second reads any empty value as null.
+KEEP_INPUT = WrapValidator(_validate_only)
+EMPTY_AS_NONE = BeforeValidator(lambda value: value or None)
+# A list stops at its first wrong item, since an error for each item could take more memory than the request.
+_STRICT_LIST = Field(strict=True, fail_fast=True)
+_Unsupported = Annotated[None, BeforeValidator(_refuse_unsupported)]
+
+
+class TextPart(TypedDict):
+    type: Literal["text", "input_text", "output_text", "reasoning_text"]
+    text: StrictStr
+
+
+class RefusalPart(TypedDict):
+    type: Literal["refusal"]
+    refusal: StrictStr
+
+
+ContentPart = Annotated[TextPart | RefusalPart, Field(discriminator="type")]
+Content = StrictStr | Annotated[list[StrictStr | ContentPart], _STRICT_LIST]
+
+
+class CalledFunction(TypedDict):
+    name: Annotated[StrictStr, Field(max_length=MAX_NAME_LENGTH)]
+    arguments: NotRequired[Annotated[Any, Field(description="A JSON object, or its text.")]]
+
+
+class ToolCallParam(TypedDict):
+    id: NotRequired[Any]
+    function: CalledFunction
+
+
+ToolCalls = Annotated[list[Annotated[ToolCallParam, GetPydanticSchema(_with_tool_call_error)]], _STRICT_LIST]
+
+
+class _MessageFields(TypedDict, total=False):
+    tool_call_id: StrictStr | None
+    audio: _Unsupported
+    function_call: _Unsupported
+
+
+class InputMessageParam(_MessageFields):
+    role: Literal["system", "developer", "user", "tool"]
+    content: Content
+
+
+class AssistantMessageParam(_MessageFields):
+    role: Literal["assistant"]
+    content: NotRequired[Content | None]
+    refusal: NotRequired[Annotated[Any, Field(description="It stands for the content, if there is none.")]]
+    reasoning: NotRequired[Annotated[Any, Field(description="It may also be named reasoning_content.")]]
+    tool_calls: NotRequired[Annotated[ToolCalls | None, EMPTY_AS_NONE]]
+
+
+MessageParam = Annotated[InputMessageParam | AssistantMessageParam, Field(discriminator="role")]
+Messages = Annotated[list[MessageParam], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True), KEEP_INPUT]
+
+_MESSAGES: TypeAdapter[Any] = TypeAdapter(Messages)
+_MESSAGE: TypeAdapter[Any] = TypeAdapter(MessageParam)
+_CONTENT: TypeAdapter[Any] = TypeAdapter(Content)
 
 
 def plain_messages(messages: Any) -> list[Message]:
-    """Content becomes a string, and a call's arguments an object."""
-    if not (messages and isinstance(messages, list | tuple)):
-        raise RequestError("messages must be a list, and not empty.", "messages")
-    if len(messages) > MAX_MESSAGES:
-        raise RequestError(f"There are more than the limit of {MAX_MESSAGES} messages.", "messages")
-    plain = [plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-    for message, given in zip(plain, messages, strict=True):
-        if isinstance(given.get("content"), list):
-            message[TEXT_PARTS] = [_part_text(part, "messages") for part in given["content"]]
+    """Validates a conversation, and returns it in the plain form."""
+    if not isinstance(messages, list | tuple):  # Validation would use up an iterator.
+        raise RequestError("messages must be a list.", "messages")
+    _validate(_MESSAGES, messages, "messages")
+    conversation = []
+    for index, message in enumerate(messages):
+        plain = _to_plain(message, f"messages[{index}]")
+        if isinstance(message.get("content"), list):
+            plain[TEXT_PARTS] = [_part_text(part) for part in message["content"]]
+        conversation.append(plain)
+    return conversation
+
+
+def plain_message(message: Any, param: str) -> Message:
+    """Validates one message, whose place in the request is `param`, and returns it in the plain form."""
+    _validate(_MESSAGE, message, param)
+    return _to_plain(message, param)
+
+
+def content_text(content: Any) -> str:
+    """Returns the text of a valid `Content`."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(_part_text(part) for part in content)
+
+
+def _validate(adapter: TypeAdapter[Any], value: Any, param: str) -> None:
+    try:
+        adapter.validate_python(value)
+    except ValidationError as error:
+        raise explain_validation_error(error, value, param) from None
+
+
+def _to_plain(message: Mapping[str, Any], param: str) -> Message:
+    plain = {key: value for key, value in message.items() if value is not None and key != TEXT_PARTS}
+    tool_calls = plain.pop("tool_calls", None)
+    if plain["role"] == "assistant":
+        if "content" not in plain:
+            plain["content"] = plain.get("refusal", "")
+            _validate(_CONTENT, plain["content"], f"{param}.refusal")
+        if tool_calls:
+            plain["tool_calls"] = [_plain_tool_call(call) for call in tool_calls]
+        if reasoning := plain.get("reasoning") or plain.get("reasoning_content"):
+            # A template knows the reasoning by one name or the other.
+            plain["reasoning"] = reasoning
+            plain["reasoning_content"] = reasoning
+    plain["content"] = content_text(plain["content"])
     return plain
 
 
-def plain_message(message: Any, where: str) -> Message:
-    if not isinstance(message, Mapping):
-        raise RequestError(f"{where} must be an object with a role and content.", where)
-    if (role := message.get("role")) not in _ROLES:
-        raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}, not {brief(role)}.", f"{where}.role")
-    plain = {key: value for key, value in message.items() if value is not None and key != TEXT_PARTS}
-    for key in plain.keys() & {"audio", "function_call"}:
-        raise RequestError(f"{where}.{key} is not supported.", f"{where}.{key}")
-    calls = plain.pop("tool_calls", None)
-    if role == "assistant":
-        plain.setdefault("content", plain.get("refusal", ""))
-        if calls:
-            plain["tool_calls"] = _calls(calls, f"{where}.tool_calls")
-        if reasoning := plain.get("reasoning") or plain.get("reasoning_content"):
-            plain["reasoning"] = plain["reasoning_content"] = reasoning  # templates know one name or the other
-    if not isinstance(plain.get("tool_call_id", ""), str):
-        raise RequestError(f"{where}.tool_call_id must be a string.", f"{where}.tool_call_id")
-    return plain | {"content": plain_text(plain.get("content"), f"{where}.content")}
-
-
-def plain_text(content: Any, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise RequestError(f"{where} must be a string or a list of text parts.", where)
-    return "\n".join(_part_text(part, where) for part in content)
-
-
-def _part_text(part: Any, where: str) -> str:
+def _part_text(part: Any) -> str:
     if isinstance(part, str):
         return part
-    kind = part.get("type") if isinstance(part, Mapping) else None
-    if kind not in ("text", "input_text", "output_text", "reasoning_text", "refusal"):
-        raise RequestError(f"{where} has a part of type {brief(kind)}. Only text parts are supported.", where)
-    if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
-        raise RequestError(f"{where} has a part with no text.", where)
+    text: str = part["refusal" if part["type"] == "refusal" else "text"]
     return text
 
 
-def _calls(calls: Any, where: str) -> list[dict[str, Any]]:
-    if not isinstance(calls, list):
-        raise RequestError(f"{where} must be a list.", where)
-    plain = []
-    for index, call in enumerate(calls):
-        function = call.get("function") if isinstance(call, Mapping) else None
-        if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
-            raise RequestError(f"{where}[{index}] must be a call of a function, with its name.", f"{where}[{index}]")
-        if len(function["name"]) > MAX_NAME_LENGTH:  # Some templates repeat it for every result.
-            raise RequestError(f"{where}[{index}] has a name above {MAX_NAME_LENGTH} characters.", f"{where}[{index}]")
-        arguments = function.get("arguments") or {}
-        if isinstance(arguments, str):
-            # Arguments that a model botched come back too, with the error that they caused.
-            with contextlib.suppress(RequestError):
-                arguments = parse_json(arguments, where)
-        function = {"name": function["name"], "arguments": arguments}
-        plain.append({"id": str(call.get("id") or ""), "type": "function", "function": function})
-    return plain
+def _plain_tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = call["function"].get("arguments") or {}
+    if isinstance(arguments, str):
+        # A client also sends back the invalid JSON that a model wrote, with the error that it caused.
+        with contextlib.suppress(RequestError):
+            arguments = parse_json(arguments, "arguments")
+    function = {"name": call["function"]["name"], "arguments": arguments}
+    return {"id": str(call.get("id") or ""), "type": "function", "function": function}

@@ -1,0 +1,243 @@
+"""The interface between the router and an API dialect: what a dialect declares, is given, and returns.
+
+A dialect is a folder beside this file, whose `routes.py` defines `DIALECT`. To add a route, write its `Body` and a
+function of that body, and list the two in that `Dialect`. The router does the rest: authentication, limits, choosing
+the model, placement, streaming, and /openapi.json.
+"""
+
+import codecs
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
+
+import pydantic
+import pydantic_core
+
+from common_engine.frontend.beam_search import BeamSearch
+from common_engine.frontend.input_processor import InputProcessor, ProcessedInputs
+from common_engine.frontend.output.choice import ChoiceDelta
+from common_engine.frontend.validation import explain_validation_error
+from common_engine.protocol.request import Limits
+from common_engine.support.errors import RequestError, brief
+from router.api.lazy_json import json_parts
+from router.http.memory import PackedList
+from router.placement.admission import QUEUE_FULL
+from router.streams.stats import Usage
+
+Json = dict[str, Any]
+# This maps a field that would change the output, and is not supported, to the values with which it has no effect.
+UnsupportedFields = Mapping[str, tuple[Any, ...]]
+
+# Parsing holds the GIL, and arrays and objects are what it spends most time on.
+MAX_BRACKETS = 1 << 19
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedModel:
+    """A model as one tenant's request finds it. It is a snapshot, which can be sent to a worker process."""
+
+    names: Sequence[str]
+    root: str
+    input_processor: InputProcessor
+    adapters: Mapping[str, str]  # This maps each adapter's name to its digest.
+    current_limits: Limits | None  # It is None while no decode node is ready.
+    tenant: str
+    queue_room: int  # A request for more sequences than this would be refused anyway.
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def all_names(self) -> list[str]:
+        return list(dict.fromkeys([*self.names, *sorted(self.adapters)]))
+
+    @property
+    def limits(self) -> Limits:
+        """A generating route may use this, since it is called only for a model that is ready."""
+        assert self.current_limits
+        return self.current_limits
+
+    @property
+    def max_model_len(self) -> int | None:
+        return self.current_limits.context if self.current_limits else None
+
+    def adapter_digest(self, requested_name: str | None) -> str:
+        """Returns an empty string for the base model."""
+        if not requested_name or requested_name in self.names:
+            return ""
+        return self.adapters[requested_name]
+
+    def name_in_reply(self, requested_name: str | None) -> str:
+        return requested_name if requested_name and requested_name not in self.names else self.name
+
+    def check_queue_room(self, num_sequences: int) -> None:
+        if num_sequences > self.queue_room:
+            raise queue_full()
+
+
+def queue_full() -> RequestError:
+    return RequestError(QUEUE_FULL, status=429, code="queue_full")
+
+
+@dataclass(frozen=True)
+class ServedModels:
+    all: Sequence[ServedModel]  # The first one serves the requests that name no model.
+
+    def find(self, name: str | None) -> ServedModel:
+        """Returns the model that has this name, or else the one that has an adapter of this name."""
+        if not name:
+            return self.all[0]
+        for model in self.all:
+            if name in model.names:
+                return model
+        for model in self.all:
+            if name in model.adapters:
+                return model
+        known = [known_name for model in self.all for known_name in model.all_names]
+        message = f"The model {brief(name, 200)} does not exist. This server has {', '.join(map(repr, known[:10]))}."
+        raise RequestError(message, "model", status=404, code="model_not_found")
+
+
+class Body(pydantic.BaseModel):
+    """A request's JSON body. An unknown field is ignored, unless it is listed as unsupported."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+    unsupported: ClassVar[UnsupportedFields] = {}
+    # The refusal of an unsupported field ends with this advice, which is found by the first word of the field's name.
+    advice: ClassVar[Mapping[str, str]] = {}
+
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
+            raise RequestError(f"The body has more than the limit of {MAX_BRACKETS} brackets.")
+        try:
+            # Validating the text directly would first build a tree that is four times the size of these objects.
+            value = pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8))
+        except ValueError as error:
+            raise RequestError(f"The body must be a JSON object. Invalid JSON: {error}.") from None
+        try:
+            return cls.model_validate(value)
+        except pydantic.ValidationError as error:
+            raise explain_validation_error(error, value) from None
+
+    def check_supported(self) -> None:
+        for name, harmless_values in self.unsupported.items():
+            value = getattr(self, name, None)
+            if value is not None and value not in harmless_values:
+                advice = self.advice.get(name.partition("_")[0], "")
+                raise RequestError(f"{name} is not supported. {advice}".strip(), name, code="unsupported_parameter")
+
+
+BodyT = TypeVar("BodyT", bound=Body)
+
+
+class Reply(Protocol):
+    """Writes a response in one API's shape, streamed or whole. `index` is a choice's index in the response.
+
+    It is made in a worker and pickled, and then lives as long as its request, so it must not keep the request's body.
+    The streaming methods return parts of the event stream, which may be made only as they are read.
+    """
+
+    model: str  # This is the name that the response gives, which is the base model's or an adapter's.
+    bytes_kept_per_token: int  # The request is charged this much until it ends, even for a token that has been sent.
+
+    def start_stream(self, usage: Usage) -> Iterable[bytes]: ...
+
+    def stream(self, index: int, delta: ChoiceDelta, usage: Usage) -> Iterable[bytes]: ...
+
+    def relay(self, try_write: Callable[[bytes], bool], index: int, delta: ChoiceDelta) -> bool:
+        """A faster `stream` for plain text. If it returns False, nothing was sent, and `stream` gets the delta."""
+
+    def end_stream(self, usage: Usage) -> Iterable[bytes]: ...
+
+    def fail_stream(self, error: RequestError, usage: Usage) -> Iterable[bytes]: ...
+
+    def whole(self, choices: Sequence[PackedList[ChoiceDelta]], usage: Usage) -> Json:
+        """The value is written by `json_parts`, so its long lists should be iterators."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreparedRequest:
+    model_name: str
+    inputs: ProcessedInputs
+    reply: Reply
+    is_streamed: bool
+    beam_search: BeamSearch | None = None
+
+
+@dataclass(frozen=True)
+class ModelNotReady:
+    """The request must wait for a decode node of this model, whose limits are needed to prepare it."""
+
+    model_name: str
+
+
+@dataclass(frozen=True)
+class GenerationRoute(Generic[BodyT]):
+    """A POST route that generates tokens. `prepare` may run in another process, so it must be a module's function."""
+
+    path: str
+    body_type: type[BodyT]
+    prepare: Callable[[BodyT, ServedModel], PreparedRequest]
+
+    def run(self, data: bytes, models: ServedModels) -> PreparedRequest | ModelNotReady:
+        body = self.body_type.parse(data)
+        try:
+            model = models.find(body.model)
+        except RequestError:
+            if any(model.current_limits for model in models.all):
+                raise
+            # No node is ready, so the name may belong to an adapter that has yet to be reported.
+            return ModelNotReady(models.all[0].name)
+        body.check_supported()
+        if model.current_limits is None:
+            return ModelNotReady(model.name)
+        model.check_queue_room(1)
+        return self.prepare(body, model)
+
+
+@dataclass(frozen=True)
+class ConversionRoute(Generic[BodyT]):
+    """A POST route that needs no node. `convert` may run in another process, so it must be a module's function."""
+
+    path: str
+    body_type: type[BodyT]
+    convert: Callable[[BodyT, ServedModel], Json]
+
+    def run(self, data: bytes, models: ServedModels) -> bytes:
+        body = self.body_type.parse(data)
+        model = models.find(body.model)
+        body.check_supported()
+        return b"".join(json_parts(self.convert(body, model)))
+
+
+Route = GenerationRoute[Any] | ConversionRoute[Any]
+
+
+class GetRoute(NamedTuple):
+    """`respond` runs on the event loop. It gets the `ServedModels`, and the path's parameters by keyword."""
+
+    path: str
+    respond: Callable[..., Json]
+
+
+class KeyHeader(NamedTuple):
+    """A header in which a client may present its API key, after the authentication scheme if there is one."""
+
+    name: str
+    scheme: str = ""
+
+    @property
+    def example(self) -> str:
+        return f"{self.name}: {self.scheme} KEY" if self.scheme else f"{self.name}: KEY"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    key_headers: Sequence[KeyHeader]
+    error_body: Callable[[RequestError], Json]
+    post_routes: Sequence[Route]
+    get_routes: Sequence[GetRoute] = ()

@@ -1,0 +1,47 @@
+"""OpenAI's API: completions, chat completions, responses, and the list of models."""
+
+import time
+
+from router.api.interface import Dialect, GenerationRoute, GetRoute, Json, KeyHeader, ServedModel, ServedModels
+from router.api.openai.chat import ChatBody, prepare_chat
+from router.api.openai.completions import CompletionBody, prepare_completion
+from router.api.openai.protocol import error_body
+from router.api.openai.responses import ResponsesBody, prepare_response
+
+_START_TIME = int(time.time())
+
+
+def list_models(models: ServedModels) -> Json:
+    return {"object": "list", "data": [_model_card(model, name) for model in models.all for name in model.all_names]}
+
+
+def retrieve_model(models: ServedModels, name: str) -> Json:
+    model = models.find(name)
+    return _model_card(model, name or model.name)
+
+
+def _model_card(model: ServedModel, name: str) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": _START_TIME,
+        "owned_by": "baton",
+        "root": model.root,
+        "parent": None if name in model.names else model.name,
+        "max_model_len": model.max_model_len,
+    }
+
+
+DIALECT = Dialect(
+    key_headers=[KeyHeader("Authorization", scheme="Bearer")],
+    error_body=error_body,
+    post_routes=[
+        GenerationRoute("/v1/chat/completions", ChatBody, prepare_chat),
+        GenerationRoute("/v1/completions", CompletionBody, prepare_completion),
+        GenerationRoute("/v1/responses", ResponsesBody, prepare_response),
+    ],
+    get_routes=[
+        GetRoute("/v1/models", list_models),
+        GetRoute("/v1/models/{name:path}", retrieve_model),
+    ],
+)

@@ -1,0 +1,77 @@
+"""What the router measures of a request, for its reply, its log line and the metrics: token counts and latencies."""
+
+from dataclasses import dataclass
+
+from common_engine.frontend.output.choice import ChoiceDelta
+from router.slo import Slo
+
+
+@dataclass(slots=True)
+class Usage:
+    """The fields have the names that they have in OpenAI's API and in the log."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+
+    def count(self, delta: ChoiceDelta) -> None:
+        self.completion_tokens += 1
+        if delta.is_reasoning:
+            self.reasoning_tokens += 1
+        # A prompt's choices share it, so its cached tokens are counted only once.
+        if delta.token.choice == 0:
+            self.cached_tokens += delta.token.cached_tokens
+
+    def copy(self) -> "Usage":
+        return Usage(self.prompt_tokens, self.cached_tokens, self.completion_tokens, self.reasoning_tokens)
+
+
+@dataclass(slots=True)
+class _ChoiceTimes:
+    first_token: float
+    last_token: float
+    num_intervals: int = 0
+
+
+class Timeline:
+    """Records when a stream's tokens came. Times are in seconds, on any one clock."""
+
+    def __init__(self, arrival_time: float, slo: Slo, num_prompt_tokens: int) -> None:
+        self.arrival_time = arrival_time
+        self.ttft_limit = slo.ttft(num_prompt_tokens)
+        self.tpot_limit = slo.tpot
+        self.ttft: float | None = None
+        # The node reports these two parts of the TTFT with the first token.
+        self.queue_seconds = 0.0
+        self.transfer_seconds = 0.0
+        self._slo = slo
+        self._num_prompt_tokens = num_prompt_tokens
+        self._choices: dict[int, _ChoiceTimes] = {}
+
+    @property
+    def tpot(self) -> float | None:
+        """The mean time between two tokens of the slowest choice."""
+        timed = (times for times in self._choices.values() if times.num_intervals)
+        return max(((times.last_token - times.first_token) / times.num_intervals for times in timed), default=None)
+
+    @property
+    def met_slo(self) -> bool:
+        return self.ttft is not None and self._slo.is_met(self._num_prompt_tokens, self.ttft, self.tpot)
+
+    def is_late(self, seconds: float) -> bool:
+        """Returns whether the stream has already missed its SLO, this long after its arrival."""
+        return seconds > self.ttft_limit if self.ttft is None else not self.met_slo
+
+    def add_token(self, choice: int, now: float) -> float | None:
+        """Returns the inter-token latency, or None for a choice's first token."""
+        times = self._choices.get(choice)
+        if times is None:
+            self._choices[choice] = _ChoiceTimes(first_token=now, last_token=now)
+            if self.ttft is None:
+                self.ttft = now - self.arrival_time
+            return None
+        latency = now - times.last_token
+        times.last_token = now
+        times.num_intervals += 1
+        return latency
