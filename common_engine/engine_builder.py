@@ -133,9 +133,9 @@ def _assemble(
         enable_prefix_caching=settings.enable_prefix_caching,
         fingerprint=digest_of(fingerprint),
         is_fcfs=settings.scheduling_policy == "fcfs",
-        pp_size=sizing.split.stages,
+        pp_size=sizing.split.pp_size,
         # A pipeline samples on other devices than those that need the tokens next, and drafts need them on the host.
-        async_scheduling=traits.queues_work and sizing.split.stages == 1 and not settings.speculative,
+        async_scheduling=traits.queues_work and sizing.split.pp_size == 1 and not settings.speculative,
         num_lookahead_tokens=settings.lookahead,
         max_loras=settings.adapter_slots,
     )
@@ -173,7 +173,7 @@ def _announce(engine: Engine, worker_config: WorkerConfig, pool_bytes: int) -> N
         means += f" in each of {settings.workers} workers"
     means += f", drafts by {settings.speculative_model or settings.speculative}" if settings.speculative else ""
     means += f", {counted(len(worker_config.adapters), 'adapter')}" if worker_config.adapters else ""
-    means += f", transformers' {worker_config.config.architecture}" if worker_config.config.hosted else ""
+    means += f", transformers' {worker_config.config.architecture}" if worker_config.config.transformers_backend else ""
     limits = engine.limits
     weights = " with random weights" if settings.load_format == "dummy" else ""
     log.info(

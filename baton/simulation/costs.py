@@ -8,6 +8,7 @@ from baton.cli.client import check, connect, without_credentials
 from baton.config import ClientSettings
 from baton.simulation.config import CostSettings
 from common_engine.checkpoint.files import Checkpoint
+from common_engine.config.model_size import ModelSize
 from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.loading.model_config import read_config
 from common_engine.scheduler.step_time import StepTime
@@ -44,20 +45,20 @@ def _derived(settings: CostSettings) -> NodeCosts:
     tflops, bandwidth, memory = (own or usual for own, usual in zip(given, sheet, strict=True))
     flops = tflops * 1e12 * _ARITHMETIC_SHARE
     bandwidth = bandwidth * 1e9 * _BANDWIDTH_SHARE
-    head = model.head_weights
+    size = ModelSize(model)
     block_bytes = PageLayout.of(model, 16).block_bytes
     # A step is taken to read every expert.
-    reading = (model.layer_bytes() + model.head_bytes) / bandwidth
-    per_token = 2 * model.layer_weights(1) / flops
+    reading = (size.layer_bytes() + size.lm_head_bytes) / bandwidth
+    per_token = 2 * size.num_layer_params(1) / flops
     step_time = StepTime(
         base=_STEP_SECONDS + reading,
         per_token_past_knee=per_token,
-        per_draw=_DRAW_SECONDS + 2 * head / flops,
-        per_pair=model.operations_per_pair / flops,
+        per_draw=_DRAW_SECONDS + 2 * size.num_lm_head_params / flops,
+        per_pair=size.attention_flops_per_pair / flops,
         per_context=block_bytes / 16 / bandwidth,
         knee=reading / per_token,
     )
-    free = memory * 1e9 * settings.gpu_memory_utilization - model.weight_bytes
+    free = memory * 1e9 * settings.gpu_memory_utilization - size.weight_bytes
     if free < block_bytes:
         raise StartupError(f"{settings.model} does not fit in {memory:g} GB. Choose a larger GPU.")
     kv_bytes = free if settings.kv_cache_bytes is None else settings.kv_cache_bytes
@@ -65,7 +66,7 @@ def _derived(settings: CostSettings) -> NodeCosts:
         raise StartupError(f"--kv-cache-size must be from {format_size(block_bytes)} to {format_size(free)} here.")
     blocks = int(kv_bytes // block_bytes)
     capacity = Capacity(16, blocks, _GPU_SEQUENCES, _GPU_TOKENS, block_bytes / settings.link_gb_per_s / 1e9)
-    return NodeCosts(step_time, capacity, model.max_positions)
+    return NodeCosts(step_time, capacity, model.max_position_embeddings)
 
 
 def _measured(source: str, router: ClientSettings | None) -> dict[str, NodeCosts]:

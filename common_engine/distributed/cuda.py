@@ -1,4 +1,4 @@
-"""A CUDA GPU. It is always this process's first, so that no thread has to select it."""
+"""The `Device` for a CUDA GPU. It is always the process's first GPU, so that no thread has to select it."""
 
 import contextlib
 import gc
@@ -17,9 +17,9 @@ from common_engine.support.sizes import format_size
 
 log = logging.getLogger("baton.engine")
 
-_LONGEST_WAIT_SECONDS = 30.0
+_MAX_WAIT_SECONDS = 30.0
 _POLL_SECONDS = 0.00005
-# Beside torch's own count: the context, loaded kernels and NCCL's buffers.
+# torch's memory counters miss the CUDA context, the loaded kernels and NCCL's buffers.
 _UNCOUNTED_BYTES = 1 << 30
 # Steps of other shapes than the profiled ones fragment the allocator's cache.
 _SLACK_BYTES = 256 << 20
@@ -49,23 +49,24 @@ class CudaDevice(Device):
         target.copy_(torch.from_numpy(array).pin_memory(), non_blocking=True)
 
     def download(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[npt.NDArray[Any]]]:
-        copies = [torch.empty(each.shape, dtype=each.dtype, pin_memory=True) for each in tensors]
+        copies = [torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True) for tensor in tensors]
         for copy, tensor in zip(copies, tensors, strict=True):
             copy.copy_(tensor, non_blocking=True)
         copied = torch.cuda.current_stream().record_event()
 
-        def arrays() -> list[npt.NDArray[Any]]:
+        def wait_for_arrays() -> list[npt.NDArray[Any]]:
             _wait_for(copied)
             return [copy.numpy() for copy in copies]
 
-        return arrays
+        return wait_for_arrays
 
     def allocate_pinned(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
     @contextlib.contextmanager
     def transfer_stream(self) -> Iterator[None]:
-        # A block is offered only after its step's event, and is used only after this one.
+        # The streams need not wait for each other. A block is offered for transfer only after its step has ended,
+        # and a step uses a transferred block only after this context has ended.
         with torch.cuda.stream(self._transfer_stream):
             yield
         _wait_for(self._transfer_stream.record_event())
@@ -75,10 +76,12 @@ class CudaDevice(Device):
         self._capture_stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._capture_stream):
             step()
-        # Graphs share their memory, since a result is read before the next is replayed. A pool dies with its graphs.
-        graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs), None)
+        # Graphs can share their memory, because each result is read before the next graph is replayed.
+        # A memory pool is freed with its last graph, so it is taken from one that is still alive.
+        memory_pool = next((other.pool() for other in self._graphs), None)
+        graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog thread makes calls that a stricter capture would forbid.
-        with torch.cuda.graph(graph, pool, self._capture_stream, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, memory_pool, self._capture_stream, capture_error_mode="thread_local"):
             result = step()
         self._graphs.add(graph)
 
@@ -92,7 +95,7 @@ class CudaDevice(Device):
         try:
             queued = torch.cuda.current_stream().record_event()
         except RuntimeError as error:
-            raise _lost(error) from None
+            raise _gpu_failure(error) from None
         _wait_for(queued)
 
     def begin_profile(self) -> None:
@@ -100,13 +103,13 @@ class CudaDevice(Device):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
 
-    def room(self, share: float) -> int:
-        """What `share` of the GPU leaves beside the most that this process has used since `begin_profile`."""
+    def available_kv_cache_bytes(self, gpu_memory_utilization: float) -> int:
+        """Returns what that share of the GPU leaves beside this process's peak use since `begin_profile`."""
         peak = torch.cuda.max_memory_reserved() + _SLACK_BYTES
         self.begin_profile()
         free, total = torch.cuda.mem_get_info()
-        allowed = int(share * total) - peak - _UNCOUNTED_BYTES
-        # The context is there by now, but the graphs are yet to be recorded again.
+        allowed = int(gpu_memory_utilization * total) - peak - _UNCOUNTED_BYTES
+        # `free` already excludes the CUDA context, but the graphs have yet to be captured again.
         left = free + torch.cuda.memory_reserved() - peak - _UNCOUNTED_BYTES // 2
         if left < 0.9 * allowed:
             log.warning(f"Other processes use this GPU, and leave only {format_size(max(left, 0))} for KV.")
@@ -118,16 +121,16 @@ def open_device(name: str) -> Device:
 
 
 def _wait_for(event: torch.cuda.Event) -> None:
-    """It polls, since CUDA's own wait has no deadline. To the watchdogs, polling this fast counts as work."""
-    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    """Polls, because CUDA's own wait has no deadline. Polling this often also shows the watchdogs a busy process."""
+    deadline = time.monotonic() + _MAX_WAIT_SECONDS
     try:
-        while not (is_done := event.query()) and time.monotonic() < deadline:
+        while not event.query():
+            if time.monotonic() >= deadline:
+                raise EngineLost(f"The GPU has not responded for {_MAX_WAIT_SECONDS:.0f} s.")
             time.sleep(_POLL_SECONDS)
     except RuntimeError as error:
-        raise _lost(error) from None
-    if not is_done:
-        raise EngineLost(f"The GPU has not answered for {_LONGEST_WAIT_SECONDS:.0f} s.")
+        raise _gpu_failure(error) from None
 
 
-def _lost(error: RuntimeError) -> EngineLost:
+def _gpu_failure(error: RuntimeError) -> EngineLost:
     return EngineLost(f"The GPU has failed ({first_line(error)}).")

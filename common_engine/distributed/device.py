@@ -8,13 +8,14 @@ from typing import Any
 import numpy.typing as npt
 import torch
 
+# A step runs a forward pass on inputs that are already in place, and returns its output.
 Step = Callable[[], torch.Tensor]
 
 
 class Device:
     """The CPU, on which work has ended once its call returns. A GPU only queues work, and overrides each method."""
 
-    shared_memory = 99 << 10  # for one program of a kernel: the least that any supported GPU has
+    shared_memory = 99 << 10  # One program of a kernel can have at least this much on any supported GPU.
 
     def __init__(self, name: str = "cpu") -> None:
         self.torch_device = torch.device(name)
@@ -26,11 +27,11 @@ class Device:
         target.copy_(torch.from_numpy(array))
 
     def download(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[npt.NDArray[Any]]]:
-        """Returns at once. The result waits for these tensors, and for no work that is queued later."""
+        """Starts copying to the host. Calling the result waits for these tensors, but for no work queued later."""
         return lambda: [tensor.numpy() for tensor in tensors]
 
     def allocate_pinned(self, size: int) -> torch.Tensor:
-        """Host memory that the device can copy to and from without the host's help."""
+        """Returns host memory that the device can copy to and from without the host's help."""
         return torch.empty(size, dtype=torch.uint8)
 
     def transfer_stream(self) -> AbstractContextManager[None]:
@@ -38,10 +39,11 @@ class Device:
         return contextlib.nullcontext()
 
     def capture(self, step: Step) -> Step:
+        """Returns a call that runs `step` again on the new contents of its inputs."""
         return step
 
     def synchronize(self) -> None:
         """Waits for the steps that are queued. Raises EngineLost if the device can do no more."""
 
     def begin_profile(self) -> None:
-        """From here on, the most memory that is in use at once is counted. Host memory is not profiled."""
+        """Starts measuring the peak use of the device's memory. Host memory is not profiled."""

@@ -1,4 +1,4 @@
-"""Settles `--device`, and shares GPUs out. It loads torch only on a machine that has NVIDIA's driver."""
+"""Resolves `--device`, and assigns GPUs to nodes. It loads torch only on a machine that has NVIDIA's driver."""
 
 import ctypes
 import dataclasses
@@ -24,11 +24,11 @@ _NO_DRIVER = "this machine has no NVIDIA driver"
 
 class GpuShare(NamedTuple):
     gpus: list[str]
-    fraction: float  # of each
+    fraction: float  # of the memory of each
 
 
 def find_gpus() -> tuple[list[str], str]:
-    """Their names in CUDA_VISIBLE_DEVICES, and the cause if there are none."""
+    """Returns the GPUs' names as CUDA_VISIBLE_DEVICES has them, and the reason to give if there are none."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -41,16 +41,19 @@ def _gpus_that_torch_sees() -> tuple[list[str], str]:
 
     if not torch.version.cuda:
         return [], f"torch {torch.__version__} is built without CUDA"
-    count = torch.cuda.device_count()
+    num_gpus = torch.cuda.device_count()
     listed = os.environ.get(VISIBLE_GPUS)
-    names = [name.strip() for name in listed.split(",")] if listed else map(str, range(count))
-    return list(names)[:count], f"CUDA sees no GPU (check nvidia-smi and {VISIBLE_GPUS})"
+    names = [name.strip() for name in listed.split(",")] if listed else map(str, range(num_gpus))
+    return list(names)[:num_gpus], f"CUDA sees no GPU (check nvidia-smi and {VISIBLE_GPUS})"
 
 
 def with_device(settings: S) -> S:
-    """With `cpu` or `cuda` for its device. What that device cannot do is refused."""
+    """Returns the settings with `cpu` or `cuda` for their device, and refuses what that device cannot do."""
     wants_cpu = settings.device == "cpu" or (settings.device == "auto" and settings.kernels not in ("auto", "triton"))
-    gpus, cause = ([], "") if wants_cpu else find_gpus()
+    gpus: list[str] = []
+    cause = ""
+    if not wants_cpu:
+        gpus, cause = find_gpus()
     if gpus:
         _check_gpus(settings, gpus)
     elif settings.device == "cuda":
@@ -62,12 +65,12 @@ def with_device(settings: S) -> S:
     return dataclasses.replace(settings, device="cuda" if gpus else "cpu")
 
 
-def share_gpus(gpus: list[str], nodes: int, workers: int) -> list[GpuShare]:
+def share_gpus(gpus: list[str], num_nodes: int, world_size: int) -> list[GpuShare]:
     """Each node gets neighbouring GPUs of its own while they last. Then nodes share them."""
-    groups = [gpus[first : first + workers] for first in range(0, len(gpus) - workers + 1, workers)]
-    taken = [node % len(groups) for node in range(nodes)]
-    tenants = Counter(taken)
-    return [GpuShare(groups[group], 1 / tenants[group]) for group in taken]
+    groups = [gpus[first : first + world_size] for first in range(0, len(gpus) - world_size + 1, world_size)]
+    assignments = [node % len(groups) for node in range(num_nodes)]
+    num_nodes_in_group = Counter(assignments)
+    return [GpuShare(groups[group], 1 / num_nodes_in_group[group]) for group in assignments]
 
 
 def _check_gpus(settings: EngineSettings, gpus: list[str]) -> None:
@@ -79,7 +82,10 @@ def _check_gpus(settings: EngineSettings, gpus: list[str]) -> None:
             f"a GPU of its own. This process sees {len(gpus)}. Lower them, or add --device cpu."
         )
     needed = SHARED_MEMORY_PER_WORKER * settings.workers
-    if settings.workers > 1 and (size := shutil.disk_usage("/dev/shm").total) < needed:
+    if settings.workers == 1:
+        return
+    size = shutil.disk_usage("/dev/shm").total
+    if size < needed:
         raise StartupError(
             f"/dev/shm has {format_size(size)}, and {settings.workers} GPUs need {format_size(needed)}. Enlarge it."
         )

@@ -1,39 +1,46 @@
-"""What a worker exchanges with the others of its node, over torch.distributed."""
+"""The collectives of tensor parallelism and the sends of pipeline parallelism, over torch.distributed."""
 
 import torch
 from torch import distributed
 
 from common_engine.distributed.parallel_layout import ParallelLayout
 
-# torch 2.13 has renamed it.
-_all_gather = getattr(distributed, "all_gather_single", None) or getattr(distributed, "all_gather_into_tensor", None)
+# torch 2.13 renamed this function.
+_all_gather = getattr(distributed, "all_gather_single", getattr(distributed, "all_gather_into_tensor", None))
 
 
 class ProcessGroup:
-    def __init__(self, split: ParallelLayout, summed_as: torch.dtype | None = None) -> None:
-        """Sums are left to the library if they have a type to travel as. Its order of adding varies with the batch."""
-        self.split, self._summed_as, self._stage = split, summed_as, None
-        if split.width > 1:
-            self._stage, _ = distributed.new_subgroups(split.width)
+    def __init__(self, layout: ParallelLayout, reduce_dtype: torch.dtype | None = None) -> None:
+        """With a `reduce_dtype`, sums travel in that type and use the library's all-reduce, which is faster.
 
-    def gather(self, x: torch.Tensor) -> torch.Tensor:
-        """[width, ...]: that of each worker in this stage."""
+        The library's order of adding varies with the batch. So without one, the parts are added in rank order.
+        """
+        self.layout = layout
+        self._reduce_dtype = reduce_dtype
+        self._tp_group = None
+        if layout.tp_size > 1:
+            self._tp_group, _ = distributed.new_subgroups(layout.tp_size)
+
+    def all_gather(self, x: torch.Tensor) -> torch.Tensor:
+        """Returns [tp_size, ...], with the `x` of each tensor-parallel worker."""
         assert _all_gather
-        out = x.new_empty(self.split.width, *x.shape)
-        _all_gather(out.flatten(0, 1), x, self._stage)
-        return out
+        gathered = x.new_empty(self.layout.tp_size, *x.shape)
+        _all_gather(gathered.flatten(0, 1), x, self._tp_group)
+        return gathered
 
-    def add(self, x: torch.Tensor, *, to: torch.Tensor) -> torch.Tensor:
-        """Adds that of each worker in this stage."""
-        if self._summed_as is None:
-            for part in self.gather(x):
-                to.add_(part)
-            return to
-        distributed.all_reduce(x := x.to(self._summed_as), group=self._stage)
-        return to.add_(x)
+    def all_reduce(self, x: torch.Tensor, *, residual: torch.Tensor | None = None) -> torch.Tensor:
+        """Returns the sum of `x` over the tensor-parallel workers, added in place to `residual` if there is one."""
+        total = torch.zeros_like(x) if residual is None else residual
+        if self._reduce_dtype is None:
+            for part in self.all_gather(x):
+                total.add_(part)
+            return total
+        x = x.to(self._reduce_dtype)
+        distributed.all_reduce(x, group=self._tp_group)
+        return total.add_(x)
 
-    def pass_on(self, hidden: torch.Tensor) -> None:
-        distributed.send(hidden, self.split.rank + self.split.width)
+    def send_to_next_stage(self, hidden_states: torch.Tensor) -> None:
+        distributed.send(hidden_states, self.layout.rank + self.layout.tp_size)
 
-    def take_over(self, into: torch.Tensor) -> None:
-        distributed.recv(into, self.split.rank - self.split.width)
+    def recv_from_previous_stage(self, into: torch.Tensor) -> None:
+        distributed.recv(into, self.layout.rank - self.layout.tp_size)

@@ -1,57 +1,90 @@
-"""Loads a drafter's weights, in the node's own process, and makes its proposer."""
+"""Loads a drafter's weights in the node's own process, and makes its proposer."""
+
+import dataclasses
 
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.distributed.process_group import ProcessGroup
 from common_engine.executor.drafter_files import DrafterFiles
 from common_engine.executor.step_executor import StepExecutor
 from common_engine.executor.warm_up import open_warm
-from common_engine.loading.tensors import StoredTensors
-from common_engine.models.decoder import Decoder, Ends
-from common_engine.models.eagle import Eagle
+from common_engine.kernels.interface import Kernels
+from common_engine.layers.context import ModelContext
+from common_engine.loading.model_loader import load_model, open_weights
+from common_engine.loading.weights import SafetensorsWeights
+from common_engine.models.eagle import EagleHead
+from common_engine.models.interfaces import SupportsDraftHeads
 from common_engine.models.medusa import MedusaHeads
-from common_engine.models.weights import Weights
 from common_engine.speculation.draft_model import DraftModel
 from common_engine.speculation.eagle import EagleDrafter
 from common_engine.speculation.medusa import MedusaDrafter
 from common_engine.speculation.proposer import Proposer
+from common_engine.support.errors import StartupError
 from common_engine.worker.interface import LoadedModel, WorkerConfig
-from common_engine.worker.worker import Worker, build_model, fitting, open_kernels, weights_of
+from common_engine.worker.worker import Worker, explain_out_of_memory, open_kernels
 
 
 class DrafterLoader:
-    """It is never split. Beside a model in this process, it shares the threads, the embedding and the output layer."""
+    """A drafter has no tensor or pipeline parallelism.
+
+    If the target model is in this process too, the drafter shares its kernel threads, its embedding and its LM head.
+    """
 
     def __init__(
-        self, worker_config: WorkerConfig, found: DrafterFiles, model: LoadedModel, *, owns_process: bool
+        self, worker_config: WorkerConfig, drafter: DrafterFiles, target: LoadedModel, *, owns_process: bool
     ) -> None:
-        self._settings, self._config = worker_config.settings, found.config or worker_config.config
-        beside, alone = model if isinstance(model, Worker) else None, ProcessGroup(ParallelLayout())
-        self._kernels = kernels = beside.kernels if beside else open_kernels(worker_config, owns_process=owns_process)
-        own = WorkerConfig(self._settings, found.checkpoint or worker_config.checkpoint, self._config, found.files)
-        with fitting("the drafter. Choose a smaller one"):
+        self._settings = worker_config.settings
+        self._config = drafter.config or worker_config.config
+        if isinstance(target, Worker):
+            self._kernels = target.kernels
+        else:
+            self._kernels = open_kernels(worker_config, owns_process=owns_process)
+        self._drafter: Worker | MedusaHeads
+        with explain_out_of_memory("the drafter. Choose a smaller one"):
             if self._settings.speculative == "draft":
-                self._loaded: Worker | MedusaHeads = Worker(
-                    own, kernels, alone, build_model(own, weights_of(own, kernels, alone))
-                )
-                return
-            if beside and isinstance(beside.model, Decoder):
-                self._ends = beside.model.ends
+                self._drafter = self._load_draft_model(drafter)
             else:
-                self._ends = Ends(worker_config.config, weights_of(worker_config, kernels, alone))
-            tensors = StoredTensors(found.files, found.config.scheme if found.config else None)
-            weights = Weights(tensors, kernels, alone, round_to_int8=self._config.rounds_to_int8)
-            if self._settings.speculative == "eagle":
-                self._loaded = Worker(own, kernels, alone, Eagle(self._config, weights, tensors.names, self._ends))
-            else:
-                self._loaded = MedusaHeads(self._config, weights, tensors.names, self._ends)
+                self._target_layers = _target_layers(worker_config, target, self._kernels)
+                self._drafter = self._load_heads(drafter)
 
-    def open(self, num_blocks: int, context: int) -> Proposer:
-        if isinstance(self._loaded, MedusaHeads):
-            return MedusaDrafter(self._loaded, self._kernels)
-        context, vocab_size = min(context, self._config.max_positions), self._config.vocab_size
-        runner, _ = open_warm(self._loaded, self._settings, vocab_size, num_blocks, context)
-        executor, settings = StepExecutor(runner, vocab_size), self._settings
-        limits = settings.block_size, context, settings.max_num_batched_tokens
+    def open(self, num_blocks: int, max_model_len: int) -> Proposer:
+        """Allocates the drafter's KV cache, with as many blocks as the target model's."""
+        if isinstance(self._drafter, MedusaHeads):
+            return MedusaDrafter(self._drafter, self._kernels)
+        settings = self._settings
+        max_model_len = min(max_model_len, self._config.max_position_embeddings)
+        runner, _ = open_warm(self._drafter, settings, self._config.vocab_size, num_blocks, max_model_len)
+        executor = StepExecutor(runner, self._config.vocab_size)
         if settings.speculative == "draft":
-            return DraftModel(executor, *limits)
-        return EagleDrafter(executor, *limits, self._ends.norm)
+            return DraftModel(executor, settings.block_size, max_model_len, settings.max_num_batched_tokens)
+        return EagleDrafter(
+            executor, settings.block_size, max_model_len, settings.max_num_batched_tokens, self._target_layers.norm
+        )
+
+    def _load_draft_model(self, drafter: DrafterFiles) -> Worker:
+        assert drafter.checkpoint
+        weights = open_weights(self._config, drafter.files, self._kernels.device.torch_device)
+        ctx = ModelContext(self._config, weights, self._kernels, ProcessGroup(ParallelLayout()))
+        return Worker(self._settings, ctx, load_model(ctx, drafter.checkpoint))
+
+    def _load_heads(self, drafter: DrafterFiles) -> Worker | MedusaHeads:
+        weights = SafetensorsWeights(drafter.files, drafter.config.quantization if drafter.config else None)
+        ctx = ModelContext(self._config, weights, self._kernels, ProcessGroup(ParallelLayout()))
+        if self._settings.speculative == "medusa":
+            return MedusaHeads(ctx, weights.names, self._target_layers)
+        head = EagleHead(ctx, weights.names, self._target_layers)
+        return Worker(self._settings, ctx, head, takes_hidden_states=True)
+
+
+def _target_layers(worker_config: WorkerConfig, target: LoadedModel, kernels: Kernels) -> SupportsDraftHeads:
+    config = worker_config.config
+    if isinstance(target, Worker):
+        model = target.model
+    else:
+        # The target model is in other processes, so a copy of it with no decoder layers is loaded here.
+        weights = open_weights(config, worker_config.files, kernels.device.torch_device)
+        without_layers = dataclasses.replace(config, num_layers=0)
+        ctx = ModelContext(without_layers, weights, kernels, ProcessGroup(ParallelLayout()))
+        model = load_model(ctx, worker_config.checkpoint)
+    if not isinstance(model, SupportsDraftHeads):
+        raise StartupError(f"{config.architecture} cannot have EAGLE or Medusa heads. Use ngram or draft.")
+    return model

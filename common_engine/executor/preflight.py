@@ -1,4 +1,4 @@
-"""All that can be known of an engine, and refused, before its weights are loaded."""
+"""Finds out all that can be known of an engine before its weights are loaded, and refuses what cannot work."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -19,15 +19,15 @@ class Preflight(NamedTuple):
     drafter: DrafterFiles
     adapters: list[LoRAAdapter]
     sizing: MemoryPlan
-    files: tuple[Path, ...] = ()  # none before `with_weights`, and none for random weights
+    files: tuple[Path, ...] = ()  # This is empty before `with_weights`, and for random weights.
 
     @classmethod
     def of(cls, settings: EngineSettings, checkpoint: Checkpoint) -> "Preflight":
-        """It does not download the model's weights."""
+        """Reads the configs, but does not download the model's weights."""
         config = read_config(checkpoint, settings)
-        if config.hosted and settings.deterministic:
+        if config.transformers_backend and settings.deterministic:
             raise StartupError(
-                f"{config.architecture} runs as transformers' own module, which cannot be --deterministic. Drop it."
+                f"{config.architecture} runs on the Transformers backend, which cannot be --deterministic. Drop it."
             )
         return cls._of_config(settings, checkpoint, config)
 
@@ -37,13 +37,15 @@ class Preflight(NamedTuple):
             return self
         files = checkpoint.with_weights().weight_files()
         config = match_stored_weights(self.config, checkpoint, settings)
-        survey = self if config == self.config else self._of_config(settings, checkpoint, config)
-        return survey._replace(files=tuple(files))
+        preflight = self if config == self.config else self._of_config(settings, checkpoint, config)
+        return preflight._replace(files=tuple(files))
 
     @classmethod
     def _of_config(cls, settings: EngineSettings, checkpoint: Checkpoint, config: ModelConfig) -> "Preflight":
         drafter = find_drafter(settings, checkpoint, config)
         adapters = find_adapters(settings)
-        largest = sorted((adapter.weights for adapter in adapters), reverse=True)[: settings.adapter_slots]
-        sizing = MemoryPlan(settings, config, drafter.footprint, sum(largest) * DTYPE_BYTES[config.dtype])
+        adapter_sizes = sorted((adapter.num_params for adapter in adapters), reverse=True)
+        # At worst, the largest adapters are all in memory at once.
+        adapter_bytes = sum(adapter_sizes[: settings.adapter_slots]) * DTYPE_BYTES[config.dtype]
+        sizing = MemoryPlan(settings, config, drafter.memory, adapter_bytes)
         return cls(config, drafter, adapters, sizing)

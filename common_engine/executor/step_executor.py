@@ -5,32 +5,18 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 from common_engine.sampling.metadata import (
-    SamplerOutput,
-    SamplingMetadata,
     build_sampling_metadata,
     parse_sampler_output,
 )
 from common_engine.scheduler.interface import GrammarMatchers
 from common_engine.scheduler.output import Chunk, ChunkOutput, ModelRunnerOutput
 from common_engine.support.errors import EngineLost, RequestError, first_line
-from common_engine.worker.input_batch import InputBatch, build_input_batch
+from common_engine.worker.input_batch import build_input_batch
+from common_engine.worker.interface import Runner
 
 log = logging.getLogger("baton.engine")
-
-
-class Runner(Protocol):
-    """The model, in this process or in workers. It may only queue what it is told to do, and does it in order."""
-
-    def forward(self, inputs: InputBatch) -> None: ...
-
-    def sample(self, metadata: SamplingMetadata) -> Callable[[], SamplerOutput]:
-        """Samples from the last `forward`. Calling the result waits for the output."""
-
-    def settle(self) -> None:
-        """Waits for all queued work after an error. Raises EngineLost if no further step can run."""
 
 
 @dataclass(slots=True)

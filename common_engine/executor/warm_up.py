@@ -6,7 +6,6 @@ They write only to block 0, and cache nothing.
 from collections.abc import Iterator
 
 from common_engine.config import SHORT_RUN, EngineSettings
-from common_engine.executor.step_executor import Runner
 from common_engine.kv_cache.memory import BlockMemory
 from common_engine.protocol.params import MAX_LOGPROBS, SamplingParams
 from common_engine.sampling.metadata import build_sampling_metadata
@@ -14,7 +13,7 @@ from common_engine.scheduler.output import Chunk, PromptLogprobsRange, SequenceD
 from common_engine.support.errors import StartupError, first_line
 from common_engine.support.math import cdiv
 from common_engine.worker.input_batch import build_input_batch
-from common_engine.worker.interface import LoadedModel
+from common_engine.worker.interface import LoadedModel, Runner
 
 _PARAMS_WITH_EVERY_FEATURE = SamplingParams(
     seed=0, logprobs=MAX_LOGPROBS, logit_bias={0: 1}, repetition_penalty=2, min_tokens=1, stop_token_ids=[0]

@@ -1,12 +1,12 @@
-"""How KV lies in a block. The C++ kernels and the reference share it, so their nodes can exchange blocks.
+"""How keys and values lie in a block. The C++ and reference kernels share it, so their nodes can exchange blocks.
 
-A block is [KV head][layer][keys, values][strip], and a strip holds 16 positions:
+A block is [KV head][layer][keys, values][strip]. A page is one KV head in one layer, and a strip holds 16 positions:
 
-    keys    [width / pack][16][pack]
-    values  [16 / pack][width][pack]
+    keys    [padded_head_dim / pack][16][pack]
+    values  [16 / pack][padded_head_dim][pack]
 
-`width` is the head size rounded up to 16. `pack` is 2 in bfloat16 and 1 otherwise: the values that
-a dot-product instruction sums lie side by side. float8 is E4M3 with no scale, and saturates at 448.
+`pack` is 2 in bfloat16 and 1 otherwise, so that the values which a dot-product instruction sums lie side by side.
+float8 is E4M3 with no scale, and saturates at 448.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from common_engine.config import STRIP
 from common_engine.config.model_config import DTYPE_BYTES, ModelConfig
 from common_engine.support.math import cdiv
 
-# Part of the fingerprint. Change it whenever the bytes of a block change their meaning.
+# This is part of the fingerprint. Change it whenever the bytes of a block change their meaning.
 LAYOUT_VERSION = "strips-1"
 
 
@@ -29,7 +29,7 @@ class PageLayout:
 
     @classmethod
     def of(cls, config: ModelConfig, block_size: int) -> "PageLayout":
-        return cls(config.kv_dtype, config.layers, config.kv_heads, config.head_size, block_size)
+        return cls(config.kv_cache_dtype, config.num_layers, config.num_kv_heads, config.head_dim, block_size)
 
     @property
     def padded_head_dim(self) -> int:
@@ -41,8 +41,9 @@ class PageLayout:
 
     @property
     def page_bytes(self) -> int:
-        """Of one KV head in one layer."""
-        return 2 * self.block_size * self.padded_head_dim * (1 if self.dtype == "float8" else DTYPE_BYTES[self.dtype])
+        """The size of the keys and values of one KV head in one layer of a block."""
+        value_bytes = 1 if self.dtype == "float8" else DTYPE_BYTES[self.dtype]
+        return 2 * self.block_size * self.padded_head_dim * value_bytes
 
     @property
     def block_bytes(self) -> int:

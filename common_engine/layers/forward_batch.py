@@ -1,17 +1,45 @@
 """The inputs of one forward pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from common_engine.kernels.interface import AttentionMetadata
+from common_engine.kernels.interface import AttentionMetadata, PagedAttention
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ForwardBatch:
-    tokens: torch.Tensor  # int32 [rows]
-    slots: torch.Tensor  # int32 [rows]: where each row's adapter is, or 0 for none
-    runs: AttentionMetadata
-    output_rows: torch.Tensor | None  # int32, the rows whose logits are wanted; None for all
-    output_runs: AttentionMetadata  # the runs of those rows alone
-    hidden: torch.Tensor | None  # [rows, hidden size], from the stage before, or for a drafter's head
+    """The tokens of all the scheduled sequences, end to end. Every activation has one row for each."""
+
+    input_ids: torch.Tensor  # int32 [num_tokens]
+    lora_indices: torch.Tensor  # int32 [num_tokens]: the slot of each token's adapter, or 0 for none
+    paged_attention: PagedAttention  # This holds the KV cache.
+    attn_metadata: AttentionMetadata
+    # The int32 indices of the rows whose hidden states the model must return, or None for all the rows.
+    output_indices: torch.Tensor | None = None
+    output_attn_metadata: AttentionMetadata  # This describes only those rows.
+    # [num_tokens, hidden_size], from the previous pipeline stage, or from the target model for an EAGLE head.
+    hidden_states: torch.Tensor | None = None
+
+    def select_outputs(self, x: torch.Tensor) -> torch.Tensor:
+        """Returns the rows of `x` that `output_indices` names."""
+        return x if self.output_indices is None else x.index_select(0, self.output_indices)
+
+    def outputs_only(self) -> "ForwardBatch":
+        """Returns the batch that consists of the rows that `output_indices` names."""
+        return replace(
+            self,
+            input_ids=self.select_outputs(self.input_ids),
+            lora_indices=self.select_outputs(self.lora_indices),
+            attn_metadata=self.output_attn_metadata,
+            output_indices=None,
+            hidden_states=None,
+        )
+
+    def compute_positions(self) -> torch.Tensor:
+        """Returns each token's position in its sequence, as int64. The attention kernels work these out themselves."""
+        first_rows = self.attn_metadata.spans[:, 0]
+        first_positions = self.attn_metadata.spans[:, 2]
+        rows = torch.arange(len(self.input_ids), device=self.input_ids.device)
+        span_indices = torch.searchsorted(first_rows.long().contiguous(), rows, right=True) - 1
+        return rows + (first_positions - first_rows).index_select(0, span_indices)

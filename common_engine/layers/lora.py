@@ -1,92 +1,110 @@
-"""Where adapters go in one worker's part of the model."""
+"""Keeps LoRA adapters in the slots of one worker's linear layers."""
 
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
 
 import torch
-from safetensors import safe_open
 
-from common_engine.distributed.parallel_layout import ShardSlice
 from common_engine.kernels.interface import LinearKernel, LoRAShape, LoRAWeights
-from common_engine.loading.lora import LoRAAdapter, tensor_name
-from common_engine.support.digests import file_digest
+from common_engine.layers.weights import LinearShard
 from common_engine.support.errors import StartupError
 
-_LAYER_NUMBER = re.compile(r"model\.layers\.(\d+)\.")
+_LAYER_INDEX = re.compile(r"model\.layers\.(\d+)\.")
+
+# Returns the matrices A and B of the named projection.
+LoRAReader = Callable[[str], tuple[torch.Tensor, torch.Tensor]]
 
 
-class Site(NamedTuple):
-    """One product: the layers that are fused into it, and this worker's part of them."""
+class LoRAModule(Protocol):
+    """An adapter's change to one projection, which is scale * B @ A."""
 
-    outputs: dict[str, ShardSlice]
-    inputs: ShardSlice
+    @property
+    def output_size(self) -> int: ...
+
+    @property
+    def input_size(self) -> int: ...
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def scale(self) -> float: ...
+
+
+class LoRASource(Protocol):
+    """An adapter whose weights can be read. common_engine/loading has the implementation."""
+
+    name: str
+    digest: str
+    modules: Mapping[str, LoRAModule]  # by the projection's name
+
+    def open(self) -> AbstractContextManager[LoRAReader]: ...
 
 
 class Banks:
-    def __init__(self, adapters: Sequence[LoRAAdapter], slots: int, dtype: str) -> None:
-        self._adapters, self._slots = {adapter.digest: adapter for adapter in adapters}, slots
+    """Tells each linear layer how much room to keep for adapters, and later loads adapters into that room."""
+
+    def __init__(self, adapters: Sequence[LoRASource], num_slots: int, dtype: str) -> None:
+        self._adapters = {adapter.digest: adapter for adapter in adapters}
+        self._num_slots = num_slots
         self._dtype = getattr(torch, dtype)
-        self._layers: list[tuple[Site, LinearKernel]] = []
+        self._layers: list[tuple[LinearShard, LinearKernel]] = []
 
-    def room_at(self, site: Site) -> LoRAShape | None:
-        """None if no adapter changes it."""
-        rank = max((_rank_at(site, adapter) for adapter in self._adapters.values()), default=0)
-        return LoRAShape(self._slots, rank, tuple(cut.own_size for cut in site.outputs.values())) if rank else None
+    def shape_for(self, shard: LinearShard) -> LoRAShape | None:
+        """Returns the room that a layer needs, or None if no adapter changes it."""
+        max_rank = max((_padded_rank(shard, adapter) for adapter in self._adapters.values()), default=0)
+        if not max_rank:
+            return None
+        return LoRAShape(self._num_slots, max_rank, tuple(rows.local_size for rows in shard.outputs.values()))
 
-    def attach(self, site: Site, layer: LinearKernel) -> None:
-        self._layers.append((site, layer))
+    def register(self, shard: LinearShard, kernel: LinearKernel) -> None:
+        self._layers.append((shard, kernel))
 
-    def check(self, layers_elsewhere: set[int]) -> None:
-        """That every part of every adapter has found its place, here or in another stage."""
-        shapes = {name: (cut.size, site.inputs.size) for site, _ in self._layers for name, cut in site.outputs.items()}
+    def check_adapters_fit(self, layers_of_other_stages: set[int]) -> None:
+        """Refuses an adapter with a module that fits no registered layer, unless another pipeline stage has it."""
+        shapes = {
+            name: (rows.full_size, shard.inputs.full_size)
+            for shard, _ in self._layers
+            for name, rows in shard.outputs.items()
+        }
         for adapter in self._adapters.values():
-            for name, pair in adapter.pairs.items():
-                number = _LAYER_NUMBER.match(name)
-                if name in shapes and shapes[name] != (pair.outputs, pair.inputs):
-                    fault = f"its {name} has the shape {pair.outputs, pair.inputs}, and the model's has {shapes[name]}"
-                elif name not in shapes and not (number and int(number[1]) in layers_elsewhere):
-                    fault = f"it changes {name}, which is not among the model's linear layers that take adapters"
+            for name, module in adapter.modules.items():
+                shape = (module.output_size, module.input_size)
+                layer_index = _LAYER_INDEX.match(name)
+                is_in_another_stage = layer_index and int(layer_index[1]) in layers_of_other_stages
+                if name in shapes and shapes[name] != shape:
+                    reason = f"its {name} has the shape {shape}, and the model's has {shapes[name]}"
+                elif name not in shapes and not is_in_another_stage:
+                    reason = f"it changes {name}, which is not among the model's linear layers that take adapters"
                 else:
                     continue
-                raise StartupError(f"Cannot serve the adapter {adapter.name}: {fault}. Choose one for this model.")
+                raise StartupError(f"Cannot serve the adapter {adapter.name}: {reason}. Choose one for this model.")
 
     def load(self, slot: int, digest: str) -> None:
-        """Any thread may call it, for a slot that no step uses."""
+        """Loads an adapter into a slot that no step uses. Any thread may call it."""
         adapter = self._adapters[digest]
-        _check_unchanged(adapter)
-        # One tensor at a time, so that other threads get their turns. A mapped file that shrank would end the process.
-        with safe_open(adapter.path, framework="pt", backend="pread") as file:
-            for site, layer in self._layers:
-                layer.set_lora(slot, self._low_rank(site, adapter, file))
-        _check_unchanged(adapter)
+        with adapter.open() as read:
+            for shard, kernel in self._layers:
+                kernel.set_lora(slot, self._merge_weights(shard, adapter, read))
 
-    def _low_rank(self, site: Site, adapter: LoRAAdapter, file: Any) -> LoRAWeights | None:
-        if not (rank := _rank_at(site, adapter)):
+    def _merge_weights(self, shard: LinearShard, adapter: LoRASource, read: LoRAReader) -> LoRAWeights | None:
+        """Returns this worker's part of the adapter for one layer, with every projection padded to one rank."""
+        rank = _padded_rank(shard, adapter)
+        if not rank:
             return None
-        down = torch.zeros(len(site.outputs), rank, site.inputs.own_size, dtype=self._dtype)
-        ups = [torch.zeros(cut.own_size, rank, dtype=self._dtype) for cut in site.outputs.values()]
-        for part, (name, cut) in enumerate(site.outputs.items()):
-            if pair := adapter.pairs.get(name):
-                down[part, : pair.rank] = _finite(adapter, file, tensor_name(name, "A"))[:, site.inputs.own]
-                up = _finite(adapter, file, tensor_name(name, "B"))
-                ups[part][:, : pair.rank] = up[cut.own].float() * pair.scale
-        return LoRAWeights(down.flatten(0, 1), torch.cat(ups))
+        merged_a = torch.zeros(len(shard.outputs), rank, shard.inputs.local_size, dtype=self._dtype)
+        merged_b = [torch.zeros(rows.local_size, rank, dtype=self._dtype) for rows in shard.outputs.values()]
+        for index, (name, rows) in enumerate(shard.outputs.items()):
+            if module := adapter.modules.get(name):
+                lora_a, lora_b = read(name)
+                merged_a[index, : module.rank] = lora_a[:, shard.inputs.local]
+                merged_b[index][:, : module.rank] = lora_b[rows.local].float() * module.scale
+        return LoRAWeights(merged_a.flatten(0, 1), torch.cat(merged_b))
 
 
-def _check_unchanged(adapter: LoRAAdapter) -> None:
-    """Its KV is keyed by the content that the node announced."""
-    if file_digest(adapter.path) != adapter.file_digest:
-        raise StartupError(f"{adapter.path} has changed since this node started. Restart the node to serve it.")
-
-
-def _finite(adapter: LoRAAdapter, file: Any, name: str) -> torch.Tensor:
-    tensor: torch.Tensor = file.get_tensor(name)
-    if not tensor.float().sum().isfinite():
-        raise StartupError(f"Cannot serve the adapter {adapter.name}: {name} is not finite. Train it again.")
-    return tensor
-
-
-def _rank_at(site: Site, adapter: LoRAAdapter) -> int:
-    rank = max((adapter.pairs[name].rank for name in site.outputs if name in adapter.pairs), default=0)
+def _padded_rank(shard: LinearShard, adapter: LoRASource) -> int:
+    """Returns the adapter's largest rank in a layer, rounded up to the even number that the kernels need."""
+    rank = max((adapter.modules[name].rank for name in shard.outputs if name in adapter.modules), default=0)
     return rank + rank % 2

@@ -1,66 +1,88 @@
-"""The table of rotary position angles."""
+"""Rotary position embeddings (RoPE), with linear, Llama 3 and YaRN scaling."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+import torch
 
 Floats = npt.NDArray[np.floating[Any]]
+# These have the keys of `rope_parameters` in transformers' configs.
+RopeParameters = Mapping[str, Any]
 
 
-def compute_cos_sin_cache(rope: dict[str, Any] | None, head_size: int, positions: int) -> Floats:
-    """[positions, head_size] in fp32: a position's cosines, then its sines. With no RoPE, it turns nothing."""
+@dataclass
+class RotaryEmbedding:
+    """The table of angles by which `Attention` rotates queries and keys. With no parameters, it rotates nothing."""
+
+    head_dim: int
+    rope_parameters: RopeParameters | None
+    cos_sin_cache: torch.Tensor = field(init=False, compare=False, repr=False)
+
+    def allocate(self, num_positions: int, device: torch.device) -> None:
+        """Computes the table. The worker calls this once the KV cache's size has settled the longest context."""
+        table = compute_cos_sin_cache(self.rope_parameters, self.head_dim, num_positions)
+        self.cos_sin_cache = torch.from_numpy(table).to(device)
+
+
+def compute_cos_sin_cache(rope: RopeParameters | None, head_dim: int, num_positions: int) -> Floats:
+    """Returns float32 [num_positions, head_dim], with each position's cosines before its sines."""
     if rope is None:
-        return np.tile(np.array([1, 0], np.float32).repeat(head_size // 2), (positions, 1))
-    frequencies = float(rope["rope_theta"]) ** -(np.arange(0, head_size, 2) / head_size)
-    amplitude = 1.0
+        return np.tile(np.array([1, 0], np.float32).repeat(head_dim // 2), (num_positions, 1))
+    inv_freq = float(rope["rope_theta"]) ** -(np.arange(0, head_dim, 2) / head_dim)
     if rope["rope_type"] != "default":
-        stretch = _STRETCHES[rope["rope_type"]](rope, frequencies)
-        frequencies = frequencies * (1 - stretch + stretch / rope["factor"])
-    if rope["rope_type"] == "yarn":
-        amplitude = _yarn_amplitude(rope)
-    # Angles are rounded to fp32, as in training. The functions run in fp64, so that libraries agree on them.
-    angles = np.outer(np.arange(positions, dtype=np.float32), frequencies.astype(np.float32))
-    table = np.empty((positions, 2, head_size // 2), np.float32)
-    table[:, 0] = np.cos(angles, dtype=np.float64) * amplitude
-    table[:, 1] = np.sin(angles, dtype=np.float64) * amplitude
-    return table.reshape(positions, head_size)
+        interpolation = _INTERPOLATIONS[rope["rope_type"]](rope, inv_freq)
+        inv_freq = inv_freq * (1 - interpolation + interpolation / rope["factor"])
+    attention_factor = _yarn_attention_factor(rope) if rope["rope_type"] == "yarn" else 1.0
+    # The angles are rounded to float32, as in training. The functions run in float64, so that libraries agree on them.
+    angles = np.outer(np.arange(num_positions, dtype=np.float32), inv_freq.astype(np.float32))
+    table = np.empty((num_positions, 2, head_dim // 2), np.float32)
+    table[:, 0] = np.cos(angles, dtype=np.float64) * attention_factor
+    table[:, 1] = np.sin(angles, dtype=np.float64) * attention_factor
+    return table.reshape(num_positions, head_dim)
 
 
-# Each scaling gives every frequency a share, from 0 (kept) to 1 (slowed by the whole factor).
+# Each kind of scaling says how far each frequency is interpolated: 0 keeps it, and 1 divides it by the whole factor.
 
 
-def _linear_stretch(rope: dict[str, Any], frequencies: Floats) -> Floats:
-    return np.ones_like(frequencies)
+def _linear_interpolation(rope: RopeParameters, inv_freq: Floats) -> Floats:
+    return np.ones_like(inv_freq)
 
 
-def _llama3_stretch(rope: dict[str, Any], frequencies: Floats) -> Floats:
-    turns = rope["original_max_position_embeddings"] * frequencies / math.tau
-    return np.asarray(np.interp(turns, (rope["low_freq_factor"], rope["high_freq_factor"]), (1, 0)))
+def _llama3_interpolation(rope: RopeParameters, inv_freq: Floats) -> Floats:
+    num_rotations = rope["original_max_position_embeddings"] * inv_freq / math.tau
+    return np.asarray(np.interp(num_rotations, (rope["low_freq_factor"], rope["high_freq_factor"]), (1, 0)))
 
 
-def _yarn_stretch(rope: dict[str, Any], frequencies: Floats) -> Floats:
-    def pair_that_makes(turns: float) -> float:
-        return len(frequencies) * math.log(rope["original_max_position_embeddings"] / (turns * math.tau), base)
+def _yarn_interpolation(rope: RopeParameters, inv_freq: Floats) -> Floats:
+    def correction_dim(num_rotations: float) -> float:
+        """Returns the index of the frequency that makes this many rotations over the trained context."""
+        positions_per_radian = rope["original_max_position_embeddings"] / (num_rotations * math.tau)
+        return len(inv_freq) * math.log(positions_per_radian, rope["rope_theta"])
 
-    base = rope["rope_theta"]
-    first, last = pair_that_makes(rope.get("beta_fast") or 32), pair_that_makes(rope.get("beta_slow") or 1)
+    low = correction_dim(rope.get("beta_fast") or 32)
+    high = correction_dim(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * len(frequencies) - 1)
-    return np.asarray(np.clip((np.arange(len(frequencies)) - first) / (last - first or 1e-3), 0, 1))
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, 2 * len(inv_freq) - 1)
+    ramp_length = 1e-3 if high == low else high - low
+    return np.asarray(np.clip((np.arange(len(inv_freq)) - low) / ramp_length, 0, 1))
 
 
-def _yarn_amplitude(rope: dict[str, Any]) -> float:
-    def gain(weight: float) -> float:
+def _yarn_attention_factor(rope: RopeParameters) -> float:
+    def mscale(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(rope["factor"], 1))
 
     if "attention_factor" in rope:
         return float(rope["attention_factor"])
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        return gain(rope["mscale"]) / gain(rope["mscale_all_dim"])
-    return gain(1)
+        return mscale(rope["mscale"]) / mscale(rope["mscale_all_dim"])
+    return mscale(1)
 
 
-_STRETCHES = {"linear": _linear_stretch, "llama3": _llama3_stretch, "yarn": _yarn_stretch}
+_INTERPOLATIONS = {"linear": _linear_interpolation, "llama3": _llama3_interpolation, "yarn": _yarn_interpolation}

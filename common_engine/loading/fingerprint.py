@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from common_engine.config import EngineSettings
-from common_engine.config.model_config import ExpertConfig, HostedConfig, ModelConfig
-from common_engine.loading.quantized.scheme import Scheme
+from common_engine.config.model_config import ModelConfig, MoEConfig, QuantizationConfig
 from common_engine.protocol.fingerprint import Fingerprint, random_weights_digest, weights_digest
 from common_engine.support.digests import digest_of, file_digest
+
+# Release 0.1.0 listed the options of these models one by one. Never add to them: any other native model is
+# identified by the digest of its whole config.json, which covers whatever options its file reads.
+_MODELS_WITH_LISTED_OPTIONS = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 
 
 def model_fingerprint(
@@ -23,7 +26,7 @@ def model_fingerprint(
     return {
         "weights": weights_digest(file_digests) if file_digests else random_weights_digest(settings.device),
         "dtype": config.precision,
-        "rope": digest_of(config.rope),
+        "rope": digest_of(config.hf_config.get("rope_parameters")),
         "shape": digest_of(_shape_record(config)),
         "block_size": str(settings.block_size),
         "layout": page_layout,
@@ -31,53 +34,72 @@ def model_fingerprint(
 
 
 def _shape_record(config: ModelConfig) -> dict[str, Any]:
-    required = {
+    record = {
         "architecture": config.architecture,
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_size,
-        "layers": config.layers,
-        "heads": config.heads,
-        "kv_heads": config.kv_heads,
-        "head_size": config.head_size,
-        "windows": config.windows,
+        "layers": config.num_layers,
+        "heads": config.num_heads,
+        "kv_heads": config.num_kv_heads,
+        "head_size": config.head_dim,
+        "windows": config.sliding_windows,
     }
-    return required | _without_defaults(
-        hosted=(config.hosted and _transformers_record(config.hosted), None),
+    record |= _without_defaults(
         intermediate_size=(config.intermediate_size, 0),
-        norm_epsilon=(config.norm_epsilon, 0),
-        tied_head=(config.tied_head, False),
+        tied_head=(config.tie_word_embeddings, False),
         embedding_name=(config.embedding_name, "model.embed_tokens"),
-        qkv_bias=(config.qkv_bias, False),
-        out_bias=(config.out_bias, False),
-        mlp_bias=(config.mlp_bias, False),
-        head_norm=(config.head_norm, False),
-        experts=(config.experts and _experts_record(config.experts), None),
-        scheme=(config.scheme and _quantization_record(config.scheme), None),
+    )
+    if config.quantization:
+        record["scheme"] = _quantization_record(config.quantization)
+    if backend := config.transformers_backend:
+        record["hosted"] = {
+            "digest": config.config_digest,
+            "linear_weights": backend.num_linear_params,
+            "other_weights": backend.num_other_params,
+        }
+    elif config.model_type in _MODELS_WITH_LISTED_OPTIONS:
+        record |= _listed_options(config)
+    else:
+        record["config"] = config.config_digest
+    return record
+
+
+def _listed_options(config: ModelConfig) -> dict[str, Any]:
+    model_type = config.model_type
+    hf_config = config.hf_config
+    is_qwen3 = model_type in ("qwen3", "qwen3_moe")
+    attention_bias = hf_config["attention_bias"] if is_qwen3 or model_type == "llama" else False
+    return _without_defaults(
+        norm_epsilon=(float(hf_config["rms_norm_eps"]), 0),
+        qkv_bias=(True if model_type == "qwen2" else attention_bias, False),
+        out_bias=(attention_bias, False),
+        mlp_bias=(hf_config["mlp_bias"] if model_type == "llama" else False, False),
+        head_norm=(is_qwen3, False),
+        experts=(_experts_record(config, config.moe) if config.moe else None, None),
     )
 
 
-def _transformers_record(config: HostedConfig) -> dict[str, Any]:
-    return {"digest": config.digest, "linear_weights": config.linear_weights, "other_weights": config.other_weights}
-
-
-def _experts_record(experts: ExpertConfig) -> dict[str, Any]:
-    required = {
-        "count": experts.count,
-        "active": experts.active,
-        "size": experts.size,
-        "renormalize": experts.renormalize,
-        "layers": experts.layers,
+def _experts_record(config: ModelConfig, moe: MoEConfig) -> dict[str, Any]:
+    is_mixtral = config.model_type == "mixtral"
+    record = {
+        "count": moe.num_experts,
+        "active": moe.top_k,
+        "size": moe.intermediate_size,
+        "renormalize": True if is_mixtral else config.hf_config["norm_topk_prob"],
+        "layers": moe.layers,
     }
-    return required | _without_defaults(
-        module=(experts.module, "mlp"),
-        projections=(experts.projections, ("gate_proj", "up_proj", "down_proj")),
-        fused=(experts.fused, False),
-    )
+    if is_mixtral:
+        record["projections"] = ("w1", "w3", "w2")
+    if moe.is_stacked:
+        record["fused"] = True
+    elif is_mixtral:
+        record["module"] = "block_sparse_moe"
+    return record
 
 
-def _quantization_record(scheme: Scheme) -> dict[str, Any]:
-    required = {"layout": scheme.layout, "kind": scheme.kind, "group": scheme.group}
-    return required | _without_defaults(block=(scheme.block, 1), symmetric=(scheme.symmetric, False))
+def _quantization_record(quantization: QuantizationConfig) -> dict[str, Any]:
+    required = {"layout": quantization.layout, "kind": quantization.dtype, "group": quantization.group_size}
+    return required | _without_defaults(block=(quantization.block_size, 1), symmetric=(quantization.symmetric, False))
 
 
 def _without_defaults(**entries: tuple[object, object]) -> dict[str, Any]:

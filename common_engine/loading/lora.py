@@ -13,22 +13,28 @@ from common_engine.support.digests import digest_of, file_digest
 from common_engine.support.errors import StartupError, brief, first_line
 
 _PREFIX = "base_model.model."
-_TENSOR = re.compile(re.escape(_PREFIX) + r"(.+)\.lora_[AB]\.weight")
-# PEFT names a variant's switch use_something or something_config. These change only how an adapter was trained.
-_HARMLESS = ("use_rslora", "eva_config", "megatron_config", "runtime_config")
-_VARIANTS = re.compile(
+_TENSOR_NAME = re.compile(re.escape(_PREFIX) + r"(.+)\.lora_[AB]\.weight")
+# PEFT names the switch of each variant of LoRA use_something or something_config, apart from the others listed here.
+_VARIANT_KEYS = re.compile(
     r"use_.*|.*_config|lora_bias|modules_to_save|target_parameters|layer_replication|trainable_token_indices|alora_.*"
 )
-# Other beginnings also change the base model's weights.
-_BEGINNINGS = (None, True, False, "gaussian", "eva", "orthogonal")
+# These keys look like such switches, but Baton either supports them or they affect only training.
+_HARMLESS_KEYS = ("use_rslora", "eva_config", "megatron_config", "runtime_config")
+_ALLOWED_VALUES = {
+    "peft_type": ("LORA",),
+    "bias": (None, "none"),
+    # The other initialisations also change the base model's weights.
+    "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal"),
+}
+_PEFT_DEFAULT = 8  # of both `r` and `lora_alpha`
 
 
-class Pair(NamedTuple):
-    """The change to one layer: scale * B @ A."""
+class LoRAModuleConfig(NamedTuple):
+    """An adapter's change to one linear layer, which is scale * B @ A."""
 
-    outputs: int
+    output_size: int
     rank: int
-    inputs: int
+    input_size: int
     scale: float
 
 
@@ -38,27 +44,28 @@ class LoRAAdapter:
     source: str  # a folder, or repository@commit
     path: Path
     file_digest: str
-    pairs: dict[str, Pair]  # by layer
+    modules: dict[str, LoRAModuleConfig]  # by the name of the linear layer
 
     @property
     def digest(self) -> str:
-        """It stands for the adapter in requests and block keys, whatever its name."""
-        return digest_of([self.file_digest, {layer: pair.scale for layer, pair in self.pairs.items()}])
+        """Identifies the adapter's content in requests and block keys, whatever its name."""
+        return digest_of([self.file_digest, {name: module.scale for name, module in self.modules.items()}])
 
     @property
-    def weights(self) -> int:
-        return sum(pair.rank * (pair.outputs + pair.inputs) for pair in self.pairs.values())
+    def num_params(self) -> int:
+        return sum(module.rank * (module.output_size + module.input_size) for module in self.modules.values())
 
 
-def tensor_name(layer: str, half: str) -> str:
-    return f"{_PREFIX}{layer}.lora_{half}.weight"
+def tensor_name(module: str, matrix: str) -> str:
+    """Returns PEFT's name for the matrix "A" or "B" of a linear layer."""
+    return f"{_PREFIX}{module}.lora_{matrix}.weight"
 
 
 def find_adapters(settings: EngineSettings) -> list[LoRAAdapter]:
     adapters = []
     for name, source in settings.adapter_sources.items():
         try:
-            adapters.append(_read(name, Checkpoint.of_adapter(parse_source(source))))
+            adapters.append(_read_adapter(name, Checkpoint.of_adapter(parse_source(source))))
         except (StartupError, ValueError) as error:
             raise StartupError(f"Cannot serve the adapter {name}: {error}") from None
         except (TypeError, AttributeError, re.error) as error:
@@ -67,56 +74,68 @@ def find_adapters(settings: EngineSettings) -> list[LoRAAdapter]:
     return adapters
 
 
-def _read(name: str, files: Checkpoint) -> LoRAAdapter:
+def _read_adapter(name: str, files: Checkpoint) -> LoRAAdapter:
     config = files.json("adapter_config.json")
     path = files.safetensors("adapter_model.safetensors")
-    _check_variant(config)
-    shapes = _shapes(path)
-    if others := [tensor for tensor in shapes if not _TENSOR.fullmatch(tensor)]:
+    _check_is_plain_lora(config)
+    shapes = _read_shapes(path)
+    if others := [tensor for tensor in shapes if not _TENSOR_NAME.fullmatch(tensor)]:
         raise ValueError(f"it holds {others[0]}. Choose one with only LoRA pairs for linear layers.")
     if not shapes:
         raise ValueError(f"{path} holds no weights. Save it again.")
-    pairs = {}
-    for layer in (_TENSOR.sub(r"\1", tensor) for tensor in shapes):
-        if not _is_target(config, layer):
-            raise ValueError(f"it holds {layer}, which its config's target_modules leave out. Save it again.")
-        down, up = (shapes.get(tensor_name(layer, half), []) for half in "AB")
-        if not (len(down) == len(up) == 2 and down[0] == up[1] == _setting(config, "r", "rank_pattern", layer)):
-            raise ValueError(f"its matrices for {layer} do not fit each other or its config's rank. Save it again.")
-        divisor = down[0] ** 0.5 if config.get("use_rslora") else down[0]
-        pairs[layer] = Pair(up[0], down[0], down[1], _setting(config, "lora_alpha", "alpha_pattern", layer) / divisor)
-    return LoRAAdapter(name, files.pinned_name, path, file_digest(path), pairs)
+    module_names = dict.fromkeys(_TENSOR_NAME.sub(r"\1", tensor) for tensor in shapes)
+    modules = {module: _module_config(config, shapes, module) for module in module_names}
+    return LoRAAdapter(name, files.pinned_name, path, file_digest(path), modules)
 
 
-def _check_variant(config: dict[str, Any]) -> None:
-    faults = [key for key, value in config.items() if value and _VARIANTS.fullmatch(key) and key not in _HARMLESS]
-    allowed = {"peft_type": ("LORA",), "bias": (None, "none"), "init_lora_weights": _BEGINNINGS}
-    for key in [key for key, values in allowed.items() if config.get(key) not in values] + faults:
+def _module_config(config: dict[str, Any], shapes: dict[str, list[int]], module: str) -> LoRAModuleConfig:
+    if not _is_target(config, module):
+        raise ValueError(f"it holds {module}, which its config's target_modules leave out. Save it again.")
+    shape_a = shapes.get(tensor_name(module, "A"), [])
+    shape_b = shapes.get(tensor_name(module, "B"), [])
+    are_matrices = len(shape_a) == len(shape_b) == 2
+    if not (are_matrices and shape_a[0] == shape_b[1] == _module_option(config, "r", "rank_pattern", module)):
+        raise ValueError(f"its matrices for {module} do not fit each other or its config's rank. Save it again.")
+    rank, input_size = shape_a
+    alpha = _module_option(config, "lora_alpha", "alpha_pattern", module)
+    scale = alpha / (rank**0.5 if config.get("use_rslora") else rank)
+    return LoRAModuleConfig(output_size=shape_b[0], rank=rank, input_size=input_size, scale=scale)
+
+
+def _check_is_plain_lora(config: dict[str, Any]) -> None:
+    unsupported = [key for key, allowed in _ALLOWED_VALUES.items() if config.get(key) not in allowed]
+    unsupported += [
+        key for key, value in config.items() if value and _VARIANT_KEYS.fullmatch(key) and key not in _HARMLESS_KEYS
+    ]
+    if unsupported:
+        key = unsupported[0]
         raise ValueError(f"its {key} is {brief(config.get(key))}, which is not supported. Choose a plain LoRA adapter.")
 
 
-def _is_target(config: dict[str, Any], layer: str) -> bool:
-    """PEFT drops the weights of any other layer without a word."""
+def _is_target(config: dict[str, Any], module: str) -> bool:
+    """Says whether PEFT would apply this module's weights. It drops those of any other module without a warning."""
 
-    def names(key: str) -> bool:
-        if isinstance(chosen := config.get(key) or [], str):
-            return bool(re.fullmatch(chosen, layer))
-        return any(f".{layer}".endswith(f".{ending}") for ending in chosen)
+    def is_listed_in(key: str) -> bool:
+        listed = config.get(key) or []
+        if isinstance(listed, str):
+            return bool(re.fullmatch(listed, module))
+        return any(f".{module}".endswith(f".{suffix}") for suffix in listed)
 
-    takes_all = config.get("target_modules") in (None, "all-linear")
-    return (takes_all or names("target_modules")) and not names("exclude_modules")
+    targets_all = config.get("target_modules") in (None, "all-linear")
+    return (targets_all or is_listed_in("target_modules")) and not is_listed_in("exclude_modules")
 
 
-def _setting(config: dict[str, Any], key: str, exceptions: str, layer: str) -> float:
-    patterns = config.get(exceptions) or {}
-    own = (value for pattern, value in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", layer))
-    value = next(own, config.get(key, 8))
+def _module_option(config: dict[str, Any], key: str, patterns_key: str, module: str) -> float:
+    """Returns the value of `key`, unless a pattern under `patterns_key` gives this module another."""
+    patterns = config.get(patterns_key) or {}
+    overrides = (value for pattern, value in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+    value = next(overrides, config.get(key, _PEFT_DEFAULT))
     if type(value) not in (int, float) or not 0 <= value < 1e9:
         raise ValueError(f"its {key} is {brief(value)}. Set it to a positive number.")
     return float(value)
 
 
-def _shapes(path: Path) -> dict[str, list[int]]:
+def _read_shapes(path: Path) -> dict[str, list[int]]:
     try:
         with safe_open(path, framework="numpy") as file:
             return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118

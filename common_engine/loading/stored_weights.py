@@ -1,4 +1,4 @@
-"""transformers' rules for what the weights files decide, such as a tied head or a missing dtype. It needs no torch."""
+"""Applies transformers' rules for what the weights decide, such as a tied head or the dtype. It needs no torch."""
 
 import dataclasses
 import json
@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import PrecisionSettings
-from common_engine.config.model_config import EMBEDDING, HEAD, ModelConfig
+from common_engine.config.model_config import EMBEDDING_NAME, LM_HEAD_NAME, ModelConfig
 from common_engine.support.errors import StartupError, first_line
 
 log = logging.getLogger("baton.engine")
@@ -28,35 +28,35 @@ class _StoredTensor(NamedTuple):
 
 
 def match_stored_weights(config: ModelConfig, checkpoint: Checkpoint, precision: PrecisionSettings) -> ModelConfig:
-    """The config as transformers would load it, given the checkpoint's weights files."""
+    """Returns the config as transformers would load it, given the checkpoint's weights files."""
     tensors: dict[str, _StoredTensor] = {}
     for path in checkpoint.weight_files():
         tensors |= _read_header(path)
     file = checkpoint.json("config.json")
     if precision.dtype == "auto" and not (file.get("dtype") or file.get("torch_dtype")):
-        dtype = next((_DTYPES[each.dtype] for each in tensors.values() if each.dtype in _DTYPES), config.dtype)
+        dtype = next((_DTYPES[tensor.dtype] for tensor in tensors.values() if tensor.dtype in _DTYPES), config.dtype)
         config = config.with_precision(dtype, precision)
-    if config.experts and any(name.endswith(".mlp.experts.gate_up_proj") for name in tensors):
-        config = dataclasses.replace(config, experts=dataclasses.replace(config.experts, module="mlp", fused=True))
+    if config.moe and any(name.endswith(".mlp.experts.gate_up_proj") for name in tensors):
+        config = dataclasses.replace(config, moe=dataclasses.replace(config.moe, is_stacked=True))
     return _match_tied_head(config, tensors, checkpoint.source.model)
 
 
 def _match_tied_head(config: ModelConfig, tensors: dict[str, _StoredTensor], model: str) -> ModelConfig:
-    has_head = any(name.startswith((f"{HEAD}.weight", f"{HEAD}.qweight")) for name in tensors)
-    if not (config.tied_head and has_head):
+    has_head = any(name.startswith((f"{LM_HEAD_NAME}.weight", f"{LM_HEAD_NAME}.qweight")) for name in tensors)
+    if not (config.tie_word_embeddings and has_head):
         return config
-    embedding = tensors.get(f"{EMBEDDING}.weight")
-    head = tensors.get(f"{HEAD}.weight")
+    embedding = tensors.get(f"{EMBEDDING_NAME}.weight")
+    head = tensors.get(f"{LM_HEAD_NAME}.weight")
     if embedding is None:
-        return dataclasses.replace(config, embedding_name=HEAD)
+        return dataclasses.replace(config, embedding_name=LM_HEAD_NAME)
     if head is not None and _are_equal(embedding, head):
         return config
     log.warning(f"{model} sets tie_word_embeddings, but stores a head of its own, which is used.")
-    return dataclasses.replace(config, tied_head=False)
+    return dataclasses.replace(config, tie_word_embeddings=False)
 
 
 def _read_header(path: Path) -> dict[str, _StoredTensor]:
-    """safetensors checks the file, but without torch it cannot hand over a bfloat16 tensor's bytes."""
+    """The header is parsed here because, without torch, safetensors cannot return a bfloat16 tensor's bytes."""
     try:
         with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
             names = checked.keys()

@@ -1,30 +1,56 @@
-"""An EAGLE head, of the first or second version: Llama layers between the model's own embedding and output layer."""
+"""An EAGLE or EAGLE-2 head: Llama layers between the target model's embedding and its LM head."""
 
 from collections.abc import Collection
 
 import torch
 
-from common_engine.config.model_config import ModelConfig
-from common_engine.distributed.parallel_layout import ShardSlice
-from common_engine.kernels.interface import PagedAttention
+from common_engine.layers.context import ModelContext
 from common_engine.layers.forward_batch import ForwardBatch
-from common_engine.models.decoder import Ends, Layer, run_layers
-from common_engine.models.weights import Weights
+from common_engine.layers.layernorm import RMSNorm
+from common_engine.layers.quantization import stack_weights
+from common_engine.models.interfaces import SupportsDraftHeads
+from common_engine.models.llama import LlamaAttention, LlamaDecoderLayer, LlamaMLP
 
 
-class Eagle:
-    def __init__(self, config: ModelConfig, weights: Weights, names: Collection[str], ends: Ends) -> None:
-        size, self.ends = config.hidden_size, ends
-        self.incoming_size: int | None = size
-        # One matrix takes the embedding and the hidden state side by side.
-        self._from_token = weights.joining("fc", size, ShardSlice(2 * size, slice(size)), bias="fc.bias" in names)
-        self._from_hidden = weights.joining("fc", size, ShardSlice(2 * size, slice(size, None)))
-        self._layers = [Layer(config, weights, "layers", index, normed=index > 0) for index in range(config.layers)]
+class EagleHead:
+    """Predicts the next hidden state from a hidden state and the token that was sampled from it."""
 
-    def forward(self, batch: ForwardBatch, attention: PagedAttention, rotary: torch.Tensor) -> torch.Tensor:
-        assert batch.hidden is not None
-        x = self._from_hidden(batch.hidden, residual=self._from_token(self.ends.embedding.embed(batch.tokens)))
-        return run_layers(self._layers, x, batch, attention, rotary, is_last=True)
+    def __init__(self, ctx: ModelContext, weight_names: Collection[str], target: SupportsDraftHeads) -> None:
+        hidden_size = ctx.config.hidden_size
+        to_int8 = ctx.config.quantize_to_int8
+        self._target = target
+        # `fc` takes an embedding and a hidden state side by side. Running it in halves saves concatenating them.
+        fc = ctx.weights.read_matrix("fc", hidden_size, 2 * hidden_size)
+        bias = ctx.weights.read("fc.bias", hidden_size) if "fc.bias" in weight_names else None
+        embedding_half = stack_weights({"fc": fc[:, :hidden_size]}, to_int8=to_int8)
+        hidden_half = stack_weights({"fc": fc[:, hidden_size:]}, to_int8=to_int8)
+        self._fc_embedding = ctx.kernels.create_linear(embedding_half, bias)
+        self._fc_hidden = ctx.kernels.create_linear(hidden_half, None)
+        self._layers = [_build_layer(ctx, layer_index) for layer_index in range(ctx.config.num_layers)]
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.ends.head(hidden)
+    def forward(self, batch: ForwardBatch) -> torch.Tensor:
+        assert batch.hidden_states is not None
+        from_embeddings = self._fc_embedding(self._target.embed_tokens(batch.input_ids))
+        hidden_states = self._fc_hidden(batch.hidden_states, residual=from_embeddings)
+        for layer in self._layers:
+            hidden_states, batch = layer.forward(hidden_states, batch)
+        return batch.select_outputs(hidden_states)
+
+    def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        return self._target.lm_head(hidden_states)
+
+
+def _build_layer(ctx: ModelContext, layer_index: int) -> LlamaDecoderLayer:
+    config = ctx.config
+    prefix = f"layers.{layer_index}"
+    attention_bias = config.hf_config["attention_bias"]
+    return LlamaDecoderLayer(
+        # EAGLE leaves out the first layer's input norm.
+        input_layernorm=RMSNorm(ctx, f"{prefix}.input_layernorm", config.hidden_size) if layer_index else None,
+        self_attn=LlamaAttention(
+            ctx, f"{prefix}.self_attn", layer_index, qkv_bias=attention_bias, o_bias=attention_bias
+        ),
+        post_attention_layernorm=RMSNorm(ctx, f"{prefix}.post_attention_layernorm", config.hidden_size),
+        mlp=LlamaMLP(ctx, f"{prefix}.mlp", bias=config.hf_config["mlp_bias"]),
+        is_last=layer_index == config.num_layers - 1,
+    )

@@ -1,59 +1,98 @@
-"""Records a step of answers once for each size, and replays it with no Python between its kernels.
+"""Captures a decode step once for each batch size, and replays it with no Python between its kernels.
 
-A recording reads its inputs from fixed addresses. A step with fewer rows is padded with runs of no tokens.
+On a GPU a capture is a CUDA graph, and on a CPU it is a list of C++ kernel calls. Either reads its inputs from fixed
+addresses. A step with fewer tokens than the capture is padded with empty spans.
 """
 
 import bisect
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 
 from common_engine.distributed.device import Step
-from common_engine.kernels.interface import AttentionMetadata, Kernels
+from common_engine.kernels.interface import AttentionMetadata, CaptureRefused, Kernels, PagedAttention
 from common_engine.layers.forward_batch import ForwardBatch
+from common_engine.models.interfaces import Model
 from common_engine.worker.input_batch import InputBatch, split_short_spans
+
+log = logging.getLogger("baton.engine")
+
+# Each token of a captured batch has an id, a LoRA index, and room for a span of four values.
+_INTS_PER_TOKEN = 6
 
 
 class GraphRunner:
     def __init__(
         self,
+        model: Model,
         kernels: Kernels,
-        forward: Callable[[ForwardBatch], torch.Tensor],
-        sizes: Sequence[int],
-        blocks_per_sequence: int,
-        hidden_size: int | None,
+        paged_attention: PagedAttention,
+        *,
+        capture_sizes: Sequence[int],
+        max_blocks_per_seq: int,
+        input_hidden_size: int | None,
     ) -> None:
-        """With `hidden_size`, a batch has room for a hidden state beside each token."""
-        self._kernels, self._forward, self._sizes = kernels, forward, sizes
-        most, place = max(sizes, default=0), kernels.device.torch_device
-        # Tokens, slots, spans and block tables lie end to end, so that one copy brings them all.
-        self._words = torch.zeros(most * (6 + blocks_per_sequence), dtype=torch.int32, device=place)
-        self._hidden = None if hidden_size is None else torch.zeros(most, hidden_size, device=place)
-        self._replays: dict[int, tuple[ForwardBatch, Step]] = {}
+        """With `input_hidden_size`, a batch has room for a hidden state beside each token."""
+        self._model = model
+        self._kernels = kernels
+        self._paged_attention = paged_attention
+        self._capture_sizes = capture_sizes
+        self._graphs: dict[int, tuple[ForwardBatch, Step]] = {}
+        max_size = max(capture_sizes, default=0)
+        device = kernels.device.torch_device
+        # The input ids, LoRA indices, spans and block tables lie end to end, so that one copy uploads them all.
+        num_ints = max_size * (_INTS_PER_TOKEN + max_blocks_per_seq)
+        self._input_buffer = torch.zeros(num_ints, dtype=torch.int32, device=device)
+        self._hidden_states = None
+        if input_hidden_size is not None:
+            self._hidden_states = torch.zeros(max_size, input_hidden_size, device=device)
 
-    def load(self, inputs: InputBatch) -> tuple[ForwardBatch, Step] | None:
-        """The batch that now holds these inputs, and what runs it. None if the step does not suit a replay."""
-        rows = len(inputs.tokens)
-        if inputs.outputs is not None or (index := bisect.bisect_left(self._sizes, rows)) == len(self._sizes):
+    def prepare(self, inputs: InputBatch) -> tuple[ForwardBatch, Step] | None:
+        """Returns the batch that now holds these inputs, and the call that runs it, or None if it must run eagerly."""
+        if inputs.outputs is not None:
             return None
-        size = self._sizes[index]
-        words = np.zeros(6 * size + len(inputs.block_tables), np.int32)
-        spans = words[2 * size : 6 * size].reshape(size, 4)
-        runs = split_short_spans(inputs.spans, self._kernels.max_decode_query_len)
-        assert self._kernels.max_decode_query_len == 1 or len(runs) == rows, (
-            "such a recording attends only for lone tokens"
-        )
-        words[:rows], words[size : size + rows] = inputs.tokens, inputs.slots
-        spans[: len(runs)], words[6 * size :] = runs, inputs.block_tables
-        spans[len(runs) :, 0] = rows
-        self._kernels.device.upload_into(self._words[: len(words)], words)
-        if size not in self._replays:
-            self._replays[size] = self._record(size)
-        return self._replays[size]
+        index = bisect.bisect_left(self._capture_sizes, len(inputs.tokens))
+        if index == len(self._capture_sizes):
+            return None
+        size = self._capture_sizes[index]
+        self._upload(inputs, size)
+        if size not in self._graphs:
+            try:
+                self._graphs[size] = self._capture(size)
+            except CaptureRefused as reason:
+                log.info(f"This model's steps run eagerly. They cannot be captured for replay, as {reason}.")
+                self._capture_sizes = ()
+                return None
+        return self._graphs[size]
 
-    def _record(self, size: int) -> tuple[ForwardBatch, Step]:
-        tokens, slots, spans, tables = self._words.tensor_split([size, 2 * size, 6 * size])
-        runs, forward = AttentionMetadata(spans.view(size, 4), tables), self._forward
-        batch = ForwardBatch(tokens, slots, runs, None, runs, None if self._hidden is None else self._hidden[:size])
-        return batch, self._kernels.capture(lambda: forward(batch))
+    def _upload(self, inputs: InputBatch, size: int) -> None:
+        num_tokens = len(inputs.tokens)
+        max_decode_query_len = self._kernels.max_decode_query_len
+        spans = split_short_spans(inputs.spans, max_decode_query_len)
+        assert max_decode_query_len == 1 or len(spans) == num_tokens, "Such a graph has only one-token attention."
+        tables_start = _INTS_PER_TOKEN * size
+        buffer = np.zeros(tables_start + len(inputs.block_tables), np.int32)
+        buffer[:num_tokens] = inputs.tokens
+        buffer[size : size + num_tokens] = inputs.slots
+        padded_spans = buffer[2 * size : tables_start].reshape(size, 4)
+        padded_spans[: len(spans)] = spans
+        padded_spans[len(spans) :, 0] = num_tokens
+        buffer[tables_start:] = inputs.block_tables
+        self._kernels.device.upload_into(self._input_buffer[: len(buffer)], buffer)
+
+    def _capture(self, size: int) -> tuple[ForwardBatch, Step]:
+        boundaries = [size, 2 * size, _INTS_PER_TOKEN * size]
+        input_ids, lora_indices, spans, block_tables = self._input_buffer.tensor_split(boundaries)
+        attn_metadata = AttentionMetadata(spans.view(size, 4), block_tables)
+        batch = ForwardBatch(
+            input_ids=input_ids,
+            lora_indices=lora_indices,
+            paged_attention=self._paged_attention,
+            attn_metadata=attn_metadata,
+            output_attn_metadata=attn_metadata,
+            hidden_states=None if self._hidden_states is None else self._hidden_states[:size],
+        )
+        return batch, self._kernels.capture(partial(self._model.forward, batch))

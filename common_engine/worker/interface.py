@@ -1,33 +1,48 @@
-"""A model whose weights are in place, be it in this process or split over workers."""
+"""What the engine sees of a model, whether it is in this process or spread over worker processes. It needs no torch."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import EngineSettings
 from common_engine.config.model_config import ModelConfig
-from common_engine.executor.step_executor import Runner
 from common_engine.kv_cache.memory import BlockMemory
 from common_engine.loading.lora import LoRAAdapter
+from common_engine.sampling.metadata import SamplerOutput, SamplingMetadata
+from common_engine.worker.input_batch import InputBatch
 
 
 class WorkerConfig(NamedTuple):
-    """What a process needs to load its part."""
+    """What a process needs to load its part of the model."""
 
-    settings: EngineSettings  # with its device, and the threads of one process
+    settings: EngineSettings  # Its device is settled, and its threads are those of one process.
     checkpoint: Checkpoint
     config: ModelConfig
-    files: list[Path]  # none, for random weights
+    files: list[Path]  # This is empty for random weights.
     adapters: Sequence[LoRAAdapter] = ()
 
 
 class WorkerInfo(NamedTuple):
+    """What the engine must know of the kernels that a worker has chosen."""
+
     kernels: str
     page_layout: str
-    queues_work: bool
-    replay_sizes: list[int]
+    queues_work: bool  # whether a step may return before its work is done, as on a GPU
+    replay_sizes: list[int]  # the batch sizes that are captured for replay
+
+
+class Runner(Protocol):
+    """The model, in this process or in workers. It may only queue what it is told to do, and does it in order."""
+
+    def forward(self, inputs: InputBatch) -> None: ...
+
+    def sample(self, metadata: SamplingMetadata) -> Callable[[], SamplerOutput]:
+        """Samples from the last `forward`. Calling the result waits for the output."""
+
+    def settle(self) -> None:
+        """Waits for all queued work after an error. Raises EngineLost if no further step can run."""
 
 
 class Workers(Protocol):
@@ -49,24 +64,29 @@ class Workers(Protocol):
 
 
 class LoadedModel(Protocol):
+    """A model whose weights are in place."""
+
     @property
     def traits(self) -> WorkerInfo: ...
 
     @property
     def workers(self) -> Workers: ...
 
-    def open(self, num_blocks: int, context: int) -> tuple[Runner, BlockMemory]:
-        """Makes a pool, for sequences of at most `context` tokens."""
+    def open(self, num_blocks: int, max_model_len: int) -> tuple[Runner, BlockMemory]:
+        """Allocates a KV cache, and returns the runner that uses it and the means of reaching its blocks."""
 
     def load_adapter(self, slot: int, digest: str) -> None:
-        """Any thread may call it, for a slot that no step uses."""
+        """Loads a LoRA adapter into a slot that no step uses. Any thread may call it."""
 
     def room(self) -> int:
-        """The bytes that each GPU has for a pool, given the steps so far. What was opened must have been let go."""
+        """Returns the bytes that each GPU has for a KV cache, given the memory that the steps so far have needed.
+
+        The caller must first drop all that `open` returned.
+        """
 
 
 class ThisProcess:
-    """In place of workers."""
+    """The `Workers` of a model that runs in the engine's own process, where there is nothing to watch or close."""
 
     cpu_seconds = 0.0
 

@@ -1,117 +1,142 @@
-"""Works out how many blocks fit in memory. It needs no torch."""
+"""Works out how many KV blocks fit in memory. It needs no torch."""
 
 from typing import NamedTuple
 
 from common_engine.config import EngineSettings
 from common_engine.config.model_config import ModelConfig
+from common_engine.config.model_size import ModelSize
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.support.errors import StartupError
+from common_engine.support.math import cdiv
 from common_engine.support.sizes import format_size
 
-# The interpreter, torch, transformers and a step's activations.
+# A process that runs a model needs this for the interpreter, torch, transformers and a step's activations.
 RUNTIME_BYTES = 480 << 20
-# A node whose model is in workers, and which so loads no torch.
+# A node whose model is in worker processes loads no torch, and needs only this for itself.
 _NODE_BYTES = 150 << 20
-# The CUDA context, graphs and activations of a drafter with a process of its own.
+# A drafter that does not share the model's process needs this on a GPU, for its CUDA context, graphs and activations.
 _GPU_RUNTIME_BYTES = 2 << 30
-# A default pool takes this share of what is left, since other programs need memory too.
-_POOL_SHARE = 0.5
-_SMALLEST_DEFAULT_POOL = 256  # tokens
-# The scheduler keeps a little for each block, and a tiny model's would fill a GPU by the ten million.
-_MOST_DEFAULT_BLOCKS = 1 << 20
+# By default the KV cache takes only this share of the free host memory, because other programs need memory too.
+_DEFAULT_HOST_SHARE = 0.5
+_MIN_DEFAULT_TOKENS = 256
+# The scheduler keeps some state for each block, and a tiny model would fill a GPU with tens of millions of them.
+_MAX_DEFAULT_BLOCKS = 1 << 20
 
 
-class Footprint(NamedTuple):
-    """Of a drafter, which lies on the node's first device."""
+class DrafterMemory(NamedTuple):
+    """What a drafter needs. It lies on the node's first device."""
 
     weight_bytes: int = 0
-    block_bytes: int = 0  # beside each block of the pool
-    has_own_runtime: bool = False
+    block_bytes: int = 0  # beside each of the target model's blocks
+    has_own_runtime: bool = False  # whether it runs in another process than the target model
 
 
 class MemoryPlan:
-    """Making one refuses the settings that do not suit the model."""
+    """The constructor raises StartupError for settings that do not suit the model."""
 
     def __init__(
-        self, settings: EngineSettings, config: ModelConfig, drafter: Footprint | None = None, adapter_bytes: int = 0
+        self,
+        settings: EngineSettings,
+        config: ModelConfig,
+        drafter: DrafterMemory | None = None,
+        adapter_bytes: int = 0,
     ) -> None:
-        self._adapter_bytes = adapter_bytes
         self._settings = settings
         self._config = config
-        self._drafter = drafter or Footprint()
+        self._drafter = drafter or DrafterMemory()
+        self._adapter_bytes = adapter_bytes
         self.split = ParallelLayout.of(settings, config)
-        self.max_model_len = settings.max_model_len or config.max_positions
-        if self.max_model_len > config.max_positions:
+        self.max_model_len = settings.max_model_len or config.max_position_embeddings
+        if self.max_model_len > config.max_position_embeddings:
             raise StartupError(
-                f"--max-model-len is {self.max_model_len}. Lower it to the model's {config.max_positions} or less."
+                f"--max-model-len is {self.max_model_len}. "
+                f"Lower it to the model's {config.max_position_embeddings} or less."
             )
         self.page_bytes = PageLayout.of(config, settings.block_size).page_bytes
-        # In all the workers together, some of which may hold the same KV head.
+        # This is a block's size over all the workers, some of which may hold copies of the same KV head.
         self.block_bytes = self.page_bytes * self.split.shard(config).pages * settings.workers
-        self._least = self._blocks_for(min(_SMALLEST_DEFAULT_POOL, self.max_model_len)) * self.block_bytes
-        if (pool := settings.kv_cache_bytes) is not None and pool < self.block_bytes:
+        min_default_blocks = cdiv(min(_MIN_DEFAULT_TOKENS, self.max_model_len), settings.block_size)
+        self._min_default_bytes = min_default_blocks * self.block_bytes
+        requested_bytes = settings.kv_cache_bytes
+        if requested_bytes is not None and requested_bytes < self.block_bytes:
             raise StartupError(
-                f"--kv-cache-size is {format_size(pool)}. Raise it: one block takes {format_size(self.block_bytes)}."
+                f"--kv-cache-size is {format_size(requested_bytes)}. "
+                f"Raise it: one block takes {format_size(self.block_bytes)}."
             )
+        self._min_bytes = min(self._min_default_bytes, requested_bytes or self._min_default_bytes)
 
-    def blocks_in_host_memory(self, memory: int, swap: int = 0) -> int:
-        """`memory` is what this one node may take."""
+    def blocks_in_host_memory(self, memory_bytes: int, swap_bytes: int = 0) -> int:
+        """Returns the number of blocks on a CPU, where this one node may take `memory_bytes` in all."""
         settings = self._settings
-        config = self._config
-        asked = self._settings.kv_cache_bytes
-        weights = config.weight_bytes + self._adapter_bytes
-        if self.split.stages > 1 and config.tied_head:  # both ends of the pipeline hold it
-            weights += config.head_bytes
-        runtime = RUNTIME_BYTES * (settings.workers + self._drafter.has_own_runtime) + _NODE_BYTES * (
-            settings.workers > 1
-        )
-        spare = memory - weights - runtime - self._drafter.weight_bytes
-        if spare > 0:
-            check_swap(swap, spare)
-        spare -= swap
-        if spare < min(self._least, asked or self._least):
+        free_bytes = memory_bytes - self._host_bytes_without_kv_cache()
+        if free_bytes > 0:
+            check_swap(swap_bytes, free_bytes)
+        free_bytes -= swap_bytes
+        if free_bytes < self._min_bytes:
+            missing_bytes = self._min_default_bytes - free_bytes
             raise StartupError(
-                f"Too little memory: a node needs {format_size(memory - spare + self._least)} for this model in "
-                f"{config.precision}, and has {format_size(memory)} left. Free {format_size(self._least - spare)} "
-                "more, or raise its container's limit by as much. Or run fewer nodes here, or choose a smaller model."
+                f"Too little memory: a node needs {format_size(memory_bytes + missing_bytes)} for this model in "
+                f"{self._config.precision}, and has {format_size(memory_bytes)} left. "
+                f"Free {format_size(missing_bytes)} more, or raise its container's limit by as much. "
+                "Or run fewer nodes here, or choose a smaller model."
             )
-        spare = spare * self.block_bytes // (self.block_bytes + self._drafter.block_bytes)
-        most = self.block_bytes * settings.max_num_seqs * self._blocks_for(self.max_model_len)
-        default = min(most, max(min(self._least, spare), int(spare * _POOL_SHARE)))
-        return self._blocks(spare, default, "a node has left after the weights")
+        available_bytes = free_bytes * self.block_bytes // (self.block_bytes + self._drafter.block_bytes)
+        max_useful_bytes = self.block_bytes * settings.max_num_seqs * cdiv(self.max_model_len, settings.block_size)
+        default_bytes = max(min(self._min_default_bytes, available_bytes), int(available_bytes * _DEFAULT_HOST_SHARE))
+        return self._num_blocks(
+            available_bytes, min(default_bytes, max_useful_bytes), limit="a node has left after the weights"
+        )
 
-    def blocks_on_gpus(self, room_on_each: int) -> int:
+    def blocks_on_gpus(self, free_bytes_per_gpu: int) -> int:
+        """Returns the number of blocks on GPUs, given what profiling found to be free on each."""
         settings = self._settings
         drafter = self._drafter
-        # A drafter that shares the model's process was in its profile.
-        room = (room_on_each - (drafter.weight_bytes + _GPU_RUNTIME_BYTES) * drafter.has_own_runtime) * settings.workers
-        room = room * self.block_bytes // (self.block_bytes + drafter.block_bytes * settings.workers)
-        if room < min(self._least, settings.kv_cache_bytes or self._least):
+        # A drafter in the model's own process has already been counted by the profiling.
+        if drafter.has_own_runtime:
+            free_bytes_per_gpu -= drafter.weight_bytes + _GPU_RUNTIME_BYTES
+        free_bytes = free_bytes_per_gpu * settings.workers
+        available_bytes = free_bytes * self.block_bytes // (self.block_bytes + drafter.block_bytes * settings.workers)
+        if available_bytes < self._min_bytes:
+            missing_bytes_per_gpu = (self._min_default_bytes - available_bytes) / settings.workers
             raise StartupError(
                 f"Too little GPU memory: after the weights and the largest step, each GPU lacks "
-                f"{format_size((self._least - room) / settings.workers)} for a KV pool. Raise --gpu-memory-utilization "
+                f"{format_size(missing_bytes_per_gpu)} for a KV cache. Raise --gpu-memory-utilization "
                 f"(this node has {settings.gpu_share:.2g}) or --tensor-parallel-size, run fewer nodes on a GPU, "
                 "or lower --max-num-batched-tokens."
             )
-        default = min(room, _MOST_DEFAULT_BLOCKS * self.block_bytes)
-        return self._blocks(room, default, "--gpu-memory-utilization leaves after the weights and the largest step")
+        return self._num_blocks(
+            available_bytes,
+            min(available_bytes, _MAX_DEFAULT_BLOCKS * self.block_bytes),
+            limit="--gpu-memory-utilization leaves after the weights and the largest step",
+        )
 
-    def _blocks(self, room: int, default: int, which: str) -> int:
-        pool = self._settings.kv_cache_bytes or default
-        if pool > room:
+    def _host_bytes_without_kv_cache(self) -> int:
+        size = ModelSize(self._config)
+        total = size.weight_bytes + self._adapter_bytes + self._drafter.weight_bytes
+        total += RUNTIME_BYTES * self._settings.workers
+        if self.split.pp_size > 1 and self._config.tie_word_embeddings:
+            total += size.lm_head_bytes  # The first and the last stage each hold the tied weight.
+        if self._drafter.has_own_runtime:
+            total += RUNTIME_BYTES
+        if self._settings.workers > 1:
+            total += _NODE_BYTES
+        return total
+
+    def _num_blocks(self, available_bytes: int, default_bytes: int, *, limit: str) -> int:
+        """`limit` completes the error's sentence "which is what ...", to say where `available_bytes` comes from."""
+        kv_cache_bytes = self._settings.kv_cache_bytes or default_bytes
+        if kv_cache_bytes > available_bytes:
             raise StartupError(
-                f"Too little memory: --kv-cache-size is {format_size(pool)}. "
-                f"Lower it to {format_size(room)} or less, which is what {which}."
+                f"Too little memory: --kv-cache-size is {format_size(kv_cache_bytes)}. "
+                f"Lower it to {format_size(available_bytes)} or less, which is what {limit}."
             )
-        return pool // self.block_bytes
-
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._settings.block_size)
+        return kv_cache_bytes // self.block_bytes
 
 
-def check_swap(swap: int, spare: int) -> None:
-    if swap > spare:
+def check_swap(swap_bytes: int, free_bytes: int) -> None:
+    if swap_bytes > free_bytes:
         raise StartupError(
-            f"Too little memory: --swap-space is {format_size(swap)}. Lower it well below {format_size(spare)}."
+            f"Too little memory: --swap-space is {format_size(swap_bytes)}. "
+            f"Lower it well below {format_size(free_bytes)}."
         )

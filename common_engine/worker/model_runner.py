@@ -1,8 +1,7 @@
-"""Runs steps through this process's part of the model. It reads nothing back but each step's outcome."""
+"""Runs steps through this process's part of the model. It reads nothing back from the device but the sampled output."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -11,80 +10,112 @@ from common_engine.distributed.device import Step
 from common_engine.distributed.process_group import ProcessGroup
 from common_engine.kernels.interface import AttentionMetadata, Kernels, PagedAttention
 from common_engine.layers.forward_batch import ForwardBatch
+from common_engine.models.interfaces import Model
 from common_engine.sampling.metadata import SamplerOutput, SamplingMetadata
 from common_engine.sampling.sampler import Sampler
 from common_engine.worker.graph_runner import GraphRunner
-from common_engine.worker.input_batch import InputBatch, split_short_spans
-
-
-class Model(Protocol):
-    incoming_size: int | None  # of the hidden state that it takes beside each token
-
-    def forward(self, batch: ForwardBatch, attention: PagedAttention, rotary: torch.Tensor) -> torch.Tensor:
-        """Stores every token's KV. Returns the hidden states: in the last stage, only those of `batch.output_rows`."""
-
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor: ...
+from common_engine.worker.input_batch import InputBatch, Int32Array, split_short_spans
 
 
 class ModelRunner:
-    _hidden: torch.Tensor  # of the last forward
-    _drawn: torch.Tensor  # by the last draw
+    # These come from the last `forward`, and stay on the device.
+    _hidden_states: torch.Tensor
+    _hidden_state_rows: list[int]
+    # These come from the last `sample`. Under async scheduling they are the next step's input.
+    _sampled_token_ids: torch.Tensor
 
     def __init__(
         self,
         model: Model,
         kernels: Kernels,
-        attention: PagedAttention,
-        rotary: torch.Tensor,
-        peers: ProcessGroup,
-        replay_sizes: Sequence[int],
-        blocks_per_sequence: int,
+        paged_attention: PagedAttention,
+        process_group: ProcessGroup,
+        *,
+        capture_sizes: Sequence[int],
+        max_blocks_per_seq: int,
+        input_hidden_size: int | None,
     ) -> None:
-        self._device, self._peers, self._split = kernels.device, peers, peers.split
-        self._short_run = kernels.max_decode_query_len
-        self._forward = partial(model.forward, attention=attention, rotary=rotary)
-        self._incoming_size = model.incoming_size
-        self._replays = GraphRunner(kernels, self._forward, replay_sizes, blocks_per_sequence, self._incoming_size)
-        self._sampler = Sampler(kernels, model.logits)
+        """`input_hidden_size` is the size of the hidden state that the model takes beside each token, if any."""
+        self._model = model
+        self._device = kernels.device
+        self._max_decode_query_len = kernels.max_decode_query_len
+        self._paged_attention = paged_attention
+        self._process_group = process_group
+        self._is_first_stage = process_group.layout.is_first
+        self._is_last_stage = process_group.layout.is_last
+        self._input_hidden_size = input_hidden_size
+        self._graph_runner = GraphRunner(
+            model,
+            kernels,
+            paged_attention,
+            capture_sizes=capture_sizes,
+            max_blocks_per_seq=max_blocks_per_seq,
+            input_hidden_size=input_hidden_size,
+        )
+        self._sampler = Sampler(kernels, model.compute_logits)
 
     @torch.inference_mode()
     def forward(self, inputs: InputBatch) -> None:
-        rows = len(inputs.tokens)
-        self._hidden_state_rows = inputs.hidden_state_rows
-        batch, run = self._replays.load(inputs) or self._load_eagerly(inputs)
+        num_tokens = len(inputs.tokens)
+        prepared = self._graph_runner.prepare(inputs)
+        if prepared is None:
+            prepared = self._prepare_eager(inputs)
+        batch, run_model = prepared
         if inputs.carried is not None:
-            into, draws = self._device.upload(inputs.carried)
-            # A draw that has failed is -1, and what follows it is thrown away.
-            batch.tokens.index_copy_(0, into, self._drawn.index_select(0, draws).clamp_(min=0))
-        if batch.hidden is not None and inputs.hidden is not None:
-            self._device.upload_into(batch.hidden[:rows], inputs.hidden)
-        elif batch.hidden is not None and not self._split.is_first:
-            self._peers.take_over(batch.hidden[:rows])
-        self._hidden = run()
-        if not self._split.is_last:
-            self._peers.pass_on(self._hidden[:rows])
+            placeholder_rows, sampled_rows = self._device.upload(inputs.carried)
+            # A failed sample is -1, which is no valid input. Whatever is computed after it is thrown away.
+            token_ids = self._sampled_token_ids.index_select(0, sampled_rows).clamp_(min=0)
+            batch.input_ids.index_copy_(0, placeholder_rows, token_ids)
+        if batch.hidden_states is not None and inputs.hidden is not None:
+            self._device.upload_into(batch.hidden_states[:num_tokens], inputs.hidden)
+        elif batch.hidden_states is not None and not self._is_first_stage:
+            self._process_group.recv_from_previous_stage(batch.hidden_states[:num_tokens])
+        self._hidden_state_rows = inputs.hidden_state_rows
+        self._hidden_states = run_model()
+        if not self._is_last_stage:
+            self._process_group.send_to_next_stage(self._hidden_states[:num_tokens])
 
     @torch.inference_mode()
-    def sample(self, orders: SamplingMetadata) -> Callable[[], SamplerOutput]:
-        outcome = self._sampler.sample(orders, self._hidden)
-        self._drawn = outcome[0]
-        if rows := self._hidden_state_rows:  # as a copy, since the next step may overwrite them
-            if rows == list(range(len(rows))):
-                outcome.append(self._hidden[: len(rows)].clone())
-            else:
-                outcome.append(self._hidden.index_select(0, self._device.upload(np.array(rows))))
-        return self._device.download(outcome)
+    def sample(self, metadata: SamplingMetadata) -> Callable[[], SamplerOutput]:
+        tensors = self._sampler.sample(metadata, self._hidden_states)
+        self._sampled_token_ids = tensors[0]
+        if self._hidden_state_rows:
+            tensors.append(self._copy_hidden_states(self._hidden_state_rows))
+        return self._device.download(tensors)
 
     def settle(self) -> None:
         self._device.synchronize()
 
-    def _load_eagerly(self, inputs: InputBatch) -> tuple[ForwardBatch, Step]:
-        upload, size = self._device.upload, self._incoming_size
-        tokens, tables = upload(inputs.tokens), upload(inputs.block_tables)
-        runs = output_runs = AttentionMetadata(upload(split_short_spans(inputs.spans, self._short_run)), tables)
+    def _copy_hidden_states(self, rows: list[int]) -> torch.Tensor:
+        """Returns a copy of these rows, because the next step may overwrite the originals."""
+        if rows == list(range(len(rows))):
+            return self._hidden_states[: len(rows)].clone()
+        return self._hidden_states.index_select(0, self._device.upload(np.array(rows)))
+
+    def _prepare_eager(self, inputs: InputBatch) -> tuple[ForwardBatch, Step]:
+        input_ids = self._device.upload(inputs.tokens)
+        block_tables = self._device.upload(inputs.block_tables)
+        attn_metadata = self._attention_metadata(inputs.spans, block_tables)
+        output_indices = None
+        output_attn_metadata = attn_metadata
         if inputs.outputs:
-            output_runs = AttentionMetadata(upload(split_short_spans(inputs.outputs[1], self._short_run)), tables)
-        hidden = None if size is None else tokens.new_zeros(len(tokens), size, dtype=torch.float32)
-        output_rows = upload(inputs.outputs[0]) if inputs.outputs else None
-        batch = ForwardBatch(tokens, upload(inputs.slots), runs, output_rows, output_runs, hidden)
-        return batch, partial(self._forward, batch)
+            output_rows, output_spans = inputs.outputs
+            output_indices = self._device.upload(output_rows)
+            output_attn_metadata = self._attention_metadata(output_spans, block_tables)
+        hidden_states = None
+        if self._input_hidden_size is not None:
+            hidden_states = input_ids.new_zeros(len(input_ids), self._input_hidden_size, dtype=torch.float32)
+        batch = ForwardBatch(
+            input_ids=input_ids,
+            lora_indices=self._device.upload(inputs.slots),
+            paged_attention=self._paged_attention,
+            attn_metadata=attn_metadata,
+            output_indices=output_indices,
+            output_attn_metadata=output_attn_metadata,
+            hidden_states=hidden_states,
+        )
+        return batch, partial(self._model.forward, batch)
+
+    def _attention_metadata(self, spans: Int32Array, block_tables: torch.Tensor) -> AttentionMetadata:
+        spans = split_short_spans(spans, self._max_decode_query_len)
+        return AttentionMetadata(self._device.upload(spans), block_tables)

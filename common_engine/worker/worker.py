@@ -1,4 +1,4 @@
-"""One process's part of the model, on its device. With no parallelism, that is all of it."""
+"""One process's part of the model, on its device. With no parallelism, that is the whole model."""
 
 import contextlib
 import dataclasses
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
+from common_engine.config import EngineSettings
 from common_engine.distributed.cuda import CudaDevice, open_device
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.distributed.process_group import ProcessGroup
@@ -13,125 +14,110 @@ from common_engine.kernels.interface import Kernels
 from common_engine.kernels.selection import select_kernels
 from common_engine.kv_cache.memory import KVCacheBuffer
 from common_engine.kv_cache.page_layout import PageLayout
+from common_engine.layers.context import ModelContext
 from common_engine.layers.lora import Banks
-from common_engine.layers.rotary_embedding import compute_cos_sin_cache
-from common_engine.loading.tensors import RandomTensors, StoredTensors, Tensors
-from common_engine.models.decoder import Decoder
-from common_engine.models.weights import Weights
+from common_engine.loading.lora_weights import LoRAFile
+from common_engine.loading.model_loader import load_model, open_weights
+from common_engine.models.interfaces import Model
 from common_engine.support.errors import StartupError
+from common_engine.support.math import cdiv
 from common_engine.support.sizes import format_size
 from common_engine.worker.interface import ThisProcess, WorkerConfig, WorkerInfo
-from common_engine.worker.model_runner import Model, ModelRunner
+from common_engine.worker.model_runner import ModelRunner
 
 
 class Worker:
+    """Holds a model's weights, and makes the KV cache and the `ModelRunner` for it."""
+
     def __init__(
-        self,
-        worker_config: WorkerConfig,
-        kernels: Kernels,
-        peers: ProcessGroup,
-        model: Model,
-        banks: Banks | None = None,
+        self, settings: EngineSettings, ctx: ModelContext, model: Model, *, takes_hidden_states: bool = False
     ) -> None:
-        settings = worker_config.settings
-        self._config = worker_config.config
-        self._peers = peers
-        self._banks = banks
+        """With `takes_hidden_states`, each token comes with a hidden state, as in a later pipeline stage or EAGLE."""
         self._settings = settings
-        self.kernels = kernels
+        self._ctx = ctx
+        self._takes_hidden_states = takes_hidden_states
+        self.kernels = ctx.kernels
         self.model = model
         self.workers = ThisProcess()
-        # What transformers' own module does between the kernels may not be fit to record.
-        is_eager = settings.enforce_eager or self._config.hosted
-        sizes = [] if is_eager else kernels.capture_sizes(settings.most_draws, has_collectives=peers.split.width > 1)
-        self.traits = WorkerInfo(kernels.name, kernels.page_layout, kernels.is_async, sizes)
-        kernels.device.begin_profile()
+        capture_sizes = []
+        if not (settings.enforce_eager or ctx.requires_eager):
+            capture_sizes = self.kernels.capture_sizes(settings.most_draws, has_collectives=ctx.parallel.tp_size > 1)
+        self.traits = WorkerInfo(self.kernels.name, self.kernels.page_layout, self.kernels.is_async, capture_sizes)
+        self.kernels.device.begin_profile()
 
     @classmethod
-    def load(cls, worker_config: WorkerConfig, split: ParallelLayout, *, owns_process: bool) -> "Worker":
+    def load(cls, worker_config: WorkerConfig, parallel: ParallelLayout, *, owns_process: bool) -> "Worker":
         settings = worker_config.settings
         config = worker_config.config
         kernels = open_kernels(worker_config, owns_process=owns_process)
-        is_exact = settings.deterministic or not kernels.is_async
-        peers = ProcessGroup(split, None if is_exact else getattr(torch, config.dtype))
-        banks = Banks(worker_config.adapters, settings.adapter_slots, config.dtype)
-        with fitting("the weights. Raise --tensor-parallel-size, or choose a smaller model"):
-            model = build_model(worker_config, weights_of(worker_config, kernels, peers, banks))
-        banks.check(set(range(config.layers)) - set(split.layers(config.layers)))
-        rank = cls(worker_config, kernels, peers, model, banks)
-        kernels.device.synchronize()  # adapters do not wait for the steps' stream, which clears their slots
-        return rank
+        is_batch_invariant = settings.deterministic or not kernels.is_async
+        reduce_dtype = None if is_batch_invariant else getattr(torch, config.dtype)
+        process_group = ProcessGroup(parallel, reduce_dtype)
+        lora = Banks([LoRAFile(adapter) for adapter in worker_config.adapters], settings.adapter_slots, config.dtype)
+        with explain_out_of_memory("the weights. Raise --tensor-parallel-size, or choose a smaller model"):
+            weights = open_weights(config, worker_config.files, kernels.device.torch_device)
+            ctx = ModelContext(config, weights, kernels, process_group, lora)
+            model = load_model(ctx, worker_config.checkpoint)
+        lora.check_adapters_fit(set(range(config.num_layers)) - set(parallel.local_layers(config.num_layers)))
+        worker = cls(settings, ctx, model, takes_hidden_states=not parallel.is_first)
+        # The steps' stream clears the adapter slots, and loading an adapter does not wait for that stream.
+        kernels.device.synchronize()
+        return worker
 
     def load_adapter(self, slot: int, digest: str) -> None:
-        assert self._banks
-        self._banks.load(slot, digest)
+        assert self._ctx.lora
+        self._ctx.lora.load(slot, digest)
 
-    def open(self, num_blocks: int, context: int) -> tuple[ModelRunner, KVCacheBuffer]:
-        config = self._config
-        kernels = self.kernels
-        split = self._peers.split
+    def open(self, num_blocks: int, max_model_len: int) -> tuple[ModelRunner, KVCacheBuffer]:
+        """Allocates a KV cache. The runner from any earlier call must not be used again."""
+        ctx = self._ctx
+        config = ctx.config
         block_size = self._settings.block_size
-        shard = split.shard(config)
-        layout = dataclasses.replace(
-            PageLayout.of(config, block_size), num_layers=shard.layers, num_kv_heads=shard.heads
+        shard = ctx.parallel.shard(config)
+        layout = PageLayout.of(config, block_size)
+        layout = dataclasses.replace(layout, num_layers=shard.layers, num_kv_heads=shard.heads)
+        with explain_out_of_memory(f"{format_size(num_blocks * layout.block_bytes)} of KV. Lower --kv-cache-size"):
+            kv_cache, buffer = self.kernels.allocate_kv_cache(num_blocks, shard, layout.page_bytes)
+        ctx.allocate_rotary_embeddings(max_model_len)
+        num_local_heads = config.num_heads // ctx.parallel.tp_size
+        runner = ModelRunner(
+            self.model,
+            self.kernels,
+            self.kernels.create_attention(layout, num_local_heads, kv_cache, max_model_len),
+            ctx.process_group,
+            capture_sizes=self.traits.replay_sizes,
+            max_blocks_per_seq=cdiv(max_model_len, block_size),
+            input_hidden_size=config.hidden_size if self._takes_hidden_states else None,
         )
-        with fitting(f"{format_size(num_blocks * layout.block_bytes)} of KV. Lower --kv-cache-size"):
-            data, pool = kernels.allocate_kv_cache(num_blocks, shard, layout.page_bytes)
-        rotary = torch.from_numpy(compute_cos_sin_cache(config.rope, config.head_size, context)).to(
-            kernels.device.torch_device
-        )
-        attention = kernels.create_attention(layout, config.heads // split.width, data, context)
-        sizes = self.traits.replay_sizes
-        blocks_per_sequence = -(-context // block_size)
-        runner = ModelRunner(self.model, kernels, attention, rotary, self._peers, sizes, blocks_per_sequence)
-        runner.settle()  # transfers do not wait for the steps' stream, which clears the pool
-        return runner, pool
+        # The steps' stream clears the KV cache, and transfers do not wait for that stream.
+        self.kernels.device.synchronize()
+        return runner, buffer
 
     def room(self) -> int:
         assert isinstance(self.kernels.device, CudaDevice)
-        return self.kernels.device.room(self._settings.gpu_share)
+        return self.kernels.device.available_kv_cache_bytes(self._settings.gpu_share)
 
 
 def open_kernels(worker_config: WorkerConfig, *, owns_process: bool) -> Kernels:
     """With `owns_process`, torch's global thread count is set too."""
     settings = worker_config.settings
-    threads = worker_config.settings.threads or 1
+    num_threads = settings.threads or 1
     kernels = select_kernels(
-        *(settings.kernels, worker_config.config.dtype, threads),
+        settings.kernels,
+        worker_config.config.dtype,
+        num_threads,
         device=open_device(settings.device),
         deterministic=settings.deterministic,
     )
     if owns_process:
-        # Beside the native threads, torch's own would only spin and take their cores.
-        torch.set_num_threads(threads if kernels.name == "reference" else 1)
+        # Beside the native kernels' threads, torch's own would only spin and take their cores.
+        torch.set_num_threads(num_threads if kernels.name == "reference" else 1)
     return kernels
 
 
-def build_model(worker_config: WorkerConfig, weights: Weights) -> Model:
-    if not worker_config.config.hosted:
-        return Decoder(worker_config.config, weights)
-    from common_engine.models.transformers_backend.model import (
-        HostedModel,  # transformers' models take seconds to import
-    )
-
-    return HostedModel(worker_config.config, worker_config.checkpoint, weights)
-
-
-def weights_of(
-    worker_config: WorkerConfig, kernels: Kernels, peers: ProcessGroup, banks: Banks | None = None
-) -> Weights:
-    config = worker_config.config
-    tensors: Tensors = RandomTensors(kernels.device.torch_device, config.dtype, config.scheme)
-    if worker_config.files:
-        tensors = StoredTensors(worker_config.files, config.scheme)
-        tensors.check(config.layers, scales_activations=bool(config.hosted))
-        if config.kv_dtype == "float8":
-            tensors.check_fp8_kv()
-    return Weights(tensors, kernels, peers, round_to_int8=config.rounds_to_int8, banks=banks)
-
-
 @contextlib.contextmanager
-def fitting(what_and_remedy: str) -> Iterator[None]:
+def explain_out_of_memory(what_and_remedy: str) -> Iterator[None]:
+    """Turns a failed allocation into a StartupError that reads "Too little memory for `what_and_remedy`."."""
     try:
         yield
     except torch.OutOfMemoryError:

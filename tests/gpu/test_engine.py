@@ -106,7 +106,9 @@ def test_the_exchanges_of_workers_can_be_recorded():
                 ProcessGroup(ParallelLayout(), torch.bfloat16),
                 ProcessGroup(ParallelLayout()),
             )
-            replay = device.capture(lambda: exact_sum.add(x, to=summing.add(x, to=torch.ones_like(x))))
+            replay = device.capture(
+                lambda: exact_sum.all_reduce(x, residual=summing.all_reduce(x, residual=torch.ones_like(x)))
+            )
             x += 2
             assert replay().tolist() == [[5] * 8] * 3
             del replay  # NCCL cannot end while a graph holds its calls

@@ -74,7 +74,7 @@ class Dataless(CudaDevice):
     def begin_profile(self):
         pass
 
-    def room(self, share):
+    def available_kv_cache_bytes(self, gpu_memory_utilization):
         return 60 << 30
 
     transfer_stream = Device.transfer_stream

@@ -52,7 +52,7 @@ def logits_of(llm, prompt, max_tokens):
     def recording(sampler, orders, hidden):
         if len(hidden):
             # The row that draws comes first, though it is the sequence's last.
-            rows.append(sampler._logits_of(hidden).roll(-len(orders.settings), 0))
+            rows.append(sampler._compute_logits(hidden).roll(-len(orders.rows), 0))
         return sample(sampler, orders, hidden)
 
     with mock.patch.object(Sampler, "sample", recording):

@@ -1,4 +1,4 @@
-"""Finds out, from its config alone, whether transformers' own module for a model can run on Baton."""
+"""Finds out, from its config alone, whether a model can run on the Transformers backend."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -9,13 +9,14 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 from common_engine.checkpoint.files import Checkpoint
-from common_engine.config.model_config import HostedConfig, ModelConfig
-from common_engine.models.config_file import ConfigFile
+from common_engine.config.model_config import ModelConfig, TransformersBackendConfig
+from common_engine.models.hf_config import HFConfig
 from common_engine.support.digests import digest_of, file_digest
 from common_engine.support.errors import StartupError, first_line
 
-ADVICE = "docs/models.md lists what Baton serves."
-_NEEDS = {
+SEE_DOCS = "docs/models.md lists what Baton serves."
+# A config that sets one of these keys needs the feature beside it, which Baton lacks.
+_UNSUPPORTED_FEATURES = {
     "is_encoder_decoder": "an encoder",
     "add_cross_attention": "an encoder",
     "vision_config": "images",
@@ -25,114 +26,132 @@ _NEEDS = {
     "attention_chunk_size": "chunked attention",
     "num_kv_shared_layers": "layers that share their KV",
 }
+# These are read as attributes, because a config class may store one under another name or work it out.
+_SHAPE_ATTRIBUTES = (
+    "hidden_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "num_hidden_layers",
+    "max_position_embeddings",
+    "layer_types",
+)
 
 
-def describe(checkpoint: Checkpoint, file: ConfigFile) -> ModelConfig:
-    _check_needs(file)
-    if file["model_type"] not in transformers.CONFIG_MAPPING and not (
-        file.get("auto_map") and checkpoint.source.trust_remote_code
-    ):
-        if file.get("auto_map"):
-            raise ValueError("it brings code of its own. Read that code, and if you trust it, add --trust-remote-code.")
-        raise ValueError(f"transformers {transformers.__version__} knows no {file['model_type']} models. Upgrade it.")
-    module = blank_module(checkpoint)
-    config = module.config
-    named = (file.get("architectures") or [type(module).__name__])[0]
-    if named != type(module).__name__ and not named.endswith(("ForCausalLM", "LMHeadModel")):
-        raise ValueError(f"it is a {named}, and not a decoder that writes text. {ADVICE}")
-    if any(isinstance(part, torch.nn.Conv1d) for part in module.modules()):
-        raise ValueError(f"it needs state-space or other recurrent layers. {ADVICE}")
-    if not module._can_set_attn_implementation():
-        raise ValueError(f"{named} has attention of its own, which does not use transformers' interface. {ADVICE}")
-    # A config may know a size by another name, or work it out.
-    sizes = (
-        "hidden_size",
-        "num_attention_heads",
-        "num_key_value_heads",
-        "head_dim",
-        "num_hidden_layers",
-        "max_position_embeddings",
-    )
-    own = ConfigFile(config.to_dict() | {key: getattr(config, key, None) for key in (*sizes, "layer_types")})
-    if own.get("multi_query") and not own["num_key_value_heads"]:
-        own["num_key_value_heads"] = 1
+class UnsupportedModel(ValueError):
+    """Its message completes the sentence "Cannot serve this model: "."""
+
+
+def inspect_model(checkpoint: Checkpoint, stored: HFConfig) -> ModelConfig:
+    """`stored` is the checkpoint's config.json."""
+    _check_features(stored)
+    _check_class_is_available(checkpoint, stored)
+    module = build_meta_module(checkpoint)
+    _check_is_attention_decoder(module, stored)
+    attributes = {key: getattr(module.config, key, None) for key in _SHAPE_ATTRIBUTES}
+    hf_config = HFConfig(module.config.to_dict() | attributes)
+    if hf_config.get("multi_query") and not hf_config["num_key_value_heads"]:
+        hf_config["num_key_value_heads"] = 1
+    num_layers = hf_config.num_layers
+    may_have_windows = hf_config.get("use_sliding_window", True) or hf_config["layer_types"]
     return ModelConfig(
         architecture=type(module).__name__,
-        **own.shape(),
-        max_positions=_max_positions(own),
-        windows=own.windows() if own.get("use_sliding_window", True) or own["layer_types"] else (0,) * own.layers,
-        dtype=own.dtype,
-        hosted=_sizes(module, _digest(checkpoint, file)),
+        model_type=stored["model_type"],
+        **hf_config.common_fields(),
+        max_position_embeddings=_max_position_embeddings(hf_config),
+        sliding_windows=hf_config.sliding_windows(num_layers) if may_have_windows else (0,) * num_layers,
+        config_digest=_config_digest(checkpoint, stored),
+        transformers_backend=_count_params(module),
     )
 
 
-def blank_module(checkpoint: Checkpoint) -> Any:
-    """With no weights, and with no word of quantisation, which Baton's own layers see to."""
-    trusts = checkpoint.source.trust_remote_code
-    folder = checkpoint.with_code().folder if trusts else checkpoint.folder
-    with refusing("transformers cannot build it"), torch.device("meta"):
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusts)
-        _check_needs(config.to_dict())
+def build_meta_module(checkpoint: Checkpoint) -> Any:
+    """Builds transformers' module with no weights. It is not told of quantisation, which Baton's layers handle."""
+    trust_remote_code = checkpoint.source.trust_remote_code
+    folder = checkpoint.with_code().folder if trust_remote_code else checkpoint.folder
+    with errors_as_unsupported("transformers cannot build it"), torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        _check_features(config.to_dict())
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
-            raise Unfit(f"{config.model_type} models are not decoders that write text. {ADVICE}")
+            raise UnsupportedModel(f"{config.model_type} models are not decoders that write text. {SEE_DOCS}")
         vars(config).pop("quantization_config", None)
         return transformers.AutoModelForCausalLM.from_config(
-            config, trust_remote_code=trusts, attn_implementation="eager"
+            config, trust_remote_code=trust_remote_code, attn_implementation="eager"
         )
 
 
-def linear_layers(module: torch.nn.Module) -> dict[str, Any]:
-    """A subclass may compute anything, so it is left as it is."""
-    return {name: part for name, part in module.named_modules() if type(part) in (torch.nn.Linear, Conv1D)}
-
-
-class Unfit(ValueError):
-    """A reason in Baton's own words."""
+def find_linear_layers(module: torch.nn.Module) -> dict[str, Any]:
+    """Returns the layers that Baton's can replace, by name. A subclass may compute anything, so it is left out."""
+    return {name: layer for name, layer in module.named_modules() if type(layer) in (torch.nn.Linear, Conv1D)}
 
 
 @contextlib.contextmanager
-def refusing(what: str) -> Iterator[None]:
+def errors_as_unsupported(summary: str) -> Iterator[None]:
     """Turns any failure of transformers into a one-line reason, and keeps its own reports off the terminal."""
-    logs = transformers.logging
-    verbosity = logs.get_verbosity()
-    had_bars = logs.is_progress_bar_enabled()
-    logs.set_verbosity_error()
-    logs.disable_progress_bar()
+    logging = transformers.logging
+    verbosity = logging.get_verbosity()
+    had_progress_bars = logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     try:
         yield
-    except (Unfit, StartupError, MemoryError, torch.OutOfMemoryError):
+    except (UnsupportedModel, StartupError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise Unfit(f"{what} ({' '.join(str(error).split())[:300] or first_line(error)}). {ADVICE}") from None
+        cause = " ".join(str(error).split())[:300] or first_line(error)
+        raise UnsupportedModel(f"{summary} ({cause}). {SEE_DOCS}") from None
     finally:
-        logs.set_verbosity(verbosity)
-        if had_bars:
-            logs.enable_progress_bar()
+        logging.set_verbosity(verbosity)
+        if had_progress_bars:
+            logging.enable_progress_bar()
 
 
-def _check_needs(config: Mapping[str, Any]) -> None:
-    for key, need in _NEEDS.items():
+def _check_features(config: Mapping[str, Any]) -> None:
+    for key, feature in _UNSUPPORTED_FEATURES.items():
         if config.get(key):
-            raise Unfit(f"it needs {need}. {ADVICE}")
+            raise UnsupportedModel(f"it needs {feature}. {SEE_DOCS}")
 
 
-def _max_positions(config: ConfigFile) -> int:
-    """Past its first length, LongRoPE changes every position's angles, and so KV that is stored already."""
-    rope = config.get("rope_parameters") or {}
-    longest = config.size("max_position_embeddings", 2048)
+def _check_class_is_available(checkpoint: Checkpoint, stored: HFConfig) -> None:
+    if stored["model_type"] in transformers.CONFIG_MAPPING:
+        return
+    if not stored.get("auto_map"):
+        raise ValueError(f"transformers {transformers.__version__} knows no {stored['model_type']} models. Upgrade it.")
+    if not checkpoint.source.trust_remote_code:
+        raise ValueError("it brings code of its own. Read that code, and if you trust it, add --trust-remote-code.")
+
+
+def _check_is_attention_decoder(module: Any, stored: HFConfig) -> None:
+    saved_class = (stored.get("architectures") or [type(module).__name__])[0]
+    if saved_class != type(module).__name__ and not saved_class.endswith(("ForCausalLM", "LMHeadModel")):
+        raise ValueError(f"it is a {saved_class}, and not a decoder that writes text. {SEE_DOCS}")
+    if any(isinstance(layer, torch.nn.Conv1d) for layer in module.modules()):
+        raise ValueError(f"it needs state-space or other recurrent layers. {SEE_DOCS}")
+    if not module._can_set_attn_implementation():
+        raise ValueError(
+            f"{saved_class} has attention of its own, which does not use transformers' interface. {SEE_DOCS}"
+        )
+
+
+def _max_position_embeddings(hf_config: HFConfig) -> int:
+    """Past its original length, LongRoPE changes the angles of every position, and so KV that is already stored."""
+    rope = hf_config.get("rope_parameters") or {}
+    max_positions = hf_config.get_size("max_position_embeddings", 2048)
     if rope.get("rope_type") != "longrope":
-        return longest
-    return ConfigFile(config | rope).size("original_max_position_embeddings", longest)
+        return max_positions
+    return HFConfig(hf_config | rope).get_size("original_max_position_embeddings", max_positions)
 
 
-def _sizes(module: Any, digest: str) -> HostedConfig:
-    ends = {id(part.weight) for part in (module.get_input_embeddings(), module.get_output_embeddings())}
-    linear = {id(layer.weight) for layer in linear_layers(module).values()} - ends
-    sizes = {id(weight): weight.numel() for weight in module.parameters() if id(weight) not in ends}
-    in_linear = sum(sizes[key] for key in linear)
-    return HostedConfig(digest=digest, linear_weights=in_linear, other_weights=sum(sizes.values()) - in_linear)
+def _count_params(module: Any) -> TransformersBackendConfig:
+    vocab_ids = {id(layer.weight) for layer in (module.get_input_embeddings(), module.get_output_embeddings())}
+    linear_ids = {id(layer.weight) for layer in find_linear_layers(module).values()} - vocab_ids
+    sizes = {id(weight): weight.numel() for weight in module.parameters() if id(weight) not in vocab_ids}
+    num_linear_params = sum(sizes[weight_id] for weight_id in linear_ids)
+    return TransformersBackendConfig(
+        num_linear_params=num_linear_params, num_other_params=sum(sizes.values()) - num_linear_params
+    )
 
 
-def _digest(checkpoint: Checkpoint, file: ConfigFile) -> str:
-    code = sorted(checkpoint.folder.glob("*.py")) if checkpoint.source.trust_remote_code else []
-    return digest_of([file, *map(file_digest, code)])
+def _config_digest(checkpoint: Checkpoint, stored: HFConfig) -> str:
+    code_files = sorted(checkpoint.folder.glob("*.py")) if checkpoint.source.trust_remote_code else []
+    return digest_of([stored, *map(file_digest, code_files)])

@@ -1,4 +1,4 @@
-"""Baton's linear layers and paged attention, in the shapes that transformers' modules call."""
+"""Baton's linear layers and attention, wrapped so that transformers' modules can call them."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -8,43 +8,48 @@ import torch
 import transformers
 
 from common_engine.config.model_config import ModelConfig
-from common_engine.kernels.interface import LinearKernel, PagedAttention
+from common_engine.layers.attention import Attention
 from common_engine.layers.forward_batch import ForwardBatch
-from common_engine.models.transformers_backend.inspection import ADVICE, Unfit
+from common_engine.layers.linear import ColumnParallelLinear, ReplicatedLinear
+from common_engine.models.transformers_backend.inspection import SEE_DOCS, UnsupportedModel
 
-PAGED_ATTENTION = "baton"
+ATTENTION_IMPLEMENTATION = "baton"
 
 
 @dataclass
-class Pass:
-    """One run through the layers."""
+class ForwardContext:
+    """The state of one forward pass through transformers' module."""
 
     config: ModelConfig
     batch: ForwardBatch
-    attention: PagedAttention
-    rotary: torch.Tensor
-    windows: tuple[int, ...]  # the config's, but for the trial at the start
-    layers_done: int = 0
+    attention_layers: list[Attention]
+    num_layers_done: int = 0
 
 
-# The modules in between are not ours, and not all of them hand on an argument.
-current_pass = ContextVar[Pass | None]("current_pass", default=None)
+# This is a context variable because not all of transformers' modules pass an extra argument on to their layers.
+forward_context = ContextVar[ForwardContext | None]("forward_context", default=None)
 
 
-class PluggedLinear(torch.nn.Module):
-    def __init__(self, layer: LinearKernel, outputs: int, place: torch.device, *, takes_adapters: bool) -> None:
+class LinearModule(torch.nn.Module):
+    def __init__(self, layer: ColumnParallelLinear | ReplicatedLinear, output_size: int, device: torch.device) -> None:
         super().__init__()
-        self._layer, self._outputs, self._takes_adapters = layer, outputs, takes_adapters
-        self.weight = torch.empty(0, device=place)  # some modules ask for its type or device
+        self._layer = layer
+        self._output_size = output_size
+        self.weight = torch.empty(0, device=device)  # Some modules ask for its dtype or device.
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if not x.numel():
-            return x.new_empty(*x.shape[:-1], self._outputs)
-        slots = own.batch.slots if self._takes_adapters and (own := current_pass.get()) else None
-        return self._layer(x.reshape(-1, x.shape[-1]).float().contiguous(), lora_indices=slots).view(*x.shape[:-1], -1)
+            return x.new_empty(*x.shape[:-1], self._output_size)
+        rows = x.reshape(-1, x.shape[-1]).float().contiguous()
+        if isinstance(self._layer, ReplicatedLinear):
+            output = self._layer(rows)
+        else:
+            context = forward_context.get()
+            output = self._layer(rows, context.batch if context else None)
+        return output.view(*x.shape[:-1], -1)
 
 
-def _attend(
+def _paged_attention(
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -53,44 +58,57 @@ def _attend(
     *_: Any,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    """They are [1, heads, rows, head size], and have their positions in them already."""
-    own = current_pass.get()
-    assert own
-    config, layer, runs = own.config, own.layers_done, own.batch.runs
-    _check_kind(module, attention_mask, options)
-    _check_sizes(config, layer, [(each.shape[1], each.shape[3]) for each in (query, key, value)], options)
-    own.layers_done += 1
-    if (scaling := options.get("scaling")) is not None:
-        query = query * (scaling * config.head_size**0.5)  # the kernels divide by that root
-    qkv = torch.cat([each[0].transpose(0, 1).float() for each in (query, key, value)], dim=1).flatten(1).contiguous()
-    own.attention.rotate_and_store(qkv, layer, runs, own.rotary)
-    out = own.attention.attend(qkv, layer, runs, own.windows[layer], float(options.get("softcap") or 0))
-    return out.float().view(1, len(qkv), config.heads, config.head_size), None
+    """The inputs are [1, num_heads, num_tokens, head_dim], and transformers has already applied RoPE to them."""
+    context = forward_context.get()
+    assert context
+    config = context.config
+    layer_index = context.num_layers_done
+    _check_is_plain_attention(module, attention_mask, options)
+    _check_shapes(config, layer_index, [(x.shape[1], x.shape[3]) for x in (query, key, value)])
+    _check_window(config, layer_index, options.get("sliding_window"))
+    context.num_layers_done += 1
+    scaling = options.get("scaling")
+    if scaling is not None:
+        query = query * (scaling * config.head_dim**0.5)  # The kernels divide by that root.
+    qkv = torch.cat([x[0].transpose(0, 1).float() for x in (query, key, value)], dim=1).flatten(1).contiguous()
+    attention = context.attention_layers[layer_index]
+    attention.logits_soft_cap = float(options.get("softcap") or 0)
+    output = attention(qkv, context.batch)
+    return output.float().view(1, len(qkv), config.num_heads, config.head_dim), None
 
 
-def _check_kind(module: torch.nn.Module, mask: torch.Tensor | None, options: dict[str, Any]) -> None:
+def _check_is_plain_attention(module: torch.nn.Module, mask: torch.Tensor | None, options: dict[str, Any]) -> None:
     if options.get("s_aux") is not None:
-        raise Unfit(f"it needs attention sinks. {ADVICE}")
+        raise UnsupportedModel(f"it needs attention sinks. {SEE_DOCS}")
     if not getattr(module, "is_causal", True):
-        raise Unfit(f"it is an encoder, whose tokens see later ones. {ADVICE}")
+        raise UnsupportedModel(f"it is an encoder, whose tokens see later ones. {SEE_DOCS}")
     if mask is not None and mask.dim() == 4 and mask.shape[1] > 1:
-        raise Unfit(f"it needs a mask or bias of its own for each attention head. {ADVICE}")
+        raise UnsupportedModel(f"it needs a mask or bias of its own for each attention head. {SEE_DOCS}")
 
 
-def _check_sizes(config: ModelConfig, layer: int, shapes: list[tuple[int, int]], options: dict[str, Any]) -> None:
-    expected = [(heads, config.head_size) for heads in (config.heads, config.kv_heads, config.kv_heads)]
-    if layer >= config.layers:
-        fault = f"it attends more than once in each of its {config.layers} layers"
-    elif shapes != expected:
-        has, implied = (", ".join(f"{heads}x{size}" for heads, size in each) for each in (shapes, expected))
-        fault = f"its layer {layer} has query, key and value heads of {has}, but its config.json implies {implied}"
-    elif (window := options.get("sliding_window")) not in (None, config.windows[layer]):
-        fault = (
-            f"its layer {layer} has a window of {window}, but its config.json implies {config.windows[layer] or 'none'}"
+def _check_shapes(config: ModelConfig, layer_index: int, shapes: list[tuple[int, int]]) -> None:
+    """`shapes` has the number of heads and the head size of the queries, the keys and the values."""
+    if layer_index >= config.num_layers:
+        raise UnsupportedModel(f"it attends more than once in each of its {config.num_layers} layers. {SEE_DOCS}")
+    expected = [(heads, config.head_dim) for heads in (config.num_heads, config.num_kv_heads, config.num_kv_heads)]
+    if shapes != expected:
+        raise UnsupportedModel(
+            f"its layer {layer_index} has query, key and value heads of {_format_shapes(shapes)}, "
+            f"but its config.json implies {_format_shapes(expected)}. {SEE_DOCS}"
         )
-    else:
-        return
-    raise Unfit(f"{fault}. {ADVICE}")
 
 
-transformers.AttentionInterface.register(PAGED_ATTENTION, _attend)
+def _check_window(config: ModelConfig, layer_index: int, sliding_window: int | None) -> None:
+    expected = config.sliding_windows[layer_index]
+    if sliding_window not in (None, expected):
+        raise UnsupportedModel(
+            f"its layer {layer_index} has a window of {sliding_window}, "
+            f"but its config.json implies {expected or 'none'}. {SEE_DOCS}"
+        )
+
+
+def _format_shapes(shapes: list[tuple[int, int]]) -> str:
+    return ", ".join(f"{num_heads}x{head_dim}" for num_heads, head_dim in shapes)
+
+
+transformers.AttentionInterface.register(ATTENTION_IMPLEMENTATION, _paged_attention)

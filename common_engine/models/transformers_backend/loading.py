@@ -1,98 +1,134 @@
-"""Has transformers load a model from safetensors, and then swaps its linear layers for Baton's."""
+"""Has transformers load a model from safetensors, and then replaces its linear layers with Baton's."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Collection
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from transformers.pytorch_utils import Conv1D
 
 from common_engine.checkpoint.files import Checkpoint
-from common_engine.distributed.parallel_layout import ShardSlice
+from common_engine.layers.context import ModelContext
+from common_engine.layers.linear import ColumnParallelLinear, ReplicatedLinear
 from common_engine.layers.quantization import Matrix
-from common_engine.loading.tensors import StoredTensors, Tensors
-from common_engine.models.transformers_backend.inspection import ADVICE, Unfit, blank_module, linear_layers, refusing
-from common_engine.models.transformers_backend.layers import PluggedLinear
-from common_engine.models.weights import Weights
+from common_engine.layers.weights import WeightSource
+from common_engine.models.transformers_backend.inspection import (
+    SEE_DOCS,
+    UnsupportedModel,
+    build_meta_module,
+    errors_as_unsupported,
+    find_linear_layers,
+)
+from common_engine.models.transformers_backend.layers import LinearModule
 
 
-class _ModuleTensors:
-    """Only transformers knows all its older names for a weight, but it is never shown a quantised one."""
+@runtime_checkable
+class CheckpointWeights(WeightSource, Protocol):
+    """Weights that come from files, and so can be listed. Random weights cannot."""
 
-    def __init__(self, module: Any, stored: Tensors, quantized: set[str]) -> None:
-        self._module, self._stored, self._quantized = module, stored, quantized
+    names: Collection[str]
+    quantized_layers: set[str]
+    activation_scales: list[str]
+
+    def read_unchecked(self, name: str) -> torch.Tensor: ...
+
+
+class _ModuleWeights:
+    """Reads plain weights from the loaded module, because only transformers knows all its older names for them.
+
+    transformers is never shown a quantised weight, so those come from the checkpoint.
+    """
+
+    def __init__(self, module: Any, checkpoint_weights: WeightSource, quantized_layers: set[str]) -> None:
+        self._module = module
+        self._checkpoint_weights = checkpoint_weights
+        self._quantized_layers = quantized_layers
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         tensor: torch.Tensor = self._module.get_parameter(name).detach()
         return tensor
 
-    def matrix(self, layer: str, outputs: int, inputs: int) -> Matrix:
-        if layer in self._quantized:
-            return self._stored.matrix(layer, outputs, inputs)
-        weight = self.read(f"{layer}.weight")
-        return weight.T if isinstance(self._module.get_submodule(layer), Conv1D) else weight
+    def read_matrix(self, prefix: str, output_size: int, input_size: int) -> Matrix:
+        if prefix in self._quantized_layers:
+            return self._checkpoint_weights.read_matrix(prefix, output_size, input_size)
+        weight = self.read(f"{prefix}.weight")
+        return weight.T if isinstance(self._module.get_submodule(prefix), Conv1D) else weight
 
 
-def load_module(checkpoint: Checkpoint, dtype: torch.dtype, weights: Weights) -> Any:
-    """All but the embedding and the linear layers is in float32, as activations are."""
-    blank, stored = blank_module(checkpoint), weights.tensors
-    quantized = stored.quantized_layers if isinstance(stored, StoredTensors) else set()
-    with refusing("transformers cannot load its weights"):
-        module, report = type(blank).from_pretrained(
+def load_module(ctx: ModelContext, checkpoint: Checkpoint) -> Any:
+    """Returns the module with everything but its embedding and linear layers in float32, as the activations are."""
+    weights = ctx.weights
+    dtype = getattr(torch, ctx.config.dtype)
+    meta_module = build_meta_module(checkpoint)
+    with errors_as_unsupported("transformers cannot load its weights"):
+        module, loading_info = type(meta_module).from_pretrained(
             None,
-            config=blank.config,
-            state_dict=_state(blank, stored, quantized, dtype),
+            config=meta_module.config,
+            state_dict=_state_dict(meta_module, weights, dtype),
             dtype=dtype,
             attn_implementation="eager",
             output_loading_info=True,
         )
-    if missing := report["missing_keys"]:
-        raise Unfit(f"its weights lack {min(missing)}. Check that its config.json belongs to them.")
-    _plug_in(module, weights.reading(_ModuleTensors(module, stored, quantized)))
-    if isinstance(stored, StoredTensors):
-        with refusing("its AWQ scales do not fit transformers' module"):
-            _scale_activations(module, stored, weights.place)
+    if missing := loading_info["missing_keys"]:
+        raise UnsupportedModel(f"its weights lack {min(missing)}. Check that its config.json belongs to them.")
+    quantized_layers = weights.quantized_layers if isinstance(weights, CheckpointWeights) else set()
+    _replace_linear_layers(dataclasses.replace(ctx, weights=_ModuleWeights(module, weights, quantized_layers)), module)
+    if isinstance(weights, CheckpointWeights):
+        with errors_as_unsupported("its AWQ scales do not fit transformers' module"):
+            _apply_activation_scales(module, weights, ctx.device)
     embedding = module.get_input_embeddings()
     for tensor in (*module.parameters(), *module.buffers()):
-        is_widened = tensor.is_floating_point() and tensor is not embedding.weight
-        # A copy, so that nothing is left that maps the checkpoint's files.
-        tensor.data = tensor.data.to(weights.place, torch.float32 if is_widened else tensor.dtype, copy=True)
-    embedding.register_forward_hook(lambda _module, _inputs, out: out.float())
+        needs_float32 = tensor.is_floating_point() and tensor is not embedding.weight
+        # This always copies, so that nothing is left that maps the checkpoint's files.
+        tensor.data = tensor.data.to(ctx.device, torch.float32 if needs_float32 else tensor.dtype, copy=True)
+    embedding.register_forward_hook(lambda _module, _inputs, output: output.float())
     return module.requires_grad_(False).eval()
 
 
-def _state(blank: Any, stored: Tensors, quantized: set[str], dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    if not isinstance(stored, StoredTensors):
-        return {name: stored.read(name, *weight.shape) for name, weight in blank.named_parameters()}
-    layers = linear_layers(blank)
-    if others := quantized - layers.keys():
-        raise Unfit(f"{min(others)} is quantised, but is no linear layer in transformers' module. {ADVICE}")
-    kept = (name for name in stored.names if name.endswith(".bias") or name.rpartition(".")[0] not in quantized)
-    state = {name: stored.as_stored(name) for name in kept}
-    for name, tensor in state.items():
-        if name.endswith(".weight") and not (tensor.is_floating_point() and tensor.element_size() > 1):
-            raise Unfit(f"{name} is {tensor.dtype}, and its config.json does not say how that is quantised. {ADVICE}")
-    # These stand-ins take no memory.
-    return state | {
-        f"{name}.weight": torch.zeros(1, dtype=dtype).expand(layers[name].weight.shape) for name in quantized
+def _state_dict(meta_module: Any, weights: WeightSource, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    if not isinstance(weights, CheckpointWeights):
+        return {name: weights.read(name, *weight.shape) for name, weight in meta_module.named_parameters()}
+    linear_layers = find_linear_layers(meta_module)
+    if others := weights.quantized_layers - linear_layers.keys():
+        raise UnsupportedModel(
+            f"{min(others)} is quantised, but is no linear layer in transformers' module. {SEE_DOCS}"
+        )
+    state_dict = {
+        name: weights.read_unchecked(name)
+        for name in weights.names
+        if name.endswith(".bias") or name.rpartition(".")[0] not in weights.quantized_layers
     }
+    for name, tensor in state_dict.items():
+        if name.endswith(".weight") and not (tensor.is_floating_point() and tensor.element_size() > 1):
+            raise UnsupportedModel(
+                f"{name} is {tensor.dtype}, and its config.json does not say how that is quantised. {SEE_DOCS}"
+            )
+    for prefix in weights.quantized_layers:
+        # transformers gets a placeholder that takes no memory.
+        state_dict[f"{prefix}.weight"] = torch.zeros(1, dtype=dtype).expand(linear_layers[prefix].weight.shape)
+    return state_dict
 
 
-def _plug_in(module: Any, weights: Weights) -> None:
-    head, layers = module.get_output_embeddings(), linear_layers(module)
-    while layers:  # each one's memory is freed before the next is packed
-        name, layer = layers.popitem()
-        outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
-        # These see only some of a step's rows.
-        takes_adapters, bias = layer is not head and ".experts." not in name, layer.bias is not None
-        if takes_adapters:
-            packed = weights.spreading({name: ShardSlice.whole(outputs)}, inputs, bias=bias)
+def _replace_linear_layers(ctx: ModelContext, module: Any) -> None:
+    lm_head = module.get_output_embeddings()
+    originals = find_linear_layers(module)
+    while originals:
+        # Each original is popped, so that its memory is freed before the next is packed.
+        prefix, original = originals.popitem()
+        if isinstance(original, Conv1D):
+            input_size, output_size = original.weight.shape
         else:
-            packed = weights.whole(name, outputs, inputs, bias=bias)
-        module.set_submodule(name, PluggedLinear(packed, outputs, weights.place, takes_adapters=takes_adapters))
+            output_size, input_size = original.weight.shape
+        # The LM head and the experts see only some of a step's rows, so they cannot take adapters.
+        takes_adapters = original is not lm_head and ".experts." not in prefix
+        layer_class = ColumnParallelLinear if takes_adapters else ReplicatedLinear
+        layer = layer_class(ctx, prefix, input_size, output_size, bias=original.bias is not None)
+        module.set_submodule(prefix, LinearModule(layer, output_size, ctx.device))
 
 
-def _scale_activations(module: Any, stored: StoredTensors, place: torch.device) -> None:
-    """Where AWQ has no linear layer before to fold a layer's input scales into, it divides the activation by them."""
-    for name in set(stored.activation_scales) - module.state_dict().keys():
-        scales = stored.as_stored(name).to(place, torch.float32, copy=True)
+def _apply_activation_scales(module: Any, weights: CheckpointWeights, device: torch.device) -> None:
+    """Where AWQ has no earlier linear layer to fold a layer's input scales into, it divides the activation by them."""
+    for name in set(weights.activation_scales) - module.state_dict().keys():
+        scales = weights.read_unchecked(name).to(device, torch.float32, copy=True)
         activation = module.get_submodule(name.removesuffix(".scales"))
-        activation.register_forward_hook(lambda _module, _inputs, out, scales=scales: out / scales)
+        activation.register_forward_hook(lambda _module, _inputs, output, scales=scales: output / scales)

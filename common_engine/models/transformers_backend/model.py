@@ -1,105 +1,140 @@
-"""A model of no native family: transformers' own module, with Baton's attention and linear layers plugged in."""
+"""Runs transformers' own module for a model, with Baton's attention and linear layers in it."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from common_engine.checkpoint.files import Checkpoint
-from common_engine.config.model_config import ModelConfig
-from common_engine.kernels.interface import AttentionMetadata, PagedAttention
+from common_engine.kernels.interface import AttentionMetadata
 from common_engine.kernels.reference import ReferenceAttention
 from common_engine.kv_cache.page_layout import PageLayout
+from common_engine.layers.attention import Attention
+from common_engine.layers.context import ModelContext
 from common_engine.layers.forward_batch import ForwardBatch
-from common_engine.layers.rotary_embedding import compute_cos_sin_cache
-from common_engine.models.transformers_backend.inspection import ADVICE, Unfit, refusing
-from common_engine.models.transformers_backend.layers import PAGED_ATTENTION, Pass, current_pass
+from common_engine.models.transformers_backend.inspection import SEE_DOCS, UnsupportedModel, errors_as_unsupported
+from common_engine.models.transformers_backend.layers import ATTENTION_IMPLEMENTATION, ForwardContext, forward_context
 from common_engine.models.transformers_backend.loading import load_module
-from common_engine.models.weights import Weights
 from common_engine.support.errors import StartupError
 
-_TRIAL_TOKENS, _TRIAL_WINDOW, _TRIAL_BLOCK = 8, 3, 16
-# Of the logits' spread. Activations that are rounded to 16 bits come to about a hundredth.
-_TRIAL_TOLERANCE = 0.05
-_NEEDS_MORE = f"its results change with paged attention, so it needs more than keys and values. {ADVICE}"
-_OTHER_WINDOWS = (
+_CHECK_NUM_TOKENS = 8
+_CHECK_FIRST_CHUNK = 5
+_CHECK_WINDOW = 3
+_CHECK_BLOCK_SIZE = 16
+# This is a share of the logits' standard deviation. Rounding activations to 16 bits comes to about 0.01.
+_CHECK_TOLERANCE = 0.05
+_NEEDS_MORE_STATE = f"its results change with paged attention, so it needs more than keys and values. {SEE_DOCS}"
+_IGNORES_WINDOWS = (
     "transformers' module does not apply sliding_window in the layers that its config.json implies. "
     "If the model has no window, remove that key."
 )
 
 
-class HostedModel:
-    """A step's runs lie end to end, as if they were one sequence with odd positions."""
+class _StartupCheck(NamedTuple):
+    """Logits from the module's own attention, which paged attention must reproduce with these windows."""
 
-    incoming_size: int | None = None
+    sliding_windows: tuple[int, ...]
+    expected_logits: torch.Tensor
+    error_message: str
 
-    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, weights: Weights) -> None:
-        self._config = config
+
+class TransformersModel:
+    """The module sees a batch as a single sequence, whose positions jump wherever a real sequence starts."""
+
+    def __init__(self, ctx: ModelContext, checkpoint: Checkpoint) -> None:
+        ctx.requires_eager = True  # transformers' code between the kernels may not be fit to capture.
+        self._config = ctx.config
+        self._attention_layers = _build_attention_layers(ctx)
         try:
-            self._module = load_module(checkpoint, getattr(torch, config.dtype), weights)
-            with refusing("it fails on Baton's layers"), torch.inference_mode():
-                self._take_over(weights.place)
-        except Unfit as error:
+            self._module = load_module(ctx, checkpoint)
+            with errors_as_unsupported("it fails on Baton's layers"), torch.inference_mode():
+                self._switch_to_paged_attention(ctx)
+        except UnsupportedModel as error:
             raise StartupError(f"Cannot serve {checkpoint.source.model}: {error}") from None
 
-    def forward(self, batch: ForwardBatch, attention: PagedAttention, rotary: torch.Tensor) -> torch.Tensor:
-        return self._run(Pass(self._config, batch, attention, rotary, self._config.windows))
+    def forward(self, batch: ForwardBatch) -> torch.Tensor:
+        return self._run_decoder(batch, self._attention_layers)
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """Through the whole module, since many scale or cap their logits. Its body only hands over `hidden`."""
-        self._output.last_hidden_state = hidden[None]
-        logits: torch.Tensor = self._module(input_ids=hidden.new_zeros(1, len(hidden), dtype=torch.long)).logits[0]
+    def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        """Runs the whole module, because many scale or cap their logits. Its decoder only returns `hidden_states`."""
+        self._decoder_output.last_hidden_state = hidden_states[None]
+        input_ids = hidden_states.new_zeros(1, len(hidden_states), dtype=torch.long)
+        logits: torch.Tensor = self._module(input_ids=input_ids).logits[0]
         return logits.float().contiguous()
 
-    def _run(self, own: Pass) -> torch.Tensor:
-        batch = own.batch
-        spans, rows = batch.runs.spans, torch.arange(len(batch.tokens), device=batch.tokens.device)
-        runs = torch.searchsorted(spans[:, 0].long().contiguous(), rows, right=True) - 1
-        positions = rows + (spans[:, 2] - spans[:, 0]).index_select(0, runs)
-        reset = current_pass.set(own)
+    def _run_decoder(self, batch: ForwardBatch, attention_layers: list[Attention]) -> torch.Tensor:
+        context = ForwardContext(self._config, batch, attention_layers)
+        reset_token = forward_context.set(context)
         try:
-            self._output = self._body(
-                input_ids=batch.tokens.long()[None], position_ids=positions[None], use_cache=False
+            self._decoder_output = self._decoder_forward(
+                input_ids=batch.input_ids.long()[None], position_ids=batch.compute_positions()[None], use_cache=False
             )
         finally:
-            current_pass.reset(reset)
-        if own.layers_done != self._config.layers:
-            raise Unfit(f"only {own.layers_done} of its {self._config.layers} layers have attention to page. {ADVICE}")
-        hidden: torch.Tensor = self._output.last_hidden_state[0]
-        return hidden if batch.output_rows is None else hidden.index_select(0, batch.output_rows)
+            forward_context.reset(reset_token)
+        if context.num_layers_done != self._config.num_layers:
+            raise UnsupportedModel(
+                f"only {context.num_layers_done} of its {self._config.num_layers} layers have attention to page. "
+                f"{SEE_DOCS}"
+            )
+        return batch.select_outputs(self._decoder_output.last_hidden_state[0])
 
-    def _take_over(self, place: torch.device) -> None:
-        """Checks the result against the module's own attention, to show any state, bias or window that paging loses."""
-        config, own_config = self._config, self._module.config
-        tokens = torch.arange(1, _TRIAL_TOKENS + 1, dtype=torch.int32, device=place) * 61 % config.vocab_size
-        trials = [(config.windows, self._own_logits(tokens), _NEEDS_MORE)]
-        # Some modules ignore this key, and only a window that the trial outruns can show it.
-        if _TRIAL_WINDOW < (window := getattr(own_config, "sliding_window", None) or 0) < config.max_positions:
-            own_config.sliding_window, short = _TRIAL_WINDOW, tuple(each and _TRIAL_WINDOW for each in config.windows)
-            trials.append((short, self._own_logits(tokens), _OTHER_WINDOWS))
-            own_config.sliding_window = window
+    def _switch_to_paged_attention(self, ctx: ModelContext) -> None:
+        """Compares the result with the module's own attention, to find any state, bias or window that paging loses."""
+        arbitrary_ids = 61 * torch.arange(1, _CHECK_NUM_TOKENS + 1, dtype=torch.int32, device=ctx.device)
+        input_ids = arbitrary_ids % self._config.vocab_size
+        checks = self._prepare_checks(input_ids)
 
         decoder: Any = self._module.get_decoder()
-        self._body, decoder.forward = decoder.forward, lambda *_, **__: self._output
-        self._module.set_attn_implementation(PAGED_ATTENTION)
-        for windows, wanted, fault in trials:
-            error = self._paged_logits(tokens, windows) - wanted
-            if not error.std(1).mean() <= _TRIAL_TOLERANCE * wanted.std(1).mean():
-                raise Unfit(fault)
+        self._decoder_forward = decoder.forward
+        decoder.forward = lambda *_, **__: self._decoder_output
+        self._module.set_attn_implementation(ATTENTION_IMPLEMENTATION)
 
-    def _own_logits(self, tokens: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self._module(input_ids=tokens.long()[None], use_cache=False).logits[0]
+        for check in checks:
+            error = self._paged_logits(ctx, input_ids, check.sliding_windows) - check.expected_logits
+            if not error.std(1).mean() <= _CHECK_TOLERANCE * check.expected_logits.std(1).mean():
+                raise UnsupportedModel(check.error_message)
+
+    def _prepare_checks(self, input_ids: torch.Tensor) -> list[_StartupCheck]:
+        config = self._config
+        checks = [_StartupCheck(config.sliding_windows, self._unpaged_logits(input_ids), _NEEDS_MORE_STATE)]
+        # Some modules ignore `sliding_window`, and only a window that is shorter than the input can show that.
+        window = getattr(self._module.config, "sliding_window", None) or 0
+        if _CHECK_WINDOW < window < config.max_position_embeddings:
+            short_windows = tuple(_CHECK_WINDOW if layer_window else 0 for layer_window in config.sliding_windows)
+            self._module.config.sliding_window = _CHECK_WINDOW
+            checks.append(_StartupCheck(short_windows, self._unpaged_logits(input_ids), _IGNORES_WINDOWS))
+            self._module.config.sliding_window = window
+        return checks
+
+    def _unpaged_logits(self, input_ids: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self._module(input_ids=input_ids.long()[None], use_cache=False).logits[0]
         return logits.float()
 
-    def _paged_logits(self, tokens: torch.Tensor, windows: tuple[int, ...]) -> torch.Tensor:
-        """In two steps, so that the second has only the first's KV to go on."""
-        config, place = self._config, tokens.device
-        layout = dataclasses.replace(PageLayout.of(config, _TRIAL_BLOCK), dtype="float32")
-        pool = torch.zeros(1, layout.block_bytes, dtype=torch.uint8, device=place)
-        rotary = torch.from_numpy(compute_cos_sin_cache(None, config.head_size, _TRIAL_TOKENS)).to(place)
-        attention, logits = ReferenceAttention(layout, config.heads, pool), []
-        for start, chunk in ((0, tokens[:-3]), (_TRIAL_TOKENS - 3, tokens[-3:])):
-            runs = AttentionMetadata(chunk.new_tensor([[0, len(chunk), start, 0]]), chunk.new_zeros(1))
-            batch = ForwardBatch(chunk, torch.zeros_like(chunk), runs, None, runs, None)
-            logits.append(self.logits(self._run(Pass(config, batch, attention, rotary, windows))))
+    def _paged_logits(self, ctx: ModelContext, input_ids: torch.Tensor, windows: tuple[int, ...]) -> torch.Tensor:
+        """Runs the tokens in two chunks, so that the second knows the first only through the KV cache."""
+        config = dataclasses.replace(self._config, sliding_windows=windows, kv_cache_dtype="float32")
+        ctx = dataclasses.replace(ctx, config=config, rotary_embeddings=[])
+        attention_layers = _build_attention_layers(ctx)
+        ctx.allocate_rotary_embeddings(_CHECK_NUM_TOKENS)
+        layout = PageLayout.of(config, _CHECK_BLOCK_SIZE)
+        kv_cache = torch.zeros(1, layout.block_bytes, dtype=torch.uint8, device=ctx.device)
+        paged_attention = ReferenceAttention(layout, config.num_heads, kv_cache)
+        logits = []
+        for start, end in ((0, _CHECK_FIRST_CHUNK), (_CHECK_FIRST_CHUNK, _CHECK_NUM_TOKENS)):
+            chunk = input_ids[start:end]
+            spans = chunk.new_tensor([[0, len(chunk), start, 0]])
+            metadata = AttentionMetadata(spans, block_tables=chunk.new_zeros(1))
+            batch = ForwardBatch(
+                input_ids=chunk,
+                lora_indices=torch.zeros_like(chunk),
+                paged_attention=paged_attention,
+                attn_metadata=metadata,
+                output_attn_metadata=metadata,
+            )
+            logits.append(self.compute_logits(self._run_decoder(batch, attention_layers)))
         return torch.cat(logits)
+
+
+def _build_attention_layers(ctx: ModelContext) -> list[Attention]:
+    """The layers have no RoPE, because transformers' module applies its own."""
+    return [Attention(ctx, layer_index, rotary_emb=None) for layer_index in range(ctx.config.num_layers)]

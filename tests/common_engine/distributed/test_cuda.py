@@ -36,7 +36,7 @@ def test_the_room_is_what_others_leave_and_none_is_an_error(tiny_model, monkeypa
     stand_in_cuda.install(
         monkeypatch, total=80 * GIB, free=3 * GIB + cuda._UNCOUNTED_BYTES // 2, peak=GIB - cuda._SLACK_BYTES
     )
-    assert cuda.CudaDevice().room(0.9) == 2 * GIB
+    assert cuda.CudaDevice().available_kv_cache_bytes(0.9) == 2 * GIB
     assert "leave only 2 GiB" in caplog.text
     with pytest.raises(StartupError, match=r"Raise --gpu-memory-utilization \(this node has 0.01\)"):
         LLM(tiny_model, gpu_memory_utilization=0.01, **SMALL | {"max_num_seqs": 1, "max_num_batched_tokens": 1})
@@ -44,10 +44,10 @@ def test_the_room_is_what_others_leave_and_none_is_an_error(tiny_model, monkeypa
 
 def test_a_gpu_that_fails_or_hangs_is_lost(monkeypatch):
     stand_in_cuda.install(monkeypatch, total=0, free=0, peak=0)
-    monkeypatch.setattr(cuda, "_LONGEST_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(cuda, "_MAX_WAIT_SECONDS", 0.01)
     device, event = cuda.CudaDevice(), torch.cuda.current_stream().record_event()
     event.query.return_value = False
-    with pytest.raises(EngineLost, match="has not answered"):
+    with pytest.raises(EngineLost, match="has not responded"):
         device.download([torch.ones(1)])()
     event.query.side_effect = RuntimeError("CUDA error: an illegal memory access was encountered")
     with pytest.raises(EngineLost, match="illegal memory access"):

@@ -14,7 +14,7 @@ from common_engine.config import ModelSettings
 from common_engine.kernels.selection import native_variants
 from common_engine.layers.quantization import stack_weights
 from common_engine.loading.model_config import read_config
-from common_engine.loading.tensors import StoredTensors
+from common_engine.loading.weights import SafetensorsWeights
 from common_engine.support.errors import StartupError
 from tests.support.models import FAMILIES, edit_json, random_prompt, save_adapter, save_tiny_model
 from tests.support.results import errors_against, generate, in_transformers, scored
@@ -59,16 +59,14 @@ def largest_error(packed, model, adapter=None, **settings):
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_weight_is_read_exactly_and_the_model_matches_its_dequantised_weights(plain, tmp_path, name):
     packed, dequantized = both(plain, name, tmp_path, head=True)
-    tensors = StoredTensors(
-        [packed / "model.safetensors"], read_config(Checkpoint.open(ModelSettings(model=str(packed)))).scheme
+    tensors = SafetensorsWeights(
+        [packed / "model.safetensors"], read_config(Checkpoint.open(ModelSettings(model=str(packed)))).quantization
     )
     wanted = safetensors.torch.load_file(dequantized / "model.safetensors")
     assert len(tensors.quantized_layers) == 15
     for layer in tensors.quantized_layers:
-        matrix = tensors.matrix(layer, *wanted[f"{layer}.weight"].shape)
-        assert torch.equal(
-            stack_weights({layer: matrix}, round_to_int8=False).dequantize(), wanted[f"{layer}.weight"]
-        ), layer
+        matrix = tensors.read_matrix(layer, *wanted[f"{layer}.weight"].shape)
+        assert torch.equal(stack_weights({layer: matrix}, to_int8=False).dequantize(), wanted[f"{layer}.weight"]), layer
     model = in_transformers(dequantized)
     assert largest_error(packed, model, kernels="reference") < 1e-4
     assert max(largest_error(packed, model, kernels=kernels) for kernels in native_variants()) < BOUND
@@ -87,8 +85,8 @@ def test_both_versions_of_gptq_s_zero_points_can_hold_a_zero(plain, tmp_path):
         tensors[f"{layer}.qzeros"].fill_(word)
         safetensors.torch.save_file(tensors, packed / "model.safetensors")
         edit_json(packed / "config.json", quantization_config=FORMATS["gptq"].config | {"checkpoint_format": version})
-        scheme = read_config(Checkpoint.open(ModelSettings(model=str(packed)))).scheme
-        zeros = StoredTensors([packed / "model.safetensors"], scheme).matrix(layer, 160, 64).zeros
+        quantization = read_config(Checkpoint.open(ModelSettings(model=str(packed)))).quantization
+        zeros = SafetensorsWeights([packed / "model.safetensors"], quantization).read_matrix(layer, 160, 64).zeros
         assert zeros[:8, 0].tolist() == [0, 1, 15, 0, 0, 0, 15, 7]
 
 

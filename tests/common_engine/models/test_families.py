@@ -80,7 +80,7 @@ def test_a_split_model_matches_transformers(family_model, family, settings):
     ("family", "settings", "reason"),
     [
         ("Qwen3Moe", {"tensor_parallel_size": 4, "enable_expert_parallel": True}, "10 experts. Choose one of: 1, 2."),
-        ("Mistral", {"enable_expert_parallel": True}, "is for a native family with experts"),
+        ("Mistral", {"enable_expert_parallel": True}, "is for a native model with experts"),
     ],
 )
 def test_experts_that_cannot_be_shared_out_are_refused(family_model, family, settings, reason):

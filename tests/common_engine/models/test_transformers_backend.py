@@ -114,7 +114,7 @@ def test_what_only_a_step_shows_is_refused_at_the_start_too(tmp_path, model, rea
     [{"tensor_parallel_size": 2}, {"deterministic": True}, {"speculative": "medusa", "speculative_model": "."}],
 )
 def test_what_only_native_families_can_do_is_refused(phi, settings):
-    with pytest.raises(StartupError, match=r"transformers' own module|needs a native family"):
+    with pytest.raises(StartupError, match=r"the Transformers backend|needs a native model"):
         LLM(phi, **settings)
 
 

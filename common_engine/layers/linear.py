@@ -1,0 +1,132 @@
+"""Linear layers for tensor parallelism, with an RMS norm before them and a residual add after them fused in."""
+
+from collections.abc import Sequence
+
+import torch
+
+from common_engine.distributed.parallel_layout import ShardSlice
+from common_engine.kernels.interface import RMSNormParams
+from common_engine.layers.activation import GatedActivation, is_fused
+from common_engine.layers.context import ModelContext
+from common_engine.layers.forward_batch import ForwardBatch
+from common_engine.layers.quantization import stack_weights
+from common_engine.layers.weights import LinearShard
+
+
+class LinearBase:
+    """One matrix multiplication over this worker's shard of one or more projections, with their LoRA adapters."""
+
+    def __init__(self, ctx: ModelContext, shard: LinearShard, *, bias: bool = False, gated: bool = False) -> None:
+        bias_tensor = shard.read_bias(ctx.weights) if bias else None
+        weight = stack_weights(shard.read_weights(ctx.weights), to_int8=ctx.config.quantize_to_int8)
+        lora_shape = ctx.lora.shape_for(shard) if ctx.lora else None
+        self._kernel = ctx.kernels.create_linear(weight, bias_tensor, gated=gated, lora=lora_shape)
+        if ctx.lora and lora_shape:
+            ctx.lora.register(shard, self._kernel)
+
+    def __call__(
+        self, x: torch.Tensor, batch: ForwardBatch | None, *, norm: RMSNormParams | None = None
+    ) -> torch.Tensor:
+        """Returns norm(x) @ weight.T + bias. `batch` says which adapter each row uses, and None means no adapters."""
+        return self._kernel(x, norm=norm, lora_indices=batch.lora_indices if batch else None)
+
+
+class ColumnParallelLinear(LinearBase):
+    """Each worker takes all the inputs and computes its share of the outputs."""
+
+    def __init__(
+        self, ctx: ModelContext, prefix: str, input_size: int, output_size: int, *, bias: bool = False
+    ) -> None:
+        shard = LinearShard({prefix: ctx.parallel.tp_slice(output_size)}, ShardSlice.whole(input_size))
+        super().__init__(ctx, shard, bias=bias)
+
+
+class MergedColumnParallelLinear(LinearBase):
+    """Up to three column-parallel projections of one size, whose outputs lie side by side.
+
+    With an `activation`, the projections are an MLP's gate and up, and the layer returns the activation of the two.
+    """
+
+    def __init__(
+        self,
+        ctx: ModelContext,
+        prefixes: Sequence[str],
+        input_size: int,
+        output_size: int,
+        *,
+        bias: bool = False,
+        activation: GatedActivation | None = None,
+    ) -> None:
+        shard = LinearShard(dict.fromkeys(prefixes, ctx.parallel.tp_slice(output_size)), ShardSlice.whole(input_size))
+        super().__init__(ctx, shard, bias=bias, gated=is_fused(activation))
+        self._unfused_activation = None if is_fused(activation) else activation
+
+    def __call__(
+        self, x: torch.Tensor, batch: ForwardBatch | None, *, norm: RMSNormParams | None = None
+    ) -> torch.Tensor:
+        output = self._kernel(x, norm=norm, lora_indices=batch.lora_indices if batch else None)
+        return self._unfused_activation(output) if self._unfused_activation else output
+
+
+class QKVParallelLinear(LinearBase):
+    """The `q_proj`, `k_proj` and `v_proj` under `prefix`. It returns this worker's heads as `Attention` takes them.
+
+    If there are fewer KV heads than workers, neighbouring workers compute the same one.
+    """
+
+    def __init__(self, ctx: ModelContext, prefix: str, *, bias: bool = False) -> None:
+        config = ctx.config
+        query_rows = ctx.parallel.tp_slice(config.num_heads, config.head_dim)
+        kv_rows = ctx.parallel.tp_slice(config.num_kv_heads, config.head_dim)
+        outputs = {f"{prefix}.q_proj": query_rows, f"{prefix}.k_proj": kv_rows, f"{prefix}.v_proj": kv_rows}
+        super().__init__(ctx, LinearShard(outputs, ShardSlice.whole(config.hidden_size)), bias=bias)
+
+
+class RowParallelLinear(LinearBase):
+    """Each worker takes its share of the inputs, and an all-reduce gives every worker all the outputs."""
+
+    def __init__(
+        self, ctx: ModelContext, prefix: str, input_size: int, output_size: int, *, bias: bool = False
+    ) -> None:
+        shard = LinearShard({prefix: ShardSlice.whole(output_size)}, ctx.parallel.tp_slice(input_size))
+        # Only one worker adds the bias, or the sum would hold it several times.
+        super().__init__(ctx, shard, bias=bias and ctx.parallel.tp_rank == 0)
+        self._tp_group = ctx.process_group if ctx.parallel.tp_size > 1 else None
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        batch: ForwardBatch | None,
+        *,
+        norm: RMSNormParams | None = None,
+        residual: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """With a `residual`, it adds its output to the residual in place and returns that."""
+        assert norm is None, "A norm needs all the inputs, and a worker has only its share."
+        lora_indices = batch.lora_indices if batch else None
+        if self._tp_group is None:
+            return self._kernel(x, residual=residual, lora_indices=lora_indices)
+        return self._tp_group.all_reduce(self._kernel(x, lora_indices=lora_indices), residual=residual)
+
+
+class ReplicatedLinear:
+    """Every worker holds the whole weight. It takes no LoRA adapter."""
+
+    def __init__(
+        self,
+        ctx: ModelContext,
+        prefix: str,
+        input_size: int,
+        output_size: int,
+        *,
+        bias: bool = False,
+        allow_int8: bool = True,
+    ) -> None:
+        """Without `allow_int8`, `--quantization int8` leaves this layer as it is stored."""
+        matrix = ctx.weights.read_matrix(prefix, output_size, input_size)
+        weight = stack_weights({prefix: matrix}, to_int8=allow_int8 and ctx.config.quantize_to_int8)
+        bias_tensor = ctx.weights.read(f"{prefix}.bias", output_size) if bias else None
+        self._kernel = ctx.kernels.create_linear(weight, bias_tensor)
+
+    def __call__(self, x: torch.Tensor, *, norm: RMSNormParams | None = None) -> torch.Tensor:
+        return self._kernel(x, norm=norm)

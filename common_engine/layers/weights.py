@@ -1,0 +1,34 @@
+"""How layers read their weights. common_engine/loading has the implementations."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+
+from common_engine.distributed.parallel_layout import ShardSlice
+from common_engine.layers.quantization import Matrix
+
+
+class WeightSource(Protocol):
+    """A model's weights, by their names in the checkpoint. A missing or misshapen one raises StartupError."""
+
+    def read(self, name: str, *shape: int) -> torch.Tensor: ...
+
+    def read_matrix(self, prefix: str, output_size: int, input_size: int) -> Matrix:
+        """Returns the weight of the linear layer named `prefix`, which may be quantised."""
+
+
+class LinearShard(NamedTuple):
+    """The checkpoint's projections that are merged into one matrix multiplication, and this worker's part of them."""
+
+    outputs: dict[str, ShardSlice]  # by the projection's name
+    inputs: ShardSlice
+
+    def read_weights(self, weights: WeightSource) -> dict[str, Matrix]:
+        return {
+            name: weights.read_matrix(name, rows.full_size, self.inputs.full_size)[rows.local, self.inputs.local]
+            for name, rows in self.outputs.items()
+        }
+
+    def read_bias(self, weights: WeightSource) -> torch.Tensor:
+        parts = [weights.read(f"{name}.bias", rows.full_size)[rows.local] for name, rows in self.outputs.items()]
+        return torch.cat(parts)

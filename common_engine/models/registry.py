@@ -1,0 +1,31 @@
+"""Finds the native models. A file in this folder is registered by its name and by the class that it defines.
+
+models/qwen3.py defines `Qwen3ForCausalLM`, so it serves the checkpoints whose `model_type` is "qwen3". The files are
+parsed and not imported, because they need torch, and the launcher and the simulator read configs without it.
+"""
+
+import ast
+import functools
+import importlib
+from pathlib import Path
+from typing import Any
+
+from common_engine import models
+
+
+@functools.cache
+def native_architectures() -> dict[str, str]:
+    """Returns each native model's class name by its `model_type`, which is also how transformers chooses a class."""
+    architectures = {}
+    for folder in models.__path__:
+        for path in Path(folder).glob("*.py"):
+            for statement in ast.parse(path.read_bytes()).body:
+                if isinstance(statement, ast.ClassDef) and statement.name.endswith("ForCausalLM"):
+                    architectures[path.stem] = statement.name
+    return architectures
+
+
+def load_model_class(model_type: str) -> Any:
+    """Imports a native model's file, and torch with it."""
+    module = importlib.import_module(f"{models.__name__}.{model_type}")
+    return getattr(module, native_architectures()[model_type])
