@@ -21,24 +21,42 @@ from benchmarks.turns import generating, median_seconds
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import ModelSettings
 
-PASSAGES, CHARACTERS, ROUNDS = 16, 2400, 9
+NUM_PASSAGES = 16
+PASSAGE_CHARACTERS = 2400
+NUM_ROUNDS = 9
 # The default model's hidden size is no multiple of 128.
-GROUP = 64
+GROUP_SIZE = 64
 
 
-def logprobs(llm: LLM) -> list[float]:
-    texts = sorted({text[:CHARACTERS] for text in topics.values() if len(text) >= CHARACTERS})[:PASSAGES]
+def prompt_logprobs(llm: LLM) -> list[float]:
+    texts = sorted({text[:PASSAGE_CHARACTERS] for text in topics.values() if len(text) >= PASSAGE_CHARACTERS})[
+        :NUM_PASSAGES
+    ]
     results = llm.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
-    pairs = (pair for r in results for pair in zip(r.prompt_token_ids[1:], r.prompt_logprobs[1:], strict=True))
-    return [scores[token].logprob for token, scores in pairs]
+    return [
+        logprobs[token_id].logprob
+        for result in results
+        for token_id, logprobs in zip(result.prompt_token_ids[1:], result.prompt_logprobs[1:], strict=True)
+    ]
+
+
+def mean_logprob_error(quantized: Path, dequantized: Path) -> float:
+    """Compares the quantised kernels with the plain ones, on the same rounded weights."""
+    actual = prompt_logprobs(LLM(quantized, dtype="float32", kv_cache_size="512MiB"))
+    expected = prompt_logprobs(LLM(dequantized, dtype="float32", kv_cache_size="512MiB"))
+    return statistics.fmean(abs(a - b) for a, b in zip(actual, expected, strict=True))
 
 
 def weight_bytes(model: Path, settings: dict[str, Any]) -> int:
-    """What is resident in the kernels' own mappings, which ask for huge pages. The pool is untouched."""
-    llm, resident, total = LLM(model, kv_cache_size="64MiB", **settings), 0, 0
+    """Sums what is resident in the huge-page mappings, which hold the weights and a KV cache that is still empty."""
+    llm = LLM(model, kv_cache_size="64MiB", **settings)
+    resident = 0
+    total = 0
     for line in Path("/proc/self/smaps").read_text().splitlines():
-        resident = int(line.split()[1]) << 10 if line.startswith("Rss:") else resident
-        total += resident if line.startswith("VmFlags:") and " hg" in line else 0
+        if line.startswith("Rss:"):
+            resident = int(line.split()[1]) << 10
+        elif line.startswith("VmFlags:") and " hg" in line:
+            total += resident
     del llm
     return total
 
@@ -50,22 +68,22 @@ def measure(source: Path, folder: Path) -> None:
         "--kv-cache-dtype fp8": (source, {"kv_cache_dtype": "fp8"}),
         "--quantization int8": (source, {"quantization": "int8"}),
     }
-    for name, each in usual_formats(GROUP).items():
-        cases[name] = quantize(source, each, folder / name, dequantized=folder / f"{name}-dequantized"), {}
+    for name, quantized_format in usual_formats(GROUP_SIZE).items():
+        cases[name] = quantize(source, quantized_format, folder / name, dequantized=folder / f"{name}-dequantized"), {}
     cases["gptq --quantization int8"] = folder / "gptq", {"quantization": "int8"}
     engines = {name: LLM(model, kv_cache_size="512MiB", **settings) for name, (model, settings) in cases.items()}
-    seconds = median_seconds({name: generating(llm, 1, 128, 128) for name, llm in engines.items()}, ROUNDS)
+    seconds = median_seconds({name: generating(llm, 1, 128, 128) for name, llm in engines.items()}, NUM_ROUNDS)
 
     table = Table("", "Perplexity", "Mean logprob error", "File, MB", "In memory, MB", "Tokens/s", box=None)
     for name, (model, settings) in cases.items():
-        scores, error = logprobs(engines.pop(name)), ""
-        if (plain := folder / f"{name}-dequantized").exists():
-            own, wanted = (logprobs(LLM(each, dtype="float32", kv_cache_size="512MiB")) for each in (model, plain))
-            error = f"{statistics.fmean(abs(a - b) for a, b in zip(own, wanted, strict=True)):.1e}"
+        perplexity = math.exp(-statistics.fmean(prompt_logprobs(engines.pop(name))))
+        dequantized = folder / f"{name}-dequantized"
+        error = f"{mean_logprob_error(model, dequantized):.1e}" if dequantized.exists() else ""
+        file_bytes = (model / "model.safetensors").stat().st_size
         with multiprocessing.get_context("spawn").Pool(1) as process:
-            sizes = (model / "model.safetensors").stat().st_size, process.apply(weight_bytes, (model, settings))
-        megabytes, perplexity = (f"{size / 1e6:.0f}" for size in sizes), math.exp(-statistics.fmean(scores))
-        table.add_row(name, f"{perplexity:.3f}", error, *megabytes, f"{128 / seconds[name]:.0f}")
+            memory_bytes = process.apply(weight_bytes, (model, settings))
+        sizes = [f"{size / 1e6:.0f}" for size in (file_bytes, memory_bytes)]
+        table.add_row(name, f"{perplexity:.3f}", error, *sizes, f"{128 / seconds[name]:.0f}")
     Console(width=120).print(table)
 
 

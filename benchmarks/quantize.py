@@ -23,15 +23,16 @@ _PACKERS = Path(__file__).parents[1] / "build" / "packers"
 
 class Format(NamedTuple):
     config: dict[str, Any]
-    pack: Callable[[torch.Tensor], tuple[Tensors, torch.Tensor]]  # what is stored, and the weight that it stands for
+    # This returns the tensors to store for a weight, and the rounded weight that they stand for.
+    pack: Callable[[torch.Tensor], tuple[Tensors, torch.Tensor]]
 
 
 def gptq(group: int, *, symmetric: bool = True, reordered: bool = False) -> Format:
     def pack(weight: torch.Tensor) -> tuple[Tensors, torch.Tensor]:
         outputs, inputs = weight.shape
-        order = (
-            torch.randperm(inputs, generator=torch.Generator().manual_seed(0)) if reordered else torch.arange(inputs)
-        )
+        order = torch.arange(inputs)
+        if reordered:
+            order = torch.randperm(inputs, generator=torch.Generator().manual_seed(0))
         groups = order // (inputs if group == -1 else group)
         rounded, scales, zeros = _to_four_bits(weight, groups, symmetric)
         layer = _library("auto_gptq.nn_modules.qlinear.qlinear_cuda").QuantLinear(4, group, inputs, outputs, False)
@@ -46,8 +47,8 @@ def gptq(group: int, *, symmetric: bool = True, reordered: bool = False) -> Form
 def awq(group: int) -> Format:
     def pack(weight: torch.Tensor) -> tuple[Tensors, torch.Tensor]:
         rounded, scales, zeros = _to_four_bits(weight, torch.arange(weight.shape[1]) // group, symmetric=False)
-        kind = _library("awq.modules.linear.gemm").WQLinear_GEMM
-        return kind.from_linear(_linear(rounded), 4, group, scales=scales.T, zeros=zeros.T).state_dict(), rounded
+        layer_class = _library("awq.modules.linear.gemm").WQLinear_GEMM
+        return layer_class.from_linear(_linear(rounded), 4, group, scales=scales.T, zeros=zeros.T).state_dict(), rounded
 
     return Format({"quant_method": "awq", "bits": 4, "group_size": group, "version": "gemm", "zero_point": True}, pack)
 
@@ -67,8 +68,12 @@ def compressed(layout: str, **arguments: Any) -> Format:
             len(weight) if args.strategy == "tensor" else 1,
             args.group_size or weight.shape[1],
         )
-        least, most = (sign * torch.max_pool2d(sign * weight[None], tile, ceil_mode=True)[0] for sign in (-1, 1))
-        scale, zero = (each[0] if args.strategy == "tensor" else each for each in calculate_qparams(least, most, args))
+        minima = -torch.max_pool2d(-weight[None], tile, ceil_mode=True)[0]
+        maxima = torch.max_pool2d(weight[None], tile, ceil_mode=True)[0]
+        scale, zero = calculate_qparams(minima, maxima, args)
+        if args.strategy == "tensor":
+            scale = scale[0]
+            zero = zero[0]
         # A scale is stored in the model's 16 bits.
         given = {"weight": weight, "weight_scale": scale.bfloat16().float(), "weight_zero_point": zero}
         stored = compressor.compress(given, scheme)
@@ -91,7 +96,8 @@ def usual_formats(group: int) -> dict[str, Format]:
 
 def quantize(model: Path, format: Format, target: Path, *, dequantized: Path | None = None, head: bool = False) -> Path:
     """`dequantized` gets a plain model with the rounded weights, in float32."""
-    stored, plain = {}, safetensors.torch.load_file(model / "model.safetensors")
+    stored = {}
+    plain = safetensors.torch.load_file(model / "model.safetensors")
     for name, tensor in list(plain.items()):
         layer = name.removesuffix(".weight")
         is_linear = tensor.dim() == 2 and ".layers." in name and not layer.endswith(".gate")
@@ -115,30 +121,35 @@ def _save(model: Path, folder: Path, tensors: Tensors, changes: dict[str, Any]) 
 
 def _to_four_bits(weight: torch.Tensor, groups: torch.Tensor, symmetric: bool) -> tuple[torch.Tensor, ...]:
     members = [weight[:, groups == group] for group in range(int(groups.max()) + 1)]
-    least, most = (torch.stack([end(member, 1) for member in members], 1) for end in (torch.amin, torch.amax))
-    scales = (2 * torch.maximum(most, -least) if symmetric else most - least).div(15).clamp(min=1e-4).half().float()
+    minima = torch.stack([member.amin(1) for member in members], 1)
+    maxima = torch.stack([member.amax(1) for member in members], 1)
+    value_range = 2 * torch.maximum(maxima, -minima) if symmetric else maxima - minima
+    scales = value_range.div(15).clamp(min=1e-4).half().float()
     # AutoGPTQ's packer cannot store a zero point of 0.
-    zeros = torch.full_like(scales, 8) if symmetric else (-least / scales).round().clamp(1, 15)
+    zeros = torch.full_like(scales, 8) if symmetric else (-minima / scales).round().clamp(1, 15)
     steps = ((weight / scales[:, groups]).round() + zeros[:, groups]).clamp(0, 15)
     return (steps - zeros[:, groups]) * scales[:, groups], scales, zeros
 
 
 def _linear(weight: torch.Tensor) -> torch.nn.Linear:
     layer = torch.nn.Linear(1, 1, bias=False)
-    layer.weight.data, (layer.out_features, layer.in_features) = weight, weight.shape
+    layer.weight.data = weight
+    layer.out_features, layer.in_features = weight.shape
     return layer
 
 
 @functools.cache
 def _library(module: str) -> Any:
-    """Without running its packages' own imports, which need an older transformers."""
+    """Imports a packing library's module without running its packages' `__init__`, which need an older transformers."""
     if not _PACKERS.is_dir():
         sys.exit("The packing libraries are not installed. Run: make build/packers")
     parts = module.split(".")
     for depth in range(1, len(parts)):
-        package = sys.modules[name] = types.ModuleType(name := ".".join(parts[:depth]))
+        name = ".".join(parts[:depth])
+        package = types.ModuleType(name)
         package.__path__ = [str(_PACKERS.joinpath(*parts[:depth]))]
-    logging.getLogger(parts[0]).setLevel(logging.ERROR)  # it has no CUDA extension
+        sys.modules[name] = package
+    logging.getLogger(parts[0]).setLevel(logging.ERROR)  # It would warn that it has no CUDA extension.
     return importlib.import_module(module)
 
 
@@ -146,7 +157,7 @@ if __name__ == "__main__":
     from common_engine.checkpoint.files import Checkpoint
     from common_engine.config import ModelSettings
 
+    source = Checkpoint.open(ModelSettings()).with_weights().folder
     # The default model's hidden size is no multiple of 128.
-    source, formats = Checkpoint.open(ModelSettings()).with_weights().folder, usual_formats(64)
-    for name, each in formats.items():
-        print(quantize(source, each, Path("build/quantized", name)))
+    for name, quantized_format in usual_formats(64).items():
+        print(quantize(source, quantized_format, Path("build/quantized", name)))

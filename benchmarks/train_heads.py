@@ -1,4 +1,4 @@
-"""Trains an EAGLE head and Medusa heads on a model's own answers, and saves them in the published layouts.
+"""Trains an EAGLE head and Medusa heads on a model's own completions, and saves them in the published layouts.
 
 They are made of transformers' and torch's own layers, so they also check how Baton reads such heads.
 """
@@ -46,21 +46,26 @@ class Eagle(nn.Module):
     def __init__(self, config: transformers.LlamaConfig) -> None:
         super().__init__()
         self.config = copy.deepcopy(config)
-        self.config.num_hidden_layers, self.config.initializer_range = 1, 0.02
-        self.fc, body = nn.Linear(2 * config.hidden_size, config.hidden_size), transformers.LlamaModel(self.config)
-        body.embed_tokens, body.norm, body.layers[0].input_layernorm = None, nn.Identity(), nn.Identity()
-        self.layers, self._forward = body.layers, body.forward
+        self.config.num_hidden_layers = 1
+        self.config.initializer_range = 0.02
+        self.fc = nn.Linear(2 * config.hidden_size, config.hidden_size)
+        body = transformers.LlamaModel(self.config)
+        body.embed_tokens = None
+        body.norm = nn.Identity()
+        body.layers[0].input_layernorm = nn.Identity()
+        self.layers = body.layers
+        self._forward = body.forward
 
     def loss(self, example: Example, token_loss: TokenLoss) -> torch.Tensor:
         tokens, embeddings, hidden = example
-        # With noise, since from the second round on it is given its own guesses.
+        # The input gets noise, because from the second draft token on the head is given its own imperfect outputs.
         given = torch.cat((embeddings[1:], hidden[:-1] + 0.1 * hidden.std() * torch.randn_like(hidden[:-1])), 1)
         guessed = self._forward(inputs_embeds=self.fc(given)[None], use_cache=False).last_hidden_state[0]
         return functional.smooth_l1_loss(guessed, hidden[1:]) + 0.3 * token_loss(guessed[:-1], tokens[2:])
 
 
 class Medusa(nn.ModuleList):
-    """Its heads share the model's output layer."""
+    """Its heads share the model's LM head."""
 
     def __init__(self, config: transformers.LlamaConfig) -> None:
         size = config.hidden_size
@@ -72,31 +77,38 @@ class Medusa(nn.ModuleList):
         return sum(token_loss(guessed[:-ahead], tokens[ahead:]) for ahead, guessed in enumerate(guesses, 2))
 
 
-def own_answers(model: str, count: int, tokens: int) -> list[list[int]]:
+def generate_sequences(model: str, count: int, max_tokens: int) -> list[list[int]]:
     questions = itertools.islice(itertools.cycle(itertools.product(TOPICS, TASKS)), count)
     chats = [[{"role": "user", "content": f"{task} {topic}."}] for topic, task in questions]
-    params = [SamplingParams(temperature=0.5, seed=seed, max_tokens=tokens) for seed in range(count)]
-    return [each.prompt_token_ids + each.outputs[0].token_ids for each in LLM(model).chat(chats, params)]
+    params = [SamplingParams(temperature=0.5, seed=seed, max_tokens=max_tokens) for seed in range(count)]
+    return [result.prompt_token_ids + result.outputs[0].token_ids for result in LLM(model).chat(chats, params)]
 
 
 def train(model: str | Path, sequences: list[list[int]], epochs: int, folder: Path) -> None:
     """Writes `folder`/eagle and `folder`/medusa."""
     torch.manual_seed(0)
     target = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32").requires_grad_(False)
-    body, seen = target.model, torch.tensor(sorted({token for sequence in sequences for token in sequence}))
-    examples = [(t, body.embed_tokens(t), body(t[None]).last_hidden_state[0]) for t in map(torch.tensor, sequences)]
-    outputs = target.lm_head.weight[seen]  # the whole vocabulary would take ten times as long
+    body = target.model
+    examples = [
+        (tokens, body.embed_tokens(tokens), body(tokens[None]).last_hidden_state[0])
+        for tokens in map(torch.tensor, sequences)
+    ]
+    # The loss covers only the tokens that occur, because the whole vocabulary would take ten times as long.
+    seen = torch.tensor(sorted({token for sequence in sequences for token in sequence}))
+    outputs = target.lm_head.weight[seen]
 
     def token_loss(hidden: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         return functional.cross_entropy(hidden @ outputs.T, torch.searchsorted(seen, tokens))
 
-    eagle, medusa = Eagle(target.config), Medusa(target.config)
+    eagle = Eagle(target.config)
+    medusa = Medusa(target.config)
     configs = eagle.config.to_dict(), {"medusa_num_heads": MEDUSA_HEADS, "medusa_num_layers": 1}
     files = folder / "eagle/model.safetensors", folder / "medusa/medusa_lm_head.safetensors"
     for heads, config, file in zip((eagle, medusa), configs, files, strict=True):
-        optimizer, chance = torch.optim.AdamW(heads.parameters(), fused=True), random.Random(0)
+        optimizer = torch.optim.AdamW(heads.parameters(), fused=True)
+        rng = random.Random(0)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, epochs * len(examples))
-        for example in (example for _ in range(epochs) for example in chance.sample(examples, len(examples))):
+        for example in (example for _ in range(epochs) for example in rng.sample(examples, len(examples))):
             heads.loss(example, token_loss).backward()
             nn.utils.clip_grad_norm_(heads.parameters(), 1)
             optimizer.step()
@@ -111,7 +123,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--answers", type=int, default=240)
+    parser.add_argument("--num-completions", type=int, default=240)
     parser.add_argument("--epochs", type=int, default=4)
     given = parser.parse_args()
-    train(given.model, own_answers(given.model, given.answers, 160), given.epochs, given.folder)
+    train(given.model, generate_sequences(given.model, given.num_completions, 160), given.epochs, given.folder)

@@ -1,6 +1,7 @@
-"""torch.cuda's streams, graphs and memory counts, acted out on the CPU with the real signatures.
+"""Mocks of torch.cuda's streams, graphs and memory counters, for testing Baton's host-side logic on a CPU.
 
-A graph replays the very operations that it captured, on the very tensors, as a real one does.
+The mocks have the real signatures, but they model no concurrency and no memory. The one behaviour that they keep is
+that a graph replays the operations that it captured on the same tensors, so a stale or wrongly padded input shows.
 """
 
 import contextlib
@@ -11,13 +12,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from triton.runtime.interpreter import InterpretedFunction
 
-from common_engine.distributed import device_selection as selection
+from common_engine.distributed import device_selection
 from common_engine.distributed.device import Device
 
 
-class Graph(TorchDispatchMode):
+class FakeGraph(TorchDispatchMode):
     capturing = None
-    replays = 0
+    num_replays = 0
 
     def __init__(self):
         super().__init__()
@@ -27,37 +28,39 @@ class Graph(TorchDispatchMode):
         assert operation is not torch.ops.aten._local_scalar_dense.default, "a capture cannot read a value"
         result = operation(*arguments, **keywords or {})
 
-        def again():
+        def replay_operation():
             fresh = operation(*arguments, **keywords or {})
             if fresh.data_ptr() != result.data_ptr():
                 result.copy_(fresh)
 
-        self.calls.append(again)
+        self.calls.append(replay_operation)
         return result
 
     def pool(self):
         return 0, 1
 
     def replay(self):
-        Graph.replays += 1
+        FakeGraph.num_replays += 1
         for call in self.calls:
             call()
 
 
 @contextlib.contextmanager
 def _capture(graph, *_, **__):
-    Graph.capturing = graph
+    FakeGraph.capturing = graph
     with graph:
         yield
-    Graph.capturing = None
+    FakeGraph.capturing = None
 
 
-def install(patch, *, total, free, peak):
-    launch, empty, set_up = InterpretedFunction.run, torch.empty, Device.__init__
+def install(patch, *, total_bytes=0, free_bytes=0, peak_bytes=0):
+    launch = InterpretedFunction.run
+    empty = torch.empty
+    init_device = Device.__init__
 
     def launch_or_capture(kernel, *arguments, **keywords):
-        if Graph.capturing:
-            return Graph.capturing.calls.append(lambda: launch(kernel, *arguments, **keywords))
+        if FakeGraph.capturing:
+            return FakeGraph.capturing.calls.append(lambda: launch(kernel, *arguments, **keywords))
         with _disable_current_modes():
             return launch(kernel, *arguments, **keywords)
 
@@ -71,13 +74,13 @@ def install(patch, *, total, free, peak):
     mock(
         "get_device_properties", return_value=SimpleNamespace(major=9, minor=0, shared_memory_per_block_optin=227 << 10)
     )
-    mock("mem_get_info", return_value=(free, total))
-    mock("max_memory_reserved", return_value=peak)
+    mock("mem_get_info", return_value=(free_bytes, total_bytes))
+    mock("max_memory_reserved", return_value=peak_bytes)
     mock("memory_reserved", return_value=0)
-    patch.setattr(torch.cuda, "CUDAGraph", Graph)
-    patch.setattr(Graph, "replays", 0)
+    patch.setattr(torch.cuda, "CUDAGraph", FakeGraph)
+    patch.setattr(FakeGraph, "num_replays", 0)
     patch.setattr(InterpretedFunction, "run", launch_or_capture)
     patch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
     patch.setattr(torch, "empty", lambda *shape, pin_memory=False, **options: empty(*shape, **options))
-    patch.setattr(Device, "__init__", lambda device, name="cpu": set_up(device))
-    patch.setattr(selection, "find_gpus", lambda: (["0"], ""))
+    patch.setattr(Device, "__init__", lambda device, name="cpu": init_device(device))
+    patch.setattr(device_selection, "find_gpus", lambda: (["0"], ""))

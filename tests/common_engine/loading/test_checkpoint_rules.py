@@ -34,7 +34,7 @@ def edit_weights(folder, added=(), removed=()):
 
 
 @pytest.fixture
-def copy(tiny_model, tmp_path):
+def model_copy(tiny_model, tmp_path):
     return shutil.copytree(tiny_model, tmp_path / "model")
 
 
@@ -54,18 +54,18 @@ def test_tied_weights_may_be_stored_as_the_head_alone(tmp_path, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_head_that_is_neither_stored_nor_tied_is_not_made_up(tmp_path, backend):
+def test_a_head_that_is_neither_stored_nor_tied_is_refused(tmp_path, backend):
     save_tiny_model(tmp_path, family=BACKENDS[backend], tie_word_embeddings=True)
     edit_json(tmp_path / "config.json", tie_word_embeddings=False)
     with pytest.raises(StartupError, match=r"lack lm_head\.weight"):
         load(tmp_path)
 
 
-def test_a_stored_head_gives_the_fingerprint_of_the_untied_model(copy):
+def test_a_stored_head_gives_the_fingerprint_of_the_untied_model(model_copy):
     """A node that ignores the head gives other tokens, so the two must not pass for one model."""
-    untied = load(copy)._engine.fingerprint
-    edit_json(copy / "config.json", tie_word_embeddings=True)
-    assert load(copy)._engine.fingerprint == untied
+    untied = load(model_copy)._engine.fingerprint
+    edit_json(model_copy / "config.json", tie_word_embeddings=True)
+    assert load(model_copy)._engine.fingerprint == untied
 
 
 def test_a_single_file_comes_before_the_index_that_an_earlier_save_left(tmp_path):
@@ -129,17 +129,17 @@ def test_an_edited_config_is_read_as_transformers_reads_it(tmp_path, name):
         ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
     ],
 )
-def test_a_config_that_gives_no_decoder_is_refused(copy, changes, reason):
-    edit_json(copy / "config.json", **changes)
+def test_a_config_that_gives_no_decoder_is_refused(model_copy, changes, reason):
+    edit_json(model_copy / "config.json", **changes)
     with pytest.raises(StartupError, match=reason):
-        load(copy)
+        load(model_copy)
 
 
-def test_with_no_dtype_in_the_config_the_weights_decide(copy):
-    edit_json(copy / "config.json", dtype=None)
-    assert in_transformers(copy, dtype="auto").dtype == torch.bfloat16
-    assert load(copy)._engine.fingerprint["dtype"] == "bfloat16"
-    assert load(copy, dtype="float32")._engine.fingerprint["dtype"] == "float32"
+def test_with_no_dtype_in_the_config_the_weights_decide(model_copy):
+    edit_json(model_copy / "config.json", dtype=None)
+    assert in_transformers(model_copy, dtype="auto").dtype == torch.bfloat16
+    assert load(model_copy)._engine.fingerprint["dtype"] == "bfloat16"
+    assert load(model_copy, dtype="float32")._engine.fingerprint["dtype"] == "float32"
 
 
 @pytest.mark.parametrize(
@@ -152,28 +152,28 @@ def test_with_no_dtype_in_the_config_the_weights_decide(copy):
         ("quantization_config.json", {"quant_method": "exl3"}, "describes 'exl3' weights"),
     ],
 )
-def test_a_format_that_only_a_tools_own_file_names_is_refused_without_the_weights(copy, name, content, reason):
-    (copy / "model.safetensors").unlink()
-    (copy / name).write_text(json.dumps(content))
+def test_a_format_that_only_a_tools_own_file_names_is_refused_without_the_weights(model_copy, name, content, reason):
+    (model_copy / "model.safetensors").unlink()
+    (model_copy / name).write_text(json.dumps(content))
     with pytest.raises(StartupError, match=reason):
-        load(copy)
+        load(model_copy)
 
 
-def test_a_modelopt_model_is_refused_before_its_weights_are_fetched(copy, tmp_path):
-    (copy / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
-    with serve_hub(copy, tmp_path / "cache") as hub:
+def test_a_modelopt_model_is_refused_before_its_weights_are_fetched(model_copy, tmp_path):
+    (model_copy / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    with serve_hub(model_copy, tmp_path / "cache") as hub:
         result = run_baton("up", "open/tiny", "--port", 0, env=hub.env)
     assert "quant_algo 'FP8', which is not supported" in result.stderr
     assert "model.safetensors" not in hub.fetched
 
 
-def test_fp8_kv_is_refused_where_the_checkpoints_scales_show_that_it_would_saturate(copy):
+def test_fp8_kv_is_refused_where_the_checkpoints_scales_show_that_it_would_saturate(model_copy):
     calibrated = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
-    (copy / "hf_quant_config.json").write_text(json.dumps(calibrated))
-    edit_weights(copy, added={"model.layers.1.self_attn.k_scale": torch.tensor(0.05)})
-    load(copy, kv_cache_dtype="fp8")
-    edit_weights(copy, added={"model.layers.1.self_attn.k_scale": torch.tensor(2.5)})
+    (model_copy / "hf_quant_config.json").write_text(json.dumps(calibrated))
+    edit_weights(model_copy, added={"model.layers.1.self_attn.k_scale": torch.tensor(0.05)})
+    load(model_copy, kv_cache_dtype="fp8")
+    edit_weights(model_copy, added={"model.layers.1.self_attn.k_scale": torch.tensor(2.5)})
     with pytest.raises(StartupError, match=r"k_scale in .* is 2\.5"):
-        load(copy, kv_cache_dtype="fp8")
-    result = generate(load(copy), random_prompt(40), **scored(4))
-    assert errors_against(in_transformers(copy), result).mean() < 0.03
+        load(model_copy, kv_cache_dtype="fp8")
+    result = generate(load(model_copy), random_prompt(40), **scored(4))
+    assert errors_against(in_transformers(model_copy), result).mean() < 0.03

@@ -23,13 +23,14 @@ PARAMS = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=1
 
 def assert_each_matches_peft_run_alone(model, adapters, **settings):
     llm = LLM(model, dtype="float32", kv_cache_size="1MiB", lora_modules=lora_modules(adapters), **settings)
-    names, prompt = [*adapters, None], random_prompt(40)
+    names = [*adapters, None]
+    prompt = random_prompt(40)
     results = llm.generate([prompt] * len(names), SamplingParams(**scored(8)), use_tqdm=False, lora_request=names)
     assert len({str(exact(result)) for result in results}) == len(names)
     for name, result in zip(names, results, strict=True):
-        alone = (
-            peft.PeftModel.from_pretrained(in_transformers(model), adapters[name]) if name else in_transformers(model)
-        )
+        alone = in_transformers(model)
+        if name:
+            alone = peft.PeftModel.from_pretrained(alone, adapters[name])
         assert errors_against(alone, result).max() < 1e-4, name
     return llm
 
@@ -43,7 +44,7 @@ def test_three_adapters_and_the_base_model_in_one_batch_each_match_peft(tiny_mod
     assert_each_matches_peft_run_alone(tiny_model, adapters, kernels=kernels)
 
 
-def test_in_a_pipeline_with_one_slot(tiny_model, adapters):
+def test_in_a_pipeline_a_load_waits_for_queued_steps_and_a_dead_worker_is_fatal(tiny_model, adapters):
     llm = assert_each_matches_peft_run_alone(tiny_model, adapters, pipeline_parallel_size=2, max_loras=1)
     engine = llm._engine
     order, inputs = (
@@ -70,25 +71,29 @@ def test_in_a_pipeline_with_one_slot(tiny_model, adapters):
     ],
     ids=["odd sizes", "experts", "GPT-2"],
 )
-def test_in_other_models(tmp_path, model, config):
+def test_an_adapter_matches_peft_in_other_models(tmp_path, model, config):
     folder = save_tiny_model(tmp_path / "model", dtype="float32", **model)
     assert_each_matches_peft_run_alone(folder, {"a": save_adapter(folder, tmp_path / "a", **config)})
 
 
-def test_kv_is_keyed_by_an_adapter_s_content_and_not_by_its_name(tiny_model, adapters, tmp_path, llm):
+def test_kv_is_keyed_by_adapter_content_and_not_by_its_name(tiny_model, adapters, tmp_path, llm):
     edit_json(shutil.copytree(adapters["red"], tmp_path / "louder") / "adapter_config.json", lora_alpha=13)
     named = {"red": adapters["red"], "alias": adapters["red"], "louder": tmp_path / "louder"}
-    own, prompt = LLM(tiny_model, kv_cache_size="1MiB", lora_modules=lora_modules(named)), random_prompt(40)
-    assert [run(own, prompt, name).num_cached_tokens for name in (*named, None)] == [0, 32, 0, 0]
-    for salt in ("red", own._engine.limits.adapters["red"]):
-        salted = run(own, {"prompt_token_ids": prompt, "cache_salt": salt}, None)
-        assert (salted.num_cached_tokens, exact(salted)) == (0, exact(run(llm, prompt, None)))
+    lora_llm = LLM(tiny_model, kv_cache_size="1MiB", lora_modules=lora_modules(named))
+    prompt = random_prompt(40)
+    assert [run(lora_llm, prompt, name).num_cached_tokens for name in (*named, None)] == [0, 32, 0, 0]
+    for salt in ("red", lora_llm._engine.limits.adapters["red"]):
+        salted = run(lora_llm, {"prompt_token_ids": prompt, "cache_salt": salt}, None)
+        assert salted.num_cached_tokens == 0
+        assert exact(salted) == exact(run(llm, prompt, None))
 
 
 def test_a_file_that_changes_or_goes_fails_only_its_own_requests(tiny_model, adapters, tmp_path):
     named = {"red": adapters["red"], "late": shutil.copytree(adapters["green"], tmp_path / "late")}
-    llm, prompt = LLM(tiny_model, kv_cache_size="1MiB", lora_modules=lora_modules(named), max_loras=1), random_prompt(9)
-    before, file = exact(run(llm, prompt, "red")), "adapter_model.safetensors"
+    llm = LLM(tiny_model, kv_cache_size="1MiB", lora_modules=lora_modules(named), max_loras=1)
+    prompt = random_prompt(9)
+    before = exact(run(llm, prompt, "red"))
+    file = "adapter_model.safetensors"
     shutil.copy(adapters["blue"] / file, tmp_path / "late")
     with pytest.raises(RuntimeError, match="has changed since this node started"):
         run(llm, prompt, "late")
@@ -122,7 +127,7 @@ def test_a_variant_of_lora_is_refused_by_name(tiny_model, tmp_path, config, reas
         ({"num_hidden_layers": 3}, "it changes model.layers.2"),
     ],
 )
-def test_another_model_s_adapter_is_refused_at_the_start_even_if_it_would_load_later(
+def test_an_adapter_for_another_model_is_refused_at_the_start_even_if_it_would_load_later(
     tiny_model, adapters, tmp_path, model, reason
 ):
     other = save_adapter(save_tiny_model(tmp_path / "model", **model), tmp_path / "other")
@@ -169,6 +174,6 @@ def test_a_pickled_or_broken_adapter_is_refused(tiny_model, adapters, tmp_path):
         ({"max_loras": 2}, "needs --lora-modules"),
     ],
 )
-def test_wrong_settings(tiny_model, settings, reason):
+def test_wrong_lora_settings_are_refused(tiny_model, settings, reason):
     with pytest.raises(StartupError, match=reason):
         LLM(tiny_model, **settings)

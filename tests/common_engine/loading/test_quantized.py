@@ -35,7 +35,7 @@ FORMATS = {
     "int4, in words": compressed("pack-quantized", **INT4, strategy="group", group_size=16),
     "int4, with zero points": compressed("pack-quantized", **INT4, strategy="group", group_size=32, symmetric=False),
 }
-# The C++ kernels meet integer weights with 16-bit activations.
+# The C++ kernels round activations to 16-bit integers before they multiply them with integer weights.
 BOUND = 2e-3
 SHAPE = {"dtype": "float32", "intermediate_size": 160, "vocab_size": 544}
 
@@ -45,7 +45,7 @@ def plain(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("plain"), **SHAPE, attention_bias=True)
 
 
-def both(model, name, folder, **options):
+def quantize_and_dequantize(model, name, folder, **options):
     packed = quantize(model, FORMATS[name], folder / "packed", dequantized=folder / "dequantized", **options)
     return packed, folder / "dequantized"
 
@@ -58,7 +58,7 @@ def largest_error(packed, model, adapter=None, **settings):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_weight_is_read_exactly_and_the_model_matches_its_dequantised_weights(plain, tmp_path, name):
-    packed, dequantized = both(plain, name, tmp_path, head=True)
+    packed, dequantized = quantize_and_dequantize(plain, name, tmp_path, head=True)
     tensors = SafetensorsWeights(
         [packed / "model.safetensors"], read_config(Checkpoint.open(ModelSettings(model=str(packed)))).quantization
     )
@@ -73,14 +73,15 @@ def test_every_weight_is_read_exactly_and_the_model_matches_its_dequantised_weig
 
 
 @pytest.mark.parametrize("name", ["gptq, reordered", "awq", "fp8", "int8"])
-def test_the_same_request_gets_the_same_tokens(plain, tmp_path, name):
-    assert_same_tokens(both(plain, name, tmp_path)[0], dtype="bfloat16")
+def test_a_quantised_model_is_batch_invariant(plain, tmp_path, name):
+    assert_same_tokens(quantize_and_dequantize(plain, name, tmp_path)[0], dtype="bfloat16")
 
 
-def test_both_versions_of_gptq_s_zero_points_can_hold_a_zero(plain, tmp_path):
+def test_both_versions_of_gptq_zero_points_can_hold_a_zero(plain, tmp_path):
     """GPTQModel writes the first by taking 0x11111111 off each word of the second."""
-    packed, _ = both(plain, "gptq", tmp_path)
-    tensors, layer = safetensors.torch.load((packed / "model.safetensors").read_bytes()), "model.layers.0.mlp.up_proj"
+    packed, _ = quantize_and_dequantize(plain, "gptq", tmp_path)
+    tensors = safetensors.torch.load((packed / "model.safetensors").read_bytes())
+    layer = "model.layers.0.mlp.up_proj"
     for version, word in (("gptq_v2", 0x7F000F10), ("gptq", 0x7F000F10 - 0x11111111)):
         tensors[f"{layer}.qzeros"].fill_(word)
         safetensors.torch.save_file(tensors, packed / "model.safetensors")
@@ -91,8 +92,8 @@ def test_both_versions_of_gptq_s_zero_points_can_hold_a_zero(plain, tmp_path):
 
 
 def test_transformers_reads_the_compressed_checkpoints_as_baton_does(plain, tmp_path):
-    packed, _ = both(plain, "int8, in words", tmp_path)
-    assert largest_error(packed, in_transformers(packed)) < 0.05  # it dequantises in the scales' 16 bits
+    packed, _ = quantize_and_dequantize(plain, "int8, in words", tmp_path)
+    assert largest_error(packed, in_transformers(packed)) < 0.05  # transformers dequantises in 16 bits.
 
 
 @pytest.mark.parametrize(
@@ -100,8 +101,8 @@ def test_transformers_reads_the_compressed_checkpoints_as_baton_does(plain, tmp_
     [(FAMILIES["Mixtral"], "gptq, reordered"), (FAMILIES["Qwen3Moe"], "fp8"), ({"family": "Phi"}, "awq")],
     ids=["Mixtral", "Qwen3Moe", "Phi"],
 )
-def test_experts_and_transformers_modules_can_be_quantised(tmp_path, model, name):
-    packed, dequantized = both(save_tiny_model(tmp_path / "plain", **SHAPE | model), name, tmp_path)
+def test_experts_and_the_transformers_backend_can_be_quantised(tmp_path, model, name):
+    packed, dequantized = quantize_and_dequantize(save_tiny_model(tmp_path / "plain", **SHAPE | model), name, tmp_path)
     assert largest_error(packed, in_transformers(dequantized)) < BOUND
 
 
@@ -110,9 +111,9 @@ def add_tensor(model, name, tensor):
     safetensors.torch.save_file(tensors | {name: tensor}, model / "model.safetensors", {"format": "pt"})
 
 
-def test_awq_s_scales_on_an_activation_are_applied(tmp_path):
+def test_awq_scales_on_an_activation_are_applied(tmp_path):
     plain = save_tiny_model(tmp_path / "plain", **SHAPE, family="GPTNeoX", num_key_value_heads=4)
-    packed, dequantized = both(plain, "awq", tmp_path)
+    packed, dequantized = quantize_and_dequantize(plain, "awq", tmp_path)
     model = in_transformers(dequantized)
     mlp = model.gpt_neox.layers[1].mlp
     mlp.act = _library("awq.modules.act").ScaledActivation(mlp.act, torch.linspace(0.5, 2, 160))
@@ -122,23 +123,24 @@ def test_awq_s_scales_on_an_activation_are_applied(tmp_path):
 
 @pytest.mark.parametrize("name", ["act_fn.scales", "down_proj.pre_quant_scale", "down_proj.weight_g_idx"])
 def test_a_tensor_that_would_go_unread_is_refused(plain, tmp_path, name):
-    packed, _ = both(plain, "awq", tmp_path)
+    packed, _ = quantize_and_dequantize(plain, "awq", tmp_path)
     add_tensor(packed, f"model.layers.0.mlp.{name}", torch.ones(160))
     with pytest.raises(StartupError, match=f"hold model.layers.0.mlp.{name}"):
         LLM(packed, kv_cache_size="1MiB")
 
 
-def test_workers_cut_through_reordered_groups_and_take_adapters(plain, tmp_path):
+def test_tensor_parallelism_works_with_reordered_groups_and_adapters(plain, tmp_path):
     import peft
 
-    packed, dequantized = both(plain, "gptq, reordered", tmp_path, head=True)
-    model = peft.PeftModel.from_pretrained(in_transformers(dequantized), adapter := save_adapter(plain, tmp_path / "a"))
+    packed, dequantized = quantize_and_dequantize(plain, "gptq, reordered", tmp_path, head=True)
+    adapter = save_adapter(plain, tmp_path / "a")
+    model = peft.PeftModel.from_pretrained(in_transformers(dequantized), adapter)
     assert largest_error(packed, model, "a", tensor_parallel_size=2, lora_modules=[f"a={adapter}"]) < BOUND
 
 
-def test_random_weights_take_the_config_s_format(plain, tmp_path):
+def test_random_weights_take_the_configured_format(plain, tmp_path):
     for name in ("awq", "fp8", "int8"):
-        llm = LLM(both(plain, name, tmp_path / name)[0], load_format="dummy", kv_cache_size="1MiB")
+        llm = LLM(quantize_and_dequantize(plain, name, tmp_path / name)[0], load_format="dummy", kv_cache_size="1MiB")
         assert len(set(generate(llm, [5], max_tokens=9, seed=1, ignore_eos=True).outputs[0].token_ids)) > 5
         assert name in llm._engine.fingerprint["dtype"]
 
@@ -186,15 +188,15 @@ def test_an_unsupported_variant_is_refused_by_name(plain, tmp_path, name, change
     ("stored", "claimed"),
     [("gptq", "awq"), ("fp8", "int8"), ("int8", None), ("gptq", "gptq, one group"), ("awq", "fp8")],
 )
-def test_weights_in_another_layout_than_the_config_s_are_refused(plain, tmp_path, stored, claimed):
-    packed, _ = both(plain, stored, tmp_path)
-    edit_json(packed / "config.json", quantization_config=claimed and FORMATS[claimed].config)
+def test_weights_in_another_layout_than_the_configured_one_are_refused(plain, tmp_path, stored, claimed):
+    packed, _ = quantize_and_dequantize(plain, stored, tmp_path)
+    edit_json(packed / "config.json", quantization_config=FORMATS[claimed].config if claimed else None)
     with pytest.raises(StartupError, match="Check that"):
         LLM(packed, kv_cache_size="1MiB")
 
 
 def test_a_layer_that_was_left_out_stays_plain_unless_it_is_fused_with_others(plain, tmp_path):
-    packed, dequantized = both(plain, "awq", tmp_path)
+    packed, dequantized = quantize_and_dequantize(plain, "awq", tmp_path)
     rounded = safetensors.torch.load_file(dequantized / "model.safetensors")
 
     def leave_out(layer):
@@ -211,8 +213,9 @@ def test_a_layer_that_was_left_out_stays_plain_unless_it_is_fused_with_others(pl
         LLM(packed, kv_cache_size="1MiB")
 
 
-def test_fp8_kv_doubles_the_pool_and_stays_near(tiny_model):
-    plain, halved = (LLM(tiny_model, kv_cache_size="1MiB", kv_cache_dtype=dtype) for dtype in ("auto", "fp8"))
+def test_fp8_kv_doubles_the_kv_cache_and_changes_logprobs_little(tiny_model):
+    plain = LLM(tiny_model, kv_cache_size="1MiB")
+    halved = LLM(tiny_model, kv_cache_size="1MiB", kv_cache_dtype="fp8")
     assert halved._engine.limits.kv_cache_tokens == 2 * plain._engine.limits.kv_cache_tokens
     errors = errors_against(in_transformers(tiny_model), generate(halved, random_prompt(100), **scored(8)))
     assert 0.01 < errors.mean() < 0.15

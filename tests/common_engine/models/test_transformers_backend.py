@@ -1,4 +1,4 @@
-"""Models of no native family, which run as transformers' own modules."""
+"""The Transformers backend, which serves the models that have no native file."""
 
 import json
 import shutil
@@ -36,7 +36,7 @@ def phi(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", HOSTED)
-def test_a_crowd_matches_transformers_in_fp32(name, tmp_path):
+def test_a_batch_matches_transformers_in_fp32(name, tmp_path):
     model = in_transformers(save_tiny_model(tmp_path, dtype="float32", **HOSTED[name]))
     for kernels in ("auto", "reference"):
         llm = LLM(tmp_path, kernels=kernels, kv_cache_size="1MiB", max_num_batched_tokens=50)
@@ -45,23 +45,27 @@ def test_a_crowd_matches_transformers_in_fp32(name, tmp_path):
         assert max(errors_against(model, result).max() for result in results) < 1e-4, kernels
         assert largest_logit_error(model, llm, random_prompt(60), 3) < 1e-4, kernels
     again = generate(llm, prompts[0], temperature=0, max_tokens=8, ignore_eos=True)
-    assert (again.num_cached_tokens, again.outputs[0].token_ids) == (80, results[0].outputs[0].token_ids)
+    assert again.num_cached_tokens == 80
+    assert again.outputs[0].token_ids == results[0].outputs[0].token_ids
 
 
 def test_real_logits_are_as_close_as_float32_allows():
-    """GPT-2's pass 100, where transformers' own float32 is not good to 1e-4."""
+    """GPT-2's logits exceed 100, where transformers' own float32 is not good to 1e-4."""
     llm = LLM(GPT2, dtype="float32", kv_cache_size="16MiB", max_num_batched_tokens=16)
     tokens, ours = logits_of(llm, "A relay team wins when it loses the least time at each exchange, and so the", 8)
     with torch.no_grad():
         model = in_transformers(fetch(GPT2))
-        theirs, exact = model(tokens).logits[0], model.double()(tokens).logits[0]
-    largest, our_error, their_error = (each.abs().max() for each in (exact, ours - exact, theirs - exact))
+        theirs = model(tokens).logits[0]
+        exact = model.double()(tokens).logits[0]
+    largest = exact.abs().max()
+    our_error = (ours - exact).abs().max()
+    their_error = (theirs - exact).abs().max()
     print(f"largest logit {largest:.0f}; against float64, Baton {our_error:.1e} and transformers {their_error:.1e}")
     assert our_error < 1e-3
 
 
 @pytest.mark.parametrize("settings", [{"quantization": "int8"}, {"dtype": "float16", "speculative": "ngram"}], ids=str)
-def test_it_takes_the_engine_s_settings(phi, settings):
+def test_it_works_with_quantization_and_speculative_decoding(phi, settings):
     result = generate(LLM(phi, kv_cache_size="1MiB", **settings), random_prompt(40), **scored(8))
     assert errors_against(in_transformers(phi), result).mean() < 0.05
 
@@ -104,7 +108,7 @@ def test_a_model_that_needs_more_is_refused_from_its_config_alone(tmp_path, kind
         ({"family": "GPTNeoX"}, "heads of 4x16, 4x16, 4x16, but its config.json implies 4x16, 2x16, 2x16"),
     ],
 )
-def test_what_only_a_step_shows_is_refused_at_the_start_too(tmp_path, model, reason):
+def test_a_model_that_fails_the_startup_check_is_refused(tmp_path, model, reason):
     with pytest.raises(StartupError, match=reason):
         LLM(save_tiny_model(tmp_path, **model), kv_cache_size="1MiB")
 
@@ -113,12 +117,12 @@ def test_what_only_a_step_shows_is_refused_at_the_start_too(tmp_path, model, rea
     "settings",
     [{"tensor_parallel_size": 2}, {"deterministic": True}, {"speculative": "medusa", "speculative_model": "."}],
 )
-def test_what_only_native_families_can_do_is_refused(phi, settings):
+def test_what_only_native_models_can_do_is_refused(phi, settings):
     with pytest.raises(StartupError, match=r"the Transformers backend|needs a native model"):
         LLM(phi, **settings)
 
 
-def test_a_missing_weight_is_not_made_up(phi, tmp_path):
+def test_a_missing_weight_is_refused(phi, tmp_path):
     path = shutil.copytree(phi, tmp_path / "model") / "model.safetensors"
     tensors = safetensors.torch.load(path.read_bytes())
     del tensors["model.final_layernorm.bias"]
@@ -130,7 +134,8 @@ def test_a_missing_weight_is_not_made_up(phi, tmp_path):
 @pytest.mark.parametrize("indexed", [False, True])
 def test_pickled_weights_are_never_loaded(phi, tmp_path, indexed):
     folder = shutil.copytree(phi, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
-    torch.save(tensors := safetensors.torch.load_file(phi / "model.safetensors"), folder / "pytorch_model.bin")
+    tensors = safetensors.torch.load_file(phi / "model.safetensors")
+    torch.save(tensors, folder / "pytorch_model.bin")
     if indexed:
         index = {"weight_map": dict.fromkeys(tensors, "pytorch_model.bin")}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
@@ -147,7 +152,7 @@ def save_with_code(folder, change, monkeypatch):
     return folder
 
 
-def test_a_model_s_own_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
+def test_remote_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
     folder = save_with_code(tmp_path / "model", "-out", monkeypatch)
     with pytest.raises(StartupError, match="--trust-remote-code"):
         LLM(folder)
@@ -156,7 +161,7 @@ def test_a_model_s_own_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
     assert errors_against(in_transformers(folder, trust_remote_code=True), result).max() < 1e-4
 
 
-def test_a_model_that_mixes_tokens_outside_attention_is_found_out(tmp_path, monkeypatch):
+def test_a_model_that_mixes_tokens_outside_attention_is_refused(tmp_path, monkeypatch):
     folder = save_with_code(tmp_path / "mixing", "out.cumsum(1)", monkeypatch)
     with pytest.raises(StartupError, match="needs more than keys and values"):
         LLM(folder, kv_cache_size="1MiB", trust_remote_code=True)
