@@ -19,8 +19,7 @@ from router.http.memory import MemoryBudget
 from router.http.responses import CLIENT_LEFT
 from router.metrics.node_metrics import NodeMetrics
 from router.placement.policy import Placement, PlacementRequest
-from router.streams.timeline import Timeline
-from router.streams.usage import Usage
+from router.streams.stats import Timeline, Usage
 
 _LONG_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 _SHORT_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
