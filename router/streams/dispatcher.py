@@ -124,26 +124,26 @@ class Dispatcher:
             return False
         now = time.monotonic()
         roster = self._cluster.roster
-        demand = self._placement_request(stream, now)
+        placement_request = self._make_placement_request(stream, now)
         prefill_nodes = [
             node
             for node in roster.prefillers
-            if node.limits.context >= demand.tokens and node.limits.has_adapter(demand.adapter)
+            if node.limits.context >= placement_request.tokens and node.limits.has_adapter(placement_request.adapter)
         ]
         try:
-            reservation = self._placer.place(demand, decode_nodes, prefill_nodes, roster.draining, now)
+            reservation = self._placer.place(placement_request, decode_nodes, prefill_nodes, roster.draining, now)
         except Overloaded as refusal:
-            self._metrics.count_offer(demand, refusal.plan)
+            self._metrics.count_offer(placement_request, refusal.plan)
             raise
         assignment = _Assignment(reservation, now)
         if stream.is_new:
             stream.first_placement = assignment.placement
-            self._metrics.count_offer(demand, assignment.placement)
+            self._metrics.count_offer(placement_request, assignment.placement)
             self._metrics.placements[assignment.placement.kind].inc()
         self._submit(stream, assignment)
         return True
 
-    def _placement_request(self, stream: Stream, now: float) -> PlacementRequest:
+    def _make_placement_request(self, stream: Stream, now: float) -> PlacementRequest:
         request = stream.request
         timeline = stream.timeline
         params = request.params

@@ -50,7 +50,6 @@ def test_an_unknown_setting_names_the_nearest(tiny_model):
 
 
 def test_the_nodes_and_the_roofline_need_only_what_comes_with_torch(tiny_model):
-    # Newer releases of typer load pydantic themselves, so the import linter watches over that one.
     lacking = ["fastapi", "llguidance", "redis", "nixl", "orjson", "uvicorn", "httptools", "opentelemetry"]
     script = (
         f"import sys; sys.modules.update(dict.fromkeys({lacking}));"
