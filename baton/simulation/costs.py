@@ -1,8 +1,9 @@
-"""What a simulated node costs: as a real one has measured, or as a GPU's data sheet implies."""
+"""The step times and capacity of a simulated node, as a real node has measured or as a GPU's data sheet implies."""
 
 import dataclasses
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 from baton.cli.client import check, connect, without_credentials
 from baton.config import ClientSettings
@@ -16,63 +17,91 @@ from common_engine.support.errors import StartupError
 from common_engine.support.sizes import format_size
 from router.placement.node_view import Capacity, NodeCosts
 
-# Dense 16-bit TFLOP/s, GB/s and GB, of the SXM parts where there are several.
-_DATA_SHEETS = {"H100": (989, 3350, 80), "H200": (989, 4800, 141), "A100": (312, 2039, 80), "L40S": (362, 864, 48)}
-# Assumptions, since no GPU has been measured: the shares of the peaks that kernels reach, and a step's overhead.
+
+class _GpuSpec(NamedTuple):
+    tflops: float  # dense, in 16 bits
+    gb_per_s: float
+    memory_gb: float
+
+
+# Where a GPU comes in several forms, these are the figures of the SXM one.
+_DATA_SHEETS = {
+    "H100": _GpuSpec(989, 3350, 80),
+    "H200": _GpuSpec(989, 4800, 141),
+    "A100": _GpuSpec(312, 2039, 80),
+    "L40S": _GpuSpec(362, 864, 48),
+}
+# These four are assumptions, not measurements: the shares of a GPU's peaks that kernels reach, and fixed overheads.
 _ARITHMETIC_SHARE = 0.6
 _BANDWIDTH_SHARE = 0.8
 _STEP_SECONDS = 1e-3
-_DRAW_SECONDS = 5e-6
-_GPU_SEQUENCES = 256
-_GPU_TOKENS = 2048
+_SAMPLE_SECONDS = 5e-6
+
+_GPU_BLOCK_SIZE = 16
+_GPU_MAX_NUM_SEQS = 256
+_GPU_MAX_NUM_BATCHED_TOKENS = 2048
 
 
 def costs_by_role(settings: CostSettings) -> dict[str, NodeCosts]:
+    """Returns the costs of a "prefill" and of a "decode" node."""
     if settings.costs:
-        costs = _measured(settings.costs, settings.costs_router)
+        costs = _measured_costs(settings.costs, settings.costs_router)
     else:
-        costs = dict.fromkeys(("prefill", "decode"), _derived(settings))
+        costs = dict.fromkeys(("prefill", "decode"), _data_sheet_costs(settings))
     return {
-        role: NodeCosts(own.step_time, _adjusted(own.capacity, settings), settings.max_model_len or own.max_model_len)
-        for role, own in costs.items()
+        role: NodeCosts(
+            node.step_time, _with_overrides(node.capacity, settings), settings.max_model_len or node.max_model_len
+        )
+        for role, node in costs.items()
     }
 
 
-def _derived(settings: CostSettings) -> NodeCosts:
-    model = read_config(Checkpoint.open(settings), settings)
-    given = (settings.gpu_tflops, settings.gpu_gb_per_s, settings.gpu_gb)
-    sheet = _DATA_SHEETS[settings.gpu or "H100"]
-    tflops, bandwidth, memory = (own or usual for own, usual in zip(given, sheet, strict=True))
-    flops = tflops * 1e12 * _ARITHMETIC_SHARE
-    bandwidth = bandwidth * 1e9 * _BANDWIDTH_SHARE
-    size = ModelSize(model)
-    block_bytes = PageLayout.of(model, 16).block_bytes
-    # A step is taken to read every expert.
-    reading = (size.layer_bytes() + size.lm_head_bytes) / bandwidth
-    per_token = 2 * size.num_layer_params(1) / flops
-    step_time = StepTime(
-        base=_STEP_SECONDS + reading,
-        per_token_past_knee=per_token,
-        per_draw=_DRAW_SECONDS + 2 * size.num_lm_head_params / flops,
-        per_pair=size.attention_flops_per_pair / flops,
-        per_context=block_bytes / 16 / bandwidth,
-        knee=reading / per_token,
+def _data_sheet_costs(settings: CostSettings) -> NodeCosts:
+    config = read_config(Checkpoint.open(settings), settings)
+    size = ModelSize(config)
+    data_sheet = _DATA_SHEETS[settings.gpu or "H100"]
+    gpu = _GpuSpec(
+        tflops=settings.gpu_tflops or data_sheet.tflops,
+        gb_per_s=settings.gpu_gb_per_s or data_sheet.gb_per_s,
+        memory_gb=settings.gpu_gb or data_sheet.memory_gb,
     )
-    free = memory * 1e9 * settings.gpu_memory_utilization - size.weight_bytes
-    if free < block_bytes:
-        raise StartupError(f"{settings.model} does not fit in {memory:g} GB. Choose a larger GPU.")
-    kv_bytes = free if settings.kv_cache_bytes is None else settings.kv_cache_bytes
-    if not block_bytes <= kv_bytes <= free:
-        raise StartupError(f"--kv-cache-size must be from {format_size(block_bytes)} to {format_size(free)} here.")
-    blocks = int(kv_bytes // block_bytes)
-    capacity = Capacity(16, blocks, _GPU_SEQUENCES, _GPU_TOKENS, block_bytes / settings.link_gb_per_s / 1e9)
-    return NodeCosts(step_time, capacity, model.max_position_embeddings)
+    block_bytes = PageLayout.of(config, _GPU_BLOCK_SIZE).block_bytes
+    free_bytes = gpu.memory_gb * 1e9 * settings.gpu_memory_utilization - size.weight_bytes
+    if free_bytes < block_bytes:
+        raise StartupError(f"{settings.model} does not fit in {gpu.memory_gb:g} GB. Choose a larger GPU.")
+    kv_cache_bytes = free_bytes if settings.kv_cache_bytes is None else settings.kv_cache_bytes
+    if not block_bytes <= kv_cache_bytes <= free_bytes:
+        raise StartupError(
+            f"--kv-cache-size must be from {format_size(block_bytes)} to {format_size(free_bytes)} here."
+        )
+    num_blocks = int(kv_cache_bytes // block_bytes)
+    block_transfer_seconds = block_bytes / settings.link_gb_per_s / 1e9
+    capacity = Capacity(
+        _GPU_BLOCK_SIZE, num_blocks, _GPU_MAX_NUM_SEQS, _GPU_MAX_NUM_BATCHED_TOKENS, block_transfer_seconds
+    )
+    return NodeCosts(_roofline_step_time(size, gpu, block_bytes), capacity, config.max_position_embeddings)
 
 
-def _measured(source: str, router: ClientSettings | None) -> dict[str, NodeCosts]:
+def _roofline_step_time(size: ModelSize, gpu: _GpuSpec, block_bytes: int) -> StepTime:
+    flops = gpu.tflops * 1e12 * _ARITHMETIC_SHARE
+    bytes_per_s = gpu.gb_per_s * 1e9 * _BANDWIDTH_SHARE
+    # A step is assumed to read every expert.
+    weight_read_seconds = (size.layer_bytes() + size.lm_head_bytes) / bytes_per_s
+    seconds_per_token = 2 * size.num_layer_params(num_tokens=1) / flops
+    return StepTime(
+        base=_STEP_SECONDS + weight_read_seconds,
+        per_token_past_knee=seconds_per_token,
+        per_draw=_SAMPLE_SECONDS + 2 * size.num_lm_head_params / flops,
+        per_pair=size.attention_flops_per_pair / flops,
+        per_context=block_bytes / _GPU_BLOCK_SIZE / bytes_per_s,
+        knee=weight_read_seconds / seconds_per_token,
+    )
+
+
+def _measured_costs(source: str, router: ClientSettings | None) -> dict[str, NodeCosts]:
     advice = "Give --costs a router's URL, or its /cluster saved while a decode node is ready."
     try:
-        listed = json.loads(_read(source, router))["nodes"]
+        listed = json.loads(_read_cluster_json(source, router))["nodes"]
         nodes = {node["role"]: node for node in listed if node["state"] == "ready"}
         chosen = {"decode": nodes["decode"], "prefill": nodes.get("prefill", nodes["decode"])}
         return {role: NodeCosts.of(node) for role, node in chosen.items()}
@@ -84,7 +113,7 @@ def _measured(source: str, router: ClientSettings | None) -> dict[str, NodeCosts
         ) from None
 
 
-def _read(source: str, router: ClientSettings | None) -> bytes:
+def _read_cluster_json(source: str, router: ClientSettings | None) -> bytes:
     if router is None:
         return Path(source).expanduser().read_bytes()
     with connect(router) as client:
@@ -93,7 +122,7 @@ def _read(source: str, router: ClientSettings | None) -> bytes:
     return response.content
 
 
-def _adjusted(capacity: Capacity, settings: CostSettings) -> Capacity:
+def _with_overrides(capacity: Capacity, settings: CostSettings) -> Capacity:
     scale = (settings.block_size or capacity.block_size) / capacity.block_size
     return dataclasses.replace(
         capacity,

@@ -1,6 +1,7 @@
-"""Runs the engine for Llama-3.1-8B on tensors with no data, and compiles each launch for GPUs. It prints JSON.
+"""Runs the engine for Llama-3.1-8B on meta tensors, compiles each kernel launch for a GPU, and prints a JSON report.
 
-Reading a value back from such a tensor raises. It needs a process of its own, in which Triton's interpreter is off.
+A meta tensor has no data, so reading a value back raises.
+This needs a process of its own, in which Triton's interpreter is off.
 """
 
 import json
@@ -19,13 +20,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from common_engine import engine_builder as loader
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import EngineSettings
-from common_engine.distributed import cuda
-from common_engine.distributed import device_selection as selection
+from common_engine.distributed import cuda, device_selection
 from common_engine.distributed.cuda import CudaDevice
 from common_engine.distributed.device import Device
+from common_engine.engine_builder import load_engine
 from common_engine.kernels.interface import AttentionMetadata, LoRAShape, MoERouting, RMSNormParams
 from common_engine.kernels.quantization import QuantizedWeight
 from common_engine.kernels.triton.backend import TritonKernels
@@ -33,22 +33,22 @@ from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request, Task
 
-# sm_80 is given the least of its family.
+# By compute capability. sm_80 is given the least that any GPU of its generation has.
 SHARED_MEMORY = {"80": 99 << 10, "90": 227 << 10}
 launches = {}
 
 
 class OneDevice(TorchDispatchMode):
-    """torch itself lets a product mix devices here, and a GPU would wait for the copy of a plain number."""
+    """Fails an operation that mixes devices. torch allows that with meta tensors, but a GPU would wait for the copy."""
 
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
-        places = {each.device.type for each in tree_leaves((arguments, keywords)) if torch.is_tensor(each)}
-        assert len(places) < 2, f"{operation} mixes devices"
+        devices = {leaf.device.type for leaf in tree_leaves((arguments, keywords)) if torch.is_tensor(leaf)}
+        assert len(devices) < 2, f"{operation} mixes devices"
         return operation(*arguments, **keywords or {})
 
 
 class Dataless(CudaDevice):
-    waits = 0
+    num_waits = 0
 
     def __init__(self):
         Device.__init__(self, "meta")
@@ -61,8 +61,8 @@ class Dataless(CudaDevice):
 
     def download(self, tensors):
         def arrays():
-            Dataless.waits += 1
-            return [torch.zeros(each.shape, dtype=each.dtype).numpy() for each in tensors]
+            Dataless.num_waits += 1
+            return [torch.zeros(tensor.shape, dtype=tensor.dtype).numpy() for tensor in tensors]
 
         return arrays
 
@@ -83,22 +83,22 @@ class Dataless(CudaDevice):
 
 
 def specialisation(parameter, argument):
-    """What Triton compiles a kernel anew for."""
+    """Returns the properties of an argument for which Triton compiles a kernel again."""
     if parameter.do_not_specialize or isinstance(argument, float):
         return mangle_type(argument), False
     value = argument.storage_offset() * argument.element_size() if torch.is_tensor(argument) else argument
     return mangle_type(argument), value % 16 == 0, value == 1
 
 
-def note_launch(kernel, *arguments, grid, warmup, **keywords):
+def record_launch(kernel, *arguments, grid, warmup, **keywords):
     assert {argument.device.type for argument in arguments if torch.is_tensor(argument)} == {"meta"}
     assert all(0 < size <= limit for size, limit in zip(grid, (2**31 - 1, 65535, 65535), strict=False)), grid
-    known = tuple(map(specialisation, kernel.params, arguments))
-    launches[kernel, known, *keywords.items()] = kernel, known, keywords
+    specialisations = tuple(map(specialisation, kernel.params, arguments))
+    launches[kernel, specialisations, *keywords.items()] = kernel, specialisations, keywords
 
 
 def serve(dtype, deterministic):
-    """Returns how often the host waited, the steps, and the kernels that were first used after the start."""
+    """Serves some requests. It reports the steps, the host's waits, and the kernels that the warm-up did not use."""
     settings = EngineSettings(
         model="benchmarks/llama-8b",
         load_format="dummy",
@@ -108,25 +108,33 @@ def serve(dtype, deterministic):
         max_num_batched_tokens=100,
         max_model_len=4096,
     )
-    engine, chance = loader.load_engine(settings, Checkpoint.open(settings)), random.Random(0)
-    warmed, Dataless.waits, steps = set(launches), 0, []
+    engine = load_engine(settings, Checkpoint.open(settings))
+    warm_launches = set(launches)
+    Dataless.num_waits = 0
+    rng = random.Random(0)
     kinds = [{}, {"temperature": 0, "logprobs": 3}, {"prompt_logprobs": 0, "frequency_penalty": 1}, {"n": 3}]
     for number, kind in enumerate(kinds):
-        prompt = chance.choices(range(100), k=chance.randint(1, 130))
+        prompt = rng.choices(range(100), k=rng.randint(1, 130))
         engine.add_request(number, Request(prompt, SamplingParams(seed=1, max_tokens=number + 2, **kind)))
     engine.add_request(len(kinds), Request([1] * 160, task=Task.PREFILL))
     submit = engine._executor.submit
-    engine._executor.submit = lambda chunks, matchers: steps.append(chunks) or submit(chunks, matchers)
+    steps = []
+
+    def record_and_submit(chunks, matchers):
+        steps.append(chunks)
+        submit(chunks, matchers)
+
+    engine._executor.submit = record_and_submit
     events = []
     while engine.step(events.extend):
         pass
     engine.memory.write([9, 3], engine.memory.read([5, 1]))
     return {
-        "waits": Dataless.waits,
-        "steps": len(steps),
-        "steps_that_follow": sum(any(chunk.has_placeholder for chunk in step) for step in steps),
+        "num_waits": Dataless.num_waits,
+        "num_steps": len(steps),
+        "num_async_steps": sum(any(chunk.has_placeholder for chunk in step) for step in steps),
         "failures": [event.message for event in events if hasattr(event, "message")],
-        "cold": [key[0].__name__ for key in launches.keys() - warmed],
+        "cold": [key[0].__name__ for key in launches.keys() - warm_launches],
     }
 
 
@@ -134,25 +142,26 @@ def blank(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def attend(dtype, head_size, kv_dtype, sliding_window=0, logits_soft_cap=0, qk_norm=None):
-    layout, runs = PageLayout(kv_dtype, 32, 8, head_size, 16), AttentionMetadata(*(blank(5, 4, dtype=torch.int32),) * 2)
-    pool, kernels = (
-        blank(30_000, layout.block_bytes, dtype=torch.uint8),
-        TritonKernels(dtype, Dataless(), deterministic=False),
-    )
-    attention = kernels.create_attention(layout, 32, pool, 8192)
-    attention.rotate_and_store(qkv := blank(100, 48 * head_size), 3, runs, blank(8192, head_size), qk_norm)
-    attention.attend(qkv, 3, runs, sliding_window, logits_soft_cap)
+def launch_attention(dtype, head_dim, kv_dtype, sliding_window=0, logits_soft_cap=0, qk_norm=None):
+    layout = PageLayout(kv_dtype, num_layers=32, num_kv_heads=8, head_dim=head_dim, block_size=16)
+    metadata = AttentionMetadata(spans=blank(5, 4, dtype=torch.int32), block_tables=blank(20, dtype=torch.int32))
+    kv_cache = blank(30_000, layout.block_bytes, dtype=torch.uint8)
+    kernels = TritonKernels(dtype, Dataless(), deterministic=False)
+    attention = kernels.create_attention(layout, num_heads=32, kv_cache=kv_cache, max_model_len=8192)
+    qkv = blank(100, 48 * head_dim)
+    attention.rotate_and_store(qkv, 3, metadata, blank(8192, head_dim), qk_norm)
+    attention.attend(qkv, 3, metadata, sliding_window, logits_soft_cap)
 
 
-def multiply(dtype):
-    """Quantised weights, adapters and experts."""
+def launch_matmuls(dtype):
+    """Launches the kernels for quantised weights, adapters and experts, which Llama alone does not use."""
 
     def weight(kind, outputs, inputs, order=None):
         values = blank(outputs, inputs // (2 if kind == "int4" else 1), dtype=torch.uint8)
         return QuantizedWeight(kind, values, blank(outputs, inputs // 128), 128, inputs, order)
 
-    kernels, x = TritonKernels(dtype, Dataless(), deterministic=False), blank(100, 4096)
+    kernels = TritonKernels(dtype, Dataless(), deterministic=False)
+    x = blank(100, 4096)
     kernels.create_linear(weight("int4", 28672, 4096), None)(x)
     kernels.create_linear(weight("int8", 4096, 4096), None)(x[:5])
     layer = kernels.create_linear(weight("float8", 6144, 4096), None, lora=LoRAShape(4, 16, (4096, 1024, 1024)))
@@ -163,10 +172,10 @@ def multiply(dtype):
     )
 
 
-def compile_launch(kernel, known, keywords, capability):
+def compile_launch(kernel, specialisations, keywords, capability):
     constants = {name: value for name, value in keywords.items() if name in kernel.arg_names}
-    signature = dict(zip(kernel.arg_names, (each[0] for each in known), strict=False))
-    aligned = {(index,): [["tt.divisibility", 16]] for index, each in enumerate(known) if each[1]}
+    signature = dict(zip(kernel.arg_names, (entry[0] for entry in specialisations), strict=False))
+    aligned = {(index,): [["tt.divisibility", 16]] for index, entry in enumerate(specialisations) if entry[1]}
     source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned)
     options = {name: value for name, value in keywords.items() if name not in constants}
     return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
@@ -188,16 +197,18 @@ def describe(compiled):
 
 
 def main(capability, dtype):
-    JITFunction.run, selection.find_gpus, cuda.CudaDevice = note_launch, lambda: (["0"], ""), Dataless
+    JITFunction.run = record_launch
+    device_selection.find_gpus = lambda: (["0"], "")
+    cuda.CudaDevice = Dataless
     Dataless.shared_memory = SHARED_MEMORY[capability]
     with OneDevice():
         runs = [serve(dtype, deterministic) for deterministic in (False, True)]
-        of_the_model = len(launches)
-        attend(dtype, 64, "float8", sliding_window=4096, qk_norm=RMSNormParams(blank(2, 64), 1e-6))
-        attend(dtype, 256, dtype, logits_soft_cap=50.0)
-        multiply(dtype)
+        num_model_kernels = len(launches)
+        launch_attention(dtype, 64, "float8", sliding_window=4096, qk_norm=RMSNormParams(blank(2, 64), 1e-6))
+        launch_attention(dtype, 256, dtype, logits_soft_cap=50.0)
+        launch_matmuls(dtype)
     kernels = [describe(compile_launch(*launch, int(capability))) for launch in launches.values()]
-    print(json.dumps({"runs": runs, "kernels": kernels, "of_the_model": of_the_model}))
+    print(json.dumps({"runs": runs, "kernels": kernels, "num_model_kernels": num_model_kernels}))
 
 
 if __name__ == "__main__":

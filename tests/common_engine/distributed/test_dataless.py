@@ -1,4 +1,4 @@
-"""What can be shown of a GPU's steps with tensors that have no data."""
+"""What can be shown of a GPU's steps without a GPU, by running them on meta tensors and compiling their kernels."""
 
 import json
 import os
@@ -31,16 +31,17 @@ def test_every_kernel_compiles_with_tensor_cores_and_no_spills(report):
 
 def test_attention_loads_its_next_keys_while_it_computes(report):
     attending = [
-        kernel for kernel in report["kernels"][: report["of_the_model"]] if kernel["name"].startswith("attend")
+        kernel for kernel in report["kernels"][: report["num_model_kernels"]] if kernel["name"].startswith("attend")
     ]
     assert [kernel["loads_ahead"] for kernel in attending] == [True] * 3
 
 
 def test_a_step_mixes_no_devices_reads_nothing_back_and_waits_once(report):
     for run in report["runs"]:
-        assert (run["failures"], run["waits"]) == ([], run["steps"])
-        assert run["steps_that_follow"] > 3
+        assert run["failures"] == []
+        assert run["num_waits"] == run["num_steps"]
+        assert run["num_async_steps"] > 3
 
 
-def test_no_kernel_is_first_used_after_the_start(report):
+def test_no_kernel_is_first_used_after_the_warm_up(report):
     assert [run["cold"] for run in report["runs"]] == [[], []]

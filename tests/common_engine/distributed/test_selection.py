@@ -7,7 +7,7 @@ from baton.config import UpSettings
 from baton.launcher import up as launcher
 from common_engine.config import EngineSettings
 from common_engine.distributed import device_selection as selection
-from common_engine.executor.multiproc import executor as split_model
+from common_engine.executor.multiproc import executor as multiproc_executor
 from common_engine.support.errors import StartupError
 from common_engine.worker.interface import WorkerConfig
 
@@ -15,7 +15,7 @@ from common_engine.worker.interface import WorkerConfig
 @pytest.fixture
 def gpus(monkeypatch):
     def pretend(count, shared_memory=1 << 30):
-        for module in (selection, launcher, split_model):
+        for module in (selection, launcher, multiproc_executor):
             monkeypatch.setattr(module, "find_gpus", lambda: ([f"G{index}" for index in range(count)], "it has none"))
         monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=shared_memory))
 
@@ -65,7 +65,7 @@ def test_up_gives_each_node_its_own_gpus_or_a_share(gpus, count, workers, expect
 
 def test_each_worker_sees_its_own_gpu_first(gpus):
     gpus(4)
-    environments = split_model._environments(
+    environments = multiproc_executor._environments(
         WorkerConfig(EngineSettings(device="cuda", tensor_parallel_size=3), None, None, [])
     )
-    assert [each["CUDA_VISIBLE_DEVICES"] for each in environments] == ["G0,G1,G2", "G1,G2,G0", "G2,G0,G1"]
+    assert [environment["CUDA_VISIBLE_DEVICES"] for environment in environments] == ["G0,G1,G2", "G1,G2,G0", "G2,G0,G1"]
