@@ -10,6 +10,8 @@ import safetensors.torch
 import torch
 
 from baton import LLM, SamplingParams
+from common_engine.executor.multiproc.executor import WorkerAPI
+from common_engine.executor.multiproc.worker_group import WorkerClient
 from common_engine.kernels.selection import native_variants
 from common_engine.protocol.events import LoadAdapter
 from common_engine.scheduler.output import Chunk, dummy_sequence
@@ -47,19 +49,20 @@ def test_three_adapters_and_the_base_model_in_one_batch_each_match_peft(tiny_mod
 def test_in_a_pipeline_a_load_waits_for_queued_steps_and_a_dead_worker_is_fatal(tiny_model, adapters):
     llm = assert_each_matches_peft_run_alone(tiny_model, adapters, pipeline_parallel_size=2, max_loras=1)
     engine = llm._engine
-    order, inputs = (
-        LoadAdapter(0, 1, engine.limits.adapters["red"]),
-        build_input_batch([Chunk(dummy_sequence(), [5], 0, ([0],))], []),
-    )
+    load_request = LoadAdapter(0, 1, engine.limits.adapters["red"])
+    inputs = build_input_batch([Chunk(dummy_sequence(), [5], 0, ([0],))], [])
     with futures.ThreadPoolExecutor() as threads:
-        engine.workers.call("forward", inputs, ranks=[1])  # as if given up at Ctrl-C; it waits for the first stage
-        load = threads.submit(engine.load_lora, order)
-        had_ended = futures.wait([load], timeout=0.3).done
-        engine.workers.call("forward", inputs, ranks=[0])
-    assert (had_ended, load.result()) == (set(), None)
+        # The second stage now waits for the first, as it would in a step that was abandoned at Ctrl-C.
+        WorkerClient(engine.workers, ranks=[1]).notify(WorkerAPI.forward, inputs)
+        load = threads.submit(engine.load_lora, load_request)
+        finished_early = futures.wait([load], timeout=0.3).done
+        WorkerClient(engine.workers, ranks=[0]).notify(WorkerAPI.forward, inputs)
+    assert not finished_early
+    assert load.result() is None
     os.kill(engine.workers.pids[0], signal.SIGKILL)
-    with pytest.raises(EngineLost):  # which is no fault of the adapter, and must end a node
-        engine.load_lora(order)
+    # A dead worker is no fault of the adapter, so it must end the node and not only the adapter's requests.
+    with pytest.raises(EngineLost):
+        engine.load_lora(load_request)
 
 
 @pytest.mark.parametrize(
