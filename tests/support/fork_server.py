@@ -44,7 +44,7 @@ _READ_AT_IMPORT = (
     "TMPDIR",
     "OMP_",
     "CUDA_",
-    "TORCH",
+    "TORCH_",
     "TRANSFORMERS_",
     "TRITON_",
     "LD_",
@@ -62,6 +62,10 @@ def enable():
     is_safe = sys.platform == "linux" and os.environ.get("TEST_DEVICE") != "cuda"
     if is_safe and not os.environ.get("TEST_COLD_STARTS"):
         _import_environment = _variables_read_at_import(os.environ)
+
+
+def is_enabled():
+    return _import_environment is not None
 
 
 def can_fork(environment):
