@@ -12,7 +12,7 @@ from tests.support import fork_server
 @pytest.mark.skipif(not fork_server.is_enabled(), reason="every process starts cold here")
 def test_a_node_is_forked_unless_it_needs_a_new_interpreter(cluster):
     forked = cluster.start("decode", "forked", {"BATON_MAX_NUM_SEQS": "0"})
-    assert isinstance(forked.popen, fork_server.ForkedProcess), fork_server._variables_read_at_import(os.environ)
+    assert isinstance(forked.popen, fork_server.ForkedProcess)
     assert forked.wait() == 1
     assert "BATON_MAX_NUM_SEQS" in forked.log or "--max-num-seqs" in forked.log
 

@@ -21,7 +21,6 @@ import threading
 from pathlib import Path
 
 _ROOT = str(Path(__file__).parents[2])
-_QUICK_INTERPRETER = str(Path(__file__).with_name("quick_interpreter"))
 _COMMON_LIBRARIES = [
     "numpy",
     "httpx",
@@ -52,29 +51,30 @@ _READ_AT_IMPORT = (
 
 _servers = {}
 _lock = threading.Lock()
-_import_environment = None
+_is_enabled = False
 
 
 def enable():
     """Only pytest calls this, so the benchmarks still measure processes that start as a user's do."""
-    global _import_environment
+    global _is_enabled
     # Once torch is loaded, it is unsafe to fork on macOS or with a GPU.
     is_safe = sys.platform == "linux" and os.environ.get("TEST_DEVICE") != "cuda"
-    if is_safe and not os.environ.get("TEST_COLD_STARTS"):
-        _import_environment = _variables_read_at_import(os.environ)
+    _is_enabled = is_safe and not os.environ.get("TEST_COLD_STARTS")
 
 
 def is_enabled():
-    return _import_environment is not None
+    return _is_enabled
 
 
 def can_fork(environment):
-    return _variables_read_at_import(environment) == _import_environment
+    """A process that is given its own value of a variable that is read at import needs a new interpreter."""
+    return _is_enabled and _variables_read_at_import(environment) == _variables_read_at_import(os.environ)
 
 
 def fork(module, arguments, *, environment, log_path, with_torch):
     """Does what `python -m module arguments` would, and returns an object that acts like a `subprocess.Popen`."""
-    key = (with_torch, _QUICK_INTERPRETER in environment.get("PYTHONPATH", ""))
+    # A fixture may have changed such variables for a whole test, which then gets a server of its own.
+    key = (with_torch, _variables_read_at_import(environment))
     ours, theirs = socket.socketpair()
     with _lock, theirs:
         if key not in _servers:
@@ -134,10 +134,10 @@ def _is_readable(connection, seconds):
 
 def _variables_read_at_import(environment):
     variables = {name: value for name, value in environment.items() if name.startswith(_READ_AT_IMPORT)}
-    # The repository is always on a server's path, and the quick Triton interpreter gets a server of its own.
+    # The repository is always on a server's path.
     folders = variables.get("PYTHONPATH", "").split(os.pathsep)
-    variables["PYTHONPATH"] = [folder for folder in folders if folder not in ("", _ROOT, _QUICK_INTERPRETER)]
-    return variables
+    variables["PYTHONPATH"] = tuple(folder for folder in folders if folder not in ("", _ROOT))
+    return frozenset(variables.items())
 
 
 def _start_server(environment, with_torch):
