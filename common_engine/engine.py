@@ -216,7 +216,7 @@ class Engine(EngineCore):
         super().__init__(scheduler, executor)
         self.limits = limits
         self.fingerprint = fingerprint
-        self.kernels = model.traits.kernels
+        self.kernels = model.info.kernels
         self.workers = model.workers
         self.grammar_compiler = grammar_compiler
         # KV transfers, swap and the store read and write the blocks' bytes through this.

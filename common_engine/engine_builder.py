@@ -15,8 +15,9 @@ from common_engine.executor.preflight import Preflight
 from common_engine.executor.step_executor import StepExecutor
 from common_engine.executor.warm_up import open_warm
 from common_engine.frontend.grammar.matcher import GrammarCompiler
-from common_engine.kv_cache.spec import FullAttentionSpec, KVCacheConfig, KVCacheGroup, SlidingWindowSpec
+from common_engine.kv_cache.spec import FullAttentionSpec, KVCacheConfig, KVCacheGroup, model_groups
 from common_engine.loading.fingerprint import model_fingerprint
+from common_engine.protocol.fingerprint import Fingerprint
 from common_engine.protocol.request import Limits
 from common_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from common_engine.speculation.ngram import NgramProposer
@@ -31,7 +32,7 @@ from common_engine.worker.memory_plan import MemoryPlan, check_swap
 log = logging.getLogger("baton.engine")
 
 
-# Makes a proposer, for a pool of so many blocks and a context of so many tokens.
+# This makes the proposer, if there is one, given the number of KV blocks and the longest context.
 _OpenProposer = Callable[[int, int], Proposer | None]
 
 
@@ -43,144 +44,163 @@ def load_engine(
     swap_bytes: int = 0,
     time_steps: bool = False,
 ) -> Engine:
-    """With `owns_process`, torch's global thread count is set too. Its workers last until they are closed.
+    """Loads the model and allocates the KV cache. The caller must close the engine's workers.
 
-    With `time_steps` the engine keeps a model of its step time, as any that speculates does.
+    With `owns_process`, torch's global thread count is set too. With `time_steps` the engine keeps a step-time model,
+    as one with speculative decoding always does.
     """
-    # Reading the config imports transformers and torch, whose memory the sizing already allows for.
-    memory = usable_memory()
-    survey = Preflight.of(settings, checkpoint)
+    # Memory is measured first, because reading the config imports transformers and torch, which the plan allows for.
+    memory_bytes = usable_memory()
+    preflight = Preflight.of(settings, checkpoint)
     settings = with_device(settings)
     if settings.device == "cpu":
         # This refuses a model that is too large before it is downloaded.
-        survey.sizing.blocks_in_host_memory(memory, swap_bytes)
-    check_swap(swap_bytes, memory)
-    survey = survey.with_weights(settings, checkpoint)
-    sizing = survey.sizing
-    num_blocks = sizing.blocks_in_host_memory(memory, swap_bytes) if settings.device == "cpu" else None
-    threads = max((settings.threads or usable_cores()) // settings.workers, 1)
-    own = dataclasses.replace(EngineSettings(**settings.shared_with(EngineSettings)), threads=threads)
-    worker_config = WorkerConfig(own, checkpoint, survey.config, list(survey.files), survey.adapters)
-    model = _load(worker_config, sizing, owns_process)
+        preflight.memory_plan.blocks_in_host_memory(memory_bytes, swap_bytes)
+    check_swap(swap_bytes, memory_bytes)
+    preflight = preflight.with_weights(settings, checkpoint)
+    plan = preflight.memory_plan
+    num_blocks_per_group = plan.blocks_in_host_memory(memory_bytes, swap_bytes) if settings.device == "cpu" else None
+    worker_config = _worker_config(settings, checkpoint, preflight)
+    model = _load_model(worker_config, plan, owns_process)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(model.workers.close)
-        open_proposer = _load_proposer(worker_config, survey.drafter, model, owns_process)
-        num_blocks = num_blocks or sizing.blocks_on_gpus(
-            _profile(model, worker_config, open_proposer, sizing.max_model_len)
-        )
-        engine = _assemble(model, worker_config, survey, num_blocks, open_proposer, time_steps=time_steps)
+        open_proposer = _load_proposer(worker_config, preflight.drafter, model, owns_process)
+        if num_blocks_per_group is None:
+            num_blocks_per_group = plan.blocks_on_gpus(_profile_gpus(model, worker_config, open_proposer, plan))
+        engine = _build_engine(model, worker_config, preflight, num_blocks_per_group)
+        engine.preload_loras()
+        proposer = open_proposer(engine.config.kv_cache.num_blocks, engine.limits.context)
+        model.workers.watch()
+        if time_steps or proposer:
+            step_timer = engine.start_timing_steps()
+            if proposer:
+                engine.add_hook(Speculator(step_timer, proposer, engine.config, settings.most_draws))
         on_failure.pop_all()
-    _announce(engine, worker_config, num_blocks * sizing.block_bytes)
+    _log_summary(engine, worker_config, num_blocks_per_group * plan.block_bytes)
     return engine
 
 
-def _load(worker_config: WorkerConfig, sizing: MemoryPlan, owns_process: bool) -> LoadedModel:
-    if worker_config.settings.workers > 1:
-        return MultiprocExecutor(worker_config, sizing.split, sizing.page_bytes)
-    from common_engine.worker.worker import Worker  # with workers, only they need torch
+def _worker_config(settings: EngineSettings, checkpoint: Checkpoint, preflight: Preflight) -> WorkerConfig:
+    threads_per_worker = max((settings.threads or usable_cores()) // settings.workers, 1)
+    engine_settings = EngineSettings(**settings.shared_with(EngineSettings))
+    return WorkerConfig(
+        settings=dataclasses.replace(engine_settings, threads=threads_per_worker),
+        checkpoint=checkpoint,
+        config=preflight.config,
+        files=list(preflight.files),
+        adapters=preflight.adapters,
+        kv_cache_groups=preflight.memory_plan.kv_cache_groups,
+    )
 
-    return Worker.load(worker_config, sizing.split, owns_process=owns_process)
+
+def _load_model(worker_config: WorkerConfig, plan: MemoryPlan, owns_process: bool) -> LoadedModel:
+    if worker_config.settings.workers > 1:
+        return MultiprocExecutor(worker_config, plan.parallel, plan.page_bytes)
+    # A node whose model is in worker processes never imports torch.
+    from common_engine.worker.worker import Worker
+
+    return Worker.load(worker_config, plan.parallel, owns_process=owns_process)
 
 
 def _load_proposer(
     worker_config: WorkerConfig, drafter: DrafterFiles, model: LoadedModel, owns_process: bool
 ) -> _OpenProposer:
     if not worker_config.settings.speculative_model:
-        return lambda num_blocks, context: NgramProposer() if worker_config.settings.speculative else None
+        return lambda num_blocks, max_model_len: NgramProposer() if worker_config.settings.speculative else None
     from common_engine.executor.drafter_loader import DrafterLoader
 
     return DrafterLoader(worker_config, drafter, model, owns_process=owns_process).open
 
 
-def _profile(model: LoadedModel, worker_config: WorkerConfig, open_proposer: _OpenProposer, context: int) -> int:
-    """The room for a pool on each GPU, after a trial with one block."""
-    trial = (
-        open_proposer(1, context),
-        open_warm(model, worker_config.settings, worker_config.config.vocab_size, 1, context),
-    )
-    del trial
-    return model.room()
+def _profile_gpus(
+    model: LoadedModel, worker_config: WorkerConfig, open_proposer: _OpenProposer, plan: MemoryPlan
+) -> int:
+    """Runs the largest steps with a KV cache of one block, and returns the bytes that each GPU then has left."""
+    proposer = open_proposer(1, plan.max_model_len)
+    open_warm(model, worker_config.settings, worker_config.config.vocab_size, 1, plan.max_model_len)
+    # The proposer lives until here, so that its memory counts towards the peak.
+    del proposer
+    return model.available_kv_cache_bytes()
 
 
-def _assemble(
-    model: LoadedModel,
-    worker_config: WorkerConfig,
-    survey: Preflight,
-    num_blocks: int,
-    open_proposer: _OpenProposer,
-    *,
-    time_steps: bool,
+def _build_engine(
+    model: LoadedModel, worker_config: WorkerConfig, preflight: Preflight, num_blocks_per_group: int
 ) -> Engine:
     settings = worker_config.settings
     config = worker_config.config
-    traits = model.traits
-    sizing = survey.sizing
     limits = Limits(
         vocab_size=config.vocab_size,
-        max_model_len=sizing.max_model_len,
-        kv_cache_tokens=num_blocks * settings.block_size,
+        max_model_len=preflight.memory_plan.max_model_len,
+        kv_cache_tokens=num_blocks_per_group * settings.block_size,
         takes_priorities=settings.scheduling_policy == "priority",
-        adapters={adapter.name: adapter.digest for adapter in survey.adapters},
+        adapters={adapter.name: adapter.digest for adapter in preflight.adapters},
     )
-    fingerprint = model_fingerprint(worker_config.settings, config, worker_config.files, traits.page_layout)
-    # A drafter keeps its own KV under the same block ids, and may attend further back.
-    window = 0 if survey.drafter.config else config.widest_window
-    group = KVCacheGroup(SlidingWindowSpec(window) if window else FullAttentionSpec())
-    scheduler_config = SchedulerConfig(
-        kv_cache=KVCacheConfig(num_blocks, settings.block_size, (group,)),
+    fingerprint = model_fingerprint(settings, config, worker_config.files, model.info.page_layout)
+    groups = worker_config.kv_cache_groups
+    if preflight.drafter.config:
+        # A drafter keeps its own KV under the first group's block ids, and may attend further back than the model.
+        groups = (KVCacheGroup(FullAttentionSpec(), groups[0].layers), *groups[1:])
+    kv_cache = KVCacheConfig(num_blocks_per_group * len(groups), settings.block_size, groups, config.num_kv_heads)
+    runner, memory = open_warm(model, settings, config.vocab_size, kv_cache.num_blocks, limits.context)
+    return Engine(
+        Scheduler(_scheduler_config(settings, kv_cache, fingerprint, is_device_async=model.info.queues_work)),
+        StepExecutor(runner, config.vocab_size),
+        model=model,
+        memory=memory,
+        limits=limits,
+        fingerprint=fingerprint,
+        grammar_compiler=GrammarCompiler(worker_config.checkpoint),
+    )
+
+
+def _scheduler_config(
+    settings: EngineSettings, kv_cache: KVCacheConfig, fingerprint: Fingerprint, *, is_device_async: bool
+) -> SchedulerConfig:
+    return SchedulerConfig(
+        kv_cache=kv_cache,
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens,
         enable_prefix_caching=settings.enable_prefix_caching,
         fingerprint=digest_of(fingerprint),
         is_fcfs=settings.scheduling_policy == "fcfs",
-        pp_size=sizing.split.pp_size,
+        pp_size=settings.pipeline_parallel_size,
         # A pipeline samples on other devices than those that need the tokens next, and drafts need them on the host.
-        async_scheduling=traits.queues_work and sizing.split.pp_size == 1 and not settings.speculative,
+        async_scheduling=is_device_async and settings.pipeline_parallel_size == 1 and not settings.speculative,
         num_lookahead_tokens=settings.lookahead,
         max_loras=settings.adapter_slots,
     )
-    scheduler = Scheduler(scheduler_config)
-    runner, memory = open_warm(model, settings, config.vocab_size, num_blocks, limits.context)
-    executor = StepExecutor(runner, config.vocab_size)
-    grammar_compiler = GrammarCompiler(worker_config.checkpoint)
-    engine = Engine(
-        scheduler,
-        executor,
-        model=model,
-        memory=memory,
-        limits=limits,
-        fingerprint=fingerprint,
-        grammar_compiler=grammar_compiler,
-    )
-    engine.preload_loras()
-    proposer = open_proposer(num_blocks, limits.context)
-    model.workers.watch()
-    if time_steps or proposer:
-        step_timer = engine.start_timing_steps()
-        if proposer:
-            engine.add_hook(Speculator(step_timer, proposer, scheduler_config, settings.most_draws))
-    return engine
 
 
-def _announce(engine: Engine, worker_config: WorkerConfig, pool_bytes: int) -> None:
+def _log_summary(engine: Engine, worker_config: WorkerConfig, kv_cache_bytes: int) -> None:
     settings = worker_config.settings
-
-    def counted(count: int, noun: str) -> str:
-        return f"{count} {noun}{'s' * (count > 1)}"
-
-    means = counted(settings.workers, "GPU") if settings.device == "cuda" else counted(settings.threads or 1, "thread")
-    if settings.device == "cpu" and settings.workers > 1:
-        means += f" in each of {settings.workers} workers"
-    means += f", drafts by {settings.speculative_model or settings.speculative}" if settings.speculative else ""
-    means += f", {counted(len(worker_config.adapters), 'adapter')}" if worker_config.adapters else ""
-    means += f", transformers' {worker_config.config.architecture}" if worker_config.config.transformers_backend else ""
+    config = worker_config.config
     limits = engine.limits
+    details = [f"{engine.kernels} kernels"]
+    if settings.device == "cuda":
+        details.append(_count(settings.workers, "GPU"))
+    elif settings.workers > 1:
+        details.append(f"{_count(settings.threads or 1, 'thread')} in each of {settings.workers} workers")
+    else:
+        details.append(_count(settings.threads or 1, "thread"))
+    if settings.speculative:
+        details.append(f"drafts by {settings.speculative_model or settings.speculative}")
+    if worker_config.adapters:
+        details.append(_count(len(worker_config.adapters), "adapter"))
+    if config.transformers_backend:
+        details.append(f"transformers' {config.architecture}")
+    details.append(f"{format_size(kv_cache_bytes)} of KV ({limits.kv_cache_tokens:,} tokens)")
     weights = " with random weights" if settings.load_format == "dummy" else ""
-    log.info(
-        f"Loaded {settings.model}{weights} in {engine.fingerprint['dtype']}: {engine.kernels} kernels, {means}, "
-        f"{format_size(pool_bytes)} of KV ({limits.kv_cache_tokens:,} tokens)."
-    )
+    log.info(f"Loaded {settings.model}{weights} in {engine.fingerprint['dtype']}: {', '.join(details)}.")
+    if len(worker_config.kv_cache_groups) < len(model_groups(config, pp_size=1)):
+        log.warning(
+            "The pipeline's stages differ in their sliding-window layers, so this node keeps all positions of every "
+            "layer. It can exchange KV only with nodes that do the same."
+        )
     if limits.kv_cache_tokens < limits.max_model_len:
         log.warning(
-            f"The KV pool limits a request to {limits.kv_cache_tokens:,} tokens. Raise --kv-cache-size for more."
+            f"The KV cache limits a request to {limits.kv_cache_tokens:,} tokens. Raise --kv-cache-size for more."
         )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"

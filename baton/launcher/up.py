@@ -84,12 +84,12 @@ def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:
     settings = with_device(settings)
     memory_per_node = max(0, usable_memory() - _ROUTER_BYTES) // (settings.prefill + settings.decode)
     if settings.device == "cpu":
-        preflight.sizing.blocks_in_host_memory(memory_per_node, settings.swap_bytes)
+        preflight.memory_plan.blocks_in_host_memory(memory_per_node, settings.swap_bytes)
     check_swap(settings.swap_bytes, memory_per_node)
     preflight = preflight.with_weights(settings, checkpoint)
     if settings.device == "cpu":  # On a GPU, each node sizes its KV cache by profiling.
-        num_blocks = preflight.sizing.blocks_in_host_memory(memory_per_node, settings.swap_bytes)
-        settings = dataclasses.replace(settings, kv_cache_size=num_blocks * preflight.sizing.block_bytes)
+        num_blocks = preflight.memory_plan.blocks_in_host_memory(memory_per_node, settings.swap_bytes)
+        settings = dataclasses.replace(settings, kv_cache_size=num_blocks * preflight.memory_plan.block_bytes)
     if preflight.files:
         # A router that is restarted then still requires these weights, even if the folder has changed meanwhile.
         digest = weights_digest([file_digest(path) for path in preflight.files])

@@ -106,10 +106,5 @@ class ModelConfig:
         return self.quantization.dtype != "float8" if self.quantization else self.quantize_to_int8
 
     @property
-    def widest_window(self) -> int:
-        """The largest sliding window, or 0 if some layer sees every position."""
-        return max(self.sliding_windows) if all(self.sliding_windows) else 0
-
-    @property
     def num_dense_layers(self) -> int:
         return self.num_layers - len(self.moe.layers) if self.moe else self.num_layers

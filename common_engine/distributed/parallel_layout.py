@@ -1,12 +1,14 @@
 """How tensor, pipeline and expert parallelism divide a model among a node's workers. It needs no torch."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from common_engine.config import MOST_PARALLEL, EngineSettings
 from common_engine.config.model_config import ModelConfig
 from common_engine.kv_cache.shard import KVShard
+from common_engine.kv_cache.spec import KVCacheGroup, num_layers_per_block
 from common_engine.support.errors import StartupError
 
 
@@ -94,10 +96,10 @@ class ParallelLayout:
         units = self.tp_range(count)
         return ShardSlice(count * unit_size, slice(units.start * unit_size, units.stop * unit_size))
 
-    def shard(self, config: ModelConfig) -> KVShard:
+    def shard(self, config: ModelConfig, groups: Sequence[KVCacheGroup]) -> KVShard:
         """This worker's part of every KV block."""
         kv_heads = self.tp_range(config.num_kv_heads)
-        layers = self.local_layers(config.num_layers)
+        layers = self.local_layers(num_layers_per_block(groups))
         return KVShard(kv_heads.start, len(kv_heads), layers.start, len(layers))
 
 

@@ -18,7 +18,7 @@ class Preflight(NamedTuple):
     config: ModelConfig
     drafter: DrafterFiles
     adapters: list[LoRAAdapter]
-    sizing: MemoryPlan
+    memory_plan: MemoryPlan
     files: tuple[Path, ...] = ()  # This is empty before `with_weights`, and for random weights.
 
     @classmethod
@@ -47,5 +47,5 @@ class Preflight(NamedTuple):
         adapter_sizes = sorted((adapter.num_params for adapter in adapters), reverse=True)
         # At worst, the largest adapters are all in memory at once.
         adapter_bytes = sum(adapter_sizes[: settings.adapter_slots]) * DTYPE_BYTES[config.dtype]
-        sizing = MemoryPlan(settings, config, drafter.memory, adapter_bytes)
-        return cls(config, drafter, adapters, sizing)
+        memory_plan = MemoryPlan(settings, config, drafter.memory, adapter_bytes)
+        return cls(config, drafter, adapters, memory_plan)

@@ -28,7 +28,8 @@ def open_warm(
     if settings.device != "cuda":
         return runner, memory
     try:
-        _run_steps(runner, settings, _chunk_lengths(settings, model.traits.replay_sizes, context), vocab_size)
+        steps = _chunk_lengths(settings, model.info.replay_sizes, context)
+        _run_steps(runner, settings, steps, vocab_size, model.info.num_kv_cache_groups)
         memory.write([0], memory.read([0]))
     except RuntimeError as error:
         if "out of memory" not in str(error):
@@ -40,10 +41,15 @@ def open_warm(
     return runner, memory
 
 
-def _run_steps(runner: Runner, settings: EngineSettings, steps: Iterator[list[int]], vocab_size: int) -> None:
+def _run_steps(
+    runner: Runner, settings: EngineSettings, steps: Iterator[list[int]], vocab_size: int, num_groups: int
+) -> None:
     previous_chunks: list[Chunk] = []
     for lengths in steps:
-        chunks = [_dummy_chunk(request_id, length, settings.block_size) for request_id, length in enumerate(lengths)]
+        chunks = [
+            _dummy_chunk(request_id, length, settings.block_size, num_groups)
+            for request_id, length in enumerate(lengths)
+        ]
         chunks[0].has_placeholder = settings.pipeline_parallel_size == 1 and lengths[0] == 1
         runner.forward(build_input_batch(chunks, previous_chunks))
         metadata, _ = build_sampling_metadata(chunks, vocab_size, {})
@@ -75,9 +81,9 @@ def _chunk_lengths(settings: EngineSettings, graph_sizes: list[int], context: in
     yield lengths
 
 
-def _dummy_chunk(request_id: int, length: int, block_size: int) -> Chunk:
+def _dummy_chunk(request_id: int, length: int, block_size: int, num_groups: int) -> Chunk:
     token_ids = [0] * length
     sequence = SequenceData(SequenceId(request_id, 0), _PARAMS_WITH_EVERY_FEATURE, token_ids, length)
     prompt_logprobs = PromptLogprobsRange(0, token_ids, MAX_LOGPROBS) if length > 1 else None
     block_table = [0] * cdiv(length, block_size)
-    return Chunk(sequence, token_ids, 0, (block_table,), samples=True, prompt_logprobs=prompt_logprobs)
+    return Chunk(sequence, token_ids, 0, (block_table,) * num_groups, samples=True, prompt_logprobs=prompt_logprobs)

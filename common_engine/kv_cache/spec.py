@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from common_engine.config.model_config import ModelConfig
 from common_engine.protocol.block_keys import group_key, group_key_mask
 from common_engine.support.math import cdiv
 
@@ -92,7 +93,7 @@ class KVCacheConfig:
 
     @property
     def num_layers_per_block(self) -> int:
-        return max(len(group.layers) for group in self.groups)
+        return num_layers_per_block(self.groups)
 
     @functools.cached_property
     def grouping(self) -> str:
@@ -162,3 +163,38 @@ def longest_common_hit(
         # One group's shorter hit moves the other groups' windows, so they are checked again until all agree.
         if length == previous_length:
             return length
+
+
+def single_group(config: ModelConfig) -> tuple[KVCacheGroup]:
+    """Puts all of a model's layers in one group, which keeps whatever any of them needs."""
+    spec = SlidingWindowSpec(max(config.sliding_windows)) if all(config.sliding_windows) else FullAttentionSpec()
+    return (KVCacheGroup(spec, tuple(range(config.num_layers))),)
+
+
+def layer_specs(config: ModelConfig) -> list[KVCacheSpec]:
+    return [SlidingWindowSpec(window) if window else FullAttentionSpec() for window in config.sliding_windows]
+
+
+def model_groups(config: ModelConfig, pp_size: int) -> tuple[KVCacheGroup, ...]:
+    """Returns a model's groups. It has several only if full-attention layers are mixed with others."""
+    specs = layer_specs(config)
+    groups = group_layers(specs)
+    if FullAttentionSpec() in specs and _divides_among_stages(groups, config.num_layers, pp_size):
+        return groups
+    return single_group(config)
+
+
+def num_layers_per_block(groups: Sequence[KVCacheGroup]) -> int:
+    return max(len(group.layers) for group in groups)
+
+
+def _divides_among_stages(groups: Sequence[KVCacheGroup], num_layers: int, pp_size: int) -> bool:
+    """A pipeline stage holds the same range of pages in every block, whichever group the block belongs to."""
+    group_size = num_layers_per_block(groups)
+    if group_size % pp_size:
+        return False
+    return all(
+        page_index * pp_size // group_size == layer * pp_size // num_layers
+        for group in groups
+        for page_index, layer in enumerate(group.layers)
+    )

@@ -33,8 +33,11 @@ class Attention:
         self.sliding_window = config.sliding_windows[layer_index]
         self.logits_soft_cap = logits_soft_cap
         self.rotary_emb = ctx.share_rotary_embedding(rotary_emb or RotaryEmbedding(config.head_dim, None))
+        groups = ctx.kv_cache_groups
+        self._group_index = next(index for index, group in enumerate(groups) if layer_index in group.layers)
         # A worker's blocks have pages only for the layers of its own pipeline stage.
-        self._page_index = ctx.parallel.local_layers(config.num_layers).index(layer_index)
+        first_local_page = ctx.parallel.shard(config, groups).first_layer
+        self._page_index = groups[self._group_index].layers.index(layer_index) - first_local_page
         self._qk_norm = _stack_norms(*qk_norms) if qk_norms else None
         self._query_size = ctx.parallel.tp_slice(config.num_heads, config.head_dim).local_size
         # The kernels always divide the scores by the root of the head size.
@@ -47,7 +50,7 @@ class Attention:
     def store_kv(self, qkv: torch.Tensor, batch: ForwardBatch) -> None:
         """Normalises and rotates the queries and keys in place, and writes the keys and values to the KV cache."""
         batch.paged_attention.rotate_and_store(
-            qkv, self._page_index, batch.attn_metadata, self.rotary_emb.cos_sin_cache, self._qk_norm
+            qkv, self._page_index, batch.attn_metadata[self._group_index], self.rotary_emb.cos_sin_cache, self._qk_norm
         )
         if self._query_factor is not None:
             qkv[:, : self._query_size] *= self._query_factor
@@ -55,7 +58,7 @@ class Attention:
     def attend(self, qkv: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         """Returns [num_tokens, num_heads * head_dim] for a `qkv` that has been through `store_kv`."""
         return batch.paged_attention.attend(
-            qkv, self._page_index, batch.attn_metadata, self.sliding_window, self.logits_soft_cap
+            qkv, self._page_index, batch.attn_metadata[self._group_index], self.sliding_window, self.logits_soft_cap
         )
 
 

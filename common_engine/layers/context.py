@@ -8,6 +8,7 @@ from common_engine.config.model_config import ModelConfig
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.distributed.process_group import ProcessGroup
 from common_engine.kernels.interface import Kernels
+from common_engine.kv_cache.spec import KVCacheGroup, single_group
 from common_engine.layers.lora import Banks
 from common_engine.layers.rotary_embedding import RotaryEmbedding
 from common_engine.layers.weights import WeightSource
@@ -22,10 +23,16 @@ class ModelContext:
     kernels: Kernels
     process_group: ProcessGroup
     lora: Banks | None = None
+    # If none are given, as for a drafter, all the layers form one group.
+    kv_cache_groups: tuple[KVCacheGroup, ...] = ()
     # The model's distinct rotary embeddings. Attention layers with equal ones share a table.
     rotary_embeddings: list[RotaryEmbedding] = field(default_factory=list)
     # A layer sets this if its forward pass reads a tensor's values on the host, which a CUDA graph cannot do.
     requires_eager: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.kv_cache_groups:
+            self.kv_cache_groups = single_group(self.config)
 
     @property
     def parallel(self) -> ParallelLayout:

@@ -14,10 +14,10 @@ class ForwardBatch:
     input_ids: torch.Tensor  # int32 [num_tokens]
     lora_indices: torch.Tensor  # int32 [num_tokens]: the slot of each token's adapter, or 0 for none
     paged_attention: PagedAttention  # This holds the KV cache.
-    attn_metadata: AttentionMetadata
+    attn_metadata: list[AttentionMetadata]  # There is one for each KV cache group.
     # The int32 indices of the rows whose hidden states the model must return, or None for all the rows.
     output_indices: torch.Tensor | None = None
-    output_attn_metadata: AttentionMetadata  # This describes only those rows.
+    output_attn_metadata: list[AttentionMetadata]  # This describes only those rows.
     # [num_tokens, hidden_size], from the previous pipeline stage, or from the target model for an EAGLE head.
     hidden_states: torch.Tensor | None = None
 
@@ -38,8 +38,8 @@ class ForwardBatch:
 
     def compute_positions(self) -> torch.Tensor:
         """Returns each token's position in its sequence, as int64. The attention kernels work these out themselves."""
-        first_rows = self.attn_metadata.spans[:, 0]
-        first_positions = self.attn_metadata.spans[:, 2]
+        first_rows = self.attn_metadata[0].spans[:, 0]
+        first_positions = self.attn_metadata[0].spans[:, 2]
         rows = torch.arange(len(self.input_ids), device=self.input_ids.device)
         span_indices = torch.searchsorted(first_rows.long().contiguous(), rows, right=True) - 1
         return rows + (first_positions - first_rows).index_select(0, span_indices)

@@ -16,12 +16,9 @@ from common_engine.distributed.device import Step
 from common_engine.kernels.interface import AttentionMetadata, CaptureRefused, Kernels, PagedAttention
 from common_engine.layers.forward_batch import ForwardBatch
 from common_engine.models.interfaces import Model
-from common_engine.worker.input_batch import InputBatch, split_short_spans
+from common_engine.worker.input_batch import InputBatch, spans_by_group, split_short_spans
 
 log = logging.getLogger("baton.engine")
-
-# Each token of a captured batch has an id, a LoRA index, and room for a span of four values.
-_INTS_PER_TOKEN = 6
 
 
 class GraphRunner:
@@ -32,6 +29,7 @@ class GraphRunner:
         paged_attention: PagedAttention,
         *,
         capture_sizes: Sequence[int],
+        num_kv_cache_groups: int,
         max_blocks_per_seq: int,
         input_hidden_size: int | None,
     ) -> None:
@@ -40,11 +38,14 @@ class GraphRunner:
         self._kernels = kernels
         self._paged_attention = paged_attention
         self._capture_sizes = capture_sizes
+        self._num_groups = num_kv_cache_groups
+        # Each token of a captured batch has an id, a LoRA index, and room for a span of four values in each group.
+        self._ints_per_token = 2 + 4 * num_kv_cache_groups
         self._graphs: dict[int, tuple[ForwardBatch, Step]] = {}
         max_size = max(capture_sizes, default=0)
         device = kernels.device.torch_device
         # The input ids, LoRA indices, spans and block tables lie end to end, so that one copy uploads them all.
-        num_ints = max_size * (_INTS_PER_TOKEN + max_blocks_per_seq)
+        num_ints = max_size * (self._ints_per_token + num_kv_cache_groups * max_blocks_per_seq)
         self._input_buffer = torch.zeros(num_ints, dtype=torch.int32, device=device)
         self._hidden_states = None
         if input_hidden_size is not None:
@@ -54,7 +55,7 @@ class GraphRunner:
         """Returns the batch that now holds these inputs, and the call that runs it, or None if it must run eagerly."""
         if inputs.outputs is not None:
             return None
-        index = bisect.bisect_left(self._capture_sizes, len(inputs.tokens))
+        index = bisect.bisect_left(self._capture_sizes, len(inputs.input_ids))
         if index == len(self._capture_sizes):
             return None
         size = self._capture_sizes[index]
@@ -69,24 +70,24 @@ class GraphRunner:
         return self._graphs[size]
 
     def _upload(self, inputs: InputBatch, size: int) -> None:
-        num_tokens = len(inputs.tokens)
+        num_tokens = len(inputs.input_ids)
         max_decode_query_len = self._kernels.max_decode_query_len
         spans = split_short_spans(inputs.spans, max_decode_query_len)
         assert max_decode_query_len == 1 or len(spans) == num_tokens, "Such a graph has only one-token attention."
-        tables_start = _INTS_PER_TOKEN * size
-        buffer = np.zeros(tables_start + len(inputs.block_tables), np.int32)
-        buffer[:num_tokens] = inputs.tokens
-        buffer[size : size + num_tokens] = inputs.slots
-        padded_spans = buffer[2 * size : tables_start].reshape(size, 4)
-        padded_spans[: len(spans)] = spans
-        padded_spans[len(spans) :, 0] = num_tokens
-        buffer[tables_start:] = inputs.block_tables
+        tables_start = self._ints_per_token * size
+        buffer = np.zeros(tables_start + inputs.block_tables.size, np.int32)
+        buffer[:num_tokens] = inputs.input_ids
+        buffer[size : size + num_tokens] = inputs.lora_indices
+        padded_spans = buffer[2 * size : tables_start].reshape(self._num_groups, size, 4)
+        padded_spans[:, : len(spans)] = spans_by_group(spans, inputs.block_tables)
+        padded_spans[:, len(spans) :, 0] = num_tokens
+        buffer[tables_start:] = inputs.block_tables.reshape(-1)
         self._kernels.device.upload_into(self._input_buffer[: len(buffer)], buffer)
 
     def _capture(self, size: int) -> tuple[ForwardBatch, Step]:
-        boundaries = [size, 2 * size, _INTS_PER_TOKEN * size]
+        boundaries = [size, 2 * size, self._ints_per_token * size]
         input_ids, lora_indices, spans, block_tables = self._input_buffer.tensor_split(boundaries)
-        attn_metadata = AttentionMetadata(spans.view(size, 4), block_tables)
+        attn_metadata = [AttentionMetadata(each, block_tables) for each in spans.view(self._num_groups, size, 4)]
         batch = ForwardBatch(
             input_ids=input_ids,
             lora_indices=lora_indices,

@@ -30,14 +30,14 @@ class _Span(NamedTuple):
 class InputBatch:
     """A row is one token of the step."""
 
-    tokens: Int32Array
-    slots: Int32Array
+    input_ids: Int32Array
+    lora_indices: Int32Array
     spans: Int32Array  # [chunks, 4]
-    block_tables: Int32Array  # the sequences' tables, end to end
+    block_tables: Int32Array  # [groups, blocks]: in each KV cache group, the sequences' tables end to end
     outputs: tuple[Int32Array, Int32Array] | None  # the output rows and their spans, or None if every row samples
-    hidden: HiddenStates | None
+    hidden_states: HiddenStates | None
     # This is [2, count]: the rows that hold a placeholder, and which of the previous step's tokens belongs in each.
-    carried: npt.NDArray[np.int64] | None
+    placeholders: npt.NDArray[np.int64] | None
     hidden_state_rows: list[int]  # the output rows whose hidden states go back to the host
 
 
@@ -49,25 +49,32 @@ def build_input_batch(chunks: list[Chunk], previous_chunks: list[Chunk]) -> Inpu
     """
     token_ids: list[int] = []
     lora_indices: list[int] = []
-    block_tables: list[int] = []
+    block_tables: list[list[int]] = [[] for _ in chunks[0].block_tables]
     spans: list[_Span] = []
     for chunk in chunks:
-        spans.append(_Span(len(token_ids), len(chunk.token_ids), chunk.start, len(block_tables)))
+        spans.append(_Span(len(token_ids), len(chunk.token_ids), chunk.start, len(block_tables[0])))
         token_ids += _known_token_ids(chunk) if chunk.has_placeholder else chunk.token_ids
         lora_indices += [chunk.lora_index] * len(chunk.token_ids)
-        block_tables += chunk.block_tables[0]
+        for group_tables, table in zip(block_tables, chunk.block_tables, strict=True):
+            group_tables += table
     output_spans, hidden_state_rows = _output_spans(chunks, spans)
     input_hidden_states = [chunk.input_hidden_states for chunk in chunks if chunk.input_hidden_states is not None]
     return InputBatch(
-        tokens=np.array(token_ids, np.int32),
-        slots=np.array(lora_indices, np.int32),
+        input_ids=np.array(token_ids, np.int32),
+        lora_indices=np.array(lora_indices, np.int32),
         spans=_span_array(spans),
         block_tables=np.array(block_tables, np.int32),
         outputs=None if output_spans is None else _pack_outputs(output_spans),
-        hidden=np.concatenate(input_hidden_states) if input_hidden_states else None,
-        carried=_placeholder_sources(chunks, spans, previous_chunks) if previous_chunks else None,
+        hidden_states=np.concatenate(input_hidden_states) if input_hidden_states else None,
+        placeholders=_placeholder_sources(chunks, spans, previous_chunks) if previous_chunks else None,
         hidden_state_rows=hidden_state_rows,
     )
+
+
+def spans_by_group(spans: Int32Array, block_tables: Int32Array) -> list[Int32Array]:
+    """Returns each KV cache group's spans, with offsets into the flattened block tables of all the groups."""
+    num_groups, num_blocks = block_tables.shape
+    return [spans] + [spans + np.array([0, 0, 0, group * num_blocks], np.int32) for group in range(1, num_groups)]
 
 
 def split_short_spans(spans: Int32Array, max_tokens: int) -> Int32Array:

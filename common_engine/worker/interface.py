@@ -9,6 +9,7 @@ from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import EngineSettings
 from common_engine.config.model_config import ModelConfig
 from common_engine.kv_cache.memory import BlockMemory
+from common_engine.kv_cache.spec import KVCacheGroup
 from common_engine.loading.lora import LoRAAdapter
 from common_engine.sampling.metadata import SamplerOutput, SamplingMetadata
 from common_engine.worker.input_batch import InputBatch
@@ -22,15 +23,17 @@ class WorkerConfig(NamedTuple):
     config: ModelConfig
     files: list[Path]  # This is empty for random weights.
     adapters: Sequence[LoRAAdapter] = ()
+    kv_cache_groups: tuple[KVCacheGroup, ...] = ()
 
 
 class WorkerInfo(NamedTuple):
-    """What the engine must know of the kernels that a worker has chosen."""
+    """What the engine must know of a worker and the kernels that it has chosen."""
 
     kernels: str
     page_layout: str
     queues_work: bool  # whether a step may return before its work is done, as on a GPU
     replay_sizes: list[int]  # the batch sizes that are captured for replay
+    num_kv_cache_groups: int
 
 
 class Runner(Protocol):
@@ -67,7 +70,7 @@ class LoadedModel(Protocol):
     """A model whose weights are in place."""
 
     @property
-    def traits(self) -> WorkerInfo: ...
+    def info(self) -> WorkerInfo: ...
 
     @property
     def workers(self) -> Workers: ...
@@ -78,7 +81,7 @@ class LoadedModel(Protocol):
     def load_adapter(self, slot: int, digest: str) -> None:
         """Loads a LoRA adapter into a slot that no step uses. Any thread may call it."""
 
-    def room(self) -> int:
+    def available_kv_cache_bytes(self) -> int:
         """Returns the bytes that each GPU has for a KV cache, given the memory that the steps so far have needed.
 
         The caller must first drop all that `open` returned.

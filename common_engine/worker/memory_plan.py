@@ -7,6 +7,7 @@ from common_engine.config.model_config import ModelConfig
 from common_engine.config.model_size import ModelSize
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.kv_cache.page_layout import PageLayout
+from common_engine.kv_cache.spec import model_groups
 from common_engine.support.errors import StartupError
 from common_engine.support.math import cdiv
 from common_engine.support.sizes import format_size
@@ -33,7 +34,10 @@ class DrafterMemory(NamedTuple):
 
 
 class MemoryPlan:
-    """The constructor raises StartupError for settings that do not suit the model."""
+    """It counts the blocks of one KV cache group, and every group gets as many.
+
+    The constructor raises StartupError for settings that do not suit the model.
+    """
 
     def __init__(
         self,
@@ -46,7 +50,7 @@ class MemoryPlan:
         self._config = config
         self._drafter = drafter or DrafterMemory()
         self._adapter_bytes = adapter_bytes
-        self.split = ParallelLayout.of(settings, config)
+        self.parallel = ParallelLayout.of(settings, config)
         self.max_model_len = settings.max_model_len or config.max_position_embeddings
         if self.max_model_len > config.max_position_embeddings:
             raise StartupError(
@@ -54,8 +58,12 @@ class MemoryPlan:
                 f"Lower it to the model's {config.max_position_embeddings} or less."
             )
         self.page_bytes = PageLayout.of(config, settings.block_size).page_bytes
-        # This is a block's size over all the workers, some of which may hold copies of the same KV head.
-        self.block_bytes = self.page_bytes * self.split.shard(config).pages * settings.workers
+        self.kv_cache_groups = model_groups(config, self.parallel.pp_size)
+        num_groups = len(self.kv_cache_groups)
+        # This is the size of a block in every group, over all the workers. Some may hold copies of the same KV head.
+        shard = self.parallel.shard(config, self.kv_cache_groups)
+        self.block_bytes = num_groups * self.page_bytes * shard.pages * settings.workers
+        self._drafter_block_bytes = num_groups * self._drafter.block_bytes
         min_default_blocks = cdiv(min(_MIN_DEFAULT_TOKENS, self.max_model_len), settings.block_size)
         self._min_default_bytes = min_default_blocks * self.block_bytes
         requested_bytes = settings.kv_cache_bytes
@@ -81,7 +89,7 @@ class MemoryPlan:
                 f"Free {format_size(missing_bytes)} more, or raise its container's limit by as much. "
                 "Or run fewer nodes here, or choose a smaller model."
             )
-        available_bytes = free_bytes * self.block_bytes // (self.block_bytes + self._drafter.block_bytes)
+        available_bytes = free_bytes * self.block_bytes // (self.block_bytes + self._drafter_block_bytes)
         max_useful_bytes = self.block_bytes * settings.max_num_seqs * cdiv(self.max_model_len, settings.block_size)
         default_bytes = max(min(self._min_default_bytes, available_bytes), int(available_bytes * _DEFAULT_HOST_SHARE))
         return self._num_blocks(
@@ -96,7 +104,8 @@ class MemoryPlan:
         if drafter.has_own_runtime:
             free_bytes_per_gpu -= drafter.weight_bytes + _GPU_RUNTIME_BYTES
         free_bytes = free_bytes_per_gpu * settings.workers
-        available_bytes = free_bytes * self.block_bytes // (self.block_bytes + drafter.block_bytes * settings.workers)
+        drafter_block_bytes = self._drafter_block_bytes * settings.workers
+        available_bytes = free_bytes * self.block_bytes // (self.block_bytes + drafter_block_bytes)
         if available_bytes < self._min_bytes:
             missing_bytes_per_gpu = (self._min_default_bytes - available_bytes) / settings.workers
             raise StartupError(
@@ -115,7 +124,7 @@ class MemoryPlan:
         size = ModelSize(self._config)
         total = size.weight_bytes + self._adapter_bytes + self._drafter.weight_bytes
         total += RUNTIME_BYTES * self._settings.workers
-        if self.split.pp_size > 1 and self._config.tie_word_embeddings:
+        if self.parallel.pp_size > 1 and self._config.tie_word_embeddings:
             total += size.lm_head_bytes  # The first and the last stage each hold the tied weight.
         if self._drafter.has_own_runtime:
             total += RUNTIME_BYTES

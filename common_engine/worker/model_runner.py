@@ -14,7 +14,7 @@ from common_engine.models.interfaces import Model
 from common_engine.sampling.metadata import SamplerOutput, SamplingMetadata
 from common_engine.sampling.sampler import Sampler
 from common_engine.worker.graph_runner import GraphRunner
-from common_engine.worker.input_batch import InputBatch, Int32Array, split_short_spans
+from common_engine.worker.input_batch import InputBatch, Int32Array, spans_by_group, split_short_spans
 
 
 class ModelRunner:
@@ -32,6 +32,7 @@ class ModelRunner:
         process_group: ProcessGroup,
         *,
         capture_sizes: Sequence[int],
+        num_kv_cache_groups: int,
         max_blocks_per_seq: int,
         input_hidden_size: int | None,
     ) -> None:
@@ -49,6 +50,7 @@ class ModelRunner:
             kernels,
             paged_attention,
             capture_sizes=capture_sizes,
+            num_kv_cache_groups=num_kv_cache_groups,
             max_blocks_per_seq=max_blocks_per_seq,
             input_hidden_size=input_hidden_size,
         )
@@ -56,18 +58,18 @@ class ModelRunner:
 
     @torch.inference_mode()
     def forward(self, inputs: InputBatch) -> None:
-        num_tokens = len(inputs.tokens)
+        num_tokens = len(inputs.input_ids)
         prepared = self._graph_runner.prepare(inputs)
         if prepared is None:
             prepared = self._prepare_eager(inputs)
         batch, run_model = prepared
-        if inputs.carried is not None:
-            placeholder_rows, sampled_rows = self._device.upload(inputs.carried)
+        if inputs.placeholders is not None:
+            placeholder_rows, sampled_rows = self._device.upload(inputs.placeholders)
             # A failed sample is -1, which is no valid input. Whatever is computed after it is thrown away.
             token_ids = self._sampled_token_ids.index_select(0, sampled_rows).clamp_(min=0)
             batch.input_ids.index_copy_(0, placeholder_rows, token_ids)
-        if batch.hidden_states is not None and inputs.hidden is not None:
-            self._device.upload_into(batch.hidden_states[:num_tokens], inputs.hidden)
+        if batch.hidden_states is not None and inputs.hidden_states is not None:
+            self._device.upload_into(batch.hidden_states[:num_tokens], inputs.hidden_states)
         elif batch.hidden_states is not None and not self._is_first_stage:
             self._process_group.recv_from_previous_stage(batch.hidden_states[:num_tokens])
         self._hidden_state_rows = inputs.hidden_state_rows
@@ -93,21 +95,21 @@ class ModelRunner:
         return self._hidden_states.index_select(0, self._device.upload(np.array(rows)))
 
     def _prepare_eager(self, inputs: InputBatch) -> tuple[ForwardBatch, Step]:
-        input_ids = self._device.upload(inputs.tokens)
-        block_tables = self._device.upload(inputs.block_tables)
-        attn_metadata = self._attention_metadata(inputs.spans, block_tables)
+        input_ids = self._device.upload(inputs.input_ids)
+        block_tables = self._device.upload(inputs.block_tables.reshape(-1))
+        attn_metadata = self._attention_metadata(inputs.spans, inputs, block_tables)
         output_indices = None
         output_attn_metadata = attn_metadata
         if inputs.outputs:
             output_rows, output_spans = inputs.outputs
             output_indices = self._device.upload(output_rows)
-            output_attn_metadata = self._attention_metadata(output_spans, block_tables)
+            output_attn_metadata = self._attention_metadata(output_spans, inputs, block_tables)
         hidden_states = None
         if self._input_hidden_size is not None:
             hidden_states = input_ids.new_zeros(len(input_ids), self._input_hidden_size, dtype=torch.float32)
         batch = ForwardBatch(
             input_ids=input_ids,
-            lora_indices=self._device.upload(inputs.slots),
+            lora_indices=self._device.upload(inputs.lora_indices),
             paged_attention=self._paged_attention,
             attn_metadata=attn_metadata,
             output_indices=output_indices,
@@ -116,6 +118,11 @@ class ModelRunner:
         )
         return batch, partial(self._model.forward, batch)
 
-    def _attention_metadata(self, spans: Int32Array, block_tables: torch.Tensor) -> AttentionMetadata:
+    def _attention_metadata(
+        self, spans: Int32Array, inputs: InputBatch, block_tables: torch.Tensor
+    ) -> list[AttentionMetadata]:
         spans = split_short_spans(spans, self._max_decode_query_len)
-        return AttentionMetadata(self._device.upload(spans), block_tables)
+        return [
+            AttentionMetadata(self._device.upload(group_spans), block_tables)
+            for group_spans in spans_by_group(spans, inputs.block_tables)
+        ]

@@ -42,7 +42,9 @@ class Worker:
         capture_sizes = []
         if not (settings.enforce_eager or ctx.requires_eager):
             capture_sizes = self.kernels.capture_sizes(settings.most_draws, has_collectives=ctx.parallel.tp_size > 1)
-        self.traits = WorkerInfo(self.kernels.name, self.kernels.page_layout, self.kernels.is_async, capture_sizes)
+        self.info = WorkerInfo(
+            self.kernels.name, self.kernels.page_layout, self.kernels.is_async, capture_sizes, len(ctx.kv_cache_groups)
+        )
         self.kernels.device.begin_profile()
 
     @classmethod
@@ -56,7 +58,7 @@ class Worker:
         lora = Banks([LoRAFile(adapter) for adapter in worker_config.adapters], settings.adapter_slots, config.dtype)
         with explain_out_of_memory("the weights. Raise --tensor-parallel-size, or choose a smaller model"):
             weights = open_weights(config, worker_config.files, kernels.device.torch_device)
-            ctx = ModelContext(config, weights, kernels, process_group, lora)
+            ctx = ModelContext(config, weights, kernels, process_group, lora, worker_config.kv_cache_groups)
             model = load_model(ctx, worker_config.checkpoint)
         lora.check_adapters_fit(set(range(config.num_layers)) - set(parallel.local_layers(config.num_layers)))
         worker = cls(settings, ctx, model, takes_hidden_states=not parallel.is_first)
@@ -73,7 +75,7 @@ class Worker:
         ctx = self._ctx
         config = ctx.config
         block_size = self._settings.block_size
-        shard = ctx.parallel.shard(config)
+        shard = ctx.parallel.shard(config, ctx.kv_cache_groups)
         layout = PageLayout.of(config, block_size)
         layout = dataclasses.replace(layout, num_layers=shard.layers, num_kv_heads=shard.heads)
         with explain_out_of_memory(f"{format_size(num_blocks * layout.block_bytes)} of KV. Lower --kv-cache-size"):
@@ -85,7 +87,8 @@ class Worker:
             self.kernels,
             self.kernels.create_attention(layout, num_local_heads, kv_cache, max_model_len),
             ctx.process_group,
-            capture_sizes=self.traits.replay_sizes,
+            capture_sizes=self.info.replay_sizes,
+            num_kv_cache_groups=len(ctx.kv_cache_groups),
             max_blocks_per_seq=cdiv(max_model_len, block_size),
             input_hidden_size=config.hidden_size if self._takes_hidden_states else None,
         )
@@ -93,7 +96,7 @@ class Worker:
         self.kernels.device.synchronize()
         return runner, buffer
 
-    def room(self) -> int:
+    def available_kv_cache_bytes(self) -> int:
         assert isinstance(self.kernels.device, CudaDevice)
         return self.kernels.device.available_kv_cache_bytes(self._settings.gpu_share)
 

@@ -71,15 +71,15 @@ class FetchProgress:
         if not num_blocks:
             return
         self.num_received += num_blocks
-        self.count(num_blocks, source)
+        self.count(num_blocks, source, self._engine.memory.block_bytes)
         if not self._kv_cache.window_groups or self.num_received == len(self._wanted):
             self.advance_to(self.prefix_length, num_cached_at_prefill)
 
-    def count(self, num_blocks: int, source: BlockSource) -> None:
+    def count(self, num_blocks: int, source: BlockSource, block_bytes: int) -> None:
         counter = f"blocks_from_{source}"
         setattr(self._counters, counter, getattr(self._counters, counter) + num_blocks)
         if source != "swap":
-            self._counters.kv_bytes_received += num_blocks * self._engine.memory.block_bytes
+            self._counters.kv_bytes_received += num_blocks * block_bytes
 
     def advance_to(self, length: int, num_cached_at_prefill: int | None = None) -> None:
         """Gives the engine a prefix of `length` blocks, all of whose KV is in place."""

@@ -92,7 +92,7 @@ class CacheTiers(Service):
         memory = UngroupedBlocks(self._engine.memory, kv_cache, fetch.block_tables)
         async for num_found in self.store.read(fetch.block_keys[indices.start :], indices, memory):
             if num_found:
-                progress.count(num_found * len(kv_cache.groups), "store")
+                progress.count(num_found, "store", memory.block_bytes)
                 progress.advance_to(progress.usable_length + num_found)
 
     def _offload(self, events: Sequence[KVCacheEvent], store: StoreClient | None) -> None:

@@ -36,7 +36,7 @@ def _before_a_step(inputs):
     time.sleep(float(os.environ.get("STEP_SECONDS", 0)))
     while Path(os.environ["FAULTS"], "block").exists():
         time.sleep(0.05)
-    starts = {inputs.tokens[row] for row, _, position, _ in inputs.spans if position == 0}
+    starts = {inputs.input_ids[row] for row, _, position, _ in inputs.spans if position == 0}
     if CRASH in starts:
         os.kill(os.getpid(), signal.SIGKILL)
     if OUT_OF_MEMORY in starts:

@@ -28,13 +28,17 @@ def together(llm, **options):
     return llm.generate(PROMPTS, PARAMS, use_tqdm=False, **options)
 
 
+def bytes_per_block_in_all_groups(llm):
+    return len(llm._engine.config.kv_cache.groups) * llm._engine.memory.block_bytes
+
+
 def assert_same_tokens(model, adapters=(None,) * 6, **settings):
     """Alone, in a crowd, in other chunks, from the cache and preempted. Returns the outcomes."""
     lone = LLM(model, enable_prefix_caching=False, threads=1, kv_cache_size="2MiB", **settings)
     requests = zip(PROMPTS, PARAMS, adapters, strict=True)
     alone = [outcome(lone.generate([p], s, use_tqdm=False, lora_request=a)[0]) for p, s, a in requests]
     crowded = LLM(model, max_num_batched_tokens=37, threads=3, kv_cache_size="2MiB", **settings)
-    tight = with_async_scheduling(LLM(model, kv_cache_size=21 * lone._engine.memory.block_bytes, **settings))
+    tight = with_async_scheduling(LLM(model, kv_cache_size=21 * bytes_per_block_in_all_groups(lone), **settings))
     for llm in (crowded, crowded, tight):
         assert list(map(outcome, together(llm, lora_request=adapters))) == alone
     assert crowded._engine.stats().num_reused_blocks > 18

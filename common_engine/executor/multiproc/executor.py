@@ -52,18 +52,20 @@ class MultiprocExecutor:
     """Implements `LoadedModel` by forwarding each call to the workers."""
 
     def __init__(self, worker_config: WorkerConfig, layout: ParallelLayout, page_bytes: int) -> None:
-        whole_block = ParallelLayout().shard(worker_config.config)
+        whole_block = ParallelLayout().shard(worker_config.config, worker_config.kv_cache_groups)
         transport: WorkerTransport = LocalTransport(_environments(worker_config), whole_block, page_bytes)
         self.workers = WorkerGroup(transport)
         self._all_workers = WorkerClient[WorkerAPI](self.workers)
         try:
-            self.traits = self._load(worker_config, layout)
+            self.info = self._load(worker_config, layout)
         except BaseException:
             self.workers.close()
             raise
         last_stage_ranks = [worker.rank for worker in layout.ranks if worker.is_last]
         self._runner = _RemoteModelRunner(self.workers, last_stage_ranks)
-        rank_by_shard = {worker.shard(worker_config.config): worker.rank for worker in layout.ranks}
+        rank_by_shard = {
+            worker.shard(worker_config.config, worker_config.kv_cache_groups): worker.rank for worker in layout.ranks
+        }
         self._memory = WorkerMemory(
             self.workers,
             transport,
@@ -83,7 +85,7 @@ class MultiprocExecutor:
         concurrent.futures.wait(replies)
         wait_for_results(replies)
 
-    def room(self) -> int:
+    def available_kv_cache_bytes(self) -> int:
         return min(wait_for_results(self._all_workers.call(WorkerAPI.available_kv_cache_bytes)))
 
     def _load(self, worker_config: WorkerConfig, layout: ParallelLayout) -> WorkerInfo:

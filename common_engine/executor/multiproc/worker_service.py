@@ -43,7 +43,7 @@ class WorkerService(WorkerAPI):
         backend = "nccl" if worker_config.settings.device == "cuda" else "gloo"
         self._init_process_group(backend, world_size=len(layout.ranks))
         self._worker = Worker.load(worker_config, layout, owns_process=True)
-        return self._worker.traits
+        return self._worker.info
 
     def open(self, num_blocks: int, max_model_len: int) -> None:
         self._runner, self._kv_cache = self._worker.open(num_blocks, max_model_len)
@@ -51,7 +51,7 @@ class WorkerService(WorkerAPI):
     def available_kv_cache_bytes(self) -> int:
         del self._runner
         del self._kv_cache
-        return self._worker.room()
+        return self._worker.available_kv_cache_bytes()
 
     def forward(self, inputs: InputBatch) -> None:
         self._runner.forward(inputs)

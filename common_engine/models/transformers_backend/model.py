@@ -113,7 +113,7 @@ class TransformersModel:
     def _paged_logits(self, ctx: ModelContext, input_ids: torch.Tensor, windows: tuple[int, ...]) -> torch.Tensor:
         """Runs the tokens in two chunks, so that the second knows the first only through the KV cache."""
         config = dataclasses.replace(self._config, sliding_windows=windows, kv_cache_dtype="float32")
-        ctx = dataclasses.replace(ctx, config=config, rotary_embeddings=[])
+        ctx = dataclasses.replace(ctx, config=config, rotary_embeddings=[], kv_cache_groups=())
         attention_layers = _build_attention_layers(ctx)
         ctx.allocate_rotary_embeddings(_CHECK_NUM_TOKENS)
         layout = PageLayout.of(config, _CHECK_BLOCK_SIZE)
@@ -123,7 +123,7 @@ class TransformersModel:
         for start, end in ((0, _CHECK_FIRST_CHUNK), (_CHECK_FIRST_CHUNK, _CHECK_NUM_TOKENS)):
             chunk = input_ids[start:end]
             spans = chunk.new_tensor([[0, len(chunk), start, 0]])
-            metadata = AttentionMetadata(spans, block_tables=chunk.new_zeros(1))
+            metadata = [AttentionMetadata(spans, block_tables=chunk.new_zeros(1))]
             batch = ForwardBatch(
                 input_ids=chunk,
                 lora_indices=torch.zeros_like(chunk),

@@ -24,7 +24,7 @@ def test_an_error_in_a_step_fails_only_the_request_at_fault(tiny_model, llm, mon
     forward, sample, steps = ModelRunner.forward, ModelRunner.sample, []
 
     def unless_poisoned(now, step, work):
-        if now == moment and POISON in step.tokens:
+        if now == moment and POISON in step.input_ids:
             raise MemoryError
         return work()
 
@@ -47,7 +47,7 @@ def test_an_error_in_a_step_fails_only_the_request_at_fault(tiny_model, llm, mon
     assert [event.request_id for event in events if isinstance(event, Failure)] == [2]
     assert [[e.token for e in events if isinstance(e, Token) and e.request_id == own] for own in (0, 1)] == wanted
     assert "A step failed" in caplog.text
-    assert (engine.stats().num_held_blocks, len(steps[-3].tokens)) == (0, 2)  # and they share steps again
+    assert (engine.stats().num_held_blocks, len(steps[-3].input_ids)) == (0, 2)  # and they share steps again
 
 
 def test_grammars_and_stop_tokens_hold_under_async_scheduling(tiny_model, llm):

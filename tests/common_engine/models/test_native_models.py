@@ -23,6 +23,7 @@ from common_engine.models.registry import native_architectures
 from common_engine.support.errors import StartupError
 from tests.support.models import FAMILIES, HOSTED, edit_json, random_prompt, save_tiny_model
 from tests.support.results import errors_against, exact, generate, in_transformers, largest_logit_error, scored
+from tests.support.same_tokens import bytes_per_block_in_all_groups
 
 needs_cpp_kernels = pytest.mark.skipif(not native_variants(), reason="only the C++ kernels capture steps on a CPU")
 
@@ -186,7 +187,7 @@ def test_blocks_behind_the_window_serve_other_sequences(family_model, tmp_path):
     preemptions = {}
     for family in ("Mistral", "Qwen3"):  # Qwen3 has a layer with no window.
         llm = LLM(family_model(family), kv_cache_size="2MiB")
-        tight = LLM(family_model(family), kv_cache_size=20 * llm._engine.memory.block_bytes)
+        tight = LLM(family_model(family), kv_cache_size=20 * bytes_per_block_in_all_groups(llm))
         assert list(map(exact, tight.generate(prompts, params, use_tqdm=False))) == list(
             map(exact, llm.generate(prompts, params, use_tqdm=False))
         )

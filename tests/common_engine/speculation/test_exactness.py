@@ -165,7 +165,7 @@ def test_a_drafters_steps_keep_to_the_budget(tiny_model, monkeypatch):
     engine, sizes = LLM(tiny_model, kv_cache_size="1MiB", **settings), []
     forward = ModelRunner.forward
     monkeypatch.setattr(
-        ModelRunner, "forward", lambda runner, inputs: sizes.append(len(inputs.tokens)) or forward(runner, inputs)
+        ModelRunner, "forward", lambda runner, inputs: sizes.append(len(inputs.input_ids)) or forward(runner, inputs)
     )
     engine.generate(
         [random_prompt(length) for length in (4, 4, 4, 40)], SamplingParams(seed=1, max_tokens=30), use_tqdm=False
