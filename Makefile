@@ -22,7 +22,7 @@ up: install
 install: .venv/.installed
 
 # The quick tier. tests/support/tiers.py decides which tests belong to it.
-test: test-inputs
+test: .venv/.dev-installed
 	$(MAKE) --jobs 2 lint test-quick
 
 test-quick: test-inputs

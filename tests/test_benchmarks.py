@@ -81,9 +81,9 @@ def test_adapters_are_compared_with_the_base_model(tiny_model, capsys):
 
 
 def test_perplexity_scores_every_token_but_the_first(llm, monkeypatch):
-    monkeypatch.setattr(precision, "CHARACTERS", 1)
+    monkeypatch.setattr(precision, "PASSAGE_CHARACTERS", 1)
     assert precision.logprobs(llm) == []
-    monkeypatch.setattr(precision, "CHARACTERS", 40)
+    monkeypatch.setattr(precision, "PASSAGE_CHARACTERS", 40)
     assert max(precision.logprobs(llm)) < 0
 
 

@@ -14,7 +14,7 @@ SCRIPT = [
 
 @pytest.fixture(scope="package")
 def launched(tiny_model, tmp_path_factory):
-    """A random model behind API keys, with JSON logs."""
+    """The launcher and a client of the cluster that the API tests share: a random model, API keys and JSON logs."""
     settings = {"api_key": ["first-secret", "second-secret"], "served_model_name": ["tiny", "alias"]}
     with baton_up(tmp_path_factory.mktemp("api"), tiny_model, log_format="json", log_level="debug", **settings) as both:
         yield both
@@ -22,7 +22,7 @@ def launched(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def scripted(tmp_path_factory):
-    """A model that thinks, says a few words and calls two tools."""
+    """A client of a cluster whose model always writes SCRIPT: reasoning, a few words and two tool calls."""
     folder = tmp_path_factory.mktemp("scripted")
     (folder / "chat.jinja").write_text(templates.THINKING)
     model = save_scripted_model(folder / "model", SCRIPT)
@@ -38,7 +38,7 @@ def api(launched):
 
 @pytest.fixture(params=["local", "remote"])
 def connect(request):
-    """Makes the official client, for each placement."""
+    """A function that makes an OpenAI client. A test that uses it runs once for each placement."""
     clients = []
 
     def connect(api, key="first-secret"):

@@ -64,7 +64,7 @@ def _has_same_kernels():
 
 
 def _copy_packages(source, target):
-    """Borrows the working tree's compiled kernels, which saves building them again."""
+    """Reuses the working tree's compiled kernels, which saves building them again."""
     from common_engine.kernels.cpu import _native
 
     for package in _PACKAGES:

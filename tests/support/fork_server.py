@@ -22,6 +22,7 @@ from pathlib import Path
 
 _ROOT = str(Path(__file__).parents[2])
 _COMMON_LIBRARIES = [
+    "click",
     "numpy",
     "httpx",
     "huggingface_hub.hf_api",
@@ -30,7 +31,6 @@ _COMMON_LIBRARIES = [
     "redis",
     "transformers.models.auto.configuration_auto",
     "transformers.models.auto.tokenization_auto",
-    "typer",
 ]
 _ROUTER_LIBRARIES = [*_COMMON_LIBRARIES, "fastapi", "uvicorn", "transformers.tokenization_utils_tokenizers"]
 _NODE_LIBRARIES = ["torch", *_COMMON_LIBRARIES, "transformers.modeling_utils", "transformers.models.auto.modeling_auto"]

@@ -49,11 +49,11 @@ def logits_of(llm, prompt, max_tokens):
     rows = []
     sample = Sampler.sample
 
-    def recording(sampler, orders, hidden):
+    def recording(sampler, metadata, hidden):
         if len(hidden):
-            # The row that draws comes first, though it is the sequence's last.
-            rows.append(sampler._compute_logits(hidden).roll(-len(orders.rows), 0))
-        return sample(sampler, orders, hidden)
+            # The row that is sampled comes first, though it is the sequence's last position.
+            rows.append(sampler._compute_logits(hidden).roll(-len(metadata.rows), 0))
+        return sample(sampler, metadata, hidden)
 
     with mock.patch.object(Sampler, "sample", recording):
         result = generate(llm, prompt, **scored(max_tokens))
