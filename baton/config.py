@@ -20,7 +20,7 @@ class UpSettings(TransferSettings, EngineSettings, RouterSettings):
         if self.placement == "remote" and not self.prefill:
             raise StartupError("--placement remote needs a prefill node. Raise --prefill, or drop --placement.")
         for name in self.served_model_name or ():
-            if name in self.adapter_sources:
+            if name in self.lora_sources:
                 raise StartupError(
                     f"--lora-modules has the name {name!r}, which --served-model-name has too. Change one."
                 )

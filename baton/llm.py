@@ -17,7 +17,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from baton.outputs import BeamSearchOutput, RequestOutput, RequestOutputBuilder, beam_search_output
 from common_engine.checkpoint.files import Checkpoint
-from common_engine.config import DEFAULT_MODEL, EngineSettings, TextSettings
+from common_engine.config import DEFAULT_MODEL, ChatTemplateSettings, EngineSettings
 from common_engine.config.fields import unknown_setting
 from common_engine.engine_builder import load_engine
 from common_engine.frontend.beam_search import BeamSearch, BeamSearchParams
@@ -25,7 +25,7 @@ from common_engine.frontend.chat.renderer import Chat
 from common_engine.frontend.grammar.checker import GrammarChecker
 from common_engine.frontend.input_processor import InputProcessor
 from common_engine.frontend.output.choice import PLAIN_TEXT
-from common_engine.frontend.output.message import OutputStructure
+from common_engine.frontend.output.parser import OutputStructure
 from common_engine.protocol.events import Event, Failure, LoadAdapter, Token
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
@@ -40,7 +40,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _LlmSettings(TextSettings, EngineSettings):
+class _LlmSettings(ChatTemplateSettings, EngineSettings):
     pass
 
 
@@ -68,7 +68,7 @@ class LLM:
             raise TypeError(unknown_setting(name, known))
         checked = _LlmSettings(model=fspath(model), **settings)
         checkpoint = Checkpoint.open(checked)
-        self._frontend = InputProcessor(checkpoint, checked.chat_template)
+        self._input_processor = InputProcessor(checkpoint, checked.chat_template)
         self._engine = load_engine(checked, checkpoint)
         weakref.finalize(self, self._engine.workers.close)
         self._request_ids = itertools.count()
@@ -114,9 +114,9 @@ class LLM:
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
             )
-            rendered = self._frontend.render_chat(chat)
-            token_ids = self._frontend.encode_chat(rendered, self._engine.limits)
-            prompts.append(_TokenizedPrompt(rendered.text, token_ids, structure=rendered.shape))
+            rendered = self._input_processor.render_chat(chat)
+            token_ids = self._input_processor.encode_chat(rendered, self._engine.limits)
+            prompts.append(_TokenizedPrompt(rendered.text, token_ids, structure=rendered.structure))
         inputs = self._process(prompts, sampling_params, priority=None, lora_request=lora_request)
         return self._generate(inputs, show_progress=use_tqdm)
 
@@ -151,7 +151,7 @@ class LLM:
                 advance_progress(len(search.prompts))
         all_beams = [beams for search in searches for beams in search.prompts]
         return [
-            beam_search_output(beams, each.text, self._frontend.tokenizer)
+            beam_search_output(beams, each.text, self._input_processor.tokenizer)
             for beams, each in zip(all_beams, inputs, strict=True)
         ]
 
@@ -186,7 +186,7 @@ class LLM:
         if has_known_keys and isinstance(given_ids, Iterable):
             token_ids = [int(token_id) if isinstance(token_id, np.integer) else token_id for token_id in given_ids]
         elif has_known_keys and isinstance(text, str):
-            token_ids = self._frontend.encode(text, self._engine.limits)
+            token_ids = self._input_processor.encode(text, self._engine.limits)
         else:
             message = f"A prompt is text, token ids, or a dict with one of them, not {brief(prompt)}."
             raise RequestError(message, "prompt")
@@ -200,7 +200,7 @@ class LLM:
         lora_request: Adapters,
     ) -> list[_Input]:
         if not sampling_params:
-            sampling_params = SamplingParams(**self._frontend.sampling_defaults)
+            sampling_params = SamplingParams(**self._input_processor.sampling_defaults)
         all_params = _one_per_prompt("sampling_params", sampling_params, len(prompts))
         priorities = _one_per_prompt("priority", 0 if priority is None else priority, len(prompts))
         adapters = _one_per_prompt("lora_request", lora_request, len(prompts))
@@ -208,7 +208,7 @@ class LLM:
         for index, prompt in enumerate(prompts):
             if not isinstance(all_params[index], SamplingParams):
                 raise TypeError(f"sampling_params must be a baton.SamplingParams, not {brief(all_params[index])}.")
-            processed = self._frontend.process(
+            processed = self._input_processor.process(
                 [prompt.token_ids],
                 all_params[index],
                 self._engine.limits,
@@ -233,7 +233,7 @@ class LLM:
 
     @functools.cached_property
     def _grammar_checker(self) -> GrammarChecker:
-        return GrammarChecker(self._frontend.tokenizer)
+        return GrammarChecker(self._input_processor.tokenizer)
 
     def _generate(self, inputs: list[_Input], *, show_progress: bool) -> list[RequestOutput]:
         requests = {}
@@ -242,7 +242,7 @@ class LLM:
             request_id = next(self._request_ids)
             requests[request_id] = request
             builders[request_id] = RequestOutputBuilder(
-                request_id, request, prompt=text, tokenizer=self._frontend.tokenizer, structure=structure
+                request_id, request, prompt=text, tokenizer=self._input_processor.tokenizer, structure=structure
             )
         with self._lock, _progress_bar(len(inputs), is_shown=show_progress) as advance_progress:
 

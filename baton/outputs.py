@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from common_engine.frontend.beam_search import PromptBeams
 from common_engine.frontend.output.choice import PLAIN_TEXT, ChoiceReader
-from common_engine.frontend.output.message import AssistantMessage, MessageDelta, OutputStructure, ToolCall
+from common_engine.frontend.output.parser import AssistantMessage, MessageDelta, OutputStructure, ToolCall
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.protocol.events import Logprobs, Token
 from common_engine.protocol.request import Request

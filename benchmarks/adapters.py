@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from baton import LLM
-from benchmarks.turns import generating, median_seconds
+from benchmarks.interleaved import batch_runner, median_seconds
 from common_engine.config import DEFAULT_MODEL
 
 NAMES = ["one", "two", "three"]
@@ -35,7 +35,7 @@ def measure(model: str, rank: int, workloads: list[tuple[int, int, int, int]]) -
     print(f"An adapter of rank {rank} loads in {1e3 * adapted._engine.lora_stats().load_seconds:.0f} ms.")
     for *shape, rounds in workloads:
         mixed = list(itertools.islice(itertools.cycle([*NAMES, None]), shape[0]))
-        runs = {"base": generating(plain, *shape), "mixed": generating(adapted, *shape, lora_request=mixed)}
+        runs = {"base": batch_runner(plain, *shape), "mixed": batch_runner(adapted, *shape, lora_request=mixed)}
         base, with_adapters = median_seconds(runs, rounds).values()
         print(f"{shape}: {base:.2f} s, and {with_adapters:.2f} s with adapters: {with_adapters / base - 1:+.1%}")
 

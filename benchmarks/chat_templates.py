@@ -19,7 +19,7 @@ from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import DEFAULT_MODEL, ModelSettings
 from common_engine.frontend.chat.renderer import Chat, ChatRenderer
 from common_engine.frontend.chat.template import ChatTemplate
-from common_engine.frontend.output.message import AssistantMessage, OutputParser, OutputStructure
+from common_engine.frontend.output.parser import AssistantMessage, OutputParser, OutputStructure
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.support.errors import RequestError
 
@@ -183,7 +183,7 @@ class TemplateCheck:
 
     def _outcome(self, outputs: list[tuple[str, Any]], variables: dict[str, Any]) -> str:
         try:
-            structure = self._renderer.render(Chat(messages=[QUESTION], tools=TOOLS, variables=variables)).shape
+            structure = self._renderer.render(Chat(messages=[QUESTION], tools=TOOLS, variables=variables)).structure
         except RequestError:
             return "FAILED"
         for text, expected in outputs:

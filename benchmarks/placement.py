@@ -39,7 +39,7 @@ def busy_node(costs: NodeCosts, prompt: list[int], *, is_decode: bool) -> NodeVi
         QueuedPrefill(priority=0, sort_time=position, deadline=3, seconds=0.2, reservation_id=0)
         for position in range(rng.randrange(4))
     ]
-    node.ledger.observe(Backlog(num_sequences, 8000 * num_sequences, 0.1, queue), now=0)
+    node.load.observe(Backlog(num_sequences, 8000 * num_sequences, 0.1, queue), now=0)
     return node
 
 
@@ -58,11 +58,11 @@ def main() -> None:
         start = time.perf_counter()
         keys = keys_of(prompt)
         request = PlacementRequest(
-            tokens=len(prompt), keys=lambda _, keys=keys: keys, answer_tokens=300, ttft=3, tpot=0.1
+            num_tokens=len(prompt), keys=lambda _, keys=keys: keys, expected_output_tokens=300, ttft=3, tpot=0.1
         )
         reservation = placer.place(request, decode_nodes, prefill_nodes, cache_only_nodes=[], now=0)
         milliseconds.append((time.perf_counter() - start) * 1e3)
-        assert reservation.plan.prefill_estimate.num_cached_tokens == NUM_CACHED_TOKENS
+        assert reservation.placement.prefill_estimate.num_cached_tokens == NUM_CACHED_TOKENS
     p99 = statistics.quantiles(milliseconds, n=100)[-1]
     print(f"median {statistics.median(milliseconds):.2f} ms, p99 {p99:.2f} ms")
 

@@ -16,8 +16,8 @@ from rich.console import Console
 from rich.table import Table
 
 from baton import LLM, SamplingParams
+from benchmarks.interleaved import batch_runner, median_seconds
 from benchmarks.quantize import quantize, usual_formats
-from benchmarks.turns import generating, median_seconds
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import ModelSettings
 
@@ -72,7 +72,7 @@ def measure(source: Path, folder: Path) -> None:
         cases[name] = quantize(source, quantized_format, folder / name, dequantized=folder / f"{name}-dequantized"), {}
     cases["gptq --quantization int8"] = folder / "gptq", {"quantization": "int8"}
     engines = {name: LLM(model, kv_cache_size="512MiB", **settings) for name, (model, settings) in cases.items()}
-    seconds = median_seconds({name: generating(llm, 1, 128, 128) for name, llm in engines.items()}, NUM_ROUNDS)
+    seconds = median_seconds({name: batch_runner(llm, 1, 128, 128) for name, llm in engines.items()}, NUM_ROUNDS)
 
     table = Table("", "Perplexity", "Mean logprob error", "File, MB", "In memory, MB", "Tokens/s", box=None)
     for name, (model, settings) in cases.items():

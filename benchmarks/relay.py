@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import uvloop
 
-from benchmarks.stand_in import StandIn
+from benchmarks.mock_node import MockDecodeNode
 from common_engine.config import DEFAULT_MODEL, NodeSettings
 from common_engine.support.resources import allow_many_connections
 from tests.support.cluster import Cluster
@@ -63,7 +63,7 @@ async def measure(cluster: Cluster, settings: NodeSettings, streams: int, rate: 
     router = psutil.Process(cluster.processes["router"].pid)
     readers = _Readers(int(api.url.rpartition(":")[2]))
     async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(StandIn(settings, name, streams / rate).run()) for name in names]
+        tasks = [group.create_task(MockDecodeNode(settings, name, streams / rate).run()) for name in names]
         await asyncio.to_thread(api.wait_for_nodes, *names)
         # The first requests differ in length, so that requests finish at an even rate from the start.
         for number in range(streams):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from baton.bench.client import connect
 from baton.bench.config import ServeSettings
-from baton.bench.replies import Reply
+from baton.bench.results import RequestResult
 from baton.simulation.config import SimulateSettings
 from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, synthetic_load
@@ -51,10 +51,10 @@ def setup_of(url: str) -> Setup:
     return Setup(costs=costs_by_role(SimulateSettings(costs=url)), slo=SLO, prefill=1, decode=1)
 
 
-async def play(launcher: Process, url: str, load: list[Arrival]) -> tuple[list[Reply], list[Setup], str]:
+async def play(launcher: Process, url: str, load: list[Arrival]) -> tuple[list[RequestResult], list[Setup], str]:
     """Sends the load. Returns the replies and, from the end of the warm-up on, samples of the costs and the log."""
     async with connect(ServeSettings(url=url)) as client:
-        playing = asyncio.create_task(client.at_their_times(load))
+        playing = asyncio.create_task(client.run_open_loop(load))
         await asyncio.sleep(WARM_UP_SECONDS)
         warm_up_log_length = len(launcher.log)
         setups: list[Setup] = []

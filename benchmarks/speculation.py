@@ -35,7 +35,7 @@ Workload = list[list[Request]]
 
 
 def workloads(llm: LLM) -> dict[str, Workload]:
-    frontend, chance = llm._frontend, random.Random(0)
+    frontend, chance = llm._input_processor, random.Random(0)
 
     def request(prompt: list[int], tokens: int = 128, temperature: float = 0) -> Request:
         params = SamplingParams(temperature=temperature, seed=0, max_tokens=tokens)

@@ -14,9 +14,9 @@ from common_engine.config import NodeSettings
 from common_engine.kv_cache.memory import HostKVCacheBuffer
 from common_engine.kv_cache.shard import KVShard
 from kv_store.connectors.factory import make_connector
-from kv_store.connectors.interface import Connector
+from kv_store.connectors.interface import KVConnector
 from kv_store.stores.client import StoreClient
-from kv_store.stores.factory import open_store
+from kv_store.stores.interface import open_store
 
 BLOCK_BYTES = 368_640  # This is the size of the default model's blocks.
 NUM_CACHE_BLOCKS = 1024
@@ -37,7 +37,7 @@ def new_kv_cache() -> tuple[HostKVCacheBuffer, memoryview]:
     return kv_cache, data
 
 
-async def start_connector(settings: NodeSettings, kv_cache: HostKVCacheBuffer) -> Connector:
+async def start_connector(settings: NodeSettings, kv_cache: HostKVCacheBuffer) -> KVConnector:
     store = open_store(settings, cluster_name="benchmark")
     connector = make_connector(settings, StoreClient(store) if store else None)
     await connector.start(kv_cache)
@@ -72,7 +72,7 @@ def time_plain_socket(plain_socket: socket.socket, pipe: Connection, data: memor
     return time.perf_counter() - started_at
 
 
-async def time_connector(connector: Connector, pipe: Connection, kv_cache: HostKVCacheBuffer) -> float:
+async def time_connector(connector: KVConnector, pipe: Connection, kv_cache: HostKVCacheBuffer) -> float:
     remote_block_ids = random.sample(range(NUM_CACHE_BLOCKS), NUM_MOVED_BLOCKS)
     local_block_ids = random.sample(range(NUM_CACHE_BLOCKS), NUM_MOVED_BLOCKS)
     started_at = time.perf_counter()

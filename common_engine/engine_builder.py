@@ -74,14 +74,14 @@ def load_engine(
         if time_steps or proposer:
             step_timer = engine.start_timing_steps()
             if proposer:
-                engine.add_hook(Speculator(step_timer, proposer, engine.config, settings.most_draws))
+                engine.add_hook(Speculator(step_timer, proposer, engine.config, settings.max_num_logits))
         on_failure.pop_all()
     _log_summary(engine, worker_config, num_blocks_per_group * plan.block_bytes)
     return engine
 
 
 def _worker_config(settings: EngineSettings, checkpoint: Checkpoint, preflight: Preflight) -> WorkerConfig:
-    threads_per_worker = max((settings.threads or usable_cores()) // settings.workers, 1)
+    threads_per_worker = max((settings.threads or usable_cores()) // settings.world_size, 1)
     engine_settings = EngineSettings(**settings.shared_with(EngineSettings))
     return WorkerConfig(
         settings=dataclasses.replace(engine_settings, threads=threads_per_worker),
@@ -94,7 +94,7 @@ def _worker_config(settings: EngineSettings, checkpoint: Checkpoint, preflight: 
 
 
 def _load_model(worker_config: WorkerConfig, plan: MemoryPlan, owns_process: bool) -> LoadedModel:
-    if worker_config.settings.workers > 1:
+    if worker_config.settings.world_size > 1:
         return MultiprocExecutor(worker_config, plan.parallel, plan.page_bytes)
     # A node whose model is in worker processes never imports torch.
     from common_engine.worker.worker import Worker
@@ -143,7 +143,7 @@ def _build_engine(
     kv_cache = KVCacheConfig(num_blocks_per_group * len(groups), settings.block_size, groups, config.num_kv_heads)
     runner, memory = open_warm(model, settings, config.vocab_size, kv_cache.num_blocks, limits.context)
     return Engine(
-        Scheduler(_scheduler_config(settings, kv_cache, fingerprint, is_device_async=model.info.queues_work)),
+        Scheduler(_scheduler_config(settings, kv_cache, fingerprint, is_device_async=model.info.is_async)),
         StepExecutor(runner, config.vocab_size),
         model=model,
         memory=memory,
@@ -166,8 +166,8 @@ def _scheduler_config(
         pp_size=settings.pipeline_parallel_size,
         # A pipeline samples on other devices than those that need the tokens next, and drafts need them on the host.
         async_scheduling=is_device_async and settings.pipeline_parallel_size == 1 and not settings.speculative,
-        num_lookahead_tokens=settings.lookahead,
-        max_loras=settings.adapter_slots,
+        num_lookahead_tokens=settings.num_lookahead_tokens,
+        max_loras=settings.num_lora_slots,
     )
 
 
@@ -177,9 +177,9 @@ def _log_summary(engine: Engine, worker_config: WorkerConfig, kv_cache_bytes: in
     limits = engine.limits
     details = [f"{engine.kernels} kernels"]
     if settings.device == "cuda":
-        details.append(_count(settings.workers, "GPU"))
-    elif settings.workers > 1:
-        details.append(f"{_count(settings.threads or 1, 'thread')} in each of {settings.workers} workers")
+        details.append(_count(settings.world_size, "GPU"))
+    elif settings.world_size > 1:
+        details.append(f"{_count(settings.threads or 1, 'thread')} in each of {settings.world_size} workers")
     else:
         details.append(_count(settings.threads or 1, "thread"))
     if settings.speculative:

@@ -6,7 +6,7 @@ from common_engine.config import NodeSettings
 from common_engine.protocol.membership import ClusterToken
 from kv_store.connectors.factory import make_connector
 from kv_store.stores.client import StoreClient
-from kv_store.stores.factory import open_store
+from kv_store.stores.interface import open_store
 from kv_store.transfer.consumer import KVConsumer
 from kv_store.transfer.fetcher import KVFetcher
 from kv_store.transfer.producer import KVProducer

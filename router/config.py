@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from common_engine.config import ClusterSettings, TextSettings
+from common_engine.config import ChatTemplateSettings, ClusterSettings
 from common_engine.config.fields import Settings, parse_size, setting
 from common_engine.support.errors import StartupError
 from common_engine.support.sizes import format_size
@@ -44,7 +44,7 @@ class SloSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RouterSettings(SloSettings, ApiKeySettings, TextSettings, ClusterSettings):
+class RouterSettings(SloSettings, ApiKeySettings, ChatTemplateSettings, ClusterSettings):
     port: int = setting(8000, "The HTTP port. 0 picks a free one.", minimum=0, maximum=65535)
     placement: PlacementMode = setting(
         "auto",

@@ -30,7 +30,7 @@ from router.http.request_io import STALLED_CLIENT_SECONDS
 from router.http.workers import Workers
 from router.metrics.router_metrics import Metrics
 from router.model_context import ModelContext, ModelRegistry
-from router.placement.abandonment import AbandonmentLimiter
+from router.placement.admission import AbandonmentLimiter
 from router.services import Services
 from router.streams.dispatcher import Dispatcher
 

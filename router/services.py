@@ -9,7 +9,7 @@ from router.http.memory import MemoryBudget
 from router.http.workers import Workers
 from router.metrics.router_metrics import Metrics
 from router.model_context import ModelRegistry
-from router.placement.abandonment import AbandonmentLimiter
+from router.placement.admission import AbandonmentLimiter
 
 
 @dataclass(frozen=True, kw_only=True)

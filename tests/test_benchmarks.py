@@ -12,7 +12,7 @@ import pytest
 import benchmarks
 from baton import LLM, SamplingParams
 from benchmarks import adapters, attention, chat_templates, precision, relay, scheduling, speculation, static_batches
-from benchmarks.stand_in import StandIn
+from benchmarks.mock_node import MockDecodeNode
 from common_engine.config import NodeSettings
 from common_engine.distributed.device import Device
 from common_engine.protocol.request import Request
@@ -104,7 +104,7 @@ async def test_every_token_of_a_stand_in_node_is_relayed(real_model, tmp_path):
     settings = NodeSettings(model=str(real_model), directory=(tmp_path / "directory").as_uri())
     with Cluster(tmp_path, real_model) as cluster:
         api = cluster.router(load_format="dummy")
-        node = asyncio.create_task(StandIn(settings, "stand-in", 0.002).run())
+        node = asyncio.create_task(MockDecodeNode(settings, "stand-in", 0.002).run())
         try:
             await asyncio.to_thread(api.wait_for_nodes, "stand-in")
             *chunks, done = await asyncio.to_thread(api.events, prompt="Hello", max_tokens=300)

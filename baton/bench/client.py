@@ -12,7 +12,7 @@ import aiohttp
 import orjson
 
 from baton.bench.config import ServeSettings
-from baton.bench.replies import Reply
+from baton.bench.results import RequestResult
 from baton.cli.client import base_url, is_local, without_credentials
 from baton.simulation.load import SEGMENT_TOKENS, Arrival
 from common_engine.support.errors import StartupError, first_line
@@ -26,7 +26,7 @@ class Client:
         self.max_model_len: int | None = model_card.get("max_model_len")
         # A trace's shared segments shrink with its prompts, so their length may be fractional.
         self.tokens_per_segment: float = SEGMENT_TOKENS
-        self.on_finish: Callable[[Reply], object] = lambda result: None
+        self.on_finish: Callable[[RequestResult], object] = lambda result: None
         # This counts the completions with fewer tokens than requested, which show that `ignore_eos` has no effect.
         self.num_short_completions = 0
         self._http = http
@@ -36,7 +36,7 @@ class Client:
         self._segment_token_ids: dict[int, list[int]] = {}
         self._cache_salt = ""
 
-    async def at_their_times(self, load: list[Arrival]) -> list[Reply]:
+    async def run_open_loop(self, load: list[Arrival]) -> list[RequestResult]:
         """Sends each request at its arrival time, whether or not the earlier ones have finished."""
         self._begin_run()
         start_time = time.perf_counter()
@@ -44,21 +44,21 @@ class Client:
         for arrival in load:
             scheduled_time = start_time + arrival.seconds
             await asyncio.sleep(scheduled_time - time.perf_counter())
-            tasks.append(asyncio.create_task(self.send(arrival, Reply(arrival.prompt_tokens, scheduled_time))))
+            tasks.append(asyncio.create_task(self.send(arrival, RequestResult(arrival.prompt_tokens, scheduled_time))))
         return await asyncio.gather(*tasks)
 
-    async def run_closed_loop(self, load: list[Arrival], concurrency: int) -> list[Reply]:
+    async def run_closed_loop(self, load: list[Arrival], concurrency: int) -> list[RequestResult]:
         """Keeps `concurrency` requests in flight, and ignores the arrival times."""
         self._begin_run()
         remaining = iter(load)
 
-        async def send_one_by_one() -> list[Reply]:
-            return [await self.send(each, Reply(each.prompt_tokens, time.perf_counter())) for each in remaining]
+        async def send_one_by_one() -> list[RequestResult]:
+            return [await self.send(each, RequestResult(each.prompt_tokens, time.perf_counter())) for each in remaining]
 
         results_by_sender = await asyncio.gather(*(send_one_by_one() for _ in range(concurrency)))
         return [result for results in results_by_sender for result in results]
 
-    async def send(self, arrival: Arrival, result: Reply) -> Reply:
+    async def send(self, arrival: Arrival, result: RequestResult) -> RequestResult:
         """Fills in `result` as the response streams, so that the caller can watch its progress."""
         try:
             async with self._http.post(self._url, data=orjson.dumps(self._body(arrival))) as response:
@@ -108,7 +108,7 @@ class Client:
         return prompt[: arrival.prompt_tokens] + unique_suffix
 
 
-async def _read_stream(response: aiohttp.ClientResponse, result: Reply) -> str:
+async def _read_stream(response: aiohttp.ClientResponse, result: RequestResult) -> str:
     """Returns why the stream failed, or the empty string if it did not."""
     has_finished = False
     num_leading_empty_chunks = 0

@@ -67,7 +67,7 @@ class RooflineSettings(ReportSettings, EngineSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.workers > 1:
+        if self.world_size > 1:
             raise StartupError("The roofline is that of one device. For a sharded model, use `baton bench latency`.")
         if self.speculative:
             raise StartupError(

@@ -11,7 +11,7 @@ from common_engine.kv_cache.page_layout import PageLayout
 _BLOCK_SIZE = 16
 
 
-class Floor:
+class Roofline:
     """Lower bounds on the time of steps and requests, in seconds."""
 
     def __init__(self, config: ModelConfig, ceilings: Ceilings) -> None:
@@ -22,7 +22,7 @@ class Floor:
         self._kv_bytes_per_token = PageLayout.of(config, _BLOCK_SIZE).block_bytes / _BLOCK_SIZE
 
     @property
-    def turning_batch(self) -> float:
+    def compute_bound_batch_size(self) -> float:
         """The batch size from which a step's matrix multiplications are bound by arithmetic, and not by bandwidth."""
         return self._weight_read_seconds(None) / self._matmul_seconds(1)
 
@@ -40,7 +40,7 @@ class Floor:
         """Returns the time of one prompt's prefill."""
         num_pairs = fmean(_num_attention_pairs(num_tokens, window) for window in self._sliding_windows)
         attention_seconds = self._size.attention_flops_per_pair * num_pairs / self._ceilings.operations_per_s
-        return 2 * self._num_active_params * num_tokens / self._ceilings.products_per_s + attention_seconds
+        return 2 * self._num_active_params * num_tokens / self._ceilings.matmul_operations_per_s + attention_seconds
 
     def round_of(self, workload: ClosedLoop) -> float:
         """Returns the time in which every client of a closed loop gets one request served."""
@@ -53,7 +53,7 @@ class Floor:
 
     def _matmul_seconds(self, batch_size: int) -> float:
         num_params = self._num_active_params + self._size.num_lm_head_params
-        return 2 * batch_size * num_params / self._ceilings.products_per_s
+        return 2 * batch_size * num_params / self._ceilings.matmul_operations_per_s
 
 
 def _num_attention_pairs(num_tokens: int, sliding_window: int) -> float:

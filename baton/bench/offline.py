@@ -9,8 +9,8 @@ from functools import partial
 from rich.progress import Progress
 
 from baton.bench.config import LatencySettings, ThroughputSettings
-from baton.bench.replies import Reply, latencies
 from baton.bench.report import Report, Row, Table, publish
+from baton.bench.results import RequestResult, latencies
 from baton.files import draw_distribution
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import EngineSettings
@@ -31,14 +31,18 @@ class Driver:
         self._rng = random.Random(seed)
         self._request_ids = itertools.count()
 
-    def run(self, lengths: list[tuple[int, int]], on_finish: Callable[[], object] = lambda: None) -> list[Reply]:
+    def run(
+        self, lengths: list[tuple[int, int]], on_finish: Callable[[], object] = lambda: None
+    ) -> list[RequestResult]:
         """Submits a request for each pair of prompt and output lengths, all at once, and runs them to the end.
 
         The prompts are random token ids, so that the prefix cache cannot help.
         """
         requests = {next(self._request_ids): self._random_request(*pair) for pair in lengths}
         start_time = time.perf_counter()
-        results = {request_id: Reply(len(request.prompt), start_time) for request_id, request in requests.items()}
+        results = {
+            request_id: RequestResult(len(request.prompt), start_time) for request_id, request in requests.items()
+        }
 
         def record(events: list[Event]) -> None:
             for event in events:
@@ -125,7 +129,7 @@ def _random_lengths(settings: ThroughputSettings) -> list[tuple[int, int]]:
     return [(vary(settings.input_len), vary(settings.output_len)) for _ in range(settings.num_prompts)]
 
 
-def _report(title: str, results: list[Reply], tables: list[Table]) -> Report:
+def _report(title: str, results: list[RequestResult], tables: list[Table]) -> Report:
     distribution = partial(draw_distribution, requests=len(results))
     panels = [
         partial(distribution, title="Time to first token", seconds=[result.ttft for result in results]),

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from baton.bench.replies import Reply
 from baton.bench.report import Row
+from baton.bench.results import RequestResult
 from baton.simulation.load import Arrival
 from common_engine.support.errors import StartupError
 
@@ -75,7 +75,7 @@ async def _run_closed_loop(client: "Client", workload: ClosedLoop) -> dict[str, 
 
 async def _run_mixed(client: "Client") -> dict[str, float]:
     """Measures the ITL of steady streams while long prompts are prefilled one by one, and in the calm afterwards."""
-    streams = [Reply(_STREAM.prompt_tokens, time.perf_counter()) for _ in range(_NUM_STREAMS)]
+    streams = [RequestResult(_STREAM.prompt_tokens, time.perf_counter()) for _ in range(_NUM_STREAMS)]
     tasks = [asyncio.create_task(client.send(_STREAM, stream)) for stream in streams]
     try:
         while _are_warming_up(streams):  # noqa: ASYNC110
@@ -103,13 +103,13 @@ async def _run_mixed(client: "Client") -> dict[str, float]:
     return metrics
 
 
-def _are_warming_up(streams: list[Reply]) -> bool:
+def _are_warming_up(streams: list[RequestResult]) -> bool:
     if any(stream.end_time for stream in streams):
         return False
     return any(len(stream.chunk_times) < _NUM_WARM_UP_CHUNKS for stream in streams)
 
 
-def _latency_metrics(results: list[Reply], itls: list[float]) -> dict[str, float]:
+def _latency_metrics(results: list[RequestResult], itls: list[float]) -> dict[str, float]:
     metrics = {"ttft_p50_ms": 1e3 * statistics.median(result.ttft for result in results)}
     if itls:
         metrics["gap_p50_ms"] = 1e3 * float(np.percentile(itls, 50))
@@ -117,7 +117,7 @@ def _latency_metrics(results: list[Reply], itls: list[float]) -> dict[str, float
     return metrics
 
 
-def _require_complete(client: "Client", results: list[Reply]) -> None:
+def _require_complete(client: "Client", results: list[RequestResult]) -> None:
     """Two servers' results for a preset are comparable only if both did all of its work."""
     for result in results:
         if result.failure:

@@ -7,7 +7,7 @@ import torch
 from rich.progress import Progress
 
 from baton.bench.config import RooflineSettings
-from baton.bench.limits import Floor
+from baton.bench.limits import Roofline
 from baton.bench.presets import CLOSED_LOOPS
 from baton.bench.report import Report, Row, Table, column, publish
 from common_engine.checkpoint.files import Checkpoint
@@ -53,19 +53,19 @@ def _measure(settings: RooflineSettings, progress: Progress) -> Report:
         samples.append(measure_ceilings())
     # Other work on the machine can only lower a measured ceiling, so the highest sample of each is the best one.
     ceilings = Ceilings(*(max(values) for values in zip(*samples, strict=True)))
-    floor = Floor(model, ceilings)
+    floor = Roofline(model, ceilings)
     machine_row: Row = {
         "bandwidth_gb_per_s": ceilings.bytes_per_s / 1e9,
         "peak_gflop_per_s": ceilings.operations_per_s / 1e9,
-        "integer_peak_gop_per_s": ceilings.products_per_s / 1e9 if model.has_integer_weights else None,
-        "bound_by_arithmetic_from_batch": floor.turning_batch,
+        "integer_peak_gop_per_s": ceilings.matmul_operations_per_s / 1e9 if model.has_integer_weights else None,
+        "bound_by_arithmetic_from_batch": floor.compute_bound_batch_size,
     }
     step_rows = [_step_row(floor, batch_size, context_len, seconds) for batch_size, seconds in step_seconds.items()]
     preset_rows = [_preset_row(floor, name) for name in CLOSED_LOOPS]
     hardware = torch.cuda.get_device_name() if settings.device == "cuda" else f"{num_threads} threads"
     title = f"{settings.model} in {engine.fingerprint['dtype']}: {engine.kernels} kernels, {hardware}"
     tables = [Table("machine", [machine_row]), Table("steps", step_rows), Table("preset_limits", preset_rows)]
-    return Report(title, tables, [partial(_draw, rows=step_rows, ridge_batch_size=floor.turning_batch)])
+    return Report(title, tables, [partial(_draw, rows=step_rows, ridge_batch_size=floor.compute_bound_batch_size)])
 
 
 def _batch_sizes(max_batch_size: int) -> list[int]:
@@ -84,7 +84,7 @@ def _best_step_seconds(engine: Engine, chunks: list[Chunk]) -> float:
     return min(times)
 
 
-def _step_row(floor: Floor, batch_size: int, context_len: int, seconds: float) -> Row:
+def _step_row(floor: Roofline, batch_size: int, context_len: int, seconds: float) -> Row:
     limit_seconds = floor.step(batch_size, context_len)
     return {
         "batch": batch_size,
@@ -92,11 +92,11 @@ def _step_row(floor: Floor, batch_size: int, context_len: int, seconds: float) -
         "limit_ms": 1e3 * limit_seconds,
         "percent_of_limit": 100 * limit_seconds / seconds,
         "tokens_per_s": batch_size / seconds,
-        "bound_by": "bandwidth" if batch_size < floor.turning_batch else "arithmetic",
+        "bound_by": "bandwidth" if batch_size < floor.compute_bound_batch_size else "arithmetic",
     }
 
 
-def _preset_row(floor: Floor, name: str) -> Row:
+def _preset_row(floor: Roofline, name: str) -> Row:
     """Returns the best result that the hardware allows for a preset of `baton bench serve`."""
     workload = CLOSED_LOOPS[name]
     seconds = floor.round_of(workload)

@@ -14,12 +14,12 @@ from rich.progress import Progress
 from baton.bench import presets
 from baton.bench.client import UNREACHABLE, Client, connect
 from baton.bench.config import ServeSettings
-from baton.bench.replies import Reply, count_within_slo, latencies, successful, totals, ttft_growth
 from baton.bench.report import Panel, Report, Row, Table, column, publish
+from baton.bench.results import RequestResult, count_within_slo, latencies, successful, totals, ttft_growth
 from baton.cli.client import without_credentials
 from baton.files import draw_distribution
 from baton.simulation.load import Arrival, at_rate, rate_of
-from baton.simulation.search import TARGET, highest_rate
+from baton.simulation.search import SLO_TARGET, highest_rate
 from baton.simulation.sources import read_load
 from common_engine.support.errors import StartupError, brief
 from common_engine.support.resources import allow_many_connections
@@ -86,7 +86,7 @@ class _ServeBenchmark:
         self._slo = Slo.of(settings, {})
         self._title = f"{client.model} at {without_credentials(settings.url)}"
         self._notes: list[str] = []
-        self._finished: list[Reply] = []
+        self._finished: list[RequestResult] = []
         self._error: BaseException | None = None
 
     async def run_presets(self, names: Sequence[str]) -> Report:
@@ -107,7 +107,7 @@ class _ServeBenchmark:
             if self._settings.max_concurrency:
                 await self._client.run_closed_loop(load, self._settings.max_concurrency)
             else:
-                await self._client.at_their_times(load)
+                await self._client.run_open_loop(load)
             if not successful(results):
                 raise StartupError("Every request failed.")
         ttfts = [result.ttft for result in successful(results)]
@@ -128,14 +128,14 @@ class _ServeBenchmark:
         # The search is the simulator's, which is synchronous, so it calls this from another thread.
         def slo_attainment(rate: float) -> float:
             self._track_progress(f"{rate:.3g} a second", len(load))
-            results = asyncio.run_coroutine_threadsafe(self._client.at_their_times(at_rate(load, rate)), loop).result()
+            results = asyncio.run_coroutine_threadsafe(self._client.run_open_loop(at_rate(load, rate)), loop).result()
             if results[-1].failure.startswith(UNREACHABLE):
                 raise StartupError(f"The server has gone, in the run at {rate:.3g} a second.")
             keeps_up = ttft_growth(results) <= _MAX_TTFT_GROWTH
             p90s = {f"{row['latency']}_p90_ms": row["p90_ms"] for row in latencies(results).rows[:2]}
             rows.append({"rate": rate, **totals(results, self._slo), **p90s, "keeps_up": "yes" if keeps_up else "no"})
             attainment = count_within_slo(results, self._slo) / len(results)
-            return attainment if keeps_up else min(attainment, TARGET - 0.1)
+            return attainment if keeps_up else min(attainment, SLO_TARGET - 0.1)
 
         first_rate = rate_of(load)
         bounds = (first_rate / math.sqrt(_SEARCH_RANGE), first_rate * _SEARCH_RANGE)
@@ -200,7 +200,7 @@ class _ServeBenchmark:
     def _track_progress(self, description: str, num_requests: int) -> None:
         task = self._progress.add_task(description, total=num_requests)
 
-        def on_finish(result: Reply) -> None:
+        def on_finish(result: RequestResult) -> None:
             self._finished.append(result)
             self._progress.advance(task)
 
@@ -231,7 +231,7 @@ def _describe_capacity(capacity: float) -> str:
         return "Every rate that was tried met the SLO. Raise --request-rate and --num-prompts."
     if not capacity:
         return "No rate that was tried was kept up within the SLO. Lower --request-rate, or loosen the SLO."
-    return f"Capacity: it keeps up with {capacity:.3g} requests a second, and {TARGET:.0%} of them meet the SLO."
+    return f"Capacity: it keeps up with {capacity:.3g} requests a second, and {SLO_TARGET:.0%} of them meet the SLO."
 
 
 def _draw_bars(axes: "Axes", rows: list[Row], key: str) -> None:
@@ -242,5 +242,5 @@ def _draw_bars(axes: "Axes", rows: list[Row], key: str) -> None:
 
 def _draw_sweep(axes: "Axes", rows: list[Row]) -> None:
     axes.plot(column(rows, "rate"), column(rows, "percent_in_slo"), marker="o")
-    axes.axhline(100 * TARGET, color="tab:red", linestyle="--", label="target")
+    axes.axhline(100 * SLO_TARGET, color="tab:red", linestyle="--", label="target")
     axes.set(xlabel="Requests per second", ylabel="% of all requests within the SLO", ylim=(0, 101))

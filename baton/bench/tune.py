@@ -15,7 +15,7 @@ from baton.files import check_file, write_file
 from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, rate_of
 from baton.simulation.report import goodput
-from baton.simulation.search import TARGET, attainment, find_capacity
+from baton.simulation.search import SLO_TARGET, attainment, find_capacity
 from baton.simulation.sources import num_requests_for_steady_state, read_load
 from baton.simulation.world import Setup, simulate
 from common_engine.config.fields import flag
@@ -127,8 +127,8 @@ def _notes(settings: TuneSettings, best_attainment: float) -> list[str]:
     notes = []
     if not settings.request_rate:
         notes.append("That rate is 20% above the capacity of the first settings, where settings differ most.")
-    elif best_attainment < TARGET:
-        notes.append(f"Even so, under {TARGET:.0%} meet the SLO at this rate.")
+    elif best_attainment < SLO_TARGET:
+        notes.append(f"Even so, under {SLO_TARGET:.0%} meet the SLO at this rate.")
     if settings.costs:
         notes.append("Each node needs as many cores as the measured one had. `baton up` shares a machine's among them.")
     return notes

@@ -34,7 +34,7 @@ class Child:
     ) -> None:
         self.name = name
         self._role = role
-        self._orders = launch_spec
+        self._launch_spec = launch_spec
         self._descriptors = descriptors
         self._environment = {**os.environ, **(environment or {})}
         self._process: asyncio.subprocess.Process | None = None
@@ -55,7 +55,7 @@ class Child:
                 backoff = min(_MAX_BACKOFF_SECONDS, 2 * backoff + 0.5)
             else:
                 backoff = 0.0
-            self._orders["restarted"] = True
+            self._launch_spec["restarted"] = True
             log.warning(f"{cause} Restarting {self.name}.")
             await asyncio.sleep(backoff)
 
@@ -83,7 +83,7 @@ class Child:
         self._process = process
         assert process.stdin
         assert process.stderr
-        process.stdin.write(json.dumps(self._orders).encode() + b"\n")
+        process.stdin.write(json.dumps(self._launch_spec).encode() + b"\n")
         error = ""
         async for raw in process.stderr:
             line = raw.decode(errors="replace")

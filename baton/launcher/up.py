@@ -34,7 +34,7 @@ from common_engine.support.resources import usable_cores, usable_memory
 from common_engine.worker.memory_plan import check_swap
 from kv_store.connectors.nixl_agent import nixl_package
 from kv_store.directory.factory import open_directory
-from kv_store.stores.factory import open_store
+from kv_store.stores.interface import open_store
 from router.config import RouterSettings
 
 # This much memory is set aside for the router before the rest is divided among the nodes.
@@ -132,7 +132,7 @@ def _nodes(settings: UpSettings, taken_ids: Collection[str] = ()) -> list[Child]
     nodes = [("prefill", name) for name in _free_ids("prefill", settings.prefill, taken_ids)]
     nodes += [("decode", name) for name in _free_ids("decode", settings.decode, taken_ids)]
     cores = share_cores(usable_cores(), len(nodes))
-    shares = share_gpus(find_gpus()[0], len(nodes), settings.workers) if settings.device == "cuda" else None
+    shares = share_gpus(find_gpus()[0], len(nodes), settings.world_size) if settings.device == "cuda" else None
     children = []
     for index, (role, name) in enumerate(nodes):
         # Only the router's port is opened to --host.
@@ -144,7 +144,7 @@ def _nodes(settings: UpSettings, taken_ids: Collection[str] = ()) -> list[Child]
         }
         environment = {}
         if shares:
-            overrides["gpu_memory_utilization"] = settings.gpu_share * shares[index].fraction
+            overrides["gpu_memory_utilization"] = settings.gpu_memory_fraction * shares[index].fraction
             environment[VISIBLE_GPUS] = ",".join(shares[index].gpus)
         launch_spec = {"settings": settings.shared_with(NodeSettings) | overrides}
         children.append(Child(name=name, role=role, launch_spec=launch_spec, environment=environment))

@@ -9,7 +9,7 @@ from baton.simulation import report
 from baton.simulation.config import SimulateSettings
 from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, rate_of
-from baton.simulation.search import MOST_NODES, TARGET, find_capacity, find_pools
+from baton.simulation.search import MAX_NODES, SLO_TARGET, find_capacity, find_pools
 from baton.simulation.sources import STEADY_STATE_TTFTS, num_requests_for_steady_state, read_load
 from baton.simulation.world import Setup, simulate
 from common_engine.support.errors import StartupError
@@ -47,7 +47,7 @@ def run(settings: SimulateSettings) -> None:
         seconds = load[-1].seconds - load[0].seconds
         print(f"\nThe load lasts only {seconds:.3g} s, so queues absorb much of it. Give it more with --num-prompts.")
     if settings.plot:
-        report.draw(setup, outcomes, settings.plot)
+        report.plot(setup, outcomes, settings.plot)
 
 
 def _read_load(settings: SimulateSettings, rate: float | None, slo: Slo) -> list[Arrival]:
@@ -63,11 +63,11 @@ def _is_too_short(load: list[Arrival], slo: Slo) -> bool:
 
 def _search(settings: SimulateSettings, setup: Setup, load: list[Arrival]) -> tuple[Setup, list[Arrival], str]:
     """Applies --find. Returns the setup and the load that it found, and a headline for the report."""
-    goal = f"{TARGET:.0%} of the requests meet the SLO"
+    goal = f"{SLO_TARGET:.0%} of the requests meet the SLO"
     fraction_too_long = sum(arrival.prompt_tokens + arrival.output_tokens > setup.context for arrival in load) / len(
         load
     )
-    if settings.find and fraction_too_long > 1 - TARGET:
+    if settings.find and fraction_too_long > 1 - SLO_TARGET:
         raise StartupError(
             f"{fraction_too_long:.0%} of the requests exceed the {setup.context:,} tokens that a node can hold."
         )
@@ -81,6 +81,6 @@ def _search(settings: SimulateSettings, setup: Setup, load: list[Arrival]) -> tu
     if settings.find == "pools":
         found = find_pools(setup, load)
         if not found:
-            raise StartupError(f"Not even on {MOST_NODES} nodes do {goal}. Loosen it, or choose faster nodes.")
+            raise StartupError(f"Not even on {MAX_NODES} nodes do {goal}. Loosen it, or choose faster nodes.")
         return found, load, f"You need {found.prefill} prefill and {found.decode} decode: then {goal}.\n\n"
     return setup, load, ""

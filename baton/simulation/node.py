@@ -100,7 +100,7 @@ class SimulatedNode(NodeView):
         self._cache_log.write_update(update, self.cache.last_event)
         self.cache.apply(update, now)
         step_age = (now - self._run_start) % self._step_seconds if self._executor.num_steps_in_flight else 0
-        self.ledger.observe(self.engine.backlog(now), now, step_age)
+        self.load.observe(self.engine.backlog(now), now, step_age)
 
     def _start_step(self) -> None:
         self._is_step_due = False

@@ -44,7 +44,7 @@ def summary(setup: Setup, results: list[RequestResult]) -> str:
     return "\n".join([heading, *(f"{label:<24}{text}" for label, text in rows.items())])
 
 
-def draw(setup: Setup, results: list[RequestResult], path: str) -> None:
+def plot(setup: Setup, results: list[RequestResult], path: str) -> None:
     """Saves a plot of the latencies' distributions."""
     slos = {"ttft": setup.slo.base_ttft, "tpot": setup.slo.tpot}
     panels = []

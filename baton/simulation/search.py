@@ -8,16 +8,16 @@ from baton.simulation.load import Arrival, at_rate
 from baton.simulation.world import Setup, simulate
 
 # A cluster serves a load if this share of all requests, shed ones included, meets the SLO.
-TARGET = 0.9
-MOST_NODES = 1024
+SLO_TARGET = 0.9
+MAX_NODES = 1024
 _RATE_BOUNDS = (1e-3, 1e6)
 _PREFILL_SHARES = (0, 1 / 2, 1 / 4, 3 / 4, 1 / 8, 3 / 8, 5 / 8, 7 / 8)
 
 
 def serves(setup: Setup, load: list[Arrival]) -> bool:
-    results = simulate(setup, load, max_misses=(1 - TARGET) * len(load))
+    results = simulate(setup, load, max_misses=(1 - SLO_TARGET) * len(load))
     good = [result for result in results if result.met_slo]
-    return len(good) >= TARGET * len(load)
+    return len(good) >= SLO_TARGET * len(load)
 
 
 def attainment(setup: Setup, load: list[Arrival]) -> float:
@@ -47,7 +47,7 @@ def highest_rate(
     gain = 3.5
     rate = guess
     while failing > passing * (1 + precision) and rate not in surplus:
-        surplus[rate] = attainment_at(rate) - TARGET
+        surplus[rate] = attainment_at(rate) - SLO_TARGET
         if surplus[rate] >= 0:
             passing = rate
         else:
@@ -72,7 +72,7 @@ def find_pools(setup: Setup, load: list[Arrival]) -> Setup | None:
     best = None
     while enough is None or enough - too_few > 1:
         num_nodes = max(2 * too_few, 1) if enough is None else (too_few + enough) // 2
-        if num_nodes > MOST_NODES:
+        if num_nodes > MAX_NODES:
             return None
         found = next((candidate for candidate in _pool_sizes(setup, num_nodes) if serves(candidate, load)), None)
         if found:

@@ -12,14 +12,13 @@ from baton.simulation.fetching import Fetching
 from baton.simulation.load import SEGMENT_TOKENS, Arrival
 from baton.simulation.node import FINGERPRINT, SimulatedNode
 from common_engine.protocol.block_keys import extend_keys, root_key, short_keys
-from common_engine.protocol.events import Event, Fetch, Recall, Token
+from common_engine.protocol.events import CancelFetch, Event, Fetch, Token
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
 from router.placement.admission import Overloaded
 from router.placement.node_view import NodeCosts
-from router.placement.placer import Placer
+from router.placement.placer import LoadReservation, Placer
 from router.placement.policy import PlacementRequest
-from router.placement.reservation import LoadReservation
 from router.slo import Slo
 
 # The nodes report their load and caches as often as a real router polls them.
@@ -108,7 +107,7 @@ class _Simulation:
         except Overloaded:
             self._num_misses += 1
             return
-        placement = reservation.plan
+        placement = reservation.placement
         result.plan = placement.kind
         result.predicted_ttft = placement.ttft
         request = Request(prompt, SamplingParams(max_tokens=arrival.output_tokens, seed=0), hints=reservation.hints)
@@ -129,23 +128,25 @@ class _Simulation:
         extend_keys(full_keys, root_key(FINGERPRINT, ""), prompt, self._decode_nodes[0].capacity.block_size)
         keys = short_keys(full_keys)
         return PlacementRequest(
-            tokens=len(prompt),
+            num_tokens=len(prompt),
             keys=lambda _: keys,
-            answer_tokens=self._expected_output_tokens(),
+            expected_output_tokens=self._expected_output_tokens(),
             ttft=self._setup.slo.ttft(len(prompt)),
             tpot=self._setup.slo.tpot,
         )
 
     def _expected_output_tokens(self) -> float:
         """Like a real router, the simulated one is not told how long an output will be."""
-        return self._placer.answer_length.expect(1, _NO_MAX_TOKENS)
+        return self._placer.output_length.estimate(1, _NO_MAX_TOKENS)
 
     def _place(self, request: PlacementRequest, request_id: int) -> LoadReservation[SimulatedNode]:
         """The two baseline policies are built on the real one, by fixing its mode or narrowing its choice of nodes."""
         mode = self._setup.policy
         decode_nodes = self._decode_nodes
         prefill_nodes = [
-            node for node in self._prefill_nodes if node.capacity.blocks * node.capacity.block_size >= request.tokens
+            node
+            for node in self._prefill_nodes
+            if node.capacity.blocks * node.capacity.block_size >= request.num_tokens
         ]
         if mode == "round-robin":
             mode = "remote"
@@ -156,19 +157,19 @@ class _Simulation:
             num_cached_tokens = max(
                 node.cache.num_hit_blocks(request.keys(node)) * node.capacity.block_size for node in self._nodes
             )
-            mode = "remote" if request.tokens - num_cached_tokens > self._setup.threshold_tokens else "local"
+            mode = "remote" if request.num_tokens - num_cached_tokens > self._setup.threshold_tokens else "local"
         request = dataclasses.replace(request, mode=mode)
         return self._placer.place(request, decode_nodes, prefill_nodes, cache_only_nodes=[], now=self._clock.now)
 
     def _on_event(self, running: _RunningRequest, event: Event) -> None:
-        placement = running.reservation.plan
+        placement = running.reservation.placement
         if isinstance(event, Token):
             self._on_token(running, event)
         elif isinstance(event, Fetch):
             peers = [placement.peer.node] if placement.peer else []
             running.fetch = Fetching(self._clock, placement.decode, event)
             running.fetch.run(running.request, peers, placement.prefill)
-        elif isinstance(event, Recall):
+        elif isinstance(event, CancelFetch):
             assert running.fetch is not None
             running.fetch.end()
 
@@ -180,14 +181,14 @@ class _Simulation:
         if result.ttft is None:
             result.ttft = now - arrival.seconds
             result.cached_tokens = token.cached_tokens
-            self._placer.learn_ttft("", result.ttft, slo.ttft(arrival.prompt_tokens), now)
+            self._placer.observe_ttft("", result.ttft, slo.ttft(arrival.prompt_tokens), now)
             # A simulated node reports only the first and last tokens, so the mean context is reserved at once.
             running.reservation.add_tokens(max(int(self._expected_output_tokens() / 2), 1))
         if not token.finish_reason:
             return
-        del running.reservation.plan.decode.listeners[token.request_id]
+        del running.reservation.placement.decode.listeners[token.request_id]
         running.reservation.end_choices(1)
-        self._placer.answer_length.learn(arrival.output_tokens)
+        self._placer.output_length.observe(arrival.output_tokens)
         result.ended_at = now
         if arrival.output_tokens > 1:
             result.tpot = (now - arrival.seconds - result.ttft) / (arrival.output_tokens - 1)

@@ -76,7 +76,7 @@ def pin_model_and_adapters(settings: E, directory: Directory) -> E:
 def pin_adapters(settings: E, directory: Directory) -> E:
     """Returns the settings with the cluster's commit for each adapter from the hub."""
     references = {}
-    for name, text in settings.adapter_sources.items():
+    for name, text in settings.lora_sources.items():
         source = parse_source(text)
         if _is_on_hub(source):
             references[name] = _Reference(source.model, source.revision, "adapter_config.json")
@@ -85,7 +85,7 @@ def pin_adapters(settings: E, directory: Directory) -> E:
     commits = _agree(directory, list(references.values()))
     _renew_in_background(directory, commits, {})
     pinned = {name: f"{reference.repository}@{commits[reference]}" for name, reference in references.items()}
-    modules = [f"{name}={text}" for name, text in (settings.adapter_sources | pinned).items()]
+    modules = [f"{name}={text}" for name, text in (settings.lora_sources | pinned).items()]
     return dataclasses.replace(settings, lora_modules=modules)
 
 

@@ -70,7 +70,7 @@ class Checkpoint:
         return cls._find(source, "config.json", _SMALL_FILES, _SECONDARY_FILES)
 
     @classmethod
-    def of_heads(cls, source: ModelSettings) -> "Checkpoint":
+    def of_draft_heads(cls, source: ModelSettings) -> "Checkpoint":
         """Finds or downloads the config and the weights of draft heads, which use the target model's tokeniser."""
         return cls._find(source, "config.json", ["*.safetensors"])
 

@@ -6,24 +6,25 @@ from common_engine.config.engine import EngineSettings, NodeSettings
 from common_engine.config.lora import LoRASettings
 from common_engine.config.model import (
     DEFAULT_MODEL,
-    GROUP_UNIT,
-    INT8_GROUP,
+    INT8_GROUP_SIZE,
+    QUANT_GROUP_MULTIPLE,
+    ChatTemplateSettings,
     ModelSettings,
     PrecisionSettings,
-    TextSettings,
 )
-from common_engine.config.parallel import MOST_PARALLEL, DeviceSettings, ParallelSettings
+from common_engine.config.parallel import MAX_PARALLEL_SIZE, DeviceSettings, ParallelSettings
 from common_engine.config.scheduler import SchedulerSettings
-from common_engine.config.speculative import SHORT_RUN, SpeculativeSettings
+from common_engine.config.speculative import MAX_DECODE_QUERY_LEN, SpeculativeSettings
 
 __all__ = [
     "DEFAULT_MODEL",
-    "GROUP_UNIT",
-    "INT8_GROUP",
-    "MOST_PARALLEL",
-    "SHORT_RUN",
+    "INT8_GROUP_SIZE",
+    "MAX_DECODE_QUERY_LEN",
+    "MAX_PARALLEL_SIZE",
+    "QUANT_GROUP_MULTIPLE",
     "STRIP",
     "CacheSettings",
+    "ChatTemplateSettings",
     "ClusterSettings",
     "DeviceSettings",
     "EngineSettings",
@@ -35,6 +36,5 @@ __all__ = [
     "PrecisionSettings",
     "SchedulerSettings",
     "SpeculativeSettings",
-    "TextSettings",
     "TransferSettings",
 ]

@@ -37,7 +37,7 @@ class CacheSettings(Settings):
         _ = self.kv_cache_bytes  # Parsing the size validates it.
 
     @property
-    def gpu_share(self) -> float:
+    def gpu_memory_fraction(self) -> float:
         """`gpu_memory_utilization`, with its default filled in."""
         return self.gpu_memory_utilization or _DEFAULT_GPU_MEMORY_UTILIZATION
 

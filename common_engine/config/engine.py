@@ -13,7 +13,7 @@ from common_engine.config.lora import LoRASettings
 from common_engine.config.model import ModelSettings, PrecisionSettings
 from common_engine.config.parallel import DeviceSettings, ParallelSettings
 from common_engine.config.scheduler import SchedulerSettings
-from common_engine.config.speculative import SHORT_RUN, SpeculativeSettings
+from common_engine.config.speculative import MAX_DECODE_QUERY_LEN, SpeculativeSettings
 from common_engine.support.errors import StartupError
 
 
@@ -30,11 +30,11 @@ class EngineSettings(
     ModelSettings,
 ):
     @property
-    def most_draws(self) -> int:
+    def max_num_logits(self) -> int:
         """The maximum number of positions that a step samples. Each of them needs a row of logits."""
         num_rows = self.max_num_seqs
         if self.speculative:
-            num_rows = max(num_rows, SHORT_RUN)
+            num_rows = max(num_rows, MAX_DECODE_QUERY_LEN)
         return min(num_rows, self.max_num_batched_tokens)
 
 
@@ -54,7 +54,7 @@ class NodeSettings(TransferSettings, EngineSettings, ClusterSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.kv_port + self.workers - 1 > 65535:
-            raise StartupError(f"--kv-port must leave room for {self.workers} ports, one for each worker.")
+        if self.kv_port + self.world_size - 1 > 65535:
+            raise StartupError(f"--kv-port must leave room for {self.world_size} ports, one for each worker.")
         if self.node_id is not None and not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,127}", self.node_id, re.ASCII):
             raise StartupError("--node-id must be at most 128 letters, digits, dots, dashes and underscores.")

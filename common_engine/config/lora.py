@@ -28,10 +28,10 @@ class LoRASettings(ModelSettings):
         super().__post_init__()
         if self.max_loras and not self.lora_modules:
             raise StartupError("--max-loras needs --lora-modules.")
-        _ = self.adapter_sources  # Parsing the entries validates them.
+        _ = self.lora_sources  # Parsing the entries validates them.
 
     @property
-    def adapter_sources(self) -> dict[str, str]:
+    def lora_sources(self) -> dict[str, str]:
         """Maps each adapter's name to its folder or its Hugging Face repository."""
         sources: dict[str, str] = {}
         for entry in self.lora_modules or ():
@@ -44,6 +44,6 @@ class LoRASettings(ModelSettings):
         return sources
 
     @property
-    def adapter_slots(self) -> int:
+    def num_lora_slots(self) -> int:
         """The number of adapters for which a node reserves memory."""
         return min(self.max_loras or _DEFAULT_MAX_LORAS, len(self.lora_modules or ()))

@@ -7,9 +7,9 @@ from common_engine.config.fields import Settings, setting
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Quantised weights share a scale within a group of input channels, whose size is a multiple of this.
-GROUP_UNIT = 16
+QUANT_GROUP_MULTIPLE = 16
 # `--quantization int8` gives one scale to each group of this many input channels.
-INT8_GROUP = 128
+INT8_GROUP_SIZE = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class PrecisionSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextSettings(Settings):
+class ChatTemplateSettings(Settings):
     chat_template: str | None = setting(
         None, "A Jinja chat template, or the path of one, to use instead of the model's own."
     )

@@ -5,7 +5,7 @@ A native model is counted as if each layer had attention and a gated MLP or expe
 
 from dataclasses import dataclass
 
-from common_engine.config import INT8_GROUP
+from common_engine.config import INT8_GROUP_SIZE
 from common_engine.config.model_config import DTYPE_BYTES, ModelConfig
 
 # In memory, a scale and its zero point take this much together.
@@ -72,4 +72,4 @@ class ModelSize:
     @property
     def _bytes_per_plain_param(self) -> float:
         """The size of a parameter that the checkpoint has not quantised."""
-        return 1 + _SCALE_BYTES / INT8_GROUP if self.config.quantize_to_int8 else DTYPE_BYTES[self.config.dtype]
+        return 1 + _SCALE_BYTES / INT8_GROUP_SIZE if self.config.quantize_to_int8 else DTYPE_BYTES[self.config.dtype]

@@ -5,7 +5,7 @@ from typing import Literal
 
 from common_engine.config.fields import Settings, setting
 
-MOST_PARALLEL = 256
+MAX_PARALLEL_SIZE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,16 +25,16 @@ class DeviceSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class ParallelSettings(Settings):
     tensor_parallel_size: int = setting(
-        1, "The number of workers over which each layer is sharded.", minimum=1, maximum=MOST_PARALLEL
+        1, "The number of workers over which each layer is sharded.", minimum=1, maximum=MAX_PARALLEL_SIZE
     )
     pipeline_parallel_size: int = setting(
-        1, "The number of pipeline stages over which the layers are divided.", minimum=1, maximum=MOST_PARALLEL
+        1, "The number of pipeline stages over which the layers are divided.", minimum=1, maximum=MAX_PARALLEL_SIZE
     )
     enable_expert_parallel: bool = setting(
         False, "Give each tensor-parallel worker whole MoE experts, instead of a shard of every expert."
     )
 
     @property
-    def workers(self) -> int:
+    def world_size(self) -> int:
         """The number of workers in a node."""
         return self.tensor_parallel_size * self.pipeline_parallel_size

@@ -8,7 +8,7 @@ from common_engine.support.errors import StartupError
 
 # On a GPU, a sequence with at most this many tokens in a step uses the decode attention kernel, which treats each
 # token separately. A sequence's last token and its draft tokens must fit within this length.
-SHORT_RUN = 32
+MAX_DECODE_QUERY_LEN = 32
 _DEFAULT_NUM_SPECULATIVE_TOKENS = 8
 
 
@@ -22,10 +22,10 @@ class SpeculativeSettings(Settings):
     )
     num_speculative_tokens: int | None = setting(
         None,
-        f"The maximum number of draft tokens per sequence and step, up to {SHORT_RUN - 1}. "
+        f"The maximum number of draft tokens per sequence and step, up to {MAX_DECODE_QUERY_LEN - 1}. "
         f"The default is {_DEFAULT_NUM_SPECULATIVE_TOKENS}.",
         minimum=1,
-        maximum=SHORT_RUN - 1,
+        maximum=MAX_DECODE_QUERY_LEN - 1,
     )
 
     def __post_init__(self) -> None:
@@ -39,7 +39,7 @@ class SpeculativeSettings(Settings):
             raise StartupError("--num-speculative-tokens needs --speculative.")
 
     @property
-    def lookahead(self) -> int:
+    def num_lookahead_tokens(self) -> int:
         """The maximum number of draft tokens that a sequence can have in a step."""
         if not self.speculative:
             return 0

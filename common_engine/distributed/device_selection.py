@@ -76,16 +76,16 @@ def share_gpus(gpus: list[str], num_nodes: int, world_size: int) -> list[GpuShar
 def _check_gpus(settings: EngineSettings, gpus: list[str]) -> None:
     if settings.kernels not in ("auto", "triton"):
         raise StartupError(f"--kernels {settings.kernels} is for a CPU. Drop it or --device cuda.")
-    if settings.workers > len(gpus):
+    if settings.world_size > len(gpus):
         raise StartupError(
-            f"--tensor-parallel-size times --pipeline-parallel-size is {settings.workers}, and each worker needs "
+            f"--tensor-parallel-size times --pipeline-parallel-size is {settings.world_size}, and each worker needs "
             f"a GPU of its own. This process sees {len(gpus)}. Lower them, or add --device cpu."
         )
-    needed = SHARED_MEMORY_PER_WORKER * settings.workers
-    if settings.workers == 1:
+    needed = SHARED_MEMORY_PER_WORKER * settings.world_size
+    if settings.world_size == 1:
         return
     size = shutil.disk_usage("/dev/shm").total
     if size < needed:
         raise StartupError(
-            f"/dev/shm has {format_size(size)}, and {settings.workers} GPUs need {format_size(needed)}. Enlarge it."
+            f"/dev/shm has {format_size(size)}, and {settings.world_size} GPUs need {format_size(needed)}. Enlarge it."
         )

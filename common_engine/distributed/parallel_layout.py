@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from common_engine.config import MOST_PARALLEL, EngineSettings
+from common_engine.config import MAX_PARALLEL_SIZE, EngineSettings
 from common_engine.config.model_config import ModelConfig
 from common_engine.kv_cache.shard import KVShard
 from common_engine.kv_cache.spec import KVCacheGroup, num_layers_per_block
@@ -39,7 +39,7 @@ class ParallelLayout:
     @classmethod
     def of(cls, settings: EngineSettings, config: ModelConfig) -> "ParallelLayout":
         """Returns the layout of rank 0. Raises StartupError if the settings cannot divide this model."""
-        if config.transformers_backend and settings.workers > 1:
+        if config.transformers_backend and settings.world_size > 1:
             raise StartupError(
                 f"{config.architecture} runs on the Transformers backend, which has no tensor or pipeline parallelism. "
                 "Drop --tensor-parallel-size and --pipeline-parallel-size."
@@ -121,7 +121,7 @@ def _check_tp_size(settings: EngineSettings, config: ModelConfig) -> None:
 
 
 def _divisors(number: int) -> list[int]:
-    return [size for size in range(1, min(number, MOST_PARALLEL) + 1) if number % size == 0]
+    return [size for size in range(1, min(number, MAX_PARALLEL_SIZE) + 1) if number % size == 0]
 
 
 def _check_size(flag: str, size: int, *, allowed: list[int], shape: str) -> None:

@@ -41,16 +41,16 @@ def find_drafter(settings: EngineSettings, target: Checkpoint, target_config: Mo
     elif target_config.transformers_backend:
         raise StartupError(f"--speculative {settings.speculative} needs a native model. Use ngram or draft.")
     else:
-        checkpoint = Checkpoint.of_heads(source)
+        checkpoint = Checkpoint.of_draft_heads(source)
         files = _head_files(checkpoint)
         if settings.speculative == "eagle":
             config = _read_eagle_config(checkpoint, target_config, precision)
         weight_bytes = sum(path.stat().st_size for path in files)
-        if settings.workers > 1:
+        if settings.world_size > 1:
             # The heads cannot reach the workers' embedding and LM head, so they get copies.
             weight_bytes += 2 * ModelSize(target_config).lm_head_bytes
     block_bytes = PageLayout.of(config, settings.block_size).block_bytes if config else 0
-    memory = DrafterMemory(weight_bytes, block_bytes, has_own_runtime=settings.workers > 1)
+    memory = DrafterMemory(weight_bytes, block_bytes, has_own_runtime=settings.world_size > 1)
     return DrafterFiles(checkpoint, config, files, memory)
 
 
@@ -69,8 +69,8 @@ def _check_vocabulary(
     drafter_tokenizer = Tokenizer(drafter)
     target_tokenizer = Tokenizer(target)
     for token_id in range(target_config.vocab_size):
-        drafter_token = drafter_tokenizer.name_of(token_id)
-        target_token = target_tokenizer.name_of(token_id)
+        drafter_token = drafter_tokenizer.id_to_token(token_id)
+        target_token = target_tokenizer.id_to_token(token_id)
         if drafter_token != target_token:
             raise mismatch(f"Its token {token_id} is {drafter_token!r}, and the model's is {target_token!r}")
 

@@ -46,6 +46,6 @@ class Preflight(NamedTuple):
         adapters = find_adapters(settings)
         adapter_sizes = sorted((adapter.num_params for adapter in adapters), reverse=True)
         # At worst, the largest adapters are all in memory at once.
-        adapter_bytes = sum(adapter_sizes[: settings.adapter_slots]) * DTYPE_BYTES[config.dtype]
+        adapter_bytes = sum(adapter_sizes[: settings.num_lora_slots]) * DTYPE_BYTES[config.dtype]
         memory_plan = MemoryPlan(settings, config, drafter.memory, adapter_bytes)
         return cls(config, drafter, adapters, memory_plan)

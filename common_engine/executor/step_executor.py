@@ -96,7 +96,7 @@ class StepExecutor:
     def _recover(self, error: Exception) -> None:
         if isinstance(error, EngineLost):
             raise error
-        self._runner.settle()
+        self._runner.synchronize()
         for step in self._steps:
             step.has_run_forward = False
             step.wait_for_outputs = None

@@ -5,7 +5,7 @@ They write only to block 0, and cache nothing.
 
 from collections.abc import Iterator
 
-from common_engine.config import SHORT_RUN, EngineSettings
+from common_engine.config import MAX_DECODE_QUERY_LEN, EngineSettings
 from common_engine.kv_cache.memory import BlockMemory
 from common_engine.protocol.params import MAX_LOGPROBS, SamplingParams
 from common_engine.sampling.metadata import build_sampling_metadata
@@ -28,7 +28,7 @@ def open_warm(
     if settings.device != "cuda":
         return runner, memory
     try:
-        steps = _chunk_lengths(settings, model.info.replay_sizes, context)
+        steps = _chunk_lengths(settings, model.info.capture_sizes, context)
         _run_steps(runner, settings, steps, vocab_size, model.info.num_kv_cache_groups)
         memory.write([0], memory.read([0]))
     except RuntimeError as error:
@@ -62,7 +62,7 @@ def _chunk_lengths(settings: EngineSettings, graph_sizes: list[int], context: in
     """Yields the lengths of each step's chunks."""
     token_budget = settings.max_num_batched_tokens
     max_length = context - 1
-    max_batch_size = settings.most_draws
+    max_batch_size = settings.max_num_logits
     # The largest graph goes first, so that the others fit in its memory. Capturing empties the allocator's cache, so
     # the eager steps come last, when their memory adds to that of the graphs.
     for size in reversed(graph_sizes):
@@ -70,7 +70,7 @@ def _chunk_lengths(settings: EngineSettings, graph_sizes: list[int], context: in
     yield [1] * max_batch_size
     yield [1]
     yield [min(token_budget, max_length)]
-    yield [min(token_budget // max_batch_size, max_length, SHORT_RUN)] * max_batch_size
+    yield [min(token_budget // max_batch_size, max_length, MAX_DECODE_QUERY_LEN)] * max_batch_size
     # The last step has the most sequences, and spends the rest of the token budget on the longest possible prompts.
     num_spare_tokens = token_budget - max_batch_size
     lengths = []

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from common_engine.frontend.output.choice import ChoiceDelta, ChoiceReader
-from common_engine.frontend.output.message import OutputStructure
+from common_engine.frontend.output.parser import OutputStructure
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.protocol.events import FinishReason, Logprobs, Token
 from common_engine.protocol.params import MAX_LOGPROBS, SamplingParams, check_integer, check_number

@@ -11,7 +11,7 @@ from common_engine.frontend.chat.renderer import Chat, ChatPrompt, ChatRenderer
 from common_engine.frontend.chat.template import load_templates
 from common_engine.frontend.grammar.builder import Grammar, build_grammar
 from common_engine.frontend.output.choice import PLAIN_TEXT
-from common_engine.frontend.output.message import OutputStructure
+from common_engine.frontend.output.parser import OutputStructure
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Limits, Request, check_token_ids
@@ -116,7 +116,7 @@ class InputProcessor:
             limits.check(request)
             # An array takes a ninth of a list's memory, but it can only be made of ids that have been checked.
             requests.append(dataclasses.replace(request, prompt=array("I", prompt)))
-        return ProcessedInputs(requests, grammar.shape if grammar else structure, grammar)
+        return ProcessedInputs(requests, grammar.structure if grammar else structure, grammar)
 
     def _resolve_params(self, params: SamplingParams, num_prompt_tokens: int, limits: Limits) -> SamplingParams:
         """Fills in the seed, the length and the stop tokens, so that every node would give the same output."""
@@ -126,7 +126,7 @@ class InputProcessor:
         check_token_ids("stop_token_ids", stop_token_ids, limits.vocab_size)
         eos_token_ids = []
         if not params.ignore_eos:
-            eos_token_ids = [token for token in self.tokenizer.end_ids if 0 <= token < limits.vocab_size]
+            eos_token_ids = [token for token in self.tokenizer.eos_token_ids if 0 <= token < limits.vocab_size]
         max_tokens = min(limits.default_max_tokens(num_prompt_tokens), self.default_max_tokens or limits.context)
         return dataclasses.replace(
             params,

@@ -24,7 +24,7 @@ class Vocabulary(NamedTuple):
     """What llguidance needs to know of a tokeniser. It is plain data, so a process can use it without transformers."""
 
     tokenizer_json: str
-    end_ids: list[int]
+    eos_token_ids: list[int]
 
 
 class Tokenizer:
@@ -41,9 +41,9 @@ class Tokenizer:
         self._added_ids = {added.content: token for token, added in self._added_tokens.items()}
         self.special_ids = frozenset(token for token, added in self._added_tokens.items() if added.special)
         self.named_tokens: dict[str, str] = self.pretrained.special_tokens_map
-        self.end_ids = self._end_ids(checkpoint)
+        self.eos_token_ids = self._eos_token_ids(checkpoint)
         self.size: int = self._backend.get_vocab_size()
-        self.longest_token = max(len(self.name_of(token)) for token in range(self.size))
+        self.longest_token = max(len(self.id_to_token(token)) for token in range(self.size))
         decoder = self._backend.decoder.__getstate__() if self._backend.decoder else b""
         self._is_byte_level = b'"ByteLevel"' in decoder
         self._has_byte_tokens = b'"ByteFallback"' in decoder
@@ -55,12 +55,12 @@ class Tokenizer:
         """Returns the id of the added token that stands for exactly this text, if there is one."""
         return self._added_ids.get(text)
 
-    def name_of(self, token: int) -> str:
+    def id_to_token(self, token: int) -> str:
         """Returns a token's string in the vocabulary, as `convert_ids_to_tokens` does."""
         return str(self._backend.id_to_token(token) or "")
 
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._backend.to_str(), sorted(self.end_ids))
+        return Vocabulary(self._backend.to_str(), sorted(self.eos_token_ids))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Returns the ids that `pretrained.encode` gives. Call `is_far_longer` first if the text is unbounded."""
@@ -113,7 +113,7 @@ class Tokenizer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def _compute_token_bytes(self, token: int) -> bytes:
-        name = self.name_of(token)
+        name = self.id_to_token(token)
         if self._is_byte_level:
             alphabet = _byte_alphabet()
             if token in self._added_tokens or not all(letter in alphabet for letter in name):
@@ -132,7 +132,7 @@ class Tokenizer:
             raise RequestError(f"The prompt may hold {fill_token} only once.", "prompt")
         return list(copy.deepcopy(self.pretrained).encode(text, add_special_tokens=add_special_tokens))
 
-    def _end_ids(self, checkpoint: Checkpoint) -> frozenset[int]:
+    def _eos_token_ids(self, checkpoint: Checkpoint) -> frozenset[int]:
         """Returns the tokeniser's EOS token, and those of the first config file that lists any."""
         found = [self.pretrained.eos_token_id]
         for name in ("generation_config.json", "config.json"):

@@ -43,7 +43,7 @@ class Ceilings(NamedTuple):
 
     bytes_per_s: float
     operations_per_s: float  # in the model's dtype
-    products_per_s: float  # operations in the type of the weights, which may be integers
+    matmul_operations_per_s: float  # operations in the type of the weights, which may be integers
 
 
 class LoRAShape(NamedTuple):

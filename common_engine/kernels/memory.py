@@ -25,7 +25,7 @@ def host_bytes(size: int) -> torch.Tensor:
 
 
 def host_pool(num_blocks: int, shard: KVShard, page_bytes: int) -> tuple[torch.Tensor, HostKVCacheBuffer]:
-    data = host_bytes(num_blocks * shard.pages * page_bytes)
+    data = host_bytes(num_blocks * shard.num_pages * page_bytes)
     return data.view(num_blocks, -1), HostKVCacheBuffer(data.numpy().data, shard, page_bytes)
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch.nn import functional
 
-from common_engine.config import GROUP_UNIT
+from common_engine.config import QUANT_GROUP_MULTIPLE
 
 QuantizedDtype = Literal["int4", "int8", "float8"]
 _ZERO_BITS = 15
@@ -37,8 +37,8 @@ class QuantizedWeight:
         used, groups, counts = groups.unique(return_inverse=True, return_counts=True)
         scales, zeros, size = scales[:, used].float(), None if zeros is None else zeros[:, used], int(counts[0])
         if len(used) == 1:
-            size += -size % GROUP_UNIT
-        elif size % GROUP_UNIT or not torch.equal(groups, torch.arange(inputs) // size):
+            size += -size % QUANT_GROUP_MULTIPLE
+        elif size % QUANT_GROUP_MULTIPLE or not torch.equal(groups, torch.arange(inputs) // size):
             order, is_real, owners = _gather_groups(groups, counts)
             size, scales, zeros = (
                 len(order) // len(owners),
@@ -94,8 +94,8 @@ def _gather_groups(groups: torch.Tensor, counts: torch.Tensor) -> tuple[torch.Te
 
     Returns each column's input, whether it is more than padding, and the old group of each new one.
     """
-    padded = counts + -counts % GROUP_UNIT
-    size = next(size for size in range(int(padded.min()), 0, -GROUP_UNIT) if not (padded % size).any())
+    padded = counts + -counts % QUANT_GROUP_MULTIPLE
+    size = next(size for size in range(int(padded.min()), 0, -QUANT_GROUP_MULTIPLE) if not (padded % size).any())
     ordered, inputs = groups.sort(stable=True)
     padding_before = (padded - counts).cumsum(0) - (padded - counts)
     order = torch.full((int(padded.sum()),), -1)

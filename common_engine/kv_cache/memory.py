@@ -57,27 +57,27 @@ class KVCacheBuffer(ABC):
         """`address`, `size` and `gpu` say where the memory is, so that NIXL can register it. Host memory has no GPU."""
         self.shard = shard
         self.page_bytes = page_bytes
-        self.block_bytes = shard.pages * page_bytes
+        self.block_bytes = shard.num_pages * page_bytes
         self.address = address
         self.size = size
         self.gpu = gpu
 
     @abstractmethod
-    def pieces(self, block_ids: Sequence[int], part: KVShard) -> list[memoryview]:
+    def read_views(self, block_ids: Sequence[int], part: KVShard) -> list[memoryview]:
         """Returns the bytes of `part` of these blocks, as one view for each range of `KVShard.extents`.
 
         If `part` is the whole shard, that is one view for each block.
         """
 
     @abstractmethod
-    def filling(self, block_ids: Sequence[int], part: KVShard) -> AbstractContextManager[list[memoryview]]:
+    def write_views(self, block_ids: Sequence[int], part: KVShard) -> AbstractContextManager[list[memoryview]]:
         """Yields writable views of the same ranges. They are in the KV cache once the context exits without error."""
 
     def read(self, block_ids: Sequence[int]) -> list[memoryview]:
-        return self.pieces(block_ids, self.shard)
+        return self.read_views(block_ids, self.shard)
 
     def write(self, block_ids: Sequence[int], payloads: Sequence[memoryview]) -> None:
-        with self.filling(block_ids, self.shard) as views:
+        with self.write_views(block_ids, self.shard) as views:
             for view, payload in zip(views, payloads, strict=True):
                 view[:] = payload
 
@@ -90,9 +90,9 @@ class HostKVCacheBuffer(KVCacheBuffer):
         super().__init__(shard, page_bytes, address, size=len(data), gpu=None)
         self._data = data
 
-    def pieces(self, block_ids: Sequence[int], part: KVShard) -> list[memoryview]:
+    def read_views(self, block_ids: Sequence[int], part: KVShard) -> list[memoryview]:
         extents = self.shard.extents(block_ids, part)
         return [self._data[extent.start * self.page_bytes : extent.stop * self.page_bytes] for extent in extents]
 
-    def filling(self, block_ids: Sequence[int], part: KVShard) -> AbstractContextManager[list[memoryview]]:
-        return contextlib.nullcontext(self.pieces(block_ids, part))
+    def write_views(self, block_ids: Sequence[int], part: KVShard) -> AbstractContextManager[list[memoryview]]:
+        return contextlib.nullcontext(self.read_views(block_ids, part))

@@ -9,7 +9,7 @@ from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.distributed.process_group import ProcessGroup
 from common_engine.kernels.interface import Kernels
 from common_engine.kv_cache.spec import KVCacheGroup, single_group
-from common_engine.layers.lora import Banks
+from common_engine.layers.lora import LoRAManager
 from common_engine.layers.rotary_embedding import RotaryEmbedding
 from common_engine.layers.weights import WeightSource
 
@@ -22,7 +22,7 @@ class ModelContext:
     weights: WeightSource
     kernels: Kernels
     process_group: ProcessGroup
-    lora: Banks | None = None
+    lora: LoRAManager | None = None
     # If none are given, as for a drafter, all the layers form one group.
     kv_cache_groups: tuple[KVCacheGroup, ...] = ()
     # The model's distinct rotary embeddings. Attention layers with equal ones share a table.

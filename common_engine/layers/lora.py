@@ -43,7 +43,7 @@ class LoRASource(Protocol):
     def open(self) -> AbstractContextManager[LoRAReader]: ...
 
 
-class Banks:
+class LoRAManager:
     """Tells each linear layer how much room to keep for adapters, and later loads adapters into that room."""
 
     def __init__(self, adapters: Sequence[LoRASource], num_slots: int, dtype: str) -> None:

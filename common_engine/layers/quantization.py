@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from common_engine.config import INT8_GROUP
+from common_engine.config import INT8_GROUP_SIZE
 from common_engine.kernels.quantization import QuantizedDtype, QuantizedWeight, Weight
 from common_engine.support.errors import StartupError
 from common_engine.support.math import cdiv
@@ -65,8 +65,8 @@ def mixed_quantization_error(*names: str) -> StartupError:
 def quantize_to_int8(weight: torch.Tensor) -> QuantizedWeight:
     """Every operation here is exactly rounded, so every machine gets the same bytes."""
     output_size, input_size = weight.shape
-    num_groups = cdiv(input_size, INT8_GROUP)
-    padding = num_groups * INT8_GROUP - input_size
+    num_groups = cdiv(input_size, INT8_GROUP_SIZE)
+    padding = num_groups * INT8_GROUP_SIZE - input_size
     values = torch.empty_like(weight, dtype=torch.int8, memory_format=torch.contiguous_format)
     scales = weight.new_empty(output_size, num_groups, dtype=torch.float32)
     for first_row in range(0, output_size, _ROWS_PER_CHUNK):
@@ -74,4 +74,4 @@ def quantize_to_int8(weight: torch.Tensor) -> QuantizedWeight:
         grouped = functional.pad(weight[rows].float(), (0, padding)).unflatten(1, (num_groups, -1))
         scales[rows] = grouped.abs().amax(2) / 127
         values[rows] = (grouped / scales[rows, :, None].clamp(min=1e-37)).round().flatten(1)[:, :input_size]
-    return QuantizedWeight("int8", values.view(torch.uint8), scales, INT8_GROUP, input_size)
+    return QuantizedWeight("int8", values.view(torch.uint8), scales, INT8_GROUP_SIZE, input_size)

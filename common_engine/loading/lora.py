@@ -63,7 +63,7 @@ def tensor_name(module: str, matrix: str) -> str:
 
 def find_adapters(settings: EngineSettings) -> list[LoRAAdapter]:
     adapters = []
-    for name, source in settings.adapter_sources.items():
+    for name, source in settings.lora_sources.items():
         try:
             adapters.append(_read_adapter(name, Checkpoint.of_adapter(parse_source(source))))
         except (StartupError, ValueError) as error:

@@ -26,13 +26,13 @@ class MedusaHeads:
         self._target = target
         blocks = _find_layers(_RESIDUAL_BLOCK, weight_names)
         lm_heads = _find_layers(_LM_HEAD, weight_names)
-        self.count = max((head + 1 for head, *_ in blocks.keys() | lm_heads.keys()), default=0)
-        if not self.count or (lm_heads and sorted(lm_heads) != [(head,) for head in range(self.count)]):
+        self.num_heads = max((head + 1 for head, *_ in blocks.keys() | lm_heads.keys()), default=0)
+        if not self.num_heads or (lm_heads and sorted(lm_heads) != [(head,) for head in range(self.num_heads)]):
             raise StartupError(
                 "--speculative-model holds no Medusa heads in a known layout. docs/speculation.md has them."
             )
         depth = max((layer + 1 for _, layer in blocks), default=0)
-        if missing := set(itertools.product(range(self.count), range(depth))) - blocks.keys():
+        if missing := set(itertools.product(range(self.num_heads), range(depth))) - blocks.keys():
             head, layer = min(missing)
             raise StartupError(f"--speculative-model lacks block {layer} of Medusa head {head}. Fetch it again.")
 
@@ -40,7 +40,7 @@ class MedusaHeads:
             has_bias = f"{prefix}.bias" in weight_names
             return ReplicatedLinear(ctx, prefix, self.hidden_size, self.hidden_size, bias=has_bias)
 
-        self._blocks = [[build_block(blocks[head, layer]) for layer in range(depth)] for head in range(self.count)]
+        self._blocks = [[build_block(blocks[head, layer]) for layer in range(depth)] for head in range(self.num_heads)]
         self._lm_heads = [LMHead(ctx, prefix) for _, prefix in sorted(lm_heads.items())]
 
     def logits(self, hidden_states_by_head: list[torch.Tensor]) -> torch.Tensor:

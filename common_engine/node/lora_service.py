@@ -4,11 +4,11 @@ import asyncio
 import logging
 from functools import partial
 
-from common_engine.node.daemon_thread import in_daemon_thread
 from common_engine.node.engine_client import EngineClient
 from common_engine.node.service import Service
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.events import Event, LoadAdapter
+from common_engine.support.daemon_thread import in_daemon_thread
 
 log = logging.getLogger("baton.node")
 

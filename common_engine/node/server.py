@@ -19,7 +19,6 @@ from common_engine.config import NodeSettings
 from common_engine.engine import Engine, EngineStats
 from common_engine.frontend.model_identity import config_digest, tokenizer_digest, weights_origin
 from common_engine.kv_cache.block_pool import KVCacheEvent
-from common_engine.node.daemon_thread import in_daemon_thread
 from common_engine.node.engine_client import EngineClient
 from common_engine.node.lora_service import LoRAService
 from common_engine.node.rollout import RouterVerdicts
@@ -29,9 +28,10 @@ from common_engine.node.unique_id import refuse_duplicate_id
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.events import Event
-from common_engine.protocol.membership import HEARTBEAT_SECONDS, ClusterToken, Directory, Member, Role, keep_asking
+from common_engine.protocol.membership import HEARTBEAT_SECONDS, ClusterToken, Directory, Member, Role, poll_directory
 from common_engine.protocol.rpc import add_health_checks, new_server
 from common_engine.protocol.wire import TASKS_BY_ROLE, encode_limits
+from common_engine.support.daemon_thread import in_daemon_thread
 from common_engine.support.errors import StartupError
 from common_engine.support.garbage_collection import collect_garbage_when_quiet
 from common_engine.support.network import join_address, listen, reachable_host
@@ -222,7 +222,7 @@ class Node:
 
     async def _heartbeat(self, member: Member) -> None:
         announce = partial(in_daemon_thread, lambda: self._directory.announce(member))
-        await keep_asking(announce, HEARTBEAT_SECONDS, "New routers will not find this node.")
+        await poll_directory(announce, HEARTBEAT_SECONDS, "New routers will not find this node.")
 
     async def _withdraw(self, member: Member) -> None:
         with contextlib.suppress(OSError):

@@ -5,11 +5,11 @@ from typing import NoReturn
 
 import grpc
 
-from common_engine.node.daemon_thread import in_daemon_thread
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.membership import HEARTBEAT_SECONDS, ClusterToken, Directory, Member
 from common_engine.protocol.rpc import credentials, open_channel
+from common_engine.support.daemon_thread import in_daemon_thread
 from common_engine.support.errors import StartupError
 
 _STATUS_TIMEOUT_SECONDS = 2.5

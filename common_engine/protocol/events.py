@@ -79,7 +79,7 @@ class Fetch:
 
 
 @dataclass(frozen=True, slots=True)
-class Recall:
+class CancelFetch:
     """Asks the caller to stop this choice's fetch now, because a more urgent sequence needs its blocks."""
 
     request_id: int
@@ -95,4 +95,4 @@ class LoadAdapter:
     adapter: str
 
 
-Event = Token | Failure | BlocksReady | Fetch | Recall | LoadAdapter
+Event = Token | Failure | BlocksReady | Fetch | CancelFetch | LoadAdapter

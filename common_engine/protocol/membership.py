@@ -79,7 +79,7 @@ class Directory(Protocol):
         """Acts like `put`, unless the entry holds another value. Returns the value that it holds afterwards."""
 
 
-async def keep_asking(call: Callable[[], Awaitable[object]], seconds: float, consequence: str) -> NoReturn:
+async def poll_directory(call: Callable[[], Awaitable[object]], seconds: float, consequence: str) -> NoReturn:
     """Repeats a call to the directory every `seconds`. In an outage, it logs each cause once, with `consequence`."""
     logged_causes: set[str] = set()
     while True:

@@ -92,9 +92,9 @@ class Limits:
         """A request that sets no limit gets all that its prompt leaves of the context."""
         return self.context - prompt_tokens
 
-    def admits(self, request: Request, *, answer: bool = True) -> bool:
+    def admits(self, request: Request, *, with_output: bool = True) -> bool:
         """Returns whether a request that passed `check` on another node of this model fits here too."""
-        num_tokens = len(request.prompt) + (request.max_output_tokens if answer else 0)
+        num_tokens = len(request.prompt) + (request.max_output_tokens if with_output else 0)
         accepts_priority = self.takes_priorities or not request.priority
         return num_tokens <= self.context and accepts_priority and self.has_adapter(request.adapter)
 

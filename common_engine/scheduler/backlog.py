@@ -66,7 +66,7 @@ def _queued_prefill(scheduler: Scheduler, sequence: Sequence) -> QueuedPrefill |
         priority=sequence.order.priority,
         sort_time=sequence.order.sort_time,
         deadline=sequence.arrival_time + sequence.hints.ttft,
-        seconds=scheduler.step_time.prompt_seconds(start, end, scheduler.config.max_num_batched_tokens),
+        seconds=scheduler.step_time.prefill_seconds(start, end, scheduler.config.max_num_batched_tokens),
         reservation_id=sequence.hints.reservation_id,
     )
     return entry if sequence.num_scheduled_tokens < end else entry.as_running()

@@ -13,7 +13,7 @@ from common_engine.kv_cache.block_pool import BlockWriter
 from common_engine.kv_cache.manager import KVCacheBlocks, KVCacheManager
 from common_engine.kv_cache.spec import KVCacheConfig
 from common_engine.protocol.block_keys import root_key
-from common_engine.protocol.events import TRY_ELSEWHERE, Event, Failure, Fetch, LoadAdapter, Recall
+from common_engine.protocol.events import TRY_ELSEWHERE, CancelFetch, Event, Failure, Fetch, LoadAdapter
 from common_engine.protocol.request import Request
 from common_engine.scheduler.fair_share import FairShare
 from common_engine.scheduler.lora_slots import LoRAClaims, LoRASlots
@@ -359,7 +359,7 @@ class Scheduler:
                 return False
             if victim.status is SequenceStatus.FETCHING:
                 victim.status = SequenceStatus.CANCELLING_FETCH
-                self._next_output.events.append(Recall(victim.request_id, victim.id.choice))
+                self._next_output.events.append(CancelFetch(victim.request_id, victim.id.choice))
             if victim.status is SequenceStatus.CANCELLING_FETCH:
                 return False
             self._preempt(victim)

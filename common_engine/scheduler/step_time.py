@@ -87,7 +87,7 @@ class StepTime:
         seconds = self.base + matmul_seconds + self.per_draw * num_sampled
         return seconds + self.per_pair * num_pairs + self.per_context * num_context_tokens
 
-    def prompt_seconds(self, start: int, end: int, chunk_size: int) -> float:
+    def prefill_seconds(self, start: int, end: int, chunk_size: int) -> float:
         """Predicts the prefill time of the tokens from `start` to `end`, on a node that does nothing else."""
         num_tokens = end - start
         if num_tokens <= 0:

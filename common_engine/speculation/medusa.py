@@ -55,7 +55,7 @@ class MedusaDrafter(Proposer):
         state = self._states.get(decode.sequence.id)
         if state is None or state.sampled_position != decode.start:
             return DraftEstimate()
-        return DraftEstimate(range(min(max_num_drafts, self._heads.count)))
+        return DraftEstimate(range(min(max_num_drafts, self._heads.num_heads)))
 
     def propose(self, requests: list[DraftRequest], matchers: GrammarMatchers) -> list[list[int]]:
         sequences = [request.decode.sequence for request in requests]
@@ -72,7 +72,7 @@ class MedusaDrafter(Proposer):
         hidden_states = np.ones((batch_size, self._heads.hidden_size), np.float32)
         sequences = [replace(dummy_sequence(), params=SamplingParams(seed=0))] * batch_size
         # The first run pays for what is set up lazily.
-        self._sample_heads(hidden_states, sequences, [self._heads.count] * batch_size, {})
+        self._sample_heads(hidden_states, sequences, [self._heads.num_heads] * batch_size, {})
         start = time.monotonic()
         self._sample_heads(hidden_states, sequences, [1] * batch_size, {})
         return StepWork(batch_size, batch_size), time.monotonic() - start

@@ -206,7 +206,7 @@ class Speculator(StepHook):
             # A sequence grows by a token in each step, so one token at a time would never catch up.
             if num_tokens <= 1:
                 continue
-            if drafter.prompt_seconds(start, end, num_tokens) < num_tokens_left * seconds_saved_per_token:
+            if drafter.prefill_seconds(start, end, num_tokens) < num_tokens_left * seconds_saved_per_token:
                 requests.append(DraftRequest(option.decode, num_tokens))
                 option.estimate = option.estimate._replace(num_lagging_tokens=num_lagging - num_tokens)
                 work = work.plus(StepWork(num_tokens, num_pairs=num_tokens * start))

@@ -31,8 +31,8 @@ class WorkerInfo(NamedTuple):
 
     kernels: str
     page_layout: str
-    queues_work: bool  # whether a step may return before its work is done, as on a GPU
-    replay_sizes: list[int]  # the batch sizes that are captured for replay
+    is_async: bool  # whether a step may return before its work is done, as on a GPU
+    capture_sizes: list[int]  # the batch sizes that are captured for replay
     num_kv_cache_groups: int
 
 
@@ -44,7 +44,7 @@ class Runner(Protocol):
     def sample(self, metadata: SamplingMetadata) -> Callable[[], SamplerOutput]:
         """Samples from the last `forward`. Calling the result waits for the output."""
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Waits for all queued work after an error. Raises EngineLost if no further step can run."""
 
 

@@ -62,7 +62,7 @@ class MemoryPlan:
         num_groups = len(self.kv_cache_groups)
         # This is the size of a block in every group, over all the workers. Some may hold copies of the same KV head.
         shard = self.parallel.shard(config, self.kv_cache_groups)
-        self.block_bytes = num_groups * self.page_bytes * shard.pages * settings.workers
+        self.block_bytes = num_groups * self.page_bytes * shard.num_pages * settings.world_size
         self._drafter_block_bytes = num_groups * self._drafter.block_bytes
         min_default_blocks = cdiv(min(_MIN_DEFAULT_TOKENS, self.max_model_len), settings.block_size)
         self._min_default_bytes = min_default_blocks * self.block_bytes
@@ -103,16 +103,16 @@ class MemoryPlan:
         # A drafter in the model's own process has already been counted by the profiling.
         if drafter.has_own_runtime:
             free_bytes_per_gpu -= drafter.weight_bytes + _GPU_RUNTIME_BYTES
-        free_bytes = free_bytes_per_gpu * settings.workers
-        drafter_block_bytes = self._drafter_block_bytes * settings.workers
+        free_bytes = free_bytes_per_gpu * settings.world_size
+        drafter_block_bytes = self._drafter_block_bytes * settings.world_size
         available_bytes = free_bytes * self.block_bytes // (self.block_bytes + drafter_block_bytes)
         if available_bytes < self._min_bytes:
-            missing_bytes_per_gpu = (self._min_default_bytes - available_bytes) / settings.workers
+            missing_bytes_per_gpu = (self._min_default_bytes - available_bytes) / settings.world_size
             raise StartupError(
                 f"Too little GPU memory: after the weights and the largest step, each GPU lacks "
                 f"{format_size(missing_bytes_per_gpu)} for a KV cache. Raise --gpu-memory-utilization "
-                f"(this node has {settings.gpu_share:.2g}) or --tensor-parallel-size, run fewer nodes on a GPU, "
-                "or lower --max-num-batched-tokens."
+                f"(this node has {settings.gpu_memory_fraction:.2g}) or --tensor-parallel-size, "
+                "run fewer nodes on a GPU, or lower --max-num-batched-tokens."
             )
         return self._num_blocks(
             available_bytes,
@@ -123,12 +123,12 @@ class MemoryPlan:
     def _host_bytes_without_kv_cache(self) -> int:
         size = ModelSize(self._config)
         total = size.weight_bytes + self._adapter_bytes + self._drafter.weight_bytes
-        total += RUNTIME_BYTES * self._settings.workers
+        total += RUNTIME_BYTES * self._settings.world_size
         if self.parallel.pp_size > 1 and self._config.tie_word_embeddings:
             total += size.lm_head_bytes  # The first and the last stage each hold the tied weight.
         if self._drafter.has_own_runtime:
             total += RUNTIME_BYTES
-        if self._settings.workers > 1:
+        if self._settings.world_size > 1:
             total += _NODE_BYTES
         return total
 

@@ -85,7 +85,7 @@ class ModelRunner:
             tensors.append(self._copy_hidden_states(self._hidden_state_rows))
         return self._device.download(tensors)
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         self._device.synchronize()
 
     def _copy_hidden_states(self, rows: list[int]) -> torch.Tensor:

@@ -15,7 +15,7 @@ from common_engine.kernels.selection import select_kernels
 from common_engine.kv_cache.memory import KVCacheBuffer
 from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.layers.context import ModelContext
-from common_engine.layers.lora import Banks
+from common_engine.layers.lora import LoRAManager
 from common_engine.loading.lora_weights import LoRAFile
 from common_engine.loading.model_loader import load_model, open_weights
 from common_engine.models.interfaces import Model
@@ -41,7 +41,9 @@ class Worker:
         self.workers = ThisProcess()
         capture_sizes = []
         if not (settings.enforce_eager or ctx.requires_eager):
-            capture_sizes = self.kernels.capture_sizes(settings.most_draws, has_collectives=ctx.parallel.tp_size > 1)
+            capture_sizes = self.kernels.capture_sizes(
+                settings.max_num_logits, has_collectives=ctx.parallel.tp_size > 1
+            )
         self.info = WorkerInfo(
             self.kernels.name, self.kernels.page_layout, self.kernels.is_async, capture_sizes, len(ctx.kv_cache_groups)
         )
@@ -55,7 +57,9 @@ class Worker:
         is_batch_invariant = settings.deterministic or not kernels.is_async
         reduce_dtype = None if is_batch_invariant else getattr(torch, config.dtype)
         process_group = ProcessGroup(parallel, reduce_dtype)
-        lora = Banks([LoRAFile(adapter) for adapter in worker_config.adapters], settings.adapter_slots, config.dtype)
+        lora = LoRAManager(
+            [LoRAFile(adapter) for adapter in worker_config.adapters], settings.num_lora_slots, config.dtype
+        )
         with explain_out_of_memory("the weights. Raise --tensor-parallel-size, or choose a smaller model"):
             weights = open_weights(config, worker_config.files, kernels.device.torch_device)
             ctx = ModelContext(config, weights, kernels, process_group, lora, worker_config.kv_cache_groups)
@@ -77,7 +81,7 @@ class Worker:
         block_size = self._settings.block_size
         shard = ctx.parallel.shard(config, ctx.kv_cache_groups)
         layout = PageLayout.of(config, block_size)
-        layout = dataclasses.replace(layout, num_layers=shard.layers, num_kv_heads=shard.heads)
+        layout = dataclasses.replace(layout, num_layers=shard.num_layers, num_kv_heads=shard.num_heads)
         with explain_out_of_memory(f"{format_size(num_blocks * layout.block_bytes)} of KV. Lower --kv-cache-size"):
             kv_cache, buffer = self.kernels.allocate_kv_cache(num_blocks, shard, layout.page_bytes)
         ctx.allocate_rotary_embeddings(max_model_len)
@@ -87,7 +91,7 @@ class Worker:
             self.kernels,
             self.kernels.create_attention(layout, num_local_heads, kv_cache, max_model_len),
             ctx.process_group,
-            capture_sizes=self.info.replay_sizes,
+            capture_sizes=self.info.capture_sizes,
             num_kv_cache_groups=len(ctx.kv_cache_groups),
             max_blocks_per_seq=cdiv(max_model_len, block_size),
             input_hidden_size=config.hidden_size if self._takes_hidden_states else None,
@@ -98,7 +102,7 @@ class Worker:
 
     def available_kv_cache_bytes(self) -> int:
         assert isinstance(self.kernels.device, CudaDevice)
-        return self.kernels.device.available_kv_cache_bytes(self._settings.gpu_share)
+        return self.kernels.device.available_kv_cache_bytes(self._settings.gpu_memory_fraction)
 
 
 def open_kernels(worker_config: WorkerConfig, *, owns_process: bool) -> Kernels:

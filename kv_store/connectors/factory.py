@@ -4,7 +4,7 @@ from functools import partial
 
 from common_engine.config import NodeSettings
 from common_engine.support.network import reachable_host
-from kv_store.connectors.interface import Connector
+from kv_store.connectors.interface import KVConnector
 from kv_store.connectors.multiproc import MultiprocConnector
 from kv_store.connectors.nixl import NixlConnector
 from kv_store.connectors.nixl_agent import nixl_package
@@ -14,7 +14,7 @@ from kv_store.locations import is_redis
 from kv_store.stores.client import StoreClient
 
 
-def make_connector(settings: NodeSettings, store: StoreClient | None) -> Connector:
+def make_connector(settings: NodeSettings, store: StoreClient | None) -> KVConnector:
     if settings.connector == "store":
         assert store is not None
         assert settings.store is not None
@@ -22,12 +22,12 @@ def make_connector(settings: NodeSettings, store: StoreClient | None) -> Connect
     if settings.connector == "nixl":
         # If NIXL is not installed, say so now rather than after the model has loaded.
         nixl_package()
-    if settings.workers == 1:
+    if settings.world_size == 1:
         return _make_direct_connector(settings, rank=0)
     return MultiprocConnector(settings.connector, partial(_make_direct_connector, settings))
 
 
-def _make_direct_connector(settings: NodeSettings, rank: int) -> Connector:
+def _make_direct_connector(settings: NodeSettings, rank: int) -> KVConnector:
     """Creates a connector that moves one worker's shard straight between two KV caches."""
     if settings.connector == "nixl":
         return NixlConnector(settings.host)

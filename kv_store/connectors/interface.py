@@ -44,7 +44,7 @@ class Pull(Protocol):
         """Copies the offered blocks, from the one at index `start` on, into `local_block_ids`."""
 
 
-class Connector(Protocol):
+class KVConnector(Protocol):
     @property
     def transport(self) -> str:
         """What the bytes really travel over, as `/cluster` shows it."""

@@ -17,7 +17,7 @@ from common_engine.executor.multiproc.memory import WorkerMemory
 from common_engine.executor.multiproc.worker_group import WorkerClient, wait_for_results
 from common_engine.kv_cache.memory import BlockMemory, KVCacheBuffer
 from common_engine.support.errors import EngineLost
-from kv_store.connectors.interface import AbandonedTransfer, Connector, Lease, Pull, TransferError
+from kv_store.connectors.interface import AbandonedTransfer, KVConnector, Lease, Pull, TransferError
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ class MultiprocConnector:
 
     _workers: WorkerClient["ConnectorWorker"]
 
-    def __init__(self, name: str, make_connector: Callable[[int], Connector]) -> None:
+    def __init__(self, name: str, make_connector: Callable[[int], KVConnector]) -> None:
         """Each worker calls `make_connector` with its rank."""
         self.transport = name
         self._make_connector = make_connector
@@ -132,7 +132,7 @@ class _OpenPull:
 class ConnectorWorker:
     """A worker's side: its own connector, with the leases and pulls that the node has open. Each opens on first use."""
 
-    def __init__(self, make_connector: Callable[[int], Connector], kv_cache: KVCacheBuffer, rank: int) -> None:
+    def __init__(self, make_connector: Callable[[int], KVConnector], kv_cache: KVCacheBuffer, rank: int) -> None:
         self._kv_cache = kv_cache
         self._connector = make_connector(rank)
         self._leases: dict[int, _OpenLease] = {}

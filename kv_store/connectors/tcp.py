@@ -99,7 +99,7 @@ class TcpConnector:
                 timeout_seconds = None
                 await loop.sock_sendall(connection, _GRANTED)
                 for batch in in_batches(lease.block_ids[start:end], self._kv_cache.block_bytes):
-                    for view in self._kv_cache.pieces(batch, part):
+                    for view in self._kv_cache.read_views(batch, part):
                         await loop.sock_sendall(connection, view)
 
 
@@ -145,7 +145,7 @@ class _TcpPull:
         if status != _GRANTED:
             raise TransferError("the producer no longer holds the blocks")
         for batch in in_batches(local_block_ids, self._kv_cache.block_bytes):
-            with self._kv_cache.filling(batch, remote.part) as views:
+            with self._kv_cache.write_views(batch, remote.part) as views:
                 for view in views:
                     await _receive(connection, view, STALL_SECONDS)
 

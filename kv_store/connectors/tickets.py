@@ -31,6 +31,6 @@ def decode_ticket(ticket: bytes, local_shard: KVShard) -> list[RemoteShard]:
         part = shard.overlap(local_shard)
         if part is not None:
             remotes.append(RemoteShard(shard, part, fields))
-    if sum(remote.part.pages for remote in remotes) != local_shard.pages:
+    if sum(remote.part.num_pages for remote in remotes) != local_shard.num_pages:
         raise TransferError("the producer did not offer every head and layer")
     return remotes

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from common_engine.kv_cache.memory import BlockMemory, WritableBlocks, batch_size
 from kv_store.stores.block_format import BadBlock, decode_block, encode_block
-from kv_store.stores.factory import Store
+from kv_store.stores.interface import Store
 
 log = logging.getLogger("baton.store")
 T = TypeVar("T")
@@ -44,18 +44,18 @@ class StoreClient:
         return not self._reads.is_backing_off
 
     @property
-    def takes_more(self) -> bool:
+    def can_save(self) -> bool:
         """Whether `save` would queue a block now, rather than drop it."""
         return not self._writes.is_backing_off and self._queued_bytes <= _MAX_QUEUED_BYTES
 
     def save(self, key: bytes, block: memoryview, *, replace: bool) -> None:
         """Copies the block and queues it for writing. Any thread may call it."""
-        if self.takes_more:
+        if self.can_save:
             self._queue_write(partial(self._write_block, key, bytes(block), replace=replace), num_bytes=len(block))
 
     def refresh(self, keys: Sequence[bytes]) -> None:
         """Marks the blocks as recently used, in the background. The first of them will be evicted last."""
-        if keys and self.takes_more:
+        if keys and self.can_save:
             self._queue_write(partial(self._store.touch, keys), num_bytes=sum(map(len, keys)))
 
     async def ensure(self, keys: Sequence[bytes], block_ids: Sequence[int], memory: BlockMemory) -> None:

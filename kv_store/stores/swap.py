@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from common_engine.kv_cache.memory import BlockMemory
 
 
-class Swap:
+class SwapSpace:
     """The engine's thread writes it while the event loop reads it. When it is full, the oldest block makes room."""
 
     def __init__(self, num_bytes: int, block_bytes: int) -> None:

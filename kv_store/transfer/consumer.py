@@ -12,7 +12,7 @@ from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.membership import ClusterToken
 from common_engine.protocol.rpc import credentials, open_channel
-from kv_store.connectors.interface import STALL_SECONDS, Connector, Pull, TransferError
+from kv_store.connectors.interface import STALL_SECONDS, KVConnector, Pull, TransferError
 from kv_store.transfer.fetch_progress import FetchProgress
 
 # Keep-alives find a dead prefill node, and a stuck one says so. This only bounds a queue that never moves.
@@ -36,7 +36,7 @@ class MeanBlockTime:
 
 
 class KVConsumer:
-    def __init__(self, connector: Connector, token: ClusterToken) -> None:
+    def __init__(self, connector: KVConnector, token: ClusterToken) -> None:
         self.block_time = MeanBlockTime(0)
         self._connector = connector
         self._token = token

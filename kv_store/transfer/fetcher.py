@@ -11,7 +11,7 @@ from common_engine.kv_cache.memory import BlockMemory
 from common_engine.node.engine_client import EngineClient
 from common_engine.node.service import Service
 from common_engine.protocol import node_pb2 as pb
-from common_engine.protocol.events import Event, Fetch, Recall, Token
+from common_engine.protocol.events import CancelFetch, Event, Fetch, Token
 from common_engine.protocol.request import Request
 from common_engine.protocol.rpc import describe
 from common_engine.protocol.wire import encode_request
@@ -90,7 +90,7 @@ class KVFetcher(Service):
 
     def on_events(self, events: list[Event]) -> None:
         for event in events:
-            if isinstance(event, Recall):
+            if isinstance(event, CancelFetch):
                 self.cancel(event.request_id, event.choice)
             elif isinstance(event, Fetch):
                 self._start_fetch(event)

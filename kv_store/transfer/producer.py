@@ -16,7 +16,7 @@ from common_engine.protocol.events import BlocksReady, Event, Failure
 from common_engine.protocol.fingerprint import Fingerprint, differences
 from common_engine.support.digests import digest_of
 from common_engine.support.errors import RequestError
-from kv_store.connectors.interface import Connector, Lease, TransferError
+from kv_store.connectors.interface import KVConnector, Lease, TransferError
 
 # A call waits for the engine's events and the consumer's commands. None means that the consumer is done.
 _InboxItem = Event | pb.LeaseCommand | None
@@ -32,7 +32,7 @@ def transfer_fingerprint(engine: EngineClient) -> Fingerprint:
 
 
 class KVProducer(Service):
-    def __init__(self, connector: Connector, connector_name: str) -> None:
+    def __init__(self, connector: KVConnector, connector_name: str) -> None:
         self._connector = connector
         self._connector_name = connector_name
         self._engine: EngineClient | None = None

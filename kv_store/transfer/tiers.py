@@ -13,7 +13,7 @@ from common_engine.protocol.block_keys import Tier
 from common_engine.support.errors import StartupError
 from common_engine.support.sizes import format_size
 from kv_store.stores.client import StoreClient
-from kv_store.stores.swap import Swap
+from kv_store.stores.swap import SwapSpace
 from kv_store.transfer.fetch_progress import FetchProgress
 from kv_store.transfer.ungrouped_blocks import UngroupedBlocks
 
@@ -22,7 +22,7 @@ class CacheTiers(Service):
     _engine: EngineClient
 
     def __init__(self, swap_bytes: int, store: StoreClient | None, store_bytes: int) -> None:
-        self.swap: Swap | None = None
+        self.swap: SwapSpace | None = None
         self.store = store
         self._swap_bytes = swap_bytes
         self._store_bytes = store_bytes if store else 0
@@ -36,7 +36,7 @@ class CacheTiers(Service):
         block_bytes = engine.memory.block_bytes
         if 0 < self._swap_bytes < block_bytes:
             raise StartupError(f"--swap-space is too small. Raise it: one block takes {format_size(block_bytes)}.")
-        self.swap = Swap(self._swap_bytes, block_bytes) if self._swap_bytes else None
+        self.swap = SwapSpace(self._swap_bytes, block_bytes) if self._swap_bytes else None
 
     def on_cache_events(self, events: list[KVCacheEvent]) -> None:
         for event in events:
@@ -46,7 +46,7 @@ class CacheTiers(Service):
         if store or self.swap is not None:
             to_offload = [event for event in events if event.should_offload and event.kind in ("computed", "evicted")]
             for batch in in_batches(to_offload, self._engine.memory.block_bytes):
-                self._offload(batch, store if store and store.takes_more else None)
+                self._offload(batch, store if store and store.can_save else None)
         if store:
             # Blocks were saved from the first on, and are released from the last. The first must be evicted last.
             store.refresh([event.key for event in reversed(events) if event.kind == "released"])

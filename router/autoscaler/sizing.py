@@ -64,7 +64,7 @@ def _clamp(num_nodes: int, allowed: range) -> int:
 
 
 def _prefill_seconds(costs: NodeCosts, *, start: float, end: float) -> float:
-    return costs.step_time.prompt_seconds(round(start), round(end), costs.capacity.max_num_batched_tokens)
+    return costs.step_time.prefill_seconds(round(start), round(end), costs.capacity.max_num_batched_tokens)
 
 
 def _decode_demand(load: OfferedLoad, prompt_tokens: float, costs: NodeCosts, tpot: float) -> tuple[float, int]:

@@ -10,11 +10,11 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 
-from common_engine.node.daemon_thread import in_daemon_thread
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.fingerprint import differences
-from common_engine.protocol.membership import ClusterToken, Directory, Member, keep_asking
+from common_engine.protocol.membership import ClusterToken, Directory, Member, poll_directory
 from common_engine.protocol.request import Limits, Task
+from common_engine.support.daemon_thread import in_daemon_thread
 from common_engine.support.errors import RequestError
 from router.clock import RunningClock
 from router.cluster.adapter_binding import AdapterBinding, read_own_adapters
@@ -39,27 +39,27 @@ class ClusterSnapshot:
     """The nodes, grouped by what they can do now. It is rebuilt whenever a node comes, goes or changes its state.
 
     A decode node is one that reports the task `generate`, and a prefill node one that reports `prefill`.
-    A node that is excluded for running another model appears only in `answering` and `foreign_decode_nodes`.
+    A node that is excluded for running another model appears only in `reachable` and `foreign_decode_nodes`.
     """
 
     def __init__(self, nodes: Iterable[RemoteNode]) -> None:
-        self.answering = sorted((node for node in nodes if node.is_reachable), key=lambda node: node.member.id)
-        self.draining = [node for node in self.answering if node.draining and not node.exclusion]
-        self.prefillers = [node for node in self.answering if node.ready and Task.PREFILL in node.limits.tasks]
-        generating = [node for node in self.answering if Task.GENERATE in node.limits.tasks]
+        self.reachable = sorted((node for node in nodes if node.is_reachable), key=lambda node: node.member.id)
+        self.draining = [node for node in self.reachable if node.draining and not node.exclusion]
+        self.prefill_nodes = [node for node in self.reachable if node.ready and Task.PREFILL in node.limits.tasks]
+        generating = [node for node in self.reachable if Task.GENERATE in node.limits.tasks]
         self.ready_decode_nodes = [node for node in generating if node.ready]
         # During a change of model, the old model's last nodes go on serving until their routers have left.
         still_serving = [node for node in generating if node in self.draining and node.status.serves_while_draining]
-        self.decoders = self.ready_decode_nodes or still_serving
+        self.decode_nodes = self.ready_decode_nodes or still_serving
         # These run another model, for another router.
         self.foreign_decode_nodes = [node for node in generating if node.exclusion and node.status.in_use]
-        self.limits = _largest_limits([node.limits for node in self.decoders])
+        self.limits = _largest_limits([node.limits for node in self.decode_nodes])
 
     @property
     def is_outnumbered(self) -> bool:
         """Whether the routers of another model have more decode nodes than this router."""
         staying = [node for node in self.foreign_decode_nodes if not node.draining]
-        return len(self.decoders) < len(staying)
+        return len(self.decode_nodes) < len(staying)
 
     @property
     def is_taking_over(self) -> bool:
@@ -97,14 +97,14 @@ class Cluster:
         self._changed = asyncio.Event()
 
     @property
-    def roster(self) -> ClusterSnapshot:
+    def snapshot(self) -> ClusterSnapshot:
         if self._snapshot is None:
             self._snapshot = ClusterSnapshot(self._nodes.values())
         return self._snapshot
 
     @property
     def healthy(self) -> bool:
-        return not self._num_expected_nodes and bool(self.roster.decoders)
+        return not self._num_expected_nodes and bool(self.snapshot.decode_nodes)
 
     @property
     def outage_seconds(self) -> float:
@@ -123,7 +123,7 @@ class Cluster:
 
     def limits(self) -> Limits:
         """Returns the largest decode nodes' limits, with the context length of a larger one that may come back."""
-        limits = self.roster.limits
+        limits = self.snapshot.limits
         if not (self.healthy and limits):
             raise unavailable()
         return replace(self._recent_limits.extend(limits), adapters=self.adapters)
@@ -149,7 +149,7 @@ class Cluster:
         try:
             async with asyncio.TaskGroup() as tasks:
                 on_failure = "Serving goes on with the known nodes."
-                tasks.create_task(keep_asking(self._follow_directory, _POLL_SECONDS, on_failure))
+                tasks.create_task(poll_directory(self._follow_directory, _POLL_SECONDS, on_failure))
                 tasks.create_task(self._poll_nodes())
                 tasks.create_task(self.clock.run())
                 await in_daemon_thread(self._model.find_weights_digest)
@@ -171,7 +171,7 @@ class Cluster:
         for tick in itertools.count():
             nodes = self._nodes.values()
             # An idle cluster is polled half as often, since polling is then all that uses CPU time.
-            is_idle = all(node.state in ("ready", "excluded") and not node.ledger.num_sequences for node in nodes)
+            is_idle = all(node.state in ("ready", "excluded") and not node.load.num_sequences for node in nodes)
             if not is_idle or tick % 2 == 0:
                 for node in nodes:
                     node.probe()
@@ -187,7 +187,7 @@ class Cluster:
             self._update_step_times()
             self._update_limits()
             for node in self._nodes.values():
-                node.is_needed = all(other is node for other in self.roster.ready_decode_nodes)
+                node.is_needed = all(other is node for other in self.snapshot.ready_decode_nodes)
         if self._num_expected_nodes:
             ready = [node for node in self._nodes.values() if node.ready]
             if len(ready) >= self._num_expected_nodes:
@@ -197,7 +197,7 @@ class Cluster:
         self._changed.clear()
 
     def _update_step_times(self) -> None:
-        for pool in (self.roster.prefillers, self.roster.decoders):
+        for pool in (self.snapshot.prefill_nodes, self.snapshot.decode_nodes):
             step_times = placement_step_times(pool, [node.reported_step_time for node in pool])
             for node, step_time in zip(pool, step_times, strict=True):
                 node.step_time = step_time
@@ -206,15 +206,15 @@ class Cluster:
         if self.healthy:
             self._has_been_healthy = True
         # A router that takes over from those of another model lets requests wait for its first node.
-        awaits_first_node = not self._has_been_healthy and self.roster.is_taking_over
+        awaits_first_node = not self._has_been_healthy and self.snapshot.is_taking_over
         if self.healthy or awaits_first_node:
             self._last_healthy_at = self.clock.now()
             # The old model's routers keep the traffic until the new model has at least as many nodes to carry it.
             if not self._has_been_ready and self._has_probed_all():
-                self._has_been_ready = not self.roster.is_outnumbered
+                self._has_been_ready = not self.snapshot.is_outnumbered
 
     def _update_limits(self) -> None:
-        serving = {node.member.id: node.limits for node in self.roster.decoders}
+        serving = {node.member.id: node.limits for node in self.snapshot.decode_nodes}
         self._recent_limits.update(serving, self.clock.now())
         self._adapters.learn(self._recent_limits.adapters, has_probed_all=self._has_probed_all())
         for name in (self._served_names & self.adapters.keys()) - self._shadowed_adapters:
@@ -230,9 +230,9 @@ class Cluster:
     def _warn_of_mismatches(self) -> None:
         """Warns once about each node that is configured differently from the first decode node."""
         self._warned &= self._nodes.keys()
-        if not self.roster.decoders:
+        if not self.snapshot.decode_nodes:
             return
-        reference = self.roster.decoders[0]
+        reference = self.snapshot.decode_nodes[0]
         for node in self._nodes.values():
             if not node.ready or node.member in self._warned:
                 continue

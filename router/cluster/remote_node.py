@@ -213,7 +213,7 @@ class RemoteNode(NodeView):
         report = status.backlog
         queue = [QueuedPrefill(**fields_of(entry)) for entry in report.queue]
         backlog = Backlog(report.sequences, report.context, report.tpot, queue)
-        self.ledger.observe(backlog, time.monotonic(), report.step_age)
+        self.load.observe(backlog, time.monotonic(), report.step_age)
 
     def _apply_identity(self, status: pb.NodeStatus) -> None:
         """Records what the node first reports once its model is loaded, and what never changes after that."""

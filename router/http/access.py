@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from common_engine.support.errors import RequestError
 from router.api.interface import Dialect
 from router.http.connection import ON_HANDLED
-from router.http.responses import CLIENT_LEFT, error_response
+from router.http.errors import CLIENT_LEFT, error_response
 from router.services import Services
 
 log = logging.getLogger("baton.requests")
@@ -106,8 +106,8 @@ class AccessMiddleware:
                 await pacer.wait(_UNAUTHENTICATED_TENANT)
                 return _refuse_key
         # Where clients time out, a free place goes to the newest request, which has the most time left.
-        has_free_place = self._services.abandonment.has_free_place(context.tenant)
-        await pacer.wait(context.tenant, is_new=not has_free_place)
+        is_below_limit = self._services.abandonment.is_below_limit(context.tenant)
+        await pacer.wait(context.tenant, is_new=not is_below_limit)
         return self._app
 
     def _record(self, scope: Scope, context: RequestContext, status: int) -> None:

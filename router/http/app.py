@@ -18,8 +18,8 @@ from router.api.interface import Dialect, GetRoute, Json, Route
 from router.api.lazy_json import json_parts
 from router.api.openai.routes import DIALECT as DEFAULT_DIALECT
 from router.http.access import AccessMiddleware, RequestContext
+from router.http.errors import error_response
 from router.http.handler import RouteApp
-from router.http.responses import error_response
 from router.services import Services
 
 
@@ -100,7 +100,7 @@ def _add_operator_routes(app: FastAPI, services: Services) -> None:
     @app.get("/cluster")
     async def cluster() -> Response:
         await model.cluster.refresh()
-        nodes = [node.describe() for node in model.cluster.roster.answering]
+        nodes = [node.describe() for node in model.cluster.snapshot.reachable]
         return _json_response({"name": services.settings.cluster_name, "model": model.names[0], "nodes": nodes})
 
     @app.get("/metrics")

@@ -18,12 +18,11 @@ from router.api.interface import ConversionRoute, GenerationRoute, ModelNotReady
 from router.api.lazy_json import json_parts
 from router.config import PlacementMode
 from router.http.access import RequestContext
+from router.http.errors import CLIENT_LEFT, as_request_error, drop_frames, error_response
 from router.http.memory import PackedList, Reservation, packed_token_bytes
 from router.http.request_io import WRITE_BYTES, ResponseWriter, read_body, run_until_disconnect
-from router.http.responses import CLIENT_LEFT, as_request_error, drop_frames, error_response
 from router.model_context import ModelContext
-from router.placement.abandonment import Arrival
-from router.placement.admission import Overloaded
+from router.placement.admission import Arrival, Overloaded
 from router.services import Services
 from router.slo import Slo
 from router.streams.beam_search import BeamSearchRunner
@@ -208,7 +207,7 @@ class GenerationHandler(_Handler):
         self._generation = Generation(
             self._memory, is_streamed=prepared.is_streamed, bytes_kept_per_token=prepared.reply.bytes_kept_per_token
         )
-        likely_node = next(iter(model.cluster.roster.decoders), None)
+        likely_node = next(iter(model.cluster.snapshot.decode_nodes), None)
         if prepared.beam_search:
             search = BeamSearchRunner(prepared.beam_search, self._services, model, hints, self._memory)
             await self._start_streams(search.first_step_streams(self._generation, likely_node), model)
@@ -267,7 +266,7 @@ class GenerationHandler(_Handler):
         size = len(requests) * _BYTES_PER_PROMPT + num_choices * _BYTES_PER_CHOICE
         size += num_prompt_tokens * _BYTES_PER_PROMPT_TOKEN
         if prepared.inputs.grammar:
-            size += len(requests) * len(prepared.inputs.grammar.draft)
+            size += len(requests) * len(prepared.inputs.grammar.source)
         if params.prompt_logprobs is not None:
             size += num_prompt_tokens * (_BYTES_PER_PROMPT_LOGPROB + packed_token_bytes(params.prompt_logprobs))
         if not prepared.is_streamed:
@@ -291,7 +290,7 @@ class GenerationHandler(_Handler):
                 if isinstance(error, Overloaded):
                     self._was_shed = True
                     self._context.log_fields["shed_prompt_tokens"] = len(stream.request.prompt)
-                    self._context.log_fields["predicted_ttft_ms"] = round(error.plan.ttft * 1e3)
+                    self._context.log_fields["predicted_ttft_ms"] = round(error.placement.ttft * 1e3)
                 # Aborting before the event loop runs again keeps the earlier prompts from ever reaching their nodes.
                 await model.dispatcher.abort(self._generation.streams, pacer, self._tenant)
                 raise

@@ -24,8 +24,8 @@ from common_engine.support.limited_process import Handler, LimitedProcess, Limit
 from common_engine.support.resources import return_freed_memory
 from common_engine.support.sizes import format_size
 from router.fair_queue import FairSemaphore
+from router.http.errors import InternalError, as_request_error, describe_failure, drop_frames
 from router.http.memory import MemoryPlan
-from router.http.responses import InternalError, as_request_error, describe_failure, drop_frames
 
 T = TypeVar("T")
 
@@ -105,7 +105,7 @@ class Workers:
         """Returns the grammar's definition. New grammars have their own queue, so a slow one holds up only those."""
         if definition := checker.known_definition(grammar):
             return definition
-        await self._checker_queue.acquire(tenant, delay=len(grammar.draft) * _SECONDS_PER_BYTE)
+        await self._checker_queue.acquire(tenant, delay=len(grammar.source) * _SECONDS_PER_BYTE)
         self._checker_processes.add(checker.process)
         return await self._run(partial(checker.check, grammar), self._checker_queue.release, checker.process)
 

@@ -46,7 +46,7 @@ class NodeMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield self._node_counts()
         # A draining node may share its id with the one that replaces it. The new one sorts last, so it wins.
-        reachable = sorted(self._cluster.roster.answering, key=lambda node: not node.draining)
+        reachable = sorted(self._cluster.snapshot.reachable, key=lambda node: not node.draining)
         all_nodes = {(self._cluster_name, str(node.member.role), node.member.id): node for node in reachable}
         yield _exclusions(all_nodes)
         nodes = {labels: node for labels, node in all_nodes.items() if not node.exclusion}
@@ -71,7 +71,7 @@ class NodeMetrics(Collector):
         family = GaugeMetricFamily(
             "baton_nodes", "Nodes that this router can reach.", labels=["cluster", "role", "state"]
         )
-        counts = Counter((str(node.member.role), node.state) for node in self._cluster.roster.answering)
+        counts = Counter((str(node.member.role), node.state) for node in self._cluster.snapshot.reachable)
         for role, state in itertools.product(("prefill", "decode"), ("starting", "ready", "draining", "excluded")):
             family.add_metric([self._cluster_name, role, state], counts[role, state])
         return family

@@ -15,8 +15,8 @@ from prometheus_client.utils import floatToGoString
 
 from router.cluster.cluster import Cluster
 from router.config import RouterSettings
+from router.http.errors import CLIENT_LEFT
 from router.http.memory import MemoryBudget
-from router.http.responses import CLIENT_LEFT
 from router.metrics.node_metrics import NodeMetrics
 from router.placement.policy import Placement, PlacementRequest
 from router.streams.stats import Timeline, Usage
@@ -50,9 +50,9 @@ class Metrics:
         num_cached_tokens = placement.prefill_estimate.num_cached_tokens
         self._offered_prompts.inc()
         self._offered_cached_tokens.inc(num_cached_tokens)
-        self._offered_uncached_tokens.inc(request.tokens - num_cached_tokens)
-        self._offered_sequences.inc(request.choices)
-        self._offered_output_tokens.inc(request.choices * request.answer_tokens)
+        self._offered_uncached_tokens.inc(request.num_tokens - num_cached_tokens)
+        self._offered_sequences.inc(request.num_choices)
+        self._offered_output_tokens.inc(request.num_choices * request.expected_output_tokens)
 
     def record_generation(self, status: int, usage: Usage, timelines: list[Timeline], seconds: float) -> None:
         """Records a request that has ended. It has one timeline for each of its prompts."""
@@ -117,7 +117,7 @@ class Metrics:
         tpot_buckets = _with_slo_edge(_SHORT_BUCKETS, settings.slo_tpot_ms)
         self._ttft = histogram("time_to_first_token_seconds", "Time from arrival to the first token.", ttft_buckets)
         self._tpot = histogram("time_per_output_token_seconds", "A request's mean inter-token latency.", tpot_buckets)
-        self.token_gaps = histogram("inter_token_latency_seconds", "Time between two tokens.", tpot_buckets)
+        self.inter_token_latency = histogram("inter_token_latency_seconds", "Time between two tokens.", tpot_buckets)
         self._e2e_latency = histogram("e2e_request_latency_seconds", "Time from arrival to the end.", _LONG_BUCKETS)
         self._queue_time = histogram("request_queue_time_seconds", "A prompt's time in nodes' queues.", _LONG_BUCKETS)
         self._transfer_time = histogram("kv_transfer_seconds", "Time that KV transfer added to TTFT.", _SHORT_BUCKETS)

@@ -7,8 +7,9 @@ whose client would probably time out. A tenant is an API key. Neither class read
 import collections
 import dataclasses
 import math
+import statistics
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from common_engine.support.errors import RequestError
 from router.placement.node_view import NodeView, TenantLoad
@@ -34,13 +35,27 @@ _MIN_TTFT_SCALE = 0.5
 # The scale also recovers with time, or it would stay low while nothing is admitted.
 _TTFT_SCALE_RECOVERY_PER_SECOND = 0.001
 
+# A tenant gets a concurrency limit once this many of its latest requests were abandoned.
+_ABANDONED_IN_WINDOW = 48
+_ABANDONMENT_WINDOW = 64
+# A client that disconnects sooner than this has changed its mind, as editors do on each keystroke.
+_MIN_CLIENT_TIMEOUT_SECONDS = 0.5
+# A request has queued for too long if it had no token for this share of the time that its client waited.
+_MAX_QUEUED_SHARE = 0.25
+_MIN_CONCURRENCY_LIMIT = 2
+_LIMIT_GROWTH_PER_QUICK_REQUEST = 0.5
+# A limit is lifted when no request has been shed or abandoned for this long, which is longer than Retry-After.
+_CALM_SECONDS = 2.0
+# It is also lifted this many client timeouts after the last abandoned request, as the clients may have changed.
+_LIMIT_LIFETIME_IN_TIMEOUTS = 20
+
 
 class Overloaded(RequestError):
     """A request was shed. The error carries the best placement that was found, for the log and the metrics."""
 
     def __init__(self, message: str, placement: Placement[Any], *, code: str, retry_after: float = 1) -> None:
         super().__init__(message, status=429, code=code)
-        self.plan = placement
+        self.placement = placement
         self.retry_after = math.ceil(min(max(retry_after, 1), 60))
 
 
@@ -124,14 +139,14 @@ class Admission:
         decode = placement.decode
         prefill_node = placement.prefill_estimate.node
         if request.has_low_priority:
-            room = MAX_SEQUENCES_PER_NODE * _SHED_FIRST_RATIO - decode.ledger.num_sequences
+            room = MAX_SEQUENCES_PER_NODE * _SHED_FIRST_RATIO - decode.load.num_sequences
         else:
             room = self._queue_room_on(decode, request.tenant, num_decode_nodes)
-        if request.choices > room:
+        if request.num_choices > room:
             raise Overloaded(QUEUE_FULL, placement, code="queue_full")
         if placement.slo_ratio <= request.max_slo_ratio:
             return
-        is_idle = not decode.ledger.num_sequences and not prefill_node.ledger.num_queued_prompts
+        is_idle = not decode.load.num_sequences and not prefill_node.load.num_queued_prompts
         if is_idle:
             # There is no other request to delay and no queue to misjudge, so the request needs no margin.
             slo_ratio = max((request.waited + placement.ttft) / request.ttft, placement.tpot / request.tpot)
@@ -162,12 +177,12 @@ class Admission:
             self._ttft_margins[tenant].observe(met_slo=ttft <= slo, now=now)
 
     def _queue_room_on(self, node: NodeView, tenant: str, num_decode_nodes: int) -> int:
-        room = max(MAX_SEQUENCES_PER_NODE - node.ledger.num_sequences, 0)
+        room = max(MAX_SEQUENCES_PER_NODE - node.load.num_sequences, 0)
         if not tenant:
             return room
         # The queue has as many slots again in reserve, so that one tenant cannot lock the others out. A tenant may use
         # them only while it holds fewer slots than are free, which always leaves some for the next tenant.
-        num_free = 2 * MAX_SEQUENCES_PER_NODE - node.ledger.num_sequences
+        num_free = 2 * MAX_SEQUENCES_PER_NODE - node.load.num_sequences
         num_held = self._usage[tenant].num_sequences // num_decode_nodes
         return max(room, (num_free - num_held) // 2)
 
@@ -196,3 +211,94 @@ def _slo_error(request: PlacementRequest, placement: Placement[Any], *, is_idle:
     elif request.is_shed_first:
         message += " It must keep a wider margin, for its low priority or for its key's large share of the nodes."
     return Overloaded(message, placement, code=code, retry_after=excess)
+
+
+class Arrival(NamedTuple):
+    time: float
+    queue_length: int  # This counts the tenant's requests in progress, the new one included.
+
+
+class _Abandonment(NamedTuple):
+    queue_length: int
+    waited: float
+
+
+@dataclasses.dataclass
+class _TenantConcurrency:
+    num_in_progress: int = 0
+    limit: float = math.inf
+    client_timeout: float = 0
+    last_abandoned_at: float = -math.inf
+    last_shed_at: float = -math.inf
+    # These are its latest requests, with None for each one that was not abandoned.
+    outcomes: collections.deque[_Abandonment | None] = dataclasses.field(
+        default_factory=lambda: collections.deque(maxlen=_ABANDONMENT_WINDOW)
+    )
+
+    def tighten_limit(self) -> None:
+        """If most requests were abandoned, sets the limit to half of the shortest queues that were too long."""
+        abandoned = [outcome for outcome in self.outcomes if outcome]
+        if len(abandoned) < _ABANDONED_IN_WINDOW:
+            return
+        queue_lengths = sorted(outcome.queue_length for outcome in abandoned)
+        tenth_percentile = queue_lengths[len(abandoned) // 10]
+        self.limit = max(min(self.limit, tenth_percentile / 2), _MIN_CONCURRENCY_LIMIT)
+        self.client_timeout = statistics.median(outcome.waited for outcome in abandoned)
+        self.outcomes.clear()
+
+
+class AbandonmentLimiter:
+    """An adaptive concurrency limit for each tenant whose clients time out in the queue.
+
+    In a queue that is longer than its clients will wait, every request reaches a node just before its client leaves.
+    So none finishes, and the retries keep it that way. The disconnects show how long a queue the clients can bear. A
+    tenant whose clients wait is never limited.
+    """
+
+    def __init__(self) -> None:
+        self._tenants = collections.defaultdict[str, _TenantConcurrency](_TenantConcurrency)
+
+    def is_below_limit(self, tenant: str) -> bool:
+        """Whether the tenant has a limit, and is below it."""
+        state = self._tenants[tenant]
+        return state.num_in_progress < state.limit < math.inf
+
+    def check(self, tenant: str, arrived: float, now: float) -> None:
+        """Raises if the tenant is at its limit, or if it has one and this request has already waited too long."""
+        state = self._tenants[tenant]
+        if state.limit == math.inf:
+            return
+        is_calm = now - max(state.last_abandoned_at, state.last_shed_at) > _CALM_SECONDS
+        has_expired = now - state.last_abandoned_at > _LIMIT_LIFETIME_IN_TIMEOUTS * state.client_timeout
+        if is_calm or has_expired:
+            state.limit = math.inf
+            state.outcomes.clear()
+        elif state.num_in_progress >= state.limit or now - arrived > _MAX_QUEUED_SHARE * state.client_timeout:
+            state.last_shed_at = now
+            message = (
+                f"Clients have been giving up after {state.client_timeout:.1f} s, "
+                "and this request would probably take longer. Try again shortly."
+            )
+            raise RequestError(message, status=429, code="clients_time_out")
+
+    def arrive(self, tenant: str, arrived: float, now: float) -> Arrival:
+        """Admits a request or raises. The caller must call `leave` when an admitted request ends."""
+        self.check(tenant, arrived, now)
+        state = self._tenants[tenant]
+        state.num_in_progress += 1
+        return Arrival(arrived, state.num_in_progress)
+
+    def leave(self, tenant: str, arrival: Arrival, now: float, *, delay: float | None, has_hung_up: bool) -> None:
+        """`delay` is how long the request took to start, or None if it never did."""
+        state = self._tenants[tenant]
+        state.num_in_progress -= 1
+        waited = now - arrival.time
+        queued = waited if delay is None else delay
+        if has_hung_up and queued >= max(_MIN_CLIENT_TIMEOUT_SECONDS, _MAX_QUEUED_SHARE * waited):
+            state.outcomes.append(_Abandonment(arrival.queue_length, waited))
+            state.last_abandoned_at = now
+            state.tighten_limit()
+        elif delay is not None:
+            state.outcomes.append(None)
+            if delay < _MAX_QUEUED_SHARE * state.client_timeout:
+                state.limit += _LIMIT_GROWTH_PER_QUICK_REQUEST

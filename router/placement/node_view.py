@@ -79,7 +79,7 @@ class NodeLoadTracker:
         self.num_sequences = 0
         self.num_context_tokens = 0
         self.queued_seconds = 0.0  # The queued prompts need this much compute.
-        self.own_sequences = 0  # This router placed these.
+        self.num_own_sequences = 0  # This router placed these.
         self.num_own_unstarted = 0  # These of its own sequences have no output token yet.
         self.last_start_at = 0.0  # The last of those is predicted to get its first token at this time.
         self._num_own_context_tokens = 0
@@ -105,14 +105,14 @@ class NodeLoadTracker:
     @property
     def is_shared(self) -> bool:
         """Whether another router has sequences on the node."""
-        return self.num_sequences > self.own_sequences
+        return self.num_sequences > self.num_own_sequences
 
     def observe(self, backlog: Backlog, now: float, step_age: float = 0) -> None:
         """Takes in the node's report. `step_age` is how long its current step has been running."""
-        self.num_sequences = self.own_sequences
+        self.num_sequences = self.num_own_sequences
         self.num_context_tokens = self._num_own_context_tokens
         self._others_tpot = math.inf
-        if backlog.sequences > self.own_sequences:
+        if backlog.sequences > self.num_own_sequences:
             self.num_sequences = backlog.sequences
             self.num_context_tokens = max(backlog.context, self._num_own_context_tokens)
             self._others_tpot = backlog.tpot
@@ -130,7 +130,7 @@ class NodeLoadTracker:
     def add_sequences(self, num_sequences: int, num_context_tokens: int, tpot: float) -> None:
         """Counts sequences of this router that have this TPOT SLO. Negative numbers remove them."""
         self.num_sequences += num_sequences
-        self.own_sequences += num_sequences
+        self.num_own_sequences += num_sequences
         self.add_context(num_context_tokens)
         self._own_tpots[tpot] += num_sequences
         if not self._own_tpots[tpot]:
@@ -216,7 +216,7 @@ class NodeView:
     def __init__(self) -> None:
         self.cache = PrefixIndex()
         self.adapters = LoRAIndex()
-        self.ledger = NodeLoadTracker()
+        self.load = NodeLoadTracker()
         self.step_time = StepTime()
         self.capacity = Capacity()
         self.is_measured = True  # Its step-time model is fitted to real traffic, and not only to its calibration.
@@ -224,18 +224,18 @@ class NodeView:
 
     def decode_step_seconds(self, extra_sequences: int = 0, extra_context: float = 0, share: float = 1) -> float:
         """Predicts a step with no prefill, for this share of the node's sequences plus the extra ones."""
-        num_sequences = share * self.ledger.num_sequences + extra_sequences
-        context = share * self.ledger.num_context_tokens + extra_context
+        num_sequences = share * self.load.num_sequences + extra_sequences
+        context = share * self.load.num_context_tokens + extra_context
         batch_size = min(num_sequences, self.capacity.max_num_seqs)
         return self.step_time.seconds(batch_size, batch_size, 0, context * batch_size / max(num_sequences, 1))
 
     def prefill_seconds(self, start: int, end: int) -> float:
         """Predicts the prefill of a prompt's tokens from `start` to `end`, if the node does nothing else."""
-        return self.step_time.prompt_seconds(start, end, self.capacity.max_num_batched_tokens)
+        return self.step_time.prefill_seconds(start, end, self.capacity.max_num_batched_tokens)
 
     def concurrent_share(self, output_tokens: float, now: float) -> float:
         """Predicts the share of its sequences that decode at once: while some wait for prefill, others finish."""
-        load = self.ledger
+        load = self.load
         if not load.num_own_unstarted or load.last_start_at <= now:
             return 1
         num_lifetimes = (load.last_start_at - now) / max(output_tokens * self.decode_step_seconds(), 1e-9)
@@ -243,13 +243,13 @@ class NodeView:
         # waiting ones start at even intervals.
         of_started = math.exp(-num_lifetimes)
         of_unstarted = -math.expm1(-num_lifetimes) / num_lifetimes
-        return of_started + (of_unstarted - of_started) * load.num_own_unstarted / load.own_sequences
+        return of_started + (of_unstarted - of_started) * load.num_own_unstarted / load.num_own_sequences
 
     def estimate_queueing(
         self, priority: int, sort_time: float, compute_seconds: float, now: float, tenant_load: TenantLoad | None
     ) -> QueueingEstimate:
         """Predicts what happens if a prompt joins the prefill queue, which is ordered by priority and `sort_time`."""
-        load = self.ledger
+        load = self.load
         speed, chunk_seconds = self._prefill_speed()
         queue = load.advance_queue(now, speed, chunk_seconds)
         # While several tenants share a node, it treats a negative priority as 0.
@@ -287,15 +287,15 @@ class NodeView:
         """Predicts the wait for an adapter that is not loaded. A slot becomes free when its requests finish."""
         if not self.adapters.all_slots_in_use:
             return self.adapters.load_seconds
-        decode_seconds = output_tokens * self.decode_step_seconds() if self.ledger.num_sequences else 0
-        slot_wait = self.ledger.queued_seconds + decode_seconds
+        decode_seconds = output_tokens * self.decode_step_seconds() if self.load.num_sequences else 0
+        slot_wait = self.load.queued_seconds + decode_seconds
         return self.adapters.load_seconds + slot_wait
 
     def seconds_until_room(
         self, num_sequences: int, kv_tokens: float, output_tokens: float, tenant_load: TenantLoad | None
     ) -> float:
         """Predicts when enough sequences will have finished for these to fit in the batch and in the KV cache."""
-        load = self.ledger
+        load = self.load
         capacity = self.capacity
         num_total = load.num_sequences + num_sequences
         max_by_memory = num_total * capacity.blocks * capacity.block_size / (load.num_context_tokens + kv_tokens)
@@ -316,7 +316,7 @@ class NodeView:
         """Returns the share of its full prefill speed that its decodes leave, and the compute time of one chunk."""
         token_budget = self.capacity.max_num_batched_tokens
         full_step = self.step_time.seconds(token_budget, 0, token_budget * _TYPICAL_POSITION)
-        if not self.ledger.num_decoding:
+        if not self.load.num_decoding:
             return 1, full_step
         chunk_tokens, step_seconds = self._mixed_step()
         chunk_seconds = chunk_tokens / token_budget * full_step
@@ -326,7 +326,7 @@ class NodeView:
 
     def _mixed_step(self) -> tuple[float, float]:
         """Returns the size of the prefill chunk that joins the node's decodes in a step, and that step's time."""
-        load = self.ledger
+        load = self.load
         num_decoding = min(load.num_decoding, self.capacity.max_num_seqs)
         context = load.num_context_tokens * num_decoding / load.num_sequences
         decodes = StepWork(num_decoding, num_decoding, 0, context)
@@ -341,7 +341,7 @@ class NodeView:
 
         The scheduler runs those before all other prompts.
         """
-        load = self.ledger
+        load = self.load
         num_disaggregated = load.num_own_unstarted - load.num_queued_prompts
         if num_disaggregated <= 0:
             return 0
@@ -371,7 +371,7 @@ def merge_similar(models: list[StepTime]) -> list[StepTime]:
     merged = []
     for model in models:
         log_decode = math.log(max(model.seconds(8, 8, 0, 4096), 1e-9))
-        log_prefill = math.log(max(model.prompt_seconds(0, 1024, 512), 1e-9))
+        log_prefill = math.log(max(model.prefill_seconds(0, 1024, 512), 1e-9))
         for other, other_decode, other_prefill in distinct:
             if max(abs(other_decode - log_decode), abs(other_prefill - log_prefill)) < _STEP_TIME_NOISE:
                 merged.append(other)

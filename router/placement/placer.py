@@ -5,19 +5,23 @@ The router and the simulator both use it, so it does no I/O and reads no clock.
 
 import random
 from collections.abc import Sequence
+from typing import Generic
 
-from router.placement.admission import Admission
-from router.placement.policy import NodeT, PlacementPolicy, PlacementRequest
+from common_engine.protocol.request import SchedulingHints
+from common_engine.scheduler.backlog import QueuedPrefill
+from router.placement.admission import MAX_SLO_RATIO, Admission
+from router.placement.policy import NodeT, Placement, PlacementPolicy, PlacementRequest
 from router.placement.prefix_index import StoreIndex
-from router.placement.reservation import LoadReservation
 
 _INITIAL_OUTPUT_TOKENS = 256
 _OUTPUT_LENGTH_WINDOW = 100
 
+_MIN_ENFORCED_TPOT_STEPS = 3
+
 
 class Placer:
     def __init__(self, store: StoreIndex | None = None, seed: int | None = None) -> None:
-        self.answer_length = OutputLengthEstimator()
+        self.output_length = OutputLengthEstimator()
         self.policy = PlacementPolicy(store, seed)
         self.admission = Admission()
         self._rng = random.Random(seed)
@@ -37,7 +41,7 @@ class Placer:
             self.admission.check(request, placement, len(decode_nodes), now)
         return LoadReservation(request, placement, self.admission, reservation_id=self._rng.getrandbits(63), now=now)
 
-    def learn_ttft(self, tenant: str, seconds: float, limit: float, now: float) -> None:
+    def observe_ttft(self, tenant: str, seconds: float, limit: float, now: float) -> None:
         """Reports an admitted request's real TTFT and its SLO, from which admission control adjusts its margin."""
         self.admission.observe_ttft(tenant, seconds, limit, now)
 
@@ -49,9 +53,118 @@ class OutputLengthEstimator:
         self._mean = float(_INITIAL_OUTPUT_TOKENS)
         self._num_samples = 1
 
-    def expect(self, at_least: int, at_most: int) -> float:
+    def estimate(self, at_least: int, at_most: int) -> float:
         return min(max(self._mean, at_least), at_most)
 
-    def learn(self, num_tokens: int) -> None:
+    def observe(self, num_tokens: int) -> None:
         self._num_samples = min(self._num_samples + 1, _OUTPUT_LENGTH_WINDOW)
         self._mean += (num_tokens - self._mean) / self._num_samples
+
+
+class LoadReservation(Generic[NodeT]):
+    """Counts a request in its nodes' load and its tenant's usage, from its placement until its last choice ends.
+
+    Later placements thus see the request at once, without waiting for the nodes' next reports.
+    """
+
+    def __init__(
+        self,
+        request: PlacementRequest,
+        placement: Placement[NodeT],
+        admission: Admission,
+        *,
+        reservation_id: int,
+        now: float,
+    ) -> None:
+        decode = placement.decode
+        prefill = placement.prefill_estimate
+        # Other prompts may overtake this one only while that leaves time for all that follows its prefill.
+        prefill_budget = MAX_SLO_RATIO * request.ttft_budget - (placement.ttft - prefill.latency)
+        self.placement = placement
+        self.num_choices = request.num_choices  # These have not ended yet.
+        self.hints = SchedulingHints(
+            ttft=prefill_budget,
+            tpot=_enforced_tpot(request, placement),
+            sort_delay=prefill.sort_delay,
+            reservation_id=reservation_id,
+            cached_tokens=prefill.num_cached_tokens,
+            remote_prefill=placement.prefill is not None,
+            tenant=request.tenant,
+        )
+        self._admission = admission
+        self._tenant = request.tenant
+        self._num_context_tokens = request.num_choices * request.num_tokens
+        self._is_queued = True
+
+        decode.load.add_sequences(request.num_choices, self._num_context_tokens, self.hints.tpot)
+        decode.load.add_unstarted(request.num_choices, first_token_at=now + placement.ttft)
+        entry = QueuedPrefill(
+            priority=request.priority,
+            sort_time=now + prefill.sort_delay,
+            deadline=now + prefill_budget,
+            seconds=prefill.compute_seconds,
+            reservation_id=reservation_id,
+        )
+        prefill.node.load.enqueue(entry)
+
+        # The tenant is charged for the prefill, and for each choice's slot in the batch while it decodes.
+        slot_seconds = request.num_choices * request.expected_output_tokens * placement.tpot
+        node_seconds = prefill.compute_seconds + slot_seconds / decode.capacity.max_num_seqs
+        self._node_seconds_per_choice = node_seconds / request.num_choices
+        admission.add_usage(
+            request.tenant,
+            num_sequences=request.num_choices,
+            node_seconds=node_seconds,
+            prefill_seconds=prefill.compute_seconds,
+        )
+
+        decode.adapters.expect(request.adapter, now)
+        prefill.node.adapters.expect(request.adapter, now)
+        self._keys = request.keys(decode) if request.uses_caches else ()
+        self._blocks_due = {decode.cache: now + placement.ttft}
+        # In an aggregated placement, this replaces the decode node's entry.
+        self._blocks_due[prefill.node.cache] = now + prefill.latency
+        for cache, due in self._blocks_due.items():
+            cache.expect(self._keys, due)
+
+    def add_tokens(self, num_tokens: int) -> None:
+        """Counts output tokens. The first one shows that the prefill is over."""
+        self._leave_queue()
+        self._num_context_tokens += num_tokens
+        self.placement.decode.load.add_context(num_tokens)
+
+    def end_choices(self, num_ended: int) -> None:
+        """Releases the load of choices that have finished or were aborted."""
+        if self._is_queued:
+            # The request was aborted before its first token, so its blocks will not be cached.
+            for cache, due in self._blocks_due.items():
+                cache.retract(self._keys, due)
+        self._leave_queue()
+        num_tokens = self._num_context_tokens * num_ended // max(self.num_choices, 1)
+        self.num_choices -= num_ended
+        self._num_context_tokens -= num_tokens
+        self.placement.decode.load.add_sequences(-num_ended, -num_tokens, self.hints.tpot)
+        node_seconds = num_ended * self._node_seconds_per_choice
+        self._admission.add_usage(self._tenant, num_sequences=-num_ended, node_seconds=-node_seconds)
+
+    def _leave_queue(self) -> None:
+        if not self._is_queued:
+            return
+        self._is_queued = False
+        prefill = self.placement.prefill_estimate
+        self.placement.decode.load.add_unstarted(-self.num_choices)
+        prefill.node.load.dequeue(self.hints.reservation_id)
+        self._admission.add_usage(self._tenant, prefill_seconds=-prefill.compute_seconds)
+
+
+def _enforced_tpot(request: PlacementRequest, placement: Placement[NodeT]) -> float:
+    """Returns the TPOT SLO that the decode node protects for this request.
+
+    An SLO close to one step's time would keep all other work off the node. So one that a tenant chose, or that will be
+    missed anyway, is loosened to a few steps.
+    """
+    is_set_by_tenant = bool(request.tenant) and request.has_custom_tpot
+    if not is_set_by_tenant and placement.tpot <= request.tpot:
+        return request.tpot
+    step_alone = placement.decode.decode_step_seconds(1, request.num_tokens, share=0)
+    return max(request.tpot, _MIN_ENFORCED_TPOT_STEPS * step_alone)

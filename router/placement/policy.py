@@ -50,17 +50,17 @@ _OTHERS_MISS_SLO_RATIO = 1.001
 class PlacementRequest:
     """What the policy and admission control need to know about one prompt and its choices."""
 
-    tokens: int  # These need KV before the first new token: the prompt, and a resumed stream's output so far.
+    num_tokens: int  # These need KV before the first new token: the prompt, and a resumed stream's output so far.
     keys: Callable[[NodeView], Sequence[int]]  # Returns the block keys of those tokens on a node.
-    answer_tokens: float  # This is for each choice.
-    choices: int = 1
+    expected_output_tokens: float  # This is for each choice.
+    num_choices: int = 1
     priority: int = 0
     adapter: str = ""
     tenant: str = ""
     is_resumed: bool = False  # It was admitted earlier, so it has no TTFT SLO and is never shed.
     ttft: float = math.inf  # This and `tpot` are its SLOs.
     tpot: float = math.inf
-    sets_tpot: bool = False  # The client asked for a stricter TPOT SLO than the operator's.
+    has_custom_tpot: bool = False  # The client asked for a stricter TPOT SLO than the operator's.
     waited: float = 0  # This is the time since it arrived.
     mode: PlacementMode = "auto"
     uses_caches: bool = True
@@ -80,7 +80,7 @@ class PlacementRequest:
 
     def last_block_start(self, block_size: int) -> int:
         """The decode node always computes the tokens from here on, since it needs the last token's logits."""
-        return (self.tokens - 1) // block_size * block_size
+        return (self.num_tokens - 1) // block_size * block_size
 
 
 class PrefillEstimate(NamedTuple, Generic[NodeT]):
@@ -164,7 +164,7 @@ class PlacementPolicy:
                 cache_only_nodes=[node for node in cache_only_nodes if node.transfer_group == group],
                 now=now,
             )
-        has_other_routers = any(candidate.decode.ledger.is_shared for candidate in candidates)
+        has_other_routers = any(candidate.decode.load.is_shared for candidate in candidates)
         jitter = _JITTER if has_other_routers else 1e-9
         max_ratio = request.max_slo_ratio
 
@@ -197,7 +197,7 @@ class PlacementPolicy:
         last_block_start = request.last_block_start(block_size)
         keys = request.keys(decode_nodes[0])[: last_block_start // block_size] if request.uses_caches else ()
         decode_nodes = self._shortlist(decode_nodes, keys, request.adapter, _rough_decode_load)
-        prefill_nodes = self._shortlist(prefill_nodes, keys, request.adapter, attrgetter("ledger.queued_seconds"))
+        prefill_nodes = self._shortlist(prefill_nodes, keys, request.adapter, attrgetter("load.queued_seconds"))
         peer = _longest_prefix([*decode_nodes, *prefill_nodes, *cache_only_nodes], keys, Tier.POOL.value, by=now)
         hits = _PrefixHits(keys, peer, self._store.num_hit_blocks(keys))
 
@@ -212,7 +212,7 @@ class PlacementPolicy:
             if disaggregated and request.mode == "remote":
                 estimates = disaggregated
             else:
-                estimates = _estimate_prefill(decode, request, hits, end=request.tokens, now=now)
+                estimates = _estimate_prefill(decode, request, hits, end=request.num_tokens, now=now)
                 # If only the last block is uncached, a prefill node would have nothing to do.
                 if num_local_blocks < len(keys):
                     estimates += disaggregated
@@ -240,7 +240,7 @@ class PlacementPolicy:
 
 def _rough_decode_load(node: NodeView) -> float:
     """Estimates the node's queue plus a hundred decode steps. It runs for every node, so it must stay cheap."""
-    load = node.ledger
+    load = node.load
     model = node.step_time
     per_sequence = model.per_token + model.per_draw + 1e-6
     step = model.base + load.num_sequences * per_sequence + load.num_context_tokens * model.per_context
@@ -274,7 +274,7 @@ def _estimate_prefill(
     If that would make another prompt late, a second estimate puts it as far back as its own TTFT SLO allows.
     """
     block_size = node.capacity.block_size
-    load = node.ledger
+    load = node.load
     num_local_blocks = node.cache.num_hit_blocks(hits.keys)
     source, num_cached_blocks, fetch_seconds = _estimate_fetch(node, hits, num_local_blocks)
     num_cached_tokens = num_cached_blocks * block_size
@@ -336,7 +336,7 @@ def _estimate_adapter_load(node: NodeView, request: PlacementRequest) -> tuple[f
     """Returns how long the request waits for its LoRA adapter on this node, and the interference of loading it."""
     if node.adapters.holds(request.adapter):
         return 0, 0
-    seconds = node.adapter_load_seconds(request.answer_tokens)
+    seconds = node.adapter_load_seconds(request.expected_output_tokens)
     return seconds, seconds + _ADAPTER_EVICTION_SECONDS
 
 
@@ -359,27 +359,27 @@ def _placements_on(
     now: float,
 ) -> Iterator[Placement[NodeT]]:
     """Yields a placement on this decode node for each of the prefill estimates."""
-    load = decode.ledger
-    output_tokens = request.answer_tokens
+    load = decode.load
+    output_tokens = request.expected_output_tokens
     concurrency = decode.concurrent_share(output_tokens, now)
     step = decode.decode_step_seconds(share=concurrency)
     # Contexts are taken at their mean length, which they reach halfway through the output.
-    context = request.choices * (request.tokens + output_tokens / 2)
-    tpot = decode.decode_step_seconds(request.choices, context, concurrency)
+    context = request.num_choices * (request.num_tokens + output_tokens / 2)
+    tpot = decode.decode_step_seconds(request.num_choices, context, concurrency)
     # The choices share the prompt's blocks, so the KV cache holds the prompt only once.
-    kv_tokens = request.tokens + request.choices * output_tokens / 2
-    capacity_wait = decode.seconds_until_room(request.choices, kv_tokens, output_tokens, request.tenant_load)
+    kv_tokens = request.num_tokens + request.num_choices * output_tokens / 2
+    capacity_wait = decode.seconds_until_room(request.num_choices, kv_tokens, output_tokens, request.tenant_load)
     running_step_wait = step / 2 if load.num_sequences else 0
     start_delay = capacity_wait + KV_TRANSFER_CALL_SECONDS + running_step_wait
     slowdown = max(tpot - step, _MIN_SLOWDOWN_SECONDS)
-    decode_cost = output_tokens * (request.choices * tpot + load.num_sequences * slowdown)
+    decode_cost = output_tokens * (request.num_choices * tpot + load.num_sequences * slowdown)
     for estimate in estimates:
         interference = estimate.interference
         is_aggregated = estimate.node is decode
         if is_aggregated:
-            ttft = start_delay + estimate.latency + decode.step_time.per_draw * request.choices
+            ttft = start_delay + estimate.latency + decode.step_time.per_draw * request.num_choices
         else:
-            num_sent_blocks = request.tokens // decode.capacity.block_size - num_local_blocks
+            num_sent_blocks = request.num_tokens // decode.capacity.block_size - num_local_blocks
             kv_arrival = _seconds_until_kv_arrives(decode, estimate, num_sent_blocks)
             last_block, prefill_wait = _estimate_last_block(decode, request, concurrency)
             adapter_seconds, adapter_interference = _estimate_adapter_load(decode, request)
@@ -414,8 +414,8 @@ def _seconds_until_kv_arrives(decode: NodeView, estimate: PrefillEstimate[NodeT]
 
 def _estimate_last_block(decode: NodeView, request: PlacementRequest, concurrency: float) -> tuple[float, float]:
     """Returns the decode node's time to compute a disaggregated prompt's last block, and its wait before that."""
-    load = decode.ledger
-    num_tokens = request.tokens - request.last_block_start(decode.capacity.block_size)
+    load = decode.load
+    num_tokens = request.num_tokens - request.last_block_start(decode.capacity.block_size)
     seconds = decode.decode_step_seconds(num_tokens, share=concurrency)
     # Chunked prefill spreads the block over several steps if one step would break a running request's TPOT SLO.
     seconds *= max(math.ceil(seconds / (TPOT_SHARE * load.strictest_tpot)), 1)

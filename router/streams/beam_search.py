@@ -6,7 +6,7 @@ from functools import partial
 
 from common_engine.frontend.beam_search import BeamSearch, PromptBeams
 from common_engine.frontend.output.choice import PLAIN_TEXT, ChoiceDelta
-from common_engine.frontend.output.message import OutputStructure
+from common_engine.frontend.output.parser import OutputStructure
 from common_engine.support.errors import RequestError
 from router.cluster.remote_node import RemoteNode
 from router.http.memory import PackedList, Reservation, token_object_bytes

@@ -16,12 +16,11 @@ from router.cluster.decode_link import NodeLost
 from router.cluster.remote_node import RemoteNode
 from router.config import RouterSettings
 from router.fair_queue import LoopPacer
-from router.http.responses import as_request_error
+from router.http.errors import as_request_error
 from router.metrics.router_metrics import Metrics
 from router.placement.admission import MAX_SEQUENCES_PER_NODE, Overloaded
-from router.placement.placer import Placer
+from router.placement.placer import LoadReservation, Placer
 from router.placement.policy import PlacementRequest
-from router.placement.reservation import LoadReservation
 from router.slo import Slo
 from router.streams.generation import Stream
 
@@ -33,14 +32,14 @@ class _Assignment:
 
     def __init__(self, reservation: LoadReservation[RemoteNode], start_time: float) -> None:
         self.reservation = reservation
-        self.placement = reservation.plan
+        self.placement = reservation.placement
         self.node = self.placement.decode
         self.start_time = start_time
         self.wire_id = -1
 
     def end(self) -> None:
-        if self.reservation.choices:
-            self.reservation.end_choices(self.reservation.choices)
+        if self.reservation.num_choices:
+            self.reservation.end_choices(self.reservation.num_choices)
             self.node.link.cancel(self.wire_id)
         self.node.link.release(self.wire_id)
 
@@ -66,7 +65,7 @@ class Dispatcher:
 
     def queue_room(self, tenant: str) -> int:
         """Returns an upper bound on the number of further sequences that this tenant could be admitted with."""
-        decode_nodes = self._cluster.roster.decoders
+        decode_nodes = self._cluster.snapshot.decode_nodes
         if not decode_nodes:  # The request will wait for a node, and admission will judge it then.
             return MAX_SEQUENCES_PER_NODE
         return self._placer.admission.queue_room(tenant, decode_nodes)
@@ -101,12 +100,12 @@ class Dispatcher:
             async for stream in self._pacer.each(list(self._paused), _ALL_TENANTS):
                 if stream in self._paused:
                     self._resume(stream)
-            if any(node.ledger.own_sequences for node in self._cluster.roster.draining):
+            if any(node.load.num_own_sequences for node in self._cluster.snapshot.draining):
                 async for stream in self._pacer.each(list(self._assignments), _ALL_TENANTS):
                     self._move_if_draining(stream)
 
     def _candidate_nodes(self, stream: Stream) -> list[RemoteNode]:
-        nodes = self._cluster.roster.decoders
+        nodes = self._cluster.snapshot.decode_nodes
         if stream.model_identity:
             nodes = [node for node in nodes if node.model_identity == stream.model_identity]
         previous_node = stream.hints.previous_node
@@ -123,17 +122,18 @@ class Dispatcher:
         if not decode_nodes:
             return False
         now = time.monotonic()
-        roster = self._cluster.roster
+        snapshot = self._cluster.snapshot
         placement_request = self._make_placement_request(stream, now)
         prefill_nodes = [
             node
-            for node in roster.prefillers
-            if node.limits.context >= placement_request.tokens and node.limits.has_adapter(placement_request.adapter)
+            for node in snapshot.prefill_nodes
+            if node.limits.context >= placement_request.num_tokens
+            and node.limits.has_adapter(placement_request.adapter)
         ]
         try:
-            reservation = self._placer.place(placement_request, decode_nodes, prefill_nodes, roster.draining, now)
+            reservation = self._placer.place(placement_request, decode_nodes, prefill_nodes, snapshot.draining, now)
         except Overloaded as refusal:
-            self._metrics.count_offer(placement_request, refusal.plan)
+            self._metrics.count_offer(placement_request, refusal.placement)
             raise
         assignment = _Assignment(reservation, now)
         if stream.is_new:
@@ -152,16 +152,16 @@ class Dispatcher:
         assert params.max_tokens
         longest_output = max(stream.output_token_ids.values(), key=len)
         min_tokens = params.min_tokens if params.stop_token_ids else params.max_tokens
-        expected_length = self._placer.answer_length.expect(min_tokens, params.max_tokens)
+        expected_length = self._placer.output_length.estimate(min_tokens, params.max_tokens)
         # Prompt logprobs come with the first choice's first token. They need the logits of every position, which only
         # computing the whole prompt can give.
         is_before_first_token = 0 in stream.output_token_ids and not stream.output_token_ids[0]
         needs_prompt_logprobs = params.prompt_logprobs is not None and is_before_first_token
         return PlacementRequest(
-            tokens=len(request.prompt) + len(longest_output),
+            num_tokens=len(request.prompt) + len(longest_output),
             keys=lambda node: stream.block_keys(cast(RemoteNode, node), longest_output),
-            answer_tokens=max(expected_length - len(longest_output), 1),
-            choices=params.n if stream.is_new else len(stream.output_token_ids),
+            expected_output_tokens=max(expected_length - len(longest_output), 1),
+            num_choices=params.n if stream.is_new else len(stream.output_token_ids),
             priority=request.priority,
             adapter=request.adapter,
             tenant=stream.hints.tenant,
@@ -169,7 +169,7 @@ class Dispatcher:
             waited=now - timeline.arrival_time,
             ttft=timeline.ttft_limit,
             tpot=timeline.tpot_limit if params.max_tokens > 1 else math.inf,
-            sets_tpot=timeline.tpot_limit < self._default_tpot,
+            has_custom_tpot=timeline.tpot_limit < self._default_tpot,
             mode=stream.hints.mode,
             uses_caches=not needs_prompt_logprobs,
         )
@@ -208,7 +208,7 @@ class Dispatcher:
             self._record_first_token(stream, assignment, token, now)
         inter_token_latency = stream.timeline.add_token(token.choice, now)
         if inter_token_latency is not None:
-            self._metrics.token_gaps.observe(inter_token_latency)
+            self._metrics.inter_token_latency.observe(inter_token_latency)
         delta = stream.add_token(token)
         if delta.finish_reason:
             self._finish_choice(stream, assignment, token)
@@ -218,7 +218,7 @@ class Dispatcher:
         timeline.queue_seconds = token.queue_seconds
         timeline.transfer_seconds = token.transfer_seconds
         if stream.is_new:
-            self._placer.learn_ttft(stream.hints.tenant, now - timeline.arrival_time, timeline.ttft_limit, now)
+            self._placer.observe_ttft(stream.hints.tenant, now - timeline.arrival_time, timeline.ttft_limit, now)
         if not stream.hints.previous_node:
             predicted_ratio = assignment.placement.ttft / (now - assignment.start_time)
             self._metrics.prediction_errors.observe(abs(predicted_ratio - 1))
@@ -227,7 +227,7 @@ class Dispatcher:
         output_token_ids = stream.output_token_ids.pop(last_token.choice)
         is_beam_search_step = stream.hints.admission_params or stream.hints.previous_node
         if not is_beam_search_step:
-            self._placer.answer_length.learn(len(output_token_ids))
+            self._placer.output_length.observe(len(output_token_ids))
         assignment.reservation.end_choices(1)
         if not last_token.finish_reason:  # The node does not know of stop strings, so it would go on.
             assignment.node.link.cancel(assignment.wire_id, last_token.choice)

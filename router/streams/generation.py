@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from common_engine.frontend.output.choice import ChoiceDelta, ChoiceReader
-from common_engine.frontend.output.message import OutputStructure
+from common_engine.frontend.output.parser import OutputStructure
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.protocol.block_keys import extend_keys, root_key, short_keys
 from common_engine.protocol.events import Token

@@ -56,7 +56,7 @@ def test_the_beams_are_those_of_transformers(quick_to_end, width, length_penalty
 def test_the_beams_of_the_real_model_are_those_of_transformers(real_model):
     llm = LLM(real_model, dtype="float32", kv_cache_size="16MiB")
     params = BeamSearchParams(3, 8)
-    prompt = llm._frontend.tokenizer.encode("The capital of France is")
+    prompt = llm._input_processor.tokenizer.encode("The capital of France is")
     beams = assert_as_transformers(llm, real_model, [prompt], params)
     assert beams[0].text.startswith("The capital of France is Paris")
 

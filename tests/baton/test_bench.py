@@ -14,9 +14,9 @@ from aiohttp import web
 from baton.bench import presets, serve
 from baton.bench.client import UNREACHABLE, connect
 from baton.bench.config import ServeSettings
-from baton.bench.limits import Floor
-from baton.bench.replies import Reply, totals
+from baton.bench.limits import Roofline
 from baton.bench.report import Report, publish
+from baton.bench.results import RequestResult, totals
 from baton.cli.main import KNOWN_SETTINGS
 from baton.cli.sources import load_settings
 from baton.config import UpSettings
@@ -72,9 +72,9 @@ def test_the_roofline_has_every_batch_up_to_the_nodes_limit(bench, tiny_model):
 
 def test_the_limits_of_the_default_model(real_model):
     model = read_config(Checkpoint.open(ModelSettings(model=str(real_model))))
-    floor = Floor(model, Ceilings(50e9, 800e9, 800e9))
+    floor = Roofline(model, Ceilings(50e9, 800e9, 800e9))
     weights = 134_479_872
-    assert floor.turning_batch == pytest.approx(16)
+    assert floor.compute_bound_batch_size == pytest.approx(16)
     assert floor.step(1, 1000) == pytest.approx((2 * weights + 1000 * 23_040) / 50e9)
     assert floor.step(64, 0) == pytest.approx(2 * weights * 64 / 800e9)
     assert floor.prompt(2048) == pytest.approx((2 * 106_168_320 * 2048 + 2 * 30 * 576 * 2048**2) / 800e9)
@@ -204,7 +204,7 @@ async def test_broken_streams_are_misses_and_a_late_sender_hides_no_wait():
             yield {"error": {"message": "the node died"}}
 
     async with scripted_server(stream_chunks) as client:
-        results = await client.at_their_times(
+        results = await client.run_open_loop(
             [Arrival(0, 5, 2), Arrival(0.2, 5, 2), Arrival(0.2, 5, 3), Arrival(0.2, 5, 4)]
         )
     assert [result.failure[-13:] for result in results] == ["", "", "the node died", "finish reason"]
@@ -239,7 +239,7 @@ async def test_real_prompts_are_sent_as_they_are_and_no_run_finds_them_cached():
 
     async with scripted_server(stream_chunks) as client:
         for _ in range(2):
-            await client.at_their_times([Arrival(0, 5, 1, text="Où est la gare ?")])
+            await client.run_open_loop([Arrival(0, 5, 1, text="Où est la gare ?")])
     assert [body["prompt"] for body in bodies] == ["Où est la gare ?"] * 2
     assert bodies[0]["cache_salt"] != bodies[1]["cache_salt"]
 
@@ -260,7 +260,7 @@ async def test_an_empty_first_chunk_counts_only_if_it_is_a_token():
 @pytest.mark.parametrize(("service_seconds", "is_found"), [(0.05, True), (math.inf, False)])
 async def test_a_sweep_finds_the_rate_that_is_kept_up_or_that_the_server_has_gone(service_seconds, is_found):
     async def one_at_a_time(load):
-        results = [Reply(5, arrival.seconds, num_output_tokens=1) for arrival in load]
+        results = [RequestResult(5, arrival.seconds, num_output_tokens=1) for arrival in load]
         free_at = 0
         for result in results:
             free_at = max(free_at, result.scheduled_time) + service_seconds
@@ -269,7 +269,7 @@ async def test_a_sweep_finds_the_rate_that_is_kept_up_or_that_the_server_has_gon
             result.failure = "" if is_found else UNREACHABLE
         return results
 
-    client = Mock(at_their_times=one_at_a_time, max_model_len=None, num_short_completions=0)
+    client = Mock(run_open_loop=one_at_a_time, max_model_len=None, num_short_completions=0)
     bench = serve._ServeBenchmark(ServeSettings(slo_ttft_ms=2000), client, Mock())
     searching = bench.find_capacity(at_rate(synthetic_load(100, 5, 1, seed=0), 10))
     if is_found:

@@ -200,18 +200,18 @@ def test_long_contexts_match_the_reference(dtype, shape, deterministic):
 @pytest.mark.parametrize("part", [KVShard(2, 3, 4, 4), KVShard(3, 1, 4, 4), KVShard(2, 2, 5, 2)], ids=str)
 def test_pages_are_gathered_and_scattered_as_in_host_memory(part):
     kernels, shard, page_bytes = triton_kernels("float16"), KVShard(2, 3, 4, 4), 5 << 10
-    host = torch.randint(256, (6, shard.pages * page_bytes), dtype=torch.uint8)
+    host = torch.randint(256, (6, shard.num_pages * page_bytes), dtype=torch.uint8)
     data = host.to(kernels.device.torch_device, copy=True)
     kernels.device.synchronize()
     for pool in (
         StagedKVCacheBuffer(kernels.device, data, shard, page_bytes),
         HostKVCacheBuffer(host.flatten().numpy().data, shard, page_bytes),
     ):
-        with pool.filling([0, 3], part) as pieces:
-            for piece, source in zip(pieces, pool.pieces([5, 1], part), strict=True):
+        with pool.write_views([0, 3], part) as pieces:
+            for piece, source in zip(pieces, pool.read_views([5, 1], part), strict=True):
                 piece[:] = source
     assert torch.equal(data.cpu(), host)
-    assert (host[0] == host[5]).float().mean() == pytest.approx(part.pages / shard.pages, abs=0.01)
+    assert (host[0] == host[5]).float().mean() == pytest.approx(part.num_pages / shard.num_pages, abs=0.01)
 
 
 def test_blocks_move_beyond_eight_gigabytes():

@@ -20,7 +20,7 @@ from common_engine.kv_cache.shard import KVShard
 from kv_store.connectors.factory import make_connector
 from kv_store.connectors.interface import TransferError
 from kv_store.stores.client import StoreClient
-from kv_store.stores.factory import open_store
+from kv_store.stores.interface import open_store
 
 NUM_BLOCKS = 8
 BLOCK_BYTES = 300_000
@@ -35,7 +35,7 @@ class Node:
         self.connector = make_connector(settings, StoreClient(store) if store else None)
         self.data = memoryview(bytearray(content))
         shard = KVShard(0, 3, 0, 2)
-        self.kv_cache = HostKVCacheBuffer(self.data, shard, page_bytes=BLOCK_BYTES // shard.pages)
+        self.kv_cache = HostKVCacheBuffer(self.data, shard, page_bytes=BLOCK_BYTES // shard.num_pages)
 
 
 async def offer(lease, block_ids):
@@ -147,8 +147,8 @@ async def test_a_store_that_is_down_fails_the_transfer_on_both_sides(redis, node
 
 def labelled_pages(shard, block_labels):
     """A KV cache with pages of 1024 bytes, each of which spells out its block's label, its head and its layer."""
-    heads = range(shard.first_head, shard.first_head + shard.heads)
-    layers = range(shard.first_layer, shard.first_layer + shard.layers)
+    heads = range(shard.first_head, shard.first_head + shard.num_heads)
+    layers = range(shard.first_layer, shard.first_layer + shard.num_layers)
     data = bytearray()
     for label, head, layer in itertools.product(block_labels, heads, layers):
         data += bytes([label, head, layer, 1]) * 256

@@ -8,7 +8,7 @@ import redis as redis_library
 from common_engine.config import ClusterSettings, TransferSettings
 from common_engine.protocol.membership import Member
 from kv_store.directory.factory import open_directory
-from kv_store.stores.factory import open_store
+from kv_store.stores.interface import open_store
 from tests.support.cluster import free_port
 from tests.support.redis_server import RedisServer
 

@@ -15,8 +15,8 @@ from kv_store.directory.redis import RedisDirectory
 from kv_store.locations import connect_redis
 from kv_store.stores import folder
 from kv_store.stores.block_format import BadBlock, decode_block, encode_block
-from kv_store.stores.factory import open_store
-from kv_store.stores.swap import Swap
+from kv_store.stores.interface import open_store
+from kv_store.stores.swap import SwapSpace
 from tests.support.redis_server import RedisServer
 
 VALUE_BYTES = 1000
@@ -164,7 +164,7 @@ def test_any_damage_to_a_block_is_noticed():
 
 
 def test_swap_keeps_the_most_recently_evicted():
-    swap = Swap(num_bytes=2500, block_bytes=VALUE_BYTES)
+    swap = SwapSpace(num_bytes=2500, block_bytes=VALUE_BYTES)
     evicted_keys = [swap.put(KEYS[index], value_of(KEYS[index])) for index in (0, 1, 0, 2)]
     assert evicted_keys == [None, None, None, KEYS[1]]
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from common_engine.support.errors import RequestError
-from router.placement.abandonment import AbandonmentLimiter
+from router.placement.admission import AbandonmentLimiter
 
 TICK = 0.1
 

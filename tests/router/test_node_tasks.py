@@ -59,8 +59,8 @@ async def test_a_node_is_listed_and_used_for_its_tasks(role, reported, expected)
         assert node.ready
         assert node.describe()["tasks"] == expected
         snapshot = ClusterSnapshot([node])
-        assert snapshot.decoders == ([node] if "generate" in expected else [])
-        assert snapshot.prefillers == ([node] if "prefill" in expected else [])
+        assert snapshot.decode_nodes == ([node] if "generate" in expected else [])
+        assert snapshot.prefill_nodes == ([node] if "prefill" in expected else [])
     finally:
         await node.close()
         await server.stop(None)

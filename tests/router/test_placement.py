@@ -31,8 +31,8 @@ def node(model=MODEL, cached=(), block_seconds=1e-4, **capacity):
 def make_request(num_tokens, prefix=(), **fields):
     """Returns a request whose block keys begin with `prefix`, and are unique after it."""
     keys = [*prefix, *itertools.islice(itertools.count(next(_unique_keys)), num_tokens // 16 - len(prefix))]
-    fields.setdefault("answer_tokens", 100)
-    return PlacementRequest(tokens=num_tokens, keys=lambda _: keys, **fields)
+    fields.setdefault("expected_output_tokens", 100)
+    return PlacementRequest(num_tokens=num_tokens, keys=lambda _: keys, **fields)
 
 
 class Router:
@@ -55,7 +55,7 @@ class Router:
             self.place(make_request(16, mode="local", **fields)).add_tokens(1)
 
     def shares(self, requests):
-        placed = collections.Counter(self.place(request).plan.decode for request in requests)
+        placed = collections.Counter(self.place(request).placement.decode for request in requests)
         return [placed[view] for view in self.decode_nodes]
 
     def fill(self, tenant="", **fields):
@@ -93,7 +93,7 @@ def test_a_placement_that_would_be_shed_loses_to_a_costlier_one():
     router.place(make_request(1000, ttft=1.2))
     cheapest = router.choose(make_request(2000))
     assert cheapest.kind == "remote"
-    assert router.place(make_request(2000, ttft=cheapest.ttft / 0.97)).plan.kind == "local"
+    assert router.place(make_request(2000, ttft=cheapest.ttft / 0.97)).placement.kind == "local"
 
 
 def test_a_short_prompt_goes_ahead_unless_that_makes_a_long_one_late():
@@ -121,7 +121,7 @@ def test_a_hot_prefix_spreads_and_is_fetched_only_if_that_is_faster(block_second
     prefix = list(range(1, 32))
     cold = node(block_seconds=block_seconds)
     router = Router([node(cached=prefix), cold])
-    placements = [router.place(make_request(520, prefix, answer_tokens=1000)).plan for _ in range(16)]
+    placements = [router.place(make_request(520, prefix, expected_output_tokens=1000)).placement for _ in range(16)]
     on_cold = [placement for placement in placements if placement.decode is cold]
     assert placements[0].decode is not cold
     assert on_cold[0].kind == kind
@@ -150,7 +150,7 @@ def test_routers_that_see_the_same_loads_do_not_herd():
     for seed in range(40):
         router = Router([node() for _ in range(4)], seed=seed)
         for index, view in enumerate(router.decode_nodes):
-            view.ledger.observe(Backlog(21 if index else 20, 4000), 0)
+            view.load.observe(Backlog(21 if index else 20, 4000), 0)
         chosen[router.decode_nodes.index(router.choose(make_request(200)).decode)] += 1
     assert len(chosen) > 2
     assert max(chosen.values()) < 30
@@ -158,14 +158,14 @@ def test_routers_that_see_the_same_loads_do_not_herd():
 
 def test_abandoned_requests_leave_no_load_reserved():
     router = Router([node(), node()], [node()])
-    reservations = [router.place(make_request(100 + index, choices=1 + index % 3, tpot=9)) for index in range(100)]
+    reservations = [router.place(make_request(100 + index, num_choices=1 + index % 3, tpot=9)) for index in range(100)]
     for index, reservation in enumerate(reservations):
         if index % 2:
             reservation.add_tokens(3)
         reservation.end_choices(1)
-        reservation.end_choices(reservation.choices)
+        reservation.end_choices(reservation.num_choices)
     for view in router.decode_nodes + router.prefill_nodes:
-        load = view.ledger
+        load = view.load
         assert (load.num_sequences, load.num_context_tokens, load.queued_seconds) == (0, 0, 0)
         assert (load.num_own_unstarted, load.last_start_at) == (0, 0)
         assert load.strictest_tpot == math.inf
@@ -183,7 +183,10 @@ def test_a_request_that_would_miss_its_slo_is_shed_with_a_reason_and_a_retry_tim
 def test_prompts_that_wait_for_a_prefill_node_do_not_count_as_decoding():
     router = Router([node()], [node()])
     # The decode node meets this TPOT for 24 sequences at once, and each finishes before the next is prefilled.
-    placements = [router.place(make_request(500, mode="remote", answer_tokens=10, tpot=0.05)).plan for _ in range(60)]
+    placements = [
+        router.place(make_request(500, mode="remote", expected_output_tokens=10, tpot=0.05)).placement
+        for _ in range(60)
+    ]
     assert max(placement.tpot for placement in placements) < 0.02
 
 
@@ -208,23 +211,23 @@ def test_one_tenant_cannot_starve_another():
     router = Router([node()])
     router.place(make_request(16), "modest").end_choices(1)
     backlog = [router.place(make_request(1000), "greedy") for _ in range(30)]
-    assert backlog[-1].plan.ttft > 30 > 8 > router.place(make_request(1000), "modest").plan.ttft
+    assert backlog[-1].placement.ttft > 30 > 8 > router.place(make_request(1000), "modest").placement.ttft
 
 
 def test_a_tenant_that_fills_the_queue_leaves_room_for_each_of_the_next():
     router = Router([node()])
-    admitted = [router.fill(tenant, choices=128)[0] for tenant in "abc"]
+    admitted = [router.fill(tenant, num_choices=128)[0] for tenant in "abc"]
     assert admitted[0] == 32
     assert min(admitted) > 1
     assert router.placer.admission.queue_room("a", router.decode_nodes) == 0
-    assert router.place(make_request(16), "d").choices == 1
+    assert router.place(make_request(16), "d").num_choices == 1
 
 
 def test_a_new_tenant_is_admitted_within_its_slo_behind_another_tenants_backlog():
     router = Router([node()])
     for _ in range(30):
-        router.place(make_request(1000, choices=16, answer_tokens=5000, priority=-1), "patient")
-    assert router.place(make_request(200, ttft=5), "interactive", now=11).plan.ttft < 5
+        router.place(make_request(1000, num_choices=16, expected_output_tokens=5000, priority=-1), "patient")
+    assert router.place(make_request(200, ttft=5), "interactive", now=11).placement.ttft < 5
 
 
 @pytest.mark.parametrize("limit", [{"ttft": 0.005}, {"tpot": 0.005}])
@@ -246,14 +249,14 @@ def test_late_first_tokens_widen_the_ttft_margin_for_a_while():
 def test_one_tenants_tight_limit_does_not_shut_out_the_others():
     for tpot in (0.008, 0.0115):
         router = Router([node()])
-        router.place(make_request(16, tpot=tpot, sets_tpot=True), "exacting").add_tokens(1)
+        router.place(make_request(16, tpot=tpot, has_custom_tpot=True), "exacting").add_tokens(1)
         assert router.fill("other")[0] > 5
 
 
 def test_a_prefix_that_is_still_being_computed_is_waited_for_and_not_fetched():
     prefix = list(range(1, 251))
     router = Router([node() for _ in range(4)])
-    first, *later = (router.place(make_request(4020, prefix), now=0.01 * index).plan for index in range(5))
+    first, *later = (router.place(make_request(4020, prefix), now=0.01 * index).placement for index in range(5))
     assert {(placement.kind, placement.decode) for placement in later} == {("local", first.decode)}
     assert min(placement.ttft for placement in later) > 0.9 * first.ttft
 
@@ -262,7 +265,7 @@ def test_a_lone_tenants_short_prompt_overtakes_its_long_ones():
     router = Router([node() for _ in range(4)])
     for _ in range(4):
         router.place(make_request(8000), "only")
-    assert router.place(make_request(20), "only").plan.ttft < 0.5
+    assert router.place(make_request(20), "only").placement.ttft < 0.5
 
 
 def test_no_priority_makes_another_tenants_prompt_late():
@@ -275,13 +278,13 @@ def test_no_priority_makes_another_tenants_prompt_late():
 def test_the_ttft_margin_spares_other_tenants_and_idle_nodes():
     router = Router([node()])
     for _ in range(20):
-        router.placer.learn_ttft("late", seconds=2, limit=1, now=0)
+        router.placer.observe_ttft("late", seconds=2, limit=1, now=0)
     for _ in range(2):
         router.place(make_request(1600, ttft=2), "late").end_choices(1)
     router.start_decoding(1)
     with pytest.raises(Overloaded):
         router.place(make_request(1600, ttft=2), "late", now=20)
-    assert router.place(make_request(1600, ttft=2), "other", now=40).plan.ttft > 1.5
+    assert router.place(make_request(1600, ttft=2), "other", now=40).placement.ttft > 1.5
 
 
 def test_a_queue_too_long_to_list_is_counted_once():
@@ -289,11 +292,11 @@ def test_a_queue_too_long_to_list_is_counted_once():
     router = Router([view])
     for _ in range(200):
         router.place(make_request(1000))
-    queue = view.ledger.advance_queue(now=0, speed=1, chunk_seconds=0)
-    reserved = view.ledger.queued_seconds
+    queue = view.load.advance_queue(now=0, speed=1, chunk_seconds=0)
+    reserved = view.load.queued_seconds
     rest = queue[128]._replace(seconds=sum(entry.seconds for entry in queue[128:]), reservation_id=0)
-    view.ledger.observe(Backlog(200, 200_000, queue=[*queue[:128], rest]), 0)
-    assert view.ledger.queued_seconds == pytest.approx(reserved)
+    view.load.observe(Backlog(200, 200_000, queue=[*queue[:128], rest]), 0)
+    assert view.load.queued_seconds == pytest.approx(reserved)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 from common_engine.frontend.output.choice import ChoiceDelta
-from common_engine.frontend.output.message import MessageDelta
+from common_engine.frontend.output.parser import MessageDelta
 from common_engine.protocol.events import Token
 from router.api.openai.responses_reply import ResponsesReply
 from router.api.openai.responses_tools import ResponsesTools

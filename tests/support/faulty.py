@@ -59,7 +59,7 @@ def _before_a_read():
 
 def _install():
     page_layout.LAYOUT_VERSION = os.environ.get("LAYOUT_VERSION", page_layout.LAYOUT_VERSION)
-    from common_engine.layers.lora import Banks
+    from common_engine.layers.lora import LoRAManager
     from common_engine.worker.model_runner import ModelRunner
 
     receive, post = tcp._receive, nixl_agent.NixlAgent._post
@@ -76,14 +76,14 @@ def _install():
 
         draft_regardless()
 
-    load = Banks.load
+    load = LoRAManager.load
 
     def load_when_let(*arguments):
         while Path(os.environ["FAULTS"], "slow_disk").exists():
             time.sleep(0.05)
         load(*arguments)
 
-    Banks.load = load_when_let
+    LoRAManager.load = load_when_let
     lora_service._LOAD_SECONDS = float(os.environ.get("LOAD_SECONDS", lora_service._LOAD_SECONDS))
 
     rollout.MEMORY_SECONDS = float(os.environ.get("ROUTER_MEMORY_SECONDS", rollout.MEMORY_SECONDS))

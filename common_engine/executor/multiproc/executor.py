@@ -69,7 +69,7 @@ class MultiprocExecutor:
         self._memory = WorkerMemory(
             self.workers,
             transport,
-            block_bytes=whole_block.pages * page_bytes,
+            block_bytes=whole_block.num_pages * page_bytes,
             distinct_ranks=list(rank_by_shard.values()),
         )
 
@@ -114,13 +114,13 @@ class _RemoteModelRunner:
         self._workers.expect_work_until(replies)
         return lambda: wait_for_results(replies)[0]
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         self._workers.check()
 
 
 def _environments(worker_config: WorkerConfig) -> list[dict[str, str]]:
     """Returns the environment variables to set in each local worker."""
-    num_workers = worker_config.settings.workers
+    num_workers = worker_config.settings.world_size
     # By default, gloo and NCCL would listen on the machine's public address.
     common = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, "OPENBLAS_NUM_THREADS": "1"}
     if worker_config.settings.device == "cpu":

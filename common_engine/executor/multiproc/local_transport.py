@@ -44,7 +44,7 @@ class LocalTransport:
         """Starts one worker for each item of `environments`, with those variables added to this process's own."""
         self._processes: list[subprocess.Popen[bytes]] = []
         self._connections: list[Connection] = []
-        block_bytes = whole_block.pages * page_bytes
+        block_bytes = whole_block.num_pages * page_bytes
         staging_bytes = batch_size(block_bytes) * block_bytes
         with socket.create_server(("127.0.0.1", 0)) as listener, _anonymous_file() as file:
             file.truncate(staging_bytes)
@@ -148,7 +148,7 @@ class LocalNodeConnection:
     ) -> Iterator[tuple[memoryview, memoryview]]:
         """A shard is contiguous in the worker, but may be scattered in the whole block. Yields the matching slices."""
         for slot, buffer in enumerate(buffers):
-            for index, staged in enumerate(self._staging.pieces([slot], shard)):
+            for index, staged in enumerate(self._staging.read_views([slot], shard)):
                 start = index * len(staged)
                 yield buffer[start : start + len(staged)], staged
 

@@ -75,7 +75,7 @@ class WorkerService(WorkerAPI):
 
     async def write_blocks(self, block_ids: Sequence[int]) -> None:
         shard = self._kv_cache.shard
-        with self._kv_cache.filling(block_ids, shard) as destinations:
+        with self._kv_cache.write_views(block_ids, shard) as destinations:
             self._node.take_shards(shard, destinations)
 
     async def install_extension(self, make_extension: Callable[[KVCacheBuffer, int], object]) -> None:

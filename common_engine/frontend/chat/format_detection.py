@@ -13,7 +13,7 @@ from typing import Any
 from common_engine.frontend.chat import probes as chat_probes
 from common_engine.frontend.chat.messages import Message
 from common_engine.frontend.chat.probes import ARGUMENTS, CALL_IDS, CONTENT, NAMES, Probe, message, message_with_calls
-from common_engine.frontend.output.message import AssistantMessage, OutputFormat, OutputParser, OutputStructure
+from common_engine.frontend.output.parser import AssistantMessage, OutputFormat, OutputParser, OutputStructure
 from common_engine.frontend.tools.definitions import read_tool_use
 from common_engine.frontend.tools.formats import HARMONY, HERMES, KNOWN_TOOL_FORMATS, ParameterFormat, ToolFormat
 from common_engine.frontend.tools.markup import CALL_ID, CALL_NUMBER, common_prefix, common_suffix, elements, tags
@@ -147,7 +147,7 @@ def _rendered_calls(probe: Probe, output_format: OutputFormat, calls: Message) -
         header = before_content.rstrip().removesuffix(output_format.content_start.rstrip())
         lead = lead[len(common_prefix(lead, header)) :]
     tokenizer = probe.template.tokenizer
-    message_ends = {*tags(after_content), *map(tokenizer.name_of, tokenizer.end_ids)}
+    message_ends = {*tags(after_content), *map(tokenizer.id_to_token, tokenizer.eos_token_ids)}
     last_value = max(rest.rfind(str(ARGUMENTS["qzkeyd"])), 0)
     ends = [rest.find(tag, last_value) for tag in tags(rest[last_value:]) if tag in message_ends]
     rest = rest[: min(ends)] if ends else rest.removesuffix(after_content)

@@ -17,7 +17,7 @@ from common_engine.frontend.chat.template import (
     reserved_variables,
 )
 from common_engine.frontend.json_limits import checked_json
-from common_engine.frontend.output.message import OutputFormat, OutputStructure, ReasoningState
+from common_engine.frontend.output.parser import OutputFormat, OutputStructure, ReasoningState
 from common_engine.frontend.tools.definitions import ToolUse, read_tool_use
 from common_engine.frontend.tools.markup import elements
 from common_engine.support.errors import RequestError
@@ -43,7 +43,7 @@ class Chat:
 @dataclass(frozen=True)
 class ChatPrompt:
     text: str  # The text includes its special tokens.
-    shape: OutputStructure
+    structure: OutputStructure
     # A model can ask that special tokens within messages be read as plain text. Then only this gives the right ids.
     encode: Callable[[], list[int]] | None = field(default=None, compare=False)
 

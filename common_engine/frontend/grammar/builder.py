@@ -9,7 +9,7 @@ from typing import Any
 from common_engine.frontend.grammar.lark import LarkWriter, literal, one_of
 from common_engine.frontend.grammar.tool_calls import ToolGrammar
 from common_engine.frontend.json_limits import checked_json
-from common_engine.frontend.output.message import OutputStructure
+from common_engine.frontend.output.parser import OutputStructure
 from common_engine.frontend.schema.translator import finish_schema, prepare_schema
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.support.errors import RequestError, brief, first_line
@@ -23,18 +23,18 @@ _OPTIONS = {"disable_any_whitespace": (True, False), "disable_fallback": (True, 
 @dataclass(frozen=True)
 class Grammar:
     # A `GrammarChecker` translates this first form into the definition that engines compile.
-    draft: str
+    source: str
     # An error names this request field if the grammar does not compile.
     param: str
     # The output has this structure when it is generated under the grammar.
-    shape: OutputStructure
+    structure: OutputStructure
 
 
 def build_grammar(structured: Any, structure: OutputStructure, tokenizer: Tokenizer, param: str) -> Grammar | None:
     """Returns None if no grammar is needed. `structured` is vLLM's `structured_outputs`, from the field `param`."""
     output = None if structured is None else _output_grammar(structured, param)
     tool_use = structure.tool_use
-    if not output and not (tool_use and tool_use.guided):
+    if not output and not (tool_use and tool_use.has_grammar):
         return None
     writer = LarkWriter(tokenizer, structure.markers)
     calls = ToolGrammar(writer, tool_use) if tool_use else None
@@ -52,11 +52,11 @@ def build_grammar(structured: Any, structure: OutputStructure, tokenizer: Tokeni
     structure = replace(
         structure,
         reasoning="over" if structure.reasoning == "tolerated" else structure.reasoning,
-        tool_use=replace(tool_use, guided=True) if tool_use else None,
+        tool_use=replace(tool_use, has_grammar=True) if tool_use else None,
         is_structured=is_structured,
     )
-    draft = writer.finish(_with_reasoning(writer, writer.rule(body), calls, structure))
-    return Grammar(draft, param if is_structured else "tools", structure)
+    source = writer.finish(_with_reasoning(writer, writer.rule(body), calls, structure))
+    return Grammar(source, param if is_structured else "tools", structure)
 
 
 def _text_or_calls(writer: LarkWriter, calls: ToolGrammar, structure: OutputStructure) -> str:
@@ -80,11 +80,11 @@ def _with_reasoning(writer: LarkWriter, body: str, calls: ToolGrammar | None, st
     return f'"\\n"? {writer.markup(structure.format.reasoning_start)} ({reasoning}) | {body}'
 
 
-def finish_draft(draft: str) -> str:
+def translate_grammar(source: str) -> str:
     """Translates a grammar's schemas and GBNF. That can take minutes, so only a checker's process does it."""
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
-    definition = json.loads(draft)
+    definition = json.loads(source)
     for part in (part for part in definition["grammars"] if "json_schema" in part):
         part["json_schema"] = finish_schema(part["json_schema"])
     for part in (part for part in definition["grammars"] if "gbnf" in part):

@@ -10,7 +10,7 @@ import threading
 from functools import partial
 from typing import NamedTuple
 
-from common_engine.frontend.grammar.builder import Grammar, finish_draft
+from common_engine.frontend.grammar.builder import Grammar, translate_grammar
 from common_engine.frontend.grammar.matcher import GrammarCompiler
 from common_engine.frontend.tokenizer import Tokenizer, Vocabulary
 from common_engine.support.errors import RequestError
@@ -57,15 +57,15 @@ class GrammarChecker:
         with self._lock:
             result = self._cache.get(_digest(grammar))
             if result is None:
-                result = self._try(grammar.draft)
+                result = self._try(grammar.source)
                 self._add_to_cache(grammar, result)
         if result.reason:
             raise RequestError(f"{grammar.param} cannot be used: {result.reason}", grammar.param)
         return result.definition
 
-    def _try(self, draft: str) -> _CheckResult:
+    def _try(self, source: str) -> _CheckResult:
         try:
-            definition, reason = json.loads(self.process.call(draft.encode()))
+            definition, reason = json.loads(self.process.call(source.encode()))
             return _CheckResult(definition, reason)
         except LimitExceeded as error:
             return _CheckResult(reason=self._limit_reasons[error.resource])
@@ -79,7 +79,7 @@ class GrammarChecker:
 
 
 def _digest(grammar: Grammar) -> bytes:
-    return hashlib.sha256(grammar.draft.encode()).digest()
+    return hashlib.sha256(grammar.source.encode()).digest()
 
 
 def _make_handler(vocabulary: Vocabulary) -> Handler:
@@ -89,13 +89,13 @@ def _make_handler(vocabulary: Vocabulary) -> Handler:
         compiler.vocabulary()
     except RequestError as error:
         refusal = json.dumps(_CheckResult(reason=str(error))).encode()
-        return lambda draft: refusal
+        return lambda source: refusal
     return partial(_compile, compiler)
 
 
-def _compile(compiler: GrammarCompiler, draft: bytes) -> bytes:
+def _compile(compiler: GrammarCompiler, source: bytes) -> bytes:
     try:
-        result = _CheckResult(finish_draft(draft.decode()))
+        result = _CheckResult(translate_grammar(source.decode()))
         compiler.compile(result.definition)
     except RequestError as error:
         result = _CheckResult(reason=str(error))

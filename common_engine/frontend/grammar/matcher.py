@@ -137,12 +137,12 @@ class GrammarCompiler:
                 source = self._source
                 if isinstance(source, Checkpoint):
                     source = Tokenizer(source).vocabulary()
-                if not source.end_ids:
+                if not source.eos_token_ids:
                     raise RequestError("the model has no end token, so an output could not end with its grammar")
                 try:
                     from llguidance import LLTokenizer
 
-                    self._vocabulary = LLTokenizer(source.tokenizer_json, eos_token=source.end_ids)
+                    self._vocabulary = LLTokenizer(source.tokenizer_json, eos_token=source.eos_token_ids)
                 except (ImportError, ValueError) as error:
                     raise RequestError(f"structured output is not available here ({first_line(error)})") from None
             return self._vocabulary

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from common_engine.frontend.output.detokenizer import Detokenizer, StopChecker
-from common_engine.frontend.output.message import MessageDelta, OutputParser, OutputStructure
+from common_engine.frontend.output.parser import MessageDelta, OutputParser, OutputStructure
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.protocol.events import FinishReason, Logprobs, Token
 from common_engine.protocol.request import Request
@@ -77,7 +77,7 @@ class ChoiceReader:
         assert request.params
         params = request.params
         self._params = params
-        self._end_ids = tokenizer.end_ids
+        self._eos_token_ids = tokenizer.eos_token_ids
         markers = {tokenizer.added_id(marker) for marker in structure.markers}
         skipped = tokenizer.special_ids - markers if params.skip_special_tokens else frozenset()
         starts_text = structure.starts_message and not structure.is_structured
@@ -97,7 +97,7 @@ class ChoiceReader:
         parser = self._parser
         reason = token.finish_reason
         delta = ChoiceDelta(token, self._text_length, finish_reason=reason)
-        if reason == "stop" and token.token not in self._end_ids:
+        if reason == "stop" and token.token not in self._eos_token_ids:
             delta.stop_reason = token.token
         was_reasoning = parser.is_reasoning
         delta.parts = parser.feed(self._read_text(token), last=reason is not None, truncated=reason != "stop")

@@ -50,7 +50,7 @@ class Detokenizer:
         return held.decode(errors="replace") if self._has_text else ""
 
 
-def prompt_pieces(tokenizer: Tokenizer, prompt: Sequence[int]) -> list[str]:
+def prompt_token_texts(tokenizer: Tokenizer, prompt: Sequence[int]) -> list[str]:
     """Returns each prompt token's text. A last, unfinished character is left to the output, which may complete it."""
     return list(map(Detokenizer(tokenizer).add, prompt))
 

@@ -47,7 +47,7 @@ class ToolUse:
     tools: Mapping[str, Tool]
     required: bool
     parallel: bool
-    guided: bool  # If this is true, a grammar restricts the calls to these tools and their schemas.
+    has_grammar: bool  # If this is true, a grammar restricts the calls to these tools and their schemas.
 
 
 def read_tool_use(definitions: Any, choice: Any, parallel: bool, format: ToolFormat) -> ToolUse | None:
@@ -64,7 +64,7 @@ def read_tool_use(definitions: Any, choice: Any, parallel: bool, format: ToolFor
         return None
     needs_grammar = mode != "auto" or len(allowed) < len(tools) or any(tool.strict for tool in allowed.values())
     return ToolUse(
-        format, allowed, required=mode != "auto", parallel=parallel and mode != "named", guided=needs_grammar
+        format, allowed, required=mode != "auto", parallel=parallel and mode != "named", has_grammar=needs_grammar
     )
 
 

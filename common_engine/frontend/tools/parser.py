@@ -59,7 +59,7 @@ class ToolCallParser:
         self._format = tool_use.format
         self._emit = emit
         # Under a grammar a call cannot be malformed, only truncated, and is then returned as far as it got.
-        self._is_streamed = is_streamed or tool_use.guided
+        self._is_streamed = is_streamed or tool_use.has_grammar
         self._literals = LiteralReader(text)
 
     def read(self, openings: list[str]) -> Reading[tuple[int, str]]:
@@ -74,7 +74,7 @@ class ToolCallParser:
             except MalformedError:
                 if call.is_sent:
                     self.has_complete_call = False
-                if call.is_sent and (self._tool_use.guided or self._text.is_truncated):
+                if call.is_sent and (self._tool_use.has_grammar or self._text.is_truncated):
                     return num_calls, ""
                 return num_calls, "".join(recording)
             finally:
@@ -143,7 +143,7 @@ class ToolCallParser:
         if self._format.parameters:
             tool = self._tool_use.tools.get(name)
             reader = ParameterReader(
-                text, self._format, tool.parameters if tool else {}, has_grammar=self._tool_use.guided
+                text, self._format, tool.parameters if tool else {}, has_grammar=self._tool_use.has_grammar
             )
             if not (yield from reader.can_follow(offset)):
                 return False

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from common_engine.config import SHORT_RUN
+from common_engine.config import MAX_DECODE_QUERY_LEN
 from common_engine.distributed.device import Device, Step
 from common_engine.kernels.ceilings import torch_ceilings
 from common_engine.kernels.interface import Ceilings, LoRAShape, MoERouting
@@ -37,7 +37,7 @@ class TritonKernels:
         self._dtype_name, self._dtype, self._deterministic = dtype, getattr(torch, dtype), deterministic
         self._products = Products(self._dtype, deterministic)
         # Or a handed-over prompt's tail would have a few programs go through its whole context.
-        self.max_decode_query_len = 1 if deterministic else SHORT_RUN
+        self.max_decode_query_len = 1 if deterministic else MAX_DECODE_QUERY_LEN
 
     def create_linear(
         self, weight: Weight, bias: torch.Tensor | None, *, gated: bool = False, lora: LoRAShape | None = None
@@ -55,7 +55,7 @@ class TritonKernels:
     def allocate_kv_cache(
         self, num_blocks: int, shard: KVShard, page_bytes: int
     ) -> tuple[torch.Tensor, StagedKVCacheBuffer]:
-        data = torch.zeros(num_blocks, shard.pages * page_bytes, dtype=torch.uint8, device=self._place)
+        data = torch.zeros(num_blocks, shard.num_pages * page_bytes, dtype=torch.uint8, device=self._place)
         return data, StagedKVCacheBuffer(self.device, data, shard, page_bytes)
 
     def create_attention(

@@ -23,7 +23,7 @@ class StagedKVCacheBuffer(KVCacheBuffer):
         self._staging = data.new_empty(batch_size(self.block_bytes) * self.block_bytes)
         self._lock = threading.Lock()
 
-    def pieces(self, blocks: Sequence[int], part: KVShard) -> list[memoryview]:
+    def read_views(self, blocks: Sequence[int], part: KVShard) -> list[memoryview]:
         extents = self.shard.extents(blocks, part)
         host, pieces = self._host_buffer(extents)
         with self._lock, self._device.transfer_stream():
@@ -32,7 +32,7 @@ class StagedKVCacheBuffer(KVCacheBuffer):
         return pieces
 
     @contextlib.contextmanager
-    def filling(self, blocks: Sequence[int], part: KVShard) -> Iterator[list[memoryview]]:
+    def write_views(self, blocks: Sequence[int], part: KVShard) -> Iterator[list[memoryview]]:
         extents = self.shard.extents(blocks, part)
         host, pieces = self._host_buffer(extents)
         yield pieces

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from common_engine.checkpoint.files import Checkpoint
-from common_engine.config import GROUP_UNIT
+from common_engine.config import QUANT_GROUP_MULTIPLE
 from common_engine.config.model_config import QuantizationConfig
 from common_engine.support.errors import brief
 
@@ -111,7 +111,7 @@ def _scale_shape(weights: Mapping[str, Any], strategy: str) -> tuple[int, int]:
 
 def _group_size(stored: object) -> int:
     """Checkpoints write -1 for a single group, which is 0 here."""
-    if type(stored) is not int or (stored != -1 and (stored < 1 or stored % GROUP_UNIT)):
+    if type(stored) is not int or (stored != -1 and (stored < 1 or stored % QUANT_GROUP_MULTIPLE)):
         _refuse("group_size", stored)
     return max(stored, 0)
 

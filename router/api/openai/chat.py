@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 from common_engine.frontend.chat.messages import Messages, plain_message
 from common_engine.frontend.chat.renderer import Chat
 from common_engine.frontend.output.choice import ChoiceDelta
-from common_engine.frontend.output.message import AssistantMessage, MessageDelta, ToolCall
+from common_engine.frontend.output.parser import AssistantMessage, MessageDelta, ToolCall
 from common_engine.protocol.params import MAX_LOGPROBS
 from common_engine.protocol.request import Request
 from common_engine.support.errors import RequestError
@@ -85,7 +85,7 @@ def prepare_chat(body: ChatBody, model: ServedModel) -> PreparedRequest:
     params = body.sampling_params(input_processor, logprobs=num_top_logprobs, max_tokens=body.requested_max_tokens)
     prompt = input_processor.render_chat(body.chat(is_streamed=bool(body.stream)))
     token_ids = input_processor.encode_chat(prompt, model.limits, add_special_tokens=bool(body.add_special_tokens))
-    inputs = body.process(model, [token_ids], params, prompt.shape)
+    inputs = body.process(model, [token_ids], params, prompt.structure)
     return body.prepared_request(model, inputs, ChatReply(model, body, inputs.requests))
 
 

@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field, SkipValidation
 from common_engine.frontend.beam_search import BeamSearch, check_length_penalty
 from common_engine.frontend.input_processor import InputProcessor, ProcessedInputs
 from common_engine.frontend.output.choice import ChoiceDelta
-from common_engine.frontend.output.message import MessageDelta
+from common_engine.frontend.output.parser import MessageDelta
 from common_engine.protocol.events import Logprobs
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request

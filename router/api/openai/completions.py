@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, NamedTuple, cast
 
 from common_engine.frontend.input_processor import InputProcessor
 from common_engine.frontend.output.choice import PLAIN_TEXT, ChoiceDelta
-from common_engine.frontend.output.detokenizer import prompt_pieces
+from common_engine.frontend.output.detokenizer import prompt_token_texts
 from common_engine.protocol.events import Logprobs
 from common_engine.protocol.request import Request
 from common_engine.support.errors import RequestError
@@ -93,7 +93,7 @@ class CompletionReply(ChoicesReply):
     def _make_echo(self, prompt: str | list[int], request: Request) -> _Echo:
         if isinstance(prompt, str) and self._num_top_logprobs is None:
             return _Echo(prompt)
-        token_texts = prompt_pieces(self._tokenizer, request.prompt)
+        token_texts = prompt_token_texts(self._tokenizer, request.prompt)
         decoded = "".join(token_texts)
         text = prompt if isinstance(prompt, str) else decoded
         if self._num_top_logprobs is None:

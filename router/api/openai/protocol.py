@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field, SkipValidation, StrictIn
 from typing_extensions import TypedDict
 
 from common_engine.frontend.input_processor import InputProcessor, ProcessedInputs
-from common_engine.frontend.output.message import OutputStructure
+from common_engine.frontend.output.parser import OutputStructure
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.protocol.events import Logprobs
 from common_engine.protocol.params import SamplingParams
@@ -188,7 +188,7 @@ class GenerationBody(OpenAIBody, SamplingFields):
             adapter=model.adapter_digest(self.model),
         )
         grammar = inputs.grammar
-        if grammar and len(grammar.draft) * len(prompts) * params.n > MAX_GRAMMAR_COPIES_BYTES:
+        if grammar and len(grammar.source) * len(prompts) * params.n > MAX_GRAMMAR_COPIES_BYTES:
             limit = f"{MAX_GRAMMAR_COPIES_BYTES >> 20} MiB"
             raise RequestError(f"The size of {grammar.param} times the choices is above the limit of {limit}.", "n")
         return inputs

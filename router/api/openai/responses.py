@@ -194,7 +194,7 @@ def prepare_response(body: ResponsesBody, model: ServedModel) -> PreparedRequest
     except RequestError as error:
         raise tools.with_request_param(error) from None
     token_ids = input_processor.encode_chat(prompt, model.limits)
-    inputs = body.process(model, [token_ids], params, tools.apply_to(prompt.shape))
+    inputs = body.process(model, [token_ids], params, tools.apply_to(prompt.structure))
     reply = ResponsesReply(
         model=model.name_in_reply(body.model),
         tokenizer=input_processor.tokenizer,

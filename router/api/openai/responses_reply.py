@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
 from common_engine.frontend.output.choice import ChoiceDelta
-from common_engine.frontend.output.message import MessageDelta, new_call_id
+from common_engine.frontend.output.parser import MessageDelta, new_call_id
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.support.errors import RequestError
 from router.api.interface import Json

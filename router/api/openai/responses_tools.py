@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, NotRequired
 from typing_extensions import TypedDict
 
 from common_engine.frontend.json_limits import checked_json
-from common_engine.frontend.output.message import OutputStructure
+from common_engine.frontend.output.parser import OutputStructure
 from common_engine.frontend.tools.definitions import MAX_TOOLS_CHARACTERS
 from common_engine.support.errors import RequestError, brief
 from router.api.interface import Json
@@ -104,7 +104,7 @@ class ResponsesTools:
         tools = {
             name: dataclasses.replace(tool, place=f"{params[name]}.parameters") for name, tool in use.tools.items()
         }
-        use = dataclasses.replace(use, tools=tools, guided=use.guided or self._is_strict_by_default)
+        use = dataclasses.replace(use, tools=tools, has_grammar=use.has_grammar or self._is_strict_by_default)
         return dataclasses.replace(structure, tool_use=use)
 
     def with_request_param(self, error: RequestError) -> RequestError:

@@ -55,7 +55,7 @@ def tokenize(body: TokenizeBody, model: ServedModel) -> Json:
         "count": len(token_ids),
         "max_model_len": model.max_model_len,
         "tokens": token_ids,
-        "token_strs": [tokenizer.name_of(token_id) for token_id in token_ids] if body.return_token_strs else None,
+        "token_strs": [tokenizer.id_to_token(token_id) for token_id in token_ids] if body.return_token_strs else None,
     }
 
 

@@ -59,7 +59,7 @@ def test_what_a_device_cannot_do_is_refused(gpus, count, settings, message):
 def test_up_gives_each_node_its_own_gpus_or_a_share(gpus, count, workers, expected):
     gpus(count)
     nodes = launcher._nodes(UpSettings(device="cuda", prefill=1, decode=2, tensor_parallel_size=workers))
-    shares = [round(node._orders["settings"]["gpu_memory_utilization"], 3) for node in nodes]
+    shares = [round(node._launch_spec["settings"]["gpu_memory_utilization"], 3) for node in nodes]
     assert list(zip((node._environment["CUDA_VISIBLE_DEVICES"] for node in nodes), shares, strict=True)) == expected
 
 

@@ -144,14 +144,14 @@ def test_tool_choice_none_hides_the_tools(render, template):
     ("variables", "state"), [({}, "expected"), ({"open": True}, "open"), ({"enable_thinking": False}, "over")]
 )
 def test_the_prompts_ending_says_whether_reasoning_is_open(render, variables, state):
-    assert render(templates.THINKING, variables=variables).shape.reasoning == state
+    assert render(templates.THINKING, variables=variables).structure.reasoning == state
 
 
 def test_a_final_message_can_be_continued(render):
     messages = [*HELLO, {"role": "assistant", "content": "Well, "}]
     assert render(None, messages, continue_final_message=True).text.endswith("<|turn|>assistant\nWell, ")
     messages[1]["content"] = "<think>\nLet me"
-    assert render(None, messages, continue_final_message=True).shape.reasoning == "open"
+    assert render(None, messages, continue_final_message=True).structure.reasoning == "open"
 
 
 def test_a_template_cannot_be_made_to_write_without_end(render):

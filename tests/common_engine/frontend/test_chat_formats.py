@@ -14,10 +14,10 @@ from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import ModelSettings
 from common_engine.frontend.chat.renderer import Chat, ChatRenderer
 from common_engine.frontend.chat.template import load_templates
-from common_engine.frontend.grammar.builder import build_grammar, finish_draft
+from common_engine.frontend.grammar.builder import build_grammar, translate_grammar
 from common_engine.frontend.grammar.matcher import GrammarCompiler
 from common_engine.frontend.output.choice import ChoiceReader
-from common_engine.frontend.output.message import AssistantMessage, OutputParser
+from common_engine.frontend.output.parser import AssistantMessage, OutputParser
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.protocol.events import Token
 from common_engine.protocol.params import SamplingParams
@@ -100,7 +100,7 @@ def test_calls_that_a_template_renders_parse_back(frontend_with, name):
     frontend = frontend_with(CALL_FORMATS[name])
     calls = [("book", TRIP), ("book_all", {}), ("book", {"days": 1})][: 1 if name in ("llama 3", "channels") else 3]
     listed = [{"id": "a1", "function": {"name": tool, "arguments": json.dumps(value)}} for tool, value in calls]
-    structure = pickle.loads(pickle.dumps(frontend.render_chat(Chat(messages=HELLO, tools=STRICT_TOOLS)).shape))
+    structure = pickle.loads(pickle.dumps(frontend.render_chat(Chat(messages=HELLO, tools=STRICT_TOOLS)).structure))
     assert parse_at_every_split(structure, rendered_output(frontend, tool_calls=listed)) == ("", "", calls)
 
 
@@ -123,13 +123,15 @@ def with_reasoning(before, after, generation_prompt=""):
 def test_reasoning_that_a_template_renders_parses_back(frontend_with, template):
     frontend = frontend_with(template)
     text = rendered_output(frontend, reasoning="Is 1 < 2?\n\nYes.", content="It is.")
-    structure = frontend.render_chat(Chat(messages=HELLO)).shape
+    structure = frontend.render_chat(Chat(messages=HELLO)).structure
     assert parse_at_every_split(structure, text) == ("Is 1 < 2?\n\nYes.", "It is.", [])
 
 
 def test_formats_that_a_template_only_names_are_known(frontend_with):
     prompt = "Think in [THINK] and [/THINK]. Call with <function=name><parameter=key>. {{ tools | tojson }}"
-    structure = frontend_with(prompt + templates.NO_SYSTEM_ROLE).render_chat(Chat(messages=HELLO, tools=TOOLS)).shape
+    structure = (
+        frontend_with(prompt + templates.NO_SYSTEM_ROLE).render_chat(Chat(messages=HELLO, tools=TOOLS)).structure
+    )
     call = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
     assert parse_at_every_split(structure, f"[THINK]Hm.[/THINK]So:{call}") == (
         "Hm.",
@@ -139,7 +141,7 @@ def test_formats_that_a_template_only_names_are_known(frontend_with):
 
 
 def test_text_before_a_call_on_another_channel_is_content(frontend_with):
-    structure = frontend_with(templates.CHANNELS).render_chat(Chat(messages=HELLO, tools=TOOLS)).shape
+    structure = frontend_with(templates.CHANNELS).render_chat(Chat(messages=HELLO, tools=TOOLS)).structure
     messages = [
         "analysis<|message|>Hm.",
         "commentary<|message|>Wait.",
@@ -154,10 +156,12 @@ class GrammarHarness:
 
     def __init__(self, vocabulary, template, structured=None, **chat):
         self._tokenizer, compiler = vocabulary
-        structure = ChatRenderer(*load_templates(self._tokenizer, template)).render(Chat(messages=HELLO, **chat)).shape
+        structure = (
+            ChatRenderer(*load_templates(self._tokenizer, template)).render(Chat(messages=HELLO, **chat)).structure
+        )
         grammar = build_grammar(structured, structure, self._tokenizer, "structured_outputs")
-        self.structure = grammar.shape
-        self._matcher = compiler.compile(finish_draft(grammar.draft))
+        self.structure = grammar.structure
+        self._matcher = compiler.compile(translate_grammar(grammar.source))
 
     def read(self, text):
         """Returns the content and the calls, or None if the grammar forbids the text."""

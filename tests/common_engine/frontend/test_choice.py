@@ -7,7 +7,7 @@ from common_engine.config import ModelSettings
 from common_engine.frontend.chat.renderer import Chat
 from common_engine.frontend.input_processor import InputProcessor
 from common_engine.frontend.output.choice import PLAIN_TEXT, ChoiceReader
-from common_engine.frontend.output.message import AssistantMessage
+from common_engine.frontend.output.parser import AssistantMessage
 from common_engine.protocol.events import Logprobs, Token
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
@@ -33,7 +33,7 @@ def read(frontend, structure, text, **params):
 @pytest.fixture
 def chat(frontend_with):
     frontend = frontend_with(templates.THINKING)
-    return frontend, frontend.render_chat(Chat(messages=HELLO, tools=TOOLS)).shape
+    return frontend, frontend.render_chat(Chat(messages=HELLO, tools=TOOLS)).structure
 
 
 def test_stop_strings_apply_after_reasoning(chat):
@@ -73,7 +73,7 @@ def test_logprobs_cover_the_content_alone_and_come_with_it(chat, text, content):
 @pytest.mark.parametrize("start", ["<think>", '<tool_call>{"name": "weather", "arguments": {"city": "'])
 def test_the_logprobs_of_reasoning_or_a_forced_call_are_not_held(frontend_with, start):
     frontend = frontend_with(templates.THINKING)
-    structure = frontend.render_chat(Chat(messages=HELLO, tools=TOOLS, tool_choice="required")).shape
+    structure = frontend.render_chat(Chat(messages=HELLO, tools=TOOLS, tool_choice="required")).structure
     reader = ChoiceReader(frontend.tokenizer, Request([1], SamplingParams(logprobs=0)), structure)
     for token in frontend.tokenizer.encode(start + "on and " * 100, add_special_tokens=False):
         reader.read(Token(0, 0, token, Logprobs(token, 0.0, 1, [])))
@@ -82,10 +82,10 @@ def test_the_logprobs_of_reasoning_or_a_forced_call_are_not_held(frontend_with, 
 
 def test_a_sentencepiece_models_first_space_is_dropped_only_at_the_start_of_a_message(tiny_sentencepiece_model):
     frontend = InputProcessor(Checkpoint.open(ModelSettings(model=str(tiny_sentencepiece_model))))
-    new = frontend.render_chat(Chat(messages=HELLO)).shape
+    new = frontend.render_chat(Chat(messages=HELLO)).structure
     continued_text = [*HELLO, {"role": "assistant", "content": "Well,"}]
-    continued = frontend.render_chat(Chat(messages=continued_text, continue_final_message=True)).shape
-    structured = frontend.grammar(SamplingParams(structured_outputs={"regex": " Hello there"}), new).shape
+    continued = frontend.render_chat(Chat(messages=continued_text, continue_final_message=True)).structure
+    structured = frontend.grammar(SamplingParams(structured_outputs={"regex": " Hello there"}), new).structure
     contents = [
         read(frontend, structure, "Hello there")[0].content for structure in (new, PLAIN_TEXT, continued, structured)
     ]

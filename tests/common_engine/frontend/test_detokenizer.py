@@ -43,7 +43,7 @@ def test_a_character_is_sent_once_it_is_whole(frontend):
 
 def test_special_tokens_are_skipped_unless_asked_for(frontend):
     tokenizer = frontend.tokenizer
-    (end,) = tokenizer.end_ids
+    (end,) = tokenizer.eos_token_ids
     assert Detokenizer(tokenizer, [100], tokenizer.special_ids).add(end) == ""
     assert Detokenizer(tokenizer, [100]).add(end) == tokenizer.named_tokens["eos_token"]
 

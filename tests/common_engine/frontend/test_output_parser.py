@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common_engine.frontend.output.message import AssistantMessage, OutputParser, OutputStructure
+from common_engine.frontend.output.parser import AssistantMessage, OutputParser, OutputStructure
 from common_engine.frontend.tools.definitions import read_tool_use
 from common_engine.frontend.tools.formats import HARMONY, HERMES, KNOWN_TOOL_FORMATS, ToolFormat
 from tests.support.templates import TOOLS

@@ -197,7 +197,7 @@ def test_a_model_makes_the_calls_that_tool_choice_forces(model_with_markers, nam
 def forced_arguments(llm, parameters, favoured):
     """Returns the arguments of a forced call, by a model that is biased towards one character."""
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
-    (token,) = llm._frontend.tokenizer.encode(favoured, add_special_tokens=False)
+    (token,) = llm._input_processor.tokenizer.encode(favoured, add_special_tokens=False)
     params = SamplingParams(temperature=0, max_tokens=200, logit_bias={token: 100})
     choice = {"type": "function", "function": {"name": "f"}}
     (call,) = llm.chat(HELLO, params, use_tqdm=False, tools=tools, tool_choice=choice)[0].outputs[0].tool_calls

@@ -59,7 +59,7 @@ def test_ids_and_text_are_those_of_transformers(tmp_path, variant):
 
 def test_no_space_follows_a_special_token_unless_the_tokeniser_is_legacy(tmp_path):
     tokenizer = Tokenizer(checkpoint_of(save(tmp_path, "sentencepiece", legacy=False, **LLAMA)))
-    assert [tokenizer.name_of(token) for token in tokenizer.encode("a</s>b")][-2:] == ["</s>", "b"]
+    assert [tokenizer.id_to_token(token) for token in tokenizer.encode("a</s>b")][-2:] == ["</s>", "b"]
 
 
 def test_saved_truncation_and_padding_do_not_apply(tmp_path):

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from common_engine.kv_cache.block_pool import BlockPool
-from common_engine.protocol.events import Fetch, Recall, Token
+from common_engine.protocol.events import CancelFetch, Fetch, Token
 from tests.support.fake_model import FakeModel, expected_output, kv_of, new_request, new_scheduler, request_ids
 
 
@@ -125,7 +125,7 @@ def test_a_fetch_that_never_arrives_yields_to_an_older_decode():
     driver.add(1, new_request([1] * 40), may_fetch=True)
     while driver.step():
         pass
-    assert driver.events[-1] == Recall(1, 0)
+    assert driver.events[-1] == CancelFetch(1, 0)
     driver.scheduler.finish_fetch(driver.events[0])
     while driver.step():
         pass

@@ -12,7 +12,7 @@ from common_engine.support.no_torch import hide_torch
 hide_torch()
 for folder in sys.argv[1:]:
     config = read_config(Checkpoint.open(parse_source(folder)))
-    print(config.architecture, bool(config.hosted), config.dtype, "torch._C" in sys.modules)
+    print(config.architecture, bool(config.transformers_backend), config.dtype, "torch._C" in sys.modules)
 """
 
 

@@ -3,6 +3,7 @@ import pytest
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import EngineSettings
 from common_engine.config.fields import parse_size
+from common_engine.config.model_size import ModelSize
 from common_engine.loading.model_config import read_config
 from common_engine.support.errors import StartupError
 from common_engine.support.resources import usable_cores, usable_memory
@@ -38,7 +39,7 @@ def test_a_containers_limits_are_respected(version, tmp_path):
 
 def test_the_kv_cache_is_sized_from_the_memory_that_is_left(tiny_model):
     config = read_config(Checkpoint.open(EngineSettings(model=str(tiny_model))))
-    base = RUNTIME_BYTES + config.weight_bytes
+    base = RUNTIME_BYTES + ModelSize(config).weight_bytes
 
     def kv_cache_bytes(memory, **settings):
         return MemoryPlan(EngineSettings(**settings), config).blocks_in_host_memory(memory) * BLOCK_BYTES

@@ -205,12 +205,12 @@ class OutputParser:
         assert tool_use
         assert self._calls
         start = text.num_taken
-        is_surely_call = tool_use.required or (tool_use.guided and trigger)
+        is_surely_call = tool_use.required or (tool_use.has_grammar and trigger)
         self._call_start = None if is_surely_call else start
         num_calls, malformed = yield from self._calls.read(openings)
         self._call_start = None
         has_sent_call = text.num_taken - start > len(malformed)
-        if tool_use.guided and (has_sent_call or trigger):
+        if tool_use.has_grammar and (has_sent_call or trigger):
             # Under a grammar, what is left is a truncated call, or text after the last call.
             self.done = self.has_complete_call and not text.ended
             if not self.done:
@@ -231,7 +231,7 @@ class OutputParser:
         yield from text.skip(" \n")
         marker = yield from text.until((end, trigger) if trigger else (end,), self._emit_reasoning)
         if trigger and marker == trigger:
-            if self._structure.tool_use and self._structure.tool_use.guided:
+            if self._structure.tool_use and self._structure.tool_use.has_grammar:
                 self.is_reasoning = False  # The grammar has made this the start of a call.
                 return
             # Reasoning may sketch a call and go on. It is a real call only if the output ends with the reasoning open.

@@ -11,7 +11,9 @@ from baton import LLM, SamplingParams
 _rng = random.Random(0)
 
 
-def generating(llm: LLM, clients: int, prompt_tokens: int, output_tokens: int, **options: Any) -> Callable[[], object]:
+def batch_runner(
+    llm: LLM, clients: int, prompt_tokens: int, output_tokens: int, **options: Any
+) -> Callable[[], object]:
     """Returns a function that generates one batch. Each call has new random prompts, so the prefix cache never hits."""
     params = SamplingParams(temperature=0, max_tokens=output_tokens, ignore_eos=True)
 

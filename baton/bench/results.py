@@ -9,7 +9,7 @@ from router.slo import Slo
 
 
 @dataclass
-class Reply:
+class RequestResult:
     """What happened to one request. All times are readings of `time.perf_counter`."""
 
     num_prompt_tokens: int
@@ -47,11 +47,11 @@ class Reply:
         return not self.failure and slo.is_met(self.num_prompt_tokens, self.ttft, self.tpot)
 
 
-def successful(results: list[Reply]) -> list[Reply]:
+def successful(results: list[RequestResult]) -> list[RequestResult]:
     return [result for result in results if not result.failure]
 
 
-def latencies(results: list[Reply]) -> Table:
+def latencies(results: list[RequestResult]) -> Table:
     served = successful(results)
     rows = [
         latency_row("ttft", [result.ttft for result in served]),
@@ -63,7 +63,7 @@ def latencies(results: list[Reply]) -> Table:
     return Table("latencies", rows)
 
 
-def totals(results: list[Reply], slo: Slo) -> Row:
+def totals(results: list[RequestResult], slo: Slo) -> Row:
     served = successful(results)
     seconds = max(result.end_time for result in results) - min(result.scheduled_time for result in results)
     row = {
@@ -81,11 +81,11 @@ def totals(results: list[Reply], slo: Slo) -> Row:
     return row
 
 
-def count_within_slo(results: list[Reply], slo: Slo) -> int:
+def count_within_slo(results: list[RequestResult], slo: Slo) -> int:
     return sum(1 for result in results if result.meets(slo))
 
 
-def ttft_growth(results: list[Reply]) -> float:
+def ttft_growth(results: list[RequestResult]) -> float:
     """Returns by how many seconds the TTFT grew per second, from the first quarter of the requests to the last."""
     served = successful(results)
     if len(served) < 2:

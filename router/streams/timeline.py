@@ -1,1 +1,0 @@
-from router.streams.stats import Timeline as Timeline
