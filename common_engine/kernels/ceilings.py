@@ -1,4 +1,4 @@
-"""What the back ends share in measuring a machine."""
+"""Measures a machine's peak memory bandwidth and arithmetic rate, for the roofline report."""
 
 import time
 from collections.abc import Callable
@@ -7,34 +7,38 @@ import torch
 
 from common_engine.kernels.interface import Ceilings
 
-# Well above any CPU's cache.
+# This is far larger than any CPU's cache.
 PROBE_BYTES = 512 << 20
-_TRIALS = 6
+_NUM_TRIALS = 6
 
 
 def best_rate(work: Callable[[], float]) -> float:
-    """`work` returns how much it has done."""
+    """Returns the highest rate per second over several trials. `work` returns the bytes or operations it did."""
     rates = []
-    for _ in range(_TRIALS):
-        begun = time.perf_counter()
-        rates.append(work() / (time.perf_counter() - begun))
+    for _ in range(_NUM_TRIALS):
+        start = time.perf_counter()
+        rates.append(work() / (time.perf_counter() - start))
     return max(rates)
 
 
 def torch_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
-    """As far as torch reaches them. On a GPU, the one wait for a trial's result is a small part of it."""
-    side, rounds = (512, 1) if device.type == "cpu" else (8192, 50)
-    # Random values, on which a GPU is slower than on equal ones.
-    data, square = torch.rand(PROBE_BYTES // 4, device=device), torch.randn(side, side, dtype=dtype, device=device)
+    """Measures the bandwidth and the FLOP/s that torch's own kernels reach."""
+    size = 512 if device.type == "cpu" else 8192
+    # On a GPU, a trial must be long enough that its one synchronisation is negligible.
+    num_rounds = 1 if device.type == "cpu" else 50
+    # The values are random, because a GPU runs faster on constant data.
+    data = torch.rand(PROBE_BYTES // 4, device=device)
+    square = torch.randn(size, size, dtype=dtype, device=device)
 
     def repeated(work: Callable[[], torch.Tensor], amount: int) -> float:
-        for _ in range(rounds - 1):
+        for _ in range(num_rounds - 1):
             work()
         work().flatten()[0].item()
-        return rounds * amount
+        return num_rounds * amount
 
-    peak = best_rate(lambda: repeated(lambda: square @ square, 2 * side**3))
-    reading = best_rate(lambda: repeated(data.sum, PROBE_BYTES))
-    # A sum may not read as fast as the memory allows. A copy's bytes count both ways.
-    low, high = data.chunk(2)
-    return Ceilings(max(reading, best_rate(lambda: repeated(lambda: low.copy_(high), PROBE_BYTES))), peak, peak)
+    flops = best_rate(lambda: repeated(lambda: square @ square, 2 * size**3))
+    sum_bandwidth = best_rate(lambda: repeated(data.sum, PROBE_BYTES))
+    # A sum may not saturate the memory, so a copy is timed too. Both its reads and its writes count.
+    target, source = data.chunk(2)
+    copy_bandwidth = best_rate(lambda: repeated(lambda: target.copy_(source), PROBE_BYTES))
+    return Ceilings(max(sum_bandwidth, copy_bandwidth), flops, flops)

@@ -1,4 +1,4 @@
-"""Host memory on huge pages. Weights and KV are streamed through, and small pages would miss the TLB."""
+"""Host memory on huge pages. Each step streams the weights and the KV cache, and small pages would miss the TLB."""
 
 import contextlib
 import mmap
@@ -7,6 +7,7 @@ import torch
 
 from common_engine.kv_cache.memory import HostKVCacheBuffer
 from common_engine.kv_cache.shard import KVShard
+from common_engine.support.math import cdiv
 
 _HUGE_PAGE = 2 << 20
 _ARENA_CHUNK = 64 << 20
@@ -14,7 +15,7 @@ _ALIGNMENT = 4096
 
 
 def host_bytes(size: int) -> torch.Tensor:
-    """Zeroed uint8 [size], which becomes resident only as it is touched."""
+    """Returns zeroed uint8 [size], which becomes resident only as it is touched."""
     mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
@@ -24,20 +25,21 @@ def host_bytes(size: int) -> torch.Tensor:
     return memory[start : start + size]
 
 
-def host_pool(num_blocks: int, shard: KVShard, page_bytes: int) -> tuple[torch.Tensor, HostKVCacheBuffer]:
+def allocate_host_kv_cache(num_blocks: int, shard: KVShard, page_bytes: int) -> tuple[torch.Tensor, HostKVCacheBuffer]:
     data = host_bytes(num_blocks * shard.num_pages * page_bytes)
     return data.view(num_blocks, -1), HostKVCacheBuffer(data.numpy().data, shard, page_bytes)
 
 
 class Arena:
-    """Places buffers end to end, since most matrices are smaller than a huge page."""
+    """A bump allocator that packs buffers into huge pages, since most weight matrices are smaller than one."""
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._free = torch.empty(0, dtype=torch.uint8)
 
-    def take(self, size: int) -> torch.Tensor:
-        padded = size + -size % _ALIGNMENT
-        if padded > len(self._rest):
-            self._rest = host_bytes(max(padded, _ARENA_CHUNK))
-        taken, self._rest = self._rest[:size], self._rest[padded:]
-        return taken
+    def allocate(self, size: int) -> torch.Tensor:
+        padded = cdiv(size, _ALIGNMENT) * _ALIGNMENT
+        if padded > len(self._free):
+            self._free = host_bytes(max(padded, _ARENA_CHUNK))
+        buffer = self._free[:size]
+        self._free = self._free[padded:]
+        return buffer

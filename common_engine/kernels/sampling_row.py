@@ -1,4 +1,4 @@
-"""How a sampling kernel is told to draw. It needs no torch."""
+"""The sampling parameters of one row of logits, as the kernels take them. This module does not import torch."""
 
 from typing import NamedTuple
 
@@ -7,18 +7,18 @@ import numpy.typing as npt
 
 
 class SamplingRow(NamedTuple):
-    """Applied in this order, each to what the one before has left."""
+    """Temperature, min-p, top-k and top-p are applied in that order, each to the tokens that remain."""
 
-    temperature: float  # 0 is greedy
+    temperature: float  # 0 means greedy.
     min_p: float
-    top_k: int  # 0 is off
+    top_k: int  # 0 turns it off.
     top_p: float
-    noise_key: int  # 64 bits
+    noise_key: int  # These 64 bits seed the row's random noise.
 
 
 _PACKED = np.dtype(list(zip(SamplingRow._fields, ("f4", "f4", "i4", "f4", "u8"), strict=True)))
 
 
-def pack_draws(sampling_rows: list[SamplingRow]) -> npt.NDArray[np.int32]:
-    """As kernels read them: `Draw` in variant.h, which is six words."""
+def pack_sampling_rows(sampling_rows: list[SamplingRow]) -> npt.NDArray[np.int32]:
+    """Packs each row into six int32 words, which is the layout of `SamplingRow` in cpu/csrc/variant.h."""
     return np.array(sampling_rows, _PACKED).view(np.int32)

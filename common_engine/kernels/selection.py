@@ -1,4 +1,4 @@
-"""Chooses a kernel back end."""
+"""Chooses a kernel backend."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ log = logging.getLogger("baton.kernels")
 
 
 def native_variants() -> list[str]:
-    """The C++ variants that this CPU can run, the fastest first. There are none if they were not built."""
+    """Returns the instruction sets of the C++ kernels that this CPU can run, fastest first, or [] if none is built."""
     try:
         from common_engine.kernels.cpu import _native
     except ImportError:
@@ -40,7 +40,7 @@ def select_kernels(
         if name == "reference":
             log.warning(
                 "The C++ kernels are not built, so Baton runs on the torch reference. It is several times slower, "
-                "and answers may vary with the batch. Install a C++ compiler, then install Baton again "
+                "and outputs may vary with the batch. Install a C++ compiler, then install Baton again "
                 "(in a clone: make clean up)."
             )
     if name not in available:
@@ -64,14 +64,15 @@ def _triton_kernels(dtype: str, device: Device, deterministic: bool) -> Kernels:
         raise StartupError("The GPU kernels need the triton package. Install it: pip install triton.") from None
     if device.torch_device.type == "cpu" and not triton.knobs.runtime.interpret:
         raise StartupError("--kernels triton needs a GPU. For tests it can be interpreted: set TRITON_INTERPRET=1.")
-    if device.torch_device.type == "cuda" and triton.knobs.runtime.interpret:
-        raise StartupError("Triton's interpreter cannot run on a GPU. Unset TRITON_INTERPRET, or add --device cpu.")
-    if device.torch_device.type == "cuda" and not (
-        os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    ):
-        raise StartupError("Triton needs a C compiler to launch its kernels. Install gcc, or name one in CC.")
-    if device.torch_device.type == "cuda" and not Path(sysconfig.get_path("include"), "Python.h").is_file():
-        raise StartupError("Triton needs Python's headers to launch its kernels. Install them, as with python3-dev.")
+    if device.torch_device.type == "cuda":
+        if triton.knobs.runtime.interpret:
+            raise StartupError("Triton's interpreter cannot run on a GPU. Unset TRITON_INTERPRET, or add --device cpu.")
+        if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+            raise StartupError("Triton needs a C compiler to launch its kernels. Install gcc, or name one in CC.")
+        if not Path(sysconfig.get_path("include"), "Python.h").is_file():
+            raise StartupError(
+                "Triton needs Python's headers to launch its kernels. Install them, as with python3-dev."
+            )
     from common_engine.kernels.triton.backend import TritonKernels
 
     return TritonKernels(dtype, device, deterministic=deterministic)

@@ -1,4 +1,4 @@
-"""The Triton kernels against the reference."""
+"""Compares the Triton kernels with the torch reference."""
 
 import itertools
 import random
@@ -18,13 +18,14 @@ from common_engine.kv_cache.memory import HostKVCacheBuffer
 from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.kv_cache.shard import KVShard
 from common_engine.layers.rotary_embedding import compute_cos_sin_cache
+from common_engine.support.math import cdiv
 from common_engine.worker.input_batch import split_short_spans
 from tests.support.device import DEVICE, needs_gpu
 from tests.support.weights import QUANTIZED, random_weight
 
 TOLERANCES = {"bfloat16": 6e-2, "float16": 6e-3, "float32": 1e-4}
 LAYER = 1
-# heads, KV heads, head size, block size
+# A shape is (num_heads, num_kv_heads, head_dim, block_size).
 SHAPES = [(6, 2, 64, 16), (2, 2, 24, 32), (20, 1, 6, 16), (2, 1, 256, 48)]
 
 
@@ -32,131 +33,150 @@ def triton_kernels(dtype, deterministic=False):
     return select_kernels("triton", dtype, 1, device=open_device(DEVICE), deterministic=deterministic)
 
 
-def sample(kernels, logits, draws):
-    return kernels.sample(logits.to(kernels.device.torch_device, copy=True), draws).tolist()
+def sample(kernels, logits, sampling_rows):
+    return kernels.sample(logits.to(kernels.device.torch_device, copy=True), sampling_rows).tolist()
 
 
-def blank_pool(kernels, blocks, block_bytes):
-    """Only the pages that are touched take any of the host's memory."""
+def empty_kv_cache(kernels, num_blocks, block_bytes):
+    """On the CPU only the pages that are touched take memory, so the KV cache can be huge."""
     if kernels.device.torch_device.type == "cpu":
-        return host_bytes(blocks * block_bytes).view(blocks, -1)
-    return torch.empty(blocks, block_bytes, dtype=torch.uint8, device=kernels.device.torch_device)
+        return host_bytes(num_blocks * block_bytes).view(num_blocks, -1)
+    return torch.empty(num_blocks, block_bytes, dtype=torch.uint8, device=kernels.device.torch_device)
 
 
-class Sequences:
-    """On scattered blocks of a pool that is full of NaNs."""
+class PagedSequences:
+    """Several sequences, on scattered blocks of a KV cache that starts out full of NaNs."""
 
     def __init__(
-        self, kernels, dtype, shape, lengths, first_block=0, sliding_window=0, logits_soft_cap=0, normed=False
+        self, kernels, dtype, shape, lengths, first_block=0, sliding_window=0, logits_soft_cap=0, qk_norm=False
     ):
-        heads, kv_heads, size, block_size = shape
-        layout, count = PageLayout(dtype, 2, kv_heads, size, block_size), -(-max(lengths) // block_size)
-        chance, blocks = torch.Generator().manual_seed(1), count * len(lengths)
-        pool, self._place = blank_pool(kernels, first_block + blocks, layout.block_bytes), kernels.device.torch_device
-        pool[first_block:] = 0xFF
-        self._tables, self._count = first_block + torch.randperm(blocks, generator=chance).int(), count
-        rotary = torch.from_numpy(
-            compute_cos_sin_cache({"rope_type": "default", "rope_theta": 1e4}, size, max(lengths))
-        )
-        self._attention, self._pool, self._block_size = (
-            kernels.create_attention(layout, heads, pool, max(lengths)),
-            pool,
-            block_size,
-        )
-        self._cos_sin_cache = rotary.to(self._place)
+        num_heads, num_kv_heads, head_dim, block_size = shape
+        layout = PageLayout(dtype, 2, num_kv_heads, head_dim, block_size)
+        generator = torch.Generator().manual_seed(1)
+        self._device = kernels.device.torch_device
+        self._block_size = block_size
+        self._blocks_per_seq = cdiv(max(lengths), block_size)
+        num_blocks = self._blocks_per_seq * len(lengths)
+        self._kv_cache = empty_kv_cache(kernels, first_block + num_blocks, layout.block_bytes)
+        self._kv_cache[first_block:] = 0xFF
+        self._block_tables = first_block + torch.randperm(num_blocks, generator=generator).int()
+        self._attention = kernels.create_attention(layout, num_heads, self._kv_cache, max(lengths))
+        rope = {"rope_type": "default", "rope_theta": 1e4}
+        self._cos_sin_cache = torch.from_numpy(compute_cos_sin_cache(rope, head_dim, max(lengths))).to(self._device)
         self._sliding_window = sliding_window
         self._logits_soft_cap = logits_soft_cap
-        self._norm = RMSNormParams(torch.rand(2, size, generator=chance).to(self._place) + 0.5, 0.1) if normed else None
-        self._qkv = [torch.randn(n, (heads + 2 * kv_heads) * size, generator=chance) for n in lengths]
+        self._qk_norm = None
+        if qk_norm:
+            self._qk_norm = RMSNormParams(torch.rand(2, head_dim, generator=generator).to(self._device) + 0.5, 0.1)
+        qkv_width = (num_heads + 2 * num_kv_heads) * head_dim
+        self._qkv = [torch.randn(length, qkv_width, generator=generator) for length in lengths]
 
     def step(self, *chunks):
-        """Each chunk is a sequence, a start and an end."""
-        rows = itertools.accumulate((end - start for _, start, end in chunks), initial=0)
-        spans = [(row, end - start, start, i * self._count) for row, (i, start, end) in zip(rows, chunks, strict=False)]
-        runs = AttentionMetadata(
-            torch.tensor(spans, dtype=torch.int32, device=self._place), self._tables.to(self._place)
+        """Each chunk is a sequence's index, and the start and the end of the positions to compute."""
+        spans = []
+        first_row = 0
+        for seq, start, end in chunks:
+            table_offset = seq * self._blocks_per_seq
+            spans.append((first_row, end - start, start, table_offset))
+            first_row += end - start
+            if self._sliding_window:
+                # Blocks behind the window are freed in a real engine, so they are overwritten with NaNs.
+                num_freed = max(start + 1 - self._sliding_window, 0) // self._block_size
+                self._kv_cache[self._block_tables[table_offset : table_offset + num_freed].long()] = 0xFF
+        metadata = AttentionMetadata(
+            torch.tensor(spans, dtype=torch.int32, device=self._device), self._block_tables.to(self._device)
         )
-        qkv = torch.cat([self._qkv[i][start:end] for i, start, end in chunks]).to(self._place)
-        for i, start, _ in chunks if self._sliding_window else ():  # these blocks have gone to others
-            gone = max(start + 1 - self._sliding_window, 0) // self._block_size
-            self._pool[self._tables[i * self._count :][:gone].long()] = 0xFF
-        self._attention.rotate_and_store(qkv, LAYER, runs, self._cos_sin_cache, self._norm)
-        return self._attention.attend(qkv, LAYER, runs, self._sliding_window, self._logits_soft_cap).float().cpu()
+        qkv = torch.cat([self._qkv[seq][start:end] for seq, start, end in chunks]).to(self._device)
+        self._attention.rotate_and_store(qkv, LAYER, metadata, self._cos_sin_cache, self._qk_norm)
+        return self._attention.attend(qkv, LAYER, metadata, self._sliding_window, self._logits_soft_cap).float().cpu()
 
 
 @pytest.fixture
-def few_parts(monkeypatch):
-    monkeypatch.setattr(attention, "_PROGRAMS", 12)
-    monkeypatch.setattr(attention, "_LEAST_PARTS", 3)
+def few_kv_splits(monkeypatch):
+    monkeypatch.setattr(attention, "_TARGET_NUM_PROGRAMS", 12)
+    monkeypatch.setattr(attention, "_MIN_SPLITS", 3)
 
 
 @pytest.mark.parametrize(
     ("dtype", "shape"), [*zip(itertools.cycle(TOLERANCES), SHAPES, strict=False), ("float16", SHAPES[3])]
 )
-def test_ragged_batches_match_the_reference(few_parts, dtype, shape):
-    got, wanted = (
-        Sequences(kernels, dtype, shape, [70, 20, 2, 3])
+def test_ragged_batches_match_the_reference(few_kv_splits, dtype, shape):
+    actual, expected = (
+        PagedSequences(kernels, dtype, shape, [70, 20, 2, 3])
         for kernels in (triton_kernels(dtype), select_kernels("reference", dtype, 1))
     )
-    prompts, mixed = [(0, 0, 66), (1, 0, 18), (2, 0, 1)], [(0, 66, 69), (1, 18, 19), (3, 0, 3), (2, 1, 2)]
+    prompts = [(0, 0, 66), (1, 0, 18), (2, 0, 1)]
+    mixed = [(0, 66, 69), (1, 18, 19), (3, 0, 3), (2, 1, 2)]
     for chunks in (prompts, mixed, [(1, 19, 20), (0, 69, 70)]):
-        torch.testing.assert_close(got.step(*chunks), wanted.step(*chunks), atol=TOLERANCES[dtype], rtol=0)
+        torch.testing.assert_close(actual.step(*chunks), expected.step(*chunks), atol=TOLERANCES[dtype], rtol=0)
 
 
 @pytest.mark.parametrize(
     ("kv_dtype", "options", "deterministic"),
     [
-        ("float32", {"sliding_window": 21, "logits_soft_cap": 1.5, "normed": True}, False),
+        ("float32", {"sliding_window": 21, "logits_soft_cap": 1.5, "qk_norm": True}, False),
         ("float32", {"sliding_window": 5}, True),
         ("float8", {"sliding_window": 70}, False),
     ],
     ids=str,
 )
-def test_windows_caps_norms_and_fp8_match_the_reference(few_parts, kv_dtype, options, deterministic):
-    got, wanted = (
-        Sequences(kernels, kv_dtype, (1, 1, 24, 16), [100, 3], **options)
+def test_sliding_window_soft_cap_qk_norm_and_fp8_match_the_reference(few_kv_splits, kv_dtype, options, deterministic):
+    actual, expected = (
+        PagedSequences(kernels, kv_dtype, (1, 1, 24, 16), [100, 3], **options)
         for kernels in (triton_kernels("float32", deterministic), select_kernels("reference", "float32", 1))
     )
     for chunks in ([(0, 0, 90), (1, 0, 1)], [(0, 90, 99), (1, 1, 2)], [(1, 2, 3), (0, 99, 100)]):
-        # On a GPU, the last bit of a rotated key can tip its rounding to 8 bits.
+        # On a GPU, a rounding error in a rotated key can change which FP8 value it becomes.
         tolerance = 3e-2 if kv_dtype == "float8" and DEVICE == "cuda" else 1e-4
-        torch.testing.assert_close(got.step(*chunks), wanted.step(*chunks), atol=tolerance, rtol=0)
+        torch.testing.assert_close(actual.step(*chunks), expected.step(*chunks), atol=tolerance, rtol=0)
 
 
 def test_fp8_is_rounded_as_torch_does():
     values = torch.cat([(torch.arange(128) - 64) / 1024, torch.randn(128) * 300])
-    kernels, layout = triton_kernels("float32"), PageLayout("float8", 1, 1, 256, 16)
-    pool, place = blank_pool(kernels, 1, layout.block_bytes), kernels.device.torch_device
-    runs = AttentionMetadata(*(torch.tensor(words, dtype=torch.int32, device=place) for words in ([[0, 1, 0, 0]], [0])))
-    paged = kernels.create_attention(layout, 1, pool, 1)
-    cos_sin_cache = torch.from_numpy(compute_cos_sin_cache(None, 256, 1)).to(place)
-    paged.rotate_and_store(qkv := values.repeat(1, 3).to(place), 0, runs, cos_sin_cache)
-    wanted = values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
-    assert torch.equal(paged.attend(qkv, 0, runs)[0].cpu(), wanted)
+    kernels = triton_kernels("float32")
+    layout = PageLayout("float8", 1, 1, 256, 16)
+    kv_cache = empty_kv_cache(kernels, 1, layout.block_bytes)
+    device = kernels.device.torch_device
+    spans = torch.tensor([[0, 1, 0, 0]], dtype=torch.int32, device=device)
+    metadata = AttentionMetadata(spans, block_tables=spans.new_zeros(1))
+    paged_attention = kernels.create_attention(layout, 1, kv_cache, 1)
+    cos_sin_cache = torch.from_numpy(compute_cos_sin_cache(None, 256, 1)).to(device)
+    qkv = values.repeat(1, 3).to(device)
+    paged_attention.rotate_and_store(qkv, 0, metadata, cos_sin_cache)
+    expected = values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    assert torch.equal(paged_attention.attend(qkv, 0, metadata)[0].cpu(), expected)
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [*zip(QUANTIZED, itertools.cycle(TOLERANCES), strict=False)], ids=str)
-def test_quantised_products_match_the_reference(kind, dtype):
-    weight, kernels = random_weight(37, 101, *kind), triton_kernels(dtype)
+def test_quantised_linear_matches_the_reference(kind, dtype):
+    weight = random_weight(37, 101, *kind)
+    kernels = triton_kernels(dtype)
     for x in (torch.randn(3, 101), torch.randn(20, 101)):
-        got = kernels.create_linear(weight, None)(x.to(kernels.device.torch_device)).cpu()
-        torch.testing.assert_close(got, x @ weight.dequantize().T, atol=TOLERANCES[dtype], rtol=0)
+        actual = kernels.create_linear(weight, None)(x.to(kernels.device.torch_device)).cpu()
+        torch.testing.assert_close(actual, x @ weight.dequantize().T, atol=TOLERANCES[dtype], rtol=0)
 
 
-def test_each_row_gets_its_own_adapter():
-    kernels, parts, weight = triton_kernels("float32"), (20, 3, 14), random_weight(37, 50)
-    layer, plain = (
-        own.create_linear(weight, None, lora=LoRAShape(3, 6, parts))
-        for own in (kernels, select_kernels("reference", "float32", 1))
+def test_lora_applies_each_rows_adapter():
+    kernels = triton_kernels("float32")
+    output_sizes = (20, 3, 14)
+    weight = random_weight(37, 50)
+    layer, reference_layer = (
+        backend.create_linear(weight, None, lora=LoRAShape(3, 6, output_sizes))
+        for backend in (kernels, select_kernels("reference", "float32", 1))
     )
     kernels.device.synchronize()
     for slot, rank in ((1, 6), (1, 2), (2, 6), (2, 0), (3, 6)):
         adapter = LoRAWeights(random_weight(3 * rank, 50), random_weight(37, rank)) if rank else None
         layer.set_lora(slot, adapter)
-        plain.set_lora(slot, adapter)
-    x, slots, place = torch.randn(70, 50), torch.randint(4, (70,), dtype=torch.int32), kernels.device.torch_device
+        reference_layer.set_lora(slot, adapter)
+    x = torch.randn(70, 50)
+    lora_indices = torch.randint(4, (70,), dtype=torch.int32)
+    device = kernels.device.torch_device
     torch.testing.assert_close(
-        layer(x.to(place), lora_indices=slots.to(place)).cpu(), plain(x, lora_indices=slots), atol=1e-4, rtol=0
+        layer(x.to(device), lora_indices=lora_indices.to(device)).cpu(),
+        reference_layer(x, lora_indices=lora_indices),
+        atol=1e-4,
+        rtol=0,
     )
 
 
@@ -166,22 +186,30 @@ def test_each_row_gets_its_own_adapter():
     ids=str,
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_experts_match_the_reference_and_a_nan_stays_in_its_row(routing, kind):
+def test_moe_matches_the_reference_and_a_nan_stays_in_its_row(routing, kind):
     weights = [(random_weight(32, 96, *kind), random_weight(96, 16, *kind)) for _ in routing.local_experts]
-    x, logits, scales = torch.randn(18, 96), torch.randn(18, routing.num_experts), torch.rand(96)
-    x[0], logits[0], results = torch.nan, torch.nan, []
+    x = torch.randn(18, 96)
+    logits = torch.randn(18, routing.num_experts)
+    scales = torch.rand(96)
+    x[0] = torch.nan
+    logits[0] = torch.nan
+    results = []
     for kernels in (triton_kernels("float32"), select_kernels("reference", "float32", 1)):
-        own, scores, norm = (each.to(kernels.device.torch_device, copy=True) for each in (x, logits, scales))
+        hidden, router_logits, norm = (
+            tensor.to(kernels.device.torch_device, copy=True) for tensor in (x, logits, scales)
+        )
         results.append(
-            kernels.create_moe(weights, routing)(own, scores, norm=RMSNormParams(norm, 1e-5), residual=own).cpu()[1:]
+            kernels.create_moe(weights, routing)(
+                hidden, router_logits, norm=RMSNormParams(norm, 1e-5), residual=hidden
+            ).cpu()[1:]
         )
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)
 
 
-def test_short_runs_are_cut_into_lone_tokens():
+def test_short_spans_are_split_into_one_token_spans():
     spans = np.array([(0, 2, 7, 0), (2, 40, 0, 1), (42, 1, 9, 4), (43, 3, 5, 5)], np.int32)
-    cut = [[0, 1, 7, 0], [1, 1, 8, 0], [2, 40, 0, 1], [42, 1, 9, 4], [43, 1, 5, 5], [44, 1, 6, 5], [45, 1, 7, 5]]
-    assert split_short_spans(spans, 32).tolist() == cut
+    expected = [[0, 1, 7, 0], [1, 1, 8, 0], [2, 40, 0, 1], [42, 1, 9, 4], [43, 1, 5, 5], [44, 1, 6, 5], [45, 1, 7, 5]]
+    assert split_short_spans(spans, 32).tolist() == expected
 
 
 @needs_gpu
@@ -189,89 +217,103 @@ def test_short_runs_are_cut_into_lone_tokens():
 @pytest.mark.parametrize("shape", [(32, 8, 128, 16), (9, 3, 64, 16), (8, 1, 256, 16), (12, 12, 80, 32)], ids=str)
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_long_contexts_match_the_reference(dtype, shape, deterministic):
-    got, wanted = (
-        Sequences(kernels, dtype, shape, [3001, 700, 2])
+    actual, expected = (
+        PagedSequences(kernels, dtype, shape, [3001, 700, 2])
         for kernels in (triton_kernels(dtype, deterministic), select_kernels("reference", dtype, 1))
     )
     for chunks in ([(0, 0, 2999), (1, 0, 130)], [(0, 2999, 3000), (1, 130, 700), (2, 0, 2)], [(0, 3000, 3001)]):
-        torch.testing.assert_close(got.step(*chunks), wanted.step(*chunks), atol=TOLERANCES[dtype], rtol=0)
+        torch.testing.assert_close(actual.step(*chunks), expected.step(*chunks), atol=TOLERANCES[dtype], rtol=0)
 
 
 @pytest.mark.parametrize("part", [KVShard(2, 3, 4, 4), KVShard(3, 1, 4, 4), KVShard(2, 2, 5, 2)], ids=str)
 def test_pages_are_gathered_and_scattered_as_in_host_memory(part):
-    kernels, shard, page_bytes = triton_kernels("float16"), KVShard(2, 3, 4, 4), 5 << 10
+    kernels = triton_kernels("float16")
+    shard = KVShard(2, 3, 4, 4)
+    page_bytes = 5 << 10
     host = torch.randint(256, (6, shard.num_pages * page_bytes), dtype=torch.uint8)
     data = host.to(kernels.device.torch_device, copy=True)
     kernels.device.synchronize()
-    for pool in (
+    for buffer in (
         StagedKVCacheBuffer(kernels.device, data, shard, page_bytes),
         HostKVCacheBuffer(host.flatten().numpy().data, shard, page_bytes),
     ):
-        with pool.write_views([0, 3], part) as pieces:
-            for piece, source in zip(pieces, pool.read_views([5, 1], part), strict=True):
+        with buffer.write_views([0, 3], part) as pieces:
+            for piece, source in zip(pieces, buffer.read_views([5, 1], part), strict=True):
                 piece[:] = source
     assert torch.equal(data.cpu(), host)
     assert (host[0] == host[5]).float().mean() == pytest.approx(part.num_pages / shard.num_pages, abs=0.01)
 
 
 def test_blocks_move_beyond_eight_gigabytes():
-    kernels, far, payload = triton_kernels("float16"), 2**33 // 4096 + 1, memoryview(random.randbytes(4096))
-    pool = StagedKVCacheBuffer(kernels.device, data := blank_pool(kernels, far + 1, 4096), KVShard(0, 1, 0, 1), 4096)
-    pool.write([far], [payload])
-    assert data[far].cpu().numpy().data == pool.read([far])[0] == payload
+    kernels = triton_kernels("float16")
+    far = 2**33 // 4096 + 1
+    payload = memoryview(random.randbytes(4096))
+    data = empty_kv_cache(kernels, far + 1, 4096)
+    buffer = StagedKVCacheBuffer(kernels.device, data, KVShard(0, 1, 0, 1), 4096)
+    buffer.write([far], [payload])
+    assert data[far].cpu().numpy().data == buffer.read([far])[0] == payload
 
 
-def test_pages_lie_beyond_two_billion_values(few_parts):
-    shape, kernels = (1, 1, 64, 16), triton_kernels("float16")
-    near, far = (Sequences(kernels, "float16", shape, [20], first) for first in (0, 2**31 // 4096 + 1))
+def test_attention_addresses_a_kv_cache_beyond_two_billion_elements(few_kv_splits):
+    shape = (1, 1, 64, 16)
+    kernels = triton_kernels("float16")
+    near, far = (PagedSequences(kernels, "float16", shape, [20], first) for first in (0, 2**31 // 4096 + 1))
     for chunk in ((0, 0, 19), (0, 19, 20)):
         assert torch.equal(far.step(chunk), near.step(chunk))
 
 
-def test_deterministic_attention_has_the_same_bits_in_any_chunks():
-    alone, beside = (Sequences(triton_kernels("float16", True), "float16", (3, 1, 32, 16), [80, 9]) for _ in range(2))
-    pieces = [beside.step((0, 0, 7)), beside.step((1, 0, 9), (0, 7, 79))[9:], beside.step((0, 79, 80))]
+def test_deterministic_attention_is_bit_identical_for_any_chunking():
+    alone, batched = (
+        PagedSequences(triton_kernels("float16", True), "float16", (3, 1, 32, 16), [80, 9]) for _ in range(2)
+    )
+    pieces = [batched.step((0, 0, 7)), batched.step((1, 0, 9), (0, 7, 79))[9:], batched.step((0, 79, 80))]
     assert torch.equal(torch.cat(pieces), alone.step((0, 0, 80)))
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize(("gated", "fused"), [(False, False), (True, True), (False, True)])
-def test_products_match_the_reference(dtype, gated, fused, deterministic):
+def test_linear_matches_the_reference(dtype, gated, fused, deterministic):
     backends = triton_kernels(dtype, deterministic), select_kernels("reference", "float32", 1)
-    for outputs, inputs, rows in ((1, 1, 1), (7, 33, 0), (50, 130, 3), (33, 20, 66)):
-        weight = (torch.randn(outputs * (1 + gated), inputs) / inputs**0.5).to(getattr(torch, dtype))
-        bias, results = torch.randn(len(weight)) if fused else None, []
-        tensors = torch.randn(rows, inputs), torch.rand(inputs), torch.randn(rows, outputs)
+    for output_size, input_size, rows in ((1, 1, 1), (7, 33, 0), (50, 130, 3), (33, 20, 66)):
+        num_weight_rows = 2 * output_size if gated else output_size
+        weight = (torch.randn(num_weight_rows, input_size) / input_size**0.5).to(getattr(torch, dtype))
+        bias = torch.randn(len(weight)) if fused else None
+        results = []
+        tensors = torch.randn(rows, input_size), torch.rand(input_size), torch.randn(rows, output_size)
         for kernels in backends:
-            x, scales, residual = (each.to(kernels.device.torch_device, copy=True) for each in tensors)
+            x, scales, residual = (tensor.to(kernels.device.torch_device, copy=True) for tensor in tensors)
             layer = kernels.create_linear(weight, bias, gated=gated)
             results.append((layer(x, norm=RMSNormParams(scales, 1e-5), residual=residual) if fused else layer(x)).cpu())
         torch.testing.assert_close(*results, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
 
 
-@pytest.mark.parametrize("vocab", [1, 5, 9000])
-def test_log_softmax_matches_the_reference(vocab):
-    logits = torch.randn(3, vocab) * 8
-    got = triton_kernels("float32").log_softmax(logits.to(DEVICE)).cpu()
-    torch.testing.assert_close(got, logits.double().log_softmax(-1).float(), atol=1e-5, rtol=1e-6)
+@pytest.mark.parametrize("vocab_size", [1, 5, 9000])
+def test_log_softmax_matches_the_reference(vocab_size):
+    logits = torch.randn(3, vocab_size) * 8
+    actual = triton_kernels("float32").log_softmax(logits.to(DEVICE)).cpu()
+    torch.testing.assert_close(actual, logits.double().log_softmax(-1).float(), atol=1e-5, rtol=1e-6)
 
 
-def test_draws_match_the_reference(monkeypatch):
+def test_sampled_tokens_match_the_reference(monkeypatch):
     monkeypatch.setattr(sampling, "_TILE", 256)
-    chance = random.Random(0)
+    rng = random.Random(0)
     options = itertools.product((0, 0.3, 5), (0, 0.05), (0, 7, 5000), (1e-9, 0.8, 1))
-    draws = [SamplingRow(*each, chance.getrandbits(64)) for each in chance.sample(list(options), 24)]
-    logits = torch.randn(len(draws), 301) * 3
-    logits[:, ::7], logits[::2, 1:40] = -torch.inf, 0
+    sampling_rows = [SamplingRow(*option, rng.getrandbits(64)) for option in rng.sample(list(options), 24)]
+    logits = torch.randn(len(sampling_rows), 301) * 3
+    logits[:, ::7] = -torch.inf
+    logits[::2, 1:40] = 0
     reference = select_kernels("reference", "float32", 1)
-    assert sample(triton_kernels("float32"), logits, draws) == sample(reference, logits, draws)
+    assert sample(triton_kernels("float32"), logits, sampling_rows) == sample(reference, logits, sampling_rows)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_a_row_with_no_finite_answer_draws_nothing(temperature):
+def test_a_row_with_a_nan_or_no_finite_maximum_samples_minus_one(temperature):
     logits = torch.full((4, 37), -torch.inf)
-    logits[1, 3], logits[1, 36], logits[2, 0], logits[3, 20] = 1, torch.nan, torch.inf, -1e30
+    logits[1, 3] = 1
+    logits[1, 36] = torch.nan
+    logits[2, 0] = torch.inf
+    logits[3, 20] = -1e30
     assert sample(triton_kernels("float32"), logits, [SamplingRow(temperature, 0, 0, 1, 9)] * 4) == [-1, -1, -1, 20]
 
 

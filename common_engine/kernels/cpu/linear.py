@@ -1,4 +1,4 @@
-"""Linear layers and experts, on weights in the C++ kernels' packed layout."""
+"""Linear and mixture-of-experts layers, on weights in the packed layout of the C++ kernels."""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable
 import torch
 
 from common_engine.kernels.cpu import _native
-from common_engine.kernels.cpu.machine import Machine, address, native_dtype, norm_arguments
+from common_engine.kernels.cpu.context import CpuContext, checked_ptr, native_dtype, norm_arguments
 from common_engine.kernels.interface import LoRAShape, LoRAWeights, MoERouting, RMSNormParams
 from common_engine.kernels.quantization import QuantizedWeight, Weight
 
 
-class _Matrix:
-    """It keeps alive all that `native` points to."""
+class _PackedWeight:
+    """Packs a weight, and keeps alive all the tensors that `native` points to."""
 
     def __init__(
         self,
@@ -21,41 +21,75 @@ class _Matrix:
         gated: bool,
         dtype: torch.dtype,
         device: _native.Device,
-        take: Callable[[int], torch.Tensor],
+        allocate: Callable[[int], torch.Tensor],
     ) -> None:
-        self.outputs, self.inputs = weight.shape[0] // (2 if gated else 1), weight.shape[1]
+        self.output_size = weight.shape[0] // 2 if gated else weight.shape[0]
+        self.input_size = weight.shape[1]
         self._bias = None if bias is None else bias.to(torch.float32, copy=True).contiguous()
         if isinstance(weight, QuantizedWeight):
-            kind, values, scales, self._order = _native.Dtype[weight.kind], weight.values, weight.scales, weight.order
-            columns, group = weight.columns, weight.group
+            weight_dtype = _native.Dtype[weight.kind]
+            values = weight.values
+            scales = weight.scales
+            self._perm = weight.perm
+            num_columns = weight.num_columns
+            group_size = weight.group_size
         else:
-            kind, values, scales, self._order = native_dtype(dtype), weight.to(dtype).contiguous(), None, None
-            columns, group = self.inputs, 0
-        shape = (kind, self.outputs, self.inputs, gated, columns, group, _pointer(self._order))
-        self._data = take(device.packed_bytes(_native.Matrix(0, 0, *shape)))
-        self.native = _native.Matrix(self._data.data_ptr(), _pointer(self._bias), *shape)
-        device.pack(self.native, values.data_ptr(), _pointer(scales))
+            weight_dtype = native_dtype(dtype)
+            values = weight.to(dtype).contiguous()
+            scales = None
+            self._perm = None
+            num_columns = self.input_size
+            group_size = 0
+
+        def describe(data_ptr: int) -> _native.Matrix:
+            return _native.Matrix(
+                data_ptr,
+                _optional_ptr(self._bias),
+                weight_dtype,
+                self.output_size,
+                self.input_size,
+                gated,
+                num_columns,
+                group_size,
+                _optional_ptr(self._perm),
+            )
+
+        self._data = allocate(device.packed_bytes(describe(data_ptr=0)))
+        self.native = describe(self._data.data_ptr())
+        device.pack(self.native, values.data_ptr(), _optional_ptr(scales))
 
 
-def _lasting(machine: Machine, weight: Weight, bias: torch.Tensor | None, gated: bool) -> _Matrix:
-    return _Matrix(weight, bias, gated, machine.dtype, machine.device, machine.arena.take)
+def _pack_model_weight(context: CpuContext, weight: Weight, bias: torch.Tensor | None, *, gated: bool) -> _PackedWeight:
+    return _PackedWeight(weight, bias, gated, context.dtype, context.device, context.weight_arena.allocate)
 
 
-def _pointer(tensor: torch.Tensor | None) -> int:
+def _pack_lora_weight(context: CpuContext, weight: torch.Tensor, *, gated: bool) -> _PackedWeight:
+    """An adapter can be unloaded, so it stays out of the arena, which never frees."""
+
+    def allocate(size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8)
+
+    return _PackedWeight(weight, None, gated, context.dtype, context.background_device, allocate)
+
+
+def _optional_ptr(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
 class CpuLinear:
     def __init__(
-        self, machine: Machine, weight: Weight, bias: torch.Tensor | None, gated: bool, lora: LoRAShape | None
+        self, context: CpuContext, weight: Weight, bias: torch.Tensor | None, gated: bool, lora: LoRAShape | None
     ) -> None:
-        self._machine, self._device, self._empty = machine, machine.device, machine.results.empty
-        self._matrix, self._gated = _lasting(machine, weight, bias, gated), gated
-        self._adapters: dict[int, tuple[_Matrix, _Matrix]] = {}
-        self._bank = None
+        self._context = context
+        self._device = context.device
+        self._empty = context.outputs.empty
+        self._weight = _pack_model_weight(context, weight, bias, gated=gated)
+        self._gated = gated
+        self._lora_weights: dict[int, tuple[_PackedWeight, _PackedWeight]] = {}
+        self._lora_slots = None
         if lora:
-            starts = [0, *itertools.accumulate(lora.output_sizes[:-1])]
-            self._bank = _native.Bank(lora.num_slots + 1, native_dtype(machine.dtype), starts)
+            output_starts = [0, *itertools.accumulate(lora.output_sizes[:-1])]
+            self._lora_slots = _native.Bank(lora.num_slots + 1, native_dtype(context.dtype), output_starts)
 
     def __call__(
         self,
@@ -65,53 +99,74 @@ class CpuLinear:
         residual: torch.Tensor | None = None,
         lora_indices: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        matrix, rows = self._matrix, x.shape[0]
-        out = self._empty(rows, matrix.outputs) if residual is None else residual
-        source, target = address(x, matrix.inputs), address(out, matrix.outputs)
-        arguments = matrix.native, source, target, rows, *norm_arguments(norm), residual is not None
-        if self._bank is None or lora_indices is None:
-            self._device.linear(*arguments)
+        weight = self._weight
+        num_tokens = x.shape[0]
+        out = self._empty(num_tokens, weight.output_size) if residual is None else residual
+        x_ptr = checked_ptr(x, weight.input_size)
+        out_ptr = checked_ptr(out, weight.output_size)
+        norm_ptr, eps = norm_arguments(norm)
+        add_to_out = residual is not None
+        if self._lora_slots is None or lora_indices is None:
+            self._device.linear(weight.native, x_ptr, out_ptr, num_tokens, norm_ptr, eps, add_to_out)
         else:
-            assert lora_indices.dtype is torch.int32 and lora_indices.shape == (rows,)  # noqa: PT018
-            self._device.adapted_linear(*arguments, self._bank, lora_indices.data_ptr())
+            assert lora_indices.dtype is torch.int32
+            assert lora_indices.shape == (num_tokens,)
+            self._device.adapted_linear(
+                weight.native,
+                x_ptr,
+                out_ptr,
+                num_tokens,
+                norm_ptr,
+                eps,
+                add_to_out,
+                self._lora_slots,
+                lora_indices.data_ptr(),
+            )
         return out
 
     def embed(self, indices: torch.Tensor) -> torch.Tensor:
         assert indices.dtype is torch.int32
-        out = self._empty(len(indices), self._matrix.inputs)
-        self._device.embed(self._matrix.native, indices.data_ptr(), len(indices), out.data_ptr())
+        out = self._empty(len(indices), self._weight.input_size)
+        self._device.embed(self._weight.native, indices.data_ptr(), len(indices), out.data_ptr())
         return out
 
     def set_lora(self, slot: int, adapter: LoRAWeights | None) -> None:
-        assert self._bank
-        self._bank.clear(slot)
-        self._adapters.pop(slot, None)
+        assert self._lora_slots
+        self._lora_slots.clear(slot)
+        self._lora_weights.pop(slot, None)
         if adapter:
-            means = self._machine.dtype, self._machine.aside, lambda size: torch.empty(size, dtype=torch.uint8)
-            down, up = _Matrix(adapter.lora_a, None, False, *means), _Matrix(adapter.lora_b, None, self._gated, *means)
-            self._adapters[slot] = down, up
-            self._bank.fill(slot, down.native, up.native)
+            lora_a = _pack_lora_weight(self._context, adapter.lora_a, gated=False)
+            lora_b = _pack_lora_weight(self._context, adapter.lora_b, gated=self._gated)
+            self._lora_weights[slot] = (lora_a, lora_b)
+            self._lora_slots.fill(slot, lora_a.native, lora_b.native)
 
 
-class CpuExperts:
-    def __init__(self, machine: Machine, weights: Iterable[tuple[Weight, Weight]], routing: MoERouting) -> None:
-        self._device, self._total = machine.device, routing.num_experts
-        self._pairs = [
-            (_lasting(machine, up, None, True), _lasting(machine, down, None, False)) for up, down in weights
-        ]
-        gate_ups, downs = ([pair[side].native for pair in self._pairs] for side in (0, 1))
-        self._size = self._pairs[0][0].inputs
-        self._mixture = _native.Mixture(
-            gate_ups, downs, routing.local_experts.start, routing.num_experts, routing.top_k, routing.renormalize
+class CpuMoE:
+    def __init__(self, context: CpuContext, weights: Iterable[tuple[Weight, Weight]], routing: MoERouting) -> None:
+        self._device = context.device
+        self._num_experts = routing.num_experts
+        self._gate_ups = []
+        self._downs = []
+        for gate_up, down in weights:
+            self._gate_ups.append(_pack_model_weight(context, gate_up, None, gated=True))
+            self._downs.append(_pack_model_weight(context, down, None, gated=False))
+        self._hidden_size = self._gate_ups[0].input_size
+        self._native_moe = _native.Mixture(
+            [gate_up.native for gate_up in self._gate_ups],
+            [down.native for down in self._downs],
+            routing.local_experts.start,
+            routing.num_experts,
+            routing.top_k,
+            routing.renormalize,
         )
 
     def __call__(
         self, x: torch.Tensor, router_logits: torch.Tensor, *, norm: RMSNormParams | None, residual: torch.Tensor
     ) -> torch.Tensor:
-        source, target, scores = (
-            address(x, self._size),
-            address(residual, self._size),
-            address(router_logits, self._total),
-        )
-        self._device.mix(self._mixture, source, target, len(x), *norm_arguments(norm), True, scores)
+        x_ptr = checked_ptr(x, self._hidden_size)
+        out_ptr = checked_ptr(residual, self._hidden_size)
+        logits_ptr = checked_ptr(router_logits, self._num_experts)
+        norm_ptr, eps = norm_arguments(norm)
+        add_to_out = True
+        self._device.mix(self._native_moe, x_ptr, out_ptr, len(x), norm_ptr, eps, add_to_out, logits_ptr)
         return residual

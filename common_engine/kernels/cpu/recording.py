@@ -46,19 +46,21 @@ def _aligned_buffer(size: int) -> npt.NDArray[np.float32]:
     return memory[start : start + 4 * size].view(np.float32)
 
 
-class Results:
+class OutputAllocator:
+    """Allocates the kernels' outputs. While a step is recorded, they come from buffers that are never released."""
+
     def __init__(self) -> None:
         self._is_recording = False
         self._free: dict[int, list[npt.NDArray[np.float32]]] = collections.defaultdict(list)  # by size
 
-    def empty(self, rows: int, width: int) -> torch.Tensor:
+    def empty(self, num_rows: int, num_columns: int) -> torch.Tensor:
         if not self._is_recording:
-            return torch.empty((rows, width), dtype=torch.float32)
-        # What the step has let go of is used again, by it and by other recordings, and stays in the CPU's cache.
-        size = 1 << (rows * width - 1).bit_length()
+            return torch.empty((num_rows, num_columns), dtype=torch.float32)
+        # A buffer that the step has dropped is reused, also by other recordings, so that it stays in the CPU's cache.
+        size = 1 << (num_rows * num_columns - 1).bit_length()
         free = self._free[size]
         buffer = free.pop() if free else _aligned_buffer(size)
-        view = buffer[: rows * width].reshape(rows, width)
+        view = buffer[: num_rows * num_columns].reshape(num_rows, num_columns)
         weakref.finalize(view, free.append, buffer)
         return torch.from_numpy(view)
 

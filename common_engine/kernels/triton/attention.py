@@ -1,4 +1,4 @@
-"""Launches the attention kernels. No grid depends on a value on the device, so a step can be a CUDA graph."""
+"""Launches the attention kernels. No grid depends on a value on the GPU, so a step can be captured in a CUDA graph."""
 
 from typing import NamedTuple
 
@@ -7,58 +7,76 @@ import triton.language as tl
 from triton import next_power_of_2
 
 from common_engine.kernels.interface import AttentionMetadata, RMSNormParams
-from common_engine.kernels.triton import attention_kernels, pages
+from common_engine.kernels.triton import attention_kernels
 from common_engine.kernels.triton.common import count_tiles
+from common_engine.kernels.triton.kv_cache import rotate_and_store, shape_constants
 from common_engine.kv_cache.page_layout import PageLayout
+from common_engine.support.math import cdiv
 
-_SMALLEST_TILE = 16  # of the tensor cores
-# Lone tokens are cut into parts until there are about this many programs: four for each processor of an H100.
-_PROGRAMS, _MOST_PARTS = 528, 32
-# However many they are, a long context among them can be cut into this many, or all would wait for it.
-_LEAST_PARTS = 8
-# The block table takes some of the stages, so with fewer than this no load of keys overlaps the arithmetic.
-_OVERLAPPING_STAGES = 5
+# Tensor cores take no tile with a shorter side.
+_MIN_TILE = 16
+# Split-KV aims at this many programs, which is four for each SM of an H100.
+_TARGET_NUM_PROGRAMS = 528
+_MAX_SPLITS = 32
+# Even in a large batch a long context can have this many splits, or the whole batch would wait for it.
+_MIN_SPLITS = 8
+# Loading the block table uses up some pipeline stages, so with fewer than this no load of keys overlaps the matmuls.
+_PIPELINED_STAGES = 5
 
 
-class _Tiles(NamedTuple):
-    M: int  # rows of queries
-    N: int  # positions
+class _TileConfig(NamedTuple):
+    BLOCK_M: int  # query rows
+    BLOCK_N: int  # KV positions
     num_warps: int
     num_stages: int
 
 
-def _choose_tiles(group: int, depth: int, width: int, shared_memory: int, deterministic: bool) -> tuple[_Tiles, _Tiles]:
-    """For runs and for lone tokens, with heads of `width` bytes. Larger ones would spill, or not fit."""
-    is_wide, is_roomy = width > 256, shared_memory > 200 << 10
-    rows = max(64 if is_wide or deterministic else 128, next_power_of_2(group))
-    positions = 32 if is_wide or (rows * depth > 64 * 128 and not is_roomy) else 64
-    stages = 2 if width > 512 or (is_wide and not is_roomy) else _OVERLAPPING_STAGES
-    lone = _Tiles(max(next_power_of_2(group), _SMALLEST_TILE), 64 if width < 256 else 32, 4, stages)
-    return _Tiles(rows, positions, 8 if rows * depth >= 64 * 128 else 4, stages), lone
+def _choose_tiles(
+    queries_per_kv: int, block_d: int, dtype: torch.dtype, shared_memory: int, *, deterministic: bool
+) -> tuple[_TileConfig, _TileConfig]:
+    """Returns the prefill and the decode configuration. Larger tiles would spill registers or exceed shared memory."""
+    head_bytes = block_d * dtype.itemsize
+    has_large_heads = head_bytes > 256
+    has_large_smem = shared_memory > 200 << 10
+    block_m = max(64 if has_large_heads or deterministic else 128, next_power_of_2(queries_per_kv))
+    block_n = 32 if has_large_heads or (block_m * block_d > 64 * 128 and not has_large_smem) else 64
+    num_stages = 2 if head_bytes > 512 or (has_large_heads and not has_large_smem) else _PIPELINED_STAGES
+    prefill = _TileConfig(block_m, block_n, num_warps=8 if block_m * block_d >= 64 * 128 else 4, num_stages=num_stages)
+    decode = _TileConfig(
+        BLOCK_M=max(next_power_of_2(queries_per_kv), _MIN_TILE),
+        BLOCK_N=64 if head_bytes < 256 else 32,
+        num_warps=4,
+        num_stages=num_stages,
+    )
+    return prefill, decode
 
 
 class TritonAttention:
     def __init__(
         self,
         layout: PageLayout,
-        heads: int,
-        pool: torch.Tensor,
+        num_heads: int,
+        kv_cache: torch.Tensor,
         max_model_len: int,
         dtype: str,
         shared_memory: int,
         *,
         deterministic: bool,
     ) -> None:
-        """With `deterministic`, every token goes through one loop of one kernel, and its context is never cut."""
-        self._layout, self._heads, self._deterministic = layout, heads, deterministic
-        self._dtype, self._kernel_dtype = getattr(torch, dtype), getattr(tl, dtype)
-        self._pool = pool if layout.dtype == "float8" else pool.view(self._dtype)
+        """With `deterministic`, every token goes through the same loop of the prefill kernel, and split-KV is off."""
+        self._layout = layout
+        self._num_heads = num_heads
+        self._deterministic = deterministic
+        self._dtype = getattr(torch, dtype)
+        self._triton_dtype = getattr(tl, dtype)
+        self._kv_cache = kv_cache if layout.dtype == "float8" else kv_cache.view(self._dtype)
         self._max_model_len = max_model_len
-        self._shape = pages.shape_constants(layout, heads)
-        self._group = heads // layout.num_kv_heads
-        self._depth = max(next_power_of_2(layout.head_dim), _SMALLEST_TILE)
-        width = self._depth * self._dtype.itemsize
-        self._run_tiles, self._lone_tiles = _choose_tiles(self._group, self._depth, width, shared_memory, deterministic)
+        self._shape_constants = shape_constants(layout, num_heads)
+        self._queries_per_kv = num_heads // layout.num_kv_heads
+        self._block_d = max(next_power_of_2(layout.head_dim), _MIN_TILE)
+        self._prefill_tiles, self._decode_tiles = _choose_tiles(
+            self._queries_per_kv, self._block_d, self._dtype, shared_memory, deterministic=deterministic
+        )
 
     def rotate_and_store(
         self,
@@ -68,14 +86,25 @@ class TritonAttention:
         cos_sin_cache: torch.Tensor,
         qk_norm: RMSNormParams | None = None,
     ) -> None:
-        grid = count_tiles(len(qkv), len(metadata.spans), 1), self._layout.num_kv_heads
-        pages.rotate_and_store[grid](
-            *(qkv, self._pool, cos_sin_cache, metadata.spans, len(metadata.spans), metadata.block_tables, layer),
-            *((qk_norm.weight, qk_norm.eps) if qk_norm else (cos_sin_cache, 0.0)),
-            **self._shape,
-            NORMED=qk_norm is not None,
-            GROUP_TILE=next_power_of_2(self._group),
-            HALF_TILE=self._depth // 2,
+        num_spans = len(metadata.spans)
+        grid = (count_tiles(len(qkv), num_spans, tile_tokens=1), self._layout.num_kv_heads)
+        # Without a norm the kernel never reads the weight, but it still needs a pointer.
+        norm_weight = qk_norm.weight if qk_norm else cos_sin_cache
+        eps = qk_norm.eps if qk_norm else 0.0
+        rotate_and_store[grid](
+            qkv,
+            self._kv_cache,
+            cos_sin_cache,
+            metadata.spans,
+            num_spans,
+            metadata.block_tables,
+            layer,
+            norm_weight,
+            eps,
+            **self._shape_constants,
+            HAS_QK_NORM=qk_norm is not None,
+            BLOCK_HEADS=next_power_of_2(self._queries_per_kv),
+            BLOCK_HALF=self._block_d // 2,
             num_warps=2,
         )
 
@@ -87,59 +116,84 @@ class TritonAttention:
         sliding_window: int = 0,
         logits_soft_cap: float = 0,
     ) -> torch.Tensor:
-        out = qkv.new_empty(len(qkv), self._heads * self._layout.head_dim, dtype=self._dtype)
-        if len(qkv) and (self._deterministic or len(qkv) > len(metadata.spans)):
-            self._attend_whole(qkv, out, layer, metadata, sliding_window, logits_soft_cap)
-        if len(qkv) and not self._deterministic:
-            self._attend_in_parts(qkv, out, layer, metadata, sliding_window, logits_soft_cap)
+        num_tokens = len(qkv)
+        out = qkv.new_empty(num_tokens, self._num_heads * self._layout.head_dim, dtype=self._dtype)
+        if num_tokens == 0:
+            return out
+        has_prefill = num_tokens > len(metadata.spans)
+        if has_prefill or self._deterministic:
+            self._launch_prefill(qkv, out, layer, metadata, sliding_window, logits_soft_cap)
+        if not self._deterministic:
+            self._launch_split_kv(qkv, out, layer, metadata, sliding_window, logits_soft_cap)
         return out
 
-    def _attend_whole(
+    def _launch_prefill(
         self,
         qkv: torch.Tensor,
         out: torch.Tensor,
         layer: int,
         metadata: AttentionMetadata,
-        sliding_window: int = 0,
-        logits_soft_cap: float = 0,
+        sliding_window: int,
+        logits_soft_cap: float,
     ) -> None:
-        grid = count_tiles(len(qkv), len(metadata.spans), self._run_tiles.M // self._group), self._layout.num_kv_heads
+        num_spans = len(metadata.spans)
+        tile_tokens = self._prefill_tiles.BLOCK_M // self._queries_per_kv
+        grid = (count_tiles(len(qkv), num_spans, tile_tokens), self._layout.num_kv_heads)
         attention_kernels.attend_whole[grid](
-            *(qkv, out, self._pool, metadata.spans, len(metadata.spans), metadata.block_tables, layer),
-            **self._shape,
-            **self._run_tiles._asdict(),
-            D=self._depth,
-            WINDOW=sliding_window,
-            SOFTCAP=logits_soft_cap,
-            EXACT=self._deterministic,
+            qkv,
+            out,
+            self._kv_cache,
+            metadata.spans,
+            num_spans,
+            metadata.block_tables,
+            layer,
+            **self._shape_constants,
+            **self._prefill_tiles._asdict(),
+            BLOCK_D=self._block_d,
+            SLIDING_WINDOW=sliding_window,
+            SOFT_CAP=logits_soft_cap,
+            BATCH_INVARIANT=self._deterministic,
         )
 
-    def _attend_in_parts(
+    def _launch_split_kv(
         self,
         qkv: torch.Tensor,
         out: torch.Tensor,
         layer: int,
         metadata: AttentionMetadata,
-        sliding_window: int = 0,
-        logits_soft_cap: float = 0,
+        sliding_window: int,
+        logits_soft_cap: float,
     ) -> None:
-        count, kv_heads = len(metadata.spans), self._layout.num_kv_heads
-        parts_to_fill = -(-_PROGRAMS // (count * kv_heads))
-        cuts = min(
-            max(parts_to_fill, _LEAST_PARTS),
-            -(-(sliding_window or self._max_model_len) // self._lone_tiles.N),
-            _MOST_PARTS,
+        num_spans = len(metadata.spans)
+        num_kv_heads = self._layout.num_kv_heads
+        num_splits_to_fill = cdiv(_TARGET_NUM_PROGRAMS, num_spans * num_kv_heads)
+        max_kv_tiles = cdiv(sliding_window or self._max_model_len, self._decode_tiles.BLOCK_N)
+        num_splits = min(max(num_splits_to_fill, _MIN_SPLITS), max_kv_tiles, _MAX_SPLITS)
+        split_outputs = qkv.new_empty(num_spans, self._num_heads, num_splits, self._block_d)
+        split_lses = qkv.new_empty(num_spans, self._num_heads, num_splits, 1)
+        attention_kernels.attend_in_parts[num_spans, num_kv_heads, num_splits](
+            qkv,
+            split_outputs,
+            split_lses,
+            self._kv_cache,
+            metadata.spans,
+            metadata.block_tables,
+            layer,
+            num_splits_to_fill,
+            **self._shape_constants,
+            **self._decode_tiles._asdict(),
+            BLOCK_D=self._block_d,
+            SLIDING_WINDOW=sliding_window,
+            SOFT_CAP=logits_soft_cap,
+            MODEL_DTYPE=self._triton_dtype,
         )
-        parts, log_weights = (qkv.new_empty(count, self._heads, cuts, size) for size in (self._depth, 1))
-        attention_kernels.attend_in_parts[count, kv_heads, cuts](
-            *(qkv, parts, log_weights, self._pool, metadata.spans, metadata.block_tables, layer, parts_to_fill),
-            **self._shape,
-            **self._lone_tiles._asdict(),
-            D=self._depth,
-            WINDOW=sliding_window,
-            SOFTCAP=logits_soft_cap,
-            DTYPE=self._kernel_dtype,
-        )
-        attention_kernels.merge_parts[count, self._heads](
-            parts, log_weights, out, metadata.spans, cuts, SIZE=self._layout.head_dim, D=self._depth, MOST=_MOST_PARTS
+        attention_kernels.merge_parts[num_spans, self._num_heads](
+            split_outputs,
+            split_lses,
+            out,
+            metadata.spans,
+            num_splits,
+            HEAD_DIM=self._layout.head_dim,
+            BLOCK_D=self._block_d,
+            MAX_SPLITS=_MAX_SPLITS,
         )

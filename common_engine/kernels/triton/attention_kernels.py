@@ -1,212 +1,241 @@
-"""Causal attention, read straight from the pages. The heads of a group share a tile, so they read each page once."""
+"""Paged causal attention: a single-pass kernel for prefill, and split-KV kernels for decode.
+
+The query heads that share a KV head are rows of the same tile, so that they load its keys and values once.
+"""
 
 import triton
 import triton.language as tl
 
-from common_engine.kernels.triton.common import find_run, multiply_add, read_span
-from common_engine.kernels.triton.pages import key_offsets, load_stored
+from common_engine.kernels.triton.common import dot_accumulate, find_span, load_span
+from common_engine.kernels.triton.kv_cache import key_offsets, load_kv
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
-# A context is cut more than it takes to fill the device only into parts of this length.
-_LONG_PART = tl.constexpr(1024)
+# A context gets more splits than it takes to fill the GPU only if they are at least this long.
+_LONG_SPLIT_LEN = tl.constexpr(1024)
 
 
 @triton.jit
-def _first_seen(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
-    return tl.maximum(position + 1 - WINDOW, 0) if WINDOW else position * 0
+def _window_start(position: tl.tensor, SLIDING_WINDOW: tl.constexpr) -> tl.tensor:
+    return tl.maximum(position + 1 - SLIDING_WINDOW, 0) if SLIDING_WINDOW else position * 0
 
 
 @triton.jit
-def _attend_between(
-    queries: tl.tensor,  # [rows, D]
-    last_visible: tl.tensor,  # [rows], at least `start`
-    lowest: tl.tensor,  # the first position that any row sees
+def _attend_range(
+    queries: tl.tensor,  # [BLOCK_M, BLOCK_D]
+    query_positions: tl.tensor,  # [BLOCK_M], each at least `start`
+    window_start: tl.tensor,  # the first position that any row attends to
     start: tl.tensor,
-    middle: tl.tensor,  # every row sees all the tiles before it
+    masked_start: tl.tensor,  # The tiles before this position need no causal mask.
     end: tl.tensor,
-    pool: tl.tensor,
-    table: tl.tensor,
+    kv_cache: tl.tensor,
+    block_table: tl.tensor,
     page: tl.tensor,
-    PAGES: tl.constexpr,
+    NUM_PAGES: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    SIZE: tl.constexpr,
-    N: tl.constexpr,
-    HAS_MIDDLE: tl.constexpr,
-    WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr,
+    PADDED_HEAD_DIM: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    HAS_UNMASKED_LOOP: tl.constexpr,
+    SLIDING_WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The weighted mean of the values, and log2 of the total weight.
+    """Runs an online softmax over the positions [start, end), and returns the output and the base-2 log-sum-exp.
 
-    A tile that a row does not see changes no bit of it. Unused slots are never read, as they may hold NaNs.
+    A tile that is fully masked for a row leaves that row bit-identical.
+    Unused slots of the KV cache are never loaded, because they may hold NaNs.
     """
-    d, scale = tl.arange(0, queries.shape[1])[None, :], _LOG2_E * SIZE**-0.5
-    sums = tl.zeros(queries.shape, tl.float32)
-    maxima, totals = tl.full([queries.shape[0]], -float("inf"), tl.float32), tl.zeros([queries.shape[0]], tl.float32)
-    for is_masked in tl.static_range(1 - HAS_MIDDLE, 2):
-        for first in range(middle if is_masked else start, end if is_masked else middle, N):
-            positions = first + tl.arange(0, N)
-            is_there = positions < end if is_masked else tl.full([N], True, tl.int1)
-            if WINDOW:
-                is_there &= positions >= lowest
-            slots = pool + key_offsets(table, positions, is_there, page, PAGES, BLOCK_SIZE, WIDTH)[:, None] + d
-            is_stored = is_there[:, None] & (d < SIZE)
-            keys = load_stored(slots, is_stored, queries.dtype)
-            scores = multiply_add(queries, tl.trans(keys), tl.zeros([queries.shape[0], N], tl.float32)) * scale
-            if SOFTCAP > 0:
-                scores = (2 * tl.sigmoid(scores * (2 / (SOFTCAP * _LOG2_E))) - 1) * (SOFTCAP * _LOG2_E)
+    dims = tl.arange(0, queries.shape[1])[None, :]
+    scale = _LOG2_E * HEAD_DIM**-0.5
+    acc = tl.zeros(queries.shape, tl.float32)
+    row_max = tl.full([queries.shape[0]], -float("inf"), tl.float32)
+    row_sum = tl.zeros([queries.shape[0]], tl.float32)
+    for is_masked in tl.static_range(0 if HAS_UNMASKED_LOOP else 1, 2):
+        for tile_start in range(masked_start if is_masked else start, end if is_masked else masked_start, BLOCK_N):
+            positions = tile_start + tl.arange(0, BLOCK_N)
+            in_range = positions < end if is_masked else tl.full([BLOCK_N], True, tl.int1)
+            if SLIDING_WINDOW:
+                in_range &= positions >= window_start
+            offsets = key_offsets(block_table, positions, in_range, page, NUM_PAGES, BLOCK_SIZE, PADDED_HEAD_DIM)
+            key_slots = kv_cache + offsets[:, None] + dims
+            kv_mask = in_range[:, None] & (dims < HEAD_DIM)
+            keys = load_kv(key_slots, kv_mask, queries.dtype)
+            scores = dot_accumulate(queries, tl.trans(keys), tl.zeros([queries.shape[0], BLOCK_N], tl.float32)) * scale
+            if SOFT_CAP > 0:
+                # This is cap * tanh(score / cap), as tanh(x) = 2 * sigmoid(2x) - 1.
+                scores = (2 * tl.sigmoid(scores * (2 / (SOFT_CAP * _LOG2_E))) - 1) * (SOFT_CAP * _LOG2_E)
             if is_masked:
-                scores = tl.where(positions[None, :] <= last_visible[:, None], scores, -float("inf"))
-            if WINDOW:
-                scores = tl.where(positions[None, :] > last_visible[:, None] - WINDOW, scores, -float("inf"))
-            new_maxima = tl.maximum(maxima, tl.max(scores, 1))
-            # A row's window may not have begun yet.
-            base = tl.where(new_maxima == -float("inf"), 0.0, new_maxima) if WINDOW else new_maxima
-            weights, kept = tl.exp2(scores - base[:, None]), tl.exp2(maxima - base)
-            values = load_stored(slots + BLOCK_SIZE * WIDTH, is_stored, queries.dtype)
-            sums = multiply_add(weights.to(values.dtype), values, sums * kept[:, None])
-            maxima, totals = new_maxima, totals * kept + tl.sum(weights, 1)
-    return sums / totals[:, None], maxima + tl.log2(totals)
+                scores = tl.where(positions[None, :] <= query_positions[:, None], scores, -float("inf"))
+            if SLIDING_WINDOW:
+                scores = tl.where(positions[None, :] > query_positions[:, None] - SLIDING_WINDOW, scores, -float("inf"))
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            # If a row's sliding window starts after this tile, subtracting its maximum of -inf would give NaN.
+            safe_max = tl.where(new_max == -float("inf"), 0.0, new_max) if SLIDING_WINDOW else new_max
+            probs = tl.exp2(scores - safe_max[:, None])
+            rescale = tl.exp2(row_max - safe_max)
+            values = load_kv(key_slots + BLOCK_SIZE * PADDED_HEAD_DIM, kv_mask, queries.dtype)
+            acc = dot_accumulate(probs.to(values.dtype), values, acc * rescale[:, None])
+            row_max = new_max
+            row_sum = row_sum * rescale + tl.sum(probs, 1)
+    return acc / row_sum[:, None], row_max + tl.log2(row_sum)
 
 
-@triton.jit(do_not_specialize=["spans", "runs", "tables", "layer"])
+@triton.jit(do_not_specialize=["spans", "num_spans", "block_tables", "layer"])
 def attend_whole(
     qkv: tl.tensor,
     out: tl.tensor,
-    pool: tl.tensor,
+    kv_cache: tl.tensor,
     spans: tl.tensor,
-    runs: tl.tensor,
-    tables: tl.tensor,
+    num_spans: tl.tensor,
+    block_tables: tl.tensor,
     layer: tl.tensor,
-    GROUP: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    LAYERS: tl.constexpr,
-    SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    QUERIES_PER_KV: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    NUM_LAYERS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    M: tl.constexpr,
-    N: tl.constexpr,
-    D: tl.constexpr,
-    WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr,
-    EXACT: tl.constexpr,  # it takes lone tokens too, and has one loop, as two could round differently
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    SLIDING_WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
+    BATCH_INVARIANT: tl.constexpr,
 ) -> None:
-    """A program takes M // GROUP tokens of a run, on one KV head, through all their context."""
-    # The longest contexts go first, so that none is left to run alone at the end.
-    run, first = find_run(spans, runs, tl.num_programs(0) - 1 - tl.program_id(0), M // GROUP)
-    first_row, rows, first_position, table = read_span(spans, run)
-    if (first >= rows) | (rows < 2 - EXACT):
+    """Each program attends for a tile of one span's tokens, on one KV head, over their whole context.
+
+    With BATCH_INVARIANT it also takes one-token spans, and uses a single loop, because two could round differently.
+    """
+    TILE_TOKENS: tl.constexpr = BLOCK_M // QUERIES_PER_KV
+    MIN_QUERY_LEN: tl.constexpr = 1 if BATCH_INVARIANT else 2
+    HAS_UNMASKED_LOOP: tl.constexpr = not BATCH_INVARIANT and SLIDING_WINDOW == 0
+    # The tiles with the longest contexts go first, so that none is left to run alone at the end.
+    span_index, first_token = find_span(spans, num_spans, tl.num_programs(0) - 1 - tl.program_id(0), TILE_TOKENS)
+    first_row, query_len, first_position, table_offset = load_span(spans, span_index)
+    if (first_token >= query_len) | (query_len < MIN_QUERY_LEN):
         return
-    kv_head, end, d = tl.program_id(1), tl.minimum(first + M // GROUP, rows), tl.arange(0, D)[None, :]
-    tokens, heads = first + tl.arange(0, M) // GROUP, (kv_head * GROUP + tl.arange(0, M) % GROUP)[:, None]
-    row, is_real = (first_row + tokens).to(tl.int64)[:, None], (tokens < end)[:, None] & (d < SIZE)
-    queries = tl.load(qkv + (row * ((GROUP + 2) * KV_HEADS) + heads) * SIZE + d, is_real, other=0.0)
-    lowest = _first_seen(first_position + first, WINDOW)
-    HAS_MIDDLE: tl.constexpr = (1 - EXACT) * (WINDOW == 0)
-    result, _ = _attend_between(
-        queries.to(out.dtype.element_ty),
-        first_position + tl.minimum(tokens, end - 1),
-        lowest,
-        lowest // N * N,
-        (first_position + first if HAS_MIDDLE else lowest) // N * N,
-        first_position + end,
-        pool,
-        tables + table,
-        kv_head * LAYERS + layer,
-        KV_HEADS * LAYERS,
-        BLOCK_SIZE,
-        WIDTH,
-        SIZE,
-        N,
-        HAS_MIDDLE,
-        WINDOW,
-        SOFTCAP,
+    kv_head = tl.program_id(1)
+    end_token = tl.minimum(first_token + TILE_TOKENS, query_len)
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    tokens = first_token + tl.arange(0, BLOCK_M) // QUERIES_PER_KV
+    heads = (kv_head * QUERIES_PER_KV + tl.arange(0, BLOCK_M) % QUERIES_PER_KV)[:, None]
+    rows = (first_row + tokens).to(tl.int64)[:, None]
+    mask = (tokens < end_token)[:, None] & (dims < HEAD_DIM)
+    queries = tl.load(qkv + (rows * ((QUERIES_PER_KV + 2) * NUM_KV_HEADS) + heads) * HEAD_DIM + dims, mask, other=0.0)
+    window_start = _window_start(first_position + first_token, SLIDING_WINDOW)
+    output, _ = _attend_range(
+        queries=queries.to(out.dtype.element_ty),
+        query_positions=first_position + tl.minimum(tokens, end_token - 1),
+        window_start=window_start,
+        start=window_start // BLOCK_N * BLOCK_N,
+        masked_start=(first_position + first_token if HAS_UNMASKED_LOOP else window_start) // BLOCK_N * BLOCK_N,
+        end=first_position + end_token,
+        kv_cache=kv_cache,
+        block_table=block_tables + table_offset,
+        page=kv_head * NUM_LAYERS + layer,
+        NUM_PAGES=NUM_KV_HEADS * NUM_LAYERS,
+        BLOCK_SIZE=BLOCK_SIZE,
+        PADDED_HEAD_DIM=PADDED_HEAD_DIM,
+        HEAD_DIM=HEAD_DIM,
+        BLOCK_N=BLOCK_N,
+        HAS_UNMASKED_LOOP=HAS_UNMASKED_LOOP,
+        SLIDING_WINDOW=SLIDING_WINDOW,
+        SOFT_CAP=SOFT_CAP,
     )
-    tl.store(out + (row * (GROUP * KV_HEADS) + heads) * SIZE + d, result, is_real)
+    tl.store(out + (rows * (QUERIES_PER_KV * NUM_KV_HEADS) + heads) * HEAD_DIM + dims, output, mask)
 
 
-@triton.jit(do_not_specialize=["spans", "tables", "layer", "parts_to_fill"])
+@triton.jit(do_not_specialize=["spans", "block_tables", "layer", "num_splits_to_fill"])
 def attend_in_parts(
     qkv: tl.tensor,
-    parts: tl.tensor,  # [runs, heads, parts, D]
-    log_weights: tl.tensor,  # [runs, heads, parts]
-    pool: tl.tensor,
+    split_outputs: tl.tensor,  # [num_spans, num_heads, num_splits, BLOCK_D]
+    split_lses: tl.tensor,  # [num_spans, num_heads, num_splits]
+    kv_cache: tl.tensor,
     spans: tl.tensor,
-    tables: tl.tensor,
+    block_tables: tl.tensor,
     layer: tl.tensor,
-    parts_to_fill: tl.tensor,  # the parts that it takes to fill the device
-    GROUP: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    LAYERS: tl.constexpr,
-    SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    num_splits_to_fill: tl.tensor,  # how many splits of each context it takes to fill the GPU
+    QUERIES_PER_KV: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    NUM_LAYERS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    M: tl.constexpr,
-    N: tl.constexpr,
-    D: tl.constexpr,
-    WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr,
-    DTYPE: tl.constexpr,  # the model's
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    SLIDING_WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
+    MODEL_DTYPE: tl.constexpr,
 ) -> None:
-    """For runs of one token. A program takes a part of the context, so that a few long ones fill the device."""
-    run, kv_head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    row, rows, position, table = read_span(spans, run)
-    if rows != 1:
+    """Each program attends over one split of a one-token span's context, so that a few long contexts fill the GPU."""
+    span_index = tl.program_id(0)
+    kv_head = tl.program_id(1)
+    split = tl.program_id(2)
+    row, query_len, position, table_offset = load_span(spans, span_index)
+    if query_len != 1:
         return
-    lowest = _first_seen(position, WINDOW)
-    seen = position + 1 - lowest
-    least = tl.minimum(tl.cdiv(seen, parts_to_fill), _LONG_PART)
-    length = tl.cdiv(tl.maximum(tl.cdiv(seen, tl.num_programs(2)), least), N) * N
-    start = lowest + part * length
-    heads, is_real, d = kv_head * GROUP + tl.arange(0, M), tl.arange(0, M) < GROUP, tl.arange(0, D)[None, :]
-    index = (run * (GROUP * KV_HEADS) + heads) * tl.num_programs(2) + part
+    window_start = _window_start(position, SLIDING_WINDOW)
+    kv_len = position + 1 - window_start
+    min_split_len = tl.minimum(tl.cdiv(kv_len, num_splits_to_fill), _LONG_SPLIT_LEN)
+    split_len = tl.cdiv(tl.maximum(tl.cdiv(kv_len, tl.num_programs(2)), min_split_len), BLOCK_N) * BLOCK_N
+    start = window_start + split * split_len
+    heads = kv_head * QUERIES_PER_KV + tl.arange(0, BLOCK_M)
+    head_mask = tl.arange(0, BLOCK_M) < QUERIES_PER_KV
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    split_offsets = (span_index * (QUERIES_PER_KV * NUM_KV_HEADS) + heads) * tl.num_programs(2) + split
     if start > position:
-        tl.store(log_weights + index, -float("inf"), is_real)
+        tl.store(split_lses + split_offsets, -float("inf"), head_mask)
         return
-    first_head = row.to(tl.int64) * ((GROUP + 2) * KV_HEADS)
-    queries = tl.load(qkv + (first_head + heads[:, None]) * SIZE + d, is_real[:, None] & (d < SIZE), other=0.0)
-    result, log_weight = _attend_between(
-        queries.to(DTYPE),
-        position + tl.zeros([M], tl.int32),
-        start,
-        start,
-        start,
-        tl.minimum(start + length, position + 1),
-        pool,
-        tables + table,
-        kv_head * LAYERS + layer,
-        KV_HEADS * LAYERS,
-        BLOCK_SIZE,
-        WIDTH,
-        SIZE,
-        N,
-        0,
-        0,  # its parts lie within the window
-        SOFTCAP,
+    first_head = row.to(tl.int64) * ((QUERIES_PER_KV + 2) * NUM_KV_HEADS)
+    query_pointers = qkv + (first_head + heads[:, None]) * HEAD_DIM + dims
+    queries = tl.load(query_pointers, head_mask[:, None] & (dims < HEAD_DIM), other=0.0)
+    output, lse = _attend_range(
+        queries=queries.to(MODEL_DTYPE),
+        query_positions=position + tl.zeros([BLOCK_M], tl.int32),
+        window_start=start,
+        start=start,
+        masked_start=start,
+        end=tl.minimum(start + split_len, position + 1),
+        kv_cache=kv_cache,
+        block_table=block_tables + table_offset,
+        page=kv_head * NUM_LAYERS + layer,
+        NUM_PAGES=NUM_KV_HEADS * NUM_LAYERS,
+        BLOCK_SIZE=BLOCK_SIZE,
+        PADDED_HEAD_DIM=PADDED_HEAD_DIM,
+        HEAD_DIM=HEAD_DIM,
+        BLOCK_N=BLOCK_N,
+        HAS_UNMASKED_LOOP=False,
+        SLIDING_WINDOW=0,  # Every split already lies within the window.
+        SOFT_CAP=SOFT_CAP,
     )
-    tl.store(parts + index[:, None] * D + d, result, is_real[:, None])
-    tl.store(log_weights + index, log_weight, is_real)
+    tl.store(split_outputs + split_offsets[:, None] * BLOCK_D + dims, output, head_mask[:, None])
+    tl.store(split_lses + split_offsets, lse, head_mask)
 
 
-@triton.jit(do_not_specialize=["spans", "count"])
+@triton.jit(do_not_specialize=["spans", "num_splits"])
 def merge_parts(
-    parts: tl.tensor,
-    log_weights: tl.tensor,
+    split_outputs: tl.tensor,
+    split_lses: tl.tensor,
     out: tl.tensor,
     spans: tl.tensor,
-    count: tl.tensor,
-    SIZE: tl.constexpr,
-    D: tl.constexpr,
-    MOST: tl.constexpr,
+    num_splits: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ) -> None:
-    """A program takes one head of one run."""
-    run, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    row, rows, _, _ = read_span(spans, run)
-    if rows != 1:
+    """Each program combines the splits of one head of a one-token span, weighted by their log-sum-exps."""
+    span_index = tl.program_id(0)
+    head = tl.program_id(1)
+    num_heads = tl.num_programs(1)
+    row, query_len, _, _ = load_span(spans, span_index)
+    if query_len != 1:
         return
-    index, is_real, d = (run * heads + head) * count + tl.arange(0, MOST), tl.arange(0, MOST) < count, tl.arange(0, D)
-    logs = tl.load(log_weights + index, is_real, other=-float("inf"))
-    weights = tl.exp2(logs - tl.max(logs, 0))
-    values = tl.load(parts + index[:, None] * D + d[None, :], logs[:, None] > -float("inf"), other=0.0)
-    result = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
-    tl.store(out + (row.to(tl.int64) * heads + head) * SIZE + d, result, d < SIZE)
+    split_offsets = (span_index * num_heads + head) * num_splits + tl.arange(0, MAX_SPLITS)
+    split_mask = tl.arange(0, MAX_SPLITS) < num_splits
+    dims = tl.arange(0, BLOCK_D)
+    lses = tl.load(split_lses + split_offsets, split_mask, other=-float("inf"))
+    weights = tl.exp2(lses - tl.max(lses, 0))
+    output_pointers = split_outputs + split_offsets[:, None] * BLOCK_D + dims[None, :]
+    outputs = tl.load(output_pointers, lses[:, None] > -float("inf"), other=0.0)
+    merged = tl.sum(outputs * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(out + (row.to(tl.int64) * num_heads + head) * HEAD_DIM + dims, merged, dims < HEAD_DIM)

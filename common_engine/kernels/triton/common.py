@@ -1,65 +1,73 @@
-"""What the Triton kernels share."""
+"""Helpers that several Triton kernels share: the dot product, FP8 conversion, and the mapping from tiles to spans."""
 
 import triton
 import triton.language as tl
 
-# The interpreter's products are garbage in bfloat16, and in float32 their last bit depends on the row's place.
-_WIDENS = tl.constexpr(triton.knobs.runtime.interpret)
+# In the interpreter, tl.dot gives garbage in bfloat16, and in float32 its rounding depends on the row's index.
+_DOT_IN_FLOAT64 = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def multiply_add(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    if _WIDENS:
-        wide_left, wide_right = left.to(tl.float32).to(tl.float64), right.to(tl.float32).to(tl.float64)
-        sums += tl.dot(wide_left, wide_right, out_dtype=tl.float64).to(tl.float32)
+def dot_accumulate(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    if _DOT_IN_FLOAT64:
+        a_float64 = a.to(tl.float32).to(tl.float64)
+        b_float64 = b.to(tl.float32).to(tl.float64)
+        acc += tl.dot(a_float64, b_float64, out_dtype=tl.float64).to(tl.float32)
     else:
-        sums = tl.dot(left, right, sums, input_precision="ieee")
-    return sums
-
-
-# float8 travels as bytes, since GPUs before Ada have no such type.
+        acc = tl.dot(a, b, acc, input_precision="ieee")
+    return acc
 
 
 @triton.jit
 def from_float8(data: tl.tensor) -> tl.tensor:
-    """Its bits become a float16's, whose exponent has a larger bias."""
-    wide = data.to(tl.uint16)
-    return ((wide & 0x80) << 8 | (wide & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+    """Converts E4M3 to float32. Kernels hold FP8 as uint8, because GPUs before Ada have no such type.
+
+    The bits are moved into a float16, and the factor of 256 makes up for its larger exponent bias.
+    """
+    bits = data.to(tl.uint16)
+    half_bits = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16)
+    return half_bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
 
 
 @triton.jit
 def to_float8(values: tl.tensor) -> tl.tensor:
-    """To nearest, and what is too large becomes 448. For a subnormal, the addition does the rounding."""
-    size = tl.where(tl.abs(values) < 448, tl.abs(values), 448.0)
-    bits = size.to(tl.int32, bitcast=True)
+    """Rounds float32 to the nearest E4M3 value, saturating at 448."""
+    magnitude = tl.where(tl.abs(values) < 448, tl.abs(values), 448.0)
+    bits = magnitude.to(tl.int32, bitcast=True)
     normal = (bits - ((127 - 7) << 23) + 0x7FFFF + (bits >> 20 & 1)) >> 20
-    subnormal = (size + 16384).to(tl.int32, bitcast=True) & 15
-    return (tl.where(size < 0.015625, subnormal, normal) | values.to(tl.int32, bitcast=True) >> 24 & 0x80).to(tl.uint8)
+    # Adding 2^14 rounds a subnormal and leaves it in the low bits.
+    subnormal = (magnitude + 16384).to(tl.int32, bitcast=True) & 15
+    unsigned = tl.where(magnitude < 0.015625, subnormal, normal)
+    sign = values.to(tl.int32, bitcast=True) >> 24 & 0x80
+    return (unsigned | sign).to(tl.uint8)
 
 
 @triton.jit
-def read_span(spans: tl.tensor, run: tl.tensor) -> tuple[tl.tensor, ...]:
-    """As in `Runs`: first row, rows, first position, and the offset of its block table."""
-    span = spans + 4 * run
+def load_span(spans: tl.tensor, span_index: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Loads a row of `AttentionMetadata.spans`: first row, query length, first position and block table offset."""
+    span = spans + 4 * span_index
     return tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
 
 
 @triton.jit
-def find_run(
-    spans: tl.tensor, runs: tl.tensor, tile: tl.tensor, TOKENS: tl.constexpr, STRIDE: tl.constexpr = 4
+def find_span(
+    spans: tl.tensor, num_spans: tl.tensor, tile: tl.tensor, TILE_TOKENS: tl.constexpr, STRIDE: tl.constexpr = 4
 ) -> tuple[tl.tensor, ...]:
-    """The run that a tile of TOKENS tokens belongs to, and the tile's first token in it, which may be past its end.
+    """Returns the span that a tile belongs to, and the tile's first token within it, which may be past its end.
 
-    Each run has one tile to spare, so that the host knows the number of tiles without reading the spans.
-    Only each span's first row is read, and those lie STRIDE apart.
+    Each span gets one spare tile, so that the host can size the grid without reading the spans.
+    The binary search reads only each span's first row, and those are STRIDE elements apart.
     """
-    low, high = tl.zeros_like(runs), runs
+    low = tl.zeros_like(num_spans)
+    high = num_spans
     while high - low > 1:
         middle = (low + high) // 2
-        is_before = tl.load(spans + STRIDE * middle) // TOKENS + middle <= tile
-        low, high = tl.where(is_before, middle, low), tl.where(is_before, high, middle)
-    return low, (tile - tl.load(spans + STRIDE * low) // TOKENS - low) * TOKENS
+        is_before = tl.load(spans + STRIDE * middle) // TILE_TOKENS + middle <= tile
+        low = tl.where(is_before, middle, low)
+        high = tl.where(is_before, high, middle)
+    return low, (tile - tl.load(spans + STRIDE * low) // TILE_TOKENS - low) * TILE_TOKENS
 
 
-def count_tiles(rows: int, runs: int, tokens: int) -> int:
-    return rows // tokens + runs
+def count_tiles(num_tokens: int, num_spans: int, tile_tokens: int) -> int:
+    """Returns the grid size for a kernel that calls `find_span`."""
+    return num_tokens // tile_tokens + num_spans

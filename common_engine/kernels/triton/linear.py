@@ -1,4 +1,4 @@
-"""A linear layer: a product between a fused norm and a fused gate."""
+"""A linear layer on the GPU: an optional RMS norm, the matmul, LoRA, the bias, and an optional SiLU gate."""
 
 import torch
 import triton
@@ -6,58 +6,65 @@ import triton.language as tl
 
 from common_engine.distributed.device import Device
 from common_engine.kernels.interface import LoRAShape, LoRAWeights, RMSNormParams
-from common_engine.kernels.triton.matrices import Matrices
-from common_engine.kernels.triton.products import Products
+from common_engine.kernels.triton.matmul import Matmul
+from common_engine.kernels.triton.weights import StackedWeights
 
-_GATE_TILE = 1024
+_SILU_TILE = 1024
 
 
-class _Adapters:
-    """Every slot has room for the largest rank, at an address that a CUDA graph can keep."""
+class _LoRASlots:
+    """The LoRA weights of one layer. Each slot has room for the largest rank, at a fixed address for CUDA graphs."""
 
-    def __init__(self, lora: LoRAShape, inputs: int, device: Device, dtype: torch.dtype) -> None:
-        self._parts, self._rank, self._device, width = (
-            lora.output_sizes,
-            lora.max_rank,
-            device,
-            len(lora.output_sizes) * lora.max_rank,
-        )
-        self._down, self._up = (
-            Matrices(
-                None, torch.zeros(lora.num_slots, *shape, dtype=dtype, device=device.torch_device), inputs=shape[1]
-            )
-            for shape in ((width, inputs), (sum(lora.output_sizes), width))
-        )
+    def __init__(self, lora: LoRAShape, input_size: int, device: Device, dtype: torch.dtype) -> None:
+        self._output_sizes = lora.output_sizes
+        self._max_rank = lora.max_rank
+        self._device = device
+        total_rank = len(lora.output_sizes) * lora.max_rank
+        lora_a = torch.zeros(lora.num_slots, total_rank, input_size, dtype=dtype, device=device.torch_device)
+        lora_b = lora_a.new_zeros(lora.num_slots, sum(lora.output_sizes), total_rank)
+        self._lora_a = StackedWeights(None, lora_a, input_size=input_size)
+        self._lora_b = StackedWeights(None, lora_b, input_size=total_rank)
 
-    def add(self, x: torch.Tensor, lora_indices: torch.Tensor, products: Products, out: torch.Tensor) -> None:
-        low = products.by_slot(x, self._down, lora_indices, residual=x.new_zeros(len(x), self._down.outputs))
-        products.by_slot(low, self._up, lora_indices, residual=out)
+    def add(self, x: torch.Tensor, lora_indices: torch.Tensor, matmul: Matmul, out: torch.Tensor) -> None:
+        shrunk = x.new_zeros(len(x), self._lora_a.output_size)
+        matmul.add_lora(x, self._lora_a, lora_indices, out=shrunk)
+        matmul.add_lora(shrunk, self._lora_b, lora_indices, out=out)
 
     def set_lora(self, slot: int, adapter: LoRAWeights | None) -> None:
-        down, up = (torch.zeros(each.values.shape[1:], dtype=each.values.dtype) for each in (self._down, self._up))
+        slot_a = self._lora_a.values[slot - 1]
+        slot_b = self._lora_b.values[slot - 1]
+        padded_a = torch.zeros(slot_a.shape, dtype=slot_a.dtype)
+        padded_b = torch.zeros(slot_b.shape, dtype=slot_b.dtype)
         if adapter:
-            rank, first = adapter.lora_b.shape[1], 0
-            down.unflatten(0, (-1, self._rank))[:, :rank] = adapter.lora_a.unflatten(0, (-1, rank))
-            for part, rows in enumerate(self._parts):
-                up[first : first + rows, part * self._rank :][:, :rank] = adapter.lora_b[first : first + rows]
-                first += rows
+            rank = adapter.lora_b.shape[1]
+            padded_a.unflatten(0, (-1, self._max_rank))[:, :rank] = adapter.lora_a.unflatten(0, (-1, rank))
+            # B is block-diagonal, so that one matmul expands all the merged projections.
+            first_row = 0
+            for projection, output_size in enumerate(self._output_sizes):
+                rows = slice(first_row, first_row + output_size)
+                first_column = projection * self._max_rank
+                padded_b[rows, first_column : first_column + rank] = adapter.lora_b[rows]
+                first_row += output_size
         with self._device.transfer_stream():
-            self._down.values[slot - 1].copy_(down)
-            self._up.values[slot - 1].copy_(up)
+            slot_a.copy_(padded_a)
+            slot_b.copy_(padded_b)
 
 
 class TritonLinear:
     def __init__(
         self,
-        weight: Matrices,
+        weight: StackedWeights,
         bias: torch.Tensor | None,
         gated: bool,
         lora: LoRAShape | None,
-        products: Products,
+        matmul: Matmul,
         device: Device,
     ) -> None:
-        self._weight, self._bias, self._gated, self._products = weight, bias, gated, products
-        self._adapters = _Adapters(lora, weight.inputs, device, products.dtype) if lora else None
+        self._weight = weight
+        self._bias = bias
+        self._gated = gated
+        self._matmul = matmul
+        self._lora_slots = _LoRASlots(lora, weight.input_size, device, matmul.dtype) if lora else None
         self.embed = weight.embed
 
     def __call__(
@@ -68,48 +75,58 @@ class TritonLinear:
         residual: torch.Tensor | None = None,
         lora_indices: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        dtype = self._products.dtype
-        x = normalized(x, norm, dtype) if norm else x.to(dtype)
-        # A gate's result goes straight into another product, which would narrow it anyway.
-        out = self._products.plain(x, self._weight, dtype if self._gated else torch.float32)
-        if self._adapters and lora_indices is not None:
-            self._adapters.add(x, lora_indices, self._products, out)
+        dtype = self._matmul.dtype
+        x = rms_norm(x, norm, dtype) if norm else x.to(dtype)
+        # A gated layer's output goes straight into another matmul, which would cast it to the model's dtype anyway.
+        out = self._matmul.dense(x, self._weight, dtype if self._gated else torch.float32)
+        if self._lora_slots and lora_indices is not None:
+            self._lora_slots.add(x, lora_indices, self._matmul, out)
         if self._bias is not None:
             out += self._bias
         if self._gated:
-            out = gated(out)
+            out = silu_and_mul(out)
         return out if residual is None else residual.add_(out)
 
     def set_lora(self, slot: int, adapter: LoRAWeights | None) -> None:
-        assert self._adapters
-        self._adapters.set_lora(slot, adapter)
+        assert self._lora_slots
+        self._lora_slots.set_lora(slot, adapter)
 
 
-def normalized(x: torch.Tensor, norm: RMSNormParams, dtype: torch.dtype) -> torch.Tensor:
-    out, tile = torch.empty_like(x, dtype=dtype), triton.next_power_of_2(x.shape[1])
-    _normalize[len(x),](x, norm.weight, out, norm.eps, SIZE=x.shape[1], TILE=tile, num_warps=8 if tile > 2048 else 4)
+def rms_norm(x: torch.Tensor, norm: RMSNormParams, out_dtype: torch.dtype) -> torch.Tensor:
+    num_tokens, hidden_size = x.shape
+    out = torch.empty_like(x, dtype=out_dtype)
+    tile = triton.next_power_of_2(hidden_size)
+    num_warps = 8 if tile > 2048 else 4
+    _normalize[num_tokens,](x, norm.weight, out, norm.eps, HIDDEN_SIZE=hidden_size, TILE=tile, num_warps=num_warps)
     return out
 
 
-def gated(x: torch.Tensor) -> torch.Tensor:
-    out = x.new_empty(len(x), size := x.shape[1] // 2)
-    _gate[len(x), triton.cdiv(size, _GATE_TILE)](x, out, SIZE=size, TILE=_GATE_TILE)
+def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
+    output_size = x.shape[1] // 2
+    out = x.new_empty(len(x), output_size)
+    _gate[len(x), triton.cdiv(output_size, _SILU_TILE)](x, out, OUTPUT_SIZE=output_size, TILE=_SILU_TILE)
     return out
 
 
 @triton.jit
 def _normalize(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, epsilon: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: tl.tensor, HIDDEN_SIZE: tl.constexpr, TILE: tl.constexpr
 ) -> None:
-    start, k = tl.program_id(0).to(tl.int64) * SIZE, tl.arange(0, TILE)
-    row = tl.load(x + start + k, k < SIZE, other=0.0)
-    scale = tl.rsqrt(tl.sum(row * row, 0) / SIZE + epsilon)
-    tl.store(out + start + k, row * scale * tl.load(weight + k, k < SIZE), k < SIZE)
+    row_start = tl.program_id(0).to(tl.int64) * HIDDEN_SIZE
+    columns = tl.arange(0, TILE)
+    row_pointers = x + row_start + columns
+    mask = columns < HIDDEN_SIZE
+    row = tl.load(row_pointers, mask, other=0.0)
+    scale = tl.rsqrt(tl.sum(row * row, 0) / HIDDEN_SIZE + eps)
+    tl.store(out + row_start + columns, row * scale * tl.load(weight + columns, mask), mask)
 
 
 @triton.jit
-def _gate(x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> None:
-    start, k = tl.program_id(0).to(tl.int64) * SIZE, tl.program_id(1) * TILE + tl.arange(0, TILE)
-    gate = tl.load(x + 2 * start + k, k < SIZE).to(tl.float32)
-    up = tl.load(x + 2 * start + SIZE + k, k < SIZE).to(tl.float32)
-    tl.store(out + start + k, gate * tl.sigmoid(gate) * up, k < SIZE)
+def _gate(x: tl.tensor, out: tl.tensor, OUTPUT_SIZE: tl.constexpr, TILE: tl.constexpr) -> None:
+    row_start = tl.program_id(0).to(tl.int64) * OUTPUT_SIZE
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    gate_pointers = x + 2 * row_start + columns
+    mask = columns < OUTPUT_SIZE
+    gate = tl.load(gate_pointers, mask).to(tl.float32)
+    up = tl.load(x + 2 * row_start + OUTPUT_SIZE + columns, mask).to(tl.float32)
+    tl.store(out + row_start + columns, gate * tl.sigmoid(gate) * up, mask)

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from common_engine.kernels.selection import native_variants
 
@@ -15,6 +16,4 @@ def dtype(request):
 
 @pytest.fixture(autouse=True)
 def _seed():
-    import torch
-
     torch.manual_seed(0)

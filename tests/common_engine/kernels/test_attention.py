@@ -5,98 +5,109 @@ from common_engine.kernels.interface import AttentionMetadata, RMSNormParams
 from common_engine.kernels.selection import select_kernels
 from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.layers.rotary_embedding import compute_cos_sin_cache
+from common_engine.support.math import cdiv
 
 LAYER = 1
-# heads, KV heads, head size, block size
+# A shape is (num_heads, num_kv_heads, head_dim, block_size).
 SHAPES = [(9, 3, 64, 16), (4, 4, 24, 32), (14, 1, 6, 16), (2, 1, 256, 48)]
 
 
-class Paged:
-    """One sequence, on scattered blocks of a pool that is full of NaNs."""
+class PagedSequence:
+    """One sequence, on scattered blocks of a KV cache that starts out full of NaNs."""
 
     def __init__(self, name, dtype, shape, length, threads=2, sliding_window=0, logits_soft_cap=0, qk_norm=None):
-        self.heads, kv_heads, size, block_size = shape
+        num_heads, num_kv_heads, head_dim, block_size = shape
         self._sliding_window = sliding_window
         self._logits_soft_cap = logits_soft_cap
         self._qk_norm = qk_norm
         self._block_size = block_size
-        layout, blocks = PageLayout(dtype, 2, kv_heads, size, block_size), -(-length // block_size)
-        self.pool = torch.full((blocks + 3, layout.block_bytes), 0xFF, dtype=torch.uint8)
-        self._table = torch.randperm(blocks + 3, generator=torch.Generator().manual_seed(1)).int()[:blocks]
-        self._cos_sin_cache = torch.from_numpy(
-            compute_cos_sin_cache({"rope_type": "default", "rope_theta": 1e4}, size, length)
-        )
-        self._attention = select_kernels(name, dtype.replace("float8", "float32"), threads).create_attention(
-            layout, self.heads, self.pool, length
-        )
+        layout = PageLayout(dtype, 2, num_kv_heads, head_dim, block_size)
+        num_blocks = cdiv(length, block_size)
+        self.kv_cache = torch.full((num_blocks + 3, layout.block_bytes), 0xFF, dtype=torch.uint8)
+        block_ids = torch.randperm(num_blocks + 3, generator=torch.Generator().manual_seed(1))
+        self._block_table = block_ids.int()[:num_blocks]
+        rope = {"rope_type": "default", "rope_theta": 1e4}
+        self._cos_sin_cache = torch.from_numpy(compute_cos_sin_cache(rope, head_dim, length))
+        kernels = select_kernels(name, dtype.replace("float8", "float32"), threads)
+        self._attention = kernels.create_attention(layout, num_heads, self.kv_cache, length)
 
     def run(self, qkv, start=0):
-        qkv, runs = (
-            qkv.clone(),
-            AttentionMetadata(torch.tensor([[0, len(qkv), start, 0]], dtype=torch.int32), self._table),
-        )
-        if self._sliding_window:  # these blocks have gone to others
-            self.pool[self._table[: max(start + 1 - self._sliding_window, 0) // self._block_size]] = 0xFF
-        self._attention.rotate_and_store(qkv, LAYER, runs, self._cos_sin_cache, self._qk_norm)
-        return self._attention.attend(qkv, LAYER, runs, self._sliding_window, self._logits_soft_cap)
+        qkv = qkv.clone()
+        metadata = AttentionMetadata(torch.tensor([[0, len(qkv), start, 0]], dtype=torch.int32), self._block_table)
+        if self._sliding_window:
+            # Blocks behind the window are freed in a real engine, so they are overwritten with NaNs.
+            num_freed = max(start + 1 - self._sliding_window, 0) // self._block_size
+            self.kv_cache[self._block_table[:num_freed]] = 0xFF
+        self._attention.rotate_and_store(qkv, LAYER, metadata, self._cos_sin_cache, self._qk_norm)
+        return self._attention.attend(qkv, LAYER, metadata, self._sliding_window, self._logits_soft_cap)
 
 
 def random_qkv(shape, length):
-    heads, kv_heads, size, _ = shape
-    return torch.randn(length, (heads + 2 * kv_heads) * size)
+    num_heads, num_kv_heads, head_dim, _ = shape
+    return torch.randn(length, (num_heads + 2 * num_kv_heads) * head_dim)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_attention_matches_the_reference(variant, dtype, shape):
     qkv = random_qkv(shape, 531)
-    got, wanted = (Paged(name, dtype, shape, 531).run(qkv) for name in (variant, "reference"))
+    actual, expected = (PagedSequence(name, dtype, shape, 531).run(qkv) for name in (variant, "reference"))
     tolerance = 3e-2 if (variant, dtype) == ("avx512_bf16", "bfloat16") else 1e-4
-    torch.testing.assert_close(got, wanted, atol=tolerance, rtol=0)
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("shape", SHAPES[:3])
-def test_a_position_has_the_same_bits_at_any_chunk_size_on_any_threads(variant, dtype, shape):
+def test_attention_is_bit_identical_for_any_chunk_size_and_thread_count(variant, dtype, shape):
     qkv = random_qkv(shape, 531)
-    whole = Paged(variant, dtype, shape, 531, threads=1).run(qkv)
-    for chunk, threads in ((1, 2), (7, 3), (255, 2)):
-        paged = Paged(variant, dtype, shape, 531, threads)
-        assert torch.equal(torch.cat([paged.run(qkv[i : i + chunk], i) for i in range(0, 531, chunk)]), whole)
+    whole = PagedSequence(variant, dtype, shape, 531, threads=1).run(qkv)
+    for chunk_size, threads in ((1, 2), (7, 3), (255, 2)):
+        sequence = PagedSequence(variant, dtype, shape, 531, threads)
+        assert torch.equal(
+            torch.cat([sequence.run(qkv[i : i + chunk_size], i) for i in range(0, 531, chunk_size)]), whole
+        )
 
 
-@pytest.mark.parametrize(("window", "cap"), [(1, 0), (16, 0), (45, 1.5), (300, 0)])
+@pytest.mark.parametrize(("window", "soft_cap"), [(1, 0), (16, 0), (45, 1.5), (300, 0)])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float8"])
-def test_a_window_reads_nothing_behind_it_and_has_the_same_bits_at_any_chunk_size(variant, dtype, window, cap):
-    qkv, shape = random_qkv(SHAPES[1], 600), (6, 3, 24, 16)
-    whole, wanted = (
-        Paged(name, dtype, shape, 600, sliding_window=window, logits_soft_cap=cap).run(qkv)
+def test_a_sliding_window_reads_no_freed_block_and_is_bit_identical_for_any_chunk_size(
+    variant, dtype, window, soft_cap
+):
+    qkv = random_qkv(SHAPES[1], 600)
+    shape = (6, 3, 24, 16)
+    whole, expected = (
+        PagedSequence(name, dtype, shape, 600, sliding_window=window, logits_soft_cap=soft_cap).run(qkv)
         for name in (variant, "reference")
     )
     tolerance = 3e-2 if (variant, dtype) == ("avx512_bf16", "bfloat16") else 1e-4
-    torch.testing.assert_close(whole, wanted, atol=tolerance, rtol=0)
-    for chunk in (1, 7, 255):
-        paged = Paged(variant, dtype, shape, 600, sliding_window=window, logits_soft_cap=cap)
-        assert torch.equal(torch.cat([paged.run(qkv[i : i + chunk], i) for i in range(0, 600, chunk)]), whole)
+    torch.testing.assert_close(whole, expected, atol=tolerance, rtol=0)
+    for chunk_size in (1, 7, 255):
+        sequence = PagedSequence(variant, dtype, shape, 600, sliding_window=window, logits_soft_cap=soft_cap)
+        assert torch.equal(
+            torch.cat([sequence.run(qkv[i : i + chunk_size], i) for i in range(0, 600, chunk_size)]), whole
+        )
 
 
 def test_queries_and_keys_each_have_their_own_norm(variant):
-    qkv, norm = random_qkv(SHAPES[2], 20), RMSNormParams(torch.rand(2, 6) + 0.5, 0.1)
-    got, wanted = (Paged(name, "float32", SHAPES[2], 20, qk_norm=norm).run(qkv) for name in (variant, "reference"))
-    torch.testing.assert_close(got, wanted, atol=1e-5, rtol=0)
+    qkv = random_qkv(SHAPES[2], 20)
+    norm = RMSNormParams(torch.rand(2, 6) + 0.5, 0.1)
+    actual, expected = (
+        PagedSequence(name, "float32", SHAPES[2], 20, qk_norm=norm).run(qkv) for name in (variant, "reference")
+    )
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float8"])
 def test_native_and_reference_nodes_store_the_same_bytes(variant, dtype):
     qkv = random_qkv(SHAPES[1], 64)
-    qkv[0] = (torch.arange(288) - 144) / 1024  # ties and subnormals in float8
-    qkv[6] *= 500  # beyond its range
-    qkv[5] *= 1e-6  # subnormal in float16
-    native, reference = (Paged(name, dtype, SHAPES[1], 64) for name in (variant, "reference"))
+    qkv[0] = (torch.arange(288) - 144) / 1024  # These are ties and subnormals in float8.
+    qkv[6] *= 500  # These are beyond the range of float8.
+    qkv[5] *= 1e-6  # These are subnormal in float16.
+    native, reference = (PagedSequence(name, dtype, SHAPES[1], 64) for name in (variant, "reference"))
     native.run(qkv)
     reference.run(qkv)
-    assert torch.equal(native.pool, reference.pool)
+    assert torch.equal(native.kv_cache, reference.kv_cache)
 
 
 def test_huge_scores_do_not_overflow(variant):
     qkv = random_qkv(SHAPES[0], 300) * 30
-    got, wanted = (Paged(name, "float32", SHAPES[0], 300).run(qkv) for name in (variant, "reference"))
-    torch.testing.assert_close(got, wanted, atol=0.1, rtol=0)
+    actual, expected = (PagedSequence(name, "float32", SHAPES[0], 300).run(qkv) for name in (variant, "reference"))
+    torch.testing.assert_close(actual, expected, atol=0.1, rtol=0)

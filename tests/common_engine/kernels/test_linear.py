@@ -10,41 +10,45 @@ SHAPES = [(1, 1), (7, 33), (64, 64), (130, 50), (576, 192)]
 
 
 def tolerance(variant, dtype):
-    # Only the dot-product instruction rounds its activations to bfloat16.
+    # Only the variant that uses the bf16 dot-product instruction rounds its activations to bfloat16.
     return 3e-2 if (variant, dtype) == ("avx512_bf16", "bfloat16") else 1e-4
 
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("gated", [False, True])
-def test_products_match_the_reference(variant, dtype, gated, fused):
-    native, reference = select_kernels(variant, dtype, 2), select_kernels("reference", "float32", 1)
-    for outputs, inputs in SHAPES:
-        weight = (torch.randn(outputs * (1 + gated), inputs) / inputs**0.5).to(getattr(torch, dtype))
+def test_linear_matches_the_reference(variant, dtype, gated, fused):
+    native = select_kernels(variant, dtype, 2)
+    reference = select_kernels("reference", "float32", 1)
+    for output_size, input_size in SHAPES:
+        num_weight_rows = 2 * output_size if gated else output_size
+        weight = (torch.randn(num_weight_rows, input_size) / input_size**0.5).to(getattr(torch, dtype))
         bias = torch.randn(len(weight)) if fused else None
         layers = [kernels.create_linear(weight, bias, gated=gated) for kernels in (native, reference)]
         for rows in (0, 1, 2, 3, 13, 70):
-            x, residual, norm = (
-                torch.randn(rows, inputs),
-                torch.randn(rows, outputs),
-                RMSNormParams(torch.rand(inputs), 1e-5),
+            x = torch.randn(rows, input_size)
+            residual = torch.randn(rows, output_size)
+            norm = RMSNormParams(torch.rand(input_size), 1e-5)
+            actual, expected = (
+                layer(x, norm=norm, residual=residual.clone()) if fused else layer(x) for layer in layers
             )
-            got, wanted = (layer(x, norm=norm, residual=residual.clone()) if fused else layer(x) for layer in layers)
-            torch.testing.assert_close(got, wanted, atol=tolerance(variant, dtype), rtol=tolerance(variant, dtype))
+            torch.testing.assert_close(actual, expected, atol=tolerance(variant, dtype), rtol=tolerance(variant, dtype))
 
 
 @pytest.mark.parametrize("gated", [False, True])
-def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(variant, dtype, gated):
-    weight, x, norm = torch.randn(384, 1500), torch.randn(300, 1500), RMSNormParams(torch.rand(1500), 1e-5)
-    whole = select_kernels(variant, dtype, 1).create_linear(weight, None, gated=gated)(x, norm=norm)
+def test_linear_is_bit_identical_for_any_batch_and_thread_count(variant, dtype, gated):
+    weight = torch.randn(384, 1500)
+    x = torch.randn(300, 1500)
+    norm = RMSNormParams(torch.rand(1500), 1e-5)
+    full_batch = select_kernels(variant, dtype, 1).create_linear(weight, None, gated=gated)(x, norm=norm)
     for threads in (2, 5):
         layer = select_kernels(variant, dtype, threads).create_linear(weight, None, gated=gated)
         for rows in (*range(1, 15), 97):
-            assert torch.equal(layer(x[rows : 2 * rows], norm=norm), whole[rows : 2 * rows])
+            assert torch.equal(layer(x[rows : 2 * rows], norm=norm), full_batch[rows : 2 * rows])
 
 
-def test_rows_are_read_back_from_the_packed_weight(variant, dtype):
+def test_embeddings_are_read_from_the_packed_weight(variant, dtype):
     weight = torch.randn(77, 50).to(getattr(torch, dtype))
-    weight[0, :3] = torch.tensor([1e-7, -0.0, 6e4])  # a subnormal and a huge value in float16
+    weight[0, :3] = torch.tensor([1e-7, -0.0, 6e4])  # In float16 these are a subnormal, -0 and a huge value.
     indices = torch.tensor([0, 76, 31, 32, 0], dtype=torch.int32)
     assert torch.equal(
         select_kernels(variant, dtype, 2).create_linear(weight, None).embed(indices), weight[indices].float()
@@ -58,37 +62,42 @@ def test_the_gate_saturates_without_overflow(variant):
 
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("kind", QUANTIZED, ids=str)
-def test_quantised_products_match_the_reference_and_have_the_same_bits_in_any_batch(variant, kind, gated):
+def test_quantised_linear_matches_the_reference_and_is_batch_invariant(variant, kind, gated):
     native, reference = (select_kernels(name, "float32", 3) for name in (variant, "reference"))
-    for outputs, inputs in [*SHAPES, (96, 1500)]:
-        weight, bias = random_weight(outputs * (1 + gated), inputs, *kind), torch.randn(outputs * (1 + gated))
-        layer, plain = (kernels.create_linear(weight, bias, gated=gated) for kernels in (native, reference))
-        x, norm = torch.randn(70, inputs), RMSNormParams(torch.rand(inputs), 1e-5)
-        x[1], x[2, 0] = 0, 300
-        whole = layer(x, norm=norm)
-        torch.testing.assert_close(whole, plain(x, norm=norm), atol=2e-3, rtol=2e-3)
+    for output_size, input_size in [*SHAPES, (96, 1500)]:
+        num_weight_rows = 2 * output_size if gated else output_size
+        weight = random_weight(num_weight_rows, input_size, *kind)
+        bias = torch.randn(num_weight_rows)
+        layer, reference_layer = (kernels.create_linear(weight, bias, gated=gated) for kernels in (native, reference))
+        x = torch.randn(70, input_size)
+        norm = RMSNormParams(torch.rand(input_size), 1e-5)
+        x[1] = 0
+        x[2, 0] = 300
+        full_batch = layer(x, norm=norm)
+        torch.testing.assert_close(full_batch, reference_layer(x, norm=norm), atol=2e-3, rtol=2e-3)
         for rows in range(1, 15):
-            assert torch.equal(layer(x[rows : 2 * rows], norm=norm), whole[rows : 2 * rows])
+            assert torch.equal(layer(x[rows : 2 * rows], norm=norm), full_batch[rows : 2 * rows])
 
 
 def test_int8_weights_are_within_half_a_step_and_the_largest_sums_are_exact(variant):
-    kernels, weight = select_kernels(variant, "float32", 1), torch.randn(40, 300)
+    kernels = select_kernels(variant, "float32", 1)
+    weight = torch.randn(40, 300)
     weight[:, :128] *= 100
-    error = (
-        kernels.create_linear(quantize_to_int8(weight), None).embed(torch.arange(40, dtype=torch.int32)) - weight
-    ).abs()
-    assert (error[:, 128:].max() < 5 / 254, error.max() < 500 / 254) == (True, True)
-    layer, x = kernels.create_linear(quantize_to_int8(-torch.ones(1, 4096)), None), torch.ones(3, 4096)
-    x[1, 7], x[2, 7] = torch.nan, torch.inf
+    dequantized = kernels.create_linear(quantize_to_int8(weight), None).embed(torch.arange(40, dtype=torch.int32))
+    error = (dequantized - weight).abs()
+    assert error[:, 128:].max() < 5 / 254
+    assert error.max() < 500 / 254
+    layer = kernels.create_linear(quantize_to_int8(-torch.ones(1, 4096)), None)
+    x = torch.ones(3, 4096)
+    x[1, 7] = torch.nan
+    x[2, 7] = torch.inf
     assert layer(x).flatten().tolist() == pytest.approx([-4096, torch.nan, torch.nan], nan_ok=True)
 
 
 def test_recordings_that_share_buffers_follow_their_own_inputs(variant):
     kernels = select_kernels(variant, "float32", 2)
-    layers, inputs = (
-        [kernels.create_linear(torch.randn(64, 64), None) for _ in range(3)],
-        [torch.zeros(n, 64) for n in (3, 4)],
-    )
+    layers = [kernels.create_linear(torch.randn(64, 64), None) for _ in range(3)]
+    inputs = [torch.zeros(n, 64) for n in (3, 4)]
 
     def step(x):
         return layers[2](layers[1](layers[0](x)), residual=layers[0](x))
@@ -99,40 +108,53 @@ def test_recordings_that_share_buffers_follow_their_own_inputs(variant):
         assert torch.equal(replay(), step(x))
 
 
-@pytest.mark.parametrize("parts", [(37,), (21, 21), (40, 3, 22)], ids=str)
-def test_each_row_gets_its_own_adapter_and_the_same_bits_in_any_batch(variant, dtype, parts):
+@pytest.mark.parametrize("output_sizes", [(37,), (21, 21), (40, 3, 22)], ids=str)
+def test_lora_applies_each_rows_adapter_and_is_batch_invariant(variant, dtype, output_sizes):
     def rounded(*shape):
         return (torch.randn(shape) / shape[1] ** 0.5).to(getattr(torch, dtype))
 
-    weight, x, slots = rounded(sum(parts), 50), torch.randn(40, 50), torch.randint(4, (40,), dtype=torch.int32)
+    weight = rounded(sum(output_sizes), 50)
+    x = torch.randn(40, 50)
+    lora_indices = torch.randint(4, (40,), dtype=torch.int32)
     backends = select_kernels(variant, dtype, 3), select_kernels("reference", "float32", 1)
-    layer, plain = (
-        kernels.create_linear(weight, None, gated=len(parts) == 2, lora=LoRAShape(3, 18, parts)) for kernels in backends
+    layer, reference_layer = (
+        kernels.create_linear(weight, None, gated=len(output_sizes) == 2, lora=LoRAShape(3, 18, output_sizes))
+        for kernels in backends
     )
     for slot, rank in ((1, 2), (2, 6), (2, 0), (3, 18)):
-        adapter = LoRAWeights(rounded(len(parts) * rank, 50), rounded(sum(parts), rank)) if rank else None
+        adapter = LoRAWeights(rounded(len(output_sizes) * rank, 50), rounded(sum(output_sizes), rank)) if rank else None
         layer.set_lora(slot, adapter)
-        plain.set_lora(slot, adapter)
-    whole = layer(x, lora_indices=slots)
+        reference_layer.set_lora(slot, adapter)
+    full_batch = layer(x, lora_indices=lora_indices)
     torch.testing.assert_close(
-        whole, plain(x, lora_indices=slots), atol=2 * tolerance(variant, dtype), rtol=tolerance(variant, dtype)
+        full_batch,
+        reference_layer(x, lora_indices=lora_indices),
+        atol=2 * tolerance(variant, dtype),
+        rtol=tolerance(variant, dtype),
     )
-    assert torch.equal((whole == layer(x)).all(1), slots % 2 == 0)
+    assert torch.equal((full_batch == layer(x)).all(1), lora_indices % 2 == 0)
     for rows in (1, 2, 7):
-        assert torch.equal(layer(x[rows : 2 * rows], lora_indices=slots[rows : 2 * rows]), whole[rows : 2 * rows])
+        assert torch.equal(
+            layer(x[rows : 2 * rows], lora_indices=lora_indices[rows : 2 * rows]), full_batch[rows : 2 * rows]
+        )
 
 
 @pytest.mark.parametrize("routing", [MoERouting(1, range(1), 1, True), MoERouting(20, range(5, 15), 4, False)], ids=str)
-def test_experts_match_the_reference_and_a_nan_stays_in_its_row(variant, routing):
+def test_moe_matches_the_reference_and_a_nan_stays_in_its_row(variant, routing):
     weights = [(random_weight(42, 50), random_weight(50, 21)) for _ in routing.local_experts]
-    native, plain = (select_kernels(name, "float32", 3).create_moe(weights, routing) for name in (variant, "reference"))
-    x, logits, norm = torch.randn(60, 50), torch.randn(60, routing.num_experts), RMSNormParams(torch.rand(50), 1e-5)
-    wanted = plain(x, logits, norm=norm, residual=x.clone())
-    x[0], logits[0] = torch.nan, torch.nan
-    whole = native(x, logits, norm=norm, residual=x.clone())
-    torch.testing.assert_close(whole[1:], wanted[1:], atol=1e-5, rtol=1e-5)
-    for rows in map(slice, (1, 2, 9), (2, 4, 30)):
-        assert torch.equal(native(x[rows], logits[rows], norm=norm, residual=x[rows].clone()), whole[rows])
+    native, reference_layer = (
+        select_kernels(name, "float32", 3).create_moe(weights, routing) for name in (variant, "reference")
+    )
+    x = torch.randn(60, 50)
+    logits = torch.randn(60, routing.num_experts)
+    norm = RMSNormParams(torch.rand(50), 1e-5)
+    expected = reference_layer(x, logits, norm=norm, residual=x.clone())
+    x[0] = torch.nan
+    logits[0] = torch.nan
+    full_batch = native(x, logits, norm=norm, residual=x.clone())
+    torch.testing.assert_close(full_batch[1:], expected[1:], atol=1e-5, rtol=1e-5)
+    for rows in (slice(1, 2), slice(2, 4), slice(9, 30)):
+        assert torch.equal(native(x[rows], logits[rows], norm=norm, residual=x[rows].clone()), full_batch[rows])
 
 
 @pytest.mark.parametrize(

@@ -27,8 +27,9 @@ def test_without_native_kernels_the_reference_runs_and_says_so(monkeypatch, capl
         ("triton", {}, "0", "set TRITON_INTERPRET=1"),
     ],
 )
-def test_what_a_back_end_cannot_do_is_refused(name, options, interprets, message, monkeypatch):
-    importlib.import_module("triton")  # its own functions are set up for the interpreter as it loads
+def test_what_a_backend_cannot_do_is_refused(name, options, interprets, message, monkeypatch):
+    # Triton reads TRITON_INTERPRET when it is imported, so import it before changing that for this test.
+    importlib.import_module("triton")
     monkeypatch.setenv("TRITON_INTERPRET", interprets)
     with pytest.raises(StartupError, match=message):
         selection.select_kernels(name, "bfloat16", 1, **options)
