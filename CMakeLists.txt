@@ -19,7 +19,7 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 function(add_variant name)
   add_library(${name} OBJECT ${SOURCES}/variant.cpp)
   target_compile_definitions(${name} PRIVATE BATON_VARIANT=${name})
-  # Bit-identical results need every rounding to be the one that the source spells out.
+  # Batch invariance needs every rounding to be written in the source, so the compiler must not fuse operations.
   target_compile_options(${name} PRIVATE -O3 -ffp-contract=off -fno-math-errno ${ARGN})
   target_link_libraries(_native PRIVATE ${name})
 endfunction()

@@ -1,43 +1,48 @@
-// Causal attention, read straight from the pages.
+// Paged causal attention.
 //
-// The context is cut into segments at fixed absolute positions. Each gets a softmax from fresh
-// state, and they merge in order. A query's result thus depends on nothing but its own position,
-// and prefill and decode share this one routine. No strip that lies wholly behind a window is read,
-// as its block may have gone to another sequence.
+// The context is divided into segments at fixed absolute positions. Each segment gets its own softmax, and the segments
+// are merged in order. So a query's result does not depend on the batch or on how the prompt was chunked, and prefill
+// and decode share this one routine. A strip that lies wholly behind the sliding window is never read, because its
+// block may now belong to another sequence.
 #pragma once
 
-#include "lookahead.h"
+#include "kv_prefetch.h"
 
 namespace baton {
 namespace {
 
-// The first position that a query sees, if `context` ends with its own.
-long first_seen(Sight sight, long context) { return sight.window ? greater(context - sight.window, 0) : 0; }
-long first_strip_seen(Sight sight, long context) { return first_seen(sight, context) / kStrip * kStrip; }
+// Returns the first position that the last token of a sequence of this length attends to.
+long window_start(AttentionOptions options, long seq_len) {
+  return options.sliding_window ? max_long(seq_len - options.sliding_window, 0) : 0;
+}
+long window_start_strip(AttentionOptions options, long seq_len) {
+  return window_start(options, seq_len) / kStrip * kStrip;
+}
 
-// Up to kTileRows queries on one KV head, in order of position. The heads of a group share a tile,
-// so they read each page once.
+// Holds up to kTileRows queries of one KV head, in order of position. The query heads that share a KV head are rows of
+// the same tile, so that they read each page once.
 template <class T>
 class QueryTile {
  public:
-  QueryTile(const Pages<T>& pages, long head_size, Sight sight)
+  QueryTile(const Pages<T>& pages, long head_dim, AttentionOptions options)
       : pages_(pages),
-        head_size_(head_size),
-        sight_(sight),
-        scale_(kLog2E * kWidenedUnit<T> / __builtin_sqrtf(head_size)) {}
+        head_dim_(head_dim),
+        options_(options),
+        scale_(kLog2E * kWidenScale<T> / __builtin_sqrtf(head_dim)) {}
 
   bool full() const { return rows_ == kTileRows; }
 
-  // A lone token finds nothing in the cache. `after` is what its thread is likely to read next.
-  void look_ahead(const Pages<T>& after, long after_context) {
-    after_ = &after;
-    after_context_ = after_context;
+  // Turns on prefetching, for a decode token, whose keys and values are not in the CPU's cache. `next_pages` is what
+  // this thread will probably read after this tile.
+  void prefetch_next(const Pages<T>& next_pages, long next_seq_len) {
+    next_pages_ = &next_pages;
+    next_seq_len_ = next_seq_len;
   }
 
   void add(const float* query, long position, float* out) {
     for (long d = 0; d < pages_.width; d += kLanes) {
-      narrow(queries_ + operand_index(rows_, d), load_some(query + d, head_size_ - d));
-      store(totals_[rows_] + d, Vec{});
+      narrow(queries_ + operand_index(rows_, d), load_partial(query + d, head_dim_ - d));
+      store(acc_[rows_] + d, Vec{});
     }
     states_[rows_++] = {position + 1, -kInfinity, 0, 0, 0, out};
   }
@@ -45,52 +50,53 @@ class QueryTile {
   // Attends for the queries added so far, and empties the tile.
   void flush() {
     if (rows_ == 0) return;
-    const long context = states_[rows_ - 1].context, first = first_strip_seen(sight_, states_[0].context);
-    for (long start = first / kSegment * kSegment; start < context; start += kSegment) {
-      const long length = lesser(kSegment, context - start);
-      skipped_ = greater(first - start, 0);
-      locate_strips(start, context);
-      if (after_ && start + length < context)
-        ahead_.aim(pages_, start + length, context);
-      else if (after_)
-        ahead_.aim(*after_, first_strip_seen(sight_, after_context_), after_context_);
-      with_rows(rows_, [&](auto rows) { score<decltype(rows)::value>(length); });
-      for (long row = 0; row < rows_; row++) weigh(row, start, length);
-      with_rows(rows_, [&](auto rows) { gather<decltype(rows)::value>(length); });
-      ahead_.finish();
+    const long seq_len = states_[rows_ - 1].seq_len;
+    const long first = window_start_strip(options_, states_[0].seq_len);
+    for (long start = first / kSegment * kSegment; start < seq_len; start += kSegment) {
+      const long length = min_long(kSegment, seq_len - start);
+      skipped_ = max_long(first - start, 0);
+      locate_strips(start, seq_len);
+      if (next_pages_ && start + length < seq_len)
+        prefetcher_.start_segment(pages_, start + length, seq_len);
+      else if (next_pages_)
+        prefetcher_.start_segment(*next_pages_, window_start_strip(options_, next_seq_len_), next_seq_len_);
+      with_rows(rows_, [&](auto rows) { compute_scores<decltype(rows)::value>(length); });
+      for (long row = 0; row < rows_; row++) softmax_row(row, start, length);
+      with_rows(rows_, [&](auto rows) { accumulate_values<decltype(rows)::value>(length); });
+      prefetcher_.finish();
     }
-    after_ = nullptr;  // a further tile of the same token finds its pages in the cache
+    next_pages_ = nullptr;  // Another tile of the same token finds its pages in the CPU's cache.
     for (long row = 0; row < rows_; row++) {
-      for (long d = 0; d < head_size_; d += kLanes)
-        store_some(states_[row].out + d, load(totals_[row] + d) / states_[row].sum * kWidenedUnit<T>, head_size_ - d);
+      for (long d = 0; d < head_dim_; d += kLanes)
+        store_partial(states_[row].out + d, load(acc_[row] + d) / states_[row].sum * kWidenScale<T>, head_dim_ - d);
     }
     rows_ = 0;
   }
 
  private:
   struct State {
-    long context;
-    float max, sum;            // of all the segments so far
-    float keep_old, take_new;  // the factors that merge the current segment
+    long seq_len;
+    float max, sum;              // These cover all the segments so far.
+    float old_scale, new_scale;  // These factors merge the current segment into the earlier ones.
     float* out;
   };
 
-  // A few rows leave registers for a wider tile.
+  // A tile with few rows has registers to spare, so it can be wider.
   static constexpr bool is_decoding(int rows) { return 4 * rows + 10 <= kRegisters; }
 
-  // The cache lines that one slab of a tile reads. As many are asked for ahead.
-  static constexpr long lines_in(int vectors) { return ceil_div(kSlab * vectors * kLanes * sizeof(T), kCacheLine); }
+  // Returns how many cache lines one slab of a tile reads, which is also how many are prefetched meanwhile.
+  static constexpr long lines_in(int vectors) { return cdiv(kSlab * vectors * kLanes * sizeof(T), kCacheLine); }
 
-  // Beyond either end the nearest strip repeats, to be masked.
-  void locate_strips(long start, long context) {
+  // Finds the strips of one segment. Entries outside the attended range repeat the nearest strip, and are masked later.
+  void locate_strips(long start, long seq_len) {
     const long first = skipped_ / kStrip;
     for (long strip = first, position = start + skipped_; strip < kSegmentStrips; strip++, position += kStrip)
-      strips_[strip] = position < context ? pages_.key_strip(position) : strips_[strip - 1];
+      strips_[strip] = position < seq_len ? pages_.key_strip(position) : strips_[strip - 1];
     for (long strip = 0; strip < first; strip++) strips_[strip] = strips_[first];
   }
 
   template <int kRows>
-  __attribute__((noinline)) void score(long length) {
+  __attribute__((noinline)) void compute_scores(long length) {
     constexpr int kVecs = is_decoding(kRows) ? 4 : 2;
     const long width = pages_.width;
     for (long first = skipped_ - skipped_ % (kVecs * kLanes); first < length; first += kVecs * kLanes) {
@@ -101,7 +107,7 @@ class QueryTile {
           const unsigned long position = first + v * kLanes;
           keys[v] = strips_[position / kStrip] + d * kStrip + position % kStrip * kPack<T>;
         }
-        ahead_.advance(lines_in(kVecs));
+        prefetcher_.advance(lines_in(kVecs));
         tile.template accumulate<T>(queries_ + d * kTileRows, keys, kStrip, kSlab, [](long) {});
       }
       UNROLL for (int row = 0; row < kRows; row++) {
@@ -110,104 +116,111 @@ class QueryTile {
     }
   }
 
-  // cap * tanh(score / cap), in the scores' own unit.
-  void soften(float* scores, long end) const {
-    const float cap = sight_.softcap * kLog2E / scale_;
+  // Computes cap * tanh(score / cap) on scores that are not scaled yet.
+  void apply_soft_cap(float* scores, long end) const {
+    const float cap = options_.soft_cap * kLog2E / scale_;
     for (long i = skipped_; i < end; i += kLanes) {
-      const Vec falling = pow2(-maximum(load(scores + i) * (2 * kLog2E / cap), splat(-126.f)));
-      store(scores + i, (1 - falling) / (1 + falling) * cap);
+      const Vec decay = pow2(-maximum(load(scores + i) * (2 * kLog2E / cap), broadcast(-126.f)));
+      store(scores + i, (1 - decay) / (1 + decay) * cap);
     }
   }
 
-  // Turns one row's scores into weights, which are exactly 0 for the positions that it does not see.
-  void weigh(long row, long start, long length) {
+  // Turns one row's scores into unnormalised probabilities, which are exactly 0 at masked positions.
+  void softmax_row(long row, long start, long length) {
     State& state = states_[row];
     float* const scores = scores_[row];
-    const long visible = greater(0, lesser(length, state.context - start)), padded = round_up(length, kStrip);
-    const long behind = lesser(first_seen(sight_, state.context) - start, padded);
-    if (sight_.softcap) soften(scores, padded);
-    for (long i = skipped_; i < behind; i += kLanes)
-      store(scores + i, lane_numbers() < int32_t(behind - i) ? splat(-kInfinity) : load(scores + i));
-    for (long i = visible / kLanes * kLanes; i < padded; i += kLanes)
-      store(scores + i, lane_numbers() < int32_t(visible - i) ? load(scores + i) : splat(-kInfinity));
+    const long num_causal = max_long(0, min_long(length, state.seq_len - start));
+    const long padded = round_up(length, kStrip);
+    const long num_before_window = min_long(window_start(options_, state.seq_len) - start, padded);
+    if (options_.soft_cap) apply_soft_cap(scores, padded);
+    for (long i = skipped_; i < num_before_window; i += kLanes)
+      store(scores + i, lane_numbers() < int32_t(num_before_window - i) ? broadcast(-kInfinity) : load(scores + i));
+    for (long i = num_causal / kLanes * kLanes; i < padded; i += kLanes)
+      store(scores + i, lane_numbers() < int32_t(num_causal - i) ? load(scores + i) : broadcast(-kInfinity));
 
-    Vec maxima = splat(-kInfinity), sums{};
+    Vec maxima = broadcast(-kInfinity);
+    Vec sums{};
     for (long i = skipped_; i < padded; i += kLanes) maxima = maximum(load(scores + i), maxima);
     const float max = max_of(maxima) * scale_;
     for (unsigned long i = skipped_; i < padded; i += kLanes) {
-      const Vec weights = pow2(mul_add(load(scores + i), splat(scale_), splat(-max)));
-      narrow(weights_ + operand_index(row, i), weights);
-      sums += weights;
+      const Vec probs = pow2(mul_add(load(scores + i), broadcast(scale_), broadcast(-max)));
+      narrow(probs_ + operand_index(row, i), probs);
+      sums += probs;
     }
 
-    const float joint_max = maximum(max, state.max);
-    const Vec factors = pow2(Vec{state.max, max} - joint_max);
-    state.keep_old = factors[0];
-    state.take_new = factors[1];
-    state.sum = state.sum * state.keep_old + sum_of(sums) * state.take_new;
-    state.max = joint_max;
+    const float new_max = maximum(max, state.max);
+    const Vec factors = pow2(Vec{state.max, max} - new_max);
+    state.old_scale = factors[0];
+    state.new_scale = factors[1];
+    state.sum = state.sum * state.old_scale + sum_of(sums) * state.new_scale;
+    state.max = new_max;
   }
 
   template <int kRows>
-  __attribute__((noinline)) void gather(long length) {
+  __attribute__((noinline)) void accumulate_values(long length) {
     long d = 0;
     if constexpr (is_decoding(kRows))
-      for (; d + 4 * kLanes <= pages_.width; d += 4 * kLanes) gather_columns<kRows, 4>(d, length);
-    for (; d + 2 * kLanes <= pages_.width; d += 2 * kLanes) gather_columns<kRows, 2>(d, length);
+      for (; d + 4 * kLanes <= pages_.width; d += 4 * kLanes) accumulate_columns<kRows, 4>(d, length);
+    for (; d + 2 * kLanes <= pages_.width; d += 2 * kLanes) accumulate_columns<kRows, 2>(d, length);
     if constexpr (2 * kLanes > kSlab)
-      if (d < pages_.width) gather_columns<kRows, 1>(d, length);
+      if (d < pages_.width) accumulate_columns<kRows, 1>(d, length);
   }
 
   template <int kRows, int kVecs>
-  ALWAYS_INLINE void gather_columns(long d, long length) {
+  ALWAYS_INLINE void accumulate_columns(long d, long length) {
     const long width = pages_.width;
     Tile<kRows, kVecs> tile;
     for (long strip = skipped_ / kStrip; strip * kStrip < length; strip++) {
       const T* values[kVecs];
       UNROLL for (int v = 0; v < kVecs; v++) values[v] =
           strips_[strip] + pages_.page_size + (d + v * kLanes) * kPack<T>;
-      const long depth = lesser(kStrip, length - strip * kStrip);
-      ahead_.advance(lines_in(kVecs));
-      tile.template accumulate<T>(weights_ + strip * kSlabSize, values, width, depth, [](long) {});
+      const long depth = min_long(kStrip, length - strip * kStrip);
+      prefetcher_.advance(lines_in(kVecs));
+      tile.template accumulate<T>(probs_ + strip * kSlabSize, values, width, depth, [](long) {});
     }
     UNROLL for (int row = 0; row < kRows; row++) {
-      const Vec keep_old = splat(states_[row].keep_old), take_new = splat(states_[row].take_new);
+      const Vec old_scale = broadcast(states_[row].old_scale);
+      const Vec new_scale = broadcast(states_[row].new_scale);
       UNROLL for (int v = 0; v < kVecs; v++) {
-        float* const total = totals_[row] + d + v * kLanes;
-        store(total, mul_add(tile.sums[row][v], take_new, load(total) * keep_old));
+        float* const acc = acc_[row] + d + v * kLanes;
+        store(acc, mul_add(tile.sums[row][v], new_scale, load(acc) * old_scale));
       }
     }
   }
 
   const Pages<T> pages_;
-  const long head_size_;
-  const Sight sight_;
-  const float scale_;  // includes log2(e), since weights are powers of two
-  Lookahead<T> ahead_;
-  const Pages<T>* after_ = nullptr;
-  long after_context_ = 0;
+  const long head_dim_;
+  const AttentionOptions options_;
+  const float scale_;  // This includes log2(e), because the softmax uses powers of two.
+  KVPrefetcher<T> prefetcher_;
+  const Pages<T>* next_pages_ = nullptr;
+  long next_seq_len_ = 0;
   long rows_ = 0;
-  long skipped_ = 0;  // positions at the start of this segment that no row sees
+  long skipped_ = 0;  // No row attends to this many positions at the start of the segment.
   State states_[kTileRows];
   const T* strips_[kSegmentStrips];
-  alignas(kCacheLine) Operand<T> queries_[kMaxHeadSize * kTileRows];
-  alignas(kCacheLine) Operand<T> weights_[kSegment * kTileRows];
+  alignas(kCacheLine) Operand<T> queries_[kMaxHeadDim * kTileRows];
+  alignas(kCacheLine) Operand<T> probs_[kSegment * kTileRows];
   alignas(kCacheLine) float scores_[kTileRows][kSegment];
-  alignas(kCacheLine) float totals_[kTileRows][kMaxHeadSize];
+  alignas(kCacheLine) float acc_[kTileRows][kMaxHeadDim];
 };
 
-void attend(ThreadPool& threads, const Pool& pool, const AttentionArgs& args, Sight sight, float* out) {
-  const long size = pool.head_size, group = pool.heads / pool.kv_heads;
-  with_dtype_or_float8(pool.dtype, [&]<class T>(T) {
-    // kTileRows tokens fill whole tiles, whatever the group's size.
-    for_each_piece(threads, pool, args, kTileRows, [&](const Piece& piece, const Piece& next) {
-      QueryTile<T> tile(Pages<T>(pool, args, *piece.run, piece.kv_head), size, sight);
-      const Pages<T> after(pool, args, *next.run, next.kv_head);
-      if (piece.run->rows == 1) tile.look_ahead(after, next.run->first_position + next.first + 1);
-      for (long token = piece.first; token < piece.first + piece.count; token++) {
-        const long row = piece.run->first_row + token, position = piece.run->first_position + token;
-        for (long head = piece.kv_head * group; head < (piece.kv_head + 1) * group; head++) {
-          tile.add(args.qkv + row * qkv_width(pool) + head * size, position, out + (row * pool.heads + head) * size);
+void attend(ThreadPool& threads, const KVCache& kv_cache, const AttentionArgs& args, AttentionOptions options,
+            float* out) {
+  const long head_dim = kv_cache.head_dim;
+  const long queries_per_kv = kv_cache.num_heads / kv_cache.num_kv_heads;
+  with_dtype_or_float8(kv_cache.dtype, [&]<class T>(T) {
+    // kTileRows tokens fill whole tiles, however many query heads share a KV head.
+    for_each_work_item(threads, kv_cache, args, kTileRows, [&](const WorkItem& item, const WorkItem& next) {
+      QueryTile<T> tile(Pages<T>(kv_cache, args, *item.span, item.kv_head), head_dim, options);
+      const Pages<T> next_pages(kv_cache, args, *next.span, next.kv_head);
+      if (item.span->rows == 1) tile.prefetch_next(next_pages, next.span->first_position + next.first + 1);
+      for (long token = item.first; token < item.first + item.count; token++) {
+        const long row = item.span->first_row + token;
+        const long position = item.span->first_position + token;
+        for (long head = item.kv_head * queries_per_kv; head < (item.kv_head + 1) * queries_per_kv; head++) {
+          tile.add(args.qkv + row * qkv_width(kv_cache) + head * head_dim, position,
+                   out + (row * kv_cache.num_heads + head) * head_dim);
           if (tile.full()) tile.flush();
         }
       }

@@ -1,4 +1,4 @@
-// Which variants this CPU can run.
+// Detects which of the compiled instruction-set variants this CPU can run.
 #pragma once
 
 #include <vector>
@@ -18,7 +18,8 @@ inline std::vector<const Variant*> runnable_variants() {
   // Every CPU with AVX2 and FMA has F16C, which older compilers cannot ask for.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #if defined(BATON_EMULATE_AVX512)
-  const bool avx512 = avx2, bf16 = true;
+  const bool avx512 = avx2;
+  const bool bf16 = true;
 #else
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");

@@ -18,8 +18,8 @@ struct Float8 {
 
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
-// How many neighbours along the summed axis are stored side by side. A bf16 pair fills one lane,
-// which suits the dot-product instruction and elsewhere unpacks with one shift and one mask.
+// This many consecutive elements of the reduction axis are stored side by side. A bf16 pair fills one lane, which suits
+// the dot-product instruction. Without that instruction, it unpacks with one shift and one mask.
 template <class T>
 constexpr int kPack = 1;
 template <>
@@ -37,11 +37,11 @@ ALWAYS_INLINE auto with_dtype_or_float8(Dtype dtype, const Function& function) {
   return dtype == Dtype::float8 ? function(Float8{}) : with_dtype(dtype, function);
 }
 
-// What `widen` yields must be multiplied by this. Callers fold it into a factor that they apply anyway.
+// The result of `widen` must be multiplied by this. Callers fold it into a factor that they apply anyway.
 template <class T>
-constexpr float kWidenedUnit = 1;
+constexpr float kWidenScale = 1;
 template <>
-constexpr float kWidenedUnit<Float8> = 256;
+constexpr float kWidenScale<Float8> = 256;
 
 ALWAYS_INLINE Vec widen(const float* from) { return load(from); }
 
@@ -55,7 +55,8 @@ ALWAYS_INLINE Vec widen(const Float16* from) {
 #elif defined(__aarch64__)
   return vcvt_f32_f16(load<float16x4_t>(from));
 #else
-  const Bits half = __builtin_convertvector(load<Halves>(from), Bits), size = half & 0x7fff;
+  const Bits half = __builtin_convertvector(load<Halves>(from), Bits);
+  const Bits size = half & 0x7fff;
   const Bits normal = (size << 13) + ((127 - 15) << 23);
   const Bits subnormal = Bits(__builtin_convertvector(Ints(size), Vec) * 0x1p-24f);
   const Bits magnitude = size < 0x400 ? subnormal : size < 0x7c00 ? normal : normal | 0x7f800000;
@@ -63,7 +64,7 @@ ALWAYS_INLINE Vec widen(const Float16* from) {
 #endif
 }
 
-// Its bits become a float16's, whose exponent has a larger bias.
+// The bits are moved into a float16, and kWidenScale makes up for its larger exponent bias.
 ALWAYS_INLINE Vec widen(const Float8* from) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   const Halves extended = Halves(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from))));
@@ -74,12 +75,12 @@ ALWAYS_INLINE Vec widen(const Float8* from) {
   return widen(reinterpret_cast<const Float16*>(&half));
 }
 
-// It has no infinity, so what is too large becomes 448.
+// E4M3 has no infinity, so large values saturate at 448.
 ALWAYS_INLINE void narrow(Float8* to, Vec value) {
   const Vec unsigned_value = Vec(Bits(value) & 0x7fffffff);
-  const Vec size = unsigned_value < 448.f ? unsigned_value : splat(448.f);
+  const Vec size = unsigned_value < 448.f ? unsigned_value : broadcast(448.f);
   const Bits normal = (Bits(size) - ((127 - 7) << 23) + 0x7ffff + (Bits(size) >> 20 & 1)) >> 20;
-  const Bits subnormal = Bits(size + 0x1p14f) - Bits(splat(0x1p14f));  // the addition does the rounding
+  const Bits subnormal = Bits(size + 0x1p14f) - Bits(broadcast(0x1p14f));  // The addition rounds.
   store(to, __builtin_convertvector((size < 0x1p-6f ? subnormal : normal) | (Bits(value) >> 24 & 0x80), Bytes));
 }
 
@@ -89,7 +90,8 @@ ALWAYS_INLINE void narrow(BFloat16* to, Vec value) {
 #if defined(__AVX512BF16__)
   store(to, _mm512_cvtneps_pbh(value));
 #else
-  const Bits bits = Bits(value), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const Bits bits = Bits(value);
+  const Bits rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   store(to, __builtin_convertvector(value == value ? rounded : Bits{} + 0x7fc0, Halves));
 #endif
 }
@@ -104,7 +106,7 @@ ALWAYS_INLINE void narrow(Float16* to, Vec value) {
 #else
   const Bits size = Bits(value) & 0x7fffffff;
   const Bits normal = (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13;
-  const Bits subnormal = Bits(Vec(size) + 0.5f) - Bits(splat(0.5f));  // the addition does the rounding
+  const Bits subnormal = Bits(Vec(size) + 0.5f) - Bits(broadcast(0.5f));  // The addition rounds.
   const Bits beyond = size > 0x7f800000 ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
   const Bits magnitude = Vec(size) < 0x1p-14f ? subnormal : Vec(size) < 65536.f ? normal : beyond;
   store(to, __builtin_convertvector(magnitude | (Bits(value) >> 16 & 0x8000), Halves));

@@ -1,37 +1,41 @@
-// Applies the heads' norm and RoPE to queries and keys in place, and writes keys and values into their pages.
+// Applies the QK norm and RoPE to queries and keys in place, and writes keys and values to the KV cache.
 #pragma once
 
-#include "operands.h"
+#include "activations.h"
 #include "pages.h"
 
 namespace baton {
 namespace {
 
-void normalize(float* head, const float* weights, float epsilon, long size) {
-  const float factor = inverse_rms(head, size, epsilon);
-  for (long i = 0; i < size; i += kLanes)
-    store_some(head + i, load_some(head + i, size - i) * factor * load_some(weights + i, size - i), size - i);
+void rms_norm(float* head, const float* weights, float eps, long head_dim) {
+  const float factor = inverse_rms(head, head_dim, eps);
+  for (long i = 0; i < head_dim; i += kLanes)
+    store_partial(head + i, load_partial(head + i, head_dim - i) * factor * load_partial(weights + i, head_dim - i),
+                  head_dim - i);
 }
 
-// `angles` holds size / 2 cosines, then as many sines.
-void rotate(float* head, const float* angles, long size) {
-  const long half = size / 2;
+// `cos_sin` holds head_dim / 2 cosines, followed by as many sines.
+void apply_rope(float* head, const float* cos_sin, long head_dim) {
+  const long half = head_dim / 2;
   for (long i = 0; i < half; i += kLanes) {
     const long count = half - i;
-    const Vec cos = load_some(angles + i, count), sin = load_some(angles + half + i, count);
-    const Vec low = load_some(head + i, count), high = load_some(head + half + i, count);
-    store_some(head + i, low * cos - high * sin, count);
-    store_some(head + half + i, high * cos + low * sin, count);
+    const Vec cos = load_partial(cos_sin + i, count);
+    const Vec sin = load_partial(cos_sin + half + i, count);
+    const Vec x1 = load_partial(head + i, count);
+    const Vec x2 = load_partial(head + half + i, count);
+    store_partial(head + i, x1 * cos - x2 * sin, count);
+    store_partial(head + half + i, x2 * cos + x1 * sin, count);
   }
 }
 
 template <class T>
-void store_token(const Pages<T>& pages, long position, const float* key, const float* value, long size) {
-  T keys[kMaxHeadSize], values[kMaxHeadSize];
-  const long width = pages.width, slot = position % kStrip;
+void store_token(const Pages<T>& pages, long position, const float* key, const float* value, long head_dim) {
+  T keys[kMaxHeadDim], values[kMaxHeadDim];
+  const long width = pages.width;
+  const long slot = position % kStrip;
   for (long d = 0; d < width; d += kLanes) {
-    narrow(keys + d, load_some(key + d, size - d));
-    narrow(values + d, load_some(value + d, size - d));
+    narrow(keys + d, load_partial(key + d, head_dim - d));
+    narrow(values + d, load_partial(value + d, head_dim - d));
   }
   T* const key_slot = pages.key_strip(position) + slot * kPack<T>;
   for (long d = 0; d < width; d += kPack<T>) __builtin_memcpy(key_slot + d * kStrip, keys + d, sizeof(T) * kPack<T>);
@@ -41,24 +45,26 @@ void store_token(const Pages<T>& pages, long position, const float* key, const f
   for (long d = 0; d < width; d++) value_slot[d * kPack<T>] = values[d];
 }
 
-void rotate_and_store(ThreadPool& threads, const Pool& pool, const AttentionArgs& args, const float* rotary,
-                      HeadNorm norm) {
-  const long size = pool.head_size, group = pool.heads / pool.kv_heads;
-  with_dtype_or_float8(pool.dtype, [&]<class T>(T) {
-    for_each_piece(threads, pool, args, kStrip, [&](const Piece& piece, const Piece&) {
-      const Pages<T> pages(pool, args, *piece.run, piece.kv_head);
-      for (long token = piece.first; token < piece.first + piece.count; token++) {
-        const long position = piece.run->first_position + token;
-        const float* angles = rotary + position * size;
-        float* const row = args.qkv + (piece.run->first_row + token) * qkv_width(pool);
-        float* const key = row + (pool.heads + piece.kv_head) * size;
-        const auto turn = [&](float* head, bool is_key) {
-          if (norm.weights) normalize(head, norm.weights + is_key * size, norm.epsilon, size);
-          rotate(head, angles, size);
+void rotate_and_store(ThreadPool& threads, const KVCache& kv_cache, const AttentionArgs& args,
+                      const float* cos_sin_cache, QKNorm norm) {
+  const long head_dim = kv_cache.head_dim;
+  const long queries_per_kv = kv_cache.num_heads / kv_cache.num_kv_heads;
+  with_dtype_or_float8(kv_cache.dtype, [&]<class T>(T) {
+    for_each_work_item(threads, kv_cache, args, kStrip, [&](const WorkItem& item, const WorkItem&) {
+      const Pages<T> pages(kv_cache, args, *item.span, item.kv_head);
+      for (long token = item.first; token < item.first + item.count; token++) {
+        const long position = item.span->first_position + token;
+        const float* cos_sin = cos_sin_cache + position * head_dim;
+        float* const row = args.qkv + (item.span->first_row + token) * qkv_width(kv_cache);
+        float* const key = row + (kv_cache.num_heads + item.kv_head) * head_dim;
+        const auto norm_and_rope = [&](float* head, bool is_key) {
+          if (norm.weights) rms_norm(head, norm.weights + is_key * head_dim, norm.eps, head_dim);
+          apply_rope(head, cos_sin, head_dim);
         };
-        for (long head = 0; head < group; head++) turn(row + (piece.kv_head * group + head) * size, false);
-        turn(key, true);
-        store_token(pages, position, key, key + pool.kv_heads * size, size);
+        for (long head = 0; head < queries_per_kv; head++)
+          norm_and_rope(row + (item.kv_head * queries_per_kv + head) * head_dim, false);
+        norm_and_rope(key, true);
+        store_token(pages, position, key, key + kv_cache.num_kv_heads * head_dim, head_dim);
       }
     });
   });

@@ -1,5 +1,5 @@
-// The Python face of the kernels. Buffers arrive as plain addresses, so that one build serves any
-// torch version; `backend.py` checks their shapes and keeps them alive.
+// The Python bindings. Buffers arrive as plain addresses, so that one build works with any torch version. The Python
+// files in the parent folder check their shapes and keep them alive.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -29,34 +29,34 @@ const Variant& variant_named(const std::string& name) {
   throw std::invalid_argument("this CPU cannot run the kernel variant " + name);
 }
 
-// Kernel calls, with the addresses that they were given.
+// A list of kernel calls with their addresses, which can be replayed like a CUDA graph.
 struct Recording {
   std::vector<std::function<void()>> calls;
 };
 
-// These two own the arrays that their descriptions point to.
-struct OwnedBank {
-  std::vector<LowRank> slots;
-  Bank bank;
+// These two own the arrays that their plain structs point to.
+struct OwnedLoRASlots {
+  std::vector<LoRAWeights> slots;
+  LoRASlots lora;
 
-  OwnedBank(long count, Dtype dtype, std::vector<long> starts) : slots(count) {
+  OwnedLoRASlots(long count, Dtype dtype, std::vector<long> starts) : slots(count) {
     starts.resize(3, std::numeric_limits<long>::max());
-    bank = {slots.data(), count, dtype, {starts[0], starts[1], starts[2]}};
+    lora = {slots.data(), count, dtype, {starts[0], starts[1], starts[2]}};
   }
 };
 
-struct OwnedMixture {
+struct OwnedMoE {
   std::vector<Matrix> gate_ups, downs;
-  Mixture mixture;
+  MoE moe;
 
-  OwnedMixture(std::vector<Matrix> spreading, std::vector<Matrix> joining, long first, long total, long active,
-               bool renormalize)
-      : gate_ups(std::move(spreading)),
-        downs(std::move(joining)),
-        mixture{gate_ups.data(), downs.data(), first, long(downs.size()), total, active, renormalize} {}
+  OwnedMoE(std::vector<Matrix> gate_up_weights, std::vector<Matrix> down_weights, long first, long num_experts,
+           long top_k, bool renormalize)
+      : gate_ups(std::move(gate_up_weights)),
+        downs(std::move(down_weights)),
+        moe{gate_ups.data(), downs.data(), first, long(downs.size()), num_experts, top_k, renormalize} {}
 };
 
-// One variant and its threads.
+// The kernels for one instruction set, and the threads that run them.
 class Device {
  public:
   Device(const std::string& name, int threads) : variant(variant_named(name)), threads_(threads) {}
@@ -75,7 +75,7 @@ class Device {
   }
 
   const Variant& variant;
-  Recording* recording = nullptr;  // while it is set, calls go there and do not run
+  Recording* recording = nullptr;  // While this is set, calls are recorded and do not run.
 
  private:
   template <class Calls>
@@ -89,7 +89,7 @@ class Device {
   std::mutex mutex_;
 };
 
-void bind_descriptions(nb::module_& module) {
+void bind_types(nb::module_& module) {
   nb::enum_<Dtype>(module, "Dtype")
       .value("bfloat16", Dtype::bfloat16)
       .value("float16", Dtype::float16)
@@ -99,22 +99,22 @@ void bind_descriptions(nb::module_& module) {
       .value("int4", Dtype::int4);
   nb::class_<Recording>(module, "Recording").def(nb::init<>());
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", [](Matrix* self, Address data, Address bias, Dtype dtype, long outputs, long inputs, bool gated,
-                          long columns, long group, Address order) {
-        new (self)
-            Matrix{at<void>(data), at<float>(bias), dtype, outputs, inputs, gated, columns, group, at<int32_t>(order)};
+      .def("__init__", [](Matrix* self, Address data, Address bias, Dtype dtype, long output_size, long input_size,
+                          bool gated, long num_columns, long group_size, Address perm) {
+        new (self) Matrix{at<void>(data), at<float>(bias), dtype,      output_size,      input_size,
+                          gated,          num_columns,     group_size, at<int32_t>(perm)};
       });
-  nb::class_<OwnedBank>(module, "Bank")
+  nb::class_<OwnedLoRASlots>(module, "Bank")
       .def(nb::init<long, Dtype, std::vector<long>>())
-      .def("fill",
-           [](OwnedBank& self, long slot, const Matrix& down, const Matrix& up) { self.slots.at(slot) = {down, up}; })
-      .def("clear", [](OwnedBank& self, long slot) { self.slots.at(slot) = {}; });
-  nb::class_<OwnedMixture>(module, "Mixture")
+      .def("fill", [](OwnedLoRASlots& self, long slot, const Matrix& lora_a,
+                      const Matrix& lora_b) { self.slots.at(slot) = {lora_a, lora_b}; })
+      .def("clear", [](OwnedLoRASlots& self, long slot) { self.slots.at(slot) = {}; });
+  nb::class_<OwnedMoE>(module, "Mixture")
       .def(nb::init<std::vector<Matrix>, std::vector<Matrix>, long, long, long, bool>());
-  nb::class_<Pool>(module, "Pool")
-      .def("__init__", [](Pool* self, Address data, Dtype dtype, long layers, long heads, long kv_heads, long head_size,
-                          long block_size) {
-        new (self) Pool{at<void>(data), dtype, layers, heads, kv_heads, head_size, block_size};
+  nb::class_<KVCache>(module, "Pool")
+      .def("__init__", [](KVCache* self, Address data, Dtype dtype, long num_layers, long num_heads, long num_kv_heads,
+                          long head_dim, long block_size) {
+        new (self) KVCache{at<void>(data), dtype, num_layers, num_heads, num_kv_heads, head_dim, block_size};
       });
 }
 
@@ -131,35 +131,36 @@ void bind_device(nb::module_& module) {
            [](Device& self, const Matrix& matrix, Address tokens, long count, Address out) {
              self.launch(&Variant::embed, matrix, at<int32_t>(tokens), count, at<float>(out));
            })
-      .def("linear",
-           [](Device& self, const Matrix& matrix, Address x, Address out, long rows, Address norm, float epsilon,
-              bool add) {
-             self.launch(&Variant::linear, matrix,
-                         LinearArgs{at<float>(x), at<float>(out), rows, at<float>(norm), epsilon, add});
-           })
+      .def(
+          "linear",
+          [](Device& self, const Matrix& matrix, Address x, Address out, long rows, Address norm, float eps, bool add) {
+            self.launch(&Variant::linear, matrix,
+                        LinearArgs{at<float>(x), at<float>(out), rows, at<float>(norm), eps, add});
+          })
       .def("adapted_linear",
-           [](Device& self, const Matrix& matrix, Address x, Address out, long rows, Address norm, float epsilon,
-              bool add, const OwnedBank& owned, Address slots) {
-             const LinearArgs args{at<float>(x), at<float>(out), rows, at<float>(norm), epsilon, add};
-             self.launch(&Variant::adapted_linear, matrix, args, owned.bank, at<int32_t>(slots));
+           [](Device& self, const Matrix& matrix, Address x, Address out, long rows, Address norm, float eps, bool add,
+              const OwnedLoRASlots& owned, Address slots) {
+             const LinearArgs args{at<float>(x), at<float>(out), rows, at<float>(norm), eps, add};
+             self.launch(&Variant::lora_linear, matrix, args, owned.lora, at<int32_t>(slots));
            })
       .def("mix",
-           [](Device& self, const OwnedMixture& owned, Address x, Address out, long rows, Address norm, float epsilon,
-              bool add, Address logits) {
-             const LinearArgs args{at<float>(x), at<float>(out), rows, at<float>(norm), epsilon, add};
-             self.launch(&Variant::mix, owned.mixture, args, at<float>(logits));
+           [](Device& self, const OwnedMoE& owned, Address x, Address out, long rows, Address norm, float eps, bool add,
+              Address logits) {
+             const LinearArgs args{at<float>(x), at<float>(out), rows, at<float>(norm), eps, add};
+             self.launch(&Variant::fused_moe, owned.moe, args, at<float>(logits));
            })
       .def("rotate_and_store",
-           [](Device& self, const Pool& pool, Address qkv, long layer, Address runs, long count, Address tables,
-              Address rotary, Address norm, float epsilon) {
-             const AttentionArgs args{at<float>(qkv), layer, at<Run>(runs), count, at<int32_t>(tables)};
-             self.launch(&Variant::rotate_and_store, pool, args, at<float>(rotary), HeadNorm{at<float>(norm), epsilon});
+           [](Device& self, const KVCache& kv_cache, Address qkv, long layer, Address spans, long count,
+              Address block_tables, Address cos_sin_cache, Address norm, float eps) {
+             const AttentionArgs args{at<float>(qkv), layer, at<Span>(spans), count, at<int32_t>(block_tables)};
+             self.launch(&Variant::rotate_and_store, kv_cache, args, at<float>(cos_sin_cache),
+                         QKNorm{at<float>(norm), eps});
            })
       .def("attend",
-           [](Device& self, const Pool& pool, Address qkv, long layer, Address runs, long count, Address tables,
-              long window, float softcap, Address out) {
-             const AttentionArgs args{at<float>(qkv), layer, at<Run>(runs), count, at<int32_t>(tables)};
-             self.launch(&Variant::attend, pool, args, Sight{window, softcap}, at<float>(out));
+           [](Device& self, const KVCache& kv_cache, Address qkv, long layer, Address spans, long count,
+              Address block_tables, long sliding_window, float soft_cap, Address out) {
+             const AttentionArgs args{at<float>(qkv), layer, at<Span>(spans), count, at<int32_t>(block_tables)};
+             self.launch(&Variant::attend, kv_cache, args, AttentionOptions{sliding_window, soft_cap}, at<float>(out));
            })
       .def("probe_bandwidth",
            [](Device& self, Address data, long bytes) {
@@ -173,12 +174,14 @@ void bind_device(nb::module_& module) {
              return operations;
            })
       .def("log_softmax",
-           [](Device& self, Address logits, long rows, long vocab, Address out) {
-             self.launch(&Variant::log_softmax, at<float>(logits), rows, vocab, at<float>(out));
+           [](Device& self, Address logits, long rows, long vocab_size, Address out) {
+             self.launch(&Variant::log_softmax, at<float>(logits), rows, vocab_size, at<float>(out));
            })
-      .def("sample", [](Device& self, Address logits, long rows, long vocab, Address draws, Address tokens) {
-        self.launch(&Variant::sample, at<float>(logits), rows, vocab, at<Draw>(draws), at<int32_t>(tokens));
-      });
+      .def("sample",
+           [](Device& self, Address logits, long rows, long vocab_size, Address sampling_rows, Address tokens) {
+             self.launch(&Variant::sample, at<float>(logits), rows, vocab_size, at<SamplingRow>(sampling_rows),
+                         at<int32_t>(tokens));
+           });
 }
 
 }  // namespace
@@ -192,6 +195,6 @@ NB_MODULE(_native, module) {
     for (const baton::Variant* variant : baton::runnable_variants()) names.push_back(variant->name);
     return names;
   });
-  baton::bind_descriptions(module);
+  baton::bind_types(module);
   baton::bind_device(module);
 }

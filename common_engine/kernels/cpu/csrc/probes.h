@@ -1,4 +1,4 @@
-// Loops that do nothing but read or multiply, to find the ceilings that the kernels are judged against.
+// Microbenchmarks of peak memory bandwidth and arithmetic, which give the ceilings of the roofline report.
 #pragma once
 
 #include "packing.h"
@@ -10,8 +10,9 @@ constexpr long kProbeTasks = 64;
 volatile float probe_sink;
 
 void probe_bandwidth(ThreadPool& threads, const void* data, long bytes) {
-  constexpr int kStreams = 4;  // one alone does not keep memory busy
-  const long part = bytes / sizeof(Vec) / kStreams, each = part / kProbeTasks;
+  constexpr int kStreams = 4;  // One stream alone does not saturate memory bandwidth.
+  const long part = bytes / sizeof(Vec) / kStreams;
+  const long each = part / kProbeTasks;
   parallel_for(threads, kProbeTasks, [&](long task, int) {
     Vec sums[kStreams] = {};
     for (long i = task * each; i < (task + 1) * each; i++)
@@ -20,20 +21,20 @@ void probe_bandwidth(ThreadPool& threads, const void* data, long bytes) {
   });
 }
 
-// Multiplies in registers as a product on this type does. Yields the number of operations.
+// Runs the matmul's instruction for this dtype on registers only, and reports the number of operations.
 void probe_arithmetic(ThreadPool& threads, Dtype dtype, long rounds, double* operations) {
   constexpr int kChains = 2 * kTileRows;
   const auto repeat = [&](auto zero, int terms, const auto& step) {
     *operations = 2.0 * terms * kLanes * kChains * rounds * kProbeTasks;
     parallel_for(threads, kProbeTasks, [&](long, int) {
       decltype(zero) sums[kChains];
-      for (int chain = 0; chain < kChains; chain++) sums[chain] = decltype(zero)(splat(probe_sink * 0 + chain));
+      for (int chain = 0; chain < kChains; chain++) sums[chain] = decltype(zero)(broadcast(probe_sink * 0 + chain));
       for (long round = 0; round < rounds; round++)
         _Pragma("GCC unroll 24") for (int chain = 0; chain < kChains; chain++) sums[chain] = step(sums[chain]);
       for (int chain = 0; chain < kChains; chain++) probe_sink = Ints(sums[chain])[0] & 1;
     });
   };
-  const Vec half = splat(0.5f + probe_sink * 0);
+  const Vec half = broadcast(0.5f + probe_sink * 0);
   if (dtype == Dtype::int8)
     return repeat(Ints{}, 2, [&](Ints sum) { return add_pair_products(sum, Shorts(sum), Shorts(half)); });
 #if defined(__AVX512BF16__)

@@ -1,7 +1,7 @@
-// Vectors of the width that this variant is compiled for.
+// SIMD vectors of the width that this variant is compiled for.
 //
-// The build turns floating-point contraction off, so a multiply and an add fuse only in `mul_add`.
-// Left to the compiler, two instantiations of one loop could round differently.
+// The build turns floating-point contraction off, so a multiply and an add fuse only in `mul_add`. If the compiler
+// chose, two instantiations of one loop could round differently.
 #pragma once
 
 #include <cstdint>
@@ -21,13 +21,17 @@ namespace baton {
 namespace {
 
 #if defined(__AVX512F__)
-constexpr int kLanes = 16, kRegisters = 32;
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kRegisters = 16;
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
 #elif defined(__aarch64__)
-constexpr int kLanes = 4, kRegisters = 32;
+constexpr int kLanes = 4;
+constexpr int kRegisters = 32;
 #else
-constexpr int kLanes = 4, kRegisters = 16;
+constexpr int kLanes = 4;
+constexpr int kRegisters = 16;
 #endif
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
@@ -39,10 +43,10 @@ constexpr float kInfinity = __builtin_inff();
 constexpr float kLog2E = 1.44269504088896341f;
 constexpr long kCacheLine = 64;
 
-constexpr long lesser(long a, long b) { return a < b ? a : b; }
-constexpr long greater(long a, long b) { return a > b ? a : b; }
-constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
-constexpr long round_up(long a, long b) { return ceil_div(a, b) * b; }
+constexpr long min_long(long a, long b) { return a < b ? a : b; }
+constexpr long max_long(long a, long b) { return a > b ? a : b; }
+constexpr long cdiv(long a, long b) { return (a + b - 1) / b; }
+constexpr long round_up(long a, long b) { return cdiv(a, b) * b; }
 
 template <class V = Vec>
 ALWAYS_INLINE V load(const void* from) {
@@ -57,22 +61,22 @@ ALWAYS_INLINE void store(void* to, V value) {
 }
 
 // Subtracting zero keeps the sign of -0, so it compiles to a bare broadcast.
-ALWAYS_INLINE Vec splat(float value) { return value - Vec{}; }
+ALWAYS_INLINE Vec broadcast(float value) { return value - Vec{}; }
 
 ALWAYS_INLINE Ints lane_numbers() {
   static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(numbers);
 }
 
-// The first `count` values (any number), with `fill` in the other lanes.
-ALWAYS_INLINE Vec load_some(const float* from, long count, float fill = 0) {
+// Loads the first `count` values, with `fill` in the other lanes. `count` may be negative or exceed kLanes.
+ALWAYS_INLINE Vec load_partial(const float* from, long count, float fill = 0) {
   if (count >= kLanes) return load(from);
-  Vec value = splat(fill);
+  Vec value = broadcast(fill);
   for (long lane = 0; lane < count; lane++) value[lane] = from[lane];
   return value;
 }
 
-ALWAYS_INLINE void store_some(float* to, Vec value, long count) {
+ALWAYS_INLINE void store_partial(float* to, Vec value, long count) {
   if (count >= kLanes) return store(to, value);
   for (long lane = 0; lane < count; lane++) to[lane] = value[lane];
 }
@@ -89,7 +93,7 @@ ALWAYS_INLINE Vec mul_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// Yields `b` where `a` is NaN.
+// Returns `b` in the lanes where `a` is NaN.
 template <class V>
 ALWAYS_INLINE V maximum(V a, V b) {
   return a > b ? a : b;
@@ -123,18 +127,19 @@ ALWAYS_INLINE bool any_of(Ints mask) {
   return reduce(mask, [](auto a, auto b) { return a | b; });
 }
 
-// 2^x for x <= 127, to a relative error of 3e-7. Below 2^-100 it gives 0, which keeps slow
-// subnormal numbers out of later products. NaN gives 0 as well.
+// Computes 2^x for x <= 127, with a relative error of 3e-7. Below 2^-100 it returns 0, which keeps slow subnormal
+// numbers out of later multiplications. NaN gives 0 as well.
 ALWAYS_INLINE Vec pow2(Vec x) {
-  const Vec rounder = splat(12582912.f);  // 1.5 * 2^23: adding it leaves round(x) in the low bits
-  const Vec shifted = x + rounder, fraction = x - (shifted - rounder);
-  Vec series = splat(1.3264727e-3f);
-  series = mul_add(series, fraction, splat(9.6715126e-3f));
-  series = mul_add(series, fraction, splat(5.5507337e-2f));
-  series = mul_add(series, fraction, splat(2.4022242e-1f));
-  series = mul_add(series, fraction, splat(6.9314698e-1f));
-  series = mul_add(series, fraction, splat(1.f));
-  return x > splat(-100.f) ? Vec(Bits(series) + (Bits(shifted) << 23)) : Vec{};
+  const Vec rounder = broadcast(12582912.f);  // Adding 1.5 * 2^23 leaves round(x) in the low bits.
+  const Vec shifted = x + rounder;
+  const Vec fraction = x - (shifted - rounder);
+  Vec series = broadcast(1.3264727e-3f);
+  series = mul_add(series, fraction, broadcast(9.6715126e-3f));
+  series = mul_add(series, fraction, broadcast(5.5507337e-2f));
+  series = mul_add(series, fraction, broadcast(2.4022242e-1f));
+  series = mul_add(series, fraction, broadcast(6.9314698e-1f));
+  series = mul_add(series, fraction, broadcast(1.f));
+  return x > broadcast(-100.f) ? Vec(Bits(series) + (Bits(shifted) << 23)) : Vec{};
 }
 
 template <class Function>

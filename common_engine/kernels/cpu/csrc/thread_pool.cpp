@@ -14,7 +14,7 @@ namespace {
 
 constexpr size_t kCacheLine = 64;
 constexpr int kSpinsBeforeYield = 256;
-// Longer than the gap between two steps, so workers sleep only when the engine is idle.
+// This is longer than the pause between two steps, so workers sleep only when the engine is idle.
 constexpr auto kAwakeTime = std::chrono::milliseconds(2);
 
 void relax(int spins) {
@@ -26,8 +26,8 @@ void relax(int spins) {
 #endif
 }
 
-// One thread's share of a job. Both ends sit in one word, so a claim needs no lock.
-struct alignas(kCacheLine) Share {
+// One thread's range of a job's tasks. Both ends sit in one word, so claiming a task needs no lock.
+struct alignas(kCacheLine) TaskRange {
   std::atomic<uint64_t> bounds{0};
 
   void assign(uint64_t begin, uint64_t end) { bounds.store(end << 32 | begin, std::memory_order_release); }
@@ -36,7 +36,8 @@ struct alignas(kCacheLine) Share {
   long claim(bool owner) {
     uint64_t seen = bounds.load(std::memory_order_relaxed);
     while (true) {
-      const uint32_t begin = seen, end = seen >> 32;
+      const uint32_t begin = seen;
+      const uint32_t end = seen >> 32;
       if (begin >= end) return -1;
       const uint64_t rest = owner ? seen + 1 : seen - (uint64_t{1} << 32);
       if (bounds.compare_exchange_weak(seen, rest, std::memory_order_acquire)) return owner ? begin : end - 1;
@@ -47,14 +48,14 @@ struct alignas(kCacheLine) Share {
 }  // namespace
 
 struct ThreadPool::State {
-  std::vector<Share> shares;
+  std::vector<TaskRange> ranges;
   std::vector<std::thread> workers;
   struct {
     std::unique_ptr<char[]> data;
     size_t bytes = 0;
   } workspaces[2];
 
-  // Read only after a successful claim, which proves that the job is still running.
+  // These are read only after a successful claim, which proves that the job is still running.
   Task task = nullptr;
   const void* context = nullptr;
 
@@ -65,15 +66,15 @@ struct ThreadPool::State {
   std::mutex mutex;
   std::condition_variable wake;
 
-  explicit State(int threads) : shares(threads) {}
+  explicit State(int threads) : ranges(threads) {}
 
   ~State() {
     stopping = true;
-    announce();
+    wake_workers();
     for (auto& worker : workers) worker.join();
   }
 
-  void announce() {
+  void wake_workers() {
     job++;
     if (sleepers == 0) return;
     std::lock_guard lock(mutex);
@@ -82,9 +83,9 @@ struct ThreadPool::State {
 
   void drain(int thread) {
     long finished = 0;
-    for (size_t offset = 0; offset < shares.size(); offset++) {
-      Share& share = shares[(thread + offset) % shares.size()];
-      for (long index; (index = share.claim(offset == 0)) >= 0; finished++) task(context, index, thread);
+    for (size_t offset = 0; offset < ranges.size(); offset++) {
+      TaskRange& range = ranges[(thread + offset) % ranges.size()];
+      for (long index; (index = range.claim(offset == 0)) >= 0; finished++) task(context, index, thread);
     }
     if (finished) unfinished.fetch_sub(finished, std::memory_order_release);
   }
@@ -117,22 +118,22 @@ ThreadPool::ThreadPool(int threads) {
 
 ThreadPool::~ThreadPool() { delete state_; }
 
-int ThreadPool::threads() const { return state_->shares.size(); }
+int ThreadPool::threads() const { return state_->ranges.size(); }
 
 void ThreadPool::run(long count, Task task, const void* context) {
   State& state = *state_;
-  const long shares = threads();
-  if (count <= 1 || shares == 1) {
+  const long ranges = threads();
+  if (count <= 1 || ranges == 1) {
     for (long index = 0; index < count; index++) task(context, index, 0);
     return;
   }
   state.task = task;
   state.context = context;
   state.unfinished.store(count, std::memory_order_relaxed);
-  for (long i = 0; i < shares; i++) state.shares[i].assign(count * i / shares, count * (i + 1) / shares);
-  state.announce();
+  for (long i = 0; i < ranges; i++) state.ranges[i].assign(count * i / ranges, count * (i + 1) / ranges);
+  state.wake_workers();
   state.drain(0);
-  // Waits for tasks, not for threads: a worker that the system has set aside delays nobody.
+  // This waits for tasks and not for threads, so an idle worker that the OS has descheduled delays nothing.
   for (int spins = 0; state.unfinished.load(std::memory_order_acquire); spins += spins < kSpinsBeforeYield)
     relax(spins);
 }

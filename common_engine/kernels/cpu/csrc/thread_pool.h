@@ -1,4 +1,4 @@
-// The kernels' own threads. A second OpenMP runtime beside torch's can crash, so there is none.
+// The kernels' thread pool. They do not use OpenMP, because a second OpenMP runtime beside torch's can crash.
 #pragma once
 
 #include <cstddef>
@@ -18,14 +18,14 @@ class ThreadPool {
 
   int threads() const;
 
-  // Runs tasks [0, count) on the caller and the workers, and returns when all are done.
-  // One caller at a time.
+  // Runs tasks [0, count) on the caller and the workers, and returns when all are done. Only one thread may call it at
+  // a time.
   void run(long count, Task task, const void* context);
 
   // A kernel that calls others keeps its own data in the outer workspace.
   enum Level { inner, outer };
 
-  // Cache-line-aligned scratch memory, valid until the next call for that level.
+  // Returns cache-line-aligned scratch memory, which is valid until the next call for that level.
   char* workspace(size_t bytes, Level level = inner);
 
  private:

@@ -1,7 +1,7 @@
-// The one inner loop behind every product: weights, attention scores and attention values.
+// The register-tiled microkernel behind the floating-point matmuls: linear layers, Q @ K and P @ V.
 //
-// Each output has one accumulator, which takes its terms in order of depth. The number of rows and
-// vectors in a tile changes the speed and never a bit of the result.
+// Each output has one accumulator, which adds its terms in order along the reduction axis, called depth here. So the
+// number of rows and vectors in a tile changes the speed but never the result.
 #pragma once
 
 #include "dtypes.h"
@@ -9,9 +9,10 @@
 namespace baton {
 namespace {
 
-// Two vectors a row, less the registers that the operands need.
+// Each row takes two accumulator registers, and the remaining registers hold the operands.
 constexpr int kTileRows = kRegisters == 32 ? 12 : kLanes == 8 ? 6 : 4;
 
+// A slab is kSlab consecutive terms of the reduction.
 // A tile's left operand is laid out [depth / kSlab][kTileRows][kSlab], so that every address in the
 // inner loop is one pointer plus a constant.
 constexpr int kSlab = 16;
@@ -31,15 +32,15 @@ struct OperandOf<BFloat16> {
 };
 #endif
 
-// The type in which activations meet stored values of type T.
+// This is the type that activations are converted to before they are multiplied by stored values of type T.
 template <class T>
 using Operand = typename OperandOf<T>::Type;
 
 ALWAYS_INLINE Vec first_of_pairs(Bits pairs) { return Vec(pairs << 16); }
 ALWAYS_INLINE Vec second_of_pairs(Bits pairs) { return Vec(pairs & 0xffff0000); }
 
-// With 16 registers a full tile has none to spare. Left alone, the compiler loads early and regroups,
-// and spills sums, which costs a third of the speed. These two hold it to the order as written.
+// With 16 registers, a full tile has none to spare. The compiler would hoist loads and spill accumulators, which costs
+// a third of the speed. These two barriers hold it to the order that is written.
 template <class V>
 ALWAYS_INLINE V in_a_register(V value) {
 #if defined(__x86_64__) && !defined(BATON_EMULATED)
@@ -72,10 +73,10 @@ struct Tile {
   template <class Column>
   ALWAYS_INLINE void add_term(const float* left, const Column& column) {
     Vec columns[kVecs];
-    // A lone row uses each column once, and its wide tile has no registers to hold them.
+    // A single row uses each column once, and its wide tile has no registers to hold them.
     UNROLL for (int v = 0; v < kVecs && kRows > 1; v++) columns[v] = column(v);
     UNROLL for (int row = 0; row < kRows; row++) {
-      const Vec factor = splat(left[row * kSlab]);
+      const Vec factor = broadcast(left[row * kSlab]);
       UNROLL for (int v = 0; v < kVecs; v++) {
         sums[row][v] = in_a_register(mul_add(factor, kRows > 1 ? columns[v] : column(v), sums[row][v]));
       }

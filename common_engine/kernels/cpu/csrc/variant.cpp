@@ -1,10 +1,10 @@
-// Compiled once for each instruction set, with BATON_VARIANT as its name. The headers below keep
-// everything in unnamed namespaces and call no inline library code, so the copies never mix.
-#include "adapters.h"
+// This file is compiled once for each instruction set, with BATON_VARIANT as its name. The headers below keep
+// everything in unnamed namespaces and call no inline library code, so the linker never mixes the copies.
 #include "attention.h"
-#include "experts.h"
 #include "kv_write.h"
 #include "linear.h"
+#include "lora.h"
+#include "moe.h"
 #include "packing.h"
 #include "probes.h"
 #include "sampling.h"
@@ -15,7 +15,7 @@
 namespace baton::variants {
 
 extern const Variant BATON_VARIANT = {
-    NAME_OF(BATON_VARIANT), packed_bytes, pack,        embed,  linear,          adapted_linear,   mix,
+    NAME_OF(BATON_VARIANT), packed_bytes, pack,        embed,  linear,          lora_linear,      fused_moe,
     rotate_and_store,       attend,       log_softmax, sample, probe_bandwidth, probe_arithmetic,
 };
 

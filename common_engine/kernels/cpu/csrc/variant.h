@@ -1,4 +1,5 @@
-// What one instruction set's kernels offer. Activations are fp32 and row-major throughout.
+// The interface of a variant, which is the kernels compiled for one instruction set. Activations are always fp32 and
+// row-major.
 #pragma once
 
 #include <cstddef>
@@ -8,85 +9,85 @@
 
 namespace baton {
 
-// How weights and KV are stored. Only weights can be integers. float8 is E4M3.
+// The storage types of weights and of the KV cache. Only weights can be integers. float8 is E4M3.
 enum class Dtype { bfloat16, float16, float32, float8, int8, int4 };
 
-// A weight matrix in a variant's packed layout. A gated one holds two matrices of `outputs` rows,
-// gate and up, and yields silu(gate) * up.
+// A weight matrix in a variant's packed layout. A gated one holds the gate and up projections, each of `output_size`
+// rows, and computes silu(gate) * up.
 struct Matrix {
   void* data;
-  const float* bias;  // [outputs], twice over if gated; may be null
+  const float* bias;  // [output_size], or twice that if gated; may be null
   Dtype dtype;
-  long outputs, inputs;
+  long output_size, input_size;
   bool gated;
-  // The rest is for quantised types, as in `quantization.py`.
-  long columns, group;
-  const int32_t* order;  // [columns]: the input that each column takes; null if they are in order
+  // The remaining fields are for quantised types, and are those of `QuantizedWeight` in quantization.py.
+  long num_columns, group_size;
+  const int32_t* perm;  // [num_columns]: the input that each column takes; null if they are in order
 };
 
-// One adapter's change to a layer: up @ down. Both are empty if it leaves the layer alone.
-struct LowRank {
-  Matrix down, up;  // [parts * rank, inputs] and [outputs, rank], with an even rank
+// One adapter's change to a layer, which is B @ A. Both are empty if the adapter does not target the layer.
+struct LoRAWeights {
+  Matrix lora_a, lora_b;  // [num_projections * rank, input_size] and [output_size, rank], with an even rank
 };
 
-// The adapters of a layer that fuses up to three parts, each with a `down` of its own.
-struct Bank {
-  const LowRank* slots;  // slot 0 is always empty
-  long slot_count;
+// The LoRA slots of a layer that merges up to three projections, each with its own rows of A.
+struct LoRASlots {
+  const LoRAWeights* slots;  // Slot 0 is always empty.
+  long num_slots;
   Dtype dtype;
-  long part_starts[3];  // among the weight's rows; a part that is absent starts past the last
+  long output_starts[3];  // Each projection's first row in the weight. An absent one starts past the end.
 };
 
 struct LinearArgs {
-  const float* x;  // [rows, inputs]
-  float* out;      // [rows, outputs]
+  const float* x;  // [rows, input_size]
+  float* out;      // [rows, output_size]
   long rows;
-  const float* norm;  // [inputs]: RMS-normalise x first; may be null
-  float epsilon;
+  const float* norm;  // [input_size]: the weight of an RMS norm that is applied to x first; may be null
+  float eps;
   bool add_to_out;
 };
 
-// The experts that this worker holds, out of `total`. Each token takes its `active` likeliest.
-struct Mixture {
+// This worker holds `count` experts from the id `first` on. Each token is routed to `top_k` of all `num_experts`.
+struct MoE {
   const Matrix *gate_ups, *downs;
-  long first, count, total, active;
+  long first, count, num_experts, top_k;
   bool renormalize;
 };
 
-// The KV pool: [block, KV head, layer, K or V, page]. `pages.py` describes a page.
-struct Pool {
+// The KV cache is [block, KV head, layer, K or V, page]. `pages.h` describes a page.
+struct KVCache {
   void* data;
   Dtype dtype;
-  long layers, heads, kv_heads, head_size, block_size;
+  long num_layers, num_heads, num_kv_heads, head_dim, block_size;
 };
 
-// Consecutive tokens of one sequence.
-struct Run {
+// Consecutive tokens of one sequence. This is a row of `AttentionMetadata.spans` in interface.py.
+struct Span {
   int32_t first_row, rows, first_position, table_offset;
 };
 
 struct AttentionArgs {
-  float* qkv;  // [rows, (heads + 2 kv_heads) * head_size]
+  float* qkv;  // [rows, (num_heads + 2 * num_kv_heads) * head_dim]
   long layer;
-  const Run* runs;
-  long run_count;
+  const Span* spans;
+  long num_spans;
   const int32_t* block_tables;
 };
 
-// RMS normalisation of each head, before RoPE.
-struct HeadNorm {
-  const float* weights;  // [2, head_size], for queries and for keys; may be null
-  float epsilon;
+// An RMS norm of each query and key head, which is applied before RoPE.
+struct QKNorm {
+  const float* weights;  // [2, head_dim], for queries and for keys; may be null
+  float eps;
 };
 
-// What a layer's queries see. 0 turns either off.
-struct Sight {
-  long window;  // positions, the query's own included
-  float softcap;
+// A value of 0 turns either option off.
+struct AttentionOptions {
+  long sliding_window;  // This includes the query's own position.
+  float soft_cap;
 };
 
-// How to pick one row's token. A temperature of 0 is greedy, and a top_k of 0 is off.
-struct Draw {
+// The sampling parameters of one row. A temperature of 0 is greedy, and a top_k of 0 turns it off.
+struct SamplingRow {
   float temperature, min_p;
   int32_t top_k;
   float top_p;
@@ -99,12 +100,12 @@ struct Variant {
   void (*pack)(ThreadPool&, const Matrix&, const void* weight, const float* scales);
   void (*embed)(ThreadPool&, const Matrix&, const int32_t* tokens, long count, float* out);
   void (*linear)(ThreadPool&, const Matrix&, const LinearArgs&);
-  void (*adapted_linear)(ThreadPool&, const Matrix&, const LinearArgs&, const Bank&, const int32_t* slots);
-  void (*mix)(ThreadPool&, const Mixture&, const LinearArgs&, const float* logits);
-  void (*rotate_and_store)(ThreadPool&, const Pool&, const AttentionArgs&, const float* rotary, HeadNorm);
-  void (*attend)(ThreadPool&, const Pool&, const AttentionArgs&, Sight, float* out);
-  void (*log_softmax)(ThreadPool&, const float* logits, long rows, long vocab, float* out);
-  void (*sample)(ThreadPool&, const float* logits, long rows, long vocab, const Draw*, int32_t* tokens);
+  void (*lora_linear)(ThreadPool&, const Matrix&, const LinearArgs&, const LoRASlots&, const int32_t* slots);
+  void (*fused_moe)(ThreadPool&, const MoE&, const LinearArgs&, const float* logits);
+  void (*rotate_and_store)(ThreadPool&, const KVCache&, const AttentionArgs&, const float* cos_sin_cache, QKNorm);
+  void (*attend)(ThreadPool&, const KVCache&, const AttentionArgs&, AttentionOptions, float* out);
+  void (*log_softmax)(ThreadPool&, const float* logits, long rows, long vocab_size, float* out);
+  void (*sample)(ThreadPool&, const float* logits, long rows, long vocab_size, const SamplingRow*, int32_t* tokens);
   void (*probe_bandwidth)(ThreadPool&, const void* data, long bytes);
   void (*probe_arithmetic)(ThreadPool&, Dtype, long rounds, double* operations);
 };

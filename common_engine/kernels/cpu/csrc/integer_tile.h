@@ -1,5 +1,5 @@
-// Products on integer weights. Activations meet them as 16-bit integers with one scale a row, which
-// keeps outliers from drowning the rest. Integer sums are exact, so their order changes nothing.
+// The inner loop for int8 and int4 weights. Activations are quantised to int16 with one scale for each row, which
+// leaves enough precision beside outliers. Integer sums are exact, so their order does not matter.
 #pragma once
 
 #include "tile.h"
@@ -8,14 +8,14 @@ namespace baton {
 namespace {
 
 // A sum of this many terms cannot overflow: 128 * 128 * 32767 < 2^31.
-constexpr int kMostTerms = 128;
-constexpr float kLargestOperand = 32767;
+constexpr int kMaxIntegerTerms = 128;
+constexpr float kMaxInt16 = 32767;
 
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 
 using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 
-// Two weights, each from 0 to 15.
+// This holds two weights, each from 0 to 15.
 struct Int4 {
   uint8_t nibbles;
 };
@@ -30,7 +30,7 @@ constexpr bool kIsInteger = kPack<T> >= 4;
 template <class T>
 constexpr bool kIsInt4 = kPack<T> == 8;
 
-// How many of T hold this many weights.
+// Returns how many elements of T hold this many weights.
 template <class T>
 constexpr long units(long weights) {
   return kIsInt4<T> ? weights / 2 : weights;
@@ -69,16 +69,16 @@ ALWAYS_INLINE Vec widen(const int8_t* from) {
   return value;
 }
 
-// To nearest, for values within the range. Adding 1.5 * 2^23 leaves the integer in the low bits.
+// Rounds values that are in range to the nearest int16. Adding 1.5 * 2^23 leaves the integer in the low bits.
 ALWAYS_INLINE void narrow(int16_t* to, Vec value) {
-  store(to, __builtin_convertvector(Bits(value + splat(12582912.f)), Halves));
+  store(to, __builtin_convertvector(Bits(value + broadcast(12582912.f)), Halves));
 }
 
 template <int kRows, int kVecs>
 struct IntegerTile {
   Ints sums[kRows][kVecs] = {};
 
-  // As Tile::accumulate. A lane holds terms 0, 2, 1 and 3, so that one shift yields two neighbours.
+  // This works like Tile::accumulate. A lane holds terms 0, 2, 1 and 3, so one shift extracts two consecutive terms.
   template <class, class Prefetch>
   ALWAYS_INLINE void accumulate(const int16_t* left, const int8_t* const (&right)[kVecs], long stride, long depth,
                                 const Prefetch& prefetch) {
