@@ -82,9 +82,9 @@ def test_adapters_are_compared_with_the_base_model(tiny_model, capsys):
 
 def test_perplexity_scores_every_token_but_the_first(llm, monkeypatch):
     monkeypatch.setattr(precision, "PASSAGE_CHARACTERS", 1)
-    assert precision.logprobs(llm) == []
+    assert precision.prompt_logprobs(llm) == []
     monkeypatch.setattr(precision, "PASSAGE_CHARACTERS", 40)
-    assert max(precision.logprobs(llm)) < 0
+    assert max(precision.prompt_logprobs(llm)) < 0
 
 
 def test_chat_templates_are_compared_with_transformers(tiny_model, tmp_path):
