@@ -31,6 +31,7 @@ test-quick: test-inputs
 # All the other tests that need no Kubernetes. Many of them mostly wait, so there are more workers than cores.
 test-exhaustive: test-inputs
 	$(BIN)/python -m tests.support.real_model --all
+	$(BIN)/python -m tests.compatibility.release
 	$(PYTEST) --numprocesses 3 -m exhaustive $(ARGS)
 
 # The source is compiled here because, under PYTHONDONTWRITEBYTECODE, each of hundreds of processes would do it again.

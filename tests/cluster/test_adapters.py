@@ -43,7 +43,7 @@ def test_adapters_are_listed_preferred_and_loaded_beside_running_streams(cluster
     cluster.switch("first", "slow_disk").touch()
     prompt = random_prompt(20)
     with api.stream(prompt=prompt, model="green", **STREAM) as waiting:
-        assert api.answer(prompt, **SEEDED) == expected(llm, prompt)
+        assert api.generate(prompt, **SEEDED) == expected(llm, prompt)
         assert [api.nodes()["first"][key] for key in ("waiting", "adapters", "adapter_loads")] == [1, ["green"], 1]
         cluster.switch("first", "slow_disk").unlink()
         assert join_stream(list(waiting.events)) == expected(llm, prompt, "green")
@@ -71,7 +71,7 @@ def test_a_stream_leaves_a_node_that_cannot_load_its_adapter_and_none_waits_fore
     refusal = api.post(model="blue", prompt="a")
     assert refusal.status_code == 503
     assert "has not ended in 1 s" in refusal.text
-    assert api.answer(prompt, **SEEDED) == expected(llm, prompt)
+    assert api.generate(prompt, **SEEDED) == expected(llm, prompt)
 
 
 def test_new_weights_under_an_old_name_need_a_new_router_and_share_no_kv(cluster, tiny_model, adapters, tmp_path):
@@ -82,7 +82,7 @@ def test_new_weights_under_an_old_name_need_a_new_router_and_share_no_kv(cluster
     api = cluster.router(failover_timeout=1)
     api.wait_for_nodes("old")
     prompt = random_prompt(100)
-    assert api.answer(prompt, model="mine", **SEEDED) == expected(llm, prompt, "red")
+    assert api.generate(prompt, model="mine", **SEEDED) == expected(llm, prompt, "red")
     with api.stream(prompt=prompt, model="mine", **STREAM | {"max_tokens": 5000}) as response:
         next(response.events)
         shutil.copytree(adapters["green"], folder, dirs_exist_ok=True)
@@ -91,10 +91,10 @@ def test_new_weights_under_an_old_name_need_a_new_router_and_share_no_kv(cluster
         old.kill()
         assert [event["error"]["code"] for event in response.events if "error" in event] == ["failover_timeout"]
     assert api.post(model="mine", prompt=prompt).status_code == 503
-    assert api.answer([1, 2], **SEEDED) == expected(llm, [1, 2])
+    assert api.generate([1, 2], **SEEDED) == expected(llm, [1, 2])
     assert "If the change is meant, restart the router." in cluster.processes["router"].log
     api = cluster.router("restarted")
     api.wait_for_nodes("new")
     with api.counting() as rise:
-        assert api.answer(prompt, model="mine", **SEEDED) == expected(llm, prompt, "green")
+        assert api.generate(prompt, model="mine", **SEEDED) == expected(llm, prompt, "green")
     assert rise["new"]["prompt_tokens_computed"] == 100

@@ -20,7 +20,7 @@ def moved_and_failed(api, llm, prompt=None, **body):
     """Sends a prompt and checks the output. Returns the decode node's numbers of blocks received and failed fetches."""
     prompt = prompt or random_prompt(200)
     with api.counting() as rise:
-        assert api.answer(prompt, **SEEDED | body) == undisturbed(llm, prompt, **SEEDED)
+        assert api.generate(prompt, **SEEDED | body) == undisturbed(llm, prompt, **SEEDED)
     return rise["decode"]["kv_bytes_received"] / BLOCK_BYTES, rise["decode"]["kv_fetch_failures"]
 
 
@@ -63,7 +63,7 @@ def test_blocks_that_were_read_under_a_lease_that_lapsed_are_not_used(pair, llm)
 
 def test_prefill_fetches_the_previous_completion_from_decode_when_a_chat_goes_on(pair, llm):
     first = random_prompt(100)
-    ((output, _),) = pair.api.answer(first, **SEEDED | {"max_tokens": 100})
+    ((output, _),) = pair.api.generate(first, **SEEDED | {"max_tokens": 100})
     second = first + output + random_prompt(100)
     with pair.api.counting() as rise:
         reply = pair.api.complete(second, return_token_ids=True, **SEEDED)
@@ -118,7 +118,7 @@ def test_blocks_that_a_frozen_producer_may_still_write_are_quarantined(cluster, 
     cluster.switch("decode", "freeze").write_text(str(prefill.pid))
     long_prompt = random_prompt(500)
     with ThreadPoolExecutor(1) as pool:
-        output = pool.submit(api.answer, long_prompt, **SEEDED)
+        output = pool.submit(api.generate, long_prompt, **SEEDED)
         decode.wait_for_log("wait for transfers that do not end")
         assert decode.wait() == 0
         cluster.start("decode", "decode")
@@ -133,16 +133,16 @@ def test_a_consumer_that_freezes_during_a_transfer_never_gets_reused_blocks(clus
     api.wait_for_nodes("decode", "prefill")
     cluster.switch("decode", "freeze").write_text(str(decode.pid))
     with ThreadPoolExecutor(1) as pool:
-        output = pool.submit(api.answer, prompt, **SEEDED)
+        output = pool.submit(api.generate, prompt, **SEEDED)
         wait_until(lambda: not cluster.switch("decode", "freeze").exists())
         cluster.start("decode", "other")
     assert output.result() == undisturbed(llm, prompt, **SEEDED)
     for churn in (random_prompt(200) for _ in range(3)):
-        assert api.answer(churn, **SEEDED) == undisturbed(llm, churn, **SEEDED)
+        assert api.generate(churn, **SEEDED) == undisturbed(llm, churn, **SEEDED)
     decode.signal(signal.SIGCONT)
     cluster.processes["other"].kill()
     wait_until(lambda: set(api.nodes()) == {"decode", "prefill"})
-    assert api.answer(prompt, **SEEDED) == undisturbed(llm, prompt, **SEEDED)
+    assert api.generate(prompt, **SEEDED) == undisturbed(llm, prompt, **SEEDED)
     api.wait_until_idle()
 
 

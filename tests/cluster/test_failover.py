@@ -128,7 +128,7 @@ def test_failover_works_with_both_kv_caches_nearly_full(cluster, start, llm):
     api = start("first", "second", env=SLOW | {"FIXED_COSTS": "1"}, kv_cache_size=100 * BLOCK_BYTES)
     prompts = [random_prompt(320) for _ in range(12)]
     with ThreadPoolExecutor(12) as pool:
-        outputs = [pool.submit(api.answer, prompt, **LONG | {"max_tokens": 70}) for prompt in prompts]
+        outputs = [pool.submit(api.generate, prompt, **LONG | {"max_tokens": 70}) for prompt in prompts]
         wait_until(lambda: all(node["blocks_held"] >= 80 for node in api.nodes().values()))
         cluster.processes["first"].kill()
     assert [output.result() for output in outputs] == [
@@ -158,7 +158,7 @@ def test_an_error_fails_one_request_and_a_crash_a_bounded_number_of_nodes(cluste
     api = start("first", "second", "third", router={"max_failovers": 2})
     prompt = random_prompt(20)
     with ThreadPoolExecutor(3) as pool:
-        others = [pool.submit(api.answer, prompt, **LONG) for _ in range(3)]
+        others = [pool.submit(api.generate, prompt, **LONG) for _ in range(3)]
         wait_until(lambda: sum(node["running"] for node in api.nodes().values()) == 3)
         failure = api.post(prompt=[OUT_OF_MEMORY])
     assert failure.status_code == 500

@@ -16,7 +16,7 @@ SEEDED = {"seed": 3, "max_tokens": 20, "ignore_eos": True}
 def test_remote_placement_moves_whole_blocks_and_decode_computes_the_tail(api, llm, length, blocks, tail):
     prompt = random_prompt(length)
     with api.counting() as rise:
-        output = api.answer(prompt, placement="remote", **SEEDED)
+        output = api.generate(prompt, placement="remote", **SEEDED)
     assert output == undisturbed(llm, prompt, **SEEDED)
     decode = rise["decode-0"]
     prefill = rise["prefill-0"]
@@ -29,7 +29,7 @@ def test_remote_placement_moves_whole_blocks_and_decode_computes_the_tail(api, l
 def test_local_placement_leaves_prefill_alone(api, llm):
     prompt = random_prompt(200)
     with api.counting() as rise:
-        assert api.answer(prompt, placement="local", **SEEDED) == undisturbed(llm, prompt, **SEEDED)
+        assert api.generate(prompt, placement="local", **SEEDED) == undisturbed(llm, prompt, **SEEDED)
     assert rise["decode-0"]["prompt_tokens_computed"] == 200
     assert rise["prefill-0"]["prompt_tokens_computed"] == 0
 
@@ -46,14 +46,16 @@ def test_concurrent_requests_of_mixed_placements_get_the_same_tokens(api, llm):
     prefix = random_prompt(100)
     prompts = [prefix[: 10 * index] + random_prompt(150) for index in range(20)]
     with ThreadPoolExecutor(20) as pool:
-        outputs = pool.map(lambda i: api.answer(prompts[i], placement=("remote", "local")[i % 2], **SEEDED), range(20))
+        outputs = pool.map(
+            lambda i: api.generate(prompts[i], placement=("remote", "local")[i % 2], **SEEDED), range(20)
+        )
     assert list(outputs) == [undisturbed(llm, prompt, **SEEDED) for prompt in prompts]
 
 
 def test_the_choices_of_a_request_share_one_prefill_and_one_transfer(api, llm):
     prompt = random_prompt(200)
     with api.counting() as rise:
-        output = api.answer(prompt, placement="remote", n=4, **SEEDED)
+        output = api.generate(prompt, placement="remote", n=4, **SEEDED)
     assert output == undisturbed(llm, prompt, n=4, **SEEDED)
     assert rise["prefill-0"]["prompt_tokens_computed"] == 192
     assert rise["decode-0"]["kv_bytes_received"] == 12 * BLOCK_BYTES

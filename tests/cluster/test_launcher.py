@@ -46,12 +46,12 @@ def test_the_printed_question_is_answered_through_both_pools(real_model, tmp_pat
 def test_dead_children_are_restarted_and_ctrl_c_leaves_nothing(tiny_model, tmp_path):
     (tmp_path / "tmp").mkdir()
     with baton_up(tmp_path, tiny_model, {"TMPDIR": str(tmp_path / "tmp")}) as (launcher, api):
-        before = api.answer([5] * 50, seed=1)
+        before = api.generate([5] * 50, seed=1)
         for child in psutil.Process(launcher.pid).children():
             child.kill()
         wait_until(lambda: launcher.log.count("Restarting") == 3)
         api.wait_for_nodes("decode-0", "prefill-0")
-        assert api.answer([5] * 50, seed=1) == before
+        assert api.generate([5] * 50, seed=1) == before
         children = psutil.Process(launcher.pid).children()
         launcher.signal(signal.SIGINT)
         assert launcher.wait() == 0

@@ -61,7 +61,7 @@ def test_a_prefill_node_of_another_precision_is_not_used(cluster, llm):
     too_long = api.post(prompt=random_prompt(1000))
     assert too_long.status_code == 400
     assert "--kv-cache-size" in too_long.text
-    assert api.answer(prompt, **SEEDED) == undisturbed(llm, prompt, **SEEDED)
+    assert api.generate(prompt, **SEEDED) == undisturbed(llm, prompt, **SEEDED)
     assert api.nodes()["decode"]["kv_bytes_received"] == 0
     cluster.processes["router"].wait_for_log(r"in dtype \(float32 against bfloat16\)")
 

@@ -56,7 +56,7 @@ def test_other_weights_never_serve_whatever_freezes_dies_or_restarts(tiny_model,
         cluster.start("decode", "stray", model=other_model)
         api = cluster.router(failover_timeout=1)
         wait_until(lambda: states(api) == {"ours": "ready", "stray": "excluded"})
-        assert [api.answer(PROMPT, **SEEDED) for _ in range(3)] == [outputs["old"]] * 3
+        assert [api.generate(PROMPT, **SEEDED) for _ in range(3)] == [outputs["old"]] * 3
         assert f"its weights ({other_model}" in api.nodes()["stray"]["reason"]
         assert "stray is excluded, as its weights" in run_baton("status", "--url", api.url).stdout
         metrics = api.http.get("/metrics").text
@@ -99,7 +99,7 @@ def test_later_processes_take_the_clusters_commit_after_the_branch_has_moved(
         cluster.start("decode", "named", own_cache("named"), revision=moved)
         wait_until(lambda: states(api) == {"later": "ready", "named": "excluded"})
         assert {name: node["commit"] for name, node in api.nodes().items()} == {"later": COMMIT, "named": moved}
-        assert api.answer(PROMPT, **SEEDED) == outputs["old"]
+        assert api.generate(PROMPT, **SEEDED) == outputs["old"]
 
         for name in ("router", "later"):
             cluster.processes[name].kill()

@@ -11,7 +11,7 @@ import transformers
 from baton import LLM, SamplingParams
 from benchmarks.quantize import compressed, quantize, usual_formats
 from tests.support.cluster import Cluster
-from tests.support.models import FAMILIES, HOSTED, random_prompt, save_adapter, save_tiny_model
+from tests.support.models import FAMILIES, TRANSFORMERS_FAMILIES, random_prompt, save_adapter, save_tiny_model
 from tests.support.results import chosen, in_transformers
 from tests.support.workload import join_stream
 
@@ -55,7 +55,7 @@ def save(case, folder):
     """Returns the checkpoint, the engine's settings, and the same weights in transformers."""
     import peft
 
-    shape = (FAMILIES | HOSTED | {"Llama": {}})[case.family] | {"intermediate_size": 96}
+    shape = (FAMILIES | TRANSFORMERS_FAMILIES | {"Llama": {}})[case.family] | {"intermediate_size": 96}
     model = plain = save_tiny_model(folder / "plain", dtype="float32", **shape)
     if case.format:
         int4 = compressed("pack-quantized", type="int", num_bits=4, strategy="group", group_size=32)
@@ -140,7 +140,7 @@ def test_a_stream_crosses_both_pools_and_outlives_its_node(tmp_path, request, ca
     [(expected_tokens, expected_logprobs)] = chosen(
         undisturbed.generate([prompt], SamplingParams(**PARAMS), lora_request=adapter)[0]
     )
-    if kernels == "auto" and case.family not in HOSTED:
+    if kernels == "auto" and case.family not in TRANSFORMERS_FAMILIES:
         assert tokens == expected_tokens
         assert logprobs == expected_logprobs
     elif "kv_cache_dtype" not in case.settings:

@@ -21,7 +21,7 @@ needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="NIXL is for Li
 def hand_off(api, prompt, **body):
     """Returns the output, and the decode node's numbers of fetched blocks, failed fetches and computed tokens."""
     with api.counting() as rise:
-        [output] = api.answer(prompt, placement="remote", **body)
+        [output] = api.generate(prompt, placement="remote", **body)
     api.wait_until_idle()
     return output, [
         rise["decode"][key] for key in ("blocks_from_prefill", "kv_fetch_failures", "prompt_tokens_computed")
@@ -39,7 +39,7 @@ def test_the_real_models_kv_moves_between_nodes_of_different_tp_sizes(real_model
         prompt = api.post("/tokenize", prompt="One, two, three, four, five, six, seven. " * 8).json()["tokens"][:100]
         greedy = SEEDED | {"temperature": 0, "max_tokens": 10}
         (tokens, logprobs), counts = hand_off(api, prompt, **greedy)
-        [(own_tokens, own_logprobs)] = api.answer(prompt, placement="local", cache_salt="anew", **greedy)
+        [(own_tokens, own_logprobs)] = api.generate(prompt, placement="local", cache_salt="anew", **greedy)
     assert counts == [6, 0, 4]
     assert tokens == own_tokens
     assert logprobs == pytest.approx(own_logprobs, abs=0.06)
@@ -114,7 +114,7 @@ def test_up_restarts_a_node_whose_idle_worker_has_died_and_listens_only_on_loopb
         old = api.nodes()["decode-0"]["workers"]
         os.kill(old[1], signal.SIGKILL)
         wait_until(lambda: api.nodes().get("decode-0", {}).get("workers") not in (None, [], old))
-        assert api.answer([5, 6], **SEEDED) == undisturbed(llm, [5, 6], **SEEDED)
+        assert api.generate([5, 6], **SEEDED) == undisturbed(llm, [5, 6], **SEEDED)
         descendants = psutil.Process(launcher.pid).children(recursive=True)
     assert psutil.wait_procs(descendants, timeout=5)[1] == []
 

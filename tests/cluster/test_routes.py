@@ -65,7 +65,7 @@ BAD = [
 def test_bad_requests_get_400_and_disturb_no_other(api, llm, stream):
     long = SEEDED | {"max_tokens": 1000}
     with ThreadPoolExecutor(1) as pool:
-        other = pool.submit(api.answer, [5], **long)
+        other = pool.submit(api.generate, [5], **long)
         for fields, param in BAD:
             response = api.post(**{"prompt": "a", "stream": stream} | fields)
             error = response.json()["error"]

@@ -31,7 +31,7 @@ def mixed_llm(model):
 def counters_for(api, llm, prompt, **body):
     """Checks the tokens and logprobs, and returns how much each node's counters rose."""
     with api.counting() as rise:
-        assert api.answer(prompt, **SEEDED | body) == undisturbed(llm, prompt, **SEEDED)
+        assert api.generate(prompt, **SEEDED | body) == undisturbed(llm, prompt, **SEEDED)
     return rise
 
 
@@ -45,19 +45,19 @@ def test_a_transfer_carries_only_the_window(model, tmp_path, node_settings):
         api.wait_for_nodes("prefill", "decode")
         prompt = random_prompt(PROMPT_TOKENS)
         with api.counting() as rise:
-            transferred = api.answer(prompt, placement="remote", **SEEDED)
+            transferred = api.generate(prompt, placement="remote", **SEEDED)
         assert (rise["decode"]["blocks_from_prefill"], rise["decode"]["prompt_tokens_computed"]) == (
             TRANSFERRED_BLOCKS,
             5,
         )
-        assert transferred == api.answer(prompt, placement="local", cache_salt="anew", **SEEDED)
+        assert transferred == api.generate(prompt, placement="local", cache_salt="anew", **SEEDED)
 
         # The decode node has the start of the next prompt's window already, so it reads only the new block.
         prompt += random_prompt(16)
         with api.counting() as rise:
-            transferred = api.answer(prompt, placement="remote", **SEEDED)
+            transferred = api.generate(prompt, placement="remote", **SEEDED)
         assert (rise["decode"]["blocks_from_prefill"], rise["decode"]["kv_fetch_failures"]) == (3, 0)
-        assert transferred == api.answer(prompt, placement="local", cache_salt="again", **SEEDED)
+        assert transferred == api.generate(prompt, placement="local", cache_salt="again", **SEEDED)
 
 
 def test_a_running_sequence_keeps_only_the_window(model):

@@ -20,7 +20,7 @@ STORED_BYTES = BLOCK_BYTES + 56
 def rise_for(api, llm, prompt, **body):
     """Sends a prompt and checks the output. Returns how much each counter rose, summed over the nodes."""
     with api.counting() as rise:
-        assert api.answer(prompt, **SEEDED | body) == undisturbed(llm, prompt, **SEEDED)
+        assert api.generate(prompt, **SEEDED | body) == undisturbed(llm, prompt, **SEEDED)
     return {name: sum(node[name] for node in rise.values()) for name in next(iter(rise.values()))}
 
 
@@ -72,7 +72,7 @@ def test_evicted_and_preempted_blocks_come_back_from_swap(cluster, llm):
     prompts = [random_prompt(200) for _ in range(2)]
     long = SEEDED | {"max_tokens": 400}
     with api.counting() as rise:
-        assert api.answer(prompts, **long) == [undisturbed(llm, prompt, **long)[0] for prompt in prompts]
+        assert api.generate(prompts, **long) == [undisturbed(llm, prompt, **long)[0] for prompt in prompts]
     assert rise["decode"]["preemptions"] > 0
     assert rise["decode"]["prompt_tokens_computed"] == 400
 
@@ -174,7 +174,7 @@ def test_a_small_kv_cache_serves_many_prompts_through_the_store(cluster, llm, st
     api.wait_for_nodes("decode", "prefill")
     for _ in range(2):
         with ThreadPoolExecutor(8) as pool:
-            outputs = list(pool.map(lambda prompt: api.answer(prompt, **SEEDED), prompts))
+            outputs = list(pool.map(lambda prompt: api.generate(prompt, **SEEDED), prompts))
         assert outputs == [undisturbed(llm, prompt, **SEEDED) for prompt in prompts]
     assert api.nodes()["prefill"]["prompt_tokens_computed"] == 8 * 192
     assert api.nodes()["decode"]["kv_fetch_failures"] == 0

@@ -17,7 +17,7 @@ def test_a_model_with_everything_generates_through_the_triton_kernels_across_bot
     prompt = random_prompt(37)
     params = {"seed": 3, "max_tokens": 3, "ignore_eos": True}
     with baton_up(tmp_path, model, kernels="triton", **engine) as (_, api), api.counting() as rise:
-        [(tokens, logprobs)] = api.answer(prompt, placement="remote", model="red", **params)
+        [(tokens, logprobs)] = api.generate(prompt, placement="remote", model="red", **params)
     assert rise["decode-0"]["kv_bytes_received"] == BLOCK_BYTES // 2
     assert rise["decode-0"]["prompt_tokens_computed"] == 5
     reference = LLM(model, kernels="reference", **engine)

@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from tests.support.models import FAMILIES, HOSTED, random_prompt, save_adapter, save_tiny_model
+from tests.support.models import FAMILIES, TRANSFORMERS_FAMILIES, random_prompt, save_adapter, save_tiny_model
 from tests.support.results import chosen, exact
 
 RECORDING = Path(__file__).with_name("recording.json")
@@ -83,7 +83,9 @@ CASES = {
     "Qwen3-interleaved-fp8_kv": Case(_INTERLEAVED, {"kv_cache_dtype": "fp8"}),
 }
 CASES |= {name: Case(config | _FLOAT32) for name, config in FAMILIES.items()}
-CASES |= {name.replace(" ", ""): Case(config | _FLOAT32, runs_torch=True) for name, config in HOSTED.items()}
+CASES |= {
+    name.replace(" ", ""): Case(config | _FLOAT32, runs_torch=True) for name, config in TRANSFORMERS_FAMILIES.items()
+}
 # In the first, all layers attend to every position. The others mix sliding-window and full layers.
 STORED_CASES = ["Llama", "Qwen3-interleaved", "Qwen3-interleaved-fp8_kv"]
 

@@ -1,7 +1,6 @@
 """Unpacks the previous release from git history, so that its processes can run beside those of the working tree."""
 
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,8 +10,6 @@ from pathlib import Path
 PREVIOUS_RELEASE = "e18902dd4d4ef0e25600f7149c5b96dbdf3878ee"
 
 ROOT = Path(__file__).parents[2]
-_PACKAGES = ["baton", "common_engine", "decode_node", "kv_store", "prefill_node", "router"]
-_CPU_KERNELS = "common_engine/kernels/cpu"
 _SITECUSTOMIZE = """
 import sys
 
@@ -37,11 +34,8 @@ def install():
         packages = Path(scratch, "packages")
         source.mkdir()
         subprocess.run(["tar", "-x", "-C", source], input=_git("archive", PREVIOUS_RELEASE).stdout, check=True)
-        if _has_same_kernels():
-            _copy_packages(source, packages)
-        else:
-            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
-            subprocess.run([*pip, "--target", packages, source], check=True)
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
+        subprocess.run([*pip, "--target", packages, source], check=True)
         (packages / "sitecustomize.py").write_text(_SITECUSTOMIZE)
         subprocess.run([sys.executable, "-m", "compileall", "-q", packages], check=True)
         try:
@@ -58,19 +52,9 @@ def environment(folder):
     return {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}", "PYTHONSAFEPATH": "1"}
 
 
-def _has_same_kernels():
-    sources = ["CMakeLists.txt", f"{_CPU_KERNELS}/csrc"]
-    return _git("diff", "--quiet", PREVIOUS_RELEASE, "--", *sources, check=False).returncode == 0
-
-
-def _copy_packages(source, target):
-    """Reuses the working tree's compiled kernels, which saves building them again."""
-    from common_engine.kernels.cpu import _native
-
-    for package in _PACKAGES:
-        shutil.copytree(source / package, target / package)
-    shutil.copy(_native.__file__, target / _CPU_KERNELS)
-
-
 def _git(*arguments, check=True):
     return subprocess.run(["git", "-C", ROOT, *arguments], capture_output=True, check=check)
+
+
+if __name__ == "__main__" and is_in_history():
+    install()

@@ -44,7 +44,7 @@ def check_hand_off(routers, llm, *, prefill, decode):
     for api in routers:
         prompt = random_prompt(200)
         with api.counting() as rise:
-            assert api.answer(prompt, placement="remote", **SHORT) == undisturbed(llm, prompt, **SHORT)
+            assert api.generate(prompt, placement="remote", **SHORT) == undisturbed(llm, prompt, **SHORT)
         # A decode node that could not read the blocks would compute them again and give the same tokens.
         assert rise[prefill]["prompt_tokens_computed"] == 192
         assert rise[decode]["prompt_tokens_computed"] == 8

@@ -18,7 +18,7 @@ def test_a_node_reads_the_blocks_that_the_previous_release_stored(recording, sav
         api = cluster.router()
         api.wait_for_nodes("decode")
         with api.counting() as rise:
-            choices = api.answer(cases.PROMPT, **cases.GREEDY)
+            choices = api.generate(cases.PROMPT, **cases.GREEDY)
 
     # A node that could not read the blocks would compute them again and give the same tokens.
     assert rise["decode"]["prompt_tokens_computed"] == len(cases.PROMPT) - 16 * cases.NUM_PROMPT_BLOCKS

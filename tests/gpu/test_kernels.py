@@ -13,7 +13,7 @@ from common_engine.kernels.memory import host_bytes
 from common_engine.kernels.sampling_row import SamplingRow
 from common_engine.kernels.selection import select_kernels
 from common_engine.kernels.triton import attention, sampling
-from common_engine.kernels.triton.staged_pool import StagedKVCacheBuffer
+from common_engine.kernels.triton.staged_buffer import StagedKVCacheBuffer
 from common_engine.kv_cache.memory import HostKVCacheBuffer
 from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.kv_cache.shard import KVShard

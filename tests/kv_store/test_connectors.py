@@ -14,7 +14,7 @@ import torch
 
 from common_engine.config import NodeSettings
 from common_engine.kernels.selection import select_kernels
-from common_engine.kernels.triton.staged_pool import StagedKVCacheBuffer
+from common_engine.kernels.triton.staged_buffer import StagedKVCacheBuffer
 from common_engine.kv_cache.memory import HostKVCacheBuffer
 from common_engine.kv_cache.shard import KVShard
 from kv_store.connectors.factory import make_connector

@@ -174,7 +174,7 @@ class Api:
         assert response.status_code == 200, response.text
         return response.json()
 
-    def answer(self, prompt, **body):
+    def generate(self, prompt, **body):
         """Returns each choice's output tokens and their logprobs, in the form of `results.chosen`."""
         choices = self.complete(prompt, logprobs=0, return_token_ids=True, **body)["choices"]
         return [(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]

@@ -21,7 +21,7 @@ FAMILIES = {
 }
 _GEMMA = {"head_dim": 16, "sliding_window": 21, "query_pre_attn_scalar": 7}
 # These run on the Transformers backend.
-HOSTED = {
+TRANSFORMERS_FAMILIES = {
     "Gemma": {"family": "Gemma", "head_dim": 16},
     "Gemma 2": {"family": "Gemma2", **_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "Gemma 3": {"family": "Gemma3Text", **_GEMMA, "layer_types": ["sliding_attention", "full_attention"]},

@@ -27,14 +27,14 @@ class Matrix:
         /,
     ) -> None: ...
 
-class Bank:
+class LoRASlots:
     """The LoRA slots of one linear layer."""
 
     def __init__(self, slots: int, dtype: Dtype, output_starts: list[int], /) -> None: ...
     def fill(self, slot: int, lora_a: Matrix, lora_b: Matrix, /) -> None: ...
     def clear(self, slot: int, /) -> None: ...
 
-class Mixture:
+class MoE:
     """The local experts of one MoE layer, and its routing."""
 
     def __init__(
@@ -48,7 +48,7 @@ class Mixture:
         /,
     ) -> None: ...
 
-class Pool:
+class KVCache:
     """A KV cache and its shape."""
 
     def __init__(
@@ -75,7 +75,7 @@ class Device:
     def linear(
         self, matrix: Matrix, x: int, out: int, num_rows: int, norm_weight: int, eps: float, add_to_out: bool, /
     ) -> None: ...
-    def adapted_linear(
+    def lora_linear(
         self,
         matrix: Matrix,
         x: int,
@@ -84,13 +84,13 @@ class Device:
         norm_weight: int,
         eps: float,
         add_to_out: bool,
-        lora_slots: Bank,
+        lora_slots: LoRASlots,
         lora_indices: int,
         /,
     ) -> None: ...
-    def mix(
+    def fused_moe(
         self,
-        mixture: Mixture,
+        moe: MoE,
         x: int,
         out: int,
         num_rows: int,
@@ -102,7 +102,7 @@ class Device:
     ) -> None: ...
     def rotate_and_store(
         self,
-        kv_cache: Pool,
+        kv_cache: KVCache,
         qkv: int,
         layer: int,
         spans: int,
@@ -115,7 +115,7 @@ class Device:
     ) -> None: ...
     def attend(
         self,
-        kv_cache: Pool,
+        kv_cache: KVCache,
         qkv: int,
         layer: int,
         spans: int,

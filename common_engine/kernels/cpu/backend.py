@@ -31,7 +31,7 @@ class CpuAttention:
         self._head_dim = layout.head_dim
         self._qkv_width = (num_heads + 2 * layout.num_kv_heads) * layout.head_dim
         self._out_width = num_heads * layout.head_dim
-        self._native_kv_cache = _native.Pool(
+        self._native_kv_cache = _native.KVCache(
             kv_cache.data_ptr(),
             _native.Dtype[layout.dtype],
             layout.num_layers,

@@ -89,7 +89,7 @@ class CpuLinear:
         self._lora_slots = None
         if lora:
             output_starts = [0, *itertools.accumulate(lora.output_sizes[:-1])]
-            self._lora_slots = _native.Bank(lora.num_slots + 1, native_dtype(context.dtype), output_starts)
+            self._lora_slots = _native.LoRASlots(lora.num_slots + 1, native_dtype(context.dtype), output_starts)
 
     def __call__(
         self,
@@ -111,7 +111,7 @@ class CpuLinear:
         else:
             assert lora_indices.dtype is torch.int32
             assert lora_indices.shape == (num_tokens,)
-            self._device.adapted_linear(
+            self._device.lora_linear(
                 weight.native,
                 x_ptr,
                 out_ptr,
@@ -151,7 +151,7 @@ class CpuMoE:
             self._gate_ups.append(_pack_model_weight(context, gate_up, None, gated=True))
             self._downs.append(_pack_model_weight(context, down, None, gated=False))
         self._hidden_size = self._gate_ups[0].input_size
-        self._native_moe = _native.Mixture(
+        self._native_moe = _native.MoE(
             [gate_up.native for gate_up in self._gate_ups],
             [down.native for down in self._downs],
             routing.local_experts.start,
@@ -168,5 +168,5 @@ class CpuMoE:
         logits_ptr = checked_ptr(router_logits, self._num_experts)
         norm_ptr, eps = norm_arguments(norm)
         add_to_out = True
-        self._device.mix(self._native_moe, x_ptr, out_ptr, len(x), norm_ptr, eps, add_to_out, logits_ptr)
+        self._device.fused_moe(self._native_moe, x_ptr, out_ptr, len(x), norm_ptr, eps, add_to_out, logits_ptr)
         return residual

@@ -139,7 +139,7 @@ class TritonAttention:
         num_spans = len(metadata.spans)
         tile_tokens = self._prefill_tiles.BLOCK_M // self._queries_per_kv
         grid = (count_tiles(len(qkv), num_spans, tile_tokens), self._layout.num_kv_heads)
-        attention_kernels.attend_whole[grid](
+        attention_kernels.attend_prefill[grid](
             qkv,
             out,
             self._kv_cache,
@@ -171,7 +171,7 @@ class TritonAttention:
         num_splits = min(max(num_splits_to_fill, _MIN_SPLITS), max_kv_tiles, _MAX_SPLITS)
         split_outputs = qkv.new_empty(num_spans, self._num_heads, num_splits, self._block_d)
         split_lses = qkv.new_empty(num_spans, self._num_heads, num_splits, 1)
-        attention_kernels.attend_in_parts[num_spans, num_kv_heads, num_splits](
+        attention_kernels.attend_split_kv[num_spans, num_kv_heads, num_splits](
             qkv,
             split_outputs,
             split_lses,
@@ -187,7 +187,7 @@ class TritonAttention:
             SOFT_CAP=logits_soft_cap,
             MODEL_DTYPE=self._triton_dtype,
         )
-        attention_kernels.merge_parts[num_spans, self._num_heads](
+        attention_kernels.merge_kv_splits[num_spans, self._num_heads](
             split_outputs,
             split_lses,
             out,

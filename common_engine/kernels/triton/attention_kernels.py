@@ -80,7 +80,7 @@ def _attend_range(
 
 
 @triton.jit(do_not_specialize=["spans", "num_spans", "block_tables", "layer"])
-def attend_whole(
+def attend_prefill(
     qkv: tl.tensor,
     out: tl.tensor,
     kv_cache: tl.tensor,
@@ -145,7 +145,7 @@ def attend_whole(
 
 
 @triton.jit(do_not_specialize=["spans", "block_tables", "layer", "num_splits_to_fill"])
-def attend_in_parts(
+def attend_split_kv(
     qkv: tl.tensor,
     split_outputs: tl.tensor,  # [num_spans, num_heads, num_splits, BLOCK_D]
     split_lses: tl.tensor,  # [num_spans, num_heads, num_splits]
@@ -213,7 +213,7 @@ def attend_in_parts(
 
 
 @triton.jit(do_not_specialize=["spans", "num_splits"])
-def merge_parts(
+def merge_kv_splits(
     split_outputs: tl.tensor,
     split_lses: tl.tensor,
     out: tl.tensor,

@@ -16,7 +16,7 @@ from common_engine.kernels.triton.kv_cache import LAYOUT_VERSION
 from common_engine.kernels.triton.linear import TritonLinear
 from common_engine.kernels.triton.matmul import Matmul
 from common_engine.kernels.triton.moe import TritonMoE
-from common_engine.kernels.triton.staged_pool import StagedKVCacheBuffer
+from common_engine.kernels.triton.staged_buffer import StagedKVCacheBuffer
 from common_engine.kernels.triton.weights import StackedWeights
 from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.kv_cache.shard import KVShard

@@ -97,19 +97,19 @@ def rms_norm(x: torch.Tensor, norm: RMSNormParams, out_dtype: torch.dtype) -> to
     out = torch.empty_like(x, dtype=out_dtype)
     tile = triton.next_power_of_2(hidden_size)
     num_warps = 8 if tile > 2048 else 4
-    _normalize[num_tokens,](x, norm.weight, out, norm.eps, HIDDEN_SIZE=hidden_size, TILE=tile, num_warps=num_warps)
+    _rms_norm[num_tokens,](x, norm.weight, out, norm.eps, HIDDEN_SIZE=hidden_size, TILE=tile, num_warps=num_warps)
     return out
 
 
 def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
     output_size = x.shape[1] // 2
     out = x.new_empty(len(x), output_size)
-    _gate[len(x), triton.cdiv(output_size, _SILU_TILE)](x, out, OUTPUT_SIZE=output_size, TILE=_SILU_TILE)
+    _silu_and_mul[len(x), triton.cdiv(output_size, _SILU_TILE)](x, out, OUTPUT_SIZE=output_size, TILE=_SILU_TILE)
     return out
 
 
 @triton.jit
-def _normalize(
+def _rms_norm(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: tl.tensor, HIDDEN_SIZE: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     row_start = tl.program_id(0).to(tl.int64) * HIDDEN_SIZE
@@ -122,7 +122,7 @@ def _normalize(
 
 
 @triton.jit
-def _gate(x: tl.tensor, out: tl.tensor, OUTPUT_SIZE: tl.constexpr, TILE: tl.constexpr) -> None:
+def _silu_and_mul(x: tl.tensor, out: tl.tensor, OUTPUT_SIZE: tl.constexpr, TILE: tl.constexpr) -> None:
     row_start = tl.program_id(0).to(tl.int64) * OUTPUT_SIZE
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     gate_pointers = x + 2 * row_start + columns

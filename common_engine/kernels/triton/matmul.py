@@ -28,7 +28,7 @@ class Matmul(NamedTuple):
         out = x.new_empty(num_tokens, weight.output_size, dtype=out_dtype)
         tiles = self._choose_tiles(num_tokens, weight)
         grid = (triton.cdiv(num_tokens, tiles["BLOCK_M"]), triton.cdiv(weight.output_size, tiles["BLOCK_N"]))
-        _product[grid](x, out, num_tokens, *weight.tensors, **weight.constants, **tiles)
+        _dense_matmul[grid](x, out, num_tokens, *weight.tensors, **weight.constants, **tiles)
         return out
 
     def add_lora(
@@ -43,7 +43,7 @@ class Matmul(NamedTuple):
             triton.cdiv(weights.output_size, tiles["BLOCK_N"]),
             num_slots,
         )
-        _product_by_slot[grid](x, out, num_tokens, lora_indices, *weights.tensors, **weights.constants, **tiles)
+        _lora_matmul[grid](x, out, num_tokens, lora_indices, *weights.tensors, **weights.constants, **tiles)
 
     def grouped(
         self,
@@ -65,7 +65,7 @@ class Matmul(NamedTuple):
             count_tiles(num_rows, num_experts, tiles["BLOCK_M"]),
             triton.cdiv(weights.output_size, tiles["BLOCK_N"]),
         )
-        _grouped_product[grid](
+        _grouped_matmul[grid](
             x,
             out,
             expert_starts,
@@ -99,7 +99,7 @@ def _cublas_matmul(x: torch.Tensor, weight: torch.Tensor, out_dtype: torch.dtype
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
-def _product(
+def _dense_matmul(
     x: tl.tensor,
     out: tl.tensor,
     num_tokens: tl.tensor,
@@ -128,7 +128,7 @@ def _product(
 
 
 @triton.jit(do_not_specialize=["num_tokens", "lora_indices"])
-def _product_by_slot(
+def _lora_matmul(
     x: tl.tensor,
     out: tl.tensor,
     num_tokens: tl.tensor,
@@ -166,7 +166,7 @@ def _product_by_slot(
 
 
 @triton.jit(do_not_specialize=["num_experts"])
-def _grouped_product(
+def _grouped_matmul(
     x: tl.tensor,
     out: tl.tensor,
     expert_starts: tl.tensor,

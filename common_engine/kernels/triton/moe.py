@@ -31,7 +31,7 @@ class TritonMoE:
         # These and the experts' activations have a row for each pair of a token and one of its experts.
         topk_ids = x.new_empty(num_tokens * routing.top_k, dtype=torch.int32)
         topk_weights = x.new_empty(num_tokens * routing.top_k, dtype=torch.float32)
-        _route[num_tokens,](
+        _topk_softmax[num_tokens,](
             router_logits,
             topk_ids,
             topk_weights,
@@ -46,14 +46,14 @@ class TritonMoE:
         x = rms_norm(x, norm, matmul.dtype) if norm else x.to(matmul.dtype)
         gate_up = matmul.grouped(x, self._gate_up, expert_starts, sorted_rows, matmul.dtype)
         expert_outputs = matmul.grouped(silu_and_mul(gate_up), self._down, expert_starts, sorted_rows, torch.float32)
-        _combine[num_tokens, triton.cdiv(hidden_size, _SUM_TILE)](
+        _moe_sum[num_tokens, triton.cdiv(hidden_size, _SUM_TILE)](
             expert_outputs, topk_weights, residual, HIDDEN_SIZE=hidden_size, TILE=_SUM_TILE, TOP_K=routing.top_k
         )
         return residual
 
 
 @triton.jit
-def _route(
+def _topk_softmax(
     router_logits: tl.tensor,
     topk_ids: tl.tensor,
     topk_weights: tl.tensor,
@@ -80,7 +80,7 @@ def _route(
 
 
 @triton.jit
-def _combine(
+def _moe_sum(
     expert_outputs: tl.tensor,
     topk_weights: tl.tensor,
     out: tl.tensor,

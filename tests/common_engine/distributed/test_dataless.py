@@ -7,16 +7,23 @@ import sys
 
 import pytest
 
-KERNELS = {"rotate_and_store", "attend_whole", "attend_in_parts", "merge_parts", "_gather_pages", "_scatter_pages"}
-KERNELS |= {"_product", "_normalize", "_gate", "_log_softmax", "_sample"}
-KERNELS |= {"_product_by_slot", "_grouped_product", "_route", "_combine"}
+KERNELS = {
+    "rotate_and_store",
+    "attend_prefill",
+    "attend_split_kv",
+    "merge_kv_splits",
+    "_gather_pages",
+    "_scatter_pages",
+}
+KERNELS |= {"_dense_matmul", "_rms_norm", "_silu_and_mul", "_log_softmax", "_sample"}
+KERNELS |= {"_lora_matmul", "_grouped_matmul", "_topk_softmax", "_moe_sum"}
 
 
 @pytest.fixture(
     scope="module", params=[(80, "float16"), pytest.param((90, "bfloat16"), marks=pytest.mark.exhaustive)], ids=str
 )
-def report(request, tmp_path_factory, pytestconfig):
-    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+def report(request, triton_cache, pytestconfig):
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(triton_cache)}
     command = [sys.executable, "-m", "tests.support.dataless_gpu", *map(str, request.param)]
     return json.loads(subprocess.check_output(command, env=env, cwd=pytestconfig.rootpath, timeout=220))
 
@@ -26,7 +33,7 @@ def test_every_kernel_compiles_with_tensor_cores_and_no_spills(report):
     for kernel in report["kernels"]:
         assert kernel["stack"] == kernel["local"] == 0, kernel
         assert kernel["fits"], kernel
-        assert kernel["tensor_cores"] == (kernel["name"].startswith("attend") or "product" in kernel["name"]), kernel
+        assert kernel["tensor_cores"] == (kernel["name"].startswith("attend") or "matmul" in kernel["name"]), kernel
 
 
 def test_attention_loads_its_next_keys_while_it_computes(report):

@@ -21,7 +21,7 @@ from common_engine.models import mixtral
 from common_engine.models.llama import LlamaForCausalLM
 from common_engine.models.registry import native_architectures
 from common_engine.support.errors import StartupError
-from tests.support.models import FAMILIES, HOSTED, edit_json, random_prompt, save_tiny_model
+from tests.support.models import FAMILIES, TRANSFORMERS_FAMILIES, edit_json, random_prompt, save_tiny_model
 from tests.support.results import errors_against, exact, generate, in_transformers, largest_logit_error, scored
 from tests.support.same_tokens import bytes_per_block_in_all_groups
 
@@ -230,13 +230,15 @@ def test_the_example_file_in_the_manual_adds_a_model(tmp_path, pytestconfig, add
 def test_a_model_with_plain_torch_operations_runs_eagerly_and_matches_transformers(tmp_path, add_model_file, caplog):
     caplog.set_level(logging.INFO, "baton.engine")
     add_model_file("gemma3_text", GEMMA3_FILE)
-    assert_matches_transformers(save_tiny_model(tmp_path, dtype="float32", **HOSTED["Gemma 3"]), ["auto"])
+    assert_matches_transformers(
+        save_tiny_model(tmp_path, dtype="float32", **TRANSFORMERS_FAMILIES["Gemma 3"]), ["auto"]
+    )
     assert caplog.text.count("cannot be captured for replay, as it calls torch.Tensor.mul") == 1
 
 
 def test_every_option_of_an_added_model_is_in_its_fingerprint(tmp_path, add_model_file):
     add_model_file("gemma3_text", GEMMA3_FILE)
-    save_tiny_model(tmp_path, **HOSTED["Gemma 3"])
+    save_tiny_model(tmp_path, **TRANSFORMERS_FAMILIES["Gemma 3"])
     before = LLM(tmp_path, kv_cache_size="1MiB")._engine.fingerprint
     edit_json(tmp_path / "config.json", query_pre_attn_scalar=8)
     assert LLM(tmp_path, kv_cache_size="1MiB")._engine.fingerprint != before

@@ -10,7 +10,7 @@ import transformers
 
 from baton import LLM, SamplingParams
 from common_engine.support.errors import StartupError
-from tests.support.models import HOSTED, edit_json, random_prompt, save_tiny_model, save_tokenizer
+from tests.support.models import TRANSFORMERS_FAMILIES, edit_json, random_prompt, save_tiny_model, save_tokenizer
 from tests.support.real_model import GPT2, fetch
 from tests.support.results import errors_against, generate, in_transformers, largest_logit_error, logits_of, scored
 
@@ -35,9 +35,9 @@ def phi(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("phi"), family="Phi")
 
 
-@pytest.mark.parametrize("name", HOSTED)
+@pytest.mark.parametrize("name", TRANSFORMERS_FAMILIES)
 def test_a_batch_matches_transformers_in_fp32(name, tmp_path):
-    model = in_transformers(save_tiny_model(tmp_path, dtype="float32", **HOSTED[name]))
+    model = in_transformers(save_tiny_model(tmp_path, dtype="float32", **TRANSFORMERS_FAMILIES[name]))
     for kernels in ("auto", "reference"):
         llm = LLM(tmp_path, kernels=kernels, kv_cache_size="1MiB", max_num_batched_tokens=50)
         prompts = [random_prompt(length) for length in (90, 3, 41)]

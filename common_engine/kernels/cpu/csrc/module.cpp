@@ -104,14 +104,14 @@ void bind_types(nb::module_& module) {
         new (self) Matrix{at<void>(data), at<float>(bias), dtype,      output_size,      input_size,
                           gated,          num_columns,     group_size, at<int32_t>(perm)};
       });
-  nb::class_<OwnedLoRASlots>(module, "Bank")
+  nb::class_<OwnedLoRASlots>(module, "LoRASlots")
       .def(nb::init<long, Dtype, std::vector<long>>())
       .def("fill", [](OwnedLoRASlots& self, long slot, const Matrix& lora_a,
                       const Matrix& lora_b) { self.slots.at(slot) = {lora_a, lora_b}; })
       .def("clear", [](OwnedLoRASlots& self, long slot) { self.slots.at(slot) = {}; });
-  nb::class_<OwnedMoE>(module, "Mixture")
+  nb::class_<OwnedMoE>(module, "MoE")
       .def(nb::init<std::vector<Matrix>, std::vector<Matrix>, long, long, long, bool>());
-  nb::class_<KVCache>(module, "Pool")
+  nb::class_<KVCache>(module, "KVCache")
       .def("__init__", [](KVCache* self, Address data, Dtype dtype, long num_layers, long num_heads, long num_kv_heads,
                           long head_dim, long block_size) {
         new (self) KVCache{at<void>(data), dtype, num_layers, num_heads, num_kv_heads, head_dim, block_size};
@@ -137,13 +137,13 @@ void bind_device(nb::module_& module) {
             self.launch(&Variant::linear, matrix,
                         LinearArgs{at<float>(x), at<float>(out), rows, at<float>(norm), eps, add});
           })
-      .def("adapted_linear",
+      .def("lora_linear",
            [](Device& self, const Matrix& matrix, Address x, Address out, long rows, Address norm, float eps, bool add,
               const OwnedLoRASlots& owned, Address slots) {
              const LinearArgs args{at<float>(x), at<float>(out), rows, at<float>(norm), eps, add};
              self.launch(&Variant::lora_linear, matrix, args, owned.lora, at<int32_t>(slots));
            })
-      .def("mix",
+      .def("fused_moe",
            [](Device& self, const OwnedMoE& owned, Address x, Address out, long rows, Address norm, float eps, bool add,
               Address logits) {
              const LinearArgs args{at<float>(x), at<float>(out), rows, at<float>(norm), eps, add};
