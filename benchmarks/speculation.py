@@ -1,6 +1,6 @@
 """Speed and acceptance with a proposer, against the same engine without it. It fails if a token differs.
 
-The two take turns a fraction of a second at a time, so that both meet the same changes in the machine's speed.
+The two alternate, a fraction of a second at a time, so that both meet the same changes in the machine's speed.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from common_engine.config import DEFAULT_MODEL
 from common_engine.frontend.chat.renderer import Chat
 from common_engine.protocol.request import Request
 
-TURN_SECONDS = 0.3
+SLICE_SECONDS = 0.3
 PASSAGE = (
     "The harbour town keeps its lighthouse running although ships no longer need it. Every evening a volunteer "
     "climbs the ninety steps, wipes the salt from the glass and winds the old clockwork. Visitors often ask why "
@@ -35,17 +35,17 @@ Workload = list[list[Request]]
 
 
 def workloads(llm: LLM) -> dict[str, Workload]:
-    frontend, chance = llm._input_processor, random.Random(0)
+    frontend = llm._input_processor
+    rng = random.Random(0)
 
     def request(prompt: list[int], tokens: int = 128, temperature: float = 0) -> Request:
         params = SamplingParams(temperature=temperature, seed=0, max_tokens=tokens)
-        return Request(prompt, params, cache_salt=str(chance.random()))
+        return Request(prompt, params, cache_salt=str(rng.random()))
 
     def preset(name: str, rounds: int) -> Workload:
-        shape, ids = CLOSED_LOOPS[name], range(1000, min(30_000, frontend.vocab_size))
-        return [
-            [request(chance.choices(ids, k=shape.prompt_tokens)) for _ in range(shape.clients)] for _ in range(rounds)
-        ]
+        shape = CLOSED_LOOPS[name]
+        ids = range(1000, min(30_000, frontend.vocab_size))
+        return [[request(rng.choices(ids, k=shape.prompt_tokens)) for _ in range(shape.clients)] for _ in range(rounds)]
 
     encode = frontend.tokenizer.encode
     chats = [encode(frontend.render_chat(Chat(messages=[{"role": "user", "content": q}])).text) for q in QUESTIONS]
@@ -61,12 +61,14 @@ def workloads(llm: LLM) -> dict[str, Workload]:
 
 class Run:
     def __init__(self, llm: LLM, workload: Workload) -> None:
-        self.seconds, self.steps, self.tokens = 0.0, self._steps(llm, workload), []
+        self.seconds = 0.0
+        self.steps = self._steps(llm, workload)
+        self.tokens = []
 
-    def take_a_turn(self) -> bool:
-        begun = time.perf_counter()
-        goes_on = any(time.perf_counter() > begun + TURN_SECONDS for _ in self.steps)
-        self.seconds += time.perf_counter() - begun
+    def run_a_slice(self) -> bool:
+        start = time.perf_counter()
+        goes_on = any(time.perf_counter() > start + SLICE_SECONDS for _ in self.steps)
+        self.seconds += time.perf_counter() - start
         return goes_on
 
     def _steps(self, llm: LLM, workload: Workload) -> Iterator[None]:
@@ -82,10 +84,10 @@ def compare(plain: LLM, speculating: LLM, name: str, workload: Workload) -> None
     before = speculating._engine.stats()
     going = list(runs := (Run(plain, workload), Run(speculating, workload)))
     while going:
-        if not (behind := min(going, key=lambda run: (len(run.tokens), run.seconds))).take_a_turn():
+        if not (behind := min(going, key=lambda run: (len(run.tokens), run.seconds))).run_a_slice():
             going.remove(behind)
-    answers = [sorted(run.tokens, key=lambda pair: pair[0]) for run in runs]
-    assert answers[0] == answers[1], "speculation changed a token"
+    outputs = [sorted(run.tokens, key=lambda pair: pair[0]) for run in runs]
+    assert outputs[0] == outputs[1], "speculation changed a token"
     after = speculating._engine.stats()
     tried = after.num_draft_tokens - before.num_draft_tokens
     accepted = after.num_accepted_draft_tokens - before.num_accepted_draft_tokens
@@ -102,7 +104,8 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--only", nargs="+")
     given = vars(parser.parse_args())
-    only, plain = given.pop("only"), LLM(given["model"], kv_cache_size="1GiB")
+    only = given.pop("only")
+    plain = LLM(given["model"], kv_cache_size="1GiB")
     speculating = LLM(kv_cache_size="1GiB", **given)
     for name, workload in workloads(plain).items():
         if name in (only or [name]):

@@ -14,21 +14,22 @@ from common_engine.config import DEFAULT_MODEL, EngineSettings
 from common_engine.support.resources import usable_cores
 
 Lengths = list[tuple[int, int]]
-_KV_BYTES, _LONGEST = 96 << 20, 512
+_KV_BYTES = 96 << 20
+_LONGEST = 512
 
 
 def mixed_lengths(count: int) -> Lengths:
-    """Log-normal, as in chat: prompts and answers have a median of 64 tokens, and a long tail."""
-    chance = random.Random(0)
+    """Log-normal, as in chat: prompts and outputs have a median of 64 tokens, and a long tail."""
+    rng = random.Random(0)
 
     def length() -> int:
-        return min(max(round(64 * chance.lognormvariate(0, 1)), 4), _LONGEST)
+        return min(max(round(64 * rng.lognormvariate(0, 1)), 4), _LONGEST)
 
     return [(length(), length()) for _ in range(count)]
 
 
 def static_batches(lengths: Lengths, tokens: int) -> list[Lengths]:
-    """In order of arrival, each as large as fits once it is padded to its longest prompt and its longest answer."""
+    """In order of arrival, each as large as fits once it is padded to its longest prompt and its longest output."""
     batches: list[Lengths] = [[]]
     for request in lengths:
         grown = [*batches[-1], request]
@@ -47,10 +48,10 @@ def generate(model: transformers.PreTrainedModel, batch: Lengths) -> None:
 
 def report(name: str, run: Callable[[Lengths], object], batches: list[Lengths]) -> None:
     run([(4, 4)])
-    begun = time.perf_counter()
+    start = time.perf_counter()
     for batch in batches:
         run(batch)
-    rate = sum(answer for batch in batches for _, answer in batch) / (time.perf_counter() - begun)
+    rate = sum(num_output_tokens for batch in batches for _, num_output_tokens in batch) / (time.perf_counter() - start)
     print(f"{name}: {rate:.1f} output tokens a second", flush=True)
 
 
@@ -59,10 +60,10 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=64)
     parser.add_argument("--dtype", default="float32", help="for transformers; bfloat16 is slow without AVX512-BF16")
     options = parser.parse_args()
-    lengths, driver = mixed_lengths(options.requests), Driver(EngineSettings(kv_cache_size=_KV_BYTES), seed=0)
-    config = driver.engine.config
-    # As many tokens as the pool holds, though in float32 they take twice the memory.
-    batches = static_batches(lengths, config.num_blocks * config.block_size)
+    lengths = mixed_lengths(options.requests)
+    driver = Driver(EngineSettings(kv_cache_size=_KV_BYTES), seed=0)
+    # The batches have as many tokens as the KV cache holds, though in float32 they take twice the memory.
+    batches = static_batches(lengths, driver.engine.limits.kv_cache_tokens)
     print(f"{len(lengths)} requests, or {len(batches)} static batches")
     report("Baton", driver.run, [lengths])
     report("Baton, fed those batches one by one", driver.run, batches)

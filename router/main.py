@@ -25,7 +25,7 @@ from router.config import RouterSettings
 from router.fair_queue import LoopPacer
 from router.http.app import create_app, find_dialects
 from router.http.connection import KEEP_ALIVE_SECONDS, BoundedConnection, IdleConnections
-from router.http.memory import MemoryBudget, MemoryPlan
+from router.http.memory import MemoryBudget, MemoryShares
 from router.http.request_io import STALLED_CLIENT_SECONDS
 from router.http.workers import Workers
 from router.metrics.router_metrics import Metrics
@@ -96,7 +96,7 @@ def build_services(settings: RouterSettings, expected_nodes: int = 0) -> Service
     checkpoint = Checkpoint.open(pin_model(settings, directory))
     input_processor = InputProcessor(checkpoint, settings.chat_template)
     cluster = Cluster(directory, token, settings, ModelBinding(settings, checkpoint), expected_nodes)
-    memory_plan = MemoryPlan.of(settings.request_memory_bytes)
+    memory_plan = MemoryShares.of(settings.request_memory_bytes)
     memory = MemoryBudget(memory_plan.held, has_several_tenants=len(set(settings.api_key or ())) > 1)
     metrics = Metrics(cluster, settings, memory)
     model = ModelContext(

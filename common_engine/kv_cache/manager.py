@@ -18,6 +18,8 @@ class KVCacheBlocks:
     tables: tuple[list[int], ...]
     # For each group, the number of leading entries that lie behind its window. Those blocks are not the sequence's.
     num_skipped: list[int]
+    # The prefix groups' blocks before this index come from the prefix cache, so they must not be written to.
+    num_shared: int = 0
 
     @property
     def length(self) -> int:
@@ -41,6 +43,7 @@ class KVCacheManager:
             index for index, group in enumerate(config.groups) if not isinstance(group.spec, FullAttentionSpec)
         ]
         self._window_specs = {index: config.groups[index].spec for index in config.window_groups}
+        self.has_windows = bool(self._skipping_groups)
         self._pinned: dict[int, list[int]] = {}
 
     def empty_blocks(self) -> KVCacheBlocks:
@@ -52,9 +55,8 @@ class KVCacheManager:
         def is_cached(group_index: int, index: int) -> bool:
             return self.block_pool.is_cached(self.config.key_in_group(keys[index], group_index))
 
-        prefix_groups = range(self.config.num_prefix_groups)
-        tables = [self.block_pool.lookup(self._keys_in_group(keys, group_index)) for group_index in prefix_groups]
-        length = longest_common_hit(self._window_specs, min(map(len, tables)), self._block_size, is_cached)
+        tables = self._lookup_prefix_groups(keys)
+        length = longest_common_hit(self._window_specs, len(tables[0]), self._block_size, is_cached)
         tables = [table[:length] for table in tables]
         num_skipped = [0] * len(tables)
         for group_index in self.config.window_groups:
@@ -62,11 +64,12 @@ class KVCacheManager:
             window = self.block_pool.lookup(self._keys_in_group(keys[first:length], group_index))
             tables.append([_UNUSED_BLOCK_ID] * first + window)
             num_skipped.append(first)
-        return KVCacheBlocks(tuple(tables), num_skipped)
+        return KVCacheBlocks(tuple(tables), num_skipped, num_shared=length)
 
-    def pending_writers(self, keys: Sequence[bytes]) -> list[BlockWriter]:
-        """Returns who is filling each of these blocks, leaving out those that nobody is."""
-        writers = map(self.block_pool.writer_of, self._keys_in_group(keys, 0))
+    def pending_writers(self, keys: Sequence[bytes], start: int, count: int) -> list[BlockWriter]:
+        """Looks at the first `count` uncached blocks from index `start` on, and returns who is filling any of them."""
+        start += len(self.block_pool.lookup(self._keys_in_group(keys[start:], 0)))
+        writers = map(self.block_pool.writer_of, self._keys_in_group(keys[start : start + count], 0))
         return [writer for writer in writers if writer is not None]
 
     def num_blocks_to_allocate(self, blocks: KVCacheBlocks, num_tokens: int) -> int:
@@ -84,22 +87,32 @@ class KVCacheManager:
         released = (block_id for blocks in freed for block_id in blocks.held_block_ids())
         return self.block_pool.num_free_after(hit.held_block_ids(), released) >= num_needed
 
-    def admit(self, hit: KVCacheBlocks, num_tokens: int, keys: Sequence[bytes], writer: BlockWriter) -> KVCacheBlocks:
-        """Retains a prefix hit, and allocates blocks for the rest of a sequence."""
-        hit_block_ids = hit.held_block_ids()
-        self.block_pool.retain(hit_block_ids)
-        self.num_blocks_reused += len(hit_block_ids)
-        blocks = KVCacheBlocks(hit.tables, hit.num_skipped.copy())
+    def admit(
+        self, hit: KVCacheBlocks, num_tokens: int, keys: Sequence[bytes], writer: BlockWriter, *, fetch_length: int = 0
+    ) -> KVCacheBlocks:
+        """Retains a prefix hit, and allocates blocks for the rest of a sequence.
+
+        The prefix groups may have more cached than the hit, for want of a window. If a fetch is to bring a prefix of
+        `fetch_length` blocks, and so its window, the sequence shares those blocks too instead of getting copies.
+        """
+        shared_tables = self._lookup_prefix_groups(keys[hit.length : fetch_length])
+        tables = list(hit.tables)
+        for group_index, shared_table in enumerate(shared_tables):
+            tables[group_index] = tables[group_index] + shared_table
+        blocks = KVCacheBlocks(tuple(tables), hit.num_skipped.copy(), num_shared=len(tables[0]))
+        reused_block_ids = blocks.held_block_ids()
+        self.block_pool.retain(reused_block_ids)
+        self.num_blocks_reused += len(reused_block_ids)
         self.allocate_slots(blocks, num_tokens)
-        new_keys = self._keys_in_group(keys[hit.length :], 0)
-        for block_id, key in zip(blocks.tables[0][hit.length :], new_keys, strict=False):
+        new_keys = self._keys_in_group(keys[blocks.num_shared :], 0)
+        for block_id, key in zip(blocks.tables[0][blocks.num_shared :], new_keys, strict=False):
             self.block_pool.mark_pending(block_id, key, writer)
         return blocks
 
     def allocate_slots(self, blocks: KVCacheBlocks, num_tokens: int) -> None:
         """Grows the block tables to hold this many tokens. The caller has checked that there is room."""
-        count = cdiv(num_tokens, self._block_size) - blocks.length
-        blocks.tables = tuple(table + self.block_pool.allocate(count) for table in blocks.tables)
+        length = cdiv(num_tokens, self._block_size)
+        blocks.tables = tuple(table + self.block_pool.allocate(length - len(table)) for table in blocks.tables)
 
     def cache_computed_blocks(self, blocks: KVCacheBlocks, keys: Sequence[bytes], start: int, end: int) -> None:
         """Adds the blocks from index `start` to `end` to the prefix cache, once a step has filled them."""
@@ -166,3 +179,10 @@ class KVCacheManager:
         if len(self._group_indices) == 1:
             return iter(keys)
         return (self.config.key_in_group(key, group_index) for key in keys)
+
+    def _lookup_prefix_groups(self, keys: Sequence[bytes]) -> list[list[int]]:
+        """Returns each prefix group's blocks, for the leading keys that all of them have cached."""
+        group_indices = range(self.config.num_prefix_groups)
+        tables = [self.block_pool.lookup(self._keys_in_group(keys, group_index)) for group_index in group_indices]
+        length = min(map(len, tables))
+        return [table[:length] for table in tables]

@@ -13,7 +13,10 @@ from typing import NamedTuple
 
 from common_engine.config.model_config import ModelConfig
 from common_engine.protocol.block_keys import group_key, group_key_mask
+from common_engine.support.digests import digest_of
 from common_engine.support.math import cdiv
+
+_MAX_PADDING_FACTOR = 1.25
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,7 @@ class KVCacheConfig:
 
     @property
     def num_blocks_per_group(self) -> int:
-        """The capacity as routers count it. A prompt needs a block in every group for each of its positions."""
+        """The capacity as routers count it. A prompt needs one block in each group for every `block_size` tokens."""
         return self.num_blocks // len(self.groups)
 
     @property
@@ -101,6 +104,11 @@ class KVCacheConfig:
         if len(self.groups) == 1:
             return ""
         return ";".join(f"{group.spec.name}:{','.join(map(str, group.layers))}" for group in self.groups)
+
+    @functools.cached_property
+    def grouping_digest(self) -> str:
+        """Two nodes can exchange blocks only if this is the same."""
+        return digest_of(self.grouping) if self.grouping else ""
 
     def key_in_group(self, block_key: bytes, group_index: int) -> bytes:
         """Returns the key under which one group's part of a block is cached and stored."""
@@ -131,11 +139,12 @@ class KVCacheConfig:
 
 
 def group_layers(specs: Sequence[KVCacheSpec]) -> tuple[KVCacheGroup, ...]:
-    """Groups a model's layers, given each layer's spec. The rarest spec sets the size, and other groups are padded."""
+    """Groups a model's layers, given each layer's spec. Groups with too few layers are padded."""
     layers_by_spec: dict[KVCacheSpec, list[int]] = {}
     for layer, spec in enumerate(specs):
         layers_by_spec.setdefault(spec, []).append(layer)
-    group_size = min(map(len, layers_by_spec.values()))
+    num_full_layers = len(layers_by_spec.get(FullAttentionSpec(), layers_by_spec[specs[0]]))
+    group_size = _group_size(num_full_layers, [len(layers) for layers in layers_by_spec.values()])
     groups = []
     for spec, layers in layers_by_spec.items():
         num_groups = cdiv(len(layers), group_size)
@@ -186,6 +195,18 @@ def model_groups(config: ModelConfig, pp_size: int) -> tuple[KVCacheGroup, ...]:
 
 def num_layers_per_block(groups: Sequence[KVCacheGroup]) -> int:
     return max(len(group.layers) for group in groups)
+
+
+def _group_size(num_full_layers: int, layer_counts: list[int]) -> int:
+    """Returns the largest size that needs little padding, since every further group costs a block table.
+
+    The full-attention groups are never padded, because they hold most of a long sequence's KV.
+    """
+    for size in range(num_full_layers, 1, -1):
+        num_padded_layers = sum(cdiv(count, size) * size for count in layer_counts)
+        if num_full_layers % size == 0 and num_padded_layers <= _MAX_PADDING_FACTOR * sum(layer_counts):
+            return size
+    return 1
 
 
 def _divides_among_stages(groups: Sequence[KVCacheGroup], num_layers: int, pp_size: int) -> bool:

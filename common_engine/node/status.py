@@ -32,6 +32,7 @@ def add_engine_status(status: pb.NodeStatus, engine: EngineClient) -> None:
     )
     steps = engine.step_stats()
     backlog = engine.backlog()
+    status.kv_cache_grouping = config.kv_cache.grouping_digest
     status.window_groups.extend(_window_groups(config.kv_cache))
     status.load.CopyFrom(load)
     status.capacity.CopyFrom(capacity)

@@ -71,6 +71,8 @@ class Fetch:
     request_id: int
     choice: int
     num_local_blocks: int  # the length of the prefix that is here already
+    # The prefix groups have this many blocks already, which may be more. Those must not be written to.
+    num_shared_blocks: int
     block_tables: tuple[list[int], ...]
     # These two cover the whole prefix that is wanted, from the sequence's start.
     block_keys: list[bytes]

@@ -37,7 +37,7 @@ class StatusRequest(_message.Message):
     def __init__(self, cache_events_seen: _Optional[int] = ..., verdict: _Optional[_Union[Verdict, str]] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load", "connector", "transport", "cache", "step_time", "capacity", "backlog", "steps", "store_blocks", "caching_is_off", "tensor_parallel_size", "pipeline_parallel_size", "expert_parallel", "adapters", "commit", "config_digest", "weights_origin", "started_at", "in_use", "serves_while_draining", "window_groups")
+    __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load", "connector", "transport", "cache", "step_time", "capacity", "backlog", "steps", "store_blocks", "caching_is_off", "tensor_parallel_size", "pipeline_parallel_size", "expert_parallel", "adapters", "commit", "config_digest", "weights_origin", "started_at", "in_use", "serves_while_draining", "window_groups", "kv_cache_grouping")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -76,6 +76,7 @@ class NodeStatus(_message.Message):
     IN_USE_FIELD_NUMBER: _ClassVar[int]
     SERVES_WHILE_DRAINING_FIELD_NUMBER: _ClassVar[int]
     WINDOW_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    KV_CACHE_GROUPING_FIELD_NUMBER: _ClassVar[int]
     start_id: str
     state: str
     pid: int
@@ -107,7 +108,8 @@ class NodeStatus(_message.Message):
     in_use: bool
     serves_while_draining: bool
     window_groups: _containers.RepeatedCompositeFieldContainer[WindowGroup]
-    def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., connector: _Optional[str] = ..., transport: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., backlog: _Optional[_Union[Backlog, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., store_blocks: _Optional[int] = ..., caching_is_off: bool = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., expert_parallel: bool = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., commit: _Optional[str] = ..., config_digest: _Optional[str] = ..., weights_origin: _Optional[str] = ..., started_at: _Optional[float] = ..., in_use: bool = ..., serves_while_draining: bool = ..., window_groups: _Optional[_Iterable[_Union[WindowGroup, _Mapping]]] = ...) -> None: ...
+    kv_cache_grouping: str
+    def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., connector: _Optional[str] = ..., transport: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., backlog: _Optional[_Union[Backlog, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., store_blocks: _Optional[int] = ..., caching_is_off: bool = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., expert_parallel: bool = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., commit: _Optional[str] = ..., config_digest: _Optional[str] = ..., weights_origin: _Optional[str] = ..., started_at: _Optional[float] = ..., in_use: bool = ..., serves_while_draining: bool = ..., window_groups: _Optional[_Iterable[_Union[WindowGroup, _Mapping]]] = ..., kv_cache_grouping: _Optional[str] = ...) -> None: ...
 
 class WindowGroup(_message.Message):
     __slots__ = ("index", "sliding_window")

@@ -31,7 +31,7 @@ class SequenceData:
     params: SamplingParams
     token_ids: list[int]  # the prompt, and then the output so far
     num_prompt_tokens: int
-    block_keys: list[bytes] = field(default_factory=list)  # of the computed blocks, at least
+    block_keys: list[bytes] = field(default_factory=list)  # of its full blocks, though they may lag behind `token_ids`
     tpot_slo: float = math.inf
 
     @property

@@ -169,6 +169,11 @@ class Scheduler:
         sequence = self._requests[fetch.request_id][fetch.choice]
         if unsafe_block_ids or sequence.status is SequenceStatus.CANCELLING_FETCH:
             self._preempt(sequence)
+        elif sequence.would_write_shared_blocks:
+            # The window for the blocks that it shares has not arrived, so it starts again with blocks of its own.
+            sequence.free_blocks()
+            sequence.skip_next_fetch()
+            self._set_status(sequence, SequenceStatus.WAITING)
         else:
             self._start_running(sequence)
 
@@ -209,7 +214,7 @@ class Scheduler:
         if now - self._last_promotion_time >= _PROMOTION_INTERVAL_SECONDS:
             self._last_promotion_time = now
             self._promote_starved(now)
-        may_preempt = self.kv_cache.block_pool.num_free < len(self.running)
+        may_preempt = self.kv_cache.block_pool.num_free < len(self.running) * len(self.config.kv_cache.groups)
         if self._fair_share.update_order(itertools.chain(self.running, self.waiting), now, may_preempt=may_preempt):
             self.running.sort(key=_by_order)
             self.waiting.sort(key=_by_order)
@@ -233,9 +238,9 @@ class Scheduler:
     def _allocate_for_running(self) -> int | None:
         """Gives each running sequence room for its newest token. Returns the index of the first that must wait."""
         for index, sequence in enumerate(self.running):
-            num_blocks = self.kv_cache.num_blocks_to_allocate(sequence.blocks, sequence.num_tokens)
-            if num_blocks <= 0:
+            if sequence.has_room:
                 continue
+            num_blocks = self.kv_cache.num_blocks_to_allocate(sequence.blocks, sequence.num_tokens)
             if not self._preempt_until(partial(self.kv_cache.has_free_blocks, num_blocks), self.running[index + 1 :]):
                 return index
             self.kv_cache.allocate_slots(sequence.blocks, sequence.num_tokens)
@@ -291,7 +296,7 @@ class Scheduler:
                 continue
             keys = sequence.block_keys[: sequence.num_reusable_blocks]
             hit = self.kv_cache.get_computed_blocks(keys)
-            if self._should_wait_for(keys[hit.length : hit.length + _MIN_BLOCKS_TO_WAIT_FOR], sequence):
+            if self._should_wait(sequence, keys, hit):
                 continue
             if not self._make_room(sequence, hit, paused):
                 break
@@ -300,9 +305,9 @@ class Scheduler:
                 prefills.append(sequence)
         return paused
 
-    def _should_wait_for(self, missing_keys: list[bytes], sequence: Sequence) -> bool:
+    def _should_wait(self, sequence: Sequence, keys: list[bytes], hit: KVCacheBlocks) -> bool:
         """Returns whether its next blocks are being filled by its own request, or by one that is at least as urgent."""
-        writers = self.kv_cache.pending_writers(missing_keys)
+        writers = self.kv_cache.pending_writers(keys, hit.length, _MIN_BLOCKS_TO_WAIT_FOR)
         if writers and writers[0].request_id == sequence.request_id:
             return True
         return len(writers) == _MIN_BLOCKS_TO_WAIT_FOR and writers[0].priority <= sequence.requested_order.priority
@@ -334,7 +339,9 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence, hit: KVCacheBlocks, now: float) -> None:
         writer = BlockWriter(sequence.request_id, sequence.requested_order.priority)
-        sequence.blocks = self.kv_cache.admit(hit, sequence.num_tokens, sequence.block_keys, writer)
+        sequence.blocks = self.kv_cache.admit(
+            hit, sequence.num_tokens, sequence.block_keys, writer, fetch_length=sequence.fetch_length
+        )
         sequence.num_computed_tokens = hit.length * self.config.kv_cache.block_size
         sequence.num_scheduled_tokens = sequence.num_computed_tokens
         sequence.count_cached_tokens(sequence.num_computed_tokens)
@@ -391,7 +398,8 @@ class Scheduler:
             self.num_draft_tokens += chunk.num_draft_tokens
             self.num_accepted_draft_tokens += output.num_accepted_drafts
         sequence.mark_computed(end)
-        sequence.free_skipped_blocks()
+        if self.kv_cache.has_windows:
+            sequence.free_skipped_blocks()
         events, status = sequence.process_output(output)
         if status is SequenceStatus.FINISHED:
             self._finish(sequence)

@@ -84,6 +84,7 @@ class Sequence(ABC):
         self._block_size = kv_cache.config.block_size
         self._root_key = root_key
         self._may_fetch = may_fetch
+        self._skips_next_fetch = False
         self._async_scheduling = async_scheduling
         self._is_resumed = request.resumed
         self._has_been_scheduled = False
@@ -115,6 +116,20 @@ class Sequence(ABC):
     @property
     def num_unscheduled_tokens(self) -> int:
         return len(self.token_ids) + self._num_placeholders - self.num_scheduled_tokens
+
+    @property
+    def has_room(self) -> bool:
+        """Whether its blocks can hold all its tokens."""
+        return len(self.token_ids) + self._num_placeholders <= len(self.blocks.tables[0]) * self._block_size
+
+    @property
+    def fetch_length(self) -> int:
+        """The length in blocks of the prefix that it would fetch if it were admitted now."""
+        return self.num_reusable_blocks if self._may_fetch and not self._skips_next_fetch else 0
+
+    @property
+    def would_write_shared_blocks(self) -> bool:
+        return self.num_computed_tokens < self.blocks.num_shared * self._block_size
 
     @property
     def has_pending_writes(self) -> bool:
@@ -152,7 +167,7 @@ class Sequence(ABC):
 
     def take_chunk(self, max_num_tokens: int) -> Chunk:
         start = self.num_scheduled_tokens
-        self.num_scheduled_tokens = min(self.num_tokens, start + max_num_tokens)
+        self.num_scheduled_tokens = min(len(self.token_ids) + self._num_placeholders, start + max_num_tokens)
         self._has_been_scheduled = True
         has_placeholder = start == len(self.token_ids)
         token_ids = [_PLACEHOLDER_TOKEN_ID] if has_placeholder else self.token_ids[start : self.num_scheduled_tokens]
@@ -189,18 +204,23 @@ class Sequence(ABC):
     def make_fetch(self, now: float) -> Fetch | None:
         """Returns a request for the reusable blocks that the local cache lacked, if there is anywhere to ask."""
         num_local_blocks = self.num_computed_tokens // self._block_size
-        num_blocks = self.num_reusable_blocks
-        if not self._may_fetch or num_local_blocks == num_blocks:
+        num_blocks = self.fetch_length
+        self._skips_next_fetch = False
+        if num_blocks <= num_local_blocks:
             return None
         return Fetch(
             request_id=self.request_id,
             choice=self.id.choice,
             num_local_blocks=num_local_blocks,
+            num_shared_blocks=self.blocks.num_shared,
             block_tables=self.blocks.tables,
             block_keys=self.block_keys[:num_blocks],
             token_ids=self.token_ids[: num_blocks * self._block_size],
             queue_seconds=now - self.arrival_time,
         )
+
+    def skip_next_fetch(self) -> None:
+        self._skips_next_fetch = True
 
     def mark_fetched(self, num_blocks: int, num_cached_at_prefill: int | None) -> None:
         start = self.num_computed_tokens // self._block_size

@@ -1,5 +1,6 @@
 """Turns a step's chunks into the plain arrays that a model runner takes, in this process or another."""
 
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,14 +50,16 @@ def build_input_batch(chunks: list[Chunk], previous_chunks: list[Chunk]) -> Inpu
     """
     token_ids: list[int] = []
     lora_indices: list[int] = []
-    block_tables: list[list[int]] = [[] for _ in chunks[0].block_tables]
+    first_group_tables: list[int] = []
     spans: list[_Span] = []
     for chunk in chunks:
-        spans.append(_Span(len(token_ids), len(chunk.token_ids), chunk.start, len(block_tables[0])))
+        spans.append(_Span(len(token_ids), len(chunk.token_ids), chunk.start, len(first_group_tables)))
         token_ids += _known_token_ids(chunk) if chunk.has_placeholder else chunk.token_ids
         lora_indices += [chunk.lora_index] * len(chunk.token_ids)
-        for group_tables, table in zip(block_tables, chunk.block_tables, strict=True):
-            group_tables += table
+        first_group_tables += chunk.block_tables[0]
+    block_tables = [first_group_tables]
+    for group_index in range(1, len(chunks[0].block_tables)):
+        block_tables.append([block_id for chunk in chunks for block_id in chunk.block_tables[group_index]])
     output_spans, hidden_state_rows = _output_spans(chunks, spans)
     input_hidden_states = [chunk.input_hidden_states for chunk in chunks if chunk.input_hidden_states is not None]
     return InputBatch(
@@ -95,8 +98,14 @@ def _known_token_ids(chunk: Chunk) -> list[int]:
     return chunk.sequence.token_ids[chunk.start : chunk.start + 1] or chunk.token_ids
 
 
+def _is_plain_decode(chunk: Chunk) -> bool:
+    return chunk.samples and len(chunk.token_ids) == 1 and not chunk.prompt_logprobs and not chunk.num_hidden_states
+
+
 def _output_spans(chunks: list[Chunk], spans: list[_Span]) -> tuple[list[_Span] | None, list[int]]:
     """Returns the spans of the output rows, or None if they are all the rows, and then `hidden_state_rows`."""
+    if all(map(_is_plain_decode, chunks)):
+        return None, []
     pairs = list(zip(chunks, spans, strict=True))
     if all(chunk.num_sampled_tokens == span.num_tokens and not chunk.prompt_logprobs for chunk, span in pairs):
         output_spans = None
@@ -146,4 +155,4 @@ def _placeholder_sources(
 
 
 def _span_array(spans: list[_Span]) -> Int32Array:
-    return np.array(spans, np.int32).reshape(-1, 4)
+    return np.fromiter(itertools.chain.from_iterable(spans), np.int32, 4 * len(spans)).reshape(-1, 4)

@@ -127,7 +127,7 @@ router:
 prefill: &pool
   replicas: null
   flags: {}
-  # On CPUs, a node's KV pool takes half of what the weights leave of the memory limit. It computes
+  # On CPUs, a node's KV cache takes half of what the weights leave of the memory limit. It computes
   # with as many threads as its CPU limit, or else its request. Raise the memory request and limit together.
   resources:
     requests: {cpu: 1, memory: 2Gi}

@@ -6,10 +6,9 @@ Its ticket is the blocks' keys, one after another.
 from contextlib import AbstractContextManager, nullcontext
 
 from common_engine.kv_cache.memory import BlockMemory
+from common_engine.protocol.block_keys import KEY_BYTES
 from kv_store.connectors.interface import TransferError
 from kv_store.stores.client import StoreClient, StoreError
-
-_KEY_BYTES = 32
 
 
 class StoreConnector:
@@ -56,7 +55,7 @@ class _StorePull:
         self._memory = memory
 
     async def read(self, ticket: bytes, start: int, local_block_ids: list[int]) -> None:
-        offered_keys = [ticket[offset : offset + _KEY_BYTES] for offset in range(0, len(ticket), _KEY_BYTES)]
+        offered_keys = [ticket[offset : offset + KEY_BYTES] for offset in range(0, len(ticket), KEY_BYTES)]
         keys = offered_keys[start : start + len(local_block_ids)]
         if len(keys) < len(local_block_ids):
             raise TransferError("the producer did not offer the blocks")

@@ -56,12 +56,12 @@ class FetchProgress:
     def prefix_length(self) -> int:
         """The number of leading blocks that every prefix group has by now."""
         num_complete = self.num_received // self._kv_cache.num_prefix_groups
-        return min(self.fetch.num_local_blocks + num_complete, self._target_length)
+        return min(self.fetch.num_shared_blocks + num_complete, self._target_length)
 
     @property
     def offset_in_prefill_offer(self) -> int:
         """A prefill node offers the whole prompt in transfer order. This is where the missing blocks start in that."""
-        return self.fetch.num_local_blocks * self._kv_cache.num_prefix_groups + self.num_received
+        return self.fetch.num_shared_blocks * self._kv_cache.num_prefix_groups + self.num_received
 
     def can_use_peer(self, peer: pb.Peer) -> bool:
         return peer.blocks >= min(self.prefix_length + 1, self._target_length)
@@ -86,16 +86,14 @@ class FetchProgress:
         self.usable_length = length
         self._engine.advance_fetch(self.fetch, length, num_cached_at_prefill)
 
-    def settle_for_shorter_prefix(self) -> bool:
-        """Aims at the prefix that the prefix groups have reached. Returns whether there are windows to fetch for it."""
-        length = self.prefix_length
-        if self.abandoned or not self.usable_length < length < self._target_length:
+    def aim_at_shorter_prefix(self, length: int) -> bool:
+        """Goes on with only the windows of a prefix that the prefix groups have. Returns whether that is of any use."""
+        if self.abandoned or not self.usable_length < length < self._target_length or length > self.prefix_length:
             return False
         self._aim_at(length)
-        self.num_received = (length - self.fetch.num_local_blocks) * self._kv_cache.num_prefix_groups
-        if self.is_over:
-            self.advance_to(length)
-        return not self.is_over
+        num_prefix_blocks = max(length - self.fetch.num_shared_blocks, 0) * self._kv_cache.num_prefix_groups
+        self.num_received = num_prefix_blocks
+        return True
 
     def finish(self) -> None:
         if self.abandoned is None:
@@ -110,6 +108,6 @@ class FetchProgress:
         return self._wanted[self.num_received :]
 
     def _aim_at(self, length: int) -> None:
-        start = self.fetch.num_local_blocks
         self._target_length = length
-        self._wanted = self._kv_cache.prefix_blocks(start, length) + self._kv_cache.window_blocks(start, length)
+        prefix_blocks = self._kv_cache.prefix_blocks(self.fetch.num_shared_blocks, length)
+        self._wanted = prefix_blocks + self._kv_cache.window_blocks(self.fetch.num_local_blocks, length)

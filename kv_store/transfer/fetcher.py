@@ -121,10 +121,14 @@ class KVFetcher(Service):
         await self._from_caches(progress, sources)
         if sources.prefill_address and not progress.is_over:
             await self._from_prefill(progress, sources)
-        if progress.settle_for_shorter_prefix():
-            await self._from_caches(progress, sources)
-        if self._tiers.store and not progress.abandoned:
-            await self._attempt("the store", self._tiers.read_ungrouped_from_store(progress))
+        # Where the whole prefix is not to be had, a shorter one's window may be: at the end of what has arrived, or
+        # where the router has seen a hit on a peer.
+        for length in sorted({progress.prefix_length, *(peer.blocks for peer in sources.peers)}, reverse=True):
+            if progress.aim_at_shorter_prefix(length):
+                await self._from_caches(progress, sources)
+        if self._tiers.store and self._engine.config.kv_cache.grouping and not progress.abandoned:
+            async with self._store_reads:
+                await self._attempt("the store", self._tiers.read_ungrouped_from_store(progress))
         progress.times.total += time.monotonic() - start
 
     async def _from_caches(self, progress: FetchProgress, sources: _RequestSources) -> None:

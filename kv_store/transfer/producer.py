@@ -14,7 +14,6 @@ from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.events import BlocksReady, Event, Failure
 from common_engine.protocol.fingerprint import Fingerprint, differences
-from common_engine.support.digests import digest_of
 from common_engine.support.errors import RequestError
 from kv_store.connectors.interface import KVConnector, Lease, TransferError
 
@@ -27,8 +26,8 @@ _HEALTH_CHECK_SECONDS = 1.0
 
 def transfer_fingerprint(engine: EngineClient) -> Fingerprint:
     """Two nodes can exchange blocks only if they also divide the model's layers into the same KV cache groups."""
-    grouping = engine.config.kv_cache.grouping
-    return {**engine.fingerprint, "kv_cache_groups": digest_of(grouping)} if grouping else engine.fingerprint
+    grouping = engine.config.kv_cache.grouping_digest
+    return {**engine.fingerprint, "kv_cache_groups": grouping} if grouping else engine.fingerprint
 
 
 class KVProducer(Service):

@@ -49,7 +49,8 @@ class CacheTiers(Service):
                 self._offload(batch, store if store and store.can_save else None)
         if store:
             # Blocks were saved from the first on, and are released from the last. The first must be evicted last.
-            store.refresh([event.key for event in reversed(events) if event.kind == "released"])
+            released = [event for event in reversed(events) if event.kind == "released" and event.should_offload]
+            store.refresh([event.key for event in released])
 
     def add_status(self, status: pb.NodeStatus, request: pb.StatusRequest) -> None:
         status.load.blocks_swapped = len(self.swap or ())
@@ -84,12 +85,11 @@ class CacheTiers(Service):
 
     async def read_ungrouped_from_store(self, progress: FetchProgress) -> None:
         """A model with several KV cache groups can also use stored blocks that hold all its layers."""
-        kv_cache = self._engine.config.kv_cache
-        if not (kv_cache.grouping and self.store and self.store.readable and self._keys_are_shared):
+        if not (self.store and self.store.readable and self._keys_are_shared):
             return
         fetch = progress.fetch
         indices = range(progress.usable_length, len(fetch.block_keys))
-        memory = UngroupedBlocks(self._engine.memory, kv_cache, fetch.block_tables)
+        memory = UngroupedBlocks(self._engine.memory, self._engine.config.kv_cache, fetch)
         async for num_found in self.store.read(fetch.block_keys[indices.start :], indices, memory):
             if num_found:
                 progress.count(num_found, "store", memory.block_bytes)

@@ -9,15 +9,16 @@ import numpy as np
 
 from common_engine.kv_cache.memory import BlockMemory
 from common_engine.kv_cache.spec import KVCacheConfig
+from common_engine.protocol.events import Fetch
 
 
 class UngroupedBlocks:
     """One sequence's KV as whole blocks, which are numbered by their index in the sequence."""
 
-    def __init__(self, memory: BlockMemory, kv_cache: KVCacheConfig, block_tables: tuple[list[int], ...]) -> None:
+    def __init__(self, memory: BlockMemory, kv_cache: KVCacheConfig, fetch: Fetch) -> None:
         self._memory = memory
         self._kv_cache = kv_cache
-        self._block_tables = block_tables
+        self._fetch = fetch
         self._num_layers = sum(len(group.layers) for group in kv_cache.groups)
         self.block_bytes = memory.block_bytes // kv_cache.num_layers_per_block * self._num_layers
 
@@ -26,9 +27,12 @@ class UngroupedBlocks:
         # A block's pages lie by KV head, and then by layer.
         pages = np.stack([np.frombuffer(payload, np.uint8) for payload in payloads])
         pages = pages.reshape(len(payloads), num_kv_heads, self._num_layers, -1)
-        for group, table in zip(self._kv_cache.groups, self._block_tables, strict=True):
+        for group_index, group in enumerate(self._kv_cache.groups):
             shape = (len(payloads), num_kv_heads, self._kv_cache.num_layers_per_block, pages.shape[-1])
             group_pages = np.zeros(shape, np.uint8)
             group_pages[:, :, : len(group.layers)] = pages[:, :, list(group.layers)]
-            block_ids = [table[index] for index in blocks]
-            self._memory.write(block_ids, [block.reshape(-1).data for block in group_pages])
+            first_writable = 0 if group_index in self._kv_cache.window_groups else self._fetch.num_shared_blocks
+            rows = [row for row, index in enumerate(blocks) if index >= first_writable]
+            if rows:
+                block_ids = [self._fetch.block_tables[group_index][blocks[row]] for row in rows]
+                self._memory.write(block_ids, [group_pages[row].reshape(-1).data for row in rows])

@@ -91,7 +91,7 @@ class RemoteNode(NodeView):
     @property
     def transfer_settings(self) -> dict[str, str]:
         """The settings that must match for two nodes to transfer KV."""
-        return self.fingerprint | {"connector": self.status.connector}
+        return self.fingerprint | {"connector": self.status.connector, "kv_cache_groups": self.status.kv_cache_grouping}
 
     @property
     def numerics(self) -> dict[str, str]:
@@ -220,7 +220,7 @@ class RemoteNode(NodeView):
         self.limits = decode_limits(status.limits, self.member.role)
         self.fingerprint = dict(status.fingerprint)
         self.kv_identity = digest_of(self.fingerprint)
-        self.transfer_group = f"{self.kv_identity} {status.connector}"
+        self.transfer_group = f"{self.kv_identity} {status.connector} {status.kv_cache_grouping}"
         self.model_identity = digest_of([self.fingerprint.get(part) for part in _MODEL_PARTS])
         self.step_time = self.reported_step_time
         self.cache.is_disabled = status.caching_is_off

@@ -25,7 +25,7 @@ _PACKED_BATCH_BYTES = 16 << 10
 
 
 @dataclass(frozen=True)
-class MemoryPlan:
+class MemoryShares:
     """How `--request-memory` is divided, in bytes."""
 
     held: int  # Requests in progress hold this share: their bodies, token ids and unsent output.
@@ -34,7 +34,7 @@ class MemoryPlan:
     grammars: int  # The process that checks grammars works in this share.
 
     @classmethod
-    def of(cls, total: int) -> "MemoryPlan":
+    def of(cls, total: int) -> "MemoryShares":
         part = total // 20
         return cls(held=7 * part, threads=3 * part, large_requests=7 * part, grammars=3 * part)
 

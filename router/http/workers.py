@@ -25,7 +25,7 @@ from common_engine.support.resources import return_freed_memory
 from common_engine.support.sizes import format_size
 from router.fair_queue import FairSemaphore
 from router.http.errors import InternalError, as_request_error, describe_failure, drop_frames
-from router.http.memory import MemoryPlan
+from router.http.memory import MemoryShares
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ _GRACE_SECONDS = 1.0
 
 
 class Workers:
-    def __init__(self, input_processors: Sequence[InputProcessor], memory: MemoryPlan) -> None:
+    def __init__(self, input_processors: Sequence[InputProcessor], memory: MemoryShares) -> None:
         # The child process gets its own copy of these objects once, so a pickle only has to refer to them.
         self._shared: list[object] = [*input_processors, *(processor.tokenizer for processor in input_processors)]
         self._memory = memory

@@ -59,6 +59,13 @@ def test_a_transfer_carries_only_the_window(model, tmp_path, node_settings):
         assert (rise["decode"]["blocks_from_prefill"], rise["decode"]["kv_fetch_failures"]) == (3, 0)
         assert transferred == api.generate(prompt, placement="local", cache_salt="again", **SEEDED)
 
+        # Half of this prompt is cached in the full-attention group, so only the other half and the window are read.
+        prompt = prompt[: 16 * PROMPT_BLOCKS // 2] + random_prompt(16 * PROMPT_BLOCKS // 2 + 5)
+        with api.counting() as rise:
+            transferred = api.generate(prompt, placement="remote", **SEEDED)
+        assert rise["decode"]["blocks_from_prefill"] == PROMPT_BLOCKS // 2 + 2 * WINDOW_BLOCKS
+        assert transferred == api.generate(prompt, placement="local", cache_salt="once more", **SEEDED)
+
 
 def test_a_running_sequence_keeps_only_the_window(model):
     llm = LLM(model, kv_cache_size="4MiB")

@@ -82,7 +82,8 @@ def test_in_every_family(family_model, family, kernels):
 
 @pytest.mark.parametrize("most", [1, 3])
 def test_with_adapters_however_few_fit_at_once(tiny_model, adapters, kernels, alone, most):
-    modules, names = lora_modules(adapters), ["red", "blue", None, "green", "red", None]
+    modules = lora_modules(adapters)
+    names = ["red", "blue", None, "green", "red", None]
     outcomes = assert_same_tokens(tiny_model, names, kernels=kernels, lora_modules=modules, max_loras=most)
     assert [own == base for own, base in zip(outcomes, alone, strict=True)] == [name is None for name in names]
 

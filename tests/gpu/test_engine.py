@@ -64,7 +64,8 @@ def test_a_split_model_matches_the_reference(tiny_model, split):
 def test_a_family_matches_transformers_past_its_window(tmp_path, family):
     shape = FAMILIES.get(family, {"family": family, "head_dim": 16, "attn_logit_softcapping": 2.0})
     shape = shape | {"use_sliding_window": True, "sliding_window": 3, "num_hidden_layers": 2}
-    model, llm = in_transformers(save_tiny_model(tmp_path, dtype="float32", **shape)), LLM(tmp_path, **SMALL)
+    model = in_transformers(save_tiny_model(tmp_path, dtype="float32", **shape))
+    llm = LLM(tmp_path, **SMALL)
     params = {
         "temperature": 0,
         "max_tokens": 40 if ON_GPU else 2,
@@ -78,14 +79,16 @@ def test_a_family_matches_transformers_past_its_window(tmp_path, family):
 @needs_gpu
 def test_a_recorded_step_sees_a_slot_that_is_refilled_beside_running_steps(tiny_model, adapters):
     settings = SMALL | {"deterministic": True, "lora_modules": lora_modules(adapters), "enable_prefix_caching": False}
-    roomy, tight = LLM(tiny_model, enforce_eager=True, **settings), LLM(tiny_model, max_loras=2, **settings)
+    roomy = LLM(tiny_model, enforce_eager=True, **settings)
+    tight = LLM(tiny_model, max_loras=2, **settings)
 
     def answers(llm, name):
         return list(map(outcome, llm.generate(PROMPTS, PARAMS, use_tqdm=False, lora_request=name)))
 
     wanted = {name: answers(roomy, name) for name in adapters}
     assert {name: answers(tight, name) for name in adapters} == wanted
-    slots, digests = tight._engine._scheduler.loras, tight._engine.limits.adapters
+    slots = tight._engine._scheduler.loras
+    digests = tight._engine.limits.adapters
     other = 3 - slots.slot_of(digests["blue"])
     with ThreadPoolExecutor(1) as thread:
         loads = [thread.submit(tight._engine._load_lora, other, digests[name]) for name in [*adapters] * 10]
@@ -101,11 +104,9 @@ def test_the_exchanges_of_workers_can_be_recorded():
             "nccl" if ON_GPU else "gloo", store=distributed.HashStore(), rank=0, world_size=1
         )
         try:
-            x, summing, exact_sum = (
-                torch.zeros(3, 8, device=device.torch_device),
-                ProcessGroup(ParallelLayout(), torch.bfloat16),
-                ProcessGroup(ParallelLayout()),
-            )
+            x = torch.zeros(3, 8, device=device.torch_device)
+            summing = ProcessGroup(ParallelLayout(), torch.bfloat16)
+            exact_sum = ProcessGroup(ParallelLayout())
             replay = device.capture(
                 lambda: exact_sum.all_reduce(x, residual=summing.all_reduce(x, residual=torch.ones_like(x)))
             )

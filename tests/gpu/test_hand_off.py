@@ -23,7 +23,8 @@ needs_nixl = pytest.mark.skipif(not any(map(importlib.util.find_spec, ("nixl", "
 
 def answer(channel, prompt, prefill_address):
     request = encode_request(Request(prompt, SamplingParams(logprobs=0, **PARAMS)))
-    command, tokens = pb.Command(id=1, submit=pb.Submit(request=request, prefill_address=prefill_address)), []
+    command = pb.Command(id=1, submit=pb.Submit(request=request, prefill_address=prefill_address))
+    tokens = []
 
     def commands():
         yield command

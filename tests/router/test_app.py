@@ -15,7 +15,7 @@ from router.api.vllm.routes import TokenizeBody, tokenize
 from router.config import RouterSettings
 from router.http import request_io
 from router.http.app import find_dialects
-from router.http.memory import MemoryPlan
+from router.http.memory import MemoryShares
 from router.http.workers import Workers
 from router.main import build_services, server_config
 from router.model_context import ModelRegistry
@@ -41,7 +41,7 @@ def services(folders, tmp_path_factory):
         services = build_services(settings)
         services.workers.close()
         models.append(services.models.default)
-    workers = Workers([model.input_processor for model in models], MemoryPlan.of(settings.request_memory_bytes))
+    workers = Workers([model.input_processor for model in models], MemoryShares.of(settings.request_memory_bytes))
     with contextlib.closing(workers):
         yield dataclasses.replace(services, models=ModelRegistry(models), workers=workers)
 

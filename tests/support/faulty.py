@@ -19,7 +19,8 @@ from kv_store.connectors.interface import TransferError
 from kv_store.transfer import producer
 
 # Token ids that the tiny models have and their tokenisers never make.
-OUT_OF_MEMORY, CRASH = 516, 517
+OUT_OF_MEMORY = 516
+CRASH = 517
 
 
 def _take(name):
@@ -62,7 +63,8 @@ def _install():
     from common_engine.layers.lora import LoRAManager
     from common_engine.worker.model_runner import ModelRunner
 
-    receive, post = tcp._receive, nixl_agent.NixlAgent._post
+    receive = tcp._receive
+    post = nixl_agent.NixlAgent._post
 
     if "FIXED_COSTS" in os.environ:
         StepTimeFit.solve = lambda _: StepTime(base=0.02, per_token=1e-4, per_draw=1e-4)
@@ -105,11 +107,14 @@ def _install():
             raise TransferError("the lease lapsed")
         return item
 
-    next_item, producer._next_item = producer._next_item, lapse_before_confirming
-    forward, schedule = ModelRunner.forward, Scheduler.schedule
+    next_item = producer._next_item
+    producer._next_item = lapse_before_confirming
+    forward = ModelRunner.forward
+    schedule = Scheduler.schedule
     Scheduler.schedule = lambda *arguments: _held(schedule(*arguments))
     ModelRunner.forward = lambda runner, inputs: _before_a_step(inputs) or forward(runner, inputs)
-    tcp._receive, nixl_agent.NixlAgent._post = receive_half, post_or_fail
+    tcp._receive = receive_half
+    nixl_agent.NixlAgent._post = post_or_fail
 
 
 if __name__ == "__main__":

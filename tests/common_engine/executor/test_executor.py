@@ -21,7 +21,9 @@ POISON = 516
 def test_an_error_in_a_step_fails_only_the_request_at_fault(tiny_model, llm, monkeypatch, caplog, overlap, moment):
     params = {"seed": 1, "max_tokens": 12, "frequency_penalty": 1, "ignore_eos": True}
     wanted = [generate(llm, prompt, **params).outputs[0].token_ids for prompt in ([5, 6], [7])]
-    forward, sample, steps = ModelRunner.forward, ModelRunner.sample, []
+    forward = ModelRunner.forward
+    sample = ModelRunner.sample
+    steps = []
 
     def unless_poisoned(now, step, work):
         if now == moment and POISON in step.input_ids:
@@ -33,12 +35,14 @@ def test_an_error_in_a_step_fails_only_the_request_at_fault(tiny_model, llm, mon
         unless_poisoned("forward", inputs, lambda: forward(runner, inputs))
 
     def faulty_sample(runner, metadata):
-        step, wait = steps[-1], unless_poisoned("sample", steps[-1], lambda: sample(runner, metadata))
+        step = steps[-1]
+        wait = unless_poisoned("sample", steps[-1], lambda: sample(runner, metadata))
         return lambda: unless_poisoned("wait", step, wait)
 
     monkeypatch.setattr(ModelRunner, "forward", faulty_forward)
     monkeypatch.setattr(ModelRunner, "sample", faulty_sample)
-    engine, events = overlap(LLM(tiny_model, kv_cache_size="1MiB"))._engine, []
+    engine = overlap(LLM(tiny_model, kv_cache_size="1MiB"))._engine
+    events = []
     for request_id, prompt in enumerate(([5, 6], [7], [POISON])):
         engine.add_request(request_id, Request(prompt, SamplingParams(**params)))
         engine.step(events.extend)
@@ -53,7 +57,8 @@ def test_an_error_in_a_step_fails_only_the_request_at_fault(tiny_model, llm, mon
 def test_grammars_and_stop_tokens_hold_under_async_scheduling(tiny_model, llm):
     kinds = [fields for make in request_kinds() if "tools" not in (fields := make(seed=1))]
     params = [SamplingParams(logprobs=0, **fields) for fields in (*kinds, {"seed": 2, "stop": "e", "max_tokens": 99})]
-    prompts, ahead = [random_prompt(20) for _ in params], with_async_scheduling(LLM(tiny_model, kv_cache_size="1MiB"))
+    prompts = [random_prompt(20) for _ in params]
+    ahead = with_async_scheduling(LLM(tiny_model, kv_cache_size="1MiB"))
     got, wanted = (list(map(exact, each.generate(prompts, params, use_tqdm=False))) for each in (ahead, llm))
     assert (got, ahead._engine.stats().num_held_blocks) == (wanted, 0)
 

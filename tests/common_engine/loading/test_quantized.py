@@ -20,7 +20,9 @@ from tests.support.models import FAMILIES, edit_json, random_prompt, save_adapte
 from tests.support.results import errors_against, generate, in_transformers, scored
 from tests.support.same_tokens import assert_same_tokens
 
-FP8, INT8, INT4 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 8}, {"type": "int", "num_bits": 4}
+FP8 = {"type": "float", "num_bits": 8}
+INT8 = {"type": "int", "num_bits": 8}
+INT4 = {"type": "int", "num_bits": 4}
 FORMATS = {
     "gptq": gptq(32),
     "gptq, with a short last group": gptq(128, symmetric=False),

@@ -44,7 +44,8 @@ def test_the_fingerprint_follows_content_and_not_paths(tiny_model, tmp_path):
     assert fingerprint.differences(fingerprint_of(tmp_path, dtype="float32"), original).startswith("dtype (")
 
     path = tmp_path / "model.safetensors"
-    weights, stat = safetensors.torch.load_file(tiny_model / path.name), path.stat()
+    weights = safetensors.torch.load_file(tiny_model / path.name)
+    stat = path.stat()
     weights["model.norm.weight"][0] += 1
     path.write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))

@@ -54,7 +54,8 @@ def test_a_node_says_which_tasks_it_runs_and_sends_any_other_elsewhere():
 
 def test_a_token_survives_the_wire():
     logprobs = Logprobs(3, -0.5, 2, [(4, -0.25), (3, -0.5)])
-    token, outputs = Token(7, 1, 3, logprobs, "stop", 16, [logprobs]), node_pb2.Outputs()
+    token = Token(7, 1, 3, logprobs, "stop", 16, [logprobs])
+    outputs = node_pb2.Outputs()
     wire.add_token(outputs, 7, token)
     decoded = wire.decode_token(outputs.tokens[0])
     decoded.prompt_logprobs = list(decoded.prompt_logprobs)

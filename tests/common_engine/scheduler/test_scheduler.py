@@ -24,7 +24,8 @@ class Driver:
         """The requests, in the order in which they ended."""
         while self.step():
             pass
-        ended, self.events = [e.request_id for e in self.events if isinstance(e, Token) and e.finish_reason], []
+        ended = [e.request_id for e in self.events if isinstance(e, Token) and e.finish_reason]
+        self.events = []
         return ended
 
     def computed_for(self, request):
@@ -50,7 +51,8 @@ def test_requests_go_by_priority_and_then_by_arrival():
 
 
 def test_a_resumed_request_goes_ahead_of_new_ones_and_on_from_its_tokens():
-    driver, request = Driver(max_num_seqs=1), new_request([1, 2], max_tokens=6, n=2)
+    driver = Driver(max_num_seqs=1)
+    request = new_request([1, 2], max_tokens=6, n=2)
     driver.add(0, new_request([0]))
     driver.add(1, dataclasses.replace(request, resumed=True, output_tokens={1: expected_output(request, 1)[:4]}))
     while driver.step():
@@ -134,7 +136,8 @@ def test_a_fetch_that_never_arrives_yields_to_an_older_decode():
 
 
 def test_only_a_long_shared_prefix_is_waited_for_and_only_until_it_arrives():
-    driver, prompt = Driver(), list(range(60))
+    driver = Driver()
+    prompt = list(range(60))
     driver.add(0, new_request(prompt), may_fetch=True)
     driver.add(1, new_request(prompt[:9]))
     driver.add(2, new_request(prompt[:33]))

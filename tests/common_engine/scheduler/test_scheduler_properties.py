@@ -89,6 +89,8 @@ class World:
         chunks = self.steps.popleft()
         for chunk in chunks:
             assert self.model.adapters[chunk.lora_index] == self.requests[chunk.sequence.id.request_id].adapter
+            written = [block_id for table in chunk.block_tables for block_id in table[chunk.start // BLOCK :]]
+            assert all(self.block_pool._ref_counts[block_id] == 1 for block_id in written), "a shared block is written"
         outputs = self.model.execute(chunks)
         for chunk, output in zip(chunks, outputs, strict=True):
             if chunk.samples and len(chunk.token_ids) == 1 and self.scheduler.config.num_lookahead_tokens:
@@ -120,10 +122,12 @@ class World:
         start = fetch.num_local_blocks
         wanted_end = len(fetch.block_keys)
         end = self.rng.choice([wanted_end, self.rng.randint(start, wanted_end)])
-        for block_table in fetch.block_tables:
-            self.model.write(block_table, start * BLOCK, [None] * (wanted_end - start) * BLOCK)
+        shared = fetch.num_shared_blocks
+        for group_index, block_table in enumerate(fetch.block_tables):
+            first = start if group_index in self.kv_cache.window_groups else shared
+            self.model.write(block_table, first * BLOCK, [None] * (wanted_end - first) * BLOCK)
         for length in ((start + end) // 2, end):
-            for address in self.kv_cache.prefix_blocks(start, length) + self.kv_cache.window_blocks(start, length):
+            for address in self.kv_cache.prefix_blocks(shared, length) + self.kv_cache.window_blocks(start, length):
                 kv = self.kv_at(self.requests[fetch.request_id], fetch.token_ids, address)
                 self.model.write(fetch.block_tables[address.group_index], address.block_index * BLOCK, kv)
             self.scheduler.advance_fetch(fetch, length)

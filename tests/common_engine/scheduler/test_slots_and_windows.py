@@ -1,5 +1,7 @@
 import dataclasses
 
+import pytest
+
 from common_engine.protocol.block_keys import extend_keys, root_key
 from common_engine.protocol.events import Failure, LoadAdapter, Token
 from tests.support.fake_model import BLOCK, FakeModel, new_request, new_scheduler
@@ -87,7 +89,9 @@ def test_the_adapter_that_was_wanted_longest_ago_yields():
 
 
 def test_a_sequence_holds_only_its_window_and_leaves_its_prefix_for_the_next():
-    loop, prompt, held = Loop(windows=[2 * BLOCK], num_blocks=12), [1, 2, 0] * 11, []
+    loop = Loop(windows=[2 * BLOCK], num_blocks=12)
+    prompt = [1, 2, 0] * 11
+    held = []
     loop.add(0, prompt=prompt, max_tokens=12)
     for _ in range(13):
         loop.step()
@@ -150,3 +154,34 @@ def test_of_a_prompts_window_blocks_only_the_last_are_offloaded():
     computed = [event for event in loop.scheduler.kv_cache.block_pool.take_events() if event.kind == "computed"]
     assert [event.should_offload for event in computed[0::2]] == [True] * 10
     assert [event.should_offload for event in computed[1::2]] == [False] * 7 + [True] * 3
+
+
+def test_fetched_prompts_share_the_full_attention_blocks_of_a_prefix_whose_window_is_gone():
+    scheduler = new_scheduler(num_blocks=128, windows=[0, BLOCK])
+    system_prompt = [1] * 10 * BLOCK
+    scheduler.add_request(0, new_request(system_prompt + [2] * (2 * BLOCK + 1)), may_fetch=True)
+    [first] = scheduler.schedule().events
+    scheduler.advance_fetch(first, 12)
+    scheduler.finish_fetch(first)
+
+    scheduler.add_request(1, new_request(system_prompt + [3] * (2 * BLOCK + 1), n=3), may_fetch=True)
+    [second] = scheduler.schedule().events
+    assert (second.num_local_blocks, second.num_shared_blocks) == (0, 10)
+    assert second.block_tables[0][:10] == first.block_tables[0][:10]
+
+    # Nothing arrives, so it must compute the prompt into blocks of its own.
+    scheduler.finish_fetch(second)
+    scheduled = scheduler.schedule()
+    assert (scheduled.events, scheduler.num_preemptions) == ([], 0)
+    [chunk] = [chunk for chunk in scheduled.chunks if chunk.sequence.id.request_id == 1]
+    assert chunk.start == 0
+    assert set(chunk.block_tables[0]).isdisjoint(first.block_tables[0])
+
+
+@pytest.mark.parametrize(
+    ("num_full", "num_window", "group_sizes"),
+    [(10, 52, [10] + [9] * 4 + [8] * 2), (15, 13, [15, 13]), (21, 7, [7] * 4), (3, 4, [1] * 7), (4, 0, [4])],
+)
+def test_layers_are_grouped_with_little_padding(num_full, num_window, group_sizes):
+    groups = new_scheduler(windows=[8] * num_window + [0] * num_full).config.kv_cache.groups
+    assert [len(group.layers) for group in groups] == group_sizes

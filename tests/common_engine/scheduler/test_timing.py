@@ -18,7 +18,8 @@ GPU = StepTime(base=6e-3, per_token_past_knee=2.4e-5, per_draw=7e-6, per_pair=9e
 
 
 def random_work(rng):
-    decodes, prompt = rng.choice([1, 3, 10, 40]), rng.choice([0, 0, 20, 100, 500, 2000])
+    decodes = rng.choice([1, 3, 10, 40])
+    prompt = rng.choice([0, 0, 20, 100, 500, 2000])
     return StepWork(decodes + prompt, decodes, prompt * rng.uniform(100, 8000), decodes * rng.uniform(50, 4000))
 
 
@@ -33,7 +34,8 @@ def step(model, now=0):
 
 @pytest.mark.parametrize("truth", [CPU, GPU], ids=["cpu", "gpu"])
 def test_a_model_is_recovered_from_noisy_steps_and_follows_a_change(truth):
-    rng, fit = random.Random(0), StepTimeFit()
+    rng = random.Random(0)
+    fit = StepTimeFit()
     for slowdown in (1, 2):
         for work in (random_work(rng) for _ in range(3000)):
             fit.add(work, slowdown * truth.seconds(*work) * rng.uniform(0.95, 1.05) * rng.choices([1, 5], [19, 1])[0])
@@ -45,7 +47,8 @@ def test_a_model_is_recovered_from_noisy_steps_and_follows_a_change(truth):
 
 
 def test_a_model_counts_frequent_stalls_but_not_a_freeze():
-    fit, work = StepTimeFit(), StepWork(4, 4, 0, 400)
+    fit = StepTimeFit()
+    work = StepWork(4, 4, 0, 400)
     for seconds in [0.01, 0.01, 0.01, 0.018] * 200:
         fit.add(work, seconds)
     assert fit.solve().seconds(*work) == pytest.approx(0.012, rel=0.02)

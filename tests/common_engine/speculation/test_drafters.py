@@ -33,7 +33,8 @@ def acceptance(model, wanted, **settings):
 @pytest.fixture(scope="module")
 def by_heart(real_model, tmp_path_factory):
     """A completion of the default model, and heads that know it."""
-    wanted, folder = generate(LLM(real_model, kv_cache_size="8MiB"), PROMPT, **GREEDY), tmp_path_factory.mktemp("heads")
+    wanted = generate(LLM(real_model, kv_cache_size="8MiB"), PROMPT, **GREEDY)
+    folder = tmp_path_factory.mktemp("heads")
     train(real_model, [wanted.prompt_token_ids + wanted.outputs[0].token_ids], 150, folder)
     return wanted, folder
 
@@ -50,7 +51,8 @@ def test_heads_that_know_a_completion_of_the_default_model_draft_it(real_model, 
     [("{}.0.linear", "{}.1"), ("medusa_head.{}.0.linear", "medusa_head.{}.1"), ("blocks.{}.layers.0", "lm_heads.{}")],
 )
 def test_each_published_layout_of_medusa_gives_the_same_drafts(tiny_model, llm, drafters, tmp_path, block, output):
-    source, wanted = drafters["medusa"]["speculative_model"], generate(llm, PROMPT, **GREEDY)
+    source = drafters["medusa"]["speculative_model"]
+    wanted = generate(llm, PROMPT, **GREEDY)
     shared = safetensors.torch.load_file(f"{source}/medusa_lm_head.safetensors")
     own = {f"{block.format(name[0])}.{name.rpartition('.')[2]}": weight for name, weight in shared.items()}
     head = safetensors.torch.load_file(tiny_model / "model.safetensors")["lm_head.weight"]

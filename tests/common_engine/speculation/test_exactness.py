@@ -45,7 +45,8 @@ def crowd(llm):
     "settings", [{}, {"num_speculative_tokens": 2, "enforce_eager": True, "max_num_seqs": 2}], ids=str
 )
 def test_greedy_and_sampled_in_a_crowd_and_then_from_the_cache(speculating, llm, settings):
-    engine, wanted = speculating(**settings), crowd(llm)
+    engine = speculating(**settings)
+    wanted = crowd(llm)
     assert crowd(engine) == wanted == crowd(engine)
     accepted, tried = counts(engine)
     assert 20 < accepted < tried
@@ -60,7 +61,8 @@ def test_preempted(speculating, llm):
 def test_under_grammars_and_min_tokens(speculating, llm):
     engine = speculating()
     kinds = [fields for make in request_kinds() if "tools" not in (fields := make(seed=1))]
-    params, prompts = [SamplingParams(logprobs=1, **fields) for fields in kinds], [random_prompt(20) for _ in kinds]
+    params = [SamplingParams(logprobs=1, **fields) for fields in kinds]
+    prompts = [random_prompt(20) for _ in kinds]
     got, wanted = (list(map(exact, each.generate(prompts, params, use_tqdm=False))) for each in (engine, llm))
     assert (got, counts(engine)[0] > 0) == (wanted, True)
 
@@ -99,7 +101,8 @@ class TestWithAPerfectDrafter:
 
     def test_the_drafter_reuses_a_prefix_too(self, engine, monkeypatch):
         generate(engine, prompt := random_prompt(200), max_tokens=60, ignore_eos=True)
-        executor, computed = engine._engine._hooks[0]._proposer._executor, []
+        executor = engine._engine._hooks[0]._proposer._executor
+        computed = []
         submit = executor.submit
         monkeypatch.setattr(
             executor,
@@ -162,7 +165,8 @@ def test_a_draft_that_overflows_costs_no_request(tiny_model, tmp_path, llm, monk
 
 def test_a_drafters_steps_keep_to_the_budget(tiny_model, monkeypatch):
     settings = {"speculative": "draft", "speculative_model": str(tiny_model), "max_num_batched_tokens": 12}
-    engine, sizes = LLM(tiny_model, kv_cache_size="1MiB", **settings), []
+    engine = LLM(tiny_model, kv_cache_size="1MiB", **settings)
+    sizes = []
     forward = ModelRunner.forward
     monkeypatch.setattr(
         ModelRunner, "forward", lambda runner, inputs: sizes.append(len(inputs.input_ids)) or forward(runner, inputs)

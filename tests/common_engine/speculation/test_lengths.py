@@ -75,7 +75,8 @@ def test_a_drafter_that_was_timed_too_slow_gets_another_chance():
 
 
 def test_a_calibration_that_was_too_slow_is_corrected_at_every_size():
-    fit, sizes = StepTimeFit(), [StepWork(count, min(count, 4)) for count in (1, 4, 16, 32, 64)]
+    fit = StepTimeFit()
+    sizes = [StepWork(count, min(count, 4)) for count in (1, 4, 16, 32, 64)]
     fit.calibrate((work, 5 * STEP.seconds(*work)) for work in sizes)
     for _ in range(8):
         fit.add(sizes[0], STEP.seconds(*sizes[0]))
@@ -126,7 +127,9 @@ def test_ngram_goes_on_as_the_text_once_did(tokens, expected):
 
 
 def test_ngram_does_a_bounded_amount_of_work_in_a_step(monkeypatch):
-    text, hashes, count_hash = random.Random(0).sample(range(10**6), 5000), [], ngram._hash
+    text = random.Random(0).sample(range(10**6), 5000)
+    hashes = []
+    count_hash = ngram._hash
     monkeypatch.setattr(ngram, "_hash", lambda *arguments: hashes.append(1) or count_hash(*arguments))
     proposer = ngram.NgramProposer()
     tokens = text.copy()
