@@ -39,21 +39,26 @@ def wait_for_exactly(routers, *names):
         wait_until(lambda api=api: api.ready_nodes() == set(names), what=f"only {names} being ready")
 
 
-def check_hand_off(routers, llm, *, prefill, decode):
+def check_hand_off(routers, llm, *, prefill, decode, kv_moves):
     wait_for_exactly(routers, prefill, decode)
     for api in routers:
         prompt = random_prompt(200)
         with api.counting() as rise:
             assert api.generate(prompt, placement="remote", **SHORT) == undisturbed(llm, prompt, **SHORT)
-        # A decode node that could not read the blocks would compute them again and give the same tokens.
-        assert rise[prefill]["prompt_tokens_computed"] == 192
-        assert rise[decode]["prompt_tokens_computed"] == 8
-        assert rise[decode]["blocks_from_prefill"] == 12
-        assert rise[decode]["kv_fetch_failures"] == 0
+        # The tokens are the same whether the decode node fetched the blocks or computed them again.
+        if kv_moves:
+            assert rise[prefill]["prompt_tokens_computed"] == 192
+            assert rise[decode]["prompt_tokens_computed"] == 8
+            assert rise[decode]["blocks_from_prefill"] == 12
+            assert rise[decode]["kv_fetch_failures"] == 0
+        else:
+            assert rise[decode]["prompt_tokens_computed"] == 200
+            assert rise[decode]["kv_bytes_received"] == 0
 
 
-@pytest.mark.parametrize("name", ["Llama", "Qwen3-interleaved"])
-def test_each_release_hands_off_to_the_other_and_streams_move_from_old_to_new(tmp_path, old, name):
+# The previous release has no KV cache groups, so it exchanges no KV for a model that mixes window and full layers.
+@pytest.mark.parametrize(("name", "kv_moves"), [("Llama", True), ("Qwen3-interleaved", False)])
+def test_each_release_hands_off_to_the_other_and_streams_move_from_old_to_new(tmp_path, old, name, kv_moves):
     model = cases.save(cases.CASES[name], tmp_path).model
     llm = LLM(model, **SETTINGS)
     with Cluster(tmp_path, model) as cluster:
@@ -61,7 +66,7 @@ def test_each_release_hands_off_to_the_other_and_streams_move_from_old_to_new(tm
         old_decode = cluster.start("decode", "old-decode", old)
         new_prefill = cluster.start("prefill", "new-prefill")
         routers = [cluster.router("old-router", env=old), cluster.router("new-router")]
-        check_hand_off(routers, llm, prefill="new-prefill", decode="old-decode")
+        check_hand_off(routers, llm, prefill="new-prefill", decode="old-decode", kv_moves=kv_moves)
 
         new_prefill.signal(signal.SIGTERM)
         cluster.start("prefill", "old-prefill", old)
@@ -82,4 +87,4 @@ def test_each_release_hands_off_to_the_other_and_streams_move_from_old_to_new(tm
             [failovers] = [line for line in metrics if line.startswith("baton_failovers_total") and '"loss"' in line]
             assert failovers.endswith(" 1.0")
 
-        check_hand_off(routers, llm, prefill="old-prefill", decode="new-decode")
+        check_hand_off(routers, llm, prefill="old-prefill", decode="new-decode", kv_moves=kv_moves)
