@@ -29,7 +29,7 @@ from router.http.memory import MemoryBudget, MemoryShares
 from router.http.request_io import STALLED_CLIENT_SECONDS
 from router.http.workers import Workers
 from router.metrics.router_metrics import Metrics
-from router.model_context import ModelContext, ModelRegistry
+from router.model_context import ModelRegistry, ServedModelContext
 from router.placement.admission import AbandonmentLimiter
 from router.services import Services
 from router.streams.dispatcher import Dispatcher
@@ -99,7 +99,7 @@ def build_services(settings: RouterSettings, expected_nodes: int = 0) -> Service
     memory_plan = MemoryShares.of(settings.request_memory_bytes)
     memory = MemoryBudget(memory_plan.held, has_several_tenants=len(set(settings.api_key or ())) > 1)
     metrics = Metrics(cluster, settings, memory)
-    model = ModelContext(
+    model = ServedModelContext(
         names=settings.served_model_name or [settings.model],
         root=settings.model,
         input_processor=input_processor,

@@ -11,7 +11,7 @@ from router.streams.dispatcher import Dispatcher
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelContext:
+class ServedModelContext:
     names: Sequence[str]  # Replies give the first of these.
     root: str  # This is the model's folder, or its name on the hub.
     input_processor: InputProcessor
@@ -34,15 +34,15 @@ class ModelContext:
 class ModelRegistry:
     """The first model is the default, which serves the requests that name none."""
 
-    def __init__(self, contexts: Sequence[ModelContext]) -> None:
+    def __init__(self, contexts: Sequence[ServedModelContext]) -> None:
         self.default = contexts[0]
         self._contexts = {context.names[0]: context for context in contexts}
 
-    def __getitem__(self, name: str) -> ModelContext:
+    def __getitem__(self, name: str) -> ServedModelContext:
         """Looks a model up by its `ServedModel.name`."""
         return self._contexts[name]
 
-    def __iter__(self) -> Iterator[ModelContext]:
+    def __iter__(self) -> Iterator[ServedModelContext]:
         return iter(self._contexts.values())
 
     def snapshot(self, tenant: str) -> ServedModels:

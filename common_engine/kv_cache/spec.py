@@ -89,6 +89,12 @@ class KVCacheConfig:
     def window_groups(self) -> range:
         return range(self.num_prefix_groups, len(self.groups))
 
+    @functools.cached_property
+    def distinct_window_specs(self) -> dict[int, KVCacheSpec]:
+        """One window group's index for each spec. Groups with equal specs cache the same positions."""
+        index_by_spec = {self.groups[index].spec: index for index in self.window_groups}
+        return {index: spec for spec, index in index_by_spec.items()}
+
     @property
     def num_blocks_per_group(self) -> int:
         """The capacity as routers count it. A prompt needs one block in each group for every `block_size` tokens."""

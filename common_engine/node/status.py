@@ -52,10 +52,8 @@ def add_engine_status(status: pb.NodeStatus, engine: EngineClient) -> None:
 
 
 def _window_groups(kv_cache: KVCacheConfig) -> list[pb.WindowGroup]:
-    """Groups with the same window cache the same positions, so a router needs to follow only one of them."""
-    groups = {}
-    for index in kv_cache.window_groups:
-        spec = kv_cache.groups[index].spec
-        if isinstance(spec, SlidingWindowSpec):
-            groups[spec] = pb.WindowGroup(index=index, sliding_window=spec.sliding_window)
-    return list(groups.values())
+    return [
+        pb.WindowGroup(index=index, sliding_window=spec.sliding_window)
+        for index, spec in kv_cache.distinct_window_specs.items()
+        if isinstance(spec, SlidingWindowSpec)
+    ]

@@ -58,6 +58,10 @@ class StoreClient:
         if keys and self.can_save:
             self._queue_write(partial(self._store.touch, keys), num_bytes=sum(map(len, keys)))
 
+    async def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        """Returns which of these blocks the store has, and marks them as used."""
+        return await self._reads.run(partial(self._store.touch, keys))
+
     async def ensure(self, keys: Sequence[bytes], block_ids: Sequence[int], memory: BlockMemory) -> None:
         """Returns once these blocks are in the store. The caller keeps them pinned until then."""
         present = await self._writes.run(partial(self._store.touch, keys))

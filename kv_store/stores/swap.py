@@ -22,6 +22,9 @@ class SwapSpace:
     def __len__(self) -> int:
         return len(self._slot_by_key)
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._slot_by_key
+
     def put(self, key: bytes, block: memoryview) -> bytes | None:
         """Returns the key of the block that was evicted to make room, if any."""
         with self._lock:

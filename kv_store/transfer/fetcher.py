@@ -121,15 +121,20 @@ class KVFetcher(Service):
         await self._from_caches(progress, sources)
         if sources.prefill_address and not progress.is_over:
             await self._from_prefill(progress, sources)
-        # Where the whole prefix is not to be had, a shorter one's window may be: at the end of what has arrived, or
-        # where the router has seen a hit on a peer.
-        for length in sorted({progress.prefix_length, *(peer.blocks for peer in sources.peers)}, reverse=True):
-            if progress.aim_at_shorter_prefix(length):
-                await self._from_caches(progress, sources)
+        if progress.usable_length < progress.prefix_length:
+            await self._fetch_earlier_windows(progress, sources)
         if self._tiers.store and self._engine.config.kv_cache.grouping and not progress.abandoned:
             async with self._store_reads:
                 await self._attempt("the store", self._tiers.read_ungrouped_from_store(progress))
         progress.times.total += time.monotonic() - start
+
+    async def _fetch_earlier_windows(self, progress: FetchProgress, sources: _RequestSources) -> None:
+        """The prefix groups have blocks that lack their window. A peer or a lower tier may have an earlier window."""
+        lengths = {peer.blocks for peer in sources.peers}
+        lengths.add(await self._tiers.longest_prefix_with_windows(progress))
+        for length in sorted(lengths, reverse=True):
+            if progress.aim_at_shorter_prefix(length):
+                await self._from_caches(progress, sources)
 
     async def _from_caches(self, progress: FetchProgress, sources: _RequestSources) -> None:
         await self._tiers.read_from_swap(progress)

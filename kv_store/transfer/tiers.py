@@ -1,10 +1,13 @@
 """The cache tiers below a node's KV cache: swap in host memory, and the store. It also tells routers what is cached."""
 
 import asyncio
+import contextlib
+import itertools
 from collections.abc import Sequence
 
 from common_engine.kv_cache.block_pool import KVCacheEvent
 from common_engine.kv_cache.memory import batch_size, in_batches
+from common_engine.kv_cache.spec import BlockAddress, longest_common_hit
 from common_engine.node.cache_log import CacheLog
 from common_engine.node.engine_client import EngineClient
 from common_engine.node.service import Service
@@ -12,7 +15,7 @@ from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.block_keys import Tier
 from common_engine.support.errors import StartupError
 from common_engine.support.sizes import format_size
-from kv_store.stores.client import StoreClient
+from kv_store.stores.client import StoreClient, StoreError
 from kv_store.stores.swap import SwapSpace
 from kv_store.transfer.fetch_progress import FetchProgress
 from kv_store.transfer.ungrouped_blocks import UngroupedBlocks
@@ -82,6 +85,29 @@ class CacheTiers(Service):
         reads = self.store.read(progress.missing_keys, progress.missing_block_ids, self._engine.memory)
         async for num_found in reads:
             progress.receive(num_found, "store")
+
+    async def longest_prefix_with_windows(self, progress: FetchProgress) -> int:
+        """Returns the longest length, up to what the prefix groups have, whose windows are in swap or the store."""
+        kv_cache = self._engine.config.kv_cache
+        fetch = progress.fetch
+        addresses = [
+            BlockAddress(group_index, index)
+            for group_index in kv_cache.distinct_window_specs
+            for index in range(fetch.num_local_blocks, progress.prefix_length)
+        ]
+        keys = [kv_cache.key_in_group(fetch.block_keys[index], group_index) for group_index, index in addresses]
+        found = {address for address, key in zip(addresses, keys, strict=True) if key in (self.swap or ())}
+        if keys and self.store and self.store.readable and self._keys_are_shared:
+            # The client logs a failure, and the fetch then goes on with what swap has.
+            with contextlib.suppress(StoreError):
+                found.update(itertools.compress(addresses, await self.store.contains(keys)))
+
+        def is_available(group_index: int, index: int) -> bool:
+            return index < fetch.num_local_blocks or (group_index, index) in found
+
+        return longest_common_hit(
+            kv_cache.distinct_window_specs, progress.prefix_length, kv_cache.block_size, is_available
+        )
 
     async def read_ungrouped_from_store(self, progress: FetchProgress) -> None:
         """A model with several KV cache groups can also use stored blocks that hold all its layers."""

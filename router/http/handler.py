@@ -21,7 +21,7 @@ from router.http.access import RequestContext
 from router.http.errors import CLIENT_LEFT, as_request_error, drop_frames, error_response
 from router.http.memory import PackedList, Reservation, packed_token_bytes
 from router.http.request_io import WRITE_BYTES, ResponseWriter, read_body, run_until_disconnect
-from router.model_context import ModelContext
+from router.model_context import ServedModelContext
 from router.placement.admission import Arrival, Overloaded
 from router.services import Services
 from router.slo import Slo
@@ -274,12 +274,12 @@ class GenerationHandler(_Handler):
             self._memory.budget.check_fits(size + num_choices * min_output_tokens * packed_token_bytes(params.logprobs))
         self._memory.grow(size)
 
-    async def _check_grammar(self, prepared: PreparedRequest, model: ModelContext) -> str:
+    async def _check_grammar(self, prepared: PreparedRequest, model: ServedModelContext) -> str:
         if prepared.inputs.grammar is None:
             return ""
         return await self._services.workers.check_grammar(self._tenant, model.grammar_checker, prepared.inputs.grammar)
 
-    async def _start_streams(self, unbuilt: Iterator[Stream], model: ModelContext) -> None:
+    async def _start_streams(self, unbuilt: Iterator[Stream], model: ServedModelContext) -> None:
         pacer = self._services.pacer
         streams = await build_streams(unbuilt, self._in_thread)
         await pacer.wait(self._tenant)

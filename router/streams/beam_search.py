@@ -10,7 +10,7 @@ from common_engine.frontend.output.parser import OutputStructure
 from common_engine.support.errors import RequestError
 from router.cluster.remote_node import RemoteNode
 from router.http.memory import PackedList, Reservation, token_object_bytes
-from router.model_context import ModelContext
+from router.model_context import ServedModelContext
 from router.services import Services
 from router.slo import Slo
 from router.streams.generation import Generation, RoutingHints, Stream, build_streams
@@ -22,7 +22,12 @@ _BYTES_PER_BEAM_TOKEN = 8
 
 class BeamSearchRunner:
     def __init__(
-        self, search: BeamSearch, services: Services, model: ModelContext, hints: RoutingHints, memory: Reservation
+        self,
+        search: BeamSearch,
+        services: Services,
+        model: ServedModelContext,
+        hints: RoutingHints,
+        memory: Reservation,
     ) -> None:
         self._search = search
         self._pacer = services.pacer

@@ -100,3 +100,12 @@ def test_the_store_gets_only_the_window_and_serves_the_next_turn(model, mixed_ll
         wait_until(lambda: api.ready_nodes() == {"third"})
         rise = counters_for(api, mixed_llm, prompt[:160] + random_prompt(20))["third"]
         assert (rise["prompt_tokens_computed"], rise["kv_fetch_failures"]) == (180, 0)
+
+        # The store then has 15 full-attention blocks of the last prompt, but its latest window ends after 11.
+        counters_for(api, mixed_llm, prompt[: 16 * 11 + 5], cache_salt="short")
+        counters_for(api, mixed_llm, prompt, cache_salt="short")
+        cluster.processes["third"].close()
+        cluster.start("decode", "fourth", store=store.as_uri())
+        wait_until(lambda: api.ready_nodes() == {"fourth"})
+        rise = counters_for(api, mixed_llm, prompt[: 16 * 15 + 5], cache_salt="short")["fourth"]
+        assert rise["prompt_tokens_computed"] == 16 * 4 + 5

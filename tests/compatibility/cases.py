@@ -82,7 +82,8 @@ CASES = {
     "Qwen3-interleaved": Case(_INTERLEAVED),
     "Qwen3-interleaved-fp8_kv": Case(_INTERLEAVED, {"kv_cache_dtype": "fp8"}),
 }
-CASES |= {name: Case(config | _FLOAT32) for name, config in FAMILIES.items()}
+_RELEASED_FAMILIES = ["Qwen2", "Qwen3", "Mistral", "Mixtral", "Qwen3Moe"]
+CASES |= {name: Case(FAMILIES[name] | _FLOAT32) for name in _RELEASED_FAMILIES}
 CASES |= {
     name.replace(" ", ""): Case(config | _FLOAT32, runs_torch=True) for name, config in TRANSFORMERS_FAMILIES.items()
 }

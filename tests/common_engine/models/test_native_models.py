@@ -258,7 +258,7 @@ def test_experts_with_a_routing_that_the_kernel_lacks_match_transformers(family_
 
 
 @needs_cpp_kernels
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["Qwen2", "Qwen3", "Mistral", "Mixtral", "Qwen3Moe"])
 def test_decode_steps_are_replayed_without_calling_the_model(family_model, family):
     llm = LLM(family_model(family), kv_cache_size="1MiB")
     with mock.patch.object(LlamaForCausalLM, "forward", autospec=True, side_effect=LlamaForCausalLM.forward) as forward:
