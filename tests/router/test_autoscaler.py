@@ -2,7 +2,6 @@ import dataclasses
 import random
 
 import pytest
-from router.autoscaler.memory_plan import size_pools
 
 from baton.simulation.config import SimulateSettings
 from baton.simulation.costs import costs_by_role
@@ -15,6 +14,7 @@ from router.autoscaler.config import PlannerSettings
 from router.autoscaler.deployments import Deployment
 from router.autoscaler.load import LoadHistory, OfferedLoad
 from router.autoscaler.routers import Reading
+from router.autoscaler.sizing import size_pools
 from router.slo import Slo
 
 WIDE = {"prefill": range(1, 100), "decode": range(1, 100)}
