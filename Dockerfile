@@ -4,7 +4,7 @@ ARG DEBIAN_FRONTEND=noninteractive
 # The official Python images have their own headers.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ $([ -d /usr/local/include/python3* ] || echo python3-dev) \
-    && pip install --no-cache-dir 'uv>=0.8' \
+    && pip install --no-cache-dir 'uv>=0.14,<0.15' \
     && uv venv /opt/baton
 ENV VIRTUAL_ENV=/opt/baton UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1
 WORKDIR /src
@@ -18,7 +18,7 @@ RUN case "$DEVICE" in \
         cuda) options="$UV_ARGS --extra nixl" ;; \
         *) echo "DEVICE must be cpu or cuda, not $DEVICE." >&2; exit 1 ;; \
     esac \
-    && uv pip install $options --constraint constraints.txt --requirement pyproject.toml --extra kubernetes --extra otel
+    && uv pip install $options --constraints constraints.txt --requirements pyproject.toml --extra kubernetes --extra otel
 
 COPY . .
 # Baton gets a layer of its own. The install would go on without the kernels, and an image must not.
