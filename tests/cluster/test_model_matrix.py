@@ -39,6 +39,7 @@ CASES = {
 # The prompt is longer than any window, and the output crosses into a new block.
 PROMPT_TOKENS = 58
 CACHED_TOKENS = 48
+WINDOW_TOKENS = 32  # The windows of the mixed models reach back over two blocks.
 # This fault stops the first node before position 62, so the second takes over within the same block.
 HOLD = "hold_at_62"
 PARAMS = {"seed": 1, "max_tokens": 12, "ignore_eos": True, "logprobs": 0}
@@ -90,9 +91,13 @@ def logprob_tolerance(case, kernels):
     return 2e-3 if kernels == "auto" and (case.format or "quantization" in case.settings) else 1e-4
 
 
-def kv_bytes_per_token(config, case):
+def transferred_bytes(config, case):
+    """Beside a full-attention layer, a sliding-window layer moves only the blocks that its window reaches."""
+    layer_types = getattr(config, "layer_types", None) or []
+    num_window_layers = layer_types.count("sliding_attention") if "full_attention" in layer_types else 0
+    num_positions = (config.num_hidden_layers - num_window_layers) * CACHED_TOKENS + num_window_layers * WINDOW_TOKENS
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    values = 2 * config.num_hidden_layers * config.num_key_value_heads * head_size
+    values = 2 * num_positions * config.num_key_value_heads * head_size
     return values if "kv_cache_dtype" in case.settings else 4 * values
 
 
@@ -124,7 +129,7 @@ def test_a_stream_crosses_both_pools_and_outlives_its_node(tmp_path, request, ca
             events += response.events
         [survivor] = (api.nodes()[name] for name in nodes)
         for node in (doomed, survivor):
-            assert node["kv_bytes_received"] == CACHED_TOKENS * kv_bytes_per_token(reference.config, case)
+            assert node["kv_bytes_received"] == transferred_bytes(reference.config, case)
             assert node["prompt_tokens_computed"] == PROMPT_TOKENS - CACHED_TOKENS
         for name, cached in {None: 0, adapter: CACHED_TOKENS}.items():
             usage = api.complete(prompt, model=name, max_tokens=1)["usage"]
