@@ -217,6 +217,7 @@ class Engine(EngineCore):
         self.limits = limits
         self.fingerprint = fingerprint
         self.kernels = model.info.kernels
+        self.block_layout = model.info.block_layout
         self.workers = model.workers
         self.grammar_compiler = grammar_compiler
         # KV transfers, swap and the store read and write the blocks' bytes through this.

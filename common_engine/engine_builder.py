@@ -15,7 +15,7 @@ from common_engine.executor.preflight import Preflight
 from common_engine.executor.step_executor import StepExecutor
 from common_engine.executor.warm_up import open_warm
 from common_engine.frontend.grammar.matcher import GrammarCompiler
-from common_engine.kv_cache.spec import FullAttentionSpec, KVCacheConfig, KVCacheGroup, model_groups
+from common_engine.kv_cache.spec import FullAttentionSpec, KVCacheConfig, KVCacheGroup
 from common_engine.loading.fingerprint import model_fingerprint
 from common_engine.protocol.fingerprint import Fingerprint
 from common_engine.protocol.request import Limits
@@ -87,15 +87,15 @@ def _worker_config(settings: EngineSettings, checkpoint: Checkpoint, preflight: 
         settings=dataclasses.replace(engine_settings, threads=threads_per_worker),
         checkpoint=checkpoint,
         config=preflight.config,
+        block_layout=preflight.memory_plan.layout,
         files=list(preflight.files),
         adapters=preflight.adapters,
-        kv_cache_groups=preflight.memory_plan.kv_cache_groups,
     )
 
 
 def _load_model(worker_config: WorkerConfig, plan: MemoryPlan, owns_process: bool) -> LoadedModel:
     if worker_config.settings.world_size > 1:
-        return MultiprocExecutor(worker_config, plan.parallel, plan.page_bytes)
+        return MultiprocExecutor(worker_config, plan.parallel)
     # A node whose model is in worker processes never imports torch.
     from common_engine.worker.worker import Worker
 
@@ -128,19 +128,23 @@ def _build_engine(
 ) -> Engine:
     settings = worker_config.settings
     config = worker_config.config
+    layout = worker_config.block_layout
+    num_state_slots = preflight.memory_plan.num_state_slots
     limits = Limits(
         vocab_size=config.vocab_size,
         max_model_len=preflight.memory_plan.max_model_len,
-        kv_cache_tokens=num_blocks_per_group * settings.block_size,
+        kv_cache_tokens=(num_blocks_per_group - num_state_slots) * layout.block_size,
         takes_priorities=settings.scheduling_policy == "priority",
         adapters={adapter.name: adapter.digest for adapter in preflight.adapters},
     )
-    fingerprint = model_fingerprint(settings, config, worker_config.files, model.info.page_layout)
-    groups = worker_config.kv_cache_groups
+    fingerprint = model_fingerprint(settings, config, worker_config.files, layout.block_size, model.info.page_layout)
+    groups = layout.groups
     if preflight.drafter.config:
         # A drafter keeps its own KV under the first group's block ids, and may attend further back than the model.
         groups = (KVCacheGroup(FullAttentionSpec(), groups[0].layers), *groups[1:])
-    kv_cache = KVCacheConfig(num_blocks_per_group * len(groups), settings.block_size, groups, config.num_kv_heads)
+    kv_cache = KVCacheConfig(
+        num_blocks_per_group * len(groups), layout.block_size, groups, num_state_slots, layout.parallel_variant
+    )
     runner, memory = open_warm(model, settings, config.vocab_size, kv_cache.num_blocks, limits.context)
     return Engine(
         Scheduler(_scheduler_config(settings, kv_cache, fingerprint, is_device_async=model.info.is_async)),
@@ -191,10 +195,18 @@ def _log_summary(engine: Engine, worker_config: WorkerConfig, kv_cache_bytes: in
     details.append(f"{format_size(kv_cache_bytes)} of KV ({limits.kv_cache_tokens:,} tokens)")
     weights = " with random weights" if settings.load_format == "dummy" else ""
     log.info(f"Loaded {settings.model}{weights} in {engine.fingerprint['dtype']}: {', '.join(details)}.")
-    if len(worker_config.kv_cache_groups) < len(model_groups(config, pp_size=1)):
+    if config.is_multimodal and not settings.language_model_only:
         log.warning(
-            "The pipeline's stages differ in their sliding-window layers, so this node keeps all positions of every "
-            "layer. It can exchange KV only with nodes that do the same."
+            f"{settings.model} is multimodal, and Baton serves only its text. --language-model-only confirms that."
+        )
+    if worker_config.block_layout.block_size != settings.block_size:
+        log.info(
+            f"A block has {worker_config.block_layout.block_size:,} tokens, so that it can hold a recurrent state."
+        )
+    if worker_config.block_layout.parallel_variant:
+        log.warning(
+            "This model's cache does not divide evenly at these parallel sizes, so its blocks are laid out for them. "
+            "This node can exchange KV only with nodes of the same sizes."
         )
     if limits.kv_cache_tokens < limits.max_model_len:
         log.warning(

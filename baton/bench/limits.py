@@ -1,25 +1,50 @@
 """The roofline model: the least time that a machine's memory bandwidth and peak arithmetic allow for a model's work."""
 
-from statistics import fmean
+from typing import NamedTuple
 
 from baton.bench.presets import ClosedLoop
 from common_engine.config.model_config import ModelConfig
 from common_engine.config.model_size import ModelSize
 from common_engine.kernels.interface import Ceilings
-from common_engine.kv_cache.page_layout import PageLayout
 
-_BLOCK_SIZE = 16
+# A step reads a recurrent state and writes the next, in float32.
+_BYTES_PER_STATE_VALUE = 8
+# Each value of a state decays, gains its share of the update, and enters the output.
+_OPERATIONS_PER_STATE_VALUE = 5
+
+
+class _ContextReader(NamedTuple):
+    """Something that goes over a token's context: a layer's attention, or its indexer."""
+
+    bytes_per_position: int
+    operations_per_position: int
+    window: int  # the most positions that it reads, or 0 for all
+    is_chunked: bool = False
+
+    def num_positions(self, context_len: float) -> float:
+        if self.is_chunked:
+            return context_len % self.window
+        return min(context_len, self.window or context_len)
+
+    def num_pairs(self, num_tokens: int) -> float:
+        """Counts the pairs of a query and a position that it reads, in a prefill."""
+        if self.is_chunked:
+            num_chunks, rest = divmod(num_tokens, self.window)
+            return (num_chunks * self.window**2 + rest**2) / 2
+        num_past_window = max(num_tokens - self.window, 0) if self.window else 0
+        return (num_tokens**2 - num_past_window**2) / 2
 
 
 class Roofline:
     """Lower bounds on the time of steps and requests, in seconds."""
 
     def __init__(self, config: ModelConfig, ceilings: Ceilings) -> None:
-        self._sliding_windows = config.sliding_windows
         self._size = ModelSize(config)
         self._ceilings = ceilings
         self._num_active_params = self._size.num_layer_params(num_tokens=1)
-        self._kv_bytes_per_token = PageLayout.of(config, _BLOCK_SIZE).block_bytes / _BLOCK_SIZE
+        self._context_readers = _context_readers(self._size)
+        self._state_bytes = self._size.num_state_values * _BYTES_PER_STATE_VALUE
+        self._state_operations = self._size.num_state_values * _OPERATIONS_PER_STATE_VALUE
 
     @property
     def compute_bound_batch_size(self) -> float:
@@ -28,25 +53,30 @@ class Roofline:
 
     def step(self, batch_size: int, context_len: float) -> float:
         """Returns the time of one decode step."""
-        num_positions = fmean(min(context_len, window or context_len) for window in self._sliding_windows)
-        seconds_per_position = max(
-            self._kv_bytes_per_token / self._ceilings.bytes_per_s,
-            self._size.attention_flops_per_pair / self._ceilings.operations_per_s,
-        )
-        attention_seconds = batch_size * num_positions * seconds_per_position
-        return max(self._weight_read_seconds(batch_size), self._matmul_seconds(batch_size)) + attention_seconds
+        seconds_per_sequence = self._seconds(self._state_bytes, self._state_operations)
+        for reader in self._context_readers:
+            seconds_per_position = self._seconds(reader.bytes_per_position, reader.operations_per_position)
+            seconds_per_sequence += reader.num_positions(context_len) * seconds_per_position
+        matmul_seconds = max(self._weight_read_seconds(batch_size), self._matmul_seconds(batch_size))
+        return matmul_seconds + batch_size * seconds_per_sequence
 
     def prompt(self, num_tokens: int) -> float:
         """Returns the time of one prompt's prefill."""
-        num_pairs = fmean(_num_attention_pairs(num_tokens, window) for window in self._sliding_windows)
-        attention_seconds = self._size.attention_flops_per_pair * num_pairs / self._ceilings.operations_per_s
-        return 2 * self._num_active_params * num_tokens / self._ceilings.matmul_operations_per_s + attention_seconds
+        num_operations = sum(
+            each.operations_per_position * each.num_pairs(num_tokens) for each in self._context_readers
+        )
+        num_operations += num_tokens * self._state_operations
+        matmul_seconds = 2 * self._num_active_params * num_tokens / self._ceilings.matmul_operations_per_s
+        return matmul_seconds + num_operations / self._ceilings.operations_per_s
 
     def round_of(self, workload: ClosedLoop) -> float:
         """Returns the time in which every client of a closed loop gets one request served."""
         mean_context_len = workload.prompt_tokens + workload.output_tokens / 2
         prefill_seconds = workload.clients * self.prompt(workload.prompt_tokens)
         return prefill_seconds + (workload.output_tokens - 1) * self.step(workload.clients, mean_context_len)
+
+    def _seconds(self, num_bytes: int, num_operations: int) -> float:
+        return max(num_bytes / self._ceilings.bytes_per_s, num_operations / self._ceilings.operations_per_s)
 
     def _weight_read_seconds(self, batch_size: int | None) -> float:
         return (self._size.layer_bytes(batch_size) + self._size.lm_head_bytes) / self._ceilings.bytes_per_s
@@ -56,7 +86,19 @@ class Roofline:
         return 2 * batch_size * num_params / self._ceilings.matmul_operations_per_s
 
 
-def _num_attention_pairs(num_tokens: int, sliding_window: int) -> float:
-    """Counts the pairs of a query and a position that it sees, in one layer of a prefill."""
-    num_past_window = max(num_tokens - sliding_window, 0) if sliding_window else 0
-    return (num_tokens**2 - num_past_window**2) / 2
+def _context_readers(size: ModelSize) -> list[_ContextReader]:
+    indexer = size.config.mla.indexer if size.config.mla else None
+    readers = [
+        _ContextReader(
+            size.kv_bytes_per_position(layer),
+            size.attention_flops_per_position(layer),
+            indexer.top_k if indexer else layer.window,
+            layer.is_chunked,
+        )
+        for layer in size.config.attention
+        if layer
+    ]
+    if indexer:
+        key_bytes = indexer.head_dim * size.kv_value_bytes
+        readers += [_ContextReader(key_bytes, 2 * indexer.num_heads * indexer.head_dim, window=0)] * len(indexer.layers)
+    return readers

@@ -10,7 +10,7 @@ from baton.config import ClientSettings
 from baton.simulation.config import CostSettings
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config.model_size import ModelSize
-from common_engine.kv_cache.page_layout import PageLayout
+from common_engine.kv_cache.block_layout import BlockLayout
 from common_engine.loading.model_config import read_config
 from common_engine.scheduler.step_time import StepTime
 from common_engine.support.errors import StartupError
@@ -65,7 +65,7 @@ def _data_sheet_costs(settings: CostSettings) -> NodeCosts:
         gb_per_s=settings.gpu_gb_per_s or data_sheet.gb_per_s,
         memory_gb=settings.gpu_gb or data_sheet.memory_gb,
     )
-    block_bytes = PageLayout.of(config, _GPU_BLOCK_SIZE).block_bytes
+    block_bytes = BlockLayout(config, _GPU_BLOCK_SIZE).bytes_per_token * _GPU_BLOCK_SIZE
     free_bytes = gpu.memory_gb * 1e9 * settings.gpu_memory_utilization - size.weight_bytes
     if free_bytes < block_bytes:
         raise StartupError(f"{settings.model} does not fit in {gpu.memory_gb:g} GB. Choose a larger GPU.")

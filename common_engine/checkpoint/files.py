@@ -131,6 +131,16 @@ class Checkpoint:
             raise StartupError(f"The hub lists no checksum for {missing[0]} of {self.source.model}.")
         return [listed[name] for name in names]
 
+    def text_config(self) -> dict[str, Any]:
+        """Returns config.json. In a multimodal model, the values of the language model replace those around it."""
+        config = self.json("config.json")
+        inner = config.get("text_config")
+        return (
+            config | {key: value for key, value in inner.items() if value is not None}
+            if isinstance(inner, dict)
+            else config
+        )
+
     def weight_files(self) -> list[Path]:
         return [self.safetensors(name) for name in self._weight_names()]
 

@@ -17,6 +17,7 @@ class ModelSettings(Settings):
     model: str = setting(DEFAULT_MODEL, "A Hugging Face model name, or a local folder of safetensors files.")
     revision: str | None = setting(None, "The branch, tag or commit of a Hugging Face model.")
     trust_remote_code: bool = setting(False, "Download and run the Python code that comes with the model.")
+    language_model_only: bool = setting(False, "Serve only the text of a multimodal model, without its encoders.")
     load_format: Literal["auto", "dummy"] = setting(
         "auto", "auto loads the checkpoint's weights. dummy uses random weights, for benchmarks."
     )

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from common_engine.config import PrecisionSettings
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+KV_DTYPE_BYTES = DTYPE_BYTES | {"float8": 1}
 # The names of these two layers in the checkpoint of a native model.
 EMBEDDING_NAME = "model.embed_tokens"
 LM_HEAD_NAME = "lm_head"
@@ -40,9 +41,62 @@ class MoEConfig:
     num_experts: int
     top_k: int
     intermediate_size: int  # of one expert
-    layers: tuple[int, ...]  # The other layers have a dense MLP.
+    layers: tuple[int, ...]
+    shared_intermediate_size: int = 0  # of the shared expert, which every token uses
+    latent_size: int = 0  # If this is set, the experts work on a projection of the hidden state to this size.
     # Whether the checkpoint stores a layer's experts as two 3D tensors, as transformers holds them in memory.
     is_stacked: bool = False
+    is_transposed: bool = False  # whether those tensors' shapes show them to be [experts, inputs, outputs]
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    """One layer's attention over the KV cache."""
+
+    num_kv_heads: int
+    head_dim: int
+    window: int = 0  # the most positions that a token attends to, or 0 for all
+    is_chunked: bool = False  # The window does not slide, but starts anew at each multiple of its size.
+    kv_source: int | None = None  # an earlier layer whose keys and values this one reads, having none of its own
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexerConfig:
+    """The indexer of sparse attention, which chooses the `top_k` positions that each token attends to."""
+
+    num_heads: int
+    head_dim: int
+    top_k: int
+    layers: tuple[int, ...]  # Any other layer uses the positions that the last of these before it chose.
+
+
+@dataclass(frozen=True, kw_only=True)
+class MLAConfig:
+    """Multi-head latent attention, whose cache holds one compressed vector and one RoPE key for each position."""
+
+    q_lora_rank: int  # This is 0 if the queries are not compressed.
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+    indexer: IndexerConfig | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecurrentConfig:
+    """Gated delta-net or Mamba-2 layers. Each head keeps a state of [state_size, head_dim] in place of a KV cache."""
+
+    layers: tuple[int, ...]
+    num_heads: int
+    num_groups: int  # The heads of a group share their queries and keys, which Mamba-2 calls C and B.
+    state_size: int
+    head_dim: int
+    conv_kernel_size: int
+
+    @property
+    def num_conv_channels(self) -> int:
+        """A short convolution runs over the queries, keys and values before they reach the state."""
+        return 2 * self.num_groups * self.state_size + self.num_heads * self.head_dim
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,16 +115,22 @@ class ModelConfig:
     hidden_size: int
     num_layers: int
     num_heads: int
-    num_kv_heads: int
+    num_kv_heads: int  # This and `head_dim` are the usual values. `attention` has each layer's own.
     head_dim: int
     max_position_embeddings: int
-    sliding_windows: tuple[int, ...]  # for each layer, the number of positions that a token sees, or 0 for all
+    attention: tuple[AttentionConfig | None, ...]  # for each layer, with None for one that has no attention
     config_digest: str = field(compare=False)  # of config.json as it is stored, and of any code that came with it
     transformers_backend: TransformersBackendConfig | None = None
 
     # These are set only for a native model.
     intermediate_size: int = 0
+    dense_layers: tuple[int, ...] = ()  # the layers that have an MLP and no experts
+    has_gated_mlp: bool = True
     moe: MoEConfig | None = None
+    mla: MLAConfig | None = None
+    recurrent: RecurrentConfig | None = None
+    per_layer_embedding_size: int = 0  # Each layer has a further embedding of this size, as in the small Gemma 4s.
+    is_multimodal: bool = False  # The checkpoint also has encoders for images or audio, which are not loaded.
     tie_word_embeddings: bool = False
     embedding_name: str = EMBEDDING_NAME  # A checkpoint may store tied weights under the LM head's name alone.
     # config.json with transformers' defaults filled in. A model's file reads its own options from here.
@@ -105,6 +165,11 @@ class ModelConfig:
     def has_integer_weights(self) -> bool:
         return self.quantization.dtype != "float8" if self.quantization else self.quantize_to_int8
 
+    def attention_of(self, layer_index: int) -> AttentionConfig:
+        attention = self.attention[layer_index]
+        assert attention, f"Layer {layer_index} has no attention."
+        return attention
+
     @property
-    def num_dense_layers(self) -> int:
-        return self.num_layers - len(self.moe.layers) if self.moe else self.num_layers
+    def sliding_windows(self) -> tuple[int, ...]:
+        return tuple(layer.window if layer else 0 for layer in self.attention)

@@ -1,14 +1,13 @@
 """How tensor, pipeline and expert parallelism divide a model among a node's workers. It needs no torch."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from common_engine.config import MAX_PARALLEL_SIZE, EngineSettings
 from common_engine.config.model_config import ModelConfig
+from common_engine.kv_cache.block_layout import BlockLayout
 from common_engine.kv_cache.shard import KVShard
-from common_engine.kv_cache.spec import KVCacheGroup, num_layers_per_block
 from common_engine.support.errors import StartupError
 
 
@@ -16,7 +15,7 @@ class ShardSlice(NamedTuple):
     """One worker's part of a weight's outputs or inputs."""
 
     full_size: int
-    local: slice
+    local: slice | list[int]  # A list can also reorder or repeat the outputs.
 
     @classmethod
     def whole(cls, size: int) -> "ShardSlice":
@@ -24,7 +23,11 @@ class ShardSlice(NamedTuple):
 
     @property
     def local_size(self) -> int:
-        return len(range(self.full_size)[self.local])
+        return len(self.indices)
+
+    @property
+    def indices(self) -> list[int]:
+        return self.local if isinstance(self.local, list) else list(range(self.full_size)[self.local])
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,7 @@ class ParallelLayout:
         if settings.enable_expert_parallel and not config.moe:
             raise StartupError("--enable-expert-parallel is for a native model with experts, such as Mixtral. Drop it.")
         _check_tp_size(settings, config)
-        _check_size(
-            "--pipeline-parallel-size",
-            settings.pipeline_parallel_size,
-            allowed=_divisors(config.num_layers),
-            shape=f"{config.num_layers} layers",
-        )
+        _check_pp_size(settings.pipeline_parallel_size, config)
         return cls(
             tp_size=settings.tensor_parallel_size,
             pp_size=settings.pipeline_parallel_size,
@@ -84,7 +82,7 @@ class ParallelLayout:
 
     def local_layers(self, num_layers: int) -> range:
         """The layers of this worker's pipeline stage."""
-        return range(num_layers * self.pp_rank // self.pp_size, num_layers * (self.pp_rank + 1) // self.pp_size)
+        return _stages(num_layers, self.pp_size)[self.pp_rank]
 
     def tp_range(self, count: int) -> range:
         """This worker's share of `count` heads or experts. If they are too few, neighbouring workers hold the same."""
@@ -96,28 +94,58 @@ class ParallelLayout:
         units = self.tp_range(count)
         return ShardSlice(count * unit_size, slice(units.start * unit_size, units.stop * unit_size))
 
-    def shard(self, config: ModelConfig, groups: Sequence[KVCacheGroup]) -> KVShard:
+    def block_layout(self, config: ModelConfig, block_size: int) -> BlockLayout:
+        return BlockLayout(config, block_size, tp_size=self.tp_size, stages=_stages(config.num_layers, self.pp_size))
+
+    def shard(self, layout: BlockLayout) -> KVShard:
         """This worker's part of every KV block."""
-        kv_heads = self.tp_range(config.num_kv_heads)
-        layers = self.local_layers(num_layers_per_block(groups))
-        return KVShard(kv_heads.start, len(kv_heads), layers.start, len(layers))
+        return layout.shard(self.tp_range(layout.num_slices), self.pp_rank)
+
+
+def _stages(num_layers: int, pp_size: int) -> list[range]:
+    """Returns each pipeline stage's layers. Their numbers differ by one at most."""
+    return [range(num_layers * rank // pp_size, num_layers * (rank + 1) // pp_size) for rank in range(pp_size)]
 
 
 def _check_tp_size(settings: EngineSettings, config: ModelConfig) -> None:
-    mlp_sizes = {}  # by their description in the error
-    if config.num_dense_layers:
-        mlp_sizes[f"MLP of {config.intermediate_size}"] = config.intermediate_size
+    sizes = {}  # by their description in the error
+    if config.dense_layers:
+        sizes[f"MLP of {config.intermediate_size}"] = config.intermediate_size
     if config.moe and settings.enable_expert_parallel:
-        mlp_sizes[f"{config.moe.num_experts} experts"] = config.moe.num_experts
+        sizes[f"{config.moe.num_experts} experts"] = config.moe.num_experts
     elif config.moe:
-        mlp_sizes[f"experts of {config.moe.intermediate_size}"] = config.moe.intermediate_size
+        sizes[f"experts of {config.moe.intermediate_size}"] = config.moe.intermediate_size
+    if config.moe and config.moe.shared_intermediate_size:
+        sizes[f"shared expert of {config.moe.shared_intermediate_size}"] = config.moe.shared_intermediate_size
+    if config.recurrent:
+        sizes[f"{config.recurrent.num_groups} groups of recurrent heads"] = config.recurrent.num_groups
+    kv_head_counts = sorted({layer.num_kv_heads for layer in config.attention if layer})
     allowed = [
         tp_size
-        for tp_size in _divisors(math.gcd(config.num_heads, *mlp_sizes.values()))
-        if config.num_kv_heads % tp_size == 0 or tp_size % config.num_kv_heads == 0
+        for tp_size in _divisors(math.gcd(config.num_heads, *sizes.values()))
+        if all(count % tp_size == 0 or tp_size % count == 0 for count in kv_head_counts)
     ]
-    shape = f"{config.num_heads} heads, {config.num_kv_heads} KV heads and {' and '.join(mlp_sizes)}"
+    kv_heads = " or ".join(map(str, kv_head_counts))
+    shape = f"{config.num_heads} heads, {kv_heads} KV heads and {' and '.join(sizes)}"
     _check_size("--tensor-parallel-size", settings.tensor_parallel_size, allowed=allowed, shape=shape)
+
+
+def _check_pp_size(pp_size: int, config: ModelConfig) -> None:
+    """A layer that uses another's keys and values, or its choice of positions, must be in the same stage."""
+    sources = {index: layer.kv_source for index, layer in enumerate(config.attention) if layer}
+    if config.mla and config.mla.indexer:
+        indexer_layers = config.mla.indexer.layers
+        sources = {index: max(layer for layer in indexer_layers if layer <= index) for index in sources}
+
+    def is_self_contained(stage: range) -> bool:
+        return all(sources.get(index) in (None, *stage) for index in stage)
+
+    sizes = range(1, min(config.num_layers, MAX_PARALLEL_SIZE) + 1)
+    allowed = [size for size in sizes if all(map(is_self_contained, _stages(config.num_layers, size)))]
+    shape = f"{config.num_layers} layers"
+    if len(allowed) < len(sizes):
+        shape += ", some of which must share a stage"
+    _check_size("--pipeline-parallel-size", pp_size, allowed=allowed, shape=shape)
 
 
 def _divisors(number: int) -> list[int]:

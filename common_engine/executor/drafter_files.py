@@ -8,7 +8,7 @@ from common_engine.config import EngineSettings, PrecisionSettings
 from common_engine.config.model_config import ModelConfig
 from common_engine.config.model_size import ModelSize
 from common_engine.frontend.tokenizer import Tokenizer
-from common_engine.kv_cache.page_layout import PageLayout
+from common_engine.kv_cache.block_layout import BlockLayout
 from common_engine.loading.model_config import read_config
 from common_engine.loading.stored_weights import match_stored_weights
 from common_engine.support.errors import StartupError
@@ -33,6 +33,7 @@ def find_drafter(settings: EngineSettings, target: Checkpoint, target_config: Mo
         checkpoint = Checkpoint.open(source)
         config = read_config(checkpoint, precision)
         _check_vocabulary(checkpoint, config, target, target_config)
+        _check_fits_one_group(checkpoint, config, settings.block_size)
         files = []
         if settings.load_format != "dummy":
             files = checkpoint.with_weights().weight_files()
@@ -49,9 +50,19 @@ def find_drafter(settings: EngineSettings, target: Checkpoint, target_config: Mo
         if settings.world_size > 1:
             # The heads cannot reach the workers' embedding and LM head, so they get copies.
             weight_bytes += 2 * ModelSize(target_config).lm_head_bytes
-    block_bytes = PageLayout.of(config, settings.block_size).block_bytes if config else 0
-    memory = DrafterMemory(weight_bytes, block_bytes, has_own_runtime=settings.world_size > 1)
+    bytes_per_token = BlockLayout(config, settings.block_size).bytes_per_token if config else 0
+    memory = DrafterMemory(weight_bytes, bytes_per_token, has_own_runtime=settings.world_size > 1)
     return DrafterFiles(checkpoint, config, files, memory)
+
+
+def _check_fits_one_group(drafter: Checkpoint, config: ModelConfig, block_size: int) -> None:
+    """A draft model has one block table, which it shares with the target model's first KV cache group."""
+    has_kv_in_every_layer = all(layer and layer.kv_source is None for layer in config.attention)
+    if not (has_kv_in_every_layer and BlockLayout(config, block_size).is_uniform):
+        raise StartupError(
+            f"{drafter.source.model} cannot be a draft model, because its layers keep caches of different shapes. "
+            "Choose another, or use --speculative ngram."
+        )
 
 
 def _check_vocabulary(

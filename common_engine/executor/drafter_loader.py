@@ -8,7 +8,9 @@ from common_engine.executor.drafter_files import DrafterFiles
 from common_engine.executor.step_executor import StepExecutor
 from common_engine.executor.warm_up import open_warm
 from common_engine.kernels.interface import Kernels
+from common_engine.kv_cache.block_layout import BlockLayout
 from common_engine.layers.context import ModelContext
+from common_engine.layers.weights import WeightSource
 from common_engine.loading.model_loader import load_model, open_weights
 from common_engine.loading.weights import SafetensorsWeights
 from common_engine.models.eagle import EagleHead
@@ -34,6 +36,7 @@ class DrafterLoader:
     ) -> None:
         self._settings = worker_config.settings
         self._config = drafter.config or worker_config.config
+        self._block_size = worker_config.block_layout.block_size
         if isinstance(target, Worker):
             self._kernels = target.kernels
         else:
@@ -55,24 +58,28 @@ class DrafterLoader:
         runner, _ = open_warm(self._drafter, settings, self._config.vocab_size, num_blocks, max_model_len)
         executor = StepExecutor(runner, self._config.vocab_size)
         if settings.speculative == "draft":
-            return DraftModel(executor, settings.block_size, max_model_len, settings.max_num_batched_tokens)
+            return DraftModel(executor, self._block_size, max_model_len, settings.max_num_batched_tokens)
         return EagleDrafter(
-            executor, settings.block_size, max_model_len, settings.max_num_batched_tokens, self._target_layers.norm
+            executor, self._block_size, max_model_len, settings.max_num_batched_tokens, self._target_layers.norm
         )
 
     def _load_draft_model(self, drafter: DrafterFiles) -> Worker:
         assert drafter.checkpoint
         weights = open_weights(self._config, drafter.files, self._kernels.device.torch_device)
-        ctx = ModelContext(self._config, weights, self._kernels, ProcessGroup(ParallelLayout()))
+        ctx = self._context(weights)
         return Worker(self._settings, ctx, load_model(ctx, drafter.checkpoint))
 
     def _load_heads(self, drafter: DrafterFiles) -> Worker | MedusaHeads:
         weights = SafetensorsWeights(drafter.files, drafter.config.quantization if drafter.config else None)
-        ctx = ModelContext(self._config, weights, self._kernels, ProcessGroup(ParallelLayout()))
+        ctx = self._context(weights)
         if self._settings.speculative == "medusa":
             return MedusaHeads(ctx, weights.names, self._target_layers)
         head = EagleHead(ctx, weights.names, self._target_layers)
         return Worker(self._settings, ctx, head, takes_hidden_states=True)
+
+    def _context(self, weights: WeightSource) -> ModelContext:
+        layout = BlockLayout(self._config, self._block_size, is_single_group=True)
+        return ModelContext(self._config, weights, self._kernels, ProcessGroup(ParallelLayout()), layout)
 
 
 def _target_layers(worker_config: WorkerConfig, target: LoadedModel, kernels: Kernels) -> SupportsDraftHeads:
@@ -83,7 +90,7 @@ def _target_layers(worker_config: WorkerConfig, target: LoadedModel, kernels: Ke
         # The target model is in other processes, so a copy of it with no decoder layers is loaded here.
         weights = open_weights(config, worker_config.files, kernels.device.torch_device)
         without_layers = dataclasses.replace(config, num_layers=0)
-        ctx = ModelContext(without_layers, weights, kernels, ProcessGroup(ParallelLayout()))
+        ctx = ModelContext(without_layers, weights, kernels, ProcessGroup(ParallelLayout()), worker_config.block_layout)
         model = load_model(ctx, worker_config.checkpoint)
     if not isinstance(model, SupportsDraftHeads):
         raise StartupError(f"{config.architecture} cannot have EAGLE or Medusa heads. Use ngram or draft.")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from common_engine.kv_cache.memory import BlockMemory, in_batches
 from common_engine.scheduler.interface import Executor
-from common_engine.scheduler.output import Chunk, dummy_sequence
+from common_engine.scheduler.output import Chunk, dummy_sequence, dummy_state_slots
 from common_engine.scheduler.scheduler import SchedulerConfig
 from common_engine.scheduler.step_time import StepWork
 from common_engine.scheduler.step_timer import TimedStep
@@ -31,14 +31,10 @@ class DummySteps:
     def decode(self, batch_size: int, context_len: int) -> list[Chunk]:
         """Each sequence has blocks of its own, or the CPU's cache would serve them all."""
         block_ids = itertools.count()
-        return [
-            Chunk(dummy_sequence(), [0], context_len, self._block_tables(context_len + 1, block_ids), samples=True)
-            for _ in range(batch_size)
-        ]
+        return [self._chunk(context_len, 1, block_ids, samples=True) for _ in range(batch_size)]
 
     def prefill(self, start: int, num_tokens: int) -> list[Chunk]:
-        block_tables = self._block_tables(start + num_tokens, itertools.count())
-        return [Chunk(dummy_sequence(), [0] * num_tokens, start, block_tables)]
+        return [self._chunk(start, num_tokens, itertools.count(), samples=False)]
 
     def write_blocks(self, chunks: list[Chunk]) -> None:
         """Memory that was never written is all one page of zeros, which reads far too fast."""
@@ -80,6 +76,9 @@ class DummySteps:
         self.write_blocks(chunks)
         return StepWork.of(chunks), self.seconds_per_step(chunks)
 
-    def _block_tables(self, num_tokens: int, block_ids: Iterator[int]) -> tuple[list[int], ...]:
-        length = cdiv(num_tokens, self._kv_cache.block_size)
-        return tuple(list(itertools.islice(block_ids, length)) for _ in self._kv_cache.groups)
+    def _chunk(self, start: int, num_tokens: int, block_ids: Iterator[int], *, samples: bool) -> Chunk:
+        kv_cache = self._kv_cache
+        length = cdiv(start + num_tokens, kv_cache.block_size)
+        block_tables = tuple(list(itertools.islice(block_ids, length)) for _ in kv_cache.groups)
+        state_slots = dummy_state_slots(block_tables, kv_cache.num_recurrent_groups, kv_cache.block_size)
+        return Chunk(dummy_sequence(), [0] * num_tokens, start, block_tables, samples=samples, state_slots=state_slots)

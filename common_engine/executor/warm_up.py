@@ -6,10 +6,12 @@ They write only to block 0, and cache nothing.
 from collections.abc import Iterator
 
 from common_engine.config import MAX_DECODE_QUERY_LEN, EngineSettings
+from common_engine.kv_cache.block_layout import BlockLayout
 from common_engine.kv_cache.memory import BlockMemory
+from common_engine.kv_cache.spec import count_recurrent_groups
 from common_engine.protocol.params import MAX_LOGPROBS, SamplingParams
 from common_engine.sampling.metadata import build_sampling_metadata
-from common_engine.scheduler.output import Chunk, PromptLogprobsRange, SequenceData, SequenceId
+from common_engine.scheduler.output import Chunk, PromptLogprobsRange, SequenceData, SequenceId, dummy_state_slots
 from common_engine.support.errors import StartupError, first_line
 from common_engine.support.math import cdiv
 from common_engine.worker.input_batch import build_input_batch
@@ -29,7 +31,7 @@ def open_warm(
         return runner, memory
     try:
         steps = _chunk_lengths(settings, model.info.capture_sizes, context)
-        _run_steps(runner, settings, steps, vocab_size, model.info.num_kv_cache_groups)
+        _run_steps(runner, settings, steps, vocab_size, model.info.block_layout)
         memory.write([0], memory.read([0]))
     except RuntimeError as error:
         if "out of memory" not in str(error):
@@ -42,14 +44,11 @@ def open_warm(
 
 
 def _run_steps(
-    runner: Runner, settings: EngineSettings, steps: Iterator[list[int]], vocab_size: int, num_groups: int
+    runner: Runner, settings: EngineSettings, steps: Iterator[list[int]], vocab_size: int, layout: BlockLayout
 ) -> None:
     previous_chunks: list[Chunk] = []
     for lengths in steps:
-        chunks = [
-            _dummy_chunk(request_id, length, settings.block_size, num_groups)
-            for request_id, length in enumerate(lengths)
-        ]
+        chunks = [_dummy_chunk(request_id, length, layout) for request_id, length in enumerate(lengths)]
         chunks[0].has_placeholder = settings.pipeline_parallel_size == 1 and lengths[0] == 1
         runner.forward(build_input_batch(chunks, previous_chunks))
         metadata, _ = build_sampling_metadata(chunks, vocab_size, {})
@@ -81,9 +80,12 @@ def _chunk_lengths(settings: EngineSettings, graph_sizes: list[int], context: in
     yield lengths
 
 
-def _dummy_chunk(request_id: int, length: int, block_size: int, num_groups: int) -> Chunk:
+def _dummy_chunk(request_id: int, length: int, layout: BlockLayout) -> Chunk:
     token_ids = [0] * length
     sequence = SequenceData(SequenceId(request_id, 0), _PARAMS_WITH_EVERY_FEATURE, token_ids, length)
     prompt_logprobs = PromptLogprobsRange(0, token_ids, MAX_LOGPROBS) if length > 1 else None
-    block_table = [0] * cdiv(length, block_size)
-    return Chunk(sequence, token_ids, 0, (block_table,) * num_groups, samples=True, prompt_logprobs=prompt_logprobs)
+    block_tables = ([0] * cdiv(length, layout.block_size),) * len(layout.groups)
+    state_slots = dummy_state_slots(block_tables, count_recurrent_groups(layout.groups), layout.block_size)
+    return Chunk(
+        sequence, token_ids, 0, block_tables, samples=True, prompt_logprobs=prompt_logprobs, state_slots=state_slots
+    )

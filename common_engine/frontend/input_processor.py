@@ -40,7 +40,7 @@ class InputProcessor:
 
     def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
         self.tokenizer = Tokenizer(checkpoint)
-        vocab_size = checkpoint.json("config.json").get("vocab_size")
+        vocab_size = checkpoint.text_config().get("vocab_size")
         self.vocab_size = vocab_size if type(vocab_size) is int else self.tokenizer.size
         self.sampling_defaults = _read_sampling_defaults(checkpoint)
         self.default_max_tokens: int | None = self.sampling_defaults.get("max_tokens")

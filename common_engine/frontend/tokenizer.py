@@ -135,8 +135,12 @@ class Tokenizer:
     def _eos_token_ids(self, checkpoint: Checkpoint) -> frozenset[int]:
         """Returns the tokeniser's EOS token, and those of the first config file that lists any."""
         found = [self.pretrained.eos_token_id]
-        for name in ("generation_config.json", "config.json"):
-            listed = checkpoint.json(name).get("eos_token_id")
+        for config in (
+            checkpoint.json("generation_config.json"),
+            checkpoint.json("config.json"),
+            checkpoint.text_config(),
+        ):
+            listed = config.get("eos_token_id")
             if listed is not None:
                 found += listed if isinstance(listed, list) else [listed]
                 break

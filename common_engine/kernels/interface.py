@@ -1,12 +1,12 @@
 """What a kernel backend provides. Weights and the KV cache are in the model's dtype, or quantised.
 
-Activations are contiguous float32. Only the outputs of attention and of a gated linear layer, which go straight into
-a matrix multiplication, may be narrower.
+Activations are contiguous float32. Only the outputs of attention and of a linear layer with an activation, which go
+into a matrix multiplication, may be narrower. An argument that is called a view may be a range of a tensor's columns.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 
@@ -14,7 +14,7 @@ from common_engine.distributed.device import Device, Step
 from common_engine.kernels.quantization import Weight
 from common_engine.kernels.sampling_row import SamplingRow
 from common_engine.kv_cache.memory import KVCacheBuffer
-from common_engine.kv_cache.page_layout import PageLayout
+from common_engine.kv_cache.page_layout import LatentLayout, PageLayout, StateLayout
 from common_engine.kv_cache.shard import KVShard
 
 
@@ -22,12 +22,26 @@ class CaptureRefused(Exception):
     """A step does something that a replay would leave out, so it must run eagerly. None of it has run yet."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass
 class RMSNormParams:
     """An RMS norm that a kernel applies to its input. The weight is float32."""
 
     weight: torch.Tensor
     eps: float
+
+
+@dataclass(frozen=True)
+class Activation:
+    """An elementwise function. A gated one takes a gate and an up value, and returns function(gate) * up.
+
+    "scale" is alpha * x, and "soft_cap" is limit * tanh(x / limit). "swiglu_oai" is x * sigmoid(alpha * x) of a gate
+    that is at most `limit`, times 1 + an up value that is clamped to that limit.
+    """
+
+    function: Literal["silu", "gelu_tanh", "sigmoid", "relu2", "swiglu_oai", "soft_cap", "scale"]
+    is_gated: bool = False
+    alpha: float = 1.0
+    limit: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,12 +76,36 @@ class LoRAWeights(NamedTuple):
 
 
 class MoERouting(NamedTuple):
-    """Each token goes to its `top_k` likeliest experts, which are weighted by the softmax of the router's logits."""
+    """Each token goes to the `top_k` experts with the highest scores, which are then their weights."""
 
     num_experts: int
     local_experts: range  # those that this worker holds
     top_k: int
     renormalize: bool  # whether the weights of the chosen experts add up to 1
+    scoring: Literal["softmax", "sigmoid"] = "softmax"  # the function of the router's logits that gives the scores
+    # float32 [num_experts], which is added to the sigmoid scores for the choice, but not for the weights
+    correction_bias: torch.Tensor | None = None
+    # Experts are chosen only from the `top_k_groups` groups whose two best corrected scores have the highest sum.
+    num_groups: int = 1
+    top_k_groups: int = 1
+    expert_scales: torch.Tensor | None = None  # float32 [num_experts], a further factor of each expert's weight
+    weights_input: bool = False  # The weight multiplies an expert's input, and not its output.
+
+
+class ExpertWeights(NamedTuple):
+    gate_up: Weight  # only the up projection, if the activation is not gated
+    down: Weight
+    gate_up_bias: torch.Tensor | None = None
+    down_bias: torch.Tensor | None = None
+
+
+class ScanParams(NamedTuple):
+    """The parameters of a recurrent layer. The tensors are float32 [num_heads], and have Mamba-2's names."""
+
+    A: torch.Tensor  # A state decays by exp(A * time step).
+    dt_bias: torch.Tensor
+    D: torch.Tensor  # the share of a value that goes straight to the output
+    dt_limit: tuple[float, float] = (0.0, float("inf"))
 
 
 class LinearKernel(Protocol):
@@ -93,13 +131,20 @@ class LinearKernel(Protocol):
         """Fills or clears a LoRA slot. Steps that do not use that slot may run meanwhile, on another thread."""
 
 
+class BatchedLinearKernel(Protocol):
+    """A matrix of its own for each head."""
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        """Takes a view of [num_tokens, num_heads * input_size], and returns [num_tokens, num_heads * output_size]."""
+
+
 class MoEKernel(Protocol):
     """This worker's experts of one layer, fused with their routing."""
 
     def __call__(
-        self, x: torch.Tensor, router_logits: torch.Tensor, *, norm: RMSNormParams | None, residual: torch.Tensor
+        self, x: torch.Tensor, router_logits: torch.Tensor, *, norm: RMSNormParams | None, residual: torch.Tensor | None
     ) -> torch.Tensor:
-        """Adds the local experts' outputs for norm(x) to `residual` in place. The logits cover all the experts."""
+        """Returns the local experts' outputs for norm(x), added in place to any `residual`. The logits cover all."""
 
 
 class PagedAttention(Protocol):
@@ -115,11 +160,15 @@ class PagedAttention(Protocol):
         metadata: AttentionMetadata,
         cos_sin_cache: torch.Tensor,
         qk_norm: RMSNormParams | None = None,
+        *,
+        query_scale: float = 1.0,
+        position_scales: torch.Tensor | None = None,
     ) -> None:
         """Applies `qk_norm` and RoPE to the queries and keys in place, and writes keys and values to the KV cache.
 
-        `cos_sin_cache` is float32 [num_positions, head_dim] on the device, with a position's cosines before its sines.
-        The norm's weight is [2, head_dim], with a row for the queries and a row for the keys.
+        `cos_sin_cache` is float32 [num_positions, rotary_dim], with a position's cosines before its sines. The first
+        `rotary_dim` values of a head are rotated. The norm's weight is [2, head_dim], for the queries and for the keys.
+        Last, a query is multiplied by `query_scale` and by its position's entry in `position_scales`.
         """
 
     def attend(
@@ -129,11 +178,75 @@ class PagedAttention(Protocol):
         metadata: AttentionMetadata,
         sliding_window: int = 0,
         logits_soft_cap: float = 0,
+        *,
+        is_chunked: bool = False,
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Returns the causal attention of the queries over the KV cache, as [num_tokens, num_heads * head_dim].
 
         `sliding_window` includes the query's own position, and no block that lies wholly behind it is read.
         With `logits_soft_cap`, a score becomes cap * tanh(score / cap). A value of 0 turns either off.
+        With `is_chunked`, the window starts at the last multiple of its size. `sinks` is float32 [num_heads]: the score
+        of one more position, whose value is zero. Only the queries are read, so `qkv` may end after them.
+        """
+
+
+class LatentAttention(Protocol):
+    """Attention over a cache of latent vectors, each of which is the key and the value of all the heads."""
+
+    def store(self, entries: torch.Tensor, layer: int, metadata: AttentionMetadata, first_column: int = 0) -> None:
+        """Writes each row into its position's row of the cache, from this column of `LatentLayout` on."""
+
+    def select_positions(
+        self, queries: torch.Tensor, weights: torch.Tensor, layer: int, metadata: AttentionMetadata, top_k: int
+    ) -> torch.Tensor:
+        """Returns int32 [num_tokens, top_k]: each token's positions with the highest scores, in rising order.
+
+        A position's score is the sum over the indexer's heads of weight * relu(query . key). A tie goes to the earlier
+        position. If a token has fewer positions than `top_k`, the rest of its row is undefined.
+        """
+
+    def attend(
+        self,
+        q_latent: torch.Tensor,
+        q_rope: torch.Tensor,
+        layer: int,
+        metadata: AttentionMetadata,
+        scale: float,
+        positions: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Returns [num_tokens, num_heads * latent_dim], over the selected `positions` or else over all earlier ones.
+
+        `q_rope` is a view. The two parts of the queries meet the two parts of the cache's rows.
+        """
+
+
+class RecurrentKernel(Protocol):
+    """The operations on recurrent states. Both take views, and go token by token in prefill as in decode.
+
+    A span's table names the block with the state before it, which counts as zero at position 0. Then it names, for each
+    token, the block that gets the state after that token, or has -1.
+    """
+
+    def conv(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, layer: int, metadata: AttentionMetadata
+    ) -> torch.Tensor:
+        """Returns the SiLU of a causal convolution of each channel. `weight` is float32 [kernel size, channels]."""
+
+    def scan(
+        self,
+        qkv: torch.Tensor,
+        dt: torch.Tensor,
+        beta: torch.Tensor | None,
+        params: ScanParams,
+        layer: int,
+        metadata: AttentionMetadata,
+    ) -> torch.Tensor:
+        """Updates each head's state S with the output of `conv`, and returns q @ S + D * v for each token and head.
+
+        The time step is softplus(dt + dt_bias), within `dt_limit`. S decays, and then gains the outer product of k and
+        an update. In Mamba-2 the update is time step * v. With `beta`, it is the delta rule's
+        sigmoid(beta) * (v - k @ S), where k has unit length and q has the length 1 / sqrt(state_size).
         """
 
 
@@ -145,12 +258,47 @@ class Kernels(Protocol):
     page_layout: str  # Nodes can exchange blocks only if this is the same.
 
     def create_linear(
-        self, weight: Weight, bias: torch.Tensor | None, *, gated: bool = False, lora: LoRAShape | None = None
+        self,
+        weight: Weight,
+        bias: torch.Tensor | None,
+        *,
+        activation: Activation | None = None,
+        lora: LoRAShape | None = None,
     ) -> LinearKernel:
-        """A gated layer's weight is the gate projection above the up projection, and it returns silu(gate) * up."""
+        """With a gated activation, the weight is the gate projection above the up projection."""
 
-    def create_moe(self, weights: Iterable[tuple[Weight, Weight]], routing: MoERouting) -> MoEKernel:
-        """Each local expert has a gated weight and a down projection. All experts must be quantised alike."""
+    def create_batched_linear(self, weights: Sequence[torch.Tensor]) -> BatchedLinearKernel: ...
+
+    def create_moe(self, weights: Iterable[ExpertWeights], routing: MoERouting, activation: Activation) -> MoEKernel:
+        """Takes the weights of the local experts, which must all be quantised alike."""
+
+    def normalize(
+        self,
+        x: torch.Tensor,
+        norm: RMSNormParams,
+        *,
+        group_size: int = 0,
+        bias: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+        add_to_out: bool = False,
+    ) -> torch.Tensor:
+        """Returns the RMS norm of each row of a view, or of each `group_size` columns. The weight covers the whole row.
+
+        With a `bias` it is a layer norm, which first subtracts the mean. `out` is a view, and may be `x` itself.
+        """
+
+    def activate(
+        self,
+        x: torch.Tensor,
+        activation: Activation,
+        *,
+        up: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Returns the activation of a view, added in place to any `residual`. As a gate, `x` may have one column."""
+
+    def rotate(self, x: torch.Tensor, head_dim: int, metadata: AttentionMetadata, cos_sin_cache: torch.Tensor) -> None:
+        """Applies RoPE in place to each head of a view, as `PagedAttention.rotate_and_store` does."""
 
     def allocate_kv_cache(self, num_blocks: int, shard: KVShard, page_bytes: int) -> tuple[torch.Tensor, KVCacheBuffer]:
         """Returns two views of one new KV cache: the tensor for `create_attention`, and the buffer for transfers."""
@@ -159,6 +307,12 @@ class Kernels(Protocol):
         self, layout: PageLayout, num_heads: int, kv_cache: torch.Tensor, max_model_len: int
     ) -> PagedAttention:
         """`kv_cache` is uint8 [num_blocks, block_bytes]."""
+
+    def create_latent_attention(
+        self, layout: LatentLayout, num_heads: int, kv_cache: torch.Tensor, max_model_len: int
+    ) -> LatentAttention: ...
+
+    def create_recurrent(self, layout: StateLayout, kv_cache: torch.Tensor) -> RecurrentKernel: ...
 
     def capture_sizes(self, max_num_tokens: int, *, has_collectives: bool) -> list[int]:
         """Returns the batch sizes that are worth capturing, in rising order."""

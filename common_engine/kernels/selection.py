@@ -8,7 +8,7 @@ from pathlib import Path
 
 from common_engine.distributed.device import Device
 from common_engine.kernels.interface import Kernels
-from common_engine.kernels.reference import ReferenceKernels
+from common_engine.kernels.reference.backend import ReferenceKernels
 from common_engine.support.errors import StartupError
 
 log = logging.getLogger("baton.kernels")

@@ -20,6 +20,7 @@ class KVCacheBlocks:
     num_skipped: list[int]
     # The prefix groups' blocks before this index come from the prefix cache, so they must not be written to.
     num_shared: int = 0
+    state_slots: tuple[list[int], ...] = ()  # for each recurrent group, once the sequence has been admitted
 
     @property
     def length(self) -> int:
@@ -27,7 +28,8 @@ class KVCacheBlocks:
 
     def held_block_ids(self) -> list[int]:
         pairs = zip(self.tables, self.num_skipped, strict=True)
-        return [block_id for table, num_skipped in pairs for block_id in table[num_skipped:]]
+        block_ids = [block_id for table, num_skipped in pairs for block_id in table[num_skipped:]]
+        return block_ids + [block_id for slots in self.state_slots for block_id in slots]
 
 
 class KVCacheManager:
@@ -83,7 +85,10 @@ class KVCacheManager:
         self, hit: KVCacheBlocks, num_tokens: int, *, num_peers: int, freed: Iterable[KVCacheBlocks] = ()
     ) -> bool:
         """Returns whether a sequence would fit if `freed` were freed, leaving its peers a block each to grow into."""
-        num_needed = self.num_blocks_to_allocate(hit, num_tokens) + num_peers * len(self._group_indices)
+        # A recurrent group frees a checkpoint for each that it gains.
+        num_growing_groups = len(self._group_indices) - self.config.num_recurrent_groups
+        num_needed = self.num_blocks_to_allocate(hit, num_tokens) + num_peers * num_growing_groups
+        num_needed += self.config.num_recurrent_groups * self.config.num_state_slots
         released = (block_id for blocks in freed for block_id in blocks.held_block_ids())
         return self.block_pool.num_free_after(hit.held_block_ids(), released) >= num_needed
 
@@ -104,6 +109,9 @@ class KVCacheManager:
         self.block_pool.retain(reused_block_ids)
         self.num_blocks_reused += len(reused_block_ids)
         self.allocate_slots(blocks, num_tokens)
+        blocks.state_slots = tuple(
+            self.block_pool.allocate(self.config.num_state_slots) for _ in range(self.config.num_recurrent_groups)
+        )
         new_keys = self._keys_in_group(keys[blocks.num_shared :], 0)
         for block_id, key in zip(blocks.tables[0][blocks.num_shared :], new_keys, strict=False):
             self.block_pool.mark_pending(block_id, key, writer)

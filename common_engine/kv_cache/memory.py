@@ -14,7 +14,7 @@ from common_engine.kv_cache.shard import KVShard
 
 T = TypeVar("T")
 # Blocks are copied in batches of this size. That is near full speed, and on a GPU it holds up an event loop for
-# less than a millisecond.
+# less than a millisecond. A block that is larger is a batch by itself.
 BATCH_BYTES = 16 << 20
 
 

@@ -1,18 +1,9 @@
-"""How keys and values lie in a block. The C++ and reference kernels share it, so their nodes can exchange blocks.
-
-A block is [KV head][layer][keys, values][strip]. A page is one KV head in one layer, and a strip holds 16 positions:
-
-    keys    [padded_head_dim / pack][16][pack]
-    values  [16 / pack][padded_head_dim][pack]
-
-`pack` is 2 in bfloat16 and 1 otherwise, so that the values which a dot-product instruction sums lie side by side.
-float8 is E4M3 with no scale, and saturates at 448.
-"""
+"""How each kind of layer keeps its cache in one worker's shard of a block. `block_layout.py` makes these layouts."""
 
 from dataclasses import dataclass
 
 from common_engine.config import STRIP
-from common_engine.config.model_config import DTYPE_BYTES, ModelConfig
+from common_engine.config.model_config import DTYPE_BYTES, KV_DTYPE_BYTES, RecurrentConfig
 from common_engine.support.math import cdiv
 
 # This is part of the fingerprint. Change it whenever the bytes of a block change their meaning.
@@ -21,15 +12,26 @@ LAYOUT_VERSION = "strips-1"
 
 @dataclass(frozen=True)
 class PageLayout:
+    """Keys and values, as [KV head][layer][keys, values]. A page is one KV head in one layer.
+
+    The C++ and reference kernels divide a page into strips of 16 positions, so their nodes can exchange blocks:
+
+        keys    [padded_head_dim / pack][16][pack]
+        values  [16 / pack][padded_head_dim][pack]
+
+    `pack` is 2 in bfloat16 and 1 otherwise, so that the values which a dot-product instruction sums lie side by side.
+    float8 is E4M3 with no scale, and saturates at 448.
+    """
+
     dtype: str
     num_layers: int
     num_kv_heads: int
     head_dim: int
     block_size: int
-
-    @classmethod
-    def of(cls, config: ModelConfig, block_size: int) -> "PageLayout":
-        return cls(config.kv_cache_dtype, config.num_layers, config.num_kv_heads, config.head_dim, block_size)
+    # In a model whose layers differ in shape, a block is [slice][layer][KV head of the slice], and each slice is
+    # padded to `padded_slice_bytes`. Otherwise a slice is simply one KV head.
+    heads_per_slice: int = 1
+    padded_slice_bytes: int = 0
 
     @property
     def padded_head_dim(self) -> int:
@@ -41,10 +43,84 @@ class PageLayout:
 
     @property
     def page_bytes(self) -> int:
-        """The size of the keys and values of one KV head in one layer of a block."""
-        value_bytes = 1 if self.dtype == "float8" else DTYPE_BYTES[self.dtype]
-        return 2 * self.block_size * self.padded_head_dim * value_bytes
+        return 2 * self.block_size * self.padded_head_dim * KV_DTYPE_BYTES[self.dtype]
+
+    @property
+    def slice_bytes(self) -> int:
+        return self.padded_slice_bytes or self.num_layers * self.heads_per_slice * self.page_bytes
+
+    @property
+    def slice_stride(self) -> int:
+        """The distance between two slices, in elements."""
+        return self.slice_bytes // KV_DTYPE_BYTES[self.dtype]
 
     @property
     def block_bytes(self) -> int:
-        return self.num_kv_heads * self.num_layers * self.page_bytes
+        return self.num_kv_heads // self.heads_per_slice * self.slice_bytes
+
+
+@dataclass(frozen=True)
+class LatentLayout:
+    """Latent attention's cache, as [layer][position][latent vector, RoPE key, indexer's key] on every backend."""
+
+    dtype: str
+    num_layers: int
+    latent_dim: int
+    rope_dim: int
+    index_dim: int  # This is 0 without sparse attention.
+    block_size: int
+
+    @property
+    def width(self) -> int:
+        return self.latent_dim + self.rope_dim + self.index_dim
+
+    @property
+    def page_bytes(self) -> int:
+        return self.block_size * self.width * KV_DTYPE_BYTES[self.dtype]
+
+    @property
+    def block_bytes(self) -> int:
+        return self.num_layers * self.page_bytes
+
+
+@dataclass(frozen=True)
+class StateLayout:
+    """A recurrent state, in float32, as [slice][layer][page] on every backend. A block holds the state at one position.
+
+    A page has the [head][state_size][head_dim] states of the slice's heads, and then the convolution's last inputs as
+    [conv_kernel_size - 1][channel]. The channels go by group: its query, its key, and the values of its heads.
+    """
+
+    num_heads: int  # This and `num_groups` count those of one slice.
+    num_groups: int
+    state_size: int
+    head_dim: int
+    conv_kernel_size: int
+    num_slices: int
+    num_layers: int
+    page_bytes: int
+
+    @property
+    def num_channels(self) -> int:
+        """The convolution's channels in one slice."""
+        return 2 * self.num_groups * self.state_size + self.num_heads * self.head_dim
+
+    @property
+    def conv_offset(self) -> int:
+        """The index in a page at which the convolution's inputs start."""
+        return self.num_heads * self.state_size * self.head_dim
+
+    @property
+    def page_stride(self) -> int:
+        return self.page_bytes // DTYPE_BYTES["float32"]
+
+    @property
+    def block_bytes(self) -> int:
+        return self.num_slices * self.num_layers * self.page_bytes
+
+
+def state_bytes(recurrent: RecurrentConfig) -> int:
+    """Returns the size of one sequence's whole state in one layer."""
+    num_values = recurrent.num_heads * recurrent.state_size * recurrent.head_dim
+    num_values += (recurrent.conv_kernel_size - 1) * recurrent.num_conv_channels
+    return num_values * DTYPE_BYTES["float32"]

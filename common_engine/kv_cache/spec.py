@@ -6,17 +6,17 @@ table for each group. Most models have a single group.
 """
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from common_engine.config.model_config import ModelConfig
 from common_engine.protocol.block_keys import group_key, group_key_mask
 from common_engine.support.digests import digest_of
 from common_engine.support.math import cdiv
 
-_MAX_PADDING_FACTOR = 1.25
+_MAX_PADDING_FACTOR = 1.3
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,31 @@ class SlidingWindowSpec(KVCacheSpec):
 
 
 @dataclass(frozen=True)
+class ChunkedLocalAttentionSpec(KVCacheSpec):
+    attention_chunk_size: int  # A token attends only to the positions since the last multiple of this.
+
+    @property
+    def name(self) -> str:
+        return f"chunk-{self.attention_chunk_size}"
+
+    def first_needed_block(self, num_computed_tokens: int, block_size: int) -> int:
+        return (num_computed_tokens - num_computed_tokens % self.attention_chunk_size) // block_size
+
+
+@dataclass(frozen=True)
+class RecurrentSpec(KVCacheSpec):
+    """A block holds a checkpoint of the state after its last token. `StateSlots` hold the states in between."""
+
+    @property
+    def name(self) -> str:
+        return "recurrent"
+
+    def first_needed_block(self, num_computed_tokens: int, block_size: int) -> int:
+        # The latest checkpoint is kept even after its next token, so that a preempted sequence can go on from there.
+        return max(num_computed_tokens // block_size - 1, 0)
+
+
+@dataclass(frozen=True)
 class KVCacheGroup:
     spec: KVCacheSpec
     layers: tuple[int, ...] = ()  # in the order of their pages within a block
@@ -74,12 +99,15 @@ class KVCacheConfig:
 
     They are the full-attention groups, or else the first group, because some group must show how long a cached prefix
     is. The others are the window groups, of which only the blocks that the end of a prefix needs ever leave a node.
+    Recurrent groups are the last of those, and their window is one checkpoint.
     """
 
     num_blocks: int
     block_size: int
     groups: tuple[KVCacheGroup, ...] = (KVCacheGroup(FullAttentionSpec()),)
-    num_kv_heads: int = 1
+    num_state_slots: int = 0  # the blocks that a running sequence holds in each recurrent group, beside its table
+    # This describes any padding or replication that the node's parallel sizes force on its blocks.
+    parallel_variant: str = ""
 
     @functools.cached_property
     def num_prefix_groups(self) -> int:
@@ -88,6 +116,16 @@ class KVCacheConfig:
     @functools.cached_property
     def window_groups(self) -> range:
         return range(self.num_prefix_groups, len(self.groups))
+
+    @functools.cached_property
+    def num_recurrent_groups(self) -> int:
+        return count_recurrent_groups(self.groups)
+
+    @property
+    def state_blocks_per_sequence(self) -> int:
+        """What a sequence's recurrent state takes beside its tokens, counted as `num_blocks_per_group` is."""
+        # Beside its slots, it holds the latest checkpoint and the block for the next.
+        return cdiv(self.num_recurrent_groups * (self.num_state_slots + 2), len(self.groups))
 
     @functools.cached_property
     def distinct_window_specs(self) -> dict[int, KVCacheSpec]:
@@ -100,16 +138,13 @@ class KVCacheConfig:
         """The capacity as routers count it. A prompt needs one block in each group for every `block_size` tokens."""
         return self.num_blocks // len(self.groups)
 
-    @property
-    def num_layers_per_block(self) -> int:
-        return num_layers_per_block(self.groups)
-
     @functools.cached_property
     def grouping(self) -> str:
         """Describes what each group's blocks hold. It is empty for a single group, whose blocks hold every layer."""
         if len(self.groups) == 1:
             return ""
-        return ";".join(f"{group.spec.name}:{','.join(map(str, group.layers))}" for group in self.groups)
+        descriptions = [f"{group.spec.name}:{','.join(map(str, group.layers))}" for group in self.groups]
+        return ";".join(descriptions) + self.parallel_variant
 
     @functools.cached_property
     def grouping_digest(self) -> str:
@@ -144,19 +179,31 @@ class KVCacheConfig:
         return sorted(addresses, key=lambda address: -address.block_index)
 
 
-def group_layers(specs: Sequence[KVCacheSpec]) -> tuple[KVCacheGroup, ...]:
-    """Groups a model's layers, given each layer's spec. Groups with too few layers are padded."""
+def group_layers(
+    specs: Sequence[KVCacheSpec | None], pages_per_layer: Mapping[KVCacheSpec, int] | None = None
+) -> tuple[KVCacheGroup, ...]:
+    """Groups a model's layers, given each layer's spec, or None if it has no cache. Short groups are padded.
+
+    `pages_per_layer` is for a model in which some kinds of layer need several times the room of others.
+    """
     layers_by_spec: dict[KVCacheSpec, list[int]] = {}
     for layer, spec in enumerate(specs):
-        layers_by_spec.setdefault(spec, []).append(layer)
-    num_full_layers = len(layers_by_spec.get(FullAttentionSpec(), layers_by_spec[specs[0]]))
-    group_size = _group_size(num_full_layers, [len(layers) for layers in layers_by_spec.values()])
+        if spec:
+            layers_by_spec.setdefault(spec, []).append(layer)
+    ordered_specs = sorted(layers_by_spec, key=_group_order)
+    pages_per_layer = pages_per_layer or dict.fromkeys(ordered_specs, 1)
+    group_pages = _pages_per_group([(len(layers_by_spec[spec]), pages_per_layer[spec]) for spec in ordered_specs])
     groups = []
-    for spec, layers in layers_by_spec.items():
-        num_groups = cdiv(len(layers), group_size)
+    for spec in ordered_specs:
+        layers = layers_by_spec[spec]
+        num_groups = cdiv(len(layers), group_pages // pages_per_layer[spec])
         # Dealing the layers out in rotation gives each pipeline stage a like part of every group.
         groups += [KVCacheGroup(spec, tuple(layers[first::num_groups])) for first in range(num_groups)]
-    return tuple(sorted(groups, key=lambda group: not isinstance(group.spec, FullAttentionSpec)))
+    return tuple(groups)
+
+
+def count_recurrent_groups(groups: Sequence[KVCacheGroup]) -> int:
+    return sum(isinstance(group.spec, RecurrentSpec) for group in groups)
 
 
 def longest_common_hit(
@@ -180,48 +227,23 @@ def longest_common_hit(
             return length
 
 
-def single_group(config: ModelConfig) -> tuple[KVCacheGroup]:
-    """Puts all of a model's layers in one group, which keeps whatever any of them needs."""
-    spec = SlidingWindowSpec(max(config.sliding_windows)) if all(config.sliding_windows) else FullAttentionSpec()
-    return (KVCacheGroup(spec, tuple(range(config.num_layers))),)
+def _group_order(spec: KVCacheSpec) -> tuple[bool, bool]:
+    return isinstance(spec, RecurrentSpec), not isinstance(spec, FullAttentionSpec)
 
 
-def layer_specs(config: ModelConfig) -> list[KVCacheSpec]:
-    return [SlidingWindowSpec(window) if window else FullAttentionSpec() for window in config.sliding_windows]
-
-
-def model_groups(config: ModelConfig, pp_size: int) -> tuple[KVCacheGroup, ...]:
-    """Returns a model's groups. It has several only if full-attention layers are mixed with others."""
-    specs = layer_specs(config)
-    groups = group_layers(specs)
-    if FullAttentionSpec() in specs and _divides_among_stages(groups, config.num_layers, pp_size):
-        return groups
-    return single_group(config)
-
-
-def num_layers_per_block(groups: Sequence[KVCacheGroup]) -> int:
-    return max(len(group.layers) for group in groups)
-
-
-def _group_size(num_full_layers: int, layer_counts: list[int]) -> int:
+def _pages_per_group(kinds: list[tuple[int, int]]) -> int:
     """Returns the largest size that needs little padding, since every further group costs a block table.
 
-    The full-attention groups are never padded, because they hold most of a long sequence's KV.
+    `kinds` has each kind's number of layers and pages for each layer. The first kind is not padded if that can be
+    helped, because it holds most of a long sequence's KV.
     """
-    for size in range(num_full_layers, 1, -1):
-        num_padded_layers = sum(cdiv(count, size) * size for count in layer_counts)
-        if num_full_layers % size == 0 and num_padded_layers <= _MAX_PADDING_FACTOR * sum(layer_counts):
+    num_prefix_layers, prefix_layer_pages = kinds[0]
+    num_pages = sum(count * pages for count, pages in kinds)
+    for layers_per_group in range(num_prefix_layers, 0, -1):
+        size = layers_per_group * prefix_layer_pages
+        if num_prefix_layers % layers_per_group or any(pages > size for _, pages in kinds):
+            continue
+        num_groups = sum(cdiv(count, size // pages) for count, pages in kinds)
+        if num_groups * size <= _MAX_PADDING_FACTOR * num_pages:
             return size
-    return 1
-
-
-def _divides_among_stages(groups: Sequence[KVCacheGroup], num_layers: int, pp_size: int) -> bool:
-    """A pipeline stage holds the same range of pages in every block, whichever group the block belongs to."""
-    group_size = num_layers_per_block(groups)
-    if group_size % pp_size:
-        return False
-    return all(
-        page_index * pp_size // group_size == layer * pp_size // num_layers
-        for group in groups
-        for page_index, layer in enumerate(group.layers)
-    )
+    return math.lcm(*(pages for _, pages in kinds))

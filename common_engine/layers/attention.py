@@ -1,8 +1,10 @@
 """Causal self-attention over the paged KV cache."""
 
+from collections.abc import Callable
+
 import torch
 
-from common_engine.kernels.interface import RMSNormParams
+from common_engine.kernels.interface import Kernels, PagedAttention, RMSNormParams
 from common_engine.layers.context import ModelContext
 from common_engine.layers.forward_batch import ForwardBatch
 from common_engine.layers.rotary_embedding import RotaryEmbedding
@@ -12,8 +14,10 @@ class Attention:
     """One layer's attention. Only this class knows where a layer's pages are and which block tables it reads.
 
     It takes `qkv` as `QKVParallelLinear` returns it. The norms of the queries and keys, RoPE and the write to the KV
-    cache run as one kernel. The sliding window comes from the config, because the scheduler must know it too.
+    cache run as one kernel. The window and the shape come from the config, because the scheduler must know them too.
     """
+
+    _kernel: PagedAttention
 
     def __init__(
         self,
@@ -23,25 +27,38 @@ class Attention:
         rotary_emb: RotaryEmbedding | None,
         qk_norms: tuple[RMSNormParams, RMSNormParams] | None = None,
         scale: float | None = None,
+        position_scale: Callable[[torch.Tensor], torch.Tensor] | None = None,
         logits_soft_cap: float = 0,
+        sinks: torch.Tensor | None = None,
     ) -> None:
         """`qk_norms` normalise each head of the queries and of the keys before RoPE.
 
-        `scale` multiplies the scores in place of the usual 1 / sqrt(head_dim), at the cost of a torch operation.
+        `scale` multiplies the scores in place of the usual 1 / sqrt(head_dim). `position_scale` maps the positions of
+        queries to a further factor. `sinks` has a score for each of the model's heads, which joins its softmax.
         """
-        config = ctx.config
-        self.sliding_window = config.sliding_windows[layer_index]
+        config = ctx.config.attention_of(layer_index)
+        self._config = config
         self.logits_soft_cap = logits_soft_cap
-        self.rotary_emb = ctx.share_rotary_embedding(rotary_emb or RotaryEmbedding(config.head_dim, None))
-        groups = ctx.kv_cache_groups
-        self._group_index = next(index for index, group in enumerate(groups) if layer_index in group.layers)
-        # A worker's blocks have pages only for the layers of its own pipeline stage.
-        first_local_page = ctx.parallel.shard(config, groups).first_layer
-        self._page_index = groups[self._group_index].layers.index(layer_index) - first_local_page
+        self.rotary_emb = ctx.share_rotary_embedding(rotary_emb or RotaryEmbedding(0, None))
+        cache_layer = layer_index if config.kv_source is None else config.kv_source
+        self._group_index, self._page_index = ctx.block_layout.place_of(cache_layer)
+        self._layout = ctx.block_layout.page_layout(config, ctx.kv_shard)
+        heads = ctx.parallel.tp_slice(ctx.config.num_heads)
+        self._num_heads = heads.local_size
+        self._sinks = None if sinks is None else sinks[heads.local].clone()
         self._qk_norm = _stack_norms(*qk_norms) if qk_norms else None
-        self._query_size = ctx.parallel.tp_slice(config.num_heads, config.head_dim).local_size
         # The kernels always divide the scores by the root of the head size.
-        self._query_factor = None if scale is None else scale * config.head_dim**0.5
+        self._query_scale = 1.0 if scale is None else scale * config.head_dim**0.5
+        self._position_scale = position_scale
+        self._position_scales: torch.Tensor | None = None
+        ctx.cache_layers.append(self)
+
+    def bind_kv_cache(self, kernels: Kernels, kv_cache: torch.Tensor, max_model_len: int) -> None:
+        self._kernel = kernels.create_attention(self._layout, self._num_heads, kv_cache, max_model_len)
+        if self._position_scale:
+            # The table is computed in float64, so that every machine rounds it to the same values.
+            scales = self._position_scale(torch.arange(max_model_len, dtype=torch.float64))
+            self._position_scales = scales.to(kv_cache.device, torch.float32)
 
     def __call__(self, qkv: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         self.store_kv(qkv, batch)
@@ -49,17 +66,43 @@ class Attention:
 
     def store_kv(self, qkv: torch.Tensor, batch: ForwardBatch) -> None:
         """Normalises and rotates the queries and keys in place, and writes the keys and values to the KV cache."""
-        batch.paged_attention.rotate_and_store(
-            qkv, self._page_index, batch.attn_metadata[self._group_index], self.rotary_emb.cos_sin_cache, self._qk_norm
+        self._kernel.rotate_and_store(
+            qkv,
+            self._page_index,
+            batch.attn_metadata[self._group_index],
+            self.rotary_emb.cos_sin_cache,
+            self._qk_norm,
+            query_scale=self._query_scale,
+            position_scales=self._position_scales,
         )
-        if self._query_factor is not None:
-            qkv[:, : self._query_size] *= self._query_factor
 
     def attend(self, qkv: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         """Returns [num_tokens, num_heads * head_dim] for a `qkv` that has been through `store_kv`."""
-        return batch.paged_attention.attend(
-            qkv, self._page_index, batch.attn_metadata[self._group_index], self.sliding_window, self.logits_soft_cap
+        return self._kernel.attend(
+            qkv,
+            self._page_index,
+            batch.attn_metadata[self._group_index],
+            self._config.window,
+            self.logits_soft_cap,
+            is_chunked=self._config.is_chunked,
+            sinks=self._sinks,
         )
+
+
+class SharedKVAttention(Attention):
+    """Attends to the keys and values that an earlier layer has stored. It takes only the queries."""
+
+    def __init__(
+        self, ctx: ModelContext, layer_index: int, *, rotary_emb: RotaryEmbedding, q_norm: RMSNormParams, scale: float
+    ) -> None:
+        super().__init__(ctx, layer_index, rotary_emb=rotary_emb, scale=scale)
+        self._kernels = ctx.kernels
+        self._q_norm = RMSNormParams(q_norm.weight.repeat(self._num_heads) * self._query_scale, q_norm.eps)
+
+    def store_kv(self, qkv: torch.Tensor, batch: ForwardBatch) -> None:
+        head_dim = self._config.head_dim
+        self._kernels.normalize(qkv, self._q_norm, group_size=head_dim, out=qkv)
+        self._kernels.rotate(qkv, head_dim, batch.attn_metadata[self._group_index], self.rotary_emb.cos_sin_cache)
 
 
 def _stack_norms(q_norm: RMSNormParams, k_norm: RMSNormParams) -> RMSNormParams:

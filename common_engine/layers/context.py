@@ -1,6 +1,7 @@
 """What every layer is constructed from."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 
@@ -8,10 +9,17 @@ from common_engine.config.model_config import ModelConfig
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.distributed.process_group import ProcessGroup
 from common_engine.kernels.interface import Kernels
-from common_engine.kv_cache.spec import KVCacheGroup, single_group
+from common_engine.kv_cache.block_layout import BlockLayout
+from common_engine.kv_cache.shard import KVShard
 from common_engine.layers.lora import LoRAManager
 from common_engine.layers.rotary_embedding import RotaryEmbedding
 from common_engine.layers.weights import WeightSource
+
+
+class CacheLayer(Protocol):
+    """A layer that keeps something in the KV cache, which is allocated only after the weights have been loaded."""
+
+    def bind_kv_cache(self, kernels: Kernels, kv_cache: torch.Tensor, max_model_len: int) -> None: ...
 
 
 @dataclass
@@ -22,17 +30,13 @@ class ModelContext:
     weights: WeightSource
     kernels: Kernels
     process_group: ProcessGroup
+    block_layout: BlockLayout
     lora: LoRAManager | None = None
-    # If none are given, as for a drafter, all the layers form one group.
-    kv_cache_groups: tuple[KVCacheGroup, ...] = ()
+    cache_layers: list[CacheLayer] = field(default_factory=list)
     # The model's distinct rotary embeddings. Attention layers with equal ones share a table.
     rotary_embeddings: list[RotaryEmbedding] = field(default_factory=list)
     # A layer sets this if its forward pass reads a tensor's values on the host, which a CUDA graph cannot do.
     requires_eager: bool = False
-
-    def __post_init__(self) -> None:
-        if not self.kv_cache_groups:
-            self.kv_cache_groups = single_group(self.config)
 
     @property
     def parallel(self) -> ParallelLayout:
@@ -42,8 +46,12 @@ class ModelContext:
     def device(self) -> torch.device:
         return self.kernels.device.torch_device
 
+    @property
+    def kv_shard(self) -> KVShard:
+        return self.parallel.shard(self.block_layout)
+
     def read_parameter(self, name: str, *shape: int) -> torch.Tensor:
-        """Returns a tensor of the checkpoint in float32 on the device, for a layer that computes in plain torch."""
+        """Returns a tensor of the checkpoint in float32 on the device."""
         return self.weights.read(name, *shape).to(self.device, torch.float32, copy=True)
 
     def share_rotary_embedding(self, rotary_emb: RotaryEmbedding) -> RotaryEmbedding:
@@ -52,6 +60,9 @@ class ModelContext:
             self.rotary_embeddings.append(rotary_emb)
         return self.rotary_embeddings[self.rotary_embeddings.index(rotary_emb)]
 
-    def allocate_rotary_embeddings(self, num_positions: int) -> None:
+    def bind_kv_cache(self, kernels: Kernels, kv_cache: torch.Tensor, max_model_len: int) -> None:
+        """Gives every layer its cache, and sizes the RoPE tables for the longest context that the cache allows."""
+        for layer in self.cache_layers:
+            layer.bind_kv_cache(kernels, kv_cache, max_model_len)
         for rotary_emb in self.rotary_embeddings:
-            rotary_emb.allocate(num_positions, self.device)
+            rotary_emb.allocate(max_model_len, self.device)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from common_engine.kernels.interface import AttentionMetadata, PagedAttention
+from common_engine.kernels.interface import AttentionMetadata
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -13,7 +13,6 @@ class ForwardBatch:
 
     input_ids: torch.Tensor  # int32 [num_tokens]
     lora_indices: torch.Tensor  # int32 [num_tokens]: the slot of each token's adapter, or 0 for none
-    paged_attention: PagedAttention  # This holds the KV cache.
     attn_metadata: list[AttentionMetadata]  # There is one for each KV cache group.
     # The int32 indices of the rows whose hidden states the model must return, or None for all the rows.
     output_indices: torch.Tensor | None = None

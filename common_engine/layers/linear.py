@@ -5,40 +5,61 @@ from collections.abc import Sequence
 import torch
 
 from common_engine.distributed.parallel_layout import ShardSlice
-from common_engine.kernels.interface import RMSNormParams
-from common_engine.layers.activation import GatedActivation, is_fused
+from common_engine.kernels.interface import Activation, RMSNormParams
+from common_engine.layers.activation import GatedActivation
 from common_engine.layers.context import ModelContext
 from common_engine.layers.forward_batch import ForwardBatch
 from common_engine.layers.quantization import stack_weights
+from common_engine.layers.rotary_embedding import deinterleave
 from common_engine.layers.weights import LinearShard
 
 
 class LinearBase:
-    """One matrix multiplication over this worker's shard of one or more projections, with their LoRA adapters."""
+    """One matrix multiplication over this worker's shard of one or more projections, with their LoRA adapters.
 
-    def __init__(self, ctx: ModelContext, shard: LinearShard, *, bias: bool = False, gated: bool = False) -> None:
+    A model can use it directly, to choose and order the rows of a projection itself.
+    """
+
+    def __init__(
+        self, ctx: ModelContext, shard: LinearShard, *, bias: bool = False, activation: Activation | None = None
+    ) -> None:
         bias_tensor = shard.read_bias(ctx.weights) if bias else None
         weight = stack_weights(shard.read_weights(ctx.weights), to_int8=ctx.config.quantize_to_int8)
         lora_shape = ctx.lora.shape_for(shard) if ctx.lora else None
-        self._kernel = ctx.kernels.create_linear(weight, bias_tensor, gated=gated, lora=lora_shape)
+        self._kernel = ctx.kernels.create_linear(weight, bias_tensor, activation=activation, lora=lora_shape)
         if ctx.lora and lora_shape:
             ctx.lora.register(shard, self._kernel)
 
     def __call__(
-        self, x: torch.Tensor, batch: ForwardBatch | None, *, norm: RMSNormParams | None = None
+        self,
+        x: torch.Tensor,
+        batch: ForwardBatch | None,
+        *,
+        norm: RMSNormParams | None = None,
+        residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Returns norm(x) @ weight.T + bias. `batch` says which adapter each row uses, and None means no adapters."""
-        return self._kernel(x, norm=norm, lora_indices=batch.lora_indices if batch else None)
+        """Returns norm(x) @ weight.T + bias, added in place to any `residual`.
+
+        `batch` says which adapter each row uses, and None means no adapters.
+        """
+        return self._kernel(x, norm=norm, residual=residual, lora_indices=batch.lora_indices if batch else None)
 
 
 class ColumnParallelLinear(LinearBase):
     """Each worker takes all the inputs and computes its share of the outputs."""
 
     def __init__(
-        self, ctx: ModelContext, prefix: str, input_size: int, output_size: int, *, bias: bool = False
+        self,
+        ctx: ModelContext,
+        prefix: str,
+        input_size: int,
+        output_size: int,
+        *,
+        bias: bool = False,
+        activation: Activation | None = None,
     ) -> None:
         shard = LinearShard({prefix: ctx.parallel.tp_slice(output_size)}, ShardSlice.whole(input_size))
-        super().__init__(ctx, shard, bias=bias)
+        super().__init__(ctx, shard, bias=bias, activation=activation)
 
 
 class MergedColumnParallelLinear(LinearBase):
@@ -55,15 +76,21 @@ class MergedColumnParallelLinear(LinearBase):
         output_size: int,
         *,
         bias: bool = False,
-        activation: GatedActivation | None = None,
+        activation: Activation | GatedActivation | None = None,
     ) -> None:
         shard = LinearShard(dict.fromkeys(prefixes, ctx.parallel.tp_slice(output_size)), ShardSlice.whole(input_size))
-        super().__init__(ctx, shard, bias=bias, gated=is_fused(activation))
-        self._unfused_activation = None if is_fused(activation) else activation
+        super().__init__(ctx, shard, bias=bias, activation=activation if isinstance(activation, Activation) else None)
+        self._unfused_activation = activation if isinstance(activation, GatedActivation) else None
 
     def __call__(
-        self, x: torch.Tensor, batch: ForwardBatch | None, *, norm: RMSNormParams | None = None
+        self,
+        x: torch.Tensor,
+        batch: ForwardBatch | None,
+        *,
+        norm: RMSNormParams | None = None,
+        residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        assert residual is None, "A worker has only its share of the outputs."
         output = self._kernel(x, norm=norm, lora_indices=batch.lora_indices if batch else None)
         return self._unfused_activation(output) if self._unfused_activation else output
 
@@ -74,11 +101,16 @@ class QKVParallelLinear(LinearBase):
     If there are fewer KV heads than workers, neighbouring workers compute the same one.
     """
 
-    def __init__(self, ctx: ModelContext, prefix: str, *, bias: bool = False) -> None:
+    def __init__(self, ctx: ModelContext, prefix: str, *, bias: bool = False, interleaved_rope: bool = False) -> None:
+        """`interleaved_rope` is for a checkpoint whose RoPE rotates neighbouring values together."""
         config = ctx.config
         query_rows = ctx.parallel.tp_slice(config.num_heads, config.head_dim)
         kv_rows = ctx.parallel.tp_slice(config.num_kv_heads, config.head_dim)
-        outputs = {f"{prefix}.q_proj": query_rows, f"{prefix}.k_proj": kv_rows, f"{prefix}.v_proj": kv_rows}
+        key_rows = kv_rows
+        if interleaved_rope:
+            query_rows = query_rows._replace(local=deinterleave(query_rows.indices, config.head_dim))
+            key_rows = key_rows._replace(local=deinterleave(key_rows.indices, config.head_dim))
+        outputs = {f"{prefix}.q_proj": query_rows, f"{prefix}.k_proj": key_rows, f"{prefix}.v_proj": kv_rows}
         super().__init__(ctx, LinearShard(outputs, ShardSlice.whole(config.hidden_size)), bias=bias)
 
 
@@ -101,12 +133,25 @@ class RowParallelLinear(LinearBase):
         norm: RMSNormParams | None = None,
         residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """With a `residual`, it adds its output to the residual in place and returns that."""
         assert norm is None, "A norm needs all the inputs, and a worker has only its share."
         lora_indices = batch.lora_indices if batch else None
         if self._tp_group is None:
             return self._kernel(x, residual=residual, lora_indices=lora_indices)
         return self._tp_group.all_reduce(self._kernel(x, lora_indices=lora_indices), residual=residual)
+
+
+def replicated_with_lora(
+    ctx: ModelContext,
+    prefix: str,
+    input_size: int,
+    output_size: int,
+    *,
+    rows: list[int] | None = None,
+    bias: bool = False,
+) -> LinearBase:
+    """Returns a layer of which every worker holds the whole weight, with its rows in any given order."""
+    outputs = ShardSlice.whole(output_size) if rows is None else ShardSlice(output_size, rows)
+    return LinearBase(ctx, LinearShard({prefix: outputs}, ShardSlice.whole(input_size)), bias=bias)
 
 
 class ReplicatedLinear:

@@ -25,7 +25,7 @@ class UnpackedWeight:
     zeros: torch.Tensor | None  # uint8 [output_size, num_groups], the zero points of int4
     group_indices: torch.Tensor  # [input_size], the group that each input belongs to
 
-    def __getitem__(self, index: tuple[slice | torch.Tensor, slice]) -> "UnpackedWeight":
+    def __getitem__(self, index: tuple[slice | list[int] | torch.Tensor, slice | list[int]]) -> "UnpackedWeight":
         rows, columns = index
         zeros = None if self.zeros is None else self.zeros[rows]
         values = self.values[rows, columns]

@@ -4,12 +4,14 @@ Every key below is part of a stored format. Never rename one, and never change h
 be left out whenever a model behaves as it did before the key existed, or that model's stored blocks are orphaned.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from common_engine.config import EngineSettings
-from common_engine.config.model_config import ModelConfig, MoEConfig, QuantizationConfig
+from common_engine.config.model_config import ModelConfig, MoEConfig, QuantizationConfig, TransformersBackendConfig
+from common_engine.config.model_size import ModelSize
 from common_engine.protocol.fingerprint import Fingerprint, random_weights_digest, weights_digest
 from common_engine.support.digests import digest_of, file_digest
 
@@ -19,18 +21,40 @@ _MODELS_WITH_LISTED_OPTIONS = ("llama", "mistral", "mixtral", "qwen2", "qwen3", 
 
 
 def model_fingerprint(
-    settings: EngineSettings, config: ModelConfig, weight_files: Sequence[Path], page_layout: str
+    settings: EngineSettings, config: ModelConfig, weight_files: Sequence[Path], block_size: int, page_layout: str
 ) -> Fingerprint:
     """`weight_files` is empty for random weights."""
+    if config.architecture == "Gemma3ForCausalLM" and not config.transformers_backend:
+        config = _gemma3_as_first_released(config)
     file_digests = [file_digest(path) for path in weight_files]
     return {
         "weights": weights_digest(file_digests) if file_digests else random_weights_digest(settings.device),
         "dtype": config.precision,
         "rope": digest_of(config.hf_config.get("rope_parameters")),
         "shape": digest_of(_shape_record(config)),
-        "block_size": str(settings.block_size),
+        "block_size": str(block_size),
         "layout": page_layout,
     }
+
+
+def _gemma3_as_first_released(config: ModelConfig) -> ModelConfig:
+    """Release 0.1.0 ran Gemma 3 on the Transformers backend, and stored the same keys and values under that record."""
+    # A layer has four norms of the hidden states and two of a head, and the model has one more at its end.
+    other_params_per_layer = 4 * config.hidden_size + 2 * config.head_dim
+    if config.hf_config["attention_bias"]:
+        other_params_per_layer += (config.num_heads + 2 * config.num_kv_heads) * config.head_dim + config.hidden_size
+    backend = TransformersBackendConfig(
+        num_linear_params=round(ModelSize(config).num_layer_params()),
+        num_other_params=config.num_layers * other_params_per_layer + config.hidden_size,
+    )
+    return dataclasses.replace(
+        config,
+        transformers_backend=backend,
+        intermediate_size=0,
+        tie_word_embeddings=False,
+        embedding_name="model.embed_tokens",
+        hf_config={},
+    )
 
 
 def _shape_record(config: ModelConfig) -> dict[str, Any]:

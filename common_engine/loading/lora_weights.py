@@ -9,16 +9,21 @@ from safetensors import safe_open
 
 from common_engine.layers.lora import LoRAModule, LoRAReader
 from common_engine.loading.lora import LoRAAdapter, tensor_name
+from common_engine.loading.weight_names import native_name
 from common_engine.support.digests import file_digest
 from common_engine.support.errors import StartupError
 
 
 class LoRAFile:
-    def __init__(self, adapter: LoRAAdapter) -> None:
+    def __init__(self, adapter: LoRAAdapter, *, is_native: bool) -> None:
+        """With `is_native`, its modules go by the names that native models use."""
         self._adapter = adapter
+        self._stored_names = {native_name(name) if is_native else name: name for name in adapter.modules}
         self.name = adapter.name
         self.digest = adapter.digest
-        self.modules: Mapping[str, LoRAModule] = adapter.modules
+        self.modules: Mapping[str, LoRAModule] = {
+            name: adapter.modules[stored] for name, stored in self._stored_names.items()
+        }
 
     @contextlib.contextmanager
     def open(self) -> Iterator[LoRAReader]:
@@ -30,7 +35,7 @@ class LoRAFile:
         self._check_unchanged()
 
     def _read(self, file: Any, module: str, matrix: str) -> torch.Tensor:
-        name = tensor_name(module, matrix)
+        name = tensor_name(self._stored_names[module], matrix)
         tensor: torch.Tensor = file.get_tensor(name)
         if not tensor.float().sum().isfinite():
             raise StartupError(f"Cannot serve the adapter {self.name}: {name} is not finite. Train it again.")

@@ -21,33 +21,40 @@ def read_config(checkpoint: Checkpoint, precision: PrecisionSettings | None = No
     `overrides` replace keys of config.json, for a native model.
     """
     precision = precision or PrecisionSettings()
-    with _as_startup_error(checkpoint):
+    obstacles: list[str] = []
+    with _collect_into(obstacles):
         stored = HFConfig(checkpoint.json("config.json") | overrides)
         stored.check_is_decoder()
-        quantization = read_quantization_config(checkpoint)
         config = read_native_config(checkpoint, stored, has_overrides=bool(overrides))
         if config is None:
             config = call_with_torch(_read_transformers_backend_config, checkpoint)
         dtype = config.dtype if precision.dtype == "auto" else precision.dtype
         if dtype not in DTYPE_BYTES:
             raise ValueError(f"its precision is {dtype}. Set --dtype to one of {', '.join(DTYPE_BYTES)}.")
+    with _collect_into(obstacles):
+        quantization = read_quantization_config(checkpoint)
+    if obstacles:
+        raise StartupError(f"Cannot serve {checkpoint.source.model}: {' Also, '.join(dict.fromkeys(obstacles))}")
+    assert config
     return dataclasses.replace(config, quantization=quantization).with_precision(dtype, precision)
 
 
 @contextlib.contextmanager
-def _as_startup_error(checkpoint: Checkpoint) -> Iterator[None]:
-    """Turns an error in reading the config into a `StartupError` that names the model."""
+def _collect_into(obstacles: list[str]) -> Iterator[None]:
+    """Notes an error in reading the config and goes on, so that one refusal can name every obstacle."""
     try:
         yield
     except ValueError as error:
-        raise StartupError(f"Cannot serve {checkpoint.source.model}: {error}") from None
+        obstacles.append(str(error))
     except (TypeError, AttributeError, LookupError) as error:
-        cause = f"its config.json is malformed ({first_line(error)}). Fix it or fetch it again."
-        raise StartupError(f"Cannot serve {checkpoint.source.model}: {cause}") from None
+        obstacles.append(f"its config.json is malformed ({first_line(error)}). Fix it or fetch it again.")
 
 
 def _read_transformers_backend_config(checkpoint: Checkpoint) -> ModelConfig:
     from common_engine.models.transformers_backend.inspection import inspect_model  # This imports torch.
 
-    with _as_startup_error(checkpoint):
+    obstacles: list[str] = []
+    with _collect_into(obstacles):
         return inspect_model(checkpoint, HFConfig(checkpoint.json("config.json")))
+    # The caller may be a process without torch, which could not unpickle the backend's own class of error.
+    raise ValueError(obstacles[0])

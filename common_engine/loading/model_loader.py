@@ -18,7 +18,7 @@ def open_weights(config: ModelConfig, files: Sequence[Path], device: torch.devic
     """With no `files`, the weights are random."""
     if not files:
         return DummyWeights(config, device)
-    weights = SafetensorsWeights(files, config.quantization)
+    weights = SafetensorsWeights(files, config.quantization, is_native=not config.transformers_backend)
     weights.check_fits(config)
     return weights
 

@@ -7,9 +7,10 @@ import logging
 from typing import Any
 
 from common_engine.checkpoint.files import Checkpoint
-from common_engine.config.model_config import ModelConfig, MoEConfig
+from common_engine.config.model_config import AttentionConfig, ModelConfig
+from common_engine.loading.layer_configs import layer_fields
 from common_engine.models.hf_config import HFConfig
-from common_engine.models.registry import native_architectures
+from common_engine.models.registry import NativeModel, native_architectures
 from common_engine.support.digests import digest_of
 
 log = logging.getLogger("baton.engine")
@@ -18,9 +19,11 @@ log = logging.getLogger("baton.engine")
 _ROPE_PARAMETERS = {
     "default": (),
     "linear": ("factor",),
+    "proportional": (),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
     "yarn": ("factor", "original_max_position_embeddings"),
 }
+_HEAD_OPTIONS = {"head_dim", "num_key_value_heads"}
 
 
 class _NeedsTransformersBackend(Exception):
@@ -29,103 +32,124 @@ class _NeedsTransformersBackend(Exception):
 
 def read_native_config(checkpoint: Checkpoint, stored: HFConfig, *, has_overrides: bool) -> ModelConfig | None:
     """Returns None if the model must run on the Transformers backend. `stored` is config.json with any overrides."""
-    architectures = native_architectures()
     remote_classes = {"AutoConfig", "AutoModelForCausalLM"} & set(stored.get("auto_map") or {})
-    if stored["model_type"] not in architectures or (remote_classes and checkpoint.source.trust_remote_code):
+    # A checkpoint's own code is used if it is trusted, unless the Transformers backend could not run it anyway.
+    if remote_classes and checkpoint.source.trust_remote_code and not stored.features_beyond_the_transformers_backend():
         return None
-    # Weights that were saved from another class, such as a classifier, may not be those of a language model.
-    architecture = (stored.get("architectures") or [architectures[stored["model_type"]]])[0]
-    if architecture not in architectures.values():
+    model_type = _model_type_to_load(stored)
+    if model_type is None:
         return None
-    config_object = _load_with_transformers(checkpoint, stored, has_overrides=has_overrides)
+    is_changed = has_overrides or model_type != stored["model_type"]
+    config_object = _load_with_transformers(checkpoint, stored | {"model_type": model_type} if is_changed else None)
+    text_config = getattr(config_object, "text_config", config_object)
+    if text_config is not config_object:
+        model_type = text_config.model_type
+    if model_type not in native_architectures():
+        return None
     try:
-        return _model_config(checkpoint, stored, config_object, architecture)
+        return _model_config(checkpoint, stored, config_object, model_type)
     except _NeedsTransformersBackend as reason:
         log.warning(f"{checkpoint.source.model} runs on the Transformers backend, as {reason}.")
         return None
 
 
-def _load_with_transformers(checkpoint: Checkpoint, stored: HFConfig, *, has_overrides: bool) -> Any:
-    from transformers import AutoConfig  # Importing it takes over a second.
+def _model_type_to_load(stored: HFConfig) -> str | None:
+    """Returns the `model_type` whose config class reads this checkpoint, or None if it cannot be a native model."""
+    from transformers import CONFIG_MAPPING  # Importing it takes over a second.
+
+    model_type: str = stored["model_type"]
+    saved_class = (stored.get("architectures") or [None])[0]
+    types_by_class = {model.class_name: name for name, model in native_architectures().items()}
+    if model_type not in CONFIG_MAPPING:
+        # Kimi K2 has a type of its own, but names DeepSeek's class.
+        return types_by_class.get(saved_class) if stored.features_beyond_the_transformers_backend() else None
+    # Weights that were saved from another class, such as a classifier, may not be those of a language model.
+    if isinstance(stored.get("text_config"), dict):
+        writes_text = saved_class is None or saved_class.endswith("ForConditionalGeneration")
+        return model_type if writes_text and not stored.get("is_encoder_decoder") else None
+    return model_type if model_type in native_architectures() and saved_class in (None, *types_by_class) else None
+
+
+def _load_with_transformers(checkpoint: Checkpoint, values: dict[str, Any] | None) -> Any:
+    """Loads the checkpoint's config, or else these values in its place."""
+    from transformers import AutoConfig
 
     try:
-        if has_overrides:
-            config_object = AutoConfig.for_model(**stored)
+        if values:
+            config_object = AutoConfig.for_model(**values)
         else:
             config_object = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        # A model does this again as it is built, and only then sees a top-level original_max_position_embeddings.
-        config_object.standardize_rope_params()
+        text_config = getattr(config_object, "text_config", config_object)
+        if hasattr(type(text_config), "rope_parameters"):
+            # A model does this again as it is built, and only then sees a top-level original_max_position_embeddings.
+            text_config.standardize_rope_params()
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
         raise ValueError(f"transformers cannot read its config.json ({cause}). Fix it or fetch it again.") from None
     return config_object
 
 
-def _model_config(checkpoint: Checkpoint, stored: HFConfig, config_object: Any, architecture: str) -> ModelConfig:
-    config_class = type(config_object)
-    aliases = {*config_object.attribute_map, *config_object.attribute_map.values()}
-    hf_config = HFConfig(config_object.to_dict() | {name: getattr(config_object, name, None) for name in aliases})
+def _model_config(checkpoint: Checkpoint, stored: HFConfig, config_object: Any, model_type: str) -> ModelConfig:
+    text_config = getattr(config_object, "text_config", config_object)
+    config_class = type(text_config)
+    native = native_architectures()[model_type]
+    aliases = {"num_hidden_layers", *text_config.attribute_map, *text_config.attribute_map.values()}
+    hf_config = HFConfig(text_config.to_dict() | {name: getattr(text_config, name, None) for name in aliases})
+    hf_config.check_is_decoder()
+    hf_config["dtype"] = config_object.to_dict().get("dtype") or hf_config.get("dtype")
     # transformers keeps any key of config.json, but a model acts only on the options that its config class declares.
-    declared = HFConfig({key: value for key, value in hf_config.items() if hasattr(config_class, key)})
-    if hf_config.get("per_layer_config"):
-        raise _NeedsTransformersBackend("its layers have configs of their own")
+    declared_keys = {key for key in hf_config if hasattr(config_class, key)}
+    declared_keys |= {alias for alias, key in text_config.attribute_map.items() if key in declared_keys}
+    declared = HFConfig({key: hf_config[key] for key in declared_keys})
     _check_activation(declared, config_class)
     max_positions = hf_config.get_size("max_position_embeddings")
-    if hf_config.get("rope_parameters"):
-        max_positions = _normalize_rope_parameters(hf_config, stored, max_positions)
-        _warn_of_ignored_rope_theta(checkpoint, hf_config, stored)
+    if declared.get("rope_parameters"):
+        stored_text = HFConfig(stored.get("text_config") or stored)
+        max_positions = _normalize_rope_parameters(hf_config, stored_text, max_positions, native)
+        _warn_of_ignored_rope_theta(checkpoint, hf_config, stored_text)
     return ModelConfig(
-        architecture=architecture,
-        model_type=stored["model_type"],
+        architecture=(stored.get("architectures") or [native.class_name])[0],
+        model_type=model_type,
         **hf_config.common_fields(),
+        **layer_fields(declared, _layer_heads(hf_config, native)),
         max_position_embeddings=max_positions,
-        sliding_windows=declared.sliding_windows(hf_config.num_layers),
-        config_digest=digest_of(stored),
-        intermediate_size=hf_config.get_size("intermediate_size"),
-        moe=_moe_config(declared, hf_config.num_layers),
-        tie_word_embeddings=bool(hf_config.get("tie_word_embeddings")),
+        config_digest=digest_of([stored]),
+        is_multimodal=text_config is not config_object,
+        # A multimodal config may have this in either place. If the weights have a head of their own, that is used.
+        tie_word_embeddings=any(getattr(each, "tie_word_embeddings", False) for each in (config_object, text_config)),
         hf_config=hf_config,
     )
 
 
+def _layer_heads(hf_config: HFConfig, native: NativeModel) -> list[AttentionConfig]:
+    overrides = {int(index): options for index, options in (hf_config.get("per_layer_config") or {}).items()}
+    changed_options = {option for options in overrides.values() for option in options}
+    if overrides and ("per_layer_heads" not in native.optional_features or changed_options - _HEAD_OPTIONS):
+        raise _NeedsTransformersBackend("its layers have configs of their own")
+    return [HFConfig(hf_config | overrides.get(index, {})).heads() for index in range(hf_config.num_layers)]
+
+
 def _check_activation(declared: HFConfig, config_class: type) -> None:
     """A model's file has its architecture's usual activation, which is the default of the config class."""
-    for key in declared.keys() & {"hidden_act", "hidden_activation"}:
+    for key in declared.keys() & {"hidden_act", "hidden_activation", "mlp_hidden_act", "mamba_hidden_act"}:
         activation = "silu" if declared[key] == "swish" else declared[key]
         if activation != getattr(config_class, key):
             raise _NeedsTransformersBackend(f"its activation is {activation}")
 
 
-def _moe_config(declared: HFConfig, num_layers: int) -> MoEConfig | None:
-    if "num_experts_per_tok" not in declared:
-        return None
-    num_experts = declared.get_size("num_experts" if "num_experts" in declared else "num_local_experts")
-    top_k = declared.get_size("num_experts_per_tok")
-    if top_k > num_experts:
-        raise ValueError(f"a token takes more than its {num_experts} experts. Fix its config.json.")
-    step = declared.get_size("decoder_sparse_step", 1)
-    dense_layers = declared.get("mlp_only_layers") or ()
-    return MoEConfig(
-        num_experts=num_experts,
-        top_k=top_k,
-        intermediate_size=declared.get_size("moe_intermediate_size", declared.get("intermediate_size")),
-        layers=tuple(layer for layer in range(step - 1, num_layers, step) if layer not in dense_layers),
-    )
-
-
-def _normalize_rope_parameters(hf_config: HFConfig, stored: HFConfig, max_positions: int) -> int:
+def _normalize_rope_parameters(hf_config: HFConfig, stored: HFConfig, max_positions: int, native: NativeModel) -> int:
     """Checks and tidies the config's `rope_parameters` in place. Returns the longest context that they allow."""
     given = hf_config["rope_parameters"]
     if "rope_type" in given:
-        hf_config["rope_parameters"] = _checked_rope(given, stored, max_positions)
+        hf_config["rope_parameters"] = _checked_rope(given, stored, max_positions, native)
         return _scaled_context(hf_config["rope_parameters"], max_positions)
     # Some architectures have one set of parameters for each of their layer types.
-    by_layer_type = {name: _checked_rope(rope, stored, max_positions) for name, rope in given.items()}
+    by_layer_type = {name: _checked_rope(rope, stored, max_positions, native) for name, rope in given.items()}
     hf_config["rope_parameters"] = by_layer_type
     return min(_scaled_context(rope, max_positions) for rope in by_layer_type.values())
 
 
-def _checked_rope(given: dict[str, Any], stored: HFConfig, max_positions: int) -> dict[str, Any]:
+def _checked_rope(given: dict[str, Any], stored: HFConfig, max_positions: int, native: NativeModel) -> dict[str, Any]:
     """Returns the parameters without those that have no effect, because every key goes into the fingerprint."""
     rope = {key: value for key, value in given.items() if key != "type" and (value is not None or key == "truncate")}
     stored_rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
@@ -134,7 +158,8 @@ def _checked_rope(given: dict[str, Any], stored: HFConfig, max_positions: int) -
     rope_type = rope["rope_type"]
     if rope_type not in _ROPE_PARAMETERS:
         raise _NeedsTransformersBackend(f"its RoPE scaling is {rope_type}")
-    if rope.get("partial_rotary_factor", 1) != 1:
+    is_partial = rope.get("partial_rotary_factor", 1) != 1 and rope_type != "proportional"
+    if is_partial and "partial_rope" not in native.optional_features:
         raise _NeedsTransformersBackend("its RoPE rotates only part of each head")
     if rope_type == "yarn" and "factor" not in rope:
         rope["factor"] = max_positions / rope["original_max_position_embeddings"]

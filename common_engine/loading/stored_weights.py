@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import PrecisionSettings
 from common_engine.config.model_config import EMBEDDING_NAME, LM_HEAD_NAME, ModelConfig
+from common_engine.loading.weight_names import native_name
 from common_engine.support.errors import StartupError, first_line
 
 log = logging.getLogger("baton.engine")
@@ -18,11 +20,13 @@ log = logging.getLogger("baton.engine")
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _LENGTH_BYTES = 8  # of the number that gives the header's length
 _COMPARED_BYTES = 1 << 20
+_STACKED_EXPERTS = re.compile(r"model\.layers\..*\.experts\.(gate_up|down)_proj")
 
 
 class _StoredTensor(NamedTuple):
     path: Path
     dtype: str
+    shape: list[int]
     start: int
     size: int
 
@@ -31,14 +35,26 @@ def match_stored_weights(config: ModelConfig, checkpoint: Checkpoint, precision:
     """Returns the config as transformers would load it, given the checkpoint's weights files."""
     tensors: dict[str, _StoredTensor] = {}
     for path in checkpoint.weight_files():
-        tensors |= _read_header(path)
-    file = checkpoint.json("config.json")
+        tensors |= {native_name(name): tensor for name, tensor in _read_header(path).items()}
+    file = checkpoint.text_config()
     if precision.dtype == "auto" and not (file.get("dtype") or file.get("torch_dtype")):
         dtype = next((_DTYPES[tensor.dtype] for tensor in tensors.values() if tensor.dtype in _DTYPES), config.dtype)
         config = config.with_precision(dtype, precision)
-    if config.moe and any(name.endswith(".mlp.experts.gate_up_proj") for name in tensors):
-        config = dataclasses.replace(config, moe=dataclasses.replace(config.moe, is_stacked=True))
-    return _match_tied_head(config, tensors, checkpoint.source.model)
+    return _match_tied_head(_match_experts(config, tensors), tensors, checkpoint.source.model)
+
+
+def _match_experts(config: ModelConfig, tensors: dict[str, _StoredTensor]) -> ModelConfig:
+    stacked = {name.rpartition(".")[2]: tensor for name, tensor in tensors.items() if _STACKED_EXPERTS.fullmatch(name)}
+    if config.moe is None or "down_proj" not in stacked:
+        return config
+    hidden_size = config.moe.latent_size or config.hidden_size
+    # Either tensor may be square, and then only the other shows which way round they are.
+    is_transposed = stacked["down_proj"].shape[1:2] != [hidden_size] or (
+        "gate_up_proj" in stacked and stacked["gate_up_proj"].shape[2:] != [hidden_size]
+    )
+    return dataclasses.replace(
+        config, moe=dataclasses.replace(config.moe, is_stacked=True, is_transposed=is_transposed)
+    )
 
 
 def _match_tied_head(config: ModelConfig, tensors: dict[str, _StoredTensor], model: str) -> ModelConfig:
@@ -67,7 +83,9 @@ def _read_header(path: Path) -> dict[str, _StoredTensor]:
     tensors = {}
     for name in names:
         start, end = header[name]["data_offsets"]
-        tensors[name] = _StoredTensor(path, header[name]["dtype"], _LENGTH_BYTES + length + start, end - start)
+        tensors[name] = _StoredTensor(
+            path, header[name]["dtype"], header[name]["shape"], _LENGTH_BYTES + length + start, end - start
+        )
     return tensors
 
 

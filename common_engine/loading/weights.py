@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from common_engine.config.model_config import LM_HEAD_NAME, ModelConfig, QuantizationConfig
 from common_engine.layers.quantization import Matrix, UnpackedWeight
 from common_engine.loading.quantized.layouts import is_known_suffix, marker_suffix, read_quantized
+from common_engine.loading.weight_names import native_name
 from common_engine.support.errors import StartupError, first_line
 
 _KV_SCALE_SUFFIXES = (".k_scale", ".v_scale", ".kv_scale")
@@ -23,14 +24,18 @@ _RANDOM_BYTES = {"int4": (0x0F, 4.6), "int8": (0xFF, 74.0), "float8": (0xBF, 0.6
 class SafetensorsWeights:
     """A tensor is mapped from its file, so only the part that a worker uses is read, and none stays in memory."""
 
-    def __init__(self, files: Sequence[Path], quantization: QuantizationConfig | None = None) -> None:
+    def __init__(
+        self, files: Sequence[Path], quantization: QuantizationConfig | None = None, *, is_native: bool = False
+    ) -> None:
+        """With `is_native`, the tensors go by the names that native models use."""
         self._folder = files[0].parent
         self._quantization = quantization
-        self._paths: dict[str, Path] = {}
+        self._locations: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
         for path in files:
             with _open(path) as file:
-                self._paths |= dict.fromkeys(file.keys(), path)
-        self.names = self._paths.keys()
+                stored_names = file.keys()
+            self._locations |= {native_name(name) if is_native else name: (path, name) for name in stored_names}
+        self.names = self._locations.keys()
         self.quantized_layers: set[str] = set()
         # AWQ stores these for activations, under the same suffix as the scales of a linear layer.
         self.activation_scales: list[str] = []
@@ -54,7 +59,9 @@ class SafetensorsWeights:
                 f"The weights in {self._folder} hold {min(unused)}, of a quantised variant that is not supported. "
                 "docs/models.md lists the formats that Baton reads."
             )
-        if any(name.startswith(f"model.layers.{config.num_layers}.") for name in self.names):
+        # The layers for multi-token prediction follow the model's own, and are not used.
+        first_extra_layer = config.num_layers + (config.hf_config.get("num_nextn_predict_layers") or 0)
+        if any(name.startswith(f"model.layers.{first_extra_layer}.") for name in self.names):
             raise StartupError(
                 f"The weights in {self._folder} have more than the {config.num_layers} layers of its config.json. "
                 "Check that the two belong together."
@@ -76,12 +83,13 @@ class SafetensorsWeights:
 
     def read_unchecked(self, name: str) -> torch.Tensor:
         """Returns a tensor in whatever shape and dtype it is stored."""
-        if name not in self._paths:
+        if name not in self._locations:
             raise StartupError(
                 f"The weights in {self._folder} lack {name}. Check that its config.json belongs to them."
             )
-        with _open(self._paths[name]) as file:
-            tensor: torch.Tensor = file.get_tensor(name)
+        path, stored_name = self._locations[name]
+        with _open(path) as file:
+            tensor: torch.Tensor = file.get_tensor(stored_name)
         return tensor
 
     def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:

@@ -5,6 +5,7 @@ from typing import Protocol
 import torch
 
 from common_engine.config.model_config import LM_HEAD_NAME
+from common_engine.kernels.interface import Activation
 from common_engine.layers.activation import GatedActivation, SiluAndMul
 from common_engine.layers.attention import Attention
 from common_engine.layers.context import ModelContext
@@ -15,8 +16,8 @@ from common_engine.layers.rotary_embedding import RotaryEmbedding
 from common_engine.layers.vocab_parallel_embedding import LMHead, VocabParallelEmbedding
 
 
-class FeedForward(Protocol):
-    """An MLP or a mixture of experts."""
+class Sublayer(Protocol):
+    """One part of a decoder layer: an MLP, a mixture of experts, attention or a recurrent layer."""
 
     def forward(
         self, x: torch.Tensor, batch: ForwardBatch, *, norm: RMSNorm | None, residual: torch.Tensor | None
@@ -31,20 +32,26 @@ class DecoderLayer(Protocol):
 
 class LlamaMLP:
     def __init__(
-        self, ctx: ModelContext, prefix: str, *, bias: bool = False, activation: GatedActivation | None = None
+        self,
+        ctx: ModelContext,
+        prefix: str,
+        *,
+        intermediate_size: int = 0,
+        bias: bool = False,
+        activation: Activation | GatedActivation | None = None,
     ) -> None:
+        """`intermediate_size` defaults to the config's."""
         config = ctx.config
+        intermediate_size = intermediate_size or config.intermediate_size
         self.gate_up_proj = MergedColumnParallelLinear(
             ctx,
             [f"{prefix}.gate_proj", f"{prefix}.up_proj"],
             config.hidden_size,
-            config.intermediate_size,
+            intermediate_size,
             bias=bias,
             activation=activation or SiluAndMul(),
         )
-        self.down_proj = RowParallelLinear(
-            ctx, f"{prefix}.down_proj", config.intermediate_size, config.hidden_size, bias=bias
-        )
+        self.down_proj = RowParallelLinear(ctx, f"{prefix}.down_proj", intermediate_size, config.hidden_size, bias=bias)
 
     def forward(
         self, x: torch.Tensor, batch: ForwardBatch, *, norm: RMSNorm | None, residual: torch.Tensor | None
@@ -64,11 +71,12 @@ class LlamaAttention:
         *,
         qkv_bias: bool = False,
         o_bias: bool = False,
+        interleaved_rope: bool = False,
         attn: Attention | None = None,
     ) -> None:
         """`attn` replaces Llama's plain attention with the config's RoPE."""
         config = ctx.config
-        self.qkv_proj = QKVParallelLinear(ctx, prefix, bias=qkv_bias)
+        self.qkv_proj = QKVParallelLinear(ctx, prefix, bias=qkv_bias, interleaved_rope=interleaved_rope)
         self.attn = attn or Attention(
             ctx, layer_index, rotary_emb=RotaryEmbedding(config.head_dim, config.hf_config["rope_parameters"])
         )
@@ -84,7 +92,7 @@ class LlamaDecoderLayer:
         input_layernorm: RMSNorm | None,
         self_attn: LlamaAttention,
         post_attention_layernorm: RMSNorm,
-        mlp: FeedForward,
+        mlp: Sublayer,
         is_last: bool,
     ) -> None:
         self.input_layernorm = input_layernorm
@@ -112,11 +120,24 @@ class LlamaDecoderLayer:
         return hidden_states, batch
 
 
+class PreNormDecoderLayer:
+    """Each of its sublayers takes the hidden states through a norm of its own, and adds its output to them."""
+
+    def __init__(self, *sublayers: tuple[RMSNorm, Sublayer]) -> None:
+        self.sublayers = sublayers
+
+    def forward(self, hidden_states: torch.Tensor, batch: ForwardBatch) -> tuple[torch.Tensor, ForwardBatch]:
+        for norm, sublayer in self.sublayers:
+            hidden_states = sublayer.forward(hidden_states, batch, norm=norm, residual=hidden_states)
+        return hidden_states, batch
+
+
 class LlamaForCausalLM:
     """One pipeline stage of Llama. A model of the same shape subclasses it and overrides the `build_` methods."""
 
     def __init__(self, ctx: ModelContext) -> None:
         config = ctx.config
+        self.kernels = ctx.kernels
         self.is_first_stage = ctx.parallel.is_first
         self.is_last_stage = ctx.parallel.is_last
         if self.is_first_stage or (self.is_last_stage and config.tie_word_embeddings):
@@ -145,7 +166,7 @@ class LlamaForCausalLM:
         bias = ctx.config.hf_config["attention_bias"]
         return LlamaAttention(ctx, prefix, layer_index, qkv_bias=bias, o_bias=bias)
 
-    def build_mlp(self, ctx: ModelContext, prefix: str, layer_index: int) -> FeedForward:
+    def build_mlp(self, ctx: ModelContext, prefix: str, layer_index: int) -> Sublayer:
         return LlamaMLP(ctx, prefix, bias=ctx.config.hf_config["mlp_bias"])
 
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:

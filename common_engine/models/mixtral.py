@@ -2,36 +2,55 @@
 
 import torch
 
+from common_engine.config.model_config import MoEConfig
 from common_engine.layers.activation import SiluAndMul
 from common_engine.layers.context import ModelContext
+from common_engine.layers.expert_weights import ExpertFormat
 from common_engine.layers.forward_batch import ForwardBatch
-from common_engine.layers.fused_moe import FusedMoE, SoftmaxTopKRouting
+from common_engine.layers.fused_moe import FusedMoE, SigmoidTopKRouting, SoftmaxTopKRouting
 from common_engine.layers.layernorm import RMSNorm
 from common_engine.layers.linear import ReplicatedLinear
-from common_engine.models.llama import FeedForward
+from common_engine.models.llama import Sublayer
 from common_engine.models.mistral import MistralForCausalLM
 
 
 class SparseMoeBlock:
-    """A router named `gate`, and the `experts` that it chooses among."""
+    """A router, the `experts` that it chooses among, and any shared expert, which every token uses."""
 
-    def __init__(self, ctx: ModelContext, prefix: str, experts: FusedMoE) -> None:
+    def __init__(
+        self,
+        ctx: ModelContext,
+        prefix: str,
+        experts: FusedMoE,
+        *,
+        shared_expert: Sublayer | None = None,
+        router_name: str = "gate",
+        router_bias: bool = False,
+    ) -> None:
         assert ctx.config.moe
+        num_experts = ctx.config.moe.num_experts
         # The router keeps its precision, because a small error in it changes a token's experts.
         self.gate = ReplicatedLinear(
-            ctx, f"{prefix}.gate", ctx.config.hidden_size, ctx.config.moe.num_experts, allow_int8=False
+            ctx, f"{prefix}.{router_name}", ctx.config.hidden_size, num_experts, bias=router_bias, allow_int8=False
         )
         self.experts = experts
+        self.shared_expert = shared_expert
 
     def forward(
         self, x: torch.Tensor, batch: ForwardBatch, *, norm: RMSNorm | None, residual: torch.Tensor | None
     ) -> torch.Tensor:
         router_logits = self.gate(x, norm=norm)  # [num_tokens, num_experts]
-        return self.experts(x, router_logits, norm=norm, residual=residual)
+        if self.shared_expert is None:
+            return self.experts(x, router_logits, norm=norm, residual=residual)
+        # `x` is usually the residual itself, so the second kind of expert needs a copy that the first has not added to.
+        assert norm
+        x = norm(x)
+        output = self.experts(x, router_logits, residual=residual)
+        return self.shared_expert.forward(x, batch, norm=None, residual=output)
 
 
 class MixtralForCausalLM(MistralForCausalLM):
-    def build_mlp(self, ctx: ModelContext, prefix: str, layer_index: int) -> FeedForward:
+    def build_mlp(self, ctx: ModelContext, prefix: str, layer_index: int) -> Sublayer:
         moe = ctx.config.moe
         assert moe
         if not moe.is_stacked:
@@ -40,8 +59,11 @@ class MixtralForCausalLM(MistralForCausalLM):
         experts = FusedMoE(
             ctx,
             f"{prefix}.experts",
-            routing=SoftmaxTopKRouting(moe.top_k, renormalize=True),
+            routing=self.build_routing(ctx, prefix, moe),
             activation=SiluAndMul(),
-            projection_names=("w1", "w3", "w2"),
+            stored_as=ExpertFormat(projection_names=("w1", "w3", "w2")),
         )
         return SparseMoeBlock(ctx, prefix, experts)
+
+    def build_routing(self, ctx: ModelContext, prefix: str, moe: MoEConfig) -> SoftmaxTopKRouting | SigmoidTopKRouting:
+        return SoftmaxTopKRouting(moe.top_k, renormalize=True)

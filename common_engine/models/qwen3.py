@@ -4,7 +4,7 @@ from common_engine.layers.attention import Attention
 from common_engine.layers.context import ModelContext
 from common_engine.layers.layernorm import RMSNorm
 from common_engine.layers.rotary_embedding import RotaryEmbedding
-from common_engine.models.llama import FeedForward, LlamaAttention, LlamaForCausalLM, LlamaMLP
+from common_engine.models.llama import LlamaAttention, LlamaForCausalLM, LlamaMLP, Sublayer
 
 
 class Qwen3ForCausalLM(LlamaForCausalLM):
@@ -17,5 +17,5 @@ class Qwen3ForCausalLM(LlamaForCausalLM):
         bias = config.hf_config["attention_bias"]
         return LlamaAttention(ctx, prefix, layer_index, qkv_bias=bias, o_bias=bias, attn=attn)
 
-    def build_mlp(self, ctx: ModelContext, prefix: str, layer_index: int) -> FeedForward:
+    def build_mlp(self, ctx: ModelContext, prefix: str, layer_index: int) -> Sublayer:
         return LlamaMLP(ctx, prefix)

@@ -32,6 +32,7 @@ class EngineClient:
         self.config = engine.config
         self.fingerprint = engine.fingerprint
         self.kernels = engine.kernels
+        self.block_layout = engine.block_layout
         self.memory = engine.memory
         self.workers = engine.workers
         self.grammar_compiler = engine.grammar_compiler

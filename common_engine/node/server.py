@@ -215,7 +215,7 @@ class Node:
             kernels=engine.kernels,
             fingerprint=engine.fingerprint,
             limits=encode_limits(engine.limits),
-            block_size=self._settings.block_size,
+            block_size=engine.config.kv_cache.block_size,
             caching_is_off=not self._settings.enable_prefix_caching,
         )
         self._status.MergeFrom(ready)

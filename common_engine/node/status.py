@@ -3,7 +3,13 @@
 import dataclasses
 import time
 
-from common_engine.kv_cache.spec import KVCacheConfig, SlidingWindowSpec
+from common_engine.kv_cache.spec import (
+    ChunkedLocalAttentionSpec,
+    KVCacheConfig,
+    KVCacheSpec,
+    RecurrentSpec,
+    SlidingWindowSpec,
+)
 from common_engine.node.engine_client import EngineClient
 from common_engine.protocol import node_pb2 as pb
 
@@ -27,6 +33,7 @@ def add_engine_status(status: pb.NodeStatus, engine: EngineClient) -> None:
     capacity = pb.Capacity(
         block_size=config.kv_cache.block_size,
         blocks=config.kv_cache.num_blocks_per_group,
+        state_blocks=config.kv_cache.state_blocks_per_sequence,
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,
     )
@@ -52,8 +59,14 @@ def add_engine_status(status: pb.NodeStatus, engine: EngineClient) -> None:
 
 
 def _window_groups(kv_cache: KVCacheConfig) -> list[pb.WindowGroup]:
-    return [
-        pb.WindowGroup(index=index, sliding_window=spec.sliding_window)
-        for index, spec in kv_cache.distinct_window_specs.items()
-        if isinstance(spec, SlidingWindowSpec)
-    ]
+    return [_window_group(index, spec) for index, spec in kv_cache.distinct_window_specs.items()]
+
+
+def _window_group(index: int, spec: KVCacheSpec) -> pb.WindowGroup:
+    if isinstance(spec, ChunkedLocalAttentionSpec):
+        return pb.WindowGroup(index=index, sliding_window=spec.attention_chunk_size, is_chunked=True)
+    if isinstance(spec, RecurrentSpec):
+        # A hit needs the block of the token before it, exactly as it does with a window of two positions.
+        return pb.WindowGroup(index=index, sliding_window=2)
+    assert isinstance(spec, SlidingWindowSpec)
+    return pb.WindowGroup(index=index, sliding_window=spec.sliding_window)

@@ -112,12 +112,14 @@ class NodeStatus(_message.Message):
     def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., connector: _Optional[str] = ..., transport: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., backlog: _Optional[_Union[Backlog, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., store_blocks: _Optional[int] = ..., caching_is_off: bool = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., expert_parallel: bool = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., commit: _Optional[str] = ..., config_digest: _Optional[str] = ..., weights_origin: _Optional[str] = ..., started_at: _Optional[float] = ..., in_use: bool = ..., serves_while_draining: bool = ..., window_groups: _Optional[_Iterable[_Union[WindowGroup, _Mapping]]] = ..., kv_cache_grouping: _Optional[str] = ...) -> None: ...
 
 class WindowGroup(_message.Message):
-    __slots__ = ("index", "sliding_window")
+    __slots__ = ("index", "sliding_window", "is_chunked")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     SLIDING_WINDOW_FIELD_NUMBER: _ClassVar[int]
+    IS_CHUNKED_FIELD_NUMBER: _ClassVar[int]
     index: int
     sliding_window: int
-    def __init__(self, index: _Optional[int] = ..., sliding_window: _Optional[int] = ...) -> None: ...
+    is_chunked: bool
+    def __init__(self, index: _Optional[int] = ..., sliding_window: _Optional[int] = ..., is_chunked: bool = ...) -> None: ...
 
 class Adapters(_message.Message):
     __slots__ = ("resident", "load_seconds", "all_in_use")
@@ -148,20 +150,22 @@ class StepTime(_message.Message):
     def __init__(self, base: _Optional[float] = ..., per_token: _Optional[float] = ..., per_token_past_knee: _Optional[float] = ..., per_draw: _Optional[float] = ..., per_pair: _Optional[float] = ..., per_context: _Optional[float] = ..., knee: _Optional[float] = ...) -> None: ...
 
 class Capacity(_message.Message):
-    __slots__ = ("block_size", "blocks", "max_num_seqs", "max_num_batched_tokens", "peer_block_seconds", "store_block_seconds")
+    __slots__ = ("block_size", "blocks", "max_num_seqs", "max_num_batched_tokens", "peer_block_seconds", "store_block_seconds", "state_blocks")
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     MAX_NUM_SEQS_FIELD_NUMBER: _ClassVar[int]
     MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PEER_BLOCK_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STORE_BLOCK_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STATE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     block_size: int
     blocks: int
     max_num_seqs: int
     max_num_batched_tokens: int
     peer_block_seconds: float
     store_block_seconds: float
-    def __init__(self, block_size: _Optional[int] = ..., blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., peer_block_seconds: _Optional[float] = ..., store_block_seconds: _Optional[float] = ...) -> None: ...
+    state_blocks: int
+    def __init__(self, block_size: _Optional[int] = ..., blocks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., peer_block_seconds: _Optional[float] = ..., store_block_seconds: _Optional[float] = ..., state_blocks: _Optional[int] = ...) -> None: ...
 
 class QueuedPrefill(_message.Message):
     __slots__ = ("priority", "sort_time", "deadline", "seconds", "reservation_id")

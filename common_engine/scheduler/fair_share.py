@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from common_engine.kv_cache.spec import KVCacheConfig
 from common_engine.scheduler.sequence import SchedulingOrder, Sequence, SequenceStatus
 
 # Ordering visits the whole queue, so it is done only this often while nothing arrives and blocks are plentiful.
@@ -30,10 +31,11 @@ class _TenantUsage:
 
 
 class FairShare:
-    def __init__(self, *, max_num_seqs: int, num_blocks: int, block_size: int, max_num_batched_tokens: int) -> None:
+    def __init__(self, *, max_num_seqs: int, kv_cache: KVCacheConfig, max_num_batched_tokens: int) -> None:
         self._max_num_seqs = max_num_seqs
-        self._num_blocks = num_blocks
-        self._block_size = block_size
+        self._num_blocks = kv_cache.num_blocks_per_group
+        self._block_size = kv_cache.block_size
+        self._state_blocks_per_sequence = kv_cache.state_blocks_per_sequence
         self._max_num_batched_tokens = max_num_batched_tokens
         self._requests_by_tenant: collections.Counter[str] = collections.Counter()
         self._was_shared = False
@@ -77,6 +79,7 @@ class FairShare:
             return False
         usage.sequences += 1
         usage.blocks += (len(sequence.token_ids) - sequence.num_prompt_tokens) // self._block_size + 1
+        usage.blocks += self._state_blocks_per_sequence
         if sequence.request_id not in usage.request_has_prompt_share:
             usage.blocks += sequence.num_prompt_tokens // self._block_size
             usage.request_has_prompt_share[sequence.request_id] = self._charge_prompt(sequence, usage)

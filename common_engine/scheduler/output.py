@@ -53,6 +53,23 @@ class PromptLogprobsRange(NamedTuple):
     num_top_logprobs: int
 
 
+class StateSlots(NamedTuple):
+    """The blocks that hold a sequence's recurrent state between two checkpoints. It uses them in rotation.
+
+    A step reads one slot and writes the next, or one more for each draft. So it can be run again after a failure, and
+    the state before a rejected draft still exists. At a block boundary, the checkpoint takes the place of the slot.
+    """
+
+    block_ids: tuple[list[int], ...]  # for each recurrent group. Those groups have the last block tables.
+    current: int  # the slot with the state before the chunk, to be taken modulo their number
+    block_size: int
+
+
+def dummy_state_slots(block_tables: tuple[list[int], ...], num_groups: int, block_size: int) -> StateSlots | None:
+    """Returns slots for a step whose results are thrown away, in a model with this many recurrent groups."""
+    return StateSlots(tuple(table[:1] for table in block_tables[-num_groups:]), 0, block_size) if num_groups else None
+
+
 @dataclass(slots=True)
 class Chunk:
     """Consecutive tokens of one sequence that a step computes: part of a prompt, or one token in decode."""
@@ -67,6 +84,7 @@ class Chunk:
     lora_index: int = 0  # 0 stands for no adapter
     # Under async scheduling, the one token is still being sampled by the previous step, and `token_ids` is a stand-in.
     has_placeholder: bool = False
+    state_slots: StateSlots | None = None  # Only a model with recurrent layers has them.
 
     # Only speculative decoding sets the rest.
     num_draft_tokens: int = 0  # the last tokens are drafts, and a token is sampled after each of them too

@@ -26,6 +26,8 @@ from common_engine.support.math import cdiv
 _by_order = attrgetter("order")
 # If another request is filling fewer of a sequence's next blocks than this, they are computed again, not waited for.
 _MIN_BLOCKS_TO_WAIT_FOR = 4
+# Fewer will do if the blocks are so large that they hold this many tokens.
+_AMPLE_TOKENS_TO_WAIT_FOR = 512
 # So that no priority starves, the request that has been passed over longest is promoted once it has waited this long.
 _STARVATION_SECONDS = 30.0
 _PROMOTION_INTERVAL_SECONDS = 5.0
@@ -69,8 +71,7 @@ class Scheduler:
         self.loras = LoRASlots(config.max_loras)
         self._fair_share = FairShare(
             max_num_seqs=config.max_num_seqs,
-            num_blocks=config.kv_cache.num_blocks_per_group,
-            block_size=config.kv_cache.block_size,
+            kv_cache=config.kv_cache,
             max_num_batched_tokens=config.max_num_batched_tokens,
         )
         # Both queues are sorted by `Sequence.order`.
@@ -307,10 +308,11 @@ class Scheduler:
 
     def _should_wait(self, sequence: Sequence, keys: list[bytes], hit: KVCacheBlocks) -> bool:
         """Returns whether its next blocks are being filled by its own request, or by one that is at least as urgent."""
-        writers = self.kv_cache.pending_writers(keys, hit.length, _MIN_BLOCKS_TO_WAIT_FOR)
+        num_blocks = min(_MIN_BLOCKS_TO_WAIT_FOR, cdiv(_AMPLE_TOKENS_TO_WAIT_FOR, self.config.kv_cache.block_size))
+        writers = self.kv_cache.pending_writers(keys, hit.length, num_blocks)
         if writers and writers[0].request_id == sequence.request_id:
             return True
-        return len(writers) == _MIN_BLOCKS_TO_WAIT_FOR and writers[0].priority <= sequence.requested_order.priority
+        return len(writers) == num_blocks and writers[0].priority <= sequence.requested_order.priority
 
     def _make_room(self, sequence: Sequence, hit: KVCacheBlocks, paused: set[Sequence]) -> bool:
         """Returns whether a sequence can start, which takes a place in the batch and blocks for all its tokens.

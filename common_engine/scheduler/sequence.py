@@ -15,6 +15,7 @@ from common_engine.scheduler.output import (
     SampledToken,
     SequenceData,
     SequenceId,
+    StateSlots,
 )
 
 _PLACEHOLDER_TOKEN_ID = 0
@@ -79,6 +80,7 @@ class Sequence(ABC):
         self.num_scheduled_tokens = 0  # this also counts the steps in flight
         self.num_cached_tokens = 0
         self._num_placeholders = 0  # tokens that may be scheduled although they are still being sampled
+        self._state_slot = 0  # the one that holds its recurrent state after the scheduled tokens
 
         self._kv_cache = kv_cache
         self._block_size = kv_cache.config.block_size
@@ -171,9 +173,13 @@ class Sequence(ABC):
         self._has_been_scheduled = True
         has_placeholder = start == len(self.token_ids)
         token_ids = [_PLACEHOLDER_TOKEN_ID] if has_placeholder else self.token_ids[start : self.num_scheduled_tokens]
-        return Chunk(
+        chunk = Chunk(
             self.data, token_ids, start, self.blocks.tables, lora_index=self.lora_index, has_placeholder=has_placeholder
         )
+        if self.blocks.state_slots:
+            chunk.state_slots = StateSlots(self.blocks.state_slots, self._state_slot, self._block_size)
+            self._state_slot += 1
+        return chunk
 
     def mark_computed(self, num_tokens: int) -> None:
         """Records that the KV of the first tokens is in place, and adds the blocks that this fills to the cache."""
@@ -305,6 +311,7 @@ class GenerateSequence(Sequence):
                 # The previous token was an accepted draft, so its KV is in place already. The KV of rejected drafts
                 # lies past the computed tokens, and will be overwritten.
                 self.num_scheduled_tokens += 1
+                self._state_slot += 1
                 self.mark_computed(self.num_scheduled_tokens)
             token = self._append(sampled)
             tokens.append(token)

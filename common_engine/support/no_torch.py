@@ -32,8 +32,8 @@ def call_with_torch(function: Callable[..., T], *arguments: Any) -> T:
     process = subprocess.run([sys.executable, "-P", "-m", __name__], input=call, stdout=subprocess.PIPE)
     if process.returncode:
         raise StartupError(f"The process that loads torch exited with status {process.returncode}. Check the install.")
-    outcome: T | StartupError = pickle.loads(process.stdout)
-    if isinstance(outcome, StartupError):
+    outcome: T | StartupError | ValueError = pickle.loads(process.stdout)
+    if isinstance(outcome, StartupError | ValueError):
         raise outcome
     return outcome
 
@@ -45,7 +45,7 @@ def _run_pickled_call() -> None:
         function, arguments = pickle.load(sys.stdin.buffer)
         try:
             outcome = function(*arguments)
-        except StartupError as error:
+        except (StartupError, ValueError) as error:
             outcome = error
         pickle.dump(outcome, reply)
 

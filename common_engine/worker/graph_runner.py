@@ -13,12 +13,21 @@ import numpy as np
 import torch
 
 from common_engine.distributed.device import Step
-from common_engine.kernels.interface import AttentionMetadata, CaptureRefused, Kernels, PagedAttention
+from common_engine.kernels.interface import AttentionMetadata, CaptureRefused, Kernels
 from common_engine.layers.forward_batch import ForwardBatch
 from common_engine.models.interfaces import Model
-from common_engine.worker.input_batch import InputBatch, spans_by_group, split_short_spans
+from common_engine.worker.input_batch import (
+    InputBatch,
+    attention_spans,
+    flat_tables,
+    recurrent_spans,
+    split_short_spans,
+)
 
 log = logging.getLogger("baton.engine")
+
+# In a recurrent group, a decode's table names the state that it reads and the one that it writes.
+_STATE_TABLE_SIZE = 2
 
 
 class GraphRunner:
@@ -26,7 +35,6 @@ class GraphRunner:
         self,
         model: Model,
         kernels: Kernels,
-        paged_attention: PagedAttention,
         *,
         capture_sizes: Sequence[int],
         num_kv_cache_groups: int,
@@ -36,7 +44,6 @@ class GraphRunner:
         """With `input_hidden_size`, a batch has room for a hidden state beside each token."""
         self._model = model
         self._kernels = kernels
-        self._paged_attention = paged_attention
         self._capture_sizes = capture_sizes
         self._num_groups = num_kv_cache_groups
         # Each token of a captured batch has an id, a LoRA index, and room for a span of four values in each group.
@@ -45,7 +52,8 @@ class GraphRunner:
         max_size = max(capture_sizes, default=0)
         device = kernels.device.torch_device
         # The input ids, LoRA indices, spans and block tables lie end to end, so that one copy uploads them all.
-        num_ints = max_size * (self._ints_per_token + num_kv_cache_groups * max_blocks_per_seq)
+        max_table_size = max(max_blocks_per_seq, _STATE_TABLE_SIZE)
+        num_ints = max_size * (self._ints_per_token + num_kv_cache_groups * max_table_size)
         self._input_buffer = torch.zeros(num_ints, dtype=torch.int32, device=device)
         self._hidden_states = None
         if input_hidden_size is not None:
@@ -75,13 +83,15 @@ class GraphRunner:
         spans = split_short_spans(inputs.spans, max_decode_query_len)
         assert max_decode_query_len == 1 or len(spans) == num_tokens, "Such a graph has only one-token attention."
         tables_start = self._ints_per_token * size
-        buffer = np.zeros(tables_start + inputs.block_tables.size, np.int32)
+        tables = flat_tables(inputs)
+        buffer = np.zeros(tables_start + len(tables), np.int32)
         buffer[:num_tokens] = inputs.input_ids
         buffer[size : size + num_tokens] = inputs.lora_indices
         padded_spans = buffer[2 * size : tables_start].reshape(self._num_groups, size, 4)
-        padded_spans[:, : len(spans)] = spans_by_group(spans, inputs.block_tables)
-        padded_spans[:, len(spans) :, 0] = num_tokens
-        buffer[tables_start:] = inputs.block_tables.reshape(-1)
+        padded_spans[:, :, 0] = num_tokens
+        for group, group_spans in enumerate(attention_spans(inputs, spans) + recurrent_spans(inputs)):
+            padded_spans[group, : len(group_spans)] = group_spans
+        buffer[tables_start:] = tables
         self._kernels.device.upload_into(self._input_buffer[: len(buffer)], buffer)
 
     def _capture(self, size: int) -> tuple[ForwardBatch, Step]:
@@ -91,7 +101,6 @@ class GraphRunner:
         batch = ForwardBatch(
             input_ids=input_ids,
             lora_indices=lora_indices,
-            paged_attention=self._paged_attention,
             attn_metadata=attn_metadata,
             output_attn_metadata=attn_metadata,
             hidden_states=None if self._hidden_states is None else self._hidden_states[:size],

@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from common_engine.scheduler.output import Chunk, HiddenStates
+from common_engine.support.math import cdiv
 
 Int32Array = npt.NDArray[np.int32]
 
@@ -34,7 +35,9 @@ class InputBatch:
     input_ids: Int32Array
     lora_indices: Int32Array
     spans: Int32Array  # [chunks, 4]
-    block_tables: Int32Array  # [groups, blocks]: in each KV cache group, the sequences' tables end to end
+    block_tables: Int32Array  # [groups, blocks]: in each attention group, the sequences' tables end to end
+    # This is [groups, chunks + rows]: in each recurrent group, the tables that `RecurrentKernel` describes, end to end.
+    state_tables: Int32Array | None
     outputs: tuple[Int32Array, Int32Array] | None  # the output rows and their spans, or None if every row samples
     hidden_states: HiddenStates | None
     # This is [2, count]: the rows that hold a placeholder, and which of the previous step's tokens belongs in each.
@@ -58,7 +61,9 @@ def build_input_batch(chunks: list[Chunk], previous_chunks: list[Chunk]) -> Inpu
         lora_indices += [chunk.lora_index] * len(chunk.token_ids)
         first_group_tables += chunk.block_tables[0]
     block_tables = [first_group_tables]
-    for group_index in range(1, len(chunks[0].block_tables)):
+    state_slots = chunks[0].state_slots
+    num_recurrent_groups = len(state_slots.block_ids) if state_slots else 0
+    for group_index in range(1, len(chunks[0].block_tables) - num_recurrent_groups):
         block_tables.append([block_id for chunk in chunks for block_id in chunk.block_tables[group_index]])
     output_spans, hidden_state_rows = _output_spans(chunks, spans)
     input_hidden_states = [chunk.input_hidden_states for chunk in chunks if chunk.input_hidden_states is not None]
@@ -67,6 +72,7 @@ def build_input_batch(chunks: list[Chunk], previous_chunks: list[Chunk]) -> Inpu
         lora_indices=np.array(lora_indices, np.int32),
         spans=_span_array(spans),
         block_tables=np.array(block_tables, np.int32),
+        state_tables=np.concatenate([_state_tables(chunk) for chunk in chunks], axis=1) if state_slots else None,
         outputs=None if output_spans is None else _pack_outputs(output_spans),
         hidden_states=np.concatenate(input_hidden_states) if input_hidden_states else None,
         placeholders=_placeholder_sources(chunks, spans, previous_chunks) if previous_chunks else None,
@@ -74,10 +80,27 @@ def build_input_batch(chunks: list[Chunk], previous_chunks: list[Chunk]) -> Inpu
     )
 
 
-def spans_by_group(spans: Int32Array, block_tables: Int32Array) -> list[Int32Array]:
-    """Returns each KV cache group's spans, with offsets into the flattened block tables of all the groups."""
-    num_groups, num_blocks = block_tables.shape
+def flat_tables(inputs: InputBatch) -> Int32Array:
+    """Returns the tables of all the KV cache groups end to end."""
+    if inputs.state_tables is None:
+        return inputs.block_tables.reshape(-1)
+    return np.concatenate((inputs.block_tables, inputs.state_tables), axis=None)
+
+
+def attention_spans(inputs: InputBatch, spans: Int32Array) -> list[Int32Array]:
+    """Returns these spans once for each attention group, with offsets into `flat_tables`."""
+    num_groups, num_blocks = inputs.block_tables.shape
     return [spans] + [spans + np.array([0, 0, 0, group * num_blocks], np.int32) for group in range(1, num_groups)]
+
+
+def recurrent_spans(inputs: InputBatch) -> list[Int32Array]:
+    """Returns the chunks' spans once for each recurrent group, with offsets into `flat_tables`."""
+    if inputs.state_tables is None:
+        return []
+    spans = inputs.spans.copy()
+    spans[:, 3] = inputs.block_tables.size + spans[:, 0] + np.arange(len(spans))
+    num_groups, table_size = inputs.state_tables.shape
+    return [spans + np.array([0, 0, 0, group * table_size], np.int32) for group in range(num_groups)]
 
 
 def split_short_spans(spans: Int32Array, max_tokens: int) -> Int32Array:
@@ -91,6 +114,25 @@ def split_short_spans(spans: Int32Array, max_tokens: int) -> Int32Array:
     parts[:, 2] += offsets
     parts[parts[:, 1] <= max_tokens, 1] = 1
     return parts
+
+
+def _state_tables(chunk: Chunk) -> Int32Array:
+    """Returns, for each recurrent group, the block of the state before the chunk and of that after each token."""
+    assert chunk.state_slots
+    slots = np.array(chunk.state_slots.block_ids, np.int32)
+    num_groups, num_slots = slots.shape
+    current = chunk.state_slots.current
+    block_size = chunk.state_slots.block_size
+    tables = np.full((num_groups, 1 + len(chunk.token_ids)), -1, np.int32)
+    tables[:, 0] = slots[:, current % num_slots]
+    # Any draft may turn out to be the last that is accepted, so the state after each is kept.
+    num_kept = 1 + chunk.num_draft_tokens
+    tables[:, -num_kept:] = slots[:, (current + 1 + np.arange(num_kept)) % num_slots]
+    first_boundary = max(cdiv(chunk.start, block_size), 1) * block_size
+    for boundary in range(first_boundary, chunk.end + 1, block_size):
+        checkpoints = [table[boundary // block_size - 1] for table in chunk.block_tables[-num_groups:]]
+        tables[:, boundary - chunk.start] = checkpoints
+    return tables
 
 
 def _known_token_ids(chunk: Chunk) -> list[int]:

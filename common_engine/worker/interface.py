@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import EngineSettings
 from common_engine.config.model_config import ModelConfig
+from common_engine.kv_cache.block_layout import BlockLayout
 from common_engine.kv_cache.memory import BlockMemory
-from common_engine.kv_cache.spec import KVCacheGroup
 from common_engine.loading.lora import LoRAAdapter
 from common_engine.sampling.metadata import SamplerOutput, SamplingMetadata
 from common_engine.worker.input_batch import InputBatch
@@ -21,9 +21,9 @@ class WorkerConfig(NamedTuple):
     settings: EngineSettings  # Its device is settled, and its threads are those of one process.
     checkpoint: Checkpoint
     config: ModelConfig
+    block_layout: BlockLayout
     files: list[Path]  # This is empty for random weights.
     adapters: Sequence[LoRAAdapter] = ()
-    kv_cache_groups: tuple[KVCacheGroup, ...] = ()
 
 
 class WorkerInfo(NamedTuple):
@@ -33,7 +33,7 @@ class WorkerInfo(NamedTuple):
     page_layout: str
     is_async: bool  # whether a step may return before its work is done, as on a GPU
     capture_sizes: list[int]  # the batch sizes that are captured for replay
-    num_kv_cache_groups: int
+    block_layout: BlockLayout
 
 
 class Runner(Protocol):

@@ -6,8 +6,6 @@ from common_engine.config import EngineSettings
 from common_engine.config.model_config import ModelConfig
 from common_engine.config.model_size import ModelSize
 from common_engine.distributed.parallel_layout import ParallelLayout
-from common_engine.kv_cache.page_layout import PageLayout
-from common_engine.kv_cache.spec import model_groups
 from common_engine.support.errors import StartupError
 from common_engine.support.math import cdiv
 from common_engine.support.sizes import format_size
@@ -29,7 +27,7 @@ class DrafterMemory(NamedTuple):
     """What a drafter needs. It lies on the node's first device."""
 
     weight_bytes: int = 0
-    block_bytes: int = 0  # beside each of the target model's blocks
+    bytes_per_token: int = 0  # of its KV cache, which has a block beside each of the target model's
     has_own_runtime: bool = False  # whether it runs in another process than the target model
 
 
@@ -57,20 +55,26 @@ class MemoryPlan:
                 f"--max-model-len is {self.max_model_len}. "
                 f"Lower it to the model's {config.max_position_embeddings} or less."
             )
-        self.page_bytes = PageLayout.of(config, settings.block_size).page_bytes
-        self.kv_cache_groups = model_groups(config, self.parallel.pp_size)
-        num_groups = len(self.kv_cache_groups)
+        self.layout = self.parallel.block_layout(config, settings.block_size)
+        block_size = self.layout.block_size
+        num_groups = len(self.layout.groups)
         # This is the size of a block in every group, over all the workers. Some may hold copies of the same KV head.
-        shard = self.parallel.shard(config, self.kv_cache_groups)
-        self.block_bytes = num_groups * self.page_bytes * shard.num_pages * settings.world_size
-        self._drafter_block_bytes = num_groups * self._drafter.block_bytes
-        min_default_blocks = cdiv(min(_MIN_DEFAULT_TOKENS, self.max_model_len), settings.block_size)
+        shard_pages = [worker.shard(self.layout).num_pages for worker in self.parallel.ranks]
+        self.block_bytes = num_groups * self.layout.page_bytes * sum(shard_pages)
+        # Every GPU holds as many blocks, so the one with the largest shard sets their number.
+        self._fullest_gpu_share = max(shard_pages) / sum(shard_pages)
+        self._drafter_block_bytes = num_groups * block_size * self._drafter.bytes_per_token
+        # Every step in flight and every draft writes a state, and the state before them must stay.
+        max_steps_in_flight = max(settings.pipeline_parallel_size, 2)
+        self.num_state_slots = 1 + max_steps_in_flight + settings.num_lookahead_tokens if config.recurrent else 0
+        min_default_blocks = cdiv(min(_MIN_DEFAULT_TOKENS, self.max_model_len), block_size) + self.num_state_slots
         self._min_default_bytes = min_default_blocks * self.block_bytes
         requested_bytes = settings.kv_cache_bytes
-        if requested_bytes is not None and requested_bytes < self.block_bytes:
+        if requested_bytes is not None and requested_bytes < (1 + self.num_state_slots) * self.block_bytes:
+            smallest = "one sequence's state" if config.recurrent else "one block"
             raise StartupError(
                 f"--kv-cache-size is {format_size(requested_bytes)}. "
-                f"Raise it: one block takes {format_size(self.block_bytes)}."
+                f"Raise it: {smallest} takes {format_size((1 + self.num_state_slots) * self.block_bytes)}."
             )
         self._min_bytes = min(self._min_default_bytes, requested_bytes or self._min_default_bytes)
 
@@ -90,7 +94,8 @@ class MemoryPlan:
                 "Or run fewer nodes here, or choose a smaller model."
             )
         available_bytes = free_bytes * self.block_bytes // (self.block_bytes + self._drafter_block_bytes)
-        max_useful_bytes = self.block_bytes * settings.max_num_seqs * cdiv(self.max_model_len, settings.block_size)
+        max_blocks_per_seq = cdiv(self.max_model_len, self.layout.block_size) + self.num_state_slots
+        max_useful_bytes = self.block_bytes * settings.max_num_seqs * max_blocks_per_seq
         default_bytes = max(min(self._min_default_bytes, available_bytes), int(available_bytes * _DEFAULT_HOST_SHARE))
         return self._num_blocks(
             available_bytes, min(default_bytes, max_useful_bytes), limit="a node has left after the weights"
@@ -103,7 +108,7 @@ class MemoryPlan:
         # A drafter in the model's own process has already been counted by the profiling.
         if drafter.has_own_runtime:
             free_bytes_per_gpu -= drafter.weight_bytes + _GPU_RUNTIME_BYTES
-        free_bytes = free_bytes_per_gpu * settings.world_size
+        free_bytes = round(free_bytes_per_gpu / self._fullest_gpu_share)
         drafter_block_bytes = self._drafter_block_bytes * settings.world_size
         available_bytes = free_bytes * self.block_bytes // (self.block_bytes + drafter_block_bytes)
         if available_bytes < self._min_bytes:

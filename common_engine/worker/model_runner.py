@@ -8,13 +8,20 @@ import torch
 
 from common_engine.distributed.device import Step
 from common_engine.distributed.process_group import ProcessGroup
-from common_engine.kernels.interface import AttentionMetadata, Kernels, PagedAttention
+from common_engine.kernels.interface import AttentionMetadata, Kernels
 from common_engine.layers.forward_batch import ForwardBatch
 from common_engine.models.interfaces import Model
 from common_engine.sampling.metadata import SamplerOutput, SamplingMetadata
 from common_engine.sampling.sampler import Sampler
 from common_engine.worker.graph_runner import GraphRunner
-from common_engine.worker.input_batch import InputBatch, Int32Array, spans_by_group, split_short_spans
+from common_engine.worker.input_batch import (
+    InputBatch,
+    Int32Array,
+    attention_spans,
+    flat_tables,
+    recurrent_spans,
+    split_short_spans,
+)
 
 
 class ModelRunner:
@@ -28,7 +35,6 @@ class ModelRunner:
         self,
         model: Model,
         kernels: Kernels,
-        paged_attention: PagedAttention,
         process_group: ProcessGroup,
         *,
         capture_sizes: Sequence[int],
@@ -40,7 +46,6 @@ class ModelRunner:
         self._model = model
         self._device = kernels.device
         self._max_decode_query_len = kernels.max_decode_query_len
-        self._paged_attention = paged_attention
         self._process_group = process_group
         self._is_first_stage = process_group.layout.is_first
         self._is_last_stage = process_group.layout.is_last
@@ -48,7 +53,6 @@ class ModelRunner:
         self._graph_runner = GraphRunner(
             model,
             kernels,
-            paged_attention,
             capture_sizes=capture_sizes,
             num_kv_cache_groups=num_kv_cache_groups,
             max_blocks_per_seq=max_blocks_per_seq,
@@ -96,8 +100,11 @@ class ModelRunner:
 
     def _prepare_eager(self, inputs: InputBatch) -> tuple[ForwardBatch, Step]:
         input_ids = self._device.upload(inputs.input_ids)
-        block_tables = self._device.upload(inputs.block_tables.reshape(-1))
+        block_tables = self._device.upload(flat_tables(inputs))
         attn_metadata = self._attention_metadata(inputs.spans, inputs, block_tables)
+        attn_metadata += [
+            AttentionMetadata(self._device.upload(each), block_tables) for each in recurrent_spans(inputs)
+        ]
         output_indices = None
         output_attn_metadata = attn_metadata
         if inputs.outputs:
@@ -110,7 +117,6 @@ class ModelRunner:
         batch = ForwardBatch(
             input_ids=input_ids,
             lora_indices=self._device.upload(inputs.lora_indices),
-            paged_attention=self._paged_attention,
             attn_metadata=attn_metadata,
             output_indices=output_indices,
             output_attn_metadata=output_attn_metadata,
@@ -124,5 +130,5 @@ class ModelRunner:
         spans = split_short_spans(spans, self._max_decode_query_len)
         return [
             AttentionMetadata(self._device.upload(group_spans), block_tables)
-            for group_spans in spans_by_group(spans, inputs.block_tables)
+            for group_spans in attention_spans(inputs, spans)
         ]

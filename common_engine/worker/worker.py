@@ -1,7 +1,6 @@
 """One process's part of the model, on its device. With no parallelism, that is the whole model."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 
 import torch
@@ -13,7 +12,6 @@ from common_engine.distributed.process_group import ProcessGroup
 from common_engine.kernels.interface import Kernels
 from common_engine.kernels.selection import select_kernels
 from common_engine.kv_cache.memory import KVCacheBuffer
-from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.layers.context import ModelContext
 from common_engine.layers.lora import LoRAManager
 from common_engine.loading.lora_weights import LoRAFile
@@ -45,7 +43,7 @@ class Worker:
                 settings.max_num_logits, has_collectives=ctx.parallel.tp_size > 1
             )
         self.info = WorkerInfo(
-            self.kernels.name, self.kernels.page_layout, self.kernels.is_async, capture_sizes, len(ctx.kv_cache_groups)
+            self.kernels.name, self.kernels.page_layout, self.kernels.is_async, capture_sizes, ctx.block_layout
         )
         self.kernels.device.begin_profile()
 
@@ -57,12 +55,11 @@ class Worker:
         is_batch_invariant = settings.deterministic or not kernels.is_async
         reduce_dtype = None if is_batch_invariant else getattr(torch, config.dtype)
         process_group = ProcessGroup(parallel, reduce_dtype)
-        lora = LoRAManager(
-            [LoRAFile(adapter) for adapter in worker_config.adapters], settings.num_lora_slots, config.dtype
-        )
+        adapters = [LoRAFile(adapter, is_native=not config.transformers_backend) for adapter in worker_config.adapters]
+        lora = LoRAManager(adapters, settings.num_lora_slots, config.dtype)
         with explain_out_of_memory("the weights. Raise --tensor-parallel-size, or choose a smaller model"):
             weights = open_weights(config, worker_config.files, kernels.device.torch_device)
-            ctx = ModelContext(config, weights, kernels, process_group, lora, worker_config.kv_cache_groups)
+            ctx = ModelContext(config, weights, kernels, process_group, worker_config.block_layout, lora)
             model = load_model(ctx, worker_config.checkpoint)
         lora.check_adapters_fit(set(range(config.num_layers)) - set(parallel.local_layers(config.num_layers)))
         worker = cls(settings, ctx, model, takes_hidden_states=not parallel.is_first)
@@ -77,24 +74,19 @@ class Worker:
     def open(self, num_blocks: int, max_model_len: int) -> tuple[ModelRunner, KVCacheBuffer]:
         """Allocates a KV cache. The runner from any earlier call must not be used again."""
         ctx = self._ctx
-        config = ctx.config
-        block_size = self._settings.block_size
-        shard = ctx.parallel.shard(config, ctx.kv_cache_groups)
-        layout = PageLayout.of(config, block_size)
-        layout = dataclasses.replace(layout, num_layers=shard.num_layers, num_kv_heads=shard.num_heads)
-        with explain_out_of_memory(f"{format_size(num_blocks * layout.block_bytes)} of KV. Lower --kv-cache-size"):
-            kv_cache, buffer = self.kernels.allocate_kv_cache(num_blocks, shard, layout.page_bytes)
-        ctx.allocate_rotary_embeddings(max_model_len)
-        num_local_heads = config.num_heads // ctx.parallel.tp_size
+        layout = ctx.block_layout
+        kv_cache_bytes = num_blocks * ctx.kv_shard.num_pages * layout.page_bytes
+        with explain_out_of_memory(f"{format_size(kv_cache_bytes)} of KV. Lower --kv-cache-size"):
+            kv_cache, buffer = self.kernels.allocate_kv_cache(num_blocks, ctx.kv_shard, layout.page_bytes)
+        ctx.bind_kv_cache(self.kernels, kv_cache, max_model_len)
         runner = ModelRunner(
             self.model,
             self.kernels,
-            self.kernels.create_attention(layout, num_local_heads, kv_cache, max_model_len),
             ctx.process_group,
             capture_sizes=self.info.capture_sizes,
-            num_kv_cache_groups=len(ctx.kv_cache_groups),
-            max_blocks_per_seq=cdiv(max_model_len, block_size),
-            input_hidden_size=config.hidden_size if self._takes_hidden_states else None,
+            num_kv_cache_groups=len(layout.groups),
+            max_blocks_per_seq=cdiv(max_model_len, layout.block_size),
+            input_hidden_size=ctx.config.hidden_size if self._takes_hidden_states else None,
         )
         # The steps' stream clears the KV cache, and transfers do not wait for that stream.
         self.kernels.device.synchronize()

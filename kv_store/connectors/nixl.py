@@ -95,9 +95,9 @@ class _NixlPull:
         fields = remote.fields["region"]
         region = MemoryRegion(**fields | {"metadata": base64.b64decode(fields["metadata"])})
         # NIXL pairs the remote and local extents one to one, so both sides must be cut in the same way.
-        by_head = remote.shard.num_layers != self._shard.num_layers
-        remote_extents = remote.shard.extents(remote_block_ids, remote.part, by_head=by_head)
-        local_extents = self._shard.extents(local_block_ids, remote.part, by_head=by_head)
+        by_slice = remote.shard.pages_per_slice != self._shard.pages_per_slice
+        remote_extents = remote.shard.extents(remote_block_ids, remote.part, by_slice=by_slice)
+        local_extents = self._shard.extents(local_block_ids, remote.part, by_slice=by_slice)
         ended = asyncio.wrap_future(self._agent.read(region, remote_extents, local_extents))
         # The transfer may fail after everybody has stopped waiting, and asyncio would log an unretrieved exception.
         ended.add_done_callback(lambda _: ended.exception())

@@ -31,6 +31,7 @@ class StoreClient:
     """Its threads work only on copies of blocks, so a call that is cancelled cannot later touch a reused block."""
 
     def __init__(self, store: Store) -> None:
+        self._max_queued_bytes = _MAX_QUEUED_BYTES
         self._store = store
         # Reads and writes fail separately, because a full disk can still be read.
         self._reads = _IOThreads("read", num_threads=4)
@@ -46,7 +47,11 @@ class StoreClient:
     @property
     def can_save(self) -> bool:
         """Whether `save` would queue a block now, rather than drop it."""
-        return not self._writes.is_backing_off and self._queued_bytes <= _MAX_QUEUED_BYTES
+        return not self._writes.is_backing_off and self._queued_bytes <= self._max_queued_bytes
+
+    def allow_bursts_of(self, num_bytes: int) -> None:
+        """Lets the queue of writes hold at least this much, which one step may save at once."""
+        self._max_queued_bytes = max(_MAX_QUEUED_BYTES, num_bytes)
 
     def save(self, key: bytes, block: memoryview, *, replace: bool) -> None:
         """Copies the block and queues it for writing. Any thread may call it."""

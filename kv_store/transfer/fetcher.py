@@ -123,7 +123,8 @@ class KVFetcher(Service):
             await self._from_prefill(progress, sources)
         if progress.usable_length < progress.prefix_length:
             await self._fetch_earlier_windows(progress, sources)
-        if self._tiers.store and self._engine.config.kv_cache.grouping and not progress.abandoned:
+        may_be_stored_ungrouped = self._engine.config.kv_cache.grouping and self._engine.block_layout.is_uniform
+        if self._tiers.store and may_be_stored_ungrouped and not progress.abandoned:
             async with self._store_reads:
                 await self._attempt("the store", self._tiers.read_ungrouped_from_store(progress))
         progress.times.total += time.monotonic() - start

@@ -40,6 +40,9 @@ class CacheTiers(Service):
         if 0 < self._swap_bytes < block_bytes:
             raise StartupError(f"--swap-space is too small. Raise it: one block takes {format_size(block_bytes)}.")
         self.swap = SwapSpace(self._swap_bytes, block_bytes) if self._swap_bytes else None
+        if self.store:
+            # The end of a prompt saves a few blocks of every group at once, and a recurrent model's blocks are large.
+            self.store.allow_bursts_of(3 * len(engine.config.kv_cache.groups) * block_bytes)
 
     def on_cache_events(self, events: list[KVCacheEvent]) -> None:
         for event in events:
@@ -115,7 +118,7 @@ class CacheTiers(Service):
             return
         fetch = progress.fetch
         indices = range(progress.usable_length, len(fetch.block_keys))
-        memory = UngroupedBlocks(self._engine.memory, self._engine.config.kv_cache, fetch)
+        memory = UngroupedBlocks(self._engine.memory, self._engine.block_layout, self._engine.config.kv_cache, fetch)
         async for num_found in self.store.read(fetch.block_keys[indices.start :], indices, memory):
             if num_found:
                 progress.count(num_found, "store", memory.block_bytes)

@@ -78,7 +78,7 @@ def _decode_demand(load: OfferedLoad, prompt_tokens: float, costs: NodeCosts, tp
     def step_seconds(batch_size: int) -> float:
         return costs.step_time.seconds(batch_size, batch_size, 0, batch_size * mean_context)
 
-    max_by_memory = int(capacity.blocks * capacity.block_size / mean_context)
+    max_by_memory = int(capacity.num_sequences_that_fit(mean_context))
     fitting_sizes = range(1, min(capacity.max_num_seqs, max_by_memory) + 1)
     batch_size = max(bisect.bisect(fitting_sizes, TPOT_SHARE * tpot, key=step_seconds), 1)
     return load.output_tokens * step_seconds(batch_size) / batch_size, batch_size

@@ -41,6 +41,10 @@ class Capacity:
     max_num_batched_tokens: int = 1
     peer_block_seconds: float = 0
     store_block_seconds: float = 0
+    state_blocks: int = 0  # what each sequence's recurrent state takes of `blocks`, beside its tokens
+
+    def num_sequences_that_fit(self, mean_context: float) -> float:
+        return self.blocks * self.block_size / (mean_context + self.state_blocks * self.block_size)
 
 
 class NodeCosts(NamedTuple):
@@ -298,7 +302,7 @@ class NodeView:
         load = self.load
         capacity = self.capacity
         num_total = load.num_sequences + num_sequences
-        max_by_memory = num_total * capacity.blocks * capacity.block_size / (load.num_context_tokens + kv_tokens)
+        max_by_memory = capacity.num_sequences_that_fit((load.num_context_tokens + kv_tokens) / num_total)
         max_running = max(min(capacity.max_num_seqs, math.floor(max_by_memory)), 1)
         if num_total <= max_running or not load.num_sequences:
             return 0

@@ -9,7 +9,7 @@ import collections
 import math
 from collections.abc import Iterable, Sequence
 
-from common_engine.kv_cache.spec import SlidingWindowSpec, longest_common_hit
+from common_engine.kv_cache.spec import ChunkedLocalAttentionSpec, KVCacheSpec, SlidingWindowSpec, longest_common_hit
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.block_keys import Tier, short_group_key
 
@@ -33,7 +33,7 @@ class PrefixIndex:
         self.last_event = 0
         self.is_disabled = False  # The node runs without prefix caching.
         self._block_size = 1
-        self._window_specs: dict[int, SlidingWindowSpec] = {}  # By the index of the KV cache group.
+        self._window_specs: dict[int, KVCacheSpec] = {}  # By the index of the KV cache group.
         self._tiers: dict[int, int] = {}  # Maps a reported key to the bits of the tiers that hold it.
         self._expected: dict[int, float] = {}  # Maps an unreported key to the time when it is due.
         self._shared_due_times: set[float] = set()  # A second prompt relies on the blocks that are due at these times.
@@ -41,7 +41,10 @@ class PrefixIndex:
     def set_window_groups(self, groups: Iterable[pb.WindowGroup], block_size: int) -> None:
         """From now on, a prefix counts as a hit only if these groups have the window at its end."""
         self._block_size = block_size
-        self._window_specs = {group.index: SlidingWindowSpec(group.sliding_window) for group in groups}
+        self._window_specs = {}
+        for group in groups:
+            spec_class = ChunkedLocalAttentionSpec if group.is_chunked else SlidingWindowSpec
+            self._window_specs[group.index] = spec_class(group.sliding_window)
 
     def apply(self, update: pb.CacheUpdate, now: float) -> None:
         self.last_event = update.last_event

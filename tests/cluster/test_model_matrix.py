@@ -35,7 +35,9 @@ CASES = {
     "Gemma2-fp8_kv": Case("Gemma 2", settings=FP8_KV),
     "Phi-awq-adapter": Case("Phi", "awq", has_adapter=True),
     "OLMo-int4": Case("OLMo", "int4"),
-} | {family.replace(" ", ""): Case(family) for family in ("Gemma", "Gemma 3", "Phi-3", "OLMo 2", "OLMoE", "GPT-NeoX")}
+} | {
+    family.replace(" ", ""): Case(family) for family in ("Gemma", "Gemma3Text", "Phi-3", "OLMo 2", "OLMoE", "GPT-NeoX")
+}
 # The prompt is longer than any window, and the output crosses into a new block.
 PROMPT_TOKENS = 58
 CACHED_TOKENS = 48

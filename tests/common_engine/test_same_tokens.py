@@ -75,6 +75,7 @@ def test_with_fp8_kv(tiny_model, kernels, alone):
     assert assert_same_tokens(tiny_model, kernels=kernels, kv_cache_dtype="fp8") != alone
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("family", FAMILIES)
 def test_in_every_family(family_model, family, kernels):
     assert_same_tokens(family_model(family), kernels=kernels, dtype="bfloat16")

@@ -47,6 +47,7 @@ class Case:
     has_adapter: bool = False
     # The Transformers backend computes norms, RoPE and activations in torch, whose bits depend on the CPU.
     runs_torch: bool = False
+    has_changed_backend: bool = False
 
 
 _FLOAT32 = {"dtype": "float32"}
@@ -87,6 +88,8 @@ CASES |= {name: Case(FAMILIES[name] | _FLOAT32) for name in _RELEASED_FAMILIES}
 CASES |= {
     name.replace(" ", ""): Case(config | _FLOAT32, runs_torch=True) for name, config in TRANSFORMERS_FAMILIES.items()
 }
+# That release ran Gemma 3 on the Transformers backend. It is native now, so its last bits differ.
+CASES["Gemma3"] = Case(FAMILIES["Gemma3Text"] | _FLOAT32, has_changed_backend=True)
 # In the first, all layers attend to every position. The others mix sliding-window and full layers.
 STORED_CASES = ["Llama", "Qwen3-interleaved", "Qwen3-interleaved-fp8_kv"]
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from common_engine.distributed.cuda import open_device
-from common_engine.kernels.interface import AttentionMetadata, LoRAShape, LoRAWeights, MoERouting, RMSNormParams
+from common_engine.kernels.interface import AttentionMetadata, LoRAShape, LoRAWeights, RMSNormParams
 from common_engine.kernels.memory import host_bytes
 from common_engine.kernels.sampling_row import SamplingRow
 from common_engine.kernels.selection import select_kernels
@@ -17,11 +17,12 @@ from common_engine.kernels.triton.staged_buffer import StagedKVCacheBuffer
 from common_engine.kv_cache.memory import HostKVCacheBuffer
 from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.kv_cache.shard import KVShard
+from common_engine.layers.activation import SiluAndMul
 from common_engine.layers.rotary_embedding import compute_cos_sin_cache
 from common_engine.support.math import cdiv
 from common_engine.worker.input_batch import split_short_spans
 from tests.support.device import DEVICE, needs_gpu
-from tests.support.weights import QUANTIZED, random_weight
+from tests.support.weights import QUANTIZED, random_experts, random_weight, routings
 
 TOLERANCES = {"bfloat16": 6e-2, "float16": 6e-3, "float32": 1e-4}
 LAYER = 1
@@ -180,14 +181,11 @@ def test_lora_applies_each_rows_adapter():
     )
 
 
-@pytest.mark.parametrize(
-    ("routing", "kind"),
-    [(MoERouting(2, range(2), 2, True), ()), (MoERouting(6, range(2, 5), 3, False), QUANTIZED[1])],
-    ids=str,
-)
+@pytest.mark.parametrize("name", routings())
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_moe_matches_the_reference_and_a_nan_stays_in_its_row(routing, kind):
-    weights = [(random_weight(32, 96, *kind), random_weight(96, 16, *kind)) for _ in routing.local_experts]
+def test_moe_matches_the_reference_and_a_nan_stays_in_its_row(name):
+    routing, activation = routings()[name]
+    weights = random_experts(routing, activation, 96, 16, *(QUANTIZED[1] if name == "some experts" else ()))
     x = torch.randn(18, 96)
     logits = torch.randn(18, routing.num_experts)
     scales = torch.rand(96)
@@ -199,7 +197,7 @@ def test_moe_matches_the_reference_and_a_nan_stays_in_its_row(routing, kind):
             tensor.to(kernels.device.torch_device, copy=True) for tensor in (x, logits, scales)
         )
         results.append(
-            kernels.create_moe(weights, routing)(
+            kernels.create_moe(weights, routings(kernels.device.torch_device)[name][0], activation)(
                 hidden, router_logits, norm=RMSNormParams(norm, 1e-5), residual=hidden
             ).cpu()[1:]
         )
@@ -283,7 +281,7 @@ def test_linear_matches_the_reference(dtype, gated, fused, deterministic):
         tensors = torch.randn(rows, input_size), torch.rand(input_size), torch.randn(rows, output_size)
         for kernels in backends:
             x, scales, residual = (tensor.to(kernels.device.torch_device, copy=True) for tensor in tensors)
-            layer = kernels.create_linear(weight, bias, gated=gated)
+            layer = kernels.create_linear(weight, bias, activation=SiluAndMul() if gated else None)
             results.append((layer(x, norm=RMSNormParams(scales, 1e-5), residual=residual) if fused else layer(x)).cpu())
         torch.testing.assert_close(*results, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
 

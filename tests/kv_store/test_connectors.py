@@ -147,8 +147,8 @@ async def test_a_store_that_is_down_fails_the_transfer_on_both_sides(redis, node
 
 def labelled_pages(shard, block_labels):
     """A KV cache with pages of 1024 bytes, each of which spells out its block's label, its head and its layer."""
-    heads = range(shard.first_head, shard.first_head + shard.num_heads)
-    layers = range(shard.first_layer, shard.first_layer + shard.num_layers)
+    heads = range(shard.first_slice, shard.first_slice + shard.num_slices)
+    layers = range(shard.first_page, shard.first_page + shard.pages_per_slice)
     data = bytearray()
     for label, head, layer in itertools.product(block_labels, heads, layers):
         data += bytes([label, head, layer, 1]) * 256

@@ -26,10 +26,25 @@ from common_engine.distributed import cuda, device_selection
 from common_engine.distributed.cuda import CudaDevice
 from common_engine.distributed.device import Device
 from common_engine.engine_builder import load_engine
-from common_engine.kernels.interface import AttentionMetadata, LoRAShape, MoERouting, RMSNormParams
+from common_engine.kernels.interface import (
+    AttentionMetadata,
+    ExpertWeights,
+    LoRAShape,
+    MoERouting,
+    RMSNormParams,
+    ScanParams,
+)
 from common_engine.kernels.quantization import QuantizedWeight
 from common_engine.kernels.triton.backend import TritonKernels
-from common_engine.kv_cache.page_layout import PageLayout
+from common_engine.kv_cache.page_layout import LatentLayout, PageLayout, StateLayout
+from common_engine.layers.activation import (
+    GeluAndMul,
+    ReLUSquaredActivation,
+    SigmoidAndMul,
+    SiluAndMul,
+    SoftCap,
+    SwigluOAIAndMul,
+)
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request, Task
 
@@ -144,7 +159,7 @@ def blank(*shape, dtype=torch.float32):
 
 def launch_attention(dtype, head_dim, kv_dtype, sliding_window=0, logits_soft_cap=0, qk_norm=None):
     layout = PageLayout(kv_dtype, num_layers=32, num_kv_heads=8, head_dim=head_dim, block_size=16)
-    metadata = AttentionMetadata(spans=blank(5, 4, dtype=torch.int32), block_tables=blank(20, dtype=torch.int32))
+    metadata = five_spans()
     kv_cache = blank(30_000, layout.block_bytes, dtype=torch.uint8)
     kernels = TritonKernels(dtype, Dataless(), deterministic=False)
     attention = kernels.create_attention(layout, num_heads=32, kv_cache=kv_cache, max_model_len=8192)
@@ -167,9 +182,70 @@ def launch_matmuls(dtype):
     layer = kernels.create_linear(weight("float8", 6144, 4096), None, lora=LoRAShape(4, 16, (4096, 1024, 1024)))
     layer(x, lora_indices=blank(100, dtype=torch.int32))
     pair = weight("int4", 1536, 4096, blank(4096, dtype=torch.int32)), blank(4096, 768)
-    kernels.create_moe([pair] * 8, MoERouting(128, range(8), 8, True))(
+    kernels.create_moe([ExpertWeights(*pair)] * 8, MoERouting(128, range(8), 8, True), SiluAndMul())(
         x, blank(100, 128), norm=RMSNormParams(blank(4096), 1e-6), residual=x
     )
+
+
+def five_spans():
+    return AttentionMetadata(spans=blank(5, 4, dtype=torch.int32), block_tables=blank(20, dtype=torch.int32))
+
+
+def launch_published_attention(dtype):
+    """These are the shapes of gpt-oss, Llama 4, Qwen3.5 and the full-attention layers of Gemma 4."""
+    kernels = TritonKernels(dtype, Dataless(), deterministic=False)
+    for num_heads, num_kv_heads, head_dim, rotary_dim, options in (
+        (64, 8, 64, 64, {"sliding_window": 128, "sinks": blank(64)}),
+        (40, 8, 128, 0, {"sliding_window": 8192, "is_chunked": True}),
+        (24, 4, 256, 64, {}),
+        (16, 2, 512, 512, {}),
+    ):
+        layout = PageLayout(dtype, 8, num_kv_heads, head_dim, 16)
+        attention = kernels.create_attention(layout, num_heads, blank(9, layout.block_bytes, dtype=torch.uint8), 65536)
+        qkv = blank(100, (num_heads + 2 * num_kv_heads) * head_dim)
+        norm = RMSNormParams(blank(2, head_dim), 1e-6)
+        attention.rotate_and_store(qkv, 3, five_spans(), blank(99, rotary_dim), norm, position_scales=blank(99))
+        attention.attend(qkv, 3, five_spans(), **options)
+
+
+def launch_latent_attention(dtype):
+    """These are the shapes of DeepSeek-V3.2."""
+    kernels = TritonKernels(dtype, Dataless(), deterministic=False)
+    layout = LatentLayout(dtype, 61, latent_dim=512, rope_dim=64, index_dim=128, block_size=16)
+    attention = kernels.create_latent_attention(layout, 128, blank(9, layout.block_bytes, dtype=torch.uint8), 163840)
+    q_nope, q_rope = blank(100, 128 * 192).split((128 * 128, 128 * 64), dim=1)
+    kernels.rotate(q_rope, 64, five_spans(), blank(99, 64))
+    attention.store(blank(100, 576), 3, five_spans())
+    q_latent = kernels.create_batched_linear([blank(512, 128)] * 128)(q_nope)
+    positions = attention.select_positions(blank(100, 64 * 128), blank(100, 64), 3, five_spans(), top_k=2048)
+    for selected in (None, positions):
+        attention.attend(q_latent, q_rope, 3, five_spans(), 0.1, selected)
+    routing = MoERouting(256, range(8), 8, True, "sigmoid", blank(256), num_groups=8, top_k_groups=4)
+    experts = kernels.create_moe([ExpertWeights(blank(4096, 7168), blank(7168, 2048))] * 8, routing, SiluAndMul())
+    experts(blank(100, 7168), blank(100, 256), norm=None, residual=None)
+
+
+def launch_recurrent(dtype):
+    """These are the shapes of Qwen3.5-27B and of Nemotron 3 Nano."""
+    kernels = TritonKernels(dtype, Dataless(), deterministic=False)
+    for layout, is_delta_rule in (
+        (StateLayout(12, 4, 128, 128, 4, num_slices=4, num_layers=16, page_bytes=800 * 1024), True),
+        (StateLayout(32, 4, 128, 64, 4, num_slices=2, num_layers=6, page_bytes=2128 * 512), False),
+    ):
+        recurrent = kernels.create_recurrent(layout, blank(9, layout.block_bytes, dtype=torch.uint8))
+        num_channels = layout.num_slices * layout.num_channels
+        num_heads = layout.num_slices * layout.num_heads
+        qkv = recurrent.conv(blank(100, num_channels), blank(4, num_channels), blank(num_channels), 3, five_spans())
+        dt = blank(100, num_heads)
+        recurrent.scan(qkv, dt, dt if is_delta_rule else None, ScanParams(*[blank(num_heads)] * 3), 3, five_spans())
+
+
+def launch_elementwise(dtype):
+    kernels = TritonKernels(dtype, Dataless(), deterministic=False)
+    x = blank(100, 4096)
+    for activation in (GeluAndMul(), SigmoidAndMul(), SwigluOAIAndMul(1.702, 7), ReLUSquaredActivation(), SoftCap(30)):
+        kernels.activate(x, activation, up=x if activation.is_gated else None, residual=x)
+    kernels.normalize(x, RMSNormParams(blank(4096), 1e-6), group_size=128, bias=blank(4096), out=x, add_to_out=True)
 
 
 def compile_launch(kernel, specialisations, keywords, capability):
@@ -207,8 +283,15 @@ def main(capability, dtype):
         launch_attention(dtype, 64, "float8", sliding_window=4096, qk_norm=RMSNormParams(blank(2, 64), 1e-6))
         launch_attention(dtype, 256, dtype, logits_soft_cap=50.0)
         launch_matmuls(dtype)
+        if capability == "90":
+            launch_published_attention(dtype)
+            launch_latent_attention(dtype)
+            launch_recurrent(dtype)
+            launch_elementwise(dtype)
     kernels = [describe(compile_launch(*launch, int(capability))) for launch in launches.values()]
-    print(json.dumps({"runs": runs, "kernels": kernels, "num_model_kernels": num_model_kernels}))
+    print(
+        json.dumps({"capability": capability, "runs": runs, "kernels": kernels, "num_model_kernels": num_model_kernels})
+    )
 
 
 if __name__ == "__main__":

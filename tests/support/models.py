@@ -20,11 +20,60 @@ FAMILIES = {
     | {"num_hidden_layers": 4, "decoder_sparse_step": 1, "mlp_only_layers": [1]},
 }
 _GEMMA = {"head_dim": 16, "sliding_window": 21, "query_pre_attn_scalar": 7}
+_SLIDING_THEN_FULL = ["sliding_attention", "full_attention"]
+_GEMMA4 = {
+    "family": "Gemma4Text",
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 21,
+    "initializer_range": 0.05,
+}
+_DEEPSEEK_EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_DEEPSEEK_EXPERTS |= {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
+_LATENT = {"num_key_value_heads": 4, "q_lora_rank": 24, "kv_lora_rank": 48, "first_k_dense_replace": 1}
+_LATENT |= {"qk_nope_head_dim": 12, "qk_rope_head_dim": 16, "v_head_dim": 20, **_DEEPSEEK_EXPERTS}
+# With few heads, many scores are exactly 0 after the ReLU, and transformers breaks such ties arbitrarily.
+_INDEXER = {"index_n_heads": 26, "index_head_dim": 32, "index_topk": 40}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 4096}
+_DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16}
+_DELTA_NET |= {"linear_value_head_dim": 16, "head_dim": 64, "num_hidden_layers": 3, "initializer_range": 0.08}
+_DELTA_NET |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_QWEN_EXPERTS |= {"shared_expert_intermediate_size": 48}
+_MAMBA2 = {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16, "head_dim": 64}
+FAMILIES |= {
+    "GptOss": {"family": "GptOss", "head_dim": 16, "num_local_experts": 6, "sliding_window": 19, "swiglu_limit": 1.5}
+    | {"max_position_embeddings": 131072},
+    "MiniMaxM2": {"family": "MiniMaxM2", "head_dim": 16, "num_local_experts": 6, "num_experts_per_tok": 2}
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}},
+    "Llama4Text": {"family": "Llama4Text", "head_dim": 16, "num_local_experts": 4, "intermediate_size_mlp": 80}
+    | {"interleave_moe_layer_step": 2, "no_rope_layer_interval": 2, "attention_chunk_size": 40, "floor_scale": 50},
+    "Gemma3Text": {"family": "Gemma3Text", **_GEMMA, "layer_types": _SLIDING_THEN_FULL},
+    "Gemma4Text": {**_GEMMA4, "layer_types": _SLIDING_THEN_FULL, "hidden_size_per_layer_input": 0}
+    | {"attention_k_eq_v": True, "num_key_value_heads": 4, "num_global_key_value_heads": 1}
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32}
+    | {"final_logit_softcapping": 3.0},
+    "Gemma4Text-shared_kv": {**_GEMMA4, "layer_types": _SLIDING_THEN_FULL * 2, "num_hidden_layers": 4}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCAB_SIZE},
+    "DeepseekV3": {
+        "family": "DeepseekV3",
+        **_LATENT,
+        "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.8},
+    },
+    "DeepseekV32": {"family": "DeepseekV32", **_LATENT, **_INDEXER},
+    "GlmMoeDsa": {"family": "GlmMoeDsa", **_LATENT, **_INDEXER, "indexer_types": ["full", "shared"]},
+    "Qwen3Next": {"family": "Qwen3Next", **_DELTA_NET, **_QWEN_EXPERTS, "mlp_only_layers": [0]},
+    "Qwen3_5Text": {"family": "Qwen3_5Text", **_DELTA_NET},
+    "Qwen3_5MoeText": {"family": "Qwen3_5MoeText", **_DELTA_NET, **_QWEN_EXPERTS},
+    "NemotronH": {"family": "NemotronH", **_MAMBA2, **_DEEPSEEK_EXPERTS, "moe_shared_expert_intermediate_size": 48}
+    | {"layers_block_type": ["linear_attention", "moe", "full_attention", "mlp", "linear_attention"]}
+    | {"num_hidden_layers": 5, "initializer_range": 0.08},
+}
 # These run on the Transformers backend.
 TRANSFORMERS_FAMILIES = {
     "Gemma": {"family": "Gemma", "head_dim": 16},
     "Gemma 2": {"family": "Gemma2", **_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
-    "Gemma 3": {"family": "Gemma3Text", **_GEMMA, "layer_types": ["sliding_attention", "full_attention"]},
     "Phi": {"family": "Phi"},
     "Phi-3": {"family": "Phi3", "pad_token_id": 0, "sliding_window": 30},
     "OLMo": {"family": "Olmo", "clip_qkv": 2.0},
@@ -50,7 +99,15 @@ _CORPUS = [
 
 
 def save_tiny_model(
-    folder, *, family="Llama", tokenizer="byte_level", dtype="bfloat16", shard_size="1GB", seed=0, **overrides
+    folder,
+    *,
+    family="Llama",
+    tokenizer="byte_level",
+    dtype="bfloat16",
+    shard_size="1GB",
+    seed=0,
+    save_original_format=True,
+    **overrides,
 ):
     import torch
     import transformers
@@ -62,10 +119,13 @@ def save_tiny_model(
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(getattr(transformers, f"{family}Config")(**config))
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if "norm" in name or name.endswith("bias"):
-                parameter += 0.2 * torch.randn_like(parameter)
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+        # transformers starts these at constants, under which a forgotten one would go unseen.
+        for name, tensor in model.state_dict().items():
+            if "norm" in name or name.endswith(("bias", "scale", "scalar", ".D")):
+                tensor += 0.2 * torch.randn_like(tensor)
+    model.to(getattr(torch, dtype)).save_pretrained(
+        folder, max_shard_size=shard_size, save_original_format=save_original_format
+    )
     save_tokenizer(folder, tokenizer)
     return folder
 

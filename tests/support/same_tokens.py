@@ -38,7 +38,10 @@ def assert_same_tokens(model, adapters=(None,) * 6, **settings):
     requests = zip(PROMPTS, PARAMS, adapters, strict=True)
     alone = [outcome(lone.generate([p], s, use_tqdm=False, lora_request=a)[0]) for p, s, a in requests]
     crowded = LLM(model, max_num_batched_tokens=37, threads=3, kv_cache_size="2MiB", **settings)
-    tight = with_async_scheduling(LLM(model, kv_cache_size=21 * bytes_per_block_in_all_groups(lone), **settings))
+    num_blocks = 21 + lone._engine.config.kv_cache.num_state_slots
+    tight = with_async_scheduling(
+        LLM(model, kv_cache_size=num_blocks * bytes_per_block_in_all_groups(lone), **settings)
+    )
     for llm in (crowded, crowded, tight):
         assert list(map(outcome, together(llm, lora_request=adapters))) == alone
     assert crowded._engine.stats().num_reused_blocks > 18

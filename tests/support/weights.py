@@ -2,7 +2,9 @@
 
 import torch
 
+from common_engine.kernels.interface import ExpertWeights, MoERouting
 from common_engine.kernels.quantization import QuantizedWeight
+from common_engine.layers.activation import GeluAndMul, ReLUSquaredActivation, SiluAndMul, SwigluOAIAndMul
 
 # Each entry has the last arguments of `random_weight`: a dtype, a group size, and whether the inputs are out of order.
 QUANTIZED = [("int4", 32), ("int4", 48, True), ("int4", 10**6), ("int8", 128), ("int8", 10**6), ("float8", 16)]
@@ -21,3 +23,26 @@ def random_weight(output_size, input_size, dtype=None, group_size=0, reordered=F
     scales = (torch.rand(scale_shape) / input_size**0.5 / (4 if dtype == "int4" else 64)).bfloat16()
     zeros = torch.randint(16, scale_shape, dtype=torch.uint8) if dtype == "int4" else None
     return QuantizedWeight.of(dtype, values, scales, zeros, group_indices)
+
+
+def routings(device="cpu"):
+    """Returns one routing of each kind, with the activation that goes with it in a published model."""
+    bias, scales = torch.rand(2, 24, generator=torch.Generator().manual_seed(0)).to(device)
+    sigmoid = MoERouting(24, range(6, 18), 5, True, "sigmoid")
+    return {
+        "one expert": (MoERouting(1, range(1), 1, True), SiluAndMul()),
+        "some experts": (MoERouting(20, range(5, 15), 4, False), SwigluOAIAndMul(1.702, 0.5)),
+        "scaled": (MoERouting(24, range(24), 2, True, expert_scales=scales), GeluAndMul()),
+        "grouped": (sigmoid._replace(correction_bias=bias, num_groups=6, top_k_groups=2), ReLUSquaredActivation()),
+        "weighted input": (sigmoid._replace(renormalize=False, weights_input=True), SiluAndMul()),
+    }
+
+
+def random_experts(routing, activation, hidden_size, intermediate_size, *kind):
+    gate_up_size = (1 + activation.is_gated) * intermediate_size
+    experts = []
+    for _ in routing.local_experts:
+        weights = random_weight(gate_up_size, hidden_size, *kind), random_weight(hidden_size, intermediate_size, *kind)
+        biases = (torch.randn(gate_up_size), torch.randn(hidden_size)) if activation.function == "swiglu_oai" else ()
+        experts.append(ExpertWeights(*weights, *biases))
+    return experts

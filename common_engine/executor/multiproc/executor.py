@@ -51,9 +51,9 @@ class WorkerAPI(WorkerHealthAPI, WorkerKVCacheAPI, Protocol):
 class MultiprocExecutor:
     """Implements `LoadedModel` by forwarding each call to the workers."""
 
-    def __init__(self, worker_config: WorkerConfig, layout: ParallelLayout, page_bytes: int) -> None:
-        whole_block = ParallelLayout().shard(worker_config.config, worker_config.kv_cache_groups)
-        transport: WorkerTransport = LocalTransport(_environments(worker_config), whole_block, page_bytes)
+    def __init__(self, worker_config: WorkerConfig, layout: ParallelLayout) -> None:
+        blocks = worker_config.block_layout
+        transport: WorkerTransport = LocalTransport(_environments(worker_config), blocks.whole_block, blocks.page_bytes)
         self.workers = WorkerGroup(transport)
         self._all_workers = WorkerClient[WorkerAPI](self.workers)
         try:
@@ -63,13 +63,11 @@ class MultiprocExecutor:
             raise
         last_stage_ranks = [worker.rank for worker in layout.ranks if worker.is_last]
         self._runner = _RemoteModelRunner(self.workers, last_stage_ranks)
-        rank_by_shard = {
-            worker.shard(worker_config.config, worker_config.kv_cache_groups): worker.rank for worker in layout.ranks
-        }
+        rank_by_shard = {worker.shard(blocks): worker.rank for worker in layout.ranks}
         self._memory = WorkerMemory(
             self.workers,
             transport,
-            block_bytes=whole_block.num_pages * page_bytes,
+            block_bytes=blocks.block_bytes,
             distinct_ranks=list(rank_by_shard.values()),
         )
 

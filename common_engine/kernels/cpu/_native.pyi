@@ -8,7 +8,29 @@ class Dtype(enum.Enum):
     int8 = 4
     int4 = 5
 
+class ActivationFunction(enum.Enum):
+    none = 0
+    silu = 1
+    gelu_tanh = 2
+    sigmoid = 3
+    relu2 = 4
+    swiglu_oai = 5
+    soft_cap = 6
+    scale = 7
+
 class Recording: ...
+
+class Activation:
+    def __init__(self, function: ActivationFunction, alpha: float, limit: float, /) -> None: ...
+
+class View:
+    def __init__(self, data: int, num_rows: int, num_columns: int, stride: int, /) -> None: ...
+
+class Batch:
+    def __init__(self, layer: int, spans: int, num_spans: int, block_tables: int, /) -> None: ...
+
+class ScanParams:
+    def __init__(self, a: int, dt_bias: int, d: int, dt_min: float, dt_max: float, /) -> None: ...
 
 class Matrix:
     """A packed weight matrix. Here and below, a buffer is passed as its address. csrc/variant.h has the shapes."""
@@ -21,6 +43,7 @@ class Matrix:
         output_size: int,
         input_size: int,
         gated: bool,
+        activation: Activation,
         num_columns: int,
         group_size: int,
         perm: int,
@@ -34,32 +57,69 @@ class LoRASlots:
     def fill(self, slot: int, lora_a: Matrix, lora_b: Matrix, /) -> None: ...
     def clear(self, slot: int, /) -> None: ...
 
-class MoE:
-    """The local experts of one MoE layer, and its routing."""
+class MatrixList:
+    def __init__(self, matrices: list[Matrix], /) -> None: ...
 
+class Routing:
     def __init__(
         self,
-        gate_ups: list[Matrix],
-        downs: list[Matrix],
-        first_expert: int,
         num_experts: int,
         top_k: int,
         renormalize: bool,
+        is_sigmoid: bool,
+        correction_bias: int,
+        num_groups: int,
+        top_k_groups: int,
+        expert_scales: int,
+        weights_input: bool,
         /,
     ) -> None: ...
 
-class KVCache:
-    """A KV cache and its shape."""
+class MoE:
+    """The local experts of one MoE layer, and its routing."""
 
+    def __init__(self, gate_ups: list[Matrix], downs: list[Matrix], first_expert: int, routing: Routing, /) -> None: ...
+
+class KVCache:
+    def __init__(
+        self,
+        data: int,
+        dtype: Dtype,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        block_size: int,
+        heads_per_slice: int,
+        slice_stride: int,
+        /,
+    ) -> None: ...
+
+class LatentCache:
     def __init__(
         self,
         data: int,
         dtype: Dtype,
         num_layers: int,
         num_heads: int,
-        num_kv_heads: int,
-        head_dim: int,
+        latent_dim: int,
+        rope_dim: int,
+        index_dim: int,
         block_size: int,
+        /,
+    ) -> None: ...
+
+class StateCache:
+    def __init__(
+        self,
+        data: int,
+        num_heads: int,
+        num_groups: int,
+        state_size: int,
+        head_dim: int,
+        conv_kernel_size: int,
+        num_slices: int,
+        num_layers: int,
+        page_stride: int,
         /,
     ) -> None: ...
 
@@ -100,31 +160,56 @@ class Device:
         logits: int,
         /,
     ) -> None: ...
+    def batched_linear(self, matrices: MatrixList, x: View, out: int, /) -> None: ...
+    def normalize(
+        self, x: View, weight: int, bias: int, eps: float, group_size: int, out: View, add_to_out: bool, /
+    ) -> None: ...
+    def activate(self, x: View, activation: Activation, up: View, out: View, add_to_out: bool, /) -> None: ...
+    def rotate(self, x: View, head_dim: int, batch: Batch, cos_sin_cache: int, rotary_dim: int, /) -> None: ...
     def rotate_and_store(
         self,
         kv_cache: KVCache,
-        qkv: int,
-        layer: int,
-        spans: int,
-        num_spans: int,
-        block_tables: int,
+        qkv: View,
+        batch: Batch,
         cos_sin_cache: int,
+        rotary_dim: int,
         norm_weight: int,
         eps: float,
+        query_scale: float,
+        position_scales: int,
         /,
     ) -> None: ...
     def attend(
         self,
         kv_cache: KVCache,
-        qkv: int,
-        layer: int,
-        spans: int,
-        num_spans: int,
-        block_tables: int,
+        qkv: View,
+        batch: Batch,
         sliding_window: int,
         soft_cap: float,
+        is_chunked: bool,
+        sinks: int,
         out: int,
         /,
+    ) -> None: ...
+    def store_latent(self, cache: LatentCache, entries: View, batch: Batch, first_column: int, /) -> None: ...
+    def select_positions(
+        self, cache: LatentCache, queries: View, weights: View, batch: Batch, out: int, top_k: int, /
+    ) -> None: ...
+    def attend_latent(
+        self,
+        cache: LatentCache,
+        q_latent: View,
+        q_rope: View,
+        batch: Batch,
+        scale: float,
+        positions: int,
+        top_k: int,
+        out: int,
+        /,
+    ) -> None: ...
+    def conv(self, cache: StateCache, x: View, weight: int, bias: int, batch: Batch, out: int, /) -> None: ...
+    def scan(
+        self, cache: StateCache, qkv: View, dt: View, beta: View, params: ScanParams, batch: Batch, out: int, /
     ) -> None: ...
     def probe_bandwidth(self, data: int, size: int, /) -> int: ...
     def probe_arithmetic(self, dtype: Dtype, rounds: int, /) -> float: ...

@@ -1,6 +1,6 @@
 """The C++ kernels behind the kernel interface. Their results depend on neither the batch nor the thread count."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -9,82 +9,35 @@ import torch
 from common_engine.distributed.device import Device, Step
 from common_engine.kernels.ceilings import PROBE_BYTES, best_rate
 from common_engine.kernels.cpu import _native
-from common_engine.kernels.cpu.context import CpuContext, checked_ptr, native_dtype, norm_arguments
-from common_engine.kernels.cpu.linear import CpuLinear, CpuMoE
+from common_engine.kernels.cpu.caches import CpuAttention, CpuLatentAttention, CpuRecurrent
+from common_engine.kernels.cpu.context import (
+    CpuContext,
+    checked_ptr,
+    native_activation,
+    native_batch,
+    native_dtype,
+    native_view,
+    optional_ptr,
+)
+from common_engine.kernels.cpu.linear import CpuBatchedLinear, CpuLinear, CpuMoE
 from common_engine.kernels.cpu.recording import OutputAllocator, RefuseTorchOperations
-from common_engine.kernels.interface import AttentionMetadata, Ceilings, LoRAShape, MoERouting, RMSNormParams
+from common_engine.kernels.interface import (
+    Activation,
+    AttentionMetadata,
+    Ceilings,
+    ExpertWeights,
+    LoRAShape,
+    MoERouting,
+    RMSNormParams,
+)
 from common_engine.kernels.memory import Arena, allocate_host_kv_cache, host_bytes
 from common_engine.kernels.quantization import Weight
 from common_engine.kernels.sampling_row import SamplingRow, pack_sampling_rows
-from common_engine.kv_cache.page_layout import LAYOUT_VERSION, PageLayout
+from common_engine.kv_cache.page_layout import LAYOUT_VERSION, LatentLayout, PageLayout, StateLayout
 
 _PROBE_ROUNDS = 100_000
 # In a larger batch the overhead of Python is negligible, so recording would gain nothing.
 _MAX_CAPTURE_SIZE = 32
-
-
-class CpuAttention:
-    def __init__(self, context: CpuContext, layout: PageLayout, num_heads: int, kv_cache: torch.Tensor) -> None:
-        self._device = context.device
-        self._empty = context.outputs.empty
-        self._kv_cache = kv_cache  # This keeps it alive for as long as its pointer is in use.
-        self._head_dim = layout.head_dim
-        self._qkv_width = (num_heads + 2 * layout.num_kv_heads) * layout.head_dim
-        self._out_width = num_heads * layout.head_dim
-        self._native_kv_cache = _native.KVCache(
-            kv_cache.data_ptr(),
-            _native.Dtype[layout.dtype],
-            layout.num_layers,
-            num_heads,
-            layout.num_kv_heads,
-            layout.head_dim,
-            layout.block_size,
-        )
-
-    def rotate_and_store(
-        self,
-        qkv: torch.Tensor,
-        layer: int,
-        metadata: AttentionMetadata,
-        cos_sin_cache: torch.Tensor,
-        qk_norm: RMSNormParams | None = None,
-    ) -> None:
-        spans = metadata.spans
-        norm_ptr, eps = norm_arguments(qk_norm)
-        self._device.rotate_and_store(
-            self._native_kv_cache,
-            checked_ptr(qkv, self._qkv_width),
-            layer,
-            spans.data_ptr(),
-            spans.shape[0],
-            metadata.block_tables.data_ptr(),
-            checked_ptr(cos_sin_cache, self._head_dim),
-            norm_ptr,
-            eps,
-        )
-
-    def attend(
-        self,
-        qkv: torch.Tensor,
-        layer: int,
-        metadata: AttentionMetadata,
-        sliding_window: int = 0,
-        logits_soft_cap: float = 0,
-    ) -> torch.Tensor:
-        out = self._empty(qkv.shape[0], self._out_width)
-        spans = metadata.spans
-        self._device.attend(
-            self._native_kv_cache,
-            checked_ptr(qkv, self._qkv_width),
-            layer,
-            spans.data_ptr(),
-            spans.shape[0],
-            metadata.block_tables.data_ptr(),
-            sliding_window,
-            logits_soft_cap,
-            out.data_ptr(),
-        )
-        return out
 
 
 class CpuKernels:
@@ -107,17 +60,78 @@ class CpuKernels:
         self._empty = self._context.outputs.empty
 
     def create_linear(
-        self, weight: Weight, bias: torch.Tensor | None, *, gated: bool = False, lora: LoRAShape | None = None
+        self,
+        weight: Weight,
+        bias: torch.Tensor | None,
+        *,
+        activation: Activation | None = None,
+        lora: LoRAShape | None = None,
     ) -> CpuLinear:
-        return CpuLinear(self._context, weight, bias, gated, lora)
+        return CpuLinear(self._context, weight, bias, activation, lora)
 
-    def create_moe(self, weights: Iterable[tuple[Weight, Weight]], routing: MoERouting) -> CpuMoE:
-        return CpuMoE(self._context, weights, routing)
+    def create_batched_linear(self, weights: Sequence[torch.Tensor]) -> CpuBatchedLinear:
+        return CpuBatchedLinear(self._context, weights)
+
+    def create_moe(self, weights: Iterable[ExpertWeights], routing: MoERouting, activation: Activation) -> CpuMoE:
+        return CpuMoE(self._context, weights, routing, activation)
 
     def create_attention(
         self, layout: PageLayout, num_heads: int, kv_cache: torch.Tensor, max_model_len: int
     ) -> CpuAttention:
         return CpuAttention(self._context, layout, num_heads, kv_cache)
+
+    def create_latent_attention(
+        self, layout: LatentLayout, num_heads: int, kv_cache: torch.Tensor, max_model_len: int
+    ) -> CpuLatentAttention:
+        return CpuLatentAttention(self._context, layout, num_heads, kv_cache)
+
+    def create_recurrent(self, layout: StateLayout, kv_cache: torch.Tensor) -> CpuRecurrent:
+        return CpuRecurrent(self._context, layout, kv_cache)
+
+    def normalize(
+        self,
+        x: torch.Tensor,
+        norm: RMSNormParams,
+        *,
+        group_size: int = 0,
+        bias: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+        add_to_out: bool = False,
+    ) -> torch.Tensor:
+        num_columns = norm.weight.shape[0]
+        if out is None:
+            out = self._empty(x.shape[0], num_columns)
+        self._device.normalize(
+            native_view(x, num_columns),
+            norm.weight.data_ptr(),
+            optional_ptr(bias),
+            norm.eps,
+            group_size or num_columns,
+            native_view(out, num_columns),
+            add_to_out,
+        )
+        return out
+
+    def activate(
+        self,
+        x: torch.Tensor,
+        activation: Activation,
+        *,
+        up: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        num_rows, num_columns = x.shape if up is None else up.shape
+        assert x.shape[1] in (1, num_columns)
+        out = self._empty(num_rows, num_columns) if residual is None else residual
+        add_to_out = residual is not None
+        self._device.activate(
+            native_view(x), native_activation(activation), native_view(up), native_view(out, num_columns), add_to_out
+        )
+        return out
+
+    def rotate(self, x: torch.Tensor, head_dim: int, metadata: AttentionMetadata, cos_sin_cache: torch.Tensor) -> None:
+        batch = native_batch(0, metadata)
+        self._device.rotate(native_view(x), head_dim, batch, cos_sin_cache.data_ptr(), cos_sin_cache.shape[1])
 
     def capture_sizes(self, max_num_tokens: int, *, has_collectives: bool) -> list[int]:
         """A recording cannot hold collectives. Recording is quick, so every size gets one and no batch is padded."""

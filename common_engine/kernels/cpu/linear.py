@@ -1,13 +1,21 @@
 """Linear and mixture-of-experts layers, on weights in the packed layout of the C++ kernels."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
 from common_engine.kernels.cpu import _native
-from common_engine.kernels.cpu.context import CpuContext, checked_ptr, native_dtype, norm_arguments
-from common_engine.kernels.interface import LoRAShape, LoRAWeights, MoERouting, RMSNormParams
+from common_engine.kernels.cpu.context import (
+    CpuContext,
+    checked_ptr,
+    native_activation,
+    native_dtype,
+    native_view,
+    norm_arguments,
+    optional_ptr,
+)
+from common_engine.kernels.interface import Activation, ExpertWeights, LoRAShape, LoRAWeights, MoERouting, RMSNormParams
 from common_engine.kernels.quantization import QuantizedWeight, Weight
 
 
@@ -18,11 +26,12 @@ class _PackedWeight:
         self,
         weight: Weight,
         bias: torch.Tensor | None,
-        gated: bool,
+        activation: Activation | None,
         dtype: torch.dtype,
         device: _native.Device,
         allocate: Callable[[int], torch.Tensor],
     ) -> None:
+        gated = activation is not None and activation.is_gated
         self.output_size = weight.shape[0] // 2 if gated else weight.shape[0]
         self.input_size = weight.shape[1]
         self._bias = None if bias is None else bias.to(torch.float32, copy=True).contiguous()
@@ -44,47 +53,51 @@ class _PackedWeight:
         def describe(data_ptr: int) -> _native.Matrix:
             return _native.Matrix(
                 data_ptr,
-                _optional_ptr(self._bias),
+                optional_ptr(self._bias),
                 weight_dtype,
                 self.output_size,
                 self.input_size,
                 gated,
+                native_activation(activation),
                 num_columns,
                 group_size,
-                _optional_ptr(self._perm),
+                optional_ptr(self._perm),
             )
 
         self._data = allocate(device.packed_bytes(describe(data_ptr=0)))
         self.native = describe(self._data.data_ptr())
-        device.pack(self.native, values.data_ptr(), _optional_ptr(scales))
+        device.pack(self.native, values.data_ptr(), optional_ptr(scales))
 
 
-def _pack_model_weight(context: CpuContext, weight: Weight, bias: torch.Tensor | None, *, gated: bool) -> _PackedWeight:
-    return _PackedWeight(weight, bias, gated, context.dtype, context.device, context.weight_arena.allocate)
+def _pack_model_weight(
+    context: CpuContext, weight: Weight, bias: torch.Tensor | None = None, activation: Activation | None = None
+) -> _PackedWeight:
+    return _PackedWeight(weight, bias, activation, context.dtype, context.device, context.weight_arena.allocate)
 
 
-def _pack_lora_weight(context: CpuContext, weight: torch.Tensor, *, gated: bool) -> _PackedWeight:
+def _pack_lora_weight(context: CpuContext, weight: torch.Tensor, activation: Activation | None = None) -> _PackedWeight:
     """An adapter can be unloaded, so it stays out of the arena, which never frees."""
 
     def allocate(size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8)
 
-    return _PackedWeight(weight, None, gated, context.dtype, context.background_device, allocate)
-
-
-def _optional_ptr(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    return _PackedWeight(weight, None, activation, context.dtype, context.background_device, allocate)
 
 
 class CpuLinear:
     def __init__(
-        self, context: CpuContext, weight: Weight, bias: torch.Tensor | None, gated: bool, lora: LoRAShape | None
+        self,
+        context: CpuContext,
+        weight: Weight,
+        bias: torch.Tensor | None,
+        activation: Activation | None,
+        lora: LoRAShape | None,
     ) -> None:
         self._context = context
         self._device = context.device
         self._empty = context.outputs.empty
-        self._weight = _pack_model_weight(context, weight, bias, gated=gated)
-        self._gated = gated
+        self._weight = _pack_model_weight(context, weight, bias, activation)
+        self._activation = activation
         self._lora_weights: dict[int, tuple[_PackedWeight, _PackedWeight]] = {}
         self._lora_slots = None
         if lora:
@@ -135,38 +148,66 @@ class CpuLinear:
         self._lora_slots.clear(slot)
         self._lora_weights.pop(slot, None)
         if adapter:
-            lora_a = _pack_lora_weight(self._context, adapter.lora_a, gated=False)
-            lora_b = _pack_lora_weight(self._context, adapter.lora_b, gated=self._gated)
+            lora_a = _pack_lora_weight(self._context, adapter.lora_a)
+            lora_b = _pack_lora_weight(self._context, adapter.lora_b, self._activation)
             self._lora_weights[slot] = (lora_a, lora_b)
             self._lora_slots.fill(slot, lora_a.native, lora_b.native)
 
 
-class CpuMoE:
-    def __init__(self, context: CpuContext, weights: Iterable[tuple[Weight, Weight]], routing: MoERouting) -> None:
+class CpuBatchedLinear:
+    def __init__(self, context: CpuContext, weights: Sequence[torch.Tensor]) -> None:
         self._device = context.device
-        self._num_experts = routing.num_experts
+        self._empty = context.outputs.empty
+        self._weights = [_pack_model_weight(context, weight) for weight in weights]
+        self._matrices = _native.MatrixList([weight.native for weight in self._weights])
+        self._input_size = sum(weight.input_size for weight in self._weights)
+        self._output_size = sum(weight.output_size for weight in self._weights)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        out = self._empty(x.shape[0], self._output_size)
+        self._device.batched_linear(self._matrices, native_view(x, self._input_size), out.data_ptr())
+        return out
+
+
+class CpuMoE:
+    def __init__(
+        self, context: CpuContext, weights: Iterable[ExpertWeights], routing: MoERouting, activation: Activation
+    ) -> None:
+        self._device = context.device
+        self._empty = context.outputs.empty
+        self._routing = routing  # This keeps its tensors alive for as long as their pointers are in use.
         self._gate_ups = []
         self._downs = []
-        for gate_up, down in weights:
-            self._gate_ups.append(_pack_model_weight(context, gate_up, None, gated=True))
-            self._downs.append(_pack_model_weight(context, down, None, gated=False))
+        for expert in weights:
+            self._gate_ups.append(_pack_model_weight(context, expert.gate_up, expert.gate_up_bias, activation))
+            self._downs.append(_pack_model_weight(context, expert.down, expert.down_bias))
         self._hidden_size = self._gate_ups[0].input_size
+        native_routing = _native.Routing(
+            routing.num_experts,
+            routing.top_k,
+            routing.renormalize,
+            routing.scoring == "sigmoid",
+            optional_ptr(routing.correction_bias),
+            routing.num_groups,
+            routing.top_k_groups,
+            optional_ptr(routing.expert_scales),
+            routing.weights_input,
+        )
         self._native_moe = _native.MoE(
             [gate_up.native for gate_up in self._gate_ups],
             [down.native for down in self._downs],
             routing.local_experts.start,
-            routing.num_experts,
-            routing.top_k,
-            routing.renormalize,
+            native_routing,
         )
 
     def __call__(
-        self, x: torch.Tensor, router_logits: torch.Tensor, *, norm: RMSNormParams | None, residual: torch.Tensor
+        self, x: torch.Tensor, router_logits: torch.Tensor, *, norm: RMSNormParams | None, residual: torch.Tensor | None
     ) -> torch.Tensor:
         x_ptr = checked_ptr(x, self._hidden_size)
-        out_ptr = checked_ptr(residual, self._hidden_size)
-        logits_ptr = checked_ptr(router_logits, self._num_experts)
+        out = self._empty(len(x), self._hidden_size) if residual is None else residual
+        out_ptr = checked_ptr(out, self._hidden_size)
+        logits_ptr = checked_ptr(router_logits, self._routing.num_experts)
         norm_ptr, eps = norm_arguments(norm)
-        add_to_out = True
+        add_to_out = residual is not None
         self._device.fused_moe(self._native_moe, x_ptr, out_ptr, len(x), norm_ptr, eps, add_to_out, logits_ptr)
-        return residual
+        return out

@@ -18,10 +18,11 @@ from torch.overrides import TorchFunctionMode, resolve_name
 from common_engine.kernels.interface import CaptureRefused
 
 _CACHE_LINE_BYTES = 64
-# These read how a tensor is laid out, which is the same in every replay, and never its contents.
+# These read how a tensor is laid out, or make views of it. That is the same in every replay, whatever its contents.
 _METADATA_READS = {
     *(getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")),
     *(getattr(torch.Tensor, name) for name in ("__len__", "size", "dim", "numel", "is_contiguous", "data_ptr")),
+    *(getattr(torch.Tensor, name) for name in ("stride", "split", "narrow")),
 }
 
 
@@ -53,14 +54,16 @@ class OutputAllocator:
         self._is_recording = False
         self._free: dict[int, list[npt.NDArray[np.float32]]] = collections.defaultdict(list)  # by size
 
-    def empty(self, num_rows: int, num_columns: int) -> torch.Tensor:
+    def empty(self, num_rows: int, num_columns: int, *, is_integer: bool = False) -> torch.Tensor:
+        """Returns a float32 tensor, or an int32 one."""
         if not self._is_recording:
-            return torch.empty((num_rows, num_columns), dtype=torch.float32)
+            return torch.empty((num_rows, num_columns), dtype=torch.int32 if is_integer else torch.float32)
         # A buffer that the step has dropped is reused, also by other recordings, so that it stays in the CPU's cache.
         size = 1 << (num_rows * num_columns - 1).bit_length()
         free = self._free[size]
         buffer = free.pop() if free else _aligned_buffer(size)
-        view = buffer[: num_rows * num_columns].reshape(num_rows, num_columns)
+        values = buffer[: num_rows * num_columns].view(np.int32 if is_integer else np.float32)
+        view = values.reshape(num_rows, num_columns)
         weakref.finalize(view, free.append, buffer)
         return torch.from_numpy(view)
 

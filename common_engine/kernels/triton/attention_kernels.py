@@ -6,17 +6,22 @@ The query heads that share a KV head are rows of the same tile, so that they loa
 import triton
 import triton.language as tl
 
-from common_engine.kernels.triton.common import dot_accumulate, find_span, load_span
-from common_engine.kernels.triton.kv_cache import key_offsets, load_kv
+from common_engine.kernels.triton.common import LOG2_E, dot_accumulate, find_span, load_span
+from common_engine.kernels.triton.kv_cache import load_kv, page_offset, row_offsets
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
 # A context gets more splits than it takes to fill the GPU only if they are at least this long.
 _LONG_SPLIT_LEN = tl.constexpr(1024)
 
 
 @triton.jit
-def _window_start(position: tl.tensor, SLIDING_WINDOW: tl.constexpr) -> tl.tensor:
-    return tl.maximum(position + 1 - SLIDING_WINDOW, 0) if SLIDING_WINDOW else position * 0
+def _window_start(position: tl.tensor, SLIDING_WINDOW: tl.constexpr, IS_CHUNKED: tl.constexpr) -> tl.tensor:
+    if IS_CHUNKED:
+        start = position // SLIDING_WINDOW * SLIDING_WINDOW
+    elif SLIDING_WINDOW:
+        start = tl.maximum(position + 1 - SLIDING_WINDOW, 0)
+    else:
+        start = position * 0
+    return start
 
 
 @triton.jit
@@ -27,16 +32,16 @@ def _attend_range(
     start: tl.tensor,
     masked_start: tl.tensor,  # The tiles before this position need no causal mask.
     end: tl.tensor,
-    kv_cache: tl.tensor,
+    page: tl.tensor,  # a pointer to the page of this KV head and layer in block 0
     block_table: tl.tensor,
-    page: tl.tensor,
-    NUM_PAGES: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     PADDED_HEAD_DIM: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_N: tl.constexpr,
     HAS_UNMASKED_LOOP: tl.constexpr,
     SLIDING_WINDOW: tl.constexpr,
+    IS_CHUNKED: tl.constexpr,
     SOFT_CAP: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Runs an online softmax over the positions [start, end), and returns the output and the base-2 log-sum-exp.
@@ -45,7 +50,7 @@ def _attend_range(
     Unused slots of the KV cache are never loaded, because they may hold NaNs.
     """
     dims = tl.arange(0, queries.shape[1])[None, :]
-    scale = _LOG2_E * HEAD_DIM**-0.5
+    scale = LOG2_E * HEAD_DIM**-0.5
     acc = tl.zeros(queries.shape, tl.float32)
     row_max = tl.full([queries.shape[0]], -float("inf"), tl.float32)
     row_sum = tl.zeros([queries.shape[0]], tl.float32)
@@ -55,18 +60,19 @@ def _attend_range(
             in_range = positions < end if is_masked else tl.full([BLOCK_N], True, tl.int1)
             if SLIDING_WINDOW:
                 in_range &= positions >= window_start
-            offsets = key_offsets(block_table, positions, in_range, page, NUM_PAGES, BLOCK_SIZE, PADDED_HEAD_DIM)
-            key_slots = kv_cache + offsets[:, None] + dims
+            offsets = row_offsets(block_table, positions, in_range, BLOCK_STRIDE, BLOCK_SIZE, PADDED_HEAD_DIM)
+            key_slots = page + offsets[:, None] + dims
             kv_mask = in_range[:, None] & (dims < HEAD_DIM)
             keys = load_kv(key_slots, kv_mask, queries.dtype)
             scores = dot_accumulate(queries, tl.trans(keys), tl.zeros([queries.shape[0], BLOCK_N], tl.float32)) * scale
             if SOFT_CAP > 0:
                 # This is cap * tanh(score / cap), as tanh(x) = 2 * sigmoid(2x) - 1.
-                scores = (2 * tl.sigmoid(scores * (2 / (SOFT_CAP * _LOG2_E))) - 1) * (SOFT_CAP * _LOG2_E)
+                scores = (2 * tl.sigmoid(scores * (2 / (SOFT_CAP * LOG2_E))) - 1) * (SOFT_CAP * LOG2_E)
             if is_masked:
                 scores = tl.where(positions[None, :] <= query_positions[:, None], scores, -float("inf"))
             if SLIDING_WINDOW:
-                scores = tl.where(positions[None, :] > query_positions[:, None] - SLIDING_WINDOW, scores, -float("inf"))
+                window_starts = _window_start(query_positions, SLIDING_WINDOW, IS_CHUNKED)
+                scores = tl.where(positions[None, :] >= window_starts[:, None], scores, -float("inf"))
             new_max = tl.maximum(row_max, tl.max(scores, 1))
             # If a row's sliding window starts after this tile, subtracting its maximum of -inf would give NaN.
             safe_max = tl.where(new_max == -float("inf"), 0.0, new_max) if SLIDING_WINDOW else new_max
@@ -88,17 +94,22 @@ def attend_prefill(
     num_spans: tl.tensor,
     block_tables: tl.tensor,
     layer: tl.tensor,
+    sinks: tl.tensor,
     QUERIES_PER_KV: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
-    NUM_LAYERS: tl.constexpr,
+    HEADS_PER_SLICE: tl.constexpr,
+    SLICE_STRIDE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED_HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    QKV_STRIDE: tl.constexpr,
     SLIDING_WINDOW: tl.constexpr,
+    IS_CHUNKED: tl.constexpr,
     SOFT_CAP: tl.constexpr,
+    HAS_SINKS: tl.constexpr,
     BATCH_INVARIANT: tl.constexpr,
 ) -> None:
     """Each program attends for a tile of one span's tokens, on one KV head, over their whole context.
@@ -120,27 +131,29 @@ def attend_prefill(
     heads = (kv_head * QUERIES_PER_KV + tl.arange(0, BLOCK_M) % QUERIES_PER_KV)[:, None]
     rows = (first_row + tokens).to(tl.int64)[:, None]
     mask = (tokens < end_token)[:, None] & (dims < HEAD_DIM)
-    queries = tl.load(qkv + (rows * ((QUERIES_PER_KV + 2) * NUM_KV_HEADS) + heads) * HEAD_DIM + dims, mask, other=0.0)
-    window_start = _window_start(first_position + first_token, SLIDING_WINDOW)
-    output, _ = _attend_range(
+    queries = tl.load(qkv + rows * QKV_STRIDE + heads * HEAD_DIM + dims, mask, other=0.0)
+    window_start = _window_start(first_position + first_token, SLIDING_WINDOW, IS_CHUNKED)
+    output, lse = _attend_range(
         queries=queries.to(out.dtype.element_ty),
         query_positions=first_position + tl.minimum(tokens, end_token - 1),
         window_start=window_start,
         start=window_start // BLOCK_N * BLOCK_N,
         masked_start=(first_position + first_token if HAS_UNMASKED_LOOP else window_start) // BLOCK_N * BLOCK_N,
         end=first_position + end_token,
-        kv_cache=kv_cache,
+        page=kv_cache + page_offset(kv_head, layer, HEADS_PER_SLICE, SLICE_STRIDE, 2 * BLOCK_SIZE * PADDED_HEAD_DIM),
         block_table=block_tables + table_offset,
-        page=kv_head * NUM_LAYERS + layer,
-        NUM_PAGES=NUM_KV_HEADS * NUM_LAYERS,
+        BLOCK_STRIDE=NUM_KV_HEADS // HEADS_PER_SLICE * SLICE_STRIDE,
         BLOCK_SIZE=BLOCK_SIZE,
         PADDED_HEAD_DIM=PADDED_HEAD_DIM,
         HEAD_DIM=HEAD_DIM,
         BLOCK_N=BLOCK_N,
         HAS_UNMASKED_LOOP=HAS_UNMASKED_LOOP,
         SLIDING_WINDOW=SLIDING_WINDOW,
+        IS_CHUNKED=IS_CHUNKED,
         SOFT_CAP=SOFT_CAP,
     )
+    if HAS_SINKS:
+        output /= 1 + tl.exp2(tl.load(sinks + heads) * LOG2_E - lse[:, None])
     tl.store(out + (rows * (QUERIES_PER_KV * NUM_KV_HEADS) + heads) * HEAD_DIM + dims, output, mask)
 
 
@@ -156,14 +169,17 @@ def attend_split_kv(
     num_splits_to_fill: tl.tensor,  # how many splits of each context it takes to fill the GPU
     QUERIES_PER_KV: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
-    NUM_LAYERS: tl.constexpr,
+    HEADS_PER_SLICE: tl.constexpr,
+    SLICE_STRIDE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED_HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    QKV_STRIDE: tl.constexpr,
     SLIDING_WINDOW: tl.constexpr,
+    IS_CHUNKED: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     MODEL_DTYPE: tl.constexpr,
 ) -> None:
@@ -174,7 +190,7 @@ def attend_split_kv(
     row, query_len, position, table_offset = load_span(spans, span_index)
     if query_len != 1:
         return
-    window_start = _window_start(position, SLIDING_WINDOW)
+    window_start = _window_start(position, SLIDING_WINDOW, IS_CHUNKED)
     kv_len = position + 1 - window_start
     min_split_len = tl.minimum(tl.cdiv(kv_len, num_splits_to_fill), _LONG_SPLIT_LEN)
     split_len = tl.cdiv(tl.maximum(tl.cdiv(kv_len, tl.num_programs(2)), min_split_len), BLOCK_N) * BLOCK_N
@@ -186,8 +202,7 @@ def attend_split_kv(
     if start > position:
         tl.store(split_lses + split_offsets, -float("inf"), head_mask)
         return
-    first_head = row.to(tl.int64) * ((QUERIES_PER_KV + 2) * NUM_KV_HEADS)
-    query_pointers = qkv + (first_head + heads[:, None]) * HEAD_DIM + dims
+    query_pointers = qkv + row.to(tl.int64) * QKV_STRIDE + heads[:, None] * HEAD_DIM + dims
     queries = tl.load(query_pointers, head_mask[:, None] & (dims < HEAD_DIM), other=0.0)
     output, lse = _attend_range(
         queries=queries.to(MODEL_DTYPE),
@@ -196,16 +211,16 @@ def attend_split_kv(
         start=start,
         masked_start=start,
         end=tl.minimum(start + split_len, position + 1),
-        kv_cache=kv_cache,
+        page=kv_cache + page_offset(kv_head, layer, HEADS_PER_SLICE, SLICE_STRIDE, 2 * BLOCK_SIZE * PADDED_HEAD_DIM),
         block_table=block_tables + table_offset,
-        page=kv_head * NUM_LAYERS + layer,
-        NUM_PAGES=NUM_KV_HEADS * NUM_LAYERS,
+        BLOCK_STRIDE=NUM_KV_HEADS // HEADS_PER_SLICE * SLICE_STRIDE,
         BLOCK_SIZE=BLOCK_SIZE,
         PADDED_HEAD_DIM=PADDED_HEAD_DIM,
         HEAD_DIM=HEAD_DIM,
         BLOCK_N=BLOCK_N,
         HAS_UNMASKED_LOOP=False,
         SLIDING_WINDOW=0,  # Every split already lies within the window.
+        IS_CHUNKED=False,
         SOFT_CAP=SOFT_CAP,
     )
     tl.store(split_outputs + split_offsets[:, None] * BLOCK_D + dims, output, head_mask[:, None])
@@ -219,9 +234,11 @@ def merge_kv_splits(
     out: tl.tensor,
     spans: tl.tensor,
     num_splits: tl.tensor,
+    sinks: tl.tensor,
     HEAD_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
+    HAS_SINKS: tl.constexpr,
 ) -> None:
     """Each program combines the splits of one head of a one-token span, weighted by their log-sum-exps."""
     span_index = tl.program_id(0)
@@ -237,5 +254,8 @@ def merge_kv_splits(
     weights = tl.exp2(lses - tl.max(lses, 0))
     output_pointers = split_outputs + split_offsets[:, None] * BLOCK_D + dims[None, :]
     outputs = tl.load(output_pointers, lses[:, None] > -float("inf"), other=0.0)
-    merged = tl.sum(outputs * weights[:, None], 0) / tl.sum(weights, 0)
+    total = tl.sum(weights, 0)
+    if HAS_SINKS:
+        total += tl.exp2(tl.load(sinks + head) * LOG2_E - tl.max(lses, 0))
+    merged = tl.sum(outputs * weights[:, None], 0) / total
     tl.store(out + (row.to(tl.int64) * num_heads + head) * HEAD_DIM + dims, merged, dims < HEAD_DIM)

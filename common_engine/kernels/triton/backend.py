@@ -1,24 +1,26 @@
 """The Triton kernels behind the kernel interface."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from common_engine.config import MAX_DECODE_QUERY_LEN
 from common_engine.distributed.device import Device, Step
 from common_engine.kernels.ceilings import torch_ceilings
-from common_engine.kernels.interface import Ceilings, LoRAShape, MoERouting
+from common_engine.kernels.interface import Activation, Ceilings, ExpertWeights, LoRAShape, MoERouting
 from common_engine.kernels.quantization import Weight
 from common_engine.kernels.sampling_row import SamplingRow, pack_sampling_rows
-from common_engine.kernels.triton import sampling
+from common_engine.kernels.triton import elementwise, sampling
 from common_engine.kernels.triton.attention import TritonAttention
 from common_engine.kernels.triton.kv_cache import LAYOUT_VERSION
-from common_engine.kernels.triton.linear import TritonLinear
+from common_engine.kernels.triton.latent_attention import TritonLatentAttention
+from common_engine.kernels.triton.linear import TritonBatchedLinear, TritonLinear
 from common_engine.kernels.triton.matmul import Matmul
-from common_engine.kernels.triton.moe import TritonMoE
+from common_engine.kernels.triton.moe import StackedProjection, TritonMoE
+from common_engine.kernels.triton.recurrent import TritonRecurrent
 from common_engine.kernels.triton.staged_buffer import StagedKVCacheBuffer
 from common_engine.kernels.triton.weights import StackedWeights
-from common_engine.kv_cache.page_layout import PageLayout
+from common_engine.kv_cache.page_layout import LatentLayout, PageLayout, StateLayout
 from common_engine.kv_cache.shard import KVShard
 
 # A larger batch runs long enough to hide its launch overhead, so a CUDA graph would gain nothing.
@@ -31,6 +33,9 @@ class TritonKernels:
     name = "triton"
     page_layout = LAYOUT_VERSION
     is_async = True
+    activate = staticmethod(elementwise.activate)
+    normalize = staticmethod(elementwise.normalize)
+    rotate = staticmethod(elementwise.rotate)
 
     def __init__(self, dtype: str, device: Device, *, deterministic: bool) -> None:
         """With `deterministic`, every kernel is batch-invariant."""
@@ -45,19 +50,41 @@ class TritonKernels:
         self.max_decode_query_len = 1 if deterministic else MAX_DECODE_QUERY_LEN
 
     def create_linear(
-        self, weight: Weight, bias: torch.Tensor | None, *, gated: bool = False, lora: LoRAShape | None = None
+        self,
+        weight: Weight,
+        bias: torch.Tensor | None,
+        *,
+        activation: Activation | None = None,
+        lora: LoRAShape | None = None,
     ) -> TritonLinear:
         bias = None if bias is None else bias.to(self._torch_device, torch.float32, copy=True)
         stacked = StackedWeights.of(weight, self._torch_device, self._dtype)
-        return TritonLinear(stacked, bias, gated, lora, self._matmul, self.device)
+        return TritonLinear(stacked, bias, activation, lora, self._matmul, self.device)
 
-    def create_moe(self, weights: Iterable[tuple[Weight, Weight]], routing: MoERouting) -> TritonMoE:
+    def create_batched_linear(self, weights: Sequence[torch.Tensor]) -> TritonBatchedLinear:
+        stacks = [StackedWeights.of(weight, self._torch_device, self._dtype) for weight in weights]
+        return TritonBatchedLinear(StackedWeights.concat(stacks), self._matmul)
+
+    def create_moe(self, weights: Iterable[ExpertWeights], routing: MoERouting, activation: Activation) -> TritonMoE:
         gate_ups = []
         downs = []
-        for gate_up, down in weights:
-            gate_ups.append(StackedWeights.of(gate_up, self._torch_device, self._dtype))
-            downs.append(StackedWeights.of(down, self._torch_device, self._dtype))
-        return TritonMoE(StackedWeights.concat(gate_ups), StackedWeights.concat(downs), routing, self._matmul)
+        for expert in weights:
+            gate_ups.append((StackedWeights.of(expert.gate_up, self._torch_device, self._dtype), expert.gate_up_bias))
+            downs.append((StackedWeights.of(expert.down, self._torch_device, self._dtype), expert.down_bias))
+        gate_up = self._stack_experts(gate_ups, routing)
+        down = self._stack_experts(downs, routing)
+        return TritonMoE(gate_up, down, routing, activation, self._matmul)
+
+    def _stack_experts(
+        self, experts: list[tuple[StackedWeights, torch.Tensor | None]], routing: MoERouting
+    ) -> StackedProjection:
+        weights = StackedWeights.concat([weight for weight, _ in experts])
+        local_biases = [bias for _, bias in experts if bias is not None]
+        if not local_biases:
+            return StackedProjection(weights, None)
+        biases = torch.zeros(routing.num_experts, weights.output_size, device=self._torch_device)
+        biases[routing.local_experts.start : routing.local_experts.stop].copy_(torch.stack(local_biases))
+        return StackedProjection(weights, biases)
 
     def allocate_kv_cache(
         self, num_blocks: int, shard: KVShard, page_bytes: int
@@ -77,6 +104,14 @@ class TritonKernels:
             self.device.shared_memory,
             deterministic=self._deterministic,
         )
+
+    def create_latent_attention(
+        self, layout: LatentLayout, num_heads: int, kv_cache: torch.Tensor, max_model_len: int
+    ) -> TritonLatentAttention:
+        return TritonLatentAttention(layout, num_heads, kv_cache, max_model_len, self._dtype_name)
+
+    def create_recurrent(self, layout: StateLayout, kv_cache: torch.Tensor) -> TritonRecurrent:
+        return TritonRecurrent(layout, kv_cache)
 
     def capture_sizes(self, max_num_tokens: int, *, has_collectives: bool) -> list[int]:
         """Padding costs little while a step is memory-bound. A CUDA graph can capture NCCL collectives too."""

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+LOG2_E = tl.constexpr(1.4426950408889634)
 # In the interpreter, tl.dot gives garbage in bfloat16, and in float32 its rounding depends on the row's index.
 _DOT_IN_FLOAT64 = tl.constexpr(triton.knobs.runtime.interpret)
 

@@ -1,15 +1,12 @@
-"""A linear layer on the GPU: an optional RMS norm, the matmul, LoRA, the bias, and an optional SiLU gate."""
+"""A linear layer on the GPU: an optional RMS norm, the matmul, LoRA, the bias, and an optional activation."""
 
 import torch
-import triton
-import triton.language as tl
 
 from common_engine.distributed.device import Device
-from common_engine.kernels.interface import LoRAShape, LoRAWeights, RMSNormParams
+from common_engine.kernels.interface import Activation, LoRAShape, LoRAWeights, RMSNormParams
+from common_engine.kernels.triton.elementwise import activate_matmul_output, matmul_input
 from common_engine.kernels.triton.matmul import Matmul
 from common_engine.kernels.triton.weights import StackedWeights
-
-_SILU_TILE = 1024
 
 
 class _LoRASlots:
@@ -55,14 +52,14 @@ class TritonLinear:
         self,
         weight: StackedWeights,
         bias: torch.Tensor | None,
-        gated: bool,
+        activation: Activation | None,
         lora: LoRAShape | None,
         matmul: Matmul,
         device: Device,
     ) -> None:
         self._weight = weight
         self._bias = bias
-        self._gated = gated
+        self._activation = activation
         self._matmul = matmul
         self._lora_slots = _LoRASlots(lora, weight.input_size, device, matmul.dtype) if lora else None
         self.embed = weight.embed
@@ -76,15 +73,15 @@ class TritonLinear:
         lora_indices: torch.Tensor | None = None,
     ) -> torch.Tensor:
         dtype = self._matmul.dtype
-        x = rms_norm(x, norm, dtype) if norm else x.to(dtype)
-        # A gated layer's output goes straight into another matmul, which would cast it to the model's dtype anyway.
-        out = self._matmul.dense(x, self._weight, dtype if self._gated else torch.float32)
+        x = matmul_input(x, norm, dtype)
+        # An activation's output goes straight into another matmul, which would cast it to the model's dtype anyway.
+        out = self._matmul.dense(x, self._weight, dtype if self._activation else torch.float32)
         if self._lora_slots and lora_indices is not None:
             self._lora_slots.add(x, lora_indices, self._matmul, out)
         if self._bias is not None:
             out += self._bias
-        if self._gated:
-            out = silu_and_mul(out)
+        if self._activation:
+            out = activate_matmul_output(out, self._activation)
         return out if residual is None else residual.add_(out)
 
     def set_lora(self, slot: int, adapter: LoRAWeights | None) -> None:
@@ -92,41 +89,18 @@ class TritonLinear:
         self._lora_slots.set_lora(slot, adapter)
 
 
-def rms_norm(x: torch.Tensor, norm: RMSNormParams, out_dtype: torch.dtype) -> torch.Tensor:
-    num_tokens, hidden_size = x.shape
-    out = torch.empty_like(x, dtype=out_dtype)
-    tile = triton.next_power_of_2(hidden_size)
-    num_warps = 8 if tile > 2048 else 4
-    _rms_norm[num_tokens,](x, norm.weight, out, norm.eps, HIDDEN_SIZE=hidden_size, TILE=tile, num_warps=num_warps)
-    return out
+class TritonBatchedLinear:
+    """It runs as a grouped matmul, in which each pair of a token and a head is a row, and each head is an expert."""
 
+    def __init__(self, weights: StackedWeights, matmul: Matmul) -> None:
+        self._weights = weights
+        self._matmul = matmul
 
-def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
-    output_size = x.shape[1] // 2
-    out = x.new_empty(len(x), output_size)
-    _silu_and_mul[len(x), triton.cdiv(output_size, _SILU_TILE)](x, out, OUTPUT_SIZE=output_size, TILE=_SILU_TILE)
-    return out
-
-
-@triton.jit
-def _rms_norm(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: tl.tensor, HIDDEN_SIZE: tl.constexpr, TILE: tl.constexpr
-) -> None:
-    row_start = tl.program_id(0).to(tl.int64) * HIDDEN_SIZE
-    columns = tl.arange(0, TILE)
-    row_pointers = x + row_start + columns
-    mask = columns < HIDDEN_SIZE
-    row = tl.load(row_pointers, mask, other=0.0)
-    scale = tl.rsqrt(tl.sum(row * row, 0) / HIDDEN_SIZE + eps)
-    tl.store(out + row_start + columns, row * scale * tl.load(weight + columns, mask), mask)
-
-
-@triton.jit
-def _silu_and_mul(x: tl.tensor, out: tl.tensor, OUTPUT_SIZE: tl.constexpr, TILE: tl.constexpr) -> None:
-    row_start = tl.program_id(0).to(tl.int64) * OUTPUT_SIZE
-    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    gate_pointers = x + 2 * row_start + columns
-    mask = columns < OUTPUT_SIZE
-    gate = tl.load(gate_pointers, mask).to(tl.float32)
-    up = tl.load(x + 2 * row_start + OUTPUT_SIZE + columns, mask).to(tl.float32)
-    tl.store(out + row_start + columns, gate * tl.sigmoid(gate) * up, mask)
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        num_tokens = len(x)
+        num_heads = len(self._weights.values)
+        pairs = x.to(self._matmul.dtype).contiguous().view(num_tokens * num_heads, -1)
+        head_starts = torch.arange(num_heads + 1, dtype=torch.int32, device=x.device) * num_tokens
+        rows_by_head = torch.arange(len(pairs), device=x.device).view(num_tokens, num_heads).T.flatten()
+        out = self._matmul.grouped(pairs, self._weights, head_starts, rows_by_head, torch.float32)
+        return out.view(num_tokens, -1)

@@ -15,7 +15,7 @@ _COMPRESSED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "p
 
 
 def read_quantization_config(checkpoint: Checkpoint) -> QuantizationConfig | None:
-    stored = checkpoint.json("config.json")
+    stored = checkpoint.text_config()
     config = stored.get("quantization_config") or stored.get("compression_config")
     if not config:
         _refuse_formats_named_elsewhere(checkpoint)

@@ -1,6 +1,7 @@
 """Finds out, from its config alone, whether a model can run on the Transformers backend."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,17 +16,6 @@ from common_engine.support.digests import digest_of, file_digest
 from common_engine.support.errors import StartupError, first_line
 
 SEE_DOCS = "docs/models.md lists what Baton serves."
-# A config that sets one of these keys needs the feature beside it, which Baton lacks.
-_UNSUPPORTED_FEATURES = {
-    "is_encoder_decoder": "an encoder",
-    "add_cross_attention": "an encoder",
-    "vision_config": "images",
-    "audio_config": "audio",
-    "kv_lora_rank": "latent attention",
-    "alibi": "ALiBi",
-    "attention_chunk_size": "chunked attention",
-    "num_kv_shared_layers": "layers that share their KV",
-}
 # These are read as attributes, because a config class may store one under another name or work it out.
 _SHAPE_ATTRIBUTES = (
     "hidden_size",
@@ -54,12 +44,14 @@ def inspect_model(checkpoint: Checkpoint, stored: HFConfig) -> ModelConfig:
         hf_config["num_key_value_heads"] = 1
     num_layers = hf_config.num_layers
     may_have_windows = hf_config.get("use_sliding_window", True) or hf_config["layer_types"]
+    layer_types = hf_config.layer_types(num_layers) if may_have_windows else ["full_attention"] * num_layers
+    heads = hf_config.heads()
     return ModelConfig(
         architecture=type(module).__name__,
         model_type=stored["model_type"],
         **hf_config.common_fields(),
         max_position_embeddings=_max_position_embeddings(hf_config),
-        sliding_windows=hf_config.sliding_windows(num_layers) if may_have_windows else (0,) * num_layers,
+        attention=tuple(dataclasses.replace(heads, window=hf_config.window_of(each)) for each in layer_types),
         config_digest=_config_digest(checkpoint, stored),
         transformers_backend=_count_params(module),
     )
@@ -107,9 +99,8 @@ def errors_as_unsupported(summary: str) -> Iterator[None]:
 
 
 def _check_features(config: Mapping[str, Any]) -> None:
-    for key, feature in _UNSUPPORTED_FEATURES.items():
-        if config.get(key):
-            raise UnsupportedModel(f"it needs {feature}. {SEE_DOCS}")
+    if features := HFConfig(config).features_beyond_the_transformers_backend():
+        raise UnsupportedModel(f"it needs {' and '.join(features)}, and has no native model. {SEE_DOCS}")
 
 
 def _check_class_is_available(checkpoint: Checkpoint, stored: HFConfig) -> None:

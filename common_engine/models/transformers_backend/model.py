@@ -7,8 +7,8 @@ import torch
 
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.kernels.interface import AttentionMetadata
-from common_engine.kernels.reference import ReferenceAttention
-from common_engine.kv_cache.page_layout import PageLayout
+from common_engine.kernels.reference.backend import ReferenceKernels
+from common_engine.kv_cache.block_layout import BlockLayout
 from common_engine.layers.attention import Attention
 from common_engine.layers.context import ModelContext
 from common_engine.layers.forward_batch import ForwardBatch
@@ -112,13 +112,15 @@ class TransformersModel:
 
     def _paged_logits(self, ctx: ModelContext, input_ids: torch.Tensor, windows: tuple[int, ...]) -> torch.Tensor:
         """Runs the tokens in two chunks, so that the second knows the first only through the KV cache."""
-        config = dataclasses.replace(self._config, sliding_windows=windows, kv_cache_dtype="float32")
-        ctx = dataclasses.replace(ctx, config=config, rotary_embeddings=[], kv_cache_groups=())
+        attention = tuple(
+            dataclasses.replace(self._config.attention_of(index), window=window) for index, window in enumerate(windows)
+        )
+        config = dataclasses.replace(self._config, attention=attention, kv_cache_dtype="float32")
+        layout = BlockLayout(config, _CHECK_BLOCK_SIZE, is_single_group=True)
+        ctx = dataclasses.replace(ctx, config=config, block_layout=layout, cache_layers=[], rotary_embeddings=[])
         attention_layers = _build_attention_layers(ctx)
-        ctx.allocate_rotary_embeddings(_CHECK_NUM_TOKENS)
-        layout = PageLayout.of(config, _CHECK_BLOCK_SIZE)
         kv_cache = torch.zeros(1, layout.block_bytes, dtype=torch.uint8, device=ctx.device)
-        paged_attention = ReferenceAttention(layout, config.num_heads, kv_cache)
+        ctx.bind_kv_cache(ReferenceKernels("float32"), kv_cache, _CHECK_NUM_TOKENS)
         logits = []
         for start, end in ((0, _CHECK_FIRST_CHUNK), (_CHECK_FIRST_CHUNK, _CHECK_NUM_TOKENS)):
             chunk = input_ids[start:end]
@@ -127,7 +129,6 @@ class TransformersModel:
             batch = ForwardBatch(
                 input_ids=chunk,
                 lora_indices=torch.zeros_like(chunk),
-                paged_attention=paged_attention,
                 attn_metadata=metadata,
                 output_attn_metadata=metadata,
             )

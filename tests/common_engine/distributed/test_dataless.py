@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.timeout(600)
 KERNELS = {
     "rotate_and_store",
     "attend_prefill",
@@ -15,8 +16,10 @@ KERNELS = {
     "_gather_pages",
     "_scatter_pages",
 }
-KERNELS |= {"_dense_matmul", "_rms_norm", "_silu_and_mul", "_log_softmax", "_sample"}
-KERNELS |= {"_lora_matmul", "_grouped_matmul", "_topk_softmax", "_moe_sum"}
+KERNELS |= {"_dense_matmul", "_normalize", "_activate", "_log_softmax", "_sample"}
+KERNELS |= {"_lora_matmul", "_grouped_matmul", "_route", "_moe_sum"}
+# These are compiled only for sm_90, at the shapes of the published models that use them.
+SM90_KERNELS = {"_rotate", "_store_latent", "_select_positions", "attend_latent", "_conv", "_scan"}
 
 
 @pytest.fixture(
@@ -25,15 +28,17 @@ KERNELS |= {"_lora_matmul", "_grouped_matmul", "_topk_softmax", "_moe_sum"}
 def report(request, triton_cache, pytestconfig):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(triton_cache)}
     command = [sys.executable, "-m", "tests.support.dataless_gpu", *map(str, request.param)]
-    return json.loads(subprocess.check_output(command, env=env, cwd=pytestconfig.rootpath, timeout=220))
+    return json.loads(subprocess.check_output(command, env=env, cwd=pytestconfig.rootpath, timeout=580))
 
 
 def test_every_kernel_compiles_with_tensor_cores_and_no_spills(report):
-    assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
+    assert {kernel["name"] for kernel in report["kernels"]} == KERNELS | (
+        SM90_KERNELS if report["capability"] == "90" else set()
+    )
     for kernel in report["kernels"]:
         assert kernel["stack"] == kernel["local"] == 0, kernel
         assert kernel["fits"], kernel
-        assert kernel["tensor_cores"] == (kernel["name"].startswith("attend") or "matmul" in kernel["name"]), kernel
+        assert kernel["tensor_cores"] == any(word in kernel["name"] for word in ("attend", "matmul", "select")), kernel
 
 
 def test_attention_loads_its_next_keys_while_it_computes(report):

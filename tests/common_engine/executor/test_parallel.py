@@ -94,7 +94,7 @@ def test_dummy_weights_need_no_files_and_do_not_depend_on_the_parallel_size(tmp_
     ("settings", "message"),
     [
         ({"tensor_parallel_size": 2}, "9 heads, 3 KV heads and MLP of 1536. Choose one of: 1, 3."),
-        ({"pipeline_parallel_size": 4}, "30 layers. Choose one of: 1, 2, 3, 5, 6, 10, 15, 30."),
+        ({"pipeline_parallel_size": 31}, "30 layers. Choose one of: 1, 2, 3, 4, .* 30."),
     ],
 )
 def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(real_model, settings, message):

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from common_engine.kernels.interface import CaptureRefused, LoRAShape, LoRAWeights, MoERouting, RMSNormParams
+from common_engine.kernels.interface import CaptureRefused, LoRAShape, LoRAWeights, RMSNormParams
 from common_engine.kernels.selection import select_kernels
+from common_engine.layers.activation import SiluAndMul
 from common_engine.layers.quantization import quantize_to_int8
-from tests.support.weights import QUANTIZED, random_weight
+from tests.support.weights import QUANTIZED, random_experts, random_weight, routings
 
 SHAPES = [(1, 1), (7, 33), (64, 64), (130, 50), (576, 192)]
 
@@ -23,7 +24,10 @@ def test_linear_matches_the_reference(variant, dtype, gated, fused):
         num_weight_rows = 2 * output_size if gated else output_size
         weight = (torch.randn(num_weight_rows, input_size) / input_size**0.5).to(getattr(torch, dtype))
         bias = torch.randn(len(weight)) if fused else None
-        layers = [kernels.create_linear(weight, bias, gated=gated) for kernels in (native, reference)]
+        layers = [
+            kernels.create_linear(weight, bias, activation=SiluAndMul() if gated else None)
+            for kernels in (native, reference)
+        ]
         for rows in (0, 1, 2, 3, 13, 70):
             x = torch.randn(rows, input_size)
             residual = torch.randn(rows, output_size)
@@ -39,9 +43,13 @@ def test_linear_is_bit_identical_for_any_batch_and_thread_count(variant, dtype, 
     weight = torch.randn(384, 1500)
     x = torch.randn(300, 1500)
     norm = RMSNormParams(torch.rand(1500), 1e-5)
-    full_batch = select_kernels(variant, dtype, 1).create_linear(weight, None, gated=gated)(x, norm=norm)
+    full_batch = select_kernels(variant, dtype, 1).create_linear(
+        weight, None, activation=SiluAndMul() if gated else None
+    )(x, norm=norm)
     for threads in (2, 5):
-        layer = select_kernels(variant, dtype, threads).create_linear(weight, None, gated=gated)
+        layer = select_kernels(variant, dtype, threads).create_linear(
+            weight, None, activation=SiluAndMul() if gated else None
+        )
         for rows in (*range(1, 15), 97):
             assert torch.equal(layer(x[rows : 2 * rows], norm=norm), full_batch[rows : 2 * rows])
 
@@ -56,7 +64,7 @@ def test_embeddings_are_read_from_the_packed_weight(variant, dtype):
 
 
 def test_the_gate_saturates_without_overflow(variant):
-    layer = select_kernels(variant, "float32", 1).create_linear(torch.eye(2), None, gated=True)
+    layer = select_kernels(variant, "float32", 1).create_linear(torch.eye(2), None, activation=SiluAndMul())
     assert layer(torch.tensor([[-1e4, 1.0], [1e4, 1.0]])).flatten().tolist() == pytest.approx([0, 1e4])
 
 
@@ -68,7 +76,10 @@ def test_quantised_linear_matches_the_reference_and_is_batch_invariant(variant, 
         num_weight_rows = 2 * output_size if gated else output_size
         weight = random_weight(num_weight_rows, input_size, *kind)
         bias = torch.randn(num_weight_rows)
-        layer, reference_layer = (kernels.create_linear(weight, bias, gated=gated) for kernels in (native, reference))
+        layer, reference_layer = (
+            kernels.create_linear(weight, bias, activation=SiluAndMul() if gated else None)
+            for kernels in (native, reference)
+        )
         x = torch.randn(70, input_size)
         norm = RMSNormParams(torch.rand(input_size), 1e-5)
         x[1] = 0
@@ -118,7 +129,12 @@ def test_lora_applies_each_rows_adapter_and_is_batch_invariant(variant, dtype, o
     lora_indices = torch.randint(4, (40,), dtype=torch.int32)
     backends = select_kernels(variant, dtype, 3), select_kernels("reference", "float32", 1)
     layer, reference_layer = (
-        kernels.create_linear(weight, None, gated=len(output_sizes) == 2, lora=LoRAShape(3, 18, output_sizes))
+        kernels.create_linear(
+            weight,
+            None,
+            activation=SiluAndMul() if len(output_sizes) == 2 else None,
+            lora=LoRAShape(3, 18, output_sizes),
+        )
         for kernels in backends
     )
     for slot, rank in ((1, 2), (2, 6), (2, 0), (3, 18)):
@@ -139,11 +155,12 @@ def test_lora_applies_each_rows_adapter_and_is_batch_invariant(variant, dtype, o
         )
 
 
-@pytest.mark.parametrize("routing", [MoERouting(1, range(1), 1, True), MoERouting(20, range(5, 15), 4, False)], ids=str)
-def test_moe_matches_the_reference_and_a_nan_stays_in_its_row(variant, routing):
-    weights = [(random_weight(42, 50), random_weight(50, 21)) for _ in routing.local_experts]
+@pytest.mark.parametrize("name", routings())
+def test_moe_matches_the_reference_and_a_nan_stays_in_its_row(variant, name):
+    routing, activation = routings()[name]
+    weights = random_experts(routing, activation, 50, 21)
     native, reference_layer = (
-        select_kernels(name, "float32", 3).create_moe(weights, routing) for name in (variant, "reference")
+        select_kernels(each, "float32", 3).create_moe(weights, routing, activation) for each in (variant, "reference")
     )
     x = torch.randn(60, 50)
     logits = torch.randn(60, routing.num_experts)

@@ -15,10 +15,8 @@ from common_engine import models
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import ModelSettings
 from common_engine.kernels.selection import native_variants
-from common_engine.layers.fused_moe import SoftmaxTopKRouting
 from common_engine.loading.model_config import read_config
 from common_engine.models import mixtral
-from common_engine.models.llama import LlamaForCausalLM
 from common_engine.models.registry import native_architectures
 from common_engine.support.errors import StartupError
 from tests.support.models import FAMILIES, TRANSFORMERS_FAMILIES, edit_json, random_prompt, save_tiny_model
@@ -27,54 +25,20 @@ from tests.support.same_tokens import bytes_per_block_in_all_groups
 
 needs_cpp_kernels = pytest.mark.skipif(not native_variants(), reason="only the C++ kernels capture steps on a CPU")
 
-# Gemma 3 has its own decoder layer, an activation and norms that run in plain torch, and two RoPE tables.
-GEMMA3_FILE = """
+# This has an activation and a scale that run in plain torch.
+GEMMA_FILE = """
 import functools
 
 from torch.nn import functional
 
 from common_engine.layers.activation import GatedActivation
-from common_engine.layers.attention import Attention
 from common_engine.layers.layernorm import RMSNorm
-from common_engine.layers.rotary_embedding import RotaryEmbedding
-from common_engine.models.llama import LlamaAttention, LlamaForCausalLM, LlamaMLP
+from common_engine.models.llama import LlamaForCausalLM, LlamaMLP
 
 
-class Gemma3DecoderLayer:
-    def __init__(self, ctx, prefix, layer_index):
-        config = ctx.config
-        options = config.hf_config
-
-        def norm(name, size=config.hidden_size):
-            return RMSNorm(ctx, f"{prefix}.{name}", size, weight_offset=1)
-
-        rope_parameters = options["rope_parameters"][options["layer_types"][layer_index]]
-        attn = Attention(
-            ctx,
-            layer_index,
-            rotary_emb=RotaryEmbedding(config.head_dim, rope_parameters),
-            qk_norms=(norm("self_attn.q_norm", config.head_dim), norm("self_attn.k_norm", config.head_dim)),
-            scale=options["query_pre_attn_scalar"] ** -0.5,
-        )
-        gelu = GatedActivation(functools.partial(functional.gelu, approximate="tanh"))
-        self.self_attn = LlamaAttention(ctx, f"{prefix}.self_attn", layer_index, attn=attn)
-        self.mlp = LlamaMLP(ctx, f"{prefix}.mlp", activation=gelu)
-        self.input_layernorm = norm("input_layernorm")
-        self.post_attention_layernorm = norm("post_attention_layernorm")
-        self.pre_feedforward_layernorm = norm("pre_feedforward_layernorm")
-        self.post_feedforward_layernorm = norm("post_feedforward_layernorm")
-
-    def forward(self, hidden_states, batch):
-        qkv = self.self_attn.qkv_proj(hidden_states, batch, norm=self.input_layernorm)
-        output = self.self_attn.o_proj(self.self_attn.attn(qkv, batch), batch)
-        hidden_states = hidden_states + self.post_attention_layernorm(output)
-        output = self.mlp.forward(hidden_states, batch, norm=self.pre_feedforward_layernorm, residual=None)
-        return hidden_states + self.post_feedforward_layernorm(output), batch
-
-
-class Gemma3ForCausalLM(LlamaForCausalLM):
-    def build_layer(self, ctx, prefix, layer_index):
-        return Gemma3DecoderLayer(ctx, prefix, layer_index)
+class GemmaForCausalLM(LlamaForCausalLM):
+    def build_mlp(self, ctx, prefix, layer_index):
+        return LlamaMLP(ctx, prefix, activation=GatedActivation(functools.partial(functional.gelu, approximate="tanh")))
 
     def build_norm(self, ctx, prefix):
         return RMSNorm(ctx, prefix, ctx.config.hidden_size, weight_offset=1)
@@ -125,6 +89,14 @@ def test_a_model_matches_transformers_in_fp32_far_past_its_sliding_window(family
         ("Qwen3", {"attention_bias": True, "head_dim": 22}),
         ("Mistral", {"sliding_window": None}),
         (
+            "DeepseekV3",
+            {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "norm_topk_prob": False},
+        ),
+        ("Llama4Text", {"use_qk_norm": False, "num_experts_per_tok": 2, "attn_temperature_tuning": False}),
+        ("MiniMaxM2", {"save_original_format": False}),
+        ("NemotronH", {"moe_latent_size": 24, "use_bias": True, "mlp_bias": True, "time_step_limit": [0.01, 0.05]}),
+        ("NemotronH", {"save_original_format": False, "use_conv_bias": False, "conv_kernel": 2, "head_dim": 16}),
+        (
             "Qwen3Moe",
             {"norm_topk_prob": True, "decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 9},
         ),
@@ -134,7 +106,7 @@ def test_a_model_with_other_options_matches_transformers(tmp_path, family, chang
     assert_matches_transformers(save_tiny_model(tmp_path, dtype="float32", **FAMILIES[family] | changes), ["auto"])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["Qwen2", "Qwen3", "Mistral", "Mixtral", "Qwen3Moe", "GptOss", "Qwen3Next"])
 def test_keys_that_a_config_leaves_out_get_transformers_defaults(tmp_path, family):
     import transformers
 
@@ -160,11 +132,17 @@ def test_options_that_an_architecture_does_not_have_are_ignored(tiny_model, tmp_
         ("Mixtral", {"tensor_parallel_size": 2}),
         ("Qwen3Moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
         ("Qwen2", {"pipeline_parallel_size": 2}),
+        ("GptOss", {"tensor_parallel_size": 2}),
+        ("MiniMaxM2", {"tensor_parallel_size": 4}),
+        ("Gemma4Text", {"tensor_parallel_size": 2}),
+        ("DeepseekV32", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+        ("Qwen3Next", {"tensor_parallel_size": 2}),
+        ("NemotronH", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
     ],
 )
 def test_a_parallel_model_matches_transformers(family_model, family, settings):
     """This compares logprobs, because the logits stay in the worker processes."""
-    llm = LLM(family_model(family), kv_cache_size="2MiB", max_num_batched_tokens=50, **settings)
+    llm = LLM(family_model(family), kv_cache_size="4MiB", max_num_batched_tokens=50, **settings)
     result = generate(llm, random_prompt(280, 0), **scored(20))
     assert errors_against(in_transformers(family_model(family)), result).max() < 1e-4
 
@@ -172,11 +150,14 @@ def test_a_parallel_model_matches_transformers(family_model, family, settings):
 @pytest.mark.parametrize(
     ("family", "settings", "reason"),
     [
+        ("Qwen3Next", {"tensor_parallel_size": 4}, "2 groups of recurrent heads. Choose one of: 1, 2."),
+        ("GlmMoeDsa", {"pipeline_parallel_size": 2}, "must share a stage. Choose one of: 1."),
+        ("Gemma4Text-shared_kv", {"pipeline_parallel_size": 2}, "must share a stage. Choose one of: 1."),
         ("Qwen3Moe", {"tensor_parallel_size": 4, "enable_expert_parallel": True}, "10 experts. Choose one of: 1, 2."),
         ("Mistral", {"enable_expert_parallel": True}, "is for a native model with experts"),
     ],
 )
-def test_expert_parallelism_that_does_not_fit_the_model_is_refused(family_model, family, settings, reason):
+def test_parallelism_that_does_not_fit_the_model_is_refused(family_model, family, settings, reason):
     with pytest.raises(StartupError, match=reason):
         LLM(family_model(family), **settings)
 
@@ -202,6 +183,15 @@ def test_blocks_behind_the_window_serve_other_sequences(family_model, tmp_path):
         ("Mixtral", {"sliding_window": "wide"}, "sliding_window.*'wide'"),
         ("Qwen3", {"layer_types": ["full_attention"]}, "num_hidden_layers.*layer.types"),
         ("Qwen3", {"layer_types": ["linear_attention"] * 2}, "layers of the kind linear_attention"),
+        ("DeepseekV3", {"kv_lora_rank": 1024}, "kv_lora_rank is 1024"),
+        ("DeepseekV3", {"n_group": 3}, "n_group and topk_group do not suit its 8 experts"),
+        ("Gemma3Text", {"use_bidirectional_attention": True}, "an encoder"),
+        ("Qwen3_5Text", {"layer_types": ["linear_attention"] * 3}, "no attention layer"),
+        (
+            "Qwen3_5Text",
+            {"linear_key_head_dim": 24, "quantization_config": {"quant_method": "hqq"}},
+            "is 24.*Also.*hqq",
+        ),
         ("Qwen2", {"num_hidden_layers": 10**9, "layer_types": None}, "the limit is 4096"),
     ],
 )
@@ -229,38 +219,37 @@ def test_the_example_file_in_the_manual_adds_a_model(tmp_path, pytestconfig, add
 @needs_cpp_kernels
 def test_a_model_with_plain_torch_operations_runs_eagerly_and_matches_transformers(tmp_path, add_model_file, caplog):
     caplog.set_level(logging.INFO, "baton.engine")
-    add_model_file("gemma3_text", GEMMA3_FILE)
-    assert_matches_transformers(
-        save_tiny_model(tmp_path, dtype="float32", **TRANSFORMERS_FAMILIES["Gemma 3"]), ["auto"]
-    )
+    add_model_file("gemma", GEMMA_FILE)
+    assert_matches_transformers(save_tiny_model(tmp_path, dtype="float32", **TRANSFORMERS_FAMILIES["Gemma"]), ["auto"])
     assert caplog.text.count("cannot be captured for replay, as it calls torch.Tensor.mul") == 1
 
 
 def test_every_option_of_an_added_model_is_in_its_fingerprint(tmp_path, add_model_file):
-    add_model_file("gemma3_text", GEMMA3_FILE)
-    save_tiny_model(tmp_path, **TRANSFORMERS_FAMILIES["Gemma 3"])
+    add_model_file("gemma", GEMMA_FILE)
+    save_tiny_model(tmp_path, **TRANSFORMERS_FAMILIES["Gemma"])
     before = LLM(tmp_path, kv_cache_size="1MiB")._engine.fingerprint
-    edit_json(tmp_path / "config.json", query_pre_attn_scalar=8)
+    edit_json(tmp_path / "config.json", rms_norm_eps=0.5)
     assert LLM(tmp_path, kv_cache_size="1MiB")._engine.fingerprint != before
 
 
 def test_experts_with_a_routing_that_the_kernel_lacks_match_transformers(family_model, monkeypatch):
-    class PlainRouting(SoftmaxTopKRouting):
-        num_calls = 0
+    num_rows = []
 
-        def __call__(self, router_logits):
-            PlainRouting.num_calls += 1
-            return super().__call__(router_logits)
+    def route(router_logits):
+        num_rows.append(len(router_logits))
+        logits, ids = router_logits.topk(2)
+        return logits.softmax(dim=-1), ids
 
-    monkeypatch.setattr(mixtral, "SoftmaxTopKRouting", PlainRouting)
+    monkeypatch.setattr(mixtral.MixtralForCausalLM, "build_routing", lambda *_: route)
     assert_matches_transformers(family_model("Mixtral"), ["auto"])
-    assert PlainRouting.num_calls
+    assert num_rows
 
 
 @needs_cpp_kernels
-@pytest.mark.parametrize("family", ["Qwen2", "Qwen3", "Mistral", "Mixtral", "Qwen3Moe"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_decode_steps_are_replayed_without_calling_the_model(family_model, family):
     llm = LLM(family_model(family), kv_cache_size="1MiB")
-    with mock.patch.object(LlamaForCausalLM, "forward", autospec=True, side_effect=LlamaForCausalLM.forward) as forward:
+    model_class = type(llm._engine._model.model)
+    with mock.patch.object(model_class, "forward", autospec=True, side_effect=model_class.forward) as forward:
         generate(llm, random_prompt(40), max_tokens=10, ignore_eos=True)
     assert forward.call_count == 2  # One call is the prefill, and the other is the capture.

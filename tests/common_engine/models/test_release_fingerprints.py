@@ -22,6 +22,7 @@ SHAPE = {
 LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
 MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
 QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+GEMMA3 = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"], "sliding_window": 24}
 LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 WINDOW = {"use_sliding_window": True, "sliding_window": 24}
 CONFIGS = {
@@ -39,6 +40,8 @@ CONFIGS = {
     "qwen3 with no architectures": {"model_type": "qwen3", "sliding_window": 24},
     "qwen3_moe": {"model_type": "qwen3_moe", "num_experts": 8, "moe_intermediate_size": 16, **WINDOW},
     "phi": {"model_type": "phi", "architectures": ["PhiForCausalLM"]},
+    "gemma 3": GEMMA3,
+    "gemma 3 with biases": GEMMA3 | {"attention_bias": True},
     "llama with gelu": LLAMA | {"hidden_act": "gelu"},
 }
 # The start of each digest, as that release printed it.
@@ -57,6 +60,8 @@ RELEASED = {
     "qwen3 with no architectures": "020ba03797b79cdc",
     "qwen3_moe": "10435f1bd3494094",
     "phi": "053e6e4b0e89f9a8",
+    "gemma 3": "abe3b155ea2f8211",
+    "gemma 3 with biases": "7030d7eec5f5725f",
     "llama with gelu": "e64bc73e71f797bc",
     "shards": "0b0ebb97f4159a8d",
 }

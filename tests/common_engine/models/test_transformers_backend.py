@@ -79,13 +79,13 @@ def test_random_weights_need_only_the_config(phi, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "architecture", "reason"),
     [
-        ("DeepseekV3", "DeepseekV3ForCausalLM", "latent attention"),
+        ("DeepseekV2", "DeepseekV2ForCausalLM", "latent attention"),
         ("Mamba", "MambaForCausalLM", "state-space"),
         ("Lfm2", "Lfm2ForCausalLM", "state-space"),
         ("T5", "T5ForConditionalGeneration", "an encoder"),
         ("Bert", "BertForMaskedLM", "not a decoder"),
         ("DistilBert", "DistilBertModel", "not decoders"),
-        ("Llava", "LlavaForConditionalGeneration", "images"),
+        ("PaliGemma", "PaliGemmaForConditionalGeneration", "images"),
         ("Llama", "LlamaForSequenceClassification", "not a decoder"),
         ("Bloom", "BloomForCausalLM", "attention of its own"),
     ],
@@ -101,7 +101,6 @@ def test_a_model_that_needs_more_is_refused_from_its_config_alone(tmp_path, kind
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        ({"family": "GptOss", "num_local_experts": 4, "head_dim": 16}, "attention sinks"),
         ({"family": "Bert", "num_key_value_heads": 4}, "an encoder"),
         ({"family": "Olmo2", "sliding_window": 30}, "does not apply sliding_window"),
         ({"family": "Doge"}, "a mask or bias of its own"),

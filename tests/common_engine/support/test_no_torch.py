@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from tests.support.models import save_tiny_model
+from tests.support.models import edit_json, save_tiny_model
 
 READ_CONFIGS = """
 import sys
@@ -20,3 +20,6 @@ def test_a_process_that_hides_torch_reads_the_config_of_either_backend(tiny_mode
     phi = save_tiny_model(tmp_path, family="Phi", dtype="float16")
     output = subprocess.check_output([sys.executable, "-c", READ_CONFIGS, tiny_model, phi], text=True)
     assert output.splitlines() == ["LlamaForCausalLM False bfloat16 False", "PhiForCausalLM True float16 False"]
+    edit_json(phi / "config.json", alibi=True)
+    refused = subprocess.run([sys.executable, "-c", READ_CONFIGS, phi], text=True, capture_output=True)
+    assert f"StartupError: Cannot serve {phi}: it needs ALiBi" in refused.stderr

@@ -1,19 +1,11 @@
 // Packs the activations of a matmul into tiles, with the RMS norm fused in.
 #pragma once
 
+#include "elementwise.h"
 #include "packing.h"
 
 namespace baton {
 namespace {
-
-float inverse_rms(const float* row, long size, float eps) {
-  Vec squares{};
-  for (long k = 0; k < size; k += kLanes) {
-    const Vec value = load_partial(row + k, size - k);
-    squares = mul_add(value, value, squares);
-  }
-  return 1 / __builtin_sqrtf(sum_of(squares) / size + eps);
-}
 
 // A view of the packed rows of one tile.
 template <class T>

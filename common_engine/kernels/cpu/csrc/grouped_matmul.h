@@ -1,4 +1,4 @@
-// A grouped GEMM: several matmuls at once, each with its own rows and weights. MoE and LoRA layers use it.
+// A grouped GEMM: several matmuls at once, each with its own rows and weights. MoE, LoRA and MLA layers use it.
 #pragma once
 
 #include "linear.h"
@@ -65,6 +65,19 @@ void run_grouped_matmul(ThreadPool& threads, const MatmulProblem* problems, long
     parallel_for_ragged(threads, tiles, count, [&](long i, long tile) { matmuls[i].prepare(tile); });
     parallel_for_ragged(threads, tasks, count, [&](long i, long task) { matmuls[i].run(task); });
   });
+}
+
+// Multiplies each head of x by a matrix of its own.
+void batched_linear(ThreadPool& threads, const Matrix* matrices, long count, View x, float* out) {
+  MatmulProblem* problems;
+  partition_workspace(threads, ThreadPool::outer, [&](const auto& take) { take(problems, count); });
+  for (long head = 0; head < count; head++) {
+    const Matrix& matrix = matrices[head];
+    problems[head] = {matrix, {x.data + head * matrix.input_size, out + head * matrix.output_size, x.rows}};
+    problems[head].x_stride = x.stride;
+    problems[head].out_stride = count * matrix.output_size;
+  }
+  run_grouped_matmul(threads, problems, count);
 }
 
 }  // namespace

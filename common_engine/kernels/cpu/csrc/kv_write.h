@@ -14,9 +14,9 @@ void rms_norm(float* head, const float* weights, float eps, long head_dim) {
                   head_dim - i);
 }
 
-// `cos_sin` holds head_dim / 2 cosines, followed by as many sines.
-void apply_rope(float* head, const float* cos_sin, long head_dim) {
-  const long half = head_dim / 2;
+void apply_rope(float* head, RopeTable rope, long position) {
+  const float* cos_sin = rope.cos_sin + position * rope.rotary_dim;
+  const long half = rope.rotary_dim / 2;
   for (long i = 0; i < half; i += kLanes) {
     const long count = half - i;
     const Vec cos = load_partial(cos_sin + i, count);
@@ -37,35 +37,53 @@ void store_token(const Pages<T>& pages, long position, const float* key, const f
     narrow(keys + d, load_partial(key + d, head_dim - d));
     narrow(values + d, load_partial(value + d, head_dim - d));
   }
-  T* const key_slot = pages.key_strip(position) + slot * kPack<T>;
-  for (long d = 0; d < width; d += kPack<T>) __builtin_memcpy(key_slot + d * kStrip, keys + d, sizeof(T) * kPack<T>);
-  T* const value_slot = pages.value_strip(position) + packed_index<T>(slot, 0, width);
-  // Values are read in pairs, so the first of a pair clears the second: 0 times a stale NaN is NaN.
-  if (kPack<T> == 2 && slot % 2 == 0) __builtin_memset(value_slot, 0, width * kPack<T> * sizeof(T));
-  for (long d = 0; d < width; d++) value_slot[d * kPack<T>] = values[d];
+  put_key(pages.key_strip(position), slot, keys, width);
+  put_value(pages.value_strip(position), slot, values, width);
 }
 
-void rotate_and_store(ThreadPool& threads, const KVCache& kv_cache, const AttentionArgs& args,
-                      const float* cos_sin_cache, QKNorm norm) {
+// Calls function(span, kv_head, row, position) for every token and KV head. One thread writes all of a strip.
+template <class Function>
+void for_each_token(ThreadPool& threads, const Batch& batch, long num_kv_heads, const Function& function) {
+  for_each_work_item(threads, batch, num_kv_heads, kStrip, [&](const WorkItem& item, const WorkItem&, int) {
+    for (long token = item.first; token < item.first + item.count; token++)
+      function(*item.span, item.kv_head, item.span->first_row + token, item.span->first_position + token);
+  });
+}
+
+void rotate(ThreadPool& threads, View x, long head_dim, const Batch& batch, RopeTable rope) {
+  for_each_token(threads, batch, 1, [&](const Span&, long, long row, long position) {
+    for (long column = 0; column < x.columns; column += head_dim) apply_rope(row_of(x, row) + column, rope, position);
+  });
+}
+
+void rotate_and_store(ThreadPool& threads, const KVCache& kv_cache, View qkv, const Batch& batch, RopeTable rope,
+                      QKOptions options) {
   const long head_dim = kv_cache.head_dim;
-  const long queries_per_kv = kv_cache.num_heads / kv_cache.num_kv_heads;
+  const long query_size = kv_cache.num_heads / kv_cache.num_kv_heads * head_dim;
   with_dtype_or_float8(kv_cache.dtype, [&]<class T>(T) {
-    for_each_work_item(threads, kv_cache, args, kStrip, [&](const WorkItem& item, const WorkItem&) {
-      const Pages<T> pages(kv_cache, args, *item.span, item.kv_head);
-      for (long token = item.first; token < item.first + item.count; token++) {
-        const long position = item.span->first_position + token;
-        const float* cos_sin = cos_sin_cache + position * head_dim;
-        float* const row = args.qkv + (item.span->first_row + token) * qkv_width(kv_cache);
-        float* const key = row + (kv_cache.num_heads + item.kv_head) * head_dim;
-        const auto norm_and_rope = [&](float* head, bool is_key) {
-          if (norm.weights) rms_norm(head, norm.weights + is_key * head_dim, norm.eps, head_dim);
-          apply_rope(head, cos_sin, head_dim);
-        };
-        for (long head = 0; head < queries_per_kv; head++)
-          norm_and_rope(row + (item.kv_head * queries_per_kv + head) * head_dim, false);
-        norm_and_rope(key, true);
-        store_token(pages, position, key, key + kv_cache.num_kv_heads * head_dim, head_dim);
-      }
+    for_each_token(threads, batch, kv_cache.num_kv_heads, [&](const Span& span, long kv_head, long row, long position) {
+      const auto norm_and_rope = [&](float* head, bool is_key) {
+        if (options.norm_weights) rms_norm(head, options.norm_weights + is_key * head_dim, options.eps, head_dim);
+        apply_rope(head, rope, position);
+      };
+      float* const queries = row_of(qkv, row) + kv_head * query_size;
+      for (long column = 0; column < query_size; column += head_dim) norm_and_rope(queries + column, false);
+      const float scale = options.query_scale * (options.position_scales ? options.position_scales[position] : 1);
+      if (scale != 1)
+        for (long column = 0; column < query_size; column++) queries[column] *= scale;
+      float* const key = row_of(qkv, row) + (kv_cache.num_heads + kv_head) * head_dim;
+      norm_and_rope(key, true);
+      const float* const value = key + kv_cache.num_kv_heads * head_dim;
+      store_token(Pages<T>(kv_cache, batch, span, kv_head), position, key, value, head_dim);
+    });
+  });
+}
+
+void store_latent(ThreadPool& threads, const LatentCache& cache, View entries, const Batch& batch, long first_column) {
+  with_dtype_or_float8(cache.dtype, [&]<class T>(T) {
+    for_each_token(threads, batch, 1, [&](const Span& span, long, long row, long position) {
+      T* const stored = LatentRows<T>(cache, batch, span).row(position) + first_column;
+      for (long d = 0; d < entries.columns; d += kLanes) narrow(stored + d, load(row_of(entries, row) + d));
     });
   });
 }

@@ -1,5 +1,5 @@
-// Matmul on packed weights. The RMS norm is fused into its prologue, and LoRA, the bias, the SiLU gate and the residual
-// into its epilogue.
+// Matmul on packed weights. The RMS norm is fused into its prologue, and LoRA, the bias, the activation and the
+// residual into its epilogue.
 #pragma once
 
 #include "activations.h"
@@ -19,14 +19,14 @@ constexpr int kFewRows = kRegisters / 8;
 // This is less than kPrefetchBytes, because parallel panels are prefetched straight into the L1 cache.
 constexpr long kParallelPrefetchBytes = 1024;
 
-ALWAYS_INLINE Vec silu(Vec x) { return x / (1 + pow2(-maximum(x * kLog2E, broadcast(-126.f)))); }
-
 struct MatmulProblem {
   Matrix matrix;
   LinearArgs args;
   const int32_t* input_rows = nullptr;  // [rows]: the rows of x to gather; null for the first `rows` of them
   const LoRASlots* lora = nullptr;
   const LoRAExpandArgs* lora_rows = nullptr;  // [rows], if `lora` is set
+  const float* row_scales = nullptr;          // [rows]: a factor of each row's input; may be null
+  long x_stride = 0, out_stride = 0;          // These are 0 if the rows are contiguous.
 };
 
 // One matmul, in two parallel phases: `prepare` packs each tile of rows, and then `run` computes each task.
@@ -51,9 +51,9 @@ class Matmul {
   long tasks() const { return bands_ * panels_ / parallel_panels_; }
 
   void prepare(long tile) const {
+    const long x_stride = problem_.x_stride ? problem_.x_stride : problem_.matrix.input_size;
     for (long first = first_row(tile), row = first; row < first_row(tile + 1); row++) {
-      const float* x =
-          problem_.args.x + (problem_.input_rows ? problem_.input_rows[row] : row) * problem_.matrix.input_size;
+      const float* x = problem_.args.x + (problem_.input_rows ? problem_.input_rows[row] : row) * x_stride;
       operands(tile).set(row - first, x, problem_.matrix, problem_.args);
     }
   }
@@ -179,11 +179,13 @@ class Matmul {
       return Tile<kRows, kVecs>{};
   }
 
-  // The epilogue applies the activation scale, LoRA, the bias and the gate, and stores or adds to the output.
+  // The epilogue applies the activation scale, LoRA, the bias and the activation, and stores or adds to the output.
   __attribute__((noinline)) void finish(Vec (*sums)[2], long tile, long rows, long panel) const {
     const long first = first_row(tile);
     for (long row = 0; row < rows && kIsQuantized<T>; row++)
       for (Vec& sum : sums[row]) sum *= kIsInteger<T> ? operands(tile).scale(row) : kWidenScale<T>;
+    for (long row = 0; row < rows && problem_.row_scales; row++)
+      for (Vec& sum : sums[row]) sum *= problem_.row_scales[first + row];
     const Matrix& matrix = problem_.matrix;
     const long output_size = matrix.output_size;
     const long column = panel * outputs_per_panel(matrix);
@@ -193,17 +195,18 @@ class Matmul {
     const auto biased = [&](Vec sum, long index, long count) {
       return matrix.bias ? sum + load_partial(matrix.bias + index, count) : sum;
     };
-    const auto write = [&](float* out, Vec value, long count) {
-      store_partial(out, problem_.args.add_to_out ? value + load_partial(out, count) : value, count);
+    const auto write = [&](float* out, Vec value, Vec up, long count) {
+      store_or_add(out, apply(matrix.activation, value, up), count, problem_.args.add_to_out);
     };
+    const long out_stride = problem_.out_stride ? problem_.out_stride : output_size;
     for (long row = 0; row < rows; row++) {
-      float* out = problem_.args.out + (first + row) * output_size + column;
+      float* out = problem_.args.out + (first + row) * out_stride + column;
       const Vec low = biased(sums[row][0], column, left);
       if (matrix.gated) {
-        write(out, silu(low) * biased(sums[row][1], second, left), left);
+        write(out, low, biased(sums[row][1], second, left), left);
       } else {
-        write(out, low, left);
-        write(out + kLanes, biased(sums[row][1], second, left - kLanes), left - kLanes);
+        write(out, low, broadcast(1), left);
+        write(out + kLanes, biased(sums[row][1], second, left - kLanes), broadcast(1), left - kLanes);
       }
     }
   }

@@ -8,6 +8,7 @@
 #include <limits>
 #include <mutex>
 #include <stdexcept>
+#include <type_traits>
 
 #include "dispatch.h"
 
@@ -34,7 +35,7 @@ struct Recording {
   std::vector<std::function<void()>> calls;
 };
 
-// These two own the arrays that their plain structs point to.
+// These own the arrays that their plain structs point to.
 struct OwnedLoRASlots {
   std::vector<LoRAWeights> slots;
   LoRASlots lora;
@@ -49,11 +50,14 @@ struct OwnedMoE {
   std::vector<Matrix> gate_ups, downs;
   MoE moe;
 
-  OwnedMoE(std::vector<Matrix> gate_up_weights, std::vector<Matrix> down_weights, long first, long num_experts,
-           long top_k, bool renormalize)
+  OwnedMoE(std::vector<Matrix> gate_up_weights, std::vector<Matrix> down_weights, long first, const Routing& routing)
       : gate_ups(std::move(gate_up_weights)),
         downs(std::move(down_weights)),
-        moe{gate_ups.data(), downs.data(), first, long(downs.size()), num_experts, top_k, renormalize} {}
+        moe{gate_ups.data(), downs.data(), first, long(downs.size()), routing} {}
+};
+
+struct MatrixList {
+  std::vector<Matrix> matrices;
 };
 
 // The kernels for one instruction set, and the threads that run them.
@@ -89,6 +93,18 @@ class Device {
   std::mutex mutex_;
 };
 
+// Python passes a pointer as an address.
+template <class Field>
+using FromPython = std::conditional_t<std::is_pointer_v<Field>, Address, Field>;
+
+// Binds a plain struct, which Python constructs from all its fields in order.
+template <class Struct, class... Fields>
+void bind_struct(nb::module_& module, const char* name) {
+  nb::class_<Struct>(module, name).def("__init__", [](Struct* self, FromPython<Fields>... values) {
+    new (self) Struct{Fields(values)...};
+  });
+}
+
 void bind_types(nb::module_& module) {
   nb::enum_<Dtype>(module, "Dtype")
       .value("bfloat16", Dtype::bfloat16)
@@ -98,29 +114,81 @@ void bind_types(nb::module_& module) {
       .value("int8", Dtype::int8)
       .value("int4", Dtype::int4);
   nb::class_<Recording>(module, "Recording").def(nb::init<>());
-  nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", [](Matrix* self, Address data, Address bias, Dtype dtype, long output_size, long input_size,
-                          bool gated, long num_columns, long group_size, Address perm) {
-        new (self) Matrix{at<void>(data), at<float>(bias), dtype,      output_size,      input_size,
-                          gated,          num_columns,     group_size, at<int32_t>(perm)};
-      });
+  nb::enum_<ActivationFunction>(module, "ActivationFunction")
+      .value("none", ActivationFunction::none)
+      .value("silu", ActivationFunction::silu)
+      .value("gelu_tanh", ActivationFunction::gelu_tanh)
+      .value("sigmoid", ActivationFunction::sigmoid)
+      .value("relu2", ActivationFunction::relu2)
+      .value("swiglu_oai", ActivationFunction::swiglu_oai)
+      .value("soft_cap", ActivationFunction::soft_cap)
+      .value("scale", ActivationFunction::scale);
+  bind_struct<Activation, ActivationFunction, float, float>(module, "Activation");
+  bind_struct<View, float*, long, long, long>(module, "View");
+  bind_struct<Matrix, void*, float*, Dtype, long, long, bool, Activation, long, long, int32_t*>(module, "Matrix");
+  bind_struct<MatrixList, std::vector<Matrix>>(module, "MatrixList");
+  bind_struct<Routing, long, long, bool, bool, float*, long, long, float*, bool>(module, "Routing");
+  bind_struct<KVCache, void*, Dtype, long, long, long, long, long, long>(module, "KVCache");
+  bind_struct<LatentCache, void*, Dtype, long, long, long, long, long, long>(module, "LatentCache");
+  bind_struct<StateCache, float*, long, long, long, long, long, long, long, long>(module, "StateCache");
+  bind_struct<Batch, long, Span*, long, int32_t*>(module, "Batch");
+  bind_struct<ScanParams, float*, float*, float*, float, float>(module, "ScanParams");
   nb::class_<OwnedLoRASlots>(module, "LoRASlots")
       .def(nb::init<long, Dtype, std::vector<long>>())
       .def("fill", [](OwnedLoRASlots& self, long slot, const Matrix& lora_a,
                       const Matrix& lora_b) { self.slots.at(slot) = {lora_a, lora_b}; })
       .def("clear", [](OwnedLoRASlots& self, long slot) { self.slots.at(slot) = {}; });
-  nb::class_<OwnedMoE>(module, "MoE")
-      .def(nb::init<std::vector<Matrix>, std::vector<Matrix>, long, long, long, bool>());
-  nb::class_<KVCache>(module, "KVCache")
-      .def("__init__", [](KVCache* self, Address data, Dtype dtype, long num_layers, long num_heads, long num_kv_heads,
-                          long head_dim, long block_size) {
-        new (self) KVCache{at<void>(data), dtype, num_layers, num_heads, num_kv_heads, head_dim, block_size};
-      });
+  nb::class_<OwnedMoE>(module, "MoE").def(nb::init<std::vector<Matrix>, std::vector<Matrix>, long, Routing>());
+}
+
+// Binds the kernels that use a cache, or the positions of a batch.
+void bind_cache_kernels(nb::class_<Device>& device) {
+  device
+      .def("rotate",
+           [](Device& self, View x, long head_dim, Batch batch, Address cos_sin, long rotary_dim) {
+             self.launch(&Variant::rotate, x, head_dim, batch, RopeTable{at<float>(cos_sin), rotary_dim});
+           })
+      .def("rotate_and_store",
+           [](Device& self, const KVCache& kv_cache, View qkv, Batch batch, Address cos_sin, long rotary_dim,
+              Address norm, float eps, float query_scale, Address position_scales) {
+             const QKOptions options{at<float>(norm), eps, query_scale, at<float>(position_scales)};
+             self.launch(&Variant::rotate_and_store, kv_cache, qkv, batch, RopeTable{at<float>(cos_sin), rotary_dim},
+                         options);
+           })
+      .def("attend",
+           [](Device& self, const KVCache& kv_cache, View qkv, Batch batch, long sliding_window, float soft_cap,
+              bool is_chunked, Address sinks, Address out) {
+             const AttentionOptions options{sliding_window, soft_cap, is_chunked, at<float>(sinks)};
+             self.launch(&Variant::attend, kv_cache, qkv, batch, options, at<float>(out));
+           })
+      .def("store_latent",
+           [](Device& self, const LatentCache& cache, View entries, Batch batch, long first_column) {
+             self.launch(&Variant::store_latent, cache, entries, batch, first_column);
+           })
+      .def(
+          "select_positions",
+          [](Device& self, const LatentCache& cache, View queries, View weights, Batch batch, Address out, long top_k) {
+            self.launch(&Variant::select_positions, cache, queries, weights, batch, Selection{at<int32_t>(out), top_k});
+          })
+      .def("attend_latent",
+           [](Device& self, const LatentCache& cache, View q_latent, View q_rope, Batch batch, float scale,
+              Address positions, long top_k, Address out) {
+             const Selection selection{at<int32_t>(positions), top_k};
+             self.launch(&Variant::attend_latent, cache, q_latent, q_rope, batch, scale, selection, at<float>(out));
+           })
+      .def("conv",
+           [](Device& self, const StateCache& cache, View x, Address weight, Address bias, Batch batch, Address out) {
+             self.launch(&Variant::conv, cache, x, at<float>(weight), at<float>(bias), batch, at<float>(out));
+           })
+      .def("scan",
+           [](Device& self, const StateCache& cache, View qkv, View dt, View beta, ScanParams params, Batch batch,
+              Address out) { self.launch(&Variant::scan, cache, qkv, dt, beta, params, batch, at<float>(out)); });
 }
 
 void bind_device(nb::module_& module) {
-  nb::class_<Device>(module, "Device")
-      .def(nb::init<const std::string&, int>())
+  nb::class_<Device> device(module, "Device");
+  bind_cache_kernels(device);
+  device.def(nb::init<const std::string&, int>())
       .def(
           "record_into", [](Device& self, Recording* recording) { self.recording = recording; }, nb::arg().none())
       .def("replay", &Device::replay)
@@ -149,19 +217,17 @@ void bind_device(nb::module_& module) {
              const LinearArgs args{at<float>(x), at<float>(out), rows, at<float>(norm), eps, add};
              self.launch(&Variant::fused_moe, owned.moe, args, at<float>(logits));
            })
-      .def("rotate_and_store",
-           [](Device& self, const KVCache& kv_cache, Address qkv, long layer, Address spans, long count,
-              Address block_tables, Address cos_sin_cache, Address norm, float eps) {
-             const AttentionArgs args{at<float>(qkv), layer, at<Span>(spans), count, at<int32_t>(block_tables)};
-             self.launch(&Variant::rotate_and_store, kv_cache, args, at<float>(cos_sin_cache),
-                         QKNorm{at<float>(norm), eps});
+      .def("batched_linear",
+           [](Device& self, const MatrixList& list, View x, Address out) {
+             self.launch(&Variant::batched_linear, list.matrices.data(), long(list.matrices.size()), x, at<float>(out));
            })
-      .def("attend",
-           [](Device& self, const KVCache& kv_cache, Address qkv, long layer, Address spans, long count,
-              Address block_tables, long sliding_window, float soft_cap, Address out) {
-             const AttentionArgs args{at<float>(qkv), layer, at<Span>(spans), count, at<int32_t>(block_tables)};
-             self.launch(&Variant::attend, kv_cache, args, AttentionOptions{sliding_window, soft_cap}, at<float>(out));
+      .def("normalize",
+           [](Device& self, View x, Address weight, Address bias, float eps, long group_size, View out, bool add) {
+             self.launch(&Variant::normalize, x, NormArgs{at<float>(weight), at<float>(bias), eps, group_size, add},
+                         out);
            })
+      .def("activate", [](Device& self, View x, Activation activation, View up, View out,
+                          bool add) { self.launch(&Variant::activate, x, activation, up, out, add); })
       .def("probe_bandwidth",
            [](Device& self, Address data, long bytes) {
              self.launch(&Variant::probe_bandwidth, at<void>(data), bytes);

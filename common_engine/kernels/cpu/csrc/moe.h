@@ -1,5 +1,5 @@
-// A fused mixture-of-experts layer. A token's expert outputs are summed in the order of their router logits, so the
-// result is batch-invariant.
+// A fused mixture-of-experts layer. A token's expert outputs are summed in the order in which they were chosen, so
+// the result is batch-invariant.
 #pragma once
 
 #include "grouped_matmul.h"
@@ -13,29 +13,71 @@ struct RoutedExpert {
   const float* result;  // null if another worker has the expert
 };
 
-// Picks a token's top-k experts and their weights. A tie goes to the lowest id, and even NaNs give distinct experts.
-void route(const MoE& moe, const float* logits, RoutedExpert* choices) {
-  const auto is_taken = [&](long expert, long rank) {
-    for (long earlier = 0; earlier < rank; earlier++)
-      if (choices[earlier].expert == expert) return true;
-    return false;
+// Returns the highest value's index among those that are still allowed. A tie goes to the lowest, and a NaN is allowed.
+template <class IsAllowed>
+long best_of(const float* values, long count, const IsAllowed& is_allowed) {
+  long best = -1;
+  for (long i = 0; i < count; i++)
+    if ((best < 0 || values[i] > values[best]) && is_allowed(i)) best = i;
+  return best;
+}
+
+// Sets the rank of every expert outside the best groups to minus infinity. `group_scores` is scratch memory.
+void keep_best_groups(const Routing& routing, float* ranking, float* group_scores) {
+  const long size = routing.num_experts / routing.num_groups;
+  for (long group = 0; group < routing.num_groups; group++) {
+    const float* members = ranking + group * size;
+    const long first = best_of(members, size, [](long) { return true; });
+    group_scores[group] = members[first] + members[best_of(members, size, [&](long i) { return i != first; })];
+  }
+  for (long group = 0; group < routing.num_groups; group++) {
+    long num_better = 0;
+    for (long other = 0; other < routing.num_groups; other++)
+      num_better +=
+          other < group ? group_scores[other] >= group_scores[group] : group_scores[other] > group_scores[group];
+    for (long i = 0; i < size && num_better >= routing.top_k_groups; i++) ranking[group * size + i] = -kInfinity;
+  }
+}
+
+// Picks a token's top-k experts. `ranking` is scratch memory for a value of each expert and of each group.
+void choose_experts(const Routing& routing, const float* logits, float* ranking, RoutedExpert* choices) {
+  for (long i = 0; i < routing.num_experts; i += kLanes) {
+    const long count = routing.num_experts - i;
+    Vec rank = load_partial(logits + i, count);
+    if (routing.correction_bias) rank = sigmoid(rank) + load_partial(routing.correction_bias + i, count);
+    store_partial(ranking + i, rank, count);
+  }
+  if (routing.top_k_groups < routing.num_groups) keep_best_groups(routing, ranking, ranking + routing.num_experts);
+  for (long rank = 0; rank < routing.top_k; rank++) {
+    const auto is_free = [&](long expert) {
+      for (long earlier = 0; earlier < rank; earlier++)
+        if (choices[earlier].expert == expert) return false;
+      return true;
+    };
+    choices[rank] = {int32_t(best_of(ranking, routing.num_experts, is_free)), 0, nullptr};
+  }
+}
+
+void weigh_experts(const Routing& routing, const float* logits, RoutedExpert* choices) {
+  const auto score_of = [&, largest = logits[choices[0].expert]](Vec values) {
+    return routing.is_sigmoid ? sigmoid(values) : pow2((values - largest) * kLog2E);
   };
-  for (long rank = 0; rank < moe.top_k; rank++) {
-    int32_t best = -1;
-    for (long expert = 0; expert < moe.num_experts; expert++)
-      if ((best < 0 || logits[expert] > logits[best]) && !is_taken(expert, rank)) best = expert;
-    choices[rank] = {best, 0, nullptr};
+  float total = 0;
+  for (long rank = 0; rank < routing.top_k; rank++) {
+    choices[rank].weight = score_of(broadcast(logits[choices[rank].expert]))[0];
+    total += choices[rank].weight;
   }
-  const auto exp_of = [largest = logits[choices[0].expert]](Vec values) { return pow2((values - largest) * kLog2E); };
-  Vec total_exp{};
-  float topk_exp = 0;
-  for (long i = 0; i < moe.num_experts; i += kLanes)
-    total_exp += exp_of(load_partial(logits + i, moe.num_experts - i, -kInfinity));
-  for (long rank = 0; rank < moe.top_k; rank++) {
-    choices[rank].weight = exp_of(broadcast(logits[choices[rank].expert]))[0];
-    topk_exp += choices[rank].weight;
+  if (!routing.renormalize && routing.is_sigmoid) total = 1;
+  if (!routing.renormalize && !routing.is_sigmoid) {
+    Vec totals{};
+    for (long i = 0; i < routing.num_experts; i += kLanes)
+      totals += score_of(load_partial(logits + i, routing.num_experts - i, -kInfinity));
+    total = sum_of(totals);
   }
-  for (long rank = 0; rank < moe.top_k; rank++) choices[rank].weight /= moe.renormalize ? topk_exp : sum_of(total_exp);
+  for (RoutedExpert* choice = choices; choice < choices + routing.top_k; choice++) {
+    choice->weight /= total;
+    if (routing.expert_scales) choice->weight *= routing.expert_scales[choice->expert];
+  }
 }
 
 void combine(const RoutedExpert* choices, long count, float* out, long hidden_size, bool add_to_out) {
@@ -44,37 +86,47 @@ void combine(const RoutedExpert* choices, long count, float* out, long hidden_si
     for (const RoutedExpert* choice = choices; choice < choices + count; choice++)
       if (choice->result)
         sum = mul_add(load_partial(choice->result + i, hidden_size - i), broadcast(choice->weight), sum);
-    store_partial(out + i, add_to_out ? sum + load_partial(out + i, hidden_size - i) : sum, hidden_size - i);
+    store_or_add(out + i, sum, hidden_size - i, add_to_out);
   }
 }
 
 void fused_moe(ThreadPool& threads, const MoE& moe, const LinearArgs& args, const float* logits) {
-  const long top_k = moe.top_k;
+  const Routing& routing = moe.routing;
+  const long top_k = routing.top_k;
+  const long ranking_size = round_up(routing.num_experts + routing.num_groups, kLanes);
   const long num_pairs = args.rows * top_k;
   const long intermediate_size = moe.gate_ups->output_size;
   const long hidden_size = moe.downs->output_size;
   RoutedExpert* choices;
   int32_t *starts, *sorted_rows;
   MatmulProblem *gate_up_problems, *down_problems;
-  float *inner, *expert_outputs;
+  float *rankings, *input_scales, *inner, *expert_outputs;
   partition_workspace(threads, ThreadPool::outer, [&](const auto& take) {
     take(choices, num_pairs);
     take(starts, moe.count + 1);
     take(sorted_rows, num_pairs);
     take(gate_up_problems, moe.count);
     take(down_problems, moe.count);
+    take(rankings, threads.threads() * ranking_size);
+    take(input_scales, num_pairs);
     take(inner, num_pairs * intermediate_size);
     take(expert_outputs, num_pairs * hidden_size);
   });
-  parallel_for(threads, args.rows,
-               [&](long row, int) { route(moe, logits + row * moe.num_experts, choices + row * top_k); });
+  parallel_for(threads, args.rows, [&](long row, int thread) {
+    const float* row_logits = logits + row * routing.num_experts;
+    choose_experts(routing, row_logits, rankings + thread * ranking_size, choices + row * top_k);
+    weigh_experts(routing, row_logits, choices + row * top_k);
+  });
   const auto local_expert = [&](long pair) {
     const long expert = choices[pair].expert - moe.first;
     return expert < moe.count ? expert : -1;
   };
   sort_by_key(num_pairs, moe.count, local_expert, starts, sorted_rows);
   for (long i = 0; i < starts[moe.count]; i++) {
-    choices[sorted_rows[i]].result = expert_outputs + i * hidden_size;
+    RoutedExpert& choice = choices[sorted_rows[i]];
+    choice.result = expert_outputs + i * hidden_size;
+    input_scales[i] = choice.weight;
+    if (routing.weights_input) choice.weight = 1;
     sorted_rows[i] /= top_k;  // From here on, it is the token's row.
   }
   long num_problems = 0;
@@ -85,6 +137,7 @@ void fused_moe(ThreadPool& threads, const MoE& moe, const LinearArgs& args, cons
     float* const expert_inner = inner + first * intermediate_size;
     gate_up_problems[num_problems] = {
         moe.gate_ups[expert], {args.x, expert_inner, rows, args.norm, args.eps, false}, sorted_rows + first};
+    if (routing.weights_input) gate_up_problems[num_problems].row_scales = input_scales + first;
     down_problems[num_problems++] = {moe.downs[expert],
                                      {expert_inner, expert_outputs + first * hidden_size, rows, nullptr, 0, false}};
   }

@@ -12,9 +12,47 @@ constexpr int kStrip = kSlab;
 // Attention takes the context in segments of this many positions.
 constexpr int kSegment = 256;
 constexpr int kSegmentStrips = kSegment / kStrip;
-constexpr int kMaxHeadDim = 256;
+// This is the size of latent attention's keys. Other heads have at most 512 values.
+constexpr int kMaxHeadDim = 576;
 
-long qkv_width(const KVCache& kv_cache) { return (kv_cache.num_heads + 2 * kv_cache.num_kv_heads) * kv_cache.head_dim; }
+template <class T>
+void put_key(T* strip, long slot, const T* key, long width) {
+  T* const first = strip + slot * kPack<T>;
+  for (long d = 0; d < width; d += kPack<T>) __builtin_memcpy(first + d * kStrip, key + d, sizeof(T) * kPack<T>);
+}
+
+template <class T>
+void put_value(T* strip, long slot, const T* value, long width) {
+  T* const row = strip + slot / kPack<T> * kPack<T> * width;
+  if constexpr (kPack<T> == 1) {
+    __builtin_memcpy(row, value, width * sizeof(T));
+  } else {
+    // Values are read in pairs, so the first of a pair clears the second: 0 times a stale NaN is NaN.
+    for (long d = 0; d < width; d += kLanes) {
+      const Bits bits = __builtin_convertvector(load<Halves>(value + d), Bits);
+      store(row + 2 * d, slot % 2 ? (load<Bits>(row + 2 * d) & 0xffff) | bits << 16 : bits);
+    }
+  }
+}
+
+// The rows of one layer of one sequence in the cache of latent attention.
+template <class T>
+struct LatentRows {
+  const long width, block_size, block_stride;
+  T* const base;
+  const int32_t* const block_table;
+
+  LatentRows(const LatentCache& cache, const Batch& batch, const Span& span)
+      : width(cache.latent_dim + cache.rope_dim + cache.index_dim),
+        block_size(cache.block_size),
+        block_stride(cache.num_layers * block_size * width),
+        base(static_cast<T*>(cache.data) + batch.layer * block_size * width),
+        block_table(batch.block_tables + span.table_offset) {}
+
+  T* row(uint32_t position) const {
+    return base + block_table[position / uint32_t(block_size)] * block_stride + position % uint32_t(block_size) * width;
+  }
+};
 
 // The pages of one KV head of one layer of one sequence.
 template <class T>
@@ -23,13 +61,14 @@ struct Pages {
   T* const base;
   const int32_t* const block_table;
 
-  Pages(const KVCache& kv_cache, const AttentionArgs& args, const Span& span, long kv_head)
+  Pages(const KVCache& kv_cache, const Batch& batch, const Span& span, long kv_head)
       : width(round_up(kv_cache.head_dim, kSlab)),
         block_size(kv_cache.block_size),
         page_size(block_size * width),
-        block_stride(kv_cache.num_kv_heads * kv_cache.num_layers * 2 * page_size),
-        base(static_cast<T*>(kv_cache.data) + (kv_head * kv_cache.num_layers + args.layer) * 2 * page_size),
-        block_table(args.block_tables + span.table_offset) {}
+        block_stride(kv_cache.num_kv_heads / kv_cache.heads_per_slice * kv_cache.slice_stride),
+        base(static_cast<T*>(kv_cache.data) + kv_head / kv_cache.heads_per_slice * kv_cache.slice_stride +
+             (batch.layer * kv_cache.heads_per_slice + kv_head % kv_cache.heads_per_slice) * 2 * page_size),
+        block_table(batch.block_tables + span.table_offset) {}
 
   T* key_strip(uint32_t position) const {
     const uint32_t block = position / uint32_t(block_size);
@@ -46,26 +85,27 @@ struct WorkItem {
   long kv_head, first, count;  // `first` counts from the start of the span.
 };
 
-// Splits the spans at multiples of `item_tokens` positions, and calls function(item, next) for each item in parallel.
-// `next` is the item that the same thread will probably take next. The items of a KV head are adjacent, so that a
-// thread finds its pages in the CPU's cache.
+// Splits the spans at multiples of `item_tokens` positions, and calls function(item, next, thread) for each in
+// parallel. `next` is the item that the same thread will probably take next. The items of a KV head are adjacent, so
+// that a thread finds its pages in the CPU's cache.
 template <class Function>
-void for_each_work_item(ThreadPool& threads, const KVCache& kv_cache, const AttentionArgs& args, long item_tokens,
+void for_each_work_item(ThreadPool& threads, const Batch& batch, long num_kv_heads, long item_tokens,
                         const Function& function) {
   long max_items = 0;
-  for (long i = 0; i < args.num_spans; i++) max_items += kv_cache.num_kv_heads * (args.spans[i].rows / item_tokens + 2);
+  for (long i = 0; i < batch.num_spans; i++) max_items += num_kv_heads * (batch.spans[i].rows / item_tokens + 2);
   WorkItem* const items = reinterpret_cast<WorkItem*>(threads.workspace(max_items * sizeof(WorkItem)));
   long num_items = 0;
-  for (long kv_head = 0; kv_head < kv_cache.num_kv_heads; kv_head++) {
-    for (const Span* span = args.spans; span < args.spans + args.num_spans; span++) {
+  for (long kv_head = 0; kv_head < num_kv_heads; kv_head++) {
+    for (const Span* span = batch.spans; span < batch.spans + batch.num_spans; span++) {
       for (long first = 0, count; first < span->rows; first += count) {
         count = min_long(span->rows - first, item_tokens - (span->first_position + first) % item_tokens);
         items[num_items++] = {span, kv_head, first, count};
       }
     }
   }
-  parallel_for(threads, num_items,
-               [&](long index, int) { function(items[index], items[min_long(index + 1, num_items - 1)]); });
+  parallel_for(threads, num_items, [&](long index, int thread) {
+    function(items[index], items[min_long(index + 1, num_items - 1)], thread);
+  });
 }
 
 }  // namespace

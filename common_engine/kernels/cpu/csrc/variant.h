@@ -12,14 +12,29 @@ namespace baton {
 // The storage types of weights and of the KV cache. Only weights can be integers. float8 is E4M3.
 enum class Dtype { bfloat16, float16, float32, float8, int8, int4 };
 
+// `Activation` in interface.py defines these functions.
+enum class ActivationFunction { none, silu, gelu_tanh, sigmoid, relu2, swiglu_oai, soft_cap, scale };
+
+struct Activation {
+  ActivationFunction function;
+  float alpha, limit;
+};
+
+// A range of the columns of an activation.
+struct View {
+  float* data;  // may be null where a view is optional
+  long rows, columns, stride;
+};
+
 // A weight matrix in a variant's packed layout. A gated one holds the gate and up projections, each of `output_size`
-// rows, and computes silu(gate) * up.
+// rows, and computes activation(gate) * up.
 struct Matrix {
   void* data;
   const float* bias;  // [output_size], or twice that if gated; may be null
   Dtype dtype;
   long output_size, input_size;
   bool gated;
+  Activation activation;
   // The remaining fields are for quantised types, and are those of `QuantizedWeight` in quantization.py.
   long num_columns, group_size;
   const int32_t* perm;  // [num_columns]: the input that each column takes; null if they are in order
@@ -47,18 +62,47 @@ struct LinearArgs {
   bool add_to_out;
 };
 
-// This worker holds `count` experts from the id `first` on. Each token is routed to `top_k` of all `num_experts`.
-struct MoE {
-  const Matrix *gate_ups, *downs;
-  long first, count, num_experts, top_k;
-  bool renormalize;
+struct NormArgs {
+  const float* weight;  // [columns]
+  const float* bias;    // [columns] for a layer norm; null for an RMS norm
+  float eps;
+  long group_size;
+  bool add_to_out;
 };
 
-// The KV cache is [block, KV head, layer, K or V, page]. `pages.h` describes a page.
+// This is `MoERouting` in interface.py. The two arrays may be null.
+struct Routing {
+  long num_experts, top_k;
+  bool renormalize, is_sigmoid;
+  const float* correction_bias;
+  long num_groups, top_k_groups;
+  const float* expert_scales;
+  bool weights_input;
+};
+
+// This worker holds `count` experts from the id `first` on.
+struct MoE {
+  const Matrix *gate_ups, *downs;
+  long first, count;
+  Routing routing;
+};
+
+// These three caches are laid out as `PageLayout`, `LatentLayout` and `StateLayout` in page_layout.py describe.
 struct KVCache {
   void* data;
   Dtype dtype;
-  long num_layers, num_heads, num_kv_heads, head_dim, block_size;
+  long num_heads, num_kv_heads, head_dim, block_size, heads_per_slice, slice_stride;
+};
+
+struct LatentCache {
+  void* data;
+  Dtype dtype;
+  long num_layers, num_heads, latent_dim, rope_dim, index_dim, block_size;
+};
+
+struct StateCache {
+  float* data;
+  long num_heads, num_groups, state_size, head_dim, conv_kernel_size, num_slices, num_layers, page_stride;
 };
 
 // Consecutive tokens of one sequence. This is a row of `AttentionMetadata.spans` in interface.py.
@@ -66,24 +110,45 @@ struct Span {
   int32_t first_row, rows, first_position, table_offset;
 };
 
-struct AttentionArgs {
-  float* qkv;  // [rows, (num_heads + 2 * num_kv_heads) * head_dim]
+// The sequences of a step, and the layer whose cache a kernel uses.
+struct Batch {
   long layer;
   const Span* spans;
   long num_spans;
   const int32_t* block_tables;
 };
 
-// An RMS norm of each query and key head, which is applied before RoPE.
-struct QKNorm {
-  const float* weights;  // [2, head_dim], for queries and for keys; may be null
-  float eps;
+struct RopeTable {
+  const float* cos_sin;  // [positions, rotary_dim], with a position's cosines before its sines
+  long rotary_dim;
 };
 
-// A value of 0 turns either option off.
+// What happens to the queries and keys beside RoPE.
+struct QKOptions {
+  const float* norm_weights;  // [2, head_dim], for an RMS norm of the queries and of the keys; may be null
+  float eps;
+  float query_scale;
+  const float* position_scales;  // [positions]: a further factor of the queries; may be null
+};
+
+// A value of 0 or null turns an option off.
 struct AttentionOptions {
   long sliding_window;  // This includes the query's own position.
   float soft_cap;
+  bool is_chunked;     // The window starts at the last multiple of its size.
+  const float* sinks;  // [num_heads]
+};
+
+// The positions that each token attends to under sparse attention.
+struct Selection {
+  int32_t* positions;  // [rows, top_k], in rising order; null for all positions
+  long top_k;
+};
+
+// This is `ScanParams` in interface.py.
+struct ScanParams {
+  const float *A, *dt_bias, *D;
+  float dt_min, dt_max;
 };
 
 // The sampling parameters of one row. A temperature of 0 is greedy, and a top_k of 0 turns it off.
@@ -101,9 +166,20 @@ struct Variant {
   void (*embed)(ThreadPool&, const Matrix&, const int32_t* tokens, long count, float* out);
   void (*linear)(ThreadPool&, const Matrix&, const LinearArgs&);
   void (*lora_linear)(ThreadPool&, const Matrix&, const LinearArgs&, const LoRASlots&, const int32_t* slots);
+  void (*batched_linear)(ThreadPool&, const Matrix* matrices, long count, View x, float* out);
   void (*fused_moe)(ThreadPool&, const MoE&, const LinearArgs&, const float* logits);
-  void (*rotate_and_store)(ThreadPool&, const KVCache&, const AttentionArgs&, const float* cos_sin_cache, QKNorm);
-  void (*attend)(ThreadPool&, const KVCache&, const AttentionArgs&, AttentionOptions, float* out);
+  void (*normalize)(ThreadPool&, View x, NormArgs, View out);
+  void (*activate)(ThreadPool&, View x, Activation, View up, View out, bool add_to_out);
+  void (*rotate)(ThreadPool&, View x, long head_dim, const Batch&, RopeTable);
+  void (*rotate_and_store)(ThreadPool&, const KVCache&, View qkv, const Batch&, RopeTable, QKOptions);
+  void (*attend)(ThreadPool&, const KVCache&, View qkv, const Batch&, AttentionOptions, float* out);
+  void (*store_latent)(ThreadPool&, const LatentCache&, View entries, const Batch&, long first_column);
+  void (*select_positions)(ThreadPool&, const LatentCache&, View queries, View weights, const Batch&, Selection);
+  void (*attend_latent)(ThreadPool&, const LatentCache&, View q_latent, View q_rope, const Batch&, float scale,
+                        Selection, float* out);
+  void (*conv)(ThreadPool&, const StateCache&, View x, const float* weight, const float* bias, const Batch&,
+               float* out);
+  void (*scan)(ThreadPool&, const StateCache&, View qkv, View dt, View beta, ScanParams, const Batch&, float* out);
   void (*log_softmax)(ThreadPool&, const float* logits, long rows, long vocab_size, float* out);
   void (*sample)(ThreadPool&, const float* logits, long rows, long vocab_size, const SamplingRow*, int32_t* tokens);
   void (*probe_bandwidth)(ThreadPool&, const void* data, long bytes);

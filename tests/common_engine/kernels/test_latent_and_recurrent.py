@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+from common_engine.kernels.selection import select_kernels
+from tests.support.cache_kernels import run_latent_attention, run_recurrent
+
+
+@pytest.mark.parametrize(("num_heads", "top_k"), [(3, 0), (50, 0), (5, 7), (16, 270)])
+@pytest.mark.parametrize("kv_dtype", ["bfloat16", "float32", "float8"])
+def test_latent_attention_matches_the_reference_and_is_bit_identical_for_any_chunks(
+    variant, kv_dtype, num_heads, top_k
+):
+    def run(name, threads, boundaries):
+        return run_latent_attention(select_kernels(name, "float32", threads), kv_dtype, num_heads, top_k, boundaries)
+
+    whole = run(variant, 1, [0, 300])
+    tolerance = 3e-2 if (variant, kv_dtype) == ("avx512_bf16", "bfloat16") else 1e-4
+    torch.testing.assert_close(whole, run("reference", 1, [0, 300]), atol=tolerance, rtol=0)
+    assert torch.equal(run(variant, 3, [0, 1, 8, 255, 256, 257, 299, 300]), whole)
+
+
+@pytest.mark.parametrize("head_dim", [16, 144])
+@pytest.mark.parametrize("is_delta_rule", [False, True])
+def test_a_recurrent_layer_matches_the_reference_and_is_bit_identical_for_any_chunks(variant, head_dim, is_delta_rule):
+    def run(name, threads, boundaries):
+        return run_recurrent(select_kernels(name, "float32", threads), head_dim, is_delta_rule, boundaries)
+
+    whole = run(variant, 1, [0, 40])
+    torch.testing.assert_close(whole, run("reference", 1, [0, 2, 40]), atol=1e-4, rtol=1e-4)
+    assert torch.equal(run(variant, 3, [0, 1, 2, 5, 6, 39, 40]), whole)

@@ -1,0 +1,49 @@
+"""The Triton kernels that latent attention, recurrent layers, sinks and the other newer layers use."""
+
+import pytest
+import torch
+
+from baton import LLM
+from common_engine.distributed.cuda import open_device
+from common_engine.kernels.selection import select_kernels
+from common_engine.kernels.triton import latent_attention
+from tests.support.cache_kernels import run_latent_attention, run_recurrent
+from tests.support.device import DEVICE
+from tests.support.models import random_prompt
+from tests.support.results import errors_against, generate, in_transformers, scored
+
+pytestmark = pytest.mark.usefixtures("quick_interpreter")
+
+
+def both_backends(dtype="float32"):
+    return select_kernels("triton", dtype, 1, device=open_device(DEVICE)), select_kernels("reference", dtype, 1)
+
+
+@pytest.mark.parametrize(
+    ("kv_dtype", "num_heads", "top_k"), [("float32", 18, 0), ("float32", 2, 5), ("float8", 2, 33), ("bfloat16", 2, 0)]
+)
+def test_latent_attention_matches_the_reference(monkeypatch, kv_dtype, num_heads, top_k):
+    monkeypatch.setattr(latent_attention, "_SELECT_TILE", 32)
+    monkeypatch.setattr(latent_attention, "_MAX_SCORES", 20 * 36)
+    backends = both_backends(kv_dtype.replace("float8", "float32"))
+    actual, expected = (run_latent_attention(each, kv_dtype, num_heads, top_k, [0, 35, 36]) for each in backends)
+    torch.testing.assert_close(actual, expected, atol=6e-2 if kv_dtype == "bfloat16" else 1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("is_delta_rule", [False, True])
+def test_a_recurrent_layer_matches_the_reference_and_is_bit_identical_for_any_chunks(is_delta_rule):
+    triton, reference = both_backends()
+    whole = run_recurrent(triton, 80, is_delta_rule, [0, 7])
+    torch.testing.assert_close(whole, run_recurrent(reference, 80, is_delta_rule, [0, 7]), atol=1e-4, rtol=1e-4)
+    assert torch.equal(run_recurrent(triton, 80, is_delta_rule, [0, 1, 6, 7]), whole)
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["GptOss", "MiniMaxM2", "Llama4Text", "Gemma4Text-shared_kv", "Gemma4Text", "GlmMoeDsa", "Qwen3Next", "NemotronH"],
+)
+def test_a_model_matches_transformers_past_its_window(family_model, family):
+    settings = {"kernels": "triton", "device": DEVICE, "max_model_len": 64, "max_num_seqs": 2}
+    llm = LLM(family_model(family), kv_cache_size="1MiB", **settings)
+    result = generate(llm, random_prompt(50, 0), **scored(3))
+    assert errors_against(in_transformers(family_model(family)), result).max() < 1e-4
