@@ -180,7 +180,14 @@ def test_fetched_prompts_share_the_full_attention_blocks_of_a_prefix_whose_windo
 
 @pytest.mark.parametrize(
     ("num_full", "num_window", "group_sizes"),
-    [(10, 52, [10] + [9] * 4 + [8] * 2), (15, 13, [15, 13]), (21, 7, [7] * 4), (3, 4, [1] * 7), (4, 0, [4])],
+    [
+        (10, 52, [10] + [9] * 4 + [8] * 2),
+        (15, 13, [15, 13]),
+        (21, 7, [7] * 4),
+        (3, 4, [3, 2, 2]),
+        (3, 1, [1] * 4),
+        (4, 0, [4]),
+    ],
 )
 def test_layers_are_grouped_with_little_padding(num_full, num_window, group_sizes):
     groups = new_scheduler(windows=[8] * num_window + [0] * num_full).config.kv_cache.groups
