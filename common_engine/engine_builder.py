@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import EngineSettings
+from common_engine.config.model_size import ModelSize
 from common_engine.distributed.device_selection import with_device
 from common_engine.engine import Engine
 from common_engine.executor.drafter_files import DrafterFiles
@@ -20,6 +21,7 @@ from common_engine.loading.fingerprint import model_fingerprint
 from common_engine.protocol.fingerprint import Fingerprint
 from common_engine.protocol.request import Limits
 from common_engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from common_engine.scheduler.step_time import AttentionWindow
 from common_engine.speculation.ngram import NgramProposer
 from common_engine.speculation.proposer import Proposer
 from common_engine.speculation.speculator import Speculator
@@ -147,7 +149,7 @@ def _build_engine(
     )
     runner, memory = open_warm(model, settings, config.vocab_size, kv_cache.num_blocks, limits.context)
     return Engine(
-        Scheduler(_scheduler_config(settings, kv_cache, fingerprint, is_device_async=model.info.is_async)),
+        Scheduler(_scheduler_config(worker_config, kv_cache, fingerprint, is_device_async=model.info.is_async)),
         StepExecutor(runner, config.vocab_size),
         model=model,
         memory=memory,
@@ -158,8 +160,9 @@ def _build_engine(
 
 
 def _scheduler_config(
-    settings: EngineSettings, kv_cache: KVCacheConfig, fingerprint: Fingerprint, *, is_device_async: bool
+    worker_config: WorkerConfig, kv_cache: KVCacheConfig, fingerprint: Fingerprint, *, is_device_async: bool
 ) -> SchedulerConfig:
+    settings = worker_config.settings
     return SchedulerConfig(
         kv_cache=kv_cache,
         max_num_seqs=settings.max_num_seqs,
@@ -172,6 +175,7 @@ def _scheduler_config(
         async_scheduling=is_device_async and settings.pipeline_parallel_size == 1 and not settings.speculative,
         num_lookahead_tokens=settings.num_lookahead_tokens,
         max_loras=settings.num_lora_slots,
+        attention_window=AttentionWindow.of(ModelSize(worker_config.config).context_readers),
     )
 
 
@@ -200,9 +204,7 @@ def _log_summary(engine: Engine, worker_config: WorkerConfig, kv_cache_bytes: in
             f"{settings.model} is multimodal, and Baton serves only its text. --language-model-only confirms that."
         )
     if worker_config.block_layout.block_size != settings.block_size:
-        log.info(
-            f"A block has {worker_config.block_layout.block_size:,} tokens, so that it can hold a recurrent state."
-        )
+        log.info(f"A block has {worker_config.block_layout.block_size:,} tokens, as this model's kind of cache needs.")
     if worker_config.block_layout.parallel_variant:
         log.warning(
             "This model's cache does not divide evenly at these parallel sizes, so its blocks are laid out for them. "

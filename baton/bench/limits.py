@@ -1,38 +1,12 @@
 """The roofline model: the least time that a machine's memory bandwidth and peak arithmetic allow for a model's work."""
 
-from typing import NamedTuple
-
 from baton.bench.presets import ClosedLoop
 from common_engine.config.model_config import ModelConfig
 from common_engine.config.model_size import ModelSize
 from common_engine.kernels.interface import Ceilings
 
-# A step reads a recurrent state and writes the next, in float32.
-_BYTES_PER_STATE_VALUE = 8
 # Each value of a state decays, gains its share of the update, and enters the output.
 _OPERATIONS_PER_STATE_VALUE = 5
-
-
-class _ContextReader(NamedTuple):
-    """Something that goes over a token's context: a layer's attention, or its indexer."""
-
-    bytes_per_position: int
-    operations_per_position: int
-    window: int  # the most positions that it reads, or 0 for all
-    is_chunked: bool = False
-
-    def num_positions(self, context_len: float) -> float:
-        if self.is_chunked:
-            return context_len % self.window
-        return min(context_len, self.window or context_len)
-
-    def num_pairs(self, num_tokens: int) -> float:
-        """Counts the pairs of a query and a position that it reads, in a prefill."""
-        if self.is_chunked:
-            num_chunks, rest = divmod(num_tokens, self.window)
-            return (num_chunks * self.window**2 + rest**2) / 2
-        num_past_window = max(num_tokens - self.window, 0) if self.window else 0
-        return (num_tokens**2 - num_past_window**2) / 2
 
 
 class Roofline:
@@ -42,8 +16,8 @@ class Roofline:
         self._size = ModelSize(config)
         self._ceilings = ceilings
         self._num_active_params = self._size.num_layer_params(num_tokens=1)
-        self._context_readers = _context_readers(self._size)
-        self._state_bytes = self._size.num_state_values * _BYTES_PER_STATE_VALUE
+        self._context_readers = self._size.context_readers
+        self._state_bytes = self._size.state_bytes_per_step
         self._state_operations = self._size.num_state_values * _OPERATIONS_PER_STATE_VALUE
 
     @property
@@ -84,21 +58,3 @@ class Roofline:
     def _matmul_seconds(self, batch_size: int) -> float:
         num_params = self._num_active_params + self._size.num_lm_head_params
         return 2 * batch_size * num_params / self._ceilings.matmul_operations_per_s
-
-
-def _context_readers(size: ModelSize) -> list[_ContextReader]:
-    indexer = size.config.mla.indexer if size.config.mla else None
-    readers = [
-        _ContextReader(
-            size.kv_bytes_per_position(layer),
-            size.attention_flops_per_position(layer),
-            indexer.top_k if indexer else layer.window,
-            layer.is_chunked,
-        )
-        for layer in size.config.attention
-        if layer
-    ]
-    if indexer:
-        key_bytes = indexer.head_dim * size.kv_value_bytes
-        readers += [_ContextReader(key_bytes, 2 * indexer.num_heads * indexer.head_dim, window=0)] * len(indexer.layers)
-    return readers

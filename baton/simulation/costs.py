@@ -11,8 +11,9 @@ from baton.simulation.config import CostSettings
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config.model_size import ModelSize
 from common_engine.kv_cache.block_layout import BlockLayout
+from common_engine.kv_cache.spec import KVCacheConfig
 from common_engine.loading.model_config import read_config
-from common_engine.scheduler.step_time import StepTime
+from common_engine.scheduler.step_time import AttentionWindow, StepTime
 from common_engine.support.errors import StartupError
 from common_engine.support.sizes import format_size
 from router.placement.node_view import Capacity, NodeCosts
@@ -38,6 +39,7 @@ _STEP_SECONDS = 1e-3
 _SAMPLE_SECONDS = 5e-6
 
 _GPU_BLOCK_SIZE = 16
+_GPU_NUM_STATE_SLOTS = 3
 _GPU_MAX_NUM_SEQS = 256
 _GPU_MAX_NUM_BATCHED_TOKENS = 2048
 
@@ -65,7 +67,8 @@ def _data_sheet_costs(settings: CostSettings) -> NodeCosts:
         gb_per_s=settings.gpu_gb_per_s or data_sheet.gb_per_s,
         memory_gb=settings.gpu_gb or data_sheet.memory_gb,
     )
-    block_bytes = BlockLayout(config, _GPU_BLOCK_SIZE).bytes_per_token * _GPU_BLOCK_SIZE
+    layout = BlockLayout(config, _GPU_BLOCK_SIZE)
+    block_bytes = len(layout.groups) * layout.block_bytes
     free_bytes = gpu.memory_gb * 1e9 * settings.gpu_memory_utilization - size.weight_bytes
     if free_bytes < block_bytes:
         raise StartupError(f"{settings.model} does not fit in {gpu.memory_gb:g} GB. Choose a larger GPU.")
@@ -74,27 +77,37 @@ def _data_sheet_costs(settings: CostSettings) -> NodeCosts:
         raise StartupError(
             f"--kv-cache-size must be from {format_size(block_bytes)} to {format_size(free_bytes)} here."
         )
-    num_blocks = int(kv_cache_bytes // block_bytes)
-    block_transfer_seconds = block_bytes / settings.link_gb_per_s / 1e9
+    num_blocks = int(kv_cache_bytes // block_bytes) * len(layout.groups)
+    kv_cache = KVCacheConfig(num_blocks, layout.block_size, layout.groups, _GPU_NUM_STATE_SLOTS)
     capacity = Capacity(
-        _GPU_BLOCK_SIZE, num_blocks, _GPU_MAX_NUM_SEQS, _GPU_MAX_NUM_BATCHED_TOKENS, block_transfer_seconds
+        block_size=layout.block_size,
+        blocks=kv_cache.num_blocks_per_group,
+        max_num_seqs=_GPU_MAX_NUM_SEQS,
+        max_num_batched_tokens=_GPU_MAX_NUM_BATCHED_TOKENS,
+        # Of a long prompt, nearly all that moves is the blocks of the prefix groups.
+        peer_block_seconds=kv_cache.num_prefix_groups * layout.block_bytes / settings.link_gb_per_s / 1e9,
+        state_blocks=kv_cache.state_blocks_per_sequence,
     )
-    return NodeCosts(_roofline_step_time(size, gpu, block_bytes), capacity, config.max_position_embeddings)
+    return NodeCosts(_roofline_step_time(size, gpu), capacity, config.max_position_embeddings)
 
 
-def _roofline_step_time(size: ModelSize, gpu: _GpuSpec, block_bytes: int) -> StepTime:
+def _roofline_step_time(size: ModelSize, gpu: _GpuSpec) -> StepTime:
     flops = gpu.tflops * 1e12 * _ARITHMETIC_SHARE
     bytes_per_s = gpu.gb_per_s * 1e9 * _BANDWIDTH_SHARE
     # A step is assumed to read every expert.
     weight_read_seconds = (size.layer_bytes() + size.lm_head_bytes) / bytes_per_s
     seconds_per_token = 2 * size.num_layer_params(num_tokens=1) / flops
+    readers = size.context_readers
+    window = AttentionWindow.of(readers)
     return StepTime(
         base=_STEP_SECONDS + weight_read_seconds,
         per_token_past_knee=seconds_per_token,
-        per_draw=_SAMPLE_SECONDS + 2 * size.num_lm_head_params / flops,
-        per_pair=size.attention_flops_per_pair / flops,
-        per_context=block_bytes / _GPU_BLOCK_SIZE / bytes_per_s,
+        per_draw=_SAMPLE_SECONDS + 2 * size.num_lm_head_params / flops + size.state_bytes_per_step / bytes_per_s,
+        per_pair=sum(reader.operations_per_position / reader.compress_ratio for reader in readers) / flops,
+        per_context=sum(reader.bytes_per_token for reader in readers) / bytes_per_s,
         knee=weight_read_seconds / seconds_per_token,
+        window_size=window.size,
+        window_share=window.share,
     )
 
 

@@ -108,7 +108,9 @@ class SimulatedNode(NodeView):
         scheduled = self.engine.start_step(events.extend, self._log_cache_events, self._clock.now)
         if scheduled.chunks:
             self._run_start = self._clock.now
-            self._step_seconds = max(self.step_time.seconds(*StepWork.of(scheduled.chunks)), 1e-9)
+            self._step_seconds = max(
+                self.step_time.seconds(*StepWork.of(scheduled.chunks, self.step_time.window)), 1e-9
+            )
             self._finish_after(self._num_like_steps())
         self._deliver(events)
 

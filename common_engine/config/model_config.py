@@ -67,7 +67,7 @@ class IndexerConfig:
     num_heads: int
     head_dim: int
     top_k: int
-    layers: tuple[int, ...]  # Any other layer uses the positions that the last of these before it chose.
+    layers: tuple[int, ...]  # With MLA, any other layer uses the positions that the last of these before it chose.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,8 +83,26 @@ class MLAConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CompressedAttentionConfig:
+    """DeepSeek-V4's attention. Beside its sliding window, a token sees a compressed entry for each group of tokens."""
+
+    compress_ratios: tuple[int, ...]  # for each layer, the tokens in a group, or 0 if it has only the window
+    indexer: IndexerConfig  # In its layers, it chooses among the entries, and each entry also covers the group before.
+    q_lora_rank: int
+    rope_dim: int
+    o_groups: int  # The output projection takes each of these groups of heads to `o_lora_rank` values first.
+    o_lora_rank: int
+
+    def index_dim(self, layer_index: int) -> int:
+        return self.indexer.head_dim if layer_index in self.indexer.layers else 0
+
+    def groups_per_entry(self, layer_index: int) -> int:
+        return 2 if layer_index in self.indexer.layers else 1
+
+
+@dataclass(frozen=True, kw_only=True)
 class RecurrentConfig:
-    """Gated delta-net or Mamba-2 layers. Each head keeps a state of [state_size, head_dim] in place of a KV cache."""
+    """Gated delta-net or Mamba layers. Each head keeps a state of [state_size, head_dim] in place of a KV cache."""
 
     layers: tuple[int, ...]
     num_heads: int
@@ -92,11 +110,20 @@ class RecurrentConfig:
     state_size: int
     head_dim: int
     conv_kernel_size: int
+    # This is set only for the first Mamba, which has no heads or groups. Its channels are divided into some all the
+    # same, as the units of the kernels' work and of tensor parallelism.
+    dt_rank: int = 0
+
+    @property
+    def num_values(self) -> int:
+        return self.num_heads * self.head_dim
 
     @property
     def num_conv_channels(self) -> int:
         """A short convolution runs over the queries, keys and values before they reach the state."""
-        return 2 * self.num_groups * self.state_size + self.num_heads * self.head_dim
+        if self.dt_rank:
+            return self.num_values  # The first Mamba computes its queries and keys from the convolution's output.
+        return 2 * self.num_groups * self.state_size + self.num_values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +141,7 @@ class ModelConfig:
     vocab_size: int
     hidden_size: int
     num_layers: int
-    num_heads: int
+    num_heads: int  # This and the next two are 0 in a model without attention.
     num_kv_heads: int  # This and `head_dim` are the usual values. `attention` has each layer's own.
     head_dim: int
     max_position_embeddings: int
@@ -128,7 +155,9 @@ class ModelConfig:
     has_gated_mlp: bool = True
     moe: MoEConfig | None = None
     mla: MLAConfig | None = None
+    compressed_attention: CompressedAttentionConfig | None = None
     recurrent: RecurrentConfig | None = None
+    num_residual_streams: int = 1  # With hyper-connections, this many hidden states pass from layer to layer.
     per_layer_embedding_size: int = 0  # Each layer has a further embedding of this size, as in the small Gemma 4s.
     is_multimodal: bool = False  # The checkpoint also has encoders for images or audio, which are not loaded.
     tie_word_embeddings: bool = False

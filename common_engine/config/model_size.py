@@ -4,12 +4,55 @@ Of a native model, only the matrices are counted. Biases, norms and convolutions
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from common_engine.config import INT8_GROUP_SIZE
-from common_engine.config.model_config import DTYPE_BYTES, KV_DTYPE_BYTES, AttentionConfig, MLAConfig, ModelConfig
+from common_engine.config.model_config import (
+    DTYPE_BYTES,
+    KV_DTYPE_BYTES,
+    AttentionConfig,
+    CompressedAttentionConfig,
+    IndexerConfig,
+    MLAConfig,
+    ModelConfig,
+)
 
 # In memory, a scale and its zero point take this much together.
 _SCALE_BYTES = 4
+
+
+class ContextReader(NamedTuple):
+    """Something that goes over a token's context: a layer's attention, or its indexer."""
+
+    bytes_per_position: int
+    operations_per_position: int
+    window: int  # the most positions that it reads, or 0 for all
+    is_chunked: bool = False
+    compress_ratio: int = 1  # the number of tokens that one position stands for
+
+    @property
+    def bytes_per_token(self) -> float:
+        """What it reads for each token of a context that is within its window."""
+        return self.bytes_per_position / self.compress_ratio
+
+    @property
+    def mean_reach(self) -> float:
+        """The number of tokens that it covers, on average, in a context that is far longer than its window."""
+        return self.window / 2 if self.is_chunked else self.window * self.compress_ratio
+
+    def num_positions(self, context_len: float) -> float:
+        if self.is_chunked:
+            return context_len % self.window
+        num_positions = context_len / self.compress_ratio
+        return min(num_positions, self.window or num_positions)
+
+    def num_pairs(self, num_tokens: int) -> float:
+        """Counts the pairs of a query and a position that it reads, in a prefill."""
+        if self.is_chunked:
+            num_chunks, rest = divmod(num_tokens, self.window)
+            return (num_chunks * self.window**2 + rest**2) / 2
+        num_past_window = max(num_tokens - self.window * self.compress_ratio, 0) if self.window else 0
+        return (num_tokens**2 - num_past_window**2) / 2 / self.compress_ratio
 
 
 @dataclass(frozen=True)
@@ -21,7 +64,7 @@ class ModelSize:
         config = self.config
         if backend := config.transformers_backend:
             return backend.num_linear_params + backend.num_other_params
-        num_attention_params = sum(self._num_attention_params(layer) for layer in config.attention if layer)
+        num_attention_params = sum(map(self._num_attention_params, range(config.num_layers)))
         return num_attention_params + self._num_recurrent_params + self._num_mlp_params(num_tokens)
 
     def layer_bytes(self, num_tokens: float | None = None) -> int:
@@ -43,26 +86,21 @@ class ModelSize:
     def weight_bytes(self) -> int:
         return self.layer_bytes() + self.lm_head_bytes + self._embedding_bytes + self._per_layer_embedding_bytes
 
-    def attention_flops_per_position(self, layer: AttentionConfig) -> int:
-        """The operations that one token spends in one layer on each position that it attends to."""
-        if mla := self.config.mla:
-            return 2 * self.config.num_heads * (2 * mla.kv_lora_rank + mla.qk_rope_head_dim)
-        return 4 * self.config.num_heads * layer.head_dim
-
-    def kv_bytes_per_position(self, layer: AttentionConfig) -> int:
-        """The bytes that one token reads in one layer for each position that it attends to."""
-        if mla := self.config.mla:
-            return (mla.kv_lora_rank + mla.qk_rope_head_dim) * self.kv_value_bytes
-        return 2 * layer.num_kv_heads * layer.head_dim * self.kv_value_bytes
-
     @property
-    def kv_value_bytes(self) -> int:
-        return KV_DTYPE_BYTES[self.config.kv_cache_dtype]
-
-    @property
-    def attention_flops_per_pair(self) -> int:
-        """The operations that one token spends on one position of a short context, over all the layers."""
-        return sum(self.attention_flops_per_position(layer) for layer in self.config.attention if layer)
+    def context_readers(self) -> list[ContextReader]:
+        config = self.config
+        readers = [self._attention_reader(layer) for layer in config.attention if layer]
+        if config.mla and config.mla.indexer:
+            readers += [self._indexer_reader(config.mla.indexer)] * len(config.mla.indexer.layers)
+        if compressed := config.compressed_attention:
+            window_reader = readers[0]
+            for layer, ratio in enumerate(compressed.compress_ratios):
+                if layer in compressed.indexer.layers:
+                    readers.append(window_reader._replace(window=compressed.indexer.top_k, compress_ratio=ratio))
+                    readers.append(self._indexer_reader(compressed.indexer)._replace(compress_ratio=ratio))
+                elif ratio:
+                    readers.append(window_reader._replace(window=0, compress_ratio=ratio))
+        return readers
 
     @property
     def num_state_values(self) -> int:
@@ -70,10 +108,35 @@ class ModelSize:
         recurrent = self.config.recurrent
         if recurrent is None:
             return 0
-        return len(recurrent.layers) * recurrent.num_heads * recurrent.state_size * recurrent.head_dim
+        return len(recurrent.layers) * recurrent.num_values * recurrent.state_size
 
-    def _num_attention_params(self, layer: AttentionConfig) -> int:
+    @property
+    def state_bytes_per_step(self) -> int:
+        """A step reads a sequence's recurrent state, and writes the next."""
+        return 2 * self.num_state_values * DTYPE_BYTES["float32"]
+
+    def _attention_reader(self, layer: AttentionConfig) -> ContextReader:
         config = self.config
+        value_bytes = KV_DTYPE_BYTES[config.kv_cache_dtype]
+        if mla := config.mla:
+            operations = 2 * config.num_heads * (2 * mla.kv_lora_rank + mla.qk_rope_head_dim)
+            return ContextReader(layer.head_dim * value_bytes, operations, mla.indexer.top_k if mla.indexer else 0)
+        # In compressed attention, one vector is both the key and the value.
+        num_vectors = 1 if config.compressed_attention else 2 * layer.num_kv_heads
+        operations = 4 * config.num_heads * layer.head_dim
+        return ContextReader(num_vectors * layer.head_dim * value_bytes, operations, layer.window, layer.is_chunked)
+
+    def _indexer_reader(self, indexer: IndexerConfig) -> ContextReader:
+        key_bytes = indexer.head_dim * KV_DTYPE_BYTES[self.config.kv_cache_dtype]
+        return ContextReader(key_bytes, 2 * indexer.num_heads * indexer.head_dim, window=0)
+
+    def _num_attention_params(self, layer_index: int) -> int:
+        config = self.config
+        layer = config.attention[layer_index]
+        if layer is None:
+            return 0
+        if config.compressed_attention:
+            return self._num_compressed_attention_params(config.compressed_attention, layer_index)
         if config.mla:
             return self._num_mla_params(config.mla)
         num_kv_heads = layer.num_kv_heads if layer.kv_source is None else 0
@@ -92,14 +155,31 @@ class ModelSize:
             total += hidden_size * (indexer.head_dim + indexer.num_heads)
         return total
 
+    def _num_compressed_attention_params(self, attention: CompressedAttentionConfig, layer_index: int) -> int:
+        config = self.config
+        query_size = config.num_heads * config.head_dim
+        total = (attention.q_lora_rank + attention.o_lora_rank) * query_size
+        num_rows = attention.q_lora_rank + config.head_dim + attention.o_groups * attention.o_lora_rank
+        if attention.compress_ratios[layer_index]:
+            # A compressor has a value and a gate for each group that a token counts towards.
+            num_rows += (
+                2 * attention.groups_per_entry(layer_index) * (config.head_dim + attention.index_dim(layer_index))
+            )
+        if layer_index in attention.indexer.layers:
+            total += attention.q_lora_rank * attention.indexer.num_heads * attention.indexer.head_dim
+            num_rows += attention.indexer.num_heads
+        return total + num_rows * config.hidden_size
+
     @property
     def _num_recurrent_params(self) -> int:
         recurrent = self.config.recurrent
         if recurrent is None:
             return 0
         # The output gate and the output projection each have a row for every value.
-        num_rows = recurrent.num_conv_channels + 2 * recurrent.num_heads * recurrent.head_dim
-        return len(recurrent.layers) * num_rows * self.config.hidden_size
+        total = (recurrent.num_conv_channels + 2 * recurrent.num_values) * self.config.hidden_size
+        if recurrent.dt_rank:
+            total += 2 * (recurrent.dt_rank + recurrent.state_size) * recurrent.num_values
+        return len(recurrent.layers) * total
 
     def _num_mlp_params(self, num_tokens: float | None) -> float:
         config = self.config

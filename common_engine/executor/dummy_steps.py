@@ -74,7 +74,7 @@ class DummySteps:
 
     def _time(self, chunks: list[Chunk]) -> TimedStep:
         self.write_blocks(chunks)
-        return StepWork.of(chunks), self.seconds_per_step(chunks)
+        return StepWork.of(chunks, self._config.attention_window), self.seconds_per_step(chunks)
 
     def _chunk(self, start: int, num_tokens: int, block_ids: Iterator[int], *, samples: bool) -> Chunk:
         kv_cache = self._kv_cache

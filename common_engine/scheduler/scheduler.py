@@ -19,7 +19,7 @@ from common_engine.scheduler.fair_share import FairShare
 from common_engine.scheduler.lora_slots import LoRAClaims, LoRASlots
 from common_engine.scheduler.output import Chunk, ChunkOutput, SchedulerOutput, SequenceId
 from common_engine.scheduler.sequence import SEQUENCE_CLASSES, SchedulingOrder, Sequence, SequenceStatus
-from common_engine.scheduler.step_time import StepTime
+from common_engine.scheduler.step_time import NO_WINDOW, AttentionWindow, StepTime
 from common_engine.scheduler.token_budget import fill_step
 from common_engine.support.math import cdiv
 
@@ -45,6 +45,7 @@ class SchedulerConfig:
     async_scheduling: bool = False  # a step may be scheduled before the previous one has sampled its tokens
     num_lookahead_tokens: int = 0  # a decode gets room for this many draft tokens, if blocks are plentiful
     max_loras: int = 0
+    attention_window: AttentionWindow = NO_WINDOW  # for the step-time model
 
     def __post_init__(self) -> None:
         if self.async_scheduling:

@@ -1,15 +1,45 @@
 """A small model of how long a node's step takes. The scheduler, the router and the simulator all predict with it."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from common_engine.config.model_size import ContextReader
 from common_engine.scheduler.output import Chunk
 
 
+class AttentionWindow(NamedTuple):
+    """Sums up a model's windows and sparse attention: this share of attention's cost stops growing past this size."""
+
+    size: float = 0
+    share: float = 0
+
+    @classmethod
+    def of(cls, readers: Sequence[ContextReader]) -> "AttentionWindow":
+        """Weights the readers by their bytes. The result is exact for contexts within every window or past them all."""
+        windowed = [reader for reader in readers if reader.window]
+        if not windowed:
+            return cls()
+        windowed_bytes = sum(reader.bytes_per_token for reader in windowed)
+        size = sum(reader.bytes_per_token * reader.mean_reach for reader in windowed) / windowed_bytes
+        return cls(size, windowed_bytes / sum(reader.bytes_per_token for reader in readers))
+
+    def attended(self, context_len: float) -> float:
+        """Returns the length at which a context would cost as much without any window."""
+        return context_len - self.share * max(context_len - self.size, 0)
+
+    def num_pairs(self, start: float, end: float) -> float:
+        """Adds up `attended` for the tokens from `start` to `end`."""
+        num_behind_window = max(end - self.size, 0) ** 2 - max(start - self.size, 0) ** 2
+        return (end**2 - start**2 - self.share * num_behind_window) / 2
+
+
+NO_WINDOW = AttentionWindow()
+
+
 class StepWork(NamedTuple):
-    """What a step computes."""
+    """What a step computes. Contexts are counted by `AttentionWindow.attended`."""
 
     num_tokens: int = 0
     num_sampled: int = 0
@@ -19,20 +49,21 @@ class StepWork(NamedTuple):
     num_context_tokens: float = 0
 
     @classmethod
-    def of(cls, chunks: Iterable[Chunk]) -> "StepWork":
+    def of(cls, chunks: Iterable[Chunk], window: AttentionWindow = NO_WINDOW) -> "StepWork":
         num_tokens = 0
         num_sampled = 0
         num_pairs = 0.0
-        num_context_tokens = 0
+        num_context_tokens = 0.0
         for chunk in chunks:
             length = len(chunk.token_ids)
             num_tokens += length
             num_sampled += chunk.num_sampled_tokens
             if length == 1 + chunk.num_draft_tokens:
-                num_context_tokens += chunk.start
-                num_pairs += chunk.num_draft_tokens * chunk.start
+                context_len = window.attended(chunk.start)
+                num_context_tokens += context_len
+                num_pairs += chunk.num_draft_tokens * context_len
             else:
-                num_pairs += length * (chunk.start + length / 2)
+                num_pairs += window.num_pairs(chunk.start, chunk.start + length)
         return cls(num_tokens, num_sampled, num_pairs, num_context_tokens)
 
     def plus(self, other: "StepWork") -> "StepWork":
@@ -58,6 +89,13 @@ class StepTime:
     per_pair: float = 0
     per_context: float = 0
     knee: float = 0
+    # These two are the model's `AttentionWindow`.
+    window_size: float = 0
+    window_share: float = 0
+
+    @property
+    def window(self) -> AttentionWindow:
+        return AttentionWindow(self.window_size, self.window_share)
 
     @property
     def per_token_in_bulk(self) -> float:
@@ -69,14 +107,14 @@ class StepTime:
         return self.base / max(self.per_token_in_bulk, 1e-9)
 
     def scaled(self, factor: float) -> "StepTime":
-        return StepTime(
+        return replace(
+            self,
             base=factor * self.base,
             per_token=factor * self.per_token,
             per_token_past_knee=factor * self.per_token_past_knee,
             per_draw=factor * self.per_draw,
             per_pair=factor * self.per_pair,
             per_context=factor * self.per_context,
-            knee=self.knee,
         )
 
     def seconds(
@@ -87,6 +125,10 @@ class StepTime:
         seconds = self.base + matmul_seconds + self.per_draw * num_sampled
         return seconds + self.per_pair * num_pairs + self.per_context * num_context_tokens
 
+    def decode_seconds(self, batch_size: float, mean_context_len: float) -> float:
+        """Predicts the time of a step with no prefill."""
+        return self.seconds(batch_size, batch_size, 0, batch_size * self.window.attended(mean_context_len))
+
     def prefill_seconds(self, start: int, end: int, chunk_size: int) -> float:
         """Predicts the prefill time of the tokens from `start` to `end`, on a node that does nothing else."""
         num_tokens = end - start
@@ -95,12 +137,12 @@ class StepTime:
         num_steps = math.ceil(num_tokens / chunk_size)
         num_past_knee = max(num_tokens - num_steps * self.knee, 0)
         matmul_seconds = self.per_token * num_tokens + self.per_token_past_knee * num_past_knee
-        return num_steps * self.base + matmul_seconds + self.per_pair * num_tokens * (start + end) / 2
+        return num_steps * self.base + matmul_seconds + self.per_pair * self.window.num_pairs(start, end)
 
     def tokens_within(self, seconds: float, beside: StepWork, position: float) -> float:
         """Returns how many prompt tokens at about this position can join a step that must end within `seconds`."""
         spare_seconds = seconds - self.seconds(*beside)
-        cost_below_knee = self.per_token + self.per_pair * position + 1e-12
+        cost_below_knee = self.per_token + self.per_pair * self.window.attended(position) + 1e-12
         num_below_knee = max(self.knee - beside.num_tokens, 0)
         if spare_seconds <= cost_below_knee * num_below_knee:
             return max(spare_seconds / cost_below_knee, 0)

@@ -14,7 +14,7 @@ from common_engine.protocol.wire import STEP_SECONDS_EDGES
 from common_engine.scheduler.interface import GrammarMatchers, StepHook
 from common_engine.scheduler.output import Chunk, ModelRunnerOutput
 from common_engine.scheduler.scheduler import Scheduler
-from common_engine.scheduler.step_time import StepTime, StepWork
+from common_engine.scheduler.step_time import NO_WINDOW, AttentionWindow, StepTime, StepWork
 
 Floats = npt.NDArray[np.float64]
 TimedStep = tuple[StepWork, float]
@@ -56,7 +56,7 @@ class StepTimer(StepHook):
         self._busy_since: float | None = None
         self._scheduler = scheduler
         self._last_step_end = 0.0
-        self._fit = StepTimeFit()
+        self._fit = StepTimeFit(scheduler.config.attention_window)
         self._fit.calibrate(calibration)
         scheduler.step_time = self._fit.current()
 
@@ -78,7 +78,7 @@ class StepTimer(StepHook):
         return chunks
 
     def after_step(self, step: ModelRunnerOutput) -> None:
-        work = StepWork.of(step.chunks)
+        work = StepWork.of(step.chunks, self._scheduler.config.attention_window)
         start, end = self._interval_of(step, work)
         seconds = end - start
         gap = max(start - self._last_step_end, 0)
@@ -114,7 +114,8 @@ class StepTimer(StepHook):
 class StepTimeFit:
     """It keeps the latest steps of each size, so that a long run of small ones does not wash out the large ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, window: AttentionWindow = NO_WINDOW) -> None:
+        self._window = window
         # A row has the fields of `StepWork`, and then the step's seconds.
         self._rows_by_bucket: dict[tuple[int, ...], collections.deque[tuple[float, ...]]] = {}
         self._recent_rows: collections.deque[tuple[float, ...]] = collections.deque(maxlen=_MAX_RECENT_STEPS)
@@ -158,7 +159,7 @@ class StepTimeFit:
         num_recent = np.searchsorted(measured.cumsum(), _RECENT_SECONDS) + 1
         scale = measured[:num_recent].sum() / predicted[:num_recent].sum()
         base, per_token, per_token_past_knee, per_draw, per_pair, per_context = (scale * coefficients).tolist()
-        return StepTime(base, per_token, per_token_past_knee, per_draw, per_pair, per_context, knee)
+        return StepTime(base, per_token, per_token_past_knee, per_draw, per_pair, per_context, knee, *self._window)
 
     def _check_calibration(self) -> None:
         """Sizes that a slow calibration has overpriced might never be tried, so all of it is corrected at once."""

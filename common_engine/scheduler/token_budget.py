@@ -33,7 +33,7 @@ def fill_step(
         return chunks
     prefills.sort(key=_prefill_order)
     max_seconds = min((_max_step_seconds(sequence, now) for sequence in decodes), default=math.inf)
-    work = StepWork.of(chunks)
+    work = StepWork.of(chunks, step_time.window)
     ample_tokens = _AMPLE_SATURATIONS * step_time.saturation_tokens or math.inf
     for sequence in prefills:
         # Past this size, another prompt would gain nothing, and would delay the first tokens of those before it.
@@ -48,7 +48,7 @@ def fill_step(
             break
         chunk = sequence.take_chunk(num_tokens)
         chunks.append(chunk)
-        work = work.plus(StepWork.of([chunk]))
+        work = work.plus(StepWork.of([chunk], step_time.window))
     return chunks
 
 

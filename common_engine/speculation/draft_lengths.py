@@ -94,7 +94,7 @@ class DraftLengths(NamedTuple):
     seconds_saved_per_token: float
 
 
-def is_compute_bound(step_time: StepTime, batch_size: int, num_context_tokens: int) -> bool:
+def is_compute_bound(step_time: StepTime, batch_size: int, num_context_tokens: float) -> bool:
     """Returns whether even a draft that is sure to be accepted would cost about as much as a plain token."""
     plain_seconds = step_time.seconds(batch_size, batch_size, 0, num_context_tokens)
     drafted_seconds = step_time.seconds(2 * batch_size, 2 * batch_size, num_context_tokens, num_context_tokens)
@@ -106,7 +106,7 @@ def choose_lengths(
 ) -> DraftLengths:
     """Adds the likeliest drafts one by one, and takes the point with the least time per expected token."""
     batch_size = len(candidates)
-    num_context_tokens = sum(candidate.context_len for candidate in candidates)
+    num_context_tokens = sum(target.window.attended(candidate.context_len) for candidate in candidates)
     drafts = [(probability, index) for index, each in enumerate(candidates) for probability in each.probabilities]
     drafts.sort(key=lambda draft: (-draft[0], draft[1]))
     del drafts[max_num_drafts:]
@@ -115,7 +115,7 @@ def choose_lengths(
     best_num_drafts = 0
     lengths = [0] * batch_size
     expected_tokens = float(batch_size)
-    num_pairs = 0
+    num_pairs = 0.0
     num_rounds = 0
     drafter_tokens = 0
     drafter_context_tokens = 0
@@ -123,7 +123,7 @@ def choose_lengths(
         candidate = candidates[index]
         lengths[index] += 1
         expected_tokens += probability
-        num_pairs += candidate.context_len
+        num_pairs += target.window.attended(candidate.context_len)
         if not candidate.is_free:
             num_rounds = max(num_rounds, lengths[index])
             drafter_tokens += 1

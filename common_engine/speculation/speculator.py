@@ -64,7 +64,7 @@ class Speculator(StepHook):
         start = time.monotonic()
         self._acceptance.advance_step()
         decodes = [chunk for chunk in chunks if _is_decode(chunk)]
-        num_context_tokens = sum(decode.start for decode in decodes)
+        num_context_tokens = sum(self._timer.step_time.window.attended(decode.start) for decode in decodes)
         if not decodes or not is_compute_bound(self._timer.step_time, len(decodes), num_context_tokens):
             for chunk in chunks:
                 self._draft_kinds.setdefault(chunk.sequence.id, ())
@@ -184,7 +184,8 @@ class Speculator(StepHook):
 
     def _spare_seconds(self, options: list[_DraftOption]) -> float:
         """Catching up may take as long as the step itself, if every sequence's TPOT SLO leaves room for that."""
-        step_seconds = self._timer.step_time.seconds(*StepWork.of(option.decode for option in options))
+        step_time = self._timer.step_time
+        step_seconds = step_time.seconds(*StepWork.of((option.decode for option in options), step_time.window))
         return min(step_seconds, min(option.candidate.max_tpot for option in options) - step_seconds)
 
     def _catch_up(

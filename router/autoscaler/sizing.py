@@ -76,7 +76,7 @@ def _decode_demand(load: OfferedLoad, prompt_tokens: float, costs: NodeCosts, tp
     capacity = costs.capacity
 
     def step_seconds(batch_size: int) -> float:
-        return costs.step_time.seconds(batch_size, batch_size, 0, batch_size * mean_context)
+        return costs.step_time.decode_seconds(batch_size, mean_context)
 
     max_by_memory = int(capacity.num_sequences_that_fit(mean_context))
     fitting_sizes = range(1, min(capacity.max_num_seqs, max_by_memory) + 1)

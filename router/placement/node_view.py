@@ -56,10 +56,14 @@ class NodeCosts(NamedTuple):
 
     @classmethod
     def of(cls, node: Mapping[str, Any]) -> "NodeCosts":
-        """Reads a node's entry in /cluster, and ignores the fields that a newer release may have added."""
-        step_time = {field.name: node["step_time"][field.name] for field in fields(StepTime)}
-        capacity = {field.name: node["capacity"][field.name] for field in fields(Capacity)}
+        """Reads a node's entry in /cluster, of which another release may have more fields or fewer."""
+        step_time = _known_fields(node["step_time"], StepTime)
+        capacity = _known_fields(node["capacity"], Capacity)
         return cls(StepTime(**step_time), Capacity(**capacity), node["max_model_len"])
+
+
+def _known_fields(values: Mapping[str, Any], of_class: type) -> dict[str, Any]:
+    return {field.name: values[field.name] for field in fields(of_class) if field.name in values}
 
 
 class TenantLoad(NamedTuple):
@@ -231,7 +235,7 @@ class NodeView:
         num_sequences = share * self.load.num_sequences + extra_sequences
         context = share * self.load.num_context_tokens + extra_context
         batch_size = min(num_sequences, self.capacity.max_num_seqs)
-        return self.step_time.seconds(batch_size, batch_size, 0, context * batch_size / max(num_sequences, 1))
+        return self.step_time.decode_seconds(batch_size, context / max(num_sequences, 1))
 
     def prefill_seconds(self, start: int, end: int) -> float:
         """Predicts the prefill of a prompt's tokens from `start` to `end`, if the node does nothing else."""
@@ -319,7 +323,8 @@ class NodeView:
     def _prefill_speed(self) -> tuple[float, float]:
         """Returns the share of its full prefill speed that its decodes leave, and the compute time of one chunk."""
         token_budget = self.capacity.max_num_batched_tokens
-        full_step = self.step_time.seconds(token_budget, 0, token_budget * _TYPICAL_POSITION)
+        pairs_per_token = self.step_time.window.attended(_TYPICAL_POSITION)
+        full_step = self.step_time.seconds(token_budget, 0, token_budget * pairs_per_token)
         if not self.load.num_decoding:
             return 1, full_step
         chunk_tokens, step_seconds = self._mixed_step()
@@ -332,12 +337,14 @@ class NodeView:
         """Returns the size of the prefill chunk that joins the node's decodes in a step, and that step's time."""
         load = self.load
         num_decoding = min(load.num_decoding, self.capacity.max_num_seqs)
-        context = load.num_context_tokens * num_decoding / load.num_sequences
+        window = self.step_time.window
+        context = num_decoding * window.attended(load.num_context_tokens / load.num_sequences)
         decodes = StepWork(num_decoding, num_decoding, 0, context)
         within_slo = self.step_time.tokens_within(TPOT_SHARE * load.strictest_tpot, decodes, _TYPICAL_POSITION)
         within_budget = self.capacity.max_num_batched_tokens - num_decoding
         chunk = max(min(within_budget, max(within_slo, SMALLEST_CHUNK)), 1)
-        seconds = self.step_time.seconds(num_decoding + chunk, num_decoding, chunk * _TYPICAL_POSITION, context)
+        num_pairs = chunk * window.attended(_TYPICAL_POSITION)
+        seconds = self.step_time.seconds(num_decoding + chunk, num_decoding, num_pairs, context)
         return chunk, max(seconds, 1e-9)
 
     def _last_blocks_seconds(self, *, within: float, now: float) -> float:

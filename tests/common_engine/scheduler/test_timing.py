@@ -5,9 +5,10 @@ import random
 
 import pytest
 
+from common_engine.config.model_size import ContextReader
 from common_engine.protocol.request import SchedulingHints
 from common_engine.scheduler.backlog import Backlog
-from common_engine.scheduler.step_time import StepTime, StepWork
+from common_engine.scheduler.step_time import AttentionWindow, StepTime, StepWork
 from common_engine.scheduler.step_timer import StepTimeFit
 from tests.support.fake_model import FakeModel, new_request, new_scheduler
 
@@ -44,6 +45,16 @@ def test_a_model_is_recovered_from_noisy_steps_and_follows_a_change(truth):
         for work in (random_work(rng) for _ in range(50)):
             # The last few steps set the scale, so their noise adds to that of the shape.
             assert model.seconds(*work) == pytest.approx(slowdown * truth.seconds(*work), rel=0.15)
+
+
+def test_a_step_of_a_windowed_model_counts_only_what_its_layers_attend_to():
+    window = AttentionWindow.of([ContextReader(64, 1, window=0), *[ContextReader(64, 1, window=10)] * 3])
+    scheduler = new_scheduler(max_num_batched_tokens=50)
+    scheduler.add_request(0, new_request([1] * 50))
+    prefill = scheduler.schedule().chunks
+    assert StepWork.of(prefill, window).num_pairs == (50 * 50 / 2 + 3 * (10 * 10 / 2 + 40 * 10)) / 4
+    scheduler.update_from_output(prefill, FakeModel(scheduler).execute(prefill))
+    assert StepWork.of(scheduler.schedule().chunks, window).num_context_tokens == (50 + 3 * 10) / 4
 
 
 def test_a_model_counts_frequent_stalls_but_not_a_freeze():
