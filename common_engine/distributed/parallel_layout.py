@@ -119,14 +119,17 @@ def _check_tp_size(settings: EngineSettings, config: ModelConfig) -> None:
         sizes[f"shared expert of {config.moe.shared_intermediate_size}"] = config.moe.shared_intermediate_size
     if config.recurrent:
         sizes[f"{config.recurrent.num_groups} groups of recurrent heads"] = config.recurrent.num_groups
+    if compressed := config.compressed_attention:
+        sizes[f"{compressed.o_groups} groups of attention heads"] = compressed.o_groups
     kv_head_counts = sorted({layer.num_kv_heads for layer in config.attention if layer})
     allowed = [
         tp_size
         for tp_size in _divisors(math.gcd(config.num_heads, *sizes.values()))
         if all(count % tp_size == 0 or tp_size % count == 0 for count in kv_head_counts)
     ]
-    kv_heads = " or ".join(map(str, kv_head_counts))
-    shape = f"{config.num_heads} heads, {kv_heads} KV heads and {' and '.join(sizes)}"
+    shape = " and ".join(sizes)
+    if kv_head_counts:
+        shape = f"{config.num_heads} heads, {' or '.join(map(str, kv_head_counts))} KV heads and {shape}"
     _check_size("--tensor-parallel-size", settings.tensor_parallel_size, allowed=allowed, shape=shape)
 
 

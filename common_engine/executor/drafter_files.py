@@ -25,6 +25,11 @@ class DrafterFiles(NamedTuple):
 def find_drafter(settings: EngineSettings, target: Checkpoint, target_config: ModelConfig) -> DrafterFiles:
     if settings.speculative_model is None:
         return DrafterFiles(checkpoint=None, config=None, files=[], memory=DrafterMemory())
+    if settings.speculative in ("draft", "eagle") and not target_config.num_heads:
+        raise StartupError(
+            f"--speculative {settings.speculative} keeps its KV beside the model's attention layers, and "
+            f"{target.source.model} has none. Use --speculative ngram."
+        )
     source = parse_source(settings.speculative_model, trust_remote_code=settings.trust_remote_code)
     precision_values: dict[str, Any] = settings.shared_with(PrecisionSettings) | {"dtype": target_config.dtype}
     precision = PrecisionSettings(**precision_values)

@@ -17,6 +17,9 @@ from common_engine.kv_cache.memory import KVCacheBuffer
 from common_engine.kv_cache.page_layout import LatentLayout, PageLayout, StateLayout
 from common_engine.kv_cache.shard import KVShard
 
+# The function that turns a router's logits into the scores of its experts.
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
+
 
 class CaptureRefused(Exception):
     """A step does something that a replay would leave out, so it must run eagerly. None of it has run yet."""
@@ -35,10 +38,10 @@ class Activation:
     """An elementwise function. A gated one takes a gate and an up value, and returns function(gate) * up.
 
     "scale" is alpha * x, and "soft_cap" is limit * tanh(x / limit). "swiglu_oai" is x * sigmoid(alpha * x) of a gate
-    that is at most `limit`, times 1 + an up value that is clamped to that limit.
+    that is at most `limit`, times 1 + an up value that is clamped to that limit. "clamped_silu" clamps both likewise.
     """
 
-    function: Literal["silu", "gelu_tanh", "sigmoid", "relu2", "swiglu_oai", "soft_cap", "scale"]
+    function: Literal["silu", "gelu_tanh", "sigmoid", "relu2", "swiglu_oai", "clamped_silu", "soft_cap", "scale"]
     is_gated: bool = False
     alpha: float = 1.0
     limit: float = 0.0
@@ -82,14 +85,16 @@ class MoERouting(NamedTuple):
     local_experts: range  # those that this worker holds
     top_k: int
     renormalize: bool  # whether the weights of the chosen experts add up to 1
-    scoring: Literal["softmax", "sigmoid"] = "softmax"  # the function of the router's logits that gives the scores
-    # float32 [num_experts], which is added to the sigmoid scores for the choice, but not for the weights
+    scoring: Scoring = "softmax"
+    # float32 [num_experts], which is added to the scores for the choice, but not for the weights. Softmax takes none.
     correction_bias: torch.Tensor | None = None
     # Experts are chosen only from the `top_k_groups` groups whose two best corrected scores have the highest sum.
     num_groups: int = 1
     top_k_groups: int = 1
     expert_scales: torch.Tensor | None = None  # float32 [num_experts], a further factor of each expert's weight
     weights_input: bool = False  # The weight multiplies an expert's input, and not its output.
+    # int32 [vocab_size, top_k]. With this table, a token's id decides its experts, and the scores only weight them.
+    expert_table: torch.Tensor | None = None
 
 
 class ExpertWeights(NamedTuple):
@@ -106,6 +111,13 @@ class ScanParams(NamedTuple):
     dt_bias: torch.Tensor
     D: torch.Tensor  # the share of a value that goes straight to the output
     dt_limit: tuple[float, float] = (0.0, float("inf"))
+
+
+class PartialAttention(NamedTuple):
+    """The result of attention over a part of each token's context, with which further parts can be merged."""
+
+    output: torch.Tensor | None  # [num_tokens, num_heads * latent_dim], or None for zeros
+    lse: torch.Tensor  # a view of [num_tokens, num_heads]: the logarithm of the sum of exp(score)
 
 
 class LinearKernel(Protocol):
@@ -142,9 +154,18 @@ class MoEKernel(Protocol):
     """This worker's experts of one layer, fused with their routing."""
 
     def __call__(
-        self, x: torch.Tensor, router_logits: torch.Tensor, *, norm: RMSNormParams | None, residual: torch.Tensor | None
+        self,
+        x: torch.Tensor,
+        router_logits: torch.Tensor,
+        *,
+        norm: RMSNormParams | None,
+        residual: torch.Tensor | None,
+        input_ids: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Returns the local experts' outputs for norm(x), added in place to any `residual`. The logits cover all."""
+        """Returns the local experts' outputs for norm(x), added in place to any `residual`.
+
+        The logits cover all the experts. Only a routing with an `expert_table` needs the `input_ids`.
+        """
 
 
 class PagedAttention(Protocol):
@@ -192,7 +213,11 @@ class PagedAttention(Protocol):
 
 
 class LatentAttention(Protocol):
-    """Attention over a cache of latent vectors, each of which is the key and the value of all the heads."""
+    """Attention over a cache of latent vectors, each of which is the key and the value of all the heads.
+
+    If the layout has a `compress_ratio`, the cache has one position for each group of that many tokens. Only a group's
+    last token is stored, and only that token and later ones see the position.
+    """
 
     def store(self, entries: torch.Tensor, layer: int, metadata: AttentionMetadata, first_column: int = 0) -> None:
         """Writes each row into its position's row of the cache, from this column of `LatentLayout` on."""
@@ -220,9 +245,22 @@ class LatentAttention(Protocol):
         `q_rope` is a view. The two parts of the queries meet the two parts of the cache's rows.
         """
 
+    def attend_and_merge(
+        self,
+        q: torch.Tensor,
+        layer: int,
+        metadata: AttentionMetadata,
+        scale: float,
+        earlier: PartialAttention,
+        *,
+        positions: torch.Tensor | None = None,
+        sliding_window: int = 0,
+    ) -> PartialAttention:
+        """Returns the result of one softmax over what `earlier` covers and over this cache, which has no RoPE keys."""
+
 
 class RecurrentKernel(Protocol):
-    """The operations on recurrent states. Both take views, and go token by token in prefill as in decode.
+    """The operations on recurrent states. They take views, and go token by token in prefill as in decode.
 
     A span's table names the block with the state before it, which counts as zero at position 0. Then it names, for each
     token, the block that gets the state after that token, or has -1.
@@ -247,6 +285,22 @@ class RecurrentKernel(Protocol):
         The time step is softplus(dt + dt_bias), within `dt_limit`. S decays, and then gains the outer product of k and
         an update. In Mamba-2 the update is time step * v. With `beta`, it is the delta rule's
         sigmoid(beta) * (v - k @ S), where k has unit length and q has the length 1 / sqrt(state_size).
+        """
+
+    def selective_scan(
+        self,
+        x: torch.Tensor,
+        dt: torch.Tensor,
+        bc: torch.Tensor,
+        A: torch.Tensor,
+        D: torch.Tensor,
+        layer: int,
+        metadata: AttentionMetadata,
+    ) -> torch.Tensor:
+        """Mamba's first scan, in which every channel of `x` has a time step and a state S of its own.
+
+        With t = softplus(dt), S becomes exp(t * A) * S + t * x * B, and the result is C . S + D * x. `bc` has B and
+        then C. `A` is float32 [num_heads, state_size, head_dim], like the states, and `D` is float32 [channels].
         """
 
 
@@ -297,8 +351,55 @@ class Kernels(Protocol):
     ) -> torch.Tensor:
         """Returns the activation of a view, added in place to any `residual`. As a gate, `x` may have one column."""
 
-    def rotate(self, x: torch.Tensor, head_dim: int, metadata: AttentionMetadata, cos_sin_cache: torch.Tensor) -> None:
-        """Applies RoPE in place to each head of a view, as `PagedAttention.rotate_and_store` does."""
+    def rotate(
+        self,
+        x: torch.Tensor,
+        head_dim: int,
+        metadata: AttentionMetadata,
+        cos_sin_cache: torch.Tensor,
+        *,
+        position_step: int = 1,
+        inverse: bool = False,
+    ) -> None:
+        """Applies RoPE in place to each head of a view, as `PagedAttention.rotate_and_store` does, or undoes it.
+
+        Each position is first rounded down to a multiple of `position_step`.
+        """
+
+    def compress(
+        self,
+        kv_gate: torch.Tensor,
+        position_bias: torch.Tensor,
+        head_dim: int,
+        states: torch.Tensor,
+        metadata: AttentionMetadata,
+    ) -> torch.Tensor:
+        """Returns [num_tokens, head_dim]: for each token, the weighted mean of the values of its group so far.
+
+        `position_bias` is float32 [tokens in a group, width]. `kv_gate` has `width` values and then as many gates. Each
+        column's weights are the softmax of its gates plus the bias. If `width` is twice `head_dim`, groups overlap:
+        the first half of the columns counts towards the next group.
+
+        The softmax is computed online. `states` is a float32 view of [num_blocks, 3 * width] that holds each column's
+        maximum, total weight and weighted sum. The tables are those that `RecurrentKernel` describes.
+        """
+
+    def hyper_connection_weights(
+        self, logits: torch.Tensor, num_streams: int, num_iterations: int, eps: float
+    ) -> torch.Tensor:
+        """Turns [num_tokens, 2 * num_streams + num_streams**2] logits into as many weights.
+
+        The first part becomes sigmoid + eps, and the second 2 * sigmoid. The rest is a square matrix, which becomes the
+        softmax of its rows, and is then made doubly stochastic by Sinkhorn's iterations.
+        """
+
+    def mix_streams(
+        self, x: torch.Tensor, weights: torch.Tensor, hidden_size: int, *, residual: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Returns weighted sums of the streams of `hidden_size` values in each row, added in place to any `residual`.
+
+        `weights` is a view of [num_tokens, input streams * output streams].
+        """
 
     def allocate_kv_cache(self, num_blocks: int, shard: KVShard, page_bytes: int) -> tuple[torch.Tensor, KVCacheBuffer]:
         """Returns two views of one new KV cache: the tensor for `create_attention`, and the buffer for transfers."""

@@ -69,6 +69,11 @@ class LatentLayout:
     rope_dim: int
     index_dim: int  # This is 0 without sparse attention.
     block_size: int
+    compress_ratio: int = 1  # the number of tokens that one position stands for
+
+    @property
+    def positions_per_block(self) -> int:
+        return self.block_size // self.compress_ratio
 
     @property
     def width(self) -> int:
@@ -76,7 +81,7 @@ class LatentLayout:
 
     @property
     def page_bytes(self) -> int:
-        return self.block_size * self.width * KV_DTYPE_BYTES[self.dtype]
+        return self.positions_per_block * self.width * KV_DTYPE_BYTES[self.dtype]
 
     @property
     def block_bytes(self) -> int:
@@ -88,22 +93,19 @@ class StateLayout:
     """A recurrent state, in float32, as [slice][layer][page] on every backend. A block holds the state at one position.
 
     A page has the [head][state_size][head_dim] states of the slice's heads, and then the convolution's last inputs as
-    [conv_kernel_size - 1][channel]. The channels go by group: its query, its key, and the values of its heads.
+    [conv_kernel_size - 1][channel]. The channels go by group: its query, its key, and the values of its heads. The
+    first Mamba convolves only the values.
     """
 
     num_heads: int  # This and `num_groups` count those of one slice.
     num_groups: int
     state_size: int
     head_dim: int
+    num_channels: int  # of the convolution, in one slice
     conv_kernel_size: int
     num_slices: int
     num_layers: int
     page_bytes: int
-
-    @property
-    def num_channels(self) -> int:
-        """The convolution's channels in one slice."""
-        return 2 * self.num_groups * self.state_size + self.num_heads * self.head_dim
 
     @property
     def conv_offset(self) -> int:
@@ -119,8 +121,26 @@ class StateLayout:
         return self.num_slices * self.num_layers * self.page_bytes
 
 
+@dataclass(frozen=True)
+class CompressedLayout:
+    """The caches of one layer of compressed attention, each of which is in a KV cache group of its own."""
+
+    window: LatentLayout
+    entries: LatentLayout | None  # This is None in a layer that has only the window.
+    groups_per_entry: int
+
+    def num_state_values(self, head_dim: int) -> int:
+        """The size of the float32 state in which a compressor keeps its unfinished entries."""
+        return 3 * self.groups_per_entry * head_dim
+
+    @property
+    def state_bytes(self) -> int:
+        """The attention's compressor has the start of the state, and the indexer's has the rest."""
+        return self.num_state_values(self.entries.width) * DTYPE_BYTES["float32"] if self.entries else 0
+
+
 def state_bytes(recurrent: RecurrentConfig) -> int:
     """Returns the size of one sequence's whole state in one layer."""
-    num_values = recurrent.num_heads * recurrent.state_size * recurrent.head_dim
+    num_values = recurrent.num_values * recurrent.state_size
     num_values += (recurrent.conv_kernel_size - 1) * recurrent.num_conv_channels
     return num_values * DTYPE_BYTES["float32"]

@@ -1,12 +1,12 @@
 """Kinds of KV cache, and how a model's layers are grouped by kind.
 
-Each layer has a `KVCacheSpec`. Layers with equal specs form groups of one size, and a block holds `block_size`
-positions of one group's layers. So all blocks are equally large and come from one pool, and a sequence has a block
-table for each group. Most models have a single group.
+Each layer has a `KVCacheSpec`, or several. Layers with equal specs form groups of one size, and a block holds
+`block_size` positions of one group's layers. So all blocks are equally large and come from one pool, and a sequence has
+a block table for each group. Most models have a single group.
 """
 
 import functools
-import math
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -179,24 +179,14 @@ class KVCacheConfig:
         return sorted(addresses, key=lambda address: -address.block_index)
 
 
-def group_layers(
-    specs: Sequence[KVCacheSpec | None], pages_per_layer: Mapping[KVCacheSpec, int] | None = None
-) -> tuple[KVCacheGroup, ...]:
-    """Groups a model's layers, given each layer's spec, or None if it has no cache. Short groups are padded.
-
-    `pages_per_layer` is for a model in which some kinds of layer need several times the room of others.
-    """
-    layers_by_spec: dict[KVCacheSpec, list[int]] = {}
-    for layer, spec in enumerate(specs):
-        if spec:
-            layers_by_spec.setdefault(spec, []).append(layer)
-    ordered_specs = sorted(layers_by_spec, key=_group_order)
-    pages_per_layer = pages_per_layer or dict.fromkeys(ordered_specs, 1)
-    group_pages = _pages_per_group([(len(layers_by_spec[spec]), pages_per_layer[spec]) for spec in ordered_specs])
+def group_layers(pages_by_spec: Mapping[KVCacheSpec, Mapping[int, int]]) -> tuple[KVCacheGroup, ...]:
+    """Groups a model's layers, given the layers of each spec and the pages that each takes. Short groups are padded."""
+    specs = sorted(pages_by_spec, key=_group_order)
+    group_pages = _pages_per_group([list(pages_by_spec[spec].values()) for spec in specs])
     groups = []
-    for spec in ordered_specs:
-        layers = layers_by_spec[spec]
-        num_groups = cdiv(len(layers), group_pages // pages_per_layer[spec])
+    for spec in specs:
+        layers = list(pages_by_spec[spec])
+        num_groups = _count_groups(list(pages_by_spec[spec].values()), group_pages)
         # Dealing the layers out in rotation gives each pipeline stage a like part of every group.
         groups += [KVCacheGroup(spec, tuple(layers[first::num_groups])) for first in range(num_groups)]
     return tuple(groups)
@@ -231,19 +221,28 @@ def _group_order(spec: KVCacheSpec) -> tuple[bool, bool]:
     return isinstance(spec, RecurrentSpec), not isinstance(spec, FullAttentionSpec)
 
 
-def _pages_per_group(kinds: list[tuple[int, int]]) -> int:
+def _largest_group(layer_pages: list[int], num_groups: int) -> int:
+    """Returns the pages of the largest group, if layers of these sizes are dealt out in rotation."""
+    return max(sum(layer_pages[first::num_groups]) for first in range(num_groups))
+
+
+def _count_groups(layer_pages: list[int], group_pages: int) -> int:
+    return next(count for count in itertools.count(1) if _largest_group(layer_pages, count) <= group_pages)
+
+
+def _pages_per_group(kinds: list[list[int]]) -> int:
     """Returns the largest size that needs little padding, since every further group costs a block table.
 
-    `kinds` has each kind's number of layers and pages for each layer. The first kind is not padded if that can be
-    helped, because it holds most of a long sequence's KV.
+    `kinds` has the pages of each layer of each kind. The first kind is not padded if that can be helped, because it
+    holds most of a long sequence's KV.
     """
-    num_prefix_layers, prefix_layer_pages = kinds[0]
-    num_pages = sum(count * pages for count, pages in kinds)
-    for layers_per_group in range(num_prefix_layers, 0, -1):
-        size = layers_per_group * prefix_layer_pages
-        if num_prefix_layers % layers_per_group or any(pages > size for _, pages in kinds):
+    prefix_kind = kinds[0]
+    largest_layer = max(map(max, kinds))
+    num_pages = sum(map(sum, kinds))
+    for num_prefix_groups in range(1, len(prefix_kind) + 1):
+        size = _largest_group(prefix_kind, num_prefix_groups)
+        if len(prefix_kind) % num_prefix_groups or size < largest_layer:
             continue
-        num_groups = sum(cdiv(count, size // pages) for count, pages in kinds)
-        if num_groups * size <= _MAX_PADDING_FACTOR * num_pages:
+        if size * sum(_count_groups(kind, size) for kind in kinds) <= _MAX_PADDING_FACTOR * num_pages:
             return size
-    return math.lcm(*(pages for _, pages in kinds))
+    return largest_layer

@@ -31,6 +31,11 @@ class SwigluOAIAndMul(Activation):
         super().__init__("swiglu_oai", is_gated=True, alpha=float(alpha), limit=float(limit))
 
 
+class SiluAndMulWithClamp(Activation):
+    def __init__(self, limit: float) -> None:
+        super().__init__("clamped_silu", is_gated=True, limit=float(limit))
+
+
 class ReLUSquaredActivation(Activation):
     def __init__(self) -> None:
         super().__init__("relu2")

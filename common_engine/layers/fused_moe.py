@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from common_engine.kernels.interface import Activation, ExpertWeights, MoEKernel, MoERouting, RMSNormParams
+from common_engine.kernels.interface import Activation, ExpertWeights, MoEKernel, MoERouting, RMSNormParams, Scoring
 from common_engine.kernels.reference.linear import route
 from common_engine.layers.activation import GatedActivation
 from common_engine.layers.context import ModelContext
@@ -17,48 +17,41 @@ RoutingFunction = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 
 @dataclass(frozen=True)
-class SoftmaxTopKRouting:
-    """Weights a token's likeliest experts by the softmax of the router's logits."""
-
-    top_k: int
-    renormalize: bool  # whether the weights of the chosen experts add up to 1
-    expert_scales: torch.Tensor | None = None  # a further factor of each expert's weight
-
-    def for_kernel(self, ctx: ModelContext, num_experts: int, local_experts: range) -> MoERouting:
-        return MoERouting(num_experts, local_experts, self.top_k, self.renormalize, expert_scales=self.expert_scales)
-
-
-@dataclass(frozen=True)
-class SigmoidTopKRouting:
-    """Weights experts by the sigmoid of the router's logits. `MoERouting` describes the options."""
+class TopKRouting:
+    """Chooses and weights each token's experts by the router's logits. `MoERouting` describes the options."""
 
     top_k: int
     renormalize: bool
+    scoring: Scoring = "softmax"
     correction_bias: torch.Tensor | None = None
     num_groups: int = 1
     top_k_groups: int = 1
-    scaling_factor: float = 1.0  # of every weight
+    scales: float | torch.Tensor = 1.0  # a further factor of every weight, or one for each expert
     weights_input: bool = False
+    expert_table: torch.Tensor | None = None
 
     def for_kernel(self, ctx: ModelContext, num_experts: int, local_experts: range) -> MoERouting:
+        expert_scales = torch.ones(num_experts, device=ctx.device) * self.scales
+        is_scaled = isinstance(self.scales, torch.Tensor) or self.scales != 1
         return MoERouting(
             num_experts,
             local_experts,
             self.top_k,
             self.renormalize,
-            scoring="sigmoid",
+            scoring=self.scoring,
             correction_bias=self.correction_bias,
             num_groups=self.num_groups,
             top_k_groups=self.top_k_groups,
-            expert_scales=torch.full((num_experts,), float(self.scaling_factor), device=ctx.device),
+            expert_scales=expert_scales if is_scaled else None,
             weights_input=self.weights_input,
+            expert_table=self.expert_table,
         )
 
 
 class FusedMoE:
     """The experts of one layer, each an MLP. A worker holds a slice of every expert, or some of them whole.
 
-    With one of the routings above and an `Activation`, it runs as one fused kernel. Any other routing or activation
+    With a `TopKRouting` and an `Activation`, it runs as one fused kernel. Any other routing or activation
     runs in plain torch, one expert at a time.
     """
 
@@ -67,7 +60,7 @@ class FusedMoE:
         ctx: ModelContext,
         prefix: str,
         *,
-        routing: SoftmaxTopKRouting | SigmoidTopKRouting | RoutingFunction,
+        routing: TopKRouting | RoutingFunction,
         activation: Activation | GatedActivation,
         stored_as: ExpertFormat | None = None,
     ) -> None:
@@ -87,6 +80,7 @@ class FusedMoE:
             self._kernel = ctx.kernels.create_moe(weights, kernel_routing, activation)
         else:
             assert not kernel_routing.weights_input, "Only the fused kernel can weight an expert's input."
+            assert kernel_routing.expert_table is None, "Only the fused kernel can route by a table."
             self._kernel = _UnfusedMoE(ctx, weights, local_experts, partial(route, kernel_routing), activation)
 
     def __call__(
@@ -96,11 +90,13 @@ class FusedMoE:
         *,
         norm: RMSNormParams | None = None,
         residual: torch.Tensor | None = None,
+        input_ids: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Returns the weighted sum of the experts' outputs for norm(x), added in place to any `residual`."""
         if self._tp_group is None:
-            return self._kernel(x, router_logits, norm=norm, residual=residual)
-        return self._tp_group.all_reduce(self._kernel(x, router_logits, norm=norm, residual=None), residual=residual)
+            return self._kernel(x, router_logits, norm=norm, residual=residual, input_ids=input_ids)
+        output = self._kernel(x, router_logits, norm=norm, residual=None, input_ids=input_ids)
+        return self._tp_group.all_reduce(output, residual=residual)
 
 
 class _UnfusedMoE:
@@ -123,7 +119,13 @@ class _UnfusedMoE:
             self._experts[expert_id] = (gate_up_proj, ctx.kernels.create_linear(expert.down, expert.down_bias))
 
     def __call__(
-        self, x: torch.Tensor, router_logits: torch.Tensor, *, norm: RMSNormParams | None, residual: torch.Tensor | None
+        self,
+        x: torch.Tensor,
+        router_logits: torch.Tensor,
+        *,
+        norm: RMSNormParams | None,
+        residual: torch.Tensor | None,
+        input_ids: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if norm:
             x = self._kernels.normalize(x, norm)

@@ -140,22 +140,8 @@ class RowParallelLinear(LinearBase):
         return self._tp_group.all_reduce(self._kernel(x, lora_indices=lora_indices), residual=residual)
 
 
-def replicated_with_lora(
-    ctx: ModelContext,
-    prefix: str,
-    input_size: int,
-    output_size: int,
-    *,
-    rows: list[int] | None = None,
-    bias: bool = False,
-) -> LinearBase:
-    """Returns a layer of which every worker holds the whole weight, with its rows in any given order."""
-    outputs = ShardSlice.whole(output_size) if rows is None else ShardSlice(output_size, rows)
-    return LinearBase(ctx, LinearShard({prefix: outputs}, ShardSlice.whole(input_size)), bias=bias)
-
-
-class ReplicatedLinear:
-    """Every worker holds the whole weight. It takes no LoRA adapter."""
+class ReplicatedLinear(LinearBase):
+    """Every worker holds the whole weight, with its `rows` in any given order."""
 
     def __init__(
         self,
@@ -164,14 +150,23 @@ class ReplicatedLinear:
         input_size: int,
         output_size: int,
         *,
+        rows: list[int] | None = None,
         bias: bool = False,
-        allow_int8: bool = True,
     ) -> None:
-        """Without `allow_int8`, `--quantization int8` leaves this layer as it is stored."""
-        matrix = ctx.weights.read_matrix(prefix, output_size, input_size)
-        weight = stack_weights({prefix: matrix}, to_int8=allow_int8 and ctx.config.quantize_to_int8)
-        bias_tensor = ctx.weights.read(f"{prefix}.bias", output_size) if bias else None
-        self._kernel = ctx.kernels.create_linear(weight, bias_tensor)
+        outputs = ShardSlice.whole(output_size) if rows is None else ShardSlice(output_size, rows)
+        super().__init__(ctx, LinearShard({prefix: outputs}, ShardSlice.whole(input_size)), bias=bias)
+
+
+class GateLinear:
+    """The router of a mixture of experts, which every worker holds whole.
+
+    It takes no adapter and `--quantization int8` leaves it alone, because a small error changes a token's experts.
+    """
+
+    def __init__(self, ctx: ModelContext, prefix: str, num_experts: int, *, bias: bool = False) -> None:
+        matrix = ctx.weights.read_matrix(prefix, num_experts, ctx.config.hidden_size)
+        bias_tensor = ctx.weights.read(f"{prefix}.bias", num_experts) if bias else None
+        self._kernel = ctx.kernels.create_linear(stack_weights({prefix: matrix}, to_int8=False), bias_tensor)
 
     def __call__(self, x: torch.Tensor, *, norm: RMSNormParams | None = None) -> torch.Tensor:
         return self._kernel(x, norm=norm)

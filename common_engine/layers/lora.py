@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from common_engine.kernels.interface import LinearKernel, LoRAShape, LoRAWeights
+from common_engine.kernels.interface import LoRAShape, LoRAWeights
 from common_engine.layers.weights import LinearShard
 from common_engine.support.errors import StartupError
 
@@ -43,6 +43,12 @@ class LoRASource(Protocol):
     def open(self) -> AbstractContextManager[LoRAReader]: ...
 
 
+class LoRATarget(Protocol):
+    """Something with slots for adapters. That is usually a `LinearKernel`."""
+
+    def set_lora(self, slot: int, adapter: LoRAWeights | None) -> None: ...
+
+
 class LoRAManager:
     """Tells each linear layer how much room to keep for adapters, and later loads adapters into that room."""
 
@@ -50,7 +56,7 @@ class LoRAManager:
         self._adapters = {adapter.digest: adapter for adapter in adapters}
         self._num_slots = num_slots
         self._dtype = getattr(torch, dtype)
-        self._layers: list[tuple[LinearShard, LinearKernel]] = []
+        self._layers: list[tuple[LinearShard, LoRATarget]] = []
 
     def shape_for(self, shard: LinearShard) -> LoRAShape | None:
         """Returns the room that a layer needs, or None if no adapter changes it."""
@@ -59,8 +65,8 @@ class LoRAManager:
             return None
         return LoRAShape(self._num_slots, max_rank, tuple(rows.local_size for rows in shard.outputs.values()))
 
-    def register(self, shard: LinearShard, kernel: LinearKernel) -> None:
-        self._layers.append((shard, kernel))
+    def register(self, shard: LinearShard, target: LoRATarget) -> None:
+        self._layers.append((shard, target))
 
     def check_adapters_fit(self, layers_of_other_stages: set[int]) -> None:
         """Refuses an adapter with a module that fits no registered layer, unless another pipeline stage has it."""
@@ -86,8 +92,8 @@ class LoRAManager:
         """Loads an adapter into a slot that no step uses. Any thread may call it."""
         adapter = self._adapters[digest]
         with adapter.open() as read:
-            for shard, kernel in self._layers:
-                kernel.set_lora(slot, self._merge_weights(shard, adapter, read))
+            for shard, target in self._layers:
+                target.set_lora(slot, self._merge_weights(shard, adapter, read))
 
     def _merge_weights(self, shard: LinearShard, adapter: LoRASource, read: LoRAReader) -> LoRAWeights | None:
         """Returns this worker's part of the adapter for one layer, with every projection padded to one rank."""

@@ -2,12 +2,69 @@
 
 import torch
 
-from common_engine.kernels.interface import AttentionMetadata, Kernels, LatentAttention
-from common_engine.kernels.quantization import QuantizedWeight
+from common_engine.distributed.parallel_layout import ShardSlice
+from common_engine.kernels.interface import (
+    AttentionMetadata,
+    Kernels,
+    LatentAttention,
+    LinearKernel,
+    LoRAShape,
+    LoRAWeights,
+)
 from common_engine.layers.context import ModelContext
 from common_engine.layers.forward_batch import ForwardBatch
-from common_engine.layers.quantization import stack_weights
+from common_engine.layers.quantization import dequantized
 from common_engine.layers.rotary_embedding import RotaryEmbedding
+from common_engine.layers.weights import LinearShard
+
+
+class AbsorbedProjection:
+    """The projection from the latent vector to every head's key and value, which is never applied to the cache.
+
+    The keys' part multiplies the queries instead, and the values' part the output of attention.
+    """
+
+    def __init__(self, ctx: ModelContext, prefix: str) -> None:
+        mla = ctx.config.mla
+        assert mla
+        self._key_dim = mla.qk_nope_head_dim
+        self._head_size = mla.qk_nope_head_dim + mla.v_head_dim
+        rows = ctx.parallel.tp_slice(ctx.config.num_heads, self._head_size)
+        shard = LinearShard({prefix: rows}, ShardSlice.whole(mla.kv_lora_rank))
+        # The keys' part is used transposed, which would put a quantised weight's scales on the wrong axis.
+        heads = dequantized(shard.read_weights(ctx.weights)[prefix]).split(self._head_size)
+        lora_shape = ctx.lora.shape_for(shard) if ctx.lora else None
+        self.absorb_queries = _PerHeadLinear(ctx, [head[: self._key_dim].T for head in heads], lora_shape)
+        self.expand_values = _PerHeadLinear(ctx, [head[self._key_dim :] for head in heads], lora_shape)
+        if ctx.lora and lora_shape:
+            ctx.lora.register(shard, self)
+
+    def set_lora(self, slot: int, adapter: LoRAWeights | None) -> None:
+        for head, kernels in enumerate(zip(self.absorb_queries.heads, self.expand_values.heads, strict=True)):
+            parts: tuple[LoRAWeights | None, ...] = (None, None)
+            if adapter:
+                lora_b = adapter.lora_b.narrow(0, head * self._head_size, self._head_size)
+                key_part = LoRAWeights(lora_b[: self._key_dim].T.contiguous(), adapter.lora_a.T.contiguous())
+                parts = (key_part, LoRAWeights(adapter.lora_a, lora_b[self._key_dim :]))
+            for kernel, part in zip(kernels, parts, strict=True):
+                kernel.set_lora(slot, part)
+
+
+class _PerHeadLinear:
+    """A matrix for each head. The batched kernel takes no adapters, so with a `lora` each head runs by itself."""
+
+    def __init__(self, ctx: ModelContext, weights: list[torch.Tensor], lora: LoRAShape | None) -> None:
+        self._batched = None if lora else ctx.kernels.create_batched_linear(weights)
+        self.heads: list[LinearKernel] = []
+        if lora:
+            lora = lora._replace(output_sizes=(len(weights[0]),))
+            self.heads = [ctx.kernels.create_linear(weight, None, lora=lora) for weight in weights]
+
+    def __call__(self, x: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
+        if self._batched:
+            return self._batched(x)
+        pairs = zip(self.heads, x.chunk(len(self.heads), dim=1), strict=True)
+        return torch.cat([kernel(part.contiguous(), lora_indices=batch.lora_indices) for kernel, part in pairs], dim=1)
 
 
 class MLAAttention:
@@ -31,16 +88,7 @@ class MLAAttention:
         self._group_index, self._page_index = ctx.block_layout.place_of(layer_index)
         self._layout = ctx.block_layout.latent_layout(ctx.kv_shard)
         self._num_heads = len(ctx.parallel.tp_range(ctx.config.num_heads))
-        head_size = mla.qk_nope_head_dim + mla.v_head_dim
-        rows = ctx.parallel.tp_slice(ctx.config.num_heads, head_size)
-        matrix = ctx.weights.read_matrix(kv_b_prefix, rows.full_size, mla.kv_lora_rank)
-        kv_b = stack_weights({kv_b_prefix: matrix[rows.local, :]}, to_int8=False)
-        if isinstance(kv_b, QuantizedWeight):
-            # The keys' part is used transposed, which would put its scales on the wrong axis.
-            kv_b = kv_b.dequantize()
-        heads = kv_b.split(head_size)
-        self._absorb_queries = ctx.kernels.create_batched_linear([head[: mla.qk_nope_head_dim].T for head in heads])
-        self._expand_values = ctx.kernels.create_batched_linear([head[mla.qk_nope_head_dim :] for head in heads])
+        self._kv_b_proj = AbsorbedProjection(ctx, kv_b_prefix)
         ctx.cache_layers.append(self)
 
     def bind_kv_cache(self, kernels: Kernels, kv_cache: torch.Tensor, max_model_len: int) -> None:
@@ -61,9 +109,9 @@ class MLAAttention:
         self._rotate(q_rope, rope_dim, metadata)
         self._rotate(kv.narrow(1, mla.kv_lora_rank, rope_dim), rope_dim, metadata)
         self._kernel.store(kv, self._page_index, metadata)
-        q_latent = self._absorb_queries(q_nope)  # [num_tokens, num_heads * kv_lora_rank]
+        q_latent = self._kv_b_proj.absorb_queries(q_nope, batch)  # [num_tokens, num_heads * kv_lora_rank]
         latent_output = self._kernel.attend(q_latent, q_rope, self._page_index, metadata, self._scale, positions)
-        return self._expand_values(latent_output)
+        return self._kv_b_proj.expand_values(latent_output, batch)
 
     def select_positions(
         self, queries: torch.Tensor, key: torch.Tensor, weights: torch.Tensor, batch: ForwardBatch

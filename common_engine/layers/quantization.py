@@ -55,6 +55,11 @@ def stack_weights(parts: Mapping[str, Matrix], *, to_int8: bool) -> Weight:
     return QuantizedWeight.of(first.dtype, values, scales, torch.cat(zeros) if zeros else None, first.group_indices)
 
 
+def dequantized(matrix: Matrix) -> torch.Tensor:
+    weight = stack_weights({"": matrix}, to_int8=False)
+    return weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
+
+
 def mixed_quantization_error(*names: str) -> StartupError:
     return StartupError(
         f"{' and '.join(names)} run as one matrix multiplication, but are not quantised alike. "

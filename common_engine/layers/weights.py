@@ -13,6 +13,9 @@ class WeightSource(Protocol):
 
     def read(self, name: str, *shape: int) -> torch.Tensor: ...
 
+    def read_indices(self, name: str, *shape: int, limit: int) -> torch.Tensor:
+        """Returns an int32 tensor whose values are all in range(limit)."""
+
     def read_matrix(self, prefix: str, output_size: int, input_size: int) -> Matrix:
         """Returns the weight of the linear layer named `prefix`, which may be quantised."""
 

@@ -5,30 +5,43 @@ options that its config class declares.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from common_engine.config import STRIP
-from common_engine.config.model_config import AttentionConfig, IndexerConfig, MLAConfig, MoEConfig, RecurrentConfig
+from common_engine.config.model_config import (
+    AttentionConfig,
+    CompressedAttentionConfig,
+    IndexerConfig,
+    MLAConfig,
+    MoEConfig,
+    RecurrentConfig,
+)
 from common_engine.models.hf_config import HFConfig
 
 _MAX_LATENT_KEY_DIM = 576
 _MAX_STATE_SIZE = 256
+# The first Mamba's channels are divided into at most this many groups, which is then its largest tensor-parallel size.
+_MAX_MAMBA_GROUPS = 8
 # An architecture that declares one of these options can also have layers of the types beside it.
 _LAYER_TYPES_BY_OPTION = {
     "attention_chunk_size": ("chunked_attention",),
     "index_topk": ("indexed_attention", "deepseek_sparse_attention"),
     "linear_num_value_heads": ("linear_attention",),
     "mamba_num_heads": ("linear_attention", "moe", "mlp"),
+    "state_size": ("linear_attention",),
+    "mamba_d_state": ("linear_attention",),
+    "compress_rates": ("compressed_sparse_attention", "heavily_compressed_attention"),
 }
 _TYPES_WITHOUT_ATTENTION = ("linear_attention", "moe", "mlp")
-# Each field of `RecurrentConfig`, with its name in a gated delta-net model and in a Mamba-2 one.
+# Each field of `RecurrentConfig`, with its names in gated delta-net models and in Mamba models.
 _RECURRENT_OPTIONS = {
-    "num_heads": ("linear_num_value_heads", "mamba_num_heads"),
+    "num_heads": ("linear_num_value_heads", "mamba_num_heads", "num_heads"),
     "num_groups": ("linear_num_key_heads", "n_groups"),
-    "state_size": ("linear_key_head_dim", "ssm_state_size"),
-    "head_dim": ("linear_value_head_dim", "mamba_head_dim"),
-    "conv_kernel_size": ("linear_conv_kernel_dim", "conv_kernel"),
+    "state_size": ("linear_key_head_dim", "ssm_state_size", "mamba_d_state", "state_size"),
+    "head_dim": ("linear_value_head_dim", "mamba_head_dim", "head_dim"),
+    "conv_kernel_size": ("linear_conv_kernel_dim", "mamba_d_conv", "conv_kernel"),
 }
 
 
@@ -41,14 +54,16 @@ def layer_fields(options: HFConfig, layer_heads: Sequence[AttentionConfig]) -> d
     if mla:
         layer_heads = [AttentionConfig(num_kv_heads=1, head_dim=mla.kv_lora_rank + mla.qk_rope_head_dim)] * num_layers
     moe = _moe_config(options, layer_types)
-    if "layers_block_type" in options:
+    dense_size_option = _first_declared(options, "intermediate_size_mlp", "intermediate_size")
+    if _has_one_part_per_layer(options):
         dense_layers = _indices_of("mlp", layer_types)
     else:
         dense_layers = tuple(layer for layer in range(num_layers) if not (moe and layer in moe.layers))
-    dense_size_option = _first_declared(options, "intermediate_size_mlp", "intermediate_size")
     return {
         "attention": _attention_configs(options, layer_types, layer_heads),
         "mla": mla,
+        "compressed_attention": _compressed_attention_config(options, layer_types),
+        "num_residual_streams": options.get_size("hc_mult", 1),
         "recurrent": _recurrent_config(options, layer_types),
         "moe": moe,
         "dense_layers": dense_layers,
@@ -56,6 +71,11 @@ def layer_fields(options: HFConfig, layer_heads: Sequence[AttentionConfig]) -> d
         "has_gated_mlp": options.get("mlp_hidden_act") != "relu2",
         "per_layer_embedding_size": options.get("hidden_size_per_layer_input") or 0,
     }
+
+
+def _has_one_part_per_layer(options: HFConfig) -> bool:
+    """In Mamba and Nemotron-H, an MLP does not follow each attention or recurrent layer, but is a layer by itself."""
+    return "conv_kernel" in options
 
 
 def _attention_configs(
@@ -80,8 +100,6 @@ def _attention_configs(
         configs.append(
             dataclasses.replace(layer_heads[index], window=window, is_chunked=is_chunked, kv_source=kv_source)
         )
-    if not any(configs):
-        raise ValueError("it has no attention layer. Choose a model that has at least one.")
     return tuple(configs)
 
 
@@ -90,12 +108,7 @@ def _mla_config(options: HFConfig, num_layers: int) -> MLAConfig | None:
         return None
     indexer = None
     if "index_topk" in options:
-        indexer = IndexerConfig(
-            num_heads=options.get_size("index_n_heads"),
-            head_dim=_whole_strips(options, "index_head_dim", _MAX_LATENT_KEY_DIM),
-            top_k=options.get_size("index_topk"),
-            layers=_indices_of("full", options.get("indexer_types") or ["full"] * num_layers),
-        )
+        indexer = _indexer_config(options, _indices_of("full", options.get("indexer_types") or ["full"] * num_layers))
         if 0 not in indexer.layers:
             raise ValueError("its first layer has no indexer of its own. Fix its config.json.")
     rope_dim = _whole_strips(options, "qk_rope_head_dim", _MAX_LATENT_KEY_DIM)
@@ -109,11 +122,41 @@ def _mla_config(options: HFConfig, num_layers: int) -> MLAConfig | None:
     )
 
 
+def _indexer_config(options: HFConfig, layers: tuple[int, ...]) -> IndexerConfig:
+    return IndexerConfig(
+        num_heads=options.get_size("index_n_heads"),
+        head_dim=_whole_strips(options, "index_head_dim", _MAX_LATENT_KEY_DIM),
+        top_k=options.get_size("index_topk"),
+        layers=layers,
+    )
+
+
+def _compressed_attention_config(options: HFConfig, layer_types: list[str]) -> CompressedAttentionConfig | None:
+    if "compress_rates" not in options:
+        return None
+    ratios = HFConfig(options["compress_rates"])
+    head_dim = _whole_strips(options, "head_dim", _MAX_LATENT_KEY_DIM)
+    if options.get_size("num_attention_heads") % options.get_size("o_groups"):
+        raise ValueError("its num_attention_heads is no multiple of its o_groups. Fix its config.json.")
+    if options["scoring_func"] not in ("sqrtsoftplus", "sigmoid"):
+        raise ValueError(f"its scoring_func is {options['scoring_func']}. Choose a model with sqrtsoftplus or sigmoid.")
+    return CompressedAttentionConfig(
+        compress_ratios=tuple(0 if each == "sliding_attention" else ratios.get_size(each) for each in layer_types),
+        indexer=_indexer_config(options, _indices_of("compressed_sparse_attention", layer_types)),
+        q_lora_rank=options.get_size("q_lora_rank"),
+        rope_dim=int(head_dim * options["rope_parameters"]["main"].get("partial_rotary_factor", 1)),
+        o_groups=options.get_size("o_groups"),
+        o_lora_rank=options.get_size("o_lora_rank"),
+    )
+
+
 def _recurrent_config(options: HFConfig, layer_types: list[str]) -> RecurrentConfig | None:
     layers = _indices_of("linear_attention", layer_types)
     if not layers:
         return None
     names = {field: _first_declared(options, *candidates) for field, candidates in _RECURRENT_OPTIONS.items()}
+    if names["num_groups"] not in options:
+        return _first_mamba_config(options, layers, names)
     sizes = {field: options.get_size(name) for field, name in names.items()}
     _whole_strips(options, names["state_size"], _MAX_STATE_SIZE)
     _whole_strips(options, names["head_dim"], _MAX_STATE_SIZE)
@@ -122,11 +165,30 @@ def _recurrent_config(options: HFConfig, layer_types: list[str]) -> RecurrentCon
     return RecurrentConfig(layers=layers, **sizes)
 
 
+def _first_mamba_config(options: HFConfig, layers: tuple[int, ...], names: dict[str, str]) -> RecurrentConfig:
+    num_channels = options.get_size(_first_declared(options, "mamba_expand", "expand")) * options.get_size(
+        "hidden_size"
+    )
+    if num_channels % STRIP:
+        raise ValueError(f"its Mamba layers have {num_channels} channels. Choose a model with a multiple of {STRIP}.")
+    return RecurrentConfig(
+        layers=layers,
+        num_heads=num_channels // STRIP,
+        num_groups=math.gcd(num_channels // STRIP, _MAX_MAMBA_GROUPS),
+        state_size=options.get_size(names["state_size"]),
+        head_dim=STRIP,
+        conv_kernel_size=options.get_size(names["conv_kernel_size"]),
+        dt_rank=options.get_size(_first_declared(options, "mamba_dt_rank", "time_step_rank")),
+    )
+
+
 def _moe_config(options: HFConfig, layer_types: list[str]) -> MoEConfig | None:
     top_k_option = _first_declared(options, "top_k_experts", "num_experts_per_tok")
     if top_k_option not in options or not options.get("enable_moe_block", True):
         return None
     num_experts = options.get_size(_first_declared(options, "n_routed_experts", "num_experts", "num_local_experts"))
+    if num_experts == 1 and "expert_layer_period" in options:
+        return None  # Jamba then has plain MLPs.
     top_k = options.get_size(top_k_option)
     if top_k > num_experts:
         raise ValueError(f"a token takes more than its {num_experts} experts. Fix its config.json.")
@@ -151,10 +213,12 @@ def _check_expert_groups(options: HFConfig, num_experts: int, top_k: int) -> Non
 
 
 def _moe_layers(options: HFConfig, layer_types: list[str]) -> tuple[int, ...]:
-    if "layers_block_type" in options:
+    if _has_one_part_per_layer(options):
         return _indices_of("moe", layer_types)
     if options.get("mlp_layer_types"):
-        return _indices_of("sparse", options["mlp_layer_types"])
+        return tuple(layer for layer, mlp_type in enumerate(options["mlp_layer_types"]) if mlp_type != "dense")
+    if "expert_layer_period" in options:
+        return tuple(range(options["expert_layer_offset"], len(layer_types), options.get_size("expert_layer_period")))
     if "moe_layers" in options:
         return tuple(layer for layer in options["moe_layers"] if layer < len(layer_types))
     step = options.get_size("decoder_sparse_step", 1)
@@ -169,6 +233,8 @@ def _shared_expert_size(options: HFConfig, expert_size: int) -> int:
     # With either of these options, an MLP of the usual size runs beside the experts.
     if "intermediate_size_mlp" in options or "enable_moe_block" in options:
         return options.get_size("intermediate_size")
+    if "compress_rates" in options:
+        return expert_size  # DeepSeek-V4 has one shared expert, whatever its config says.
     return expert_size * (options.get("n_shared_experts") or 0)
 
 

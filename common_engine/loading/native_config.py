@@ -24,6 +24,8 @@ _ROPE_PARAMETERS = {
     "yarn": ("factor", "original_max_position_embeddings"),
 }
 _HEAD_OPTIONS = {"head_dim", "num_key_value_heads"}
+# A model without attention has no limit of its own on the length of a sequence.
+_MAX_STATE_LEN = 1 << 20
 
 
 class _NeedsTransformersBackend(Exception):
@@ -96,13 +98,15 @@ def _model_config(checkpoint: Checkpoint, stored: HFConfig, config_object: Any, 
     aliases = {"num_hidden_layers", *text_config.attribute_map, *text_config.attribute_map.values()}
     hf_config = HFConfig(text_config.to_dict() | {name: getattr(text_config, name, None) for name in aliases})
     hf_config.check_is_decoder()
+    if isinstance(getattr(config_class, "layer_types", None), property):
+        hf_config["layer_types"] = text_config.layer_types
     hf_config["dtype"] = config_object.to_dict().get("dtype") or hf_config.get("dtype")
     # transformers keeps any key of config.json, but a model acts only on the options that its config class declares.
     declared_keys = {key for key in hf_config if hasattr(config_class, key)}
     declared_keys |= {alias for alias, key in text_config.attribute_map.items() if key in declared_keys}
     declared = HFConfig({key: hf_config[key] for key in declared_keys})
     _check_activation(declared, config_class)
-    max_positions = hf_config.get_size("max_position_embeddings")
+    max_positions = hf_config.get_size("max_position_embeddings", None if hf_config.has_attention else _MAX_STATE_LEN)
     if declared.get("rope_parameters"):
         stored_text = HFConfig(stored.get("text_config") or stored)
         max_positions = _normalize_rope_parameters(hf_config, stored_text, max_positions, native)

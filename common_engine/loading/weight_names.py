@@ -9,11 +9,47 @@ _RENAMINGS = [
     # transformers saves Kimi K2.5's layers under this name, though the published checkpoint does not.
     (re.compile(r"^model\.blocks\."), "model.layers."),
     (re.compile(r"^model\.embeddings?\."), "model.embed_tokens."),
-    (re.compile(r"^model\.norm_f\."), "model.norm."),
+    (re.compile(r"^model\.(norm_f|final_layernorm)\."), "model.norm."),
+    # DeepSeek-V4 is published with names of its own, and without the prefix.
+    (re.compile(r"^(model\.)?head\."), "lm_head."),
+    (re.compile(r"^(model\.)?embed\."), "model.embed_tokens."),
+    (re.compile(r"^(model\.)?hc_head_"), "model.hc_head.hc_"),
+    (re.compile(r"^(?=layers\.|norm\.)"), "model."),
 ]
+_DEEPSEEK_V4_LAYER = re.compile(r"model\.layers\.\d+\.(attn|ffn|hc)[._]")
+# These parts of the names within such a layer are replaced in this order.
+_DEEPSEEK_V4_PARTS = {
+    ".attn_norm.": ".input_layernorm.",
+    ".ffn_norm.": ".post_attention_layernorm.",
+    ".hc_attn_": ".attn_hc.",
+    ".hc_ffn_": ".ffn_hc.",
+    ".attn.": ".self_attn.",
+    ".ffn.": ".mlp.",
+    ".attn_sink": ".sinks",
+    ".indexer.compressor.": ".compressor.indexer.",
+    ".indexer.weights_proj.": ".compressor.indexer.scorer.weights_proj.",
+    ".indexer.wq_b.": ".compressor.indexer.q_b_proj.",
+    ".wq_a.": ".q_a_proj.",
+    ".wq_b.": ".q_b_proj.",
+    ".q_norm.": ".q_a_norm.",
+    ".wkv.": ".kv_proj.",
+    ".wgate.": ".gate_proj.",
+    ".norm.": ".kv_norm.",
+    ".ape": ".position_bias",
+    ".wo_a.": ".o_a_proj.",
+    ".wo_b.": ".o_b_proj.",
+    ".gate.bias": ".gate.e_score_correction_bias",
+    ".shared_experts.w1.": ".shared_experts.gate_proj.",
+    ".shared_experts.w2.": ".shared_experts.down_proj.",
+    ".shared_experts.w3.": ".shared_experts.up_proj.",
+}
 
 
 def native_name(stored_name: str) -> str:
+    name = stored_name
     for pattern, replacement in _RENAMINGS:
-        stored_name = pattern.sub(replacement, stored_name)
-    return stored_name
+        name = pattern.sub(replacement, name)
+    if _DEEPSEEK_V4_LAYER.match(name):
+        for stored_part, native_part in _DEEPSEEK_V4_PARTS.items():
+            name = name.replace(stored_part, native_part)
+    return name

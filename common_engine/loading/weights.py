@@ -103,6 +103,15 @@ class SafetensorsWeights:
             )
         return tensor
 
+    def read_indices(self, name: str, *shape: int, limit: int) -> torch.Tensor:
+        tensor = self.read_unchecked(name)
+        if tensor.shape != shape or tensor.is_floating_point() or tensor.min() < 0 or tensor.max() >= limit:
+            raise StartupError(
+                f"{name} in {self._folder} does not hold the integers from 0 to {limit - 1} in the shape {list(shape)} "
+                "that config.json implies. Check that the two belong together."
+            )
+        return tensor.int()
+
     def read_matrix(self, prefix: str, output_size: int, input_size: int) -> Matrix:
         if self._quantization and prefix in self.quantized_layers:
             return read_quantized(self, self._quantization, prefix, output_size, input_size)
@@ -122,6 +131,10 @@ class DummyWeights:
         generator = torch.Generator(self._device if tensor.is_cuda else "cpu").manual_seed(zlib.crc32(name.encode()))
         mean = 1 if name.endswith("norm.weight") else 0
         return tensor.normal_(mean, _RANDOM_STD, generator=generator)
+
+    def read_indices(self, name: str, *shape: int, limit: int) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        return torch.randint(limit, shape, dtype=torch.int32, generator=generator)
 
     def read_matrix(self, prefix: str, output_size: int, input_size: int) -> Matrix:
         quantization = self._quantization

@@ -7,9 +7,9 @@ from common_engine.distributed.parallel_layout import ShardSlice
 from common_engine.layers.activation import SiluAndMul
 from common_engine.layers.context import ModelContext
 from common_engine.layers.forward_batch import ForwardBatch
-from common_engine.layers.fused_moe import FusedMoE, SigmoidTopKRouting
+from common_engine.layers.fused_moe import FusedMoE, TopKRouting
 from common_engine.layers.layernorm import RMSNorm
-from common_engine.layers.linear import LinearBase, RowParallelLinear, replicated_with_lora
+from common_engine.layers.linear import LinearBase, ReplicatedLinear, RowParallelLinear
 from common_engine.layers.mla import MLAAttention
 from common_engine.layers.rotary_embedding import RotaryEmbedding, deinterleave, yarn_mscale
 from common_engine.layers.weights import LinearShard
@@ -32,7 +32,7 @@ class DeepseekV3Attention:
         self.is_interleaved = self.has_interleaved_rope(ctx)
         self.q_a_proj = None
         if mla.q_lora_rank:
-            self.q_a_proj = replicated_with_lora(ctx, f"{prefix}.q_a_proj", hidden_size, mla.q_lora_rank, bias=bias)
+            self.q_a_proj = ReplicatedLinear(ctx, f"{prefix}.q_a_proj", hidden_size, mla.q_lora_rank, bias=bias)
             self.q_a_layernorm = RMSNorm(ctx, f"{prefix}.q_a_layernorm", mla.q_lora_rank, eps=_LATENT_NORM_EPS)
         q_name = f"{prefix}.q_b_proj" if mla.q_lora_rank else f"{prefix}.q_proj"
         q_shard = LinearShard({q_name: self._query_rows(ctx)}, ShardSlice.whole(mla.q_lora_rank or hidden_size))
@@ -40,7 +40,7 @@ class DeepseekV3Attention:
         kv_size = mla.kv_lora_rank + mla.qk_rope_head_dim
         kv_rows = [*range(mla.kv_lora_rank), *self._rope_rows(range(mla.kv_lora_rank, kv_size))]
         kv_name = f"{prefix}.kv_a_proj_with_mqa"
-        self.kv_a_proj = replicated_with_lora(ctx, kv_name, hidden_size, kv_size, rows=kv_rows, bias=bias)
+        self.kv_a_proj = ReplicatedLinear(ctx, kv_name, hidden_size, kv_size, rows=kv_rows, bias=bias)
         self.kv_a_layernorm = RMSNorm(ctx, f"{prefix}.kv_a_layernorm", mla.kv_lora_rank, eps=_LATENT_NORM_EPS)
         rope = options["rope_parameters"]
         scale = (mla.qk_nope_head_dim + mla.qk_rope_head_dim) ** -0.5
@@ -90,15 +90,16 @@ class DeepseekV3Attention:
         return deinterleave(list(rows), len(rows)) if self.is_interleaved else list(rows)
 
 
-def grouped_routing(ctx: ModelContext, prefix: str, moe: MoEConfig) -> SigmoidTopKRouting:
+def grouped_routing(ctx: ModelContext, prefix: str, moe: MoEConfig) -> TopKRouting:
     options = ctx.config.hf_config
-    return SigmoidTopKRouting(
+    return TopKRouting(
         moe.top_k,
         renormalize=bool(options["norm_topk_prob"]),
+        scoring="sigmoid",
         correction_bias=ctx.read_parameter(f"{prefix}.gate.e_score_correction_bias", moe.num_experts),
         num_groups=options["n_group"],
         top_k_groups=options["topk_group"],
-        scaling_factor=options["routed_scaling_factor"],
+        scales=options["routed_scaling_factor"],
     )
 
 

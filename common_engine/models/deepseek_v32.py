@@ -7,7 +7,7 @@ import torch
 from common_engine.kernels.interface import RMSNormParams
 from common_engine.layers.context import ModelContext
 from common_engine.layers.forward_batch import ForwardBatch
-from common_engine.layers.linear import replicated_with_lora
+from common_engine.layers.linear import ReplicatedLinear
 from common_engine.layers.mla import MLAAttention
 from common_engine.layers.rotary_embedding import deinterleave
 from common_engine.models.deepseek_v3 import DeepseekV3Attention, DeepseekV3ForCausalLM
@@ -38,11 +38,11 @@ class Indexer:
         key_rows = query_rows[:head_dim]
         self.kernels = ctx.kernels
         self.attn = attn
-        self.wq_b = replicated_with_lora(ctx, f"{prefix}.wq_b", mla.q_lora_rank, len(query_rows), rows=query_rows)
-        self.wk = replicated_with_lora(ctx, f"{prefix}.wk", hidden_size, head_dim, rows=key_rows)
+        self.wq_b = ReplicatedLinear(ctx, f"{prefix}.wq_b", mla.q_lora_rank, len(query_rows), rows=query_rows)
+        self.wk = ReplicatedLinear(ctx, f"{prefix}.wk", hidden_size, head_dim, rows=key_rows)
         self.k_norm = RMSNormParams(ctx.read_parameter(f"{prefix}.k_norm.weight", head_dim)[key_rows], _KEY_NORM_EPS)
         self.k_norm_bias = ctx.read_parameter(f"{prefix}.k_norm.bias", head_dim)[key_rows]
-        self.weights_proj = replicated_with_lora(ctx, f"{prefix}.weights_proj", hidden_size, num_heads)
+        self.weights_proj = ReplicatedLinear(ctx, f"{prefix}.weights_proj", hidden_size, num_heads)
 
     def forward(self, x: torch.Tensor, q_input: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         """Returns each token's positions. The scores' constant factors are left out, since only their order counts."""

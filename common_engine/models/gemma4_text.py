@@ -13,9 +13,9 @@ from common_engine.layers.activation import GeluAndMul, Scale
 from common_engine.layers.attention import Attention, SharedKVAttention
 from common_engine.layers.context import ModelContext
 from common_engine.layers.forward_batch import ForwardBatch
-from common_engine.layers.fused_moe import FusedMoE, SoftmaxTopKRouting
+from common_engine.layers.fused_moe import FusedMoE, TopKRouting
 from common_engine.layers.layernorm import RMSNorm
-from common_engine.layers.linear import LinearBase, ReplicatedLinear, RowParallelLinear, replicated_with_lora
+from common_engine.layers.linear import GateLinear, LinearBase, ReplicatedLinear, RowParallelLinear
 from common_engine.layers.quantization import stack_weights
 from common_engine.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from common_engine.layers.weights import LinearShard
@@ -67,9 +67,9 @@ class Gemma4MoE:
         hidden_size = ctx.config.hidden_size
         router_scale = ctx.read_parameter(f"{prefix}.router.scale", hidden_size) * hidden_size**-0.5
         self.router_norm = RMSNormParams(router_scale, ctx.config.hf_config["rms_norm_eps"])
-        self.router = ReplicatedLinear(ctx, f"{prefix}.router.proj", hidden_size, moe.num_experts, allow_int8=False)
+        self.router = GateLinear(ctx, f"{prefix}.router.proj", moe.num_experts)
         expert_scales = ctx.read_parameter(f"{prefix}.router.per_expert_scale", moe.num_experts)
-        routing = SoftmaxTopKRouting(moe.top_k, renormalize=True, expert_scales=expert_scales)
+        routing = TopKRouting(moe.top_k, renormalize=True, scales=expert_scales)
         self.experts = FusedMoE(ctx, f"{prefix}.experts", routing=routing, activation=GeluAndMul())
         self.mlp_output_norm = RMSNorm(ctx, f"{prefix}.post_feedforward_layernorm_1", hidden_size)
         self.input_norm = RMSNorm(ctx, f"{prefix}.pre_feedforward_layernorm_2", hidden_size)
@@ -92,7 +92,7 @@ class Gemma4PerLayerEmbeddings:
         table = ctx.weights.read("model.embed_tokens_per_layer.weight", config.vocab_size, total_size)
         self.table = ctx.kernels.create_linear(stack_weights({"table": table}, to_int8=config.quantize_to_int8), None)
         self.table_scale = embedding_scale(ctx, self.size)
-        self.projection = replicated_with_lora(ctx, "model.per_layer_model_projection", config.hidden_size, total_size)
+        self.projection = ReplicatedLinear(ctx, "model.per_layer_model_projection", config.hidden_size, total_size)
         self.projection_scale = Scale(config.hidden_size**-0.5)
         self.norm = RMSNorm(ctx, "model.per_layer_projection_norm", self.size, num_heads=config.num_layers)
 
@@ -111,8 +111,8 @@ class Gemma4PerLayerInput:
         hidden_size = ctx.config.hidden_size
         size = ctx.config.per_layer_embedding_size
         self.kernels = ctx.kernels
-        self.gate = replicated_with_lora(ctx, f"{prefix}.per_layer_input_gate", hidden_size, size)
-        self.projection = replicated_with_lora(ctx, f"{prefix}.per_layer_projection", size, hidden_size)
+        self.gate = ReplicatedLinear(ctx, f"{prefix}.per_layer_input_gate", hidden_size, size)
+        self.projection = ReplicatedLinear(ctx, f"{prefix}.per_layer_projection", size, hidden_size)
         self.norm = RMSNorm(ctx, f"{prefix}.post_per_layer_input_norm", hidden_size)
 
     def forward(self, hidden_states: torch.Tensor, layer_input: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:

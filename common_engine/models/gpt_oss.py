@@ -4,7 +4,7 @@ from common_engine.layers.activation import SwigluOAIAndMul
 from common_engine.layers.attention import Attention
 from common_engine.layers.context import ModelContext
 from common_engine.layers.expert_weights import ExpertFormat
-from common_engine.layers.fused_moe import FusedMoE, SoftmaxTopKRouting
+from common_engine.layers.fused_moe import FusedMoE, TopKRouting
 from common_engine.layers.rotary_embedding import RotaryEmbedding
 from common_engine.models.llama import LlamaAttention, LlamaForCausalLM, Sublayer
 from common_engine.models.mixtral import SparseMoeBlock
@@ -28,7 +28,7 @@ class GptOssForCausalLM(LlamaForCausalLM):
         experts = FusedMoE(
             ctx,
             f"{prefix}.experts",
-            routing=SoftmaxTopKRouting(ctx.config.moe.top_k, renormalize=True),
+            routing=TopKRouting(ctx.config.moe.top_k, renormalize=True),
             # Older versions of transformers have no options for these values.
             activation=SwigluOAIAndMul(options.get("swiglu_alpha", 1.702), options.get("swiglu_limit", 7.0)),
             stored_as=ExpertFormat(has_bias=True, is_transposed=True, is_interleaved=True),

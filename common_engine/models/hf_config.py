@@ -11,6 +11,13 @@ from common_engine.support.errors import brief
 
 _MAX_HEAD_DIM = 512
 _MAX_LAYERS = 4096
+# The key that gives the window of each type of layer.
+_WINDOW_KEYS = {
+    "sliding_attention": "sliding_window",
+    "compressed_sparse_attention": "sliding_window",
+    "heavily_compressed_attention": "sliding_window",
+    "chunked_attention": "attention_chunk_size",
+}
 # A config that sets one of these keys needs the feature beside it, which the Transformers backend lacks.
 _FEATURES_BY_KEY = {
     "is_encoder_decoder": "an encoder",
@@ -24,6 +31,7 @@ _FEATURES_BY_KEY = {
     "index_topk": "sparse attention",
     "hybrid_override_pattern": "state-space layers",
     "compress_ratios": "compressed attention",
+    "compress_rates": "compressed attention",
 }
 
 
@@ -55,6 +63,10 @@ class HFConfig(dict[str, Any]):
     def num_layers(self) -> int:
         return self.get_size("num_hidden_layers")
 
+    @property
+    def has_attention(self) -> bool:
+        return "num_attention_heads" in self or set(self.get("layer_types") or ()) != {"linear_attention"}
+
     def layer_types(self, num_layers: int, other_types: Collection[str] = ()) -> list[str]:
         """Returns each layer's type, which must be full or sliding attention, or one of `other_types`."""
         layer_types: list[str] | None = self.get("layer_types")
@@ -69,11 +81,13 @@ class HFConfig(dict[str, Any]):
         return layer_types
 
     def window_of(self, layer_type: str) -> int:
-        key = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}.get(layer_type)
+        key = _WINDOW_KEYS.get(layer_type)
         return self.get_size(key) if key and self.get(key) else 0
 
     def heads(self) -> AttentionConfig:
         """Returns the number of KV heads and their size."""
+        if not self.has_attention:
+            return AttentionConfig(num_kv_heads=0, head_dim=0)
         num_heads = self.get_size("num_attention_heads")
         num_kv_heads = self.get_size("num_key_value_heads", num_heads)
         head_dim = self.get_size("head_dim", self.get_size("hidden_size") // num_heads)
@@ -90,7 +104,7 @@ class HFConfig(dict[str, Any]):
             "vocab_size": self.get_size("vocab_size"),
             "hidden_size": self.get_size("hidden_size"),
             "num_layers": self.num_layers,
-            "num_heads": self.get_size("num_attention_heads"),
+            "num_heads": self.get_size("num_attention_heads") if self.has_attention else 0,
             "num_kv_heads": heads.num_kv_heads,
             "head_dim": heads.head_dim,
             # If the config names no dtype, float32 stands in until the weights have been seen.

@@ -85,6 +85,19 @@ class LlamaAttention:
         )
 
 
+class NoPEAttention(LlamaAttention):
+    """Attention without RoPE, as a `Sublayer` of a hybrid model, whose recurrent layers know the order of tokens."""
+
+    def __init__(self, ctx: ModelContext, prefix: str, layer_index: int) -> None:
+        super().__init__(ctx, prefix, layer_index, attn=Attention(ctx, layer_index, rotary_emb=None))
+
+    def forward(
+        self, x: torch.Tensor, batch: ForwardBatch, *, norm: RMSNorm | None, residual: torch.Tensor | None
+    ) -> torch.Tensor:
+        output = self.attn(self.qkv_proj(x, batch, norm=norm), batch)
+        return self.o_proj(output, batch, residual=residual)
+
+
 class LlamaDecoderLayer:
     def __init__(
         self,

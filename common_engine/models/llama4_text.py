@@ -6,7 +6,7 @@ from common_engine.layers.activation import SiluAndMul
 from common_engine.layers.attention import Attention
 from common_engine.layers.context import ModelContext
 from common_engine.layers.expert_weights import ExpertFormat
-from common_engine.layers.fused_moe import FusedMoE, SigmoidTopKRouting
+from common_engine.layers.fused_moe import FusedMoE, TopKRouting
 from common_engine.layers.layernorm import RMSNorm
 from common_engine.layers.rotary_embedding import RotaryEmbedding
 from common_engine.models.llama import LlamaAttention, LlamaForCausalLM, LlamaMLP, Sublayer
@@ -31,7 +31,7 @@ class Llama4ForCausalLM(LlamaForCausalLM):
         experts = FusedMoE(
             ctx,
             f"{prefix}.experts",
-            routing=SigmoidTopKRouting(moe.top_k, renormalize=False, weights_input=True),
+            routing=TopKRouting(moe.top_k, renormalize=False, scoring="sigmoid", weights_input=True),
             activation=SiluAndMul(),
             stored_as=ExpertFormat(is_transposed=True),
         )

@@ -49,7 +49,7 @@ class MedusaHeads:
         for hidden_states, blocks in zip(hidden_states_by_head, self._blocks, strict=False):
             x = self._target.norm(hidden_states)
             for block in blocks:
-                x = x + functional.silu(block(x))
+                x = x + functional.silu(block(x, None))
             outputs.append(x)
         if not self._lm_heads:
             return self._target.lm_head(torch.cat(outputs))

@@ -6,7 +6,7 @@ from common_engine.config.model_config import MoEConfig
 from common_engine.layers.attention import Attention
 from common_engine.layers.context import ModelContext
 from common_engine.layers.forward_batch import ForwardBatch
-from common_engine.layers.fused_moe import SigmoidTopKRouting
+from common_engine.layers.fused_moe import TopKRouting
 from common_engine.layers.layernorm import RMSNormAcrossHeads
 from common_engine.layers.rotary_embedding import partial_rotary_embedding
 from common_engine.models.llama import LlamaAttention
@@ -36,6 +36,6 @@ class MiniMaxM2ForCausalLM(MixtralForCausalLM):
     def build_attention(self, ctx: ModelContext, prefix: str, layer_index: int) -> LlamaAttention:
         return LlamaAttention(ctx, prefix, layer_index, attn=MiniMaxM2Attention(ctx, prefix, layer_index))
 
-    def build_routing(self, ctx: ModelContext, prefix: str, moe: MoEConfig) -> SigmoidTopKRouting:
+    def build_routing(self, ctx: ModelContext, prefix: str, moe: MoEConfig) -> TopKRouting:
         bias = ctx.read_parameter(f"{prefix}.e_score_correction_bias", moe.num_experts)
-        return SigmoidTopKRouting(moe.top_k, renormalize=True, correction_bias=bias)
+        return TopKRouting(moe.top_k, renormalize=True, scoring="sigmoid", correction_bias=bias)

@@ -7,9 +7,9 @@ from common_engine.layers.activation import SiluAndMul
 from common_engine.layers.context import ModelContext
 from common_engine.layers.expert_weights import ExpertFormat
 from common_engine.layers.forward_batch import ForwardBatch
-from common_engine.layers.fused_moe import FusedMoE, SigmoidTopKRouting, SoftmaxTopKRouting
+from common_engine.layers.fused_moe import FusedMoE, TopKRouting
 from common_engine.layers.layernorm import RMSNorm
-from common_engine.layers.linear import ReplicatedLinear
+from common_engine.layers.linear import GateLinear
 from common_engine.models.llama import Sublayer
 from common_engine.models.mistral import MistralForCausalLM
 
@@ -28,11 +28,7 @@ class SparseMoeBlock:
         router_bias: bool = False,
     ) -> None:
         assert ctx.config.moe
-        num_experts = ctx.config.moe.num_experts
-        # The router keeps its precision, because a small error in it changes a token's experts.
-        self.gate = ReplicatedLinear(
-            ctx, f"{prefix}.{router_name}", ctx.config.hidden_size, num_experts, bias=router_bias, allow_int8=False
-        )
+        self.gate = GateLinear(ctx, f"{prefix}.{router_name}", ctx.config.moe.num_experts, bias=router_bias)
         self.experts = experts
         self.shared_expert = shared_expert
 
@@ -41,11 +37,11 @@ class SparseMoeBlock:
     ) -> torch.Tensor:
         router_logits = self.gate(x, norm=norm)  # [num_tokens, num_experts]
         if self.shared_expert is None:
-            return self.experts(x, router_logits, norm=norm, residual=residual)
+            return self.experts(x, router_logits, norm=norm, residual=residual, input_ids=batch.input_ids)
         # `x` is usually the residual itself, so the second kind of expert needs a copy that the first has not added to.
         assert norm
         x = norm(x)
-        output = self.experts(x, router_logits, residual=residual)
+        output = self.experts(x, router_logits, residual=residual, input_ids=batch.input_ids)
         return self.shared_expert.forward(x, batch, norm=None, residual=output)
 
 
@@ -65,5 +61,5 @@ class MixtralForCausalLM(MistralForCausalLM):
         )
         return SparseMoeBlock(ctx, prefix, experts)
 
-    def build_routing(self, ctx: ModelContext, prefix: str, moe: MoEConfig) -> SoftmaxTopKRouting | SigmoidTopKRouting:
-        return SoftmaxTopKRouting(moe.top_k, renormalize=True)
+    def build_routing(self, ctx: ModelContext, prefix: str, moe: MoEConfig) -> TopKRouting:
+        return TopKRouting(moe.top_k, renormalize=True)

@@ -2,7 +2,7 @@
 
 from common_engine.layers.activation import SiluAndMul
 from common_engine.layers.context import ModelContext
-from common_engine.layers.fused_moe import FusedMoE, SoftmaxTopKRouting
+from common_engine.layers.fused_moe import FusedMoE, TopKRouting
 from common_engine.models.llama import Sublayer
 from common_engine.models.mixtral import SparseMoeBlock
 from common_engine.models.qwen3 import Qwen3ForCausalLM
@@ -14,7 +14,7 @@ class Qwen3MoeForCausalLM(Qwen3ForCausalLM):
         assert moe
         if layer_index not in moe.layers:
             return super().build_mlp(ctx, prefix, layer_index)
-        routing = SoftmaxTopKRouting(moe.top_k, renormalize=self.renormalizes(ctx))
+        routing = TopKRouting(moe.top_k, renormalize=self.renormalizes(ctx))
         experts = FusedMoE(ctx, f"{prefix}.experts", routing=routing, activation=SiluAndMul())
         return SparseMoeBlock(ctx, prefix, experts)
 

@@ -7,9 +7,9 @@ from common_engine.layers.activation import SigmoidAndMul, SiluAndMul
 from common_engine.layers.attention import Attention
 from common_engine.layers.context import ModelContext
 from common_engine.layers.forward_batch import ForwardBatch
-from common_engine.layers.fused_moe import FusedMoE, SoftmaxTopKRouting
+from common_engine.layers.fused_moe import FusedMoE, TopKRouting
 from common_engine.layers.layernorm import RMSNorm
-from common_engine.layers.linear import LinearBase, RowParallelLinear, replicated_with_lora
+from common_engine.layers.linear import LinearBase, ReplicatedLinear, RowParallelLinear
 from common_engine.layers.recurrent import RecurrentCore, channels_by_group
 from common_engine.layers.rotary_embedding import partial_rotary_embedding
 from common_engine.layers.weights import LinearShard
@@ -105,7 +105,7 @@ class GatedSharedExpert:
     def __init__(self, ctx: ModelContext, prefix: str, intermediate_size: int) -> None:
         self.kernels = ctx.kernels
         self.mlp = LlamaMLP(ctx, f"{prefix}.shared_expert", intermediate_size=intermediate_size)
-        self.gate = replicated_with_lora(ctx, f"{prefix}.shared_expert_gate", ctx.config.hidden_size, 1)
+        self.gate = ReplicatedLinear(ctx, f"{prefix}.shared_expert_gate", ctx.config.hidden_size, 1)
 
     def forward(
         self, x: torch.Tensor, batch: ForwardBatch, *, norm: RMSNorm | None, residual: torch.Tensor | None
@@ -136,7 +136,7 @@ class Qwen3NextForCausalLM(LlamaForCausalLM):
         moe = ctx.config.moe
         if moe is None or layer_index not in moe.layers:
             return LlamaMLP(ctx, prefix)
-        routing = SoftmaxTopKRouting(moe.top_k, renormalize=self.renormalizes(ctx))
+        routing = TopKRouting(moe.top_k, renormalize=self.renormalizes(ctx))
         experts = FusedMoE(ctx, f"{prefix}.experts", routing=routing, activation=SiluAndMul())
         shared_expert = GatedSharedExpert(ctx, prefix, moe.shared_intermediate_size)
         return SparseMoeBlock(ctx, prefix, experts, shared_expert=shared_expert)

@@ -53,25 +53,26 @@ def build_input_batch(chunks: list[Chunk], previous_chunks: list[Chunk]) -> Inpu
     """
     token_ids: list[int] = []
     lora_indices: list[int] = []
-    first_group_tables: list[int] = []
     spans: list[_Span] = []
+    num_blocks = 0
     for chunk in chunks:
-        spans.append(_Span(len(token_ids), len(chunk.token_ids), chunk.start, len(first_group_tables)))
+        spans.append(_Span(len(token_ids), len(chunk.token_ids), chunk.start, num_blocks))
         token_ids += _known_token_ids(chunk) if chunk.has_placeholder else chunk.token_ids
         lora_indices += [chunk.lora_index] * len(chunk.token_ids)
-        first_group_tables += chunk.block_tables[0]
-    block_tables = [first_group_tables]
+        num_blocks += len(chunk.block_tables[0])
     state_slots = chunks[0].state_slots
     num_recurrent_groups = len(state_slots.block_ids) if state_slots else 0
-    for group_index in range(1, len(chunks[0].block_tables) - num_recurrent_groups):
-        block_tables.append([block_id for chunk in chunks for block_id in chunk.block_tables[group_index]])
+    block_tables: list[list[int]] = [[] for _ in range(len(chunks[0].block_tables) - num_recurrent_groups)]
+    for group_index, group_tables in enumerate(block_tables):
+        for chunk in chunks:
+            group_tables += chunk.block_tables[group_index]
     output_spans, hidden_state_rows = _output_spans(chunks, spans)
     input_hidden_states = [chunk.input_hidden_states for chunk in chunks if chunk.input_hidden_states is not None]
     return InputBatch(
         input_ids=np.array(token_ids, np.int32),
         lora_indices=np.array(lora_indices, np.int32),
         spans=_span_array(spans),
-        block_tables=np.array(block_tables, np.int32),
+        block_tables=np.array(block_tables, np.int32).reshape(-1, num_blocks),
         state_tables=np.concatenate([_state_tables(chunk) for chunk in chunks], axis=1) if state_slots else None,
         outputs=None if output_spans is None else _pack_outputs(output_spans),
         hidden_states=np.concatenate(input_hidden_states) if input_hidden_states else None,
@@ -90,7 +91,9 @@ def flat_tables(inputs: InputBatch) -> Int32Array:
 def attention_spans(inputs: InputBatch, spans: Int32Array) -> list[Int32Array]:
     """Returns these spans once for each attention group, with offsets into `flat_tables`."""
     num_groups, num_blocks = inputs.block_tables.shape
-    return [spans] + [spans + np.array([0, 0, 0, group * num_blocks], np.int32) for group in range(1, num_groups)]
+    return [
+        spans + np.array([0, 0, 0, group * num_blocks], np.int32) if group else spans for group in range(num_groups)
+    ]
 
 
 def recurrent_spans(inputs: InputBatch) -> list[Int32Array]:

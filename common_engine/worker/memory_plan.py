@@ -6,6 +6,7 @@ from common_engine.config import EngineSettings
 from common_engine.config.model_config import ModelConfig
 from common_engine.config.model_size import ModelSize
 from common_engine.distributed.parallel_layout import ParallelLayout
+from common_engine.kv_cache.spec import count_recurrent_groups
 from common_engine.support.errors import StartupError
 from common_engine.support.math import cdiv
 from common_engine.support.sizes import format_size
@@ -66,12 +67,13 @@ class MemoryPlan:
         self._drafter_block_bytes = num_groups * block_size * self._drafter.bytes_per_token
         # Every step in flight and every draft writes a state, and the state before them must stay.
         max_steps_in_flight = max(settings.pipeline_parallel_size, 2)
-        self.num_state_slots = 1 + max_steps_in_flight + settings.num_lookahead_tokens if config.recurrent else 0
+        has_state = count_recurrent_groups(self.layout.groups) > 0
+        self.num_state_slots = 1 + max_steps_in_flight + settings.num_lookahead_tokens if has_state else 0
         min_default_blocks = cdiv(min(_MIN_DEFAULT_TOKENS, self.max_model_len), block_size) + self.num_state_slots
         self._min_default_bytes = min_default_blocks * self.block_bytes
         requested_bytes = settings.kv_cache_bytes
         if requested_bytes is not None and requested_bytes < (1 + self.num_state_slots) * self.block_bytes:
-            smallest = "one sequence's state" if config.recurrent else "one block"
+            smallest = "one sequence's state" if has_state else "one block"
             raise StartupError(
                 f"--kv-cache-size is {format_size(requested_bytes)}. "
                 f"Raise it: {smallest} takes {format_size((1 + self.num_state_slots) * self.block_bytes)}."

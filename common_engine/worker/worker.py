@@ -79,6 +79,7 @@ class Worker:
         with explain_out_of_memory(f"{format_size(kv_cache_bytes)} of KV. Lower --kv-cache-size"):
             kv_cache, buffer = self.kernels.allocate_kv_cache(num_blocks, ctx.kv_shard, layout.page_bytes)
         ctx.bind_kv_cache(self.kernels, kv_cache, max_model_len)
+        hidden_size = ctx.config.num_residual_streams * ctx.config.hidden_size
         runner = ModelRunner(
             self.model,
             self.kernels,
@@ -86,7 +87,7 @@ class Worker:
             capture_sizes=self.info.capture_sizes,
             num_kv_cache_groups=len(layout.groups),
             max_blocks_per_seq=cdiv(max_model_len, layout.block_size),
-            input_hidden_size=ctx.config.hidden_size if self._takes_hidden_states else None,
+            input_hidden_size=hidden_size if self._takes_hidden_states else None,
         )
         # The steps' stream clears the KV cache, and transfers do not wait for that stream.
         self.kernels.device.synchronize()

@@ -232,6 +232,40 @@ def test_sharegpt_gives_each_conversations_first_message_that_has_a_reply(
     assert lengths(model=model, output_len=9, seed=3) == [(5, 9), (2, 9)]
 
 
+def costs_of(folder, **config):
+    (folder / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
+    return costs_by_role(SimulateSettings(model=str(folder), gpu="H200"))["decode"]
+
+
+def test_past_its_window_a_layer_costs_no_more(tmp_path):
+    def attention_seconds(step_time, context_len):
+        return step_time.decode_seconds(8, context_len) - step_time.decode_seconds(8, 0)
+
+    plain = costs_of(tmp_path, model_type="qwen2").step_time
+    layers = {"use_sliding_window": True, "sliding_window": 1000, "max_window_layers": 8}
+    mixed = costs_of(tmp_path, model_type="qwen2", **layers).step_time
+    assert attention_seconds(mixed, 900) == pytest.approx(attention_seconds(plain, 900))
+    assert attention_seconds(mixed, 9000) == pytest.approx(attention_seconds(plain, (8 * 9000 + 24 * 1000) / 32))
+    seconds_saved = plain.prefill_seconds(3000, 3002, 512) - mixed.prefill_seconds(3000, 3002, 512)
+    assert seconds_saved == pytest.approx(plain.per_pair * 2 * (3001 - 1000) * 24 / 32)
+
+
+def test_a_model_without_attention_pays_for_its_state_and_not_for_its_context(tmp_path):
+    costs = costs_of(tmp_path, model_type="mamba2")
+    assert costs.step_time.decode_seconds(8, 100_000) == costs.step_time.decode_seconds(8, 1)
+    assert costs.step_time.per_draw > 2 * 64 * (4 << 20) / 4800e9
+    assert (costs.capacity.block_size, costs.capacity.state_blocks) == (1056, 5)
+
+
+def test_costs_that_the_first_release_saved_are_read(setup, tmp_path):
+    costs = setup.costs["decode"]
+    node = {"role": "decode", "state": "ready", "max_model_len": costs.max_model_len}
+    node |= {"step_time": dataclasses.asdict(costs.step_time), "capacity": dataclasses.asdict(costs.capacity)}
+    del node["step_time"]["window_size"], node["step_time"]["window_share"], node["capacity"]["state_blocks"]
+    (tmp_path / "cluster.json").write_text(json.dumps({"nodes": [node]}))
+    assert costs_by_role(SimulateSettings(costs=str(tmp_path / "cluster.json")))["decode"] == costs
+
+
 def test_the_engines_settings_change_the_simulated_node(model):
     def node_with(**settings):
         return costs_by_role(SimulateSettings(model=model, gpu="H100", **settings))["decode"]

@@ -61,7 +61,7 @@ def test_an_adapter_comes_from_the_hub_at_its_revision(adapters, tmp_path):
 @pytest.mark.parametrize(
     ("change", "advice"),
     [
-        ({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "needs state-space"),
+        ({"architectures": ["Lfm2ForCausalLM"], "model_type": "lfm2", "full_attn_idxs": [1]}, "needs state-space"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq', which is not supported"),
         ({"vocab_size": 10**12}, "Too little memory"),
         ({"num_hidden_layers": 1}, "more than the 1 layers"),

@@ -26,16 +26,29 @@ def start_cluster(cluster, settings, *decode_names):
     return api, nodes
 
 
-@pytest.mark.parametrize(
-    ("config", "connector", "num_blocks"),
-    [
-        (HYBRID, "tcp", HYBRID_BLOCKS),
-        (HYBRID, "nixl", HYBRID_BLOCKS),
-        (HYBRID, "store", HYBRID_BLOCKS),
-        (FAMILIES["DeepseekV32"], "tcp", 15),
-    ],
-    ids=["hybrid-tcp", "hybrid-nixl", "hybrid-store", "sparse-tcp"],
-)
+# Each case has the number of blocks that a hand-off moves: all of full attention's, but only the end of a window.
+HAND_OFFS = {
+    "hybrid-tcp": (HYBRID, "tcp", HYBRID_BLOCKS),
+    "hybrid-nixl": (HYBRID, "nixl", HYBRID_BLOCKS),
+    "hybrid-store": (HYBRID, "store", HYBRID_BLOCKS),
+    "DeepseekV3-nixl": (FAMILIES["DeepseekV3"], "nixl", 15),
+    "DeepseekV32-tcp": (FAMILIES["DeepseekV32"], "tcp", 15),
+    "GlmMoeDsa-store": (FAMILIES["GlmMoeDsa"], "store", 15),
+    "DeepseekV4-tcp": (FAMILIES["DeepseekV4"], "tcp", 15 + 3 * 2 + 2),
+    "DeepseekV4-nixl": (FAMILIES["DeepseekV4"], "nixl", 15 + 3 * 2 + 2),
+    "DeepseekV4-store": (FAMILIES["DeepseekV4"], "store", 15 + 3 * 2 + 2),
+    "GptOss-tcp": (FAMILIES["GptOss"], "tcp", 15 + 2),
+    "MiniMaxM2-tcp": (FAMILIES["MiniMaxM2"], "tcp", 15),
+    "Llama4Text-nixl": (FAMILIES["Llama4Text"], "nixl", 15),
+    "Gemma4Text-store": (FAMILIES["Gemma4Text"], "store", 15 + 2),
+    "Qwen3_5MoeText-tcp": (FAMILIES["Qwen3_5MoeText"], "tcp", 15 + 2),
+    "NemotronH-nixl": (FAMILIES["NemotronH"], "nixl", 15 + 2),
+    "Jamba-store": (FAMILIES["Jamba"], "store", 5 + 2),
+    "Mamba2-tcp": (FAMILIES["Mamba2"], "tcp", 15),
+}
+
+
+@pytest.mark.parametrize(("config", "connector", "num_blocks"), HAND_OFFS.values(), ids=list(HAND_OFFS))
 def test_a_hand_off_and_a_failover_change_no_bit(tmp_path, config, connector, num_blocks):
     model = save_tiny_model(tmp_path / "model", **config)
     prompt = random_prompt(PROMPT_TOKENS)
@@ -53,6 +66,25 @@ def test_a_hand_off_and_a_failover_change_no_bit(tmp_path, config, connector, nu
             events += response.events
     assert (doomed["blocks_from_prefill"], doomed["prompt_tokens_computed"]) == (num_blocks, 7)
     assert join_stream(events) == undisturbed(LLM(model, kv_cache_size="4MiB"), prompt, **SEEDED)
+
+
+def test_entries_a_window_and_a_state_come_back_from_swap(tmp_path):
+    model = save_tiny_model(tmp_path / "model", **FAMILIES["DeepseekV4"])
+    llm = LLM(model, kv_cache_size="512KiB")
+    prompt = random_prompt(PROMPT_TOKENS)
+    with Cluster(tmp_path, model) as cluster:
+        cluster.start("decode", "decode", kv_cache_size="512KiB", swap_space="4MiB")
+        api = cluster.router()
+        api.wait_for_nodes("decode")
+        api.generate(prompt, **SEEDED)
+        api.complete(random_prompt(llm._engine.limits.context - 1), max_tokens=1)  # This evicts every other block.
+        with api.counting() as rise:
+            output = api.generate(prompt, **SEEDED)
+        # The router is told that the window and the indexer's choice stop growing, and the two kinds of entry do not.
+        assert 0.8 < api.nodes()["decode"]["step_time"]["window_share"] < 1
+    assert rise["decode"]["blocks_from_swap"] == 15 + 3 * 2 + 2
+    assert rise["decode"]["prompt_tokens_computed"] == 7
+    assert output == undisturbed(llm, prompt, **SEEDED)
 
 
 def test_a_state_from_parallel_workers_serves_a_single_process(tmp_path):

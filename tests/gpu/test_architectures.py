@@ -7,7 +7,12 @@ from baton import LLM
 from common_engine.distributed.cuda import open_device
 from common_engine.kernels.selection import select_kernels
 from common_engine.kernels.triton import latent_attention
-from tests.support.cache_kernels import run_latent_attention, run_recurrent
+from tests.support.cache_kernels import (
+    run_compressed_attention,
+    run_latent_attention,
+    run_recurrent,
+    run_selective_scan,
+)
 from tests.support.device import DEVICE
 from tests.support.models import random_prompt
 from tests.support.results import errors_against, generate, in_transformers, scored
@@ -38,9 +43,28 @@ def test_a_recurrent_layer_matches_the_reference_and_is_bit_identical_for_any_ch
     assert torch.equal(run_recurrent(triton, 80, is_delta_rule, [0, 1, 6, 7]), whole)
 
 
+def test_a_selective_scan_matches_the_reference_and_is_bit_identical_for_any_chunks():
+    triton, reference = both_backends()
+    whole = run_selective_scan(triton, [0, 7])
+    torch.testing.assert_close(whole, run_selective_scan(reference, [0, 7]), atol=1e-4, rtol=1e-5)
+    assert torch.equal(run_selective_scan(triton, [0, 1, 6, 7]), whole)
+
+
+@pytest.mark.parametrize(("kv_dtype", "top_k"), [("float32", 0), ("float8", 5)])
+def test_compressed_attention_matches_the_reference_and_is_bit_identical_for_any_chunks(kv_dtype, top_k):
+    triton, reference = both_backends()
+    whole = run_compressed_attention(triton, kv_dtype, 2, top_k, [0, 16])
+    expected = run_compressed_attention(reference, kv_dtype, 2, top_k, [0, 16])
+    torch.testing.assert_close(whole, expected, atol=1e-4, rtol=0)
+    assert torch.equal(run_compressed_attention(triton, kv_dtype, 2, top_k, [0, 1, 6, 16]), whole)
+
+
 @pytest.mark.parametrize(
     "family",
-    ["GptOss", "MiniMaxM2", "Llama4Text", "Gemma4Text-shared_kv", "Gemma4Text", "GlmMoeDsa", "Qwen3Next", "NemotronH"],
+    [
+        *("GptOss", "MiniMaxM2", "Llama4Text", "Gemma4Text-shared_kv", "Gemma4Text", "GlmMoeDsa", "DeepseekV4"),
+        *("Qwen3Next", "NemotronH", "FalconMamba"),
+    ],
 )
 def test_a_model_matches_transformers_past_its_window(family_model, family):
     settings = {"kernels": "triton", "device": DEVICE, "max_model_len": 64, "max_num_seqs": 2}

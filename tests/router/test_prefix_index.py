@@ -60,7 +60,7 @@ def test_expected_blocks_are_forgotten_if_they_are_never_reported():
 
 
 def test_a_hit_needs_the_window_at_its_end():
-    kv_cache = KVCacheConfig(99, 16, group_layers([FullAttentionSpec(), SlidingWindowSpec(32)]))
+    kv_cache = KVCacheConfig(99, 16, group_layers({FullAttentionSpec(): {0: 1}, SlidingWindowSpec(32): {1: 1}}))
     keys = [hashlib.sha256(key).digest() for key in KEYS]
     log = CacheLog()
     for key in keys:

@@ -31,6 +31,7 @@ from common_engine.kernels.interface import (
     ExpertWeights,
     LoRAShape,
     MoERouting,
+    PartialAttention,
     RMSNormParams,
     ScanParams,
 )
@@ -42,6 +43,7 @@ from common_engine.layers.activation import (
     ReLUSquaredActivation,
     SigmoidAndMul,
     SiluAndMul,
+    SiluAndMulWithClamp,
     SoftCap,
     SwigluOAIAndMul,
 )
@@ -229,8 +231,8 @@ def launch_recurrent(dtype):
     """These are the shapes of Qwen3.5-27B and of Nemotron 3 Nano."""
     kernels = TritonKernels(dtype, Dataless(), deterministic=False)
     for layout, is_delta_rule in (
-        (StateLayout(12, 4, 128, 128, 4, num_slices=4, num_layers=16, page_bytes=800 * 1024), True),
-        (StateLayout(32, 4, 128, 64, 4, num_slices=2, num_layers=6, page_bytes=2128 * 512), False),
+        (StateLayout(12, 4, 128, 128, 2560, 4, num_slices=4, num_layers=16, page_bytes=800 * 1024), True),
+        (StateLayout(32, 4, 128, 64, 3072, 4, num_slices=2, num_layers=6, page_bytes=2128 * 512), False),
     ):
         recurrent = kernels.create_recurrent(layout, blank(9, layout.block_bytes, dtype=torch.uint8))
         num_channels = layout.num_slices * layout.num_channels
@@ -238,6 +240,45 @@ def launch_recurrent(dtype):
         qkv = recurrent.conv(blank(100, num_channels), blank(4, num_channels), blank(num_channels), 3, five_spans())
         dt = blank(100, num_heads)
         recurrent.scan(qkv, dt, dt if is_delta_rule else None, ScanParams(*[blank(num_heads)] * 3), 3, five_spans())
+
+
+def launch_selective_scan(dtype):
+    """These are the shapes of Jamba."""
+    layout = StateLayout(64, 1, 16, 16, 1024, 4, num_slices=8, num_layers=4, page_bytes=80 << 10)
+    kernels = TritonKernels(dtype, Dataless(), deterministic=False)
+    recurrent = kernels.create_recurrent(layout, blank(9, layout.block_bytes, dtype=torch.uint8))
+    x = blank(100, 8192)
+    recurrent.selective_scan(x, x, blank(100, 288)[:, 256:], blank(512, 16, 16), blank(8192), 3, five_spans())
+
+
+def launch_compressed_attention(dtype):
+    """These are the shapes of DeepSeek-V4-Flash, with its hyper-connections and its routing."""
+    kernels = TritonKernels(dtype, Dataless(), deterministic=False)
+    kv_cache = blank(9, 860 << 10, dtype=torch.uint8)
+    q = blank(100, 64 * 512)
+    result = PartialAttention(None, blank(1, 64).expand(100, -1))
+    for ratio, index_dim, sliding_window in ((1, 0, 128), (4, 128, 0), (128, 0, 0)):
+        layout = LatentLayout(dtype, 1, 512, 0, index_dim, block_size=128, compress_ratio=ratio)
+        attention = kernels.create_latent_attention(layout, 64, kv_cache[:, : layout.block_bytes], 1 << 20)
+        attention.store(blank(100, 512), 0, five_spans())
+        positions = None
+        if index_dim:
+            positions = attention.select_positions(blank(100, 64 * 128), blank(100, 64), 0, five_spans(), top_k=512)
+        options = {"positions": positions, "sliding_window": sliding_window}
+        result = attention.attend_and_merge(q, 0, five_spans(), 0.1, result, **options)
+        kernels.rotate(q, 512, five_spans(), blank(99, 64), position_step=ratio, inverse=ratio == 1)
+    for ratio, head_dim, width in ((4, 512, 1024), (4, 128, 256), (128, 512, 512)):
+        states = kv_cache.view(torch.float32)[:, : 3 * width]
+        kernels.compress(blank(100, 2 * width), blank(ratio, width), head_dim, states, five_spans())
+    weights = kernels.hyper_connection_weights(blank(100, 24), 4, 20, 1e-6)
+    streams = kernels.mix_streams(blank(100, 4 * 4096), weights[:, 8:], 4096)
+    x = kernels.mix_streams(streams, weights[:, :4], 4096)
+    kernels.mix_streams(x, weights[:, 4:8], 4096, residual=streams)
+    expert = ExpertWeights(blank(4096, 4096), blank(4096, 2048))
+    for choice in ({"correction_bias": blank(256)}, {"expert_table": blank(129280, 6, dtype=torch.int32)}):
+        routing = MoERouting(256, range(8), 6, True, "sqrtsoftplus", **choice)
+        experts = kernels.create_moe([expert] * 8, routing, SiluAndMulWithClamp(10))
+        experts(x, blank(100, 256), norm=None, residual=None, input_ids=blank(100, dtype=torch.int32))
 
 
 def launch_elementwise(dtype):
@@ -287,6 +328,8 @@ def main(capability, dtype):
             launch_published_attention(dtype)
             launch_latent_attention(dtype)
             launch_recurrent(dtype)
+            launch_selective_scan(dtype)
+            launch_compressed_attention(dtype)
             launch_elementwise(dtype)
     kernels = [describe(compile_launch(*launch, int(capability))) for launch in launches.values()]
     print(

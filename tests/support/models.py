@@ -41,6 +41,11 @@ _DELTA_NET |= {"layer_types": ["linear_attention", "full_attention", "linear_att
 _QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _QWEN_EXPERTS |= {"shared_expert_intermediate_size": 48}
 _MAMBA2 = {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16, "head_dim": 64}
+_NO_ATTENTION = dict.fromkeys(["num_attention_heads", "num_key_value_heads", "intermediate_size"])
+_COMPRESSED = {"num_key_value_heads": 1, "head_dim": 48, "qk_rope_head_dim": 12, "sliding_window": 19}
+_COMPRESSED |= {"q_lora_rank": 24, "o_groups": 2, "o_lora_rank": 20, "compress_ratios": [0, 4, 128]}
+# With shorter groups than the published 128 tokens, a short prompt fills several.
+_COMPRESSED |= {"compress_rate_hca": 16}
 FAMILIES |= {
     "GptOss": {"family": "GptOss", "head_dim": 16, "num_local_experts": 6, "sliding_window": 19, "swiglu_limit": 1.5}
     | {"max_position_embeddings": 131072},
@@ -69,6 +74,14 @@ FAMILIES |= {
     "NemotronH": {"family": "NemotronH", **_MAMBA2, **_DEEPSEEK_EXPERTS, "moe_shared_expert_intermediate_size": 48}
     | {"layers_block_type": ["linear_attention", "moe", "full_attention", "mlp", "linear_attention"]}
     | {"num_hidden_layers": 5, "initializer_range": 0.08},
+    "Mamba": {"family": "Mamba", **_NO_ATTENTION, "state_size": 12},
+    "FalconMamba": {"family": "FalconMamba", **_NO_ATTENTION, "use_bias": True, "use_conv_bias": False},
+    "Mamba2": {"family": "Mamba2", **_NO_ATTENTION, "num_heads": 8, "head_dim": 16, "n_groups": 2, "state_size": 16},
+    "Jamba": {"family": "Jamba", "num_hidden_layers": 3, "attn_layer_period": 3, "attn_layer_offset": 1}
+    | {"num_experts": 4, "mamba_d_state": 8, "initializer_range": 0.08},
+    "DeepseekV4": {"family": "DeepseekV4", **_COMPRESSED, **_INDEXER, "index_topk": 9, "swiglu_limit": 1.5}
+    | {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "intermediate_size": None}
+    | {"num_hidden_layers": 3, "num_hash_layers": 1, "hc_mult": 3, "hc_sinkhorn_iters": 4, "rope_parameters": _YARN},
 }
 # These run on the Transformers backend.
 TRANSFORMERS_FAMILIES = {
@@ -116,13 +129,19 @@ def save_tiny_model(
     config = {"vocab_size": VOCAB_SIZE, "num_hidden_layers": 2, "max_position_embeddings": 32768, **shape}
     # With the default of 0.02 attention is uniform, and wrong KV would hardly show.
     config |= {"initializer_range": 0.15, "bos_token_id": 1, "eos_token_id": END_TOKEN, **overrides}
+    # None removes a key of the usual shape, which some architectures do not have.
+    config = {key: value for key, value in config.items() if value is not None or key not in shape}
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(getattr(transformers, f"{family}Config")(**config))
     with torch.no_grad():
         # transformers starts these at constants, under which a forgotten one would go unseen.
         for name, tensor in model.state_dict().items():
-            if "norm" in name or name.endswith(("bias", "scale", "scalar", ".D")):
+            if "norm" in name or name.endswith(("bias", "scale", "scalar", ".D", "base")):
                 tensor += 0.2 * torch.randn_like(tensor)
+            elif name.endswith("tid2eid"):
+                tensor.random_(model.config.n_routed_experts)
+            elif family == "DeepseekV4" and name.endswith("sinks"):
+                tensor.normal_()
     model.to(getattr(torch, dtype)).save_pretrained(
         folder, max_shard_size=shard_size, save_original_format=save_original_format
     )

@@ -15,8 +15,14 @@ class ActivationFunction(enum.Enum):
     sigmoid = 3
     relu2 = 4
     swiglu_oai = 5
-    soft_cap = 6
-    scale = 7
+    clamped_silu = 6
+    soft_cap = 7
+    scale = 8
+
+class Scoring(enum.Enum):
+    softmax = 0
+    sigmoid = 1
+    sqrtsoftplus = 2
 
 class Recording: ...
 
@@ -28,6 +34,9 @@ class View:
 
 class Batch:
     def __init__(self, layer: int, spans: int, num_spans: int, block_tables: int, /) -> None: ...
+
+class MergeOptions:
+    def __init__(self, sliding_window: int, earlier_output: View, earlier_lse: View, lse: int, /) -> None: ...
 
 class ScanParams:
     def __init__(self, a: int, dt_bias: int, d: int, dt_min: float, dt_max: float, /) -> None: ...
@@ -66,12 +75,13 @@ class Routing:
         num_experts: int,
         top_k: int,
         renormalize: bool,
-        is_sigmoid: bool,
+        scoring: Scoring,
         correction_bias: int,
         num_groups: int,
         top_k_groups: int,
         expert_scales: int,
         weights_input: bool,
+        expert_table: int,
         /,
     ) -> None: ...
 
@@ -99,12 +109,13 @@ class LatentCache:
         self,
         data: int,
         dtype: Dtype,
-        num_layers: int,
+        block_stride: int,
         num_heads: int,
         latent_dim: int,
         rope_dim: int,
         index_dim: int,
-        block_size: int,
+        positions_per_block: int,
+        compress_ratio: int,
         /,
     ) -> None: ...
 
@@ -116,6 +127,7 @@ class StateCache:
         num_groups: int,
         state_size: int,
         head_dim: int,
+        num_channels: int,
         conv_kernel_size: int,
         num_slices: int,
         num_layers: int,
@@ -158,6 +170,7 @@ class Device:
         eps: float,
         add_to_out: bool,
         logits: int,
+        input_ids: int,
         /,
     ) -> None: ...
     def batched_linear(self, matrices: MatrixList, x: View, out: int, /) -> None: ...
@@ -165,7 +178,17 @@ class Device:
         self, x: View, weight: int, bias: int, eps: float, group_size: int, out: View, add_to_out: bool, /
     ) -> None: ...
     def activate(self, x: View, activation: Activation, up: View, out: View, add_to_out: bool, /) -> None: ...
-    def rotate(self, x: View, head_dim: int, batch: Batch, cos_sin_cache: int, rotary_dim: int, /) -> None: ...
+    def rotate(
+        self,
+        x: View,
+        head_dim: int,
+        batch: Batch,
+        cos_sin_cache: int,
+        rotary_dim: int,
+        position_step: int,
+        inverse: bool,
+        /,
+    ) -> None: ...
     def rotate_and_store(
         self,
         kv_cache: KVCache,
@@ -204,6 +227,7 @@ class Device:
         scale: float,
         positions: int,
         top_k: int,
+        merge: MergeOptions,
         out: int,
         /,
     ) -> None: ...
@@ -211,6 +235,14 @@ class Device:
     def scan(
         self, cache: StateCache, qkv: View, dt: View, beta: View, params: ScanParams, batch: Batch, out: int, /
     ) -> None: ...
+    def selective_scan(
+        self, cache: StateCache, x: View, dt: View, bc: View, a: int, d: int, batch: Batch, out: int, /
+    ) -> None: ...
+    def compress(self, kv_gate: View, position_bias: View, states: View, batch: Batch, out: View, /) -> None: ...
+    def hyper_connection_weights(
+        self, logits: View, num_streams: int, num_iterations: int, eps: float, out: int, /
+    ) -> None: ...
+    def mix_streams(self, x: View, weights: View, hidden_size: int, out: View, add_to_out: bool, /) -> None: ...
     def probe_bandwidth(self, data: int, size: int, /) -> int: ...
     def probe_arithmetic(self, dtype: Dtype, rounds: int, /) -> float: ...
     def log_softmax(self, logits: int, num_rows: int, vocab_size: int, out: int, /) -> None: ...

@@ -129,9 +129,62 @@ class CpuKernels:
         )
         return out
 
-    def rotate(self, x: torch.Tensor, head_dim: int, metadata: AttentionMetadata, cos_sin_cache: torch.Tensor) -> None:
+    def rotate(
+        self,
+        x: torch.Tensor,
+        head_dim: int,
+        metadata: AttentionMetadata,
+        cos_sin_cache: torch.Tensor,
+        *,
+        position_step: int = 1,
+        inverse: bool = False,
+    ) -> None:
         batch = native_batch(0, metadata)
-        self._device.rotate(native_view(x), head_dim, batch, cos_sin_cache.data_ptr(), cos_sin_cache.shape[1])
+        rotary_dim = cos_sin_cache.shape[1]
+        self._device.rotate(
+            native_view(x), head_dim, batch, cos_sin_cache.data_ptr(), rotary_dim, position_step, inverse
+        )
+
+    def compress(
+        self,
+        kv_gate: torch.Tensor,
+        position_bias: torch.Tensor,
+        head_dim: int,
+        states: torch.Tensor,
+        metadata: AttentionMetadata,
+    ) -> torch.Tensor:
+        width = position_bias.shape[1]
+        assert width in (head_dim, 2 * head_dim)
+        out = self._empty(kv_gate.shape[0], head_dim)
+        self._device.compress(
+            native_view(kv_gate, 2 * width),
+            native_view(position_bias),
+            native_view(states, 3 * width),
+            native_batch(0, metadata),
+            native_view(out),
+        )
+        return out
+
+    def hyper_connection_weights(
+        self, logits: torch.Tensor, num_streams: int, num_iterations: int, eps: float
+    ) -> torch.Tensor:
+        num_columns = (2 + num_streams) * num_streams
+        out = self._empty(logits.shape[0], num_columns)
+        view = native_view(logits, num_columns)
+        self._device.hyper_connection_weights(view, num_streams, num_iterations, eps, out.data_ptr())
+        return out
+
+    def mix_streams(
+        self, x: torch.Tensor, weights: torch.Tensor, hidden_size: int, *, residual: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        num_inputs = x.shape[1] // hidden_size
+        num_columns = weights.shape[1] // num_inputs * hidden_size
+        out = self._empty(x.shape[0], num_columns) if residual is None else residual
+        add_to_out = residual is not None
+        self._device.mix_streams(
+            native_view(x), native_view(weights), hidden_size, native_view(out, num_columns), add_to_out
+        )
+        return out
 
     def capture_sizes(self, max_num_tokens: int, *, has_collectives: bool) -> list[int]:
         """A recording cannot hold collectives. Recording is quick, so every size gets one and no batch is padded."""

@@ -2,6 +2,7 @@
 
 import torch
 
+from common_engine.config.model_config import KV_DTYPE_BYTES
 from common_engine.kernels.cpu import _native
 from common_engine.kernels.cpu.context import (
     CpuContext,
@@ -11,7 +12,7 @@ from common_engine.kernels.cpu.context import (
     norm_arguments,
     optional_ptr,
 )
-from common_engine.kernels.interface import AttentionMetadata, RMSNormParams, ScanParams
+from common_engine.kernels.interface import AttentionMetadata, PartialAttention, RMSNormParams, ScanParams
 from common_engine.kv_cache.page_layout import LatentLayout, PageLayout, StateLayout
 
 
@@ -96,12 +97,13 @@ class CpuLatentAttention(_CacheKernel):
         self._cache = _native.LatentCache(
             kv_cache.data_ptr(),
             _native.Dtype[layout.dtype],
-            layout.num_layers,
+            kv_cache.stride(0) // KV_DTYPE_BYTES[layout.dtype],
             num_heads,
             layout.latent_dim,
             layout.rope_dim,
             layout.index_dim,
-            layout.block_size,
+            layout.positions_per_block,
+            layout.compress_ratio,
         )
 
     def store(self, entries: torch.Tensor, layer: int, metadata: AttentionMetadata, first_column: int = 0) -> None:
@@ -131,6 +133,37 @@ class CpuLatentAttention(_CacheKernel):
         scale: float,
         positions: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        no_merge = _native.MergeOptions(0, native_view(None), native_view(None), 0)
+        return self._attend(q_latent, q_rope, layer, metadata, scale, positions, no_merge)
+
+    def attend_and_merge(
+        self,
+        q: torch.Tensor,
+        layer: int,
+        metadata: AttentionMetadata,
+        scale: float,
+        earlier: PartialAttention,
+        *,
+        positions: torch.Tensor | None = None,
+        sliding_window: int = 0,
+    ) -> PartialAttention:
+        assert not self._layout.rope_dim
+        lse = self._empty(q.shape[0], self._num_heads)
+        earlier_output = native_view(earlier.output, q.shape[1])
+        earlier_lse = native_view(earlier.lse, self._num_heads)
+        merge = _native.MergeOptions(sliding_window, earlier_output, earlier_lse, lse.data_ptr())
+        return PartialAttention(self._attend(q, None, layer, metadata, scale, positions, merge), lse)
+
+    def _attend(
+        self,
+        q_latent: torch.Tensor,
+        q_rope: torch.Tensor | None,
+        layer: int,
+        metadata: AttentionMetadata,
+        scale: float,
+        positions: torch.Tensor | None,
+        merge: _native.MergeOptions,
+    ) -> torch.Tensor:
         out = self._empty(q_latent.shape[0], q_latent.shape[1])
         self._device.attend_latent(
             self._cache,
@@ -140,6 +173,7 @@ class CpuLatentAttention(_CacheKernel):
             scale,
             optional_ptr(positions),
             0 if positions is None else positions.shape[1],
+            merge,
             out.data_ptr(),
         )
         return out
@@ -157,6 +191,7 @@ class CpuRecurrent(_CacheKernel):
             layout.num_groups,
             layout.state_size,
             layout.head_dim,
+            layout.num_channels,
             layout.conv_kernel_size,
             layout.num_slices,
             layout.num_layers,
@@ -193,6 +228,29 @@ class CpuRecurrent(_CacheKernel):
             native_view(dt, self._num_heads),
             native_view(beta, self._num_heads),
             _native.ScanParams(params.A.data_ptr(), params.dt_bias.data_ptr(), params.D.data_ptr(), *params.dt_limit),
+            native_batch(layer, metadata),
+            out.data_ptr(),
+        )
+        return out
+
+    def selective_scan(
+        self,
+        x: torch.Tensor,
+        dt: torch.Tensor,
+        bc: torch.Tensor,
+        A: torch.Tensor,
+        D: torch.Tensor,
+        layer: int,
+        metadata: AttentionMetadata,
+    ) -> torch.Tensor:
+        out = self._empty(x.shape[0], self._num_channels)
+        self._device.selective_scan(
+            self._cache,
+            native_view(x, self._num_channels),
+            native_view(dt, self._num_channels),
+            native_view(bc, 2 * A.shape[1]),
+            A.data_ptr(),
+            D.data_ptr(),
             native_batch(layer, metadata),
             out.data_ptr(),
         )

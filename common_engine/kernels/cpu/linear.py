@@ -186,12 +186,13 @@ class CpuMoE:
             routing.num_experts,
             routing.top_k,
             routing.renormalize,
-            routing.scoring == "sigmoid",
+            _native.Scoring[routing.scoring],
             optional_ptr(routing.correction_bias),
             routing.num_groups,
             routing.top_k_groups,
             optional_ptr(routing.expert_scales),
             routing.weights_input,
+            optional_ptr(routing.expert_table),
         )
         self._native_moe = _native.MoE(
             [gate_up.native for gate_up in self._gate_ups],
@@ -201,7 +202,13 @@ class CpuMoE:
         )
 
     def __call__(
-        self, x: torch.Tensor, router_logits: torch.Tensor, *, norm: RMSNormParams | None, residual: torch.Tensor | None
+        self,
+        x: torch.Tensor,
+        router_logits: torch.Tensor,
+        *,
+        norm: RMSNormParams | None,
+        residual: torch.Tensor | None,
+        input_ids: torch.Tensor | None = None,
     ) -> torch.Tensor:
         x_ptr = checked_ptr(x, self._hidden_size)
         out = self._empty(len(x), self._hidden_size) if residual is None else residual
@@ -209,5 +216,7 @@ class CpuMoE:
         logits_ptr = checked_ptr(router_logits, self._routing.num_experts)
         norm_ptr, eps = norm_arguments(norm)
         add_to_out = residual is not None
-        self._device.fused_moe(self._native_moe, x_ptr, out_ptr, len(x), norm_ptr, eps, add_to_out, logits_ptr)
+        assert input_ids is not None or self._routing.expert_table is None
+        ids_ptr = optional_ptr(input_ids)
+        self._device.fused_moe(self._native_moe, x_ptr, out_ptr, len(x), norm_ptr, eps, add_to_out, logits_ptr, ids_ptr)
         return out

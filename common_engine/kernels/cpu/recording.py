@@ -22,7 +22,7 @@ _CACHE_LINE_BYTES = 64
 _METADATA_READS = {
     *(getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")),
     *(getattr(torch.Tensor, name) for name in ("__len__", "size", "dim", "numel", "is_contiguous", "data_ptr")),
-    *(getattr(torch.Tensor, name) for name in ("stride", "split", "narrow")),
+    *(getattr(torch.Tensor, name) for name in ("stride", "split", "narrow", "expand")),
 }
 
 

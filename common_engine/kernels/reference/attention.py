@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional
 
 from common_engine.config import STRIP
-from common_engine.kernels.interface import AttentionMetadata, RMSNormParams
+from common_engine.kernels.interface import AttentionMetadata, PartialAttention, RMSNormParams
 from common_engine.kernels.reference.elementwise import each_span, rotate_heads
 from common_engine.kv_cache.page_layout import LatentLayout, PageLayout
 
@@ -106,24 +106,26 @@ class ReferenceLatentAttention:
     def __init__(self, layout: LatentLayout, num_heads: int, kv_cache: torch.Tensor) -> None:
         self._layout = layout
         self._num_heads = num_heads
-        self._rows = _typed(kv_cache, layout.dtype).view(-1, layout.num_layers, layout.block_size, layout.width)
+        self._rows = _typed(kv_cache, layout.dtype).unflatten(1, (layout.num_layers, -1, layout.width))
 
     def store(self, entries: torch.Tensor, layer: int, metadata: AttentionMetadata, first_column: int = 0) -> None:
-        block_size = self._layout.block_size
+        ratio = self._layout.compress_ratio
         columns = self._rows[:, layer, :, first_column : first_column + entries.shape[1]]
         for rows, positions, block_table in each_span(metadata):
-            stored = _narrowed(entries[rows], columns.dtype)
-            columns[block_table[positions // block_size], positions % block_size] = stored
+            ends_group = (positions + 1) % ratio == 0
+            stored = _narrowed(entries[rows][ends_group], columns.dtype)
+            columns[self._locate(block_table, positions[ends_group] // ratio)] = stored
 
     def select_positions(
         self, queries: torch.Tensor, weights: torch.Tensor, layer: int, metadata: AttentionMetadata, top_k: int
     ) -> torch.Tensor:
+        layout = self._layout
         selected = torch.zeros(len(queries), top_k, dtype=torch.int32)
-        for rows, positions, block_table in each_span(metadata):
-            keys = self._read(layer, block_table, positions)[2]
+        for rows, query_positions, block_table in each_span(metadata):
+            positions, is_visible = self._context(query_positions)
+            keys = self._read(layer, block_table, positions)[:, layout.latent_dim + layout.rope_dim :]
             head_scores = (queries[rows].unflatten(1, (weights.shape[1], -1)) @ keys.T).relu()
-            scores = (head_scores * weights[rows, :, None]).sum(dim=1)
-            scores.masked_fill_(torch.arange(len(keys)) > positions[:, None], -torch.inf)
+            scores = (head_scores * weights[rows, :, None]).sum(dim=1).masked_fill(~is_visible, -torch.inf)
             best = scores.argsort(descending=True, stable=True)[:, :top_k]
             selected[rows, : best.shape[1]] = best.sort().values.int()
         return selected
@@ -137,24 +139,55 @@ class ReferenceLatentAttention:
         scale: float,
         positions: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        out = torch.empty_like(q_latent)
-        for rows, query_positions, block_table in each_span(metadata):
-            latents, rope_keys, _ = self._read(layer, block_table, query_positions)
-            scores = q_latent[rows].unflatten(1, (self._num_heads, -1)) @ latents.T
-            scores += q_rope[rows].unflatten(1, (self._num_heads, -1)) @ rope_keys.T
-            is_visible = torch.arange(len(latents)) <= query_positions[:, None]
-            if positions is not None:
-                is_visible &= torch.zeros_like(is_visible).scatter_(1, positions[rows].long(), True)
-            scores.masked_fill_(~is_visible[:, None], -torch.inf)
-            out[rows] = ((scores * scale).softmax(dim=-1) @ latents).flatten(1)
-        return out
+        q = torch.cat([part.unflatten(1, (self._num_heads, -1)) for part in (q_latent, q_rope)], dim=2)
+        nothing = PartialAttention(None, q.new_full(q.shape[:2], -torch.inf))
+        output = self.attend_and_merge(q.flatten(1), layer, metadata, scale, nothing, positions=positions).output
+        assert output is not None
+        return output
 
-    def _read(self, layer: int, block_table: torch.Tensor, query_positions: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Returns the latent vectors, the RoPE keys and the indexer's keys, up to the last query's position."""
-        layout = self._layout
-        positions = torch.arange(int(query_positions[-1]) + 1)
-        rows = self._rows[block_table[positions // layout.block_size], layer, positions % layout.block_size]
-        return rows.float().tensor_split((layout.latent_dim, layout.latent_dim + layout.rope_dim), dim=1)
+    def attend_and_merge(
+        self,
+        q: torch.Tensor,
+        layer: int,
+        metadata: AttentionMetadata,
+        scale: float,
+        earlier: PartialAttention,
+        *,
+        positions: torch.Tensor | None = None,
+        sliding_window: int = 0,
+    ) -> PartialAttention:
+        latent_dim = self._layout.latent_dim
+        queries = q.unflatten(1, (self._num_heads, -1))
+        out = q.new_empty(len(q), self._num_heads, latent_dim)
+        lse = q.new_empty(len(q), self._num_heads)
+        for rows, query_positions, block_table in each_span(metadata):
+            context, is_visible = self._context(query_positions, sliding_window)
+            keys = self._read(layer, block_table, context)[:, : queries.shape[2]]
+            if positions is not None and len(context):
+                is_visible &= torch.zeros_like(is_visible).scatter_(1, positions[rows].long(), True)
+            scores = (queries[rows] @ keys.T * scale).masked_fill(~is_visible[:, None], -torch.inf)
+            lse[rows] = scores.logsumexp(dim=2).logaddexp(earlier.lse[rows])
+            out[rows] = (scores - lse[rows, :, None]).exp() @ keys[:, :latent_dim]
+        if earlier.output is not None:
+            out += (earlier.lse - lse).exp()[..., None] * earlier.output.view_as(out)
+        return PartialAttention(out.flatten(1), lse)
+
+    def _context(self, query_positions: torch.Tensor, sliding_window: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the cache's positions that any of these tokens sees, and a mask of those that each sees."""
+        ends = (query_positions + 1) // self._layout.compress_ratio
+        starts = (ends - sliding_window).clamp(min=0) if sliding_window else torch.zeros_like(ends)
+        positions = torch.arange(int(starts[0]), int(ends[-1]))
+        return positions, (positions >= starts[:, None]) & (positions < ends[:, None])
+
+    def _locate(self, block_table: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns each position's block id, and its row within the block."""
+        positions_per_block = self._layout.positions_per_block
+        return block_table[positions // positions_per_block], positions % positions_per_block
+
+    def _read(self, layer: int, block_table: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        blocks, rows = self._locate(block_table, positions)
+        stored: torch.Tensor = self._rows[blocks, layer, rows]
+        return stored.float()
 
 
 def _typed(kv_cache: torch.Tensor, dtype: str) -> torch.Tensor:

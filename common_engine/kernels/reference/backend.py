@@ -12,10 +12,10 @@ from common_engine.kernels.ceilings import torch_ceilings
 from common_engine.kernels.interface import Activation, Ceilings, ExpertWeights, LoRAShape, MoERouting
 from common_engine.kernels.memory import allocate_host_kv_cache
 from common_engine.kernels.quantization import QuantizedWeight, Weight
-from common_engine.kernels.reference import elementwise
+from common_engine.kernels.reference import elementwise, hyper_connections
 from common_engine.kernels.reference.attention import ReferenceAttention, ReferenceLatentAttention
 from common_engine.kernels.reference.linear import ReferenceBatchedLinear, ReferenceLinear, ReferenceMoE
-from common_engine.kernels.reference.recurrent import ReferenceRecurrent
+from common_engine.kernels.reference.recurrent import ReferenceRecurrent, compress
 from common_engine.kernels.sampling_row import SamplingRow
 from common_engine.kv_cache.page_layout import LAYOUT_VERSION, LatentLayout, PageLayout, StateLayout
 
@@ -30,6 +30,9 @@ class ReferenceKernels:
     activate = staticmethod(elementwise.activate)
     normalize = staticmethod(elementwise.normalize)
     rotate = staticmethod(elementwise.rotate)
+    compress = staticmethod(compress)
+    hyper_connection_weights = staticmethod(hyper_connections.hyper_connection_weights)
+    mix_streams = staticmethod(hyper_connections.mix_streams)
 
     def __init__(self, dtype: str) -> None:
         self._dtype = getattr(torch, dtype)

@@ -13,6 +13,7 @@ _FUNCTIONS: dict[str, Callable[[torch.Tensor, Activation], torch.Tensor]] = {
     "sigmoid": lambda x, _: x.sigmoid(),
     "relu2": lambda x, _: x.relu().square(),
     "swiglu_oai": lambda x, activation: x * (activation.alpha * x).sigmoid(),
+    "clamped_silu": lambda x, _: functional.silu(x),
     "soft_cap": lambda x, activation: activation.limit * (x / activation.limit).tanh(),
     "scale": lambda x, activation: activation.alpha * x,
 }
@@ -21,10 +22,12 @@ _FUNCTIONS: dict[str, Callable[[torch.Tensor, Activation], torch.Tensor]] = {
 def activate(
     x: torch.Tensor, activation: Activation, *, up: torch.Tensor | None = None, residual: torch.Tensor | None = None
 ) -> torch.Tensor:
-    if activation.function == "swiglu_oai":
+    if activation.function in ("swiglu_oai", "clamped_silu"):
         assert up is not None
         x = x.clamp(max=activation.limit)
-        up = up.clamp(-activation.limit, activation.limit) + 1
+        up = up.clamp(-activation.limit, activation.limit)
+        if activation.function == "swiglu_oai":
+            up = up + 1
     out = _FUNCTIONS[activation.function](x, activation)
     if up is not None:
         out = out * up
@@ -50,9 +53,20 @@ def normalize(
     return out.add_(result) if add_to_out else out.copy_(result)
 
 
-def rotate(x: torch.Tensor, head_dim: int, metadata: AttentionMetadata, cos_sin_cache: torch.Tensor) -> None:
+def rotate(
+    x: torch.Tensor,
+    head_dim: int,
+    metadata: AttentionMetadata,
+    cos_sin_cache: torch.Tensor,
+    *,
+    position_step: int = 1,
+    inverse: bool = False,
+) -> None:
     for rows, positions, _ in each_span(metadata):
-        rotate_heads(x[rows].unflatten(1, (-1, head_dim)), cos_sin_cache[positions])
+        cos_sin = cos_sin_cache[positions - positions % position_step]
+        if inverse:
+            cos_sin[:, cos_sin.shape[1] // 2 :] *= -1
+        rotate_heads(x[rows].unflatten(1, (-1, head_dim)), cos_sin)
 
 
 def rotate_heads(heads: torch.Tensor, cos_sin: torch.Tensor) -> None:

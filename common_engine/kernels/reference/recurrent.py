@@ -1,4 +1,4 @@
-"""The convolution and the state update of recurrent layers, in plain torch."""
+"""The kernels that keep a recurrent state, in plain torch: convolutions, scans and the compression of KV."""
 
 import torch
 from torch.nn import functional
@@ -67,6 +67,30 @@ class ReferenceRecurrent:
                     stored[block] = state.view_as(stored[block])
         return out.flatten(1)
 
+    def selective_scan(
+        self,
+        x: torch.Tensor,
+        dt: torch.Tensor,
+        bc: torch.Tensor,
+        A: torch.Tensor,
+        D: torch.Tensor,
+        layer: int,
+        metadata: AttentionMetadata,
+    ) -> torch.Tensor:
+        values = x.unflatten(1, (len(A), 1, -1))
+        time_steps = functional.softplus(dt).view_as(values)
+        b, c = bc[..., None].chunk(2, dim=1)
+        out = x * D
+        stored = self._states[layer]
+        for rows, positions, table in each_span(metadata):
+            state = (stored[table[0]] if positions[0] else torch.zeros_like(stored[0])).flatten(0, 1)
+            for row, block in enumerate(table[1 : 1 + len(positions)].tolist(), start=rows.start):
+                state = (time_steps[row] * A).exp() * state + time_steps[row] * values[row] * b[row]
+                out[row] += (c[row] * state).sum(dim=1).flatten()
+                if block >= 0:
+                    stored[block] = state.view_as(stored[block])
+        return out
+
     def _split_heads(self, qkv: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Returns the query, the key and the value of every head, each as [num_tokens, num_heads, size]."""
         layout = self._layout
@@ -78,6 +102,30 @@ class ReferenceRecurrent:
             keys.repeat_interleave(heads_per_group, dim=1),
             values.reshape(len(qkv), -1, layout.head_dim),
         )
+
+
+def compress(
+    kv_gate: torch.Tensor, position_bias: torch.Tensor, head_dim: int, states: torch.Tensor, metadata: AttentionMetadata
+) -> torch.Tensor:
+    group_size, width = position_bias.shape
+    out = kv_gate.new_empty(len(kv_gate), head_dim)
+    empty = torch.tensor([[-torch.inf], [0], [0]]).expand(3, width)
+    for rows, positions, table in each_span(metadata):
+        state = states[table[0]].view(3, width) if positions[0] else empty
+        for token, position in enumerate(positions.tolist()):
+            if position % group_size == 0:
+                # Where groups overlap, the first half of the columns carries on as the second half of the new group.
+                state = torch.cat((empty[:, :head_dim], state[:, : width - head_dim]), dim=1)
+            values, gates = kv_gate[rows.start + token].chunk(2)
+            gates = gates + position_bias[position % group_size]
+            maximum = torch.maximum(state[0], gates)
+            total, weighted_sum = state[1:] * (state[0] - maximum).exp()
+            weights = (gates - maximum).exp()
+            state = torch.stack((maximum, total + weights, weighted_sum + weights * values))
+            out[rows.start + token] = (state[2] / state[1])[-head_dim:]
+            if table[1 + token] >= 0:
+                states[table[1 + token]] = state.flatten()
+    return out
 
 
 def _unit_length(x: torch.Tensor) -> torch.Tensor:

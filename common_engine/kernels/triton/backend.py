@@ -10,8 +10,9 @@ from common_engine.kernels.ceilings import torch_ceilings
 from common_engine.kernels.interface import Activation, Ceilings, ExpertWeights, LoRAShape, MoERouting
 from common_engine.kernels.quantization import Weight
 from common_engine.kernels.sampling_row import SamplingRow, pack_sampling_rows
-from common_engine.kernels.triton import elementwise, sampling
+from common_engine.kernels.triton import elementwise, hyper_connections, sampling
 from common_engine.kernels.triton.attention import TritonAttention
+from common_engine.kernels.triton.compress import compress
 from common_engine.kernels.triton.kv_cache import LAYOUT_VERSION
 from common_engine.kernels.triton.latent_attention import TritonLatentAttention
 from common_engine.kernels.triton.linear import TritonBatchedLinear, TritonLinear
@@ -36,6 +37,9 @@ class TritonKernels:
     activate = staticmethod(elementwise.activate)
     normalize = staticmethod(elementwise.normalize)
     rotate = staticmethod(elementwise.rotate)
+    compress = staticmethod(compress)
+    hyper_connection_weights = staticmethod(hyper_connections.hyper_connection_weights)
+    mix_streams = staticmethod(hyper_connections.mix_streams)
 
     def __init__(self, dtype: str, device: Device, *, deterministic: bool) -> None:
         """With `deterministic`, every kernel is batch-invariant."""

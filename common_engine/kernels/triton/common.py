@@ -1,4 +1,4 @@
-"""Helpers that several Triton kernels share: the dot product, FP8 conversion, and the mapping from tiles to spans."""
+"""Helpers that several Triton kernels share: some arithmetic, FP8 conversion, and the mapping from tiles to spans."""
 
 import triton
 import triton.language as tl
@@ -17,6 +17,13 @@ def dot_accumulate(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     else:
         acc = tl.dot(a, b, acc, input_precision="ieee")
     return acc
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    # Adding 1 would round away most of a very small value, so the start of the logarithm's series is used for it.
+    return tl.maximum(x, 0.0) + tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
 
 
 @triton.jit

@@ -84,7 +84,15 @@ def _launch_activate(
     )
 
 
-def rotate(x: torch.Tensor, head_dim: int, metadata: AttentionMetadata, cos_sin_cache: torch.Tensor) -> None:
+def rotate(
+    x: torch.Tensor,
+    head_dim: int,
+    metadata: AttentionMetadata,
+    cos_sin_cache: torch.Tensor,
+    *,
+    position_step: int = 1,
+    inverse: bool = False,
+) -> None:
     num_spans = len(metadata.spans)
     half_dim = cos_sin_cache.shape[1] // 2
     _rotate[count_tiles(len(x), num_spans, tile_tokens=1), x.shape[1] // head_dim](
@@ -96,6 +104,8 @@ def rotate(x: torch.Tensor, head_dim: int, metadata: AttentionMetadata, cos_sin_
         HEAD_DIM=head_dim,
         HALF_DIM=half_dim,
         BLOCK_HALF=triton.next_power_of_2(half_dim),
+        POSITION_STEP=position_step,
+        INVERSE=inverse,
         num_warps=1,
     )
 
@@ -124,7 +134,7 @@ def _normalize(
     values = values * tl.rsqrt(tl.sum(values * values, 0) / GROUP_SIZE + eps) * tl.load(weight + columns, mask)
     if IS_LAYER_NORM:
         values += tl.load(bias + columns, mask)
-    _store_or_add(out + row * OUT_STRIDE + columns, values, mask, ADD_TO_OUT)
+    store_or_add(out + row * OUT_STRIDE + columns, values, mask, ADD_TO_OUT)
 
 
 @triton.jit
@@ -159,20 +169,25 @@ def _activate(
     elif FUNCTION == "swiglu_oai":
         values = tl.where(values > limit, limit, values)
         values *= tl.sigmoid(alpha * values)
+    elif FUNCTION == "clamped_silu":
+        values = tl.where(values > limit, limit, values)
+        values *= tl.sigmoid(values)
     elif FUNCTION == "soft_cap":
         values = (2 * tl.sigmoid(values * (2 / limit)) - 1) * limit
     else:
         values *= alpha
     if HAS_UP:
         factors = tl.load(up + row * UP_STRIDE + columns, mask, other=0.0).to(tl.float32)
+        if FUNCTION == "swiglu_oai" or FUNCTION == "clamped_silu":
+            factors = tl.minimum(tl.maximum(factors, -limit), limit)
         if FUNCTION == "swiglu_oai":
-            factors = tl.minimum(tl.maximum(factors, -limit), limit) + 1
+            factors += 1
         values *= factors
-    _store_or_add(out + row * NUM_COLUMNS + columns, values, mask, ADD_TO_OUT)
+    store_or_add(out + row * NUM_COLUMNS + columns, values, mask, ADD_TO_OUT)
 
 
 @triton.jit
-def _store_or_add(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, ADD: tl.constexpr) -> None:
+def store_or_add(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, ADD: tl.constexpr) -> None:
     if ADD:
         values += tl.load(pointers, mask, other=0.0)
     # Several threads hold the same element of a small tile, and all must read it before any overwrites it.
@@ -190,6 +205,8 @@ def _rotate(
     HEAD_DIM: tl.constexpr,
     HALF_DIM: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
+    POSITION_STEP: tl.constexpr,
+    INVERSE: tl.constexpr,
 ) -> None:
     """Each program rotates one head of one token."""
     span_index, token = find_span(spans, num_spans, tl.program_id(0), 1)
@@ -199,10 +216,13 @@ def _rotate(
     dims = tl.arange(0, BLOCK_HALF)
     mask = dims < HALF_DIM
     head = x + (first_row + token).to(tl.int64) * X_STRIDE + tl.program_id(1) * HEAD_DIM + dims
-    cos_sin = cos_sin_cache + (first_position + token).to(tl.int64) * (2 * HALF_DIM) + dims
+    position = (first_position + token) // POSITION_STEP * POSITION_STEP
+    cos_sin = cos_sin_cache + position.to(tl.int64) * (2 * HALF_DIM) + dims
     x1 = tl.load(head, mask)
     x2 = tl.load(head + HALF_DIM, mask)
     cos = tl.load(cos_sin, mask)
     sin = tl.load(cos_sin + HALF_DIM, mask)
-    _store_or_add(head, x1 * cos - x2 * sin, mask, False)
+    if INVERSE:
+        sin = -sin
+    store_or_add(head, x1 * cos - x2 * sin, mask, False)
     tl.store(head + HALF_DIM, x2 * cos + x1 * sin, mask)

@@ -7,8 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
-from common_engine.kernels.interface import AttentionMetadata
+from common_engine.kernels.interface import AttentionMetadata, PartialAttention
 from common_engine.kernels.triton.common import LOG2_E, count_tiles, dot_accumulate, find_span, load_span
+from common_engine.kernels.triton.elementwise import store_or_add
 from common_engine.kernels.triton.kv_cache import load_kv, row_offsets, store_kv
 from common_engine.kv_cache.page_layout import LatentLayout
 
@@ -26,14 +27,15 @@ class TritonLatentAttention:
     ) -> None:
         self._layout = layout
         self._num_heads = num_heads
-        self._max_model_len = max_model_len
+        self._max_positions = triton.cdiv(max_model_len, layout.compress_ratio)
         self._triton_dtype = getattr(tl, dtype)
         values = kv_cache if layout.dtype == "float8" else kv_cache.view(getattr(torch, dtype))
-        self._pages = values.view(len(kv_cache), layout.num_layers, -1)
+        self._pages = values.unflatten(1, (layout.num_layers, -1))
         self._shape_constants = {
             "BLOCK_STRIDE": self._pages.stride(0),
-            "BLOCK_SIZE": layout.block_size,
+            "BLOCK_SIZE": layout.positions_per_block,
             "WIDTH": layout.width,
+            "COMPRESS_RATIO": layout.compress_ratio,
         }
 
     def store(self, entries: torch.Tensor, layer: int, metadata: AttentionMetadata, first_column: int = 0) -> None:
@@ -55,8 +57,8 @@ class TritonLatentAttention:
         layout = self._layout
         num_spans = len(metadata.spans)
         num_tiles = count_tiles(len(queries), num_spans, tile_tokens=1)
-        tiles_per_launch = min(max(_MAX_SCORES // self._max_model_len, 1), num_tiles)
-        ranks = queries.new_empty(tiles_per_launch, self._max_model_len, dtype=torch.int32)
+        tiles_per_launch = min(max(_MAX_SCORES // self._max_positions, 1), num_tiles)
+        ranks = queries.new_empty(tiles_per_launch, self._max_positions, dtype=torch.int32)
         out = queries.new_empty(len(queries), top_k, dtype=torch.int32)
         for first_tile in range(0, num_tiles, tiles_per_launch):
             _select_positions[min(tiles_per_launch, num_tiles - first_tile),](
@@ -69,7 +71,7 @@ class TritonLatentAttention:
                 num_spans,
                 metadata.block_tables,
                 first_tile,
-                self._max_model_len,
+                self._max_positions,
                 **self._shape_constants,
                 NUM_HEADS=weights.shape[1],
                 HEAD_DIM=layout.index_dim,
@@ -91,6 +93,36 @@ class TritonLatentAttention:
         scale: float,
         positions: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        return self._attend(q_latent, q_rope, layer, metadata, scale, positions)
+
+    def attend_and_merge(
+        self,
+        q: torch.Tensor,
+        layer: int,
+        metadata: AttentionMetadata,
+        scale: float,
+        earlier: PartialAttention,
+        *,
+        positions: torch.Tensor | None = None,
+        sliding_window: int = 0,
+    ) -> PartialAttention:
+        # The kernel reads the earlier log-sum-exp from this copy, and then overwrites it.
+        lse = earlier.lse.clone(memory_format=torch.contiguous_format)
+        output = self._attend(q, q, layer, metadata, scale, positions, sliding_window, earlier.output, lse)
+        return PartialAttention(output, lse)
+
+    def _attend(
+        self,
+        q_latent: torch.Tensor,
+        q_rope: torch.Tensor,
+        layer: int,
+        metadata: AttentionMetadata,
+        scale: float,
+        positions: torch.Tensor | None,
+        sliding_window: int = 0,
+        earlier_output: torch.Tensor | None = None,
+        lse: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         layout = self._layout
         num_spans = len(metadata.spans)
         out = torch.empty_like(q_latent)
@@ -103,7 +135,10 @@ class TritonLatentAttention:
             metadata.spans,
             num_spans,
             metadata.block_tables,
-            metadata.spans if positions is None else positions,  # The kernel needs a pointer even if it is not read.
+            # The kernel needs each of these three pointers even if it does not read it.
+            metadata.spans if positions is None else positions,
+            out if earlier_output is None else earlier_output,
+            out if lse is None else lse,
             scale,
             **self._shape_constants,
             NUM_HEADS=self._num_heads,
@@ -111,6 +146,9 @@ class TritonLatentAttention:
             ROPE_DIM=layout.rope_dim,
             Q_ROPE_STRIDE=q_rope.stride(0),
             TOP_K=0 if positions is None else positions.shape[1],
+            SLIDING_WINDOW=sliding_window,
+            HAS_EARLIER_OUTPUT=earlier_output is not None,
+            HAS_LSE=lse is not None,
             BLOCK_H=_BLOCK_HEADS,
             BLOCK_N=_BLOCK_N,
             BLOCK_LATENT=triton.next_power_of_2(layout.latent_dim),
@@ -134,17 +172,19 @@ def _store_latent(
     BLOCK_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
+    COMPRESS_RATIO: tl.constexpr,
     NUM_COLUMNS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     span_index, token = find_span(spans, num_spans, tl.program_id(0), 1)
     first_row, query_len, first_position, table_offset = load_span(spans, span_index)
-    if token >= query_len:
+    if token >= query_len or (first_position + token + 1) % COMPRESS_RATIO != 0:
         return
     columns = tl.arange(0, TILE)
     mask = columns < NUM_COLUMNS
     block_table = block_tables + table_offset
-    offset = row_offsets(block_table, first_position + token, token < query_len, BLOCK_STRIDE, BLOCK_SIZE, WIDTH)
+    position = (first_position + token) // COMPRESS_RATIO
+    offset = row_offsets(block_table, position, token < query_len, BLOCK_STRIDE, BLOCK_SIZE, WIDTH)
     values = tl.load(entries + (first_row + token).to(tl.int64) * NUM_COLUMNS + columns, mask, other=0.0)
     store_kv(page + offset + columns, values, mask)
 
@@ -183,21 +223,22 @@ def _take_highest(ranks: tl.tensor, count: tl.tensor, out: tl.tensor, TOP_K: tl.
         num_ties_left -= tl.sum(is_tie.to(tl.int32), 0)
 
 
-@triton.jit(do_not_specialize=["spans", "num_spans", "block_tables", "first_tile", "max_model_len"])
+@triton.jit(do_not_specialize=["spans", "num_spans", "block_tables", "first_tile", "max_positions"])
 def _select_positions(
     queries: tl.tensor,
     weights: tl.tensor,
     page: tl.tensor,
-    all_ranks: tl.tensor,  # [programs, max_model_len], for each position's score as an integer that sorts like it
+    all_ranks: tl.tensor,  # [programs, max_positions], for each position's score as an integer that sorts like it
     out: tl.tensor,
     spans: tl.tensor,
     num_spans: tl.tensor,
     block_tables: tl.tensor,
     first_tile: tl.tensor,
-    max_model_len: tl.tensor,
+    max_positions: tl.tensor,
     BLOCK_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
+    COMPRESS_RATIO: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -213,7 +254,7 @@ def _select_positions(
     if token >= query_len:
         return
     row = (first_row + token).to(tl.int64)
-    seq_len = first_position + token + 1
+    seq_len = (first_position + token + 1) // COMPRESS_RATIO
     if seq_len <= TOP_K:
         for first in range(0, seq_len, TILE):
             indices = first + tl.arange(0, TILE)
@@ -224,7 +265,7 @@ def _select_positions(
     query_pointers = queries + (row * NUM_HEADS + heads) * HEAD_DIM + dims
     query = tl.load(query_pointers, (heads < NUM_HEADS) & (dims < HEAD_DIM), other=0.0).to(MODEL_DTYPE)
     weight = tl.load(weights + row * NUM_HEADS + heads, heads < NUM_HEADS, other=0.0)
-    ranks = all_ranks + tl.program_id(0).to(tl.int64) * max_model_len
+    ranks = all_ranks + tl.program_id(0).to(tl.int64) * max_positions
     for start in range(0, seq_len, BLOCK_N):
         positions = start + tl.arange(0, BLOCK_N)
         in_range = positions < seq_len
@@ -250,15 +291,21 @@ def attend_latent(
     num_spans: tl.tensor,
     block_tables: tl.tensor,
     selected: tl.tensor,  # [num_tokens, TOP_K], unless TOP_K is 0
+    earlier_output: tl.tensor,
+    lse: tl.tensor,
     scale: tl.tensor,
     BLOCK_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
+    COMPRESS_RATIO: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     LATENT_DIM: tl.constexpr,
     ROPE_DIM: tl.constexpr,
     Q_ROPE_STRIDE: tl.constexpr,
     TOP_K: tl.constexpr,
+    SLIDING_WINDOW: tl.constexpr,
+    HAS_EARLIER_OUTPUT: tl.constexpr,
+    HAS_LSE: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_LATENT: tl.constexpr,
@@ -271,31 +318,46 @@ def attend_latent(
     if token >= query_len:
         return
     row = (first_row + token).to(tl.int64)
-    context_len = first_position + token + 1
+    num_positions = (first_position + token + 1) // COMPRESS_RATIO
+    context_len = num_positions
     if TOP_K:
-        context_len = tl.minimum(context_len, TOP_K)
-    heads = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
+        context_len = tl.minimum(num_positions, TOP_K)
+    if SLIDING_WINDOW:
+        context_len = tl.minimum(num_positions, SLIDING_WINDOW)
+    head_indices = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
+    heads = head_indices[:, None]
     latent_dims = tl.arange(0, BLOCK_LATENT)[None, :]
-    rope_dims = tl.arange(0, BLOCK_ROPE)[None, :]
     head_offsets = (row * NUM_HEADS + heads) * LATENT_DIM + latent_dims
     head_mask = (heads < NUM_HEADS) & (latent_dims < LATENT_DIM)
     latent_queries = tl.load(q_latent + head_offsets, head_mask, other=0.0).to(MODEL_DTYPE)
-    rope_pointers = q_rope + row * Q_ROPE_STRIDE + heads * ROPE_DIM + rope_dims
-    rope_queries = tl.load(rope_pointers, (heads < NUM_HEADS) & (rope_dims < ROPE_DIM), other=0.0).to(MODEL_DTYPE)
+    if ROPE_DIM:
+        rope_dims = tl.arange(0, BLOCK_ROPE)[None, :]
+        rope_pointers = q_rope + row * Q_ROPE_STRIDE + heads * ROPE_DIM + rope_dims
+        rope_queries = tl.load(rope_pointers, (heads < NUM_HEADS) & (rope_dims < ROPE_DIM), other=0.0).to(MODEL_DTYPE)
     acc = tl.zeros([BLOCK_H, BLOCK_LATENT], tl.float32)
     row_max = tl.full([BLOCK_H], -float("inf"), tl.float32)
     row_sum = tl.zeros([BLOCK_H], tl.float32)
+    if HAS_LSE:
+        # The earlier part of the context counts as one position, whose score is its log-sum-exp.
+        row_max = tl.load(lse + row * NUM_HEADS + head_indices, head_indices < NUM_HEADS, other=0.0) * LOG2_E
+        row_sum += 1
+    if HAS_EARLIER_OUTPUT:
+        acc = tl.load(earlier_output + head_offsets, head_mask, other=0.0)
     for start in range(0, context_len, BLOCK_N):
         indices = start + tl.arange(0, BLOCK_N)
         in_range = indices < context_len
-        positions = tl.load(selected + row * TOP_K + indices, in_range, other=0) if TOP_K else indices
+        if TOP_K:
+            positions = tl.load(selected + row * TOP_K + indices, in_range, other=0)
+        else:
+            positions = num_positions - context_len + indices
         offsets = row_offsets(block_tables + table_offset, positions, in_range, BLOCK_STRIDE, BLOCK_SIZE, WIDTH)
         rows = page + offsets[:, None]
         latents = load_kv(rows + latent_dims, in_range[:, None] & (latent_dims < LATENT_DIM), MODEL_DTYPE)
-        rope_keys = load_kv(rows + LATENT_DIM + rope_dims, in_range[:, None] & (rope_dims < ROPE_DIM), MODEL_DTYPE)
         scores = dot_accumulate(latent_queries, tl.trans(latents), tl.zeros([BLOCK_H, BLOCK_N], tl.float32))
-        scores = dot_accumulate(rope_queries, tl.trans(rope_keys), scores) * (scale * LOG2_E)
-        scores = tl.where(in_range[None, :], scores, -float("inf"))
+        if ROPE_DIM:
+            rope_keys = load_kv(rows + LATENT_DIM + rope_dims, in_range[:, None] & (rope_dims < ROPE_DIM), MODEL_DTYPE)
+            scores = dot_accumulate(rope_queries, tl.trans(rope_keys), scores)
+        scores = tl.where(in_range[None, :], scores * (scale * LOG2_E), -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         probs = tl.exp2(scores - new_max[:, None])
         rescale = tl.exp2(row_max - new_max)
@@ -303,3 +365,6 @@ def attend_latent(
         row_max = new_max
         row_sum = row_sum * rescale + tl.sum(probs, 1)
     tl.store(out + head_offsets, acc / row_sum[:, None], head_mask)
+    if HAS_LSE:
+        new_lse = (row_max + tl.log2(row_sum)) / LOG2_E
+        store_or_add(lse + row * NUM_HEADS + head_indices, new_lse, head_indices < NUM_HEADS, False)

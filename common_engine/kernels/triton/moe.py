@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from common_engine.kernels.interface import Activation, MoERouting, RMSNormParams
+from common_engine.kernels.triton.common import softplus
 from common_engine.kernels.triton.elementwise import activate_matmul_output, matmul_input
 from common_engine.kernels.triton.matmul import Matmul
 from common_engine.kernels.triton.weights import StackedWeights
@@ -39,12 +40,18 @@ class TritonMoE:
         self._expert_ids = torch.arange(local.start, local.stop + 1, dtype=torch.int32, device=device)
 
     def __call__(
-        self, x: torch.Tensor, router_logits: torch.Tensor, *, norm: RMSNormParams | None, residual: torch.Tensor | None
+        self,
+        x: torch.Tensor,
+        router_logits: torch.Tensor,
+        *,
+        norm: RMSNormParams | None,
+        residual: torch.Tensor | None,
+        input_ids: torch.Tensor | None = None,
     ) -> torch.Tensor:
         num_tokens, hidden_size = x.shape
         matmul = self._matmul
         # These and the experts' activations have a row for each pair of a token and one of its experts.
-        topk_ids, topk_weights = self._route(router_logits)
+        topk_ids, topk_weights = self._route(router_logits, input_ids)
         sorted_ids, sorted_rows = topk_ids.sort()
         expert_starts = torch.searchsorted(sorted_ids, self._expert_ids, out_int32=True)
         x = matmul_input(x, norm, matmul.dtype)
@@ -65,11 +72,14 @@ class TritonMoE:
         )
         return residual
 
-    def _route(self, router_logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _route(self, router_logits: torch.Tensor, input_ids: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
         routing = self._routing
         num_tokens = len(router_logits)
         topk_ids = router_logits.new_empty(num_tokens * routing.top_k, dtype=torch.int32)
         topk_weights = router_logits.new_empty(num_tokens * routing.top_k)
+        if routing.expert_table is not None:
+            assert input_ids is not None
+            topk_ids = routing.expert_table.index_select(0, input_ids).flatten()
         _route[num_tokens,](
             router_logits,
             # The kernel needs a pointer even if it does not read it.
@@ -80,7 +90,8 @@ class TritonMoE:
             TILE=triton.next_power_of_2(routing.num_experts),
             TOP_K=routing.top_k,
             RENORMALIZE=routing.renormalize,
-            IS_SIGMOID=routing.scoring == "sigmoid",
+            SCORING=routing.scoring,
+            HAS_IDS=routing.expert_table is not None,
             HAS_BIAS=routing.correction_bias is not None,
             NUM_GROUPS=routing.num_groups,
             TOP_K_GROUPS=routing.top_k_groups,
@@ -126,7 +137,8 @@ def _route(
     TILE: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
-    IS_SIGMOID: tl.constexpr,
+    SCORING: tl.constexpr,
+    HAS_IDS: tl.constexpr,  # The experts are chosen already, and only their weights are needed.
     HAS_BIAS: tl.constexpr,
     NUM_GROUPS: tl.constexpr,
     TOP_K_GROUPS: tl.constexpr,
@@ -136,18 +148,27 @@ def _route(
     experts = tl.arange(0, TILE)
     mask = experts < NUM_EXPERTS
     logits = tl.load(router_logits + token * NUM_EXPERTS + experts, mask, other=-float("inf"))
-    scores = tl.sigmoid(logits) if IS_SIGMOID else tl.exp(logits - tl.max(logits, 0))
-    ranking = scores + tl.load(correction_bias + experts, mask, other=0.0) if HAS_BIAS else logits
-    # Making the values finite gives each rank a different expert, even in a row of NaNs.
-    ranking = tl.where(ranking > -1e38, ranking, -1e38)
-    if TOP_K_GROUPS < NUM_GROUPS:
-        mask &= _is_in_best_groups(ranking, NUM_EXPERTS // NUM_GROUPS, NUM_GROUPS, TOP_K_GROUPS)
-    ranks = _rank_best(tl.where(mask, ranking, -float("inf")), TOP_K)
+    if SCORING == "softmax":
+        scores = tl.exp(logits - tl.max(logits, 0))
+    elif SCORING == "sigmoid":
+        scores = tl.sigmoid(logits)
+    else:
+        scores = tl.sqrt(softplus(logits))
+    if HAS_IDS:
+        ranks = experts
+        scores = tl.gather(scores, tl.load(topk_ids + token * TOP_K + ranks, ranks < TOP_K, other=0), 0)
+    else:
+        ranking = scores + tl.load(correction_bias + experts, mask, other=0.0) if HAS_BIAS else logits
+        # Making the values finite gives each rank a different expert, even in a row of NaNs.
+        ranking = tl.where(ranking > -1e38, ranking, -1e38)
+        if TOP_K_GROUPS < NUM_GROUPS:
+            mask &= _is_in_best_groups(ranking, NUM_EXPERTS // NUM_GROUPS, NUM_GROUPS, TOP_K_GROUPS)
+        ranks = _rank_best(tl.where(mask, ranking, -float("inf")), TOP_K)
+        tl.store(topk_ids + token * TOP_K + ranks, experts, ranks < TOP_K)
     if RENORMALIZE:
         scores /= tl.sum(tl.where(ranks < TOP_K, scores, 0.0), 0) + 1e-20
-    elif not IS_SIGMOID:
+    elif SCORING == "softmax":
         scores /= tl.sum(scores, 0)
-    tl.store(topk_ids + token * TOP_K + ranks, experts, ranks < TOP_K)
     tl.store(topk_weights + token * TOP_K + ranks, scores, ranks < TOP_K)
 
 

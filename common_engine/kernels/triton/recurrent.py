@@ -1,11 +1,11 @@
-"""The convolution and the state update of recurrent layers. Both go token by token, so they are batch-invariant."""
+"""The convolution and the state update of recurrent layers. They go token by token, so they are batch-invariant."""
 
 import torch
 import triton
 import triton.language as tl
 
 from common_engine.kernels.interface import AttentionMetadata, ScanParams
-from common_engine.kernels.triton.common import count_tiles, find_span, load_span
+from common_engine.kernels.triton.common import count_tiles, find_span, load_span, softplus
 from common_engine.kv_cache.page_layout import StateLayout
 
 _CONV_TILE = 1024
@@ -85,6 +85,40 @@ class TritonRecurrent:
         )
         return out
 
+    def selective_scan(
+        self,
+        x: torch.Tensor,
+        dt: torch.Tensor,
+        bc: torch.Tensor,
+        A: torch.Tensor,
+        D: torch.Tensor,
+        layer: int,
+        metadata: AttentionMetadata,
+    ) -> torch.Tensor:
+        layout = self._layout
+        out = x.new_empty(x.shape)
+        _selective_scan[len(metadata.spans), len(A)](
+            x,
+            dt,
+            bc,
+            A,
+            D,
+            out,
+            self._pages[:, :, layer],
+            metadata.spans,
+            metadata.block_tables,
+            **self._strides,
+            X_STRIDE=x.stride(0),
+            DT_STRIDE=dt.stride(0),
+            BC_STRIDE=bc.stride(0),
+            HEADS_PER_SLICE=layout.num_heads,
+            STATE_SIZE=layout.state_size,
+            HEAD_DIM=layout.head_dim,
+            BLOCK_K=triton.next_power_of_2(layout.state_size),
+            num_warps=1,
+        )
+        return out
+
 
 @triton.jit(do_not_specialize=["spans", "num_spans", "tables"])
 def _conv(
@@ -126,13 +160,6 @@ def _conv(
             kept = channels + write_block * BLOCK_STRIDE + (tap - 1) * CHANNELS_PER_SLICE
             tl.store(kept, inputs, mask & (write_block >= 0))
     tl.store(out + (first_row + token).to(tl.int64) * NUM_COLUMNS + columns, acc * tl.sigmoid(acc), mask)
-
-
-@triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    small = tl.exp(-tl.abs(x))
-    # Adding 1 would round away most of a very small value, so the start of the logarithm's series is used for it.
-    return tl.maximum(x, 0.0) + tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
 
 
 @triton.jit(do_not_specialize=["spans", "tables"])
@@ -188,7 +215,7 @@ def _scan(
         query = tl.load(inputs + key_dims, key_mask, other=0.0)
         key = tl.load(inputs + STATE_SIZE + key_dims, key_mask, other=0.0)
         value = tl.load(inputs + 2 * STATE_SIZE + head % HEADS_PER_GROUP * HEAD_DIM + value_dims, value_mask, other=0.0)
-        time_step = _softplus(tl.load(dts + row * DT_STRIDE + head) + head_dt_bias)
+        time_step = softplus(tl.load(dts + row * DT_STRIDE + head) + head_dt_bias)
         time_step = tl.minimum(tl.maximum(time_step, dt_min), dt_max)
         state *= tl.exp(time_step * decay_rate)
         if IS_DELTA_RULE:
@@ -204,3 +231,50 @@ def _scan(
         write_block = tl.load(tables + table_offset + 1 + token).to(tl.int64)
         if write_block >= 0:
             tl.store(head_state + write_block * BLOCK_STRIDE + state_offsets, state, state_mask)
+
+
+@triton.jit(do_not_specialize=["spans", "tables"])
+def _selective_scan(
+    x: tl.tensor,
+    dts: tl.tensor,
+    bc: tl.tensor,
+    A: tl.tensor,
+    D: tl.tensor,
+    out: tl.tensor,
+    page: tl.tensor,  # a pointer to this layer's page in the first slice of block 0
+    spans: tl.tensor,
+    tables: tl.tensor,
+    BLOCK_STRIDE: tl.constexpr,
+    SLICE_STRIDE: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    DT_STRIDE: tl.constexpr,
+    BC_STRIDE: tl.constexpr,
+    HEADS_PER_SLICE: tl.constexpr,
+    STATE_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,  # a power of two
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Each program takes one head's channels through all the tokens of one span."""
+    first_row, query_len, first_position, table_offset = load_span(spans, tl.program_id(0))
+    if query_len == 0:
+        return
+    head = tl.program_id(1)
+    state_dims = tl.arange(0, BLOCK_K)[:, None]
+    mask = state_dims < STATE_SIZE
+    channels = head * HEAD_DIM + tl.arange(0, HEAD_DIM)
+    head_state = page + head // HEADS_PER_SLICE * SLICE_STRIDE + head % HEADS_PER_SLICE * (STATE_SIZE * HEAD_DIM)
+    state_offsets = state_dims * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
+    read_block = tl.load(tables + table_offset).to(tl.int64)
+    state = tl.load(head_state + read_block * BLOCK_STRIDE + state_offsets, mask & (first_position > 0), other=0.0)
+    decay_rates = tl.load(A + head * (STATE_SIZE * HEAD_DIM) + state_offsets, mask, other=0.0)
+    skips = tl.load(D + channels)
+    for token in range(query_len):
+        row = (first_row + token).to(tl.int64)
+        value = tl.load(x + row * X_STRIDE + channels)
+        time_step = softplus(tl.load(dts + row * DT_STRIDE + channels))
+        b = tl.load(bc + row * BC_STRIDE + state_dims, mask, other=0.0)
+        c = tl.load(bc + row * BC_STRIDE + STATE_SIZE + state_dims, mask, other=0.0)
+        state = tl.exp(time_step[None, :] * decay_rates) * state + (time_step * value)[None, :] * b
+        tl.store(out + row * (tl.num_programs(1) * HEAD_DIM) + channels, tl.sum(state * c, 0) + skips * value)
+        write_block = tl.load(tables + table_offset + 1 + token).to(tl.int64)
+        tl.store(head_state + write_block * BLOCK_STRIDE + state_offsets, state, mask & (write_block >= 0))

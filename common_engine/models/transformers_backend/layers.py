@@ -10,7 +10,7 @@ import transformers
 from common_engine.config.model_config import ModelConfig
 from common_engine.layers.attention import Attention
 from common_engine.layers.forward_batch import ForwardBatch
-from common_engine.layers.linear import ColumnParallelLinear, ReplicatedLinear
+from common_engine.layers.linear import ReplicatedLinear
 from common_engine.models.transformers_backend.inspection import SEE_DOCS, UnsupportedModel
 
 ATTENTION_IMPLEMENTATION = "baton"
@@ -31,7 +31,7 @@ forward_context = ContextVar[ForwardContext | None]("forward_context", default=N
 
 
 class LinearModule(torch.nn.Module):
-    def __init__(self, layer: ColumnParallelLinear | ReplicatedLinear, output_size: int, device: torch.device) -> None:
+    def __init__(self, layer: ReplicatedLinear, output_size: int, device: torch.device) -> None:
         super().__init__()
         self._layer = layer
         self._output_size = output_size
@@ -41,11 +41,8 @@ class LinearModule(torch.nn.Module):
         if not x.numel():
             return x.new_empty(*x.shape[:-1], self._output_size)
         rows = x.reshape(-1, x.shape[-1]).float().contiguous()
-        if isinstance(self._layer, ReplicatedLinear):
-            output = self._layer(rows)
-        else:
-            context = forward_context.get()
-            output = self._layer(rows, context.batch if context else None)
+        context = forward_context.get()
+        output = self._layer(rows, context.batch if context else None)
         return output.view(*x.shape[:-1], -1)
 
 

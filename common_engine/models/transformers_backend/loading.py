@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.layers.context import ModelContext
-from common_engine.layers.linear import ColumnParallelLinear, ReplicatedLinear
+from common_engine.layers.linear import ReplicatedLinear
 from common_engine.layers.quantization import Matrix
 from common_engine.layers.weights import WeightSource
 from common_engine.models.transformers_backend.inspection import (
@@ -47,6 +47,9 @@ class _ModuleWeights:
     def read(self, name: str, *shape: int) -> torch.Tensor:
         tensor: torch.Tensor = self._module.get_parameter(name).detach()
         return tensor
+
+    def read_indices(self, name: str, *shape: int, limit: int) -> torch.Tensor:
+        return self._checkpoint_weights.read_indices(name, *shape, limit=limit)
 
     def read_matrix(self, prefix: str, output_size: int, input_size: int) -> Matrix:
         if prefix in self._quantized_layers:
@@ -121,8 +124,8 @@ def _replace_linear_layers(ctx: ModelContext, module: Any) -> None:
             output_size, input_size = original.weight.shape
         # The LM head and the experts see only some of a step's rows, so they cannot take adapters.
         takes_adapters = original is not lm_head and ".experts." not in prefix
-        layer_class = ColumnParallelLinear if takes_adapters else ReplicatedLinear
-        layer = layer_class(ctx, prefix, input_size, output_size, bias=original.bias is not None)
+        layer_ctx = ctx if takes_adapters else dataclasses.replace(ctx, lora=None)
+        layer = ReplicatedLinear(layer_ctx, prefix, input_size, output_size, bias=original.bias is not None)
         module.set_submodule(prefix, LinearModule(layer, output_size, ctx.device))
 
 

@@ -20,6 +20,7 @@ KERNELS |= {"_dense_matmul", "_normalize", "_activate", "_log_softmax", "_sample
 KERNELS |= {"_lora_matmul", "_grouped_matmul", "_route", "_moe_sum"}
 # These are compiled only for sm_90, at the shapes of the published models that use them.
 SM90_KERNELS = {"_rotate", "_store_latent", "_select_positions", "attend_latent", "_conv", "_scan"}
+SM90_KERNELS |= {"_selective_scan", "_compress", "_hyper_connection_weights", "_mix_streams"}
 
 
 @pytest.fixture(
@@ -38,7 +39,7 @@ def test_every_kernel_compiles_with_tensor_cores_and_no_spills(report):
     for kernel in report["kernels"]:
         assert kernel["stack"] == kernel["local"] == 0, kernel
         assert kernel["fits"], kernel
-        assert kernel["tensor_cores"] == any(word in kernel["name"] for word in ("attend", "matmul", "select")), kernel
+        assert kernel["tensor_cores"] == any(word in kernel["name"] for word in ("attend", "matmul", "select_")), kernel
 
 
 def test_attention_loads_its_next_keys_while_it_computes(report):

@@ -12,6 +12,7 @@ from common_engine.loading.model_config import read_config
 
 GEMMA4 = {"model_type": "gemma4_text", "num_attention_heads": 16, "num_key_value_heads": 8}
 GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 2}
+DEEPSEEK_V4 = {"model_type": "deepseek_v4", "compress_ratios": [0, 0, *[4, 128] * 20, 4]}
 QWEN3_5 = {"model_type": "qwen3_5_moe_text"}
 
 
@@ -37,8 +38,13 @@ def test_a_token_takes_the_bytes_that_its_architecture_needs(tmp_path, values, n
 
 @pytest.mark.parametrize(
     ("values", "num_bytes"),
-    [({"model_type": "deepseek_v3"}, 70_272), (GEMMA4, 5 * 2 * 512 * 4), (QWEN3_5, 10 * 2 * 256 * 4)],
-    ids=["DeepSeek-R1", "Gemma 4 26B", "Qwen3.5-35B"],
+    [
+        ({"model_type": "deepseek_v3"}, 70_272),
+        (DEEPSEEK_V4, 21 * (512 + 128) * 2 // 4 + 20 * 512 * 2 // 128),
+        (GEMMA4, 5 * 2 * 512 * 4),
+        (QWEN3_5, 10 * 2 * 256 * 4),
+    ],
+    ids=["DeepSeek-R1", "DeepSeek-V4-Flash", "Gemma 4 26B", "Qwen3.5-35B"],
 )
 def test_the_blocks_of_the_full_attention_layers_have_no_padding(tmp_path, values, num_bytes):
     layout = ParallelLayout().block_layout(config_of(tmp_path, values), 16)
@@ -57,6 +63,7 @@ def test_a_block_is_just_long_enough_to_hold_a_recurrent_state(tmp_path):
     ("values", "tp_size", "pp_size", "is_exchangeable"),
     [
         ({"model_type": "deepseek_v3"}, 8, 4, True),
+        (DEEPSEEK_V4, 8, 1, True),
         ({"model_type": "gpt_oss"}, 2, 2, True),
         ({"model_type": "gpt_oss"}, 1, 4, False),
         (QWEN3_5, 2, 2, True),
@@ -73,7 +80,15 @@ def test_parallel_nodes_keep_the_usual_blocks_where_they_can(tmp_path, values, t
     assert sum(shard.num_pages for shard in shards) == layout.whole_block.num_pages
 
 
-@pytest.mark.parametrize(("model_type", "total", "active"), [("deepseek_v3", 671e9, 37.5e9), ("gpt_oss", 117e9, 5.7e9)])
+@pytest.mark.parametrize(
+    ("model_type", "total", "active"),
+    [
+        ("deepseek_v3", 671e9, 37.5e9),
+        ("gpt_oss", 117e9, 5.7e9),
+        ("jamba", 51.6e9, 12.1e9),
+        ("deepseek_v4", 284e9, 13.8e9),
+    ],
+)
 def test_the_parameters_add_up_to_the_published_counts(tmp_path, model_type, total, active):
     size = ModelSize(config_of(tmp_path, {"model_type": model_type}))
     assert size.weight_bytes / 2 == pytest.approx(total, rel=0.01)

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from baton import LLM, SamplingParams
 from common_engine.protocol.request import Request
@@ -20,7 +21,8 @@ from tests.support.same_tokens import with_async_scheduling
 REPETITIVE = {"logit_bias": {7: 100, 8: 100}, "seed": 1, "max_tokens": 90, "logprobs": 2, "ignore_eos": True}
 
 
-@pytest.mark.parametrize("family", ["Qwen3Next", "NemotronH", "DeepseekV32", "Llama4Text"])
+@pytest.mark.sampled
+@pytest.mark.parametrize("family", ["DeepseekV4", *(family for family in FAMILIES if family != "DeepseekV4")])
 def test_drafts_change_no_bit(family_model, family, monkeypatch):
     draft_regardless(monkeypatch.setattr)
     prompts = [random_prompt(length) for length in (5, 32, 47)]
@@ -87,10 +89,36 @@ def test_a_recurrent_model_is_refused_as_a_draft_model(family_model):
         LLM(family_model("Qwen3"), speculative="draft", speculative_model=str(family_model("Qwen3Next")))
 
 
+def test_a_model_without_attention_is_refused_a_draft_model(family_model):
+    with pytest.raises(StartupError, match=r"has none\. Use --speculative ngram"):
+        LLM(family_model("Mamba"), speculative="draft", speculative_model=str(family_model("Qwen3")))
+
+
+def test_deepseek_v4_loads_under_its_published_names_and_refuses_an_expert_that_it_lacks(family_model, tmp_path):
+    folder = shutil.copytree(family_model("DeepseekV4"), tmp_path / "model")
+    # transformers saves the other parts of the names as they are published.
+    published_parts = {"model.": "", "embed_tokens": "embed", "hc_head.hc_": "hc_head_", "attn.norm": "attn.kv_norm"}
+    weights = {}
+    for name, tensor in load_file(family_model("DeepseekV4") / "model.safetensors").items():
+        for saved, published in published_parts.items():
+            name = name.replace(saved, published)
+        weights[name] = tensor.clone()
+    assert {"embed.weight", "head.weight", "hc_head_fn", "layers.1.attn.kv_norm.weight"} <= weights.keys()
+    save_file(weights, folder / "model.safetensors")
+    result = generate(LLM(folder, kv_cache_size="1MiB"), random_prompt(40), **scored(3))
+    assert errors_against(in_transformers(family_model("DeepseekV4")), result).max() < 1e-4
+    weights["layers.0.ffn.gate.tid2eid"][7, 0] = 8
+    save_file(weights, folder / "model.safetensors")
+    with pytest.raises(StartupError, match=r"tid2eid .* integers from 0 to 7"):
+        LLM(folder, kv_cache_size="1MiB")
+
+
 @pytest.mark.parametrize(
     ("family", "targets"),
     [
-        ("DeepseekV32", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj", "wk"]),
+        ("DeepseekV32", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj", "wk"]),
+        ("DeepseekV4", ["q_a_proj", "q_b_proj", "kv_proj", "o_b_proj"]),
+        ("Jamba", ["in_proj", "x_proj", "q_proj"]),
         ("Qwen3_5Text", "all-linear"),
         ("Qwen3Next", ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj"]),
         ("NemotronH", ["in_proj", "q_proj"]),

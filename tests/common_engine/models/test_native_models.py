@@ -94,6 +94,10 @@ def test_a_model_matches_transformers_in_fp32_far_past_its_sliding_window(family
         ),
         ("Llama4Text", {"use_qk_norm": False, "num_experts_per_tok": 2, "attn_temperature_tuning": False}),
         ("MiniMaxM2", {"save_original_format": False}),
+        ("DeepseekV4", {"save_original_format": False, "scoring_func": "sigmoid", "mlp_bias": True, "hc_mult": 1}),
+        ("DeepseekV4", {"compress_ratios": [0, 0, 0]}),
+        ("DeepseekV4", {"compress_ratios": [128, 4, 128], "compress_rate_hca": 128, "compress_rate_csa": 3}),
+        ("Jamba", {"num_experts": 1, "mamba_proj_bias": True, "mamba_expand": 3}),
         ("NemotronH", {"moe_latent_size": 24, "use_bias": True, "mlp_bias": True, "time_step_limit": [0.01, 0.05]}),
         ("NemotronH", {"save_original_format": False, "use_conv_bias": False, "conv_kernel": 2, "head_dim": 16}),
         (
@@ -136,7 +140,10 @@ def test_options_that_an_architecture_does_not_have_are_ignored(tiny_model, tmp_
         ("MiniMaxM2", {"tensor_parallel_size": 4}),
         ("Gemma4Text", {"tensor_parallel_size": 2}),
         ("DeepseekV32", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+        ("DeepseekV4", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
         ("Qwen3Next", {"tensor_parallel_size": 2}),
+        ("Jamba", {"tensor_parallel_size": 2}),
+        ("Mamba2", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
         ("NemotronH", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
     ],
 )
@@ -151,6 +158,7 @@ def test_a_parallel_model_matches_transformers(family_model, family, settings):
     ("family", "settings", "reason"),
     [
         ("Qwen3Next", {"tensor_parallel_size": 4}, "2 groups of recurrent heads. Choose one of: 1, 2."),
+        ("DeepseekV4", {"tensor_parallel_size": 4}, "2 groups of attention heads. Choose one of: 1, 2."),
         ("GlmMoeDsa", {"pipeline_parallel_size": 2}, "must share a stage. Choose one of: 1."),
         ("Gemma4Text-shared_kv", {"pipeline_parallel_size": 2}, "must share a stage. Choose one of: 1."),
         ("Qwen3Moe", {"tensor_parallel_size": 4, "enable_expert_parallel": True}, "10 experts. Choose one of: 1, 2."),

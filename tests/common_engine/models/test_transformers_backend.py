@@ -80,7 +80,6 @@ def test_random_weights_need_only_the_config(phi, tmp_path):
     ("kind", "architecture", "reason"),
     [
         ("DeepseekV2", "DeepseekV2ForCausalLM", "latent attention"),
-        ("Mamba", "MambaForCausalLM", "state-space"),
         ("Lfm2", "Lfm2ForCausalLM", "state-space"),
         ("T5", "T5ForConditionalGeneration", "an encoder"),
         ("Bert", "BertForMaskedLM", "not a decoder"),

@@ -43,7 +43,7 @@ class World:
 
     def arrive(self):
         rng = self.rng
-        max_length = self.kv_cache.num_blocks_per_group * BLOCK
+        max_length = (self.kv_cache.num_blocks_per_group - self.kv_cache.num_state_slots) * BLOCK
         request_id = next(self.ids)
         prompt = rng.choice(self.prefixes)[: rng.randint(1, max_length - 1)]
         if rng.random() < 0.15 and len(prompt) >= BLOCK:
@@ -103,16 +103,15 @@ class World:
         """Tries random drafts, as far as the chunk's blocks have room."""
         tokens = chunk.sequence.token_ids
         num_free_slots = len(chunk.block_tables[0]) * BLOCK - len(tokens)
-        drafts = self.rng.choices(range(3), k=min(num_free_slots, chunk.sequence.num_tokens_left - 1))
-        for group_index, block_table in enumerate(chunk.block_tables):
-            kv = kv_of(tokens + drafts, self.model.adapters[chunk.lora_index], group_index)
-            self.model.write(block_table, len(tokens), kv[len(tokens) :])
+        max_drafts = min(self.scheduler.config.num_lookahead_tokens, chunk.sequence.num_tokens_left - 1)
+        drafts = self.rng.choices(range(3), k=min(num_free_slots, max_drafts))
         for count, draft in enumerate(drafts, 1):
             if output.sampled[-1].token_id != draft:
                 break
             output.sampled.append(SampledToken(next_token(tokens + drafts[:count], chunk.sequence.id.choice)))
         chunk.token_ids = chunk.token_ids + drafts
         chunk.num_draft_tokens = len(drafts)
+        self.model.forward(chunk, tokens + drafts)
 
     def deliver_fetch(self):
         """Only the blocks that a transfer would bring are written. The others are left as garbage."""
@@ -242,6 +241,10 @@ class World:
         {"async_scheduling": True, "windows": [5, 0, 0, 11]},
         {"num_lookahead_tokens": 5, "pp_size": 2, "windows": [3, 3, 0]},
         {"windows": [12, 3]},
+        {"windows": [0, "recurrent"], "async_scheduling": True},
+        {"windows": [0, 6, "recurrent"], "num_lookahead_tokens": 5, "pp_size": 2},
+        {"windows": ["recurrent"], "async_scheduling": True},
+        {"windows": ["recurrent"], "num_lookahead_tokens": 2},
     ],
     ids=str,
 )

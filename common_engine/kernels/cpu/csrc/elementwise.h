@@ -21,8 +21,18 @@ ALWAYS_INLINE Vec one_plus_exp_of_negative(Vec x) { return 1 + pow2(-maximum(x *
 ALWAYS_INLINE Vec sigmoid(Vec x) { return 1 / one_plus_exp_of_negative(x); }
 ALWAYS_INLINE Vec silu(Vec x) { return x / one_plus_exp_of_negative(x); }
 
-// A NaN stays a NaN.
+// Computes max(x, 0) + log(1 + u) for u = exp(-|x|). The logarithm is the series of 2 * atanh(u / (2 + u)).
+ALWAYS_INLINE Vec softplus(Vec x) {
+  const Vec u = pow2(-maximum(x, -x) * kLog2E);
+  const Vec ratio = u / (2 + u);
+  Vec series{};
+  UNROLL for (int power = 13; power > 0; power -= 2) series = mul_add(series, ratio * ratio, broadcast(2.f / power));
+  return mul_add(series, ratio, x < 0 ? Vec{} : x);
+}
+
+// In both of these, a NaN stays a NaN.
 ALWAYS_INLINE Vec at_most(Vec x, float limit) { return x > limit ? broadcast(limit) : x; }
+ALWAYS_INLINE Vec clamp(Vec x, float limit) { return -at_most(-at_most(x, limit), limit); }
 
 // Returns function(x) * up. Without a gate, `up` is 1.
 ALWAYS_INLINE Vec apply(Activation activation, Vec x, Vec up) {
@@ -38,9 +48,10 @@ ALWAYS_INLINE Vec apply(Activation activation, Vec x, Vec up) {
       return (x < 0 ? Vec{} : x * x) * up;
     case ActivationFunction::swiglu_oai: {
       const Vec gate = at_most(x, activation.limit);
-      const Vec clamped_up = -at_most(-at_most(up, activation.limit), activation.limit);
-      return gate * sigmoid(gate * activation.alpha) * (clamped_up + 1);
+      return gate * sigmoid(gate * activation.alpha) * (clamp(up, activation.limit) + 1);
     }
+    case ActivationFunction::clamped_silu:
+      return silu(at_most(x, activation.limit)) * clamp(up, activation.limit);
     case ActivationFunction::soft_cap:
       // Sampling must still see a logit that is not a number.
       return x == x ? (2 * sigmoid(x * (2 / activation.limit)) - 1) * activation.limit * up : x;

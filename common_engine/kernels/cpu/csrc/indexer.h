@@ -74,7 +74,7 @@ void select_positions(ThreadPool& threads, const LatentCache& cache, View querie
   const long queries_size = round_up(num_heads, kTileRows) * dim;
   long ranks_size = 0;
   for (const Span* span = batch.spans; span < batch.spans + batch.num_spans; span++)
-    ranks_size = max_long(ranks_size, round_up(span->first_position + span->rows, kStrip));
+    ranks_size = max_long(ranks_size, round_up(count_positions(cache, *span, span->rows - 1), kStrip));
   with_dtype_or_float8(cache.dtype, [&]<class T>(T) {
     Operand<T>* all_queries;
     int32_t* all_ranks;
@@ -84,7 +84,7 @@ void select_positions(ThreadPool& threads, const LatentCache& cache, View querie
     });
     for_each_work_item(threads, batch, 1, 1, [&](const WorkItem& item, const WorkItem&, int thread) {
       const long row = item.span->first_row + item.first;
-      const long seq_len = item.span->first_position + item.first + 1;
+      const long seq_len = count_positions(cache, *item.span, item.first);
       int32_t* const positions = selection.positions + row * selection.top_k;
       if (seq_len <= selection.top_k) {
         for (long i = 0; i < seq_len; i++) positions[i] = i;

@@ -20,7 +20,7 @@ void apply_rope(float* head, RopeTable rope, long position) {
   for (long i = 0; i < half; i += kLanes) {
     const long count = half - i;
     const Vec cos = load_partial(cos_sin + i, count);
-    const Vec sin = load_partial(cos_sin + half + i, count);
+    const Vec sin = load_partial(cos_sin + half + i, count) * (rope.inverse ? -1.f : 1.f);
     const Vec x1 = load_partial(head + i, count);
     const Vec x2 = load_partial(head + half + i, count);
     store_partial(head + i, x1 * cos - x2 * sin, count);
@@ -50,8 +50,9 @@ void for_each_token(ThreadPool& threads, const Batch& batch, long num_kv_heads, 
   });
 }
 
-void rotate(ThreadPool& threads, View x, long head_dim, const Batch& batch, RopeTable rope) {
+void rotate(ThreadPool& threads, View x, long head_dim, const Batch& batch, RopeTable rope, long position_step) {
   for_each_token(threads, batch, 1, [&](const Span&, long, long row, long position) {
+    position -= position % position_step;
     for (long column = 0; column < x.columns; column += head_dim) apply_rope(row_of(x, row) + column, rope, position);
   });
 }
@@ -82,7 +83,8 @@ void rotate_and_store(ThreadPool& threads, const KVCache& kv_cache, View qkv, co
 void store_latent(ThreadPool& threads, const LatentCache& cache, View entries, const Batch& batch, long first_column) {
   with_dtype_or_float8(cache.dtype, [&]<class T>(T) {
     for_each_token(threads, batch, 1, [&](const Span& span, long, long row, long position) {
-      T* const stored = LatentRows<T>(cache, batch, span).row(position) + first_column;
+      if ((position + 1) % cache.compress_ratio) return;
+      T* const stored = LatentRows<T>(cache, batch, span).row(position / cache.compress_ratio) + first_column;
       for (long d = 0; d < entries.columns; d += kLanes) narrow(stored + d, load(row_of(entries, row) + d));
     });
   });

@@ -2,7 +2,7 @@
 //
 // The cache holds a vector once, as a plain row, but the matmuls need keys and values in two different layouts. So a
 // thread copies each segment into both, and runs several tiles of queries over the copy. Under sparse attention, the
-// context is simply the selected positions.
+// context is simply the selected positions, and with a sliding window it is those of the window.
 #pragma once
 
 #include "elementwise.h"
@@ -17,13 +17,28 @@ constexpr long kLatentRows = 48;
 constexpr long kLatentTiles = kLatentRows / kTileRows;
 constexpr long kLatentPrefetchRows = 4;
 
-// `selected` is null for a context of all positions.
+// The positions that a token attends to: those in `selected`, or else consecutive ones from `first` on.
+struct Context {
+  const int32_t* selected;
+  long first, length;
+
+  long position(long index) const { return selected ? selected[index] : first + index; }
+};
+
+Context context_of(const LatentCache& cache, const Span& span, long token, Selection selection, long sliding_window) {
+  const long count = count_positions(cache, span, token);
+  if (selection.positions)
+    return {selection.positions + (span.first_row + token) * selection.top_k, 0, min_long(count, selection.top_k)};
+  const long length = sliding_window ? min_long(count, sliding_window) : count;
+  return {nullptr, count - length, length};
+}
+
 template <class T>
-void copy_segment(const LatentCache& cache, const LatentRows<T>& rows, const int32_t* selected, T* strips,
+void copy_segment(const LatentCache& cache, const LatentRows<T>& rows, Context context, T* strips,
                   Segment<T>& segment) {
   const long key_dim = cache.latent_dim + cache.rope_dim;
   const long strip_size = kStrip * (key_dim + cache.latent_dim);
-  const auto row_at = [&](long i) { return rows.row(selected ? selected[segment.start + i] : segment.start + i); };
+  const auto row_at = [&](long i) { return rows.row(context.position(segment.start + i)); };
   segment.skipped = 0;
   segment.value_offset = kStrip * key_dim;
   for (long strip = 0; strip < kSegmentStrips; strip++) segment.strips[strip] = strips + strip * strip_size;
@@ -43,12 +58,13 @@ long count_head_parts(const LatentCache& cache, long num_tokens, long num_thread
 }
 
 void attend_latent(ThreadPool& threads, const LatentCache& cache, View q_latent, View q_rope, const Batch& batch,
-                   float scale, Selection selection, float* out) {
+                   float scale, Selection selection, MergeOptions merge, float* out) {
   const long latent_dim = cache.latent_dim;
   const long key_dim = latent_dim + cache.rope_dim;
   const long num_parts = count_head_parts(cache, q_latent.rows, threads.threads());
   // Tokens can share a copy only if they attend to the same positions.
-  const long item_tokens = selection.positions ? 1 : kLatentRows / cdiv(cache.num_heads, num_parts);
+  const long item_tokens =
+      selection.positions || merge.sliding_window ? 1 : kLatentRows / cdiv(cache.num_heads, num_parts);
   with_dtype_or_float8(cache.dtype, [&]<class T>(T) {
     const long segment_size = kSegment * (key_dim + latent_dim);
     QueryTile<T>* all_tiles;
@@ -68,23 +84,26 @@ void attend_latent(ThreadPool& threads, const LatentCache& cache, View q_latent,
         const long token = item.first + i / num_heads;
         const long head = first_head + i % num_heads;
         const long row = item.span->first_row + token;
-        const long seq_len = item.span->first_position + token + 1;
         float query[kMaxHeadDim];
         __builtin_memcpy(query, row_of(q_latent, row) + head * latent_dim, latent_dim * sizeof(float));
-        __builtin_memcpy(query + latent_dim, row_of(q_rope, row) + head * cache.rope_dim,
-                         cache.rope_dim * sizeof(float));
-        const long context_len = selection.positions ? min_long(seq_len, selection.top_k) : seq_len;
-        float* const result = out + (row * cache.num_heads + head) * latent_dim;
-        tiles[i * num_tiles / num_queries].add(query, context_len, nullptr, result);
+        for (long d = 0; d < cache.rope_dim; d += kLanes)
+          store(query + latent_dim + d, load(row_of(q_rope, row) + head * cache.rope_dim + d));
+        const long context_len = context_of(cache, *item.span, token, selection, merge.sliding_window).length;
+        const long index = row * cache.num_heads + head;
+        QueryTile<T>& tile = tiles[i * num_tiles / num_queries];
+        tile.add(query, context_len, merge.lse ? row_of(merge.earlier_lse, row) + head : nullptr,
+                 out + index * latent_dim);
+        const float* const earlier_output = merge.earlier_output.data;
+        if (merge.lse)
+          tile.merge_with(earlier_output ? earlier_output + index * latent_dim : nullptr, merge.lse + index);
       }
       const LatentRows<T> rows(cache, batch, *item.span);
-      const long first_row = item.span->first_row + item.first;
-      const int32_t* const selected = selection.positions ? selection.positions + first_row * selection.top_k : nullptr;
-      const long context_len = tiles[num_tiles - 1].longest_seq_len();
+      const long last_token = item.first + item.count - 1;
+      const Context context = context_of(cache, *item.span, last_token, selection, merge.sliding_window);
       Segment<T> segment;
-      for (segment.start = 0; segment.start < context_len; segment.start += kSegment) {
-        segment.length = min_long(kSegment, context_len - segment.start);
-        copy_segment(cache, rows, selected, all_strips + thread * segment_size, segment);
+      for (segment.start = 0; segment.start < context.length; segment.start += kSegment) {
+        segment.length = min_long(kSegment, context.length - segment.start);
+        copy_segment(cache, rows, context, all_strips + thread * segment_size, segment);
         for (long i = 0; i < num_tiles; i++) tiles[i].attend(segment);
       }
       for (long i = 0; i < num_tiles; i++) tiles[i].finish();

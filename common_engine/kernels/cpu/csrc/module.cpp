@@ -121,17 +121,23 @@ void bind_types(nb::module_& module) {
       .value("sigmoid", ActivationFunction::sigmoid)
       .value("relu2", ActivationFunction::relu2)
       .value("swiglu_oai", ActivationFunction::swiglu_oai)
+      .value("clamped_silu", ActivationFunction::clamped_silu)
       .value("soft_cap", ActivationFunction::soft_cap)
       .value("scale", ActivationFunction::scale);
+  nb::enum_<Scoring>(module, "Scoring")
+      .value("softmax", Scoring::softmax)
+      .value("sigmoid", Scoring::sigmoid)
+      .value("sqrtsoftplus", Scoring::sqrtsoftplus);
   bind_struct<Activation, ActivationFunction, float, float>(module, "Activation");
   bind_struct<View, float*, long, long, long>(module, "View");
   bind_struct<Matrix, void*, float*, Dtype, long, long, bool, Activation, long, long, int32_t*>(module, "Matrix");
   bind_struct<MatrixList, std::vector<Matrix>>(module, "MatrixList");
-  bind_struct<Routing, long, long, bool, bool, float*, long, long, float*, bool>(module, "Routing");
+  bind_struct<Routing, long, long, bool, Scoring, float*, long, long, float*, bool, int32_t*>(module, "Routing");
   bind_struct<KVCache, void*, Dtype, long, long, long, long, long, long>(module, "KVCache");
-  bind_struct<LatentCache, void*, Dtype, long, long, long, long, long, long>(module, "LatentCache");
-  bind_struct<StateCache, float*, long, long, long, long, long, long, long, long>(module, "StateCache");
+  bind_struct<LatentCache, void*, Dtype, long, long, long, long, long, long, long>(module, "LatentCache");
+  bind_struct<StateCache, float*, long, long, long, long, long, long, long, long, long>(module, "StateCache");
   bind_struct<Batch, long, Span*, long, int32_t*>(module, "Batch");
+  bind_struct<MergeOptions, long, View, View, float*>(module, "MergeOptions");
   bind_struct<ScanParams, float*, float*, float*, float, float>(module, "ScanParams");
   nb::class_<OwnedLoRASlots>(module, "LoRASlots")
       .def(nb::init<long, Dtype, std::vector<long>>())
@@ -145,8 +151,10 @@ void bind_types(nb::module_& module) {
 void bind_cache_kernels(nb::class_<Device>& device) {
   device
       .def("rotate",
-           [](Device& self, View x, long head_dim, Batch batch, Address cos_sin, long rotary_dim) {
-             self.launch(&Variant::rotate, x, head_dim, batch, RopeTable{at<float>(cos_sin), rotary_dim});
+           [](Device& self, View x, long head_dim, Batch batch, Address cos_sin, long rotary_dim, long position_step,
+              bool inverse) {
+             const RopeTable rope{at<float>(cos_sin), rotary_dim, inverse};
+             self.launch(&Variant::rotate, x, head_dim, batch, rope, position_step);
            })
       .def("rotate_and_store",
            [](Device& self, const KVCache& kv_cache, View qkv, Batch batch, Address cos_sin, long rotary_dim,
@@ -172,9 +180,10 @@ void bind_cache_kernels(nb::class_<Device>& device) {
           })
       .def("attend_latent",
            [](Device& self, const LatentCache& cache, View q_latent, View q_rope, Batch batch, float scale,
-              Address positions, long top_k, Address out) {
+              Address positions, long top_k, MergeOptions merge, Address out) {
              const Selection selection{at<int32_t>(positions), top_k};
-             self.launch(&Variant::attend_latent, cache, q_latent, q_rope, batch, scale, selection, at<float>(out));
+             self.launch(&Variant::attend_latent, cache, q_latent, q_rope, batch, scale, selection, merge,
+                         at<float>(out));
            })
       .def("conv",
            [](Device& self, const StateCache& cache, View x, Address weight, Address bias, Batch batch, Address out) {
@@ -182,7 +191,15 @@ void bind_cache_kernels(nb::class_<Device>& device) {
            })
       .def("scan",
            [](Device& self, const StateCache& cache, View qkv, View dt, View beta, ScanParams params, Batch batch,
-              Address out) { self.launch(&Variant::scan, cache, qkv, dt, beta, params, batch, at<float>(out)); });
+              Address out) { self.launch(&Variant::scan, cache, qkv, dt, beta, params, batch, at<float>(out)); })
+      .def("selective_scan",
+           [](Device& self, const StateCache& cache, View x, View dt, View bc, Address A, Address D, Batch batch,
+              Address out) {
+             self.launch(&Variant::selective_scan, cache, x, dt, bc, at<float>(A), at<float>(D), batch, at<float>(out));
+           })
+      .def("compress", [](Device& self, View kv_gate, View position_bias, View states, Batch batch, View out) {
+        self.launch(&Variant::compress, kv_gate, position_bias, states, batch, out);
+      });
 }
 
 void bind_device(nb::module_& module) {
@@ -213,9 +230,9 @@ void bind_device(nb::module_& module) {
            })
       .def("fused_moe",
            [](Device& self, const OwnedMoE& owned, Address x, Address out, long rows, Address norm, float eps, bool add,
-              Address logits) {
+              Address logits, Address input_ids) {
              const LinearArgs args{at<float>(x), at<float>(out), rows, at<float>(norm), eps, add};
-             self.launch(&Variant::fused_moe, owned.moe, args, at<float>(logits));
+             self.launch(&Variant::fused_moe, owned.moe, args, at<float>(logits), at<int32_t>(input_ids));
            })
       .def("batched_linear",
            [](Device& self, const MatrixList& list, View x, Address out) {
@@ -228,6 +245,12 @@ void bind_device(nb::module_& module) {
            })
       .def("activate", [](Device& self, View x, Activation activation, View up, View out,
                           bool add) { self.launch(&Variant::activate, x, activation, up, out, add); })
+      .def("hyper_connection_weights",
+           [](Device& self, View logits, long num_streams, long num_iterations, float eps, Address out) {
+             self.launch(&Variant::hyper_connection_weights, logits, num_streams, num_iterations, eps, at<float>(out));
+           })
+      .def("mix_streams", [](Device& self, View x, View weights, long hidden_size, View out,
+                             bool add) { self.launch(&Variant::mix_streams, x, weights, hidden_size, out, add); })
       .def("probe_bandwidth",
            [](Device& self, Address data, long bytes) {
              self.launch(&Variant::probe_bandwidth, at<void>(data), bytes);

@@ -39,12 +39,21 @@ void keep_best_groups(const Routing& routing, float* ranking, float* group_score
   }
 }
 
+// Returns the scores of a routing in which each depends on one logit alone, unlike those of a softmax.
+Vec independent_scores(const Routing& routing, Vec logits) {
+  if (routing.scoring == Scoring::sigmoid) return sigmoid(logits);
+  Vec scores = softplus(logits);
+  for (int lane = 0; lane < kLanes; lane++) scores[lane] = __builtin_sqrtf(scores[lane]);
+  return scores;
+}
+
 // Picks a token's top-k experts. `ranking` is scratch memory for a value of each expert and of each group.
 void choose_experts(const Routing& routing, const float* logits, float* ranking, RoutedExpert* choices) {
   for (long i = 0; i < routing.num_experts; i += kLanes) {
     const long count = routing.num_experts - i;
     Vec rank = load_partial(logits + i, count);
-    if (routing.correction_bias) rank = sigmoid(rank) + load_partial(routing.correction_bias + i, count);
+    if (routing.correction_bias)
+      rank = independent_scores(routing, rank) + load_partial(routing.correction_bias + i, count);
     store_partial(ranking + i, rank, count);
   }
   if (routing.top_k_groups < routing.num_groups) keep_best_groups(routing, ranking, ranking + routing.num_experts);
@@ -59,16 +68,17 @@ void choose_experts(const Routing& routing, const float* logits, float* ranking,
 }
 
 void weigh_experts(const Routing& routing, const float* logits, RoutedExpert* choices) {
+  const bool is_softmax = routing.scoring == Scoring::softmax;
   const auto score_of = [&, largest = logits[choices[0].expert]](Vec values) {
-    return routing.is_sigmoid ? sigmoid(values) : pow2((values - largest) * kLog2E);
+    return is_softmax ? pow2((values - largest) * kLog2E) : independent_scores(routing, values);
   };
-  float total = 0;
+  float total = 1e-20f;  // All the scores may be 0.
   for (long rank = 0; rank < routing.top_k; rank++) {
     choices[rank].weight = score_of(broadcast(logits[choices[rank].expert]))[0];
     total += choices[rank].weight;
   }
-  if (!routing.renormalize && routing.is_sigmoid) total = 1;
-  if (!routing.renormalize && !routing.is_sigmoid) {
+  if (!routing.renormalize && !is_softmax) total = 1;
+  if (!routing.renormalize && is_softmax) {
     Vec totals{};
     for (long i = 0; i < routing.num_experts; i += kLanes)
       totals += score_of(load_partial(logits + i, routing.num_experts - i, -kInfinity));
@@ -90,7 +100,8 @@ void combine(const RoutedExpert* choices, long count, float* out, long hidden_si
   }
 }
 
-void fused_moe(ThreadPool& threads, const MoE& moe, const LinearArgs& args, const float* logits) {
+void fused_moe(ThreadPool& threads, const MoE& moe, const LinearArgs& args, const float* logits,
+               const int32_t* input_ids) {
   const Routing& routing = moe.routing;
   const long top_k = routing.top_k;
   const long ranking_size = round_up(routing.num_experts + routing.num_groups, kLanes);
@@ -114,7 +125,11 @@ void fused_moe(ThreadPool& threads, const MoE& moe, const LinearArgs& args, cons
   });
   parallel_for(threads, args.rows, [&](long row, int thread) {
     const float* row_logits = logits + row * routing.num_experts;
-    choose_experts(routing, row_logits, rankings + thread * ranking_size, choices + row * top_k);
+    if (routing.expert_table)
+      for (long rank = 0; rank < top_k; rank++)
+        choices[row * top_k + rank] = {routing.expert_table[input_ids[row] * top_k + rank], 0, nullptr};
+    else
+      choose_experts(routing, row_logits, rankings + thread * ranking_size, choices + row * top_k);
     weigh_experts(routing, row_logits, choices + row * top_k);
   });
   const auto local_expert = [&](long pair) {

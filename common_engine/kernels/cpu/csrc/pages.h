@@ -38,21 +38,27 @@ void put_value(T* strip, long slot, const T* value, long width) {
 // The rows of one layer of one sequence in the cache of latent attention.
 template <class T>
 struct LatentRows {
-  const long width, block_size, block_stride;
+  const uint32_t positions_per_block;
+  const long width, block_stride;
   T* const base;
   const int32_t* const block_table;
 
   LatentRows(const LatentCache& cache, const Batch& batch, const Span& span)
-      : width(cache.latent_dim + cache.rope_dim + cache.index_dim),
-        block_size(cache.block_size),
-        block_stride(cache.num_layers * block_size * width),
-        base(static_cast<T*>(cache.data) + batch.layer * block_size * width),
+      : positions_per_block(cache.positions_per_block),
+        width(cache.latent_dim + cache.rope_dim + cache.index_dim),
+        block_stride(cache.block_stride),
+        base(static_cast<T*>(cache.data) + batch.layer * positions_per_block * width),
         block_table(batch.block_tables + span.table_offset) {}
 
   T* row(uint32_t position) const {
-    return base + block_table[position / uint32_t(block_size)] * block_stride + position % uint32_t(block_size) * width;
+    return base + block_table[position / positions_per_block] * block_stride + position % positions_per_block * width;
   }
 };
+
+// Returns how many of a latent cache's positions there are up to this token of a span.
+long count_positions(const LatentCache& cache, const Span& span, long token) {
+  return (span.first_position + token + 1) / cache.compress_ratio;
+}
 
 // The pages of one KV head of one layer of one sequence.
 template <class T>

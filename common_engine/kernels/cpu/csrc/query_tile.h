@@ -50,7 +50,15 @@ class QueryTile {
     for (long d = 0; d < key_width_; d += kLanes)
       narrow(queries_ + operand_index(rows_, d), load_partial(query + d, key_dim_ - d));
     for (long d = 0; d < value_width_; d += kLanes) store(acc_[rows_] + d, Vec{});
-    states_[rows_++] = {seq_len, sink ? *sink * kLog2E : -kInfinity, sink ? 1.f : 0.f, 0, 0, out};
+    states_[rows_++] = {seq_len, sink ? *sink * kLog2E : -kInfinity, sink ? 1.f : 0.f, 0, 0, out, nullptr};
+  }
+
+  // Says that the sink of the query just added is the log-sum-exp of an earlier part of its context, with this output,
+  // which may be null for zeros. `finish` then writes the log-sum-exp of the whole to `lse`.
+  void merge_with(const float* earlier_output, float* lse) {
+    for (long d = 0; d < value_dim_ && earlier_output; d += kLanes)
+      store(acc_[rows_ - 1] + d, load_partial(earlier_output + d, value_dim_ - d) / kWidenScale<T>);
+    states_[rows_ - 1].lse = lse;
   }
 
   void attend(const Segment<T>& segment) {
@@ -64,8 +72,11 @@ class QueryTile {
   // Writes the results, and empties the tile.
   void finish() {
     for (long row = 0; row < rows_; row++) {
+      const State& state = states_[row];
       for (long d = 0; d < value_dim_; d += kLanes)
-        store_partial(states_[row].out + d, load(acc_[row] + d) / states_[row].sum * kWidenScale<T>, value_dim_ - d);
+        store_partial(state.out + d, load(acc_[row] + d) / state.sum * kWidenScale<T>, value_dim_ - d);
+      // The logarithm is computed in double precision, so that every maths library rounds it to the same float.
+      if (state.lse) *state.lse = (state.max + __builtin_log2(state.sum)) / kLog2E;
     }
     rows_ = 0;
   }
@@ -77,7 +88,7 @@ class QueryTile {
     long seq_len;
     float max, sum;              // These cover all the segments so far.
     float old_scale, new_scale;  // These factors merge the current segment into the earlier ones.
-    float* out;
+    float *out, *lse;
   };
 
   // A tile with few rows has registers to spare, so it can be wider.

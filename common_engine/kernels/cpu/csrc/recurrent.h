@@ -1,4 +1,4 @@
-// The convolution and the state update of gated delta-net and Mamba-2 layers. `RecurrentKernel` in interface.py defines
+// The convolution and the state update of gated delta-net and Mamba layers. `RecurrentKernel` in interface.py defines
 // them. They go token by token on a float32 state, so a result does not depend on where a prompt was chunked.
 #pragma once
 
@@ -11,17 +11,13 @@ namespace {
 constexpr long kConvChannelsPerTask = 512;
 constexpr float kL2NormEps = 1e-6f;
 
-long num_channels(const StateCache& cache) {
-  return 2 * cache.num_groups * cache.state_size + cache.num_heads * cache.head_dim;
-}
-
 float* state_page(const StateCache& cache, long block, long slice, long layer) {
   return cache.data + ((block * cache.num_slices + slice) * cache.num_layers + layer) * cache.page_stride;
 }
 
 void conv(ThreadPool& threads, const StateCache& cache, View x, const float* weight, const float* bias,
           const Batch& batch, float* out) {
-  const long channels = num_channels(cache);
+  const long channels = cache.num_channels;
   const long num_stored = cache.conv_kernel_size - 1;
   const long conv_offset = cache.num_heads * cache.state_size * cache.head_dim;
   const long tasks_per_slice = cdiv(channels, kConvChannelsPerTask);
@@ -68,12 +64,8 @@ TokenUpdate prepare_update(const StateCache& cache, const float* qkv, float dt, 
   const long heads_per_group = cache.num_heads / cache.num_groups;
   const long size = cache.state_size;
   const float* const query = qkv + head / heads_per_group * (2 * size + heads_per_group * cache.head_dim);
-  // The softplus is computed in double precision, so that every maths library rounds it to the same float.
-  const double shifted = dt + params.dt_bias[head];
-  const float softplus = shifted > 20 ? shifted : __builtin_log1p(__builtin_exp(shifted));
-  const float time_step = softplus > params.dt_max   ? params.dt_max
-                          : softplus < params.dt_min ? params.dt_min
-                                                     : softplus;
+  const Vec unlimited_step = softplus(broadcast(dt + params.dt_bias[head]));
+  const float time_step = -at_most(-at_most(unlimited_step, params.dt_max), -params.dt_min)[0];
   TokenUpdate update{};
   update.query = query;
   update.key = query + size;
@@ -131,8 +123,9 @@ void advance_state(const StateCache& cache, const TokenUpdate& update, const flo
   for (; column < cache.head_dim; column += kLanes) advance_columns<1>(cache, update, column, from, to, out);
 }
 
-void scan(ThreadPool& threads, const StateCache& cache, View qkv, View dt, View beta, ScanParams params,
-          const Batch& batch, float* out) {
+// Calls advance(row, head, from, to) for every token and head, to turn a head's state at `from` into that at `to`.
+template <class Advance>
+void for_each_state_update(ThreadPool& threads, const StateCache& cache, const Batch& batch, const Advance& advance) {
   const long state_size = cache.state_size * cache.head_dim;
   const long num_heads = cache.num_slices * cache.num_heads;
   float* scratch;
@@ -151,13 +144,42 @@ void scan(ThreadPool& threads, const StateCache& cache, View qkv, View dt, View 
     float* from = state_in(span.first_position ? table[0] : -1);
     if (span.first_position == 0) __builtin_memset(from, 0, state_size * sizeof(float));
     for (long token = 0; token < span.rows; token++) {
-      const long row = span.first_row + token;
-      const float* const token_beta = beta.data ? row_of(beta, row) + head : nullptr;
-      const TokenUpdate update =
-          prepare_update(cache, row_of(qkv, row), row_of(dt, row)[head], token_beta, params, head);
       float* const to = state_in(table[1 + token]);
-      advance_state(cache, update, from, to, out + (row * num_heads + head) * cache.head_dim);
+      advance(span.first_row + token, head, from, to);
       from = to;
+    }
+  });
+}
+
+void scan(ThreadPool& threads, const StateCache& cache, View qkv, View dt, View beta, ScanParams params,
+          const Batch& batch, float* out) {
+  const long num_heads = cache.num_slices * cache.num_heads;
+  for_each_state_update(threads, cache, batch, [&](long row, long head, const float* from, float* to) {
+    const float* const token_beta = beta.data ? row_of(beta, row) + head : nullptr;
+    const TokenUpdate update = prepare_update(cache, row_of(qkv, row), row_of(dt, row)[head], token_beta, params, head);
+    advance_state(cache, update, from, to, out + (row * num_heads + head) * cache.head_dim);
+  });
+}
+
+void selective_scan(ThreadPool& threads, const StateCache& cache, View x, View dt, View bc, const float* A,
+                    const float* D, const Batch& batch, float* out) {
+  for_each_state_update(threads, cache, batch, [&](long row, long head, const float* from, float* to) {
+    const float* const b = row_of(bc, row);
+    const float* const c = b + cache.state_size;
+    const float* const decay_rates = A + head * cache.state_size * cache.head_dim;
+    for (long column = 0; column < cache.head_dim; column += kLanes) {
+      const long channel = head * cache.head_dim + column;
+      const Vec value = load(row_of(x, row) + channel);
+      const Vec time_step = softplus(load(row_of(dt, row) + channel));
+      Vec result = value * load(D + channel);
+      for (long i = 0; i < cache.state_size; i++) {
+        const long index = i * cache.head_dim + column;
+        const Vec decay = pow2(time_step * kLog2E * load(decay_rates + index));
+        const Vec state = mul_add(load(from + index), decay, time_step * value * b[i]);
+        store(to + index, state);
+        result = mul_add(broadcast(c[i]), state, result);
+      }
+      store(out + row * x.columns + channel, result);
     }
   });
 }

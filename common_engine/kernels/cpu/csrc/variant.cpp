@@ -1,7 +1,9 @@
 // This file is compiled once for each instruction set, with BATON_VARIANT as its name. The headers below keep
 // everything in unnamed namespaces and call no inline library code, so the linker never mixes the copies.
 #include "attention.h"
+#include "compress.h"
 #include "elementwise.h"
+#include "hyper_connections.h"
 #include "indexer.h"
 #include "kv_write.h"
 #include "latent_attention.h"
@@ -37,6 +39,10 @@ extern const Variant BATON_VARIANT = {
     attend_latent,
     conv,
     scan,
+    selective_scan,
+    compress,
+    hyper_connection_weights,
+    mix_streams,
     log_softmax,
     sample,
     probe_bandwidth,

@@ -13,7 +13,7 @@ namespace baton {
 enum class Dtype { bfloat16, float16, float32, float8, int8, int4 };
 
 // `Activation` in interface.py defines these functions.
-enum class ActivationFunction { none, silu, gelu_tanh, sigmoid, relu2, swiglu_oai, soft_cap, scale };
+enum class ActivationFunction { none, silu, gelu_tanh, sigmoid, relu2, swiglu_oai, clamped_silu, soft_cap, scale };
 
 struct Activation {
   ActivationFunction function;
@@ -70,14 +70,18 @@ struct NormArgs {
   bool add_to_out;
 };
 
-// This is `MoERouting` in interface.py. The two arrays may be null.
+enum class Scoring { softmax, sigmoid, sqrtsoftplus };
+
+// This is `MoERouting` in interface.py. The arrays may be null.
 struct Routing {
   long num_experts, top_k;
-  bool renormalize, is_sigmoid;
+  bool renormalize;
+  Scoring scoring;
   const float* correction_bias;
   long num_groups, top_k_groups;
   const float* expert_scales;
   bool weights_input;
+  const int32_t* expert_table;
 };
 
 // This worker holds `count` experts from the id `first` on.
@@ -97,12 +101,12 @@ struct KVCache {
 struct LatentCache {
   void* data;
   Dtype dtype;
-  long num_layers, num_heads, latent_dim, rope_dim, index_dim, block_size;
+  long block_stride, num_heads, latent_dim, rope_dim, index_dim, positions_per_block, compress_ratio;
 };
 
 struct StateCache {
   float* data;
-  long num_heads, num_groups, state_size, head_dim, conv_kernel_size, num_slices, num_layers, page_stride;
+  long num_heads, num_groups, state_size, head_dim, num_channels, conv_kernel_size, num_slices, num_layers, page_stride;
 };
 
 // Consecutive tokens of one sequence. This is a row of `AttentionMetadata.spans` in interface.py.
@@ -121,6 +125,7 @@ struct Batch {
 struct RopeTable {
   const float* cos_sin;  // [positions, rotary_dim], with a position's cosines before its sines
   long rotary_dim;
+  bool inverse = false;
 };
 
 // What happens to the queries and keys beside RoPE.
@@ -145,6 +150,13 @@ struct Selection {
   long top_k;
 };
 
+// What `LatentAttention.attend_and_merge` in interface.py takes beside the queries. All is zero for plain attention.
+struct MergeOptions {
+  long sliding_window;
+  View earlier_output, earlier_lse;
+  float* lse;  // [rows, num_heads], for the result
+};
+
 // This is `ScanParams` in interface.py.
 struct ScanParams {
   const float *A, *dt_bias, *D;
@@ -167,19 +179,25 @@ struct Variant {
   void (*linear)(ThreadPool&, const Matrix&, const LinearArgs&);
   void (*lora_linear)(ThreadPool&, const Matrix&, const LinearArgs&, const LoRASlots&, const int32_t* slots);
   void (*batched_linear)(ThreadPool&, const Matrix* matrices, long count, View x, float* out);
-  void (*fused_moe)(ThreadPool&, const MoE&, const LinearArgs&, const float* logits);
+  void (*fused_moe)(ThreadPool&, const MoE&, const LinearArgs&, const float* logits, const int32_t* input_ids);
   void (*normalize)(ThreadPool&, View x, NormArgs, View out);
   void (*activate)(ThreadPool&, View x, Activation, View up, View out, bool add_to_out);
-  void (*rotate)(ThreadPool&, View x, long head_dim, const Batch&, RopeTable);
+  void (*rotate)(ThreadPool&, View x, long head_dim, const Batch&, RopeTable, long position_step);
   void (*rotate_and_store)(ThreadPool&, const KVCache&, View qkv, const Batch&, RopeTable, QKOptions);
   void (*attend)(ThreadPool&, const KVCache&, View qkv, const Batch&, AttentionOptions, float* out);
   void (*store_latent)(ThreadPool&, const LatentCache&, View entries, const Batch&, long first_column);
   void (*select_positions)(ThreadPool&, const LatentCache&, View queries, View weights, const Batch&, Selection);
   void (*attend_latent)(ThreadPool&, const LatentCache&, View q_latent, View q_rope, const Batch&, float scale,
-                        Selection, float* out);
+                        Selection, MergeOptions, float* out);
   void (*conv)(ThreadPool&, const StateCache&, View x, const float* weight, const float* bias, const Batch&,
                float* out);
   void (*scan)(ThreadPool&, const StateCache&, View qkv, View dt, View beta, ScanParams, const Batch&, float* out);
+  void (*selective_scan)(ThreadPool&, const StateCache&, View x, View dt, View bc, const float* A, const float* D,
+                         const Batch&, float* out);
+  void (*compress)(ThreadPool&, View kv_gate, View position_bias, View states, const Batch&, View out);
+  void (*hyper_connection_weights)(ThreadPool&, View logits, long num_streams, long num_iterations, float eps,
+                                   float* out);
+  void (*mix_streams)(ThreadPool&, View x, View weights, long hidden_size, View out, bool add_to_out);
   void (*log_softmax)(ThreadPool&, const float* logits, long rows, long vocab_size, float* out);
   void (*sample)(ThreadPool&, const float* logits, long rows, long vocab_size, const SamplingRow*, int32_t* tokens);
   void (*probe_bandwidth)(ThreadPool&, const void* data, long bytes);
