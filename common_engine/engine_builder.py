@@ -175,7 +175,7 @@ def _scheduler_config(
         async_scheduling=is_device_async and settings.pipeline_parallel_size == 1 and not settings.speculative,
         num_lookahead_tokens=settings.num_lookahead_tokens,
         max_loras=settings.num_lora_slots,
-        attention_window=AttentionWindow.of(ModelSize(worker_config.config).context_readers),
+        attention_window=AttentionWindow.of(ModelSize(worker_config.config).attention_costs),
     )
 
 
@@ -204,7 +204,8 @@ def _log_summary(engine: Engine, worker_config: WorkerConfig, kv_cache_bytes: in
             f"{settings.model} is multimodal, and Baton serves only its text. --language-model-only confirms that."
         )
     if worker_config.block_layout.block_size != settings.block_size:
-        log.info(f"A block has {worker_config.block_layout.block_size:,} tokens, as this model's kind of cache needs.")
+        contents = "whole compressed entries" if config.compressed_attention else "a recurrent state"
+        log.info(f"A block has {worker_config.block_layout.block_size:,} tokens, so that it can hold {contents}.")
     if worker_config.block_layout.parallel_variant:
         log.warning(
             "This model's cache does not divide evenly at these parallel sizes, so its blocks are laid out for them. "

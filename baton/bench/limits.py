@@ -16,7 +16,7 @@ class Roofline:
         self._size = ModelSize(config)
         self._ceilings = ceilings
         self._num_active_params = self._size.num_layer_params(num_tokens=1)
-        self._context_readers = self._size.context_readers
+        self._attention_costs = self._size.attention_costs
         self._state_bytes = self._size.state_bytes_per_step
         self._state_operations = self._size.num_state_values * _OPERATIONS_PER_STATE_VALUE
 
@@ -28,16 +28,16 @@ class Roofline:
     def step(self, batch_size: int, context_len: float) -> float:
         """Returns the time of one decode step."""
         seconds_per_sequence = self._seconds(self._state_bytes, self._state_operations)
-        for reader in self._context_readers:
-            seconds_per_position = self._seconds(reader.bytes_per_position, reader.operations_per_position)
-            seconds_per_sequence += reader.num_positions(context_len) * seconds_per_position
+        for cost in self._attention_costs:
+            seconds_per_position = self._seconds(cost.bytes_per_position, cost.operations_per_position)
+            seconds_per_sequence += cost.num_positions(context_len) * seconds_per_position
         matmul_seconds = max(self._weight_read_seconds(batch_size), self._matmul_seconds(batch_size))
         return matmul_seconds + batch_size * seconds_per_sequence
 
     def prompt(self, num_tokens: int) -> float:
         """Returns the time of one prompt's prefill."""
         num_operations = sum(
-            each.operations_per_position * each.num_pairs(num_tokens) for each in self._context_readers
+            each.operations_per_position * each.num_pairs(num_tokens) for each in self._attention_costs
         )
         num_operations += num_tokens * self._state_operations
         matmul_seconds = 2 * self._num_active_params * num_tokens / self._ceilings.matmul_operations_per_s

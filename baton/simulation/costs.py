@@ -39,7 +39,7 @@ _STEP_SECONDS = 1e-3
 _SAMPLE_SECONDS = 5e-6
 
 _GPU_BLOCK_SIZE = 16
-_GPU_NUM_STATE_SLOTS = 3
+_GPU_NUM_STATE_SLOTS = 3  # A node without speculation or pipeline stages has this many.
 _GPU_MAX_NUM_SEQS = 256
 _GPU_MAX_NUM_BATCHED_TOKENS = 2048
 
@@ -97,17 +97,19 @@ def _roofline_step_time(size: ModelSize, gpu: _GpuSpec) -> StepTime:
     # A step is assumed to read every expert.
     weight_read_seconds = (size.layer_bytes() + size.lm_head_bytes) / bytes_per_s
     seconds_per_token = 2 * size.num_layer_params(num_tokens=1) / flops
-    readers = size.context_readers
-    window = AttentionWindow.of(readers)
+    costs = size.attention_costs
+    window = AttentionWindow.of(costs)
     return StepTime(
         base=_STEP_SECONDS + weight_read_seconds,
         per_token_past_knee=seconds_per_token,
+        # Each sequence of a decode step samples one token, so its recurrent state is counted here.
         per_draw=_SAMPLE_SECONDS + 2 * size.num_lm_head_params / flops + size.state_bytes_per_step / bytes_per_s,
-        per_pair=sum(reader.operations_per_position / reader.compress_ratio for reader in readers) / flops,
-        per_context=sum(reader.bytes_per_token for reader in readers) / bytes_per_s,
+        per_pair=sum(cost.operations_per_token for cost in costs) / flops,
+        per_context=sum(cost.bytes_per_token for cost in costs) / bytes_per_s,
         knee=weight_read_seconds / seconds_per_token,
         window_size=window.size,
         window_share=window.share,
+        window_pair_share=window.pair_share,
     )
 
 

@@ -110,9 +110,12 @@ class RecurrentConfig:
     state_size: int
     head_dim: int
     conv_kernel_size: int
-    # This is set only for the first Mamba, which has no heads or groups. Its channels are divided into some all the
-    # same, as the units of the kernels' work and of tensor parallelism.
-    dt_rank: int = 0
+    dt_rank: int = 0  # Only Mamba-1 computes its time steps through a low-rank projection.
+
+    @property
+    def is_mamba1(self) -> bool:
+        """Mamba-1 has no heads or groups. Its channels are divided into some, for the kernels and for parallelism."""
+        return self.dt_rank > 0
 
     @property
     def num_values(self) -> int:
@@ -121,8 +124,8 @@ class RecurrentConfig:
     @property
     def num_conv_channels(self) -> int:
         """A short convolution runs over the queries, keys and values before they reach the state."""
-        if self.dt_rank:
-            return self.num_values  # The first Mamba computes its queries and keys from the convolution's output.
+        if self.is_mamba1:
+            return self.num_values  # Mamba-1 computes its queries and keys from the convolution's output.
         return 2 * self.num_groups * self.state_size + self.num_values
 
 

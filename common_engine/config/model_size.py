@@ -21,8 +21,8 @@ from common_engine.config.model_config import (
 _SCALE_BYTES = 4
 
 
-class ContextReader(NamedTuple):
-    """Something that goes over a token's context: a layer's attention, or its indexer."""
+class AttentionCost(NamedTuple):
+    """What one layer's attention, or its indexer, spends on a token's context."""
 
     bytes_per_position: int
     operations_per_position: int
@@ -36,7 +36,11 @@ class ContextReader(NamedTuple):
         return self.bytes_per_position / self.compress_ratio
 
     @property
-    def mean_reach(self) -> float:
+    def operations_per_token(self) -> float:
+        return self.operations_per_position / self.compress_ratio
+
+    @property
+    def mean_window_tokens(self) -> float:
         """The number of tokens that it covers, on average, in a context that is far longer than its window."""
         return self.window / 2 if self.is_chunked else self.window * self.compress_ratio
 
@@ -87,20 +91,20 @@ class ModelSize:
         return self.layer_bytes() + self.lm_head_bytes + self._embedding_bytes + self._per_layer_embedding_bytes
 
     @property
-    def context_readers(self) -> list[ContextReader]:
+    def attention_costs(self) -> list[AttentionCost]:
         config = self.config
-        readers = [self._attention_reader(layer) for layer in config.attention if layer]
+        costs = [self._attention_cost(layer) for layer in config.attention if layer]
         if config.mla and config.mla.indexer:
-            readers += [self._indexer_reader(config.mla.indexer)] * len(config.mla.indexer.layers)
+            costs += [self._indexer_cost(config.mla.indexer)] * len(config.mla.indexer.layers)
         if compressed := config.compressed_attention:
-            window_reader = readers[0]
+            window_cost = costs[0]
             for layer, ratio in enumerate(compressed.compress_ratios):
                 if layer in compressed.indexer.layers:
-                    readers.append(window_reader._replace(window=compressed.indexer.top_k, compress_ratio=ratio))
-                    readers.append(self._indexer_reader(compressed.indexer)._replace(compress_ratio=ratio))
+                    costs.append(window_cost._replace(window=compressed.indexer.top_k, compress_ratio=ratio))
+                    costs.append(self._indexer_cost(compressed.indexer)._replace(compress_ratio=ratio))
                 elif ratio:
-                    readers.append(window_reader._replace(window=0, compress_ratio=ratio))
-        return readers
+                    costs.append(window_cost._replace(window=0, compress_ratio=ratio))
+        return costs
 
     @property
     def num_state_values(self) -> int:
@@ -115,20 +119,20 @@ class ModelSize:
         """A step reads a sequence's recurrent state, and writes the next."""
         return 2 * self.num_state_values * DTYPE_BYTES["float32"]
 
-    def _attention_reader(self, layer: AttentionConfig) -> ContextReader:
+    def _attention_cost(self, layer: AttentionConfig) -> AttentionCost:
         config = self.config
         value_bytes = KV_DTYPE_BYTES[config.kv_cache_dtype]
         if mla := config.mla:
             operations = 2 * config.num_heads * (2 * mla.kv_lora_rank + mla.qk_rope_head_dim)
-            return ContextReader(layer.head_dim * value_bytes, operations, mla.indexer.top_k if mla.indexer else 0)
+            return AttentionCost(layer.head_dim * value_bytes, operations, mla.indexer.top_k if mla.indexer else 0)
         # In compressed attention, one vector is both the key and the value.
         num_vectors = 1 if config.compressed_attention else 2 * layer.num_kv_heads
         operations = 4 * config.num_heads * layer.head_dim
-        return ContextReader(num_vectors * layer.head_dim * value_bytes, operations, layer.window, layer.is_chunked)
+        return AttentionCost(num_vectors * layer.head_dim * value_bytes, operations, layer.window, layer.is_chunked)
 
-    def _indexer_reader(self, indexer: IndexerConfig) -> ContextReader:
+    def _indexer_cost(self, indexer: IndexerConfig) -> AttentionCost:
         key_bytes = indexer.head_dim * KV_DTYPE_BYTES[self.config.kv_cache_dtype]
-        return ContextReader(key_bytes, 2 * indexer.num_heads * indexer.head_dim, window=0)
+        return AttentionCost(key_bytes, 2 * indexer.num_heads * indexer.head_dim, window=0)
 
     def _num_attention_params(self, layer_index: int) -> int:
         config = self.config
@@ -177,7 +181,7 @@ class ModelSize:
             return 0
         # The output gate and the output projection each have a row for every value.
         total = (recurrent.num_conv_channels + 2 * recurrent.num_values) * self.config.hidden_size
-        if recurrent.dt_rank:
+        if recurrent.is_mamba1:
             total += 2 * (recurrent.dt_rank + recurrent.state_size) * recurrent.num_values
         return len(recurrent.layers) * total
 

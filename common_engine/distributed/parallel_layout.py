@@ -117,8 +117,9 @@ def _check_tp_size(settings: EngineSettings, config: ModelConfig) -> None:
         sizes[f"experts of {config.moe.intermediate_size}"] = config.moe.intermediate_size
     if config.moe and config.moe.shared_intermediate_size:
         sizes[f"shared expert of {config.moe.shared_intermediate_size}"] = config.moe.shared_intermediate_size
-    if config.recurrent:
-        sizes[f"{config.recurrent.num_groups} groups of recurrent heads"] = config.recurrent.num_groups
+    if recurrent := config.recurrent:
+        unit = "Mamba channels" if recurrent.is_mamba1 else "recurrent heads"
+        sizes[f"{recurrent.num_groups} groups of {unit}"] = recurrent.num_groups
     if compressed := config.compressed_attention:
         sizes[f"{compressed.o_groups} groups of attention heads"] = compressed.o_groups
     kv_head_counts = sorted({layer.num_kv_heads for layer in config.attention if layer})

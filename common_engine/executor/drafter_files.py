@@ -25,7 +25,7 @@ class DrafterFiles(NamedTuple):
 def find_drafter(settings: EngineSettings, target: Checkpoint, target_config: ModelConfig) -> DrafterFiles:
     if settings.speculative_model is None:
         return DrafterFiles(checkpoint=None, config=None, files=[], memory=DrafterMemory())
-    if settings.speculative in ("draft", "eagle") and not target_config.num_heads:
+    if settings.speculative in ("draft", "eagle") and not any(target_config.attention):
         raise StartupError(
             f"--speculative {settings.speculative} keeps its KV beside the model's attention layers, and "
             f"{target.source.model} has none. Use --speculative ngram."

@@ -38,7 +38,8 @@ class Activation:
     """An elementwise function. A gated one takes a gate and an up value, and returns function(gate) * up.
 
     "scale" is alpha * x, and "soft_cap" is limit * tanh(x / limit). "swiglu_oai" is x * sigmoid(alpha * x) of a gate
-    that is at most `limit`, times 1 + an up value that is clamped to that limit. "clamped_silu" clamps both likewise.
+    that is at most `limit`, times 1 + an up value that is clamped to that limit.
+    "clamped_silu" is silu(min(gate, limit)) * clamp(up, -limit, limit).
     """
 
     function: Literal["silu", "gelu_tanh", "sigmoid", "relu2", "swiglu_oai", "clamped_silu", "soft_cap", "scale"]
@@ -297,7 +298,7 @@ class RecurrentKernel(Protocol):
         layer: int,
         metadata: AttentionMetadata,
     ) -> torch.Tensor:
-        """Mamba's first scan, in which every channel of `x` has a time step and a state S of its own.
+        """Mamba-1's scan, in which every channel of `x` has a time step and a state S of its own.
 
         With t = softplus(dt), S becomes exp(t * A) * S + t * x * B, and the result is C . S + D * x. `bc` has B and
         then C. `A` is float32 [num_heads, state_size, head_dim], like the states, and `D` is float32 [channels].

@@ -25,7 +25,7 @@ from common_engine.kv_cache.spec import (
 )
 from common_engine.support.math import cdiv
 
-# In a model without attention, blocks are so long that a layer's checkpoints take about as much as a Llama's KV.
+# Without attention, the block size is raised until a layer's checkpoints take at most this many bytes a token.
 _CHECKPOINT_BYTES_PER_TOKEN = 4096
 
 

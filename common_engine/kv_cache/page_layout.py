@@ -93,8 +93,8 @@ class StateLayout:
     """A recurrent state, in float32, as [slice][layer][page] on every backend. A block holds the state at one position.
 
     A page has the [head][state_size][head_dim] states of the slice's heads, and then the convolution's last inputs as
-    [conv_kernel_size - 1][channel]. The channels go by group: its query, its key, and the values of its heads. The
-    first Mamba convolves only the values.
+    [conv_kernel_size - 1][channel]. The channels go by group: its query, its key, and the values of its heads.
+    Mamba-1 convolves only the values.
     """
 
     num_heads: int  # This and `num_groups` count those of one slice.

@@ -19,7 +19,7 @@ class HyperConnection:
         num_streams = ctx.config.num_residual_streams
         self._kernels = ctx.kernels
         self._hidden_size = ctx.config.hidden_size
-        self._sinkhorn_options = (num_streams, options["hc_sinkhorn_iters"], float(options["hc_eps"]))
+        self._sinkhorn_options = (num_streams, 0 if is_head else options["hc_sinkhorn_iters"], float(options["hc_eps"]))
         self._sizes = (num_streams, num_streams, num_streams**2)
         stored_sizes = self._sizes[:1] if is_head else self._sizes
         num_rows = sum(stored_sizes)

@@ -88,7 +88,7 @@ class RecurrentCore(_ConvolvedState):
 
 
 class SelectiveScan(_ConvolvedState):
-    """The core of a layer of the first Mamba. It reads `A_log` and `D` under its prefix."""
+    """The core of a Mamba-1 layer. It reads `A_log` and `D` under its prefix."""
 
     def __init__(self, ctx: ModelContext, prefix: str, layer_index: int, *, has_conv_bias: bool) -> None:
         recurrent = ctx.config.recurrent

@@ -22,7 +22,7 @@ from common_engine.models.hf_config import HFConfig
 
 _MAX_LATENT_KEY_DIM = 576
 _MAX_STATE_SIZE = 256
-# The first Mamba's channels are divided into at most this many groups, which is then its largest tensor-parallel size.
+# Mamba-1's channels are divided into at most this many groups, which is then its largest tensor-parallel size.
 _MAX_MAMBA_GROUPS = 8
 # An architecture that declares one of these options can also have layers of the types beside it.
 _LAYER_TYPES_BY_OPTION = {
@@ -50,6 +50,8 @@ def layer_fields(options: HFConfig, layer_heads: Sequence[AttentionConfig]) -> d
     num_layers = len(layer_heads)
     other_types = [each for option, types in _LAYER_TYPES_BY_OPTION.items() if option in options for each in types]
     layer_types = options.layer_types(num_layers, other_types)
+    if set(layer_types) <= {"moe", "mlp"}:
+        raise ValueError("it has neither attention nor recurrent layers. Fix its config.json.")
     mla = _mla_config(options, num_layers)
     if mla:
         layer_heads = [AttentionConfig(num_kv_heads=1, head_dim=mla.kv_lora_rank + mla.qk_rope_head_dim)] * num_layers
@@ -135,19 +137,41 @@ def _compressed_attention_config(options: HFConfig, layer_types: list[str]) -> C
     if "compress_rates" not in options:
         return None
     ratios = HFConfig(options["compress_rates"])
+    indexer = _indexer_config(options, _indices_of("compressed_sparse_attention", layer_types))
+    _check_compressed_attention_options(options)
+    return CompressedAttentionConfig(
+        compress_ratios=tuple(0 if each == "sliding_attention" else ratios.get_size(each) for each in layer_types),
+        indexer=indexer,
+        q_lora_rank=options.get_size("q_lora_rank"),
+        rope_dim=_compressed_rope_dim(options, indexer),
+        o_groups=options.get_size("o_groups"),
+        o_lora_rank=options.get_size("o_lora_rank"),
+    )
+
+
+def _compressed_rope_dim(options: HFConfig, indexer: IndexerConfig) -> int:
     head_dim = _whole_strips(options, "head_dim", _MAX_LATENT_KEY_DIM)
+    sizes = {int(head_dim * rope.get("partial_rotary_factor", 1)) for rope in options["rope_parameters"].values()}
+    rope_dim = sizes.pop()
+    if sizes or rope_dim not in range(2, min(head_dim, indexer.head_dim) + 1, 2):
+        raise ValueError(
+            "its RoPE must rotate one even number of values in all its heads, the indexer's too. "
+            "Fix partial_rotary_factor or qk_rope_head_dim in its config.json."
+        )
+    return rope_dim
+
+
+def _check_compressed_attention_options(options: HFConfig) -> None:
+    for key in ("sliding_window", "hc_sinkhorn_iters"):
+        options.get_size(key)
+    if not options["hc_eps"] > 0:
+        raise ValueError(f"hc_eps is {options['hc_eps']} in its config.json. Set it to a positive number.")
+    if options["num_key_value_heads"] != 1:
+        raise ValueError("compressed attention has one KV head. Set num_key_value_heads to 1 in its config.json.")
     if options.get_size("num_attention_heads") % options.get_size("o_groups"):
         raise ValueError("its num_attention_heads is no multiple of its o_groups. Fix its config.json.")
     if options["scoring_func"] not in ("sqrtsoftplus", "sigmoid"):
         raise ValueError(f"its scoring_func is {options['scoring_func']}. Choose a model with sqrtsoftplus or sigmoid.")
-    return CompressedAttentionConfig(
-        compress_ratios=tuple(0 if each == "sliding_attention" else ratios.get_size(each) for each in layer_types),
-        indexer=_indexer_config(options, _indices_of("compressed_sparse_attention", layer_types)),
-        q_lora_rank=options.get_size("q_lora_rank"),
-        rope_dim=int(head_dim * options["rope_parameters"]["main"].get("partial_rotary_factor", 1)),
-        o_groups=options.get_size("o_groups"),
-        o_lora_rank=options.get_size("o_lora_rank"),
-    )
 
 
 def _recurrent_config(options: HFConfig, layer_types: list[str]) -> RecurrentConfig | None:
@@ -156,7 +180,7 @@ def _recurrent_config(options: HFConfig, layer_types: list[str]) -> RecurrentCon
         return None
     names = {field: _first_declared(options, *candidates) for field, candidates in _RECURRENT_OPTIONS.items()}
     if names["num_groups"] not in options:
-        return _first_mamba_config(options, layers, names)
+        return _mamba1_config(options, layers, names)
     sizes = {field: options.get_size(name) for field, name in names.items()}
     _whole_strips(options, names["state_size"], _MAX_STATE_SIZE)
     _whole_strips(options, names["head_dim"], _MAX_STATE_SIZE)
@@ -165,10 +189,11 @@ def _recurrent_config(options: HFConfig, layer_types: list[str]) -> RecurrentCon
     return RecurrentConfig(layers=layers, **sizes)
 
 
-def _first_mamba_config(options: HFConfig, layers: tuple[int, ...], names: dict[str, str]) -> RecurrentConfig:
-    num_channels = options.get_size(_first_declared(options, "mamba_expand", "expand")) * options.get_size(
-        "hidden_size"
-    )
+def _mamba1_config(options: HFConfig, layers: tuple[int, ...], names: dict[str, str]) -> RecurrentConfig:
+    if "mamba_expand" in options:
+        num_channels = options.get_size("mamba_expand") * options.get_size("hidden_size")
+    else:
+        num_channels = options.get_size("intermediate_size")
     if num_channels % STRIP:
         raise ValueError(f"its Mamba layers have {num_channels} channels. Choose a model with a multiple of {STRIP}.")
     return RecurrentConfig(

@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 from common_engine.layers.lora import LoRAModule, LoRAReader
 from common_engine.loading.lora import LoRAAdapter, tensor_name
-from common_engine.loading.weight_names import native_name
+from common_engine.loading.weight_names import native_module_name
 from common_engine.support.digests import file_digest
 from common_engine.support.errors import StartupError
 
@@ -18,7 +18,7 @@ class LoRAFile:
     def __init__(self, adapter: LoRAAdapter, *, is_native: bool) -> None:
         """With `is_native`, its modules go by the names that native models use."""
         self._adapter = adapter
-        self._stored_names = {native_name(name) if is_native else name: name for name in adapter.modules}
+        self._stored_names = {native_module_name(name) if is_native else name: name for name in adapter.modules}
         self.name = adapter.name
         self.digest = adapter.digest
         self.modules: Mapping[str, LoRAModule] = {

@@ -104,6 +104,9 @@ def _model_config(checkpoint: Checkpoint, stored: HFConfig, config_object: Any, 
     # transformers keeps any key of config.json, but a model acts only on the options that its config class declares.
     declared_keys = {key for key in hf_config if hasattr(config_class, key)}
     declared_keys |= {alias for alias, key in text_config.attribute_map.items() if key in declared_keys}
+    if not hf_config.has_attention:
+        # Mamba's class derives this from other options, but a stored value takes its place, as in Falcon Mamba 7B.
+        declared_keys |= hf_config.keys() & {"intermediate_size"}
     declared = HFConfig({key: hf_config[key] for key in declared_keys})
     _check_activation(declared, config_class)
     max_positions = hf_config.get_size("max_position_embeddings", None if hf_config.has_attention else _MAX_STATE_LEN)

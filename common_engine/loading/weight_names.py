@@ -53,3 +53,8 @@ def native_name(stored_name: str) -> str:
         for stored_part, native_part in _DEEPSEEK_V4_PARTS.items():
             name = name.replace(stored_part, native_part)
     return name
+
+
+def native_module_name(stored_name: str) -> str:
+    """Renames a whole layer, as an adapter names it."""
+    return native_name(f"{stored_name}.").removesuffix(".")

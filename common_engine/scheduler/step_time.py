@@ -5,41 +5,49 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from common_engine.config.model_size import ContextReader
+from common_engine.config.model_size import AttentionCost
 from common_engine.scheduler.output import Chunk
 
 
 class AttentionWindow(NamedTuple):
-    """Sums up a model's windows and sparse attention: this share of attention's cost stops growing past this size."""
+    """Sums up a model's windows and sparse attention: a share of attention's cost stops growing past one size."""
 
-    size: float = 0
-    share: float = 0
+    size: float = 0  # the mean of the layers' windows, in tokens
+    share: float = 0  # of the bytes that attention reads, which bound it in decode
+    pair_share: float = 0  # of its arithmetic, which bounds it in prefill
 
     @classmethod
-    def of(cls, readers: Sequence[ContextReader]) -> "AttentionWindow":
-        """Weights the readers by their bytes. The result is exact for contexts within every window or past them all."""
-        windowed = [reader for reader in readers if reader.window]
+    def of(cls, costs: Sequence[AttentionCost]) -> "AttentionWindow":
+        windowed = [cost for cost in costs if cost.window]
         if not windowed:
             return cls()
-        windowed_bytes = sum(reader.bytes_per_token for reader in windowed)
-        size = sum(reader.bytes_per_token * reader.mean_reach for reader in windowed) / windowed_bytes
-        return cls(size, windowed_bytes / sum(reader.bytes_per_token for reader in readers))
+        windowed_bytes = sum(cost.bytes_per_token for cost in windowed)
+        windowed_operations = sum(cost.operations_per_token for cost in windowed)
+        return cls(
+            size=sum(cost.bytes_per_token * cost.mean_window_tokens for cost in windowed) / windowed_bytes,
+            share=windowed_bytes / sum(cost.bytes_per_token for cost in costs),
+            pair_share=windowed_operations / sum(cost.operations_per_token for cost in costs),
+        )
 
-    def attended(self, context_len: float) -> float:
-        """Returns the length at which a context would cost as much without any window."""
+    def effective_context_len(self, context_len: float) -> float:
+        """Returns the length at which a context would cost a decode as much without any window."""
         return context_len - self.share * max(context_len - self.size, 0)
 
+    def pairs_per_token(self, position: float) -> float:
+        """This is `effective_context_len` for a token in prefill."""
+        return position - self.pair_share * max(position - self.size, 0)
+
     def num_pairs(self, start: float, end: float) -> float:
-        """Adds up `attended` for the tokens from `start` to `end`."""
+        """Adds up `pairs_per_token` for the tokens from `start` to `end`."""
         num_behind_window = max(end - self.size, 0) ** 2 - max(start - self.size, 0) ** 2
-        return (end**2 - start**2 - self.share * num_behind_window) / 2
+        return (end**2 - start**2 - self.pair_share * num_behind_window) / 2
 
 
 NO_WINDOW = AttentionWindow()
 
 
 class StepWork(NamedTuple):
-    """What a step computes. Contexts are counted by `AttentionWindow.attended`."""
+    """What a step computes. Its contexts are counted as `AttentionWindow` says."""
 
     num_tokens: int = 0
     num_sampled: int = 0
@@ -59,9 +67,8 @@ class StepWork(NamedTuple):
             num_tokens += length
             num_sampled += chunk.num_sampled_tokens
             if length == 1 + chunk.num_draft_tokens:
-                context_len = window.attended(chunk.start)
-                num_context_tokens += context_len
-                num_pairs += chunk.num_draft_tokens * context_len
+                num_context_tokens += window.effective_context_len(chunk.start)
+                num_pairs += chunk.num_draft_tokens * window.pairs_per_token(chunk.start)
             else:
                 num_pairs += window.num_pairs(chunk.start, chunk.start + length)
         return cls(num_tokens, num_sampled, num_pairs, num_context_tokens)
@@ -89,13 +96,14 @@ class StepTime:
     per_pair: float = 0
     per_context: float = 0
     knee: float = 0
-    # These two are the model's `AttentionWindow`.
+    # These three are the model's `AttentionWindow`.
     window_size: float = 0
     window_share: float = 0
+    window_pair_share: float = 0
 
     @property
     def window(self) -> AttentionWindow:
-        return AttentionWindow(self.window_size, self.window_share)
+        return AttentionWindow(self.window_size, self.window_share, self.window_pair_share)
 
     @property
     def per_token_in_bulk(self) -> float:
@@ -127,7 +135,7 @@ class StepTime:
 
     def decode_seconds(self, batch_size: float, mean_context_len: float) -> float:
         """Predicts the time of a step with no prefill."""
-        return self.seconds(batch_size, batch_size, 0, batch_size * self.window.attended(mean_context_len))
+        return self.seconds(batch_size, batch_size, 0, batch_size * self.window.effective_context_len(mean_context_len))
 
     def prefill_seconds(self, start: int, end: int, chunk_size: int) -> float:
         """Predicts the prefill time of the tokens from `start` to `end`, on a node that does nothing else."""
@@ -142,7 +150,7 @@ class StepTime:
     def tokens_within(self, seconds: float, beside: StepWork, position: float) -> float:
         """Returns how many prompt tokens at about this position can join a step that must end within `seconds`."""
         spare_seconds = seconds - self.seconds(*beside)
-        cost_below_knee = self.per_token + self.per_pair * self.window.attended(position) + 1e-12
+        cost_below_knee = self.per_token + self.per_pair * self.window.pairs_per_token(position) + 1e-12
         num_below_knee = max(self.knee - beside.num_tokens, 0)
         if spare_seconds <= cost_below_knee * num_below_knee:
             return max(spare_seconds / cost_below_knee, 0)

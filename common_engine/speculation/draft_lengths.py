@@ -106,7 +106,7 @@ def choose_lengths(
 ) -> DraftLengths:
     """Adds the likeliest drafts one by one, and takes the point with the least time per expected token."""
     batch_size = len(candidates)
-    num_context_tokens = sum(target.window.attended(candidate.context_len) for candidate in candidates)
+    num_context_tokens = sum(target.window.effective_context_len(candidate.context_len) for candidate in candidates)
     drafts = [(probability, index) for index, each in enumerate(candidates) for probability in each.probabilities]
     drafts.sort(key=lambda draft: (-draft[0], draft[1]))
     del drafts[max_num_drafts:]
@@ -123,7 +123,7 @@ def choose_lengths(
         candidate = candidates[index]
         lengths[index] += 1
         expected_tokens += probability
-        num_pairs += target.window.attended(candidate.context_len)
+        num_pairs += target.window.pairs_per_token(candidate.context_len)
         if not candidate.is_free:
             num_rounds = max(num_rounds, lengths[index])
             drafter_tokens += 1

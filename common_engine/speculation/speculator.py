@@ -64,7 +64,7 @@ class Speculator(StepHook):
         start = time.monotonic()
         self._acceptance.advance_step()
         decodes = [chunk for chunk in chunks if _is_decode(chunk)]
-        num_context_tokens = sum(self._timer.step_time.window.attended(decode.start) for decode in decodes)
+        num_context_tokens = sum(self._timer.step_time.window.effective_context_len(decode.start) for decode in decodes)
         if not decodes or not is_compute_bound(self._timer.step_time, len(decodes), num_context_tokens):
             for chunk in chunks:
                 self._draft_kinds.setdefault(chunk.sequence.id, ())

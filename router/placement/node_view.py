@@ -28,6 +28,8 @@ _ADAPTER_EXPECTATION_TTL_SECONDS = 2.0
 _ADAPTER_BACKOFF_SECONDS = 60.0
 # Nodes count as equally fast if the logarithms of their step times differ by less than this, which is about 20%.
 _STEP_TIME_NOISE = 0.2
+# A /cluster that was saved from release 0.1.0 lacks these fields.
+_OPTIONAL_COSTS = ("window_size", "window_share", "window_pair_share", "state_blocks")
 _RESERVATION_ID = operator.attrgetter("reservation_id")
 
 
@@ -56,14 +58,15 @@ class NodeCosts(NamedTuple):
 
     @classmethod
     def of(cls, node: Mapping[str, Any]) -> "NodeCosts":
-        """Reads a node's entry in /cluster, of which another release may have more fields or fewer."""
+        """Reads a node's entry in /cluster, and ignores the fields that a newer release may have added."""
         step_time = _known_fields(node["step_time"], StepTime)
         capacity = _known_fields(node["capacity"], Capacity)
         return cls(StepTime(**step_time), Capacity(**capacity), node["max_model_len"])
 
 
 def _known_fields(values: Mapping[str, Any], of_class: type) -> dict[str, Any]:
-    return {field.name: values[field.name] for field in fields(of_class) if field.name in values}
+    values = dict.fromkeys(_OPTIONAL_COSTS, 0) | dict(values)
+    return {field.name: values[field.name] for field in fields(of_class)}
 
 
 class TenantLoad(NamedTuple):
@@ -323,7 +326,7 @@ class NodeView:
     def _prefill_speed(self) -> tuple[float, float]:
         """Returns the share of its full prefill speed that its decodes leave, and the compute time of one chunk."""
         token_budget = self.capacity.max_num_batched_tokens
-        pairs_per_token = self.step_time.window.attended(_TYPICAL_POSITION)
+        pairs_per_token = self.step_time.window.pairs_per_token(_TYPICAL_POSITION)
         full_step = self.step_time.seconds(token_budget, 0, token_budget * pairs_per_token)
         if not self.load.num_decoding:
             return 1, full_step
@@ -338,12 +341,12 @@ class NodeView:
         load = self.load
         num_decoding = min(load.num_decoding, self.capacity.max_num_seqs)
         window = self.step_time.window
-        context = num_decoding * window.attended(load.num_context_tokens / load.num_sequences)
+        context = num_decoding * window.effective_context_len(load.num_context_tokens / load.num_sequences)
         decodes = StepWork(num_decoding, num_decoding, 0, context)
         within_slo = self.step_time.tokens_within(TPOT_SHARE * load.strictest_tpot, decodes, _TYPICAL_POSITION)
         within_budget = self.capacity.max_num_batched_tokens - num_decoding
         chunk = max(min(within_budget, max(within_slo, SMALLEST_CHUNK)), 1)
-        num_pairs = chunk * window.attended(_TYPICAL_POSITION)
+        num_pairs = chunk * window.pairs_per_token(_TYPICAL_POSITION)
         seconds = self.step_time.seconds(num_decoding + chunk, num_decoding, num_pairs, context)
         return chunk, max(seconds, 1e-9)
 

@@ -261,7 +261,8 @@ def test_costs_that_the_first_release_saved_are_read(setup, tmp_path):
     costs = setup.costs["decode"]
     node = {"role": "decode", "state": "ready", "max_model_len": costs.max_model_len}
     node |= {"step_time": dataclasses.asdict(costs.step_time), "capacity": dataclasses.asdict(costs.capacity)}
-    del node["step_time"]["window_size"], node["step_time"]["window_share"], node["capacity"]["state_blocks"]
+    node["step_time"] = {name: value for name, value in node["step_time"].items() if not name.startswith("window")}
+    del node["capacity"]["state_blocks"]
     (tmp_path / "cluster.json").write_text(json.dumps({"nodes": [node]}))
     assert costs_by_role(SimulateSettings(costs=str(tmp_path / "cluster.json")))["decode"] == costs
 

@@ -75,7 +75,8 @@ FAMILIES |= {
     | {"layers_block_type": ["linear_attention", "moe", "full_attention", "mlp", "linear_attention"]}
     | {"num_hidden_layers": 5, "initializer_range": 0.08},
     "Mamba": {"family": "Mamba", **_NO_ATTENTION, "state_size": 12},
-    "FalconMamba": {"family": "FalconMamba", **_NO_ATTENTION, "use_bias": True, "use_conv_bias": False},
+    "FalconMamba": {"family": "FalconMamba", **_NO_ATTENTION, "use_bias": True, "use_conv_bias": False}
+    | {"expand": 16, "intermediate_size": 96},  # The published model's config also has an `expand` that is not used.
     "Mamba2": {"family": "Mamba2", **_NO_ATTENTION, "num_heads": 8, "head_dim": 16, "n_groups": 2, "state_size": 16},
     "Jamba": {"family": "Jamba", "num_hidden_layers": 3, "attn_layer_period": 3, "attn_layer_offset": 1}
     | {"num_experts": 4, "mamba_d_state": 8, "initializer_range": 0.08},

@@ -107,17 +107,17 @@ class ReferenceRecurrent:
 def compress(
     kv_gate: torch.Tensor, position_bias: torch.Tensor, head_dim: int, states: torch.Tensor, metadata: AttentionMetadata
 ) -> torch.Tensor:
-    group_size, width = position_bias.shape
+    compress_ratio, width = position_bias.shape
     out = kv_gate.new_empty(len(kv_gate), head_dim)
     empty = torch.tensor([[-torch.inf], [0], [0]]).expand(3, width)
     for rows, positions, table in each_span(metadata):
         state = states[table[0]].view(3, width) if positions[0] else empty
         for token, position in enumerate(positions.tolist()):
-            if position % group_size == 0:
+            if position % compress_ratio == 0:
                 # Where groups overlap, the first half of the columns carries on as the second half of the new group.
                 state = torch.cat((empty[:, :head_dim], state[:, : width - head_dim]), dim=1)
             values, gates = kv_gate[rows.start + token].chunk(2)
-            gates = gates + position_bias[position % group_size]
+            gates = gates + position_bias[position % compress_ratio]
             maximum = torch.maximum(state[0], gates)
             total, weighted_sum = state[1:] * (state[0] - maximum).exp()
             weights = (gates - maximum).exp()

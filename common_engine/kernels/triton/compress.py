@@ -13,7 +13,7 @@ _TILE = 128
 def compress(
     kv_gate: torch.Tensor, position_bias: torch.Tensor, head_dim: int, states: torch.Tensor, metadata: AttentionMetadata
 ) -> torch.Tensor:
-    group_size, width = position_bias.shape
+    compress_ratio, width = position_bias.shape
     out = kv_gate.new_empty(len(kv_gate), head_dim)
     _compress[len(metadata.spans), triton.cdiv(head_dim, _TILE)](
         kv_gate,
@@ -23,7 +23,7 @@ def compress(
         metadata.spans,
         metadata.block_tables,
         BLOCK_STRIDE=states.stride(0),
-        GROUP_SIZE=group_size,
+        COMPRESS_RATIO=compress_ratio,
         HEAD_DIM=head_dim,
         NUM_SERIES=width // head_dim,
         TILE=_TILE,
@@ -47,7 +47,7 @@ def _compress(
     spans: tl.tensor,
     tables: tl.tensor,
     BLOCK_STRIDE: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
+    COMPRESS_RATIO: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     NUM_SERIES: tl.constexpr,  # The last series is the current group's. Any before it is the next group's.
     TILE: tl.constexpr,
@@ -68,7 +68,7 @@ def _compress(
     weighted_sum = tl.load(state + 2 * WIDTH, has_state, other=0.0)
     for token in range(query_len):
         row = (first_row + token).to(tl.int64)
-        index_in_group = (first_position + token) % GROUP_SIZE
+        index_in_group = (first_position + token) % COMPRESS_RATIO
         if index_in_group == 0:
             maximum = _start_group(maximum, -float("inf"))
             total = _start_group(total, 0.0)

@@ -123,6 +123,26 @@ def test_keys_that_a_config_leaves_out_get_transformers_defaults(tmp_path, famil
     assert config_of(tmp_path) == from_complete_file
 
 
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"model_type": "deepseek_v4", "qk_rope_head_dim": 130}, "must rotate one even number of values"),
+        ({"model_type": "deepseek_v4", "sliding_window": 0}, "sliding_window is 0"),
+        ({"model_type": "deepseek_v4", "hc_sinkhorn_iters": 0}, "hc_sinkhorn_iters is 0"),
+        ({"model_type": "deepseek_v4", "hc_eps": 0.0}, "hc_eps is 0"),
+        ({"model_type": "deepseek_v4", "num_key_value_heads": 2}, "has one KV head"),
+        ({"model_type": "deepseek_v4", "o_groups": 7}, "no multiple of its o_groups"),
+        ({"model_type": "deepseek_v4", "scoring_func": "tanh"}, "its scoring_func is tanh"),
+        ({"model_type": "mamba", "hidden_size": 20}, "have 40 channels"),
+        ({"model_type": "nemotron_h", "layers_block_type": ["mlp", "moe"]}, "neither attention nor recurrent layers"),
+    ],
+)
+def test_a_config_whose_layers_cannot_run_is_refused_with_the_cause(tmp_path, changes, reason):
+    (tmp_path / "config.json").write_text(json.dumps(changes))
+    with pytest.raises(StartupError, match=reason):
+        config_of(tmp_path)
+
+
 def test_options_that_an_architecture_does_not_have_are_ignored(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     edit_json(folder / "config.json", sliding_window=9, num_local_experts=4, num_experts_per_tok=2)

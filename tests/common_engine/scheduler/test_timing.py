@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from common_engine.config.model_size import ContextReader
+from common_engine.config.model_size import AttentionCost
 from common_engine.protocol.request import SchedulingHints
 from common_engine.scheduler.backlog import Backlog
 from common_engine.scheduler.step_time import AttentionWindow, StepTime, StepWork
@@ -48,7 +48,7 @@ def test_a_model_is_recovered_from_noisy_steps_and_follows_a_change(truth):
 
 
 def test_a_step_of_a_windowed_model_counts_only_what_its_layers_attend_to():
-    window = AttentionWindow.of([ContextReader(64, 1, window=0), *[ContextReader(64, 1, window=10)] * 3])
+    window = AttentionWindow.of([AttentionCost(64, 1, window=0), *[AttentionCost(64, 1, window=10)] * 3])
     scheduler = new_scheduler(max_num_batched_tokens=50)
     scheduler.add_request(0, new_request([1] * 50))
     prefill = scheduler.schedule().chunks
