@@ -101,11 +101,12 @@ proto:
 clean:
 	rm -rf .venv build
 
-# AutoGPTQ's and AutoAWQ's own packing code, for tests and benchmarks. Neither installs beside today's transformers,
-# and only their Python is used, so these wheels serve any machine.
-build/packers: | $(BIN)/python
+# The packing code of AutoGPTQ, AutoAWQ and ModelOpt, for tests and benchmarks. None installs beside today's
+# transformers, and only their Python is used, so these wheels serve any machine.
+build/packers: Makefile | $(BIN)/python
+	rm -rf $@
 	$(PIP) install --quiet --no-deps --target $@ --only-binary :all: --python-version 3.11 \
-		--platform manylinux2014_x86_64 auto-gptq==0.7.1 autoawq==0.2.7.post3
+		--platform manylinux2014_x86_64 auto-gptq==0.7.1 autoawq==0.2.7.post3 nvidia-modelopt==0.35.1
 
 $(BIN)/python:
 	@test -n "$(PYTHON)" || { echo "Baton needs Python 3.11 or later. Install it, or name it: make PYTHON=..."; exit 1; }

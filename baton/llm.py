@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import json
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -66,6 +67,8 @@ class LLM:
         known = [field.name for field in dataclasses.fields(_LlmSettings)]
         for name in settings.keys() - known:
             raise TypeError(unknown_setting(name, known))
+        if isinstance(settings.get("hf_overrides"), Mapping):
+            settings["hf_overrides"] = json.dumps(dict(settings["hf_overrides"]))
         checked = _LlmSettings(model=fspath(model), **settings)
         checkpoint = Checkpoint.open(checked)
         self._input_processor = InputProcessor(checkpoint, checked.chat_template)

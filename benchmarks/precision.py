@@ -67,6 +67,7 @@ def measure(source: Path, folder: Path) -> None:
         "bfloat16": (source, {}),
         "--kv-cache-dtype fp8": (source, {"kv_cache_dtype": "fp8"}),
         "--quantization int8": (source, {"quantization": "int8"}),
+        "--quantization fp8": (source, {"quantization": "fp8"}),
     }
     for name, quantized_format in usual_formats(GROUP_SIZE).items():
         cases[name] = quantize(source, quantized_format, folder / name, dequantized=folder / f"{name}-dequantized"), {}

@@ -18,6 +18,7 @@ from common_engine.executor.warm_up import open_warm
 from common_engine.frontend.grammar.matcher import GrammarCompiler
 from common_engine.kv_cache.spec import FullAttentionSpec, KVCacheConfig, KVCacheGroup
 from common_engine.loading.fingerprint import model_fingerprint
+from common_engine.loading.read_ahead import ReadAhead
 from common_engine.protocol.fingerprint import Fingerprint
 from common_engine.protocol.request import Limits
 from common_engine.scheduler.scheduler import Scheduler, SchedulerConfig
@@ -63,13 +64,15 @@ def load_engine(
     plan = preflight.memory_plan
     num_blocks_per_group = plan.blocks_in_host_memory(memory_bytes, swap_bytes) if settings.device == "cpu" else None
     worker_config = _worker_config(settings, checkpoint, preflight)
-    model = _load_model(worker_config, plan, owns_process)
     with contextlib.ExitStack() as on_failure:
+        read_ahead = ReadAhead(preflight.files)
+        on_failure.callback(read_ahead.cancel)
+        model = _load_model(worker_config, plan, owns_process)
         on_failure.callback(model.workers.close)
         open_proposer = _load_proposer(worker_config, preflight.drafter, model, owns_process)
         if num_blocks_per_group is None:
             num_blocks_per_group = plan.blocks_on_gpus(_profile_gpus(model, worker_config, open_proposer, plan))
-        engine = _build_engine(model, worker_config, preflight, num_blocks_per_group)
+        engine = _build_engine(model, worker_config, preflight, num_blocks_per_group, read_ahead.digests())
         engine.preload_loras()
         proposer = open_proposer(engine.config.kv_cache.num_blocks, engine.limits.context)
         model.workers.watch()
@@ -126,7 +129,11 @@ def _profile_gpus(
 
 
 def _build_engine(
-    model: LoadedModel, worker_config: WorkerConfig, preflight: Preflight, num_blocks_per_group: int
+    model: LoadedModel,
+    worker_config: WorkerConfig,
+    preflight: Preflight,
+    num_blocks_per_group: int,
+    file_digests: list[str],
 ) -> Engine:
     settings = worker_config.settings
     config = worker_config.config
@@ -139,7 +146,7 @@ def _build_engine(
         takes_priorities=settings.scheduling_policy == "priority",
         adapters={adapter.name: adapter.digest for adapter in preflight.adapters},
     )
-    fingerprint = model_fingerprint(settings, config, worker_config.files, layout.block_size, model.info.page_layout)
+    fingerprint = model_fingerprint(settings, config, file_digests, layout.block_size, model.info.page_layout)
     groups = layout.groups
     if preflight.drafter.config:
         # A drafter keeps its own KV under the first group's block ids, and may attend further back than the model.

@@ -4,6 +4,7 @@ The file is read through PyYAML's node tree rather than with `safe_load`. That k
 revision such as 1.10 or a key such as 007 is not turned into a number, and it gives every error its line.
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Collection
@@ -21,6 +22,9 @@ _CURLY_QUOTES = ("\u201c", "\u201d", "\u201e", "\u2018", "\u2019")
 # This matches a name that is followed by an equals sign, a full-width colon, or a colon with no space after it.
 _MALFORMED_PAIR = re.compile(r"[\w-]+\s*(=|\uff1a|:\S)")
 _NULL_TAG = "tag:yaml.org,2002:null"
+# These take a JSON object, which the file may also write as a mapping.
+_JSON_SETTINGS = ("hf_overrides",)
+_JSON_WORDS = {"true": "true", "false": "false", "null": "null", "~": "null", "": "null"}
 
 
 class RawValue(NamedTuple):
@@ -49,6 +53,8 @@ def read_config_file(path: Path, known_names: Collection[str]) -> dict[str, RawV
             raise StartupError(f"{source} is set a second time. Keep one of the two.")
         if isinstance(node, yaml.SequenceNode):
             values[name] = RawValue([_scalar(item, text, location, name) for item in node.value], source)
+        elif isinstance(node, yaml.MappingNode) and name in _JSON_SETTINGS:
+            values[name] = RawValue(_as_json(node, source), source)
         elif node.tag == _NULL_TAG:
             values[name] = RawValue("", source)
         else:
@@ -86,6 +92,26 @@ def _describe_syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -
         if _MALFORMED_PAIR.match(line):
             return f"{path}, line {number}: write each setting as `name: value`, with a plain colon and a space."
     return f"{path}, line {error_line}: this is not valid YAML ({error.problem})."
+
+
+def _as_json(node: yaml.MappingNode, source: str) -> str:
+    try:
+        return json.dumps(_plain_value(node))
+    except RecursionError:
+        raise StartupError(f"{source} refers to itself.") from None
+
+
+def _plain_value(node: yaml.Node) -> Any:
+    """An unquoted scalar is read as JSON where it can be, because PyYAML would take a number such as 1e6 for text."""
+    if isinstance(node, yaml.MappingNode):
+        return {str(key.value): _plain_value(value) for key, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain_value(item) for item in node.value]
+    assert isinstance(node, yaml.ScalarNode)
+    if node.style is None:
+        with contextlib.suppress(ValueError):
+            return json.loads(_JSON_WORDS.get(node.value.lower()) or node.value)
+    return node.value
 
 
 def _scalar(node: yaml.Node, text: str, location: str, name: str) -> str:

@@ -25,7 +25,7 @@ from common_engine.executor.preflight import Preflight
 from common_engine.frontend.input_processor import InputProcessor
 from common_engine.protocol.fingerprint import weights_digest
 from common_engine.protocol.membership import Directory
-from common_engine.support.digests import file_digest
+from common_engine.support.digests import file_digests
 from common_engine.support.errors import StartupError
 from common_engine.support.logs import configure_logging
 from common_engine.support.network import join_address, listen, local_host
@@ -92,7 +92,7 @@ def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:
         settings = dataclasses.replace(settings, kv_cache_size=num_blocks * preflight.memory_plan.block_bytes)
     if preflight.files:
         # A router that is restarted then still requires these weights, even if the folder has changed meanwhile.
-        digest = weights_digest([file_digest(path) for path in preflight.files])
+        digest = weights_digest(file_digests(preflight.files))
         if settings.weights_digest not in (None, digest):
             raise StartupError(f"The weights of {settings.model} have the digest {digest}. Check --weights-digest.")
         settings = dataclasses.replace(settings, weights_digest=digest)

@@ -55,7 +55,7 @@ def pin_model(settings: S, directory: Directory) -> S:
     if not _is_on_hub(settings):
         return settings
     reference = _Reference(settings.model, settings.revision)
-    commits = _agree(directory, [reference])
+    commits = _agree(directory, [reference], settings.download_dir)
     # Processes that name no revision take the commit that a router serves. A node's commit is not recorded as that
     # default, since the node may be misconfigured.
     defaults = {reference._replace(revision=None): commits[reference]}
@@ -67,7 +67,7 @@ def pin_model_and_adapters(settings: E, directory: Directory) -> E:
     """Returns a node's settings with the cluster's commit for the model and for each adapter from the hub."""
     if _is_on_hub(settings):
         reference = _Reference(settings.model, settings.revision)
-        commits = _agree(directory, [reference])
+        commits = _agree(directory, [reference], settings.download_dir)
         _renew_in_background(directory, commits, {})
         settings = dataclasses.replace(settings, revision=commits[reference])
     return pin_adapters(settings, directory)
@@ -82,7 +82,7 @@ def pin_adapters(settings: E, directory: Directory) -> E:
             references[name] = _Reference(source.model, source.revision, "adapter_config.json")
     if not references:
         return settings
-    commits = _agree(directory, list(references.values()))
+    commits = _agree(directory, list(references.values()), settings.download_dir)
     _renew_in_background(directory, commits, {})
     pinned = {name: f"{reference.repository}@{commits[reference]}" for name, reference in references.items()}
     modules = [f"{name}={text}" for name, text in (settings.lora_sources | pinned).items()]
@@ -94,7 +94,7 @@ def _is_on_hub(source: ModelSettings) -> bool:
     return bool(name.strip()) and not name.startswith((".", "/", "~")) and not Path(name).exists()
 
 
-def _agree(directory: Directory, references: list[_Reference]) -> dict[_Reference, str]:
+def _agree(directory: Directory, references: list[_Reference], download_dir: str | None) -> dict[_Reference, str]:
     """Returns the cluster's commit for each reference.
 
     It waits for a directory that is down, since a commit that is chosen without it could differ from the cluster's.
@@ -104,7 +104,7 @@ def _agree(directory: Directory, references: list[_Reference]) -> dict[_Referenc
         try:
             if not all(_known_commit(directory, reference) for reference in references):
                 time.sleep(_REFILL_SECONDS)
-            return {reference: _choose_commit(directory, reference) for reference in references}
+            return {reference: _choose_commit(directory, reference, download_dir) for reference in references}
         except OSError as error:
             if str(error) not in logged_errors:
                 log.warning(f"Cannot reach the directory ({error}). Waiting for it, to learn the cluster's commit.")
@@ -118,13 +118,13 @@ def _known_commit(directory: Directory, reference: _Reference) -> str | None:
     return directory.get(reference.lease_key) or directory.get(reference.record_key)
 
 
-def _choose_commit(directory: Directory, reference: _Reference) -> str:
+def _choose_commit(directory: Directory, reference: _Reference, download_dir: str | None) -> str:
     commit = _known_commit(directory, reference)
     if commit:
         if not reference.is_commit:
             log.info(f"Taking commit {commit} of {reference.repository}, which the cluster serves.")
         return commit
-    source = ModelSettings(model=reference.repository, revision=reference.revision)
+    source = ModelSettings(model=reference.repository, revision=reference.revision, download_dir=download_dir)
     # If another process took the lease first, its commit is returned in place of this one.
     proposed = hub.resolve_commit(source, reference.config_name)
     commit = directory.lease(reference.lease_key, proposed, _LEASE_SECONDS)

@@ -3,6 +3,7 @@
 import glob
 import json
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +11,13 @@ from typing import Any
 
 from common_engine.checkpoint import hub
 from common_engine.config import ModelSettings
-from common_engine.support.digests import file_digest
+from common_engine.support.digests import file_digests, file_stamp, remember_digest
 from common_engine.support.errors import StartupError, brief, first_line
 
 log = logging.getLogger("baton.hub")
 
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+_ROPE_KEYS = ("rope_scaling", "rope_parameters")
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
@@ -35,6 +38,7 @@ _SECONDARY_FILES = [
     "quant_config.json",
     "quantization_config.json",
     "tokenizer.*.json",
+    "tokenization_*.py",  # It is read for a tiktoken vocabulary's pattern, and never run.
     "added_tokens.json",
     "chat_template.json",
     "vocab.json",
@@ -50,12 +54,20 @@ _SECONDARY_FILES = [
 ]
 
 
-def parse_source(text: str, *, trust_remote_code: bool = False) -> ModelSettings:
-    """Reads the name of an adapter or a draft model: a folder, or a repository with an optional @revision."""
-    if text.startswith((".", "/", "~")) or Path(text).exists():
-        return ModelSettings(model=text, trust_remote_code=trust_remote_code)
-    repository, _, revision = text.partition("@")
-    return ModelSettings(model=repository, revision=revision or None, trust_remote_code=trust_remote_code)
+def parse_source(text: str, beside: ModelSettings | None = None) -> ModelSettings:
+    """Reads the name of an adapter or a draft model: a folder, or a repository with an optional @revision.
+
+    It is downloaded to the same place as the model that it is `beside`, and is trusted as far.
+    """
+    beside = beside or ModelSettings()
+    is_folder = text.startswith((".", "/", "~")) or Path(text).exists()
+    name, _, revision = (text, "", "") if is_folder else text.partition("@")
+    return ModelSettings(
+        model=name,
+        revision=revision or None,
+        download_dir=beside.download_dir,
+        trust_remote_code=beside.trust_remote_code,
+    )
 
 
 @dataclass(frozen=True)
@@ -94,7 +106,7 @@ class Checkpoint:
             raise StartupError(f"{source.model} is not a folder. Give the folder that holds its {config_name}.")
         else:
             commit = hub.resolve_commit(source, config_name)
-            folder = _snapshot(source.model, commit, [config_name, *patterns], secondary)
+            folder = _snapshot(source, commit, [config_name, *patterns], secondary)
         checkpoint = cls(source, folder, commit)
         checkpoint.file(config_name)
         return checkpoint
@@ -106,10 +118,14 @@ class Checkpoint:
 
     def with_weights(self) -> "Checkpoint":
         """Downloads the weights if they are on the hub, and checks that all their files are there."""
+        files_before = set(self.folder.rglob("*")) if self.commit else set()
         # The single file is tried first, because the index is used only if the commit has no such file.
         self._download([glob.escape(self._named_weights() or _WEIGHTS)])
         self._download([glob.escape(name) for name in self._weight_names()])
-        self.weight_files()
+        for path in self.weight_files():
+            # The cache names a file by the hub's SHA-256 of it, which is right for one that has only just arrived.
+            if self.commit and path not in files_before and _SHA256.fullmatch(path.resolve().name):
+                remember_digest(path, path.resolve().name, file_stamp(path))
         return self
 
     def with_code(self) -> "Checkpoint":
@@ -120,7 +136,7 @@ class Checkpoint:
     def weight_checksums(self) -> list[str]:
         """Returns the SHA-256 of each weights file. If the files are not cached, the hub is asked for the digests."""
         try:
-            return [file_digest(path) for path in self.weight_files()]
+            return file_digests(self.weight_files())
         except StartupError:
             if not self.commit:
                 raise
@@ -158,7 +174,7 @@ class Checkpoint:
         return self.folder / name
 
     def json(self, name: str) -> dict[str, Any]:
-        """Returns the object in a JSON file, or an empty one if there is no such file."""
+        """Returns the object in a JSON file, which is empty if there is no such file. config.json gets overridden."""
         path = self.folder / name
         try:
             content = json.loads(path.read_bytes()) if path.is_file() else {}
@@ -166,11 +182,11 @@ class Checkpoint:
             raise StartupError(f"Cannot read {path}: {first_line(error)}. Fix it or fetch it again.") from None
         if not isinstance(content, dict):
             raise StartupError(f"{path} does not hold a JSON object. Fix it or fetch it again.")
-        return content
+        return _overridden(content, self.source.config_overrides()) if name == "config.json" else content
 
     def _download(self, patterns: list[str]) -> None:
         if self.commit:
-            hub.download_snapshot(self.source.model, self.commit, ["config.json", *patterns])
+            hub.download_snapshot(self.source, self.commit, ["config.json", *patterns])
 
     def _named_weights(self) -> str | None:
         """Returns the weights file or index that config.json names, if it names one."""
@@ -196,12 +212,26 @@ class Checkpoint:
         return name
 
 
-def _snapshot(model: str, commit: str, patterns: list[str], secondary: Sequence[str]) -> Path:
+def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """As in vLLM, the override of a nested config, such as `text_config`, changes only the keys that it names."""
+    result = dict(config)
+    if overrides.keys() & _ROPE_KEYS:
+        # These are two names for one option, and the newer one may hold the only `rope_theta`.
+        for replaced in filter(None, (result.pop(key, None) for key in _ROPE_KEYS)):
+            if "rope_theta" in replaced:
+                result["rope_theta"] = replaced["rope_theta"]
+    for key, value in overrides.items():
+        is_nested = key.endswith("_config") and isinstance(value, dict) and isinstance(config.get(key), dict)
+        result[key] = _overridden(config[key], value) if is_nested and key != "quantization_config" else value
+    return result
+
+
+def _snapshot(source: ModelSettings, commit: str, patterns: list[str], secondary: Sequence[str]) -> Path:
     """Downloads a commit's files. If the hub fails, a cache that lacks only secondary files is enough."""
     try:
-        return hub.download_snapshot(model, commit, [*patterns, *secondary])
+        return hub.download_snapshot(source, commit, [*patterns, *secondary])
     except StartupError as error:
-        folder = hub.cached_snapshot(model, commit, patterns)
+        folder = hub.cached_snapshot(source, commit, patterns)
         if folder is None or not (folder / "tokenizer.json").is_file():
             raise
         log.warning(f"{error} Going on with the files that are cached.")

@@ -1,6 +1,7 @@
 """Downloads from the Hugging Face hub into its cache. The network is used only for what the cache lacks."""
 
 import contextlib
+import dataclasses
 import email.utils
 import logging
 import re
@@ -30,50 +31,56 @@ def resolve_commit(source: ModelSettings, config_name: str) -> str:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     def download() -> str:
-        cached = try_to_load_from_cache(source.model, config_name, revision=source.revision)
+        cached = try_to_load_from_cache(source.model, config_name, source.cache_dir, revision=source.revision)
         if isinstance(cached, str):
             return cached
-        return hf_hub_download(source.model, config_name, revision=source.revision)
+        return hf_hub_download(source.model, config_name, revision=source.revision, cache_dir=source.cache_dir)
 
     return Path(_call_hub(download, source)).parent.name
 
 
-def cached_snapshot(model: str, commit: str, patterns: list[str]) -> Path | None:
+def cached_snapshot(source: ModelSettings, commit: str, patterns: list[str]) -> Path | None:
     """Returns the commit's folder, if the cache is known to hold every file of the commit that matches a pattern."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
-    if _is_listed(model, commit):
+    if _is_listed(source, commit):
         with contextlib.suppress(LocalEntryNotFoundError):
-            return Path(snapshot_download(model, revision=commit, allow_patterns=patterns, local_files_only=True))
+            folder = snapshot_download(
+                source.model,
+                revision=commit,
+                cache_dir=source.cache_dir,
+                allow_patterns=patterns,
+                local_files_only=True,
+            )
+            return Path(folder)
     return None
 
 
-def download_snapshot(model: str, commit: str, patterns: list[str]) -> Path:
+def download_snapshot(source: ModelSettings, commit: str, patterns: list[str]) -> Path:
     """Returns the commit's folder, having downloaded every file of the commit that matches a pattern."""
     from huggingface_hub import snapshot_download
 
     def download() -> str:
-        folder = snapshot_download(model, revision=commit, allow_patterns=patterns)
+        folder = snapshot_download(source.model, revision=commit, cache_dir=source.cache_dir, allow_patterns=patterns)
         # When the hub fails, huggingface_hub returns what is cached, which may be just the config of `resolve_commit`.
-        if not _is_listed(model, commit) and len(list(Path(folder).iterdir())) == 1:
+        if not _is_listed(source, commit) and len(list(Path(folder).iterdir())) == 1:
             raise OSError("the hub did not list its files")
         return folder
 
-    source = ModelSettings(model=model, revision=commit)
-    cached = cached_snapshot(model, commit, patterns)
+    cached = cached_snapshot(source, commit, patterns)
     if cached is not None:
         return cached
-    return Path(_call_hub(download, source))
+    return Path(_call_hub(download, dataclasses.replace(source, revision=commit)))
 
 
-def _is_listed(model: str, commit: str) -> bool:
+def _is_listed(source: ModelSettings, commit: str) -> bool:
     """Whether the cache has the commit's list of files, without which an interrupted download looks complete."""
     from huggingface_hub import get_cached_repo_tree
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
     try:
-        get_cached_repo_tree(model, revision=commit)
+        get_cached_repo_tree(source.model, revision=commit, cache_dir=source.cache_dir)
     except CachedRepoTreeNotFoundError:
         return False
     return True

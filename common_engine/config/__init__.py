@@ -6,9 +6,10 @@ from common_engine.config.engine import EngineSettings, NodeSettings
 from common_engine.config.lora import LoRASettings
 from common_engine.config.model import (
     DEFAULT_MODEL,
-    INT8_GROUP_SIZE,
+    LOAD_QUANT_GROUP_SIZE,
     QUANT_GROUP_MULTIPLE,
     ChatTemplateSettings,
+    LoadQuantization,
     ModelSettings,
     PrecisionSettings,
 )
@@ -18,7 +19,7 @@ from common_engine.config.speculative import MAX_DECODE_QUERY_LEN, SpeculativeSe
 
 __all__ = [
     "DEFAULT_MODEL",
-    "INT8_GROUP_SIZE",
+    "LOAD_QUANT_GROUP_SIZE",
     "MAX_DECODE_QUERY_LEN",
     "MAX_PARALLEL_SIZE",
     "QUANT_GROUP_MULTIPLE",
@@ -29,6 +30,7 @@ __all__ = [
     "DeviceSettings",
     "EngineSettings",
     "LoRASettings",
+    "LoadQuantization",
     "LogSettings",
     "ModelSettings",
     "NodeSettings",

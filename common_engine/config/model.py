@@ -1,26 +1,49 @@
 """Which model is served, in which precision, and with which chat template."""
 
+import json
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 from common_engine.config.fields import Settings, setting
+from common_engine.support.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Quantised weights share a scale within a group of input channels, whose size is a multiple of this.
 QUANT_GROUP_MULTIPLE = 16
-# `--quantization int8` gives one scale to each group of this many input channels.
-INT8_GROUP_SIZE = 128
+# `--quantization` gives one scale to each group of this many input channels.
+LOAD_QUANT_GROUP_SIZE = 128
+LoadQuantization = Literal["int8", "fp8"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(Settings):
     model: str = setting(DEFAULT_MODEL, "A Hugging Face model name, or a local folder of safetensors files.")
     revision: str | None = setting(None, "The branch, tag or commit of a Hugging Face model.")
+    download_dir: str | None = setting(None, "The folder for downloaded models, in place of the Hugging Face cache.")
+    hf_overrides: str | None = setting(None, "A JSON object whose keys replace those of the model's config.json.")
     trust_remote_code: bool = setting(False, "Download and run the Python code that comes with the model.")
     language_model_only: bool = setting(False, "Serve only the text of a multimodal model, without its encoders.")
     load_format: Literal["auto", "dummy"] = setting(
         "auto", "auto loads the checkpoint's weights. dummy uses random weights, for benchmarks."
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.config_overrides()
+
+    @property
+    def cache_dir(self) -> Path | None:
+        return Path(self.download_dir).expanduser() if self.download_dir else None
+
+    def config_overrides(self) -> dict[str, Any]:
+        try:
+            overrides = json.loads(self.hf_overrides or "{}")
+        except ValueError as error:
+            raise StartupError(f"--hf-overrides is not valid JSON: {error}.") from None
+        if not isinstance(overrides, dict):
+            raise StartupError('--hf-overrides must be a JSON object, such as {"max_position_embeddings": 8192}.')
+        return overrides
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +52,7 @@ class PrecisionSettings(Settings):
         "auto", "The data type of the weights and the KV cache. auto uses the checkpoint's."
     )
     kv_cache_dtype: Literal["auto", "fp8"] = setting("auto", "The data type of the KV cache. auto follows --dtype.")
-    quantization: Literal["int8"] | None = setting(
+    quantization: LoadQuantization | None = setting(
         None, "Quantise the weights while they load. A checkpoint that is already quantised needs no flag."
     )
 

@@ -2,36 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
-from common_engine.config import PrecisionSettings
+from common_engine.config import LoadQuantization, PrecisionSettings
+from common_engine.config.quantization import QuantizationConfig
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 KV_DTYPE_BYTES = DTYPE_BYTES | {"float8": 1}
 # The names of these two layers in the checkpoint of a native model.
 EMBEDDING_NAME = "model.embed_tokens"
 LM_HEAD_NAME = "lm_head"
-
-
-@dataclass(frozen=True)
-class QuantizationConfig:
-    """How a checkpoint's weights are quantised. The values of its fields are part of the fingerprint."""
-
-    # compressed-tensors has the last two layouts: one value to a byte, or several packed into a 32-bit word.
-    layout: Literal["gptq", "gptq_v2", "awq", "bytes", "words"]
-    dtype: Literal["int4", "int8", "float8"]
-    group_size: int  # the number of inputs that share a scale, or 0 for all
-    block_size: int = 1  # the number of outputs that share a scale, or 0 for all
-    symmetric: bool = False  # whether the checkpoint leaves out the zero points
-
-    @property
-    def is_compressed_tensors(self) -> bool:
-        return self.layout in ("bytes", "words")
-
-    @property
-    def name(self) -> str:
-        method = "ct" if self.is_compressed_tensors else self.layout.removesuffix("_v2")
-        return f"{method}-{self.dtype.replace('float', 'fp')}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,14 +151,16 @@ class ModelConfig:
     dtype: str = "float32"
     kv_cache_dtype: str = "float32"
     quantization: QuantizationConfig | None = None
-    quantize_to_int8: bool = False  # This applies to the weights that the checkpoint has not quantised.
+    load_quantization: LoadQuantization | None = None  # for the weights that the checkpoint has not quantised
+    has_kv_scales: bool = False  # whether the checkpoint has scales for an fp8 KV cache
 
     def with_precision(self, dtype: str, precision: PrecisionSettings) -> "ModelConfig":
         return replace(
             self,
             dtype=dtype,
             kv_cache_dtype=dtype if precision.kv_cache_dtype == "auto" else "float8",
-            quantize_to_int8=precision.quantization is not None,
+            # As in vLLM, `--quantization fp8` only names what a checkpoint in FP8 is already.
+            load_quantization=None if self.quantization and precision.quantization == "fp8" else precision.quantization,
         )
 
     @property
@@ -187,15 +169,29 @@ class ModelConfig:
         names = [self.dtype]
         if self.quantization:
             names.append(self.quantization.name)
-        if self.quantize_to_int8:
-            names.append("int8")
+        if self.load_quantization:
+            names.append(self.load_quantization)
         if self.kv_cache_dtype == "float8":
-            names.append("fp8-kv")
+            names.append("scaled-fp8-kv" if self.uses_kv_scales else "fp8-kv")
         return "+".join(names)
 
     @property
     def has_integer_weights(self) -> bool:
-        return self.quantization.dtype != "float8" if self.quantization else self.quantize_to_int8
+        """The C++ kernels multiply FP4 weights as integers too."""
+        if self.quantization:
+            return any(weight_format.dtype != "float8" for weight_format in self.quantization.formats)
+        return self.load_quantization == "int8"
+
+    @property
+    def embedding_quantization(self) -> LoadQuantization | None:
+        """As in vLLM, `--quantization fp8` leaves the embedding and the LM head alone."""
+        return "int8" if self.load_quantization == "int8" else None
+
+    @property
+    def uses_kv_scales(self) -> bool:
+        """Latent vectors are normalised before they are stored, so they need no scale."""
+        is_latent = self.mla or self.compressed_attention
+        return self.has_kv_scales and self.kv_cache_dtype == "float8" and not is_latent
 
     def attention_of(self, layer_index: int) -> AttentionConfig:
         attention = self.attention[layer_index]

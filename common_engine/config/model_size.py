@@ -3,10 +3,11 @@
 Of a native model, only the matrices are counted. Biases, norms and convolutions are left out.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from common_engine.config import INT8_GROUP_SIZE
+from common_engine.config import LOAD_QUANT_GROUP_SIZE, LoadQuantization
 from common_engine.config.model_config import (
     DTYPE_BYTES,
     KV_DTYPE_BYTES,
@@ -15,10 +16,29 @@ from common_engine.config.model_config import (
     IndexerConfig,
     MLAConfig,
     ModelConfig,
+    RecurrentConfig,
 )
 
-# In memory, a scale and its zero point take this much together.
-_SCALE_BYTES = 4
+# A matrix of each part of a layer, by the names that architectures give it. A quantised model's config uses those.
+_ATTENTION_NAMES = ("self_attn.o_proj", "mixer.o_proj")
+_RECURRENT_NAMES = ("linear_attn.out_proj", "mixer.out_proj", "mamba.out_proj")
+_MLP_NAMES = ("mlp.down_proj", "feed_forward.down_proj", "mixer.down_proj")
+_EXPERT_NAMES = (
+    *(f"{block}experts.0.down_proj" for block in ("mlp.", "feed_forward.", "mixer.", "")),
+    *(f"{block}experts.0.w2" for block in ("mlp.", "block_sparse_moe.")),
+)
+_SHARED_EXPERT_NAMES = (
+    *(f"{block}.shared_experts.down_proj" for block in ("mlp", "mixer")),
+    *(f"{block}.shared_expert.down_proj" for block in ("mlp", "feed_forward")),
+)
+
+
+class _Part(NamedTuple):
+    """The matrices of one part of one layer, such as its attention or its experts."""
+
+    num_params: int
+    bytes_per_param: float
+    is_routed: bool  # A token uses only some of them.
 
 
 class AttentionCost(NamedTuple):
@@ -68,15 +88,14 @@ class ModelSize:
         config = self.config
         if backend := config.transformers_backend:
             return backend.num_linear_params + backend.num_other_params
-        num_attention_params = sum(map(self._num_attention_params, range(config.num_layers)))
-        return num_attention_params + self._num_recurrent_params + self._num_mlp_params(num_tokens)
+        return sum(self._num_used_params(part, num_tokens) for part in self._parts)
 
     def layer_bytes(self, num_tokens: float | None = None) -> int:
         """The bytes of the parameters that `num_layer_params` counts."""
         if backend := self.config.transformers_backend:
             other_bytes = backend.num_other_params * DTYPE_BYTES["float32"]
-            return round(backend.num_linear_params * self._bytes_per_linear_param + other_bytes)
-        return round(self.num_layer_params(num_tokens) * self._bytes_per_linear_param)
+            return round(backend.num_linear_params * self._bytes_per_linear_param([]) + other_bytes)
+        return round(sum(self._num_used_params(part, num_tokens) * part.bytes_per_param for part in self._parts))
 
     @property
     def num_lm_head_params(self) -> int:
@@ -84,7 +103,7 @@ class ModelSize:
 
     @property
     def lm_head_bytes(self) -> int:
-        return round(self.num_lm_head_params * self._bytes_per_plain_param)
+        return round(self.num_lm_head_params * self._bytes_per_plain_param(self.config.embedding_quantization))
 
     @property
     def weight_bytes(self) -> int:
@@ -134,6 +153,38 @@ class ModelSize:
         key_bytes = indexer.head_dim * KV_DTYPE_BYTES[self.config.kv_cache_dtype]
         return AttentionCost(key_bytes, 2 * indexer.num_heads * indexer.head_dim, window=0)
 
+    @functools.cached_property
+    def _parts(self) -> list[_Part]:
+        parts = []
+        for layer in range(self.config.num_layers):
+            for names, num_params in self._count_params_by_part(layer).items():
+                bytes_per_param = self._bytes_per_linear_param([f"model.layers.{layer}.{name}" for name in names])
+                parts.append(_Part(num_params, bytes_per_param, is_routed=names == _EXPERT_NAMES))
+        return parts
+
+    def _num_used_params(self, part: _Part, num_tokens: float | None) -> float:
+        moe = self.config.moe
+        if moe is None or num_tokens is None or not part.is_routed:
+            return part.num_params
+        used_share: float = 1 - (1 - moe.top_k / moe.num_experts) ** num_tokens
+        return used_share * part.num_params
+
+    def _count_params_by_part(self, layer_index: int) -> dict[tuple[str, ...], int]:
+        config = self.config
+        num_matrices = 3 if config.has_gated_mlp else 2
+        counts: dict[tuple[str, ...], int] = {_ATTENTION_NAMES: self._num_attention_params(layer_index)}
+        if config.recurrent and layer_index in config.recurrent.layers:
+            counts[_RECURRENT_NAMES] = self._num_recurrent_params(config.recurrent)
+        if layer_index in config.dense_layers:
+            counts[_MLP_NAMES] = num_matrices * config.intermediate_size * config.hidden_size
+        if (moe := config.moe) and layer_index in moe.layers:
+            expert_params = num_matrices * moe.intermediate_size * (moe.latent_size or config.hidden_size)
+            counts[_EXPERT_NAMES] = moe.num_experts * expert_params
+            # The router and any latent projections are counted with the shared expert.
+            num_shared_rows = moe.num_experts + num_matrices * moe.shared_intermediate_size + 2 * moe.latent_size
+            counts[_SHARED_EXPERT_NAMES] = num_shared_rows * config.hidden_size
+        return counts
+
     def _num_attention_params(self, layer_index: int) -> int:
         config = self.config
         layer = config.attention[layer_index]
@@ -174,27 +225,11 @@ class ModelSize:
             num_rows += attention.indexer.num_heads
         return total + num_rows * config.hidden_size
 
-    @property
-    def _num_recurrent_params(self) -> int:
-        recurrent = self.config.recurrent
-        if recurrent is None:
-            return 0
+    def _num_recurrent_params(self, recurrent: RecurrentConfig) -> int:
         # The output gate and the output projection each have a row for every value.
         total = (recurrent.num_conv_channels + 2 * recurrent.num_values) * self.config.hidden_size
         if recurrent.is_mamba1:
             total += 2 * (recurrent.dt_rank + recurrent.state_size) * recurrent.num_values
-        return len(recurrent.layers) * total
-
-    def _num_mlp_params(self, num_tokens: float | None) -> float:
-        config = self.config
-        num_matrices = 3 if config.has_gated_mlp else 2
-        total: float = len(config.dense_layers) * num_matrices * config.intermediate_size * config.hidden_size
-        if moe := config.moe:
-            used_share = 1 if num_tokens is None else 1 - (1 - moe.top_k / moe.num_experts) ** num_tokens
-            expert_params = num_matrices * moe.intermediate_size * (moe.latent_size or config.hidden_size)
-            num_shared_rows = moe.num_experts + num_matrices * moe.shared_intermediate_size + 2 * moe.latent_size
-            total += len(moe.layers) * moe.num_experts * used_share * expert_params
-            total += len(moe.layers) * num_shared_rows * config.hidden_size
         return total
 
     @property
@@ -209,17 +244,15 @@ class ModelSize:
     def _per_layer_embedding_bytes(self) -> int:
         config = self.config
         num_params = config.vocab_size * config.num_layers * config.per_layer_embedding_size
-        return round(num_params * self._bytes_per_plain_param)
+        return round(num_params * self._bytes_per_plain_param(config.embedding_quantization))
 
-    @property
-    def _bytes_per_linear_param(self) -> float:
-        quantization = self.config.quantization
-        if quantization is None:
-            return self._bytes_per_plain_param
-        value_bytes = 0.5 if quantization.dtype == "int4" else 1
-        return value_bytes + _SCALE_BYTES / quantization.group_size if quantization.group_size else value_bytes
+    def _bytes_per_linear_param(self, names: list[str]) -> float:
+        config = self.config
+        stored_format = config.quantization.format_of(names) if config.quantization else None
+        return (
+            stored_format.bytes_per_weight if stored_format else self._bytes_per_plain_param(config.load_quantization)
+        )
 
-    @property
-    def _bytes_per_plain_param(self) -> float:
+    def _bytes_per_plain_param(self, quantization: LoadQuantization | None) -> float:
         """The size of a parameter that the checkpoint has not quantised."""
-        return 1 + _SCALE_BYTES / INT8_GROUP_SIZE if self.config.quantize_to_int8 else DTYPE_BYTES[self.config.dtype]
+        return 1 + DTYPE_BYTES["float32"] / LOAD_QUANT_GROUP_SIZE if quantization else DTYPE_BYTES[self.config.dtype]

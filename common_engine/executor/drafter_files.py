@@ -30,7 +30,7 @@ def find_drafter(settings: EngineSettings, target: Checkpoint, target_config: Mo
             f"--speculative {settings.speculative} keeps its KV beside the model's attention layers, and "
             f"{target.source.model} has none. Use --speculative ngram."
         )
-    source = parse_source(settings.speculative_model, trust_remote_code=settings.trust_remote_code)
+    source = parse_source(settings.speculative_model, beside=settings)
     precision_values: dict[str, Any] = settings.shared_with(PrecisionSettings) | {"dtype": target_config.dtype}
     precision = PrecisionSettings(**precision_values)
     config = None

@@ -2,17 +2,27 @@
 
 import copy
 import functools
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from common_engine.checkpoint.files import Checkpoint
+from common_engine.frontend.tiktoken_vocabulary import TIKTOKEN_FILE, load_tiktoken_tokenizer
 from common_engine.support.errors import RequestError, StartupError
 from common_engine.support.resources import return_freed_memory
 
 # The files from which transformers can read a vocabulary, in the order in which it prefers them.
-VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tekken.json",
+    "tokenizer.model",
+    "spiece.model",
+    TIKTOKEN_FILE,
+    "vocab.json",
+    "vocab.txt",
+)
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # The tokenizers library needs about 400 bytes of memory a token, so a long text is first counted in windows.
@@ -159,7 +169,11 @@ def _load_pretrained(checkpoint: Checkpoint) -> Any:
 
     name = checkpoint.source.model
     has_own_code = "auto_map" in checkpoint.json("tokenizer_config.json")
+    # tiktoken would keep a copy of a vocabulary under its path, and go on using that after the file has changed.
+    os.environ["TIKTOKEN_CACHE_DIR"] = ""
     try:
+        if has_own_code and vocabulary_file(checkpoint).name == TIKTOKEN_FILE:
+            return load_tiktoken_tokenizer(checkpoint)
         pretrained = AutoTokenizer.from_pretrained(
             str(checkpoint.folder),
             config=_named_config(checkpoint),
@@ -167,6 +181,8 @@ def _load_pretrained(checkpoint: Checkpoint) -> Any:
             trust_remote_code=False,
             mistral_format=False,
         )
+    except StartupError:
+        raise
     except Exception as error:
         if has_own_code and "trust_remote_code" in str(error):
             raise StartupError(

@@ -185,12 +185,14 @@ class PagedAttention(Protocol):
         *,
         query_scale: float = 1.0,
         position_scales: torch.Tensor | None = None,
+        kv_factors: tuple[float, float] = (1.0, 1.0),
     ) -> None:
         """Applies `qk_norm` and RoPE to the queries and keys in place, and writes keys and values to the KV cache.
 
         `cos_sin_cache` is float32 [num_positions, rotary_dim], with a position's cosines before its sines. The first
         `rotary_dim` values of a head are rotated. The norm's weight is [2, head_dim], for the queries and for the keys.
         Last, a query is multiplied by `query_scale` and by its position's entry in `position_scales`.
+        The keys and the values are multiplied by `kv_factors` as they are stored.
         """
 
     def attend(

@@ -1,15 +1,16 @@
 """The one form in which every kernel backend takes quantised weights, whatever the checkpoint's format was."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch.nn import functional
 
 from common_engine.config import QUANT_GROUP_MULTIPLE
+from common_engine.config.quantization import FLOAT4_DTYPES, FOUR_BIT_DTYPES, QuantizedDtype
 from common_engine.support.math import cdiv
 
-QuantizedDtype = Literal["int4", "int8", "float8"]
+# The values of E2M1, which both FP4 formats use. The highest of its four bits is the sign.
+_FLOAT4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 _ZERO_POINT_MASK = 15
 
 
@@ -17,15 +18,18 @@ _ZERO_POINT_MASK = 15
 class QuantizedWeight:
     """A weight is (value - zero point) * scale. Each row has a scale and a zero point for each group of columns.
 
-    Only int4 has zero points. They are kept in the four lowest bits of the scales.
+    Only int4 has zero points. They are kept in the four lowest bits of the scales. FP4 has so many groups that its
+    scales stay bytes: E4M3 in nvfp4, and a power of two with a bias of 127 in mxfp4.
     """
 
     kind: QuantizedDtype
-    values: torch.Tensor  # uint8 [output_size, num_columns]; int4 has two columns a byte, the first in the low bits
-    scales: torch.Tensor  # float32 [output_size, num_groups]
+    # uint8 [output_size, num_columns]; with four bits, two columns a byte, the first in the low bits
+    values: torch.Tensor
+    scales: torch.Tensor  # [output_size, num_groups], in float32 or as the bytes of FP4
     group_size: int
     input_size: int
     perm: torch.Tensor | None = None  # int32 [num_columns]: each column's input, if they are reordered (act-order)
+    row_scales: torch.Tensor | None = None  # float32 [output_size]: a further factor, which only FP4 has
 
     @classmethod
     def of(
@@ -35,11 +39,12 @@ class QuantizedWeight:
         scales: torch.Tensor,
         zeros: torch.Tensor | None,
         groups: torch.Tensor,
+        row_scales: torch.Tensor | None = None,
     ) -> "QuantizedWeight":
-        """Packs `values`, which has one byte for each weight. `groups` is each input's group, like GPTQ's g_idx."""
+        """Makes the groups regular. `groups` is each input's group, like GPTQ's g_idx."""
         input_size = len(groups)
         used_groups, groups, group_sizes = groups.unique(return_inverse=True, return_counts=True)
-        scales = scales[:, used_groups].float()
+        scales = scales[:, used_groups]
         zeros = None if zeros is None else zeros[:, used_groups]
         group_size = int(group_sizes[0])
         perm = None
@@ -52,14 +57,14 @@ class QuantizedWeight:
             zeros = None if zeros is None else zeros[:, source_groups]
             # A padding column holds the zero point, so that it dequantises to 0.
             padding = torch.zeros_like(scales, dtype=torch.uint8) if zeros is None else zeros
+            values = unpack_nibbles(values) if kind in FOUR_BIT_DTYPES else values
             values = values[:, perm].where(is_real, padding.repeat_interleave(group_size, 1))
+            values = pack_nibbles(values) if kind in FOUR_BIT_DTYPES else values
             perm = perm.int()
         if zeros is not None:
             # A scale that the checkpoint stored in 16 bits has nothing in these bits, so it loses no precision.
             scales = (scales.view(torch.int32) & ~_ZERO_POINT_MASK | zeros).view(torch.float32)
-            values = functional.pad(values, (0, values.shape[1] % 2))
-            values = values[:, ::2] | values[:, 1::2] << 4
-        return cls(kind, values.contiguous(), scales.contiguous(), group_size, input_size, perm)
+        return cls(kind, values.contiguous(), scales.contiguous(), group_size, input_size, perm, row_scales)
 
     @property
     def num_columns(self) -> int:
@@ -77,13 +82,19 @@ class QuantizedWeight:
             return per_group.repeat_interleave(self.group_size, 1)[:, : self.num_columns]
 
         values = self.values[rows]
-        scale_bits = self.scales[rows].view(torch.int32)
+        scales = self.scales[rows]
         if self.kind == "int4":
-            weight = unpack_int4(values)[:, : self.num_columns] - per_column(scale_bits & _ZERO_POINT_MASK)
-            scale_bits = scale_bits & ~_ZERO_POINT_MASK
+            scale_bits = scales.view(torch.int32)
+            weight = unpack_nibbles(values)[:, : self.num_columns] - per_column(scale_bits & _ZERO_POINT_MASK)
+            scales = (scale_bits & ~_ZERO_POINT_MASK).view(torch.float32)
+        elif self.kind in FLOAT4_DTYPES:
+            assert self.row_scales is not None
+            weight = torch.tensor(_FLOAT4_VALUES)[unpack_nibbles(values)[:, : self.num_columns].int()]
+            scales = scales.view(torch.float8_e4m3fn if self.kind == "nvfp4" else torch.float8_e8m0fnu).float()
+            scales *= self.row_scales[rows, None]
         else:
             weight = values.view(torch.int8 if self.kind == "int8" else torch.float8_e4m3fn)
-        weight = weight.float() * per_column(scale_bits.view(torch.float32))
+        weight = weight.float() * per_column(scales)
         if self.perm is None:
             return weight
         return weight.new_zeros(len(weight), self.input_size).index_add_(1, self.perm, weight)
@@ -92,10 +103,16 @@ class QuantizedWeight:
 Weight = torch.Tensor | QuantizedWeight
 
 
-def unpack_int4(packed: torch.Tensor) -> torch.Tensor:
+def unpack_nibbles(packed: torch.Tensor) -> torch.Tensor:
     """Unpacks the nibbles of any integer tensor into uint8 along its last axis, the lowest nibble first."""
     data = packed.contiguous().view(torch.uint8)
     return torch.stack((data & 15, data >> 4), dim=-1).flatten(-2)
+
+
+def pack_nibbles(values: torch.Tensor) -> torch.Tensor:
+    """Packs each two columns of a uint8 matrix into one."""
+    values = functional.pad(values, (0, values.shape[1] % 2))
+    return values[:, ::2] | values[:, 1::2] << 4
 
 
 def _regroup(groups: torch.Tensor, group_sizes: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from common_engine.kernels.interface import Kernels, PagedAttention, RMSNormParams
+from common_engine.layers.activation import Scale
 from common_engine.layers.context import ModelContext
 from common_engine.layers.forward_batch import ForwardBatch
 from common_engine.layers.rotary_embedding import RotaryEmbedding
@@ -49,6 +50,12 @@ class Attention:
         self._qk_norm = _stack_norms(*qk_norms) if qk_norms else None
         # The kernels always divide the scores by the root of the head size.
         self._query_scale = 1.0 if scale is None else scale * config.head_dim**0.5
+        self._kernels = ctx.kernels
+        # The cache holds keys and values divided by these. The queries and the output make up for that.
+        self._key_scale, self._value_scale = (
+            ctx.weights.read_kv_scales(cache_layer) if ctx.config.uses_kv_scales else (1.0, 1.0)
+        )
+        self._query_scale *= self._key_scale
         self._position_scale = position_scale
         self._position_scales: torch.Tensor | None = None
         ctx.cache_layers.append(self)
@@ -74,11 +81,12 @@ class Attention:
             self._qk_norm,
             query_scale=self._query_scale,
             position_scales=self._position_scales,
+            kv_factors=(1 / self._key_scale, 1 / self._value_scale),
         )
 
     def attend(self, qkv: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         """Returns [num_tokens, num_heads * head_dim] for a `qkv` that has been through `store_kv`."""
-        return self._kernel.attend(
+        output = self._kernel.attend(
             qkv,
             self._page_index,
             batch.attn_metadata[self._group_index],
@@ -87,6 +95,7 @@ class Attention:
             is_chunked=self._config.is_chunked,
             sinks=self._sinks,
         )
+        return output if self._value_scale == 1 else self._kernels.activate(output, Scale(self._value_scale))
 
 
 class SharedKVAttention(Attention):
@@ -96,7 +105,6 @@ class SharedKVAttention(Attention):
         self, ctx: ModelContext, layer_index: int, *, rotary_emb: RotaryEmbedding, q_norm: RMSNormParams, scale: float
     ) -> None:
         super().__init__(ctx, layer_index, rotary_emb=rotary_emb, scale=scale)
-        self._kernels = ctx.kernels
         self._q_norm = RMSNormParams(q_norm.weight.repeat(self._num_heads) * self._query_scale, q_norm.eps)
 
     def store_kv(self, qkv: torch.Tensor, batch: ForwardBatch) -> None:

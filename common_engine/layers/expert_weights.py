@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
-
 from common_engine.distributed.parallel_layout import ShardSlice
 from common_engine.kernels.interface import ExpertWeights
 from common_engine.layers.context import ModelContext
@@ -19,9 +17,7 @@ class ExpertFormat:
     # These are the names of the projections if each expert is stored by itself. Without a gate, there are two.
     projection_names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     has_bias: bool = False
-    # The last two options describe experts that are stacked into 3D tensors.
-    is_transposed: bool = False  # The tensors are [experts, inputs, outputs].
-    is_interleaved: bool = False  # The rows of the gate and of the up projection alternate.
+    is_interleaved: bool = False  # Where experts are stacked, the rows of the gate and of the up projection alternate.
 
 
 def read_experts(
@@ -32,70 +28,35 @@ def read_experts(
     is_whole = ctx.parallel.expert_parallel
     intermediate = ShardSlice.whole(moe.intermediate_size) if is_whole else ctx.parallel.tp_slice(moe.intermediate_size)
     hidden = ShardSlice.whole(moe.latent_size or ctx.config.hidden_size)
-    read = _read_stacked if moe.is_stacked else _read_separate
-    for expert in read(ctx, prefix, stored_as, local_experts, hidden, intermediate):
-        # Only one of the workers that share an expert adds its last bias, or the sum would hold it several times.
-        yield expert if is_whole or ctx.parallel.tp_rank == 0 else expert._replace(down_bias=None)
-
-
-def _read_separate(
-    ctx: ModelContext,
-    prefix: str,
-    stored_as: ExpertFormat,
-    local_experts: range,
-    hidden: ShardSlice,
-    intermediate: ShardSlice,
-) -> Iterator[ExpertWeights]:
-    to_int8 = ctx.config.quantize_to_int8
+    quantization = ctx.config.load_quantization
     seen_dtypes = set()
     for expert_id in local_experts:
-        *gate_up_names, down_name = (f"{prefix}.{expert_id}.{name}" for name in stored_as.projection_names)
-        shards = (
-            LinearShard(dict.fromkeys(gate_up_names, intermediate), hidden),
-            LinearShard({down_name: hidden}, intermediate),
-        )
+        gate_up_rows, down_name = _projections(ctx, f"{prefix}.{expert_id}", stored_as, intermediate)
+        shards = (LinearShard(gate_up_rows, hidden), LinearShard({down_name: hidden}, intermediate))
         gate_up, down = (shard.read_weights(ctx.weights) for shard in shards)
         seen_dtypes.add(tuple(quantized_dtype(matrix) for matrix in (gate_up | down).values()))
         if len(seen_dtypes) > 1:
             raise mixed_quantization_error(f"{prefix}.{local_experts[0]}", f"{prefix}.{expert_id}")
         biases = [shard.read_bias(ctx.weights) for shard in shards if stored_as.has_bias]
-        yield ExpertWeights(stack_weights(gate_up, to_int8=to_int8), stack_weights(down, to_int8=to_int8), *biases)
+        # Only one of the workers that share an expert adds its last bias, or the sum would hold it several times.
+        if not is_whole and ctx.parallel.tp_rank > 0:
+            del biases[1:]
+        yield ExpertWeights(
+            stack_weights(gate_up, quantization=quantization), stack_weights(down, quantization=quantization), *biases
+        )
 
 
-def _read_stacked(
-    ctx: ModelContext,
-    prefix: str,
-    stored_as: ExpertFormat,
-    local_experts: range,
-    hidden: ShardSlice,
-    intermediate: ShardSlice,
-) -> Iterator[ExpertWeights]:
-    moe = ctx.config.moe
-    assert moe
-    to_int8 = ctx.config.quantize_to_int8
-    rows = intermediate.indices
-    gate_up_name = f"{prefix}.gate_up_proj"
-    gate_up_size = 2 * moe.intermediate_size
+def _projections(
+    ctx: ModelContext, prefix: str, stored_as: ExpertFormat, intermediate: ShardSlice
+) -> tuple[dict[str, ShardSlice], str]:
+    """Returns this worker's rows of one expert's gate and up projections, and the name of its down projection."""
+    assert ctx.config.moe
+    if not ctx.config.moe.is_stacked:
+        *gate_up_names, down_name = (f"{prefix}.{name}" for name in stored_as.projection_names)
+        return dict.fromkeys(gate_up_names, intermediate), down_name
     if not ctx.config.has_gated_mlp:
-        gate_up_name = f"{prefix}.up_proj"
-        gate_up_size = moe.intermediate_size
-    elif stored_as.is_interleaved:
-        rows = [2 * row for row in rows] + [2 * row + 1 for row in rows]
-    else:
-        rows += [moe.intermediate_size + row for row in rows]
-
-    def read(name: str, output_size: int, input_size: int) -> torch.Tensor:
-        if stored_as.is_transposed or moe.is_transposed:
-            return ctx.weights.read(name, moe.num_experts, input_size, output_size).mT
-        return ctx.weights.read(name, moe.num_experts, output_size, input_size)
-
-    gate_ups = read(gate_up_name, gate_up_size, hidden.full_size)
-    downs = read(f"{prefix}.down_proj", hidden.full_size, moe.intermediate_size)
-    biases = []
-    if stored_as.has_bias:
-        biases.append(ctx.weights.read(f"{gate_up_name}_bias", moe.num_experts, gate_up_size)[:, rows])
-        biases.append(ctx.weights.read(f"{prefix}.down_proj_bias", moe.num_experts, hidden.full_size))
-    for expert_id in local_experts:
-        gate_up = stack_weights({"gate_up": gate_ups[expert_id][rows]}, to_int8=to_int8)
-        down = stack_weights({"down": downs[expert_id][:, intermediate.local]}, to_int8=to_int8)
-        yield ExpertWeights(gate_up, down, *(bias[expert_id] for bias in biases))
+        return {f"{prefix}.up_proj": intermediate}, f"{prefix}.down_proj"
+    gate_rows = [2 * row for row in intermediate.indices] if stored_as.is_interleaved else intermediate.indices
+    up_offset = 1 if stored_as.is_interleaved else intermediate.full_size
+    rows = ShardSlice(2 * intermediate.full_size, gate_rows + [row + up_offset for row in gate_rows])
+    return {f"{prefix}.gate_up_proj": rows}, f"{prefix}.down_proj"

@@ -24,7 +24,7 @@ class LinearBase:
         self, ctx: ModelContext, shard: LinearShard, *, bias: bool = False, activation: Activation | None = None
     ) -> None:
         bias_tensor = shard.read_bias(ctx.weights) if bias else None
-        weight = stack_weights(shard.read_weights(ctx.weights), to_int8=ctx.config.quantize_to_int8)
+        weight = stack_weights(shard.read_weights(ctx.weights), quantization=ctx.config.load_quantization)
         lora_shape = ctx.lora.shape_for(shard) if ctx.lora else None
         self._kernel = ctx.kernels.create_linear(weight, bias_tensor, activation=activation, lora=lora_shape)
         if ctx.lora and lora_shape:
@@ -160,13 +160,13 @@ class ReplicatedLinear(LinearBase):
 class GateLinear:
     """The router of a mixture of experts, which every worker holds whole.
 
-    It takes no adapter and `--quantization int8` leaves it alone, because a small error changes a token's experts.
+    It takes no adapter and `--quantization` leaves it alone, because a small error changes a token's experts.
     """
 
     def __init__(self, ctx: ModelContext, prefix: str, num_experts: int, *, bias: bool = False) -> None:
         matrix = ctx.weights.read_matrix(prefix, num_experts, ctx.config.hidden_size)
         bias_tensor = ctx.weights.read(f"{prefix}.bias", num_experts) if bias else None
-        self._kernel = ctx.kernels.create_linear(stack_weights({prefix: matrix}, to_int8=False), bias_tensor)
+        self._kernel = ctx.kernels.create_linear(stack_weights({prefix: matrix}, quantization=None), bias_tensor)
 
     def __call__(self, x: torch.Tensor, *, norm: RMSNormParams | None = None) -> torch.Tensor:
         return self._kernel(x, norm=norm)

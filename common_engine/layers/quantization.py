@@ -6,57 +6,88 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from common_engine.config import INT8_GROUP_SIZE
-from common_engine.kernels.quantization import QuantizedDtype, QuantizedWeight, Weight
+from common_engine.config import LOAD_QUANT_GROUP_SIZE, LoadQuantization
+from common_engine.config.quantization import FOUR_BIT_DTYPES, QuantizedDtype
+from common_engine.kernels.quantization import QuantizedWeight, Weight, pack_nibbles, unpack_nibbles
 from common_engine.support.errors import StartupError
 from common_engine.support.math import cdiv
 
 # A weight is quantised this many rows at a time, so that no float32 copy of a whole embedding is made.
 _ROWS_PER_CHUNK = 4096
+_FLOAT8_MAX = 448
 
 
 @dataclass(frozen=True)
-class UnpackedWeight:
-    """A quantised weight with one byte for each value."""
+class QuantizedMatrix:
+    """Its tensors may be views of the checkpoint's files, so that only the part that is selected gets read.
+
+    They are those of `QuantizedWeight`, except that any float type will do for scales, and zero points stand apart.
+    """
 
     dtype: QuantizedDtype
-    values: torch.Tensor  # uint8 [output_size, input_size]
-    scales: torch.Tensor  # [output_size, num_groups]
-    zeros: torch.Tensor | None  # uint8 [output_size, num_groups], the zero points of int4
+    values: torch.Tensor
+    scales: torch.Tensor
     group_indices: torch.Tensor  # [input_size], the group that each input belongs to
+    zeros: torch.Tensor | None = None  # uint8 [output_size, num_groups]
+    row_scales: torch.Tensor | None = None
 
-    def __getitem__(self, index: tuple[slice | list[int] | torch.Tensor, slice | list[int]]) -> "UnpackedWeight":
+    def __getitem__(self, index: tuple[slice | list[int] | torch.Tensor, slice | list[int]]) -> "QuantizedMatrix":
         rows, columns = index
-        zeros = None if self.zeros is None else self.zeros[rows]
-        values = self.values[rows, columns]
-        return UnpackedWeight(self.dtype, values, self.scales[rows], zeros, self.group_indices[columns])
+        return QuantizedMatrix(
+            self.dtype,
+            values=self._select_columns(self.values[rows], columns),
+            scales=self.scales[rows],
+            group_indices=self.group_indices[columns],
+            zeros=None if self.zeros is None else self.zeros[rows],
+            row_scales=None if self.row_scales is None else self.row_scales[rows],
+        )
+
+    def _select_columns(self, values: torch.Tensor, columns: slice | list[int]) -> torch.Tensor:
+        if self.dtype not in FOUR_BIT_DTYPES:
+            return values[:, columns]
+        if isinstance(columns, slice):
+            start, stop, _ = columns.indices(len(self.group_indices))
+            if start % 2 == stop % 2 == 0:
+                return values[:, start // 2 : stop // 2]
+        return pack_nibbles(unpack_nibbles(values)[:, : len(self.group_indices)][:, columns])
 
 
-Matrix = torch.Tensor | UnpackedWeight
+Matrix = torch.Tensor | QuantizedMatrix
 
 
 def quantized_dtype(matrix: Matrix) -> QuantizedDtype | None:
-    return matrix.dtype if isinstance(matrix, UnpackedWeight) else None
+    return matrix.dtype if isinstance(matrix, QuantizedMatrix) else None
 
 
-def stack_weights(parts: Mapping[str, Matrix], *, to_int8: bool) -> Weight:
-    """Stacks the named weights by rows into one that the kernels take. `to_int8` applies only to plain weights."""
-    plain = [part for part in parts.values() if isinstance(part, torch.Tensor)]
-    quantized = [part for part in parts.values() if isinstance(part, UnpackedWeight)]
-    if not quantized:
-        weight = torch.cat(plain) if len(plain) > 1 else plain[0]
-        return quantize_to_int8(weight) if to_int8 else weight
-    first = quantized[0]
-    if plain or not all(torch.equal(part.group_indices, first.group_indices) for part in quantized):
+def stack_weights(parts: Mapping[str, Matrix], *, quantization: LoadQuantization | None) -> Weight:
+    """Stacks the named weights by rows into one that the kernels take. `quantization` is only for plain weights."""
+    if len(set(map(quantized_dtype, parts.values()))) > 1:
         raise mixed_quantization_error(*parts)
-    values = torch.cat([part.values for part in quantized])
-    scales = torch.cat([part.scales.float() for part in quantized])
+    if plain := [part for part in parts.values() if isinstance(part, torch.Tensor)]:
+        return quantize(_stack(plain), quantization) if quantization else _stack(plain)
+    quantized = [part for part in parts.values() if isinstance(part, QuantizedMatrix)]
+    first = quantized[0]
+    if not all(torch.equal(part.group_indices, first.group_indices) for part in quantized):
+        raise mixed_quantization_error(*parts)
     zeros = [part.zeros for part in quantized if part.zeros is not None]
-    return QuantizedWeight.of(first.dtype, values, scales, torch.cat(zeros) if zeros else None, first.group_indices)
+    row_scales = [part.row_scales for part in quantized if part.row_scales is not None]
+    return QuantizedWeight.of(
+        first.dtype,
+        values=_stack([part.values for part in quantized]),
+        scales=_stack([part.scales.float() if part.scales.is_floating_point() else part.scales for part in quantized]),
+        zeros=_stack(zeros) if zeros else None,
+        groups=first.group_indices,
+        row_scales=torch.cat(row_scales) if row_scales else None,
+    )
+
+
+def _stack(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """A single tensor is not copied."""
+    return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
 
 
 def dequantized(matrix: Matrix) -> torch.Tensor:
-    weight = stack_weights({"": matrix}, to_int8=False)
+    weight = stack_weights({"": matrix}, quantization=None)
     return weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
 
 
@@ -67,16 +98,19 @@ def mixed_quantization_error(*names: str) -> StartupError:
     )
 
 
-def quantize_to_int8(weight: torch.Tensor) -> QuantizedWeight:
+def quantize(weight: torch.Tensor, method: LoadQuantization) -> QuantizedWeight:
     """Every operation here is exactly rounded, so every machine gets the same bytes."""
     output_size, input_size = weight.shape
-    num_groups = cdiv(input_size, INT8_GROUP_SIZE)
-    padding = num_groups * INT8_GROUP_SIZE - input_size
-    values = torch.empty_like(weight, dtype=torch.int8, memory_format=torch.contiguous_format)
+    num_groups = cdiv(input_size, LOAD_QUANT_GROUP_SIZE)
+    padding = num_groups * LOAD_QUANT_GROUP_SIZE - input_size
+    is_integer = method == "int8"
+    values = weight.new_empty(weight.shape, dtype=torch.int8 if is_integer else torch.float8_e4m3fn)
     scales = weight.new_empty(output_size, num_groups, dtype=torch.float32)
     for first_row in range(0, output_size, _ROWS_PER_CHUNK):
         rows = slice(first_row, first_row + _ROWS_PER_CHUNK)
         grouped = functional.pad(weight[rows].float(), (0, padding)).unflatten(1, (num_groups, -1))
-        scales[rows] = grouped.abs().amax(2) / 127
-        values[rows] = (grouped / scales[rows, :, None].clamp(min=1e-37)).round().flatten(1)[:, :input_size]
-    return QuantizedWeight("int8", values.view(torch.uint8), scales, INT8_GROUP_SIZE, input_size)
+        scales[rows] = grouped.abs().amax(2) / (127 if is_integer else _FLOAT8_MAX)
+        scaled = (grouped / scales[rows, :, None].clamp(min=1e-37)).flatten(1)[:, :input_size]
+        values[rows] = scaled.round() if is_integer else scaled
+    kind: QuantizedDtype = "int8" if is_integer else "float8"
+    return QuantizedWeight(kind, values.view(torch.uint8), scales, LOAD_QUANT_GROUP_SIZE, input_size)

@@ -55,4 +55,6 @@ def _load_vocab_shard(ctx: ModelContext, prefix: str, weight: Matrix) -> LinearK
         # An all-gather needs shards of one size, so the last is padded with copies of the last row.
         rows = torch.arange(first_row, first_row + _shard_size(ctx)).clamp(max=ctx.config.vocab_size - 1)
         weight = weight[rows, :]
-    return ctx.kernels.create_linear(stack_weights({prefix: weight}, to_int8=ctx.config.quantize_to_int8), None)
+    return ctx.kernels.create_linear(
+        stack_weights({prefix: weight}, quantization=ctx.config.embedding_quantization), None
+    )

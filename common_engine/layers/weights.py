@@ -19,6 +19,9 @@ class WeightSource(Protocol):
     def read_matrix(self, prefix: str, output_size: int, input_size: int) -> Matrix:
         """Returns the weight of the linear layer named `prefix`, which may be quantised."""
 
+    def read_kv_scales(self, layer_index: int) -> tuple[float, float]:
+        """Returns what an fp8 KV cache divides a layer's keys and its values by."""
+
 
 class LinearShard(NamedTuple):
     """The checkpoint's projections that are merged into one matrix multiplication, and this worker's part of them."""

@@ -5,15 +5,14 @@ be left out whenever a model behaves as it did before the key existed, or that m
 """
 
 import dataclasses
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from common_engine.config import EngineSettings
-from common_engine.config.model_config import ModelConfig, MoEConfig, QuantizationConfig, TransformersBackendConfig
+from common_engine.config.model_config import ModelConfig, MoEConfig, TransformersBackendConfig
 from common_engine.config.model_size import ModelSize
+from common_engine.config.quantization import WeightFormat
 from common_engine.protocol.fingerprint import Fingerprint, random_weights_digest, weights_digest
-from common_engine.support.digests import digest_of, file_digest
+from common_engine.support.digests import digest_of
 
 # Release 0.1.0 listed the options of these models one by one. Never add to them: any other native model is
 # identified by the digest of its whole config.json, which covers whatever options its file reads.
@@ -21,12 +20,11 @@ _MODELS_WITH_LISTED_OPTIONS = ("llama", "mistral", "mixtral", "qwen2", "qwen3", 
 
 
 def model_fingerprint(
-    settings: EngineSettings, config: ModelConfig, weight_files: Sequence[Path], block_size: int, page_layout: str
+    settings: EngineSettings, config: ModelConfig, file_digests: list[str], block_size: int, page_layout: str
 ) -> Fingerprint:
-    """`weight_files` is empty for random weights."""
+    """`file_digests` has the SHA-256 of each weights file, and is empty for random weights."""
     if config.architecture == "Gemma3ForCausalLM" and not config.transformers_backend:
         config = _gemma3_as_first_released(config)
-    file_digests = [file_digest(path) for path in weight_files]
     return {
         "weights": weights_digest(file_digests) if file_digests else random_weights_digest(settings.device),
         "dtype": config.precision,
@@ -74,7 +72,9 @@ def _shape_record(config: ModelConfig) -> dict[str, Any]:
         embedding_name=(config.embedding_name, "model.embed_tokens"),
     )
     if config.quantization:
-        record["scheme"] = _quantization_record(config.quantization)
+        first, *others = map(_format_record, config.quantization.formats)
+        record["scheme"] = first
+        record |= _without_defaults(other_schemes=(others, []))
     if backend := config.transformers_backend:
         record["hosted"] = {
             "digest": config.config_digest,
@@ -121,9 +121,9 @@ def _experts_record(config: ModelConfig, moe: MoEConfig) -> dict[str, Any]:
     return record
 
 
-def _quantization_record(quantization: QuantizationConfig) -> dict[str, Any]:
-    required = {"layout": quantization.layout, "kind": quantization.dtype, "group": quantization.group_size}
-    return required | _without_defaults(block=(quantization.block_size, 1), symmetric=(quantization.symmetric, False))
+def _format_record(stored: WeightFormat) -> dict[str, Any]:
+    required = {"layout": stored.layout, "kind": stored.dtype, "group": stored.group_size}
+    return required | _without_defaults(block=(stored.block_size, 1), symmetric=(stored.symmetric, False))
 
 
 def _without_defaults(**entries: tuple[object, object]) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def find_adapters(settings: EngineSettings) -> list[LoRAAdapter]:
     adapters = []
     for name, source in settings.lora_sources.items():
         try:
-            adapters.append(_read_adapter(name, Checkpoint.of_adapter(parse_source(source))))
+            adapters.append(_read_adapter(name, Checkpoint.of_adapter(parse_source(source, beside=settings))))
         except (StartupError, ValueError) as error:
             raise StartupError(f"Cannot serve the adapter {name}: {error}") from None
         except (TypeError, AttributeError, re.error) as error:

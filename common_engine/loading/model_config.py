@@ -25,7 +25,7 @@ def read_config(checkpoint: Checkpoint, precision: PrecisionSettings | None = No
     with _collect_into(obstacles):
         stored = HFConfig(checkpoint.json("config.json") | overrides)
         stored.check_is_decoder()
-        config = read_native_config(checkpoint, stored, has_overrides=bool(overrides))
+        config = read_native_config(checkpoint, stored, has_overrides=bool(overrides or checkpoint.source.hf_overrides))
         if config is None:
             config = call_with_torch(_read_transformers_backend_config, checkpoint)
         dtype = config.dtype if precision.dtype == "auto" else precision.dtype
@@ -36,6 +36,10 @@ def read_config(checkpoint: Checkpoint, precision: PrecisionSettings | None = No
     if obstacles:
         raise StartupError(f"Cannot serve {checkpoint.source.model}: {' Also, '.join(dict.fromkeys(obstacles))}")
     assert config
+    if precision.quantization == "fp8" and quantization and "fp8" not in quantization.name:
+        raise StartupError(
+            f"{checkpoint.source.model} is quantised already, as {quantization.name}. Drop --quantization."
+        )
     return dataclasses.replace(config, quantization=quantization).with_precision(dtype, precision)
 
 

@@ -9,16 +9,21 @@ from common_engine.checkpoint.files import Checkpoint
 from common_engine.config.model_config import ModelConfig
 from common_engine.layers.context import ModelContext
 from common_engine.layers.weights import WeightSource
+from common_engine.loading.progress import LoadProgress
 from common_engine.loading.weights import DummyWeights, SafetensorsWeights
 from common_engine.models.interfaces import Model
 from common_engine.models.registry import load_model_class
 
 
-def open_weights(config: ModelConfig, files: Sequence[Path], device: torch.device) -> WeightSource:
+def open_weights(
+    config: ModelConfig, files: Sequence[Path], device: torch.device, progress: LoadProgress | None = None
+) -> WeightSource:
     """With no `files`, the weights are random."""
     if not files:
         return DummyWeights(config, device)
-    weights = SafetensorsWeights(files, config.quantization, is_native=not config.transformers_backend)
+    weights = SafetensorsWeights(
+        files, config.quantization, is_native=not config.transformers_backend, moe=config.moe, progress=progress
+    )
     weights.check_fits(config)
     return weights
 

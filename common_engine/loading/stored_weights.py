@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import PrecisionSettings
 from common_engine.config.model_config import EMBEDDING_NAME, LM_HEAD_NAME, ModelConfig
-from common_engine.loading.weight_names import native_name
+from common_engine.loading.weight_names import KV_SCALE, native_name
 from common_engine.support.errors import StartupError, first_line
 
 log = logging.getLogger("baton.engine")
@@ -20,7 +20,7 @@ log = logging.getLogger("baton.engine")
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _LENGTH_BYTES = 8  # of the number that gives the header's length
 _COMPARED_BYTES = 1 << 20
-_STACKED_EXPERTS = re.compile(r"model\.layers\..*\.experts\.(gate_up|down)_proj")
+_STACKED_EXPERTS = re.compile(r"model\.layers\..*\.experts\.(?P<projection>gate_up|down)_proj(_blocks)?")
 
 
 class _StoredTensor(NamedTuple):
@@ -40,18 +40,18 @@ def match_stored_weights(config: ModelConfig, checkpoint: Checkpoint, precision:
     if precision.dtype == "auto" and not (file.get("dtype") or file.get("torch_dtype")):
         dtype = next((_DTYPES[tensor.dtype] for tensor in tensors.values() if tensor.dtype in _DTYPES), config.dtype)
         config = config.with_precision(dtype, precision)
+    config = dataclasses.replace(config, has_kv_scales=any(map(KV_SCALE.fullmatch, tensors)))
     return _match_tied_head(_match_experts(config, tensors), tensors, checkpoint.source.model)
 
 
 def _match_experts(config: ModelConfig, tensors: dict[str, _StoredTensor]) -> ModelConfig:
-    stacked = {name.rpartition(".")[2]: tensor for name, tensor in tensors.items() if _STACKED_EXPERTS.fullmatch(name)}
-    if config.moe is None or "down_proj" not in stacked:
+    matches = filter(None, map(_STACKED_EXPERTS.fullmatch, tensors))
+    stacked = {match["projection"]: tensors[match[0]] for match in matches}
+    if config.moe is None or "down" not in stacked:
         return config
-    hidden_size = config.moe.latent_size or config.hidden_size
+    output_sizes = {"down": config.moe.latent_size or config.hidden_size, "gate_up": 2 * config.moe.intermediate_size}
     # Either tensor may be square, and then only the other shows which way round they are.
-    is_transposed = stacked["down_proj"].shape[1:2] != [hidden_size] or (
-        "gate_up_proj" in stacked and stacked["gate_up_proj"].shape[2:] != [hidden_size]
-    )
+    is_transposed = any(tensor.shape[1:2] != [output_sizes[name]] for name, tensor in stacked.items())
     return dataclasses.replace(
         config, moe=dataclasses.replace(config.moe, is_stacked=True, is_transposed=is_transposed)
     )

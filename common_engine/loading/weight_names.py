@@ -43,6 +43,10 @@ _DEEPSEEK_V4_PARTS = {
     ".shared_experts.w2.": ".shared_experts.down_proj.",
     ".shared_experts.w3.": ".shared_experts.up_proj.",
 }
+# The scale of a layer's keys, of its values or of both in an fp8 KV cache. Older tools give it to the projection.
+KV_SCALE = re.compile(r"\D*\.(?P<layer>\d+)\..*\.(?:(?P<of>k|v|kv)_scale|(?P<projection>k|v)_proj\.output_scale)")
+_STACKED_EXPERTS = re.compile(r"(?P<prefix>.*\.experts)\.(?P<projection>(?:gate_up|up|down)_proj)(?:_(?P<suffix>\w+))?")
+_STACKED_SUFFIXES = {None: "weight", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}
 
 
 def native_name(stored_name: str) -> str:
@@ -58,3 +62,12 @@ def native_name(stored_name: str) -> str:
 def native_module_name(stored_name: str) -> str:
     """Renames a whole layer, as an adapter names it."""
     return native_name(f"{stored_name}.").removesuffix(".")
+
+
+def expert_names(name: str, num_experts: int) -> list[str]:
+    """If a tensor holds all the experts of a layer, returns the name that each one's part would have by itself."""
+    match = _STACKED_EXPERTS.fullmatch(name)
+    if match is None:
+        return []
+    suffix = _STACKED_SUFFIXES.get(match["suffix"], match["suffix"])
+    return [f"{match['prefix']}.{expert}.{match['projection']}.{suffix}" for expert in range(num_experts)]

@@ -1,51 +1,86 @@
 """The sources of a model's weights: a checkpoint's safetensors files, or random numbers for benchmarks."""
 
+import contextlib
+import math
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from common_engine.config.model_config import LM_HEAD_NAME, ModelConfig, QuantizationConfig
-from common_engine.layers.quantization import Matrix, UnpackedWeight
-from common_engine.loading.quantized.layouts import is_known_suffix, marker_suffix, read_quantized
-from common_engine.loading.weight_names import native_name
+from common_engine.config.model_config import LM_HEAD_NAME, ModelConfig, MoEConfig
+from common_engine.config.quantization import FLOAT4_DTYPES, FOUR_BIT_DTYPES, QuantizationConfig
+from common_engine.kernels.quantization import pack_nibbles
+from common_engine.layers.quantization import Matrix, QuantizedMatrix
+from common_engine.loading.progress import LoadProgress
+from common_engine.loading.quantized.layouts import has_layout_of, is_known_suffix, read_quantized
+from common_engine.loading.weight_names import KV_SCALE, expert_names, native_name
 from common_engine.support.errors import StartupError, first_line
 
-_KV_SCALE_SUFFIXES = (".k_scale", ".v_scale", ".kv_scale")
 _RANDOM_STD = 0.02
-# For each quantised dtype: the bits of a random byte that make a finite value, and the standard deviation of those.
-_RANDOM_BYTES = {"int4": (0x0F, 4.6), "int8": (0xFF, 74.0), "float8": (0xBF, 0.6)}
+# For each quantised dtype: the bits of a random byte that make finite values, and the standard deviation of those.
+_RANDOM_BYTES = {
+    "int4": (0xFF, 4.6),
+    "int8": (0xFF, 74.0),
+    "float8": (0xBF, 0.6),
+    "nvfp4": (0xFF, 2.9),
+    "mxfp4": (0xFF, 2.9),
+}
+# These bytes are a scale of 1.
+_FLOAT4_UNIT_SCALES = {"nvfp4": 0x38, "mxfp4": 127}
+
+
+class _Location(NamedTuple):
+    path: Path
+    stored_name: str
+    expert: int | None = None  # the index in a tensor that holds all the experts of a layer
 
 
 class SafetensorsWeights:
     """A tensor is mapped from its file, so only the part that a worker uses is read, and none stays in memory."""
 
     def __init__(
-        self, files: Sequence[Path], quantization: QuantizationConfig | None = None, *, is_native: bool = False
+        self,
+        files: Sequence[Path],
+        quantization: QuantizationConfig | None = None,
+        *,
+        is_native: bool = False,
+        moe: MoEConfig | None = None,
+        progress: LoadProgress | None = None,
     ) -> None:
-        """With `is_native`, the tensors go by the names that native models use."""
+        """With `is_native`, the tensors go by the names that native models use.
+
+        If `moe` says that its experts are stacked, each expert's part of such a tensor gets a name of its own.
+        """
         self._folder = files[0].parent
-        self._quantization = quantization
-        self._locations: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
+        self._progress = progress
+        self._already_read: set[str] = set()
+        # A symmetric format would also fit a layer that has zero points, so it is tried last.
+        self._formats = sorted(quantization.formats if quantization else (), key=lambda each: each.symmetric)
+        self._has_transposed_experts = moe is not None and moe.is_transposed
+        self._locations: dict[str, _Location] = {}
         for path in files:
             with _open(path) as file:
                 stored_names = file.keys()
-            self._locations |= {native_name(name) if is_native else name: (path, name) for name in stored_names}
+            for stored_name in stored_names:
+                name = native_name(stored_name) if is_native else stored_name
+                self._locations[name] = _Location(path, stored_name)
+                for expert, expert_name in enumerate(expert_names(name, moe.num_experts) if moe else ()):
+                    self._locations[expert_name] = _Location(path, stored_name, expert)
         self.names = self._locations.keys()
-        self.quantized_layers: set[str] = set()
+        self._kv_scale_names = [match for name in self.names if (match := KV_SCALE.fullmatch(name))]
+        prefixes = {name.rpartition(".")[0] for name in self.names}
+        self.quantized_layers = {
+            prefix for prefix in prefixes if any(has_layout_of(self.names, each, prefix) for each in self._formats)
+        }
         # AWQ stores these for activations, under the same suffix as the scales of a linear layer.
-        self.activation_scales: list[str] = []
-        if quantization:
-            for name in self.names:
-                prefix, _, suffix = name.rpartition(".")
-                if suffix == marker_suffix(quantization):
-                    self.quantized_layers.add(prefix)
-                elif suffix == "scales" and f"{prefix}.qzeros" not in self.names:
-                    self.activation_scales.append(name)
+        self.activation_scales = [
+            f"{prefix}.scales"
+            for prefix in sorted(prefixes - self.quantized_layers)
+            if quantization and f"{prefix}.scales" in self.names and f"{prefix}.qzeros" not in self.names
+        ]
 
     def check_fits(self, config: ModelConfig) -> None:
         """Refuses a checkpoint that holds something which affects the results and would not be used."""
@@ -66,20 +101,6 @@ class SafetensorsWeights:
                 f"The weights in {self._folder} have more than the {config.num_layers} layers of its config.json. "
                 "Check that the two belong together."
             )
-        if config.kv_cache_dtype == "float8":
-            self._check_kv_scales()
-
-    def _check_kv_scales(self) -> None:
-        """Baton's fp8 KV cache has no scale, so it cannot hold what a checkpoint's calibration had to scale down."""
-        for name in self.names:
-            if not name.endswith(_KV_SCALE_SUFFIXES):
-                continue
-            scale = float(self.read_unchecked(name).float().max())
-            if scale > 1:
-                raise StartupError(
-                    f"{name} in {self._folder} is {scale:.3g}, so this model's KV exceeds the 448 at which "
-                    "--kv-cache-dtype fp8 saturates. Drop that flag."
-                )
 
     def read_unchecked(self, name: str) -> torch.Tensor:
         """Returns a tensor in whatever shape and dtype it is stored."""
@@ -87,21 +108,31 @@ class SafetensorsWeights:
             raise StartupError(
                 f"The weights in {self._folder} lack {name}. Check that its config.json belongs to them."
             )
-        path, stored_name = self._locations[name]
+        path, stored_name, expert = self._locations[name]
         with _open(path) as file:
             tensor: torch.Tensor = file.get_tensor(stored_name)
-        return tensor
+        if self._progress and stored_name not in self._already_read:
+            self._already_read.add(stored_name)
+            self._progress.advance(tensor.nbytes)
+        # The experts may share a single scale.
+        if expert is None or tensor.numel() == 1:
+            return tensor
+        if expert >= len(tensor):
+            raise StartupError(
+                f"{stored_name} in {self._folder} lacks expert {expert}. Check that its config.json belongs to it."
+            )
+        return tensor[expert].T if self._has_transposed_experts and tensor.dim() == 3 else tensor[expert]
 
     def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """With no `dtype`, it accepts any floating-point type of 16 bits or more."""
+        """With no `dtype`, it accepts any floating-point type of 16 bits or more. Axes of size 1 may differ."""
         tensor = self.read_unchecked(name)
         has_dtype = tensor.dtype == dtype if dtype else tensor.is_floating_point() and tensor.element_size() > 1
-        if (tensor.shape or (1,)) != shape or not has_dtype:
+        if list(tensor.squeeze().shape) != [size for size in shape if size != 1] or not has_dtype:
             raise StartupError(
                 f"{name} in {self._folder} is {tensor.dtype} {list(tensor.shape)}, but config.json implies "
                 f"{dtype or 'floats'} of shape {list(shape)}. Check that the two belong together."
             )
-        return tensor
+        return tensor.reshape(shape)
 
     def read_indices(self, name: str, *shape: int, limit: int) -> torch.Tensor:
         tensor = self.read_unchecked(name)
@@ -113,9 +144,28 @@ class SafetensorsWeights:
         return tensor.int()
 
     def read_matrix(self, prefix: str, output_size: int, input_size: int) -> Matrix:
-        if self._quantization and prefix in self.quantized_layers:
-            return read_quantized(self, self._quantization, prefix, output_size, input_size)
-        return self.read(f"{prefix}.weight", output_size, input_size)
+        if prefix not in self.quantized_layers:
+            return self.read(f"{prefix}.weight", output_size, input_size)
+        *others, last = (each for each in self._formats if has_layout_of(self.names, each, prefix))
+        # In a checkpoint of mixed precision, only the types and shapes of a layer's tensors tell some formats apart.
+        for weight_format in others:
+            with contextlib.suppress(StartupError):
+                return read_quantized(self, weight_format, prefix, output_size, input_size)
+        return read_quantized(self, last, prefix, output_size, input_size)
+
+    def read_kv_scales(self, layer_index: int) -> tuple[float, float]:
+        """A checkpoint that has a scale for each head gets the largest, under which no head saturates."""
+        scales = {"k": 1.0, "v": 1.0}
+        for match in self._kv_scale_names:
+            if int(match["layer"]) != layer_index:
+                continue
+            scale = float(self.read_unchecked(match[0]).float().max())
+            if not 0 < scale < math.inf:
+                raise StartupError(
+                    f"{match[0]} in {self._folder} is {scale}, which is no scale. Drop --kv-cache-dtype."
+                )
+            scales |= dict.fromkeys(match["of"] or match["projection"], scale)
+        return scales["k"], scales["v"]
 
 
 class DummyWeights:
@@ -137,19 +187,29 @@ class DummyWeights:
         return torch.randint(limit, shape, dtype=torch.int32, generator=generator)
 
     def read_matrix(self, prefix: str, output_size: int, input_size: int) -> Matrix:
-        quantization = self._quantization
-        if quantization is None or prefix == LM_HEAD_NAME:
+        weight_format = self._quantization.format_of([prefix]) if self._quantization else None
+        if weight_format is None or prefix == LM_HEAD_NAME:
             return self.read(f"{prefix}.weight", output_size, input_size)
+        dtype = weight_format.dtype
         generator = torch.Generator().manual_seed(zlib.crc32(prefix.encode()))
-        group_indices = torch.arange(input_size) // (quantization.group_size or input_size)
-        values = torch.randint(256, (output_size, input_size), dtype=torch.uint8, generator=generator)
-        finite_bits, std = _RANDOM_BYTES[quantization.dtype]
-        scales = torch.full((output_size, int(group_indices[-1]) + 1), _RANDOM_STD / std)
-        zeros = torch.full(scales.shape, 8, dtype=torch.uint8) if quantization.dtype == "int4" else None
-        return UnpackedWeight(quantization.dtype, values & finite_bits, scales, zeros, group_indices)
+        group_indices = torch.arange(input_size) // (weight_format.group_size or input_size)
+        finite_bits, std = _RANDOM_BYTES[dtype]
+        values = torch.randint(256, (output_size, input_size), dtype=torch.uint8, generator=generator) & finite_bits
+        if dtype in FOUR_BIT_DTYPES:
+            values = pack_nibbles(values & 15)
+        scales_shape = (output_size, int(group_indices[-1]) + 1)
+        if dtype in FLOAT4_DTYPES:
+            unit_scales = torch.full(scales_shape, _FLOAT4_UNIT_SCALES[dtype], dtype=torch.uint8)
+            row_scales = torch.full((output_size,), _RANDOM_STD / std)
+            return QuantizedMatrix(dtype, values, unit_scales, group_indices, row_scales=row_scales)
+        zeros = torch.full(scales_shape, 8, dtype=torch.uint8) if dtype == "int4" else None
+        return QuantizedMatrix(dtype, values, torch.full(scales_shape, _RANDOM_STD / std), group_indices, zeros)
+
+    def read_kv_scales(self, layer_index: int) -> tuple[float, float]:
+        return 1.0, 1.0
 
 
-@contextmanager
+@contextlib.contextmanager
 def _open(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, framework="pt") as file:

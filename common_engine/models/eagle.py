@@ -17,13 +17,13 @@ class EagleHead:
 
     def __init__(self, ctx: ModelContext, weight_names: Collection[str], target: SupportsDraftHeads) -> None:
         hidden_size = ctx.config.hidden_size
-        to_int8 = ctx.config.quantize_to_int8
+        quantization = ctx.config.load_quantization
         self._target = target
         # `fc` takes an embedding and a hidden state side by side. Running it in halves saves concatenating them.
         fc = ctx.weights.read_matrix("fc", hidden_size, 2 * hidden_size)
         bias = ctx.weights.read("fc.bias", hidden_size) if "fc.bias" in weight_names else None
-        embedding_half = stack_weights({"fc": fc[:, :hidden_size]}, to_int8=to_int8)
-        hidden_half = stack_weights({"fc": fc[:, hidden_size:]}, to_int8=to_int8)
+        embedding_half = stack_weights({"fc": fc[:, :hidden_size]}, quantization=quantization)
+        hidden_half = stack_weights({"fc": fc[:, hidden_size:]}, quantization=quantization)
         self._fc_embedding = ctx.kernels.create_linear(embedding_half, bias)
         self._fc_hidden = ctx.kernels.create_linear(hidden_half, None)
         self._layers = [_build_layer(ctx, layer_index) for layer_index in range(ctx.config.num_layers)]

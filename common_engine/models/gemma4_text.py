@@ -90,7 +90,9 @@ class Gemma4PerLayerEmbeddings:
         self.size = config.per_layer_embedding_size
         total_size = config.num_layers * self.size
         table = ctx.weights.read("model.embed_tokens_per_layer.weight", config.vocab_size, total_size)
-        self.table = ctx.kernels.create_linear(stack_weights({"table": table}, to_int8=config.quantize_to_int8), None)
+        self.table = ctx.kernels.create_linear(
+            stack_weights({"table": table}, quantization=config.embedding_quantization), None
+        )
         self.table_scale = embedding_scale(ctx, self.size)
         self.projection = ReplicatedLinear(ctx, "model.per_layer_model_projection", config.hidden_size, total_size)
         self.projection_scale = Scale(config.hidden_size**-0.5)

@@ -31,6 +31,6 @@ class GptOssForCausalLM(LlamaForCausalLM):
             routing=TopKRouting(ctx.config.moe.top_k, renormalize=True),
             # Older versions of transformers have no options for these values.
             activation=SwigluOAIAndMul(options.get("swiglu_alpha", 1.702), options.get("swiglu_limit", 7.0)),
-            stored_as=ExpertFormat(has_bias=True, is_transposed=True, is_interleaved=True),
+            stored_as=ExpertFormat(has_bias=True, is_interleaved=True),
         )
         return SparseMoeBlock(ctx, prefix, experts, router_name="router", router_bias=True)

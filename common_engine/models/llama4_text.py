@@ -5,7 +5,6 @@ import torch
 from common_engine.layers.activation import SiluAndMul
 from common_engine.layers.attention import Attention
 from common_engine.layers.context import ModelContext
-from common_engine.layers.expert_weights import ExpertFormat
 from common_engine.layers.fused_moe import FusedMoE, TopKRouting
 from common_engine.layers.layernorm import RMSNorm
 from common_engine.layers.rotary_embedding import RotaryEmbedding
@@ -33,7 +32,6 @@ class Llama4ForCausalLM(LlamaForCausalLM):
             f"{prefix}.experts",
             routing=TopKRouting(moe.top_k, renormalize=False, scoring="sigmoid", weights_input=True),
             activation=SiluAndMul(),
-            stored_as=ExpertFormat(is_transposed=True),
         )
         shared_expert = LlamaMLP(ctx, f"{prefix}.shared_expert", intermediate_size=moe.shared_intermediate_size)
         return SparseMoeBlock(ctx, prefix, experts, shared_expert=shared_expert, router_name="router")

@@ -4,9 +4,14 @@ import contextlib
 import hashlib
 import json
 import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from common_engine.support.resources import cache_folder
+
+# A network volume or an NVMe disk needs about this many reads at once to reach its full speed.
+NUM_READER_THREADS = 8
 
 
 def digest_of(value: object) -> str:
@@ -22,16 +27,35 @@ def file_stamp(path: Path) -> str:
 
 def file_digest(path: Path) -> str:
     """Returns a file's SHA-256, which is cached on disk for as long as the file is unchanged."""
-    path = path.resolve()
-    stamp = f"1 {file_stamp(path)} "
-    cache_file = cache_folder() / "digests" / hashlib.sha256(os.fsencode(path)).hexdigest()
-    with contextlib.suppress(OSError, ValueError):
-        cached = cache_file.read_text()
-        if cached.startswith(stamp) and len(cached) == len(stamp) + 64:
-            return cached.removeprefix(stamp)
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    with contextlib.suppress(OSError):
-        cache_file.parent.mkdir(parents=True, exist_ok=True)
-        cache_file.write_text(stamp + digest)
+    digest = cached_digest(path)
+    if digest is None:
+        stamp = file_stamp(path)
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        remember_digest(path, digest, stamp)
     return digest
+
+
+def file_digests(paths: Sequence[Path]) -> list[str]:
+    with ThreadPoolExecutor(NUM_READER_THREADS) as pool:
+        return list(pool.map(file_digest, paths))
+
+
+def cached_digest(path: Path) -> str | None:
+    prefix = f"1 {file_stamp(path)} "
+    with contextlib.suppress(OSError, ValueError):
+        cached = _cache_file(path).read_text()
+        if cached.startswith(prefix) and len(cached) == len(prefix) + 64:
+            return cached.removeprefix(prefix)
+    return None
+
+
+def remember_digest(path: Path, digest: str, stamp: str) -> None:
+    """`stamp` is the file's `file_stamp` from when it had this digest."""
+    with contextlib.suppress(OSError):
+        _cache_file(path).parent.mkdir(parents=True, exist_ok=True)
+        _cache_file(path).write_text(f"1 {stamp} {digest}")
+
+
+def _cache_file(path: Path) -> Path:
+    return cache_folder() / "digests" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()

@@ -16,6 +16,7 @@ from common_engine.layers.context import ModelContext
 from common_engine.layers.lora import LoRAManager
 from common_engine.loading.lora_weights import LoRAFile
 from common_engine.loading.model_loader import load_model, open_weights
+from common_engine.loading.progress import LoadProgress
 from common_engine.models.interfaces import Model
 from common_engine.support.errors import StartupError
 from common_engine.support.math import cdiv
@@ -57,8 +58,14 @@ class Worker:
         process_group = ProcessGroup(parallel, reduce_dtype)
         adapters = [LoRAFile(adapter, is_native=not config.transformers_backend) for adapter in worker_config.adapters]
         lora = LoRAManager(adapters, settings.num_lora_slots, config.dtype)
-        with explain_out_of_memory("the weights. Raise --tensor-parallel-size, or choose a smaller model"):
-            weights = open_weights(config, worker_config.files, kernels.device.torch_device)
+        stage_bytes = sum(path.stat().st_size for path in worker_config.files) // parallel.pp_size
+        with (
+            explain_out_of_memory("the weights. Raise --tensor-parallel-size, or choose a smaller model"),
+            contextlib.closing(LoadProgress(stage_bytes)) as progress,
+        ):
+            # The workers load at about the same pace, so the first stands for all.
+            shown_progress = progress if parallel.rank == 0 else None
+            weights = open_weights(config, worker_config.files, kernels.device.torch_device, shown_progress)
             ctx = ModelContext(config, weights, kernels, process_group, worker_config.block_layout, lora)
             model = load_model(ctx, worker_config.checkpoint)
         lora.check_adapters_fit(set(range(config.num_layers)) - set(parallel.local_layers(config.num_layers)))

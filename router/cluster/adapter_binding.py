@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from common_engine.checkpoint.commit_agreement import pin_adapters
-from common_engine.config import EngineSettings
+from common_engine.config import EngineSettings, LoRASettings
 from common_engine.loading.lora import find_adapters
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.membership import Directory
@@ -19,7 +19,7 @@ Digests = Mapping[str, str]  # Maps an adapter's name to the digest of its files
 
 def read_own_adapters(settings: RouterSettings, directory: Directory) -> Digests:
     """Reads the files of the router's --lora-modules as a node would, so that equal files give equal digests."""
-    node_settings = EngineSettings(model=settings.model, lora_modules=settings.lora_modules)
+    node_settings = EngineSettings(**settings.shared_with(LoRASettings))
     return {adapter.name: adapter.digest for adapter in find_adapters(pin_adapters(node_settings, directory))}
 
 

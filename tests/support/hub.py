@@ -39,6 +39,9 @@ class _Handler(BaseHTTPRequestHandler):
         files["pytorch_model.bin"] = b"old"
         if route == "tree":
             tree = [{"type": "file", "path": n, "size": len(d), "oid": _etag(d)} for n, d in files.items()]
+            for entry in (entry for entry in tree if entry["path"].endswith(".safetensors")):
+                digest = hashlib.sha256(files[entry["path"]]).hexdigest()
+                entry["lfs"] = {"oid": digest, "size": entry["size"], "pointerSize": 130}
             self._send(200, json.dumps(tree).encode())
         elif route != "resolve":
             info = {"id": repository, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
@@ -47,7 +50,9 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         else:
             self.server.fetched.add(name)
-            self._send(200, files[name], {"X-Repo-Commit": commit, "ETag": f'"{_etag(files[name])}"'})
+            # The hub keeps weights in LFS, which names a file by its SHA-256.
+            etag = hashlib.sha256(files[name]).hexdigest() if name.endswith(".safetensors") else _etag(files[name])
+            self._send(200, files[name], {"X-Repo-Commit": commit, "ETag": f'"{etag}"'})
 
     def _send(self, status, body=b"", headers=None):
         self.server.requests += 1

@@ -2,12 +2,14 @@
 
 import torch
 
+from common_engine.config.quantization import FLOAT4_DTYPES, FOUR_BIT_DTYPES
 from common_engine.kernels.interface import ExpertWeights, MoERouting
-from common_engine.kernels.quantization import QuantizedWeight
+from common_engine.kernels.quantization import QuantizedWeight, pack_nibbles
 from common_engine.layers.activation import GeluAndMul, ReLUSquaredActivation, SiluAndMul, SwigluOAIAndMul
 
 # Each entry has the last arguments of `random_weight`: a dtype, a group size, and whether the inputs are out of order.
 QUANTIZED = [("int4", 32), ("int4", 48, True), ("int4", 10**6), ("int8", 128), ("int8", 10**6), ("float8", 16)]
+QUANTIZED += [("nvfp4", 16), ("mxfp4", 32), ("mxfp4", 24)]
 
 
 def random_weight(output_size, input_size, dtype=None, group_size=0, reordered=False):
@@ -15,12 +17,18 @@ def random_weight(output_size, input_size, dtype=None, group_size=0, reordered=F
         return torch.randn(output_size, input_size) / input_size**0.5
     group_indices = (torch.randperm(input_size) if reordered else torch.arange(input_size)) // group_size
     values = torch.randint(256, (output_size, input_size), dtype=torch.uint8)
-    if dtype == "int4":
-        values &= 15
+    if dtype in FOUR_BIT_DTYPES:
+        values = pack_nibbles(values & 15)
     elif dtype == "float8":
         values[values & 127 == 127] = 0  # These bytes would be NaNs.
     scale_shape = (output_size, int(group_indices.max()) + 1)
-    scales = (torch.rand(scale_shape) / input_size**0.5 / (4 if dtype == "int4" else 64)).bfloat16()
+    if dtype in FLOAT4_DTYPES:
+        # These bytes are scales from about 1/16 to 2.
+        scales = torch.randint(*{"nvfp4": (24, 64), "mxfp4": (123, 129)}[dtype], scale_shape, dtype=torch.uint8)
+        return QuantizedWeight.of(
+            dtype, values, scales, None, group_indices, torch.rand(output_size) / 3 / input_size**0.5
+        )
+    scales = (torch.rand(scale_shape) / input_size**0.5 / (4 if dtype == "int4" else 64)).bfloat16().float()
     zeros = torch.randint(16, scale_shape, dtype=torch.uint8) if dtype == "int4" else None
     return QuantizedWeight.of(dtype, values, scales, zeros, group_indices)
 

@@ -7,6 +7,8 @@ class Dtype(enum.Enum):
     float8 = 3
     int8 = 4
     int4 = 5
+    nvfp4 = 6
+    mxfp4 = 7
 
 class ActivationFunction(enum.Enum):
     none = 0
@@ -56,6 +58,7 @@ class Matrix:
         num_columns: int,
         group_size: int,
         perm: int,
+        output_scales: int,
         /,
     ) -> None: ...
 
@@ -200,6 +203,8 @@ class Device:
         eps: float,
         query_scale: float,
         position_scales: int,
+        key_scale: float,
+        value_scale: float,
         /,
     ) -> None: ...
     def attend(

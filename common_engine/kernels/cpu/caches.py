@@ -49,6 +49,7 @@ class CpuAttention(_CacheKernel):
         *,
         query_scale: float = 1.0,
         position_scales: torch.Tensor | None = None,
+        kv_factors: tuple[float, float] = (1.0, 1.0),
     ) -> None:
         norm_ptr, eps = norm_arguments(qk_norm)
         self._device.rotate_and_store(
@@ -61,6 +62,7 @@ class CpuAttention(_CacheKernel):
             eps,
             query_scale,
             optional_ptr(position_scales),
+            *kv_factors,
         )
 
     def attend(

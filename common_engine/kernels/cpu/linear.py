@@ -40,6 +40,7 @@ class _PackedWeight:
             values = weight.values
             scales = weight.scales
             self._perm = weight.perm
+            self._row_scales = weight.row_scales
             num_columns = weight.num_columns
             group_size = weight.group_size
         else:
@@ -47,6 +48,7 @@ class _PackedWeight:
             values = weight.to(dtype).contiguous()
             scales = None
             self._perm = None
+            self._row_scales = None
             num_columns = self.input_size
             group_size = 0
 
@@ -62,6 +64,7 @@ class _PackedWeight:
                 num_columns,
                 group_size,
                 optional_ptr(self._perm),
+                optional_ptr(self._row_scales),
             )
 
         self._data = allocate(device.packed_bytes(describe(data_ptr=0)))

@@ -39,6 +39,7 @@ class ReferenceAttention:
         *,
         query_scale: float = 1.0,
         position_scales: torch.Tensor | None = None,
+        kv_factors: tuple[float, float] = (1.0, 1.0),
     ) -> None:
         layout = self._layout
         pack = layout.pack
@@ -54,6 +55,7 @@ class ReferenceAttention:
             if position_scales is not None:
                 queries *= position_scales[positions, None, None]
             padded = functional.pad(heads[:, self._num_heads :], (0, layout.padded_head_dim - layout.head_dim))
+            padded *= torch.tensor(kv_factors).repeat_interleave(layout.num_kv_heads)[:, None]
             slices = _narrowed(padded, self._keys.dtype).unflatten(1, (-1, layout.heads_per_slice))
             keys, values = slices.chunk(2, dim=1)
             block, strip, slot = self._locate(block_table, positions)

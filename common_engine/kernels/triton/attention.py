@@ -98,6 +98,7 @@ class TritonAttention:
         *,
         query_scale: float = 1.0,
         position_scales: torch.Tensor | None = None,
+        kv_factors: tuple[float, float] = (1.0, 1.0),
     ) -> None:
         num_spans = len(metadata.spans)
         grid = (count_tiles(len(qkv), num_spans, tile_tokens=1), self._layout.num_kv_heads)
@@ -116,6 +117,7 @@ class TritonAttention:
             eps,
             query_scale,
             qkv if position_scales is None else position_scales,
+            *kv_factors,
             **self._shape_constants,
             HAS_QK_NORM=qk_norm is not None,
             BLOCK_HEADS=next_power_of_2(self._queries_per_kv),

@@ -115,6 +115,8 @@ def rotate_and_store(
     eps: tl.tensor,
     query_scale: tl.tensor,
     position_scales: tl.tensor,
+    key_factor: tl.tensor,
+    value_factor: tl.tensor,
     QUERIES_PER_KV: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEADS_PER_SLICE: tl.constexpr,
@@ -158,6 +160,6 @@ def rotate_and_store(
     key_slot = page + row_offsets(block_table, position, token < query_len, BLOCK_STRIDE, BLOCK_SIZE, PADDED_HEAD_DIM)
     key_weight = norm_weight + HEAD_DIM
     rotated_key = _norm_and_rope(key, dim_mask, cos_sin, key_weight, eps, HEAD_DIM, ROTARY_DIM, BLOCK_D, HAS_QK_NORM)
-    store_kv(key_slot + dims, rotated_key, dim_mask)
+    store_kv(key_slot + dims, rotated_key * key_factor, dim_mask)
     value = tl.load(key + NUM_KV_HEADS * HEAD_DIM + dims, dim_mask, other=0.0)
-    store_kv(key_slot + BLOCK_SIZE * PADDED_HEAD_DIM + dims, value, dim_mask)
+    store_kv(key_slot + BLOCK_SIZE * PADDED_HEAD_DIM + dims, value * value_factor, dim_mask)

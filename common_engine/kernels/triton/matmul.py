@@ -106,6 +106,7 @@ def _dense_matmul(
     values: tl.tensor,
     scales: tl.tensor,
     perm: tl.tensor,
+    row_scales: tl.tensor,
     INPUT_SIZE: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -122,7 +123,7 @@ def _dense_matmul(
     row_mask = rows < num_tokens
     matrix = tl.zeros_like(num_tokens)
     acc = matmul_tile(
-        x_rows, row_mask, offs_n, matrix, values, scales, perm, N, K, BLOCK_K, QUANT, GROUP_SIZE, HAS_PERM
+        x_rows, row_mask, offs_n, matrix, values, scales, perm, row_scales, N, K, BLOCK_K, QUANT, GROUP_SIZE, HAS_PERM
     )
     tl.store(out + rows * N + offs_n[None, :], acc, row_mask & (offs_n < N)[None, :])
 
@@ -136,6 +137,7 @@ def _lora_matmul(
     values: tl.tensor,
     scales: tl.tensor,
     perm: tl.tensor,
+    row_scales: tl.tensor,
     INPUT_SIZE: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -155,7 +157,7 @@ def _lora_matmul(
         return
     x_rows = x + rows * INPUT_SIZE
     acc = matmul_tile(
-        x_rows, row_mask, offs_n, matrix, values, scales, perm, N, K, BLOCK_K, QUANT, GROUP_SIZE, HAS_PERM
+        x_rows, row_mask, offs_n, matrix, values, scales, perm, row_scales, N, K, BLOCK_K, QUANT, GROUP_SIZE, HAS_PERM
     )
     out_pointers = out + rows * N + offs_n[None, :]
     out_mask = row_mask & (offs_n < N)[None, :]
@@ -175,6 +177,7 @@ def _grouped_matmul(
     values: tl.tensor,
     scales: tl.tensor,
     perm: tl.tensor,
+    row_scales: tl.tensor,
     INPUT_SIZE: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -198,6 +201,6 @@ def _grouped_matmul(
     x_rows = x + rows // ROWS_PER_INPUT * INPUT_SIZE
     row_mask = offs_m < end
     acc = matmul_tile(
-        x_rows, row_mask, offs_n, expert, values, scales, perm, N, K, BLOCK_K, QUANT, GROUP_SIZE, HAS_PERM
+        x_rows, row_mask, offs_n, expert, values, scales, perm, row_scales, N, K, BLOCK_K, QUANT, GROUP_SIZE, HAS_PERM
     )
     tl.store(out + rows * N + offs_n[None, :], acc, row_mask & (offs_n < N)[None, :])

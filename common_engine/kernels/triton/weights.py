@@ -9,7 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from common_engine.kernels.quantization import QuantizedDtype, QuantizedWeight, Weight
+from common_engine.config.quantization import FLOAT4_DTYPES, QuantizedDtype
+from common_engine.kernels.quantization import QuantizedWeight, Weight
 from common_engine.kernels.triton.common import dot_accumulate, from_float8
 from common_engine.support.errors import StartupError
 
@@ -27,6 +28,7 @@ class StackedWeights:
     values: torch.Tensor
     scales: torch.Tensor | None = None
     perm: torch.Tensor | None = None
+    row_scales: torch.Tensor | None = None
     group_size: int = 0
     input_size: int = 0
 
@@ -39,7 +41,8 @@ class StackedWeights:
         values = weight.values.to(device, copy=True)[None]
         scales = weight.scales.to(device, copy=True)[None]
         perm = None if weight.perm is None else weight.perm.to(device)[None]
-        return cls(weight.kind, values, scales, perm, weight.group_size, weight.input_size)
+        row_scales = None if weight.row_scales is None else weight.row_scales.to(device, copy=True)[None]
+        return cls(weight.kind, values, scales, perm, row_scales, weight.group_size, weight.input_size)
 
     @classmethod
     def concat(cls, stacks: Sequence["StackedWeights"]) -> "StackedWeights":
@@ -49,12 +52,13 @@ class StackedWeights:
                 "A layer's experts have different quantisation groups, in the checkpoint or once they are sharded. "
                 "Add --enable-expert-parallel."
             )
-        values, scales, perms = zip(*(stack.tensors for stack in stacks), strict=True)
+        values, scales, perms, row_scales = zip(*(stack.tensors for stack in stacks), strict=True)
         return cls(
             first.kind,
             torch.cat(values),
             scales=torch.cat(scales) if first.kind else None,
             perm=None if first.perm is None else torch.cat(perms),
+            row_scales=None if first.row_scales is None else torch.cat(row_scales),
             group_size=first.group_size,
             input_size=first.input_size,
         )
@@ -64,19 +68,18 @@ class StackedWeights:
         return self.values.shape[1]
 
     @property
-    def tensors(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The values, scales and permutation. An absent one is an empty tensor, as a kernel needs a pointer anyway."""
-        empty = self.values[:0]
-        scales = empty if self.scales is None else self.scales
-        perm = empty if self.perm is None else self.perm
-        return self.values, scales, perm
+    def tensors(self) -> tuple[torch.Tensor, ...]:
+        """The tensors as the kernels take them. An absent one is empty, as a kernel needs a pointer anyway."""
+        optional = (self.scales, self.perm, self.row_scales)
+        return self.values, *(self.values[:0] if tensor is None else tensor for tensor in optional)
 
     @property
     def constants(self) -> dict[str, Any]:
         """The compile-time constants that describe these weights to a matmul kernel."""
         num_columns = self.input_size if self.perm is None else self.perm.shape[1]
-        # All the columns of a tile must share one scale.
-        block_k = math.gcd(self.group_size, _MAX_BLOCK_K) if self.group_size < num_columns else _MAX_BLOCK_K
+        # Where a tile's product is scaled, all its columns must share one scale.
+        scales_tiles = self.group_size < num_columns and self.kind not in FLOAT4_DTYPES
+        block_k = math.gcd(self.group_size, _MAX_BLOCK_K) if scales_tiles else _MAX_BLOCK_K
         return {
             "INPUT_SIZE": self.input_size,
             "N": self.output_size,
@@ -96,6 +99,14 @@ class StackedWeights:
 
 
 @triton.jit
+def _from_float4(codes: tl.tensor) -> tl.tensor:
+    """Converts E2M1 to float32. The bits are moved into a float16, and the factor makes up for its exponent bias."""
+    bits = codes.to(tl.uint16)
+    half_bits = ((bits & 8) << 12 | (bits & 7) << 9).to(tl.uint16)
+    return half_bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384
+
+
+@triton.jit
 def matmul_tile(
     x_rows: tl.tensor,  # [BLOCK_M, 1], pointers to the start of each row
     row_mask: tl.tensor,
@@ -104,6 +115,7 @@ def matmul_tile(
     values: tl.tensor,
     scales: tl.tensor,
     perm: tl.tensor,
+    row_scales: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -113,9 +125,11 @@ def matmul_tile(
 ) -> tl.tensor:
     """Returns one float32 tile of x @ weight.T.
 
-    Quantised values enter the dot product unscaled, which is exact in every dtype, and its result is scaled.
+    Quantised values enter the dot product unscaled, which is exact in every dtype, and its result is scaled. FP4 times
+    its group's scale is exact too, so that enters scaled, and only the row's scale is left to the end.
     """
     PACKED_K: tl.constexpr = (K + 1) // 2
+    IS_FLOAT4: tl.constexpr = QUANT == "nvfp4" or QUANT == "mxfp4"
     weight_rows = matrix.to(tl.int64) * N + offs_n
     n_mask = offs_n < N
     acc = tl.zeros([x_rows.shape[0], offs_n.shape[0]], tl.float32)
@@ -123,7 +137,7 @@ def matmul_tile(
         offs_k = (k_start + tl.arange(0, BLOCK_K))[None, :]
         x_columns = tl.load(perm + matrix * K + offs_k, offs_k < K, other=0) if HAS_PERM else offs_k
         x = tl.load(x_rows + x_columns, row_mask & (offs_k < K), other=0.0)
-        if QUANT == "int4":
+        if QUANT == "int4" or IS_FLOAT4:
             offs_byte = (k_start // 2 + tl.arange(0, BLOCK_K // 2))[None, :]
             byte_pointers = values + weight_rows[:, None] * PACKED_K + offs_byte
             packed = tl.load(byte_pointers, n_mask[:, None] & (offs_byte < PACKED_K), other=0)
@@ -132,9 +146,17 @@ def matmul_tile(
             weight = tl.load(values + weight_rows[:, None] * K + offs_k, n_mask[:, None] & (offs_k < K), other=0)
         if QUANT is None:
             acc = dot_accumulate(x, tl.trans(weight), acc)
+        elif IS_FLOAT4:
+            scale_pointers = scales + weight_rows[:, None] * ((K + GROUP_SIZE - 1) // GROUP_SIZE) + offs_k // GROUP_SIZE
+            scale_bytes = tl.load(scale_pointers, n_mask[:, None] & (offs_k < K), other=0)
+            if QUANT == "nvfp4":
+                group_scales = from_float8(scale_bytes)
+            else:
+                group_scales = (scale_bytes.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+            acc = dot_accumulate(x, tl.trans((_from_float4(weight) * group_scales).to(x.dtype)), acc)
         else:
-            row_scales = scales + weight_rows * ((K + GROUP_SIZE - 1) // GROUP_SIZE)
-            scale = tl.load(row_scales + k_start // GROUP_SIZE, n_mask, other=0.0)
+            first_scales = scales + weight_rows * ((K + GROUP_SIZE - 1) // GROUP_SIZE)
+            scale = tl.load(first_scales + k_start // GROUP_SIZE, n_mask, other=0.0)
             if QUANT == "int4":
                 # The zero point is kept in the four lowest bits of the scale.
                 scale_bits = scale.to(tl.int32, bitcast=True)
@@ -145,4 +167,6 @@ def matmul_tile(
             else:
                 unscaled = from_float8(weight)
             acc += dot_accumulate(x, tl.trans(unscaled.to(x.dtype)), tl.zeros_like(acc)) * scale[None, :]
+    if IS_FLOAT4:
+        acc *= tl.load(row_scales + weight_rows, n_mask, other=0.0)[None, :]
     return acc

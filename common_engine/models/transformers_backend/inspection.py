@@ -63,6 +63,10 @@ def build_meta_module(checkpoint: Checkpoint) -> Any:
     folder = checkpoint.with_code().folder if trust_remote_code else checkpoint.folder
     with errors_as_unsupported("transformers cannot build it"), torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if checkpoint.source.hf_overrides:
+            values = checkpoint.json("config.json")
+            is_same_type = values["model_type"] == config.model_type
+            config = type(config).from_dict(values) if is_same_type else transformers.AutoConfig.for_model(**values)
         _check_features(config.to_dict())
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
             raise UnsupportedModel(f"{config.model_type} models are not decoders that write text. {SEE_DOCS}")

@@ -51,6 +51,9 @@ class _ModuleWeights:
     def read_indices(self, name: str, *shape: int, limit: int) -> torch.Tensor:
         return self._checkpoint_weights.read_indices(name, *shape, limit=limit)
 
+    def read_kv_scales(self, layer_index: int) -> tuple[float, float]:
+        return self._checkpoint_weights.read_kv_scales(layer_index)
+
     def read_matrix(self, prefix: str, output_size: int, input_size: int) -> Matrix:
         if prefix in self._quantized_layers:
             return self._checkpoint_weights.read_matrix(prefix, output_size, input_size)

@@ -1,6 +1,7 @@
 """Which files a checkpoint is made of, in a folder and on the hub."""
 
 import email.utils
+import hashlib
 import json
 import re
 import shutil
@@ -15,6 +16,7 @@ from baton.launcher import up as launcher
 from common_engine.checkpoint import hub as hub_client
 from common_engine.checkpoint.files import Checkpoint, parse_source
 from common_engine.config import ModelSettings
+from common_engine.support.digests import cached_digest
 from common_engine.support.errors import StartupError
 from tests.support.hub import COMMIT, serve_hub
 
@@ -81,6 +83,21 @@ def test_the_launcher_names_each_commit_to_its_children(hub, tiny_model, adapter
     assert settings.revision == commit
     assert settings.speculative_model == f"open/tiny@{commit}"
     assert settings.lora_modules == [f"red=open/tiny@{commit}"]
+
+
+def test_downloaded_weights_are_not_read_for_their_digests_until_they_change(hub):
+    paths = open_model().with_weights().weight_files()
+    assert list(map(cached_digest, paths)) == [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
+    paths[0].write_text("edited")
+    assert open_model().with_weights().weight_checksums()[0] == hashlib.sha256(b"edited").hexdigest()
+
+
+def test_a_download_dir_takes_the_place_of_the_cache_for_adapters_too(hub, tmp_path):
+    settings = ModelSettings(model="open/tiny", download_dir=str(tmp_path / "models"))
+    assert Checkpoint.open(settings).with_weights().folder.is_relative_to(tmp_path / "models")
+    go_offline()
+    assert versions(Checkpoint.open(parse_source("open/tiny@main", beside=settings)).with_weights()) == {1}
+    assert not list((tmp_path / "cache").rglob("*.json"))
 
 
 def test_a_cached_commit_needs_no_request(hub):

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -119,3 +120,54 @@ def test_the_vocabulary_is_not_kept_twice(tmp_path):
 def test_the_grammar_check_imports_no_transformers():
     code = "import sys, common_engine.frontend.grammar.checker; sys.exit('transformers' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
+
+
+# This has the shape of Kimi's class. Its pattern differs from the one that transformers assumes for tiktoken.
+TIKTOKEN_PATTERN = [r"[\p{Han}]+", r" ?[\p{L}&&[^\p{Han}]]+", r"\p{N}{1,2}", r"\s+(?!\S)", r"\s+", r"[^\s\p{L}\p{N}]+"]
+TIKTOKEN_CLASS = f"""
+raise SystemExit("This must never run.")
+
+class TikTokenTokenizer:
+    pat_str = "|".join({TIKTOKEN_PATTERN!r})
+"""
+UNTIDY_TEXT = "the other thing, 123123 there你好你好the  \n\n 🙂"
+
+
+def test_a_tiktoken_vocabulary_gives_tiktokens_ids_under_the_pattern_of_its_own_class(tmp_path):
+    import tiktoken
+
+    pieces = [bytes([byte]) for byte in range(256)] + [b"th", b"the", b" the", b"er", b"12", b"123", b"31", b"e\xe4"]
+    (tmp_path / "tiktoken.model").write_text(
+        "".join(f"{b64encode(each).decode()} {rank}\n" for rank, each in enumerate(pieces))
+    )
+    (tmp_path / "config.json").write_text('{"model_type": "kimi_k2"}')
+    added = {"[BOS]": 264, "[EOS]": 265, "<|im_end|>": 269}
+    config = {"auto_map": {"AutoTokenizer": ["tokenization_own.TikTokenTokenizer", None]}, "eos_token": "[EOS]"}
+    config["added_tokens_decoder"] = {rank: {"content": text, "special": True} for text, rank in added.items()}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": "{{ eos_token }}"}))
+    with pytest.raises(StartupError, match="finds no pat_str"):
+        Tokenizer(checkpoint_of(tmp_path))
+    (tmp_path / "tokenization_own.py").write_text(TIKTOKEN_CLASS)
+    tokenizer = Tokenizer(checkpoint_of(tmp_path))
+    ranks = {piece: rank for rank, piece in enumerate(pieces)}
+    encoding = tiktoken.Encoding("own", pat_str="|".join(TIKTOKEN_PATTERN), mergeable_ranks=ranks, special_tokens=added)
+    text = f"[BOS]{UNTIDY_TEXT}<|im_end|>"
+    assert tokenizer.encode(text) == encoding.encode(text, allowed_special="all")
+    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text))).decode() == text
+    assert (tokenizer.eos_token_ids, tokenizer.pretrained.chat_template) == ({265}, "{{ eos_token }}")
+
+
+def test_a_sentencepiece_model_alone_gives_its_own_ids(tmp_path):
+    import sentencepiece
+
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["the other thing is over there", "hello there, world"] * 20),
+            model_writer=file,
+            **{"model_type": "bpe", "vocab_size": 300, "byte_fallback": True, "minloglevel": 2},
+            **{"normalization_rule_name": "identity", "remove_extra_whitespaces": False},
+        )
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    expected = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode(UNTIDY_TEXT)
+    assert Tokenizer(checkpoint_of(tmp_path)).encode(UNTIDY_TEXT, add_special_tokens=False) == expected

@@ -4,7 +4,7 @@ import torch
 from common_engine.kernels.interface import CaptureRefused, LoRAShape, LoRAWeights, RMSNormParams
 from common_engine.kernels.selection import select_kernels
 from common_engine.layers.activation import SiluAndMul
-from common_engine.layers.quantization import quantize_to_int8
+from common_engine.layers.quantization import quantize
 from tests.support.weights import QUANTIZED, random_experts, random_weight, routings
 
 SHAPES = [(1, 1), (7, 33), (64, 64), (130, 50), (576, 192)]
@@ -94,11 +94,11 @@ def test_int8_weights_are_within_half_a_step_and_the_largest_sums_are_exact(vari
     kernels = select_kernels(variant, "float32", 1)
     weight = torch.randn(40, 300)
     weight[:, :128] *= 100
-    dequantized = kernels.create_linear(quantize_to_int8(weight), None).embed(torch.arange(40, dtype=torch.int32))
+    dequantized = kernels.create_linear(quantize(weight, "int8"), None).embed(torch.arange(40, dtype=torch.int32))
     error = (dequantized - weight).abs()
     assert error[:, 128:].max() < 5 / 254
     assert error.max() < 500 / 254
-    layer = kernels.create_linear(quantize_to_int8(-torch.ones(1, 4096)), None)
+    layer = kernels.create_linear(quantize(-torch.ones(1, 4096), "int8"), None)
     x = torch.ones(3, 4096)
     x[1, 7] = torch.nan
     x[2, 7] = torch.inf

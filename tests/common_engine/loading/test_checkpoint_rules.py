@@ -145,8 +145,8 @@ def test_with_no_dtype_in_the_config_the_weights_decide(model_copy):
 @pytest.mark.parametrize(
     ("name", "content", "reason"),
     [
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, "ModelOpt's .* 'FP8'"),
-        ("hf_quant_config.json", {"quant_algo": "NVFP4"}, "ModelOpt's .* 'NVFP4'"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "INT4_AWQ"}}, "quant_algo 'INT4_AWQ'"),
+        ("hf_quant_config.json", {"quant_algo": "INT8_SQ"}, "quant_algo 'INT8_SQ'"),
         ("quantize_config.json", {"bits": 4, "group_size": 128}, "describes GPTQ weights"),
         ("quant_config.json", {"w_bit": 4, "q_group_size": 128}, "describes AWQ weights"),
         ("quantization_config.json", {"quant_method": "exl3"}, "describes 'exl3' weights"),
@@ -159,21 +159,19 @@ def test_a_format_that_only_a_tools_own_file_names_is_refused_without_the_weight
         load(model_copy)
 
 
-def test_a_modelopt_model_is_refused_before_its_weights_are_fetched(model_copy, tmp_path):
-    (model_copy / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+def test_an_unsupported_modelopt_model_is_refused_before_its_weights_are_fetched(model_copy, tmp_path):
+    (model_copy / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "INT4_AWQ"}}))
     with serve_hub(model_copy, tmp_path / "cache") as hub:
         result = run_baton("up", "open/tiny", "--port", 0, env=hub.env)
-    assert "quant_algo 'FP8', which is not supported" in result.stderr
+    assert "quant_algo 'INT4_AWQ', which is not supported" in result.stderr
     assert "model.safetensors" not in hub.fetched
 
 
-def test_fp8_kv_is_refused_where_the_checkpoints_scales_show_that_it_would_saturate(model_copy):
+def test_a_checkpoint_with_only_a_calibrated_kv_cache_is_plain_and_a_scale_of_zero_is_refused(model_copy):
     calibrated = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
     (model_copy / "hf_quant_config.json").write_text(json.dumps(calibrated))
-    edit_weights(model_copy, added={"model.layers.1.self_attn.k_scale": torch.tensor(0.05)})
-    load(model_copy, kv_cache_dtype="fp8")
-    edit_weights(model_copy, added={"model.layers.1.self_attn.k_scale": torch.tensor(2.5)})
-    with pytest.raises(StartupError, match=r"k_scale in .* is 2\.5"):
+    edit_weights(model_copy, added={"model.layers.1.self_attn.k_scale": torch.tensor(0.0)})
+    with pytest.raises(StartupError, match=r"k_scale in .* is 0\.0, which is no scale"):
         load(model_copy, kv_cache_dtype="fp8")
     result = generate(load(model_copy), random_prompt(40), **scored(4))
     assert errors_against(in_transformers(model_copy), result).mean() < 0.03

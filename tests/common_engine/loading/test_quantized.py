@@ -1,5 +1,6 @@
 """Each checkpoint here is packed by its format's own library."""
 
+import json
 import re
 import shutil
 
@@ -8,16 +9,27 @@ import safetensors.torch
 import torch
 
 from baton import LLM, SamplingParams
-from benchmarks.quantize import _library, awq, compressed, gptq, quantize
+from benchmarks.quantize import (
+    _library,
+    awq,
+    compressed,
+    compressed_float4,
+    deepseek_fp4,
+    fp8,
+    gptq,
+    modelopt,
+    mxfp4,
+    quantize,
+)
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import ModelSettings
 from common_engine.kernels.selection import native_variants
-from common_engine.layers.quantization import stack_weights
+from common_engine.layers.quantization import dequantized as dequantize
 from common_engine.loading.model_config import read_config
 from common_engine.loading.weights import SafetensorsWeights
 from common_engine.support.errors import StartupError
 from tests.support.models import FAMILIES, edit_json, random_prompt, save_adapter, save_tiny_model
-from tests.support.results import errors_against, generate, in_transformers, scored
+from tests.support.results import errors_against, exact, generate, in_transformers, scored
 from tests.support.same_tokens import assert_same_tokens
 
 FP8 = {"type": "float", "num_bits": 8}
@@ -36,6 +48,14 @@ FORMATS = {
     "int8, in words": compressed("pack-quantized", **INT8, strategy="group", group_size=32),
     "int4, in words": compressed("pack-quantized", **INT4, strategy="group", group_size=16),
     "int4, with zero points": compressed("pack-quantized", **INT4, strategy="group", group_size=32, symmetric=False),
+    "nvfp4": compressed_float4("nvfp4"),
+    "mxfp4": compressed_float4("mxfp4"),
+    "quant_method fp8": fp8(48),
+    "quant_method fp8, ue8m0": fp8(32, "ue8m0"),
+    "quant_method fp8, one scale": fp8(None),
+    "ModelOpt FP8": modelopt("FP8"),
+    "ModelOpt FP8, a scale a row": modelopt("FP8_PER_CHANNEL_PER_TOKEN"),
+    "ModelOpt NVFP4": modelopt("NVFP4"),
 }
 # The C++ kernels round activations to 16-bit integers before they multiply them with integer weights.
 BOUND = 2e-3
@@ -68,13 +88,15 @@ def test_every_weight_is_read_exactly_and_the_model_matches_its_dequantised_weig
     assert len(tensors.quantized_layers) == 15
     for layer in tensors.quantized_layers:
         matrix = tensors.read_matrix(layer, *wanted[f"{layer}.weight"].shape)
-        assert torch.equal(stack_weights({layer: matrix}, to_int8=False).dequantize(), wanted[f"{layer}.weight"]), layer
+        # compressed-tensors divides NVFP4 by its second scale, and Baton multiplies it by the inverse.
+        tolerance = 3e-7 if name == "nvfp4" else 0
+        torch.testing.assert_close(dequantize(matrix), wanted[f"{layer}.weight"], rtol=tolerance, atol=0)
     model = in_transformers(dequantized)
     assert largest_error(packed, model, kernels="reference") < 1e-4
     assert max(largest_error(packed, model, kernels=kernels) for kernels in native_variants()) < BOUND
 
 
-@pytest.mark.parametrize("name", ["gptq, reordered", "awq", "fp8", "int8"])
+@pytest.mark.parametrize("name", ["gptq, reordered", "awq", "fp8", "int8", "nvfp4", "mxfp4"])
 def test_a_quantised_model_is_batch_invariant(plain, tmp_path, name):
     assert_same_tokens(quantize_and_dequantize(plain, name, tmp_path)[0], dtype="bfloat16")
 
@@ -106,6 +128,120 @@ def test_transformers_reads_the_compressed_checkpoints_as_baton_does(plain, tmp_
 def test_experts_and_the_transformers_backend_can_be_quantised(tmp_path, model, name):
     packed, dequantized = quantize_and_dequantize(save_tiny_model(tmp_path / "plain", **SHAPE | model), name, tmp_path)
     assert largest_error(packed, in_transformers(dequantized)) < BOUND
+
+
+def with_config(weight_format, **changes):
+    return weight_format._replace(config=weight_format.config | changes)
+
+
+NOT_EXPERTS = r"^(?!.*\.experts\.)"
+MIXED_LAYERS = {f"model.layers.{layer}.mixer.out_proj": {"quant_algo": "FP8"} for layer in (0, 4)}
+MIXED_LAYERS |= {"backbone.layers.1.mixer.experts": {"quant_algo": "NVFP4", "group_size": 16}}
+# Each has the architecture that a format is published with, the format, and the layers that have another or none.
+PUBLISHED = {
+    "DeepSeek-V3.2": ("DeepseekV32", fp8(16, "ue8m0"), {"weights_proj": None}),
+    "Qwen3.5, stacked": ("Qwen3_5MoeText", fp8(32), {"in_proj_[ab]|shared_expert_gate": None}),
+    "DeepSeek-V4": (
+        "DeepseekV4",
+        with_config(fp8(16, "ue8m0"), expert_dtype="fp4"),
+        {r"\.experts\.": deepseek_fp4(), "compressor": None},
+    ),
+    "gpt-oss": ("GptOss", mxfp4(), {NOT_EXPERTS: None}),
+    "Kimi": ("DeepseekV3", FORMATS["int4, in words"], {NOT_EXPERTS: None}),
+    "Qwen3 NVFP4": ("Qwen3Moe", modelopt("NVFP4"), {}),
+    "Llama 4 NVFP4": ("Llama4Text", modelopt("NVFP4"), {"self_attn": None}),
+    "Nemotron, mixed": (
+        "NemotronH",
+        with_config(modelopt("NVFP4"), quant_algo="MIXED_PRECISION", quantized_layers=MIXED_LAYERS),
+        {"out_proj": modelopt("FP8"), NOT_EXPERTS: None},
+    ),
+}
+
+
+def save_as_published(folder, name):
+    family, weight_format, exceptions = PUBLISHED[name]
+    # Two workers' halves of an expert of this size end in the middle of a group.
+    sizes = {"intermediate_size": 96} if family == "GptOss" else {}
+    plain = save_tiny_model(
+        folder / "plain", dtype="float32", save_original_format="stacked" not in name, **FAMILIES[family] | sizes
+    )
+    packed = quantize(
+        plain, weight_format, folder / "packed", dequantized=folder / "dequantized", exceptions=exceptions
+    )
+    return packed, in_transformers(folder / "dequantized")
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_format_matches_its_dequantised_weights_in_its_own_architecture(tmp_path, name):
+    packed, model = save_as_published(tmp_path, name)
+    assert largest_error(packed, model, kernels="reference") < 1e-4
+    assert largest_error(packed, model) < BOUND
+    assert largest_error(tmp_path / "plain", model) > 10 * BOUND
+
+
+@pytest.mark.parametrize(
+    ("name", "is_expert_parallel"), [("gpt-oss", False), ("DeepSeek-V3.2", False), ("DeepSeek-V4", True)]
+)
+def test_a_published_format_runs_on_two_workers(tmp_path, name, is_expert_parallel):
+    packed, model = save_as_published(tmp_path, name)
+    assert largest_error(packed, model, tensor_parallel_size=2, enable_expert_parallel=is_expert_parallel) < BOUND
+
+
+def test_modelopt_may_describe_its_format_only_in_a_file_of_its_own(plain, tmp_path):
+    packed, dequantized = quantize_and_dequantize(plain, "ModelOpt NVFP4", tmp_path)
+    edit_json(packed / "config.json", quantization_config=None)
+    (packed / "hf_quant_config.json").write_text(
+        json.dumps({"quantization": {"quant_algo": "NVFP4", "group_size": 16}})
+    )
+    assert largest_error(packed, in_transformers(dequantized)) < BOUND
+
+
+def test_compressed_tensors_may_give_its_layers_different_formats(plain, tmp_path):
+    names = {"mlp": "int4, with zero points", "o_proj": "nvfp4"}
+    groups = {"default": FORMATS["int4, in words"].config["config_groups"]["group_0"]}
+    for part, name in names.items():
+        config = FORMATS[name].config
+        groups[part] = config["config_groups"]["group_0"] | {"targets": [f"re:.*{part}.*"], "format": config["format"]}
+    mixed = with_config(FORMATS["int4, in words"], config_groups=groups, format="mixed-precision")
+    exceptions = {part: FORMATS[name] for part, name in names.items()}
+    packed = quantize(plain, mixed, tmp_path / "packed", dequantized=tmp_path / "dequantized", exceptions=exceptions)
+    assert largest_error(packed, in_transformers(tmp_path / "dequantized")) < BOUND
+
+
+def test_the_fp8_flag_rounds_plain_layers_and_leaves_an_fp8_checkpoint_alone(plain, tmp_path):
+    model = in_transformers(plain)
+    for layer in model.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            for group in layer.weight.data.split(128, dim=1):
+                scale = group.abs().amax(1, keepdim=True) / 448
+                group.copy_((group / scale).to(torch.float8_e4m3fn).float() * scale)
+    assert largest_error(plain, model, quantization="fp8") < 1e-4
+    packed, _ = quantize_and_dequantize(plain, "quant_method fp8", tmp_path / "fp8")
+    assert LLM(packed, kv_cache_size="1MiB", quantization="fp8")._engine.fingerprint["dtype"] == "float32+fp8"
+    with pytest.raises(StartupError, match="quantised already, as awq-int4"):
+        LLM(quantize_and_dequantize(plain, "awq", tmp_path / "awq")[0], quantization="fp8")
+
+
+@pytest.mark.parametrize("kernels", ["reference", "auto"])
+@pytest.mark.parametrize("names", [("k_scale", "v_scale"), ("k_proj.k_scale", "v_proj.v_scale"), ("kv_scale",)])
+def test_a_checkpoints_kv_scales_keep_an_fp8_cache_from_saturating(plain, tmp_path, names, kernels):
+    """Keys and values that are 1,024 times as large, under scales as large, are stored as the same bytes."""
+    tensors = safetensors.torch.load((plain / "model.safetensors").read_bytes())
+    factors = {"q_proj.": 1 / 1024, "k_proj.": 1024, "v_proj.": 1024, "o_proj.weight": 1 / 1024}
+    for name in tensors:
+        tensors[name] *= next((factor for part, factor in factors.items() if f"layers.1.self_attn.{part}" in name), 1)
+    folder = shutil.copytree(plain, tmp_path / "large")
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+
+    def run(model):
+        llm = LLM(model, kv_cache_size="1MiB", kv_cache_dtype="fp8", kernels=kernels)
+        return exact(generate(llm, random_prompt(40, 0), **scored(4))), llm._engine.fingerprint["dtype"]
+
+    expected, _ = run(plain)
+    assert run(folder)[0] != expected
+    for name in names:
+        add_tensor(folder, f"model.layers.1.self_attn.{name}", torch.tensor(1024.0))
+    assert run(folder) == (expected, "float32+scaled-fp8-kv")
 
 
 def add_tensor(model, name, tensor):
@@ -141,7 +277,7 @@ def test_tensor_parallelism_works_with_reordered_groups_and_adapters(plain, tmp_
 
 
 def test_random_weights_take_the_configured_format(plain, tmp_path):
-    for name in ("awq", "fp8", "int8"):
+    for name in ("awq", "fp8", "int8", "nvfp4", "mxfp4"):
         llm = LLM(quantize_and_dequantize(plain, name, tmp_path / name)[0], load_format="dummy", kv_cache_size="1MiB")
         assert len(set(generate(llm, [5], max_tokens=9, seed=1, ignore_eos=True).outputs[0].token_ids)) > 5
         assert name in llm._engine.fingerprint["dtype"]
@@ -155,7 +291,12 @@ def weights(**changes):
     ("name", "changes", "named"),
     [
         ("gptq", {"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes'"),
-        ("gptq", {"quant_method": "fp8"}, "quant_method 'fp8'"),
+        ("quant_method fp8", {"fmt": "e5m2"}, "fmt 'e5m2'"),
+        ("quant_method fp8", {"weight_block_size": [1, 8]}, "group_size 8"),
+        ("quant_method fp8", {"expert_dtype": "int4"}, "expert_dtype 'int4'"),
+        ("ModelOpt NVFP4", {"quant_algo": "NVFP4_AWQ"}, "quant_algo 'NVFP4_AWQ'"),
+        ("ModelOpt NVFP4", {"group_size": 32}, "group_size 32"),
+        ("ModelOpt NVFP4", {"quant_algo": "MIXED_PRECISION"}, "no quantized_layers"),
         ("gptq", {"bits": 3}, "bits 3"),
         ("gptq", {"bits": 8}, "bits 8"),
         ("gptq", {"checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
@@ -164,18 +305,13 @@ def weights(**changes):
         ("awq", {"version": "gemv"}, "version 'gemv'"),
         ("awq", {"zero_point": False}, "zero_point False"),
         ("awq", {"backend": "llm-awq"}, "backend 'llm-awq'"),
-        ("int8", weights() | {"format": "nvfp4-pack-quantized"}, "format 'nvfp4-pack-quantized'"),
+        ("int8", weights() | {"format": "mxfp8-quantized"}, "format 'mxfp8-quantized'"),
         ("int8", weights(symmetric=False), "symmetric False"),
         ("int8", weights(num_bits=4), "num_bits 4"),
         ("int8", weights(actorder="group"), "actorder 'group'"),
         ("int8", weights(strategy="tensor_group"), "strategy 'tensor_group'"),
         ("int8", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         ("int8", {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
-        (
-            "int8",
-            {"config_groups": weights()["config_groups"] | {"b": {"weights": FP8 | {"strategy": "tensor"}}}},
-            "mixed",
-        ),
     ],
 )
 def test_an_unsupported_variant_is_refused_by_name(plain, tmp_path, name, changes, named):
@@ -188,7 +324,16 @@ def test_an_unsupported_variant_is_refused_by_name(plain, tmp_path, name, change
 
 @pytest.mark.parametrize(
     ("stored", "claimed"),
-    [("gptq", "awq"), ("fp8", "int8"), ("int8", None), ("gptq", "gptq, one group"), ("awq", "fp8")],
+    [
+        ("gptq", "awq"),
+        ("fp8", "int8"),
+        ("int8", None),
+        ("gptq", "gptq, one group"),
+        ("awq", "fp8"),
+        ("mxfp4", "nvfp4"),
+        ("ModelOpt NVFP4", "ModelOpt FP8"),
+        ("quant_method fp8", "quant_method fp8, ue8m0"),
+    ],
 )
 def test_weights_in_another_layout_than_the_configured_one_are_refused(plain, tmp_path, stored, claimed):
     packed, _ = quantize_and_dequantize(plain, stored, tmp_path)

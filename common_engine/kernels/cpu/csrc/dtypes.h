@@ -75,6 +75,17 @@ ALWAYS_INLINE Vec widen(const Float8* from) {
   return widen(reinterpret_cast<const Float16*>(&half));
 }
 
+// Loads a vector's worth of unsigned bytes.
+ALWAYS_INLINE Bits zero_extend(const void* from) {
+#if defined(__AVX512F__) && !defined(BATON_EMULATED)
+  return Bits(_mm512_cvtepu8_epi32(load<__m128i>(from)));
+#elif defined(__AVX2__) && !defined(BATON_EMULATED)
+  return Bits(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+#else
+  return __builtin_convertvector(load<Bytes>(from), Bits) & 0xff;
+#endif
+}
+
 // E4M3 has no infinity, so large values saturate at 448.
 ALWAYS_INLINE void narrow(Float8* to, Vec value) {
   const Vec unsigned_value = Vec(Bits(value) & 0x7fffffff);

@@ -1,4 +1,4 @@
-// The inner loop for int8 and int4 weights. Activations are quantised to int16 with one scale for each row, which
+// The inner loop for int8, int4 and FP4 weights. Activations are quantised to int16 with one scale for each row, which
 // leaves enough precision beside outliers. Integer sums are exact, so their order does not matter.
 #pragma once
 
@@ -20,6 +20,13 @@ struct Int4 {
   uint8_t nibbles;
 };
 
+// This holds two E2M1 weights. Twice such a weight is an integer, so they take the same path as integers do.
+struct Float4 {
+  uint8_t nibbles;
+};
+
+template <>
+constexpr int kPack<Float4> = 8;
 template <>
 constexpr int kPack<int8_t> = 4;
 template <>
@@ -28,16 +35,27 @@ constexpr int kPack<Int4> = 8;
 template <class T>
 constexpr bool kIsInteger = kPack<T> >= 4;
 template <class T>
-constexpr bool kIsInt4 = kPack<T> == 8;
+constexpr bool kHasNibbles = kPack<T> == 8;
+template <class T>
+constexpr bool kIsFloat4 = false;
+template <>
+constexpr bool kIsFloat4<Float4> = true;
+template <class T>
+constexpr bool kIsInt4 = kHasNibbles<T> && !kIsFloat4<T>;
 
 // Returns how many elements of T hold this many weights.
 template <class T>
 constexpr long units(long weights) {
-  return kIsInt4<T> ? weights / 2 : weights;
+  return kHasNibbles<T> ? weights / 2 : weights;
 }
 
 template <>
 struct OperandOf<Int4> {
+  using Type = int16_t;
+};
+
+template <>
+struct OperandOf<Float4> {
   using Type = int16_t;
 };
 
@@ -60,6 +78,25 @@ ALWAYS_INLINE Ints add_pair_products(Ints sums, Shorts a, Shorts b) {
   return sums + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
 #else
   return sums + (Ints(a) << 16 >> 16) * (Ints(b) << 16 >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
+#endif
+}
+
+// Replaces each byte by twice the E2M1 number in its low four bits, as an int8.
+ALWAYS_INLINE Shorts decode_float4(UnsignedShorts bytes) {
+  using Codes = int8_t __attribute__((vector_size(4 * kLanes)));
+  constexpr int8_t doubled[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+  Codes table;
+  _Pragma("GCC unroll 64") for (int i = 0; i < 4 * kLanes; i++) table[i] = doubled[i % 16];
+  Codes codes = Codes(bytes & 0x0f0f);
+#if defined(__AVX512F__) && !defined(BATON_EMULATED)
+  return Shorts(_mm512_shuffle_epi8(__m512i(table), __m512i(codes)));
+#elif defined(__AVX2__) && !defined(BATON_EMULATED)
+  return Shorts(_mm256_shuffle_epi8(__m256i(table), __m256i(codes)));
+#elif defined(__aarch64__)
+  return Shorts(vqtbl1q_s8(int8x16_t(table), uint8x16_t(codes)));
+#else
+  for (int i = 0; i < 4 * kLanes; i++) codes[i] = table[codes[i]];
+  return Shorts(codes);
 #endif
 }
 
@@ -98,6 +135,22 @@ struct IntegerTile {
       UNROLL for (int pair = 0; pair < 4; pair++) add_pair(left + k + 2 * pair, [&](int v) {
         return Shorts(load<UnsignedShorts>(right[v] + k / 2 * stride) >> 4 * pair & 15);
       });
+    }
+  }
+
+  // The terms lie as those of int4 do, so one lookup decodes pairs 0 and 2, and another pairs 1 and 3.
+  template <class, class Prefetch>
+  ALWAYS_INLINE void accumulate(const int16_t* left, const Float4* const (&right)[kVecs], long stride, long depth,
+                                const Prefetch& prefetch) {
+    _Pragma("GCC unroll 2") for (long k = 0; k < depth; k += kPack<Float4>) {
+      prefetch(k);
+      UNROLL for (int pair = 0; pair < 2; pair++) {
+        Shorts decoded[kVecs];
+        UNROLL for (int v = 0; v < kVecs; v++) decoded[v] =
+            decode_float4(load<UnsignedShorts>(right[v] + k / 2 * stride) >> 4 * pair);
+        add_pair(left + k + 2 * pair, [&](int v) { return decoded[v] << 8 >> 8; });
+        add_pair(left + k + 2 * pair + 4, [&](int v) { return decoded[v] >> 8; });
+      }
     }
   }
 

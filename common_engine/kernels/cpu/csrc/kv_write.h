@@ -29,13 +29,14 @@ void apply_rope(float* head, RopeTable rope, long position) {
 }
 
 template <class T>
-void store_token(const Pages<T>& pages, long position, const float* key, const float* value, long head_dim) {
+void store_token(const Pages<T>& pages, long position, const float* key, const float* value, long head_dim,
+                 const QKOptions& options) {
   T keys[kMaxHeadDim], values[kMaxHeadDim];
   const long width = pages.width;
   const long slot = position % kStrip;
   for (long d = 0; d < width; d += kLanes) {
-    narrow(keys + d, load_partial(key + d, head_dim - d));
-    narrow(values + d, load_partial(value + d, head_dim - d));
+    narrow(keys + d, load_partial(key + d, head_dim - d) * options.key_scale);
+    narrow(values + d, load_partial(value + d, head_dim - d) * options.value_scale);
   }
   put_key(pages.key_strip(position), slot, keys, width);
   put_value(pages.value_strip(position), slot, values, width);
@@ -75,7 +76,7 @@ void rotate_and_store(ThreadPool& threads, const KVCache& kv_cache, View qkv, co
       float* const key = row_of(qkv, row) + (kv_cache.num_heads + kv_head) * head_dim;
       norm_and_rope(key, true);
       const float* const value = key + kv_cache.num_kv_heads * head_dim;
-      store_token(Pages<T>(kv_cache, batch, span, kv_head), position, key, value, head_dim);
+      store_token(Pages<T>(kv_cache, batch, span, kv_head), position, key, value, head_dim, options);
     });
   });
 }

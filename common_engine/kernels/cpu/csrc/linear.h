@@ -138,14 +138,16 @@ class Matmul {
     if constexpr (kIsQuantized<T>) {
       for (long first = 0; first < depth_;) {
         const T* const scales = weights;
-        weights += kScaleBytes;
-        UNROLL for (long done = 0; done < kScaleBytes; done += kStepBytes) prefetch(0);
+        weights += kScaleBytes<T>;
+        UNROLL for (long done = 0; done < kScaleBytes<T>; done += kStepBytes) prefetch(0);
+        // FP4's scales are shorter than the step that has just been prefetched.
+        if constexpr (kIsFloat4<T>) prefetch_ptr -= prefetch_stride - prefetch_stride * kScaleBytes<T> / kStepBytes;
         for (const long group_end = min_long(first + problem_.matrix.group_size, depth_); first < group_end;) {
           const long end = min_long(first + kMaxIntegerTerms, group_end);
           auto part = zero_tile<kRows, 2 * kPanels>();
           accumulate(part, end - first);
           UNROLL for (int v = 0; v < 2 * kPanels; v++) {
-            const Bits words = load<Bits>(scales + v / 2 * gap + v % 2 * sizeof(Vec));
+            const Bits words = load_scales(scales + v / 2 * gap + v % 2 * kLanes * kScaleSize<T>);
             const Vec scale = Vec(kIsInt4<T> ? words & ~15u : words);
             UNROLL for (int row = 0; row < kRows; row++) {
               Vec sum = __builtin_convertvector(part.sums[row][v], Vec);
@@ -171,6 +173,13 @@ class Matmul {
     }
   }
 
+  // Returns the bits of a vector of float scales. Those of nvfp4 are too small by kWidenScale<Float8>.
+  ALWAYS_INLINE Bits load_scales(const T* from) const {
+    if constexpr (!kIsFloat4<T>) return load<Bits>(from);
+    if (problem_.matrix.dtype == Dtype::nvfp4) return Bits(widen(reinterpret_cast<const Float8*>(from)));
+    return zero_extend(from) << 23;
+  }
+
   template <int kRows, int kVecs>
   static ALWAYS_INLINE auto zero_tile() {
     if constexpr (kIsInteger<T>)
@@ -191,6 +200,16 @@ class Matmul {
     const long column = panel * outputs_per_panel(matrix);
     const long left = output_size - column;
     const long second = column + (matrix.gated ? output_size : kLanes);
+    if constexpr (kIsFloat4<T>) {
+      // The weights were doubled to make them integers.
+      const float factor = matrix.dtype == Dtype::nvfp4 ? kWidenScale<Float8> / 2 : 0.5f;
+      const Vec low_scales = load_partial(matrix.output_scales + column, left) * factor;
+      const Vec high_scales = load_partial(matrix.output_scales + second, matrix.gated ? left : left - kLanes) * factor;
+      for (long row = 0; row < rows; row++) {
+        sums[row][0] *= low_scales;
+        sums[row][1] *= high_scales;
+      }
+    }
     if (problem_.lora) add_lora(sums, problem_.lora_rows + first, rows, *problem_.lora, panel, {column, second});
     const auto biased = [&](Vec sum, long index, long count) {
       return matrix.bias ? sum + load_partial(matrix.bias + index, count) : sum;

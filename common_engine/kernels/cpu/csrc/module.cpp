@@ -112,7 +112,9 @@ void bind_types(nb::module_& module) {
       .value("float32", Dtype::float32)
       .value("float8", Dtype::float8)
       .value("int8", Dtype::int8)
-      .value("int4", Dtype::int4);
+      .value("int4", Dtype::int4)
+      .value("nvfp4", Dtype::nvfp4)
+      .value("mxfp4", Dtype::mxfp4);
   nb::class_<Recording>(module, "Recording").def(nb::init<>());
   nb::enum_<ActivationFunction>(module, "ActivationFunction")
       .value("none", ActivationFunction::none)
@@ -130,7 +132,8 @@ void bind_types(nb::module_& module) {
       .value("sqrtsoftplus", Scoring::sqrtsoftplus);
   bind_struct<Activation, ActivationFunction, float, float>(module, "Activation");
   bind_struct<View, float*, long, long, long>(module, "View");
-  bind_struct<Matrix, void*, float*, Dtype, long, long, bool, Activation, long, long, int32_t*>(module, "Matrix");
+  bind_struct<Matrix, void*, float*, Dtype, long, long, bool, Activation, long, long, int32_t*, float*>(module,
+                                                                                                        "Matrix");
   bind_struct<MatrixList, std::vector<Matrix>>(module, "MatrixList");
   bind_struct<Routing, long, long, bool, Scoring, float*, long, long, float*, bool, int32_t*>(module, "Routing");
   bind_struct<KVCache, void*, Dtype, long, long, long, long, long, long>(module, "KVCache");
@@ -158,8 +161,9 @@ void bind_cache_kernels(nb::class_<Device>& device) {
            })
       .def("rotate_and_store",
            [](Device& self, const KVCache& kv_cache, View qkv, Batch batch, Address cos_sin, long rotary_dim,
-              Address norm, float eps, float query_scale, Address position_scales) {
-             const QKOptions options{at<float>(norm), eps, query_scale, at<float>(position_scales)};
+              Address norm, float eps, float query_scale, Address position_scales, float key_scale, float value_scale) {
+             const QKOptions options{at<float>(norm), eps,        query_scale, at<float>(position_scales),
+                                     key_scale,       value_scale};
              self.launch(&Variant::rotate_and_store, kv_cache, qkv, batch, RopeTable{at<float>(cos_sin), rotary_dim},
                          options);
            })
@@ -211,7 +215,7 @@ void bind_device(nb::module_& module) {
       .def("replay", &Device::replay)
       .def("packed_bytes", [](Device& self, const Matrix& matrix) { return self.variant.packed_bytes(matrix); })
       .def("pack", [](Device& self, const Matrix& matrix, Address weight,
-                      Address scales) { self.launch(&Variant::pack, matrix, at<void>(weight), at<float>(scales)); })
+                      Address scales) { self.launch(&Variant::pack, matrix, at<void>(weight), at<void>(scales)); })
       .def("embed",
            [](Device& self, const Matrix& matrix, Address tokens, long count, Address out) {
              self.launch(&Variant::embed, matrix, at<int32_t>(tokens), count, at<float>(out));

@@ -9,8 +9,8 @@
 
 namespace baton {
 
-// The storage types of weights and of the KV cache. Only weights can be integers. float8 is E4M3.
-enum class Dtype { bfloat16, float16, float32, float8, int8, int4 };
+// The storage types of weights and of the KV cache. The types after float8, which is E4M3, are only for weights.
+enum class Dtype { bfloat16, float16, float32, float8, int8, int4, nvfp4, mxfp4 };
 
 // `Activation` in interface.py defines these functions.
 enum class ActivationFunction { none, silu, gelu_tanh, sigmoid, relu2, swiglu_oai, clamped_silu, soft_cap, scale };
@@ -37,7 +37,8 @@ struct Matrix {
   Activation activation;
   // The remaining fields are for quantised types, and are those of `QuantizedWeight` in quantization.py.
   long num_columns, group_size;
-  const int32_t* perm;  // [num_columns]: the input that each column takes; null if they are in order
+  const int32_t* perm;         // [num_columns]: the input that each column takes; null if they are in order
+  const float* output_scales;  // FP4's `row_scales`, laid out like `bias`
 };
 
 // One adapter's change to a layer, which is B @ A. Both are empty if the adapter does not target the layer.
@@ -134,6 +135,7 @@ struct QKOptions {
   float eps;
   float query_scale;
   const float* position_scales;  // [positions]: a further factor of the queries; may be null
+  float key_scale, value_scale;  // The keys and values are multiplied by these as they are stored.
 };
 
 // A value of 0 or null turns an option off.
@@ -174,7 +176,7 @@ struct SamplingRow {
 struct Variant {
   const char* name;
   size_t (*packed_bytes)(const Matrix&);
-  void (*pack)(ThreadPool&, const Matrix&, const void* weight, const float* scales);
+  void (*pack)(ThreadPool&, const Matrix&, const void* weight, const void* scales);
   void (*embed)(ThreadPool&, const Matrix&, const int32_t* tokens, long count, float* out);
   void (*linear)(ThreadPool&, const Matrix&, const LinearArgs&);
   void (*lora_linear)(ThreadPool&, const Matrix&, const LinearArgs&, const LoRASlots&, const int32_t* slots);

@@ -1,0 +1,70 @@
+"""`--hf-overrides`, and what a slow load shows."""
+
+import logging
+import re
+import shutil
+
+import pytest
+
+from baton import LLM
+from baton.cli.config_file import read_config_file
+from common_engine.checkpoint.files import Checkpoint
+from common_engine.config import ModelSettings
+from common_engine.loading import progress
+from common_engine.support.errors import StartupError
+from tests.support.models import edit_json, random_prompt, save_tiny_model
+from tests.support.results import exact, generate, scored
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+
+
+@pytest.mark.parametrize("options", [{}, {"hidden_act": "gelu"}], ids=["native", "Transformers backend"])
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+def test_overrides_act_as_an_edit_of_the_config_and_keep_its_rope_theta(tmp_path, options, key):
+    model = save_tiny_model(tmp_path / "model", rope_parameters={"rope_type": "default", "rope_theta": 5e5}, **options)
+    edited = shutil.copytree(model, tmp_path / "edited")
+    edit_json(edited / "config.json", rope_parameters=YARN | {"rope_theta": 5e5}, rms_norm_eps=0.1)
+    engines = [
+        LLM(model, kv_cache_size="1MiB", hf_overrides={key: YARN, "rms_norm_eps": 0.1}),
+        LLM(edited, kv_cache_size="1MiB"),
+        LLM(model, kv_cache_size="1MiB"),
+    ]
+    overridden, expected, plain = (exact(generate(llm, random_prompt(40, 0), **scored(3))) for llm in engines)
+    assert overridden == expected != plain
+    assert engines[0]._engine.fingerprint != engines[2]._engine.fingerprint
+
+
+def test_an_override_of_a_nested_config_keeps_its_other_keys(tmp_path):
+    (tmp_path / "config.json").write_text('{"text_config": {"a": 1, "b": 2}, "id2label": {"0": "x"}}')
+    settings = ModelSettings(model=str(tmp_path), hf_overrides='{"text_config": {"b": 3}, "id2label": {"1": "y"}}')
+    assert Checkpoint.open(settings).json("config.json") == {"text_config": {"a": 1, "b": 3}, "id2label": {"1": "y"}}
+
+
+@pytest.mark.parametrize(("text", "reason"), [("{'a': 1}", "is not valid JSON"), ("[1]", "must be a JSON object")])
+def test_bad_overrides_are_refused(text, reason):
+    with pytest.raises(StartupError, match=f"--hf-overrides {reason}"):
+        ModelSettings(hf_overrides=text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'hf-overrides: {"a": {"theta": 1e6, "type": "4"}, "b": [true, null]}',
+        """hf-overrides: '{"a": {"theta": 1e6, "type": "4"}, "b": [true, null]}'""",
+        "hf_overrides:\n  a:\n    theta: 1e6\n    type: '4'\n  b: [True, ~]",
+    ],
+)
+def test_a_config_file_may_give_overrides_as_json_or_as_a_mapping(tmp_path, text):
+    (tmp_path / "baton.yaml").write_text(text)
+    value = read_config_file(tmp_path / "baton.yaml", ["hf_overrides"])["hf_overrides"].value
+    assert ModelSettings(hf_overrides=value).config_overrides() == {"a": {"theta": 1e6, "type": "4"}, "b": [True, None]}
+
+
+def test_a_slow_load_logs_its_bytes_and_the_time_left(tiny_model, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "_LOG_INTERVAL_SECONDS", 0)
+    caplog.set_level(logging.INFO, "baton.engine")
+    LLM(tiny_model, kv_cache_size="1MiB")
+    lines = re.findall(r"Loading weights: ([\d.]+) KiB of ([\d.]+) KiB, about \d:\d\d:\d\d left", caplog.text)
+    shares = [float(done) / float(total) for done, total in lines]
+    assert shares == sorted(shares)
+    assert shares[0] < 0.5 < 0.98 < shares[-1]
