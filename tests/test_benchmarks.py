@@ -1,6 +1,7 @@
 """The benchmarks use Baton's internals and CI never runs them in full, so these tests run a small case of each."""
 
 import asyncio
+import json
 import pkgutil
 import re
 import runpy
@@ -11,7 +12,17 @@ import pytest
 
 import benchmarks
 from baton import LLM, SamplingParams
-from benchmarks import adapters, attention, chat_templates, precision, relay, scheduling, speculation, static_batches
+from benchmarks import (
+    adapters,
+    attention,
+    chat_templates,
+    full_size,
+    precision,
+    relay,
+    scheduling,
+    speculation,
+    static_batches,
+)
 from benchmarks.mock_node import MockDecodeNode
 from common_engine.config import NodeSettings
 from common_engine.distributed.device import Device
@@ -122,3 +133,19 @@ async def test_the_relay_benchmark_reports_a_token_rate(real_model, tmp_path, mo
     with Cluster(tmp_path, real_model) as cluster:
         await relay.measure(cluster, settings, streams=20, rate=2000, seconds=2)
     assert int(capsys.readouterr().out.splitlines()[-1].split()[1].replace(",", "")) > 0
+
+
+@pytest.mark.parametrize(
+    ("config", "num_gpus", "gigabytes"),
+    [
+        # These 4 layers of gpt-oss-120b have 6.8 GB of experts, 0.2 of attention, and 2.3 of embedding and LM head.
+        ({"model_type": "gpt_oss", "num_hidden_layers": 4, "quantization_config": {"quant_method": "mxfp4"}}, 1, 9.3),
+        ({"model_type": "llama", "num_hidden_layers": 400, "quantization_config": {"quant_method": "fp8"}}, 2, 40.8),
+    ],
+    ids=["mxfp4", "fp8"],
+)
+def test_a_full_size_model_takes_the_memory_that_its_format_implies(tmp_path, config, num_gpus, gigabytes):
+    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
+    fit = full_size.measure(tmp_path)
+    assert fit.settings.world_size == num_gpus
+    assert [fit.planned_bytes / 1e9, fit.weight_bytes / 1e9] == pytest.approx([gigabytes] * 2, rel=0.01)

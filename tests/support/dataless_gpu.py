@@ -181,6 +181,10 @@ def launch_matmuls(dtype):
     x = blank(100, 4096)
     kernels.create_linear(weight("int4", 28672, 4096), None)(x)
     kernels.create_linear(weight("int8", 4096, 4096), None)(x[:5])
+    for kind, group_size in (("nvfp4", 16), ("mxfp4", 32)):
+        values, scales = (blank(28672, 4096 // size, dtype=torch.uint8) for size in (2, group_size))
+        float4 = QuantizedWeight(kind, values, scales, group_size, 4096, row_scales=blank(28672))
+        kernels.create_linear(float4, None)(x)
     layer = kernels.create_linear(weight("float8", 6144, 4096), None, lora=LoRAShape(4, 16, (4096, 1024, 1024)))
     layer(x, lora_indices=blank(100, dtype=torch.int32))
     pair = weight("int4", 1536, 4096, blank(4096, dtype=torch.int32)), blank(4096, 768)

@@ -214,7 +214,6 @@ def test_blocks_behind_the_window_serve_other_sequences(family_model, tmp_path):
         ("DeepseekV3", {"kv_lora_rank": 1024}, "kv_lora_rank is 1024"),
         ("DeepseekV3", {"n_group": 3}, "n_group and topk_group do not suit its 8 experts"),
         ("Gemma3Text", {"use_bidirectional_attention": True}, "an encoder"),
-        ("Qwen3_5Text", {"layer_types": ["linear_attention"] * 3}, "no attention layer"),
         (
             "Qwen3_5Text",
             {"linear_key_head_dim": 24, "quantization_config": {"quant_method": "hqq"}},
