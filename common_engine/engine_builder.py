@@ -95,6 +95,7 @@ def _worker_config(settings: EngineSettings, checkpoint: Checkpoint, preflight: 
         block_layout=preflight.memory_plan.layout,
         files=list(preflight.files),
         adapters=preflight.adapters,
+        aux_layers=preflight.drafter.aux_layers,
     )
 
 
@@ -110,7 +111,7 @@ def _load_model(worker_config: WorkerConfig, plan: MemoryPlan, owns_process: boo
 def _load_proposer(
     worker_config: WorkerConfig, drafter: DrafterFiles, model: LoadedModel, owns_process: bool
 ) -> _OpenProposer:
-    if not worker_config.settings.speculative_model:
+    if not worker_config.settings.has_drafter_weights:
         return lambda num_blocks, max_model_len: NgramProposer() if worker_config.settings.speculative else None
     from common_engine.executor.drafter_loader import DrafterLoader
 

@@ -71,7 +71,7 @@ def run_planner(settings: PlannerSettings) -> None:
 def _prepare_node(role: str, settings: NodeSettings) -> None:
     _prepare_process(role, settings.node_id or role, settings)
     # A sharded model runs in worker processes, so the node itself needs torch only for a draft model.
-    if settings.world_size > 1 and not settings.speculative_model:
+    if settings.world_size > 1 and not settings.has_drafter_weights:
         hide_torch()
 
 

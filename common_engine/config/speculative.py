@@ -14,7 +14,7 @@ _DEFAULT_NUM_SPECULATIVE_TOKENS = 8
 
 @dataclass(frozen=True, kw_only=True)
 class SpeculativeSettings(Settings):
-    speculative: Literal["ngram", "draft", "eagle", "medusa"] | None = setting(
+    speculative: Literal["ngram", "draft", "mtp", "eagle", "eagle3", "medusa"] | None = setting(
         None, "The speculative decoding method. It never changes the output, and is used only while it saves time."
     )
     speculative_model: str | None = setting(
@@ -30,13 +30,17 @@ class SpeculativeSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        needs_model = self.speculative not in (None, "ngram")
+        needs_model = self.speculative not in (None, "ngram", "mtp")
         if needs_model and not self.speculative_model:
             raise StartupError(f"--speculative {self.speculative} needs --speculative-model.")
         if not needs_model and self.speculative_model is not None:
-            raise StartupError("--speculative-model needs --speculative draft, eagle or medusa.")
+            raise StartupError("--speculative-model needs --speculative draft, eagle, eagle3 or medusa.")
         if self.num_speculative_tokens and not self.speculative:
             raise StartupError("--num-speculative-tokens needs --speculative.")
+
+    @property
+    def has_drafter_weights(self) -> bool:
+        return self.speculative not in (None, "ngram")
 
     @property
     def num_lookahead_tokens(self) -> int:

@@ -1,4 +1,4 @@
-"""Finds `--speculative-model`, and refuses one that does not suit the target model. It needs no torch."""
+"""Finds the drafter's files, and refuses one that does not suit the target model. It needs no torch."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +9,12 @@ from common_engine.config.model_config import ModelConfig
 from common_engine.config.model_size import ModelSize
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.kv_cache.block_layout import BlockLayout
+from common_engine.loading.draft_head_configs import (
+    mtp_config,
+    read_eagle3_aux_layers,
+    read_eagle3_config,
+    read_eagle_config,
+)
 from common_engine.loading.model_config import read_config
 from common_engine.loading.stored_weights import match_stored_weights
 from common_engine.support.errors import StartupError
@@ -16,48 +22,77 @@ from common_engine.worker.memory_plan import DrafterMemory
 
 
 class DrafterFiles(NamedTuple):
-    checkpoint: Checkpoint | None
-    config: ModelConfig | None  # Only a drafter with a KV cache has one.
-    files: list[Path]  # This is empty for random weights.
-    memory: DrafterMemory
+    checkpoint: Checkpoint | None = None  # This is None if the drafter has no files of its own.
+    config: ModelConfig | None = None  # Only a drafter with a KV cache has one.
+    files: tuple[Path, ...] = ()  # This is empty for random weights too.
+    memory: DrafterMemory = DrafterMemory()
+    aux_layers: tuple[int, ...] = ()  # the target model's layers whose outputs it takes
 
 
 def find_drafter(settings: EngineSettings, target: Checkpoint, target_config: ModelConfig) -> DrafterFiles:
-    if settings.speculative_model is None:
-        return DrafterFiles(checkpoint=None, config=None, files=[], memory=DrafterMemory())
-    if settings.speculative in ("draft", "eagle") and not any(target_config.attention):
+    if not settings.has_drafter_weights:
+        return DrafterFiles()
+    if settings.speculative != "medusa" and not any(target_config.attention):
         raise StartupError(
             f"--speculative {settings.speculative} keeps its KV beside the model's attention layers, and "
             f"{target.source.model} has none. Use --speculative ngram."
         )
-    source = parse_source(settings.speculative_model, beside=settings)
-    precision_values: dict[str, Any] = settings.shared_with(PrecisionSettings) | {"dtype": target_config.dtype}
-    precision = PrecisionSettings(**precision_values)
-    config = None
     if settings.speculative == "draft":
-        checkpoint = Checkpoint.open(source)
-        config = read_config(checkpoint, precision)
-        _check_vocabulary(checkpoint, config, target, target_config)
-        _check_fits_one_group(checkpoint, config, settings.block_size)
-        files = []
-        if settings.load_format != "dummy":
-            files = checkpoint.with_weights().weight_files()
-            config = match_stored_weights(config, checkpoint, precision)
-        weight_bytes = ModelSize(config).weight_bytes
-    elif target_config.transformers_backend:
-        raise StartupError(f"--speculative {settings.speculative} needs a native model. Use ngram or draft.")
+        drafter = _find_draft_model(settings, target, target_config)
+    elif settings.speculative == "mtp":
+        drafter = _find_mtp_head(target, target_config)
     else:
-        checkpoint = Checkpoint.of_draft_heads(source)
-        files = _head_files(checkpoint)
-        if settings.speculative == "eagle":
-            config = _read_eagle_config(checkpoint, target_config, precision)
-        weight_bytes = sum(path.stat().st_size for path in files)
-        if settings.world_size > 1:
-            # The heads cannot reach the workers' embedding and LM head, so they get copies.
-            weight_bytes += 2 * ModelSize(target_config).lm_head_bytes
-    bytes_per_token = BlockLayout(config, settings.block_size).bytes_per_token if config else 0
+        drafter = _find_separate_heads(settings, target_config)
+    weight_bytes = drafter.memory.weight_bytes
+    if settings.speculative != "draft" and settings.world_size > 1:
+        # The heads cannot reach the workers' embedding and LM head, so they get copies.
+        weight_bytes += 2 * ModelSize(target_config).lm_head_bytes
+    bytes_per_token = BlockLayout(drafter.config, settings.block_size).bytes_per_token if drafter.config else 0
     memory = DrafterMemory(weight_bytes, bytes_per_token, has_own_runtime=settings.world_size > 1)
-    return DrafterFiles(checkpoint, config, files, memory)
+    return drafter._replace(memory=memory)
+
+
+def _find_draft_model(settings: EngineSettings, target: Checkpoint, target_config: ModelConfig) -> DrafterFiles:
+    assert settings.speculative_model
+    checkpoint = Checkpoint.open(parse_source(settings.speculative_model, beside=settings))
+    precision = _precision(settings, target_config)
+    config = read_config(checkpoint, precision)
+    _check_vocabulary(checkpoint, config, target, target_config)
+    _check_fits_one_group(checkpoint, config, settings.block_size)
+    files = []
+    if settings.load_format != "dummy":
+        files = checkpoint.with_weights().weight_files()
+        config = match_stored_weights(config, checkpoint, precision)
+    return DrafterFiles(checkpoint, config, tuple(files), DrafterMemory(ModelSize(config).weight_bytes))
+
+
+def _find_mtp_head(target: Checkpoint, target_config: ModelConfig) -> DrafterFiles:
+    config = mtp_config(target, target_config)
+    weight_bytes = ModelSize(config).layer_bytes()
+    # With hyper-connections, the head takes the last layer's streams and not their sum.
+    aux_layers = (target_config.num_layers - 1,) if config.num_residual_streams > 1 else ()
+    return DrafterFiles(config=config, memory=DrafterMemory(weight_bytes), aux_layers=aux_layers)
+
+
+def _find_separate_heads(settings: EngineSettings, target_config: ModelConfig) -> DrafterFiles:
+    assert settings.speculative_model
+    if target_config.transformers_backend:
+        raise StartupError(f"--speculative {settings.speculative} needs a native model. Use ngram or draft.")
+    checkpoint = Checkpoint.of_draft_heads(parse_source(settings.speculative_model, beside=settings))
+    files = _head_files(checkpoint)
+    memory = DrafterMemory(sum(path.stat().st_size for path in files))
+    precision = _precision(settings, target_config)
+    if settings.speculative == "eagle":
+        return DrafterFiles(checkpoint, read_eagle_config(checkpoint, target_config, precision), files, memory)
+    if settings.speculative == "eagle3":
+        config = read_eagle3_config(checkpoint, target_config, precision)
+        return DrafterFiles(checkpoint, config, files, memory, read_eagle3_aux_layers(checkpoint, target_config))
+    return DrafterFiles(checkpoint, None, files, memory)
+
+
+def _precision(settings: EngineSettings, target_config: ModelConfig) -> PrecisionSettings:
+    values: dict[str, Any] = settings.shared_with(PrecisionSettings) | {"dtype": target_config.dtype}
+    return PrecisionSettings(**values)
 
 
 def _check_fits_one_group(drafter: Checkpoint, config: ModelConfig, block_size: int) -> None:
@@ -91,37 +126,11 @@ def _check_vocabulary(
             raise mismatch(f"Its token {token_id} is {drafter_token!r}, and the model's is {target_token!r}")
 
 
-def _head_files(checkpoint: Checkpoint) -> list[Path]:
-    files = sorted(checkpoint.folder.glob("*.safetensors"))
+def _head_files(checkpoint: Checkpoint) -> tuple[Path, ...]:
+    files = tuple(sorted(checkpoint.folder.glob("*.safetensors")))
     if not files:
         raise StartupError(
             f"{checkpoint.source.model} has no safetensors, and Baton loads no pickles. "
             "See docs/speculation.md to convert it."
         )
     return files
-
-
-def _read_eagle_config(checkpoint: Checkpoint, target_config: ModelConfig, precision: PrecisionSettings) -> ModelConfig:
-    name = checkpoint.source.model
-    stored = checkpoint.json("config.json")
-    is_whole_model = stored.get("num_hidden_layers") == target_config.num_layers > 1
-    if "num_attention_heads" not in stored or is_whole_model:
-        raise StartupError(f"{name} is no EAGLE head. For other kinds, use --speculative medusa or draft.")
-    if "draft_vocab_size" in stored or "eagle3" in str(stored.get("architectures")).lower():
-        raise StartupError(f"{name} is an EAGLE-3 head. Choose one for EAGLE or EAGLE-2.")
-    config = read_config(
-        checkpoint,
-        precision,
-        model_type="llama",
-        architectures=["LlamaForCausalLM"],
-        auto_map=None,
-        max_position_embeddings=target_config.max_position_embeddings,
-    )
-    if config.transformers_backend:
-        raise StartupError(f"{name} has layers that are not Llama's. Choose another EAGLE head.")
-    if config.hidden_size != target_config.hidden_size or config.vocab_size != target_config.vocab_size:
-        raise StartupError(
-            f"{name} is for a hidden size of {config.hidden_size} and {config.vocab_size} tokens, and the model has "
-            f"{target_config.hidden_size} and {target_config.vocab_size}. Choose the head that was trained for it."
-        )
-    return config

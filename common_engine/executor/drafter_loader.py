@@ -1,7 +1,12 @@
 """Loads a drafter's weights in the node's own process, and makes its proposer."""
 
 import dataclasses
+from collections.abc import Callable
+from functools import partial
 
+import torch
+
+from common_engine.distributed.device import Device
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.distributed.process_group import ProcessGroup
 from common_engine.executor.drafter_files import DrafterFiles
@@ -14,8 +19,10 @@ from common_engine.layers.weights import WeightSource
 from common_engine.loading.model_loader import load_model, open_weights
 from common_engine.loading.weights import SafetensorsWeights
 from common_engine.models.eagle import EagleHead
-from common_engine.models.interfaces import SupportsDraftHeads
+from common_engine.models.eagle3 import Eagle3Head
+from common_engine.models.interfaces import DraftHead, SupportsDraftHeads, SupportsMTP
 from common_engine.models.medusa import MedusaHeads
+from common_engine.scheduler.output import HiddenStates
 from common_engine.speculation.draft_model import DraftModel
 from common_engine.speculation.eagle import EagleDrafter
 from common_engine.speculation.medusa import MedusaDrafter
@@ -42,12 +49,12 @@ class DrafterLoader:
         else:
             self._kernels = open_kernels(worker_config, owns_process=owns_process)
         self._drafter: Worker | MedusaHeads
+        self._head: DraftHead | None = None
         with explain_out_of_memory("the drafter. Choose a smaller one"):
             if self._settings.speculative == "draft":
                 self._drafter = self._load_draft_model(drafter)
             else:
-                self._target_layers = _target_layers(worker_config, target, self._kernels)
-                self._drafter = self._load_heads(drafter)
+                self._drafter = self._load_heads(drafter, _target_layers(worker_config, target, self._kernels))
 
     def open(self, num_blocks: int, max_model_len: int) -> Proposer:
         """Allocates the drafter's KV cache, with as many blocks as the target model's."""
@@ -57,11 +64,10 @@ class DrafterLoader:
         max_model_len = min(max_model_len, self._config.max_position_embeddings)
         runner, _ = open_warm(self._drafter, settings, self._config.vocab_size, num_blocks, max_model_len)
         executor = StepExecutor(runner, self._config.vocab_size)
-        if settings.speculative == "draft":
+        if self._head is None:
             return DraftModel(executor, self._block_size, max_model_len, settings.max_num_batched_tokens)
-        return EagleDrafter(
-            executor, self._block_size, max_model_len, settings.max_num_batched_tokens, self._target_layers.norm
-        )
+        combine = partial(_run_on_device, self._head.combine_hidden_states, self._kernels.device)
+        return EagleDrafter(executor, self._block_size, max_model_len, settings.max_num_batched_tokens, combine)
 
     def _load_draft_model(self, drafter: DrafterFiles) -> Worker:
         assert drafter.checkpoint
@@ -69,17 +75,34 @@ class DrafterLoader:
         ctx = self._context(weights)
         return Worker(self._settings, ctx, load_model(ctx, drafter.checkpoint))
 
-    def _load_heads(self, drafter: DrafterFiles) -> Worker | MedusaHeads:
+    def _load_heads(self, drafter: DrafterFiles, target: SupportsDraftHeads) -> Worker | MedusaHeads:
+        if self._settings.speculative == "mtp":
+            assert isinstance(target, SupportsMTP)
+            ctx = self._context(open_weights(self._config, drafter.files, self._kernels.device.torch_device))
+            self._head = target.build_mtp_head(ctx)
+            return Worker(self._settings, ctx, self._head, takes_hidden_states=True)
         weights = SafetensorsWeights(drafter.files, drafter.config.quantization if drafter.config else None)
         ctx = self._context(weights)
         if self._settings.speculative == "medusa":
-            return MedusaHeads(ctx, weights.names, self._target_layers)
-        head = EagleHead(ctx, weights.names, self._target_layers)
-        return Worker(self._settings, ctx, head, takes_hidden_states=True)
+            return MedusaHeads(ctx, weights.names, target)
+        if self._settings.speculative == "eagle3":
+            self._head = Eagle3Head(ctx, weights.names, target, len(drafter.aux_layers))
+        else:
+            self._head = EagleHead(ctx, weights.names, target)
+        return Worker(self._settings, ctx, self._head, takes_hidden_states=True)
 
     def _context(self, weights: WeightSource) -> ModelContext:
-        layout = BlockLayout(self._config, self._block_size, is_single_group=True)
+        # A drafter has one block table. A single layer forms one group anyway, and keeps its own kind of cache.
+        layout = BlockLayout(self._config, self._block_size, is_single_group=self._config.num_layers > 1)
         return ModelContext(self._config, weights, self._kernels, ProcessGroup(ParallelLayout()), layout)
+
+
+@torch.inference_mode()
+def _run_on_device(
+    function: Callable[[torch.Tensor], torch.Tensor], device: Device, rows: HiddenStates
+) -> HiddenStates:
+    wait_for_output = device.download([function(device.upload(rows))])
+    return wait_for_output()[0]
 
 
 def _target_layers(worker_config: WorkerConfig, target: LoadedModel, kernels: Kernels) -> SupportsDraftHeads:
@@ -93,5 +116,5 @@ def _target_layers(worker_config: WorkerConfig, target: LoadedModel, kernels: Ke
         ctx = ModelContext(without_layers, weights, kernels, ProcessGroup(ParallelLayout()), worker_config.block_layout)
         model = load_model(ctx, worker_config.checkpoint)
     if not isinstance(model, SupportsDraftHeads):
-        raise StartupError(f"{config.architecture} cannot have EAGLE or Medusa heads. Use ngram or draft.")
+        raise StartupError(f"{config.architecture} cannot have draft heads. Use ngram or draft.")
     return model

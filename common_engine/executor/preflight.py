@@ -9,7 +9,7 @@ from common_engine.config.model_config import DTYPE_BYTES, ModelConfig
 from common_engine.executor.drafter_files import DrafterFiles, find_drafter
 from common_engine.loading.lora import LoRAAdapter, find_adapters
 from common_engine.loading.model_config import read_config
-from common_engine.loading.stored_weights import match_stored_weights
+from common_engine.loading.stored_weights import match_stored_mtp_weights, match_stored_weights
 from common_engine.support.errors import StartupError
 from common_engine.worker.memory_plan import MemoryPlan
 
@@ -38,7 +38,11 @@ class Preflight(NamedTuple):
         files = checkpoint.with_weights().weight_files()
         config = match_stored_weights(self.config, checkpoint, settings)
         preflight = self if config == self.config else self._of_config(settings, checkpoint, config)
-        return preflight._replace(files=tuple(files))
+        drafter = preflight.drafter
+        if settings.speculative == "mtp":
+            assert drafter.config
+            drafter = drafter._replace(config=match_stored_mtp_weights(drafter.config, checkpoint), files=tuple(files))
+        return preflight._replace(files=tuple(files), drafter=drafter)
 
     @classmethod
     def _of_config(cls, settings: EngineSettings, checkpoint: Checkpoint, config: ModelConfig) -> "Preflight":

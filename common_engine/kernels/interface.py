@@ -344,6 +344,9 @@ class Kernels(Protocol):
         With a `bias` it is a layer norm, which first subtracts the mean. `out` is a view, and may be `x` itself.
         """
 
+    def concat(self, views: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Returns a new tensor with the views' columns side by side. Of one view, that is a copy."""
+
     def activate(
         self,
         x: torch.Tensor,

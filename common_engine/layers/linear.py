@@ -101,8 +101,10 @@ class QKVParallelLinear(LinearBase):
     If there are fewer KV heads than workers, neighbouring workers compute the same one.
     """
 
-    def __init__(self, ctx: ModelContext, prefix: str, *, bias: bool = False, interleaved_rope: bool = False) -> None:
-        """`interleaved_rope` is for a checkpoint whose RoPE rotates neighbouring values together."""
+    def __init__(
+        self, ctx: ModelContext, prefix: str, *, input_size: int = 0, bias: bool = False, interleaved_rope: bool = False
+    ) -> None:
+        """`input_size` defaults to the hidden size. `interleaved_rope` is for RoPE that rotates neighbours together."""
         config = ctx.config
         query_rows = ctx.parallel.tp_slice(config.num_heads, config.head_dim)
         kv_rows = ctx.parallel.tp_slice(config.num_kv_heads, config.head_dim)
@@ -111,7 +113,7 @@ class QKVParallelLinear(LinearBase):
             query_rows = query_rows._replace(local=deinterleave(query_rows.indices, config.head_dim))
             key_rows = key_rows._replace(local=deinterleave(key_rows.indices, config.head_dim))
         outputs = {f"{prefix}.q_proj": query_rows, f"{prefix}.k_proj": key_rows, f"{prefix}.v_proj": kv_rows}
-        super().__init__(ctx, LinearShard(outputs, ShardSlice.whole(config.hidden_size)), bias=bias)
+        super().__init__(ctx, LinearShard(outputs, ShardSlice.whole(input_size or config.hidden_size)), bias=bias)
 
 
 class RowParallelLinear(LinearBase):

@@ -20,7 +20,7 @@ log = logging.getLogger("baton.engine")
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _LENGTH_BYTES = 8  # of the number that gives the header's length
 _COMPARED_BYTES = 1 << 20
-_STACKED_EXPERTS = re.compile(r"model\.layers\..*\.experts\.(?P<projection>gate_up|down)_proj(_blocks)?")
+_STACKED_EXPERTS = re.compile(r"(model\.layers|mtp)\..*\.experts\.(?P<projection>gate_up|down)_proj(_blocks)?")
 
 
 class _StoredTensor(NamedTuple):
@@ -33,27 +33,41 @@ class _StoredTensor(NamedTuple):
 
 def match_stored_weights(config: ModelConfig, checkpoint: Checkpoint, precision: PrecisionSettings) -> ModelConfig:
     """Returns the config as transformers would load it, given the checkpoint's weights files."""
-    tensors: dict[str, _StoredTensor] = {}
-    for path in checkpoint.weight_files():
-        tensors |= {native_name(name): tensor for name, tensor in _read_header(path).items()}
+    tensors = _read_headers(checkpoint)
     file = checkpoint.text_config()
     if precision.dtype == "auto" and not (file.get("dtype") or file.get("torch_dtype")):
         dtype = next((_DTYPES[tensor.dtype] for tensor in tensors.values() if tensor.dtype in _DTYPES), config.dtype)
         config = config.with_precision(dtype, precision)
     config = dataclasses.replace(config, has_kv_scales=any(map(KV_SCALE.fullmatch, tensors)))
-    return _match_tied_head(_match_experts(config, tensors), tensors, checkpoint.source.model)
+    own_tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(_mtp_prefixes(config))}
+    return _match_tied_head(_match_experts(config, own_tensors), tensors, checkpoint.source.model)
+
+
+def match_stored_mtp_weights(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
+    """Takes the config of the layer for multi-token prediction, whose experts may be stored unlike the model's."""
+    tensors = {name: each for name, each in _read_headers(checkpoint).items() if name.startswith(_mtp_prefixes(config))}
+    if not tensors:
+        raise StartupError(
+            f"The weights of {checkpoint.source.model} have no layer for multi-token prediction. "
+            "Use another --speculative method, or a checkpoint that has kept that layer."
+        )
+    return _match_experts(config, tensors)
+
+
+def _mtp_prefixes(config: ModelConfig) -> tuple[str, ...]:
+    return "mtp.", f"model.layers.{config.hf_config.get('num_hidden_layers')}."
 
 
 def _match_experts(config: ModelConfig, tensors: dict[str, _StoredTensor]) -> ModelConfig:
     matches = filter(None, map(_STACKED_EXPERTS.fullmatch, tensors))
     stacked = {match["projection"]: tensors[match[0]] for match in matches}
-    if config.moe is None or "down" not in stacked:
+    if config.moe is None:
         return config
     output_sizes = {"down": config.moe.latent_size or config.hidden_size, "gate_up": 2 * config.moe.intermediate_size}
     # Either tensor may be square, and then only the other shows which way round they are.
     is_transposed = any(tensor.shape[1:2] != [output_sizes[name]] for name, tensor in stacked.items())
     return dataclasses.replace(
-        config, moe=dataclasses.replace(config.moe, is_stacked=True, is_transposed=is_transposed)
+        config, moe=dataclasses.replace(config.moe, is_stacked="down" in stacked, is_transposed=is_transposed)
     )
 
 
@@ -69,6 +83,11 @@ def _match_tied_head(config: ModelConfig, tensors: dict[str, _StoredTensor], mod
         return config
     log.warning(f"{model} sets tie_word_embeddings, but stores a head of its own, which is used.")
     return dataclasses.replace(config, tie_word_embeddings=False)
+
+
+def _read_headers(checkpoint: Checkpoint) -> dict[str, _StoredTensor]:
+    headers = map(_read_header, checkpoint.weight_files())
+    return {native_name(name): tensor for header in headers for name, tensor in header.items()}
 
 
 def _read_header(path: Path) -> dict[str, _StoredTensor]:

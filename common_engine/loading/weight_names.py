@@ -16,7 +16,7 @@ _RENAMINGS = [
     (re.compile(r"^(model\.)?hc_head_"), "model.hc_head.hc_"),
     (re.compile(r"^(?=layers\.|norm\.)"), "model."),
 ]
-_DEEPSEEK_V4_LAYER = re.compile(r"model\.layers\.\d+\.(attn|ffn|hc)[._]")
+_DEEPSEEK_V4_LAYER = re.compile(r"(model\.layers|mtp)\.\d+\.(attn|ffn|hc)[._]")
 # These parts of the names within such a layer are replaced in this order.
 _DEEPSEEK_V4_PARTS = {
     ".attn_norm.": ".input_layernorm.",
@@ -44,7 +44,9 @@ _DEEPSEEK_V4_PARTS = {
     ".shared_experts.w3.": ".shared_experts.up_proj.",
 }
 # The scale of a layer's keys, of its values or of both in an fp8 KV cache. Older tools give it to the projection.
-KV_SCALE = re.compile(r"\D*\.(?P<layer>\d+)\..*\.(?:(?P<of>k|v|kv)_scale|(?P<projection>k|v)_proj\.output_scale)")
+KV_SCALE = re.compile(
+    r"(?!mtp\.)\D*\.(?P<layer>\d+)\..*\.(?:(?P<of>k|v|kv)_scale|(?P<projection>k|v)_proj\.output_scale)"
+)
 _STACKED_EXPERTS = re.compile(r"(?P<prefix>.*\.experts)\.(?P<projection>(?:gate_up|up|down)_proj)(?:_(?P<suffix>\w+))?")
 _STACKED_SUFFIXES = {None: "weight", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}
 

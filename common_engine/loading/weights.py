@@ -94,11 +94,12 @@ class SafetensorsWeights:
                 f"The weights in {self._folder} hold {min(unused)}, of a quantised variant that is not supported. "
                 "docs/models.md lists the formats that Baton reads."
             )
-        # The layers for multi-token prediction follow the model's own, and are not used.
-        first_extra_layer = config.num_layers + (config.hf_config.get("num_nextn_predict_layers") or 0)
+        # The layers for multi-token prediction follow the model's own.
+        num_layers = config.hf_config.get("num_hidden_layers", config.num_layers)
+        first_extra_layer = num_layers + (config.hf_config.get("num_nextn_predict_layers") or 0)
         if any(name.startswith(f"model.layers.{first_extra_layer}.") for name in self.names):
             raise StartupError(
-                f"The weights in {self._folder} have more than the {config.num_layers} layers of its config.json. "
+                f"The weights in {self._folder} have more than the {num_layers} layers of its config.json. "
                 "Check that the two belong together."
             )
 
@@ -177,7 +178,8 @@ class DummyWeights:
         self._quantization = config.quantization
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
-        tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
+        # A model may read a single number's value, so that is kept on the host.
+        tensor = torch.empty(shape, dtype=self._dtype, device=self._device if math.prod(shape) > 1 else "cpu")
         generator = torch.Generator(self._device if tensor.is_cuda else "cpu").manual_seed(zlib.crc32(name.encode()))
         mean = 1 if name.endswith("norm.weight") else 0
         return tensor.normal_(mean, _RANDOM_STD, generator=generator)
@@ -194,16 +196,20 @@ class DummyWeights:
         generator = torch.Generator().manual_seed(zlib.crc32(prefix.encode()))
         group_indices = torch.arange(input_size) // (weight_format.group_size or input_size)
         finite_bits, std = _RANDOM_BYTES[dtype]
-        values = torch.randint(256, (output_size, input_size), dtype=torch.uint8, generator=generator) & finite_bits
+        # Quantised weights are packed on the host, unless the model is to have no data at all.
+        device = self._device if self._device.type == "meta" else None
+        values = torch.randint(256, (output_size, input_size), dtype=torch.uint8, generator=generator, device=device)
+        values &= finite_bits
         if dtype in FOUR_BIT_DTYPES:
             values = pack_nibbles(values & 15)
         scales_shape = (output_size, int(group_indices[-1]) + 1)
         if dtype in FLOAT4_DTYPES:
-            unit_scales = torch.full(scales_shape, _FLOAT4_UNIT_SCALES[dtype], dtype=torch.uint8)
+            unit_scales = torch.full(scales_shape, _FLOAT4_UNIT_SCALES[dtype], dtype=torch.uint8, device=device)
             row_scales = torch.full((output_size,), _RANDOM_STD / std)
             return QuantizedMatrix(dtype, values, unit_scales, group_indices, row_scales=row_scales)
-        zeros = torch.full(scales_shape, 8, dtype=torch.uint8) if dtype == "int4" else None
-        return QuantizedMatrix(dtype, values, torch.full(scales_shape, _RANDOM_STD / std), group_indices, zeros)
+        scales = torch.full(scales_shape, _RANDOM_STD / std, device=device)
+        zeros = torch.full_like(scales, 8, dtype=torch.uint8) if dtype == "int4" else None
+        return QuantizedMatrix(dtype, values, scales, group_indices, zeros)
 
     def read_kv_scales(self, layer_index: int) -> tuple[float, float]:
         return 1.0, 1.0

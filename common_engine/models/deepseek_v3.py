@@ -15,6 +15,9 @@ from common_engine.layers.rotary_embedding import RotaryEmbedding, deinterleave,
 from common_engine.layers.weights import LinearShard
 from common_engine.models.llama import DecoderLayer, LlamaForCausalLM, LlamaMLP, PreNormDecoderLayer, Sublayer
 from common_engine.models.mixtral import SparseMoeBlock
+from common_engine.models.mtp import MTPHead
+
+OPTIONAL_FEATURES = ("mtp",)
 
 # The norms inside attention have this epsilon, whatever the config says.
 _LATENT_NORM_EPS = 1e-6
@@ -125,3 +128,15 @@ class DeepseekV3ForCausalLM(LlamaForCausalLM):
         if moe.shared_intermediate_size:
             shared_expert = LlamaMLP(ctx, f"{prefix}.shared_experts", intermediate_size=moe.shared_intermediate_size)
         return SparseMoeBlock(ctx, prefix, experts, shared_expert=shared_expert)
+
+    def build_mtp_head(self, ctx: ModelContext) -> MTPHead:
+        prefix = f"model.layers.{ctx.config.hf_config['num_hidden_layers']}"
+        return MTPHead(
+            ctx,
+            self,
+            enorm=f"{prefix}.enorm",
+            hnorm=f"{prefix}.hnorm",
+            eh_proj=f"{prefix}.eh_proj",
+            layer=prefix,
+            norm=f"{prefix}.shared_head.norm",
+        )

@@ -12,6 +12,8 @@ from common_engine.layers.mla import MLAAttention
 from common_engine.layers.rotary_embedding import deinterleave
 from common_engine.models.deepseek_v3 import DeepseekV3Attention, DeepseekV3ForCausalLM
 
+OPTIONAL_FEATURES = ("mtp",)
+
 _KEY_NORM_EPS = 1e-6
 
 

@@ -19,7 +19,7 @@ from common_engine.layers.weights import LinearShard
 from common_engine.models.llama import DecoderLayer, LlamaForCausalLM, LlamaMLP, Sublayer
 from common_engine.models.mixtral import SparseMoeBlock
 
-OPTIONAL_FEATURES = ("partial_rope",)
+OPTIONAL_FEATURES = ("partial_rope", "mtp")
 
 
 class DeepseekV4Indexer:
@@ -120,6 +120,40 @@ class DeepseekV4DecoderLayer:
         return hidden_states, batch
 
 
+class DeepseekV4MTPHead:
+    """Unlike other models' layer for multi-token prediction, it takes and returns all the residual streams."""
+
+    def __init__(self, ctx: ModelContext, target: LlamaForCausalLM, prefix: str) -> None:
+        self.kernels = ctx.kernels
+        self.target = target
+        self.hidden_size = ctx.config.hidden_size
+        self.enorm = target.build_norm(ctx, f"{prefix}.enorm")
+        self.hnorm = target.build_norm(ctx, f"{prefix}.hnorm")
+        self.e_proj = ReplicatedLinear(ctx, f"{prefix}.e_proj", self.hidden_size, self.hidden_size)
+        self.h_proj = ReplicatedLinear(ctx, f"{prefix}.h_proj", self.hidden_size, self.hidden_size)
+        self.layer = target.build_layer(ctx, prefix, 0)
+        self.hc_head = HyperConnection(ctx, f"{prefix}.hc_head_", is_head=True)
+        self.norm = target.build_norm(ctx, f"{prefix}.norm")
+
+    def combine_hidden_states(self, target_hidden_states: torch.Tensor) -> torch.Tensor:
+        """The last layer's streams follow the target model's own hidden states."""
+        return target_hidden_states[:, self.hidden_size :].contiguous()
+
+    def forward(self, batch: ForwardBatch) -> torch.Tensor:
+        assert batch.hidden_states is not None
+        embeddings = self.e_proj(self.target.embed_tokens(batch.input_ids), batch, norm=self.enorm)
+        streams = [
+            self.h_proj(self.hnorm(stream), batch, residual=self.kernels.concat([embeddings]))
+            for stream in batch.hidden_states.split(self.hidden_size, dim=1)
+        ]
+        hidden_states, batch = self.layer.forward(self.kernels.concat(streams), batch)
+        return batch.select_outputs(hidden_states)
+
+    def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        collapsed = self.hc_head.collapse(hidden_states, self.hc_head.weights(hidden_states))
+        return self.target.lm_head(collapsed, norm=self.norm)
+
+
 class DeepseekV4ForCausalLM(LlamaForCausalLM):
     def __init__(self, ctx: ModelContext) -> None:
         super().__init__(ctx)
@@ -172,6 +206,9 @@ class DeepseekV4ForCausalLM(LlamaForCausalLM):
             activation=activation,
         )
         return SparseMoeBlock(ctx, prefix, experts, shared_expert=shared_expert)
+
+    def build_mtp_head(self, ctx: ModelContext) -> DeepseekV4MTPHead:
+        return DeepseekV4MTPHead(ctx, self, "mtp.0")
 
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
         """Every residual stream starts as a copy of the embedding."""

@@ -26,7 +26,10 @@ class EagleHead:
         hidden_half = stack_weights({"fc": fc[:, hidden_size:]}, quantization=quantization)
         self._fc_embedding = ctx.kernels.create_linear(embedding_half, bias)
         self._fc_hidden = ctx.kernels.create_linear(hidden_half, None)
-        self._layers = [_build_layer(ctx, layer_index) for layer_index in range(ctx.config.num_layers)]
+        self._layers = [build_llama_layer(ctx, layer_index) for layer_index in range(ctx.config.num_layers)]
+
+    def combine_hidden_states(self, target_hidden_states: torch.Tensor) -> torch.Tensor:
+        return self._target.norm(target_hidden_states)
 
     def forward(self, batch: ForwardBatch) -> torch.Tensor:
         assert batch.hidden_states is not None
@@ -40,7 +43,7 @@ class EagleHead:
         return self._target.lm_head(hidden_states)
 
 
-def _build_layer(ctx: ModelContext, layer_index: int) -> LlamaDecoderLayer:
+def build_llama_layer(ctx: ModelContext, layer_index: int) -> LlamaDecoderLayer:
     config = ctx.config
     prefix = f"layers.{layer_index}"
     attention_bias = config.hf_config["attention_bias"]

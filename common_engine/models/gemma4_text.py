@@ -4,6 +4,8 @@ The large models have experts beside each MLP. The small ones have an embedding 
 attend to the keys and values of earlier ones.
 """
 
+from typing import cast
+
 import torch
 
 from common_engine.config.model_config import MoEConfig
@@ -175,7 +177,6 @@ class Gemma4ForCausalLM(Gemma3ForCausalLM):
         embeddings = self.embed_input_ids(batch.input_ids)
         layer_inputs = self.per_layer_embeddings.forward(embeddings, batch)
         hidden_states = embeddings if batch.hidden_states is None else batch.hidden_states
-        for layer in self.layers:
-            assert isinstance(layer, Gemma4DecoderLayer)
+        for layer in cast(list[Gemma4DecoderLayer], self.layers):
             hidden_states, batch = layer.forward(hidden_states, batch, layer_inputs)
         return batch.select_outputs(hidden_states) if self.is_last_stage else hidden_states

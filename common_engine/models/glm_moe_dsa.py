@@ -2,6 +2,8 @@
 
 from common_engine.models.deepseek_v32 import DeepseekV32ForCausalLM
 
+OPTIONAL_FEATURES = ("mtp",)
+
 
 class GlmMoeDsaForCausalLM(DeepseekV32ForCausalLM):
     has_interleaved_indexer_rope = True

@@ -4,6 +4,7 @@ from typing import Protocol, runtime_checkable
 
 import torch
 
+from common_engine.layers.context import ModelContext
 from common_engine.layers.forward_batch import ForwardBatch
 from common_engine.layers.layernorm import RMSNorm
 from common_engine.layers.vocab_parallel_embedding import LMHead, VocabParallelEmbedding
@@ -21,10 +22,25 @@ class Model(Protocol):
     def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor: ...
 
 
+class DraftHead(Model, Protocol):
+    """A drafter that goes from a position's hidden state and the next token to the next position's hidden state."""
+
+    def combine_hidden_states(self, target_hidden_states: torch.Tensor) -> torch.Tensor:
+        """Turns what the target model returns into what `forward` takes."""
+
+
 @runtime_checkable
 class SupportsDraftHeads(Protocol):
-    """The layers of a target model that EAGLE and Medusa heads share."""
+    """The layers of a target model that draft heads share."""
 
     embed_tokens: VocabParallelEmbedding
     norm: RMSNorm
     lm_head: LMHead
+
+
+@runtime_checkable
+class SupportsMTP(Protocol):
+    """A model that ships with a layer for multi-token prediction. Its file lists "mtp" in `OPTIONAL_FEATURES`."""
+
+    def build_mtp_head(self, ctx: ModelContext) -> DraftHead:
+        """The config in `ctx` is that of a model with only this layer."""

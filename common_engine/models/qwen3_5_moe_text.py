@@ -3,7 +3,7 @@
 from common_engine.layers.context import ModelContext
 from common_engine.models.qwen3_5_text import Qwen3_5ForCausalLM
 
-OPTIONAL_FEATURES = ("partial_rope",)
+OPTIONAL_FEATURES = ("partial_rope", "mtp")
 
 
 class Qwen3_5MoeForCausalLM(Qwen3_5ForCausalLM):

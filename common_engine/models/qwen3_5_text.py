@@ -4,7 +4,7 @@ from common_engine.distributed.parallel_layout import ShardSlice
 from common_engine.layers.context import ModelContext
 from common_engine.models.qwen3_next import GatedDeltaNet, Qwen3NextForCausalLM
 
-OPTIONAL_FEATURES = ("partial_rope",)
+OPTIONAL_FEATURES = ("partial_rope", "mtp")
 
 
 class Qwen3_5GatedDeltaNet(GatedDeltaNet):

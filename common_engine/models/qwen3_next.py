@@ -15,8 +15,9 @@ from common_engine.layers.rotary_embedding import partial_rotary_embedding
 from common_engine.layers.weights import LinearShard
 from common_engine.models.llama import DecoderLayer, LlamaForCausalLM, LlamaMLP, PreNormDecoderLayer, Sublayer
 from common_engine.models.mixtral import SparseMoeBlock
+from common_engine.models.mtp import MTPHead
 
-OPTIONAL_FEATURES = ("partial_rope",)
+OPTIONAL_FEATURES = ("partial_rope", "mtp")
 
 
 class GatedAttention:
@@ -143,3 +144,14 @@ class Qwen3NextForCausalLM(LlamaForCausalLM):
 
     def renormalizes(self, ctx: ModelContext) -> bool:
         return bool(ctx.config.hf_config["norm_topk_prob"])
+
+    def build_mtp_head(self, ctx: ModelContext) -> MTPHead:
+        return MTPHead(
+            ctx,
+            self,
+            enorm="mtp.pre_fc_norm_embedding",
+            hnorm="mtp.pre_fc_norm_hidden",
+            eh_proj="mtp.fc",
+            layer="mtp.layers.0",
+            norm="mtp.norm",
+        )

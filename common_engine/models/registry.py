@@ -16,8 +16,8 @@ from common_engine import models
 
 class NativeModel(NamedTuple):
     class_name: str
-    # This is the file's `OPTIONAL_FEATURES`, which may list "partial_rope" and "per_layer_heads". A checkpoint that
-    # uses one of those runs on the Transformers backend unless it is listed.
+    # This is the file's `OPTIONAL_FEATURES`, which may list "partial_rope", "per_layer_heads" and "mtp". A checkpoint
+    # that uses one of the first two runs on the Transformers backend unless it is listed.
     optional_features: tuple[str, ...]
 
 

@@ -57,14 +57,14 @@ class AutoregressiveDrafter(Proposer):
         return DraftEstimate(kinds, num_pending - 1 if is_lagging else 0)
 
     def catch_up(self, requests: list[DraftRequest]) -> None:
-        self._run([self._take_pending_tokens(decode, num_tokens) for decode, num_tokens in requests], {})
+        self._run(self._first_round(requests), {})
 
     def propose(self, requests: list[DraftRequest], matchers: GrammarMatchers) -> list[list[int]]:
         drafts: list[list[int]] = [[] for _ in requests]
-        chunks = {}
-        for index, (decode, _) in enumerate(requests):
-            chunk = self._take_pending_tokens(decode, self._num_pending_tokens(decode))
-            chunks[index] = replace(chunk, samples=True, skips_logprobs=True)
+        first_round = self._first_round(
+            [DraftRequest(decode, self._num_pending_tokens(decode)) for decode, _ in requests]
+        )
+        chunks = {index: replace(chunk, samples=True, skips_logprobs=True) for index, chunk in enumerate(first_round)}
         while chunks:
             outputs = self._run(list(chunks.values()), matchers)
             next_chunks = {}
@@ -76,6 +76,10 @@ class AutoregressiveDrafter(Proposer):
                     next_chunks[index] = self._next_chunk(chunk, output, drafts[index])
             chunks = next_chunks
         return drafts
+
+    def _first_round(self, requests: list[DraftRequest]) -> list[Chunk]:
+        """Returns the chunks for the requested number of each sequence's pending tokens."""
+        return [self._take_pending_tokens(decode, num_tokens) for decode, num_tokens in requests]
 
     def _next_chunk(self, chunk: Chunk, output: ChunkOutput, drafts: list[int]) -> Chunk:
         """Returns the chunk that computes the latest draft, and samples the one after it."""

@@ -1,17 +1,19 @@
-"""Drafts with an EAGLE head, which goes from a position's hidden state and the next token to the next hidden state.
+"""Drafts with a head that goes from a position's hidden state and the next token to the next hidden state.
 
-The head sees only positions that were computed on this node, and numbers them from the first of those.
+EAGLE, EAGLE-3 and multi-token prediction are all such heads. The head sees only positions that were computed on this
+node, and numbers them from the first of those.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from common_engine.kernels.interface import RMSNormParams
 from common_engine.scheduler.interface import Executor
 from common_engine.scheduler.output import Chunk, ChunkOutput, HiddenStates, SequenceId
 from common_engine.speculation.autoregressive import AutoregressiveDrafter
+from common_engine.speculation.proposer import DraftRequest
 
 # At most this many hidden states wait for the head: a prompt's last ones, or those of a decode that gets no drafts.
 _MAX_PENDING_HIDDEN_STATES = 256
@@ -30,12 +32,16 @@ class _DraftState:
 
 class EagleDrafter(AutoregressiveDrafter):
     def __init__(
-        self, executor: Executor, block_size: int, max_model_len: int, max_num_batched_tokens: int, norm: RMSNormParams
+        self,
+        executor: Executor,
+        block_size: int,
+        max_model_len: int,
+        max_num_batched_tokens: int,
+        combine_hidden_states: Callable[[HiddenStates], HiddenStates],
     ) -> None:
-        """The target model's hidden states go through its final `norm` first. The head's own outputs do not."""
+        """The target model's hidden states go through `combine_hidden_states` first. The head's own outputs do not."""
         super().__init__(executor, block_size, max_model_len, max_num_batched_tokens)
-        self._norm_weight = norm.weight.cpu().numpy()
-        self._norm_epsilon = norm.eps
+        self._combine_hidden_states = combine_hidden_states
         self._states = defaultdict[SequenceId, _DraftState](_DraftState)
 
     def forget(self, sequence_id: SequenceId) -> None:
@@ -64,12 +70,19 @@ class EagleDrafter(AutoregressiveDrafter):
         state = self._states[decode.sequence.id]
         return len(state.pending) if state.end_position == decode.start else 0
 
+    def _first_round(self, requests: list[DraftRequest]) -> list[Chunk]:
+        chunks = super()._first_round(requests)
+        target_rows = [chunk.input_hidden_states for chunk in chunks if chunk.input_hidden_states is not None]
+        combined = self._combine_hidden_states(np.concatenate(target_rows))
+        ends = np.cumsum([len(rows) for rows in target_rows])
+        for chunk, rows in zip(chunks, np.split(combined, ends[:-1]), strict=True):
+            chunk.input_hidden_states = rows
+        return chunks
+
     def _take_pending_tokens(self, decode: Chunk, num_tokens: int) -> Chunk:
         state = self._states[decode.sequence.id]
         start = state.num_computed
         hidden_states = np.stack(state.pending[:num_tokens])
-        mean_square = np.square(hidden_states).mean(1, keepdims=True)
-        hidden_states *= self._norm_weight / np.sqrt(mean_square + self._norm_epsilon)
         state.num_computed += num_tokens
         del state.pending[:num_tokens]
         # Earlier blocks may be shared with a sequence whose head starts at another position.

@@ -9,6 +9,7 @@ import logging
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from common_engine.scheduler.interface import GrammarMatchers, StepHook
 from common_engine.scheduler.output import Chunk, ModelRunnerOutput, SequenceId
@@ -33,17 +34,22 @@ _STEPS_TO_RETIME = 16
 _BACKOFF_STEPS = 7
 
 
+class _Room(NamedTuple):
+    max_num_drafts: int
+    prompt_seconds: float  # what the step's prompts add to its time
+
+
 @dataclass(slots=True)
 class _DraftOption:
     decode: Chunk
     estimate: DraftEstimate
     probabilities: list[float]
     forced_token_ids: list[int]  # what its grammar forces, which is drafted in place of the proposer's tokens
+    max_tpot: float  # what its SLO leaves for the decodes and their drafts
 
     @property
     def candidate(self) -> Candidate:
-        max_tpot = TPOT_SHARE * self.decode.sequence.tpot_slo
-        return Candidate(self.probabilities, self.decode.start, bool(self.forced_token_ids), max_tpot)
+        return Candidate(self.probabilities, self.decode.start, bool(self.forced_token_ids), self.max_tpot)
 
 
 class Speculator(StepHook):
@@ -68,9 +74,9 @@ class Speculator(StepHook):
         if not decodes or not is_compute_bound(self._timer.step_time, len(decodes), num_context_tokens):
             for chunk in chunks:
                 self._draft_kinds.setdefault(chunk.sequence.id, ())
-            # A step that has a prompt gets no drafts, as the prompt makes better use of its spare arithmetic.
-            if len(decodes) == len(chunks):
-                chunks = self._add_drafts(decodes, matchers)
+            if decodes:
+                drafted = iter(self._add_drafts(decodes, matchers, self._room_beside_prompts(chunks)))
+                chunks = [next(drafted) if _is_decode(chunk) else chunk for chunk in chunks]
             for chunk in chunks:
                 chunk.num_hidden_states = self._proposer.num_hidden_states_needed(chunk)
         self._timer.exclude(time.monotonic() - start)
@@ -95,14 +101,26 @@ class Speculator(StepHook):
     def reset(self) -> None:
         self.forget(list(self._draft_kinds))
 
-    def _add_drafts(self, decodes: list[Chunk], matchers: GrammarMatchers) -> list[Chunk]:
+    def _room_beside_prompts(self, chunks: list[Chunk]) -> _Room:
+        """Drafts get only the tokens that the scheduler has left over, so they take none from a prompt."""
+        num_sampled = sum(chunk.samples for chunk in chunks)
+        num_tokens = sum(len(chunk.token_ids) for chunk in chunks)
+        max_num_drafts = min(self._max_num_sampled - num_sampled, self._config.max_num_batched_tokens - num_tokens)
+        prompts = [chunk for chunk in chunks if not _is_decode(chunk)]
+        step_time = self._timer.step_time
+        prompt_seconds = step_time.seconds(*StepWork.of(prompts, step_time.window)) - step_time.base if prompts else 0
+        return _Room(max(max_num_drafts, 0), prompt_seconds)
+
+    def _add_drafts(self, decodes: list[Chunk], matchers: GrammarMatchers, room: _Room) -> list[Chunk]:
+        if not room.max_num_drafts:
+            return decodes
         if self._num_backoff_steps and not any(decode.sequence.id in matchers for decode in decodes):
             self._num_backoff_steps -= 1
             self._count_step(used_drafter=False)
             return decodes
         try:
-            options = [self._option_for(decode, matchers) for decode in decodes]
-            drafts = self._draft(options, matchers)
+            options = [self._option_for(decode, matchers, room.prompt_seconds) for decode in decodes]
+            drafts = self._draft(options, matchers, room.max_num_drafts)
         except EngineLost:
             raise
         except Exception:
@@ -115,7 +133,7 @@ class Speculator(StepHook):
             chunks.append(replace(decode, token_ids=decode.token_ids + token_ids, num_draft_tokens=len(token_ids)))
         return chunks
 
-    def _option_for(self, decode: Chunk, matchers: GrammarMatchers) -> _DraftOption:
+    def _option_for(self, decode: Chunk, matchers: GrammarMatchers, prompt_seconds: float) -> _DraftOption:
         sequence = decode.sequence
         num_free_slots = len(decode.block_tables[0]) * self._config.kv_cache.block_size - len(sequence.token_ids)
         max_num_drafts = min(self._config.num_lookahead_tokens, num_free_slots, sequence.num_tokens_left - 1)
@@ -127,10 +145,11 @@ class Speculator(StepHook):
             estimate = DraftEstimate(["forced"] * len(forced))
         else:
             estimate = self._proposer.estimate(decode, max_num_drafts)
-        return _DraftOption(decode, estimate, self._acceptance.predict(sequence.id, estimate.kinds), forced)
+        probabilities = self._acceptance.predict(sequence.id, estimate.kinds)
+        return _DraftOption(decode, estimate, probabilities, forced, TPOT_SHARE * sequence.tpot_slo - prompt_seconds)
 
-    def _draft(self, options: list[_DraftOption], matchers: GrammarMatchers) -> list[list[int]]:
-        lengths = self._choose_lengths(options)
+    def _draft(self, options: list[_DraftOption], matchers: GrammarMatchers, max_num_drafts: int) -> list[list[int]]:
+        lengths = self._choose_lengths(options, max_num_drafts)
         requests = [
             DraftRequest(option.decode, length)
             for option, length in zip(options, lengths, strict=True)
@@ -147,14 +166,13 @@ class Speculator(StepHook):
             drafts.append(_usable_drafts(option.decode, token_ids, matchers))
         return drafts
 
-    def _choose_lengths(self, options: list[_DraftOption]) -> list[int]:
+    def _choose_lengths(self, options: list[_DraftOption], max_num_drafts: int) -> list[int]:
         """A sequence whose drafter lags gets drafts only if the drafter can catch up with it now."""
         target = self._timer.step_time
         drafter = self._proposer.step_time
         num_halvings = min(self._num_steps_without_drafter // _STEPS_PER_HALVING, _MAX_HALVINGS)
         if num_halvings:
             drafter = drafter.scaled(0.5**num_halvings)
-        max_num_drafts = self._max_num_sampled - len(options)
         candidates = [option.candidate for option in options]
         lengths, seconds_saved = choose_lengths(candidates, target, drafter, max_num_drafts)
         all_declined = not any(lengths) and all(option.probabilities for option in options)
@@ -186,7 +204,7 @@ class Speculator(StepHook):
         """Catching up may take as long as the step itself, if every sequence's TPOT SLO leaves room for that."""
         step_time = self._timer.step_time
         step_seconds = step_time.seconds(*StepWork.of((option.decode for option in options), step_time.window))
-        return min(step_seconds, min(option.candidate.max_tpot for option in options) - step_seconds)
+        return min(step_seconds, min(option.max_tpot for option in options) - step_seconds)
 
     def _catch_up(
         self, lagging: list[_DraftOption], seconds_saved_per_token: float, drafter: StepTime, spare_seconds: float

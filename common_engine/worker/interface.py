@@ -24,6 +24,7 @@ class WorkerConfig(NamedTuple):
     block_layout: BlockLayout
     files: list[Path]  # This is empty for random weights.
     adapters: Sequence[LoRAAdapter] = ()
+    aux_layers: tuple[int, ...] = ()  # the layers whose outputs a drafter takes
 
 
 class WorkerInfo(NamedTuple):

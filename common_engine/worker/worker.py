@@ -17,6 +17,7 @@ from common_engine.layers.lora import LoRAManager
 from common_engine.loading.lora_weights import LoRAFile
 from common_engine.loading.model_loader import load_model, open_weights
 from common_engine.loading.progress import LoadProgress
+from common_engine.models.aux_hidden_states import WithAuxHiddenStates
 from common_engine.models.interfaces import Model
 from common_engine.support.errors import StartupError
 from common_engine.support.math import cdiv
@@ -29,12 +30,26 @@ class Worker:
     """Holds a model's weights, and makes the KV cache and the `ModelRunner` for it."""
 
     def __init__(
-        self, settings: EngineSettings, ctx: ModelContext, model: Model, *, takes_hidden_states: bool = False
+        self,
+        settings: EngineSettings,
+        ctx: ModelContext,
+        model: Model,
+        *,
+        takes_hidden_states: bool = False,
+        aux_layers: tuple[int, ...] = (),
     ) -> None:
-        """With `takes_hidden_states`, each token comes with a hidden state, as in a later pipeline stage or EAGLE."""
+        """With `takes_hidden_states`, each token comes with a hidden state, as in a later pipeline stage or EAGLE.
+
+        The outputs of `aux_layers` are returned beside the final hidden states.
+        """
         self._settings = settings
         self._ctx = ctx
-        self._takes_hidden_states = takes_hidden_states
+        self._model_to_run = model
+        input_hidden_size = ctx.config.num_residual_streams * ctx.config.hidden_size
+        if aux_layers:
+            self._model_to_run = WithAuxHiddenStates(ctx, model, aux_layers)
+            input_hidden_size = self._model_to_run.input_hidden_size
+        self._input_hidden_size = input_hidden_size if takes_hidden_states else None
         self.kernels = ctx.kernels
         self.model = model
         self.workers = ThisProcess()
@@ -69,7 +84,9 @@ class Worker:
             ctx = ModelContext(config, weights, kernels, process_group, worker_config.block_layout, lora)
             model = load_model(ctx, worker_config.checkpoint)
         lora.check_adapters_fit(set(range(config.num_layers)) - set(parallel.local_layers(config.num_layers)))
-        worker = cls(settings, ctx, model, takes_hidden_states=not parallel.is_first)
+        worker = cls(
+            settings, ctx, model, takes_hidden_states=not parallel.is_first, aux_layers=worker_config.aux_layers
+        )
         # The steps' stream clears the adapter slots, and loading an adapter does not wait for that stream.
         kernels.device.synchronize()
         return worker
@@ -86,15 +103,14 @@ class Worker:
         with explain_out_of_memory(f"{format_size(kv_cache_bytes)} of KV. Lower --kv-cache-size"):
             kv_cache, buffer = self.kernels.allocate_kv_cache(num_blocks, ctx.kv_shard, layout.page_bytes)
         ctx.bind_kv_cache(self.kernels, kv_cache, max_model_len)
-        hidden_size = ctx.config.num_residual_streams * ctx.config.hidden_size
         runner = ModelRunner(
-            self.model,
+            self._model_to_run,
             self.kernels,
             ctx.process_group,
             capture_sizes=self.info.capture_sizes,
             num_kv_cache_groups=len(layout.groups),
             max_blocks_per_seq=cdiv(max_model_len, layout.block_size),
-            input_hidden_size=hidden_size if self._takes_hidden_states else None,
+            input_hidden_size=self._input_hidden_size,
         )
         # The steps' stream clears the KV cache, and transfers do not wait for that stream.
         self.kernels.device.synchronize()

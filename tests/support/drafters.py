@@ -1,5 +1,6 @@
 """Drafters for the tiny model, and a way to make an engine use every draft that it is offered."""
 
+import contextlib
 import shutil
 
 import safetensors.torch
@@ -12,19 +13,25 @@ from common_engine.speculation.autoregressive import AutoregressiveDrafter
 from common_engine.speculation.medusa import MedusaDrafter
 from tests.support.same_tokens import together
 
-KINDS = ("ngram", "draft", "eagle", "medusa")
+KINDS = ("ngram", "draft", "eagle", "eagle3", "medusa")
 
 
-def train(*arguments):
-    """On one thread, as several would wait for those of the tests beside it."""
-    from benchmarks import train_heads
-
+@contextlib.contextmanager
+def one_thread():
+    """Several of torch's threads would wait for those of the tests beside them."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        train_heads.train(*arguments)
+        yield
     finally:
         torch.set_num_threads(threads)
+
+
+@one_thread()
+def train(*arguments):
+    from benchmarks import train_heads
+
+    train_heads.train(*arguments)
 
 
 def save_drafters(model, llm, folder):

@@ -112,6 +112,14 @@ class CpuKernels:
         )
         return out
 
+    def concat(self, views: Sequence[torch.Tensor]) -> torch.Tensor:
+        widths = [view.shape[1] for view in views]
+        out = self._empty(views[0].shape[0], sum(widths))
+        identity = native_activation(Activation("scale"))
+        for view, part in zip(views, out.split(widths, dim=1), strict=True):
+            self._device.activate(native_view(view), identity, native_view(None), native_view(part), False)
+        return out
+
     def activate(
         self,
         x: torch.Tensor,

@@ -49,6 +49,9 @@ class ReferenceKernels:
         weight = weight if isinstance(weight, QuantizedWeight) else weight.to(self._dtype, copy=True)
         return ReferenceLinear(weight, bias, activation, lora)
 
+    def concat(self, views: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.cat(tuple(views), dim=1)
+
     def create_batched_linear(self, weights: Sequence[torch.Tensor]) -> ReferenceBatchedLinear:
         return ReferenceBatchedLinear(torch.stack(list(weights)).to(self._dtype))
 

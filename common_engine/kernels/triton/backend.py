@@ -65,6 +65,9 @@ class TritonKernels:
         stacked = StackedWeights.of(weight, self._torch_device, self._dtype)
         return TritonLinear(stacked, bias, activation, lora, self._matmul, self.device)
 
+    def concat(self, views: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.cat(tuple(views), dim=1)
+
     def create_batched_linear(self, weights: Sequence[torch.Tensor]) -> TritonBatchedLinear:
         stacks = [StackedWeights.of(weight, self._torch_device, self._dtype) for weight in weights]
         return TritonBatchedLinear(StackedWeights.concat(stacks), self._matmul)

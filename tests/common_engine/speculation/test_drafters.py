@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -40,7 +41,7 @@ def by_heart(real_model, tmp_path_factory):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", ["eagle", "medusa"])
+@pytest.mark.parametrize("kind", ["eagle", "eagle3", "medusa"])
 def test_heads_that_know_a_completion_of_the_default_model_draft_it(real_model, by_heart, kind):
     wanted, folder = by_heart
     assert acceptance(real_model, wanted, speculative=kind, speculative_model=str(folder / kind)) > 0.7
@@ -72,6 +73,38 @@ def test_each_published_layout_of_medusa_gives_the_same_drafts(tiny_model, llm, 
         == engines[1]._engine.stats().num_accepted_draft_tokens
         > 20
     )
+
+
+def test_each_published_layout_of_eagle3_gives_the_same_drafts(tiny_model, drafters, tmp_path):
+    source = Path(drafters["eagle3"]["speculative_model"])
+    config = json.loads((source / "config.json").read_text())
+    layer_ids = config.pop("eagle_aux_hidden_state_layer_ids")
+    weights = safetensors.torch.load_file(source / "model.safetensors")
+    weights = {name.replace("midlayer", "layers.0"): weight for name, weight in weights.items()}
+    target_weights = safetensors.torch.load_file(tiny_model / "model.safetensors")
+    weights["embed_tokens.weight"] = target_weights["model.embed_tokens.weight"]
+    safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
+
+    def num_accepted(folder):
+        engine = LLM(tiny_model, kv_cache_size="1MiB", speculative="eagle3", speculative_model=str(folder))
+        together(engine)
+        return engine._engine.stats().num_accepted_draft_tokens
+
+    wanted = num_accepted(source)
+    assert wanted > 20
+    speculators = {"draft_vocab_size": config["draft_vocab_size"], "eagle_aux_hidden_state_layer_ids": layer_ids}
+    speculators |= {"speculators_model_type": "eagle3", "transformer_layer_config": config}
+    modelopt = config | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [each - 1 for each in layer_ids]}}
+    for layout in (speculators, modelopt):
+        (tmp_path / "config.json").write_text(json.dumps(layout))
+        assert num_accepted(tmp_path) == wanted
+    for changes, reason in (
+        ({}, r"from the layers \[2, 1, -1\], and the model has 2"),
+        ({"fc_norm": True}, "with fc_norm"),
+    ):
+        (tmp_path / "config.json").write_text(json.dumps(config | changes))
+        with pytest.raises(StartupError, match=reason):
+            num_accepted(tmp_path)
 
 
 @pytest.mark.exhaustive

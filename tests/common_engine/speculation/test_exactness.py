@@ -9,6 +9,7 @@ import torch
 from baton import LLM, SamplingParams
 from common_engine.speculation.ngram import NgramProposer
 from common_engine.speculation.proposer import DraftEstimate
+from common_engine.speculation.speculator import Speculator
 from common_engine.worker.model_runner import ModelRunner
 from tests.support.drafters import KINDS, draft_regardless
 from tests.support.models import BLOCK_BYTES, random_prompt
@@ -70,13 +71,34 @@ def test_under_grammars_and_min_tokens(speculating, llm):
 @pytest.mark.sampled
 @pytest.mark.parametrize(
     ("kind", "split"),
-    [("draft", "pipeline_parallel_size"), ("eagle", "tensor_parallel_size"), ("medusa", "pipeline_parallel_size")],
+    [
+        ("draft", "pipeline_parallel_size"),
+        ("eagle", "tensor_parallel_size"),
+        ("eagle3", "pipeline_parallel_size"),
+        ("medusa", "pipeline_parallel_size"),
+    ],
 )
 def test_with_a_parallel_model(tiny_model, drafters, kind, split):
     params = [SamplingParams(**vars(each) | {"max_tokens": 12}) for each in PARAMS]
     plain, engine = (LLM(tiny_model, kv_cache_size="1MiB", **{split: 2} | own) for own in ({}, drafters[kind]))
     got, wanted = (list(map(outcome, each.generate(PROMPTS, params, use_tqdm=False))) for each in (engine, plain))
     assert (got, counts(engine)[0] > 0) == (wanted, True)
+
+
+def test_drafts_share_a_step_with_a_prompt(tiny_model, llm, monkeypatch):
+    settings = {"speculative": "draft", "speculative_model": str(tiny_model), "max_num_seqs": 2}
+    engine = LLM(tiny_model, kv_cache_size="1MiB", **settings)
+    steps = []
+    after_step = Speculator.after_step
+    monkeypatch.setattr(
+        Speculator, "after_step", lambda self, step: steps.append(step.chunks) or after_step(self, step)
+    )
+    # The last prompt starts when the first sequence ends, while the second is still decoding.
+    prompts = [random_prompt(length) for length in (4, 4, 40)]
+    params = [SamplingParams(seed=1, max_tokens=count, logprobs=1, ignore_eos=True) for count in (3, 60, 3)]
+    got, wanted = (list(map(exact, each.generate(prompts, params, use_tqdm=False))) for each in (engine, llm))
+    [shared_step] = (chunks for chunks in steps if any(len(chunk.token_ids) == 40 for chunk in chunks))
+    assert (got, sum(chunk.num_draft_tokens for chunk in shared_step) > 0) == (wanted, True)
 
 
 class TestWithAPerfectDrafter:
