@@ -71,7 +71,7 @@ class LLM:
             settings["hf_overrides"] = json.dumps(dict(settings["hf_overrides"]))
         checked = _LlmSettings(model=fspath(model), **settings)
         checkpoint = Checkpoint.open(checked)
-        self._input_processor = InputProcessor(checkpoint, checked.chat_template)
+        self._input_processor = InputProcessor.of(checkpoint, checked)
         self._engine = load_engine(checked, checkpoint)
         weakref.finalize(self, self._engine.workers.close)
         self._request_ids = itertools.count()

@@ -94,7 +94,7 @@ async def serve(settings: RouterSettings, listener: socket.socket | None = None,
 def build_services(settings: RouterSettings, expected_nodes: int = 0) -> Services:
     directory, token = open_directory(settings)
     checkpoint = Checkpoint.open(pin_model(settings, directory))
-    input_processor = InputProcessor(checkpoint, settings.chat_template)
+    input_processor = InputProcessor.of(checkpoint, settings)
     cluster = Cluster(directory, token, settings, ModelBinding(settings, checkpoint), expected_nodes)
     memory_plan = MemoryShares.of(settings.request_memory_bytes)
     memory = MemoryBudget(memory_plan.held, has_several_tenants=len(set(settings.api_key or ())) > 1)

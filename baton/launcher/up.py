@@ -80,7 +80,7 @@ def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:
     checkpoint = Checkpoint.open(settings)
     preflight = Preflight.of(settings, checkpoint)
     settings = _pin_commits(settings, checkpoint, preflight)
-    has_chat_template = InputProcessor(checkpoint, settings.chat_template).has_chat_template
+    has_chat_template = InputProcessor.of(checkpoint, settings).has_chat_template
     settings = with_device(settings)
     memory_per_node = max(0, usable_memory() - _ROUTER_BYTES) // (settings.prefill + settings.decode)
     if settings.device == "cpu":

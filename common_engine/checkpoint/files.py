@@ -39,6 +39,7 @@ _SECONDARY_FILES = [
     "quantization_config.json",
     "tokenizer.*.json",
     "tokenization_*.py",  # It is read for a tiktoken vocabulary's pattern, and never run.
+    "encoding/encoding_*.py",  # It is run only with --trust-remote-code.
     "added_tokens.json",
     "chat_template.json",
     "vocab.json",

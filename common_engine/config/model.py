@@ -62,3 +62,10 @@ class ChatTemplateSettings(Settings):
     chat_template: str | None = setting(
         None, "A Jinja chat template, or the path of one, to use instead of the model's own."
     )
+    tool_call_parser: str | None = setting(
+        None,
+        "The format of tool calls, by vLLM's name for its parser. By default it is learned from the chat template.",
+    )
+    reasoning_parser: str | None = setting(
+        None, "The format of reasoning, by vLLM's name for its parser. By default it is learned from the chat template."
+    )

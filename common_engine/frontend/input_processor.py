@@ -7,6 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from common_engine.checkpoint.files import Checkpoint
+from common_engine.config import ChatTemplateSettings
+from common_engine.frontend.chat.encoder import ChatEncoder, find_chat_encoder
+from common_engine.frontend.chat.format_detection import check_parser_names
 from common_engine.frontend.chat.renderer import Chat, ChatPrompt, ChatRenderer
 from common_engine.frontend.chat.template import load_templates
 from common_engine.frontend.grammar.builder import Grammar, build_grammar
@@ -38,7 +41,15 @@ class ProcessedInputs:
 class InputProcessor:
     """It can be pickled, so that a worker process prepares requests exactly as its router does."""
 
-    def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        chat_template: str | None = None,
+        *,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
+    ) -> None:
+        check_parser_names(tool_call_parser, reasoning_parser)
         self.tokenizer = Tokenizer(checkpoint)
         vocab_size = checkpoint.text_config().get("vocab_size")
         self.vocab_size = vocab_size if type(vocab_size) is int else self.tokenizer.size
@@ -48,7 +59,24 @@ class InputProcessor:
             # `process` applies this default, since unlike a request's own value it must give way to the context length.
             self.sampling_defaults["max_tokens"] = None
         templates = load_templates(self.tokenizer, chat_template)
-        self._renderer = ChatRenderer(*templates) if templates else None
+        self._encoder_file = None if templates else find_chat_encoder(checkpoint)
+        if self._encoder_file and checkpoint.source.trust_remote_code:
+            encoder = ChatEncoder(self.tokenizer, self._encoder_file)
+            templates = encoder, encoder
+        self._renderer = None
+        if templates:
+            self._renderer = ChatRenderer(
+                *templates, tool_call_parser=tool_call_parser, reasoning_parser=reasoning_parser
+            )
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, settings: ChatTemplateSettings) -> "InputProcessor":
+        return cls(
+            checkpoint,
+            settings.chat_template,
+            tool_call_parser=settings.tool_call_parser,
+            reasoning_parser=settings.reasoning_parser,
+        )
 
     @property
     def has_chat_template(self) -> bool:
@@ -68,6 +96,12 @@ class InputProcessor:
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def render_chat(self, chat: Chat) -> ChatPrompt:
+        if self._renderer is None and self._encoder_file:
+            raise RequestError(
+                f"This model has code in place of a chat template, {self._encoder_file.name}. "
+                "Serve it with --trust-remote-code, or give it a template with --chat-template.",
+                "messages",
+            )
         if self._renderer is None:
             raise RequestError("This model has no chat template. Give it one with --chat-template.", "messages")
         return self._renderer.render(chat)

@@ -1,7 +1,7 @@
 """Detects how a model writes reasoning and tool calls, by rendering samples of them through its chat template.
 
 The samples' names and values are known, so the text between them is the format. For a template that renders neither,
-a short table of known markers is consulted. This takes the place of vLLM's named tool and reasoning parsers.
+a short table of known markers is consulted. The name of one of vLLM's parsers overrides both.
 """
 
 import dataclasses
@@ -11,55 +11,71 @@ from collections.abc import Iterator
 from typing import Any
 
 from common_engine.frontend.chat import probes as chat_probes
+from common_engine.frontend.chat.known_formats import (
+    HARMONY,
+    HARMONY_OUTPUT,
+    HERMES,
+    KNOWN_OUTPUT_FORMATS,
+    OUTPUT_FORMATS_BY_PARSER,
+    TOOL_FORMATS_BY_MARKER,
+    TOOL_FORMATS_BY_PARSER,
+)
 from common_engine.frontend.chat.messages import Message
 from common_engine.frontend.chat.probes import ARGUMENTS, CALL_IDS, CONTENT, NAMES, Probe, message, message_with_calls
 from common_engine.frontend.output.parser import AssistantMessage, OutputFormat, OutputParser, OutputStructure
 from common_engine.frontend.tools.definitions import read_tool_use
-from common_engine.frontend.tools.formats import HARMONY, HERMES, KNOWN_TOOL_FORMATS, ParameterFormat, ToolFormat
+from common_engine.frontend.tools.formats import ParameterFormat, ToolFormat
 from common_engine.frontend.tools.markup import CALL_ID, CALL_NUMBER, common_prefix, common_suffix, elements, tags
+from common_engine.support.errors import StartupError, brief
 
 _REASONING = "qzthought"
 _THINKING_ON = {"enable_thinking": True, "thinking": True}
-_KNOWN_OUTPUT_FORMATS = (
-    OutputFormat("[THINK]", "[/THINK]"),
-    OutputFormat("<seed:think>", "</seed:think>"),
-    OutputFormat("◁think▷", "◁/think▷"),
-    OutputFormat("<|START_THINKING|>", "<|END_THINKING|>"),
-    OutputFormat("<|channel>thought", "<channel|>"),
-    OutputFormat("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", other_markup=("[END FINAL RESPONSE]",)),
-    OutputFormat("<think>", "</think>"),
-)
-# In OpenAI's Harmony format, a model may also write to the user before a call, which no template renders.
-_HARMONY_CONTENT = "<|channel|>final<|message|>"
-_HARMONY_MARKUP = (
-    _HARMONY_CONTENT,
-    "<|channel|>commentary<|message|>",
-    "<|channel|>final <|constrain|>json<|message|>",
-    "<|end|><|start|>assistant",
-)
 
 
-def detect_output_format(probe: Probe) -> tuple[OutputFormat, bool]:
+def check_parser_names(tool_call_parser: str | None, reasoning_parser: str | None) -> None:
+    for flag, name, known_names in (
+        ("--tool-call-parser", tool_call_parser, TOOL_FORMATS_BY_PARSER),
+        ("--reasoning-parser", reasoning_parser, OUTPUT_FORMATS_BY_PARSER),
+    ):
+        if name is not None and name not in known_names:
+            raise StartupError(
+                f"{flag} is {brief(name)}. Drop it, so that the format is learned from the chat template, "
+                f"or choose from {', '.join(known_names)}."
+            )
+
+
+def detect_output_format(probe: Probe, parser_name: str | None) -> tuple[OutputFormat, bool]:
     """Returns the markup around reasoning and content, and whether the model is known to reason."""
-    known = _rendered_reasoning(probe)
-    if known is None:
-        known = _named_reasoning(probe)
+    if parser_name:
+        known: OutputFormat | None = OUTPUT_FORMATS_BY_PARSER[parser_name]
+    else:
+        known = _rendered_reasoning(probe) or _named_reasoning(probe)
     format = known or OutputFormat()
     before, _, after = probe.after_question(message("assistant", CONTENT)).partition(CONTENT)
     prompt = _without_reasoning(probe.after_question(), format)
     before = _without_reasoning(before, format)
     content_start = before[len(prompt) :].lstrip() if prompt and before.startswith(prompt) else ""
-    if content_start == _HARMONY_CONTENT:
-        format = dataclasses.replace(format, content_start=content_start, other_markup=_HARMONY_MARKUP)
-    elif content_start:
+    if content_start == HARMONY_OUTPUT.content_start:
+        format = dataclasses.replace(format, content_start=content_start, other_markup=HARMONY_OUTPUT.other_markup)
+    elif content_start and not format.content_start:
         content_end = tags(after)[:1] if tags(content_start) else []
         format = dataclasses.replace(format, content_start=content_start, other_markup=tuple(content_end))
     return format, known is not None
 
 
-def detect_tool_format(probe: Probe, output_format: OutputFormat) -> ToolFormat:
+def detect_tool_format(probe: Probe, output_format: OutputFormat, parser_name: str | None) -> ToolFormat:
+    own_format = _templates_tool_format(probe, output_format)
+    if parser_name is None:
+        return own_format
+    # The template's form of the named format is kept, because it has the spacing that the model was trained on.
+    named_formats = TOOL_FORMATS_BY_PARSER[parser_name]
+    samples = (format.write([(NAMES[0], ARGUMENTS)]) for format in named_formats)
+    return own_format if any(_parses_back(own_format, sample, 1) for sample in samples) else named_formats[0]
+
+
+def _templates_tool_format(probe: Probe, output_format: OutputFormat) -> ToolFormat:
     """Returns the format in which the template renders calls, or else a known one that it names, or else Hermes."""
-    if output_format.content_start == _HARMONY_CONTENT:
+    if output_format.content_start == HARMONY_OUTPUT.content_start:
         return HARMONY
     if probe.traits.shows_calls:
         rendered = _rendered_tool_format(probe, output_format)
@@ -67,10 +83,10 @@ def detect_tool_format(probe: Probe, output_format: OutputFormat) -> ToolFormat:
             return rendered
     if probe.traits.shows_tools:
         text = probe.render([chat_probes.USER]) + probe.template.source
-        for marker, known in KNOWN_TOOL_FORMATS.items():
+        for marker, known in TOOL_FORMATS_BY_MARKER.items():
             if marker in text:
                 return known
-        for marker, known in KNOWN_TOOL_FORMATS.items():
+        for marker, known in TOOL_FORMATS_BY_MARKER.items():
             if probe.template.tokenizer.added_id(marker) is not None:
                 return known
     return HERMES
@@ -117,10 +133,10 @@ def _reasoning_end(probe: Probe, after_reasoning: str, prompt: str) -> str:
 
 def _named_reasoning(probe: Probe) -> OutputFormat | None:
     """Looks for known markers, which a template may only name, in its system prompt or to strip old reasoning."""
-    for format in _KNOWN_OUTPUT_FORMATS:
+    for format in KNOWN_OUTPUT_FORMATS:
         if format.reasoning_end in probe.template.source or format.reasoning_start in probe.template.source:
             return format
-    for format in _KNOWN_OUTPUT_FORMATS:
+    for format in KNOWN_OUTPUT_FORMATS:
         if probe.template.tokenizer.added_id(format.reasoning_start) is not None:
             return format
     return None
@@ -167,7 +183,15 @@ def _rendered_tool_format(probe: Probe, output_format: OutputFormat) -> ToolForm
     if not format.triggers and format.separator and not format.json_keys and not format.parameters:
         # The generation prompt ends with the first call's opening, which the model writes itself after any text.
         format = dataclasses.replace(format, openings=(*format.openings, format.separator))
-    return format if _parses_back(format, text, num_calls) else None
+    return _with_unquoted_values(format) if _parses_back(format, text, num_calls) else None
+
+
+def _with_unquoted_values(format: ToolFormat) -> ToolFormat:
+    """Llama 4's template for Python-style calls quotes even a number or a list, and the model does not."""
+    parameters = format.parameters
+    if parameters is None or (parameters.value_start, parameters.value_end) != ('="', '"'):
+        return format
+    return dataclasses.replace(format, parameters=dataclasses.replace(parameters, value_start="=", value_end=""))
 
 
 def _between(text: str, patterns: list[str]) -> list[str] | None:
@@ -261,8 +285,11 @@ def _with_variants(format: ToolFormat) -> ToolFormat:
     opening = format.openings[0]
     name_end = format.name_ends[0]
     opening_tags = tags(opening)
+    # Llama 4's template writes these two tags around the message's content, and the model writes neither.
+    opening = opening.removeprefix("<|python_start|><|python_end|>")
     if format.json_keys and opening.startswith("{"):
-        return dataclasses.replace(format, openings=(opening, "<|python_tag|>" + opening))
+        openings = dict.fromkeys((opening, "<|python_tag|>" + opening, *format.openings))
+        return dataclasses.replace(format, openings=tuple(openings))
     if format.parameters and len(opening_tags) == 2:  # The tag around a call is often left out.
         return dataclasses.replace(format, openings=(opening, opening[opening.rindex(opening_tags[1]) :]))
     before_id = tags(name_end.partition(CALL_ID)[0])

@@ -49,12 +49,19 @@ class ChatPrompt:
 
 
 class ChatRenderer:
-    def __init__(self, template: ChatTemplate, tool_template: ChatTemplate) -> None:
+    def __init__(
+        self,
+        template: ChatTemplate,
+        tool_template: ChatTemplate,
+        *,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
+    ) -> None:
         """Probes the templates for chats without and with tools, to learn their traits and the model's formats."""
         self._plain = probe_template(template, with_tools=False)
         self._with_tools = probe_template(tool_template, with_tools=True)
-        self._output_format, self._is_reasoning_model = detect_output_format(self._with_tools)
-        self._tool_format = detect_tool_format(self._with_tools, self._output_format)
+        self._output_format, self._is_reasoning_model = detect_output_format(self._with_tools, reasoning_parser)
+        self._tool_format = detect_tool_format(self._with_tools, self._output_format, tool_call_parser)
         self._reserved = reserved_variables(template.tokenizer)
 
     def render(self, chat: Chat) -> ChatPrompt:

@@ -18,11 +18,12 @@ from typing import Any, Literal
 import charset_normalizer
 import jinja2
 
+from common_engine.frontend.chat.known_formats import HERMES
 from common_engine.frontend.chat.messages import TEXT_PARTS, Message
 from common_engine.frontend.json_limits import checked_json
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.frontend.tools.definitions import MAX_TOOLS_CHARACTERS
-from common_engine.frontend.tools.formats import HERMES, ToolFormat
+from common_engine.frontend.tools.formats import ToolFormat
 from common_engine.support.errors import RequestError, StartupError, first_line
 
 _SYSTEM_ROLES = ("system", "developer")
@@ -60,10 +61,13 @@ class ChatTemplate:
 
     def _apply(self, messages: list[Message], options: Mapping[str, Any]) -> Any:
         try:
-            return self.tokenizer.pretrained.apply_chat_template(messages, chat_template=self.source, **options)
+            return self._call(messages, options)
         except Exception as error:
             reason = first_line(error)[:300]
             raise RequestError(f"The model's chat template refused the messages: {reason}", "messages") from None
+
+    def _call(self, messages: list[Message], options: Mapping[str, Any]) -> Any:
+        return self.tokenizer.pretrained.apply_chat_template(messages, chat_template=self.source, **options)
 
 
 def load_templates(tokenizer: Tokenizer, override: str | None) -> tuple[ChatTemplate, ChatTemplate] | None:
@@ -315,11 +319,11 @@ def _in_template_form(message: Message, traits: TemplateTraits) -> Message:
     if needs_parts or (texts and traits.reads_parts and message["role"] == "user"):
         message["content"] = [{"type": "text", "text": text} for text in texts or [message["content"]]]
     if traits.arguments_as_text and "tool_calls" in message:
-        message["tool_calls"] = list(map(_with_arguments_as_text, message["tool_calls"]))
+        message["tool_calls"] = list(map(with_arguments_as_text, message["tool_calls"]))
     return message
 
 
-def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
+def with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
     arguments = call["function"]["arguments"]
     text = arguments if isinstance(arguments, str) else checked_json(arguments, "messages", MAX_TOOLS_CHARACTERS)
     return call | {"function": call["function"] | {"arguments": text}}

@@ -10,19 +10,22 @@ import numpy as np
 import pytest
 import tokenizers
 
+from baton import LLM
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import ModelSettings
+from common_engine.frontend.chat.known_formats import TOOL_FORMATS_BY_PARSER
 from common_engine.frontend.chat.renderer import Chat, ChatRenderer
 from common_engine.frontend.chat.template import load_templates
 from common_engine.frontend.grammar.builder import build_grammar, translate_grammar
 from common_engine.frontend.grammar.matcher import GrammarCompiler
+from common_engine.frontend.input_processor import InputProcessor
 from common_engine.frontend.output.choice import ChoiceReader
 from common_engine.frontend.output.parser import AssistantMessage, OutputParser
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.protocol.events import Token
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
-from common_engine.support.errors import RequestError
+from common_engine.support.errors import RequestError, StartupError
 from tests.support import templates
 from tests.support.models import END_TOKEN
 from tests.support.templates import CALL_FORMATS, TOOLS
@@ -151,14 +154,77 @@ def test_text_before_a_call_on_another_channel_is_content(frontend_with):
     assert parse_at_every_split(structure, text) == ("Hm.", "Wait.", [("clock", {})])
 
 
+def test_llama4_may_leave_out_the_tags_that_its_template_writes_before_a_call(frontend_with):
+    call = '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}{{ "}" }}'
+    frontend = frontend_with(templates.with_calls(call, opening="<|python_start|><|python_end|>"))
+    structure = frontend.render_chat(Chat(messages=HELLO, tools=TOOLS)).structure
+    assert parse_at_every_split(structure, '{"name": "clock", "parameters": {}}') == ("", "", [("clock", {})])
+
+
+def test_python_style_calls_are_found_in_a_template_that_quotes_every_value(frontend_with):
+    arguments = '{% for key in f.arguments %}{{ key }}="{{ f.arguments[key] }}"{{ ", " if not loop.last }}{% endfor %}'
+    template = templates.with_calls("{{ f.name }}(" + arguments + ")", opening="[", between=", ", closing="]")
+    frontend = frontend_with("Write [func_name1(param1=value1)]. " + template)
+    structure = frontend.render_chat(Chat(messages=HELLO, tools=STRICT_TOOLS)).structure
+    text = "[book(days=3, code='12', bags=[{'big': True}]), book_all()]"
+    calls = [("book", {"days": 3, "code": "12", "bags": [{"big": True}]}), ("book_all", {})]
+    assert parse_at_every_split(structure, text) == ("", "", calls)
+
+
+def structure_with_parsers(model, template, **parsers):
+    frontend = InputProcessor(Checkpoint.open(ModelSettings(model=str(model))), template, **parsers)
+    return frontend.render_chat(Chat(messages=HELLO, tools=STRICT_TOOLS)).structure
+
+
+@pytest.mark.parametrize(
+    ("tool_call_parser", "reasoning_parser", "text"),
+    [
+        ("hermes", "mistral", '[THINK]Hm.[/THINK]<tool_call>{"name": "book", "arguments": {"days": 3}}</tool_call>'),
+        ("llama4_pythonic", "deepseek_r1", "<think>Hm.</think>[book(days=3)]"),
+        ("gemma4", "gemma4", "<|channel>thought\nHm.<channel|><|tool_call>call:book{days:3}<tool_call|>"),
+        (
+            "glm47",
+            "glm45",
+            "<think>Hm.</think><tool_call>book<arg_key>days</arg_key><arg_value>3</arg_value></tool_call>",
+        ),
+        (
+            "minimax_m2",
+            "minimax_m2",
+            '<think>Hm.</think><minimax:tool_call>\n<invoke name="book">\n<parameter name="days">3</parameter>\n'
+            "</invoke>\n</minimax:tool_call>",
+        ),
+        (
+            "openai",
+            "openai_gptoss",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+            '<|channel|>commentary to=functions.book <|constrain|>json<|message|>{"days": 3}',
+        ),
+    ],
+)
+def test_the_names_of_vllms_parsers_override_the_template(tiny_model, tool_call_parser, reasoning_parser, text):
+    parsers = {"tool_call_parser": tool_call_parser, "reasoning_parser": reasoning_parser}
+    structure = structure_with_parsers(tiny_model, templates.XML, **parsers)
+    assert parse_at_every_split(structure, text) == ("Hm.", "", [("book", {"days": 3})])
+
+
+def test_a_template_keeps_its_own_form_of_a_named_format(tiny_model):
+    named = structure_with_parsers(tiny_model, templates.MISTRAL_ARGS, tool_call_parser="mistral")
+    assert named.tool_use.format == structure_with_parsers(tiny_model, templates.MISTRAL_ARGS).tool_use.format
+
+
+@pytest.mark.parametrize("setting", ["tool_call_parser", "reasoning_parser"])
+def test_an_unknown_parser_is_refused_with_the_known_ones(tiny_model, setting):
+    with pytest.raises(StartupError, match=f"--{setting.replace('_', '-')} is .*kimi-k2.*kimi_k2"):
+        LLM(tiny_model, **{setting: "kimi-k2"})
+
+
 class GrammarHarness:
     """Checks or samples outputs under a request's grammar, and parses them as the router does."""
 
-    def __init__(self, vocabulary, template, structured=None, **chat):
+    def __init__(self, vocabulary, template, structured=None, parser=None, **chat):
         self._tokenizer, compiler = vocabulary
-        structure = (
-            ChatRenderer(*load_templates(self._tokenizer, template)).render(Chat(messages=HELLO, **chat)).structure
-        )
+        renderer = ChatRenderer(*load_templates(self._tokenizer, template), tool_call_parser=parser)
+        structure = renderer.render(Chat(messages=HELLO, **chat)).structure
         grammar = build_grammar(structured, structure, self._tokenizer, "structured_outputs")
         self.structure = grammar.structure
         self._matcher = compiler.compile(translate_grammar(grammar.source))
@@ -227,6 +293,16 @@ def test_under_auto_a_grammar_takes_text_or_right_calls(vocabulary, name, struct
         assert harness.read(write([("book", wrong)])) is None
     assert harness.read(content_start + '"42"') == ('"42"', [])
     assert harness.read(content_start + "Hello") == (None if structured else ("Hello", []))
+
+
+@pytest.mark.parametrize("parser", TOOL_FORMATS_BY_PARSER)
+def test_a_grammar_forces_calls_in_each_named_format(vocabulary, parser):
+    harness = GrammarHarness(
+        vocabulary, templates.NO_SYSTEM_ROLE, parser=parser, tools=STRICT_TOOLS, tool_choice="required"
+    )
+    write = TOOL_FORMATS_BY_PARSER[parser][0].write
+    assert harness.read(write([("book", TRIP)])) == ("", [("book", TRIP)])
+    assert harness.read(write([("book", {"days": 10})])) is None
 
 
 def test_text_after_calls_under_a_grammar_is_left_out(vocabulary):

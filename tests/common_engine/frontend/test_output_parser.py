@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from common_engine.frontend.chat.known_formats import HARMONY, HERMES, TOOL_FORMATS_BY_MARKER
 from common_engine.frontend.output.parser import AssistantMessage, OutputParser, OutputStructure
 from common_engine.frontend.tools.definitions import read_tool_use
-from common_engine.frontend.tools.formats import HARMONY, HERMES, KNOWN_TOOL_FORMATS, ToolFormat
+from common_engine.frontend.tools.formats import ToolFormat
 from tests.support.templates import TOOLS
 
 LLAMA3 = ToolFormat(
@@ -16,11 +17,11 @@ LLAMA3 = ToolFormat(
     closing="}",
     json_keys=("name", "parameters"),
 )
-MISTRAL = KNOWN_TOOL_FORMATS["[TOOL_CALLS]"]
-MISTRAL_ARGS = KNOWN_TOOL_FORMATS["[ARGS]"]
-XML = KNOWN_TOOL_FORMATS["<parameter="]
-PYTHONIC = KNOWN_TOOL_FORMATS["<|tool_call_start|>"]
-KIMI = KNOWN_TOOL_FORMATS["<|tool_calls_section_begin|>"]
+MISTRAL = TOOL_FORMATS_BY_MARKER["[TOOL_CALLS]"]
+MISTRAL_ARGS = TOOL_FORMATS_BY_MARKER["[ARGS]"]
+XML = TOOL_FORMATS_BY_MARKER["<parameter="]
+PYTHONIC = TOOL_FORMATS_BY_MARKER["<|tool_call_start|>"]
+KIMI = TOOL_FORMATS_BY_MARKER["<|tool_calls_section_begin|>"]
 JSON_FORMATS = [HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS, KIMI]
 FORMATS = [*JSON_FORMATS, XML, PYTHONIC]
 FORMAT_NAMES = ["hermes", "llama3", "mistral", "mistral args", "kimi", "xml", "pythonic"]

@@ -14,11 +14,9 @@ from benchmarks.quantize import (
     awq,
     compressed,
     compressed_float4,
-    deepseek_fp4,
     fp8,
     gptq,
     modelopt,
-    mxfp4,
     quantize,
 )
 from common_engine.checkpoint.files import Checkpoint
@@ -29,6 +27,7 @@ from common_engine.loading.model_config import read_config
 from common_engine.loading.weights import SafetensorsWeights
 from common_engine.support.errors import StartupError
 from tests.support.models import FAMILIES, edit_json, random_prompt, save_adapter, save_tiny_model
+from tests.support.published_formats import PUBLISHED, save_as_published, with_config
 from tests.support.results import errors_against, exact, generate, in_transformers, scored
 from tests.support.same_tokens import assert_same_tokens
 
@@ -128,47 +127,6 @@ def test_transformers_reads_the_compressed_checkpoints_as_baton_does(plain, tmp_
 def test_experts_and_the_transformers_backend_can_be_quantised(tmp_path, model, name):
     packed, dequantized = quantize_and_dequantize(save_tiny_model(tmp_path / "plain", **SHAPE | model), name, tmp_path)
     assert largest_error(packed, in_transformers(dequantized)) < BOUND
-
-
-def with_config(weight_format, **changes):
-    return weight_format._replace(config=weight_format.config | changes)
-
-
-NOT_EXPERTS = r"^(?!.*\.experts\.)"
-MIXED_LAYERS = {f"model.layers.{layer}.mixer.out_proj": {"quant_algo": "FP8"} for layer in (0, 4)}
-MIXED_LAYERS |= {"backbone.layers.1.mixer.experts": {"quant_algo": "NVFP4", "group_size": 16}}
-# Each has the architecture that a format is published with, the format, and the layers that have another or none.
-PUBLISHED = {
-    "DeepSeek-V3.2": ("DeepseekV32", fp8(16, "ue8m0"), {"weights_proj": None}),
-    "Qwen3.5, stacked": ("Qwen3_5MoeText", fp8(32), {"in_proj_[ab]|shared_expert_gate": None}),
-    "DeepSeek-V4": (
-        "DeepseekV4",
-        with_config(fp8(16, "ue8m0"), expert_dtype="fp4"),
-        {r"\.experts\.": deepseek_fp4(), "compressor": None},
-    ),
-    "gpt-oss": ("GptOss", mxfp4(), {NOT_EXPERTS: None}),
-    "Kimi": ("DeepseekV3", FORMATS["int4, in words"], {NOT_EXPERTS: None}),
-    "Qwen3 NVFP4": ("Qwen3Moe", modelopt("NVFP4"), {}),
-    "Llama 4 NVFP4": ("Llama4Text", modelopt("NVFP4"), {"self_attn": None}),
-    "Nemotron, mixed": (
-        "NemotronH",
-        with_config(modelopt("NVFP4"), quant_algo="MIXED_PRECISION", quantized_layers=MIXED_LAYERS),
-        {"out_proj": modelopt("FP8"), NOT_EXPERTS: None},
-    ),
-}
-
-
-def save_as_published(folder, name):
-    family, weight_format, exceptions = PUBLISHED[name]
-    # Two workers' halves of an expert of this size end in the middle of a group.
-    sizes = {"intermediate_size": 96} if family == "GptOss" else {}
-    plain = save_tiny_model(
-        folder / "plain", dtype="float32", save_original_format="stacked" not in name, **FAMILIES[family] | sizes
-    )
-    packed = quantize(
-        plain, weight_format, folder / "packed", dequantized=folder / "dequantized", exceptions=exceptions
-    )
-    return packed, in_transformers(folder / "dequantized")
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
