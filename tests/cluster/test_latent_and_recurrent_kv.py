@@ -77,7 +77,9 @@ def test_entries_a_window_and_a_state_come_back_from_swap(tmp_path):
         api = cluster.router()
         api.wait_for_nodes("decode")
         api.generate(prompt, **SEEDED)
-        api.complete(random_prompt(llm._engine.limits.context - 1), max_tokens=1)  # This evicts every other block.
+        # These evict every other block. One is too few, as a sequence's own state takes some of the pool.
+        for _ in range(2):
+            api.complete(random_prompt(llm._engine.limits.context - 1), max_tokens=1)
         with api.counting() as rise:
             output = api.generate(prompt, **SEEDED)
         # The router is told that the window and the indexer's choice stop growing, and the two kinds of entry do not.

@@ -118,7 +118,7 @@ def test_the_exchanges_of_workers_can_be_recorded():
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("kind", ["ngram", "draft", "eagle", "medusa"])
+@pytest.mark.parametrize("kind", ["ngram", "draft", "eagle", "eagle3", "medusa"])
 def test_speculation_changes_no_bit(tiny_model, tmp_path, monkeypatch, kind):
     draft_regardless(monkeypatch.setattr)
     train(tiny_model, [random_prompt(20)], 3, tmp_path)

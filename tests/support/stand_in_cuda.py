@@ -33,7 +33,9 @@ class FakeGraph(TorchDispatchMode):
             if fresh.data_ptr() != result.data_ptr():
                 result.copy_(fresh)
 
-        self.calls.append(replay_operation)
+        # The parts of a split are views, which follow their tensor by themselves.
+        if not (operation.is_view and isinstance(result, list)):
+            self.calls.append(replay_operation)
         return result
 
     def pool(self):

@@ -66,6 +66,6 @@ def test_up_gives_each_node_its_own_gpus_or_a_share(gpus, count, workers, expect
 def test_each_worker_sees_its_own_gpu_first(gpus):
     gpus(4)
     environments = multiproc_executor._environments(
-        WorkerConfig(EngineSettings(device="cuda", tensor_parallel_size=3), None, None, [])
+        WorkerConfig(EngineSettings(device="cuda", tensor_parallel_size=3), None, None, None, [])
     )
     assert [environment["CUDA_VISIBLE_DEVICES"] for environment in environments] == ["G0,G1,G2", "G1,G2,G0", "G2,G0,G1"]
