@@ -2,7 +2,7 @@
 
     python -m benchmarks.full_size FOLDER...
 
-A folder needs only a model's config files. Each model gets the fewest GPUs that its weights leave room on.
+A folder needs only a model's config files. Each runs in bfloat16, on the fewest GPUs that leave room for KV.
 """
 
 import gc
@@ -41,7 +41,7 @@ class Fit(NamedTuple):
 
 
 def settings_that_fit(folder: Path) -> EngineSettings:
-    settings = EngineSettings(model=str(folder), load_format="dummy")
+    settings = EngineSettings(model=str(folder), load_format="dummy", dtype="bfloat16")
     config = Preflight.of(settings, Checkpoint.open(settings)).config
     num_gpus = 1
     while ModelSize(config).weight_bytes / num_gpus > USABLE_BYTES - MIN_KV_CACHE_BYTES:
@@ -49,6 +49,7 @@ def settings_that_fit(folder: Path) -> EngineSettings:
     return EngineSettings(
         model=str(folder),
         load_format="dummy",
+        dtype="bfloat16",
         tensor_parallel_size=min(num_gpus, GPUS_PER_HOST),
         pipeline_parallel_size=max(num_gpus // GPUS_PER_HOST, 1),
         enable_expert_parallel=config.moe is not None and num_gpus > 1,

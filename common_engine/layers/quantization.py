@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from common_engine.config import LOAD_QUANT_GROUP_SIZE, LoadQuantization
 from common_engine.config.quantization import FOUR_BIT_DTYPES, QuantizedDtype
+from common_engine.kernels.memory import host_bytes
 from common_engine.kernels.quantization import QuantizedWeight, Weight, pack_nibbles, unpack_nibbles
 from common_engine.support.errors import StartupError
 from common_engine.support.math import cdiv
@@ -15,6 +16,7 @@ from common_engine.support.math import cdiv
 # A weight is quantised this many rows at a time, so that no float32 copy of a whole embedding is made.
 _ROWS_PER_CHUNK = 4096
 _FLOAT8_MAX = 448
+_MIN_HUGE_PAGE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,14 @@ def stack_weights(parts: Mapping[str, Matrix], *, quantization: LoadQuantization
 
 def _stack(tensors: list[torch.Tensor]) -> torch.Tensor:
     """A single tensor is not copied."""
-    return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+    first = tensors[0]
+    if len(tensors) == 1:
+        return first
+    size = sum(tensor.nbytes for tensor in tensors)
+    if size < _MIN_HUGE_PAGE_BYTES or not first.is_cpu or any(tensor.dtype != first.dtype for tensor in tensors):
+        return torch.cat(tensors)
+    # On small pages, the page faults would take several times as long as the copy.
+    return torch.cat(tensors, out=host_bytes(size).view(first.dtype).view(-1, *first.shape[1:]))
 
 
 def dequantized(matrix: Matrix) -> torch.Tensor:

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from common_engine.support.digests import NUM_READER_THREADS, cached_digest, file_digest
+from common_engine.support.digests import NUM_READER_THREADS, file_digest
 
 # Linux reads only about this much ahead for each hint.
 _HINT_BYTES = 1 << 20
@@ -20,6 +20,7 @@ class ReadAhead:
         self._files = files
         self._unread = collections.deque(files)
         self._digests: dict[Path, str] = {}
+        self._hint_lock = threading.Lock()
         # A process that fails or is stopped meanwhile must not wait for these threads.
         self._threads = [threading.Thread(target=self._read_files, daemon=True) for _ in files[:NUM_READER_THREADS]]
         for thread in self._threads:
@@ -38,9 +39,11 @@ class ReadAhead:
     def _read_files(self) -> None:
         with contextlib.suppress(IndexError, OSError):
             while True:
-                path = self._unread.popleft()
-                if cached_digest(path) and hasattr(os, "posix_fadvise"):
-                    _hint_that_it_is_needed(path)
+                # Hints queue many reads at once. Giving them file by file gets the workers their first files soonest.
+                with self._hint_lock:
+                    path = self._unread.popleft()
+                    if hasattr(os, "posix_fadvise"):
+                        _hint_that_it_is_needed(path)
                 self._digests[path] = file_digest(path)
 
 

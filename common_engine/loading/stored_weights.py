@@ -36,7 +36,10 @@ def match_stored_weights(config: ModelConfig, checkpoint: Checkpoint, precision:
     tensors = _read_headers(checkpoint)
     file = checkpoint.text_config()
     if precision.dtype == "auto" and not (file.get("dtype") or file.get("torch_dtype")):
-        dtype = next((_DTYPES[tensor.dtype] for tensor in tensors.values() if tensor.dtype in _DTYPES), config.dtype)
+        # The first floats of a quantised checkpoint may be scales, which are wider than its plain weights.
+        names = [f"{EMBEDDING_NAME}.weight", *tensors] if config.quantization else tensors
+        stored_dtypes = (tensors[name].dtype for name in names if name in tensors)
+        dtype = next((_DTYPES[each] for each in stored_dtypes if each in _DTYPES), config.dtype)
         config = config.with_precision(dtype, precision)
     config = dataclasses.replace(config, has_kv_scales=any(map(KV_SCALE.fullmatch, tensors)))
     own_tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(_mtp_prefixes(config))}
