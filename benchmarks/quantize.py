@@ -171,6 +171,11 @@ def modelopt(algorithm: str) -> Format:
             packed, scale, global_scale = _modelopt_tensor("NVFP4").quantize(weight.contiguous(), 16)
             rounded = packed.dequantize(scale=scale, double_scale=global_scale, block_sizes={-1: 16})
             return {"weight": packed._quantized_data, "weight_scale": scale, "weight_scale_2": global_scale}, rounded
+        if algorithm == "FP8_PB_WO":
+            block_sizes = {-1: 128, -2: 128}
+            packed, scale = _modelopt_tensor("FP8").quantize(weight, block_sizes=block_sizes)
+            stored = {"weight": packed._quantized_data, "weight_scale": scale[:, None, :, None]}
+            return stored, packed.dequantize(scale=scale, block_sizes=block_sizes)
         packed, scale = _modelopt_tensor("FP8").quantize(weight, axis=None if algorithm == "FP8" else 0)
         stored = {"weight": packed._quantized_data, "weight_scale": scale.squeeze(), "input_scale": torch.tensor(0.1)}
         return stored, packed.dequantize(scale=scale)

@@ -54,6 +54,7 @@ FORMATS = {
     "quant_method fp8, one scale": fp8(None),
     "ModelOpt FP8": modelopt("FP8"),
     "ModelOpt FP8, a scale a row": modelopt("FP8_PER_CHANNEL_PER_TOKEN"),
+    "ModelOpt FP8, blocks": modelopt("FP8_PB_WO"),
     "ModelOpt NVFP4": modelopt("NVFP4"),
 }
 # The C++ kernels round activations to 16-bit integers before they multiply them with integer weights.
