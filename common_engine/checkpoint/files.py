@@ -216,15 +216,30 @@ class Checkpoint:
 def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """As in vLLM, the override of a nested config, such as `text_config`, changes only the keys that it names."""
     result = dict(config)
-    if overrides.keys() & _ROPE_KEYS:
-        # These are two names for one option, and the newer one may hold the only `rope_theta`.
-        for replaced in filter(None, (result.pop(key, None) for key in _ROPE_KEYS)):
-            if "rope_theta" in replaced:
-                result["rope_theta"] = replaced["rope_theta"]
+    if isinstance(text_config := config.get("text_config"), dict):
+        # transformers would ignore an option of the language model at the top level.
+        text_keys = overrides.keys() & {*text_config, *_ROPE_KEYS}
+        result["text_config"] = _overridden(text_config, {key: overrides[key] for key in text_keys - {"model_type"}})
+        overrides = {key: value for key, value in overrides.items() if key in config or key not in text_keys}
+    elif overrides.keys() & _ROPE_KEYS:
+        # These are two names for one option, so the override replaces both.
+        replaced = [rope for key in _ROPE_KEYS if isinstance(rope := result.pop(key, None), dict)]
+        result |= _unscaled_rope_options(replaced, overrides)
     for key, value in overrides.items():
         is_nested = key.endswith("_config") and isinstance(value, dict) and isinstance(config.get(key), dict)
-        result[key] = _overridden(config[key], value) if is_nested and key != "quantization_config" else value
+        result[key] = _overridden(result[key], value) if is_nested and key != "quantization_config" else value
     return result
+
+
+def _unscaled_rope_options(replaced: list[dict[str, Any]], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Returns the options that an override of the scaling must not lose. transformers reads them at the top level."""
+    layer_types = {key for rope in replaced for key, value in rope.items() if isinstance(value, dict)}
+    new_rope = overrides.get("rope_scaling") or overrides.get("rope_parameters") or {}
+    if layer_types - set(new_rope):
+        raise StartupError(
+            f"This model has a RoPE for each of {', '.join(sorted(layer_types))}. Give --hf-overrides all of them."
+        )
+    return {key: rope[key] for rope in replaced for key in ("rope_theta", "partial_rotary_factor") if key in rope}
 
 
 def _snapshot(source: ModelSettings, commit: str, patterns: list[str], secondary: Sequence[str]) -> Path:

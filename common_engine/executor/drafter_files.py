@@ -1,5 +1,6 @@
 """Finds the drafter's files, and refuses one that does not suit the target model. It needs no torch."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from common_engine.loading.draft_head_configs import (
     read_eagle_config,
 )
 from common_engine.loading.model_config import read_config
-from common_engine.loading.stored_weights import match_stored_weights
+from common_engine.loading.quantized.config import read_quantization_config
+from common_engine.loading.stored_weights import match_stored_mtp_weights, match_stored_weights
 from common_engine.support.errors import StartupError
 from common_engine.worker.memory_plan import DrafterMemory
 
@@ -29,7 +31,10 @@ class DrafterFiles(NamedTuple):
     aux_layers: tuple[int, ...] = ()  # the target model's layers whose outputs it takes
 
 
-def find_drafter(settings: EngineSettings, target: Checkpoint, target_config: ModelConfig) -> DrafterFiles:
+def find_drafter(
+    settings: EngineSettings, target: Checkpoint, target_config: ModelConfig, target_files: tuple[Path, ...]
+) -> DrafterFiles:
+    """`target_files` is empty until the target model's weights have been downloaded."""
     if not settings.has_drafter_weights:
         return DrafterFiles()
     if settings.speculative != "medusa" and not any(target_config.attention):
@@ -40,7 +45,7 @@ def find_drafter(settings: EngineSettings, target: Checkpoint, target_config: Mo
     if settings.speculative == "draft":
         drafter = _find_draft_model(settings, target, target_config)
     elif settings.speculative == "mtp":
-        drafter = _find_mtp_head(target, target_config)
+        drafter = _find_mtp_head(target, target_config, target_files)
     else:
         drafter = _find_separate_heads(settings, target_config)
     weight_bytes = drafter.memory.weight_bytes
@@ -56,6 +61,8 @@ def _find_draft_model(settings: EngineSettings, target: Checkpoint, target_confi
     assert settings.speculative_model
     checkpoint = Checkpoint.open(parse_source(settings.speculative_model, beside=settings))
     precision = _precision(settings, target_config)
+    if precision.quantization == "fp8" and read_quantization_config(checkpoint):
+        precision = replace(precision, quantization=None)  # The flag is for the model, and this drafter needs none.
     config = read_config(checkpoint, precision)
     _check_vocabulary(checkpoint, config, target, target_config)
     _check_fits_one_group(checkpoint, config, settings.block_size)
@@ -66,12 +73,15 @@ def _find_draft_model(settings: EngineSettings, target: Checkpoint, target_confi
     return DrafterFiles(checkpoint, config, tuple(files), DrafterMemory(ModelSize(config).weight_bytes))
 
 
-def _find_mtp_head(target: Checkpoint, target_config: ModelConfig) -> DrafterFiles:
+def _find_mtp_head(target: Checkpoint, target_config: ModelConfig, files: tuple[Path, ...]) -> DrafterFiles:
     config = mtp_config(target, target_config)
     weight_bytes = ModelSize(config).layer_bytes()
+    if files:
+        config, stored_bytes = match_stored_mtp_weights(config, target)
+        weight_bytes = max(weight_bytes, stored_bytes)
     # With hyper-connections, the head takes the last layer's streams and not their sum.
     aux_layers = (target_config.num_layers - 1,) if config.num_residual_streams > 1 else ()
-    return DrafterFiles(config=config, memory=DrafterMemory(weight_bytes), aux_layers=aux_layers)
+    return DrafterFiles(config=config, files=files, memory=DrafterMemory(weight_bytes), aux_layers=aux_layers)
 
 
 def _find_separate_heads(settings: EngineSettings, target_config: ModelConfig) -> DrafterFiles:

@@ -9,7 +9,7 @@ from common_engine.config.model_config import DTYPE_BYTES, ModelConfig
 from common_engine.executor.drafter_files import DrafterFiles, find_drafter
 from common_engine.loading.lora import LoRAAdapter, find_adapters
 from common_engine.loading.model_config import read_config
-from common_engine.loading.stored_weights import match_stored_mtp_weights, match_stored_weights
+from common_engine.loading.stored_weights import match_stored_weights
 from common_engine.support.errors import StartupError
 from common_engine.worker.memory_plan import MemoryPlan
 
@@ -35,21 +35,20 @@ class Preflight(NamedTuple):
         """Downloads the weights. What they hold can change the config, and so the sizes."""
         if settings.load_format == "dummy":
             return self
-        files = checkpoint.with_weights().weight_files()
+        files = tuple(checkpoint.with_weights().weight_files())
         config = match_stored_weights(self.config, checkpoint, settings)
-        preflight = self if config == self.config else self._of_config(settings, checkpoint, config)
-        drafter = preflight.drafter
-        if settings.speculative == "mtp":
-            assert drafter.config
-            drafter = drafter._replace(config=match_stored_mtp_weights(drafter.config, checkpoint), files=tuple(files))
-        return preflight._replace(files=tuple(files), drafter=drafter)
+        if config == self.config and settings.speculative != "mtp":
+            return self._replace(files=files)
+        return self._of_config(settings, checkpoint, config, files)
 
     @classmethod
-    def _of_config(cls, settings: EngineSettings, checkpoint: Checkpoint, config: ModelConfig) -> "Preflight":
-        drafter = find_drafter(settings, checkpoint, config)
+    def _of_config(
+        cls, settings: EngineSettings, checkpoint: Checkpoint, config: ModelConfig, files: tuple[Path, ...] = ()
+    ) -> "Preflight":
+        drafter = find_drafter(settings, checkpoint, config, files)
         adapters = find_adapters(settings)
         adapter_sizes = sorted((adapter.num_params for adapter in adapters), reverse=True)
         # At worst, the largest adapters are all in memory at once.
         adapter_bytes = sum(adapter_sizes[: settings.num_lora_slots]) * DTYPE_BYTES[config.dtype]
         memory_plan = MemoryPlan(settings, config, drafter.memory, adapter_bytes)
-        return cls(config, drafter, adapters, memory_plan)
+        return cls(config, drafter, adapters, memory_plan, files)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.frontend.tiktoken_vocabulary import TIKTOKEN_FILE, load_tiktoken_tokenizer
@@ -163,14 +164,14 @@ def vocabulary_file(checkpoint: Checkpoint) -> Path:
     return checkpoint.file(next(present, VOCABULARY_FILES[0]))
 
 
+# tiktoken would keep a copy of a vocabulary under its path, and go on using that after the file has changed.
+@mock.patch.dict(os.environ, TIKTOKEN_CACHE_DIR="")
 def _load_pretrained(checkpoint: Checkpoint) -> Any:
     # The import takes seconds, which a process that only compiles grammars should not pay.
     from transformers import AutoTokenizer
 
     name = checkpoint.source.model
     has_own_code = "auto_map" in checkpoint.json("tokenizer_config.json")
-    # tiktoken would keep a copy of a vocabulary under its path, and go on using that after the file has changed.
-    os.environ["TIKTOKEN_CACHE_DIR"] = ""
     try:
         if has_own_code and vocabulary_file(checkpoint).name == TIKTOKEN_FILE:
             return load_tiktoken_tokenizer(checkpoint)

@@ -345,7 +345,10 @@ class Kernels(Protocol):
         """
 
     def concat(self, views: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Returns a new tensor with the views' columns side by side. Of one view, that is a copy."""
+        """Returns a new tensor with the views' columns side by side."""
+
+    def copy(self, view: torch.Tensor) -> torch.Tensor:
+        """Returns a contiguous copy. Unlike torch's own, it can be captured on every backend."""
 
     def activate(
         self,

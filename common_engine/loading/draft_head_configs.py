@@ -70,12 +70,12 @@ def read_eagle3_aux_layers(checkpoint: Checkpoint, target_config: ModelConfig) -
     stored = checkpoint.json("config.json")
     num_layers = target_config.num_layers
     key = "eagle_aux_hidden_state_layer_ids"
-    # At the top level, the ids count the layers that have run. In `eagle_config`, they name the last of those.
-    ids, offset = (stored[key], 1) if stored.get(key) else ((stored.get("eagle_config") or {}).get(key), 0)
-    if not ids:
-        ids, offset = [2, num_layers // 2, num_layers - 3], 1
-    valid_ids = range(offset, num_layers + offset)
-    if not isinstance(ids, list) or not all(each in valid_ids for each in ids) or len(set(ids)) != len(ids):
+    ids = _eagle3_options(checkpoint).get(key) or [2, num_layers // 2, num_layers - 3]
+    are_numbers = isinstance(ids, list) and all(type(each) is int for each in ids)
+    # An id usually names the layer whose input is taken. In `eagle_config` it may name the layer before, and SGLang
+    # tells the two apart in the same way, by the first id.
+    offset = 0 if are_numbers and not stored.get(key) and ids[0] < 2 else 1
+    if not are_numbers or len(set(ids)) != len(ids) or not all(0 <= each - offset < num_layers for each in ids):
         raise StartupError(
             f"{checkpoint.source.model} takes hidden states from the layers {ids}, and the model has {num_layers}. "
             "Choose the head that was trained for it."

@@ -14,13 +14,13 @@ _HINT_BYTES = 1 << 20
 
 
 class ReadAhead:
-    """The workers map the same files, so they find in the page cache whatever has been read here, and the other way."""
+    """The workers map the same files, so whichever of the two reads a page first leaves it in the page cache."""
 
     def __init__(self, files: Sequence[Path]) -> None:
         self._files = files
         self._unread = collections.deque(files)
         self._digests: dict[Path, str] = {}
-        self._hint_lock = threading.Lock()
+        self._prefetch_lock = threading.Lock()
         # A process that fails or is stopped meanwhile must not wait for these threads.
         self._threads = [threading.Thread(target=self._read_files, daemon=True) for _ in files[:NUM_READER_THREADS]]
         for thread in self._threads:
@@ -40,14 +40,14 @@ class ReadAhead:
         with contextlib.suppress(IndexError, OSError):
             while True:
                 # Hints queue many reads at once. Giving them file by file gets the workers their first files soonest.
-                with self._hint_lock:
+                with self._prefetch_lock:
                     path = self._unread.popleft()
                     if hasattr(os, "posix_fadvise"):
-                        _hint_that_it_is_needed(path)
+                        _prefetch(path)
                 self._digests[path] = file_digest(path)
 
 
-def _hint_that_it_is_needed(path: Path) -> None:
+def _prefetch(path: Path) -> None:
     """Unlike a read, this costs next to nothing for a file that is in the page cache already."""
     with path.open("rb") as file:
         for start in range(0, path.stat().st_size, _HINT_BYTES):

@@ -1,34 +1,21 @@
 """Applies transformers' rules for what the weights decide, such as a tied head or the dtype. It needs no torch."""
 
 import dataclasses
-import json
 import logging
 import re
-from pathlib import Path
-from typing import NamedTuple
-
-from safetensors import SafetensorError, safe_open
 
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import PrecisionSettings
 from common_engine.config.model_config import EMBEDDING_NAME, LM_HEAD_NAME, ModelConfig
+from common_engine.loading.safetensors_header import StoredTensor, read_header
 from common_engine.loading.weight_names import KV_SCALE, native_name
-from common_engine.support.errors import StartupError, first_line
+from common_engine.support.errors import StartupError
 
 log = logging.getLogger("baton.engine")
 
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-_LENGTH_BYTES = 8  # of the number that gives the header's length
 _COMPARED_BYTES = 1 << 20
-_STACKED_EXPERTS = re.compile(r"(model\.layers|mtp)\..*\.experts\.(?P<projection>gate_up|down)_proj(_blocks)?")
-
-
-class _StoredTensor(NamedTuple):
-    path: Path
-    dtype: str
-    shape: list[int]
-    start: int
-    size: int
+_STACKED_EXPERT_WEIGHTS = re.compile(r"(model\.layers|mtp)\..*\.experts\.(?P<projection>gate_up|down)_proj(_blocks)?")
 
 
 def match_stored_weights(config: ModelConfig, checkpoint: Checkpoint, precision: PrecisionSettings) -> ModelConfig:
@@ -46,23 +33,25 @@ def match_stored_weights(config: ModelConfig, checkpoint: Checkpoint, precision:
     return _match_tied_head(_match_experts(config, own_tensors), tensors, checkpoint.source.model)
 
 
-def match_stored_mtp_weights(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
-    """Takes the config of the layer for multi-token prediction, whose experts may be stored unlike the model's."""
+def match_stored_mtp_weights(config: ModelConfig, checkpoint: Checkpoint) -> tuple[ModelConfig, int]:
+    """Returns the config of the layer for multi-token prediction, and its bytes. It may be stored unlike the model."""
     tensors = {name: each for name, each in _read_headers(checkpoint).items() if name.startswith(_mtp_prefixes(config))}
     if not tensors:
         raise StartupError(
             f"The weights of {checkpoint.source.model} have no layer for multi-token prediction. "
             "Use another --speculative method, or a checkpoint that has kept that layer."
         )
-    return _match_experts(config, tensors)
+    # DeepSeek stores copies of the embedding and the LM head with it, which are not loaded.
+    own_sizes = (each.size for name, each in tensors.items() if not re.search(r"\.(embed_tokens|head)\.", name))
+    return _match_experts(config, tensors), sum(own_sizes)
 
 
 def _mtp_prefixes(config: ModelConfig) -> tuple[str, ...]:
     return "mtp.", f"model.layers.{config.hf_config.get('num_hidden_layers')}."
 
 
-def _match_experts(config: ModelConfig, tensors: dict[str, _StoredTensor]) -> ModelConfig:
-    matches = filter(None, map(_STACKED_EXPERTS.fullmatch, tensors))
+def _match_experts(config: ModelConfig, tensors: dict[str, StoredTensor]) -> ModelConfig:
+    matches = filter(None, map(_STACKED_EXPERT_WEIGHTS.fullmatch, tensors))
     stacked = {match["projection"]: tensors[match[0]] for match in matches}
     if config.moe is None:
         return config
@@ -74,7 +63,7 @@ def _match_experts(config: ModelConfig, tensors: dict[str, _StoredTensor]) -> Mo
     )
 
 
-def _match_tied_head(config: ModelConfig, tensors: dict[str, _StoredTensor], model: str) -> ModelConfig:
+def _match_tied_head(config: ModelConfig, tensors: dict[str, StoredTensor], model: str) -> ModelConfig:
     has_head = any(name.startswith((f"{LM_HEAD_NAME}.weight", f"{LM_HEAD_NAME}.qweight")) for name in tensors)
     if not (config.tie_word_embeddings and has_head):
         return config
@@ -88,30 +77,12 @@ def _match_tied_head(config: ModelConfig, tensors: dict[str, _StoredTensor], mod
     return dataclasses.replace(config, tie_word_embeddings=False)
 
 
-def _read_headers(checkpoint: Checkpoint) -> dict[str, _StoredTensor]:
-    headers = map(_read_header, checkpoint.weight_files())
+def _read_headers(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+    headers = map(read_header, checkpoint.weight_files())
     return {native_name(name): tensor for header in headers for name, tensor in header.items()}
 
 
-def _read_header(path: Path) -> dict[str, _StoredTensor]:
-    """The header is parsed here because, without torch, safetensors cannot return a bfloat16 tensor's bytes."""
-    try:
-        with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
-            names = checked.keys()
-            length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-            header = json.loads(file.read(length))
-    except (SafetensorError, OSError) as error:
-        raise StartupError(f"Cannot read {path} ({first_line(error)}). Delete it and fetch it again.") from None
-    tensors = {}
-    for name in names:
-        start, end = header[name]["data_offsets"]
-        tensors[name] = _StoredTensor(
-            path, header[name]["dtype"], header[name]["shape"], _LENGTH_BYTES + length + start, end - start
-        )
-    return tensors
-
-
-def _are_equal(first: _StoredTensor, second: _StoredTensor) -> bool:
+def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
     if (first.dtype, first.size) != (second.dtype, second.size):
         return False
     with first.path.open("rb") as first_file, second.path.open("rb") as second_file:

@@ -44,8 +44,9 @@ _DEEPSEEK_V4_PARTS = {
     ".shared_experts.w3.": ".shared_experts.up_proj.",
 }
 # The scale of a layer's keys, of its values or of both in an fp8 KV cache. Older tools give it to the projection.
+# Encoders and draft layers number their layers from 0 too, so they are left out.
 KV_SCALE = re.compile(
-    r"(?!mtp\.)\D*\.(?P<layer>\d+)\..*\.(?:(?P<of>k|v|kv)_scale|(?P<projection>k|v)_proj\.output_scale)"
+    r"(?!mtp\.|.*(?:vision|visual|audio))\D*\.(?P<layer>\d+)\..*\.(?:(?P<of>k|v|kv)_scale|(?P<projection>k|v)_proj\.output_scale)"
 )
 _STACKED_EXPERTS = re.compile(r"(?P<prefix>.*\.experts)\.(?P<projection>(?:gate_up|up|down)_proj)(?:_(?P<suffix>\w+))?")
 _STACKED_SUFFIXES = {None: "weight", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}

@@ -3,12 +3,11 @@
 import contextlib
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from common_engine.config.model_config import LM_HEAD_NAME, ModelConfig, MoEConfig
 from common_engine.config.quantization import FLOAT4_DTYPES, FOUR_BIT_DTYPES, QuantizationConfig
@@ -16,6 +15,7 @@ from common_engine.kernels.quantization import pack_nibbles
 from common_engine.layers.quantization import Matrix, QuantizedMatrix
 from common_engine.loading.progress import LoadProgress
 from common_engine.loading.quantized.layouts import has_layout_of, is_known_suffix, read_quantized
+from common_engine.loading.safetensors_header import StoredTensor, read_header
 from common_engine.loading.weight_names import KV_SCALE, expert_names, native_name
 from common_engine.support.errors import StartupError, first_line
 
@@ -28,13 +28,28 @@ _RANDOM_BYTES = {
     "nvfp4": (0xFF, 2.9),
     "mxfp4": (0xFF, 2.9),
 }
+_STORED_DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
 # These bytes are a scale of 1.
 _FLOAT4_UNIT_SCALES = {"nvfp4": 0x38, "mxfp4": 127}
 
 
 class _Location(NamedTuple):
-    path: Path
     stored_name: str
+    stored: StoredTensor
     expert: int | None = None  # the index in a tensor that holds all the experts of a layer
 
 
@@ -62,13 +77,11 @@ class SafetensorsWeights:
         self._has_transposed_experts = moe is not None and moe.is_transposed
         self._locations: dict[str, _Location] = {}
         for path in files:
-            with _open(path) as file:
-                stored_names = file.keys()
-            for stored_name in stored_names:
+            for stored_name, stored in read_header(path).items():
                 name = native_name(stored_name) if is_native else stored_name
-                self._locations[name] = _Location(path, stored_name)
+                self._locations[name] = _Location(stored_name, stored)
                 for expert, expert_name in enumerate(expert_names(name, moe.num_experts) if moe else ()):
-                    self._locations[expert_name] = _Location(path, stored_name, expert)
+                    self._locations[expert_name] = _Location(stored_name, stored, expert)
         self.names = self._locations.keys()
         self._kv_scale_names = [match for name in self.names if (match := KV_SCALE.fullmatch(name))]
         prefixes = {name.rpartition(".")[0] for name in self.names}
@@ -109,9 +122,8 @@ class SafetensorsWeights:
             raise StartupError(
                 f"The weights in {self._folder} lack {name}. Check that its config.json belongs to them."
             )
-        path, stored_name, expert = self._locations[name]
-        with _open(path) as file:
-            tensor: torch.Tensor = file.get_tensor(stored_name)
+        stored_name, stored, expert = self._locations[name]
+        tensor = _map_tensor(stored_name, stored)
         if self._progress and stored_name not in self._already_read:
             self._already_read.add(stored_name)
             self._progress.advance(tensor.nbytes)
@@ -215,10 +227,17 @@ class DummyWeights:
         return 1.0, 1.0
 
 
-@contextlib.contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def _map_tensor(name: str, stored: StoredTensor) -> torch.Tensor:
+    """Each tensor gets a mapping of its own, so that its pages are released with it.
+
+    safetensors would do the same only by parsing the file's header each time, and some have thousands of tensors.
+    """
+    if stored.dtype not in _STORED_DTYPES:
+        raise StartupError(f"{name} in {stored.path} has the type {stored.dtype}, which is not supported.")
+    dtype = _STORED_DTYPES[stored.dtype]
     try:
-        with safe_open(path, framework="pt") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise StartupError(f"Cannot read {path} ({first_line(error)}). Delete it and fetch it again.") from None
+        data = torch.from_file(str(stored.path), size=stored.start + stored.size, dtype=torch.uint8)[stored.start :]
+    except RuntimeError as error:
+        raise StartupError(f"Cannot read {stored.path} ({first_line(error)}). Delete it and fetch it again.") from None
+    aligned = data.clone() if stored.start % dtype.itemsize else data
+    return aligned.view(dtype).reshape(stored.shape)

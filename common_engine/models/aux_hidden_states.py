@@ -42,7 +42,7 @@ class WithAuxHiddenStates:
         if batch.hidden_states is not None:
             own, *earlier = batch.hidden_states.split(self._layer_output_size, dim=1)
             aux_outputs += [(output, batch) for output in earlier]
-            batch = replace(batch, hidden_states=self._kernels.concat([own]))
+            batch = replace(batch, hidden_states=self._kernels.copy(own))
         hidden_states = self._model.forward(batch)
         aux_outputs += [layer.saved.pop() for layer in self._saving_layers]
         columns = [rows.select_outputs(output) if self._is_last_stage else output for output, rows in aux_outputs]
@@ -63,5 +63,5 @@ class _SavesOutput:
     ) -> tuple[torch.Tensor, ForwardBatch]:
         hidden_states, batch = self._layer.forward(hidden_states, batch, *others)
         # It is copied because the next layer adds to it in place.
-        self.saved = [(self._kernels.concat([hidden_states]), batch)]
+        self.saved = [(self._kernels.copy(hidden_states), batch)]
         return hidden_states, batch

@@ -143,7 +143,7 @@ class DeepseekV4MTPHead:
         assert batch.hidden_states is not None
         embeddings = self.e_proj(self.target.embed_tokens(batch.input_ids), batch, norm=self.enorm)
         streams = [
-            self.h_proj(self.hnorm(stream), batch, residual=self.kernels.concat([embeddings]))
+            self.h_proj(self.hnorm(stream), batch, residual=self.kernels.copy(embeddings))
             for stream in batch.hidden_states.split(self.hidden_size, dim=1)
         ]
         hidden_states, batch = self.layer.forward(self.kernels.concat(streams), batch)

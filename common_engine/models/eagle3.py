@@ -40,7 +40,7 @@ class Eagle3FirstLayer:
     def forward(self, embeddings: torch.Tensor, hidden_states: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         normalized = self._hidden_norm(hidden_states)
         qkv = self._qkv_proj(self._kernels.concat([self._input_layernorm(embeddings), normalized]), batch)
-        residual = normalized if self._norm_before_residual else self._kernels.concat([hidden_states])
+        residual = normalized if self._norm_before_residual else self._kernels.copy(hidden_states)
         hidden_states = self._o_proj(self._attn(qkv, batch), batch, residual=residual)
         return self._mlp.forward(hidden_states, batch, norm=self._post_attention_layernorm, residual=hidden_states)
 

@@ -34,7 +34,7 @@ _STEPS_TO_RETIME = 16
 _BACKOFF_STEPS = 7
 
 
-class _Room(NamedTuple):
+class _DraftBudget(NamedTuple):
     max_num_drafts: int
     prompt_seconds: float  # what the step's prompts add to its time
 
@@ -75,7 +75,7 @@ class Speculator(StepHook):
             for chunk in chunks:
                 self._draft_kinds.setdefault(chunk.sequence.id, ())
             if decodes:
-                drafted = iter(self._add_drafts(decodes, matchers, self._room_beside_prompts(chunks)))
+                drafted = iter(self._add_drafts(decodes, matchers, self._budget_beside_prompts(chunks)))
                 chunks = [next(drafted) if _is_decode(chunk) else chunk for chunk in chunks]
             for chunk in chunks:
                 chunk.num_hidden_states = self._proposer.num_hidden_states_needed(chunk)
@@ -101,7 +101,7 @@ class Speculator(StepHook):
     def reset(self) -> None:
         self.forget(list(self._draft_kinds))
 
-    def _room_beside_prompts(self, chunks: list[Chunk]) -> _Room:
+    def _budget_beside_prompts(self, chunks: list[Chunk]) -> _DraftBudget:
         """Drafts get only the tokens that the scheduler has left over, so they take none from a prompt."""
         num_sampled = sum(chunk.samples for chunk in chunks)
         num_tokens = sum(len(chunk.token_ids) for chunk in chunks)
@@ -109,18 +109,18 @@ class Speculator(StepHook):
         prompts = [chunk for chunk in chunks if not _is_decode(chunk)]
         step_time = self._timer.step_time
         prompt_seconds = step_time.seconds(*StepWork.of(prompts, step_time.window)) - step_time.base if prompts else 0
-        return _Room(max(max_num_drafts, 0), prompt_seconds)
+        return _DraftBudget(max(max_num_drafts, 0), prompt_seconds)
 
-    def _add_drafts(self, decodes: list[Chunk], matchers: GrammarMatchers, room: _Room) -> list[Chunk]:
-        if not room.max_num_drafts:
+    def _add_drafts(self, decodes: list[Chunk], matchers: GrammarMatchers, budget: _DraftBudget) -> list[Chunk]:
+        if not budget.max_num_drafts:
             return decodes
         if self._num_backoff_steps and not any(decode.sequence.id in matchers for decode in decodes):
             self._num_backoff_steps -= 1
             self._count_step(used_drafter=False)
             return decodes
         try:
-            options = [self._option_for(decode, matchers, room.prompt_seconds) for decode in decodes]
-            drafts = self._draft(options, matchers, room.max_num_drafts)
+            options = [self._option_for(decode, matchers, budget.prompt_seconds) for decode in decodes]
+            drafts = self._draft(options, matchers, budget.max_num_drafts)
         except EngineLost:
             raise
         except Exception:

@@ -11,6 +11,8 @@ from common_engine.frontend.chat.template import ChatTemplate, with_arguments_as
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.support.errors import StartupError, first_line
 
+_END_OF_CONTENT = "qzendofcontent"
+
 
 def find_chat_encoder(checkpoint: Checkpoint) -> Path | None:
     return min(checkpoint.folder.glob("encoding/encoding_*.py"), default=None)
@@ -36,13 +38,14 @@ class ChatEncoder(ChatTemplate):
         arguments["drop_thinking"] = messages[-1]["role"] == "user"
         if options.get("reasoning_effort") in ("xhigh", "max") and b"reasoning_effort" in self._code:
             arguments["reasoning_effort"] = "max"
-        text: str = _load_function(self._code)(_in_encoders_form(messages, options.get("tools")), **arguments)
-        last = messages[-1]
-        is_open_ended = last["role"] != "assistant" and not options.get("add_generation_prompt")
-        if options.get("continue_final_message") or is_open_ended:
-            # The encoder always ends the last message, and starts the assistant's after any other.
-            text = text[: text.rindex(last["content"]) + len(last["content"])]
-        return text
+        messages = _in_encoders_form(messages, options.get("tools"))
+        lacks_generation_prompt = messages[-1]["role"] != "assistant" and not options.get("add_generation_prompt")
+        encode_messages = _load_function(self._code)
+        if not (options.get("continue_final_message") or lacks_generation_prompt):
+            return encode_messages(messages, **arguments)
+        # The encoder always ends the last message, and starts the assistant's after any other.
+        messages[-1]["content"] += _END_OF_CONTENT
+        return encode_messages(messages, **arguments).rpartition(_END_OF_CONTENT)[0]
 
 
 def _in_encoders_form(messages: list[Message], tools: list[Any] | None) -> list[Message]:

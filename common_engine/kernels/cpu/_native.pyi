@@ -203,8 +203,8 @@ class Device:
         eps: float,
         query_scale: float,
         position_scales: int,
-        key_scale: float,
-        value_scale: float,
+        key_factor: float,
+        value_factor: float,
         /,
     ) -> None: ...
     def attend(

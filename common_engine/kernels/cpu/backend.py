@@ -112,6 +112,9 @@ class CpuKernels:
         )
         return out
 
+    def copy(self, view: torch.Tensor) -> torch.Tensor:
+        return self.concat([view])
+
     def concat(self, views: Sequence[torch.Tensor]) -> torch.Tensor:
         widths = [view.shape[1] for view in views]
         out = self._empty(views[0].shape[0], sum(widths))

@@ -49,6 +49,9 @@ class ReferenceKernels:
         weight = weight if isinstance(weight, QuantizedWeight) else weight.to(self._dtype, copy=True)
         return ReferenceLinear(weight, bias, activation, lora)
 
+    def copy(self, view: torch.Tensor) -> torch.Tensor:
+        return self.concat([view])
+
     def concat(self, views: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat(tuple(views), dim=1)
 

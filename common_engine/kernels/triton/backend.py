@@ -65,6 +65,9 @@ class TritonKernels:
         stacked = StackedWeights.of(weight, self._torch_device, self._dtype)
         return TritonLinear(stacked, bias, activation, lora, self._matmul, self.device)
 
+    def copy(self, view: torch.Tensor) -> torch.Tensor:
+        return self.concat([view])
+
     def concat(self, views: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat(tuple(views), dim=1)
 

@@ -126,7 +126,7 @@ def matmul_tile(
     """Returns one float32 tile of x @ weight.T.
 
     Quantised values enter the dot product unscaled, which is exact in every dtype, and its result is scaled. FP4 times
-    its group's scale is exact too, so that enters scaled, and only the row's scale is left to the end.
+    its group's scale is exact too, within the dtype's range, so that enters scaled. The row's scale is left to the end.
     """
     PACKED_K: tl.constexpr = (K + 1) // 2
     IS_FLOAT4: tl.constexpr = QUANT == "nvfp4" or QUANT == "mxfp4"

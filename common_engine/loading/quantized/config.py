@@ -52,7 +52,7 @@ def read_quantization_config(checkpoint: Checkpoint) -> QuantizationConfig | Non
     }
     if method not in readers:
         _refuse("quant_method", method)
-    # DeepSeek-V4 has this option of its format beside the others, and not among them.
+    # DeepSeek-V4 keeps `expert_dtype` at the top level of config.json.
     return readers[method]({"expert_dtype": stored.get("expert_dtype")} | config)
 
 
@@ -168,7 +168,8 @@ def _read_config_group(group: Mapping[str, Any], default_format: str | None) -> 
     is_packed = group_format == "pack-quantized"
     number_type = _require(weights, "type", (None, "int") if is_packed else (None, "int", "float"))
     num_bits = _require(weights, "num_bits", (8, 4) if is_packed else (8,))
-    symmetric = _require(weights, "symmetric", (None, True, False) if num_bits == 4 else (None, True)) is not False
+    _require(weights, "symmetric", (None, True, False) if num_bits == 4 else (None, True))
+    symmetric = weights.get("symmetric") is not False
     strategies = ("channel", "group", "tensor", "block") if symmetric else ("channel", "group")
     block_size, group_size = _scale_shape(weights, _require(weights, "strategy", strategies))
     dtype: Any = "float8" if number_type == "float" else f"int{num_bits}"

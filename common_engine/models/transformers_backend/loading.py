@@ -128,6 +128,9 @@ def _replace_linear_layers(ctx: ModelContext, module: Any) -> None:
         # The LM head and the experts see only some of a step's rows, so they cannot take adapters.
         takes_adapters = original is not lm_head and ".experts." not in prefix
         layer_ctx = ctx if takes_adapters else dataclasses.replace(ctx, lora=None)
+        if original is lm_head:
+            head_config = dataclasses.replace(ctx.config, load_quantization=ctx.config.embedding_quantization)
+            layer_ctx = dataclasses.replace(layer_ctx, config=head_config)
         layer = ReplicatedLinear(layer_ctx, prefix, input_size, output_size, bias=original.bias is not None)
         module.set_submodule(prefix, LinearModule(layer, output_size, ctx.device))
 

@@ -65,8 +65,8 @@ def test_a_trusted_encoder_writes_the_prompt_and_shows_the_format(frontend_of):
 def test_the_last_message_can_be_left_open(frontend_of):
     frontend = frontend_of(trust_remote_code=True)
     assert frontend.render_chat(Chat(messages=HELLO, add_generation_prompt=False)).text == "<user>Hello"
-    unfinished = Chat(messages=[*HELLO, {"role": "assistant", "content": "Well"}], continue_final_message=True)
-    assert frontend.render_chat(unfinished).text == "<user>Hello<assistant></think>Well"
+    unfinished = Chat(messages=[*HELLO, {"role": "assistant", "content": "<"}], continue_final_message=True)
+    assert frontend.render_chat(unfinished).text == "<user>Hello<assistant></think><"
 
 
 def test_an_encoder_runs_only_if_it_is_trusted(frontend_of):

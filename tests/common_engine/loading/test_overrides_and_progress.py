@@ -1,5 +1,6 @@
 """`--hf-overrides`, and what a slow load shows."""
 
+import json
 import logging
 import re
 import shutil
@@ -11,6 +12,7 @@ from baton.cli.config_file import read_config_file
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import ModelSettings
 from common_engine.loading import progress
+from common_engine.loading.model_config import read_config
 from common_engine.support.errors import StartupError
 from tests.support.models import edit_json, random_prompt, save_tiny_model
 from tests.support.results import exact, generate, scored
@@ -68,3 +70,18 @@ def test_a_slow_load_logs_its_bytes_and_the_time_left(tiny_model, monkeypatch, c
     shares = [float(done) / float(total) for done, total in lines]
     assert shares == sorted(shares)
     assert shares[0] < 0.5 < 0.98 < shares[-1]
+
+
+def test_an_override_reaches_a_text_config_and_keeps_its_partial_rope(tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 5e5, "partial_rotary_factor": 0.5}
+    text_config = {"model_type": "qwen3_5_text", "max_position_embeddings": 32768, "rope_parameters": rope}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": text_config}))
+    settings = ModelSettings(model=str(tmp_path), hf_overrides=json.dumps({"rope_scaling": YARN}))
+    config = read_config(Checkpoint.open(settings))
+    assert config.max_position_embeddings == 4 * 32768
+    assert config.hf_config["rope_parameters"].items() >= (rope | YARN).items()
+
+
+def test_one_rope_cannot_override_those_of_several_layer_types(family_model):
+    with pytest.raises(StartupError, match="a RoPE for each of full_attention, sliding_attention"):
+        LLM(family_model("Gemma3Text"), hf_overrides={"rope_scaling": YARN})

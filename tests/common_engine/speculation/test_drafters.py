@@ -3,12 +3,16 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
 import torch
 
 from baton import LLM
+from common_engine.checkpoint.files import Checkpoint
+from common_engine.config import ModelSettings
+from common_engine.loading.draft_head_configs import read_eagle3_aux_layers
 from common_engine.support.errors import StartupError
 from tests.support.drafters import draft_regardless, train
 from tests.support.models import VOCAB_SIZE, edit_json, save_tiny_model
@@ -105,6 +109,21 @@ def test_each_published_layout_of_eagle3_gives_the_same_drafts(tiny_model, draft
         (tmp_path / "config.json").write_text(json.dumps(config | changes))
         with pytest.raises(StartupError, match=reason):
             num_accepted(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "layers"),
+    [
+        ({}, (1, 17, 32)),
+        ({"eagle_aux_hidden_state_layer_ids": [1, 17, 32]}, (0, 16, 31)),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 17, 32]}}, (1, 17, 32)),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [24, 30, 36]}}, (23, 29, 35)),
+    ],
+)
+def test_both_conventions_for_the_layers_of_eagle3_are_read(tmp_path, config, layers):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    checkpoint = Checkpoint.of_draft_heads(ModelSettings(model=str(tmp_path)))
+    assert read_eagle3_aux_layers(checkpoint, SimpleNamespace(num_layers=36)) == layers
 
 
 @pytest.mark.exhaustive

@@ -35,8 +35,8 @@ void store_token(const Pages<T>& pages, long position, const float* key, const f
   const long width = pages.width;
   const long slot = position % kStrip;
   for (long d = 0; d < width; d += kLanes) {
-    narrow(keys + d, load_partial(key + d, head_dim - d) * options.key_scale);
-    narrow(values + d, load_partial(value + d, head_dim - d) * options.value_scale);
+    narrow(keys + d, load_partial(key + d, head_dim - d) * options.key_factor);
+    narrow(values + d, load_partial(value + d, head_dim - d) * options.value_factor);
   }
   put_key(pages.key_strip(position), slot, keys, width);
   put_value(pages.value_strip(position), slot, values, width);

@@ -161,9 +161,10 @@ void bind_cache_kernels(nb::class_<Device>& device) {
            })
       .def("rotate_and_store",
            [](Device& self, const KVCache& kv_cache, View qkv, Batch batch, Address cos_sin, long rotary_dim,
-              Address norm, float eps, float query_scale, Address position_scales, float key_scale, float value_scale) {
-             const QKOptions options{at<float>(norm), eps,        query_scale, at<float>(position_scales),
-                                     key_scale,       value_scale};
+              Address norm, float eps, float query_scale, Address position_scales, float key_factor,
+              float value_factor) {
+             const QKOptions options{at<float>(norm), eps,         query_scale, at<float>(position_scales),
+                                     key_factor,      value_factor};
              self.launch(&Variant::rotate_and_store, kv_cache, qkv, batch, RopeTable{at<float>(cos_sin), rotary_dim},
                          options);
            })

@@ -134,8 +134,8 @@ struct QKOptions {
   const float* norm_weights;  // [2, head_dim], for an RMS norm of the queries and of the keys; may be null
   float eps;
   float query_scale;
-  const float* position_scales;  // [positions]: a further factor of the queries; may be null
-  float key_scale, value_scale;  // The keys and values are multiplied by these as they are stored.
+  const float* position_scales;    // [positions]: a further factor of the queries; may be null
+  float key_factor, value_factor;  // The keys and values are multiplied by these as they are stored.
 };
 
 // A value of 0 or null turns an option off.
