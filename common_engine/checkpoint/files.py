@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from common_engine.checkpoint import hub
+from common_engine.checkpoint.overrides import apply_overrides
 from common_engine.config import ModelSettings
 from common_engine.support.digests import file_digests, file_stamp, remember_digest
 from common_engine.support.errors import StartupError, brief, first_line
@@ -17,7 +18,6 @@ from common_engine.support.errors import StartupError, brief, first_line
 log = logging.getLogger("baton.hub")
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-_ROPE_KEYS = ("rope_scaling", "rope_parameters")
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
@@ -80,7 +80,11 @@ class Checkpoint:
     @classmethod
     def open(cls, source: ModelSettings) -> "Checkpoint":
         """Finds or downloads a model's files, except its weights."""
-        return cls._find(source, "config.json", _SMALL_FILES, _SECONDARY_FILES)
+        checkpoint = cls._find(source, "config.json", _SMALL_FILES, _SECONDARY_FILES)
+        # transformers would fail on this while it loads the tokeniser, and not say why.
+        if not isinstance(checkpoint.json("config.json").get("quantization_config") or {}, dict):
+            raise StartupError(f"The quantization_config of {source.model} is not a JSON object. Fix its config.json.")
+        return checkpoint
 
     @classmethod
     def of_draft_heads(cls, source: ModelSettings) -> "Checkpoint":
@@ -183,7 +187,7 @@ class Checkpoint:
             raise StartupError(f"Cannot read {path}: {first_line(error)}. Fix it or fetch it again.") from None
         if not isinstance(content, dict):
             raise StartupError(f"{path} does not hold a JSON object. Fix it or fetch it again.")
-        return _overridden(content, self.source.config_overrides()) if name == "config.json" else content
+        return apply_overrides(content, self.source.config_overrides()) if name == "config.json" else content
 
     def _download(self, patterns: list[str]) -> None:
         if self.commit:
@@ -211,35 +215,6 @@ class Checkpoint:
         if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
             raise StartupError(f"{self.folder / named_in} names {brief(name)}, which is no file in its folder. Fix it.")
         return name
-
-
-def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """As in vLLM, the override of a nested config, such as `text_config`, changes only the keys that it names."""
-    result = dict(config)
-    if isinstance(text_config := config.get("text_config"), dict):
-        # transformers would ignore an option of the language model at the top level.
-        text_keys = overrides.keys() & {*text_config, *_ROPE_KEYS}
-        result["text_config"] = _overridden(text_config, {key: overrides[key] for key in text_keys - {"model_type"}})
-        overrides = {key: value for key, value in overrides.items() if key in config or key not in text_keys}
-    elif overrides.keys() & _ROPE_KEYS:
-        # These are two names for one option, so the override replaces both.
-        replaced = [rope for key in _ROPE_KEYS if isinstance(rope := result.pop(key, None), dict)]
-        result |= _unscaled_rope_options(replaced, overrides)
-    for key, value in overrides.items():
-        is_nested = key.endswith("_config") and isinstance(value, dict) and isinstance(config.get(key), dict)
-        result[key] = _overridden(result[key], value) if is_nested and key != "quantization_config" else value
-    return result
-
-
-def _unscaled_rope_options(replaced: list[dict[str, Any]], overrides: dict[str, Any]) -> dict[str, Any]:
-    """Returns the options that an override of the scaling must not lose. transformers reads them at the top level."""
-    layer_types = {key for rope in replaced for key, value in rope.items() if isinstance(value, dict)}
-    new_rope = overrides.get("rope_scaling") or overrides.get("rope_parameters") or {}
-    if layer_types - set(new_rope):
-        raise StartupError(
-            f"This model has a RoPE for each of {', '.join(sorted(layer_types))}. Give --hf-overrides all of them."
-        )
-    return {key: rope[key] for rope in replaced for key in ("rope_theta", "partial_rotary_factor") if key in rope}
 
 
 def _snapshot(source: ModelSettings, commit: str, patterns: list[str], secondary: Sequence[str]) -> Path:

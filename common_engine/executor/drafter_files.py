@@ -18,6 +18,7 @@ from common_engine.loading.draft_head_configs import (
 )
 from common_engine.loading.model_config import read_config
 from common_engine.loading.quantized.config import read_quantization_config
+from common_engine.loading.safetensors_header import read_header
 from common_engine.loading.stored_weights import match_stored_mtp_weights, match_stored_weights
 from common_engine.support.errors import StartupError
 from common_engine.worker.memory_plan import DrafterMemory
@@ -96,6 +97,8 @@ def _find_separate_heads(settings: EngineSettings, target_config: ModelConfig) -
         return DrafterFiles(checkpoint, read_eagle_config(checkpoint, target_config, precision), files, memory)
     if settings.speculative == "eagle3":
         config = read_eagle3_config(checkpoint, target_config, precision)
+        if not any(name.endswith(".hidden_norm.weight") for path in files for name in read_header(path)):
+            raise StartupError(f"{checkpoint.source.model} is no EAGLE-3 head. Use --speculative eagle.")
         return DrafterFiles(checkpoint, config, files, memory, read_eagle3_aux_layers(checkpoint, target_config))
     return DrafterFiles(checkpoint, None, files, memory)
 

@@ -22,7 +22,7 @@ def read_config(checkpoint: Checkpoint, precision: PrecisionSettings | None = No
     """
     precision = precision or PrecisionSettings()
     obstacles: list[str] = []
-    with _collect_into(obstacles):
+    with _collect_into(obstacles, "config.json"):
         stored = HFConfig(checkpoint.json("config.json") | overrides)
         stored.check_is_decoder()
         config = read_native_config(checkpoint, stored, has_overrides=bool(overrides or checkpoint.source.hf_overrides))
@@ -31,10 +31,11 @@ def read_config(checkpoint: Checkpoint, precision: PrecisionSettings | None = No
         dtype = config.dtype if precision.dtype == "auto" else precision.dtype
         if dtype not in DTYPE_BYTES:
             raise ValueError(f"its precision is {dtype}. Set --dtype to one of {', '.join(DTYPE_BYTES)}.")
-    with _collect_into(obstacles):
+    with _collect_into(obstacles, "quantization_config or hf_quant_config.json"):
         quantization = read_quantization_config(checkpoint)
     if obstacles:
-        raise StartupError(f"Cannot serve {checkpoint.source.model}: {' Also, '.join(dict.fromkeys(obstacles))}")
+        subject = checkpoint.source.model + (" with these --hf-overrides" if checkpoint.source.hf_overrides else "")
+        raise StartupError(f"Cannot serve {subject}: {' Also, '.join(dict.fromkeys(obstacles))}")
     assert config
     if precision.quantization == "fp8" and quantization and "fp8" not in quantization.name:
         raise StartupError(
@@ -44,21 +45,21 @@ def read_config(checkpoint: Checkpoint, precision: PrecisionSettings | None = No
 
 
 @contextlib.contextmanager
-def _collect_into(obstacles: list[str]) -> Iterator[None]:
+def _collect_into(obstacles: list[str], source: str) -> Iterator[None]:
     """Notes an error in reading the config and goes on, so that one refusal can name every obstacle."""
     try:
         yield
     except ValueError as error:
         obstacles.append(str(error))
     except (TypeError, AttributeError, LookupError) as error:
-        obstacles.append(f"its config.json is malformed ({first_line(error)}). Fix it or fetch it again.")
+        obstacles.append(f"its {source} is malformed ({first_line(error)}). Fix it or fetch it again.")
 
 
 def _read_transformers_backend_config(checkpoint: Checkpoint) -> ModelConfig:
     from common_engine.models.transformers_backend.inspection import inspect_model  # This imports torch.
 
     obstacles: list[str] = []
-    with _collect_into(obstacles):
+    with _collect_into(obstacles, "config.json"):
         return inspect_model(checkpoint, HFConfig(checkpoint.json("config.json")))
     # The caller may be a process without torch, which could not unpickle the backend's own class of error.
     raise ValueError(obstacles[0])

@@ -43,6 +43,7 @@ _STORED_DTYPES = {
     "I32": torch.int32,
     "I64": torch.int64,
 }
+_QUANTIZED_STORED_DTYPES = ("F8_E4M3", "F8_E5M2", "U8", "I8")
 # These bytes are a scale of 1.
 _FLOAT4_UNIT_SCALES = {"nvfp4": 0x38, "mxfp4": 127}
 
@@ -158,6 +159,7 @@ class SafetensorsWeights:
 
     def read_matrix(self, prefix: str, output_size: int, input_size: int) -> Matrix:
         if prefix not in self.quantized_layers:
+            self._check_is_plain(f"{prefix}.weight")
             return self.read(f"{prefix}.weight", output_size, input_size)
         *others, last = (each for each in self._formats if has_layout_of(self.names, each, prefix))
         # In a checkpoint of mixed precision, only the types and shapes of a layer's tensors tell some formats apart.
@@ -179,6 +181,19 @@ class SafetensorsWeights:
                 )
             scales |= dict.fromkeys(match["of"] or match["projection"], scale)
         return scales["k"], scales["v"]
+
+    def _check_is_plain(self, name: str) -> None:
+        location = self._locations.get(name)
+        if location is None or location.stored.dtype not in _QUANTIZED_STORED_DTYPES:
+            return
+        if self._formats:
+            cause = "has no scales of the format that the model's config names"
+        else:
+            cause = "the model has no quantization_config or hf_quant_config.json"
+        raise StartupError(
+            f"{name} in {self._folder} is quantised as {location.stored.dtype}, but {cause}. "
+            "Check that the config and the weights belong together."
+        )
 
 
 class DummyWeights:

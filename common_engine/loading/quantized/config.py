@@ -211,9 +211,10 @@ def _scale_shape(weights: Mapping[str, Any], strategy: str) -> tuple[int, int]:
 
 
 def _block_shape(stored: Any) -> tuple[int, int]:
-    num_outputs, num_inputs = stored
-    if type(num_outputs) is not int or num_outputs < 0:
+    is_pair = isinstance(stored, list | tuple) and len(stored) == 2
+    if not is_pair or type(stored[0]) is not int or stored[0] < 0:
         _refuse("blocks of", stored)
+    num_outputs, num_inputs = stored
     return num_outputs, _group_size(num_inputs or -1)
 
 

@@ -82,6 +82,26 @@ def test_an_override_reaches_a_text_config_and_keeps_its_partial_rope(tmp_path):
     assert config.hf_config["rope_parameters"].items() >= (rope | YARN).items()
 
 
-def test_one_rope_cannot_override_those_of_several_layer_types(family_model):
+@pytest.mark.parametrize("overrides", [{"rope_scaling": YARN}, {"rope_theta": 1e6}])
+def test_one_rope_cannot_override_those_of_several_layer_types(family_model, overrides):
     with pytest.raises(StartupError, match="a RoPE for each of full_attention, sliding_attention"):
-        LLM(family_model("Gemma3Text"), hf_overrides={"rope_scaling": YARN})
+        LLM(family_model("Gemma3Text"), hf_overrides=overrides)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize(("stored_name", "given_name"), [("dtype", "torch_dtype"), ("torch_dtype", "dtype")])
+def test_an_option_is_overridden_under_whichever_name_the_config_has(tmp_path, is_nested, stored_name, given_name):
+    rope = YARN | {"rope_theta": 5e5, "partial_rotary_factor": 0.5}
+    stored = {"model_type": "qwen3_5_text", "rope_parameters": rope, stored_name: "bfloat16"}
+    if is_nested:
+        stored = {"model_type": "qwen3_5", "text_config": stored, stored_name: "bfloat16"}
+    (tmp_path / "config.json").write_text(json.dumps(stored))
+    overrides = json.dumps({"rope_theta": 1e6, given_name: "float16"})
+    config = read_config(Checkpoint.open(ModelSettings(model=str(tmp_path), hf_overrides=overrides)))
+    assert config.hf_config["rope_parameters"].items() >= (rope | {"rope_theta": 1e6}).items()
+    assert config.dtype == "float16"
+
+
+def test_a_refusal_says_that_the_config_was_overridden(tiny_model):
+    with pytest.raises(StartupError, match="with these --hf-overrides"):
+        LLM(tiny_model, hf_overrides={"hidden_size": "wide"})

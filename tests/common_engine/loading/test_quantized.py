@@ -252,6 +252,8 @@ def weights(**changes):
         ("gptq", {"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes'"),
         ("quant_method fp8", {"fmt": "e5m2"}, "fmt 'e5m2'"),
         ("quant_method fp8", {"weight_block_size": [1, 8]}, "group_size 8"),
+        ("quant_method fp8", {"weight_block_size": [128]}, "blocks of [128]"),
+        ("quant_method fp8", {"weight_block_size": 128}, "blocks of 128"),
         ("quant_method fp8", {"expert_dtype": "int4"}, "expert_dtype 'int4'"),
         ("ModelOpt NVFP4", {"quant_algo": "NVFP4_AWQ"}, "quant_algo 'NVFP4_AWQ'"),
         ("ModelOpt NVFP4", {"group_size": 32}, "group_size 32"),
@@ -299,6 +301,28 @@ def test_weights_in_another_layout_than_the_configured_one_are_refused(plain, tm
     edit_json(packed / "config.json", quantization_config=FORMATS[claimed].config if claimed else None)
     with pytest.raises(StartupError, match="Check that"):
         LLM(packed, kv_cache_size="1MiB")
+
+
+def test_fp8_weights_without_their_config_or_their_scales_are_refused_for_that(plain, tmp_path):
+    packed, _ = quantize_and_dequantize(plain, "quant_method fp8", tmp_path)
+    tensors = safetensors.torch.load((packed / "model.safetensors").read_bytes())
+    unscaled = {name: tensor for name, tensor in tensors.items() if "scale" not in name}
+    safetensors.torch.save_file(unscaled, packed / "model.safetensors")
+    with pytest.raises(StartupError, match="quantised as F8_E4M3, but has no scales"):
+        LLM(packed, kv_cache_size="1MiB")
+    edit_json(packed / "config.json", quantization_config=None)
+    with pytest.raises(StartupError, match="quantised as F8_E4M3, but the model has no quantization_config"):
+        LLM(packed, kv_cache_size="1MiB")
+
+
+def test_a_malformed_description_of_the_format_is_refused_by_its_name(plain, tmp_path):
+    model = shutil.copytree(plain, tmp_path / "m")
+    (model / "hf_quant_config.json").write_text('{"quantization": "fp8"}')
+    with pytest.raises(StartupError, match=r"hf_quant_config\.json is malformed"):
+        LLM(model)
+    edit_json(model / "config.json", quantization_config="fp8")
+    with pytest.raises(StartupError, match=r"quantization_config of .* is not a JSON object"):
+        LLM(model)
 
 
 def test_a_layer_that_was_left_out_stays_plain_unless_it_is_fused_with_others(plain, tmp_path):

@@ -147,6 +147,7 @@ def test_a_drafter_that_does_not_suit_the_model_is_refused_at_the_start(
         "draft", save_tiny_model(tmp_path, vocab_size=600)
     )
     assert "no Medusa heads" in refusal("medusa", eagle)
+    assert "is no EAGLE-3 head" in refusal("eagle3", eagle)
     medusa = shutil.copytree(drafters["medusa"]["speculative_model"], tmp_path / "medusa")
     assert "is no EAGLE head" in refusal("eagle", tiny_model)
     assert "is no EAGLE head" in refusal("eagle", medusa)
