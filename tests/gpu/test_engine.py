@@ -121,7 +121,8 @@ def test_the_exchanges_of_workers_can_be_recorded():
 @pytest.mark.parametrize("kind", ["ngram", "draft", "eagle", "eagle3", "medusa"])
 def test_speculation_changes_no_bit(tiny_model, tmp_path, monkeypatch, kind):
     draft_regardless(monkeypatch.setattr)
-    train(tiny_model, [random_prompt(20)], 3, tmp_path)
+    # An EAGLE-3 head can draft only the tokens that it was trained on.
+    train(tiny_model, [[7, *random_prompt(20)]], 3, tmp_path)
     model = {"ngram": None, "draft": str(tiny_model)}.get(kind, str(tmp_path / kind))
     settings = SMALL | {"deterministic": True, "dtype": "float16", "max_model_len": 512 if ON_GPU else 16}
     engine = LLM(tiny_model, speculative=kind, speculative_model=model, num_speculative_tokens=2, **settings)
