@@ -1,4 +1,4 @@
-"""The one form in which every kernel backend takes quantised weights, whatever the checkpoint's format was."""
+"""The forms in which every kernel backend takes weights, whatever the checkpoint's format was."""
 
 from dataclasses import dataclass
 
@@ -100,7 +100,32 @@ class QuantizedWeight:
         return weight.new_zeros(len(weight), self.input_size).index_add_(1, self.perm, weight)
 
 
-Weight = torch.Tensor | QuantizedWeight
+@dataclass(frozen=True)
+class MergedWeight:
+    """Plain weights, one above the other. A backend copies them into its own memory, so joining them first is waste."""
+
+    parts: tuple[torch.Tensor, ...]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(map(len, self.parts)), self.parts[0].shape[1]
+
+
+PlainWeight = torch.Tensor | MergedWeight
+Weight = PlainWeight | QuantizedWeight
+
+
+def parts_of(weight: PlainWeight) -> tuple[torch.Tensor, ...]:
+    return weight.parts if isinstance(weight, MergedWeight) else (weight,)
+
+
+def copy_weight(weight: PlainWeight, dtype: torch.dtype, device: torch.device | None = None) -> torch.Tensor:
+    """Returns one contiguous tensor, by default on the device that the weight is on."""
+    parts = parts_of(weight)
+    copy = parts[0].new_empty(weight.shape, dtype=dtype, device=device)
+    for rows, part in zip(copy.split([len(part) for part in parts]), parts, strict=True):
+        rows.copy_(part)
+    return copy
 
 
 def unpack_nibbles(packed: torch.Tensor) -> torch.Tensor:

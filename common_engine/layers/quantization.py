@@ -9,7 +9,7 @@ from torch.nn import functional
 from common_engine.config import LOAD_QUANT_GROUP_SIZE, LoadQuantization
 from common_engine.config.quantization import FOUR_BIT_DTYPES, QuantizedDtype
 from common_engine.kernels.memory import host_bytes
-from common_engine.kernels.quantization import QuantizedWeight, Weight, pack_nibbles, unpack_nibbles
+from common_engine.kernels.quantization import MergedWeight, QuantizedWeight, Weight, pack_nibbles, unpack_nibbles
 from common_engine.support.errors import StartupError
 from common_engine.support.math import cdiv
 
@@ -66,8 +66,12 @@ def stack_weights(parts: Mapping[str, Matrix], *, quantization: LoadQuantization
     if len(set(map(quantized_dtype, parts.values()))) > 1:
         raise mixed_quantization_error(*parts)
     if plain := [part for part in parts.values() if isinstance(part, torch.Tensor)]:
-        return quantize(_stack(plain), quantization) if quantization else _stack(plain)
-    quantized = [part for part in parts.values() if isinstance(part, QuantizedMatrix)]
+        return quantize(_stack(plain), quantization) if quantization else MergedWeight(tuple(plain))
+    return _stack_quantized({name: part for name, part in parts.items() if isinstance(part, QuantizedMatrix)})
+
+
+def _stack_quantized(parts: Mapping[str, QuantizedMatrix]) -> QuantizedWeight:
+    quantized = list(parts.values())
     first = quantized[0]
     if not all(torch.equal(part.group_indices, first.group_indices) for part in quantized):
         raise mixed_quantization_error(*parts)
@@ -96,8 +100,9 @@ def _stack(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 def dequantized(matrix: Matrix) -> torch.Tensor:
-    weight = stack_weights({"": matrix}, quantization=None)
-    return weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
+    if isinstance(matrix, torch.Tensor):
+        return matrix
+    return _stack_quantized({"": matrix}).dequantize()
 
 
 def mixed_quantization_error(*names: str) -> StartupError:

@@ -16,7 +16,7 @@ from common_engine.kernels.cpu.context import (
     optional_ptr,
 )
 from common_engine.kernels.interface import Activation, ExpertWeights, LoRAShape, LoRAWeights, MoERouting, RMSNormParams
-from common_engine.kernels.quantization import QuantizedWeight, Weight
+from common_engine.kernels.quantization import QuantizedWeight, Weight, parts_of
 
 
 class _PackedWeight:
@@ -37,7 +37,7 @@ class _PackedWeight:
         self._bias = None if bias is None else bias.to(torch.float32, copy=True).contiguous()
         if isinstance(weight, QuantizedWeight):
             weight_dtype = _native.Dtype[weight.kind]
-            values = weight.values
+            parts = [weight.values]
             scales = weight.scales
             self._perm = weight.perm
             self._row_scales = weight.row_scales
@@ -45,7 +45,7 @@ class _PackedWeight:
             group_size = weight.group_size
         else:
             weight_dtype = native_dtype(dtype)
-            values = weight.to(dtype).contiguous()
+            parts = [part.to(dtype).contiguous() for part in parts_of(weight)]
             scales = None
             self._perm = None
             self._row_scales = None
@@ -69,7 +69,13 @@ class _PackedWeight:
 
         self._data = allocate(device.packed_bytes(describe(data_ptr=0)))
         self.native = describe(self._data.data_ptr())
-        device.pack(self.native, values.data_ptr(), optional_ptr(scales))
+        row_ptrs = torch.cat([_row_ptrs(part) for part in parts])
+        device.pack(self.native, row_ptrs.data_ptr(), optional_ptr(scales))
+
+
+def _row_ptrs(matrix: torch.Tensor) -> torch.Tensor:
+    """Returns the address of each row, as int64."""
+    return matrix.data_ptr() + torch.arange(len(matrix)) * matrix.stride(0) * matrix.element_size()
 
 
 def _pack_model_weight(

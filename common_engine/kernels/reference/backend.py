@@ -11,7 +11,7 @@ from common_engine.distributed.device import Device, Step
 from common_engine.kernels.ceilings import torch_ceilings
 from common_engine.kernels.interface import Activation, Ceilings, ExpertWeights, LoRAShape, MoERouting
 from common_engine.kernels.memory import allocate_host_kv_cache
-from common_engine.kernels.quantization import QuantizedWeight, Weight
+from common_engine.kernels.quantization import QuantizedWeight, Weight, copy_weight
 from common_engine.kernels.reference import elementwise, hyper_connections
 from common_engine.kernels.reference.attention import ReferenceAttention, ReferenceLatentAttention
 from common_engine.kernels.reference.linear import ReferenceBatchedLinear, ReferenceLinear, ReferenceMoE
@@ -46,7 +46,7 @@ class ReferenceKernels:
         lora: LoRAShape | None = None,
     ) -> ReferenceLinear:
         bias = None if bias is None else bias.to(torch.float32, copy=True)
-        weight = weight if isinstance(weight, QuantizedWeight) else weight.to(self._dtype, copy=True)
+        weight = weight if isinstance(weight, QuantizedWeight) else copy_weight(weight, self._dtype)
         return ReferenceLinear(weight, bias, activation, lora)
 
     def copy(self, view: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from common_engine.kernels.interface import Activation, LoRAShape, LoRAWeights, MoERouting, RMSNormParams
-from common_engine.kernels.quantization import QuantizedWeight, Weight
+from common_engine.kernels.quantization import QuantizedWeight
 from common_engine.kernels.reference.elementwise import activate, normalize
 
 _SCORING_FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -18,7 +18,11 @@ _SCORING_FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 class ReferenceLinear:
     def __init__(
-        self, weight: Weight, bias: torch.Tensor | None, activation: Activation | None, lora: LoRAShape | None
+        self,
+        weight: torch.Tensor | QuantizedWeight,
+        bias: torch.Tensor | None,
+        activation: Activation | None,
+        lora: LoRAShape | None,
     ) -> None:
         self._weight = weight
         self._bias = bias

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from common_engine.config.quantization import FLOAT4_DTYPES, QuantizedDtype
-from common_engine.kernels.quantization import QuantizedWeight, Weight
+from common_engine.kernels.quantization import QuantizedWeight, Weight, copy_weight
 from common_engine.kernels.triton.common import dot_accumulate, from_float8
 from common_engine.support.errors import StartupError
 
@@ -36,8 +36,7 @@ class StackedWeights:
     def of(cls, weight: Weight, device: torch.device, dtype: torch.dtype) -> "StackedWeights":
         """Copies one weight to the device."""
         if not isinstance(weight, QuantizedWeight):
-            values = weight.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-            return cls(None, values[None], input_size=weight.shape[1])
+            return cls(None, copy_weight(weight, dtype, device)[None], input_size=weight.shape[1])
         values = weight.values.to(device, copy=True)[None]
         scales = weight.scales.to(device, copy=True)[None]
         perm = None if weight.perm is None else weight.perm.to(device)[None]

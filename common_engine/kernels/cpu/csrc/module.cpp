@@ -215,8 +215,8 @@ void bind_device(nb::module_& module) {
           "record_into", [](Device& self, Recording* recording) { self.recording = recording; }, nb::arg().none())
       .def("replay", &Device::replay)
       .def("packed_bytes", [](Device& self, const Matrix& matrix) { return self.variant.packed_bytes(matrix); })
-      .def("pack", [](Device& self, const Matrix& matrix, Address weight,
-                      Address scales) { self.launch(&Variant::pack, matrix, at<void>(weight), at<void>(scales)); })
+      .def("pack", [](Device& self, const Matrix& matrix, Address rows,
+                      Address scales) { self.launch(&Variant::pack, matrix, at<void*>(rows), at<void>(scales)); })
       .def("embed",
            [](Device& self, const Matrix& matrix, Address tokens, long count, Address out) {
              self.launch(&Variant::embed, matrix, at<int32_t>(tokens), count, at<float>(out));

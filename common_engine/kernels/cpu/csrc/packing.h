@@ -97,15 +97,14 @@ ALWAYS_INLINE void pack_column(const T* row, long count, T* column) {
   }
 }
 
-// In `weight` and `scales`, the rows of the up projection follow those of the gate projection.
+// `rows` has the address of each row. There and in `scales`, the up projection follows the gate projection.
 template <class T>
-void pack_panel(const Matrix& matrix, long panel, const T* weight, const char* scales) {
+void pack_panel(const Matrix& matrix, long panel, const void* const* rows, const char* scales) {
   // All the rows are copied this many columns at a time, so that what is written stays in the L1 cache meanwhile.
   constexpr long kColumnsAtOnce = 256;
   __builtin_memset(panel_at<T>(matrix, panel), 0, panel_size<T>(matrix) * sizeof(T));
   const long width = outputs_per_panel(matrix);
   const long groups = num_groups(matrix);
-  const long row_size = units<T>(matrix.num_columns + kHasNibbles<T>);
   for_each_group<T>(matrix, panel, [&](char* packed_scales, T* packed, long first, long count) {
     const long group = kIsQuantized<T> ? first / matrix.group_size : 0;
     for (long done = 0; done < count; done += kColumnsAtOnce) {
@@ -114,7 +113,8 @@ void pack_panel(const Matrix& matrix, long panel, const T* weight, const char* s
         if (output >= matrix.output_size) continue;
         const long row = output + (column < width ? 0 : matrix.output_size);
         T* const to = packed + units<T>(done * kPanelWidth + column * kPack<T>);
-        pack_column(weight + row * row_size + units<T>(first + done), min_long(count - done, kColumnsAtOnce), to);
+        const T* const from = static_cast<const T*>(rows[row]) + units<T>(first + done);
+        pack_column(from, min_long(count - done, kColumnsAtOnce), to);
         if constexpr (kIsQuantized<T>)
           __builtin_memcpy(packed_scales + column * kScaleSize<T>, scales + (row * groups + group) * kScaleSize<T>,
                            kScaleSize<T>);
@@ -123,11 +123,10 @@ void pack_panel(const Matrix& matrix, long panel, const T* weight, const char* s
   });
 }
 
-void pack(ThreadPool& threads, const Matrix& matrix, const void* weight, const void* scales) {
+void pack(ThreadPool& threads, const Matrix& matrix, const void* const* rows, const void* scales) {
   with_weight_type(matrix, [&]<class T>(T) {
-    parallel_for(threads, num_panels(matrix), [&](long panel, int) {
-      pack_panel(matrix, panel, static_cast<const T*>(weight), static_cast<const char*>(scales));
-    });
+    parallel_for(threads, num_panels(matrix),
+                 [&](long panel, int) { pack_panel<T>(matrix, panel, rows, static_cast<const char*>(scales)); });
   });
 }
 

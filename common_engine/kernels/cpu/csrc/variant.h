@@ -176,7 +176,7 @@ struct SamplingRow {
 struct Variant {
   const char* name;
   size_t (*packed_bytes)(const Matrix&);
-  void (*pack)(ThreadPool&, const Matrix&, const void* weight, const void* scales);
+  void (*pack)(ThreadPool&, const Matrix&, const void* const* rows, const void* scales);
   void (*embed)(ThreadPool&, const Matrix&, const int32_t* tokens, long count, float* out);
   void (*linear)(ThreadPool&, const Matrix&, const LinearArgs&);
   void (*lora_linear)(ThreadPool&, const Matrix&, const LinearArgs&, const LoRASlots&, const int32_t* slots);
