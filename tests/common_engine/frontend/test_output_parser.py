@@ -4,19 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common_engine.frontend.chat.known_formats import HARMONY, HERMES, TOOL_FORMATS_BY_MARKER
+from common_engine.frontend.chat.known_formats import HARMONY, HERMES, TOOL_FORMATS_BY_MARKER, TOOL_FORMATS_BY_PARSER
 from common_engine.frontend.output.parser import AssistantMessage, OutputParser, OutputStructure
 from common_engine.frontend.tools.definitions import read_tool_use
-from common_engine.frontend.tools.formats import ToolFormat
 from tests.support.templates import TOOLS
 
-LLAMA3 = ToolFormat(
-    openings=('{"name": "', '<|python_tag|>{"name": "'),
-    name_ends=('", "parameters": ',),
-    separator='}; {"name": "',
-    closing="}",
-    json_keys=("name", "parameters"),
-)
+[LLAMA3] = TOOL_FORMATS_BY_PARSER["llama3_json"]
 MISTRAL = TOOL_FORMATS_BY_MARKER["[TOOL_CALLS]"]
 MISTRAL_ARGS = TOOL_FORMATS_BY_MARKER["[ARGS]"]
 XML = TOOL_FORMATS_BY_MARKER["<parameter="]
