@@ -102,7 +102,10 @@ class QuantizedWeight:
 
 @dataclass(frozen=True)
 class MergedWeight:
-    """Plain weights, one above the other. A backend copies them into its own memory, so joining them first is waste."""
+    """The unquantised projections of one matrix multiplication, such as Q, K and V, in the order of their rows.
+
+    They are not concatenated here, because each backend copies them into its own memory anyway.
+    """
 
     parts: tuple[torch.Tensor, ...]
 

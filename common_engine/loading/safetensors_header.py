@@ -20,7 +20,7 @@ class StoredTensor(NamedTuple):
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
-    """safetensors checks the file. The header is parsed here too, because it does not say where a tensor lies."""
+    """The safetensors library checks the file, but does not give a tensor's offset, so the header is parsed here."""
     try:
         with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
             names = checked.keys()

@@ -16,7 +16,7 @@ from common_engine.support.errors import StartupError
 class WithAuxHiddenStates:
     """A row of its hidden states is the model's own, followed by the output of each of `aux_layers` so far.
 
-    So those outputs pass from one pipeline stage to the next, and from the last to the drafter, with no further means.
+    Those outputs thus travel with the hidden states, between pipeline stages and from the last one to the drafter.
     """
 
     def __init__(self, ctx: ModelContext, model: Model, aux_layers: tuple[int, ...]) -> None:

@@ -97,7 +97,7 @@ ALWAYS_INLINE void pack_column(const T* row, long count, T* column) {
   }
 }
 
-// `rows` has the address of each row. There and in `scales`, the up projection follows the gate projection.
+// `rows` holds each row's address. In `rows` and `scales`, the up projection's rows follow the gate projection's.
 template <class T>
 void pack_panel(const Matrix& matrix, long panel, const void* const* rows, const char* scales) {
   // All the rows are copied this many columns at a time, so that what is written stays in the L1 cache meanwhile.
