@@ -36,6 +36,9 @@ class CudaDevice(Device):
             raise StartupError(
                 f"This GPU has compute capability {gpu.major}.{gpu.minor}, and Baton needs 8.0. Add --device cpu."
             )
+        self.name = gpu.name
+        self.capability = (gpu.major, gpu.minor)
+        self.num_sms = gpu.multi_processor_count
         self.shared_memory = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
         self._transfer_stream = torch.cuda.Stream(priority=-1)
         self._capture_stream = torch.cuda.Stream()

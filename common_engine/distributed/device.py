@@ -15,6 +15,10 @@ Step = Callable[[], torch.Tensor]
 class Device:
     """The CPU, on which work has ended once its call returns. A GPU only queues work, and overrides each method."""
 
+    # These describe a GPU. On a CPU, Triton's interpreter takes the same paths as on a small and old one.
+    name = "cpu"
+    capability = (0, 0)
+    num_sms = 2
     shared_memory = 99 << 10  # One program of a kernel can have at least this much on any supported GPU.
 
     def __init__(self, name: str = "cpu") -> None:

@@ -51,7 +51,7 @@ from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request, Task
 
 # By compute capability. sm_80 is given the least that any GPU of its generation has.
-SHARED_MEMORY = {"80": 99 << 10, "90": 227 << 10}
+SHARED_MEMORY = {"80": 99 << 10, "90": 227 << 10, "100": 227 << 10}
 launches = {}
 
 
@@ -322,6 +322,8 @@ def main(capability, dtype):
     device_selection.find_gpus = lambda: (["0"], "")
     cuda.CudaDevice = Dataless
     Dataless.shared_memory = SHARED_MEMORY[capability]
+    Dataless.capability = divmod(int(capability), 10)
+    Dataless.num_sms = 132
     with OneDevice():
         runs = [serve(dtype, deterministic) for deterministic in (False, True)]
         num_model_kernels = len(launches)

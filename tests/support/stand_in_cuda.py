@@ -73,9 +73,9 @@ def install(patch, *, total_bytes=0, free_bytes=0, peak_bytes=0):
         mock(name)
     mock("current_stream", return_value=torch.cuda.Stream())
     mock("graph", side_effect=_capture)
-    mock(
-        "get_device_properties", return_value=SimpleNamespace(major=9, minor=0, shared_memory_per_block_optin=227 << 10)
-    )
+    gpu = SimpleNamespace(name="stand-in", major=8, minor=0, multi_processor_count=2, total_memory=total_bytes)
+    gpu.shared_memory_per_block_optin = 163 << 10
+    mock("get_device_properties", return_value=gpu)
     mock("mem_get_info", return_value=(free_bytes, total_bytes))
     mock("max_memory_reserved", return_value=peak_bytes)
     mock("memory_reserved", return_value=0)

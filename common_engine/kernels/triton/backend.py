@@ -15,11 +15,13 @@ from common_engine.kernels.triton.attention import TritonAttention
 from common_engine.kernels.triton.compress import compress
 from common_engine.kernels.triton.kv_cache import LAYOUT_VERSION
 from common_engine.kernels.triton.latent_attention import TritonLatentAttention
+from common_engine.kernels.triton.launch_context import LaunchContext
 from common_engine.kernels.triton.linear import TritonBatchedLinear, TritonLinear
 from common_engine.kernels.triton.matmul import Matmul
 from common_engine.kernels.triton.moe import StackedProjection, TritonMoE
 from common_engine.kernels.triton.recurrent import TritonRecurrent
 from common_engine.kernels.triton.staged_buffer import StagedKVCacheBuffer
+from common_engine.kernels.triton.tile_table import TileTable
 from common_engine.kernels.triton.weights import StackedWeights
 from common_engine.kv_cache.page_layout import LatentLayout, PageLayout, StateLayout
 from common_engine.kv_cache.shard import KVShard
@@ -41,9 +43,11 @@ class TritonKernels:
     hyper_connection_weights = staticmethod(hyper_connections.hyper_connection_weights)
     mix_streams = staticmethod(hyper_connections.mix_streams)
 
-    def __init__(self, dtype: str, device: Device, *, deterministic: bool) -> None:
-        """With `deterministic`, every kernel is batch-invariant."""
+    def __init__(self, dtype: str, device: Device, *, deterministic: bool, tile_table: TileTable | None = None) -> None:
+        """With `deterministic`, every kernel is batch-invariant. `tile_table` defaults to the one for this GPU."""
         self.device = device
+        tile_table = tile_table or TileTable.of_gpu(device.name)
+        self._context = LaunchContext(dtype, device, tile_table, deterministic=deterministic)
         self._torch_device = device.torch_device
         self._dtype_name = dtype
         self._dtype = getattr(torch, dtype)

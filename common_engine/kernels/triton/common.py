@@ -27,14 +27,16 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def from_float8(data: tl.tensor) -> tl.tensor:
-    """Converts E4M3 to float32. Kernels hold FP8 as uint8, because GPUs before Ada have no such type.
-
-    The bits are moved into a float16, and the factor of 256 makes up for its larger exponent bias.
-    """
-    bits = data.to(tl.uint16)
-    half_bits = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16)
-    return half_bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
+def from_float8(data: tl.tensor, dtype: tl.constexpr = tl.float32) -> tl.tensor:
+    """Converts E4M3, which is exact in every dtype. GPUs before Ada have no such type, and hold it as uint8."""
+    if data.dtype == tl.uint8:
+        # The bits are moved into a float16, and the factor of 256 makes up for its larger exponent bias.
+        bits = data.to(tl.uint16)
+        half_bits = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16)
+        values = half_bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
+    else:
+        values = data
+    return values.to(dtype)
 
 
 @triton.jit
@@ -48,6 +50,19 @@ def to_float8(values: tl.tensor) -> tl.tensor:
     unsigned = tl.where(magnitude < 0.015625, subnormal, normal)
     sign = values.to(tl.int32, bitcast=True) >> 24 & 0x80
     return (unsigned | sign).to(tl.uint8)
+
+
+@triton.jit
+def is_last_to_finish(counter: tl.tensor, num_programs: tl.tensor) -> tl.tensor:
+    """Returns True in the last of the programs that share a counter, which can then combine their partial results.
+
+    That program must load those with cache_modifier=".cg", as its own cache may be stale. The counter is left at zero.
+    """
+    # One thread updates the counter, so all the others must have stored their results before.
+    tl.debug_barrier()
+    is_last = tl.atomic_add(counter, 1, sem="acq_rel") == num_programs - 1
+    tl.store(counter, 0, is_last)
+    return is_last
 
 
 @triton.jit
