@@ -28,27 +28,15 @@ from common_engine.distributed.device import Device
 from common_engine.engine_builder import load_engine
 from common_engine.kernels.interface import (
     AttentionMetadata,
-    ExpertWeights,
-    LoRAShape,
-    MoERouting,
     PartialAttention,
     RMSNormParams,
     ScanParams,
 )
-from common_engine.kernels.quantization import QuantizedWeight
 from common_engine.kernels.triton.backend import TritonKernels
 from common_engine.kv_cache.page_layout import LatentLayout, PageLayout, StateLayout
-from common_engine.layers.activation import (
-    GeluAndMul,
-    ReLUSquaredActivation,
-    SigmoidAndMul,
-    SiluAndMul,
-    SiluAndMulWithClamp,
-    SoftCap,
-    SwigluOAIAndMul,
-)
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request, Task
+from tests.support.dataless_matmuls import launch_matmuls
 
 # By compute capability. sm_80 is given the least that any GPU of its generation has.
 SHARED_MEMORY = {"80": 99 << 10, "90": 227 << 10, "100": 227 << 10}
@@ -170,29 +158,6 @@ def launch_attention(dtype, head_dim, kv_dtype, sliding_window=0, logits_soft_ca
     attention.attend(qkv, 3, metadata, sliding_window, logits_soft_cap)
 
 
-def launch_matmuls(dtype):
-    """Launches the kernels for quantised weights, adapters and experts, which Llama alone does not use."""
-
-    def weight(kind, outputs, inputs, order=None):
-        values = blank(outputs, inputs // (2 if kind == "int4" else 1), dtype=torch.uint8)
-        return QuantizedWeight(kind, values, blank(outputs, inputs // 128), 128, inputs, order)
-
-    kernels = TritonKernels(dtype, Dataless(), deterministic=False)
-    x = blank(100, 4096)
-    kernels.create_linear(weight("int4", 28672, 4096), None)(x)
-    kernels.create_linear(weight("int8", 4096, 4096), None)(x[:5])
-    for kind, group_size in (("nvfp4", 16), ("mxfp4", 32)):
-        values, scales = (blank(28672, 4096 // size, dtype=torch.uint8) for size in (2, group_size))
-        float4 = QuantizedWeight(kind, values, scales, group_size, 4096, row_scales=blank(28672))
-        kernels.create_linear(float4, None)(x)
-    layer = kernels.create_linear(weight("float8", 6144, 4096), None, lora=LoRAShape(4, 16, (4096, 1024, 1024)))
-    layer(x, lora_indices=blank(100, dtype=torch.int32))
-    pair = weight("int4", 1536, 4096, blank(4096, dtype=torch.int32)), blank(4096, 768)
-    kernels.create_moe([ExpertWeights(*pair)] * 8, MoERouting(128, range(8), 8, True), SiluAndMul())(
-        x, blank(100, 128), norm=RMSNormParams(blank(4096), 1e-6), residual=x
-    )
-
-
 def five_spans():
     return AttentionMetadata(spans=blank(5, 4, dtype=torch.int32), block_tables=blank(20, dtype=torch.int32))
 
@@ -219,16 +184,13 @@ def launch_latent_attention(dtype):
     kernels = TritonKernels(dtype, Dataless(), deterministic=False)
     layout = LatentLayout(dtype, 61, latent_dim=512, rope_dim=64, index_dim=128, block_size=16)
     attention = kernels.create_latent_attention(layout, 128, blank(9, layout.block_bytes, dtype=torch.uint8), 163840)
-    q_nope, q_rope = blank(100, 128 * 192).split((128 * 128, 128 * 64), dim=1)
+    _, q_rope = blank(100, 128 * 192).split((128 * 128, 128 * 64), dim=1)
     kernels.rotate(q_rope, 64, five_spans(), blank(99, 64))
     attention.store(blank(100, 576), 3, five_spans())
-    q_latent = kernels.create_batched_linear([blank(512, 128)] * 128)(q_nope)
+    q_latent = blank(100, 128 * 512)
     positions = attention.select_positions(blank(100, 64 * 128), blank(100, 64), 3, five_spans(), top_k=2048)
     for selected in (None, positions):
         attention.attend(q_latent, q_rope, 3, five_spans(), 0.1, selected)
-    routing = MoERouting(256, range(8), 8, True, "sigmoid", blank(256), num_groups=8, top_k_groups=4)
-    experts = kernels.create_moe([ExpertWeights(blank(4096, 7168), blank(7168, 2048))] * 8, routing, SiluAndMul())
-    experts(blank(100, 7168), blank(100, 256), norm=None, residual=None)
 
 
 def launch_recurrent(dtype):
@@ -278,19 +240,6 @@ def launch_compressed_attention(dtype):
     streams = kernels.mix_streams(blank(100, 4 * 4096), weights[:, 8:], 4096)
     x = kernels.mix_streams(streams, weights[:, :4], 4096)
     kernels.mix_streams(x, weights[:, 4:8], 4096, residual=streams)
-    expert = ExpertWeights(blank(4096, 4096), blank(4096, 2048))
-    for choice in ({"correction_bias": blank(256)}, {"expert_table": blank(129280, 6, dtype=torch.int32)}):
-        routing = MoERouting(256, range(8), 6, True, "sqrtsoftplus", **choice)
-        experts = kernels.create_moe([expert] * 8, routing, SiluAndMulWithClamp(10))
-        experts(x, blank(100, 256), norm=None, residual=None, input_ids=blank(100, dtype=torch.int32))
-
-
-def launch_elementwise(dtype):
-    kernels = TritonKernels(dtype, Dataless(), deterministic=False)
-    x = blank(100, 4096)
-    for activation in (GeluAndMul(), SigmoidAndMul(), SwigluOAIAndMul(1.702, 7), ReLUSquaredActivation(), SoftCap(30)):
-        kernels.activate(x, activation, up=x if activation.is_gated else None, residual=x)
-    kernels.normalize(x, RMSNormParams(blank(4096), 1e-6), group_size=128, bias=blank(4096), out=x, add_to_out=True)
 
 
 def compile_launch(kernel, specialisations, keywords, capability):
@@ -329,14 +278,13 @@ def main(capability, dtype):
         num_model_kernels = len(launches)
         launch_attention(dtype, 64, "float8", sliding_window=4096, qk_norm=RMSNormParams(blank(2, 64), 1e-6))
         launch_attention(dtype, 256, dtype, logits_soft_cap=50.0)
-        launch_matmuls(dtype)
+        launch_matmuls(dtype, Dataless())
         if capability == "90":
             launch_published_attention(dtype)
             launch_latent_attention(dtype)
             launch_recurrent(dtype)
             launch_selective_scan(dtype)
             launch_compressed_attention(dtype)
-            launch_elementwise(dtype)
     kernels = [describe(compile_launch(*launch, int(capability))) for launch in launches.values()]
     print(
         json.dumps({"capability": capability, "runs": runs, "kernels": kernels, "num_model_kernels": num_model_kernels})

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from tests.support.dataless_matmuls import matmul_kernel_names
+
 pytestmark = pytest.mark.timeout(600)
 KERNELS = {
     "rotate_and_store",
@@ -16,8 +18,7 @@ KERNELS = {
     "_gather_pages",
     "_scatter_pages",
 }
-KERNELS |= {"_dense_matmul", "_normalize", "_activate", "_log_softmax", "_sample"}
-KERNELS |= {"_lora_matmul", "_grouped_matmul", "_route", "_moe_sum"}
+KERNELS |= {"_log_softmax", "_sample"}
 # These are compiled only for sm_90, at the shapes of the published models that use them.
 SM90_KERNELS = {"_rotate", "_store_latent", "_select_positions", "attend_latent", "_conv", "_scan"}
 SM90_KERNELS |= {"_selective_scan", "_compress", "_hyper_connection_weights", "_mix_streams"}
@@ -33,7 +34,7 @@ def report(request, triton_cache, pytestconfig):
 
 
 def test_every_kernel_compiles_with_tensor_cores_and_no_spills(report):
-    assert {kernel["name"] for kernel in report["kernels"]} == KERNELS | (
+    assert {kernel["name"] for kernel in report["kernels"]} == KERNELS | matmul_kernel_names(report["capability"]) | (
         SM90_KERNELS if report["capability"] == "90" else set()
     )
     for kernel in report["kernels"]:
