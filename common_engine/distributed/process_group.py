@@ -16,7 +16,7 @@ class ProcessGroup:
         The library's order of adding varies with the batch. So without one, the parts are added in rank order.
         """
         self.layout = layout
-        self._reduce_dtype = reduce_dtype
+        self.reduce_dtype = reduce_dtype
         self._tp_group = None
         if layout.tp_size > 1:
             self._tp_group, _ = distributed.new_subgroups(layout.tp_size)
@@ -30,12 +30,12 @@ class ProcessGroup:
 
     def all_reduce(self, x: torch.Tensor, *, residual: torch.Tensor | None = None) -> torch.Tensor:
         """Returns the sum of `x` over the tensor-parallel workers, added in place to `residual` if there is one."""
-        total = torch.zeros_like(x) if residual is None else residual
-        if self._reduce_dtype is None:
+        total = torch.zeros_like(x, dtype=torch.float32) if residual is None else residual
+        if self.reduce_dtype is None:
             for part in self.all_gather(x):
                 total.add_(part)
             return total
-        x = x.to(self._reduce_dtype)
+        x = x.to(self.reduce_dtype)
         distributed.all_reduce(x, group=self._tp_group)
         return total.add_(x)
 

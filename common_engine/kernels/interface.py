@@ -1,7 +1,7 @@
 """What a kernel backend provides. Weights and the KV cache are in the model's dtype, or quantised.
 
-Activations are contiguous float32. Only the outputs of attention and of a linear layer with an activation, which go
-into a matrix multiplication, may be narrower. An argument that is called a view may be a range of a tensor's columns.
+Activations are contiguous float32. Only the outputs of attention, and of a linear layer with an activation or with
+`narrow_output`, may be narrower. An argument that is called a view may be a range of a tensor's columns.
 """
 
 from collections.abc import Iterable, Sequence
@@ -321,8 +321,12 @@ class Kernels(Protocol):
         *,
         activation: Activation | None = None,
         lora: LoRAShape | None = None,
+        narrow_output: bool = False,
     ) -> LinearKernel:
-        """With a gated activation, the weight is the gate projection above the up projection."""
+        """With a gated activation, the weight is the gate projection above the up projection.
+
+        With `narrow_output`, the backend may return the model's dtype in place of float32.
+        """
 
     def create_batched_linear(self, weights: Sequence[torch.Tensor]) -> BatchedLinearKernel: ...
 

@@ -21,12 +21,21 @@ class LinearBase:
     """
 
     def __init__(
-        self, ctx: ModelContext, shard: LinearShard, *, bias: bool = False, activation: Activation | None = None
+        self,
+        ctx: ModelContext,
+        shard: LinearShard,
+        *,
+        bias: bool = False,
+        activation: Activation | None = None,
+        narrow_output: bool = False,
     ) -> None:
+        """With `narrow_output`, the output may be in the model's dtype, and not in float32."""
         bias_tensor = shard.read_bias(ctx.weights) if bias else None
         weight = stack_weights(shard.read_weights(ctx.weights), quantization=ctx.config.load_quantization)
         lora_shape = ctx.lora.shape_for(shard) if ctx.lora else None
-        self._kernel = ctx.kernels.create_linear(weight, bias_tensor, activation=activation, lora=lora_shape)
+        self._kernel = ctx.kernels.create_linear(
+            weight, bias_tensor, activation=activation, lora=lora_shape, narrow_output=narrow_output
+        )
         if ctx.lora and lora_shape:
             ctx.lora.register(shard, self._kernel)
 
@@ -113,7 +122,8 @@ class QKVParallelLinear(LinearBase):
             query_rows = query_rows._replace(local=deinterleave(query_rows.indices, config.head_dim))
             key_rows = key_rows._replace(local=deinterleave(key_rows.indices, config.head_dim))
         outputs = {f"{prefix}.q_proj": query_rows, f"{prefix}.k_proj": key_rows, f"{prefix}.v_proj": kv_rows}
-        super().__init__(ctx, LinearShard(outputs, ShardSlice.whole(input_size or config.hidden_size)), bias=bias)
+        shard = LinearShard(outputs, ShardSlice.whole(input_size or config.hidden_size))
+        super().__init__(ctx, shard, bias=bias, narrow_output=True)
 
 
 class RowParallelLinear(LinearBase):
@@ -123,9 +133,10 @@ class RowParallelLinear(LinearBase):
         self, ctx: ModelContext, prefix: str, input_size: int, output_size: int, *, bias: bool = False
     ) -> None:
         shard = LinearShard({prefix: ShardSlice.whole(output_size)}, ctx.parallel.tp_slice(input_size))
-        # Only one worker adds the bias, or the sum would hold it several times.
-        super().__init__(ctx, shard, bias=bias and ctx.parallel.tp_rank == 0)
         self._tp_group = ctx.process_group if ctx.parallel.tp_size > 1 else None
+        is_reduced_narrow = self._tp_group is not None and self._tp_group.reduce_dtype is not None
+        # Only one worker adds the bias, or the sum would hold it several times.
+        super().__init__(ctx, shard, bias=bias and ctx.parallel.tp_rank == 0, narrow_output=is_reduced_narrow)
 
     def __call__(
         self,

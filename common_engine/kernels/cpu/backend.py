@@ -66,6 +66,7 @@ class CpuKernels:
         *,
         activation: Activation | None = None,
         lora: LoRAShape | None = None,
+        narrow_output: bool = False,
     ) -> CpuLinear:
         return CpuLinear(self._context, weight, bias, activation, lora)
 

@@ -44,6 +44,7 @@ class ReferenceKernels:
         *,
         activation: Activation | None = None,
         lora: LoRAShape | None = None,
+        narrow_output: bool = False,
     ) -> ReferenceLinear:
         bias = None if bias is None else bias.to(torch.float32, copy=True)
         weight = weight if isinstance(weight, QuantizedWeight) else copy_weight(weight, self._dtype)

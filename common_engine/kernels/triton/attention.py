@@ -184,8 +184,8 @@ class TritonAttention:
         num_splits_to_fill = cdiv(_TARGET_NUM_PROGRAMS, num_spans * num_kv_heads)
         max_kv_tiles = cdiv(options.sliding_window or self._max_model_len, self._decode_tiles.BLOCK_N)
         num_splits = min(max(num_splits_to_fill, _MIN_SPLITS), max_kv_tiles, _MAX_SPLITS)
-        split_outputs = qkv.new_empty(num_spans, self._num_heads, num_splits, self._block_d)
-        split_lses = qkv.new_empty(num_spans, self._num_heads, num_splits, 1)
+        split_outputs = qkv.new_empty(num_spans, self._num_heads, num_splits, self._block_d, dtype=torch.float32)
+        split_lses = qkv.new_empty(num_spans, self._num_heads, num_splits, 1, dtype=torch.float32)
         attention_kernels.attend_split_kv[num_spans, num_kv_heads, num_splits](
             qkv,
             split_outputs,

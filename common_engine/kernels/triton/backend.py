@@ -64,10 +64,13 @@ class TritonKernels:
         *,
         activation: Activation | None = None,
         lora: LoRAShape | None = None,
+        narrow_output: bool = False,
     ) -> TritonLinear:
-        bias = None if bias is None else bias.to(self._torch_device, torch.float32, copy=True)
+        # An activation's output goes straight into another matmul, which would cast it to the model's dtype anyway.
+        out_dtype = self._dtype if narrow_output or activation else torch.float32
+        bias = None if bias is None else bias.to(self._torch_device, out_dtype, copy=True)
         stacked = StackedWeights.of(weight, self._torch_device, self._dtype)
-        return TritonLinear(stacked, bias, activation, lora, self._matmul, self.device)
+        return TritonLinear(stacked, bias, activation, lora, out_dtype, self._matmul, self.device)
 
     def copy(self, view: torch.Tensor) -> torch.Tensor:
         return self.concat([view])

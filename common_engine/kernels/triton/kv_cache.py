@@ -90,8 +90,8 @@ def _norm_and_rope(
     is_rotated = dims < ROTARY_DIM
     # RoPE turns each value together with the one that is half the rotated range away.
     partner_dims = tl.where(dims < HALF_DIM, dims + HALF_DIM, dims - HALF_DIM)
-    x = tl.load(heads + dims, head_mask & (dims < HEAD_DIM), other=0.0)
-    partners = tl.load(heads + partner_dims, head_mask & is_rotated, other=0.0)
+    x = tl.load(heads + dims, head_mask & (dims < HEAD_DIM), other=0.0).to(tl.float32)
+    partners = tl.load(heads + partner_dims, head_mask & is_rotated, other=0.0).to(tl.float32)
     if HAS_QK_NORM:
         scale = tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + eps)[:, None]
         x = x * scale * tl.load(norm_weight + dims, dims < HEAD_DIM, other=0.0)
@@ -161,5 +161,5 @@ def rotate_and_store(
     key_weight = norm_weight + HEAD_DIM
     rotated_key = _norm_and_rope(key, dim_mask, cos_sin, key_weight, eps, HEAD_DIM, ROTARY_DIM, BLOCK_D, HAS_QK_NORM)
     store_kv(key_slot + dims, rotated_key * key_factor, dim_mask)
-    value = tl.load(key + NUM_KV_HEADS * HEAD_DIM + dims, dim_mask, other=0.0)
+    value = tl.load(key + NUM_KV_HEADS * HEAD_DIM + dims, dim_mask, other=0.0).to(tl.float32)
     store_kv(key_slot + BLOCK_SIZE * PADDED_HEAD_DIM + dims, value * value_factor, dim_mask)

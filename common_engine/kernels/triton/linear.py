@@ -54,12 +54,14 @@ class TritonLinear:
         bias: torch.Tensor | None,
         activation: Activation | None,
         lora: LoRAShape | None,
+        out_dtype: torch.dtype,
         matmul: Matmul,
         device: Device,
     ) -> None:
         self._weight = weight
         self._bias = bias
         self._activation = activation
+        self._out_dtype = out_dtype
         self._matmul = matmul
         self._lora_slots = _LoRASlots(lora, weight.input_size, device, matmul.dtype) if lora else None
         self.embed = weight.embed
@@ -72,16 +74,13 @@ class TritonLinear:
         residual: torch.Tensor | None = None,
         lora_indices: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        dtype = self._matmul.dtype
-        x = matmul_input(x, norm, dtype)
-        # An activation's output goes straight into another matmul, which would cast it to the model's dtype anyway.
-        out = self._matmul.dense(x, self._weight, dtype if self._activation else torch.float32)
+        x = matmul_input(x, norm, self._matmul.dtype)
+        out = self._matmul.dense(x, self._weight, self._bias, None if self._activation else residual, self._out_dtype)
         if self._lora_slots and lora_indices is not None:
             self._lora_slots.add(x, lora_indices, self._matmul, out)
-        if self._bias is not None:
-            out += self._bias
-        if self._activation:
-            out = activate_matmul_output(out, self._activation)
+        if not self._activation:
+            return out
+        out = activate_matmul_output(out, self._activation)
         return out if residual is None else residual.add_(out)
 
     def set_lora(self, slot: int, adapter: LoRAWeights | None) -> None:

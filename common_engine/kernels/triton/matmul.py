@@ -1,12 +1,13 @@
 """Kernels for x @ weight.T that accumulate in float32: dense, per-token LoRA, and grouped by expert."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from common_engine.kernels.triton.common import count_tiles, find_span
+from common_engine.kernels.triton.elementwise import store_or_add
 from common_engine.kernels.triton.weights import StackedWeights, matmul_tile
 
 _BLOCK_M = 64
@@ -21,14 +22,31 @@ class Matmul(NamedTuple):
     dtype: torch.dtype
     deterministic: bool
 
-    def dense(self, x: torch.Tensor, weight: StackedWeights, out_dtype: torch.dtype) -> torch.Tensor:
+    def dense(
+        self,
+        x: torch.Tensor,
+        weight: StackedWeights,
+        bias: torch.Tensor | None,
+        residual: torch.Tensor | None,
+        out_dtype: torch.dtype,
+    ) -> torch.Tensor:
         if weight.kind is None and not self.deterministic:
-            return _cublas_matmul(x, weight.values[0], out_dtype)
+            return _cublas_matmul(x, weight.values[0], bias, residual, out_dtype)
         num_tokens = len(x)
-        out = x.new_empty(num_tokens, weight.output_size, dtype=out_dtype)
+        out = x.new_empty(num_tokens, weight.output_size, dtype=out_dtype) if residual is None else residual
         tiles = self._choose_tiles(num_tokens, weight)
         grid = (triton.cdiv(num_tokens, tiles["BLOCK_M"]), triton.cdiv(weight.output_size, tiles["BLOCK_N"]))
-        _dense_matmul[grid](x, out, num_tokens, *weight.tensors, **weight.constants, **tiles)
+        _dense_matmul[grid](
+            x,
+            out,
+            out if bias is None else bias,
+            num_tokens,
+            *weight.tensors,
+            **weight.constants,
+            **tiles,
+            HAS_BIAS=bias is not None,
+            ADD_TO_OUT=residual is not None,
+        )
         return out
 
     def add_lora(
@@ -90,18 +108,32 @@ class Matmul(NamedTuple):
         return {"BLOCK_M": block_m, "BLOCK_N": block_n, "num_stages": 3}
 
 
-def _cublas_matmul(x: torch.Tensor, weight: torch.Tensor, out_dtype: torch.dtype) -> torch.Tensor:
+def _cublas_matmul(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    out_dtype: torch.dtype,
+) -> torch.Tensor:
     """This is not batch-invariant, because the reduction order of cuBLAS depends on the number of rows."""
-    # On the CPU, torch.mm does not support `out_dtype`.
-    if out_dtype == x.dtype or x.device.type == "cpu":
-        return torch.mm(x, weight.T).to(out_dtype)
-    return torch.mm(x, weight.T, out_dtype=out_dtype)
+    if residual is not None:
+        out_dtype = residual.dtype
+    if x.is_cpu:
+        # On the CPU, where the interpreter runs, torch has no `out_dtype`.
+        x, weight = x.to(out_dtype), weight.to(out_dtype)
+    widen: dict[str, Any] = {} if out_dtype == x.dtype else {"out_dtype": out_dtype}
+    if residual is not None:
+        if bias is not None:
+            residual += bias
+        return torch.addmm(residual, x, weight.T, out=residual, **widen)
+    return torch.mm(x, weight.T, **widen) if bias is None else torch.addmm(bias, x, weight.T, **widen)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _dense_matmul(
     x: tl.tensor,
     out: tl.tensor,
+    bias: tl.tensor,
     num_tokens: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
@@ -116,6 +148,8 @@ def _dense_matmul(
     HAS_PERM: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
+    ADD_TO_OUT: tl.constexpr,
 ) -> None:
     rows = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
     offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -125,7 +159,9 @@ def _dense_matmul(
     acc = matmul_tile(
         x_rows, row_mask, offs_n, matrix, values, scales, perm, row_scales, N, K, BLOCK_K, QUANT, GROUP_SIZE, HAS_PERM
     )
-    tl.store(out + rows * N + offs_n[None, :], acc, row_mask & (offs_n < N)[None, :])
+    if HAS_BIAS:
+        acc += tl.load(bias + offs_n, offs_n < N, other=0.0)[None, :]
+    store_or_add(out + rows * N + offs_n[None, :], acc, row_mask & (offs_n < N)[None, :], ADD_TO_OUT)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "lora_indices"])
