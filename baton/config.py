@@ -10,20 +10,32 @@ from router.config import ApiKeySettings, RouterSettings
 
 @dataclass(frozen=True, kw_only=True)
 class UpSettings(TransferSettings, EngineSettings, RouterSettings):
-    prefill: int = setting(
-        1, "The number of prefill nodes. With 0, the decode nodes run prefill too.", minimum=0, maximum=256
+    prefill: int | None = setting(
+        None,
+        "The number of prefill nodes. With 0, the decode nodes run prefill too. "
+        "The default is 1, or 0 if it would have to share a GPU.",
+        minimum=0,
+        maximum=256,
     )
     decode: int = setting(1, "The number of decode nodes.", minimum=1, maximum=256)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.placement == "remote" and not self.prefill:
+        if self.placement == "remote" and self.prefill == 0:
             raise StartupError("--placement remote needs a prefill node. Raise --prefill, or drop --placement.")
         for name in self.served_model_name or ():
             if name in self.lora_sources:
                 raise StartupError(
                     f"--lora-modules has the name {name!r}, which --served-model-name has too. Change one."
                 )
+
+    @property
+    def num_prefill_nodes(self) -> int:
+        return 1 if self.prefill is None else self.prefill
+
+    @property
+    def num_nodes(self) -> int:
+        return self.num_prefill_nodes + self.decode
 
 
 @dataclass(frozen=True, kw_only=True)

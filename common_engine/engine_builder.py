@@ -54,8 +54,8 @@ def load_engine(
     """
     # Memory is measured first, because reading the config imports transformers and torch, which the plan allows for.
     memory_bytes = usable_memory()
-    preflight = Preflight.of(settings, checkpoint)
     settings = with_device(settings)
+    preflight = Preflight.of(settings, checkpoint)
     if settings.device == "cpu":
         # This refuses a model that is too large before it is downloaded.
         preflight.memory_plan.blocks_in_host_memory(memory_bytes, swap_bytes)

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import logging
 import shlex
 import signal
 import socket
@@ -20,7 +21,7 @@ from baton.launcher.supervisor import Child
 from common_engine.checkpoint.commit_agreement import pin_adapters, pin_model
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import NodeSettings
-from common_engine.distributed.device_selection import VISIBLE_GPUS, find_gpus, share_gpus, with_device
+from common_engine.distributed.device_selection import VISIBLE_GPUS, Gpu, select_gpus, share_gpus, with_device
 from common_engine.executor.preflight import Preflight
 from common_engine.frontend.input_processor import InputProcessor
 from common_engine.protocol.fingerprint import weights_digest
@@ -37,6 +38,8 @@ from kv_store.directory.factory import open_directory
 from kv_store.stores.interface import open_store
 from router.config import RouterSettings
 
+log = logging.getLogger("baton.up")
+
 # This much memory is set aside for the router before the rest is divided among the nodes.
 _ROUTER_BYTES = 250 << 20
 _STOP_SECONDS = 3.0
@@ -48,6 +51,7 @@ def up(settings: UpSettings) -> None:
     hide_torch()
     # The launcher holds the port, so that connections wait rather than fail while a router restarts.
     with listen(settings.host, settings.port) as listener, contextlib.ExitStack() as cleanup:
+        settings, gpus = _choose_devices(settings)
         _check_transfers(settings)
         if settings.directory is not None:
             directory, _ = open_directory(settings)
@@ -61,9 +65,23 @@ def up(settings: UpSettings) -> None:
         token = read_token()
         settings = dataclasses.replace(settings, cluster_token=None if settings.cluster_token_file else token)
         url = f"http://{join_address(local_host(settings.host), listener.getsockname()[1])}"
-        nodes = _nodes(settings, _registered_ids(directory))
+        nodes = _nodes(settings, gpus, _registered_ids(directory))
         banner = _banner(settings, url, has_chat_template)
         asyncio.run(_supervise(_router(settings, listener), nodes, url, banner))
+
+
+def _choose_devices(settings: UpSettings) -> tuple[UpSettings, list[Gpu]]:
+    """Settles the device and the number of prefill nodes, and returns the GPUs that the nodes will use."""
+    gpus = select_gpus(settings, settings.num_nodes)
+    if not gpus:
+        return with_device(dataclasses.replace(settings, device="cpu")), []
+    # Two nodes on one GPU would each hold the weights, and would take turns rather than run at once.
+    has_gpus_for_all = len(gpus) == settings.num_nodes * settings.world_size
+    if settings.prefill is None and settings.placement != "remote" and not has_gpus_for_all:
+        log.info("No GPU is left for a prefill node, so decode nodes run prefill too. --prefill 1 would share a GPU.")
+        settings = dataclasses.replace(settings, prefill=0)
+    # The batch limits stay unset, so that each node takes the defaults of its own GPUs.
+    return dataclasses.replace(settings, device="cuda"), gpus
 
 
 def _check_transfers(settings: UpSettings) -> None:
@@ -81,8 +99,7 @@ def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:
     preflight = Preflight.of(settings, checkpoint)
     settings = _pin_commits(settings, checkpoint, preflight)
     has_chat_template = InputProcessor.of(checkpoint, settings).has_chat_template
-    settings = with_device(settings)
-    memory_per_node = max(0, usable_memory() - _ROUTER_BYTES) // (settings.prefill + settings.decode)
+    memory_per_node = max(0, usable_memory() - _ROUTER_BYTES) // settings.num_nodes
     if settings.device == "cpu":
         preflight.memory_plan.blocks_in_host_memory(memory_per_node, settings.swap_bytes)
     check_swap(settings.swap_bytes, memory_per_node)
@@ -114,7 +131,7 @@ def _router(settings: UpSettings, listener: socket.socket) -> Child:
     launch_spec = {
         "settings": settings.shared_with(RouterSettings),
         "listener": listener.fileno(),
-        "expected_nodes": settings.prefill + settings.decode,
+        "expected_nodes": settings.num_nodes,
     }
     return Child(name="router", role="router", launch_spec=launch_spec, descriptors=[listener.fileno()])
 
@@ -127,12 +144,12 @@ def _registered_ids(directory: Directory) -> set[str]:
         return set()
 
 
-def _nodes(settings: UpSettings, taken_ids: Collection[str] = ()) -> list[Child]:
+def _nodes(settings: UpSettings, gpus: list[Gpu], taken_ids: Collection[str] = ()) -> list[Child]:
     """Returns a child for each node, with its share of the cores and the GPUs."""
-    nodes = [("prefill", name) for name in _free_ids("prefill", settings.prefill, taken_ids)]
+    nodes = [("prefill", name) for name in _free_ids("prefill", settings.num_prefill_nodes, taken_ids)]
     nodes += [("decode", name) for name in _free_ids("decode", settings.decode, taken_ids)]
     cores = share_cores(usable_cores(), len(nodes))
-    shares = share_gpus(find_gpus()[0], len(nodes), settings.world_size) if settings.device == "cuda" else None
+    shares = share_gpus(gpus, len(nodes), settings.world_size) if gpus else None
     children = []
     for index, (role, name) in enumerate(nodes):
         # Only the router's port is opened to --host.
@@ -145,7 +162,7 @@ def _nodes(settings: UpSettings, taken_ids: Collection[str] = ()) -> list[Child]
         environment = {}
         if shares:
             overrides["gpu_memory_utilization"] = settings.gpu_memory_fraction * shares[index].fraction
-            environment[VISIBLE_GPUS] = ",".join(shares[index].gpus)
+            environment[VISIBLE_GPUS] = ",".join(gpu.id for gpu in shares[index].gpus)
         launch_spec = {"settings": settings.shared_with(NodeSettings) | overrides}
         children.append(Child(name=name, role=role, launch_spec=launch_spec, environment=environment))
     return children
@@ -214,13 +231,14 @@ def _banner(settings: UpSettings, url: str, has_chat_template: bool) -> str:
             "stream": True,
         }
     headers = "-H 'Content-Type: application/json'"
-    if settings.prefill and settings.placement == "auto":
+    if settings.num_prefill_nodes and settings.placement == "auto":
         # Automatic placement would not disaggregate so short a prompt, and the example should use both pools.
         headers += " -H 'x-baton-placement: remote'"
     if settings.api_key:
         headers += ' -H "Authorization: Bearer ${BATON_API_KEY:-$VLLM_API_KEY}"'
     return (
-        f"\nBaton is serving {settings.model} at {url} ({settings.prefill} prefill, {settings.decode} decode).\n"
+        f"\nBaton is serving {settings.model} at {url} "
+        f"({settings.num_prefill_nodes} prefill, {settings.decode} decode).\n"
         "Try it from another terminal:\n\n"
         f"curl -N {url}/v1/{route} {headers} -d {shlex.quote(json.dumps(body))}\n\n"
         "Ctrl-C stops it.\n"

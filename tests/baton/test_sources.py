@@ -47,7 +47,7 @@ def test_a_flag_that_is_not_typed_does_not_override_a_variable(parse_up, monkeyp
     monkeypatch.setenv("BATON_MAX_NUM_SEQS", "7")
     monkeypatch.setenv("BATON_ENABLE_PREFIX_CACHING", "false\r")
     assert parse_up() == UpSettings(max_num_seqs=7, enable_prefix_caching=False)
-    assert parse_up("--max-num-seqs=128", "--enable-prefix-caching") == UpSettings()
+    assert parse_up("--max-num-seqs=128", "--enable-prefix-caching") == UpSettings(max_num_seqs=128)
 
 
 def test_switches_lists_and_the_model_argument(parse_up):

@@ -24,7 +24,7 @@ def has_exited(process):
 
 
 def test_a_launcher_takes_no_node_id_that_its_directory_lists():
-    nodes = _nodes(UpSettings(device="cpu", decode=2), {"prefill-0", "decode-1"})
+    nodes = _nodes(UpSettings(device="cpu", decode=2), [], {"prefill-0", "decode-1"})
     assert [node.name for node in nodes] == ["prefill-1", "decode-0", "decode-2"]
 
 

@@ -268,7 +268,7 @@ def describe(compiled):
 
 def main(capability, dtype):
     JITFunction.run = record_launch
-    device_selection.find_gpus = lambda: (["0"], "")
+    device_selection.find_gpus = lambda: ([device_selection.Gpu("0", "NVIDIA H100", 80 << 30, (9, 0))], "")
     cuda.CudaDevice = Dataless
     Dataless.shared_memory = SHARED_MEMORY[capability]
     Dataless.capability = divmod(int(capability), 10)

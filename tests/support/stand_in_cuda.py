@@ -85,4 +85,6 @@ def install(patch, *, total_bytes=0, free_bytes=0, peak_bytes=0):
     patch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
     patch.setattr(torch, "empty", lambda *shape, pin_memory=False, **options: empty(*shape, **options))
     patch.setattr(Device, "__init__", lambda device, name="cpu": init_device(device))
-    patch.setattr(device_selection, "find_gpus", lambda: (["0"], ""))
+    patch.setattr(
+        device_selection, "find_gpus", lambda: ([device_selection.Gpu("0", "NVIDIA H100", 80 << 30, (9, 0))], "")
+    )

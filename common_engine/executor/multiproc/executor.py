@@ -124,5 +124,5 @@ def _environments(worker_config: WorkerConfig) -> list[dict[str, str]]:
     if worker_config.settings.device == "cpu":
         return [common] * num_workers
     # Each worker sees its own GPU as device 0. The others stay visible so that NCCL can reach them directly.
-    gpus = find_gpus()[0][:num_workers]
+    gpus = [gpu.id for gpu in find_gpus()[0][:num_workers]]
     return [common | {VISIBLE_GPUS: ",".join(gpus[rank:] + gpus[:rank])} for rank in range(len(gpus))]

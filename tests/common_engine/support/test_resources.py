@@ -4,6 +4,7 @@ from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import EngineSettings
 from common_engine.config.fields import parse_size
 from common_engine.config.model_size import ModelSize
+from common_engine.distributed.device_selection import with_device
 from common_engine.loading.model_config import read_config
 from common_engine.support.errors import StartupError
 from common_engine.support.resources import usable_cores, usable_memory
@@ -42,7 +43,10 @@ def test_the_kv_cache_is_sized_from_the_memory_that_is_left(tiny_model):
     base = RUNTIME_BYTES + ModelSize(config).weight_bytes
 
     def kv_cache_bytes(memory, **settings):
-        return MemoryPlan(EngineSettings(**settings), config).blocks_in_host_memory(memory) * BLOCK_BYTES
+        return (
+            MemoryPlan(with_device(EngineSettings(device="cpu", **settings)), config).blocks_in_host_memory(memory)
+            * BLOCK_BYTES
+        )
 
     assert kv_cache_bytes(base + 100 * MIB) == 50 * MIB
     assert kv_cache_bytes(base + 100 * MIB, kv_cache_size="80MiB") == 80 * MIB
