@@ -74,6 +74,12 @@ class CudaDevice(Device):
             yield
         _wait_for(self._transfer_stream.record_event())
 
+    def start_transfer(self, queue_work: Callable[[], None]) -> Callable[[], None]:
+        with torch.cuda.stream(self._transfer_stream):
+            queue_work()
+        done = self._transfer_stream.record_event()
+        return lambda: _wait_for(done)
+
     def capture(self, step: Step) -> Step:
         # Triton compiles, and cuBLAS and NCCL set themselves up, in a run that is not captured.
         self._capture_stream.wait_stream(torch.cuda.current_stream())

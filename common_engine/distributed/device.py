@@ -42,6 +42,11 @@ class Device:
         """Work in this context runs beside the steps, and has ended when the context does."""
         return contextlib.nullcontext()
 
+    def start_transfer(self, queue_work: Callable[[], None]) -> Callable[[], None]:
+        """Queues work on the same stream as `transfer_stream`, but does not wait. Calling the result waits for it."""
+        queue_work()
+        return lambda: None
+
     def capture(self, step: Step) -> Step:
         """Returns a call that runs `step` again on the new contents of its inputs."""
         return step

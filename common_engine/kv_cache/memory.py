@@ -6,15 +6,14 @@ Those touch only blocks that no step in flight writes, so nothing here waits for
 import contextlib
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 from common_engine.kv_cache.shard import KVShard
 
 T = TypeVar("T")
-# Blocks are copied in batches of this size. That is near full speed, and on a GPU it holds up an event loop for
-# less than a millisecond. A block that is larger is a batch by itself.
+# Blocks are copied in batches of this size. That is near full speed, and takes little pinned memory on a GPU.
+# A block that is larger is a batch by itself.
 BATCH_BYTES = 16 << 20
 
 
@@ -39,7 +38,10 @@ class WritableBlocks(Protocol):
 
 
 class BlockMemory(Protocol):
-    """Reads and writes whole blocks, however they are sharded. Any thread may call it, with at most one batch."""
+    """Reads and writes whole blocks, however they are sharded, at most one batch at a time.
+
+    Any thread may call it. A call may wait for a GPU or for workers, so an event loop must leave it to another thread.
+    """
 
     @property
     def block_bytes(self) -> int: ...
@@ -48,6 +50,14 @@ class BlockMemory(Protocol):
         """The views may point into the KV cache itself, so they are valid only until the blocks are next written."""
 
     def write(self, block_ids: Sequence[int], payloads: Sequence[memoryview]) -> None: ...
+
+
+class PendingWrite(NamedTuple):
+    """A write of one batch. The caller fills `views`, and then commits the leading blocks that it has filled."""
+
+    views: list[memoryview]
+    # This takes the number of those blocks and starts copying them. Calling its result waits until they are in place.
+    commit: Callable[[int], Callable[[], None]]
 
 
 class KVCacheBuffer(ABC):
@@ -63,15 +73,27 @@ class KVCacheBuffer(ABC):
         self.gpu = gpu
 
     @abstractmethod
-    def read_views(self, block_ids: Sequence[int], part: KVShard) -> list[memoryview]:
-        """Returns the bytes of `part` of these blocks, as one view for each range of `KVShard.extents`.
+    def start_read(self, block_ids: Sequence[int], part: KVShard) -> Callable[[], list[memoryview]]:
+        """Starts copying `part` of these blocks to the host. Calling the result waits for the bytes.
 
-        If `part` is the whole shard, that is one view for each block.
+        They come as one view for each range of `KVShard.extents`. If `part` is the whole shard, that is one view for
+        each block.
         """
 
     @abstractmethod
-    def write_views(self, block_ids: Sequence[int], part: KVShard) -> AbstractContextManager[list[memoryview]]:
-        """Yields writable views of the same ranges. They are in the KV cache once the context exits without error."""
+    def prepare_write(self, block_ids: Sequence[int], part: KVShard) -> PendingWrite:
+        """Its views are of the same ranges. They may point into the KV cache itself, or into a copy."""
+
+    def read_views(self, block_ids: Sequence[int], part: KVShard) -> list[memoryview]:
+        return self.start_read(block_ids, part)()
+
+    @contextlib.contextmanager
+    def write_views(self, block_ids: Sequence[int], part: KVShard) -> Iterator[list[memoryview]]:
+        """Yields views to fill. They are in the KV cache once the context exits without error."""
+        write = self.prepare_write(block_ids, part)
+        yield write.views
+        wait_for_commit = write.commit(len(block_ids))
+        wait_for_commit()
 
     def read(self, block_ids: Sequence[int]) -> list[memoryview]:
         return self.read_views(block_ids, self.shard)
@@ -90,9 +112,13 @@ class HostKVCacheBuffer(KVCacheBuffer):
         super().__init__(shard, page_bytes, address, size=len(data), gpu=None)
         self._data = data
 
-    def read_views(self, block_ids: Sequence[int], part: KVShard) -> list[memoryview]:
+    def start_read(self, block_ids: Sequence[int], part: KVShard) -> Callable[[], list[memoryview]]:
+        views = self._views(block_ids, part)
+        return lambda: views
+
+    def prepare_write(self, block_ids: Sequence[int], part: KVShard) -> PendingWrite:
+        return PendingWrite(self._views(block_ids, part), commit=lambda _num_blocks: lambda: None)
+
+    def _views(self, block_ids: Sequence[int], part: KVShard) -> list[memoryview]:
         extents = self.shard.extents(block_ids, part)
         return [self._data[extent.start * self.page_bytes : extent.stop * self.page_bytes] for extent in extents]
-
-    def write_views(self, block_ids: Sequence[int], part: KVShard) -> AbstractContextManager[list[memoryview]]:
-        return contextlib.nullcontext(self.read_views(block_ids, part))

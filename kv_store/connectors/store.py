@@ -47,7 +47,7 @@ class _StoreLease:
 
 
 class _StorePull:
-    # The store's threads never write to the KV cache, so a cancelled read cannot write later.
+    # A cancelled read first waits for any copy into the KV cache, so it cannot write later.
     abandoned = None
 
     def __init__(self, store: StoreClient, memory: BlockMemory) -> None:

@@ -3,6 +3,8 @@
 The consumer sends a request with a lease's secret, a range of the offered blocks, and the heads and layers that it
 wants of each. The producer replies with one status byte and then those bytes. A secret travels only in a gRPC call
 that carried the cluster token, so this port serves nobody outside the cluster.
+
+The event loop handles connections and requests. The blocks themselves move on threads, in `tcp_copy.py`.
 """
 
 import asyncio
@@ -11,11 +13,13 @@ import secrets
 import socket
 import struct
 from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 
-from common_engine.kv_cache.memory import BlockMemory, KVCacheBuffer, in_batches
+from common_engine.kv_cache.memory import BlockMemory, KVCacheBuffer
 from common_engine.kv_cache.shard import KVShard
 from common_engine.support.network import listen
 from kv_store.connectors.interface import STALL_SECONDS, TransferError
+from kv_store.connectors.tcp_copy import BlockReceiver, BlockSender, configure, shut_down
 from kv_store.connectors.tickets import RemoteShard, decode_ticket, encode_ticket
 
 _MAGIC = b"BKV1"
@@ -23,6 +27,8 @@ _MAGIC = b"BKV1"
 _REQUEST = struct.Struct("<4s16sII4H")
 _GRANTED = b"\x01"
 _REFUSED = b"\x00"
+# This many threads send, and as many receive. On a GPU, each holds up to two batches of pinned memory.
+_NUM_THREADS = 4
 
 
 class TcpConnector:
@@ -36,6 +42,9 @@ class TcpConnector:
         self._port = self._listener.getsockname()[1]
         self._leases: dict[bytes, _TcpLease] = {}  # The key is the lease's secret.
         self._tasks: set[asyncio.Task[None]] = set()
+        # The pools are separate, or two nodes that send to each other could both have no thread left to receive.
+        self._send_threads = ThreadPoolExecutor(_NUM_THREADS, thread_name_prefix="kv-send")
+        self._receive_threads = ThreadPoolExecutor(_NUM_THREADS, thread_name_prefix="kv-receive")
 
     async def start(self, memory: BlockMemory) -> None:
         assert isinstance(memory, KVCacheBuffer)
@@ -51,17 +60,19 @@ class TcpConnector:
         finally:
             del self._leases[lease.secret]
             # The blocks may now be reused for another request, whose KV must not be sent.
-            for sender in lease.senders:
-                sender.cancel()
+            for connection in lease.connections:
+                shut_down(connection)
 
     def pull(self) -> contextlib.closing["_TcpPull"]:
-        return contextlib.closing(_TcpPull(self._kv_cache))
+        return contextlib.closing(_TcpPull(self._kv_cache, self._receive_threads))
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._listener.close()
+        self._send_threads.shutdown(wait=False)
+        self._receive_threads.shutdown(wait=False)
 
     async def _accept_loop(self) -> None:
         while True:
@@ -77,14 +88,12 @@ class TcpConnector:
 
     async def _serve(self, connection: socket.socket) -> None:
         loop = asyncio.get_running_loop()
-        task = asyncio.current_task()
-        assert task
         request = bytearray(_REQUEST.size)
         # A peer that has shown no secret gets little time. A consumer may wait for the next prefill chunk between
         # its requests, for as long as its lease lasts.
         timeout_seconds: float | None = STALL_SECONDS
         with connection, contextlib.suppress(OSError):
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            configure(connection)
             while True:
                 await _receive(connection, memoryview(request), timeout_seconds)
                 magic, secret, start, num_blocks, *shard_fields = _REQUEST.unpack(request)
@@ -95,19 +104,17 @@ class TcpConnector:
                 if magic != _MAGIC or lease is None or end > len(lease.block_ids) or not holds_part:
                     await loop.sock_sendall(connection, _REFUSED)
                     return
-                lease.senders.add(task)
+                lease.connections.add(connection)
                 timeout_seconds = None
                 await loop.sock_sendall(connection, _GRANTED)
-                for batch in in_batches(lease.block_ids[start:end], self._kv_cache.block_bytes):
-                    for view in self._kv_cache.read_views(batch, part):
-                        await loop.sock_sendall(connection, view)
+                await BlockSender(connection, self._kv_cache, lease.block_ids[start:end], part).run(self._send_threads)
 
 
 class _TcpLease:
     def __init__(self, shard: KVShard, host: str, port: int) -> None:
         self.secret = secrets.token_bytes(16)
         self.block_ids: list[int] = []
-        self.senders: set[asyncio.Task[None]] = set()
+        self.connections: set[socket.socket] = set()
         self._ticket = encode_ticket(shard, host=host, port=port, secret=self.secret.hex())
 
     async def offer(self, block_ids: list[int], keys: list[bytes]) -> bytes:
@@ -116,11 +123,12 @@ class _TcpLease:
 
 
 class _TcpPull:
-    # Only the task that awaits `read` writes to the KV cache, so a cancelled read cannot write later.
+    # A read that fails or is cancelled first waits for its thread and for the GPU, so it cannot write later.
     abandoned = None
 
-    def __init__(self, kv_cache: KVCacheBuffer) -> None:
+    def __init__(self, kv_cache: KVCacheBuffer, threads: Executor) -> None:
         self._kv_cache = kv_cache
+        self._threads = threads
         self._connections: dict[tuple[str, int], socket.socket] = {}
 
     async def read(self, ticket: bytes, start: int, local_block_ids: list[int]) -> None:
@@ -144,10 +152,7 @@ class _TcpPull:
         await _receive(connection, memoryview(status), STALL_SECONDS)
         if status != _GRANTED:
             raise TransferError("the producer no longer holds the blocks")
-        for batch in in_batches(local_block_ids, self._kv_cache.block_bytes):
-            with self._kv_cache.write_views(batch, remote.part) as views:
-                for view in views:
-                    await _receive(connection, view, STALL_SECONDS)
+        await BlockReceiver(connection, self._kv_cache, local_block_ids, remote.part).run(self._threads)
 
     async def _connection_to(self, host: str, port: int) -> socket.socket:
         if (host, port) in self._connections:
@@ -155,8 +160,7 @@ class _TcpPull:
         connection = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
         # It is recorded first, so that `close` finds it even if connecting fails.
         self._connections[host, port] = connection
-        connection.setblocking(False)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        configure(connection)
         async with asyncio.timeout(STALL_SECONDS):
             await asyncio.get_running_loop().sock_connect(connection, (host, port))
         return connection

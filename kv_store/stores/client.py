@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from common_engine.kv_cache.memory import BlockMemory, WritableBlocks, batch_size
+from common_engine.kv_cache.memory import BlockMemory, WritableBlocks, batch_size, in_batches
 from kv_store.stores.block_format import BadBlock, decode_block, encode_block
 from kv_store.stores.interface import Store
+from kv_store.threads import run_to_completion
 
 log = logging.getLogger("baton.store")
 T = TypeVar("T")
@@ -28,7 +29,11 @@ class StoreError(Exception):
 
 
 class StoreClient:
-    """Its threads work only on copies of blocks, so a call that is cancelled cannot later touch a reused block."""
+    """A call that is cancelled cannot later touch a reused block.
+
+    The I/O threads, which a store can hold up for any time, work only on copies of blocks. Another thread copies to and
+    from the KV cache, and a cancelled call waits for that one.
+    """
 
     def __init__(self, store: Store) -> None:
         self._max_queued_bytes = _MAX_QUEUED_BYTES
@@ -37,6 +42,7 @@ class StoreClient:
         self._reads = _IOThreads("read", num_threads=4)
         # A single thread keeps writes in order, so that `ensure` runs after the saves that came before it.
         self._writes = _IOThreads("write", num_threads=1)
+        self._copy_thread = ThreadPoolExecutor(1, thread_name_prefix="store-copy")
         self._queued_bytes = 0
         self._lock = threading.Lock()
 
@@ -70,10 +76,12 @@ class StoreClient:
     async def ensure(self, keys: Sequence[bytes], block_ids: Sequence[int], memory: BlockMemory) -> None:
         """Returns once these blocks are in the store. The caller keeps them pinned until then."""
         present = await self._writes.run(partial(self._store.touch, keys))
-        for key, block, is_present in zip(keys, block_ids, present, strict=True):
-            if not is_present:
-                payload = bytes(memory.read([block])[0])
-                await self._writes.run(partial(self._write_block, key, payload, replace=True))
+        missing = [index for index, is_present in enumerate(present) if not is_present]
+        for batch in in_batches(missing, memory.block_bytes):
+            copy = partial(_copy_blocks, memory, [block_ids[index] for index in batch])
+            payloads = await run_to_completion(self._copy_thread, copy)
+            for index, payload in zip(batch, payloads, strict=True):
+                await self._writes.run(partial(self._write_block, keys[index], payload, replace=True))
 
     async def read(self, keys: Sequence[bytes], block_ids: Sequence[int], memory: WritableBlocks) -> AsyncIterator[int]:
         """Loads blocks up to the first that the store lacks. After each batch, it yields how many that added."""
@@ -82,7 +90,8 @@ class StoreClient:
             batch = keys[start : start + size]
             payloads, error = await self._reads.run(partial(self._read_blocks, batch, memory.block_bytes))
             if payloads:
-                memory.write(block_ids[start : start + len(payloads)], payloads)
+                write = partial(memory.write, block_ids[start : start + len(payloads)], payloads)
+                await run_to_completion(self._copy_thread, write)
             yield len(payloads)
             if error:
                 raise error
@@ -122,6 +131,10 @@ class StoreClient:
                 self._queue_write(partial(self._store.delete, key), num_bytes=0)
                 return payloads, StoreError(f"the stored block {key.hex()[:16]} is bad, as {error}")
         return payloads, None
+
+
+def _copy_blocks(memory: BlockMemory, block_ids: Sequence[int]) -> list[bytes]:
+    return [bytes(view) for view in memory.read(block_ids)]
 
 
 class _IOThreads:

@@ -10,7 +10,7 @@ from common_engine.kv_cache.memory import BlockMemory
 
 
 class SwapSpace:
-    """The engine's thread writes it while the event loop reads it. When it is full, the oldest block makes room."""
+    """The engine's thread writes it while another reads it. When it is full, the oldest block makes room."""
 
     def __init__(self, num_bytes: int, block_bytes: int) -> None:
         self._num_slots = num_bytes // block_bytes

@@ -59,7 +59,7 @@ class KVFetcher(Service):
     async def start(self, engine: EngineClient, address: str) -> None:
         self._engine = engine
         self._address = address
-        copy_seconds = _time_block_copy(engine.memory)
+        copy_seconds = await asyncio.to_thread(_time_block_copy, engine.memory)
         self._consumer.block_time = MeanBlockTime(_PEER_COST_IN_COPIES * copy_seconds)
         self._store_block_time = MeanBlockTime(_STORE_COST_IN_COPIES * copy_seconds)
 

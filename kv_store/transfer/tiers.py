@@ -1,9 +1,10 @@
 """The cache tiers below a node's KV cache: swap in host memory, and the store. It also tells routers what is cached."""
 
-import asyncio
 import contextlib
 import itertools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from common_engine.kv_cache.block_pool import KVCacheEvent
 from common_engine.kv_cache.memory import batch_size, in_batches
@@ -17,6 +18,7 @@ from common_engine.support.errors import StartupError
 from common_engine.support.sizes import format_size
 from kv_store.stores.client import StoreClient, StoreError
 from kv_store.stores.swap import SwapSpace
+from kv_store.threads import run_to_completion
 from kv_store.transfer.fetch_progress import FetchProgress
 from kv_store.transfer.ungrouped_blocks import UngroupedBlocks
 
@@ -30,6 +32,7 @@ class CacheTiers(Service):
         self._swap_bytes = swap_bytes
         self._store_bytes = store_bytes if store else 0
         self._cache_log = CacheLog()
+        self._swap_thread = ThreadPoolExecutor(1, thread_name_prefix="swap-copy")
         # With prefix caching off, keys are salted at random and mean nothing to other nodes.
         self._keys_are_shared = True
 
@@ -76,11 +79,13 @@ class CacheTiers(Service):
         block_ids = progress.missing_block_ids
         size = batch_size(memory.block_bytes)
         for start in range(0, len(keys), size):
-            num_found = self.swap.read(keys[start : start + size], block_ids[start : start + size], memory)
+            if keys[start] not in self.swap:
+                return
+            read = partial(self.swap.read, keys[start : start + size], block_ids[start : start + size], memory)
+            num_found = await run_to_completion(self._swap_thread, read)
             progress.receive(num_found, "swap")
             if num_found < size:
                 return
-            await asyncio.sleep(0)
 
     async def read_from_store(self, progress: FetchProgress) -> None:
         if not (self.store and self.store.readable and self._keys_are_shared):

@@ -165,6 +165,8 @@ def labelled_pages(shard, block_labels):
     ],
     ids=["from a single worker", "from replicated heads", "from tensor and pipeline parallel workers"],
 )
+@pytest.mark.usefixtures("quick_interpreter")
+@pytest.mark.quick
 async def test_a_consumer_reads_its_shard_from_the_workers_that_overlap_it(name, producer_shards, consumer_shard):
     device = select_kernels("triton", "float16", 1).device
     async with contextlib.AsyncExitStack() as cleanup:

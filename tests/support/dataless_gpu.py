@@ -83,6 +83,7 @@ class Dataless(CudaDevice):
         return 60 << 30
 
     transfer_stream = Device.transfer_stream
+    start_transfer = Device.start_transfer
     capture = Device.capture
     synchronize = Device.synchronize
 

@@ -14,7 +14,7 @@ from common_engine.protocol.node_pb2 import LeaseCommand
 from common_engine.scheduler.scheduler import Scheduler
 from common_engine.scheduler.step_time import StepTime
 from common_engine.scheduler.step_timer import StepTimeFit
-from kv_store.connectors import nixl_agent, tcp
+from kv_store.connectors import nixl_agent, tcp_copy
 from kv_store.connectors.interface import TransferError
 from kv_store.transfer import producer
 
@@ -63,7 +63,7 @@ def _install():
     from common_engine.layers.lora import LoRAManager
     from common_engine.worker.model_runner import ModelRunner
 
-    receive = tcp._receive
+    receive = tcp_copy.BlockReceiver._system_call
     post = nixl_agent.NixlAgent._post
 
     if "FIXED_COSTS" in os.environ:
@@ -90,11 +90,11 @@ def _install():
 
     rollout.MEMORY_SECONDS = float(os.environ.get("ROUTER_MEMORY_SECONDS", rollout.MEMORY_SECONDS))
 
-    async def receive_half(connection, into, *rest):
-        if len(into) > 100 and _before_a_read():
-            await receive(connection, into[: len(into) // 2], *rest)
+    def receive_half(receiver, views):
+        if _before_a_read():
+            receive(receiver, [views[0][: len(views[0]) // 2]])
             raise ConnectionResetError("cut in the middle of a block")
-        await receive(connection, into, *rest)
+        return receive(receiver, views)
 
     def post_or_fail(agent, read):
         if _before_a_read():
@@ -113,7 +113,7 @@ def _install():
     schedule = Scheduler.schedule
     Scheduler.schedule = lambda *arguments: _held(schedule(*arguments))
     ModelRunner.forward = lambda runner, inputs: _before_a_step(inputs) or forward(runner, inputs)
-    tcp._receive = receive_half
+    tcp_copy.BlockReceiver._system_call = receive_half
     nixl_agent.NixlAgent._post = post_or_fail
 
 

@@ -71,15 +71,21 @@ class WorkerService(WorkerAPI):
         return sum(clock() for clock in self._clocks)
 
     async def read_blocks(self, block_ids: Sequence[int]) -> None:
-        self._node.put_shards(self._kv_cache.shard, self._kv_cache.read(block_ids))
+        await asyncio.to_thread(self._stage_blocks, block_ids)
 
     async def write_blocks(self, block_ids: Sequence[int]) -> None:
-        shard = self._kv_cache.shard
-        with self._kv_cache.write_views(block_ids, shard) as destinations:
-            self._node.take_shards(shard, destinations)
+        await asyncio.to_thread(self._take_staged_blocks, block_ids)
 
     async def install_extension(self, make_extension: Callable[[KVCacheBuffer, int], object]) -> None:
         self.extension = make_extension(self._kv_cache, self._rank)
+
+    def _stage_blocks(self, block_ids: Sequence[int]) -> None:
+        self._node.put_shards(self._kv_cache.shard, self._kv_cache.read(block_ids))
+
+    def _take_staged_blocks(self, block_ids: Sequence[int]) -> None:
+        shard = self._kv_cache.shard
+        with self._kv_cache.write_views(block_ids, shard) as destinations:
+            self._node.take_shards(shard, destinations)
 
     def _init_process_group(self, backend: str, world_size: int) -> None:
         host, port, listener_fd = self._node.rendezvous

@@ -1,11 +1,11 @@
 """Moves KV blocks between a GPU and the host.
 
-Scattered pages are gathered into a staging buffer on the GPU, so that they cross the bus in one copy.
+Scattered pages are gathered into a staging buffer on the GPU, so that they cross the bus in one copy. One staging
+buffer serves every thread, because the transfer stream runs their work in the order in which it was queued.
 """
 
-import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from common_engine.distributed.device import Device
-from common_engine.kv_cache.memory import KVCacheBuffer, batch_size
+from common_engine.kv_cache.memory import KVCacheBuffer, PendingWrite, batch_size
 from common_engine.kv_cache.shard import KVShard
 
 _TILE = 1024  # int32 words
@@ -25,24 +25,40 @@ class StagedKVCacheBuffer(KVCacheBuffer):
         self._device = device
         self._words = data.view(torch.int32)
         self._staging = data.new_empty(batch_size(self.block_bytes) * self.block_bytes)
+        self._staging_words = self._staging.view(torch.int32)
+        # This keeps a kernel and its copy together in the stream. Nobody holds it while waiting for the GPU.
         self._lock = threading.Lock()
 
-    def read_views(self, blocks: Sequence[int], part: KVShard) -> list[memoryview]:
-        extents = self.shard.extents(blocks, part)
-        host, pieces = self._host_buffer(extents)
-        with self._lock, self._device.transfer_stream():
+    def start_read(self, block_ids: Sequence[int], part: KVShard) -> Callable[[], list[memoryview]]:
+        extents = self.shard.extents(block_ids, part)
+        host, views = self._host_buffer(extents)
+
+        def gather_and_download() -> None:
             self._launch(_gather_pages, extents)
             host.copy_(self._staging[: len(host)], non_blocking=True)
-        return pieces
 
-    @contextlib.contextmanager
-    def write_views(self, blocks: Sequence[int], part: KVShard) -> Iterator[list[memoryview]]:
-        extents = self.shard.extents(blocks, part)
-        host, pieces = self._host_buffer(extents)
-        yield pieces
-        with self._lock, self._device.transfer_stream():
-            self._staging[: len(host)].copy_(host, non_blocking=True)
-            self._launch(_scatter_pages, extents)
+        with self._lock:
+            wait_for_copy = self._device.start_transfer(gather_and_download)
+
+        def wait_for_views() -> list[memoryview]:
+            wait_for_copy()
+            return views
+
+        return wait_for_views
+
+    def prepare_write(self, block_ids: Sequence[int], part: KVShard) -> PendingWrite:
+        host, views = self._host_buffer(self.shard.extents(block_ids, part))
+
+        def commit(num_blocks: int) -> Callable[[], None]:
+            def upload_and_scatter() -> None:
+                # torch keeps a pinned buffer from reuse until the copy out of it has run.
+                self._staging[: len(host)].copy_(host, non_blocking=True)
+                self._launch(_scatter_pages, self.shard.extents(block_ids[:num_blocks], part))
+
+            with self._lock:
+                return self._device.start_transfer(upload_and_scatter)
+
+        return PendingWrite(views, commit)
 
     def _host_buffer(self, extents: list[range]) -> tuple[torch.Tensor, list[memoryview]]:
         size = len(extents[0]) * self.page_bytes
@@ -56,7 +72,7 @@ class StagedKVCacheBuffer(KVCacheBuffer):
         pages = np.add.outer(first_pages, np.arange(len(extents[0]), dtype=np.int64)).ravel()
         page_words = self.page_bytes // 4
         kernel[len(pages), triton.cdiv(page_words, _TILE)](
-            self._words, self._device.upload(pages), self._staging.view(torch.int32), PAGE_WORDS=page_words, TILE=_TILE
+            self._words, self._device.upload(pages), self._staging_words, PAGE_WORDS=page_words, TILE=_TILE
         )
 
 

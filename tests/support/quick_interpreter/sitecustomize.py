@@ -1,12 +1,15 @@
 """Makes Triton's interpreter twice as quick, with the same results. Child processes find it on their path."""
 
 import dataclasses
+import threading
 
 from triton.runtime import interpreter
 
 _patch_lang = interpreter._patch_lang
 _launch = interpreter.GridExecutor.__call__
 _patched = set()
+# The interpreter keeps a launch's state in globals, and KV transfers launch kernels from threads of their own.
+_launch_lock = threading.Lock()
 
 
 def _patch_once(function):
@@ -18,8 +21,9 @@ def _patch_once(function):
 
 
 def _launch_afresh(*arguments, **options):
-    _patched.clear()
-    return _launch(*arguments, **options)
+    with _launch_lock:
+        _patched.clear()
+        return _launch(*arguments, **options)
 
 
 interpreter._patch_lang = _patch_once
