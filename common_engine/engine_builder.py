@@ -158,7 +158,7 @@ def _build_engine(
     runner, memory = open_warm(model, settings, config.vocab_size, kv_cache.num_blocks, limits.context)
     return Engine(
         Scheduler(_scheduler_config(worker_config, kv_cache, fingerprint, is_device_async=model.info.is_async)),
-        StepExecutor(runner, config.vocab_size),
+        StepExecutor(runner, config.vocab_size, settings.max_num_logits),
         model=model,
         memory=memory,
         limits=limits,
@@ -179,7 +179,7 @@ def _scheduler_config(
         fingerprint=digest_of(fingerprint),
         is_fcfs=settings.scheduling_policy == "fcfs",
         pp_size=settings.pipeline_parallel_size,
-        # A pipeline samples on other devices than those that need the tokens next, and drafts need them on the host.
+        # A pipeline samples on other devices than those that need the tokens next.
         async_scheduling=is_device_async and settings.pipeline_parallel_size == 1 and not settings.speculative,
         num_lookahead_tokens=settings.num_lookahead_tokens,
         max_loras=settings.num_lora_slots,
@@ -211,7 +211,9 @@ def _log_summary(engine: Engine, worker_config: WorkerConfig, kv_cache_bytes: in
         log.warning(
             f"{settings.model} is multimodal, and Baton serves only its text. --language-model-only confirms that."
         )
-    if worker_config.block_layout.block_size != settings.block_size:
+    if settings.attention_block_size != settings.block_size:
+        log.info(f"A block has {settings.attention_block_size} tokens, as --attention-backend flash_attn requires.")
+    if worker_config.block_layout.block_size != settings.attention_block_size:
         contents = "whole compressed entries" if config.compressed_attention else "a recurrent state"
         log.info(f"A block has {worker_config.block_layout.block_size:,} tokens, so that it can hold {contents}.")
     if worker_config.block_layout.parallel_variant:

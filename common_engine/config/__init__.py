@@ -13,17 +13,24 @@ from common_engine.config.model import (
     ModelSettings,
     PrecisionSettings,
 )
-from common_engine.config.parallel import MAX_PARALLEL_SIZE, DeviceSettings, ParallelSettings
+from common_engine.config.parallel import (
+    FLASH_ATTENTION_BLOCK_SIZE,
+    MAX_PARALLEL_SIZE,
+    AttentionBackend,
+    DeviceSettings,
+    ParallelSettings,
+)
 from common_engine.config.scheduler import SchedulerSettings
-from common_engine.config.speculative import MAX_DECODE_QUERY_LEN, SpeculativeSettings
+from common_engine.config.speculative import SpeculativeSettings
 
 __all__ = [
     "DEFAULT_MODEL",
+    "FLASH_ATTENTION_BLOCK_SIZE",
     "LOAD_QUANT_GROUP_SIZE",
-    "MAX_DECODE_QUERY_LEN",
     "MAX_PARALLEL_SIZE",
     "QUANT_GROUP_MULTIPLE",
     "STRIP",
+    "AttentionBackend",
     "CacheSettings",
     "ChatTemplateSettings",
     "ClusterSettings",

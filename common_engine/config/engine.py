@@ -3,6 +3,7 @@
 Groups are combined by inheritance, so every setting is a flat attribute with the same name as its flag.
 """
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -11,9 +12,9 @@ from common_engine.config.cluster import ClusterSettings
 from common_engine.config.fields import setting
 from common_engine.config.lora import LoRASettings
 from common_engine.config.model import ModelSettings, PrecisionSettings
-from common_engine.config.parallel import DeviceSettings, ParallelSettings
+from common_engine.config.parallel import FLASH_ATTENTION_BLOCK_SIZE, DeviceSettings, ParallelSettings
 from common_engine.config.scheduler import SchedulerSettings
-from common_engine.config.speculative import MAX_DECODE_QUERY_LEN, SpeculativeSettings
+from common_engine.config.speculative import MAX_SPECULATIVE_TOKENS, SpeculativeSettings
 from common_engine.support.errors import StartupError
 
 
@@ -30,11 +31,17 @@ class EngineSettings(
     ModelSettings,
 ):
     @property
+    def attention_block_size(self) -> int:
+        """`block_size`, rounded up to what the attention backend takes."""
+        multiple = FLASH_ATTENTION_BLOCK_SIZE if self.attention_backend == "flash_attn" else 1
+        return math.ceil(self.block_size / multiple) * multiple
+
+    @property
     def max_num_logits(self) -> int:
         """The maximum number of positions that a step samples. Each of them needs a row of logits."""
         num_rows = self.max_num_seqs
         if self.speculative:
-            num_rows = max(num_rows, MAX_DECODE_QUERY_LEN)
+            num_rows = max(num_rows, 1 + MAX_SPECULATIVE_TOKENS)
         return min(num_rows, self.max_num_batched_tokens)
 
 

@@ -4,8 +4,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from common_engine.config.fields import Settings, setting
+from common_engine.support.errors import StartupError
 
 MAX_PARALLEL_SIZE = 256
+AttentionBackend = Literal["triton_attn", "flash_attn"]
+# torch's paged FlashAttention takes only blocks of a multiple of this many tokens.
+FLASH_ATTENTION_BLOCK_SIZE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +22,19 @@ class DeviceSettings(Settings):
         "auto",
         "The kernel backend: C++ for an instruction set, the torch reference, or Triton. auto picks the fastest.",
     )
+    attention_backend: AttentionBackend | None = setting(
+        None, "A GPU's attention kernels: Baton's own, which are the default, or torch's FlashAttention."
+    )
+    max_cudagraph_capture_size: int = setting(
+        2048, "The most tokens in a step that is replayed from a graph. Larger steps run eagerly.", minimum=1
+    )
     enforce_eager: bool = setting(False, "Launch every kernel eagerly, with no CUDA graphs and no replay on the CPU.")
     deterministic: bool = setting(False, "Use only batch-invariant kernels. The C++ kernels always are.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.deterministic and self.attention_backend == "flash_attn":
+            raise StartupError("--attention-backend flash_attn is not batch-invariant. Drop it or --deterministic.")
 
 
 @dataclass(frozen=True, kw_only=True)

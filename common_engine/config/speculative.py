@@ -6,9 +6,7 @@ from typing import Literal
 from common_engine.config.fields import Settings, setting
 from common_engine.support.errors import StartupError
 
-# On a GPU, a sequence with at most this many tokens in a step uses the decode attention kernel, which treats each
-# token separately. A sequence's last token and its draft tokens must fit within this length.
-MAX_DECODE_QUERY_LEN = 32
+MAX_SPECULATIVE_TOKENS = 31
 _DEFAULT_NUM_SPECULATIVE_TOKENS = 8
 
 
@@ -22,10 +20,10 @@ class SpeculativeSettings(Settings):
     )
     num_speculative_tokens: int | None = setting(
         None,
-        f"The maximum number of draft tokens per sequence and step, up to {MAX_DECODE_QUERY_LEN - 1}. "
+        f"The maximum number of draft tokens per sequence and step, up to {MAX_SPECULATIVE_TOKENS}. "
         f"The default is {_DEFAULT_NUM_SPECULATIVE_TOKENS}.",
         minimum=1,
-        maximum=MAX_DECODE_QUERY_LEN - 1,
+        maximum=MAX_SPECULATIVE_TOKENS,
     )
 
     def __post_init__(self) -> None:

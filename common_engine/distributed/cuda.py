@@ -13,6 +13,7 @@ import torch
 
 from common_engine.distributed.device import Device, Step
 from common_engine.support.errors import EngineLost, StartupError, first_line
+from common_engine.support.garbage_collection import garbage_collection_paused
 from common_engine.support.sizes import format_size
 
 log = logging.getLogger("baton.engine")
@@ -90,7 +91,9 @@ class CudaDevice(Device):
         memory_pool = next((other.pool() for other in self._graphs), None)
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog thread makes calls that a stricter capture would forbid.
-        with torch.cuda.graph(graph, memory_pool, self._capture_stream, capture_error_mode="thread_local"):
+        capturing = torch.cuda.graph(graph, memory_pool, self._capture_stream, capture_error_mode="thread_local")
+        # A collection could free an earlier graph, which CUDA forbids during a capture.
+        with garbage_collection_paused(), capturing:
             result = step()
         self._graphs.add(graph)
 

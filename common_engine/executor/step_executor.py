@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from common_engine.sampling.metadata import (
-    build_sampling_metadata,
+    SamplingMetadataBuilder,
     parse_sampler_output,
 )
 from common_engine.scheduler.interface import GrammarMatchers
@@ -34,9 +34,9 @@ class StepExecutor:
     Only its sampling waits for the previous step to commit, because penalties and grammars need those tokens.
     """
 
-    def __init__(self, runner: Runner, vocab_size: int) -> None:
+    def __init__(self, runner: Runner, vocab_size: int, max_num_seqs: int) -> None:
         self._runner = runner
-        self._vocab_size = vocab_size
+        self._sampling_metadata = SamplingMetadataBuilder(vocab_size, max_num_seqs)
         self._steps: collections.deque[_StepInFlight] = collections.deque()
 
     @property
@@ -50,6 +50,7 @@ class StepExecutor:
         except EngineLost:
             raise
         except Exception as error:
+            self._sampling_metadata.reset()
             log.warning(f"A step could not start ({first_line(error)}), and will be tried again.")
 
     def collect(self) -> ModelRunnerOutput:
@@ -75,6 +76,8 @@ class StepExecutor:
         )
 
     def discard(self) -> None:
+        if self._steps:
+            self._sampling_metadata.reset()
         self._steps.clear()
 
     def _launch(self) -> None:
@@ -89,7 +92,7 @@ class StepExecutor:
             previous_chunks = step.chunks
 
     def _sample(self, chunks: list[Chunk], matchers: GrammarMatchers) -> Callable[[], list[ChunkOutput]]:
-        metadata, errors = build_sampling_metadata(chunks, self._vocab_size, matchers)
+        metadata, errors = self._sampling_metadata.build(chunks, matchers)
         wait_for_sampler = self._runner.sample(metadata)
         return lambda: parse_sampler_output(chunks, metadata, errors, wait_for_sampler())
 
@@ -97,6 +100,7 @@ class StepExecutor:
         if isinstance(error, EngineLost):
             raise error
         self._runner.synchronize()
+        self._sampling_metadata.reset()
         for step in self._steps:
             step.has_run_forward = False
             step.wait_for_outputs = None

@@ -4,15 +4,15 @@ Activations are contiguous float32. Only the outputs of attention, and of a line
 `narrow_output`, may be narrower. An argument that is called a view may be a range of a tensor's columns.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 import torch
 
 from common_engine.distributed.device import Device, Step
 from common_engine.kernels.quantization import Weight
-from common_engine.kernels.sampling_row import SamplingRow
+from common_engine.kernels.sampling_row import PenaltyRows, SamplingRow
 from common_engine.kv_cache.memory import KVCacheBuffer
 from common_engine.kv_cache.page_layout import LatentLayout, PageLayout, StateLayout
 from common_engine.kv_cache.shard import KVShard
@@ -54,6 +54,29 @@ class AttentionMetadata:
 
     spans: torch.Tensor  # int32 [num_spans, 4]: first row, number of rows, first position, offset into `block_tables`
     block_tables: torch.Tensor  # int32, the block ids of all the sequences end to end
+    max_query_len: int  # No span has more tokens than this.
+    # A backend may keep here what it has derived from the spans, for the later layers of the same forward pass.
+    plans: dict[Hashable, torch.Tensor] = field(default_factory=dict, init=False)
+
+
+class RopeParams(NamedTuple):
+    """What happens to queries, keys and values between their projection and attention."""
+
+    # This is float32 [num_positions, rotary_dim], with a position's cosines before its sines. The first `rotary_dim`
+    # values of each query and key head are rotated.
+    cos_sin_cache: torch.Tensor
+    qk_norm: RMSNormParams | None = None  # It comes before the rotation. Its weight is [2, head_dim], queries first.
+    query_scale: float = 1.0
+    position_scales: torch.Tensor | None = None  # a further factor of the queries at each position
+    kv_factors: tuple[float, float] = (1.0, 1.0)  # The keys and the values are multiplied by these as they are stored.
+
+
+class AttentionOptions(NamedTuple):
+    # The window includes the query's own position, and no block that lies wholly behind it is read. 0 means none.
+    sliding_window: int = 0
+    is_chunked: bool = False  # The window starts at the last multiple of its size.
+    logits_soft_cap: float = 0  # Unless this is 0, a score becomes cap * tanh(score / cap).
+    sinks: torch.Tensor | None = None  # float32 [num_heads]: the score of one more position, whose value is zero
 
 
 class Ceilings(NamedTuple):
@@ -175,44 +198,23 @@ class PagedAttention(Protocol):
     `qkv` is [num_tokens, (num_heads + 2 * num_kv_heads) * head_dim].
     """
 
-    def rotate_and_store(
-        self,
-        qkv: torch.Tensor,
-        layer: int,
-        metadata: AttentionMetadata,
-        cos_sin_cache: torch.Tensor,
-        qk_norm: RMSNormParams | None = None,
-        *,
-        query_scale: float = 1.0,
-        position_scales: torch.Tensor | None = None,
-        kv_factors: tuple[float, float] = (1.0, 1.0),
-    ) -> None:
-        """Applies `qk_norm` and RoPE to the queries and keys in place, and writes keys and values to the KV cache.
-
-        `cos_sin_cache` is float32 [num_positions, rotary_dim], with a position's cosines before its sines. The first
-        `rotary_dim` values of a head are rotated. The norm's weight is [2, head_dim], for the queries and for the keys.
-        Last, a query is multiplied by `query_scale` and by its position's entry in `position_scales`.
-        The keys and the values are multiplied by `kv_factors` as they are stored.
-        """
+    def rotate_and_store(self, qkv: torch.Tensor, layer: int, metadata: AttentionMetadata, rope: RopeParams) -> None:
+        """Applies `rope` to the queries and keys in place, and writes the keys and values to the KV cache."""
 
     def attend(
-        self,
-        qkv: torch.Tensor,
-        layer: int,
-        metadata: AttentionMetadata,
-        sliding_window: int = 0,
-        logits_soft_cap: float = 0,
-        *,
-        is_chunked: bool = False,
-        sinks: torch.Tensor | None = None,
+        self, qkv: torch.Tensor, layer: int, metadata: AttentionMetadata, options: AttentionOptions
     ) -> torch.Tensor:
         """Returns the causal attention of the queries over the KV cache, as [num_tokens, num_heads * head_dim].
 
-        `sliding_window` includes the query's own position, and no block that lies wholly behind it is read.
-        With `logits_soft_cap`, a score becomes cap * tanh(score / cap). A value of 0 turns either off.
-        With `is_chunked`, the window starts at the last multiple of its size. `sinks` is float32 [num_heads]: the score
-        of one more position, whose value is zero. Only the queries are read, so `qkv` may end after them.
+        Only the queries are read, so `qkv` may end after them.
         """
+
+    def store_and_attend(
+        self, qkv: torch.Tensor, layer: int, metadata: AttentionMetadata, rope: RopeParams, options: AttentionOptions
+    ) -> torch.Tensor:
+        """Does both, which a backend may fuse. Each span must be another sequence's, and `qkv` is left undefined."""
+        self.rotate_and_store(qkv, layer, metadata, rope)
+        return self.attend(qkv, layer, metadata, options)
 
 
 class LatentAttention(Protocol):
@@ -311,7 +313,7 @@ class Kernels(Protocol):
     name: str
     device: Device
     is_async: bool  # Its calls may return before their work is done.
-    max_decode_query_len: int  # A span of at most this many tokens must be passed as one span for each token.
+    captures_prefill: bool  # Launches cost it so much that even a step with a prompt is worth padding for a replay.
     page_layout: str  # Nodes can exchange blocks only if this is the same.
 
     def create_linear(
@@ -429,7 +431,7 @@ class Kernels(Protocol):
     def create_recurrent(self, layout: StateLayout, kv_cache: torch.Tensor) -> RecurrentKernel: ...
 
     def capture_sizes(self, max_num_tokens: int, *, has_collectives: bool) -> list[int]:
-        """Returns the batch sizes that are worth capturing, in rising order."""
+        """Returns the numbers of tokens that are worth capturing, in rising order."""
 
     def capture(self, step: Step) -> Step:
         """Returns a quicker way to run `step` again on the new contents of its inputs.
@@ -441,6 +443,12 @@ class Kernels(Protocol):
         """Measures the most that its threads can read and compute, with weights that may be integers."""
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor: ...
+
+    def apply_penalties(self, logits: torch.Tensor, token_counts: torch.Tensor, penalties: PenaltyRows) -> None:
+        """Applies the repetition penalty in place, and then the presence and frequency penalties.
+
+        `token_counts` is int32 [num_slots, vocab_size], and `PenaltyRows` describes it.
+        """
 
     def sample(self, logits: torch.Tensor, sampling_rows: list[SamplingRow]) -> torch.Tensor:
         """Returns an int32 token for each row, or -1 for a row with a NaN or with no finite maximum."""

@@ -1,4 +1,4 @@
-"""The sampling parameters of one row of logits, as the kernels take them. This module does not import torch."""
+"""The sampling parameters of rows of logits, as the kernels take them. This module does not import torch."""
 
 from typing import NamedTuple
 
@@ -14,6 +14,19 @@ class SamplingRow(NamedTuple):
     top_k: int  # 0 turns it off.
     top_p: float
     noise_key: int  # These 64 bits seed the row's random noise.
+
+
+class PenaltyRows(NamedTuple):
+    """The rows of logits that have penalties. Each array has one entry for each of them.
+
+    A slot of the token counts holds, for each token id, twice its count in a sequence's output, plus 1 if it is in the
+    prompt.
+    """
+
+    rows: npt.NDArray[np.int32]
+    slots: npt.NDArray[np.int32]
+    factors: npt.NDArray[np.float64]  # [rows, 3]: the repetition, presence and frequency penalties
+    drafts: npt.NDArray[np.int32]  # [rows, any]: further output tokens that the slot has not counted, padded with -1
 
 
 _PACKED = np.dtype(list(zip(SamplingRow._fields, ("f4", "f4", "i4", "f4", "u8"), strict=True)))

@@ -6,6 +6,7 @@ import shutil
 import sysconfig
 from pathlib import Path
 
+from common_engine.config import AttentionBackend
 from common_engine.distributed.device import Device
 from common_engine.kernels.interface import Kernels
 from common_engine.kernels.reference.backend import ReferenceKernels
@@ -30,10 +31,13 @@ def select_kernels(
     *,
     device: Device | None = None,
     deterministic: bool = False,
+    attention_backend: AttentionBackend | None = None,
 ) -> Kernels:
     device = device or Device()
     if name == "triton" or device.torch_device.type != "cpu":
-        return _triton_kernels(dtype, device, deterministic)
+        return _triton_kernels(dtype, device, deterministic, attention_backend or "triton_attn")
+    if attention_backend:
+        raise StartupError("--attention-backend is for a GPU, and this node runs on the CPU. Drop it.")
     available = [*native_variants(), "reference"]
     if name == "auto":
         name = available[0]
@@ -57,7 +61,7 @@ def select_kernels(
     return CpuKernels(dtype, name, threads)
 
 
-def _triton_kernels(dtype: str, device: Device, deterministic: bool) -> Kernels:
+def _triton_kernels(dtype: str, device: Device, deterministic: bool, attention_backend: AttentionBackend) -> Kernels:
     try:
         import triton
     except ImportError:
@@ -75,4 +79,4 @@ def _triton_kernels(dtype: str, device: Device, deterministic: bool) -> Kernels:
             )
     from common_engine.kernels.triton.backend import TritonKernels
 
-    return TritonKernels(dtype, device, deterministic=deterministic)
+    return TritonKernels(dtype, device, deterministic=deterministic, attention_backend=attention_backend)

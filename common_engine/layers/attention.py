@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from common_engine.kernels.interface import Kernels, PagedAttention, RMSNormParams
+from common_engine.kernels.interface import AttentionOptions, Kernels, PagedAttention, RMSNormParams, RopeParams
 from common_engine.layers.activation import Scale
 from common_engine.layers.context import ModelContext
 from common_engine.layers.forward_batch import ForwardBatch
@@ -43,9 +43,9 @@ class Attention:
         self.rotary_emb = ctx.share_rotary_embedding(rotary_emb or RotaryEmbedding(0, None))
         cache_layer = layer_index if config.kv_source is None else config.kv_source
         self._group_index, self._page_index = ctx.block_layout.place_of(cache_layer)
-        self._layout = ctx.block_layout.page_layout(config, ctx.kv_shard)
+        self.layout = ctx.block_layout.page_layout(config, ctx.kv_shard)
         heads = ctx.parallel.tp_slice(ctx.config.num_heads)
-        self._num_heads = heads.local_size
+        self.num_heads = heads.local_size
         self._sinks = None if sinks is None else sinks[heads.local].clone()
         self._qk_norm = _stack_norms(*qk_norms) if qk_norms else None
         # The kernels always divide the scores by the root of the head size.
@@ -61,40 +61,47 @@ class Attention:
         ctx.cache_layers.append(self)
 
     def bind_kv_cache(self, kernels: Kernels, kv_cache: torch.Tensor, max_model_len: int) -> None:
-        self._kernel = kernels.create_attention(self._layout, self._num_heads, kv_cache, max_model_len)
+        self._kernel = kernels.create_attention(self.layout, self.num_heads, kv_cache, max_model_len)
         if self._position_scale:
             # The table is computed in float64, so that every machine rounds it to the same values.
             scales = self._position_scale(torch.arange(max_model_len, dtype=torch.float64))
             self._position_scales = scales.to(kv_cache.device, torch.float32)
 
+    @property
+    def options(self) -> AttentionOptions:
+        return AttentionOptions(self._config.window, self._config.is_chunked, self.logits_soft_cap, self._sinks)
+
     def __call__(self, qkv: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
-        self.store_kv(qkv, batch)
-        return self.attend(qkv, batch)
+        """Does both `store_kv` and `attend`, which a GPU fuses in decode."""
+        self.before_rope(qkv)
+        metadata = batch.attn_metadata[self._group_index]
+        output = self._kernel.store_and_attend(qkv, self._page_index, metadata, self._rope_params(), self.options)
+        return self._undo_value_scale(output)
 
     def store_kv(self, qkv: torch.Tensor, batch: ForwardBatch) -> None:
         """Normalises and rotates the queries and keys in place, and writes the keys and values to the KV cache."""
-        self._kernel.rotate_and_store(
-            qkv,
-            self._page_index,
-            batch.attn_metadata[self._group_index],
-            self.rotary_emb.cos_sin_cache,
-            self._qk_norm,
-            query_scale=self._query_scale,
-            position_scales=self._position_scales,
-            kv_factors=(1 / self._key_scale, 1 / self._value_scale),
-        )
+        self.before_rope(qkv)
+        metadata = batch.attn_metadata[self._group_index]
+        self._kernel.rotate_and_store(qkv, self._page_index, metadata, self._rope_params())
 
     def attend(self, qkv: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         """Returns [num_tokens, num_heads * head_dim] for a `qkv` that has been through `store_kv`."""
-        output = self._kernel.attend(
-            qkv,
-            self._page_index,
-            batch.attn_metadata[self._group_index],
-            self._config.window,
-            self.logits_soft_cap,
-            is_chunked=self._config.is_chunked,
-            sinks=self._sinks,
+        output = self._kernel.attend(qkv, self._page_index, batch.attn_metadata[self._group_index], self.options)
+        return self._undo_value_scale(output)
+
+    def before_rope(self, qkv: torch.Tensor) -> None:
+        """A subclass can change `qkv` in place here."""
+
+    def _rope_params(self) -> RopeParams:
+        return RopeParams(
+            self.rotary_emb.cos_sin_cache,
+            self._qk_norm,
+            self._query_scale,
+            self._position_scales,
+            kv_factors=(1 / self._key_scale, 1 / self._value_scale),
         )
+
+    def _undo_value_scale(self, output: torch.Tensor) -> torch.Tensor:
         return output if self._value_scale == 1 else self._kernels.activate(output, Scale(self._value_scale))
 
 
@@ -105,7 +112,11 @@ class SharedKVAttention(Attention):
         self, ctx: ModelContext, layer_index: int, *, rotary_emb: RotaryEmbedding, q_norm: RMSNormParams, scale: float
     ) -> None:
         super().__init__(ctx, layer_index, rotary_emb=rotary_emb, scale=scale)
-        self._q_norm = RMSNormParams(q_norm.weight.repeat(self._num_heads) * self._query_scale, q_norm.eps)
+        self._q_norm = RMSNormParams(q_norm.weight.repeat(self.num_heads) * self._query_scale, q_norm.eps)
+
+    def __call__(self, qkv: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
+        self.store_kv(qkv, batch)
+        return self.attend(qkv, batch)
 
     def store_kv(self, qkv: torch.Tensor, batch: ForwardBatch) -> None:
         head_dim = self._config.head_dim

@@ -117,15 +117,17 @@ class LlamaDecoderLayer:
     def forward(self, hidden_states: torch.Tensor, batch: ForwardBatch) -> tuple[torch.Tensor, ForwardBatch]:
         self_attn = self.self_attn
         qkv = self_attn.qkv_proj(hidden_states, batch, norm=self.input_layernorm)
-        self_attn.attn.store_kv(qkv, batch)
         if self.is_last and batch.output_indices is not None:
             # A token whose logits nobody needs is finished once the last layer has stored its keys and values.
+            self_attn.attn.store_kv(qkv, batch)
             hidden_states = batch.select_outputs(hidden_states)
             qkv = batch.select_outputs(qkv)
             batch = batch.outputs_only()
             if not len(hidden_states):
                 return hidden_states, batch
-        attn_output = self_attn.attn.attend(qkv, batch)  # [num_tokens, num_heads * head_dim]
+            attn_output = self_attn.attn.attend(qkv, batch)
+        else:
+            attn_output = self_attn.attn(qkv, batch)  # [num_tokens, num_heads * head_dim]
         hidden_states = self_attn.o_proj(attn_output, batch, residual=hidden_states)
         hidden_states = self.mlp.forward(
             hidden_states, batch, norm=self.post_attention_layernorm, residual=hidden_states

@@ -5,7 +5,6 @@ import torch
 from common_engine.config.model_config import MoEConfig
 from common_engine.layers.attention import Attention
 from common_engine.layers.context import ModelContext
-from common_engine.layers.forward_batch import ForwardBatch
 from common_engine.layers.fused_moe import TopKRouting
 from common_engine.layers.layernorm import RMSNormAcrossHeads
 from common_engine.layers.rotary_embedding import partial_rotary_embedding
@@ -25,11 +24,10 @@ class MiniMaxM2Attention(Attention):
         self.q_size = ctx.parallel.tp_slice(config.num_heads, config.head_dim).local_size
         self.kv_size = ctx.parallel.tp_slice(config.num_kv_heads, config.head_dim).local_size
 
-    def store_kv(self, qkv: torch.Tensor, batch: ForwardBatch) -> None:
+    def before_rope(self, qkv: torch.Tensor) -> None:
         queries, keys, _ = qkv.split((self.q_size, self.kv_size, self.kv_size), dim=1)
         self.q_norm.in_place(queries)
         self.k_norm.in_place(keys)
-        super().store_kv(qkv, batch)
 
 
 class MiniMaxM2ForCausalLM(MixtralForCausalLM):

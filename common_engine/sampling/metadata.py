@@ -6,15 +6,16 @@ transfer could lose. Randomness is a function of (seed, choice, position).
 
 import hashlib
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from common_engine.kernels.sampling_row import SamplingRow
+from common_engine.kernels.sampling_row import PenaltyRows, SamplingRow
 from common_engine.protocol.events import Logprobs
+from common_engine.sampling.token_counts import TokenCountSlots, TokenCountUpdate
 from common_engine.scheduler.interface import GrammarMatchers
 from common_engine.scheduler.output import Chunk, ChunkOutput, PromptLogprobsRange, SampledToken, SequenceData
 from common_engine.support.errors import RequestError
@@ -35,13 +36,14 @@ _MIN_LOGPROB = -9999.0
 _NOT_FINITE = "The model's logits are not finite. If it runs in float16, try --dtype bfloat16."
 
 
-class LogitsAdjustment(NamedTuple):
-    """What one logits processor does to a whole batch."""
-
+class LogitBias(NamedTuple):
     indices: npt.NDArray[np.int64]  # distinct places in the flattened logits
     values: npt.NDArray[np.float32]
-    # A repetition penalty divides a positive logit and multiplies any other. Other values are added.
-    is_repetition_penalty: bool
+
+
+class Penalties(NamedTuple):
+    update: TokenCountUpdate
+    rows: PenaltyRows
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,58 +51,89 @@ class SamplingMetadata:
     """Plain arrays that let a device sample with no further word from the host. A row is one sampled token."""
 
     rows: list[SamplingRow]
-    adjustments: list[LogitsAdjustment]
+    # These three are the logits processors, in the order in which they apply.
+    logit_bias: LogitBias | None
+    penalties: Penalties | None
     bitmasks: dict[int, npt.NDArray[np.uint8]]  # by row: a bit for each allowed token, the lowest first
     logprob_rows: dict[int, list[int]]  # by the number of top logprobs that they want
     prompt_logprobs: list[PromptLogprobsRange]
 
 
-class _Position(NamedTuple):
-    """A position at which a token is sampled. It follows the sequence's tokens, and then any drafts."""
-
-    sequence: SequenceData
-    drafts: Sequence[int]
-
-    @property
-    def num_tokens(self) -> int:
-        return len(self.sequence.token_ids) + len(self.drafts)
-
-    @property
-    def num_output_tokens(self) -> int:
-        return self.num_tokens - self.sequence.num_prompt_tokens
+# A token is sampled at a position that follows a sequence's tokens, and then these drafts.
+_Position = tuple[SequenceData, Sequence[int]]
 
 
-def build_sampling_metadata(
-    chunks: list[Chunk], vocab_size: int, matchers: GrammarMatchers
-) -> tuple[SamplingMetadata, dict[int, RequestError]]:
-    """Also returns the errors of the rows whose grammars have failed."""
-    positions: list[_Position] = []
-    logprob_rows: dict[int, list[int]] = {}
-    for chunk in chunks:
-        num_top_logprobs = None if chunk.skips_logprobs else chunk.sequence.params.logprobs
-        for position in _positions_of(chunk):
-            if num_top_logprobs is not None:
-                logprob_rows.setdefault(num_top_logprobs, []).append(len(positions))
-            positions.append(position)
-    bitmasks = {}
-    errors = {}
-    for row, position in enumerate(positions):
-        try:
-            bitmask = _bitmask(position, matchers.get(position.sequence.id), vocab_size)
-        except RequestError as error:
-            errors[row] = error
-            continue
-        if bitmask is not None:
-            bitmasks[row] = bitmask
-    adjustments = (_adjustment(processor, positions, vocab_size) for processor in _LOGITS_PROCESSORS)
-    metadata = SamplingMetadata(
-        rows=[_sampling_row(position) for position in positions],
-        adjustments=[adjustment for adjustment in adjustments if adjustment],
-        bitmasks=bitmasks,
-        logprob_rows=logprob_rows,
-        prompt_logprobs=[chunk.prompt_logprobs for chunk in chunks if chunk.prompt_logprobs],
-    )
-    return metadata, errors
+class SamplingMetadataBuilder:
+    """One builder serves one `Sampler`, which must get all that it builds, in order."""
+
+    def __init__(self, vocab_size: int, max_num_seqs: int) -> None:
+        self._vocab_size = vocab_size
+        self._token_counts = TokenCountSlots(max_num_seqs, vocab_size)
+
+    def reset(self) -> None:
+        """Must be called if the sampler may have missed some metadata."""
+        self._token_counts.clear()
+
+    def build(self, chunks: list[Chunk], matchers: GrammarMatchers) -> tuple[SamplingMetadata, dict[int, RequestError]]:
+        """Also returns the errors of the rows whose grammars have failed."""
+        positions, logprob_rows = _list_positions(chunks)
+        bitmasks, errors = self._bitmasks(positions, matchers)
+        metadata = SamplingMetadata(
+            rows=[_sampling_row(sequence, drafts) for sequence, drafts in positions],
+            logit_bias=self._logit_bias(positions),
+            penalties=self._penalties(positions),
+            bitmasks=bitmasks,
+            logprob_rows=logprob_rows,
+            prompt_logprobs=[chunk.prompt_logprobs for chunk in chunks if chunk.prompt_logprobs],
+        )
+        return metadata, errors
+
+    def _logit_bias(self, positions: list[_Position]) -> LogitBias | None:
+        indices: list[int] = []
+        values: list[float] = []
+        for row, (sequence, _) in enumerate(positions):
+            bias = sequence.params.logit_bias
+            if bias:
+                indices += [row * self._vocab_size + token_id for token_id in bias]
+                values += bias.values()
+        return LogitBias(np.array(indices, np.int64), np.array(values, np.float32)) if indices else None
+
+    def _penalties(self, positions: list[_Position]) -> Penalties | None:
+        rows = []
+        factors: list[float] = []
+        for row, (sequence, _) in enumerate(positions):
+            params = sequence.params
+            if params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty:
+                rows.append(row)
+                factors += (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
+        if not rows:
+            return None
+        sequences, drafts = zip(*(positions[row] for row in rows), strict=True)
+        slots, update = self._token_counts.update(sequences)
+        padded_drafts = np.full((len(rows), max(map(len, drafts))), -1, np.int32)
+        for index, row_drafts in enumerate(drafts):
+            if row_drafts:
+                padded_drafts[index, : len(row_drafts)] = row_drafts
+        factor_array = np.array(factors, np.float64).reshape(-1, 3)
+        penalty_rows = PenaltyRows(np.array(rows, np.int32), np.array(slots, np.int32), factor_array, padded_drafts)
+        return Penalties(update, penalty_rows)
+
+    def _bitmasks(
+        self, positions: list[_Position], matchers: GrammarMatchers
+    ) -> tuple[dict[int, npt.NDArray[np.uint8]], dict[int, RequestError]]:
+        bitmasks = {}
+        errors = {}
+        for row, (sequence, drafts) in enumerate(positions):
+            if not sequence.params.min_tokens and sequence.id not in matchers:
+                continue
+            try:
+                bitmask = _bitmask(sequence, drafts, matchers.get(sequence.id), self._vocab_size)
+            except RequestError as error:
+                errors[row] = error
+                continue
+            if bitmask is not None:
+                bitmasks[row] = bitmask
+        return bitmasks, errors
 
 
 def parse_sampler_output(
@@ -140,88 +173,51 @@ def noise_key(seed: int, choice: int, position: int) -> int:
     return int.from_bytes(hashlib.blake2b(struct.pack("<3q", seed, choice, position), digest_size=8).digest())
 
 
-def _positions_of(chunk: Chunk) -> list[_Position]:
-    if not chunk.samples:
-        return []
-    if not chunk.num_draft_tokens:
-        return [_Position(chunk.sequence, chunk.earlier_drafts)]
-    drafts = chunk.draft_token_ids
-    return [_Position(chunk.sequence, drafts[:count]) for count in range(len(drafts) + 1)]
+def _list_positions(chunks: list[Chunk]) -> tuple[list[_Position], dict[int, list[int]]]:
+    """Returns each row's position, and `SamplingMetadata.logprob_rows`."""
+    positions: list[_Position] = []
+    logprob_rows: dict[int, list[int]] = {}
+    for chunk in chunks:
+        if not chunk.samples:
+            continue
+        first_row = len(positions)
+        if chunk.num_draft_tokens:
+            drafts = chunk.draft_token_ids
+            positions += [(chunk.sequence, drafts[:count]) for count in range(len(drafts) + 1)]
+        else:
+            positions.append((chunk.sequence, chunk.earlier_drafts))
+        num_top_logprobs = chunk.sequence.params.logprobs
+        if num_top_logprobs is not None and not chunk.skips_logprobs:
+            logprob_rows.setdefault(num_top_logprobs, []).extend(range(first_row, len(positions)))
+    return positions, logprob_rows
 
 
-def _sampling_row(position: _Position) -> SamplingRow:
-    params = position.sequence.params
+def _sampling_row(sequence: SequenceData, drafts: Sequence[int]) -> SamplingRow:
+    params = sequence.params
     if params.temperature < _MIN_TEMPERATURE:
         return _GREEDY_ROW
     assert params.seed is not None
-    key = noise_key(params.seed, position.sequence.id.choice, position.num_tokens)
+    key = noise_key(params.seed, sequence.id.choice, len(sequence.token_ids) + len(drafts))
     return SamplingRow(params.temperature, params.min_p, max(params.top_k, 0), params.top_p, key)
 
 
-def _bitmask(position: _Position, matcher: "GrammarMatcher | None", vocab_size: int) -> npt.NDArray[np.uint8] | None:
+def _bitmask(
+    sequence: SequenceData, drafts: Sequence[int], matcher: "GrammarMatcher | None", vocab_size: int
+) -> npt.NDArray[np.uint8] | None:
     """Allows the grammar's tokens, but no stop token before `min_tokens`, unless the grammar allows nothing else."""
-    sequence = position.sequence
     stop_token_ids = sequence.params.stop_token_ids
-    must_not_stop = stop_token_ids and position.num_output_tokens < sequence.params.min_tokens
+    num_output_tokens = len(sequence.token_ids) + len(drafts) - sequence.num_prompt_tokens
+    must_not_stop = stop_token_ids and num_output_tokens < sequence.params.min_tokens
     if not matcher and not must_not_stop:
         return None
     num_bytes = cdiv(vocab_size, 8)
-    if matcher:
-        bits = matcher.allowed(sequence.token_ids, sequence.num_prompt_tokens, position.drafts)
-    else:
-        bits = b"\xff" * num_bytes
+    bits = matcher.allowed(sequence.token_ids, sequence.num_prompt_tokens, drafts) if matcher else b"\xff" * num_bytes
     bitmask = np.frombuffer(bits[:num_bytes].ljust(num_bytes, b"\0"), np.uint8)
     if not must_not_stop:
         return bitmask
     is_allowed = np.unpackbits(bitmask, count=vocab_size, bitorder="little")
     is_allowed[stop_token_ids] = 0
     return np.packbits(is_allowed, bitorder="little") if is_allowed.any() else bitmask
-
-
-# A logits processor returns distinct token ids, with one value for all of them or a value for each.
-_TokenValues = tuple[npt.ArrayLike, npt.ArrayLike] | None
-
-
-def _logit_bias(position: _Position) -> _TokenValues:
-    bias = position.sequence.params.logit_bias
-    return (list(bias), list(bias.values())) if bias else None
-
-
-def _repetition_penalty(position: _Position) -> _TokenValues:
-    penalty = position.sequence.params.repetition_penalty
-    if penalty == 1:
-        return None
-    return np.unique([*position.sequence.token_ids, *position.drafts]), penalty
-
-
-def _presence_and_frequency_penalties(position: _Position) -> _TokenValues:
-    sequence = position.sequence
-    params = sequence.params
-    if not (params.presence_penalty or params.frequency_penalty) or not position.num_output_tokens:
-        return None
-    output = [*sequence.token_ids[sequence.num_prompt_tokens :], *position.drafts]
-    token_ids, counts = np.unique(output, return_counts=True)
-    return token_ids, -(params.presence_penalty + params.frequency_penalty * counts)
-
-
-_LOGITS_PROCESSORS = (_logit_bias, _repetition_penalty, _presence_and_frequency_penalties)
-
-
-def _adjustment(
-    processor: Callable[[_Position], _TokenValues], positions: list[_Position], vocab_size: int
-) -> LogitsAdjustment | None:
-    indices: list[npt.NDArray[Any]] = []
-    values: list[npt.NDArray[Any]] = []
-    for row, position in enumerate(positions):
-        token_values = processor(position)
-        if token_values is None:
-            continue
-        token_ids, row_values = token_values
-        indices.append(np.asarray(token_ids, np.int64) + row * vocab_size)
-        values.append(np.broadcast_to(np.asarray(row_values, np.float32), len(indices[-1])))
-    if not indices:
-        return None
-    return LogitsAdjustment(np.concatenate(indices), np.concatenate(values), processor is _repetition_penalty)
 
 
 def _verify_drafts(chunk: Chunk, results: list[SampledToken | RequestError]) -> ChunkOutput:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from common_engine.kernels.interface import Kernels
-from common_engine.sampling.metadata import LogitsAdjustment, SamplingMetadata
+from common_engine.sampling.metadata import Penalties, SamplingMetadata
 from common_engine.scheduler.output import PromptLogprobsRange
 
 # A row of logits is large, so prompt logprobs are computed this many rows at a time.
@@ -24,11 +24,21 @@ class LogprobsTensors(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, compute_logits: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def __init__(
+        self,
+        kernels: Kernels,
+        compute_logits: Callable[[torch.Tensor], torch.Tensor],
+        vocab_size: int,
+        max_num_seqs: int,
+    ) -> None:
         self._kernels = kernels
         self._compute_logits = compute_logits
         self._upload = kernels.device.upload
         self._bit_values = self._upload(1 << np.arange(8, dtype=np.uint8))
+        # A slot is cleared when a sequence takes it, so host memory stays untouched until penalties are used.
+        self._token_counts = torch.empty(
+            max_num_seqs, vocab_size, dtype=torch.int32, device=kernels.device.torch_device
+        )
 
     def sample(self, metadata: SamplingMetadata, hidden_states: torch.Tensor) -> list[torch.Tensor]:
         """Returns the tensors of a `SamplerOutput`. The rows to sample come before those for prompt logprobs."""
@@ -50,8 +60,11 @@ class Sampler:
         logprobs = {
             num_top: self._kernels.log_softmax(logits.index_select(0, rows)) for num_top, rows in groups.items()
         }
-        for adjustment in metadata.adjustments:
-            self._adjust(logits, adjustment)
+        if metadata.logit_bias:
+            indices, values = metadata.logit_bias
+            logits.view(-1).index_add_(0, self._upload(indices), self._upload(values))
+        if metadata.penalties:
+            self._apply_penalties(logits, metadata.penalties)
         if metadata.bitmasks:
             self._apply_bitmasks(logits, metadata)
         token_ids = self._kernels.sample(logits, metadata.rows)
@@ -62,13 +75,12 @@ class Sampler:
             output += _gather_logprobs(logprobs[num_top], group_token_ids, num_top)
         return output
 
-    def _adjust(self, logits: torch.Tensor, adjustment: LogitsAdjustment) -> None:
-        flat_logits = logits.view(-1)
-        indices = self._upload(adjustment.indices)
-        values = self._upload(adjustment.values)
-        old = flat_logits.index_select(0, indices)
-        new = torch.where(old > 0, old / values, old * values) if adjustment.is_repetition_penalty else old + values
-        flat_logits.index_copy_(0, indices, new)
+    def _apply_penalties(self, logits: torch.Tensor, penalties: Penalties) -> None:
+        update = penalties.update
+        if len(update.cleared_slots):
+            self._token_counts.index_fill_(0, self._upload(update.cleared_slots), 0)
+        self._token_counts.view(-1).index_add_(0, self._upload(update.indices), self._upload(update.increments))
+        self._kernels.apply_penalties(logits, self._token_counts, penalties.rows)
 
     def _apply_bitmasks(self, logits: torch.Tensor, metadata: SamplingMetadata) -> None:
         rows = self._upload(np.array(list(metadata.bitmasks)))

@@ -1,5 +1,6 @@
 """What passes between the scheduler and an executor. All of it is plain data."""
 
+import itertools
 import math
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -33,6 +34,7 @@ class SequenceData:
     num_prompt_tokens: int
     block_keys: list[bytes] = field(default_factory=list)  # of its full blocks, though they may lag behind `token_ids`
     tpot_slo: float = math.inf
+    serial: int = field(default_factory=itertools.count().__next__)  # Unlike the id, it is never used again.
 
     @property
     def num_tokens_left(self) -> int:

@@ -10,7 +10,7 @@ import torch
 from common_engine.kernels.interface import Kernels
 from common_engine.models.medusa import MedusaHeads
 from common_engine.protocol.params import SamplingParams
-from common_engine.sampling.metadata import build_sampling_metadata
+from common_engine.sampling.metadata import SamplingMetadataBuilder
 from common_engine.sampling.sampler import Sampler
 from common_engine.scheduler.interface import GrammarMatchers
 from common_engine.scheduler.output import Chunk, ChunkOutput, HiddenStates, SequenceData, SequenceId, dummy_sequence
@@ -27,10 +27,11 @@ class _DraftState(NamedTuple):
 
 
 class MedusaDrafter(Proposer):
-    def __init__(self, heads: MedusaHeads, kernels: Kernels) -> None:
+    def __init__(self, heads: MedusaHeads, kernels: Kernels, vocab_size: int, max_num_seqs: int) -> None:
         self._heads = heads
         self._device = kernels.device
-        self._sampler = Sampler(kernels, lambda logits: logits)
+        self._sampler = Sampler(kernels, lambda logits: logits, vocab_size, max_num_seqs)
+        self._sampling_metadata = SamplingMetadataBuilder(vocab_size, max_num_seqs)
         self._states: dict[SequenceId, _DraftState] = {}
         self._fit = StepTimeFit()
         self._fit.calibrate(map(self._time_dummy_round, _CALIBRATION_BATCH_SIZES))
@@ -84,7 +85,7 @@ class MedusaDrafter(Proposer):
         rows_by_head = [[row for row, length in enumerate(lengths) if length > head] for head in range(max(lengths))]
         logits = self._heads.logits([self._device.upload(hidden_states[rows]) for rows in rows_by_head])
         chunks = [_chunk_for_head(sequences[row], head) for head, rows in enumerate(rows_by_head) for row in rows]
-        metadata, _ = build_sampling_metadata(chunks, logits.shape[1], matchers)
+        metadata, _ = self._sampling_metadata.build(chunks, matchers)
         wait_for_output = self._device.download(self._sampler.sample(metadata, logits))
         token_ids = iter(wait_for_output()[0].tolist())
         drafts: list[list[int]] = [[] for _ in sequences]

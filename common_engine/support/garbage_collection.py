@@ -1,15 +1,27 @@
 """Keeps Python's full garbage collections, which pause every stream, out of a server's busy periods."""
 
 import asyncio
+import contextlib
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 _CHECK_SECONDS = 5.0
 # A server that is never idle still collects this often.
 _MAX_INTERVAL_SECONDS = 300.0
 _NEVER = 2**31 - 1
+
+
+@contextlib.contextmanager
+def garbage_collection_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 async def collect_garbage_when_quiet(is_quiet: Callable[[], bool]) -> NoReturn:

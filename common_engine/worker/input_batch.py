@@ -106,17 +106,8 @@ def recurrent_spans(inputs: InputBatch) -> list[Int32Array]:
     return [spans + np.array([0, 0, 0, group * table_size], np.int32) for group in range(num_groups)]
 
 
-def split_short_spans(spans: Int32Array, max_tokens: int) -> Int32Array:
-    """Splits each short span into one for each token. KV is stored before any token attends, so no result changes."""
-    if max_tokens == 1:
-        return spans
-    num_parts = np.where(spans[:, 1] <= max_tokens, spans[:, 1], 1)
-    parts = spans.repeat(num_parts, axis=0)
-    offsets = np.arange(len(parts)) - (num_parts.cumsum() - num_parts).repeat(num_parts)
-    parts[:, 0] += offsets
-    parts[:, 2] += offsets
-    parts[parts[:, 1] <= max_tokens, 1] = 1
-    return parts
+def max_query_len(spans: Int32Array) -> int:
+    return int(spans[:, 1].max(initial=1))
 
 
 def _state_tables(chunk: Chunk) -> Int32Array:

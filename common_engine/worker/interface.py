@@ -33,7 +33,7 @@ class WorkerInfo(NamedTuple):
     kernels: str
     page_layout: str
     is_async: bool  # whether a step may return before its work is done, as on a GPU
-    capture_sizes: list[int]  # the batch sizes that are captured for replay
+    capture_sizes: list[int]  # the numbers of tokens that are captured for replay
     block_layout: BlockLayout
 
 

@@ -56,7 +56,7 @@ class MemoryPlan:
                 f"--max-model-len is {self.max_model_len}. "
                 f"Lower it to the model's {config.max_position_embeddings} or less."
             )
-        self.layout = self.parallel.block_layout(config, settings.block_size)
+        self.layout = self.parallel.block_layout(config, settings.attention_block_size)
         block_size = self.layout.block_size
         num_groups = len(self.layout.groups)
         # This is the size of a block in every group, over all the workers. Some may hold copies of the same KV head.
@@ -131,6 +131,8 @@ class MemoryPlan:
         size = ModelSize(self._config)
         total = size.weight_bytes + self._adapter_bytes + self._drafter.weight_bytes
         total += RUNTIME_BYTES * self._settings.world_size
+        # The sampler counts each sequence's tokens in int32, for its penalties.
+        total += 4 * self._settings.max_num_logits * self._config.vocab_size
         if self.parallel.pp_size > 1 and self._config.tie_word_embeddings:
             total += size.lm_head_bytes  # The first and the last stage each hold the tied weight.
         if self._drafter.has_own_runtime:

@@ -1,7 +1,8 @@
 """Runs steps through this process's part of the model. It reads nothing back from the device but the sampled output."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,15 +14,28 @@ from common_engine.layers.forward_batch import ForwardBatch
 from common_engine.models.interfaces import Model
 from common_engine.sampling.metadata import SamplerOutput, SamplingMetadata
 from common_engine.sampling.sampler import Sampler
-from common_engine.worker.graph_runner import GraphRunner
+from common_engine.worker.graph_runner import BufferSizes, GraphRunner
 from common_engine.worker.input_batch import (
     InputBatch,
     Int32Array,
     attention_spans,
     flat_tables,
+    max_query_len,
     recurrent_spans,
-    split_short_spans,
 )
+
+
+class _Placeholders(NamedTuple):
+    """The inputs that a step takes from the previous one, without their having been on the host."""
+
+    rows: torch.Tensor
+    token_ids: torch.Tensor
+    hidden_states: torch.Tensor | None  # A draft head takes its own outputs, from which it sampled those tokens.
+
+    def write_into(self, batch: ForwardBatch) -> None:
+        batch.input_ids.index_copy_(0, self.rows, self.token_ids)
+        if batch.hidden_states is not None and self.hidden_states is not None:
+            batch.hidden_states.index_copy_(0, self.rows, self.hidden_states)
 
 
 class ModelRunner:
@@ -32,54 +46,38 @@ class ModelRunner:
     _sampled_token_ids: torch.Tensor
 
     def __init__(
-        self,
-        model: Model,
-        kernels: Kernels,
-        process_group: ProcessGroup,
-        *,
-        capture_sizes: Sequence[int],
-        num_kv_cache_groups: int,
-        max_blocks_per_seq: int,
-        input_hidden_size: int | None,
+        self, model: Model, kernels: Kernels, process_group: ProcessGroup, sizes: BufferSizes, vocab_size: int
     ) -> None:
-        """`input_hidden_size` is the size of the hidden state that the model takes beside each token, if any."""
         self._model = model
         self._device = kernels.device
-        self._max_decode_query_len = kernels.max_decode_query_len
         self._process_group = process_group
         self._is_first_stage = process_group.layout.is_first
         self._is_last_stage = process_group.layout.is_last
-        self._input_hidden_size = input_hidden_size
-        self._graph_runner = GraphRunner(
-            model,
-            kernels,
-            capture_sizes=capture_sizes,
-            num_kv_cache_groups=num_kv_cache_groups,
-            max_blocks_per_seq=max_blocks_per_seq,
-            input_hidden_size=input_hidden_size,
-        )
-        self._sampler = Sampler(kernels, model.compute_logits)
+        self._input_hidden_size = sizes.input_hidden_size
+        self._graph_runner = GraphRunner(model, kernels, sizes)
+        num_sampled_seqs = sizes.max_num_seqs if self._is_last_stage else 0
+        self._sampler = Sampler(kernels, model.compute_logits, vocab_size, num_sampled_seqs)
 
     @torch.inference_mode()
     def forward(self, inputs: InputBatch) -> None:
         num_tokens = len(inputs.input_ids)
-        prepared = self._graph_runner.prepare(inputs)
-        if prepared is None:
-            prepared = self._prepare_eager(inputs)
-        batch, run_model = prepared
-        if inputs.placeholders is not None:
-            placeholder_rows, sampled_rows = self._device.upload(inputs.placeholders)
-            # A failed sample is -1, which is no valid input. Whatever is computed after it is thrown away.
-            token_ids = self._sampled_token_ids.index_select(0, sampled_rows).clamp_(min=0)
-            batch.input_ids.index_copy_(0, placeholder_rows, token_ids)
+        # A capture may overwrite the previous step's results, so they are read first.
+        placeholders = self._read_placeholders(inputs)
+        batch, run_model = self._graph_runner.prepare(inputs) or self._prepare_eager(inputs)
         if batch.hidden_states is not None and inputs.hidden_states is not None:
             self._device.upload_into(batch.hidden_states[:num_tokens], inputs.hidden_states)
         elif batch.hidden_states is not None and not self._is_first_stage:
             self._process_group.recv_from_previous_stage(batch.hidden_states[:num_tokens])
+        if placeholders:
+            placeholders.write_into(batch)
         self._hidden_state_rows = inputs.hidden_state_rows
         self._hidden_states = run_model()
         if not self._is_last_stage:
             self._process_group.send_to_next_stage(self._hidden_states[:num_tokens])
+        elif inputs.outputs and batch.output_indices is None:
+            # A graph's shapes are fixed, so it has computed every row.
+            output_rows, _ = inputs.outputs
+            self._hidden_states = self._hidden_states.index_select(0, self._device.upload(output_rows))
 
     @torch.inference_mode()
     def sample(self, metadata: SamplingMetadata) -> Callable[[], SamplerOutput]:
@@ -92,6 +90,15 @@ class ModelRunner:
     def synchronize(self) -> None:
         self._device.synchronize()
 
+    def _read_placeholders(self, inputs: InputBatch) -> _Placeholders | None:
+        if inputs.placeholders is None:
+            return None
+        placeholder_rows, sampled_rows = self._device.upload(inputs.placeholders)
+        # A failed sample is -1, which is no valid input. Whatever is computed after it is thrown away.
+        token_ids = self._sampled_token_ids.index_select(0, sampled_rows).clamp_(min=0)
+        hidden_states = None if self._input_hidden_size is None else self._hidden_states.index_select(0, sampled_rows)
+        return _Placeholders(placeholder_rows, token_ids, hidden_states)
+
     def _copy_hidden_states(self, rows: list[int]) -> torch.Tensor:
         """Returns a copy of these rows, because the next step may overwrite the originals."""
         if rows == list(range(len(rows))):
@@ -101,16 +108,14 @@ class ModelRunner:
     def _prepare_eager(self, inputs: InputBatch) -> tuple[ForwardBatch, Step]:
         input_ids = self._device.upload(inputs.input_ids)
         block_tables = self._device.upload(flat_tables(inputs))
-        attn_metadata = self._attention_metadata(inputs.spans, inputs, block_tables)
-        attn_metadata += [
-            AttentionMetadata(self._device.upload(each), block_tables) for each in recurrent_spans(inputs)
-        ]
+        group_spans = attention_spans(inputs, inputs.spans) + recurrent_spans(inputs)
+        attn_metadata = self._attention_metadata(group_spans, block_tables)
         output_indices = None
         output_attn_metadata = attn_metadata
         if inputs.outputs:
             output_rows, output_spans = inputs.outputs
             output_indices = self._device.upload(output_rows)
-            output_attn_metadata = self._attention_metadata(output_spans, inputs, block_tables)
+            output_attn_metadata = self._attention_metadata(attention_spans(inputs, output_spans), block_tables)
         hidden_states = None
         if self._input_hidden_size is not None:
             hidden_states = input_ids.new_zeros(len(input_ids), self._input_hidden_size, dtype=torch.float32)
@@ -124,11 +129,7 @@ class ModelRunner:
         )
         return batch, partial(self._model.forward, batch)
 
-    def _attention_metadata(
-        self, spans: Int32Array, inputs: InputBatch, block_tables: torch.Tensor
-    ) -> list[AttentionMetadata]:
-        spans = split_short_spans(spans, self._max_decode_query_len)
+    def _attention_metadata(self, group_spans: list[Int32Array], block_tables: torch.Tensor) -> list[AttentionMetadata]:
         return [
-            AttentionMetadata(self._device.upload(group_spans), block_tables)
-            for group_spans in attention_spans(inputs, spans)
+            AttentionMetadata(self._device.upload(spans), block_tables, max_query_len(spans)) for spans in group_spans
         ]

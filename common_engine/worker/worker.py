@@ -5,13 +5,15 @@ from collections.abc import Iterator
 
 import torch
 
-from common_engine.config import EngineSettings
+from common_engine.config import AttentionBackend, EngineSettings
 from common_engine.distributed.cuda import CudaDevice, open_device
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.distributed.process_group import ProcessGroup
+from common_engine.kernels.attention_check import check_attention
 from common_engine.kernels.interface import Kernels
 from common_engine.kernels.selection import select_kernels
 from common_engine.kv_cache.memory import KVCacheBuffer
+from common_engine.layers.attention import Attention
 from common_engine.layers.context import ModelContext
 from common_engine.layers.lora import LoRAManager
 from common_engine.loading.lora_weights import LoRAFile
@@ -22,6 +24,7 @@ from common_engine.models.interfaces import Model
 from common_engine.support.errors import StartupError
 from common_engine.support.math import cdiv
 from common_engine.support.sizes import format_size
+from common_engine.worker.graph_runner import BufferSizes
 from common_engine.worker.interface import ThisProcess, WorkerConfig, WorkerInfo
 from common_engine.worker.model_runner import ModelRunner
 
@@ -55,9 +58,15 @@ class Worker:
         self.workers = ThisProcess()
         capture_sizes = []
         if not (settings.enforce_eager or ctx.requires_eager):
-            capture_sizes = self.kernels.capture_sizes(
-                settings.max_num_logits, has_collectives=ctx.parallel.tp_size > 1
+            max_num_tokens = (
+                settings.max_num_batched_tokens if self.kernels.captures_prefill else settings.max_num_logits
             )
+            capture_sizes = self.kernels.capture_sizes(
+                min(max_num_tokens, settings.max_cudagraph_capture_size), has_collectives=ctx.parallel.tp_size > 1
+            )
+        # Triton's interpreter is too slow for the check, and has its own tests.
+        if settings.device == "cuda" or settings.attention_backend == "flash_attn":
+            _check_attention_backend(ctx, settings.attention_backend)
         self.info = WorkerInfo(
             self.kernels.name, self.kernels.page_layout, self.kernels.is_async, capture_sizes, ctx.block_layout
         )
@@ -107,10 +116,14 @@ class Worker:
             self._model_to_run,
             self.kernels,
             ctx.process_group,
-            capture_sizes=self.info.capture_sizes,
-            num_kv_cache_groups=len(layout.groups),
-            max_blocks_per_seq=cdiv(max_model_len, layout.block_size),
-            input_hidden_size=self._input_hidden_size,
+            BufferSizes(
+                capture_sizes=self.info.capture_sizes,
+                max_num_seqs=self._settings.max_num_logits,
+                num_kv_cache_groups=len(layout.groups),
+                max_blocks_per_seq=cdiv(max_model_len, layout.block_size),
+                input_hidden_size=self._input_hidden_size,
+            ),
+            ctx.config.vocab_size,
         )
         # The steps' stream clears the KV cache, and transfers do not wait for that stream.
         self.kernels.device.synchronize()
@@ -131,11 +144,20 @@ def open_kernels(worker_config: WorkerConfig, *, owns_process: bool) -> Kernels:
         num_threads,
         device=open_device(settings.device),
         deterministic=settings.deterministic,
+        attention_backend=settings.attention_backend,
     )
     if owns_process:
         # Beside the native kernels' threads, torch's own would only spin and take their cores.
         torch.set_num_threads(num_threads if kernels.name == "reference" else 1)
     return kernels
+
+
+def _check_attention_backend(ctx: ModelContext, backend: AttentionBackend | None) -> None:
+    """Checks one layer of each distinct kind."""
+    layers = [layer for layer in ctx.cache_layers if isinstance(layer, Attention)]
+    kinds = {(layer.layout, layer.options._replace(sinks=None)): layer for layer in layers}
+    for layer in kinds.values():
+        check_attention(ctx.kernels, backend or "triton_attn", layer.layout, layer.num_heads, layer.options)
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ def _random(device, *shape):
 
 def _metadata(device, start, end, table):
     spans = torch.tensor([[0, end - start, start, 0]], dtype=torch.int32, device=device)
-    return AttentionMetadata(spans, torch.tensor(table, dtype=torch.int32, device=device))
+    return AttentionMetadata(spans, torch.tensor(table, dtype=torch.int32, device=device), end - start)
 
 
 def _state_metadata(device, chunk_index, start, end):

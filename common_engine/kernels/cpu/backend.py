@@ -32,6 +32,7 @@ from common_engine.kernels.interface import (
 )
 from common_engine.kernels.memory import Arena, allocate_host_kv_cache, host_bytes
 from common_engine.kernels.quantization import Weight
+from common_engine.kernels.reference.penalties import apply_penalties
 from common_engine.kernels.sampling_row import SamplingRow, pack_sampling_rows
 from common_engine.kv_cache.page_layout import LAYOUT_VERSION, LatentLayout, PageLayout, StateLayout
 
@@ -43,7 +44,8 @@ _MAX_CAPTURE_SIZE = 32
 class CpuKernels:
     device = Device()
     is_async = False
-    max_decode_query_len = 1
+    captures_prefill = False
+    apply_penalties = staticmethod(apply_penalties)
     allocate_kv_cache = staticmethod(allocate_host_kv_cache)
     page_layout = LAYOUT_VERSION
 

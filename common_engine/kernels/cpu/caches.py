@@ -12,7 +12,14 @@ from common_engine.kernels.cpu.context import (
     norm_arguments,
     optional_ptr,
 )
-from common_engine.kernels.interface import AttentionMetadata, PartialAttention, RMSNormParams, ScanParams
+from common_engine.kernels.interface import (
+    AttentionMetadata,
+    AttentionOptions,
+    PagedAttention,
+    PartialAttention,
+    RopeParams,
+    ScanParams,
+)
 from common_engine.kv_cache.page_layout import LatentLayout, PageLayout, StateLayout
 
 
@@ -23,7 +30,7 @@ class _CacheKernel:
         self._kv_cache = kv_cache  # This keeps it alive for as long as its pointer is in use.
 
 
-class CpuAttention(_CacheKernel):
+class CpuAttention(_CacheKernel, PagedAttention):
     def __init__(self, context: CpuContext, layout: PageLayout, num_heads: int, kv_cache: torch.Tensor) -> None:
         super().__init__(context, kv_cache)
         self._qkv_width = (num_heads + 2 * layout.num_kv_heads) * layout.head_dim
@@ -39,42 +46,23 @@ class CpuAttention(_CacheKernel):
             layout.slice_stride,
         )
 
-    def rotate_and_store(
-        self,
-        qkv: torch.Tensor,
-        layer: int,
-        metadata: AttentionMetadata,
-        cos_sin_cache: torch.Tensor,
-        qk_norm: RMSNormParams | None = None,
-        *,
-        query_scale: float = 1.0,
-        position_scales: torch.Tensor | None = None,
-        kv_factors: tuple[float, float] = (1.0, 1.0),
-    ) -> None:
-        norm_ptr, eps = norm_arguments(qk_norm)
+    def rotate_and_store(self, qkv: torch.Tensor, layer: int, metadata: AttentionMetadata, rope: RopeParams) -> None:
+        norm_ptr, eps = norm_arguments(rope.qk_norm)
         self._device.rotate_and_store(
             self._cache,
             native_view(qkv, self._qkv_width),
             native_batch(layer, metadata),
-            cos_sin_cache.data_ptr(),
-            cos_sin_cache.shape[1],
+            rope.cos_sin_cache.data_ptr(),
+            rope.cos_sin_cache.shape[1],
             norm_ptr,
             eps,
-            query_scale,
-            optional_ptr(position_scales),
-            *kv_factors,
+            rope.query_scale,
+            optional_ptr(rope.position_scales),
+            *rope.kv_factors,
         )
 
     def attend(
-        self,
-        qkv: torch.Tensor,
-        layer: int,
-        metadata: AttentionMetadata,
-        sliding_window: int = 0,
-        logits_soft_cap: float = 0,
-        *,
-        is_chunked: bool = False,
-        sinks: torch.Tensor | None = None,
+        self, qkv: torch.Tensor, layer: int, metadata: AttentionMetadata, options: AttentionOptions
     ) -> torch.Tensor:
         assert qkv.shape[1] >= self._out_width
         out = self._empty(qkv.shape[0], self._out_width)
@@ -82,10 +70,10 @@ class CpuAttention(_CacheKernel):
             self._cache,
             native_view(qkv),
             native_batch(layer, metadata),
-            sliding_window,
-            logits_soft_cap,
-            is_chunked,
-            optional_ptr(sinks),
+            options.sliding_window,
+            options.logits_soft_cap,
+            options.is_chunked,
+            optional_ptr(options.sinks),
             out.data_ptr(),
         )
         return out

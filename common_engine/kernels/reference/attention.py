@@ -4,14 +4,20 @@ import torch
 from torch.nn import functional
 
 from common_engine.config import STRIP
-from common_engine.kernels.interface import AttentionMetadata, PartialAttention, RMSNormParams
+from common_engine.kernels.interface import (
+    AttentionMetadata,
+    AttentionOptions,
+    PagedAttention,
+    PartialAttention,
+    RopeParams,
+)
 from common_engine.kernels.reference.elementwise import each_span, rotate_heads
 from common_engine.kv_cache.page_layout import LatentLayout, PageLayout
 
 _FLOAT8_MAX = 448
 
 
-class ReferenceAttention:
+class ReferenceAttention(PagedAttention):
     """It reads and writes the page layout of the C++ kernels, so the two backends can exchange blocks."""
 
     def __init__(self, layout: PageLayout, num_heads: int, kv_cache: torch.Tensor) -> None:
@@ -29,20 +35,10 @@ class ReferenceAttention:
         # The values are [layer, block, strip, slot / pack, pack, slice, KV head, dim].
         self._values = values.permute(2, 0, 4, 5, 7, 1, 3, 6)
 
-    def rotate_and_store(
-        self,
-        qkv: torch.Tensor,
-        layer: int,
-        metadata: AttentionMetadata,
-        cos_sin_cache: torch.Tensor,
-        qk_norm: RMSNormParams | None = None,
-        *,
-        query_scale: float = 1.0,
-        position_scales: torch.Tensor | None = None,
-        kv_factors: tuple[float, float] = (1.0, 1.0),
-    ) -> None:
+    def rotate_and_store(self, qkv: torch.Tensor, layer: int, metadata: AttentionMetadata, rope: RopeParams) -> None:
         layout = self._layout
         pack = layout.pack
+        cos_sin_cache, qk_norm, query_scale, position_scales, kv_factors = rope
         for rows, positions, block_table in each_span(metadata):
             heads = qkv[rows].unflatten(1, (-1, layout.head_dim))
             qk = heads[:, : -layout.num_kv_heads]
@@ -63,18 +59,11 @@ class ReferenceAttention:
             self._values[layer][block, strip, slot // pack, slot % pack] = values
 
     def attend(
-        self,
-        qkv: torch.Tensor,
-        layer: int,
-        metadata: AttentionMetadata,
-        sliding_window: int = 0,
-        logits_soft_cap: float = 0,
-        *,
-        is_chunked: bool = False,
-        sinks: torch.Tensor | None = None,
+        self, qkv: torch.Tensor, layer: int, metadata: AttentionMetadata, options: AttentionOptions
     ) -> torch.Tensor:
         head_dim = self._layout.head_dim
         pack = self._layout.pack
+        sliding_window, is_chunked, logits_soft_cap, sinks = options
         out = qkv.new_empty(len(qkv), self._num_heads * head_dim)
         for rows, query_positions, block_table in each_span(metadata):
             seq_len = int(query_positions[-1]) + 1

@@ -15,6 +15,7 @@ from common_engine.kernels.quantization import QuantizedWeight, Weight, copy_wei
 from common_engine.kernels.reference import elementwise, hyper_connections
 from common_engine.kernels.reference.attention import ReferenceAttention, ReferenceLatentAttention
 from common_engine.kernels.reference.linear import ReferenceBatchedLinear, ReferenceLinear, ReferenceMoE
+from common_engine.kernels.reference.penalties import apply_penalties
 from common_engine.kernels.reference.recurrent import ReferenceRecurrent, compress
 from common_engine.kernels.sampling_row import SamplingRow
 from common_engine.kv_cache.page_layout import LAYOUT_VERSION, LatentLayout, PageLayout, StateLayout
@@ -25,7 +26,8 @@ class ReferenceKernels:
     page_layout = LAYOUT_VERSION
     device = Device()
     is_async = False
-    max_decode_query_len = 1
+    captures_prefill = False
+    apply_penalties = staticmethod(apply_penalties)
     allocate_kv_cache = staticmethod(allocate_host_kv_cache)
     activate = staticmethod(elementwise.activate)
     normalize = staticmethod(elementwise.normalize)

@@ -3,216 +3,210 @@
 from typing import NamedTuple
 
 import torch
-import triton.language as tl
 from triton import next_power_of_2
 
-from common_engine.kernels.interface import AttentionMetadata, RMSNormParams
+from common_engine.kernels.interface import AttentionMetadata, AttentionOptions, PagedAttention, RopeParams
 from common_engine.kernels.triton import attention_kernels
-from common_engine.kernels.triton.common import count_tiles
-from common_engine.kernels.triton.kv_cache import rotate_and_store, shape_constants
+from common_engine.kernels.triton.attention_plan import ANY_QUERY_LEN, PlanConfig, plan_attention
+from common_engine.kernels.triton.kv_cache import shape_constants
+from common_engine.kernels.triton.launch_context import NUM_COUNTERS, LaunchContext
+from common_engine.kernels.triton.rope import rope_arguments, rope_constants, rotate_and_store
+from common_engine.kernels.triton.tile_table import Tiles
 from common_engine.kv_cache.page_layout import PageLayout
-from common_engine.support.math import cdiv
 
 # Tensor cores take no tile with a shorter side.
 _MIN_TILE = 16
 # A tile of outputs that had more values than this would not fit in the registers.
 _MAX_OUTPUT_TILE = 64 * 256
-# Split-KV aims at this many programs, which is four for each SM of an H100.
-_TARGET_NUM_PROGRAMS = 528
-_MAX_SPLITS = 32
-# Even in a large batch a long context can have this many splits, or the whole batch would wait for it.
-_MIN_SPLITS = 8
 # Loading the block table uses up some pipeline stages, so with fewer than this no load of keys overlaps the matmuls.
 _PIPELINED_STAGES = 5
+# A split has at least this many positions for each row of its tile, or merging it would cost more than it saves.
+_MIN_SPLIT_LEN_PER_ROW = 4
+# While splits are merged, each warp holds this many of their values.
+_MERGED_VALUES_PER_WARP = 1024
 
 
-class _TileConfig(NamedTuple):
+class _Tiles(NamedTuple):
     BLOCK_M: int  # query rows
     BLOCK_N: int  # KV positions
     num_warps: int
     num_stages: int
+    programs_per_sm: int  # Contexts are split until there are about this many programs. With 0, none is split.
 
 
-class _Options(NamedTuple):
-    sliding_window: int
-    is_chunked: bool
-    logits_soft_cap: float
-    sinks: torch.Tensor | None
-
-
-def _choose_tiles(
-    queries_per_kv: int, block_d: int, dtype: torch.dtype, shared_memory: int, *, deterministic: bool
-) -> tuple[_TileConfig, _TileConfig]:
-    """Returns the prefill and the decode configuration. Larger tiles would spill registers or exceed shared memory."""
-    head_bytes = block_d * dtype.itemsize
-    has_large_heads = head_bytes > 256
-    has_large_smem = shared_memory > 200 << 10
-    block_m = 64 if has_large_heads or deterministic else 128
+def _default_prefill_tiles(queries_per_kv: int, block_d: int, context: LaunchContext) -> _Tiles:
+    """Larger tiles would spill registers or exceed shared memory."""
+    if context.dtype == torch.float32:
+        return _float32_tiles(queries_per_kv, block_d)
+    has_large_heads = block_d > 128
+    has_large_smem = context.device.shared_memory > 200 << 10
+    block_m = 64 if has_large_heads or context.deterministic else 128
     block_m = max(min(block_m, _MAX_OUTPUT_TILE // block_d), next_power_of_2(queries_per_kv))
-    block_n = 32 if has_large_heads or (block_m * block_d > 64 * 128 and not has_large_smem) else 64
-    num_stages = 2 if head_bytes > 512 or (has_large_heads and not has_large_smem) else _PIPELINED_STAGES
-    prefill = _TileConfig(block_m, block_n, num_warps=8 if block_m * block_d >= 64 * 128 else 4, num_stages=num_stages)
-    decode = _TileConfig(
-        BLOCK_M=max(next_power_of_2(queries_per_kv), _MIN_TILE),
-        BLOCK_N=64 if head_bytes < 256 else 32,
-        num_warps=8 if block_d > 256 else 4,
-        num_stages=num_stages,
+    return _Tiles(
+        BLOCK_M=block_m,
+        BLOCK_N=32 if has_large_heads or (block_m * block_d > 64 * 128 and not has_large_smem) else 64,
+        num_warps=8 if block_m * block_d >= 64 * 128 else 4,
+        num_stages=2 if block_d > 256 or (has_large_heads and not has_large_smem) else _PIPELINED_STAGES,
+        programs_per_sm=1,
     )
-    return prefill, decode
 
 
-class TritonAttention:
-    def __init__(
-        self,
-        layout: PageLayout,
-        num_heads: int,
-        kv_cache: torch.Tensor,
-        max_model_len: int,
-        dtype: str,
-        shared_memory: int,
-        *,
-        deterministic: bool,
-    ) -> None:
-        """With `deterministic`, every token goes through the same loop of the prefill kernel, and split-KV is off."""
+def _default_decode_tiles(queries_per_kv: int, block_d: int, context: LaunchContext) -> _Tiles:
+    if context.dtype == torch.float32:
+        return _float32_tiles(queries_per_kv, block_d)
+    return _Tiles(
+        BLOCK_M=max(next_power_of_2(queries_per_kv), _MIN_TILE),
+        BLOCK_N=64 if block_d < 128 else 32,
+        num_warps=8 if block_d > 256 else 4,
+        num_stages=_default_prefill_tiles(queries_per_kv, block_d, context).num_stages,
+        programs_per_sm=4,
+    )
+
+
+def _float32_tiles(queries_per_kv: int, block_d: int) -> _Tiles:
+    """Exact float32 cannot use tensor cores, and each thread then holds whole rows of both operands."""
+    block_m = max(next_power_of_2(queries_per_kv), _MIN_TILE)
+    return _Tiles(block_m, BLOCK_N=32 if block_d <= 32 else _MIN_TILE, num_warps=8, num_stages=1, programs_per_sm=2)
+
+
+class TritonAttention(PagedAttention):
+    """Spans that fit one decode tile, such as a token and its drafts, take that. Longer ones take the prefill tiles.
+
+    In deterministic mode every token goes through the same loop, with the prefill tiles, and no context is split.
+    """
+
+    def __init__(self, layout: PageLayout, num_heads: int, kv_cache: torch.Tensor, context: LaunchContext) -> None:
         self._layout = layout
         self._num_heads = num_heads
-        self._deterministic = deterministic
-        self._dtype = getattr(torch, dtype)
-        self._triton_dtype = getattr(tl, dtype)
-        self._kv_cache = kv_cache if layout.dtype == "float8" else kv_cache.view(self._dtype)
-        self._max_model_len = max_model_len
+        self._context = context
+        self._kv_cache = context.view_float8(kv_cache) if layout.dtype == "float8" else kv_cache.view(context.dtype)
         self._shape_constants = shape_constants(layout, num_heads)
         self._queries_per_kv = num_heads // layout.num_kv_heads
         self._block_d = max(next_power_of_2(layout.head_dim), _MIN_TILE)
-        self._prefill_tiles, self._decode_tiles = _choose_tiles(
-            self._queries_per_kv, self._block_d, self._dtype, shared_memory, deterministic=deterministic
-        )
+        self._default_prefill_tiles = _default_prefill_tiles(self._queries_per_kv, self._block_d, context)
+        self._default_decode_tiles = _default_decode_tiles(self._queries_per_kv, self._block_d, context)
+        self._no_rope = RopeParams(cos_sin_cache=torch.empty(0, 0))
 
-    def rotate_and_store(
-        self,
-        qkv: torch.Tensor,
-        layer: int,
-        metadata: AttentionMetadata,
-        cos_sin_cache: torch.Tensor,
-        qk_norm: RMSNormParams | None = None,
-        *,
-        query_scale: float = 1.0,
-        position_scales: torch.Tensor | None = None,
-        kv_factors: tuple[float, float] = (1.0, 1.0),
-    ) -> None:
-        num_spans = len(metadata.spans)
-        grid = (count_tiles(len(qkv), num_spans, tile_tokens=1), self._layout.num_kv_heads)
-        # Here and below, `qkv` stands in for a tensor that is absent, since a kernel needs a pointer anyway.
-        norm_weight = qk_norm.weight if qk_norm else qkv
-        eps = qk_norm.eps if qk_norm else 0.0
-        rotate_and_store[grid](
+    def rotate_and_store(self, qkv: torch.Tensor, layer: int, metadata: AttentionMetadata, rope: RopeParams) -> None:
+        items = plan_attention(metadata, len(qkv), PlanConfig(tile_tokens=1))
+        rotate_and_store[len(items), self._layout.num_kv_heads](
             qkv,
             self._kv_cache,
-            cos_sin_cache if cos_sin_cache.numel() else qkv,
-            metadata.spans,
-            num_spans,
+            items,
             metadata.block_tables,
             layer,
-            norm_weight,
-            eps,
-            query_scale,
-            qkv if position_scales is None else position_scales,
-            *kv_factors,
+            *rope_arguments(rope, absent=qkv),
+            **rope_constants(rope),
             **self._shape_constants,
-            HAS_QK_NORM=qk_norm is not None,
             BLOCK_HEADS=next_power_of_2(self._queries_per_kv),
             BLOCK_D=self._block_d,
-            ROTARY_DIM=cos_sin_cache.shape[1],
-            HAS_POSITION_SCALES=position_scales is not None,
-            num_warps=4,
+            num_warps=2,
         )
 
     def attend(
-        self,
-        qkv: torch.Tensor,
-        layer: int,
-        metadata: AttentionMetadata,
-        sliding_window: int = 0,
-        logits_soft_cap: float = 0,
-        *,
-        is_chunked: bool = False,
-        sinks: torch.Tensor | None = None,
+        self, qkv: torch.Tensor, layer: int, metadata: AttentionMetadata, options: AttentionOptions
     ) -> torch.Tensor:
-        num_tokens = len(qkv)
-        out = qkv.new_empty(num_tokens, self._num_heads * self._layout.head_dim, dtype=self._dtype)
-        if num_tokens == 0:
+        out = self._new_output(qkv)
+        if len(qkv) == 0:
             return out
-        options = _Options(sliding_window, is_chunked, logits_soft_cap, sinks)
-        has_prefill = num_tokens > len(metadata.spans)
-        if has_prefill or self._deterministic:
-            self._launch_prefill(qkv, out, layer, metadata, options)
-        if not self._deterministic:
-            self._launch_split_kv(qkv, out, layer, metadata, options)
+        if self._context.deterministic:
+            tiles = self._default_prefill_tiles._replace(programs_per_sm=0)
+            self._launch(qkv, out, layer, metadata, options, tiles, query_lens=(1, ANY_QUERY_LEN))
+            return out
+        decode_tiles = self._choose_tiles("decode_attention", self._default_decode_tiles)
+        max_decode_len = decode_tiles.BLOCK_M // self._queries_per_kv
+        if metadata.max_query_len > max_decode_len:
+            tiles = self._choose_tiles("prefill_attention", self._default_prefill_tiles)
+            self._launch(qkv, out, layer, metadata, options, tiles, query_lens=(max_decode_len + 1, ANY_QUERY_LEN))
+        self._launch(qkv, out, layer, metadata, options, decode_tiles, query_lens=(1, max_decode_len))
         return out
 
-    def _launch_prefill(
-        self, qkv: torch.Tensor, out: torch.Tensor, layer: int, metadata: AttentionMetadata, options: _Options
-    ) -> None:
-        num_spans = len(metadata.spans)
-        tile_tokens = self._prefill_tiles.BLOCK_M // self._queries_per_kv
-        grid = (count_tiles(len(qkv), num_spans, tile_tokens), self._layout.num_kv_heads)
-        attention_kernels.attend_prefill[grid](
-            qkv,
-            out,
-            self._kv_cache,
-            metadata.spans,
-            num_spans,
-            metadata.block_tables,
-            layer,
-            qkv if options.sinks is None else options.sinks,
-            **self._shape_constants,
-            **self._prefill_tiles._asdict(),
-            BLOCK_D=self._block_d,
-            QKV_STRIDE=qkv.stride(0),
-            SLIDING_WINDOW=options.sliding_window,
-            IS_CHUNKED=options.is_chunked,
-            SOFT_CAP=options.logits_soft_cap,
-            HAS_SINKS=options.sinks is not None,
-            BATCH_INVARIANT=self._deterministic,
-        )
+    def store_and_attend(
+        self, qkv: torch.Tensor, layer: int, metadata: AttentionMetadata, rope: RopeParams, options: AttentionOptions
+    ) -> torch.Tensor:
+        # A later token of a span needs the KV of an earlier one. And RoPE may round differently in another kernel.
+        if metadata.max_query_len > 1 or self._context.deterministic:
+            return super().store_and_attend(qkv, layer, metadata, rope, options)
+        out = self._new_output(qkv)
+        tiles = self._choose_tiles("decode_attention", self._default_decode_tiles)
+        self._launch(qkv, out, layer, metadata, options, tiles, query_lens=(1, 1), rope=rope)
+        return out
 
-    def _launch_split_kv(
-        self, qkv: torch.Tensor, out: torch.Tensor, layer: int, metadata: AttentionMetadata, options: _Options
+    def _new_output(self, qkv: torch.Tensor) -> torch.Tensor:
+        return qkv.new_empty(len(qkv), self._num_heads * self._layout.head_dim, dtype=self._context.dtype)
+
+    def _choose_tiles(self, kernel: str, default: _Tiles) -> _Tiles:
+        layout = self._layout
+        shape: dict[str, int | str] = {
+            "num_heads": self._num_heads,
+            "num_kv_heads": layout.num_kv_heads,
+            "head_dim": layout.head_dim,
+            "dtype": self._context.dtype_name,
+            "kv_dtype": layout.dtype,
+        }
+        chosen: Tiles = self._context.tile_table.choose(kernel, shape, default._asdict())
+        # A tile must hold all the query heads of at least one token.
+        return _Tiles(**chosen)._replace(BLOCK_M=max(chosen["BLOCK_M"], next_power_of_2(self._queries_per_kv)))
+
+    def _launch(
+        self,
+        qkv: torch.Tensor,
+        out: torch.Tensor,
+        layer: int,
+        metadata: AttentionMetadata,
+        options: AttentionOptions,
+        tiles: _Tiles,
+        *,
+        query_lens: tuple[int, int],
+        rope: RopeParams | None = None,
     ) -> None:
-        num_spans = len(metadata.spans)
+        """Attends for the spans whose lengths lie within `query_lens`. With `rope`, it stores their KV too."""
+        context = self._context
         num_kv_heads = self._layout.num_kv_heads
-        num_splits_to_fill = cdiv(_TARGET_NUM_PROGRAMS, num_spans * num_kv_heads)
-        max_kv_tiles = cdiv(options.sliding_window or self._max_model_len, self._decode_tiles.BLOCK_N)
-        num_splits = min(max(num_splits_to_fill, _MIN_SPLITS), max_kv_tiles, _MAX_SPLITS)
-        split_outputs = qkv.new_empty(num_spans, self._num_heads, num_splits, self._block_d, dtype=torch.float32)
-        split_lses = qkv.new_empty(num_spans, self._num_heads, num_splits, 1, dtype=torch.float32)
-        attention_kernels.attend_split_kv[num_spans, num_kv_heads, num_splits](
+        num_programs = min(tiles.programs_per_sm * context.device.num_sms, NUM_COUNTERS // 2)
+        plan = PlanConfig(
+            tiles.BLOCK_M // self._queries_per_kv,
+            *query_lens,
+            sliding_window=options.sliding_window,
+            target_num_items=max(num_programs // num_kv_heads, 1),
+            min_split_len=_MIN_SPLIT_LEN_PER_ROW * tiles.BLOCK_M,
+        )
+        items = plan_attention(metadata, len(qkv), plan)
+        partial_lses = qkv.new_empty(num_kv_heads, plan.max_num_partials, tiles.BLOCK_M, dtype=torch.float32)
+        partial_outputs = partial_lses.new_empty(*partial_lses.shape, self._block_d)
+        is_prefill = plan.min_query_len > 1
+        # A decode has few rows and many splits, and a prefill the opposite.
+        merge_rows = min(tiles.BLOCK_M, 16) if is_prefill else 4
+        merge_splits = max(_MERGED_VALUES_PER_WARP * tiles.num_warps // (merge_rows * self._block_d), 1)
+        attention_kernels.attend[len(items) * num_kv_heads,](
             qkv,
-            split_outputs,
-            split_lses,
+            out,
             self._kv_cache,
-            metadata.spans,
+            items,
             metadata.block_tables,
             layer,
-            num_splits_to_fill,
+            partial_lses if options.sinks is None else options.sinks,  # The kernel needs a pointer anyway.
+            partial_outputs,
+            partial_lses,
+            context.counters,
+            plan.max_num_partials,
+            *rope_arguments(rope or self._no_rope, absent=qkv),
+            **rope_constants(rope or self._no_rope),
             **self._shape_constants,
-            **self._decode_tiles._asdict(),
+            BLOCK_M=tiles.BLOCK_M,
+            BLOCK_N=tiles.BLOCK_N,
             BLOCK_D=self._block_d,
             QKV_STRIDE=qkv.stride(0),
             SLIDING_WINDOW=options.sliding_window,
             IS_CHUNKED=options.is_chunked,
             SOFT_CAP=options.logits_soft_cap,
-            MODEL_DTYPE=self._triton_dtype,
-        )
-        attention_kernels.merge_kv_splits[num_spans, self._num_heads](
-            split_outputs,
-            split_lses,
-            out,
-            metadata.spans,
-            num_splits,
-            qkv if options.sinks is None else options.sinks,
-            HEAD_DIM=self._layout.head_dim,
-            BLOCK_D=self._block_d,
-            MAX_SPLITS=_MAX_SPLITS,
             HAS_SINKS=options.sinks is not None,
+            HAS_UNMASKED_LOOP=is_prefill and not options.sliding_window,
+            MERGE_ROWS=merge_rows,
+            MERGE_SPLITS=merge_splits if tiles.programs_per_sm else 0,
+            STORES_KV=rope is not None,
+            num_warps=tiles.num_warps,
+            num_stages=tiles.num_stages,
+            # In float32 the compiler would otherwise spill registers, so that more programs fit on an SM.
+            maxnreg=255 if context.dtype == torch.float32 else None,
         )

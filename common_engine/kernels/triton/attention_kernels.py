@@ -1,4 +1,4 @@
-"""Paged causal attention: a single-pass kernel for prefill, and split-KV kernels for decode.
+"""Paged causal attention, as one kernel for prefill and decode that runs the items of `attention_plan.py`.
 
 The query heads that share a KV head are rows of the same tile, so that they load its keys and values once.
 """
@@ -6,11 +6,10 @@ The query heads that share a KV head are rows of the same tile, so that they loa
 import triton
 import triton.language as tl
 
-from common_engine.kernels.triton.common import LOG2_E, dot_accumulate, find_span, load_span
+from common_engine.kernels.triton.attention_plan import load_item, load_split
+from common_engine.kernels.triton.common import LOG2_E, dot_accumulate, is_last_to_finish
 from common_engine.kernels.triton.kv_cache import load_kv, page_offset, row_offsets
-
-# A context gets more splits than it takes to fill the GPU only if they are at least this long.
-_LONG_SPLIT_LEN = tl.constexpr(1024)
+from common_engine.kernels.triton.rope import rotate_queries, store_key_and_value
 
 
 @triton.jit
@@ -25,9 +24,22 @@ def _window_start(position: tl.tensor, SLIDING_WINDOW: tl.constexpr, IS_CHUNKED:
 
 
 @triton.jit
+def _finite_or_zero(row_max: tl.tensor) -> tl.tensor:
+    """A row that has seen no position yet has a maximum of minus infinity, and subtracting that would give NaN."""
+    return tl.where(row_max == -float("inf"), 0.0, row_max)
+
+
+@triton.jit
+def _normalize_rows(acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Returns the output and the base-2 log-sum-exp. A row that saw no position gets zeros and minus infinity."""
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum)
+    return acc / row_sum[:, None], row_max + tl.log2(row_sum)
+
+
+@triton.jit
 def _attend_range(
     queries: tl.tensor,  # [BLOCK_M, BLOCK_D]
-    query_positions: tl.tensor,  # [BLOCK_M], each at least `start`
+    query_positions: tl.tensor,  # [BLOCK_M]
     window_start: tl.tensor,  # the first position that any row attends to
     start: tl.tensor,
     masked_start: tl.tensor,  # The tiles before this position need no causal mask.
@@ -39,11 +51,11 @@ def _attend_range(
     PADDED_HEAD_DIM: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    HAS_UNMASKED_LOOP: tl.constexpr,
+    HAS_UNMASKED_LOOP: tl.constexpr,  # This needs a SLIDING_WINDOW of 0.
     SLIDING_WINDOW: tl.constexpr,
     IS_CHUNKED: tl.constexpr,
     SOFT_CAP: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
+) -> tl.tuple:
     """Runs an online softmax over the positions [start, end), and returns the output and the base-2 log-sum-exp.
 
     A tile that is fully masked for a row leaves that row bit-identical.
@@ -74,27 +86,91 @@ def _attend_range(
                 window_starts = _window_start(query_positions, SLIDING_WINDOW, IS_CHUNKED)
                 scores = tl.where(positions[None, :] >= window_starts[:, None], scores, -float("inf"))
             new_max = tl.maximum(row_max, tl.max(scores, 1))
-            # If a row's sliding window starts after this tile, subtracting its maximum of -inf would give NaN.
-            safe_max = tl.where(new_max == -float("inf"), 0.0, new_max) if SLIDING_WINDOW else new_max
+            safe_max = _finite_or_zero(new_max) if is_masked else new_max
             probs = tl.exp2(scores - safe_max[:, None])
             rescale = tl.exp2(row_max - safe_max)
             values = load_kv(key_slots + BLOCK_SIZE * PADDED_HEAD_DIM, kv_mask, queries.dtype)
             acc = dot_accumulate(probs.to(values.dtype), values, acc * rescale[:, None])
             row_max = new_max
             row_sum = row_sum * rescale + tl.sum(probs, 1)
-    return acc / row_sum[:, None], row_max + tl.log2(row_sum)
+    return _normalize_rows(acc, row_max, row_sum)
 
 
-@triton.jit(do_not_specialize=["spans", "num_spans", "block_tables", "layer"])
-def attend_prefill(
+@triton.jit
+def _store_output(
+    output: tl.tensor,  # [number of tile rows, BLOCK_D]
+    lse: tl.tensor,
+    tile_rows: tl.tensor,
+    out: tl.tensor,  # a pointer to the tile's first token and first head
+    sinks: tl.tensor,  # a pointer to the sink of that head
+    num_tokens: tl.tensor,
+    QUERIES_PER_KV: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HAS_SINKS: tl.constexpr,
+) -> None:
+    dims = tl.arange(0, output.shape[1])[None, :]
+    tokens = tile_rows[:, None] // QUERIES_PER_KV
+    heads = tile_rows[:, None] % QUERIES_PER_KV
+    if HAS_SINKS:
+        output /= 1 + tl.exp2(tl.load(sinks + heads) * LOG2_E - lse[:, None])
+    pointers = out + (tokens * (QUERIES_PER_KV * NUM_KV_HEADS) + heads) * HEAD_DIM + dims
+    tl.store(pointers, output, (tokens < num_tokens) & (dims < HEAD_DIM))
+
+
+@triton.jit
+def _merge_splits(
+    partial_outputs: tl.tensor,  # a pointer to [num_splits, BLOCK_M, BLOCK_D]
+    partial_lses: tl.tensor,  # a pointer to [num_splits, BLOCK_M]
+    num_splits: tl.tensor,
+    tile_rows: tl.tensor,
+    row_mask: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    MERGE_SPLITS: tl.constexpr,
+) -> tl.tuple:
+    """Returns the output and the log-sum-exp of these rows. It loads MERGE_SPLITS at once, to wait for memory less."""
+    dims = tl.arange(0, BLOCK_D)[None, None, :]
+    acc = tl.zeros([tile_rows.shape[0], BLOCK_D], tl.float32)
+    row_max = tl.full(tile_rows.shape, -float("inf"), tl.float32)
+    row_sum = tl.zeros(tile_rows.shape, tl.float32)
+    for first_split in range(0, num_splits, MERGE_SPLITS):
+        splits = first_split + tl.arange(0, MERGE_SPLITS)[:, None]
+        offsets = splits * BLOCK_M + tile_rows[None, :]
+        mask = (splits < num_splits) & row_mask[None, :]
+        lses = tl.load(partial_lses + offsets, mask, other=-float("inf"), cache_modifier=".cg")
+        output_pointers = partial_outputs + offsets[:, :, None] * BLOCK_D + dims
+        outputs = tl.load(output_pointers, mask[:, :, None], other=0.0, cache_modifier=".cg")
+        new_max = tl.maximum(row_max, tl.max(lses, 0))
+        safe_max = _finite_or_zero(new_max)
+        weights = tl.exp2(lses - safe_max[None, :])
+        rescale = tl.exp2(row_max - safe_max)
+        acc = acc * rescale[:, None] + tl.sum(outputs * weights[:, :, None], 0)
+        row_sum = row_sum * rescale + tl.sum(weights, 0)
+        row_max = new_max
+    return _normalize_rows(acc, row_max, row_sum)
+
+
+@triton.jit(do_not_specialize=["block_tables", "layer", "max_num_partials"])
+def attend(
     qkv: tl.tensor,
     out: tl.tensor,
     kv_cache: tl.tensor,
-    spans: tl.tensor,
-    num_spans: tl.tensor,
+    items: tl.tensor,
     block_tables: tl.tensor,
     layer: tl.tensor,
     sinks: tl.tensor,
+    partial_outputs: tl.tensor,  # [NUM_KV_HEADS, max_num_partials, BLOCK_M, BLOCK_D]
+    partial_lses: tl.tensor,  # [NUM_KV_HEADS, max_num_partials, BLOCK_M]
+    counters: tl.tensor,  # [NUM_KV_HEADS, max_num_partials]
+    max_num_partials: tl.tensor,
+    cos_sin_cache: tl.tensor,  # This and the next six are read only with STORES_KV.
+    norm_weight: tl.tensor,
+    eps: tl.tensor,
+    query_scale: tl.tensor,
+    position_scales: tl.tensor,
+    key_factor: tl.tensor,
+    value_factor: tl.tensor,
     QUERIES_PER_KV: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEADS_PER_SLICE: tl.constexpr,
@@ -110,39 +186,67 @@ def attend_prefill(
     IS_CHUNKED: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     HAS_SINKS: tl.constexpr,
-    BATCH_INVARIANT: tl.constexpr,
+    HAS_UNMASKED_LOOP: tl.constexpr,
+    MERGE_ROWS: tl.constexpr,
+    MERGE_SPLITS: tl.constexpr,  # This is 0 if no item is split.
+    STORES_KV: tl.constexpr,  # Every span has one token, whose RoPE and KV write are done here.
+    ROTARY_DIM: tl.constexpr,
+    HAS_QK_NORM: tl.constexpr,
+    HAS_POSITION_SCALES: tl.constexpr,
 ) -> None:
-    """Each program attends for a tile of one span's tokens, on one KV head, over their whole context.
-
-    With BATCH_INVARIANT it also takes one-token spans, and uses a single loop, because two could round differently.
-    """
-    TILE_TOKENS: tl.constexpr = BLOCK_M // QUERIES_PER_KV
-    MIN_QUERY_LEN: tl.constexpr = 1 if BATCH_INVARIANT else 2
-    HAS_UNMASKED_LOOP: tl.constexpr = not BATCH_INVARIANT and SLIDING_WINDOW == 0
-    # The tiles with the longest contexts go first, so that none is left to run alone at the end.
-    span_index, first_token = find_span(spans, num_spans, tl.num_programs(0) - 1 - tl.program_id(0), TILE_TOKENS)
-    first_row, query_len, first_position, table_offset = load_span(spans, span_index)
-    if (first_token >= query_len) | (query_len < MIN_QUERY_LEN):
+    """Each program runs one item on one KV head. The last split of a tile to finish merges them all."""
+    BLOCK_STRIDE: tl.constexpr = NUM_KV_HEADS // HEADS_PER_SLICE * SLICE_STRIDE
+    item = tl.program_id(0) // NUM_KV_HEADS
+    kv_head = tl.program_id(0) % NUM_KV_HEADS
+    first_row, num_tokens, first_position, table_offset = load_item(items, item)
+    split, num_splits, first_partial = load_split(items, item)
+    if num_tokens == 0:
         return
-    kv_head = tl.program_id(1)
-    end_token = tl.minimum(first_token + TILE_TOKENS, query_len)
+    page = kv_cache + page_offset(kv_head, layer, HEADS_PER_SLICE, SLICE_STRIDE, 2 * BLOCK_SIZE * PADDED_HEAD_DIM)
+    block_table = block_tables + table_offset
+
+    window_start = _window_start(first_position, SLIDING_WINDOW, IS_CHUNKED)
+    context_start = window_start // BLOCK_N * BLOCK_N
+    context_end = first_position + num_tokens
+    split_len = tl.cdiv(context_end - context_start, num_splits * BLOCK_N) * BLOCK_N
+    start = context_start + split * split_len
+    end = tl.minimum(start + split_len, context_end)
+    masked_start = start
+    if HAS_UNMASKED_LOOP:
+        masked_start += tl.minimum(tl.maximum(first_position - start, 0), split_len) // BLOCK_N * BLOCK_N
+
     dims = tl.arange(0, BLOCK_D)[None, :]
-    tokens = first_token + tl.arange(0, BLOCK_M) // QUERIES_PER_KV
-    heads = (kv_head * QUERIES_PER_KV + tl.arange(0, BLOCK_M) % QUERIES_PER_KV)[:, None]
-    rows = (first_row + tokens).to(tl.int64)[:, None]
-    mask = (tokens < end_token)[:, None] & (dims < HEAD_DIM)
-    queries = tl.load(qkv + rows * QKV_STRIDE + heads * HEAD_DIM + dims, mask, other=0.0)
-    window_start = _window_start(first_position + first_token, SLIDING_WINDOW, IS_CHUNKED)
+    tile_rows = tl.arange(0, BLOCK_M)
+    tokens = tile_rows // QUERIES_PER_KV
+    row_mask = (tokens < num_tokens)[:, None]
+    first_head = kv_head * QUERIES_PER_KV
+    first_qkv = qkv + first_row.to(tl.int64) * QKV_STRIDE
+    heads = first_qkv + (tokens * QKV_STRIDE + (first_head + tile_rows % QUERIES_PER_KV) * HEAD_DIM)[:, None]
+    if STORES_KV:
+        # Only the split that holds the new position reads it, so no other program has to wait for this write.
+        if (start <= first_position) & (first_position < end):
+            key = first_qkv + (QUERIES_PER_KV * NUM_KV_HEADS + kv_head) * HEAD_DIM
+            store_key_and_value(
+                key, first_position, page, block_table, cos_sin_cache, norm_weight, eps, key_factor, value_factor,
+                NUM_KV_HEADS, BLOCK_STRIDE, BLOCK_SIZE, PADDED_HEAD_DIM, HEAD_DIM, ROTARY_DIM, BLOCK_D, HAS_QK_NORM,
+            )  # fmt: skip
+        queries = rotate_queries(
+            heads, row_mask, first_position, cos_sin_cache, norm_weight, eps, query_scale, position_scales,
+            HEAD_DIM, ROTARY_DIM, BLOCK_D, HAS_QK_NORM, HAS_POSITION_SCALES,
+        )  # fmt: skip
+        tl.debug_barrier()
+    else:
+        queries = tl.load(heads + dims, row_mask & (dims < HEAD_DIM), other=0.0)
     output, lse = _attend_range(
         queries=queries.to(out.dtype.element_ty),
-        query_positions=first_position + tl.minimum(tokens, end_token - 1),
+        query_positions=first_position + tl.minimum(tokens, num_tokens - 1),
         window_start=window_start,
-        start=window_start // BLOCK_N * BLOCK_N,
-        masked_start=(first_position + first_token if HAS_UNMASKED_LOOP else window_start) // BLOCK_N * BLOCK_N,
-        end=first_position + end_token,
-        page=kv_cache + page_offset(kv_head, layer, HEADS_PER_SLICE, SLICE_STRIDE, 2 * BLOCK_SIZE * PADDED_HEAD_DIM),
-        block_table=block_tables + table_offset,
-        BLOCK_STRIDE=NUM_KV_HEADS // HEADS_PER_SLICE * SLICE_STRIDE,
+        start=start,
+        masked_start=masked_start,
+        end=end,
+        page=page,
+        block_table=block_table,
+        BLOCK_STRIDE=BLOCK_STRIDE,
         BLOCK_SIZE=BLOCK_SIZE,
         PADDED_HEAD_DIM=PADDED_HEAD_DIM,
         HEAD_DIM=HEAD_DIM,
@@ -152,110 +256,25 @@ def attend_prefill(
         IS_CHUNKED=IS_CHUNKED,
         SOFT_CAP=SOFT_CAP,
     )
-    if HAS_SINKS:
-        output /= 1 + tl.exp2(tl.load(sinks + heads) * LOG2_E - lse[:, None])
-    tl.store(out + (rows * (QUERIES_PER_KV * NUM_KV_HEADS) + heads) * HEAD_DIM + dims, output, mask)
 
-
-@triton.jit(do_not_specialize=["spans", "block_tables", "layer", "num_splits_to_fill"])
-def attend_split_kv(
-    qkv: tl.tensor,
-    split_outputs: tl.tensor,  # [num_spans, num_heads, num_splits, BLOCK_D]
-    split_lses: tl.tensor,  # [num_spans, num_heads, num_splits]
-    kv_cache: tl.tensor,
-    spans: tl.tensor,
-    block_tables: tl.tensor,
-    layer: tl.tensor,
-    num_splits_to_fill: tl.tensor,  # how many splits of each context it takes to fill the GPU
-    QUERIES_PER_KV: tl.constexpr,
-    NUM_KV_HEADS: tl.constexpr,
-    HEADS_PER_SLICE: tl.constexpr,
-    SLICE_STRIDE: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    PADDED_HEAD_DIM: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    QKV_STRIDE: tl.constexpr,
-    SLIDING_WINDOW: tl.constexpr,
-    IS_CHUNKED: tl.constexpr,
-    SOFT_CAP: tl.constexpr,
-    MODEL_DTYPE: tl.constexpr,
-) -> None:
-    """Each program attends over one split of a one-token span's context, so that a few long contexts fill the GPU."""
-    span_index = tl.program_id(0)
-    kv_head = tl.program_id(1)
-    split = tl.program_id(2)
-    row, query_len, position, table_offset = load_span(spans, span_index)
-    if query_len != 1:
-        return
-    window_start = _window_start(position, SLIDING_WINDOW, IS_CHUNKED)
-    kv_len = position + 1 - window_start
-    min_split_len = tl.minimum(tl.cdiv(kv_len, num_splits_to_fill), _LONG_SPLIT_LEN)
-    split_len = tl.cdiv(tl.maximum(tl.cdiv(kv_len, tl.num_programs(2)), min_split_len), BLOCK_N) * BLOCK_N
-    start = window_start + split * split_len
-    heads = kv_head * QUERIES_PER_KV + tl.arange(0, BLOCK_M)
-    head_mask = tl.arange(0, BLOCK_M) < QUERIES_PER_KV
-    dims = tl.arange(0, BLOCK_D)[None, :]
-    split_offsets = (span_index * (QUERIES_PER_KV * NUM_KV_HEADS) + heads) * tl.num_programs(2) + split
-    if start > position:
-        tl.store(split_lses + split_offsets, -float("inf"), head_mask)
-        return
-    query_pointers = qkv + row.to(tl.int64) * QKV_STRIDE + heads[:, None] * HEAD_DIM + dims
-    queries = tl.load(query_pointers, head_mask[:, None] & (dims < HEAD_DIM), other=0.0)
-    output, lse = _attend_range(
-        queries=queries.to(MODEL_DTYPE),
-        query_positions=position + tl.zeros([BLOCK_M], tl.int32),
-        window_start=start,
-        start=start,
-        masked_start=start,
-        end=tl.minimum(start + split_len, position + 1),
-        page=kv_cache + page_offset(kv_head, layer, HEADS_PER_SLICE, SLICE_STRIDE, 2 * BLOCK_SIZE * PADDED_HEAD_DIM),
-        block_table=block_tables + table_offset,
-        BLOCK_STRIDE=NUM_KV_HEADS // HEADS_PER_SLICE * SLICE_STRIDE,
-        BLOCK_SIZE=BLOCK_SIZE,
-        PADDED_HEAD_DIM=PADDED_HEAD_DIM,
-        HEAD_DIM=HEAD_DIM,
-        BLOCK_N=BLOCK_N,
-        HAS_UNMASKED_LOOP=False,
-        SLIDING_WINDOW=0,  # Every split already lies within the window.
-        IS_CHUNKED=False,
-        SOFT_CAP=SOFT_CAP,
-    )
-    tl.store(split_outputs + split_offsets[:, None] * BLOCK_D + dims, output, head_mask[:, None])
-    tl.store(split_lses + split_offsets, lse, head_mask)
-
-
-@triton.jit(do_not_specialize=["spans", "num_splits"])
-def merge_kv_splits(
-    split_outputs: tl.tensor,
-    split_lses: tl.tensor,
-    out: tl.tensor,
-    spans: tl.tensor,
-    num_splits: tl.tensor,
-    sinks: tl.tensor,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-    HAS_SINKS: tl.constexpr,
-) -> None:
-    """Each program combines the splits of one head of a one-token span, weighted by their log-sum-exps."""
-    span_index = tl.program_id(0)
-    head = tl.program_id(1)
-    num_heads = tl.num_programs(1)
-    row, query_len, _, _ = load_span(spans, span_index)
-    if query_len != 1:
-        return
-    split_offsets = (span_index * num_heads + head) * num_splits + tl.arange(0, MAX_SPLITS)
-    split_mask = tl.arange(0, MAX_SPLITS) < num_splits
-    dims = tl.arange(0, BLOCK_D)
-    lses = tl.load(split_lses + split_offsets, split_mask, other=-float("inf"))
-    weights = tl.exp2(lses - tl.max(lses, 0))
-    output_pointers = split_outputs + split_offsets[:, None] * BLOCK_D + dims[None, :]
-    outputs = tl.load(output_pointers, lses[:, None] > -float("inf"), other=0.0)
-    total = tl.sum(weights, 0)
-    if HAS_SINKS:
-        total += tl.exp2(tl.load(sinks + head) * LOG2_E - tl.max(lses, 0))
-    merged = tl.sum(outputs * weights[:, None], 0) / total
-    tl.store(out + (row.to(tl.int64) * num_heads + head) * HEAD_DIM + dims, merged, dims < HEAD_DIM)
+    out += (first_row.to(tl.int64) * (QUERIES_PER_KV * NUM_KV_HEADS) + first_head) * HEAD_DIM
+    sinks += first_head
+    if num_splits == 1:
+        _store_output(output, lse, tile_rows, out, sinks, num_tokens, QUERIES_PER_KV, NUM_KV_HEADS, HEAD_DIM, HAS_SINKS)
+    elif MERGE_SPLITS:
+        first_partial += kv_head * max_num_partials
+        partial_outputs += first_partial * (BLOCK_M * BLOCK_D)
+        partial_lses += first_partial * BLOCK_M
+        partial_rows = split * BLOCK_M + tile_rows
+        tl.store(partial_outputs + partial_rows[:, None] * BLOCK_D + dims, output, row_mask)
+        tl.store(partial_lses + partial_rows, lse, tokens < num_tokens)
+        if is_last_to_finish(counters + first_partial, num_splits):
+            num_rows = num_tokens * QUERIES_PER_KV
+            for first_merged_row in range(0, num_rows, MERGE_ROWS):
+                rows = first_merged_row + tl.arange(0, MERGE_ROWS)
+                merged, merged_lse = _merge_splits(
+                    partial_outputs, partial_lses, num_splits, rows, rows < num_rows, BLOCK_M, BLOCK_D, MERGE_SPLITS
+                )
+                _store_output(
+                    merged, merged_lse, rows, out, sinks, num_tokens, QUERIES_PER_KV, NUM_KV_HEADS, HEAD_DIM, HAS_SINKS
+                )

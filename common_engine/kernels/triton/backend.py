@@ -4,30 +4,29 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from common_engine.config import MAX_DECODE_QUERY_LEN
+from common_engine.config import AttentionBackend
 from common_engine.distributed.device import Device, Step
 from common_engine.kernels.ceilings import torch_ceilings
 from common_engine.kernels.interface import Activation, Ceilings, ExpertWeights, LoRAShape, MoERouting
 from common_engine.kernels.quantization import Weight
-from common_engine.kernels.sampling_row import SamplingRow, pack_sampling_rows
+from common_engine.kernels.sampling_row import PenaltyRows, SamplingRow, pack_sampling_rows
 from common_engine.kernels.triton import elementwise, hyper_connections, sampling
 from common_engine.kernels.triton.attention import TritonAttention
 from common_engine.kernels.triton.compress import compress
+from common_engine.kernels.triton.flash_attention import FlashAttention
 from common_engine.kernels.triton.kv_cache import LAYOUT_VERSION
 from common_engine.kernels.triton.latent_attention import TritonLatentAttention
 from common_engine.kernels.triton.launch_context import LaunchContext
 from common_engine.kernels.triton.linear import TritonBatchedLinear, TritonLinear
 from common_engine.kernels.triton.matmul import Matmul
 from common_engine.kernels.triton.moe import StackedProjection, TritonMoE
+from common_engine.kernels.triton.penalties import apply_penalties
 from common_engine.kernels.triton.recurrent import TritonRecurrent
 from common_engine.kernels.triton.staged_buffer import StagedKVCacheBuffer
 from common_engine.kernels.triton.tile_table import TileTable
 from common_engine.kernels.triton.weights import StackedWeights
 from common_engine.kv_cache.page_layout import LatentLayout, PageLayout, StateLayout
 from common_engine.kv_cache.shard import KVShard
-
-# A larger batch runs long enough to hide its launch overhead, so a CUDA graph would gain nothing.
-_MAX_CAPTURE_SIZE = 512
 
 
 class TritonKernels:
@@ -36,6 +35,7 @@ class TritonKernels:
     name = "triton"
     page_layout = LAYOUT_VERSION
     is_async = True
+    captures_prefill = True
     activate = staticmethod(elementwise.activate)
     normalize = staticmethod(elementwise.normalize)
     rotate = staticmethod(elementwise.rotate)
@@ -43,7 +43,15 @@ class TritonKernels:
     hyper_connection_weights = staticmethod(hyper_connections.hyper_connection_weights)
     mix_streams = staticmethod(hyper_connections.mix_streams)
 
-    def __init__(self, dtype: str, device: Device, *, deterministic: bool, tile_table: TileTable | None = None) -> None:
+    def __init__(
+        self,
+        dtype: str,
+        device: Device,
+        *,
+        deterministic: bool,
+        attention_backend: AttentionBackend = "triton_attn",
+        tile_table: TileTable | None = None,
+    ) -> None:
         """With `deterministic`, every kernel is batch-invariant. `tile_table` defaults to the one for this GPU."""
         self.device = device
         tile_table = tile_table or TileTable.of_gpu(device.name)
@@ -53,9 +61,7 @@ class TritonKernels:
         self._dtype = getattr(torch, dtype)
         self._deterministic = deterministic
         self._matmul = Matmul(self._dtype, deterministic)
-        # Short spans go to the split-KV kernel. Otherwise the last few prompt tokens after a KV transfer would
-        # leave a handful of programs to read the whole context.
-        self.max_decode_query_len = 1 if deterministic else MAX_DECODE_QUERY_LEN
+        self._attention_backend = attention_backend
 
     def create_linear(
         self,
@@ -112,29 +118,28 @@ class TritonKernels:
     def create_attention(
         self, layout: PageLayout, num_heads: int, kv_cache: torch.Tensor, max_model_len: int
     ) -> TritonAttention:
-        return TritonAttention(
-            layout,
-            num_heads,
-            kv_cache,
-            max_model_len,
-            self._dtype_name,
-            self.device.shared_memory,
-            deterministic=self._deterministic,
-        )
+        if self._attention_backend == "flash_attn":
+            return FlashAttention(layout, num_heads, kv_cache, max_model_len, self._context)
+        return TritonAttention(layout, num_heads, kv_cache, self._context)
 
     def create_latent_attention(
         self, layout: LatentLayout, num_heads: int, kv_cache: torch.Tensor, max_model_len: int
     ) -> TritonLatentAttention:
-        return TritonLatentAttention(layout, num_heads, kv_cache, max_model_len, self._dtype_name)
+        return TritonLatentAttention(layout, num_heads, kv_cache, max_model_len, self._context)
 
     def create_recurrent(self, layout: StateLayout, kv_cache: torch.Tensor) -> TritonRecurrent:
         return TritonRecurrent(layout, kv_cache)
 
     def capture_sizes(self, max_num_tokens: int, *, has_collectives: bool) -> list[int]:
-        """Padding costs little while a step is memory-bound. A CUDA graph can capture NCCL collectives too."""
-        max_size = min(max_num_tokens, _MAX_CAPTURE_SIZE)
-        sizes = [1, 2, 4, *range(8, 128, 8), *range(128, max_size, 32)]
-        return [size for size in sizes if size < max_size] + [max_size]
+        """Padding is free in a small step, and adds at most a sixteenth to one of 512 tokens or more.
+
+        A CUDA graph can capture NCCL collectives too.
+        """
+        sizes = [1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), 256]
+        while sizes[-1] < max_num_tokens:
+            last_power_of_2 = 1 << sizes[-1].bit_length() - 1
+            sizes.append(sizes[-1] + max(last_power_of_2 // 16, 32))
+        return [size for size in sizes if size < max_num_tokens] + [max_num_tokens]
 
     def capture(self, step: Step) -> Step:
         return self.device.capture(step)
@@ -144,6 +149,9 @@ class TritonKernels:
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor:
         return sampling.log_softmax(logits)
+
+    def apply_penalties(self, logits: torch.Tensor, token_counts: torch.Tensor, penalties: PenaltyRows) -> None:
+        apply_penalties(logits, token_counts, penalties, self.device)
 
     def sample(self, logits: torch.Tensor, sampling_rows: list[SamplingRow]) -> torch.Tensor:
         return sampling.sample(logits, self.device.upload(pack_sampling_rows(sampling_rows)))

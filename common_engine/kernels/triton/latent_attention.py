@@ -11,6 +11,7 @@ from common_engine.kernels.interface import AttentionMetadata, PartialAttention
 from common_engine.kernels.triton.common import LOG2_E, count_tiles, dot_accumulate, find_span, load_span
 from common_engine.kernels.triton.elementwise import store_or_add
 from common_engine.kernels.triton.kv_cache import load_kv, row_offsets, store_kv
+from common_engine.kernels.triton.launch_context import LaunchContext
 from common_engine.kv_cache.page_layout import LatentLayout
 
 _BLOCK_HEADS = 16
@@ -23,13 +24,13 @@ _MAX_SCORES = 1 << 27
 
 class TritonLatentAttention:
     def __init__(
-        self, layout: LatentLayout, num_heads: int, kv_cache: torch.Tensor, max_model_len: int, dtype: str
+        self, layout: LatentLayout, num_heads: int, kv_cache: torch.Tensor, max_model_len: int, context: LaunchContext
     ) -> None:
         self._layout = layout
         self._num_heads = num_heads
         self._max_positions = triton.cdiv(max_model_len, layout.compress_ratio)
-        self._triton_dtype = getattr(tl, dtype)
-        values = kv_cache if layout.dtype == "float8" else kv_cache.view(getattr(torch, dtype))
+        self._triton_dtype = getattr(tl, context.dtype_name)
+        values = context.view_float8(kv_cache) if layout.dtype == "float8" else kv_cache.view(context.dtype)
         self._pages = values.unflatten(1, (layout.num_layers, -1))
         self._shape_constants = {
             "BLOCK_STRIDE": self._pages.stride(0),

@@ -20,7 +20,10 @@ def log_softmax(logits: torch.Tensor) -> torch.Tensor:
 
 def sample(logits: torch.Tensor, packed_params: torch.Tensor) -> torch.Tensor:
     tokens = logits.new_empty(len(logits), dtype=torch.int32)
-    _sample[len(logits),](logits, packed_params, tokens, **_constants(logits))
+    constants = _constants(logits)
+    candidate_logits = logits.new_empty(len(logits), constants["TILE"])
+    candidate_tokens = tokens.new_empty(candidate_logits.shape)
+    _sample[len(logits),](logits, packed_params, candidate_logits, candidate_tokens, tokens, **constants)
     return tokens
 
 
@@ -33,37 +36,38 @@ def _constants(logits: torch.Tensor) -> dict[str, int]:
 
 
 @triton.jit
-def _load_tile(row: tl.tensor, start: tl.tensor, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    tokens = start + tl.arange(0, TILE)
-    return tokens, tl.load(row + tokens, tokens < VOCAB_SIZE, other=_NEG_INF)
+def _load_tile(row: tl.tensor, start: tl.tensor, length: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    indices = start + tl.arange(0, TILE)
+    return indices, tl.load(row + indices, indices < length, other=_NEG_INF)
 
 
 @triton.jit
-def _argmax(scores: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Returns the highest score and its token. A tie goes to the lowest token id."""
+def _argmax(scores: tl.tensor, indices: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Returns the highest score and its index. A tie goes to the lowest index."""
     best = tl.max(scores, 0)
-    return best, tl.min(tl.where(scores == best, tokens, 0x7FFFFFFF), 0)
+    return best, tl.min(tl.where(scores == best, indices, 0x7FFFFFFF), 0)
 
 
 @triton.jit
-def _row_argmax(row: tl.tensor, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
-    """Returns the row's highest logit and its token. A NaN counts as infinity."""
+def _strided_maxima(row: tl.tensor, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Returns the highest logit and its token among the tokens i, i + TILE and so on. A NaN counts as infinity."""
     maxima = tl.full([TILE], _NEG_INF, tl.float32)
     winners = tl.zeros([TILE], tl.int32)
-    for start in range(0, VOCAB_SIZE, TILE):
+    for start in tl.range(0, VOCAB_SIZE, TILE, loop_unroll_factor=4):
         tokens, logits = _load_tile(row, start, VOCAB_SIZE, TILE)
         logits = tl.where(logits == logits, logits, -_NEG_INF)
         new_maxima = tl.maximum(maxima, logits)
         winners = tl.where(logits > maxima, tokens, winners)
         maxima = new_maxima
-    return _argmax(maxima, winners)
+    return maxima, winners
 
 
 @triton.jit
 def _log_softmax(logits: tl.tensor, out: tl.tensor, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr) -> None:
     row_start = tl.program_id(0).to(tl.int64) * VOCAB_SIZE
-    max_logit, _ = _row_argmax(logits + row_start, VOCAB_SIZE, TILE)
-    log_total = tl.log(_total_weight(logits + row_start, _NEG_INF, max_logit, 1.0, 0.0, VOCAB_SIZE, TILE))
+    maxima, _ = _strided_maxima(logits + row_start, VOCAB_SIZE, TILE)
+    max_logit = tl.max(maxima, 0)
+    log_total = tl.log(_total_weight(logits + row_start, VOCAB_SIZE, _NEG_INF, max_logit, 1.0, 0.0, TILE))
     for start in range(0, VOCAB_SIZE, TILE):
         tokens, values = _load_tile(logits + row_start, start, VOCAB_SIZE, TILE)
         tl.store(out + row_start + tokens, values - max_logit - log_total, tokens < VOCAB_SIZE)
@@ -82,16 +86,16 @@ def _weights(
 @triton.jit
 def _total_weight(
     row: tl.tensor,
+    length: tl.tensor,
     min_logit: tl.tensor,
     max_logit: tl.tensor,
     inv_temp: tl.tensor,
     min_p: tl.tensor,
-    VOCAB_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
     sums = tl.zeros([TILE], tl.float32)
-    for start in range(0, VOCAB_SIZE, TILE):
-        _, logits = _load_tile(row, start, VOCAB_SIZE, TILE)
+    for start in range(0, length, TILE):
+        _, logits = _load_tile(row, start, length, TILE)
         sums += _weights(logits, min_logit, max_logit, inv_temp, min_p)
     return tl.sum(sums, 0)
 
@@ -103,29 +107,49 @@ def _sortable(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _find_threshold(
-    row: tl.tensor,
-    target: tl.tensor,
-    min_logit: tl.tensor,
-    max_logit: tl.tensor,
-    inv_temp: tl.tensor,
-    min_p: tl.tensor,
-    VOCAB_SIZE: tl.constexpr,
-    TILE: tl.constexpr,
+def _kth_highest(
+    row: tl.tensor, length: tl.tensor, k: tl.tensor, max_logit: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    """Returns the highest threshold, from `min_logit` up, that keeps a total weight of at least `target`.
-
-    It is a binary search over the bits of a float, so it takes at most 32 passes over the row.
-    """
-    low = _sortable(min_logit.to(tl.int32, bitcast=True)).to(tl.int64)
+    """Returns a threshold that keeps the k highest logits and their ties, by a binary search over a float's bits."""
+    low = _sortable(tl.full([], _NEG_INF, tl.float32).to(tl.int32, bitcast=True)).to(tl.int64)
     high = _sortable(max_logit.to(tl.int32, bitcast=True)).to(tl.int64)
     while low < high:
         middle = low + (high - low + 1) // 2
         logit = _sortable(middle.to(tl.int32)).to(tl.float32, bitcast=True)
-        is_enough = _total_weight(row, logit, max_logit, inv_temp, min_p, VOCAB_SIZE, TILE) >= target
-        low = tl.where(is_enough, middle, low)
-        high = tl.where(is_enough, high, middle - 1)
+        count = _total_weight(row, length, logit, max_logit, 0.0, 0.0, TILE)
+        low = tl.where(count >= k, middle, low)
+        high = tl.where(count > k, high, tl.where(count == k, middle, middle - 1))
     return _sortable(low.to(tl.int32)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _select_candidates(
+    row: tl.tensor,
+    maxima: tl.tensor,
+    top_k: tl.tensor,
+    candidate_logits: tl.tensor,
+    candidate_tokens: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """Copies out, in one pass, a set of tokens that includes the top k. Returns its size, of which TILE are copied.
+
+    At least k logits reach the k-th highest of the strided `maxima`, and seldom many more.
+    """
+    tl.store(candidate_logits + tl.arange(0, TILE), maxima)
+    tl.debug_barrier()
+    bound = _kth_highest(candidate_logits, TILE, top_k, tl.max(maxima, 0), TILE)
+    tl.debug_barrier()
+    count = 0
+    for start in range(0, VOCAB_SIZE, TILE):
+        tokens, logits = _load_tile(row, start, VOCAB_SIZE, TILE)
+        is_candidate = (logits >= bound) & (logits > _NEG_INF)
+        places = count + tl.cumsum(is_candidate.to(tl.int32), 0) - 1
+        tl.store(candidate_logits + places, logits, is_candidate & (places < TILE))
+        tl.store(candidate_tokens + places, tokens, is_candidate & (places < TILE))
+        count += tl.sum(is_candidate.to(tl.int32), 0)
+    tl.debug_barrier()
+    return count
 
 
 @triton.jit
@@ -137,7 +161,7 @@ def _murmur3_mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _exponential_noise(tokens: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """Returns Exp(1) noise that depends only on the key and the token id. `reference.py` has the same noise."""
+    """Returns Exp(1) noise that depends only on the key and the token id. The reference has the same noise."""
     low = tl.load(key).to(tl.uint32, bitcast=True)
     high = tl.load(key + 1).to(tl.uint32, bitcast=True)
     bits = _murmur3_mix(_murmur3_mix(tokens.to(tl.uint32) ^ low) + high)
@@ -149,22 +173,24 @@ def _exponential_noise(tokens: tl.tensor, key: tl.tensor) -> tl.tensor:
 @triton.jit
 def _gumbel_max(
     row: tl.tensor,
+    row_tokens: tl.tensor | None,
+    length: tl.tensor,
     key: tl.tensor,
     min_logit: tl.tensor,
     max_logit: tl.tensor,
     inv_temp: tl.tensor,
     min_p: tl.tensor,
-    VOCAB_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """Samples a token as argmax(weight / exponential noise), which is the Gumbel-max trick."""
+    """Samples an index as argmax(weight / exponential noise), which is the Gumbel-max trick."""
     maxima = tl.zeros([TILE], tl.float32)
     winners = tl.zeros([TILE], tl.int32)
-    for start in range(0, VOCAB_SIZE, TILE):
-        tokens, logits = _load_tile(row, start, VOCAB_SIZE, TILE)
+    for start in range(0, length, TILE):
+        indices, logits = _load_tile(row, start, length, TILE)
+        tokens = indices if row_tokens is None else tl.load(row_tokens + indices, indices < length, other=0)
         scores = _weights(logits, min_logit, max_logit, inv_temp, min_p) / _exponential_noise(tokens, key)
         new_maxima = tl.maximum(maxima, scores)
-        winners = tl.where(scores > maxima, tokens, winners)
+        winners = tl.where(scores > maxima, indices, winners)
         maxima = new_maxima
     _, winner = _argmax(maxima, winners)
     return winner
@@ -172,9 +198,14 @@ def _gumbel_max(
 
 @triton.jit
 def _sample_top_k_top_p(
-    row: tl.tensor, params: tl.tensor, max_logit: tl.tensor, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr
+    row: tl.tensor,
+    row_tokens: tl.tensor | None,  # the token of each logit, in rising order, if `row` is not the whole vocabulary
+    length: tl.tensor,
+    params: tl.tensor,
+    max_logit: tl.tensor,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
-    """Applies top-k and top-p by rejection sampling, which seldom needs their exact threshold.
+    """Returns the sampled index. Top-p is applied by rejection sampling, which needs no threshold.
 
     A sampled token that is inside the kept set would also have been sampled from that set alone.
     If it is outside, sampling is repeated among the tokens with higher logits.
@@ -184,21 +215,19 @@ def _sample_top_k_top_p(
     top_k = tl.load(params + 2)
     top_p = tl.load(params + 3).to(tl.float32, bitcast=True)
     min_logit = tl.full([], _NEG_INF, tl.float32)
-    target = top_k.to(tl.float32)
+    if (top_k > 0) & (top_k < length):
+        min_logit = _kth_highest(row, length, top_k, max_logit, TILE)
+    target = top_p
     if top_p < 1:
-        if top_k > 0:
-            min_logit = _find_threshold(row, top_k, min_logit, max_logit, 0.0, 0.0, VOCAB_SIZE, TILE)
-        target = top_p * _total_weight(row, min_logit, max_logit, inv_temp, min_p, VOCAB_SIZE, TILE)
+        target *= _total_weight(row, length, min_logit, max_logit, inv_temp, min_p, TILE)
     winner = tl.zeros_like(top_k)
     is_rejected = top_k == top_k  # This is True, as a tensor that the loop can carry.
     while is_rejected:
-        winner = _gumbel_max(row, params + 4, min_logit, max_logit, inv_temp, min_p, VOCAB_SIZE, TILE)
-        is_rejected = (top_p < 1) | (top_k > 0)
+        winner = _gumbel_max(row, row_tokens, length, params + 4, min_logit, max_logit, inv_temp, min_p, TILE)
+        is_rejected = top_p < 1
         if is_rejected:
             min_logit = _next_float(tl.load(row + winner))
-            weight_above = _total_weight(
-                row, min_logit, max_logit, tl.where(top_p < 1, inv_temp, 0.0), min_p, VOCAB_SIZE, TILE
-            )
+            weight_above = _total_weight(row, length, min_logit, max_logit, inv_temp, min_p, TILE)
             is_rejected = (weight_above >= target) & (weight_above > 0)
     return winner
 
@@ -212,14 +241,32 @@ def _next_float(logit: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sample(
-    logits: tl.tensor, packed_params: tl.tensor, out: tl.tensor, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr
+    logits: tl.tensor,
+    packed_params: tl.tensor,  # six int32 words for each row, as `pack_sampling_rows` lays them out
+    candidate_logits: tl.tensor,  # This and the next are scratch space of [num_rows, TILE].
+    candidate_tokens: tl.tensor,
+    out: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    """`packed_params` has six int32 words for each row, as `pack_sampling_rows` lays them out."""
     index = tl.program_id(0)
     row = logits + index.to(tl.int64) * VOCAB_SIZE
     params = packed_params + 6 * index
-    max_logit, token = _row_argmax(row, VOCAB_SIZE, TILE)
+    candidate_logits += index * TILE
+    candidate_tokens += index * TILE
+    maxima, winners = _strided_maxima(row, VOCAB_SIZE, TILE)
+    max_logit, token = _argmax(maxima, winners)
     is_finite = tl.abs(max_logit) < -_NEG_INF
     if is_finite & (tl.load(params) != 0):
-        token = _sample_top_k_top_p(row, params, max_logit, VOCAB_SIZE, TILE)
+        top_k = tl.load(params + 2)
+        num_candidates = TILE + 1 + tl.zeros_like(top_k)
+        if (top_k > 0) & (top_k <= TILE):
+            num_candidates = _select_candidates(
+                row, maxima, top_k, candidate_logits, candidate_tokens, VOCAB_SIZE, TILE
+            )
+        if num_candidates <= TILE:
+            winner = _sample_top_k_top_p(candidate_logits, candidate_tokens, num_candidates, params, max_logit, TILE)
+            token = tl.load(candidate_tokens + winner)
+        else:
+            token = _sample_top_k_top_p(row, None, VOCAB_SIZE, params, max_logit, TILE)
     tl.store(out + index, tl.where(is_finite, token, -1))

@@ -11,6 +11,7 @@ Tiles = dict[str, int]
 # This holds all that the best tiles depend on, as JSON values.
 Shape = Mapping[str, int | str | None]
 
+_Key = tuple[str, frozenset[tuple[str, int | str | None]]]
 _FOLDER = Path(__file__).parent / "tiles"
 
 
@@ -21,7 +22,7 @@ def table_path(gpu_name: str) -> Path:
 class TileTable:
     def __init__(self, entries: Iterable[Mapping[str, Any]] = ()) -> None:
         """Each entry has the keys "kernel", "shape" and "tiles"."""
-        self._tiles = {_key(entry["kernel"], entry["shape"]): entry["tiles"] for entry in entries}
+        self._tiles: dict[_Key, Tiles] = {_key(entry["kernel"], entry["shape"]): entry["tiles"] for entry in entries}
 
     @classmethod
     def of_gpu(cls, gpu_name: str) -> "TileTable":
@@ -33,5 +34,5 @@ class TileTable:
         return default | self._tiles.get(_key(kernel, shape), {})
 
 
-def _key(kernel: str, shape: Shape) -> tuple[str, frozenset[tuple[str, int | str | None]]]:
+def _key(kernel: str, shape: Shape) -> _Key:
     return kernel, frozenset(shape.items())

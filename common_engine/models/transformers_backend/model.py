@@ -125,7 +125,7 @@ class TransformersModel:
         for start, end in ((0, _CHECK_FIRST_CHUNK), (_CHECK_FIRST_CHUNK, _CHECK_NUM_TOKENS)):
             chunk = input_ids[start:end]
             spans = chunk.new_tensor([[0, len(chunk), start, 0]])
-            metadata = [AttentionMetadata(spans, block_tables=chunk.new_zeros(1))]
+            metadata = [AttentionMetadata(spans, block_tables=chunk.new_zeros(1), max_query_len=len(chunk))]
             batch = ForwardBatch(
                 input_ids=chunk,
                 lora_indices=torch.zeros_like(chunk),

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from common_engine.kernels.interface import AttentionMetadata, RMSNormParams
+from common_engine.kernels.interface import AttentionMetadata, AttentionOptions, RMSNormParams, RopeParams
 from common_engine.kernels.selection import select_kernels
 from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.layers.rotary_embedding import compute_cos_sin_cache
@@ -33,13 +33,15 @@ class PagedSequence:
 
     def run(self, qkv, start=0):
         qkv = qkv.clone()
-        metadata = AttentionMetadata(torch.tensor([[0, len(qkv), start, 0]], dtype=torch.int32), self._block_table)
+        spans = torch.tensor([[0, len(qkv), start, 0]], dtype=torch.int32)
+        metadata = AttentionMetadata(spans, self._block_table, len(qkv))
         if self._sliding_window:
             # Blocks behind the window are freed in a real engine, so they are overwritten with NaNs.
             num_freed = max(start + 1 - self._sliding_window, 0) // self._block_size
             self.kv_cache[self._block_table[:num_freed]] = 0xFF
-        self._attention.rotate_and_store(qkv, LAYER, metadata, self._cos_sin_cache, self._qk_norm)
-        return self._attention.attend(qkv, LAYER, metadata, self._sliding_window, self._logits_soft_cap)
+        rope = RopeParams(self._cos_sin_cache, self._qk_norm)
+        options = AttentionOptions(self._sliding_window, logits_soft_cap=self._logits_soft_cap)
+        return self._attention.store_and_attend(qkv, LAYER, metadata, rope, options)
 
 
 def random_qkv(shape, length):

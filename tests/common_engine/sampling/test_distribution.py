@@ -7,7 +7,7 @@ import torch
 
 from baton import SamplingParams
 from common_engine.kernels.selection import native_variants, select_kernels
-from common_engine.sampling.metadata import build_sampling_metadata
+from common_engine.sampling.metadata import SamplingMetadataBuilder
 from common_engine.sampling.sampler import Sampler
 from common_engine.scheduler.output import Chunk, SequenceData, SequenceId
 
@@ -39,8 +39,8 @@ def sequence(params, choice=0, length=1):
 
 def sample(kernels, sequences):
     chunks = [Chunk(each, [0], 0, (), samples=True) for each in sequences]
-    metadata, _ = build_sampling_metadata(chunks, len(LOGITS), {})
-    sampler = Sampler(select_kernels(kernels, "float32", 1), lambda logits: logits)
+    metadata, _ = SamplingMetadataBuilder(len(LOGITS), len(chunks)).build(chunks, {})
+    sampler = Sampler(select_kernels(kernels, "float32", 1), lambda logits: logits, len(LOGITS), len(chunks))
     return sampler.sample(metadata, LOGITS.repeat(len(sequences), 1))[0].tolist()
 
 

@@ -7,7 +7,7 @@ import torch
 
 from baton import SamplingParams
 from common_engine.kernels.selection import select_kernels
-from common_engine.sampling.metadata import build_sampling_metadata
+from common_engine.sampling.metadata import SamplingMetadataBuilder
 from common_engine.sampling.sampler import Sampler
 from common_engine.scheduler.output import Chunk, SequenceData, SequenceId
 from common_engine.support.errors import RequestError
@@ -79,8 +79,8 @@ def test_penalties_and_bias(params, expected):
         SequenceData(SequenceId(0, 0), SamplingParams(seed=0, **own), [0, 1, 2, 2], num_prompt_tokens=1)
         for own in ({}, params)
     ]
-    metadata, _ = build_sampling_metadata([Chunk(each, [0], 0, (), samples=True) for each in sequences], 4, {})
-    Sampler(select_kernels("reference", "float32", 1), lambda rows: rows).sample(metadata, logits)
+    metadata, _ = SamplingMetadataBuilder(4, 2).build([Chunk(each, [0], 0, (), samples=True) for each in sequences], {})
+    Sampler(select_kernels("reference", "float32", 1), lambda rows: rows, 4, 2).sample(metadata, logits)
     assert logits.tolist() == [[4, -4, 4, 4], expected]
 
 
