@@ -18,7 +18,7 @@ from common_engine.protocol.fingerprint import Fingerprint
 from common_engine.protocol.request import Limits, Request
 from common_engine.scheduler.backlog import Backlog
 from common_engine.scheduler.interface import Executor, StepHook
-from common_engine.scheduler.output import SchedulerOutput, SequenceId
+from common_engine.scheduler.output import Chunk, SchedulerOutput, SequenceId
 from common_engine.scheduler.scheduler import Scheduler
 from common_engine.scheduler.step_time import StepTime
 from common_engine.scheduler.step_timer import StepStats, StepTimer
@@ -105,7 +105,7 @@ class EngineCore:
         num_in_flight = self._executor.num_steps_in_flight
         if num_in_flight == self.config.max_steps_in_flight or (num_in_flight and not scheduled.chunks):
             self.finish_step(on_events, on_cache_events)
-        return bool(num_in_flight or scheduled.events)
+        return bool(num_in_flight or scheduled.chunks or scheduled.events)
 
     def start_step(self, on_events: OnEvents, on_cache_events: OnCacheEvents, now: float) -> SchedulerOutput:
         scheduled = self._scheduler.schedule(now)
@@ -114,8 +114,11 @@ class EngineCore:
         on_cache_events(self._scheduler.kv_cache.block_pool.take_events())
         if scheduled.events:
             on_events(scheduled.events)
-        if scheduled.chunks:
-            chunks = scheduled.chunks
+        chunks = scheduled.chunks
+        if chunks and self._must_commit_before(chunks):
+            self.finish_step(on_events, on_cache_events)
+            chunks = self._scheduler.fill_placeholders(chunks)
+        if chunks:
             for hook in self._hooks:
                 chunks = hook.before_step(chunks, self._matchers)
             self._executor.submit(chunks, self._matchers)
@@ -189,6 +192,11 @@ class EngineCore:
     def step_time(self) -> StepTime:
         """Any thread may read this."""
         return self._scheduler.step_time
+
+    def _must_commit_before(self, chunks: list[Chunk]) -> bool:
+        if not self.config.async_scheduling or not self._executor.num_steps_in_flight:
+            return False
+        return any(hook.needs_previous_output(chunks, self._matchers) for hook in self._hooks)
 
     def _forget_sequences(self, scheduled: SchedulerOutput) -> None:
         if not scheduled.finished_ids and not scheduled.preempted_ids:

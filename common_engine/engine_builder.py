@@ -180,7 +180,7 @@ def _scheduler_config(
         is_fcfs=settings.scheduling_policy == "fcfs",
         pp_size=settings.pipeline_parallel_size,
         # A pipeline samples on other devices than those that need the tokens next.
-        async_scheduling=is_device_async and settings.pipeline_parallel_size == 1 and not settings.speculative,
+        async_scheduling=is_device_async and settings.pipeline_parallel_size == 1,
         num_lookahead_tokens=settings.num_lookahead_tokens,
         max_loras=settings.num_lora_slots,
         attention_window=AttentionWindow.of(ModelSize(worker_config.config).attention_costs),

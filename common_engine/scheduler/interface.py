@@ -31,6 +31,10 @@ class Executor(Protocol):
 class StepHook:
     """A feature that takes part in every step, such as speculative decoding. It overrides the methods that it needs."""
 
+    def needs_previous_output(self, chunks: list[Chunk], matchers: GrammarMatchers) -> bool:
+        """Under async scheduling, says whether the step in flight must commit before these chunks can be launched."""
+        return False
+
     def before_step(self, chunks: list[Chunk], matchers: GrammarMatchers) -> list[Chunk]:
         """Returns the chunks to run, which may have draft tokens added."""
         return chunks

@@ -50,11 +50,15 @@ class SchedulerConfig:
     def __post_init__(self) -> None:
         if self.async_scheduling:
             assert self.pp_size == 1
-            assert self.num_lookahead_tokens == 0
 
     @property
     def max_steps_in_flight(self) -> int:
         return 2 if self.async_scheduling else self.pp_size
+
+    @property
+    def num_slots_after_drafts(self) -> int:
+        """A step that is scheduled ahead must have room for its token, however many drafts before it are accepted."""
+        return 1 if self.async_scheduling else 0
 
 
 class Scheduler:
@@ -154,6 +158,22 @@ class Scheduler:
         for chunk, output in zip(chunks, outputs, strict=True):
             events += self._update_sequence(chunk, output)
         return events
+
+    def fill_placeholders(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Brings chunks that were scheduled ahead up to date, once the previous step has committed.
+
+        Placeholders get their tokens and move past the accepted drafts. Those whose sequence has finished are dropped.
+        """
+        remaining = []
+        for chunk in chunks:
+            sequence_id = chunk.sequence.id
+            if chunk.has_placeholder and sequence_id in self._awaiting_free:
+                self._free_finished(self._awaiting_free.pop(sequence_id))
+                continue
+            if chunk.has_placeholder:
+                self._requests[sequence_id.request_id][sequence_id.choice].fill_placeholder(chunk)
+            remaining.append(chunk)
+        return remaining
 
     def advance_fetch(self, fetch: Fetch, num_blocks: int, num_cached_at_prefill: int | None = None) -> None:
         """Records that the KV for a prefix of `num_blocks` blocks has arrived, so that others may use it too."""
@@ -256,8 +276,12 @@ class Scheduler:
         for sequence in ready:
             if not sequence.is_decoding:
                 continue
-            num_drafts = min(self.config.num_lookahead_tokens, sequence.data.num_tokens_left - 1)
-            num_tokens = len(sequence.token_ids) + num_drafts
+            num_ahead = self.config.num_lookahead_tokens
+            if self.config.async_scheduling:
+                # Before these drafts, the step in flight may add its own and a token.
+                num_ahead += self.config.num_lookahead_tokens + 1
+            num_ahead = min(num_ahead, sequence.data.num_tokens_left - 1) + self.config.num_slots_after_drafts
+            num_tokens = len(sequence.token_ids) + num_ahead
             num_blocks = self.kv_cache.num_blocks_to_allocate(sequence.blocks, num_tokens)
             if 0 < num_blocks <= self.kv_cache.block_pool.num_free - num_reserved:
                 self.kv_cache.allocate_slots(sequence.blocks, num_tokens)

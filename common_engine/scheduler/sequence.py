@@ -181,6 +181,16 @@ class Sequence(ABC):
             self._state_slot += 1
         return chunk
 
+    def fill_placeholder(self, chunk: Chunk) -> None:
+        """Turns its scheduled chunk into a plain decode, now that the tokens before it are known."""
+        num_accepted_drafts = len(self.token_ids) - 1 - chunk.start
+        chunk.start += num_accepted_drafts
+        chunk.token_ids = self.token_ids[-1:]
+        chunk.has_placeholder = False
+        if chunk.state_slots:
+            chunk.state_slots = chunk.state_slots._replace(current=chunk.state_slots.current + num_accepted_drafts)
+        self._num_placeholders = 1 if self.data.num_tokens_left > 1 else 0
+
     def mark_computed(self, num_tokens: int) -> None:
         """Records that the KV of the first tokens is in place, and adds the blocks that this fills to the cache."""
         start = self.num_computed_tokens // self._block_size
@@ -305,6 +315,8 @@ class GenerateSequence(Sequence):
     def process_output(self, output: ChunkOutput) -> tuple[list[Event], SequenceStatus]:
         if output.prompt_logprobs:
             self._prompt_logprobs += output.prompt_logprobs
+        if output.sampled and self._num_placeholders:
+            self._num_placeholders -= 1
         tokens: list[Event] = []
         for sampled in output.sampled:
             if tokens:
@@ -312,7 +324,7 @@ class GenerateSequence(Sequence):
                 # lies past the computed tokens, and will be overwritten.
                 self.num_scheduled_tokens += 1
                 self._state_slot += 1
-                self.mark_computed(self.num_scheduled_tokens)
+                self.mark_computed(self.num_computed_tokens + 1)
             token = self._append(sampled)
             tokens.append(token)
             if token.finish_reason:
@@ -321,8 +333,6 @@ class GenerateSequence(Sequence):
 
     def _append(self, sampled: SampledToken) -> Token:
         self.token_ids.append(sampled.token_id)
-        if self._num_placeholders:
-            self._num_placeholders -= 1
         num_output_tokens = len(self.token_ids) - self.num_prompt_tokens
         finish_reason: FinishReason | None = None
         if sampled.token_id in self._stop_token_ids:

@@ -73,6 +73,15 @@ class StepWork(NamedTuple):
                 num_pairs += window.num_pairs(chunk.start, chunk.start + length)
         return cls(num_tokens, num_sampled, num_pairs, num_context_tokens)
 
+    def mean_of(self, num_steps: int) -> "StepWork":
+        """Takes this as the total of so many steps, and returns the work of one."""
+        return StepWork(
+            round(self.num_tokens / num_steps),
+            round(self.num_sampled / num_steps),
+            self.num_pairs / num_steps,
+            self.num_context_tokens / num_steps,
+        )
+
     def plus(self, other: "StepWork") -> "StepWork":
         return StepWork(
             self.num_tokens + other.num_tokens,

@@ -9,7 +9,8 @@ import bisect
 import itertools
 import time
 from abc import abstractmethod
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 from common_engine.scheduler.interface import Executor, GrammarMatchers
 from common_engine.scheduler.output import Chunk, ChunkOutput, dummy_sequence
@@ -24,6 +25,22 @@ _MAX_FIRST_ROUND_TOKENS = 8
 _DEEPEST_KIND = 2
 # Each calibration step computes so many tokens, which end at this position.
 _CALIBRATION_STEPS = ((1, 1), (4, 4), (16, 16), (64, 64), (16, 1024))
+
+
+@dataclass(slots=True)
+class _Draft:
+    """One sequence's drafts, while the rounds run."""
+
+    chunk: Chunk  # of the latest round that was launched
+    max_num_tokens: int
+    token_ids: list[int] = field(default_factory=list)
+
+    def add(self, output: ChunkOutput) -> None:
+        """Nothing is drafted after an error or a stop token, though the next round has been launched by then."""
+        if output.error or output.sampled[0].token_id in (self.chunk.sequence.params.stop_token_ids or ()):
+            self.max_num_tokens = len(self.token_ids)
+        elif len(self.token_ids) < self.max_num_tokens:
+            self.token_ids.append(output.sampled[0].token_id)
 
 
 class AutoregressiveDrafter(Proposer):
@@ -57,39 +74,58 @@ class AutoregressiveDrafter(Proposer):
         return DraftEstimate(kinds, num_pending - 1 if is_lagging else 0)
 
     def catch_up(self, requests: list[DraftRequest]) -> None:
-        self._run(self._first_round(requests), {})
+        chunks = self._first_round(requests)
+        for group in self._within_token_budget(chunks):
+            self._fit.add(StepWork.of(chunks[group]), self._time_step(chunks[group]))
 
     def propose(self, requests: list[DraftRequest], matchers: GrammarMatchers) -> list[list[int]]:
-        drafts: list[list[int]] = [[] for _ in requests]
-        first_round = self._first_round(
-            [DraftRequest(decode, self._num_pending_tokens(decode)) for decode, _ in requests]
-        )
-        chunks = {index: replace(chunk, samples=True, skips_logprobs=True) for index, chunk in enumerate(first_round)}
-        while chunks:
-            outputs = self._run(list(chunks.values()), matchers)
-            next_chunks = {}
-            for (index, chunk), output in zip(chunks.items(), outputs, strict=True):
-                if output.error or output.sampled[0].token_id in (chunk.sequence.params.stop_token_ids or ()):
-                    continue
-                drafts[index].append(output.sampled[0].token_id)
-                if len(drafts[index]) < requests[index].num_tokens:
-                    next_chunks[index] = self._next_chunk(chunk, output, drafts[index])
-            chunks = next_chunks
-        return drafts
+        pending = [DraftRequest(decode, self._num_pending_tokens(decode)) for decode, _ in requests]
+        drafts = [
+            _Draft(replace(chunk, samples=True, skips_logprobs=True), request.num_tokens)
+            for chunk, request in zip(self._first_round(pending), requests, strict=True)
+        ]
+        for group in self._within_token_budget([draft.chunk for draft in drafts]):
+            self._run_rounds(drafts[group], matchers)
+        return [draft.token_ids for draft in drafts]
 
     def _first_round(self, requests: list[DraftRequest]) -> list[Chunk]:
         """Returns the chunks for the requested number of each sequence's pending tokens."""
         return [self._take_pending_tokens(decode, num_tokens) for decode, num_tokens in requests]
 
-    def _next_chunk(self, chunk: Chunk, output: ChunkOutput, drafts: list[int]) -> Chunk:
-        """Returns the chunk that computes the latest draft, and samples the one after it."""
-        return replace(
-            chunk,
-            token_ids=drafts[-1:],
-            start=chunk.end,
-            earlier_drafts=tuple(drafts),
-            input_hidden_states=output.hidden_states,
-        )
+    def _next_chunk(self, chunk: Chunk) -> Chunk:
+        """Returns the chunk that computes the draft which `chunk` is about to sample, and samples the one after it."""
+        return replace(chunk, token_ids=[0], start=chunk.end, has_placeholder=True, input_hidden_states=None)
+
+    def _mark_draft_computed(self, chunk: Chunk) -> None:
+        """Is told that a chunk from `_next_chunk` has been launched, and now has its real token."""
+
+    def _run_rounds(self, drafts: list[_Draft], matchers: GrammarMatchers) -> None:
+        """Each round is launched before the previous one has ended, and takes its inputs from it on the device."""
+        start = time.monotonic()
+        num_rounds = 0
+        work = StepWork()
+        self._executor.discard()  # an interrupt may have left a step behind
+        self._executor.submit([draft.chunk for draft in drafts], matchers)
+        while drafts:
+            num_rounds += 1
+            continuing = [draft for draft in drafts if num_rounds < draft.max_num_tokens]
+            for draft in continuing:
+                draft.chunk = self._next_chunk(draft.chunk)
+            if continuing:
+                self._executor.submit([draft.chunk for draft in continuing], matchers)
+            step = self._executor.collect()
+            work = work.plus(StepWork.of(step.chunks))
+            for draft, output in zip(drafts, step.outputs, strict=True):
+                draft.add(output)
+            for draft in continuing:
+                if len(draft.token_ids) == num_rounds:
+                    draft.chunk.token_ids = draft.token_ids[-1:]
+                    draft.chunk.has_placeholder = False
+                    draft.chunk.earlier_drafts = tuple(draft.token_ids)
+                    self._mark_draft_computed(draft.chunk)
+            drafts = continuing
+        # The rounds overlap, so only their mean can be timed.
+        self._fit.add(work.mean_of(num_rounds), (time.monotonic() - start) / num_rounds)
 
     def _time_dummy_step(self, num_tokens: int, end: int) -> TimedStep:
         end = min(end, self._max_model_len)
@@ -97,22 +133,20 @@ class AutoregressiveDrafter(Proposer):
         block_table = [0] * cdiv(end, self._block_size)
         chunks = [Chunk(dummy_sequence(), [0] * num_tokens, end - num_tokens, (block_table,), samples=True)]
         # The first step of a size pays for what is set up lazily, so the faster of two counts.
-        return StepWork.of(chunks), min(self._run_step(chunks, {})[1] for _ in range(2))
+        return StepWork.of(chunks), min(self._time_step(chunks) for _ in range(2))
 
-    def _run(self, chunks: list[Chunk], matchers: GrammarMatchers) -> list[ChunkOutput]:
-        """Runs the chunks in as few steps as the token budget allows."""
-        outputs: list[ChunkOutput] = []
-        while len(outputs) < len(chunks):
-            remaining = chunks[len(outputs) :]
-            running_totals = list(itertools.accumulate(len(chunk.token_ids) for chunk in remaining))
-            step = remaining[: bisect.bisect(running_totals, self._max_num_batched_tokens, lo=1)]
-            step_outputs, seconds = self._run_step(step, matchers)
-            self._fit.add(StepWork.of(step), seconds)
-            outputs += step_outputs
-        return outputs
+    def _within_token_budget(self, chunks: list[Chunk]) -> Iterator[slice]:
+        """Divides the chunks into as few steps as the token budget allows."""
+        start = 0
+        while start < len(chunks):
+            running_totals = list(itertools.accumulate(len(chunk.token_ids) for chunk in chunks[start:]))
+            end = start + bisect.bisect(running_totals, self._max_num_batched_tokens, lo=1)
+            yield slice(start, end)
+            start = end
 
-    def _run_step(self, chunks: list[Chunk], matchers: GrammarMatchers) -> tuple[list[ChunkOutput], float]:
+    def _time_step(self, chunks: list[Chunk]) -> float:
         start = time.monotonic()
         self._executor.discard()  # an interrupt may have left a step behind
-        self._executor.submit(chunks, matchers)
-        return self._executor.collect().outputs, time.monotonic() - start
+        self._executor.submit(chunks, {})
+        self._executor.collect()
+        return time.monotonic() - start

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from common_engine.scheduler.interface import Executor
-from common_engine.scheduler.output import Chunk, ChunkOutput, SequenceId
+from common_engine.scheduler.output import Chunk, SequenceId
 from common_engine.speculation.autoregressive import AutoregressiveDrafter
 
 
@@ -59,11 +59,13 @@ class DraftModel(AutoregressiveDrafter):
         self._drop_overwritten_keys(chunk)
         return chunk
 
-    def _next_chunk(self, chunk: Chunk, output: ChunkOutput, drafts: list[int]) -> Chunk:
-        self._states[chunk.sequence.id].computed_drafts.append(drafts[-1])
-        next_chunk = super()._next_chunk(chunk, output, drafts)
+    def _next_chunk(self, chunk: Chunk) -> Chunk:
+        next_chunk = super()._next_chunk(chunk)
         self._drop_overwritten_keys(next_chunk)
         return next_chunk
+
+    def _mark_draft_computed(self, chunk: Chunk) -> None:
+        self._states[chunk.sequence.id].computed_drafts += chunk.token_ids
 
     def _drop_overwritten_keys(self, chunk: Chunk) -> None:
         first = chunk.start // self._block_size

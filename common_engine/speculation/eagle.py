@@ -93,6 +93,5 @@ class EagleDrafter(AutoregressiveDrafter):
             decode.sequence.token_ids[first_token : first_token + num_tokens],
             start,
             (block_table,),
-            num_hidden_states=0 if state.pending else 1,
             input_hidden_states=hidden_states,
         )

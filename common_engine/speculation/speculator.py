@@ -2,6 +2,9 @@
 
 The target model samples each position with the request's own seed, exactly as it would without drafts. Drafts are
 accepted until the first mismatch, so they never change a token.
+
+Under async scheduling every step is scheduled while the previous one runs. One without drafts is also launched then.
+One with drafts is launched as soon as the previous step's tokens are known.
 """
 
 import itertools
@@ -65,13 +68,23 @@ class Speculator(StepHook):
         self._num_steps_without_drafter = 0
         self._num_steps_with_drafter = 0
         self._num_backoff_steps = 0
+        self._num_fruitless_tries = 0
+        self._has_drafts_in_flight = False
+
+    def needs_previous_output(self, chunks: list[Chunk], matchers: GrammarMatchers) -> bool:
+        """Drafts continue the latest tokens, and the positions after drafts depend on how many of them are accepted."""
+        if self._has_drafts_in_flight:
+            return True
+        decodes = [chunk for chunk in chunks if _is_decode(chunk)]
+        if not decodes or self._is_compute_bound(decodes) or self._is_backing_off(decodes, matchers):
+            return False
+        return self._budget_beside_prompts(chunks).max_num_drafts > 0
 
     def before_step(self, chunks: list[Chunk], matchers: GrammarMatchers) -> list[Chunk]:
         start = time.monotonic()
         self._acceptance.advance_step()
         decodes = [chunk for chunk in chunks if _is_decode(chunk)]
-        num_context_tokens = sum(self._timer.step_time.window.effective_context_len(decode.start) for decode in decodes)
-        if not decodes or not is_compute_bound(self._timer.step_time, len(decodes), num_context_tokens):
+        if not decodes or not self._is_compute_bound(decodes):
             for chunk in chunks:
                 self._draft_kinds.setdefault(chunk.sequence.id, ())
             if decodes:
@@ -79,6 +92,7 @@ class Speculator(StepHook):
                 chunks = [next(drafted) if _is_decode(chunk) else chunk for chunk in chunks]
             for chunk in chunks:
                 chunk.num_hidden_states = self._proposer.num_hidden_states_needed(chunk)
+        self._has_drafts_in_flight = any(chunk.num_draft_tokens for chunk in chunks)
         self._timer.exclude(time.monotonic() - start)
         return chunks
 
@@ -101,6 +115,15 @@ class Speculator(StepHook):
     def reset(self) -> None:
         self.forget(list(self._draft_kinds))
 
+    def _is_compute_bound(self, decodes: list[Chunk]) -> bool:
+        step_time = self._timer.step_time
+        num_context_tokens = sum(step_time.window.effective_context_len(decode.start) for decode in decodes)
+        return is_compute_bound(step_time, len(decodes), num_context_tokens)
+
+    def _is_backing_off(self, decodes: list[Chunk], matchers: GrammarMatchers) -> bool:
+        """A grammar may force tokens at any step, and those drafts cost nothing."""
+        return self._num_backoff_steps > 0 and not any(decode.sequence.id in matchers for decode in decodes)
+
     def _budget_beside_prompts(self, chunks: list[Chunk]) -> _DraftBudget:
         """Drafts get only the tokens that the scheduler has left over, so they take none from a prompt."""
         num_sampled = sum(chunk.samples for chunk in chunks)
@@ -114,7 +137,7 @@ class Speculator(StepHook):
     def _add_drafts(self, decodes: list[Chunk], matchers: GrammarMatchers, budget: _DraftBudget) -> list[Chunk]:
         if not budget.max_num_drafts:
             return decodes
-        if self._num_backoff_steps and not any(decode.sequence.id in matchers for decode in decodes):
+        if self._is_backing_off(decodes, matchers):
             self._num_backoff_steps -= 1
             self._count_step(used_drafter=False)
             return decodes
@@ -135,7 +158,8 @@ class Speculator(StepHook):
 
     def _option_for(self, decode: Chunk, matchers: GrammarMatchers, prompt_seconds: float) -> _DraftOption:
         sequence = decode.sequence
-        num_free_slots = len(decode.block_tables[0]) * self._config.kv_cache.block_size - len(sequence.token_ids)
+        num_slots = len(decode.block_tables[0]) * self._config.kv_cache.block_size
+        num_free_slots = max(num_slots - len(sequence.token_ids) - self._config.num_slots_after_drafts, 0)
         max_num_drafts = min(self._config.num_lookahead_tokens, num_free_slots, sequence.num_tokens_left - 1)
         matcher = matchers.get(sequence.id)
         forced = []
@@ -177,6 +201,10 @@ class Speculator(StepHook):
         lengths, seconds_saved = choose_lengths(candidates, target, drafter, max_num_drafts)
         all_declined = not any(lengths) and all(option.probabilities for option in options)
         self._num_backoff_steps = _BACKOFF_STEPS if all_declined and drafter.seconds(1, 1) else 0
+        self._num_fruitless_tries = 0 if any(lengths) else self._num_fruitless_tries + 1
+        if self._config.async_scheduling and not self._num_backoff_steps:
+            # Each try leaves the device idle for a moment, so they become rarer while they find nothing.
+            self._num_backoff_steps = min(self._num_fruitless_tries // 2, _BACKOFF_STEPS)
         lagging = [
             option
             for option, length in zip(options, lengths, strict=True)

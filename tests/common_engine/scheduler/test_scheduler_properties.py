@@ -35,6 +35,7 @@ class World:
         self.unfinished = set()
         self.leases = {}  # the latest offer of each, with the addresses of its blocks
         self.steps = collections.deque()
+        self.may_draft = "num_lookahead_tokens" in config  # whether the steps in flight get drafts
         self.lora_loads = []
         self.fetches = []
         self.quarantines = []
@@ -79,21 +80,34 @@ class World:
             assert sum(len(chunk.token_ids) for chunk in scheduled.chunks) <= config.max_num_batched_tokens
             assert len(self.scheduler.running) <= config.max_num_seqs
             self.receive(scheduled.events)
-            if scheduled.chunks:
-                self.steps.append(scheduled.chunks)
+            chunks = scheduled.chunks
+            if chunks and config.async_scheduling and config.num_lookahead_tokens:
+                chunks = self.commit_before_drafts(chunks)
+            if chunks:
+                self.steps.append(chunks)
 
-    def commit(self):
+    def commit_before_drafts(self, chunks):
+        """As in the engine, a step with drafts is scheduled ahead, but is in flight alone. Others get no drafts."""
+        must_commit = self.may_draft and self.steps
+        self.may_draft = self.rng.random() < 0.6
+        if self.steps and (must_commit or self.may_draft):
+            self.commit(with_drafts=bool(must_commit))
+            return self.scheduler.fill_placeholders(chunks)
+        return chunks
+
+    def commit(self, with_drafts=None):
         """A step touches its blocks as late as it can, so a block that was freed too soon gets corrupted."""
         if not self.steps:
             return
         chunks = self.steps.popleft()
+        with_drafts = self.may_draft if with_drafts is None else with_drafts
         for chunk in chunks:
             assert self.model.adapters[chunk.lora_index] == self.requests[chunk.sequence.id.request_id].adapter
             written = [block_id for table in chunk.block_tables for block_id in table[chunk.start // BLOCK :]]
             assert all(self.block_pool._ref_counts[block_id] == 1 for block_id in written), "a shared block is written"
         outputs = self.model.execute(chunks)
         for chunk, output in zip(chunks, outputs, strict=True):
-            if chunk.samples and len(chunk.token_ids) == 1 and self.scheduler.config.num_lookahead_tokens:
+            if chunk.samples and len(chunk.token_ids) == 1 and with_drafts:
                 self.speculate(chunk, output)
         if self.rng.random() < 0.01:
             outputs[0] = ChunkOutput(error=RequestError("failed"))
@@ -102,9 +116,9 @@ class World:
     def speculate(self, chunk, output):
         """Tries random drafts, as far as the chunk's blocks have room."""
         tokens = chunk.sequence.token_ids
-        num_free_slots = len(chunk.block_tables[0]) * BLOCK - len(tokens)
+        num_free_slots = len(chunk.block_tables[0]) * BLOCK - len(tokens) - self.scheduler.config.num_slots_after_drafts
         max_drafts = min(self.scheduler.config.num_lookahead_tokens, chunk.sequence.num_tokens_left - 1)
-        drafts = self.rng.choices(range(3), k=min(num_free_slots, max_drafts))
+        drafts = self.rng.choices(range(3), k=max(min(num_free_slots, max_drafts), 0))
         for count, draft in enumerate(drafts, 1):
             if output.sampled[-1].token_id != draft:
                 break
@@ -245,6 +259,8 @@ class World:
         {"windows": [0, 6, "recurrent"], "num_lookahead_tokens": 5, "pp_size": 2},
         {"windows": ["recurrent"], "async_scheduling": True},
         {"windows": ["recurrent"], "num_lookahead_tokens": 2},
+        {"async_scheduling": True, "num_lookahead_tokens": 5, "windows": [3, 0]},
+        {"async_scheduling": True, "num_lookahead_tokens": 2, "windows": [0, "recurrent"]},
     ],
     ids=str,
 )

@@ -1,12 +1,15 @@
 """Speculation changes no bit of any output."""
 
+import itertools
 import shutil
+from unittest import mock
 
 import pytest
 import safetensors.torch
 import torch
 
 from baton import LLM, SamplingParams
+from common_engine.kernels.cpu.backend import CpuKernels
 from common_engine.speculation.ngram import NgramProposer
 from common_engine.speculation.proposer import DraftEstimate
 from common_engine.speculation.speculator import Speculator
@@ -26,9 +29,17 @@ def _always_draft(monkeypatch):
     draft_regardless(monkeypatch.setattr)
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=itertools.product(KINDS, ["sync", "async"]), ids="-".join)
 def speculating(request, tiny_model, drafters):
-    return lambda **settings: LLM(tiny_model, **{"kv_cache_size": "1MiB"} | drafters[request.param] | settings)
+    kind, scheduling = request.param
+
+    def new_llm(**settings):
+        with mock.patch.object(CpuKernels, "is_async", scheduling == "async"):
+            llm = LLM(tiny_model, **{"kv_cache_size": "1MiB"} | drafters[kind] | settings)
+        assert llm._engine.config.async_scheduling == (scheduling == "async")
+        return llm
+
+    return new_llm
 
 
 def counts(llm):
@@ -99,6 +110,26 @@ def test_drafts_share_a_step_with_a_prompt(tiny_model, llm, monkeypatch):
     got, wanted = (list(map(exact, each.generate(prompts, params, use_tqdm=False))) for each in (engine, llm))
     [shared_step] = (chunks for chunks in steps if any(len(chunk.token_ids) == 40 for chunk in chunks))
     assert (got, sum(chunk.num_draft_tokens for chunk in shared_step) > 0) == (wanted, True)
+
+
+def test_async_scheduling_launches_ahead_until_there_is_something_to_draft(tiny_model, llm, monkeypatch):
+    with mock.patch.object(CpuKernels, "is_async", True):
+        engine = LLM(tiny_model, kv_cache_size="1MiB", speculative="ngram")
+    executor = engine._engine._executor
+    submit = executor.submit
+    steps = []
+
+    def record_and_submit(chunks, matchers):
+        steps.append((executor.num_steps_in_flight, chunks[0].num_draft_tokens))
+        submit(chunks, matchers)
+
+    monkeypatch.setattr(executor, "submit", record_and_submit)
+    never_repeats = {"seed": 1, "max_tokens": 60, "presence_penalty": 2, "logprobs": 0, "ignore_eos": True}
+    assert exact(generate(engine, [5], **never_repeats)) == exact(generate(llm, [5], **never_repeats))
+    assert steps.count((1, 0)) > 40
+    steps.clear()
+    assert exact(generate(engine, [5], temperature=0, **NARROW)) == exact(generate(llm, [5], temperature=0, **NARROW))
+    assert {num_in_flight for num_in_flight, num_drafts in steps if num_drafts} == {0}
 
 
 class TestWithAPerfectDrafter:
