@@ -1,4 +1,8 @@
-"""The `Device` for a CUDA GPU. It is always the process's first GPU, so that no thread has to select it."""
+"""The `Device` for a CUDA GPU.
+
+Each thread has its own current GPU, which starts as GPU 0. Triton launches on that one, and pinning memory or polling
+an event creates a context on it. So every method with which a thread can begin its work selects the right GPU first.
+"""
 
 import contextlib
 import gc
@@ -28,15 +32,17 @@ _SLACK_BYTES = 256 << 20
 
 class CudaDevice(Device):
     def __init__(self) -> None:
-        super().__init__("cuda:0")
+        """Opens the calling thread's current GPU."""
         try:
-            gpu = torch.cuda.get_device_properties(0)
+            self._index = torch.cuda.current_device()
+            gpu = torch.cuda.get_device_properties(self._index)
         except RuntimeError as error:
             raise StartupError(f"CUDA cannot start ({first_line(error)}). Fix it, or add --device cpu.") from None
         if gpu.major < 8:
             raise StartupError(
                 f"This GPU has compute capability {gpu.major}.{gpu.minor}, and Baton needs 8.0. Add --device cpu."
             )
+        super().__init__(f"cuda:{self._index}")
         self.name = gpu.name
         self.capability = (gpu.major, gpu.minor)
         self.num_sms = gpu.multi_processor_count
@@ -46,10 +52,12 @@ class CudaDevice(Device):
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     def upload(self, array: npt.NDArray[Any]) -> torch.Tensor:
+        self._select()
         # torch keeps a pinned buffer from reuse until the copy out of it has run.
         return torch.from_numpy(array).pin_memory().to(self.torch_device, non_blocking=True)
 
     def upload_into(self, target: torch.Tensor, array: npt.NDArray[Any]) -> None:
+        self._select()
         target.copy_(torch.from_numpy(array).pin_memory(), non_blocking=True)
 
     def download(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[npt.NDArray[Any]]]:
@@ -59,16 +67,19 @@ class CudaDevice(Device):
         copied = torch.cuda.current_stream().record_event()
 
         def wait_for_arrays() -> list[npt.NDArray[Any]]:
+            self._select()
             _wait_for(copied)
             return [copy.numpy() for copy in copies]
 
         return wait_for_arrays
 
     def allocate_pinned(self, size: int) -> torch.Tensor:
+        self._select()
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
     @contextlib.contextmanager
     def transfer_stream(self) -> Iterator[None]:
+        self._select()
         # The streams need not wait for each other. A block is offered for transfer only after its step has ended,
         # and a step uses a transferred block only after this context has ended.
         with torch.cuda.stream(self._transfer_stream):
@@ -105,6 +116,7 @@ class CudaDevice(Device):
 
     def synchronize(self) -> None:
         try:
+            self._select()
             queued = torch.cuda.current_stream().record_event()
         except RuntimeError as error:
             raise _gpu_failure(error) from None
@@ -126,6 +138,10 @@ class CudaDevice(Device):
         if left < 0.9 * allowed:
             log.warning(f"Other processes use this GPU, and leave only {format_size(max(left, 0))} for KV.")
         return min(allowed, left)
+
+    def _select(self) -> None:
+        """Makes this the calling thread's GPU for good. Restoring the previous one would create a context on it."""
+        torch.cuda.set_device(self._index)
 
 
 def open_device(name: str) -> Device:

@@ -69,8 +69,9 @@ def install(patch, *, total_bytes=0, free_bytes=0, peak_bytes=0):
     def mock(name, **behaviour):
         patch.setattr(torch.cuda, name, create_autospec(getattr(torch.cuda, name), **behaviour))
 
-    for name in ("Stream", "stream", "empty_cache", "reset_peak_memory_stats"):
+    for name in ("Stream", "stream", "set_device", "empty_cache", "reset_peak_memory_stats"):
         mock(name)
+    mock("current_device", return_value=0)
     mock("current_stream", return_value=torch.cuda.Stream())
     mock("graph", side_effect=_capture)
     gpu = SimpleNamespace(name="stand-in", major=8, minor=0, multi_processor_count=2, total_memory=total_bytes)

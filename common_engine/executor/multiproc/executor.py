@@ -6,7 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Protocol
 
-from common_engine.distributed.device_selection import VISIBLE_GPUS, find_gpus
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.executor.multiproc.local_transport import LocalTransport
 from common_engine.executor.multiproc.memory import WorkerKVCacheAPI, WorkerMemory
@@ -18,6 +17,8 @@ from common_engine.worker.input_batch import InputBatch
 from common_engine.worker.interface import WorkerConfig, WorkerInfo
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# By default, gloo and NCCL would listen on the machine's public address.
+_WORKER_ENVIRONMENT = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, "OPENBLAS_NUM_THREADS": "1"}
 
 
 class WorkerAPI(WorkerHealthAPI, WorkerKVCacheAPI, Protocol):
@@ -53,7 +54,8 @@ class MultiprocExecutor:
 
     def __init__(self, worker_config: WorkerConfig, layout: ParallelLayout) -> None:
         blocks = worker_config.block_layout
-        transport: WorkerTransport = LocalTransport(_environments(worker_config), blocks.whole_block, blocks.page_bytes)
+        environments = [_WORKER_ENVIRONMENT] * len(layout.ranks)
+        transport: WorkerTransport = LocalTransport(environments, blocks.whole_block, blocks.page_bytes)
         self.workers = WorkerGroup(transport)
         self._all_workers = WorkerClient[WorkerAPI](self.workers)
         try:
@@ -114,15 +116,3 @@ class _RemoteModelRunner:
 
     def synchronize(self) -> None:
         self._workers.check()
-
-
-def _environments(worker_config: WorkerConfig) -> list[dict[str, str]]:
-    """Returns the environment variables to set in each local worker."""
-    num_workers = worker_config.settings.world_size
-    # By default, gloo and NCCL would listen on the machine's public address.
-    common = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, "OPENBLAS_NUM_THREADS": "1"}
-    if worker_config.settings.device == "cpu":
-        return [common] * num_workers
-    # Each worker sees its own GPU as device 0. The others stay visible so that NCCL can reach them directly.
-    gpus = [gpu.id for gpu in find_gpus()[0][:num_workers]]
-    return [common | {VISIBLE_GPUS: ",".join(gpus[rank:] + gpus[:rank])} for rank in range(len(gpus))]

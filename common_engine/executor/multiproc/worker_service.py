@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import torch
 from torch import distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
@@ -40,7 +41,11 @@ class WorkerService(WorkerAPI):
     ) -> WorkerInfo:
         configure_logging(f"{node_name}/{layout.rank}", log_options)
         self._rank = layout.rank
-        backend = "nccl" if worker_config.settings.device == "cuda" else "gloo"
+        backend = "gloo"
+        if worker_config.settings.device == "cuda":
+            backend = "nccl"
+            # Every worker sees all the node's GPUs in one order, so an index means the same GPU in each of them.
+            torch.cuda.set_device(layout.rank)
         self._init_process_group(backend, world_size=len(layout.ranks))
         self._worker = Worker.load(worker_config, layout, owns_process=True)
         return self._worker.info

@@ -3,6 +3,10 @@
 torch.cuda is mocked, so these tests show nothing about CUDA, streams or the GPU kernels. tests/gpu covers those.
 """
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 import pytest
 import torch
 
@@ -56,6 +60,34 @@ def test_an_event_that_never_completes_or_that_raises_becomes_engine_lost(monkey
     event.query.side_effect = RuntimeError("CUDA error: an illegal memory access was encountered")
     with pytest.raises(EngineLost, match="illegal memory access"):
         device.synchronize()
+
+
+def _transfer(device):
+    with device.transfer_stream():
+        pass
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda device: lambda: device.upload(np.ones(1)),
+        lambda device: lambda: device.upload_into(torch.ones(1), np.ones(1)),
+        lambda device: lambda: device.allocate_pinned(1),
+        lambda device: lambda: _transfer(device),
+        lambda device: device.download([torch.ones(1)]),
+        lambda device: device.synchronize,
+    ],
+    ids=["upload", "upload_into", "allocate_pinned", "transfer_stream", "wait_for_download", "synchronize"],
+)
+def test_any_thread_that_uses_a_worker_gpu_selects_it(monkeypatch, prepare):
+    stand_in_cuda.install(monkeypatch)
+    torch.cuda.current_device.return_value = 3
+    current = threading.local()
+    torch.cuda.set_device.side_effect = lambda index: setattr(current, "gpu", index)
+    work = prepare(cuda.CudaDevice())
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(work).result()
+        assert thread.submit(lambda: current.gpu).result() == 3
 
 
 def test_a_compute_capability_below_8_is_refused(monkeypatch):
