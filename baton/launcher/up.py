@@ -30,10 +30,10 @@ from common_engine.support.digests import file_digests
 from common_engine.support.errors import StartupError
 from common_engine.support.logs import configure_logging
 from common_engine.support.network import join_address, listen, local_host
-from common_engine.support.no_torch import hide_torch
+from common_engine.support.no_torch import call_with_torch, hide_torch
 from common_engine.support.resources import usable_cores, usable_memory
 from common_engine.worker.memory_plan import check_swap
-from kv_store.connectors.nixl_agent import nixl_package
+from kv_store.connectors.nixl_agent import nixl_package, nixl_package_for_gpu
 from kv_store.directory.factory import open_directory
 from kv_store.stores.interface import open_store
 from router.config import RouterSettings
@@ -88,6 +88,8 @@ def _check_transfers(settings: UpSettings) -> None:
     open_store(settings, settings.cluster_name)
     if settings.connector == "nixl":
         nixl_package()
+        if settings.device == "cuda":
+            call_with_torch(nixl_package_for_gpu)
 
 
 def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:

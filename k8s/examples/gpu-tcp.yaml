@@ -10,7 +10,6 @@ slo: {ttftMs: 2000, ttftMsPer1kTokens: 50, tpotMs: 30}
 # For the same tokens every time, add `deterministic: true`, and give both pools one tensor-parallel-size.
 flags:
   device: cuda
-  max-num-batched-tokens: 4096
 prefill: &gpu
   resources:
     requests: {cpu: 4, memory: 48Gi}

@@ -9,8 +9,11 @@ import ctypes
 import logging
 import os
 import re
+import sys
 import tempfile
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from common_engine.kv_cache.memory import BlockMemory, KVCacheBuffer
 from common_engine.kv_cache.shard import KVShard
@@ -26,6 +29,10 @@ log = logging.getLogger("baton.nixl")
 _MAX_TRANSFER_BYTES = 64 << 20
 # This matches the row for the largest messages in one of UCX's protocol tables: `| 0..inf | zero-copy | cma/memory |`.
 _LARGEST_MESSAGES_ROW = re.compile(r"\|\s*\S+\.\.inf\s*\|[^|]*\|\s*(?P<transport>[^|]*?)\s*\|")
+# This matches an error in NIXL's log: `E0131 10:51:05.330922 20650 ucx_utils.cpp:674] The message.`
+_NIXL_ERROR = re.compile(r"E\d{4} [\d:.]+ +\d+ \S+\] (?P<message>.*)")
+_STDERR_FD = 2
+_STDERR_LOCK = threading.Lock()
 
 
 class NixlConnector:
@@ -34,8 +41,8 @@ class NixlConnector:
     def __init__(self, host: str) -> None:
         if is_loopback(host):
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
-        # NIXL's errors also arrive as exceptions, and are logged from there.
-        os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")
+        # NIXL's exceptions carry only a status code. It gives the cause in its log, on standard error.
+        os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
         self._ucx_log = _UcxLog()
         self._agent: NixlAgent | None = None
 
@@ -47,11 +54,7 @@ class NixlConnector:
     async def start(self, memory: BlockMemory) -> None:
         assert isinstance(memory, KVCacheBuffer)
         self._kv_cache = memory
-        try:
-            self._agent = await asyncio.to_thread(NixlAgent, memory)
-        except Exception as error:
-            self._ucx_log.read_new_lines()
-            raise StartupError(f"NIXL cannot start ({first_line(error)}). Check the UCX_* variables.") from None
+        self._agent = await asyncio.to_thread(self._start_agent)
 
     def lease(self) -> AbstractContextManager["_NixlLease"]:
         assert self._agent
@@ -64,6 +67,20 @@ class NixlConnector:
     async def close(self) -> None:
         if self._agent:
             await asyncio.to_thread(self._agent.stop)
+
+    def _start_agent(self) -> NixlAgent:
+        try:
+            with _captured_nixl_errors() as nixl_errors:
+                return NixlAgent(self._kv_cache)
+        except StartupError:
+            raise
+        except Exception as error:  # NIXL's errors share no base class.
+            # The first error of each library is the cause, and the later ones follow from it.
+            causes = [*self._ucx_log.read_new_lines()[:1], *nixl_errors[:1]] or [first_line(error)]
+            raise StartupError(
+                f"NIXL cannot start ({'; '.join(causes)}). "
+                "Check the UCX_* variables and `ulimit -l`, or use --connector tcp."
+            ) from None
 
 
 class _NixlLease:
@@ -111,6 +128,24 @@ class _NixlPull:
         ended.result()
 
 
+@contextmanager
+def _captured_nixl_errors() -> Iterator[list[str]]:
+    """Yields a list that has NIXL's errors once the context ends. Standard error is held back until then."""
+    errors: list[str] = []
+    with _STDERR_LOCK, tempfile.TemporaryFile("r", errors="replace") as captured:
+        original_fd = os.dup(_STDERR_FD)
+        os.dup2(captured.fileno(), _STDERR_FD)
+        try:
+            yield errors
+        finally:
+            os.dup2(original_fd, _STDERR_FD)
+            os.close(original_fd)
+            captured.seek(0)
+            text = captured.read()
+            errors += _NIXL_ERROR.findall(text)
+            print(text, end="", file=sys.stderr, flush=True)
+
+
 class _UcxLog:
     """Finds out which transport UCX reads over. UCX tells only its log, so that is sent to a file and parsed here.
 
@@ -126,8 +161,9 @@ class _UcxLog:
             os.environ["UCX_LOG_FILE"] = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
             os.environ.setdefault("UCX_PROTO_INFO", "y")
 
-    def read_new_lines(self) -> None:
-        """Updates `transport`, and passes UCX's own warnings on to Baton's log."""
+    def read_new_lines(self) -> list[str]:
+        """Updates `transport`, passes UCX's own warnings and errors on to Baton's log, and returns the errors."""
+        errors = []
         # UCX leaves its log in the C library's buffers.
         self._libc.fflush(None)
         for line in self._file.readlines():
@@ -139,4 +175,8 @@ class _UcxLog:
                     log.info(f"NIXL reads over {row['transport']}.")
                 self.transport = row["transport"]
             elif " UCX " in line:
-                log.warning(line.partition(" UCX ")[2].strip())
+                message = line.partition(" UCX ")[2].strip()
+                log.warning(message)
+                if message.startswith("ERROR"):
+                    errors.append(message.removeprefix("ERROR").strip())
+        return errors

@@ -19,7 +19,8 @@ from common_engine.kv_cache.memory import KVCacheBuffer
 from common_engine.support.errors import StartupError
 from kv_store.connectors.interface import TransferError
 
-_PACKAGES = ("nixl", "nixl_cu13", "nixl_cu12")
+# NIXL has a build for each major version of CUDA. Any of them moves host memory.
+_PACKAGES = ("nixl_cu13", "nixl_cu12")
 # NIXL's progress thread sleeps for this long while nothing happens.
 _IDLE_WAKE_MICROSECONDS = 1_000_000
 _MIN_POLL_SECONDS = 0.0001
@@ -55,9 +56,33 @@ def nixl_package() -> str:
     raise StartupError("--connector nixl needs NIXL, on Linux. Install Baton with that extra: pip install '.[nixl]'.")
 
 
+def nixl_package_for_gpu() -> str:
+    """Returns the build of NIXL for torch's CUDA, or raises StartupError. NIXL uses the runtime that torch loads."""
+    import torch
+
+    if not torch.version.cuda:
+        raise StartupError("NIXL cannot move GPU memory, as torch is built without CUDA.")
+    major = torch.version.cuda.partition(".")[0]
+    if not importlib.util.find_spec(f"nixl_cu{major}"):
+        raise StartupError(
+            f"--connector nixl needs the NIXL for torch's CUDA {torch.version.cuda}: pip install nixl-cu{major}."
+        )
+    return f"nixl_cu{major}"
+
+
+def _select_gpu(gpu: int | None) -> None:
+    """UCX works in the calling thread's CUDA context, and a new thread has none."""
+    if gpu is not None:
+        import torch
+
+        torch.cuda.set_device(gpu)
+
+
 class NixlAgent:
     def __init__(self, kv_cache: KVCacheBuffer) -> None:
-        self._nixl = importlib.import_module(nixl_package())._bindings
+        package = nixl_package() if kv_cache.gpu is None else nixl_package_for_gpu()
+        _select_gpu(kv_cache.gpu)
+        self._nixl = importlib.import_module(package)._bindings
         self._page_bytes = kv_cache.page_bytes
         config = self._nixl.nixlAgentConfig()
         config.useProgThread = True
@@ -88,6 +113,7 @@ class NixlAgent:
         self._thread.join(timeout=1)
 
     def _run(self) -> None:
+        _select_gpu(self.region.gpu)
         while True:
             with contextlib.suppress(queue.Empty):
                 new_read = self._new_reads.get(timeout=self._poll_seconds())

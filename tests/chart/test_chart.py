@@ -184,6 +184,14 @@ def test_the_parallel_sizes_imply_the_gpus_and_the_shared_memory():
     assert render("gpu-tcp", flags={"gpu-memory-utilization": "0.8"})
 
 
+def test_a_pod_that_holds_a_gpu_never_falls_back_on_the_cpu():
+    holds_gpu = {"resources": {"limits": {"nvidia.com/gpu": 1}}}
+    objects = render(decode=holds_gpu)
+    assert variables(objects, "decode")["BATON_DEVICE"]["value"] == "cuda"
+    assert "BATON_DEVICE" not in variables(objects, "prefill")
+    assert "BATON_DEVICE" not in variables(render(decode=holds_gpu, flags={"device": "cpu"}), "decode")
+
+
 def test_replicas_are_left_out_unless_pinned_and_gpu_pools_need_no_spare():
     objects = render("gpu-tcp", router={"replicas": 2})
     assert [deployment(objects, name).get("replicas") for name in ("router", "prefill", "decode")] == [2, None, None]

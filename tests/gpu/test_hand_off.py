@@ -18,7 +18,9 @@ from tests.support.results import undisturbed
 
 ENGINE = TRITON | {"deterministic": True, "max_num_seqs": 2, "max_num_batched_tokens": 16, "max_model_len": 48}
 PARAMS = {"seed": 3, "max_tokens": 3, "ignore_eos": True}
-needs_nixl = pytest.mark.skipif(not any(map(importlib.util.find_spec, ("nixl", "nixl_cu12"))), reason="this needs NIXL")
+needs_nixl = pytest.mark.skipif(
+    not any(map(importlib.util.find_spec, ("nixl_cu13", "nixl_cu12"))), reason="this needs NIXL"
+)
 
 
 def answer(channel, prompt, prefill_address):

@@ -55,6 +55,10 @@
 {{- else }}
 - {name: BATON_HOST, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
 - {name: BATON_NODE_ID, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+{{- /* A pod that holds a GPU must fail rather than fall back on the CPU. */}}
+{{- if and (ne (include "baton.gpus" $own) "0") (eq (dig "device" "auto" $flags) "auto") }}
+- {name: BATON_DEVICE, value: cuda}
+{{- end }}
 {{- /* With no limit, a node would start a thread for every core of the machine. */}}
 {{- if and (not $flags.threads) (not (dig "resources" "limits" "cpu" "" $own)) (dig "resources" "requests" "cpu" "" $own) }}
 - {name: BATON_THREADS, valueFrom: {resourceFieldRef: {resource: requests.cpu, divisor: "1"}}}
