@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from common_engine.config import ChatTemplateSettings, ClusterSettings
 from common_engine.config.fields import Settings, parse_size, setting
@@ -11,6 +11,16 @@ from common_engine.support.sizes import format_size
 
 PlacementMode = Literal["auto", "remote", "local"]
 _MIN_REQUEST_MEMORY = 128 << 20
+# With several processes behind one port, this label of a metric says whose it is.
+PROCESS_LABEL = "api_server"
+
+
+class ProcessSlot(NamedTuple):
+    """A router process's place among the `--api-server-count` that share a port."""
+
+    number: int
+    socket_folder: str
+    is_restart: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +56,9 @@ class SloSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class RouterSettings(SloSettings, ApiKeySettings, ChatTemplateSettings, ClusterSettings):
     port: int = setting(8000, "The HTTP port. 0 picks a free one.", minimum=0, maximum=65535)
+    api_server_count: int = setting(
+        1, "The number of router processes behind the port. Each has its own --request-memory.", minimum=1, maximum=64
+    )
     placement: PlacementMode = setting(
         "auto",
         "Where prefill runs: on a prefill node (remote, disaggregated), on the decode node (local, aggregated), "

@@ -21,7 +21,7 @@ from kv_store.directory.factory import open_directory
 from router.api.interface import Dialect
 from router.cluster.cluster import Cluster
 from router.cluster.model_binding import ModelBinding
-from router.config import RouterSettings
+from router.config import ProcessSlot, RouterSettings
 from router.fair_queue import LoopPacer
 from router.http.app import create_app, find_dialects
 from router.http.connection import KEEP_ALIVE_SECONDS, BoundedConnection, IdleConnections
@@ -32,6 +32,7 @@ from router.metrics.router_metrics import Metrics
 from router.model_context import ModelRegistry, ServedModelContext
 from router.placement.admission import AbandonmentLimiter
 from router.services import Services
+from router.siblings import Siblings
 from router.streams.dispatcher import Dispatcher
 
 log = logging.getLogger("baton.router")
@@ -64,13 +65,18 @@ class _Server(uvicorn.Server):
             connection.transport.abort()
 
 
-async def serve(settings: RouterSettings, listener: socket.socket | None = None, expected_nodes: int = 0) -> None:
+async def serve(
+    settings: RouterSettings,
+    listener: socket.socket | None = None,
+    expected_nodes: int = 0,
+    slot: ProcessSlot | None = None,
+) -> None:
     if listener is None:
         listener = listen(settings.host, settings.port)
     _limit_buffering(listener)
     allow_many_connections()
     map_large_allocations()
-    services = build_services(settings, expected_nodes)
+    services = build_services(settings, expected_nodes, slot)
     with contextlib.closing(services.workers):
         server = _Server(server_config(services, find_dialects()))
         # Cutting off a stalled client is deliberate, and has its own line in the log.
@@ -84,6 +90,9 @@ async def serve(settings: RouterSettings, listener: socket.socket | None = None,
             for model in services.models:
                 background.append(tasks.create_task(model.cluster.watch()))
                 background.append(tasks.create_task(model.dispatcher.run()))
+            if services.siblings:
+                await services.siblings.listen()
+                await services.siblings.catch_up()
             await server.serve([listener, *(listener.dup() for _ in range(_ACCEPTS_PER_ITERATION - 1))])
             if aborted := server.server_state.tasks:
                 await asyncio.wait(aborted, timeout=_ABORT_SECONDS)
@@ -91,7 +100,7 @@ async def serve(settings: RouterSettings, listener: socket.socket | None = None,
                 task.cancel()
 
 
-def build_services(settings: RouterSettings, expected_nodes: int = 0) -> Services:
+def build_services(settings: RouterSettings, expected_nodes: int = 0, slot: ProcessSlot | None = None) -> Services:
     directory, token = open_directory(settings)
     checkpoint = Checkpoint.open(pin_model(settings, directory))
     input_processor = InputProcessor.of(checkpoint, settings)
@@ -116,6 +125,7 @@ def build_services(settings: RouterSettings, expected_nodes: int = 0) -> Service
         workers=Workers([input_processor], memory_plan),
         pacer=LoopPacer(),
         abandonment=AbandonmentLimiter(),
+        siblings=Siblings(slot, settings.api_server_count, cluster, metrics) if slot else None,
     )
 
 

@@ -10,6 +10,7 @@ from router.http.workers import Workers
 from router.metrics.router_metrics import Metrics
 from router.model_context import ModelRegistry
 from router.placement.admission import AbandonmentLimiter
+from router.siblings import Siblings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,3 +23,4 @@ class Services:
     workers: Workers
     pacer: LoopPacer
     abandonment: AbandonmentLimiter
+    siblings: Siblings | None  # These are the other processes behind the port, if there are any.

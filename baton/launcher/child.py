@@ -1,4 +1,4 @@
-"""The entry point of each process that `baton up` starts.
+"""The entry point of each process that `baton up` or `baton router` starts.
 
 The process reads its settings as one line of JSON on standard input, so that no secret shows in `ps`.
 """
@@ -13,7 +13,7 @@ import time
 
 from baton.launcher.processes import one_line_errors, run_decode, run_prefill, run_router
 from common_engine.config import NodeSettings
-from router.config import RouterSettings
+from router.config import ProcessSlot, RouterSettings
 
 _ORPHAN_GRACE_SECONDS = 3
 
@@ -35,8 +35,13 @@ def main() -> None:
         if role == "router":
             listener = socket.socket(fileno=launch_spec["listener"])
             # Only the first start waits for every node. After a restart, one of them may be down too.
-            expected_nodes = 0 if launch_spec.get("restarted") else launch_spec["expected_nodes"]
-            run_router(RouterSettings(**launch_spec["settings"]), listener, expected_nodes)
+            is_restart = launch_spec.get("restarted", False)
+            expected_nodes = 0 if is_restart else launch_spec["expected_nodes"]
+            slot = None
+            if "slot" in launch_spec:
+                number, socket_folder = launch_spec["slot"]
+                slot = ProcessSlot(number, socket_folder, is_restart)
+            run_router(RouterSettings(**launch_spec["settings"]), listener, expected_nodes, slot)
         elif role == "prefill":
             run_prefill(NodeSettings(**launch_spec["settings"]))
         else:

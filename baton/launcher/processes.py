@@ -15,7 +15,7 @@ from common_engine.support.logs import configure_logging
 from common_engine.support.no_torch import hide_torch
 from common_engine.support.tracing import configure_tracing, flush_traces
 from router.autoscaler.config import PlannerSettings
-from router.config import RouterSettings
+from router.config import ProcessSlot, RouterSettings
 
 if TYPE_CHECKING:
     from common_engine.node.server import Node
@@ -36,14 +36,19 @@ def one_line_errors() -> Iterator[None]:
         sys.exit(130)
 
 
-def run_router(settings: RouterSettings, listener: socket.socket | None = None, expected_nodes: int = 0) -> None:
-    _prepare_process("router", "router", settings)
+def run_router(
+    settings: RouterSettings,
+    listener: socket.socket | None = None,
+    expected_nodes: int = 0,
+    slot: ProcessSlot | None = None,
+) -> None:
+    _prepare_process("router", f"router-{slot.number}" if slot else "router", settings)
     hide_torch()
     import uvloop
 
     from router.main import serve
 
-    uvloop.run(serve(settings, listener, expected_nodes))
+    uvloop.run(serve(settings, listener, expected_nodes, slot))
 
 
 def run_prefill(settings: NodeSettings) -> None:

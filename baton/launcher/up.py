@@ -7,17 +7,14 @@ import itertools
 import json
 import logging
 import shlex
-import signal
-import socket
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import httpx
-
 from baton.config import UpSettings
-from baton.launcher.supervisor import Child
+from baton.launcher.routers import local_url, router_children
+from baton.launcher.supervisor import Child, supervise, wait_for_success
 from common_engine.checkpoint.commit_agreement import pin_adapters, pin_model
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import NodeSettings
@@ -29,21 +26,18 @@ from common_engine.protocol.membership import Directory
 from common_engine.support.digests import file_digests
 from common_engine.support.errors import StartupError
 from common_engine.support.logs import configure_logging
-from common_engine.support.network import join_address, listen, local_host
+from common_engine.support.network import listen
 from common_engine.support.no_torch import call_with_torch, hide_torch
 from common_engine.support.resources import usable_cores, usable_memory
 from common_engine.worker.memory_plan import check_swap
 from kv_store.connectors.nixl_agent import nixl_package, nixl_package_for_gpu
 from kv_store.directory.factory import open_directory
 from kv_store.stores.interface import open_store
-from router.config import RouterSettings
 
 log = logging.getLogger("baton.up")
 
-# This much memory is set aside for the router before the rest is divided among the nodes.
+# This much memory is set aside for each router process before the rest is divided among the nodes.
 _ROUTER_BYTES = 250 << 20
-_STOP_SECONDS = 3.0
-_DRAIN_SECONDS = 300.0
 
 
 def up(settings: UpSettings) -> None:
@@ -64,10 +58,11 @@ def up(settings: UpSettings) -> None:
         directory, read_token = open_directory(settings)
         token = read_token()
         settings = dataclasses.replace(settings, cluster_token=None if settings.cluster_token_file else token)
-        url = f"http://{join_address(local_host(settings.host), listener.getsockname()[1])}"
+        url = local_url(settings, listener)
         nodes = _nodes(settings, gpus, _registered_ids(directory))
         banner = _banner(settings, url, has_chat_template)
-        asyncio.run(_supervise(_router(settings, listener), nodes, url, banner))
+        routers = cleanup.enter_context(router_children(settings, listener, settings.num_nodes))
+        asyncio.run(supervise(listener, routers, nodes, started=_print_when_ready(url, banner)))
 
 
 def _choose_devices(settings: UpSettings) -> tuple[UpSettings, list[Gpu]]:
@@ -101,7 +96,7 @@ def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:
     preflight = Preflight.of(settings, checkpoint)
     settings = _pin_commits(settings, checkpoint, preflight)
     has_chat_template = InputProcessor.of(checkpoint, settings).has_chat_template
-    memory_per_node = max(0, usable_memory() - _ROUTER_BYTES) // settings.num_nodes
+    memory_per_node = max(0, usable_memory() - _ROUTER_BYTES * settings.api_server_count) // settings.num_nodes
     if settings.device == "cpu":
         preflight.memory_plan.blocks_in_host_memory(memory_per_node, settings.swap_bytes)
     check_swap(settings.swap_bytes, memory_per_node)
@@ -127,15 +122,6 @@ def _pin_commits(settings: UpSettings, checkpoint: Checkpoint, preflight: Prefli
         speculative_model=draft_model.pinned_name if draft_model else None,
         lora_modules=[f"{adapter.name}={adapter.source}" for adapter in preflight.adapters] or None,
     )
-
-
-def _router(settings: UpSettings, listener: socket.socket) -> Child:
-    launch_spec = {
-        "settings": settings.shared_with(RouterSettings),
-        "listener": listener.fileno(),
-        "expected_nodes": settings.num_nodes,
-    }
-    return Child(name="router", role="router", launch_spec=launch_spec, descriptors=[listener.fileno()])
 
 
 def _registered_ids(directory: Directory) -> set[str]:
@@ -181,42 +167,8 @@ def share_cores(num_cores: int, num_nodes: int) -> list[int]:
     return [max(1, (num_cores + index) // num_nodes) for index in range(num_nodes)]
 
 
-async def _supervise(router: Child, nodes: list[Child], url: str, banner: str) -> None:
-    loop = asyncio.get_running_loop()
-    serving = asyncio.Event()
-    signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
-    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        is_under_nohup = signum == signal.SIGHUP and signal.getsignal(signum) == signal.SIG_IGN
-        if not is_under_nohup:
-            loop.add_signal_handler(signum, signals.put_nowait, signum)
-    supervisors = [asyncio.create_task(child.supervise(serving)) for child in (router, *nodes)]
-    banner_task = asyncio.create_task(_print_when_ready(url, banner, serving))
-    signalled = asyncio.create_task(signals.get())
-    try:
-        done, _ = await asyncio.wait([signalled, *supervisors], return_when=asyncio.FIRST_COMPLETED)
-        if done.pop().result() == signal.SIGTERM and serving.is_set():
-            # The router finishes its streams first, unless another signal comes.
-            waits = [router.stop(signal.SIGTERM, _DRAIN_SECONDS), signals.get()]
-            await asyncio.wait(map(asyncio.ensure_future, waits), return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        banner_task.cancel()
-        # The router goes first, or it would report its nodes as lost.
-        await router.stop(signal.SIGINT, _STOP_SECONDS)
-        await asyncio.gather(*(node.stop(signal.SIGINT, _STOP_SECONDS) for node in nodes))
-        await asyncio.wait(supervisors, timeout=1)
-        for supervisor in supervisors:
-            supervisor.cancel()
-        await asyncio.gather(*supervisors, return_exceptions=True)
-
-
-async def _print_when_ready(url: str, banner: str, serving: asyncio.Event) -> None:
-    async with httpx.AsyncClient(trust_env=False) as client:
-        while not serving.is_set():
-            await asyncio.sleep(0.05)
-            with contextlib.suppress(httpx.TransportError):
-                response = await client.get(f"{url}/health")
-                if response.is_success:
-                    serving.set()
+async def _print_when_ready(url: str, banner: str) -> None:
+    await wait_for_success(f"{url}/health")
     print(banner, flush=True)
 
 

@@ -1,6 +1,7 @@
 """Reads the offered load from the routers' /metrics, and the nodes' costs from their /cluster."""
 
 import socket
+from collections import defaultdict
 from typing import NamedTuple
 
 import httpx
@@ -10,13 +11,14 @@ from common_engine.protocol.membership import Role
 from common_engine.support.errors import StartupError, first_line
 from router.autoscaler.config import ROLES, PlannerSettings
 from router.autoscaler.load import OfferedLoad
+from router.config import PROCESS_LABEL
 from router.placement.node_view import NodeCosts
 
 _TIMEOUT_SECONDS = 5
 
 
 class Reading(NamedTuple):
-    counters: dict[str, OfferedLoad]  # Each router that responded has an entry.
+    counters: dict[str, OfferedLoad]  # Each router process that responded has an entry.
     ready: dict[Role, list[NodeCosts]]
 
 
@@ -35,13 +37,12 @@ class Routers:
         """Raises OSError if no router responds. The load of one that misses a reading is counted in its next."""
         resolved = socket.getaddrinfo(self._url.host, None, type=socket.SOCK_STREAM)
         addresses = {str(socket_address[0]) for *_, socket_address in resolved}
-        counters = {}
+        counters: dict[str, OfferedLoad] = {}
         nodes = None
         failure = "it has no address"
         for address in sorted(addresses):
             try:
-                process_id, offered = _parse_metrics(self._get(address, "/metrics").text)
-                counters[process_id or address] = offered
+                counters |= _parse_metrics(self._get(address, "/metrics").text, address)
                 if not nodes:
                     nodes = self._get(address, "/cluster").json()["nodes"]
             except (httpx.HTTPError, ValueError, KeyError) as error:
@@ -59,17 +60,26 @@ class Routers:
         return response.raise_for_status()
 
 
-def _parse_metrics(text: str) -> tuple[str, OfferedLoad]:
-    """Returns an id of the router's process, which may be empty, and its counters.
+def _parse_metrics(text: str, address: str) -> dict[str, OfferedLoad]:
+    """Returns the counters of each process behind one address, by an id of the process.
 
     The id is the time when a counter was created. It keeps a router with several addresses from being counted twice.
     """
-    values = {family.name: family.samples[0].value for family in text_string_to_metric_families(text) if family.samples}
-    offered = OfferedLoad(
-        prompts=values["baton_offered_prompts"],
-        cached_tokens=values["baton_offered_cached_tokens"],
-        uncached_tokens=values["baton_offered_uncached_tokens"],
-        sequences=values["baton_offered_answers"],
-        output_tokens=values["baton_offered_answer_tokens"],
-    )
-    return str(values.get("baton_offered_prompts_created", "")), offered
+    values_by_process: dict[str, dict[str, float]] = defaultdict(dict)
+    for family in text_string_to_metric_families(text):
+        if family.name.startswith("baton_offered_"):
+            for sample in family.samples:
+                values_by_process[sample.labels.get(PROCESS_LABEL, "")][family.name] = sample.value
+    if not values_by_process:
+        raise ValueError("its /metrics are not those of a Baton router")
+    counters = {}
+    for process, values in values_by_process.items():
+        process_id = f"{values.get('baton_offered_prompts_created', address)}/{process}"
+        counters[process_id] = OfferedLoad(
+            prompts=values["baton_offered_prompts"],
+            cached_tokens=values["baton_offered_cached_tokens"],
+            uncached_tokens=values["baton_offered_uncached_tokens"],
+            sequences=values["baton_offered_answers"],
+            output_tokens=values["baton_offered_answer_tokens"],
+        )
+    return counters

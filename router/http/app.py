@@ -89,12 +89,16 @@ def _add_operator_routes(app: FastAPI, services: Services) -> None:
     @app.head("/health", include_in_schema=False)
     async def health() -> Response:
         model.cluster.limits()  # This raises a 503 error while no decode node is ready.
+        if services.siblings:
+            await services.siblings.check_started()
         return _json_response({"status": "ok"})
 
     @app.get("/readyz")
     @app.head("/readyz", include_in_schema=False)
     async def readyz() -> Response:
         model.cluster.check_ready()
+        if services.siblings:
+            await services.siblings.check_started()
         return _json_response({"status": "ok"})
 
     @app.get("/cluster")
@@ -105,7 +109,8 @@ def _add_operator_routes(app: FastAPI, services: Services) -> None:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(services.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        families = await services.siblings.collect_metrics() if services.siblings else services.metrics.collect()
+        return Response(services.metrics.render(families), media_type=CONTENT_TYPE_LATEST)
 
 
 def _describe_api(app: FastAPI, post_routes: Sequence[Route]) -> Json:

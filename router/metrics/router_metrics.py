@@ -35,7 +35,7 @@ class Metrics:
         self._cluster_name = settings.cluster_name
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
-        self._registry.register(NodeMetrics(cluster, settings.cluster_name))
+        self._node_metrics = NodeMetrics(cluster, settings.cluster_name)
         self._add_counters()
         self._add_histograms(settings)
         self._add_gauges(settings, memory)
@@ -86,8 +86,13 @@ class Metrics:
             await asyncio.sleep(_LAG_PROBE_SECONDS)
             self._lag.observe(max(time.monotonic() - due, 0))
 
-    def render(self) -> bytes:
-        return generate_latest(WithPrefixedLabels(self._registry))
+    def collect(self) -> list[Metric]:
+        """Returns this process's own series, without the nodes'."""
+        return list(self._registry.collect())
+
+    def render(self, router_families: Iterable[Metric]) -> bytes:
+        """Returns the body of /metrics, which adds the nodes' series to these."""
+        return generate_latest(WithPrefixedLabels([*router_families, *self._node_metrics.collect()]))
 
     def _add_counters(self) -> None:
         counter = self._counter
@@ -178,17 +183,17 @@ class QuickHistogram(Collector):
 
 
 class WithPrefixedLabels(Collector):
-    """Repeats the `cluster` and `node` labels of a registry's series as `baton_cluster` and `baton_node`.
+    """Repeats the `cluster` and `node` labels of some series as `baton_cluster` and `baton_node`.
 
     Scrapers often attach a `cluster` or `node` label of their own, and then rename or drop the one that was scraped.
     The dashboards and alerts therefore select by the prefixed labels.
     """
 
-    def __init__(self, registry: CollectorRegistry) -> None:
-        self._registry = registry
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
 
     def collect(self) -> Iterator[Metric]:
-        for family in self._registry.collect():
+        for family in self._families:
             family.samples = [sample._replace(labels=_with_prefixed(sample.labels)) for sample in family.samples]
             yield family
 
