@@ -51,8 +51,9 @@ RUN apt-get update \
 COPY --from=build /opt/baton /opt/baton
 COPY --from=build /package /opt/baton
 # The build fails unless torch has CUDA, and NIXL is built for the same major version of it.
-RUN [ "$DEVICE" = cpu ] \
-    || python -c 'from kv_store.connectors.nixl_agent import nixl_package_for_gpu; __import__(nixl_package_for_gpu())'
+RUN [ "$DEVICE" = cpu ] || python -c "import torch; \
+from kv_store.connectors.nixl_agent import nixl_package_for_gpu; \
+__import__(nixl_package_for_gpu(torch.version.cuda))"
 # All that is written goes below /tmp, so the root can be read-only.
 ENV HOME=/tmp USER=baton XDG_CACHE_HOME=/tmp/cache TRITON_CACHE_DIR=/tmp/cache/triton \
     PYTHONUNBUFFERED=1 BATON_HOST=::

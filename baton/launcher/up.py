@@ -18,7 +18,14 @@ from baton.launcher.supervisor import Child, supervise, wait_for_success
 from common_engine.checkpoint.commit_agreement import pin_adapters, pin_model
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import NodeSettings
-from common_engine.distributed.device_selection import VISIBLE_GPUS, Gpu, select_gpus, share_gpus, with_device
+from common_engine.distributed.device_selection import (
+    VISIBLE_GPUS,
+    Gpu,
+    select_gpus,
+    share_gpus,
+    torch_cuda_version,
+    with_device,
+)
 from common_engine.executor.preflight import Preflight
 from common_engine.frontend.input_processor import InputProcessor
 from common_engine.protocol.fingerprint import weights_digest
@@ -84,7 +91,7 @@ def _check_transfers(settings: UpSettings) -> None:
     if settings.connector == "nixl":
         nixl_package()
         if settings.device == "cuda":
-            call_with_torch(nixl_package_for_gpu)
+            nixl_package_for_gpu(call_with_torch(torch_cuda_version))
 
 
 def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:

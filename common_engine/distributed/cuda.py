@@ -51,13 +51,17 @@ class CudaDevice(Device):
         self._capture_stream = torch.cuda.Stream()
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
+    def select(self) -> None:
+        # The previous GPU is not restored afterwards, because that would create a context on it.
+        torch.cuda.set_device(self._index)
+
     def upload(self, array: npt.NDArray[Any]) -> torch.Tensor:
-        self._select()
+        self.select()
         # torch keeps a pinned buffer from reuse until the copy out of it has run.
         return torch.from_numpy(array).pin_memory().to(self.torch_device, non_blocking=True)
 
     def upload_into(self, target: torch.Tensor, array: npt.NDArray[Any]) -> None:
-        self._select()
+        self.select()
         target.copy_(torch.from_numpy(array).pin_memory(), non_blocking=True)
 
     def download(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[npt.NDArray[Any]]]:
@@ -67,30 +71,30 @@ class CudaDevice(Device):
         copied = torch.cuda.current_stream().record_event()
 
         def wait_for_arrays() -> list[npt.NDArray[Any]]:
-            self._select()
-            _wait_for(copied)
+            self._wait_for(copied)
             return [copy.numpy() for copy in copies]
 
         return wait_for_arrays
 
     def allocate_pinned(self, size: int) -> torch.Tensor:
-        self._select()
+        self.select()
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
     @contextlib.contextmanager
     def transfer_stream(self) -> Iterator[None]:
-        self._select()
+        self.select()
         # The streams need not wait for each other. A block is offered for transfer only after its step has ended,
         # and a step uses a transferred block only after this context has ended.
         with torch.cuda.stream(self._transfer_stream):
             yield
-        _wait_for(self._transfer_stream.record_event())
+        self._wait_for(self._transfer_stream.record_event())
 
     def start_transfer(self, queue_work: Callable[[], None]) -> Callable[[], None]:
+        self.select()
         with torch.cuda.stream(self._transfer_stream):
             queue_work()
         done = self._transfer_stream.record_event()
-        return lambda: _wait_for(done)
+        return lambda: self._wait_for(done)
 
     def capture(self, step: Step) -> Step:
         # Triton compiles, and cuBLAS and NCCL set themselves up, in a run that is not captured.
@@ -116,11 +120,11 @@ class CudaDevice(Device):
 
     def synchronize(self) -> None:
         try:
-            self._select()
+            self.select()
             queued = torch.cuda.current_stream().record_event()
         except RuntimeError as error:
             raise _gpu_failure(error) from None
-        _wait_for(queued)
+        self._wait_for(queued)
 
     def begin_profile(self) -> None:
         gc.collect()
@@ -139,25 +143,21 @@ class CudaDevice(Device):
             log.warning(f"Other processes use this GPU, and leave only {format_size(max(left, 0))} for KV.")
         return min(allowed, left)
 
-    def _select(self) -> None:
-        """Makes this the calling thread's GPU for good. Restoring the previous one would create a context on it."""
-        torch.cuda.set_device(self._index)
+    def _wait_for(self, event: torch.cuda.Event) -> None:
+        """Polls, because CUDA's own wait has no deadline. Frequent polls also show the watchdogs a busy process."""
+        deadline = time.monotonic() + _MAX_WAIT_SECONDS
+        try:
+            self.select()
+            while not event.query():
+                if time.monotonic() >= deadline:
+                    raise EngineLost(f"The GPU has not responded for {_MAX_WAIT_SECONDS:.0f} s.")
+                time.sleep(_POLL_SECONDS)
+        except RuntimeError as error:
+            raise _gpu_failure(error) from None
 
 
 def open_device(name: str) -> Device:
     return CudaDevice() if name == "cuda" else Device()
-
-
-def _wait_for(event: torch.cuda.Event) -> None:
-    """Polls, because CUDA's own wait has no deadline. Polling this often also shows the watchdogs a busy process."""
-    deadline = time.monotonic() + _MAX_WAIT_SECONDS
-    try:
-        while not event.query():
-            if time.monotonic() >= deadline:
-                raise EngineLost(f"The GPU has not responded for {_MAX_WAIT_SECONDS:.0f} s.")
-            time.sleep(_POLL_SECONDS)
-    except RuntimeError as error:
-        raise _gpu_failure(error) from None
 
 
 def _gpu_failure(error: RuntimeError) -> EngineLost:

@@ -24,6 +24,9 @@ class Device:
     def __init__(self, name: str = "cpu") -> None:
         self.torch_device = torch.device(name)
 
+    def select(self) -> None:
+        """Makes this the calling thread's current device."""
+
     def upload(self, array: npt.NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(array).to(self.torch_device)
 

@@ -89,6 +89,12 @@ def find_gpus() -> tuple[list[Gpu], str]:
     return call_with_torch(_gpus_that_torch_sees)
 
 
+def torch_cuda_version() -> str | None:
+    import torch
+
+    return torch.version.cuda
+
+
 def _gpus_that_torch_sees() -> tuple[list[Gpu], str]:
     import torch
 

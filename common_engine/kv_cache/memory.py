@@ -63,6 +63,8 @@ class PendingWrite(NamedTuple):
 class KVCacheBuffer(ABC):
     """The memory in which one process holds its shard of every block. With a single worker, it is a `BlockMemory`."""
 
+    cuda_version: str | None = None  # This is the version of the runtime that allocated a GPU's memory.
+
     def __init__(self, shard: KVShard, page_bytes: int, address: int, size: int, gpu: int | None) -> None:
         """`address`, `size` and `gpu` say where the memory is, so that NIXL can register it. Host memory has no GPU."""
         self.shard = shard
@@ -71,6 +73,9 @@ class KVCacheBuffer(ABC):
         self.address = address
         self.size = size
         self.gpu = gpu
+
+    def select_device(self) -> None:  # noqa: B027
+        """Makes this memory's GPU, if it has one, the calling thread's current device."""
 
     @abstractmethod
     def start_read(self, block_ids: Sequence[int], part: KVShard) -> Callable[[], list[memoryview]]:

@@ -56,32 +56,24 @@ def nixl_package() -> str:
     raise StartupError("--connector nixl needs NIXL, on Linux. Install Baton with that extra: pip install '.[nixl]'.")
 
 
-def nixl_package_for_gpu() -> str:
+def nixl_package_for_gpu(cuda_version: str | None) -> str:
     """Returns the build of NIXL for torch's CUDA, or raises StartupError. NIXL uses the runtime that torch loads."""
-    import torch
-
-    if not torch.version.cuda:
+    if not cuda_version:
         raise StartupError("NIXL cannot move GPU memory, as torch is built without CUDA.")
-    major = torch.version.cuda.partition(".")[0]
+    major = cuda_version.partition(".")[0]
     if not importlib.util.find_spec(f"nixl_cu{major}"):
         raise StartupError(
-            f"--connector nixl needs the NIXL for torch's CUDA {torch.version.cuda}: pip install nixl-cu{major}."
+            f"--connector nixl needs the NIXL for torch's CUDA {cuda_version}: pip install nixl-cu{major}."
         )
     return f"nixl_cu{major}"
 
 
-def _select_gpu(gpu: int | None) -> None:
-    """UCX works in the calling thread's CUDA context, and a new thread has none."""
-    if gpu is not None:
-        import torch
-
-        torch.cuda.set_device(gpu)
-
-
 class NixlAgent:
     def __init__(self, kv_cache: KVCacheBuffer) -> None:
-        package = nixl_package() if kv_cache.gpu is None else nixl_package_for_gpu()
-        _select_gpu(kv_cache.gpu)
+        package = nixl_package() if kv_cache.gpu is None else nixl_package_for_gpu(kv_cache.cuda_version)
+        # UCX works in the calling thread's CUDA context, and a new thread has none.
+        self._select_device = kv_cache.select_device
+        self._select_device()
         self._nixl = importlib.import_module(package)._bindings
         self._page_bytes = kv_cache.page_bytes
         config = self._nixl.nixlAgentConfig()
@@ -113,7 +105,7 @@ class NixlAgent:
         self._thread.join(timeout=1)
 
     def _run(self) -> None:
-        _select_gpu(self.region.gpu)
+        self._select_device()
         while True:
             with contextlib.suppress(queue.Empty):
                 new_read = self._new_reads.get(timeout=self._poll_seconds())

@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from common_engine.support.errors import StartupError
 from kv_store.connectors.nixl_agent import nixl_package_for_gpu
@@ -23,8 +22,7 @@ kv_cache = HostKVCacheBuffer(memoryview(bytearray(4096)), KVShard(0, 1, 0, 1), p
 if sys.argv[1] == "gpu":
     # Host memory that is passed off as a GPU's fails in the same way as a GPU's does when UCX has no CUDA.
     kv_cache.gpu = 0
-    nixl_agent.nixl_package_for_gpu = nixl_agent.nixl_package
-    nixl_agent._select_gpu = lambda gpu: None
+    kv_cache.cuda_version = nixl_agent.nixl_package().removeprefix("nixl_cu")
 with one_line_errors():
     asyncio.run(nixl.NixlConnector("127.0.0.1").start(kv_cache))
 """
@@ -45,11 +43,8 @@ def test_the_error_has_the_cause_that_only_the_libraries_logs_give(memory, envir
 
 def test_a_gpu_needs_the_build_for_the_cuda_of_torch(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: name == "nixl_cu13")
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    assert nixl_package_for_gpu() == "nixl_cu13"
-    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    assert nixl_package_for_gpu("13.0") == "nixl_cu13"
     with pytest.raises(StartupError, match=r"CUDA 12\.8: pip install nixl-cu12"):
-        nixl_package_for_gpu()
-    monkeypatch.setattr(torch.version, "cuda", None)
+        nixl_package_for_gpu("12.8")
     with pytest.raises(StartupError, match="built without CUDA"):
-        nixl_package_for_gpu()
+        nixl_package_for_gpu(None)

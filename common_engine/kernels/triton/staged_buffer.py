@@ -20,6 +20,8 @@ _TILE = 1024  # int32 words
 
 
 class StagedKVCacheBuffer(KVCacheBuffer):
+    cuda_version = torch.version.cuda
+
     def __init__(self, device: Device, data: torch.Tensor, shard: KVShard, page_bytes: int) -> None:
         super().__init__(shard, page_bytes, data.data_ptr(), data.numel(), data.device.index)
         self._device = device
@@ -28,6 +30,9 @@ class StagedKVCacheBuffer(KVCacheBuffer):
         self._staging_words = self._staging.view(torch.int32)
         # This keeps a kernel and its copy together in the stream. Nobody holds it while waiting for the GPU.
         self._lock = threading.Lock()
+
+    def select_device(self) -> None:
+        self._device.select()
 
     def start_read(self, block_ids: Sequence[int], part: KVShard) -> Callable[[], list[memoryview]]:
         extents = self.shard.extents(block_ids, part)

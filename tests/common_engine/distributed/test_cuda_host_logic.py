@@ -75,9 +75,10 @@ def _transfer(device):
         lambda device: lambda: device.allocate_pinned(1),
         lambda device: lambda: _transfer(device),
         lambda device: device.download([torch.ones(1)]),
+        lambda device: lambda: device.start_transfer(lambda: None),
+        lambda device: device.start_transfer(lambda: None),
         lambda device: device.synchronize,
     ],
-    ids=["upload", "upload_into", "allocate_pinned", "transfer_stream", "wait_for_download", "synchronize"],
 )
 def test_any_thread_that_uses_a_worker_gpu_selects_it(monkeypatch, prepare):
     stand_in_cuda.install(monkeypatch)
