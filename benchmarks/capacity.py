@@ -18,6 +18,7 @@ from router.slo import Slo
 
 PRECISION = 0.03
 THRESHOLDS = (256, 1024, 4096, 16384)
+BATCH_LIMITS = {"max_num_seqs": 256, "max_num_batched_tokens": 2048}
 
 
 class Candidate(NamedTuple):
@@ -87,7 +88,9 @@ def main() -> None:
     parser.add_argument("--block-size", type=int, default=256)
     parser.add_argument("--guess", type=float, default=10, help="the rate at which the search begins")
     options = parser.parse_args()
-    costs = costs_by_role(SimulateSettings(model="benchmarks/llama-8b", gpu="H100", block_size=options.block_size))
+    costs = costs_by_role(
+        SimulateSettings(model="benchmarks/llama-8b", gpu="H100", block_size=options.block_size, **BATCH_LIMITS)
+    )
     common = Setup(costs=costs, slo=Slo(options.ttft, 0, options.tpot), prefill=0, decode=options.gpus)
     load = read_trace(options.trace)[: options.requests]
 

@@ -10,6 +10,7 @@ from baton.config import ClientSettings
 from baton.simulation.config import CostSettings
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config.model_size import ModelSize
+from common_engine.config.scheduler import gpu_batch_limits
 from common_engine.kv_cache.block_layout import BlockLayout
 from common_engine.kv_cache.spec import KVCacheConfig
 from common_engine.loading.model_config import read_config
@@ -40,8 +41,6 @@ _SAMPLE_SECONDS = 5e-6
 
 _GPU_BLOCK_SIZE = 16
 _GPU_NUM_STATE_SLOTS = 3  # A node without speculation or pipeline stages has this many.
-_GPU_MAX_NUM_SEQS = 256
-_GPU_MAX_NUM_BATCHED_TOKENS = 2048
 
 
 def costs_by_role(settings: CostSettings) -> dict[str, NodeCosts]:
@@ -61,7 +60,8 @@ def costs_by_role(settings: CostSettings) -> dict[str, NodeCosts]:
 def _data_sheet_costs(settings: CostSettings) -> NodeCosts:
     config = read_config(Checkpoint.open(settings), settings)
     size = ModelSize(config)
-    data_sheet = _DATA_SHEETS[settings.gpu or "H100"]
+    gpu_name = settings.gpu or "H100"
+    data_sheet = _DATA_SHEETS[gpu_name]
     gpu = _GpuSpec(
         tflops=settings.gpu_tflops or data_sheet.tflops,
         gb_per_s=settings.gpu_gb_per_s or data_sheet.gb_per_s,
@@ -79,11 +79,12 @@ def _data_sheet_costs(settings: CostSettings) -> NodeCosts:
         )
     num_blocks = int(kv_cache_bytes // block_bytes) * len(layout.groups)
     kv_cache = KVCacheConfig(num_blocks, layout.block_size, layout.groups, _GPU_NUM_STATE_SLOTS)
+    limits = gpu_batch_limits(gpu_name, gpu.memory_gb * 1e9)
     capacity = Capacity(
         block_size=layout.block_size,
         blocks=kv_cache.num_blocks_per_group,
-        max_num_seqs=_GPU_MAX_NUM_SEQS,
-        max_num_batched_tokens=_GPU_MAX_NUM_BATCHED_TOKENS,
+        max_num_seqs=limits.max_num_seqs,
+        max_num_batched_tokens=limits.max_num_batched_tokens,
         # Of a long prompt, nearly all that moves is the blocks of the prefix groups.
         peer_block_seconds=kv_cache.num_prefix_groups * layout.block_bytes / settings.link_gb_per_s / 1e9,
         state_blocks=kv_cache.state_blocks_per_sequence,

@@ -145,7 +145,7 @@ def test_a_dry_run_changes_nothing_and_reports_each_change_once(costs):
     assert deployments.replicas == {"baton-prefill": 1, "baton-decode": 9}
     assert [message for _, message in deployments.events] == [
         "Would scale baton-decode from 9 to 4: its bounds are 1 to 4.",
-        "Would scale baton-prefill from 1 to 3: 20 prompts a second, of 103 ms each, need 3.",
+        "Would scale baton-prefill from 1 to 3: 20 prompts a second, of 102 ms each, need 3.",
     ]
 
 
