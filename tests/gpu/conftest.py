@@ -25,3 +25,10 @@ def _no_step_fails(caplog):
     """The engine gets past a step that fails, by running its chunks alone, and that would hide the fault."""
     yield
     assert [record.message for record in caplog.get_records("call") if record.message.startswith("A step")] == []
+
+
+@pytest.fixture(autouse=True)
+def _no_kernel_is_refused(caplog):
+    """Triton takes over from a library's kernel that fails its check, and that would hide the fault."""
+    yield
+    assert [record.message for record in caplog.get_records("call") if "is refused" in record.message] == []

@@ -6,13 +6,30 @@ import pytest
 import torch
 
 from common_engine.distributed.cuda import open_device
-from common_engine.kernels.interface import LoRAShape, LoRAWeights, RMSNormParams
+from common_engine.kernels.interface import LoRAShape, LoRAWeights, MoERouting, RMSNormParams
 from common_engine.kernels.selection import select_kernels
+from common_engine.kernels.triton import moe_routing
+from common_engine.kernels.triton.backend import TritonKernels
+from common_engine.kernels.triton.tile_table import TileTable
 from common_engine.layers.activation import SiluAndMul
-from tests.support.device import DEVICE
+from tests.support.device import DEVICE, ON_GPU, needs_gpu
+from tests.support.matmuls import ONE_GROUP, assert_near, run_linear, run_moe
 from tests.support.weights import QUANTIZED, random_experts, random_weight, routings
 
 TOLERANCES = {"bfloat16": 6e-2, "float16": 6e-3, "float32": 1e-4}
+REFERENCE = select_kernels("reference", "float32", 1)
+# These are the formats of published checkpoints, and the shapes of Llama-3.1-8B's four matmuls.
+PUBLISHED_KINDS = [(), ("float8", ONE_GROUP), ("float8", 128), ("int8", 128), ("int4", 128), ("int4", 128, True)]
+PUBLISHED_KINDS += [("nvfp4", 16), ("mxfp4", 32)]
+LLAMA_SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+
+
+class FixedTiles(TileTable):
+    def __init__(self, **tiles):
+        self.tiles = tiles
+
+    def choose(self, kernel, shape, default):
+        return default | {name: value for name, value in self.tiles.items() if name in default}
 
 
 def triton_kernels(dtype, deterministic=False):
@@ -72,7 +89,8 @@ def test_lora_applies_each_rows_adapter():
 
 @pytest.mark.parametrize("name", routings())
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_moe_matches_the_reference_and_a_nan_stays_in_its_row(name):
+def test_moe_matches_the_reference_and_a_nan_stays_in_its_row(monkeypatch, name):
+    monkeypatch.setattr(moe_routing, "_SORT_TILE", 64)
     routing, activation = routings()[name]
     weights = random_experts(routing, activation, 96, 16, *(QUANTIZED[1] if name == "some experts" else ()))
     x = torch.randn(18, 96)
@@ -91,3 +109,113 @@ def test_moe_matches_the_reference_and_a_nan_stays_in_its_row(name):
             ).cpu()[1:]
         )
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_each_head_has_a_matrix_of_its_own(deterministic):
+    weights = [random_weight(20, 70) for _ in range(3)]
+    x = torch.randn(5, 300)
+    actual = triton_kernels("float32", deterministic).create_batched_linear(weights)(x.to(DEVICE)[:, 16:226])
+    assert_near(actual, REFERENCE.create_batched_linear(weights)(x[:, 16:226]), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tiles"),
+    [
+        (("int4", 32), {"SPLIT_K": 3}),
+        (("float8", ONE_GROUP), {"SPLIT_K": 8, "BLOCK_N": 32}),
+        (("nvfp4", 16), {"SPLIT_K": 0, "BLOCK_M": 16, "BLOCK_K": 256}),
+    ],
+    ids=str,
+)
+def test_other_tiles_give_the_same_result(kind, tiles):
+    kernels = TritonKernels("float16", open_device(DEVICE), deterministic=False, tile_table=FixedTiles(**tiles))
+    weight = random_weight(70, 200, *kind)
+    bias = torch.randn(70)
+    layer = kernels.create_linear(weight, bias)
+    # The second call finds the counters as the first has left them.
+    for num_rows in (2, 140 if "BLOCK_M" in tiles else 3):
+        expected = run_linear(REFERENCE.create_linear(weight, bias), weight, "cpu", num_rows, is_fused=True)
+        assert_near(run_linear(layer, weight, DEVICE, num_rows, is_fused=True), expected, 3e-3)
+
+
+def test_a_tile_that_spans_two_groups_does_not_compile():
+    kernels = TritonKernels("float16", open_device(DEVICE), deterministic=False, tile_table=FixedTiles(BLOCK_K=64))
+    layer = kernels.create_linear(random_weight(16, 128, "int8", 32), None)
+    with pytest.raises(Exception, match="within one group"):
+        layer(torch.zeros(1, 128, device=DEVICE))
+
+
+def test_adapters_can_split_k():
+    kernels = TritonKernels("float32", open_device(DEVICE), deterministic=False, tile_table=FixedTiles(SPLIT_K=2))
+    weight = random_weight(20, 130)
+    layers = [backend.create_linear(weight, None, lora=LoRAShape(2, 4, (20,))) for backend in (kernels, REFERENCE)]
+    kernels.device.synchronize()
+    for slot in (1, 2):
+        adapter = LoRAWeights(random_weight(4, 130), random_weight(20, 4))
+        for layer in layers:
+            layer.set_lora(slot, adapter)
+    x = torch.randn(4, 130)
+    slots = torch.tensor([2, 0, 1, 2], dtype=torch.int32)
+    assert_near(layers[0](x.to(DEVICE), lora_indices=slots.to(DEVICE)), layers[1](x, lora_indices=slots), 1e-5)
+
+
+def published_tolerance(kind):
+    """FP8 weights may be multiplied by inputs that are rounded to FP8 too."""
+    return 0.07 if "float8" in kind else 0.02
+
+
+def qwen3_experts(kind):
+    """These are Qwen3-30B-A3B's experts. Seven matrices are repeated, as random ones take long to make."""
+    routing = MoERouting(128, range(128), 8, True)
+    distinct = random_experts(routing._replace(local_experts=range(7)), SiluAndMul(), 2048, 768, *kind)
+    return routing, [distinct[expert % 7] for expert in routing.local_experts]
+
+
+@needs_gpu
+@pytest.mark.parametrize("kind", PUBLISHED_KINDS, ids=str)
+def test_llamas_matmuls_match_the_reference(kind):
+    kernels = triton_kernels("bfloat16")
+    row_counts = (1, 7, 48, 200, 600)
+    for shape in LLAMA_SHAPES:
+        weight = random_weight(*shape, *kind)
+        layer = kernels.create_linear(weight, None)
+        is_fused = shape[0] == 4096
+        expected = run_linear(REFERENCE.create_linear(weight, None), weight, "cpu", max(row_counts), is_fused=is_fused)
+        for num_rows in row_counts:
+            actual = run_linear(layer, weight, DEVICE, num_rows, is_fused=is_fused)
+            assert_near(actual, expected[:num_rows], published_tolerance(kind))
+
+
+@needs_gpu
+@pytest.mark.parametrize("kind", PUBLISHED_KINDS, ids=str)
+def test_qwen3s_experts_match_the_reference(kind):
+    routing, weights = qwen3_experts(kind)
+    experts = triton_kernels("bfloat16").create_moe(weights, routing, SiluAndMul())
+    token_counts = (1, 31, 600, 4200)
+    expected = run_moe(REFERENCE.create_moe(weights, routing, SiluAndMul()), routing, 2048, "cpu", max(token_counts))
+    for num_tokens in token_counts:
+        actual = run_moe(experts, routing, 2048, DEVICE, num_tokens)
+        assert_near(actual, expected[:num_tokens], published_tolerance(kind))
+
+
+@pytest.mark.parametrize("kind", [(), ("float8", 128), ("int4", 128), ("mxfp4", 32)], ids=str)
+def test_deterministic_matmuls_are_bit_identical_for_any_number_of_rows(kind):
+    kernels = triton_kernels("bfloat16", deterministic=True)
+    shapes, row_counts = (LLAMA_SHAPES[::3], (2048, 300, 65, 17, 1)) if ON_GPU else ([(130, 256)], (65, 1))
+    for shape in shapes:
+        weight = random_weight(*shape, *kind)
+        layer = kernels.create_linear(weight, torch.randn(shape[0]))
+        most, *others = (run_linear(layer, weight, DEVICE, num_rows, is_fused=True) for num_rows in row_counts)
+        for result in others:
+            assert torch.equal(result, most[: len(result)])
+
+
+@needs_gpu
+@pytest.mark.parametrize("kind", [(), ("float8", 128), ("int4", 128)], ids=str)
+def test_deterministic_experts_are_bit_identical_for_any_number_of_tokens(kind):
+    routing, weights = qwen3_experts(kind)
+    experts = triton_kernels("bfloat16", deterministic=True).create_moe(weights, routing, SiluAndMul())
+    most, *others = (run_moe(experts, routing, 2048, DEVICE, num_tokens) for num_tokens in (2047, 40, 1))
+    for result in others:
+        assert torch.equal(result, most[: len(result)])

@@ -17,9 +17,10 @@ from common_engine.kernels.triton.flash_attention import FlashAttention
 from common_engine.kernels.triton.kv_cache import LAYOUT_VERSION
 from common_engine.kernels.triton.latent_attention import TritonLatentAttention
 from common_engine.kernels.triton.launch_context import LaunchContext
-from common_engine.kernels.triton.linear import TritonBatchedLinear, TritonLinear
-from common_engine.kernels.triton.matmul import Matmul
-from common_engine.kernels.triton.moe import StackedProjection, TritonMoE
+from common_engine.kernels.triton.linear import TritonLinear
+from common_engine.kernels.triton.matmul_kernels import BatchedMatmul
+from common_engine.kernels.triton.matmul_selection import MatmulSelector
+from common_engine.kernels.triton.moe import ExpertProjection, TritonMoE
 from common_engine.kernels.triton.penalties import apply_penalties
 from common_engine.kernels.triton.recurrent import TritonRecurrent
 from common_engine.kernels.triton.staged_buffer import StagedKVCacheBuffer
@@ -60,7 +61,7 @@ class TritonKernels:
         self._dtype_name = dtype
         self._dtype = getattr(torch, dtype)
         self._deterministic = deterministic
-        self._matmul = Matmul(self._dtype, deterministic)
+        self._matmuls = MatmulSelector(self._context)
         self._attention_backend = attention_backend
 
     def create_linear(
@@ -72,11 +73,8 @@ class TritonKernels:
         lora: LoRAShape | None = None,
         narrow_output: bool = False,
     ) -> TritonLinear:
-        # An activation's output goes straight into another matmul, which would cast it to the model's dtype anyway.
-        out_dtype = self._dtype if narrow_output or activation else torch.float32
-        bias = None if bias is None else bias.to(self._torch_device, out_dtype, copy=True)
-        stacked = StackedWeights.of(weight, self._torch_device, self._dtype)
-        return TritonLinear(stacked, bias, activation, lora, out_dtype, self._matmul, self.device)
+        matmul = self._matmuls.dense(StackedWeights.of(weight, self._context))
+        return TritonLinear(matmul, bias, activation, lora, self._context, narrow_output=narrow_output)
 
     def copy(self, view: torch.Tensor) -> torch.Tensor:
         return self.concat([view])
@@ -84,30 +82,22 @@ class TritonKernels:
     def concat(self, views: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat(tuple(views), dim=1)
 
-    def create_batched_linear(self, weights: Sequence[torch.Tensor]) -> TritonBatchedLinear:
-        stacks = [StackedWeights.of(weight, self._torch_device, self._dtype) for weight in weights]
-        return TritonBatchedLinear(StackedWeights.concat(stacks), self._matmul)
+    def create_batched_linear(self, weights: Sequence[torch.Tensor]) -> BatchedMatmul:
+        stacks = [StackedWeights.of(weight, self._context) for weight in weights]
+        return self._matmuls.batched(StackedWeights.concat(stacks))
 
     def create_moe(self, weights: Iterable[ExpertWeights], routing: MoERouting, activation: Activation) -> TritonMoE:
         gate_ups = []
         downs = []
         for expert in weights:
-            gate_ups.append((StackedWeights.of(expert.gate_up, self._torch_device, self._dtype), expert.gate_up_bias))
-            downs.append((StackedWeights.of(expert.down, self._torch_device, self._dtype), expert.down_bias))
-        gate_up = self._stack_experts(gate_ups, routing)
-        down = self._stack_experts(downs, routing)
-        return TritonMoE(gate_up, down, routing, activation, self._matmul)
+            gate_ups.append((StackedWeights.of(expert.gate_up, self._context), expert.gate_up_bias))
+            downs.append((StackedWeights.of(expert.down, self._context), expert.down_bias))
+        return TritonMoE(self._stack_experts(gate_ups), self._stack_experts(downs), routing, activation, self._dtype)
 
-    def _stack_experts(
-        self, experts: list[tuple[StackedWeights, torch.Tensor | None]], routing: MoERouting
-    ) -> StackedProjection:
-        weights = StackedWeights.concat([weight for weight, _ in experts])
-        local_biases = [bias for _, bias in experts if bias is not None]
-        if not local_biases:
-            return StackedProjection(weights, None)
-        biases = torch.zeros(routing.num_experts, weights.output_size, device=self._torch_device)
-        biases[routing.local_experts.start : routing.local_experts.stop].copy_(torch.stack(local_biases))
-        return StackedProjection(weights, biases)
+    def _stack_experts(self, experts: list[tuple[StackedWeights, torch.Tensor | None]]) -> ExpertProjection:
+        matmul = self._matmuls.grouped(StackedWeights.concat([weight for weight, _ in experts]))
+        biases = [bias for _, bias in experts if bias is not None]
+        return ExpertProjection(matmul, torch.stack(biases).to(self._torch_device, torch.float32) if biases else None)
 
     def allocate_kv_cache(
         self, num_blocks: int, shard: KVShard, page_bytes: int

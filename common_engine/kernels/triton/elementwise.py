@@ -36,9 +36,14 @@ def normalize(
         TILE=tile,
         IS_LAYER_NORM=bias is not None,
         ADD_TO_OUT=add_to_out,
-        num_warps=8 if tile > 2048 else 4,
+        num_warps=warps_for_row(tile),
     )
     return out
+
+
+def warps_for_row(tile: int) -> int:
+    """Returns the warps for a program that holds this many values in its registers."""
+    return min(max(tile // 512, 4), 16)
 
 
 def matmul_input(x: torch.Tensor, norm: RMSNormParams | None, dtype: torch.dtype) -> torch.Tensor:
@@ -55,11 +60,11 @@ def activate(
     return out
 
 
-def activate_matmul_output(x: torch.Tensor, activation: Activation) -> torch.Tensor:
-    """Keeps the dtype. With a gated activation, `x` has the gate in its first half."""
+def activate_matmul_output(x: torch.Tensor, activation: Activation, residual: torch.Tensor | None) -> torch.Tensor:
+    """Keeps the dtype, or adds to a `residual`. With a gated activation, `x` has the gate in its first half."""
     gate, up = x.chunk(2, dim=1) if activation.is_gated else (x, None)
-    out = x.new_empty(gate.shape)
-    _launch_activate(gate, activation, up, out, add_to_out=False)
+    out = x.new_empty(gate.shape) if residual is None else residual
+    _launch_activate(gate, activation, up, out, add_to_out=residual is not None)
     return out
 
 
@@ -157,6 +162,21 @@ def _activate(
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     mask = columns < NUM_COLUMNS
     values = tl.load(x + row * X_STRIDE + columns * X_STEP, mask, other=0.0).to(tl.float32)
+    factors = tl.load(up + row * UP_STRIDE + columns, mask, other=0.0).to(tl.float32) if HAS_UP else values
+    values = apply_activation(values, factors, alpha, limit, FUNCTION, HAS_UP)
+    store_or_add(out + row * NUM_COLUMNS + columns, values, mask, ADD_TO_OUT)
+
+
+@triton.jit
+def apply_activation(
+    values: tl.tensor,
+    factors: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    FUNCTION: tl.constexpr,
+    HAS_UP: tl.constexpr,
+) -> tl.tensor:
+    """Computes an `Activation` in float32. `factors` are the up values of a gated one."""
     if FUNCTION == "silu":
         values *= tl.sigmoid(values)
     elif FUNCTION == "gelu_tanh":
@@ -177,19 +197,35 @@ def _activate(
     else:
         values *= alpha
     if HAS_UP:
-        factors = tl.load(up + row * UP_STRIDE + columns, mask, other=0.0).to(tl.float32)
         if FUNCTION == "swiglu_oai" or FUNCTION == "clamped_silu":
             factors = tl.minimum(tl.maximum(factors, -limit), limit)
         if FUNCTION == "swiglu_oai":
             factors += 1
         values *= factors
-    store_or_add(out + row * NUM_COLUMNS + columns, values, mask, ADD_TO_OUT)
+    return values
+
+
+@triton.jit
+def load_row(
+    row: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    norm_weight: tl.tensor,
+    eps: tl.tensor,
+    SIZE: tl.constexpr,
+    HAS_NORM: tl.constexpr,
+) -> tl.tensor:
+    """Returns a whole row in float32, after an optional RMS norm."""
+    values = tl.load(row + columns, mask, other=0.0).to(tl.float32)
+    if HAS_NORM:
+        values *= tl.rsqrt(tl.sum(values * values) / SIZE + eps) * tl.load(norm_weight + columns, mask, other=0.0)
+    return values
 
 
 @triton.jit
 def store_or_add(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, ADD: tl.constexpr) -> None:
     if ADD:
-        values += tl.load(pointers, mask, other=0.0)
+        values += tl.load(pointers, mask, other=0.0).to(tl.float32)
     # Several threads hold the same element of a small tile, and all must read it before any overwrites it.
     tl.debug_barrier()
     tl.store(pointers, values, mask)

@@ -1,4 +1,8 @@
-"""A fused mixture-of-experts layer. No shape depends on the routing, so a step can be captured in a CUDA graph."""
+"""A fused mixture-of-experts layer. No shape depends on the routing, so a step can be captured in a CUDA graph.
+
+It takes seven launches: routing, sorting, the norm with a copy of each token for each of its experts, the gate and up
+projections, the activation, the down projection, and the weighted sum. Between those, rows are sorted by expert.
+"""
 
 from typing import NamedTuple
 
@@ -7,37 +11,35 @@ import triton
 import triton.language as tl
 
 from common_engine.kernels.interface import Activation, MoERouting, RMSNormParams
-from common_engine.kernels.triton.common import softplus
-from common_engine.kernels.triton.elementwise import activate_matmul_output, matmul_input
-from common_engine.kernels.triton.matmul import Matmul
-from common_engine.kernels.triton.weights import StackedWeights
+from common_engine.kernels.triton.elementwise import apply_activation, load_row, store_or_add, warps_for_row
+from common_engine.kernels.triton.grouped_kernels import GroupedMatmul
+from common_engine.kernels.triton.matmul import ExpertRows
+from common_engine.kernels.triton.moe_routing import RoutedPairs, route
 
-_SUM_TILE = 1024
+_TILE = 1024
 
 
-class StackedProjection(NamedTuple):
-    weights: StackedWeights
-    biases: torch.Tensor | None  # float32 [num_experts, output_size], with zeros for the experts of other workers
+class ExpertProjection(NamedTuple):
+    matmul: GroupedMatmul
+    biases: torch.Tensor | None  # float32 [num_local_experts, output_size]
 
 
 class TritonMoE:
+    """In its launches, some other tensor stands in for one that is absent, since a kernel needs a pointer anyway."""
+
     def __init__(
         self,
-        gate_up: StackedProjection,
-        down: StackedProjection,
+        gate_up: ExpertProjection,
+        down: ExpertProjection,
         routing: MoERouting,
         activation: Activation,
-        matmul: Matmul,
+        dtype: torch.dtype,
     ) -> None:
-        self._gate_up = gate_up
-        self._down = down
+        self.gate_up = gate_up
+        self.down = down
         self._routing = routing
         self._activation = activation
-        self._matmul = matmul
-        # The extra id at the end finds where the last local expert's rows stop.
-        local = routing.local_experts
-        device = down.weights.values.device
-        self._expert_ids = torch.arange(local.start, local.stop + 1, dtype=torch.int32, device=device)
+        self._dtype = dtype
 
     def __call__(
         self,
@@ -48,147 +50,165 @@ class TritonMoE:
         residual: torch.Tensor | None,
         input_ids: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        out = x.new_empty(x.shape, dtype=torch.float32) if residual is None else residual
+        if not len(x):
+            return out
+        pairs = route(self._routing, router_logits, input_ids)
+        rows = ExpertRows(pairs.expert_starts, self._routing.top_k, self._routing.num_experts)
+        gate_up = self.gate_up.matmul(self._permute(x, norm, pairs), rows)
+        expert_outputs = self.down.matmul(self._activate(gate_up, pairs), rows)
+        self._sum(expert_outputs, pairs, out, add_to_out=residual is not None)
+        return out
+
+    def _permute(self, x: torch.Tensor, norm: RMSNormParams | None, pairs: RoutedPairs) -> torch.Tensor:
         num_tokens, hidden_size = x.shape
-        matmul = self._matmul
-        # These and the experts' activations have a row for each pair of a token and one of its experts.
-        topk_ids, topk_weights = self._route(router_logits, input_ids)
-        sorted_ids, sorted_rows = topk_ids.sort()
-        expert_starts = torch.searchsorted(sorted_ids, self._expert_ids, out_int32=True)
-        x = matmul_input(x, norm, matmul.dtype)
-        gate_up = matmul.grouped(x, self._gate_up.weights, expert_starts, sorted_rows, matmul.dtype)
-        if self._routing.weights_input:
-            gate_up *= topk_weights[:, None]
-            topk_weights = torch.ones_like(topk_weights)
-        if self._gate_up.biases is not None:
-            gate_up += self._gate_up.biases.index_select(0, topk_ids)
-        inner = activate_matmul_output(gate_up, self._activation)
-        expert_outputs = matmul.grouped(inner, self._down.weights, expert_starts, sorted_rows, torch.float32)
-        if self._down.biases is not None:
-            expert_outputs += self._down.biases.index_select(0, topk_ids)
-        if residual is None:
-            residual = expert_outputs.new_zeros(num_tokens, hidden_size)
-        _moe_sum[num_tokens, triton.cdiv(hidden_size, _SUM_TILE)](
-            expert_outputs, topk_weights, residual, HIDDEN_SIZE=hidden_size, TILE=_SUM_TILE, TOP_K=self._routing.top_k
+        out = x.new_empty(len(pairs.sorted_rows), hidden_size, dtype=self._dtype)
+        tile = triton.next_power_of_2(hidden_size)
+        _moe_permute[num_tokens,](
+            x,
+            norm.weight if norm else x,
+            pairs.sorted_rows,
+            out,
+            norm.eps if norm else 0.0,
+            HIDDEN_SIZE=hidden_size,
+            TILE=tile,
+            TOP_K=self._routing.top_k,
+            HAS_NORM=norm is not None,
+            num_warps=warps_for_row(tile),
         )
-        return residual
+        return out
 
-    def _route(self, router_logits: torch.Tensor, input_ids: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-        routing = self._routing
-        num_tokens = len(router_logits)
-        topk_ids = router_logits.new_empty(num_tokens * routing.top_k, dtype=torch.int32)
-        topk_weights = router_logits.new_empty(num_tokens * routing.top_k)
-        if routing.expert_table is not None:
-            assert input_ids is not None
-            topk_ids = routing.expert_table.index_select(0, input_ids).flatten()
-        _route[num_tokens,](
-            router_logits,
-            # The kernel needs a pointer even if it does not read it.
-            router_logits if routing.correction_bias is None else routing.correction_bias,
-            topk_ids,
-            topk_weights,
-            NUM_EXPERTS=routing.num_experts,
-            TILE=triton.next_power_of_2(routing.num_experts),
-            TOP_K=routing.top_k,
-            RENORMALIZE=routing.renormalize,
-            SCORING=routing.scoring,
-            HAS_IDS=routing.expert_table is not None,
-            HAS_BIAS=routing.correction_bias is not None,
-            NUM_GROUPS=routing.num_groups,
-            TOP_K_GROUPS=routing.top_k_groups,
-            num_warps=1,
+    def _activate(self, gate_up: torch.Tensor, pairs: RoutedPairs) -> torch.Tensor:
+        activation = self._activation
+        biases = self.gate_up.biases
+        size = self.down.matmul.weights.input_size
+        out = gate_up.new_empty(len(gate_up), size)
+        _moe_activate[len(gate_up), triton.cdiv(size, _TILE)](
+            gate_up,
+            gate_up if biases is None else biases,
+            pairs.experts,
+            pairs.weights,
+            pairs.sorted_rows,
+            out,
+            activation.alpha,
+            activation.limit,
+            SIZE=size,
+            TILE=_TILE,
+            FUNCTION=activation.function,
+            IS_GATED=activation.is_gated,
+            HAS_BIAS=biases is not None,
+            IS_WEIGHTED=self._routing.weights_input,
         )
-        if routing.expert_scales is not None:
-            topk_weights *= routing.expert_scales.index_select(0, topk_ids)
-        return topk_ids, topk_weights
+        return out
+
+    def _sum(self, expert_outputs: torch.Tensor, pairs: RoutedPairs, out: torch.Tensor, *, add_to_out: bool) -> None:
+        num_tokens, hidden_size = out.shape
+        biases = self.down.biases
+        _moe_sum[num_tokens, triton.cdiv(hidden_size, _TILE)](
+            expert_outputs,
+            out if biases is None else biases,
+            pairs.experts,
+            pairs.weights,
+            pairs.sorted_rows,
+            out,
+            HIDDEN_SIZE=hidden_size,
+            TILE=_TILE,
+            TOP_K=self._routing.top_k,
+            HAS_BIAS=biases is not None,
+            IS_WEIGHTED=not self._routing.weights_input,
+            ADD_TO_OUT=add_to_out,
+        )
 
 
 @triton.jit
-def _rank_best(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """Numbers the COUNT highest values from 0, and gives the others COUNT. Values of minus infinity are padding."""
-    ranks = tl.full(values.shape, COUNT, tl.int32)
-    for rank in range(COUNT):
-        best = tl.argmax(tl.where(ranks < COUNT, -float("inf"), values), 0)
-        ranks = tl.where(tl.arange(0, values.shape[0]) == best, rank, ranks)
-    return ranks
-
-
-@triton.jit
-def _is_in_best_groups(
-    ranking: tl.tensor, GROUP_SIZE: tl.constexpr, NUM_GROUPS: tl.constexpr, TOP_K_GROUPS: tl.constexpr
-) -> tl.tensor:
-    experts = tl.arange(0, ranking.shape[0])
-    groups = experts // GROUP_SIZE
-    # Each group's score stands at the index of the group.
-    group_scores = tl.full(ranking.shape, -float("inf"), tl.float32)
-    for group in range(NUM_GROUPS):
-        members = tl.where(groups == group, ranking, -float("inf"))
-        second = tl.max(tl.where(experts == tl.argmax(members, 0), -float("inf"), members), 0)
-        group_scores = tl.where(experts == group, tl.max(members, 0) + second, group_scores)
-    return tl.gather(_rank_best(group_scores, TOP_K_GROUPS), groups, 0) < TOP_K_GROUPS
-
-
-@triton.jit
-def _route(
-    router_logits: tl.tensor,
-    correction_bias: tl.tensor,
-    topk_ids: tl.tensor,
-    topk_weights: tl.tensor,
-    NUM_EXPERTS: tl.constexpr,
+def _moe_permute(
+    x: tl.tensor,
+    norm_weight: tl.tensor,
+    sorted_rows: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    HIDDEN_SIZE: tl.constexpr,
     TILE: tl.constexpr,
     TOP_K: tl.constexpr,
-    RENORMALIZE: tl.constexpr,
-    SCORING: tl.constexpr,
-    HAS_IDS: tl.constexpr,  # The experts are chosen already, and only their weights are needed.
-    HAS_BIAS: tl.constexpr,
-    NUM_GROUPS: tl.constexpr,
-    TOP_K_GROUPS: tl.constexpr,
+    HAS_NORM: tl.constexpr,
 ) -> None:
-    """Each program picks one token's top-k experts, and computes their weights."""
+    """Each program normalises one token, and writes it to a row of each of its local experts."""
     token = tl.program_id(0).to(tl.int64)
-    experts = tl.arange(0, TILE)
-    mask = experts < NUM_EXPERTS
-    logits = tl.load(router_logits + token * NUM_EXPERTS + experts, mask, other=-float("inf"))
-    if SCORING == "softmax":
-        scores = tl.exp(logits - tl.max(logits, 0))
-    elif SCORING == "sigmoid":
-        scores = tl.sigmoid(logits)
-    else:
-        scores = tl.sqrt(softplus(logits))
-    if HAS_IDS:
-        ranks = experts
-        scores = tl.gather(scores, tl.load(topk_ids + token * TOP_K + ranks, ranks < TOP_K, other=0), 0)
-    else:
-        ranking = scores + tl.load(correction_bias + experts, mask, other=0.0) if HAS_BIAS else logits
-        # Making the values finite gives each rank a different expert, even in a row of NaNs.
-        ranking = tl.where(ranking > -1e38, ranking, -1e38)
-        if TOP_K_GROUPS < NUM_GROUPS:
-            mask &= _is_in_best_groups(ranking, NUM_EXPERTS // NUM_GROUPS, NUM_GROUPS, TOP_K_GROUPS)
-        ranks = _rank_best(tl.where(mask, ranking, -float("inf")), TOP_K)
-        tl.store(topk_ids + token * TOP_K + ranks, experts, ranks < TOP_K)
-    if RENORMALIZE:
-        scores /= tl.sum(tl.where(ranks < TOP_K, scores, 0.0), 0) + 1e-20
-    elif SCORING == "softmax":
-        scores /= tl.sum(scores, 0)
-    tl.store(topk_weights + token * TOP_K + ranks, scores, ranks < TOP_K)
+    columns = tl.arange(0, TILE)
+    mask = columns < HIDDEN_SIZE
+    values = load_row(x + token * HIDDEN_SIZE, columns, mask, norm_weight, eps, HIDDEN_SIZE, HAS_NORM)
+    values = values.to(out.dtype.element_ty)
+    for rank in tl.static_range(TOP_K):
+        row = tl.load(sorted_rows + token * TOP_K + rank).to(tl.int64)
+        tl.store(out + row * HIDDEN_SIZE + columns, values, mask & (row >= 0))
+
+
+@triton.jit
+def _moe_activate(
+    gate_up: tl.tensor,
+    biases: tl.tensor,
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
+    sorted_rows: tl.tensor,
+    out: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    IS_GATED: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
+    IS_WEIGHTED: tl.constexpr,  # The routing weight belongs to the expert's input, and so to all but the bias here.
+) -> None:
+    """Each program handles one tile of the row of one pair of a token and an expert."""
+    INPUT_SIZE: tl.constexpr = 2 * SIZE if IS_GATED else SIZE
+    pair = tl.program_id(0)
+    row = tl.load(sorted_rows + pair).to(tl.int64)
+    if row < 0:
+        return
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    mask = columns < SIZE
+    gate = tl.load(gate_up + row * INPUT_SIZE + columns, mask, other=0.0).to(tl.float32)
+    up = tl.load(gate_up + row * INPUT_SIZE + SIZE + columns, mask, other=0.0).to(tl.float32) if IS_GATED else gate
+    if IS_WEIGHTED:
+        weight = tl.load(topk_weights + pair)
+        gate *= weight
+        up *= weight
+    if HAS_BIAS:
+        expert_biases = biases + tl.load(topk_ids + pair) * INPUT_SIZE + columns
+        gate += tl.load(expert_biases, mask, other=0.0)
+        if IS_GATED:
+            up += tl.load(expert_biases + SIZE, mask, other=0.0)
+    tl.store(out + row * SIZE + columns, apply_activation(gate, up, alpha, limit, FUNCTION, IS_GATED), mask)
 
 
 @triton.jit
 def _moe_sum(
     expert_outputs: tl.tensor,
+    biases: tl.tensor,
+    topk_ids: tl.tensor,
     topk_weights: tl.tensor,
+    sorted_rows: tl.tensor,
     out: tl.tensor,
     HIDDEN_SIZE: tl.constexpr,
     TILE: tl.constexpr,
     TOP_K: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
+    IS_WEIGHTED: tl.constexpr,
+    ADD_TO_OUT: tl.constexpr,
 ) -> None:
-    """Adds the weighted sum of each token's expert outputs to `out`."""
+    """Each program sums one tile of the outputs of one token's local experts."""
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     acc = tl.zeros([TILE], tl.float32)
     for rank in tl.static_range(TOP_K):
-        row = token * TOP_K + rank
-        expert_output = tl.load(expert_outputs + row * HIDDEN_SIZE + columns, columns < HIDDEN_SIZE, other=0.0)
-        acc += expert_output * tl.load(topk_weights + row)
-    out_pointers = out + token * HIDDEN_SIZE + columns
-    mask = columns < HIDDEN_SIZE
-    tl.store(out_pointers, acc + tl.load(out_pointers, mask, other=0.0), mask)
+        pair = token * TOP_K + rank
+        row = tl.load(sorted_rows + pair).to(tl.int64)
+        mask = (columns < HIDDEN_SIZE) & (row >= 0)
+        values = tl.load(expert_outputs + row * HIDDEN_SIZE + columns, mask, other=0.0).to(tl.float32)
+        if HAS_BIAS:
+            values += tl.load(biases + tl.load(topk_ids + pair) * HIDDEN_SIZE + columns, mask, other=0.0)
+        if IS_WEIGHTED:
+            values *= tl.load(topk_weights + pair)
+        acc += values
+    store_or_add(out + token * HIDDEN_SIZE + columns, acc, columns < HIDDEN_SIZE, ADD_TO_OUT)

@@ -1,30 +1,27 @@
-"""Weights in the form that the matmul kernels take, and the inner loop that multiplies by them."""
+"""Weights in the form that the matmul kernels take."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import torch
-import triton
-import triton.language as tl
 
-from common_engine.config.quantization import FLOAT4_DTYPES, QuantizedDtype
+from common_engine.config.quantization import QuantizedDtype
 from common_engine.kernels.quantization import QuantizedWeight, Weight, copy_weight
-from common_engine.kernels.triton.common import dot_accumulate, from_float8
+from common_engine.kernels.triton.launch_context import LaunchContext
 from common_engine.support.errors import StartupError
-
-_MAX_BLOCK_K = 64
 
 
 @dataclass(frozen=True)
 class StackedWeights:
     """Matrices of one shape, such as a layer's experts or its LoRA slots. A plain linear layer is a stack of one.
 
-    The fields are those of `QuantizedWeight`, with a further leading axis. `kind` is None if they are not quantised.
+    The fields are those of `QuantizedWeight`, with a further leading axis. `kind` is None if they are not quantised,
+    and "int4pack" in the layout that `Int4PackMatmul` describes.
     """
 
-    kind: QuantizedDtype | None
+    kind: QuantizedDtype | Literal["int4pack"] | None
     values: torch.Tensor
     scales: torch.Tensor | None = None
     perm: torch.Tensor | None = None
@@ -33,11 +30,14 @@ class StackedWeights:
     input_size: int = 0
 
     @classmethod
-    def of(cls, weight: Weight, device: torch.device, dtype: torch.dtype) -> "StackedWeights":
+    def of(cls, weight: Weight, context: LaunchContext) -> "StackedWeights":
         """Copies one weight to the device."""
+        device = context.device.torch_device
         if not isinstance(weight, QuantizedWeight):
-            return cls(None, copy_weight(weight, dtype, device)[None], input_size=weight.shape[1])
+            return cls(None, copy_weight(weight, context.dtype, device)[None], input_size=weight.shape[1])
         values = weight.values.to(device, copy=True)[None]
+        if weight.kind == "float8":
+            values = context.view_float8(values)
         scales = weight.scales.to(device, copy=True)[None]
         perm = None if weight.perm is None else weight.perm.to(device)[None]
         row_scales = None if weight.row_scales is None else weight.row_scales.to(device, copy=True)[None]
@@ -63,27 +63,35 @@ class StackedWeights:
         )
 
     @property
+    def num_matrices(self) -> int:
+        return self.values.shape[0]
+
+    @property
     def output_size(self) -> int:
         return self.values.shape[1]
 
     @property
+    def num_columns(self) -> int:
+        """The number of stored columns, which exceeds `input_size` if groups were padded."""
+        return self.input_size if self.perm is None else self.perm.shape[1]
+
+    @property
+    def has_one_group(self) -> bool:
+        """Whether a quantised row has a single scale."""
+        return self.group_size >= self.num_columns
+
+    @cached_property
     def tensors(self) -> tuple[torch.Tensor, ...]:
         """The tensors as the kernels take them. An absent one is empty, as a kernel needs a pointer anyway."""
         optional = (self.scales, self.perm, self.row_scales)
         return self.values, *(self.values[:0] if tensor is None else tensor for tensor in optional)
 
-    @property
+    @cached_property
     def constants(self) -> dict[str, Any]:
-        """The compile-time constants that describe these weights to a matmul kernel."""
-        num_columns = self.input_size if self.perm is None else self.perm.shape[1]
-        # Where a tile's product is scaled, all its columns must share one scale.
-        scales_tiles = self.group_size < num_columns and self.kind not in FLOAT4_DTYPES
-        block_k = math.gcd(self.group_size, _MAX_BLOCK_K) if scales_tiles else _MAX_BLOCK_K
+        """The compile-time constants that describe these weights to a kernel."""
         return {
-            "INPUT_SIZE": self.input_size,
             "N": self.output_size,
-            "K": num_columns,
-            "BLOCK_K": block_k,
+            "K": self.num_columns,
             "QUANT": self.kind,
             "GROUP_SIZE": self.group_size,
             "HAS_PERM": self.perm is not None,
@@ -93,79 +101,6 @@ class StackedWeights:
         """Looks up rows of the first matrix."""
         if self.kind is None or self.scales is None:
             return self.values[0].index_select(0, indices).float()
+        assert self.kind != "int4pack"
         weight = QuantizedWeight(self.kind, self.values[0], self.scales[0], self.group_size, self.input_size)
         return weight.dequantize(indices)
-
-
-@triton.jit
-def _from_float4(codes: tl.tensor) -> tl.tensor:
-    """Converts E2M1 to float32. The bits are moved into a float16, and the factor makes up for its exponent bias."""
-    bits = codes.to(tl.uint16)
-    half_bits = ((bits & 8) << 12 | (bits & 7) << 9).to(tl.uint16)
-    return half_bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384
-
-
-@triton.jit
-def matmul_tile(
-    x_rows: tl.tensor,  # [BLOCK_M, 1], pointers to the start of each row
-    row_mask: tl.tensor,
-    offs_n: tl.tensor,  # [BLOCK_N]
-    matrix: tl.tensor,  # an index into the stack
-    values: tl.tensor,
-    scales: tl.tensor,
-    perm: tl.tensor,
-    row_scales: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    QUANT: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    HAS_PERM: tl.constexpr,
-) -> tl.tensor:
-    """Returns one float32 tile of x @ weight.T.
-
-    Quantised values enter the dot product unscaled, which is exact in every dtype, and its result is scaled. FP4 times
-    its group's scale is exact too, within the dtype's range, so that enters scaled. The row's scale is left to the end.
-    """
-    PACKED_K: tl.constexpr = (K + 1) // 2
-    IS_FLOAT4: tl.constexpr = QUANT == "nvfp4" or QUANT == "mxfp4"
-    weight_rows = matrix.to(tl.int64) * N + offs_n
-    n_mask = offs_n < N
-    acc = tl.zeros([x_rows.shape[0], offs_n.shape[0]], tl.float32)
-    for k_start in range(0, K, BLOCK_K):
-        offs_k = (k_start + tl.arange(0, BLOCK_K))[None, :]
-        x_columns = tl.load(perm + matrix * K + offs_k, offs_k < K, other=0) if HAS_PERM else offs_k
-        x = tl.load(x_rows + x_columns, row_mask & (offs_k < K), other=0.0)
-        if QUANT == "int4" or IS_FLOAT4:
-            offs_byte = (k_start // 2 + tl.arange(0, BLOCK_K // 2))[None, :]
-            byte_pointers = values + weight_rows[:, None] * PACKED_K + offs_byte
-            packed = tl.load(byte_pointers, n_mask[:, None] & (offs_byte < PACKED_K), other=0)
-            weight = tl.interleave(packed & 15, packed >> 4)
-        else:
-            weight = tl.load(values + weight_rows[:, None] * K + offs_k, n_mask[:, None] & (offs_k < K), other=0)
-        if QUANT is None:
-            acc = dot_accumulate(x, tl.trans(weight), acc)
-        elif IS_FLOAT4:
-            scale_pointers = scales + weight_rows[:, None] * ((K + GROUP_SIZE - 1) // GROUP_SIZE) + offs_k // GROUP_SIZE
-            scale_bytes = tl.load(scale_pointers, n_mask[:, None] & (offs_k < K), other=0)
-            if QUANT == "nvfp4":
-                group_scales = from_float8(scale_bytes)
-            else:
-                group_scales = (scale_bytes.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-            acc = dot_accumulate(x, tl.trans((_from_float4(weight) * group_scales).to(x.dtype)), acc)
-        else:
-            first_scales = scales + weight_rows * ((K + GROUP_SIZE - 1) // GROUP_SIZE)
-            scale = tl.load(first_scales + k_start // GROUP_SIZE, n_mask, other=0.0)
-            if QUANT == "int4":
-                # The zero point is kept in the four lowest bits of the scale.
-                scale_bits = scale.to(tl.int32, bitcast=True)
-                unscaled = (weight.to(tl.int32) - (scale_bits & 15)[:, None]).to(tl.float32)
-                scale = (scale_bits & -16).to(tl.float32, bitcast=True)
-            elif QUANT == "int8":
-                unscaled = weight.to(tl.int8, bitcast=True).to(tl.float32)
-            else:
-                unscaled = from_float8(weight)
-            acc += dot_accumulate(x, tl.trans(unscaled.to(x.dtype)), tl.zeros_like(acc)) * scale[None, :]
-    if IS_FLOAT4:
-        acc *= tl.load(row_scales + weight_rows, n_mask, other=0.0)[None, :]
-    return acc
