@@ -207,6 +207,6 @@ class TritonAttention(PagedAttention):
             STORES_KV=rope is not None,
             num_warps=tiles.num_warps,
             num_stages=tiles.num_stages,
-            # In float32 the compiler would otherwise spill registers, so that more programs fit on an SM.
-            maxnreg=255 if context.dtype == torch.float32 else None,
+            # With long rows the compiler would otherwise spill registers, so that more programs fit on an SM.
+            maxnreg=255 if self._block_d > 128 or context.dtype == torch.float32 else None,
         )
