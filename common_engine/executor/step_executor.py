@@ -13,7 +13,7 @@ from common_engine.sampling.metadata import (
 from common_engine.scheduler.interface import GrammarMatchers
 from common_engine.scheduler.output import Chunk, ChunkOutput, ModelRunnerOutput
 from common_engine.support.errors import EngineLost, RequestError, first_line
-from common_engine.worker.input_batch import build_input_batch
+from common_engine.worker.input_batch import BlockTablePacker, build_input_batch
 from common_engine.worker.interface import Runner
 
 log = logging.getLogger("baton.engine")
@@ -37,6 +37,7 @@ class StepExecutor:
     def __init__(self, runner: Runner, vocab_size: int, max_num_seqs: int) -> None:
         self._runner = runner
         self._sampling_metadata = SamplingMetadataBuilder(vocab_size, max_num_seqs)
+        self._block_tables = BlockTablePacker()
         self._steps: collections.deque[_StepInFlight] = collections.deque()
 
     @property
@@ -84,7 +85,7 @@ class StepExecutor:
         previous_chunks: list[Chunk] = []
         for step in self._steps:
             if not step.has_run_forward:
-                self._runner.forward(build_input_batch(step.chunks, previous_chunks))
+                self._runner.forward(build_input_batch(step.chunks, previous_chunks, self._block_tables))
                 step.has_run_forward = True
             lacks_tokens = previous_chunks and any(chunk.has_placeholder for chunk in step.chunks)
             if not step.wait_for_outputs and not lacks_tokens:

@@ -12,7 +12,7 @@ import torch
 
 from common_engine.distributed.device import Device, Step
 from common_engine.kernels.quantization import Weight
-from common_engine.kernels.sampling_row import PenaltyRows, SamplingRow
+from common_engine.kernels.sampling_row import PackedSamplingRows, PenaltyRows
 from common_engine.kv_cache.memory import KVCacheBuffer
 from common_engine.kv_cache.page_layout import LatentLayout, PageLayout, StateLayout
 from common_engine.kv_cache.shard import KVShard
@@ -450,5 +450,5 @@ class Kernels(Protocol):
         `token_counts` is int32 [num_slots, vocab_size], and `PenaltyRows` describes it.
         """
 
-    def sample(self, logits: torch.Tensor, sampling_rows: list[SamplingRow]) -> torch.Tensor:
+    def sample(self, logits: torch.Tensor, sampling_rows: PackedSamplingRows) -> torch.Tensor:
         """Returns an int32 token for each row, or -1 for a row with a NaN or with no finite maximum."""

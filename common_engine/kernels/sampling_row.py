@@ -1,5 +1,8 @@
 """The sampling parameters of rows of logits, as the kernels take them. This module does not import torch."""
 
+import itertools
+import struct
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -29,9 +32,16 @@ class PenaltyRows(NamedTuple):
     drafts: npt.NDArray[np.int32]  # [rows, any]: further output tokens that the slot has not counted, padded with -1
 
 
-_PACKED = np.dtype(list(zip(SamplingRow._fields, ("f4", "f4", "i4", "f4", "u8"), strict=True)))
+# This is the layout of `SamplingRow` in cpu/csrc/variant.h.
+_PACKED_ROW = struct.Struct("<ffifQ")
+PackedSamplingRows = npt.NDArray[np.int32]  # [rows, 6]
 
 
-def pack_sampling_rows(sampling_rows: list[SamplingRow]) -> npt.NDArray[np.int32]:
-    """Packs each row into six int32 words, which is the layout of `SamplingRow` in cpu/csrc/variant.h."""
-    return np.array(sampling_rows, _PACKED).view(np.int32)
+def pack_sampling_rows(rows: Iterable[tuple[float, float, int, float, int]]) -> PackedSamplingRows:
+    """Takes plain tuples of the fields of `SamplingRow` too, which are quicker to make."""
+    packed = bytearray().join(itertools.starmap(_PACKED_ROW.pack, rows))
+    return np.frombuffer(packed, np.int32).reshape(-1, _PACKED_ROW.size // 4)
+
+
+def unpack_sampling_rows(packed: PackedSamplingRows) -> list[SamplingRow]:
+    return list(itertools.starmap(SamplingRow, _PACKED_ROW.iter_unpack(packed.tobytes())))

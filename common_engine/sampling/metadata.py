@@ -5,6 +5,7 @@ transfer could lose. Randomness is a function of (seed, choice, position).
 """
 
 import hashlib
+import itertools
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from common_engine.kernels.sampling_row import PenaltyRows, SamplingRow
+from common_engine.kernels.sampling_row import PackedSamplingRows, PenaltyRows, SamplingRow, pack_sampling_rows
 from common_engine.protocol.events import Logprobs
 from common_engine.sampling.token_counts import TokenCountSlots, TokenCountUpdate
 from common_engine.scheduler.interface import GrammarMatchers
@@ -31,6 +32,7 @@ SamplerOutput = list[npt.NDArray[Any]]
 # Dividing by a lower temperature would overflow, and the result is greedy long before.
 _MIN_TEMPERATURE = 1e-6
 _GREEDY_ROW = SamplingRow(temperature=0, min_p=0, top_k=0, top_p=1, noise_key=0)
+_NOISE_SOURCE = struct.Struct("<3q")
 # JSON has no infinity, and OpenAI gives this value in its place.
 _MIN_LOGPROB = -9999.0
 _NOT_FINITE = "The model's logits are not finite. If it runs in float16, try --dtype bfloat16."
@@ -50,7 +52,7 @@ class Penalties(NamedTuple):
 class SamplingMetadata:
     """Plain arrays that let a device sample with no further word from the host. A row is one sampled token."""
 
-    rows: list[SamplingRow]
+    rows: PackedSamplingRows
     # These three are the logits processors, in the order in which they apply.
     logit_bias: LogitBias | None
     penalties: Penalties | None
@@ -79,7 +81,7 @@ class SamplingMetadataBuilder:
         positions, logprob_rows = _list_positions(chunks)
         bitmasks, errors = self._bitmasks(positions, matchers)
         metadata = SamplingMetadata(
-            rows=[_sampling_row(sequence, drafts) for sequence, drafts in positions],
+            rows=pack_sampling_rows(itertools.starmap(_sampling_row, positions)),
             logit_bias=self._logit_bias(positions),
             penalties=self._penalties(positions),
             bitmasks=bitmasks,
@@ -108,11 +110,11 @@ class SamplingMetadataBuilder:
                 factors += (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
         if not rows:
             return None
-        sequences, drafts = zip(*(positions[row] for row in rows), strict=True)
-        slots, update = self._token_counts.update(sequences)
+        slots, update = self._token_counts.update([positions[row][0] for row in rows])
+        drafts = [positions[row][1] for row in rows]
         padded_drafts = np.full((len(rows), max(map(len, drafts))), -1, np.int32)
-        for index, row_drafts in enumerate(drafts):
-            if row_drafts:
+        if padded_drafts.size:
+            for index, row_drafts in enumerate(drafts):
                 padded_drafts[index, : len(row_drafts)] = row_drafts
         factor_array = np.array(factors, np.float64).reshape(-1, 3)
         penalty_rows = PenaltyRows(np.array(rows, np.int32), np.array(slots, np.int32), factor_array, padded_drafts)
@@ -141,25 +143,27 @@ def parse_sampler_output(
 ) -> list[ChunkOutput]:
     arrays = (array.tolist() for array in sampler_output)
     token_ids = next(arrays)
-    logprobs_by_row: dict[int, Logprobs] = {}
+    results: list[SampledToken | RequestError] = [SampledToken(token_id) for token_id in token_ids]
     for rows in metadata.logprob_rows.values():
-        logprobs = _read_logprobs([token_ids[row] for row in rows], arrays)
-        logprobs_by_row.update(zip(rows, logprobs, strict=True))
-    results: list[SampledToken | RequestError] = []
-    for row, token_id in enumerate(token_ids):
-        if row in errors:
-            results.append(errors[row])
-        elif token_id < 0:
-            results.append(RequestError(_NOT_FINITE, status=500))
-        else:
-            results.append(SampledToken(token_id, logprobs_by_row.get(row)))
+        for row, logprobs in zip(rows, _read_logprobs([token_ids[row] for row in rows], arrays), strict=True):
+            results[row] = SampledToken(token_ids[row], logprobs)
+    for row in np.flatnonzero(sampler_output[0] < 0).tolist():
+        results[row] = RequestError(_NOT_FINITE, status=500)
+    for row, error in errors.items():
+        results[row] = error
     outputs = []
     row = 0
     hidden_row = 0
     for chunk in chunks:
-        num_sampled = chunk.num_sampled_tokens
-        output = _verify_drafts(chunk, results[row : row + num_sampled]) if num_sampled else ChunkOutput()
-        row += num_sampled
+        if chunk.samples:
+            first = results[row]
+            output = ChunkOutput([first]) if isinstance(first, SampledToken) else ChunkOutput(error=first)
+            row += 1
+        else:
+            output = ChunkOutput()
+        if chunk.num_draft_tokens:
+            _accept_drafts(output.sampled, chunk.draft_token_ids, results[row : row + chunk.num_draft_tokens])
+            row += chunk.num_draft_tokens
         if chunk.prompt_logprobs:
             output.prompt_logprobs = _read_logprobs(chunk.prompt_logprobs.target_token_ids, arrays)
         if chunk.num_hidden_states:
@@ -167,10 +171,6 @@ def parse_sampler_output(
             hidden_row += chunk.num_hidden_states
         outputs.append(output)
     return outputs
-
-
-def noise_key(seed: int, choice: int, position: int) -> int:
-    return int.from_bytes(hashlib.blake2b(struct.pack("<3q", seed, choice, position), digest_size=8).digest())
 
 
 def _list_positions(chunks: list[Chunk]) -> tuple[list[_Position], dict[int, list[int]]]:
@@ -192,13 +192,14 @@ def _list_positions(chunks: list[Chunk]) -> tuple[list[_Position], dict[int, lis
     return positions, logprob_rows
 
 
-def _sampling_row(sequence: SequenceData, drafts: Sequence[int]) -> SamplingRow:
+def _sampling_row(sequence: SequenceData, drafts: Sequence[int]) -> tuple[float, float, int, float, int]:
+    """Returns the fields of a `SamplingRow`."""
     params = sequence.params
     if params.temperature < _MIN_TEMPERATURE:
         return _GREEDY_ROW
-    assert params.seed is not None
-    key = noise_key(params.seed, sequence.id.choice, len(sequence.token_ids) + len(drafts))
-    return SamplingRow(params.temperature, params.min_p, max(params.top_k, 0), params.top_p, key)
+    noise_source = _NOISE_SOURCE.pack(params.seed, sequence.id.choice, len(sequence.token_ids) + len(drafts))
+    noise_key = int.from_bytes(hashlib.blake2b(noise_source, digest_size=8).digest())
+    return params.temperature, params.min_p, max(params.top_k, 0), params.top_p, noise_key
 
 
 def _bitmask(
@@ -220,18 +221,12 @@ def _bitmask(
     return np.packbits(is_allowed, bitorder="little") if is_allowed.any() else bitmask
 
 
-def _verify_drafts(chunk: Chunk, results: list[SampledToken | RequestError]) -> ChunkOutput:
-    """A token counts if every draft before it was sampled too. An error after a draft is left for the next step."""
-    first = results[0]
-    if isinstance(first, RequestError):
-        return ChunkOutput(error=first)
-    sampled = [first]
-    if chunk.num_draft_tokens:
-        for draft, result in zip(chunk.draft_token_ids, results[1:], strict=True):
-            if sampled[-1].token_id != draft or isinstance(result, RequestError):
-                break
-            sampled.append(result)
-    return ChunkOutput(sampled)
+def _accept_drafts(sampled: list[SampledToken], drafts: list[int], results: list[SampledToken | RequestError]) -> None:
+    """Appends the token after each draft that was sampled too. An error after a draft is left for the next step."""
+    for draft, result in zip(drafts, results, strict=True):
+        if not sampled or sampled[-1].token_id != draft or isinstance(result, RequestError):
+            return
+        sampled.append(result)
 
 
 def _read_logprobs(token_ids: list[int], arrays: Iterator[Any]) -> list[Logprobs]:

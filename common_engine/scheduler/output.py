@@ -125,7 +125,8 @@ class SchedulerOutput:
     finished_ids: list[SequenceId] = field(default_factory=list)
 
 
-class SampledToken(NamedTuple):
+@dataclass(slots=True)
+class SampledToken:
     token_id: int
     logprobs: Logprobs | None = None
 

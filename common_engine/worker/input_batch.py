@@ -1,6 +1,7 @@
 """Turns a step's chunks into the plain arrays that a model runner takes, in this process or another."""
 
 import itertools
+import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -45,34 +46,46 @@ class InputBatch:
     hidden_state_rows: list[int]  # the output rows whose hidden states go back to the host
 
 
-def build_input_batch(chunks: list[Chunk], previous_chunks: list[Chunk]) -> InputBatch:
+class BlockTablePacker:
+    """Converts block tables to arrays. It keeps those of the last step, as most tables stay the same for many steps."""
+
+    def __init__(self) -> None:
+        # The key is a table's id. The table is kept beside its bytes, so that no other can get that id.
+        self._packed: dict[int, tuple[list[int], bytes]] = {}
+
+    def pack(self, tables: list[list[int]]) -> Int32Array:
+        """Returns the tables end to end. A table must never change, and so the scheduler replaces one that grows."""
+        previous = self._packed
+        entries = [previous.get(id(table)) or (table, struct.pack(f"{len(table)}i", *table)) for table in tables]
+        self._packed = dict(zip(map(id, tables), entries, strict=True))
+        return np.frombuffer(bytearray().join([packed for _, packed in entries]), np.int32)
+
+
+def build_input_batch(
+    chunks: list[Chunk], previous_chunks: list[Chunk], packer: BlockTablePacker | None = None
+) -> InputBatch:
     """`previous_chunks` are those of the previous step, if that is still in flight.
 
     The model computes final hidden states only for the output rows. Those are the rows that sample, then those for
     prompt logprobs, and then any others whose hidden states a drafter wants. Each kind is in the chunks' order.
     """
     token_ids: list[int] = []
-    lora_indices: list[int] = []
-    spans: list[_Span] = []
-    num_blocks = 0
     for chunk in chunks:
-        spans.append(_Span(len(token_ids), len(chunk.token_ids), chunk.start, num_blocks))
-        token_ids += _known_token_ids(chunk) if chunk.has_placeholder else chunk.token_ids
-        lora_indices += [chunk.lora_index] * len(chunk.token_ids)
-        num_blocks += len(chunk.block_tables[0])
+        # On the device, a placeholder is overwritten with a token of the previous step.
+        token_ids += _known_token_ids(chunk) if chunk.has_placeholder and not previous_chunks else chunk.token_ids
+    spans = _chunk_spans(chunks)
     state_slots = chunks[0].state_slots
     num_recurrent_groups = len(state_slots.block_ids) if state_slots else 0
-    block_tables: list[list[int]] = [[] for _ in range(len(chunks[0].block_tables) - num_recurrent_groups)]
-    for group_index, group_tables in enumerate(block_tables):
-        for chunk in chunks:
-            group_tables += chunk.block_tables[group_index]
+    num_attention_groups = len(chunks[0].block_tables) - num_recurrent_groups
+    tables = [chunk.block_tables[group] for group in range(num_attention_groups) for chunk in chunks]
+    num_blocks = spans[-1, 3] + len(chunks[-1].block_tables[0])
     output_spans, hidden_state_rows = _output_spans(chunks, spans)
     input_hidden_states = [chunk.input_hidden_states for chunk in chunks if chunk.input_hidden_states is not None]
     return InputBatch(
         input_ids=np.array(token_ids, np.int32),
-        lora_indices=np.array(lora_indices, np.int32),
-        spans=_span_array(spans),
-        block_tables=np.array(block_tables, np.int32).reshape(-1, num_blocks),
+        lora_indices=np.array([chunk.lora_index for chunk in chunks], np.int32).repeat(spans[:, 1]),
+        spans=spans,
+        block_tables=(packer or BlockTablePacker()).pack(tables).reshape(num_attention_groups, num_blocks),
         state_tables=np.concatenate([_state_tables(chunk) for chunk in chunks], axis=1) if state_slots else None,
         outputs=None if output_spans is None else _pack_outputs(output_spans),
         hidden_states=np.concatenate(input_hidden_states) if input_hidden_states else None,
@@ -134,15 +147,23 @@ def _known_token_ids(chunk: Chunk) -> list[int]:
     return chunk.sequence.token_ids[chunk.start : chunk.start + 1] or chunk.token_ids
 
 
-def _is_plain_decode(chunk: Chunk) -> bool:
-    return chunk.samples and len(chunk.token_ids) == 1 and not chunk.prompt_logprobs and not chunk.num_hidden_states
+def _chunk_spans(chunks: list[Chunk]) -> Int32Array:
+    num_tokens = [len(chunk.token_ids) for chunk in chunks]
+    num_blocks = [len(chunk.block_tables[0]) for chunk in chunks]
+    spans = np.zeros((len(chunks), 4), np.int32)
+    spans[1:, 0] = list(itertools.accumulate(num_tokens[:-1]))
+    spans[:, 1] = num_tokens
+    spans[:, 2] = [chunk.start for chunk in chunks]
+    spans[1:, 3] = list(itertools.accumulate(num_blocks[:-1]))
+    return spans
 
 
-def _output_spans(chunks: list[Chunk], spans: list[_Span]) -> tuple[list[_Span] | None, list[int]]:
+def _output_spans(chunks: list[Chunk], spans: Int32Array) -> tuple[list[_Span] | None, list[int]]:
     """Returns the spans of the output rows, or None if they are all the rows, and then `hidden_state_rows`."""
-    if all(map(_is_plain_decode, chunks)):
+    only_sample = (chunk.samples and not chunk.prompt_logprobs and not chunk.num_hidden_states for chunk in chunks)
+    if max_query_len(spans) == 1 and all(only_sample):
         return None, []
-    pairs = list(zip(chunks, spans, strict=True))
+    pairs = list(zip(chunks, map(_Span._make, spans.tolist()), strict=True))
     if all(chunk.num_sampled_tokens == span.num_tokens and not chunk.prompt_logprobs for chunk, span in pairs):
         output_spans = None
         num_output_rows = 0
@@ -178,16 +199,15 @@ def _pack_outputs(output_spans: list[_Span]) -> tuple[Int32Array, Int32Array]:
 
 
 def _placeholder_sources(
-    chunks: list[Chunk], spans: list[_Span], previous_chunks: list[Chunk]
+    chunks: list[Chunk], spans: Int32Array, previous_chunks: list[Chunk]
 ) -> npt.NDArray[np.int64] | None:
-    sampled_ids = (chunk.sequence.id for chunk in previous_chunks if chunk.samples)
-    sampled_row = {sequence_id: row for row, sequence_id in enumerate(sampled_ids)}
-    pairs = [
-        (span.first_row, sampled_row[chunk.sequence.id])
-        for chunk, span in zip(chunks, spans, strict=True)
-        if chunk.has_placeholder
-    ]
-    return np.array(pairs, np.int64).T.copy() if pairs else None
+    indices = [index for index, chunk in enumerate(chunks) if chunk.has_placeholder]
+    if not indices:
+        return None
+    sampled_ids = [chunk.sequence.id for chunk in previous_chunks if chunk.samples]
+    sampled_row = dict(zip(sampled_ids, itertools.count()))
+    sampled_rows = [sampled_row[chunk.sequence.id] for chunk in chunks if chunk.has_placeholder]
+    return np.array([spans[indices, 0], sampled_rows], np.int64)
 
 
 def _span_array(spans: list[_Span]) -> Int32Array:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from common_engine.kernels.sampling_row import PenaltyRows, SamplingRow
+from common_engine.kernels.sampling_row import PenaltyRows, SamplingRow, pack_sampling_rows
 from common_engine.kernels.selection import select_kernels
 from common_engine.kernels.triton import penalties, sampling
 from tests.support.device import DEVICE, needs_gpu
@@ -15,7 +15,7 @@ from tests.support.triton_kernels import triton_kernels
 
 
 def sample(kernels, logits, sampling_rows):
-    return kernels.sample(logits.to(kernels.device.torch_device, copy=True), sampling_rows).tolist()
+    return kernels.sample(logits.to(kernels.device.torch_device, copy=True), pack_sampling_rows(sampling_rows)).tolist()
 
 
 @pytest.mark.parametrize("vocab_size", [1, 5, 9000])

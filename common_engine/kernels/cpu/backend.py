@@ -33,7 +33,7 @@ from common_engine.kernels.interface import (
 from common_engine.kernels.memory import Arena, allocate_host_kv_cache, host_bytes
 from common_engine.kernels.quantization import Weight
 from common_engine.kernels.reference.penalties import apply_penalties
-from common_engine.kernels.sampling_row import SamplingRow, pack_sampling_rows
+from common_engine.kernels.sampling_row import PackedSamplingRows
 from common_engine.kv_cache.page_layout import LAYOUT_VERSION, LatentLayout, PageLayout, StateLayout
 
 _PROBE_ROUNDS = 100_000
@@ -234,12 +234,11 @@ class CpuKernels:
         self._device.log_softmax(checked_ptr(logits, vocab_size), num_rows, vocab_size, out.data_ptr())
         return out
 
-    def sample(self, logits: torch.Tensor, sampling_rows: list[SamplingRow]) -> torch.Tensor:
+    def sample(self, logits: torch.Tensor, sampling_rows: PackedSamplingRows) -> torch.Tensor:
         num_rows, vocab_size = logits.shape
         assert num_rows == len(sampling_rows)
-        packed_params = pack_sampling_rows(sampling_rows)
         tokens = np.empty(num_rows, np.int32)
         self._device.sample(
-            checked_ptr(logits, vocab_size), num_rows, vocab_size, packed_params.ctypes.data, tokens.ctypes.data
+            checked_ptr(logits, vocab_size), num_rows, vocab_size, sampling_rows.ctypes.data, tokens.ctypes.data
         )
         return torch.from_numpy(tokens)

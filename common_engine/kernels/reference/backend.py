@@ -17,7 +17,7 @@ from common_engine.kernels.reference.attention import ReferenceAttention, Refere
 from common_engine.kernels.reference.linear import ReferenceBatchedLinear, ReferenceLinear, ReferenceMoE
 from common_engine.kernels.reference.penalties import apply_penalties
 from common_engine.kernels.reference.recurrent import ReferenceRecurrent, compress
-from common_engine.kernels.sampling_row import SamplingRow
+from common_engine.kernels.sampling_row import PackedSamplingRows, SamplingRow, unpack_sampling_rows
 from common_engine.kv_cache.page_layout import LAYOUT_VERSION, LatentLayout, PageLayout, StateLayout
 
 
@@ -93,8 +93,10 @@ class ReferenceKernels:
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor:
         return logits.log_softmax(dim=-1)
 
-    def sample(self, logits: torch.Tensor, sampling_rows: list[SamplingRow]) -> torch.Tensor:
-        tokens = [_sample_token(row, params) for row, params in zip(logits, sampling_rows, strict=True)]
+    def sample(self, logits: torch.Tensor, sampling_rows: PackedSamplingRows) -> torch.Tensor:
+        tokens = [
+            _sample_token(row, params) for row, params in zip(logits, unpack_sampling_rows(sampling_rows), strict=True)
+        ]
         return torch.tensor(tokens, dtype=torch.int32)
 
 

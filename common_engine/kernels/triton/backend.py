@@ -9,7 +9,10 @@ from common_engine.distributed.device import Device, Step
 from common_engine.kernels.ceilings import torch_ceilings
 from common_engine.kernels.interface import Activation, Ceilings, ExpertWeights, LoRAShape, MoERouting
 from common_engine.kernels.quantization import Weight
-from common_engine.kernels.sampling_row import PenaltyRows, SamplingRow, pack_sampling_rows
+from common_engine.kernels.sampling_row import (
+    PackedSamplingRows,
+    PenaltyRows,
+)
 from common_engine.kernels.triton import elementwise, hyper_connections, sampling
 from common_engine.kernels.triton.attention import TritonAttention
 from common_engine.kernels.triton.compress import compress
@@ -143,5 +146,5 @@ class TritonKernels:
     def apply_penalties(self, logits: torch.Tensor, token_counts: torch.Tensor, penalties: PenaltyRows) -> None:
         apply_penalties(logits, token_counts, penalties, self.device)
 
-    def sample(self, logits: torch.Tensor, sampling_rows: list[SamplingRow]) -> torch.Tensor:
-        return sampling.sample(logits, self.device.upload(pack_sampling_rows(sampling_rows)))
+    def sample(self, logits: torch.Tensor, sampling_rows: PackedSamplingRows) -> torch.Tensor:
+        return sampling.sample(logits, self.device.upload(sampling_rows))

@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from common_engine.kernels.sampling_row import SamplingRow
+from common_engine.kernels.sampling_row import SamplingRow, pack_sampling_rows
 from common_engine.kernels.selection import native_variants, select_kernels
 
 
@@ -23,7 +23,7 @@ def test_sampled_tokens_match_the_reference(variant):
     logits = torch.randn(len(sampling_rows), 1001) * 3
     logits[:, ::7] = -torch.inf
     actual, expected = (
-        select_kernels(name, "float32", 2).sample(logits.clone(), sampling_rows).tolist()
+        select_kernels(name, "float32", 2).sample(logits.clone(), pack_sampling_rows(sampling_rows)).tolist()
         for name in (variant, "reference")
     )
     assert actual == expected
@@ -38,10 +38,17 @@ def test_a_row_with_a_nan_or_no_finite_maximum_samples_minus_one(name, temperatu
     logits[2, 0] = torch.inf
     logits[3, 20] = -1e30
     sampling_rows = [SamplingRow(temperature, 0, 0, 1, 9)] * 4
-    assert select_kernels(name, "float32", 1).sample(logits, sampling_rows).tolist() == [-1, -1, -1, 20]
+    assert select_kernels(name, "float32", 1).sample(logits, pack_sampling_rows(sampling_rows)).tolist() == [
+        -1,
+        -1,
+        -1,
+        20,
+    ]
 
 
 def test_a_greedy_tie_goes_to_the_lowest_token(variant):
     logits = torch.zeros(1, 100)
     logits[0, [90, 33, 34]] = 1
-    assert select_kernels(variant, "float32", 1).sample(logits, [SamplingRow(0, 0, 0, 1, 0)]).tolist() == [33]
+    assert select_kernels(variant, "float32", 1).sample(
+        logits, pack_sampling_rows([SamplingRow(0, 0, 0, 1, 0)])
+    ).tolist() == [33]
