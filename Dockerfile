@@ -1,6 +1,10 @@
 ARG BASE_IMAGE=python:3.11-slim
 ARG DEVICE=cpu
-FROM ${BASE_IMAGE} AS build
+FROM ${BASE_IMAGE} AS base-cpu
+ENV PATH=/opt/baton/bin:$PATH
+
+# Buildah skips a stage that only an argument's default names, so this one names base-cpu too.
+FROM base-cpu AS build
 ARG DEBIAN_FRONTEND=noninteractive
 # The official Python images have their own headers.
 RUN apt-get update \
@@ -25,9 +29,6 @@ COPY . .
 # Baton gets a layer of its own. The install would go on without the kernels, and an image must not.
 RUN uv pip install $UV_ARGS --no-deps --prefix /package . \
     && ls /package/lib/*/site-packages/common_engine/kernels/cpu/_native.*.so
-
-FROM ${BASE_IMAGE} AS base-cpu
-ENV PATH=/opt/baton/bin:$PATH
 
 FROM ${BASE_IMAGE} AS base-cuda
 # GKE mounts the driver in /usr/local/nvidia, and both the loader and Triton look for it on LD_LIBRARY_PATH. On EKS and
