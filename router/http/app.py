@@ -115,7 +115,9 @@ def _add_operator_routes(app: FastAPI, services: Services) -> None:
 
 def _describe_api(app: FastAPI, post_routes: Sequence[Route]) -> Json:
     """POST routes parse their bodies away from the event loop, so FastAPI does not know their schemas."""
-    description = get_openapi(title=app.title, version=importlib.metadata.version("baton"), routes=app.routes)
+    # A clone that is run without being installed has no version.
+    version = next((package.version for package in importlib.metadata.distributions(name="baton")), "unknown")
+    description = get_openapi(title=app.title, version=version, routes=app.routes)
     references, schemas = models_json_schema(
         [(route.body_type, "validation") for route in post_routes], ref_template="#/components/schemas/{model}"
     )
