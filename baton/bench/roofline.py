@@ -1,5 +1,6 @@
 """`baton bench roofline`: measures this machine's bandwidth and peak FLOP/s, and how near a decode step gets."""
 
+import math
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -27,8 +28,8 @@ if TYPE_CHECKING:
 
 _MIN_RUNS = 3
 _MIN_SECONDS = 0.3
-# With async scheduling, the host prepares each step while the one before it runs, so this many are timed in a row.
-_NUM_ASYNC_STEPS = 32
+# With async scheduling, the host prepares each step while the one before it runs, so several are timed in a row.
+_MAX_ASYNC_STEPS = 32
 
 
 def run(settings: RooflineSettings) -> None:
@@ -74,10 +75,12 @@ def _batch_sizes(max_batch_size: int) -> list[int]:
 
 
 def _best_step_seconds(engine: Engine, chunks: list[Chunk]) -> float:
-    num_steps = _NUM_ASYNC_STEPS if engine.config.async_scheduling else 1
     engine.dummy_steps.write_blocks(chunks)
     # The first step is not counted, because it finds the blocks that were just written in the CPU's cache.
     engine.dummy_steps.seconds_per_step(chunks)
+    num_steps = 1
+    if engine.config.async_scheduling:
+        num_steps = min(_MAX_ASYNC_STEPS, math.ceil(_MIN_SECONDS / engine.dummy_steps.seconds_per_step(chunks)))
     times: list[float] = []
     while len(times) < _MIN_RUNS or sum(times) * num_steps < _MIN_SECONDS:
         times.append(engine.dummy_steps.seconds_per_step(chunks, num_steps))
