@@ -5,8 +5,12 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 # Each file runs on one worker, so that its clusters start once. Files go in name order, which puts the long ones early.
 PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder \
-	--ignore tests/chart --ignore tests/k8s --ignore tests/lower_bounds
+	--ignore tests/chart --ignore tests/k8s --ignore tests/lower_bounds --ignore tests/rehearsal
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard common_engine/kernels/cpu/csrc/*)
+# This uses $(PYTHON) as it is if it has torch, Triton and transformers, and installs an environment otherwise.
+GPU_REPORT = python=$(PYTHON); \
+	$$python -c 'from importlib.util import find_spec; assert all(map(find_spec, ["torch", "triton", "transformers"]))' \
+	2>/dev/null || { python=$(BIN)/python; $(MAKE) .venv/.dev-installed; } && exec $$python -m benchmarks.gpu_report
 
 DEVICE ?= cpu
 IMAGE ?= baton:$(shell sed -n 's/^appVersion: //p' helm/baton/Chart.yaml)$(if $(filter cuda,$(DEVICE)),-cuda)
@@ -14,7 +18,7 @@ DOCKER ?= docker
 export PATH := $(PATH):$(CURDIR)/build/tools/bin
 
 .PHONY: up install test test-quick test-exhaustive test-inputs test-lower-bounds test-gpu test-chart test-k8s
-.PHONY: chaos image chart lint format proto clean
+.PHONY: gpu-report gpu-wheels test-gpu-report chaos image chart lint format proto clean
 
 up: install
 	@exec $(BIN)/baton up $(ARGS)
@@ -52,11 +56,26 @@ build/lower-bounds/.installed: pyproject.toml | .venv/.dev-installed
 		--requirement build/lower-bounds/requirements.txt
 	@touch $@
 
-# Uses $(PYTHON) as it is if it has torch with CUDA, and installs an environment otherwise.
+# Tests and measures the GPU path, resuming where the last call ended. DEVICE=cpu rehearses. See docs/gpu-report.md.
+gpu-report:
+	@$(GPU_REPORT) --device $(if $(filter file,$(origin DEVICE)),cuda,$(DEVICE)) $(ARGS)
+
+# Runs each test of tests/gpu afresh, in a process of its own. ARGS="--match attention" picks some.
 test-gpu:
-	@python=$(PYTHON); $$python -c 'import pytest, torch, transformers; assert torch.version.cuda' 2>/dev/null \
-		|| { python=$(BIN)/python; $(MAKE) .venv/.dev-installed; } \
-		&& TEST_DEVICE=cuda $$python -m pytest tests/gpu --timeout 600 $(ARGS)
+	@$(GPU_REPORT) --parts tests --output build/test-gpu --rerun all --time-limit 0 $(ARGS)
+
+# Fetches what those two need on a machine that has torch and transformers, but no network.
+gpu-wheels:
+	$(PYTHON) -m benchmarks.gpu_report.wheels $(ARGS)
+
+# Rehearses `make gpu-report` as on such a machine, with an interruption.
+test-gpu-report: build/rehearsal-wheels
+	$(BIN)/pytest tests/rehearsal $(ARGS)
+
+build/rehearsal-wheels: pyproject.toml constraints.txt benchmarks/gpu_report/wheels.py | .venv/.dev-installed
+	$(BIN)/python -m benchmarks.gpu_report.wheels --wheels $@ --architecture $$(uname -m) \
+		--python-version $$($(BIN)/python -c 'import platform; print(platform.python_version())')
+	@touch $@
 
 test-chart: .venv/.dev-installed
 	scripts/install-tool helm kubectl promtool

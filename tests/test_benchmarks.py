@@ -23,9 +23,9 @@ from benchmarks import (
     speculation,
     static_batches,
 )
+from benchmarks.gpu_report.workloads import REHEARSAL
 from benchmarks.mock_node import MockDecodeNode
 from common_engine.config import NodeSettings
-from common_engine.distributed.device import Device
 from common_engine.protocol.request import Request
 from tests.support import templates
 from tests.support.cluster import Cluster
@@ -55,14 +55,12 @@ def test_the_scheduler_benchmark_times_only_decode_steps_and_frees_its_blocks(mo
     assert scheduler.kv_cache.block_pool.num_held == 0
 
 
-def test_attention_is_compared_with_torchs(monkeypatch, capsys):
-    for name, value in {"LAYERS": 1, "REPLAYS": 1, "TRIALS": 1, "HEADS": 2, "KV_HEADS": 1}.items():
-        monkeypatch.setattr(attention, name, value)
-    attention.measure(Device(), [(2, 1, 20), (1, 20, 20)])
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
+def test_attention_is_compared_with_torchs(capsys):
+    attention.print_comparison(REHEARSAL)
+    rows = [line.replace("|", " ").replace(",", "").split() for line in capsys.readouterr().out.splitlines()[2:]]
     assert [row[:3] for row in rows] == [["2", "1", "20"], ["1", "20", "20"]]
-    for *_, baton_time, torch_time, ratio, torch_kernel in rows:
-        assert float(ratio) == pytest.approx(float(baton_time) / float(torch_time), rel=0.05, abs=0.01)
+    for *_, triton_time, torch_time, torch_kernel, ratio in rows:
+        assert float(ratio) == pytest.approx(float(triton_time) / float(torch_time), rel=0.05, abs=0.01)
         assert torch_kernel == "flash_attention"
 
 

@@ -42,5 +42,5 @@ jobs:
           curl --fail --silent --show-error --location --retry 3 --create-dirs --output "$OPENAI_OPENAPI_JSON"
           https://raw.githubusercontent.com/openai/openai-openapi/f85dbe223d40e1a31cba812ab2d755c7e98a92a3/openapi.json
       - run: make test test-exhaustive test-chart
-      - run: make test-lower-bounds
+      - run: make test-gpu-report test-lower-bounds
         if: runner.os == 'Linux'

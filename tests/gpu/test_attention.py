@@ -197,6 +197,7 @@ def test_long_contexts_match_the_reference(dtype, shape, deterministic):
     assert_matches_the_reference(kernels, dtype, shape, LONG_STEPS, TOLERANCES[dtype])
 
 
+@pytest.mark.whole_gpu
 def test_attention_addresses_a_kv_cache_beyond_two_billion_elements():
     shape = (1, 1, 64, 16)
     kernels = triton_kernels("float16")

@@ -142,6 +142,7 @@ def test_no_step_makes_torch_wait_for_the_gpu(tiny_model):
 
 
 @needs_gpu
+@pytest.mark.whole_gpu
 def test_the_worst_step_fits_in_the_share_of_the_gpu_and_the_pool_takes_the_rest(tmp_path):
     shape = {"vocab_size": 128256, "hidden_size": 1024, "intermediate_size": 8192, "num_attention_heads": 8}
     save_tiny_model(tmp_path, **shape | {"num_key_value_heads": 8, "initializer_range": 0.02})

@@ -30,6 +30,7 @@ def test_pages_are_gathered_and_scattered_as_in_host_memory(part):
     assert (host[0] == host[5]).float().mean() == pytest.approx(part.num_pages / shard.num_pages, abs=0.01)
 
 
+@pytest.mark.whole_gpu
 def test_blocks_move_beyond_eight_gigabytes():
     kernels = triton_kernels("float16")
     far = 2**33 // 4096 + 1
