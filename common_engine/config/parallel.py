@@ -28,7 +28,7 @@ class DeviceSettings(Settings):
     max_cudagraph_capture_size: int = setting(
         2048, "The most tokens in a step that is replayed from a graph. Larger steps run eagerly.", minimum=1
     )
-    enforce_eager: bool = setting(False, "Launch every kernel eagerly, with no CUDA graphs and no replay on the CPU.")
+    enforce_eager: bool = setting(False, "Launch every kernel eagerly: no CUDA graphs, torch.compile or CPU replay.")
     deterministic: bool = setting(False, "Use only batch-invariant kernels. The C++ kernels always are.")
 
     def __post_init__(self) -> None:

@@ -36,6 +36,7 @@ class ModelContext:
     # The model's distinct rotary embeddings. Attention layers with equal ones share a table.
     rotary_embeddings: list[RotaryEmbedding] = field(default_factory=list)
     # A layer sets this if its forward pass reads a tensor's values on the host, which a CUDA graph cannot do.
+    # With --enforce-eager it is set from the start.
     requires_eager: bool = False
 
     @property

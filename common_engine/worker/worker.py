@@ -91,6 +91,7 @@ class Worker:
             shown_progress = progress if parallel.rank == 0 else None
             weights = open_weights(config, worker_config.files, kernels.device.torch_device, shown_progress)
             ctx = ModelContext(config, weights, kernels, process_group, worker_config.block_layout, lora)
+            ctx.requires_eager = settings.enforce_eager
             model = load_model(ctx, worker_config.checkpoint)
         lora.check_adapters_fit(set(range(config.num_layers)) - set(parallel.local_layers(config.num_layers)))
         worker = cls(

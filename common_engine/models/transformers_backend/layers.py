@@ -1,4 +1,7 @@
-"""Baton's linear layers and attention, wrapped so that transformers' modules can call them."""
+"""Baton's linear layers and attention, wrapped so that transformers' modules can call them.
+
+Under torch.compile they are opaque custom ops, each of which finds its layer in the `ForwardContext`.
+"""
 
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -9,6 +12,7 @@ import transformers
 
 from common_engine.config.model_config import ModelConfig
 from common_engine.layers.attention import Attention
+from common_engine.layers.context import ModelContext
 from common_engine.layers.forward_batch import ForwardBatch
 from common_engine.layers.linear import ReplicatedLinear
 from common_engine.models.transformers_backend.inspection import SEE_DOCS, UnsupportedModel
@@ -23,6 +27,9 @@ class ForwardContext:
     config: ModelConfig
     batch: ForwardBatch
     attention_layers: list[Attention]
+    linear_modules: "list[LinearModule]"  # They are in the order of their indices.
+    # A dry run gets zeros in place of Baton's kernels, so that all its operations are transformers' own.
+    is_dry_run: bool = False
     num_layers_done: int = 0
 
 
@@ -31,19 +38,41 @@ forward_context = ContextVar[ForwardContext | None]("forward_context", default=N
 
 
 class LinearModule(torch.nn.Module):
-    def __init__(self, layer: ReplicatedLinear, output_size: int, device: torch.device) -> None:
+    def __init__(self, ctx: ModelContext, layer: ReplicatedLinear, index: int, output_size: int) -> None:
+        """`index` numbers the model's linear layers from 0."""
         super().__init__()
+        self.index = index
         self._layer = layer
         self._output_size = output_size
-        self.weight = torch.empty(0, device=device)  # Some modules ask for its dtype or device.
+        self._kernel_dtype = getattr(torch, ctx.config.dtype)
+        self.weight = torch.empty(0, device=ctx.device)  # Some modules ask for its dtype or device.
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if not x.numel():
             return x.new_empty(*x.shape[:-1], self._output_size)
-        rows = x.reshape(-1, x.shape[-1]).float().contiguous()
-        context = forward_context.get()
-        output = self._layer(rows, context.batch if context else None)
+        rows = x.reshape(-1, x.shape[-1])
+        if torch.compiler.is_compiling():
+            # The kernel would cast its input anyway, and here the cast fuses with the operation before it.
+            output: torch.Tensor = _linear_op(rows.to(self._kernel_dtype), self.index, self._output_size)
+        else:
+            output = self.run_kernel(rows.float())
         return output.view(*x.shape[:-1], -1)
+
+    def run_kernel(self, rows: torch.Tensor) -> torch.Tensor:
+        context = forward_context.get()
+        if context and context.is_dry_run:
+            return rows.new_zeros(len(rows), self._output_size)
+        return self._layer(rows.contiguous(), context.batch if context else None).float()
+
+
+@torch.library.custom_op("baton::linear", mutates_args=())
+def _linear_op(rows: torch.Tensor, index: int, output_size: int) -> torch.Tensor:
+    return _current_context().linear_modules[index].run_kernel(rows).contiguous()
+
+
+@_linear_op.register_fake
+def _linear_output(rows: torch.Tensor, index: int, output_size: int) -> torch.Tensor:
+    return rows.new_empty(rows.shape[0], output_size, dtype=torch.float32)
 
 
 def _paged_attention(
@@ -52,26 +81,53 @@ def _paged_attention(
     key: torch.Tensor,
     value: torch.Tensor,
     attention_mask: torch.Tensor | None = None,
-    *_: Any,
+    *_others: Any,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """The inputs are [1, num_heads, num_tokens, head_dim], and transformers has already applied RoPE to them."""
-    context = forward_context.get()
-    assert context
-    config = context.config
-    layer_index = context.num_layers_done
-    _check_is_plain_attention(module, attention_mask, options)
-    _check_shapes(config, layer_index, [(x.shape[1], x.shape[3]) for x in (query, key, value)])
-    _check_window(config, layer_index, options.get("sliding_window"))
-    context.num_layers_done += 1
+    _, num_heads, num_tokens, head_dim = query.shape
+    # A model is compiled only once it has passed these checks eagerly.
+    if not torch.compiler.is_compiling():
+        context = _current_context()
+        _check_is_plain_attention(module, attention_mask, options)
+        _check_shapes(context.config, context.num_layers_done, [(x.shape[1], x.shape[3]) for x in (query, key, value)])
+        _check_window(context.config, context.num_layers_done, options.get("sliding_window"))
     scaling = options.get("scaling")
     if scaling is not None:
-        query = query * (scaling * config.head_dim**0.5)  # The kernels divide by that root.
+        query = query * (scaling * head_dim**0.5)  # The kernels divide by that root.
     qkv = torch.cat([x[0].transpose(0, 1).float() for x in (query, key, value)], dim=1).flatten(1).contiguous()
-    attention = context.attention_layers[layer_index]
-    attention.logits_soft_cap = float(options.get("softcap") or 0)
-    output = attention(qkv, context.batch)
-    return output.float().view(1, len(qkv), config.num_heads, config.head_dim), None
+    soft_cap = float(options.get("softcap") or 0)
+    if torch.compiler.is_compiling():
+        output = _attention_op(qkv, soft_cap, num_heads * head_dim)
+    else:
+        output = _run_next_attention(qkv, soft_cap, num_heads * head_dim)
+    return output.view(1, num_tokens, num_heads, head_dim), None
+
+
+def _run_next_attention(qkv: torch.Tensor, soft_cap: float, output_size: int) -> torch.Tensor:
+    context = _current_context()
+    attention = context.attention_layers[context.num_layers_done]
+    context.num_layers_done += 1
+    # A dry run sets this too, so that the worker's check of the attention kernels includes it.
+    attention.logits_soft_cap = soft_cap
+    if context.is_dry_run:
+        return qkv.new_zeros(len(qkv), output_size)
+    return attention(qkv.contiguous(), context.batch).float().contiguous()
+
+
+# Each layer's input depends on the previous layer's output, so the compiler keeps these calls in order.
+_attention_op = torch.library.custom_op("baton::attention", _run_next_attention, mutates_args=["qkv"])
+
+
+@_attention_op.register_fake
+def _attention_output(qkv: torch.Tensor, soft_cap: float, output_size: int) -> torch.Tensor:
+    return qkv.new_empty(qkv.shape[0], output_size)
+
+
+def _current_context() -> ForwardContext:
+    context = forward_context.get()
+    assert context
+    return context
 
 
 def _check_is_plain_attention(module: torch.nn.Module, mask: torch.Tensor | None, options: dict[str, Any]) -> None:

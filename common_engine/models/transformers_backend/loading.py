@@ -132,7 +132,7 @@ def _replace_linear_layers(ctx: ModelContext, module: Any) -> None:
             head_config = dataclasses.replace(ctx.config, load_quantization=ctx.config.embedding_quantization)
             layer_ctx = dataclasses.replace(layer_ctx, config=head_config)
         layer = ReplicatedLinear(layer_ctx, prefix, input_size, output_size, bias=original.bias is not None)
-        module.set_submodule(prefix, LinearModule(layer, output_size, ctx.device))
+        module.set_submodule(prefix, LinearModule(ctx, layer, index=len(originals), output_size=output_size))
 
 
 def _apply_activation_scales(module: Any, weights: CheckpointWeights, device: torch.device) -> None:
