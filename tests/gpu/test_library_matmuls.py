@@ -156,11 +156,12 @@ def test_a_residual_or_a_bias_is_added_by_the_call_to_cublas():
                 calls.append((operation, [tensor.dtype for tensor in arguments[:3]]))
             return operation(*arguments, **keywords or {})
 
-    kernels = TritonKernels("bfloat16", Device("meta"), deterministic=False)
+    device = open_device(DEVICE) if ON_GPU else Device("meta")
+    kernels = TritonKernels("bfloat16", device, deterministic=False)
     o_proj = kernels.create_linear(torch.empty(8, 8), None)
     qkv_proj = kernels.create_linear(torch.empty(8, 8), torch.empty(8), narrow_output=True)
-    x = torch.empty(3, 8, dtype=torch.bfloat16, device="meta")
-    residual = torch.empty(3, 8, device="meta")
+    x = torch.empty(3, 8, dtype=torch.bfloat16, device=device.torch_device)
+    residual = torch.empty(3, 8, device=device.torch_device)
     with RecordCalls():
         assert o_proj(x, residual=residual) is residual
         assert qkv_proj(x).dtype == torch.bfloat16

@@ -121,8 +121,8 @@ class Int4PackMatmul(DequantizingMatmul):
 
     The values are int32 [N / 8, K / 128, 8, 4, 4]. Word [n // 8, k // 128, n % 8, k % 8 // 2, k % 128 // 32] holds a
     value from bit 4 * (k % 32 // 8) + 16 * (k % 2) on. The scales are bfloat16 [num_groups, N, 2], and a weight is
-    (value - 8) * the first of its pair + the second. See int4mm.cu at 1088f0d6. Later versions pack the same layout
-    from uint8, as `_group_quantize_tensor` in the tests of 2.13.0 shows.
+    (value - 8) * the first of its pair + the second. See int4mm.cu at 1088f0d6. torch 2.11.0 packs the same layout
+    from uint8, in the order that `_group_quantize_tensor` in the tests of 2.13.0 shows.
     """
 
     name = "torch._weight_int4pack_mm"
@@ -289,7 +289,7 @@ def _addmm(
 ) -> torch.Tensor:
     """cuBLAS adds one term to its result, with no further launch.
 
-    That term may be float32 beside 16-bit operands since torch's pull request 167931, of November 2025.
+    torch 2.11.0 lets that term be float32 beside 16-bit operands, and copies nothing if it is also the output.
     """
     if residual is not None:
         if bias is not None:

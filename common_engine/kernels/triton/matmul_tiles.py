@@ -83,7 +83,7 @@ def _default_tiles(
         "BLOCK_M": block_m,
         "BLOCK_N": block_n,
         "BLOCK_K": block_k,
-        "num_warps": 8 if block_m * block_n >= (64 * 64 if weights.kind else 128 * 128) else 4,
+        "num_warps": _num_warps(block_m * block_n, weights, context),
         "num_stages": _num_stages(block_m, block_n, block_k, weights, context),
     }
 
@@ -114,11 +114,21 @@ def _scales_each_step(weights: StackedWeights) -> bool:
 
 def _block_k(block_m: int, weights: StackedWeights, context: LaunchContext) -> int:
     """Batch-invariant tiles are never low, so for them this depends on the weight alone."""
-    block_k = 128 if block_m < _MIN_DETERMINISTIC_BLOCK_M and context.dtype != torch.float32 else 64
+    block_k = 128 if block_m < _MIN_DETERMINISTIC_BLOCK_M else 64
+    if context.dtype == torch.float32:
+        # Without tensor cores, a thread holds whole rows of both operands in its registers.
+        block_k = 32
     if _scales_each_step(weights) and not weights.has_one_group:
         # All the columns of a step must share one scale.
         return math.gcd(weights.group_size, block_k)
     return block_k
+
+
+def _num_warps(tile_area: int, weights: StackedWeights, context: LaunchContext) -> int:
+    """With more warps, each needs fewer registers."""
+    if context.dtype == torch.float32:
+        return 8
+    return 8 if tile_area >= (64 * 64 if weights.kind else 128 * 128) else 4
 
 
 def _num_stages(block_m: int, block_n: int, block_k: int, weights: StackedWeights, context: LaunchContext) -> int:
