@@ -8,6 +8,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pkgutil
+import re
 import shutil
 import signal
 import sys
@@ -35,6 +36,8 @@ _PRELOADED = [
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
 ]
+# A dump of the stacks ends with many such lines, which would push the place of a crash out of the log's tail.
+_NOISE = re.compile(r'^(  File ".*/(_pytest|pluggy|multiprocessing)/.*", line \d+ in |Extension modules: ).*\n', re.M)
 _MAX_LOG_CHARACTERS = 8000
 _MAX_REASON_CHARACTERS = 300
 _EXIT_SECONDS = 5
@@ -119,7 +122,7 @@ class _Process:
         result.rows = [json.loads(line) for line in self._read("rows").split("\n")[:-1]]
         result.reason = scrub(result.reason)[:_MAX_REASON_CHARACTERS]
         if result.status in ("failed", "pending"):
-            result.log = scrub(self._read("log"))[-_MAX_LOG_CHARACTERS:]
+            result.log = scrub(_NOISE.sub("", self._read("log")))[-_MAX_LOG_CHARACTERS:]
         shutil.rmtree(self._folder, ignore_errors=True)
         return result
 

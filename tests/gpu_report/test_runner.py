@@ -1,6 +1,7 @@
 """Each item has a real process of its own."""
 
 import multiprocessing
+import signal
 import time
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def has_ended(pid):
 def test_a_crash_a_hang_or_an_error_loses_no_other_item_and_leaves_no_process():
     results = run([item("crashes"), item("hangs", timeout=4), item("raises"), item("skips"), item("works")])
     assert {name: (result.status, result.reason) for name, result in results.items()} == {
-        "crashes": ("failed", "The process ended early (Killed)."),
+        "crashes": ("failed", f"The process ended early ({signal.strsignal(signal.SIGKILL)})."),
         "hangs": ("failed", "It did not end within 4 s."),
         "raises": ("failed", "ValueError: cannot read ~/notes"),
         "skips": ("skipped", "this needs two GPUs"),
