@@ -29,6 +29,11 @@ class Preflight(NamedTuple):
             raise StartupError(
                 f"{config.architecture} runs on the Transformers backend, which cannot be --deterministic. Drop it."
             )
+        has_kv_heads = any(config.attention) and not (config.mla or config.compressed_attention)
+        if settings.attention_backend == "flash_attn" and not has_kv_heads:
+            raise StartupError(
+                f"{config.architecture} has no layer that --attention-backend flash_attn could run. Drop the flag."
+            )
         return cls._of_config(settings, checkpoint, config)
 
     def with_weights(self, settings: EngineSettings, checkpoint: Checkpoint) -> "Preflight":

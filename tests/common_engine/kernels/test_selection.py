@@ -2,6 +2,7 @@ import importlib
 
 import pytest
 
+from baton import LLM
 from common_engine.kernels import selection
 from common_engine.support.errors import StartupError
 
@@ -24,6 +25,7 @@ def test_without_native_kernels_the_reference_runs_and_says_so(monkeypatch, capl
     ("name", "options", "interprets", "message"),
     [
         ("reference", {"deterministic": True}, "1", "cannot be --deterministic"),
+        ("auto", {"attention_backend": "flash_attn"}, "1", "is for a GPU"),
         ("triton", {}, "0", "set TRITON_INTERPRET=1"),
     ],
 )
@@ -33,3 +35,12 @@ def test_what_a_backend_cannot_do_is_refused(name, options, interprets, message,
     monkeypatch.setenv("TRITON_INTERPRET", interprets)
     with pytest.raises(StartupError, match=message):
         selection.select_kernels(name, "bfloat16", 1, **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [("DeepseekV3", {}, "has no layer that"), ("Qwen3", {"deterministic": True}, "is not batch-invariant")],
+)
+def test_flash_attention_is_refused_where_it_would_not_apply(family_model, family, settings, message):
+    with pytest.raises(StartupError, match=message):
+        LLM(family_model(family), attention_backend="flash_attn", **settings)
