@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-from triton import next_power_of_2
 
 from common_engine.kernels.interface import AttentionMetadata, AttentionOptions, PagedAttention, RopeParams
 from common_engine.kernels.triton import attention_kernels
@@ -13,6 +12,7 @@ from common_engine.kernels.triton.launch_context import NUM_COUNTERS, LaunchCont
 from common_engine.kernels.triton.rope import rope_arguments, rope_constants, rotate_and_store
 from common_engine.kernels.triton.tile_table import Tiles
 from common_engine.kv_cache.page_layout import PageLayout
+from common_engine.support.math import next_power_of_2
 
 # Tensor cores take no tile with a shorter side.
 _MIN_TILE = 16
@@ -24,6 +24,8 @@ _PIPELINED_STAGES = 5
 _MIN_SPLIT_LEN_PER_ROW = 4
 # While splits are merged, each warp holds this many of their values.
 _MERGED_VALUES_PER_WARP = 1024
+_REGISTERS_PER_SM = 65536
+_MAX_REGISTERS_PER_THREAD = 255
 
 
 class _Tiles(NamedTuple):
@@ -32,6 +34,12 @@ class _Tiles(NamedTuple):
     num_warps: int
     num_stages: int
     programs_per_sm: int  # Contexts are split until there are about this many programs. With 0, none is split.
+
+    @property
+    def registers_per_thread(self) -> int:
+        """Left to itself, the compiler spills registers to make room for more programs than there are."""
+        num_threads = 32 * self.num_warps * max(self.programs_per_sm, 1)
+        return min(_REGISTERS_PER_SM // num_threads, _MAX_REGISTERS_PER_THREAD)
 
 
 def _default_prefill_tiles(queries_per_kv: int, block_d: int, context: LaunchContext) -> _Tiles:
@@ -54,19 +62,23 @@ def _default_prefill_tiles(queries_per_kv: int, block_d: int, context: LaunchCon
 def _default_decode_tiles(queries_per_kv: int, block_d: int, context: LaunchContext) -> _Tiles:
     if context.dtype == torch.float32:
         return _float32_tiles(queries_per_kv, block_d)
+    block_m = max(next_power_of_2(queries_per_kv), _MIN_TILE)
+    num_warps = 8 if block_d > 256 else 4
+    # This many warps can share an SM's registers.
+    warps_per_sm = 16 if block_m * block_d <= 16 * 128 else 8
     return _Tiles(
-        BLOCK_M=max(next_power_of_2(queries_per_kv), _MIN_TILE),
+        BLOCK_M=block_m,
         BLOCK_N=64 if block_d < 128 else 32,
-        num_warps=8 if block_d > 256 else 4,
+        num_warps=num_warps,
         num_stages=_default_prefill_tiles(queries_per_kv, block_d, context).num_stages,
-        programs_per_sm=4,
+        programs_per_sm=warps_per_sm // num_warps,
     )
 
 
 def _float32_tiles(queries_per_kv: int, block_d: int) -> _Tiles:
     """Exact float32 cannot use tensor cores, and each thread then holds whole rows of both operands."""
     block_m = max(next_power_of_2(queries_per_kv), _MIN_TILE)
-    return _Tiles(block_m, BLOCK_N=32 if block_d <= 32 else _MIN_TILE, num_warps=8, num_stages=1, programs_per_sm=2)
+    return _Tiles(block_m, BLOCK_N=32 if block_d <= 32 else _MIN_TILE, num_warps=8, num_stages=1, programs_per_sm=1)
 
 
 class TritonAttention(PagedAttention):
@@ -207,6 +219,5 @@ class TritonAttention(PagedAttention):
             STORES_KV=rope is not None,
             num_warps=tiles.num_warps,
             num_stages=tiles.num_stages,
-            # With long rows the compiler would otherwise spill registers, so that more programs fit on an SM.
-            maxnreg=255 if self._block_d > 128 or context.dtype == torch.float32 else None,
+            maxnreg=tiles.registers_per_thread,
         )

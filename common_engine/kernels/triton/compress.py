@@ -6,6 +6,7 @@ import triton.language as tl
 
 from common_engine.kernels.interface import AttentionMetadata
 from common_engine.kernels.triton.common import load_span
+from common_engine.support.math import cdiv
 
 _TILE = 128
 
@@ -15,7 +16,7 @@ def compress(
 ) -> torch.Tensor:
     compress_ratio, width = position_bias.shape
     out = kv_gate.new_empty(len(kv_gate), head_dim)
-    _compress[len(metadata.spans), triton.cdiv(head_dim, _TILE)](
+    _compress[len(metadata.spans), cdiv(head_dim, _TILE)](
         kv_gate,
         position_bias,
         states,

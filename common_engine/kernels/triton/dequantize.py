@@ -10,6 +10,7 @@ import triton.language as tl
 from common_engine.kernels.triton.common import from_float8
 from common_engine.kernels.triton.launch_context import LaunchContext
 from common_engine.kernels.triton.weights import StackedWeights
+from common_engine.support.math import cdiv
 
 _DEFAULT_TILES = {"BLOCK_N": 16, "BLOCK_K": 256, "num_warps": 4}
 
@@ -22,7 +23,7 @@ def dequantize(weights: StackedWeights, context: LaunchContext) -> torch.Tensor:
     shape = {"N": num_rows, "K": num_columns, "quant": weights.kind, "group_size": weights.group_size}
     tiles = context.tile_table.choose("dequantize", shape, _DEFAULT_TILES)
     values, scales, _, row_scales = weights.tensors
-    _dequantize[triton.cdiv(num_rows, tiles["BLOCK_N"]) * triton.cdiv(num_columns, tiles["BLOCK_K"]),](
+    _dequantize[cdiv(num_rows, tiles["BLOCK_N"]) * cdiv(num_columns, tiles["BLOCK_K"]),](
         values,
         scales,
         row_scales,

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from common_engine.kernels.interface import Activation, AttentionMetadata, RMSNormParams
 from common_engine.kernels.triton.common import count_tiles, find_span, load_span
+from common_engine.support.math import cdiv, next_power_of_2
 
 _ACTIVATION_TILE = 1024
 
@@ -23,7 +24,7 @@ def normalize(
     group_size = group_size or num_columns
     if out is None:
         out = x.new_empty(x.shape, dtype=torch.float32)
-    tile = triton.next_power_of_2(group_size)
+    tile = next_power_of_2(group_size)
     _normalize[num_tokens, num_columns // group_size](
         x,
         norm.weight,
@@ -72,7 +73,7 @@ def _launch_activate(
     x: torch.Tensor, activation: Activation, up: torch.Tensor | None, out: torch.Tensor, *, add_to_out: bool
 ) -> None:
     num_tokens, num_columns = out.shape
-    _activate[num_tokens, triton.cdiv(num_columns, _ACTIVATION_TILE)](
+    _activate[num_tokens, cdiv(num_columns, _ACTIVATION_TILE)](
         x,
         x if up is None else up,
         out,
@@ -108,7 +109,7 @@ def rotate(
         X_STRIDE=x.stride(0),
         HEAD_DIM=head_dim,
         HALF_DIM=half_dim,
-        BLOCK_HALF=triton.next_power_of_2(half_dim),
+        BLOCK_HALF=next_power_of_2(half_dim),
         POSITION_STEP=position_step,
         INVERSE=inverse,
         num_warps=1,

@@ -18,6 +18,7 @@ from common_engine.kernels.triton.common import load_span
 from common_engine.kernels.triton.launch_context import LaunchContext
 from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.support.errors import StartupError
+from common_engine.support.math import cdiv
 
 _MAX_HEAD_DIM = 256
 _TABLE_TILE = 128
@@ -70,14 +71,14 @@ class FlashAttention(TritonAttention):
     def _describe_spans(self, metadata: AttentionMetadata) -> tuple[torch.Tensor, ...]:
         """Returns the spans as FlashAttention takes them. They are converted once for all the layers."""
         num_spans = len(metadata.spans)
-        table_size = triton.cdiv(self._max_model_len, self._layout.block_size)
+        table_size = cdiv(self._max_model_len, self._layout.block_size)
         is_converted = FlashAttention in metadata.plans
         if not is_converted:
             metadata.plans[FlashAttention] = metadata.spans.new_empty(num_spans * (table_size + 2) + 1)
         sizes = (num_spans * table_size, num_spans, num_spans + 1)
         block_table, seq_lens, query_starts = metadata.plans[FlashAttention].split(sizes)
         if not is_converted:
-            _convert_spans[num_spans, triton.cdiv(table_size, _TABLE_TILE)](
+            _convert_spans[num_spans, cdiv(table_size, _TABLE_TILE)](
                 metadata.spans,
                 metadata.block_tables,
                 query_starts,

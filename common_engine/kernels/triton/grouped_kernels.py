@@ -7,7 +7,6 @@ at 187e65ad, and GroupedMMUtils.h of 2.13.0. They allow experts with no rows, an
 from abc import abstractmethod
 
 import torch
-import triton
 
 from common_engine.kernels.triton.dequantize import dequantize
 from common_engine.kernels.triton.launch_context import LaunchContext
@@ -20,6 +19,7 @@ from common_engine.kernels.triton.matmul_kernels import (
 )
 from common_engine.kernels.triton.quantize import quantize_float8
 from common_engine.kernels.triton.weights import StackedWeights
+from common_engine.support.math import next_power_of_2
 
 # torch prepares the groups in one thread block, with a thread for each.
 _MAX_GROUPS = 1023
@@ -71,7 +71,7 @@ class DequantizingGroupedMatmul(TritonGroupedMatmul):
 
     def __call__(self, x: torch.Tensor, rows: ExpertRows) -> torch.Tensor:
         # Tiles are chosen by the next power of two as well, and the warm-up runs only those numbers of tokens.
-        num_tokens = triton.next_power_of_2(len(x) // rows.top_k)
+        num_tokens = next_power_of_2(len(x) // rows.top_k)
         if num_tokens * rows.top_k <= MAX_FUSED_DEQUANT_ROWS * rows.num_experts:
             return super().__call__(x, rows)
         return torch._grouped_mm(x, dequantize(self.weights, self._context).mT, rows.starts[1:])

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from common_engine.kernels.triton.elementwise import store_or_add
+from common_engine.support.math import cdiv, next_power_of_2
 
 _MIX_TILE = 1024
 
@@ -17,7 +18,7 @@ def hyper_connection_weights(logits: torch.Tensor, num_streams: int, num_iterati
         eps,
         NUM_STREAMS=num_streams,
         NUM_ITERATIONS=num_iterations,
-        TILE=triton.next_power_of_2(num_streams),
+        TILE=next_power_of_2(num_streams),
         num_warps=1,
     )
     return out
@@ -29,7 +30,7 @@ def mix_streams(
     num_inputs = x.shape[1] // hidden_size
     num_outputs = weights.shape[1] // num_inputs
     out = x.new_empty(len(x), num_outputs * hidden_size) if residual is None else residual
-    _mix_streams[len(x), num_outputs, triton.cdiv(hidden_size, _MIX_TILE)](
+    _mix_streams[len(x), num_outputs, cdiv(hidden_size, _MIX_TILE)](
         x,
         weights,
         out,

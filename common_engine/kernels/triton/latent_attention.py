@@ -13,6 +13,7 @@ from common_engine.kernels.triton.elementwise import store_or_add
 from common_engine.kernels.triton.kv_cache import load_kv, row_offsets, store_kv
 from common_engine.kernels.triton.launch_context import LaunchContext
 from common_engine.kv_cache.page_layout import LatentLayout
+from common_engine.support.math import cdiv, next_power_of_2
 
 _BLOCK_HEADS = 16
 _BLOCK_N = 32
@@ -28,7 +29,7 @@ class TritonLatentAttention:
     ) -> None:
         self._layout = layout
         self._num_heads = num_heads
-        self._max_positions = triton.cdiv(max_model_len, layout.compress_ratio)
+        self._max_positions = cdiv(max_model_len, layout.compress_ratio)
         self._triton_dtype = getattr(tl, context.dtype_name)
         values = context.view_float8(kv_cache) if layout.dtype == "float8" else kv_cache.view(context.dtype)
         self._pages = values.unflatten(1, (layout.num_layers, -1))
@@ -49,7 +50,7 @@ class TritonLatentAttention:
             metadata.block_tables,
             **self._shape_constants,
             NUM_COLUMNS=entries.shape[1],
-            TILE=triton.next_power_of_2(entries.shape[1]),
+            TILE=next_power_of_2(entries.shape[1]),
         )
 
     def select_positions(
@@ -77,8 +78,8 @@ class TritonLatentAttention:
                 NUM_HEADS=weights.shape[1],
                 HEAD_DIM=layout.index_dim,
                 TOP_K=top_k,
-                BLOCK_H=max(triton.next_power_of_2(weights.shape[1]), _BLOCK_HEADS),
-                BLOCK_D=triton.next_power_of_2(layout.index_dim),
+                BLOCK_H=max(next_power_of_2(weights.shape[1]), _BLOCK_HEADS),
+                BLOCK_D=next_power_of_2(layout.index_dim),
                 BLOCK_N=_INDEX_BLOCK_N,
                 TILE=_SELECT_TILE,
                 MODEL_DTYPE=self._triton_dtype,
@@ -127,7 +128,7 @@ class TritonLatentAttention:
         layout = self._layout
         num_spans = len(metadata.spans)
         out = torch.empty_like(q_latent)
-        grid = (count_tiles(len(out), num_spans, tile_tokens=1), triton.cdiv(self._num_heads, _BLOCK_HEADS))
+        grid = (count_tiles(len(out), num_spans, tile_tokens=1), cdiv(self._num_heads, _BLOCK_HEADS))
         attend_latent[grid](
             q_latent,
             q_rope,
@@ -152,8 +153,8 @@ class TritonLatentAttention:
             HAS_LSE=lse is not None,
             BLOCK_H=_BLOCK_HEADS,
             BLOCK_N=_BLOCK_N,
-            BLOCK_LATENT=triton.next_power_of_2(layout.latent_dim),
-            BLOCK_ROPE=triton.next_power_of_2(layout.rope_dim),
+            BLOCK_LATENT=next_power_of_2(layout.latent_dim),
+            BLOCK_ROPE=next_power_of_2(layout.rope_dim),
             MODEL_DTYPE=self._triton_dtype,
             num_warps=8,
             num_stages=2,

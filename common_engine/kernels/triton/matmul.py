@@ -12,7 +12,7 @@ from common_engine.kernels.triton.elementwise import store_or_add
 from common_engine.kernels.triton.launch_context import NUM_COUNTERS, LaunchContext
 from common_engine.kernels.triton.matmul_tiles import dense_tiles, grouped_tiles
 from common_engine.kernels.triton.weights import StackedWeights
-from common_engine.support.math import cdiv
+from common_engine.support.math import cdiv, next_power_of_2
 
 # Programs that run together cover this many tiles of rows, so that both operands stay in the L2 cache.
 _GROUP_M = tl.constexpr(8)
@@ -84,7 +84,7 @@ def grouped_matmul(x: torch.Tensor, weights: StackedWeights, rows: ExpertRows, c
         **tiles,
         INPUT_SIZE=weights.input_size,
         NUM_EXPERTS=weights.num_matrices,
-        BLOCK_EXPERTS=triton.next_power_of_2(weights.num_matrices),
+        BLOCK_EXPERTS=next_power_of_2(weights.num_matrices),
     )
     return out
 

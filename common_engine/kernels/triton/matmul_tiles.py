@@ -7,7 +7,7 @@ import torch
 from common_engine.kernels.triton.launch_context import LaunchContext
 from common_engine.kernels.triton.tile_table import Tiles
 from common_engine.kernels.triton.weights import StackedWeights
-from common_engine.support.math import cdiv
+from common_engine.support.math import cdiv, next_power_of_2
 
 _MAX_ROW_BUCKET = 2048
 # From this height on, every GPU uses one tensor core instruction, and so one order of adding.
@@ -48,7 +48,7 @@ def grouped_tiles(
 
 
 def _bucket(num_rows: int) -> int:
-    return min(1 << max(num_rows - 1, 0).bit_length(), _MAX_ROW_BUCKET)
+    return min(next_power_of_2(num_rows), _MAX_ROW_BUCKET)
 
 
 def _shape(rows: int, weights: StackedWeights, context: LaunchContext) -> dict[str, int | str | None]:

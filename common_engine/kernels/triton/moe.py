@@ -15,6 +15,7 @@ from common_engine.kernels.triton.elementwise import apply_activation, load_row,
 from common_engine.kernels.triton.grouped_kernels import GroupedMatmul
 from common_engine.kernels.triton.matmul import ExpertRows
 from common_engine.kernels.triton.moe_routing import RoutedPairs, route
+from common_engine.support.math import cdiv, next_power_of_2
 
 _TILE = 1024
 
@@ -63,7 +64,7 @@ class TritonMoE:
     def _permute(self, x: torch.Tensor, norm: RMSNormParams | None, pairs: RoutedPairs) -> torch.Tensor:
         num_tokens, hidden_size = x.shape
         out = x.new_empty(len(pairs.sorted_rows), hidden_size, dtype=self._dtype)
-        tile = triton.next_power_of_2(hidden_size)
+        tile = next_power_of_2(hidden_size)
         _moe_permute[num_tokens,](
             x,
             norm.weight if norm else x,
@@ -83,7 +84,7 @@ class TritonMoE:
         biases = self.gate_up.biases
         size = self.down.matmul.weights.input_size
         out = gate_up.new_empty(len(gate_up), size)
-        _moe_activate[len(gate_up), triton.cdiv(size, _TILE)](
+        _moe_activate[len(gate_up), cdiv(size, _TILE)](
             gate_up,
             gate_up if biases is None else biases,
             pairs.experts,
@@ -104,7 +105,7 @@ class TritonMoE:
     def _sum(self, expert_outputs: torch.Tensor, pairs: RoutedPairs, out: torch.Tensor, *, add_to_out: bool) -> None:
         num_tokens, hidden_size = out.shape
         biases = self.down.biases
-        _moe_sum[num_tokens, triton.cdiv(hidden_size, _TILE)](
+        _moe_sum[num_tokens, cdiv(hidden_size, _TILE)](
             expert_outputs,
             out if biases is None else biases,
             pairs.experts,

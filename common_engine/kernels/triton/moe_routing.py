@@ -8,6 +8,7 @@ import triton.language as tl
 
 from common_engine.kernels.interface import MoERouting
 from common_engine.kernels.triton.common import softplus
+from common_engine.support.math import next_power_of_2
 
 _SORT_TILE = 2048
 
@@ -41,7 +42,7 @@ def route(routing: MoERouting, router_logits: torch.Tensor, input_ids: torch.Ten
         pairs.weights,
         NUM_EXPERTS=routing.num_experts,
         FIRST_LOCAL_EXPERT=routing.local_experts.start,
-        TILE=triton.next_power_of_2(routing.num_experts),
+        TILE=next_power_of_2(routing.num_experts),
         TOP_K=routing.top_k,
         RENORMALIZE=routing.renormalize,
         SCORING=routing.scoring,

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from common_engine.distributed.device import Device
 from common_engine.kernels.sampling_row import PenaltyRows
+from common_engine.support.math import cdiv, next_power_of_2
 
 _TILE = 4096
 
@@ -15,13 +16,13 @@ def apply_penalties(logits: torch.Tensor, token_counts: torch.Tensor, penalties:
     vocab_size = logits.shape[1]
     factor_bits = penalties.factors.astype(np.float32).view(np.int32)
     packed = np.column_stack((penalties.rows, penalties.slots, factor_bits, penalties.drafts))
-    _apply_penalties[len(packed), triton.cdiv(vocab_size, _TILE)](
+    _apply_penalties[len(packed), cdiv(vocab_size, _TILE)](
         logits,
         token_counts,
         device.upload(packed),
         penalties.drafts.shape[1],
         VOCAB_SIZE=vocab_size,
-        TILE=min(triton.next_power_of_2(vocab_size), _TILE),
+        TILE=min(next_power_of_2(vocab_size), _TILE),
         num_warps=8,
     )
 

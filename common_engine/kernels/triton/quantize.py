@@ -7,6 +7,7 @@ import triton.language as tl
 from common_engine.kernels.interface import RMSNormParams
 from common_engine.kernels.triton.common import to_float8
 from common_engine.kernels.triton.elementwise import load_row, warps_for_row
+from common_engine.support.math import next_power_of_2
 
 # The interpreter's own conversion does not round to the nearest value.
 _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -21,7 +22,7 @@ def quantize_float8(
     """
     num_tokens, size = x.shape
     num_rows = num_rows or num_tokens
-    tile = triton.next_power_of_2(size)
+    tile = next_power_of_2(size)
     out = x.new_empty(num_rows, size, dtype=torch.uint8)
     scales = x.new_empty(size // (group_size or size), num_rows, dtype=torch.float32)
     _quantize_float8[num_rows,](

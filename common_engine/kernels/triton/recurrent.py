@@ -7,6 +7,7 @@ import triton.language as tl
 from common_engine.kernels.interface import AttentionMetadata, ScanParams
 from common_engine.kernels.triton.common import count_tiles, find_span, load_span, softplus
 from common_engine.kv_cache.page_layout import StateLayout
+from common_engine.support.math import cdiv, next_power_of_2
 
 _CONV_TILE = 1024
 # A program keeps a tile of the state with this many values in its registers.
@@ -26,7 +27,7 @@ class TritonRecurrent:
         layout = self._layout
         num_spans = len(metadata.spans)
         out = x.new_empty(x.shape)
-        _conv[count_tiles(len(x), num_spans, tile_tokens=1), triton.cdiv(x.shape[1], _CONV_TILE)](
+        _conv[count_tiles(len(x), num_spans, tile_tokens=1), cdiv(x.shape[1], _CONV_TILE)](
             x,
             weight,
             bias,
@@ -56,10 +57,10 @@ class TritonRecurrent:
         layout = self._layout
         num_heads = layout.num_slices * layout.num_heads
         out = qkv.new_empty(len(qkv), num_heads * layout.head_dim)
-        block_k = triton.next_power_of_2(layout.state_size)
-        block_v = min(_STATE_TILE // block_k, triton.next_power_of_2(layout.head_dim))
+        block_k = next_power_of_2(layout.state_size)
+        block_v = min(_STATE_TILE // block_k, next_power_of_2(layout.head_dim))
         betas = dt if beta is None else beta  # The kernel needs a pointer even if it does not read it.
-        _scan[len(metadata.spans), num_heads, triton.cdiv(layout.head_dim, block_v)](
+        _scan[len(metadata.spans), num_heads, cdiv(layout.head_dim, block_v)](
             qkv,
             dt,
             betas,
@@ -114,7 +115,7 @@ class TritonRecurrent:
             HEADS_PER_SLICE=layout.num_heads,
             STATE_SIZE=layout.state_size,
             HEAD_DIM=layout.head_dim,
-            BLOCK_K=triton.next_power_of_2(layout.state_size),
+            BLOCK_K=next_power_of_2(layout.state_size),
             num_warps=1,
         )
         return out

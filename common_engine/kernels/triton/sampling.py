@@ -7,6 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
+from common_engine.support.math import next_power_of_2
+
 _TILE = 4096
 _NUM_WARPS = 16
 _NEG_INF = tl.constexpr(-float("inf"))
@@ -30,7 +32,7 @@ def sample(logits: torch.Tensor, packed_params: torch.Tensor) -> torch.Tensor:
 def _constants(logits: torch.Tensor) -> dict[str, int]:
     return {
         "VOCAB_SIZE": logits.shape[1],
-        "TILE": min(triton.next_power_of_2(logits.shape[1]), _TILE),
+        "TILE": min(next_power_of_2(logits.shape[1]), _TILE),
         "num_warps": _NUM_WARPS,
     }
 

@@ -15,6 +15,7 @@ import triton.language as tl
 from common_engine.distributed.device import Device
 from common_engine.kv_cache.memory import KVCacheBuffer, PendingWrite, batch_size
 from common_engine.kv_cache.shard import KVShard
+from common_engine.support.math import cdiv
 
 _TILE = 1024  # int32 words
 
@@ -76,7 +77,7 @@ class StagedKVCacheBuffer(KVCacheBuffer):
         first_pages = [extent.start for extent in extents]
         pages = np.add.outer(first_pages, np.arange(len(extents[0]), dtype=np.int64)).ravel()
         page_words = self.page_bytes // 4
-        kernel[len(pages), triton.cdiv(page_words, _TILE)](
+        kernel[len(pages), cdiv(page_words, _TILE)](
             self._words, self._device.upload(pages), self._staging_words, PAGE_WORDS=page_words, TILE=_TILE
         )
 

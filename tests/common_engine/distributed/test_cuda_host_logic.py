@@ -36,7 +36,7 @@ def test_padded_inputs_give_the_eager_tokens_and_the_reported_peak_sizes_the_kv_
     num_captures_at_start = torch.cuda.graph.call_count
     stand_in_cuda.FakeGraph.num_replays = 0
     assert list(map(exact, llm.generate(prompts, params, use_tqdm=False))) == list(map(exact, expected))
-    assert stand_in_cuda.FakeGraph.num_replays == 4
+    assert stand_in_cuda.FakeGraph.num_replays == 5
     assert torch.cuda.graph.call_count == num_captures_at_start
 
 
