@@ -2,9 +2,12 @@
 
 import asyncio
 import json
+import os
 import pkgutil
 import re
 import runpy
+import subprocess
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -147,3 +150,11 @@ def test_a_full_size_model_takes_the_memory_that_its_format_implies(tmp_path, co
     fit = full_size.measure(tmp_path)
     assert fit.settings.world_size == num_gpus
     assert [fit.planned_bytes / 1e9, fit.weight_bytes / 1e9] == pytest.approx([gigabytes] * 2, rel=0.01)
+
+
+def test_the_host_step_benchmark_runs_whole_batches(pytestconfig):
+    settings = {"hf_overrides": '{"num_hidden_layers": 1}', "max_num_seqs": 2, "max_cudagraph_capture_size": 2}
+    script = f"from benchmarks import host_step; host_step.main((1, 2), 1, **{settings})"
+    env = os.environ | {"TRITON_INTERPRET": "0"}
+    output = subprocess.check_output([sys.executable, "-c", script], env=env, cwd=pytestconfig.rootpath, text=True)
+    assert [line.split()[0] for line in output.splitlines()[2:]] == ["1", "2"]

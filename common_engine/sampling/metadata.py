@@ -33,6 +33,8 @@ SamplerOutput = list[npt.NDArray[Any]]
 _MIN_TEMPERATURE = 1e-6
 _GREEDY_ROW = SamplingRow(temperature=0, min_p=0, top_k=0, top_p=1, noise_key=0)
 _NOISE_SOURCE = struct.Struct("<3q")
+# Copying a hash is quicker than making one.
+_EMPTY_NOISE_HASH = hashlib.blake2b(digest_size=8)
 # JSON has no infinity, and OpenAI gives this value in its place.
 _MIN_LOGPROB = -9999.0
 _NOT_FINITE = "The model's logits are not finite. If it runs in float16, try --dtype bfloat16."
@@ -102,23 +104,23 @@ class SamplingMetadataBuilder:
 
     def _penalties(self, positions: list[_Position]) -> Penalties | None:
         rows = []
-        factors: list[float] = []
-        for row, (sequence, _) in enumerate(positions):
+        sequences = []
+        drafts_by_index = {}
+        for row, (sequence, drafts) in enumerate(positions):
             params = sequence.params
             if params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty:
+                if drafts:
+                    drafts_by_index[len(rows)] = drafts
                 rows.append(row)
-                factors += (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
+                sequences.append(sequence)
         if not rows:
             return None
-        slots, update = self._token_counts.update([positions[row][0] for row in rows])
-        drafts = [positions[row][1] for row in rows]
-        padded_drafts = np.full((len(rows), max(map(len, drafts))), -1, np.int32)
-        if padded_drafts.size:
-            for index, row_drafts in enumerate(drafts):
-                padded_drafts[index, : len(row_drafts)] = row_drafts
-        factor_array = np.array(factors, np.float64).reshape(-1, 3)
-        penalty_rows = PenaltyRows(np.array(rows, np.int32), np.array(slots, np.int32), factor_array, padded_drafts)
-        return Penalties(update, penalty_rows)
+        padded_drafts = np.full((len(rows), max(map(len, drafts_by_index.values()), default=0)), -1, np.int32)
+        for index, drafts in drafts_by_index.items():
+            padded_drafts[index, : len(drafts)] = drafts
+        slots, update = self._token_counts.update(sequences)
+        factors = self._token_counts.penalty_factors[slots]
+        return Penalties(update, PenaltyRows(np.array(rows, np.int32), slots, factors, padded_drafts))
 
     def _bitmasks(
         self, positions: list[_Position], matchers: GrammarMatchers
@@ -126,7 +128,7 @@ class SamplingMetadataBuilder:
         bitmasks = {}
         errors = {}
         for row, (sequence, drafts) in enumerate(positions):
-            if not sequence.params.min_tokens and sequence.id not in matchers:
+            if not sequence.params.min_tokens and not (matchers and sequence.id in matchers):
                 continue
             try:
                 bitmask = _bitmask(sequence, drafts, matchers.get(sequence.id), self._vocab_size)
@@ -197,9 +199,10 @@ def _sampling_row(sequence: SequenceData, drafts: Sequence[int]) -> tuple[float,
     params = sequence.params
     if params.temperature < _MIN_TEMPERATURE:
         return _GREEDY_ROW
-    noise_source = _NOISE_SOURCE.pack(params.seed, sequence.id.choice, len(sequence.token_ids) + len(drafts))
-    noise_key = int.from_bytes(hashlib.blake2b(noise_source, digest_size=8).digest())
-    return params.temperature, params.min_p, max(params.top_k, 0), params.top_p, noise_key
+    noise_hash = _EMPTY_NOISE_HASH.copy()
+    noise_hash.update(_NOISE_SOURCE.pack(params.seed, sequence.id.choice, len(sequence.token_ids) + len(drafts)))
+    top_k = 0 if params.top_k == -1 else params.top_k
+    return params.temperature, params.min_p, top_k, params.top_p, int.from_bytes(noise_hash.digest())
 
 
 def _bitmask(

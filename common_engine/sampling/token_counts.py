@@ -42,12 +42,14 @@ class TokenCountSlots:
         self._vocab_size = vocab_size
         # The key is a sequence's serial number, and the least recently used comes first.
         self._slots = OrderedDict[int, _Slot]()
+        # For each slot, these are the `PenaltyRows.factors` of its sequence.
+        self.penalty_factors = np.zeros((num_slots, 3))
 
     def clear(self) -> None:
         """Must be called if the device may have missed an update."""
         self._slots.clear()
 
-    def update(self, sequences: Sequence[SequenceData]) -> tuple[list[int], TokenCountUpdate]:
+    def update(self, sequences: Sequence[SequenceData]) -> tuple[npt.NDArray[np.int32], TokenCountUpdate]:
         """Returns each sequence's slot, and the update that makes those slots current. A sequence may repeat."""
         # No sequence of this step may be evicted for another.
         for sequence in sequences:
@@ -72,12 +74,15 @@ class TokenCountSlots:
         indices = np.concatenate([np.array(output_indices, np.int64), *prompt_indices])
         increments = np.full(len(indices), _PROMPT_INCREMENT, np.int32)
         increments[: len(output_indices)] = _OUTPUT_INCREMENT
-        return slot_indices, TokenCountUpdate(np.array(cleared_slots, np.int64), indices, increments)
+        update = TokenCountUpdate(np.array(cleared_slots, np.int64), indices, increments)
+        return np.array(slot_indices, np.int32), update
 
     def _take_slot(self, sequence: SequenceData) -> _Slot:
         index = len(self._slots)
         if index == self._num_slots:
             _, evicted = self._slots.popitem(last=False)
             index = evicted.index
+        params = sequence.params
+        self.penalty_factors[index] = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
         self._slots[sequence.serial] = _Slot(index, sequence.num_prompt_tokens)
         return self._slots[sequence.serial]

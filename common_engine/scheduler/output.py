@@ -81,11 +81,11 @@ class Chunk:
     start: int  # the position of the first token
     # There is one table for each KV cache group. Blocks behind a window may be another sequence's by now.
     block_tables: tuple[list[int], ...]
-    samples: bool = False  # whether a token is sampled after the last one
-    prompt_logprobs: PromptLogprobsRange | None = None
     lora_index: int = 0  # 0 stands for no adapter
     # Under async scheduling, the one token is still being sampled by the previous step, and `token_ids` is a stand-in.
     has_placeholder: bool = False
+    samples: bool = False  # whether a token is sampled after the last one
+    prompt_logprobs: PromptLogprobsRange | None = None
     state_slots: StateSlots | None = None  # Only a model with recurrent layers has them.
 
     # Only speculative decoding sets the rest.

@@ -24,6 +24,8 @@ from common_engine.scheduler.token_budget import fill_step
 from common_engine.support.math import cdiv
 
 _by_order = attrgetter("order")
+# Python 3.11 is slow to look up an enum's member, and a step would do so for every sequence.
+_RUNNING = SequenceStatus.RUNNING
 # If another request is filling fewer of a sequence's next blocks than this, they are computed again, not waited for.
 _MIN_BLOCKS_TO_WAIT_FOR = 4
 # Fewer will do if the blocks are so large that they hold this many tokens.
@@ -140,7 +142,7 @@ class Scheduler:
         ready = [
             sequence
             for sequence in self.running
-            if sequence.status is SequenceStatus.RUNNING and sequence.num_unscheduled_tokens and sequence not in paused
+            if sequence.status is _RUNNING and sequence.num_unscheduled_tokens and sequence not in paused
         ]
         self._allocate_lookahead(ready)
         output = self._next_output
@@ -263,7 +265,8 @@ class Scheduler:
             if sequence.has_room:
                 continue
             num_blocks = self.kv_cache.num_blocks_to_allocate(sequence.blocks, sequence.num_tokens)
-            if not self._preempt_until(partial(self.kv_cache.has_free_blocks, num_blocks), self.running[index + 1 :]):
+            has_blocks = partial(self.kv_cache.has_free_blocks, num_blocks)
+            if not has_blocks() and not self._preempt_until(has_blocks, self.running[index + 1 :]):
                 return index
             self.kv_cache.allocate_slots(sequence.blocks, sequence.num_tokens)
         return None
@@ -408,7 +411,7 @@ class Scheduler:
 
     def _update_sequence(self, chunk: Chunk, output: ChunkOutput) -> list[Event]:
         sequence_id = chunk.sequence.id
-        end = chunk.end - chunk.num_draft_tokens
+        end = chunk.start + len(chunk.token_ids) - chunk.num_draft_tokens
         finished = self._awaiting_free.get(sequence_id)
         if finished:
             if end == finished.num_scheduled_tokens:
@@ -428,9 +431,11 @@ class Scheduler:
         if self.kv_cache.has_windows:
             sequence.free_skipped_blocks()
         events, status = sequence.process_output(output)
+        if status is sequence.status:
+            return events
         if status is SequenceStatus.FINISHED:
             self._finish(sequence)
-        elif status is not sequence.status:
+        else:
             self._set_status(sequence, status)
         return events
 

@@ -45,6 +45,14 @@ class Sequence(ABC):
 
     # Another node may be reading the blocks of a sequence for transfer, so such a one is never preempted.
     is_for_transfer: ClassVar[bool] = False
+    # Python's quick access to attributes stops at 30 for each class, unless they are slots.
+    __slots__ = (
+        "_async_scheduling", "_block_size", "_has_been_scheduled", "_is_resumed", "_kv_cache", "_may_fetch",
+        "_num_placeholders", "_root_key", "_skips_next_fetch", "_state_slot", "_was_prefilled_remotely", "adapter",
+        "arrival_time", "blocks", "data", "decode_start", "hints", "id", "lora_index", "num_cached_tokens",
+        "num_computed_tokens", "num_prompt_tokens", "num_scheduled_tokens", "order", "queue_seconds", "request_id",
+        "requested_order", "status", "token_ids",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -100,6 +108,10 @@ class Sequence(ABC):
     @abstractmethod
     def process_output(self, output: ChunkOutput) -> tuple[list[Event], SequenceStatus]:
         """Returns what a computed chunk yields, and the sequence's next status."""
+
+    @abstractmethod
+    def _request_outputs(self, chunk: Chunk) -> None:
+        """Says in a chunk that it has just taken what the model must return for it."""
 
     def start_running(self) -> tuple[list[Event], SequenceStatus]:
         """Returns what the cached or fetched prefix yields, and the sequence's next status."""
@@ -169,16 +181,15 @@ class Sequence(ABC):
 
     def take_chunk(self, max_num_tokens: int) -> Chunk:
         start = self.num_scheduled_tokens
-        self.num_scheduled_tokens = min(len(self.token_ids) + self._num_placeholders, start + max_num_tokens)
-        self._has_been_scheduled = True
         has_placeholder = start == len(self.token_ids)
-        token_ids = [_PLACEHOLDER_TOKEN_ID] if has_placeholder else self.token_ids[start : self.num_scheduled_tokens]
-        chunk = Chunk(
-            self.data, token_ids, start, self.blocks.tables, lora_index=self.lora_index, has_placeholder=has_placeholder
-        )
+        token_ids = [_PLACEHOLDER_TOKEN_ID] if has_placeholder else self.token_ids[start : start + max_num_tokens]
+        self.num_scheduled_tokens = start + len(token_ids)
+        self._has_been_scheduled = True
+        chunk = Chunk(self.data, token_ids, start, self.blocks.tables, self.lora_index, has_placeholder)
         if self.blocks.state_slots:
             chunk.state_slots = StateSlots(self.blocks.state_slots, self._state_slot, self._block_size)
             self._state_slot += 1
+        self._request_outputs(chunk)
         return chunk
 
     def fill_placeholder(self, chunk: Chunk) -> None:
@@ -256,10 +267,14 @@ class PrefillSequence(Sequence):
     """It computes a prompt for a decode node, and offers the blocks as they fill."""
 
     is_for_transfer = True
+    __slots__ = ()
 
     @property
     def num_reusable_blocks(self) -> int:
         return len(self.token_ids) // self._block_size
+
+    def _request_outputs(self, chunk: Chunk) -> None:
+        """Only the KV is needed."""
 
     def start_running(self) -> tuple[list[Event], SequenceStatus]:
         return self._offer_blocks() if self.num_computed_tokens else super().start_running()
@@ -279,6 +294,8 @@ class PrefillSequence(Sequence):
 class GenerateSequence(Sequence):
     """It samples a token whenever all its tokens are computed."""
 
+    __slots__ = ("_params", "_prompt_logprobs", "_stop_token_ids", "_wants_prompt_logprobs")
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._params = self.data.params
@@ -297,20 +314,18 @@ class GenerateSequence(Sequence):
     def _lacks_prompt_logprobs(self) -> bool:
         return self._wants_prompt_logprobs and len(self._prompt_logprobs) < self.num_prompt_tokens - 1
 
-    def take_chunk(self, max_num_tokens: int) -> Chunk:
-        chunk = super().take_chunk(max_num_tokens)
+    def _request_outputs(self, chunk: Chunk) -> None:
         end = self.num_scheduled_tokens
         if end >= len(self.token_ids):
             chunk.samples = True
             if self._async_scheduling and end + 1 - self.num_prompt_tokens != self._params.max_tokens:
                 self._num_placeholders += 1
-        if self._lacks_prompt_logprobs:
+        if chunk.start < self.num_prompt_tokens and self._lacks_prompt_logprobs:
             first = max(chunk.start, len(self._prompt_logprobs))
             targets = self.token_ids[first + 1 : min(end + 1, self.num_prompt_tokens)]
             if targets:
                 num_top = self._params.prompt_logprobs or 0
                 chunk.prompt_logprobs = PromptLogprobsRange(first - chunk.start, targets, num_top)
-        return chunk
 
     def process_output(self, output: ChunkOutput) -> tuple[list[Event], SequenceStatus]:
         if output.prompt_logprobs:
@@ -329,7 +344,7 @@ class GenerateSequence(Sequence):
             tokens.append(token)
             if token.finish_reason:
                 return tokens, SequenceStatus.FINISHED
-        return tokens, SequenceStatus.RUNNING
+        return tokens, self.status
 
     def _append(self, sampled: SampledToken) -> Token:
         self.token_ids.append(sampled.token_id)

@@ -33,6 +33,10 @@ class AttentionWindow(NamedTuple):
         """Returns the length at which a context would cost a decode as much without any window."""
         return context_len - self.share * max(context_len - self.size, 0)
 
+    def total_context_len(self, context_lens: Sequence[int]) -> float:
+        """Adds up `effective_context_len`."""
+        return sum(map(self.effective_context_len, context_lens) if self.share else context_lens)
+
     def pairs_per_token(self, position: float) -> float:
         """This is `effective_context_len` for a token in prefill."""
         return position - self.pair_share * max(position - self.size, 0)
@@ -61,17 +65,19 @@ class StepWork(NamedTuple):
         num_tokens = 0
         num_sampled = 0
         num_pairs = 0.0
-        num_context_tokens = 0.0
+        decode_contexts = []
         for chunk in chunks:
             length = len(chunk.token_ids)
             num_tokens += length
-            num_sampled += chunk.num_sampled_tokens
-            if length == 1 + chunk.num_draft_tokens:
-                num_context_tokens += window.effective_context_len(chunk.start)
-                num_pairs += chunk.num_draft_tokens * window.pairs_per_token(chunk.start)
-            else:
+            num_sampled += chunk.samples
+            if length != 1 + chunk.num_draft_tokens:
                 num_pairs += window.num_pairs(chunk.start, chunk.start + length)
-        return cls(num_tokens, num_sampled, num_pairs, num_context_tokens)
+                continue
+            decode_contexts.append(chunk.start)
+            if chunk.num_draft_tokens:
+                num_sampled += chunk.num_draft_tokens
+                num_pairs += chunk.num_draft_tokens * window.pairs_per_token(chunk.start)
+        return cls(num_tokens, num_sampled, num_pairs, window.total_context_len(decode_contexts))
 
     def mean_of(self, num_steps: int) -> "StepWork":
         """Takes this as the total of so many steps, and returns the work of one."""

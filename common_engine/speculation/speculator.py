@@ -117,7 +117,7 @@ class Speculator(StepHook):
 
     def _is_compute_bound(self, decodes: list[Chunk]) -> bool:
         step_time = self._timer.step_time
-        num_context_tokens = sum(step_time.window.effective_context_len(decode.start) for decode in decodes)
+        num_context_tokens = step_time.window.total_context_len([decode.start for decode in decodes])
         return is_compute_bound(step_time, len(decodes), num_context_tokens)
 
     def _is_backing_off(self, decodes: list[Chunk], matchers: GrammarMatchers) -> bool:

@@ -10,6 +10,8 @@ from typing import NoReturn
 _CHECK_SECONDS = 5.0
 # A server that is never idle still collects this often.
 _MAX_INTERVAL_SECONDS = 300.0
+# A step makes several objects for each sequence and frees them again, which should not start a collection.
+_YOUNG_OBJECTS = 5000
 _NEVER = 2**31 - 1
 
 
@@ -24,18 +26,28 @@ def garbage_collection_paused() -> Iterator[None]:
             gc.enable()
 
 
+@contextlib.contextmanager
+def server_thresholds() -> Iterator[None]:
+    """Turns Python's own full collections off, and makes the young ones rare."""
+    thresholds = gc.get_threshold()
+    # What was loaded at the start is never garbage, so no collection needs to visit it.
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS, thresholds[1], _NEVER)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
+
+
 async def collect_garbage_when_quiet(is_quiet: Callable[[], bool]) -> NoReturn:
     """Runs full collections only while `is_quiet()` holds, in place of Python's own schedule.
 
     A full collection visits every live object, which with thousands of requests takes hundreds of milliseconds.
     Python would start one whenever the number of objects has grown by a quarter, which is in the middle of each burst.
     """
-    thresholds = gc.get_threshold()
-    # What was loaded at the start is never garbage, so no collection needs to visit it.
-    gc.freeze()
-    gc.set_threshold(thresholds[0], thresholds[1], _NEVER)
     last_collection = time.monotonic()
-    try:
+    with server_thresholds():
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
             has_new_survivors = gc.get_count()[2] > 0
@@ -43,6 +55,3 @@ async def collect_garbage_when_quiet(is_quiet: Callable[[], bool]) -> NoReturn:
             if has_new_survivors and (is_quiet() or is_overdue):
                 gc.collect()
                 last_collection = time.monotonic()
-    finally:
-        gc.set_threshold(*thresholds)
-        gc.unfreeze()

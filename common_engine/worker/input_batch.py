@@ -82,8 +82,8 @@ def build_input_batch(
     output_spans, hidden_state_rows = _output_spans(chunks, spans)
     input_hidden_states = [chunk.input_hidden_states for chunk in chunks if chunk.input_hidden_states is not None]
     return InputBatch(
-        input_ids=np.array(token_ids, np.int32),
-        lora_indices=np.array([chunk.lora_index for chunk in chunks], np.int32).repeat(spans[:, 1]),
+        input_ids=_int32_array(token_ids),
+        lora_indices=_int32_array([chunk.lora_index for chunk in chunks]).repeat(spans[:, 1]),
         spans=spans,
         block_tables=(packer or BlockTablePacker()).pack(tables).reshape(num_attention_groups, num_blocks),
         state_tables=np.concatenate([_state_tables(chunk) for chunk in chunks], axis=1) if state_slots else None,
@@ -148,14 +148,19 @@ def _known_token_ids(chunk: Chunk) -> list[int]:
 
 
 def _chunk_spans(chunks: list[Chunk]) -> Int32Array:
-    num_tokens = [len(chunk.token_ids) for chunk in chunks]
-    num_blocks = [len(chunk.block_tables[0]) for chunk in chunks]
-    spans = np.zeros((len(chunks), 4), np.int32)
-    spans[1:, 0] = list(itertools.accumulate(num_tokens[:-1]))
-    spans[:, 1] = num_tokens
-    spans[:, 2] = [chunk.start for chunk in chunks]
-    spans[1:, 3] = list(itertools.accumulate(num_blocks[:-1]))
-    return spans
+    values: list[int] = []
+    first_row = 0
+    table_offset = 0
+    for chunk in chunks:
+        values += (first_row, len(chunk.token_ids), chunk.start, table_offset)
+        first_row += len(chunk.token_ids)
+        table_offset += len(chunk.block_tables[0])
+    return _int32_array(values).reshape(-1, 4)
+
+
+def _int32_array(values: list[int]) -> Int32Array:
+    """This takes a third of the time that `np.array` does."""
+    return np.frombuffer(bytearray(struct.pack(f"{len(values)}i", *values)), np.int32)
 
 
 def _output_spans(chunks: list[Chunk], spans: Int32Array) -> tuple[list[_Span] | None, list[int]]:
@@ -201,13 +206,13 @@ def _pack_outputs(output_spans: list[_Span]) -> tuple[Int32Array, Int32Array]:
 def _placeholder_sources(
     chunks: list[Chunk], spans: Int32Array, previous_chunks: list[Chunk]
 ) -> npt.NDArray[np.int64] | None:
-    indices = [index for index, chunk in enumerate(chunks) if chunk.has_placeholder]
-    if not indices:
+    has_placeholder = np.frombuffer(bytes([chunk.has_placeholder for chunk in chunks]), np.bool_)
+    if not has_placeholder.any():
         return None
     sampled_ids = [chunk.sequence.id for chunk in previous_chunks if chunk.samples]
     sampled_row = dict(zip(sampled_ids, itertools.count()))
     sampled_rows = [sampled_row[chunk.sequence.id] for chunk in chunks if chunk.has_placeholder]
-    return np.array([spans[indices, 0], sampled_rows], np.int64)
+    return np.array([spans[has_placeholder, 0], _int32_array(sampled_rows)], np.int64)
 
 
 def _span_array(spans: list[_Span]) -> Int32Array:
