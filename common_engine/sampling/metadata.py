@@ -103,7 +103,7 @@ class SamplingMetadataBuilder:
         return LogitBias(np.array(indices, np.int64), np.array(values, np.float32)) if indices else None
 
     def _penalties(self, positions: list[_Position]) -> Penalties | None:
-        rows = []
+        rows: list[int] = []
         sequences = []
         drafts_by_index = {}
         for row, (sequence, drafts) in enumerate(positions):
