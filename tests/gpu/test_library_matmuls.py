@@ -11,7 +11,7 @@ from common_engine.distributed.cuda import open_device
 from common_engine.distributed.device import Device
 from common_engine.kernels.interface import LoRAShape, LoRAWeights, MoERouting, RMSNormParams
 from common_engine.kernels.reference.backend import ReferenceKernels
-from common_engine.kernels.triton import grouped_kernels, matmul_kernels
+from common_engine.kernels.triton import dense_matmuls, grouped_matmuls
 from common_engine.kernels.triton.backend import TritonKernels
 from common_engine.kernels.triton.weights import StackedWeights
 from common_engine.layers.activation import SiluAndMul, SwigluOAIAndMul
@@ -40,10 +40,10 @@ def assert_chosen(kernels, matmul, expected_class):
 @pytest.mark.parametrize(
     ("kind", "expected_class", "row_counts"),
     [
-        (("float8", ONE_GROUP), matmul_kernels.RowwiseFloat8Matmul, [1, 6]),
-        (("float8", 128), matmul_kernels.BlockFloat8Matmul, [1, 6]),
-        (("int4", 32), matmul_kernels.Int4PackMatmul, [1, 17]),
-        (("int4", 128), matmul_kernels.Int4PackMatmul, [16, 70, 257]),
+        (("float8", ONE_GROUP), dense_matmuls.RowwiseFloat8Matmul, [1, 6]),
+        (("float8", 128), dense_matmuls.BlockFloat8Matmul, [1, 6]),
+        (("int4", 32), dense_matmuls.Int4PackMatmul, [1, 17]),
+        (("int4", 128), dense_matmuls.Int4PackMatmul, [16, 70, 257]),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
@@ -62,8 +62,8 @@ def test_a_quantised_linear_layer_matches_the_reference(kernels, kind, expected_
 def test_many_rows_use_a_dequantised_weight(kind):
     weight = random_weight(37, 301, *kind)
     layer = TritonKernels("float32", open_device(DEVICE), deterministic=False).create_linear(weight, None)
-    assert type(layer.matmul) is matmul_kernels.DequantizingMatmul
-    x = torch.randn(matmul_kernels.MAX_FUSED_DEQUANT_ROWS + 1, 301)
+    assert type(layer.matmul) is dense_matmuls.DequantizingMatmul
+    x = torch.randn(dense_matmuls.MAX_FUSED_DEQUANT_ROWS + 1, 301)
     assert_near(layer(x.to(DEVICE)), x @ weight.dequantize().T, 1e-5)
 
 
@@ -101,15 +101,15 @@ def test_int4_weights_are_kept_only_in_the_packed_layout(kernels, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "expected_class"),
     [
-        ((), grouped_kernels.TorchGroupedMatmul),
-        (("float8", ONE_GROUP), grouped_kernels.RowwiseFloat8GroupedMatmul),
-        (("mxfp4", 32), grouped_kernels.DequantizingGroupedMatmul),
+        ((), grouped_matmuls.TorchGroupedMatmul),
+        (("float8", ONE_GROUP), grouped_matmuls.RowwiseFloat8GroupedMatmul),
+        (("mxfp4", 32), grouped_matmuls.DequantizingGroupedMatmul),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_experts_match_the_reference(kernels, monkeypatch, kind, expected_class):
-    monkeypatch.setattr(grouped_kernels, "MAX_FUSED_DEQUANT_ROWS", 1)
+    monkeypatch.setattr(grouped_matmuls, "MAX_FUSED_DEQUANT_ROWS", 1)
     routing = MoERouting(8, range(2, 7), 2, True)
     activation = SwigluOAIAndMul(1.702, 7)
     weights = random_experts(routing, activation, 64, 32, *kind)

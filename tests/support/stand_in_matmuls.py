@@ -1,7 +1,7 @@
 """Stand-ins for torch's CUDA matmuls, so that the layouts and scales that Baton gives them are tested without a GPU.
 
 Each asserts what torch's source requires, and computes what it specifies. The files are in aten/src/ATen/native/cuda,
-at the commits that `matmul_kernels.py` and `grouped_kernels.py` name.
+at the commits that `dense_matmuls.py` and `grouped_matmuls.py` name.
 """
 
 import itertools

@@ -16,12 +16,12 @@ from common_engine.kernels.sampling_row import (
 from common_engine.kernels.triton import elementwise, hyper_connections, sampling
 from common_engine.kernels.triton.attention import TritonAttention
 from common_engine.kernels.triton.compress import compress
+from common_engine.kernels.triton.dense_matmuls import BatchedMatmul
 from common_engine.kernels.triton.flash_attention import FlashAttention
 from common_engine.kernels.triton.kv_cache import LAYOUT_VERSION
 from common_engine.kernels.triton.latent_attention import TritonLatentAttention
 from common_engine.kernels.triton.launch_context import LaunchContext
 from common_engine.kernels.triton.linear import TritonLinear
-from common_engine.kernels.triton.matmul_kernels import BatchedMatmul
 from common_engine.kernels.triton.matmul_selection import MatmulSelector
 from common_engine.kernels.triton.moe import ExpertProjection, TritonMoE
 from common_engine.kernels.triton.penalties import apply_penalties

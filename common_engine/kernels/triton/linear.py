@@ -3,10 +3,10 @@
 import torch
 
 from common_engine.kernels.interface import Activation, LoRAShape, LoRAWeights, RMSNormParams
+from common_engine.kernels.triton.dense_matmuls import DenseMatmul
 from common_engine.kernels.triton.elementwise import activate_matmul_output, matmul_input
 from common_engine.kernels.triton.launch_context import LaunchContext
-from common_engine.kernels.triton.matmul import dense_matmul
-from common_engine.kernels.triton.matmul_kernels import DenseMatmul
+from common_engine.kernels.triton.matmul_kernels import dense_matmul
 from common_engine.kernels.triton.weights import StackedWeights
 
 

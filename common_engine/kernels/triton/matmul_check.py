@@ -6,10 +6,10 @@ import torch
 
 from common_engine.config.quantization import FLOAT4_DTYPES
 from common_engine.kernels.quantization import QuantizedWeight
-from common_engine.kernels.triton.grouped_kernels import GroupedMatmul
+from common_engine.kernels.triton.dense_matmuls import BatchedMatmul, DenseMatmul, MatmulKernel
+from common_engine.kernels.triton.grouped_matmuls import GroupedMatmul
 from common_engine.kernels.triton.launch_context import LaunchContext
-from common_engine.kernels.triton.matmul import ExpertRows
-from common_engine.kernels.triton.matmul_kernels import BatchedMatmul, DenseMatmul, MatmulKernel
+from common_engine.kernels.triton.matmul_kernels import ExpertRows
 from common_engine.kernels.triton.weights import StackedWeights
 
 _OUTPUT_SIZE = 128

@@ -1,321 +1,298 @@
-"""The kernels that can multiply by a linear layer's weight, or by a matrix for each head.
+"""Triton kernels for x @ weight.T that accumulate in float32: dense, per head, per LoRA slot, and grouped by expert."""
 
-The comments name the files in torch's aten/src/ATen/native/cuda, and the commits, that the calls were checked against.
-"""
-
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import replace
-from typing import ClassVar
+from typing import NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 
-from common_engine.kernels.interface import RMSNormParams
-from common_engine.kernels.triton.dequantize import dequantize
-from common_engine.kernels.triton.elementwise import matmul_input
-from common_engine.kernels.triton.launch_context import LaunchContext
-from common_engine.kernels.triton.matmul import dense_matmul
-from common_engine.kernels.triton.quantize import quantize_float8
+from common_engine.kernels.triton.common import dot_accumulate, is_last_to_finish
+from common_engine.kernels.triton.dequantize import decode, is_within, load_dequantized, load_values
+from common_engine.kernels.triton.elementwise import store_or_add
+from common_engine.kernels.triton.launch_context import NUM_COUNTERS, LaunchContext
+from common_engine.kernels.triton.matmul_tiles import dense_tiles, grouped_tiles
 from common_engine.kernels.triton.weights import StackedWeights
-from common_engine.support.math import cdiv
+from common_engine.support.math import cdiv, next_power_of_2
 
-# With more rows than this, a faster matmul should repay the writing and reading of a dequantised copy of the weight.
-MAX_FUSED_DEQUANT_ROWS = 256
-# torch's INT4 kernel reads the weight again for each tile of this many rows.
-_MAX_INT4PACK_ROWS = 16
-_FLOAT8_BLOCK_SIZE = 128
+# Programs that run together cover this many tiles of rows, so that both operands stay in the L2 cache.
+_GROUP_M = tl.constexpr(8)
 
 
-class MatmulKernel(ABC):
-    """It owns its weights, and may keep them in a layout of its own."""
+class ExpertRows(NamedTuple):
+    """Describes `top_k` rows for each token, sorted by expert. The rows after the last expert's are unused."""
 
-    name: ClassVar[str]
-    # The check at the start multiplies these numbers of rows, and allows this error relative to the result's norm.
-    check_rows: ClassVar[tuple[int, ...]] = (5,)
-    check_tolerance: ClassVar[float] = 0.02
-
-    def __init__(self, weights: StackedWeights, context: LaunchContext) -> None:
-        self.weights = weights
-        self._context = context
-
-    @staticmethod
-    def supports(weights: StackedWeights, context: LaunchContext) -> bool:
-        return True
+    starts: torch.Tensor  # int32 [num_local_experts + 1]
+    top_k: int
+    num_experts: int  # of all the workers
 
 
-class DenseMatmul(MatmulKernel):
-    @abstractmethod
-    def __call__(
-        self,
-        x: torch.Tensor,
-        norm: RMSNormParams | None,
-        bias: torch.Tensor | None,
-        residual: torch.Tensor | None,
-        out_dtype: torch.dtype,
-    ) -> torch.Tensor:
-        """Returns norm(x) @ weight.T + bias, added in place to any `residual`. The bias has the `out_dtype`."""
-
-
-class TritonMatmul(DenseMatmul):
-    name = "Triton"
-
-    def __call__(
-        self,
-        x: torch.Tensor,
-        norm: RMSNormParams | None,
-        bias: torch.Tensor | None,
-        residual: torch.Tensor | None,
-        out_dtype: torch.dtype,
-    ) -> torch.Tensor:
-        x = matmul_input(x, norm, self._context.dtype)
-        out = x.new_empty(len(x), self.weights.output_size, dtype=out_dtype) if residual is None else residual
-        return dense_matmul(x, self.weights, self._context, out=out, bias=bias, add_to_out=residual is not None)
-
-
-class CublasMatmul(DenseMatmul):
-    name = "torch.addmm"
-
-    @staticmethod
-    def supports(weights: StackedWeights, context: LaunchContext) -> bool:
-        return weights.kind is None
-
-    def __call__(
-        self,
-        x: torch.Tensor,
-        norm: RMSNormParams | None,
-        bias: torch.Tensor | None,
-        residual: torch.Tensor | None,
-        out_dtype: torch.dtype,
-    ) -> torch.Tensor:
-        return _addmm(matmul_input(x, norm, self._context.dtype), self.weights.values[0], bias, residual, out_dtype)
-
-
-class DequantizingMatmul(TritonMatmul):
-    """For many rows, it makes a plain copy of a quantised weight for cuBLAS. The copy lasts for one call."""
-
-    name = "torch.addmm on a dequantised weight"
-    check_rows: ClassVar[tuple[int, ...]] = (MAX_FUSED_DEQUANT_ROWS + 1,)
-
-    @staticmethod
-    def supports(weights: StackedWeights, context: LaunchContext) -> bool:
-        return weights.kind is not None
-
-    def __call__(
-        self,
-        x: torch.Tensor,
-        norm: RMSNormParams | None,
-        bias: torch.Tensor | None,
-        residual: torch.Tensor | None,
-        out_dtype: torch.dtype,
-    ) -> torch.Tensor:
-        if len(x) <= MAX_FUSED_DEQUANT_ROWS:
-            return super().__call__(x, norm, bias, residual, out_dtype)
-        x = matmul_input(x, norm, self._context.dtype)
-        if self.weights.perm is not None:
-            x = x.index_select(1, self.weights.perm[0])
-        return _addmm(x, dequantize(self.weights, self._context)[0], bias, residual, out_dtype)
-
-
-class Int4PackMatmul(DequantizingMatmul):
-    """Uses torch's INT4 kernel for few rows. Triton reads the same layout for more, so there is one copy of the weight.
-
-    The values are int32 [N / 8, K / 128, 8, 4, 4]. Word [n // 8, k // 128, n % 8, k % 8 // 2, k % 128 // 32] holds a
-    value from bit 4 * (k % 32 // 8) + 16 * (k % 2) on. The scales are bfloat16 [num_groups, N, 2], and a weight is
-    (value - 8) * the first of its pair + the second. See int4mm.cu at 1088f0d6. torch 2.11.0 packs the same layout
-    from uint8, in the order that `_group_quantize_tensor` in the tests of 2.13.0 shows.
-    """
-
-    name = "torch._weight_int4pack_mm"
-    check_rows = (5, *DequantizingMatmul.check_rows)
-
-    @staticmethod
-    def supports(weights: StackedWeights, context: LaunchContext) -> bool:
-        return (
-            weights.kind == "int4"
-            and context.dtype == torch.bfloat16
-            and context.device.capability >= (8, 0)
-            and weights.perm is None
-            and weights.group_size in (32, 64, 128, 256)
-            and weights.input_size % max(weights.group_size, 128) == 0
-            and weights.output_size % 8 == 0
-        )
-
-    def __init__(self, weights: StackedWeights, context: LaunchContext) -> None:
-        assert weights.scales is not None
-        # torch takes a byte's first value in its high bits.
-        swapped = weights.values[0] << 4 | weights.values[0] >> 4
-        self._packed = torch._convert_weight_to_int4pack(swapped, 8)
-        scale_bits = weights.scales[0].T.view(torch.int32)
-        scales = (scale_bits & -16).view(torch.float32)
-        offsets = (8 - (scale_bits & 15)) * scales
-        self._scales = torch.stack((scales, offsets), dim=2).to(torch.bfloat16).contiguous()
-        values = self._packed.view(torch.uint8).view(weights.values.shape)
-        super().__init__(replace(weights, kind="int4pack", values=values, scales=self._scales[None]), context)
-
-    def __call__(
-        self,
-        x: torch.Tensor,
-        norm: RMSNormParams | None,
-        bias: torch.Tensor | None,
-        residual: torch.Tensor | None,
-        out_dtype: torch.dtype,
-    ) -> torch.Tensor:
-        if len(x) > _MAX_INT4PACK_ROWS:
-            return super().__call__(x, norm, bias, residual, out_dtype)
-        x = matmul_input(x, norm, torch.bfloat16)
-        out = torch._weight_int4pack_mm(x, self._packed, self.weights.group_size, self._scales)
-        return _add_bias_and_residual(out, bias, residual, out_dtype)
-
-
-def is_scaled_mm_operand(weights: StackedWeights, context: LaunchContext) -> bool:
-    """These are the conditions of all of torch's FP8 matmuls. See ScaledBlas.cpp at 0174dfab."""
-    return (
-        weights.kind == "float8"
-        and context.dtype != torch.float32
-        and weights.perm is None
-        and weights.input_size % 16 == weights.output_size % 16 == 0
-    )
-
-
-class RowwiseFloat8Matmul(DenseMatmul):
-    """FP8 times FP8, with a scale for each token and for each row of the weight."""
-
-    name = "torch._scaled_mm with row-wise scales"
-    # Rounding the input to FP8 makes an error of about 3%.
-    check_tolerance = 0.06
-
-    @staticmethod
-    def supports(weights: StackedWeights, context: LaunchContext) -> bool:
-        return is_scaled_mm_operand(weights, context) and weights.has_one_group and context.device.capability >= (8, 9)
-
-    def __call__(
-        self,
-        x: torch.Tensor,
-        norm: RMSNormParams | None,
-        bias: torch.Tensor | None,
-        residual: torch.Tensor | None,
-        out_dtype: torch.dtype,
-    ) -> torch.Tensor:
-        assert self.weights.scales is not None
-        x, x_scales = quantize_float8(x, norm)
-        out = torch._scaled_mm(
-            x,
-            self.weights.values[0].T,
-            x_scales.view(-1, 1),
-            self.weights.scales.view(1, -1),
-            out_dtype=self._context.dtype,
-            use_fast_accum=True,
-        )
-        return _add_bias_and_residual(out, bias, residual, out_dtype)
-
-
-class BlockFloat8Matmul(DenseMatmul):
-    """FP8 times FP8, with a scale for each 128 values of a token and of a row of the weight.
-
-    cuBLAS has this only on Hopper, from CUDA 12.9 on. It takes the scales of both with one group's side by side.
-    """
-
-    name = "torch._scaled_mm with 1x128 block scales"
-    check_tolerance = RowwiseFloat8Matmul.check_tolerance
-
-    @staticmethod
-    def supports(weights: StackedWeights, context: LaunchContext) -> bool:
-        cuda_version = tuple(map(int, (torch.version.cuda or "0").split(".")))
-        return (
-            is_scaled_mm_operand(weights, context)
-            and weights.group_size == _FLOAT8_BLOCK_SIZE
-            and weights.input_size % _FLOAT8_BLOCK_SIZE == 0
-            and not weights.has_one_group
-            and context.device.capability == (9, 0)
-            and cuda_version >= (12, 9)
-        )
-
-    def __init__(self, weights: StackedWeights, context: LaunchContext) -> None:
-        assert weights.scales is not None
-        self._scales = weights.scales[0].T.contiguous()
-        super().__init__(replace(weights, scales=self._scales.T[None]), context)
-
-    def __call__(
-        self,
-        x: torch.Tensor,
-        norm: RMSNormParams | None,
-        bias: torch.Tensor | None,
-        residual: torch.Tensor | None,
-        out_dtype: torch.dtype,
-    ) -> torch.Tensor:
-        num_tokens = len(x)
-        # cuBLAS needs a multiple of 4 rows, so that each group's scales start on a boundary of 16 bytes.
-        x, x_scales = quantize_float8(x, norm, group_size=_FLOAT8_BLOCK_SIZE, num_rows=4 * cdiv(num_tokens, 4))
-        out = torch._scaled_mm(x, self.weights.values[0].T, x_scales.T, self._scales, out_dtype=self._context.dtype)
-        return _add_bias_and_residual(out[:num_tokens], bias, residual, out_dtype)
-
-
-class BatchedMatmul(MatmulKernel):
-    @abstractmethod
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        """Takes a view of [num_tokens, num_heads * input_size], and returns float32 with the heads side by side."""
-
-    def _new_output(self, x: torch.Tensor) -> torch.Tensor:
-        return x.new_empty(len(x), self.weights.num_matrices * self.weights.output_size, dtype=torch.float32)
-
-
-class TritonBatchedMatmul(BatchedMatmul):
-    name = "Triton"
-
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return dense_matmul(x.to(self._context.dtype), self.weights, self._context, out=self._new_output(x))
-
-
-class CublasBatchedMatmul(BatchedMatmul):
-    name = "torch.bmm"
-
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        out = self._new_output(x)
-        # cuBLAS reads and writes these views in place, as their last axis is contiguous. See Blas.cpp at 002253ce.
-        x_heads, out_heads = (
-            tensor.unflatten(1, (self.weights.num_matrices, -1)).transpose(0, 1)
-            for tensor in (x.to(self._context.dtype), out)
-        )
-        _cublas(torch.bmm, x_heads, self.weights.values.mT, out_dtype=torch.float32, out=out_heads)
-        return out
-
-
-def _addmm(
+def dense_matmul(
     x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    residual: torch.Tensor | None,
-    out_dtype: torch.dtype,
+    weights: StackedWeights,
+    context: LaunchContext,
+    *,
+    out: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    add_to_out: bool = False,
+    lora_indices: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """cuBLAS adds one term to its result, with no further launch.
+    """Multiplies a view by the matrices, whose inputs lie side by side in `x`, as their outputs do in `out`.
 
-    torch 2.11.0 lets that term be float32 beside 16-bit operands, and copies nothing if it is also the output.
+    With `lora_indices`, each row is multiplied only by the matrix of its slot instead, and rows in slot 0 are skipped.
     """
-    if residual is not None:
-        if bias is not None:
-            residual += bias
-        return _cublas(torch.addmm, residual, x, weight.T, out_dtype=residual.dtype, out=residual)
-    if bias is not None:
-        return _cublas(torch.addmm, bias, x, weight.T, out_dtype=out_dtype)
-    return _cublas(torch.mm, x, weight.T, out_dtype=out_dtype)
+    num_rows = len(x)
+    tiles = dense_tiles("dense_matmul" if lora_indices is None else "lora_matmul", num_rows, weights, context)
+    num_tiles = cdiv(num_rows, tiles["BLOCK_M"]) * cdiv(weights.output_size, tiles["BLOCK_N"])
+    num_splits = max(tiles["SPLIT_K"], 1) if num_tiles * weights.num_matrices <= NUM_COUNTERS else 1
+    # Here `out` stands in for a tensor that is absent, since a kernel needs a pointer anyway.
+    _dense_matmul[num_tiles, num_splits, weights.num_matrices](
+        x,
+        out,
+        out if bias is None else bias,
+        out if lora_indices is None else lora_indices,
+        out.new_empty(num_splits, *out.shape, dtype=torch.float32) if num_splits > 1 else out,
+        context.counters,
+        num_rows,
+        *weights.tensors,
+        **weights.constants,
+        **tiles | {"SPLIT_K": num_splits},
+        INPUT_SIZE=weights.input_size,
+        X_STRIDE=x.stride(0),
+        OUT_STRIDE=out.shape[1],
+        HAS_BIAS=bias is not None,
+        ADD_TO_OUT=add_to_out,
+        IS_LORA=lora_indices is not None,
+        # The compiler might fuse a scale and a bias into one rounding for some tiles, and not for others.
+        enable_fp_fusion=not context.deterministic,
+    )
+    return out
 
 
-def _cublas(
-    function: Callable[..., torch.Tensor],
-    *operands: torch.Tensor,
-    out_dtype: torch.dtype,
-    out: torch.Tensor | None = None,
-) -> torch.Tensor:
-    if operands[-1].dtype == out_dtype:
-        return function(*operands, out=out)
-    if operands[-1].is_cpu:
-        # On the CPU, where the interpreter runs, torch has no `out_dtype`.
-        return function(*(operand.to(out_dtype) for operand in operands), out=out)
-    return function(*operands, out_dtype=out_dtype, out=out)
+def grouped_matmul(x: torch.Tensor, weights: StackedWeights, rows: ExpertRows, context: LaunchContext) -> torch.Tensor:
+    """Multiplies each expert's rows by its matrix. The unused rows of the result are left uninitialised."""
+    num_rows = len(x)
+    out = x.new_empty(num_rows, weights.output_size)
+    tiles = grouped_tiles(num_rows // rows.top_k, rows.top_k, rows.num_experts, weights, context)
+    # Each expert's last tile may be partly empty, but no tile is wholly so.
+    max_row_tiles = min(num_rows // tiles["BLOCK_M"] + weights.num_matrices, num_rows)
+    _grouped_matmul[max_row_tiles * cdiv(weights.output_size, tiles["BLOCK_N"]),](
+        x,
+        out,
+        rows.starts,
+        *weights.tensors,
+        **weights.constants,
+        **tiles,
+        INPUT_SIZE=weights.input_size,
+        NUM_EXPERTS=weights.num_matrices,
+        BLOCK_EXPERTS=next_power_of_2(weights.num_matrices),
+    )
+    return out
 
 
-def _add_bias_and_residual(
-    out: torch.Tensor, bias: torch.Tensor | None, residual: torch.Tensor | None, out_dtype: torch.dtype
-) -> torch.Tensor:
-    out = out.to(out_dtype) if residual is None else residual.add_(out)
-    return out if bias is None else out.add_(bias)
+@triton.jit
+def _find_tile(N: tl.constexpr, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns this program's tile of rows, and its columns of the output."""
+    NUM_COLUMN_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    first_row_tile = tl.program_id(0) // (_GROUP_M * NUM_COLUMN_TILES) * _GROUP_M
+    group_height = tl.minimum(tl.num_programs(0) // NUM_COLUMN_TILES - first_row_tile, _GROUP_M)
+    index = tl.program_id(0) % (_GROUP_M * NUM_COLUMN_TILES)
+    return first_row_tile + index % group_height, index // group_height * BLOCK_N + tl.arange(0, BLOCK_N)
+
+
+@triton.jit
+def _matmul_tile(
+    x_rows: tl.tensor,  # [BLOCK_M, 1], pointers to the start of each row
+    row_mask: tl.tensor,
+    offs_n: tl.tensor,  # [BLOCK_N]
+    n_mask: tl.tensor,  # [BLOCK_N, 1]
+    matrix: tl.tensor,  # an index into the stack
+    first_step: tl.tensor,  # A step is BLOCK_K columns of the weight.
+    end_step: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    perm: tl.tensor,
+    row_scales: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    QUANT: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    HAS_PERM: tl.constexpr,
+) -> tl.tensor:
+    """Returns one float32 tile of x @ weight.T, over a range of the weight's columns.
+
+    Quantised values enter the dot product unscaled, which is exact in every dtype, and its result is scaled. FP4 times
+    its group's scale is exact too, within the dtype's range, so that enters scaled. A row's scale is left to the end.
+    """
+    IS_FLOAT4: tl.constexpr = QUANT == "nvfp4" or QUANT == "mxfp4"
+    dtype: tl.constexpr = x_rows.dtype.element_ty
+    weight_rows = (matrix.to(tl.int64) * N + offs_n)[:, None]
+    acc = tl.zeros([x_rows.shape[0], offs_n.shape[0]], tl.float32)
+    for step in range(first_step, end_step):
+        k_start = step * BLOCK_K
+        offs_k = (k_start + tl.arange(0, BLOCK_K))[None, :]
+        k_mask = is_within(offs_k, K, BLOCK_K)
+        x_columns = tl.load(perm + matrix * K + offs_k, k_mask, other=0) if HAS_PERM else offs_k
+        x = tl.load(x_rows + x_columns, row_mask & k_mask, other=0.0)
+        if QUANT is None:
+            tile = load_values(values, weight_rows, n_mask, k_start, K, BLOCK_K, QUANT)
+            acc = dot_accumulate(x, tl.trans(tile), acc)
+        elif IS_FLOAT4 or QUANT == "int4pack":
+            tile = load_dequantized(values, scales, weight_rows, n_mask, k_start, N, K, BLOCK_K, QUANT, GROUP_SIZE)
+            acc = dot_accumulate(x, tl.trans(tile.to(dtype)), acc)
+        else:
+            tl.static_assert(GROUP_SIZE >= K or GROUP_SIZE % BLOCK_K == 0, "A step must lie within one group.")
+            tile = load_values(values, weight_rows, n_mask, k_start, K, BLOCK_K, QUANT)
+            group = 0 if GROUP_SIZE >= K else k_start // GROUP_SIZE
+            stored_scales = tl.load(scales + weight_rows * ((K + GROUP_SIZE - 1) // GROUP_SIZE) + group, n_mask, 0.0)
+            unscaled, factors = decode(tile, stored_scales, QUANT, dtype)
+            if GROUP_SIZE >= K and QUANT != "int4":
+                acc = dot_accumulate(x, tl.trans(unscaled), acc)
+            else:
+                step_sums = dot_accumulate(x, tl.trans(unscaled), tl.zeros_like(acc))
+                acc = tl.fma(step_sums, tl.broadcast_to(tl.trans(factors), acc.shape), acc)
+    if IS_FLOAT4:
+        acc *= tl.trans(tl.load(row_scales + weight_rows, n_mask, other=0.0))
+    elif GROUP_SIZE >= K and (QUANT == "int8" or QUANT == "float8"):
+        acc *= tl.trans(tl.load(scales + weight_rows, n_mask, other=0.0))
+    return acc
+
+
+@triton.jit(do_not_specialize=["lora_indices", "num_rows"])
+def _dense_matmul(
+    x: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    lora_indices: tl.tensor,
+    partial_sums: tl.tensor,
+    counters: tl.tensor,
+    num_rows: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    perm: tl.tensor,
+    row_scales: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    QUANT: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    HAS_PERM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+    INPUT_SIZE: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
+    ADD_TO_OUT: tl.constexpr,
+    IS_LORA: tl.constexpr,
+) -> None:
+    """Each program handles one split of one output tile of one matrix. The last split to finish adds them all."""
+    row_tile, offs_n = _find_tile(N, BLOCK_N)
+    n_mask = is_within(offs_n, N, BLOCK_N)
+    split = tl.program_id(1)
+    matrix = tl.program_id(2)
+    rows = (row_tile * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
+    row_mask = rows < num_rows
+    x_rows = x + rows * X_STRIDE
+    out_offsets = rows * OUT_STRIDE + offs_n[None, :]
+    if IS_LORA:
+        row_mask = tl.load(lora_indices + rows, row_mask, other=0) == matrix + 1
+        if tl.max(row_mask.to(tl.int32)) == 0:
+            return
+    else:
+        x_rows += matrix * INPUT_SIZE
+        out_offsets += matrix * N
+    NUM_STEPS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
+    acc = _matmul_tile(
+        x_rows,
+        row_mask,
+        offs_n,
+        n_mask[:, None],
+        matrix,
+        split * NUM_STEPS // SPLIT_K if SPLIT_K > 1 else 0,
+        (split + 1) * NUM_STEPS // SPLIT_K if SPLIT_K > 1 else NUM_STEPS,
+        values,
+        scales,
+        perm,
+        row_scales,
+        N,
+        K,
+        BLOCK_K,
+        QUANT,
+        GROUP_SIZE,
+        HAS_PERM,
+    )
+    out_mask = row_mask & n_mask[None, :]
+    if SPLIT_K > 1:
+        split_stride = num_rows.to(tl.int64) * OUT_STRIDE
+        tl.store(partial_sums + split * split_stride + out_offsets, acc, out_mask)
+        if not is_last_to_finish(counters + matrix * tl.num_programs(0) + tl.program_id(0), SPLIT_K):
+            return
+        acc = tl.zeros_like(acc)
+        for other in tl.static_range(SPLIT_K):
+            acc += tl.load(partial_sums + other * split_stride + out_offsets, out_mask, 0.0, cache_modifier=".cg")
+    if HAS_BIAS:
+        acc += tl.load(bias + offs_n, n_mask, other=0.0).to(tl.float32)[None, :]
+    if ADD_TO_OUT and out.dtype.element_ty == tl.float32:
+        # Loading a large tile would take too many registers. Each element gets one term, so no order is in question.
+        tl.atomic_add(out + out_offsets, acc, out_mask, sem="relaxed")
+    else:
+        store_or_add(out + out_offsets, acc, out_mask, ADD_TO_OUT)
+
+
+@triton.jit
+def _grouped_matmul(
+    x: tl.tensor,
+    out: tl.tensor,
+    expert_starts: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    perm: tl.tensor,
+    row_scales: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    QUANT: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    HAS_PERM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    INPUT_SIZE: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+) -> None:
+    """Each program handles one output tile of one expert. The experts' tiles of rows are numbered in order."""
+    row_tile, offs_n = _find_tile(N, BLOCK_N)
+    n_mask = is_within(offs_n, N, BLOCK_N)
+    experts = tl.arange(0, BLOCK_EXPERTS)
+    starts = tl.load(expert_starts + experts, experts < NUM_EXPERTS, other=0)
+    ends = tl.load(expert_starts + experts + 1, experts < NUM_EXPERTS, other=0)
+    tile_counts = tl.cdiv(ends - starts, BLOCK_M)
+    is_earlier = tl.cumsum(tile_counts, 0) <= row_tile
+    expert = tl.sum(is_earlier.to(tl.int32), 0)
+    if expert >= NUM_EXPERTS:
+        return
+    tile_in_expert = row_tile - tl.sum(tl.where(is_earlier, tile_counts, 0), 0)
+    rows = (tl.load(expert_starts + expert) + tile_in_expert * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
+    row_mask = rows < tl.load(expert_starts + expert + 1)
+    acc = _matmul_tile(
+        x + rows * INPUT_SIZE,
+        row_mask,
+        offs_n,
+        n_mask[:, None],
+        expert,
+        0,
+        (K + BLOCK_K - 1) // BLOCK_K,
+        values,
+        scales,
+        perm,
+        row_scales,
+        N,
+        K,
+        BLOCK_K,
+        QUANT,
+        GROUP_SIZE,
+        HAS_PERM,
+    )
+    tl.store(out + rows * N + offs_n[None, :], acc, row_mask & n_mask[None, :])

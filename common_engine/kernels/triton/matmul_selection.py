@@ -4,16 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import TypeVar
 
-from common_engine.kernels.triton.grouped_kernels import (
-    DequantizingGroupedMatmul,
-    GroupedMatmul,
-    RowwiseFloat8GroupedMatmul,
-    TorchGroupedMatmul,
-    TritonGroupedMatmul,
-)
-from common_engine.kernels.triton.launch_context import LaunchContext
-from common_engine.kernels.triton.matmul_check import measure_error
-from common_engine.kernels.triton.matmul_kernels import (
+from common_engine.kernels.triton.dense_matmuls import (
     BatchedMatmul,
     BlockFloat8Matmul,
     CublasBatchedMatmul,
@@ -26,6 +17,15 @@ from common_engine.kernels.triton.matmul_kernels import (
     TritonBatchedMatmul,
     TritonMatmul,
 )
+from common_engine.kernels.triton.grouped_matmuls import (
+    DequantizingGroupedMatmul,
+    GroupedMatmul,
+    RowwiseFloat8GroupedMatmul,
+    TorchGroupedMatmul,
+    TritonGroupedMatmul,
+)
+from common_engine.kernels.triton.launch_context import LaunchContext
+from common_engine.kernels.triton.matmul_check import measure_error
 from common_engine.kernels.triton.weights import StackedWeights
 from common_engine.support.errors import first_line
 

@@ -12,8 +12,8 @@ import triton.language as tl
 
 from common_engine.kernels.interface import Activation, MoERouting, RMSNormParams
 from common_engine.kernels.triton.elementwise import apply_activation, load_row, store_or_add, warps_for_row
-from common_engine.kernels.triton.grouped_kernels import GroupedMatmul
-from common_engine.kernels.triton.matmul import ExpertRows
+from common_engine.kernels.triton.grouped_matmuls import GroupedMatmul
+from common_engine.kernels.triton.matmul_kernels import ExpertRows
 from common_engine.kernels.triton.moe_routing import RoutedPairs, route
 from common_engine.support.math import cdiv, next_power_of_2
 

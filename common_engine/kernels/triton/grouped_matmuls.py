@@ -8,15 +8,15 @@ from abc import abstractmethod
 
 import torch
 
-from common_engine.kernels.triton.dequantize import dequantize
-from common_engine.kernels.triton.launch_context import LaunchContext
-from common_engine.kernels.triton.matmul import ExpertRows, grouped_matmul
-from common_engine.kernels.triton.matmul_kernels import (
+from common_engine.kernels.triton.dense_matmuls import (
     MAX_FUSED_DEQUANT_ROWS,
     MatmulKernel,
     RowwiseFloat8Matmul,
     is_scaled_mm_operand,
 )
+from common_engine.kernels.triton.dequantize import dequantize
+from common_engine.kernels.triton.launch_context import LaunchContext
+from common_engine.kernels.triton.matmul_kernels import ExpertRows, grouped_matmul
 from common_engine.kernels.triton.quantize import quantize_float8
 from common_engine.kernels.triton.weights import StackedWeights
 from common_engine.support.math import next_power_of_2
