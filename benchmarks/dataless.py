@@ -58,7 +58,8 @@ class DatalessGpu(cuda.CudaDevice):
         return replay
 
     def available_kv_cache_bytes(self, gpu_memory_utilization: float) -> int:
-        return 60 << 30
+        """This is more than an H100 has, so that the largest batch fits with long contexts."""
+        return 256 << 30
 
     begin_profile = Device.begin_profile
     transfer_stream = Device.transfer_stream

@@ -22,7 +22,7 @@ from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
 from common_engine.support.garbage_collection import server_thresholds
 
-BATCH_SIZES = (1, 64, 128, 256, 384)
+BATCH_SIZES = (1, 64, 128, 256, 512, 1024)
 CONTEXT_LEN = 1000
 NUM_STEPS = 96
 NUM_RUNS = 9

@@ -34,6 +34,9 @@ from common_engine.worker.memory_plan import MemoryPlan, check_swap
 
 log = logging.getLogger("baton.engine")
 
+# Latent attention goes through its context once for each token. With a larger token budget, a step at the end of a long
+# prompt could take so long that the GPU would seem to have hung.
+_MAX_DEFAULT_LATENT_TOKENS = 2048
 
 # This makes the proposer, if there is one, given the number of KV blocks and the longest context.
 _OpenProposer = Callable[[int, int], Proposer | None]
@@ -54,8 +57,12 @@ def load_engine(
     """
     # Memory is measured first, because reading the config imports transformers and torch, which the plan allows for.
     memory_bytes = usable_memory()
+    has_default_token_budget = not settings.max_num_batched_tokens
     settings = with_device(settings)
     preflight = Preflight.of(settings, checkpoint)
+    if has_default_token_budget and preflight.config.mla:
+        token_budget = min(settings.max_num_batched_tokens, _MAX_DEFAULT_LATENT_TOKENS)
+        settings = dataclasses.replace(settings, max_num_batched_tokens=token_budget)
     if settings.device == "cpu":
         # This refuses a model that is too large before it is downloaded.
         preflight.memory_plan.blocks_in_host_memory(memory_bytes, swap_bytes)

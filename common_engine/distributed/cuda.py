@@ -38,10 +38,6 @@ class CudaDevice(Device):
             gpu = torch.cuda.get_device_properties(self._index)
         except RuntimeError as error:
             raise StartupError(f"CUDA cannot start ({first_line(error)}). Fix it, or add --device cpu.") from None
-        if gpu.major < 8:
-            raise StartupError(
-                f"This GPU has compute capability {gpu.major}.{gpu.minor}, and Baton needs 8.0. Add --device cpu."
-            )
         super().__init__(f"cuda:{self._index}")
         self.name = gpu.name
         self.capability = (gpu.major, gpu.minor)
@@ -97,13 +93,15 @@ class CudaDevice(Device):
         return lambda: self._wait_for(done)
 
     def capture(self, step: Step) -> Step:
+        """Freeing a graph frees the cuBLAS workspace that all of them share, so none may be replayed after that."""
         # Triton compiles, and cuBLAS and NCCL set themselves up, in a run that is not captured.
         self._capture_stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._capture_stream):
             step()
         # Graphs can share their memory, because each result is read before the next graph is replayed.
-        # A memory pool is freed with its last graph, so it is taken from one that is still alive.
-        memory_pool = next((other.pool() for other in self._graphs), None)
+        # A memory pool is freed with its last graph, so another is kept alive until this one has joined its pool.
+        other_graph = next(iter(self._graphs), None)
+        memory_pool = other_graph.pool() if other_graph else None
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog thread makes calls that a stricter capture would forbid.
         capturing = torch.cuda.graph(graph, memory_pool, self._capture_stream, capture_error_mode="thread_local")

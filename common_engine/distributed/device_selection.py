@@ -42,7 +42,7 @@ class Gpu(NamedTuple):
 
 class GpuShare(NamedTuple):
     gpus: list[Gpu]
-    fraction: float  # of the memory of each
+    fraction: float  # This is the node's share of each GPU's memory.
 
 
 def with_device(settings: S) -> S:

@@ -1,6 +1,6 @@
-"""Compares a GPU's attention with the reference before it serves, so that a faulty backend never answers a request."""
+"""Compares a GPU's attention with the reference before it serves, so that a faulty backend never serves a request."""
 
-import dataclasses
+from typing import NamedTuple
 
 import torch
 
@@ -21,16 +21,27 @@ _WINDOW = 100
 _TOLERANCE = 0.02
 
 
-def check_attention(kernels: Kernels, name: str, layout: PageLayout, num_heads: int, options: AttentionOptions) -> None:
-    """Raises StartupError if the backend of this `name` fails with these shapes and options, or differs."""
-    layout = dataclasses.replace(layout, num_layers=2, padded_slice_bytes=0)
-    options = options._replace(sliding_window=min(options.sliding_window, _WINDOW))
+class AttentionKind(NamedTuple):
+    """What decides the kernels that a layer's attention is compiled to."""
+
+    layout: PageLayout
+    num_heads: int
+    qkv_dtype: torch.dtype
+    rotary_dim: int
+    options: AttentionOptions
+
+
+def check_attention(kernels: Kernels, name: str, kind: AttentionKind) -> None:
+    """Raises StartupError if the backend of this `name` fails for this kind of layer, or differs."""
+    kind = kind._replace(options=kind.options._replace(sliding_window=min(kind.options.sliding_window, _WINDOW)))
     backend = f"The {name} attention backend"
     try:
-        actual = _run_steps(kernels, layout, num_heads, options)
-    except (NotImplementedError, RuntimeError) as error:
+        actual = _run_steps(kernels, kind)
+    except StartupError:
+        raise
+    except Exception as error:  # The errors of torch and of Triton share no base class.
         raise StartupError(f"{backend} cannot run on this device ({first_line(error)[:200]}).") from error
-    expected = _run_steps(ReferenceKernels("float32"), layout, num_heads, options)
+    expected = _run_steps(ReferenceKernels("float32"), kind._replace(qkv_dtype=torch.float32))
     worst_error = ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max()
     if not worst_error <= _TOLERANCE:
         raise StartupError(
@@ -39,7 +50,8 @@ def check_attention(kernels: Kernels, name: str, layout: PageLayout, num_heads: 
         )
 
 
-def _run_steps(kernels: Kernels, layout: PageLayout, num_heads: int, options: AttentionOptions) -> torch.Tensor:
+def _run_steps(kernels: Kernels, kind: AttentionKind) -> torch.Tensor:
+    layout, num_heads, qkv_dtype, rotary_dim, options = kind
     device = kernels.device.torch_device
     generator = torch.Generator().manual_seed(0)
     width = (num_heads + 2 * layout.num_kv_heads) * layout.head_dim
@@ -51,7 +63,9 @@ def _run_steps(kernels: Kernels, layout: PageLayout, num_heads: int, options: At
     # These bytes are NaN in every dtype, so reading an unused slot shows.
     kv_cache = torch.full((num_blocks, layout.block_bytes), 0xFF, dtype=torch.uint8, device=device)
     attention = kernels.create_attention(layout, num_heads, kv_cache, _MAX_LENGTH)
-    no_rotation = RopeParams(cos_sin_cache=torch.empty(_MAX_LENGTH, 0, device=device))
+    # Quarter turns keep the values exact too.
+    angles = torch.randint(4, (_MAX_LENGTH, rotary_dim // 2), generator=generator) * (torch.pi / 2)
+    rope = RopeParams(cos_sin_cache=torch.cat((angles.cos(), angles.sin()), dim=1).round().to(device))
     options = options._replace(sinks=None if options.sinks is None else options.sinks.to(device))
     outputs = []
     for chunks in _STEPS:
@@ -62,6 +76,6 @@ def _run_steps(kernels: Kernels, layout: PageLayout, num_heads: int, options: At
             first_row += end - start
         max_query_len = max(end - start for _, start, end in chunks)
         metadata = AttentionMetadata(block_tables.new_tensor(spans), block_tables, max_query_len)
-        rows = torch.cat([qkv[sequence, start:end] for sequence, start, end in chunks]).to(device)
-        outputs.append(attention.store_and_attend(rows, 1, metadata, no_rotation, options).float().cpu())
+        rows = torch.cat([qkv[sequence, start:end] for sequence, start, end in chunks]).to(device, qkv_dtype)
+        outputs.append(attention.store_and_attend(rows, layout.num_layers - 1, metadata, rope, options).float().cpu())
     return torch.cat(outputs)

@@ -97,7 +97,7 @@ class AutoregressiveDrafter(Proposer):
         return replace(chunk, token_ids=[0], start=chunk.end, has_placeholder=True, input_hidden_states=None)
 
     def _mark_draft_computed(self, chunk: Chunk) -> None:
-        """Is told that a chunk from `_next_chunk` has been launched, and now has its real token."""
+        """Records that a chunk from `_next_chunk` has been launched. The chunk now holds its real token."""
 
     def _run_rounds(self, drafts: list[_Draft], matchers: GrammarMatchers) -> None:
         """Each round is launched before the previous one has ended, and takes its inputs from it on the device."""

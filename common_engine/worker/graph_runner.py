@@ -31,7 +31,7 @@ class BufferSizes(NamedTuple):
     """What the buffers for a step's inputs must have room for."""
 
     capture_sizes: Sequence[int]  # numbers of tokens, in rising order
-    max_num_seqs: int
+    max_num_seqs: int  # the most that one step can have
     num_kv_cache_groups: int
     max_blocks_per_seq: int
     input_hidden_size: int | None  # of the hidden state that the model takes beside each token, if any

@@ -17,6 +17,8 @@ RUNTIME_BYTES = 480 << 20
 _NODE_BYTES = 150 << 20
 # A drafter that does not share the model's process needs this on a GPU, for its CUDA context, graphs and activations.
 _GPU_RUNTIME_BYTES = 2 << 30
+# A sampler holds up to this many arrays of the logits' size, counting its token counts, logprobs and masks.
+_SAMPLER_ARRAYS = 5
 # By default the KV cache takes only this share of the free host memory, because other programs need memory too.
 _DEFAULT_HOST_SHARE = 0.5
 _MIN_DEFAULT_TOKENS = 256
@@ -49,6 +51,7 @@ class MemoryPlan:
         self._config = config
         self._drafter = drafter or DrafterMemory()
         self._adapter_bytes = adapter_bytes
+        self._logits_bytes = 4 * settings.max_num_logits * config.vocab_size
         self.parallel = ParallelLayout.of(settings, config)
         self.max_model_len = settings.max_model_len or config.max_position_embeddings
         if self.max_model_len > config.max_position_embeddings:
@@ -109,7 +112,7 @@ class MemoryPlan:
         drafter = self._drafter
         # A drafter in the model's own process has already been counted by the profiling.
         if drafter.has_own_runtime:
-            free_bytes_per_gpu -= drafter.weight_bytes + _GPU_RUNTIME_BYTES
+            free_bytes_per_gpu -= drafter.weight_bytes + _GPU_RUNTIME_BYTES + _SAMPLER_ARRAYS * self._logits_bytes
         free_bytes = round(free_bytes_per_gpu / self._fullest_gpu_share)
         drafter_block_bytes = self._drafter_block_bytes * settings.world_size
         available_bytes = free_bytes * self.block_bytes // (self.block_bytes + drafter_block_bytes)
@@ -131,8 +134,8 @@ class MemoryPlan:
         size = ModelSize(self._config)
         total = size.weight_bytes + self._adapter_bytes + self._drafter.weight_bytes
         total += RUNTIME_BYTES * self._settings.world_size
-        # The sampler counts each sequence's tokens in int32, for its penalties.
-        total += 4 * self._settings.max_num_logits * self._config.vocab_size
+        # For its penalties, each sampler has token counts that are as large as a step's logits.
+        total += self._logits_bytes * (2 if self._settings.has_drafter_weights else 1)
         if self.parallel.pp_size > 1 and self._config.tie_word_embeddings:
             total += size.lm_head_bytes  # The first and the last stage each hold the tied weight.
         if self._drafter.has_own_runtime:

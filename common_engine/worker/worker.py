@@ -9,7 +9,7 @@ from common_engine.config import AttentionBackend, EngineSettings
 from common_engine.distributed.cuda import CudaDevice, open_device
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.distributed.process_group import ProcessGroup
-from common_engine.kernels.attention_check import check_attention
+from common_engine.kernels.attention_check import AttentionKind, check_attention
 from common_engine.kernels.interface import Kernels
 from common_engine.kernels.selection import select_kernels
 from common_engine.kv_cache.memory import KVCacheBuffer
@@ -156,9 +156,13 @@ def open_kernels(worker_config: WorkerConfig, *, owns_process: bool) -> Kernels:
 def _check_attention_backend(ctx: ModelContext, backend: AttentionBackend | None) -> None:
     """Checks one layer of each distinct kind."""
     layers = [layer for layer in ctx.cache_layers if isinstance(layer, Attention)]
-    kinds = {(layer.layout, layer.options._replace(sinks=None)): layer for layer in layers}
-    for layer in kinds.values():
-        check_attention(ctx.kernels, backend or "triton_attn", layer.layout, layer.num_heads, layer.options)
+    distinct = {
+        (layer.layout, layer.rotary_emb.rotary_dim, layer.options._replace(sinks=None)): layer for layer in layers
+    }
+    dtype = getattr(torch, ctx.config.dtype)
+    for layer in distinct.values():
+        kind = AttentionKind(layer.layout, layer.num_heads, dtype, layer.rotary_emb.rotary_dim, layer.options)
+        check_attention(ctx.kernels, backend or "triton_attn", kind)
 
 
 @contextlib.contextmanager

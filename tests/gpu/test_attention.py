@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from baton import LLM
-from common_engine.kernels.attention_check import check_attention
+from common_engine.kernels.attention_check import AttentionKind, check_attention
 from common_engine.kernels.interface import AttentionMetadata, AttentionOptions, RMSNormParams, RopeParams
 from common_engine.kernels.selection import select_kernels
 from common_engine.kernels.triton import attention, attention_plan
@@ -40,7 +40,7 @@ class PagedSequences:
         generator = torch.Generator().manual_seed(1)
         self._device = kernels.device.torch_device
         # A GPU's batch is padded, as it is in a graph.
-        self._num_padding_rows = 2 if kernels.captures_prefill else 0
+        self._num_padding_rows = 2 if kernels.is_async else 0
         self._block_size = block_size
         self._blocks_per_seq = cdiv(max(lengths), block_size)
         num_blocks = self._blocks_per_seq * len(lengths)
@@ -237,15 +237,15 @@ def test_an_engine_with_flash_attention_enlarges_its_blocks_and_matches_transfor
 )
 def test_flash_attention_refuses_what_it_would_get_wrong(flash_attention, monkeypatch, kv_dtype, options, message):
     monkeypatch.setattr(FlashAttention, "rotate_and_store", lambda *_: None)
-    layout = PageLayout(kv_dtype, 1, 1, 16, 256)
+    kind = AttentionKind(PageLayout(kv_dtype, 1, 1, 16, 256), 1, torch.float16, 16, AttentionOptions(**options))
     with pytest.raises(StartupError, match=message):
-        check_attention(triton_kernels("float16", **FLASH), "flash_attn", layout, 1, AttentionOptions(**options))
+        check_attention(triton_kernels("float16", **FLASH), "flash_attn", kind)
 
 
 def test_the_check_at_the_start_passes_a_right_backend_and_refuses_one_whose_window_is_off_by_one(monkeypatch):
     kernels = triton_kernels("float16")
-    arguments = ("triton_attn", PageLayout("float16", 1, 1, 16, 16), 1, AttentionOptions(sliding_window=4096))
-    check_attention(kernels, *arguments)
+    kind = AttentionKind(PageLayout("float8", 2, 1, 16, 16), 1, torch.float16, 8, AttentionOptions(sliding_window=4096))
+    check_attention(kernels, "triton_attn", kind)
     attend = attention.TritonAttention.attend
 
     def attend_wrongly(self, qkv, layer, metadata, options):
@@ -253,4 +253,4 @@ def test_the_check_at_the_start_passes_a_right_backend_and_refuses_one_whose_win
 
     monkeypatch.setattr(attention.TritonAttention, "attend", attend_wrongly)
     with pytest.raises(StartupError, match="triton_attn attention backend differs from the reference"):
-        check_attention(kernels, *arguments)
+        check_attention(kernels, "triton_attn", kind)

@@ -20,7 +20,7 @@ from tests.support.models import BLOCK_BYTES, FAMILIES, lora_modules, random_pro
 from tests.support.results import errors_against, exact, generate, in_transformers
 from tests.support.same_tokens import PARAMS, PROMPTS, outcome
 
-SMALL = TRITON | {"max_num_seqs": 8, "max_model_len": 512}
+SMALL = TRITON | {"max_num_seqs": 8, "max_num_batched_tokens": 512, "max_model_len": 512}
 if not ON_GPU:
     PROMPTS = [prompt[-3:] for prompt in PROMPTS[2:5]]
     PARAMS = [SamplingParams(**vars(each) | {"max_tokens": 3, "top_k": 0, "top_p": 1}) for each in PARAMS[2:5]]

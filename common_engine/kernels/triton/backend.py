@@ -39,7 +39,6 @@ class TritonKernels:
     name = "triton"
     page_layout = LAYOUT_VERSION
     is_async = True
-    captures_prefill = True
     activate = staticmethod(elementwise.activate)
     normalize = staticmethod(elementwise.normalize)
     rotate = staticmethod(elementwise.rotate)
@@ -61,11 +60,11 @@ class TritonKernels:
         tile_table = tile_table or TileTable.of_gpu(device.name)
         self._context = LaunchContext(dtype, device, tile_table, deterministic=deterministic)
         self._torch_device = device.torch_device
-        self._dtype_name = dtype
         self._dtype = getattr(torch, dtype)
-        self._deterministic = deterministic
         self._matmuls = MatmulSelector(self._context)
         self._attention_backend = attention_backend
+        # FlashAttention's grid has room for the longest query in every span, so in a padded batch it would be huge.
+        self.captures_prefill = attention_backend != "flash_attn"
 
     def create_linear(
         self,
@@ -124,7 +123,7 @@ class TritonKernels:
         return TritonRecurrent(layout, kv_cache)
 
     def capture_sizes(self, max_num_tokens: int, *, has_collectives: bool) -> list[int]:
-        """Padding is free in a small step, and adds at most a sixteenth to one of 512 tokens or more.
+        """Padding costs little in a small step, and adds at most a sixteenth to one of 512 tokens or more.
 
         A CUDA graph can capture NCCL collectives too.
         """

@@ -295,9 +295,11 @@ def _addmm(
         if bias is not None:
             residual += bias
         return _cublas(torch.addmm, residual, x, weight.T, out_dtype=residual.dtype, out=residual)
-    if bias is not None:
+    if bias is not None and bias.dtype == x.dtype:
         return _cublas(torch.addmm, bias, x, weight.T, out_dtype=out_dtype)
-    return _cublas(torch.mm, x, weight.T, out_dtype=out_dtype)
+    out = _cublas(torch.mm, x, weight.T, out_dtype=out_dtype)
+    # cuBLAS cannot add a float32 bias to 16-bit operands, and some versions of torch ask it to.
+    return out if bias is None else out.add_(bias)
 
 
 def _cublas(

@@ -25,7 +25,7 @@ _TABLE_TILE = 128
 
 
 class FlashAttention(TritonAttention):
-    # This undoes the fusion of the two in Triton's decode kernel.
+    # Only Triton's decode kernel can write the KV itself, so here that is always a launch of its own.
     store_and_attend = PagedAttention.store_and_attend
 
     def __init__(

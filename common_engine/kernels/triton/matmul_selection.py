@@ -77,6 +77,8 @@ class MatmulSelector:
         try:
             error = measure_error(candidate, weights, self._context)
         except Exception as failure:  # The type depends on the operation and on torch's version.
+            # This raises after a fault that leaves CUDA unusable, as Triton could not take over then.
+            self._context.device.synchronize()
             reason = f"it failed ({first_line(failure)})"
         else:
             if error <= candidate.check_tolerance:

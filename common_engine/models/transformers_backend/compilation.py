@@ -16,7 +16,7 @@ _MAX_VARIANTS = 256
 
 
 def is_worthwhile(device: torch.device) -> bool:
-    """On a CPU it would need a C++ compiler at run time, and would change the last bits of the logits."""
+    """On a CPU it would need a C++ compiler at run time, and would change how the logits are rounded."""
     return device.type == "cuda"
 
 

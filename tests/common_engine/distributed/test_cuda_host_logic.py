@@ -89,10 +89,3 @@ def test_any_thread_that_uses_a_worker_gpu_selects_it(monkeypatch, prepare):
     with ThreadPoolExecutor(1) as thread:
         thread.submit(work).result()
         assert thread.submit(lambda: current.gpu).result() == 3
-
-
-def test_a_compute_capability_below_8_is_refused(monkeypatch):
-    stand_in_cuda.install(monkeypatch)
-    torch.cuda.get_device_properties(0).major = 7
-    with pytest.raises(StartupError, match=r"capability 7\.0"):
-        cuda.CudaDevice()
