@@ -73,6 +73,8 @@ async def serve(
 ) -> None:
     if listener is None:
         listener = listen(settings.host, settings.port)
+    # The router's other processes share this flag, and `dup` would otherwise clear it while they accept.
+    listener.setblocking(False)
     _limit_buffering(listener)
     allow_many_connections()
     map_large_allocations()
