@@ -3,7 +3,7 @@
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-# The parts run in this order, so that a short stay on a GPU yields the most valuable results.
+# The parts run in this order, so that a short time on a GPU yields the most valuable results.
 PARTS = ("tests", "serving", "roofline", "attention", "hand-off", "profile", "sweep")
 
 

@@ -76,7 +76,7 @@ def _progress(state: State) -> list[Row]:
 def _note_on_older_results(state: State) -> str:
     results = [result for results in state.parts.values() for result in results.values() if result.status != "pending"]
     num_older = sum(result.source != state.calls[-1]["source"] for result in results)
-    return f"{num_older} of the {len(results)} results are from other source than the last call's." if num_older else ""
+    return f"The source has changed since {num_older} of the {len(results)} results." if num_older else ""
 
 
 def _sections(state: State, winners: list[Row], table_name: str) -> Iterator[list[str]]:

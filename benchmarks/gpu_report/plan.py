@@ -33,7 +33,7 @@ def items_of_tests(collected: list[Row]) -> list[Item]:
 def measurement_items(workload: Workload, output: Path, scratch: Path) -> list[Item]:
     """`scratch` is a folder that lasts as long as the call."""
     sizes = {"workload": workload}
-    items = [_item("serving", "aggregated", "serving:aggregated", sizes, expected_seconds=150)]
+    items = [_item("serving", "aggregated", "serving:aggregated", sizes, expected_seconds=240)]
     for name in ("default", "deterministic"):
         arguments = sizes | {"deterministic": name == "deterministic"}
         items.append(_item("roofline", name, "roofline:measure", arguments, expected_seconds=70))

@@ -38,6 +38,8 @@ _PRELOADED = [
 ]
 # A dump of the stacks ends with many such lines, which would push the place of a crash out of the log's tail.
 _NOISE = re.compile(r'^(  File ".*/(_pytest|pluggy|multiprocessing)/.*", line \d+ in |Extension modules: ).*\n', re.M)
+# After this warning an engine goes on with another kernel, whose times must not pass for those of the default.
+_REFUSED_KERNEL = re.compile(r"The kernel .* is refused .*")
 _MAX_LOG_CHARACTERS = 8000
 _MAX_REASON_CHARACTERS = 300
 _EXIT_SECONDS = 5
@@ -118,6 +120,8 @@ class _Process:
             result.status, result.reason = "failed", f"The process ended early ({cause})."
         elif now >= self.stop_time:
             result.status, result.reason = "failed", f"It did not end within {self.item.timeout:.0f} s."
+        if result.status == "passed" and (refusal := _REFUSED_KERNEL.search(self._read("log"))):
+            result.status, result.reason = "failed", refusal[0]
         # A line that a crash cut short has no line break.
         result.rows = [json.loads(line) for line in self._read("rows").split("\n")[:-1]]
         result.reason = scrub(result.reason)[:_MAX_REASON_CHARACTERS]

@@ -74,6 +74,9 @@ def _tests(state: State) -> Row:
 
 
 def _tpot_ms(state: State, concurrency: int) -> float | None:
+    """The server's log is checked last, so the rows of an item that has not passed may hide a fault."""
+    if not state.counts("serving")["passed"]:
+        return None
     return next((row["tpot_mean_ms"] for row in state.rows("serving") if row["concurrency"] == concurrency), None)
 
 

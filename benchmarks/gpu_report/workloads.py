@@ -33,14 +33,14 @@ class Workload:
     model_config: dict[str, Any]
     # The engines have their default settings, apart from these.
     engine_settings: dict[str, Any]
-    tests: list[str]  # pytest's arguments
+    tests: list[str]  # These are pytest's arguments.
     input_len: int
     output_len: int
     serving_loads: list[Load]
     hand_off_loads: list[Load]
     roofline_max_batch_size: int
     attention_cases: list[AttentionCase]
-    max_calls_per_graph: int  # when a single operation is timed
+    max_calls_per_graph: int  # This applies when a single operation is timed.
     profile_batch_sizes: list[int]
     profile_num_steps: int
     profile_prompt_len: int
@@ -49,9 +49,9 @@ class Workload:
     sweep_linear_formats: list[str]
     sweep_expert_formats: list[str]
     sweep_token_counts: list[int]
-    sweep_attention_cases: dict[str, list[AttentionCase]]  # for each phase
+    sweep_attention_cases: dict[str, list[AttentionCase]]  # The key is the phase.
     sweep_kv_dtypes: list[str]
-    sweep_max_candidates: int  # for each launch of an operation
+    sweep_max_candidates: int  # This counts for each launch of an operation.
 
     @property
     def head_dim(self) -> int:
@@ -86,9 +86,10 @@ ON_GPU = Workload(
     profile_prompt_len=2048,
     experts=Experts(128, 8, 2048, 768),  # Qwen3-30B-A3B
     sweep_linears=["qkv", "o", "gate_up", "down"],
-    sweep_linear_formats=["bfloat16", "float8", "int4", "int8"],
-    sweep_expert_formats=["bfloat16", "float8", "mxfp4"],
-    sweep_token_counts=[1, 32, 128, 2048, 16, 64, 256, 512],
+    # On an H100, torch's kernels take bfloat16, and the linear layers in FP8.
+    sweep_linear_formats=["int4", "int8"],
+    sweep_expert_formats=["float8", "mxfp4"],
+    sweep_token_counts=[1, 32, 128, 2048, 16, 64, 256],
     sweep_attention_cases={
         "decode": _cases((1, 1, 1024), (1, 1, 32768), (32, 1, 1024), (128, 1, 2048)),
         "prefill": _cases((1, 2048, 2048), (4, 1024, 1024), (1, 512, 8192)),

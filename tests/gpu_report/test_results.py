@@ -56,6 +56,12 @@ def test_a_target_is_not_met_before_all_that_it_covers_has_run():
     assert verdicts(state) == ["not run", "met", *["not run"] * 4]
 
 
+def test_the_times_of_a_server_that_logged_a_fault_are_not_judged():
+    state = measured()
+    state.parts["serving"]["x"].status = "failed"
+    assert verdicts(state) == ["met", *["not run"] * 3, "met", "met"]
+
+
 def test_speed_is_judged_only_on_an_h100_and_nothing_in_a_rehearsal():
     assert verdicts(measured(H100 | {"gpu": "NVIDIA H200"})) == ["met", *["not run"] * 5]
     assert verdicts(measured(H100 | {"gpu": None})) == ["not run"] * 6

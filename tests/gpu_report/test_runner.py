@@ -47,6 +47,11 @@ def test_a_crash_a_hang_or_an_error_loses_no_other_item_and_leaves_no_process():
         wait_until(lambda name=name: has_ended(results[name].rows[0]["child"]), seconds=10)
 
 
+def test_an_item_that_timed_a_fallback_kernel_fails():
+    (result,) = run([item("falls_back")]).values()
+    assert (result.status, result.reason[:33]) == ("failed", "The kernel torch.addmm is refused")
+
+
 def test_only_items_of_one_group_run_together():
     items = [item("works", name, group="tests", seconds=1.5) for name in ("a", "b")]
     items += [

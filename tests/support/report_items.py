@@ -32,5 +32,10 @@ def raises():
     raise ValueError(f"cannot read {Path.home() / 'notes'}")
 
 
+def falls_back():
+    print("WARNING The kernel torch.addmm is refused for bfloat16 weights, as it failed.")
+    yield {"step_ms": 1}
+
+
 def skips():
     raise Skipped("this needs two GPUs")

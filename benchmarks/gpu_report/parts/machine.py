@@ -38,7 +38,8 @@ def _describe_gpu() -> Row:
     try:
         with_device(EngineSettings(device="cuda"))
     except StartupError as error:
-        raise Failed(f"{error} For a rehearsal: make gpu-report DEVICE=cpu.") from None
+        advice = "If CUDA works outside a fork, add --cold-starts. For a rehearsal: make gpu-report DEVICE=cpu."
+        raise Failed(f"{error} {advice}") from None
     try:
         device = open_device("cuda")
         torch.ones(1, device=device.torch_device).item()

@@ -1,4 +1,4 @@
-"""Makes a model's folder with no download: a config, and a tokeniser of its size. The engine draws the weights."""
+"""Makes a model's folder with no download: a config, and a tokeniser of its size. The weights are random."""
 
 import importlib.metadata
 import itertools

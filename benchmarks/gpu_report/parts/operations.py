@@ -12,7 +12,14 @@ import torch
 
 from benchmarks.gpu_report.workloads import AttentionCase, Workload
 from common_engine.distributed.device import Device
-from common_engine.kernels.interface import AttentionMetadata, AttentionOptions, ExpertWeights, Kernels, MoERouting
+from common_engine.kernels.interface import (
+    AttentionMetadata,
+    AttentionOptions,
+    ExpertWeights,
+    Kernels,
+    MoERouting,
+    RopeParams,
+)
 from common_engine.kernels.quantization import Weight
 from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.layers.activation import SiluAndMul
@@ -23,7 +30,7 @@ DTYPE = "bfloat16"
 # Calls cycle through this much data, so that the L2 cache helps as little as it does in a model.
 _CYCLED_BYTES = 256 << 20
 # These are the usual ones of each format. 0 stands for one scale in each row.
-_GROUP_SIZES = {"float8": 0, "int8": 0, "int4": 128, "mxfp4": 32}
+_GROUP_SIZES = {"float8": 128, "int8": 0, "int4": 128, "mxfp4": 32}
 _NUM_TRIALS = 7
 _MIN_TRIAL_SECONDS = 0.002
 _MAX_TIMING_SECONDS = 0.1
@@ -76,7 +83,13 @@ def num_kv_copies(workload: Workload, case: AttentionCase) -> int:
 
 
 def attention(
-    kernels: Kernels, workload: Workload, case: AttentionCase, kv_dtype: str = DTYPE, block_size: int = 16
+    kernels: Kernels,
+    workload: Workload,
+    case: AttentionCase,
+    kv_dtype: str = DTYPE,
+    block_size: int = 16,
+    *,
+    stores_kv: bool = False,
 ) -> Operation:
     """Each call attends in another layer, over blocks that are scattered through the KV cache."""
     device = kernels.device.torch_device
@@ -97,7 +110,14 @@ def attention(
     )
     qkv_size = (num_heads + 2 * num_kv_heads) * workload.head_dim
     qkv = torch.randn(case.num_seqs * case.query_len, qkv_size, dtype=torch.bfloat16, device=device)
-    return Operation(lambda layer, x: paged.attend(x, layer, metadata, AttentionOptions()), layout.num_layers, qkv)
+    rope = RopeParams(cos_sin_cache=torch.rand(case.seq_len, workload.head_dim, device=device))
+
+    def attend(layer: int, x: torch.Tensor) -> torch.Tensor:
+        if stores_kv:
+            return paged.store_and_attend(x, layer, metadata, rope, AttentionOptions())
+        return paged.attend(x, layer, metadata, AttentionOptions())
+
+    return Operation(attend, layout.num_layers, qkv)
 
 
 def linear(kernels: Kernels, workload: Workload, layer: str, weights: str, num_tokens: int) -> Operation:
@@ -125,7 +145,7 @@ def experts(kernels: Kernels, workload: Workload, weights: str, num_tokens: int)
     expert = ExpertWeights(
         _weight(2 * intermediate_size, hidden_size, weights), _weight(hidden_size, intermediate_size, weights)
     )
-    # Drawing every expert would take longer than the sweep. A few are enough to show a row that went to the wrong one.
+    # Generating every expert would take longer than the sweep. A few will show a row that went to the wrong one.
     distinct = [expert, *(expert._replace(down=_weight(hidden_size, intermediate_size, weights)) for _ in range(6))]
     routing = MoERouting(num_experts, range(num_experts), top_k, renormalize=True)
     moe = kernels.create_moe(itertools.islice(itertools.cycle(distinct), num_experts), routing, SiluAndMul())

@@ -16,6 +16,8 @@ def measure(workload: Workload, deterministic: bool) -> Iterator[Row]:
     """Yields the machine's ceilings, and then a row for each batch size."""
     path = Path(tempfile.mkdtemp(), "results.json")
     settings = engine_settings(workload) | {"max_num_seqs": workload.roofline_max_batch_size}
+    # Only decode steps are judged, so larger graphs would only lengthen the start.
+    settings["max_cudagraph_capture_size"] = workload.roofline_max_batch_size
     roofline.run(
         RooflineSettings(**settings, deterministic=deterministic, input_len=workload.input_len, output_json=str(path))
     )

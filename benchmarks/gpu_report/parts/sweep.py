@@ -55,7 +55,9 @@ def sweep(workload: Workload, operation: str, sizes: dict[str, Any], lock_path: 
             return [getattr(operations, operation)(kernels, workload, **sizes)]
         # Attention has the same tiles at every batch size and length, so they must suit several.
         cases = workload.sweep_attention_cases[sizes["phase"]]
-        return [operations.attention(kernels, workload, case, sizes["kv_dtype"]) for case in cases]
+        # In decode a model runs the kernel that also writes the KV, which needs more registers.
+        stores_kv = sizes["phase"] == "decode"
+        return [operations.attention(kernels, workload, case, sizes["kv_dtype"], stores_kv=stores_kv) for case in cases]
 
     search = TileSearch(device, build, lock_path)
     if not search.launches:
@@ -79,6 +81,8 @@ class TileSearch:
         self._build = build
         self._lock_path = lock_path
         self._table = RecordingTable()
+        # No graph may be freed while another is still to be replayed.
+        self._all_timers: list[Timer] = []
         self._operations = self._build_operations()
         # Packing the weights and checking a backend launch kernels too, but no step runs those.
         self._table.defaults.clear()
@@ -149,7 +153,9 @@ class TileSearch:
     def _timers(self, launch: Launch, tiles: Tiles) -> list[Timer]:
         # On a CPU nothing is captured, so every replay asks for its tiles again.
         with_tiles = self._trying(launch, tiles)
-        return [Timer(self._device, each._replace(call=with_tiles(each.call))) for each in self._operations]
+        timers = [Timer(self._device, each._replace(call=with_tiles(each.call))) for each in self._operations]
+        self._all_timers += timers
+        return timers
 
     def _seconds(self, timers: list[Timer]) -> float:
         with self._lock_path.open("w") as lock:
