@@ -13,6 +13,8 @@ GPU_REPORT = python=$(PYTHON); \
 	2>/dev/null || { python=$(BIN)/python; $(MAKE) .venv/.dev-installed; } && exec $$python -m benchmarks.gpu_report
 
 DEVICE ?= cpu
+# The image is for a CPU by default, and the report for a GPU.
+REPORT_DEVICE := $(if $(filter file,$(origin DEVICE)),cuda,$(DEVICE))
 IMAGE ?= baton:$(shell sed -n 's/^appVersion: //p' helm/baton/Chart.yaml)$(if $(filter cuda,$(DEVICE)),-cuda)
 DOCKER ?= docker
 export PATH := $(PATH):$(CURDIR)/build/tools/bin
@@ -58,11 +60,11 @@ build/lower-bounds/.installed: pyproject.toml | .venv/.dev-installed
 
 # Tests and measures the GPU path, resuming where the last call ended. DEVICE=cpu rehearses. See docs/gpu-report.md.
 gpu-report:
-	@$(GPU_REPORT) --device $(if $(filter file,$(origin DEVICE)),cuda,$(DEVICE)) $(ARGS)
+	@$(GPU_REPORT) --device $(REPORT_DEVICE) $(ARGS)
 
 # Runs each test of tests/gpu afresh, in a process of its own. ARGS="--match attention" picks some.
 test-gpu:
-	@$(GPU_REPORT) --parts tests --output build/test-gpu --rerun all --time-limit 0 $(ARGS)
+	@$(GPU_REPORT) --device $(REPORT_DEVICE) --parts tests --output build/test-gpu --rerun all --time-limit 0 $(ARGS)
 
 # Fetches what those two need on a machine that has torch and transformers, but no network.
 gpu-wheels:

@@ -31,11 +31,12 @@ def run_call(options: argparse.Namespace, start_time: float) -> int:
     runner = Runner(process_context(cold_starts=options.cold_starts), deadline)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     state = State.load(options.output / JSON_REPORT, _describe_machine(runner, workload))
+    state.calls.append(_describe_call(options.commit))
     try:
         options.output.mkdir(parents=True, exist_ok=True)
+        write_reports(state, options.output)
     except OSError as error:
-        raise ReportError(f"--output cannot be made ({error}).") from None
-    state.calls.append(_describe_call(options.commit))
+        raise ReportError(f"--output cannot be written to ({error}).") from None
     with tempfile.TemporaryDirectory(prefix="baton-report-") as scratch:
         items = plan.measurement_items(workload, options.output, Path(scratch))
         for part in set(PARTS) - {"tests"}:
@@ -52,8 +53,13 @@ def run_call(options: argparse.Namespace, start_time: float) -> int:
                 state.forget(item)
         was_interrupted = _run_pending(runner, chosen, state, options)
     statuses = [state.result_of(item).status for item in chosen + collection]
-    rest = f"{statuses.count('pending')} items remain: call again, without --rerun. " if "pending" in statuses else ""
-    print(f"\n{rest}The report is in {options.output}.\n\n{markdown.summary(state)}")
+    if "pending" in statuses:
+        cause = (
+            "The call was interrupted" if was_interrupted else "The time that was left would not do for the next item"
+        )
+        without = ", without --rerun" if options.rerun else ""
+        print(f"\n{cause}. Chosen items still pending: {statuses.count('pending')}. Call again{without}.")
+    print(f"\nThe report is report.md and report.json in {options.output}.\n\n{markdown.summary(state)}")
     return 130 if was_interrupted else int("failed" in statuses)
 
 

@@ -24,7 +24,8 @@ def report(state: State, verdicts: list[Row], winners: list[Row], table_name: st
     blocks = ["# Baton GPU report", _REHEARSAL if state.is_rehearsal else ""]
     blocks += ["## Targets", table(verdicts), targets.PEER_CREDIT]
     blocks += ["## Machine", table([{"name": key, "value": value} for key, value in state.machine.items()])]
-    blocks += ["## Progress", table(_progress(state)), table(state.calls), _note_on_older_results(state)]
+    blocks += ["## Progress", table(_progress(state))]
+    blocks += ["## Calls", "The source is a digest of the code.", table(state.calls), _note_on_older_results(state)]
     for heading, *content in _sections(state, winners, table_name):
         # A section's tables are empty until its part has run.
         if any(block.startswith("|") for block in content):

@@ -29,7 +29,7 @@ class State:
     def load(cls, path: Path, machine: Row) -> "State":
         if not path.exists():
             return cls(machine)
-        advice = "Delete its folder, or choose another --output."
+        advice = "Delete that file, or choose another --output."
         try:
             saved = json.loads(path.read_text())
             if saved["version"] != FORMAT_VERSION:
@@ -39,8 +39,8 @@ class State:
                     raise ReportError(f"The {key} in {path} is {saved['machine'][key]}, not {machine[key]}. {advice}")
             parts = {part: {name: Result(**each) for name, each in saved["parts"][part].items()} for part in PARTS}
             return cls(machine, saved["calls"], parts)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ReportError(f"{path} is not a GPU report ({error!r}). {advice}") from None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise ReportError(f"{path} is damaged, or is not a GPU report. {advice}") from None
 
     @property
     def is_rehearsal(self) -> bool:

@@ -9,6 +9,7 @@ _SINGLE_STREAM_MS = 6.0
 # The TPOT at each concurrency. PEER_CREDIT says where these come from.
 _PEER_TPOT_MS = {32: 10.92, 128: 23.09}
 PEER_CREDIT = (
+    "One stream's target is set below the 6.44 ms a token that vLLM takes. "
     "The TPOT targets at concurrency 32 and 128 are TensorRT-LLM 1.0.0rc3's, for Llama-3.1-8B on one H100 SXM with "
     "1,024 input and 256 output tokens, as published in NVIDIA's ai-dynamo/aiconfigurator (Apache-2.0)."
 )
@@ -18,14 +19,14 @@ _CASE_KEYS = ("num_seqs", "query_len", "seq_len")
 
 
 def judge(state: State) -> list[Row]:
-    """Returns each target with its measurement, and a verdict of "met", "missed" or "not run"."""
+    """Returns each target with its measurement, and a verdict of "met", "missed", "not run" or "not judged"."""
     speed_targets = [_single_stream(state), *(_batch(state, size) for size in _PEER_TPOT_MS)]
     speed_targets += [_attention(state), _deterministic(state)]
     targets = [_tests(state), *speed_targets]
     if state.is_rehearsal:
-        return [target | {"verdict": "not run", "note": "rehearsal"} for target in targets]
+        return [target | {"verdict": "not judged", "note": "rehearsal"} for target in targets]
     if "H100" not in state.machine["gpu"]:
-        return [targets[0], *(target | {"verdict": "not run", "note": "needs an H100"} for target in speed_targets)]
+        return [targets[0], *(target | {"verdict": "not judged", "note": "needs an H100"} for target in speed_targets)]
     return targets
 
 
@@ -81,19 +82,19 @@ def _tpot_ms(state: State, concurrency: int) -> float | None:
 
 
 def _single_stream(state: State) -> Row:
-    name = f"One stream: TPOT under {_SINGLE_STREAM_MS} ms"
+    name = f"One stream: TPOT in ms, under {_SINGLE_STREAM_MS}"
     tpot = _tpot_ms(state, 1)
     return _target(name) if tpot is None else _target(name, tpot < _SINGLE_STREAM_MS, tpot)
 
 
 def _batch(state: State, concurrency: int) -> Row:
-    name = f"Concurrency {concurrency}: TPOT at most {_PEER_TPOT_MS[concurrency]} ms"
+    name = f"Concurrency {concurrency}: TPOT in ms, at most {_PEER_TPOT_MS[concurrency]}"
     tpot = _tpot_ms(state, concurrency)
     return _target(name) if tpot is None else _target(name, tpot <= _PEER_TPOT_MS[concurrency], tpot)
 
 
 def _attention(state: State) -> Row:
-    name = f"Attention: at most {_MAX_ATTENTION_RATIO} times the fastest kernel"
+    name = f"Attention: at most {_MAX_ATTENTION_RATIO} times torch's fastest kernel"
     cases = [row for row in attention_rows(state) if "triton_ratio" in row]
     if not cases:
         return _target(name)

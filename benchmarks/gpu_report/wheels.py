@@ -109,7 +109,8 @@ def main() -> None:
     except ReportError as error:
         sys.exit(f"gpu-wheels: error: {error}")
     sizes = [wheel.stat().st_size for wheel in options.wheels.glob("*.whl")]
-    print(f"{options.wheels} has {len(sizes)} wheels, of {sum(sizes) / 2**20:.1f} MiB in all.")
+    size = f"{sum(sizes) / 2**20:.1f} MiB"
+    print(f"{options.wheels} has {len(sizes)} wheels for Python {options.python_version}, of {size} in all.")
 
 
 if __name__ == "__main__":

@@ -63,8 +63,8 @@ def test_the_times_of_a_server_that_logged_a_fault_are_not_judged():
 
 
 def test_speed_is_judged_only_on_an_h100_and_nothing_in_a_rehearsal():
-    assert verdicts(measured(H100 | {"gpu": "NVIDIA H200"})) == ["met", *["not run"] * 5]
-    assert verdicts(measured(H100 | {"gpu": None})) == ["not run"] * 6
+    assert verdicts(measured(H100 | {"gpu": "NVIDIA H200"})) == ["met", *["not judged"] * 5]
+    assert verdicts(measured(H100 | {"gpu": None})) == ["not judged"] * 6
 
 
 def test_a_report_resumes_only_on_the_same_kind_of_machine(tmp_path):

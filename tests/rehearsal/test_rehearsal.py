@@ -103,7 +103,7 @@ def test_every_part_runs_from_wheels_and_resumes_in_a_copy_of_its_folder(tmp_pat
     assert {part for part, _ in results} == set(PARTS)
     report = json.loads((second / "report.json").read_text())
     assert [call["commit"] for call in report["calls"]] == ["unknown", "0123abc"]
-    assert {target["verdict"] for target in report["targets"]} == {"not run"}
+    assert {target["verdict"] for target in report["targets"]} == {"not judged"}
     # The rehearsal has no load of 32 or of 128 streams.
     assert [target["measured"] is not None for target in report["targets"]] == [True, True, False, False, True, True]
     assert results["hand-off", "disaggregated"]["rows"][0]["kv_moved_mb"] > 0

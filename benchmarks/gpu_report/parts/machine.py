@@ -18,6 +18,7 @@ from common_engine.support.errors import StartupError
 from common_engine.support.resources import usable_cores, usable_memory
 
 _LIBRARIES = ("triton", "transformers", "tokenizers", "numpy", "grpcio", "protobuf", "fastapi", "pytest")
+_FORK_ADVICE = "If other programs can use it, add --cold-starts."
 
 
 def describe(device: str) -> Iterator[Row]:
@@ -38,13 +39,13 @@ def _describe_gpu() -> Row:
     try:
         with_device(EngineSettings(device="cuda"))
     except StartupError as error:
-        advice = "If CUDA works outside a fork, add --cold-starts. For a rehearsal: make gpu-report DEVICE=cpu."
+        advice = _FORK_ADVICE if "CUDA cannot start" in str(error) else "To rehearse, run make gpu-report DEVICE=cpu."
         raise Failed(f"{error} {advice}") from None
     try:
         device = open_device("cuda")
         torch.ones(1, device=device.torch_device).item()
     except (StartupError, RuntimeError) as error:
-        raise Failed(f"The GPU does not work. If it does outside a fork, add --cold-starts. {error}") from None
+        raise Failed(f"The GPU does not work. {_FORK_ADVICE} {error}") from None
     return {
         "gpu": device.name,
         "num_gpus": torch.cuda.device_count(),
