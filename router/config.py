@@ -78,7 +78,7 @@ class RouterSettings(SloSettings, ApiKeySettings, ChatTemplateSettings, ClusterS
         3, "A request fails once this many decode nodes have died while running it.", minimum=1
     )
     request_memory: str | int = setting(
-        "640MiB", "The memory budget for all requests in the router. The router needs about 400MiB beyond it."
+        "640MiB", "The memory budget for all requests in the router. The router needs 300 to 600MiB beyond it."
     )
 
     def __post_init__(self) -> None:

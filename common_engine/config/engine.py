@@ -33,7 +33,7 @@ class EngineSettings(
     @property
     def attention_block_size(self) -> int:
         """`block_size`, rounded up to what the attention backend takes."""
-        multiple = FLASH_ATTENTION_BLOCK_SIZE if self.attention_backend == "flash_attn" else 1
+        multiple = FLASH_ATTENTION_BLOCK_SIZE if self.attention_backend_name == "flash_attn" else 1
         return math.ceil(self.block_size / multiple) * multiple
 
     @property

@@ -14,7 +14,9 @@ FLASH_ATTENTION_BLOCK_SIZE = 256
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceSettings(Settings):
-    device: Literal["auto", "cpu", "cuda"] = setting("auto", "Where the model runs. auto uses a GPU if there is one.")
+    device: Literal["auto", "cpu", "cuda"] = setting(
+        "auto", "Where the model runs. auto uses a GPU if there is one, and exits if that cannot be used."
+    )
     threads: int | None = setting(
         None, "Compute threads per node. The default is the node's share of the usable cores.", minimum=1, maximum=1024
     )
@@ -22,19 +24,27 @@ class DeviceSettings(Settings):
         "auto",
         "The kernel backend: C++ for an instruction set, the torch reference, or Triton. auto picks the fastest.",
     )
-    attention_backend: AttentionBackend | None = setting(
-        None, "A GPU's attention kernels: Baton's own, which are the default, or torch's FlashAttention."
+    attention_backend: Literal["auto", AttentionBackend, "TRITON_ATTN", "FLASH_ATTN"] = setting(
+        "auto", "A GPU's attention kernels: Baton's own, which auto takes, or torch's FlashAttention."
     )
     max_cudagraph_capture_size: int = setting(
-        2048, "The most tokens in a step that is replayed from a graph. Larger steps run eagerly.", minimum=1
+        2048,
+        "The most tokens in a step that is replayed from a graph. Larger steps run eagerly, as all do with "
+        "--enforce-eager.",
+        minimum=1,
     )
     enforce_eager: bool = setting(False, "Launch every kernel eagerly: no CUDA graphs, torch.compile or CPU replay.")
     deterministic: bool = setting(False, "Use only batch-invariant kernels. The C++ kernels always are.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.deterministic and self.attention_backend == "flash_attn":
+        if self.deterministic and self.attention_backend_name == "flash_attn":
             raise StartupError("--attention-backend flash_attn is not batch-invariant. Drop it or --deterministic.")
+
+    @property
+    def attention_backend_name(self) -> AttentionBackend:
+        """`attention_backend`, whether it was left to auto or is in capitals, as in vLLM."""
+        return "flash_attn" if self.attention_backend.lower() == "flash_attn" else "triton_attn"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -33,7 +33,7 @@ def _describe_defaults(name: str) -> str:
     cpu, gpu, large_gpu = (
         getattr(limits, name) for limits in (CPU_BATCH_LIMITS, _GPU_BATCH_LIMITS, _LARGE_GPU_BATCH_LIMITS)
     )
-    return f"The default is {cpu} on a CPU, {large_gpu} on an H100 or a larger GPU, and {gpu} on other GPUs."
+    return f"The default is {cpu} on a CPU, and {gpu} or {large_gpu} on a GPU, by its size (docs/gpus.md)."
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,7 +30,7 @@ class Preflight(NamedTuple):
                 f"{config.architecture} runs on the Transformers backend, which cannot be --deterministic. Drop it."
             )
         has_kv_heads = any(config.attention) and not (config.mla or config.compressed_attention)
-        if settings.attention_backend == "flash_attn" and not has_kv_heads:
+        if settings.attention_backend_name == "flash_attn" and not has_kv_heads:
             raise StartupError(
                 f"{config.architecture} has no layer that --attention-backend flash_attn could run. Drop the flag."
             )

@@ -31,13 +31,11 @@ def select_kernels(
     *,
     device: Device | None = None,
     deterministic: bool = False,
-    attention_backend: AttentionBackend | None = None,
+    attention_backend: AttentionBackend = "triton_attn",
 ) -> Kernels:
     device = device or Device()
     if name == "triton" or device.torch_device.type != "cpu":
-        return _triton_kernels(dtype, device, deterministic, attention_backend or "triton_attn")
-    if attention_backend:
-        raise StartupError("--attention-backend is for a GPU, and this node runs on the CPU. Drop it.")
+        return _triton_kernels(dtype, device, deterministic, attention_backend)
     available = [*native_variants(), "reference"]
     if name == "auto":
         name = available[0]

@@ -65,8 +65,8 @@ class Worker:
                 min(max_num_tokens, settings.max_cudagraph_capture_size), has_collectives=ctx.parallel.tp_size > 1
             )
         # Triton's interpreter is too slow for the check, and has its own tests.
-        if settings.device == "cuda" or settings.attention_backend == "flash_attn":
-            _check_attention_backend(ctx, settings.attention_backend)
+        if settings.device == "cuda" or settings.attention_backend_name == "flash_attn":
+            _check_attention_backend(ctx, settings.attention_backend_name)
         self.info = WorkerInfo(
             self.kernels.name, self.kernels.page_layout, self.kernels.is_async, capture_sizes, ctx.block_layout
         )
@@ -145,7 +145,7 @@ def open_kernels(worker_config: WorkerConfig, *, owns_process: bool) -> Kernels:
         num_threads,
         device=open_device(settings.device),
         deterministic=settings.deterministic,
-        attention_backend=settings.attention_backend,
+        attention_backend=settings.attention_backend_name,
     )
     if owns_process:
         # Beside the native kernels' threads, torch's own would only spin and take their cores.
@@ -153,7 +153,7 @@ def open_kernels(worker_config: WorkerConfig, *, owns_process: bool) -> Kernels:
     return kernels
 
 
-def _check_attention_backend(ctx: ModelContext, backend: AttentionBackend | None) -> None:
+def _check_attention_backend(ctx: ModelContext, backend: AttentionBackend) -> None:
     """Checks one layer of each distinct kind."""
     layers = [layer for layer in ctx.cache_layers if isinstance(layer, Attention)]
     distinct = {
@@ -162,7 +162,7 @@ def _check_attention_backend(ctx: ModelContext, backend: AttentionBackend | None
     dtype = getattr(torch, ctx.config.dtype)
     for layer in distinct.values():
         kind = AttentionKind(layer.layout, layer.num_heads, dtype, layer.rotary_emb.rotary_dim, layer.options)
-        check_attention(ctx.kernels, backend or "triton_attn", kind)
+        check_attention(ctx.kernels, backend, kind)
 
 
 @contextlib.contextmanager

@@ -25,7 +25,6 @@ def test_without_native_kernels_the_reference_runs_and_says_so(monkeypatch, capl
     ("name", "options", "interprets", "message"),
     [
         ("reference", {"deterministic": True}, "1", "cannot be --deterministic"),
-        ("auto", {"attention_backend": "flash_attn"}, "1", "is for a GPU"),
         ("triton", {}, "0", "set TRITON_INTERPRET=1"),
     ],
 )
@@ -43,4 +42,4 @@ def test_what_a_backend_cannot_do_is_refused(name, options, interprets, message,
 )
 def test_flash_attention_is_refused_where_it_would_not_apply(family_model, family, settings, message):
     with pytest.raises(StartupError, match=message):
-        LLM(family_model(family), attention_backend="flash_attn", **settings)
+        LLM(family_model(family), attention_backend="FLASH_ATTN", kernels="triton", **settings)
