@@ -51,7 +51,6 @@ class MemoryPlan:
         self._config = config
         self._drafter = drafter or DrafterMemory()
         self._adapter_bytes = adapter_bytes
-        self._logits_bytes = 4 * settings.max_num_logits * config.vocab_size
         self.parallel = ParallelLayout.of(settings, config)
         self.max_model_len = settings.max_model_len or config.max_position_embeddings
         if self.max_model_len > config.max_position_embeddings:
@@ -129,6 +128,11 @@ class MemoryPlan:
             min(available_bytes, _MAX_DEFAULT_BLOCKS * self.block_bytes),
             limit="--gpu-memory-utilization leaves after the weights and the largest step",
         )
+
+    @property
+    def _logits_bytes(self) -> int:
+        """The size of the largest step's logits, which is known only once the device has been chosen."""
+        return 4 * self._settings.max_num_logits * self._config.vocab_size
 
     def _host_bytes_without_kv_cache(self) -> int:
         size = ModelSize(self._config)
