@@ -333,7 +333,7 @@ def test_tuning_finds_better_settings_and_writes_them_for_up_and_for_helm(bench,
     costs = {"model": pytestconfig.rootpath / "benchmarks/llama-8b", "gpu": "H100", "block_size": 128}
     load = {"num_prompts": 300, "input_len": 16, "output_len": 600, "request_rate": 1000, "slo_ttft_ms": 500}
     files = {"output_config": tmp_path / "baton.yaml", "output_values": tmp_path / "values.yaml"}
-    first, best = bench("tune", nodes=1, **costs, **load, **files)["results"]
+    first, best = bench("tune", nodes=1, max_num_seqs=256, **costs, **load, **files)["results"]
     assert first["percent_in_slo"] < 90
     assert best["percent_in_slo"] == 100
     assert best["max_num_seqs"] == 512

@@ -40,7 +40,8 @@ def test_a_containers_limits_are_respected(version, tmp_path):
 
 def test_the_kv_cache_is_sized_from_the_memory_that_is_left(tiny_model):
     config = read_config(Checkpoint.open(EngineSettings(model=str(tiny_model))))
-    base = RUNTIME_BYTES + ModelSize(config).weight_bytes
+    token_count_bytes = 4 * 128 * config.vocab_size
+    base = RUNTIME_BYTES + ModelSize(config).weight_bytes + token_count_bytes
 
     def kv_cache_bytes(memory, **settings):
         return (
