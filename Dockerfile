@@ -1,10 +1,5 @@
 ARG BASE_IMAGE=python:3.11-slim
-ARG DEVICE=cpu
-FROM ${BASE_IMAGE} AS base-cpu
-ENV PATH=/opt/baton/bin:$PATH
-
-# Buildah skips a stage that only an argument's default names, so this one names base-cpu too.
-FROM base-cpu AS build
+FROM ${BASE_IMAGE} AS build
 ARG DEBIAN_FRONTEND=noninteractive
 # The official Python images have their own headers.
 RUN apt-get update \
@@ -14,7 +9,7 @@ RUN apt-get update \
 ENV VIRTUAL_ENV=/opt/baton UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1
 WORKDIR /src
 
-ARG DEVICE
+ARG DEVICE=cpu
 # Options for uv that say where packages come from, such as --find-links. They replace the choice of torch's index.
 ARG UV_ARGS=
 COPY pyproject.toml constraints.txt ./
@@ -30,17 +25,9 @@ COPY . .
 RUN uv pip install $UV_ARGS --no-deps --prefix /package . \
     && ls /package/lib/*/site-packages/common_engine/kernels/cpu/_native.*.so
 
-FROM ${BASE_IMAGE} AS base-cuda
-# GKE mounts the driver in /usr/local/nvidia, and both the loader and Triton look for it on LD_LIBRARY_PATH. On EKS and
-# plain hosts, NVIDIA's container toolkit adds the libraries of these capabilities to the system's own.
-# Do not set NVIDIA_VISIBLE_DEVICES or CUDA_VERSION, or the toolkit gives every GPU to a pod that asked for none.
-ENV PATH=/opt/baton/bin:$PATH:/usr/local/nvidia/bin \
-    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
-    NVIDIA_DRIVER_CAPABILITIES=compute,utility
-
-FROM base-${DEVICE}
+FROM ${BASE_IMAGE}
 ARG DEBIAN_FRONTEND=noninteractive
-ARG DEVICE
+ARG DEVICE=cpu
 # Triton compiles C when it runs, and NIXL needs the RDMA libraries. tini passes on a SIGTERM that
 # comes before Python has a handler, which process 1 would ignore.
 RUN apt-get update \
@@ -52,11 +39,15 @@ RUN apt-get update \
 COPY --from=build /opt/baton /opt/baton
 COPY --from=build /package /opt/baton
 # The build fails unless torch has CUDA, and NIXL is built for the same major version of it.
-RUN [ "$DEVICE" = cpu ] || python -c "import torch; \
+RUN [ "$DEVICE" = cpu ] || /opt/baton/bin/python -c "import torch; \
 from kv_store.connectors.nixl_agent import nixl_package_for_gpu; \
 __import__(nixl_package_for_gpu(torch.version.cuda))"
 # All that is written goes below /tmp, so the root can be read-only.
-ENV HOME=/tmp USER=baton XDG_CACHE_HOME=/tmp/cache TRITON_CACHE_DIR=/tmp/cache/triton \
+# GKE mounts the driver in /usr/local/nvidia, and both the loader and Triton look for it on LD_LIBRARY_PATH. On EKS and
+# plain hosts, NVIDIA's container toolkit adds it to the system's libraries. Do not set NVIDIA_VISIBLE_DEVICES or
+# CUDA_VERSION, or the toolkit gives every GPU to a pod that asked for none.
+ENV PATH=/opt/baton/bin:$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
+    IMAGE_DEVICE=$DEVICE HOME=/tmp USER=baton XDG_CACHE_HOME=/tmp/cache TRITON_CACHE_DIR=/tmp/cache/triton \
     PYTHONUNBUFFERED=1 BATON_HOST=::
 USER 65532:65532
 EXPOSE 8000

@@ -165,8 +165,8 @@ def _evidence_of_gpu(cause: str) -> str | None:
         return None
     if device_files := _device_files():
         return f"This machine has {device_files[0]}"
-    # Baton's CUDA image sets this variable, as NVIDIA's own images do.
-    if "NVIDIA_DRIVER_CAPABILITIES" in os.environ:
+    # Baton's images set the first variable, and NVIDIA's own images set the second.
+    if os.environ.get("IMAGE_DEVICE") == "cuda" or "NVIDIA_DRIVER_CAPABILITIES" in os.environ:
         return "This is a CUDA image, whose container needs a GPU (docker run --gpus, or a limit of nvidia.com/gpu)"
     return None
 
