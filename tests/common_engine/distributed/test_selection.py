@@ -30,7 +30,7 @@ def machine(monkeypatch, tmp_path):
             if not gpus:
                 raise RuntimeError("No CUDA GPUs are available")
 
-        for name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES"):
+        for name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES", "IMAGE_DEVICE"):
             monkeypatch.delenv(name, raising=False)
         for name, value in environment.items():
             monkeypatch.setenv(name, value)
@@ -95,6 +95,7 @@ def test_what_a_device_cannot_do_is_refused(machine, gpus, settings, message):
         ({"CUDA_VISIBLE_DEVICES": "7"}, "CUDA_VISIBLE_DEVICES is 7, .* CUDA cannot start"),
         ({"torch_cuda": None, "NVIDIA_VISIBLE_DEVICES": "all"}, "NVIDIA_VISIBLE_DEVICES is all, .* without CUDA"),
         ({"driver": None, "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}, "CUDA image, .* --gpus"),
+        ({"driver": None, "IMAGE_DEVICE": "cuda"}, "CUDA image, .* --gpus"),
     ],
 )
 def test_auto_refuses_the_cpu_where_a_gpu_was_meant(machine, state, message):
