@@ -3,7 +3,6 @@
 Groups are combined by inheritance, so every setting is a flat attribute with the same name as its flag.
 """
 
-import math
 import re
 from dataclasses import dataclass
 
@@ -16,6 +15,7 @@ from common_engine.config.parallel import FLASH_ATTENTION_BLOCK_SIZE, DeviceSett
 from common_engine.config.scheduler import SchedulerSettings
 from common_engine.config.speculative import MAX_SPECULATIVE_TOKENS, SpeculativeSettings
 from common_engine.support.errors import StartupError
+from common_engine.support.math import cdiv
 
 
 # A dataclass takes its fields from its last base first, so `--help` lists these groups from the bottom up.
@@ -34,7 +34,7 @@ class EngineSettings(
     def attention_block_size(self) -> int:
         """`block_size`, rounded up to what the attention backend takes."""
         multiple = FLASH_ATTENTION_BLOCK_SIZE if self.attention_backend_name == "flash_attn" else 1
-        return math.ceil(self.block_size / multiple) * multiple
+        return cdiv(self.block_size, multiple) * multiple
 
     @property
     def max_num_logits(self) -> int:

@@ -111,7 +111,7 @@ class Sequence(ABC):
 
     @abstractmethod
     def _request_outputs(self, chunk: Chunk) -> None:
-        """Says in a chunk that it has just taken what the model must return for it."""
+        """Marks on a new chunk which outputs the model must return for it."""
 
     def start_running(self) -> tuple[list[Event], SequenceStatus]:
         """Returns what the cached or fetched prefix yields, and the sequence's next status."""
