@@ -23,6 +23,8 @@ _ROOT = str(Path(__file__).parents[2])
 # These are the two replies of gRPC's health check.
 SERVING = b"\x08\x01"
 NOT_SERVING = b"\x08\x02"
+# This only bounds a hang. Beside other tests, a start in Triton's interpreter can take over a minute.
+_START_SECONDS = 180
 
 
 def wait_until(condition, seconds=60, what="the condition", interval=0.02):
@@ -89,7 +91,7 @@ class Process:
     def log(self):
         return self._log_path.read_text()
 
-    def wait_for_log(self, pattern, seconds=60):
+    def wait_for_log(self, pattern, seconds=_START_SECONDS):
         def found():
             match = re.search(pattern, self.log)
             assert match or self.popen.poll() is None, self.log
@@ -141,7 +143,7 @@ class Api:
             return {name for name, node in self.nodes().items() if node["state"] == "ready"}
         return set()
 
-    def wait_for_nodes(self, *names, seconds=60):
+    def wait_for_nodes(self, *names, seconds=_START_SECONDS):
         wait_until(lambda: self.ready_nodes() >= set(names), seconds, what=f"{names} being ready")
 
     def wait_until_idle(self, seconds=3):
