@@ -70,7 +70,7 @@ def measure(name: str, folder: Path) -> str:
     times: dict[str, list[float]] = {step: [] for step in steps}
     samples = []
     for _ in range(NUM_ROUNDS):
-        samples.append(kernels.ceilings(on_integers=False))
+        samples.append(kernels.ceilings(integer_bits=0))
         for step, chunks in steps.items():
             times[step] += [engine.dummy_steps.seconds_per_step(chunks) for _ in range(2)]
     # Other work on the machine can only slow a step and lower a ceiling, so the best sample of each counts.

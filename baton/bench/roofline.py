@@ -46,7 +46,7 @@ def _measure(settings: RooflineSettings, progress: Progress) -> Report:
         raise StartupError(f"--input-len must be below {engine.limits.context}, the most that this engine holds.")
     num_threads = settings.threads or usable_cores()
     kernels = select_kernels(engine.kernels, model.dtype, num_threads, device=open_device(settings.device))
-    measure_ceilings = partial(kernels.ceilings, on_integers=model.has_integer_weights)
+    measure_ceilings = partial(kernels.ceilings, integer_bits=model.integer_activation_bits)
     samples = [measure_ceilings()]
     step_seconds = {}
     for batch_size in progress.track(_batch_sizes(engine.dummy_steps.max_batch_size(context_len)), description="Steps"):
@@ -58,7 +58,7 @@ def _measure(settings: RooflineSettings, progress: Progress) -> Report:
     machine_row: Row = {
         "bandwidth_gb_per_s": ceilings.bytes_per_s / 1e9,
         "peak_gflop_per_s": ceilings.operations_per_s / 1e9,
-        "integer_peak_gop_per_s": ceilings.matmul_operations_per_s / 1e9 if model.has_integer_weights else None,
+        "integer_peak_gop_per_s": ceilings.matmul_operations_per_s / 1e9 if model.integer_activation_bits else None,
         "bound_by_arithmetic_from_batch": floor.compute_bound_batch_size,
     }
     step_rows = [_step_row(floor, batch_size, context_len, seconds) for batch_size, seconds in step_seconds.items()]

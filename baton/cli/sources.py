@@ -36,7 +36,7 @@ _LOAD_SETTINGS = (
 )
 _POOL_SETTINGS = ("prefill", "decode", "placement")
 # A simulation computes nothing, so it needs no weights and no device.
-_IRRELEVANT_TO_SIMULATION = ("load_format", "device")
+_IRRELEVANT_TO_SIMULATION = ("load_format", "device", "weight_cache_size")
 
 
 def load_settings(

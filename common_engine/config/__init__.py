@@ -6,7 +6,7 @@ from common_engine.config.engine import EngineSettings, NodeSettings
 from common_engine.config.lora import LoRASettings
 from common_engine.config.model import (
     DEFAULT_MODEL,
-    LOAD_QUANT_GROUP_SIZE,
+    LOAD_QUANT_GROUP_SIZES,
     QUANT_GROUP_MULTIPLE,
     ChatTemplateSettings,
     LoadQuantization,
@@ -26,7 +26,7 @@ from common_engine.config.speculative import SpeculativeSettings
 __all__ = [
     "DEFAULT_MODEL",
     "FLASH_ATTENTION_BLOCK_SIZE",
-    "LOAD_QUANT_GROUP_SIZE",
+    "LOAD_QUANT_GROUP_SIZES",
     "MAX_PARALLEL_SIZE",
     "QUANT_GROUP_MULTIPLE",
     "STRIP",

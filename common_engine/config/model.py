@@ -11,9 +11,9 @@ from common_engine.support.errors import StartupError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Quantised weights share a scale within a group of input channels, whose size is a multiple of this.
 QUANT_GROUP_MULTIPLE = 16
+LoadQuantization = Literal["int8", "int4", "fp8"]
 # `--quantization` gives one scale to each group of this many input channels.
-LOAD_QUANT_GROUP_SIZE = 128
-LoadQuantization = Literal["int8", "fp8"]
+LOAD_QUANT_GROUP_SIZES: dict[LoadQuantization, int] = {"int8": 128, "int4": 32, "fp8": 128}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """A model's shape and precision: what the engine must know of any architecture. It needs no torch."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 KV_DTYPE_BYTES = DTYPE_BYTES | {"float8": 1}
 # The names of these two layers in the checkpoint of a native model.
 EMBEDDING_NAME = "model.embed_tokens"
+_QKV_PROJECTION = re.compile(r"\b(q|k|v|qkv|q_a|q_b|kv_a)_proj")
 LM_HEAD_NAME = "lm_head"
 
 
@@ -176,16 +178,22 @@ class ModelConfig:
         return "+".join(names)
 
     @property
-    def has_integer_weights(self) -> bool:
-        """The C++ kernels multiply FP4 weights as integers too."""
+    def integer_activation_bits(self) -> int:
+        """The bits of the integers by which the C++ kernels multiply the weights, FP4 included, or 0 for floats."""
         if self.quantization:
-            return any(weight_format.dtype != "float8" for weight_format in self.quantization.formats)
-        return self.load_quantization == "int8"
+            return 16 if any(weight_format.dtype != "float8" for weight_format in self.quantization.formats) else 0
+        return {"int8": 16, "int4": 8}.get(self.load_quantization or "", 0)
+
+    def load_quantization_of(self, projections: Iterable[str]) -> LoadQuantization | None:
+        """The queries, keys and values would cause 40% of int4's error, from under 20% of the weights."""
+        if self.load_quantization == "int4" and any(map(_QKV_PROJECTION.search, projections)):
+            return "int8"
+        return self.load_quantization
 
     @property
     def embedding_quantization(self) -> LoadQuantization | None:
-        """As in vLLM, `--quantization fp8` leaves the embedding and the LM head alone."""
-        return "int8" if self.load_quantization == "int8" else None
+        """As in vLLM, `--quantization fp8` leaves the embedding and the LM head alone. Four bits would harm them."""
+        return "int8" if self.load_quantization in ("int8", "int4") else None
 
     @property
     def uses_kv_scales(self) -> bool:

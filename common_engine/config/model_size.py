@@ -7,7 +7,7 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from common_engine.config import LOAD_QUANT_GROUP_SIZE, LoadQuantization
+from common_engine.config import LOAD_QUANT_GROUP_SIZES, LoadQuantization
 from common_engine.config.model_config import (
     DTYPE_BYTES,
     KV_DTYPE_BYTES,
@@ -159,6 +159,9 @@ class ModelSize:
         for layer in range(self.config.num_layers):
             for names, num_params in self._count_params_by_part(layer).items():
                 bytes_per_param = self._bytes_per_linear_param([f"model.layers.{layer}.{name}" for name in names])
+                if names == _ATTENTION_NAMES and not self.config.quantization:
+                    # `--quantization int4` leaves most of attention in int8, which this counts for all of it.
+                    bytes_per_param = self._bytes_per_plain_param(self.config.load_quantization_of(["q_proj"]))
                 parts.append(_Part(num_params, bytes_per_param, is_routed=names == _EXPERT_NAMES))
         return parts
 
@@ -255,4 +258,7 @@ class ModelSize:
 
     def _bytes_per_plain_param(self, quantization: LoadQuantization | None) -> float:
         """The size of a parameter that the checkpoint has not quantised."""
-        return 1 + DTYPE_BYTES["float32"] / LOAD_QUANT_GROUP_SIZE if quantization else DTYPE_BYTES[self.config.dtype]
+        if quantization is None:
+            return DTYPE_BYTES[self.config.dtype]
+        value_bytes, scale_bytes = (0.5, 2) if quantization == "int4" else (1, 4)
+        return value_bytes + scale_bytes / LOAD_QUANT_GROUP_SIZES[quantization]

@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from common_engine.config.fields import Settings, setting
+from common_engine.config.fields import Settings, parse_size, setting
 from common_engine.support.errors import StartupError
 
 MAX_PARALLEL_SIZE = 256
+UP_WEIGHT_CACHE_SIZE = "32GiB"
+NativeVariant = Literal[
+    "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "neon_bf16", "neon_dotprod", "portable"
+]
 AttentionBackend = Literal["triton_attn", "flash_attn"]
 # torch's paged FlashAttention takes only blocks of a multiple of this many tokens.
 FLASH_ATTENTION_BLOCK_SIZE = 256
@@ -20,7 +24,17 @@ class DeviceSettings(Settings):
     threads: int | None = setting(
         None, "Compute threads per node. The default is the node's share of the usable cores.", minimum=1, maximum=1024
     )
-    kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference", "triton"] = setting(
+    shared_cores: str | None = setting(
+        None,
+        "A file through which the nodes on a machine lend each other their idle cores. Each always keeps its "
+        "--threads. `baton up` makes one, unless --threads is given.",
+    )
+    weight_cache_size: str | int | None = setting(
+        None,
+        "Disk space for the packed weights of a CPU, which nodes then share and a later start maps. 0 turns it off. "
+        f"The default is {UP_WEIGHT_CACHE_SIZE} for `baton up`, and otherwise 0.",
+    )
+    kernels: Literal["auto", NativeVariant, "reference", "triton"] = setting(
         "auto",
         "The kernel backend: C++ for an instruction set, the torch reference, or Triton. auto picks the fastest.",
     )
@@ -40,6 +54,16 @@ class DeviceSettings(Settings):
         super().__post_init__()
         if self.deterministic and self.attention_backend_name == "flash_attn":
             raise StartupError("--attention-backend flash_attn is not batch-invariant. Drop it or --deterministic.")
+        _ = self.weight_cache_bytes  # Parsing the size validates it.
+
+    @property
+    def uses_triton(self) -> bool:
+        """The device must have been settled."""
+        return self.device == "cuda" or self.kernels == "triton"
+
+    @property
+    def weight_cache_bytes(self) -> int:
+        return parse_size(self.weight_cache_size or 0, "weight_cache_size")
 
     @property
     def attention_backend_name(self) -> AttentionBackend:

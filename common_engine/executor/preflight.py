@@ -7,6 +7,7 @@ from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import EngineSettings
 from common_engine.config.model_config import DTYPE_BYTES, ModelConfig
 from common_engine.executor.drafter_files import DrafterFiles, find_drafter
+from common_engine.kernels.cpu.variants import native_variants
 from common_engine.loading.lora import LoRAAdapter, find_adapters
 from common_engine.loading.model_config import read_config
 from common_engine.loading.stored_weights import match_stored_weights
@@ -28,6 +29,11 @@ class Preflight(NamedTuple):
         if config.transformers_backend and settings.deterministic:
             raise StartupError(
                 f"{config.architecture} runs on the Transformers backend, which cannot be --deterministic. Drop it."
+            )
+        if settings.quantization == "int4" and not native_variants():
+            raise StartupError(
+                "--quantization int4 needs Baton's C++ code, which is not built. Install a C++ compiler, then install "
+                "Baton again."
             )
         has_kv_heads = any(config.attention) and not (config.mla or config.compressed_attention)
         if settings.attention_backend_name == "flash_attn" and not has_kv_heads:

@@ -439,7 +439,7 @@ class Kernels(Protocol):
         It either captures everything that the step does or raises `CaptureRefused`. It never leaves an operation out.
         """
 
-    def ceilings(self, *, on_integers: bool) -> Ceilings:
+    def ceilings(self, *, integer_bits: int) -> Ceilings:
         """Measures the most that its threads can read and compute, with weights that may be integers."""
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor: ...

@@ -30,6 +30,8 @@ class QuantizedWeight:
     input_size: int
     perm: torch.Tensor | None = None  # int32 [num_columns]: each column's input, if they are reordered (act-order)
     row_scales: torch.Tensor | None = None  # float32 [output_size]: a further factor, which only FP4 has
+    # `--quantization int4` sets this. Its scales fit csrc/w4a8.h, and the C++ kernels round its activations to int8.
+    is_w4a8: bool = False
 
     @classmethod
     def of(

@@ -8,20 +8,13 @@ from pathlib import Path
 
 from common_engine.config import AttentionBackend
 from common_engine.distributed.device import Device
+from common_engine.kernels.cpu.variants import native_variants
+from common_engine.kernels.cpu.weight_cache import CachedWeights
 from common_engine.kernels.interface import Kernels
 from common_engine.kernels.reference.backend import ReferenceKernels
 from common_engine.support.errors import StartupError
 
 log = logging.getLogger("baton.kernels")
-
-
-def native_variants() -> list[str]:
-    """Returns the instruction sets of the C++ kernels that this CPU can run, fastest first, or [] if none is built."""
-    try:
-        from common_engine.kernels.cpu import _native
-    except ImportError:
-        return []
-    return _native.variants()
 
 
 def select_kernels(
@@ -32,6 +25,8 @@ def select_kernels(
     device: Device | None = None,
     deterministic: bool = False,
     attention_backend: AttentionBackend = "triton_attn",
+    shared_cores: str | None = None,
+    cached_weights: CachedWeights | None = None,
 ) -> Kernels:
     device = device or Device()
     if name == "triton" or device.torch_device.type != "cpu":
@@ -56,7 +51,7 @@ def select_kernels(
         return ReferenceKernels(dtype)
     from common_engine.kernels.cpu.backend import CpuKernels
 
-    return CpuKernels(dtype, name, threads)
+    return CpuKernels(dtype, name, threads, shared_cores=shared_cores, cached_weights=cached_weights)
 
 
 def _triton_kernels(dtype: str, device: Device, deterministic: bool, attention_backend: AttentionBackend) -> Kernels:

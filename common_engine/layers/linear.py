@@ -31,7 +31,8 @@ class LinearBase:
     ) -> None:
         """With `narrow_output`, the output may be in the model's dtype, and not in float32."""
         bias_tensor = shard.read_bias(ctx.weights) if bias else None
-        weight = stack_weights(shard.read_weights(ctx.weights), quantization=ctx.config.load_quantization)
+        quantization = ctx.config.load_quantization_of(shard.outputs)
+        weight = stack_weights(shard.read_weights(ctx.weights), quantization=quantization)
         lora_shape = ctx.lora.shape_for(shard) if ctx.lora else None
         self._kernel = ctx.kernels.create_linear(
             weight, bias_tensor, activation=activation, lora=lora_shape, narrow_output=narrow_output

@@ -4,18 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
-from torch.nn import functional
 
-from common_engine.config import LOAD_QUANT_GROUP_SIZE, LoadQuantization
+from common_engine.config import LoadQuantization
 from common_engine.config.quantization import FOUR_BIT_DTYPES, QuantizedDtype
 from common_engine.kernels.memory import host_bytes
 from common_engine.kernels.quantization import MergedWeight, QuantizedWeight, Weight, pack_nibbles, unpack_nibbles
+from common_engine.layers.online_quantization import OnlineQuantizedWeight
 from common_engine.support.errors import StartupError
-from common_engine.support.math import cdiv
 
-# A weight is quantised this many rows at a time, so that no float32 copy of a whole embedding is made.
-_ROWS_PER_CHUNK = 4096
-_FLOAT8_MAX = 448
 _MIN_HUGE_PAGE_BYTES = 4 << 20
 
 
@@ -66,7 +62,8 @@ def stack_weights(parts: Mapping[str, Matrix], *, quantization: LoadQuantization
     if len(set(map(quantized_dtype, parts.values()))) > 1:
         raise mixed_quantization_error(*parts)
     if plain := [part for part in parts.values() if isinstance(part, torch.Tensor)]:
-        return quantize(_stack(plain), quantization) if quantization else MergedWeight(tuple(plain))
+        merged = MergedWeight(tuple(plain))
+        return OnlineQuantizedWeight(merged, quantization) if quantization else merged
     return _stack_quantized({name: part for name, part in parts.items() if isinstance(part, QuantizedMatrix)})
 
 
@@ -110,21 +107,3 @@ def mixed_quantization_error(*names: str) -> StartupError:
         f"{' and '.join(names)} run as one matrix multiplication, but are not quantised alike. "
         "Choose a model in which they are."
     )
-
-
-def quantize(weight: torch.Tensor, method: LoadQuantization) -> QuantizedWeight:
-    """Every operation here is exactly rounded, so every machine gets the same bytes."""
-    output_size, input_size = weight.shape
-    num_groups = cdiv(input_size, LOAD_QUANT_GROUP_SIZE)
-    padding = num_groups * LOAD_QUANT_GROUP_SIZE - input_size
-    is_integer = method == "int8"
-    values = weight.new_empty(weight.shape, dtype=torch.int8 if is_integer else torch.float8_e4m3fn)
-    scales = weight.new_empty(output_size, num_groups, dtype=torch.float32)
-    for first_row in range(0, output_size, _ROWS_PER_CHUNK):
-        rows = slice(first_row, first_row + _ROWS_PER_CHUNK)
-        grouped = functional.pad(weight[rows].float(), (0, padding)).unflatten(1, (num_groups, -1))
-        scales[rows] = grouped.abs().amax(2) / (127 if is_integer else _FLOAT8_MAX)
-        scaled = (grouped / scales[rows, :, None].clamp(min=1e-37)).flatten(1)[:, :input_size]
-        values[rows] = scaled.round() if is_integer else scaled
-    kind: QuantizedDtype = "int8" if is_integer else "float8"
-    return QuantizedWeight(kind, values.view(torch.uint8), scales, LOAD_QUANT_GROUP_SIZE, input_size)

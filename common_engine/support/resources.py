@@ -29,6 +29,16 @@ def usable_cores(root: Path = Path("/")) -> int:
     return cores
 
 
+def numa_nodes(root: Path = Path("/")) -> dict[int, list[int]]:
+    """Returns the CPUs of each NUMA node that the affinity allows. Outside Linux there are none."""
+    nodes = {}
+    for folder in root.glob("sys/devices/system/node/node[0-9]*"):
+        cpus = {int(path.name.removeprefix("cpu")) for path in folder.glob("cpu[0-9]*")}
+        if allowed_cpus := cpus & os.sched_getaffinity(0):
+            nodes[int(folder.name.removeprefix("node"))] = sorted(allowed_cpus)
+    return dict(sorted(nodes.items()))
+
+
 def usable_memory(root: Path = Path("/")) -> int:
     """Returns the bytes that can still be allocated. The page cache counts as free, since the system reclaims it."""
     free = int(psutil.virtual_memory().available)

@@ -3,7 +3,7 @@
 import pytest
 
 from baton import LLM, SamplingParams
-from common_engine.kernels.selection import native_variants
+from common_engine.kernels.cpu.variants import native_variants
 from tests.support.models import BLOCK_BYTES, FAMILIES, lora_modules, random_prompt
 from tests.support.results import exact
 from tests.support.same_tokens import PARAMS, PROMPTS, assert_same_tokens, outcome, together, with_async_scheduling

@@ -1,6 +1,6 @@
 import pytest
 
-from common_engine.kernels.selection import native_variants
+from common_engine.kernels.cpu.variants import native_variants
 from tests.compatibility import cases
 
 

@@ -4,8 +4,9 @@ import torch
 
 from common_engine.config.quantization import FLOAT4_DTYPES, FOUR_BIT_DTYPES
 from common_engine.kernels.interface import ExpertWeights, MoERouting
-from common_engine.kernels.quantization import QuantizedWeight, pack_nibbles
+from common_engine.kernels.quantization import MergedWeight, QuantizedWeight, pack_nibbles
 from common_engine.layers.activation import GeluAndMul, ReLUSquaredActivation, SiluAndMul, SwigluOAIAndMul
+from common_engine.layers.online_quantization import OnlineQuantizedWeight
 
 # Each entry has the last arguments of `random_weight`: a dtype, a group size, and whether the inputs are out of order.
 QUANTIZED = [("int4", 32), ("int4", 48, True), ("int4", 10**6), ("int8", 128), ("int8", 10**6), ("float8", 16)]
@@ -54,3 +55,20 @@ def random_experts(routing, activation, hidden_size, intermediate_size, *kind):
         biases = (torch.randn(gate_up_size), torch.randn(hidden_size)) if activation.function == "swiglu_oai" else ()
         experts.append(ExpertWeights(*weights, *biases))
     return experts
+
+
+def online_quantized(weight, method):
+    return OnlineQuantizedWeight(MergedWeight((weight,)), method)
+
+
+def inputs_on_an_int8_grid(num_rows, num_columns):
+    """Returns activations that lose nothing when each 32 of them are rounded to int8, with a scale of their own."""
+    levels = torch.randint(-127, 128, (num_rows, num_columns))
+    levels[:, ::32] = 127
+    scales = (torch.rand(num_rows, num_columns // 32 + 1) + 0.1) / 64
+    return levels * scales.repeat_interleave(32, 1)[:, :num_columns]
+
+
+def tolerance(variant, dtype):
+    """Only the variants that use bfloat16 instructions round their activations to that type."""
+    return 3e-2 if dtype == "bfloat16" and variant in ("amx", "avx512_bf16", "neon_bf16") else 1e-4

@@ -1,5 +1,8 @@
 import enum
 
+CORE_TABLE_BYTES: int
+CORE_TABLE_SLOTS: int
+
 class Dtype(enum.Enum):
     bfloat16 = 0
     float16 = 1
@@ -9,6 +12,7 @@ class Dtype(enum.Enum):
     int4 = 5
     nvfp4 = 6
     mxfp4 = 7
+    w4a8 = 8
 
 class ActivationFunction(enum.Enum):
     none = 0
@@ -27,6 +31,9 @@ class Scoring(enum.Enum):
     sqrtsoftplus = 2
 
 class Recording: ...
+
+class CoreShare:
+    def __init__(self, table: int, slot: int, own_threads: int, num_cores: int, /) -> None: ...
 
 class Activation:
     def __init__(self, function: ActivationFunction, alpha: float, limit: float, /) -> None: ...
@@ -141,7 +148,8 @@ class StateCache:
 class Device:
     """The kernels for one instruction set, and the threads that run them."""
 
-    def __init__(self, variant: str, threads: int, /) -> None: ...
+    def __init__(self, variant: str, threads: int | CoreShare, /) -> None: ...
+    def active_threads(self) -> int: ...
     def record_into(self, recording: Recording | None, /) -> None: ...
     def replay(self, recording: Recording, /) -> None: ...
     def packed_bytes(self, matrix: Matrix, /) -> int: ...
@@ -253,4 +261,7 @@ class Device:
     def log_softmax(self, logits: int, num_rows: int, vocab_size: int, out: int, /) -> None: ...
     def sample(self, logits: int, num_rows: int, vocab_size: int, sampling_rows: int, tokens: int, /) -> None: ...
 
+def round_to_w4a8(
+    weights: int, num_rows: int, num_columns: int, nibbles: int, scales: int, threads: int, /
+) -> bool: ...
 def variants() -> list[str]: ...

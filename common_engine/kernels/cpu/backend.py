@@ -19,8 +19,10 @@ from common_engine.kernels.cpu.context import (
     native_view,
     optional_ptr,
 )
+from common_engine.kernels.cpu.core_share import open_core_share
 from common_engine.kernels.cpu.linear import CpuBatchedLinear, CpuLinear, CpuMoE
 from common_engine.kernels.cpu.recording import OutputAllocator, RefuseTorchOperations
+from common_engine.kernels.cpu.weight_cache import CachedWeights
 from common_engine.kernels.interface import (
     Activation,
     AttentionMetadata,
@@ -49,10 +51,19 @@ class CpuKernels:
     allocate_kv_cache = staticmethod(allocate_host_kv_cache)
     page_layout = LAYOUT_VERSION
 
-    def __init__(self, dtype: str, variant: str, threads: int) -> None:
+    def __init__(
+        self,
+        dtype: str,
+        variant: str,
+        threads: int,
+        *,
+        shared_cores: str | None = None,
+        cached_weights: CachedWeights | None = None,
+    ) -> None:
         self.name = variant
         self._context = CpuContext(
-            device=_native.Device(variant, threads),
+            device=_native.Device(variant, open_core_share(shared_cores, threads) if shared_cores else threads),
+            cached_weights=cached_weights,
             weight_arena=Arena(),
             outputs=OutputAllocator(),
             dtype=getattr(torch, dtype),
@@ -219,12 +230,12 @@ class CpuKernels:
 
         return replay
 
-    def ceilings(self, *, on_integers: bool) -> Ceilings:
+    def ceilings(self, *, integer_bits: int) -> Ceilings:
         data = host_bytes(PROBE_BYTES).fill_(0x3C)
-        dtypes = [self._context.dtype, torch.int8] if on_integers else [self._context.dtype]
-        peaks = [
-            best_rate(partial(self._device.probe_arithmetic, native_dtype(dtype), _PROBE_ROUNDS)) for dtype in dtypes
-        ]
+        dtypes = [native_dtype(self._context.dtype)]
+        if integer_bits:
+            dtypes.append(_native.Dtype.w4a8 if integer_bits == 8 else _native.Dtype.int8)
+        peaks = [best_rate(partial(self._device.probe_arithmetic, dtype, _PROBE_ROUNDS)) for dtype in dtypes]
         bandwidth = best_rate(partial(self._device.probe_bandwidth, data.data_ptr(), PROBE_BYTES))
         return Ceilings(bandwidth, peaks[0], peaks[-1])
 

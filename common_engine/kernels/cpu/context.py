@@ -6,13 +6,15 @@ import torch
 
 from common_engine.kernels.cpu import _native
 from common_engine.kernels.cpu.recording import OutputAllocator
+from common_engine.kernels.cpu.weight_cache import CachedWeights
 from common_engine.kernels.interface import Activation, AttentionMetadata, RMSNormParams
 from common_engine.kernels.memory import Arena
 
 
 class CpuContext(NamedTuple):
     device: _native.Device
-    weight_arena: Arena
+    cached_weights: CachedWeights | None
+    weight_arena: Arena  # for the weights that are not cached
     outputs: OutputAllocator
     dtype: torch.dtype
     # LoRA weights are packed on this device, because that must neither wait for a step nor be recorded with one.

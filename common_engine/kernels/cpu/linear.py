@@ -15,6 +15,7 @@ from common_engine.kernels.cpu.context import (
     norm_arguments,
     optional_ptr,
 )
+from common_engine.kernels.cpu.weight_cache import CachedWeights
 from common_engine.kernels.interface import Activation, ExpertWeights, LoRAShape, LoRAWeights, MoERouting, RMSNormParams
 from common_engine.kernels.quantization import QuantizedWeight, Weight, parts_of
 
@@ -30,23 +31,20 @@ class _PackedWeight:
         dtype: torch.dtype,
         device: _native.Device,
         allocate: Callable[[int], torch.Tensor],
+        cached_weights: CachedWeights | None = None,
     ) -> None:
         gated = activation is not None and activation.is_gated
         self.output_size = weight.shape[0] // 2 if gated else weight.shape[0]
         self.input_size = weight.shape[1]
         self._bias = None if bias is None else bias.to(torch.float32, copy=True).contiguous()
         if isinstance(weight, QuantizedWeight):
-            weight_dtype = _native.Dtype[weight.kind]
-            parts = [weight.values]
-            scales = weight.scales
+            weight_dtype = _native.Dtype.w4a8 if weight.is_w4a8 else _native.Dtype[weight.kind]
             self._perm = weight.perm
             self._row_scales = weight.row_scales
             num_columns = weight.num_columns
             group_size = weight.group_size
         else:
             weight_dtype = native_dtype(dtype)
-            parts = [part.to(dtype).contiguous() for part in parts_of(weight)]
-            scales = None
             self._perm = None
             self._row_scales = None
             num_columns = self.input_size
@@ -67,10 +65,28 @@ class _PackedWeight:
                 optional_ptr(self._row_scales),
             )
 
-        self._data = allocate(device.packed_bytes(describe(data_ptr=0)))
-        self.native = describe(self._data.data_ptr())
-        row_ptrs = torch.cat([_row_ptrs(part) for part in parts])
-        device.pack(self.native, row_ptrs.data_ptr(), optional_ptr(scales))
+        def pack(data_ptr: int) -> None:
+            _pack(weight, dtype, describe(data_ptr), device)
+
+        size = device.packed_bytes(describe(data_ptr=0))
+        data = cached_weights.next_matrix(size, pack) if cached_weights else None
+        if data is None:
+            data = allocate(size).numpy()
+            pack(data.ctypes.data)
+        self._data = data
+        self.native = describe(data.ctypes.data)
+
+
+def _pack(weight: Weight, dtype: torch.dtype, matrix: _native.Matrix, device: _native.Device) -> None:
+    """This is the only place that reads a weight's values, so those of a cached one are never read or rounded."""
+    if isinstance(weight, QuantizedWeight):
+        parts = [weight.values]
+        scales = weight.scales
+    else:
+        parts = [part.to(dtype).contiguous() for part in parts_of(weight)]
+        scales = None
+    row_ptrs = torch.cat([_row_ptrs(part) for part in parts])
+    device.pack(matrix, row_ptrs.data_ptr(), optional_ptr(scales))
 
 
 def _row_ptrs(matrix: torch.Tensor) -> torch.Tensor:
@@ -81,7 +97,9 @@ def _row_ptrs(matrix: torch.Tensor) -> torch.Tensor:
 def _pack_model_weight(
     context: CpuContext, weight: Weight, bias: torch.Tensor | None = None, activation: Activation | None = None
 ) -> _PackedWeight:
-    return _PackedWeight(weight, bias, activation, context.dtype, context.device, context.weight_arena.allocate)
+    return _PackedWeight(
+        weight, bias, activation, context.dtype, context.device, context.weight_arena.allocate, context.cached_weights
+    )
 
 
 def _pack_lora_weight(context: CpuContext, weight: torch.Tensor, activation: Activation | None = None) -> _PackedWeight:

@@ -87,7 +87,7 @@ class ReferenceKernels:
     def capture(self, step: Step) -> Step:
         return step
 
-    def ceilings(self, *, on_integers: bool) -> Ceilings:
+    def ceilings(self, *, integer_bits: int) -> Ceilings:
         return torch_ceilings(self.device.torch_device, self._dtype)
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor:

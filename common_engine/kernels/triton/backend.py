@@ -136,7 +136,7 @@ class TritonKernels:
     def capture(self, step: Step) -> Step:
         return self.device.capture(step)
 
-    def ceilings(self, *, on_integers: bool) -> Ceilings:
+    def ceilings(self, *, integer_bits: int) -> Ceilings:
         return torch_ceilings(self._torch_device, self._dtype)
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from common_engine.kernels.selection import native_variants
+from common_engine.kernels.cpu.variants import native_variants
 
 
 @pytest.fixture(params=native_variants())

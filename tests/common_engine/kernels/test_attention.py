@@ -6,6 +6,7 @@ from common_engine.kernels.selection import select_kernels
 from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.layers.rotary_embedding import compute_cos_sin_cache
 from common_engine.support.math import cdiv
+from tests.support.weights import tolerance
 
 LAYER = 1
 # A shape is (num_heads, num_kv_heads, head_dim, block_size).
@@ -53,8 +54,8 @@ def random_qkv(shape, length):
 def test_attention_matches_the_reference(variant, dtype, shape):
     qkv = random_qkv(shape, 531)
     actual, expected = (PagedSequence(name, dtype, shape, 531).run(qkv) for name in (variant, "reference"))
-    tolerance = 3e-2 if (variant, dtype) == ("avx512_bf16", "bfloat16") else 1e-4
-    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+    allowed_error = tolerance(variant, dtype)
+    torch.testing.assert_close(actual, expected, atol=allowed_error, rtol=0)
 
 
 @pytest.mark.parametrize("shape", SHAPES[:3])
@@ -79,13 +80,22 @@ def test_a_sliding_window_reads_no_freed_block_and_is_bit_identical_for_any_chun
         PagedSequence(name, dtype, shape, 600, sliding_window=window, logits_soft_cap=soft_cap).run(qkv)
         for name in (variant, "reference")
     )
-    tolerance = 3e-2 if (variant, dtype) == ("avx512_bf16", "bfloat16") else 1e-4
-    torch.testing.assert_close(whole, expected, atol=tolerance, rtol=0)
+    allowed_error = tolerance(variant, dtype)
+    torch.testing.assert_close(whole, expected, atol=allowed_error, rtol=0)
     for chunk_size in (1, 7, 255):
         sequence = PagedSequence(variant, dtype, shape, 600, sliding_window=window, logits_soft_cap=soft_cap)
         assert torch.equal(
             torch.cat([sequence.run(qkv[i : i + chunk_size], i) for i in range(0, 600, chunk_size)]), whole
         )
+
+
+@pytest.mark.parametrize("window", [0, 700])
+def test_threads_that_share_out_a_long_context_give_the_same_bits(variant, window):
+    shape = (8, 1, 16, 16)
+    qkv = random_qkv(shape, 1100)
+    alone, together = (PagedSequence(variant, "bfloat16", shape, 1100, threads, window) for threads in (1, 16))
+    for first, end in ((0, 1020), (1020, 1021), (1021, 1030), (1030, 1100)):
+        assert torch.equal(together.run(qkv[first:end], first), alone.run(qkv[first:end], first))
 
 
 def test_queries_and_keys_each_have_their_own_norm(variant):

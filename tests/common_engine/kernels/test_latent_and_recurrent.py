@@ -8,6 +8,7 @@ from tests.support.cache_kernels import (
     run_recurrent,
     run_selective_scan,
 )
+from tests.support.weights import tolerance
 
 
 @pytest.mark.parametrize(("num_heads", "top_k"), [(3, 0), (50, 0), (5, 7), (16, 270)])
@@ -19,8 +20,8 @@ def test_latent_attention_matches_the_reference_and_is_bit_identical_for_any_chu
         return run_latent_attention(select_kernels(name, "float32", threads), kv_dtype, num_heads, top_k, boundaries)
 
     whole = run(variant, 1, [0, 300])
-    tolerance = 3e-2 if (variant, kv_dtype) == ("avx512_bf16", "bfloat16") else 1e-4
-    torch.testing.assert_close(whole, run("reference", 1, [0, 300]), atol=tolerance, rtol=0)
+    allowed_error = tolerance(variant, kv_dtype)
+    torch.testing.assert_close(whole, run("reference", 1, [0, 300]), atol=allowed_error, rtol=0)
     assert torch.equal(run(variant, 3, [0, 1, 8, 255, 256, 257, 299, 300]), whole)
 
 
@@ -54,6 +55,6 @@ def test_compressed_attention_matches_the_reference_and_is_bit_identical_for_any
         return run_compressed_attention(kernels, kv_dtype, num_heads, top_k, boundaries)
 
     whole = run(variant, 1, [0, 530])
-    tolerance = 3e-2 if (variant, kv_dtype) == ("avx512_bf16", "bfloat16") else 1e-4
-    torch.testing.assert_close(whole, run("reference", 1, [0, 1, 530]), atol=tolerance, rtol=0)
+    allowed_error = tolerance(variant, kv_dtype)
+    torch.testing.assert_close(whole, run("reference", 1, [0, 1, 530]), atol=allowed_error, rtol=0)
     assert torch.equal(run(variant, 3, [0, 1, 8, 11, 511, 512, 513, 515, 530]), whole)

@@ -4,15 +4,18 @@ import torch
 from common_engine.kernels.interface import CaptureRefused, LoRAShape, LoRAWeights, RMSNormParams
 from common_engine.kernels.selection import select_kernels
 from common_engine.layers.activation import SiluAndMul
-from common_engine.layers.quantization import quantize
-from tests.support.weights import QUANTIZED, random_experts, random_weight, routings
+from common_engine.support.errors import StartupError
+from tests.support.weights import (
+    QUANTIZED,
+    inputs_on_an_int8_grid,
+    online_quantized,
+    random_experts,
+    random_weight,
+    routings,
+    tolerance,
+)
 
 SHAPES = [(1, 1), (7, 33), (64, 64), (130, 50), (576, 192)]
-
-
-def tolerance(variant, dtype):
-    # Only the variant that uses the bf16 dot-product instruction rounds its activations to bfloat16.
-    return 3e-2 if (variant, dtype) == ("avx512_bf16", "bfloat16") else 1e-4
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -40,13 +43,13 @@ def test_linear_matches_the_reference(variant, dtype, gated, fused):
 
 @pytest.mark.parametrize("gated", [False, True])
 def test_linear_is_bit_identical_for_any_batch_and_thread_count(variant, dtype, gated):
-    weight = torch.randn(384, 1500)
-    x = torch.randn(300, 1500)
-    norm = RMSNormParams(torch.rand(1500), 1e-5)
+    weight = torch.randn(384, 1000)
+    x = torch.randn(200, 1000)
+    norm = RMSNormParams(torch.rand(1000), 1e-5)
     full_batch = select_kernels(variant, dtype, 1).create_linear(
         weight, None, activation=SiluAndMul() if gated else None
     )(x, norm=norm)
-    for threads in (2, 5):
+    for threads in (2, 64):
         layer = select_kernels(variant, dtype, threads).create_linear(
             weight, None, activation=SiluAndMul() if gated else None
         )
@@ -94,15 +97,65 @@ def test_int8_weights_are_within_half_a_step_and_the_largest_sums_are_exact(vari
     kernels = select_kernels(variant, "float32", 1)
     weight = torch.randn(40, 300)
     weight[:, :128] *= 100
-    dequantized = kernels.create_linear(quantize(weight, "int8"), None).embed(torch.arange(40, dtype=torch.int32))
+    dequantized = kernels.create_linear(online_quantized(weight, "int8"), None).embed(
+        torch.arange(40, dtype=torch.int32)
+    )
     error = (dequantized - weight).abs()
     assert error[:, 128:].max() < 5 / 254
     assert error.max() < 500 / 254
-    layer = kernels.create_linear(quantize(-torch.ones(1, 4096), "int8"), None)
+    layer = kernels.create_linear(online_quantized(-torch.ones(1, 4096), "int8"), None)
     x = torch.ones(3, 4096)
     x[1, 7] = torch.nan
     x[2, 7] = torch.inf
     assert layer(x).flatten().tolist() == pytest.approx([-4096, torch.nan, torch.nan], nan_ok=True)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_online_int4_matches_the_reference_and_is_batch_invariant(variant, gated):
+    native, reference = (select_kernels(name, "float32", 3) for name in (variant, "reference"))
+    for output_size, input_size in [*SHAPES, (96, 1500)]:
+        weight = online_quantized(random_weight(2 * output_size if gated else output_size, input_size), "int4")
+        layer, reference_layer = (
+            kernels.create_linear(weight, None, activation=SiluAndMul() if gated else None)
+            for kernels in (native, reference)
+        )
+        x = inputs_on_an_int8_grid(40, input_size)
+        x[1] = 0
+        full_batch = layer(x)
+        torch.testing.assert_close(full_batch, reference_layer(x), atol=1e-4, rtol=1e-4)
+        for rows in range(1, 15):
+            assert torch.equal(layer(x[rows : 2 * rows]), full_batch[rows : 2 * rows])
+
+
+def test_the_largest_sums_of_online_int4_are_exact_and_an_outlier_harms_only_its_group(variant):
+    layer = select_kernels(variant, "float32", 1).create_linear(
+        online_quantized(torch.full((1, 64), 15.0), "int4"), None
+    )
+    x = torch.ones(5, 64)
+    x[1] = -1
+    x[2, :32] = 0
+    x[2, 7] = 1000
+    x[3, 7] = torch.nan
+    x[4, 7] = torch.inf
+    assert layer(x).flatten().tolist() == pytest.approx([960, -960, 15 * 1032, torch.nan, torch.nan], nan_ok=True)
+
+
+def test_online_int4_rounds_better_than_to_nearest():
+    weight = torch.randn(256, 32)
+    weight[0] = 0
+    low, high = weight.aminmax(dim=1, keepdim=True)
+    scale = ((high - low) / 15).clamp(min=1e-9)
+    zero_point = (-low / scale).round()
+    nearest = (((weight / scale).round() + zero_point).clamp(0, 15) - zero_point) * scale
+    rounded = online_quantized(weight, "int4").dequantize()
+    assert not rounded[0].any()
+    assert (rounded - weight).square().mean() < 0.92 * (nearest - weight).square().mean()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e7])
+def test_online_int4_refuses_a_weight_that_it_cannot_hold(value):
+    with pytest.raises(StartupError, match="not finite, or too large"):
+        online_quantized(torch.tensor([[1.0, value]]), "int4").dequantize()
 
 
 def test_recordings_that_share_buffers_follow_their_own_inputs(variant):

@@ -4,8 +4,9 @@ import random
 import pytest
 import torch
 
+from common_engine.kernels.cpu.variants import native_variants
 from common_engine.kernels.sampling_row import SamplingRow, pack_sampling_rows
-from common_engine.kernels.selection import native_variants, select_kernels
+from common_engine.kernels.selection import select_kernels
 
 
 @pytest.mark.parametrize("vocab_size", [1, 5, 1001, 49152])

@@ -12,7 +12,7 @@ import torch
 from baton import LLM, SamplingParams
 from common_engine.executor.multiproc.executor import WorkerAPI
 from common_engine.executor.multiproc.worker_group import WorkerClient
-from common_engine.kernels.selection import native_variants
+from common_engine.kernels.cpu.variants import native_variants
 from common_engine.protocol.events import LoadAdapter
 from common_engine.scheduler.output import Chunk, dummy_sequence
 from common_engine.support.errors import EngineLost, RequestError, StartupError

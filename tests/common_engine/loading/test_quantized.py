@@ -21,7 +21,7 @@ from benchmarks.quantize import (
 )
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import ModelSettings
-from common_engine.kernels.selection import native_variants
+from common_engine.kernels.cpu.variants import native_variants
 from common_engine.layers.quantization import dequantized as dequantize
 from common_engine.loading.model_config import read_config
 from common_engine.loading.weights import SafetensorsWeights

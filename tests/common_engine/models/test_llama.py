@@ -1,7 +1,7 @@
 import pytest
 
 from baton import LLM
-from common_engine.kernels.selection import native_variants
+from common_engine.kernels.cpu.variants import native_variants
 from tests.support.models import edit_json, random_prompt, save_tiny_model
 from tests.support.results import errors_against, generate, in_transformers, largest_logit_error, scored
 

@@ -14,7 +14,7 @@ from baton import LLM, SamplingParams
 from common_engine import models
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import ModelSettings
-from common_engine.kernels.selection import native_variants
+from common_engine.kernels.cpu.variants import native_variants
 from common_engine.loading.model_config import read_config
 from common_engine.models import mixtral
 from common_engine.models.registry import native_architectures

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from baton import SamplingParams
-from common_engine.kernels.selection import native_variants, select_kernels
+from common_engine.kernels.cpu.variants import native_variants
+from common_engine.kernels.selection import select_kernels
 from common_engine.sampling.metadata import SamplingMetadataBuilder
 from common_engine.sampling.sampler import Sampler
 from common_engine.scheduler.output import Chunk, SequenceData, SequenceId

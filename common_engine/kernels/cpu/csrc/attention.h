@@ -6,79 +6,226 @@
 
 #include "elementwise.h"
 #include "query_tile.h"
+#include "workspace.h"
 
 namespace baton {
 namespace {
 
-long window_start_strip(AttentionOptions options, long seq_len) {
-  return window_start(options, seq_len) / kStrip * kStrip;
-}
+// Up to this many tiles of a prompt take each segment in turn, while it is in the CPU's cache.
+constexpr long kMaxTilesPerSegment = 24;
+constexpr long kMinTilesToWiden = 6;
 
-// Finds the strips of one segment. Entries outside the attended range repeat the nearest strip.
-template <class T>
-void locate_strips(const Pages<T>& pages, Segment<T>& segment) {
-  const long first = segment.skipped / kStrip;
-  for (long strip = first; strip < kSegmentStrips; strip++) {
-    const bool is_attended = strip * kStrip < segment.length;
-    segment.strips[strip] = is_attended ? pages.key_strip(segment.start + strip * kStrip) : segment.strips[strip - 1];
-  }
-  for (long strip = 0; strip < first; strip++) segment.strips[strip] = segment.strips[first];
-}
+struct PositionRange {
+  long first, end;  // `first` is the start of a strip.
 
-// Attends for a tile's queries, and empties it. `next_pages` turns on prefetching, for a decode token, whose keys and
-// values are not in the CPU's cache. It is what this thread will probably read after this tile.
+  long first_segment() const { return first / kSegment; }
+  long end_segment() const { return cdiv(end, kSegment); }
+};
+
 template <class T>
-void attend_tile(QueryTile<T>& tile, const Pages<T>& pages, AttentionOptions options, const Pages<T>* next_pages,
-                 long next_seq_len) {
-  const long seq_len = tile.longest_seq_len();
-  const long first = window_start_strip(options, tile.shortest_seq_len());
-  Segment<T> segment;
-  segment.value_offset = pages.page_size;
-  for (segment.start = first / kSegment * kSegment; segment.start < seq_len; segment.start += kSegment) {
-    segment.length = min_long(kSegment, seq_len - segment.start);
-    segment.skipped = max_long(first - segment.start, 0);
-    locate_strips(pages, segment);
-    const long end = segment.start + segment.length;
-    if (next_pages && end < seq_len)
-      tile.prefetcher.start_segment(pages, end, seq_len);
-    else if (next_pages)
-      tile.prefetcher.start_segment(*next_pages, window_start_strip(options, next_seq_len), next_seq_len);
-    tile.attend(segment);
+class PagedAttention {
+ public:
+  PagedAttention(const KVCache& kv_cache, View qkv, const Batch& batch, AttentionOptions options, float* out)
+      : kv_cache_(kv_cache),
+        qkv_(qkv),
+        batch_(batch),
+        options_(options),
+        out_(out),
+        queries_per_kv_(kv_cache.num_heads / kv_cache.num_kv_heads),
+        width_(round_up(kv_cache.head_dim, kSlab)) {}
+
+  void run(ThreadPool& threads) const {
+    const long wanted_tasks = kTasksPerThread * threads.active_threads();
+    // kTileRows tokens fill whole tiles, however many query heads share a KV head.
+    const long num_smallest_items = qkv_.rows * kv_cache_.num_kv_heads / kTileRows;
+    const long multiple = min_long(kMaxTilesPerSegment / queries_per_kv_, num_smallest_items / wanted_tasks);
+    const WorkItems work = list_work_items(threads, batch_, kv_cache_.num_kv_heads, max_long(multiple, 1) * kTileRows);
+    if (work.count < wanted_tasks && threads.active_threads() > 1 && has_long_context(work))
+      run_by_segment(threads, work);
+    else
+      run_by_item(threads, work);
   }
-  tile.finish();
-}
+
+ private:
+  using Queries = QueryTile<Operand<T>>;
+  using Strips = const void* [kSegmentStrips];
+
+  void run_by_item(ThreadPool& threads, WorkItems work) const {
+    Queries* all_tiles;
+    float* all_copies;
+    const long copy_size = 2 * kSegment * width_;
+    partition_workspace(threads, ThreadPool::outer, [&](const auto& take) {
+      take(all_tiles, threads.threads() * kMaxTilesPerSegment);
+      take(all_copies, threads.threads() * copy_size);
+    });
+    parallel_for(threads, work.count, [&](long index, int thread) {
+      const WorkItem& item = work.items[index];
+      Queries* const tiles = all_tiles + thread * kMaxTilesPerSegment;
+      for (long first_tile = 0; first_tile < count_tiles(item); first_tile += kMaxTilesPerSegment) {
+        const long num_tiles = min_long(count_tiles(item) - first_tile, kMaxTilesPerSegment);
+        for (long i = 0; i < num_tiles; i++) fill_tile(tiles[i], item, first_tile + i);
+        attend_tiles(tiles, num_tiles, item, work.items[min_long(index + 1, work.count - 1)],
+                     all_copies + thread * copy_size);
+      }
+    });
+  }
+
+  // `next` is the item that this thread will probably take after this one.
+  void attend_tiles(Queries* tiles, long num_tiles, const WorkItem& item, const WorkItem& next, float* copy) const {
+    const PositionRange range{range_of(tiles[0]).first, range_of(tiles[num_tiles - 1]).end};
+    Segment<T> segment;
+    for (long index = range.first_segment(); index < range.end_segment(); index++) {
+      locate_strips(item, range, index, segment);
+      Strips upcoming;
+      const StripPrefetcher prefetcher = prefetch_after(segment, item, range, next, upcoming);
+      if constexpr (sizeof(T) < sizeof(Operand<T>)) {
+        if (num_tiles >= kMinTilesToWiden) {
+          attend_segment(tiles, num_tiles, widen_segment(segment, width_, copy), prefetcher);
+          continue;
+        }
+      }
+      attend_segment(tiles, num_tiles, segment, prefetcher);
+    }
+    for (long i = 0; i < num_tiles; i++) tiles[i].finish();
+  }
+
+  template <class Stored>
+  void attend_segment(Queries* tiles, long num_tiles, Segment<Stored> segment, StripPrefetcher prefetcher) const {
+    for (long i = 0; i < num_tiles; i++)
+      if (narrow_to(range_of(tiles[i]), segment))
+        tiles[i].attend(segment, i == num_tiles - 1 ? prefetcher : StripPrefetcher{});
+  }
+
+  // As in flash-decoding, the threads share out the segments of a few long contexts, and then merge their outputs.
+  void run_by_segment(ThreadPool& threads, WorkItems work) const {
+    const long output_size = kTileRows * SegmentOutput::floats_per_row(width_);
+    long num_tiles = 0;
+    long max_outputs = 0;
+    for (const WorkItem* item = work.items; item < work.items + work.count; item++) {
+      num_tiles += count_tiles(*item);
+      max_outputs += count_tiles(*item) * count_segments(range_of(*item));
+    }
+    Queries* tiles;
+    const WorkItem** items;
+    long* offsets;
+    float* outputs;
+    partition_workspace(threads, ThreadPool::outer, [&](const auto& take) {
+      take(tiles, num_tiles);
+      take(items, num_tiles);
+      take(offsets, num_tiles + 1);
+      take(outputs, max_outputs * output_size);
+    });
+    offsets[0] = 0;
+    for (long index = 0, tile = 0; index < work.count; index++) {
+      for (long i = 0; i < count_tiles(work.items[index]); i++, tile++) {
+        items[tile] = work.items + index;
+        fill_tile(tiles[tile], *items[tile], i);
+        offsets[tile + 1] = offsets[tile] + count_segments(range_of(tiles[tile]));
+      }
+    }
+    const auto output_at = [&](long index) { return SegmentOutput(outputs + index * output_size, width_); };
+    parallel_for_ragged(threads, offsets, num_tiles, [&](long tile, long i) {
+      const PositionRange range = range_of(tiles[tile]);
+      Segment<T> segment;
+      locate_strips(*items[tile], range, range.first_segment() + i, segment);
+      const WorkItem& next = *items[min_long(tile + 1, num_tiles - 1)];
+      Strips upcoming;
+      tiles[tile].compute(segment, output_at(offsets[tile] + i),
+                          prefetch_after(segment, *items[tile], range, next, upcoming));
+    });
+    parallel_for(threads, num_tiles, [&](long tile, int) {
+      for (long index = offsets[tile]; index < offsets[tile + 1]; index++) tiles[tile].merge(output_at(index));
+      tiles[tile].finish();
+    });
+  }
+
+  bool has_long_context(WorkItems work) const {
+    for (long i = 0; i < work.count; i++)
+      if (range_of(work.items[i]).end - range_of(work.items[i]).first > 2 * kSegment) return true;
+    return false;
+  }
+
+  static long count_segments(PositionRange range) { return range.end_segment() - range.first_segment(); }
+  long count_tiles(const WorkItem& item) const { return cdiv(item.count * queries_per_kv_, kTileRows); }
+
+  PositionRange range_of(long shortest_seq_len, long longest_seq_len) const {
+    return {window_start(options_, shortest_seq_len) / kStrip * kStrip, longest_seq_len};
+  }
+  PositionRange range_of(const Queries& tile) const {
+    return range_of(tile.shortest_seq_len(), tile.longest_seq_len());
+  }
+  PositionRange range_of(const WorkItem& item) const {
+    const long position = item.span->first_position + item.first;
+    return range_of(position + 1, position + item.count);
+  }
+
+  // An item's queries are divided evenly among its tiles, because a short tile would run at a fraction of the speed.
+  void fill_tile(Queries& tile, const WorkItem& item, long index) const {
+    const long head_dim = kv_cache_.head_dim;
+    const long num_queries = item.count * queries_per_kv_;
+    const long num_tiles = count_tiles(item);
+    tile.reset(head_dim, head_dim, kLog2E * kWidenScale<T> / __builtin_sqrtf(head_dim), kWidenScale<T>, options_);
+    for (long query = index * num_queries / num_tiles; query < (index + 1) * num_queries / num_tiles; query++) {
+      const long token = item.first + query / queries_per_kv_;
+      const long head = item.kv_head * queries_per_kv_ + query % queries_per_kv_;
+      const long row = item.span->first_row + token;
+      const float* const sink = options_.sinks ? options_.sinks + head : nullptr;
+      tile.add(row_of(qkv_, row) + head * head_dim, item.span->first_position + token + 1, sink,
+               out_ + (row * kv_cache_.num_heads + head) * head_dim);
+    }
+  }
+
+  // Cuts a segment down to the positions in a range, and returns whether any is left.
+  template <class Stored>
+  static bool narrow_to(PositionRange range, Segment<Stored>& segment) {
+    segment.length = min_long(kSegment, range.end - segment.start);
+    segment.skipped = max_long(range.first - segment.start, 0);
+    return segment.skipped < segment.length;
+  }
+
+  // Finds the strips of the segment with this index. Entries outside the range repeat the nearest strip.
+  void locate_strips(const WorkItem& item, PositionRange range, long index, Segment<T>& segment) const {
+    const Pages<T> pages(kv_cache_, batch_, *item.span, item.kv_head);
+    segment.start = index * kSegment;
+    narrow_to(range, segment);
+    for (long strip = 0; strip < kSegmentStrips; strip++)
+      segment.keys[strip] = nearest_strip(pages, range, segment.start + strip * kStrip);
+    segment.set_values(pages.page_size, width_);
+  }
+
+  // Finds the strips that lie one segment ahead, which at the end of an item's range are the next item's first.
+  StripPrefetcher prefetch_after(const Segment<T>& segment, const WorkItem& item, PositionRange range,
+                                 const WorkItem& next, Strips& upcoming) const {
+    const Pages<T> pages(kv_cache_, batch_, *item.span, item.kv_head);
+    const Pages<T> next_pages(kv_cache_, batch_, *next.span, next.kv_head);
+    const PositionRange next_range = range_of(next);
+    const long end = round_up(range.end, kStrip);
+    const long first = segment.start + segment.skipped + min_long(kSegment, end - range.first);
+    const long count = cdiv(segment.length - segment.skipped, kStrip);
+    for (long i = 0; i < kSegmentStrips; i++) {
+      const long position = first + min_long(i, count - 1) * kStrip;
+      upcoming[i] = position < end ? pages.key_strip(position)
+                                   : nearest_strip(next_pages, next_range, next_range.first + position - end);
+    }
+    return StripPrefetcher(upcoming, count, kStrip * width_ * sizeof(T), pages.page_size * sizeof(T));
+  }
+
+  static const T* nearest_strip(const Pages<T>& pages, PositionRange range, long position) {
+    return pages.key_strip(min_long(max_long(position, range.first), range.end - 1));
+  }
+
+  const KVCache& kv_cache_;
+  View qkv_;
+  const Batch& batch_;
+  AttentionOptions options_;
+  float* out_;
+  long queries_per_kv_, width_;
+};
 
 void attend(ThreadPool& threads, const KVCache& kv_cache, View qkv, const Batch& batch, AttentionOptions options,
             float* out) {
-  const long head_dim = kv_cache.head_dim;
-  const long queries_per_kv = kv_cache.num_heads / kv_cache.num_kv_heads;
-  with_dtype_or_float8(kv_cache.dtype, [&]<class T>(T) {
-    const auto attend_item = [&](const WorkItem& item, const WorkItem& next, int) {
-      const Pages<T> pages(kv_cache, batch, *item.span, item.kv_head);
-      const Pages<T> next_pages(kv_cache, batch, *next.span, next.kv_head);
-      bool should_prefetch = item.span->rows == 1;
-      QueryTile<T> tile;
-      tile.reset(head_dim, head_dim, kLog2E * kWidenScale<T> / __builtin_sqrtf(head_dim), options);
-      const auto flush = [&] {
-        const long next_seq_len = next.span->first_position + next.first + 1;
-        attend_tile(tile, pages, options, should_prefetch ? &next_pages : nullptr, next_seq_len);
-        should_prefetch = false;  // Another tile of the same token finds its pages in the CPU's cache.
-      };
-      for (long token = item.first; token < item.first + item.count; token++) {
-        const long row = item.span->first_row + token;
-        const long seq_len = item.span->first_position + token + 1;
-        for (long head = item.kv_head * queries_per_kv; head < (item.kv_head + 1) * queries_per_kv; head++) {
-          const float* const sink = options.sinks ? options.sinks + head : nullptr;
-          tile.add(row_of(qkv, row) + head * head_dim, seq_len, sink,
-                   out + (row * kv_cache.num_heads + head) * head_dim);
-          if (tile.full()) flush();
-        }
-      }
-      if (!tile.empty()) flush();
-    };
-    // kTileRows tokens fill whole tiles, however many query heads share a KV head.
-    for_each_work_item(threads, batch, kv_cache.num_kv_heads, kTileRows, attend_item);
-  });
+  with_dtype_or_float8(kv_cache.dtype,
+                       [&]<class T>(T) { PagedAttention<T>(kv_cache, qkv, batch, options, out).run(threads); });
 }
 
 }  // namespace

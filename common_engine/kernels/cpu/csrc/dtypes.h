@@ -77,18 +77,29 @@ ALWAYS_INLINE Vec widen(const Float8* from) {
 
 // Loads a vector's worth of unsigned bytes.
 ALWAYS_INLINE Bits zero_extend(const void* from) {
-#if defined(__AVX512F__) && !defined(BATON_EMULATED)
+#if defined(__AVX512F__)
   return Bits(_mm512_cvtepu8_epi32(load<__m128i>(from)));
-#elif defined(__AVX2__) && !defined(BATON_EMULATED)
+#elif defined(__AVX2__)
   return Bits(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
 #else
   return __builtin_convertvector(load<Bytes>(from), Bits) & 0xff;
 #endif
 }
 
+// Loads a vector's worth of unsigned 16-bit integers.
+ALWAYS_INLINE Bits zero_extend_halves(const void* from) {
+#if defined(__AVX512F__)
+  return Bits(_mm512_cvtepu16_epi32(load<__m256i>(from)));
+#elif defined(__AVX2__)
+  return Bits(_mm256_cvtepu16_epi32(load<__m128i>(from)));
+#else
+  return __builtin_convertvector(load<Halves>(from), Bits);
+#endif
+}
+
 // E4M3 has no infinity, so large values saturate at 448.
 ALWAYS_INLINE void narrow(Float8* to, Vec value) {
-  const Vec unsigned_value = Vec(Bits(value) & 0x7fffffff);
+  const Vec unsigned_value = absolute(value);
   const Vec size = unsigned_value < 448.f ? unsigned_value : broadcast(448.f);
   const Bits normal = (Bits(size) - ((127 - 7) << 23) + 0x7ffff + (Bits(size) >> 20 & 1)) >> 20;
   const Bits subnormal = Bits(size + 0x1p14f) - Bits(broadcast(0x1p14f));  // The addition rounds.

@@ -2,22 +2,10 @@
 #pragma once
 
 #include "linear.h"
+#include "workspace.h"
 
 namespace baton {
 namespace {
-
-// Divides a workspace into arrays. `lay_out` is called twice, the first time only to add up their sizes.
-template <class LayOut>
-void partition_workspace(ThreadPool& threads, ThreadPool::Level level, const LayOut& lay_out) {
-  uintptr_t next = 0;
-  const auto take = [&]<class T>(T*& array, long count) {
-    array = reinterpret_cast<T*>(next);
-    next += round_up(count * sizeof(T), kCacheLine);
-  };
-  lay_out(take);
-  next = reinterpret_cast<uintptr_t>(threads.workspace(next, level));
-  lay_out(take);
-}
 
 // A counting sort that drops the items with negative keys. The items with key k end up in sorted_rows, from starts[k]
 // up to starts[k + 1].
@@ -31,34 +19,24 @@ void sort_by_key(long num_items, long num_keys, const KeyOf& key_of, int32_t* st
     if (key_of(item) >= 0) sorted_rows[--starts[key_of(item)]] = item;
 }
 
-// Calls function(list, index) for every item of several lists, in one parallel loop. `offsets` has the first item of
-// each list, followed by the total number of items.
-template <class Function>
-void parallel_for_ragged(ThreadPool& threads, const long* offsets, long num_lists, const Function& function) {
-  parallel_for(threads, offsets[num_lists], [&](long item, int) {
-    long low = 0;
-    for (long high = num_lists; high - low > 1;) (offsets[(low + high) / 2] <= item ? low : high) = (low + high) / 2;
-    function(low, item - offsets[low]);
-  });
-}
-
 // All the weights must have the same dtype. The threads synchronise twice, however many matmuls there are.
 void run_grouped_matmul(ThreadPool& threads, const MatmulProblem* problems, long count) {
   if (count == 0) return;
-  with_weight_type(problems->matrix, [&]<class T>(T) {
-    Matmul<T>* matmuls;
+  with_microkernel(problems, count, [&]<class Microkernel>(Microkernel) {
+    Matmul<Microkernel>* matmuls;
     long *tiles, *tasks, bytes = 0;
     char* scratch;
-    for (long i = 0; i < count; i++) bytes += Matmul<T>::scratch_bytes(problems[i]);
+    for (long i = 0; i < count; i++) bytes += Matmul<Microkernel>::scratch_bytes(problems[i]);
     partition_workspace(threads, ThreadPool::inner, [&](const auto& take) {
       take(matmuls, count);
       take(tiles, count + 1);
       take(tasks, count + 1);
       take(scratch, bytes);
     });
+    const long threads_each = cdiv(threads.active_threads(), count);
     tiles[0] = tasks[0] = 0;
-    for (long i = 0; i < count; scratch += Matmul<T>::scratch_bytes(problems[i++])) {
-      matmuls[i] = Matmul<T>(problems[i], scratch, cdiv(threads.threads(), count));
+    for (long i = 0; i < count; scratch += Matmul<Microkernel>::scratch_bytes(problems[i++])) {
+      matmuls[i] = Matmul<Microkernel>(problems[i], scratch, threads_each);
       tiles[i + 1] = tiles[i] + matmuls[i].tiles();
       tasks[i + 1] = tasks[i] + matmuls[i].tasks();
     }

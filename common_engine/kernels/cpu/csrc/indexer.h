@@ -82,7 +82,7 @@ void select_positions(ThreadPool& threads, const LatentCache& cache, View querie
       take(all_queries, threads.threads() * queries_size);
       take(all_ranks, threads.threads() * ranks_size);
     });
-    for_each_work_item(threads, batch, 1, 1, [&](const WorkItem& item, const WorkItem&, int thread) {
+    for_each_work_item(threads, batch, 1, 1, [&](const WorkItem& item, int thread) {
       const long row = item.span->first_row + item.first;
       const long seq_len = count_positions(cache, *item.span, item.first);
       int32_t* const positions = selection.positions + row * selection.top_k;

@@ -9,7 +9,12 @@ namespace {
 
 // A sum of this many terms cannot overflow: 128 * 128 * 32767 < 2^31.
 constexpr int kMaxIntegerTerms = 128;
+#if defined(__AMX_INT8__) || defined(__ARM_FEATURE_DOTPROD)
+// These split an activation into two signed bytes, which cannot make a larger number.
+constexpr float kMaxInt16 = 127 * 256 + 127;
+#else
 constexpr float kMaxInt16 = 32767;
+#endif
 
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 
@@ -25,6 +30,13 @@ struct Float4 {
   uint8_t nibbles;
 };
 
+// This holds two weights of the format in w4a8.h.
+struct W4A8 {
+  uint8_t nibbles;
+};
+
+template <>
+constexpr int kPack<W4A8> = 8;
 template <>
 constexpr int kPack<Float4> = 8;
 template <>
@@ -37,11 +49,9 @@ constexpr bool kIsInteger = kPack<T> >= 4;
 template <class T>
 constexpr bool kHasNibbles = kPack<T> == 8;
 template <class T>
-constexpr bool kIsFloat4 = false;
-template <>
-constexpr bool kIsFloat4<Float4> = true;
+constexpr bool kIsFloat4 = kIsSame<T, Float4>;
 template <class T>
-constexpr bool kIsInt4 = kHasNibbles<T> && !kIsFloat4<T>;
+constexpr bool kIsInt4 = kIsSame<T, Int4>;
 
 // Returns how many elements of T hold this many weights.
 template <class T>
@@ -70,6 +80,8 @@ ALWAYS_INLINE Ints add_pair_products(Ints sums, Shorts a, Shorts b) {
   return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 #elif defined(__AVX512F__)
   return sums + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVXVNNI__)
+  return Ints(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
 #elif defined(__AVX2__)
   return sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 #elif defined(__x86_64__)
@@ -88,9 +100,9 @@ ALWAYS_INLINE Shorts decode_float4(UnsignedShorts bytes) {
   Codes table;
   _Pragma("GCC unroll 64") for (int i = 0; i < 4 * kLanes; i++) table[i] = doubled[i % 16];
   Codes codes = Codes(bytes & 0x0f0f);
-#if defined(__AVX512F__) && !defined(BATON_EMULATED)
+#if defined(__AVX512F__)
   return Shorts(_mm512_shuffle_epi8(__m512i(table), __m512i(codes)));
-#elif defined(__AVX2__) && !defined(BATON_EMULATED)
+#elif defined(__AVX2__)
   return Shorts(_mm256_shuffle_epi8(__m256i(table), __m256i(codes)));
 #elif defined(__aarch64__)
   return Shorts(vqtbl1q_s8(int8x16_t(table), uint8x16_t(codes)));
@@ -106,10 +118,8 @@ ALWAYS_INLINE Vec widen(const int8_t* from) {
   return value;
 }
 
-// Rounds values that are in range to the nearest int16. Adding 1.5 * 2^23 leaves the integer in the low bits.
-ALWAYS_INLINE void narrow(int16_t* to, Vec value) {
-  store(to, __builtin_convertvector(Bits(value + broadcast(12582912.f)), Halves));
-}
+// Rounds values that are in range to the nearest int16.
+ALWAYS_INLINE void narrow(int16_t* to, Vec value) { store(to, __builtin_convertvector(round_to_ints(value), Halves)); }
 
 template <int kRows, int kVecs>
 struct IntegerTile {

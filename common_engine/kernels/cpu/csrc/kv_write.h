@@ -1,7 +1,7 @@
 // Applies the QK norm and RoPE to queries and keys in place, and writes keys and values to the KV cache.
 #pragma once
 
-#include "activations.h"
+#include "elementwise.h"
 #include "pages.h"
 
 namespace baton {
@@ -45,7 +45,7 @@ void store_token(const Pages<T>& pages, long position, const float* key, const f
 // Calls function(span, kv_head, row, position) for every token and KV head. One thread writes all of a strip.
 template <class Function>
 void for_each_token(ThreadPool& threads, const Batch& batch, long num_kv_heads, const Function& function) {
-  for_each_work_item(threads, batch, num_kv_heads, kStrip, [&](const WorkItem& item, const WorkItem&, int) {
+  for_each_work_item(threads, batch, num_kv_heads, kStrip, [&](const WorkItem& item, int) {
     for (long token = item.first; token < item.first + item.count; token++)
       function(*item.span, item.kv_head, item.span->first_row + token, item.span->first_position + token);
   });

@@ -6,8 +6,8 @@
 #pragma once
 
 #include "elementwise.h"
-#include "grouped_matmul.h"
 #include "query_tile.h"
+#include "workspace.h"
 
 namespace baton {
 namespace {
@@ -40,14 +40,14 @@ void copy_segment(const LatentCache& cache, const LatentRows<T>& rows, Context c
   const long strip_size = kStrip * (key_dim + cache.latent_dim);
   const auto row_at = [&](long i) { return rows.row(context.position(segment.start + i)); };
   segment.skipped = 0;
-  segment.value_offset = kStrip * key_dim;
-  for (long strip = 0; strip < kSegmentStrips; strip++) segment.strips[strip] = strips + strip * strip_size;
+  for (long strip = 0; strip < kSegmentStrips; strip++) segment.keys[strip] = strips + strip * strip_size;
+  segment.set_values(kStrip * key_dim, cache.latent_dim);
   for (long i = 0; i < segment.length; i++) {
     const T* const ahead = row_at(min_long(i + kLatentPrefetchRows, segment.length - 1));
     for (long d = 0; d < key_dim; d += kCacheLine / sizeof(T)) prefetch_to_l2(ahead + d);
     T* const strip = strips + i / kStrip * strip_size;
     put_key(strip, i % kStrip, row_at(i), key_dim);
-    put_value(strip + segment.value_offset, i % kStrip, row_at(i), cache.latent_dim);
+    put_value(strip + kStrip * key_dim, i % kStrip, row_at(i), cache.latent_dim);
   }
 }
 
@@ -61,25 +61,26 @@ void attend_latent(ThreadPool& threads, const LatentCache& cache, View q_latent,
                    float scale, Selection selection, MergeOptions merge, float* out) {
   const long latent_dim = cache.latent_dim;
   const long key_dim = latent_dim + cache.rope_dim;
-  const long num_parts = count_head_parts(cache, q_latent.rows, threads.threads());
+  const long num_parts = count_head_parts(cache, q_latent.rows, threads.active_threads());
   // Tokens can share a copy only if they attend to the same positions.
   const long item_tokens =
       selection.positions || merge.sliding_window ? 1 : kLatentRows / cdiv(cache.num_heads, num_parts);
   with_dtype_or_float8(cache.dtype, [&]<class T>(T) {
     const long segment_size = kSegment * (key_dim + latent_dim);
-    QueryTile<T>* all_tiles;
+    QueryTile<Operand<T>>* all_tiles;
     T* all_strips;
     partition_workspace(threads, ThreadPool::outer, [&](const auto& take) {
       take(all_tiles, threads.threads() * kLatentTiles);
       take(all_strips, threads.threads() * segment_size);
     });
-    for_each_work_item(threads, batch, num_parts, item_tokens, [&](const WorkItem& item, const WorkItem&, int thread) {
-      QueryTile<T>* const tiles = all_tiles + thread * kLatentTiles;
+    for_each_work_item(threads, batch, num_parts, item_tokens, [&](const WorkItem& item, int thread) {
+      auto* const tiles = all_tiles + thread * kLatentTiles;
       const long first_head = cache.num_heads * item.kv_head / num_parts;
       const long num_heads = cache.num_heads * (item.kv_head + 1) / num_parts - first_head;
       const long num_queries = item.count * num_heads;
       const long num_tiles = cdiv(num_queries, kTileRows);
-      for (long i = 0; i < num_tiles; i++) tiles[i].reset(key_dim, latent_dim, scale * kLog2E * kWidenScale<T>, {});
+      for (long i = 0; i < num_tiles; i++)
+        tiles[i].reset(key_dim, latent_dim, scale * kLog2E * kWidenScale<T>, kWidenScale<T>, {});
       for (long i = 0; i < num_queries; i++) {
         const long token = item.first + i / num_heads;
         const long head = first_head + i % num_heads;
@@ -90,7 +91,7 @@ void attend_latent(ThreadPool& threads, const LatentCache& cache, View q_latent,
           store(query + latent_dim + d, load(row_of(q_rope, row) + head * cache.rope_dim + d));
         const long context_len = context_of(cache, *item.span, token, selection, merge.sliding_window).length;
         const long index = row * cache.num_heads + head;
-        QueryTile<T>& tile = tiles[i * num_tiles / num_queries];
+        auto& tile = tiles[i * num_tiles / num_queries];
         tile.add(query, context_len, merge.lse ? row_of(merge.earlier_lse, row) + head : nullptr,
                  out + index * latent_dim);
         const float* const earlier_output = merge.earlier_output.data;

@@ -10,7 +10,9 @@
 #include <stdexcept>
 #include <type_traits>
 
+#include "core_share.h"
 #include "dispatch.h"
+#include "w4a8.h"
 
 namespace nb = nanobind;
 
@@ -64,6 +66,13 @@ struct MatrixList {
 class Device {
  public:
   Device(const std::string& name, int threads) : variant(variant_named(name)), threads_(threads) {}
+  Device(const std::string& name, const CoreShare& share) : variant(variant_named(name)), threads_(share) {}
+
+  int active_threads() {
+    int threads;
+    run([&] { threads = threads_.active_threads(); });
+    return threads;
+  }
 
   template <class Kernel, class... Args>
   void launch(Kernel Variant::* kernel, const Args&... args) {
@@ -114,7 +123,8 @@ void bind_types(nb::module_& module) {
       .value("int8", Dtype::int8)
       .value("int4", Dtype::int4)
       .value("nvfp4", Dtype::nvfp4)
-      .value("mxfp4", Dtype::mxfp4);
+      .value("mxfp4", Dtype::mxfp4)
+      .value("w4a8", Dtype::w4a8);
   nb::class_<Recording>(module, "Recording").def(nb::init<>());
   nb::enum_<ActivationFunction>(module, "ActivationFunction")
       .value("none", ActivationFunction::none)
@@ -130,6 +140,7 @@ void bind_types(nb::module_& module) {
       .value("softmax", Scoring::softmax)
       .value("sigmoid", Scoring::sigmoid)
       .value("sqrtsoftplus", Scoring::sqrtsoftplus);
+  bind_struct<CoreShare, CoreTable*, int, int, int>(module, "CoreShare");
   bind_struct<Activation, ActivationFunction, float, float>(module, "Activation");
   bind_struct<View, float*, long, long, long>(module, "View");
   bind_struct<Matrix, void*, float*, Dtype, long, long, bool, Activation, long, long, int32_t*, float*>(module,
@@ -211,6 +222,8 @@ void bind_device(nb::module_& module) {
   nb::class_<Device> device(module, "Device");
   bind_cache_kernels(device);
   device.def(nb::init<const std::string&, int>())
+      .def(nb::init<const std::string&, const CoreShare&>())
+      .def("active_threads", &Device::active_threads)
       .def(
           "record_into", [](Device& self, Recording* recording) { self.recording = recording; }, nb::arg().none())
       .def("replay", &Device::replay)
@@ -289,6 +302,15 @@ NB_MODULE(_native, module) {
     for (const baton::Variant* variant : baton::runnable_variants()) names.push_back(variant->name);
     return names;
   });
+  module.def("round_to_w4a8", [](baton::Address weights, long rows, long columns, baton::Address nibbles,
+                                 baton::Address scales, int num_threads) {
+    using baton::at;
+    nb::gil_scoped_release release;
+    baton::ThreadPool threads(num_threads);
+    return baton::round_to_w4a8(threads, at<float>(weights), rows, columns, at<uint8_t>(nibbles), at<uint32_t>(scales));
+  });
+  module.attr("CORE_TABLE_BYTES") = sizeof(baton::CoreTable);
+  module.attr("CORE_TABLE_SLOTS") = baton::CoreTable::kMaxSlots;
   baton::bind_types(module);
   baton::bind_device(module);
 }

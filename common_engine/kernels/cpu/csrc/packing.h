@@ -2,10 +2,12 @@
 //
 // A panel is two SIMD vectors of outputs, and a matmul reads it once from front to back. In a gated matrix, the first
 // vector comes from the gate projection and the second from the same outputs of the up projection. In a quantised
-// matrix, each group of columns begins with its kPanelWidth scales, which are floats, or bytes for FP4.
+// matrix, each group of columns begins with its kPanelWidth scales, which are floats, bytes for FP4, or the
+// words of w4a8.h.
 #pragma once
 
 #include "integer_tile.h"
+#include "w4a8.h"
 
 namespace baton {
 namespace {
@@ -15,13 +17,17 @@ constexpr int kPanelWidth = 2 * kLanes;
 template <class T>
 constexpr bool kIsQuantized = sizeof(T) == 1;
 template <class T>
-constexpr long kScaleSize = kIsFloat4<T> ? 1 : sizeof(float);
+constexpr long kScaleSize = kIsFloat4<T>       ? 1
+                            : kIsSame<T, W4A8> ? 2
+                                               : sizeof(float);
 template <class T>
 constexpr long kScaleBytes = kIsQuantized<T> ? kPanelWidth * kScaleSize<T> : 0;
 
 long outputs_per_panel(const Matrix& matrix) { return matrix.gated ? kLanes : kPanelWidth; }
 long num_panels(const Matrix& matrix) { return cdiv(matrix.output_size, outputs_per_panel(matrix)); }
-long padded_columns(const Matrix& matrix) { return round_up(matrix.num_columns, kSlab); }
+long padded_columns(const Matrix& matrix) {
+  return round_up(matrix.num_columns, matrix.dtype == Dtype::w4a8 ? kW4A8GroupSize : kSlab);
+}
 long num_groups(const Matrix& matrix) { return matrix.group_size ? cdiv(matrix.num_columns, matrix.group_size) : 0; }
 
 template <class T>
@@ -31,6 +37,7 @@ long panel_size(const Matrix& matrix) {
 
 template <class Function>
 ALWAYS_INLINE auto with_weight_type(const Matrix& matrix, const Function& function) {
+  if (matrix.dtype == Dtype::w4a8) return function(W4A8{});
   if (matrix.dtype == Dtype::int4) return function(Int4{});
   if (matrix.dtype == Dtype::nvfp4 || matrix.dtype == Dtype::mxfp4) return function(Float4{});
   return matrix.dtype == Dtype::int8 ? function(int8_t{}) : with_dtype_or_float8(matrix.dtype, function);
@@ -41,11 +48,11 @@ T* panel_at(const Matrix& matrix, long panel) {
   return static_cast<T*>(matrix.data) + panel * panel_size<T>(matrix);
 }
 
-// Returns the index of a value in a [depth / kPack][width][kPack] array. For four-bit types it counts nibbles.
+// Returns the index of a value in a [depth / kPack][width][kPack] array of floats or int8.
 template <class T>
 constexpr long packed_index(long depth, long column, long width) {
   const long term = depth % kPack<T>;
-  const long place = kHasNibbles<T> ? term % 2 * 4 + term / 2 : kIsInteger<T> ? term % 2 * 2 + term / 2 : term;
+  const long place = kIsInteger<T> ? term % 2 * 2 + term / 2 : term;
   return (depth / kPack<T> * width + column) * kPack<T> + place;
 }
 
@@ -65,10 +72,15 @@ size_t packed_bytes(const Matrix& matrix) {
   return with_weight_type(matrix, [&]<class T>(T) { return num_panels(matrix) * panel_size<T>(matrix) * sizeof(T); });
 }
 
-// Returns the kPack<T> values that start at `from`, in the order of `packed_index`.
+// Returns the kPack<T> values that start at `from`, in the order in which the microkernels take them.
 template <class T>
 ALWAYS_INLINE auto reorder_terms(const T* from) {
-  if constexpr (kHasNibbles<T>) {
+  if constexpr (kIsSame<T, W4A8>) {
+    // The first four terms go to the low nibbles, and the last four to the high ones.
+    uint32_t word = load<uint32_t>(from);
+    word = (word & 0xff0000ff) | (word >> 8 & 0x0000ff00) | (word << 8 & 0x00ff0000);
+    return (word & 0xf00ff00f) | (word >> 4 & 0x00f000f0) | (word << 4 & 0x0f000f00);
+  } else if constexpr (kHasNibbles<T>) {
     // The even nibbles go to the low half, and the odd ones to the high half.
     uint32_t word = load<uint32_t>(from);
     word = (word & 0xf00ff00f) | (word >> 4 & 0x00f000f0) | (word << 4 & 0x0f000f00);
@@ -97,6 +109,14 @@ ALWAYS_INLINE void pack_column(const T* row, long count, T* column) {
   }
 }
 
+template <class T>
+ALWAYS_INLINE void pack_scale(const char* scales, long index, char* to) {
+  if constexpr (kIsSame<T, W4A8>)
+    store(to, w4a8_word(load<uint32_t>(scales + index * sizeof(float))));
+  else
+    __builtin_memcpy(to, scales + index * kScaleSize<T>, kScaleSize<T>);
+}
+
 // `rows` holds each row's address. In `rows` and `scales`, the up projection's rows follow the gate projection's.
 template <class T>
 void pack_panel(const Matrix& matrix, long panel, const void* const* rows, const char* scales) {
@@ -116,8 +136,7 @@ void pack_panel(const Matrix& matrix, long panel, const void* const* rows, const
         const T* const from = static_cast<const T*>(rows[row]) + units<T>(first + done);
         pack_column(from, min_long(count - done, kColumnsAtOnce), to);
         if constexpr (kIsQuantized<T>)
-          __builtin_memcpy(packed_scales + column * kScaleSize<T>, scales + (row * groups + group) * kScaleSize<T>,
-                           kScaleSize<T>);
+          pack_scale<T>(scales, row * groups + group, packed_scales + column * kScaleSize<T>);
       }
     }
   });

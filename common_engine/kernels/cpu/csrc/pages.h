@@ -91,12 +91,14 @@ struct WorkItem {
   long kv_head, first, count;  // `first` counts from the start of the span.
 };
 
-// Splits the spans at multiples of `item_tokens` positions, and calls function(item, next, thread) for each in
-// parallel. `next` is the item that the same thread will probably take next. The items of a KV head are adjacent, so
-// that a thread finds its pages in the CPU's cache.
-template <class Function>
-void for_each_work_item(ThreadPool& threads, const Batch& batch, long num_kv_heads, long item_tokens,
-                        const Function& function) {
+struct WorkItems {
+  const WorkItem* items;
+  long count;
+};
+
+// Splits the spans at multiples of `item_tokens` positions. The items of a KV head are adjacent, so that a thread finds
+// its pages in the CPU's cache. They lie in the inner workspace.
+WorkItems list_work_items(ThreadPool& threads, const Batch& batch, long num_kv_heads, long item_tokens) {
   long max_items = 0;
   for (long i = 0; i < batch.num_spans; i++) max_items += num_kv_heads * (batch.spans[i].rows / item_tokens + 2);
   WorkItem* const items = reinterpret_cast<WorkItem*>(threads.workspace(max_items * sizeof(WorkItem)));
@@ -109,9 +111,15 @@ void for_each_work_item(ThreadPool& threads, const Batch& batch, long num_kv_hea
       }
     }
   }
-  parallel_for(threads, num_items, [&](long index, int thread) {
-    function(items[index], items[min_long(index + 1, num_items - 1)], thread);
-  });
+  return {items, num_items};
+}
+
+// Calls function(item, thread) for each of those items in parallel.
+template <class Function>
+void for_each_work_item(ThreadPool& threads, const Batch& batch, long num_kv_heads, long item_tokens,
+                        const Function& function) {
+  const WorkItems work = list_work_items(threads, batch, num_kv_heads, item_tokens);
+  parallel_for(threads, work.count, [&](long index, int thread) { function(work.items[index], thread); });
 }
 
 }  // namespace

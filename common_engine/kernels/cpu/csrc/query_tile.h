@@ -1,11 +1,11 @@
 // The arithmetic of attention, for a tile of queries that share their keys and values.
 //
 // The context is divided into segments at fixed absolute positions. Each segment gets its own softmax, and the segments
-// are merged in order. So a query's result does not depend on the batch or on how the prompt was chunked, and prefill
-// and decode share this one routine.
+// are merged in order. So a query's result does not depend on the batch, on how the prompt was chunked or on which
+// thread took a segment, and prefill and decode share this one routine.
 #pragma once
 
-#include "kv_prefetch.h"
+#include "segment.h"
 
 namespace baton {
 namespace {
@@ -16,20 +16,32 @@ long window_start(AttentionOptions options, long seq_len) {
   return options.sliding_window ? max_long(seq_len - options.sliding_window, 0) : 0;
 }
 
-template <class T>
-struct Segment {
-  long start, length;
-  long skipped;                     // No row attends to this many positions at its start.
-  const T* strips[kSegmentStrips];  // Entries outside the attended range must be readable, and are masked.
-  long value_offset;                // from a strip of keys to its strip of values
+// What one segment contributes to each query of a tile, before it is merged with the other segments.
+class SegmentOutput {
+ public:
+  SegmentOutput(float* data, long value_width) : data_(data), value_width_(value_width) {}
+
+  static constexpr long floats_per_row(long value_width) { return value_width + kSlab; }
+
+  // The values, weighted by the unnormalised probabilities.
+  float* values(long row) const { return data_ + row * floats_per_row(value_width_); }
+  float& max_score(long row) const { return values(row)[value_width_]; }
+  float& sum_of_probs(long row) const { return values(row)[value_width_ + 1]; }
+
+ private:
+  float* data_;
+  long value_width_;
 };
 
 // Holds up to kTileRows queries, in order of position. It has no constructor, so that it can lie in a workspace.
-template <class T>
+// `Query` is the type that queries and probabilities are rounded to, which is `Operand` of the cache's type.
+template <class Query>
 class QueryTile {
  public:
-  // `scale` multiplies the scores, and includes log2(e) because the softmax uses powers of two.
-  void reset(long key_dim, long value_dim, float scale, AttentionOptions options) {
+  // `scale` multiplies the scores, and includes log2(e) because the softmax uses powers of two. `widen_scale` is
+  // kWidenScale of the cache's type.
+  void reset(long key_dim, long value_dim, float scale, float widen_scale, AttentionOptions options) {
+    widen_scale_ = widen_scale;
     key_dim_ = key_dim;
     value_dim_ = value_dim;
     key_width_ = round_up(key_dim, kSlab);
@@ -37,11 +49,8 @@ class QueryTile {
     scale_ = scale;
     options_ = options;
     rows_ = 0;
-    prefetcher = {};
   }
 
-  bool empty() const { return rows_ == 0; }
-  bool full() const { return rows_ == kTileRows; }
   long shortest_seq_len() const { return states_[0].seq_len; }
   long longest_seq_len() const { return states_[rows_ - 1].seq_len; }
 
@@ -49,158 +58,209 @@ class QueryTile {
   void add(const float* query, long seq_len, const float* sink, float* out) {
     for (long d = 0; d < key_width_; d += kLanes)
       narrow(queries_ + operand_index(rows_, d), load_partial(query + d, key_dim_ - d));
-    for (long d = 0; d < value_width_; d += kLanes) store(acc_[rows_] + d, Vec{});
-    states_[rows_++] = {seq_len, sink ? *sink * kLog2E : -kInfinity, sink ? 1.f : 0.f, 0, 0, out, nullptr};
+    for (long d = 0; d < value_width_; d += kLanes) store(acc(rows_) + d, Vec{});
+    states_[rows_++] = {seq_len, sink ? *sink * kLog2E : -kInfinity, sink ? 1.f : 0.f, out, nullptr};
   }
 
   // Says that the sink of the query just added is the log-sum-exp of an earlier part of its context, with this output,
   // which may be null for zeros. `finish` then writes the log-sum-exp of the whole to `lse`.
   void merge_with(const float* earlier_output, float* lse) {
     for (long d = 0; d < value_dim_ && earlier_output; d += kLanes)
-      store(acc_[rows_ - 1] + d, load_partial(earlier_output + d, value_dim_ - d) / kWidenScale<T>);
+      store(acc(rows_ - 1) + d, load_partial(earlier_output + d, value_dim_ - d) / widen_scale_);
     states_[rows_ - 1].lse = lse;
   }
 
-  void attend(const Segment<T>& segment) {
-    skipped_ = segment.skipped;
-    with_rows(rows_, [&](auto rows) { compute_scores<decltype(rows)::value>(segment); });
-    for (long row = 0; row < rows_; row++) softmax_row(row, segment.start, segment.length);
-    with_rows(rows_, [&](auto rows) { accumulate_values<decltype(rows)::value>(segment); });
+  template <class T>
+  void attend(const Segment<T>& segment, StripPrefetcher prefetcher = {}) {
+    alignas(kCacheLine) float data[kTileRows * SegmentOutput::floats_per_row(kMaxHeadDim)];
+    const SegmentOutput output(data, value_width_);
+    compute(segment, output, prefetcher);
+    merge(output);
+  }
+
+  // This leaves the tile as it is, so several threads may each compute a segment.
+  template <class T>
+  void compute(const Segment<T>& segment, SegmentOutput output, StripPrefetcher prefetcher) const {
+    alignas(kCacheLine) Scores scores;
+    alignas(kCacheLine) Query probs[kSegment * kTileRows];
+    with_rows(rows_, [&](auto rows) { compute_scores<decltype(rows)::value>(segment, scores, prefetcher); });
+    for (long row = 0; row < rows_; row++) softmax_row(row, segment, scores[row], probs, output);
+    with_rows(rows_, [&](auto rows) { weigh_values<decltype(rows)::value>(segment, probs, output, prefetcher); });
+    if (segment.length % kStrip) weigh_partial_strip(segment, probs, output);
     prefetcher.finish();
   }
 
-  // Writes the results, and empties the tile.
+  void merge(SegmentOutput output) {
+    for (long row = 0; row < rows_; row++) {
+      State& state = states_[row];
+      const float new_max = maximum(output.max_score(row), state.max);
+      const Vec factors = pow2(Vec{state.max, output.max_score(row)} - new_max);
+      const float old_scale = factors[0];
+      const float new_scale = factors[1];
+      state.sum = state.sum * old_scale + output.sum_of_probs(row) * new_scale;
+      state.max = new_max;
+      float* const merged = acc(row);
+      const float* const values = output.values(row);
+      for (long d = 0, width = value_width_; d < width; d += kLanes)
+        store(merged + d, mul_add(load(values + d), broadcast(new_scale), load(merged + d) * old_scale));
+    }
+  }
+
+  // Writes the results.
   void finish() {
     for (long row = 0; row < rows_; row++) {
       const State& state = states_[row];
       for (long d = 0; d < value_dim_; d += kLanes)
-        store_partial(state.out + d, load(acc_[row] + d) / state.sum * kWidenScale<T>, value_dim_ - d);
+        store_partial(state.out + d, load(acc(row) + d) / state.sum * widen_scale_, value_dim_ - d);
       // The logarithm is computed in double precision, so that every maths library rounds it to the same float.
       if (state.lse) *state.lse = (state.max + __builtin_log2(state.sum)) / kLog2E;
     }
-    rows_ = 0;
   }
 
-  KVPrefetcher<T> prefetcher;  // Whatever it has been given is fetched during the next call of `attend`.
-
  private:
+  using Scores = float[kTileRows][kSegment];
+
   struct State {
     long seq_len;
-    float max, sum;              // These cover all the segments so far.
-    float old_scale, new_scale;  // These factors merge the current segment into the earlier ones.
+    float max, sum;  // These cover all the segments so far.
     float *out, *lse;
   };
 
+  // The softmax takes this many vectors at a time, because one alone would wait for each step of its exponential.
+  static constexpr int kSoftmaxVecs = kLanes == 16 ? 2 : 4;
+
   // A tile with few rows has registers to spare, so it can be wider.
-  static constexpr bool is_decoding(int rows) { return 4 * rows + 10 <= kRegisters; }
+  static constexpr int max_vecs(int rows) { return 4 * rows + 8 <= kRegisters ? 4 : 2; }
 
-  // Returns how many cache lines one slab of a tile reads, which is also how many are prefetched meanwhile.
-  static constexpr long lines_in(int vectors) { return cdiv(kSlab * vectors * kLanes * sizeof(T), kCacheLine); }
+  float* acc(long row) { return acc_ + row * value_width_; }
 
-  template <int kRows>
-  __attribute__((noinline)) void compute_scores(const Segment<T>& segment) {
-    constexpr int kVecs = is_decoding(kRows) ? 4 : 2;
+  template <int kRows, class T>
+  __attribute__((noinline)) void compute_scores(const Segment<T>& segment, Scores& scores,
+                                                StripPrefetcher& prefetcher) const {
+    constexpr int kVecs = max_vecs(kRows);
+    constexpr long kPositions = kVecs * kLanes;
     const long width = key_width_;
-    for (long first = skipped_ - skipped_ % (kVecs * kLanes); first < segment.length; first += kVecs * kLanes) {
+    for (long first = segment.skipped / kPositions * kPositions; first < segment.length; first += kPositions) {
+      const T* keys[kVecs];
+      UNROLL for (int v = 0; v < kVecs; v++) {
+        const unsigned long position = first + v * kLanes;
+        keys[v] = segment.keys[position / kStrip] + position % kStrip * kPack<T>;
+      }
       Tile<kRows, kVecs> tile;
       for (long d = 0; d < width; d += kSlab) {
-        const T* keys[kVecs];
-        UNROLL for (int v = 0; v < kVecs; v++) {
-          const unsigned long position = first + v * kLanes;
-          keys[v] = segment.strips[position / kStrip] + d * kStrip + position % kStrip * kPack<T>;
-        }
-        prefetcher.advance(lines_in(kVecs));
+        prefetcher.advance<kSlab * kPositions * sizeof(T)>();
         tile.template accumulate<T>(queries_ + d * kTileRows, keys, kStrip, kSlab, [](long) {});
+        UNROLL for (int v = 0; v < kVecs; v++) keys[v] += kSlab * kStrip;
       }
       UNROLL for (int row = 0; row < kRows; row++) {
-        UNROLL for (int v = 0; v < kVecs; v++) store(scores_[row] + first + v * kLanes, tile.sums[row][v]);
+        UNROLL for (int v = 0; v < kVecs; v++) store(scores[row] + first + v * kLanes, tile.sums[row][v]);
       }
     }
   }
 
   // Computes cap * tanh(score / cap) on scores that are not scaled yet.
-  void apply_soft_cap(float* scores, long end) const {
+  void apply_soft_cap(float* scores, long first, long end) const {
     const float cap = options_.soft_cap * kLog2E / scale_;
-    for (long i = skipped_; i < end; i += kLanes) {
+    for (long i = first; i < end; i += kLanes) {
       const Vec decay = pow2(-maximum(load(scores + i) * (2 * kLog2E / cap), broadcast(-126.f)));
       store(scores + i, (1 - decay) / (1 + decay) * cap);
     }
   }
 
   // Turns one row's scores into unnormalised probabilities, which are exactly 0 at masked positions.
-  void softmax_row(long row, long start, long length) {
-    State& state = states_[row];
-    float* const scores = scores_[row];
-    const long num_causal = max_long(0, min_long(length, state.seq_len - start));
-    const long padded = round_up(length, kStrip);
-    const long num_before_window = min_long(window_start(options_, state.seq_len) - start, padded);
-    if (options_.soft_cap) apply_soft_cap(scores, padded);
-    for (long i = skipped_; i < num_before_window; i += kLanes)
+  template <class T>
+  void softmax_row(long row, const Segment<T>& segment, float* scores, Query* probs, SegmentOutput output) const {
+    constexpr long kStep = kSoftmaxVecs * kLanes;
+    const long seq_len = states_[row].seq_len;
+    const long first = segment.skipped / kStep * kStep;
+    const long end = round_up(segment.length, kStep);
+    const long num_causal = max_long(0, min_long(segment.length, seq_len - segment.start));
+    const long num_before_window = min_long(window_start(options_, seq_len) - segment.start, end);
+    if (options_.soft_cap) apply_soft_cap(scores, segment.skipped, round_up(segment.length, kStrip));
+    for (long i = first; i < num_before_window; i += kLanes)
       store(scores + i, lane_numbers() < int32_t(num_before_window - i) ? broadcast(-kInfinity) : load(scores + i));
-    for (long i = num_causal / kLanes * kLanes; i < padded; i += kLanes)
+    for (long i = num_causal / kLanes * kLanes; i < end; i += kLanes)
       store(scores + i, lane_numbers() < int32_t(num_causal - i) ? load(scores + i) : broadcast(-kInfinity));
 
     Vec maxima = broadcast(-kInfinity);
-    Vec sums{};
-    for (long i = skipped_; i < padded; i += kLanes) maxima = maximum(load(scores + i), maxima);
+    for (long i = first; i < end; i += kStep)
+      UNROLL for (int v = 0; v < kSoftmaxVecs; v++) maxima = maximum(load(scores + i + v * kLanes), maxima);
+    const Vec scale = broadcast(scale_);
     const float max = max_of(maxima) * scale_;
-    for (unsigned long i = skipped_; i < padded; i += kLanes) {
-      const Vec probs = pow2(mul_add(load(scores + i), broadcast(scale_), broadcast(-max)));
-      narrow(probs_ + operand_index(row, i), probs);
-      sums += probs;
+    Vec sums{};
+    for (long i = first; i < end; i += kStep) {
+      Vec powers[kSoftmaxVecs];
+      UNROLL for (int v = 0; v < kSoftmaxVecs; v++) powers[v] =
+          mul_add(load(scores + i + v * kLanes), scale, broadcast(-max));
+      pow2_in_place(powers);
+      UNROLL for (int v = 0; v < kSoftmaxVecs; v++) {
+        narrow(probs + i * kTileRows + operand_index(row, v * kLanes), powers[v]);
+        sums += powers[v];
+      }
     }
-
-    const float new_max = maximum(max, state.max);
-    const Vec factors = pow2(Vec{state.max, max} - new_max);
-    state.old_scale = factors[0];
-    state.new_scale = factors[1];
-    state.sum = state.sum * state.old_scale + sum_of(sums) * state.new_scale;
-    state.max = new_max;
+    output.max_score(row) = max;
+    output.sum_of_probs(row) = sum_of(sums);
   }
 
-  template <int kRows>
-  __attribute__((noinline)) void accumulate_values(const Segment<T>& segment) {
+  template <int kRows, class T>
+  __attribute__((noinline)) void weigh_values(const Segment<T>& segment, const Query* probs, SegmentOutput output,
+                                              StripPrefetcher& prefetcher) const {
+    constexpr int kVecs = max_vecs(kRows);
+    constexpr int kSlabVecs = kSlab / kLanes < kVecs ? kSlab / kLanes : kVecs;
     long d = 0;
-    if constexpr (is_decoding(kRows))
-      for (; d + 4 * kLanes <= value_width_; d += 4 * kLanes) accumulate_columns<kRows, 4>(d, segment);
-    for (; d + 2 * kLanes <= value_width_; d += 2 * kLanes) accumulate_columns<kRows, 2>(d, segment);
-    if constexpr (2 * kLanes > kSlab)
-      if (d < value_width_) accumulate_columns<kRows, 1>(d, segment);
+    for (; d + kVecs * kLanes <= value_width_; d += kVecs * kLanes)
+      weigh_columns<kRows, kVecs>(d, segment, probs, output, prefetcher);
+    if constexpr (kSlabVecs < kVecs)
+      for (; d < value_width_; d += kSlab) weigh_columns<kRows, kSlabVecs>(d, segment, probs, output, prefetcher);
   }
 
-  template <int kRows, int kVecs>
-  ALWAYS_INLINE void accumulate_columns(long d, const Segment<T>& segment) {
-    const long width = value_width_;
-    const long length = segment.length;
+  template <int kRows, int kVecs, class T>
+  ALWAYS_INLINE void weigh_columns(long d, const Segment<T>& segment, const Query* probs, SegmentOutput output,
+                                   StripPrefetcher& prefetcher) const {
+    const long position_stride = segment.position_stride;
+    const long slab_stride = segment.slab_stride;
+    const long num_full_strips = segment.length / kStrip;
     Tile<kRows, kVecs> tile;
-    for (long strip = skipped_ / kStrip; strip * kStrip < length; strip++) {
+    const long offset = d / kSlab * slab_stride + d % kSlab * kPack<T>;
+    for (long strip = segment.skipped / kStrip; strip < num_full_strips; strip++) {
       const T* values[kVecs];
       UNROLL for (int v = 0; v < kVecs; v++) values[v] =
-          segment.strips[strip] + segment.value_offset + (d + v * kLanes) * kPack<T>;
-      const long depth = min_long(kStrip, length - strip * kStrip);
-      prefetcher.advance(lines_in(kVecs));
-      tile.template accumulate<T>(probs_ + strip * kSlabSize, values, width, depth, [](long) {});
+          segment.values[strip] + offset + v * kLanes / kSlab * slab_stride + v * kLanes % kSlab * kPack<T>;
+      prefetcher.advance<kSlab * kVecs * kLanes * sizeof(T)>();
+      tile.template accumulate<T>(probs + strip * kSlabSize, values, position_stride, kStrip, [](long) {});
     }
     UNROLL for (int row = 0; row < kRows; row++) {
-      const Vec old_scale = broadcast(states_[row].old_scale);
-      const Vec new_scale = broadcast(states_[row].new_scale);
-      UNROLL for (int v = 0; v < kVecs; v++) {
-        float* const acc = acc_[row] + d + v * kLanes;
-        store(acc, mul_add(tile.sums[row][v], new_scale, load(acc) * old_scale));
+      UNROLL for (int v = 0; v < kVecs; v++) store(output.values(row) + d + v * kLanes, tile.sums[row][v]);
+    }
+  }
+
+  // Goes on with the same sums. In the loop above, a depth that varies would make the compiler spill them.
+  template <class T>
+  void weigh_partial_strip(const Segment<T>& segment, const Query* probs, SegmentOutput output) const {
+    constexpr int kVecs = kSlab / kLanes;
+    const long strip = segment.length / kStrip;
+    for (long slab = 0; slab < value_width_ / kSlab; slab++) {
+      const T* values[kVecs];
+      UNROLL for (int v = 0; v < kVecs; v++) values[v] =
+          segment.values[strip] + slab * segment.slab_stride + v * kLanes * kPack<T>;
+      for (long row = 0; row < rows_; row++) {
+        float* const sums = output.values(row) + slab * kSlab;
+        Tile<1, kVecs> tile;
+        UNROLL for (int v = 0; v < kVecs; v++) tile.sums[0][v] = load(sums + v * kLanes);
+        tile.template accumulate<T>(probs + operand_index(row, strip * kStrip), values, segment.position_stride,
+                                    segment.length % kStrip, [](long) {});
+        UNROLL for (int v = 0; v < kVecs; v++) store(sums + v * kLanes, tile.sums[0][v]);
       }
     }
   }
 
   long key_dim_, value_dim_, key_width_, value_width_;
   AttentionOptions options_;
-  float scale_;
+  float scale_, widen_scale_;
   long rows_;
-  long skipped_;
   State states_[kTileRows];
-  alignas(kCacheLine) Operand<T> queries_[kMaxHeadDim * kTileRows];
-  alignas(kCacheLine) Operand<T> probs_[kSegment * kTileRows];
-  alignas(kCacheLine) float scores_[kTileRows][kSegment];
-  alignas(kCacheLine) float acc_[kTileRows][kMaxHeadDim];
+  alignas(kCacheLine) Query queries_[kMaxHeadDim * kTileRows];
+  alignas(kCacheLine) float acc_[kTileRows * kMaxHeadDim];
 };
 
 }  // namespace

@@ -15,6 +15,8 @@
 #include "variant.h"
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+// A lambda that only prefetches needs this. GCC would otherwise take it to have no effect, and drop its calls.
+#define INLINED __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace baton {
@@ -42,6 +44,11 @@ using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 constexpr float kInfinity = __builtin_inff();
 constexpr float kLog2E = 1.44269504088896341f;
 constexpr long kCacheLine = 64;
+
+template <class A, class B>
+constexpr bool kIsSame = false;
+template <class A>
+constexpr bool kIsSame<A, A> = true;
 
 constexpr long min_long(long a, long b) { return a < b ? a : b; }
 constexpr long max_long(long a, long b) { return a > b ? a : b; }
@@ -99,6 +106,14 @@ ALWAYS_INLINE V maximum(V a, V b) {
   return a > b ? a : b;
 }
 
+ALWAYS_INLINE Vec absolute(Vec value) { return Vec(Bits(value) & 0x7fffffff); }
+
+// Rounds values below 2^22 to the nearest integer. Adding 1.5 * 2^23 leaves that in the low bits.
+ALWAYS_INLINE Ints round_to_ints(Vec value) {
+  const Vec rounder = broadcast(12582912.f);
+  return Ints(value + rounder) - Ints(rounder);
+}
+
 // Combines the lanes pairwise, in a fixed order.
 template <class V, class Combine>
 ALWAYS_INLINE auto reduce(V value, Combine combine) {
@@ -129,18 +144,30 @@ ALWAYS_INLINE bool any_of(Ints mask) {
 
 // Computes 2^x for x <= 127, with a relative error of 3e-7. Below 2^-100 it returns 0, which keeps slow subnormal
 // numbers out of later multiplications. NaN gives 0 as well.
-ALWAYS_INLINE Vec pow2(Vec x) {
+template <int kCount>
+ALWAYS_INLINE void pow2_in_place(Vec (&x)[kCount]) {
   const Vec rounder = broadcast(12582912.f);  // Adding 1.5 * 2^23 leaves round(x) in the low bits.
-  const Vec shifted = x + rounder;
-  const Vec fraction = x - (shifted - rounder);
-  Vec series = broadcast(1.3264727e-3f);
-  series = mul_add(series, fraction, broadcast(9.6715126e-3f));
-  series = mul_add(series, fraction, broadcast(5.5507337e-2f));
-  series = mul_add(series, fraction, broadcast(2.4022242e-1f));
-  series = mul_add(series, fraction, broadcast(6.9314698e-1f));
-  series = mul_add(series, fraction, broadcast(1.f));
-  return x > broadcast(-100.f) ? Vec(Bits(series) + (Bits(shifted) << 23)) : Vec{};
+  constexpr float kCoefficients[] = {9.6715126e-3f, 5.5507337e-2f, 2.4022242e-1f, 6.9314698e-1f, 1.f};
+  Vec fraction[kCount], series[kCount];
+  UNROLL for (int i = 0; i < kCount; i++) {
+    fraction[i] = x[i] - (x[i] + rounder - rounder);
+    series[i] = broadcast(1.3264727e-3f);
+  }
+  UNROLL for (const float coefficient : kCoefficients) {
+    UNROLL for (int i = 0; i < kCount; i++) series[i] = mul_add(series[i], fraction[i], broadcast(coefficient));
+  }
+  UNROLL for (int i = 0; i < kCount; i++) x[i] =
+      x[i] > broadcast(-100.f) ? Vec(Bits(series[i]) + (Bits(x[i] + rounder) << 23)) : Vec{};
 }
+
+ALWAYS_INLINE Vec pow2(Vec x) {
+  Vec values[] = {x};
+  pow2_in_place(values);
+  return values[0];
+}
+
+// Work is cut into at least this many tasks for each thread where it can be, so that they finish at about one time.
+constexpr long kTasksPerThread = 4;
 
 template <class Function>
 void parallel_for(ThreadPool& pool, long count, const Function& function) {

@@ -6,8 +6,11 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
+
+#include "core_share.h"
 
 namespace baton {
 namespace {
@@ -50,6 +53,7 @@ struct alignas(kCacheLine) TaskRange {
 struct ThreadPool::State {
   std::vector<TaskRange> ranges;
   std::vector<std::thread> workers;
+  std::optional<CoreShare> share;  // Only the calling thread uses this.
   struct {
     std::unique_ptr<char[]> data;
     size_t bytes = 0;
@@ -58,18 +62,25 @@ struct ThreadPool::State {
   // These are read only after a successful claim, which proves that the job is still running.
   Task task = nullptr;
   const void* context = nullptr;
+  std::atomic<int> num_ranges{1};
 
   alignas(kCacheLine) std::atomic<long> unfinished{0};
   alignas(kCacheLine) std::atomic<uint64_t> job{0};
   std::atomic<int> sleepers{0};
+  std::atomic<int> num_active;  // The threads from this one on are parked, as their cores are another process's.
   std::atomic<bool> stopping{false};
   std::mutex mutex;
-  std::condition_variable wake;
+  std::condition_variable wake, unpark;
 
-  explicit State(int threads) : ranges(threads) {}
+  State(int threads, std::optional<CoreShare> share) : ranges(threads), share(share), num_active(threads) {}
+
+  void start_workers() {
+    for (size_t thread = 1; thread < ranges.size(); thread++) workers.emplace_back(&State::work, this, thread);
+  }
 
   ~State() {
     stopping = true;
+    set_active(ranges.size());
     wake_workers();
     for (auto& worker : workers) worker.join();
   }
@@ -81,11 +92,28 @@ struct ThreadPool::State {
     wake.notify_all();
   }
 
+  void set_active(int threads) {
+    if (threads == num_active) return;
+    std::lock_guard lock(mutex);
+    num_active = threads;
+    unpark.notify_all();
+  }
+
+  int update_active() {
+    if (share) set_active(share->claim_threads());
+    return num_active;
+  }
+
+  // This is asked before every task, so a borrowed core goes back within one. The others steal what its thread leaves.
+  bool may_run(int thread) { return thread < (thread == 0 ? update_active() : num_active.load()); }
+
   void drain(int thread) {
+    const int count = num_ranges.load(std::memory_order_relaxed);
     long finished = 0;
-    for (size_t offset = 0; offset < ranges.size(); offset++) {
-      TaskRange& range = ranges[(thread + offset) % ranges.size()];
-      for (long index; (index = range.claim(offset == 0)) >= 0; finished++) task(context, index, thread);
+    for (int offset = 0; offset < count; offset++) {
+      TaskRange& range = ranges[(thread + offset) % count];
+      for (long index; may_run(thread) && (index = range.claim(offset == 0)) >= 0; finished++)
+        task(context, index, thread);
     }
     if (finished) unfinished.fetch_sub(finished, std::memory_order_release);
   }
@@ -102,17 +130,28 @@ struct ThreadPool::State {
     }
   }
 
+  void park(int thread) {
+    std::unique_lock lock(mutex);
+    unpark.wait(lock, [&] { return thread < num_active; });
+  }
+
   void work(int thread) {
     for (uint64_t seen = job; !stopping; seen = job) {
       drain(thread);
-      await_job(seen);
+      may_run(thread) ? await_job(seen) : park(thread);
     }
   }
 };
 
 ThreadPool::ThreadPool(int threads) {
-  auto state = std::make_unique<State>(threads);
-  for (int thread = 1; thread < threads; thread++) state->workers.emplace_back(&State::work, state.get(), thread);
+  auto state = std::make_unique<State>(threads, std::nullopt);
+  state->start_workers();
+  state_ = state.release();
+}
+
+ThreadPool::ThreadPool(const CoreShare& share) {
+  auto state = std::make_unique<State>(share.max_threads(), share);
+  state->start_workers();
   state_ = state.release();
 }
 
@@ -120,13 +159,19 @@ ThreadPool::~ThreadPool() { delete state_; }
 
 int ThreadPool::threads() const { return state_->ranges.size(); }
 
+int ThreadPool::active_threads() { return state_->update_active(); }
+
 void ThreadPool::run(long count, Task task, const void* context) {
   State& state = *state_;
-  const long ranges = threads();
+  const long ranges = active_threads();
   if (count <= 1 || ranges == 1) {
-    for (long index = 0; index < count; index++) task(context, index, 0);
+    for (long index = 0; index < count; index++) {
+      state.update_active();  // A long job must not make this process look idle.
+      task(context, index, 0);
+    }
     return;
   }
+  state.num_ranges.store(ranges, std::memory_order_relaxed);
   state.task = task;
   state.context = context;
   state.unfinished.store(count, std::memory_order_relaxed);

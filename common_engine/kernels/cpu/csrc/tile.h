@@ -25,11 +25,21 @@ struct OperandOf {
   using Type = float;
 };
 
-#if defined(__AVX512BF16__)
+#if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+#define BATON_BFLOAT16_DOT_PRODUCT
 template <>
 struct OperandOf<BFloat16> {
   using Type = BFloat16;
 };
+
+// Adds to each lane the products of its two bfloat16 halves.
+ALWAYS_INLINE Vec add_bfloat16_products(Vec sums, Bits a, Bits b) {
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+#else
+  return vbfdotq_f32(sums, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b));
+#endif
+}
 #endif
 
 // This is the type that activations are converted to before they are multiplied by stored values of type T.
@@ -47,6 +57,16 @@ ALWAYS_INLINE V in_a_register(V value) {
   asm volatile("" : "+v"(value));
 #endif
   return value;
+}
+
+// Left to itself, the compiler picks forms of the instruction that move the sums from one register to another.
+ALWAYS_INLINE Vec add_product(Vec sum, Vec a, Vec b) {
+#if defined(__AVX2__) && !defined(BATON_EMULATED)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return in_a_register(mul_add(a, b, sum));
+#endif
 }
 
 template <int kSums>
@@ -72,15 +92,23 @@ struct Tile {
  private:
   template <class Column>
   ALWAYS_INLINE void add_term(const float* left, const Column& column) {
-    Vec columns[kVecs];
-    // A single row uses each column once, and its wide tile has no registers to hold them.
-    UNROLL for (int v = 0; v < kVecs && kRows > 1; v++) columns[v] = column(v);
-    UNROLL for (int row = 0; row < kRows; row++) {
-      const Vec factor = broadcast(left[row * kSlab]);
+    // The registers hold whichever of the two operands has fewer vectors, and the other passes through one.
+    if constexpr (kRows < kVecs) {
+      Vec factors[kRows];
+      UNROLL for (int row = 0; row < kRows; row++) factors[row] = broadcast(left[row * kSlab]);
       UNROLL for (int v = 0; v < kVecs; v++) {
-        sums[row][v] = in_a_register(mul_add(factor, kRows > 1 ? columns[v] : column(v), sums[row][v]));
+        const Vec values = column(v);
+        UNROLL for (int row = 0; row < kRows; row++) sums[row][v] = add_product(sums[row][v], factors[row], values);
+        forget_loads<kRows * kVecs>();
       }
-      forget_loads<kRows * kVecs>();
+    } else {
+      Vec columns[kVecs];
+      UNROLL for (int v = 0; v < kVecs; v++) columns[v] = column(v);
+      UNROLL for (int row = 0; row < kRows; row++) {
+        const Vec factor = broadcast(left[row * kSlab]);
+        UNROLL for (int v = 0; v < kVecs; v++) sums[row][v] = add_product(sums[row][v], factor, columns[v]);
+        forget_loads<kRows * kVecs>();
+      }
     }
   }
 
@@ -94,14 +122,13 @@ struct Tile {
     }
   }
 
-#if defined(__AVX512BF16__)
+#if defined(BATON_BFLOAT16_DOT_PRODUCT)
   ALWAYS_INLINE void add_terms(const BFloat16* left, const BFloat16* const (&right)[kVecs], long offset) {
     Bits columns[kVecs];
     UNROLL for (int v = 0; v < kVecs; v++) columns[v] = load<Bits>(right[v] + offset);
     UNROLL for (int row = 0; row < kRows; row++) {
       const Bits factors = Bits{} + load<uint32_t>(left + row * kSlab);
-      UNROLL for (int v = 0; v < kVecs; v++) sums[row][v] =
-          _mm512_dpbf16_ps(sums[row][v], __m512bh(factors), __m512bh(columns[v]));
+      UNROLL for (int v = 0; v < kVecs; v++) sums[row][v] = add_bfloat16_products(sums[row][v], factors, columns[v]);
     }
   }
 #endif

@@ -10,7 +10,7 @@
 namespace baton {
 
 // The storage types of weights and of the KV cache. The types after float8, which is E4M3, are only for weights.
-enum class Dtype { bfloat16, float16, float32, float8, int8, int4, nvfp4, mxfp4 };
+enum class Dtype { bfloat16, float16, float32, float8, int8, int4, nvfp4, mxfp4, w4a8 };
 
 // `Activation` in interface.py defines these functions.
 enum class ActivationFunction { none, silu, gelu_tanh, sigmoid, relu2, swiglu_oai, clamped_silu, soft_cap, scale };
