@@ -5,8 +5,9 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 # Each file runs on one worker, so that its clusters start once. Files go in name order, which puts the long ones early.
 PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder \
-	--ignore tests/chart --ignore tests/k8s --ignore tests/lower_bounds --ignore tests/rehearsal
-BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard common_engine/kernels/cpu/csrc/*)
+	--ignore tests/chart --ignore tests/k8s --ignore tests/lower_bounds --ignore tests/rehearsal --ignore tests/variants
+CSRC := common_engine/kernels/cpu/csrc
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard $(CSRC)/*)
 # This uses $(PYTHON) as it is if it has torch, Triton and transformers, and installs an environment otherwise.
 GPU_REPORT = python=$(PYTHON); \
 	$$python -c 'from importlib.util import find_spec; assert all(map(find_spec, ["torch", "triton", "transformers"]))' \
@@ -20,7 +21,7 @@ DOCKER ?= docker
 export PATH := $(PATH):$(CURDIR)/build/tools/bin
 
 .PHONY: up install test test-quick test-exhaustive test-inputs test-lower-bounds test-gpu test-chart test-k8s
-.PHONY: gpu-report gpu-wheels test-gpu-report chaos image chart lint format proto clean
+.PHONY: gpu-report gpu-wheels test-gpu-report test-variants chaos image chart lint format proto clean
 
 up: install
 	@exec $(BIN)/baton up $(ARGS)
@@ -57,6 +58,25 @@ build/lower-bounds/.installed: pyproject.toml | .venv/.dev-installed
 	build/lower-bounds/bin/pip install --quiet --disable-pip-version-check --no-compile --only-binary :all: \
 		--requirement build/lower-bounds/requirements.txt
 	@touch $@
+
+# On x86-64 Linux, tests the kernels for AVX-VNNI, AVX-512 and AMX with emulated intrinsics, and Arm's under QEMU.
+test-variants: build/emulated-x86 build/arm/arm_kernels
+	scripts/install-tool qemu-aarch64
+	$(BIN)/pytest --numprocesses 2 -p tests.variants.emulated_x86 tests/common_engine/kernels $(ARGS)
+	$(BIN)/pytest tests/variants $(ARGS)
+
+build/emulated-x86: $(BUILD_INPUTS) $(wildcard tests/variants/x86/*) | .venv/.dev-installed
+	rm -rf $@
+	$(PIP) install --quiet --no-deps --no-compile --target $@ --config-settings cmake.define.BATON_EMULATE_X86=ON .
+
+ARM_CXX := aarch64-linux-gnu-g++ -std=c++20 -O1 -ffp-contract=off -fno-math-errno
+build/arm/arm_kernels: tests/variants/arm_kernels.cpp $(BUILD_INPUTS)
+	scripts/install-tool aarch64-linux-gnu-g++
+	mkdir -p $(@D)
+	$(ARM_CXX) -c $(CSRC)/variant.cpp -o $(@D)/portable.o -DBATON_VARIANT=portable
+	$(ARM_CXX) -c $(CSRC)/variant.cpp -o $(@D)/dotprod.o -DBATON_VARIANT=neon_dotprod -march=armv8.2-a+dotprod
+	$(ARM_CXX) -c $(CSRC)/variant.cpp -o $(@D)/bf16.o -DBATON_VARIANT=neon_bf16 -march=armv8.2-a+dotprod+bf16+i8mm
+	$(ARM_CXX) -DBATON_ARM -I$(CSRC) $< $(CSRC)/thread_pool.cpp $(@D)/*.o -static -pthread -o $@
 
 # Tests and measures the GPU path, resuming where the last call ended. DEVICE=cpu rehearses. See docs/gpu-report.md.
 gpu-report:
