@@ -46,14 +46,17 @@ class _RouterCall:
         self._has_outputs.set()
 
     async def send_outputs(self, context: Any) -> None:
+        next_message_at = 0.0
         while True:
             await self._has_outputs.wait()
+            # Sleeping here and not after the write spares a slower stream one more wake-up for each token.
+            if (delay := next_message_at - time.monotonic()) > 0:
+                await asyncio.sleep(delay)
             self._has_outputs.clear()
             outputs = self._outputs
             self._outputs = pb.Outputs()
-            start = time.monotonic()
+            next_message_at = time.monotonic() + _MIN_MESSAGE_SECONDS
             await context.write(outputs)
-            await asyncio.sleep(start + _MIN_MESSAGE_SECONDS - time.monotonic())
 
 
 @dataclass

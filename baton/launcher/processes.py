@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from common_engine.config import ClusterSettings, NodeSettings
 from common_engine.support.errors import StartupError
+from common_engine.support.garbage_collection import stop_full_collections
 from common_engine.support.logs import configure_logging
 from common_engine.support.no_torch import hide_torch
 from common_engine.support.tracing import configure_tracing, flush_traces
@@ -81,6 +82,7 @@ def _prepare_node(role: str, settings: NodeSettings) -> None:
 
 
 def _prepare_process(role: str, log_name: str, settings: ClusterSettings) -> None:
+    stop_full_collections()
     configure_logging(log_name, settings)
     configure_tracing(role, settings.otlp_traces_endpoint)
     # The event loop waits this long for the GIL each time that the engine's thread or a worker holds it.

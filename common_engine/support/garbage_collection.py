@@ -26,13 +26,18 @@ def garbage_collection_paused() -> Iterator[None]:
             gc.enable()
 
 
+def stop_full_collections() -> None:
+    """For a process that is starting. Its imports would set off several, which find nothing and take a second."""
+    gc.set_threshold(_YOUNG_OBJECTS, gc.get_threshold()[1], _NEVER)
+
+
 @contextlib.contextmanager
 def server_thresholds() -> Iterator[None]:
     """Turns Python's own full collections off, and makes the young ones rare."""
     thresholds = gc.get_threshold()
     # What was loaded at the start is never garbage, so no collection needs to visit it.
     gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS, thresholds[1], _NEVER)
+    stop_full_collections()
     try:
         yield
     finally:
