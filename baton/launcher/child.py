@@ -30,6 +30,9 @@ def _exit_with_launcher() -> None:
 def main() -> None:
     role = sys.argv[1]
     launch_spec = json.loads(sys.stdin.readline())
+    if launch_spec.get("cpus"):
+        # Threads inherit the affinity, so it is set before any starts.
+        os.sched_setaffinity(0, launch_spec["cpus"])
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
     with one_line_errors():
         if role == "router":

@@ -13,11 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from baton.config import UpSettings
+from baton.launcher.cores import NodeCores, plan_cores
 from baton.launcher.routers import local_url, router_children
 from baton.launcher.supervisor import Child, supervise, wait_for_success
 from common_engine.checkpoint.commit_agreement import pin_adapters, pin_model
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import NodeSettings
+from common_engine.config.model_config import ModelConfig
+from common_engine.config.model_size import ModelSize
+from common_engine.config.parallel import UP_WEIGHT_CACHE_SIZE
 from common_engine.distributed.device_selection import (
     VISIBLE_GPUS,
     Gpu,
@@ -35,8 +39,9 @@ from common_engine.support.errors import StartupError
 from common_engine.support.logs import configure_logging
 from common_engine.support.network import listen
 from common_engine.support.no_torch import call_with_torch, hide_torch
-from common_engine.support.resources import usable_cores, usable_memory
+from common_engine.support.resources import numa_nodes, usable_cores, usable_memory
 from common_engine.worker.memory_plan import check_swap
+from common_engine.worker.packed_weights import can_share_weights
 from kv_store.connectors.nixl_agent import nixl_package, nixl_package_for_gpu
 from kv_store.directory.factory import open_directory
 from kv_store.stores.interface import open_store
@@ -58,15 +63,16 @@ def up(settings: UpSettings) -> None:
             directory, _ = open_directory(settings)
             settings = pin_model(settings, directory)
             settings = pin_adapters(settings, directory)
-        settings, has_chat_template = _prepare_model(settings)
+        cores = _plan_cores(settings)
+        settings, has_chat_template = _prepare_model(settings, cores)
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="baton-")))
         if settings.directory is None:
-            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="baton-"))
-            settings = dataclasses.replace(settings, directory=Path(folder).as_uri())
+            settings = dataclasses.replace(settings, directory=(folder / "directory").as_uri())
         directory, read_token = open_directory(settings)
         token = read_token()
         settings = dataclasses.replace(settings, cluster_token=None if settings.cluster_token_file else token)
         url = local_url(settings, listener)
-        nodes = _nodes(settings, gpus, _registered_ids(directory))
+        nodes = _nodes(settings, gpus, cores, folder, _registered_ids(directory))
         banner = _banner(settings, url, has_chat_template)
         routers = cleanup.enter_context(router_children(settings, listener, settings.num_nodes))
         asyncio.run(supervise(listener, routers, nodes, started=_print_when_ready(url, banner)))
@@ -76,6 +82,8 @@ def _choose_devices(settings: UpSettings) -> tuple[UpSettings, list[Gpu]]:
     """Settles the device and the number of prefill nodes, and returns the GPUs that the nodes will use."""
     gpus = select_gpus(settings, settings.num_nodes)
     if not gpus:
+        if settings.weight_cache_size is None:
+            settings = dataclasses.replace(settings, weight_cache_size=UP_WEIGHT_CACHE_SIZE)
         return with_device(dataclasses.replace(settings, device="cpu")), []
     # Two nodes on one GPU would each hold the weights, and would take turns rather than run at once.
     has_gpus_for_all = len(gpus) == settings.num_nodes * settings.world_size
@@ -86,6 +94,19 @@ def _choose_devices(settings: UpSettings) -> tuple[UpSettings, list[Gpu]]:
     return dataclasses.replace(settings, device="cuda"), gpus
 
 
+def _plan_cores(settings: UpSettings) -> list[NodeCores]:
+    if settings.threads:
+        return [NodeCores(settings.threads, cpus=None, group=None)] * settings.num_nodes
+    # The workers of a sharded model may need several NUMA nodes, and a GPU's host does little.
+    domains = numa_nodes() if settings.device == "cpu" and settings.world_size == 1 else {}
+    if len(domains) > settings.num_nodes:
+        log.warning(
+            f"This machine has {len(domains)} NUMA nodes, and a node uses one. "
+            "Raise --decode to use them all, or give --threads to spread a node over them."
+        )
+    return plan_cores(settings.num_nodes, usable_cores(), domains)
+
+
 def _check_transfers(settings: UpSettings) -> None:
     open_store(settings, settings.cluster_name)
     if settings.connector == "nixl":
@@ -94,7 +115,7 @@ def _check_transfers(settings: UpSettings) -> None:
             nixl_package_for_gpu(call_with_torch(torch_cuda_version))
 
 
-def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:
+def _prepare_model(settings: UpSettings, cores: list[NodeCores]) -> tuple[UpSettings, bool]:
     """Validates what it can before the weights download, and does once the work that every node would repeat.
 
     Returns the settings for the children, and whether the model has a chat template.
@@ -103,11 +124,13 @@ def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:
     preflight = Preflight.of(settings, checkpoint)
     settings = _pin_commits(settings, checkpoint, preflight)
     has_chat_template = InputProcessor.of(checkpoint, settings).has_chat_template
-    memory_per_node = max(0, usable_memory() - _ROUTER_BYTES * settings.api_server_count) // settings.num_nodes
+    free_bytes = max(0, usable_memory() - _ROUTER_BYTES * settings.api_server_count)
+    memory_per_node = _memory_per_node(settings, preflight.config, cores, free_bytes)
     if settings.device == "cpu":
         preflight.memory_plan.blocks_in_host_memory(memory_per_node, settings.swap_bytes)
     check_swap(settings.swap_bytes, memory_per_node)
     preflight = preflight.with_weights(settings, checkpoint)
+    memory_per_node = _memory_per_node(settings, preflight.config, cores, free_bytes)
     if settings.device == "cpu":  # On a GPU, each node sizes its KV cache by profiling.
         num_blocks = preflight.memory_plan.blocks_in_host_memory(memory_per_node, settings.swap_bytes)
         settings = dataclasses.replace(settings, kv_cache_size=num_blocks * preflight.memory_plan.block_bytes)
@@ -118,6 +141,14 @@ def _prepare_model(settings: UpSettings) -> tuple[UpSettings, bool]:
             raise StartupError(f"The weights of {settings.model} have the digest {digest}. Check --weights-digest.")
         settings = dataclasses.replace(settings, weights_digest=digest)
     return settings, has_chat_template
+
+
+def _memory_per_node(settings: UpSettings, config: ModelConfig, cores: list[NodeCores], free_bytes: int) -> int:
+    """A node's plan counts the weights as its own, so the copies that sharing saves are added to the free memory."""
+    if can_share_weights(settings, config):
+        num_copies = len({tuple(node.cpus or ()) for node in cores})
+        free_bytes += (settings.num_nodes - num_copies) * ModelSize(config).weight_bytes
+    return free_bytes // settings.num_nodes
 
 
 def _pin_commits(settings: UpSettings, checkpoint: Checkpoint, preflight: Preflight) -> UpSettings:
@@ -139,11 +170,12 @@ def _registered_ids(directory: Directory) -> set[str]:
         return set()
 
 
-def _nodes(settings: UpSettings, gpus: list[Gpu], taken_ids: Collection[str] = ()) -> list[Child]:
+def _nodes(
+    settings: UpSettings, gpus: list[Gpu], cores: list[NodeCores], folder: Path, taken_ids: Collection[str] = ()
+) -> list[Child]:
     """Returns a child for each node, with its share of the cores and the GPUs."""
     nodes = [("prefill", name) for name in _free_ids("prefill", settings.num_prefill_nodes, taken_ids)]
     nodes += [("decode", name) for name in _free_ids("decode", settings.decode, taken_ids)]
-    cores = share_cores(usable_cores(), len(nodes))
     shares = share_gpus(gpus, len(nodes), settings.world_size) if gpus else None
     children = []
     for index, (role, name) in enumerate(nodes):
@@ -152,13 +184,15 @@ def _nodes(settings: UpSettings, gpus: list[Gpu], taken_ids: Collection[str] = (
             "node_id": name,
             "host": "127.0.0.1",
             "port": 0,
-            "threads": settings.threads or cores[index],
+            "threads": cores[index].threads,
         }
+        if cores[index].group is not None and settings.shared_cores is None:
+            overrides["shared_cores"] = str(folder / f"cores-{cores[index].group}")
         environment = {}
         if shares:
             overrides["gpu_memory_utilization"] = settings.gpu_memory_fraction * shares[index].fraction
             environment[VISIBLE_GPUS] = ",".join(gpu.id for gpu in shares[index].gpus)
-        launch_spec = {"settings": settings.shared_with(NodeSettings) | overrides}
+        launch_spec = {"settings": settings.shared_with(NodeSettings) | overrides, "cpus": cores[index].cpus}
         children.append(Child(name=name, role=role, launch_spec=launch_spec, environment=environment))
     return children
 
@@ -167,11 +201,6 @@ def _free_ids(role: str, num_nodes: int, taken_ids: Collection[str]) -> list[str
     candidates = (f"{role}-{number}" for number in itertools.count())
     free_ids = (name for name in candidates if name not in taken_ids)
     return list(itertools.islice(free_ids, num_nodes))
-
-
-def share_cores(num_cores: int, num_nodes: int) -> list[int]:
-    """Divides the cores as evenly as possible. Every node gets at least one."""
-    return [max(1, (num_cores + index) // num_nodes) for index in range(num_nodes)]
 
 
 async def _print_when_ready(url: str, banner: str) -> None:

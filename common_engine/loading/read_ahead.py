@@ -16,8 +16,10 @@ _HINT_BYTES = 1 << 20
 class ReadAhead:
     """The workers map the same files, so whichever of the two reads a page first leaves it in the page cache."""
 
-    def __init__(self, files: Sequence[Path]) -> None:
+    def __init__(self, files: Sequence[Path], *, prefetch: bool = True) -> None:
+        """Without `prefetch`, a file is read only if its digest is not known."""
         self._files = files
+        self._should_prefetch = prefetch and hasattr(os, "posix_fadvise")
         self._unread = collections.deque(files)
         self._digests: dict[Path, str] = {}
         self._prefetch_lock = threading.Lock()
@@ -42,7 +44,7 @@ class ReadAhead:
                 # Hints queue many reads at once. Giving them file by file gets the workers their first files soonest.
                 with self._prefetch_lock:
                     path = self._unread.popleft()
-                    if hasattr(os, "posix_fadvise"):
+                    if self._should_prefetch:
                         _prefetch(path)
                 self._digests[path] = file_digest(path)
 

@@ -10,6 +10,7 @@ from common_engine.distributed.cuda import CudaDevice, open_device
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.distributed.process_group import ProcessGroup
 from common_engine.kernels.attention_check import AttentionKind, check_attention
+from common_engine.kernels.cpu.weight_cache import CachedWeights
 from common_engine.kernels.interface import Kernels
 from common_engine.kernels.selection import select_kernels
 from common_engine.kv_cache.memory import KVCacheBuffer
@@ -27,6 +28,7 @@ from common_engine.support.sizes import format_size
 from common_engine.worker.graph_runner import BufferSizes
 from common_engine.worker.interface import ThisProcess, WorkerConfig, WorkerInfo
 from common_engine.worker.model_runner import ModelRunner
+from common_engine.worker.packed_weights import open_packed_weights
 
 
 class Worker:
@@ -75,11 +77,19 @@ class Worker:
     @classmethod
     def load(cls, worker_config: WorkerConfig, parallel: ParallelLayout, *, owns_process: bool) -> "Worker":
         settings = worker_config.settings
-        config = worker_config.config
-        kernels = open_kernels(worker_config, owns_process=owns_process)
-        is_batch_invariant = settings.deterministic or not kernels.is_async
-        reduce_dtype = None if is_batch_invariant else getattr(torch, config.dtype)
+        is_batch_invariant = settings.deterministic or not settings.uses_triton
+        reduce_dtype = None if is_batch_invariant else getattr(torch, worker_config.config.dtype)
+        # This waits for the other workers, so it must come before the weight cache's lock, for which they may wait.
         process_group = ProcessGroup(parallel, reduce_dtype)
+        with open_packed_weights(worker_config, parallel) as cached_weights:
+            kernels = open_kernels(worker_config, owns_process=owns_process, cached_weights=cached_weights)
+            return cls._load_with(worker_config, kernels, process_group)
+
+    @classmethod
+    def _load_with(cls, worker_config: WorkerConfig, kernels: Kernels, process_group: ProcessGroup) -> "Worker":
+        settings = worker_config.settings
+        config = worker_config.config
+        parallel = process_group.layout
         adapters = [LoRAFile(adapter, is_native=not config.transformers_backend) for adapter in worker_config.adapters]
         lora = LoRAManager(adapters, settings.num_lora_slots, config.dtype)
         stage_bytes = sum(path.stat().st_size for path in worker_config.files) // parallel.pp_size
@@ -135,7 +145,9 @@ class Worker:
         return self.kernels.device.available_kv_cache_bytes(self._settings.gpu_memory_fraction)
 
 
-def open_kernels(worker_config: WorkerConfig, *, owns_process: bool) -> Kernels:
+def open_kernels(
+    worker_config: WorkerConfig, *, owns_process: bool, cached_weights: CachedWeights | None = None
+) -> Kernels:
     """With `owns_process`, torch's global thread count is set too."""
     settings = worker_config.settings
     num_threads = settings.threads or 1
@@ -146,6 +158,8 @@ def open_kernels(worker_config: WorkerConfig, *, owns_process: bool) -> Kernels:
         device=open_device(settings.device),
         deterministic=settings.deterministic,
         attention_backend=settings.attention_backend_name,
+        shared_cores=settings.shared_cores,
+        cached_weights=cached_weights,
     )
     if owns_process:
         # Beside the native kernels' threads, torch's own would only spin and take their cores.

@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from baton.config import UpSettings
-from baton.launcher.up import _nodes, share_cores
+from baton.launcher.cores import plan_cores
+from baton.launcher.up import _nodes
 from common_engine.config import DEFAULT_MODEL
 from tests.support.cluster import baton_up, wait_until
 from tests.support.hub import serve_hub
@@ -23,8 +24,12 @@ def has_exited(process):
         return True
 
 
-def test_a_launcher_takes_no_node_id_that_its_directory_lists():
-    nodes = _nodes(UpSettings(device="cpu", decode=2), [], {"prefill-0", "decode-1"})
+def mapped_weights(pid):
+    return [each for each in psutil.Process(pid).memory_maps() if each.path.endswith(".weights")]
+
+
+def test_a_launcher_takes_no_node_id_that_its_directory_lists(tmp_path):
+    nodes = _nodes(UpSettings(device="cpu", decode=2), [], plan_cores(3, 3, {}), tmp_path, {"prefill-0", "decode-1"})
     assert [node.name for node in nodes] == ["prefill-1", "decode-0", "decode-2"]
 
 
@@ -41,6 +46,10 @@ def test_the_printed_question_is_answered_through_both_pools(real_model, tmp_pat
         for node in api.nodes().values():
             assert node["kernels"] != "reference"
             assert psutil.Process(node["pid"]).memory_info().rss < weights + (12 << 20) + 500e6
+        [first], [second] = (mapped_weights(node["pid"]) for node in api.nodes().values())
+        assert first.path == second.path
+        assert first.rss >= weights * 0.99
+        assert first.pss + second.pss <= weights * 1.01
 
 
 def test_dead_children_are_restarted_and_ctrl_c_leaves_nothing(tiny_model, tmp_path):
@@ -99,7 +108,3 @@ def test_a_node_on_one_core_uses_one_thread(tiny_model, cluster):
     prefix = ["taskset", "--cpu-list", str(max(os.sched_getaffinity(0)))]
     links = {"BATON_PORT": "tcp://127.0.0.1:8000", "BATON_ROUTER_SERVICE_HOST": "127.0.0.1"}
     cluster.start("decode", "pinned", links, prefix, threads=[]).wait_for_log("kernels, 1 thread,")
-
-
-def test_cores_are_divided_among_the_nodes():
-    assert [share_cores(*each) for each in ((2, 1), (2, 2), (2, 3), (7, 2))] == [[2], [1, 1], [1, 1, 1], [3, 4]]

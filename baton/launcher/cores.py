@@ -1,0 +1,34 @@
+"""Divides this machine's cores among the nodes of `baton up`, and keeps each node on one NUMA node."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class NodeCores(NamedTuple):
+    threads: int  # The node always has this many.
+    cpus: list[int] | None  # Its affinity, or None to leave that alone. Linux puts its memory beside these.
+    group: int | None  # The nodes of a group lend each other their idle cores. None is for a node that does not.
+
+
+def plan_cores(num_nodes: int, num_cores: int, numa_nodes: Mapping[int, list[int]]) -> list[NodeCores]:
+    """`num_cores` is what the affinity and the quota allow, and `numa_nodes` has the allowed CPUs of each NUMA node."""
+    if len(numa_nodes) < 2:
+        return [NodeCores(threads, None, 0) for threads in share_cores(num_cores, num_nodes)]
+    domains = sorted(numa_nodes.values(), key=len, reverse=True)[:num_nodes]
+    if num_cores <= len(domains[0]):
+        domains = domains[:1]
+    num_cpus = sum(map(len, domains))
+    # Groups do not see each other, so together they could borrow more than a quota allows.
+    may_borrow = len(domains) == 1 or num_cpus <= num_cores
+    plan: dict[int, NodeCores] = {}
+    for group, cpus in enumerate(domains):
+        members = range(group, num_nodes, len(domains))
+        num_group_cores = min(len(cpus), num_cores * len(cpus) // num_cpus)
+        for member, threads in zip(members, share_cores(num_group_cores, len(members)), strict=True):
+            plan[member] = NodeCores(threads, cpus, group if may_borrow else None)
+    return [plan[member] for member in range(num_nodes)]
+
+
+def share_cores(num_cores: int, num_nodes: int) -> list[int]:
+    """Divides the cores as evenly as possible. Every node gets at least one."""
+    return [max(1, (num_cores + index) // num_nodes) for index in range(num_nodes)]

@@ -1,0 +1,35 @@
+import os
+
+import pytest
+
+from baton.launcher.cores import NodeCores, plan_cores
+from common_engine.support.resources import numa_nodes
+
+FIRST = [0, 1, 2, 3]
+SECOND = [4, 5, 6, 7]
+
+
+@pytest.mark.parametrize(("num_cores", "expected"), [(2, [2]), (2, [1, 1]), (2, [1, 1, 1]), (7, [3, 4])])
+def test_without_numa_all_the_nodes_share_all_the_cores(num_cores, expected):
+    assert plan_cores(len(expected), num_cores, {0: FIRST}) == [NodeCores(threads, None, 0) for threads in expected]
+
+
+@pytest.mark.parametrize(
+    ("num_cores", "expected"),
+    [
+        (8, [(4, FIRST, 0)]),
+        (8, [(4, FIRST, 0), (4, SECOND, 1)]),
+        (8, [(2, FIRST, 0), (4, SECOND, 1), (2, FIRST, 0)]),
+        (3, [(1, FIRST, 0), (2, FIRST, 0)]),
+        (6, [(3, FIRST, None), (3, SECOND, None)]),
+    ],
+)
+def test_each_node_stays_on_one_numa_node_and_all_within_the_quota(num_cores, expected):
+    assert plan_cores(len(expected), num_cores, {0: FIRST, 1: SECOND}) == expected
+
+
+def test_a_numa_node_counts_only_with_the_cpus_that_the_affinity_allows(tmp_path):
+    allowed = min(os.sched_getaffinity(0))
+    for name in (f"node1/cpu{allowed}", "node1/cpu9000", "node1/cpulist", "node0/cpu9001", "node2/memory0"):
+        (tmp_path / "sys/devices/system/node" / name).mkdir(parents=True)
+    assert numa_nodes(tmp_path) == {1: [allowed]}
