@@ -31,7 +31,7 @@ from common_engine.support.resources import usable_cores, usable_memory
 from common_engine.support.sizes import format_size
 from common_engine.worker.interface import LoadedModel, WorkerConfig
 from common_engine.worker.memory_plan import MemoryPlan, check_swap
-from common_engine.worker.packed_weights import has_packed_weights
+from common_engine.worker.weight_cache_entry import has_cached_weights
 
 log = logging.getLogger("baton.engine")
 
@@ -73,7 +73,7 @@ def load_engine(
     num_blocks_per_group = plan.blocks_in_host_memory(memory_bytes, swap_bytes) if settings.device == "cpu" else None
     worker_config = _worker_config(settings, checkpoint, preflight)
     with contextlib.ExitStack() as on_failure:
-        read_ahead = ReadAhead(preflight.files, prefetch=not has_packed_weights(worker_config, plan.parallel))
+        read_ahead = ReadAhead(preflight.files, prefetch=not has_cached_weights(worker_config, plan.parallel))
         on_failure.callback(read_ahead.cancel)
         model = _load_model(worker_config, plan, owns_process)
         on_failure.callback(model.workers.close)

@@ -1,6 +1,6 @@
 """Divides this machine's cores among the nodes of `baton up`, and keeps each node on one NUMA node."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -10,19 +10,19 @@ class NodeCores(NamedTuple):
     group: int | None  # The nodes of a group lend each other their idle cores. None is for a node that does not.
 
 
-def plan_cores(num_nodes: int, num_cores: int, numa_nodes: Mapping[int, list[int]]) -> list[NodeCores]:
-    """`num_cores` is what the affinity and the quota allow, and `numa_nodes` has the allowed CPUs of each NUMA node."""
-    if len(numa_nodes) < 2:
+def plan_cores(num_nodes: int, num_cores: int, numa_cpus: Sequence[list[int]]) -> list[NodeCores]:
+    """`num_cores` is what the affinity and the quota allow, and `numa_cpus` has the allowed CPUs of each NUMA node."""
+    if len(numa_cpus) < 2:
         return [NodeCores(threads, None, 0) for threads in share_cores(num_cores, num_nodes)]
-    domains = sorted(numa_nodes.values(), key=len, reverse=True)[:num_nodes]
-    if num_cores <= len(domains[0]):
-        domains = domains[:1]
-    num_cpus = sum(map(len, domains))
+    group_cpus = sorted(numa_cpus, key=len, reverse=True)[:num_nodes]
+    if num_cores <= len(group_cpus[0]):
+        group_cpus = group_cpus[:1]
+    num_cpus = sum(map(len, group_cpus))
     # Groups do not see each other, so together they could borrow more than a quota allows.
-    may_borrow = len(domains) == 1 or num_cpus <= num_cores
+    may_borrow = len(group_cpus) == 1 or num_cpus <= num_cores
     plan: dict[int, NodeCores] = {}
-    for group, cpus in enumerate(domains):
-        members = range(group, num_nodes, len(domains))
+    for group, cpus in enumerate(group_cpus):
+        members = range(group, num_nodes, len(group_cpus))
         num_group_cores = min(len(cpus), num_cores * len(cpus) // num_cpus)
         for member, threads in zip(members, share_cores(num_group_cores, len(members)), strict=True):
             plan[member] = NodeCores(threads, cpus, group if may_borrow else None)

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import json
 import logging
+import random
 import shlex
 import tempfile
 from collections.abc import Collection
@@ -32,6 +33,7 @@ from common_engine.distributed.device_selection import (
 )
 from common_engine.executor.preflight import Preflight
 from common_engine.frontend.input_processor import InputProcessor
+from common_engine.kernels.cpu.weight_cache import WeightCache
 from common_engine.protocol.fingerprint import weights_digest
 from common_engine.protocol.membership import Directory
 from common_engine.support.digests import file_digests
@@ -40,8 +42,9 @@ from common_engine.support.logs import configure_logging
 from common_engine.support.network import listen
 from common_engine.support.no_torch import call_with_torch, hide_torch
 from common_engine.support.resources import numa_nodes, usable_cores, usable_memory
+from common_engine.support.sizes import format_size
 from common_engine.worker.memory_plan import check_swap
-from common_engine.worker.packed_weights import can_share_weights
+from common_engine.worker.weight_cache_entry import uses_weight_cache
 from kv_store.connectors.nixl_agent import nixl_package, nixl_package_for_gpu
 from kv_store.directory.factory import open_directory
 from kv_store.stores.interface import open_store
@@ -98,13 +101,17 @@ def _plan_cores(settings: UpSettings) -> list[NodeCores]:
     if settings.threads:
         return [NodeCores(settings.threads, cpus=None, group=None)] * settings.num_nodes
     # The workers of a sharded model may need several NUMA nodes, and a GPU's host does little.
-    domains = numa_nodes() if settings.device == "cpu" and settings.world_size == 1 else {}
-    if len(domains) > settings.num_nodes:
+    numa_cpus = list(numa_nodes().values()) if settings.device == "cpu" and settings.world_size == 1 else []
+    num_cores = usable_cores()
+    if num_cores < sum(map(len, numa_cpus)):
+        random.shuffle(numa_cpus)  # Otherwise every container on this machine would take the first one.
+    plan = plan_cores(settings.num_nodes, num_cores, numa_cpus)
+    if (num_used_cores := sum(node.threads for node in plan)) < num_cores and len(numa_cpus) > len(plan):
         log.warning(
-            f"This machine has {len(domains)} NUMA nodes, and a node uses one. "
-            "Raise --decode to use them all, or give --threads to spread a node over them."
+            f"Only {num_used_cores} of {num_cores} cores are used, because each node stays on one NUMA node. "
+            "Raise --decode, or give --threads to spread a node over several."
         )
-    return plan_cores(settings.num_nodes, usable_cores(), domains)
+    return plan
 
 
 def _check_transfers(settings: UpSettings) -> None:
@@ -130,6 +137,7 @@ def _prepare_model(settings: UpSettings, cores: list[NodeCores]) -> tuple[UpSett
         preflight.memory_plan.blocks_in_host_memory(memory_per_node, settings.swap_bytes)
     check_swap(settings.swap_bytes, memory_per_node)
     preflight = preflight.with_weights(settings, checkpoint)
+    settings = _check_weight_cache(settings, preflight.config, cores)
     memory_per_node = _memory_per_node(settings, preflight.config, cores, free_bytes)
     if settings.device == "cpu":  # On a GPU, each node sizes its KV cache by profiling.
         num_blocks = preflight.memory_plan.blocks_in_host_memory(memory_per_node, settings.swap_bytes)
@@ -143,11 +151,32 @@ def _prepare_model(settings: UpSettings, cores: list[NodeCores]) -> tuple[UpSett
     return settings, has_chat_template
 
 
+def _count_copies_of_weights(cores: list[NodeCores]) -> int:
+    """The weight cache has an entry for each NUMA node."""
+    return len({tuple(node.cpus or ()) for node in cores})
+
+
+def _fits_weight_cache(settings: UpSettings, config: ModelConfig, cores: list[NodeCores]) -> bool:
+    total_bytes = _count_copies_of_weights(cores) * ModelSize(config).packed_weight_bytes
+    return uses_weight_cache(settings, config) and total_bytes <= WeightCache(settings.weight_cache_bytes).capacity()
+
+
+def _check_weight_cache(settings: UpSettings, config: ModelConfig, cores: list[NodeCores]) -> UpSettings:
+    """Turns the cache off if it is too small, because the nodes would only evict each other's entries."""
+    if not uses_weight_cache(settings, config) or _fits_weight_cache(settings, config, cores):
+        return settings
+    capacity = format_size(WeightCache(settings.weight_cache_bytes).capacity())
+    log.warning(
+        f"The weights do not fit the weight cache's {capacity}, so each node holds a copy of its own. "
+        "Raise --weight-cache-size, or set XDG_CACHE_HOME to a writable folder with more free space."
+    )
+    return dataclasses.replace(settings, weight_cache_size=0)
+
+
 def _memory_per_node(settings: UpSettings, config: ModelConfig, cores: list[NodeCores], free_bytes: int) -> int:
     """A node's plan counts the weights as its own, so the copies that sharing saves are added to the free memory."""
-    if can_share_weights(settings, config):
-        num_copies = len({tuple(node.cpus or ()) for node in cores})
-        free_bytes += (settings.num_nodes - num_copies) * ModelSize(config).weight_bytes
+    if _fits_weight_cache(settings, config, cores):
+        free_bytes += (settings.num_nodes - _count_copies_of_weights(cores)) * ModelSize(config).packed_weight_bytes
     return free_bytes // settings.num_nodes
 
 

@@ -12,7 +12,7 @@ DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 KV_DTYPE_BYTES = DTYPE_BYTES | {"float8": 1}
 # The names of these two layers in the checkpoint of a native model.
 EMBEDDING_NAME = "model.embed_tokens"
-_QKV_PROJECTION = re.compile(r"\b(q|k|v|qkv|q_a|q_b|kv_a)_proj")
+_QKV_PROJECTION = re.compile(r"\b((q|k|v|kv|qkv|q_a|q_b|kv_a)_proj|in_proj_qkv|c_attn|query_key_value)")
 LM_HEAD_NAME = "lm_head"
 
 
@@ -185,7 +185,10 @@ class ModelConfig:
         return {"int8": 16, "int4": 8}.get(self.load_quantization or "", 0)
 
     def load_quantization_of(self, projections: Iterable[str]) -> LoadQuantization | None:
-        """The queries, keys and values would cause 40% of int4's error, from under 20% of the weights."""
+        """Returns what `--quantization` rounds these projections to.
+
+        In SmolLM2-1.7B the queries, keys and values are under 20% of the weights, but would cause 40% of int4's error.
+        """
         if self.load_quantization == "int4" and any(map(_QKV_PROJECTION.search, projections)):
             return "int8"
         return self.load_quantization

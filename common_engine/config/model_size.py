@@ -94,8 +94,17 @@ class ModelSize:
         """The bytes of the parameters that `num_layer_params` counts."""
         if backend := self.config.transformers_backend:
             other_bytes = backend.num_other_params * DTYPE_BYTES["float32"]
-            return round(backend.num_linear_params * self._bytes_per_linear_param([]) + other_bytes)
+            # Attention has at most about a quarter of the linear weights.
+            bytes_per_param = (3 * self._bytes_per_linear_param([]) + self._bytes_per_attention_param([])) / 4
+            return round(backend.num_linear_params * bytes_per_param + other_bytes)
         return round(sum(self._num_used_params(part, num_tokens) * part.bytes_per_param for part in self._parts))
+
+    @property
+    def packed_weight_bytes(self) -> int:
+        """The part of `weight_bytes` that the kernels hold. On the Transformers backend, torch holds the rest."""
+        if backend := self.config.transformers_backend:
+            return self.weight_bytes - backend.num_other_params * DTYPE_BYTES["float32"] - self._embedding_bytes
+        return self.weight_bytes
 
     @property
     def num_lm_head_params(self) -> int:
@@ -158,10 +167,8 @@ class ModelSize:
         parts = []
         for layer in range(self.config.num_layers):
             for names, num_params in self._count_params_by_part(layer).items():
-                bytes_per_param = self._bytes_per_linear_param([f"model.layers.{layer}.{name}" for name in names])
-                if names == _ATTENTION_NAMES and not self.config.quantization:
-                    # `--quantization int4` leaves most of attention in int8, which this counts for all of it.
-                    bytes_per_param = self._bytes_per_plain_param(self.config.load_quantization_of(["q_proj"]))
+                size_of = self._bytes_per_attention_param if names == _ATTENTION_NAMES else self._bytes_per_linear_param
+                bytes_per_param = size_of([f"model.layers.{layer}.{name}" for name in names])
                 parts.append(_Part(num_params, bytes_per_param, is_routed=names == _EXPERT_NAMES))
         return parts
 
@@ -255,6 +262,12 @@ class ModelSize:
         return (
             stored_format.bytes_per_weight if stored_format else self._bytes_per_plain_param(config.load_quantization)
         )
+
+    def _bytes_per_attention_param(self, names: list[str]) -> float:
+        """`--quantization int4` leaves most of attention in int8, which this counts for all of it."""
+        if self.config.quantization:
+            return self._bytes_per_linear_param(names)
+        return self._bytes_per_plain_param(self.config.load_quantization_of(["q_proj"]))
 
     def _bytes_per_plain_param(self, quantization: LoadQuantization | None) -> float:
         """The size of a parameter that the checkpoint has not quantised."""

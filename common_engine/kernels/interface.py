@@ -440,7 +440,7 @@ class Kernels(Protocol):
         """
 
     def ceilings(self, *, integer_bits: int) -> Ceilings:
-        """Measures the most that its threads can read and compute, with weights that may be integers."""
+        """Measures the most that its threads can read and compute, for a model's `integer_activation_bits`."""
 
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor: ...
 

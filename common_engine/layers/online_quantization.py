@@ -16,6 +16,8 @@ from common_engine.support.resources import usable_cores
 # About this many weights are rounded at a time, so that their float32 copies stay in the CPU's cache.
 _CHUNK_SIZE = 1 << 19
 _FLOAT8_MAX = 448
+# Threads are started for each chunk, which is too small to repay more than this many.
+_MAX_THREADS = 8
 _KINDS: dict[LoadQuantization, QuantizedDtype] = {"int8": "int8", "int4": "int4", "fp8": "float8"}
 
 # This takes float32 [rows, num_groups, group_size], and returns the values and the scales of a `QuantizedWeight`.
@@ -25,7 +27,8 @@ _Round = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 class OnlineQuantizedWeight(QuantizedWeight):
     """It is rounded when its values are first read, which never happens if the weight cache has it."""
 
-    _plain: MergedWeight
+    _shape: tuple[int, int]
+    _parts: list[torch.Tensor]
     _round: _Round
 
     def __init__(self, plain: MergedWeight, method: LoadQuantization) -> None:
@@ -35,13 +38,14 @@ class OnlineQuantizedWeight(QuantizedWeight):
             group_size=LOAD_QUANT_GROUP_SIZES[method],
             input_size=plain.shape[1],
             is_w4a8=method == "int4",
-            _plain=plain,
+            _shape=plain.shape,
+            _parts=list(plain.parts),
             _round={"int8": _round_to_int8, "int4": _round_to_int4, "fp8": _round_to_float8}[method],
         )
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self._plain.shape
+        return self._shape
 
     @property
     def values(self) -> torch.Tensor:
@@ -56,18 +60,19 @@ class OnlineQuantizedWeight(QuantizedWeight):
         num_groups = cdiv(self.input_size, self.group_size)
         padding = num_groups * self.group_size - self.input_size
         row_bytes = cdiv(self.input_size, 2) if self.kind == "int4" else self.input_size
-        first_part = self._plain.parts[0]
+        first_part = self._parts[0]
         values = first_part.new_empty(self.shape[0], row_bytes, dtype=torch.uint8)
         scales = first_part.new_empty(self.shape[0], num_groups, dtype=torch.float32)
         rows_per_chunk = cdiv(_CHUNK_SIZE, self.input_size)
         first_row = 0
-        for chunk in (chunk for part in self._plain.parts for chunk in part.split(rows_per_chunk)):
+        for chunk in (chunk for part in self._parts for chunk in part.split(rows_per_chunk)):
             grouped = functional.pad(chunk.float(), (0, padding)).unflatten(1, (num_groups, -1))
             chunk_values, chunk_scales = self._round(grouped)
             rows = slice(first_row, first_row + len(chunk))
             values[rows] = chunk_values[:, :row_bytes]
             scales[rows] = chunk_scales
             first_row = rows.stop
+        self._parts.clear()
         return values, scales
 
 
@@ -95,7 +100,8 @@ def _round_to_int4(grouped: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     values = torch.empty(num_rows, num_columns // 2, dtype=torch.uint8)
     scales = torch.empty(grouped.shape[:2], dtype=torch.float32)
     addresses = values.data_ptr(), scales.data_ptr()
-    if not _native.round_to_w4a8(weights.data_ptr(), num_rows, num_columns, *addresses, usable_cores()):
+    num_threads = min(usable_cores(), _MAX_THREADS)
+    if not _native.round_to_w4a8(weights.data_ptr(), num_rows, num_columns, *addresses, num_threads):
         raise StartupError(
             "A weight is not finite, or too large for --quantization int4. Check the checkpoint, or drop the flag."
         )

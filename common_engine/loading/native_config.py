@@ -95,7 +95,8 @@ def _model_config(checkpoint: Checkpoint, stored: HFConfig, config_object: Any, 
     text_config = getattr(config_object, "text_config", config_object)
     config_class = type(text_config)
     native = native_architectures()[model_type]
-    aliases = {"num_hidden_layers", *text_config.attribute_map, *text_config.attribute_map.values()}
+    # They are sorted so that every process gets the same config, which the weight cache's key covers.
+    aliases = sorted({"num_hidden_layers", *text_config.attribute_map, *text_config.attribute_map.values()})
     hf_config = HFConfig(text_config.to_dict() | {name: getattr(text_config, name, None) for name in aliases})
     hf_config.check_is_decoder()
     if isinstance(getattr(config_class, "layer_types", None), property):

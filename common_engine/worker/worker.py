@@ -28,7 +28,7 @@ from common_engine.support.sizes import format_size
 from common_engine.worker.graph_runner import BufferSizes
 from common_engine.worker.interface import ThisProcess, WorkerConfig, WorkerInfo
 from common_engine.worker.model_runner import ModelRunner
-from common_engine.worker.packed_weights import open_packed_weights
+from common_engine.worker.weight_cache_entry import open_cached_weights
 
 
 class Worker:
@@ -81,7 +81,7 @@ class Worker:
         reduce_dtype = None if is_batch_invariant else getattr(torch, worker_config.config.dtype)
         # This waits for the other workers, so it must come before the weight cache's lock, for which they may wait.
         process_group = ProcessGroup(parallel, reduce_dtype)
-        with open_packed_weights(worker_config, parallel) as cached_weights:
+        with open_cached_weights(worker_config, parallel) as cached_weights:
             kernels = open_kernels(worker_config, owns_process=owns_process, cached_weights=cached_weights)
             return cls._load_with(worker_config, kernels, process_group)
 

@@ -29,7 +29,7 @@ def mapped_weights(pid):
 
 
 def test_a_launcher_takes_no_node_id_that_its_directory_lists(tmp_path):
-    nodes = _nodes(UpSettings(device="cpu", decode=2), [], plan_cores(3, 3, {}), tmp_path, {"prefill-0", "decode-1"})
+    nodes = _nodes(UpSettings(device="cpu", decode=2), [], plan_cores(3, 3, []), tmp_path, {"prefill-0", "decode-1"})
     assert [node.name for node in nodes] == ["prefill-1", "decode-0", "decode-2"]
 
 

@@ -36,7 +36,7 @@ _FORMAT_VERSION = 1
 _TRAILER = struct.Struct("<QQ")
 _ALIGNMENT = 4096
 _HUGE_PAGE = 2 << 20
-# An entry may take this share of the free disk space, because other programs need the disk too.
+# The cache may take this share of the disk space that would be free without it. Other programs need the rest.
 _MAX_DISK_SHARE = 0.5
 # A process that waits this long for another to write an entry goes on with a copy of its own.
 _MAX_WAIT_SECONDS = 900
@@ -56,14 +56,14 @@ class WeightCache:
     def has(self, key: str) -> bool:
         return os.access(self._path_of(key), os.R_OK)
 
-    def has_room_for(self, size: int) -> bool:
-        """Returns whether a new entry of this size can be written, once older ones have been evicted."""
+    def capacity(self) -> int:
+        """Returns the bytes that all the entries may take, which is 0 if none can be written."""
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            free_bytes = shutil.disk_usage(self._folder).free
+            disk_bytes = shutil.disk_usage(self._folder).free + sum(map(_bytes_on_disk, self._stat_entries().values()))
         except OSError:
-            return False
-        return size <= min(self._max_bytes, _MAX_DISK_SHARE * free_bytes) and os.access(self._folder, os.W_OK)
+            return 0
+        return min(self._max_bytes, int(_MAX_DISK_SHARE * disk_bytes)) if os.access(self._folder, os.W_OK) else 0
 
     @contextlib.contextmanager
     def open(self, key: str, expected_bytes: int) -> Iterator[CachedWeights | None]:
@@ -82,31 +82,36 @@ class WeightCache:
         path = self._path_of(key)
         if reader := _Reader.open(path):
             return reader
-        if not self.has_room_for(expected_bytes):
+        capacity = self.capacity()
+        if expected_bytes > capacity:
             raise OSError(f"they take {format_size(expected_bytes)}, for which there is no writable space")
         lock_file = cleanup.enter_context((self._folder / "lock").open("a"))
         _wait_for_lock(lock_file, key)
         if reader := _Reader.open(path):
             lock_file.close()
             return reader
-        self._evict(self._max_bytes - expected_bytes)
-        cleanup.callback(self._evict, self._max_bytes)
-        return cleanup.enter_context(contextlib.closing(_Writer(path, self._max_bytes)))
+        self._evict(capacity - expected_bytes)
+        cleanup.callback(self._evict, capacity)
+        return cleanup.enter_context(contextlib.closing(_Writer(path, capacity)))
 
     def _path_of(self, key: str) -> Path:
         return self._folder / f"{key}.weights"
 
-    def _evict(self, max_bytes: int) -> None:
-        """Deletes the entries that were used longest ago. A process that has mapped one keeps it until it exits."""
+    def _stat_entries(self) -> dict[Path, os.stat_result]:
+        """This includes the unfinished ones, whose names go on after `.weights`."""
         stats = {}
         for path in self._folder.glob("*.weights*"):
             with contextlib.suppress(OSError):
                 stats[path] = path.stat()
+        return stats
+
+    def _evict(self, max_bytes: int) -> None:
+        """Deletes the entries that were used longest ago. A process that has mapped one keeps it until it exits."""
         total_bytes = 0
-        for path in sorted(stats, key=lambda path: stats[path].st_mtime, reverse=True):
-            # An unfinished entry is a sparse file, so what counts is the blocks that it takes.
-            total_bytes += min(stats[path].st_size, stats[path].st_blocks * 512)
-            if total_bytes > max_bytes:
+        for path, stat in sorted(self._stat_entries().items(), key=lambda entry: entry[1].st_mtime, reverse=True):
+            total_bytes += _bytes_on_disk(stat)
+            is_being_written = path.suffix != ".weights" and time.time() - stat.st_mtime < _MAX_WAIT_SECONDS
+            if total_bytes > max_bytes and not is_being_written:
                 with contextlib.suppress(OSError):
                     path.unlink()
 
@@ -203,7 +208,7 @@ class _Writer:
         start = self._offset
         self._offset += _aligned(size)
         if self._offset + _TRAILER.size > len(self._data):
-            raise OSError("they are larger than --weight-cache-size")
+            raise OSError("they are larger than the space for them")
         packed = np.empty(size, np.uint8)
         pack(packed.ctypes.data)
         matrix = self._data[start : start + size]
@@ -244,6 +249,11 @@ def _touch(data: Bytes, page_size: int) -> None:
     """Reads a byte of every page."""
     data[::page_size].sum()
     data[-1:].sum()
+
+
+def _bytes_on_disk(stat: os.stat_result) -> int:
+    """An unfinished entry is a sparse file, so what counts is the blocks that it takes."""
+    return min(stat.st_size, stat.st_blocks * 512)
 
 
 def _aligned(size: int) -> int:

@@ -2,6 +2,8 @@ import ctypes
 import os
 import resource
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -114,3 +116,21 @@ def test_other_weights_or_settings_get_an_entry_of_their_own(tiny_model, tmp_pat
     save_tiny_model(model, seed=7)
     assert generate(model, weight_cache_size="1GiB") == generate(model) != before
     assert len(entries(folder)) == 5
+
+
+def test_a_config_reads_the_same_in_every_process(family_model):
+    """Python orders a set by a seed of each process, and this model's config has several aliases."""
+    code = """
+import sys
+from common_engine.support.no_torch import hide_torch
+hide_torch()
+from common_engine.checkpoint.files import Checkpoint
+from common_engine.config import ModelSettings
+from common_engine.loading.model_config import read_config
+print(repr(read_config(Checkpoint.open(ModelSettings(model=sys.argv[1])))))
+"""
+    command = [sys.executable, "-c", code, family_model("DeepseekV3")]
+    outputs = {
+        subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}, timeout=120) for seed in "123"
+    }
+    assert len(outputs) == 1

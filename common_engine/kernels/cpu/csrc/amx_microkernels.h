@@ -10,7 +10,7 @@
 namespace baton {
 namespace {
 
-#if defined(__AMX_BF16__)
+#if defined(BATON_AMX)
 
 constexpr long kAmxRows = 16;
 constexpr long kAmxRowBytes = 64;

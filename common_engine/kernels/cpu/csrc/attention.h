@@ -13,7 +13,11 @@ namespace {
 
 // Up to this many tiles of a prompt take each segment in turn, while it is in the CPU's cache.
 constexpr long kMaxTilesPerSegment = 24;
+// With fewer tiles than this, a copy of a segment in floats costs more than it saves.
 constexpr long kMinTilesToWiden = 6;
+// This bounds the memory for the outputs of segments that wait to be merged. It holds those of one decode token with a
+// context of 128,000.
+constexpr long kMaxSegmentOutputBytes = 32 << 20;
 
 struct PositionRange {
   long first, end;  // `first` is the start of a strip.
@@ -40,7 +44,7 @@ class PagedAttention {
     const long num_smallest_items = qkv_.rows * kv_cache_.num_kv_heads / kTileRows;
     const long multiple = min_long(kMaxTilesPerSegment / queries_per_kv_, num_smallest_items / wanted_tasks);
     const WorkItems work = list_work_items(threads, batch_, kv_cache_.num_kv_heads, max_long(multiple, 1) * kTileRows);
-    if (work.count < wanted_tasks && threads.active_threads() > 1 && has_long_context(work))
+    if (work.count < wanted_tasks && threads.active_threads() > 1 && suits_run_by_segment(work))
       run_by_segment(threads, work);
     else
       run_by_item(threads, work);
@@ -92,19 +96,14 @@ class PagedAttention {
   template <class Stored>
   void attend_segment(Queries* tiles, long num_tiles, Segment<Stored> segment, StripPrefetcher prefetcher) const {
     for (long i = 0; i < num_tiles; i++)
-      if (narrow_to(range_of(tiles[i]), segment))
+      if (clip_to(range_of(tiles[i]), segment))
         tiles[i].attend(segment, i == num_tiles - 1 ? prefetcher : StripPrefetcher{});
   }
 
   // As in flash-decoding, the threads share out the segments of a few long contexts, and then merge their outputs.
   void run_by_segment(ThreadPool& threads, WorkItems work) const {
-    const long output_size = kTileRows * SegmentOutput::floats_per_row(width_);
     long num_tiles = 0;
-    long max_outputs = 0;
-    for (const WorkItem* item = work.items; item < work.items + work.count; item++) {
-      num_tiles += count_tiles(*item);
-      max_outputs += count_tiles(*item) * count_segments(range_of(*item));
-    }
+    for (long index = 0; index < work.count; index++) num_tiles += count_tiles(work.items[index]);
     Queries* tiles;
     const WorkItem** items;
     long* offsets;
@@ -113,7 +112,7 @@ class PagedAttention {
       take(tiles, num_tiles);
       take(items, num_tiles);
       take(offsets, num_tiles + 1);
-      take(outputs, max_outputs * output_size);
+      take(outputs, count_output_floats(work));
     });
     offsets[0] = 0;
     for (long index = 0, tile = 0; index < work.count; index++) {
@@ -123,7 +122,7 @@ class PagedAttention {
         offsets[tile + 1] = offsets[tile] + count_segments(range_of(tiles[tile]));
       }
     }
-    const auto output_at = [&](long index) { return SegmentOutput(outputs + index * output_size, width_); };
+    const auto output_at = [&](long index) { return SegmentOutput(outputs + index * output_size(), width_); };
     parallel_for_ragged(threads, offsets, num_tiles, [&](long tile, long i) {
       const PositionRange range = range_of(tiles[tile]);
       Segment<T> segment;
@@ -139,10 +138,21 @@ class PagedAttention {
     });
   }
 
-  bool has_long_context(WorkItems work) const {
+  // A short context does not repay the second barrier.
+  bool suits_run_by_segment(WorkItems work) const {
+    bool has_long_context = false;
     for (long i = 0; i < work.count; i++)
-      if (range_of(work.items[i]).end - range_of(work.items[i]).first > 2 * kSegment) return true;
-    return false;
+      has_long_context |= range_of(work.items[i]).end - range_of(work.items[i]).first > 2 * kSegment;
+    return has_long_context && count_output_floats(work) * long(sizeof(float)) <= kMaxSegmentOutputBytes;
+  }
+
+  long output_size() const { return kTileRows * SegmentOutput::floats_per_row(width_); }
+
+  long count_output_floats(WorkItems work) const {
+    long num_outputs = 0;
+    for (long i = 0; i < work.count; i++)
+      num_outputs += count_tiles(work.items[i]) * count_segments(range_of(work.items[i]));
+    return num_outputs * output_size();
   }
 
   static long count_segments(PositionRange range) { return range.end_segment() - range.first_segment(); }
@@ -177,7 +187,7 @@ class PagedAttention {
 
   // Cuts a segment down to the positions in a range, and returns whether any is left.
   template <class Stored>
-  static bool narrow_to(PositionRange range, Segment<Stored>& segment) {
+  static bool clip_to(PositionRange range, Segment<Stored>& segment) {
     segment.length = min_long(kSegment, range.end - segment.start);
     segment.skipped = max_long(range.first - segment.start, 0);
     return segment.skipped < segment.length;
@@ -187,7 +197,7 @@ class PagedAttention {
   void locate_strips(const WorkItem& item, PositionRange range, long index, Segment<T>& segment) const {
     const Pages<T> pages(kv_cache_, batch_, *item.span, item.kv_head);
     segment.start = index * kSegment;
-    narrow_to(range, segment);
+    clip_to(range, segment);
     for (long strip = 0; strip < kSegmentStrips; strip++)
       segment.keys[strip] = nearest_strip(pages, range, segment.start + strip * kStrip);
     segment.set_values(pages.page_size, width_);

@@ -99,28 +99,5 @@ class ByteTile {
   Ints sums_[kRows][kVecs] = {};
 };
 
-// Stores the lowest byte of each lane.
-ALWAYS_INLINE void store_bytes(int8_t* to, Ints values) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  // GCC would convert the lanes one by one.
-  const __m256i bytes = __m256i(values & 255);
-  const __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1));
-  store(to, _mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
-#else
-  store(to, __builtin_convertvector(values, Bytes));
-#endif
-}
-
-// Instructions for bytes take an int16 activation as 256 * high + low, with both signed. This stores those two for
-// kLanes terms, each four in the order 0, 2, 1, 3 that int8 weights have.
-ALWAYS_INLINE void store_split_int16(int8_t* high, int8_t* low, Vec value) {
-  const Ints rounded = round_to_ints(value);
-  Ints reordered;
-  UNROLL for (int lane = 0; lane < kLanes; lane++) reordered[lane] =
-      rounded[lane / 4 * 4 + lane % 2 * 2 + lane / 2 % 2];
-  store_bytes(high, (reordered + 128) >> 8);
-  store_bytes(low, reordered);
-}
-
 }  // namespace
 }  // namespace baton

@@ -44,7 +44,7 @@ inline CpuFeatures detect_features() {
 #if defined(BATON_EMULATE_X86)
   return {false, avx2, avx2, avx2, avx2, avx2};  // The real build tests plain AVX2.
 #else
-  // Nor can they ask for AVX-VNNI or AMX.
+  // Older compilers cannot ask for AVX-VNNI or AMX, so those are read from CPUID.
   struct {
     unsigned eax, ebx, ecx, edx;
   } leaves[2] = {};

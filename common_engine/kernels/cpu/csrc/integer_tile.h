@@ -9,7 +9,7 @@ namespace {
 
 // A sum of this many terms cannot overflow: 128 * 128 * 32767 < 2^31.
 constexpr int kMaxIntegerTerms = 128;
-#if defined(__AMX_INT8__) || defined(__ARM_FEATURE_DOTPROD)
+#if defined(BATON_AMX) || defined(__ARM_FEATURE_DOTPROD)
 // These split an activation into two signed bytes, which cannot make a larger number.
 constexpr float kMaxInt16 = 127 * 256 + 127;
 #else

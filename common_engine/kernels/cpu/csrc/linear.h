@@ -117,7 +117,7 @@ bool suits_all(const MatmulProblem* problems, long count) {
 // Calls function(microkernel) with the fastest one for these matmuls, whose weights have one dtype.
 template <class Function>
 void with_microkernel(const MatmulProblem* problems, long count, const Function& function) {
-#if defined(__AMX_BF16__)
+#if defined(BATON_AMX)
   const Dtype dtype = problems->matrix.dtype;
   if (dtype == Dtype::bfloat16 && suits_all<AmxBFloat16Microkernel>(problems, count))
     return function(AmxBFloat16Microkernel{});

@@ -21,7 +21,7 @@ void probe_bandwidth(ThreadPool& threads, const void* data, long bytes) {
   });
 }
 
-#if defined(__AMX_BF16__)
+#if defined(BATON_AMX)
 // Int8 has the same peak, because its instruction takes twice the terms and each activation is two bytes.
 void probe_amx(ThreadPool& threads, long rounds, double* operations) {
   *operations = 2.0 * 4 * kAmxRows * kLanes * AmxBFloat16Microkernel::kTerms * rounds * kProbeTasks;
@@ -51,7 +51,7 @@ void probe_arithmetic(ThreadPool& threads, Dtype dtype, long rounds, double* ope
     });
   };
   const Vec half = broadcast(0.5f + probe_sink * 0);
-#if defined(__AMX_BF16__)
+#if defined(BATON_AMX)
   if (dtype == Dtype::bfloat16 || dtype == Dtype::int8) return probe_amx(threads, rounds, operations);
 #endif
   if (dtype == Dtype::w4a8)

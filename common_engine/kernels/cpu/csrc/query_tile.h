@@ -85,8 +85,8 @@ class QueryTile {
     alignas(kCacheLine) Query probs[kSegment * kTileRows];
     with_rows(rows_, [&](auto rows) { compute_scores<decltype(rows)::value>(segment, scores, prefetcher); });
     for (long row = 0; row < rows_; row++) softmax_row(row, segment, scores[row], probs, output);
-    with_rows(rows_, [&](auto rows) { weigh_values<decltype(rows)::value>(segment, probs, output, prefetcher); });
-    if (segment.length % kStrip) weigh_partial_strip(segment, probs, output);
+    with_rows(rows_, [&](auto rows) { accumulate_values<decltype(rows)::value>(segment, probs, output, prefetcher); });
+    if (segment.length % kStrip) accumulate_partial_strip(segment, probs, output);
     prefetcher.finish();
   }
 
@@ -203,20 +203,20 @@ class QueryTile {
   }
 
   template <int kRows, class T>
-  __attribute__((noinline)) void weigh_values(const Segment<T>& segment, const Query* probs, SegmentOutput output,
-                                              StripPrefetcher& prefetcher) const {
+  __attribute__((noinline)) void accumulate_values(const Segment<T>& segment, const Query* probs, SegmentOutput output,
+                                                   StripPrefetcher& prefetcher) const {
     constexpr int kVecs = max_vecs(kRows);
     constexpr int kSlabVecs = kSlab / kLanes < kVecs ? kSlab / kLanes : kVecs;
     long d = 0;
     for (; d + kVecs * kLanes <= value_width_; d += kVecs * kLanes)
-      weigh_columns<kRows, kVecs>(d, segment, probs, output, prefetcher);
+      accumulate_columns<kRows, kVecs>(d, segment, probs, output, prefetcher);
     if constexpr (kSlabVecs < kVecs)
-      for (; d < value_width_; d += kSlab) weigh_columns<kRows, kSlabVecs>(d, segment, probs, output, prefetcher);
+      for (; d < value_width_; d += kSlab) accumulate_columns<kRows, kSlabVecs>(d, segment, probs, output, prefetcher);
   }
 
   template <int kRows, int kVecs, class T>
-  ALWAYS_INLINE void weigh_columns(long d, const Segment<T>& segment, const Query* probs, SegmentOutput output,
-                                   StripPrefetcher& prefetcher) const {
+  ALWAYS_INLINE void accumulate_columns(long d, const Segment<T>& segment, const Query* probs, SegmentOutput output,
+                                        StripPrefetcher& prefetcher) const {
     const long position_stride = segment.position_stride;
     const long slab_stride = segment.slab_stride;
     const long num_full_strips = segment.length / kStrip;
@@ -234,9 +234,10 @@ class QueryTile {
     }
   }
 
-  // Goes on with the same sums. In the loop above, a depth that varies would make the compiler spill them.
+  // Adds the last strip's terms to the sums of P @ V. In the main loop, a depth that varies would make the compiler
+  // spill the sums.
   template <class T>
-  void weigh_partial_strip(const Segment<T>& segment, const Query* probs, SegmentOutput output) const {
+  void accumulate_partial_strip(const Segment<T>& segment, const Query* probs, SegmentOutput output) const {
     constexpr int kVecs = kSlab / kLanes;
     const long strip = segment.length / kStrip;
     for (long slab = 0; slab < value_width_ / kSlab; slab++) {

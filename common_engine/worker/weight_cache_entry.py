@@ -26,25 +26,19 @@ def uses_weight_cache(settings: EngineSettings, config: ModelConfig) -> bool:
     return bool(settings.weight_cache_bytes) and is_packed and has_stored_weights and not may_run_remote_code
 
 
-def can_share_weights(settings: EngineSettings, config: ModelConfig) -> bool:
-    """Returns whether several nodes with these settings will hold one copy of the weights."""
-    cache = WeightCache(settings.weight_cache_bytes)
-    return uses_weight_cache(settings, config) and cache.has_room_for(ModelSize(config).weight_bytes)
-
-
-def has_packed_weights(worker_config: WorkerConfig, parallel: ParallelLayout) -> bool:
+def has_cached_weights(worker_config: WorkerConfig, parallel: ParallelLayout) -> bool:
     settings = worker_config.settings
     cache = WeightCache(settings.weight_cache_bytes)
     return uses_weight_cache(settings, worker_config.config) and cache.has(_key(worker_config, parallel))
 
 
-def open_packed_weights(
+def open_cached_weights(
     worker_config: WorkerConfig, parallel: ParallelLayout
 ) -> contextlib.AbstractContextManager[CachedWeights | None]:
     settings = worker_config.settings
     if not uses_weight_cache(settings, worker_config.config):
         return contextlib.nullcontext()
-    expected_bytes = ModelSize(worker_config.config).weight_bytes // settings.world_size
+    expected_bytes = ModelSize(worker_config.config).packed_weight_bytes // settings.world_size
     return WeightCache(settings.weight_cache_bytes).open(_key(worker_config, parallel), expected_bytes)
 
 
