@@ -79,7 +79,8 @@ def test_the_launcher_names_each_commit_to_its_children(hub, tiny_model, adapter
     folder = shutil.copytree(adapters["red"], tmp_path / "second")
     commit = hub.push(shutil.copytree(tiny_model, folder, dirs_exist_ok=True))
     named = {"model": "open/tiny", "speculative_model": "open/tiny@main", "lora_modules": ["red=open/tiny"]}
-    settings, _ = launcher._prepare_model(UpSettings(**named, speculative="draft", prefill=0))
+    settings = UpSettings(**named, speculative="draft", prefill=0)
+    settings, _ = launcher._prepare_model(settings, launcher._plan_cores(settings))
     assert settings.revision == commit
     assert settings.speculative_model == f"open/tiny@{commit}"
     assert settings.lora_modules == [f"red=open/tiny@{commit}"]
