@@ -68,14 +68,14 @@ def up(settings: UpSettings) -> None:
             settings = pin_adapters(settings, directory)
         cores = _plan_cores(settings)
         settings, has_chat_template = _prepare_model(settings, cores)
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="baton-")))
         if settings.directory is None:
-            settings = dataclasses.replace(settings, directory=(folder / "directory").as_uri())
+            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="baton-"))
+            settings = dataclasses.replace(settings, directory=Path(folder).as_uri())
         directory, read_token = open_directory(settings)
         token = read_token()
         settings = dataclasses.replace(settings, cluster_token=None if settings.cluster_token_file else token)
         url = local_url(settings, listener)
-        nodes = _nodes(settings, gpus, cores, folder, _registered_ids(directory))
+        nodes = _nodes(settings, gpus, cores, _registered_ids(directory))
         banner = _banner(settings, url, has_chat_template)
         routers = cleanup.enter_context(router_children(settings, listener, settings.num_nodes))
         asyncio.run(supervise(listener, routers, nodes, started=_print_when_ready(url, banner)))
@@ -200,7 +200,7 @@ def _registered_ids(directory: Directory) -> set[str]:
 
 
 def _nodes(
-    settings: UpSettings, gpus: list[Gpu], cores: list[NodeCores], folder: Path, taken_ids: Collection[str] = ()
+    settings: UpSettings, gpus: list[Gpu], cores: list[NodeCores], taken_ids: Collection[str] = ()
 ) -> list[Child]:
     """Returns a child for each node, with its share of the cores and the GPUs."""
     nodes = [("prefill", name) for name in _free_ids("prefill", settings.num_prefill_nodes, taken_ids)]
@@ -215,8 +215,9 @@ def _nodes(
             "port": 0,
             "threads": cores[index].threads,
         }
-        if cores[index].group is not None and settings.shared_cores is None:
-            overrides["shared_cores"] = str(folder / f"cores-{cores[index].group}")
+        if settings.shared_cores and cores[index].cpus:
+            group = cores[index].group
+            overrides["shared_cores"] = None if group is None else f"{settings.shared_cores}-{group}"
         environment = {}
         if shares:
             overrides["gpu_memory_utilization"] = settings.gpu_memory_fraction * shares[index].fraction

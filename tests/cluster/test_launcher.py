@@ -28,8 +28,8 @@ def mapped_weights(pid):
     return [each for each in psutil.Process(pid).memory_maps() if each.path.endswith(".weights")]
 
 
-def test_a_launcher_takes_no_node_id_that_its_directory_lists(tmp_path):
-    nodes = _nodes(UpSettings(device="cpu", decode=2), [], plan_cores(3, 3, []), tmp_path, {"prefill-0", "decode-1"})
+def test_a_launcher_takes_no_node_id_that_its_directory_lists():
+    nodes = _nodes(UpSettings(device="cpu", decode=2), [], plan_cores(3, 3, []), {"prefill-0", "decode-1"})
     assert [node.name for node in nodes] == ["prefill-1", "decode-0", "decode-2"]
 
 
