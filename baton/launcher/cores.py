@@ -7,7 +7,8 @@ from typing import NamedTuple
 class NodeCores(NamedTuple):
     threads: int  # The node always has this many.
     cpus: list[int] | None  # Its affinity, or None to leave that alone. Linux puts its memory beside these.
-    group: int | None  # The nodes of a group lend each other their idle cores. None is for a node that does not.
+    # With --shared-cores, the nodes of a group lend each other their idle cores. A node with None lends none.
+    group: int | None
 
 
 def plan_cores(num_nodes: int, num_cores: int, numa_cpus: Sequence[list[int]]) -> list[NodeCores]:

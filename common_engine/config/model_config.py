@@ -12,8 +12,9 @@ DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 KV_DTYPE_BYTES = DTYPE_BYTES | {"float8": 1}
 # The names of these two layers in the checkpoint of a native model.
 EMBEDDING_NAME = "model.embed_tokens"
-_QKV_PROJECTION = re.compile(r"\b((q|k|v|kv|qkv|q_a|q_b|kv_a)_proj|in_proj_qkv|c_attn|query_key_value)")
 LM_HEAD_NAME = "lm_head"
+# This matches the names that checkpoints give to the projections for queries, keys and values.
+_QKV_PROJECTION = re.compile(r"\b((q|k|v|kv|qkv|q_a|q_b|kv_a)_proj|in_proj_qkv|c_attn|query_key_value)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,7 +196,7 @@ class ModelConfig:
 
     @property
     def embedding_quantization(self) -> LoadQuantization | None:
-        """As in vLLM, `--quantization fp8` leaves the embedding and the LM head alone. Four bits would harm them."""
+        """As in vLLM, `--quantization fp8` leaves the embedding and the LM head alone. int4 rounds them to int8."""
         return "int8" if self.load_quantization in ("int8", "int4") else None
 
     @property
