@@ -52,7 +52,7 @@ class PagedAttention {
 
  private:
   using Queries = QueryTile<Operand<T>>;
-  using Strips = const void* [kSegmentStrips];
+  using Strips = const T* [kSegmentStrips];
 
   void run_by_item(ThreadPool& threads, WorkItems work) const {
     Queries* all_tiles;
@@ -81,23 +81,25 @@ class PagedAttention {
     for (long index = range.first_segment(); index < range.end_segment(); index++) {
       locate_strips(item, range, index, segment);
       Strips upcoming;
-      const StripPrefetcher prefetcher = prefetch_after(segment, item, range, next, upcoming);
+      const SegmentPrefetchers prefetchers = plan_prefetches(segment, item, range, next, upcoming);
       if constexpr (sizeof(T) < sizeof(Operand<T>)) {
         if (num_tiles >= kMinTilesToWiden) {
-          attend_segment(tiles, num_tiles, widen_segment(segment, width_, copy), prefetcher);
+          attend_segment(tiles, num_tiles, widen_segment(segment, width_, copy), {{}, prefetchers.next_keys});
           continue;
         }
       }
-      attend_segment(tiles, num_tiles, segment, prefetcher);
+      attend_segment(tiles, num_tiles, segment, prefetchers);
     }
     for (long i = 0; i < num_tiles; i++) tiles[i].finish();
   }
 
   template <class Stored>
-  void attend_segment(Queries* tiles, long num_tiles, Segment<Stored> segment, StripPrefetcher prefetcher) const {
-    for (long i = 0; i < num_tiles; i++)
-      if (clip_to(range_of(tiles[i]), segment))
-        tiles[i].attend(segment, i == num_tiles - 1 ? prefetcher : StripPrefetcher{});
+  void attend_segment(Queries* tiles, long num_tiles, Segment<Stored> segment, SegmentPrefetchers prefetchers) const {
+    for (long i = 0; i < num_tiles; i++) {
+      if (!clip_to(range_of(tiles[i]), segment)) continue;
+      tiles[i].attend(segment, {i == 0 ? prefetchers.values : StripPrefetcher{},
+                                i == num_tiles - 1 ? prefetchers.next_keys : StripPrefetcher{}});
+    }
   }
 
   // As in flash-decoding, the threads share out the segments of a few long contexts, and then merge their outputs.
@@ -130,7 +132,7 @@ class PagedAttention {
       const WorkItem& next = *items[min_long(tile + 1, num_tiles - 1)];
       Strips upcoming;
       tiles[tile].compute(segment, output_at(offsets[tile] + i),
-                          prefetch_after(segment, *items[tile], range, next, upcoming));
+                          plan_prefetches(segment, *items[tile], range, next, upcoming));
     });
     parallel_for(threads, num_tiles, [&](long tile, int) {
       for (long index = offsets[tile]; index < offsets[tile + 1]; index++) tiles[tile].merge(output_at(index));
@@ -203,8 +205,8 @@ class PagedAttention {
     segment.set_values(pages.page_size, width_);
   }
 
-  // Finds the strips that lie one segment ahead, which at the end of an item's range are the next item's first.
-  StripPrefetcher prefetch_after(const Segment<T>& segment, const WorkItem& item, PositionRange range,
+  // `upcoming` gets the keys that lie one segment ahead, which at the end of an item's range are the next item's first.
+  SegmentPrefetchers plan_prefetches(const Segment<T>& segment, const WorkItem& item, PositionRange range,
                                  const WorkItem& next, Strips& upcoming) const {
     const Pages<T> pages(kv_cache_, batch_, *item.span, item.kv_head);
     const Pages<T> next_pages(kv_cache_, batch_, *next.span, next.kv_head);
@@ -217,7 +219,7 @@ class PagedAttention {
       upcoming[i] = position < end ? pages.key_strip(position)
                                    : nearest_strip(next_pages, next_range, next_range.first + position - end);
     }
-    return StripPrefetcher(upcoming, count, kStrip * width_ * sizeof(T), pages.page_size * sizeof(T));
+    return {StripPrefetcher(segment.values, cdiv(segment.length, kStrip), width_), StripPrefetcher(upcoming, count, width_)};
   }
 
   static const T* nearest_strip(const Pages<T>& pages, PositionRange range, long position) {

@@ -17,6 +17,17 @@ struct MatmulProblem {
   long x_stride = 0, out_stride = 0;          // These are 0 if the rows are contiguous.
 };
 
+// A panel's outputs lie a row apart, which the hardware does not prefetch, so the epilogue would wait for each row.
+ALWAYS_INLINE void prefetch_outputs(const MatmulProblem& problem, long first, long rows, long panel) {
+  const long stride = problem.out_stride ? problem.out_stride : problem.matrix.output_size;
+  const long width = outputs_per_panel(problem.matrix);
+  const float* out = problem.args.out + first * stride + panel * width;
+  for (long row = 0; row < rows; row++, out += stride) {
+    __builtin_prefetch(out, 1);
+    __builtin_prefetch(out + width - 1, 1);
+  }
+}
+
 // Writes one panel's outputs for `rows` rows from `first` on, given their dot products.
 __attribute__((noinline)) void run_epilogue(const MatmulProblem& problem, Vec (*sums)[2], long first, long rows,
                                             long panel) {

@@ -88,6 +88,7 @@ class Matmul {
     const char* const weights = static_cast<const char*>(problem_.matrix.data) + panel * panel_bytes_;
     const long first = first_row(tile);
     const long panel_spacing = panels_ / parallel_panels_;
+    prefetch_outputs(problem_, first, first_row(tile + 1) - first, panel);
     Microkernel::multiply({.problem = problem_,
                            .activations = activations(tile),
                            .depth = depth_,

@@ -96,19 +96,17 @@ struct WorkItems {
   long count;
 };
 
-// Splits the spans at multiples of `item_tokens` positions. The items of a KV head are adjacent, so that a thread finds
-// its pages in the CPU's cache. They lie in the inner workspace.
+// Splits the spans at multiples of `item_tokens` positions. The items are in the order of their rows, as a matmul's
+// tasks are, so that a thread mostly finds its rows in its own core's cache. They lie in the inner workspace.
 WorkItems list_work_items(ThreadPool& threads, const Batch& batch, long num_kv_heads, long item_tokens) {
   long max_items = 0;
   for (long i = 0; i < batch.num_spans; i++) max_items += num_kv_heads * (batch.spans[i].rows / item_tokens + 2);
   WorkItem* const items = reinterpret_cast<WorkItem*>(threads.workspace(max_items * sizeof(WorkItem)));
   long num_items = 0;
-  for (long kv_head = 0; kv_head < num_kv_heads; kv_head++) {
-    for (const Span* span = batch.spans; span < batch.spans + batch.num_spans; span++) {
-      for (long first = 0, count; first < span->rows; first += count) {
-        count = min_long(span->rows - first, item_tokens - (span->first_position + first) % item_tokens);
-        items[num_items++] = {span, kv_head, first, count};
-      }
+  for (const Span* span = batch.spans; span < batch.spans + batch.num_spans; span++) {
+    for (long first = 0, count; first < span->rows; first += count) {
+      count = min_long(span->rows - first, item_tokens - (span->first_position + first) % item_tokens);
+      for (long kv_head = 0; kv_head < num_kv_heads; kv_head++) items[num_items++] = {span, kv_head, first, count};
     }
   }
   return {items, num_items};

@@ -71,23 +71,27 @@ class QueryTile {
   }
 
   template <class T>
-  void attend(const Segment<T>& segment, StripPrefetcher prefetcher = {}) {
+  void attend(const Segment<T>& segment, SegmentPrefetchers prefetchers = {}) {
     alignas(kCacheLine) float data[kTileRows * SegmentOutput::floats_per_row(kMaxHeadDim)];
     const SegmentOutput output(data, value_width_);
-    compute(segment, output, prefetcher);
+    compute(segment, output, prefetchers);
     merge(output);
   }
 
   // This leaves the tile as it is, so several threads may each compute a segment.
   template <class T>
-  void compute(const Segment<T>& segment, SegmentOutput output, StripPrefetcher prefetcher) const {
+  void compute(const Segment<T>& segment, SegmentOutput output, SegmentPrefetchers prefetchers) const {
     alignas(kCacheLine) Scores scores;
     alignas(kCacheLine) Query probs[kSegment * kTileRows];
-    with_rows(rows_, [&](auto rows) { compute_scores<decltype(rows)::value>(segment, scores, prefetcher); });
-    for (long row = 0; row < rows_; row++) softmax_row(row, segment, scores[row], probs, output);
-    with_rows(rows_, [&](auto rows) { accumulate_values<decltype(rows)::value>(segment, probs, output, prefetcher); });
+    with_rows(rows_, [&](auto rows) { compute_scores<decltype(rows)::value>(segment, scores, prefetchers.values); });
+    // Each pass takes all the rows, so that the CPU works on the next while it waits for one row's reduction.
+    for (long row = 0; row < rows_; row++) mask_row(row, segment, scores[row]);
+    for (long row = 0; row < rows_; row++) output.max_score(row) = max_of_row(segment, scores[row]) * scale_;
+    for (long row = 0; row < rows_; row++)
+      output.sum_of_probs(row) = exponentiate_row(segment, scores[row], output.max_score(row), probs + row * kSlab);
+    with_rows(rows_, [&](auto rows) { accumulate_values<decltype(rows)::value>(segment, probs, output, prefetchers.next_keys); });
     if (segment.length % kStrip) accumulate_partial_strip(segment, probs, output);
-    prefetcher.finish();
+    prefetchers.next_keys.finish();
   }
 
   void merge(SegmentOutput output) {
@@ -127,10 +131,20 @@ class QueryTile {
   };
 
   // The softmax takes this many vectors at a time, because one alone would wait for each step of its exponential.
-  static constexpr int kSoftmaxVecs = kLanes == 16 ? 2 : 4;
+  static constexpr int kSoftmaxVecs = 4;
+  static constexpr long kSoftmaxStep = kSoftmaxVecs * kLanes;
 
   // A tile with few rows has registers to spare, so it can be wider.
   static constexpr int max_vecs(int rows) { return 4 * rows + 8 <= kRegisters ? 4 : 2; }
+
+  // Returns the `prefetch` argument of `Tile::accumulate`. A tile with many rows is bound by arithmetic, and has no
+  // time to spare for it.
+  template <int kRows, int kVecs, class T>
+  static ALWAYS_INLINE auto paced(StripPrefetcher& prefetcher) {
+    return [&](long k) INLINED {
+      if constexpr (kRows < kTileRows) prefetcher.advance<kPack<T> * kVecs * kLanes * sizeof(T)>(k / kPack<T>);
+    };
+  }
 
   float* acc(long row) { return acc_ + row * value_width_; }
 
@@ -148,8 +162,7 @@ class QueryTile {
       }
       Tile<kRows, kVecs> tile;
       for (long d = 0; d < width; d += kSlab) {
-        prefetcher.advance<kSlab * kPositions * sizeof(T)>();
-        tile.template accumulate<T>(queries_ + d * kTileRows, keys, kStrip, kSlab, [](long) {});
+        tile.template accumulate<T>(queries_ + d * kTileRows, keys, kStrip, kSlab, paced<kRows, kVecs, T>(prefetcher));
         UNROLL for (int v = 0; v < kVecs; v++) keys[v] += kSlab * kStrip;
       }
       UNROLL for (int row = 0; row < kRows; row++) {
@@ -167,39 +180,58 @@ class QueryTile {
     }
   }
 
-  // Turns one row's scores into unnormalised probabilities, which are exactly 0 at masked positions.
   template <class T>
-  void softmax_row(long row, const Segment<T>& segment, float* scores, Query* probs, SegmentOutput output) const {
-    constexpr long kStep = kSoftmaxVecs * kLanes;
+  static long softmax_start(const Segment<T>& segment) {
+    return segment.skipped / kSoftmaxStep * kSoftmaxStep;
+  }
+
+  template <class T>
+  static long softmax_end(const Segment<T>& segment) {
+    return round_up(segment.length, kSoftmaxStep);
+  }
+
+  // Applies the soft cap, and sets the scores of the positions that the row does not attend to to minus infinity.
+  template <class T>
+  ALWAYS_INLINE void mask_row(long row, const Segment<T>& segment, float* scores) const {
     const long seq_len = states_[row].seq_len;
-    const long first = segment.skipped / kStep * kStep;
-    const long end = round_up(segment.length, kStep);
+    const long end = softmax_end(segment);
     const long num_causal = max_long(0, min_long(segment.length, seq_len - segment.start));
     const long num_before_window = min_long(window_start(options_, seq_len) - segment.start, end);
     if (options_.soft_cap) apply_soft_cap(scores, segment.skipped, round_up(segment.length, kStrip));
-    for (long i = first; i < num_before_window; i += kLanes)
+    for (long i = softmax_start(segment); i < num_before_window; i += kLanes)
       store(scores + i, lane_numbers() < int32_t(num_before_window - i) ? broadcast(-kInfinity) : load(scores + i));
     for (long i = num_causal / kLanes * kLanes; i < end; i += kLanes)
       store(scores + i, lane_numbers() < int32_t(num_causal - i) ? load(scores + i) : broadcast(-kInfinity));
+  }
 
-    Vec maxima = broadcast(-kInfinity);
-    for (long i = first; i < end; i += kStep)
-      UNROLL for (int v = 0; v < kSoftmaxVecs; v++) maxima = maximum(load(scores + i + v * kLanes), maxima);
+  template <class T>
+  static ALWAYS_INLINE float max_of_row(const Segment<T>& segment, const float* scores) {
+    Vec maxima[kSoftmaxVecs];
+    UNROLL for (Vec& each : maxima) each = broadcast(-kInfinity);
+    for (long i = softmax_start(segment), end = softmax_end(segment); i < end; i += kSoftmaxStep)
+      UNROLL for (int v = 0; v < kSoftmaxVecs; v++) maxima[v] = maximum(load(scores + i + v * kLanes), maxima[v]);
+    return max_of(maximum(maximum(maxima[0], maxima[1]), maximum(maxima[2], maxima[3])));
+  }
+
+  // Turns a row's scores into unnormalised probabilities, which are exactly 0 at masked positions. Returns their sum.
+  template <class T>
+  ALWAYS_INLINE float exponentiate_row(const Segment<T>& segment, const float* scores, float max, Query* probs) const {
     const Vec scale = broadcast(scale_);
-    const float max = max_of(maxima) * scale_;
     Vec sums{};
-    for (long i = first; i < end; i += kStep) {
+    for (long i = softmax_start(segment), end = softmax_end(segment); i < end; i += kSoftmaxStep) {
       Vec powers[kSoftmaxVecs];
       UNROLL for (int v = 0; v < kSoftmaxVecs; v++) powers[v] =
           mul_add(load(scores + i + v * kLanes), scale, broadcast(-max));
-      pow2_in_place(powers);
+      if constexpr (kIsSame<Query, BFloat16>)
+        pow2_in_place(powers, kRoughPow2Polynomial);
+      else
+        pow2_in_place(powers, kPow2Polynomial);
       UNROLL for (int v = 0; v < kSoftmaxVecs; v++) {
-        narrow(probs + i * kTileRows + operand_index(row, v * kLanes), powers[v]);
+        narrow(probs + i * kTileRows + operand_index(0, v * kLanes), powers[v]);
         sums += powers[v];
       }
     }
-    output.max_score(row) = max;
-    output.sum_of_probs(row) = sum_of(sums);
+    return sum_of(sums);
   }
 
   template <int kRows, class T>
@@ -226,8 +258,7 @@ class QueryTile {
       const T* values[kVecs];
       UNROLL for (int v = 0; v < kVecs; v++) values[v] =
           segment.values[strip] + offset + v * kLanes / kSlab * slab_stride + v * kLanes % kSlab * kPack<T>;
-      prefetcher.advance<kSlab * kVecs * kLanes * sizeof(T)>();
-      tile.template accumulate<T>(probs + strip * kSlabSize, values, position_stride, kStrip, [](long) {});
+      tile.template accumulate<T>(probs + strip * kSlabSize, values, position_stride, kStrip, paced<kRows, kVecs, T>(prefetcher));
     }
     UNROLL for (int row = 0; row < kRows; row++) {
       UNROLL for (int v = 0; v < kVecs; v++) store(output.values(row) + d + v * kLanes, tile.sums[row][v]);

@@ -23,48 +23,51 @@ struct Segment {
   }
 };
 
-// A decode token's keys and values come from memory, so those that follow a segment are prefetched while it is
-// computed. Pages are too short for the hardware prefetcher, and one at a time cannot keep memory busy. So this goes
-// through several strips side by side.
+// A decode token's keys and values come from memory, so a segment's values are prefetched while its keys are read, and
+// the next segment's keys while its values are. Strips are too short for the hardware prefetcher, and one at a time
+// cannot keep memory busy. So this goes through several side by side.
 class StripPrefetcher {
  public:
-  static constexpr int kStreams = 8;
+  static constexpr int kStreams = 4;
 
   // This one fetches nothing.
   StripPrefetcher() = default;
 
   // The entries after the first `count` should repeat an earlier one.
-  StripPrefetcher(const void* const (&strips)[kSegmentStrips], long count, long strip_bytes, long value_offset_bytes)
-      : next_(strips),
-        end_(strips + round_up(count, kStreams)),
-        keys_end_(strip_bytes),
-        values_start_(value_offset_bytes),
-        values_end_(value_offset_bytes + strip_bytes) {}
+  template <class T>
+  StripPrefetcher(const T* const (&strips)[kSegmentStrips], long count, long width)
+      : next_(reinterpret_cast<const char* const*>(strips)),
+        end_(next_ + round_up(count, kStreams)),
+        strip_bytes_(kStrip * width * sizeof(T)) {}
 
-  // Prefetches as many bytes as the caller is about to read.
+  // Keeps pace with a loop that reads kBytes in each step. Longer bursts of prefetches are slower.
   template <long kBytes>
-  ALWAYS_INLINE void advance() {
-    UNROLL for (long done = 0; done < kBytes; done += kStreams * kCacheLine) {
-      if (next_ == end_) return;
-      UNROLL for (int i = 0; i < kStreams; i++) prefetch_to_l2(static_cast<const char*>(next_[i]) + offset_);
-      offset_ += kCacheLine;
-      if (offset_ == values_end_) {
-        offset_ = 0;
-        next_ += kStreams;
-      } else if (offset_ == keys_end_) {
-        offset_ = values_start_;
-      }
-    }
+  ALWAYS_INLINE void advance(long step) {
+    constexpr long kBurstBytes = kStreams * kCacheLine;
+    if (step % cdiv(kBurstBytes, kBytes) == 0) fetch_next_lines();
   }
 
   void finish() {
-    while (next_ != end_) advance<kCacheLine>();
+    while (next_ != end_) fetch_next_lines();
   }
 
  private:
-  const void* const* next_ = nullptr;
-  const void* const* end_ = nullptr;
-  long offset_ = 0, keys_end_ = 0, values_start_ = 0, values_end_ = 0;
+  ALWAYS_INLINE void fetch_next_lines() {
+    if (next_ == end_) return;
+    UNROLL for (int i = 0; i < kStreams; i++) prefetch_to_l2(next_[i] + offset_);
+    offset_ += kCacheLine;
+    if (offset_ < strip_bytes_) return;
+    offset_ = 0;
+    next_ += kStreams;
+  }
+
+  const char* const* next_ = nullptr;
+  const char* const* end_ = nullptr;
+  long offset_ = 0, strip_bytes_ = 0;
+};
+
+struct SegmentPrefetchers {
+  StripPrefetcher values, next_keys;
 };
 
 // Converts `depth` terms of kSlab columns of a matmul's right operand to floats, as [depth][kSlab].
