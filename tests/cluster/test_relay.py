@@ -7,9 +7,11 @@ import resource
 
 import pytest
 
+from router.http.request_io import STALLED_CLIENT_SECONDS
 from tests.support.cluster import Cluster, wait_until
 
-LONG = {"max_tokens": 1500, "ignore_eos": True, "seed": 1, "n": 2}
+# Many choices make a large reply in few steps, so it is complete long before the router gives up on a stalled client.
+LONG = {"max_tokens": 375, "ignore_eos": True, "seed": 1, "n": 8}
 PROMPTS = {
     "/v1/completions": {"prompt": [[5], [6]]},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}]},
@@ -32,9 +34,10 @@ def test_a_client_that_falls_behind_gets_the_same_chunks(api, path):
             holder.pop("token_ids", None)
             holder.pop("prompt_token_ids", None)
 
+    num_computed = api.nodes()["decode-0"]["prompt_tokens_computed"]
     with api.open_raw(path, receive_buffer=1 << 16, stream=True, **body) as connection:
-        wait_until(lambda: api.nodes()["decode-0"]["running"])
-        api.wait_until_idle(8)
+        wait_until(lambda: api.nodes()["decode-0"]["prompt_tokens_computed"] > num_computed)
+        api.wait_until_idle(STALLED_CLIENT_SECONDS)
         with contextlib.closing(http.client.HTTPResponse(connection)) as response:
             response.begin()
             data = response.read()
