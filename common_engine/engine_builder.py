@@ -18,6 +18,7 @@ from common_engine.executor.warm_up import open_warm
 from common_engine.frontend.grammar.matcher import GrammarCompiler
 from common_engine.kv_cache.spec import FullAttentionSpec, KVCacheConfig, KVCacheGroup
 from common_engine.loading.fingerprint import model_fingerprint
+from common_engine.loading.parsed_checkpoint import ParsedCheckpoint
 from common_engine.loading.read_ahead import ReadAhead
 from common_engine.protocol.fingerprint import Fingerprint
 from common_engine.protocol.request import Limits
@@ -27,7 +28,7 @@ from common_engine.speculation.ngram import NgramProposer
 from common_engine.speculation.proposer import Proposer
 from common_engine.speculation.speculator import Speculator
 from common_engine.support.digests import digest_of
-from common_engine.support.resources import usable_cores, usable_memory
+from common_engine.support.resources import keep_freed_memory, usable_cores, usable_memory
 from common_engine.support.sizes import format_size
 from common_engine.worker.interface import LoadedModel, WorkerConfig
 from common_engine.worker.memory_plan import MemoryPlan, check_swap
@@ -47,20 +48,21 @@ def load_engine(
     settings: EngineSettings,
     checkpoint: Checkpoint,
     *,
+    parsed: ParsedCheckpoint | None = None,
     owns_process: bool = False,
     swap_bytes: int = 0,
     time_steps: bool = False,
 ) -> Engine:
     """Loads the model and allocates the KV cache. The caller must close the engine's workers.
 
-    With `owns_process`, torch's global thread count is set too. With `time_steps` the engine keeps a step-time model,
-    as one with speculative decoding always does.
+    With `owns_process`, torch's thread count and malloc's options are set too. With `time_steps` the engine keeps a
+    step-time model, as one with speculative decoding always does.
     """
     # Memory is measured first, because reading the config imports transformers and torch, which the plan allows for.
     memory_bytes = usable_memory()
     has_default_token_budget = not settings.max_num_batched_tokens
     settings = with_device(settings)
-    preflight = Preflight.of(settings, checkpoint)
+    preflight = Preflight.of(settings, checkpoint, parsed.config if parsed else None)
     if has_default_token_budget and preflight.config.mla:
         token_budget = min(settings.max_num_batched_tokens, _MAX_DEFAULT_LATENT_TOKENS)
         settings = dataclasses.replace(settings, max_num_batched_tokens=token_budget)
@@ -80,7 +82,10 @@ def load_engine(
         open_proposer = _load_proposer(worker_config, preflight.drafter, model, owns_process)
         if num_blocks_per_group is None:
             num_blocks_per_group = plan.blocks_on_gpus(_profile_gpus(model, worker_config, open_proposer, plan))
-        engine = _build_engine(model, worker_config, preflight, num_blocks_per_group, read_ahead.digests())
+        grammar_compiler = GrammarCompiler(parsed.vocabulary if parsed else checkpoint)
+        engine = _build_engine(
+            model, worker_config, preflight, num_blocks_per_group, read_ahead.digests(), grammar_compiler
+        )
         engine.preload_loras()
         proposer = open_proposer(engine.config.kv_cache.num_blocks, engine.limits.context)
         model.workers.watch()
@@ -89,6 +94,8 @@ def load_engine(
             if proposer:
                 engine.add_hook(Speculator(step_timer, proposer, engine.config, settings.max_num_logits))
         on_failure.pop_all()
+    if owns_process and settings.device == "cpu":
+        keep_freed_memory()
     _log_summary(engine, worker_config, num_blocks_per_group * plan.block_bytes)
     return engine
 
@@ -143,6 +150,7 @@ def _build_engine(
     preflight: Preflight,
     num_blocks_per_group: int,
     file_digests: list[str],
+    grammar_compiler: GrammarCompiler,
 ) -> Engine:
     settings = worker_config.settings
     config = worker_config.config
@@ -171,7 +179,7 @@ def _build_engine(
         memory=memory,
         limits=limits,
         fingerprint=fingerprint,
-        grammar_compiler=GrammarCompiler(worker_config.checkpoint),
+        grammar_compiler=grammar_compiler,
     )
 
 

@@ -3,15 +3,16 @@
 from dataclasses import replace
 
 from common_engine.config import NodeSettings
+from common_engine.loading.parsed_checkpoint import ParsedCheckpoint
 from common_engine.node.server import Node
 from kv_store.directory.factory import open_directory
 from kv_store.services import make_kv_services
 from prefill_node.service import PrefillService
 
 
-def build_node(settings: NodeSettings) -> Node:
+def build_node(settings: NodeSettings, parsed: ParsedCheckpoint | None = None) -> Node:
     # A prefill node samples no tokens, but may be given the flags of the whole cluster.
     settings = replace(settings, speculative=None, speculative_model=None, num_speculative_tokens=None)
     directory, token = open_directory(settings)
     kv = make_kv_services(settings, token)
-    return Node(settings, "prefill", [*kv, PrefillService(kv.producer, kv.fetcher)], directory, token)
+    return Node(settings, "prefill", [*kv, PrefillService(kv.producer, kv.fetcher)], directory, token, parsed)

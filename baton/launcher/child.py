@@ -1,55 +1,97 @@
-"""The entry point of each process that `baton up` or `baton router` starts.
+"""Starts the processes of `baton up` and `baton router`. Their settings go through a pipe, so no secret shows in `ps`.
 
-The process reads its settings as one line of JSON on standard input, so that no secret shows in `ps`.
+Imports are most of a start. So where it is safe, a child is forked from a process that has done them already: a router
+from the launcher, and a node from a fork server that imports torch while the launcher reads the model's files.
 """
 
-import json
+import contextlib
+import multiprocessing
+import multiprocessing.forkserver
+import multiprocessing.resource_tracker
 import os
 import signal
-import socket
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Literal, NamedTuple
 
-from baton.launcher.processes import one_line_errors, run_decode, run_prefill, run_router
-from common_engine.config import NodeSettings
-from router.config import ProcessSlot, RouterSettings
+from baton.launcher.processes import limit_library_threads, one_line_errors
+
+StartMethod = Literal["spawn", "fork", "forkserver"]
 
 _ORPHAN_GRACE_SECONDS = 3
 
 
+class Launch(NamedTuple):
+    """How to start a child. All of it must be picklable."""
+
+    run: Callable[[], None]
+    method: StartMethod = "spawn"
+    cpus: Sequence[int] | None = None
+    environment: Mapping[str, str] | None = None
+
+
+def start_fork_server_for_nodes() -> StartMethod:
+    """Returns the start method for nodes that run a model on the CPU, in their own process."""
+    if sys.platform != "linux":  # On macOS, the system's libraries do not survive a fork.
+        return "spawn"
+    multiprocessing.set_forkserver_preload(["baton.launcher.node_imports"])
+    with _starting_a_process():
+        multiprocessing.forkserver.ensure_running()
+    return "forkserver"
+
+
+def router_start_method() -> StartMethod:
+    """Another thread of the launcher could hold a lock, which in a fork would never be released."""
+    return "fork" if sys.platform == "linux" and threading.active_count() == 1 else "spawn"
+
+
+def start_process(launch: Launch) -> tuple[BaseProcess, Connection]:
+    """Returns the process, and the pipe that its standard error goes to."""
+    log_reader, log_writer = multiprocessing.Pipe(duplex=False)
+    context = multiprocessing.get_context(launch.method)
+    process: BaseProcess = context.Process(target=_main, args=(launch, log_writer))  # type: ignore[attr-defined]
+    with log_writer, _starting_a_process():
+        process.start()
+    return process, log_reader
+
+
+@contextlib.contextmanager
+def _starting_a_process() -> Iterator[None]:
+    """Until the process has left the terminal's session, a Ctrl-C would end it with a traceback. So that is blocked."""
+    limit_library_threads()
+    # A new interpreter would otherwise prefer the modules in the working folder to the installed ones.
+    os.environ["PYTHONSAFEPATH"] = "1"
+    # multiprocessing would start this helper itself, and would then unblock the signal.
+    multiprocessing.resource_tracker.ensure_running()
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
+
+
+def _main(launch: Launch, log_writer: Connection) -> None:
+    os.setsid()  # The terminal's Ctrl-C then goes to the launcher alone.
+    with log_writer:
+        os.dup2(log_writer.fileno(), sys.stderr.fileno())
+    os.environ.update(launch.environment or {})
+    if launch.cpus:
+        # Threads inherit the affinity, so it is set before any starts.
+        os.sched_setaffinity(0, launch.cpus)
+    with one_line_errors():
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        threading.Thread(target=_exit_with_launcher, daemon=True).start()
+        launch.run()
+
+
 def _exit_with_launcher() -> None:
-    # The pipe closes even if the launcher is killed outright.
-    while os.read(sys.stdin.fileno(), 1024):
-        pass
+    launcher = multiprocessing.parent_process()
+    assert launcher
+    launcher.join()  # This returns even if the launcher is killed outright.
     os.kill(os.getpid(), signal.SIGINT)
     time.sleep(_ORPHAN_GRACE_SECONDS)
     os._exit(1)
-
-
-def main() -> None:
-    role = sys.argv[1]
-    launch_spec = json.loads(sys.stdin.readline())
-    if launch_spec.get("cpus"):
-        # Threads inherit the affinity, so it is set before any starts.
-        os.sched_setaffinity(0, launch_spec["cpus"])
-    threading.Thread(target=_exit_with_launcher, daemon=True).start()
-    with one_line_errors():
-        if role == "router":
-            listener = socket.socket(fileno=launch_spec["listener"])
-            # Only the first start waits for every node. After a restart, one of them may be down too.
-            is_restart = launch_spec.get("restarted", False)
-            expected_nodes = 0 if is_restart else launch_spec["expected_nodes"]
-            slot = None
-            if "slot" in launch_spec:
-                number, socket_folder = launch_spec["slot"]
-                slot = ProcessSlot(number, socket_folder, is_restart)
-            run_router(RouterSettings(**launch_spec["settings"]), listener, expected_nodes, slot)
-        elif role == "prefill":
-            run_prefill(NodeSettings(**launch_spec["settings"]))
-        else:
-            run_decode(NodeSettings(**launch_spec["settings"]))
-
-
-if __name__ == "__main__":
-    main()

@@ -19,6 +19,7 @@ from router.autoscaler.config import PlannerSettings
 from router.config import ProcessSlot, RouterSettings
 
 if TYPE_CHECKING:
+    from common_engine.loading.parsed_checkpoint import ParsedCheckpoint
     from common_engine.node.server import Node
 
 ERROR_PREFIX = "baton: error: "
@@ -50,20 +51,21 @@ def run_router(
     from router.main import serve
 
     uvloop.run(serve(settings, listener, expected_nodes, slot))
+    flush_traces()
 
 
-def run_prefill(settings: NodeSettings) -> None:
+def run_prefill(settings: NodeSettings, parsed: "ParsedCheckpoint | None" = None) -> None:
     _prepare_node("prefill", settings)
     from prefill_node.main import build_node
 
-    _run_node(lambda: build_node(settings))
+    _run_node(lambda: build_node(settings, parsed))
 
 
-def run_decode(settings: NodeSettings) -> None:
+def run_decode(settings: NodeSettings, parsed: "ParsedCheckpoint | None" = None) -> None:
     _prepare_node("decode", settings)
     from decode_node.main import build_node
 
-    _run_node(lambda: build_node(settings))
+    _run_node(lambda: build_node(settings, parsed))
 
 
 def run_planner(settings: PlannerSettings) -> None:
@@ -72,6 +74,12 @@ def run_planner(settings: PlannerSettings) -> None:
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     run(settings)
+
+
+def limit_library_threads() -> None:
+    """These libraries would each start a thread for every core of the machine, whatever the quota."""
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def _prepare_node(role: str, settings: NodeSettings) -> None:
@@ -87,9 +95,7 @@ def _prepare_process(role: str, log_name: str, settings: ClusterSettings) -> Non
     configure_tracing(role, settings.otlp_traces_endpoint)
     # The event loop waits this long for the GIL each time that the engine's thread or a worker holds it.
     sys.setswitchinterval(0.001)
-    # These libraries would each start a thread for every core of the machine, whatever the quota.
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    limit_library_threads()
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 

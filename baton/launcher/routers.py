@@ -1,16 +1,17 @@
 """Runs `--api-server-count` router processes on one listening socket, for `baton up` and `baton router`."""
 
-import asyncio
 import contextlib
 import socket
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 
+from baton.launcher.child import Launch, router_start_method
 from baton.launcher.processes import run_router
 from baton.launcher.supervisor import Child, supervise, wait_for_success
 from common_engine.support.logs import configure_logging
 from common_engine.support.network import join_address, listen, local_host
-from router.config import RouterSettings
+from router.config import ProcessSlot, RouterSettings
 
 
 def run_routers(settings: RouterSettings) -> None:
@@ -21,8 +22,8 @@ def run_routers(settings: RouterSettings) -> None:
     configure_logging("router", settings)
     with listen(settings.host, settings.port) as listener, router_children(settings, listener) as routers:
         # A router may be started long before any node, so its start is over as soon as it answers.
-        started = wait_for_success(f"{local_url(settings, listener)}/livez")
-        asyncio.run(supervise(listener, routers, nodes=[], started=started))
+        wait_for_start = partial(wait_for_success, f"{local_url(settings, listener)}/livez")
+        supervise(listener, routers, nodes=[], wait_for_start=wait_for_start)
 
 
 @contextlib.contextmanager
@@ -30,20 +31,20 @@ def router_children(
     settings: RouterSettings, listener: socket.socket, expected_nodes: int = 0
 ) -> Iterator[list[Child]]:
     """All of them accept from `listener`, so while one restarts, the others take the new connections."""
-    launch_spec = {
-        "settings": settings.shared_with(RouterSettings),
-        "listener": listener.fileno(),
-        "expected_nodes": expected_nodes,
-    }
-    descriptors = [listener.fileno()]
+    run = partial(run_router, RouterSettings(**settings.shared_with(RouterSettings)), listener)
+
+    def child(name: str, slot: ProcessSlot | None) -> Child:
+        first_start = Launch(partial(run, expected_nodes, slot), router_start_method())
+        # Only the first start waits for every node. After a restart, one of them may be down too.
+        restart = Launch(partial(run, 0, slot and slot._replace(is_restart=True)))
+        return Child(name, first_start=first_start, restart=restart)
+
     if settings.api_server_count == 1:
-        yield [Child("router", "router", launch_spec, descriptors)]
+        yield [child("router", None)]
         return
     with tempfile.TemporaryDirectory(prefix="baton-") as socket_folder:
-        yield [
-            Child(f"router-{number}", "router", launch_spec | {"slot": (number, socket_folder)}, descriptors)
-            for number in range(settings.api_server_count)
-        ]
+        slots = [ProcessSlot(number, socket_folder, is_restart=False) for number in range(settings.api_server_count)]
+        yield [child(f"router-{slot.number}", slot) for slot in slots]
 
 
 def local_url(settings: RouterSettings, listener: socket.socket) -> str:

@@ -2,20 +2,22 @@
 
 import asyncio
 import contextlib
-import json
 import logging
+import multiprocessing
 import os
 import signal
 import socket
 import sys
 import time
-from collections.abc import Awaitable, Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 
 import httpx
 
+from baton.launcher.child import Launch, start_process
 from baton.launcher.processes import ERROR_PREFIX
-from common_engine.support.errors import StartupError
+from common_engine.support.errors import StartupError, first_line
 
 log = logging.getLogger("baton.up")
 
@@ -27,30 +29,32 @@ _DRAIN_SECONDS = 300.0
 
 
 class Child:
-    """A router or a node. `launch_spec` is the JSON that `baton.launcher.child` reads on its standard input."""
+    """A router or a node. A restart never forks, because the launcher has an event loop and threads by then."""
 
-    def __init__(
-        self,
-        name: str,
-        role: str,
-        launch_spec: dict[str, Any],
-        descriptors: Sequence[int] = (),
-        environment: Mapping[str, str] | None = None,
-    ) -> None:
+    _process: BaseProcess
+    _log_pipe: Connection
+
+    def __init__(self, name: str, *, first_start: Launch, restart: Launch) -> None:
         self.name = name
-        self._role = role
-        self._launch_spec = launch_spec
-        self._descriptors = descriptors
-        self._environment = {**os.environ, **(environment or {})}
-        self._process: asyncio.subprocess.Process | None = None
+        self._next_launch = first_start
+        self._restart = restart
+        self._has_exited = asyncio.Event()
         self._stopping = False
+
+    def start(self) -> None:
+        try:
+            self._process, self._log_pipe = start_process(self._next_launch)
+        except (OSError, EOFError) as error:
+            raise StartupError(f"{self.name} cannot be started ({first_line(error)}).") from None
+        self._next_launch = self._restart
+        self._has_exited.clear()
 
     async def supervise(self, serving: asyncio.Event) -> None:
         """Restarts the child when it dies. Until the cluster has first become ready, a death is an error instead."""
         backoff = 0.0
-        while not self._stopping:
+        while True:
             started = time.monotonic()
-            cause = await self._run_once()
+            cause = await self._relay_log()
             if self._stopping:
                 return
             if not serving.is_set():
@@ -60,56 +64,61 @@ class Child:
                 backoff = min(_MAX_BACKOFF_SECONDS, 2 * backoff + 0.5)
             else:
                 backoff = 0.0
-            self._launch_spec["restarted"] = True
             log.warning(f"{cause} Restarting {self.name}.")
             await asyncio.sleep(backoff)
+            if self._stopping:
+                return
+            self.start()
 
     async def stop(self, first_signal: signal.Signals, grace_seconds: float) -> None:
         """Sends the signal, and kills the child if it is still running after the grace period."""
         self._stopping = True
-        for signum, timeout in ((first_signal, grace_seconds), (signal.SIGKILL, None)):
-            if self._process and self._process.returncode is None:
+        for signum, timeout in ((first_signal, grace_seconds), (signal.SIGKILL, _STOP_SECONDS)):
+            if not self._has_exited.is_set():
+                assert self._process.pid
                 with contextlib.suppress(ProcessLookupError, TimeoutError):
-                    self._process.send_signal(signum)
-                    await asyncio.wait_for(self._process.wait(), timeout)
+                    os.kill(self._process.pid, signum)
+                    await asyncio.wait_for(self._has_exited.wait(), timeout)
 
-    async def _run_once(self) -> str:
+    async def _relay_log(self) -> str:
         """Relays the child's log until it exits, and returns a sentence that says why it did."""
-        command = [sys.executable, "-P", "-m", "baton.launcher.child", self._role]
-        process = await asyncio.create_subprocess_exec(
-            *command,
-            stdin=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.PIPE,
-            env=self._environment,
-            pass_fds=self._descriptors,
-            start_new_session=True,  # The terminal's Ctrl-C then goes to the launcher alone.
-            limit=1 << 24,
-        )
-        self._process = process
-        if self._stopping:  # `stop` came while the process was being created, and could not signal it.
-            process.kill()
-        assert process.stdin
-        assert process.stderr
-        process.stdin.write(json.dumps(self._launch_spec).encode() + b"\n")
+        lines = asyncio.StreamReader(limit=1 << 24)
+        await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), self._log_pipe)
         error = ""
-        async for raw in process.stderr:
+        async for raw in lines:
             line = raw.decode(errors="replace")
             if line.startswith(ERROR_PREFIX):
                 error = line.removeprefix(ERROR_PREFIX).strip()
             else:
                 with contextlib.suppress(OSError):
                     print(line, end="", file=sys.stderr, flush=True)
-        status = await process.wait()
-        process.stdin.close()
+        await asyncio.to_thread(self._process.join)
+        status = self._process.exitcode
+        assert status is not None
+        self._has_exited.set()
+        self._process.close()
         if status < 0:
             return f"{self.name} was ended by {signal.Signals(-status).name}."
         return error or f"{self.name} exited with status {status}."
 
 
-async def supervise(
+def supervise(
+    listener: socket.socket, routers: list[Child], nodes: list[Child], wait_for_start: Callable[[], Awaitable[None]]
+) -> None:
+    """Runs the children until a signal comes. Until `wait_for_start` has returned, a child's death is an error."""
+    try:
+        for child in (*routers, *nodes):
+            child.start()
+        asyncio.run(_supervise(listener, routers, nodes, wait_for_start()))
+    finally:
+        # If a start failed or was interrupted, the interpreter would wait at its exit for those that have started.
+        for process in multiprocessing.active_children():
+            process.kill()
+
+
+async def _supervise(
     listener: socket.socket, routers: list[Child], nodes: list[Child], started: Awaitable[None]
 ) -> None:
-    """Runs the children until a signal comes. Until `started` has ended, a child's death is an error."""
     loop = asyncio.get_running_loop()
     serving = asyncio.Event()
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()

@@ -1,6 +1,5 @@
 """`baton up`: starts a router and its nodes on this machine, and supervises them."""
 
-import asyncio
 import contextlib
 import dataclasses
 import itertools
@@ -10,18 +9,18 @@ import random
 import shlex
 import tempfile
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from baton.config import UpSettings
+from baton.launcher.child import Launch, StartMethod, start_fork_server_for_nodes
 from baton.launcher.cores import NodeCores, plan_cores
+from baton.launcher.processes import limit_library_threads, run_decode, run_prefill
 from baton.launcher.routers import local_url, router_children
 from baton.launcher.supervisor import Child, supervise, wait_for_success
 from common_engine.checkpoint.commit_agreement import pin_adapters, pin_model
-from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import NodeSettings
-from common_engine.config.model_config import ModelConfig
-from common_engine.config.model_size import ModelSize
 from common_engine.config.parallel import UP_WEIGHT_CACHE_SIZE
 from common_engine.distributed.device_selection import (
     VISIBLE_GPUS,
@@ -31,54 +30,65 @@ from common_engine.distributed.device_selection import (
     torch_cuda_version,
     with_device,
 )
-from common_engine.executor.preflight import Preflight
-from common_engine.frontend.input_processor import InputProcessor
-from common_engine.kernels.cpu.weight_cache import WeightCache
-from common_engine.protocol.fingerprint import weights_digest
 from common_engine.protocol.membership import Directory
-from common_engine.support.digests import file_digests
-from common_engine.support.errors import StartupError
+from common_engine.support.garbage_collection import garbage_collection_paused
 from common_engine.support.logs import configure_logging
 from common_engine.support.network import listen
 from common_engine.support.no_torch import call_with_torch, hide_torch
 from common_engine.support.resources import numa_nodes, usable_cores, usable_memory
-from common_engine.support.sizes import format_size
-from common_engine.worker.memory_plan import check_swap
-from common_engine.worker.weight_cache_entry import uses_weight_cache
 from kv_store.connectors.nixl_agent import nixl_package, nixl_package_for_gpu
 from kv_store.directory.factory import open_directory
 from kv_store.stores.interface import open_store
 
+if TYPE_CHECKING:
+    from common_engine.loading.parsed_checkpoint import ParsedCheckpoint
+
 log = logging.getLogger("baton.up")
 
-# This much memory is set aside for each router process before the rest is divided among the nodes.
-_ROUTER_BYTES = 250 << 20
+
+class _NodePlan(NamedTuple):
+    name: str
+    role: str
+    settings: NodeSettings
+    cpus: list[int] | None
+    environment: dict[str, str]
 
 
 def up(settings: UpSettings) -> None:
     configure_logging("up", settings)
+    limit_library_threads()
     hide_torch()
+    memory_bytes = usable_memory()
     # The launcher holds the port, so that connections wait rather than fail while a router restarts.
     with listen(settings.host, settings.port) as listener, contextlib.ExitStack() as cleanup:
         settings, gpus = _choose_devices(settings)
+        runs_in_process = settings.device == "cpu" and settings.world_size == 1
+        node_start_method = start_fork_server_for_nodes() if runs_in_process else "spawn"
+        # This import takes a while, which the fork server uses for its own.
+        from baton.launcher.preparation import prepare_model
+
         _check_transfers(settings)
         if settings.directory is not None:
             directory, _ = open_directory(settings)
             settings = pin_model(settings, directory)
             settings = pin_adapters(settings, directory)
         cores = _plan_cores(settings)
-        settings, has_chat_template = _prepare_model(settings, cores)
+        with garbage_collection_paused():
+            settings, parsed, has_chat_template = prepare_model(settings, cores, memory_bytes)
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="baton-")))
         if settings.directory is None:
-            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="baton-"))
-            settings = dataclasses.replace(settings, directory=Path(folder).as_uri())
+            settings = dataclasses.replace(settings, directory=(folder / "directory").as_uri())
+        if runs_in_process and settings.num_nodes > 1 and not (settings.threads or settings.shared_cores):
+            settings = dataclasses.replace(settings, shared_cores=str(folder / "cores"))
         directory, read_token = open_directory(settings)
         token = read_token()
         settings = dataclasses.replace(settings, cluster_token=None if settings.cluster_token_file else token)
         url = local_url(settings, listener)
-        nodes = _nodes(settings, gpus, cores, _registered_ids(directory))
+        plans = _plan_nodes(settings, gpus, cores, _registered_ids(directory))
+        nodes = [_node_child(plan, node_start_method, parsed) for plan in plans]
         banner = _banner(settings, url, has_chat_template)
         routers = cleanup.enter_context(router_children(settings, listener, settings.num_nodes))
-        asyncio.run(supervise(listener, routers, nodes, started=_print_when_ready(url, banner)))
+        supervise(listener, routers, nodes, wait_for_start=partial(_print_when_ready, url, banner))
 
 
 def _choose_devices(settings: UpSettings) -> tuple[UpSettings, list[Gpu]]:
@@ -122,75 +132,6 @@ def _check_transfers(settings: UpSettings) -> None:
             nixl_package_for_gpu(call_with_torch(torch_cuda_version))
 
 
-def _prepare_model(settings: UpSettings, cores: list[NodeCores]) -> tuple[UpSettings, bool]:
-    """Validates what it can before the weights download, and does once the work that every node would repeat.
-
-    Returns the settings for the children, and whether the model has a chat template.
-    """
-    checkpoint = Checkpoint.open(settings)
-    preflight = Preflight.of(settings, checkpoint)
-    settings = _pin_commits(settings, checkpoint, preflight)
-    has_chat_template = InputProcessor.of(checkpoint, settings).has_chat_template
-    free_bytes = max(0, usable_memory() - _ROUTER_BYTES * settings.api_server_count)
-    memory_per_node = _memory_per_node(settings, preflight.config, cores, free_bytes)
-    if settings.device == "cpu":
-        preflight.memory_plan.blocks_in_host_memory(memory_per_node, settings.swap_bytes)
-    check_swap(settings.swap_bytes, memory_per_node)
-    preflight = preflight.with_weights(settings, checkpoint)
-    settings = _check_weight_cache(settings, preflight.config, cores)
-    memory_per_node = _memory_per_node(settings, preflight.config, cores, free_bytes)
-    if settings.device == "cpu":  # On a GPU, each node sizes its KV cache by profiling.
-        num_blocks = preflight.memory_plan.blocks_in_host_memory(memory_per_node, settings.swap_bytes)
-        settings = dataclasses.replace(settings, kv_cache_size=num_blocks * preflight.memory_plan.block_bytes)
-    if preflight.files:
-        # A router that is restarted then still requires these weights, even if the folder has changed meanwhile.
-        digest = weights_digest(file_digests(preflight.files))
-        if settings.weights_digest not in (None, digest):
-            raise StartupError(f"The weights of {settings.model} have the digest {digest}. Check --weights-digest.")
-        settings = dataclasses.replace(settings, weights_digest=digest)
-    return settings, has_chat_template
-
-
-def _count_copies_of_weights(cores: list[NodeCores]) -> int:
-    """The weight cache has an entry for each NUMA node."""
-    return len({tuple(node.cpus or ()) for node in cores})
-
-
-def _fits_weight_cache(settings: UpSettings, config: ModelConfig, cores: list[NodeCores]) -> bool:
-    total_bytes = _count_copies_of_weights(cores) * ModelSize(config).packed_weight_bytes
-    return uses_weight_cache(settings, config) and total_bytes <= WeightCache(settings.weight_cache_bytes).capacity()
-
-
-def _check_weight_cache(settings: UpSettings, config: ModelConfig, cores: list[NodeCores]) -> UpSettings:
-    """Turns the cache off if it is too small, because the nodes would only evict each other's entries."""
-    if not uses_weight_cache(settings, config) or _fits_weight_cache(settings, config, cores):
-        return settings
-    capacity = format_size(WeightCache(settings.weight_cache_bytes).capacity())
-    log.warning(
-        f"The weights do not fit the weight cache's {capacity}, so each node holds a copy of its own. "
-        "Raise --weight-cache-size, or set XDG_CACHE_HOME to a writable folder with more free space."
-    )
-    return dataclasses.replace(settings, weight_cache_size=0)
-
-
-def _memory_per_node(settings: UpSettings, config: ModelConfig, cores: list[NodeCores], free_bytes: int) -> int:
-    """A node's plan counts the weights as its own, so the copies that sharing saves are added to the free memory."""
-    if _fits_weight_cache(settings, config, cores):
-        free_bytes += (settings.num_nodes - _count_copies_of_weights(cores)) * ModelSize(config).packed_weight_bytes
-    return free_bytes // settings.num_nodes
-
-
-def _pin_commits(settings: UpSettings, checkpoint: Checkpoint, preflight: Preflight) -> UpSettings:
-    """Gives every child, and every restart of one, the same files wherever the hub's branches move."""
-    draft_model = preflight.drafter.checkpoint
-    return dataclasses.replace(
-        settings,
-        revision=checkpoint.commit,
-        speculative_model=draft_model.pinned_name if draft_model else None,
-        lora_modules=[f"{adapter.name}={adapter.source}" for adapter in preflight.adapters] or None,
-    )
-
-
 def _registered_ids(directory: Directory) -> set[str]:
     """Another launcher may share the directory, and a node with an id that is in use would be refused."""
     try:
@@ -199,14 +140,14 @@ def _registered_ids(directory: Directory) -> set[str]:
         return set()
 
 
-def _nodes(
+def _plan_nodes(
     settings: UpSettings, gpus: list[Gpu], cores: list[NodeCores], taken_ids: Collection[str] = ()
-) -> list[Child]:
-    """Returns a child for each node, with its share of the cores and the GPUs."""
+) -> list[_NodePlan]:
+    """Gives each node its share of the cores and the GPUs."""
     nodes = [("prefill", name) for name in _free_ids("prefill", settings.num_prefill_nodes, taken_ids)]
     nodes += [("decode", name) for name in _free_ids("decode", settings.decode, taken_ids)]
     shares = share_gpus(gpus, len(nodes), settings.world_size) if gpus else None
-    children = []
+    plans = []
     for index, (role, name) in enumerate(nodes):
         # Only the router's port is opened to --host.
         overrides: dict[str, Any] = {
@@ -222,9 +163,18 @@ def _nodes(
         if shares:
             overrides["gpu_memory_utilization"] = settings.gpu_memory_fraction * shares[index].fraction
             environment[VISIBLE_GPUS] = ",".join(gpu.id for gpu in shares[index].gpus)
-        launch_spec = {"settings": settings.shared_with(NodeSettings) | overrides, "cpus": cores[index].cpus}
-        children.append(Child(name=name, role=role, launch_spec=launch_spec, environment=environment))
-    return children
+        node_settings = NodeSettings(**settings.shared_with(NodeSettings) | overrides)
+        plans.append(_NodePlan(name, role, node_settings, cores[index].cpus, environment))
+    return plans
+
+
+def _node_child(plan: _NodePlan, start_method: StartMethod, parsed: "ParsedCheckpoint") -> Child:
+    run = run_prefill if plan.role == "prefill" else run_decode
+    fresh_start = Launch(partial(run, plan.settings), "spawn", plan.cpus, plan.environment)
+    if start_method == "spawn":
+        return Child(plan.name, first_start=fresh_start, restart=fresh_start)
+    quick_start = fresh_start._replace(run=partial(run, plan.settings, parsed), method=start_method)
+    return Child(plan.name, first_start=quick_start, restart=fresh_start)
 
 
 def _free_ids(role: str, num_nodes: int, taken_ids: Collection[str]) -> list[str]:

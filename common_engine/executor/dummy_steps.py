@@ -13,7 +13,7 @@ from common_engine.scheduler.step_timer import TimedStep
 from common_engine.support.math import cdiv
 
 # A calibration doubles its prefill steps in size until one takes this long.
-_MAX_CALIBRATION_STEP_SECONDS = 0.1
+_MAX_CALIBRATION_STEP_SECONDS = 0.05
 _CALIBRATION_CONTEXT = 1024
 
 

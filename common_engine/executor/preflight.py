@@ -23,9 +23,9 @@ class Preflight(NamedTuple):
     files: tuple[Path, ...] = ()  # This is empty before `with_weights`, and for random weights.
 
     @classmethod
-    def of(cls, settings: EngineSettings, checkpoint: Checkpoint) -> "Preflight":
-        """Reads the configs, but does not download the model's weights."""
-        config = read_config(checkpoint, settings)
+    def of(cls, settings: EngineSettings, checkpoint: Checkpoint, config: ModelConfig | None = None) -> "Preflight":
+        """Reads the configs, unless the model's is given, but does not download the model's weights."""
+        config = config or read_config(checkpoint, settings)
         if config.transformers_backend and settings.deterministic:
             raise StartupError(
                 f"{config.architecture} runs on the Transformers backend, which cannot be --deterministic. Drop it."

@@ -19,6 +19,7 @@ from common_engine.config import NodeSettings
 from common_engine.engine import Engine, EngineStats
 from common_engine.frontend.model_identity import config_digest, tokenizer_digest, weights_origin
 from common_engine.kv_cache.block_pool import KVCacheEvent
+from common_engine.loading.parsed_checkpoint import ParsedCheckpoint
 from common_engine.node.engine_client import EngineClient
 from common_engine.node.lora_service import LoRAService
 from common_engine.node.rollout import RouterVerdicts
@@ -53,8 +54,15 @@ _QUARANTINE_SECONDS = 5.0
 
 class Node:
     def __init__(
-        self, settings: NodeSettings, role: Role, services: list[Service], directory: Directory, token: ClusterToken
+        self,
+        settings: NodeSettings,
+        role: Role,
+        services: list[Service],
+        directory: Directory,
+        token: ClusterToken,
+        parsed: ParsedCheckpoint | None = None,
     ) -> None:
+        self._parsed = parsed
         self._settings = settings
         self._role = role
         self._services = [*services, LoRAService()] if settings.lora_modules else services
@@ -197,7 +205,10 @@ class Node:
         from common_engine.engine_builder import load_engine
 
         settings = self._settings
-        engine = load_engine(settings, checkpoint, owns_process=True, swap_bytes=settings.swap_bytes, time_steps=True)
+        parsed = self._parsed if self._parsed and self._parsed.is_current(checkpoint) else None
+        engine = load_engine(
+            settings, checkpoint, parsed=parsed, owns_process=True, swap_bytes=settings.swap_bytes, time_steps=True
+        )
         # The fingerprint is taken after the load, so it could otherwise vouch for weights that are not in memory.
         if weights_origin(checkpoint) != self._status.weights_origin:
             engine.workers.close()
@@ -222,7 +233,7 @@ class Node:
 
     async def _heartbeat(self, member: Member) -> None:
         announce = partial(in_daemon_thread, lambda: self._directory.announce(member))
-        await poll_directory(announce, HEARTBEAT_SECONDS, "New routers will not find this node.")
+        await poll_directory(announce, lambda: HEARTBEAT_SECONDS, "New routers will not find this node.")
 
     async def _withdraw(self, member: Member) -> None:
         with contextlib.suppress(OSError):

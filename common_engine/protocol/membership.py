@@ -79,8 +79,10 @@ class Directory(Protocol):
         """Acts like `put`, unless the entry holds another value. Returns the value that it holds afterwards."""
 
 
-async def poll_directory(call: Callable[[], Awaitable[object]], seconds: float, consequence: str) -> NoReturn:
-    """Repeats a call to the directory every `seconds`. In an outage, it logs each cause once, with `consequence`."""
+async def poll_directory(
+    call: Callable[[], Awaitable[object]], interval: Callable[[], float], consequence: str
+) -> NoReturn:
+    """Repeats a call to the directory. In an outage, it logs each cause once, with `consequence`."""
     logged_causes: set[str] = set()
     while True:
         try:
@@ -90,7 +92,7 @@ async def poll_directory(call: Callable[[], Awaitable[object]], seconds: float, 
             if str(error) not in logged_causes:
                 log.warning(f"Cannot reach the directory ({error}). {consequence}")
                 logged_causes.add(str(error))
-        await asyncio.sleep(seconds)
+        await asyncio.sleep(interval())
 
 
 class TokenFile:

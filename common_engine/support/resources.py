@@ -12,7 +12,8 @@ import psutil
 
 # macOS refuses a higher limit than this, whatever its hard limit says.
 _MAX_FILES_ON_MACOS = 10_240
-# This is the number of the option in glibc's malloc.h.
+# These are the numbers of the options in glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
 
@@ -87,6 +88,13 @@ def return_freed_memory() -> None:
     """Has glibc give freed memory back to the system, which it otherwise keeps. Other C libraries lack the call."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_freed_memory() -> None:
+    """Has glibc keep up to 64 MiB that is freed. Each step would otherwise fault its activations' pages in again."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def map_large_allocations() -> None:

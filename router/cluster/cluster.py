@@ -21,12 +21,14 @@ from router.cluster.adapter_binding import AdapterBinding, read_own_adapters
 from router.cluster.model_binding import Exclusion, ModelBinding
 from router.cluster.remote_node import RemoteNode
 from router.config import RouterSettings
-from router.placement.node_view import placement_step_times
+from router.placement.node_view import fastest_in_prefill, placement_step_times
 from router.placement.prefix_index import StoreIndex
 
 log = logging.getLogger("baton.router")
 
 _POLL_SECONDS = 0.5
+# While `baton up` waits for its nodes, the interval adds to the time that it takes to start.
+_STARTING_POLL_SECONDS = 0.1
 # /cluster does not wait longer than this for one slow node.
 _REFRESH_SECONDS = 0.5
 # KV caches that are sized from free memory differ a little, so context lengths within this ratio count as equal.
@@ -149,12 +151,15 @@ class Cluster:
         try:
             async with asyncio.TaskGroup() as tasks:
                 on_failure = "Serving goes on with the known nodes."
-                tasks.create_task(poll_directory(self._follow_directory, _POLL_SECONDS, on_failure))
+                tasks.create_task(poll_directory(self._follow_directory, self._poll_interval, on_failure))
                 tasks.create_task(self._poll_nodes())
                 tasks.create_task(self.clock.run())
                 await in_daemon_thread(self._model.find_weights_digest)
         finally:
             await asyncio.gather(*(node.close() for node in self._nodes.values()))
+
+    def _poll_interval(self) -> float:
+        return _STARTING_POLL_SECONDS if self._num_expected_nodes else _POLL_SECONDS
 
     async def _follow_directory(self) -> None:
         listed = set(await asyncio.to_thread(self._directory.members))
@@ -175,7 +180,7 @@ class Cluster:
             if not is_idle or tick % 2 == 0:
                 for node in nodes:
                     node.probe()
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(self._poll_interval())
             self._warn_of_mismatches()
             self._update_step_times()
             self._update_limits()
@@ -201,6 +206,11 @@ class Cluster:
             step_times = placement_step_times(pool, [node.reported_step_time for node in pool])
             for node, step_time in zip(pool, step_times, strict=True):
                 node.step_time = step_time
+        # A prefill node whose calibration was disturbed would get no prompts, and so would never be measured.
+        if not any(node.is_measured for node in self.snapshot.prefill_nodes):
+            for node in self.snapshot.prefill_nodes:
+                alike = [other for other in self.snapshot.decode_nodes if other.is_configured_like(node)]
+                node.step_time = fastest_in_prefill([each.step_time for each in (node, *alike[:1])])
 
     def _update_readiness(self) -> None:
         if self.healthy:

@@ -101,6 +101,11 @@ class RemoteNode(NodeView):
             tp_size += " by expert"
         return {"kernels": self.status.kernels, "tensor-parallel size": tp_size}
 
+    def is_configured_like(self, other: "RemoteNode") -> bool:
+        """Whether the two would be as fast as each other, given the same hardware."""
+        has_same_stages = self.status.pipeline_parallel_size == other.status.pipeline_parallel_size
+        return self.kv_identity == other.kv_identity and has_same_stages and self.numerics == other.numerics
+
     def probe(self) -> asyncio.Task[None]:
         """Requests the node's status, unless a request is already under way."""
         if self._probe is None or self._probe.done():

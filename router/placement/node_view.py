@@ -376,6 +376,14 @@ def placement_step_times(pool: Sequence[NodeView], reported: list[StepTime]) -> 
     return merge_similar(reported)
 
 
+def fastest_in_prefill(models: list[StepTime]) -> StepTime:
+    return min(models, key=_typical_prefill_seconds)
+
+
+def _typical_prefill_seconds(model: StepTime) -> float:
+    return model.prefill_seconds(0, 1024, 512)
+
+
 def merge_similar(models: list[StepTime]) -> list[StepTime]:
     """Replaces each model by the first that is similar to it.
 
@@ -385,7 +393,7 @@ def merge_similar(models: list[StepTime]) -> list[StepTime]:
     merged = []
     for model in models:
         log_decode = math.log(max(model.seconds(8, 8, 0, 4096), 1e-9))
-        log_prefill = math.log(max(model.prefill_seconds(0, 1024, 512), 1e-9))
+        log_prefill = math.log(max(_typical_prefill_seconds(model), 1e-9))
         for other, other_decode, other_prefill in distinct:
             if max(abs(other_decode - log_decode), abs(other_prefill - log_prefill)) < _STEP_TIME_NOISE:
                 merged.append(other)

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from baton.config import UpSettings
-from baton.launcher import up
+from baton.launcher import preparation
 from baton.launcher.cores import NodeCores, plan_cores
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config.model_size import ModelSize
@@ -48,6 +48,6 @@ def test_the_memory_plan_counts_shared_weights_once(tiny_model, numa_cpus, cache
     size = ModelSize(config).weight_bytes
     settings = UpSettings(model=str(tiny_model), device="cpu", decode=3, weight_cache_size=int(cached_copies * size))
     cores = plan_cores(4, 8, numa_cpus)
-    settings = up._check_weight_cache(settings, config, cores)
+    settings = preparation._check_weight_cache(settings, config, cores)
     assert bool(settings.weight_cache_bytes) == bool(saved_copies)
-    assert up._memory_per_node(settings, config, cores, 1000) == (1000 + saved_copies * size) // 4
+    assert preparation._memory_per_node(settings, config, cores, 1000) == (1000 + saved_copies * size) // 4

@@ -94,7 +94,7 @@ def test_a_search_is_admitted_as_decode_work_and_preempts_no_prompt(cluster):
     cluster.start(
         "decode",
         "decode",
-        {"STEP_SECONDS": "0.01", "FIXED_COSTS": ""},
+        {"STEP_SECONDS": "0.01", "FIXED_COSTS": "1"},
         faulty=True,
         max_num_seqs=3,
         max_num_batched_tokens=32,

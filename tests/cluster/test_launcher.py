@@ -5,15 +5,17 @@ import os
 import re
 import shlex
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
 
 from baton.config import UpSettings
 from baton.launcher.cores import plan_cores
-from baton.launcher.up import _nodes
+from baton.launcher.up import _plan_nodes
 from common_engine.config import DEFAULT_MODEL
-from tests.support.cluster import baton_up, wait_until
+from tests.support.cluster import BATON, baton_up, router_processes, wait_until
 from tests.support.hub import serve_hub
 
 
@@ -29,7 +31,7 @@ def mapped_weights(pid):
 
 
 def test_a_launcher_takes_no_node_id_that_its_directory_lists():
-    nodes = _nodes(UpSettings(device="cpu", decode=2), [], plan_cores(3, 3, []), {"prefill-0", "decode-1"})
+    nodes = _plan_nodes(UpSettings(device="cpu", decode=2), [], plan_cores(3, 3, []), {"prefill-0", "decode-1"})
     assert [node.name for node in nodes] == ["prefill-1", "decode-0", "decode-2"]
 
 
@@ -56,23 +58,64 @@ def test_dead_children_are_restarted_and_ctrl_c_leaves_nothing(tiny_model, tmp_p
     (tmp_path / "tmp").mkdir()
     with baton_up(tmp_path, tiny_model, {"TMPDIR": str(tmp_path / "tmp")}) as (launcher, api):
         before = api.generate([5] * 50, seed=1)
-        for child in psutil.Process(launcher.pid).children():
+        [weights] = mapped_weights(api.nodes()["decode-0"]["pid"])
+        for child in [
+            *router_processes(launcher, api),
+            *(psutil.Process(node["pid"]) for node in api.nodes().values()),
+        ]:
             child.kill()
         wait_until(lambda: launcher.log.count("Restarting") == 3)
         api.wait_for_nodes("decode-0", "prefill-0")
         assert api.generate([5] * 50, seed=1) == before
-        children = psutil.Process(launcher.pid).children()
+        # A node that starts afresh parses the checkpoint itself, and must arrive at the same entry of the cache.
+        assert {each.path for node in api.nodes().values() for each in mapped_weights(node["pid"])} == {weights.path}
+        children = psutil.Process(launcher.pid).children(recursive=True)
         launcher.signal(signal.SIGINT)
         assert launcher.wait() == 0
-        assert [has_exited(child) for child in children] == [True] * 3
+        wait_until(lambda: all(map(has_exited, children)), 10)
         assert not list((tmp_path / "tmp").iterdir())
 
 
 def test_children_do_not_outlive_a_killed_launcher(tiny_model, tmp_path):
     with baton_up(tmp_path, tiny_model, {"TMPDIR": str(tmp_path)}, prefill=0) as (launcher, _):
-        children = psutil.Process(launcher.pid).children()
+        children = psutil.Process(launcher.pid).children(recursive=True)
         launcher.kill()
         wait_until(lambda: all(map(has_exited, children)), 10)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the fork server")
+def test_nodes_share_cores_and_libraries_and_outlive_their_fork_server(tiny_model, tmp_path):
+    with baton_up(tmp_path, tiny_model) as (launcher, api):
+        nodes = [psutil.Process(node["pid"]) for node in api.nodes().values()]
+        [core_table] = {each.path for node in nodes for each in node.memory_maps() if each.path.endswith("/cores")}
+        assert all(core_table in {each.path for each in node.memory_maps()} for node in nodes)
+        # transformers would have loaded this library.
+        assert not any("/regex/" in each.path for node in nodes for each in node.memory_maps())
+        [fork_server] = {node.parent() for node in nodes}
+        fork_server.kill()
+        assert (
+            api.complete([5] * 50, max_tokens=3, ignore_eos=True, placement="remote")["usage"]["completion_tokens"] == 3
+        )
+        assert "Restarting" not in launcher.log
+        launcher.signal(signal.SIGINT)
+        assert launcher.wait() == 0
+        wait_until(lambda: all(map(has_exited, nodes)), 10)
+
+
+@pytest.mark.parametrize("num_children", [2, 3, 5])
+def test_ctrl_c_during_the_start_is_quiet_and_leaves_nothing(tiny_model, tmp_path, num_children):
+    command = [*BATON, "up", tiny_model, "--port", "0", "--kv-cache-size", "16MiB"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        try:
+            launcher = psutil.Process(process.pid)
+            wait_until(lambda: len(launcher.children(recursive=True)) >= num_children, interval=0.002)
+            children = launcher.children(recursive=True)
+            os.killpg(process.pid, signal.SIGINT)
+            _, log = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert "Traceback" not in log
+    wait_until(lambda: all(map(has_exited, children)), 10)
 
 
 def test_sigterm_lets_a_stream_finish(tiny_model, tmp_path):

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from router.autoscaler.config import PlannerSettings
 from router.autoscaler.routers import Routers
-from tests.support.cluster import Api, baton_up, run_baton, wait_until
+from tests.support.cluster import Api, baton_up, router_processes, run_baton, wait_until
 
 NEW_CONNECTION = {"connection": "close"}
 
@@ -22,10 +22,6 @@ def series(api, name):
 
 def by_process(api, name):
     return {sample.labels["api_server"]: sample.value for sample in series(api, name)}
-
-
-def router_processes(launcher):
-    return [child for child in psutil.Process(launcher.pid).children() if child.cmdline()[-1] == "router"]
 
 
 @contextlib.contextmanager
@@ -52,7 +48,7 @@ def test_two_processes_share_metrics_cover_for_each_other_and_drain(tiny_model, 
     with baton_up(tmp_path, tiny_model, prefill=0, api_server_count=2) as (launcher, first_api):
         api = Api(first_api.url, NEW_CONNECTION)
         wait_until(lambda: len(by_process(api, "baton_offered_prompts_total")) == 2)
-        for num_requests, other in enumerate(router_processes(launcher), start=1):
+        for num_requests, other in enumerate(router_processes(launcher, api), start=1):
             with frozen(other):
                 for _ in range(num_requests):
                     api.complete([5], max_tokens=1)
@@ -62,7 +58,7 @@ def test_two_processes_share_metrics_cover_for_each_other_and_drain(tiny_model, 
         counters = Routers(PlannerSettings(url=api.url)).read().counters
         assert sorted(load.prompts for load in counters.values()) == [1, 2]
 
-        doomed = router_processes(launcher)[0]
+        doomed = router_processes(launcher, api)[0]
         doomed.kill()
         launcher.wait_for_log(r"Restarting router-\d")
 
@@ -74,11 +70,11 @@ def test_two_processes_share_metrics_cover_for_each_other_and_drain(tiny_model, 
 
         with contextlib.ExitStack() as stack:
             streams = []
-            for other in router_processes(launcher):
+            for other in router_processes(launcher, api):
                 with frozen(other):
                     streams.append(stack.enter_context(api.stream(prompt=[5], max_tokens=1500, ignore_eos=True)))
             # The streams cannot end while their node is frozen, so the refusal comes during the drain.
-            (node,) = set(psutil.Process(launcher.pid).children()) - set(router_processes(launcher))
+            node = psutil.Process(api.nodes()["decode-0"]["pid"])
             with frozen(node):
                 launcher.signal(signal.SIGTERM)
                 wait_until(lambda: is_refused(api.url), 10)
@@ -102,9 +98,9 @@ def test_baton_router_supervises_its_processes_with_no_node_and_reports_a_failed
     assert missing.returncode == 1
     assert len(missing.stderr.splitlines()) == 1
 
-    router_processes(launcher)[0].kill()
+    router_processes(launcher, api)[0].kill()
     launcher.wait_for_log(r"Restarting router-\d")
-    children = psutil.Process(launcher.pid).children()
+    children = router_processes(launcher, api)
     launcher.signal(signal.SIGTERM)
     assert launcher.wait() == 0
     assert not any(child.is_running() for child in children)

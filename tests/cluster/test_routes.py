@@ -110,20 +110,21 @@ def test_metrics_count_requests_and_tokens(api):
 
 
 def test_cluster_lists_the_real_processes(launched, api):
-    children = {child.pid for child in psutil.Process(launched[0].pid).children()}
+    children = {child.pid for child in psutil.Process(launched[0].pid).children(recursive=True)}
     nodes = api.nodes()
     assert [(node["role"], node["state"]) for node in nodes.values()] == [("decode", "ready"), ("prefill", "ready")]
     assert all(node["pid"] in children and node["workers"] == [node["pid"]] for node in nodes.values())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's libraries")
-def test_only_the_nodes_have_loaded_torch(launched, api):
+def test_only_the_nodes_and_their_fork_server_have_loaded_torch(launched, api):
     api.chat("Hello", max_tokens=2)
     launcher = psutil.Process(launched[0].pid)
-    processes = [launcher, *launcher.children()]
+    processes = [launcher, *launcher.children(recursive=True)]
     with_torch = {each.pid for each in processes if any("libtorch" in region.path for region in each.memory_maps())}
-    assert with_torch == {node["pid"] for node in api.nodes().values()}
-    assert len(processes) == 4
+    nodes = [psutil.Process(node["pid"]) for node in api.nodes().values()]
+    assert with_torch == {pid for node in nodes for pid in (node.pid, node.ppid())}
+    assert launcher.pid not in with_torch
 
 
 def test_status_shows_the_nodes_once_or_live(api, tmp_path):

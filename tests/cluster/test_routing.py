@@ -70,6 +70,17 @@ def burst(api, prompts):
     return sorted(shares.values())
 
 
+def test_a_prefill_node_is_tried_however_slow_its_calibration_was(cluster):
+    cluster.start("prefill", "prefill", {"FIXED_COSTS": "20"}, faulty=True)
+    cluster.start("decode", "decode", EQUAL, faulty=True)
+    api = cluster.router()
+    api.wait_for_nodes("prefill", "decode")
+    with api.stream(prompt=[5], n=8, **ENDLESS) as running, api.counting() as rise:
+        next(running.events)
+        api.complete(random_prompt(1500), max_tokens=1)
+    assert rise["prefill"]["prompt_tokens_computed"] > 1400
+
+
 def restart(pair, name):
     port = pair.api.nodes()[name]["address"].rpartition(":")[2]
     pair.processes[name].kill()

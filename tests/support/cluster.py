@@ -235,6 +235,13 @@ def baton_up(folder, model, env=None, **settings):
         assert "Traceback" not in process.log, process.log
 
 
+def router_processes(launcher, api):
+    """Returns the launcher's children that listen on the API's port."""
+    port = httpx.URL(api.url).port
+    children = psutil.Process(launcher.pid).children()
+    return [child for child in children if any(each.laddr.port == port for each in child.net_connections())]
+
+
 def final_exceptions(log):
     """Returns the line that ends each traceback in a log, which names the exception."""
     return re.findall(r"Traceback \(most recent call last\):\n(?:[ \t].*\n)*(.*)", log)

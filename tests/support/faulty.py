@@ -67,7 +67,8 @@ def _install():
     post = nixl_agent.NixlAgent._post
 
     if "FIXED_COSTS" in os.environ:
-        StepTimeFit.solve = lambda _: StepTime(base=0.02, per_token=1e-4, per_draw=1e-4)
+        factor = float(os.environ["FIXED_COSTS"])
+        StepTimeFit.solve = lambda _: StepTime(base=0.02, per_token=1e-4, per_draw=1e-4).scaled(factor)
 
     if "BRIEF_CALIBRATION" in os.environ:
         calibrate = DummySteps.calibrate

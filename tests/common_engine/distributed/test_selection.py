@@ -144,9 +144,8 @@ def test_auto_takes_the_cpu_elsewhere_and_warns_if_that_could_surprise(machine, 
 def test_up_gives_each_node_its_own_gpus_and_shares_them_only_if_asked(machine, count, settings, expected):
     machine(*[H100] * count, CUDA_VISIBLE_DEVICES=",".join(f"G{index}" for index in range(count)))
     settings, gpus = launcher._choose_devices(UpSettings(**settings))
-    nodes = launcher._nodes(settings, gpus, launcher._plan_cores(settings))
+    nodes = launcher._plan_nodes(settings, gpus, launcher._plan_cores(settings))
     shares = [
-        (node.name, node._environment["CUDA_VISIBLE_DEVICES"], node._launch_spec["settings"]["gpu_memory_utilization"])
-        for node in nodes
+        (node.name, node.environment["CUDA_VISIBLE_DEVICES"], node.settings.gpu_memory_utilization) for node in nodes
     ]
     assert shares == expected
