@@ -35,9 +35,17 @@ CASES = {
     "Gemma2-fp8_kv": Case("Gemma 2", settings=FP8_KV),
     "Phi-awq-adapter": Case("Phi", "awq", has_adapter=True),
     "OLMo-int4": Case("OLMo", "int4"),
-} | {
+}
+# These add nothing to a hand-off, and a cluster takes a minute in Triton's interpreter. So there they run alone.
+PLAIN_CASES = {
     family.replace(" ", ""): Case(family) for family in ("Gemma", "Gemma3Text", "Phi-3", "OLMo 2", "OLMoE", "GPT-NeoX")
 }
+CLUSTER_RUNS = [
+    pytest.param(case, kernels, id=f"{name}-{kernels}")
+    for name, case in (CASES | PLAIN_CASES).items()
+    for kernels in ("auto", "reference", "triton")
+    if kernels != "triton" or name in CASES
+]
 # The prompt is longer than any window, and the output crosses into a new block.
 PROMPT_TOKENS = 58
 CACHED_TOKENS = 48
@@ -104,8 +112,7 @@ def transferred_bytes(config, case):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("kernels", ["auto", "reference", "triton"])
-@pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
+@pytest.mark.parametrize(("case", "kernels"), CLUSTER_RUNS)
 def test_a_stream_crosses_both_pools_and_outlives_its_node(tmp_path, request, case, kernels):
     env = {}
     if kernels == "triton":
@@ -153,3 +160,12 @@ def test_a_stream_crosses_both_pools_and_outlives_its_node(tmp_path, request, ca
     elif "kv_cache_dtype" not in case.settings:
         # With fp8 KV, a key that rounds the other way can change a sampled token.
         assert tokens == expected_tokens
+
+
+@pytest.mark.parametrize("case", PLAIN_CASES.values(), ids=list(PLAIN_CASES))
+def test_a_plain_family_matches_transformers_on_triton(tmp_path, quick_interpreter, case):
+    (model, settings, reference) = save(case, tmp_path)
+    prompt = random_prompt(PROMPT_TOKENS, 0)
+    llm = LLM(model, kernels="triton", **settings)
+    [(tokens, logprobs)] = chosen(llm.generate([prompt], SamplingParams(**PARAMS | {"max_tokens": 2}))[0])
+    assert logprobs == pytest.approx(reference_logprobs(reference, case, prompt, tokens), abs=1e-4)
