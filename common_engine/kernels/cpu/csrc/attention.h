@@ -207,7 +207,7 @@ class PagedAttention {
 
   // `upcoming` gets the keys that lie one segment ahead, which at the end of an item's range are the next item's first.
   SegmentPrefetchers plan_prefetches(const Segment<T>& segment, const WorkItem& item, PositionRange range,
-                                 const WorkItem& next, Strips& upcoming) const {
+                                     const WorkItem& next, Strips& upcoming) const {
     const Pages<T> pages(kv_cache_, batch_, *item.span, item.kv_head);
     const Pages<T> next_pages(kv_cache_, batch_, *next.span, next.kv_head);
     const PositionRange next_range = range_of(next);
@@ -219,7 +219,8 @@ class PagedAttention {
       upcoming[i] = position < end ? pages.key_strip(position)
                                    : nearest_strip(next_pages, next_range, next_range.first + position - end);
     }
-    return {StripPrefetcher(segment.values, cdiv(segment.length, kStrip), width_), StripPrefetcher(upcoming, count, width_)};
+    return {StripPrefetcher(segment.values, cdiv(segment.length, kStrip), width_),
+            StripPrefetcher(upcoming, count, width_)};
   }
 
   static const T* nearest_strip(const Pages<T>& pages, PositionRange range, long position) {

@@ -89,7 +89,9 @@ class QueryTile {
     for (long row = 0; row < rows_; row++) output.max_score(row) = max_of_row(segment, scores[row]) * scale_;
     for (long row = 0; row < rows_; row++)
       output.sum_of_probs(row) = exponentiate_row(segment, scores[row], output.max_score(row), probs + row * kSlab);
-    with_rows(rows_, [&](auto rows) { accumulate_values<decltype(rows)::value>(segment, probs, output, prefetchers.next_keys); });
+    with_rows(rows_, [&](auto rows) {
+      accumulate_values<decltype(rows)::value>(segment, probs, output, prefetchers.next_keys);
+    });
     if (segment.length % kStrip) accumulate_partial_strip(segment, probs, output);
     prefetchers.next_keys.finish();
   }
@@ -258,7 +260,8 @@ class QueryTile {
       const T* values[kVecs];
       UNROLL for (int v = 0; v < kVecs; v++) values[v] =
           segment.values[strip] + offset + v * kLanes / kSlab * slab_stride + v * kLanes % kSlab * kPack<T>;
-      tile.template accumulate<T>(probs + strip * kSlabSize, values, position_stride, kStrip, paced<kRows, kVecs, T>(prefetcher));
+      tile.template accumulate<T>(probs + strip * kSlabSize, values, position_stride, kStrip,
+                                  paced<kRows, kVecs, T>(prefetcher));
     }
     UNROLL for (int row = 0; row < kRows; row++) {
       UNROLL for (int v = 0; v < kVecs; v++) store(output.values(row) + d + v * kLanes, tile.sums[row][v]);
