@@ -105,7 +105,7 @@ def test_metrics_count_requests_and_tokens(api):
     before = totals()
     api.complete(random_prompt(7), **SEEDED)
     # A request is counted just after its response is sent.
-    wait_until(lambda: totals()[0] > before[0], 5)
+    wait_until(lambda: totals()[0] > before[0])
     assert [now - then for now, then in zip(totals(), before, strict=True)] == [1, 7, 40]
 
 

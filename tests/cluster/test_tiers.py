@@ -146,7 +146,7 @@ def test_bad_and_missing_blocks_are_recomputed_and_replaced(restart, llm, store)
         rise = rise_for(api, llm, prompt)
         assert rise["blocks_from_store"] == usable
         assert rise["kv_fetch_failures"] == failures
-        wait_until(lambda: [path.exists() and path.read_bytes() for path in files] == good, 5)
+        wait_until(lambda: [path.exists() and path.read_bytes() for path in files] == good)
 
 
 def test_a_full_store_stays_within_its_limit_across_a_restart(restart, llm, store):
@@ -154,7 +154,7 @@ def test_a_full_store_stays_within_its_limit_across_a_restart(restart, llm, stor
         api = restart(store_size=30 * STORED_BYTES)
         for _ in range(4):
             api.complete(random_prompt(200), max_tokens=1)
-        wait_until(lambda: num_stored_blocks(store) == 30, 5)
+        wait_until(lambda: num_stored_blocks(store) == 30)
     api = restart(store_size=13 * STORED_BYTES)
     assert num_stored_blocks(store) == 13
 

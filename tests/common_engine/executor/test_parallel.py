@@ -121,7 +121,7 @@ def test_workers_outlive_an_interrupt_and_end_with_their_llm(tiny_model, llm, mo
     pids = parallel._engine.workers.pids
     del parallel
     gc.collect()
-    wait_until(lambda: not any(map(psutil.pid_exists, pids)), 5)
+    wait_until(lambda: not any(map(psutil.pid_exists, pids)))
 
 
 def interrupting(function):
