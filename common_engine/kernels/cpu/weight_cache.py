@@ -1,8 +1,8 @@
 """A cache of packed weights on disk. Processes that map the same entry hold one copy of it, in the page cache.
 
 An entry is one file with all of a worker's matrices, in the order in which its model creates them. Each starts at a
-multiple of 4,096 bytes. The file ends with the format's version and the number of bytes before that. This needs no
-torch.
+multiple of 4,096 bytes. The file ends with their checksum, the format's version and their number of bytes. This
+needs no torch.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ import shutil
 import struct
 import tempfile
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Protocol
@@ -33,7 +34,7 @@ Bytes = npt.NDArray[np.uint8]
 Pack = Callable[[int], None]
 
 _FORMAT_VERSION = 1
-_TRAILER = struct.Struct("<QQ")
+_TRAILER = struct.Struct("<QQQ")
 _ALIGNMENT = 4096
 _HUGE_PAGE = 2 << 20
 # The cache may take this share of the disk space that would be free without it. Other programs need the rest.
@@ -51,7 +52,7 @@ class CachedWeights(Protocol):
 class WeightCache:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self._folder = cache_folder() / "packed-weights"
+        self.folder = cache_folder() / "packed-weights"
 
     def has(self, key: str) -> bool:
         return os.access(self._path_of(key), os.R_OK)
@@ -59,11 +60,11 @@ class WeightCache:
     def capacity(self) -> int:
         """Returns the bytes that all the entries may take, which is 0 if none can be written."""
         try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            disk_bytes = shutil.disk_usage(self._folder).free + sum(map(_bytes_on_disk, self._stat_entries().values()))
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            disk_bytes = shutil.disk_usage(self.folder).free + sum(map(_bytes_on_disk, self._stat_entries().values()))
         except OSError:
             return 0
-        return min(self._max_bytes, int(_MAX_DISK_SHARE * disk_bytes)) if os.access(self._folder, os.W_OK) else 0
+        return min(self._max_bytes, int(_MAX_DISK_SHARE * disk_bytes)) if os.access(self.folder, os.W_OK) else 0
 
     @contextlib.contextmanager
     def open(self, key: str, expected_bytes: int) -> Iterator[CachedWeights | None]:
@@ -72,45 +73,55 @@ class WeightCache:
             try:
                 entry = self._open_entry(key, expected_bytes, cleanup)
             except OSError as error:
-                _warn_not_cached(self._folder, error)
+                _warn_not_cached(self.folder, error)
                 entry = None
             yield entry
             if entry:
                 entry.finish()
 
     def _open_entry(self, key: str, expected_bytes: int, cleanup: contextlib.ExitStack) -> "_Reader | _Writer":
+        self._delete_abandoned_entries()
         path = self._path_of(key)
         if reader := _Reader.open(path):
             return reader
         capacity = self.capacity()
         if expected_bytes > capacity:
             raise OSError(f"they take {format_size(expected_bytes)}, for which there is no writable space")
-        lock_file = cleanup.enter_context((self._folder / "lock").open("a"))
+        lock_file = cleanup.enter_context((self.folder / "lock").open("a"))
         _wait_for_lock(lock_file, key)
         if reader := _Reader.open(path):
             lock_file.close()
             return reader
+        if path.exists():
+            log.warning(f"{path} is damaged or of another version, so the weights are packed again.")
         self._evict(capacity - expected_bytes)
         cleanup.callback(self._evict, capacity)
         return cleanup.enter_context(contextlib.closing(_Writer(path, capacity)))
 
     def _path_of(self, key: str) -> Path:
-        return self._folder / f"{key}.weights"
+        return self.folder / f"{key}.weights"
 
     def _stat_entries(self) -> dict[Path, os.stat_result]:
         """This includes the unfinished ones, whose names go on after `.weights`."""
         stats = {}
-        for path in self._folder.glob("*.weights*"):
+        for path in self.folder.glob("*.weights*"):
             with contextlib.suppress(OSError):
                 stats[path] = path.stat()
         return stats
+
+    def _delete_abandoned_entries(self) -> None:
+        """A writer holds a lock on its unfinished entry, so one that can be locked was left by a process that died."""
+        for path in self.folder.glob("*.weights.*"):
+            with contextlib.suppress(OSError), path.open("r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                path.unlink()
 
     def _evict(self, max_bytes: int) -> None:
         """Deletes the entries that were used longest ago. A process that has mapped one keeps it until it exits."""
         total_bytes = 0
         for path, stat in sorted(self._stat_entries().items(), key=lambda entry: entry[1].st_mtime, reverse=True):
             total_bytes += _bytes_on_disk(stat)
-            is_being_written = path.suffix != ".weights" and time.time() - stat.st_mtime < _MAX_WAIT_SECONDS
+            is_being_written = path.suffix != ".weights"
             if total_bytes > max_bytes and not is_being_written:
                 with contextlib.suppress(OSError):
                     path.unlink()
@@ -125,14 +136,18 @@ class _Reader:
 
     @classmethod
     def open(cls, path: Path) -> "_Reader | None":
-        """Returns None if the entry is missing, incomplete or of another version."""
+        """Returns None if the entry is missing, damaged or of another version."""
         try:
             with path.open("rb") as file:
                 size = os.fstat(file.fileno()).st_size - _TRAILER.size
-                if size <= 0 or os.pread(file.fileno(), _TRAILER.size, size) != _TRAILER.pack(_FORMAT_VERSION, size):
+                if size <= 0 or size % _ALIGNMENT:
                     return None
+                stored_trailer = os.pread(file.fileno(), _TRAILER.size, size)
                 data = _map(file, size)
         except FileNotFoundError:
+            return None
+        # This also reads the whole entry into memory, so that the first requests do not wait for the disk.
+        if stored_trailer != _trailer_of(data):
             return None
         with contextlib.suppress(OSError):
             os.utime(path)  # Eviction goes by this time.
@@ -152,8 +167,6 @@ class _Reader:
         self._is_finished = True
         if self._offset != len(self._data):
             raise self._mismatch()
-        # Otherwise the first requests would wait for the disk, and those to an expert model for a long time.
-        _touch(self._data, mmap.PAGESIZE)
 
     def _mismatch(self) -> StartupError:
         return StartupError(f"{self._path} does not hold this model's weights. Delete it, and start again.")
@@ -169,6 +182,7 @@ class _Writer:
         self._unfinished_path = Path(name)
         self._offset = 0
         try:
+            fcntl.flock(self._file, fcntl.LOCK_EX)
             self._file.truncate(max_bytes)
             self._data = _map(self._file, max_bytes)
         except OSError:
@@ -190,7 +204,7 @@ class _Writer:
         try:
             self._file.truncate(self._offset)
             self._file.seek(self._offset)
-            self._file.write(_TRAILER.pack(_FORMAT_VERSION, self._offset))
+            self._file.write(_trailer_of(self._data[: self._offset]))
             self._file.flush()
             # After a power cut, a file that was renamed without this could hold zeros.
             os.fsync(self._file.fileno())
@@ -214,7 +228,7 @@ class _Writer:
         matrix = self._data[start : start + size]
         # A read through the mapping puts huge pages in the page cache, which the write then fills. Writing through
         # the mapping would end the process with SIGBUS if the disk is full.
-        _touch(matrix, _HUGE_PAGE)
+        _touch_huge_pages(matrix)
         self._file.seek(start)
         self._file.write(packed.data)
         self._file.flush()
@@ -245,9 +259,14 @@ def _map(file: IO[bytes], size: int) -> Bytes:
     return np.frombuffer(mapping, np.uint8)
 
 
-def _touch(data: Bytes, page_size: int) -> None:
-    """Reads a byte of every page."""
-    data[::page_size].sum()
+def _trailer_of(data: Bytes) -> bytes:
+    """The checksum is the CRC of each page's sum, because a CRC of all the bytes would add seconds to a start."""
+    page_sums = data.view(np.uint64).reshape(-1, _ALIGNMENT // 8).sum(axis=1)
+    return _TRAILER.pack(zlib.crc32(page_sums.data), _FORMAT_VERSION, len(data))
+
+
+def _touch_huge_pages(data: Bytes) -> None:
+    data[::_HUGE_PAGE].sum()
     data[-1:].sum()
 
 

@@ -54,15 +54,33 @@ def test_the_entry_that_was_used_longest_ago_is_evicted(folder):
     assert entries(folder) == ["a", "c"]
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda data: data[:-1], lambda data: b"", lambda data: data[:-16] + b"\2" + data[-15:]]
-)
-def test_an_entry_that_is_cut_short_or_of_another_version_is_written_again(folder, damage):
+DAMAGES = {
+    "cut short": lambda data: data[:-1],
+    "empty": lambda data: b"",
+    "another version": lambda data: data[:-16] + b"\2" + data[-15:],
+    "a flipped bit": lambda data: data[:100] + b"\3" + data[101:],
+    "a zeroed page": lambda data: bytes(4096) + data[4096:],
+    "swapped pages": lambda data: data[4096:8192] + data[:4096] + data[8192:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES.values(), ids=list(DAMAGES))
+def test_an_entry_that_is_damaged_or_of_another_version_is_written_again(folder, damage, caplog):
     cache = WeightCache(100 * KIB)
     load(cache, "a", [5000])
     [path] = folder.glob("*.weights")
     path.write_bytes(damage(path.read_bytes()))
     assert [load(cache, "a", [5000]) for _ in range(2)] == [([1], 1), ([1], 0)]
+    assert caplog.text.count("packed again") == 1
+
+
+def test_an_unfinished_entry_is_deleted_only_if_its_writer_is_gone(folder):
+    cache = WeightCache(100 * KIB)
+    load(cache, "a", [5000])
+    with cache.open("b" * 64, 1):
+        (folder / f"{'c' * 64}.weights.abandoned").write_bytes(b"packed")
+        assert load(cache, "a", [5000]) == ([1], 0)
+        assert entries(folder) == ["a", "b"]
 
 
 @pytest.mark.parametrize("sizes", [[5000], [5000, 5000, 1]])
