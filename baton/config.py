@@ -37,6 +37,11 @@ class UpSettings(TransferSettings, EngineSettings, RouterSettings):
     def num_nodes(self) -> int:
         return self.num_prefill_nodes + self.decode
 
+    @property
+    def is_unsharded_on_cpu(self) -> bool:
+        """The device must have been settled."""
+        return self.device == "cpu" and self.world_size == 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class ClientSettings(ApiKeySettings):

@@ -18,11 +18,14 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Literal, NamedTuple
 
-from baton.launcher.processes import limit_library_threads, one_line_errors
+import psutil
+
+from baton.launcher.processes import one_line_errors, set_library_defaults
 
 StartMethod = Literal["spawn", "fork", "forkserver"]
 
 _ORPHAN_GRACE_SECONDS = 3
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Launch(NamedTuple):
@@ -39,14 +42,18 @@ def start_fork_server_for_nodes() -> StartMethod:
     if sys.platform != "linux":  # On macOS, the system's libraries do not survive a fork.
         return "spawn"
     multiprocessing.set_forkserver_preload(["baton.launcher.node_imports"])
-    with _starting_a_process():
-        multiprocessing.forkserver.ensure_running()
+    _set_child_environment()
+    try:
+        with _stop_signals_blocked():
+            multiprocessing.forkserver.ensure_running()
+    except OSError:  # A long TMPDIR leaves no room for the name of the server's socket.
+        return "spawn"
     return "forkserver"
 
 
 def router_start_method() -> StartMethod:
-    """Another thread of the launcher could hold a lock, which in a fork would never be released."""
-    return "fork" if sys.platform == "linux" and threading.active_count() == 1 else "spawn"
+    """Returns "fork" only while the launcher has one thread, as a lock that another holds would never be released."""
+    return "fork" if sys.platform == "linux" and psutil.Process().num_threads() == 1 else "spawn"
 
 
 def start_process(launch: Launch) -> tuple[BaseProcess, Connection]:
@@ -54,20 +61,24 @@ def start_process(launch: Launch) -> tuple[BaseProcess, Connection]:
     log_reader, log_writer = multiprocessing.Pipe(duplex=False)
     context = multiprocessing.get_context(launch.method)
     process: BaseProcess = context.Process(target=_main, args=(launch, log_writer))  # type: ignore[attr-defined]
-    with log_writer, _starting_a_process():
+    _set_child_environment()
+    with log_writer, _stop_signals_blocked():
         process.start()
     return process, log_reader
 
 
-@contextlib.contextmanager
-def _starting_a_process() -> Iterator[None]:
-    """Until the process has left the terminal's session, a Ctrl-C would end it with a traceback. So that is blocked."""
-    limit_library_threads()
+def _set_child_environment() -> None:
+    set_library_defaults()
     # A new interpreter would otherwise prefer the modules in the working folder to the installed ones.
     os.environ["PYTHONSAFEPATH"] = "1"
-    # multiprocessing would start this helper itself, and would then unblock the signal.
+
+
+@contextlib.contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """A child prints a traceback if it gets Ctrl-C before it has its own session, or only a part of its settings."""
+    # multiprocessing would start this helper itself, and would then unblock the signals.
     multiprocessing.resource_tracker.ensure_running()
-    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
         yield
     finally:
@@ -83,7 +94,7 @@ def _main(launch: Launch, log_writer: Connection) -> None:
         # Threads inherit the affinity, so it is set before any starts.
         os.sched_setaffinity(0, launch.cpus)
     with one_line_errors():
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
         threading.Thread(target=_exit_with_launcher, daemon=True).start()
         launch.run()
 

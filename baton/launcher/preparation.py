@@ -12,7 +12,7 @@ from common_engine.config.model_size import ModelSize
 from common_engine.executor.preflight import Preflight
 from common_engine.frontend.input_processor import InputProcessor
 from common_engine.kernels.cpu.weight_cache import WeightCache
-from common_engine.loading.parsed_checkpoint import ParsedCheckpoint, parsed_files_digests
+from common_engine.loading.parsed_checkpoint import ParsedCheckpoint, stamp_files
 from common_engine.protocol.fingerprint import weights_digest
 from common_engine.support.digests import file_digests
 from common_engine.support.errors import StartupError
@@ -35,12 +35,11 @@ class PreparedModel(NamedTuple):
 def prepare_model(settings: UpSettings, cores: list[NodeCores], memory_bytes: int) -> PreparedModel:
     """Validates what it can before the weights download, and does once the work that every node would repeat."""
     checkpoint = Checkpoint.open(settings)
+    file_stamps = stamp_files(checkpoint)
     preflight = Preflight.of(settings, checkpoint)
     settings = _pin_commits(settings, checkpoint, preflight)
     input_processor = InputProcessor.of(checkpoint, settings)
-    parsed = ParsedCheckpoint(
-        preflight.config, input_processor.tokenizer.vocabulary(), parsed_files_digests(checkpoint)
-    )
+    parsed = ParsedCheckpoint(preflight.config, input_processor.tokenizer.vocabulary(), file_stamps)
     free_bytes = max(0, memory_bytes - _ROUTER_BYTES * settings.api_server_count)
     memory_per_node = _memory_per_node(settings, preflight.config, cores, free_bytes)
     if settings.device == "cpu":
@@ -75,11 +74,14 @@ def _check_weight_cache(settings: UpSettings, config: ModelConfig, cores: list[N
     """Turns the cache off if it is too small, because the nodes would only evict each other's entries."""
     if not uses_weight_cache(settings, config) or _fits_weight_cache(settings, config, cores):
         return settings
-    capacity = format_size(WeightCache(settings.weight_cache_bytes).capacity())
-    log.warning(
-        f"The weights do not fit the weight cache's {capacity}, so each node holds a copy of its own. "
-        "Raise --weight-cache-size, or set XDG_CACHE_HOME to a writable folder with more free space."
-    )
+    cache = WeightCache(settings.weight_cache_bytes)
+    if capacity := cache.capacity():
+        cause = f"The weights do not fit the weight cache's {format_size(capacity)}"
+        remedy = "Raise --weight-cache-size, or set XDG_CACHE_HOME to a folder with more free space."
+    else:
+        cause = f"{cache.folder} is not a folder that can be written"
+        remedy = "Set XDG_CACHE_HOME to another folder."
+    log.warning(f"{cause}, so each node holds its own copy of the weights. {remedy}")
     return dataclasses.replace(settings, weight_cache_size=0)
 
 

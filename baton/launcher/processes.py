@@ -76,8 +76,10 @@ def run_planner(settings: PlannerSettings) -> None:
     run(settings)
 
 
-def limit_library_threads() -> None:
-    """These libraries would each start a thread for every core of the machine, whatever the quota."""
+def set_library_defaults() -> None:
+    """Call this before the libraries are imported."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # These two would each start a thread for every core of the machine, whatever the quota.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
@@ -95,8 +97,7 @@ def _prepare_process(role: str, log_name: str, settings: ClusterSettings) -> Non
     configure_tracing(role, settings.otlp_traces_endpoint)
     # The event loop waits this long for the GIL each time that the engine's thread or a worker holds it.
     sys.setswitchinterval(0.001)
-    limit_library_threads()
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    set_library_defaults()
 
 
 def _run_node(build: Callable[[], "Node"]) -> None:

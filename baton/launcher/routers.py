@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 
-from baton.launcher.child import Launch, router_start_method
+from baton.launcher.child import Launch, StartMethod, router_start_method
 from baton.launcher.processes import run_router
 from baton.launcher.supervisor import Child, supervise, wait_for_success
 from common_engine.support.logs import configure_logging
@@ -33,18 +33,19 @@ def router_children(
     """All of them accept from `listener`, so while one restarts, the others take the new connections."""
     run = partial(run_router, RouterSettings(**settings.shared_with(RouterSettings)), listener)
 
-    def child(name: str, slot: ProcessSlot | None) -> Child:
-        first_start = Launch(partial(run, expected_nodes, slot), router_start_method())
+    def child(name: str, slot: ProcessSlot | None, start_method: StartMethod) -> Child:
+        first_start = Launch(partial(run, expected_nodes, slot), start_method)
         # Only the first start waits for every node. After a restart, one of them may be down too.
         restart = Launch(partial(run, 0, slot and slot._replace(is_restart=True)))
         return Child(name, first_start=first_start, restart=restart)
 
     if settings.api_server_count == 1:
-        yield [child("router", None)]
+        yield [child("router", None, router_start_method())]
         return
     with tempfile.TemporaryDirectory(prefix="baton-") as socket_folder:
         slots = [ProcessSlot(number, socket_folder, is_restart=False) for number in range(settings.api_server_count)]
-        yield [child(f"router-{slot.number}", slot) for slot in slots]
+        # A forked router would hold open the pipes by which the earlier ones notice that the launcher has died.
+        yield [child(f"router-{slot.number}", slot, "spawn") for slot in slots]
 
 
 def local_url(settings: RouterSettings, listener: socket.socket) -> str:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import multiprocessing
-import os
 import signal
 import socket
 import sys
@@ -14,6 +13,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
 import httpx
+import psutil
 
 from baton.launcher.child import Launch, start_process
 from baton.launcher.processes import ERROR_PREFIX
@@ -32,6 +32,7 @@ class Child:
     """A router or a node. A restart never forks, because the launcher has an event loop and threads by then."""
 
     _process: BaseProcess
+    _signal_target: psutil.Process  # It refuses to signal another process that has reused the id.
     _log_pipe: Connection
 
     def __init__(self, name: str, *, first_start: Launch, restart: Launch) -> None:
@@ -44,7 +45,8 @@ class Child:
     def start(self) -> None:
         try:
             self._process, self._log_pipe = start_process(self._next_launch)
-        except (OSError, EOFError) as error:
+            self._signal_target = psutil.Process(self._process.pid)
+        except (OSError, EOFError, psutil.NoSuchProcess) as error:
             raise StartupError(f"{self.name} cannot be started ({first_line(error)}).") from None
         self._next_launch = self._restart
         self._has_exited.clear()
@@ -54,12 +56,14 @@ class Child:
         backoff = 0.0
         while True:
             started = time.monotonic()
-            cause = await self._relay_log()
+            error = await self._relay_log()
+            status = await self._wait_for_exit()
+            cause = self._describe_exit(status, error)
             if self._stopping:
                 return
             if not serving.is_set():
                 raise StartupError(cause)
-            has_failed = not cause.endswith(("SIGKILL.", "status 0."))
+            has_failed = status not in (0, -signal.SIGKILL)
             if has_failed and time.monotonic() - started < _CRASH_LOOP_SECONDS:
                 backoff = min(_MAX_BACKOFF_SECONDS, 2 * backoff + 0.5)
             else:
@@ -75,13 +79,12 @@ class Child:
         self._stopping = True
         for signum, timeout in ((first_signal, grace_seconds), (signal.SIGKILL, _STOP_SECONDS)):
             if not self._has_exited.is_set():
-                assert self._process.pid
-                with contextlib.suppress(ProcessLookupError, TimeoutError):
-                    os.kill(self._process.pid, signum)
+                with contextlib.suppress(psutil.NoSuchProcess, TimeoutError):
+                    self._signal_target.send_signal(signum)
                     await asyncio.wait_for(self._has_exited.wait(), timeout)
 
     async def _relay_log(self) -> str:
-        """Relays the child's log until it exits, and returns a sentence that says why it did."""
+        """Relays the child's log to its end, but returns the error that it reports, if any."""
         lines = asyncio.StreamReader(limit=1 << 24)
         await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), self._log_pipe)
         error = ""
@@ -92,11 +95,25 @@ class Child:
             else:
                 with contextlib.suppress(OSError):
                     print(line, end="", file=sys.stderr, flush=True)
-        await asyncio.to_thread(self._process.join)
+        return error
+
+    async def _wait_for_exit(self) -> int:
+        """This uses no thread, because starting another child reads the statuses of those that have exited."""
+        loop = asyncio.get_running_loop()
+        is_exiting = asyncio.Event()
+        loop.add_reader(self._process.sentinel, is_exiting.set)
+        try:
+            await is_exiting.wait()
+        finally:
+            loop.remove_reader(self._process.sentinel)
+        self._process.join()
         status = self._process.exitcode
         assert status is not None
         self._has_exited.set()
         self._process.close()
+        return status
+
+    def _describe_exit(self, status: int, error: str) -> str:
         if status < 0:
             return f"{self.name} was ended by {signal.Signals(-status).name}."
         return error or f"{self.name} exited with status {status}."

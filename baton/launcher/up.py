@@ -7,6 +7,8 @@ import json
 import logging
 import random
 import shlex
+import signal
+import sys
 import tempfile
 from collections.abc import Collection
 from functools import partial
@@ -16,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from baton.config import UpSettings
 from baton.launcher.child import Launch, StartMethod, start_fork_server_for_nodes
 from baton.launcher.cores import NodeCores, plan_cores
-from baton.launcher.processes import limit_library_threads, run_decode, run_prefill
+from baton.launcher.processes import run_decode, run_prefill, set_library_defaults
 from baton.launcher.routers import local_url, router_children
 from baton.launcher.supervisor import Child, supervise, wait_for_success
 from common_engine.checkpoint.commit_agreement import pin_adapters, pin_model
@@ -56,15 +58,16 @@ class _NodePlan(NamedTuple):
 
 def up(settings: UpSettings) -> None:
     configure_logging("up", settings)
-    limit_library_threads()
+    # Until the supervisor handles it, SIGTERM would end the launcher with its temporary folders left behind.
+    signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))
+    set_library_defaults()
     hide_torch()
     memory_bytes = usable_memory()
     # The launcher holds the port, so that connections wait rather than fail while a router restarts.
     with listen(settings.host, settings.port) as listener, contextlib.ExitStack() as cleanup:
         settings, gpus = _choose_devices(settings)
-        runs_in_process = settings.device == "cpu" and settings.world_size == 1
-        node_start_method = start_fork_server_for_nodes() if runs_in_process else "spawn"
-        # This import takes a while, which the fork server uses for its own.
+        node_start_method = start_fork_server_for_nodes() if settings.is_unsharded_on_cpu else "spawn"
+        # This slow import comes after the fork server starts, so that the two overlap.
         from baton.launcher.preparation import prepare_model
 
         _check_transfers(settings)
@@ -78,7 +81,7 @@ def up(settings: UpSettings) -> None:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="baton-")))
         if settings.directory is None:
             settings = dataclasses.replace(settings, directory=(folder / "directory").as_uri())
-        if runs_in_process and settings.num_nodes > 1 and not (settings.threads or settings.shared_cores):
+        if _shares_cores_by_default(settings):
             settings = dataclasses.replace(settings, shared_cores=str(folder / "cores"))
         directory, read_token = open_directory(settings)
         token = read_token()
@@ -111,7 +114,7 @@ def _plan_cores(settings: UpSettings) -> list[NodeCores]:
     if settings.threads:
         return [NodeCores(settings.threads, cpus=None, group=None)] * settings.num_nodes
     # The workers of a sharded model may need several NUMA nodes, and a GPU's host does little.
-    numa_cpus = list(numa_nodes().values()) if settings.device == "cpu" and settings.world_size == 1 else []
+    numa_cpus = list(numa_nodes().values()) if settings.is_unsharded_on_cpu else []
     num_cores = usable_cores()
     if num_cores < sum(map(len, numa_cpus)):
         random.shuffle(numa_cpus)  # Otherwise every container on this machine would take the first one.
@@ -122,6 +125,11 @@ def _plan_cores(settings: UpSettings) -> list[NodeCores]:
             "Raise --decode, or give --threads to spread a node over several."
         )
     return plan
+
+
+def _shares_cores_by_default(settings: UpSettings) -> bool:
+    has_core_settings = settings.threads or settings.shared_cores
+    return settings.is_unsharded_on_cpu and settings.num_nodes > 1 and not has_core_settings
 
 
 def _check_transfers(settings: UpSettings) -> None:

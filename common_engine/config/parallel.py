@@ -27,7 +27,7 @@ class DeviceSettings(Settings):
     shared_cores: str | None = setting(
         None,
         "A file through which the nodes on a machine lend each other their idle cores. Each always keeps its "
-        "--threads. `baton up` makes one, unless --threads is given.",
+        "--threads. `baton up` makes one for unsharded CPU nodes, unless --threads is given.",
     )
     weight_cache_size: str | int | None = setting(
         None,

@@ -1,21 +1,24 @@
-"""All that a node needs transformers for. `baton up` parses it once, so that its nodes need not import that."""
+"""The config and vocabulary that `baton up` parses once, so that its nodes need not import transformers."""
 
 from typing import NamedTuple
 
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config.model_config import ModelConfig
-from common_engine.frontend.model_identity import config_digest, tokenizer_digest
 from common_engine.frontend.tokenizer import Vocabulary
+from common_engine.support.digests import file_stamp
 
 
 class ParsedCheckpoint(NamedTuple):
     config: ModelConfig  # as `read_config` returns it
     vocabulary: Vocabulary
-    digests: tuple[str, str]  # `parsed_files_digests`, since a local folder may change while the weights are hashed
+    file_stamps: dict[str, str]  # as `stamp_files` returned them before the parsing
 
     def is_current(self, checkpoint: Checkpoint) -> bool:
-        return self.digests == parsed_files_digests(checkpoint)
+        """A local folder may change before a node starts, such as while its weights are hashed."""
+        return self.file_stamps == stamp_files(checkpoint)
 
 
-def parsed_files_digests(checkpoint: Checkpoint) -> tuple[str, str]:
-    return config_digest(checkpoint), tokenizer_digest(checkpoint)
+def stamp_files(checkpoint: Checkpoint) -> dict[str, str]:
+    if checkpoint.commit:  # A commit's files never change.
+        return {}
+    return {path.name: file_stamp(path) for path in checkpoint.folder.glob("*") if path.is_file()}

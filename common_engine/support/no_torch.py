@@ -28,7 +28,7 @@ def call_with_torch(function: Callable[..., T], *arguments: Any) -> T:
     if not is_hidden:
         return function(*arguments)
     call = pickle.dumps((function, arguments))
-    # multiprocessing would leave its resource tracker running for as long as this process.
+    # multiprocessing would leave a resource tracker running beside a router, which otherwise needs none.
     process = subprocess.run([sys.executable, "-P", "-m", __name__], input=call, stdout=subprocess.PIPE)
     if process.returncode:
         raise StartupError(f"The process that loads torch exited with status {process.returncode}. Check the install.")

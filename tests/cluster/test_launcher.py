@@ -7,6 +7,9 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
+from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -28,6 +31,13 @@ def has_exited(process):
 
 def mapped_weights(pid):
     return [each for each in psutil.Process(pid).memory_maps() if each.path.endswith(".weights")]
+
+
+@pytest.fixture
+def short_tmp():
+    """Under a folder as deep as `tmp_path`, the fork server's socket may not fit, and nodes would not be forked."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
 
 
 def test_a_launcher_takes_no_node_id_that_its_directory_lists():
@@ -54,9 +64,8 @@ def test_the_printed_question_is_answered_through_both_pools(real_model, tmp_pat
         assert first.pss + second.pss <= weights * 1.01
 
 
-def test_dead_children_are_restarted_and_ctrl_c_leaves_nothing(tiny_model, tmp_path):
-    (tmp_path / "tmp").mkdir()
-    with baton_up(tmp_path, tiny_model, {"TMPDIR": str(tmp_path / "tmp")}) as (launcher, api):
+def test_dead_children_are_restarted_and_ctrl_c_leaves_nothing(tiny_model, tmp_path, short_tmp):
+    with baton_up(tmp_path, tiny_model, {"TMPDIR": str(short_tmp)}) as (launcher, api):
         before = api.generate([5] * 50, seed=1)
         [weights] = mapped_weights(api.nodes()["decode-0"]["pid"])
         for child in [
@@ -73,11 +82,11 @@ def test_dead_children_are_restarted_and_ctrl_c_leaves_nothing(tiny_model, tmp_p
         launcher.signal(signal.SIGINT)
         assert launcher.wait() == 0
         wait_until(lambda: all(map(has_exited, children)), 10)
-        assert not list((tmp_path / "tmp").iterdir())
+        assert not list(short_tmp.iterdir())
 
 
-def test_children_do_not_outlive_a_killed_launcher(tiny_model, tmp_path):
-    with baton_up(tmp_path, tiny_model, {"TMPDIR": str(tmp_path)}, prefill=0) as (launcher, _):
+def test_children_do_not_outlive_a_killed_launcher(tiny_model, tmp_path, short_tmp):
+    with baton_up(tmp_path, tiny_model, {"TMPDIR": str(short_tmp)}, prefill=0) as (launcher, _):
         children = psutil.Process(launcher.pid).children(recursive=True)
         launcher.kill()
         wait_until(lambda: all(map(has_exited, children)), 10)
@@ -102,19 +111,33 @@ def test_nodes_share_cores_and_libraries_and_outlive_their_fork_server(tiny_mode
         wait_until(lambda: all(map(has_exited, nodes)), 10)
 
 
+def test_a_long_tmpdir_only_slows_the_start(tiny_model, tmp_path):
+    folder = tmp_path / ("x" * 110)
+    folder.mkdir()
+    with baton_up(tmp_path, tiny_model, {"TMPDIR": str(folder)}, prefill=0) as (_, api):
+        assert api.complete([5], max_tokens=3, ignore_eos=True)["usage"]["completion_tokens"] == 3
+
+
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize("num_children", [2, 3, 5])
-def test_ctrl_c_during_the_start_is_quiet_and_leaves_nothing(tiny_model, tmp_path, num_children):
+def test_a_signal_during_the_start_is_quiet_and_leaves_nothing(tiny_model, short_tmp, num_children, signum):
+    env = os.environ | {"TMPDIR": str(short_tmp)}
     command = [*BATON, "up", tiny_model, "--port", "0", "--kv-cache-size", "16MiB"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+    # A shell that runs the tests in the background has them ignore SIGINT, which the launcher would inherit.
+    restore_sigint = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        command, env=env, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=restore_sigint
+    ) as process:
         try:
             launcher = psutil.Process(process.pid)
             wait_until(lambda: len(launcher.children(recursive=True)) >= num_children, interval=0.002)
             children = launcher.children(recursive=True)
-            os.killpg(process.pid, signal.SIGINT)
+            os.killpg(process.pid, signum)
             _, log = process.communicate(timeout=60)
         finally:
             process.kill()
     assert "Traceback" not in log
+    assert not list(short_tmp.iterdir())
     wait_until(lambda: all(map(has_exited, children)), 10)
 
 

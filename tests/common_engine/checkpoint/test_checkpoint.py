@@ -12,7 +12,8 @@ import pytest
 from huggingface_hub import constants
 
 from baton.config import UpSettings
-from baton.launcher import up as launcher
+from baton.launcher.cores import plan_cores
+from baton.launcher.preparation import prepare_model
 from common_engine.checkpoint import hub as hub_client
 from common_engine.checkpoint.files import Checkpoint, parse_source
 from common_engine.config import ModelSettings
@@ -80,7 +81,7 @@ def test_the_launcher_names_each_commit_to_its_children(hub, tiny_model, adapter
     commit = hub.push(shutil.copytree(tiny_model, folder, dirs_exist_ok=True))
     named = {"model": "open/tiny", "speculative_model": "open/tiny@main", "lora_modules": ["red=open/tiny"]}
     settings = UpSettings(**named, speculative="draft", prefill=0)
-    settings, _ = launcher._prepare_model(settings, launcher._plan_cores(settings))
+    settings = prepare_model(settings, plan_cores(settings.num_nodes, 1, []), memory_bytes=8 << 30).settings
     assert settings.revision == commit
     assert settings.speculative_model == f"open/tiny@{commit}"
     assert settings.lora_modules == [f"red=open/tiny@{commit}"]
