@@ -21,7 +21,7 @@ from router.cluster.adapter_binding import AdapterBinding, read_own_adapters
 from router.cluster.model_binding import Exclusion, ModelBinding
 from router.cluster.remote_node import RemoteNode
 from router.config import RouterSettings
-from router.placement.node_view import fastest_in_prefill, placement_step_times
+from router.placement.node_view import placement_step_times, unmeasured_prefill_step_time
 from router.placement.prefix_index import StoreIndex
 
 log = logging.getLogger("baton.router")
@@ -206,11 +206,10 @@ class Cluster:
             step_times = placement_step_times(pool, [node.reported_step_time for node in pool])
             for node, step_time in zip(pool, step_times, strict=True):
                 node.step_time = step_time
-        # A prefill node whose calibration was disturbed would get no prompts, and so would never be measured.
         if not any(node.is_measured for node in self.snapshot.prefill_nodes):
             for node in self.snapshot.prefill_nodes:
                 alike = [other for other in self.snapshot.decode_nodes if other.is_configured_like(node)]
-                node.step_time = fastest_in_prefill([each.step_time for each in (node, *alike[:1])])
+                node.step_time = unmeasured_prefill_step_time(node.step_time, alike)
 
     def _update_readiness(self) -> None:
         if self.healthy:

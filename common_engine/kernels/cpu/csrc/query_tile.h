@@ -88,7 +88,8 @@ class QueryTile {
     for (long row = 0; row < rows_; row++) mask_row(row, segment, scores[row]);
     for (long row = 0; row < rows_; row++) output.max_score(row) = max_of_row(segment, scores[row]) * scale_;
     for (long row = 0; row < rows_; row++)
-      output.sum_of_probs(row) = exponentiate_row(segment, scores[row], output.max_score(row), probs + row * kSlab);
+      output.sum_of_probs(row) =
+          exponentiate_row(segment, scores[row], output.max_score(row), probs + operand_index(row, 0));
     with_rows(rows_, [&](auto rows) {
       accumulate_values<decltype(rows)::value>(segment, probs, output, prefetchers.next_keys);
     });
@@ -212,6 +213,7 @@ class QueryTile {
     UNROLL for (Vec& each : maxima) each = broadcast(-kInfinity);
     for (long i = softmax_start(segment), end = softmax_end(segment); i < end; i += kSoftmaxStep)
       UNROLL for (int v = 0; v < kSoftmaxVecs; v++) maxima[v] = maximum(load(scores + i + v * kLanes), maxima[v]);
+    static_assert(kSoftmaxVecs == 4);
     return max_of(maximum(maximum(maxima[0], maxima[1]), maximum(maxima[2], maxima[3])));
   }
 

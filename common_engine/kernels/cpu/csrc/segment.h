@@ -1,4 +1,4 @@
-// A segment of attention's context, and two ways of bringing its keys and values close to the arithmetic.
+// A segment of attention's context, with the prefetching and widening of its keys and values.
 #pragma once
 
 #include "pages.h"
