@@ -31,8 +31,8 @@ def scored(llm, tokens):
     return [step[token].logprob for token, step in zip(tokens[1:], steps[1:], strict=True)]
 
 
-def assert_near_the_reference(llm, model, bound):
-    reference = LLM(model, kernels="reference", dtype="float32", kv_cache_size="1MiB")
+def assert_near_the_reference(llm, model, bound, **settings):
+    reference = LLM(model, kernels="reference", dtype="float32", kv_cache_size="1MiB", **settings)
     for result in llm.generate(PROMPTS, PARAMS, use_tqdm=False):
         for tokens, steps in exact(result):
             wanted = scored(reference, result.prompt_token_ids + tokens)[-len(tokens) :]
@@ -42,6 +42,11 @@ def assert_near_the_reference(llm, model, bound):
 @pytest.mark.parametrize(("dtype", "bound"), [("float16", 0.03), ("bfloat16", 0.25)])
 def test_logprobs_match_the_reference(tiny_model, dtype, bound):
     assert_near_the_reference(LLM(tiny_model, dtype=dtype, **SMALL), tiny_model, bound)
+
+
+def test_weights_that_are_rounded_to_int4_match_the_reference(tiny_model):
+    llm = LLM(tiny_model, dtype="float16", quantization="int4", **SMALL)
+    assert_near_the_reference(llm, tiny_model, 0.03, quantization="int4")
 
 
 def test_deterministic_answers_ignore_the_batch_the_padding_and_the_graphs(tiny_model):
