@@ -226,10 +226,7 @@ class QueryTile {
       Vec powers[kSoftmaxVecs];
       UNROLL for (int v = 0; v < kSoftmaxVecs; v++) powers[v] =
           mul_add(load(scores + i + v * kLanes), scale, broadcast(-max));
-      if constexpr (kIsSame<Query, BFloat16>)
-        pow2_in_place(powers, kRoughPow2Polynomial);
-      else
-        pow2_in_place(powers, kPow2Polynomial);
+      pow2_in_place(powers);
       UNROLL for (int v = 0; v < kSoftmaxVecs; v++) {
         narrow(probs + i * kTileRows + operand_index(0, v * kLanes), powers[v]);
         sums += powers[v];

@@ -142,23 +142,19 @@ ALWAYS_INLINE bool any_of(Ints mask) {
   return reduce(mask, [](auto a, auto b) { return a | b; });
 }
 
-// These polynomials approximate 2^x between -1/2 and 1/2, with the highest power first. The relative error of the first
-// is 3e-7. That of the second is 1e-4, which is enough for a result that is then rounded to bfloat16.
-constexpr float kPow2Polynomial[] = {1.3264727e-3f, 9.6715126e-3f, 5.5507337e-2f, 2.4022242e-1f, 6.9314698e-1f, 1.f};
-constexpr float kRoughPow2Polynomial[] = {5.5008930e-2f, 2.4221096e-1f, 6.9328293e-1f, 1.f};
-
-// Computes 2^x for x <= 127. Below 2^-100 it returns 0, which keeps slow subnormal numbers out of later
-// multiplications. NaN gives 0 as well.
-template <int kCount, int kTerms>
-ALWAYS_INLINE void pow2_in_place(Vec (&x)[kCount], const float (&polynomial)[kTerms]) {
+// Computes 2^x for x <= 127, with a relative error of 3e-7. Below 2^-100 it returns 0, which keeps slow subnormal
+// numbers out of later multiplications. NaN gives 0 as well.
+template <int kCount>
+ALWAYS_INLINE void pow2_in_place(Vec (&x)[kCount]) {
   const Vec rounder = broadcast(12582912.f);  // Adding 1.5 * 2^23 leaves round(x) in the low bits.
+  constexpr float kCoefficients[] = {9.6715126e-3f, 5.5507337e-2f, 2.4022242e-1f, 6.9314698e-1f, 1.f};
   Vec fraction[kCount], series[kCount];
   UNROLL for (int i = 0; i < kCount; i++) {
     fraction[i] = x[i] - (x[i] + rounder - rounder);
-    series[i] = broadcast(polynomial[0]);
+    series[i] = broadcast(1.3264727e-3f);
   }
-  UNROLL for (int term = 1; term < kTerms; term++) {
-    UNROLL for (int i = 0; i < kCount; i++) series[i] = mul_add(series[i], fraction[i], broadcast(polynomial[term]));
+  UNROLL for (const float coefficient : kCoefficients) {
+    UNROLL for (int i = 0; i < kCount; i++) series[i] = mul_add(series[i], fraction[i], broadcast(coefficient));
   }
   UNROLL for (int i = 0; i < kCount; i++) x[i] =
       x[i] > broadcast(-100.f) ? Vec(Bits(series[i]) + (Bits(x[i] + rounder) << 23)) : Vec{};
@@ -166,7 +162,7 @@ ALWAYS_INLINE void pow2_in_place(Vec (&x)[kCount], const float (&polynomial)[kTe
 
 ALWAYS_INLINE Vec pow2(Vec x) {
   Vec values[] = {x};
-  pow2_in_place(values, kPow2Polynomial);
+  pow2_in_place(values);
   return values[0];
 }
 
