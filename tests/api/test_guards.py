@@ -7,7 +7,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.cluster import run_baton, wait_until
+from tests.support.cluster import has_loaded, run_baton, wait_until
 from tests.support.models import random_prompt
 from tests.support.templates import TOOLS
 
@@ -110,7 +110,7 @@ def test_a_bad_grammar_gets_400_before_any_event_and_no_node_sees_it(api, fields
 
 
 def is_grammar_checker(process):
-    return "limited_process" in " ".join(process.cmdline()) and "llguidance" in str(process.memory_maps())
+    return has_loaded(process, "llguidance") and "limited_process" in " ".join(process.cmdline())
 
 
 def test_while_a_grammar_check_hangs_other_requests_are_served(launched, api):

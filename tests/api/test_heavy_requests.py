@@ -6,11 +6,10 @@ import json
 import socket
 
 import httpx
-import psutil
 import pytest
 
 from benchmarks import heavy_loads
-from tests.support.cluster import wait_until
+from tests.support.cluster import has_loaded, router_processes, wait_until
 from tests.support.models import random_prompt
 
 SECOND_KEY = {"authorization": "Bearer second-secret"}
@@ -34,9 +33,8 @@ def read_response(connection):
 
 
 def router_process(launched):
-    port = httpx.URL(launched[1].url).port
-    children = psutil.Process(launched[0].pid).children()
-    return next(c for c in children if any(s.laddr.port == port and not s.raddr for s in c.net_connections()))
+    [router] = router_processes(*launched)
+    return router
 
 
 @pytest.fixture(autouse=True)
@@ -132,7 +130,7 @@ def test_what_cannot_fit_is_refused_by_its_limit(api, body, status, words):
 def test_small_requests_pass_large_ones_whose_work_ends_when_their_clients_leave(launched, api):
     messages = [{"role": "user", "content": "Hello"}] * 10_000
     api.post("/tokenize", prompt="a", **PADDING)
-    (worker,) = (p for p in router_process(launched).children() if "tokenizers" in str(p.memory_maps()))
+    (worker,) = (p for p in router_process(launched).children() if has_loaded(p, "tokenizers"))
     worker.suspend()
     with contextlib.ExitStack() as clients:
         for _ in range(20):

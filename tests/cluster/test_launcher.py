@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import psutil
@@ -123,11 +122,7 @@ def test_a_long_tmpdir_only_slows_the_start(tiny_model, tmp_path):
 def test_a_signal_during_the_start_is_quiet_and_leaves_nothing(tiny_model, short_tmp, num_children, signum):
     env = os.environ | {"TMPDIR": str(short_tmp)}
     command = [*BATON, "up", tiny_model, "--port", "0", "--kv-cache-size", "16MiB"]
-    # A shell that runs the tests in the background has them ignore SIGINT, which the launcher would inherit.
-    restore_sigint = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen(
-        command, env=env, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=restore_sigint
-    ) as process:
+    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         try:
             launcher = psutil.Process(process.pid)
             wait_until(lambda: len(launcher.children(recursive=True)) >= num_children, interval=0.002)

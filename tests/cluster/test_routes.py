@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton import SamplingParams
-from tests.support.cluster import Process, run_baton, wait_until
+from tests.support.cluster import Process, has_loaded, run_baton, wait_until
 from tests.support.models import random_prompt
 from tests.support.results import generate, undisturbed
 
@@ -121,7 +121,7 @@ def test_only_the_nodes_and_their_fork_server_have_loaded_torch(launched, api):
     api.chat("Hello", max_tokens=2)
     launcher = psutil.Process(launched[0].pid)
     processes = [launcher, *launcher.children(recursive=True)]
-    with_torch = {each.pid for each in processes if any("libtorch" in region.path for region in each.memory_maps())}
+    with_torch = {each.pid for each in processes if has_loaded(each, "libtorch")}
     nodes = [psutil.Process(node["pid"]) for node in api.nodes().values()]
     assert with_torch == {pid for node in nodes for pid in (node.pid, node.ppid())}
     assert launcher.pid not in with_torch

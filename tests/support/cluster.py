@@ -235,6 +235,13 @@ def baton_up(folder, model, env=None, **settings):
         assert "Traceback" not in process.log, process.log
 
 
+def has_loaded(process, library):
+    try:
+        return any(library in region.path for region in process.memory_maps())
+    except psutil.NoSuchProcess:  # A router's helper process exits once it is idle, and is then a zombie for a while.
+        return False
+
+
 def router_processes(launcher, api):
     """Returns the launcher's children that listen on the API's port."""
     port = httpx.URL(api.url).port
