@@ -39,7 +39,7 @@ class UpSettings(TransferSettings, EngineSettings, RouterSettings):
 
     @property
     def is_unsharded_on_cpu(self) -> bool:
-        """The device must have been settled."""
+        """Whether each node is one CPU process. `--device auto` must already have been resolved."""
         return self.device == "cpu" and self.world_size == 1
 
 

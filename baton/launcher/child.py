@@ -38,7 +38,7 @@ class Launch(NamedTuple):
 
 
 def start_fork_server_for_nodes() -> StartMethod:
-    """Returns the start method for nodes that run a model on the CPU, in their own process."""
+    """Starts the fork server where that is possible, and returns the start method for unsharded CPU nodes."""
     if sys.platform != "linux":  # On macOS, the system's libraries do not survive a fork.
         return "spawn"
     multiprocessing.set_forkserver_preload(["baton.launcher.node_imports"])
@@ -75,7 +75,10 @@ def _set_child_environment() -> None:
 
 @contextlib.contextmanager
 def _stop_signals_blocked() -> Iterator[None]:
-    """A child prints a traceback if it gets Ctrl-C before it has its own session, or only a part of its settings."""
+    """Defers SIGINT and SIGTERM while a child starts, since either could make it print a traceback.
+
+    Ctrl-C reaches the child until it has its own session, and an interrupted launcher would send it half its settings.
+    """
     # multiprocessing would start this helper itself, and would then unblock the signals.
     multiprocessing.resource_tracker.ensure_running()
     previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)

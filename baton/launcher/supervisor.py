@@ -32,7 +32,7 @@ class Child:
     """A router or a node. A restart never forks, because the launcher has an event loop and threads by then."""
 
     _process: BaseProcess
-    _signal_target: psutil.Process  # It refuses to signal another process that has reused the id.
+    _signal_target: psutil.Process  # Unlike `os.kill`, this never signals another process that has reused the pid.
     _log_pipe: Connection
 
     def __init__(self, name: str, *, first_start: Launch, restart: Launch) -> None:
@@ -84,7 +84,7 @@ class Child:
                     await asyncio.wait_for(self._has_exited.wait(), timeout)
 
     async def _relay_log(self) -> str:
-        """Relays the child's log to its end, but returns the error that it reports, if any."""
+        """Copies the child's log to standard error until it closes. A fatal error's line is returned instead."""
         lines = asyncio.StreamReader(limit=1 << 24)
         await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), self._log_pipe)
         error = ""
@@ -98,7 +98,10 @@ class Child:
         return error
 
     async def _wait_for_exit(self) -> int:
-        """This uses no thread, because starting another child reads the statuses of those that have exited."""
+        """Returns the exit status.
+
+        `join` in a thread would race with `Process.start`, which collects the status of every child that has exited.
+        """
         loop = asyncio.get_running_loop()
         is_exiting = asyncio.Event()
         loop.add_reader(self._process.sentinel, is_exiting.set)

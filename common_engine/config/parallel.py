@@ -58,7 +58,7 @@ class DeviceSettings(Settings):
 
     @property
     def uses_triton(self) -> bool:
-        """The device must have been settled."""
+        """`--device auto` must already have been resolved."""
         return self.device == "cuda" or self.kernels == "triton"
 
     @property

@@ -376,15 +376,15 @@ def placement_step_times(pool: Sequence[NodeView], reported: list[StepTime]) -> 
     return merge_similar(reported)
 
 
-def unmeasured_prefill_step_time(calibrated: StepTime, like_decode_nodes: Sequence[NodeView]) -> StepTime:
+def unmeasured_prefill_step_time(calibrated: StepTime, similar_decode_nodes: Sequence[NodeView]) -> StepTime:
     """Returns the step-time model for a prefill node in a pool that has no measured node.
 
     It is assumed to be at least as fast as the first decode node that is configured like it. Otherwise a disturbed
     calibration would keep every prompt away from it, and it would never be measured.
     """
-    if not like_decode_nodes:
+    if not similar_decode_nodes:
         return calibrated
-    return min(calibrated, like_decode_nodes[0].step_time, key=_typical_prefill_seconds)
+    return min(calibrated, similar_decode_nodes[0].step_time, key=_typical_prefill_seconds)
 
 
 def _typical_prefill_seconds(model: StepTime) -> float:

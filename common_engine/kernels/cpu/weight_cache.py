@@ -1,8 +1,8 @@
 """A cache of packed weights on disk. Processes that map the same entry hold one copy of it, in the page cache.
 
 An entry is one file with all of a worker's matrices, in the order in which its model creates them. Each starts at a
-multiple of 4,096 bytes. The file ends with their checksum, the format's version and their number of bytes. This
-needs no torch.
+multiple of 4,096 bytes. A trailer holds the matrices' checksum, the format's version and the matrices' size in bytes.
+This needs no torch.
 """
 
 import contextlib
@@ -260,7 +260,7 @@ def _map(file: IO[bytes], size: int) -> Bytes:
 
 
 def _trailer_of(data: Bytes) -> bytes:
-    """The checksum is the CRC of each page's sum, because a CRC of all the bytes would add seconds to a start."""
+    """The checksum is one CRC over the sums of the 4 KiB pages. A CRC over every byte would slow a start."""
     page_sums = data.view(np.uint64).reshape(-1, _ALIGNMENT // 8).sum(axis=1)
     return _TRAILER.pack(zlib.crc32(page_sums.data), _FORMAT_VERSION, len(data))
 
