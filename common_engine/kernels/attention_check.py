@@ -66,7 +66,7 @@ def _run_steps(kernels: Kernels, kind: AttentionKind) -> torch.Tensor:
     # Quarter turns keep the values exact too.
     angles = torch.randint(4, (_MAX_LENGTH, rotary_dim // 2), generator=generator) * (torch.pi / 2)
     rope = RopeParams(cos_sin_cache=torch.cat((angles.cos(), angles.sin()), dim=1).round().to(device))
-    options = options._replace(sinks=None if options.sinks is None else options.sinks.to(device))
+    options = AttentionOptions(*(each.to(device) if isinstance(each, torch.Tensor) else each for each in options))  # type: ignore[arg-type]
     outputs = []
     for chunks in _STEPS:
         spans = []

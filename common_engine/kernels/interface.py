@@ -42,7 +42,9 @@ class Activation:
     "clamped_silu" is silu(min(gate, limit)) * clamp(up, -limit, limit).
     """
 
-    function: Literal["silu", "gelu_tanh", "sigmoid", "relu2", "swiglu_oai", "clamped_silu", "soft_cap", "scale"]
+    function: Literal[
+        "silu", "gelu", "gelu_tanh", "sigmoid", "relu", "relu2", "swiglu_oai", "clamped_silu", "soft_cap", "scale"
+    ]
     is_gated: bool = False
     alpha: float = 1.0
     limit: float = 0.0
@@ -59,6 +61,13 @@ class AttentionMetadata:
     plans: dict[Hashable, torch.Tensor] = field(default_factory=dict, init=False)
 
 
+class MRoPEParams(NamedTuple):
+    """Multi-axis RoPE. A token has a position in time, height and width, and each frequency follows one of them."""
+
+    positions: torch.Tensor  # int32 [num_tokens, 3]
+    axes: torch.Tensor  # int32 [rotary_dim / 2]: the axis of each frequency
+
+
 class RopeParams(NamedTuple):
     """What happens to queries, keys and values between their projection and attention."""
 
@@ -69,6 +78,7 @@ class RopeParams(NamedTuple):
     query_scale: float = 1.0
     position_scales: torch.Tensor | None = None  # a further factor of the queries at each position
     kv_factors: tuple[float, float] = (1.0, 1.0)  # The keys and the values are multiplied by these as they are stored.
+    mrope: MRoPEParams | None = None  # Without it, a token is rotated by its position in its sequence.
 
 
 class AttentionOptions(NamedTuple):
@@ -77,6 +87,16 @@ class AttentionOptions(NamedTuple):
     is_chunked: bool = False  # The window starts at the last multiple of its size.
     logits_soft_cap: float = 0  # Unless this is 0, a score becomes cap * tanh(score / cap).
     sinks: torch.Tensor | None = None  # float32 [num_heads]: the score of one more position, whose value is zero
+    # int32 [num_tokens]: how many positions each token attends to, if not just those up to its own. Within a span they
+    # never fall, and are above the span's first position. A window still starts from the token's own position.
+    context_lens: torch.Tensor | None = None
+    # float32 [num_heads, 2 * max_distance + 1]: what is added to a score, by the key's position minus the query's.
+    # The middle column is for a distance of 0, and the outer two also stand for all greater distances.
+    relative_bias: torch.Tensor | None = None
+
+    @property
+    def max_distance(self) -> int:
+        return 0 if self.relative_bias is None else self.relative_bias.shape[1] // 2
 
 
 class Ceilings(NamedTuple):
@@ -204,7 +224,7 @@ class PagedAttention(Protocol):
     def attend(
         self, qkv: torch.Tensor, layer: int, metadata: AttentionMetadata, options: AttentionOptions
     ) -> torch.Tensor:
-        """Returns the causal attention of the queries over the KV cache, as [num_tokens, num_heads * head_dim].
+        """Returns the attention of the queries over the KV cache, as [num_tokens, num_heads * head_dim].
 
         Only the queries are read, so `qkv` may end after them.
         """

@@ -17,13 +17,15 @@ class Dtype(enum.Enum):
 class ActivationFunction(enum.Enum):
     none = 0
     silu = 1
-    gelu_tanh = 2
-    sigmoid = 3
-    relu2 = 4
-    swiglu_oai = 5
-    clamped_silu = 6
-    soft_cap = 7
-    scale = 8
+    gelu = 2
+    gelu_tanh = 3
+    sigmoid = 4
+    relu = 5
+    relu2 = 6
+    swiglu_oai = 7
+    clamped_silu = 8
+    soft_cap = 9
+    scale = 10
 
 class Scoring(enum.Enum):
     softmax = 0
@@ -213,6 +215,8 @@ class Device:
         position_scales: int,
         key_factor: float,
         value_factor: float,
+        mrope_positions: int,
+        mrope_axes: int,
         /,
     ) -> None: ...
     def attend(
@@ -224,6 +228,9 @@ class Device:
         soft_cap: float,
         is_chunked: bool,
         sinks: int,
+        context_lens: int,
+        relative_bias: int,
+        max_distance: int,
         out: int,
         /,
     ) -> None: ...

@@ -59,6 +59,8 @@ class CpuAttention(_CacheKernel, PagedAttention):
             rope.query_scale,
             optional_ptr(rope.position_scales),
             *rope.kv_factors,
+            rope.mrope.positions.data_ptr() if rope.mrope else 0,
+            rope.mrope.axes.data_ptr() if rope.mrope else 0,
         )
 
     def attend(
@@ -74,6 +76,9 @@ class CpuAttention(_CacheKernel, PagedAttention):
             options.logits_soft_cap,
             options.is_chunked,
             optional_ptr(options.sinks),
+            optional_ptr(options.context_lens),
+            optional_ptr(options.relative_bias),
+            options.max_distance,
             out.data_ptr(),
         )
         return out

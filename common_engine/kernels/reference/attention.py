@@ -38,7 +38,7 @@ class ReferenceAttention(PagedAttention):
     def rotate_and_store(self, qkv: torch.Tensor, layer: int, metadata: AttentionMetadata, rope: RopeParams) -> None:
         layout = self._layout
         pack = layout.pack
-        cos_sin_cache, qk_norm, query_scale, position_scales, kv_factors = rope
+        cos_sin_cache, qk_norm, query_scale, position_scales, kv_factors, mrope = rope
         for rows, positions, block_table in each_span(metadata):
             heads = qkv[rows].unflatten(1, (-1, layout.head_dim))
             qk = heads[:, : -layout.num_kv_heads]
@@ -46,7 +46,11 @@ class ReferenceAttention(PagedAttention):
             if qk_norm:
                 for x, weight in zip((queries, keys), qk_norm.weight, strict=True):
                     x.copy_(functional.rms_norm(x, weight.shape, weight, qk_norm.eps))
-            rotate_heads(qk, cos_sin_cache[positions])
+            if mrope:
+                positions_by_column = mrope.positions[rows][:, mrope.axes.repeat(2)]
+                rotate_heads(qk, cos_sin_cache.gather(0, positions_by_column.long()))
+            else:
+                rotate_heads(qk, cos_sin_cache[positions])
             queries *= query_scale
             if position_scales is not None:
                 queries *= position_scales[positions, None, None]
@@ -63,11 +67,12 @@ class ReferenceAttention(PagedAttention):
     ) -> torch.Tensor:
         head_dim = self._layout.head_dim
         pack = self._layout.pack
-        sliding_window, is_chunked, logits_soft_cap, sinks = options
+        sliding_window, is_chunked, logits_soft_cap, sinks, context_lens, relative_bias = options
         out = qkv.new_empty(len(qkv), self._num_heads * head_dim)
         for rows, query_positions, block_table in each_span(metadata):
-            seq_len = int(query_positions[-1]) + 1
-            window = sliding_window or seq_len
+            context_ends = query_positions + 1 if context_lens is None else context_lens[rows]
+            seq_len = int(context_ends[-1])
+            window = sliding_window or int(query_positions[-1]) + 1
             window_starts = query_positions // window * window if is_chunked else query_positions + 1 - window
             positions = torch.arange(max(int(window_starts[0]), 0), seq_len, device=qkv.device)
             block, strip, slot = self._locate(block_table, positions)
@@ -79,7 +84,10 @@ class ReferenceAttention(PagedAttention):
             scores = q.unflatten(0, (len(k), -1)) @ k[:, None].mT / head_dim**0.5
             if logits_soft_cap:
                 scores = logits_soft_cap * (scores / logits_soft_cap).tanh()
-            is_masked = (positions > query_positions[:, None]) | (positions < window_starts[:, None])
+            if relative_bias is not None:
+                distances = (positions - query_positions[:, None]).clamp(-options.max_distance, options.max_distance)
+                scores += relative_bias[:, options.max_distance + distances].view_as(scores)
+            is_masked = (positions >= context_ends[:, None]) | (positions < window_starts[:, None])
             scores.masked_fill_(is_masked, -torch.inf)
             if sinks is not None:
                 scores = torch.cat((scores, sinks.view(len(k), -1, 1, 1).expand(*scores.shape[:-1], 1)), dim=-1)

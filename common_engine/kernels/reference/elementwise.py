@@ -9,8 +9,10 @@ from common_engine.kernels.interface import Activation, AttentionMetadata, RMSNo
 
 _FUNCTIONS: dict[str, Callable[[torch.Tensor, Activation], torch.Tensor]] = {
     "silu": lambda x, _: functional.silu(x),
+    "gelu": lambda x, _: functional.gelu(x),
     "gelu_tanh": lambda x, _: functional.gelu(x, approximate="tanh"),
     "sigmoid": lambda x, _: x.sigmoid(),
+    "relu": lambda x, _: x.relu(),
     "relu2": lambda x, _: x.relu().square(),
     "swiglu_oai": lambda x, activation: x * (activation.alpha * x).sigmoid(),
     "clamped_silu": lambda x, _: functional.silu(x),

@@ -197,7 +197,10 @@ class TritonAttention(PagedAttention):
             items,
             metadata.block_tables,
             layer,
-            partial_lses if options.sinks is None else options.sinks,  # The kernel needs a pointer anyway.
+            # The kernel needs a pointer even for what is absent.
+            partial_lses if options.sinks is None else options.sinks,
+            partial_lses if options.context_lens is None else options.context_lens,
+            partial_lses if options.relative_bias is None else options.relative_bias,
             partial_outputs,
             partial_lses,
             context.counters,
@@ -213,6 +216,8 @@ class TritonAttention(PagedAttention):
             IS_CHUNKED=options.is_chunked,
             SOFT_CAP=options.logits_soft_cap,
             HAS_SINKS=options.sinks is not None,
+            HAS_CONTEXT_LENS=options.context_lens is not None,
+            MAX_DISTANCE=options.max_distance,
             HAS_UNMASKED_LOOP=is_prefill and not options.sliding_window,
             MERGE_ROWS=merge_rows,
             MERGE_SPLITS=merge_splits if tiles.programs_per_sm else 0,

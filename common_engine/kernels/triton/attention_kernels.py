@@ -1,4 +1,4 @@
-"""Paged causal attention, as one kernel for prefill and decode that runs the items of `attention_plan.py`.
+"""Paged attention, as one kernel for prefill and decode that runs the items of `attention_plan.py`.
 
 The query heads that share a KV head are rows of the same tile, so that they load its keys and values once.
 """
@@ -9,7 +9,7 @@ import triton.language as tl
 from common_engine.kernels.triton.attention_plan import load_item, load_split
 from common_engine.kernels.triton.common import LOG2_E, dot_accumulate, is_last_to_finish
 from common_engine.kernels.triton.kv_cache import load_kv, page_offset, row_offsets
-from common_engine.kernels.triton.rope import rotate_queries, store_key_and_value
+from common_engine.kernels.triton.rope import locate_cos_sin, rotate_queries, store_key_and_value
 
 
 @triton.jit
@@ -40,6 +40,8 @@ def _normalize_rows(acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> t
 def _attend_range(
     queries: tl.tensor,  # [BLOCK_M, BLOCK_D]
     query_positions: tl.tensor,  # [BLOCK_M]
+    last_positions: tl.tensor,  # [BLOCK_M]: the last that each row attends to
+    relative_bias: tl.tensor,  # [BLOCK_M]: pointers to each row's bias for a distance of 0
     window_start: tl.tensor,  # the first position that any row attends to
     start: tl.tensor,
     masked_start: tl.tensor,  # The tiles before this position need no causal mask.
@@ -55,6 +57,7 @@ def _attend_range(
     SLIDING_WINDOW: tl.constexpr,
     IS_CHUNKED: tl.constexpr,
     SOFT_CAP: tl.constexpr,
+    MAX_DISTANCE: tl.constexpr,  # This is 0 if there is no relative bias.
 ) -> tl.tuple:
     """Runs an online softmax over the positions [start, end), and returns the output and the base-2 log-sum-exp.
 
@@ -80,8 +83,12 @@ def _attend_range(
             if SOFT_CAP > 0:
                 # This is cap * tanh(score / cap), as tanh(x) = 2 * sigmoid(2x) - 1.
                 scores = (2 * tl.sigmoid(scores * (2 / (SOFT_CAP * LOG2_E))) - 1) * (SOFT_CAP * LOG2_E)
+            if MAX_DISTANCE:
+                distances = positions[None, :] - query_positions[:, None]
+                distances = tl.minimum(tl.maximum(distances, -MAX_DISTANCE), MAX_DISTANCE)
+                scores += tl.load(relative_bias[:, None] + distances) * LOG2_E
             if is_masked:
-                scores = tl.where(positions[None, :] <= query_positions[:, None], scores, -float("inf"))
+                scores = tl.where(positions[None, :] <= last_positions[:, None], scores, -float("inf"))
             if SLIDING_WINDOW:
                 window_starts = _window_start(query_positions, SLIDING_WINDOW, IS_CHUNKED)
                 scores = tl.where(positions[None, :] >= window_starts[:, None], scores, -float("inf"))
@@ -151,7 +158,7 @@ def _merge_splits(
     return _normalize_rows(acc, row_max, row_sum)
 
 
-@triton.jit(do_not_specialize=["block_tables", "layer", "max_num_partials"])
+@triton.jit(do_not_specialize=["block_tables", "layer", "max_num_partials", "mrope_positions"])
 def attend(
     qkv: tl.tensor,
     out: tl.tensor,
@@ -160,17 +167,21 @@ def attend(
     block_tables: tl.tensor,
     layer: tl.tensor,
     sinks: tl.tensor,
+    context_lens: tl.tensor,
+    relative_bias: tl.tensor,
     partial_outputs: tl.tensor,  # [NUM_KV_HEADS, max_num_partials, BLOCK_M, BLOCK_D]
     partial_lses: tl.tensor,  # [NUM_KV_HEADS, max_num_partials, BLOCK_M]
     counters: tl.tensor,  # [NUM_KV_HEADS, max_num_partials]
     max_num_partials: tl.tensor,
-    cos_sin_cache: tl.tensor,  # This and the next six are read only with STORES_KV.
+    cos_sin_cache: tl.tensor,  # This and the next eight are read only with STORES_KV.
     norm_weight: tl.tensor,
     eps: tl.tensor,
     query_scale: tl.tensor,
     position_scales: tl.tensor,
     key_factor: tl.tensor,
     value_factor: tl.tensor,
+    mrope_positions: tl.tensor,
+    mrope_axes: tl.tensor,
     QUERIES_PER_KV: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEADS_PER_SLICE: tl.constexpr,
@@ -186,6 +197,8 @@ def attend(
     IS_CHUNKED: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     HAS_SINKS: tl.constexpr,
+    HAS_CONTEXT_LENS: tl.constexpr,
+    MAX_DISTANCE: tl.constexpr,
     HAS_UNMASKED_LOOP: tl.constexpr,
     MERGE_ROWS: tl.constexpr,
     MERGE_SPLITS: tl.constexpr,  # This is 0 if no item is split.
@@ -193,6 +206,7 @@ def attend(
     ROTARY_DIM: tl.constexpr,
     HAS_QK_NORM: tl.constexpr,
     HAS_POSITION_SCALES: tl.constexpr,
+    HAS_MROPE: tl.constexpr,
 ) -> None:
     """Each program runs one item on one KV head. The last split of a tile to finish merges them all."""
     BLOCK_STRIDE: tl.constexpr = NUM_KV_HEADS // HEADS_PER_SLICE * SLICE_STRIDE
@@ -207,7 +221,9 @@ def attend(
 
     window_start = _window_start(first_position, SLIDING_WINDOW, IS_CHUNKED)
     context_start = window_start // BLOCK_N * BLOCK_N
-    context_end = first_position + num_tokens
+    context_end = (
+        tl.load(context_lens + first_row + num_tokens - 1) if HAS_CONTEXT_LENS else first_position + num_tokens
+    )
     split_len = tl.cdiv(context_end - context_start, num_splits * BLOCK_N) * BLOCK_N
     start = context_start + split * split_len
     end = tl.minimum(start + split_len, context_end)
@@ -223,23 +239,32 @@ def attend(
     first_qkv = qkv + first_row.to(tl.int64) * QKV_STRIDE
     heads = first_qkv + (tokens * QKV_STRIDE + (first_head + tile_rows % QUERIES_PER_KV) * HEAD_DIM)[:, None]
     if STORES_KV:
+        cos_sin = locate_cos_sin(
+            cos_sin_cache, first_row, first_position, mrope_positions, mrope_axes, ROTARY_DIM, BLOCK_D, HAS_MROPE
+        )
         # Only the split that holds the new position reads it, so no other program has to wait for this write.
         if (start <= first_position) & (first_position < end):
             key = first_qkv + (QUERIES_PER_KV * NUM_KV_HEADS + kv_head) * HEAD_DIM
             store_key_and_value(
-                key, first_position, page, block_table, cos_sin_cache, norm_weight, eps, key_factor, value_factor,
+                key, first_position, page, block_table, cos_sin, norm_weight, eps, key_factor, value_factor,
                 NUM_KV_HEADS, BLOCK_STRIDE, BLOCK_SIZE, PADDED_HEAD_DIM, HEAD_DIM, ROTARY_DIM, BLOCK_D, HAS_QK_NORM,
             )  # fmt: skip
         queries = rotate_queries(
-            heads, row_mask, first_position, cos_sin_cache, norm_weight, eps, query_scale, position_scales,
+            heads, row_mask, first_position, cos_sin, norm_weight, eps, query_scale, position_scales,
             HEAD_DIM, ROTARY_DIM, BLOCK_D, HAS_QK_NORM, HAS_POSITION_SCALES,
         )  # fmt: skip
         tl.debug_barrier()
     else:
         queries = tl.load(heads + dims, row_mask & (dims < HEAD_DIM), other=0.0)
+    # The rows past the item's end repeat its last token.
+    query_tokens = tl.minimum(tokens, num_tokens - 1)
+    query_positions = first_position + query_tokens
+    last_positions = tl.load(context_lens + first_row + query_tokens) - 1 if HAS_CONTEXT_LENS else query_positions
     output, lse = _attend_range(
         queries=queries.to(out.dtype.element_ty),
-        query_positions=first_position + tl.minimum(tokens, num_tokens - 1),
+        query_positions=query_positions,
+        last_positions=last_positions,
+        relative_bias=relative_bias + (first_head + tile_rows % QUERIES_PER_KV) * (2 * MAX_DISTANCE + 1) + MAX_DISTANCE,
         window_start=window_start,
         start=start,
         masked_start=masked_start,
@@ -255,6 +280,7 @@ def attend(
         SLIDING_WINDOW=SLIDING_WINDOW,
         IS_CHUNKED=IS_CHUNKED,
         SOFT_CAP=SOFT_CAP,
+        MAX_DISTANCE=MAX_DISTANCE,
     )
 
     out += (first_row.to(tl.int64) * (QUERIES_PER_KV * NUM_KV_HEADS) + first_head) * HEAD_DIM

@@ -180,11 +180,15 @@ def apply_activation(
     """Computes an `Activation` in float32. `factors` are the up values of a gated one."""
     if FUNCTION == "silu":
         values *= tl.sigmoid(values)
+    elif FUNCTION == "gelu":
+        values *= 0.5 + 0.5 * tl.erf(values * 0.7071067812)
     elif FUNCTION == "gelu_tanh":
         # This and the soft cap use tanh(y) = 2 * sigmoid(2y) - 1.
         values *= tl.sigmoid(1.5957691216 * (values + 0.044715 * values * values * values))
     elif FUNCTION == "sigmoid":
         values = tl.sigmoid(values)
+    elif FUNCTION == "relu":
+        values = tl.where(values < 0, 0.0, values)
     elif FUNCTION == "relu2":
         values = tl.where(values < 0, 0.0, values * values)
     elif FUNCTION == "swiglu_oai":

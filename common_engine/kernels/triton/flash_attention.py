@@ -44,6 +44,9 @@ class FlashAttention(TritonAttention):
     def attend(
         self, qkv: torch.Tensor, layer: int, metadata: AttentionMetadata, options: AttentionOptions
     ) -> torch.Tensor:
+        if options.context_lens is not None or options.relative_bias is not None:
+            # FlashAttention has only a causal mask and no bias, so Triton's kernel reads the same pages instead.
+            return super().attend(qkv, layer, metadata, options)
         _check_options(options)
         if len(qkv) == 0:
             return self._new_output(qkv)

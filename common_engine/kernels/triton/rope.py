@@ -12,7 +12,7 @@ from common_engine.kernels.triton.kv_cache import page_offset, row_offsets, stor
 
 
 def rope_arguments(rope: RopeParams, absent: torch.Tensor) -> tuple[Any, ...]:
-    """Returns what a kernel takes from `cos_sin_cache` to `value_factor`. `absent` stands in for None."""
+    """Returns what a kernel takes from `cos_sin_cache` to `mrope_axes`. `absent` stands in for None."""
     return (
         rope.cos_sin_cache if rope.cos_sin_cache.numel() else absent,
         rope.qk_norm.weight if rope.qk_norm else absent,
@@ -20,6 +20,7 @@ def rope_arguments(rope: RopeParams, absent: torch.Tensor) -> tuple[Any, ...]:
         rope.query_scale,
         absent if rope.position_scales is None else rope.position_scales,
         *rope.kv_factors,
+        *(rope.mrope or (absent, absent)),
     )
 
 
@@ -28,7 +29,29 @@ def rope_constants(rope: RopeParams) -> dict[str, int]:
         "ROTARY_DIM": rope.cos_sin_cache.shape[1],
         "HAS_QK_NORM": rope.qk_norm is not None,
         "HAS_POSITION_SCALES": rope.position_scales is not None,
+        "HAS_MROPE": rope.mrope is not None,
     }
+
+
+@triton.jit
+def locate_cos_sin(
+    cos_sin_cache: tl.tensor,
+    row: tl.tensor,
+    position: tl.tensor,
+    mrope_positions: tl.tensor,
+    mrope_axes: tl.tensor,
+    ROTARY_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    HAS_MROPE: tl.constexpr,
+) -> tl.tensor:
+    """Returns a pointer to a token's row of the table. Under multi-axis RoPE, each value of a head has its own."""
+    if HAS_MROPE:
+        dims = tl.arange(0, BLOCK_D)[None, :]
+        axes = tl.load(mrope_axes + dims % (ROTARY_DIM // 2))
+        table_rows = tl.load(mrope_positions + 3 * row + axes)
+    else:
+        table_rows = position
+    return cos_sin_cache + table_rows.to(tl.int64) * ROTARY_DIM
 
 
 @triton.jit
@@ -66,7 +89,7 @@ def rotate_queries(
     queries: tl.tensor,  # [num_heads, 1], pointers to the start of each head of one token
     head_mask: tl.tensor,
     position: tl.tensor,
-    cos_sin_cache: tl.tensor,
+    cos_sin: tl.tensor,  # from `locate_cos_sin`
     norm_weight: tl.tensor,
     eps: tl.tensor,
     query_scale: tl.tensor,
@@ -77,7 +100,6 @@ def rotate_queries(
     HAS_QK_NORM: tl.constexpr,
     HAS_POSITION_SCALES: tl.constexpr,
 ) -> tl.tensor:
-    cos_sin = cos_sin_cache + position.to(tl.int64) * ROTARY_DIM
     rotated = _norm_and_rope(queries, head_mask, cos_sin, norm_weight, eps, HEAD_DIM, ROTARY_DIM, BLOCK_D, HAS_QK_NORM)
     rotated *= query_scale
     if HAS_POSITION_SCALES:
@@ -91,7 +113,7 @@ def store_key_and_value(
     position: tl.tensor,
     page: tl.tensor,  # a pointer to the page of this KV head and layer in block 0
     block_table: tl.tensor,
-    cos_sin_cache: tl.tensor,
+    cos_sin: tl.tensor,  # from `locate_cos_sin`
     norm_weight: tl.tensor,
     eps: tl.tensor,
     key_factor: tl.tensor,
@@ -107,7 +129,6 @@ def store_key_and_value(
 ) -> None:
     dims = tl.arange(0, BLOCK_D)[None, :]
     mask = dims < HEAD_DIM
-    cos_sin = cos_sin_cache + position.to(tl.int64) * ROTARY_DIM
     key_slot = page + row_offsets(block_table, position, position >= 0, BLOCK_STRIDE, BLOCK_SIZE, PADDED_HEAD_DIM)
     rotated = _norm_and_rope(
         key, mask, cos_sin, norm_weight + HEAD_DIM, eps, HEAD_DIM, ROTARY_DIM, BLOCK_D, HAS_QK_NORM
@@ -117,7 +138,7 @@ def store_key_and_value(
     store_kv(key_slot + BLOCK_SIZE * PADDED_HEAD_DIM + dims, value * value_factor, mask)
 
 
-@triton.jit(do_not_specialize=["block_tables", "layer"])
+@triton.jit(do_not_specialize=["block_tables", "layer", "mrope_positions"])
 def rotate_and_store(
     qkv: tl.tensor,
     kv_cache: tl.tensor,
@@ -131,6 +152,8 @@ def rotate_and_store(
     position_scales: tl.tensor,
     key_factor: tl.tensor,
     value_factor: tl.tensor,
+    mrope_positions: tl.tensor,
+    mrope_axes: tl.tensor,
     QUERIES_PER_KV: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEADS_PER_SLICE: tl.constexpr,
@@ -143,6 +166,7 @@ def rotate_and_store(
     ROTARY_DIM: tl.constexpr,
     HAS_QK_NORM: tl.constexpr,
     HAS_POSITION_SCALES: tl.constexpr,
+    HAS_MROPE: tl.constexpr,
 ) -> None:
     """Each program handles one KV head of one token, and the query heads that share it."""
     row_index, num_tokens, position, table_offset = load_item(items, tl.program_id(0))
@@ -153,8 +177,11 @@ def rotate_and_store(
     heads = tl.arange(0, BLOCK_HEADS)[:, None]
     dims = tl.arange(0, BLOCK_D)[None, :]
     queries = row + (kv_head * QUERIES_PER_KV + heads) * HEAD_DIM
+    cos_sin = locate_cos_sin(
+        cos_sin_cache, row_index, position, mrope_positions, mrope_axes, ROTARY_DIM, BLOCK_D, HAS_MROPE
+    )
     rotated = rotate_queries(
-        queries, heads < QUERIES_PER_KV, position, cos_sin_cache, norm_weight, eps, query_scale, position_scales,
+        queries, heads < QUERIES_PER_KV, position, cos_sin, norm_weight, eps, query_scale, position_scales,
         HEAD_DIM, ROTARY_DIM, BLOCK_D, HAS_QK_NORM, HAS_POSITION_SCALES,
     )  # fmt: skip
     # Every thread must have read the queries before any overwrites them.
@@ -164,6 +191,6 @@ def rotate_and_store(
     page = kv_cache + page_offset(kv_head, layer, HEADS_PER_SLICE, SLICE_STRIDE, 2 * BLOCK_SIZE * PADDED_HEAD_DIM)
     BLOCK_STRIDE: tl.constexpr = NUM_KV_HEADS // HEADS_PER_SLICE * SLICE_STRIDE
     store_key_and_value(
-        key, position, page, block_tables + table_offset, cos_sin_cache, norm_weight, eps, key_factor, value_factor,
+        key, position, page, block_tables + table_offset, cos_sin, norm_weight, eps, key_factor, value_factor,
         NUM_KV_HEADS, BLOCK_STRIDE, BLOCK_SIZE, PADDED_HEAD_DIM, HEAD_DIM, ROTARY_DIM, BLOCK_D, HAS_QK_NORM,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-// Paged causal attention. The query heads that share a KV head are rows of one tile, so that they read each page once.
+// Paged attention. The query heads that share a KV head are rows of one tile, so that they read each page once.
 //
 // A strip that lies wholly behind the sliding window is never read, because its block may now belong to another
 // sequence.
@@ -160,15 +160,16 @@ class PagedAttention {
   static long count_segments(PositionRange range) { return range.end_segment() - range.first_segment(); }
   long count_tiles(const WorkItem& item) const { return cdiv(item.count * queries_per_kv_, kTileRows); }
 
-  PositionRange range_of(long shortest_seq_len, long longest_seq_len) const {
-    return {window_start(options_, shortest_seq_len) / kStrip * kStrip, longest_seq_len};
+  PositionRange range_of(long shortest_seq_len, long longest_context_len) const {
+    return {window_start(options_, shortest_seq_len) / kStrip * kStrip, longest_context_len};
   }
   PositionRange range_of(const Queries& tile) const {
-    return range_of(tile.shortest_seq_len(), tile.longest_seq_len());
+    return range_of(tile.shortest_seq_len(), tile.longest_context_len());
   }
   PositionRange range_of(const WorkItem& item) const {
     const long position = item.span->first_position + item.first;
-    return range_of(position + 1, position + item.count);
+    const long last_row = item.span->first_row + item.first + item.count - 1;
+    return range_of(position + 1, options_.context_lens ? options_.context_lens[last_row] : position + item.count);
   }
 
   // An item's queries are divided evenly among its tiles, because a short tile would run at a fraction of the speed.
@@ -184,6 +185,9 @@ class PagedAttention {
       const float* const sink = options_.sinks ? options_.sinks + head : nullptr;
       tile.add(row_of(qkv_, row) + head * head_dim, item.span->first_position + token + 1, sink,
                out_ + (row * kv_cache_.num_heads + head) * head_dim);
+      if (options_.context_lens) tile.set_context_len(options_.context_lens[row]);
+      if (options_.relative_bias)
+        tile.set_relative_bias(options_.relative_bias + head * (2 * options_.max_distance + 1));
     }
   }
 

@@ -30,6 +30,18 @@ ALWAYS_INLINE Vec softplus(Vec x) {
   return mul_add(series, ratio, x < 0 ? Vec{} : x);
 }
 
+// Computes x * P(X < x) for a standard normal X. The tail is formula 26.2.17 of Abramowitz and Stegun, whose error is
+// below 1e-7.
+ALWAYS_INLINE Vec gelu(Vec x) {
+  const Vec t = 1 / mul_add(maximum(x, -x), broadcast(0.2316419f), broadcast(1));
+  constexpr float kCoefficients[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
+  Vec series = broadcast(1.330274429f);
+  UNROLL for (float coefficient : kCoefficients) series = mul_add(series, t, broadcast(coefficient));
+  const Vec density = pow2(x * x * (-0.5f * kLog2E)) * 0.3989422804f;
+  const Vec tail = density * series * t;
+  return x * (x < 0 ? tail : 1 - tail);
+}
+
 // In both of these, a NaN stays a NaN.
 ALWAYS_INLINE Vec at_most(Vec x, float limit) { return x > limit ? broadcast(limit) : x; }
 ALWAYS_INLINE Vec clamp(Vec x, float limit) { return -at_most(-at_most(x, limit), limit); }
@@ -39,11 +51,15 @@ ALWAYS_INLINE Vec apply(Activation activation, Vec x, Vec up) {
   switch (activation.function) {
     case ActivationFunction::silu:
       return silu(x) * up;
+    case ActivationFunction::gelu:
+      return gelu(x) * up;
     case ActivationFunction::gelu_tanh:
       // This uses (1 + tanh(y)) / 2 = sigmoid(2y).
       return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x)) * up;
     case ActivationFunction::sigmoid:
       return sigmoid(x) * up;
+    case ActivationFunction::relu:
+      return (x < 0 ? Vec{} : x) * up;
     case ActivationFunction::relu2:
       return (x < 0 ? Vec{} : x * x) * up;
     case ActivationFunction::swiglu_oai: {

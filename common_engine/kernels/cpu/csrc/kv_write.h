@@ -14,8 +14,23 @@ void rms_norm(float* head, const float* weights, float eps, long head_dim) {
                   head_dim - i);
 }
 
-void apply_rope(float* head, RopeTable rope, long position) {
-  const float* cos_sin = rope.cos_sin + position * rope.rotary_dim;
+// Returns a token's cosines and sines. Under multi-axis RoPE they may come from several rows of the table, and are then
+// gathered in `buffer`.
+const float* cos_sin_of(RopeTable rope, long row, long position, float* buffer) {
+  if (!rope.mrope_positions) return rope.cos_sin + position * rope.rotary_dim;
+  const int32_t* const positions = rope.mrope_positions + 3 * row;
+  if (positions[0] == positions[1] && positions[0] == positions[2])
+    return rope.cos_sin + positions[0] * rope.rotary_dim;
+  const long half = rope.rotary_dim / 2;
+  for (long i = 0; i < half; i++) {
+    const float* const table_row = rope.cos_sin + positions[rope.mrope_axes[i]] * rope.rotary_dim;
+    buffer[i] = table_row[i];
+    buffer[half + i] = table_row[half + i];
+  }
+  return buffer;
+}
+
+void apply_rope(float* head, RopeTable rope, const float* cos_sin) {
   const long half = rope.rotary_dim / 2;
   for (long i = 0; i < half; i += kLanes) {
     const long count = half - i;
@@ -53,8 +68,8 @@ void for_each_token(ThreadPool& threads, const Batch& batch, long num_kv_heads, 
 
 void rotate(ThreadPool& threads, View x, long head_dim, const Batch& batch, RopeTable rope, long position_step) {
   for_each_token(threads, batch, 1, [&](const Span&, long, long row, long position) {
-    position -= position % position_step;
-    for (long column = 0; column < x.columns; column += head_dim) apply_rope(row_of(x, row) + column, rope, position);
+    const float* const cos_sin = rope.cos_sin + (position - position % position_step) * rope.rotary_dim;
+    for (long column = 0; column < x.columns; column += head_dim) apply_rope(row_of(x, row) + column, rope, cos_sin);
   });
 }
 
@@ -64,9 +79,11 @@ void rotate_and_store(ThreadPool& threads, const KVCache& kv_cache, View qkv, co
   const long query_size = kv_cache.num_heads / kv_cache.num_kv_heads * head_dim;
   with_dtype_or_float8(kv_cache.dtype, [&]<class T>(T) {
     for_each_token(threads, batch, kv_cache.num_kv_heads, [&](const Span& span, long kv_head, long row, long position) {
+      float buffer[kMaxHeadDim];
+      const float* const cos_sin = cos_sin_of(rope, row, position, buffer);
       const auto norm_and_rope = [&](float* head, bool is_key) {
         if (options.norm_weights) rms_norm(head, options.norm_weights + is_key * head_dim, options.eps, head_dim);
-        apply_rope(head, rope, position);
+        apply_rope(head, rope, cos_sin);
       };
       float* const queries = row_of(qkv, row) + kv_head * query_size;
       for (long column = 0; column < query_size; column += head_dim) norm_and_rope(queries + column, false);

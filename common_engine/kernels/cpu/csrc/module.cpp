@@ -129,8 +129,10 @@ void bind_types(nb::module_& module) {
   nb::enum_<ActivationFunction>(module, "ActivationFunction")
       .value("none", ActivationFunction::none)
       .value("silu", ActivationFunction::silu)
+      .value("gelu", ActivationFunction::gelu)
       .value("gelu_tanh", ActivationFunction::gelu_tanh)
       .value("sigmoid", ActivationFunction::sigmoid)
+      .value("relu", ActivationFunction::relu)
       .value("relu2", ActivationFunction::relu2)
       .value("swiglu_oai", ActivationFunction::swiglu_oai)
       .value("clamped_silu", ActivationFunction::clamped_silu)
@@ -172,17 +174,21 @@ void bind_cache_kernels(nb::class_<Device>& device) {
            })
       .def("rotate_and_store",
            [](Device& self, const KVCache& kv_cache, View qkv, Batch batch, Address cos_sin, long rotary_dim,
-              Address norm, float eps, float query_scale, Address position_scales, float key_factor,
-              float value_factor) {
+              Address norm, float eps, float query_scale, Address position_scales, float key_factor, float value_factor,
+              Address mrope_positions, Address mrope_axes) {
              const QKOptions options{at<float>(norm), eps,         query_scale, at<float>(position_scales),
                                      key_factor,      value_factor};
-             self.launch(&Variant::rotate_and_store, kv_cache, qkv, batch, RopeTable{at<float>(cos_sin), rotary_dim},
-                         options);
+             const RopeTable rope{at<float>(cos_sin), rotary_dim, false, at<int32_t>(mrope_positions),
+                                  at<int32_t>(mrope_axes)};
+             self.launch(&Variant::rotate_and_store, kv_cache, qkv, batch, rope, options);
            })
       .def("attend",
            [](Device& self, const KVCache& kv_cache, View qkv, Batch batch, long sliding_window, float soft_cap,
-              bool is_chunked, Address sinks, Address out) {
-             const AttentionOptions options{sliding_window, soft_cap, is_chunked, at<float>(sinks)};
+              bool is_chunked, Address sinks, Address context_lens, Address relative_bias, long max_distance,
+              Address out) {
+             const AttentionOptions options{
+                 sliding_window,           soft_cap,    is_chunked, at<float>(sinks), at<int32_t>(context_lens),
+                 at<float>(relative_bias), max_distance};
              self.launch(&Variant::attend, kv_cache, qkv, batch, options, at<float>(out));
            })
       .def("store_latent",

@@ -52,15 +52,21 @@ class QueryTile {
   }
 
   long shortest_seq_len() const { return states_[0].seq_len; }
-  long longest_seq_len() const { return states_[rows_ - 1].seq_len; }
+  long longest_context_len() const { return states_[rows_ - 1].context_len; }
 
   // A sink is the score of one more position, whose value is zero. It may be null.
   void add(const float* query, long seq_len, const float* sink, float* out) {
     for (long d = 0; d < key_width_; d += kLanes)
       narrow(queries_ + operand_index(rows_, d), load_partial(query + d, key_dim_ - d));
     for (long d = 0; d < value_width_; d += kLanes) store(acc(rows_) + d, Vec{});
-    states_[rows_++] = {seq_len, sink ? *sink * kLog2E : -kInfinity, sink ? 1.f : 0.f, out, nullptr};
+    states_[rows_++] = {seq_len, seq_len, sink ? *sink * kLog2E : -kInfinity, sink ? 1.f : 0.f, out, nullptr, nullptr};
   }
+
+  // Lets the query just added attend to this many positions, which are otherwise those up to its own.
+  void set_context_len(long context_len) { states_[rows_ - 1].context_len = context_len; }
+
+  // Gives the query just added its head's row of `AttentionOptions::relative_bias`.
+  void set_relative_bias(const float* bias) { states_[rows_ - 1].relative_bias = bias; }
 
   // Says that the sink of the query just added is the log-sum-exp of an earlier part of its context, with this output,
   // which may be null for zeros. `finish` then writes the log-sum-exp of the whole to `lse`.
@@ -128,9 +134,10 @@ class QueryTile {
   using Scores = float[kTileRows][kSegment];
 
   struct State {
-    long seq_len;
+    long seq_len, context_len;
     float max, sum;  // These cover all the segments so far.
     float *out, *lse;
+    const float* relative_bias;
   };
 
   // The softmax takes this many vectors at a time, because one alone would wait for each step of its exponential.
@@ -183,6 +190,17 @@ class QueryTile {
     }
   }
 
+  // Adds each position's bias to scores that are not scaled yet.
+  void add_relative_bias(const State& state, long segment_start, float* scores, long first, long end) const {
+    const long max_distance = options_.max_distance;
+    const float factor = kLog2E / scale_;
+    for (long i = first; i < end; i++) {
+      const long distance = segment_start + i - (state.seq_len - 1);
+      scores[i] +=
+          factor * state.relative_bias[max_distance + max_long(min_long(distance, max_distance), -max_distance)];
+    }
+  }
+
   template <class T>
   static long softmax_start(const Segment<T>& segment) {
     return segment.skipped / kSoftmaxStep * kSoftmaxStep;
@@ -193,18 +211,19 @@ class QueryTile {
     return round_up(segment.length, kSoftmaxStep);
   }
 
-  // Applies the soft cap, and sets the scores of the positions that the row does not attend to to minus infinity.
+  // Applies the soft cap and the bias, and masks the positions that the row does not attend to with minus infinity.
   template <class T>
   ALWAYS_INLINE void mask_row(long row, const Segment<T>& segment, float* scores) const {
-    const long seq_len = states_[row].seq_len;
+    const State& state = states_[row];
     const long end = softmax_end(segment);
-    const long num_causal = max_long(0, min_long(segment.length, seq_len - segment.start));
-    const long num_before_window = min_long(window_start(options_, seq_len) - segment.start, end);
+    const long num_in_context = max_long(0, min_long(segment.length, state.context_len - segment.start));
+    const long num_before_window = min_long(window_start(options_, state.seq_len) - segment.start, end);
     if (options_.soft_cap) apply_soft_cap(scores, segment.skipped, round_up(segment.length, kStrip));
+    if (state.relative_bias) add_relative_bias(state, segment.start, scores, segment.skipped, num_in_context);
     for (long i = softmax_start(segment); i < num_before_window; i += kLanes)
       store(scores + i, lane_numbers() < int32_t(num_before_window - i) ? broadcast(-kInfinity) : load(scores + i));
-    for (long i = num_causal / kLanes * kLanes; i < end; i += kLanes)
-      store(scores + i, lane_numbers() < int32_t(num_causal - i) ? load(scores + i) : broadcast(-kInfinity));
+    for (long i = num_in_context / kLanes * kLanes; i < end; i += kLanes)
+      store(scores + i, lane_numbers() < int32_t(num_in_context - i) ? load(scores + i) : broadcast(-kInfinity));
   }
 
   template <class T>

@@ -13,7 +13,19 @@ namespace baton {
 enum class Dtype { bfloat16, float16, float32, float8, int8, int4, nvfp4, mxfp4, w4a8 };
 
 // `Activation` in interface.py defines these functions.
-enum class ActivationFunction { none, silu, gelu_tanh, sigmoid, relu2, swiglu_oai, clamped_silu, soft_cap, scale };
+enum class ActivationFunction {
+  none,
+  silu,
+  gelu,
+  gelu_tanh,
+  sigmoid,
+  relu,
+  relu2,
+  swiglu_oai,
+  clamped_silu,
+  soft_cap,
+  scale
+};
 
 struct Activation {
   ActivationFunction function;
@@ -127,6 +139,9 @@ struct RopeTable {
   const float* cos_sin;  // [positions, rotary_dim], with a position's cosines before its sines
   long rotary_dim;
   bool inverse = false;
+  // These two are `MRoPEParams` in interface.py. They are null if a token's position is that in its sequence.
+  const int32_t* mrope_positions = nullptr;  // [rows, 3]
+  const int32_t* mrope_axes = nullptr;       // [rotary_dim / 2]
 };
 
 // What happens to the queries and keys beside RoPE.
@@ -144,6 +159,10 @@ struct AttentionOptions {
   float soft_cap;
   bool is_chunked;     // The window starts at the last multiple of its size.
   const float* sinks;  // [num_heads]
+  // `AttentionOptions` in interface.py describes the rest.
+  const int32_t* context_lens = nullptr;  // [rows]
+  const float* relative_bias = nullptr;   // [num_heads, 2 * max_distance + 1]
+  long max_distance = 0;
 };
 
 // The positions that each token attends to under sparse attention.
