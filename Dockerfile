@@ -18,7 +18,8 @@ RUN case "$DEVICE" in \
         cuda) options="$UV_ARGS --extra nixl" ;; \
         *) echo "DEVICE must be cpu or cuda, not $DEVICE." >&2; exit 1 ;; \
     esac \
-    && uv pip install $options --constraints constraints.txt --requirements pyproject.toml --extra kubernetes --extra otel
+    && uv pip install $options --constraints constraints.txt --requirements pyproject.toml \
+        --extra audio --extra kubernetes --extra otel --extra vision
 
 COPY . .
 # Baton gets a layer of its own. The install would go on without the kernels, and an image must not.

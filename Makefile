@@ -36,7 +36,8 @@ test-quick: test-inputs
 	$(PYTEST) --numprocesses 2 -m "not exhaustive" $(ARGS)
 
 # All the other tests that need no Kubernetes. Many of them mostly wait, so there are more workers than cores.
-test-exhaustive: test-inputs
+test-exhaustive: test-inputs build/references
+	scripts/install-tool flite
 	$(BIN)/python -m tests.support.real_model --all
 	$(BIN)/python -m tests.compatibility.release
 	$(PYTEST) --numprocesses 3 -m exhaustive $(ARGS)
@@ -149,13 +150,21 @@ build/packers: Makefile | $(BIN)/python
 	$(PIP) install --quiet --no-deps --target $@ --only-binary :all: --python-version 3.11 \
 		--platform manylinux2014_x86_64 auto-gptq==0.7.1 autoawq==0.2.7.post3 nvidia-modelopt==0.35.1
 
+# The libraries that tests compare Baton with, or use it through. transformers would import some of them in every
+# process, so they lie outside the environment. Only torchvision's Python is used, so its build of torch is no matter.
+build/references: Makefile | .venv/.dev-installed
+	rm -rf $@
+	$(PIP) install --quiet --constraint constraints.txt --prefix $@ --no-warn-script-location \
+		langchain-openai==1.8.11 num2words==0.5.14 sentence-transformers==6.3.0
+	$(PIP) install --quiet --no-deps --prefix $@ torchvision==0.28.0
+
 $(BIN)/python:
 	@test -n "$(PYTHON)" || { echo "Baton needs Python 3.11 or later. Install it, or name it: make PYTHON=..."; exit 1; }
 	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
 
 .venv/.installed: $(BUILD_INPUTS) | $(BIN)/python
 	@echo "Installing Baton and building its kernels. The first time takes a few minutes."
-	$(PIP) install --quiet --constraint constraints.txt --editable .
+	$(PIP) install --quiet --constraint constraints.txt --editable '.[audio,vision]'
 	@touch $@
 
 .venv/.dev-installed: $(BUILD_INPUTS) | $(BIN)/python

@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from baton.llm import LLM
     from common_engine.frontend.beam_search import BeamSearchParams
+    from common_engine.frontend.pooling import PoolingParams
     from common_engine.protocol.params import SamplingParams
 
-__all__ = ["LLM", "BeamSearchParams", "SamplingParams"]
+__all__ = ["LLM", "BeamSearchParams", "PoolingParams", "SamplingParams"]
 
 # These are imported on first use, since `LLM` imports torch and a router must not.
 _MODULES = {
     "LLM": "baton.llm",
     "SamplingParams": "common_engine.protocol.params",
     "BeamSearchParams": "common_engine.frontend.beam_search",
+    "PoolingParams": "common_engine.frontend.pooling",
 }
 
 

@@ -10,10 +10,16 @@ from router.config import ApiKeySettings, RouterSettings
 
 @dataclass(frozen=True, kw_only=True)
 class UpSettings(TransferSettings, EngineSettings, RouterSettings):
+    encode: int = setting(
+        0,
+        "The number of encode nodes. With 0, the node that computes a prompt encodes its images.",
+        minimum=0,
+        maximum=256,
+    )
     prefill: int | None = setting(
         None,
         "The number of prefill nodes. With 0, the decode nodes run prefill too. "
-        "The default is 1, or 0 if it would have to share a GPU.",
+        "The default is 1, or 0 for a pooling model or if it would have to share a GPU.",
         minimum=0,
         maximum=256,
     )
@@ -34,8 +40,12 @@ class UpSettings(TransferSettings, EngineSettings, RouterSettings):
         return 1 if self.prefill is None else self.prefill
 
     @property
-    def num_nodes(self) -> int:
+    def num_engine_nodes(self) -> int:
         return self.num_prefill_nodes + self.decode
+
+    @property
+    def num_nodes(self) -> int:
+        return self.encode + self.num_engine_nodes
 
     @property
     def is_unsharded_on_cpu(self) -> bool:

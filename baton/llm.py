@@ -1,5 +1,6 @@
 """Offline inference: `LLM` runs batches on an engine in this process, with vLLM's interface."""
 
+import asyncio
 import contextlib
 import dataclasses
 import functools
@@ -7,47 +8,66 @@ import itertools
 import json
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
 from os import PathLike, fspath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from baton.outputs import BeamSearchOutput, RequestOutput, RequestOutputBuilder, beam_search_output
+from baton.offline_engine import OfflineEngine
+from baton.outputs import (
+    BeamSearchOutput,
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    RequestOutputBuilder,
+    ScoringOutput,
+    beam_search_output,
+)
 from common_engine.checkpoint.files import Checkpoint
-from common_engine.config import DEFAULT_MODEL, ChatTemplateSettings, EngineSettings
+from common_engine.config import DEFAULT_MODEL, EngineSettings, InputSettings
 from common_engine.config.fields import unknown_setting
 from common_engine.engine_builder import load_engine
 from common_engine.frontend.beam_search import BeamSearch, BeamSearchParams
 from common_engine.frontend.chat.renderer import Chat
 from common_engine.frontend.grammar.checker import GrammarChecker
-from common_engine.frontend.input_processor import InputProcessor
+from common_engine.frontend.input_processor import EnginePrompt, InputProcessor
+from common_engine.frontend.model_tasks import ModelTask
+from common_engine.frontend.multimodal.urls import UrlsNeeded, fetch_urls
 from common_engine.frontend.output.choice import PLAIN_TEXT
 from common_engine.frontend.output.parser import OutputStructure
-from common_engine.protocol.events import Event, Failure, LoadAdapter, Token
+from common_engine.frontend.pooling import PoolingParams, PoolingPrompt, Vector
+from common_engine.protocol.events import Pooled, Token
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
 from common_engine.support.errors import RequestError, brief
 
-# A prompt is text, token ids, or a mapping with `prompt` or `prompt_token_ids` and perhaps `cache_salt`.
+# A prompt is text, token ids, or a mapping with `prompt` or `prompt_token_ids` and perhaps `cache_salt` and
+# `multi_modal_data`.
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 # This is the name of one of `lora_modules`, or one name for each prompt. None selects the base model.
 Adapters = str | Sequence[str | None] | None
 Params = SamplingParams | Sequence[SamplingParams] | None
+T = TypeVar("T")
+
+# A step looks at every waiting request, so a large corpus is given to the engine this many at a time.
+_POOLING_BATCH_SIZE = 512
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _LlmSettings(ChatTemplateSettings, EngineSettings):
+class _LlmSettings(InputSettings, EngineSettings):
     pass
 
 
 class _TokenizedPrompt(NamedTuple):
     text: str | None
-    token_ids: list[int]
+    engine_prompt: EnginePrompt
     cache_salt: str | None = None
     structure: OutputStructure = PLAIN_TEXT
 
@@ -67,12 +87,15 @@ class LLM:
         known = [field.name for field in dataclasses.fields(_LlmSettings)]
         for name in settings.keys() - known:
             raise TypeError(unknown_setting(name, known))
-        if isinstance(settings.get("hf_overrides"), Mapping):
-            settings["hf_overrides"] = json.dumps(dict(settings["hf_overrides"]))
+        for name in ("hf_overrides", "limit_mm_per_prompt"):
+            if isinstance(settings.get(name), Mapping):
+                settings[name] = json.dumps(dict(settings[name]))
         checked = _LlmSettings(model=fspath(model), **settings)
         checkpoint = Checkpoint.open(checked)
         self._input_processor = InputProcessor.of(checkpoint, checked)
         self._engine = load_engine(checked, checkpoint)
+        self._settings = checked
+        self._offline = OfflineEngine(self._engine, checked)
         weakref.finalize(self, self._engine.workers.close)
         self._request_ids = itertools.count()
         self._lock = threading.Lock()
@@ -105,6 +128,7 @@ class LLM:
         lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Generates the assistant's next message for one conversation, or for each of a list of them."""
+        self._input_processor.check_task("generate")
         conversations: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         prompts = []
         for conversation in conversations:
@@ -118,8 +142,10 @@ class LLM:
                 continue_final_message=continue_final_message,
             )
             rendered = self._input_processor.render_chat(chat)
-            token_ids = self._input_processor.encode_chat(rendered, self._engine.limits)
-            prompts.append(_TokenizedPrompt(rendered.text, token_ids, structure=rendered.structure))
+            encode = functools.partial(self._input_processor.encode_chat, rendered, self._engine.limits)
+            prompts.append(
+                _TokenizedPrompt(rendered.text, self._with_urls_fetched(encode), structure=rendered.structure)
+            )
         inputs = self._process(prompts, sampling_params, priority=None, lora_request=lora_request)
         return self._generate(inputs, show_progress=use_tqdm)
 
@@ -149,7 +175,7 @@ class LLM:
             for search in searches:
                 while not search.is_finished:
                     tokens: list[Token] = []
-                    self._run_engine(dict(enumerate(request for _, request in search.step_requests())), tokens.append)
+                    self._offline.run(dict(enumerate(request for _, request in search.step_requests())), tokens.append)
                     search.advance(sorted(tokens, key=lambda token: token.request_id))
                 advance_progress(len(search.prompts))
         all_beams = [beams for search in searches for beams in search.prompts]
@@ -158,13 +184,66 @@ class LLM:
             for beams, each in zip(all_beams, inputs, strict=True)
         ]
 
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        lora_request: str | None = None,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """Returns the embedding of each prompt, in order."""
+        params = self._pooling_params("embed", pooling_params, truncate_prompt_tokens)
+        tokenized = self._tokenize_for_pooling(prompts, params)
+        results = self._pool(tokenized, lora_request, show_progress=use_tqdm)
+        embeddings = (self._input_processor.pooling.embedding(pooled, params).tolist() for pooled in results)
+        return self._pooling_outputs(map(EmbeddingOutput, embeddings), tokenized)
+
+    def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        lora_request: str | None = None,
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """Returns the probabilities of the labels for each prompt, in order."""
+        params = self._pooling_params("classify", pooling_params, truncate_prompt_tokens)
+        tokenized = self._tokenize_for_pooling(prompts, params)
+        results = self._pool(tokenized, lora_request, show_progress=use_tqdm)
+        probabilities = (self._input_processor.pooling.probabilities(logits, params) for logits in results)
+        return self._pooling_outputs(map(ClassificationOutput, probabilities), tokenized)
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        /,
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        lora_request: str | None = None,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """Scores each document against the one query, or against the query at the same index."""
+        params = self._pooling_params("score", pooling_params, truncate_prompt_tokens)
+        queries, documents = ([side] if isinstance(side, str) else list(side) for side in (queries, documents))
+        if not all(isinstance(text, str) for text in (*queries, *documents)):
+            raise RequestError("Each query and each document must be text.")
+        pooling = self._input_processor.pooling
+        tokenized = pooling.tokenize_pairs(queries, documents, params, self._engine.limits)
+        scores = pooling.scores(self._pool(tokenized, lora_request, show_progress=use_tqdm), len(documents), params)
+        return self._pooling_outputs(map(ScoringOutput, scores), tokenized[-len(documents) :])
+
     def _groups_that_fit(self, requests: list[Request], params: BeamSearchParams) -> list[list[Request]]:
         """Between steps a beam's blocks are only cached, so too many searches at once would evict each other's."""
         num_beam_tokens = params.beam_width * (params.max_tokens + self._engine.config.kv_cache.block_size)
         groups: list[list[Request]] = []
         num_free_tokens = 0
         for request in requests:
-            num_tokens = len(request.prompt) + num_beam_tokens
+            num_tokens = request.num_prompt_tokens + num_beam_tokens
             if num_tokens > num_free_tokens:
                 groups.append([])
                 num_free_tokens = self._engine.limits.kv_cache_tokens
@@ -173,27 +252,41 @@ class LLM:
         return groups
 
     def _tokenize_all(self, prompts: Any) -> list[_TokenizedPrompt]:
-        if isinstance(prompts, str | Mapping):
-            return [self._tokenize(prompts)]
-        items = list(prompts)
-        if items and isinstance(items[0], Integral):  # These are the token ids of one prompt.
-            return [self._tokenize(items)]
-        return [self._tokenize(item) for item in items]
+        self._input_processor.check_task(
+            "transcription" if "transcription" in self._input_processor.tasks else "generate"
+        )
+        return [self._tokenize(prompt) for prompt in _each_prompt(prompts)]
 
     def _tokenize(self, prompt: Any) -> _TokenizedPrompt:
-        key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
-        fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {key: prompt}
-        text = fields.get("prompt")
-        given_ids = fields.get("prompt_token_ids")
-        has_known_keys = fields.keys() <= {"prompt", "prompt_token_ids", "cache_salt"}
-        if has_known_keys and isinstance(given_ids, Iterable):
-            token_ids = [int(token_id) if isinstance(token_id, np.integer) else token_id for token_id in given_ids]
-        elif has_known_keys and isinstance(text, str):
-            token_ids = self._input_processor.encode(text, self._engine.limits)
+        input_processor = self._input_processor
+        limits = self._engine.limits
+        fields = _prompt_fields(prompt, other_keys=("cache_salt", "multi_modal_data"))
+        content = _text_or_token_ids(fields)
+        media = fields.get("multi_modal_data") or {}
+        if not isinstance(media, Mapping) or set(media) not in (set(), {"image"}, {"audio"}):
+            raise RequestError("multi_modal_data must be a dict with either an image or audio.", "multi_modal_data")
+        if "image" in media:
+            if not isinstance(content, str):
+                raise RequestError("A prompt with images must be text, and not token ids.", "prompt")
+            images = media["image"] if isinstance(media["image"], list | tuple) else [media["image"]]
+            encode = functools.partial(
+                input_processor.encode_with_images, content, images, limits, add_special_tokens=True
+            )
+            engine_prompt = self._with_urls_fetched(encode)
+        elif "audio" in media:
+            input_processor.check_task("transcription")
+            # The prompt is the decoder's, and has Whisper's special tokens already.
+            token_ids = (
+                input_processor.encode(content, limits, add_special_tokens=False)
+                if isinstance(content, str)
+                else content
+            )
+            engine_prompt = EnginePrompt(token_ids, (input_processor.speech.media_item_of_clip(media["audio"]),))
         else:
-            message = f"A prompt is text, token ids, or a dict with one of them, not {brief(prompt)}."
-            raise RequestError(message, "prompt")
-        return _TokenizedPrompt(text, token_ids, cache_salt=fields.get("cache_salt"))
+            engine_prompt = EnginePrompt(
+                input_processor.encode(content, limits) if isinstance(content, str) else content
+            )
+        return _TokenizedPrompt(fields.get("prompt"), engine_prompt, cache_salt=fields.get("cache_salt"))
 
     def _process(
         self,
@@ -212,7 +305,7 @@ class LLM:
             if not isinstance(all_params[index], SamplingParams):
                 raise TypeError(f"sampling_params must be a baton.SamplingParams, not {brief(all_params[index])}.")
             processed = self._input_processor.process(
-                [prompt.token_ids],
+                [prompt.engine_prompt],
                 all_params[index],
                 self._engine.limits,
                 structure=prompt.structure,
@@ -257,34 +350,79 @@ class LLM:
                     if builder.output.finished:
                         advance_progress(1)
 
-            self._run_engine(requests, on_token)
+            self._offline.run(requests, on_token)
         return [builder.output for builder in builders.values()]
 
-    def _run_engine(self, requests: dict[int, Request], on_token: Callable[[Token], None]) -> None:
-        """Steps the engine until these requests, whose ids are the keys, have finished."""
-        engine = self._engine
+    def _pooling_params(
+        self, task: ModelTask, given: PoolingParams | None, truncate_prompt_tokens: int | None
+    ) -> PoolingParams:
+        self._input_processor.check_task(task)
+        params = PoolingParams() if given is None else given
+        if not isinstance(params, PoolingParams):
+            raise TypeError(f"pooling_params must be a baton.PoolingParams, not {brief(params)}.")
+        if truncate_prompt_tokens is not None:
+            params = dataclasses.replace(params, truncate_prompt_tokens=truncate_prompt_tokens)
+        self._input_processor.pooling.check_params(params, self._engine.limits)
+        return params
 
-        def on_events(events: list[Event]) -> None:
-            for event in events:
-                if isinstance(event, Failure):
-                    error_type = RuntimeError if event.status >= 500 else RequestError
-                    raise error_type(event.message)
-                if isinstance(event, LoadAdapter):
-                    engine.finish_lora_load(event, engine.load_lora(event))
-                else:
-                    assert isinstance(event, Token)
-                    on_token(event)
+    def _tokenize_for_pooling(self, prompts: Any, params: PoolingParams) -> list[PoolingPrompt]:
+        inputs = [_text_or_token_ids(_prompt_fields(prompt, other_keys=())) for prompt in _each_prompt(prompts)]
+        return [self._input_processor.pooling.tokenize(each, params, self._engine.limits) for each in inputs]
 
+    def _pool(self, prompts: list[PoolingPrompt], lora_request: str | None, *, show_progress: bool) -> list[Vector]:
+        adapter = self._adapter_digest(lora_request)
+        pooling = self._input_processor.pooling
+        limits = self._engine.limits
+        requests = [pooling.request(prompt, limits, priority=0, cache_salt="", adapter=adapter) for prompt in prompts]
+        results: dict[int, Vector] = {}
+        with self._lock, _progress_bar(len(prompts), is_shown=show_progress) as advance_progress:
+
+            def on_pooled(pooled: Pooled) -> None:
+                results[pooled.request_id] = pooled.values
+                advance_progress(1)
+
+            for start in range(0, len(requests), _POOLING_BATCH_SIZE):
+                self._offline.run(dict(enumerate(requests[start : start + _POOLING_BATCH_SIZE], start)), on_pooled)
+        return [results[index] for index in range(len(requests))]
+
+    def _pooling_outputs(self, outputs: Iterable[T], prompts: list[PoolingPrompt]) -> list[PoolingRequestOutput[T]]:
+        return [
+            PoolingRequestOutput(str(next(self._request_ids)), output, list(prompt.token_ids))
+            for output, prompt in zip(outputs, prompts, strict=True)
+        ]
+
+    def _with_urls_fetched(self, encode: Callable[..., EnginePrompt]) -> EnginePrompt:
         try:
-            for request_id, request in requests.items():
-                matchers = engine.grammar_compiler.matchers(request.grammar, len(request.choices))
-                engine.add_request(request_id, request, matchers=matchers)
-            while engine.step(on_events):
-                pass
-        except BaseException:
-            # Ctrl-C can strike in the middle of the scheduler's bookkeeping, so the engine starts afresh.
-            engine.reset()
-            raise
+            return encode()
+        except UrlsNeeded as needed:
+            # The caller's thread may run an event loop already, as in a notebook.
+            with ThreadPoolExecutor(1) as thread:
+                fetched = thread.submit(asyncio.run, fetch_urls(needed.urls, self._settings)).result()
+        return encode(fetched=fetched)
+
+
+def _each_prompt(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    items = list(prompts)
+    # A list of numbers holds the token ids of one prompt.
+    return [items] if items and isinstance(items[0], Integral) else items
+
+
+def _prompt_fields(prompt: Any, other_keys: Collection[str]) -> Mapping[str, Any]:
+    key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
+    fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {key: prompt}
+    has_content = isinstance(fields.get("prompt_token_ids"), Iterable) or isinstance(fields.get("prompt"), str)
+    if not has_content or fields.keys() - {"prompt", "prompt_token_ids", *other_keys}:
+        raise RequestError(f"A prompt is text, token ids, or a dict with one of them, not {brief(prompt)}.", "prompt")
+    return fields
+
+
+def _text_or_token_ids(fields: Mapping[str, Any]) -> str | list[int]:
+    given_ids = fields.get("prompt_token_ids")
+    if not isinstance(given_ids, Iterable):
+        return str(fields["prompt"])
+    return [int(token_id) if isinstance(token_id, np.integer) else token_id for token_id in given_ids]
 
 
 def _one_per_prompt(param: str, given: Any, num_prompts: int) -> list[Any]:
@@ -300,4 +438,4 @@ def _progress_bar(total: int, *, is_shown: bool) -> Iterator[Callable[[int], Non
     """Yields a function that advances the bar by a number of prompts."""
     columns = [*Progress.get_default_columns(), MofNCompleteColumn()]
     with Progress(*columns, console=Console(stderr=True), disable=not is_shown) as progress:
-        yield functools.partial(progress.advance, progress.add_task("Generating", total=total))
+        yield functools.partial(progress.advance, progress.add_task("Processing", total=total))

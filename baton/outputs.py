@@ -1,6 +1,7 @@
 """What `LLM` returns, in vLLM's shapes, and how it is built from the engine's tokens."""
 
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from common_engine.frontend.beam_search import PromptBeams
 from common_engine.frontend.output.choice import PLAIN_TEXT, ChoiceReader
@@ -8,6 +9,8 @@ from common_engine.frontend.output.parser import AssistantMessage, MessageDelta,
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.protocol.events import Logprobs, Token
 from common_engine.protocol.request import Request
+
+OutputT = TypeVar("OutputT")
 
 
 @dataclass
@@ -56,6 +59,29 @@ class BeamSearchOutput:
     sequences: list[BeamSearchSequence]  # The best one comes first.
 
 
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass
+class ClassificationOutput:
+    probs: list[float]
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class PoolingRequestOutput(Generic[OutputT]):
+    request_id: str
+    outputs: OutputT
+    prompt_token_ids: list[int]
+    finished: bool = True
+
+
 class RequestOutputBuilder:
     """Builds one request's `RequestOutput` as its tokens arrive."""
 
@@ -63,7 +89,9 @@ class RequestOutputBuilder:
         self, request_id: int, request: Request, *, prompt: str | None, tokenizer: Tokenizer, structure: OutputStructure
     ) -> None:
         completions = [CompletionOutput(index) for index in request.choices]
-        self.output = RequestOutput(str(request_id), prompt, list(request.prompt), completions)
+        self.output = RequestOutput(
+            str(request_id), prompt, list(request.encoder_prompt or request.prompt), completions
+        )
         self._tokenizer = tokenizer
         self._readers = [ChoiceReader(tokenizer, request, structure) for _ in completions]
         self._parts: list[list[MessageDelta]] = [[] for _ in completions]

@@ -13,8 +13,10 @@ from common_engine.executor.dummy_steps import DummySteps
 from common_engine.frontend.grammar.matcher import GrammarCompiler, GrammarMatcher
 from common_engine.kv_cache.block_pool import KVCacheEvent
 from common_engine.kv_cache.memory import BlockMemory
-from common_engine.protocol.events import BlocksReady, Event, Fetch, LoadAdapter
+from common_engine.media_encoder.interface import MediaEncoder
+from common_engine.protocol.events import BlocksReady, EncodeMedia, Event, Fetch, LoadAdapter
 from common_engine.protocol.fingerprint import Fingerprint
+from common_engine.protocol.media import Embeddings
 from common_engine.protocol.request import Limits, Request
 from common_engine.scheduler.backlog import Backlog
 from common_engine.scheduler.interface import Executor, StepHook
@@ -22,7 +24,7 @@ from common_engine.scheduler.output import Chunk, SchedulerOutput, SequenceId
 from common_engine.scheduler.scheduler import Scheduler
 from common_engine.scheduler.step_time import StepTime
 from common_engine.scheduler.step_timer import StepStats, StepTimer
-from common_engine.support.errors import EngineLost, first_line
+from common_engine.support.errors import EngineLost, RequestError, first_line
 from common_engine.worker.interface import LoadedModel
 
 log = logging.getLogger("baton.engine")
@@ -164,6 +166,10 @@ class EngineCore:
         """
         self._scheduler.finish_fetch(fetch, unsafe_block_ids)
 
+    def finish_encoding(self, event: EncodeMedia, result: dict[bytes, Embeddings] | RequestError) -> None:
+        """Lets the sequence run with these embeddings, whose keys are their items' digests, or fails its request."""
+        self._scheduler.finish_encoding(event, result)
+
     def end_quarantine(self, block_ids: list[int]) -> None:
         self._scheduler.kv_cache.block_pool.end_quarantine(block_ids)
 
@@ -218,11 +224,13 @@ class Engine(EngineCore):
         model: LoadedModel,
         memory: BlockMemory,
         limits: Limits,
+        media_encoder: MediaEncoder | None,
         fingerprint: Fingerprint,
         grammar_compiler: GrammarCompiler,
     ) -> None:
         super().__init__(scheduler, executor)
         self.limits = limits
+        self.media_encoder = media_encoder
         self.fingerprint = fingerprint
         self.kernels = model.info.kernels
         self.block_layout = model.info.block_layout

@@ -7,11 +7,13 @@ from collections.abc import Callable
 
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import EngineSettings
+from common_engine.config.model_config import ModelConfig
 from common_engine.config.model_size import ModelSize
 from common_engine.distributed.device_selection import with_device
 from common_engine.engine import Engine
 from common_engine.executor.drafter_files import DrafterFiles
 from common_engine.executor.multiproc.executor import MultiprocExecutor
+from common_engine.executor.pooling_executor import PoolingExecutor
 from common_engine.executor.preflight import Preflight
 from common_engine.executor.step_executor import StepExecutor
 from common_engine.executor.warm_up import open_warm
@@ -20,8 +22,9 @@ from common_engine.kv_cache.spec import FullAttentionSpec, KVCacheConfig, KVCach
 from common_engine.loading.fingerprint import model_fingerprint
 from common_engine.loading.parsed_checkpoint import ParsedCheckpoint
 from common_engine.loading.read_ahead import ReadAhead
+from common_engine.media_encoder.loader import open_media_encoder
 from common_engine.protocol.fingerprint import Fingerprint
-from common_engine.protocol.request import Limits
+from common_engine.protocol.request import Limits, Task
 from common_engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from common_engine.scheduler.step_time import AttentionWindow
 from common_engine.speculation.ngram import NgramProposer
@@ -138,7 +141,7 @@ def _profile_gpus(
 ) -> int:
     """Runs the largest steps with a KV cache of one block, and returns the bytes that each GPU then has left."""
     proposer = open_proposer(1, plan.max_model_len)
-    open_warm(model, worker_config.settings, worker_config.config.vocab_size, 1, plan.max_model_len)
+    open_warm(model, worker_config.settings, worker_config.config, 1, plan.max_model_len)
     # The proposer lives until here, so that its memory counts towards the peak.
     del proposer
     return model.available_kv_cache_bytes()
@@ -159,9 +162,11 @@ def _build_engine(
     limits = Limits(
         vocab_size=config.vocab_size,
         max_model_len=preflight.memory_plan.max_model_len,
-        kv_cache_tokens=(num_blocks_per_group - num_state_slots) * layout.block_size,
+        kv_cache_tokens=(num_blocks_per_group - preflight.memory_plan.num_extra_blocks) * layout.block_size,
         takes_priorities=settings.scheduling_policy == "priority",
         adapters={adapter.name: adapter.digest for adapter in preflight.adapters},
+        tasks=_tasks_of(config),
+        max_encoder_len=config.max_encoder_len(preflight.memory_plan.max_model_len),
     )
     fingerprint = model_fingerprint(settings, config, file_digests, layout.block_size, model.info.page_layout)
     groups = layout.groups
@@ -171,16 +176,29 @@ def _build_engine(
     kv_cache = KVCacheConfig(
         num_blocks_per_group * len(groups), layout.block_size, groups, num_state_slots, layout.parallel_variant
     )
-    runner, memory = open_warm(model, settings, config.vocab_size, kv_cache.num_blocks, limits.context)
+    runner, memory = open_warm(model, settings, config, kv_cache.num_blocks, limits.context)
+    executor: StepExecutor
+    if config.pooler:
+        executor = PoolingExecutor(runner, config.pooler.mode)
+    else:
+        executor = StepExecutor(runner, config.vocab_size, settings.max_num_logits)
     return Engine(
         Scheduler(_scheduler_config(worker_config, kv_cache, fingerprint, is_device_async=model.info.is_async)),
-        StepExecutor(runner, config.vocab_size, settings.max_num_logits),
+        executor,
         model=model,
         memory=memory,
         limits=limits,
+        media_encoder=open_media_encoder(settings, worker_config.checkpoint, config, fingerprint["weights"]),
         fingerprint=fingerprint,
         grammar_compiler=grammar_compiler,
     )
+
+
+def _tasks_of(config: ModelConfig) -> frozenset[Task]:
+    if config.pooler:
+        return frozenset({Task.CLASSIFY if config.pooler.labels else Task.EMBED})
+    tasks = frozenset({Task.GENERATE, Task.PREFILL})
+    return tasks | {Task.ENCODE} if config.media_encoder else tasks
 
 
 def _scheduler_config(
@@ -223,9 +241,10 @@ def _log_summary(engine: Engine, worker_config: WorkerConfig, kv_cache_bytes: in
     details.append(f"{format_size(kv_cache_bytes)} of KV ({limits.kv_cache_tokens:,} tokens)")
     weights = " with random weights" if settings.load_format == "dummy" else ""
     log.info(f"Loaded {settings.model}{weights} in {engine.fingerprint['dtype']}: {', '.join(details)}.")
-    if config.is_multimodal and not settings.language_model_only:
+    if config.is_multimodal and not config.media_encoder and not settings.language_model_only:
         log.warning(
-            f"{settings.model} is multimodal, and Baton serves only its text. --language-model-only confirms that."
+            f"{settings.model} is multimodal, and Baton serves only its text: docs/images.md says what images need. "
+            "--language-model-only confirms that."
         )
     if settings.attention_block_size != settings.block_size:
         log.info(f"A block has {settings.attention_block_size} tokens, as --attention-backend flash_attn requires.")

@@ -16,9 +16,9 @@ from common_engine.node.engine_client import EngineClient
 from common_engine.node.service import Service
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
-from common_engine.protocol.events import Event, Failure, Token
-from common_engine.protocol.request import Request
-from common_engine.protocol.wire import add_token, decode_request
+from common_engine.protocol.events import Event, Failure, Pooled, Token
+from common_engine.protocol.request import Request, Task
+from common_engine.protocol.wire import add_pooled, add_token, decode_request
 from common_engine.support.errors import RequestError
 from common_engine.support.tracing import Span
 from kv_store.transfer.fetcher import KVFetcher
@@ -39,6 +39,10 @@ class _RouterCall:
 
     def add_token(self, wire_id: int, token: Token) -> None:
         add_token(self._outputs, wire_id, token)
+        self._has_outputs.set()
+
+    def add_pooled(self, wire_id: int, pooled: Pooled) -> None:
+        add_pooled(self._outputs, wire_id, pooled)
         self._has_outputs.set()
 
     def add_failure(self, wire_id: int, message: str, status: int) -> None:
@@ -91,7 +95,8 @@ class DecodeService(Service):
     async def start(self, engine: EngineClient, address: str) -> None:
         # If the tokeniser does not suit grammars, each request that has one gets the error.
         with contextlib.suppress(RequestError):
-            await asyncio.to_thread(engine.grammar_compiler.vocabulary)
+            if Task.GENERATE in engine.limits.tasks:
+                await asyncio.to_thread(engine.grammar_compiler.vocabulary)
         self._engine = engine
         self._has_started = True
 
@@ -125,6 +130,9 @@ class DecodeService(Service):
                 state.call.add_token(state.wire_id, token)
                 if event.finish_reason:
                     self._finish(state, event.choice)
+            elif isinstance(event, Pooled):
+                state.call.add_pooled(state.wire_id, event)
+                self._finish(state)
             elif isinstance(event, Failure):
                 state.call.add_failure(state.wire_id, event.message, event.status)
                 self._finish(state)
@@ -192,6 +200,6 @@ class DecodeService(Service):
         self._fetcher.cancel(state.request_id)
         del self._requests[state.request_id]
         del state.call.requests[state.wire_id]
-        state.span.end(prompt_tokens=len(state.request.prompt), resumed=state.request.resumed)
+        state.span.end(prompt_tokens=state.request.num_prompt_tokens, resumed=state.request.resumed)
         if state.compilation:
             state.compilation.cancel()

@@ -39,4 +39,4 @@ class PrefillService(Service):
             yield
         finally:
             self._fetcher.cancel(request_id)
-            span.end(prompt_tokens=len(request.prompt))
+            span.end(prompt_tokens=request.num_prompt_tokens)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from common_engine.config import ChatTemplateSettings, ClusterSettings
+from common_engine.config import ClusterSettings, InputSettings
 from common_engine.config.fields import Settings, parse_size, setting
 from common_engine.support.errors import StartupError
 from common_engine.support.sizes import format_size
@@ -54,7 +54,7 @@ class SloSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RouterSettings(SloSettings, ApiKeySettings, ChatTemplateSettings, ClusterSettings):
+class RouterSettings(SloSettings, ApiKeySettings, InputSettings, ClusterSettings):
     port: int = setting(8000, "The HTTP port. 0 picks a free one.", minimum=0, maximum=65535)
     api_server_count: int = setting(
         1, "The number of router processes behind the port. Each has its own --request-memory.", minimum=1, maximum=64

@@ -1,6 +1,6 @@
 """What the router keeps for each model that it serves. A request gets its context once its `model` has been parsed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from common_engine.frontend.grammar.checker import GrammarChecker
@@ -19,7 +19,7 @@ class ServedModelContext:
     cluster: Cluster  # These are the nodes that run the model.
     dispatcher: Dispatcher
 
-    def snapshot(self, tenant: str) -> ServedModel:
+    def snapshot(self, tenant: str, fetched_media: Mapping[str, bytes]) -> ServedModel:
         return ServedModel(
             names=self.names,
             root=self.root,
@@ -28,6 +28,7 @@ class ServedModelContext:
             current_limits=self.cluster.limits() if self.cluster.healthy else None,
             tenant=tenant,
             queue_room=self.dispatcher.queue_room(tenant),
+            fetched_media=fetched_media,
         )
 
 
@@ -45,9 +46,13 @@ class ModelRegistry:
     def __iter__(self) -> Iterator[ServedModelContext]:
         return iter(self._contexts.values())
 
-    def snapshot(self, tenant: str) -> ServedModels:
+    def snapshot(self, tenant: str, fetched_media: Mapping[str, bytes] | None = None) -> ServedModels:
         """Describes the models as they are now, in a form that can be sent to a worker."""
-        return ServedModels([context.snapshot(tenant) for context in self])
+        return ServedModels([context.snapshot(tenant, dict(fetched_media or {})) for context in self])
+
+    @property
+    def takes_media(self) -> bool:
+        return any(context.input_processor.takes_media for context in self)
 
     def check_queue_room(self, tenant: str) -> None:
         """Refuses a request that no model has room for, so that its body need not be read to learn its model."""

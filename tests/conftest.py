@@ -96,6 +96,23 @@ def family_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """A function that returns a tiny float32 vision model of the named family. Each is saved only once."""
+    from tests.support.vision import save_vision_model
+
+    return functools.cache(lambda name: save_vision_model(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def in_references():
+    """A function that calls another in the process of tests/support/references.py."""
+    from tests.support.references import reference_process
+
+    with reference_process() as call:
+        yield call
+
+
+@pytest.fixture(scope="session")
 def adapters(tiny_model, tmp_path_factory):
     """Three LoRA adapters of the tiny model, by name. They differ in rank, scaling and target layers."""
     from tests.support.models import save_adapter

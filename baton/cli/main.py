@@ -33,6 +33,7 @@ class _Subcommand(NamedTuple):
 _SUBCOMMANDS = (
     _Subcommand("up", UpSettings, "baton.launcher.up:up", "Run a router and its nodes on this machine."),
     _Subcommand("router", RouterSettings, "baton.launcher.routers:run_routers", "Run a router for the OpenAI API."),
+    _Subcommand("encode", NodeSettings, "baton.launcher.processes:run_encode", "Run an encode node, for images."),
     _Subcommand("prefill", NodeSettings, "baton.launcher.processes:run_prefill", "Run a prefill node."),
     _Subcommand("decode", NodeSettings, "baton.launcher.processes:run_decode", "Run a decode node."),
     _Subcommand("planner", PlannerSettings, "baton.launcher.processes:run_planner", "Autoscale pools on Kubernetes."),

@@ -8,6 +8,7 @@ from common_engine.support.garbage_collection import garbage_collection_paused
 _MODULES = (
     "decode_node.main",
     "prefill_node.main",
+    "prefill_node.encode_node",
     "common_engine.engine_builder",
     "common_engine.worker.worker",
     "common_engine.kernels.cpu.backend",

@@ -6,13 +6,16 @@ from typing import NamedTuple
 
 from baton.config import UpSettings
 from baton.launcher.cores import NodeCores
+from baton.launcher.examples import Example, example_for
 from common_engine.checkpoint.files import Checkpoint
+from common_engine.checkpoint.pooling_files import read_pooler_config
 from common_engine.config.model_config import ModelConfig
 from common_engine.config.model_size import ModelSize
 from common_engine.executor.preflight import Preflight
 from common_engine.frontend.input_processor import InputProcessor
 from common_engine.kernels.cpu.weight_cache import WeightCache
 from common_engine.loading.parsed_checkpoint import ParsedCheckpoint, stamp_files
+from common_engine.media_encoder.loader import check_takes_images
 from common_engine.protocol.fingerprint import weights_digest
 from common_engine.support.digests import file_digests
 from common_engine.support.errors import StartupError
@@ -29,7 +32,18 @@ _ROUTER_BYTES = 250 << 20
 class PreparedModel(NamedTuple):
     settings: UpSettings  # for the children
     parsed: ParsedCheckpoint
-    has_chat_template: bool
+    example: Example
+
+
+def choose_pools(settings: UpSettings) -> UpSettings:
+    """A pooling model has nothing to hand over, so it runs on the decode pool alone."""
+    if read_pooler_config(Checkpoint.open(settings)) is None:
+        return settings
+    if settings.prefill or settings.placement == "remote":
+        raise StartupError(
+            f"{settings.model} is a pooling model, and has no prefill pool. Use --decode for more nodes."
+        )
+    return dataclasses.replace(settings, prefill=0)
 
 
 def prepare_model(settings: UpSettings, cores: list[NodeCores], memory_bytes: int) -> PreparedModel:
@@ -37,6 +51,8 @@ def prepare_model(settings: UpSettings, cores: list[NodeCores], memory_bytes: in
     checkpoint = Checkpoint.open(settings)
     file_stamps = stamp_files(checkpoint)
     preflight = Preflight.of(settings, checkpoint)
+    if settings.encode:
+        check_takes_images(settings.model, preflight.config)
     settings = _pin_commits(settings, checkpoint, preflight)
     input_processor = InputProcessor.of(checkpoint, settings)
     parsed = ParsedCheckpoint(preflight.config, input_processor.tokenizer.vocabulary(), file_stamps)
@@ -57,7 +73,8 @@ def prepare_model(settings: UpSettings, cores: list[NodeCores], memory_bytes: in
         if settings.weights_digest not in (None, digest):
             raise StartupError(f"The weights of {settings.model} have the digest {digest}. Check --weights-digest.")
         settings = dataclasses.replace(settings, weights_digest=digest)
-    return PreparedModel(settings, parsed, input_processor.has_chat_template)
+    example = example_for(input_processor.tasks, has_chat_template=input_processor.has_chat_template)
+    return PreparedModel(settings, parsed, example)
 
 
 def _count_copies_of_weights(cores: list[NodeCores]) -> int:

@@ -54,6 +54,13 @@ def run_router(
     flush_traces()
 
 
+def run_encode(settings: NodeSettings, parsed: "ParsedCheckpoint | None" = None) -> None:
+    _prepare_node("encode", settings)
+    from prefill_node.encode_node import EncodeNode
+
+    _run_node(lambda: EncodeNode(settings, parsed))
+
+
 def run_prefill(settings: NodeSettings, parsed: "ParsedCheckpoint | None" = None) -> None:
     _prepare_node("prefill", settings)
     from prefill_node.main import build_node
@@ -86,9 +93,6 @@ def set_library_defaults() -> None:
 
 def _prepare_node(role: str, settings: NodeSettings) -> None:
     _prepare_process(role, settings.node_id or role, settings)
-    # A sharded model runs in worker processes, so the node itself needs torch only for a draft model.
-    if settings.world_size > 1 and not settings.has_drafter_weights:
-        hide_torch()
 
 
 def _prepare_process(role: str, log_name: str, settings: ClusterSettings) -> None:

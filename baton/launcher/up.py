@@ -3,10 +3,8 @@
 import contextlib
 import dataclasses
 import itertools
-import json
 import logging
 import random
-import shlex
 import signal
 import sys
 import tempfile
@@ -18,7 +16,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from baton.config import UpSettings
 from baton.launcher.child import Launch, StartMethod, start_fork_server_for_nodes
 from baton.launcher.cores import NodeCores, plan_cores
-from baton.launcher.processes import run_decode, run_prefill, set_library_defaults
+from baton.launcher.examples import Example
+from baton.launcher.processes import run_decode, run_encode, run_prefill, set_library_defaults
 from baton.launcher.routers import local_url, router_children
 from baton.launcher.supervisor import Child, supervise, wait_for_success
 from common_engine.checkpoint.commit_agreement import pin_adapters, pin_model
@@ -68,16 +67,17 @@ def up(settings: UpSettings) -> None:
         settings, gpus = _choose_devices(settings)
         node_start_method = start_fork_server_for_nodes() if settings.is_unsharded_on_cpu else "spawn"
         # This slow import comes after the fork server starts, so that the two overlap.
-        from baton.launcher.preparation import prepare_model
+        from baton.launcher.preparation import choose_pools, prepare_model
 
         _check_transfers(settings)
         if settings.directory is not None:
             directory, _ = open_directory(settings)
             settings = pin_model(settings, directory)
             settings = pin_adapters(settings, directory)
+        settings = choose_pools(settings)
         cores = _plan_cores(settings)
         with garbage_collection_paused():
-            settings, parsed, has_chat_template = prepare_model(settings, cores, memory_bytes)
+            settings, parsed, example = prepare_model(settings, cores, memory_bytes)
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="baton-")))
         if settings.directory is None:
             settings = dataclasses.replace(settings, directory=(folder / "directory").as_uri())
@@ -89,7 +89,7 @@ def up(settings: UpSettings) -> None:
         url = local_url(settings, listener)
         plans = _plan_nodes(settings, gpus, cores, _registered_ids(directory))
         nodes = [_node_child(plan, node_start_method, parsed) for plan in plans]
-        banner = _banner(settings, url, has_chat_template)
+        banner = _banner(settings, url, example)
         routers = cleanup.enter_context(router_children(settings, listener, settings.num_nodes))
         supervise(listener, routers, nodes, wait_for_start=partial(_print_when_ready, url, banner))
 
@@ -102,7 +102,7 @@ def _choose_devices(settings: UpSettings) -> tuple[UpSettings, list[Gpu]]:
             settings = dataclasses.replace(settings, weight_cache_size=UP_WEIGHT_CACHE_SIZE)
         return with_device(dataclasses.replace(settings, device="cpu")), []
     # Two nodes on one GPU would each hold the weights, and would take turns rather than run at once.
-    has_gpus_for_all = len(gpus) == settings.num_nodes * settings.world_size
+    has_gpus_for_all = len(gpus) >= settings.num_engine_nodes * settings.world_size
     if settings.prefill is None and settings.placement != "remote" and not has_gpus_for_all:
         log.info("No GPU is left for a prefill node, so decode nodes run prefill too. --prefill 1 would share a GPU.")
         settings = dataclasses.replace(settings, prefill=0)
@@ -154,6 +154,7 @@ def _plan_nodes(
     """Gives each node its share of the cores and the GPUs."""
     nodes = [("prefill", name) for name in _free_ids("prefill", settings.num_prefill_nodes, taken_ids)]
     nodes += [("decode", name) for name in _free_ids("decode", settings.decode, taken_ids)]
+    nodes += [("encode", name) for name in _free_ids("encode", settings.encode, taken_ids)]
     shares = share_gpus(gpus, len(nodes), settings.world_size) if gpus else None
     plans = []
     for index, (role, name) in enumerate(nodes):
@@ -177,7 +178,7 @@ def _plan_nodes(
 
 
 def _node_child(plan: _NodePlan, start_method: StartMethod, parsed: "ParsedCheckpoint") -> Child:
-    run = run_prefill if plan.role == "prefill" else run_decode
+    run = {"encode": run_encode, "prefill": run_prefill, "decode": run_decode}[plan.role]
     fresh_start = Launch(partial(run, plan.settings), "spawn", plan.cpus, plan.environment)
     if start_method == "spawn":
         return Child(plan.name, first_start=fresh_start, restart=fresh_start)
@@ -196,28 +197,18 @@ async def _print_when_ready(url: str, banner: str) -> None:
     print(banner, flush=True)
 
 
-def _banner(settings: UpSettings, url: str, has_chat_template: bool) -> str:
-    question = "Why is the sky blue? Answer in two sentences."
-    route = "completions"
-    body = {"prompt": question, "max_tokens": 64, "stream": True}
-    if has_chat_template:
-        route = "chat/completions"
-        body = {
-            "messages": [{"role": "user", "content": question}],
-            "temperature": 0,
-            "max_tokens": 128,
-            "stream": True,
-        }
-    headers = "-H 'Content-Type: application/json'"
+def _banner(settings: UpSettings, url: str, example: Example) -> str:
+    headers = ""
     if settings.num_prefill_nodes and settings.placement == "auto":
         # Automatic placement would not disaggregate so short a prompt, and the example should use both pools.
         headers += " -H 'x-baton-placement: remote'"
     if settings.api_key:
         headers += ' -H "Authorization: Bearer ${BATON_API_KEY:-$VLLM_API_KEY}"'
+    encode_pool = f"{settings.encode} encode, " if settings.encode else ""
     return (
         f"\nBaton is serving {settings.model} at {url} "
-        f"({settings.num_prefill_nodes} prefill, {settings.decode} decode).\n"
+        f"({encode_pool}{settings.num_prefill_nodes} prefill, {settings.decode} decode).\n"
         "Try it from another terminal:\n\n"
-        f"curl -N {url}/v1/{route} {headers} -d {shlex.quote(json.dumps(body))}\n\n"
+        f"{example.command(url, headers)}\n\n"
         "Ctrl-C stops it.\n"
     )

@@ -29,6 +29,15 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
+    "preprocessor_config.json",
+    "processor_config.json",
+    # These are the files of sentence-transformers.
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "*_Pooling/config.json",
+    "*_Dense/config.json",
+    "*_Dense/model.safetensors",
     _WEIGHTS_INDEX,
 ]
 # Most models have the same information in config.json and tokenizer.json, so they can start offline without these.
@@ -196,7 +205,7 @@ class Checkpoint:
     def _named_weights(self) -> str | None:
         """Returns the weights file or index that config.json names, if it names one."""
         name = self.json("config.json").get("transformers_weights")
-        return None if name is None else self._checked_name(name, "config.json")
+        return None if name is None else self.checked_name(name, "config.json")
 
     def _weight_names(self) -> list[str]:
         """As in transformers, a single file comes before an index, which `save_pretrained` may have left behind."""
@@ -209,9 +218,9 @@ class Checkpoint:
         weight_map = self.json(name).get("weight_map")
         if not (isinstance(weight_map, dict) and weight_map):
             raise StartupError(f"{self.folder / name} is missing or has no weight_map. Fix it or fetch it again.")
-        return sorted({self._checked_name(shard, name) for shard in weight_map.values()})
+        return sorted({self.checked_name(shard, name) for shard in weight_map.values()})
 
-    def _checked_name(self, name: object, named_in: str) -> str:
+    def checked_name(self, name: object, named_in: str) -> str:
         if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
             raise StartupError(f"{self.folder / named_in} names {brief(name)}, which is no file in its folder. Fix it.")
         return name

@@ -4,6 +4,7 @@ from common_engine.config.cache import STRIP, CacheSettings, TransferSettings
 from common_engine.config.cluster import ClusterSettings, LogSettings
 from common_engine.config.engine import EngineSettings, NodeSettings
 from common_engine.config.lora import LoRASettings
+from common_engine.config.media import EncoderCacheSettings, InputSettings, MediaInputSettings
 from common_engine.config.model import (
     DEFAULT_MODEL,
     LOAD_QUANT_GROUP_SIZES,
@@ -35,10 +36,13 @@ __all__ = [
     "ChatTemplateSettings",
     "ClusterSettings",
     "DeviceSettings",
+    "EncoderCacheSettings",
     "EngineSettings",
+    "InputSettings",
     "LoRASettings",
     "LoadQuantization",
     "LogSettings",
+    "MediaInputSettings",
     "ModelSettings",
     "NodeSettings",
     "ParallelSettings",

@@ -10,6 +10,7 @@ from common_engine.config.cache import CacheSettings, TransferSettings
 from common_engine.config.cluster import ClusterSettings
 from common_engine.config.fields import setting
 from common_engine.config.lora import LoRASettings
+from common_engine.config.media import EncoderCacheSettings
 from common_engine.config.model import ModelSettings, PrecisionSettings
 from common_engine.config.parallel import FLASH_ATTENTION_BLOCK_SIZE, DeviceSettings, ParallelSettings
 from common_engine.config.scheduler import SchedulerSettings
@@ -24,6 +25,7 @@ class EngineSettings(
     LoRASettings,
     SpeculativeSettings,
     SchedulerSettings,
+    EncoderCacheSettings,
     CacheSettings,
     ParallelSettings,
     DeviceSettings,
@@ -50,7 +52,7 @@ class NodeSettings(TransferSettings, EngineSettings, ClusterSettings):
     port: int = setting(0, "The gRPC port. 0 picks a free one.", minimum=0, maximum=65535)
     kv_port: int = setting(
         0,
-        "The first port of the tcp connector, which needs one per worker. 0 picks free ones.",
+        "The first port of the tcp connector, which needs one per worker and one more for media. 0 picks free ones.",
         minimum=0,
         maximum=65535,
     )

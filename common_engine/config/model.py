@@ -24,6 +24,9 @@ class ModelSettings(Settings):
     hf_overrides: str | None = setting(None, "A JSON object whose keys replace those of the model's config.json.")
     trust_remote_code: bool = setting(False, "Download and run the Python code that comes with the model.")
     language_model_only: bool = setting(False, "Serve only the text of a multimodal model, without its encoders.")
+    runner: Literal["auto", "generate", "pooling"] = setting(
+        "auto", "Whether the model generates text, or pools it into embeddings or scores. auto goes by its files."
+    )
     load_format: Literal["auto", "dummy"] = setting(
         "auto", "auto loads the checkpoint's weights. dummy uses random weights, for benchmarks."
     )

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from common_engine.config import LoadQuantization, PrecisionSettings
+from common_engine.config.pooler import PoolerConfig
 from common_engine.config.quantization import QuantizationConfig
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -113,6 +114,27 @@ class RecurrentConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EncoderConfig:
+    """The encoder of an encoder-decoder model. Its hidden size and its heads are those of the decoder."""
+
+    num_layers: int
+    intermediate_size: int
+    fixed_length: int = 0  # Every input has this many positions, unless this is 0.
+
+
+@dataclass(frozen=True, kw_only=True)
+class MediaEncoderConfig:
+    """What turns a media item into embeddings: a vision tower, or for audio the computing of a spectrogram."""
+
+    modality: Literal["image", "audio"]
+    embedding_size: int  # the values for each placeholder token
+    num_params: int = 0  # This and the next are estimates.
+    cost_in_tokens: float = 0  # the arithmetic for one embedding, in that of one token of the language model
+    max_bidirectional_tokens: int = 0  # the most tokens of an image that attend to each other in both directions
+    has_mrope: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class TransformersBackendConfig:
     """The sizes of a model that runs on the Transformers backend, counted in transformers' module."""
 
@@ -145,7 +167,10 @@ class ModelConfig:
     recurrent: RecurrentConfig | None = None
     num_residual_streams: int = 1  # With hyper-connections, this many hidden states pass from layer to layer.
     per_layer_embedding_size: int = 0  # Each layer has a further embedding of this size, as in the small Gemma 4s.
-    is_multimodal: bool = False  # The checkpoint also has encoders for images or audio, which are not loaded.
+    encoder: EncoderConfig | None = None  # With it, the fields above describe the decoder.
+    is_multimodal: bool = False  # The checkpoint has more than a language model, whether that is used or not.
+    media_encoder: MediaEncoderConfig | None = None
+    pooler: PoolerConfig | None = None
     tie_word_embeddings: bool = False
     embedding_name: str = EMBEDDING_NAME  # A checkpoint may store tied weights under the LM head's name alone.
     # config.json with transformers' defaults filled in. A model's file reads its own options from here.
@@ -204,6 +229,30 @@ class ModelConfig:
         """Latent vectors are normalised before they are stored, so they need no scale."""
         is_latent = self.mla or self.compressed_attention
         return self.has_kv_scales and self.kv_cache_dtype == "float8" and not is_latent
+
+    @property
+    def has_encoder_layers(self) -> bool:
+        """Whether it is an encoder-decoder model, or an encoder alone."""
+        return bool(self.encoder or (self.pooler and self.pooler.is_bidirectional))
+
+    @property
+    def has_mrope(self) -> bool:
+        return bool(self.media_encoder and self.media_encoder.has_mrope)
+
+    @property
+    def media_bytes_per_token(self) -> int:
+        return self.media_encoder.embedding_size * DTYPE_BYTES[self.dtype] if self.media_encoder else 0
+
+    def max_encoder_len(self, max_model_len: int) -> int:
+        return (self.encoder.fixed_length or max_model_len) if self.encoder else 0
+
+    def max_indivisible_tokens(self, max_model_len: int) -> int:
+        """The most tokens of one prompt that must be computed in a single step, or 0 if any may be chunked."""
+        if self.encoder:
+            return self.max_encoder_len(max_model_len)
+        if self.pooler and (self.pooler.is_bidirectional or self.pooler.mode != "lasttoken"):
+            return max_model_len
+        return self.media_encoder.max_bidirectional_tokens if self.media_encoder else 0
 
     def attention_of(self, layer_index: int) -> AttentionConfig:
         attention = self.attention[layer_index]

@@ -116,7 +116,8 @@ class ModelSize:
 
     @property
     def weight_bytes(self) -> int:
-        return self.layer_bytes() + self.lm_head_bytes + self._embedding_bytes + self._per_layer_embedding_bytes
+        embedding_bytes = self._embedding_bytes + self._per_layer_embedding_bytes
+        return self.layer_bytes() + self.lm_head_bytes + embedding_bytes + self._encoder_bytes
 
     @property
     def attention_costs(self) -> list[AttentionCost]:
@@ -204,8 +205,10 @@ class ModelSize:
             return self._num_compressed_attention_params(config.compressed_attention, layer_index)
         if config.mla:
             return self._num_mla_params(config.mla)
-        num_kv_heads = layer.num_kv_heads if layer.kv_source is None else 0
-        return 2 * (config.num_heads + num_kv_heads) * layer.head_dim * config.hidden_size
+        num_kv_heads = layer.num_kv_heads if layer.kv_source is None or config.has_encoder_layers else 0
+        num_params = 2 * (config.num_heads + num_kv_heads) * layer.head_dim * config.hidden_size
+        # Cross-attention has as many again.
+        return 2 * num_params if config.encoder else num_params
 
     def _num_mla_params(self, mla: MLAConfig) -> int:
         hidden_size = self.config.hidden_size
@@ -249,6 +252,17 @@ class ModelSize:
         if self.config.transformers_backend:
             return self.num_lm_head_params * DTYPE_BYTES[self.config.dtype]
         return self.lm_head_bytes
+
+    @property
+    def _encoder_bytes(self) -> int:
+        config = self.config
+        if config.encoder is None:
+            return 0
+        num_mlp_rows = (3 if config.has_gated_mlp else 2) * config.encoder.intermediate_size
+        num_params = (
+            config.encoder.num_layers * config.hidden_size * (4 * config.num_heads * config.head_dim + num_mlp_rows)
+        )
+        return round(num_params * self._bytes_per_plain_param(config.load_quantization))
 
     @property
     def _per_layer_embedding_bytes(self) -> int:

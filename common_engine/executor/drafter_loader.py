@@ -62,7 +62,7 @@ class DrafterLoader:
             return MedusaDrafter(self._drafter, self._kernels, self._config.vocab_size, self._settings.max_num_logits)
         settings = self._settings
         max_model_len = min(max_model_len, self._config.max_position_embeddings)
-        runner, _ = open_warm(self._drafter, settings, self._config.vocab_size, num_blocks, max_model_len)
+        runner, _ = open_warm(self._drafter, settings, self._config, num_blocks, max_model_len)
         executor = StepExecutor(runner, self._config.vocab_size, settings.max_num_logits)
         if self._head is None:
             return DraftModel(executor, self._block_size, max_model_len, settings.max_num_batched_tokens)

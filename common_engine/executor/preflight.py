@@ -40,6 +40,7 @@ class Preflight(NamedTuple):
             raise StartupError(
                 f"{config.architecture} has no layer that --attention-backend flash_attn could run. Drop the flag."
             )
+        _check_features(settings, config)
         return cls._of_config(settings, checkpoint, config)
 
     def with_weights(self, settings: EngineSettings, checkpoint: Checkpoint) -> "Preflight":
@@ -63,3 +64,15 @@ class Preflight(NamedTuple):
         adapter_bytes = sum(adapter_sizes[: settings.num_lora_slots]) * DTYPE_BYTES[config.dtype]
         memory_plan = MemoryPlan(settings, config, drafter.memory, adapter_bytes)
         return cls(config, drafter, adapters, memory_plan, files)
+
+
+def _check_features(settings: EngineSettings, config: ModelConfig) -> None:
+    """Refuses the features that only a decoder has, or only a model that generates."""
+    if settings.speculative and (config.pooler or config.encoder):
+        raise StartupError("--speculative is for a decoder that generates text, and not for this model. Drop it.")
+    if not config.has_encoder_layers:
+        return
+    if settings.lora_modules:
+        raise StartupError(f"{config.architecture} has an encoder, and takes no adapters. Merge the adapter into it.")
+    if settings.pipeline_parallel_size > 1:
+        raise StartupError(f"{config.architecture} has an encoder, and no pipeline stages. Use --tensor-parallel-size.")

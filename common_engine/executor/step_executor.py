@@ -89,10 +89,10 @@ class StepExecutor:
                 step.has_run_forward = True
             lacks_tokens = previous_chunks and any(chunk.has_placeholder for chunk in step.chunks)
             if not step.wait_for_outputs and not lacks_tokens:
-                step.wait_for_outputs = self._sample(step.chunks, step.matchers)
+                step.wait_for_outputs = self._request_outputs(step.chunks, step.matchers)
             previous_chunks = step.chunks
 
-    def _sample(self, chunks: list[Chunk], matchers: GrammarMatchers) -> Callable[[], list[ChunkOutput]]:
+    def _request_outputs(self, chunks: list[Chunk], matchers: GrammarMatchers) -> Callable[[], list[ChunkOutput]]:
         metadata, errors = self._sampling_metadata.build(chunks, matchers)
         wait_for_sampler = self._runner.sample(metadata)
         return lambda: parse_sampler_output(chunks, metadata, errors, wait_for_sampler())
@@ -110,7 +110,7 @@ class StepExecutor:
         """This is safe because computing a chunk again writes the same KV."""
         try:
             self._runner.forward(build_input_batch([chunk], []))
-            wait_for_outputs = self._sample([chunk], matchers)
+            wait_for_outputs = self._request_outputs([chunk], matchers)
             return wait_for_outputs()[0]
         except Exception as error:
             self._recover(error)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from common_engine.config import EngineSettings
+from common_engine.config.model_config import ModelConfig
 from common_engine.kv_cache.block_layout import BlockLayout
 from common_engine.kv_cache.memory import BlockMemory
 from common_engine.kv_cache.spec import count_recurrent_groups
@@ -29,15 +30,15 @@ class _DummyStep(NamedTuple):
 
 
 def open_warm(
-    model: LoadedModel, settings: EngineSettings, vocab_size: int, num_blocks: int, context: int
+    model: LoadedModel, settings: EngineSettings, config: ModelConfig, num_blocks: int, context: int
 ) -> tuple[Runner, BlockMemory]:
     """Allocates the KV cache, and warms a GPU up. A CPU compiles nothing, and records a step when it first meets it."""
     runner, memory = model.open(num_blocks, context)
     if settings.device != "cuda":
         return runner, memory
     try:
-        steps = _dummy_steps(settings, model.info.capture_sizes, context)
-        _run_steps(runner, settings, steps, vocab_size, model.info.block_layout)
+        steps = _dummy_steps(settings, model.info.capture_sizes, context, config.max_indivisible_tokens(context))
+        _run_steps(runner, settings, steps, config, model.info.block_layout)
         memory.write([0], memory.read([0]))
     except RuntimeError as error:
         if "out of memory" not in str(error):
@@ -50,15 +51,20 @@ def open_warm(
 
 
 def _run_steps(
-    runner: Runner, settings: EngineSettings, steps: Iterator[_DummyStep], vocab_size: int, layout: BlockLayout
+    runner: Runner, settings: EngineSettings, steps: Iterator[_DummyStep], config: ModelConfig, layout: BlockLayout
 ) -> None:
-    sampling_metadata = SamplingMetadataBuilder(vocab_size, settings.max_num_logits)
+    sampling_metadata = SamplingMetadataBuilder(config.vocab_size, settings.max_num_logits)
     previous_chunks: list[Chunk] = []
     for step in steps:
         chunks = [
             _dummy_chunk(request_id, length, layout, has_prompt_logprobs=step.has_prompt_logprobs)
             for request_id, length in enumerate(step.chunk_lengths)
         ]
+        if config.pooler:
+            runner.forward(build_input_batch(chunks, []))
+            wait_for_output = runner.pool([1] * len(chunks), config.pooler.mode)
+            wait_for_output()
+            continue
         chunks[0].has_placeholder = settings.pipeline_parallel_size == 1 and step.chunk_lengths[0] == 1
         runner.forward(build_input_batch(chunks, previous_chunks))
         metadata, _ = sampling_metadata.build(chunks, {})
@@ -67,7 +73,9 @@ def _run_steps(
         previous_chunks = chunks
 
 
-def _dummy_steps(settings: EngineSettings, graph_sizes: list[int], context: int) -> Iterator[_DummyStep]:
+def _dummy_steps(
+    settings: EngineSettings, graph_sizes: list[int], context: int, max_indivisible_tokens: int
+) -> Iterator[_DummyStep]:
     token_budget = settings.max_num_batched_tokens
     max_length = context - 1
     max_batch_size = settings.max_num_logits
@@ -85,6 +93,10 @@ def _dummy_steps(settings: EngineSettings, graph_sizes: list[int], context: int)
     yield _DummyStep([1] * max_batch_size)
     yield _DummyStep([min(token_budget, max_length)], has_prompt_logprobs=True)
     yield _DummyStep(_divide_tokens(token_budget, max_batch_size, max_length), has_prompt_logprobs=True)
+    if max_indivisible_tokens:
+        # A step exceeds the budget if its first prompt has a part that cannot be divided.
+        num_tokens = token_budget + max_indivisible_tokens
+        yield _DummyStep(_divide_tokens(num_tokens, min(cdiv(num_tokens, max_length), max_batch_size), max_length))
 
 
 def _divide_tokens(num_tokens: int, num_chunks: int, max_length: int) -> list[int]:

@@ -3,26 +3,44 @@
 import dataclasses
 import secrets
 from array import array
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from common_engine.checkpoint.files import Checkpoint
-from common_engine.config import ChatTemplateSettings
+from common_engine.checkpoint.pooling_files import read_pooler_config
+from common_engine.config import InputSettings, MediaInputSettings
 from common_engine.frontend.chat.encoder import ChatEncoder, find_chat_encoder
 from common_engine.frontend.chat.format_detection import check_parser_names
-from common_engine.frontend.chat.renderer import Chat, ChatPrompt, ChatRenderer
+from common_engine.frontend.chat.renderer import NO_IMAGES, Chat, ChatPrompt, ChatRenderer
 from common_engine.frontend.chat.template import load_templates
 from common_engine.frontend.grammar.builder import Grammar, build_grammar
+from common_engine.frontend.model_identity import config_digest
+from common_engine.frontend.model_tasks import ModelTask, check_task, tasks_of
+from common_engine.frontend.multimodal.families import image_processor_class
 from common_engine.frontend.output.choice import PLAIN_TEXT
 from common_engine.frontend.output.parser import OutputStructure
+from common_engine.frontend.pooling import PoolingProcessor
 from common_engine.frontend.tokenizer import Tokenizer
+from common_engine.protocol.media import MediaItem
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Limits, Request, check_token_ids
 from common_engine.support.errors import RequestError, StartupError
+from common_engine.support.extras import require_extra
+
+# These need optional libraries, so they are imported only for a model that uses them.
+if TYPE_CHECKING:
+    from common_engine.frontend.multimodal.image_inputs import ImageInputs
+    from common_engine.frontend.multimodal.speech import SpeechProcessor
 
 MAX_SALT_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
 _GENERATION_CONFIG_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class EnginePrompt(NamedTuple):
+    token_ids: Sequence[int]
+    media: tuple[MediaItem, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +66,7 @@ class InputProcessor:
         *,
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
+        media_settings: MediaInputSettings | None = None,
     ) -> None:
         check_parser_names(tool_call_parser, reasoning_parser)
         self.tokenizer = Tokenizer(checkpoint)
@@ -58,7 +77,16 @@ class InputProcessor:
         if self.default_max_tokens:
             # `process` applies this default, since unlike a request's own value it must give way to the context length.
             self.sampling_defaults["max_tokens"] = None
-        templates = load_templates(self.tokenizer, chat_template)
+        pooler = read_pooler_config(checkpoint)
+        self.tasks = tasks_of(checkpoint, pooler)
+        self._pooling = PoolingProcessor(checkpoint, self.tokenizer, pooler) if pooler else None
+        self._speech = _load_speech_processor(checkpoint, self.tokenizer) if "transcription" in self.tasks else None
+        self._images = None if pooler else _load_image_inputs(checkpoint, self.tokenizer, media_settings)
+        self._decoder_start_token = _read_decoder_start_token(checkpoint)
+        if self._images and chat_template is None:
+            # transformers' processor prefers this file's template to the tokeniser's, which may not know of images.
+            chat_template = checkpoint.json("chat_template.json").get("chat_template")
+        templates = load_templates(self.tokenizer, chat_template) if "generate" in self.tasks else None
         self._encoder_file = None if templates else find_chat_encoder(checkpoint)
         if self._encoder_file and checkpoint.source.trust_remote_code:
             encoder = ChatEncoder(self.tokenizer, self._encoder_file)
@@ -70,13 +98,33 @@ class InputProcessor:
             )
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, settings: ChatTemplateSettings) -> "InputProcessor":
+    def of(cls, checkpoint: Checkpoint, settings: InputSettings) -> "InputProcessor":
         return cls(
             checkpoint,
             settings.chat_template,
             tool_call_parser=settings.tool_call_parser,
             reasoning_parser=settings.reasoning_parser,
+            media_settings=MediaInputSettings(**settings.shared_with(MediaInputSettings)),
         )
+
+    @property
+    def takes_media(self) -> bool:
+        return bool(self._images or self._speech)
+
+    @property
+    def pooling(self) -> PoolingProcessor:
+        """Only a model with one of the pooling tasks has this."""
+        assert self._pooling
+        return self._pooling
+
+    @property
+    def speech(self) -> "SpeechProcessor":
+        """Only a model with the task of transcription has this."""
+        assert self._speech
+        return self._speech
+
+    def check_task(self, task: ModelTask) -> None:
+        check_task(task, self.tasks)
 
     @property
     def has_chat_template(self) -> bool:
@@ -86,10 +134,10 @@ class InputProcessor:
         if not text:
             raise RequestError("The prompt is empty.", "prompt")
         # Tokenising takes time and memory, so text that cannot fit is refused by its length.
-        max_characters = limits.context * self.tokenizer.longest_token
-        if len(text) > max_characters or self.tokenizer.is_far_longer(text, limits.context):
+        max_tokens = limits.max_encoder_len or limits.context
+        if len(text) > max_tokens * self.tokenizer.longest_token or self.tokenizer.is_far_longer(text, max_tokens):
             raise RequestError(
-                f"The maximum context length is {limits.context} tokens, and the prompt has {len(text)} characters.",
+                f"The maximum context length is {max_tokens} tokens, and the prompt has {len(text)} characters.",
                 "prompt",
                 code="context_length_exceeded",
             )
@@ -104,13 +152,43 @@ class InputProcessor:
             )
         if self._renderer is None:
             raise RequestError("This model has no chat template. Give it one with --chat-template.", "messages")
-        return self._renderer.render(chat)
+        return self._renderer.render(chat, takes_images=self._images is not None)
 
-    def encode_chat(self, prompt: ChatPrompt, limits: Limits, *, add_special_tokens: bool = False) -> list[int]:
+    def encode_with_images(
+        self,
+        text: str,
+        images: Sequence[Any],
+        limits: Limits,
+        *,
+        add_special_tokens: bool,
+        fetched: Mapping[str, bytes] | None = None,
+    ) -> EnginePrompt:
+        """The text has the model's marker for each image. It raises `UrlsNeeded` for the URLs that `fetched` lacks."""
+        if self._images is None:
+            raise RequestError(NO_IMAGES, "prompt")
+        encode = partial(self.encode, limits=limits, add_special_tokens=add_special_tokens)
+        return EnginePrompt(*self._images.place_images(text, images, fetched or {}, encode))
+
+    def encode_chat(
+        self,
+        prompt: ChatPrompt,
+        limits: Limits,
+        *,
+        add_special_tokens: bool = False,
+        fetched: Mapping[str, bytes] | None = None,
+    ) -> EnginePrompt:
         """Returns the token ids that transformers' `apply_chat_template` gives."""
+        if prompt.images:
+            if prompt.encode:
+                raise RequestError(
+                    "This model's tokeniser sanitises control tokens, and so takes no images.", "messages"
+                )
+            return self.encode_with_images(
+                prompt.text, prompt.images, limits, add_special_tokens=add_special_tokens, fetched=fetched
+            )
         # This also refuses a prompt that is far too long, before transformers encodes it without a bound.
         token_ids = self.encode(prompt.text, limits, add_special_tokens=add_special_tokens)
-        return prompt.encode() if prompt.encode else token_ids
+        return EnginePrompt(prompt.encode() if prompt.encode else token_ids)
 
     def grammar(
         self, params: SamplingParams, structure: OutputStructure, param: str = "structured_outputs"
@@ -123,7 +201,7 @@ class InputProcessor:
 
     def process(
         self,
-        prompts: Sequence[Sequence[int]],
+        prompts: Sequence[EnginePrompt],
         params: SamplingParams,
         limits: Limits,
         *,
@@ -136,21 +214,41 @@ class InputProcessor:
     ) -> ProcessedInputs:
         """Validates tokenised prompts that share their sampling parameters, and makes a request of each."""
         grammar = self.grammar(params, structure, grammar_param)
-        if cache_salt is not None and not (isinstance(cache_salt, str) and 0 < len(cache_salt) <= MAX_SALT_LENGTH):
-            raise RequestError(f"cache_salt must be a string of 1 to {MAX_SALT_LENGTH} characters.", "cache_salt")
+        salt = tenant_salt(tenant, cache_salt)
+        if params.prompt_logprobs is not None and limits.max_encoder_len:
+            raise RequestError("An encoder does not predict its input, so that has no logprobs.", "prompt_logprobs")
         requests = []
         for prompt in prompts:
+            encoder_prompt, decoder_prompt = self._divide_prompt(prompt)
             request = Request(
-                prompt=prompt,
-                params=self._resolve_params(params, len(prompt), limits),
+                prompt=decoder_prompt,
+                params=self._resolve_params(params, len(decoder_prompt), limits),
                 priority=priority,
-                cache_salt=tenant + (cache_salt or ""),
+                cache_salt=salt,
                 adapter=adapter,
+                media=prompt.media,
+                encoder_prompt=encoder_prompt,
             )
             limits.check(request)
             # An array takes a ninth of a list's memory, but it can only be made of ids that have been checked.
-            requests.append(dataclasses.replace(request, prompt=array("I", prompt)))
+            requests.append(
+                dataclasses.replace(
+                    request, prompt=array("I", decoder_prompt), encoder_prompt=array("I", encoder_prompt)
+                )
+            )
         return ProcessedInputs(requests, grammar.structure if grammar else structure, grammar)
+
+    def _divide_prompt(self, prompt: EnginePrompt) -> tuple[Sequence[int], Sequence[int]]:
+        """Returns the tokens of the encoder, which most models lack, and those of the decoder."""
+        if self._speech:
+            if not (prompt.media and prompt.token_ids):
+                raise RequestError("This model needs audio, and a prompt for its decoder.", "prompt")
+            return [0] * self._speech.num_positions, prompt.token_ids
+        if self._decoder_start_token is None:
+            return (), prompt.token_ids
+        if not prompt.token_ids:
+            raise RequestError("The prompt is empty.", "prompt")
+        return prompt.token_ids, [self._decoder_start_token]
 
     def _resolve_params(self, params: SamplingParams, num_prompt_tokens: int, limits: Limits) -> SamplingParams:
         """Fills in the seed, the length and the stop tokens, so that every node would give the same output."""
@@ -168,6 +266,45 @@ class InputProcessor:
             max_tokens=params.max_tokens or max(max_tokens, params.min_tokens, 1),
             stop_token_ids=sorted({*eos_token_ids, *stop_token_ids}),
         )
+
+
+def tenant_salt(tenant: str, cache_salt: str | None) -> str:
+    """Returns a request's `cache_salt`, which keeps each tenant's cached prompts apart."""
+    if cache_salt is not None and not (isinstance(cache_salt, str) and 0 < len(cache_salt) <= MAX_SALT_LENGTH):
+        raise RequestError(f"cache_salt must be a string of 1 to {MAX_SALT_LENGTH} characters.", "cache_salt")
+    return tenant + (cache_salt or "")
+
+
+def _load_image_inputs(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, settings: MediaInputSettings | None
+) -> "ImageInputs | None":
+    processor_class = image_processor_class(checkpoint)
+    if processor_class is None:
+        return None
+    from common_engine.frontend.multimodal.image_inputs import ImageInputs
+
+    return ImageInputs(
+        processor_class(checkpoint), tokenizer, settings or MediaInputSettings(), config_digest(checkpoint)
+    )
+
+
+def _load_speech_processor(checkpoint: Checkpoint, tokenizer: Tokenizer) -> "SpeechProcessor":
+    require_extra("audio", checkpoint.source.model)
+    from common_engine.frontend.multimodal.speech import SpeechProcessor
+
+    return SpeechProcessor(checkpoint, tokenizer, config_digest(checkpoint))
+
+
+def _read_decoder_start_token(checkpoint: Checkpoint) -> int | None:
+    """Returns None unless the model's prompt is the text of an encoder."""
+    config = checkpoint.json("config.json")
+    if config.get("model_type") != "t5":
+        return None
+    candidates = (
+        checkpoint.json("generation_config.json").get("decoder_start_token_id"),
+        config.get("decoder_start_token_id"),
+    )
+    return int(next((token for token in candidates if token is not None), config.get("pad_token_id") or 0))
 
 
 def _read_sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:

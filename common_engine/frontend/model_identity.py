@@ -1,6 +1,10 @@
 """The digests by which a router tells whether a node runs its model. Routers and nodes both compute them here."""
 
+import dataclasses
+
 from common_engine.checkpoint.files import Checkpoint
+from common_engine.checkpoint.pooling_files import read_pooler_config
+from common_engine.frontend.multimodal.families import PROCESSOR_FILES
 from common_engine.frontend.tokenizer import vocabulary_file
 from common_engine.support.digests import digest_of, file_digest, file_stamp
 from common_engine.support.errors import StartupError
@@ -14,8 +18,12 @@ def tokenizer_digest(checkpoint: Checkpoint) -> str:
 
 
 def config_digest(checkpoint: Checkpoint) -> str:
-    config = checkpoint.json("config.json")
-    return digest_of({key: value for key, value in config.items() if key not in _IGNORED_CONFIG_KEYS})
+    """Covers config.json, and any other file that changes what the model is given or how its output is pooled."""
+    config = {key: value for key, value in checkpoint.json("config.json").items() if key not in _IGNORED_CONFIG_KEYS}
+    others = [options for options in map(checkpoint.json, PROCESSOR_FILES) if options]
+    if pooler := read_pooler_config(checkpoint):
+        others.append(dataclasses.asdict(pooler))
+    return digest_of([config, *others] if others else config)
 
 
 def weights_origin(checkpoint: Checkpoint) -> str:

@@ -82,6 +82,28 @@ class Tokenizer:
         # This is the call that transformers makes, less the offsets. Only the batch form releases the GIL.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
+    def encode_start(self, text: str, max_tokens: int) -> Any:
+        """Returns the tokenizers library's encoding of a text, without special tokens.
+
+        If the text has far more than `max_tokens` tokens, only enough of its start is encoded to have more than that.
+        """
+        _checked_utf8_length(text)
+        num_characters = _WINDOW_CHARACTERS
+        while True:
+            encoding = self._backend.encode_batch_fast([text[:num_characters]], add_special_tokens=False)[0]
+            # The margin keeps the cut away from the tokens that are used.
+            if num_characters >= len(text) or len(encoding) > 2 * max_tokens + 1024:
+                return encoding
+            num_characters *= 2
+
+    def join(self, encodings: Sequence[Any], *, add_special_tokens: bool) -> Any:
+        """Returns the encoding of a prompt that consists of one encoding, or of a pair."""
+        return self._backend.post_process(*encodings, add_special_tokens=add_special_tokens)
+
+    def num_special_tokens(self, is_pair: bool) -> int:
+        """Returns how many tokens `join` adds."""
+        return int(self._backend.num_special_tokens_to_add(is_pair))
+
     def is_far_longer(self, text: str, max_tokens: int) -> bool:
         """Whether a text has far more than `max_tokens` tokens. It takes bounded memory, and stops once it knows.
 

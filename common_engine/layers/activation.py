@@ -36,6 +36,16 @@ class SiluAndMulWithClamp(Activation):
         super().__init__("clamped_silu", is_gated=True, limit=float(limit))
 
 
+class GELU(Activation):
+    def __init__(self) -> None:
+        super().__init__("gelu")
+
+
+class Tanh(Activation):
+    def __init__(self) -> None:
+        super().__init__("soft_cap", limit=1.0)
+
+
 class ReLUSquaredActivation(Activation):
     def __init__(self) -> None:
         super().__init__("relu2")

@@ -39,6 +39,19 @@ class RMSNorm(RMSNormParams):
         self._kernels.normalize(x, self, group_size=self._size, out=x)
 
 
+class LayerNorm:
+    def __init__(self, ctx: ModelContext, prefix: str, size: int, *, eps: float) -> None:
+        self._kernels = ctx.kernels
+        self._params = RMSNormParams(ctx.read_parameter(f"{prefix}.weight", size), float(eps))
+        self._bias = ctx.read_parameter(f"{prefix}.bias", size)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return self._kernels.normalize(x, self._params, bias=self._bias)
+
+    def in_place(self, x: torch.Tensor) -> torch.Tensor:
+        return self._kernels.normalize(x, self._params, bias=self._bias, out=x)
+
+
 class RMSNormAcrossHeads:
     """One norm over all the heads of a projection, which tensor parallelism spreads over the workers."""
 

@@ -18,18 +18,28 @@ RopeParameters = Mapping[str, Any]
 class RotaryEmbedding:
     """The table of angles by which `Attention` rotates queries and keys. With no parameters, it rotates nothing.
 
-    It rotates the first `rotary_dim` values of a head. Multi-axis RoPE is the same as this for text, whose positions
-    are equal on every axis.
+    It rotates the first `rotary_dim` values of a head. Under multi-axis RoPE, `mrope_axes` says whether each frequency
+    follows a token's time, height or width. For text, the three are equal.
     """
 
     rotary_dim: int
     rope_parameters: RopeParameters | None
     cos_sin_cache: torch.Tensor = field(init=False, compare=False, repr=False)
+    mrope_axes: torch.Tensor = field(init=False, compare=False, repr=False)
 
     def allocate(self, num_positions: int, device: torch.device) -> None:
         """Computes the table. The worker calls this once the KV cache's size has settled the longest context."""
         table = compute_cos_sin_cache(self.rope_parameters, self.rotary_dim, num_positions)
         self.cos_sin_cache = torch.from_numpy(table).to(device)
+        self.mrope_axes = torch.from_numpy(_interleaved_axes(self.rope_parameters or {}, self.rotary_dim)).to(device)
+
+
+def _interleaved_axes(rope: RopeParameters, rotary_dim: int) -> npt.NDArray[np.int32]:
+    """The frequencies take the axes in rotation. Once height and width have their shares, time takes the rest."""
+    axes = np.zeros(rotary_dim // 2, np.int32)
+    for axis, num_frequencies in enumerate(rope.get("mrope_section", ())):
+        axes[axis : 3 * num_frequencies : 3] = axis
+    return axes
 
 
 def partial_rotary_embedding(head_dim: int, rope: RopeParameters) -> RotaryEmbedding:

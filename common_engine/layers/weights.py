@@ -28,6 +28,7 @@ class LinearShard(NamedTuple):
 
     outputs: dict[str, ShardSlice]  # by the projection's name
     inputs: ShardSlice
+    unbiased: frozenset[str] = frozenset()  # These projections have no bias, even if the others do.
 
     def read_weights(self, weights: WeightSource) -> dict[str, Matrix]:
         return {
@@ -36,5 +37,10 @@ class LinearShard(NamedTuple):
         }
 
     def read_bias(self, weights: WeightSource) -> torch.Tensor:
-        parts = [weights.read(f"{name}.bias", rows.full_size)[rows.local] for name, rows in self.outputs.items()]
-        return torch.cat(parts)
+        parts = {
+            name: weights.read(f"{name}.bias", rows.full_size)[rows.local]
+            for name, rows in self.outputs.items()
+            if name not in self.unbiased
+        }
+        some_bias = next(iter(parts.values()))
+        return torch.cat([parts.get(name, some_bias.new_zeros(rows.local_size)) for name, rows in self.outputs.items()])

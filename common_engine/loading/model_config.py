@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from common_engine.checkpoint.files import Checkpoint
+from common_engine.checkpoint.pooling_files import read_pooler_config
 from common_engine.config import PrecisionSettings
 from common_engine.config.model_config import DTYPE_BYTES, ModelConfig
+from common_engine.frontend.model_tasks import ENCODER_DECODER_TYPES
+from common_engine.loading.encoder_configs import read_encoder_config
 from common_engine.loading.native_config import read_native_config
 from common_engine.loading.quantized.config import read_quantization_config
 from common_engine.models.hf_config import HFConfig
@@ -24,10 +27,7 @@ def read_config(checkpoint: Checkpoint, precision: PrecisionSettings | None = No
     obstacles: list[str] = []
     with _collect_into(obstacles, "config.json"):
         stored = HFConfig(checkpoint.json("config.json") | overrides)
-        stored.check_is_decoder()
-        config = read_native_config(checkpoint, stored, has_overrides=bool(overrides or checkpoint.source.hf_overrides))
-        if config is None:
-            config = call_with_torch(_read_transformers_backend_config, checkpoint)
+        config = _read_shape(checkpoint, stored, has_overrides=bool(overrides or checkpoint.source.hf_overrides))
         dtype = config.dtype if precision.dtype == "auto" else precision.dtype
         if dtype not in DTYPE_BYTES:
             raise ValueError(f"its precision is {dtype}. Set --dtype to one of {', '.join(DTYPE_BYTES)}.")
@@ -42,6 +42,25 @@ def read_config(checkpoint: Checkpoint, precision: PrecisionSettings | None = No
             f"{checkpoint.source.model} is quantised already, as {quantization.name}. Drop --quantization."
         )
     return dataclasses.replace(config, quantization=quantization).with_precision(dtype, precision)
+
+
+def _read_shape(checkpoint: Checkpoint, stored: HFConfig, *, has_overrides: bool) -> ModelConfig:
+    pooler = read_pooler_config(checkpoint)
+    config: ModelConfig | None
+    if stored.get("model_type") in ENCODER_DECODER_TYPES or (pooler and pooler.is_bidirectional):
+        config = read_encoder_config(checkpoint, stored, has_overrides=has_overrides)
+    else:
+        stored.check_is_decoder()
+        config = read_native_config(checkpoint, stored, has_overrides=has_overrides, is_pooling=pooler is not None)
+    if pooler is None:
+        return config or call_with_torch(_read_transformers_backend_config, checkpoint)
+    if config is None or config.encoder or config.num_residual_streams > 1:
+        raise ValueError(
+            f"it is a pooling model of the type {stored['model_type']}. Baton pools BERT, RoBERTa, XLM-RoBERTa and "
+            "the native decoders of docs/models.md."
+        )
+    # Tying the LM head spares it a weight, which such a checkpoint often lacks.
+    return dataclasses.replace(config, pooler=pooler, tie_word_embeddings=True)
 
 
 @contextlib.contextmanager

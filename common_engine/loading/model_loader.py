@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -12,6 +13,7 @@ from common_engine.layers.weights import WeightSource
 from common_engine.loading.progress import LoadProgress
 from common_engine.loading.weights import DummyWeights, SafetensorsWeights
 from common_engine.models.interfaces import Model
+from common_engine.models.pooling import PoolingModel
 from common_engine.models.registry import load_model_class
 
 
@@ -34,5 +36,9 @@ def load_model(ctx: ModelContext, checkpoint: Checkpoint) -> Model:
         from common_engine.models.transformers_backend.model import TransformersModel
 
         return TransformersModel(ctx, checkpoint)
-    model: Model = load_model_class(ctx.config.model_type)(ctx)
-    return model
+    if ctx.config.has_encoder_layers:
+        ctx.requires_eager = True
+    model = load_model_class(ctx.config.model_type)(ctx)
+    if ctx.config.pooler:
+        return PoolingModel(ctx, model, lambda dense: SafetensorsWeights([checkpoint.folder / dense.weights_file]))
+    return cast(Model, model)

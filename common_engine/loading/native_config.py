@@ -9,6 +9,7 @@ from typing import Any
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config.model_config import AttentionConfig, ModelConfig
 from common_engine.loading.layer_configs import layer_fields
+from common_engine.loading.vision_config import with_vision_tower
 from common_engine.models.hf_config import HFConfig
 from common_engine.models.registry import NativeModel, native_architectures
 from common_engine.support.digests import digest_of
@@ -32,27 +33,32 @@ class _NeedsTransformersBackend(Exception):
     """The config asks for something that the native layers lack, but that transformers' module may have."""
 
 
-def read_native_config(checkpoint: Checkpoint, stored: HFConfig, *, has_overrides: bool) -> ModelConfig | None:
+def read_native_config(
+    checkpoint: Checkpoint, stored: HFConfig, *, has_overrides: bool, is_pooling: bool
+) -> ModelConfig | None:
     """Returns None if the model must run on the Transformers backend. `stored` is config.json with any overrides."""
     remote_classes = {"AutoConfig", "AutoModelForCausalLM"} & set(stored.get("auto_map") or {})
     # A checkpoint's own code is used if it is trusted, unless the Transformers backend could not run it anyway.
     if remote_classes and checkpoint.source.trust_remote_code and not stored.features_beyond_the_transformers_backend():
         return None
-    model_type = _model_type_to_load(stored)
+    # A pooling model uses no LM head, so it does not matter which class saved its weights.
+    model_type = _model_type_to_load(HFConfig(stored | {"architectures": None}) if is_pooling else stored)
     if model_type is None:
         return None
     is_changed = has_overrides or model_type != stored["model_type"]
-    config_object = _load_with_transformers(checkpoint, stored | {"model_type": model_type} if is_changed else None)
+    config_object = load_with_transformers(checkpoint, stored | {"model_type": model_type} if is_changed else None)
     text_config = getattr(config_object, "text_config", config_object)
     if text_config is not config_object:
         model_type = text_config.model_type
     if model_type not in native_architectures():
         return None
     try:
-        return _model_config(checkpoint, stored, config_object, model_type)
+        config = _model_config(checkpoint, stored, config_object, model_type)
     except _NeedsTransformersBackend as reason:
         log.warning(f"{checkpoint.source.model} runs on the Transformers backend, as {reason}.")
         return None
+    vision_config = getattr(config_object, "vision_config", None)
+    return with_vision_tower(config, checkpoint, vision_config.to_dict()) if vision_config else config
 
 
 def _model_type_to_load(stored: HFConfig) -> str | None:
@@ -72,7 +78,7 @@ def _model_type_to_load(stored: HFConfig) -> str | None:
     return model_type if model_type in native_architectures() and saved_class in (None, *types_by_class) else None
 
 
-def _load_with_transformers(checkpoint: Checkpoint, values: dict[str, Any] | None) -> Any:
+def load_with_transformers(checkpoint: Checkpoint, values: dict[str, Any] | None) -> Any:
     """Loads the checkpoint's config, or else these values in its place."""
     from transformers import AutoConfig
 

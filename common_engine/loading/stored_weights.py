@@ -65,7 +65,7 @@ def _match_experts(config: ModelConfig, tensors: dict[str, StoredTensor]) -> Mod
 
 def _match_tied_head(config: ModelConfig, tensors: dict[str, StoredTensor], model: str) -> ModelConfig:
     has_head = any(name.startswith((f"{LM_HEAD_NAME}.weight", f"{LM_HEAD_NAME}.qweight")) for name in tensors)
-    if not (config.tie_word_embeddings and has_head):
+    if not (config.tie_word_embeddings and has_head) or config.pooler:
         return config
     embedding = tensors.get(f"{EMBEDDING_NAME}.weight")
     head = tensors.get(f"{LM_HEAD_NAME}.weight")

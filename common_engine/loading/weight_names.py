@@ -14,7 +14,14 @@ _RENAMINGS = [
     (re.compile(r"^(model\.)?head\."), "lm_head."),
     (re.compile(r"^(model\.)?embed\."), "model.embed_tokens."),
     (re.compile(r"^(model\.)?hc_head_"), "model.hc_head.hc_"),
-    (re.compile(r"^(?=layers\.|norm\.)"), "model."),
+    (re.compile(r"^(?=layers\.|norm\.|embed_tokens\.)"), "model."),
+    # BERT has a prefix only beside a head, and its oldest checkpoints have TensorFlow's names for a layer norm.
+    (re.compile(r"^(bert|roberta)\."), ""),
+    (re.compile(r"\.LayerNorm\.gamma$"), ".LayerNorm.weight"),
+    (re.compile(r"\.LayerNorm\.beta$"), ".LayerNorm.bias"),
+    # These are the embeddings of BERT, T5 and Whisper, and Whisper's LM head.
+    (re.compile(r"^(embeddings\.word_embeddings|shared|(model\.)?decoder\.embed_tokens)\."), "model.embed_tokens."),
+    (re.compile(r"^proj_out\."), "lm_head."),
 ]
 _DEEPSEEK_V4_LAYER = re.compile(r"(model\.layers|mtp)\.\d+\.(attn|ffn|hc)[._]")
 # These parts of the names within such a layer are replaced in this order.

@@ -208,7 +208,7 @@ class DummyWeights:
         # A model may read a single number's value, so that is kept on the host.
         tensor = torch.empty(shape, dtype=self._dtype, device=self._device if math.prod(shape) > 1 else "cpu")
         generator = torch.Generator(self._device if tensor.is_cuda else "cpu").manual_seed(zlib.crc32(name.encode()))
-        mean = 1 if name.endswith("norm.weight") else 0
+        mean = 1 if name.lower().endswith("norm.weight") else 0
         return tensor.normal_(mean, _RANDOM_STD, generator=generator)
 
     def read_indices(self, name: str, *shape: int, limit: int) -> torch.Tensor:

@@ -37,6 +37,8 @@ class Gemma4Attention:
         rotary_emb = rotary_embedding_of(ctx, layer_index)
         q_norm = RMSNorm(ctx, f"{prefix}.q_norm", layer.head_dim)
         outputs = {f"{prefix}.q_proj": query_rows}
+        # The tokens of an image see each other only in the sliding-window layers.
+        is_always_causal = not layer.window
         self.attn: Attention
         self.v_norm = None
         self.kv_size = kv_rows.local_size
@@ -48,9 +50,18 @@ class Gemma4Attention:
                 outputs |= {f"{prefix}.k_proj": kv_rows, f"{prefix}.v_proj": kv_rows}
             k_norm = RMSNorm(ctx, f"{prefix}.k_norm", layer.head_dim)
             self.v_norm = RMSNorm(ctx, None, layer.head_dim, num_heads=self.kv_size // layer.head_dim)
-            self.attn = Attention(ctx, layer_index, rotary_emb=rotary_emb, qk_norms=(q_norm, k_norm), scale=1.0)
+            self.attn = Attention(
+                ctx,
+                layer_index,
+                rotary_emb=rotary_emb,
+                qk_norms=(q_norm, k_norm),
+                scale=1.0,
+                is_always_causal=is_always_causal,
+            )
         else:
-            self.attn = SharedKVAttention(ctx, layer_index, rotary_emb=rotary_emb, q_norm=q_norm, scale=1.0)
+            self.attn = SharedKVAttention(
+                ctx, layer_index, rotary_emb=rotary_emb, q_norm=q_norm, scale=1.0, is_always_causal=is_always_causal
+            )
         bias = options["attention_bias"]
         self.qkv_proj = LinearBase(ctx, LinearShard(outputs, ShardSlice.whole(config.hidden_size)), bias=bias)
         self.o_proj = RowParallelLinear(ctx, f"{prefix}.o_proj", query_rows.full_size, config.hidden_size, bias=bias)
@@ -90,6 +101,7 @@ class Gemma4PerLayerEmbeddings:
         config = ctx.config
         self.kernels = ctx.kernels
         self.size = config.per_layer_embedding_size
+        self.pad_token_id = config.hf_config["pad_token_id"]
         total_size = config.num_layers * self.size
         table = ctx.weights.read("model.embed_tokens_per_layer.weight", config.vocab_size, total_size)
         self.table = ctx.kernels.create_linear(
@@ -104,7 +116,11 @@ class Gemma4PerLayerEmbeddings:
         """Returns each layer's input."""
         activate = self.kernels.activate
         projected = self.norm(activate(self.projection(embeddings, batch), self.projection_scale))
-        total = activate(self.table.embed(batch.input_ids), self.table_scale, residual=projected)
+        input_ids = batch.input_ids
+        if batch.media:
+            # An image's tokens have the table's row for padding.
+            input_ids = input_ids.index_fill(0, batch.media.rows, self.pad_token_id)
+        total = activate(self.table.embed(input_ids), self.table_scale, residual=projected)
         return tuple(activate(total, Scale(2**-0.5)).split(self.size, dim=1))
 
 
@@ -174,7 +190,7 @@ class Gemma4ForCausalLM(Gemma3ForCausalLM):
     def forward(self, batch: ForwardBatch) -> torch.Tensor:
         if self.per_layer_embeddings is None:
             return super().forward(batch)
-        embeddings = self.embed_input_ids(batch.input_ids)
+        embeddings = batch.merge_media(self.embed_input_ids(batch.input_ids))
         layer_inputs = self.per_layer_embeddings.forward(embeddings, batch)
         hidden_states = embeddings if batch.hidden_states is None else batch.hidden_states
         for layer in cast(list[Gemma4DecoderLayer], self.layers):

@@ -33,6 +33,13 @@ _FEATURES_BY_KEY = {
     "compress_ratios": "compressed attention",
     "compress_rates": "compressed attention",
 }
+_KERNEL_ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+}
 
 
 class HFConfig(dict[str, Any]):
@@ -52,6 +59,13 @@ class HFConfig(dict[str, Any]):
 
     def features_beyond_the_transformers_backend(self) -> list[str]:
         return list(dict.fromkeys(feature for key, feature in _FEATURES_BY_KEY.items() if self.get(key)))
+
+    @staticmethod
+    def kernel_activation(name: str) -> str:
+        """Translates transformers' name for an activation into the kernels'."""
+        if name not in _KERNEL_ACTIVATIONS:
+            raise ValueError(f"its activation is {name}. Choose a model with one of {', '.join(_KERNEL_ACTIVATIONS)}.")
+        return _KERNEL_ACTIVATIONS[name]
 
     def get_size(self, key: str, default: int | None = None) -> int:
         value = default if self.get(key) is None else self[key]

@@ -190,7 +190,7 @@ class LlamaForCausalLM:
     def forward(self, batch: ForwardBatch) -> torch.Tensor:
         hidden_states = batch.hidden_states  # [num_tokens, hidden_size]
         if hidden_states is None:
-            hidden_states = self.embed_input_ids(batch.input_ids)
+            hidden_states = batch.merge_media(self.embed_input_ids(batch.input_ids))
         for layer in self.layers:
             hidden_states, batch = layer.forward(hidden_states, batch)
         return batch.select_outputs(hidden_states) if self.is_last_stage else hidden_states

@@ -2,7 +2,7 @@
 
 models/qwen3.py defines `Qwen3ForCausalLM`, so it serves the checkpoints whose `model_type` is "qwen3". For a
 multimodal checkpoint, that of its `text_config` counts. The files are parsed and not imported, because they need torch,
-and the launcher and the simulator read configs without it.
+and the launcher and the simulator read configs without it. The few models that have an encoder are listed by hand.
 """
 
 import ast
@@ -12,6 +12,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common_engine import models
+
+# This has the file and the class for each `model_type`.
+_MODELS_WITH_ENCODERS = {
+    "bert": ("bert", "BertModel"),
+    "roberta": ("bert", "RobertaModel"),
+    "xlm-roberta": ("bert", "RobertaModel"),
+    "t5": ("t5", "T5ForConditionalGeneration"),
+    "whisper": ("whisper", "WhisperForConditionalGeneration"),
+}
 
 
 class NativeModel(NamedTuple):
@@ -38,5 +47,8 @@ def native_architectures() -> dict[str, NativeModel]:
 
 def load_model_class(model_type: str) -> Any:
     """Imports a native model's file, and torch with it."""
-    module = importlib.import_module(f"{models.__name__}.{model_type}")
-    return getattr(module, native_architectures()[model_type].class_name)
+    file, class_name = _MODELS_WITH_ENCODERS.get(model_type) or (
+        model_type,
+        native_architectures()[model_type].class_name,
+    )
+    return getattr(importlib.import_module(f"{models.__name__}.{file}"), class_name)

@@ -10,11 +10,13 @@ from functools import partial
 
 from common_engine.engine import Engine, LoRAStats, OnCacheEvents, OnEvents
 from common_engine.frontend.grammar.matcher import GrammarMatcher
-from common_engine.protocol.events import Event, Fetch, LoadAdapter
+from common_engine.protocol.events import EncodeMedia, Event, Fetch, LoadAdapter
+from common_engine.protocol.media import Embeddings
 from common_engine.protocol.request import Limits, Request
 from common_engine.scheduler.backlog import Backlog
 from common_engine.scheduler.step_time import StepTime
 from common_engine.scheduler.step_timer import StepStats
+from common_engine.support.errors import RequestError
 from common_engine.support.watchdog import Watchdog, thread_clock
 
 
@@ -36,6 +38,7 @@ class EngineClient:
         self.memory = engine.memory
         self.workers = engine.workers
         self.grammar_compiler = engine.grammar_compiler
+        self.media_encoder = engine.media_encoder
         self.stats = engine.stats()  # as of the latest step
         self.watchdog = Watchdog()
         self._engine = engine
@@ -83,6 +86,9 @@ class EngineClient:
 
     def finish_fetch(self, fetch: Fetch, unsafe_block_ids: list[int] | None = None) -> None:
         self._calls.put(partial(self._engine.finish_fetch, fetch, unsafe_block_ids))
+
+    def finish_encoding(self, event: EncodeMedia, result: dict[bytes, Embeddings] | RequestError) -> None:
+        self._calls.put(partial(self._engine.finish_encoding, event, result))
 
     def end_quarantine(self, block_ids: list[int]) -> None:
         self._calls.put(partial(self._engine.end_quarantine, block_ids))

@@ -1,13 +1,14 @@
-"""A node of either pool. It listens, announces itself in the directory, loads the model, serves, and drains."""
+"""The life of a node of any pool. It listens, announces itself in the directory, loads the model, serves and drains."""
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import os
 import secrets
 import signal
 import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable
 from functools import partial
 from typing import Any
 
@@ -16,25 +17,16 @@ import grpc
 from common_engine.checkpoint.commit_agreement import pin_model_and_adapters
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import NodeSettings
-from common_engine.engine import Engine, EngineStats
 from common_engine.frontend.model_identity import config_digest, tokenizer_digest, weights_origin
-from common_engine.kv_cache.block_pool import KVCacheEvent
-from common_engine.loading.parsed_checkpoint import ParsedCheckpoint
-from common_engine.node.engine_client import EngineClient
-from common_engine.node.lora_service import LoRAService
 from common_engine.node.rollout import RouterVerdicts
 from common_engine.node.service import Service
-from common_engine.node.status import add_engine_status
 from common_engine.node.unique_id import refuse_duplicate_id
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
-from common_engine.protocol.events import Event
 from common_engine.protocol.membership import HEARTBEAT_SECONDS, ClusterToken, Directory, Member, Role, poll_directory
 from common_engine.protocol.rpc import add_health_checks, new_server
-from common_engine.protocol.wire import TASKS_BY_ROLE, encode_limits
 from common_engine.support.daemon_thread import in_daemon_thread
 from common_engine.support.errors import StartupError
-from common_engine.support.garbage_collection import collect_garbage_when_quiet
 from common_engine.support.network import join_address, listen, reachable_host
 
 log = logging.getLogger("baton.node")
@@ -44,28 +36,16 @@ _LINGER_SECONDS = 2.0
 _DRAIN_SECONDS = 300.0
 # A node that stays for its routers takes no new requests after this long, which leaves time to finish the last ones.
 _STAY_SECONDS = 270.0
-_CHECK_SECONDS = 0.5
-# With fewer sequences than this, a full garbage collection is short enough to run.
-_QUIET_SEQUENCES = 256
-# A node whose engine is stuck, or whose blocks are quarantined, exits after this long, so that it is restarted.
-_STUCK_SECONDS = 60.0
-_QUARANTINE_SECONDS = 5.0
+CHECK_SECONDS = 0.5
 
 
-class Node:
+class Node(ABC):
     def __init__(
-        self,
-        settings: NodeSettings,
-        role: Role,
-        services: list[Service],
-        directory: Directory,
-        token: ClusterToken,
-        parsed: ParsedCheckpoint | None = None,
+        self, settings: NodeSettings, role: Role, services: list[Service], directory: Directory, token: ClusterToken
     ) -> None:
-        self._parsed = parsed
         self._settings = settings
         self._role = role
-        self._services = [*services, LoRAService()] if settings.lora_modules else services
+        self._services = services
         self._directory = directory
         self._token = token
         self._status = pb.NodeStatus(
@@ -77,7 +57,6 @@ class Node:
         )
         self._verdicts = RouterVerdicts()
         self._stays_until = 0.0
-        self._engine: EngineClient | None = None
         self._drain_asked = asyncio.Event()
 
     async def run_until_signalled(self) -> None:
@@ -85,7 +64,7 @@ class Node:
         task = asyncio.create_task(self.run())
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGINT, task.cancel)
-        loop.add_signal_handler(signal.SIGTERM, lambda: self.drain() if self._engine else task.cancel())
+        loop.add_signal_handler(signal.SIGTERM, lambda: self.drain() if self._has_started else task.cancel())
         with contextlib.suppress(asyncio.CancelledError):
             await task
 
@@ -106,23 +85,32 @@ class Node:
             await _until_one_ends([asyncio.create_task(each) for each in work])
 
     async def _serve(self, member: Member, checkpoint: Checkpoint, cleanup: contextlib.AsyncExitStack) -> None:
-        loaded = await in_daemon_thread(lambda: self._load(checkpoint))
-        engine = EngineClient(loaded, dataclasses.replace(loaded.limits, tasks=TASKS_BY_ROLE[self._role]))
-        cleanup.callback(engine.workers.close)
-        for service in self._services:
-            await service.start(engine, member.address)
-        engine.start(self._on_events, self._on_cache_events)
-        cleanup.push_async_callback(asyncio.wait, [engine.stopped], timeout=2)
-        cleanup.callback(engine.stop)
-        collecting = collect_garbage_when_quiet(
-            lambda: engine.stats.num_running + engine.stats.num_waiting < _QUIET_SEQUENCES
-        )
-        cleanup.callback(asyncio.create_task(collecting).cancel)
-        self._become_ready(engine)
-        weights = engine.fingerprint["weights"]
+        description, endings = await self._start(checkpoint, member.address, cleanup)
+        watched = [asyncio.ensure_future(each) for each in endings]
+        for future in watched:
+            cleanup.callback(future.cancel)
+        # The fingerprint is taken after the load, so it could otherwise vouch for weights that are not in memory.
+        if weights_origin(checkpoint) != self._status.weights_origin:
+            model = self._settings.model
+            raise StartupError(f"The weights in {model} changed while they were loaded. Start the node again.")
+        self._status.MergeFrom(description)
+        self._status.state = "ready"
+        weights = description.fingerprint["weights"]
         log.info(f"{member.id} is ready at {member.address}. Its weights digest is {weights}.")
-        tasks = [asyncio.create_task(work) for work in (self._drain(), self._check_health(engine))]
-        await _until_one_ends([*tasks, asyncio.shield(engine.stopped)])
+        await _until_one_ends([asyncio.create_task(self._drain()), *watched])
+
+    @abstractmethod
+    async def _start(
+        self, checkpoint: Checkpoint, address: str, cleanup: contextlib.AsyncExitStack
+    ) -> tuple[pb.NodeStatus, list[Awaitable[None]]]:
+        """Loads the model and starts the services.
+
+        It returns the fields of the status that never change, and the work whose end would end the node.
+        """
+
+    @abstractmethod
+    def _add_load(self, status: pb.NodeStatus) -> None:
+        """Fills in the fields of the status that change, apart from those of the services."""
 
     async def Status(self, request: pb.StatusRequest, context: Any) -> pb.NodeStatus:
         status = pb.NodeStatus()
@@ -130,49 +118,26 @@ class Node:
         self._verdicts.note(request.verdict)
         status.in_use = self._verdicts.in_use
         status.serves_while_draining = self._serves_while_draining()
-        if self._engine:
-            if self._engine.is_stuck:
+        if self._has_started:
+            if not self._is_alive():
                 await context.abort(grpc.StatusCode.UNAVAILABLE, "its engine is stuck")
-            add_engine_status(status, self._engine)
+            self._add_load(status)
             for service in self._services:
                 service.add_status(status, request)
         return status
 
+    @property
+    def _has_started(self) -> bool:
+        return self._status.state != "starting"
+
     def _is_alive(self) -> bool:
-        return not (self._engine and self._engine.is_stuck)
+        return True
 
     def _is_ready(self) -> bool:
         return self._status.state == "ready" and self._is_alive() and not self._verdicts.lacks_a_router
 
     def _serves_while_draining(self) -> bool:
         return self._role == "decode" and time.monotonic() < self._stays_until and self._verdicts.must_stay
-
-    def _on_events(self, events: list[Event]) -> None:
-        for service in self._services:
-            service.on_events(events)
-
-    def _on_cache_events(self, events: list[KVCacheEvent]) -> None:
-        if not events:
-            return
-        for service in self._services:
-            service.on_cache_events(events)
-
-    async def _check_health(self, engine: EngineClient) -> None:
-        stuck_for = 0.0
-        short_of_blocks_for = 0.0
-        while stuck_for < _STUCK_SECONDS:
-            await asyncio.sleep(_CHECK_SECONDS)
-            engine.workers.check()
-            engine.watchdog.check(_CHECK_SECONDS)
-            stuck_for = stuck_for + _CHECK_SECONDS if engine.is_stuck else 0
-            short_of_blocks_for = short_of_blocks_for + _CHECK_SECONDS if _is_short_of_blocks(engine.stats) else 0
-            if short_of_blocks_for == _QUARANTINE_SECONDS:
-                log.error(f"{engine.stats.num_quarantined_blocks} blocks wait for transfers that do not end. Leaving.")
-                self.drain()
-                # A stream that can neither start here nor move goes on only once this node is restarted.
-                await asyncio.sleep(_QUARANTINE_SECONDS)
-                return
-        raise StartupError(f"The engine has been stuck for {_STUCK_SECONDS:.0f} s. Restart this node.")
 
     async def _listen(self, cleanup: contextlib.AsyncExitStack) -> Member:
         settings = self._settings
@@ -200,37 +165,6 @@ class Node:
         self._status.weights_origin = weights_origin(checkpoint)
         return checkpoint
 
-    def _load(self, checkpoint: Checkpoint) -> Engine:
-        # Importing torch takes seconds, in which the node already shows as starting.
-        from common_engine.engine_builder import load_engine
-
-        settings = self._settings
-        parsed = self._parsed if self._parsed and self._parsed.is_current(checkpoint) else None
-        engine = load_engine(
-            settings, checkpoint, parsed=parsed, owns_process=True, swap_bytes=settings.swap_bytes, time_steps=True
-        )
-        # The fingerprint is taken after the load, so it could otherwise vouch for weights that are not in memory.
-        if weights_origin(checkpoint) != self._status.weights_origin:
-            engine.workers.close()
-            raise StartupError(f"The weights in {settings.model} changed while they were loaded. Start the node again.")
-        return engine
-
-    def _become_ready(self, engine: EngineClient) -> None:
-        self._engine = engine
-        ready = pb.NodeStatus(
-            state="ready",
-            workers=engine.workers.pids,
-            tensor_parallel_size=self._settings.tensor_parallel_size,
-            pipeline_parallel_size=self._settings.pipeline_parallel_size,
-            expert_parallel=self._settings.enable_expert_parallel and self._settings.tensor_parallel_size > 1,
-            kernels=engine.kernels,
-            fingerprint=engine.fingerprint,
-            limits=encode_limits(engine.limits),
-            block_size=engine.config.kv_cache.block_size,
-            caching_is_off=not self._settings.enable_prefix_caching,
-        )
-        self._status.MergeFrom(ready)
-
     async def _heartbeat(self, member: Member) -> None:
         announce = partial(in_daemon_thread, lambda: self._directory.announce(member))
         await poll_directory(announce, lambda: HEARTBEAT_SECONDS, "New routers will not find this node.")
@@ -252,9 +186,9 @@ class Node:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_DRAIN_SECONDS):
                 while idle_for < _LINGER_SECONDS:
-                    await asyncio.sleep(_CHECK_SECONDS)
+                    await asyncio.sleep(CHECK_SECONDS)
                     is_idle = all(service.is_idle for service in self._services) and not self._serves_while_draining()
-                    idle_for = idle_for + _CHECK_SECONDS if is_idle else 0
+                    idle_for = idle_for + CHECK_SECONDS if is_idle else 0
 
 
 async def _until_one_ends(futures: list[asyncio.Future[None]]) -> None:
@@ -266,11 +200,3 @@ async def _until_one_ends(futures: list[asyncio.Future[None]]) -> None:
     finally:
         for future in futures:
             future.cancel()
-
-
-def _is_short_of_blocks(stats: EngineStats) -> bool:
-    """Returns whether quarantined blocks take a quarter of the KV cache, or keep a request from ever starting."""
-    if not stats.num_quarantined_blocks:
-        return False
-    is_starved = stats.num_waiting > 0 and stats.num_running == 0
-    return is_starved or 4 * stats.num_quarantined_blocks > stats.num_blocks

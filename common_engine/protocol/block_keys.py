@@ -7,7 +7,7 @@ import enum
 import functools
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 KEY_BYTES = 32
 _SHORT_KEY_BYTES = 8
@@ -29,11 +29,13 @@ def short_keys(keys: list[bytes]) -> list[int]:
     return list(struct.unpack("<" + "Q24x" * len(keys), b"".join(keys)))
 
 
-def root_key(fingerprint: str, cache_salt: str, adapter: str = "") -> bytes:
+def root_key(fingerprint: str, cache_salt: str, adapter: str = "", encoder_input: str = "") -> bytes:
     """Returns the start of a chain. Each field has a tag and a length, so that no two settings give the same bytes."""
     fields = [(b"F", fingerprint)]
     if adapter:
         fields.append((b"A", adapter))
+    if encoder_input:
+        fields.append((b"E", encoder_input))
     fields.append((b"S", cache_salt))
     digest = hashlib.sha256(b"baton block key 1")
     for tag, text in fields:
@@ -42,8 +44,14 @@ def root_key(fingerprint: str, cache_salt: str, adapter: str = "") -> bytes:
     return digest.digest()
 
 
-def extend_keys(keys: list[bytes], root: bytes, tokens: Sequence[int], block_size: int) -> None:
-    """Appends the keys of the full blocks of `tokens` that `keys` does not cover yet."""
+def extend_keys(
+    keys: list[bytes], root: bytes, tokens: Sequence[int], block_size: int, media: Mapping[int, bytes] | None = None
+) -> None:
+    """Appends the keys of the full blocks of `tokens` that `keys` does not cover yet.
+
+    `media` has the digest of each image or audio, by the index of its first token. The chain carries a digest on from
+    that token's block to all the later ones.
+    """
     num_new_blocks = len(tokens) // block_size - len(keys)
     if num_new_blocks <= 0:
         return
@@ -52,8 +60,13 @@ def extend_keys(keys: list[bytes], root: bytes, tokens: Sequence[int], block_siz
     data = struct.pack(f"<{num_tokens}I", *tokens[start : start + num_tokens])
     block_bytes = 4 * block_size
     key = keys[-1] if keys else root
+    media_fields: dict[int, bytes] = {}  # by the block's index
+    for position, digest in (media or {}).items():
+        index, slot = divmod(position, block_size)
+        media_fields[index] = media_fields.get(index, b"") + b"M" + struct.pack("<I", slot) + digest
     for offset in range(0, len(data), block_bytes):
-        key = hashlib.sha256(key + b"T" + data[offset : offset + block_bytes]).digest()
+        fields = b"T" + data[offset : offset + block_bytes] + media_fields.get(len(keys), b"")
+        key = hashlib.sha256(key + fields).digest()
         keys.append(key)
 
 

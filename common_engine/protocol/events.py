@@ -4,6 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+import numpy.typing as npt
+
+from common_engine.protocol.media import MediaItem
+
 FinishReason = Literal["stop", "length"]
 # This is the status of a failure that lies with the node and not with the request, so that another node may succeed.
 TRY_ELSEWHERE = 503
@@ -41,6 +46,16 @@ class Token:
 
 
 @dataclass(frozen=True, slots=True)
+class Pooled:
+    """The one result of a pooling request: an embedding that is not normalised yet, or the logits of the labels."""
+
+    request_id: int
+    values: npt.NDArray[np.float32]
+    cached_tokens: int = 0
+    queue_seconds: float = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Failure:
     """The request has failed, with all its choices. The status is as in HTTP."""
 
@@ -74,9 +89,8 @@ class Fetch:
     # The prefix groups have this many blocks already, which may be more. Those must not be written to.
     num_shared_blocks: int
     block_tables: tuple[list[int], ...]
-    # These two cover the whole prefix that is wanted, from the sequence's start.
-    block_keys: list[bytes]
-    token_ids: list[int]
+    block_keys: list[bytes]  # of the whole prefix that is wanted, from the sequence's start
+    token_ids: list[int]  # the prompt from which a prefill node would compute that prefix
     queue_seconds: float = 0  # how long the sequence waited for room on this node
 
 
@@ -89,6 +103,15 @@ class CancelFetch:
 
 
 @dataclass(frozen=True, slots=True)
+class EncodeMedia:
+    """Asks the caller for the embeddings of the media that no cached KV covers. `Engine.finish_encoding` follows."""
+
+    request_id: int
+    choice: int
+    items: list[MediaItem]
+
+
+@dataclass(frozen=True, slots=True)
 class LoadAdapter:
     """Asks the caller to load an adapter into a slot that no step uses. `Engine.finish_lora_load` must follow."""
 
@@ -97,4 +120,4 @@ class LoadAdapter:
     adapter: str
 
 
-Event = Token | Failure | BlocksReady | Fetch | CancelFetch | LoadAdapter
+Event = Token | Pooled | Failure | BlocksReady | Fetch | CancelFetch | EncodeMedia | LoadAdapter

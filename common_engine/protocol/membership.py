@@ -17,7 +17,7 @@ from common_engine.support.errors import StartupError
 
 log = logging.getLogger("baton.directory")
 
-Role = Literal["prefill", "decode"]
+Role = Literal["encode", "prefill", "decode"]
 HEARTBEAT_SECONDS = 1.0
 # The directory lists a node for this long after its last heartbeat.
 MEMBER_TTL_SECONDS = 10 * HEARTBEAT_SECONDS

@@ -19,6 +19,9 @@ class Task(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     TASK_UNSPECIFIED: _ClassVar[Task]
     TASK_GENERATE: _ClassVar[Task]
     TASK_PREFILL: _ClassVar[Task]
+    TASK_ENCODE: _ClassVar[Task]
+    TASK_EMBED: _ClassVar[Task]
+    TASK_CLASSIFY: _ClassVar[Task]
 VERDICT_UNSPECIFIED: Verdict
 VERDICT_UNDECIDED: Verdict
 VERDICT_EXCLUDED: Verdict
@@ -27,17 +30,22 @@ VERDICT_NEEDED: Verdict
 TASK_UNSPECIFIED: Task
 TASK_GENERATE: Task
 TASK_PREFILL: Task
+TASK_ENCODE: Task
+TASK_EMBED: Task
+TASK_CLASSIFY: Task
 
 class StatusRequest(_message.Message):
-    __slots__ = ("cache_events_seen", "verdict")
+    __slots__ = ("cache_events_seen", "verdict", "encoder_cache_events_seen")
     CACHE_EVENTS_SEEN_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_CACHE_EVENTS_SEEN_FIELD_NUMBER: _ClassVar[int]
     cache_events_seen: int
     verdict: Verdict
-    def __init__(self, cache_events_seen: _Optional[int] = ..., verdict: _Optional[_Union[Verdict, str]] = ...) -> None: ...
+    encoder_cache_events_seen: int
+    def __init__(self, cache_events_seen: _Optional[int] = ..., verdict: _Optional[_Union[Verdict, str]] = ..., encoder_cache_events_seen: _Optional[int] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load", "connector", "transport", "cache", "step_time", "capacity", "backlog", "steps", "store_blocks", "caching_is_off", "tensor_parallel_size", "pipeline_parallel_size", "expert_parallel", "adapters", "commit", "config_digest", "weights_origin", "started_at", "in_use", "serves_while_draining", "window_groups", "kv_cache_grouping")
+    __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load", "connector", "transport", "cache", "step_time", "capacity", "backlog", "steps", "store_blocks", "caching_is_off", "tensor_parallel_size", "pipeline_parallel_size", "expert_parallel", "adapters", "commit", "config_digest", "weights_origin", "started_at", "in_use", "serves_while_draining", "window_groups", "kv_cache_grouping", "encoder")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -77,6 +85,7 @@ class NodeStatus(_message.Message):
     SERVES_WHILE_DRAINING_FIELD_NUMBER: _ClassVar[int]
     WINDOW_GROUPS_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_GROUPING_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_FIELD_NUMBER: _ClassVar[int]
     start_id: str
     state: str
     pid: int
@@ -109,7 +118,20 @@ class NodeStatus(_message.Message):
     serves_while_draining: bool
     window_groups: _containers.RepeatedCompositeFieldContainer[WindowGroup]
     kv_cache_grouping: str
-    def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., connector: _Optional[str] = ..., transport: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., backlog: _Optional[_Union[Backlog, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., store_blocks: _Optional[int] = ..., caching_is_off: bool = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., expert_parallel: bool = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., commit: _Optional[str] = ..., config_digest: _Optional[str] = ..., weights_origin: _Optional[str] = ..., started_at: _Optional[float] = ..., in_use: bool = ..., serves_while_draining: bool = ..., window_groups: _Optional[_Iterable[_Union[WindowGroup, _Mapping]]] = ..., kv_cache_grouping: _Optional[str] = ...) -> None: ...
+    encoder: Encoder
+    def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., connector: _Optional[str] = ..., transport: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., backlog: _Optional[_Union[Backlog, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., store_blocks: _Optional[int] = ..., caching_is_off: bool = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., expert_parallel: bool = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., commit: _Optional[str] = ..., config_digest: _Optional[str] = ..., weights_origin: _Optional[str] = ..., started_at: _Optional[float] = ..., in_use: bool = ..., serves_while_draining: bool = ..., window_groups: _Optional[_Iterable[_Union[WindowGroup, _Mapping]]] = ..., kv_cache_grouping: _Optional[str] = ..., encoder: _Optional[_Union[Encoder, _Mapping]] = ...) -> None: ...
+
+class Encoder(_message.Message):
+    __slots__ = ("identity", "cache", "seconds_per_token", "queued_tokens")
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    identity: str
+    cache: CacheUpdate
+    seconds_per_token: float
+    queued_tokens: int
+    def __init__(self, identity: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., seconds_per_token: _Optional[float] = ..., queued_tokens: _Optional[int] = ...) -> None: ...
 
 class WindowGroup(_message.Message):
     __slots__ = ("index", "sliding_window", "is_chunked")
@@ -224,7 +246,7 @@ class CacheUpdate(_message.Message):
     def __init__(self, last_event: _Optional[int] = ..., is_snapshot: bool = ..., keys: _Optional[_Iterable[int]] = ..., tiers: _Optional[bytes] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("vocab_size", "max_model_len", "kv_cache_tokens", "takes_priorities", "adapters", "tasks")
+    __slots__ = ("vocab_size", "max_model_len", "kv_cache_tokens", "takes_priorities", "adapters", "tasks", "max_encoder_len")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -238,16 +260,18 @@ class Limits(_message.Message):
     TAKES_PRIORITIES_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     TASKS_FIELD_NUMBER: _ClassVar[int]
+    MAX_ENCODER_LEN_FIELD_NUMBER: _ClassVar[int]
     vocab_size: int
     max_model_len: int
     kv_cache_tokens: int
     takes_priorities: bool
     adapters: _containers.ScalarMap[str, str]
     tasks: _containers.RepeatedScalarFieldContainer[Task]
-    def __init__(self, vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., takes_priorities: bool = ..., adapters: _Optional[_Mapping[str, str]] = ..., tasks: _Optional[_Iterable[_Union[Task, str]]] = ...) -> None: ...
+    max_encoder_len: int
+    def __init__(self, vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., takes_priorities: bool = ..., adapters: _Optional[_Mapping[str, str]] = ..., tasks: _Optional[_Iterable[_Union[Task, str]]] = ..., max_encoder_len: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "blocks_total", "blocks_held", "blocks_cached", "prompt_tokens_computed", "preemptions", "kv_bytes_received", "kv_bytes_sent", "kv_fetch_failures", "blocks_quarantined", "blocks_swapped", "blocks_from_swap", "blocks_from_peer", "blocks_from_store", "blocks_from_prefill", "blocks_from_pool", "draft_tokens", "draft_tokens_accepted", "adapter_loads")
+    __slots__ = ("running", "waiting", "blocks_total", "blocks_held", "blocks_cached", "prompt_tokens_computed", "preemptions", "kv_bytes_received", "kv_bytes_sent", "kv_fetch_failures", "blocks_quarantined", "blocks_swapped", "blocks_from_swap", "blocks_from_peer", "blocks_from_store", "blocks_from_prefill", "blocks_from_pool", "draft_tokens", "draft_tokens_accepted", "adapter_loads", "media_encoded", "media_from_cache", "media_from_peer", "media_fetch_failures")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_TOTAL_FIELD_NUMBER: _ClassVar[int]
@@ -268,6 +292,10 @@ class Load(_message.Message):
     DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_TOKENS_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_LOADS_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_ENCODED_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FROM_CACHE_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FROM_PEER_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FETCH_FAILURES_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     blocks_total: int
@@ -288,10 +316,14 @@ class Load(_message.Message):
     draft_tokens: int
     draft_tokens_accepted: int
     adapter_loads: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_held: _Optional[int] = ..., blocks_cached: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., preemptions: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_fetch_failures: _Optional[int] = ..., blocks_quarantined: _Optional[int] = ..., blocks_swapped: _Optional[int] = ..., blocks_from_swap: _Optional[int] = ..., blocks_from_peer: _Optional[int] = ..., blocks_from_store: _Optional[int] = ..., blocks_from_prefill: _Optional[int] = ..., blocks_from_pool: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., draft_tokens_accepted: _Optional[int] = ..., adapter_loads: _Optional[int] = ...) -> None: ...
+    media_encoded: int
+    media_from_cache: int
+    media_from_peer: int
+    media_fetch_failures: int
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_held: _Optional[int] = ..., blocks_cached: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., preemptions: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_fetch_failures: _Optional[int] = ..., blocks_quarantined: _Optional[int] = ..., blocks_swapped: _Optional[int] = ..., blocks_from_swap: _Optional[int] = ..., blocks_from_peer: _Optional[int] = ..., blocks_from_store: _Optional[int] = ..., blocks_from_prefill: _Optional[int] = ..., blocks_from_pool: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., draft_tokens_accepted: _Optional[int] = ..., adapter_loads: _Optional[int] = ..., media_encoded: _Optional[int] = ..., media_from_cache: _Optional[int] = ..., media_from_peer: _Optional[int] = ..., media_fetch_failures: _Optional[int] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("prompt", "params", "priority", "cache_salt", "grammar", "resumed", "output_tokens", "hints", "adapter", "task")
+    __slots__ = ("prompt", "params", "priority", "cache_salt", "grammar", "resumed", "output_tokens", "hints", "adapter", "task", "media", "encoder_prompt", "pooling")
     class OutputTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -309,6 +341,9 @@ class Request(_message.Message):
     HINTS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     params: Params
     priority: int
@@ -319,10 +354,43 @@ class Request(_message.Message):
     hints: SchedulingHints
     adapter: str
     task: Task
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[Params, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., grammar: _Optional[str] = ..., resumed: bool = ..., output_tokens: _Optional[_Mapping[int, TokenIds]] = ..., hints: _Optional[_Union[SchedulingHints, _Mapping]] = ..., adapter: _Optional[str] = ..., task: _Optional[_Union[Task, str]] = ...) -> None: ...
+    media: _containers.RepeatedCompositeFieldContainer[MediaItem]
+    encoder_prompt: _containers.RepeatedScalarFieldContainer[int]
+    pooling: PoolingSpec
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[Params, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., grammar: _Optional[str] = ..., resumed: bool = ..., output_tokens: _Optional[_Mapping[int, TokenIds]] = ..., hints: _Optional[_Union[SchedulingHints, _Mapping]] = ..., adapter: _Optional[str] = ..., task: _Optional[_Union[Task, str]] = ..., media: _Optional[_Iterable[_Union[MediaItem, _Mapping]]] = ..., encoder_prompt: _Optional[_Iterable[int]] = ..., pooling: _Optional[_Union[PoolingSpec, _Mapping]] = ...) -> None: ...
+
+class MediaItem(_message.Message):
+    __slots__ = ("digest", "data", "offset", "length", "num_embeddings", "is_bidirectional", "grid_width")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    NUM_EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
+    IS_BIDIRECTIONAL_FIELD_NUMBER: _ClassVar[int]
+    GRID_WIDTH_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    data: bytes
+    offset: int
+    length: int
+    num_embeddings: int
+    is_bidirectional: bool
+    grid_width: int
+    def __init__(self, digest: _Optional[bytes] = ..., data: _Optional[bytes] = ..., offset: _Optional[int] = ..., length: _Optional[int] = ..., num_embeddings: _Optional[int] = ..., is_bidirectional: bool = ..., grid_width: _Optional[int] = ...) -> None: ...
+
+class PoolingSpec(_message.Message):
+    __slots__ = ("start", "end", "is_bidirectional", "second_segment_start")
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    IS_BIDIRECTIONAL_FIELD_NUMBER: _ClassVar[int]
+    SECOND_SEGMENT_START_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    end: int
+    is_bidirectional: bool
+    second_segment_start: int
+    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., is_bidirectional: bool = ..., second_segment_start: _Optional[int] = ...) -> None: ...
 
 class SchedulingHints(_message.Message):
-    __slots__ = ("ttft", "tpot", "sort_delay", "reservation_id", "cached_tokens", "remote_prefill", "traceparent", "tenant")
+    __slots__ = ("ttft", "tpot", "sort_delay", "reservation_id", "cached_tokens", "remote_prefill", "traceparent", "tenant", "media_sources")
     TTFT_FIELD_NUMBER: _ClassVar[int]
     TPOT_FIELD_NUMBER: _ClassVar[int]
     SORT_DELAY_FIELD_NUMBER: _ClassVar[int]
@@ -331,6 +399,7 @@ class SchedulingHints(_message.Message):
     REMOTE_PREFILL_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_SOURCES_FIELD_NUMBER: _ClassVar[int]
     ttft: float
     tpot: float
     sort_delay: float
@@ -339,7 +408,8 @@ class SchedulingHints(_message.Message):
     remote_prefill: bool
     traceparent: str
     tenant: str
-    def __init__(self, ttft: _Optional[float] = ..., tpot: _Optional[float] = ..., sort_delay: _Optional[float] = ..., reservation_id: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., remote_prefill: bool = ..., traceparent: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+    media_sources: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ttft: _Optional[float] = ..., tpot: _Optional[float] = ..., sort_delay: _Optional[float] = ..., reservation_id: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., remote_prefill: bool = ..., traceparent: _Optional[str] = ..., tenant: _Optional[str] = ..., media_sources: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("tokens",)
@@ -423,12 +493,26 @@ class Cancel(_message.Message):
     def __init__(self, choice: _Optional[int] = ...) -> None: ...
 
 class Outputs(_message.Message):
-    __slots__ = ("tokens", "failures")
+    __slots__ = ("tokens", "failures", "pooled")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedCompositeFieldContainer[Token]
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
-    def __init__(self, tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...) -> None: ...
+    pooled: _containers.RepeatedCompositeFieldContainer[Pooled]
+    def __init__(self, tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., pooled: _Optional[_Iterable[_Union[Pooled, _Mapping]]] = ...) -> None: ...
+
+class Pooled(_message.Message):
+    __slots__ = ("id", "values", "cached_tokens", "queue_seconds")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    values: bytes
+    cached_tokens: int
+    queue_seconds: float
+    def __init__(self, id: _Optional[int] = ..., values: _Optional[bytes] = ..., cached_tokens: _Optional[int] = ..., queue_seconds: _Optional[float] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "choice", "token", "logprobs", "finish_reason", "cached_tokens", "prompt_logprobs", "queue_seconds", "transfer_seconds")
@@ -485,7 +569,7 @@ class LeaseCommand(_message.Message):
     def __init__(self, start: _Optional[_Union[LeaseStart, _Mapping]] = ..., blocks_read: _Optional[int] = ...) -> None: ...
 
 class LeaseStart(_message.Message):
-    __slots__ = ("request", "fingerprint", "connector", "peers", "keys")
+    __slots__ = ("request", "fingerprint", "connector", "peers", "keys", "media_item", "cache_salt", "encoder_identity")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -498,12 +582,18 @@ class LeaseStart(_message.Message):
     CONNECTOR_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_ITEM_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_IDENTITY_FIELD_NUMBER: _ClassVar[int]
     request: Request
     fingerprint: _containers.ScalarMap[str, str]
     connector: str
     peers: _containers.RepeatedCompositeFieldContainer[Peer]
     keys: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., connector: _Optional[str] = ..., peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    media_item: MediaItem
+    cache_salt: str
+    encoder_identity: str
+    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., connector: _Optional[str] = ..., peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., keys: _Optional[_Iterable[bytes]] = ..., media_item: _Optional[_Union[MediaItem, _Mapping]] = ..., cache_salt: _Optional[str] = ..., encoder_identity: _Optional[str] = ...) -> None: ...
 
 class LeaseUpdate(_message.Message):
     __slots__ = ("offer", "blocks_confirmed")

@@ -129,7 +129,7 @@ class Decode(object):
 
 
 class PrefillStub(object):
-    """In these two services, the open call is the lease: the blocks stay pinned for as long as it lives.
+    """In these three services, the open call is the lease: the blocks stay pinned for as long as it lives.
     """
 
     def __init__(self, channel):
@@ -146,7 +146,7 @@ class PrefillStub(object):
 
 
 class PrefillServicer(object):
-    """In these two services, the open call is the lease: the blocks stay pinned for as long as it lives.
+    """In these three services, the open call is the lease: the blocks stay pinned for as long as it lives.
     """
 
     def Prefill(self, request_iterator, context):
@@ -171,7 +171,7 @@ def add_PrefillServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Prefill(object):
-    """In these two services, the open call is the lease: the blocks stay pinned for as long as it lives.
+    """In these three services, the open call is the lease: the blocks stay pinned for as long as it lives.
     """
 
     @staticmethod
@@ -248,6 +248,68 @@ class Blocks(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.stream_stream(request_iterator, target, '/baton.v1.Blocks/Lend',
+            common__engine_dot_protocol_dot_node__pb2.LeaseCommand.SerializeToString,
+            common__engine_dot_protocol_dot_node__pb2.LeaseUpdate.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+
+class EncodeStub(object):
+    """Missing associated documentation comment in .proto file."""
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Encode = channel.stream_stream(
+                '/baton.v1.Encode/Encode',
+                request_serializer=common__engine_dot_protocol_dot_node__pb2.LeaseCommand.SerializeToString,
+                response_deserializer=common__engine_dot_protocol_dot_node__pb2.LeaseUpdate.FromString,
+                )
+
+
+class EncodeServicer(object):
+    """Missing associated documentation comment in .proto file."""
+
+    def Encode(self, request_iterator, context):
+        """Offers the blocks that hold one media item's embeddings, which it first computes unless they are cached.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_EncodeServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Encode': grpc.stream_stream_rpc_method_handler(
+                    servicer.Encode,
+                    request_deserializer=common__engine_dot_protocol_dot_node__pb2.LeaseCommand.FromString,
+                    response_serializer=common__engine_dot_protocol_dot_node__pb2.LeaseUpdate.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'baton.v1.Encode', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Encode(object):
+    """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Encode(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/baton.v1.Encode/Encode',
             common__engine_dot_protocol_dot_node__pb2.LeaseCommand.SerializeToString,
             common__engine_dot_protocol_dot_node__pb2.LeaseUpdate.FromString,
             options, channel_credentials,

@@ -1,19 +1,41 @@
 """A request as the engine sees it, and the limits that it must keep."""
 
 import enum
+import hashlib
 import math
+from array import array
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from common_engine.protocol.events import TRY_ELSEWHERE
+from common_engine.protocol.media import MediaItem
 from common_engine.protocol.params import SamplingParams, check_integer
 from common_engine.support.errors import RequestError, brief
+from common_engine.support.math import cdiv
 
 
 class Task(enum.StrEnum):
     GENERATE = "generate"
     # The prompt is only computed, and its blocks are held for another node to read.
     PREFILL = "prefill"
+    EMBED = "embed"
+    CLASSIFY = "classify"
+    # No request has this task. A node that lists it can compute the embeddings of media.
+    ENCODE = "encode"
+
+
+# A router sends requests with these tasks, and the nodes that run them are the decode pool.
+ROUTED_TASKS = frozenset({Task.GENERATE, Task.EMBED, Task.CLASSIFY})
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingSpec:
+    """The prompt's tokens from `start` to `end` are pooled."""
+
+    start: int
+    end: int
+    is_bidirectional: bool  # The model is an encoder, so each token attends to the whole prompt.
+    second_segment_start: int = 0  # In a pair of texts, the tokens from here on have the token type 1.
 
 
 @dataclass(frozen=True)
@@ -29,6 +51,8 @@ class SchedulingHints:
     remote_prefill: bool = False
     traceparent: str = ""
     tenant: str = ""  # the digest of the request's API key, by which a node is shared fairly
+    # For each media item, the address of a node to ask for its embeddings, or "". It may be empty altogether.
+    media_sources: tuple[str, ...] = ()
 
     def for_prefill_node(self, queue_seconds: float) -> "SchedulingHints":
         """The time that a request has waited on its decode node counts in the prefill node's queue too."""
@@ -37,7 +61,7 @@ class SchedulingHints:
 
 @dataclass(frozen=True)
 class Request:
-    """It holds only token ids. The seed and `max_tokens` are fixed, and `stop_token_ids` includes the end tokens."""
+    """It holds no text. The seed and `max_tokens` are fixed, and `stop_token_ids` includes the end tokens."""
 
     prompt: Sequence[int]  # a router keeps it as an array, which takes a ninth of a list's memory
     params: SamplingParams = field(default_factory=SamplingParams)  # only `Task.GENERATE` reads them
@@ -50,6 +74,36 @@ class Request:
     # This is the digest of the adapter's content, so that a stream never goes on with another of the same name.
     adapter: str = ""
     task: Task = Task.GENERATE
+    media: tuple[MediaItem, ...] = ()  # in the order of their offsets, which count in `tokens_in_blocks`
+    encoder_prompt: Sequence[int] = ()  # In an encoder-decoder model, `prompt` is only the decoder's.
+    pooling: PoolingSpec | None = None
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return len(self.encoder_prompt) + len(self.prompt)
+
+    @property
+    def encoder_digest(self) -> str:
+        """Every token of an encoder sees all its input, so each block's key must cover the whole of that."""
+        if not self.encoder_prompt:
+            return ""
+        media_digests = b"".join(item.digest for item in self.media)
+        return hashlib.sha256(array("I", self.encoder_prompt).tobytes() + media_digests).hexdigest()
+
+    @property
+    def media_digests(self) -> dict[int, bytes]:
+        """Each item's digest by its offset, as `extend_keys` takes them."""
+        return {item.offset: item.digest for item in self.media}
+
+    def decoder_start(self, block_size: int) -> int:
+        return cdiv(len(self.encoder_prompt), block_size) * block_size
+
+    def tokens_in_blocks(self, block_size: int) -> Sequence[int]:
+        """Returns a token for each position of the prompt's KV. An encoder's tokens come first, padded to blocks."""
+        if not self.encoder_prompt:
+            return self.prompt
+        padding = [0] * (self.decoder_start(block_size) - len(self.encoder_prompt))
+        return [*self.encoder_prompt, *padding, *self.prompt]
 
     @property
     def choices(self) -> dict[int, list[int]]:
@@ -69,6 +123,8 @@ class Request:
             cache_salt=self.cache_salt,
             resumed=self.resumed,
             adapter=self.adapter,
+            media=self.media,
+            encoder_prompt=self.encoder_prompt,
             hints=self.hints.for_prefill_node(queue_seconds),
         )
 
@@ -82,7 +138,9 @@ class Limits:
     kv_cache_tokens: int
     takes_priorities: bool
     adapters: Mapping[str, str] = field(default_factory=dict)  # their digests, by name
-    tasks: frozenset[Task] = frozenset(Task)
+    tasks: frozenset[Task] = frozenset({Task.GENERATE, Task.PREFILL})
+    # In an encoder-decoder model, the KV cache has room for this input too, and the other lengths are the decoder's.
+    max_encoder_len: int = 0
 
     @property
     def context(self) -> int:
@@ -92,11 +150,17 @@ class Limits:
         """A request that sets no limit gets all that its prompt leaves of the context."""
         return self.context - prompt_tokens
 
-    def admits(self, request: Request, *, with_output: bool = True) -> bool:
+    def admits(self, request: Request) -> bool:
         """Returns whether a request that passed `check` on another node of this model fits here too."""
-        num_tokens = len(request.prompt) + (request.max_output_tokens if with_output else 0)
         accepts_priority = self.takes_priorities or not request.priority
-        return num_tokens <= self.context and accepts_priority and self.has_adapter(request.adapter)
+        return request.task in self.tasks and accepts_priority and self.can_compute(request, request.max_output_tokens)
+
+    def can_compute(self, request: Request, num_output_tokens: int) -> bool:
+        """Returns whether this node could compute the KV of a request's prompt and of this much output."""
+        fits = len(request.prompt) + num_output_tokens <= self.context
+        encoder_input_fits = len(request.encoder_prompt) <= self.max_encoder_len
+        takes_media = not request.media or Task.ENCODE in self.tasks
+        return fits and encoder_input_fits and takes_media and self.has_adapter(request.adapter)
 
     def has_adapter(self, digest: str) -> bool:
         return not digest or digest in self.adapters.values()
@@ -104,8 +168,11 @@ class Limits:
     def check(self, request: Request) -> None:
         if request.task not in self.tasks:
             raise RequestError(f"This node does not run the task {request.task.value!r}.", status=TRY_ELSEWHERE)
-        if not request.prompt:
+        if not request.num_prompt_tokens:
             raise RequestError("The prompt is empty.", "prompt")
+        if request.media and Task.ENCODE not in self.tasks:
+            raise RequestError("The nodes take no images, as they were started with --language-model-only.", "messages")
+        self._check_encoder_prompt(request)
         self.check_length(len(request.prompt), request.max_output_tokens)
         check_token_ids("prompt", request.prompt, self.vocab_size)
         check_integer("priority", request.priority, -(2**63), 2**63 - 1)
@@ -126,6 +193,16 @@ class Limits:
             "prompt" if prompt_tokens >= self.context else "max_tokens",
             code="context_length_exceeded",
         )
+
+    def _check_encoder_prompt(self, request: Request) -> None:
+        if len(request.encoder_prompt) > self.max_encoder_len:
+            raise RequestError(
+                f"The encoder takes at most {self.max_encoder_len} tokens (see --max-model-len), "
+                f"but the prompt has {len(request.encoder_prompt)}.",
+                "prompt",
+                code="context_length_exceeded",
+            )
+        check_token_ids("prompt", request.encoder_prompt, self.vocab_size)
 
     def _check_sampling(self, request: Request) -> None:
         params = request.params

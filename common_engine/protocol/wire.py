@@ -4,25 +4,30 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
+import numpy as np
 from google.protobuf.message import Message
 
 from common_engine.protocol import node_pb2 as pb
-from common_engine.protocol.events import TRY_ELSEWHERE, FinishReason, Logprobs, Token
+from common_engine.protocol.events import TRY_ELSEWHERE, FinishReason, Logprobs, Pooled, Token
+from common_engine.protocol.media import MediaItem
 from common_engine.protocol.membership import Role
 from common_engine.protocol.params import SamplingParams
-from common_engine.protocol.request import Limits, Request, SchedulingHints, Task
+from common_engine.protocol.request import ROUTED_TASKS, Limits, PoolingSpec, Request, SchedulingHints, Task
 from common_engine.support.errors import RequestError
 
 # Nodes count their steps in a histogram with these edges.
 STEP_SECONDS_EDGES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5)
+# A node runs those of its model's tasks that are listed for its role.
 TASKS_BY_ROLE: dict[Role, frozenset[Task]] = {
-    "prefill": frozenset({Task.PREFILL}),
-    "decode": frozenset({Task.GENERATE}),
+    "encode": frozenset({Task.ENCODE}),
+    "prefill": frozenset({Task.PREFILL, Task.ENCODE}),
+    "decode": ROUTED_TASKS | {Task.ENCODE},
 }
 
 _PARAM_NAMES = tuple(pb.Params.DESCRIPTOR.fields_by_name)
-_WIRE_TASKS = {Task.GENERATE: pb.TASK_GENERATE, Task.PREFILL: pb.TASK_PREFILL}
+_WIRE_TASKS = {task: getattr(pb, f"TASK_{task.name}") for task in Task}
 _TASKS = {number: task for task, number in _WIRE_TASKS.items()}
+_IMPLIED_TASKS = {"encode": Task.ENCODE, "prefill": Task.PREFILL, "decode": Task.GENERATE}
 
 
 def fields_of(message: Message) -> dict[str, Any]:
@@ -44,7 +49,18 @@ def encode_request(request: Request) -> pb.Request:
         output_tokens={choice: pb.TokenIds(tokens=ids) for choice, ids in (request.output_tokens or {}).items()},
         hints=pb.SchedulingHints(**dataclasses.asdict(request.hints)),
         adapter=request.adapter,
+        media=map(encode_media_item, request.media),
+        encoder_prompt=request.encoder_prompt,
+        pooling=pb.PoolingSpec(**vars(request.pooling)) if request.pooling else None,
     )
+
+
+def encode_media_item(item: MediaItem) -> pb.MediaItem:
+    return pb.MediaItem(**vars(item))
+
+
+def decode_media_item(message: pb.MediaItem) -> MediaItem:
+    return MediaItem(**fields_of(message))
 
 
 def decode_request(message: pb.Request) -> Request:
@@ -59,9 +75,18 @@ def decode_request(message: pb.Request) -> Request:
         grammar=message.grammar,
         resumed=message.resumed,
         output_tokens=output_tokens or None,
-        hints=SchedulingHints(**fields_of(message.hints)) if message.HasField("hints") else SchedulingHints(),
+        hints=_decode_hints(message.hints) if message.HasField("hints") else SchedulingHints(),
         adapter=message.adapter,
+        media=tuple(map(decode_media_item, message.media)),
+        encoder_prompt=tuple(message.encoder_prompt),
+        pooling=PoolingSpec(**fields_of(message.pooling)) if message.HasField("pooling") else None,
     )
+
+
+def _decode_hints(message: pb.SchedulingHints) -> SchedulingHints:
+    fields = fields_of(message)
+    fields["media_sources"] = tuple(message.media_sources)
+    return SchedulingHints(**fields)
 
 
 def _decode_task(message: pb.Request) -> Task:
@@ -108,6 +133,17 @@ def decode_token(message: pb.Token) -> Token:
     )
 
 
+def add_pooled(outputs: pb.Outputs, wire_id: int, pooled: Pooled) -> None:
+    values = pooled.values.astype("<f4").tobytes()
+    outputs.pooled.add(
+        id=wire_id, values=values, cached_tokens=pooled.cached_tokens, queue_seconds=pooled.queue_seconds
+    )
+
+
+def decode_pooled(message: pb.Pooled) -> Pooled:
+    return Pooled(message.id, np.frombuffer(message.values, "<f4"), message.cached_tokens, message.queue_seconds)
+
+
 def _encode_logprobs(entry: Logprobs) -> pb.Logprobs:
     tokens = [token for token, _ in entry.top]
     values = [value for _, value in entry.top]
@@ -145,5 +181,5 @@ def decode_limits(message: pb.Limits, role: Role) -> Limits:
     tasks = frozenset(_TASKS[number] for number in message.tasks if number in _TASKS)
     fields = fields_of(message)
     fields["adapters"] = dict(message.adapters)
-    fields["tasks"] = tasks if message.tasks else TASKS_BY_ROLE[role]
+    fields["tasks"] = tasks if message.tasks else frozenset({_IMPLIED_TASKS[role]})
     return Limits(**fields)

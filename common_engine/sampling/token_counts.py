@@ -64,7 +64,8 @@ class TokenCountSlots:
             if slot is None:
                 slot = self._take_slot(sequence)
                 cleared_slots.append(slot.index)
-                prompt = np.unique(np.array(sequence.token_ids[: sequence.num_prompt_tokens], np.int64))
+                prompt_token_ids = sequence.token_ids[sequence.decoder_start : sequence.num_prompt_tokens]
+                prompt = np.unique(np.array(prompt_token_ids, np.int64))
                 prompt_indices.append(slot.index * self._vocab_size + prompt)
             first_index = slot.index * self._vocab_size
             for token_id in sequence.token_ids[slot.num_counted_tokens :]:

@@ -10,6 +10,7 @@ import numpy.typing as npt
 
 from common_engine.protocol.events import Event, Logprobs
 from common_engine.protocol.params import SamplingParams
+from common_engine.scheduler.prompt_layout import PromptLayout
 from common_engine.support.errors import RequestError
 
 # These are the last layer's outputs, before the final norm: [tokens, hidden_size].
@@ -34,6 +35,7 @@ class SequenceData:
     num_prompt_tokens: int
     block_keys: list[bytes] = field(default_factory=list)  # of its full blocks, though they may lag behind `token_ids`
     tpot_slo: float = math.inf
+    decoder_start: int = 0  # The tokens before this are an encoder's, which no penalty counts.
     serial: int = field(default_factory=itertools.count().__next__)  # Unlike the id, it is never used again.
 
     @property
@@ -87,6 +89,8 @@ class Chunk:
     samples: bool = False  # whether a token is sampled after the last one
     prompt_logprobs: PromptLogprobsRange | None = None
     state_slots: StateSlots | None = None  # Only a model with recurrent layers has them.
+    layout: PromptLayout | None = None  # This is None for plain text.
+    pooled_tokens: range | None = None  # the indices of the chunk's tokens that a pooling model pools
 
     # Only speculative decoding sets the rest.
     num_draft_tokens: int = 0  # the last tokens are drafts, and a token is sampled after each of them too
@@ -137,6 +141,7 @@ class ChunkOutput:
     sampled: list[SampledToken] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] | None = None
     hidden_states: HiddenStates | None = None
+    pooled: npt.NDArray[np.float32] | None = None
     error: RequestError | None = None
 
     @property

@@ -13,14 +13,17 @@ from common_engine.kv_cache.block_pool import BlockWriter
 from common_engine.kv_cache.manager import KVCacheBlocks, KVCacheManager
 from common_engine.kv_cache.spec import KVCacheConfig
 from common_engine.protocol.block_keys import root_key
-from common_engine.protocol.events import TRY_ELSEWHERE, CancelFetch, Event, Failure, Fetch, LoadAdapter
+from common_engine.protocol.events import TRY_ELSEWHERE, CancelFetch, EncodeMedia, Event, Failure, Fetch, LoadAdapter
+from common_engine.protocol.media import Embeddings
 from common_engine.protocol.request import Request
 from common_engine.scheduler.fair_share import FairShare
 from common_engine.scheduler.lora_slots import LoRAClaims, LoRASlots
 from common_engine.scheduler.output import Chunk, ChunkOutput, SchedulerOutput, SequenceId
-from common_engine.scheduler.sequence import SEQUENCE_CLASSES, SchedulingOrder, Sequence, SequenceStatus
+from common_engine.scheduler.sequence import SchedulingOrder, Sequence, SequenceStatus
 from common_engine.scheduler.step_time import NO_WINDOW, AttentionWindow, StepTime
+from common_engine.scheduler.tasks import SEQUENCE_CLASSES
 from common_engine.scheduler.token_budget import fill_step
+from common_engine.support.errors import RequestError
 from common_engine.support.math import cdiv
 
 _by_order = attrgetter("order")
@@ -88,6 +91,7 @@ class Scheduler:
             SequenceStatus.WAITING: self.waiting,
             SequenceStatus.FETCHING: self.running,
             SequenceStatus.CANCELLING_FETCH: self.running,
+            SequenceStatus.ENCODING: self.running,
             SequenceStatus.RUNNING: self.running,
         }
         self._requests: dict[int, dict[int, Sequence]] = {}  # by request id, and then by choice
@@ -105,7 +109,7 @@ class Scheduler:
         """With `may_fetch`, blocks that are not cached here are asked for by a `Fetch` before they are computed."""
         # With prefix caching off, a request gets a salt of its own, so that its choices still share the prompt.
         salt = request.cache_salt if self.config.enable_prefix_caching else secrets.token_hex()
-        root = root_key(self.config.fingerprint, salt, request.adapter)
+        root = root_key(self.config.fingerprint, salt, request.adapter, request.encoder_digest)
         arrival_index = next(self._arrival_counter)
         sort_time = self._sort_time(request, now)
         self._requests[request_id] = {}
@@ -200,6 +204,19 @@ class Scheduler:
             self._set_status(sequence, SequenceStatus.WAITING)
         else:
             self._start_running(sequence)
+
+    def finish_encoding(self, event: EncodeMedia, result: dict[bytes, Embeddings] | RequestError) -> None:
+        """Takes the embeddings by their items' digests. A sequence that was preempted meanwhile will ask again."""
+        sequence = self._requests.get(event.request_id, {}).get(event.choice)
+        if sequence is None or sequence.status is not SequenceStatus.ENCODING:
+            return
+        if isinstance(result, RequestError):
+            self.abort_request(event.request_id)
+            self._next_output.events.append(Failure(event.request_id, str(result), result.status))
+            return
+        sequence.add_embeddings(result)
+        if sequence.make_encode_request() is None:
+            self._set_status(sequence, SequenceStatus.RUNNING)
 
     def finish_lora_load(self, event: LoadAdapter, error: str | None = None) -> None:
         self.loras.finish_load(event.slot, has_failed=error is not None)
@@ -324,7 +341,7 @@ class Scheduler:
             if not has_token_budget and not sequence.hints.remote_prefill:
                 continue
             keys = sequence.block_keys[: sequence.num_reusable_blocks]
-            hit = self.kv_cache.get_computed_blocks(keys)
+            hit = sequence.find_cached_prefix(keys)
             if self._should_wait(sequence, keys, hit):
                 continue
             if not self._make_room(sequence, hit, paused):
@@ -384,6 +401,9 @@ class Scheduler:
 
     def _start_running(self, sequence: Sequence) -> None:
         events, status = sequence.start_running()
+        if status is SequenceStatus.RUNNING and (encode_request := sequence.make_encode_request()):
+            events.append(encode_request)
+            status = SequenceStatus.ENCODING
         self._next_output.events += events
         self._set_status(sequence, status)
 

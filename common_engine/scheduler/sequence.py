@@ -1,22 +1,16 @@
-"""A sequence is one choice of one request. Each task has a subclass, which says what its computed tokens yield."""
+"""A sequence is one choice of one request. tasks.py has a subclass for each task."""
 
 from abc import ABC, abstractmethod
 from enum import Enum, auto
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
-from common_engine.kv_cache.manager import KVCacheManager
+from common_engine.kv_cache.manager import KVCacheBlocks, KVCacheManager
 from common_engine.protocol.block_keys import extend_keys
-from common_engine.protocol.events import BlocksReady, Event, Fetch, FinishReason, Logprobs, Token
-from common_engine.protocol.request import Request, Task
-from common_engine.scheduler.output import (
-    Chunk,
-    ChunkOutput,
-    PromptLogprobsRange,
-    SampledToken,
-    SequenceData,
-    SequenceId,
-    StateSlots,
-)
+from common_engine.protocol.events import EncodeMedia, Event, Fetch
+from common_engine.protocol.media import Embeddings
+from common_engine.protocol.request import Request
+from common_engine.scheduler.output import Chunk, ChunkOutput, SequenceData, SequenceId, StateSlots
+from common_engine.scheduler.prompt_layout import PromptLayout
 
 _PLACEHOLDER_TOKEN_ID = 0
 
@@ -25,6 +19,7 @@ class SequenceStatus(Enum):
     WAITING = auto()
     FETCHING = auto()  # a transfer is filling its blocks
     CANCELLING_FETCH = auto()  # it is being preempted, and goes back to waiting once the transfer has stopped
+    ENCODING = auto()  # it has its blocks, and waits for the embeddings of its media
     RUNNING = auto()
     PINNED = auto()  # it is computed, and keeps its blocks for another node to read
     FINISHED = auto()
@@ -48,10 +43,10 @@ class Sequence(ABC):
     # Python's quick access to attributes stops at 30 for each class, unless they are slots.
     __slots__ = (
         "_async_scheduling", "_block_size", "_has_been_scheduled", "_is_resumed", "_kv_cache", "_may_fetch",
-        "_num_placeholders", "_root_key", "_skips_next_fetch", "_state_slot", "_was_prefilled_remotely", "adapter",
-        "arrival_time", "blocks", "data", "decode_start", "hints", "id", "lora_index", "num_cached_tokens",
-        "num_computed_tokens", "num_prompt_tokens", "num_scheduled_tokens", "order", "queue_seconds", "request_id",
-        "requested_order", "status", "token_ids",
+        "_media_digests", "_num_placeholders", "_root_key", "_skips_next_fetch", "_state_slot",
+        "_was_prefilled_remotely", "adapter", "arrival_time", "blocks", "data", "decode_start", "hints", "id", "layout",
+        "lora_index", "num_cached_tokens", "num_computed_tokens", "num_prompt_tokens", "num_scheduled_tokens", "order",
+        "queue_seconds", "request_id", "requested_order", "status", "token_ids",
     )  # fmt: skip
 
     def __init__(
@@ -70,10 +65,18 @@ class Sequence(ABC):
         self.request_id = sequence_id.request_id
         self.hints = request.hints
         self.adapter = request.adapter
-        self.token_ids = [*request.prompt, *(request.output_tokens or {}).get(sequence_id.choice, ())]
-        self.num_prompt_tokens = len(request.prompt)
+        block_size = kv_cache.config.block_size
+        prompt = request.tokens_in_blocks(block_size)
+        self.token_ids = [*prompt, *(request.output_tokens or {}).get(sequence_id.choice, ())]
+        self.num_prompt_tokens = len(prompt)
+        self.layout = PromptLayout.of(request, block_size)
         self.data = SequenceData(
-            sequence_id, request.params, self.token_ids, self.num_prompt_tokens, tpot_slo=request.hints.tpot
+            sequence_id,
+            request.params,
+            self.token_ids,
+            self.num_prompt_tokens,
+            tpot_slo=request.hints.tpot,
+            decoder_start=request.decoder_start(block_size),
         )
         self.status = SequenceStatus.WAITING
         self.requested_order = order
@@ -91,8 +94,9 @@ class Sequence(ABC):
         self._state_slot = 0  # the one that holds its recurrent state after the scheduled tokens
 
         self._kv_cache = kv_cache
-        self._block_size = kv_cache.config.block_size
+        self._block_size = block_size
         self._root_key = root_key
+        self._media_digests = request.media_digests
         self._may_fetch = may_fetch
         self._skips_next_fetch = False
         self._async_scheduling = async_scheduling
@@ -120,7 +124,7 @@ class Sequence(ABC):
     @property
     def block_keys(self) -> list[bytes]:
         """The keys of all its full blocks."""
-        extend_keys(self.data.block_keys, self._root_key, self.token_ids, self._block_size)
+        extend_keys(self.data.block_keys, self._root_key, self.token_ids, self._block_size, self._media_digests)
         return self.data.block_keys
 
     @property
@@ -179,6 +183,24 @@ class Sequence(ABC):
         has_output = self._is_resumed or len(self.token_ids) > self.num_prompt_tokens
         return other._is_resumed and not has_output
 
+    def find_cached_prefix(self, keys: list[bytes]) -> KVCacheBlocks:
+        """An encoder runs on its whole input, so a part of its blocks is of no use."""
+        hit = self._kv_cache.get_computed_blocks(keys)
+        return hit if hit.length * self._block_size >= self.data.decoder_start else self._kv_cache.empty_blocks()
+
+    def fit_chunk(self, num_tokens: int, *, may_round_up: bool) -> int:
+        """Shortens a chunk so that it does not end within an indivisible range. It is 0 if nothing would be left.
+
+        With `may_round_up`, it then takes that whole range instead, so that one larger than the budget can run too.
+        """
+        if self.layout is None or num_tokens == 0:
+            return num_tokens
+        start = self.num_scheduled_tokens
+        divided = self.layout.range_around(start + num_tokens)
+        if divided.start > start:
+            return divided.start - start
+        return divided.stop - start if may_round_up else 0
+
     def take_chunk(self, max_num_tokens: int) -> Chunk:
         start = self.num_scheduled_tokens
         has_placeholder = start == len(self.token_ids)
@@ -186,6 +208,7 @@ class Sequence(ABC):
         self.num_scheduled_tokens = start + len(token_ids)
         self._has_been_scheduled = True
         chunk = Chunk(self.data, token_ids, start, self.blocks.tables, self.lora_index, has_placeholder)
+        chunk.layout = self.layout
         if self.blocks.state_slots:
             chunk.state_slots = StateSlots(self.blocks.state_slots, self._state_slot, self._block_size)
             self._state_slot += 1
@@ -209,6 +232,8 @@ class Sequence(ABC):
         self.num_computed_tokens = num_tokens
         if end > start:
             self._kv_cache.cache_computed_blocks(self.blocks, self.block_keys, start, end)
+            if self.layout and self.layout.embeddings:
+                self.layout.drop_embeddings_before(num_tokens)
 
     def free_skipped_blocks(self) -> None:
         self._kv_cache.remove_skipped_blocks(
@@ -220,6 +245,8 @@ class Sequence(ABC):
         self.blocks = self._kv_cache.empty_blocks()
         self.num_computed_tokens = 0
         self.num_scheduled_tokens = 0
+        if self.layout:
+            self.layout.embeddings = {}
 
     def count_cached_tokens(self, num_tokens: int, *, by_prefill_node: bool = False) -> None:
         """After a preemption a sequence finds its own earlier work in the cache, which does not count as a hit."""
@@ -235,6 +262,10 @@ class Sequence(ABC):
         self._skips_next_fetch = False
         if num_blocks <= num_local_blocks:
             return None
+        end = num_blocks * self._block_size
+        if self.layout:
+            # The prefix may end within an image whose tokens see each other, and a prefill node then needs all of it.
+            end = self.layout.range_around(end).stop
         return Fetch(
             request_id=self.request_id,
             choice=self.id.choice,
@@ -242,16 +273,28 @@ class Sequence(ABC):
             num_shared_blocks=self.blocks.num_shared,
             block_tables=self.blocks.tables,
             block_keys=self.block_keys[:num_blocks],
-            token_ids=self.token_ids[: num_blocks * self._block_size],
+            token_ids=self.token_ids[self.data.decoder_start : end],
             queue_seconds=now - self.arrival_time,
         )
+
+    def make_encode_request(self) -> EncodeMedia | None:
+        """Returns a request for the embeddings that it lacks for the tokens that it must still compute."""
+        if self.layout is None:
+            return None
+        needed = self.layout.media_to_compute(self.num_computed_tokens, self.num_prompt_tokens)
+        missing = [item for item in needed if item.digest not in self.layout.embeddings]
+        return EncodeMedia(self.request_id, self.id.choice, missing) if missing else None
+
+    def add_embeddings(self, embeddings: dict[bytes, Embeddings]) -> None:
+        assert self.layout
+        self.layout.embeddings |= embeddings
 
     def skip_next_fetch(self) -> None:
         self._skips_next_fetch = True
 
     def mark_fetched(self, num_blocks: int, num_cached_at_prefill: int | None) -> None:
         start = self.num_computed_tokens // self._block_size
-        if num_blocks <= start:
+        if num_blocks <= start or num_blocks * self._block_size < self.data.decoder_start:
             return
         self._kv_cache.cache_fetched_blocks(self.blocks, self.block_keys, start, num_blocks)
         num_tokens = num_blocks * self._block_size
@@ -261,105 +304,3 @@ class Sequence(ABC):
             self.count_cached_tokens(num_tokens)
         else:
             self.count_cached_tokens(min(num_cached_at_prefill, num_tokens), by_prefill_node=True)
-
-
-class PrefillSequence(Sequence):
-    """It computes a prompt for a decode node, and offers the blocks as they fill."""
-
-    is_for_transfer = True
-    __slots__ = ()
-
-    @property
-    def num_reusable_blocks(self) -> int:
-        return len(self.token_ids) // self._block_size
-
-    def _request_outputs(self, chunk: Chunk) -> None:
-        """Only the KV is needed."""
-
-    def start_running(self) -> tuple[list[Event], SequenceStatus]:
-        return self._offer_blocks() if self.num_computed_tokens else super().start_running()
-
-    def process_output(self, output: ChunkOutput) -> tuple[list[Event], SequenceStatus]:
-        return self._offer_blocks()
-
-    def _offer_blocks(self) -> tuple[list[Event], SequenceStatus]:
-        is_last = self.num_computed_tokens == len(self.token_ids)
-        block_ids, keys = self._kv_cache.blocks_to_transfer(
-            self.blocks, self.block_keys, self.num_computed_tokens // self._block_size, with_windows=is_last
-        )
-        offer = BlocksReady(self.request_id, block_ids, keys, self.num_cached_tokens, is_last, self.queue_seconds or 0)
-        return [offer], SequenceStatus.PINNED if is_last else SequenceStatus.RUNNING
-
-
-class GenerateSequence(Sequence):
-    """It samples a token whenever all its tokens are computed."""
-
-    __slots__ = ("_params", "_prompt_logprobs", "_stop_token_ids", "_wants_prompt_logprobs")
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._params = self.data.params
-        self._stop_token_ids = frozenset(self._params.stop_token_ids or ())
-        self._prompt_logprobs: list[Logprobs] = []
-        # The choices share a prompt, so only the first reports its logprobs, with its first token.
-        is_first = self.id.choice == 0 and len(self.token_ids) == self.num_prompt_tokens
-        self._wants_prompt_logprobs = is_first and self._params.prompt_logprobs is not None
-
-    @property
-    def num_reusable_blocks(self) -> int:
-        num_tokens = len(self._prompt_logprobs) if self._lacks_prompt_logprobs else len(self.token_ids) - 1
-        return num_tokens // self._block_size
-
-    @property
-    def _lacks_prompt_logprobs(self) -> bool:
-        return self._wants_prompt_logprobs and len(self._prompt_logprobs) < self.num_prompt_tokens - 1
-
-    def _request_outputs(self, chunk: Chunk) -> None:
-        end = self.num_scheduled_tokens
-        if end >= len(self.token_ids):
-            chunk.samples = True
-            if self._async_scheduling and end + 1 - self.num_prompt_tokens != self._params.max_tokens:
-                self._num_placeholders += 1
-        if chunk.start < self.num_prompt_tokens and self._lacks_prompt_logprobs:
-            first = max(chunk.start, len(self._prompt_logprobs))
-            targets = self.token_ids[first + 1 : min(end + 1, self.num_prompt_tokens)]
-            if targets:
-                num_top = self._params.prompt_logprobs or 0
-                chunk.prompt_logprobs = PromptLogprobsRange(first - chunk.start, targets, num_top)
-
-    def process_output(self, output: ChunkOutput) -> tuple[list[Event], SequenceStatus]:
-        if output.prompt_logprobs:
-            self._prompt_logprobs += output.prompt_logprobs
-        if output.sampled and self._num_placeholders:
-            self._num_placeholders -= 1
-        tokens: list[Event] = []
-        for sampled in output.sampled:
-            if tokens:
-                # The previous token was an accepted draft, so its KV is in place already. The KV of rejected drafts
-                # lies past the computed tokens, and will be overwritten.
-                self.num_scheduled_tokens += 1
-                self._state_slot += 1
-                self.mark_computed(self.num_computed_tokens + 1)
-            token = self._append(sampled)
-            tokens.append(token)
-            if token.finish_reason:
-                return tokens, SequenceStatus.FINISHED
-        return tokens, self.status
-
-    def _append(self, sampled: SampledToken) -> Token:
-        self.token_ids.append(sampled.token_id)
-        num_output_tokens = len(self.token_ids) - self.num_prompt_tokens
-        finish_reason: FinishReason | None = None
-        if sampled.token_id in self._stop_token_ids:
-            finish_reason = "stop"
-        elif num_output_tokens == self._params.max_tokens:
-            finish_reason = "length"
-        token = Token(self.request_id, self.id.choice, sampled.token_id, sampled.logprobs, finish_reason)
-        if num_output_tokens == 1:
-            token.cached_tokens = self.num_cached_tokens
-            token.prompt_logprobs = self._prompt_logprobs if self._wants_prompt_logprobs else None
-            token.queue_seconds = self.queue_seconds or 0
-        return token
-
-
-SEQUENCE_CLASSES: dict[Task, type[Sequence]] = {Task.GENERATE: GenerateSequence, Task.PREFILL: PrefillSequence}

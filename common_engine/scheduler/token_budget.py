@@ -39,11 +39,12 @@ def fill_step(
         # Past this size, another prompt would gain nothing, and would delay the first tokens of those before it.
         if work.num_tokens - len(decodes) >= ample_tokens:
             break
-        num_tokens = token_budget - work.num_tokens
+        is_first_prefill = len(chunks) == len(decodes)
+        num_tokens = max(token_budget - work.num_tokens, 0)
         if max_seconds < math.inf:
-            is_first_prefill = len(chunks) == len(decodes)
             num_within_slo = step_time.tokens_within(max_seconds, work, sequence.num_scheduled_tokens)
             num_tokens = int(min(num_tokens, max(num_within_slo, SMALLEST_CHUNK if is_first_prefill else 0)))
+        num_tokens = sequence.fit_chunk(num_tokens, may_round_up=is_first_prefill)
         if num_tokens == 0:
             break
         chunk = sequence.take_chunk(num_tokens)

@@ -20,6 +20,7 @@ from common_engine.kernels.interface import AttentionMetadata, CaptureRefused, K
 from common_engine.layers.forward_batch import ForwardBatch
 from common_engine.models.interfaces import Model
 from common_engine.worker.input_batch import InputBatch, attention_spans, flat_tables, recurrent_spans
+from common_engine.worker.prompt_inputs import row_positions
 
 log = logging.getLogger("baton.engine")
 
@@ -33,8 +34,10 @@ class BufferSizes(NamedTuple):
     capture_sizes: Sequence[int]  # numbers of tokens, in rising order
     max_num_seqs: int  # the most that one step can have
     num_kv_cache_groups: int
+    block_size: int
     max_blocks_per_seq: int
     input_hidden_size: int | None  # of the hidden state that the model takes beside each token, if any
+    has_mrope: bool  # whether each token has three positions
 
 
 class _GraphShape(NamedTuple):
@@ -61,6 +64,9 @@ class GraphRunner:
         self._hidden_states = None
         if sizes.input_hidden_size is not None:
             self._hidden_states = torch.zeros(self._max_size, sizes.input_hidden_size, device=device)
+        self._mrope_positions = None
+        if sizes.has_mrope:
+            self._mrope_positions = torch.zeros(self._max_size, 3, dtype=torch.int32, device=device)
         self._output_buffer: torch.Tensor | None = None
 
     def prepare(self, inputs: InputBatch) -> tuple[ForwardBatch, Step] | None:
@@ -83,6 +89,8 @@ class GraphRunner:
 
     def _shape_for(self, inputs: InputBatch) -> _GraphShape | None:
         if inputs.outputs is not None and not self._kernels.captures_prefill:
+            return None
+        if not inputs.prompts.fits_a_graph:
             return None
         index = bisect.bisect_left(self._capture_sizes, len(inputs.input_ids))
         if index == len(self._capture_sizes):
@@ -110,6 +118,11 @@ class GraphRunner:
             padded_spans[group, : len(spans)] = spans
         buffer[tables_start:] = tables
         self._kernels.device.upload_into(self._input_buffer[: len(buffer)], buffer)
+        if self._mrope_positions is not None:
+            positions = inputs.prompts.mrope_positions
+            if positions is None:
+                positions = row_positions(inputs.spans)[:, None].repeat(3, axis=1)
+            self._kernels.device.upload_into(self._mrope_positions[:num_tokens], positions)
 
     def _capture(self, shape: _GraphShape) -> tuple[ForwardBatch, Step]:
         input_ids, lora_indices, spans, block_tables = self._input_buffer.tensor_split(self._input_boundaries(shape))
@@ -121,6 +134,7 @@ class GraphRunner:
             attn_metadata=attn_metadata,
             output_attn_metadata=attn_metadata,
             hidden_states=None if self._hidden_states is None else self._hidden_states[: shape.num_tokens],
+            mrope_positions=None if self._mrope_positions is None else self._mrope_positions[: shape.num_tokens],
         )
         return batch, self._kernels.capture(partial(self._forward, batch))
 

@@ -10,8 +10,7 @@ import numpy.typing as npt
 
 from common_engine.scheduler.output import Chunk, HiddenStates
 from common_engine.support.math import cdiv
-
-Int32Array = npt.NDArray[np.int32]
+from common_engine.worker.prompt_inputs import Int32Array, PromptInputs, build_prompt_inputs
 
 
 class _Span(NamedTuple):
@@ -44,6 +43,7 @@ class InputBatch:
     # This is [2, count]: the rows that hold a placeholder, and which of the previous step's tokens belongs in each.
     placeholders: npt.NDArray[np.int64] | None
     hidden_state_rows: list[int]  # the output rows whose hidden states go back to the host
+    prompts: PromptInputs
 
 
 class BlockTablePacker:
@@ -67,7 +67,8 @@ def build_input_batch(
     """`previous_chunks` are those of the previous step, if that is still in flight.
 
     The model computes final hidden states only for the output rows. Those are the rows that sample, then those for
-    prompt logprobs, and then any others whose hidden states a drafter wants. Each kind is in the chunks' order.
+    prompt logprobs or pooling, and then any others whose hidden states a drafter wants. Each kind is in the chunks'
+    order.
     """
     token_ids: list[int] = []
     for chunk in chunks:
@@ -91,6 +92,7 @@ def build_input_batch(
         hidden_states=np.concatenate(input_hidden_states) if input_hidden_states else None,
         placeholders=_placeholder_sources(chunks, spans, previous_chunks) if previous_chunks else None,
         hidden_state_rows=hidden_state_rows,
+        prompts=build_prompt_inputs(chunks, spans),
     )
 
 
@@ -178,6 +180,8 @@ def _output_spans(chunks: list[Chunk], spans: Int32Array) -> tuple[list[_Span] |
             if chunk.prompt_logprobs:
                 wanted = chunk.prompt_logprobs
                 output_spans.append(span.part(wanted.offset, len(wanted.target_token_ids)))
+            elif chunk.pooled_tokens:
+                output_spans.append(span.part(chunk.pooled_tokens.start, len(chunk.pooled_tokens)))
         num_output_rows = sum(span.num_tokens for span in output_spans)
     hidden_state_rows: list[int] = []
     num_sampled_rows = 0

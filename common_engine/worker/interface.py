@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import EngineSettings
 from common_engine.config.model_config import ModelConfig
+from common_engine.config.pooler import PoolingMode
 from common_engine.kv_cache.block_layout import BlockLayout
 from common_engine.kv_cache.memory import BlockMemory
 from common_engine.loading.lora import LoRAAdapter
@@ -44,6 +45,9 @@ class Runner(Protocol):
 
     def sample(self, metadata: SamplingMetadata) -> Callable[[], SamplerOutput]:
         """Samples from the last `forward`. Calling the result waits for the output."""
+
+    def pool(self, lengths: list[int], mode: PoolingMode) -> Callable[[], SamplerOutput]:
+        """Pools the output rows of the last `forward`, of which each prompt has so many. It yields a single array."""
 
     def synchronize(self) -> None:
         """Waits for all queued work after an error. Raises EngineLost if no further step can run."""

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from common_engine.config import EngineSettings
-from common_engine.config.model_config import ModelConfig
+from common_engine.config.model_config import DTYPE_BYTES, ModelConfig
 from common_engine.config.model_size import ModelSize
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.kv_cache.spec import count_recurrent_groups
@@ -22,6 +22,9 @@ _SAMPLER_ARRAYS = 5
 # By default the KV cache takes only this share of the free host memory, because other programs need memory too.
 _DEFAULT_HOST_SHARE = 0.5
 _MIN_DEFAULT_TOKENS = 256
+# A vision tower needs this for transformers' models, one decoded photo and its activations.
+_TOWER_RUNTIME_BYTES = 512 << 20
+_TOWER_GPU_RUNTIME_BYTES = 3 << 30
 # The scheduler keeps some state for each block, and a tiny model would fill a GPU with tens of millions of them.
 _MAX_DEFAULT_BLOCKS = 1 << 20
 
@@ -52,7 +55,7 @@ class MemoryPlan:
         self._drafter = drafter or DrafterMemory()
         self._adapter_bytes = adapter_bytes
         self.parallel = ParallelLayout.of(settings, config)
-        self.max_model_len = settings.max_model_len or config.max_position_embeddings
+        self.max_model_len = settings.max_model_len or _default_max_model_len(config)
         if self.max_model_len > config.max_position_embeddings:
             raise StartupError(
                 f"--max-model-len is {self.max_model_len}. "
@@ -71,14 +74,16 @@ class MemoryPlan:
         max_steps_in_flight = max(settings.pipeline_parallel_size, 2)
         has_state = count_recurrent_groups(self.layout.groups) > 0
         self.num_state_slots = 1 + max_steps_in_flight + settings.num_lookahead_tokens if has_state else 0
-        min_default_blocks = cdiv(min(_MIN_DEFAULT_TOKENS, self.max_model_len), block_size) + self.num_state_slots
+        # The longest sequence needs these blocks beside those of its own tokens.
+        self.num_extra_blocks = self.num_state_slots + cdiv(config.max_encoder_len(self.max_model_len), block_size)
+        min_default_blocks = cdiv(min(_MIN_DEFAULT_TOKENS, self.max_model_len), block_size) + self.num_extra_blocks
         self._min_default_bytes = min_default_blocks * self.block_bytes
         requested_bytes = settings.kv_cache_bytes
-        if requested_bytes is not None and requested_bytes < (1 + self.num_state_slots) * self.block_bytes:
-            smallest = "one sequence's state" if has_state else "one block"
+        if requested_bytes is not None and requested_bytes < (1 + self.num_extra_blocks) * self.block_bytes:
+            smallest = "one sequence's state" if has_state else "the encoder's input" if config.encoder else "one block"
             raise StartupError(
                 f"--kv-cache-size is {format_size(requested_bytes)}. "
-                f"Raise it: {smallest} takes {format_size((1 + self.num_state_slots) * self.block_bytes)}."
+                f"Raise it: {smallest} takes {format_size((1 + self.num_extra_blocks) * self.block_bytes)}."
             )
         self._min_bytes = min(self._min_default_bytes, requested_bytes or self._min_default_bytes)
 
@@ -98,7 +103,7 @@ class MemoryPlan:
                 "Or run fewer nodes here, or choose a smaller model."
             )
         available_bytes = free_bytes * self.block_bytes // (self.block_bytes + self._drafter_block_bytes)
-        max_blocks_per_seq = cdiv(self.max_model_len, self.layout.block_size) + self.num_state_slots
+        max_blocks_per_seq = cdiv(self.max_model_len, self.layout.block_size) + self.num_extra_blocks
         max_useful_bytes = self.block_bytes * settings.max_num_seqs * max_blocks_per_seq
         default_bytes = max(min(self._min_default_bytes, available_bytes), int(available_bytes * _DEFAULT_HOST_SHARE))
         return self._num_blocks(
@@ -112,6 +117,9 @@ class MemoryPlan:
         # A drafter in the model's own process has already been counted by the profiling.
         if drafter.has_own_runtime:
             free_bytes_per_gpu -= drafter.weight_bytes + _GPU_RUNTIME_BYTES + _SAMPLER_ARRAYS * self._logits_bytes
+        # The vision tower is loaded later, on the first GPU.
+        if self._tower_bytes:
+            free_bytes_per_gpu -= self._tower_bytes + _TOWER_GPU_RUNTIME_BYTES
         free_bytes = round(free_bytes_per_gpu / self._fullest_gpu_share)
         drafter_block_bytes = self._drafter_block_bytes * settings.world_size
         available_bytes = free_bytes * self.block_bytes // (self.block_bytes + drafter_block_bytes)
@@ -134,6 +142,11 @@ class MemoryPlan:
         """The size of the largest step's logits, which is known only once the device has been chosen."""
         return 4 * self._settings.max_num_logits * self._config.vocab_size
 
+    @property
+    def _tower_bytes(self) -> int:
+        media_encoder = self._config.media_encoder
+        return media_encoder.num_params * DTYPE_BYTES[self._config.dtype] if media_encoder else 0
+
     def _host_bytes_without_kv_cache(self) -> int:
         size = ModelSize(self._config)
         total = size.weight_bytes + self._adapter_bytes + self._drafter.weight_bytes
@@ -146,6 +159,10 @@ class MemoryPlan:
             total += RUNTIME_BYTES
         if self._settings.world_size > 1:
             total += _NODE_BYTES
+        if self._config.media_encoder:
+            total += self._settings.encoder_cache_bytes(self._config.media_bytes_per_token)
+        if self._tower_bytes:
+            total += self._tower_bytes + _TOWER_RUNTIME_BYTES
         return total
 
     def _num_blocks(self, available_bytes: int, default_bytes: int, *, limit: str) -> int:
@@ -157,6 +174,12 @@ class MemoryPlan:
                 f"Lower it to {format_size(available_bytes)} or less, which is what {limit}."
             )
         return kv_cache_bytes // self.block_bytes
+
+
+def _default_max_model_len(config: ModelConfig) -> int:
+    """A pooling model is often trained on shorter inputs than its positions allow, and its files say how long."""
+    trained_length = config.pooler.max_seq_length if config.pooler else None
+    return min(config.max_position_embeddings, trained_length or config.max_position_embeddings)
 
 
 def check_swap(swap_bytes: int, free_bytes: int) -> None:

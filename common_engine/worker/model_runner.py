@@ -7,22 +7,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from common_engine.config.model_config import ModelConfig
+from common_engine.config.pooler import PoolingMode
 from common_engine.distributed.device import Step
 from common_engine.distributed.process_group import ProcessGroup
-from common_engine.kernels.interface import AttentionMetadata, Kernels
+from common_engine.kernels.interface import Kernels
 from common_engine.layers.forward_batch import ForwardBatch
+from common_engine.layers.pooler import pool
 from common_engine.models.interfaces import Model
 from common_engine.sampling.metadata import SamplerOutput, SamplingMetadata
 from common_engine.sampling.sampler import Sampler
+from common_engine.worker.eager_batch import EagerBatchBuilder
 from common_engine.worker.graph_runner import BufferSizes, GraphRunner
-from common_engine.worker.input_batch import (
-    InputBatch,
-    Int32Array,
-    attention_spans,
-    flat_tables,
-    max_query_len,
-    recurrent_spans,
-)
+from common_engine.worker.input_batch import InputBatch
 
 
 class _Placeholders(NamedTuple):
@@ -46,7 +43,7 @@ class ModelRunner:
     _sampled_token_ids: torch.Tensor
 
     def __init__(
-        self, model: Model, kernels: Kernels, process_group: ProcessGroup, sizes: BufferSizes, vocab_size: int
+        self, model: Model, kernels: Kernels, process_group: ProcessGroup, sizes: BufferSizes, config: ModelConfig
     ) -> None:
         self._model = model
         self._device = kernels.device
@@ -55,8 +52,9 @@ class ModelRunner:
         self._is_last_stage = process_group.layout.is_last
         self._input_hidden_size = sizes.input_hidden_size
         self._graph_runner = GraphRunner(model, kernels, sizes)
-        num_sampled_seqs = sizes.max_num_seqs if self._is_last_stage else 0
-        self._sampler = Sampler(kernels, model.compute_logits, vocab_size, num_sampled_seqs)
+        self._eager_batches = EagerBatchBuilder(kernels.device, config.dtype, sizes.block_size, sizes.input_hidden_size)
+        num_sampled_seqs = sizes.max_num_seqs if self._is_last_stage and not config.pooler else 0
+        self._sampler = Sampler(kernels, model.compute_logits, config.vocab_size, num_sampled_seqs)
 
     @torch.inference_mode()
     def forward(self, inputs: InputBatch) -> None:
@@ -87,6 +85,14 @@ class ModelRunner:
             tensors.append(self._copy_hidden_states(self._hidden_state_rows))
         return self._device.download(tensors)
 
+    @torch.inference_mode()
+    def pool(self, lengths: list[int], mode: PoolingMode) -> Callable[[], SamplerOutput]:
+        if not lengths:
+            return self._device.download([self._hidden_states[:0]])
+        pooled = pool(self._hidden_states[: sum(lengths)], lengths, mode, self._device)
+        # The next step may overwrite the hidden states, of which the result can be a view.
+        return self._device.download([self._model.compute_logits(pooled).clone()])
+
     def synchronize(self) -> None:
         self._device.synchronize()
 
@@ -106,30 +112,5 @@ class ModelRunner:
         return self._hidden_states.index_select(0, self._device.upload(np.array(rows)))
 
     def _prepare_eager(self, inputs: InputBatch) -> tuple[ForwardBatch, Step]:
-        input_ids = self._device.upload(inputs.input_ids)
-        block_tables = self._device.upload(flat_tables(inputs))
-        group_spans = attention_spans(inputs, inputs.spans) + recurrent_spans(inputs)
-        attn_metadata = self._attention_metadata(group_spans, block_tables)
-        output_indices = None
-        output_attn_metadata = attn_metadata
-        if inputs.outputs:
-            output_rows, output_spans = inputs.outputs
-            output_indices = self._device.upload(output_rows)
-            output_attn_metadata = self._attention_metadata(attention_spans(inputs, output_spans), block_tables)
-        hidden_states = None
-        if self._input_hidden_size is not None:
-            hidden_states = input_ids.new_zeros(len(input_ids), self._input_hidden_size, dtype=torch.float32)
-        batch = ForwardBatch(
-            input_ids=input_ids,
-            lora_indices=self._device.upload(inputs.lora_indices),
-            attn_metadata=attn_metadata,
-            output_indices=output_indices,
-            output_attn_metadata=output_attn_metadata,
-            hidden_states=hidden_states,
-        )
+        batch = self._eager_batches.build(inputs)
         return batch, partial(self._model.forward, batch)
-
-    def _attention_metadata(self, group_spans: list[Int32Array], block_tables: torch.Tensor) -> list[AttentionMetadata]:
-        return [
-            AttentionMetadata(self._device.upload(spans), block_tables, max_query_len(spans)) for spans in group_spans
-        ]

@@ -131,10 +131,12 @@ class Worker:
                 capture_sizes=self.info.capture_sizes,
                 max_num_seqs=self._settings.max_num_logits,
                 num_kv_cache_groups=len(layout.groups),
+                block_size=layout.block_size,
                 max_blocks_per_seq=cdiv(max_model_len, layout.block_size),
                 input_hidden_size=self._input_hidden_size,
+                has_mrope=ctx.config.has_mrope,
             ),
-            ctx.config.vocab_size,
+            ctx.config,
         )
         # The steps' stream clears the KV cache, and transfers do not wait for that stream.
         self.kernels.device.synchronize()
@@ -171,7 +173,8 @@ def _check_attention_backend(ctx: ModelContext, backend: AttentionBackend) -> No
     """Checks one layer of each distinct kind."""
     layers = [layer for layer in ctx.cache_layers if isinstance(layer, Attention)]
     distinct = {
-        (layer.layout, layer.rotary_emb.rotary_dim, layer.options._replace(sinks=None)): layer for layer in layers
+        (layer.layout, layer.rotary_emb.rotary_dim, layer.options._replace(sinks=None, relative_bias=None)): layer
+        for layer in layers
     }
     dtype = getattr(torch, ctx.config.dtype)
     for layer in distinct.values():

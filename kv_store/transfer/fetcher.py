@@ -1,4 +1,7 @@
-"""Fetches the KV that a sequence lacks: from swap, a peer's cache, the store and a prefill node, in that order."""
+"""Fetches the KV that a sequence lacks: from swap, a peer's cache, the store and a prefill node, in that order.
+
+It then gets the embeddings of any media that this KV does not cover.
+"""
 
 import asyncio
 import dataclasses
@@ -11,11 +14,13 @@ from common_engine.kv_cache.memory import BlockMemory
 from common_engine.node.engine_client import EngineClient
 from common_engine.node.service import Service
 from common_engine.protocol import node_pb2 as pb
-from common_engine.protocol.events import CancelFetch, Event, Fetch, Token
+from common_engine.protocol.events import CancelFetch, EncodeMedia, Event, Fetch, Token
 from common_engine.protocol.request import Request
 from common_engine.protocol.rpc import describe
 from common_engine.protocol.wire import encode_request
+from common_engine.support.errors import RequestError
 from kv_store.transfer.consumer import KVConsumer, MeanBlockTime
+from kv_store.transfer.embeddings import EmbeddingService
 from kv_store.transfer.fetch_progress import FetchProgress, FetchTimes
 from kv_store.transfer.producer import transfer_fingerprint
 from kv_store.transfer.tiers import CacheTiers
@@ -46,7 +51,10 @@ class KVFetcher(Service):
     _address: str
     _store_block_time: MeanBlockTime
 
-    def __init__(self, tiers: CacheTiers, consumer: KVConsumer, connector_name: str) -> None:
+    def __init__(
+        self, tiers: CacheTiers, consumer: KVConsumer, connector_name: str, embeddings: EmbeddingService
+    ) -> None:
+        self._embeddings = embeddings
         self._tiers = tiers
         self._consumer = consumer
         self._connector_name = connector_name
@@ -94,6 +102,8 @@ class KVFetcher(Service):
                 self.cancel(event.request_id, event.choice)
             elif isinstance(event, Fetch):
                 self._start_fetch(event)
+            elif isinstance(event, EncodeMedia) and (sources := self._requests.get(event.request_id)):
+                sources.tasks[event.choice] = asyncio.create_task(self._get_embeddings(event, sources))
 
     def add_status(self, status: pb.NodeStatus, request: pb.StatusRequest) -> None:
         status.load.MergeFrom(self._counters)
@@ -115,6 +125,28 @@ class KVFetcher(Service):
         sources.tasks[fetch.choice] = task
         # A callback runs even if the task is cancelled before it starts.
         task.add_done_callback(lambda _: progress.finish())
+
+    async def _get_embeddings(self, event: EncodeMedia, sources: _RequestSources) -> None:
+        request = sources.request
+        addresses = {
+            item.digest: address for item, address in zip(request.media, request.hints.media_sources, strict=False)
+        }
+        tasks = {}
+        for item in event.items:
+            # A decode node computes the prompt's last block. If that has a part of an item, the prefill node has it.
+            candidates = [addresses.get(item.digest, ""), sources.prefill_address]
+            tasks[item.digest] = asyncio.create_task(self._embeddings.get(item, request.cache_salt, candidates))
+        try:
+            await asyncio.gather(*tasks.values())
+            self._engine.finish_encoding(event, {digest: task.result() for digest, task in tasks.items()})
+        except RequestError as error:
+            self._engine.finish_encoding(event, error)
+        except Exception:
+            log.exception("A request's embeddings could not be got.")
+            self._engine.finish_encoding(event, RequestError("The node failed on this request's media.", status=500))
+        finally:
+            for task in tasks.values():
+                task.cancel()
 
     async def _fetch(self, progress: FetchProgress, sources: _RequestSources) -> None:
         start = time.monotonic()

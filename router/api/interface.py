@@ -6,8 +6,8 @@ the model, placement, streaming, and /openapi.json.
 """
 
 import codecs
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import pydantic
@@ -15,9 +15,14 @@ import pydantic_core
 
 from common_engine.frontend.beam_search import BeamSearch
 from common_engine.frontend.input_processor import InputProcessor, ProcessedInputs
+from common_engine.frontend.model_tasks import ModelTask
+from common_engine.frontend.multimodal.transcript import SpeechTask, Transcript
+from common_engine.frontend.multimodal.urls import UrlsNeeded
 from common_engine.frontend.output.choice import ChoiceDelta
+from common_engine.frontend.pooling import PoolingProcessor, Vector
 from common_engine.frontend.validation import explain_validation_error
-from common_engine.protocol.request import Limits
+from common_engine.protocol.params import SamplingParams
+from common_engine.protocol.request import Limits, Request
 from common_engine.support.errors import RequestError, brief
 from router.api.lazy_json import json_parts
 from router.http.memory import PackedList
@@ -43,6 +48,7 @@ class ServedModel:
     current_limits: Limits | None  # It is None while no decode node is ready.
     tenant: str
     queue_room: int  # A request for more sequences than this would be refused anyway.
+    fetched_media: Mapping[str, bytes] = field(default_factory=dict)  # the content of the request's URLs so far
 
     @property
     def name(self) -> str:
@@ -100,9 +106,10 @@ class ServedModels:
 
 
 class Body(pydantic.BaseModel):
-    """A request's JSON body. An unknown field is ignored, unless it is listed as unsupported."""
+    """A request's body. An unknown field is ignored, unless it is listed as unsupported."""
 
     model_config = pydantic.ConfigDict(extra="allow")
+    content_type: ClassVar[str] = "application/json"
     unsupported: ClassVar[UnsupportedFields] = {}
     # The refusal of an unsupported field ends with this advice, which is found by the first word of the field's name.
     advice: ClassVar[Mapping[str, str]] = {}
@@ -110,18 +117,23 @@ class Body(pydantic.BaseModel):
     model: str | None = None
 
     @classmethod
-    def parse(cls, data: bytes) -> Self:
-        if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
-            raise RequestError(f"The body has more than the limit of {MAX_BRACKETS} brackets.")
-        try:
-            # Validating the text directly would first build a tree that is four times the size of these objects.
-            value = pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8))
-        except ValueError as error:
-            raise RequestError(f"The body must be a JSON object. Invalid JSON: {error}.") from None
+    def parse(cls, data: bytes, content_type: str = "") -> Self:
+        value = cls.decode(data, content_type)
         try:
             return cls.model_validate(value)
         except pydantic.ValidationError as error:
             raise explain_validation_error(error, value) from None
+
+    @classmethod
+    def decode(cls, data: bytes, content_type: str) -> Any:
+        """Reads JSON, whatever content type the client has named."""
+        if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
+            raise RequestError(f"The body has more than the limit of {MAX_BRACKETS} brackets.")
+        try:
+            # Validating the text directly would first build a tree that is four times the size of these objects.
+            return pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8))
+        except ValueError as error:
+            raise RequestError(f"The body must be a JSON object. Invalid JSON: {error}.") from None
 
     def check_supported(self) -> None:
         for name, harmless_values in self.unsupported.items():
@@ -168,6 +180,56 @@ class PreparedRequest:
     beam_search: BeamSearch | None = None
 
 
+class PoolingReply(Protocol):
+    """Writes the response of a pooling route. Like a `Reply`, it is made in a worker and pickled."""
+
+    @property
+    def model(self) -> str: ...
+
+    def whole(self, pooling: PoolingProcessor, results: Sequence[Vector], usage: Usage) -> Json: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreparedPooling:
+    model_name: str
+    requests: list[Request]
+    reply: PoolingReply
+
+
+class TranscriptionReply(Protocol):
+    """Writes the response of an audio route. Like a `Reply`, it is made in a worker and pickled."""
+
+    @property
+    def model(self) -> str: ...
+
+    @property
+    def content_type(self) -> str: ...
+
+    def whole(self, transcript: Transcript) -> Iterator[bytes]: ...
+
+    def stream(self, text: str) -> Iterable[bytes]: ...
+
+    def end_stream(self, transcript: Transcript) -> Iterable[bytes]: ...
+
+    def fail_stream(self, error: RequestError) -> Iterable[bytes]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreparedTranscription:
+    model_name: str
+    recording: bytes  # the file, which is decoded only as its windows are needed
+    task: SpeechTask
+    language: str  # If this is empty, it is detected.
+    context_token_ids: list[int]
+    has_timestamps: bool
+    params: SamplingParams
+    is_streamed: bool
+    reply: TranscriptionReply
+
+
+Prepared = PreparedRequest | PreparedPooling | PreparedTranscription
+
+
 @dataclass(frozen=True)
 class ModelNotReady:
     """The request must wait for a decode node of this model, whose limits are needed to prepare it."""
@@ -176,15 +238,23 @@ class ModelNotReady:
 
 
 @dataclass(frozen=True)
-class GenerationRoute(Generic[BodyT]):
-    """A POST route that generates tokens. `prepare` may run in another process, so it must be a module's function."""
+class MediaNotFetched:
+    """The request must be prepared again once the content of these URLs is among its model's `fetched_media`."""
+
+    urls: list[str]
+
+
+@dataclass(frozen=True)
+class InferenceRoute(Generic[BodyT]):
+    """A POST route that runs the model. `prepare` may run in another process, so it must be a module's function."""
 
     path: str
     body_type: type[BodyT]
-    prepare: Callable[[BodyT, ServedModel], PreparedRequest]
+    prepare: Callable[[BodyT, ServedModel], Prepared]
+    task: ModelTask = "generate"
 
-    def run(self, data: bytes, models: ServedModels) -> PreparedRequest | ModelNotReady:
-        body = self.body_type.parse(data)
+    def run(self, data: bytes, content_type: str, models: ServedModels) -> Prepared | ModelNotReady | MediaNotFetched:
+        body = self.body_type.parse(data, content_type)
         try:
             model = models.find(body.model)
         except RequestError:
@@ -192,11 +262,15 @@ class GenerationRoute(Generic[BodyT]):
                 raise
             # No node is ready, so the name may belong to an adapter that has yet to be reported.
             return ModelNotReady(models.all[0].name)
+        model.input_processor.check_task(self.task)
         body.check_supported()
         if model.current_limits is None:
             return ModelNotReady(model.name)
         model.check_queue_room(1)
-        return self.prepare(body, model)
+        try:
+            return self.prepare(body, model)
+        except UrlsNeeded as needed:
+            return MediaNotFetched(needed.urls)
 
 
 @dataclass(frozen=True)
@@ -207,14 +281,17 @@ class ConversionRoute(Generic[BodyT]):
     body_type: type[BodyT]
     convert: Callable[[BodyT, ServedModel], Json]
 
-    def run(self, data: bytes, models: ServedModels) -> bytes:
-        body = self.body_type.parse(data)
+    def run(self, data: bytes, content_type: str, models: ServedModels) -> bytes | MediaNotFetched:
+        body = self.body_type.parse(data, content_type)
         model = models.find(body.model)
         body.check_supported()
-        return b"".join(json_parts(self.convert(body, model)))
+        try:
+            return b"".join(json_parts(self.convert(body, model)))
+        except UrlsNeeded as needed:
+            return MediaNotFetched(needed.urls)
 
 
-Route = GenerationRoute[Any] | ConversionRoute[Any]
+Route = InferenceRoute[Any] | ConversionRoute[Any]
 
 
 class GetRoute(NamedTuple):

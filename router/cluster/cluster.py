@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, replace
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.fingerprint import differences
 from common_engine.protocol.membership import ClusterToken, Directory, Member, poll_directory
-from common_engine.protocol.request import Limits, Task
+from common_engine.protocol.request import ROUTED_TASKS, Limits, Task
 from common_engine.support.daemon_thread import in_daemon_thread
 from common_engine.support.errors import RequestError
 from router.clock import RunningClock
@@ -40,7 +40,7 @@ _LOST_NODE_TTL_SECONDS = 600.0
 class ClusterSnapshot:
     """The nodes, grouped by what they can do now. It is rebuilt whenever a node comes, goes or changes its state.
 
-    A decode node is one that reports the task `generate`, and a prefill node one that reports `prefill`.
+    A decode node reports one of `ROUTED_TASKS`, a prefill node reports `prefill`, and an encode node only `encode`.
     A node that is excluded for running another model appears only in `reachable` and `foreign_decode_nodes`.
     """
 
@@ -48,7 +48,8 @@ class ClusterSnapshot:
         self.reachable = sorted((node for node in nodes if node.is_reachable), key=lambda node: node.member.id)
         self.draining = [node for node in self.reachable if node.draining and not node.exclusion]
         self.prefill_nodes = [node for node in self.reachable if node.ready and Task.PREFILL in node.limits.tasks]
-        generating = [node for node in self.reachable if Task.GENERATE in node.limits.tasks]
+        self.encode_nodes = [node for node in self.reachable if node.ready and node.limits.tasks == {Task.ENCODE}]
+        generating = [node for node in self.reachable if ROUTED_TASKS & node.limits.tasks]
         self.ready_decode_nodes = [node for node in generating if node.ready]
         # During a change of model, the old model's last nodes go on serving until their routers have left.
         still_serving = [node for node in generating if node in self.draining and node.status.serves_while_draining]
@@ -257,9 +258,12 @@ def unavailable() -> RequestError:
 
 def _describe_mismatch(node: RemoteNode, reference: RemoteNode) -> str | None:
     """Says how two nodes differ and what follows from it, or returns None if they match."""
+    if node.limits.tasks == {Task.ENCODE}:
+        is_alike = node.encoder.transfer_group == reference.encoder.transfer_group
+        return None if is_alike else "its dtype or its connector, and cannot encode for it"
     if node.transfer_group != reference.transfer_group:
         settings = differences(node.transfer_settings, reference.transfer_settings)
-        if Task.GENERATE not in node.limits.tasks:
+        if not ROUTED_TASKS & node.limits.tasks:
             return f"{settings}, and cannot prefill for it"
         return f"{settings}, so the two exchange no KV, and their outputs may differ"
     if settings := differences(node.numerics, reference.numerics):

@@ -10,10 +10,10 @@ import grpc
 
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
-from common_engine.protocol.events import Failure, Token
+from common_engine.protocol.events import Failure, Pooled, Token
 from common_engine.protocol.membership import ClusterToken
 from common_engine.protocol.rpc import credentials, describe
-from common_engine.protocol.wire import decode_token
+from common_engine.protocol.wire import decode_pooled, decode_token
 from router.fair_queue import FairQueue
 
 
@@ -24,7 +24,7 @@ class NodeLost(NamedTuple):
     is_alive: bool = False  # Only the call was lost, because the router had stalled.
 
 
-Listener = Callable[[Token | Failure | NodeLost], None]
+Listener = Callable[[Token | Pooled | Failure | NodeLost], None]
 
 
 class DecodeLink:
@@ -104,6 +104,9 @@ class DecodeLink:
         for token in outputs.tokens:
             if listener := self._listeners.get(token.id):
                 listener(decode_token(token))
+        for pooled in outputs.pooled:
+            if listener := self._listeners.get(pooled.id):
+                listener(decode_pooled(pooled))
         for failure in outputs.failures:
             if listener := self._listeners.get(failure.id):
                 listener(Failure(failure.id, failure.message, failure.status))

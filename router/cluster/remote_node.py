@@ -164,7 +164,11 @@ class RemoteNode(NodeView):
         seconds = _STARTING_DEADLINE_SECONDS if self.status.state == "starting" else _STATUS_DEADLINE_SECONDS
         deadline = self._clock.now() + seconds
         while True:
-            request = pb.StatusRequest(cache_events_seen=self.cache.last_event, verdict=self._verdict())
+            request = pb.StatusRequest(
+                cache_events_seen=self.cache.last_event,
+                encoder_cache_events_seen=self.encoder.cache.last_event,
+                verdict=self._verdict(),
+            )
             reply = asyncio.ensure_future(self._stub.Status(request, metadata=credentials(self._token())))
             try:
                 if not await self._clock.wait(reply, deadline):
@@ -198,6 +202,9 @@ class RemoteNode(NodeView):
         if status.store_blocks:
             self._store.add(status.cache.keys, status.store_blocks)
         status.ClearField("cache")
+        if status.HasField("encoder"):
+            self.encoder.observe(status.encoder, status.connector, time.monotonic())
+            status.ClearField("encoder")
         if status.HasField("backlog"):
             self._apply_load(status)
         if status.fingerprint and not self.fingerprint:

@@ -4,6 +4,7 @@ import importlib
 import importlib.metadata
 import pkgutil
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from fastapi import FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
@@ -11,16 +12,34 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.routing import compile_path
+from starlette.types import Receive, Scope, Send
 
 import router.api
 from common_engine.support.errors import RequestError
-from router.api.interface import Dialect, GetRoute, Json, Route
+from router.api.interface import Dialect, GetRoute, InferenceRoute, Json, Route
 from router.api.lazy_json import json_parts
 from router.api.openai.routes import DIALECT as DEFAULT_DIALECT
 from router.http.access import AccessMiddleware, RequestContext
 from router.http.errors import error_response
-from router.http.handler import RouteApp
+from router.http.handler import ConversionHandler
+from router.http.inference_handler import InferenceHandler
 from router.services import Services
+
+
+@dataclass(frozen=True)
+class RouteApp:
+    """The ASGI application of one POST route."""
+
+    services: Services
+    route: Route
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        RequestContext.of(scope).route = self.route.path
+        request = Request(scope, receive)
+        if isinstance(self.route, InferenceRoute):
+            await InferenceHandler(self.services, self.route, request, send).run()
+        else:
+            await ConversionHandler(self.services, self.route, request, send).run()
 
 
 def find_dialects() -> list[Dialect]:
@@ -123,7 +142,7 @@ def _describe_api(app: FastAPI, post_routes: Sequence[Route]) -> Json:
     )
     description.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     for route in post_routes:
-        content = {"application/json": {"schema": references[route.body_type, "validation"]}}
+        content = {route.body_type.content_type: {"schema": references[route.body_type, "validation"]}}
         operation = {
             "operationId": "post" + route.path.replace("/", "_"),
             "requestBody": {"required": True, "content": content},

@@ -14,6 +14,8 @@ from router.fair_queue import LoopPacer
 from router.http.memory import Reservation
 
 MAX_BODY_BYTES = 16 << 20
+# This is for a router whose model takes images or audio.
+MAX_MEDIA_BODY_BYTES = 32 << 20
 BODY_SECONDS = 60
 STALLED_BODY_SECONDS = 15
 # A client that takes no bytes for this long, with its buffers full, is cut off.
@@ -25,11 +27,13 @@ _BLOCK_BYTES = 64 << 10
 _UNPACED_PART_BYTES = 32 << 10
 
 
-async def read_body(request: Request, memory: Reservation, clock: RunningClock, pacer: LoopPacer, tenant: str) -> bytes:
+async def read_body(
+    request: Request, memory: Reservation, clock: RunningClock, pacer: LoopPacer, tenant: str, max_bytes: int
+) -> bytes:
     """A stated length is reserved at once, so a body that would not fit is refused before it is sent."""
     deadline = clock.now() + BODY_SECONDS
     num_reserved_bytes = int(request.headers.get("content-length", "").lstrip("0") or 0)
-    _check_body_size(num_reserved_bytes)
+    _check_body_size(num_reserved_bytes, max_bytes)
     memory.grow(num_reserved_bytes)
     body = bytearray()
     parts = request.stream()
@@ -41,7 +45,7 @@ async def read_body(request: Request, memory: Reservation, clock: RunningClock, 
                 break
             body += part
             if len(body) > num_reserved_bytes:
-                _check_body_size(len(body))
+                _check_body_size(len(body), max_bytes)
                 memory.grow(len(body) - num_reserved_bytes)
                 num_reserved_bytes = len(body)
             if len(part) > _UNPACED_PART_BYTES:
@@ -55,9 +59,9 @@ async def read_body(request: Request, memory: Reservation, clock: RunningClock, 
     return cast(bytes, body)
 
 
-def _check_body_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        message = f"The body is above the limit of {MAX_BODY_BYTES >> 20} MiB."
+def _check_body_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        message = f"The body is above the limit of {max_bytes >> 20} MiB."
         raise RequestError(message, status=413, code="request_too_large")
 
 

@@ -33,6 +33,10 @@ _COUNTERS = {
     "draft_tokens": "Draft tokens that were verified.",
     "draft_tokens_accepted": "Draft tokens that were accepted.",
     "adapter_loads": "LoRA adapters loaded on demand.",
+    "media_encoded": "Images and windows of audio that were encoded.",
+    "media_from_cache": "Images and windows of audio whose embeddings were in the encoder cache.",
+    "media_from_peer": "Images and windows of audio whose embeddings came from another node.",
+    "media_fetch_failures": "Fetches of embeddings that failed.",
 }
 _NodesByLabels = dict[tuple[str, str, str], RemoteNode]
 _TIERS = ("pool", "swap", "peer", "store", "prefill")
@@ -72,7 +76,9 @@ class NodeMetrics(Collector):
             "baton_nodes", "Nodes that this router can reach.", labels=["cluster", "role", "state"]
         )
         counts = Counter((str(node.member.role), node.state) for node in self._cluster.snapshot.reachable)
-        for role, state in itertools.product(("prefill", "decode"), ("starting", "ready", "draining", "excluded")):
+        has_encode_pool = any(role == "encode" for role, _ in counts)
+        roles = ("encode", "prefill", "decode") if has_encode_pool else ("prefill", "decode")
+        for role, state in itertools.product(roles, ("starting", "ready", "draining", "excluded")):
             family.add_metric([self._cluster_name, role, state], counts[role, state])
         return family
 

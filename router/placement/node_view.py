@@ -223,10 +223,29 @@ class LoRAIndex:
         return not adapter or adapter in self._resident or adapter in self._expected_until
 
 
+class EncoderView:
+    """A node's encoder of images or audio, and its encoder cache."""
+
+    def __init__(self) -> None:
+        self.cache = PrefixIndex()
+        self.identity = ""
+        self.transfer_group = ""  # Nodes of one group can send each other embeddings.
+        self.seconds_per_token = 0.0
+        self.queued_tokens = 0
+
+    def observe(self, report: pb.Encoder, connector: str, now: float) -> None:
+        self.cache.apply(report.cache, now)
+        self.identity = report.identity
+        self.transfer_group = f"{report.identity} {connector}"
+        self.seconds_per_token = report.seconds_per_token
+        self.queued_tokens = report.queued_tokens
+
+
 class NodeView:
     def __init__(self) -> None:
         self.cache = PrefixIndex()
         self.adapters = LoRAIndex()
+        self.encoder = EncoderView()
         self.load = NodeLoadTracker()
         self.step_time = StepTime()
         self.capacity = Capacity()

@@ -10,6 +10,7 @@ from typing import Generic
 from common_engine.protocol.request import SchedulingHints
 from common_engine.scheduler.backlog import QueuedPrefill
 from router.placement.admission import MAX_SLO_RATIO, Admission
+from router.placement.encoding import reserve_encoding
 from router.placement.policy import NodeT, Placement, PlacementPolicy, PlacementRequest
 from router.placement.prefix_index import StoreIndex
 
@@ -118,6 +119,7 @@ class LoadReservation(Generic[NodeT]):
             prefill_seconds=prefill.compute_seconds,
         )
 
+        reserve_encoding(prefill.node, request.media, prefill.num_cached_tokens, now)
         decode.adapters.expect(request.adapter, now)
         prefill.node.adapters.expect(request.adapter, now)
         self._keys = request.keys(decode) if request.uses_caches else ()

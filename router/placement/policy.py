@@ -18,6 +18,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 from common_engine.protocol.block_keys import Tier
 from common_engine.scheduler.token_budget import TPOT_SHARE
 from router.config import PlacementMode
+from router.placement.encoding import MediaPlan, estimate_encoding
 from router.placement.node_view import NodeView, TenantLoad
 from router.placement.prefix_index import ANY_TIER, EVENTUALLY, StoreIndex
 
@@ -64,6 +65,7 @@ class PlacementRequest:
     waited: float = 0  # This is the time since it arrived.
     mode: PlacementMode = "auto"
     uses_caches: bool = True
+    media: Sequence[MediaPlan] = ()
     # Admission control sets the remaining fields.
     ttft_scale: float = 1  # Placement may use this share of the TTFT SLO.
     max_slo_ratio: float = 1  # It is shed if its placement's `slo_ratio` is higher than this.
@@ -91,7 +93,7 @@ class PrefillEstimate(NamedTuple, Generic[NodeT]):
     num_cached_tokens: int
     compute_seconds: float  # The uncached tokens would take this long on an idle node.
     sort_delay: float  # The node sorts the prompt as if it arrived this much later.
-    latency: float  # The KV is ready this long from now, after adapter loading, fetching, queueing and computing.
+    latency: float  # The KV is ready this long from now, after adapter loading, fetching, encoding and computing.
     interference: float  # This is the latency that it adds to other requests.
     makes_others_late: bool  # A queued prompt would miss its TTFT SLO because of it.
 
@@ -287,6 +289,9 @@ def _estimate_prefill(
     if compute_seconds > _NEGLIGIBLE_SECONDS:
         usual_delay = min(_SORT_DELAY_FACTOR * compute_seconds, request.ttft_budget)
     adapter_seconds, adapter_interference = _estimate_adapter_load(node, request)
+    embeddings_wait, encode_seconds = estimate_encoding(node, request.media, num_cached_tokens)
+    # An encoder shares its node's cores or GPU with the steps.
+    encode_interference = encode_seconds * (_WORK_WEIGHT + load.num_sequences)
 
     estimates = []
     for sort_delay in (usual_delay, request.ttft_budget):
@@ -295,14 +300,14 @@ def _estimate_prefill(
         on_queued_prompts = compute_seconds * queueing.num_overtaken
         on_decodes = max(compute_seconds - node.step_time.base, 0) * load.num_sequences
         interference = on_later_requests + on_queued_prompts + load.queued_seconds * _QUEUE_WEIGHT
-        interference += on_decodes + adapter_interference
+        interference += on_decodes + adapter_interference + encode_interference
         estimate = PrefillEstimate(
             node=node,
             source=source,
             num_cached_tokens=num_cached_tokens,
             compute_seconds=compute_seconds,
             sort_delay=sort_delay,
-            latency=adapter_seconds + fetch_seconds + max(queueing.seconds, min_seconds),
+            latency=adapter_seconds + fetch_seconds + embeddings_wait + max(queueing.seconds, min_seconds),
             interference=interference,
             makes_others_late=queueing.makes_others_late,
         )

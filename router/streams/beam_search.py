@@ -71,7 +71,7 @@ class BeamSearchRunner:
             for index, request in self._search.step_requests():
                 prompt_indices.append(index)
                 node = nodes[index]
-                hints = replace(self._hints, mode="local", slo=Slo(), previous_node=node)
+                hints = replace(self._hints, mode="local", slo=Slo(), previous_node=node, is_admitted=True)
                 yield Stream(request, hints, step, tokenizer=self._tokenizer, structure=PLAIN_TEXT, likely_node=node)
 
         streams = await build_streams(make_streams(), self._in_thread)

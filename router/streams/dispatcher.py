@@ -8,7 +8,10 @@ from functools import partial
 from typing import cast
 
 from common_engine.protocol import node_pb2 as pb
-from common_engine.protocol.events import TRY_ELSEWHERE, Failure, Token
+from common_engine.protocol.block_keys import short_key
+from common_engine.protocol.events import TRY_ELSEWHERE, Failure, Pooled, Token
+from common_engine.protocol.media import embeddings_key
+from common_engine.protocol.request import Request, Task
 from common_engine.protocol.wire import encode_request
 from common_engine.support.errors import RequestError
 from router.cluster.cluster import Cluster, unavailable
@@ -19,6 +22,7 @@ from router.fair_queue import LoopPacer
 from router.http.errors import as_request_error
 from router.metrics.router_metrics import Metrics
 from router.placement.admission import MAX_SEQUENCES_PER_NODE, Overloaded
+from router.placement.encoding import MediaPlan, choose_sources
 from router.placement.placer import LoadReservation, Placer
 from router.placement.policy import PlacementRequest
 from router.slo import Slo
@@ -123,12 +127,10 @@ class Dispatcher:
             return False
         now = time.monotonic()
         snapshot = self._cluster.snapshot
-        placement_request = self._make_placement_request(stream, now)
+        placement_request = self._make_placement_request(stream, decode_nodes[0], now)
+        num_output_tokens = max(map(len, stream.output_token_ids.values()))
         prefill_nodes = [
-            node
-            for node in snapshot.prefill_nodes
-            if node.limits.context >= placement_request.num_tokens
-            and node.limits.has_adapter(placement_request.adapter)
+            node for node in snapshot.prefill_nodes if node.limits.can_compute(stream.request, num_output_tokens)
         ]
         try:
             reservation = self._placer.place(placement_request, decode_nodes, prefill_nodes, snapshot.draining, now)
@@ -140,25 +142,29 @@ class Dispatcher:
             stream.first_placement = assignment.placement
             self._metrics.count_offer(placement_request, assignment.placement)
             self._metrics.placements[assignment.placement.kind].inc()
-        self._submit(stream, assignment)
+        self._submit(stream, assignment, placement_request.media)
         return True
 
-    def _make_placement_request(self, stream: Stream, now: float) -> PlacementRequest:
+    def _make_placement_request(self, stream: Stream, typical_node: RemoteNode, now: float) -> PlacementRequest:
         request = stream.request
         timeline = stream.timeline
         params = request.params
         if stream.is_new and stream.hints.admission_params:
             params = stream.hints.admission_params
-        assert params.max_tokens
+        # A pooling request is over once its prompt is computed, like one for a single token.
+        max_tokens = (params.max_tokens or 1) if request.task is Task.GENERATE else 1
         longest_output = max(stream.output_token_ids.values(), key=len)
-        min_tokens = params.min_tokens if params.stop_token_ids else params.max_tokens
-        expected_length = self._placer.output_length.estimate(min_tokens, params.max_tokens)
+        min_tokens = params.min_tokens if params.stop_token_ids else max_tokens
+        expected_length = self._placer.output_length.estimate(min_tokens, max_tokens)
         # Prompt logprobs come with the first choice's first token. They need the logits of every position, which only
         # computing the whole prompt can give.
         is_before_first_token = 0 in stream.output_token_ids and not stream.output_token_ids[0]
         needs_prompt_logprobs = params.prompt_logprobs is not None and is_before_first_token
+        pools_whole_prompt = request.pooling is not None and request.pooling.start < len(request.prompt) - 1
         return PlacementRequest(
-            num_tokens=len(request.prompt) + len(longest_output),
+            num_tokens=request.decoder_start(typical_node.capacity.block_size)
+            + len(request.prompt)
+            + len(longest_output),
             keys=lambda node: stream.block_keys(cast(RemoteNode, node), longest_output),
             expected_output_tokens=max(expected_length - len(longest_output), 1),
             num_choices=params.n if stream.is_new else len(stream.output_token_ids),
@@ -168,18 +174,36 @@ class Dispatcher:
             is_resumed=not stream.is_new,
             waited=now - timeline.arrival_time,
             ttft=timeline.ttft_limit,
-            tpot=timeline.tpot_limit if params.max_tokens > 1 else math.inf,
+            tpot=timeline.tpot_limit if max_tokens > 1 else math.inf,
             has_custom_tpot=timeline.tpot_limit < self._default_tpot,
             mode=stream.hints.mode,
-            uses_caches=not needs_prompt_logprobs,
+            uses_caches=not needs_prompt_logprobs and not pools_whole_prompt,
+            media=self._plan_media(request, typical_node, now) if request.media else (),
         )
 
-    def _submit(self, stream: Stream, assignment: _Assignment) -> None:
+    def _plan_media(self, request: Request, typical_node: RemoteNode, now: float) -> list[MediaPlan]:
+        snapshot = self._cluster.snapshot
+        encoder = typical_node.encoder
+        items = [
+            MediaPlan(
+                short_key(embeddings_key(encoder.identity, request.cache_salt, item)), item.end, item.num_embeddings
+            )
+            for item in request.media
+        ]
+        nodes = [
+            node for node in snapshot.reachable if node.ready and node.encoder.transfer_group == encoder.transfer_group
+        ]
+        return choose_sources(items, nodes, [node for node in snapshot.encode_nodes if node in nodes], now)
+
+    def _submit(self, stream: Stream, assignment: _Assignment, media: Sequence[MediaPlan]) -> None:
         placement = assignment.placement
         self._assignments[stream] = assignment
         stream.node = assignment.node
         stream.model_identity = assignment.node.model_identity
-        scheduling_hints = replace(assignment.reservation.hints, traceparent=stream.hints.traceparent)
+        media_sources = tuple(cast(RemoteNode, plan.source).member.address if plan.source else "" for plan in media)
+        scheduling_hints = replace(
+            assignment.reservation.hints, traceparent=stream.hints.traceparent, media_sources=media_sources
+        )
         submit = pb.Submit(request=encode_request(replace(stream.remaining_request(), hints=scheduling_hints)))
         if placement.prefill:
             submit.prefill_address = placement.prefill.member.address
@@ -188,16 +212,30 @@ class Dispatcher:
             submit.peers.append(pb.Peer(address=peer.member.address, blocks=num_blocks))
         assignment.wire_id = assignment.node.link.submit(submit, partial(self._on_event, stream, assignment))
 
-    def _on_event(self, stream: Stream, assignment: _Assignment, event: Token | Failure | NodeLost) -> None:
-        if isinstance(event, Token):
-            try:
-                self._on_token(stream, assignment, event)
-            except Exception as error:  # One stream's error must not break the call that the node's streams share.
-                self._fail(stream, as_request_error(error))
-        elif isinstance(event, Failure):
+    def _on_event(self, stream: Stream, assignment: _Assignment, event: Token | Pooled | Failure | NodeLost) -> None:
+        if isinstance(event, Failure):
             self._on_failure(stream, assignment.node, event)
-        else:
+            return
+        if isinstance(event, NodeLost):
             self._on_node_lost(stream, assignment.node, event)
+            return
+        try:
+            if isinstance(event, Token):
+                self._on_token(stream, assignment, event)
+            else:
+                self._on_pooled(stream, assignment, event)
+        except Exception as error:  # One stream's error must not break the call that the node's streams share.
+            self._fail(stream, as_request_error(error))
+
+    def _on_pooled(self, stream: Stream, assignment: _Assignment, pooled: Pooled) -> None:
+        now = time.monotonic()
+        assignment.reservation.add_tokens(0)
+        stream.timeline.queue_seconds = pooled.queue_seconds
+        self._record_first_output(stream, assignment, now)
+        stream.timeline.add_token(0, now)
+        assignment.reservation.end_choices(1)
+        self._stop(stream)
+        stream.generation.put_pooled(stream.first_choice_index, pooled)
 
     def _on_token(self, stream: Stream, assignment: _Assignment, token: Token) -> None:
         if token.choice not in stream.output_token_ids:
@@ -205,7 +243,9 @@ class Dispatcher:
         now = time.monotonic()
         assignment.reservation.add_tokens(1)
         if stream.timeline.ttft is None:
-            self._record_first_token(stream, assignment, token, now)
+            stream.timeline.queue_seconds = token.queue_seconds
+            stream.timeline.transfer_seconds = token.transfer_seconds
+            self._record_first_output(stream, assignment, now)
         inter_token_latency = stream.timeline.add_token(token.choice, now)
         if inter_token_latency is not None:
             self._metrics.inter_token_latency.observe(inter_token_latency)
@@ -213,10 +253,8 @@ class Dispatcher:
         if delta.finish_reason:
             self._finish_choice(stream, assignment, token)
 
-    def _record_first_token(self, stream: Stream, assignment: _Assignment, token: Token, now: float) -> None:
+    def _record_first_output(self, stream: Stream, assignment: _Assignment, now: float) -> None:
         timeline = stream.timeline
-        timeline.queue_seconds = token.queue_seconds
-        timeline.transfer_seconds = token.transfer_seconds
         if stream.is_new:
             self._placer.observe_ttft(stream.hints.tenant, now - timeline.arrival_time, timeline.ttft_limit, now)
         if not stream.hints.previous_node:

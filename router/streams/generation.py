@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 from common_engine.frontend.output.choice import ChoiceDelta, ChoiceReader
 from common_engine.frontend.output.parser import OutputStructure
+from common_engine.frontend.pooling import Vector
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.protocol.block_keys import extend_keys, root_key, short_keys
-from common_engine.protocol.events import Token
+from common_engine.protocol.events import Pooled, Token
 from common_engine.protocol.params import SamplingParams
-from common_engine.protocol.request import Request
+from common_engine.protocol.request import Request, Task
 from common_engine.support.errors import RequestError
 from router.cluster.remote_node import RemoteNode
 from router.config import PlacementMode
@@ -51,6 +52,7 @@ class RoutingHints:
     admission_params: SamplingParams | None = None
     # A later step needs no admission, and stays on the node that has cached the earlier steps if it can.
     previous_node: RemoteNode | None = None
+    is_admitted: bool = False  # It continues a request that was admitted, as a later step of a beam search does.
 
 
 class _PromptKeys(NamedTuple):
@@ -75,7 +77,7 @@ class Stream:
         self.request = request
         self.hints = hints
         self.generation = generation
-        self.timeline = Timeline(hints.arrival_time, hints.slo, len(request.prompt))
+        self.timeline = Timeline(hints.arrival_time, hints.slo, request.num_prompt_tokens)
         self.output_token_ids = {choice: array("I") for choice in request.choices}  # A finished choice is removed.
         self.first_choice_index = 0  # This is the index in the response, which the generation sets.
         self.first_placement: Placement[RemoteNode] | None = None
@@ -85,7 +87,9 @@ class Stream:
         self.failed_nodes: set[str] = set()  # These are start ids, since one node can freeze many times.
         self.num_moves = 0
         self.is_paused = False
-        self._readers = [ChoiceReader(tokenizer, request, structure) for _ in self.output_token_ids]
+        self._readers = []
+        if request.task is Task.GENERATE:
+            self._readers = [ChoiceReader(tokenizer, request, structure) for _ in self.output_token_ids]
         self._keys_by_kv_identity: dict[str, _PromptKeys] = {}
         if likely_node:
             self.block_keys(likely_node)
@@ -93,7 +97,7 @@ class Stream:
     @property
     def is_new(self) -> bool:
         """Whether it has yet to be admitted, and counts as a request of its own."""
-        return not self.num_moves and not self.hints.previous_node
+        return not self.num_moves and not self.hints.is_admitted
 
     def add_token(self, token: Token) -> ChoiceDelta:
         """Detokenises the token of an unfinished choice, and passes the delta on to the generation."""
@@ -112,20 +116,25 @@ class Stream:
 
     def block_keys(self, node: RemoteNode, output_token_ids: Sequence[int] = ()) -> Sequence[int]:
         """Returns the short keys that the blocks of the prompt, followed by this output, would have on the node."""
-        prompt = self.request.prompt
+        request = self.request
+        if request.pooling and request.pooling.is_bidirectional:  # An encoder caches nothing.
+            return ()
         block_size = node.status.block_size
+        prompt = request.tokens_in_blocks(block_size)
         if node.kv_identity not in self._keys_by_kv_identity:
-            root = root_key(node.kv_identity, self.request.cache_salt, self.request.adapter)
+            root = root_key(node.kv_identity, request.cache_salt, request.adapter, request.encoder_digest)
             keys: list[bytes] = []
-            extend_keys(keys, root, prompt, block_size)
+            extend_keys(keys, root, prompt, block_size, request.media_digests)
             last_key = keys[-1] if keys else root
             self._keys_by_kv_identity[node.kv_identity] = _PromptKeys(array("Q", short_keys(keys)), last_key)
         prompt_keys = self._keys_by_kv_identity[node.kv_identity]
         if not output_token_ids:
             return prompt_keys.short
-        unhashed = [*prompt[len(prompt_keys.short) * block_size :], *output_token_ids]
+        num_hashed = len(prompt_keys.short) * block_size
+        unhashed = [*prompt[num_hashed:], *output_token_ids]
+        unhashed_media = {item.offset - num_hashed: item.digest for item in request.media if item.offset >= num_hashed}
         later_keys: list[bytes] = []
-        extend_keys(later_keys, prompt_keys.last, unhashed, block_size)
+        extend_keys(later_keys, prompt_keys.last, unhashed, block_size, unhashed_media)
         return array("Q", prompt_keys.short) + array("Q", short_keys(later_keys))
 
 
@@ -139,7 +148,7 @@ async def build_streams(
         num_tokens = 0
         for stream in streams:
             built.append(stream)
-            num_tokens += max(len(stream.request.prompt), _MIN_TOKENS_PER_STREAM)
+            num_tokens += max(stream.request.num_prompt_tokens, _MIN_TOKENS_PER_STREAM)
             if num_tokens >= _TOKENS_PER_BATCH:
                 return True
         return False
@@ -169,6 +178,7 @@ class Generation:
         self._num_choices = 0
         self._num_finished_choices = 0
         self._choices: list[PackedList[ChoiceDelta]] = []
+        self._vectors: dict[int, Vector] = {}  # A pooling request has these in place of deltas.
         self._unread = PackedList[StreamedDelta](memory)
         self._error: RequestError | None = None
         self._is_reader_waiting = False
@@ -184,7 +194,7 @@ class Generation:
         self._num_choices += len(stream.output_token_ids)
         if not self.is_streamed:
             self._choices += [PackedList(self._memory) for _ in stream.output_token_ids]
-        self.usage.prompt_tokens += len(stream.request.prompt)
+        self.usage.prompt_tokens += stream.request.num_prompt_tokens
 
     def put(self, index: int, delta: ChoiceDelta) -> None:
         """Raises a `RequestError` if the request has no memory left for the delta."""
@@ -200,6 +210,15 @@ class Generation:
         if delta.finish_reason:
             self._num_finished_choices += 1
         if self.is_streamed or delta.finish_reason:
+            self.wake_reader()
+
+    def put_pooled(self, index: int, pooled: Pooled) -> None:
+        """Raises a `RequestError` if the request has no memory left for the vector."""
+        self._memory.grow(pooled.values.nbytes)
+        self.usage.cached_tokens += pooled.cached_tokens
+        self._vectors[index] = pooled.values
+        self._num_finished_choices += 1
+        if self._is_finished:
             self.wake_reader()
 
     def fail(self, error: RequestError) -> None:
@@ -223,6 +242,11 @@ class Generation:
         if self._error:
             raise self._error
         return self._choices
+
+    async def wait_for_vectors(self) -> list[Vector]:
+        """This is `wait_for_choices` for pooling requests."""
+        await self.wait_for_choices()
+        return [self._vectors[index] for index in range(self._num_choices)]
 
     def __aiter__(self) -> "Generation":
         return self

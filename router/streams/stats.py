@@ -23,6 +23,12 @@ class Usage:
         if delta.token.choice == 0:
             self.cached_tokens += delta.token.cached_tokens
 
+    def add(self, other: "Usage") -> None:
+        self.prompt_tokens += other.prompt_tokens
+        self.cached_tokens += other.cached_tokens
+        self.completion_tokens += other.completion_tokens
+        self.reasoning_tokens += other.reasoning_tokens
+
     def copy(self) -> "Usage":
         return Usage(self.prompt_tokens, self.cached_tokens, self.completion_tokens, self.reasoning_tokens)
 

@@ -106,7 +106,7 @@ def test_max_new_tokens_is_the_default_of_max_tokens(brief_model, path, body, ma
         queue_room=1,
     )
     (route,) = (route for route in DIALECT.post_routes if route.path == path)
-    (request,) = route.run(json.dumps(body).encode(), ServedModels([model])).inputs.requests
+    (request,) = route.run(json.dumps(body).encode(), "application/json", ServedModels([model])).inputs.requests
     assert request.params.max_tokens == max_tokens
     assert request.params.temperature == 1
 

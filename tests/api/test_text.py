@@ -75,7 +75,7 @@ def test_a_text_part_is_its_string_and_an_image_is_refused(api):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     refusal = api.post(CHAT, messages=[{"role": "user", "content": [*parts, image]}])
     assert refusal.status_code == 400
-    assert "image_url" in refusal.text
+    assert "takes no image" in refusal.text
 
 
 @pytest.mark.parametrize("stop", [["ld", "or"], ["or", "ld"]])

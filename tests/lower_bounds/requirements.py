@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 # NIXL is left out because it is large, and the other tests already run the version that is its lower bound.
-EXTRAS = ("kubernetes", "otel", "plot")
+EXTRAS = ("audio", "kubernetes", "otel", "plot", "vision")
 
 
 def lower_bounds():

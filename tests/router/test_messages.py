@@ -11,6 +11,7 @@ from router.api.openai.responses import ResponsesBody
 
 USER = {"role": "user", "content": "Hi"}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+AUDIO = {"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}
 
 
 def parse_chat(messages):
@@ -30,7 +31,8 @@ def parse_chat(messages):
         ([USER | {"role": "a" * 10**6}], "messages[0].role", "not 'aaa"),
         ([{"role": "user"}], "messages[0].content", "required"),
         ([USER | {"content": 5}], "messages[0].content", "a valid string or a valid list"),
-        ([USER | {"content": ["a", IMAGE]}], "messages[0].content[1].type", "not 'image_url'"),
+        ([USER | {"content": ["a", AUDIO]}], "messages[0].content[1].type", "not 'input_audio'"),
+        ([{"role": "system", "content": [IMAGE]}], "messages[0].content[0].type", "not 'image_url'"),
         ([USER | {"content": [{"type": "text"}]}], "messages[0].content[0].text", "required"),
         ([USER | {"content": [5] * 100_000}], "messages[0].content[0]", "string"),
         ([USER | {"audio": {"id": "a"}}], "messages[0].audio", "not supported"),
@@ -77,7 +79,7 @@ def test_what_clients_send_back_is_accepted_with_its_keys_in_order():
         ([], "input", "at least 1 item"),
         ([USER, {"type": "item_reference"}], "input[1]", "not 'item_reference'"),
         ([{"type": "function_call"}], "input[0].name", "required"),
-        ([{"type": "function_call_output", "output": [IMAGE]}], "input[0].output[0].type", "not 'image_url'"),
+        ([{"type": "function_call_output", "output": [AUDIO]}], "input[0].output[0].type", "not 'input_audio'"),
     ],
 )
 def test_an_error_in_the_input_of_a_response_names_the_field_and_the_cause(items, param, cause):

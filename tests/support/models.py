@@ -134,20 +134,28 @@ def save_tiny_model(
     config = {key: value for key, value in config.items() if value is not None or key not in shape}
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(getattr(transformers, f"{family}Config")(**config))
-    with torch.no_grad():
-        # transformers starts these at constants, under which a forgotten one would go unseen.
-        for name, tensor in model.state_dict().items():
-            if "norm" in name or name.endswith(("bias", "scale", "scalar", ".D", "base")):
-                tensor += 0.2 * torch.randn_like(tensor)
-            elif name.endswith("tid2eid"):
-                tensor.random_(model.config.n_routed_experts)
-            elif family == "DeepseekV4" and name.endswith("sinks"):
-                tensor.normal_()
+    randomize_constants(model)
     model.to(getattr(torch, dtype)).save_pretrained(
         folder, max_shard_size=shard_size, save_original_format=save_original_format
     )
     save_tokenizer(folder, tokenizer)
     return folder
+
+
+def randomize_constants(model):
+    """transformers starts some weights at constants, under which a forgotten one would go unseen."""
+    import torch
+
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if "norm" in name.lower() or name.endswith(("bias", "scale", "scalar", ".D", "base")):
+                tensor += 0.2 * torch.randn_like(tensor)
+            elif name.endswith("tid2eid"):
+                tensor.random_(model.config.n_routed_experts)
+            elif model.config.model_type == "deepseek_v4" and name.endswith("sinks"):
+                tensor.normal_()
+            elif name.endswith("mm_input_projection_weight"):
+                tensor.normal_(std=0.15)
 
 
 def save_adapter(model, folder, seed=0, **config):

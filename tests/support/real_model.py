@@ -7,6 +7,11 @@ from common_engine.config import DEFAULT_MODEL, ModelSettings
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPT2 = "openai-community/gpt2"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+FLAN_T5 = "google/flan-t5-small"
+WHISPER = "openai/whisper-tiny"
 
 
 def fetch(model=DEFAULT_MODEL):
@@ -18,5 +23,5 @@ if __name__ == "__main__":
     fetch(DEFAULT_MODEL)
     # Only exhaustive tests use the others.
     if "--all" in sys.argv:
-        fetch(LARGER_MODEL)
-        fetch(GPT2)
+        for model in (LARGER_MODEL, GPT2, VISION_MODEL, EMBEDDING_MODEL, RERANKER, FLAN_T5, WHISPER):
+            fetch(model)

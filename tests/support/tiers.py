@@ -16,9 +16,10 @@ MARKERS = [
 ]
 _TESTS = Path(__file__).parents[1]
 _SLOW_PATHS = [_TESTS / name for name in ("chaos", "cluster", "gpu", "test_benchmarks.py")]
-_SLOW_FIXTURES = {"real_model", "quick_interpreter", "drafters"}
+_SLOW_FIXTURES = {"real_model", "quick_interpreter", "drafters", "in_references"}
 _SLOW_NAMES = re.compile(
-    r"\b(Cluster|baton_up|run_baton|subprocess|tensor_parallel_size|pipeline_parallel_size|GPT2|LARGER_MODEL)\b"
+    r"\b(Cluster|baton_up|run_baton|subprocess|tensor_parallel_size|pipeline_parallel_size|GPT2|LARGER_MODEL"
+    r"|VISION_MODEL|EMBEDDING_MODEL|RERANKER|FLAN_T5|WHISPER)\b"
 )
 # The API tests share these clusters, so each starts only once.
 _SHARED_FIXTURES = _TESTS / "api" / "conftest.py"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Protocol
 
+from common_engine.config.pooler import PoolingMode
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.executor.multiproc.local_transport import LocalTransport
 from common_engine.executor.multiproc.memory import WorkerKVCacheAPI, WorkerMemory
@@ -42,6 +43,9 @@ class WorkerAPI(WorkerHealthAPI, WorkerKVCacheAPI, Protocol):
 
     def sample(self, metadata: SamplingMetadata) -> Future[SamplerOutput]:
         """Samples from the last forward pass. The worker goes on to its next call while the device finishes."""
+
+    def pool(self, lengths: list[int], mode: PoolingMode) -> Future[SamplerOutput]:
+        """A pooling model's `sample`."""
 
     def wait_for_steps(self) -> None:
         """Does nothing. Its reply shows that the steps that were sent before it have run."""
@@ -110,7 +114,12 @@ class _RemoteModelRunner:
 
     def sample(self, metadata: SamplingMetadata) -> Callable[[], SamplerOutput]:
         """Every worker of the last stage samples the same tokens. The step's KV is complete only once all reply."""
-        replies = self._last_stage.call(WorkerAPI.sample, metadata)
+        return self._first_result(self._last_stage.call(WorkerAPI.sample, metadata))
+
+    def pool(self, lengths: list[int], mode: PoolingMode) -> Callable[[], SamplerOutput]:
+        return self._first_result(self._last_stage.call(WorkerAPI.pool, lengths, mode))
+
+    def _first_result(self, replies: list[Future[SamplerOutput]]) -> Callable[[], SamplerOutput]:
         self._workers.expect_work_until(replies)
         return lambda: wait_for_results(replies)[0]
 

@@ -8,6 +8,7 @@ import torch
 from torch import distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+from common_engine.config.pooler import PoolingMode
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.executor.multiproc.executor import WorkerAPI
 from common_engine.executor.multiproc.transport import NodeConnection
@@ -63,6 +64,10 @@ class WorkerService(WorkerAPI):
 
     def sample(self, metadata: SamplingMetadata) -> Future[SamplerOutput]:
         wait_for_output = self._runner.sample(metadata)
+        return self._output_thread.submit(wait_for_output)
+
+    def pool(self, lengths: list[int], mode: PoolingMode) -> Future[SamplerOutput]:
+        wait_for_output = self._runner.pool(lengths, mode)
         return self._output_thread.submit(wait_for_output)
 
     def wait_for_steps(self) -> None:

@@ -32,6 +32,9 @@ MAX_NAME_LENGTH = 256
 Message = dict[str, Any]
 # If a message's content came as a list, this key holds the texts of its parts, for templates that join them.
 TEXT_PARTS = "text_parts"
+# In the plain form, this stands for an image, whose order among the others no rewriting of a conversation changes.
+# It is half of a surrogate pair, which no valid text holds.
+IMAGE_MARK = "\udc00"
 
 
 def _validate_only(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
@@ -68,8 +71,24 @@ class RefusalPart(TypedDict):
     refusal: StrictStr
 
 
+class ImageUrl(TypedDict):
+    url: StrictStr
+
+
+class ImagePart(TypedDict):
+    type: Literal["image_url", "input_image"]
+    image_url: StrictStr | ImageUrl
+
+
+class PillowImagePart(TypedDict):
+    type: Literal["image_pil"]
+    image_pil: Annotated[Any, Field(description="One of Pillow's images, which only `LLM` can be given.")]
+
+
 ContentPart = Annotated[TextPart | RefusalPart, Field(discriminator="type")]
 Content = StrictStr | Annotated[list[StrictStr | ContentPart], _STRICT_LIST]
+_AnyPart = Annotated[TextPart | RefusalPart | ImagePart | PillowImagePart, Field(discriminator="type")]
+ContentWithImages = StrictStr | Annotated[list[StrictStr | _AnyPart], _STRICT_LIST]
 
 
 class CalledFunction(TypedDict):
@@ -91,9 +110,14 @@ class _MessageFields(TypedDict, total=False):
     function_call: _Unsupported
 
 
-class InputMessageParam(_MessageFields):
-    role: Literal["system", "developer", "user", "tool"]
+class SystemMessageParam(_MessageFields):
+    role: Literal["system", "developer"]
     content: Content
+
+
+class InputMessageParam(_MessageFields):
+    role: Literal["user", "tool"]
+    content: ContentWithImages
 
 
 class AssistantMessageParam(_MessageFields):
@@ -104,7 +128,7 @@ class AssistantMessageParam(_MessageFields):
     tool_calls: NotRequired[Annotated[ToolCalls | None, EMPTY_AS_NONE]]
 
 
-MessageParam = Annotated[InputMessageParam | AssistantMessageParam, Field(discriminator="role")]
+MessageParam = Annotated[SystemMessageParam | InputMessageParam | AssistantMessageParam, Field(discriminator="role")]
 Messages = Annotated[list[MessageParam], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True), KEEP_INPUT]
 
 _MESSAGES: TypeAdapter[Any] = TypeAdapter(Messages)
@@ -139,6 +163,23 @@ def content_text(content: Any) -> str:
     return "\n".join(_part_text(part) for part in content)
 
 
+def images_of(content: Any) -> list[Any]:
+    """Returns the URL or the Pillow image of each image part of a valid content."""
+    parts = content if isinstance(content, list) else ()
+    return [_image_source(part) for part in parts if _is_image(part)]
+
+
+def _image_source(part: Mapping[str, Any]) -> Any:
+    if part["type"] == "image_pil":
+        return part["image_pil"]
+    url = part["image_url"]
+    return url if isinstance(url, str) else url["url"]
+
+
+def _is_image(part: Any) -> bool:
+    return not isinstance(part, str) and part["type"] in ("image_url", "input_image", "image_pil")
+
+
 def _validate(adapter: TypeAdapter[Any], value: Any, param: str) -> None:
     try:
         adapter.validate_python(value)
@@ -166,6 +207,8 @@ def _to_plain(message: Mapping[str, Any], param: str) -> Message:
 def _part_text(part: Any) -> str:
     if isinstance(part, str):
         return part
+    if _is_image(part):
+        return IMAGE_MARK
     text: str = part["refusal" if part["type"] == "refusal" else "text"]
     return text
 

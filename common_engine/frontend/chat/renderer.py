@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from common_engine.frontend.chat.format_detection import detect_output_format, detect_tool_format
-from common_engine.frontend.chat.messages import Message, plain_messages
+from common_engine.frontend.chat.messages import Message, images_of, plain_messages
 from common_engine.frontend.chat.probes import Probe, probe_template
 from common_engine.frontend.chat.template import (
     ChatTemplate,
@@ -24,6 +24,7 @@ from common_engine.support.errors import RequestError
 
 # A template can print a variable once for each message, so this bounds the variables' size times the message count.
 MAX_REPEATED_CHARACTERS = 32 << 20
+NO_IMAGES = "This model is served for text only, and takes no image. docs/images.md lists the models that do."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,11 @@ class Chat:
     variables: Mapping[str, Any] | None = None  # These are the request's `chat_template_kwargs`.
     stream: bool = False
 
+    @property
+    def images(self) -> tuple[Any, ...]:
+        """Returns the images in their order. The messages must have been validated."""
+        return tuple(image for message in self.messages for image in images_of(message.get("content")))
+
 
 @dataclass(frozen=True)
 class ChatPrompt:
@@ -46,6 +52,7 @@ class ChatPrompt:
     structure: OutputStructure
     # A model can ask that special tokens within messages be read as plain text. Then only this gives the right ids.
     encode: Callable[[], list[int]] | None = field(default=None, compare=False)
+    images: tuple[Any, ...] = ()  # The text has the model's marker for each of these URLs or Pillow images.
 
 
 class ChatRenderer:
@@ -64,8 +71,11 @@ class ChatRenderer:
         self._tool_format = detect_tool_format(self._with_tools, self._output_format, tool_call_parser)
         self._reserved = reserved_variables(template.tokenizer)
 
-    def render(self, chat: Chat) -> ChatPrompt:
+    def render(self, chat: Chat, *, takes_images: bool = False) -> ChatPrompt:
         messages = plain_messages(chat.messages)
+        images = chat.images
+        if images and not takes_images:
+            raise RequestError(NO_IMAGES, "messages")
         options = self._options(chat, len(messages))
         tool_use = None
         if chat.tools or chat.tool_choice is not None:
@@ -80,7 +90,8 @@ class ChatRenderer:
             if tool_use:
                 messages = describe_tools(messages, chat.tools, self._tool_format, probe.default_system_prompt())
         text, encode = self._render(probe, messages, options)
-        return ChatPrompt(text, self._output_structure(text, continued_text, tool_use, is_streamed=chat.stream), encode)
+        structure = self._output_structure(text, continued_text, tool_use, is_streamed=chat.stream)
+        return ChatPrompt(text, structure, encode, images)
 
     def _render(
         self, probe: Probe, messages: list[Message], options: dict[str, Any]

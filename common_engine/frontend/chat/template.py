@@ -19,7 +19,7 @@ import charset_normalizer
 import jinja2
 
 from common_engine.frontend.chat.known_formats import HERMES
-from common_engine.frontend.chat.messages import TEXT_PARTS, Message
+from common_engine.frontend.chat.messages import IMAGE_MARK, TEXT_PARTS, Message
 from common_engine.frontend.json_limits import checked_json
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.frontend.tools.definitions import MAX_TOOLS_CHARACTERS
@@ -316,7 +316,12 @@ def _in_template_form(message: Message, traits: TemplateTraits) -> Message:
     message = dict(message)
     texts = message.pop(TEXT_PARTS, None)
     needs_parts = message["role"] in traits.roles_with_parts and isinstance(message["content"], str)
-    if needs_parts or (texts and traits.reads_parts and message["role"] == "user"):
+    if isinstance(message["content"], str) and IMAGE_MARK in message["content"]:
+        pieces = texts or filter(None, re.split(f"({IMAGE_MARK})", message["content"]))
+        message["content"] = [
+            {"type": "image"} if each == IMAGE_MARK else {"type": "text", "text": each} for each in pieces
+        ]
+    elif needs_parts or (texts and traits.reads_parts and message["role"] == "user"):
         message["content"] = [{"type": "text", "text": text} for text in texts or [message["content"]]]
     if traits.arguments_as_text and "tool_calls" in message:
         message["tool_calls"] = list(map(with_arguments_as_text, message["tool_calls"]))

@@ -80,7 +80,7 @@ class ChoiceReader:
         self._eos_token_ids = tokenizer.eos_token_ids
         markers = {tokenizer.added_id(marker) for marker in structure.markers}
         skipped = tokenizer.special_ids - markers if params.skip_special_tokens else frozenset()
-        starts_text = structure.starts_message and not structure.is_structured
+        starts_text = (structure.starts_message or bool(request.encoder_prompt)) and not structure.is_structured
         self._detokenizer = Detokenizer(tokenizer, request.prompt, skipped, starts_text=starts_text)
         self._stop_checker = StopChecker(params.stop_strings, include_stop_str=params.include_stop_str_in_output)
         self._has_stops = bool(params.stop_strings)

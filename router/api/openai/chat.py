@@ -84,8 +84,10 @@ def prepare_chat(body: ChatBody, model: ServedModel) -> PreparedRequest:
     num_top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
     params = body.sampling_params(input_processor, logprobs=num_top_logprobs, max_tokens=body.requested_max_tokens)
     prompt = input_processor.render_chat(body.chat(is_streamed=bool(body.stream)))
-    token_ids = input_processor.encode_chat(prompt, model.limits, add_special_tokens=bool(body.add_special_tokens))
-    inputs = body.process(model, [token_ids], params, prompt.structure)
+    engine_prompt = input_processor.encode_chat(
+        prompt, model.limits, add_special_tokens=bool(body.add_special_tokens), fetched=model.fetched_media
+    )
+    inputs = body.process(model, [engine_prompt], params, prompt.structure)
     return body.prepared_request(model, inputs, ChatReply(model, body, inputs.requests))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, ClassVar, NamedTuple, cast
 
-from common_engine.frontend.input_processor import InputProcessor
+from common_engine.frontend.input_processor import EnginePrompt, InputProcessor
 from common_engine.frontend.output.choice import PLAIN_TEXT, ChoiceDelta
 from common_engine.frontend.output.detokenizer import prompt_token_texts
 from common_engine.protocol.events import Logprobs
@@ -60,13 +60,13 @@ def prepare_completion(body: CompletionBody, model: ServedModel) -> PreparedRequ
         raise RequestError(f"The number of prompts times n is above the limit of {MAX_SEQUENCES}.", "prompt")
     model.check_queue_room(num_sequences)
     add_special_tokens = body.add_special_tokens is not False
-    prompts: list[Sequence[int]] = []
+    prompts = []
     for prompt in body.prompts():
         if isinstance(prompt, str):
             token_ids = input_processor.encode(prompt, model.limits, add_special_tokens=add_special_tokens)
-            prompts.append(array("I", token_ids))
+            prompts.append(EnginePrompt(array("I", token_ids)))
         else:
-            prompts.append(prompt)
+            prompts.append(EnginePrompt(prompt))
     inputs = body.process(model, prompts, params, PLAIN_TEXT)
     return body.prepared_request(model, inputs, CompletionReply(model, body, inputs.requests))
 
@@ -93,7 +93,7 @@ class CompletionReply(ChoicesReply):
     def _make_echo(self, prompt: str | list[int], request: Request) -> _Echo:
         if isinstance(prompt, str) and self._num_top_logprobs is None:
             return _Echo(prompt)
-        token_texts = prompt_token_texts(self._tokenizer, request.prompt)
+        token_texts = prompt_token_texts(self._tokenizer, request.encoder_prompt or request.prompt)
         decoded = "".join(token_texts)
         text = prompt if isinstance(prompt, str) else decoded
         if self._num_top_logprobs is None:

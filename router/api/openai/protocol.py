@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, NotRequired
 from pydantic import BaseModel, BeforeValidator, Field, SkipValidation, StrictInt
 from typing_extensions import TypedDict
 
-from common_engine.frontend.input_processor import InputProcessor, ProcessedInputs
+from common_engine.frontend.input_processor import EnginePrompt, InputProcessor, ProcessedInputs
 from common_engine.frontend.output.parser import OutputStructure
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.protocol.events import Logprobs
@@ -170,7 +170,7 @@ class GenerationBody(OpenAIBody, SamplingFields):
         return SamplingParams(**(input_processor.sampling_defaults | given | overrides))
 
     def process(
-        self, model: ServedModel, prompts: Sequence[Sequence[int]], params: SamplingParams, structure: OutputStructure
+        self, model: ServedModel, prompts: Sequence[EnginePrompt], params: SamplingParams, structure: OutputStructure
     ) -> ProcessedInputs:
         """Makes the engine requests, within the limits on what one HTTP request may have copied."""
         if len(params.logit_bias or ()) * len(prompts) > MAX_BIASES:

@@ -10,8 +10,10 @@ from common_engine.frontend.chat.messages import (
     KEEP_INPUT,
     MAX_MESSAGES,
     Content,
+    ContentWithImages,
     Message,
     content_text,
+    images_of,
     plain_message,
 )
 from common_engine.frontend.chat.renderer import Chat
@@ -28,7 +30,7 @@ from router.api.openai.responses_tools import ResponsesTool, ResponsesToolChoice
 
 class MessageItem(TypedDict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: NotRequired[Content | None]  # Only the assistant's message may lack it.
+    content: NotRequired[ContentWithImages | None]  # Only the assistant's message may lack it.
 
 
 class ReasoningItem(TypedDict):
@@ -55,7 +57,7 @@ class CustomToolCallItem(_CallFields):
 class CallOutputItem(TypedDict):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: NotRequired[str | None]
-    output: Content
+    output: ContentWithImages
 
 
 def _item_type(item: Any) -> str:
@@ -193,8 +195,8 @@ def prepare_response(body: ResponsesBody, model: ServedModel) -> PreparedRequest
         prompt = input_processor.render_chat(body.chat(tools))
     except RequestError as error:
         raise tools.with_request_param(error) from None
-    token_ids = input_processor.encode_chat(prompt, model.limits)
-    inputs = body.process(model, [token_ids], params, tools.apply_to(prompt.structure))
+    engine_prompt = input_processor.encode_chat(prompt, model.limits, fetched=model.fetched_media)
+    inputs = body.process(model, [engine_prompt], params, tools.apply_to(prompt.structure))
     reply = ResponsesReply(
         model=model.name_in_reply(body.model),
         tokenizer=input_processor.tokenizer,
@@ -215,7 +217,10 @@ def _to_messages(items: str | InputItems) -> list[Message]:
         return [{"role": "user", "content": items}]
     messages: list[Message] = []
     for index, item in enumerate(items):
-        message = plain_message(_to_chat_message(item), f"input[{index}]")
+        chat_message = _to_chat_message(item)
+        message = plain_message(chat_message, f"input[{index}]")
+        if images_of(chat_message.get("content")):
+            message["content"] = chat_message["content"]
         if messages and _is_same_message(messages[-1], message):
             messages[-1].setdefault("tool_calls", []).extend(message.get("tool_calls", ()))
             messages[-1]["content"] += message["content"]
@@ -231,7 +236,7 @@ def _to_chat_message(item: Any) -> Json:
     if item_type == "reasoning":
         return {"role": "assistant", "reasoning": content_text(item.get("content") or "")}
     if item_type in ("function_call_output", "custom_tool_call_output"):
-        return {"role": "tool", "tool_call_id": item.get("call_id"), "content": content_text(item["output"])}
+        return {"role": "tool", "tool_call_id": item.get("call_id"), "content": item["output"]}
     arguments = {"input": content_text(item["input"])} if item_type == "custom_tool_call" else item.get("arguments")
     function = {"name": function_name(item["name"], item.get("namespace")), "arguments": arguments}
     return {"role": "assistant", "tool_calls": [{"id": item.get("call_id"), "function": function}]}

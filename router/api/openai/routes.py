@@ -1,10 +1,12 @@
-"""OpenAI's API: completions, chat completions, responses, and the list of models."""
+"""OpenAI's API: completions, chat completions, responses, embeddings, audio, and the list of models."""
 
 import time
 
-from router.api.interface import Dialect, GenerationRoute, GetRoute, Json, KeyHeader, ServedModel, ServedModels
+from router.api.interface import Dialect, GetRoute, InferenceRoute, Json, KeyHeader, ServedModel, ServedModels
+from router.api.openai.audio import AudioBody, prepare_transcription, prepare_translation
 from router.api.openai.chat import ChatBody, prepare_chat
 from router.api.openai.completions import CompletionBody, prepare_completion
+from router.api.openai.embeddings import EmbeddingBody, prepare_embeddings
 from router.api.openai.protocol import error_body
 from router.api.openai.responses import ResponsesBody, prepare_response
 
@@ -36,9 +38,12 @@ DIALECT = Dialect(
     key_headers=[KeyHeader("Authorization", scheme="Bearer")],
     error_body=error_body,
     post_routes=[
-        GenerationRoute("/v1/chat/completions", ChatBody, prepare_chat),
-        GenerationRoute("/v1/completions", CompletionBody, prepare_completion),
-        GenerationRoute("/v1/responses", ResponsesBody, prepare_response),
+        InferenceRoute("/v1/chat/completions", ChatBody, prepare_chat),
+        InferenceRoute("/v1/completions", CompletionBody, prepare_completion),
+        InferenceRoute("/v1/responses", ResponsesBody, prepare_response),
+        InferenceRoute("/v1/embeddings", EmbeddingBody, prepare_embeddings, task="embed"),
+        InferenceRoute("/v1/audio/transcriptions", AudioBody, prepare_transcription, task="transcription"),
+        InferenceRoute("/v1/audio/translations", AudioBody, prepare_translation, task="transcription"),
     ],
     get_routes=[
         GetRoute("/v1/models", list_models),

@@ -1,16 +1,18 @@
-"""vLLM's own routes, POST /tokenize and /detokenize. They need no node, and have OpenAI's keys and errors."""
+"""vLLM's own routes, for tokenising and scoring. They have OpenAI's keys and errors."""
 
 from typing import Annotated
 
 from pydantic import Field
 
 from common_engine.frontend.chat.messages import Messages
-from common_engine.protocol.request import check_token_ids
+from common_engine.protocol.request import Limits, check_token_ids
 from common_engine.support.errors import RequestError
-from router.api.interface import Body, ConversionRoute, Dialect, Json, ServedModel
+from router.api.interface import Body, ConversionRoute, Dialect, InferenceRoute, Json, ServedModel
 from router.api.openai.chat import ChatFields
+from router.api.openai.embeddings import InputsBody
 from router.api.openai.protocol import TokenIds
 from router.api.openai.routes import DIALECT as OPENAI
+from router.api.vllm.scoring import RerankBody, ScoreBody, prepare_classification, prepare_rerank, prepare_score
 
 # A text need not fit the context, since one use of these routes is to find where to cut it.
 MAX_CHARACTERS = 4 << 20
@@ -43,7 +45,15 @@ def tokenize(body: TokenizeBody, model: ServedModel) -> Json:
     too_long = RequestError(f"The prompt is above the limit of {max_tokens} tokens.", "prompt")
     if tokenizer.is_far_longer(text, max_tokens):
         raise too_long
-    if chat and chat.encode:
+    if chat and chat.images:
+        # The limits are only a bound on the work, so those of no particular node will do.
+        limits = Limits(model.input_processor.vocab_size, max_tokens, max_tokens, takes_priorities=False)
+        add_special_tokens = bool(body.add_special_tokens)
+        encoded = model.input_processor.encode_chat(
+            chat, limits, add_special_tokens=add_special_tokens, fetched=model.fetched_media
+        )
+        token_ids = list(encoded.token_ids)
+    elif chat and chat.encode:
         token_ids = chat.encode()
     else:
         # A chat template writes its own special tokens, so by default only a plain prompt gets them added.
@@ -70,5 +80,11 @@ DIALECT = Dialect(
     post_routes=[
         ConversionRoute("/tokenize", TokenizeBody, tokenize),
         ConversionRoute("/detokenize", DetokenizeBody, detokenize),
+        InferenceRoute("/classify", InputsBody, prepare_classification, task="classify"),
+        *(InferenceRoute(path, ScoreBody, prepare_score, task="score") for path in ("/v1/score", "/score")),
+        *(
+            InferenceRoute(path, RerankBody, prepare_rerank, task="score")
+            for path in ("/v1/rerank", "/v2/rerank", "/rerank")
+        ),
     ],
 )

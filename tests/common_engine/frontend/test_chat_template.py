@@ -32,7 +32,7 @@ TOOL_LOOP = [
 
 
 def ids_of(frontend, **fields):
-    return frontend.encode_chat(frontend.render_chat(Chat(**fields)), LIMITS)
+    return frontend.encode_chat(frontend.render_chat(Chat(**fields)), LIMITS).token_ids
 
 
 def open_frontend(folder, template=None):

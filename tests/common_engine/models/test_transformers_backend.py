@@ -81,11 +81,11 @@ def test_random_weights_need_only_the_config(phi, tmp_path):
     [
         ("DeepseekV2", "DeepseekV2ForCausalLM", "latent attention"),
         ("Lfm2", "Lfm2ForCausalLM", "state-space"),
-        ("T5", "T5ForConditionalGeneration", "an encoder"),
-        ("Bert", "BertForMaskedLM", "not a decoder"),
+        ("Bart", "BartForConditionalGeneration", "an encoder"),
+        ("Bert", "BertForTokenClassification", "whose class ends in"),
         ("DistilBert", "DistilBertModel", "not decoders"),
         ("PaliGemma", "PaliGemmaForConditionalGeneration", "images"),
-        ("Llama", "LlamaForSequenceClassification", "not a decoder"),
+        ("Llama", "LlamaForTokenClassification", "not a decoder"),
         ("Bloom", "BloomForCausalLM", "attention of its own"),
     ],
 )
@@ -100,7 +100,7 @@ def test_a_model_that_needs_more_is_refused_from_its_config_alone(tmp_path, kind
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        ({"family": "Bert", "num_key_value_heads": 4}, "an encoder"),
+        ({"family": "Electra", "num_key_value_heads": 4}, "an encoder"),
         ({"family": "Olmo2", "sliding_window": 30}, "does not apply sliding_window"),
         ({"family": "Doge"}, "a mask or bias of its own"),
         ({"family": "GPTNeoX"}, "heads of 4x16, 4x16, 4x16, but its config.json implies 4x16, 2x16, 2x16"),

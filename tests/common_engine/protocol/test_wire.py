@@ -35,8 +35,9 @@ def test_a_request_survives_the_wire():
 def test_a_task_survives_the_wire_and_is_implied_for_the_previous_release(task):
     message = wire.encode_request(Request([1, 2], SamplingParams(seed=0), task=task))
     assert wire.decode_request(message).task is task
-    message.ClearField("task")
-    assert wire.decode_request(message).task is task
+    if task in (Task.GENERATE, Task.PREFILL):
+        message.ClearField("task")
+        assert wire.decode_request(message).task is task
 
 
 def test_a_node_says_which_tasks_it_runs_and_sends_any_other_elsewhere():

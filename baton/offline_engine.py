@@ -1,0 +1,68 @@
+"""Drives an engine in the caller's thread, and does the work that a node's services would do for it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from common_engine.config import EngineSettings
+from common_engine.engine import Engine
+from common_engine.kv_cache.encoder_cache import EncoderCache
+from common_engine.protocol.events import EncodeMedia, Event, Failure, LoadAdapter, Pooled, Token
+from common_engine.protocol.media import Embeddings, MediaItem, embeddings_key
+from common_engine.protocol.request import Request
+from common_engine.support.errors import RequestError
+
+
+class OfflineEngine:
+    def __init__(self, engine: Engine, settings: EngineSettings) -> None:
+        self._engine = engine
+        self._encoder = engine.media_encoder
+        if self._encoder:
+            bytes_per_token = self._encoder.bytes_per_token
+            self._encoder_cache = EncoderCache(settings.encoder_cache_bytes(bytes_per_token), bytes_per_token)
+
+    def run(self, requests: Mapping[int, Request], on_output: Callable[[Any], None]) -> None:
+        """Steps the engine until these requests, whose ids are the keys, have finished.
+
+        `on_output` gets each `Token`, or each `Pooled` if the model is a pooling model.
+        """
+        engine = self._engine
+
+        def on_events(events: list[Event]) -> None:
+            for event in events:
+                if isinstance(event, Failure):
+                    error_type = RuntimeError if event.status >= 500 else RequestError
+                    raise error_type(event.message)
+                if isinstance(event, LoadAdapter):
+                    engine.finish_lora_load(event, engine.load_lora(event))
+                elif isinstance(event, EncodeMedia):
+                    salt = requests[event.request_id].cache_salt
+                    engine.finish_encoding(event, {item.digest: self._embeddings(item, salt) for item in event.items})
+                else:
+                    assert isinstance(event, Token | Pooled)
+                    on_output(event)
+
+        try:
+            for request_id, request in requests.items():
+                matchers = engine.grammar_compiler.matchers(request.grammar, len(request.choices))
+                engine.add_request(request_id, request, matchers=matchers)
+            while engine.step(on_events):
+                pass
+        except BaseException:
+            # Ctrl-C can strike in the middle of the scheduler's bookkeeping, so the engine starts afresh.
+            engine.reset()
+            raise
+
+    def _embeddings(self, item: MediaItem, cache_salt: str) -> Embeddings:
+        assert self._encoder
+        cache = self._encoder_cache
+        key = embeddings_key(self._encoder.identity, cache_salt, item)
+        if block_ids := cache.retain(key, item.num_embeddings):
+            embeddings = cache.read(block_ids, item.num_embeddings)
+        else:
+            embeddings = self._encoder.encode(item)
+            if block_ids := cache.allocate(item.num_embeddings):
+                cache.write(block_ids, embeddings)
+                cache.commit(key, block_ids)
+        cache.block_pool.release(block_ids or [])
+        cache.block_pool.take_events()  # No router follows this cache.
+        return embeddings

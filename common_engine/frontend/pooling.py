@@ -1,0 +1,216 @@
+"""Makes the requests of a pooling model, and turns their results into embeddings, scores and probabilities."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from common_engine.checkpoint.files import Checkpoint
+from common_engine.config.pooler import PoolerConfig
+from common_engine.frontend.tokenizer import Tokenizer
+from common_engine.protocol.params import check_integer
+from common_engine.protocol.request import Limits, PoolingSpec, Request, Task, check_token_ids
+from common_engine.support.errors import RequestError, brief
+
+Vector = npt.NDArray[np.float32]
+# sentence-transformers looks for a query's prompt and a document's under these names, in this order.
+_QUERY_PROMPT_NAMES = ("query",)
+_DOCUMENT_PROMPT_NAMES = ("document", "passage", "corpus")
+
+
+@dataclass(kw_only=True)
+class PoolingParams:
+    """The fields have vLLM's names, apart from `prompt_name`. `docs/embeddings.md` describes each."""
+
+    dimensions: int | None = None
+    # This is the normalisation of an embedding, or a classifier's sigmoid or softmax. None leaves it to the model.
+    use_activation: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    prompt_name: str | None = None
+    add_special_tokens: bool = True
+
+
+class PoolingPrompt(NamedTuple):
+    token_ids: Sequence[int]
+    num_unpooled_tokens: int = 0  # at its start
+    second_segment_start: int = 0
+
+
+class PoolingProcessor:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, config: PoolerConfig) -> None:
+        self.config = config
+        model_config = checkpoint.text_config()
+        dense_layers = config.dense_layers
+        self._embedding_size: int = dense_layers[-1].output_size if dense_layers else model_config["hidden_size"]
+        has_token_types = "token_type_ids" in tokenizer.pretrained.model_input_names
+        self._has_token_types = (
+            has_token_types and config.is_bidirectional and model_config.get("type_vocab_size", 2) > 1
+        )
+        self._tokenizer = tokenizer
+        self._prompts = dict(config.prompts)
+
+    def check_params(self, params: PoolingParams, limits: Limits) -> None:
+        if params.dimensions is not None:
+            if self.config.labels:
+                raise RequestError("dimensions is for embeddings, and this model is a classifier.", "dimensions")
+            check_integer("dimensions", params.dimensions, 1, self._embedding_size)
+        if params.truncate_prompt_tokens not in (None, -1):
+            check_integer("truncate_prompt_tokens", params.truncate_prompt_tokens, 1, limits.context)
+        if params.prompt_name is not None and params.prompt_name not in self._prompts:
+            known = ", ".join(self._prompts) or "it has none"
+            raise RequestError(f"{brief(params.prompt_name)} is not a prompt of this model ({known}).", "prompt_name")
+
+    def tokenize(self, text_or_ids: str | Sequence[int], params: PoolingParams, limits: Limits) -> PoolingPrompt:
+        if isinstance(text_or_ids, str):
+            return self._tokenize([text_or_ids], params.prompt_name, params, limits)
+        if params.prompt_name is not None:
+            raise RequestError("prompt_name is for text, and the input is token ids.", "prompt_name")
+        max_length = _max_length(params, limits)
+        if len(text_or_ids) > max_length and params.truncate_prompt_tokens is None:
+            raise _too_long(limits)
+        try:
+            check_token_ids("input", text_or_ids, limits.vocab_size)
+        except RequestError as error:
+            advice = "LangChain sends the ids of OpenAI's tokeniser unless check_embedding_ctx_length is False."
+            raise RequestError(f"{error} {advice}", "input") from None
+        return PoolingPrompt(text_or_ids[:max_length])
+
+    def tokenize_pairs(
+        self, queries: Sequence[str], documents: Sequence[str], params: PoolingParams, limits: Limits
+    ) -> list[PoolingPrompt]:
+        """Returns the prompts for `scores`. There is one query for all the documents, or one for each.
+
+        A cross-encoder reads each pair as one prompt. An embedding model embeds the queries and then the documents.
+        """
+        if not documents or len(queries) not in (1, len(documents)):
+            raise RequestError(
+                f"There are {len(queries)} queries and {len(documents)} documents. "
+                "Give at least one document, and one query for all of them or one for each."
+            )
+        if self.config.labels:
+            pairs = zip(list(queries) * (len(documents) // len(queries)), documents, strict=True)
+            return [self._tokenize(list(pair), params.prompt_name, params, limits) for pair in pairs]
+        query_prompt = params.prompt_name or self._first_known(_QUERY_PROMPT_NAMES)
+        document_prompt = self._first_known(_DOCUMENT_PROMPT_NAMES)
+        prompts = [self._tokenize([query], query_prompt, params, limits) for query in queries]
+        return prompts + [self._tokenize([document], document_prompt, params, limits) for document in documents]
+
+    def request(
+        self, prompt: PoolingPrompt, limits: Limits, *, priority: int, cache_salt: str, adapter: str
+    ) -> Request:
+        length = len(prompt.token_ids)
+        start = length - 1 if self.config.mode == "lasttoken" else min(prompt.num_unpooled_tokens, length - 1)
+        pooling = PoolingSpec(
+            start=start,
+            end=start + 1 if self.config.mode == "cls" else length,
+            is_bidirectional=self.config.is_bidirectional,
+            second_segment_start=prompt.second_segment_start,
+        )
+        request = Request(
+            prompt=array("I", prompt.token_ids),
+            task=Task.CLASSIFY if self.config.labels else Task.EMBED,
+            pooling=pooling,
+            priority=priority,
+            cache_salt=cache_salt,
+            adapter=adapter,
+        )
+        limits.check(request)
+        return request
+
+    def embedding(self, pooled: Vector, params: PoolingParams) -> Vector:
+        """It is cut to its dimensions first, so that a normalised embedding still has unit length."""
+        vector = pooled[: params.dimensions]
+        normalizes = self.config.normalizes if params.use_activation is None else params.use_activation
+        return _unit_vector(vector).astype(np.float32) if normalizes else vector
+
+    def probabilities(self, logits: Vector, params: PoolingParams) -> list[float]:
+        values = logits.astype(np.float64)
+        activation = self.config.activation
+        if params.use_activation is False:
+            activation = "identity"
+        elif params.use_activation and activation == "identity":
+            activation = "sigmoid"
+        if activation == "sigmoid":
+            values = np.exp(-np.logaddexp(0, -values))
+        elif activation == "softmax":
+            values = np.exp(values - np.logaddexp.reduce(values))
+        return list(values.tolist())
+
+    def scores(self, results: Sequence[Vector], num_documents: int, params: PoolingParams) -> list[float]:
+        """Takes the results of the prompts of `tokenize_pairs`. Two embeddings score their cosine similarity."""
+        if self.config.labels:
+            return [self.probabilities(logits, params)[0] for logits in results]
+        vectors = np.stack([_unit_vector(pooled[: params.dimensions]) for pooled in results])
+        return list((vectors[:-num_documents] * vectors[-num_documents:]).sum(axis=1).tolist())
+
+    def _first_known(self, names: Sequence[str]) -> str | None:
+        return next((name for name in names if name in self._prompts), None)
+
+    def _tokenize(
+        self, texts: list[str], prompt_name: str | None, params: PoolingParams, limits: Limits
+    ) -> PoolingPrompt:
+        """Takes one text or a pair. Truncation keeps the special tokens around them, as sentence-transformers does."""
+        prompt = self._prompts.get(prompt_name or self.config.default_prompt_name or "", "")
+        texts = [prompt + texts[0], *texts[1:]]
+        if self.config.lowercases:
+            prompt = prompt.lower()
+            texts = [text.lower() for text in texts]
+        num_special_tokens = self._tokenizer.num_special_tokens(len(texts) == 2) if params.add_special_tokens else 0
+        room = _max_length(params, limits) - num_special_tokens
+        if room < 0:
+            message = f"truncate_prompt_tokens must leave room for the model's {num_special_tokens} special tokens."
+            raise RequestError(message, "truncate_prompt_tokens")
+        encodings = [self._tokenizer.encode_start(text, limits.context) for text in texts]
+        lengths = [len(encoding) for encoding in encodings]
+        if sum(lengths) > room:
+            if params.truncate_prompt_tokens is None:
+                raise _too_long(limits)
+            for encoding, length in zip(encodings, _truncated_lengths(lengths, room), strict=True):
+                encoding.truncate(length)
+        joined = self._tokenizer.join(encodings, add_special_tokens=params.add_special_tokens)
+        if not len(joined):
+            raise RequestError("An input has no tokens.", "input")
+        return PoolingPrompt(joined.ids, self._num_unpooled_tokens(prompt), self._second_segment_start(joined))
+
+    def _num_unpooled_tokens(self, prompt: str) -> int:
+        """A prompt that is not pooled takes the special tokens before it along, but not the one at the end."""
+        if not prompt or self.config.pools_prompt:
+            return 0
+        token_ids = self._tokenizer.encode(prompt)
+        return len(token_ids) - (token_ids[-1] in self._tokenizer.special_ids)
+
+    def _second_segment_start(self, encoding: Any) -> int:
+        type_ids: list[int] = encoding.type_ids
+        return type_ids.index(1) if self._has_token_types and type_ids[-1] == 1 else 0
+
+
+def _max_length(params: PoolingParams, limits: Limits) -> int:
+    length = params.truncate_prompt_tokens
+    return limits.context if length is None or length == -1 else length
+
+
+def _truncated_lengths(lengths: list[int], room: int) -> list[int]:
+    """Of a pair, the longer text is cut first, until the two are equally long. The longer keeps any odd token."""
+    if len(lengths) == 1:
+        return [room]
+    shorter = min(*lengths, room // 2)
+    return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]
+
+
+def _too_long(limits: Limits) -> RequestError:
+    return RequestError(
+        f"An input is longer than the model's limit of {limits.context} tokens. "
+        "Send truncate_prompt_tokens: -1 to have it cut.",
+        "input",
+        code="context_length_exceeded",
+    )
+
+
+def _unit_vector(vector: Vector) -> npt.NDArray[np.float64]:
+    """numpy's own sum is used, because BLAS may round differently on another machine."""
+    values = vector.astype(np.float64)
+    unit: npt.NDArray[np.float64] = values / max(np.sqrt(np.square(values).sum()), 1e-12)
+    return unit

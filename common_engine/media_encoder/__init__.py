@@ -1,0 +1,1 @@
+"""Turns images and audio into the embeddings that take the place of their placeholder tokens."""

@@ -1,0 +1,299 @@
+"""Handles the requests that run the model: admits them, starts their streams, and writes their output."""
+
+import time
+import typing
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Send
+
+from common_engine.frontend.output.choice import PLAIN_TEXT, ChoiceDelta
+from common_engine.frontend.output.parser import OutputStructure
+from common_engine.protocol.request import Request as EngineRequest
+from common_engine.support.errors import RequestError
+from common_engine.support.tracing import Span
+from router.api.interface import (
+    InferenceRoute,
+    Prepared,
+    PreparedPooling,
+    PreparedRequest,
+    PreparedTranscription,
+    Reply,
+)
+from router.api.lazy_json import json_parts
+from router.cluster.remote_node import RemoteNode
+from router.config import PlacementMode
+from router.http.errors import CLIENT_LEFT
+from router.http.handler import Handler
+from router.http.memory import PackedList, packed_token_bytes
+from router.model_context import ServedModelContext
+from router.placement.admission import Arrival, Overloaded
+from router.services import Services
+from router.slo import Slo
+from router.streams.beam_search import BeamSearchRunner
+from router.streams.dispatcher import Dispatcher
+from router.streams.generation import Generation, RoutingHints, Stream, StreamedDelta, build_streams
+from router.streams.stats import Usage
+from router.streams.transcription import TranscriptionRunner
+
+_PLACEMENT_MODES = typing.get_args(PlacementMode)
+_EVENT_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+# Clients ignore this comment line, and it keeps proxies from closing a silent stream.
+_KEEP_ALIVE_COMMENT = b": waiting\n\n"
+
+_BYTES_PER_PROMPT = 1 << 10
+_BYTES_PER_CHOICE = 4 << 10
+# A prompt token has a share of a block key, and a copy in the message to its node.
+_BYTES_PER_PROMPT_TOKEN = 2
+# Each of a prompt's logprobs is a bytes object in a list, which takes this much beside its content.
+_BYTES_PER_PROMPT_LOGPROB = 48
+
+
+class InferenceHandler(Handler):
+    def __init__(self, services: Services, route: InferenceRoute[Any], request: Request, send: Send) -> None:
+        super().__init__(services, request, send)
+        self._route = route
+        self._span = Span("request", request.headers.get("traceparent", ""))
+        self._arrival: Arrival | None = None
+        self._was_shed = False
+        # These two stay empty until the body has been parsed, which tells the model.
+        self._dispatcher: Dispatcher | None = None
+        self._generation = Generation(self._memory)
+
+    async def run(self) -> None:
+        try:
+            await super().run()
+        finally:
+            self._record()
+            self._generation.discard()
+
+    def _check_admission(self) -> None:
+        self._services.abandonment.check(self._tenant, self._context.arrival_time, time.monotonic())
+        self._services.models.check_queue_room(self._tenant)
+
+    def _check_before_work(self) -> None:
+        self._services.models.check_queue_room(self._tenant)
+
+    async def _respond(self) -> None:
+        hints = self._read_routing_hints()
+        self._arrival = self._services.abandonment.arrive(self._tenant, hints.arrival_time, time.monotonic())
+        prepared: Prepared = await self._run_route(self._route.run)
+        model = self._services.models[prepared.model_name]
+        self._context.log_fields["model"] = prepared.reply.model
+        self._dispatcher = model.dispatcher
+        if isinstance(prepared, PreparedPooling):
+            await self._pool(prepared, model, hints)
+        elif isinstance(prepared, PreparedTranscription):
+            await self._transcribe(prepared, model, hints)
+        else:
+            await self._generate(prepared, model, hints)
+
+    async def _generate(self, prepared: PreparedRequest, model: ServedModelContext, hints: RoutingHints) -> None:
+        self._reserve_memory(prepared)
+        self._generation = Generation(
+            self._memory, is_streamed=prepared.is_streamed, bytes_kept_per_token=prepared.reply.bytes_kept_per_token
+        )
+        if prepared.beam_search:
+            search = BeamSearchRunner(prepared.beam_search, self._services, model, hints, self._memory)
+            await self._start_streams(search.first_step_streams(self._generation, _likely_node(model)), model)
+            await self._send_whole(prepared.reply, await search.run(self._generation, prepared.inputs.structure))
+            return
+        requests = prepared.inputs.with_grammar(await self._check_grammar(prepared, model))
+        await self._start_streams(self._make_streams(requests, model, hints, prepared.inputs.structure), model)
+        if prepared.is_streamed:
+            await self._send_events(prepared.reply)
+        else:
+            await self._send_whole(prepared.reply, await self._generation.wait_for_choices())
+
+    async def _pool(self, prepared: PreparedPooling, model: ServedModelContext, hints: RoutingHints) -> None:
+        self._memory.grow(_bytes_for_prompts(prepared.requests) + len(prepared.requests) * _BYTES_PER_CHOICE)
+        await self._start_streams(self._make_streams(prepared.requests, model, hints, PLAIN_TEXT), model)
+        results = await self._generation.wait_for_vectors()
+
+        def parts() -> Iterator[bytes]:
+            # As a generator, this does all its work in the thread that reads it.
+            yield from json_parts(prepared.reply.whole(model.input_processor.pooling, results, self._generation.usage))
+
+        await self._send_body(parts())
+
+    async def _transcribe(
+        self, prepared: PreparedTranscription, model: ServedModelContext, hints: RoutingHints
+    ) -> None:
+        reply = prepared.reply
+        writer = self._writer
+        runner = TranscriptionRunner(prepared, self._services, model, hints, self._generation, self._memory)
+        pieces = runner.run()
+        # The first piece is awaited before a stream starts, so that a refusal still has its status.
+        text = await anext(pieces, None)
+        if not prepared.is_streamed:
+            async for _ in pieces:
+                pass
+            await self._send_body(reply.whole(runner.transcript), reply.content_type)
+            return
+        await writer.start(_EVENT_STREAM_HEADERS | self._response_headers())
+        try:
+            while text is not None:
+                await writer.write(reply.stream(text))
+                text = await anext(pieces, None)
+        except RequestError as error:
+            await writer.write(reply.fail_stream(await self._fail(error)))
+        else:
+            await writer.write(reply.end_stream(runner.transcript))
+            self._context.status = 200
+        await writer.end()
+
+    def _make_streams(
+        self,
+        requests: Iterable[EngineRequest],
+        model: ServedModelContext,
+        hints: RoutingHints,
+        structure: OutputStructure,
+    ) -> Iterator[Stream]:
+        make_stream = partial(
+            Stream,
+            hints=hints,
+            generation=self._generation,
+            tokenizer=model.input_processor.tokenizer,
+            structure=structure,
+            likely_node=_likely_node(model),
+        )
+        return map(make_stream, requests)
+
+    def _read_routing_hints(self) -> RoutingHints:
+        headers = self._request.headers
+        settings = self._services.settings
+        mode = typing.cast(PlacementMode, headers.get("x-baton-placement", settings.placement))
+        if mode not in _PLACEMENT_MODES:
+            raise RequestError(f"x-baton-placement must be one of {', '.join(_PLACEMENT_MODES)}.", "x-baton-placement")
+        return RoutingHints(
+            mode=mode,
+            slo=Slo.of(settings, headers),
+            tenant=self._tenant,
+            arrival_time=self._context.arrival_time,
+            traceparent=self._span.traceparent,
+        )
+
+    def _reserve_memory(self, prepared: PreparedRequest) -> None:
+        """Reserves what the prompts need. Output is charged as it comes, since most ends long before `max_tokens`."""
+        requests = prepared.inputs.requests
+        params = requests[0].params
+        assert params.max_tokens
+        num_choices = len(requests) * params.n
+        num_prompt_tokens = sum(len(request.prompt) for request in requests)
+        size = _bytes_for_prompts(requests) + num_choices * _BYTES_PER_CHOICE
+        if prepared.inputs.grammar:
+            size += len(requests) * len(prepared.inputs.grammar.source)
+        if params.prompt_logprobs is not None:
+            size += num_prompt_tokens * (_BYTES_PER_PROMPT_LOGPROB + packed_token_bytes(params.prompt_logprobs))
+        if not prepared.is_streamed:
+            min_output_tokens = params.max_tokens if params.ignore_eos and not params.stop else params.min_tokens
+            self._memory.budget.check_fits(size + num_choices * min_output_tokens * packed_token_bytes(params.logprobs))
+        self._memory.grow(size)
+
+    async def _check_grammar(self, prepared: PreparedRequest, model: ServedModelContext) -> str:
+        if prepared.inputs.grammar is None:
+            return ""
+        return await self._services.workers.check_grammar(self._tenant, model.grammar_checker, prepared.inputs.grammar)
+
+    async def _start_streams(self, unbuilt: Iterator[Stream], model: ServedModelContext) -> None:
+        pacer = self._services.pacer
+        streams = await build_streams(unbuilt, self._in_thread)
+        await pacer.wait(self._tenant)
+        async for stream in pacer.each(streams, self._tenant):
+            try:
+                await model.dispatcher.add(stream)
+            except RequestError as error:
+                if isinstance(error, Overloaded):
+                    self._was_shed = True
+                    self._context.log_fields["shed_prompt_tokens"] = stream.request.num_prompt_tokens
+                    self._context.log_fields["predicted_ttft_ms"] = round(error.placement.ttft * 1e3)
+                # Aborting before the event loop runs again keeps the earlier prompts from ever reaching their nodes.
+                await model.dispatcher.abort(self._generation.streams, pacer, self._tenant)
+                raise
+
+    async def _send_events(self, reply: Reply) -> None:
+        writer = self._writer
+        generation = self._generation
+        await writer.start(_EVENT_STREAM_HEADERS | self._response_headers())
+        try:
+            await writer.write(reply.start_stream(Usage(prompt_tokens=generation.usage.prompt_tokens)))
+            generation.fast_path = partial(reply.relay, writer.try_write)
+            async for deltas in generation:
+                await writer.write(_events(reply, deltas) if deltas else [_KEEP_ALIVE_COMMENT])
+                deltas.release()
+        except ClientDisconnect:
+            raise
+        except Exception as error:
+            request_error = await self._fail(error)
+            await writer.write(reply.fail_stream(request_error, generation.usage))
+            await writer.end()
+        else:
+            await writer.write(reply.end_stream(generation.usage))
+            await writer.end()
+            self._context.status = 200
+
+    async def _send_whole(self, reply: Reply, choices: Sequence[PackedList[ChoiceDelta]]) -> None:
+        def parts() -> Iterator[bytes]:
+            # As a generator, this does all its work in the thread that reads it.
+            yield from json_parts(reply.whole(choices, self._generation.usage))
+
+        await self._send_body(parts())
+
+    async def _abort(self) -> None:
+        pacer = self._services.pacer
+        if self._arrival and self._context.status == CLIENT_LEFT:  # Thousands of clients can leave at once.
+            await pacer.wait(self._tenant)
+        if self._dispatcher:
+            await self._dispatcher.abort(self._generation.streams, pacer, self._tenant)
+
+    def _response_headers(self) -> dict[str, str]:
+        return {f"x-baton-{role}-node": names for role, names in self._generation.node_names().items()}
+
+    def _record(self) -> None:
+        """Reports how the request ended to the abandonment limiter, the metrics, the log and the trace."""
+        context = self._context
+        generation = self._generation
+        usage = generation.usage
+        timelines = [stream.timeline for stream in generation.streams]
+        now = time.monotonic()
+        status = context.status or CLIENT_LEFT
+        if self._arrival:
+            # A client may leave on purpose once it has seen a token, so then only its time in a queue can be to blame.
+            delays = [
+                timeline.queue_seconds if generation.is_streamed else timeline.ttft
+                for timeline in timelines
+                if timeline.ttft is not None
+            ]
+            self._services.abandonment.leave(
+                self._tenant, self._arrival, now, delay=min(delays, default=None), has_hung_up=status == CLIENT_LEFT
+            )
+        self._services.metrics.record_generation(status, usage, timelines, now - context.arrival_time)
+        context.log_fields["prompt_tokens"] = usage.prompt_tokens
+        context.log_fields["cached_tokens"] = usage.cached_tokens
+        context.log_fields["completion_tokens"] = usage.completion_tokens
+        context.log_fields.update(generation.node_names())
+        if not self._was_shed:
+            context.log_fields.update(generation.log_fields(now))
+        self._span.end(id=context.id, status=status, **context.log_fields)
+
+
+def _likely_node(model: ServedModelContext) -> RemoteNode | None:
+    return next(iter(model.cluster.snapshot.decode_nodes), None)
+
+
+def _bytes_for_prompts(requests: Sequence[EngineRequest]) -> int:
+    """The media is counted once more, for its copy in the message to a node."""
+    num_tokens = sum(request.num_prompt_tokens for request in requests)
+    media_bytes = sum(len(item.data) for request in requests for item in request.media)
+    return len(requests) * _BYTES_PER_PROMPT + num_tokens * _BYTES_PER_PROMPT_TOKEN + media_bytes
+
+
+def _events(reply: Reply, deltas: Iterable[StreamedDelta]) -> Iterator[bytes]:
+    for index, delta, usage in deltas:
+        yield from reply.stream(index, delta, usage)
