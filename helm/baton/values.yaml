@@ -70,7 +70,7 @@ clusterToken:
   existingSecret: ""
   key: cluster-token
 
-# Flags of `baton router`, `prefill` and `decode`, without the dashes, as in {max-model-len: 4096}.
+# Flags of `baton router`, `encode`, `prefill` and `decode`, without the dashes, as in {max-model-len: 4096}.
 # Each process takes those that it knows. A pool's own `flags` go before these.
 flags: {}
 
@@ -123,7 +123,7 @@ router:
     readOnlyRootFilesystem: true
     capabilities: {drop: [ALL]}
 
-# Both pools also take each of the router's keys.
+# Every pool also takes each of the router's keys. An embedding model or a reranker needs `prefill.replicas: 0`.
 prefill: &pool
   replicas: null
   flags: {}
@@ -150,6 +150,11 @@ prefill: &pool
   securityContext: *securityContext
 
 decode: *pool
+
+# An optional pool that runs only a vision model's tower. Without it, the node that computes a prompt encodes its images.
+encode:
+  <<: *pool
+  enabled: false
 
 # Sizes both pools from the load, the nodes' cost models and the SLO.
 planner:
@@ -200,7 +205,7 @@ ingress:
     nginx.ingress.kubernetes.io/proxy-buffering: "off"
     nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
     nginx.ingress.kubernetes.io/proxy-send-timeout: "3600"
-    nginx.ingress.kubernetes.io/proxy-body-size: 16m
+    nginx.ingress.kubernetes.io/proxy-body-size: 32m
 
 httpRoute:
   enabled: false

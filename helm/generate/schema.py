@@ -107,6 +107,12 @@ SERVING_COMPONENT = POD | {
         behavior=ANY_OBJECT,
     ),
 }
+POOL_VALUES = SERVING_COMPONENT | {
+    "sharedMemory": {"type": [*QUANTITY["type"], "null"], "pattern": "^[0-9.]+([kMGT]|[KMGT]i)?$"},
+    "gpuResource": STRING | {"pattern": "^[^/]+/.+$"},
+    "flags": {"$ref": "#/definitions/nodeFlags"},
+}
+DEFINITIONS = {"pool": strict_object(**POOL_VALUES), "nodeFlags": flags(NodeSettings, exclude="cluster_name")}
 POOL = {"$ref": "#/definitions/pool"}
 VALUES = strict_object(
     # A parent chart sets these two when Baton is its subchart.
@@ -135,6 +141,7 @@ VALUES = strict_object(
     clusterToken=strict_object(**SECRET["properties"] | {"value": STRING | {"pattern": "^[!-~]*$"}}),
     flags=flags(RouterSettings, NodeSettings),
     router=strict_object(**SERVING_COMPONENT, flags=flags(RouterSettings, exclude="cluster_name")),
+    encode=strict_object(**POOL_VALUES, enabled=BOOLEAN),
     prefill=POOL,
     decode=POOL,
     planner=strict_object(
@@ -175,11 +182,5 @@ VALUES = strict_object(
 
 
 def files() -> dict[Path, str]:
-    pool = strict_object(
-        **SERVING_COMPONENT,
-        sharedMemory={"type": [*QUANTITY["type"], "null"], "pattern": "^[0-9.]+([kMGT]|[KMGT]i)?$"},
-        gpuResource=STRING | {"pattern": "^[^/]+/.+$"},
-        flags=flags(NodeSettings, exclude="cluster_name"),
-    )
-    schema = {"$schema": "http://json-schema.org/draft-07/schema#", **VALUES, "definitions": {"pool": pool}}
+    schema = {"$schema": "http://json-schema.org/draft-07/schema#", **VALUES, "definitions": DEFINITIONS}
     return {Path("helm/baton/values.schema.json"): json.dumps(schema, indent=1) + "\n"}

@@ -13,7 +13,7 @@ spec:
     matchLabels:
       app.kubernetes.io/name: "baton"
       app.kubernetes.io/instance: "baton"
-    matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: ["prefill","decode","redis","planner"]}]
+    matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: ["encode","prefill","decode","redis","planner"]}]
   policyTypes: [Ingress]
   ingress:
     - from:
@@ -21,4 +21,4 @@ spec:
             matchLabels:
               app.kubernetes.io/name: "baton"
               app.kubernetes.io/instance: "baton"
-            matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: ["router","prefill","decode"]}]
+            matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: ["router","encode","prefill","decode"]}]

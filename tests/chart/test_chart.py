@@ -17,6 +17,7 @@ from tests.support.chart import CHART, ROOT, ToolError, render, render_text, run
 EVERYTHING = {
     "apiKeys": {"existingSecret": "keys"},
     "planner": {"enabled": True},
+    "encode": {"enabled": True, "autoscaling": {"enabled": True}},
     "router": {"autoscaling": {"enabled": True}},
     "ingress": {"enabled": True, "host": "llm.example.com", "tlsSecretName": "tls"},
     "httpRoute": {"enabled": True, "parentRefs": [{"name": "gateway"}]},
@@ -26,6 +27,7 @@ EVERYTHING = {
 }
 SETTINGS_CLASSES = {
     "router": RouterSettings,
+    "encode": NodeSettings,
     "prefill": NodeSettings,
     "decode": NodeSettings,
     "planner": PlannerSettings,
@@ -83,6 +85,21 @@ def test_every_process_accepts_what_the_examples_give_it(files, settings):
     names = {settings(objects, component).cluster_name for component in ("router", "prefill", "decode")}
     assert names == {"apps.demo-baton"}
     assert settings(objects, "planner").decode_deployment == "demo-baton-decode"
+
+
+def test_the_encode_pool_is_optional_and_takes_one_gpu_a_pod(settings):
+    assert not [name for _, name in render() if "encode" in name]
+    flags = {"device": "cuda", "tensor-parallel-size": 4}
+    objects = render(encode={"enabled": True, "flags": {"encoder-cache-size": "1GiB"}}, flags=flags, image={"tag": "a"})
+    gpus = [
+        pod(objects, pool)["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] for pool in ("encode", "decode")
+    ]
+    assert gpus == [1, 4]
+    assert pod(objects, "encode")["containers"][0]["args"][0] == "encode"
+    assert settings(objects, "encode").encoder_cache_size == "1GiB"
+    assert ("PodDisruptionBudget", "demo-baton-encode") in objects
+    with pytest.raises(ToolError, match="only if they agree on dtype"):
+        render(encode={"enabled": True, "flags": {"dtype": "float32"}})
 
 
 def test_values_reach_the_processes(settings):
@@ -147,7 +164,7 @@ def test_no_pod_gets_service_links_and_only_the_autoscaler_has_permissions():
         for (kind, name), manifest in objects.items()
         if kind in ("Deployment", "Pod")
     }
-    assert len(pods) == 6
+    assert len(pods) == 7
     assert {spec["enableServiceLinks"] for spec in pods.values()} == {False}
     assert [name for name, spec in pods.items() if spec["automountServiceAccountToken"]] == ["demo-baton-planner"]
     rules = objects["Role", "demo-baton-planner"]["rules"]
@@ -250,7 +267,7 @@ def test_an_external_redis_replaces_the_bundled_one(settings):
 
 def test_only_the_apis_paths_are_exposed():
     objects = render(**EVERYTHING)
-    paths = {"/v1", "/tokenize", "/detokenize", "/health"}
+    paths = {"/v1", "/tokenize", "/detokenize", "/health", "/classify", "/score", "/rerank", "/v2/rerank"}
     ingress = objects["Ingress", "demo-baton"]["spec"]
     (rule,) = objects["HTTPRoute", "demo-baton"]["spec"]["rules"]
     assert {path["path"] for path in ingress["rules"][0]["http"]["paths"]} == paths

@@ -17,6 +17,7 @@ import pytest
 from tests.support.chart import CHART, ROOT, render, run
 from tests.support.kube import INGRESS_URL, Release, eventually
 from tests.support.models import save_adapter, save_tiny_model
+from tests.support.vision import picture, save_vision_model, user_message
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -344,6 +345,23 @@ def test_every_query_of_every_panel_and_alert_has_data(release):
     assert len(queries) > 40
     assert [query for query in queries if not has_data(query)] == []
     assert has_data('sum(baton_failovers_total{baton_cluster="$cluster", cause="loss"}) > 0')
+
+
+def test_an_encode_pod_encodes_an_image_for_the_other_pools(namespace, common_values, tmp_path):
+    # In bfloat16 the model is small enough for a ConfigMap.
+    namespace.kubectl(
+        "create", "configmap", "vision", "--from-file", save_vision_model(tmp_path, "Idefics3", "bfloat16")
+    )
+    values = common_values | {"model": {"folder": {"volume": {"configMap": {"name": "vision"}}}}}
+    vision = Release(namespace, "vision", values | {"encode": common_values["decode"] | {"enabled": True}})
+    with vision.api.http, contextlib.ExitStack() as cleanup:
+        cleanup.callback(vision.uninstall)
+        vision.install()
+        for role in ("encode", "prefill"):
+            vision.wait_for(role, 1)
+        vision.api.chat([user_message(picture(48, 48), "What is this?")], max_tokens=4, placement="remote")
+        [[encode], [prefill]] = (vision.nodes(role).values() for role in ("encode", "prefill"))
+        assert (encode["media_encoded"], prefill["media_encoded"], prefill["media_from_peer"]) == (1, 0, 1)
 
 
 def test_the_cluster_accepts_the_examples_and_the_plain_manifests(namespace):

@@ -56,5 +56,13 @@ labels:
 
 {{/* All that an Ingress or a route exposes, each with whether it is a prefix. */}}
 {{- define "baton.apiPaths" -}}
-{/v1: true, /tokenize: false, /detokenize: false, /health: false}
+/v1: true
+{{- range list "/v2/rerank" "/rerank" "/score" "/classify" "/tokenize" "/detokenize" "/health" }}
+{{ . }}: false
+{{- end }}
+{{- end }}
+
+{{/* The router and the pools, as JSON. */}}
+{{- define "baton.servingComponents" -}}
+{{- concat (list "router" "prefill" "decode") (.Values.encode.enabled | ternary (list "encode") list) | toJson }}
 {{- end }}

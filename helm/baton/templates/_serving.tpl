@@ -28,8 +28,9 @@
 {{- toYaml $flags }}
 {{- end }}
 
+{{/* A vision tower runs in one process, whatever the language model's parallel sizes. */}}
 {{- define "baton.workers" -}}
-{{- $flags := include "baton.config" . | fromYaml }}
+{{- $flags := eq (last .) "encode" | ternary dict (include "baton.config" . | fromYaml) }}
 {{- mul (dig "tensor-parallel-size" 1 $flags) (dig "pipeline-parallel-size" 1 $flags) }}
 {{- end }}
 

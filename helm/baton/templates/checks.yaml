@@ -1,7 +1,7 @@
 {{- /* What the schema cannot say. This renders nothing. */}}
-{{- range $name := list "router" "prefill" "decode" }}
+{{- range $name := include "baton.servingComponents" . | fromJsonArray }}
 {{- $own := get $.Values $name }}
-{{- $isPlanned := and $.Values.planner.enabled (not $.Values.planner.dryRun) (ne $name "router") }}
+{{- $isPlanned := and $.Values.planner.enabled (not $.Values.planner.dryRun) (has $name (list "prefill" "decode")) }}
 {{- if and $isPlanned $own.autoscaling.enabled }}
 {{- fail (printf "The planner and %s.autoscaling would both scale that pool. Turn one off, or set planner.dryRun." $name) }}
 {{- end }}
@@ -14,9 +14,10 @@
 {{- end }}
 
 {{- $flags := dict }}
-{{- range $name := list "prefill" "decode" }}
-{{- $bounds := get $.Values.planner $name }}
-{{- if gt (int $bounds.min) (int $bounds.max) }}{{ fail (printf "planner.%s.min is above its max." $name) }}{{ end }}
+{{- range $name := without (include "baton.servingComponents" . | fromJsonArray) "router" }}
+{{- with get $.Values.planner $name }}
+{{- if gt (int .min) (int .max) }}{{ fail (printf "planner.%s.min is above its max." $name) }}{{ end }}
+{{- end }}
 {{- $_ := set $flags $name (include "baton.config" (list $ $name) | fromYaml) }}
 {{- if and (eq (dig $name "connector" "" $flags) "store") (not (get $flags $name).store) }}
 {{- fail "The store connector needs a store. Set kvStore.volume or kvStore.claim.size." }}
@@ -40,6 +41,11 @@
 {{- range $flag := list "connector" "block-size" "dtype" "kv-cache-dtype" "quantization" "device" "load-format" }}
 {{- if ne (get $flags.prefill $flag | toString) (get $flags.decode $flag | toString) }}
 {{- fail (printf "The pools can exchange KV only if they agree on %s. Set it in the top-level flags." $flag) }}
+{{- end }}
+{{- end }}
+{{- range $flag := .Values.encode.enabled | ternary (list "connector" "dtype" "load-format") list }}
+{{- if ne (get $flags.encode $flag | toString) (get $flags.decode $flag | toString) }}
+{{- fail (printf "The encode pool can serve the others only if they agree on %s. Set it in the top-level flags." $flag) }}
 {{- end }}
 {{- end }}
 

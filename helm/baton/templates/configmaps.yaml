@@ -1,4 +1,4 @@
-{{- range $component := list "router" "prefill" "decode" }}
+{{- range $component := include "baton.servingComponents" . | fromJsonArray }}
 ---
 apiVersion: v1
 kind: ConfigMap

@@ -1,4 +1,4 @@
-{{- range $component := list "router" "prefill" "decode" }}
+{{- range $component := include "baton.servingComponents" . | fromJsonArray }}
 {{- $both := list $ $component }}{{ $own := include "baton.withGpus" $both | fromJson }}{{ $isRouter := eq $component "router" }}
 {{- $annotations := dict "checksum/config" (include "baton.config" $both | sha256sum | trunc 16) }}
 {{- $_ := set $annotations "checksum/secrets" (include "baton.secretsChecksum" (list $.Values.model.token (and $isRouter $.Values.apiKeys))) }}

@@ -12,11 +12,11 @@ kind: NetworkPolicy
 metadata:
   {{- include "baton.metadata" (list $ "internal") | nindent 2 }}
 spec:
-  {{- include "baton.ownPods" (list $ "prefill" "decode" "redis" "planner") | nindent 2 }}
+  {{- include "baton.ownPods" (list $ "encode" "prefill" "decode" "redis" "planner") | nindent 2 }}
   policyTypes: [Ingress]
   ingress:
     - from:
-        - {{ include "baton.ownPods" (list $ "router" "prefill" "decode") | indent 10 | trim }}
+        - {{ include "baton.ownPods" (list $ "router" "encode" "prefill" "decode") | indent 10 | trim }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -15,14 +15,28 @@ spec:
         - python
         - -c
         - |
-          import os, httpx
+          import io, os, wave, httpx
           key = os.environ.get("BATON_API_KEY", "none").split(",")[0].strip()
-          response = httpx.post(
-              "http://{{ include "baton.fullname" . }}:{{ .Values.service.port }}/v1/completions",
-              json={"prompt": "The capital of France is", "max_tokens": 8, "temperature": 0},
+          client = httpx.Client(
+              base_url="http://{{ include "baton.fullname" . }}:{{ .Values.service.port }}",
               headers={"authorization": f"Bearer {key}"},
               timeout=120,
           )
+          recording = io.BytesIO()
+          with wave.open(recording, "wb") as file:
+              file.setparams((1, 2, 16000, 0, "NONE", ""))
+              file.writeframes(bytes(range(256)) * 100)
+          # The chart does not know the model's task, so each is tried in turn.
+          requests = {
+              "/v1/completions": {"json": {"prompt": "The capital of France is", "max_tokens": 8, "temperature": 0}},
+              "/v1/embeddings": {"json": {"input": "Paris", "dimensions": 4}},
+              "/classify": {"json": {"input": "Paris"}},
+              "/v1/audio/transcriptions": {"files": {"file": recording.getvalue()}},
+          }
+          for path, body in requests.items():
+              response = client.post(path, **body)
+              if "unsupported_task" not in response.text:
+                  break
           print(response.text)
           response.raise_for_status()
       {{- $resources := dict "requests" (dict "cpu" "10m" "memory" "64Mi") "limits" (dict "memory" "128Mi") }}
