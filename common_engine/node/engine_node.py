@@ -88,7 +88,8 @@ class EngineNode(Node):
 
         if self._role == "prefill" and read_pooler_config(checkpoint):
             raise StartupError(
-                f"{settings.model} is a pooling model, which runs on the decode pool alone. Start no prefill node."
+                f"{settings.model} is a pooling model, which runs on the decode pool alone. "
+                "Start no prefill node: in the chart, set prefill.replicas to 0."
             )
         parsed = self._parsed if self._parsed and self._parsed.is_current(checkpoint) else None
         return load_engine(

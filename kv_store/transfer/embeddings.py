@@ -106,7 +106,8 @@ class EmbeddingService(Service):
         self._cache = EncoderCache(self._settings.encoder_cache_bytes(encoder.bytes_per_token), encoder.bytes_per_token)
         self._connector = self._make_connector()
         await self._connector.start(self._cache.memory)
-        if self._encodes_for_others:
+        # An encoder without weights takes no memory, so nothing is gained by making the first request wait for it.
+        if self._encodes_for_others or not encoder.config.num_params:
             await asyncio.wrap_future(self._encoder_thread.submit(encoder.load))
         self._encoder = encoder
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from common_engine.frontend.input_processor import EnginePrompt
-from common_engine.frontend.multimodal.transcript import Transcript
+from common_engine.frontend.multimodal.transcript import Segment, Transcript
 from common_engine.frontend.output.choice import PLAIN_TEXT
 from common_engine.protocol.events import Token
 from common_engine.protocol.params import SamplingParams
@@ -25,6 +25,7 @@ if TYPE_CHECKING:  # It needs the optional audio libraries.
 _BATCH_SIZE = 4
 # A window's samples are held as an array, in its request, and in the message to its node.
 _COPIES_OF_SAMPLES = 3
+_FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 
 
 class TranscriptionRunner:
@@ -80,10 +81,22 @@ class TranscriptionRunner:
             prepared.context_token_ids, self._language, prepared.task, has_timestamps=prepared.has_timestamps
         )
         outputs = await self._generate(windows, prompt, prepared.params)
-        pairs = zip(outputs, windows, strict=True)
-        segments = [segment for tokens, window in pairs for segment in speech.read_segments(tokens, window)]
+        segments = []
+        for window, tokens in zip(windows, outputs, strict=True):
+            segments += await self._segments_of(window, prompt, tokens)
         self.transcript.segments += segments
         return "".join(segment.text for segment in segments)
+
+    async def _segments_of(self, window: "AudioWindow", prompt: list[int], tokens: list[Token]) -> list[Segment]:
+        """Greedy decoding can repeat a phrase until the context is full. Sampling then breaks out of that loop."""
+        params = self._prepared.params
+        fallback_temperatures = _FALLBACK_TEMPERATURES if params.temperature == 0 else ()
+        for temperature in fallback_temperatures:
+            if tokens[-1].finish_reason != "length":
+                break
+            params = replace(params, temperature=temperature, seed=params.seed or 0)
+            [tokens] = await self._generate([window], prompt, params)
+        return self._speech.read_segments(tokens, window, params.temperature)
 
     async def _generate(
         self, windows: Sequence["AudioWindow"], prompt: list[int], params: SamplingParams

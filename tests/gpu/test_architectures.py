@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baton import LLM
+from baton import LLM, SamplingParams
 from common_engine.distributed.cuda import open_device
 from common_engine.kernels.selection import select_kernels
 from common_engine.kernels.triton import latent_attention
@@ -14,8 +14,10 @@ from tests.support.cache_kernels import (
     run_selective_scan,
 )
 from tests.support.device import DEVICE
+from tests.support.encoders import save_encoder, save_t5
 from tests.support.models import random_prompt
 from tests.support.results import errors_against, generate, in_transformers, scored
+from tests.support.vision import picture, user_message
 
 pytestmark = pytest.mark.usefixtures("quick_interpreter")
 
@@ -71,3 +73,40 @@ def test_a_model_matches_transformers_past_its_window(family_model, family):
     llm = LLM(family_model(family), kv_cache_size="1MiB", **settings)
     result = generate(llm, random_prompt(50, 0), **scored(3))
     assert errors_against(in_transformers(family_model(family)), result).max() < 1e-4
+
+
+def on_triton_and_reference(model, **settings):
+    settings |= {"kv_cache_size": "4MiB", "max_num_seqs": 2}
+    return LLM(model, kernels="triton", device=DEVICE, **settings), LLM(
+        model, kernels="reference", device="cpu", **settings
+    )
+
+
+def logprobs_of(result):
+    return [entry.logprob for step in result.outputs[0].logprobs for entry in step.values()]
+
+
+@pytest.mark.parametrize("family", ["Qwen3VL", "Gemma3"])
+def test_a_prompt_with_an_image_matches_the_reference(vision_model, family):
+    messages = [user_message(picture(48, 32), "What?")]
+    params = SamplingParams(temperature=0, max_tokens=3, logprobs=3)
+    llms = on_triton_and_reference(vision_model(family), max_model_len=80)
+    actual, expected = (logprobs_of(llm.chat(messages, params, use_tqdm=False)[0]) for llm in llms)
+    assert actual == pytest.approx(expected, abs=1e-3)
+
+
+def test_t5_matches_the_reference(tmp_path):
+    llms = on_triton_and_reference(save_t5(tmp_path), max_model_len=64)
+    actual, expected = (
+        logprobs_of(generate(llm, random_prompt(37, 0), temperature=0, max_tokens=4, logprobs=3)) for llm in llms
+    )
+    assert actual == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_reranker_matches_the_reference(tmp_path):
+    llms = on_triton_and_reference(save_encoder(tmp_path, num_labels=1))
+    actual, expected = (
+        [result.outputs.score for result in llm.score("Who runs?", ["A relay team.", "The lazy dog"], use_tqdm=False)]
+        for llm in llms
+    )
+    assert actual == pytest.approx(expected, abs=1e-4)

@@ -29,6 +29,7 @@ from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request, Task
 from common_engine.worker.model_runner import ModelRunner
 from tests.support.dataless_caches import launch_cache_kernels
+from tests.support.dataless_encoders import serve_encoder_models
 from tests.support.dataless_matmuls import launch_matmuls
 
 LLAMA_8B = "benchmarks/llama-8b"
@@ -180,13 +181,14 @@ def main(capability, dtype):
         num_model_kernels = len(variants)
         launch_cache_kernels(dtype, DatalessGpu())
         launch_matmuls(dtype, DatalessGpu())
+        encoder_events = serve_encoder_models(dtype) if capability == "90" else {}
         launches = list(variants.values())
         if capability == "90":
             runs["large steps"] = serve(LLAMA_8B, dtype, max_cudagraph_capture_size=8)
             runs |= {name: serve_other_model(*model, dtype) for name, model in OTHER_MODELS.items()}
     kernels = [describe(compile_launch(*launch, int(capability)), launch[2]) for launch in launches]
     report = {"capability": capability, "runs": runs, "kernels": kernels, "num_model_kernels": num_model_kernels}
-    print(json.dumps(report))
+    print(json.dumps(report | {"encoder_events": encoder_events}))
 
 
 if __name__ == "__main__":

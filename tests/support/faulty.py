@@ -16,7 +16,7 @@ from common_engine.scheduler.step_time import StepTime
 from common_engine.scheduler.step_timer import StepTimeFit
 from kv_store.connectors import nixl_agent, tcp_copy
 from kv_store.connectors.interface import TransferError
-from kv_store.transfer import producer
+from kv_store.transfer import embeddings, producer
 
 # Token ids that the tiny models have and their tokenisers never make.
 OUT_OF_MEMORY = 516
@@ -35,8 +35,7 @@ def _take(name):
 
 def _before_a_step(inputs):
     time.sleep(float(os.environ.get("STEP_SECONDS", 0)))
-    while Path(os.environ["FAULTS"], "block").exists():
-        time.sleep(0.05)
+    _hold_while("block")
     starts = {inputs.input_ids[row] for row, _, position, _ in inputs.spans if position == 0}
     if CRASH in starts:
         os.kill(os.getpid(), signal.SIGKILL)
@@ -44,10 +43,16 @@ def _before_a_step(inputs):
         raise MemoryError
 
 
+def _hold_while(*names):
+    """Waits while one of these switches is on. The file `held` tells the test that the node got this far."""
+    while any(Path(os.environ["FAULTS"], name).exists() for name in names):
+        Path(os.environ["FAULTS"], "held").touch()
+        time.sleep(0.05)
+
+
 def _held(scheduled):
     """`hold_at_N` stops the node before it computes position N, also where workers run the model."""
-    while any(Path(os.environ["FAULTS"], f"hold_at_{chunk.start}").exists() for chunk in scheduled.chunks):
-        time.sleep(0.05)
+    _hold_while(*(f"hold_at_{chunk.start}" for chunk in scheduled.chunks))
     return scheduled
 
 
@@ -82,8 +87,7 @@ def _install():
     load = LoRAManager.load
 
     def load_when_let(*arguments):
-        while Path(os.environ["FAULTS"], "slow_disk").exists():
-            time.sleep(0.05)
+        _hold_while("slow_disk")
         load(*arguments)
 
     LoRAManager.load = load_when_let
@@ -114,6 +118,8 @@ def _install():
     schedule = Scheduler.schedule
     Scheduler.schedule = lambda *arguments: _held(schedule(*arguments))
     ModelRunner.forward = lambda runner, inputs: _before_a_step(inputs) or forward(runner, inputs)
+    encode = embeddings.EmbeddingService._encode_and_time
+    embeddings.EmbeddingService._encode_and_time = lambda *arguments: _hold_while("hold_encoder") or encode(*arguments)
     tcp_copy.BlockReceiver._system_call = receive_half
     nixl_agent.NixlAgent._post = post_or_fail
 

@@ -15,6 +15,8 @@ from common_engine.support.errors import RequestError
 Samples = npt.NDArray[np.float32]
 
 MAX_SECONDS = 4 * 3600
+_TOO_LONG = f"The recording is longer than the limit of {MAX_SECONDS // 3600} hours."
+_UNKNOWN_LENGTH = 2**63 - 1
 _MIN_SAMPLE_RATE = 1000
 _BLOCK_SAMPLES = 1 << 18
 # A window ends at the quietest moment of its last few seconds, so that no word is cut in two.
@@ -41,6 +43,9 @@ def check_recording(data: bytes) -> None:
             raise RequestError("The recording is empty.", "file")
         if file.samplerate < _MIN_SAMPLE_RATE:
             raise RequestError(f"The recording's rate of {file.samplerate} Hz is too low for speech.", "file")
+        # A stream that was saved as it came does not know its length, and gives the largest possible one.
+        if MAX_SECONDS * file.samplerate < file.frames < _UNKNOWN_LENGTH:
+            raise RequestError(_TOO_LONG, "file")
 
 
 def read_windows(data: bytes, sample_rate: int, window_samples: int) -> Iterator[AudioWindow]:
@@ -55,7 +60,7 @@ def read_windows(data: bytes, sample_rate: int, window_samples: int) -> Iterator
             start += length
         # A header need not tell the truth, so the length is checked as the samples come.
         if start > MAX_SECONDS * sample_rate:
-            raise RequestError(f"The recording is longer than the limit of {MAX_SECONDS // 3600} hours.", "file")
+            raise RequestError(_TOO_LONG, "file")
     if not len(pending):
         raise RequestError("The recording is empty.", "file")
     yield AudioWindow(start / sample_rate, (start + len(pending)) / sample_rate, pending)

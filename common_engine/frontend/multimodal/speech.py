@@ -4,6 +4,7 @@ import hashlib
 import re
 import statistics
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -115,8 +116,9 @@ class SpeechProcessor:
         """Rules out the tokens that the model's generation config suppresses, which are symbols that nobody says."""
         return dict.fromkeys([*self._suppressed, self._no_timestamps], -_DECISIVE_BIAS)
 
-    def read_segments(self, tokens: Sequence[Token], window: AudioWindow) -> list[Segment]:
+    def read_segments(self, tokens: Sequence[Token], window: AudioWindow, temperature: float) -> list[Segment]:
         """Divides a window's output at its timestamps. With none, it is one segment as long as the window."""
+        make_segment = partial(self._segment, window=window, temperature=temperature)
         segments = []
         start = window.start
         text_tokens: list[Token] = []
@@ -127,16 +129,21 @@ class SpeechProcessor:
                 stated = window.start + (token.token - self._first_timestamp) * _SECONDS_PER_TIMESTAMP
                 # Nothing keeps the model from going back in time, or past the window's end.
                 time = min(max(stated, start), window.end)
-                segments += [self._segment(text_tokens, start, time, window)] if text_tokens else []
+                if text_tokens:
+                    segments.append(make_segment(text_tokens, start, time))
                 start = time
                 text_tokens = []
-        return [*segments, self._segment(text_tokens, start, window.end, window)] if text_tokens else segments
+        if text_tokens:
+            segments.append(make_segment(text_tokens, start, window.end))
+        return segments
 
-    def _segment(self, tokens: list[Token], start: float, end: float, window: AudioWindow) -> Segment:
+    def _segment(
+        self, tokens: list[Token], start: float, end: float, *, window: AudioWindow, temperature: float
+    ) -> Segment:
         token_ids = [token.token for token in tokens]
         text = b"".join(map(self._tokenizer.token_bytes, token_ids)).decode(errors="replace")
         mean_logprob = statistics.fmean(token.logprobs.logprob for token in tokens if token.logprobs)
-        return Segment(round(start, 3), round(end, 3), text, token_ids, mean_logprob, window.start)
+        return Segment(round(start, 3), round(end, 3), text, token_ids, mean_logprob, window.start, temperature)
 
     def _token_id(self, name: str) -> int:
         token_id = self._tokenizer.added_id(f"<|{name}|>")

@@ -13,6 +13,7 @@ class Segment(NamedTuple):
     token_ids: list[int]
     mean_logprob: float
     window_start: float
+    temperature: float
 
 
 @dataclass

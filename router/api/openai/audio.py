@@ -83,7 +83,7 @@ def _prepare(body: AudioBody, model: ServedModel, task: SpeechTask) -> PreparedT
         has_timestamps=body.response_format not in ("json", "text"),
         params=params,
         is_streamed=body.stream,
-        reply=AudioReply(model.name_in_reply(body.model), body.response_format, task, body.temperature),
+        reply=AudioReply(model.name_in_reply(body.model), body.response_format, task),
     )
 
 
@@ -92,7 +92,6 @@ class AudioReply:
     model: str
     response_format: ResponseFormat
     task: SpeechTask
-    temperature: float
 
     @property
     def content_type(self) -> str:
@@ -133,7 +132,7 @@ class AudioReply:
             "end": segment.end,
             "text": segment.text,
             "tokens": segment.token_ids,
-            "temperature": self.temperature,
+            "temperature": segment.temperature,
             "avg_logprob": segment.mean_logprob,
             "compression_ratio": len(text_bytes) / len(zlib.compress(text_bytes)),
         }

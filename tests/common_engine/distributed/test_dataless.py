@@ -67,3 +67,10 @@ def test_a_step_mixes_no_devices_reads_nothing_back_and_waits_once(report):
 
 def test_no_kernel_is_first_used_after_the_warm_up(report):
     assert not any(run["cold"] for run in report["runs"].values())
+
+
+def test_models_with_an_encoder_mix_no_devices_and_read_nothing_back(report):
+    if report["capability"] != "90":
+        pytest.skip("they run on one GPU only, to save time")
+    tokens = ["Token"] * 3
+    assert list(report["encoder_events"].values()) == [["Pooled"], tokens, *[["EncodeMedia", *tokens]] * 2]

@@ -1,7 +1,9 @@
+import itertools
+
 import pytest
 import torch
 
-from common_engine.kernels.interface import AttentionMetadata, AttentionOptions, RMSNormParams, RopeParams
+from common_engine.kernels.interface import AttentionMetadata, AttentionOptions, MRoPEParams, RMSNormParams, RopeParams
 from common_engine.kernels.selection import select_kernels
 from common_engine.kv_cache.page_layout import PageLayout
 from common_engine.layers.rotary_embedding import compute_cos_sin_cache
@@ -32,7 +34,7 @@ class PagedSequence:
         kernels = select_kernels(name, dtype.replace("float8", "float32"), threads)
         self._attention = kernels.create_attention(layout, num_heads, self.kv_cache, length)
 
-    def run(self, qkv, start=0):
+    def run(self, qkv, start=0, mrope=None, **more_options):
         qkv = qkv.clone()
         spans = torch.tensor([[0, len(qkv), start, 0]], dtype=torch.int32)
         metadata = AttentionMetadata(spans, self._block_table, len(qkv))
@@ -40,8 +42,8 @@ class PagedSequence:
             # Blocks behind the window are freed in a real engine, so they are overwritten with NaNs.
             num_freed = max(start + 1 - self._sliding_window, 0) // self._block_size
             self.kv_cache[self._block_table[:num_freed]] = 0xFF
-        rope = RopeParams(self._cos_sin_cache, self._qk_norm)
-        options = AttentionOptions(self._sliding_window, logits_soft_cap=self._logits_soft_cap)
+        rope = RopeParams(self._cos_sin_cache, self._qk_norm, mrope=mrope)
+        options = AttentionOptions(self._sliding_window, logits_soft_cap=self._logits_soft_cap, **more_options)
         return self._attention.store_and_attend(qkv, LAYER, metadata, rope, options)
 
 
@@ -96,6 +98,38 @@ def test_threads_that_share_out_a_long_context_give_the_same_bits(variant, windo
     alone, together = (PagedSequence(variant, "bfloat16", shape, 1100, threads, window) for threads in (1, 16))
     for first, end in ((0, 1020), (1020, 1021), (1021, 1030), (1030, 1100)):
         assert torch.equal(together.run(qkv[first:end], first), alone.run(qkv[first:end], first))
+
+
+@pytest.mark.parametrize(("window", "has_bias"), [(0, False), (0, True), (45, False)])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_bidirectional_ranges_match_the_reference_for_any_cut_between_them(variant, dtype, window, has_bias):
+    shape = (6, 3, 24, 16)
+    qkv = random_qkv(shape, 600)
+    context_lens = torch.arange(1, 601, dtype=torch.int32)
+    context_lens[3:20] = 20
+    context_lens[50:590] = 590
+    bias = torch.randn(6, 2 * 30 + 1) if has_bias else None
+
+    def run(name, cuts, threads):
+        sequence = PagedSequence(name, dtype, shape, 600, threads, window)
+        outputs = [
+            sequence.run(qkv[start:end], start, context_lens=context_lens[start:end], relative_bias=bias)
+            for start, end in itertools.pairwise(cuts)
+        ]
+        return torch.cat(outputs)
+
+    whole = run(variant, [0, 600], threads=1)
+    torch.testing.assert_close(whole, run("reference", [0, 600], threads=1), atol=tolerance(variant, dtype), rtol=0)
+    assert torch.equal(run(variant, [0, 1, 3, 20, 49, 591, 592, 600], threads=3), whole)
+
+
+def test_multi_axis_rope_matches_the_reference(variant):
+    qkv = random_qkv(SHAPES[1], 40)
+    mrope = MRoPEParams(torch.randint(40, (40, 3), dtype=torch.int32), torch.arange(12, dtype=torch.int32) % 3)
+    actual, expected = (
+        PagedSequence(name, "float32", SHAPES[1], 40).run(qkv, mrope=mrope) for name in (variant, "reference")
+    )
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
 
 
 def test_queries_and_keys_each_have_their_own_norm(variant):

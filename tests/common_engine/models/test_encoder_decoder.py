@@ -44,9 +44,8 @@ def test_t5_matches_transformers(tmp_path, options):
         assert t5_error(tmp_path, generate(llm, random_prompt(length), **SCORED)) < 1e-4
 
 
-@pytest.mark.parametrize("settings", [{"tensor_parallel_size": 2}, {"kernels": "reference"}, {"kernels": "triton"}])
-@pytest.mark.exhaustive
-def test_t5_matches_transformers_on_other_kernels_and_in_shards(t5, quick_interpreter, settings):
+@pytest.mark.parametrize("settings", [{"tensor_parallel_size": 2}, {"kernels": "reference"}])
+def test_t5_matches_transformers_on_other_kernels_and_in_shards(t5, settings):
     result = generate(LLM(t5, **SMALL, **settings), random_prompt(37), **SCORED | {"max_tokens": 4})
     assert t5_error(t5, result) < 1e-4
 

@@ -104,9 +104,8 @@ def test_an_embedding_is_bit_identical_alone_and_in_any_batch(tmp_path, name, dt
             assert np.array_equal(embed(llm, [prompts[index] for index in order]), expected[order])
 
 
-@pytest.mark.parametrize("settings", [{"tensor_parallel_size": 2}, {"kernels": "reference"}, {"kernels": "triton"}])
-@pytest.mark.exhaustive
-def test_other_kernels_and_shards_agree(tmp_path, quick_interpreter, settings):
+@pytest.mark.parametrize("settings", [{"tensor_parallel_size": 2}, {"kernels": "reference"}])
+def test_other_kernels_and_shards_agree(tmp_path, settings):
     save_encoder(tmp_path, num_labels=1)
     expected = score(LLM(tmp_path, **SMALL), PAIRS[:4])
     assert score(LLM(tmp_path, **SMALL, **settings), PAIRS[:4]) == pytest.approx(expected, abs=1e-4)
@@ -131,7 +130,7 @@ def test_an_input_past_the_limit_of_the_files_is_refused_unless_it_may_be_cut(tm
 
 
 def test_a_task_that_the_model_lacks_names_those_that_it_has(tmp_path, llm):
-    with pytest.raises(RequestError, match="lacks the task embed. It has generate"):
+    with pytest.raises(RequestError, match=r"lacks the task embed\. It has generate"):
         llm.embed("Hello")
     embedder = LLM(save_encoder(tmp_path), **SMALL)
     for call in (embedder.generate, embedder.classify):

@@ -1,9 +1,12 @@
 """Vision models against transformers, and promise 1 with images."""
 
+import shutil
+
 import numpy as np
 import pytest
 
 from baton import LLM, SamplingParams
+from tests.support.drafters import draft_regardless
 from tests.support.real_model import VISION_MODEL, fetch
 from tests.support.results import exact
 from tests.support.vision import VISION_FAMILIES, logprobs_in_transformers, picture, user_message
@@ -42,6 +45,42 @@ def test_smolvlm_matches_transformers(in_references):
     messages = [user_message(picture(400, 60), "Describe the colours.")]
     result = chat(LLM(VISION_MODEL, dtype="float32", kv_cache_size="64MiB"), messages)
     assert largest_error(in_references, fetch(VISION_MODEL), messages, result) < 1e-3
+
+
+@pytest.mark.parametrize("settings", [{"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}], ids=str)
+@pytest.mark.parametrize("family", ["Qwen3VL", "Gemma3"])
+def test_a_sharded_model_matches_transformers(vision_model, in_references, family, settings):
+    result = chat(LLM(vision_model(family), kv_cache_size="4MiB", **settings), conversation())
+    assert largest_error(in_references, vision_model(family), conversation(), result) < 1e-3
+
+
+def test_drafts_change_no_bit(vision_model, monkeypatch):
+    draft_regardless(monkeypatch.setattr)
+    params = SamplingParams(logit_bias={7: 100, 8: 100}, seed=1, max_tokens=60, logprobs=2)
+    plain, speculating = (
+        LLM(vision_model("Qwen3VL"), kv_cache_size="4MiB", speculative=each) for each in (None, "ngram")
+    )
+    assert exact(chat(speculating, conversation(), params)) == exact(chat(plain, conversation(), params))
+    assert speculating._engine.stats().num_accepted_draft_tokens > 0
+
+
+def test_llm_takes_pillow_images_in_a_chat_and_beside_a_prompt(vision_model):
+    llm = LLM(vision_model("Idefics3"), kv_cache_size="4MiB")
+    image = picture(30, 20)
+    expected = chat(llm, [user_message(image)])
+    assert exact(chat(llm, [{"role": "user", "content": [{"type": "image_pil", "image_pil": image}]}])) == exact(
+        expected
+    )
+    [result] = llm.generate({"prompt": expected.prompt, "multi_modal_data": {"image": image}}, SCORED, use_tqdm=False)
+    assert exact(result) == exact(expected)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("family", ["Qwen3VL", "Idefics3", "Gemma3", "Gemma4", "Llama4", "Kimi_K25"])
+def test_random_weights_need_no_weight_file(vision_model, tmp_path, family):
+    folder = shutil.copytree(vision_model(family), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    llm = LLM(folder, load_format="dummy", dtype="bfloat16", kv_cache_size="4MiB")
+    assert np.isfinite(chat(llm, conversation()).outputs[0].cumulative_logprob)
 
 
 @pytest.mark.sampled
