@@ -1,5 +1,6 @@
 """Drives an engine in the caller's thread, and does the work that a node's services would do for it."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from common_engine.support.errors import RequestError
 class OfflineEngine:
     def __init__(self, engine: Engine, settings: EngineSettings) -> None:
         self._engine = engine
+        self._has_worker_processes = settings.world_size > 1
         self._encoder = engine.media_encoder
         if self._encoder:
             bytes_per_token = self._encoder.bytes_per_token
@@ -45,12 +47,21 @@ class OfflineEngine:
             for request_id, request in requests.items():
                 matchers = engine.grammar_compiler.matchers(request.grammar, len(request.choices))
                 engine.add_request(request_id, request, matchers=matchers)
-            while engine.step(on_events):
-                pass
+            with self._torch_threads():
+                while engine.step(on_events):
+                    pass
         except BaseException:
             # Ctrl-C can strike in the middle of the scheduler's bookkeeping, so the engine starts afresh.
             engine.reset()
             raise
+
+    def _torch_threads(self) -> contextlib.AbstractContextManager[None]:
+        """A node sets torch's threads once, but this process is the caller's, whose setting must come back."""
+        if self._has_worker_processes or self._engine.kernels == "reference":
+            return contextlib.nullcontext()
+        from common_engine.kernels.torch_threads import one_torch_thread
+
+        return one_torch_thread()
 
     def _embeddings(self, item: MediaItem, cache_salt: str) -> Embeddings:
         assert self._encoder

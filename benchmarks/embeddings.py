@@ -119,7 +119,7 @@ def _in_calls_of(size: int, texts: list[str]) -> list[list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--texts", type=int, default=512)
+    parser.add_argument("--texts", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--url", help=f"Also measure this `baton up {_MODEL} --dtype float32`.")
     args = parser.parse_args()

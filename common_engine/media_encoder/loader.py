@@ -51,7 +51,7 @@ class _LazyMediaEncoder:
     def encode(self, item: MediaItem) -> Embeddings:
         import torch
 
-        from common_engine.media_encoder.threads import one_torch_thread
+        from common_engine.kernels.torch_threads import one_torch_thread
 
         compute = self._compute
         with torch.inference_mode(), one_torch_thread():

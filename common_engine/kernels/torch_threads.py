@@ -1,4 +1,4 @@
-"""Keeps torch's results independent of the number of cores."""
+"""Keeps torch to one thread for a while, where Baton's kernels use the cores."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import torch
 
 @contextlib.contextmanager
 def one_torch_thread() -> Iterator[None]:
-    """torch divides a sum among its threads, so their number would change how an embedding is rounded."""
+    """More threads would spin beside the kernels' own, and their number would change how a sum is rounded."""
     num_threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
