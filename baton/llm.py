@@ -31,7 +31,7 @@ from baton.outputs import (
 )
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import DEFAULT_MODEL, EngineSettings, InputSettings
-from common_engine.config.fields import unknown_setting
+from common_engine.config.fields import JSON_SETTINGS, unknown_setting
 from common_engine.engine_builder import load_engine
 from common_engine.frontend.beam_search import BeamSearch, BeamSearchParams
 from common_engine.frontend.chat.renderer import Chat
@@ -87,7 +87,7 @@ class LLM:
         known = [field.name for field in dataclasses.fields(_LlmSettings)]
         for name in settings.keys() - known:
             raise TypeError(unknown_setting(name, known))
-        for name in ("hf_overrides", "limit_mm_per_prompt"):
+        for name in JSON_SETTINGS:
             if isinstance(settings.get(name), Mapping):
                 settings[name] = json.dumps(dict(settings[name]))
         checked = _LlmSettings(model=fspath(model), **settings)

@@ -16,6 +16,7 @@ from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import EngineSettings
 from common_engine.engine import Engine
 from common_engine.engine_builder import load_engine
+from common_engine.loading.model_config import read_config
 from common_engine.protocol.events import Event, Failure, Token
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
@@ -26,7 +27,9 @@ class Driver:
     """Runs batches of requests on an engine, and records their timings as the load generator does."""
 
     def __init__(self, settings: EngineSettings, seed: int) -> None:
-        self.engine: Engine = load_engine(settings, Checkpoint.open(settings), owns_process=True)
+        checkpoint = Checkpoint.open(settings)
+        read_config(checkpoint, settings).require_decoder("baton bench")
+        self.engine: Engine = load_engine(settings, checkpoint, owns_process=True)
         self.label = f"{settings.model} in {self.engine.fingerprint['dtype']}, {self.engine.kernels} kernels"
         self._rng = random.Random(seed)
         self._request_ids = itertools.count()

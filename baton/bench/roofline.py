@@ -39,6 +39,7 @@ def run(settings: RooflineSettings) -> None:
 def _measure(settings: RooflineSettings, progress: Progress) -> Report:
     checkpoint = Checkpoint.open(settings)
     model = read_config(checkpoint, settings)
+    model.require_decoder("baton bench")
     settings = with_device(settings)
     engine = load_engine(settings, checkpoint, owns_process=True)
     context_len = settings.input_len

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from common_engine.config.fields import unknown_setting
+from common_engine.config.fields import JSON_SETTINGS, unknown_setting
 from common_engine.support.errors import StartupError
 
 # Text that was copied from a web page or a word processor has these spaces, and YAML treats them as letters.
@@ -23,7 +23,6 @@ _CURLY_QUOTES = ("\u201c", "\u201d", "\u201e", "\u2018", "\u2019")
 _MALFORMED_PAIR = re.compile(r"[\w-]+\s*(=|\uff1a|:\S)")
 _NULL_TAG = "tag:yaml.org,2002:null"
 # These take a JSON object, which the file may also write as a mapping.
-_JSON_SETTINGS = ("hf_overrides",)
 _JSON_WORDS = {"true": "true", "false": "false", "null": "null", "~": "null", "": "null"}
 
 
@@ -53,7 +52,7 @@ def read_config_file(path: Path, known_names: Collection[str]) -> dict[str, RawV
             raise StartupError(f"{source} is set a second time. Keep one of the two.")
         if isinstance(node, yaml.SequenceNode):
             values[name] = RawValue([_scalar(item, text, location, name) for item in node.value], source)
-        elif isinstance(node, yaml.MappingNode) and name in _JSON_SETTINGS:
+        elif isinstance(node, yaml.MappingNode) and name in JSON_SETTINGS:
             values[name] = RawValue(_as_json(node, source), source)
         elif node.tag == _NULL_TAG:
             values[name] = RawValue("", source)

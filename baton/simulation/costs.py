@@ -59,6 +59,7 @@ def costs_by_role(settings: CostSettings) -> dict[str, NodeCosts]:
 
 def _data_sheet_costs(settings: CostSettings) -> NodeCosts:
     config = read_config(Checkpoint.open(settings), settings)
+    config.require_decoder("baton simulate")
     size = ModelSize(config)
     gpu_name = settings.gpu or "H100"
     data_sheet = _DATA_SHEETS[gpu_name]

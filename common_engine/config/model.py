@@ -24,6 +24,9 @@ class ModelSettings(Settings):
     hf_overrides: str | None = setting(None, "A JSON object whose keys replace those of the model's config.json.")
     trust_remote_code: bool = setting(False, "Download and run the Python code that comes with the model.")
     language_model_only: bool = setting(False, "Serve only the text of a multimodal model, without its encoders.")
+    mm_processor_kwargs: str | None = setting(
+        None, 'A JSON object with options of the image processor, such as {"max_pixels": 1000000}.'
+    )
     runner: Literal["auto", "generate", "pooling"] = setting(
         "auto", "Whether the model generates text, or pools it into embeddings or scores. auto goes by its files."
     )
@@ -34,19 +37,27 @@ class ModelSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.config_overrides()
+        self.processor_overrides()
 
     @property
     def cache_dir(self) -> Path | None:
         return Path(self.download_dir).expanduser() if self.download_dir else None
 
     def config_overrides(self) -> dict[str, Any]:
-        try:
-            overrides = json.loads(self.hf_overrides or "{}")
-        except ValueError as error:
-            raise StartupError(f"--hf-overrides is not valid JSON: {error}.") from None
-        if not isinstance(overrides, dict):
-            raise StartupError('--hf-overrides must be a JSON object, such as {"max_position_embeddings": 8192}.')
-        return overrides
+        return _json_object(self.hf_overrides, "--hf-overrides", example='{"max_position_embeddings": 8192}')
+
+    def processor_overrides(self) -> dict[str, Any]:
+        return _json_object(self.mm_processor_kwargs, "--mm-processor-kwargs", example='{"max_pixels": 1000000}')
+
+
+def _json_object(text: str | None, flag: str, example: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text or "{}")
+    except ValueError as error:
+        raise StartupError(f"{flag} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise StartupError(f"{flag} must be a JSON object, such as {example}.")
+    return value
 
 
 @dataclass(frozen=True, kw_only=True)

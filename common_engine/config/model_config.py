@@ -8,6 +8,7 @@ from typing import Any, Literal
 from common_engine.config import LoadQuantization, PrecisionSettings
 from common_engine.config.pooler import PoolerConfig
 from common_engine.config.quantization import QuantizationConfig
+from common_engine.support.errors import StartupError
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 KV_DTYPE_BYTES = DTYPE_BYTES | {"float8": 1}
@@ -234,6 +235,12 @@ class ModelConfig:
     def has_encoder_layers(self) -> bool:
         """Whether it is an encoder-decoder model, or an encoder alone."""
         return bool(self.encoder or (self.pooler and self.pooler.is_bidirectional))
+
+    def require_decoder(self, command: str) -> None:
+        if self.pooler or self.encoder:
+            raise StartupError(
+                f"{command} is for decoders that generate text, and this {self.architecture} is not one."
+            )
 
     @property
     def has_mrope(self) -> bool:

@@ -82,6 +82,8 @@ class InputProcessor:
         self._pooling = PoolingProcessor(checkpoint, self.tokenizer, pooler) if pooler else None
         self._speech = _load_speech_processor(checkpoint, self.tokenizer) if "transcription" in self.tasks else None
         self._images = None if pooler else _load_image_inputs(checkpoint, self.tokenizer, media_settings)
+        if checkpoint.source.processor_overrides() and not self._images:
+            raise StartupError(f"{checkpoint.source.model} is served without images. Drop --mm-processor-kwargs.")
         self._decoder_start_token = _read_decoder_start_token(checkpoint)
         if self._images and chat_template is None:
             # transformers' processor prefers this file's template to the tokeniser's, which may not know of images.

@@ -20,7 +20,8 @@ def tokenizer_digest(checkpoint: Checkpoint) -> str:
 def config_digest(checkpoint: Checkpoint) -> str:
     """Covers config.json, and any other file that changes what the model is given or how its output is pooled."""
     config = {key: value for key, value in checkpoint.json("config.json").items() if key not in _IGNORED_CONFIG_KEYS}
-    others = [options for options in map(checkpoint.json, PROCESSOR_FILES) if options]
+    processor_options = [*map(checkpoint.json, PROCESSOR_FILES), checkpoint.source.processor_overrides()]
+    others = [options for options in processor_options if options]
     if pooler := read_pooler_config(checkpoint):
         others.append(dataclasses.asdict(pooler))
     return digest_of([config, *others] if others else config)

@@ -190,6 +190,12 @@ def test_a_bad_image_gets_400_with_the_cause(three_pools, messages, cause):
     three_pools.wait_until_idle()
 
 
+def test_a_request_with_images_cannot_set_the_processors_options(three_pools):
+    options = {"mm_processor_kwargs": {"max_pixels": 1024}, "max_tokens": 1}
+    assert three_pools.post(CHAT, messages=question(1), **options).json()["error"]["param"] == "mm_processor_kwargs"
+    assert three_pools.post(CHAT, messages=[user_message("Only text.")], **options).status_code == 200
+
+
 def test_an_encode_pool_is_refused_for_a_model_without_images(tiny_model):
     result = run_baton("up", tiny_model, "--encode", 1, "--port", 0)
     assert result.returncode != 0

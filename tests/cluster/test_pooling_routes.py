@@ -157,6 +157,13 @@ def test_killing_a_node_changes_no_embedding(tmp_path):
         assert vectors(response.result()) == expected
 
 
+@pytest.mark.parametrize("command", [["simulate", "--gpu", "H100"], ["bench", "latency"]], ids=str)
+def test_the_tools_for_decoders_refuse_a_pooling_model(tmp_path, command):
+    result = run_baton(*command, "--model", save_encoder(tmp_path))
+    assert result.returncode != 0
+    assert "is for decoders that generate text" in result.stderr
+
+
 def test_a_pooling_model_has_no_prefill_pool(tmp_path):
     result = run_baton("up", save_encoder(tmp_path), "--prefill", 1, "--port", 0)
     assert result.returncode != 0

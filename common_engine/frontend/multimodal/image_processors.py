@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy.typing as npt
 import transformers
 from PIL.Image import Image
+from PIL.Image import new as new_image
 
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.frontend.tokenizer import Tokenizer
@@ -26,24 +27,32 @@ class ImageTokens(NamedTuple):
 
 
 class ImageProcessor(ABC):
+    overridable_options: ClassVar[tuple[str, ...]] = ()  # those that --mm-processor-kwargs may set
     default_mrope_section: ClassVar[list[int] | None] = None  # It is None in a family without multi-axis RoPE.
     num_mlp_matrices: ClassVar[int] = 2  # in a layer of the vision tower
     patches_per_token: float  # The tower merges this many patches into one embedding.
     max_bidirectional_tokens = 0  # This is 0 unless the tokens of an image see each other in both directions.
 
     def __init__(self, checkpoint: Checkpoint) -> None:
+        self._overrides = checkpoint.source.processor_overrides()
+        for name in sorted(self._overrides.keys() - self.overridable_options):
+            known = ", ".join(self.overridable_options) or "none"
+            raise StartupError(f"--mm-processor-kwargs cannot set {name}. For this model it takes {known}.")
         try:
-            overrides = checkpoint.json("config.json") if checkpoint.source.hf_overrides else None
-            if overrides:
-                config = transformers.AutoConfig.for_model(**overrides)
+            if checkpoint.source.hf_overrides:
+                config = transformers.AutoConfig.for_model(**checkpoint.json("config.json"))
             else:
                 config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
             self.placeholder_id: int = config.image_token_id
             self._read_options(checkpoint, config)
-        except (OSError, ValueError, TypeError, AttributeError, LookupError) as error:
+            if self._overrides:
+                # transformers finds a wrong value only once it processes an image.
+                self.preprocess(new_image("RGB", (64, 64)))
+        except (OSError, ValueError, TypeError, AttributeError, LookupError, ArithmeticError) as error:
+            culprit = "--mm-processor-kwargs" if self._overrides else "its files"
             raise StartupError(
                 f"Cannot read the image processor of {checkpoint.source.model} ({first_line(error)}). "
-                "Fix its files, or serve only its text with --language-model-only."
+                f"Fix {culprit}, or serve only its text with --language-model-only."
             ) from None
 
     @abstractmethod
@@ -65,11 +74,12 @@ class ImageProcessor(ABC):
 class Idefics3Processor(ImageProcessor):
     """An image is cut into tiles, which are followed by a small copy of the whole."""
 
+    overridable_options = ("do_image_splitting", "size")
     pillow_class = "Idefics3ImageProcessorPil"
     _SEPARATOR = "<fake_token_around_image>"
 
     def _read_options(self, checkpoint: Checkpoint, config: Any) -> None:
-        self._processor = getattr(transformers, self.pillow_class).from_pretrained(checkpoint.folder)
+        self._processor = getattr(transformers, self.pillow_class).from_pretrained(checkpoint.folder, **self._overrides)
         self.patches_per_token = config.scale_factor**2
         patches_per_side = self._processor.max_image_size["longest_edge"] // config.vision_config.patch_size
         self._tokens_per_tile: int = patches_per_side**2 // config.scale_factor**2
@@ -97,10 +107,11 @@ class SmolVLMProcessor(Idefics3Processor):
 class Qwen3VLProcessor(ImageProcessor):
     """An image keeps about its size, and its tokens have a row and a column."""
 
+    overridable_options = ("min_pixels", "max_pixels", "size")
     default_mrope_section: ClassVar[list[int] | None] = [24, 20, 20]
 
     def _read_options(self, checkpoint: Checkpoint, config: Any) -> None:
-        self._processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(checkpoint.folder)
+        self._processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(checkpoint.folder, **self._overrides)
         self.patches_per_token = self._processor.merge_size**2
 
     def tokens(self, tokenizer: Tokenizer, width: int, height: int) -> ImageTokens:
@@ -147,10 +158,11 @@ class Gemma3Processor(ImageProcessor):
 class Gemma4Processor(ImageProcessor):
     """An image keeps its shape, and is resized to about a fixed number of tokens."""
 
+    overridable_options = ("max_soft_tokens",)
     num_mlp_matrices = 3
 
     def _read_options(self, checkpoint: Checkpoint, config: Any) -> None:
-        self._processor = transformers.Gemma4ImageProcessorPil.from_pretrained(checkpoint.folder)
+        self._processor = transformers.Gemma4ImageProcessorPil.from_pretrained(checkpoint.folder, **self._overrides)
         self._begin_id: int = config.boi_token_id
         self._end_id: int = config.eoi_token_id
         self.patches_per_token = self._processor.pooling_kernel_size**2

@@ -19,11 +19,12 @@ Pixels = npt.NDArray[np.float32]  # [channels, height, width]
 
 
 class _PillowProcessor(ImageProcessor):
+    overridable_options = ("max_patches",)
     default_resample: Image.Resampling
 
     def _read_options(self, checkpoint: Checkpoint, config: Any) -> None:
         nested = checkpoint.json("processor_config.json").get("image_processor")
-        self._options: dict[str, Any] = nested or checkpoint.json("preprocessor_config.json")
+        self._options: dict[str, Any] = (nested or checkpoint.json("preprocessor_config.json")) | self._overrides
         self._resample = Image.Resampling(self._options.get("resample", self.default_resample))
         self._rescale_factor: float = self._options.get("rescale_factor", 1 / 255)
         self._mean = np.array(self._options.get("image_mean", 0.5), np.float32).reshape(-1, 1, 1)

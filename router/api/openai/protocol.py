@@ -176,6 +176,10 @@ class GenerationBody(OpenAIBody, SamplingFields):
         if len(params.logit_bias or ()) * len(prompts) > MAX_BIASES:
             message = f"logit_bias times the prompts is above the limit of {MAX_BIASES} entries."
             raise RequestError(message, "logit_bias")
+        for name in ("mm_processor_kwargs", "media_io_kwargs"):
+            if getattr(self, name, None) and any(prompt.media for prompt in prompts):
+                message = f"{name} is not supported in a request. The server takes --mm-processor-kwargs."
+                raise RequestError(message, name, code="unsupported_parameter")
         inputs = model.input_processor.process(
             prompts,
             params,

@@ -4,8 +4,10 @@ import shutil
 
 import numpy as np
 import pytest
+import transformers
 
 from baton import LLM, SamplingParams
+from common_engine.support.errors import StartupError
 from tests.support.drafters import draft_regardless
 from tests.support.real_model import VISION_MODEL, fetch
 from tests.support.results import exact
@@ -52,6 +54,31 @@ def test_smolvlm_matches_transformers(in_references):
 def test_a_sharded_model_matches_transformers(vision_model, in_references, family, settings):
     result = chat(LLM(vision_model(family), kv_cache_size="4MiB", **settings), conversation())
     assert largest_error(in_references, vision_model(family), conversation(), result) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "num_image_tokens"),
+    [
+        ("Idefics3", {"do_image_splitting": False}, 4),
+        ("SmolVLM", {"size": {"longest_edge": 32}}, 5 * 4),
+        ("Qwen3VL", {"max_pixels": 32 * 32}, 16),
+        ("Gemma4", {"max_soft_tokens": 140}, 11 * 11),
+        ("Llama4", {"max_patches": 1}, 4),
+        ("Kimi_K25", {"max_patches": 16}, 4),
+    ],
+)
+def test_processor_options_set_the_number_of_tokens(vision_model, family, options, num_image_tokens):
+    llm = LLM(vision_model(family), kv_cache_size="4MiB", mm_processor_kwargs=options)
+    placeholder_id = transformers.AutoConfig.from_pretrained(vision_model(family)).image_token_id
+    assert chat(llm, [user_message(picture(96, 96))]).prompt_token_ids.count(placeholder_id) == num_image_tokens
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [({"patch_size": 8}, "it takes min_pixels"), ({"max_pixels": "few"}, "Fix --mm-processor")]
+)
+def test_a_wrong_processor_option_is_refused_at_the_start(vision_model, options, cause):
+    with pytest.raises(StartupError, match=cause):
+        LLM(vision_model("Qwen3VL"), mm_processor_kwargs=options)
 
 
 def test_drafts_change_no_bit(vision_model, monkeypatch):
