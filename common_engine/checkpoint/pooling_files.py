@@ -58,14 +58,21 @@ def _read_pooler_config(checkpoint: Checkpoint) -> PoolerConfig | None:
 def _read_modules(checkpoint: Checkpoint) -> list[tuple[str, str]]:
     """Returns the class and the folder of each of the modules, in the order in which they run."""
     path = checkpoint.folder / "modules.json"
-    modules = json.loads(path.read_bytes()) if path.is_file() else []
-    return [(module["type"].rpartition(".")[2], module["path"]) for module in modules]
+    try:
+        modules = json.loads(path.read_bytes()) if path.is_file() else []
+        return [(module["type"].rpartition(".")[2], module["path"]) for module in modules]
+    except (ValueError, TypeError, AttributeError, LookupError) as error:
+        raise ValueError(f"modules.json is not a list of types and paths: {first_line(error)}") from None
 
 
 def _input_options(checkpoint: Checkpoint, is_encoder: bool) -> PoolerConfig:
     transformer = checkpoint.json("sentence_bert_config.json")
     options = checkpoint.json("config_sentence_transformers.json")
     length = transformer.get("max_seq_length") or checkpoint.json("tokenizer_config.json").get("model_max_length")
+    if length is not None and not (isinstance(length, int | float) and length > 0):
+        raise ValueError(
+            f"max_seq_length, or the tokeniser's model_max_length, is {length!r} and not a positive number"
+        )
     prompts = {name: text or "" for name, text in (options.get("prompts") or {}).items()}
     default_prompt_name = options.get("default_prompt_name")
     if default_prompt_name is not None and default_prompt_name not in prompts:
@@ -109,17 +116,17 @@ def _with_modules(pooler: PoolerConfig, checkpoint: Checkpoint, modules: list[tu
     options = _read_module_config(checkpoint, modules[1][1])
     modes = options.get("pooling_mode") or [mode for flag, mode in _MODES_BY_FLAG.items() if options.get(flag)]
     mode: Any = modes if isinstance(modes, str) else " and ".join(modes) or "mean"
-    pools_prompt = options.get("include_prompt", True)
+    include_prompt = options.get("include_prompt", True)
     if mode not in typing.get_args(PoolingMode):
         raise _unsupported(checkpoint, f"the pooling mode {mode}")
-    if mode == "weightedmean" and not pools_prompt:
+    if mode == "weightedmean" and not include_prompt:
         raise _unsupported(checkpoint, "a weighted mean without its prompt")
     return replace(
         pooler,
         mode=mode,
         dense_layers=tuple(_read_dense(checkpoint, folder) for folder in dense_folders),
         normalizes="Normalize" in kinds,
-        pools_prompt=pools_prompt,
+        include_prompt=include_prompt,
     )
 
 

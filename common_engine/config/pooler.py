@@ -31,7 +31,7 @@ class PoolerConfig:
     # Only an embedding model sets these.
     dense_layers: tuple[DenseConfig, ...] = ()
     normalizes: bool = False
-    pools_prompt: bool = True  # whether the tokens of such a prompt count towards the embedding
+    include_prompt: bool = True  # whether the tokens of one of `prompts` count towards the embedding
 
     # Only a classifier sets these.
     labels: tuple[str, ...] = ()

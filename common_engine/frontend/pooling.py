@@ -1,12 +1,14 @@
 """Makes the requests of a pooling model, and turns their results into embeddings, scores and probabilities."""
 
+import functools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+from tokenizers import Encoding
 
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config.pooler import PoolerConfig
@@ -39,6 +41,11 @@ class PoolingPrompt(NamedTuple):
     second_segment_start: int = 0
 
 
+class _EncodedText(NamedTuple):
+    encoding: Encoding  # It is cut to the model's limit.
+    num_tokens: int  # before the cut
+
+
 class PoolingProcessor:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, config: PoolerConfig) -> None:
         self.config = config
@@ -49,6 +56,7 @@ class PoolingProcessor:
         self._has_token_types = (
             has_token_types and config.is_bidirectional and model_config.get("type_vocab_size", 2) > 1
         )
+        self._classifier_pad_id = model_config.get("pad_token_id") if config.labels else None
         self._tokenizer = tokenizer
         self._prompts = dict(config.prompts)
 
@@ -92,7 +100,9 @@ class PoolingProcessor:
             )
         if self.config.labels:
             pairs = zip(list(queries) * (len(documents) // len(queries)), documents, strict=True)
-            return [self._tokenize(list(pair), params.prompt_name, params, limits) for pair in pairs]
+            # One query goes with every document, and is tokenised only once.
+            encode = functools.lru_cache(maxsize=2)(self._encode)
+            return [self._tokenize(list(pair), params.prompt_name, params, limits, encode) for pair in pairs]
         query_prompt = params.prompt_name or self._first_known(_QUERY_PROMPT_NAMES)
         document_prompt = self._first_known(_DOCUMENT_PROMPT_NAMES)
         prompts = [self._tokenize([query], query_prompt, params, limits) for query in queries]
@@ -102,10 +112,11 @@ class PoolingProcessor:
         self, prompt: PoolingPrompt, limits: Limits, *, priority: int, cache_salt: str, adapter: str
     ) -> Request:
         length = len(prompt.token_ids)
-        start = length - 1 if self.config.mode == "lasttoken" else min(prompt.num_unpooled_tokens, length - 1)
+        is_last = self.config.mode == "lasttoken"
+        start = self._last_position(prompt.token_ids) if is_last else min(prompt.num_unpooled_tokens, length - 1)
         pooling = PoolingSpec(
             start=start,
-            end=start + 1 if self.config.mode == "cls" else length,
+            end=start + 1 if is_last or self.config.mode == "cls" else length,
             is_bidirectional=self.config.is_bidirectional,
             second_segment_start=prompt.second_segment_start,
         )
@@ -146,43 +157,57 @@ class PoolingProcessor:
         vectors = np.stack([_unit_vector(pooled[: params.dimensions]) for pooled in results])
         return list((vectors[:-num_documents] * vectors[-num_documents:]).sum(axis=1).tolist())
 
+    def _last_position(self, token_ids: Sequence[int]) -> int:
+        """As in transformers, a classifier passes over the tokens at the end that have the padding token's id."""
+        positions = reversed(range(len(token_ids)))
+        return next((position for position in positions if token_ids[position] != self._classifier_pad_id), 0)
+
     def _first_known(self, names: Sequence[str]) -> str | None:
         return next((name for name in names if name in self._prompts), None)
 
     def _tokenize(
-        self, texts: list[str], prompt_name: str | None, params: PoolingParams, limits: Limits
+        self,
+        texts: list[str],
+        prompt_name: str | None,
+        params: PoolingParams,
+        limits: Limits,
+        encode: Callable[[str, int], _EncodedText] | None = None,
     ) -> PoolingPrompt:
         """Takes one text or a pair. Truncation keeps the special tokens around them, as sentence-transformers does."""
         prompt = self._prompts.get(prompt_name or self.config.default_prompt_name or "", "")
         texts = [prompt + texts[0], *texts[1:]]
-        if self.config.lowercases:
-            prompt = prompt.lower()
-            texts = [text.lower() for text in texts]
         num_special_tokens = self._tokenizer.num_special_tokens(len(texts) == 2) if params.add_special_tokens else 0
         room = _max_length(params, limits) - num_special_tokens
         if room < 0:
             message = f"truncate_prompt_tokens must leave room for the model's {num_special_tokens} special tokens."
             raise RequestError(message, "truncate_prompt_tokens")
-        encodings = [self._tokenizer.encode_start(text, limits.context) for text in texts]
-        lengths = [len(encoding) for encoding in encodings]
+        encoded = [(encode or self._encode)(text, limits.context) for text in texts]
+        encodings = [each.encoding for each in encoded]
+        lengths = [each.num_tokens for each in encoded]
         if sum(lengths) > room:
             if params.truncate_prompt_tokens is None:
                 raise _too_long(limits)
-            for encoding, length in zip(encodings, _truncated_lengths(lengths, room), strict=True):
-                encoding.truncate(length)
+            encodings = list(map(_truncated, encodings, _truncated_lengths(lengths, room)))
         joined = self._tokenizer.join(encodings, add_special_tokens=params.add_special_tokens)
         if not len(joined):
             raise RequestError("An input has no tokens.", "input")
         return PoolingPrompt(joined.ids, self._num_unpooled_tokens(prompt), self._second_segment_start(joined))
 
+    def _encode(self, text: str, max_tokens: int) -> _EncodedText:
+        encoding = self._tokenizer.encode_start(self._cased(text), max_tokens)
+        return _EncodedText(_truncated(encoding, max_tokens), len(encoding))
+
+    def _cased(self, text: str) -> str:
+        return text.lower() if self.config.lowercases else text
+
     def _num_unpooled_tokens(self, prompt: str) -> int:
-        """A prompt that is not pooled takes the special tokens before it along, but not the one at the end."""
-        if not prompt or self.config.pools_prompt:
+        """As in sentence-transformers, the special tokens before a prompt are left out with it."""
+        if not prompt or self.config.include_prompt:
             return 0
-        token_ids = self._tokenizer.encode(prompt)
+        token_ids = self._tokenizer.encode(self._cased(prompt))
         return len(token_ids) - (token_ids[-1] in self._tokenizer.special_ids)
 
-    def _second_segment_start(self, encoding: Any) -> int:
+    def _second_segment_start(self, encoding: Encoding) -> int:
         type_ids: list[int] = encoding.type_ids
         return type_ids.index(1) if self._has_token_types and type_ids[-1] == 1 else 0
 
@@ -190,6 +215,17 @@ class PoolingProcessor:
 def _max_length(params: PoolingParams, limits: Limits) -> int:
     length = params.truncate_prompt_tokens
     return limits.context if length is None or length == -1 else length
+
+
+def _truncated(encoding: Encoding, length: int) -> Encoding:
+    """Returns a shortened copy."""
+    if len(encoding) <= length:
+        return encoding
+    copy = Encoding.merge([encoding])
+    # A cut keeps the rest as overflowing pieces, which a pair would multiply. A second cut leaves only one.
+    copy.truncate(length + 1)
+    copy.truncate(length)
+    return copy
 
 
 def _truncated_lengths(lengths: list[int], room: int) -> list[int]:

@@ -78,13 +78,15 @@ def test_minilm_and_its_reranker_match_sentence_transformers(in_references):
 @pytest.mark.parametrize("family", ["Bert", "Roberta", "Qwen3"])
 def test_probabilities_match_transformers(tmp_path, family):
     if family == "Qwen3":
-        save_tiny_model(tmp_path, family=family, head_dim=16, dtype="float32")
+        save_tiny_model(tmp_path, family=family, head_dim=16, dtype="float32", pad_token_id=2)
         classifier = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path, num_labels=3)
         classifier.save_pretrained(tmp_path)
     else:
         save_encoder(tmp_path, family, num_labels=3)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
-    for result in LLM(tmp_path, **SMALL).classify([random_prompt(1), random_prompt(70)], use_tqdm=False):
+    for result in LLM(tmp_path, **SMALL).classify(
+        [random_prompt(1), random_prompt(70), [*random_prompt(31), 2, 2]], use_tqdm=False
+    ):
         expected = model(torch.tensor([result.prompt_token_ids])).logits[0].softmax(0)
         assert result.outputs.probs == pytest.approx(expected.tolist(), abs=1e-4)
 
@@ -155,4 +157,10 @@ def test_files_that_baton_cannot_follow_are_refused_by_name(tmp_path):
     modules = json.loads((tmp_path / "modules.json").read_text())
     (tmp_path / "modules.json").write_text(json.dumps([*modules, {"path": "3", "type": "own.LSTM"}]))
     with pytest.raises(StartupError, match="the modules Transformer, Pooling, Normalize, LSTM"):
+        LLM(tmp_path)
+    edit_json(tmp_path / "sentence_bert_config.json", max_seq_length="80")
+    with pytest.raises(StartupError, match=r"max_seq_length.* is '80'"):
+        LLM(tmp_path)
+    (tmp_path / "modules.json").write_text("[,]")
+    with pytest.raises(StartupError, match=r"modules\.json is not a list"):
         LLM(tmp_path)
