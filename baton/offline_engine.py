@@ -1,6 +1,7 @@
 """Drives an engine in the caller's thread, and does the work that a node's services would do for it."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +19,8 @@ class OfflineEngine:
         self._engine = engine
         self._has_worker_processes = settings.world_size > 1
         self._encoder = engine.media_encoder
+        # Sequences share one copy of an item, for as long as any of them holds it.
+        self._copies = weakref.WeakValueDictionary[bytes, Embeddings]()
         if self._encoder:
             bytes_per_token = self._encoder.bytes_per_token
             self._encoder_cache = EncoderCache(settings.encoder_cache_bytes(bytes_per_token), bytes_per_token)
@@ -65,8 +68,16 @@ class OfflineEngine:
 
     def _embeddings(self, item: MediaItem, cache_salt: str) -> Embeddings:
         assert self._encoder
-        cache = self._encoder_cache
         key = embeddings_key(self._encoder.identity, cache_salt, item)
+        embeddings = self._copies.get(key)
+        if embeddings is None:
+            embeddings = self._read_or_encode(key, item)
+            self._copies[key] = embeddings
+        return embeddings
+
+    def _read_or_encode(self, key: bytes, item: MediaItem) -> Embeddings:
+        assert self._encoder
+        cache = self._encoder_cache
         if block_ids := cache.retain(key, item.num_embeddings):
             embeddings = cache.read(block_ids, item.num_embeddings)
         else:

@@ -1,5 +1,6 @@
 """A node of the encode pool. It has a model's vision tower, and neither its language model nor a KV cache."""
 
+import asyncio
 import contextlib
 import dataclasses
 from collections.abc import Awaitable
@@ -12,7 +13,7 @@ from common_engine.loading.parsed_checkpoint import ParsedCheckpoint
 from common_engine.loading.stored_weights import match_stored_weights
 from common_engine.media_encoder.interface import MediaEncoder
 from common_engine.media_encoder.loader import check_takes_images, open_media_encoder
-from common_engine.node.server import Node
+from common_engine.node.server import CHECK_SECONDS, Node
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.fingerprint import random_weights_digest, weights_digest
 from common_engine.protocol.request import Limits
@@ -21,7 +22,7 @@ from common_engine.support.daemon_thread import in_daemon_thread
 from common_engine.support.digests import file_digests
 from common_engine.support.resources import usable_cores
 from kv_store.directory.factory import open_directory
-from kv_store.services import make_embedding_service, open_store_client
+from kv_store.services import make_encoder_cache_service, open_store_client
 
 
 class EncodeNode(Node):
@@ -30,23 +31,30 @@ class EncodeNode(Node):
         # It may be given the flags of the whole cluster, but a tower runs in one process.
         settings = dataclasses.replace(settings, tensor_parallel_size=1, pipeline_parallel_size=1, lora_modules=None)
         directory, token = open_directory(settings)
-        self._embeddings = make_embedding_service(settings, open_store_client(settings), token, encodes_for_others=True)
-        super().__init__(settings, "encode", [self._embeddings], directory, token)
+        self._encoder_cache = make_encoder_cache_service(
+            settings, open_store_client(settings), token, encodes_for_others=True
+        )
+        super().__init__(settings, "encode", [self._encoder_cache], directory, token)
 
     async def _start(
         self, checkpoint: Checkpoint, address: str, cleanup: contextlib.AsyncExitStack
     ) -> tuple[pb.NodeStatus, list[Awaitable[None]]]:
         encoder, weights = await in_daemon_thread(lambda: self._open_encoder(checkpoint))
-        await self._embeddings.open(encoder, address)
+        await self._encoder_cache.open(encoder, address)
         limits = Limits(0, 0, 0, takes_priorities=False, tasks=TASKS_BY_ROLE["encode"])
         description = pb.NodeStatus(
             fingerprint={"weights": weights}, limits=encode_limits(limits), connector=self._settings.connector
         )
-        return description, []
+        return description, [self._check_health()]
+
+    async def _check_health(self) -> None:
+        while True:
+            await asyncio.sleep(CHECK_SECONDS)
+            self._encoder_cache.check_health()
 
     def _add_load(self, status: pb.NodeStatus) -> None:
-        status.load.running = min(self._embeddings.num_encodings, 1)
-        status.load.waiting = self._embeddings.num_encodings - status.load.running
+        status.load.running = min(self._encoder_cache.num_queued_items, 1)
+        status.load.waiting = self._encoder_cache.num_queued_items - status.load.running
 
     def _open_encoder(self, checkpoint: Checkpoint) -> tuple[MediaEncoder, str]:
         """Also returns the digest of the model's weights."""

@@ -21,10 +21,9 @@ SettingField = dataclasses.Field[Any]
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 _UNIT_BYTES = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
-# The keys are the first words of pydantic's error types, such as `int_parsing` and `string_type`.
 # These settings are text that holds a JSON object, for which a file or `LLM` may give the object itself.
 JSON_SETTINGS = ("hf_overrides", "limit_mm_per_prompt", "mm_processor_kwargs")
-
+# The keys are the first words of pydantic's error types, such as `int_parsing` and `string_type`.
 _TYPE_DESCRIPTIONS = {
     "bool": "true or false",
     "int": "a whole number",

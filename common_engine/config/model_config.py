@@ -130,7 +130,7 @@ class MediaEncoderConfig:
     modality: Literal["image", "audio"]
     embedding_size: int  # the values for each placeholder token
     num_params: int = 0  # This and the next are estimates.
-    cost_in_tokens: float = 0  # the arithmetic for one embedding, in that of one token of the language model
+    cost_in_tokens: float = 0  # One embedding takes as much arithmetic as this many tokens of the language model.
     max_bidirectional_tokens: int = 0  # the most tokens of an image that attend to each other in both directions
     has_mrope: bool = False
 

@@ -207,7 +207,7 @@ class ModelSize:
             return self._num_mla_params(config.mla)
         num_kv_heads = layer.num_kv_heads if layer.kv_source is None or config.has_encoder_layers else 0
         num_params = 2 * (config.num_heads + num_kv_heads) * layer.head_dim * config.hidden_size
-        # Cross-attention has as many again.
+        # A decoder layer's cross-attention is as large as its self-attention.
         return 2 * num_params if config.encoder else num_params
 
     def _num_mla_params(self, mla: MLAConfig) -> int:

@@ -4,7 +4,7 @@ import dataclasses
 
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.checkpoint.pooling_files import read_pooler_config
-from common_engine.frontend.multimodal.families import PROCESSOR_FILES
+from common_engine.frontend.multimodal.families import PROCESSOR_FILES, takes_media
 from common_engine.frontend.tokenizer import vocabulary_file
 from common_engine.support.digests import digest_of, file_digest, file_stamp
 from common_engine.support.errors import StartupError
@@ -20,8 +20,9 @@ def tokenizer_digest(checkpoint: Checkpoint) -> str:
 def config_digest(checkpoint: Checkpoint) -> str:
     """Covers config.json, and any other file that changes what the model is given or how its output is pooled."""
     config = {key: value for key, value in checkpoint.json("config.json").items() if key not in _IGNORED_CONFIG_KEYS}
-    processor_options = [*map(checkpoint.json, PROCESSOR_FILES), checkpoint.source.processor_overrides()]
-    others = [options for options in processor_options if options]
+    others = []
+    if takes_media(checkpoint):
+        others += [*map(checkpoint.json, PROCESSOR_FILES), checkpoint.source.processor_overrides()]
     if pooler := read_pooler_config(checkpoint):
         others.append(dataclasses.asdict(pooler))
     return digest_of([config, *others] if others else config)

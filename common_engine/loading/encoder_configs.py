@@ -8,7 +8,7 @@ from common_engine.loading.native_config import load_with_transformers
 from common_engine.models.hf_config import HFConfig
 from common_engine.support.digests import digest_of
 
-# These are the classes of checkpoint whose heads are either used or of no account for an embedding.
+# Baton runs the head of a sequence classifier. The other classes here give embeddings, which need no head.
 _BERT_SUFFIXES = ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification")
 # T5 has relative positions, and so no limit of its own. This is the length at which it was trained.
 _T5_POSITIONS = 512

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import EngineSettings
 from common_engine.config.model_config import ModelConfig
-from common_engine.frontend.model_identity import config_digest
+from common_engine.frontend.model_identity import config_digest, weights_origin
 from common_engine.media_encoder.interface import MediaEncoder
 from common_engine.protocol.media import Embeddings, MediaItem
 from common_engine.support.digests import digest_of
@@ -44,6 +44,7 @@ class _LazyMediaEncoder:
         self._settings = settings
         self._checkpoint = checkpoint
         self._dtype = config.dtype
+        self._weights_origin = weights_origin(checkpoint)
 
     def load(self) -> None:
         _ = self._compute
@@ -72,5 +73,8 @@ class _LazyMediaEncoder:
         from common_engine.media_encoder.vision_tower import VisionTower
 
         tower = VisionTower(self._settings, self._checkpoint, self._dtype)
+        # A decode node gets here long after its start, and `identity` must not vouch for other weights.
+        if weights_origin(self._checkpoint) != self._weights_origin:
+            raise StartupError(f"The weights in {self._settings.model} have changed. Restart this node.")
         log.info(f"Loaded the vision tower in {time.monotonic() - start:.1f} s.")
         return tower

@@ -31,5 +31,8 @@ class Service:
     def add_status(self, status: pb.NodeStatus, request: pb.StatusRequest) -> None:
         """Fills in the service's own fields."""
 
+    def check_health(self) -> None:
+        """Raises a StartupError if the node can only recover by being restarted."""
+
     async def close(self) -> None:
         """Releases the service's resources. It is called even if `start` was not."""

@@ -171,7 +171,7 @@ class Limits:
         if not request.num_prompt_tokens:
             raise RequestError("The prompt is empty.", "prompt")
         if request.media and Task.ENCODE not in self.tasks:
-            raise RequestError("The nodes take no images, as they were started with --language-model-only.", "messages")
+            raise RequestError("The nodes take only text.", "messages")
         self._check_encoder_prompt(request)
         self.check_length(len(request.prompt), request.max_output_tokens)
         check_token_ids("prompt", request.prompt, self.vocab_size)

@@ -27,7 +27,7 @@ TASKS_BY_ROLE: dict[Role, frozenset[Task]] = {
 _PARAM_NAMES = tuple(pb.Params.DESCRIPTOR.fields_by_name)
 _WIRE_TASKS = {task: getattr(pb, f"TASK_{task.name}") for task in Task}
 _TASKS = {number: task for task, number in _WIRE_TASKS.items()}
-_IMPLIED_TASKS = {"encode": Task.ENCODE, "prefill": Task.PREFILL, "decode": Task.GENERATE}
+_IMPLIED_TASKS = {"prefill": frozenset({Task.PREFILL}), "decode": frozenset({Task.GENERATE})}
 
 
 def fields_of(message: Message) -> dict[str, Any]:
@@ -181,5 +181,5 @@ def decode_limits(message: pb.Limits, role: Role) -> Limits:
     tasks = frozenset(_TASKS[number] for number in message.tasks if number in _TASKS)
     fields = fields_of(message)
     fields["adapters"] = dict(message.adapters)
-    fields["tasks"] = tasks if message.tasks else frozenset({_IMPLIED_TASKS[role]})
+    fields["tasks"] = tasks if message.tasks else _IMPLIED_TASKS.get(role, frozenset())
     return Limits(**fields)

@@ -47,7 +47,7 @@ class Runner(Protocol):
         """Samples from the last `forward`. Calling the result waits for the output."""
 
     def pool(self, lengths: list[int], mode: PoolingMode) -> Callable[[], SamplerOutput]:
-        """Pools the output rows of the last `forward`, of which each prompt has so many. It yields a single array."""
+        """Pools the output rows of the last `forward` into one array. `lengths` has each prompt's number of rows."""
 
     def synchronize(self) -> None:
         """Waits for all queued work after an error. Raises EngineLost if no further step can run."""

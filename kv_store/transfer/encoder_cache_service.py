@@ -6,10 +6,9 @@ It also serves them to other nodes. They move through a connector of their own, 
 import asyncio
 import contextlib
 import logging
-import time
+import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,6 +18,7 @@ from common_engine.config import EncoderCacheSettings
 from common_engine.kv_cache.encoder_cache import EncoderCache
 from common_engine.media_encoder.interface import MediaEncoder
 from common_engine.node.cache_log import CacheLog
+from common_engine.node.encoder_runner import EncoderRunner
 from common_engine.node.engine_client import EngineClient
 from common_engine.node.service import Service
 from common_engine.protocol import node_pb2 as pb
@@ -28,29 +28,17 @@ from common_engine.protocol.media import Embeddings, MediaItem, embeddings_key
 from common_engine.protocol.membership import ClusterToken
 from common_engine.protocol.rpc import credentials, describe, open_channel
 from common_engine.protocol.wire import decode_media_item, encode_media_item
-from common_engine.support.errors import RequestError, first_line
+from common_engine.support.errors import RequestError
 from kv_store.connectors.interface import STALL_SECONDS, KVConnector, Pull, TransferError
 from kv_store.threads import run_to_completion
 
 log = logging.getLogger("baton.media")
 
-# Keep-alives find a dead node. This only bounds an encoder, or its queue, that never moves.
+# Keep-alives find a dead node. This only bounds the wait behind another node's queue.
 _ENCODE_SECONDS = 300.0
-# Each new measurement of the encoder's speed has this weight in the estimate.
-_SPEED_UPDATE = 0.3
 
 
-@dataclass
-class _Encoding:
-    """An item that this node encodes once, however many requests wait for it."""
-
-    task: asyncio.Task[Embeddings]
-    num_tokens: int
-    num_waiters: int = 0
-    has_started: bool = False
-
-
-class EmbeddingService(Service):
+class EncoderCacheService(Service):
     """It does nothing in a node whose model takes no media."""
 
     _cache: EncoderCache
@@ -71,25 +59,27 @@ class EmbeddingService(Service):
         self._connector_name = connector_name
         self._token = token
         self._encodes_for_others = encodes_for_others
-        self._encoder: MediaEncoder | None = None
+        self._runner: EncoderRunner | None = None
         self._connector: KVConnector | None = None
-        self._encoder_thread = ThreadPoolExecutor(1, "encoder")
         self._copy_thread = ThreadPoolExecutor(1, "encoder-cache")
-        self._encoder_lock = asyncio.Lock()
-        self._encodings: dict[bytes, _Encoding] = {}
+        # The sequences that need an item get it one after the other, and share one copy for as long as any holds it.
+        self._locks = weakref.WeakValueDictionary[bytes, asyncio.Lock]()
+        self._copies = weakref.WeakValueDictionary[bytes, Embeddings]()
         self._cache_log = CacheLog()
         self._counters = pb.Load()
         self._num_leases = 0
-        self._seconds_per_token = 0.0
-        self._is_measured = False
 
     @property
     def is_idle(self) -> bool:
-        return not self._encodings and not self._num_leases
+        return not self.num_queued_items and not self._num_leases
 
     @property
-    def num_encodings(self) -> int:
-        return len(self._encodings)
+    def num_queued_items(self) -> int:
+        return self._runner.num_items if self._runner else 0
+
+    def check_health(self) -> None:
+        if self._runner:
+            self._runner.check_health()
 
     def register(self, server: grpc.aio.Server) -> None:
         pb_grpc.add_EncodeServicer_to_server(self, server)
@@ -97,27 +87,29 @@ class EmbeddingService(Service):
     async def start(self, engine: EngineClient, address: str) -> None:
         if engine.media_encoder:
             # Until an item has been encoded, the encoder is taken to do arithmetic as fast as the language model.
-            self._seconds_per_token = engine.media_encoder.config.cost_in_tokens * engine.step_time().per_token_in_bulk
-            await self.open(engine.media_encoder, address)
+            seconds_per_token = engine.media_encoder.config.cost_in_tokens * engine.step_time().per_token_in_bulk
+            await self.open(engine.media_encoder, address, seconds_per_token)
 
-    async def open(self, encoder: MediaEncoder, address: str) -> None:
+    async def open(self, encoder: MediaEncoder, address: str, seconds_per_token: float = 0) -> None:
         """This is `start` for a node that has no engine."""
         self._address = address
         self._cache = EncoderCache(self._settings.encoder_cache_bytes(encoder.bytes_per_token), encoder.bytes_per_token)
         self._connector = self._make_connector()
         await self._connector.start(self._cache.memory)
+        runner = EncoderRunner(encoder, seconds_per_token, self._store)
         # An encoder without weights takes no memory, so nothing is gained by making the first request wait for it.
         if self._encodes_for_others or not encoder.config.num_params:
-            await asyncio.wrap_future(self._encoder_thread.submit(encoder.load))
-        self._encoder = encoder
+            await runner.load()
+        self._runner = runner
 
     def add_status(self, status: pb.NodeStatus, request: pb.StatusRequest) -> None:
-        if self._encoder is None:
+        if self._runner is None:
             return
         status.load.MergeFrom(self._counters)
-        status.encoder.identity = self._encoder.identity
-        status.encoder.seconds_per_token = self._seconds_per_token
-        status.encoder.queued_tokens = sum(encoding.num_tokens for encoding in self._encodings.values())
+        status.load.media_encoded = self._runner.num_encoded
+        status.encoder.identity = self._runner.encoder.identity
+        status.encoder.seconds_per_token = self._runner.seconds_per_token
+        status.encoder.queued_tokens = self._runner.num_tokens
         if request.HasField("encoder_cache_events_seen"):
             self._cache_log.write_update(status.encoder.cache, request.encoder_cache_events_seen)
 
@@ -127,14 +119,25 @@ class EmbeddingService(Service):
 
     async def get(self, item: MediaItem, cache_salt: str, sources: Sequence[str]) -> Embeddings:
         """`sources` are the addresses of nodes to ask, where "" stands for none. It raises only `RequestError`."""
-        assert self._encoder
-        key = embeddings_key(self._encoder.identity, cache_salt, item)
+        assert self._runner
+        key = embeddings_key(self._runner.encoder.identity, cache_salt, item)
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            embeddings = self._copies.get(key)
+            if embeddings is None:
+                embeddings = await self._obtain(key, item, cache_salt, sources)
+                self._copies[key] = embeddings
+            else:
+                self._counters.media_from_cache += 1
+            return embeddings
+
+    async def _obtain(self, key: bytes, item: MediaItem, cache_salt: str, sources: Sequence[str]) -> Embeddings:
+        assert self._runner
         with self._holding(self._cache.retain(key, item.num_embeddings)) as block_ids:
             if block_ids:
                 self._counters.media_from_cache += 1
                 return await self._read(block_ids, item)
         for address in dict.fromkeys(sources):
-            if address in ("", self._address) or key in self._encodings:
+            if address in ("", self._address) or key in self._runner:
                 continue
             try:
                 return await self._fetch(address, key, item, cache_salt)
@@ -145,7 +148,7 @@ class EmbeddingService(Service):
                 log.warning(
                     f"Cannot get embeddings from the node at {address}, and going on without it: {describe(error)}"
                 )
-        return await self._encode(key, item)
+        return await self._runner.encode(key, item, cache_salt)
 
     async def Encode(self, commands: AsyncIterator[pb.LeaseCommand], context: Any) -> None:
         commands = aiter(commands)
@@ -162,17 +165,17 @@ class EmbeddingService(Service):
             self._num_leases -= 1
 
     async def _serve_lease(self, start: pb.LeaseStart, commands: AsyncIterator[pb.LeaseCommand], context: Any) -> None:
-        if self._encoder is None or self._connector is None:
+        if self._runner is None or self._connector is None:
             raise TransferError("it has no encoder, or is still starting")
-        if (start.encoder_identity, start.connector) != (self._encoder.identity, self._connector_name):
+        if (start.encoder_identity, start.connector) != (self._runner.encoder.identity, self._connector_name):
             raise TransferError("its weights, its dtype or its connector differs")
         item = decode_media_item(start.media_item)
-        key = embeddings_key(self._encoder.identity, start.cache_salt, item)
+        key = embeddings_key(self._runner.encoder.identity, start.cache_salt, item)
         retained = self._cache.retain(key, item.num_embeddings)
         if retained:
             self._counters.media_from_cache += 1
-        elif self._encodes_for_others or key in self._encodings:
-            await self._encode(key, item)
+        elif self._encodes_for_others or key in self._runner:
+            await self._runner.encode(key, item, start.cache_salt)
             retained = self._cache.retain(key, item.num_embeddings)
         with self._holding(retained) as block_ids, self._connector.lease() as lease:
             if not block_ids:
@@ -183,12 +186,12 @@ class EmbeddingService(Service):
                 await context.write(pb.LeaseUpdate(blocks_confirmed=command.blocks_read))
 
     async def _fetch(self, address: str, key: bytes, item: MediaItem, cache_salt: str) -> Embeddings:
-        assert self._encoder
+        assert self._runner
         assert self._connector
         start = pb.LeaseStart(
             media_item=encode_media_item(item),
             cache_salt=cache_salt,
-            encoder_identity=self._encoder.identity,
+            encoder_identity=self._runner.encoder.identity,
             connector=self._connector_name,
         )
         async with open_channel(address) as channel:
@@ -212,53 +215,11 @@ class EmbeddingService(Service):
             self._cache.block_pool.quarantine(abandoned.block_ids)
             abandoned.ended.add_done_callback(lambda _: self._cache.block_pool.end_quarantine(abandoned.block_ids))
 
-    async def _encode(self, key: bytes, item: MediaItem) -> Embeddings:
-        if key not in self._encodings:
-            self._encodings[key] = _Encoding(asyncio.create_task(self._run_encoder(key, item)), item.num_embeddings)
-        encoding = self._encodings[key]
-        encoding.num_waiters += 1
-        try:
-            async with asyncio.timeout(_ENCODE_SECONDS):
-                return await asyncio.shield(encoding.task)
-        except TimeoutError:
-            raise RequestError(f"The media was not encoded within {_ENCODE_SECONDS:g} s.", status=500) from None
-        finally:
-            encoding.num_waiters -= 1
-            # An item that has started is finished and cached, since its client may well try again.
-            if not encoding.num_waiters and not encoding.has_started:
-                encoding.task.cancel()
-                del self._encodings[key]
-
-    async def _run_encoder(self, key: bytes, item: MediaItem) -> Embeddings:
-        async with self._encoder_lock:
-            self._encodings[key].has_started = True
-            try:
-                embeddings = await asyncio.wrap_future(self._encoder_thread.submit(self._encode_and_time, item))
-                self._counters.media_encoded += 1
-                with self._holding(self._cache.allocate(item.num_embeddings)) as block_ids:
-                    if block_ids:
-                        await run_to_completion(self._copy_thread, partial(self._cache.write, block_ids, embeddings))
-                        self._cache.commit(key, block_ids)
-                return embeddings
-            finally:
-                del self._encodings[key]
-
-    def _encode_and_time(self, item: MediaItem) -> Embeddings:
-        assert self._encoder
-        try:
-            self._encoder.load()
-            start = time.monotonic()
-            embeddings = self._encoder.encode(item)
-        except RequestError:
-            raise
-        except Exception as error:
-            log.exception("The encoder failed.")
-            raise RequestError(f"The encoder failed on this request: {first_line(error)}", status=500) from None
-        seconds_per_token = (time.monotonic() - start) / item.num_embeddings
-        weight = _SPEED_UPDATE if self._is_measured else 1
-        self._seconds_per_token += weight * (seconds_per_token - self._seconds_per_token)
-        self._is_measured = True
-        return embeddings
+    async def _store(self, key: bytes, embeddings: Embeddings) -> None:
+        with self._holding(self._cache.allocate(len(embeddings))) as block_ids:
+            if block_ids:
+                await run_to_completion(self._copy_thread, partial(self._cache.write, block_ids, embeddings))
+                self._cache.commit(key, block_ids)
 
     async def _read(self, block_ids: list[int], item: MediaItem) -> Embeddings:
         return await run_to_completion(self._copy_thread, partial(self._cache.read, block_ids, item.num_embeddings))

@@ -20,7 +20,7 @@ from common_engine.protocol.rpc import describe
 from common_engine.protocol.wire import encode_request
 from common_engine.support.errors import RequestError
 from kv_store.transfer.consumer import KVConsumer, MeanBlockTime
-from kv_store.transfer.embeddings import EmbeddingService
+from kv_store.transfer.encoder_cache_service import EncoderCacheService
 from kv_store.transfer.fetch_progress import FetchProgress, FetchTimes
 from kv_store.transfer.producer import transfer_fingerprint
 from kv_store.transfer.tiers import CacheTiers
@@ -44,6 +44,7 @@ class _RequestSources:
     prefill_address: str
     times: FetchTimes = field(default_factory=FetchTimes)
     tasks: dict[int, asyncio.Task[None]] = field(default_factory=dict)  # by choice
+    encodings: dict[int, asyncio.Task[None]] = field(default_factory=dict)  # by choice
 
 
 class KVFetcher(Service):
@@ -52,9 +53,9 @@ class KVFetcher(Service):
     _store_block_time: MeanBlockTime
 
     def __init__(
-        self, tiers: CacheTiers, consumer: KVConsumer, connector_name: str, embeddings: EmbeddingService
+        self, tiers: CacheTiers, consumer: KVConsumer, connector_name: str, encoder_cache: EncoderCacheService
     ) -> None:
-        self._embeddings = embeddings
+        self._encoder_cache = encoder_cache
         self._tiers = tiers
         self._consumer = consumer
         self._connector_name = connector_name
@@ -84,7 +85,7 @@ class KVFetcher(Service):
             return
         if choice is None:
             del self._requests[request_id]
-            for task in sources.tasks.values():
+            for task in (*sources.tasks.values(), *sources.encodings.values()):
                 task.cancel()
         elif choice in sources.tasks:
             sources.tasks[choice].cancel()
@@ -103,7 +104,7 @@ class KVFetcher(Service):
             elif isinstance(event, Fetch):
                 self._start_fetch(event)
             elif isinstance(event, EncodeMedia) and (sources := self._requests.get(event.request_id)):
-                sources.tasks[event.choice] = asyncio.create_task(self._get_embeddings(event, sources))
+                self._start_encoding(event, sources)
 
     def add_status(self, status: pb.NodeStatus, request: pb.StatusRequest) -> None:
         status.load.MergeFrom(self._counters)
@@ -126,6 +127,13 @@ class KVFetcher(Service):
         # A callback runs even if the task is cancelled before it starts.
         task.add_done_callback(lambda _: progress.finish())
 
+    def _start_encoding(self, event: EncodeMedia, sources: _RequestSources) -> None:
+        task = asyncio.create_task(self._get_embeddings(event, sources))
+        # A sequence that was preempted while it waited asks again.
+        if earlier := sources.encodings.get(event.choice):
+            earlier.cancel()
+        sources.encodings[event.choice] = task
+
     async def _get_embeddings(self, event: EncodeMedia, sources: _RequestSources) -> None:
         request = sources.request
         addresses = {
@@ -135,7 +143,7 @@ class KVFetcher(Service):
         for item in event.items:
             # A decode node computes the prompt's last block. If that has a part of an item, the prefill node has it.
             candidates = [addresses.get(item.digest, ""), sources.prefill_address]
-            tasks[item.digest] = asyncio.create_task(self._embeddings.get(item, request.cache_salt, candidates))
+            tasks[item.digest] = asyncio.create_task(self._encoder_cache.get(item, request.cache_salt, candidates))
         try:
             await asyncio.gather(*tasks.values())
             self._engine.finish_encoding(event, {digest: task.result() for digest, task in tasks.items()})

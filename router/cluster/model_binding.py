@@ -83,7 +83,10 @@ class ModelBinding:
             return Exclusion("tokenizer", f"its model ({status.model}) has another tokeniser than the router's")
         # The previous release does not report its config.
         if status.config_digest and status.config_digest != self._config_digest:
-            return Exclusion("config", f"its model ({status.model}) has another config.json than the router's")
+            others = "or other options for images, audio or pooling"
+            return Exclusion(
+                "config", f"its model ({status.model}) has another config.json than the router's, {others}"
+            )
         if weights and not known:
             self._digest_wanted.set()
             if self._is_finding_digest or self._weights:

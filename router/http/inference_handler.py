@@ -1,10 +1,11 @@
 """Handles the requests that run the model: admits them, starts their streams, and writes their output."""
 
+import asyncio
 import time
 import typing
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Send
@@ -34,9 +35,11 @@ from router.services import Services
 from router.slo import Slo
 from router.streams.beam_search import BeamSearchRunner
 from router.streams.dispatcher import Dispatcher
-from router.streams.generation import Generation, RoutingHints, Stream, StreamedDelta, build_streams
+from router.streams.generation import KEEP_ALIVE_SECONDS, Generation, RoutingHints, Stream, StreamedDelta, build_streams
 from router.streams.stats import Usage
 from router.streams.transcription import TranscriptionRunner
+
+T = TypeVar("T")
 
 _PLACEMENT_MODES = typing.get_args(PlacementMode)
 _EVENT_STREAM_HEADERS = {
@@ -129,24 +132,39 @@ class InferenceHandler(Handler):
         writer = self._writer
         runner = TranscriptionRunner(prepared, self._services, model, hints, self._generation, self._memory)
         pieces = runner.run()
-        # The first piece is awaited before a stream starts, so that a refusal still has its status.
-        text = await anext(pieces, None)
         if not prepared.is_streamed:
             async for _ in pieces:
                 pass
             await self._send_body(reply.whole(runner.transcript), reply.content_type)
             return
+        # The first piece is awaited before the stream starts, so that a refusal still has its status.
+        text = await anext(pieces, None)
         await writer.start(_EVENT_STREAM_HEADERS | self._response_headers())
         try:
             while text is not None:
                 await writer.write(reply.stream(text))
-                text = await anext(pieces, None)
-        except RequestError as error:
+                text = await self._with_keep_alives(anext(pieces, None))
+        except ClientDisconnect:
+            raise
+        except Exception as error:
             await writer.write(reply.fail_stream(await self._fail(error)))
         else:
             await writer.write(reply.end_stream(runner.transcript))
             self._context.status = 200
         await writer.end()
+
+    async def _with_keep_alives(self, work: Awaitable[T]) -> T:
+        task = asyncio.ensure_future(work)
+        try:
+            await asyncio.wait([task], timeout=KEEP_ALIVE_SECONDS)
+            while not task.done():
+                await self._writer.write([_KEEP_ALIVE_COMMENT])
+                await asyncio.wait([task], timeout=KEEP_ALIVE_SECONDS)
+            return task.result()
+        finally:
+            # The work must release its memory before the request does.
+            task.cancel()
+            await asyncio.wait([task])
 
     def _make_streams(
         self,

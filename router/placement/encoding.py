@@ -7,7 +7,7 @@ from typing import NamedTuple
 from router.placement.node_view import NodeView
 
 
-class MediaPlan(NamedTuple):
+class MediaPlacement(NamedTuple):
     key: int  # the short form of its `embeddings_key`
     end: int  # the position after its last token
     num_tokens: int
@@ -17,20 +17,20 @@ class MediaPlan(NamedTuple):
 
 
 def choose_sources(
-    items: Sequence[MediaPlan], nodes: Sequence[NodeView], encode_nodes: Sequence[NodeView], now: float
-) -> list[MediaPlan]:
+    items: Sequence[MediaPlacement], nodes: Sequence[NodeView], encode_nodes: Sequence[NodeView], now: float
+) -> list[MediaPlacement]:
     """An item comes from any of `nodes` that has it, or else from the encode node that would finish it first."""
     # An encode node has no estimate of its speed before its first item.
     usual_speed = max((node.encoder.seconds_per_token for node in nodes), default=0)
     num_queued = {node: node.encoder.queued_tokens for node in encode_nodes}
-    plans: dict[int, MediaPlan] = {}
+    placements: dict[int, MediaPlacement] = {}
     for item in items:
-        if item.key in plans:
+        if item.key in placements:
             continue
         available_at = {node: node.encoder.cache.available_at(item.key) for node in nodes}
         holder = min(nodes, key=available_at.__getitem__, default=None)
         if holder and available_at[holder] < math.inf:
-            plans[item.key] = item._replace(source=holder, ready_in=max(available_at[holder] - now, 0))
+            placements[item.key] = item._replace(source=holder, ready_in=max(available_at[holder] - now, 0))
         elif encode_nodes:
             seconds = {
                 node: (num_queued[node] + item.num_tokens) * (node.encoder.seconds_per_token or usual_speed)
@@ -38,17 +38,19 @@ def choose_sources(
             }
             source = min(encode_nodes, key=lambda node: (seconds[node], num_queued[node]))
             num_queued[source] += item.num_tokens
-            plans[item.key] = item._replace(source=source, ready_in=seconds[source])
+            placements[item.key] = item._replace(source=source, ready_in=seconds[source])
         else:
-            plans[item.key] = item
-    return [plans[item.key]._replace(end=item.end) for item in items]
+            placements[item.key] = item
+    return [placements[item.key]._replace(end=item.end) for item in items]
 
 
-def estimate_encoding(node: NodeView, plans: Sequence[MediaPlan], num_cached_tokens: int) -> tuple[float, float]:
+def estimate_encoding(
+    node: NodeView, placements: Sequence[MediaPlacement], num_cached_tokens: int
+) -> tuple[float, float]:
     """Returns how long a prompt on this node waits for its embeddings, and how long the node itself encodes them."""
-    needed = _needed(plans, num_cached_tokens)
-    remote_seconds = max((plan.ready_in for plan in needed), default=0)
-    num_own_tokens = sum(plan.num_tokens for plan in needed if plan.source is None)
+    needed = _needed(placements, num_cached_tokens)
+    remote_seconds = max((placement.ready_in for placement in needed), default=0)
+    num_own_tokens = sum(placement.num_tokens for placement in needed if placement.source is None)
     if not num_own_tokens:
         return remote_seconds, 0
     encoder = node.encoder
@@ -56,17 +58,17 @@ def estimate_encoding(node: NodeView, plans: Sequence[MediaPlan], num_cached_tok
     return max(remote_seconds, local_seconds), num_own_tokens * encoder.seconds_per_token
 
 
-def reserve_encoding(node: NodeView, plans: Sequence[MediaPlan], num_cached_tokens: int, now: float) -> None:
+def reserve_encoding(node: NodeView, placements: Sequence[MediaPlacement], num_cached_tokens: int, now: float) -> None:
     """Counts the items of a prompt that was placed on this node, so that later requests see them before any report."""
-    for plan in _needed(plans, num_cached_tokens):
-        encoder = (plan.source or node).encoder
-        if encoder.cache.available_at(plan.key) == math.inf:
-            encoder.queued_tokens += plan.num_tokens
+    for placement in _needed(placements, num_cached_tokens):
+        encoder = (placement.source or node).encoder
+        if encoder.cache.available_at(placement.key) == math.inf:
+            encoder.queued_tokens += placement.num_tokens
             encoder.cache.expect(
-                [plan.key], now + max(encoder.queued_tokens * encoder.seconds_per_token, plan.ready_in)
+                [placement.key], now + max(encoder.queued_tokens * encoder.seconds_per_token, placement.ready_in)
             )
 
 
-def _needed(plans: Sequence[MediaPlan], num_cached_tokens: int) -> list[MediaPlan]:
+def _needed(placements: Sequence[MediaPlacement], num_cached_tokens: int) -> list[MediaPlacement]:
     """An item whose KV is cached needs no embeddings."""
-    return list({plan.key: plan for plan in plans if plan.end > num_cached_tokens}.values())
+    return list({placement.key: placement for placement in placements if placement.end > num_cached_tokens}.values())

@@ -18,7 +18,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 from common_engine.protocol.block_keys import Tier
 from common_engine.scheduler.token_budget import TPOT_SHARE
 from router.config import PlacementMode
-from router.placement.encoding import MediaPlan, estimate_encoding
+from router.placement.encoding import MediaPlacement, estimate_encoding
 from router.placement.node_view import NodeView, TenantLoad
 from router.placement.prefix_index import ANY_TIER, EVENTUALLY, StoreIndex
 
@@ -65,7 +65,7 @@ class PlacementRequest:
     waited: float = 0  # This is the time since it arrived.
     mode: PlacementMode = "auto"
     uses_caches: bool = True
-    media: Sequence[MediaPlan] = ()
+    media: Sequence[MediaPlacement] = ()
     # Admission control sets the remaining fields.
     ttft_scale: float = 1  # Placement may use this share of the TTFT SLO.
     max_slo_ratio: float = 1  # It is shed if its placement's `slo_ratio` is higher than this.

@@ -22,7 +22,7 @@ from router.fair_queue import LoopPacer
 from router.http.errors import as_request_error
 from router.metrics.router_metrics import Metrics
 from router.placement.admission import MAX_SEQUENCES_PER_NODE, Overloaded
-from router.placement.encoding import MediaPlan, choose_sources
+from router.placement.encoding import MediaPlacement, choose_sources
 from router.placement.placer import LoadReservation, Placer
 from router.placement.policy import PlacementRequest
 from router.slo import Slo
@@ -145,7 +145,7 @@ class Dispatcher:
         self._submit(stream, assignment, placement_request.media)
         return True
 
-    def _make_placement_request(self, stream: Stream, typical_node: RemoteNode, now: float) -> PlacementRequest:
+    def _make_placement_request(self, stream: Stream, decode_node: RemoteNode, now: float) -> PlacementRequest:
         request = stream.request
         timeline = stream.timeline
         params = request.params
@@ -160,9 +160,10 @@ class Dispatcher:
         # computing the whole prompt can give.
         is_before_first_token = 0 in stream.output_token_ids and not stream.output_token_ids[0]
         needs_prompt_logprobs = params.prompt_logprobs is not None and is_before_first_token
-        pools_whole_prompt = request.pooling is not None and request.pooling.start < len(request.prompt) - 1
+        pooling = request.pooling
+        pools_whole_prompt = pooling is not None and (pooling.is_bidirectional or pooling.end - pooling.start > 1)
         return PlacementRequest(
-            num_tokens=request.decoder_start(typical_node.capacity.block_size)
+            num_tokens=request.decoder_start(decode_node.capacity.block_size)
             + len(request.prompt)
             + len(longest_output),
             keys=lambda node: stream.block_keys(cast(RemoteNode, node), longest_output),
@@ -178,14 +179,14 @@ class Dispatcher:
             has_custom_tpot=timeline.tpot_limit < self._default_tpot,
             mode=stream.hints.mode,
             uses_caches=not needs_prompt_logprobs and not pools_whole_prompt,
-            media=self._plan_media(request, typical_node, now) if request.media else (),
+            media=self._place_media(request, decode_node, now) if request.media else (),
         )
 
-    def _plan_media(self, request: Request, typical_node: RemoteNode, now: float) -> list[MediaPlan]:
+    def _place_media(self, request: Request, decode_node: RemoteNode, now: float) -> list[MediaPlacement]:
         snapshot = self._cluster.snapshot
-        encoder = typical_node.encoder
+        encoder = decode_node.encoder
         items = [
-            MediaPlan(
+            MediaPlacement(
                 short_key(embeddings_key(encoder.identity, request.cache_salt, item)), item.end, item.num_embeddings
             )
             for item in request.media
@@ -195,7 +196,7 @@ class Dispatcher:
         ]
         return choose_sources(items, nodes, [node for node in snapshot.encode_nodes if node in nodes], now)
 
-    def _submit(self, stream: Stream, assignment: _Assignment, media: Sequence[MediaPlan]) -> None:
+    def _submit(self, stream: Stream, assignment: _Assignment, media: Sequence[MediaPlacement]) -> None:
         placement = assignment.placement
         self._assignments[stream] = assignment
         stream.node = assignment.node
@@ -257,14 +258,14 @@ class Dispatcher:
         timeline = stream.timeline
         if stream.is_new:
             self._placer.observe_ttft(stream.hints.tenant, now - timeline.arrival_time, timeline.ttft_limit, now)
-        if not stream.hints.previous_node:
+        if not stream.hints.is_admitted:
             predicted_ratio = assignment.placement.ttft / (now - assignment.start_time)
             self._metrics.prediction_errors.observe(abs(predicted_ratio - 1))
 
     def _finish_choice(self, stream: Stream, assignment: _Assignment, last_token: Token) -> None:
         output_token_ids = stream.output_token_ids.pop(last_token.choice)
-        is_beam_search_step = stream.hints.admission_params or stream.hints.previous_node
-        if not is_beam_search_step:
+        is_one_token_of_many = stream.hints.admission_params or stream.hints.previous_node
+        if not is_one_token_of_many:
             self._placer.output_length.observe(len(output_token_ids))
         assignment.reservation.end_choices(1)
         if not last_token.finish_reason:  # The node does not know of stop strings, so it would go on.

@@ -30,7 +30,7 @@ from router.streams.stats import Timeline, Usage
 # A streaming client gets a keep-alive comment after a whole interval without a token. The shorter interval applies
 # while a stream has no node.
 _PAUSED_KEEP_ALIVE_SECONDS = 1.0
-_KEEP_ALIVE_SECONDS = 7.5
+KEEP_ALIVE_SECONDS = 7.5
 # Streams are built in batches of about this many prompt tokens, so that the work stops soon after its client leaves.
 _TOKENS_PER_BATCH = 1 << 17
 _MIN_TOKENS_PER_STREAM = 64
@@ -48,11 +48,11 @@ class RoutingHints:
     tenant: str
     arrival_time: float
     traceparent: str
-    # A beam search's first step is admitted with the search's parameters, since it stands for all the steps.
+    # The first step of a beam search or of a transcription is admitted with these, since it stands for the later ones.
     admission_params: SamplingParams | None = None
-    # A later step needs no admission, and stays on the node that has cached the earlier steps if it can.
+    is_admitted: bool = False  # It is one of those later steps, which need no admission.
+    # A later step of a beam search stays on the node that has cached the earlier steps, if it can.
     previous_node: RemoteNode | None = None
-    is_admitted: bool = False  # It continues a request that was admitted, as a later step of a beam search does.
 
 
 class _PromptKeys(NamedTuple):
@@ -275,7 +275,7 @@ class Generation:
             num_tokens_before = self.usage.completion_tokens
             is_paused = any(stream.is_paused for stream in self.streams)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_PAUSED_KEEP_ALIVE_SECONDS if is_paused else _KEEP_ALIVE_SECONDS):
+                async with asyncio.timeout(_PAUSED_KEEP_ALIVE_SECONDS if is_paused else KEEP_ALIVE_SECONDS):
                     await self._changed.wait()
         self._is_reader_waiting = False
 

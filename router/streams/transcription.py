@@ -75,7 +75,9 @@ class TranscriptionRunner:
         if not self._language:
             prompt, logit_bias = speech.language_detection()
             params = SamplingParams(temperature=0, max_tokens=1, logit_bias=logit_bias)
-            [[token]] = await self._generate(windows[:1], prompt, params)
+            # A full context is about as much output as a batch of windows has.
+            admission_params = SamplingParams(max_tokens=self._limits.context - len(prompt))
+            [[token]] = await self._generate(windows[:1], prompt, params, admission_params)
             self._language = speech.detected_language(token.token)
         prompt = speech.decoder_prompt(
             prepared.context_token_ids, self._language, prepared.task, has_timestamps=prepared.has_timestamps
@@ -99,12 +101,18 @@ class TranscriptionRunner:
         return self._speech.read_segments(tokens, window, params.temperature)
 
     async def _generate(
-        self, windows: Sequence["AudioWindow"], prompt: list[int], params: SamplingParams
+        self,
+        windows: Sequence["AudioWindow"],
+        prompt: list[int],
+        params: SamplingParams,
+        admission_params: SamplingParams | None = None,
     ) -> list[list[Token]]:
         """The memory of the tokens stays reserved, since the transcript keeps them."""
         is_admitted = bool(self._first_generation.streams)
         generation = Generation(self._memory) if is_admitted else self._first_generation
-        hints = replace(self._hints, slo=Slo(), is_admitted=True) if is_admitted else self._hints
+        hints = replace(self._hints, admission_params=admission_params)
+        if is_admitted:
+            hints = replace(hints, slo=Slo(), is_admitted=True)
         make_streams = (self._make_stream(window, prompt, params, hints, generation) for window in windows)
         dispatcher = self._model.dispatcher
         try:

@@ -190,9 +190,17 @@ def test_a_bad_image_gets_400_with_the_cause(three_pools, messages, cause):
     three_pools.wait_until_idle()
 
 
-def test_a_request_with_images_cannot_set_the_processors_options(three_pools):
-    options = {"mm_processor_kwargs": {"max_pixels": 1024}, "max_tokens": 1}
-    assert three_pools.post(CHAT, messages=question(1), **options).json()["error"]["param"] == "mm_processor_kwargs"
+def test_choices_share_one_transfer_of_their_image(three_pools, expected):
+    messages = [user_message("What is in this?", picture(64, 56, seed=15))]
+    with three_pools.counting() as rise:
+        assert output_of(three_pools, messages, n=8, placement="local") == expected(messages, n=8)
+    assert totals(rise, "media_from_peer") == {"decode-0": 1}
+
+
+@pytest.mark.parametrize(("name", "value"), [("mm_processor_kwargs", {"max_pixels": 1024}), ("use_beam_search", True)])
+def test_some_fields_are_refused_only_beside_images(three_pools, name, value):
+    options = {name: value, "max_tokens": 1}
+    assert three_pools.post(CHAT, messages=question(1), **options).json()["error"]["param"] == name
     assert three_pools.post(CHAT, messages=[user_message("Only text.")], **options).status_code == 200
 
 

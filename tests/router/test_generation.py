@@ -83,7 +83,7 @@ async def test_the_fast_path_takes_deltas_only_while_none_is_queued(add_stream):
 
 
 async def test_silence_after_relayed_tokens_still_gives_a_keep_alive(add_stream, monkeypatch):
-    monkeypatch.setattr(generation_module, "_KEEP_ALIVE_SECONDS", 0.05)
+    monkeypatch.setattr(generation_module, "KEEP_ALIVE_SECONDS", 0.05)
     generation = new_generation(is_streamed=True)
     stream = add_stream(generation)
     generation.fast_path = lambda index, delta: True

@@ -9,6 +9,7 @@ from common_engine.protocol import node_pb2 as pb
 from common_engine.scheduler.backlog import Backlog
 from common_engine.scheduler.step_time import StepTime
 from router.placement.admission import Overloaded, TtftMargin
+from router.placement.encoding import MediaPlacement, choose_sources
 from router.placement.node_view import Capacity, NodeView, merge_similar, placement_step_times
 from router.placement.placer import Placer
 from router.placement.policy import PlacementRequest
@@ -66,6 +67,46 @@ class Router:
             except Overloaded as refusal:
                 return placed, refusal
         raise AssertionError("nothing was refused")
+
+
+def encoding_node(seconds_per_token):
+    view = node()
+    view.encoder.seconds_per_token = seconds_per_token
+    return view
+
+
+def test_the_predicted_ttft_counts_an_image_until_it_is_encoded_or_its_kv_is_cached():
+    decode = encoding_node(0.01)
+    router = Router([decode])
+    image = MediaPlacement(key=1, end=320, num_tokens=300)
+
+    def encoding_seconds(prefix=(), now=0):
+        media = choose_sources([image], [decode], [], now)
+        return (
+            router.choose(make_request(400, prefix, media=media), now).ttft
+            - router.choose(make_request(400, prefix), now).ttft
+        )
+
+    assert encoding_seconds() == pytest.approx(3)
+    decode.cache.apply(pb.CacheUpdate(keys=range(20), tiers=b"\1" * 20), 0)
+    assert encoding_seconds(prefix=range(20)) == 0
+    router.place(make_request(400, media=[image]))
+    assert encoding_seconds(now=1) == pytest.approx(2)
+    assert encoding_seconds(now=4) == 0
+
+
+def test_images_go_to_the_node_that_has_them_or_else_to_the_encode_node_that_finishes_first():
+    slow, fast, holder = encoding_node(0.025), encoding_node(0.01), encoding_node(1)
+    holder.encoder.cache.apply(pb.CacheUpdate(keys=[9], tiers=b"\1"), 0)
+    images = [MediaPlacement(key, end=0, num_tokens=100) for key in (1, 2, 1, 3, 9)]
+    chosen = choose_sources(images, [slow, fast, holder], [slow, fast], 0)
+    assert [(each.source, each.ready_in) for each in chosen] == [
+        (fast, 1),
+        (fast, 2),
+        (fast, 1),
+        (slow, 2.5),
+        (holder, 0),
+    ]
 
 
 def test_a_prompt_is_disaggregated_only_when_that_helps():

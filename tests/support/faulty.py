@@ -9,6 +9,7 @@ from pathlib import Path
 from baton.__main__ import main
 from common_engine.executor.dummy_steps import DummySteps
 from common_engine.kv_cache import page_layout
+from common_engine.media_encoder.loader import _LazyMediaEncoder
 from common_engine.node import lora_service, rollout
 from common_engine.protocol.node_pb2 import LeaseCommand
 from common_engine.scheduler.scheduler import Scheduler
@@ -16,7 +17,7 @@ from common_engine.scheduler.step_time import StepTime
 from common_engine.scheduler.step_timer import StepTimeFit
 from kv_store.connectors import nixl_agent, tcp_copy
 from kv_store.connectors.interface import TransferError
-from kv_store.transfer import embeddings, producer
+from kv_store.transfer import producer
 
 # Token ids that the tiny models have and their tokenisers never make.
 OUT_OF_MEMORY = 516
@@ -118,8 +119,8 @@ def _install():
     schedule = Scheduler.schedule
     Scheduler.schedule = lambda *arguments: _held(schedule(*arguments))
     ModelRunner.forward = lambda runner, inputs: _before_a_step(inputs) or forward(runner, inputs)
-    encode = embeddings.EmbeddingService._encode_and_time
-    embeddings.EmbeddingService._encode_and_time = lambda *arguments: _hold_while("hold_encoder") or encode(*arguments)
+    encode = _LazyMediaEncoder.encode
+    _LazyMediaEncoder.encode = lambda *arguments: _hold_while("hold_encoder") or encode(*arguments)
     tcp_copy.BlockReceiver._system_call = receive_half
     nixl_agent.NixlAgent._post = post_or_fail
 

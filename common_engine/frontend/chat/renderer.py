@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from common_engine.frontend.chat.format_detection import detect_output_format, detect_tool_format
-from common_engine.frontend.chat.messages import Message, images_of, plain_messages
+from common_engine.frontend.chat.messages import IMAGE_MARK, Message, images_of, plain_messages
 from common_engine.frontend.chat.probes import Probe, probe_template
 from common_engine.frontend.chat.template import (
     ChatTemplate,
@@ -76,6 +76,8 @@ class ChatRenderer:
         images = chat.images
         if images and not takes_images:
             raise RequestError(NO_IMAGES, "messages")
+        if sum(message["content"].count(IMAGE_MARK) for message in messages) != len(images):
+            raise RequestError("A message is not valid Unicode: it holds half of a surrogate pair.", "messages")
         options = self._options(chat, len(messages))
         tool_use = None
         if chat.tools or chat.tool_choice is not None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import struct
 from collections.abc import Iterator
 
 import numpy as np
@@ -61,7 +62,10 @@ def _orientation(image: Image.Image) -> int:
     if image.format == "TIFF":
         return 1  # Pillow turns a TIFF itself.
     # A PNG's own method would decode every pixel, to look for EXIF data after them.
-    orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    try:
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, struct.error):
+        return 1  # Viewers show an image whose EXIF data is damaged as it is stored.
     return int(orientation) if orientation in _TRANSPOSITIONS else 1
 
 
@@ -82,6 +86,8 @@ def _to_rgb(image: Image.Image) -> Image.Image:
             srgb = ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+        rgba = image if image.mode == "RGBA" else image.convert("RGBA")
+        on_white = Image.new("RGB", image.size, "white")
+        on_white.paste(rgba, mask=rgba)
+        return on_white
     return image.convert("RGB")

@@ -35,9 +35,9 @@ class ImageProcessor(ABC):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._overrides = checkpoint.source.processor_overrides()
-        for name in sorted(self._overrides.keys() - self.overridable_options):
+        if unknown := self._overrides.keys() - self.overridable_options:
             known = ", ".join(self.overridable_options) or "none"
-            raise StartupError(f"--mm-processor-kwargs cannot set {name}. For this model it takes {known}.")
+            raise StartupError(f"--mm-processor-kwargs cannot set {min(unknown)}. For this model it takes {known}.")
         try:
             if checkpoint.source.hf_overrides:
                 config = transformers.AutoConfig.for_model(**checkpoint.json("config.json"))

@@ -29,13 +29,14 @@ def check_url(url: str | httpx.URL, settings: MediaInputSettings) -> None:
     """The URL is parsed by the library that will fetch it, so that the two cannot disagree on its host."""
     try:
         parsed = httpx.URL(url)
-    except httpx.InvalidURL:
-        parsed = httpx.URL()
+        host = parsed.host
+    except (httpx.InvalidURL, UnicodeError):
+        raise RequestError(f"An image's URL is malformed: {brief(str(url))}.", "messages") from None
     if parsed.scheme not in ("http", "https"):
         raise RequestError(f"An image's URL must start with data:, http: or https:, not {brief(str(url))}.", "messages")
-    if parsed.host not in {domain.lower().strip("[]") for domain in settings.allowed_media_domains or ()}:
+    if host not in {domain.lower().strip("[]") for domain in settings.allowed_media_domains or ()}:
         raise RequestError(
-            f"Images are not fetched from {brief(parsed.host)}, as --allowed-media-domains does not name it. "
+            f"Images are not fetched from {brief(host)}, as --allowed-media-domains does not name it. "
             "Send the image as a data URL.",
             "messages",
         )
@@ -60,7 +61,7 @@ async def fetch_urls(
             try:
                 async with asyncio.timeout_at(deadline):
                     contents[url] = await _fetch(client, url, settings.max_image_bytes, on_bytes)
-            except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
+            except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, TimeoutError) as error:
                 cause = f"it took over {_FETCH_SECONDS} s" if isinstance(error, TimeoutError) else first_line(error)
                 raise RequestError(f"Cannot fetch the image {brief(url, 200)}: {cause}", "messages") from None
     return contents

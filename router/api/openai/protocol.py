@@ -11,6 +11,7 @@ from common_engine.frontend.input_processor import EnginePrompt, InputProcessor,
 from common_engine.frontend.output.parser import OutputStructure
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.protocol.events import Logprobs
+from common_engine.protocol.media import MediaItem
 from common_engine.protocol.params import SamplingParams
 from common_engine.support.errors import RequestError
 from router.api.interface import Body, Json, ServedModel, UnsupportedFields
@@ -18,6 +19,8 @@ from router.api.interface import Body, Json, ServedModel, UnsupportedFields
 # A list stops at its first wrong item, since an error for each item could take more memory than the request.
 FAIL_FAST = Field(fail_fast=True)
 TokenIds = Annotated[list[StrictInt], FAIL_FAST]
+# A request's images travel to a node in one message, which is built on the event loop.
+MAX_IMAGES_BYTES = 32 << 20
 # Each choice has its own copy of the grammar, and each prompt its own copy of the biases.
 MAX_GRAMMAR_COPIES_BYTES = 64 << 20
 MAX_BIASES = 1 << 18
@@ -176,10 +179,8 @@ class GenerationBody(OpenAIBody, SamplingFields):
         if len(params.logit_bias or ()) * len(prompts) > MAX_BIASES:
             message = f"logit_bias times the prompts is above the limit of {MAX_BIASES} entries."
             raise RequestError(message, "logit_bias")
-        for name in ("mm_processor_kwargs", "media_io_kwargs"):
-            if getattr(self, name, None) and any(prompt.media for prompt in prompts):
-                message = f"{name} is not supported in a request. The server takes --mm-processor-kwargs."
-                raise RequestError(message, name, code="unsupported_parameter")
+        if images := [item for prompt in prompts for item in prompt.media]:
+            self._check_with_images(images)
         inputs = model.input_processor.process(
             prompts,
             params,
@@ -196,6 +197,14 @@ class GenerationBody(OpenAIBody, SamplingFields):
             limit = f"{MAX_GRAMMAR_COPIES_BYTES >> 20} MiB"
             raise RequestError(f"The size of {grammar.param} times the choices is above the limit of {limit}.", "n")
         return inputs
+
+    def _check_with_images(self, images: list[MediaItem]) -> None:
+        # A beam search would send the images to its node again for every beam of every step.
+        for name in ("mm_processor_kwargs", "media_io_kwargs", "use_beam_search"):
+            if getattr(self, name, None):
+                raise RequestError(f"{name} is not supported together with images.", name, code="unsupported_parameter")
+        if sum(len(image.data) for image in images) > MAX_IMAGES_BYTES:
+            raise RequestError(f"The images are above the limit of {MAX_IMAGES_BYTES >> 20} MiB in all.", "messages")
 
 
 def error_body(error: RequestError) -> Json:

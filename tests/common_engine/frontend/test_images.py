@@ -61,6 +61,11 @@ def test_black_on_a_transparent_ground_lies_on_white(mode, format):
     assert (pixels.getpixel((2, 2)), pixels.getpixel((15, 2))) == ((0, 0, 0), (255, 255, 255))
 
 
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_damaged_exif_data_is_ignored(format):
+    assert mean_error(image_file(UPRIGHT, format, exif=b"Exif\0\0not a TIFF header"), UPRIGHT) < 8
+
+
 def test_a_damaged_file_raises_only_a_request_error():
     rng = random.Random(0)
     num_refused = 0
@@ -113,6 +118,8 @@ def test_tokens_and_pixels_are_those_of_transformers_at_any_size(vision_model, i
         "http://example.invalid#@127.0.0.1/a.png",
         "ftp://127.0.0.1/a.png",
         "http://[::1/a.png",
+        "http://xn--/a.png",
+        "http://127.0.0.1/\ud800",
     ],
 )
 def test_only_the_very_host_that_is_named_is_allowed(url):

@@ -1,17 +1,21 @@
 """Vision models against transformers, and promise 1 with images."""
 
+import collections
+import random
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
 import transformers
 
 from baton import LLM, SamplingParams
+from common_engine.protocol.events import EncodeMedia
 from common_engine.support.errors import StartupError
 from tests.support.drafters import draft_regardless
 from tests.support.real_model import VISION_MODEL, fetch
 from tests.support.results import exact
-from tests.support.vision import VISION_FAMILIES, logprobs_in_transformers, picture, user_message
+from tests.support.vision import VISION_FAMILIES, logprobs_in_transformers, picture, save_vision_model, user_message
 
 SCORED = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, logprobs=5)
 
@@ -79,6 +83,55 @@ def test_processor_options_set_the_number_of_tokens(vision_model, family, option
 def test_a_wrong_processor_option_is_refused_at_the_start(vision_model, options, cause):
     with pytest.raises(StartupError, match=cause):
         LLM(vision_model("Qwen3VL"), mm_processor_kwargs=options)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("family", ["Gemma3", "Qwen3VL", "Qwen3_5"])
+def test_late_embeddings_aborts_and_preemption_change_no_token_and_leak_no_block(vision_model, family):
+    rng = random.Random(0)
+    params = SamplingParams(seed=1, n=2, max_tokens=40, ignore_eos=True)
+    chats = [[user_message("Hello " * rng.randrange(9), picture(40, 48, rng.randrange(3)), "?")] for _ in range(12)]
+    roomy = LLM(vision_model(family), kv_cache_size="8MiB")
+    with mock.patch.object(roomy._engine, "add_request", wraps=roomy._engine.add_request) as add_request:
+        expected = roomy.chat(chats, params, use_tqdm=False)
+    cache_size = {"Gemma3": "112KiB", "Qwen3VL": "192KiB", "Qwen3_5": "900KiB"}[family]
+    engine = LLM(vision_model(family), kv_cache_size=cache_size, max_num_batched_tokens=24, max_num_seqs=8)._engine
+    unanswered = []
+    outputs = collections.defaultdict(list)
+
+    def on_events(events):
+        for event in events:
+            if isinstance(event, EncodeMedia):
+                unanswered.append(event)
+            else:
+                outputs[event.request_id, event.choice].append(event.token)
+
+    for request_id, call in enumerate(add_request.call_args_list):
+        engine.add_request(request_id, call.args[1])
+    aborted = set()
+    while engine.step(on_events) or unanswered:
+        if unanswered and rng.random() < 0.1:
+            event = unanswered.pop(rng.randrange(len(unanswered)))
+            if event.request_id % 4 == 3:
+                aborted.add(event.request_id)
+                engine.abort_request(event.request_id)
+            engine.finish_encoding(event, {item.digest: engine.media_encoder.encode(item) for item in event.items})
+    for request_id in set(range(len(chats))) - aborted:
+        assert [outputs[request_id, 0], outputs[request_id, 1]] == [
+            each.token_ids for each in expected[request_id].outputs
+        ]
+    assert aborted
+    assert engine.stats().num_preemptions > 0
+    assert engine.stats().num_held_blocks == 0
+
+
+def test_a_tower_is_not_loaded_from_weights_that_changed_since_the_start(vision_model, tmp_path):
+    folder = shutil.copytree(vision_model("Idefics3"), tmp_path / "model")
+    llm = LLM(folder, kv_cache_size="4MiB")
+    (folder / "model.safetensors").unlink()
+    save_vision_model(folder, "Idefics3", "bfloat16")
+    with pytest.raises(StartupError, match="have changed"):
+        chat(llm, conversation())
 
 
 def test_drafts_change_no_bit(vision_model, monkeypatch):
