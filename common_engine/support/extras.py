@@ -4,7 +4,7 @@ import importlib.util
 
 from common_engine.support.errors import StartupError
 
-_MODULES = {"audio": ("soundfile", "soxr"), "vision": ("PIL",)}
+_MODULES = {"audio": ("av",), "vision": ("PIL",)}
 
 
 def require_extra(extra: str, purpose: str) -> None:

@@ -151,9 +151,10 @@ def test_killing_the_decode_node_changes_no_word(whisper, tmp_path):
 @pytest.mark.parametrize(
     ("file", "fields", "cause"),
     [
-        (b"not audio", {}, "cannot be read as WAV, MP3, FLAC or Ogg"),
+        (b"not audio", {}, "cannot be read as WAV, MP3, FLAC, Ogg"),
         (recording(np.zeros(0)), {}, "empty"),
         (recording(np.full(100, np.nan), subtype="FLOAT"), {}, "not numbers"),
+        (recording(np.full(100, 9000.0), subtype="FLOAT"), {}, "from -1 to 1"),
         (recording(np.ones(100)), {"language": "klingon"}, "not one of this model's languages"),
         (recording(np.ones(100)), {"temperature": "warm"}, "temperature"),
         (recording(np.ones(100)), {"timestamp_granularities[]": "word"}, "timestamp_granularities"),

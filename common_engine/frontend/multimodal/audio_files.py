@@ -2,13 +2,14 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
+import av
 import numpy as np
 import numpy.typing as npt
-import soundfile
-import soxr
+from av.container import InputContainer
 
 from common_engine.support.errors import RequestError
 
@@ -16,9 +17,11 @@ Samples = npt.NDArray[np.float32]
 
 MAX_SECONDS = 4 * 3600
 _TOO_LONG = f"The recording is longer than the limit of {MAX_SECONDS // 3600} hours."
-_UNKNOWN_LENGTH = 2**63 - 1
 _MIN_SAMPLE_RATE = 1000
-_BLOCK_SAMPLES = 1 << 18
+# Some of FFmpeg's other formats are playlists, which would make it open files and URLs.
+_FFMPEG_OPTIONS = {"format_whitelist": "wav,w64,mp3,flac,ogg,mov,matroska,aac,aiff", "protocol_whitelist": "none"}
+# Samples lie from -1 to 1, and lossy formats overshoot that only a little.
+_MAX_PEAK = 16
 # A window ends at the quietest moment of its last few seconds, so that no word is cut in two.
 _SEARCH_SECONDS = 5
 _MOMENT_SECONDS = 0.1
@@ -38,59 +41,81 @@ class AudioWindow(NamedTuple):
 
 def check_recording(data: bytes) -> None:
     """Refuses what the header alone shows to be wrong."""
-    with _open(data) as file:
-        if not file.frames:
-            raise RequestError("The recording is empty.", "file")
-        if file.samplerate < _MIN_SAMPLE_RATE:
-            raise RequestError(f"The recording's rate of {file.samplerate} Hz is too low for speech.", "file")
-        # A stream that was saved as it came does not know its length, and gives the largest possible one.
-        if MAX_SECONDS * file.samplerate < file.frames < _UNKNOWN_LENGTH:
+    with _open(data) as container:
+        if (container.duration or 0) > MAX_SECONDS * av.time_base:
             raise RequestError(_TOO_LONG, "file")
 
 
 def read_windows(data: bytes, sample_rate: int, window_samples: int) -> Iterator[AudioWindow]:
-    pending = np.empty(0, np.float32)
+    blocks: list[Samples] = []
+    num_pending = 0
     start = 0
-    for block in _read_blocks(data, sample_rate):
-        pending = np.concatenate([pending, block])
-        while len(pending) > window_samples:
-            length = _quietest_end(pending[:window_samples], sample_rate)
-            yield AudioWindow(start / sample_rate, (start + length) / sample_rate, pending[:length])
-            pending = pending[length:]
-            start += length
-        # A header need not tell the truth, so the length is checked as the samples come.
-        if start > MAX_SECONDS * sample_rate:
-            raise RequestError(_TOO_LONG, "file")
-    if not len(pending):
+    with _open(data) as container:
+        for block in _resample(_decode(container), sample_rate):
+            blocks.append(block)
+            num_pending += len(block)
+            while num_pending > window_samples:
+                pending = np.concatenate(blocks)
+                length = _quietest_end(pending[:window_samples], sample_rate)
+                yield _window(pending[:length], start, sample_rate)
+                blocks = [pending[length:]]
+                num_pending -= length
+                start += length
+    if not num_pending:
         raise RequestError("The recording is empty.", "file")
-    yield AudioWindow(start / sample_rate, (start + len(pending)) / sample_rate, pending)
+    yield _window(np.concatenate(blocks), start, sample_rate)
 
 
-def resample(samples: Samples, from_rate: float, to_rate: int) -> Samples:
-    resampled: Samples = samples if from_rate == to_rate else soxr.resample(samples, from_rate, to_rate)
-    return resampled
+def read_array(array: npt.NDArray[Any], from_rate: int, to_rate: int) -> Samples:
+    """Takes one channel, as floats or as signed integers that use their type's whole range."""
+    scale = -np.iinfo(array.dtype).min if array.dtype.kind == "i" else 1
+    frame = av.AudioFrame.from_ndarray((array[None] / scale).astype(np.float32), format="flt", layout="mono")
+    frame.sample_rate = from_rate
+    return _checked(np.concatenate(list(_resample([frame], to_rate))))
 
 
 @contextlib.contextmanager
-def _open(data: bytes) -> Iterator[soundfile.SoundFile]:
+def _open(data: bytes) -> Iterator[InputContainer]:
     try:
-        with soundfile.SoundFile(io.BytesIO(data)) as file:
-            yield file
-    except soundfile.LibsndfileError as error:
-        message = f"The recording cannot be read as WAV, MP3, FLAC or Ogg: {error.error_string}"
+        with av.open(io.BytesIO(data), "r", container_options=_FFMPEG_OPTIONS, metadata_errors="ignore") as container:
+            if not container.streams.audio:
+                raise RequestError("The file has no sound.", "file")
+            yield container
+    except av.FFmpegError as error:
+        message = f"The recording cannot be read as WAV, MP3, FLAC, Ogg, M4A or WebM: {error.strerror}."
         raise RequestError(message, "file") from None
 
 
-def _read_blocks(data: bytes, sample_rate: int) -> Iterator[Samples]:
-    with _open(data) as file:
-        resampler = soxr.ResampleStream(file.samplerate, sample_rate, num_channels=1)
-        is_last = False
-        while not is_last:
-            block = file.read(_BLOCK_SAMPLES // file.channels, dtype="float32", always_2d=True).mean(axis=1)
-            if not np.isfinite(block).all():
-                raise RequestError("The recording holds samples that are not numbers.", "file")
-            is_last = not len(block)
-            yield block if file.samplerate == sample_rate else resampler.resample_chunk(block, last=is_last)
+def _decode(container: InputContainer) -> Iterator[av.AudioFrame]:
+    """As a player does, it passes over a packet that is not audio, such as the tag between two joined MP3 files."""
+    for packet in container.demux(audio=0):
+        with contextlib.suppress(av.InvalidDataError):
+            yield from packet.decode()
+
+
+def _resample(frames: Iterable[av.AudioFrame], sample_rate: int) -> Iterator[Samples]:
+    """A resampler takes one kind of frame, and that can change within a file."""
+    kinds = itertools.groupby(frames, lambda frame: (frame.sample_rate, frame.format.name, frame.layout.name))
+    for (frame_rate, _, _), alike in kinds:
+        if frame_rate < _MIN_SAMPLE_RATE:
+            raise RequestError(f"The recording's rate of {frame_rate} Hz is too low for speech.", "file")
+        resampler = av.AudioResampler("flt", rate=sample_rate)
+        for frame in itertools.chain(alike, [None]):
+            for resampled in resampler.resample(frame):
+                yield resampled.to_ndarray().reshape(resampled.samples, -1).mean(axis=1)
+
+
+def _window(samples: Samples, start: int, sample_rate: int) -> AudioWindow:
+    # A header need not tell the truth, so the length is checked again as the samples come.
+    if start > MAX_SECONDS * sample_rate:
+        raise RequestError(_TOO_LONG, "file")
+    return AudioWindow(start / sample_rate, (start + len(samples)) / sample_rate, _checked(samples))
+
+
+def _checked(samples: Samples) -> Samples:
+    if not (np.abs(samples) < _MAX_PEAK).all():
+        raise RequestError("The recording holds samples that are not numbers from -1 to 1.", "file")
+    return samples
 
 
 def _quietest_end(window: Samples, sample_rate: int) -> int:

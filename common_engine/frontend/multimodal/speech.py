@@ -73,15 +73,18 @@ class SpeechProcessor:
         """Takes what `LLM` is given: a pair of samples and their rate, which must fit one window."""
         try:
             given, rate = audio
-            samples = audio_files.resample(np.asarray(given, np.float32), rate, self.sample_rate)
+            array = np.asarray(given)
+            is_clip = array.ndim == 1 and 0 < len(array) * self.sample_rate <= self.window_samples * rate
         except (TypeError, ValueError):
             raise RequestError("audio must be a pair of an array of samples and their rate.", "audio") from None
-        if samples.ndim != 1 or not 0 < len(samples) <= self.window_samples or not np.isfinite(samples).all():
+        if not is_clip or array.dtype.kind not in "if":
             seconds = self.window_samples // self.sample_rate
             raise RequestError(
-                f"audio must be one channel of up to {seconds} s. The server takes longer ones.", "audio"
+                f"audio must be one channel of up to {seconds} s, in floats or signed integers. "
+                "The server takes longer recordings.",
+                "audio",
             )
-        return self.media_item(samples)
+        return self.media_item(audio_files.read_array(array, round(rate), self.sample_rate)[: self.window_samples])
 
     def media_item(self, samples: Samples) -> MediaItem:
         data = samples.astype("<f4").tobytes()
