@@ -367,7 +367,7 @@ class LLM:
 
     def _tokenize_for_pooling(self, prompts: Any, params: PoolingParams) -> list[PoolingPrompt]:
         inputs = [_text_or_token_ids(_prompt_fields(prompt, other_keys=())) for prompt in _each_prompt(prompts)]
-        return [self._input_processor.pooling.tokenize(each, params, self._engine.limits) for each in inputs]
+        return self._input_processor.pooling.tokenize_all(inputs, params, self._engine.limits)
 
     def _pool(self, prompts: list[PoolingPrompt], lora_request: str | None, *, show_progress: bool) -> list[Vector]:
         adapter = self._adapter_digest(lora_request)
@@ -413,7 +413,11 @@ def _prompt_fields(prompt: Any, other_keys: Collection[str]) -> Mapping[str, Any
     key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
     fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {key: prompt}
     has_content = isinstance(fields.get("prompt_token_ids"), Iterable) or isinstance(fields.get("prompt"), str)
-    if not has_content or fields.keys() - {"prompt", "prompt_token_ids", *other_keys}:
+    known_keys = ["prompt", "prompt_token_ids", *other_keys]
+    if unknown_keys := fields.keys() - known_keys:
+        message = f"A prompt has the key {brief(unknown_keys.pop())}, and may have only {', '.join(known_keys)}."
+        raise RequestError(message, "prompt")
+    if not has_content:
         raise RequestError(f"A prompt is text, token ids, or a dict with one of them, not {brief(prompt)}.", "prompt")
     return fields
 

@@ -4,7 +4,7 @@ import functools
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -17,6 +17,7 @@ from common_engine.protocol.params import check_integer
 from common_engine.protocol.request import Limits, PoolingSpec, Request, Task, check_token_ids
 from common_engine.support.errors import RequestError, brief
 
+T = TypeVar("T")
 Vector = npt.NDArray[np.float32]
 # sentence-transformers looks for a query's prompt and a document's under these names, in this order.
 _QUERY_PROMPT_NAMES = ("query",)
@@ -71,7 +72,12 @@ class PoolingProcessor:
             known = ", ".join(self._prompts) or "it has none"
             raise RequestError(f"{brief(params.prompt_name)} is not a prompt of this model ({known}).", "prompt_name")
 
-    def tokenize(self, text_or_ids: str | Sequence[int], params: PoolingParams, limits: Limits) -> PoolingPrompt:
+    def tokenize_all(
+        self, inputs: Sequence[str | Sequence[int]], params: PoolingParams, limits: Limits
+    ) -> list[PoolingPrompt]:
+        return _for_each("input", inputs, lambda each: self._tokenize_input(each, params, limits))
+
+    def _tokenize_input(self, text_or_ids: str | Sequence[int], params: PoolingParams, limits: Limits) -> PoolingPrompt:
         if isinstance(text_or_ids, str):
             return self._tokenize([text_or_ids], params.prompt_name, params, limits)
         if params.prompt_name is not None:
@@ -99,14 +105,19 @@ class PoolingProcessor:
                 "Give at least one document, and one query for all of them or one for each."
             )
         if self.config.labels:
-            pairs = zip(list(queries) * (len(documents) // len(queries)), documents, strict=True)
+            pairs = list(zip(list(queries) * (len(documents) // len(queries)), documents, strict=True))
             # One query goes with every document, and is tokenised only once.
             encode = functools.lru_cache(maxsize=2)(self._encode)
-            return [self._tokenize(list(pair), params.prompt_name, params, limits, encode) for pair in pairs]
+            return _for_each(
+                "documents", pairs, lambda pair: self._tokenize(list(pair), params.prompt_name, params, limits, encode)
+            )
         query_prompt = params.prompt_name or self._first_known(_QUERY_PROMPT_NAMES)
         document_prompt = self._first_known(_DOCUMENT_PROMPT_NAMES)
-        prompts = [self._tokenize([query], query_prompt, params, limits) for query in queries]
-        return prompts + [self._tokenize([document], document_prompt, params, limits) for document in documents]
+        prompts = _for_each("query", queries, lambda text: self._tokenize([text], query_prompt, params, limits))
+        prompts += _for_each(
+            "documents", documents, lambda text: self._tokenize([text], document_prompt, params, limits)
+        )
+        return prompts
 
     def request(
         self, prompt: PoolingPrompt, limits: Limits, *, priority: int, cache_salt: str, adapter: str
@@ -210,6 +221,19 @@ class PoolingProcessor:
     def _second_segment_start(self, encoding: Encoding) -> int:
         type_ids: list[int] = encoding.type_ids
         return type_ids.index(1) if self._has_token_types and type_ids[-1] == 1 else 0
+
+
+def _for_each(param: str, inputs: Sequence[T], tokenize: Callable[[T], PoolingPrompt]) -> list[PoolingPrompt]:
+    """An error about an input says which of them it is."""
+    prompts = []
+    for index, each in enumerate(inputs):
+        try:
+            prompts.append(tokenize(each))
+        except RequestError as error:
+            if error.param != "input":
+                raise
+            raise RequestError(f"{param}[{index}]: {error}", param, code=error.code) from None
+    return prompts
 
 
 def _max_length(params: PoolingParams, limits: Limits) -> int:

@@ -197,8 +197,9 @@ class Limits:
     def _check_encoder_prompt(self, request: Request) -> None:
         if len(request.encoder_prompt) > self.max_encoder_len:
             raise RequestError(
-                f"The encoder takes at most {self.max_encoder_len} tokens (see --max-model-len), "
-                f"but the prompt has {len(request.encoder_prompt)}.",
+                f"The encoder takes at most {self.max_encoder_len} tokens, "
+                f"but the prompt has {len(request.encoder_prompt)}. "
+                "The limit is --max-model-len, or else n_positions, which --hf-overrides can raise.",
                 "prompt",
                 code="context_length_exceeded",
             )

@@ -72,6 +72,11 @@ def add_health_checks(server: grpc.aio.Server, checks: Mapping[str, Callable[[],
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_HEALTH_SERVICE, {"Check": handler})])
 
 
+def is_invalid_request(error: BaseException) -> bool:
+    """Returns whether a node refused a call because of what the client had sent."""
+    return isinstance(error, grpc.aio.AioRpcError) and error.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
 def describe(error: BaseException) -> str:
     """Returns the cause of a failed call in a few words, since a gRPC error's own text runs to several lines."""
     if isinstance(error, grpc.aio.AioRpcError):

@@ -26,7 +26,7 @@ from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.block_keys import Tier
 from common_engine.protocol.media import Embeddings, MediaItem, embeddings_key
 from common_engine.protocol.membership import ClusterToken
-from common_engine.protocol.rpc import credentials, describe, open_channel
+from common_engine.protocol.rpc import credentials, describe, is_invalid_request, open_channel
 from common_engine.protocol.wire import decode_media_item, encode_media_item
 from common_engine.support.errors import RequestError
 from kv_store.connectors.interface import STALL_SECONDS, KVConnector, Pull, TransferError
@@ -142,7 +142,7 @@ class EncoderCacheService(Service):
             try:
                 return await self._fetch(address, key, item, cache_salt)
             except (grpc.aio.AioRpcError, asyncio.InvalidStateError, TransferError, TimeoutError) as error:
-                if isinstance(error, grpc.aio.AioRpcError) and error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                if is_invalid_request(error):
                     raise RequestError(describe(error), "messages") from None
                 self._counters.media_fetch_failures += 1
                 log.warning(

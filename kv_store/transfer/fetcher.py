@@ -16,7 +16,7 @@ from common_engine.node.service import Service
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.events import CancelFetch, EncodeMedia, Event, Fetch, Token
 from common_engine.protocol.request import Request
-from common_engine.protocol.rpc import describe
+from common_engine.protocol.rpc import describe, is_invalid_request
 from common_engine.protocol.wire import encode_request
 from common_engine.support.errors import RequestError
 from kv_store.transfer.consumer import KVConsumer, MeanBlockTime
@@ -224,6 +224,9 @@ class KVFetcher(Service):
         try:
             await read
         except Exception as error:
+            if is_invalid_request(error):
+                # The source is sound, and the request fails with its cause once it asks for its damaged image.
+                return True
             self._counters.kv_fetch_failures += 1
             log.warning(f"Cannot get KV from {source}, and going on without it: {describe(error)}")
             return False

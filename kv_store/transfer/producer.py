@@ -113,6 +113,8 @@ class KVProducer(Service):
                 num_confirmed = item.blocks_read
                 await context.write(pb.LeaseUpdate(blocks_confirmed=num_confirmed))
             elif isinstance(item, Failure):
+                if item.status == 400:
+                    await context.abort(grpc.StatusCode.INVALID_ARGUMENT, item.message)
                 raise TransferError(item.message)
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import sys
+from urllib.parse import quote
 
 import openai
 import pytest
@@ -71,6 +72,9 @@ def test_embeddings_cross_each_connector_and_decode_loads_no_tower(model, expect
             assert rise["prefill"]["media_from_peer"] == 1
             assert rise["decode"]["blocks_from_prefill"] >= 4
             assert not totals(rise, "media_fetch_failures")
+        with api.counting() as rise:
+            assert api.post(CHAT, messages=[user_message(image_file(picture(64, 64))[:-900])]).status_code == 400
+        assert not totals(rise, "kv_fetch_failures")
         assert TOWER_LOADED in cluster.processes["encode"].log
         assert TOWER_LOADED not in cluster.processes["decode"].log
 
@@ -151,6 +155,16 @@ def test_the_openai_package_sends_images_to_chat_and_to_responses(three_pools):
     assert tokenized.json()["count"] == chat.usage.prompt_tokens
 
 
+def test_base64_may_be_in_lines_percent_encoded_or_in_the_alphabet_for_urls(three_pools, expected):
+    file = image_file(picture(32, 32, seed=16))
+    for text in (
+        base64.encodebytes(file).decode(),
+        base64.urlsafe_b64encode(file).decode(),
+        quote(base64.b64encode(file)),
+    ):
+        assert output_of(three_pools, with_url(f"data:image/png;base64,{text}")) == expected([user_message(file)])
+
+
 def with_url(url):
     return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
 
@@ -178,7 +192,7 @@ def test_a_url_is_fetched_only_from_an_allowed_host_even_after_a_redirect(three_
         ([user_message(b"%PDF-1.7")], "none of the formats"),
         ([user_message(image_file(picture(64, 64, seed=14))[:-900])], "damaged"),
         ([user_message(picture(8, 8), "<|image_pad|>")], "Remove that token"),
-        (with_url("data:image/png;base64,A"), "not valid base64"),
+        (with_url("data:image/png;base64,b'AAAA'"), "not valid base64"),
         (with_url(base64.b64encode(b"an image").decode()), "must start with data:"),
         (with_url("file:///picture.png"), "must start with data:"),
     ],

@@ -107,7 +107,7 @@ def test_an_embedding_model_reranks_by_cosine_similarity(embedder, offline_embed
 @pytest.mark.parametrize(
     ("path", "body", "cause"),
     [
-        (EMBEDDINGS, {"input": "word " * 255}, "limit of 256 tokens. Send truncate_prompt_tokens"),
+        (EMBEDDINGS, {"input": ["a", "word " * 255]}, "input[1]: An input is longer than the model's limit of 256"),
         (EMBEDDINGS, {"input": []}, "from 1 to 2048 inputs"),
         (EMBEDDINGS, {"input": [[]]}, "empty"),
         (EMBEDDINGS, {"input": [[99_999]]}, "check_embedding_ctx_length"),

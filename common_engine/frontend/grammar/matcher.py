@@ -144,7 +144,9 @@ class GrammarCompiler:
 
                     self._vocabulary = LLTokenizer(source.tokenizer_json, eos_token=source.eos_token_ids)
                 except (ImportError, ValueError) as error:
-                    raise RequestError(f"structured output is not available here ({first_line(error)})") from None
+                    # After the colon, llguidance prints the part of the tokeniser that it cannot follow.
+                    reason = first_line(error).partition(":")[0]
+                    raise RequestError(f"structured output is not available for this model ({reason})") from None
             return self._vocabulary
 
 

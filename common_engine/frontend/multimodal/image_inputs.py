@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import urllib.parse
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -47,7 +48,12 @@ class ImageInputs:
         if len(later_pieces) != len(sources):
             raise self._marker_mismatch(len(later_pieces), len(sources))
         self._require_urls(sources, fetched)
-        images = [self._check(self._file_of(source, fetched)) for source in sources]
+        images = []
+        for number, source in enumerate(sources, 1):
+            try:
+                images.append(self._check(self._file_of(source, fetched)))
+            except RequestError as error:
+                raise RequestError(f"{error} (image {number} of {len(sources)})", "messages") from None
         pieces = (image.tokens.text + piece for image, piece in zip(images, later_pieces, strict=True))
         token_ids = encode(first_piece + "".join(pieces))
         return token_ids, self._locate(images, token_ids)
@@ -57,7 +63,7 @@ class ImageInputs:
         if num_markers > num_images:
             advice = "Remove that token from the text."
         else:
-            advice = "A chat template may show only the images of user messages."
+            advice = "It needs that marker once for each, and a chat template may write it only in user messages."
         return RequestError(
             f"The prompt has {num_images} images, but {marker} {num_markers} times. {advice}", "messages"
         )
@@ -130,6 +136,7 @@ def _decode_data_url(url: str) -> bytes:
     if not header.lower().endswith(";base64"):
         raise RequestError("An image's data URL must be like data:image/png;base64,...", "messages")
     try:
-        return base64.b64decode(payload)
+        # Clients also send it in lines, percent-encoded, or in the alphabet for URLs.
+        return base64.b64decode("".join(urllib.parse.unquote(payload).split()), altchars="-_", validate=True)
     except ValueError as error:
         raise RequestError(f"An image's data URL is not valid base64: {error}.", "messages") from None

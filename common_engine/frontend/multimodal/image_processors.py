@@ -4,9 +4,12 @@ A router works those tokens out from an image's size alone, so it never holds pi
 runs transformers' image processor, always on Pillow, whose results are the same with or without torchvision.
 """
 
+import json
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import numpy.typing as npt
 import transformers
 from PIL.Image import Image
@@ -15,6 +18,7 @@ from PIL.Image import new as new_image
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.support.errors import StartupError, first_line
+from common_engine.support.math import cdiv
 
 # These are the arguments of one call of the model's `get_image_features`.
 TowerInputs = dict[str, npt.NDArray[Any]]
@@ -27,7 +31,8 @@ class ImageTokens(NamedTuple):
 
 
 class ImageProcessor(ABC):
-    overridable_options: ClassVar[tuple[str, ...]] = ()  # those that --mm-processor-kwargs may set
+    # This has an example of each option that --mm-processor-kwargs may set.
+    overridable_options: ClassVar[Mapping[str, Any]] = {}
     default_mrope_section: ClassVar[list[int] | None] = None  # It is None in a family without multi-axis RoPE.
     num_mlp_matrices: ClassVar[int] = 2  # in a layer of the vision tower
     patches_per_token: float  # The tower merges this many patches into one embedding.
@@ -35,9 +40,12 @@ class ImageProcessor(ABC):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._overrides = checkpoint.source.processor_overrides()
-        if unknown := self._overrides.keys() - self.overridable_options:
-            known = ", ".join(self.overridable_options) or "none"
-            raise StartupError(f"--mm-processor-kwargs cannot set {min(unknown)}. For this model it takes {known}.")
+        for name, value in self._overrides.items():
+            if name not in self.overridable_options or not _is_like(value, self.overridable_options[name]):
+                raise StartupError(
+                    f"--mm-processor-kwargs cannot set {name} to {json.dumps(value)}. "
+                    f"For this model it takes options like those in {json.dumps(self.overridable_options)}."
+                )
         try:
             if checkpoint.source.hf_overrides:
                 config = transformers.AutoConfig.for_model(**checkpoint.json("config.json"))
@@ -71,10 +79,19 @@ class ImageProcessor(ABC):
         """Returns the parts of an image that the tower encodes one by one, such as its tiles."""
 
 
+def _is_like(value: Any, example: Any) -> bool:
+    """Returns whether a value has the example's type and keys, and whether its numbers are positive."""
+    if type(value) is not type(example):
+        return False
+    if isinstance(example, dict):
+        return value.keys() == example.keys() and all(_is_like(value[key], example[key]) for key in example)
+    return isinstance(value, bool) or value > 0
+
+
 class Idefics3Processor(ImageProcessor):
     """An image is cut into tiles, which are followed by a small copy of the whole."""
 
-    overridable_options = ("do_image_splitting", "size")
+    overridable_options: ClassVar[Mapping[str, Any]] = {"do_image_splitting": False, "size": {"longest_edge": 1024}}
     pillow_class = "Idefics3ImageProcessorPil"
     _SEPARATOR = "<fake_token_around_image>"
 
@@ -85,7 +102,7 @@ class Idefics3Processor(ImageProcessor):
         self._tokens_per_tile: int = patches_per_side**2 // config.scale_factor**2
 
     def tokens(self, tokenizer: Tokenizer, width: int, height: int) -> ImageTokens:
-        _, num_rows, num_columns = self._processor.get_number_of_image_patches(height, width, {})
+        num_columns, num_rows = self._tile_grid(width, height)
         tile = self.marker(tokenizer) * self._tokens_per_tile
         lines = [
             "".join(f"{self._SEPARATOR}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(num_columns))
@@ -94,6 +111,29 @@ class Idefics3Processor(ImageProcessor):
         tiles = "\n".join(lines) + "\n\n" if lines else ""
         text = f"{tiles}{self._SEPARATOR}<global-img>{tile}{self._SEPARATOR}"
         return ImageTokens(text, (num_rows * num_columns + 1) * self._tokens_per_tile)
+
+    def _tile_grid(self, width: int, height: int) -> tuple[int, int]:
+        """Returns the columns and the rows, which are 0 for an image that is not cut up.
+
+        transformers' `get_number_of_image_patches` miscounts unless the longest edge is a whole number of tiles.
+        """
+        from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
+
+        if not self._processor.do_image_splitting:
+            return 0, 0
+        if self._processor.do_resize:
+            shape_only = np.broadcast_to(0, (height, width))
+            height, width = get_resize_output_image_size(shape_only, self._processor.size["longest_edge"])
+        tile_size = self._processor.max_image_size["longest_edge"]
+        aspect_ratio = width / height
+        # The longer side is stretched to whole tiles first, and the shorter one follows it.
+        if width >= height:
+            num_columns = cdiv(width, tile_size)
+            num_rows = cdiv(int(num_columns * tile_size / aspect_ratio), tile_size)
+        else:
+            num_rows = cdiv(height, tile_size)
+            num_columns = cdiv(int(num_rows * tile_size * aspect_ratio), tile_size)
+        return (num_columns, num_rows) if num_columns * num_rows > 1 else (0, 0)
 
     def preprocess(self, image: Image) -> list[TowerInputs]:
         tiles = self._processor([[image]], return_tensors="np")["pixel_values"][0]
@@ -107,7 +147,11 @@ class SmolVLMProcessor(Idefics3Processor):
 class Qwen3VLProcessor(ImageProcessor):
     """An image keeps about its size, and its tokens have a row and a column."""
 
-    overridable_options = ("min_pixels", "max_pixels", "size")
+    overridable_options: ClassVar[Mapping[str, Any]] = {
+        "min_pixels": 65536,
+        "max_pixels": 1048576,
+        "size": {"shortest_edge": 65536, "longest_edge": 1048576},
+    }
     default_mrope_section: ClassVar[list[int] | None] = [24, 20, 20]
 
     def _read_options(self, checkpoint: Checkpoint, config: Any) -> None:
@@ -158,7 +202,7 @@ class Gemma3Processor(ImageProcessor):
 class Gemma4Processor(ImageProcessor):
     """An image keeps its shape, and is resized to about a fixed number of tokens."""
 
-    overridable_options = ("max_soft_tokens",)
+    overridable_options: ClassVar[Mapping[str, Any]] = {"max_soft_tokens": 140}
     num_mlp_matrices = 3
 
     def _read_options(self, checkpoint: Checkpoint, config: Any) -> None:

@@ -4,7 +4,8 @@ transformers has these two only on torch and torchvision, which a router does no
 """
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 import numpy.typing as npt
@@ -19,7 +20,7 @@ Pixels = npt.NDArray[np.float32]  # [channels, height, width]
 
 
 class _PillowProcessor(ImageProcessor):
-    overridable_options = ("max_patches",)
+    overridable_options: ClassVar[Mapping[str, Any]] = {"max_patches": 16}
     default_resample: Image.Resampling
 
     def _read_options(self, checkpoint: Checkpoint, config: Any) -> None:

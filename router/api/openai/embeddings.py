@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, cast
 
+from pydantic import AliasChoices, Field
+
 from common_engine.frontend.input_processor import tenant_salt
 from common_engine.frontend.pooling import PoolingParams, PoolingProcessor, PoolingPrompt, Vector
 from common_engine.support.errors import RequestError
@@ -27,7 +29,10 @@ class PoolingBody(Body):
     }
 
     truncate_prompt_tokens: int | None = None
-    use_activation: bool | None = None
+    # vLLM has had three names for it.
+    use_activation: Annotated[
+        bool | None, Field(validation_alias=AliasChoices("use_activation", "activation", "normalize"))
+    ] = None
     prompt_name: str | None = None
     add_special_tokens: bool | None = None
     priority: int | None = None
@@ -36,7 +41,7 @@ class PoolingBody(Body):
     def pooling_params(self, model: ServedModel, num_inputs: int, **overrides: Any) -> PoolingParams:
         """It also checks that there is room for the inputs, before they are tokenised."""
         if not 0 < num_inputs <= MAX_INPUTS:
-            raise RequestError(f"A request must have from 1 to {MAX_INPUTS} inputs, not {num_inputs}.", "input")
+            raise RequestError(f"A request must have from 1 to {MAX_INPUTS} inputs, not {num_inputs}.")
         model.check_queue_room(num_inputs)
         fields: dict[str, Any] = {
             "truncate_prompt_tokens": self.truncate_prompt_tokens,
@@ -69,7 +74,7 @@ class InputsBody(PoolingBody):
         return cast(list[str | list[int]], self.input if is_batch else [self.input])
 
     def prompts(self, model: ServedModel, params: PoolingParams) -> list[PoolingPrompt]:
-        return [model.input_processor.pooling.tokenize(each, params, model.limits) for each in self.inputs]
+        return model.input_processor.pooling.tokenize_all(self.inputs, params, model.limits)
 
 
 class EmbeddingBody(InputsBody):
@@ -81,12 +86,10 @@ class EmbeddingBody(InputsBody):
 
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
-    normalize: bool | None = None  # This is vLLM's older name for `use_activation`.
 
 
 def prepare_embeddings(body: EmbeddingBody, model: ServedModel) -> PreparedPooling:
-    use_activation = body.normalize if body.use_activation is None else body.use_activation
-    params = body.pooling_params(model, len(body.inputs), dimensions=body.dimensions, use_activation=use_activation)
+    params = body.pooling_params(model, len(body.inputs), dimensions=body.dimensions)
     reply = EmbeddingReply(model.name_in_reply(body.model), params, is_base64=body.encoding_format == "base64")
     return body.prepared(model, body.prompts(model, params), reply)
 

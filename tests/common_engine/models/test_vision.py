@@ -78,11 +78,18 @@ def test_processor_options_set_the_number_of_tokens(vision_model, family, option
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"), [({"patch_size": 8}, "it takes min_pixels"), ({"max_pixels": "few"}, "Fix --mm-processor")]
+    ("family", "options", "cause"),
+    [
+        ("Qwen3VL", {"patch_size": 8}, 'like those in {"min_pixels"'),
+        ("Qwen3VL", {"max_pixels": 0}, "cannot set max_pixels to 0"),
+        ("Idefics3", {"size": 512}, '"size": {"longest_edge"'),
+        ("Idefics3", {"do_image_splitting": "false"}, "cannot set do_image_splitting"),
+        ("Gemma4", {"max_soft_tokens": 7}, "Fix --mm-processor-kwargs"),
+    ],
 )
-def test_a_wrong_processor_option_is_refused_at_the_start(vision_model, options, cause):
+def test_a_wrong_processor_option_is_refused_at_the_start(vision_model, family, options, cause):
     with pytest.raises(StartupError, match=cause):
-        LLM(vision_model("Qwen3VL"), mm_processor_kwargs=options)
+        LLM(vision_model(family), mm_processor_kwargs=options)
 
 
 @pytest.mark.sampled
@@ -132,6 +139,15 @@ def test_a_tower_is_not_loaded_from_weights_that_changed_since_the_start(vision_
     save_vision_model(folder, "Idefics3", "bfloat16")
     with pytest.raises(StartupError, match="have changed"):
         chat(llm, conversation())
+
+
+@pytest.mark.parametrize("family", ["Idefics3", "SmolVLM"])
+def test_tiles_are_counted_for_an_edge_that_is_not_a_whole_number_of_them(vision_model, family):
+    llm = LLM(vision_model(family), kv_cache_size="4MiB", mm_processor_kwargs={"size": {"longest_edge": 24}})
+    # It is resized to 24 x 14, and then stretched to two tiles by two.
+    result = chat(llm, [user_message(picture(192, 108))])
+    placeholder_id = transformers.AutoConfig.from_pretrained(vision_model(family)).image_token_id
+    assert result.prompt_token_ids.count(placeholder_id) == (2 * 2 + 1) * 4
 
 
 def test_drafts_change_no_bit(vision_model, monkeypatch):
