@@ -19,7 +19,7 @@ from benchmarks.gpu_report import ROOT, ReportError
 DEFAULT_FOLDER = ROOT / "build" / "gpu-wheels"
 # The machine must have these. They are large, or must match its driver or its transformers.
 PREINSTALLED = ("torch", "triton", "numpy", "transformers", "huggingface-hub", "safetensors", "tokenizers")
-_FOR_TESTS = ("hypothesis", "pytest", "pytest-asyncio", "pytest-timeout")
+_FOR_TESTS = ("hypothesis", "pillow", "pytest", "pytest-asyncio", "pytest-timeout")
 # The tests save adapters with these. They require torch, so pip must not follow their dependencies.
 _WITHOUT_DEPENDENCIES = ("accelerate", "peft")
 # The wheels run on this glibc, 2.31, and on later ones. llguidance has none for an older one.
