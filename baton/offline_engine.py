@@ -60,7 +60,8 @@ class OfflineEngine:
 
     def _torch_threads(self) -> contextlib.AbstractContextManager[None]:
         """A node sets torch's threads once, but this process is the caller's, whose setting must come back."""
-        if self._has_worker_processes or self._engine.kernels == "reference":
+        # Only the C++ kernels have threads of their own. On a GPU, a change would also void torch.compile's code.
+        if self._has_worker_processes or self._engine.kernels in ("reference", "triton"):
             return contextlib.nullcontext()
         from common_engine.kernels.torch_threads import one_torch_thread
 
