@@ -151,7 +151,7 @@ build/packers: Makefile | $(BIN)/python
 		--platform manylinux2014_x86_64 auto-gptq==0.7.1 autoawq==0.2.7.post3 nvidia-modelopt==0.35.1
 
 # The libraries that tests compare Baton with, or use it through. transformers would import some of them in every
-# process, so they lie outside the environment. Only torchvision's Python is used, so its build of torch is no matter.
+# process, so they lie outside the environment. Only torchvision's Python is used, so it need not match torch's build.
 build/references: Makefile | .venv/.dev-installed
 	rm -rf $@
 	$(PIP) install --quiet --constraint constraints.txt --prefix $@ --no-warn-script-location \

@@ -258,35 +258,38 @@ class LLM:
         return [self._tokenize(prompt) for prompt in _each_prompt(prompts)]
 
     def _tokenize(self, prompt: Any) -> _TokenizedPrompt:
-        input_processor = self._input_processor
-        limits = self._engine.limits
         fields = _prompt_fields(prompt, other_keys=("cache_salt", "multi_modal_data"))
         content = _text_or_token_ids(fields)
         media = fields.get("multi_modal_data") or {}
         if not isinstance(media, Mapping) or set(media) not in (set(), {"image"}, {"audio"}):
             raise RequestError("multi_modal_data must be a dict with either an image or audio.", "multi_modal_data")
         if "image" in media:
-            if not isinstance(content, str):
-                raise RequestError("A prompt with images must be text, and not token ids.", "prompt")
-            images = media["image"] if isinstance(media["image"], list | tuple) else [media["image"]]
-            encode = functools.partial(
-                input_processor.encode_with_images, content, images, limits, add_special_tokens=True
-            )
-            engine_prompt = self._with_urls_fetched(encode)
+            engine_prompt = self._prompt_with_images(content, media["image"])
         elif "audio" in media:
-            input_processor.check_task("transcription")
-            # The prompt is the decoder's, and has Whisper's special tokens already.
-            token_ids = (
-                input_processor.encode(content, limits, add_special_tokens=False)
-                if isinstance(content, str)
-                else content
-            )
-            engine_prompt = EnginePrompt(token_ids, (input_processor.speech.media_item_of_clip(media["audio"]),))
+            engine_prompt = self._prompt_with_audio(content, media["audio"])
         else:
-            engine_prompt = EnginePrompt(
-                input_processor.encode(content, limits) if isinstance(content, str) else content
-            )
+            engine_prompt = EnginePrompt(self._token_ids(content, add_special_tokens=True))
         return _TokenizedPrompt(fields.get("prompt"), engine_prompt, cache_salt=fields.get("cache_salt"))
+
+    def _token_ids(self, content: str | list[int], *, add_special_tokens: bool) -> list[int]:
+        if isinstance(content, str):
+            return self._input_processor.encode(content, self._engine.limits, add_special_tokens=add_special_tokens)
+        return content
+
+    def _prompt_with_images(self, content: str | list[int], given: Any) -> EnginePrompt:
+        if not isinstance(content, str):
+            raise RequestError("A prompt with images must be text, and not token ids.", "prompt")
+        images = given if isinstance(given, list | tuple) else [given]
+        encode = functools.partial(
+            self._input_processor.encode_with_images, content, images, self._engine.limits, add_special_tokens=True
+        )
+        return self._with_urls_fetched(encode)
+
+    def _prompt_with_audio(self, content: str | list[int], audio: Any) -> EnginePrompt:
+        self._input_processor.check_task("transcription")
+        # The prompt is the decoder's, and has Whisper's special tokens already.
+        token_ids = self._token_ids(content, add_special_tokens=False)
+        return EnginePrompt(token_ids, (self._input_processor.speech.media_item_of_clip(audio),))
 
     def _process(
         self,

@@ -59,8 +59,8 @@ class OfflineEngine:
             raise
 
     def _torch_threads(self) -> contextlib.AbstractContextManager[None]:
-        """A node sets torch's threads once, but this process is the caller's, whose setting must come back."""
-        # Only the C++ kernels have threads of their own. On a GPU, a change would also void torch.compile's code.
+        """Keeps torch to one thread beside the C++ kernels, as a node does, and then restores the caller's setting."""
+        # The other kernels have no threads to compete with, and a change would make torch.compile discard its code.
         if self._has_worker_processes or self._engine.kernels in ("reference", "triton"):
             return contextlib.nullcontext()
         from common_engine.kernels.torch_threads import one_torch_thread

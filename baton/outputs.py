@@ -89,9 +89,7 @@ class RequestOutputBuilder:
         self, request_id: int, request: Request, *, prompt: str | None, tokenizer: Tokenizer, structure: OutputStructure
     ) -> None:
         completions = [CompletionOutput(index) for index in request.choices]
-        self.output = RequestOutput(
-            str(request_id), prompt, list(request.encoder_prompt or request.prompt), completions
-        )
+        self.output = RequestOutput(str(request_id), prompt, list(request.client_prompt), completions)
         self._tokenizer = tokenizer
         self._readers = [ChoiceReader(tokenizer, request, structure) for _ in completions]
         self._parts: list[list[MessageDelta]] = [[] for _ in completions]

@@ -1,4 +1,4 @@
-"""Builds the services through which a node sends and receives KV, and the encoder_cache of media."""
+"""Builds the services through which a node sends and receives KV, and the embeddings of images and audio."""
 
 from dataclasses import replace
 from typing import NamedTuple

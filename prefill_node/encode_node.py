@@ -1,6 +1,5 @@
 """A node of the encode pool. It has a model's vision tower, and neither its language model nor a KV cache."""
 
-import asyncio
 import contextlib
 import dataclasses
 from collections.abc import Awaitable
@@ -13,7 +12,7 @@ from common_engine.loading.parsed_checkpoint import ParsedCheckpoint
 from common_engine.loading.stored_weights import match_stored_weights
 from common_engine.media_encoder.interface import MediaEncoder
 from common_engine.media_encoder.loader import check_takes_images, open_media_encoder
-from common_engine.node.server import CHECK_SECONDS, Node
+from common_engine.node.server import Node
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.fingerprint import random_weights_digest, weights_digest
 from common_engine.protocol.request import Limits
@@ -45,12 +44,7 @@ class EncodeNode(Node):
         description = pb.NodeStatus(
             fingerprint={"weights": weights}, limits=encode_limits(limits), connector=self._settings.connector
         )
-        return description, [self._check_health()]
-
-    async def _check_health(self) -> None:
-        while True:
-            await asyncio.sleep(CHECK_SECONDS)
-            self._encoder_cache.check_health()
+        return description, []
 
     def _add_load(self, status: pb.NodeStatus) -> None:
         status.load.running = min(self._encoder_cache.num_queued_items, 1)
@@ -59,8 +53,8 @@ class EncodeNode(Node):
     def _open_encoder(self, checkpoint: Checkpoint) -> tuple[MediaEncoder, str]:
         """Also returns the digest of the model's weights."""
         settings = with_device(dataclasses.replace(self._settings, threads=self._settings.threads or usable_cores()))
-        is_parsed = self._parsed and self._parsed.is_current(checkpoint)
-        config = self._parsed.config if self._parsed and is_parsed else read_config(checkpoint, settings)
+        parsed = self._parsed
+        config = parsed.config if parsed and parsed.is_current(checkpoint) else read_config(checkpoint, settings)
         check_takes_images(settings.model, config)
         if settings.load_format == "dummy":
             weights = random_weights_digest(settings.device)

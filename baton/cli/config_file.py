@@ -22,7 +22,6 @@ _CURLY_QUOTES = ("\u201c", "\u201d", "\u201e", "\u2018", "\u2019")
 # This matches a name that is followed by an equals sign, a full-width colon, or a colon with no space after it.
 _MALFORMED_PAIR = re.compile(r"[\w-]+\s*(=|\uff1a|:\S)")
 _NULL_TAG = "tag:yaml.org,2002:null"
-# These take a JSON object, which the file may also write as a mapping.
 _JSON_WORDS = {"true": "true", "false": "false", "null": "null", "~": "null", "": "null"}
 
 

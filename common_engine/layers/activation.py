@@ -42,6 +42,8 @@ class GELU(Activation):
 
 
 class Tanh(Activation):
+    """A soft cap of 1 is tanh, so the kernels need no function of their own for it."""
+
     def __init__(self) -> None:
         super().__init__("soft_cap", limit=1.0)
 

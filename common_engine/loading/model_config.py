@@ -59,7 +59,7 @@ def _read_shape(checkpoint: Checkpoint, stored: HFConfig, *, has_overrides: bool
             f"it is a pooling model of the type {stored['model_type']}. Baton pools BERT, RoBERTa, XLM-RoBERTa and "
             "the native decoders of docs/models.md."
         )
-    # Tying the LM head spares it a weight, which such a checkpoint often lacks.
+    # A pooling checkpoint often has no LM head. Declaring it tied keeps the loader from looking for that weight.
     return dataclasses.replace(config, pooler=pooler, tie_word_embeddings=True)
 
 

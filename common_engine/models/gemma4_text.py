@@ -118,7 +118,7 @@ class Gemma4PerLayerEmbeddings:
         projected = self.norm(activate(self.projection(embeddings, batch), self.projection_scale))
         input_ids = batch.input_ids
         if batch.media:
-            # An image's tokens have the table's row for padding.
+            # As in transformers, an image's tokens look up the padding token in this table.
             input_ids = input_ids.index_fill(0, batch.media.rows, self.pad_token_id)
         total = activate(self.table.embed(input_ids), self.table_scale, residual=projected)
         return tuple(activate(total, Scale(2**-0.5)).split(self.size, dim=1))

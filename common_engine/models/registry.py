@@ -47,8 +47,9 @@ def native_architectures() -> dict[str, NativeModel]:
 
 def load_model_class(model_type: str) -> Any:
     """Imports a native model's file, and torch with it."""
-    file, class_name = _MODELS_WITH_ENCODERS.get(model_type) or (
-        model_type,
-        native_architectures()[model_type].class_name,
-    )
+    if model_type in _MODELS_WITH_ENCODERS:
+        file, class_name = _MODELS_WITH_ENCODERS[model_type]
+    else:
+        file = model_type
+        class_name = native_architectures()[model_type].class_name
     return getattr(importlib.import_module(f"{models.__name__}.{file}"), class_name)

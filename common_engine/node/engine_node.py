@@ -127,8 +127,6 @@ class EngineNode(Node):
             await asyncio.sleep(CHECK_SECONDS)
             engine.workers.check()
             engine.watchdog.check(CHECK_SECONDS)
-            for service in self._services:
-                service.check_health()
             stuck_for = stuck_for + CHECK_SECONDS if engine.is_stuck else 0
             short_of_blocks_for = short_of_blocks_for + CHECK_SECONDS if _is_short_of_blocks(engine.stats) else 0
             if short_of_blocks_for == _QUARANTINE_SECONDS:

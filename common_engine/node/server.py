@@ -85,8 +85,8 @@ class Node(ABC):
             await _until_one_ends([asyncio.create_task(each) for each in work])
 
     async def _serve(self, member: Member, checkpoint: Checkpoint, cleanup: contextlib.AsyncExitStack) -> None:
-        description, endings = await self._start(checkpoint, member.address, cleanup)
-        watched = [asyncio.ensure_future(each) for each in endings]
+        description, monitors = await self._start(checkpoint, member.address, cleanup)
+        watched = [asyncio.ensure_future(each) for each in (*monitors, self._check_services())]
         for future in watched:
             cleanup.callback(future.cancel)
         # The fingerprint is taken after the load, so it could otherwise vouch for weights that are not in memory.
@@ -105,12 +105,18 @@ class Node(ABC):
     ) -> tuple[pb.NodeStatus, list[Awaitable[None]]]:
         """Loads the model and starts the services.
 
-        It returns the fields of the status that never change, and the work whose end would end the node.
+        It returns the fields of the status that never change, and any monitors. The node exits when one of those ends.
         """
 
     @abstractmethod
     def _add_load(self, status: pb.NodeStatus) -> None:
         """Fills in the fields of the status that change, apart from those of the services."""
+
+    async def _check_services(self) -> None:
+        while True:
+            await asyncio.sleep(CHECK_SECONDS)
+            for service in self._services:
+                service.check_health()
 
     async def Status(self, request: pb.StatusRequest, context: Any) -> pb.NodeStatus:
         status = pb.NodeStatus()

@@ -83,6 +83,11 @@ class Request:
         return len(self.encoder_prompt) + len(self.prompt)
 
     @property
+    def client_prompt(self) -> Sequence[int]:
+        """The token ids that a reply reports as the prompt. With an encoder, they are that encoder's."""
+        return self.encoder_prompt or self.prompt
+
+    @property
     def encoder_digest(self) -> str:
         """Every token of an encoder sees all its input, so each block's key must cover the whole of that."""
         if not self.encoder_prompt:

@@ -89,12 +89,10 @@ class KVConsumer:
         num_confirmed = 0
         offer = pb.Offer()
         called_at = time.monotonic()
-        await _write(call, pb.LeaseCommand(start=start))
+        await write_command(call, pb.LeaseCommand(start=start))
         while not offer.last or num_confirmed < num_read:
             async with asyncio.timeout(_PREFILL_SILENCE_SECONDS if is_prefill else STALL_SECONDS):
-                update = await call.read()
-            if not isinstance(update, pb.LeaseUpdate):
-                raise TransferError("it ended the lease early")
+                update = await read_update(call)
             if update.HasField("blocks_confirmed"):
                 num_new = min(update.blocks_confirmed, num_read) - num_confirmed
                 num_confirmed += num_new
@@ -113,11 +111,20 @@ class KVConsumer:
                 await pull.read(offer.ticket, offset + num_read, offered_block_ids)
                 self.block_time.add(len(offered_block_ids), time.monotonic() - offered_at)
                 num_read += len(offered_block_ids)
-                await _write(call, pb.LeaseCommand(blocks_read=num_read))
+                await write_command(call, pb.LeaseCommand(blocks_read=num_read))
 
 
-async def _write(call: grpc.aio.StreamStreamCall, command: pb.LeaseCommand) -> None:
+async def read_update(call: grpc.aio.StreamStreamCall) -> pb.LeaseUpdate:
+    update = await call.read()
+    if not isinstance(update, pb.LeaseUpdate):
+        raise TransferError("it ended the lease early")
+    return update
+
+
+async def write_command(
+    call: grpc.aio.StreamStreamCall, command: pb.LeaseCommand, seconds: float = STALL_SECONDS
+) -> None:
     # If the call has ended, the next read says why.
     with contextlib.suppress(asyncio.InvalidStateError):
-        async with asyncio.timeout(STALL_SECONDS):
+        async with asyncio.timeout(seconds):
             await call.write(command)

@@ -31,6 +31,7 @@ from common_engine.protocol.wire import decode_media_item, encode_media_item
 from common_engine.support.errors import RequestError
 from kv_store.connectors.interface import STALL_SECONDS, KVConnector, Pull, TransferError
 from kv_store.threads import run_to_completion
+from kv_store.transfer.consumer import read_update, write_command
 
 log = logging.getLogger("baton.media")
 
@@ -238,10 +239,5 @@ class EncoderCacheService(Service):
 
 async def _exchange(call: grpc.aio.StreamStreamCall, command: pb.LeaseCommand, seconds: float) -> pb.LeaseUpdate:
     async with asyncio.timeout(seconds):
-        # If the call has ended, the read says why.
-        with contextlib.suppress(asyncio.InvalidStateError):
-            await call.write(command)
-        update = await call.read()
-    if not isinstance(update, pb.LeaseUpdate):
-        raise TransferError("it ended the lease early")
-    return update
+        await write_command(call, command, seconds)
+        return await read_update(call)

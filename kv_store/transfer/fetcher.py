@@ -150,7 +150,7 @@ class KVFetcher(Service):
         except RequestError as error:
             self._engine.finish_encoding(event, error)
         except Exception:
-            log.exception("A request's embeddings could not be got.")
+            log.exception("Cannot get a request's embeddings.")
             self._engine.finish_encoding(event, RequestError("The node failed on this request's media.", status=500))
         finally:
             for task in tasks.values():
@@ -225,7 +225,8 @@ class KVFetcher(Service):
             await read
         except Exception as error:
             if is_invalid_request(error):
-                # The source is sound, and the request fails with its cause once it asks for its damaged image.
+                # The request has a damaged image, which is no fault of the source. Asking for that image's embeddings
+                # comes next, and fails the request with the cause.
                 return True
             self._counters.kv_fetch_failures += 1
             log.warning(f"Cannot get KV from {source}, and going on without it: {describe(error)}")

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import typing
-from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from common_engine.support.errors import RequestError
 from common_engine.support.tracing import Span
 from router.api.interface import (
     InferenceRoute,
+    Json,
     Prepared,
     PreparedPooling,
     PreparedRequest,
@@ -118,12 +119,8 @@ class InferenceHandler(Handler):
         self._memory.grow(_bytes_for_prompts(prepared.requests) + len(prepared.requests) * _BYTES_PER_CHOICE)
         await self._start_streams(self._make_streams(prepared.requests, model, hints, PLAIN_TEXT), model)
         results = await self._generation.wait_for_vectors()
-
-        def parts() -> Iterator[bytes]:
-            # As a generator, this does all its work in the thread that reads it.
-            yield from json_parts(prepared.reply.whole(model.input_processor.pooling, results, self._generation.usage))
-
-        await self._send_body(parts())
+        pooling = model.input_processor.pooling
+        await self._send_json(partial(prepared.reply.whole, pooling, results, self._generation.usage))
 
     async def _transcribe(
         self, prepared: PreparedTranscription, model: ServedModelContext, hints: RoutingHints
@@ -257,9 +254,12 @@ class InferenceHandler(Handler):
             self._context.status = 200
 
     async def _send_whole(self, reply: Reply, choices: Sequence[PackedList[ChoiceDelta]]) -> None:
+        await self._send_json(partial(reply.whole, choices, self._generation.usage))
+
+    async def _send_json(self, build: Callable[[], Json]) -> None:
         def parts() -> Iterator[bytes]:
             # As a generator, this does all its work in the thread that reads it.
-            yield from json_parts(reply.whole(choices, self._generation.usage))
+            yield from json_parts(build())
 
         await self._send_body(parts())
 

@@ -162,10 +162,9 @@ class Dispatcher:
         needs_prompt_logprobs = params.prompt_logprobs is not None and is_before_first_token
         pooling = request.pooling
         pools_whole_prompt = pooling is not None and (pooling.is_bidirectional or pooling.end - pooling.start > 1)
+        decoder_start = request.decoder_start(decode_node.capacity.block_size)
         return PlacementRequest(
-            num_tokens=request.decoder_start(decode_node.capacity.block_size)
-            + len(request.prompt)
-            + len(longest_output),
+            num_tokens=decoder_start + len(request.prompt) + len(longest_output),
             keys=lambda node: stream.block_keys(cast(RemoteNode, node), longest_output),
             expected_output_tokens=max(expected_length - len(longest_output), 1),
             num_choices=params.n if stream.is_new else len(stream.output_token_ids),
@@ -201,7 +200,7 @@ class Dispatcher:
         self._assignments[stream] = assignment
         stream.node = assignment.node
         stream.model_identity = assignment.node.model_identity
-        media_sources = tuple(cast(RemoteNode, plan.source).member.address if plan.source else "" for plan in media)
+        media_sources = tuple(cast(RemoteNode, item.source).member.address if item.source else "" for item in media)
         scheduling_hints = replace(
             assignment.reservation.hints, traceparent=stream.hints.traceparent, media_sources=media_sources
         )
@@ -214,19 +213,20 @@ class Dispatcher:
         assignment.wire_id = assignment.node.link.submit(submit, partial(self._on_event, stream, assignment))
 
     def _on_event(self, stream: Stream, assignment: _Assignment, event: Token | Pooled | Failure | NodeLost) -> None:
-        if isinstance(event, Failure):
-            self._on_failure(stream, assignment.node, event)
-            return
-        if isinstance(event, NodeLost):
-            self._on_node_lost(stream, assignment.node, event)
-            return
-        try:
-            if isinstance(event, Token):
+        if isinstance(event, Token):
+            try:
                 self._on_token(stream, assignment, event)
-            else:
+            except Exception as error:  # One stream's error must not break the call that the node's streams share.
+                self._fail(stream, as_request_error(error))
+        elif isinstance(event, Pooled):
+            try:
                 self._on_pooled(stream, assignment, event)
-        except Exception as error:  # One stream's error must not break the call that the node's streams share.
-            self._fail(stream, as_request_error(error))
+            except Exception as error:
+                self._fail(stream, as_request_error(error))
+        elif isinstance(event, Failure):
+            self._on_failure(stream, assignment.node, event)
+        else:
+            self._on_node_lost(stream, assignment.node, event)
 
     def _on_pooled(self, stream: Stream, assignment: _Assignment, pooled: Pooled) -> None:
         now = time.monotonic()
@@ -264,8 +264,9 @@ class Dispatcher:
 
     def _finish_choice(self, stream: Stream, assignment: _Assignment, last_token: Token) -> None:
         output_token_ids = stream.output_token_ids.pop(last_token.choice)
-        is_one_token_of_many = stream.hints.admission_params or stream.hints.previous_node
-        if not is_one_token_of_many:
+        # A step of a beam search, or the detection of a language, says nothing of how long outputs are.
+        is_single_step = stream.hints.admission_params or stream.hints.previous_node
+        if not is_single_step:
             self._placer.output_length.observe(len(output_token_ids))
         assignment.reservation.end_choices(1)
         if not last_token.finish_reason:  # The node does not know of stop strings, so it would go on.

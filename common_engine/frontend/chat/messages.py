@@ -32,7 +32,7 @@ MAX_NAME_LENGTH = 256
 Message = dict[str, Any]
 # If a message's content came as a list, this key holds the texts of its parts, for templates that join them.
 TEXT_PARTS = "text_parts"
-# In the plain form, this stands for an image, whose order among the others no rewriting of a conversation changes.
+# This stands for an image in a message's text, so that images keep their order when messages are merged or rewritten.
 # It is half of a surrogate pair, which no valid text holds.
 IMAGE_MARK = "\udc00"
 

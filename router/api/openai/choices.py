@@ -217,8 +217,7 @@ class ChoicesReply(ABC):
         """Returns vLLM's fields about a prompt."""
         fields: Json = {}
         if self._returns_token_ids:
-            request = self._requests[prompt_index]
-            fields["prompt_token_ids"] = request.encoder_prompt or request.prompt
+            fields["prompt_token_ids"] = self._requests[prompt_index].client_prompt
         if self._returns_prompt_logprobs:
             positions = map(self._logprobs_by_token_id, self._prompt_logprobs[prompt_index])
             fields["prompt_logprobs"] = itertools.chain([None], positions)  # Nothing predicts the first token.

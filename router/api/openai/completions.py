@@ -93,7 +93,7 @@ class CompletionReply(ChoicesReply):
     def _make_echo(self, prompt: str | list[int], request: Request) -> _Echo:
         if isinstance(prompt, str) and self._num_top_logprobs is None:
             return _Echo(prompt)
-        token_texts = prompt_token_texts(self._tokenizer, request.encoder_prompt or request.prompt)
+        token_texts = prompt_token_texts(self._tokenizer, request.client_prompt)
         decoded = "".join(token_texts)
         text = prompt if isinstance(prompt, str) else decoded
         if self._num_top_logprobs is None:
