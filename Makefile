@@ -37,7 +37,7 @@ test-quick: test-inputs
 
 # All the other tests that need no Kubernetes. Many of them mostly wait, so there are more workers than cores.
 test-exhaustive: test-inputs build/references
-	scripts/install-tool flite
+	scripts/install-tool flite ip
 	$(BIN)/python -m tests.support.real_model --all
 	$(BIN)/python -m tests.compatibility.release
 	$(PYTEST) --numprocesses 3 -m exhaustive $(ARGS)

@@ -50,7 +50,7 @@ class UpSettings(TransferSettings, EngineSettings, RouterSettings):
     @property
     def is_unsharded_on_cpu(self) -> bool:
         """Whether each node is one CPU process. `--device auto` must already have been resolved."""
-        return self.device == "cpu" and self.world_size == 1
+        return self.device == "cpu" and self.world_size_across_dp == 1
 
 
 @dataclass(frozen=True, kw_only=True)

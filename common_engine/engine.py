@@ -243,6 +243,12 @@ class Engine(EngineCore):
         self._step_timer: StepTimer | None = None
         self._lora_load_seconds = 0.0
 
+    def step(self, on_events: OnEvents, on_cache_events: OnCacheEvents = _ignore, now: float = 0) -> bool:
+        is_busy = super().step(on_events, on_cache_events, now)
+        if not is_busy:
+            self._model.set_idle()
+        return is_busy
+
     def start_timing_steps(self) -> StepTimer:
         """Calibrates the step-time model with dummy steps, and keeps it up to date from then on."""
         self._step_timer = StepTimer(self._scheduler, self.dummy_steps.calibrate(self.limits.context))

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable
+from typing import NamedTuple
 
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import EngineSettings
@@ -13,6 +14,7 @@ from common_engine.distributed.device_selection import with_device
 from common_engine.engine import Engine
 from common_engine.executor.drafter_files import DrafterFiles
 from common_engine.executor.multiproc.executor import MultiprocExecutor
+from common_engine.executor.multiproc.local_workers import SingleHostWorkers, StartWorkers
 from common_engine.executor.pooling_executor import PoolingExecutor
 from common_engine.executor.preflight import Preflight
 from common_engine.executor.step_executor import StepExecutor
@@ -31,6 +33,7 @@ from common_engine.speculation.ngram import NgramProposer
 from common_engine.speculation.proposer import Proposer
 from common_engine.speculation.speculator import Speculator
 from common_engine.support.digests import digest_of
+from common_engine.support.errors import StartupError
 from common_engine.support.resources import keep_freed_memory, usable_cores, usable_memory
 from common_engine.support.sizes import format_size
 from common_engine.worker.interface import LoadedModel, WorkerConfig
@@ -47,22 +50,20 @@ _MAX_DEFAULT_LATENT_TOKENS = 2048
 _OpenProposer = Callable[[int, int], Proposer | None]
 
 
-def load_engine(
+class LoadPlan(NamedTuple):
+    preflight: Preflight
+    worker_config: WorkerConfig
+    num_blocks_per_group: int | None  # On GPUs, profiling decides this later.
+
+
+def plan_load(
     settings: EngineSettings,
     checkpoint: Checkpoint,
-    *,
+    memory_bytes: int,
     parsed: ParsedCheckpoint | None = None,
-    owns_process: bool = False,
     swap_bytes: int = 0,
-    time_steps: bool = False,
-) -> Engine:
-    """Loads the model and allocates the KV cache. The caller must close the engine's workers.
-
-    With `owns_process`, torch's thread count and malloc's options are set too. With `time_steps` the engine keeps a
-    step-time model, as one with speculative decoding always does.
-    """
-    # Memory is measured first, because reading the config imports transformers and torch, which the plan allows for.
-    memory_bytes = usable_memory()
+) -> LoadPlan:
+    """Chooses the device, refuses what cannot work on this host, and downloads the weights."""
     has_default_token_budget = not settings.max_num_batched_tokens
     settings = with_device(settings)
     preflight = Preflight.of(settings, checkpoint, parsed.config if parsed else None)
@@ -72,15 +73,41 @@ def load_engine(
     if settings.device == "cpu":
         # This refuses a model that is too large before it is downloaded.
         preflight.memory_plan.blocks_in_host_memory(memory_bytes, swap_bytes)
-    check_swap(swap_bytes, memory_bytes)
+    check_swap(swap_bytes, memory_bytes // settings.data_parallel_size)
     preflight = preflight.with_weights(settings, checkpoint)
     plan = preflight.memory_plan
     num_blocks_per_group = plan.blocks_in_host_memory(memory_bytes, swap_bytes) if settings.device == "cpu" else None
-    worker_config = _worker_config(settings, checkpoint, preflight)
+    return LoadPlan(preflight, _worker_config(settings, checkpoint, preflight), num_blocks_per_group)
+
+
+def load_engine(
+    settings: EngineSettings,
+    checkpoint: Checkpoint,
+    *,
+    parsed: ParsedCheckpoint | None = None,
+    owns_process: bool = False,
+    swap_bytes: int = 0,
+    time_steps: bool = False,
+    start_workers: StartWorkers | None = None,
+    memory_bytes: int | None = None,
+) -> Engine:
+    """Loads the model and allocates the KV cache. The caller must close the engine's workers.
+
+    With `owns_process`, torch's thread count and malloc's options are set too. With `time_steps` the engine keeps a
+    step-time model, as one with speculative decoding always does. By default, workers are children of this process,
+    and may use the memory that is free now.
+    """
+    if settings.data_parallel_size > 1 and not start_workers:
+        raise StartupError("--data-parallel-size needs a router to place the requests. Use `baton up`, or drop it.")
+    # Memory is measured first, because reading the config imports transformers and torch, which the plan allows for.
+    memory_bytes = memory_bytes or usable_memory()
+    preflight, worker_config, num_blocks_per_group = plan_load(settings, checkpoint, memory_bytes, parsed, swap_bytes)
+    settings = worker_config.settings
+    plan = preflight.memory_plan
     with contextlib.ExitStack() as on_failure:
         read_ahead = ReadAhead(preflight.files, prefetch=not has_cached_weights(worker_config, plan.parallel))
         on_failure.callback(read_ahead.cancel)
-        model = _load_model(worker_config, plan, owns_process)
+        model = _load_model(worker_config, plan, owns_process, start_workers, read_ahead)
         on_failure.callback(model.workers.close)
         open_proposer = _load_proposer(worker_config, preflight.drafter, model, owns_process)
         if num_blocks_per_group is None:
@@ -91,11 +118,12 @@ def load_engine(
         )
         engine.preload_loras()
         proposer = open_proposer(engine.config.kv_cache.num_blocks, engine.limits.context)
-        model.workers.watch()
+        model.finish_loading()
         if time_steps or proposer:
             step_timer = engine.start_timing_steps()
             if proposer:
                 engine.add_hook(Speculator(step_timer, proposer, engine.config, settings.max_num_logits))
+        model.start_serving()
         on_failure.pop_all()
     if owns_process and settings.device == "cpu":
         keep_freed_memory()
@@ -104,7 +132,7 @@ def load_engine(
 
 
 def _worker_config(settings: EngineSettings, checkpoint: Checkpoint, preflight: Preflight) -> WorkerConfig:
-    threads_per_worker = max((settings.threads or usable_cores()) // settings.world_size, 1)
+    threads_per_worker = max((settings.threads or usable_cores()) // settings.local_world_size, 1)
     engine_settings = EngineSettings(**settings.shared_with(EngineSettings))
     return WorkerConfig(
         settings=dataclasses.replace(engine_settings, threads=threads_per_worker),
@@ -117,13 +145,24 @@ def _worker_config(settings: EngineSettings, checkpoint: Checkpoint, preflight: 
     )
 
 
-def _load_model(worker_config: WorkerConfig, plan: MemoryPlan, owns_process: bool) -> LoadedModel:
-    if worker_config.settings.world_size > 1:
-        return MultiprocExecutor(worker_config, plan.parallel)
+def _load_model(
+    worker_config: WorkerConfig,
+    plan: MemoryPlan,
+    owns_process: bool,
+    start_workers: StartWorkers | None,
+    read_ahead: ReadAhead,
+) -> LoadedModel:
+    layout = plan.parallel
+    if layout.num_workers > 1:
+        if start_workers:
+            processes = start_workers(worker_config, layout, read_ahead.digests)
+        else:
+            processes = SingleHostWorkers(worker_config, layout)
+        return MultiprocExecutor(processes, layout, worker_config.block_layout)
     # A node whose model is in worker processes never imports torch.
-    from common_engine.worker.worker import Worker
+    from common_engine.worker.worker import Worker, create_process_group
 
-    return Worker.load(worker_config, plan.parallel, owns_process=owns_process)
+    return Worker.load(worker_config, create_process_group(worker_config, layout), owns_process=owns_process)
 
 
 def _load_proposer(
@@ -182,8 +221,9 @@ def _build_engine(
         executor = PoolingExecutor(runner, config.pooler.mode)
     else:
         executor = StepExecutor(runner, config.vocab_size, settings.max_num_logits)
+    scheduler_config = _scheduler_config(worker_config, kv_cache, fingerprint, is_device_async=model.info.is_async)
     return Engine(
-        Scheduler(_scheduler_config(worker_config, kv_cache, fingerprint, is_device_async=model.info.is_async)),
+        Scheduler(scheduler_config, lockstep=model.lockstep),
         executor,
         model=model,
         memory=memory,
@@ -228,8 +268,8 @@ def _log_summary(engine: Engine, worker_config: WorkerConfig, kv_cache_bytes: in
     details = [f"{engine.kernels} kernels"]
     if settings.device == "cuda":
         details.append(_count(settings.world_size, "GPU"))
-    elif settings.world_size > 1:
-        details.append(f"{_count(settings.threads or 1, 'thread')} in each of {settings.world_size} workers")
+    elif settings.world_size_across_dp > 1:
+        details.append(f"{_count(settings.threads or 1, 'thread')} in each of {_count(settings.world_size, 'worker')}")
     else:
         details.append(_count(settings.threads or 1, "thread"))
     if settings.speculative:

@@ -3,12 +3,13 @@
 from common_engine.config import NodeSettings
 from common_engine.loading.parsed_checkpoint import ParsedCheckpoint
 from common_engine.node.engine_node import EngineNode
+from common_engine.node.node_processes import RankProcesses
 from decode_node.service import DecodeService
 from kv_store.directory.factory import open_directory
 from kv_store.services import make_kv_services
 
 
-def build_node(settings: NodeSettings, parsed: ParsedCheckpoint | None = None) -> EngineNode:
+def build_node(settings: NodeSettings, processes: RankProcesses, parsed: ParsedCheckpoint | None = None) -> EngineNode:
     directory, token = open_directory(settings)
     kv = make_kv_services(settings, token, encodes_for_others=False)
-    return EngineNode(settings, "decode", [*kv, DecodeService(kv.fetcher)], directory, token, parsed)
+    return EngineNode(settings, "decode", [*kv, DecodeService(kv.fetcher)], directory, token, processes, parsed)

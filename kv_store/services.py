@@ -41,10 +41,10 @@ def make_encoder_cache_service(
     settings: NodeSettings, store_client: StoreClient | None, token: ClusterToken, *, encodes_for_others: bool
 ) -> EncoderCacheService:
     # The encoder cache lies in the node's own process, and its connector takes the port after those of the workers.
-    port = settings.kv_port + settings.world_size if settings.kv_port else 0
+    port = settings.kv_port + settings.world_size_across_dp if settings.kv_port else 0
 
     def make_own_connector() -> KVConnector:
-        unsharded = replace(settings, tensor_parallel_size=1, pipeline_parallel_size=1, kv_port=port)
+        unsharded = replace(settings.unsharded(), kv_port=port)
         return make_connector(unsharded, store_client)
 
     return EncoderCacheService(

@@ -63,6 +63,15 @@ def quick_interpreter(monkeypatch):
         monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep if "PYTHONPATH" in os.environ else None)
 
 
+@pytest.fixture
+def forked_workers(monkeypatch):
+    """Makes the workers of an engine in this process start quickly."""
+    if fork_server.is_enabled():
+        from tests.support.forked_workers import ForkedChild
+
+        monkeypatch.setattr("common_engine.executor.multiproc.local_workers.ChildProcess", ForkedChild)
+
+
 @pytest.fixture(scope="session")
 def triton_cache(pytestconfig):
     """A folder for TRITON_CACHE_DIR that outlives the run. Triton keys its entries by source, version and target."""

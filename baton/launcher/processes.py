@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NoReturn
+from functools import partial
+from typing import TYPE_CHECKING, Literal, NoReturn
 
 from common_engine.config import ClusterSettings, NodeSettings
 from common_engine.support.errors import StartupError
@@ -20,7 +22,9 @@ from router.config import ProcessSlot, RouterSettings
 
 if TYPE_CHECKING:
     from common_engine.loading.parsed_checkpoint import ParsedCheckpoint
+    from common_engine.node.node_processes import Inheritance
     from common_engine.node.server import Node
+    from common_engine.node.worker_host import WorkerHost
 
 ERROR_PREFIX = "baton: error: "
 
@@ -62,17 +66,13 @@ def run_encode(settings: NodeSettings, parsed: "ParsedCheckpoint | None" = None)
 
 
 def run_prefill(settings: NodeSettings, parsed: "ParsedCheckpoint | None" = None) -> None:
-    _prepare_node("prefill", settings)
-    from prefill_node.main import build_node
-
-    _run_node(lambda: build_node(settings, parsed))
+    # A prefill node samples no tokens, but may be given the flags of the whole cluster.
+    settings = dataclasses.replace(settings, speculative=None, speculative_model=None, num_speculative_tokens=None)
+    _run_engine_node("prefill", settings, parsed=parsed)
 
 
 def run_decode(settings: NodeSettings, parsed: "ParsedCheckpoint | None" = None) -> None:
-    _prepare_node("decode", settings)
-    from decode_node.main import build_node
-
-    _run_node(lambda: build_node(settings, parsed))
+    _run_engine_node("decode", settings, parsed=parsed)
 
 
 def run_planner(settings: PlannerSettings) -> None:
@@ -91,6 +91,34 @@ def set_library_defaults() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
+def _run_engine_node(
+    role: Literal["prefill", "decode"],
+    settings: NodeSettings,
+    inheritance: "Inheritance | None" = None,
+    *,
+    parsed: "ParsedCheckpoint | None" = None,
+) -> None:
+    """With an `inheritance`, this process is a further data-parallel rank of the node that has started it."""
+    _prepare_node(role, settings)
+    from common_engine.node.node_processes import NodeProcesses, RankProcesses
+    from kv_store.connectors.factory import worker_extension
+    from kv_store.directory.factory import open_directory
+
+    if settings.node_rank > 0:
+        from common_engine.node.worker_host import WorkerHost
+
+        _run_node(lambda: WorkerHost(settings, *open_directory(settings), worker_extension(settings)))
+    if role == "prefill":
+        from prefill_node.main import build_node
+    else:
+        from decode_node.main import build_node
+    if inheritance:
+        processes = RankProcesses.inherit(inheritance)
+    else:
+        processes = NodeProcesses(settings, worker_extension(settings), run_rank=partial(_run_engine_node, role))
+    _run_node(lambda: build_node(settings, processes, parsed))
+
+
 def _prepare_node(role: str, settings: NodeSettings) -> None:
     _prepare_process(role, settings.node_id or role, settings)
 
@@ -104,7 +132,7 @@ def _prepare_process(role: str, log_name: str, settings: ClusterSettings) -> Non
     set_library_defaults()
 
 
-def _run_node(build: Callable[[], "Node"]) -> None:
+def _run_node(build: Callable[[], "Node | WorkerHost"]) -> None:
     # The process ends with `os._exit`, because a thread may be inside a kernel or hung on storage. The interpreter's
     # own shutdown would then crash or wait.
     async def run() -> NoReturn:

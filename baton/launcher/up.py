@@ -90,7 +90,9 @@ def up(settings: UpSettings) -> None:
         plans = _plan_nodes(settings, gpus, cores, _registered_ids(directory))
         nodes = [_node_child(plan, node_start_method, parsed) for plan in plans]
         banner = _banner(settings, url, example)
-        routers = cleanup.enter_context(router_children(settings, listener, settings.num_nodes))
+        # To a router, each data-parallel rank is a node.
+        num_expected = settings.encode + settings.num_engine_nodes * settings.data_parallel_size
+        routers = cleanup.enter_context(router_children(settings, listener, num_expected))
         supervise(listener, routers, nodes, wait_for_start=partial(_print_when_ready, url, banner))
 
 
@@ -102,7 +104,7 @@ def _choose_devices(settings: UpSettings) -> tuple[UpSettings, list[Gpu]]:
             settings = dataclasses.replace(settings, weight_cache_size=UP_WEIGHT_CACHE_SIZE)
         return with_device(dataclasses.replace(settings, device="cpu")), []
     # Two nodes on one GPU would each hold the weights, and would take turns rather than run at once.
-    has_gpus_for_all = len(gpus) >= settings.num_engine_nodes * settings.world_size
+    has_gpus_for_all = len(gpus) >= settings.num_engine_nodes * settings.world_size_across_dp
     if settings.prefill is None and settings.placement != "remote" and not has_gpus_for_all:
         log.info("No GPU is left for a prefill node, so decode nodes run prefill too. --prefill 1 would share a GPU.")
         settings = dataclasses.replace(settings, prefill=0)
@@ -155,7 +157,7 @@ def _plan_nodes(
     nodes = [("prefill", name) for name in _free_ids("prefill", settings.num_prefill_nodes, taken_ids)]
     nodes += [("decode", name) for name in _free_ids("decode", settings.decode, taken_ids)]
     nodes += [("encode", name) for name in _free_ids("encode", settings.encode, taken_ids)]
-    shares = share_gpus(gpus, len(nodes), settings.world_size) if gpus else None
+    shares = share_gpus(gpus, len(nodes), settings.world_size_across_dp) if gpus else None
     plans = []
     for index, (role, name) in enumerate(nodes):
         # Only the router's port is opened to --host.

@@ -19,6 +19,7 @@ from common_engine.config.parallel import (
     MAX_PARALLEL_SIZE,
     AttentionBackend,
     DeviceSettings,
+    HostSettings,
     ParallelSettings,
 )
 from common_engine.config.scheduler import SchedulerSettings
@@ -38,6 +39,7 @@ __all__ = [
     "DeviceSettings",
     "EncoderCacheSettings",
     "EngineSettings",
+    "HostSettings",
     "InputSettings",
     "LoRASettings",
     "LoadQuantization",

@@ -3,6 +3,7 @@
 Groups are combined by inheritance, so every setting is a flat attribute with the same name as its flag.
 """
 
+import dataclasses
 import re
 from dataclasses import dataclass
 
@@ -12,11 +13,12 @@ from common_engine.config.fields import setting
 from common_engine.config.lora import LoRASettings
 from common_engine.config.media import EncoderCacheSettings
 from common_engine.config.model import ModelSettings, PrecisionSettings
-from common_engine.config.parallel import FLASH_ATTENTION_BLOCK_SIZE, DeviceSettings, ParallelSettings
+from common_engine.config.parallel import FLASH_ATTENTION_BLOCK_SIZE, DeviceSettings, HostSettings, ParallelSettings
 from common_engine.config.scheduler import SchedulerSettings
 from common_engine.config.speculative import MAX_SPECULATIVE_TOKENS, SpeculativeSettings
 from common_engine.support.errors import StartupError
 from common_engine.support.math import cdiv
+from common_engine.support.network import is_loopback
 
 
 # A dataclass takes its fields from its last base first, so `--help` lists these groups from the bottom up.
@@ -48,11 +50,14 @@ class EngineSettings(
 
 
 @dataclass(frozen=True, kw_only=True)
-class NodeSettings(TransferSettings, EngineSettings, ClusterSettings):
-    port: int = setting(0, "The gRPC port. 0 picks a free one.", minimum=0, maximum=65535)
+class NodeSettings(HostSettings, TransferSettings, EngineSettings, ClusterSettings):
+    port: int = setting(
+        0, "The gRPC port. Further data-parallel ranks take the next ones. 0 picks free ones.", minimum=0, maximum=65535
+    )
     kv_port: int = setting(
         0,
-        "The first port of the tcp connector, which needs one per worker and one more for media. 0 picks free ones.",
+        "The first port of the tcp connector, which needs one per worker, and one per data-parallel rank for media. "
+        "0 picks free ones.",
         minimum=0,
         maximum=65535,
     )
@@ -63,7 +68,27 @@ class NodeSettings(TransferSettings, EngineSettings, ClusterSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.kv_port + self.world_size - 1 > 65535:
-            raise StartupError(f"--kv-port must leave room for {self.world_size} ports, one for each worker.")
+        num_workers = self.world_size_across_dp
+        if self.kv_port + num_workers - 1 > 65535:
+            raise StartupError(f"--kv-port must leave room for {num_workers} ports, one for each worker.")
+        if self.port + self.data_parallel_size - 1 > 65535:
+            raise StartupError(f"--port must leave room for {self.data_parallel_size} ports, one for each rank.")
+        if self.nnodes > 1 and is_loopback(self.host) and not is_loopback(self.master_addr or self.host):
+            raise StartupError(
+                f"The other hosts cannot reach --host {self.host}. Give this host's address, or 0.0.0.0."
+            )
+        if num_workers % self.nnodes:
+            raise StartupError(
+                f"--nnodes is {self.nnodes}, which does not divide the number of workers. The tensor, pipeline and "
+                f"data-parallel sizes make that {num_workers}."
+            )
         if self.node_id is not None and not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,127}", self.node_id, re.ASCII):
             raise StartupError("--node-id must be at most 128 letters, digits, dots, dashes and underscores.")
+
+    @property
+    def local_world_size(self) -> int:
+        return self.world_size_across_dp // self.nnodes
+
+    def unsharded(self) -> "NodeSettings":
+        """Returns the settings for a part of a node that always runs in one process."""
+        return dataclasses.replace(self, **vars(ParallelSettings()), **vars(HostSettings()))

@@ -100,6 +100,13 @@ class ModelSize:
         return round(sum(self._num_used_params(part, num_tokens) * part.bytes_per_param for part in self._parts))
 
     @property
+    def expert_bytes(self) -> int:
+        """The part of `weight_bytes` that is in routed experts."""
+        if not self.config.moe:
+            return 0
+        return round(sum(part.num_params * part.bytes_per_param for part in self._parts if part.is_routed))
+
+    @property
     def packed_weight_bytes(self) -> int:
         """The part of `weight_bytes` that the kernels hold. On the Transformers backend, torch holds the rest."""
         if backend := self.config.transformers_backend:

@@ -79,11 +79,71 @@ class ParallelSettings(Settings):
     pipeline_parallel_size: int = setting(
         1, "The number of pipeline stages over which the layers are divided.", minimum=1, maximum=MAX_PARALLEL_SIZE
     )
-    enable_expert_parallel: bool = setting(
-        False, "Give each tensor-parallel worker whole MoE experts, instead of a shard of every expert."
+    data_parallel_size: int = setting(
+        1,
+        "The number of ranks that each have their own scheduler, attention and KV cache, and share the MoE experts. "
+        "It needs --enable-expert-parallel.",
+        minimum=1,
+        maximum=MAX_PARALLEL_SIZE,
     )
+    enable_expert_parallel: bool = setting(
+        False,
+        "Give each tensor-parallel and data-parallel worker whole MoE experts, instead of a shard of every expert.",
+    )
+    enable_eplb: bool = setting(False, "Balance the expert-parallel workers' load, by copying and moving experts.")
+    eplb_step_interval: int = setting(
+        1000, "The number of steps over which the experts' tokens are counted, before they are balanced.", minimum=1
+    )
+    num_redundant_experts: int | None = setting(
+        None,
+        "The slots in each layer for copies of busy experts, under --enable-eplb. The default is one for each worker.",
+        minimum=0,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.data_parallel_size > 1 and not self.enable_expert_parallel:
+            raise StartupError(
+                "--data-parallel-size needs --enable-expert-parallel. For independent replicas, start more nodes."
+            )
+        if self.enable_eplb and not self.enable_expert_parallel:
+            raise StartupError("--enable-eplb needs --enable-expert-parallel. Add that, or drop it.")
+        if self.enable_eplb and self.data_parallel_size * self.tensor_parallel_size == 1:
+            raise StartupError(
+                "--enable-eplb needs several workers. Raise --data-parallel-size or --tensor-parallel-size."
+            )
+        if self.num_redundant_experts is not None and not self.enable_eplb:
+            raise StartupError("--num-redundant-experts needs --enable-eplb. Add that, or drop it.")
 
     @property
     def world_size(self) -> int:
-        """The number of workers in a node."""
+        """The number of workers in one data-parallel rank."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def world_size_across_dp(self) -> int:
+        return self.world_size * self.data_parallel_size
+
+    @property
+    def local_world_size(self) -> int:
+        """The number of workers on each host."""
+        return self.world_size_across_dp
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostSettings(Settings):
+    nnodes: int = setting(
+        1, "The number of hosts over which the workers are spread evenly.", minimum=1, maximum=MAX_PARALLEL_SIZE
+    )
+    node_rank: int = setting(0, "This host's number. Host 0 also runs the schedulers, and serves routers.", minimum=0)
+    master_addr: str | None = setting(None, "The address at which the other hosts reach host 0.")
+    master_port: int = setting(29501, "The port on which host 0 waits for the others.", minimum=1, maximum=65535)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.node_rank >= self.nnodes:
+            raise StartupError(f"--node-rank is {self.node_rank}, and must be below --nnodes, which is {self.nnodes}.")
+        if self.node_rank > 0 and not self.master_addr:
+            raise StartupError("--node-rank needs --master-addr, the address of host 0.")
+        if self.master_addr and self.nnodes == 1:
+            raise StartupError("--master-addr is for several hosts. Add --nnodes, or drop it.")

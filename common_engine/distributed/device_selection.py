@@ -63,7 +63,7 @@ def select_gpus(settings: EngineSettings, num_nodes: int = 1) -> list[Gpu]:
     if not wants_cpu:
         gpus, cause = find_gpus()
         if gpus:
-            gpus = gpus[: num_nodes * settings.world_size]
+            gpus = gpus[: num_nodes * settings.local_world_size]
             _check_gpus(settings, gpus)
             return gpus
         if settings.device == "cuda":
@@ -181,16 +181,17 @@ def _check_gpus(settings: EngineSettings, gpus: list[Gpu]) -> None:
                 f"GPU {gpu.id} ({gpu.name}) has compute capability {major}.{minor}, and Baton needs 8.0 or later, "
                 f"as in an A10, L4 or A100. Choose another with {VISIBLE_GPUS}, or add --device cpu."
             )
-    if settings.world_size > len(gpus):
+    num_workers = settings.local_world_size
+    if num_workers > len(gpus):
         raise StartupError(
-            f"--tensor-parallel-size times --pipeline-parallel-size is {settings.world_size}, and each worker needs "
-            f"a GPU of its own. This process sees {len(gpus)}. Lower them, or add --device cpu."
+            f"The parallel sizes put {num_workers} workers on this host, and each needs a GPU of its own. "
+            f"This process sees {len(gpus)}. Lower them, spread them with --nnodes, or add --device cpu."
         )
-    needed = SHARED_MEMORY_PER_WORKER * settings.world_size
-    if settings.world_size == 1:
+    needed = SHARED_MEMORY_PER_WORKER * num_workers
+    if num_workers == 1:
         return
     size = shutil.disk_usage("/dev/shm").total
     if size < needed:
         raise StartupError(
-            f"/dev/shm has {format_size(size)}, and {settings.world_size} GPUs need {format_size(needed)}. Enlarge it."
+            f"/dev/shm has {format_size(size)}, and {num_workers} GPUs need {format_size(needed)}. Enlarge it."
         )

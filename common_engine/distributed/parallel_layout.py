@@ -1,4 +1,4 @@
-"""How tensor, pipeline and expert parallelism divide a model among a node's workers. It needs no torch."""
+"""How tensor, pipeline, data and expert parallelism divide a model among a node's workers. It needs no torch."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from common_engine.config import MAX_PARALLEL_SIZE, EngineSettings
 from common_engine.config.model_config import ModelConfig
+from common_engine.distributed.expert_placement import initial_placement
 from common_engine.kv_cache.block_layout import BlockLayout
 from common_engine.kv_cache.shard import KVShard
 from common_engine.support.errors import StartupError
+from common_engine.support.math import cdiv
 
 
 class ShardSlice(NamedTuple):
@@ -32,12 +34,19 @@ class ShardSlice(NamedTuple):
 
 @dataclass(frozen=True)
 class ParallelLayout:
-    """One worker's place among `pp_size` pipeline stages, each of which has `tp_size` tensor-parallel workers."""
+    """One worker's place among `pp_size` pipeline stages, each of which has `tp_size` tensor-parallel workers.
+
+    With data parallelism there are `dp_size` such sets of workers, which share only their experts.
+    """
 
     tp_size: int = 1
     pp_size: int = 1
-    rank: int = 0
+    rank: int = 0  # among the workers of its data-parallel rank
     expert_parallel: bool = False  # Each worker holds whole experts, and not a slice of every expert.
+    dp_size: int = 1
+    dp_rank: int = 0
+    moves_experts: bool = False
+    num_redundant_experts: int = 0  # the slots of each layer that hold further copies of experts
 
     @classmethod
     def of(cls, settings: EngineSettings, config: ModelConfig) -> "ParallelLayout":
@@ -55,12 +64,47 @@ class ParallelLayout:
             tp_size=settings.tensor_parallel_size,
             pp_size=settings.pipeline_parallel_size,
             expert_parallel=settings.enable_expert_parallel,
+            dp_size=settings.data_parallel_size,
+            moves_experts=settings.enable_eplb,
+            num_redundant_experts=_num_redundant_experts(settings, config),
         )
 
     @property
     def ranks(self) -> list["ParallelLayout"]:
-        """The layouts of all the node's workers."""
+        """The layouts of all the workers of this data-parallel rank."""
         return [replace(self, rank=rank) for rank in range(self.tp_size * self.pp_size)]
+
+    @property
+    def num_workers(self) -> int:
+        """The number of workers in all the data-parallel ranks."""
+        return self.dp_size * self.pp_size * self.tp_size
+
+    @property
+    def global_rank(self) -> int:
+        return self.dp_rank * self.pp_size * self.tp_size + self.rank
+
+    def at_global_rank(self, global_rank: int) -> "ParallelLayout":
+        dp_rank, rank = divmod(global_rank, self.pp_size * self.tp_size)
+        return replace(self, dp_rank=dp_rank, rank=rank)
+
+    def ranks_of_stage(self, pp_rank: int) -> list[int]:
+        """The global ranks of a pipeline stage's workers, in the order of their `ep_rank`."""
+        return [rank for rank in range(self.num_workers) if self.at_global_rank(rank).pp_rank == pp_rank]
+
+    @property
+    def ep_size(self) -> int:
+        """The number of workers over which a layer's whole experts are spread."""
+        return self.dp_size * self.tp_size if self.expert_parallel else 1
+
+    @property
+    def ep_rank(self) -> int:
+        return self.dp_rank * self.tp_size + self.tp_rank if self.expert_parallel else 0
+
+    def local_experts(self, num_experts: int) -> list[int]:
+        """The experts that this worker loads, whole or in part."""
+        placement = initial_placement(num_experts, num_experts + self.num_redundant_experts)
+        experts: list[int] = placement.reshape(self.ep_size, -1)[self.ep_rank].tolist()
+        return experts
 
     @property
     def pp_rank(self) -> int:
@@ -85,7 +129,7 @@ class ParallelLayout:
         return _stages(num_layers, self.pp_size)[self.pp_rank]
 
     def tp_range(self, count: int) -> range:
-        """This worker's share of `count` heads or experts. If they are too few, neighbouring workers hold the same."""
+        """This worker's share of `count` heads. If they are too few, neighbouring workers hold the same."""
         first = count * self.tp_rank // self.tp_size
         return range(first, first + max(count // self.tp_size, 1))
 
@@ -93,6 +137,14 @@ class ParallelLayout:
         """This worker's slice of a dimension that consists of `count` indivisible units, such as heads."""
         units = self.tp_range(count)
         return ShardSlice(count * unit_size, slice(units.start * unit_size, units.stop * unit_size))
+
+    def padded_tp_slice(self, size: int) -> ShardSlice:
+        """This worker's slice of a dimension of any size. The last index pads it, for an all-gather."""
+        share = cdiv(size, self.tp_size)
+        first = self.tp_rank * share
+        if first + share <= size:
+            return ShardSlice(size, slice(first, first + share))
+        return ShardSlice(size, [min(index, size - 1) for index in range(first, first + share)])
 
     def block_layout(self, config: ModelConfig, block_size: int) -> BlockLayout:
         return BlockLayout(config, block_size, tp_size=self.tp_size, stages=_stages(config.num_layers, self.pp_size))
@@ -111,9 +163,9 @@ def _check_tp_size(settings: EngineSettings, config: ModelConfig) -> None:
     sizes = {}  # by their description in the error
     if config.dense_layers:
         sizes[f"MLP of {config.intermediate_size}"] = config.intermediate_size
-    if config.moe and settings.enable_expert_parallel:
+    if config.moe and settings.enable_expert_parallel and not settings.enable_eplb:
         sizes[f"{config.moe.num_experts} experts"] = config.moe.num_experts
-    elif config.moe:
+    elif config.moe and not settings.enable_expert_parallel:
         sizes[f"experts of {config.moe.intermediate_size}"] = config.moe.intermediate_size
     if config.moe and config.moe.shared_intermediate_size:
         sizes[f"shared expert of {config.moe.shared_intermediate_size}"] = config.moe.shared_intermediate_size
@@ -132,6 +184,31 @@ def _check_tp_size(settings: EngineSettings, config: ModelConfig) -> None:
     if kv_head_counts:
         shape = f"{config.num_heads} heads, {' or '.join(map(str, kv_head_counts))} KV heads and {shape}"
     _check_size("--tensor-parallel-size", settings.tensor_parallel_size, allowed=allowed, shape=shape)
+
+
+def _num_redundant_experts(settings: EngineSettings, config: ModelConfig) -> int:
+    """Every expert-parallel worker must get as many slots."""
+    if not config.moe or not settings.enable_expert_parallel:
+        return 0
+    num_experts = config.moe.num_experts
+    ep_size = settings.data_parallel_size * settings.tensor_parallel_size
+    num_to_fill_up = -num_experts % ep_size
+    if not settings.enable_eplb:
+        if num_to_fill_up:
+            raise StartupError(
+                f"--data-parallel-size times --tensor-parallel-size is {ep_size}, which does not divide this model's "
+                f"{num_experts} experts. Change one, or add --enable-eplb, which fills the slots up with copies."
+            )
+        return 0
+    if settings.num_redundant_experts is None:
+        return num_to_fill_up + ep_size
+    most = num_experts * (ep_size - 1)
+    if settings.num_redundant_experts not in range(num_to_fill_up, most + 1, ep_size):
+        raise StartupError(
+            f"--num-redundant-experts is {settings.num_redundant_experts}, but {ep_size} workers must share those and "
+            f"{num_experts} experts evenly. Choose {num_to_fill_up} plus a multiple of {ep_size}, up to {most}."
+        )
+    return settings.num_redundant_experts
 
 
 def _check_pp_size(pp_size: int, config: ModelConfig) -> None:

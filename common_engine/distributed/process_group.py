@@ -1,46 +1,157 @@
-"""The collectives of tensor parallelism and the sends of pipeline parallelism, over torch.distributed."""
+"""The collectives and sends of one worker, over torch.distributed."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import distributed
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from common_engine.distributed.parallel_layout import ParallelLayout
+from common_engine.support.errors import EngineLost, first_line
 
 # torch 2.13 renamed this function.
 _all_gather = getattr(distributed, "all_gather_single", getattr(distributed, "all_gather_into_tensor", None))
 
 
-class ProcessGroup:
-    def __init__(self, layout: ParallelLayout, reduce_dtype: torch.dtype | None = None) -> None:
-        """With a `reduce_dtype`, sums travel in that type and use the library's all-reduce, which is faster.
+class CommunicationError(RuntimeError):
+    """A collective has failed, which usually means that another worker has left it."""
 
-        The library's order of adding varies with the batch. So without one, the parts are added in rank order.
+
+class ProcessGroup:
+    """The `ep_` methods span the expert-parallel workers. The other collectives span the tensor-parallel ones."""
+
+    def __init__(self, layout: ParallelLayout, reduce_dtype: torch.dtype | None = None) -> None:
+        """With a `reduce_dtype`, layers may add up the workers' partial sums in that type.
+
+        The result of such a sum depends on the batch and on the number of workers. So without one, layers divide their
+        outputs among the workers instead, and each output is computed whole, exactly as in a single process.
         """
         self.layout = layout
         self.reduce_dtype = reduce_dtype
+        self.is_aborted = False
+        self._nccl_epoch: int | None = None
+        self._tp_group: distributed.ProcessGroup | None = None
+        self._ep_group: distributed.ProcessGroup | None = None
+        self._abort_lock = threading.Lock()
+
+    @property
+    def splits_sums(self) -> bool:
+        return self.layout.tp_size > 1 and self.reduce_dtype is not None
+
+    def connect(self, store: Store, backend: str, epoch: int = 0) -> None:
+        """Waits for all the other workers. Each time that they connect anew, they must give another `epoch`."""
+        layout = self.layout
+        store = PrefixStore(f"epoch-{epoch}", store)
+        distributed.init_process_group(backend, store=store, rank=layout.global_rank, world_size=layout.num_workers)
+        self._tp_group, _ = distributed.new_subgroups(layout.tp_size)
+        self._ep_group = self._tp_group
+        if layout.dp_size > 1:
+            stages = [layout.ranks_of_stage(pp_rank) for pp_rank in range(layout.pp_size)]
+            self._ep_group, _ = distributed.new_subgroups_by_enumeration(stages)
+        self._nccl_epoch = epoch if backend == "nccl" else None
+        self.is_aborted = False
+
+    def disconnect(self) -> None:
+        """Closes the connections, so that a worker which waits for this one over gloo gets a CommunicationError."""
         self._tp_group = None
-        if layout.tp_size > 1:
-            self._tp_group, _ = distributed.new_subgroups(layout.tp_size)
+        self._ep_group = None
+        if not self.is_aborted:
+            distributed.destroy_process_group()
+
+    def abort(self, epoch: int) -> None:
+        """Ends that epoch's NCCL kernels, which would wait for a missing worker forever. Any thread may call it."""
+        with self._abort_lock:
+            if self._nccl_epoch == epoch:
+                self._nccl_epoch = None
+                self.is_aborted = True
+                distributed.distributed_c10d._abort_process_group()
 
     def all_gather(self, x: torch.Tensor) -> torch.Tensor:
-        """Returns [tp_size, ...], with the `x` of each tensor-parallel worker."""
-        assert _all_gather
-        gathered = x.new_empty(self.layout.tp_size, *x.shape)
-        _all_gather(gathered.flatten(0, 1), x, self._tp_group)
-        return gathered
+        """Returns [tp_size, ...], with the `x` of each worker."""
+        return _gather(x, self.layout.tp_size, self._tp_group)
 
     def all_reduce(self, x: torch.Tensor, *, residual: torch.Tensor | None = None) -> torch.Tensor:
-        """Returns the sum of `x` over the tensor-parallel workers, added in place to `residual` if there is one."""
-        total = torch.zeros_like(x, dtype=torch.float32) if residual is None else residual
-        if self.reduce_dtype is None:
-            for part in self.all_gather(x):
-                total.add_(part)
-            return total
-        x = x.to(self.reduce_dtype)
-        distributed.all_reduce(x, group=self._tp_group)
-        return total.add_(x)
+        """Returns the sum of `x` over the workers, added in place to `residual` if there is one."""
+        x = x.to(self.reduce_dtype or torch.float32)
+        with _communicating():
+            distributed.all_reduce(x, group=self._tp_group)
+        return x.float() if residual is None else residual.add_(x)
+
+    def select_columns(self, x: torch.Tensor | None) -> torch.Tensor | None:
+        """Returns a copy of the columns that `ParallelLayout.padded_tp_slice` gives to this worker."""
+        if x is None:
+            return None
+        shard = self.layout.padded_tp_slice(x.shape[1])
+        if isinstance(shard.local, slice):
+            return x[:, shard.local].clone(memory_format=torch.contiguous_format)
+        first = self.layout.tp_rank * shard.local_size
+        columns = torch.arange(first, first + shard.local_size, device=x.device).clamp(max=shard.full_size - 1)
+        return x.index_select(1, columns)
+
+    def gather_columns(self, x: torch.Tensor, num_columns: int = 0, out: torch.Tensor | None = None) -> torch.Tensor:
+        """Returns the workers' columns side by side. `num_columns` cuts off the padding, if there is any."""
+        columns = self.all_gather(x).transpose(0, 1).flatten(1)[:, : num_columns or None]
+        return columns.contiguous() if out is None else out.copy_(columns)
+
+    def ep_all_gather(self, x: torch.Tensor) -> torch.Tensor:
+        return _gather(x, self.layout.ep_size, self._ep_group)
+
+    def ep_all_to_all(self, x: torch.Tensor, num_sent: list[int], num_received: list[int]) -> torch.Tensor:
+        """Sends so many consecutive rows to each worker, and returns those that arrive, in their senders' order."""
+        received = x.new_empty(sum(num_received), *x.shape[1:])
+        with _communicating():
+            distributed.all_to_all_single(received, x, num_received, num_sent, self._ep_group)
+        return received
+
+    def ep_exchange(
+        self, sends: Sequence[tuple[torch.Tensor, int]], receives: Sequence[tuple[torch.Tensor, int]]
+    ) -> None:
+        """Each entry has a tensor and a peer's `ep_rank`. Both ends must list their tensors in the same order."""
+        peers = self.layout.ranks_of_stage(self.layout.pp_rank)
+        operations = [distributed.P2POp(distributed.isend, x, peers[peer], self._ep_group) for x, peer in sends]
+        operations += [distributed.P2POp(distributed.irecv, x, peers[peer], self._ep_group) for x, peer in receives]
+        with _communicating():
+            for work in distributed.batch_isend_irecv(operations) if operations else ():
+                work.wait()
+
+    @contextlib.contextmanager
+    def ep_all_or_nothing(self, device: torch.device) -> Iterator[None]:
+        """Guards a change that all the expert-parallel workers must make, or none.
+
+        No worker starts until all have arrived, and none is then interrupted. An error after that is fatal.
+        """
+        self.ep_all_gather(torch.zeros(1, device=device)).cpu()
+        with self._abort_lock:
+            if self.is_aborted:
+                raise CommunicationError("The process group has been aborted.")
+            try:
+                yield
+            except Exception as error:
+                raise EngineLost(f"The workers no longer agree on their experts ({first_line(error)}).") from error
 
     def send_to_next_stage(self, hidden_states: torch.Tensor) -> None:
-        distributed.send(hidden_states, self.layout.rank + self.layout.tp_size)
+        with _communicating():
+            distributed.send(hidden_states, self.layout.global_rank + self.layout.tp_size)
 
     def recv_from_previous_stage(self, into: torch.Tensor) -> None:
-        distributed.recv(into, self.layout.rank - self.layout.tp_size)
+        with _communicating():
+            distributed.recv(into, self.layout.global_rank - self.layout.tp_size)
+
+
+def _gather(x: torch.Tensor, group_size: int, group: distributed.ProcessGroup | None) -> torch.Tensor:
+    assert _all_gather
+    gathered = x.new_empty(group_size, *x.shape)
+    if len(x):
+        with _communicating():
+            _all_gather(gathered.flatten(0, 1), x.contiguous(), group)
+    return gathered
+
+
+@contextlib.contextmanager
+def _communicating() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise CommunicationError(first_line(error)) from None

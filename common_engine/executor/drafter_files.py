@@ -50,11 +50,11 @@ def find_drafter(
     else:
         drafter = _find_separate_heads(settings, target_config)
     weight_bytes = drafter.memory.weight_bytes
-    if settings.speculative != "draft" and settings.world_size > 1:
+    if settings.speculative != "draft" and settings.world_size_across_dp > 1:
         # The heads cannot reach the workers' embedding and LM head, so they get copies.
         weight_bytes += 2 * ModelSize(target_config).lm_head_bytes
     bytes_per_token = BlockLayout(drafter.config, settings.block_size).bytes_per_token if drafter.config else 0
-    memory = DrafterMemory(weight_bytes, bytes_per_token, has_own_runtime=settings.world_size > 1)
+    memory = DrafterMemory(weight_bytes, bytes_per_token, has_own_runtime=settings.world_size_across_dp > 1)
     return drafter._replace(memory=memory)
 
 

@@ -12,11 +12,15 @@ from common_engine.sampling.metadata import (
 )
 from common_engine.scheduler.interface import GrammarMatchers
 from common_engine.scheduler.output import Chunk, ChunkOutput, ModelRunnerOutput
-from common_engine.support.errors import EngineLost, RequestError, first_line
+from common_engine.support.errors import EngineLost, RequestError, StepInterrupted, first_line
 from common_engine.worker.input_batch import BlockTablePacker, build_input_batch
 from common_engine.worker.interface import Runner
 
 log = logging.getLogger("baton.engine")
+
+# A step that is interrupted this often in a row may itself be the cause, through the tokens that it sends to the
+# experts of another data-parallel rank.
+_MAX_INTERRUPTIONS = 10
 
 
 @dataclass(slots=True)
@@ -58,9 +62,7 @@ class StepExecutor:
         awaited_at = time.monotonic()
         step = self._steps[0]
         try:
-            self._launch()
-            assert step.wait_for_outputs
-            outputs = step.wait_for_outputs()
+            outputs = self._despite_interruptions(self._wait_for_oldest)
         except Exception as error:
             self._recover(error)
             log.warning("A step failed. Its chunks are tried one by one, to find the one at fault.", exc_info=True)
@@ -80,6 +82,20 @@ class StepExecutor:
         if self._steps:
             self._sampling_metadata.reset()
         self._steps.clear()
+
+    def _wait_for_oldest(self) -> list[ChunkOutput]:
+        self._launch()
+        wait_for_outputs = self._steps[0].wait_for_outputs
+        assert wait_for_outputs
+        return wait_for_outputs()
+
+    def _despite_interruptions(self, run: Callable[[], list[ChunkOutput]]) -> list[ChunkOutput]:
+        for _ in range(_MAX_INTERRUPTIONS):
+            try:
+                return run()
+            except StepInterrupted as error:
+                self._recover(error)
+        return run()
 
     def _launch(self) -> None:
         previous_chunks: list[Chunk] = []
@@ -108,10 +124,14 @@ class StepExecutor:
 
     def _run_alone(self, chunk: Chunk, matchers: GrammarMatchers) -> ChunkOutput:
         """This is safe because computing a chunk again writes the same KV."""
-        try:
+
+        def run() -> list[ChunkOutput]:
             self._runner.forward(build_input_batch([chunk], []))
             wait_for_outputs = self._request_outputs([chunk], matchers)
-            return wait_for_outputs()[0]
+            return wait_for_outputs()
+
+        try:
+            return self._despite_interruptions(run)[0]
         except Exception as error:
             self._recover(error)
             log.exception("A request failed.")

@@ -195,7 +195,12 @@ class BatchedLinearKernel(Protocol):
 
 
 class MoEKernel(Protocol):
-    """This worker's experts of one layer, fused with their routing."""
+    """This worker's experts of one layer, fused with their routing.
+
+    Workers that exchange rows in mid-layer call the five stages instead, from `route` to `combine`, and get the same
+    bits. Between those there is a row for each pair of a token and one of its experts. `sorted_rows` is int32
+    [num_tokens, top_k], with each pair's row. `experts` is int32, and has each row's local expert, in rising order.
+    """
 
     def __call__(
         self,
@@ -210,6 +215,29 @@ class MoEKernel(Protocol):
 
         The logits cover all the experts. Only a routing with an `expert_table` needs the `input_ids`.
         """
+
+    def route(self, router_logits: torch.Tensor, input_ids: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the weights and the int32 ids of each token's experts, both as [num_tokens, top_k]."""
+
+    def permute(self, x: torch.Tensor, norm: RMSNormParams | None, sorted_rows: torch.Tensor) -> torch.Tensor:
+        """Returns a copy of norm(x) in each of a token's rows."""
+
+    def run_gate_up(self, x: torch.Tensor, experts: torch.Tensor, input_weights: torch.Tensor | None) -> torch.Tensor:
+        """Returns the activation of the first projections. A routing with `weights_input` needs each row's weight."""
+
+    def run_down(self, x: torch.Tensor, experts: torch.Tensor) -> torch.Tensor: ...
+
+    def combine(
+        self,
+        expert_outputs: torch.Tensor,
+        sorted_rows: torch.Tensor,
+        topk_weights: torch.Tensor,
+        residual: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """Returns the weighted sum of each token's rows, added in place to any `residual`."""
+
+    def expert_tensors(self, index: int) -> list[torch.Tensor]:
+        """Returns views of all that a local expert consists of. Copying another's into them replaces the expert."""
 
 
 class PagedAttention(Protocol):

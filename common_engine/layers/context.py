@@ -3,9 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+import numpy.typing as npt
 import torch
 
 from common_engine.config.model_config import ModelConfig
+from common_engine.distributed.expert_placement import Placement
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.distributed.process_group import ProcessGroup
 from common_engine.kernels.interface import Kernels
@@ -22,6 +25,19 @@ class CacheLayer(Protocol):
     def bind_kv_cache(self, kernels: Kernels, kv_cache: torch.Tensor, max_model_len: int) -> None: ...
 
 
+class ExpertLayer(Protocol):
+    """A layer's experts under expert parallelism. `AllToAllExperts` describes the members."""
+
+    has_run: bool
+    counts_own_tokens: bool
+    placement: Placement
+    slot_loads: npt.NDArray[np.int64]
+
+    def run_empty(self) -> None: ...
+
+    def move_experts(self, placement: Placement) -> int: ...
+
+
 @dataclass
 class ModelContext:
     """One worker's means of building its part of a model. Weights go to the device layer by layer, to save memory."""
@@ -33,6 +49,7 @@ class ModelContext:
     block_layout: BlockLayout
     lora: LoRAManager | None = None
     cache_layers: list[CacheLayer] = field(default_factory=list)
+    expert_layers: list[ExpertLayer] = field(default_factory=list)  # in the order in which they run
     # The model's distinct rotary embeddings. Attention layers with equal ones share a table.
     rotary_embeddings: list[RotaryEmbedding] = field(default_factory=list)
     # A layer sets this if its forward pass reads a tensor's values on the host, which a CUDA graph cannot do.

@@ -1,13 +1,16 @@
 """Reads a worker's part of a layer's experts, in each of the forms in which checkpoints store them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from common_engine.distributed.parallel_layout import ShardSlice
 from common_engine.kernels.interface import ExpertWeights
+from common_engine.kernels.quantization import QuantizedWeight, Weight
 from common_engine.layers.context import ModelContext
+from common_engine.layers.linear import RowParallelShard
 from common_engine.layers.quantization import mixed_quantization_error, quantized_dtype, stack_weights
 from common_engine.layers.weights import LinearShard
+from common_engine.support.errors import StartupError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,29 +24,39 @@ class ExpertFormat:
 
 
 def read_experts(
-    ctx: ModelContext, prefix: str, stored_as: ExpertFormat, local_experts: range
+    ctx: ModelContext, prefix: str, stored_as: ExpertFormat, expert_ids: Sequence[int]
 ) -> Iterator[ExpertWeights]:
     moe = ctx.config.moe
     assert moe
-    is_whole = ctx.parallel.expert_parallel
-    intermediate = ShardSlice.whole(moe.intermediate_size) if is_whole else ctx.parallel.tp_slice(moe.intermediate_size)
     hidden = ShardSlice.whole(moe.latent_size or ctx.config.hidden_size)
+    intermediate = ShardSlice.whole(moe.intermediate_size)
+    down_shard = RowParallelShard(hidden, intermediate, adds_bias=True)
+    if not ctx.parallel.expert_parallel:
+        down_shard = RowParallelShard.of(ctx, intermediate.full_size, hidden.full_size)
+        intermediate = ctx.parallel.tp_slice(moe.intermediate_size)
     quantization = ctx.config.load_quantization
     seen_dtypes = set()
-    for expert_id in local_experts:
+    for expert_id in expert_ids:
         gate_up_rows, down_name = _projections(ctx, f"{prefix}.{expert_id}", stored_as, intermediate)
-        shards = (LinearShard(gate_up_rows, hidden), LinearShard({down_name: hidden}, intermediate))
+        shards = (LinearShard(gate_up_rows, hidden), LinearShard({down_name: down_shard.outputs}, down_shard.inputs))
         gate_up, down = (shard.read_weights(ctx.weights) for shard in shards)
         seen_dtypes.add(tuple(quantized_dtype(matrix) for matrix in (gate_up | down).values()))
         if len(seen_dtypes) > 1:
-            raise mixed_quantization_error(f"{prefix}.{local_experts[0]}", f"{prefix}.{expert_id}")
+            raise mixed_quantization_error(f"{prefix}.{expert_ids[0]}", f"{prefix}.{expert_id}")
         biases = [shard.read_bias(ctx.weights) for shard in shards if stored_as.has_bias]
-        # Only one of the workers that share an expert adds its last bias, or the sum would hold it several times.
-        if not is_whole and ctx.parallel.tp_rank > 0:
+        if not down_shard.adds_bias:
             del biases[1:]
-        yield ExpertWeights(
-            stack_weights(gate_up, quantization=quantization), stack_weights(down, quantization=quantization), *biases
-        )
+        weights = [stack_weights(matrices, quantization=quantization) for matrices in (gate_up, down)]
+        if ctx.parallel.moves_experts and any(map(_is_reordered, weights)):
+            raise StartupError(
+                "--enable-eplb cannot move experts that are quantised with act-order or uneven groups, "
+                "because they may differ in size. Drop it."
+            )
+        yield ExpertWeights(weights[0], weights[1], *biases)
+
+
+def _is_reordered(weight: Weight) -> bool:
+    return isinstance(weight, QuantizedWeight) and weight.perm is not None
 
 
 def _projections(

@@ -6,10 +6,12 @@ from functools import partial
 
 import torch
 
+from common_engine.distributed.process_group import ProcessGroup
 from common_engine.kernels.interface import Activation, ExpertWeights, MoEKernel, MoERouting, RMSNormParams, Scoring
-from common_engine.kernels.reference.linear import route
+from common_engine.kernels.reference.moe import UnfusedMoE, route
 from common_engine.layers.activation import GatedActivation
 from common_engine.layers.context import ModelContext
+from common_engine.layers.expert_parallel import AllToAllExperts, sort_pairs
 from common_engine.layers.expert_weights import ExpertFormat, read_experts
 
 # Takes the router's logits, and returns the weights and the ids of each token's experts, both as [num_tokens, top_k].
@@ -66,22 +68,22 @@ class FusedMoE:
     ) -> None:
         moe = ctx.config.moe
         assert moe, "The config describes no experts."
-        local_experts = range(moe.num_experts)
-        if ctx.parallel.expert_parallel:
-            local_experts = ctx.parallel.tp_range(moe.num_experts)
-        weights = read_experts(ctx, prefix, stored_as or ExpertFormat(), local_experts)
-        self._tp_group = ctx.process_group if ctx.parallel.tp_size > 1 else None
-        self._kernel: MoEKernel
-        if callable(routing):
-            self._kernel = _UnfusedMoE(ctx, weights, local_experts, routing, activation)
-            return
-        kernel_routing = routing.for_kernel(ctx, moe.num_experts, local_experts)
-        if isinstance(activation, Activation):
-            self._kernel = ctx.kernels.create_moe(weights, kernel_routing, activation)
-        else:
-            assert not kernel_routing.weights_input, "Only the fused kernel can weight an expert's input."
-            assert kernel_routing.expert_table is None, "Only the fused kernel can route by a table."
-            self._kernel = _UnfusedMoE(ctx, weights, local_experts, partial(route, kernel_routing), activation)
+        parallel = ctx.parallel
+        group = ctx.process_group
+        # Partial sums are quickest where they are allowed, if all the workers have the same tokens and fixed experts.
+        is_reduced = group.splits_sums and parallel.dp_size == 1 and not parallel.moves_experts
+        expert_ids = parallel.local_experts(moe.num_experts)
+        first_expert = expert_ids[0] if is_reduced else 0
+        weights = read_experts(ctx, prefix, stored_as or ExpertFormat(), expert_ids)
+        kernel = _create_kernel(ctx, weights, range(first_expert, first_expert + len(expert_ids)), routing, activation)
+        weights_input = isinstance(routing, TopKRouting) and routing.weights_input
+        self._run: Callable[..., torch.Tensor] = kernel
+        if is_reduced:
+            self._run = _ReducedExperts(group, kernel)
+        elif parallel.ep_size > 1:
+            self._run = AllToAllExperts(ctx, kernel, weights_input=weights_input)
+        elif parallel.tp_size > 1:
+            self._run = _GatheredExperts(group, kernel, weights_input=weights_input)
 
     def __call__(
         self,
@@ -93,30 +95,34 @@ class FusedMoE:
         input_ids: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Returns the weighted sum of the experts' outputs for norm(x), added in place to any `residual`."""
-        if self._tp_group is None:
-            return self._kernel(x, router_logits, norm=norm, residual=residual, input_ids=input_ids)
-        output = self._kernel(x, router_logits, norm=norm, residual=None, input_ids=input_ids)
-        return self._tp_group.all_reduce(output, residual=residual)
+        return self._run(x, router_logits, norm=norm, residual=residual, input_ids=input_ids)
 
 
-class _UnfusedMoE:
-    def __init__(
-        self,
-        ctx: ModelContext,
-        weights: Iterable[ExpertWeights],
-        local_experts: range,
-        routing: RoutingFunction,
-        activation: Activation | GatedActivation,
-    ) -> None:
+def _create_kernel(
+    ctx: ModelContext,
+    weights: Iterable[ExpertWeights],
+    local_experts: range,
+    routing: TopKRouting | RoutingFunction,
+    activation: Activation | GatedActivation,
+) -> MoEKernel:
+    assert ctx.config.moe
+    if not isinstance(routing, TopKRouting):
         ctx.requires_eager = True  # The host must know how many tokens chose each expert.
-        self._kernels = ctx.kernels
-        self._routing = routing
-        self._unfused_activation = activation if isinstance(activation, GatedActivation) else None
-        fused_activation = activation if isinstance(activation, Activation) else None
-        self._experts = {}
-        for expert_id, expert in zip(local_experts, weights, strict=True):
-            gate_up_proj = ctx.kernels.create_linear(expert.gate_up, expert.gate_up_bias, activation=fused_activation)
-            self._experts[expert_id] = (gate_up_proj, ctx.kernels.create_linear(expert.down, expert.down_bias))
+        return UnfusedMoE(ctx.kernels, weights, local_experts, lambda logits, _: routing(logits), activation)
+    kernel_routing = routing.for_kernel(ctx, ctx.config.moe.num_experts, local_experts)
+    if isinstance(activation, Activation):
+        return ctx.kernels.create_moe(weights, kernel_routing, activation)
+    ctx.requires_eager = True
+    choose = partial(route, kernel_routing)
+    return UnfusedMoE(ctx.kernels, weights, local_experts, choose, activation, weights_input=routing.weights_input)
+
+
+@dataclass
+class _ReducedExperts:
+    """Each worker runs its slices or its whole experts on all the tokens, and an all-reduce adds up the results."""
+
+    group: ProcessGroup
+    kernel: MoEKernel
 
     def __call__(
         self,
@@ -125,18 +131,34 @@ class _UnfusedMoE:
         *,
         norm: RMSNormParams | None,
         residual: torch.Tensor | None,
-        input_ids: torch.Tensor | None = None,
+        input_ids: torch.Tensor | None,
     ) -> torch.Tensor:
-        if norm:
-            x = self._kernels.normalize(x, norm)
-        topk_weights, topk_ids = self._routing(router_logits)
-        output = torch.zeros_like(x)
-        for expert_id, (gate_up_proj, down_proj) in self._experts.items():
-            rows, choices = (topk_ids == expert_id).nonzero(as_tuple=True)
-            if not len(rows):
-                continue
-            inner = gate_up_proj(x[rows])
-            if self._unfused_activation:
-                inner = self._unfused_activation(inner)
-            output[rows] += down_proj(inner) * topk_weights[rows, choices, None]
-        return output if residual is None else residual.add_(output)
+        output = self.kernel(x, router_logits, norm=norm, residual=None, input_ids=input_ids)
+        return self.group.all_reduce(output, residual=residual)
+
+
+@dataclass
+class _GatheredExperts:
+    """Each worker computes some outputs of both projections of every expert, and an all-gather follows each."""
+
+    group: ProcessGroup
+    kernel: MoEKernel
+    weights_input: bool
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        router_logits: torch.Tensor,
+        *,
+        norm: RMSNormParams | None,
+        residual: torch.Tensor | None,
+        input_ids: torch.Tensor | None,
+    ) -> torch.Tensor:
+        topk_weights, topk_ids = self.kernel.route(router_logits, input_ids)
+        order, sorted_rows = sort_pairs(topk_ids)
+        experts = topk_ids.flatten()[order]
+        input_weights = topk_weights.flatten()[order] if self.weights_input else None
+        inner = self.kernel.run_gate_up(self.kernel.permute(x, norm, sorted_rows), experts, input_weights)
+        outputs = self.kernel.run_down(self.group.gather_columns(inner), experts)
+        own_columns = self.kernel.combine(outputs, sorted_rows, topk_weights, self.group.select_columns(residual))
+        return self.group.gather_columns(own_columns, x.shape[1], out=residual)

@@ -1,6 +1,7 @@
 """Linear layers for tensor parallelism, with an RMS norm before them and a residual add after them fused in."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -127,17 +128,42 @@ class QKVParallelLinear(LinearBase):
         super().__init__(ctx, shard, bias=bias, narrow_output=True)
 
 
+class RowParallelShard(NamedTuple):
+    """A worker's part of a projection whose input is divided among the tensor-parallel workers."""
+
+    outputs: ShardSlice
+    inputs: ShardSlice
+    adds_bias: bool
+
+    @classmethod
+    def of(cls, ctx: ModelContext, input_size: int, output_size: int) -> "RowParallelShard":
+        parallel = ctx.parallel
+        if ctx.process_group.splits_sums:
+            # Only one worker adds the bias, or the sum would hold it several times.
+            return cls(ShardSlice.whole(output_size), parallel.tp_slice(input_size), adds_bias=parallel.tp_rank == 0)
+        return cls(parallel.padded_tp_slice(output_size), ShardSlice.whole(input_size), adds_bias=True)
+
+
 class RowParallelLinear(LinearBase):
-    """Each worker takes its share of the inputs, and an all-reduce gives every worker all the outputs."""
+    """Each worker passes its share of the inputs, and gets all the outputs.
+
+    Usually it multiplies those inputs, and an all-reduce adds up the partial sums. But their rounding depends on the
+    number of workers. So with batch-invariant kernels, a worker gathers all the inputs and computes a share of the
+    outputs instead, which are then gathered too. It holds as many weights either way.
+    """
 
     def __init__(
         self, ctx: ModelContext, prefix: str, input_size: int, output_size: int, *, bias: bool = False
     ) -> None:
-        shard = LinearShard({prefix: ShardSlice.whole(output_size)}, ctx.parallel.tp_slice(input_size))
         self._tp_group = ctx.process_group if ctx.parallel.tp_size > 1 else None
-        is_reduced_narrow = self._tp_group is not None and self._tp_group.reduce_dtype is not None
-        # Only one worker adds the bias, or the sum would hold it several times.
-        super().__init__(ctx, shard, bias=bias and ctx.parallel.tp_rank == 0, narrow_output=is_reduced_narrow)
+        self._output_size = output_size
+        shard = RowParallelShard.of(ctx, input_size, output_size)
+        super().__init__(
+            ctx,
+            LinearShard({prefix: shard.outputs}, shard.inputs),
+            bias=bias and shard.adds_bias,
+            narrow_output=ctx.process_group.splits_sums,
+        )
 
     def __call__(
         self,
@@ -149,9 +175,14 @@ class RowParallelLinear(LinearBase):
     ) -> torch.Tensor:
         assert norm is None, "A norm needs all the inputs, and a worker has only its share."
         lora_indices = batch.lora_indices if batch else None
-        if self._tp_group is None:
+        group = self._tp_group
+        if group is None:
             return self._kernel(x, residual=residual, lora_indices=lora_indices)
-        return self._tp_group.all_reduce(self._kernel(x, lora_indices=lora_indices), residual=residual)
+        if group.splits_sums:
+            return group.all_reduce(self._kernel(x, lora_indices=lora_indices), residual=residual)
+        x = group.gather_columns(x)
+        own_columns = self._kernel(x, residual=group.select_columns(residual), lora_indices=lora_indices)
+        return group.gather_columns(own_columns, self._output_size, out=residual)
 
 
 class ReplicatedLinear(LinearBase):

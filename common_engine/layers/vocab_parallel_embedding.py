@@ -41,8 +41,7 @@ class LMHead:
         logits = self._kernel(hidden_states, norm=norm)
         if self._tp_group is None:
             return logits
-        padded_logits = self._tp_group.all_gather(logits).transpose(0, 1).flatten(1)
-        return padded_logits[:, : self._vocab_size].contiguous()
+        return self._tp_group.gather_columns(logits, self._vocab_size)
 
 
 def _shard_size(ctx: ModelContext) -> int:
@@ -51,10 +50,7 @@ def _shard_size(ctx: ModelContext) -> int:
 
 def _load_vocab_shard(ctx: ModelContext, prefix: str, weight: Matrix) -> LinearKernel:
     if ctx.parallel.tp_size > 1:
-        first_row = ctx.parallel.tp_rank * _shard_size(ctx)
-        # An all-gather needs shards of one size, so the last is padded with copies of the last row.
-        rows = torch.arange(first_row, first_row + _shard_size(ctx)).clamp(max=ctx.config.vocab_size - 1)
-        weight = weight[rows, :]
+        weight = weight[ctx.parallel.padded_tp_slice(ctx.config.vocab_size).local, :]
     return ctx.kernels.create_linear(
         stack_weights({prefix: weight}, quantization=ctx.config.embedding_quantization), None
     )

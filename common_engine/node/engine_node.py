@@ -5,16 +5,19 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Awaitable
+from functools import partial
 
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.checkpoint.pooling_files import read_pooler_config
 from common_engine.config import NodeSettings
 from common_engine.engine import Engine, EngineStats
+from common_engine.executor.multiproc.data_parallel import Phase
 from common_engine.frontend.multimodal.families import takes_media
 from common_engine.kv_cache.block_pool import KVCacheEvent
 from common_engine.loading.parsed_checkpoint import ParsedCheckpoint
 from common_engine.node.engine_client import EngineClient
 from common_engine.node.lora_service import LoRAService
+from common_engine.node.node_processes import RankProcesses
 from common_engine.node.server import CHECK_SECONDS, Node
 from common_engine.node.service import Service
 from common_engine.node.status import add_engine_status
@@ -44,11 +47,13 @@ class EngineNode(Node):
         services: list[Service],
         directory: Directory,
         token: ClusterToken,
+        processes: RankProcesses,
         parsed: ParsedCheckpoint | None = None,
     ) -> None:
         super().__init__(
             settings, role, [*services, LoRAService()] if settings.lora_modules else services, directory, token
         )
+        self._processes = processes
         self._parsed = parsed
         self._engine: EngineClient | None = None
 
@@ -69,7 +74,20 @@ class EngineNode(Node):
         )
         cleanup.callback(asyncio.create_task(collecting).cancel)
         self._engine = engine
+        self._processes.announce_serving()
         return self._describe(engine), [self._check_health(engine), asyncio.shield(engine.stopped)]
+
+    async def _drain(self) -> None:
+        peers = self._processes.peers
+        await self._drain_asked.wait()
+        peers.publish(phase=Phase.DRAINING)
+        await super()._drain()
+        peers.publish(phase=Phase.DRAINED)
+        # The other data-parallel ranks need this one's experts until all have drained. Then rank 0 stops them.
+        while True:
+            if peers.dp_rank == 0 and peers.have_all_reached(Phase.DRAINED):
+                return
+            await asyncio.sleep(CHECK_SECONDS)
 
     def _add_load(self, status: pb.NodeStatus) -> None:
         assert self._engine
@@ -81,7 +99,7 @@ class EngineNode(Node):
     def _load(self, checkpoint: Checkpoint) -> Engine:
         settings = self._settings
         # A sharded model runs in worker processes, so the node itself needs torch only for a drafter or for media.
-        if settings.world_size > 1 and not settings.has_drafter_weights and not takes_media(checkpoint):
+        if settings.world_size_across_dp > 1 and not settings.has_drafter_weights and not takes_media(checkpoint):
             hide_torch()
         # Importing torch takes seconds, in which the node already shows as starting.
         from common_engine.engine_builder import load_engine
@@ -93,16 +111,30 @@ class EngineNode(Node):
             )
         parsed = self._parsed if self._parsed and self._parsed.is_current(checkpoint) else None
         return load_engine(
-            settings, checkpoint, parsed=parsed, owns_process=True, swap_bytes=settings.swap_bytes, time_steps=True
+            settings,
+            checkpoint,
+            parsed=parsed,
+            owns_process=True,
+            swap_bytes=settings.swap_bytes,
+            time_steps=True,
+            start_workers=partial(self._processes.start, self._token),
+            memory_bytes=self._processes.memory_bytes,
         )
 
     def _describe(self, engine: EngineClient) -> pb.NodeStatus:
         settings = self._settings
+        ep_size = settings.data_parallel_size * settings.tensor_parallel_size
+        data_parallel = pb.DataParallel(
+            group=self._processes.group_id, size=settings.data_parallel_size, rank=self._processes.peers.dp_rank
+        )
         return pb.NodeStatus(
             workers=engine.workers.pids,
             tensor_parallel_size=settings.tensor_parallel_size,
             pipeline_parallel_size=settings.pipeline_parallel_size,
-            expert_parallel=settings.enable_expert_parallel and settings.tensor_parallel_size > 1,
+            expert_parallel=settings.enable_expert_parallel and ep_size > 1,
+            data_parallel=data_parallel if settings.data_parallel_size > 1 else None,
+            num_hosts=settings.nnodes,
+            is_shard_invariant=settings.deterministic or engine.kernels not in ("triton", "reference"),
             kernels=engine.kernels,
             fingerprint=engine.fingerprint,
             limits=encode_limits(engine.limits),
@@ -126,6 +158,8 @@ class EngineNode(Node):
         while stuck_for < _STUCK_SECONDS:
             await asyncio.sleep(CHECK_SECONDS)
             engine.workers.check()
+            if self._processes.is_drain_asked:
+                self.drain()
             engine.watchdog.check(CHECK_SECONDS)
             stuck_for = stuck_for + CHECK_SECONDS if engine.is_stuck else 0
             short_of_blocks_for = short_of_blocks_for + CHECK_SECONDS if _is_short_of_blocks(engine.stats) else 0

@@ -42,6 +42,9 @@ def add_engine_status(status: pb.NodeStatus, engine: EngineClient) -> None:
     status.kv_cache_grouping = config.kv_cache.grouping_digest
     status.window_groups.extend(_window_groups(config.kv_cache))
     status.load.CopyFrom(load)
+    experts = engine.workers.expert_stats
+    if experts.imbalance:
+        status.experts.CopyFrom(pb.Experts(imbalance=experts.imbalance, moved=experts.num_moved))
     status.capacity.CopyFrom(capacity)
     status.step_time.CopyFrom(pb.StepTime(**dataclasses.asdict(engine.step_time())))
     status.steps.CopyFrom(

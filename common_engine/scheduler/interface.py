@@ -28,6 +28,21 @@ class Executor(Protocol):
         """Forgets the steps in flight."""
 
 
+class Lockstep(Protocol):
+    """The other data-parallel ranks. A step of theirs and one of this rank's both last as long as the longer one."""
+
+    @property
+    def strictest_tpot(self) -> float:
+        """The strictest TPOT SLO among their decoding sequences."""
+
+    @property
+    def num_step_tokens(self) -> int:
+        """The size of the largest of their latest steps."""
+
+    def announce_step(self, num_tokens: int, strictest_tpot: float) -> None:
+        """Tells them the same of this rank."""
+
+
 class StepHook:
     """A feature that takes part in every step, such as speculative decoding. It overrides the methods that it needs."""
 

@@ -17,6 +17,7 @@ from common_engine.protocol.events import TRY_ELSEWHERE, CancelFetch, EncodeMedi
 from common_engine.protocol.media import Embeddings
 from common_engine.protocol.request import Request
 from common_engine.scheduler.fair_share import FairShare
+from common_engine.scheduler.interface import Lockstep
 from common_engine.scheduler.lora_slots import LoRAClaims, LoRASlots
 from common_engine.scheduler.output import Chunk, ChunkOutput, SchedulerOutput, SequenceId
 from common_engine.scheduler.sequence import SchedulingOrder, Sequence, SequenceStatus
@@ -69,8 +70,11 @@ class SchedulerConfig:
 class Scheduler:
     """Several steps may be in flight, and their outputs must come back in the order in which they were scheduled."""
 
-    def __init__(self, config: SchedulerConfig, step_time: StepTime | None = None) -> None:
+    def __init__(
+        self, config: SchedulerConfig, step_time: StepTime | None = None, lockstep: Lockstep | None = None
+    ) -> None:
         self.config = config
+        self.lockstep = lockstep
         self.step_time = step_time or StepTime()
         self.reset()
 
@@ -151,7 +155,7 @@ class Scheduler:
         self._allocate_lookahead(ready)
         output = self._next_output
         self._next_output = SchedulerOutput()
-        output.chunks = fill_step(ready, self.config.max_num_batched_tokens, self._max_decodes(), self.step_time, now)
+        output.chunks = self._fill_step(ready, now)
         for sequence in ready:
             if sequence.queue_seconds is None and sequence.has_pending_writes:
                 sequence.queue_seconds = now - sequence.arrival_time
@@ -244,6 +248,15 @@ class Scheduler:
         if request.resumed:
             return -math.inf
         return now if self.config.is_fcfs else now + request.hints.sort_delay
+
+    def _fill_step(self, ready: list[Sequence], now: float) -> list[Chunk]:
+        token_budget = self.config.max_num_batched_tokens
+        if self.lockstep is None:
+            return fill_step(ready, token_budget, self._max_decodes(), self.step_time, now)
+        chunks = fill_step(ready, token_budget, self._max_decodes(), self.step_time, now, self.lockstep.strictest_tpot)
+        own_tpot = min((sequence.hints.tpot for sequence in self.running if sequence.is_decoding), default=math.inf)
+        self.lockstep.announce_step(sum(len(chunk.token_ids) for chunk in chunks), own_tpot)
+        return chunks
 
     def _max_decodes(self) -> int:
         """Decodes are spread over a pipeline's steps. If they were all in one, the other stages would idle."""

@@ -22,6 +22,9 @@ TimedStep = tuple[StepWork, float]
 # A shorter gap between two steps is the engine's own bookkeeping, which requests wait for too.
 _BUSY_GAP_SECONDS = 0.003
 
+# The steps of two data-parallel ranks count as equally large within this ratio.
+_SIMILAR_STEP_RATIO = 1.25
+
 _KNEE_CANDIDATES = (4, 16, 64, 128, 256)
 _STEPS_KEPT_PER_BUCKET = 6
 # The fit is repeated with outliers weighed down, since a step that the system interrupted says little.
@@ -88,12 +91,17 @@ class StepTimer(StepHook):
         self._total_seconds += seconds
         self._total_tokens += work.num_tokens
         # Prompt logprobs are rare and slow, and the model has no term for them.
-        if not any(chunk.prompt_logprobs for chunk in step.chunks):
+        if not any(chunk.prompt_logprobs for chunk in step.chunks) and not self._waited_for_another_rank(work):
             self._fit.add(work, seconds + gap if gap < _BUSY_GAP_SECONDS else seconds)
         self._scheduler.step_time = self._fit.current()
 
     def reset(self) -> None:
         self._busy_since = None
+
+    def _waited_for_another_rank(self, work: StepWork) -> bool:
+        """The model is of a group's largest step. The time of a smaller one says nothing about its own work."""
+        lockstep = self._scheduler.lockstep
+        return lockstep is not None and lockstep.num_step_tokens > _SIMILAR_STEP_RATIO * work.num_tokens + 1
 
     def _interval_of(self, step: ModelRunnerOutput, work: StepWork) -> tuple[float, float]:
         if not self._scheduler.config.async_scheduling:

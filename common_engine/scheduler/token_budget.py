@@ -17,9 +17,14 @@ _AMPLE_SATURATIONS = 10
 
 
 def fill_step(
-    ready: list[Sequence], token_budget: int, max_decodes: int, step_time: StepTime, now: float
+    ready: list[Sequence],
+    token_budget: int,
+    max_decodes: int,
+    step_time: StepTime,
+    now: float,
+    others_tpot: float = math.inf,
 ) -> list[Chunk]:
-    """Returns a step's chunks. `ready` is in scheduling order."""
+    """Returns a step's chunks. `ready` is in scheduling order. `others_tpot` is an SLO of others that wait for it."""
     decodes: list[Sequence] = []
     prefills: list[Sequence] = []
     for sequence in ready:
@@ -33,6 +38,7 @@ def fill_step(
         return chunks
     prefills.sort(key=_prefill_order)
     max_seconds = min((_max_step_seconds(sequence, now) for sequence in decodes), default=math.inf)
+    max_seconds = min(max_seconds, TPOT_SHARE * others_tpot)
     work = StepWork.of(chunks, step_time.window)
     ample_tokens = _AMPLE_SATURATIONS * step_time.saturation_tokens or math.inf
     for sequence in prefills:

@@ -9,6 +9,10 @@ class EngineLost(StartupError):
     """A GPU or a worker has failed, so no further step can run. A node exits, and is started again."""
 
 
+class StepInterrupted(RuntimeError):
+    """A step was lost through no fault of its own, so it should simply be run again."""
+
+
 class RequestError(ValueError):
     """A request is rejected. `param` names the field at fault, and `status` is the HTTP status."""
 

@@ -87,6 +87,10 @@ class GraphRunner:
                 return None
         return self._graphs[shape]
 
+    def forget_graphs(self) -> None:
+        """Each is captured again when a step next needs it."""
+        self._graphs.clear()
+
     def _shape_for(self, inputs: InputBatch) -> _GraphShape | None:
         if inputs.outputs is not None and not self._kernels.captures_prefill:
             return None

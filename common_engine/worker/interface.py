@@ -13,6 +13,7 @@ from common_engine.kv_cache.block_layout import BlockLayout
 from common_engine.kv_cache.memory import BlockMemory
 from common_engine.loading.lora import LoRAAdapter
 from common_engine.sampling.metadata import SamplerOutput, SamplingMetadata
+from common_engine.scheduler.interface import Lockstep
 from common_engine.worker.input_batch import InputBatch
 
 
@@ -53,17 +54,20 @@ class Runner(Protocol):
         """Waits for all queued work after an error. Raises EngineLost if no further step can run."""
 
 
+class ExpertStats(NamedTuple):
+    imbalance: float = 0  # the busiest expert-parallel worker's tokens over the mean, or 0 if none have been counted
+    num_moved: int = 0  # the experts that this node's workers have taken over from others
+
+
 class Workers(Protocol):
     """The processes that run the model."""
 
     pids: list[int]
+    expert_stats: ExpertStats
 
     @property
     def cpu_seconds(self) -> float:
         """The CPU time that other processes have spent on steps."""
-
-    def watch(self) -> None:
-        """Ends the start-up, so that from now on a worker that hangs is given up within seconds."""
 
     def check(self) -> None:
         """Raises EngineLost if a worker has died or hung."""
@@ -80,6 +84,10 @@ class LoadedModel(Protocol):
     @property
     def workers(self) -> Workers: ...
 
+    @property
+    def lockstep(self) -> Lockstep | None:
+        """This is None unless there are other data-parallel ranks."""
+
     def open(self, num_blocks: int, max_model_len: int) -> tuple[Runner, BlockMemory]:
         """Allocates a KV cache, and returns the runner that uses it and the means of reaching its blocks."""
 
@@ -92,17 +100,24 @@ class LoadedModel(Protocol):
         The caller must first drop all that `open` returned.
         """
 
+    def finish_loading(self) -> None:
+        """Waits for any other data-parallel ranks. From now on, a worker that hangs is given up within seconds."""
+
+    def start_serving(self) -> None:
+        """Says that no more dummy steps will follow."""
+
+    def set_idle(self) -> None:
+        """Says that the engine has no step to run, so that other data-parallel ranks need not wait for one."""
+
 
 class ThisProcess:
     """The `Workers` of a model that runs in the engine's own process, where there is nothing to watch or close."""
 
     cpu_seconds = 0.0
+    expert_stats = ExpertStats()
 
     def __init__(self) -> None:
         self.pids = [os.getpid()]
-
-    def watch(self) -> None:
-        pass
 
     def check(self) -> None:
         pass

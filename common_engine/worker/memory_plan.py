@@ -88,8 +88,10 @@ class MemoryPlan:
         self._min_bytes = min(self._min_default_bytes, requested_bytes or self._min_default_bytes)
 
     def blocks_in_host_memory(self, memory_bytes: int, swap_bytes: int = 0) -> int:
-        """Returns the number of blocks on a CPU, where this one node may take `memory_bytes` in all."""
+        """Returns the number of blocks on a CPU, where this node may take `memory_bytes` on each of its hosts."""
         settings = self._settings
+        # From here on, every size is that of one data-parallel rank.
+        memory_bytes = memory_bytes * settings.world_size // settings.local_world_size
         free_bytes = memory_bytes - self._host_bytes_without_kv_cache()
         if free_bytes > 0:
             check_swap(swap_bytes, free_bytes)
@@ -120,6 +122,7 @@ class MemoryPlan:
         # The vision tower is loaded later, on the first GPU.
         if self._tower_bytes:
             free_bytes_per_gpu -= self._tower_bytes + _TOWER_GPU_RUNTIME_BYTES
+        free_bytes_per_gpu -= self._moving_experts_bytes
         free_bytes = round(free_bytes_per_gpu / self._fullest_gpu_share)
         drafter_block_bytes = self._drafter_block_bytes * settings.world_size
         available_bytes = free_bytes * self.block_bytes // (self.block_bytes + drafter_block_bytes)
@@ -147,17 +150,34 @@ class MemoryPlan:
         media_encoder = self._config.media_encoder
         return media_encoder.num_params * DTYPE_BYTES[self._config.dtype] if media_encoder else 0
 
+    @property
+    def _expert_bytes(self) -> int:
+        """The size of the experts that one data-parallel rank holds, with their copies."""
+        moe = self._config.moe
+        if not moe:
+            return 0
+        num_slots = moe.num_experts + self.parallel.num_redundant_experts
+        return ModelSize(self._config).expert_bytes * num_slots // (moe.num_experts * self.parallel.dp_size)
+
+    @property
+    def _moving_experts_bytes(self) -> int:
+        """While a layer is balanced, a worker may hold a second set of that layer's experts."""
+        if not self._config.moe or not self.parallel.moves_experts:
+            return 0
+        return self._expert_bytes // (len(self._config.moe.layers) * self.parallel.tp_size)
+
     def _host_bytes_without_kv_cache(self) -> int:
         size = ModelSize(self._config)
-        total = size.weight_bytes + self._adapter_bytes + self._drafter.weight_bytes
-        total += RUNTIME_BYTES * self._settings.world_size
+        total = size.weight_bytes - size.expert_bytes + self._expert_bytes
+        total += self._adapter_bytes + self._drafter.weight_bytes
+        total += (RUNTIME_BYTES + self._moving_experts_bytes) * self._settings.world_size
         # For its penalties, each sampler has token counts that are as large as a step's logits.
         total += self._logits_bytes * (2 if self._settings.has_drafter_weights else 1)
         if self.parallel.pp_size > 1 and self._config.tie_word_embeddings:
             total += size.lm_head_bytes  # The first and the last stage each hold the tied weight.
         if self._drafter.has_own_runtime:
             total += RUNTIME_BYTES
-        if self._settings.world_size > 1:
+        if self.parallel.num_workers > 1:
             total += _NODE_BYTES
         if self._config.media_encoder:
             total += self._settings.encoder_cache_bytes(self._config.media_bytes_per_token)

@@ -96,6 +96,9 @@ class ModelRunner:
     def synchronize(self) -> None:
         self._device.synchronize()
 
+    def forget_graphs(self) -> None:
+        self._graph_runner.forget_graphs()
+
     def _read_placeholders(self, inputs: InputBatch) -> _Placeholders | None:
         if inputs.placeholders is None:
             return None

@@ -23,7 +23,9 @@ def uses_weight_cache(settings: EngineSettings, config: ModelConfig) -> bool:
     may_run_remote_code = settings.trust_remote_code and config.transformers_backend is not None
     has_stored_weights = settings.load_format != "dummy"
     is_packed = native_variant_for(settings) is not None
-    return bool(settings.weight_cache_bytes) and is_packed and has_stored_weights and not may_run_remote_code
+    # The cache is read-only, and an expert that moves overwrites another.
+    is_fixed = has_stored_weights and not settings.enable_eplb
+    return bool(settings.weight_cache_bytes) and is_packed and is_fixed and not may_run_remote_code
 
 
 def has_cached_weights(worker_config: WorkerConfig, parallel: ParallelLayout) -> bool:
@@ -38,7 +40,7 @@ def open_cached_weights(
     settings = worker_config.settings
     if not uses_weight_cache(settings, worker_config.config):
         return contextlib.nullcontext()
-    expected_bytes = ModelSize(worker_config.config).packed_weight_bytes // settings.world_size
+    expected_bytes = ModelSize(worker_config.config).packed_weight_bytes // settings.world_size_across_dp
     return WeightCache(settings.weight_cache_bytes).open(_key(worker_config, parallel), expected_bytes)
 
 

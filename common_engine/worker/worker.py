@@ -21,6 +21,7 @@ from common_engine.loading.lora_weights import LoRAFile
 from common_engine.loading.model_loader import load_model, open_weights
 from common_engine.loading.progress import LoadProgress
 from common_engine.models.aux_hidden_states import WithAuxHiddenStates
+from common_engine.models.expert_parallel_model import ExpertParallelModel
 from common_engine.models.interfaces import Model
 from common_engine.support.errors import StartupError
 from common_engine.support.math import cdiv
@@ -33,6 +34,8 @@ from common_engine.worker.weight_cache_entry import open_cached_weights
 
 class Worker:
     """Holds a model's weights, and makes the KV cache and the `ModelRunner` for it."""
+
+    lockstep = None
 
     def __init__(
         self,
@@ -54,6 +57,10 @@ class Worker:
         if aux_layers:
             self._model_to_run = WithAuxHiddenStates(ctx, model, aux_layers)
             input_hidden_size = self._model_to_run.input_hidden_size
+        self.expert_parallel = None
+        if ctx.expert_layers:
+            self.expert_parallel = ExpertParallelModel(ctx, self._model_to_run, settings)
+            self._model_to_run = self.expert_parallel
         self._input_hidden_size = input_hidden_size if takes_hidden_states else None
         self.kernels = ctx.kernels
         self.model = model
@@ -75,13 +82,8 @@ class Worker:
         self.kernels.device.begin_profile()
 
     @classmethod
-    def load(cls, worker_config: WorkerConfig, parallel: ParallelLayout, *, owns_process: bool) -> "Worker":
-        settings = worker_config.settings
-        is_batch_invariant = settings.deterministic or not settings.uses_triton
-        reduce_dtype = None if is_batch_invariant else getattr(torch, worker_config.config.dtype)
-        # This waits for the other workers, so it must come before the weight cache's lock, for which they may wait.
-        process_group = ProcessGroup(parallel, reduce_dtype)
-        with open_cached_weights(worker_config, parallel) as cached_weights:
+    def load(cls, worker_config: WorkerConfig, process_group: ProcessGroup, *, owns_process: bool) -> "Worker":
+        with open_cached_weights(worker_config, process_group.layout) as cached_weights:
             kernels = open_kernels(worker_config, owns_process=owns_process, cached_weights=cached_weights)
             return cls._load_with(worker_config, kernels, process_group)
 
@@ -98,7 +100,7 @@ class Worker:
             contextlib.closing(LoadProgress(stage_bytes)) as progress,
         ):
             # The workers load at about the same pace, so the first stands for all.
-            shown_progress = progress if parallel.rank == 0 else None
+            shown_progress = progress if parallel.global_rank == 0 else None
             weights = open_weights(config, worker_config.files, kernels.device.torch_device, shown_progress)
             ctx = ModelContext(config, weights, kernels, process_group, worker_config.block_layout, lora)
             ctx.requires_eager = settings.enforce_eager
@@ -145,6 +147,21 @@ class Worker:
     def available_kv_cache_bytes(self) -> int:
         assert isinstance(self.kernels.device, CudaDevice)
         return self.kernels.device.available_kv_cache_bytes(self._settings.gpu_memory_fraction)
+
+    def finish_loading(self) -> None:
+        """This and the next two concern only a model with several workers."""
+
+    def start_serving(self) -> None:
+        pass
+
+    def set_idle(self) -> None:
+        pass
+
+
+def create_process_group(worker_config: WorkerConfig, layout: ParallelLayout) -> ProcessGroup:
+    settings = worker_config.settings
+    is_batch_invariant = settings.deterministic or not settings.uses_triton
+    return ProcessGroup(layout, None if is_batch_invariant else getattr(torch, worker_config.config.dtype))
 
 
 def open_kernels(

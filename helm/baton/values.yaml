@@ -124,6 +124,7 @@ router:
     capabilities: {drop: [ALL]}
 
 # Every pool also takes each of the router's keys. An embedding model or a reranker needs `prefill.replicas: 0`.
+# With `nnodes` in its flags, a replica is a group of that many pods, and the values of a pod apply to each of them.
 prefill: &pool
   replicas: null
   flags: {}

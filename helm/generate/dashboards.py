@@ -152,6 +152,10 @@ def pool_panels() -> Iterator[Panel]:
         "The fraction of draft tokens accepted, or 0 while there are none.",
     )
     yield graph("Time spent in steps", "percentunit", {"{{baton_node}}": node_rate("step_seconds_sum", "baton_node")})
+    # The zeros give these panels a line while no node has expert parallelism.
+    imbalance = {"{{baton_node}}": f"max by (baton_node) ({series('node_expert_imbalance')}) or on () vector(0)"}
+    yield graph("Expert imbalance", "short", imbalance, "The busiest expert-parallel worker's load over the mean.")
+    yield graph("Experts moved", "ops", {"{{role}}": f"{node_rate('experts_moved_total')} or on () vector(0)"})
 
 
 def _dashboard(name: str, title: str, panels: Iterator[Panel]) -> str:

@@ -25,6 +25,7 @@ _MANAGED = {
     "api_key",
 }
 _MANAGED |= {"host", "port", "kv_port", "advertise_host", "node_id", "store", "store_size"}
+_MANAGED |= {"node_rank", "master_addr", "master_port"}
 _MANAGED |= {"url", "namespace", "dry_run", "prefill_deployment", "decode_deployment"}
 _MANAGED |= {"min_prefill", "max_prefill", "min_decode", "max_decode"}
 _MANAGED |= {"slo_ttft_ms", "slo_ttft_ms_per_1k_tokens", "slo_tpot_ms", "lora_modules", "max_loras"}

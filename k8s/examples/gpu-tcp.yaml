@@ -7,7 +7,7 @@ model:
   cache:
     claim: {size: 50Gi}
 slo: {ttftMs: 2000, ttftMsPer1kTokens: 50, tpotMs: 30}
-# For the same tokens every time, add `deterministic: true`, and give both pools one tensor-parallel-size.
+# For the same tokens every time, add `deterministic: true`.
 flags:
   device: cuda
 prefill: &gpu

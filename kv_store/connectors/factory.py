@@ -3,9 +3,10 @@
 from functools import partial
 
 from common_engine.config import NodeSettings
+from common_engine.executor.multiproc.worker_api import MakeExtension
 from common_engine.support.network import reachable_host
 from kv_store.connectors.interface import KVConnector
-from kv_store.connectors.multiproc import MultiprocConnector
+from kv_store.connectors.multiproc import ConnectorWorker, MultiprocConnector
 from kv_store.connectors.nixl import NixlConnector
 from kv_store.connectors.nixl_agent import nixl_package
 from kv_store.connectors.store import StoreConnector
@@ -22,9 +23,14 @@ def make_connector(settings: NodeSettings, store: StoreClient | None) -> KVConne
     if settings.connector == "nixl":
         # If NIXL is not installed, say so now rather than after the model has loaded.
         nixl_package()
-    if settings.world_size == 1:
+    if settings.world_size_across_dp == 1:
         return _make_direct_connector(settings, rank=0)
-    return MultiprocConnector(settings.connector, partial(_make_direct_connector, settings))
+    return MultiprocConnector(settings.connector)
+
+
+def worker_extension(settings: NodeSettings) -> MakeExtension:
+    """Returns what each of this host's workers must be started with, for `MultiprocConnector` to drive."""
+    return partial(ConnectorWorker, partial(_make_direct_connector, settings))
 
 
 def _make_direct_connector(settings: NodeSettings, rank: int) -> KVConnector:

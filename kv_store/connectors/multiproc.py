@@ -10,10 +10,10 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple, TypeVar
 
 from common_engine.executor.multiproc.memory import WorkerMemory
+from common_engine.executor.multiproc.messages import wire_type
 from common_engine.executor.multiproc.worker_group import WorkerClient, wait_for_results
 from common_engine.kv_cache.memory import BlockMemory, KVCacheBuffer
 from common_engine.support.errors import EngineLost
@@ -27,15 +27,13 @@ class MultiprocConnector:
 
     _workers: WorkerClient["ConnectorWorker"]
 
-    def __init__(self, name: str, make_connector: Callable[[int], KVConnector]) -> None:
-        """Each worker calls `make_connector` with its rank."""
+    def __init__(self, name: str) -> None:
         self.transport = name
-        self._make_connector = make_connector
         self._ids = itertools.count()
 
     async def start(self, memory: BlockMemory) -> None:
         assert isinstance(memory, WorkerMemory)
-        self._workers, replies = memory.install_extension(partial(ConnectorWorker, self._make_connector))
+        self._workers, replies = memory.install_extension()
         await _gather(replies)
         await _gather(self._workers.call(ConnectorWorker.start))
 
@@ -67,6 +65,7 @@ class _MultiprocLease:
         return b"".join(tickets)
 
 
+@wire_type
 class _ReadResult(NamedTuple):
     failure: str | None
     is_abandoned: bool  # Whether the read may still write to its blocks.

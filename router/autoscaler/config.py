@@ -20,8 +20,8 @@ class PlannerSettings(SloSettings, ApiKeySettings, LogSettings):
     namespace: str | None = setting(
         None, "The namespace of the Deployments. The default is the pod's, or the kubeconfig context's."
     )
-    prefill_deployment: str = setting("baton-prefill", "The prefill pool's Deployment.")
-    decode_deployment: str = setting("baton-decode", "The decode pool's Deployment.")
+    prefill_deployment: str = setting("baton-prefill", "The prefill pool's Deployment, or statefulset/NAME.")
+    decode_deployment: str = setting("baton-decode", "The decode pool's Deployment, or statefulset/NAME.")
     min_prefill: int = setting(1, "The minimum number of prefill nodes.", minimum=0, maximum=4096)
     max_prefill: int = setting(4, "The maximum number of prefill nodes.", minimum=0, maximum=4096)
     min_decode: int = setting(1, "The minimum number of decode nodes.", minimum=1, maximum=4096)

@@ -1,16 +1,11 @@
-"""Reads and scales the pools' Kubernetes Deployments, and records events on them."""
+"""Reads and scales the pools' Deployments or StatefulSets, and records events on them."""
 
-import contextlib
-import json
-from collections.abc import Iterator
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from common_engine.support.errors import StartupError, first_line
+from router.autoscaler.kubernetes_api import TIMEOUT_SECONDS, KubernetesApi
 
-_TIMEOUT_SECONDS = 10
-_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_METHOD_WORDS = {"Deployment": "deployment", "StatefulSet": "stateful_set"}
 _COMPONENT = "baton-planner"
 
 
@@ -24,46 +19,31 @@ class Deployments:
     """The methods raise OSError for a transient failure, and StartupError for a permanent one."""
 
     def __init__(self, namespace: str | None) -> None:
-        try:
-            from kubernetes import client, config
-        except ImportError:
-            raise StartupError("The planner needs an extra. Install it: pip install '.[kubernetes]'.") from None
-        try:
-            if _OWN_NAMESPACE.exists():
-                config.load_incluster_config()
-                self._namespace = namespace or _OWN_NAMESPACE.read_text().strip()
-            else:
-                config.load_kube_config()
-                _, current = config.list_kube_config_contexts()
-                self._namespace = namespace or current["context"].get("namespace", "default")
-        except config.ConfigException as error:
-            raise StartupError(f"Cannot find a cluster ({first_line(error)}). Set KUBECONFIG.") from None
-        self._apps = client.AppsV1Api()
-        self._core = client.CoreV1Api()
+        self._api = KubernetesApi(namespace)
 
     def read(self, name: str) -> Deployment:
-        with self._translate_errors(f"read the scale of {name}"):
-            scale: Any = self._apps.read_namespaced_deployment_scale(
-                name, self._namespace, _request_timeout=_TIMEOUT_SECONDS
-            )
+        kind, bare_name = _parse_name(name)
+        read_scale = getattr(self._api.apps, f"read_namespaced_{_METHOD_WORDS[kind]}_scale")
+        with self._api.errors(f"read the scale of {name}"):
+            scale = read_scale(bare_name, self._api.namespace, _request_timeout=TIMEOUT_SECONDS)
         return Deployment(name, scale.metadata.uid, scale.spec.replicas or 0)
 
     def scale(self, deployment: Deployment, replicas: int) -> None:
-        with self._translate_errors(f"scale {deployment.name}"):
-            self._apps.patch_namespaced_deployment_scale(
-                deployment.name,
-                self._namespace,
-                {"spec": {"replicas": replicas}},
-                field_manager=_COMPONENT,
-                _request_timeout=_TIMEOUT_SECONDS,
+        kind, bare_name = _parse_name(deployment.name)
+        patch_scale = getattr(self._api.apps, f"patch_namespaced_{_METHOD_WORDS[kind]}_scale")
+        patch = {"spec": {"replicas": replicas}}
+        with self._api.errors(f"scale {deployment.name}"):
+            patch_scale(
+                bare_name, self._api.namespace, patch, field_manager=_COMPONENT, _request_timeout=TIMEOUT_SECONDS
             )
 
     def record(self, deployment: Deployment, reason: str, message: str) -> None:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        about = {"apiVersion": "apps/v1", "kind": "Deployment", "namespace": self._namespace}
+        kind, bare_name = _parse_name(deployment.name)
+        about = {"apiVersion": "apps/v1", "kind": kind, "namespace": self._api.namespace}
         event: Any = {
-            "metadata": {"generateName": f"{deployment.name}."},
-            "involvedObject": about | {"name": deployment.name, "uid": deployment.uid},
+            "metadata": {"generateName": f"{bare_name}."},
+            "involvedObject": about | {"name": bare_name, "uid": deployment.uid},
             "type": "Normal",
             "reason": reason,
             "message": message,
@@ -72,21 +52,11 @@ class Deployments:
             "lastTimestamp": now,
             "count": 1,
         }
-        with self._translate_errors("record an event"):
-            self._core.create_namespaced_event(self._namespace, event, _request_timeout=_TIMEOUT_SECONDS)
+        with self._api.errors("record an event"):
+            self._api.core.create_namespaced_event(self._api.namespace, event, _request_timeout=TIMEOUT_SECONDS)
 
-    @contextlib.contextmanager
-    def _translate_errors(self, action: str) -> Iterator[None]:
-        from kubernetes.client import ApiException
-        from urllib3.exceptions import HTTPError
 
-        try:
-            yield
-        except ApiException as error:
-            cause = str(error.reason)
-            with contextlib.suppress(ValueError, TypeError, KeyError):
-                cause = json.loads(error.body or "")["message"]
-            kind = StartupError if error.status in (401, 403, 404) else OSError
-            raise kind(f"Cannot {action} in {self._namespace}: {cause}.") from None
-        except HTTPError as error:
-            raise OSError(f"Cannot {action}: {first_line(error)}.") from None
+def _parse_name(name: str) -> tuple[str, str]:
+    """Returns the kind and the bare name. As in kubectl, a StatefulSet is written statefulset/NAME."""
+    bare_name = name.removeprefix("statefulset/")
+    return "Deployment" if bare_name == name else "StatefulSet", bare_name

@@ -49,7 +49,8 @@ class Routers:
                 failure = first_line(error)
         if nodes is None:
             raise OSError(f"no router answers at {self._url}: {failure}")
-        ready = [node for node in nodes if node["state"] == "ready"]
+        # A data-parallel group is one replica, for which its first rank stands.
+        ready = [node for node in nodes if node["state"] == "ready" and not node.get("data_parallel_rank")]
         costs = {role: [NodeCosts.of(node) for node in ready if node["role"] == role] for role in ROLES}
         return Reading(counters, costs)
 

@@ -1,4 +1,7 @@
-"""Computes how many nodes each pool needs for a load, from the nodes' step-time models and the SLO."""
+"""Computes how many nodes each pool needs for a load, from the nodes' step-time models and the SLO.
+
+A node here is what the pool's replicas count, with all its hosts and data-parallel ranks.
+"""
 
 import bisect
 import math
@@ -33,11 +36,12 @@ def size_pools(
     busy_decoding, batch_size = _decode_demand(load, mean_prompt_tokens, costs["decode"], slo.tpot)
     remote_seconds = _prefill_seconds(costs["prefill"], start=mean_cached_tokens, end=mean_prompt_tokens)
     local_seconds = _prefill_seconds(costs["decode"], start=mean_cached_tokens, end=mean_prompt_tokens)
-    prefill_needed = _prefill_nodes_needed(load.prompts, remote_seconds, slo.ttft(round(mean_prompt_tokens)))
+    num_at_once = _prefill_nodes_needed(load.prompts, remote_seconds, slo.ttft(round(mean_prompt_tokens)))
+    prefill_needed = math.ceil(num_at_once / costs["prefill"].num_steps_at_once)
 
     def decode_nodes_needed(num_prefill_nodes: int) -> int:
         local_share = max(1 - num_prefill_nodes / prefill_needed, 0)
-        busy_prefilling = load.prompts * local_seconds * local_share
+        busy_prefilling = load.prompts * local_seconds * local_share / costs["decode"].num_steps_at_once
         return math.ceil((busy_decoding + busy_prefilling) / _TARGET_UTILIZATION)
 
     num_prefill = _clamp(prefill_needed, bounds["prefill"])
@@ -76,12 +80,12 @@ def _decode_demand(load: OfferedLoad, prompt_tokens: float, costs: NodeCosts, tp
     capacity = costs.capacity
 
     def step_seconds(batch_size: int) -> float:
-        return costs.step_time.decode_seconds(batch_size, mean_context)
+        return costs.step_time.decode_seconds(math.ceil(batch_size / costs.pp_size), mean_context)
 
     max_by_memory = int(capacity.num_sequences_that_fit(mean_context))
     fitting_sizes = range(1, min(capacity.max_num_seqs, max_by_memory) + 1)
     batch_size = max(bisect.bisect(fitting_sizes, TPOT_SHARE * tpot, key=step_seconds), 1)
-    return load.output_tokens * step_seconds(batch_size) / batch_size, batch_size
+    return load.output_tokens * step_seconds(batch_size) / (batch_size * costs.dp_size), batch_size
 
 
 def _prefill_nodes_needed(rate: float, prefill_seconds: float, ttft: float) -> int:

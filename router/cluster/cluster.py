@@ -4,6 +4,7 @@ The directory (service discovery) supplies only the nodes' addresses. Their heal
 """
 
 import asyncio
+import collections
 import itertools
 import logging
 import math
@@ -192,8 +193,7 @@ class Cluster:
             self._snapshot = None
             self._update_step_times()
             self._update_limits()
-            for node in self._nodes.values():
-                node.is_needed = all(other is node for other in self.snapshot.ready_decode_nodes)
+            self._update_groups()
         if self._num_expected_nodes:
             ready = [node for node in self._nodes.values() if node.ready]
             if len(ready) >= self._num_expected_nodes:
@@ -201,6 +201,15 @@ class Cluster:
         self._update_readiness()
         self._changed.set()
         self._changed.clear()
+
+    def _update_groups(self) -> None:
+        ranks_by_group = collections.defaultdict(list)
+        for node in self.snapshot.reachable:
+            ranks_by_group[node.failure_domain].append(node)
+        ready_groups = {node.failure_domain for node in self.snapshot.ready_decode_nodes}
+        for node in self._nodes.values():
+            node.dp_peers = [rank for rank in ranks_by_group[node.failure_domain] if rank is not node]
+            node.is_needed = ready_groups <= {node.failure_domain}
 
     def _update_step_times(self) -> None:
         for pool in (self.snapshot.prefill_nodes, self.snapshot.decode_nodes):

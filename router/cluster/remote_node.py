@@ -94,17 +94,22 @@ class RemoteNode(NodeView):
         return self.fingerprint | {"connector": self.status.connector, "kv_cache_groups": self.status.kv_cache_grouping}
 
     @property
+    def failure_domain(self) -> str:
+        """The ranks of a data-parallel group share it, because they start and end together."""
+        return self.status.data_parallel.group or self.member.start_id
+
+    @property
     def numerics(self) -> dict[str, str]:
         """The settings, apart from the fingerprint, that change the rounding of its logits."""
-        tp_size = str(self.status.tensor_parallel_size)
-        if self.status.expert_parallel:
-            tp_size += " by expert"
-        return {"kernels": self.status.kernels, "tensor-parallel size": tp_size}
+        status = self.status
+        sharding = "1"
+        if not status.is_shard_invariant:
+            sharding = f"{status.tensor_parallel_size}{' by expert' if status.expert_parallel else ''}"
+        return {"kernels": status.kernels, "tensor-parallel size": sharding}
 
     def is_configured_like(self, other: "RemoteNode") -> bool:
         """Whether the two would be as fast as each other, given the same hardware."""
-        has_same_stages = self.status.pipeline_parallel_size == other.status.pipeline_parallel_size
-        return self.kv_identity == other.kv_identity and has_same_stages and self.numerics == other.numerics
+        return self.kv_identity == other.kv_identity and self._hardware_use() == other._hardware_use()
 
     def probe(self) -> asyncio.Task[None]:
         """Requests the node's status, unless a request is already under way."""
@@ -131,6 +136,12 @@ class RemoteNode(NodeView):
             "kernels": status.kernels,
             "tensor_parallel_size": status.tensor_parallel_size,
             "pipeline_parallel_size": status.pipeline_parallel_size,
+            "data_parallel_size": status.data_parallel.size or 1,
+            "data_parallel_rank": status.data_parallel.rank,
+            "data_parallel_group": status.data_parallel.group or None,
+            "nnodes": status.num_hosts or 1,
+            "expert_imbalance": status.experts.imbalance or None,
+            "experts_moved": status.experts.moved,
             "adapters": adapters,
             "transport": status.transport,
             **fields_of(status.load),
@@ -145,6 +156,11 @@ class RemoteNode(NodeView):
         if self._probe:
             self._probe.cancel()
         await self._channel.close()
+
+    def _hardware_use(self) -> tuple[object, ...]:
+        status = self.status
+        sizes = (status.tensor_parallel_size, status.pipeline_parallel_size, status.data_parallel.size)
+        return status.kernels, *sizes, status.expert_parallel
 
     async def _poll(self) -> None:
         try:
@@ -235,6 +251,7 @@ class RemoteNode(NodeView):
         self.transfer_group = f"{self.kv_identity} {status.connector} {status.kv_cache_grouping}"
         self.model_identity = digest_of([self.fingerprint.get(part) for part in _MODEL_PARTS])
         self.step_time = self.reported_step_time
+        self.pp_size = status.pipeline_parallel_size or 1
         self.cache.is_disabled = status.caching_is_off
         self.cache.set_window_groups(status.window_groups, status.block_size)
 

@@ -69,6 +69,7 @@ class NodeMetrics(Collector):
             for tier in _TIERS:
                 hits.add_metric([*labels, tier], getattr(node.status.load, f"blocks_from_{tier}"))
         yield hits
+        yield from _expert_metrics({labels: node for labels, node in nodes.items() if node.status.HasField("experts")})
         yield from _step_metrics({labels: node for labels, node in nodes.items() if node.status.steps.counts})
 
     def _node_counts(self) -> Metric:
@@ -91,6 +92,17 @@ def _exclusions(nodes: _NodesByLabels) -> Metric:
         if node.exclusion and node.state == "excluded":
             family.add_metric([*labels, node.exclusion.kind], 1)
     return family
+
+
+def _expert_metrics(nodes: _NodesByLabels) -> list[Metric]:
+    imbalance = GaugeMetricFamily(
+        "baton_node_expert_imbalance", "The busiest expert-parallel worker's tokens over the mean.", labels=_LABELS
+    )
+    moved = CounterMetricFamily("baton_node_experts_moved", "Experts copied into the workers' slots.", labels=_LABELS)
+    for labels, node in nodes.items():
+        imbalance.add_metric(labels, node.status.experts.imbalance)
+        moved.add_metric(labels, node.status.experts.moved)
+    return [imbalance, moved]
 
 
 def _step_metrics(nodes: _NodesByLabels) -> list[Metric]:

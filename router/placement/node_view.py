@@ -55,13 +55,20 @@ class NodeCosts(NamedTuple):
     step_time: StepTime
     capacity: Capacity
     max_model_len: int
+    pp_size: int = 1
+    dp_size: int = 1  # The other fields are those of one rank.
+
+    @property
+    def num_steps_at_once(self) -> int:
+        return self.pp_size * self.dp_size
 
     @classmethod
     def of(cls, node: Mapping[str, Any]) -> "NodeCosts":
         """Reads a node's entry in /cluster, and ignores the fields that a newer release may have added."""
         step_time = _known_fields(node["step_time"], StepTime)
         capacity = _known_fields(node["capacity"], Capacity)
-        return cls(StepTime(**step_time), Capacity(**capacity), node["max_model_len"])
+        sizes = (node.get(name) or 1 for name in ("pipeline_parallel_size", "data_parallel_size"))
+        return cls(StepTime(**step_time), Capacity(**capacity), node["max_model_len"], *sizes)
 
 
 def _known_fields(values: Mapping[str, Any], of_class: type) -> dict[str, Any]:
@@ -251,13 +258,27 @@ class NodeView:
         self.capacity = Capacity()
         self.is_measured = True  # Its step-time model is fitted to real traffic, and not only to its calibration.
         self.transfer_group = ""  # Nodes of one group have the same block keys, and can transfer KV to each other.
+        # A pipeline has this many steps in flight. The step-time model gives one step's time through all the stages.
+        self.pp_size = 1
+        # These are the other ranks of its data-parallel group. Every rank's step lasts as long as the longest.
+        self.dp_peers: Sequence[NodeView] = ()
+
+    @property
+    def strictest_tpot(self) -> float:
+        """The strictest TPOT SLO among the sequences that wait for this node's steps."""
+        return min(node.load.strictest_tpot for node in (self, *self.dp_peers))
+
+    @property
+    def num_sequences_in_step(self) -> int:
+        """The number of sequences that wait for this node's steps."""
+        return sum(node.load.num_sequences for node in (self, *self.dp_peers))
 
     def decode_step_seconds(self, extra_sequences: int = 0, extra_context: float = 0, share: float = 1) -> float:
-        """Predicts a step with no prefill, for this share of the node's sequences plus the extra ones."""
-        num_sequences = share * self.load.num_sequences + extra_sequences
-        context = share * self.load.num_context_tokens + extra_context
-        batch_size = min(num_sequences, self.capacity.max_num_seqs)
-        return self.step_time.decode_seconds(batch_size, context / max(num_sequences, 1))
+        """Predicts the time between two tokens with no prefill, for this share of the sequences plus the extra ones."""
+        seconds = self._own_decode_seconds(extra_sequences, extra_context, share)
+        for peer in self.dp_peers:
+            seconds = max(seconds, peer._own_decode_seconds(0, 0, share))
+        return seconds
 
     def prefill_seconds(self, start: int, end: int) -> float:
         """Predicts the prefill of a prompt's tokens from `start` to `end`, if the node does nothing else."""
@@ -306,10 +327,12 @@ class NodeView:
             round_robin = (tenant_load.prefill_seconds + compute_seconds) * tenant_load.num_tenants - compute_seconds
             seconds_ahead = min(seconds_ahead, queue[0].seconds + round_robin)
         seconds = (seconds_ahead + compute_seconds) / speed
+        # The stages of a pipeline work on several chunks at once, but the last chunk must still pass through them all.
+        seconds += min(compute_seconds, chunk_seconds) / speed * (self.pp_size - 1)
         if not seconds_ahead:
             # Even at the head of the queue, it cannot join the step that is running.
             running_step = min(load.queued_seconds, self.prefill_seconds(0, self.capacity.max_num_batched_tokens))
-            seconds += min(running_step / 2, load.strictest_tpot)
+            seconds += min(running_step / (2 * self.pp_size), self.strictest_tpot)
         seconds += self._last_blocks_seconds(within=seconds, now=now) / speed
         return QueueingEstimate(seconds, num_overtaken, makes_others_late)
 
@@ -342,32 +365,44 @@ class NodeView:
         num_finishing = min(max(load.num_decoding, max_running / 2), max_running)
         return (num_total - max_running) / num_finishing * output_tokens * step_seconds
 
+    def _own_decode_seconds(self, extra_sequences: int, extra_context: float, share: float) -> float:
+        num_sequences = share * self.load.num_sequences + extra_sequences
+        context = share * self.load.num_context_tokens + extra_context
+        batch_size = self._decodes_per_step(num_sequences)
+        return self.step_time.decode_seconds(batch_size, context / max(num_sequences, 1))
+
+    def _decodes_per_step(self, num_sequences: float) -> float:
+        """A pipeline spreads its sequences over its steps in flight."""
+        batch_size = min(num_sequences, self.capacity.max_num_seqs)
+        return batch_size if self.pp_size == 1 else math.ceil(batch_size / self.pp_size)
+
     def _prefill_speed(self) -> tuple[float, float]:
-        """Returns the share of its full prefill speed that its decodes leave, and the compute time of one chunk."""
+        """Returns the seconds of prefill compute that it does in a second beside its decodes, and a chunk's."""
         token_budget = self.capacity.max_num_batched_tokens
         pairs_per_token = self.step_time.window.pairs_per_token(_TYPICAL_POSITION)
         full_step = self.step_time.seconds(token_budget, 0, token_budget * pairs_per_token)
-        if not self.load.num_decoding:
-            return 1, full_step
+        if not any(node.load.num_decoding for node in (self, *self.dp_peers)):
+            return self.pp_size, full_step
         chunk_tokens, step_seconds = self._mixed_step()
         chunk_seconds = chunk_tokens / token_budget * full_step
         if not chunk_seconds:  # The node has not reported a step-time model.
             return 1, 0
-        return min(1, chunk_seconds / step_seconds), chunk_seconds
+        return self.pp_size * min(1, chunk_seconds / step_seconds), chunk_seconds
 
     def _mixed_step(self) -> tuple[float, float]:
         """Returns the size of the prefill chunk that joins the node's decodes in a step, and that step's time."""
         load = self.load
-        num_decoding = min(load.num_decoding, self.capacity.max_num_seqs)
+        num_decoding = int(self._decodes_per_step(load.num_decoding))
         window = self.step_time.window
-        context = num_decoding * window.effective_context_len(load.num_context_tokens / load.num_sequences)
+        context = num_decoding * window.effective_context_len(load.num_context_tokens / max(load.num_sequences, 1))
         decodes = StepWork(num_decoding, num_decoding, 0, context)
-        within_slo = self.step_time.tokens_within(TPOT_SHARE * load.strictest_tpot, decodes, _TYPICAL_POSITION)
+        within_slo = self.step_time.tokens_within(TPOT_SHARE * self.strictest_tpot, decodes, _TYPICAL_POSITION)
         within_budget = self.capacity.max_num_batched_tokens - num_decoding
         chunk = max(min(within_budget, max(within_slo, SMALLEST_CHUNK)), 1)
         num_pairs = chunk * window.pairs_per_token(_TYPICAL_POSITION)
         seconds = self.step_time.seconds(num_decoding + chunk, num_decoding, num_pairs, context)
-        return chunk, max(seconds, 1e-9)
+        peer_seconds = max((peer._own_decode_seconds(0, 0, 1) for peer in self.dp_peers), default=0)
+        return chunk, max(seconds, peer_seconds, 1e-9)
 
     def _last_blocks_seconds(self, *, within: float, now: float) -> float:
         """Predicts the compute, in the next `within` seconds, for the last blocks of disaggregated prompts.

@@ -298,7 +298,7 @@ def _estimate_prefill(
         queueing = node.estimate_queueing(request.priority, now + sort_delay, compute_seconds, now, request.tenant_load)
         on_later_requests = (compute_seconds + fetch_seconds) * _WORK_WEIGHT
         on_queued_prompts = compute_seconds * queueing.num_overtaken
-        on_decodes = max(compute_seconds - node.step_time.base, 0) * load.num_sequences
+        on_decodes = max(compute_seconds - node.step_time.base, 0) * node.num_sequences_in_step / node.pp_size
         interference = on_later_requests + on_queued_prompts + load.queued_seconds * _QUEUE_WEIGHT
         interference += on_decodes + adapter_interference + encode_interference
         estimate = PrefillEstimate(
@@ -374,10 +374,12 @@ def _placements_on(
     # The choices share the prompt's blocks, so the KV cache holds the prompt only once.
     kv_tokens = request.num_tokens + request.num_choices * output_tokens / 2
     capacity_wait = decode.seconds_until_room(request.num_choices, kv_tokens, output_tokens, request.tenant_load)
-    running_step_wait = step / 2 if load.num_sequences else 0
+    running_step_wait = step / (2 * decode.pp_size) if decode.num_sequences_in_step else 0
     start_delay = capacity_wait + KV_TRANSFER_CALL_SECONDS + running_step_wait
     slowdown = max(tpot - step, _MIN_SLOWDOWN_SECONDS)
     decode_cost = output_tokens * (request.num_choices * tpot + load.num_sequences * slowdown)
+    # The other data-parallel ranks are slowed only if this one becomes the slowest.
+    decode_cost += output_tokens * (decode.num_sequences_in_step - load.num_sequences) * (tpot - step)
     for estimate in estimates:
         interference = estimate.interference
         is_aggregated = estimate.node is decode
@@ -391,7 +393,7 @@ def _placements_on(
             ttft = start_delay + adapter_seconds + KV_TRANSFER_CALL_SECONDS + kv_arrival + last_block + prefill_wait
             decode_node_work = last_block - step + num_sent_blocks * decode.capacity.peer_block_seconds
             interference += adapter_interference + _WORK_WEIGHT * decode_node_work
-        slo_ratio = max(ttft / request.ttft_budget, tpot / min(request.tpot, load.strictest_tpot))
+        slo_ratio = max(ttft / request.ttft_budget, tpot / min(request.tpot, decode.strictest_tpot))
         if estimate.makes_others_late:
             slo_ratio = max(slo_ratio, _OTHERS_MISS_SLO_RATIO)
         peer_has_more = peer is not None and peer.num_blocks > num_local_blocks
@@ -423,7 +425,7 @@ def _estimate_last_block(decode: NodeView, request: PlacementRequest, concurrenc
     num_tokens = request.num_tokens - request.last_block_start(decode.capacity.block_size)
     seconds = decode.decode_step_seconds(num_tokens, share=concurrency)
     # Chunked prefill spreads the block over several steps if one step would break a running request's TPOT SLO.
-    seconds *= max(math.ceil(seconds / (TPOT_SHARE * load.strictest_tpot)), 1)
+    seconds *= max(math.ceil(seconds / (TPOT_SHARE * decode.strictest_tpot)), 1)
     # It may wait for half of a step that another prompt fills, and then share the next step with that prompt.
     full_step = decode.prefill_seconds(0, decode.capacity.max_num_batched_tokens)
-    return seconds, min(load.queued_seconds, 1.5 * full_step, 1.5 * load.strictest_tpot)
+    return seconds, min(load.queued_seconds, 1.5 * full_step, 1.5 * decode.strictest_tpot)

@@ -116,6 +116,8 @@ class Dispatcher:
         if previous_node and previous_node in nodes:
             nodes = [previous_node]
         nodes = [node for node in nodes if node.limits.admits(stream.request)]
+        # The other ranks of a lost data-parallel rank may still answer for a moment, but they can run no step.
+        nodes = [node for node in nodes if not (node.dp_peers and node.failure_domain in stream.failed_nodes)] or nodes
         now = time.monotonic()
         with_adapter = [node for node in nodes if not node.adapters.has_failed(stream.request.adapter, now)]
         return with_adapter if with_adapter else nodes
@@ -282,7 +284,7 @@ class Dispatcher:
             now = time.monotonic()
             adapter = stream.request.adapter
             node.adapters.note_failure(adapter, now)
-            stream.failed_nodes.add(node.member.start_id)
+            stream.failed_nodes.add(node.failure_domain)
             has_other_node = any(not other.adapters.has_failed(adapter, now) for other in self._candidate_nodes(stream))
             if has_other_node and len(stream.failed_nodes) < self._settings.max_failovers:
                 self._fail_over(stream, cause="loss")
@@ -297,7 +299,7 @@ class Dispatcher:
             self._take_off_node(stream)
             return
         if loss.had_requests and not node.draining:
-            stream.failed_nodes.add(node.member.start_id)
+            stream.failed_nodes.add(node.failure_domain)
         if not stream.has_output:  # With no tokens yet, it may move to a node of another precision.
             stream.model_identity = ""
         num_failures = len(stream.failed_nodes)

@@ -84,7 +84,7 @@ class Stream:
         self.node = hints.previous_node  # This is the decode node on which it was last placed.
         self.model_identity = self.node.model_identity if self.node else ""
         self.has_output = self.node is not None
-        self.failed_nodes: set[str] = set()  # These are start ids, since one node can freeze many times.
+        self.failed_nodes: set[str] = set()  # These are failure domains, since one node can freeze many times.
         self.num_moves = 0
         self.is_paused = False
         self._readers = []

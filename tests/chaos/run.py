@@ -16,9 +16,9 @@ from pathlib import Path
 import psutil
 
 from baton import LLM
-from tests.chaos.network import BRIDGE_ADDRESS, Network
 from tests.support.cluster import Cluster, wait_until
 from tests.support.models import BLOCK_BYTES, random_prompt, save_tiny_model
+from tests.support.network import BRIDGE_ADDRESS, Network
 from tests.support.redis_server import RedisServer
 from tests.support.workload import Call, request_kinds
 

@@ -42,10 +42,8 @@ def test_the_real_models_kv_moves_between_nodes_of_different_tp_sizes(real_model
         [(own_tokens, own_logprobs)] = api.generate(prompt, placement="local", cache_salt="anew", **greedy)
     assert counts == [6, 0, 4]
     assert tokens == own_tokens
-    assert logprobs == pytest.approx(own_logprobs, abs=0.06)
-    assert (
-        f"differs from decode in tensor-parallel size ({prefill} against {decode})" in cluster.processes["router"].log
-    )
+    assert logprobs == own_logprobs
+    assert "differs" not in cluster.processes["router"].log
 
 
 @pytest.mark.parametrize("connector", ["tcp", pytest.param("nixl", marks=needs_linux), "store"])
@@ -63,7 +61,7 @@ def test_each_worker_gets_its_heads_and_layers_from_those_that_hold_them(cluster
         [(expected_tokens, expected_logprobs)] = undisturbed(llm, prompt, **SEEDED)
         assert seen == counts
         assert tokens == expected_tokens
-        assert logprobs == pytest.approx(expected_logprobs, abs=0.03)
+        assert logprobs == expected_logprobs
     assert api.nodes()["decode"]["blocks_from_swap"] > 9
     assert api.nodes()["decode"]["transport"].startswith({"nixl": "nixl over", "store": "folder"}.get(connector, "tcp"))
 

@@ -13,7 +13,7 @@ from common_engine.distributed.cuda import open_device
 from common_engine.distributed.device_selection import find_gpus
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.distributed.process_group import ProcessGroup
-from common_engine.executor.multiproc.executor import LOOPBACK
+from common_engine.executor.multiproc.local_workers import LOOPBACK
 from tests.support.device import DEVICE, ON_GPU, TRITON, needs_gpu
 from tests.support.drafters import draft_regardless, train
 from tests.support.models import BLOCK_BYTES, FAMILIES, lora_modules, random_prompt, save_tiny_model

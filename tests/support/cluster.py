@@ -285,7 +285,7 @@ class Cluster(contextlib.ExitStack):
             path = os.pathsep.join(filter(None, [_ROOT, os.environ.get("PYTHONPATH")]))
             env = (env or {}) | {"FAULTS": str(self.switch(name, "")), "PYTHONPATH": path}
         # A node with worker processes hides torch from itself, which it can do only before torch is imported.
-        has_workers = settings.get("tensor_parallel_size", 1) * settings.get("pipeline_parallel_size", 1) > 1
+        has_workers = any(settings.get(f"{kind}_parallel_size", 1) > 1 for kind in ("tensor", "pipeline", "data"))
         process = Process(
             [role, *flags(settings)],
             self._folder / f"{name}.{len(self._all_processes) + 1}.log",

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from baton.__main__ import main
 from common_engine.executor.dummy_steps import DummySteps
+from common_engine.executor.multiproc import local_workers
 from common_engine.kv_cache import page_layout
 from common_engine.media_encoder.loader import _LazyMediaEncoder
 from common_engine.node import lora_service, rollout
@@ -18,6 +19,7 @@ from common_engine.scheduler.step_timer import StepTimeFit
 from kv_store.connectors import nixl_agent, tcp_copy
 from kv_store.connectors.interface import TransferError
 from kv_store.transfer import producer
+from tests.support import faulty_workers
 
 # Token ids that the tiny models have and their tokenisers never make.
 OUT_OF_MEMORY = 516
@@ -71,6 +73,9 @@ def _install():
 
     receive = tcp_copy.BlockReceiver._system_call
     post = nixl_agent.NixlAgent._post
+
+    if "FAULTY_RANK" in os.environ:
+        local_workers._run_worker = faulty_workers.run_worker
 
     if "FIXED_COSTS" in os.environ:
         factor = float(os.environ["FIXED_COSTS"])

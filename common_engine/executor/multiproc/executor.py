@@ -1,83 +1,40 @@
-"""Runs a tensor-parallel or pipeline-parallel model in worker processes, one for each rank."""
+"""Runs a model in worker processes, one for each tensor-parallel and pipeline-parallel rank."""
 
 import concurrent.futures
-import sys
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Protocol
+import time
 
-from common_engine.config.pooler import PoolingMode
 from common_engine.distributed.parallel_layout import ParallelLayout
-from common_engine.executor.multiproc.local_transport import LocalTransport
-from common_engine.executor.multiproc.memory import WorkerKVCacheAPI, WorkerMemory
-from common_engine.executor.multiproc.transport import WorkerTransport
-from common_engine.executor.multiproc.worker_group import WorkerClient, WorkerGroup, WorkerHealthAPI, wait_for_results
-from common_engine.sampling.metadata import SamplerOutput, SamplingMetadata
-from common_engine.support.logs import LogOptions, logging_setup
-from common_engine.worker.input_batch import InputBatch
-from common_engine.worker.interface import WorkerConfig, WorkerInfo
+from common_engine.executor.multiproc.data_parallel import Phase
+from common_engine.executor.multiproc.local_workers import WorkerProcesses
+from common_engine.executor.multiproc.memory import WorkerMemory
+from common_engine.executor.multiproc.remote_runner import RemoteModelRunner
+from common_engine.executor.multiproc.worker_api import WorkerAPI
+from common_engine.executor.multiproc.worker_group import WorkerClient, WorkerGroup, wait_for_results
+from common_engine.kv_cache.block_layout import BlockLayout
+from common_engine.support.errors import StartupError
+from common_engine.worker.interface import WorkerInfo
 
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-# By default, gloo and NCCL would listen on the machine's public address.
-_WORKER_ENVIRONMENT = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, "OPENBLAS_NUM_THREADS": "1"}
-
-
-class WorkerAPI(WorkerHealthAPI, WorkerKVCacheAPI, Protocol):
-    """Everything that a node can ask of a worker.
-
-    `WorkerService` implements it. The node calls through this Protocol because importing that class imports torch.
-    """
-
-    def load(
-        self, worker_config: WorkerConfig, layout: ParallelLayout, node_name: str, log_options: LogOptions
-    ) -> WorkerInfo:
-        """Joins the process group, and loads the weights of the rank in `layout`."""
-
-    def open(self, num_blocks: int, max_model_len: int) -> None:
-        """Allocates the KV cache, and creates the model runner."""
-
-    def available_kv_cache_bytes(self) -> int:
-        """Frees what `open` created for the profiling run, and returns the GPU memory that a KV cache may take."""
-
-    def forward(self, inputs: InputBatch) -> None: ...
-
-    def sample(self, metadata: SamplingMetadata) -> Future[SamplerOutput]:
-        """Samples from the last forward pass. The worker goes on to its next call while the device finishes."""
-
-    def pool(self, lengths: list[int], mode: PoolingMode) -> Future[SamplerOutput]:
-        """A pooling model's `sample`."""
-
-    def wait_for_steps(self) -> None:
-        """Does nothing. Its reply shows that the steps that were sent before it have run."""
-
-    async def load_adapter(self, slot: int, digest: str) -> None: ...
+_POLL_SECONDS = 0.01
 
 
 class MultiprocExecutor:
     """Implements `LoadedModel` by forwarding each call to the workers."""
 
-    def __init__(self, worker_config: WorkerConfig, layout: ParallelLayout) -> None:
-        blocks = worker_config.block_layout
-        environments = [_WORKER_ENVIRONMENT] * len(layout.ranks)
-        transport: WorkerTransport = LocalTransport(environments, blocks.whole_block, blocks.page_bytes)
-        self.workers = WorkerGroup(transport)
+    def __init__(self, processes: WorkerProcesses, layout: ParallelLayout, blocks: BlockLayout) -> None:
+        self.workers = WorkerGroup(processes)
+        self._peers = processes.peers
+        self.lockstep = processes.peers if layout.dp_size > 1 else None
         self._all_workers = WorkerClient[WorkerAPI](self.workers)
+        last_stage_ranks = [worker.rank for worker in layout.ranks if worker.is_last]
+        self._runner = RemoteModelRunner(self.workers, last_stage_ranks, processes.peers)
+        self._memory = WorkerMemory(self.workers, blocks, [worker.shard(blocks) for worker in layout.ranks])
         try:
-            self.info = self._load(worker_config, layout)
+            self.info = self._load(blocks)
         except BaseException:
             self.workers.close()
             raise
-        last_stage_ranks = [worker.rank for worker in layout.ranks if worker.is_last]
-        self._runner = _RemoteModelRunner(self.workers, last_stage_ranks)
-        rank_by_shard = {worker.shard(blocks): worker.rank for worker in layout.ranks}
-        self._memory = WorkerMemory(
-            self.workers,
-            transport,
-            block_bytes=blocks.block_bytes,
-            distinct_ranks=list(rank_by_shard.values()),
-        )
 
-    def open(self, num_blocks: int, context: int) -> tuple["_RemoteModelRunner", WorkerMemory]:
+    def open(self, num_blocks: int, context: int) -> tuple[RemoteModelRunner, WorkerMemory]:
         wait_for_results(self._all_workers.call(WorkerAPI.open, num_blocks, context))
         return self._runner, self._memory
 
@@ -92,36 +49,28 @@ class MultiprocExecutor:
     def available_kv_cache_bytes(self) -> int:
         return min(wait_for_results(self._all_workers.call(WorkerAPI.available_kv_cache_bytes)))
 
-    def _load(self, worker_config: WorkerConfig, layout: ParallelLayout) -> WorkerInfo:
-        node_name, log_options = logging_setup()
-        replies = []
-        for worker_layout in layout.ranks:
-            worker = WorkerClient[WorkerAPI](self.workers, ranks=[worker_layout.rank])
-            replies += worker.call(WorkerAPI.load, worker_config, worker_layout, node_name, log_options)
-        return wait_for_results(replies)[0]
+    def finish_loading(self) -> None:
+        self._runner.set_idle()
+        self._peers.publish(phase=Phase.LOADED)
+        # A step would wait for a rank that is still loading, and would then seem to hang.
+        while not self._peers.have_all_reached(Phase.LOADED):
+            self.workers.check()
+            time.sleep(_POLL_SECONDS)
+        self.workers.watch()
 
+    def start_serving(self) -> None:
+        self._all_workers.notify(WorkerAPI.start_serving)
+        self._runner.set_idle()
 
-class _RemoteModelRunner:
-    """Stands in for the workers' model runners. It only queues work, so each pipeline stage can run its own step."""
+    def set_idle(self) -> None:
+        self._runner.set_idle()
 
-    def __init__(self, workers: WorkerGroup, last_stage_ranks: list[int]) -> None:
-        self._workers = workers
-        self._all_workers = WorkerClient[WorkerAPI](workers)
-        self._last_stage = WorkerClient[WorkerAPI](workers, last_stage_ranks)
-
-    def forward(self, inputs: InputBatch) -> None:
-        self._all_workers.notify(WorkerAPI.forward, inputs)
-
-    def sample(self, metadata: SamplingMetadata) -> Callable[[], SamplerOutput]:
-        """Every worker of the last stage samples the same tokens. The step's KV is complete only once all reply."""
-        return self._first_result(self._last_stage.call(WorkerAPI.sample, metadata))
-
-    def pool(self, lengths: list[int], mode: PoolingMode) -> Callable[[], SamplerOutput]:
-        return self._first_result(self._last_stage.call(WorkerAPI.pool, lengths, mode))
-
-    def _first_result(self, replies: list[Future[SamplerOutput]]) -> Callable[[], SamplerOutput]:
-        self._workers.expect_work_until(replies)
-        return lambda: wait_for_results(replies)[0]
-
-    def synchronize(self) -> None:
-        self._workers.check()
+    def _load(self, blocks: BlockLayout) -> WorkerInfo:
+        first, *others = wait_for_results(self._all_workers.call(WorkerAPI.load))
+        for other in others:
+            if other.kernels != first.kernels:
+                raise StartupError(
+                    f"One host would use the {first.kernels} kernels and another the {other.kernels} ones, which round "
+                    "differently. Give every host the same --kernels."
+                )
+        return WorkerInfo(first.kernels, first.page_layout, first.is_async, first.capture_sizes, blocks)

@@ -3,20 +3,24 @@
 A step needs every worker, so once one has died or hung, all are killed and every call fails with `EngineLost`.
 """
 
+import inspect
 import itertools
 import logging
 import queue
-import signal
 import threading
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
-from common_engine.executor.multiproc.transport import Call, Crash, Reply, WorkerTransport
+from common_engine.executor.multiproc.channel import Channel
+from common_engine.executor.multiproc.local_workers import WorkerProcesses
+from common_engine.executor.multiproc.messages import Call, Crash, Reply, StepFailure, encode
+from common_engine.executor.multiproc.worker_api import WorkerAPI, WorkerStats
 from common_engine.support.errors import EngineLost
 from common_engine.support.watchdog import LEAST_CPU_SHARE
+from common_engine.worker.interface import ExpertStats
 
 log = logging.getLogger("baton.workers")
 
@@ -25,18 +29,11 @@ R = TypeVar("R")
 API = TypeVar("API", covariant=True)
 
 _CHECK_SECONDS = 0.25
-_HANG_SECONDS = 5.0
+HANG_SECONDS = 5.0
 # Importing torch from a cold disk, or compiling kernels, can keep a healthy worker from replying.
-_STARTUP_HANG_SECONDS = 120.0
+STARTUP_HANG_SECONDS = 120.0
 # When a worker dies, the others fail inside a collective and may report that first. This wait finds the real cause.
 _ROOT_CAUSE_SECONDS = 0.2
-
-
-class WorkerHealthAPI(Protocol):
-    """What the watchdog asks of a worker."""
-
-    async def cpu_seconds(self) -> float:
-        """Returns the CPU time that the worker has spent on steps."""
 
 
 class WorkerClient(Generic[API]):
@@ -72,39 +69,67 @@ class WorkerClient(Generic[API]):
     def call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Future[Any]]:
         """Returns at once, with a future for each rank. A method that returns a future replies when that is done."""
         call = Call(self._group.new_call_id(), self._to_extension, method.__name__, args, kwargs)
-        return self._group.request(call, self._ranks)
+        return self._group.request(call, self._ranks, is_coroutine=inspect.iscoroutinefunction(method))
 
-    def notify(self, method: Callable[Concatenate[API, P], None], /, *args: P.args, **kwargs: P.kwargs) -> None:
+    def notify(self, method: Callable[Concatenate[API, P], object], /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Like `call`, but the workers send no reply."""
-        self._group.notify(Call(None, self._to_extension, method.__name__, args, kwargs), self._ranks)
+        call = Call(None, self._to_extension, method.__name__, args, kwargs)
+        self._group.notify(call, self._ranks, is_coroutine=inspect.iscoroutinefunction(method))
+
+
+class _Outbox:
+    """One thread does all the sending, so that a Ctrl-C cannot leave some workers with a step that others lack."""
+
+    def __init__(self, channels: Sequence[Channel]) -> None:
+        self._channels = channels
+        self._queue: queue.SimpleQueue[tuple[Sequence[int], bytes] | None] = queue.SimpleQueue()
+        _start_thread(self._send_loop)
+
+    def put(self, ranks: Sequence[int], message: bytes) -> None:
+        self._queue.put((ranks, message))
+
+    def close(self) -> None:
+        self._queue.put(None)
+        for channel in self._channels:
+            channel.shut_down()
+
+    def _send_loop(self) -> None:
+        for ranks, message in iter(self._queue.get, None):
+            for rank in ranks:
+                self._channels[rank].send_bytes(message)
 
 
 class WorkerGroup:
     """All the workers of one node. Call them through a `WorkerClient`."""
 
-    def __init__(self, transport: WorkerTransport) -> None:
-        self.pids = transport.pids
+    def __init__(self, processes: WorkerProcesses) -> None:
+        links = processes.links
+        self.pids = [link.pid for link in links]
+        # This includes the other data-parallel ranks' workers, since these wait while those compute.
         self.cpu_seconds = 0.0
-        self._transport = transport
+        self.expert_stats = ExpertStats()
+        # This is called with the epoch of each `StepFailure`, before any later reply of that worker is seen.
+        self.on_step_failure: Callable[[int], None] = lambda epoch: None
+        self._processes = processes
         self._call_ids = itertools.count()
-        # One thread does all the sending, so that a Ctrl-C cannot leave some workers with a step that others lack.
-        self._outbox: queue.SimpleQueue[tuple[Sequence[int], bytes] | None] = queue.SimpleQueue()
+        self._steps = _Outbox([link.channels.steps for link in links])
+        self._transfers = _Outbox([link.channels.transfers for link in links])
         self._lock = threading.Lock()
         self._pending: dict[tuple[int, int], Future[Any]] = {}  # The key is a rank and a call id.
         self._failure: EngineLost | None = None
         self._running_steps: set[Future[Any]] = set()
-        self._hang_seconds = _STARTUP_HANG_SECONDS
-        _start_thread(self._send_loop)
+        self._hang_seconds = STARTUP_HANG_SECONDS
         _start_thread(self._watchdog_loop)
-        for rank in range(len(self.pids)):
-            _start_thread(partial(self._receive_loop, rank))
+        for rank, link in enumerate(links):
+            for channel in link.channels:
+                _start_thread(partial(self._receive_loop, rank, channel))
 
     def new_call_id(self) -> int:
         return next(self._call_ids)
 
-    def request(self, call: Call, ranks: Sequence[int]) -> list[Future[Any]]:
+    def request(self, call: Call, ranks: Sequence[int], *, is_coroutine: bool) -> list[Future[Any]]:
         assert call.id is not None
-        message = self._transport.encode(call)
+        message = encode(call)
         replies = [Future[Any]() for _ in ranks]
         with self._lock:
             for rank, reply in zip(ranks, replies, strict=True):
@@ -114,12 +139,12 @@ class WorkerGroup:
                     reply.set_exception(self._failure)
                 else:
                     self._pending[rank, call.id] = reply
-        self._outbox.put((ranks, message))
+        (self._transfers if is_coroutine else self._steps).put(ranks, message)
         return replies
 
-    def notify(self, call: Call, ranks: Sequence[int]) -> None:
+    def notify(self, call: Call, ranks: Sequence[int], *, is_coroutine: bool) -> None:
         self.check()
-        self._outbox.put((ranks, self._transport.encode(call)))
+        (self._transfers if is_coroutine else self._steps).put(ranks, encode(call))
 
     def expect_work_until(self, replies: Sequence[Future[Any]]) -> None:
         """Until these replies arrive a step is running, so workers that use no CPU time have hung."""
@@ -129,7 +154,7 @@ class WorkerGroup:
 
     def watch(self) -> None:
         """Marks the end of start-up. From now on, a worker that hangs is given up within seconds."""
-        self._hang_seconds = _HANG_SECONDS
+        self._hang_seconds = HANG_SECONDS
 
     def check(self) -> None:
         """Raises EngineLost if a worker has died or hung."""
@@ -137,16 +162,14 @@ class WorkerGroup:
             raise self._failure
 
     def close(self) -> None:
-        self._fail(EngineLost("The workers have been stopped."))
-        self._transport.join()
+        self._fail(None)
+        self._processes.join()
 
-    def _send_loop(self) -> None:
-        for ranks, message in iter(self._outbox.get, None):
-            for rank in ranks:
-                self._transport.send(rank, message)
-
-    def _receive_loop(self, rank: int) -> None:
-        while isinstance(message := self._transport.receive(rank), Reply):
+    def _receive_loop(self, rank: int, channel: Channel) -> None:
+        while isinstance(message := channel.receive(), Reply | StepFailure):
+            if isinstance(message, StepFailure):
+                self.on_step_failure(message.epoch)
+                continue
             with self._lock:
                 reply = self._pending.pop((rank, message.id), None)
             if reply is None:
@@ -157,17 +180,10 @@ class WorkerGroup:
                 reply.set_exception(message.error)
         if not self._failure:
             time.sleep(_ROOT_CAUSE_SECONDS)
-            self._fail(EngineLost(self._root_cause(rank, crash=message)))
+            self._fail(self._processes.describe_loss() or self._describe_crash(rank, message))
 
-    def _root_cause(self, failed_rank: int, crash: Crash | None) -> str:
-        for rank in range(len(self.pids)):
-            status = self._transport.exit_status(rank)
-            if status is None:
-                continue
-            if status < 0:
-                return f"{self._name(rank)} was ended by {signal.Signals(-status).name}."
-            return f"{self._name(rank)} has exited."
-        name = self._name(failed_rank)
+    def _describe_crash(self, rank: int, crash: Crash | None) -> str:
+        name = self._processes.links[rank].name
         if crash is None:
             return f"{name} has hung up."
         if not crash.traceback:
@@ -178,12 +194,15 @@ class WorkerGroup:
 
     def _watchdog_loop(self) -> None:
         """Adds up intervals instead of reading a clock, so a node that was frozen with its workers has not hung."""
-        workers = WorkerClient[WorkerHealthAPI](self)
+        workers = WorkerClient[WorkerAPI](self)
         silent_seconds = 0.0
         idle_seconds = 0.0
-        replies = workers.call(WorkerHealthAPI.cpu_seconds)
+        replies = workers.call(WorkerAPI.stats)
         while max(silent_seconds, idle_seconds) < self._hang_seconds:
             time.sleep(_CHECK_SECONDS)
+            if loss := self._processes.describe_loss():
+                time.sleep(_ROOT_CAUSE_SECONDS)
+                self._fail(self._processes.describe_loss() or loss)
             silent_ranks = [rank for rank, reply in enumerate(replies) if not reply.done()]
             # The failure is set before any reply fails, so past this check every finished reply holds a value.
             if self._failure:
@@ -192,31 +211,39 @@ class WorkerGroup:
                 silent_seconds += _CHECK_SECONDS
                 continue
             silent_seconds = 0
-            cpu_seconds = sum(wait_for_results(replies))
-            is_idle = cpu_seconds - self.cpu_seconds < LEAST_CPU_SHARE * _CHECK_SECONDS
-            self.cpu_seconds = cpu_seconds
+            earlier_cpu_seconds = self.cpu_seconds
+            self._note_stats(wait_for_results(replies))
+            is_idle = self.cpu_seconds - earlier_cpu_seconds < LEAST_CPU_SHARE * _CHECK_SECONDS
             idle_seconds = idle_seconds + _CHECK_SECONDS if is_idle and self._running_steps else 0
-            replies = workers.call(WorkerHealthAPI.cpu_seconds)
+            replies = workers.call(WorkerAPI.stats)
         if silent_ranks:
-            fault = f"{self._name(silent_ranks[0])} has not answered"
+            fault = f"{self._processes.links[silent_ranks[0]].name} has not answered"
         else:
             fault = "The workers have done nothing on a step"
-        self._fail(EngineLost(f"{fault} for {self._hang_seconds:.0f} s."))
+        self._fail(f"{fault} for {self._hang_seconds:.0f} s.")
 
-    def _fail(self, cause: EngineLost) -> None:
-        """Kills every worker and fails every pending call. Only the first cause is kept."""
+    def _note_stats(self, stats: list[WorkerStats]) -> None:
+        peers = self._processes.peers
+        peers.publish(cpu_seconds=sum(each.cpu_seconds for each in stats))
+        self.cpu_seconds = sum(state.cpu_seconds for state in (peers.own, *peers.others.values()))
+        self.expert_stats = ExpertStats(
+            imbalance=max(each.expert_imbalance for each in stats),
+            num_moved=sum(each.num_experts_moved for each in stats),
+        )
+
+    def _fail(self, cause: str | None) -> None:
+        """Kills every worker and fails every pending call. Only the first cause is kept, and None is a plain stop."""
         with self._lock:
-            if self._failure is None:
-                self._failure = cause
+            is_first = self._failure is None
+            self._failure = self._failure or EngineLost(cause or "The workers have been stopped.")
             replies = list(self._pending.values())
             self._pending.clear()
-        self._outbox.put(None)
-        self._transport.kill()
+        if is_first:
+            self._processes.kill(cause)
+            self._steps.close()
+            self._transfers.close()
         for reply in replies:
             reply.set_exception(self._failure)
-
-    def _name(self, rank: int) -> str:
-        return f"Worker {rank} (pid {self.pids[rank]})"
 
 
 def wait_for_results(replies: Sequence[Future[R]]) -> list[R]:

@@ -18,6 +18,7 @@ from common_engine.kernels.cpu.context import (
 from common_engine.kernels.cpu.weight_cache import CachedWeights
 from common_engine.kernels.interface import Activation, ExpertWeights, LoRAShape, LoRAWeights, MoERouting, RMSNormParams
 from common_engine.kernels.quantization import QuantizedWeight, Weight, parts_of
+from common_engine.kernels.reference.moe import permute
 
 
 class _PackedWeight:
@@ -40,7 +41,7 @@ class _PackedWeight:
         if isinstance(weight, QuantizedWeight):
             weight_dtype = _native.Dtype.w4a8 if weight.is_w4a8 else _native.Dtype[weight.kind]
             self._perm = weight.perm
-            self._row_scales = weight.row_scales
+            self._row_scales = None if weight.row_scales is None else weight.row_scales.clone()
             num_columns = weight.num_columns
             group_size = weight.group_size
         else:
@@ -75,6 +76,11 @@ class _PackedWeight:
             pack(data.ctypes.data)
         self._data = data
         self.native = describe(data.ctypes.data)
+
+    def tensors(self) -> list[torch.Tensor]:
+        """The weight must not be in the weight cache, which is read-only."""
+        others = (self._bias, self._perm, self._row_scales)
+        return [torch.from_numpy(self._data), *(tensor for tensor in others if tensor is not None)]
 
 
 def _pack(weight: Weight, dtype: torch.dtype, matrix: _native.Matrix, device: _native.Device) -> None:
@@ -221,12 +227,11 @@ class CpuMoE:
             routing.weights_input,
             optional_ptr(routing.expert_table),
         )
-        self._native_moe = _native.MoE(
-            [gate_up.native for gate_up in self._gate_ups],
-            [down.native for down in self._downs],
-            routing.local_experts.start,
-            native_routing,
-        )
+        gate_ups = [gate_up.native for gate_up in self._gate_ups]
+        downs = [down.native for down in self._downs]
+        self._native_moe = _native.MoE(gate_ups, downs, routing.local_experts.start, native_routing)
+        self._native_gate_ups = _native.MatrixList(gate_ups)
+        self._native_downs = _native.MatrixList(downs)
 
     def __call__(
         self,
@@ -246,4 +251,64 @@ class CpuMoE:
         assert input_ids is not None or self._routing.expert_table is None
         ids_ptr = optional_ptr(input_ids)
         self._device.fused_moe(self._native_moe, x_ptr, out_ptr, len(x), norm_ptr, eps, add_to_out, logits_ptr, ids_ptr)
+        return out
+
+    def route(self, router_logits: torch.Tensor, input_ids: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+        assert input_ids is not None or self._routing.expert_table is None
+        assert router_logits.is_contiguous()
+        logits = native_view(router_logits, self._routing.num_experts)
+        weights = self._empty(len(router_logits), self._routing.top_k)
+        ids = self._empty(len(router_logits), self._routing.top_k, is_integer=True)
+        self._device.moe_route(self._native_moe, logits, optional_ptr(input_ids), weights.data_ptr(), ids.data_ptr())
+        return weights, ids
+
+    def permute(self, x: torch.Tensor, norm: RMSNormParams | None, sorted_rows: torch.Tensor) -> torch.Tensor:
+        if norm is None:
+            return permute(x, sorted_rows)
+        normed = self._empty(*x.shape)
+        self._device.normalize(
+            native_view(x), norm.weight.data_ptr(), 0, norm.eps, self._hidden_size, native_view(normed), False
+        )
+        return permute(normed, sorted_rows)
+
+    def run_gate_up(self, x: torch.Tensor, experts: torch.Tensor, input_weights: torch.Tensor | None) -> torch.Tensor:
+        return self._run_projection(self._native_gate_ups, self._gate_ups[0], x, experts, input_weights)
+
+    def run_down(self, x: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+        return self._run_projection(self._native_downs, self._downs[0], x, experts, None)
+
+    def combine(
+        self,
+        expert_outputs: torch.Tensor,
+        sorted_rows: torch.Tensor,
+        topk_weights: torch.Tensor,
+        residual: torch.Tensor | None,
+    ) -> torch.Tensor:
+        assert sorted_rows.dtype is torch.int32
+        out = self._empty(len(sorted_rows), expert_outputs.shape[1]) if residual is None else residual
+        self._device.moe_combine(
+            self._native_moe,
+            native_view(expert_outputs, out.shape[1]),
+            sorted_rows.data_ptr(),
+            checked_ptr(topk_weights, self._routing.top_k),
+            native_view(out),
+            residual is not None,
+        )
+        return out
+
+    def expert_tensors(self, index: int) -> list[torch.Tensor]:
+        return self._gate_ups[index].tensors() + self._downs[index].tensors()
+
+    def _run_projection(
+        self,
+        matrices: _native.MatrixList,
+        first: _PackedWeight,
+        x: torch.Tensor,
+        experts: torch.Tensor,
+        input_weights: torch.Tensor | None,
+    ) -> torch.Tensor:
+        assert experts.dtype is torch.int32
+        out = self._empty(len(x), first.output_size)
+        x_view = native_view(x, first.input_size)
+        self._device.moe_linear(matrices, x_view, experts.data_ptr(), optional_ptr(input_weights), out.data_ptr())
         return out

@@ -4,6 +4,7 @@ They are not batch-invariant, because torch's reduction order depends on the bat
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import torch
 
@@ -14,7 +15,8 @@ from common_engine.kernels.memory import allocate_host_kv_cache
 from common_engine.kernels.quantization import QuantizedWeight, Weight, copy_weight
 from common_engine.kernels.reference import elementwise, hyper_connections
 from common_engine.kernels.reference.attention import ReferenceAttention, ReferenceLatentAttention
-from common_engine.kernels.reference.linear import ReferenceBatchedLinear, ReferenceLinear, ReferenceMoE
+from common_engine.kernels.reference.linear import ReferenceBatchedLinear, ReferenceLinear
+from common_engine.kernels.reference.moe import UnfusedMoE, route
 from common_engine.kernels.reference.penalties import apply_penalties
 from common_engine.kernels.reference.recurrent import ReferenceRecurrent, compress
 from common_engine.kernels.sampling_row import PackedSamplingRows, SamplingRow, unpack_sampling_rows
@@ -61,12 +63,15 @@ class ReferenceKernels:
     def create_batched_linear(self, weights: Sequence[torch.Tensor]) -> ReferenceBatchedLinear:
         return ReferenceBatchedLinear(torch.stack(list(weights)).to(self._dtype))
 
-    def create_moe(self, weights: Iterable[ExpertWeights], routing: MoERouting, activation: Activation) -> ReferenceMoE:
-        experts = []
-        for expert in weights:
-            gate_up = self.create_linear(expert.gate_up, expert.gate_up_bias, activation=activation)
-            experts.append((gate_up, self.create_linear(expert.down, expert.down_bias)))
-        return ReferenceMoE(experts, routing)
+    def create_moe(self, weights: Iterable[ExpertWeights], routing: MoERouting, activation: Activation) -> UnfusedMoE:
+        return UnfusedMoE(
+            self,
+            weights,
+            routing.local_experts,
+            partial(route, routing),
+            activation,
+            weights_input=routing.weights_input,
+        )
 
     def create_attention(
         self, layout: PageLayout, num_heads: int, kv_cache: torch.Tensor, max_model_len: int

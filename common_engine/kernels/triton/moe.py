@@ -14,7 +14,7 @@ from common_engine.kernels.interface import Activation, MoERouting, RMSNormParam
 from common_engine.kernels.triton.elementwise import apply_activation, load_row, store_or_add, warps_for_row
 from common_engine.kernels.triton.grouped_matmuls import GroupedMatmul
 from common_engine.kernels.triton.matmul_kernels import ExpertRows
-from common_engine.kernels.triton.moe_routing import RoutedPairs, route
+from common_engine.kernels.triton.moe_routing import choose_experts, sort_by_expert
 from common_engine.support.math import cdiv, next_power_of_2
 
 _TILE = 1024
@@ -51,24 +51,29 @@ class TritonMoE:
         residual: torch.Tensor | None,
         input_ids: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        out = x.new_empty(x.shape, dtype=torch.float32) if residual is None else residual
         if not len(x):
-            return out
-        pairs = route(self._routing, router_logits, input_ids)
-        rows = ExpertRows(pairs.expert_starts, self._routing.top_k, self._routing.num_experts)
-        gate_up = self.gate_up.matmul(self._permute(x, norm, pairs), rows)
-        expert_outputs = self.down.matmul(self._activate(gate_up, pairs), rows)
-        self._sum(expert_outputs, pairs, out, add_to_out=residual is not None)
-        return out
+            return x.new_empty(x.shape, dtype=torch.float32) if residual is None else residual
+        routing = self._routing
+        topk_weights, topk_ids = choose_experts(routing, router_logits, input_ids)
+        sorted_rows, starts = sort_by_expert(topk_ids, len(routing.local_experts))
+        rows = ExpertRows(starts, routing.top_k, routing.num_experts)
+        gate_up = self.gate_up.matmul(self.permute(x, norm, sorted_rows), rows)
+        inner = self._activate(gate_up, topk_ids, topk_weights if routing.weights_input else None, sorted_rows)
+        expert_outputs = self.down.matmul(inner, rows)
+        return self._sum(expert_outputs, sorted_rows, topk_weights, residual, self.down.biases, topk_ids)
 
-    def _permute(self, x: torch.Tensor, norm: RMSNormParams | None, pairs: RoutedPairs) -> torch.Tensor:
+    def route(self, router_logits: torch.Tensor, input_ids: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+        assert self._routing.local_experts.start == 0
+        return choose_experts(self._routing, router_logits, input_ids)
+
+    def permute(self, x: torch.Tensor, norm: RMSNormParams | None, sorted_rows: torch.Tensor) -> torch.Tensor:
         num_tokens, hidden_size = x.shape
-        out = x.new_empty(len(pairs.sorted_rows), hidden_size, dtype=self._dtype)
+        out = x.new_empty(sorted_rows.numel(), hidden_size, dtype=self._dtype)
         tile = next_power_of_2(hidden_size)
         _moe_permute[num_tokens,](
             x,
             norm.weight if norm else x,
-            pairs.sorted_rows,
+            sorted_rows,
             out,
             norm.eps if norm else 0.0,
             HIDDEN_SIZE=hidden_size,
@@ -79,17 +84,50 @@ class TritonMoE:
         )
         return out
 
-    def _activate(self, gate_up: torch.Tensor, pairs: RoutedPairs) -> torch.Tensor:
+    def run_gate_up(self, x: torch.Tensor, experts: torch.Tensor, input_weights: torch.Tensor | None) -> torch.Tensor:
+        gate_up = _multiply_sorted(self.gate_up.matmul, x, experts)
+        return self._activate(gate_up, experts, input_weights, torch.arange(len(x), device=x.device, dtype=torch.int32))
+
+    def run_down(self, x: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+        outputs = _multiply_sorted(self.down.matmul, x, experts)
+        # The fused layer adds the bias in float32 too.
+        return outputs if self.down.biases is None else outputs + self.down.biases[experts]
+
+    def combine(
+        self,
+        expert_outputs: torch.Tensor,
+        sorted_rows: torch.Tensor,
+        topk_weights: torch.Tensor,
+        residual: torch.Tensor | None,
+    ) -> torch.Tensor:
+        return self._sum(expert_outputs, sorted_rows, topk_weights, residual, biases=None, topk_ids=sorted_rows)
+
+    def expert_tensors(self, index: int) -> list[torch.Tensor]:
+        stacks = []
+        for matmul, biases in (self.gate_up, self.down):
+            weights = matmul.weights
+            stacks += [weights.values, weights.scales, weights.perm, weights.row_scales, biases]
+        # NCCL does not take every dtype.
+        return [stack[index].view(torch.uint8) for stack in stacks if stack is not None]
+
+    def _activate(
+        self,
+        gate_up: torch.Tensor,
+        experts: torch.Tensor,
+        input_weights: torch.Tensor | None,
+        sorted_rows: torch.Tensor,
+    ) -> torch.Tensor:
+        """The last three have an entry for each pair of a token and an expert."""
         activation = self._activation
         biases = self.gate_up.biases
-        size = self.down.matmul.weights.input_size
+        size = gate_up.shape[1] // 2 if activation.is_gated else gate_up.shape[1]
         out = gate_up.new_empty(len(gate_up), size)
         _moe_activate[len(gate_up), cdiv(size, _TILE)](
             gate_up,
             gate_up if biases is None else biases,
-            pairs.experts,
-            pairs.weights,
-            pairs.sorted_rows,
+            experts,
+            gate_up if input_weights is None else input_weights,
+            sorted_rows,
             out,
             activation.alpha,
             activation.limit,
@@ -98,27 +136,50 @@ class TritonMoE:
             FUNCTION=activation.function,
             IS_GATED=activation.is_gated,
             HAS_BIAS=biases is not None,
-            IS_WEIGHTED=self._routing.weights_input,
+            IS_WEIGHTED=input_weights is not None,
         )
         return out
 
-    def _sum(self, expert_outputs: torch.Tensor, pairs: RoutedPairs, out: torch.Tensor, *, add_to_out: bool) -> None:
-        num_tokens, hidden_size = out.shape
-        biases = self.down.biases
+    def _sum(
+        self,
+        expert_outputs: torch.Tensor,
+        sorted_rows: torch.Tensor,
+        topk_weights: torch.Tensor,
+        residual: torch.Tensor | None,
+        biases: torch.Tensor | None,
+        topk_ids: torch.Tensor,
+    ) -> torch.Tensor:
+        """`topk_ids` is read only with `biases`."""
+        num_tokens = len(sorted_rows)
+        hidden_size = expert_outputs.shape[1]
+        out = topk_weights.new_empty(num_tokens, hidden_size) if residual is None else residual
         _moe_sum[num_tokens, cdiv(hidden_size, _TILE)](
             expert_outputs,
             out if biases is None else biases,
-            pairs.experts,
-            pairs.weights,
-            pairs.sorted_rows,
+            topk_ids,
+            topk_weights,
+            sorted_rows,
             out,
             HIDDEN_SIZE=hidden_size,
             TILE=_TILE,
             TOP_K=self._routing.top_k,
             HAS_BIAS=biases is not None,
             IS_WEIGHTED=not self._routing.weights_input,
-            ADD_TO_OUT=add_to_out,
+            ADD_TO_OUT=residual is not None,
+            # The compiler might fuse a multiplication and an addition for some sizes, and not for others.
+            enable_fp_fusion=False,
         )
+        return out
+
+
+def _multiply_sorted(matmul: GroupedMatmul, x: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+    if not len(x):
+        # Some library kernels fail on an empty input.
+        return x.new_empty(0, matmul.weights.output_size)
+    num_experts = matmul.weights.num_matrices
+    boundaries = torch.arange(num_experts + 1, device=x.device, dtype=torch.int32)
+    starts = torch.searchsorted(experts, boundaries, out_int32=True)
+    return matmul(x, ExpertRows(starts, top_k=1, num_experts=num_experts))
 
 
 @triton.jit

@@ -1,7 +1,5 @@
 """Chooses each token's experts, and sorts the pairs of a token and an expert by expert."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -13,33 +11,21 @@ from common_engine.support.math import next_power_of_2
 _SORT_TILE = 2048
 
 
-class RoutedPairs(NamedTuple):
-    """The first three tensors are [num_tokens * top_k], with an entry for each pair of a token and an expert."""
-
-    experts: torch.Tensor  # int32, counted from this worker's first expert
-    weights: torch.Tensor  # float32
-    sorted_rows: torch.Tensor  # int32: the pair's row in the order of the experts, or -1 if another worker has it
-    expert_starts: torch.Tensor  # int32 [num_local_experts + 1]: the first row of each expert
-
-
-def route(routing: MoERouting, router_logits: torch.Tensor, input_ids: torch.Tensor | None) -> RoutedPairs:
+def choose_experts(
+    routing: MoERouting, router_logits: torch.Tensor, input_ids: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns what `MoEKernel.route` does, with the ids counted from this worker's first expert."""
     assert routing.expert_table is None or input_ids is not None
     num_tokens = len(router_logits)
-    num_pairs = num_tokens * routing.top_k
-    num_local_experts = len(routing.local_experts)
-    pairs = RoutedPairs(
-        experts=router_logits.new_empty(num_pairs, dtype=torch.int32),
-        weights=router_logits.new_empty(num_pairs),
-        sorted_rows=router_logits.new_empty(num_pairs, dtype=torch.int32),
-        expert_starts=router_logits.new_empty(num_local_experts + 1, dtype=torch.int32),
-    )
+    topk_weights = router_logits.new_empty(num_tokens, routing.top_k)
+    topk_ids = router_logits.new_empty(num_tokens, routing.top_k, dtype=torch.int32)
     optional = (routing.correction_bias, routing.expert_scales, routing.expert_table, input_ids)
     _route[num_tokens,](
         router_logits,
         # The kernel needs a pointer even if it does not read it.
         *(router_logits if tensor is None else tensor for tensor in optional),
-        pairs.experts,
-        pairs.weights,
+        topk_ids,
+        topk_weights,
         NUM_EXPERTS=routing.num_experts,
         FIRST_LOCAL_EXPERT=routing.local_experts.start,
         TILE=next_power_of_2(routing.num_experts),
@@ -53,10 +39,15 @@ def route(routing: MoERouting, router_logits: torch.Tensor, input_ids: torch.Ten
         TOP_K_GROUPS=routing.top_k_groups,
         num_warps=1,
     )
-    _sort_by_expert[num_local_experts,](
-        pairs.experts, pairs.sorted_rows, pairs.expert_starts, num_pairs, TILE=_SORT_TILE, num_warps=8
-    )
-    return pairs
+    return topk_weights, topk_ids
+
+
+def sort_by_expert(experts: torch.Tensor, num_local_experts: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns each pair's row, or -1 if another worker has its expert, and the `starts` of `ExpertRows`."""
+    sorted_rows = torch.empty_like(experts)
+    starts = experts.new_empty(num_local_experts + 1)
+    _sort_by_expert[num_local_experts,](experts, sorted_rows, starts, experts.numel(), TILE=_SORT_TILE, num_warps=8)
+    return sorted_rows, starts
 
 
 @triton.jit

@@ -18,20 +18,33 @@
 {{- /* A pod that takes the place of the last decode node may have to fetch the model first. */}}
 {{- $_ = set $flags "failover-timeout" 300 }}
 {{- else }}
-{{- $_ = set $flags "kv-port" 8001 }}
 {{- with $.Values.lora.maxLoras }}{{ $_ = set $flags "max-loras" . }}{{ end }}
 {{- if include "baton.volumeSource" (list $ $.Values.kvStore "kv-store") }}
 {{- $_ = merge $flags (dict "store" "file:///kv" "store-size" (include "baton.storeSize" $)) }}
 {{- end }}
 {{- end }}
 {{- include "baton.setFlags" (list $flags $.Values.flags (get $.Values $component).flags) }}
+{{- /* The gRPC ports of the data-parallel ranks come first. */}}
+{{- if ne $component "router" }}{{ $_ = set $flags "kv-port" (add 8000 (dig "data-parallel-size" 1 $flags)) }}{{ end }}
 {{- toYaml $flags }}
 {{- end }}
 
-{{/* A vision tower runs in one process, whatever the language model's parallel sizes. */}}
+{{/* The parallel sizes, as YAML. A vision tower runs in one process, whatever those of the language model are. */}}
+{{- define "baton.sizes" -}}
+{{- $flags := has (last .) (list "router" "encode") | ternary dict (include "baton.config" . | fromYaml) -}}
+hosts: {{ dig "nnodes" 1 $flags | int }}
+workers: {{ mul (dig "tensor-parallel-size" 1 $flags) (dig "pipeline-parallel-size" 1 $flags) (dig "data-parallel-size" 1 $flags) }}
+{{- end }}
+
+{{/* The number of workers in each pod. */}}
 {{- define "baton.workers" -}}
-{{- $flags := eq (last .) "encode" | ternary dict (include "baton.config" . | fromYaml) }}
-{{- mul (dig "tensor-parallel-size" 1 $flags) (dig "pipeline-parallel-size" 1 $flags) }}
+{{- $sizes := include "baton.sizes" . | fromYaml }}
+{{- div $sizes.workers $sizes.hosts }}
+{{- end }}
+
+{{/* What runs the component. A StatefulSet has the first pod of each group of hosts. */}}
+{{- define "baton.kind" -}}
+{{- gt (include "baton.sizes" . | fromYaml).hosts 1.0 | ternary "StatefulSet" "Deployment" }}
 {{- end }}
 
 {{/* The component's values as JSON, with the GPUs that its flags imply among its limits. */}}
@@ -123,6 +136,53 @@ kv-store:
 startupProbe: { {{- $started }}, periodSeconds: 2, timeoutSeconds: 2, failureThreshold: {{ div (add1 $own.startupSeconds) 2 }}}
 readinessProbe: { {{- $ready }}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 3}
 livenessProbe: { {{- $live }}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
+{{- end }}
+
+{{/* The annotations that make a pod restart when its settings change, or that tell Prometheus of it. */}}
+{{- define "baton.podAnnotations" -}}
+{{- $ := index . 0 }}{{ $isRouter := eq (last .) "router" -}}
+checksum/config: {{ include "baton.config" . | sha256sum | trunc 16 | quote }}
+checksum/secrets: {{ include "baton.secretsChecksum" (list $.Values.model.token (and $isRouter $.Values.apiKeys)) | quote }}
+{{- if and $isRouter $.Values.monitoring.scrapeAnnotations (not $.Values.monitoring.serviceMonitor.enabled) }}
+prometheus.io/scrape: "true"
+prometheus.io/port: "8000"
+prometheus.io/path: /metrics
+{{- end }}
+{{- end }}
+
+{{/* The template of a router's or a node's pod. Takes (list ROOT COMPONENT STOPS-FIRST), the last of which says whether
+an old pod stops before its successor starts. */}}
+{{- define "baton.podTemplate" -}}
+{{- $ := index . 0 }}{{ $component := index . 1 }}{{ $stopsFirst := index . 2 }}{{ $both := list $ $component }}
+{{- $own := include "baton.withGpus" $both | fromJson }}
+{{- $mounts := list }}{{ $volumes := list }}
+{{- range $name, $volume := include "baton.volumes" $both | fromYaml }}
+{{- $mounts = append $mounts (set $volume.mount "name" $name) }}{{ $volumes = append $volumes (set $volume.source "name" $name) }}
+{{- end -}}
+metadata:
+  {{- include "baton.podMetadata" (list $ $component (include "baton.podAnnotations" $both | fromYaml)) | nindent 2 }}
+spec:
+  {{- include "baton.podSpec" $both | nindent 2 }}
+  terminationGracePeriodSeconds: {{ int $own.terminationGracePeriodSeconds }}
+  containers:
+    - name: {{ $component }}
+      {{- include "baton.image" (list $.Values.image $.Chart.AppVersion) | nindent 6 }}
+      args: [{{ $component }}, --config, /etc/baton/config/baton.yaml]
+      {{- if eq $component "router" }}
+      ports: [{name: http, containerPort: 8000}]
+      {{- /* Proxies go on sending it requests until they hear that it is leaving. */}}
+      lifecycle: {preStop: {sleep: {seconds: {{ min 10 (div $own.terminationGracePeriodSeconds 2) }}}}}
+      {{- else }}
+      ports: [{name: grpc, containerPort: 8000}, {name: kv, containerPort: {{ get (include "baton.config" $both | fromYaml) "kv-port" }}}]
+      {{- if and (eq $component "decode") $stopsFirst }}
+      {{- /* In a change of model it stays for the old routers, but only if it has heard from a new one by then. */}}
+      lifecycle: {preStop: {sleep: {seconds: {{ min 30 (div $own.terminationGracePeriodSeconds 2) }}}}}
+      {{- end }}
+      {{- end }}
+      {{- include "baton.probes" $both | nindent 6 }}
+      {{- include "baton.container" (list $own (include "baton.env" $both) (toYaml $mounts)) | nindent 6 }}
+  volumes:
+    {{- include "baton.withOwn" (list (toYaml $volumes) $own.volumes "name") | nindent 4 }}
 {{- end }}
 
 {{/* Takes ROOT alone. */}}

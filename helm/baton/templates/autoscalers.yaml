@@ -7,7 +7,7 @@ kind: HorizontalPodAutoscaler
 metadata:
   {{- include "baton.metadata" (list $ $component) | nindent 2 }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "baton.fullname" $ }}-{{ $component }}}
+  scaleTargetRef: {apiVersion: apps/v1, kind: {{ include "baton.kind" (list $ $component) }}, name: {{ include "baton.fullname" $ }}-{{ $component }}}
   minReplicas: {{ .minReplicas }}
   maxReplicas: {{ .maxReplicas }}
   metrics:

@@ -22,6 +22,16 @@
 {{- if and (eq (dig $name "connector" "" $flags) "store") (not (get $flags $name).store) }}
 {{- fail "The store connector needs a store. Set kvStore.volume or kvStore.claim.size." }}
 {{- end }}
+{{- $sizes := include "baton.sizes" (list $ $name) | fromYaml }}
+{{- if mod $sizes.workers $sizes.hosts }}
+{{- fail (printf "%s has %d workers, which nnodes of %d does not divide. Change one of the sizes." $name (int $sizes.workers) (int $sizes.hosts)) }}
+{{- end }}
+{{- if gt $sizes.hosts 1.0 }}
+{{- if (get $.Values $name).strategy }}{{ fail (printf "%s.strategy is for a Deployment, and groups of hosts are replaced one at a time. Drop it." $name) }}{{ end }}
+{{- if kindIs "string" (get $.Values $name).disruptionBudget.maxUnavailable }}{{ fail (printf "%s.disruptionBudget.maxUnavailable counts groups of hosts. Give a number." $name) }}{{ end }}
+{{- /* The name of a StatefulSet has at most 52 characters, and that of a group's ends in -NNN-host. */}}
+{{- if gt (len (printf "%s-%s" (include "baton.fullname" $) $name)) 43 }}{{ fail (printf "The release's name is too long for the pods of %s's groups. Set a fullnameOverride of at most 35 characters." $name) }}{{ end }}
+{{- end }}
 {{- $gpus := include "baton.gpus" (get $.Values $name) | int }}{{ $workers := include "baton.workers" (list $ $name) | int }}
 {{- $own := get $.Values $name }}
 {{- if eq (dig $name "device" "" $flags) "cuda" }}
@@ -31,7 +41,7 @@
 {{- end }}
 {{- end }}
 {{- if and $gpus (lt $gpus $workers) }}
-{{- fail (printf "%s has %d workers, but its limits name only %d GPUs. Drop that limit, and set flags.device to cuda." $name $workers $gpus) }}
+{{- fail (printf "%s has %d workers in a pod, but its limits name only %d GPUs. Drop that limit, and set flags.device to cuda." $name $workers $gpus) }}
 {{- end }}
 {{- end }}
 {{- $placement := get (include "baton.config" (list $ "router") | fromYaml) "placement" }}

@@ -11,7 +11,8 @@ metadata:
   {{- include "baton.metadata" $both | nindent 2 }}
 rules:
   - apiGroups: [apps]
-    resources: [deployments/scale]
+    {{- $kinds := list (include "baton.kind" (list $ "prefill")) (include "baton.kind" (list $ "decode")) | uniq }}
+    resources: [{{ range $index, $kind := $kinds }}{{ if $index }}, {{ end }}{{ lower $kind }}s/scale{{ end }}]
     resourceNames: [{{ $name }}-prefill, {{ $name }}-decode]
     verbs: [get{{ if not .Values.planner.dryRun }}, patch{{ end }}]
   - apiGroups: [""]

@@ -2,7 +2,8 @@
 {{- $own := .Values.planner }}{{ $both := list $ "planner" }}{{ $name := include "baton.fullname" . }}
 {{- $flags := dict "url" (printf "http://%s-routers:8000" $name) "dry-run" $own.dryRun }}
 {{- range $pool := list "prefill" "decode" }}
-{{- $_ := set $flags (print $pool "-deployment") (printf "%s-%s" $name $pool) }}
+{{- $prefix := eq (include "baton.kind" (list $ $pool)) "StatefulSet" | ternary "statefulset/" "" }}
+{{- $_ := set $flags (print $pool "-deployment") (printf "%s%s-%s" $prefix $name $pool) }}
 {{- $_ = set $flags (print "min-" $pool) (get $own $pool).min }}{{ $_ = set $flags (print "max-" $pool) (get $own $pool).max }}
 {{- end }}
 {{- include "baton.setFlags" (list $flags (include "baton.sloFlags" . | fromYaml) (pick .Values.flags "log-level" "log-format") $own.flags) }}

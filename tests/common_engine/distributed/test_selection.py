@@ -76,7 +76,7 @@ def test_auto_takes_a_gpu_if_there_is_one_and_the_batch_limits_follow(machine, g
         ([], {"attention_backend": "TRITON_ATTN"}, "is for a GPU"),
         ([T4], {}, r"GPU 0 \(Tesla T4\) has compute capability 7.5, .* --device cpu"),
         ([H100], {"device": "cuda", "kernels": "avx2"}, "is for a CPU"),
-        ([H100] * 3, {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}, "is 4, .* sees 3"),
+        ([H100] * 3, {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}, "put 4 workers on this host.* sees 3"),
         ([H100] * 3, {"tensor_parallel_size": 3}, "/dev/shm has 64 MiB, and 3 GPUs need 384 MiB"),
     ],
 )

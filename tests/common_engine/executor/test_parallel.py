@@ -6,15 +6,15 @@ import signal
 
 import psutil
 import pytest
-import torch
 
 from baton import LLM, SamplingParams
-from common_engine.executor.multiproc import worker_group
-from common_engine.executor.multiproc.local_transport import LocalTransport
+from common_engine.executor.multiproc import local_workers, worker_group
+from common_engine.executor.multiproc.child_process import ChildProcess
 from common_engine.support.errors import EngineLost, StartupError
+from tests.support import faulty_workers
 from tests.support.cluster import wait_until
-from tests.support.models import edit_json, random_prompt, save_tiny_model
-from tests.support.results import exact, generate
+from tests.support.models import FAMILIES, edit_json, random_prompt, save_tiny_model
+from tests.support.results import errors_against, exact, generate, in_transformers, scored
 from tests.support.same_tokens import PARAMS, PROMPTS, outcome, together
 
 TEXT = (
@@ -23,56 +23,42 @@ TEXT = (
 ) * 2
 
 
-def token_logprobs(result):
-    """The logprob of every prompt and output token but the first, which has none."""
-    tokens = result.prompt_token_ids + result.outputs[0].token_ids
-    logprobs = result.prompt_logprobs + result.outputs[0].logprobs
-    return torch.tensor([by_token[token].logprob for token, by_token in zip(tokens[1:], logprobs[1:], strict=True)])
-
-
-def logprob_errors(single, parallel, prompt, max_tokens):
-    """Generates with `parallel`, and has `single` score the same tokens."""
-    generated = generate(
-        parallel, prompt, temperature=0, max_tokens=max_tokens, logprobs=0, prompt_logprobs=0, ignore_eos=True
-    )
-    tokens = generated.prompt_token_ids + generated.outputs[0].token_ids
-    scored = generate(single, tokens, max_tokens=1, logprobs=0, prompt_logprobs=0)
-    return (token_logprobs(generated) - token_logprobs(scored)[:-1]).abs()
-
-
+@pytest.mark.usefixtures("forked_workers")
 @pytest.mark.parametrize("settings", [{"tensor_parallel_size": 3}, {"pipeline_parallel_size": 2}], ids=str)
-def test_the_real_model_matches_a_single_process(real_model, settings):
+def test_the_real_model_is_bit_identical_to_a_single_process(real_model, settings):
     single = LLM(real_model, kv_cache_size="16MiB", max_model_len=256)
     parallel = LLM(real_model, kv_cache_size="16MiB", max_model_len=256, **settings)
-    errors = logprob_errors(single, parallel, TEXT, max_tokens=16)
-    print(f"mean error {errors.mean():.4f}, largest {errors.max():.4f}")
-    assert errors.mean() < 0.06
+    assert outcome(generate(parallel, TEXT, **scored(16))) == outcome(generate(single, TEXT, **scored(16)))
     assert os.getpid() not in parallel._engine.workers.pids
 
 
-@pytest.mark.parametrize(
-    ("model", "settings"),
-    [
-        ({"attention_bias": True, "mlp_bias": True, "vocab_size": 521}, {"tensor_parallel_size": 4}),
-        (
-            {"tie_word_embeddings": True},
-            {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "kernels": "reference"},
-        ),
-    ],
-    ids=["replicated heads, biases and an odd vocabulary", "tensor and pipeline parallel, with a tied head"],
-)
-def test_a_tiny_model_matches_a_single_process_in_fp32(tmp_path, model, settings):
-    save_tiny_model(tmp_path, dtype="float32", **model)
-    single = LLM(tmp_path, kv_cache_size="1MiB", max_num_batched_tokens=30)
-    parallel = LLM(tmp_path, kv_cache_size="1MiB", max_num_batched_tokens=30, **settings)
-    assert logprob_errors(single, parallel, random_prompt(70), max_tokens=5).max() < 1e-4
+@pytest.mark.usefixtures("forked_workers")
+@pytest.mark.parametrize("settings", [{"pipeline_parallel_size": 2}, {"enable_expert_parallel": True}], ids=str)
+def test_the_reference_kernels_match_transformers_in_shards(tmp_path, settings):
+    save_tiny_model(tmp_path, dtype="float32", tie_word_embeddings=True, **FAMILIES["Mixtral"])
+    parallel = LLM(tmp_path, kv_cache_size="1MiB", kernels="reference", tensor_parallel_size=2, **settings)
+    assert errors_against(in_transformers(tmp_path), generate(parallel, random_prompt(70), **scored(5))).max() < 1e-4
 
 
-def test_pipeline_parallelism_is_bit_identical_to_a_single_process(tiny_model, llm):
-    parallel = LLM(tiny_model, kv_cache_size="1MiB", pipeline_parallel_size=2, max_num_batched_tokens=37)
+@pytest.mark.usefixtures("forked_workers")
+def test_every_kind_of_request_crosses_the_wire_unchanged(tiny_model, llm):
+    sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    parallel = LLM(tiny_model, kv_cache_size="1MiB", max_num_batched_tokens=37, **sizes)
     assert list(map(outcome, together(parallel))) == list(map(outcome, together(llm)))
 
 
+@pytest.mark.parametrize("faulty_rank", [1, 2], ids=["in the first stage", "in the last stage"])
+def test_an_error_in_one_worker_fails_its_request_and_the_workers_go_on(tiny_model, llm, monkeypatch, faulty_rank):
+    monkeypatch.setattr(local_workers, "_run_worker", faulty_workers.run_worker)
+    monkeypatch.setenv("FAULTY_RANK", str(faulty_rank))
+    parallel = LLM(tiny_model, kv_cache_size="1MiB", tensor_parallel_size=2, pipeline_parallel_size=2)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="The engine failed on this request: no room for the test's prompt"):
+            generate(parallel, [faulty_workers.FAILS_IN_A_WORKER, 5])
+        assert outcome(generate(parallel, [5, 6], **scored(4))) == outcome(generate(llm, [5, 6], **scored(4)))
+
+
+@pytest.mark.usefixtures("forked_workers")
 def test_tensor_parallelism_is_batch_invariant(tiny_model):
     llm = LLM(tiny_model, kv_cache_size="1MiB", tensor_parallel_size=4, enable_prefix_caching=False)
     all_params = [SamplingParams(**vars(params) | {"max_tokens": 4}) for params in PARAMS]
@@ -100,6 +86,31 @@ def test_dummy_weights_need_no_files_and_do_not_depend_on_the_parallel_size(tmp_
 def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(real_model, settings, message):
     with pytest.raises(StartupError, match=message):
         LLM(real_model, **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"data_parallel_size": 2}, "needs --enable-expert-parallel. For independent replicas"),
+        ({"data_parallel_size": 2, "enable_expert_parallel": True}, "needs a router"),
+        ({"enable_eplb": True}, "--enable-eplb needs --enable-expert-parallel"),
+        ({"enable_eplb": True, "enable_expert_parallel": True}, "needs several workers"),
+        ({"num_redundant_experts": 2}, "needs --enable-eplb"),
+        (
+            {
+                "tensor_parallel_size": 4,
+                "enable_expert_parallel": True,
+                "enable_eplb": True,
+                "num_redundant_experts": 4,
+            },
+            "Choose 2 plus a multiple of 4, up to 30.",
+        ),
+    ],
+)
+@pytest.mark.quick
+def test_settings_of_the_experts_that_cannot_work_are_refused(family_model, settings, message):
+    with pytest.raises(StartupError, match=message):
+        LLM(family_model("Qwen3Moe"), **settings)
 
 
 def test_an_error_in_loading_is_one_line_and_leaves_no_worker(tmp_path):
@@ -141,14 +152,13 @@ def test_a_dead_worker_is_an_error_and_not_a_hang(tiny_model):
 
 
 def test_a_worker_that_freezes_as_it_starts_is_given_up(tiny_model, monkeypatch):
-    start = LocalTransport.__init__
+    start = ChildProcess.__init__
 
-    def start_frozen(transport, *args):
-        start(transport, *args)
-        for pid in transport.pids:
-            os.kill(pid, signal.SIGSTOP)
+    def start_frozen(process, *args):
+        start(process, *args)
+        process.signal(signal.SIGSTOP)
 
-    monkeypatch.setattr(LocalTransport, "__init__", start_frozen)
-    monkeypatch.setattr(worker_group, "_STARTUP_HANG_SECONDS", 1)
+    monkeypatch.setattr(ChildProcess, "__init__", start_frozen)
+    monkeypatch.setattr(worker_group, "STARTUP_HANG_SECONDS", 1)
     with pytest.raises(EngineLost, match="has not answered for 1 s"):
         LLM(tiny_model, kv_cache_size="1MiB", pipeline_parallel_size=2)

@@ -1,14 +1,18 @@
-"""The RPC between a node and its workers. The transport here is a pair of queues, and each worker is a thread."""
+"""The RPC between a node and its workers. Each worker here is a thread."""
 
-import queue
+import socket
 import threading
 from concurrent.futures import Future
 
 import pytest
 
 from common_engine.executor.multiproc import worker_group
+from common_engine.executor.multiproc.channel import Channel, WorkerChannels
+from common_engine.executor.multiproc.data_parallel import DataParallelPeers
+from common_engine.executor.multiproc.local_workers import WorkerLink
+from common_engine.executor.multiproc.worker_api import WorkerStats
 from common_engine.executor.multiproc.worker_group import WorkerClient, WorkerGroup, wait_for_results
-from common_engine.executor.multiproc.worker_process import WorkerServer
+from common_engine.executor.multiproc.worker_server import WorkerServer
 from common_engine.support.errors import EngineLost
 
 
@@ -41,41 +45,25 @@ class Service:
     async def name(self):
         return "service"
 
-    async def cpu_seconds(self):
-        return 0.0
+    async def stats(self):
+        return WorkerStats(cpu_seconds=0)
 
 
-class QueueConnection:
-    def __init__(self):
-        self.calls = queue.SimpleQueue()
-        self.replies = queue.SimpleQueue()
-        self.receive = self.calls.get
-        self.send = self.replies.put
-
-
-class QueueTransport:
+class WorkerThreads:
     def __init__(self, num_workers):
-        self.pids = [0] * num_workers
-        self._connections = [QueueConnection() for _ in range(num_workers)]
-        for rank, connection in enumerate(self._connections):
-            threading.Thread(target=WorkerServer(connection).serve, args=[Service(rank)], daemon=True).start()
+        self.peers = DataParallelPeers.alone()
+        self.links = []
+        for rank in range(num_workers):
+            pairs = (socket.socketpair(), socket.socketpair())
+            node_ends, worker_ends = (WorkerChannels(*map(Channel, ends)) for ends in zip(*pairs, strict=True))
+            threading.Thread(target=WorkerServer(worker_ends).serve, args=[Service(rank)], daemon=True).start()
+            self.links.append(WorkerLink(f"Worker {rank}", 0, node_ends))
 
-    def encode(self, call):
-        return call
-
-    def send(self, rank, message):
-        self._connections[rank].calls.put(message)
-
-    def receive(self, rank):
-        return self._connections[rank].replies.get()
-
-    def exit_status(self, rank):
+    def describe_loss(self):
         return None
 
-    def kill(self):
-        for connection in self._connections:
-            connection.calls.put(None)
-            connection.replies.put(None)
+    def kill(self, cause):
+        pass
 
     def join(self):
         pass
@@ -83,7 +71,7 @@ class QueueTransport:
 
 @pytest.fixture
 def group():
-    group = WorkerGroup(QueueTransport(num_workers=2))
+    group = WorkerGroup(WorkerThreads(num_workers=2))
     yield group
     group.close()
 
@@ -102,22 +90,22 @@ def test_a_client_calls_either_the_worker_or_its_extension(group):
 
 def test_an_error_in_a_coroutine_fails_only_its_call(group):
     workers = WorkerClient(group)
-    with pytest.raises(ValueError, match="bad coroutine"):
+    with pytest.raises(RuntimeError, match="bad coroutine"):
         wait_for_results(workers.call(Service.fail_in_coroutine))
     assert wait_for_results(workers.call(Service.name)) == ["service"] * 2
 
 
-def test_an_error_in_a_step_fails_every_pending_and_later_call(group):
+def test_an_error_that_escapes_a_plain_method_fails_every_pending_and_later_call(group):
     pending = WorkerClient(group, ranks=[0]).call(Service.never_finish)
     WorkerClient(group, ranks=[1]).notify(Service.fail_in_step)
-    with pytest.raises(EngineLost, match=r"Worker 1 .* has failed: bad step"):
+    with pytest.raises(EngineLost, match=r"Worker 1 has failed: bad step"):
         wait_for_results(pending)
     with pytest.raises(EngineLost, match="bad step"):
         wait_for_results(WorkerClient(group).call(Service.name))
 
 
 def test_workers_that_use_no_cpu_time_during_a_step_are_given_up(group, monkeypatch):
-    monkeypatch.setattr(worker_group, "_HANG_SECONDS", 1)
+    monkeypatch.setattr(worker_group, "HANG_SECONDS", 1)
     replies = WorkerClient(group).call(Service.never_finish)
     group.expect_work_until(replies)
     group.watch()

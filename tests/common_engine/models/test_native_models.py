@@ -167,6 +167,7 @@ def test_options_that_an_architecture_does_not_have_are_ignored(tiny_model, tmp_
         ("NemotronH", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
     ],
 )
+@pytest.mark.usefixtures("forked_workers")
 def test_a_parallel_model_matches_transformers(family_model, family, settings):
     """This compares logprobs, because the logits stay in the worker processes."""
     llm = LLM(family_model(family), kv_cache_size="4MiB", max_num_batched_tokens=50, **settings)

@@ -224,9 +224,35 @@ void bind_cache_kernels(nb::class_<Device>& device) {
       });
 }
 
+void bind_moe_kernels(nb::class_<Device>& device) {
+  device
+      .def("fused_moe",
+           [](Device& self, const OwnedMoE& owned, Address x, Address out, long rows, Address norm, float eps, bool add,
+              Address logits, Address input_ids) {
+             const LinearArgs args{at<float>(x), at<float>(out), rows, at<float>(norm), eps, add};
+             self.launch(&Variant::fused_moe, owned.moe, args, at<float>(logits), at<int32_t>(input_ids));
+           })
+      .def("moe_route",
+           [](Device& self, const OwnedMoE& owned, View logits, Address input_ids, Address weights, Address experts) {
+             self.launch(&Variant::moe_route, owned.moe, logits, at<int32_t>(input_ids), at<float>(weights),
+                         at<int32_t>(experts));
+           })
+      .def("moe_linear",
+           [](Device& self, const MatrixList& list, View x, Address experts, Address row_scales, Address out) {
+             self.launch(&Variant::moe_linear, list.matrices.data(), long(list.matrices.size()), x,
+                         at<int32_t>(experts), at<float>(row_scales), at<float>(out));
+           })
+      .def("moe_combine", [](Device& self, const OwnedMoE& owned, View expert_outputs, Address sorted_rows,
+                             Address weights, View out, bool add) {
+        self.launch(&Variant::moe_combine, owned.moe, expert_outputs, at<int32_t>(sorted_rows), at<float>(weights), out,
+                    add);
+      });
+}
+
 void bind_device(nb::module_& module) {
   nb::class_<Device> device(module, "Device");
   bind_cache_kernels(device);
+  bind_moe_kernels(device);
   device.def(nb::init<const std::string&, int>())
       .def(nb::init<const std::string&, const CoreShare&>())
       .def("active_threads", &Device::active_threads)
@@ -251,12 +277,6 @@ void bind_device(nb::module_& module) {
               const OwnedLoRASlots& owned, Address slots) {
              const LinearArgs args{at<float>(x), at<float>(out), rows, at<float>(norm), eps, add};
              self.launch(&Variant::lora_linear, matrix, args, owned.lora, at<int32_t>(slots));
-           })
-      .def("fused_moe",
-           [](Device& self, const OwnedMoE& owned, Address x, Address out, long rows, Address norm, float eps, bool add,
-              Address logits, Address input_ids) {
-             const LinearArgs args{at<float>(x), at<float>(out), rows, at<float>(norm), eps, add};
-             self.launch(&Variant::fused_moe, owned.moe, args, at<float>(logits), at<int32_t>(input_ids));
            })
       .def("batched_linear",
            [](Device& self, const MatrixList& list, View x, Address out) {

@@ -90,6 +90,23 @@ void weigh_experts(const Routing& routing, const float* logits, RoutedExpert* ch
   }
 }
 
+long ranking_size(const Routing& routing) { return round_up(routing.num_experts + routing.num_groups, kLanes); }
+
+// Chooses and weights the experts of each row. `rankings` is scratch memory of `ranking_size` for each thread.
+void route_rows(ThreadPool& threads, const Routing& routing, const float* logits, const int32_t* input_ids, long rows,
+                float* rankings, RoutedExpert* choices) {
+  const long top_k = routing.top_k;
+  parallel_for(threads, rows, [&](long row, int thread) {
+    const float* row_logits = logits + row * routing.num_experts;
+    if (routing.expert_table)
+      for (long rank = 0; rank < top_k; rank++)
+        choices[row * top_k + rank] = {routing.expert_table[input_ids[row] * top_k + rank], 0, nullptr};
+    else
+      choose_experts(routing, row_logits, rankings + thread * ranking_size(routing), choices + row * top_k);
+    weigh_experts(routing, row_logits, choices + row * top_k);
+  });
+}
+
 void combine(const RoutedExpert* choices, long count, float* out, long hidden_size, bool add_to_out) {
   for (long i = 0; i < hidden_size; i += kLanes) {
     Vec sum{};
@@ -104,7 +121,6 @@ void fused_moe(ThreadPool& threads, const MoE& moe, const LinearArgs& args, cons
                const int32_t* input_ids) {
   const Routing& routing = moe.routing;
   const long top_k = routing.top_k;
-  const long ranking_size = round_up(routing.num_experts + routing.num_groups, kLanes);
   const long num_pairs = args.rows * top_k;
   const long intermediate_size = moe.gate_ups->output_size;
   const long hidden_size = moe.downs->output_size;
@@ -118,20 +134,12 @@ void fused_moe(ThreadPool& threads, const MoE& moe, const LinearArgs& args, cons
     take(sorted_rows, num_pairs);
     take(gate_up_problems, moe.count);
     take(down_problems, moe.count);
-    take(rankings, threads.threads() * ranking_size);
+    take(rankings, threads.threads() * ranking_size(routing));
     take(input_scales, num_pairs);
     take(inner, num_pairs * intermediate_size);
     take(expert_outputs, num_pairs * hidden_size);
   });
-  parallel_for(threads, args.rows, [&](long row, int thread) {
-    const float* row_logits = logits + row * routing.num_experts;
-    if (routing.expert_table)
-      for (long rank = 0; rank < top_k; rank++)
-        choices[row * top_k + rank] = {routing.expert_table[input_ids[row] * top_k + rank], 0, nullptr};
-    else
-      choose_experts(routing, row_logits, rankings + thread * ranking_size, choices + row * top_k);
-    weigh_experts(routing, row_logits, choices + row * top_k);
-  });
+  route_rows(threads, routing, logits, input_ids, args.rows, rankings, choices);
   const auto local_expert = [&](long pair) {
     const long expert = choices[pair].expert - moe.first;
     return expert < moe.count ? expert : -1;
@@ -160,6 +168,53 @@ void fused_moe(ThreadPool& threads, const MoE& moe, const LinearArgs& args, cons
   run_grouped_matmul(threads, down_problems, num_problems);
   parallel_for(threads, args.rows, [&](long row, int) {
     combine(choices + row * top_k, top_k, args.out + row * hidden_size, hidden_size, args.add_to_out);
+  });
+}
+
+// The next three are the stages of `fused_moe`, for a model whose workers exchange rows between them.
+
+void moe_route(ThreadPool& threads, const MoE& moe, View logits, const int32_t* input_ids, float* weights,
+               int32_t* experts) {
+  const long num_pairs = logits.rows * moe.routing.top_k;
+  RoutedExpert* choices;
+  float* rankings;
+  partition_workspace(threads, ThreadPool::outer, [&](const auto& take) {
+    take(choices, num_pairs);
+    take(rankings, threads.threads() * ranking_size(moe.routing));
+  });
+  route_rows(threads, moe.routing, logits.data, input_ids, logits.rows, rankings, choices);
+  for (long pair = 0; pair < num_pairs; pair++) {
+    weights[pair] = choices[pair].weight;
+    experts[pair] = choices[pair].expert;
+  }
+}
+
+// Multiplies each row by its expert's matrix. The rows are sorted by expert, and `row_scales` may be null.
+void moe_linear(ThreadPool& threads, const Matrix* matrices, long count, View x, const int32_t* experts,
+                const float* row_scales, float* out) {
+  MatmulProblem* problems;
+  partition_workspace(threads, ThreadPool::outer, [&](const auto& take) { take(problems, count); });
+  long num_problems = 0;
+  for (long first = 0, end = 0; first < x.rows; first = end) {
+    while (end < x.rows && experts[end] == experts[first]) end++;
+    const Matrix& matrix = matrices[experts[first]];
+    MatmulProblem& problem = problems[num_problems++];
+    problem = {matrix, {row_of(x, first), out + first * matrix.output_size, end - first}};
+    problem.x_stride = x.stride;
+    if (row_scales) problem.row_scales = row_scales + first;
+  }
+  run_grouped_matmul(threads, problems, num_problems);
+}
+
+void moe_combine(ThreadPool& threads, const MoE& moe, View expert_outputs, const int32_t* sorted_rows,
+                 const float* weights, View out, bool add_to_out) {
+  const long top_k = moe.routing.top_k;
+  RoutedExpert* choices;
+  partition_workspace(threads, ThreadPool::outer, [&](const auto& take) { take(choices, out.rows * top_k); });
+  parallel_for(threads, out.rows, [&](long row, int) {
+    for (long pair = row * top_k; pair < (row + 1) * top_k; pair++)
+      choices[pair] = {0, moe.routing.weights_input ? 1 : weights[pair], row_of(expert_outputs, sorted_rows[pair])};
+    combine(choices + row * top_k, top_k, row_of(out, row), out.columns, add_to_out);
   });
 }
 

@@ -201,6 +201,11 @@ struct Variant {
   void (*lora_linear)(ThreadPool&, const Matrix&, const LinearArgs&, const LoRASlots&, const int32_t* slots);
   void (*batched_linear)(ThreadPool&, const Matrix* matrices, long count, View x, float* out);
   void (*fused_moe)(ThreadPool&, const MoE&, const LinearArgs&, const float* logits, const int32_t* input_ids);
+  void (*moe_route)(ThreadPool&, const MoE&, View logits, const int32_t* input_ids, float* weights, int32_t* experts);
+  void (*moe_linear)(ThreadPool&, const Matrix* matrices, long count, View x, const int32_t* experts,
+                     const float* row_scales, float* out);
+  void (*moe_combine)(ThreadPool&, const MoE&, View expert_outputs, const int32_t* sorted_rows, const float* weights,
+                      View out, bool add_to_out);
   void (*normalize)(ThreadPool&, View x, NormArgs, View out);
   void (*activate)(ThreadPool&, View x, Activation, View up, View out, bool add_to_out);
   void (*rotate)(ThreadPool&, View x, long head_dim, const Batch&, RopeTable, long position_step);

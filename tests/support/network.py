@@ -1,14 +1,35 @@
 """A network namespace for each node, on a bridge in the caller's own namespace."""
 
 import contextlib
+import ctypes
 import os
 import subprocess
+import sys
+from pathlib import Path
+
+import pytest
 
 BRIDGE_ADDRESS = "10.99.0.1"
+_CLONE_NEWNET = 0x40000000
 
 
 def _ip(*words):
     subprocess.run(["ip", *words], check=True)
+
+
+@contextlib.contextmanager
+def own_network_namespace():
+    """Moves the calling thread, and all that it starts meanwhile, to a new network namespace. It needs root."""
+    if sys.platform != "linux":
+        pytest.skip("this needs network namespaces")
+    libc = ctypes.CDLL(None)
+    with Path("/proc/thread-self/ns/net").open() as original:
+        if libc.unshare(_CLONE_NEWNET):
+            pytest.skip("this needs the right to make a network namespace")
+        try:
+            yield
+        finally:
+            assert libc.setns(original.fileno(), _CLONE_NEWNET) == 0
 
 
 class Network(contextlib.ExitStack):
@@ -38,4 +59,4 @@ class Network(contextlib.ExitStack):
 
     @staticmethod
     def _namespace(name):
-        return f"baton-chaos-{os.getpid()}-{name}"
+        return f"baton-test-{os.getpid()}-{name}"

@@ -1,0 +1,170 @@
+"""Host 0's side of a node that spans hosts: it admits the others, and notices when one is lost."""
+
+import contextlib
+import logging
+import socket
+import threading
+import time
+from dataclasses import dataclass
+
+from common_engine.config import NodeSettings
+from common_engine.executor.multihost.handshake import WrongToken, authenticate
+from common_engine.executor.multihost.protocol import (
+    JOIN_SECONDS,
+    Description,
+    FollowerStatus,
+    Hello,
+    LeaderStatus,
+    Verdict,
+    exchange_statuses,
+    interface_of,
+    ranks_of_host,
+    relay,
+)
+from common_engine.executor.multiproc.channel import Channel, WorkerChannels
+from common_engine.executor.multiproc.local_workers import WorkerLink
+from common_engine.executor.multiproc.worker_group import HANG_SECONDS, STARTUP_HANG_SECONDS
+from common_engine.protocol.membership import ClusterToken
+from common_engine.support.errors import EngineLost, StartupError
+from common_engine.support.network import join_address, listen
+
+log = logging.getLogger("baton.hosts")
+
+_POLL_SECONDS = 0.02
+_REMINDER_SECONDS = 30.0
+# Each connection that has yet to prove itself takes a thread, and any more are closed at once.
+_MAX_HANDSHAKES = 256
+
+
+@dataclass
+class _Follower:
+    channel: Channel
+    status: FollowerStatus | None = None
+
+
+class Leader:
+    def __init__(self, settings: NodeSettings, token: ClusterToken, description: Description, store_port: int) -> None:
+        """Starts listening. `store_port` is where torch.distributed's store listens on this host's loopback."""
+        self.loss: str | None = None
+        self._settings = settings
+        self._token = token
+        self._description = description
+        self._store_port = store_port
+        self._status = LeaderStatus()
+        self._followers: dict[int, _Follower] = {}
+        self._worker_channels: dict[tuple[int, str], Channel] = {}  # The key is a rank and a purpose.
+        self._handshakes = threading.Semaphore(_MAX_HANDSHAKES)
+        self._listener = listen(settings.host, settings.master_port, "--master-port")
+        threading.Thread(target=self._accept_loop, name="hosts", daemon=True).start()
+
+    @property
+    def interface(self) -> str | None:
+        """The network interface at which the followers reach this host."""
+        return interface_of(self._followers[1].channel.socket)
+
+    @property
+    def is_drain_asked(self) -> bool:
+        return any(follower.status and follower.status.wants_drain for follower in list(self._followers.values()))
+
+    def wait_for_workers(self) -> list[WorkerLink]:
+        """Returns the links to the other hosts' workers, in the order of their ranks."""
+        node_ranks = range(1, self._settings.nnodes)
+        deadline = time.monotonic() + JOIN_SECONDS
+        next_reminder = 0.0
+        while missing := ", ".join(str(node_rank) for node_rank in node_ranks if not self._has_joined(node_rank)):
+            if self.loss:
+                raise EngineLost(self.loss)
+            if time.monotonic() > deadline:
+                raise StartupError(f"No host has joined with --node-rank {missing}. Check their --master-addr.")
+            if time.monotonic() > next_reminder:
+                address = join_address(self._settings.host, self._settings.master_port)
+                log.info(f"Waiting at {address} for the hosts with --node-rank {missing}.")
+                next_reminder = time.monotonic() + _REMINDER_SECONDS
+            time.sleep(_POLL_SECONDS)
+        return [link for node_rank in node_ranks for link in self._links_of(node_rank)]
+
+    def announce_serving(self) -> None:
+        self._status = self._status._replace(is_serving=True)
+
+    def end(self, failure: str | None) -> None:
+        """Tells the followers to exit."""
+        self._status = LeaderStatus(has_ended=True, failure=failure)
+        Channel(self._listener).shut_down()
+        for follower in list(self._followers.values()):
+            follower.channel.send(self._status)
+
+    def _has_joined(self, node_rank: int) -> bool:
+        follower = self._followers.get(node_rank)
+        keys = [(rank, name) for rank in ranks_of_host(self._settings, node_rank) for name in WorkerChannels._fields]
+        return bool(follower and follower.status) and all(key in self._worker_channels for key in keys)
+
+    def _links_of(self, node_rank: int) -> list[WorkerLink]:
+        status = self._followers[node_rank].status
+        assert status
+        links = []
+        for rank, pid in zip(ranks_of_host(self._settings, node_rank), status.pids, strict=True):
+            channels = WorkerChannels(*(self._worker_channels[rank, name] for name in WorkerChannels._fields))
+            links.append(WorkerLink(f"Worker {rank} (pid {pid} on host {node_rank})", pid, channels))
+        return links
+
+    def _accept_loop(self) -> None:
+        while not self._status.has_ended:
+            try:
+                connection, (address, *_) = self._listener.accept()
+            except OSError:
+                time.sleep(_POLL_SECONDS)
+                continue
+            if self._handshakes.acquire(blocking=False):
+                threading.Thread(target=self._serve, args=(connection, address), name="hosts", daemon=True).start()
+            else:
+                connection.close()
+
+    def _serve(self, connection: socket.socket, address: str) -> None:
+        hello = None
+        try:
+            channel = authenticate(connection, self._token, is_leader=True)
+            hello = channel.receive()
+        except WrongToken:
+            log.warning(f"Refused {address}, which does not hold the cluster token.")
+        except (OSError, ValueError):
+            pass
+        finally:
+            self._handshakes.release()
+        if not isinstance(hello, Hello):
+            connection.close()
+        elif hello.purpose == "host":
+            self._serve_follower(channel, hello, address)
+        elif hello.purpose == "store":
+            with contextlib.suppress(OSError):
+                relay(connection, socket.create_connection(("127.0.0.1", self._store_port)))
+        else:
+            connection.settimeout(None)
+            self._worker_channels.setdefault((hello.rank, hello.purpose), channel)
+
+    def _serve_follower(self, channel: Channel, hello: Hello, address: str) -> None:
+        follower = _Follower(channel)
+        refusal = self._find_difference(hello.description or {})
+        if not refusal and self._followers.setdefault(hello.rank, follower) is not follower:
+            refusal = f"another host has joined with --node-rank {hello.rank}"
+        channel.send(Verdict(refusal))
+        if refusal:
+            log.warning(f"Refused {address}, as {refusal}.")
+            channel.socket.close()
+            return
+
+        def on_status(status: FollowerStatus) -> None:
+            follower.status = status
+            if status.loss:
+                self.loss = self.loss or f"On host {hello.rank}: {status.loss}"
+
+        def patience() -> float:
+            return HANG_SECONDS if self._status.is_serving else STARTUP_HANG_SECONDS
+
+        ending = exchange_statuses(channel, lambda: self._status, on_status, patience)
+        self.loss = self.loss or f"Host {hello.rank} at {address.removeprefix('::ffff:')} {ending}."
+
+    def _find_difference(self, description: Description) -> str | None:
+        for name, own in self._description.items():
+            if description.get(name) != own:
+                return f"{name} is {own} on host 0, and {description.get(name)} on the host that would join it"
+        return None

@@ -1,0 +1,74 @@
+"""What `baton prefill` and `baton decode` run on a host whose --node-rank is not 0. Routers never see it."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+
+from common_engine.checkpoint.commit_agreement import pin_model_and_adapters
+from common_engine.checkpoint.files import Checkpoint
+from common_engine.config import NodeSettings
+from common_engine.engine_builder import plan_load
+from common_engine.executor.multihost.follower import Follower
+from common_engine.executor.multihost.protocol import describe
+from common_engine.executor.multiproc.local_workers import LocalWorkers
+from common_engine.executor.multiproc.worker_api import MakeExtension
+from common_engine.loading.read_ahead import ReadAhead
+from common_engine.protocol.membership import ClusterToken, Directory
+from common_engine.protocol.rpc import add_health_checks, new_server
+from common_engine.support.daemon_thread import in_daemon_thread
+from common_engine.support.network import join_address, listen
+from common_engine.support.no_torch import hide_torch
+from common_engine.support.resources import usable_memory
+
+log = logging.getLogger("baton.node")
+
+
+class WorkerHost:
+    def __init__(
+        self, settings: NodeSettings, directory: Directory, token: ClusterToken, make_extension: MakeExtension
+    ) -> None:
+        self._settings = settings
+        self._directory = directory
+        self._token = token
+        self._make_extension = make_extension
+        self._follower = Follower(settings, token)
+
+    async def run_until_signalled(self) -> None:
+        """SIGTERM drains the whole node, whose streams need this host until they have moved. SIGINT stops at once."""
+        task = asyncio.create_task(self._run())
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGINT, task.cancel)
+        loop.add_signal_handler(signal.SIGTERM, lambda: self._ask_for_drain() if self._is_ready() else task.cancel())
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    async def _run(self) -> None:
+        settings = self._settings
+        # This port answers only Kubernetes' probes. gRPC does not say why it cannot bind, and a plain socket does.
+        listen(settings.host, settings.port).close()
+        server = new_server(self._token, start_id="")
+        add_health_checks(server, {"": self._is_ready, "readiness": self._is_ready, "liveness": lambda: True})
+        server.add_insecure_port(join_address(settings.host, settings.port))
+        await server.start()
+        try:
+            await in_daemon_thread(self._follow)
+        finally:
+            await server.stop(None)
+
+    def _follow(self) -> None:
+        memory_bytes = usable_memory()
+        hide_torch()
+        settings = pin_model_and_adapters(self._settings, self._directory)
+        preflight, worker_config, _ = plan_load(settings, Checkpoint.open(settings), memory_bytes)
+        description = describe(settings, worker_config, ReadAhead(preflight.files).digests())
+        self._follower.run(
+            LocalWorkers(worker_config, preflight.memory_plan.parallel, self._make_extension), description
+        )
+
+    def _is_ready(self) -> bool:
+        return self._follower.leader_status.is_serving
+
+    def _ask_for_drain(self) -> None:
+        log.info("Asking host 0 to drain the node.")
+        self._follower.wants_drain = True
