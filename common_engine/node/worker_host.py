@@ -10,7 +10,7 @@ from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import NodeSettings
 from common_engine.engine_builder import plan_load
 from common_engine.executor.multihost.follower import Follower
-from common_engine.executor.multihost.protocol import describe
+from common_engine.executor.multihost.protocol import STATUS_SECONDS, describe
 from common_engine.executor.multiproc.local_workers import LocalWorkers
 from common_engine.executor.multiproc.worker_api import MakeExtension
 from common_engine.loading.read_ahead import ReadAhead
@@ -39,7 +39,7 @@ class WorkerHost:
         task = asyncio.create_task(self._run())
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGINT, task.cancel)
-        loop.add_signal_handler(signal.SIGTERM, lambda: self._ask_for_drain() if self._is_ready() else task.cancel())
+        loop.add_signal_handler(signal.SIGTERM, self._leave, task)
         with contextlib.suppress(asyncio.CancelledError):
             await task
 
@@ -69,6 +69,8 @@ class WorkerHost:
     def _is_ready(self) -> bool:
         return self._follower.leader_status.is_serving
 
-    def _ask_for_drain(self) -> None:
-        log.info("Asking host 0 to drain the node.")
+    def _leave(self, task: asyncio.Task[None]) -> None:
+        log.info("Leaving. If the node has begun to serve, host 0 drains it first.")
         self._follower.wants_drain = True
+        # The news that it has begun may still be on its way.
+        asyncio.get_running_loop().call_later(3 * STATUS_SECONDS, lambda: self._is_ready() or task.cancel())

@@ -191,9 +191,9 @@ class Cluster:
     def _on_status(self, has_changed: bool = False) -> None:
         if has_changed:
             self._snapshot = None
+            self._update_groups()
             self._update_step_times()
             self._update_limits()
-            self._update_groups()
         if self._num_expected_nodes:
             ready = [node for node in self._nodes.values() if node.ready]
             if len(ready) >= self._num_expected_nodes:
@@ -213,7 +213,7 @@ class Cluster:
 
     def _update_step_times(self) -> None:
         for pool in (self.snapshot.prefill_nodes, self.snapshot.decode_nodes):
-            step_times = placement_step_times(pool, [node.reported_step_time for node in pool])
+            step_times = placement_step_times(pool, [node.group_step_time for node in pool])
             for node, step_time in zip(pool, step_times, strict=True):
                 node.step_time = step_time
         if not any(node.is_measured for node in self.snapshot.prefill_nodes):

@@ -99,6 +99,13 @@ class RemoteNode(NodeView):
         return self.status.data_parallel.group or self.member.start_id
 
     @property
+    def group_step_time(self) -> StepTime:
+        """The ranks of a group share the model of the busiest, or one that seemed slower might never get a request."""
+        ranks = [rank for rank in (self, *self.dp_peers) if isinstance(rank, RemoteNode)]
+        busiest = max(ranks, key=lambda rank: (rank.status.steps.total_tokens, -rank.status.data_parallel.rank))
+        return busiest.reported_step_time
+
+    @property
     def numerics(self) -> dict[str, str]:
         """The settings, apart from the fingerprint, that change the rounding of its logits."""
         status = self.status

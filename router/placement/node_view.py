@@ -31,6 +31,8 @@ _STEP_TIME_NOISE = 0.2
 # A /cluster that was saved from release 0.1.0 lacks these fields.
 _OPTIONAL_COSTS = ("window_size", "window_share", "window_pair_share", "state_blocks")
 _RESERVATION_ID = operator.attrgetter("reservation_id")
+_NUM_SEQUENCES = operator.attrgetter("load.num_sequences")
+_NUM_CONTEXT_TOKENS = operator.attrgetter("load.num_context_tokens")
 
 
 @dataclass(frozen=True)
@@ -275,10 +277,7 @@ class NodeView:
 
     def decode_step_seconds(self, extra_sequences: int = 0, extra_context: float = 0, share: float = 1) -> float:
         """Predicts the time between two tokens with no prefill, for this share of the sequences plus the extra ones."""
-        seconds = self._own_decode_seconds(extra_sequences, extra_context, share)
-        for peer in self.dp_peers:
-            seconds = max(seconds, peer._own_decode_seconds(0, 0, share))
-        return seconds
+        return max(self._own_decode_seconds(extra_sequences, extra_context, share), self._peers_decode_seconds(share))
 
     def prefill_seconds(self, start: int, end: int) -> float:
         """Predicts the prefill of a prompt's tokens from `start` to `end`, if the node does nothing else."""
@@ -286,7 +285,8 @@ class NodeView:
 
     def concurrent_share(self, output_tokens: float, now: float) -> float:
         """Predicts the share of its sequences that decode at once: while some wait for prefill, others finish."""
-        load = self.load
+        # A group's pace is that of its fullest rank.
+        load = max((self, *self.dp_peers), key=_NUM_SEQUENCES).load
         if not load.num_own_unstarted or load.last_start_at <= now:
             return 1
         num_lifetimes = (load.last_start_at - now) / max(output_tokens * self.decode_step_seconds(), 1e-9)
@@ -371,6 +371,13 @@ class NodeView:
         batch_size = self._decodes_per_step(num_sequences)
         return self.step_time.decode_seconds(batch_size, context / max(num_sequences, 1))
 
+    def _peers_decode_seconds(self, share: float) -> float:
+        """The slowest rank is taken to have the most sequences or the most context, since a group can have dozens."""
+        if not self.dp_peers:
+            return 0
+        candidates = (max(self.dp_peers, key=key) for key in (_NUM_SEQUENCES, _NUM_CONTEXT_TOKENS))
+        return max(peer._own_decode_seconds(0, 0, share) for peer in candidates)
+
     def _decodes_per_step(self, num_sequences: float) -> float:
         """A pipeline spreads its sequences over its steps in flight."""
         batch_size = min(num_sequences, self.capacity.max_num_seqs)
@@ -401,8 +408,7 @@ class NodeView:
         chunk = max(min(within_budget, max(within_slo, SMALLEST_CHUNK)), 1)
         num_pairs = chunk * window.pairs_per_token(_TYPICAL_POSITION)
         seconds = self.step_time.seconds(num_decoding + chunk, num_decoding, num_pairs, context)
-        peer_seconds = max((peer._own_decode_seconds(0, 0, 1) for peer in self.dp_peers), default=0)
-        return chunk, max(seconds, peer_seconds, 1e-9)
+        return chunk, max(seconds, self._peers_decode_seconds(share=1), 1e-9)
 
     def _last_blocks_seconds(self, *, within: float, now: float) -> float:
         """Predicts the compute, in the next `within` seconds, for the last blocks of disaggregated prompts.

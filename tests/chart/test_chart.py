@@ -8,6 +8,7 @@ import yaml
 
 from baton.cli.main import KNOWN_SETTINGS
 from baton.cli.sources import load_settings
+from baton.launcher.follower_pods import manifest_for
 from common_engine.config import NodeSettings
 from helm.generate import dashboards, manifests, schema
 from router.autoscaler.config import PlannerSettings
@@ -25,6 +26,7 @@ EVERYTHING = {
     "monitoring": {"serviceMonitor": {"enabled": True}, "prometheusRule": {"enabled": True}},
     "networkPolicy": {"routerFrom": [{"namespaceSelector": {}}]},
 }
+TWO_HOSTS = {"nnodes": 2, "pipeline-parallel-size": 2}
 SETTINGS_CLASSES = {
     "router": RouterSettings,
     "encode": NodeSettings,
@@ -85,6 +87,31 @@ def test_every_process_accepts_what_the_examples_give_it(files, settings):
     names = {settings(objects, component).cluster_name for component in ("router", "prefill", "decode")}
     assert names == {"apps.demo-baton"}
     assert settings(objects, "planner").decode_deployment == "demo-baton-decode"
+
+
+def test_a_pool_of_several_hosts_is_scaled_in_whole_groups(settings):
+    objects = render("deepseek-r1", "gpu-rdma", planner={"enabled": True})
+    assert ("Deployment", "demo-baton-decode") not in objects
+    leader = objects["StatefulSet", "demo-baton-decode"]["spec"]["template"]
+    followers = manifest_for(leader["metadata"]["annotations"]["baton/followers"], "demo-baton-decode-7", "uid")
+    assert followers["metadata"]["name"] == "demo-baton-decode-7-host"
+    assert (followers["spec"]["replicas"], followers["spec"]["ordinals"]) == (3, {"start": 1})
+    follower = followers["spec"]["template"]
+    assert {"name": "BATON_MASTER_ADDR", "value": "demo-baton-decode-7.demo-baton-decode"} in follower["spec"][
+        "containers"
+    ][0]["env"]
+    budget = objects["PodDisruptionBudget", "demo-baton-decode"]["spec"]["selector"]["matchLabels"]
+    for template in (leader, follower):
+        assert template["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 8
+        assert budget.items() <= template["metadata"]["labels"].items()
+        assert not template["spec"]["automountServiceAccountToken"]
+        assert "kubernetes-api" not in [mount["name"] for mount in template["spec"]["containers"][0]["volumeMounts"]]
+    decode = settings(objects, "decode")
+    assert (decode.local_world_size, decode.port, decode.kv_port) == (8, 8000, 8032)
+    assert settings(objects, "planner").decode_deployment == "statefulset/demo-baton-decode"
+    assert objects["Role", "demo-baton-planner"]["rules"][0]["resources"] == ["statefulsets/scale"]
+    scaled = render("deepseek-r1", decode={"autoscaling": {"enabled": True}})
+    assert scaled["HorizontalPodAutoscaler", "demo-baton-decode"]["spec"]["scaleTargetRef"]["kind"] == "StatefulSet"
 
 
 def test_the_encode_pool_is_optional_and_takes_one_gpu_a_pod(settings):
@@ -371,6 +398,11 @@ def test_it_works_as_a_subchart_under_an_alias(tmp_path):
         ({"apiKeys": {"key": "cluster-token"}}, "share one key"),
         ({"flags": {"placement": "local"}, "planner": {"enabled": True}}, "get no work"),
         ({"httpRoute": {"enabled": True}}, "needs parentRefs"),
+        ({"decode": {"flags": {"nnodes": 2}}}, "which nnodes of 2 does not divide"),
+        ({"decode": {"flags": {"node-rank": 1}}}, "node-rank"),
+        ({"flags": TWO_HOSTS, "decode": {"strategy": {"type": "Recreate"}}}, "is for a Deployment"),
+        ({"flags": TWO_HOSTS, "decode": {"disruptionBudget": {"maxUnavailable": "50%"}}}, "counts groups"),
+        ({"flags": TWO_HOSTS, "fullnameOverride": "a" * 40}, "too long"),
     ],
 )
 def test_bad_values_are_named(values, message):

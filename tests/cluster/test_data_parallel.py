@@ -55,7 +55,7 @@ def test_four_ranks_share_requests_by_prefix_and_load_balance_their_experts_and_
 
         wait_until(lambda: (imbalance_after_more_work() or 2) < 1.2)
         assert all(node["prompt_tokens_computed"] and node["experts_moved"] for node in api.nodes().values())
-        assert 'baton_node_expert_imbalance{cluster="baton",node="decode-0-dp3"' in api.http.get("/metrics").text
+        assert api.http.get("/metrics").text.count("baton_node_expert_imbalance{") == 4
 
         for prefix in (random_prompt(400), random_prompt(400)):
             assert len({node_for(api, prefix + random_prompt(3)) for _ in range(4)}) == 1
@@ -110,7 +110,7 @@ def test_an_error_in_one_worker_fails_only_its_request(model, single, tmp_path):
 
             assert "no room for the test's prompt" in wait_until(fails)
         assert [each.result() for each in innocent] == [undisturbed(single, prompt, **long) for prompt in prompts]
-        assert 'baton_failovers_total{cause="loss",cluster="baton"} 0' in api.http.get("/metrics").text
+        assert "failovers=" not in cluster.processes["router"].log
         assert_a_crowd_is_exact(api, single)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import signal
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -52,10 +53,12 @@ def two_hosts(tmp_path):
         yield make
 
 
-def assert_hand_off_is_exact(api, llm, prompt):
-    with api.counting() as rise:
-        assert api.generate(prompt, placement="remote", **SEEDED) == undisturbed(llm, prompt, **SEEDED)
-    assert sum(node["blocks_from_prefill"] for node in rise.values()) == (len(prompt) - 1) // 16
+def assert_hand_offs_are_exact(api, llm, prompts):
+    with api.counting() as rise, ThreadPoolExecutor(len(prompts)) as threads:
+        outputs = list(threads.map(lambda prompt: api.generate(prompt, placement="remote", **SEEDED), prompts))
+    assert outputs == [undisturbed(llm, prompt, **SEEDED) for prompt in prompts]
+    num_blocks = sum((len(prompt) - 1) // 16 for prompt in prompts)
+    assert sum(node["blocks_from_prefill"] for node in rise.values()) == num_blocks
     assert not any(node["kv_fetch_failures"] for node in rise.values())
 
 
@@ -66,7 +69,7 @@ def test_the_real_model_on_two_hosts_hands_off_with_a_plain_node(two_hosts, real
     cluster.start_plain(other_role, "plain")
     llm = LLM(real_model, kv_cache_size="16MiB")
     api.wait_for_nodes("first", "plain")
-    assert_hand_off_is_exact(api, llm, random_prompt(100))
+    assert_hand_offs_are_exact(api, llm, [random_prompt(100)])
     assert {name: node["nnodes"] for name, node in api.nodes().items()} == {"first": 2, "plain": 1}
 
 
@@ -80,7 +83,7 @@ def test_deepseek_with_wide_expert_parallelism_hands_off_with_a_plain_node(two_h
     api.wait_for_nodes("first", "first-dp1", "plain")
 
     def have_both_ranks_moved_kv():
-        assert_hand_off_is_exact(api, llm, random_prompt(100))
+        assert_hand_offs_are_exact(api, llm, [random_prompt(100) for _ in range(4)])
         return all(node["kv_bytes_sent"] + node["kv_bytes_received"] for node in api.nodes().values())
 
     wait_until(have_both_ranks_moved_kv)

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.chart import CHART, ROOT, render, run
+from tests.support.chart import CHART, ROOT, ToolError, render, run
 from tests.support.kube import INGRESS_URL, Release, eventually
 from tests.support.models import save_adapter, save_tiny_model
 from tests.support.vision import picture, save_vision_model, user_message
@@ -364,6 +364,69 @@ def test_an_encode_pod_encodes_an_image_for_the_other_pools(namespace, common_va
         assert (encode["media_encoded"], prefill["media_encoded"], prefill["media_from_peer"]) == (1, 0, 1)
 
 
+def test_a_group_of_two_pods_serves_scales_and_rolls_with_no_failed_request(namespace, common_values, tmp_path):
+    namespace.kubectl("create", "configmap", "tiny", "--from-file", save_tiny_model(tmp_path))
+    decode = common_values["decode"] | {"flags": {"nnodes": 2, "tensor-parallel-size": 2}}
+    values = {
+        "model": {"folder": {"volume": {"configMap": {"name": "tiny"}}}},
+        "prefill": {"replicas": 0},
+        "decode": decode | {"terminationGracePeriodSeconds": 20},
+        "planner": {"enabled": True, "dryRun": True, "decode": {"min": 3}, "flags": {"window": 6}},
+    }
+    release = Release(namespace, "wide", common_values | values)
+    leaders = "statefulset/wide-baton-decode"
+    stop = threading.Event()
+
+    def wait_for_groups(count):
+        names = {f"wide-baton-decode-{index}" for index in range(count)}
+        all_pods = names | {f"{name}-host-1" for name in names}
+        eventually(
+            lambda: (release.pods("decode").keys(), release.nodes("decode").keys()) == (all_pods, names), "groups"
+        )
+
+    def uids():
+        return {pod["metadata"]["uid"] for pod in release.pods("decode").values()}
+
+    def evict(pod):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        path = f"/api/v1/namespaces/{namespace.name}/pods/{pod}/eviction"
+        namespace.kubectl("create", "--raw", path, "--filename", "-", stdin=json.dumps(eviction))
+
+    def stream_until_stopped():
+        outputs = []
+        while not stop.is_set():
+            outputs.append(tokens_of(release.api.events(**story("glass"))))
+        return outputs
+
+    with release.api.http, ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as cleanup:
+        cleanup.callback(release.uninstall)
+        release.install()
+        wait_for_groups(1)
+        client = pool.submit(stream_until_stopped)
+        try:
+            namespace.kubectl("scale", leaders, "--replicas=2")
+            wait_for_groups(2)
+            old_pods = uids()
+            release.values["flags"] = release.values["flags"] | {"max-num-seqs": 64}
+            release.upgrade()
+            eventually(lambda: not old_pods & uids(), "the old pods leaving")
+            wait_for_groups(2)
+            budget = "poddisruptionbudget/wide-baton-decode"
+            eventually(lambda: namespace.get(budget)["status"]["disruptionsAllowed"], "the budget allowing an eviction")
+            evict("wide-baton-decode-1-host-1")
+            with pytest.raises(ToolError, match="disruption budget"):
+                evict("wide-baton-decode-0")
+            namespace.kubectl("scale", leaders, "--replicas=1")
+            wait_for_groups(1)
+        finally:
+            stop.set()
+        outputs = client.result()
+        assert len(outputs) > 10
+        assert outputs == [outputs[0]] * len(outputs)
+        assert [node["capacity"]["max_num_seqs"] for node in release.nodes("decode").values()] == [64]
+        assert f"Would scale {leaders} from" in namespace.kubectl("logs", "deployment/wide-baton-planner")
+
+
 def test_the_cluster_accepts_the_examples_and_the_plain_manifests(namespace):
     def check(manifests):
         """Pod security only warns about a Deployment."""
@@ -378,5 +441,6 @@ def test_the_cluster_accepts_the_examples_and_the_plain_manifests(namespace):
 
     check(example("cpu-trial"))
     check(example("gpu-tcp"))
+    check(example("deepseek-r1"))
     with pytest.raises(AssertionError, match="IPC_LOCK"):
         check(example("gpu-tcp", "gpu-rdma"))

@@ -1,4 +1,5 @@
 import dataclasses
+import math
 import random
 
 import pytest
@@ -160,3 +161,10 @@ def test_an_outage_does_not_count_as_start_up_time():
     stabilizer.reset()
     stabilizer.stabilize(2, 2, 2, now=1000)
     assert stabilizer.startup_seconds == 5
+
+
+def test_a_replica_counts_with_all_its_ranks(costs):
+    of_eight_ranks = {role: each._replace(dp_size=8) for role, each in costs.items()}
+    prefill, decode = sizes(offered(200, output=600), costs)
+    assert min(prefill, decode) > 16
+    assert sizes(offered(200, output=600), of_eight_ranks) == (math.ceil(prefill / 8), math.ceil(decode / 8))

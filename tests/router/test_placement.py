@@ -402,3 +402,48 @@ def test_an_adapter_is_loaded_where_a_slot_is_free_and_its_next_request_follows(
     router = Router([node_with_adapters("a", all_in_use=True), node_with_adapters("b")])
     router.start_decoding(4)
     assert router.shares(make_request(16, adapter="new") for _ in range(2)) == [0, 2]
+
+
+def data_parallel_group(size):
+    ranks = [node() for _ in range(size)]
+    for rank in ranks:
+        rank.dp_peers = [other for other in ranks if other is not rank]
+    return ranks
+
+
+@pytest.mark.parametrize("mode", ["local", "remote"])
+def test_the_ranks_of_a_group_get_equal_shares(mode):
+    router = Router(data_parallel_group(4), [node()])
+    assert router.shares(make_request(100, mode=mode, expected_output_tokens=6) for _ in range(40)) == [10] * 4
+
+
+def test_a_ranks_tpot_is_that_of_the_fullest_rank_in_its_group():
+    full, empty = data_parallel_group(2)
+    Router([full]).start_decoding(50)
+    in_group = Router([empty]).choose(make_request(16))
+    assert in_group.tpot == pytest.approx(full.decode_step_seconds())
+    assert in_group.tpot > 4 * Router([node()]).choose(make_request(16)).tpot
+
+
+def test_a_prompt_goes_to_a_prefill_node_when_it_would_stall_the_other_ranks():
+    busy, idle = data_parallel_group(2)
+    prefill = node(block_seconds=1e-3)
+    idle.capacity = prefill.capacity
+    router = Router([idle], [prefill])
+    assert router.choose(make_request(2000)).kind == "local"
+    Router([busy]).start_decoding(20)
+    assert router.choose(make_request(2000)).kind == "remote"
+
+
+def test_a_pipeline_decodes_in_smaller_steps_and_prefills_several_chunks_at_once():
+    plain, pipeline = node(), node()
+    pipeline.pp_size = 4
+    ttfts = [
+        [Router([view]).choose(make_request(num_tokens)).ttft for view in (plain, pipeline)]
+        for num_tokens in (256, 51200)
+    ]
+    assert ttfts[0][1] == pytest.approx(ttfts[0][0])
+    assert ttfts[1][1] == pytest.approx(ttfts[1][0] * 103 / 400, rel=0.01)
+    Router([plain]).start_decoding(10)
+    Router([pipeline]).start_decoding(40)
+    assert pipeline.decode_step_seconds() == pytest.approx(plain.decode_step_seconds())
