@@ -129,6 +129,10 @@ class ParallelSettings(Settings):
         """The number of workers on each host."""
         return self.world_size_across_dp
 
+    def side_gpu_of(self, dp_rank: int) -> int:
+        """The GPU of host 0 on which a data-parallel rank's own process runs any drafter and vision tower."""
+        return dp_rank * self.world_size % self.local_world_size
+
 
 @dataclass(frozen=True, kw_only=True)
 class HostSettings(Settings):

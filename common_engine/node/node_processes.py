@@ -6,6 +6,7 @@ If any of these processes is lost, all end.
 """
 
 import dataclasses
+import os
 import secrets
 import signal
 import socket
@@ -14,6 +15,7 @@ from functools import partial
 from typing import NamedTuple
 
 from common_engine.config import NodeSettings
+from common_engine.distributed.device_selection import VISIBLE_GPUS
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.executor.multihost.leader import Leader
 from common_engine.executor.multihost.protocol import describe, ranks_of_host
@@ -135,7 +137,8 @@ class NodeProcesses(RankProcesses):
         size = settings.world_size
         self.links = links[:size]
         for dp_rank in range(1, settings.data_parallel_size):
-            self._start_rank(dp_rank, links[dp_rank * size : (dp_rank + 1) * size])
+            own_links = links[dp_rank * size : (dp_rank + 1) * size]
+            self._start_rank(dp_rank, own_links, is_on_gpus=worker_config.settings.device == "cuda")
         return self
 
     def announce_serving(self) -> None:
@@ -162,7 +165,7 @@ class NodeProcesses(RankProcesses):
     def join(self) -> None:
         self._workers.join()
 
-    def _start_rank(self, dp_rank: int, links: list[WorkerLink]) -> None:
+    def _start_rank(self, dp_rank: int, links: list[WorkerLink], *, is_on_gpus: bool) -> None:
         settings = self._settings
         inheritance = Inheritance(
             dp_rank=dp_rank,
@@ -179,8 +182,16 @@ class NodeProcesses(RankProcesses):
             kv_port=settings.kv_port and settings.kv_port + dp_rank,  # A rank's own process has only the media's port.
         )
         fds = [inheritance.inbox_fd, *inheritance.outbox_fds, *(fd for link in links for fd in link.channels.fds)]
-        process = ChildProcess(f"Data-parallel rank {dp_rank}", fds, environment={})
+        environment = _starting_at_gpu(settings.side_gpu_of(dp_rank), settings.local_world_size) if is_on_gpus else {}
+        process = ChildProcess(f"Data-parallel rank {dp_rank}", fds, environment)
         process.run(partial(self._run_rank, rank_settings, inheritance))
         self._ranks.append(process)
         for link in links:
             link.channels.close()
+
+
+def _starting_at_gpu(first: int, num_gpus: int) -> dict[str, str]:
+    """Returns the variable under which a process sees the same GPUs as this one, but takes another as its first."""
+    visible = os.environ.get(VISIBLE_GPUS)
+    ids = visible.split(",")[:num_gpus] if visible else [str(index) for index in range(num_gpus)]
+    return {VISIBLE_GPUS: ",".join(ids[first:] + ids[:first])}

@@ -117,14 +117,18 @@ class MemoryPlan:
         settings = self._settings
         drafter = self._drafter
         # A drafter in the model's own process has already been counted by the profiling.
+        side_bytes = 0
         if drafter.has_own_runtime:
-            free_bytes_per_gpu -= drafter.weight_bytes + _GPU_RUNTIME_BYTES + _SAMPLER_ARRAYS * self._logits_bytes
+            side_bytes += drafter.weight_bytes + _GPU_RUNTIME_BYTES + _SAMPLER_ARRAYS * self._logits_bytes
         # The vision tower is loaded later, on the first GPU.
         if self._tower_bytes:
-            free_bytes_per_gpu -= self._tower_bytes + _TOWER_GPU_RUNTIME_BYTES
+            side_bytes += self._tower_bytes + _TOWER_GPU_RUNTIME_BYTES
+        # With several hosts, that GPU also has those of other data-parallel ranks.
+        num_sharing = sum(settings.side_gpu_of(dp_rank) == 0 for dp_rank in range(settings.data_parallel_size))
+        free_bytes_per_gpu -= num_sharing * side_bytes
         free_bytes_per_gpu -= self._moving_experts_bytes
         free_bytes = round(free_bytes_per_gpu / self._fullest_gpu_share)
-        drafter_block_bytes = self._drafter_block_bytes * settings.world_size
+        drafter_block_bytes = self._drafter_block_bytes * settings.world_size * num_sharing
         available_bytes = free_bytes * self.block_bytes // (self.block_bytes + drafter_block_bytes)
         if available_bytes < self._min_bytes:
             missing_bytes_per_gpu = (self._min_default_bytes - available_bytes) / settings.world_size

@@ -213,7 +213,7 @@ class Cluster:
 
     def _update_step_times(self) -> None:
         for pool in (self.snapshot.prefill_nodes, self.snapshot.decode_nodes):
-            step_times = placement_step_times(pool, [node.group_step_time for node in pool])
+            step_times = placement_step_times(pool, [node.busiest_rank.reported_step_time for node in pool])
             for node, step_time in zip(pool, step_times, strict=True):
                 node.step_time = step_time
         if not any(node.is_measured for node in self.snapshot.prefill_nodes):

@@ -1,6 +1,7 @@
 """A real node as the router knows it: polls its status, and decides from that contact alone whether it is alive."""
 
 import asyncio
+import dataclasses
 import logging
 import time
 from collections.abc import Callable
@@ -99,11 +100,10 @@ class RemoteNode(NodeView):
         return self.status.data_parallel.group or self.member.start_id
 
     @property
-    def group_step_time(self) -> StepTime:
-        """The ranks of a group share the model of the busiest, or one that seemed slower might never get a request."""
+    def busiest_rank(self) -> "RemoteNode":
+        """All the ranks of a group are priced like this one, or one that seemed slower might never get a request."""
         ranks = [rank for rank in (self, *self.dp_peers) if isinstance(rank, RemoteNode)]
-        busiest = max(ranks, key=lambda rank: (rank.status.steps.total_tokens, -rank.status.data_parallel.rank))
-        return busiest.reported_step_time
+        return max(ranks, key=lambda rank: (rank.status.steps.total_tokens, -rank.status.data_parallel.rank))
 
     @property
     def numerics(self) -> dict[str, str]:
@@ -243,7 +243,13 @@ class RemoteNode(NodeView):
 
     def _apply_load(self, status: pb.NodeStatus) -> None:
         self.reported_step_time = StepTime(**fields_of(status.step_time))
-        self.capacity = Capacity(**fields_of(status.capacity))
+        busiest = self.busiest_rank
+        measured = status.capacity if busiest is self else busiest.status.capacity
+        self.capacity = dataclasses.replace(
+            Capacity(**fields_of(status.capacity)),
+            peer_block_seconds=measured.peer_block_seconds,
+            store_block_seconds=measured.store_block_seconds,
+        )
         self.is_measured = status.steps.total_seconds > _MEASURED_AFTER_SECONDS
         report = status.backlog
         queue = [QueuedPrefill(**fields_of(entry)) for entry in report.queue]

@@ -216,7 +216,7 @@ def test_the_parallel_sizes_imply_the_gpus_and_the_shared_memory():
     assert gpus_and_shared_memory("decode", decode=large | {"sharedMemory": "3Gi"}) == ({}, ["3Gi"])
     sliced = {"resources": {"limits": {"nvidia.com/mig-3g.40gb": 1}}}
     assert gpus_and_shared_memory("prefill", "gpu-tcp", prefill=sliced)[0] == {"nvidia.com/mig-3g.40gb": 1}
-    with pytest.raises(ToolError, match="decode has 2 workers, but its limits name only 1 GPUs"):
+    with pytest.raises(ToolError, match="decode has 2 workers in a pod, but its limits name only 1 GPUs"):
         render("gpu-tcp", decode=sliced)
     for values, message in (
         ({"image": {"tag": ""}}, "needs the CUDA image"),

@@ -65,6 +65,21 @@ def test_a_split_model_matches_the_reference(tiny_model, split):
     assert_near_the_reference(LLM(tiny_model, dtype="float16", **SMALL | {split: 2}), tiny_model, 0.03)
 
 
+@pytest.mark.parametrize(
+    "experts",
+    [{}, {"enable_expert_parallel": True, "enable_eplb": True, "eplb_step_interval": 1}],
+    ids=["in slices", "whole and moving"],
+)
+def test_a_deterministic_split_model_is_bit_identical_to_a_single_process(tmp_path, experts):
+    if ON_GPU and len(find_gpus()[0]) < 2:
+        pytest.skip("this needs two GPUs")
+    save_tiny_model(tmp_path, **FAMILIES["GptOss"] | {"num_hidden_layers": 2 if ON_GPU else 1})
+    settings = SMALL | {"deterministic": True, "dtype": "float16"}
+    llms = LLM(tmp_path, **settings), LLM(tmp_path, tensor_parallel_size=2, **settings | experts)
+    single, split = (exact(generate(llm, [5, 6, 7], seed=1, max_tokens=3, logprobs=3)) for llm in llms)
+    assert split == single
+
+
 @pytest.mark.parametrize("family", [*(FAMILIES if ON_GPU else ["Qwen3Moe"]), "Gemma2"])
 def test_a_family_matches_transformers_past_its_window(tmp_path, family):
     shape = FAMILIES.get(family, {"family": family, "head_dim": 16, "attn_logit_softcapping": 2.0})

@@ -14,7 +14,13 @@ from common_engine.kernels.triton.tile_table import TileTable
 from common_engine.layers.activation import SiluAndMul
 from tests.support.device import DEVICE, ON_GPU, needs_gpu
 from tests.support.matmuls import ONE_GROUP, assert_near, run_linear, run_moe
-from tests.support.weights import QUANTIZED, random_experts, random_weight, routings
+from tests.support.weights import (
+    QUANTIZED,
+    assert_stages_match_the_fused_layer,
+    random_experts,
+    random_weight,
+    routings,
+)
 
 TOLERANCES = {"bfloat16": 6e-2, "float16": 6e-3, "float32": 1e-4}
 REFERENCE = select_kernels("reference", "float32", 1)
@@ -219,3 +225,9 @@ def test_deterministic_experts_are_bit_identical_for_any_number_of_tokens(kind):
     most, *others = (run_moe(experts, routing, 2048, DEVICE, num_tokens) for num_tokens in (2047, 40, 1))
     for result in others:
         assert torch.equal(result, most[: len(result)])
+
+
+@pytest.mark.parametrize("name", ["some experts", "weighted input"])
+def test_the_stages_of_deterministic_experts_give_the_bits_of_the_fused_layer(name):
+    kernels = triton_kernels("float16", deterministic=True)
+    assert_stages_match_the_fused_layer(kernels, name, num_tokens=100 if ON_GPU else 2)

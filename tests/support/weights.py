@@ -11,6 +11,8 @@ from common_engine.layers.online_quantization import OnlineQuantizedWeight
 # Each entry has the last arguments of `random_weight`: a dtype, a group size, and whether the inputs are out of order.
 QUANTIZED = [("int4", 32), ("int4", 48, True), ("int4", 10**6), ("int8", 128), ("int8", 10**6), ("float8", 16)]
 QUANTIZED += [("nvfp4", 16), ("mxfp4", 32), ("mxfp4", 24)]
+from common_engine.kernels.interface import RMSNormParams
+from common_engine.layers.expert_parallel import sort_pairs
 
 
 def random_weight(output_size, input_size, dtype=None, group_size=0, reordered=False):
@@ -55,6 +57,29 @@ def random_experts(routing, activation, hidden_size, intermediate_size, *kind):
         biases = (torch.randn(gate_up_size), torch.randn(hidden_size)) if activation.function == "swiglu_oai" else ()
         experts.append(ExpertWeights(*weights, *biases))
     return experts
+
+
+def run_in_stages(moe, routing, x, router_logits, norm, residual):
+    """Does what calling `moe` does, as workers that exchange rows do it."""
+    topk_weights, topk_ids = moe.route(router_logits, None)
+    order, sorted_rows = sort_pairs(topk_ids)
+    experts = topk_ids.flatten()[order]
+    input_weights = topk_weights.flatten()[order] if routing.weights_input else None
+    inner = moe.run_gate_up(moe.permute(x, norm, sorted_rows), experts, input_weights)
+    return moe.combine(moe.run_down(inner, experts), sorted_rows, topk_weights, residual)
+
+
+def assert_stages_match_the_fused_layer(kernels, name, num_tokens):
+    device = kernels.device.torch_device
+    routing, activation = routings(device)[name]
+    routing = routing._replace(local_experts=range(routing.num_experts))
+    moe = kernels.create_moe(random_experts(routing, activation, 48, 32), routing, activation)
+    x = torch.randn(num_tokens, 48, device=device)
+    logits = torch.randn(num_tokens, routing.num_experts, device=device)
+    norm = RMSNormParams(torch.rand(48, device=device), 1e-5)
+    fused = moe(x, logits, norm=norm, residual=x.clone())
+    assert torch.equal(run_in_stages(moe, routing, x, logits, norm, x.clone()), fused)
+    assert run_in_stages(moe, routing, x[:0], logits[:0], norm, None).shape == (0, 48)
 
 
 def online_quantized(weight, method):

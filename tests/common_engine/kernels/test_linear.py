@@ -7,6 +7,7 @@ from common_engine.layers.activation import SiluAndMul
 from common_engine.support.errors import StartupError
 from tests.support.weights import (
     QUANTIZED,
+    assert_stages_match_the_fused_layer,
     inputs_on_an_int8_grid,
     online_quantized,
     random_experts,
@@ -206,6 +207,11 @@ def test_lora_applies_each_rows_adapter_and_is_batch_invariant(variant, dtype, o
         assert torch.equal(
             layer(x[rows : 2 * rows], lora_indices=lora_indices[rows : 2 * rows]), full_batch[rows : 2 * rows]
         )
+
+
+@pytest.mark.parametrize("name", routings())
+def test_the_stages_of_a_moe_layer_give_the_bits_of_the_fused_one(variant, name):
+    assert_stages_match_the_fused_layer(select_kernels(variant, "bfloat16", 3), name, num_tokens=30)
 
 
 @pytest.mark.parametrize("name", routings())
