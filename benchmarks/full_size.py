@@ -9,7 +9,6 @@ import gc
 import sys
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 from rich.console import Console
@@ -68,8 +67,7 @@ def build_worker(checkpoint: Checkpoint, preflight: Preflight, parallel: Paralle
     """Returns the bytes of the worker's weights."""
     config = preflight.config
     kernels = TritonKernels(config.dtype, Device("meta"), deterministic=False)
-    with mock.patch("torch.distributed.new_subgroups", return_value=(None, None)):
-        process_group = ProcessGroup(parallel)
+    process_group = ProcessGroup(parallel, reduce_dtype=getattr(torch, config.dtype))
     weights = open_weights(config, [], torch.device("meta"))
     ctx = ModelContext(config, weights, kernels, process_group, preflight.memory_plan.layout)
     bytes_before = bytes_without_data()

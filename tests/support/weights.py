@@ -3,16 +3,15 @@
 import torch
 
 from common_engine.config.quantization import FLOAT4_DTYPES, FOUR_BIT_DTYPES
-from common_engine.kernels.interface import ExpertWeights, MoERouting
+from common_engine.kernels.interface import ExpertWeights, MoERouting, RMSNormParams
 from common_engine.kernels.quantization import MergedWeight, QuantizedWeight, pack_nibbles
 from common_engine.layers.activation import GeluAndMul, ReLUSquaredActivation, SiluAndMul, SwigluOAIAndMul
+from common_engine.layers.expert_parallel import sort_pairs
 from common_engine.layers.online_quantization import OnlineQuantizedWeight
 
 # Each entry has the last arguments of `random_weight`: a dtype, a group size, and whether the inputs are out of order.
 QUANTIZED = [("int4", 32), ("int4", 48, True), ("int4", 10**6), ("int8", 128), ("int8", 10**6), ("float8", 16)]
 QUANTIZED += [("nvfp4", 16), ("mxfp4", 32), ("mxfp4", 24)]
-from common_engine.kernels.interface import RMSNormParams
-from common_engine.layers.expert_parallel import sort_pairs
 
 
 def random_weight(output_size, input_size, dtype=None, group_size=0, reordered=False):

@@ -6,10 +6,12 @@ import random
 import pytest
 
 from common_engine.config.model_size import AttentionCost
+from common_engine.executor.multiproc.data_parallel import DataParallelPeers, RankState
 from common_engine.protocol.request import SchedulingHints
 from common_engine.scheduler.backlog import Backlog
+from common_engine.scheduler.output import Chunk, ModelRunnerOutput, dummy_sequence
 from common_engine.scheduler.step_time import AttentionWindow, StepTime, StepWork
-from common_engine.scheduler.step_timer import StepTimeFit
+from common_engine.scheduler.step_timer import StepTimeFit, StepTimer
 from tests.support.fake_model import FakeModel, new_request, new_scheduler
 
 CPU = StepTime(
@@ -92,6 +94,33 @@ def test_chunks_are_sized_to_keep_the_tightest_tpot_but_never_starve(tpot, chunk
     step(model)
     scheduler.add_request(1, new_request([1] * 150))
     assert step(model) == {0: 1, 1: chunk}
+
+
+def other_ranks(**state):
+    peers = DataParallelPeers(0, inbox=None, outboxes=[None, None])
+    peers.others[1] = RankState(**state)
+    return peers
+
+
+def test_a_chunk_keeps_the_tpot_of_another_data_parallel_rank_and_the_others_learn_its_own():
+    scheduler = new_scheduler(max_num_batched_tokens=100)
+    scheduler.lockstep = other_ranks(strictest_tpot=0.05)
+    model = FakeModel(scheduler)
+    scheduler.step_time = StepTime(base=0.0095, per_token=0.001)
+    scheduler.add_request(0, with_hints(new_request([0] * 40, max_tokens=9), tpot=0.2))
+    assert [step(model) for _ in range(3)] == [{0: 35}, {0: 5}, {0: 1}]
+    assert scheduler.lockstep.own == RankState(num_step_tokens=5, strictest_tpot=0.2)
+
+
+@pytest.mark.parametrize(("others_tokens", "is_fitted"), [(1, True), (500, False)])
+def test_a_step_that_waited_for_a_larger_one_of_another_rank_is_not_fitted(others_tokens, is_fitted):
+    scheduler = new_scheduler()
+    scheduler.lockstep = other_ranks(num_step_tokens=others_tokens)
+    timer = StepTimer(scheduler, [(StepWork(1, 1), 0.01)])
+    chunks = [Chunk(dummy_sequence(), [0], 0, ([0],), samples=True)]
+    for second in range(20):
+        timer.after_step(ModelRunnerOutput(chunks, [], second, second, second + 0.5, None))
+    assert scheduler.step_time.seconds(1, 1) == pytest.approx(0.5 if is_fitted else 0.01, rel=0.1)
 
 
 def test_a_decode_that_has_fallen_behind_gets_shorter_steps():
