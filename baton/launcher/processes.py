@@ -22,7 +22,7 @@ from router.config import ProcessSlot, RouterSettings
 
 if TYPE_CHECKING:
     from common_engine.loading.parsed_checkpoint import ParsedCheckpoint
-    from common_engine.node.node_processes import Inheritance
+    from common_engine.node.node_processes import RankArguments
     from common_engine.node.server import Node
     from common_engine.node.worker_host import WorkerHost
 
@@ -94,11 +94,11 @@ def set_library_defaults() -> None:
 def _run_engine_node(
     role: Literal["prefill", "decode"],
     settings: NodeSettings,
-    inheritance: "Inheritance | None" = None,
+    rank_arguments: "RankArguments | None" = None,
     *,
     parsed: "ParsedCheckpoint | None" = None,
 ) -> None:
-    """With an `inheritance`, this process is a further data-parallel rank of the node that has started it."""
+    """With `rank_arguments`, this process is a further data-parallel rank of the node that has started it."""
     _prepare_node(role, settings)
     from common_engine.node.node_processes import NodeProcesses, RankProcesses
     from kv_store.connectors.factory import worker_extension
@@ -112,8 +112,8 @@ def _run_engine_node(
         from prefill_node.main import build_node
     else:
         from decode_node.main import build_node
-    if inheritance:
-        processes = RankProcesses.inherit(inheritance)
+    if rank_arguments:
+        processes = RankProcesses.inherit(rank_arguments)
     else:
         processes = NodeProcesses(settings, worker_extension(settings), run_rank=partial(_run_engine_node, role))
     _run_node(lambda: build_node(settings, processes, parsed))
@@ -132,7 +132,7 @@ def _prepare_process(role: str, log_name: str, settings: ClusterSettings) -> Non
     set_library_defaults()
 
 
-def _run_node(build: Callable[[], "Node | WorkerHost"]) -> None:
+def _run_node(build: Callable[[], "Node | WorkerHost"]) -> NoReturn:
     # The process ends with `os._exit`, because a thread may be inside a kernel or hung on storage. The interpreter's
     # own shutdown would then crash or wait.
     async def run() -> NoReturn:

@@ -108,7 +108,7 @@ class ParallelSettings(Settings):
             )
         if self.enable_eplb and not self.enable_expert_parallel:
             raise StartupError("--enable-eplb needs --enable-expert-parallel. Add that, or drop it.")
-        if self.enable_eplb and self.data_parallel_size * self.tensor_parallel_size == 1:
+        if self.enable_eplb and self.expert_parallel_size == 1:
             raise StartupError(
                 "--enable-eplb needs several workers. Raise --data-parallel-size or --tensor-parallel-size."
             )
@@ -125,11 +125,15 @@ class ParallelSettings(Settings):
         return self.world_size * self.data_parallel_size
 
     @property
+    def expert_parallel_size(self) -> int:
+        return self.data_parallel_size * self.tensor_parallel_size if self.enable_expert_parallel else 1
+
+    @property
     def local_world_size(self) -> int:
         """The number of workers on each host."""
         return self.world_size_across_dp
 
-    def side_gpu_of(self, dp_rank: int) -> int:
+    def drafter_gpu_of(self, dp_rank: int) -> int:
         """The GPU of host 0 on which a data-parallel rank's own process runs any drafter and vision tower."""
         return dp_rank * self.world_size % self.local_world_size
 

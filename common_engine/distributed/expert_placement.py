@@ -1,6 +1,7 @@
 """Decides which expert each slot of the expert-parallel workers holds. It needs no torch.
 
-Every worker has as many slots, and they are numbered worker by worker. A placement is an array with each slot's expert.
+A slot is what vLLM calls a physical expert. Every worker has as many, and they are numbered worker by worker.
+A placement is an array with each slot's expert.
 An expert that is in several slots has its tokens divided evenly among those replicas.
 """
 

@@ -45,7 +45,7 @@ class ParallelLayout:
     expert_parallel: bool = False  # Each worker holds whole experts, and not a slice of every expert.
     dp_size: int = 1
     dp_rank: int = 0
-    moves_experts: bool = False
+    enable_eplb: bool = False
     num_redundant_experts: int = 0  # the slots of each layer that hold further copies of experts
 
     @classmethod
@@ -65,7 +65,7 @@ class ParallelLayout:
             pp_size=settings.pipeline_parallel_size,
             expert_parallel=settings.enable_expert_parallel,
             dp_size=settings.data_parallel_size,
-            moves_experts=settings.enable_eplb,
+            enable_eplb=settings.enable_eplb,
             num_redundant_experts=_num_redundant_experts(settings, config),
         )
 
@@ -191,7 +191,7 @@ def _num_redundant_experts(settings: EngineSettings, config: ModelConfig) -> int
     if not config.moe or not settings.enable_expert_parallel:
         return 0
     num_experts = config.moe.num_experts
-    ep_size = settings.data_parallel_size * settings.tensor_parallel_size
+    ep_size = settings.expert_parallel_size
     num_to_fill_up = -num_experts % ep_size
     if not settings.enable_eplb:
         if num_to_fill_up:

@@ -9,7 +9,7 @@ from torch import distributed
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from common_engine.distributed.parallel_layout import ParallelLayout
-from common_engine.support.errors import EngineLost, first_line
+from common_engine.support.errors import first_line
 
 # torch 2.13 renamed this function.
 _all_gather = getattr(distributed, "all_gather_single", getattr(distributed, "all_gather_into_tensor", None))
@@ -40,9 +40,10 @@ class ProcessGroup:
     def splits_sums(self) -> bool:
         return self.layout.tp_size > 1 and self.reduce_dtype is not None
 
-    def connect(self, store: Store, backend: str, epoch: int = 0) -> None:
+    def connect(self, store: Store, device: torch.device, epoch: int = 0) -> None:
         """Waits for all the other workers. Each time that they connect anew, they must give another `epoch`."""
         layout = self.layout
+        backend = "nccl" if device.type == "cuda" else "gloo"
         store = PrefixStore(f"epoch-{epoch}", store)
         distributed.init_process_group(backend, store=store, rank=layout.global_rank, world_size=layout.num_workers)
         self._tp_group, _ = distributed.new_subgroups(layout.tp_size)
@@ -50,8 +51,12 @@ class ProcessGroup:
         if layout.dp_size > 1:
             stages = [layout.ranks_of_stage(pp_rank) for pp_rank in range(layout.pp_size)]
             self._ep_group, _ = distributed.new_subgroups_by_enumeration(stages)
+        self._use_each_connection(device)
         self._nccl_epoch = epoch if backend == "nccl" else None
         self.is_aborted = False
+        # No worker may start a step, and so cause an abort, before all are ready for one.
+        store.set(f"connected-{layout.global_rank}", "")
+        store.wait([f"connected-{rank}" for rank in range(layout.num_workers)])
 
     def disconnect(self) -> None:
         """Closes the connections, so that a worker which waits for this one over gloo gets a CommunicationError."""
@@ -61,12 +66,20 @@ class ProcessGroup:
             distributed.destroy_process_group()
 
     def abort(self, epoch: int) -> None:
-        """Ends that epoch's NCCL kernels, which would wait for a missing worker forever. Any thread may call it."""
+        """Ends that epoch's NCCL kernels, which would wait for a missing worker forever. Any thread may call it.
+
+        It returns only once every CUDA graph that holds a collective has been freed.
+        """
         with self._abort_lock:
             if self._nccl_epoch == epoch:
                 self._nccl_epoch = None
                 self.is_aborted = True
                 distributed.distributed_c10d._abort_process_group()
+
+    def check_not_aborted(self) -> None:
+        """An aborted collective ends without an error and leaves garbage, so call this before the host acts on one."""
+        if self.is_aborted:
+            raise CommunicationError("The process group has been aborted.")
 
     def all_gather(self, x: torch.Tensor) -> torch.Tensor:
         """Returns [tp_size, ...], with the `x` of each worker."""
@@ -116,21 +129,6 @@ class ProcessGroup:
             for work in distributed.batch_isend_irecv(operations) if operations else ():
                 work.wait()
 
-    @contextlib.contextmanager
-    def ep_all_or_nothing(self, device: torch.device) -> Iterator[None]:
-        """Guards a change that all the expert-parallel workers must make, or none.
-
-        No worker starts until all have arrived, and none is then interrupted. An error after that is fatal.
-        """
-        self.ep_all_gather(torch.zeros(1, device=device)).cpu()
-        with self._abort_lock:
-            if self.is_aborted:
-                raise CommunicationError("The process group has been aborted.")
-            try:
-                yield
-            except Exception as error:
-                raise EngineLost(f"The workers no longer agree on their experts ({first_line(error)}).") from error
-
     def send_to_next_stage(self, hidden_states: torch.Tensor) -> None:
         with _communicating():
             distributed.send(hidden_states, self.layout.global_rank + self.layout.tp_size)
@@ -138,6 +136,18 @@ class ProcessGroup:
     def recv_from_previous_stage(self, into: torch.Tensor) -> None:
         with _communicating():
             distributed.recv(into, self.layout.global_rank - self.layout.tp_size)
+
+    def _use_each_connection(self, device: torch.device) -> None:
+        """NCCL sets up a communicator when it is first used, and a worker that waits in that cannot be aborted."""
+        x = torch.zeros(1, device=device)
+        self.all_gather(x)
+        if self.layout.dp_size > 1:
+            self.ep_all_gather(x)
+        if not self.layout.is_first:
+            self.recv_from_previous_stage(x)
+        if not self.layout.is_last:
+            self.send_to_next_stage(x)
+        x.item()
 
 
 def _gather(x: torch.Tensor, group_size: int, group: distributed.ProcessGroup | None) -> torch.Tensor:

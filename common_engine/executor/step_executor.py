@@ -18,9 +18,8 @@ from common_engine.worker.interface import Runner
 
 log = logging.getLogger("baton.engine")
 
-# A step that is interrupted this often in a row may itself be the cause, through the tokens that it sends to the
-# experts of another data-parallel rank.
-_MAX_INTERRUPTIONS = 10
+# A step waits through one interruption for each request that fails on another data-parallel rank, or a few more.
+_MAX_INTERRUPTIONS = 1000
 
 
 @dataclass(slots=True)

@@ -37,6 +37,8 @@ class ExpertLayer(Protocol):
 
     def move_experts(self, placement: Placement) -> int: ...
 
+    def check_placement(self) -> None: ...
+
 
 @dataclass
 class ModelContext:

@@ -12,6 +12,7 @@ from torch.nn import functional
 from common_engine.distributed.expert_placement import Placement, initial_placement
 from common_engine.kernels.interface import MoEKernel, RMSNormParams
 from common_engine.layers.context import ModelContext
+from common_engine.support.errors import EngineLost
 from common_engine.support.math import cdiv
 
 
@@ -40,7 +41,7 @@ class AllToAllExperts:
         # These are the tokens that each slot has had, from all the workers. Every worker has the same numbers.
         self.slot_loads: npt.NDArray[np.int64] = np.zeros(self._num_slots, np.int64)
         self._set_placement(initial_placement(moe.num_experts, self._num_slots))
-        if ctx.parallel.moves_experts:
+        if ctx.parallel.enable_eplb:
             kernel.expert_tensors(0)  # A kernel whose experts cannot move says so now, and not in a step.
 
     def __call__(
@@ -63,7 +64,7 @@ class AllToAllExperts:
         order, sorted_rows = sort_pairs(slots)
         inputs = self._kernel.permute(x[tokens], norm, sorted_rows)
         input_weights = topk_weights.flatten()[order] if self._weights_input else None
-        outputs = self._run_on_owners(inputs, input_weights, slots.flatten().bincount(minlength=self._num_slots))
+        outputs = self._run_on_owners(inputs, input_weights, slots.flatten())
         own = self._kernel.combine(outputs, sorted_rows, topk_weights, None if residual is None else residual[tokens])
         if self._layout.tp_size == 1:
             return own if residual is None else residual
@@ -94,14 +95,21 @@ class AllToAllExperts:
                 # The slot's present expert may still be on its way to another worker, so the new one waits beside it.
                 arrivals[target_index] = list(map(torch.empty_like, self._kernel.expert_tensors(target_index)))
                 receives += [(tensor, source_rank) for tensor in arrivals[target_index]]
-        with self._group.ep_all_or_nothing(self._device.torch_device):
-            self._group.ep_exchange(sends, receives)
-            for index, tensors in arrivals.items():
-                for destination, tensor in zip(self._kernel.expert_tensors(index), tensors, strict=True):
-                    destination.copy_(tensor)
-            self._set_placement(placement)
-            self._device.synchronize()
+        # This waits for all the workers, so none moves an expert after the last step has failed in another.
+        self.check_placement()
+        self._group.ep_exchange(sends, receives)
+        self._device.synchronize()
+        self._group.check_not_aborted()
+        for index, tensors in arrivals.items():
+            for destination, tensor in zip(self._kernel.expert_tensors(index), tensors, strict=True):
+                destination.copy_(tensor)
+        self._set_placement(placement)
         return len(arrivals)
+
+    def check_placement(self) -> None:
+        """A move that was interrupted may have reached only some workers, which would then use the wrong experts."""
+        if (self._gather_on_host(self._device.upload(self.placement)) != self.placement).any():
+            raise EngineLost("A failure interrupted the moving of experts, and the workers disagree on where they are.")
 
     def _source_slot(self, expert: int, target_rank: int) -> int:
         """Returns the slot that holds the expert on the nearest worker, which is likeliest to be on the same host."""
@@ -116,18 +124,19 @@ class AllToAllExperts:
         self._slots_by_expert = self._device.upload(np.argsort(placement, kind="stable"))
 
     def _choose_slots(self, topk_ids: torch.Tensor) -> torch.Tensor:
-        """The tokens take an expert's replicas in turn. The first turn varies, so that small batches are spread too."""
+        """Tokens go to an expert's replicas round-robin. The offset varies, so that small batches are spread too."""
         self._num_calls += 1
-        first_turn = self._num_calls + self._layout.ep_rank
-        turns = torch.arange(first_turn, first_turn + len(topk_ids), device=topk_ids.device)[:, None]
-        return self._slots_by_expert[self._first_replicas[topk_ids] + turns % self._num_replicas[topk_ids]]
+        offset = self._num_calls + self._layout.ep_rank
+        token_numbers = torch.arange(offset, offset + len(topk_ids), device=topk_ids.device)[:, None]
+        replicas = token_numbers % self._num_replicas[topk_ids]
+        return self._slots_by_expert[self._first_replicas[topk_ids] + replicas]
 
     def _run_on_owners(
-        self, inputs: torch.Tensor, input_weights: torch.Tensor | None, rows_per_slot: torch.Tensor
+        self, inputs: torch.Tensor, input_weights: torch.Tensor | None, pair_slots: torch.Tensor
     ) -> torch.Tensor:
         """Takes rows that are sorted by slot, and returns the output of each one's expert."""
         ep_rank = self._layout.ep_rank
-        counts = self._gather_counts(rows_per_slot)
+        counts = self._gather_counts(pair_slots)
         num_sent = counts[ep_rank].sum(axis=1).tolist()
         num_received = counts[:, ep_rank].sum(axis=1).tolist()
         # The rows arrive sorted by sender and then by slot, and the kernel takes them sorted by slot.
@@ -141,13 +150,19 @@ class AllToAllExperts:
         outputs = torch.empty_like(outputs).index_copy_(0, order, outputs)
         return self._group.ep_all_to_all(outputs, num_received, num_sent)
 
-    def _gather_counts(self, rows_per_slot: torch.Tensor) -> npt.NDArray[np.int64]:
+    def _gather_counts(self, pair_slots: torch.Tensor) -> npt.NDArray[np.int64]:
         """Returns the number of rows for each [sender, receiver, slot of the receiver], and adds them to the loads."""
-        message = functional.pad(rows_per_slot, (0, 1), value=int(self.counts_own_tokens))
-        (messages,) = self._device.download([self._group.ep_all_gather(message)])()
+        # torch's bincount would make the host wait for the GPU.
+        rows_per_slot = pair_slots.new_zeros(self._num_slots).index_add_(0, pair_slots, torch.ones_like(pair_slots))
+        messages = self._gather_on_host(functional.pad(rows_per_slot, (0, 1), value=int(self.counts_own_tokens)))
         counts = messages[:, :-1]
         self.slot_loads += messages[:, -1] @ counts
         return counts.reshape(len(counts), len(counts), -1)
+
+    def _gather_on_host(self, x: torch.Tensor) -> npt.NDArray[np.int64]:
+        (gathered,) = self._device.download([self._group.ep_all_gather(x)])()
+        self._group.check_not_aborted()
+        return gathered
 
 
 def sort_pairs(experts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

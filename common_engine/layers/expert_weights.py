@@ -47,7 +47,7 @@ def read_experts(
         if not down_shard.adds_bias:
             del biases[1:]
         weights = [stack_weights(matrices, quantization=quantization) for matrices in (gate_up, down)]
-        if ctx.parallel.moves_experts and any(map(_is_reordered, weights)):
+        if ctx.parallel.enable_eplb and any(map(_is_reordered, weights)):
             raise StartupError(
                 "--enable-eplb cannot move experts that are quantised with act-order or uneven groups, "
                 "because they may differ in size. Drop it."

@@ -71,7 +71,7 @@ class FusedMoE:
         parallel = ctx.parallel
         group = ctx.process_group
         # Partial sums are quickest where they are allowed, if all the workers have the same tokens and fixed experts.
-        is_reduced = group.splits_sums and parallel.dp_size == 1 and not parallel.moves_experts
+        is_reduced = group.splits_sums and parallel.dp_size == 1 and not parallel.enable_eplb
         expert_ids = parallel.local_experts(moe.num_experts)
         first_expert = expert_ids[0] if is_reduced else 0
         weights = read_experts(ctx, prefix, stored_as or ExpertFormat(), expert_ids)

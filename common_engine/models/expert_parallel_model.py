@@ -24,7 +24,7 @@ class ExpertParallelModel:
         self._model = model
         self._layers: Sequence[ExpertLayer] = ctx.expert_layers
         self._ep_size = ctx.parallel.ep_size
-        self._moves_experts = settings.enable_eplb
+        self._enable_eplb = settings.enable_eplb
         self._step_interval = settings.eplb_step_interval
         self._num_steps = 0
         # One layer is balanced before each step, so that no stream has to wait for them all.
@@ -54,6 +54,7 @@ class ExpertParallelModel:
         self._to_balance.clear()
         for layer in self._layers:
             layer.slot_loads[:] = 0
+            layer.check_placement()
 
     def _begin_step(self) -> None:
         if self._to_balance:
@@ -79,7 +80,7 @@ class ExpertParallelModel:
         if worker_loads.any():
             self.imbalance = float(worker_loads.max(axis=1).sum() / worker_loads.mean(axis=1).sum())
         for layer in self._layers:
-            if self._moves_experts and layer.slot_loads.any():
+            if self._enable_eplb and layer.slot_loads.any():
                 self._to_balance.append((layer, np.bincount(layer.placement, layer.slot_loads).astype(np.float64)))
             layer.slot_loads[:] = 0
         self._num_steps = 0

@@ -123,7 +123,6 @@ class EngineNode(Node):
 
     def _describe(self, engine: EngineClient) -> pb.NodeStatus:
         settings = self._settings
-        ep_size = settings.data_parallel_size * settings.tensor_parallel_size
         data_parallel = pb.DataParallel(
             group=self._processes.group_id, size=settings.data_parallel_size, rank=self._processes.peers.dp_rank
         )
@@ -131,7 +130,7 @@ class EngineNode(Node):
             workers=engine.workers.pids,
             tensor_parallel_size=settings.tensor_parallel_size,
             pipeline_parallel_size=settings.pipeline_parallel_size,
-            expert_parallel=settings.enable_expert_parallel and ep_size > 1,
+            expert_parallel=settings.expert_parallel_size > 1,
             data_parallel=data_parallel if settings.data_parallel_size > 1 else None,
             num_hosts=settings.nnodes,
             is_shard_invariant=settings.deterministic or engine.kernels not in ("triton", "reference"),

@@ -38,7 +38,7 @@ from common_engine.worker.interface import WorkerConfig
 _EXIT_SECONDS = 5.0
 
 
-class Inheritance(NamedTuple):
+class RankArguments(NamedTuple):
     """What a further data-parallel rank gets from rank 0."""
 
     dp_rank: int
@@ -50,7 +50,7 @@ class Inheritance(NamedTuple):
 
 
 class RankProcesses:
-    """Implements `WorkerProcesses` with workers that another process has started."""
+    """Implements `WorkerProcesses` for one data-parallel rank, which by itself starts and ends no process."""
 
     def __init__(self, peers: DataParallelPeers, group_id: str, memory_bytes: int) -> None:
         self.peers = peers
@@ -59,12 +59,12 @@ class RankProcesses:
         self.links: list[WorkerLink] = []
 
     @classmethod
-    def inherit(cls, inheritance: Inheritance) -> "RankProcesses":
-        inbox, *outboxes = (socket.socket(fileno=fd) for fd in (inheritance.inbox_fd, *inheritance.outbox_fds))
-        peers = DataParallelPeers(inheritance.dp_rank, inbox, outboxes)
-        processes = cls(peers, inheritance.group_id, inheritance.memory_bytes)
+    def inherit(cls, rank_arguments: RankArguments) -> "RankProcesses":
+        inbox, *outboxes = (socket.socket(fileno=fd) for fd in (rank_arguments.inbox_fd, *rank_arguments.outbox_fds))
+        peers = DataParallelPeers(rank_arguments.dp_rank, inbox, outboxes)
+        processes = cls(peers, rank_arguments.group_id, rank_arguments.memory_bytes)
         processes.links = [
-            WorkerLink(name, pid, WorkerChannels.inherited(fds)) for name, pid, fds in inheritance.workers
+            WorkerLink(name, pid, WorkerChannels.inherited(fds)) for name, pid, fds in rank_arguments.workers
         ]
         return processes
 
@@ -93,7 +93,7 @@ class RankProcesses:
 
 
 class NodeProcesses(RankProcesses):
-    """Rank 0's, which include those of all the other ranks."""
+    """Rank 0 also starts, watches and ends the processes of the whole node."""
 
     _workers: LocalWorkers
 
@@ -101,7 +101,7 @@ class NodeProcesses(RankProcesses):
         self,
         settings: NodeSettings,
         make_extension: MakeExtension,
-        run_rank: Callable[[NodeSettings, Inheritance], None],
+        run_rank: Callable[[NodeSettings, RankArguments], None],
     ) -> None:
         """`run_rank` is the entry point of a further rank's process."""
         pairs = [socket.socketpair(type=socket.SOCK_DGRAM) for _ in range(settings.data_parallel_size)]
@@ -167,7 +167,7 @@ class NodeProcesses(RankProcesses):
 
     def _start_rank(self, dp_rank: int, links: list[WorkerLink], *, is_on_gpus: bool) -> None:
         settings = self._settings
-        inheritance = Inheritance(
+        rank_arguments = RankArguments(
             dp_rank=dp_rank,
             group_id=self.group_id,
             memory_bytes=self.memory_bytes,
@@ -181,10 +181,12 @@ class NodeProcesses(RankProcesses):
             port=settings.port and settings.port + dp_rank,
             kv_port=settings.kv_port and settings.kv_port + dp_rank,  # A rank's own process has only the media's port.
         )
-        fds = [inheritance.inbox_fd, *inheritance.outbox_fds, *(fd for link in links for fd in link.channels.fds)]
-        environment = _starting_at_gpu(settings.side_gpu_of(dp_rank), settings.local_world_size) if is_on_gpus else {}
+        fds = [rank_arguments.inbox_fd, *rank_arguments.outbox_fds, *(fd for link in links for fd in link.channels.fds)]
+        environment = (
+            _starting_at_gpu(settings.drafter_gpu_of(dp_rank), settings.local_world_size) if is_on_gpus else {}
+        )
         process = ChildProcess(f"Data-parallel rank {dp_rank}", fds, environment)
-        process.run(partial(self._run_rank, rank_settings, inheritance))
+        process.run(partial(self._run_rank, rank_settings, rank_arguments))
         self._ranks.append(process)
         for link in links:
             link.channels.close()

@@ -40,7 +40,7 @@ class Lockstep(Protocol):
         """The size of the largest of their latest steps."""
 
     def announce_step(self, num_tokens: int, strictest_tpot: float) -> None:
-        """Tells them the same of this rank."""
+        """Tells the other ranks the size of this rank's next step, and the strictest TPOT SLO among its decodes."""
 
 
 class StepHook:

@@ -53,6 +53,7 @@ class GraphRunner:
         self._sizes = sizes
         self._capture_sizes = sizes.capture_sizes
         self._graphs: dict[_GraphShape, tuple[ForwardBatch, Step]] = {}
+        self._largest_shape: _GraphShape | None = None  # A GPU's warm-up captures it first.
         self._max_size = max(sizes.capture_sizes, default=0)
         device = kernels.device.torch_device
         # The input ids, LoRA indices, spans and block tables lie end to end, so that one copy uploads them all.
@@ -89,7 +90,14 @@ class GraphRunner:
 
     def forget_graphs(self) -> None:
         """Each is captured again when a step next needs it."""
+        self._largest_shape = next(iter(self._graphs), None)
         self._graphs.clear()
+
+    def capture_largest_again(self) -> None:
+        """The other graphs fit in its memory only if it comes first. It runs on empty spans, and so writes no KV."""
+        if self._largest_shape:
+            self._input_buffer.zero_()
+            self._graphs[self._largest_shape] = self._capture(self._largest_shape)
 
     def _shape_for(self, inputs: InputBatch) -> _GraphShape | None:
         if inputs.outputs is not None and not self._kernels.captures_prefill:

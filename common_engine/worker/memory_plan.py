@@ -117,15 +117,15 @@ class MemoryPlan:
         settings = self._settings
         drafter = self._drafter
         # A drafter in the model's own process has already been counted by the profiling.
-        side_bytes = 0
+        drafter_and_tower_bytes = 0
         if drafter.has_own_runtime:
-            side_bytes += drafter.weight_bytes + _GPU_RUNTIME_BYTES + _SAMPLER_ARRAYS * self._logits_bytes
+            drafter_and_tower_bytes += drafter.weight_bytes + _GPU_RUNTIME_BYTES + _SAMPLER_ARRAYS * self._logits_bytes
         # The vision tower is loaded later, on the first GPU.
         if self._tower_bytes:
-            side_bytes += self._tower_bytes + _TOWER_GPU_RUNTIME_BYTES
+            drafter_and_tower_bytes += self._tower_bytes + _TOWER_GPU_RUNTIME_BYTES
         # With several hosts, that GPU also has those of other data-parallel ranks.
-        num_sharing = sum(settings.side_gpu_of(dp_rank) == 0 for dp_rank in range(settings.data_parallel_size))
-        free_bytes_per_gpu -= num_sharing * side_bytes
+        num_sharing = sum(settings.drafter_gpu_of(dp_rank) == 0 for dp_rank in range(settings.data_parallel_size))
+        free_bytes_per_gpu -= num_sharing * drafter_and_tower_bytes
         free_bytes_per_gpu -= self._moving_experts_bytes
         free_bytes = round(free_bytes_per_gpu / self._fullest_gpu_share)
         drafter_block_bytes = self._drafter_block_bytes * settings.world_size * num_sharing
@@ -166,7 +166,7 @@ class MemoryPlan:
     @property
     def _moving_experts_bytes(self) -> int:
         """While a layer is balanced, a worker may hold a second set of that layer's experts."""
-        if not self._config.moe or not self.parallel.moves_experts:
+        if not self._config.moe or not self.parallel.enable_eplb:
             return 0
         return self._expert_bytes // (len(self._config.moe.layers) * self.parallel.tp_size)
 

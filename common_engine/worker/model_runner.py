@@ -99,6 +99,10 @@ class ModelRunner:
     def forget_graphs(self) -> None:
         self._graph_runner.forget_graphs()
 
+    @torch.inference_mode()
+    def capture_largest_graph_again(self) -> None:
+        self._graph_runner.capture_largest_again()
+
     def _read_placeholders(self, inputs: InputBatch) -> _Placeholders | None:
         if inputs.placeholders is None:
             return None

@@ -149,19 +149,19 @@ class Worker:
         return self.kernels.device.available_kv_cache_bytes(self._settings.gpu_memory_fraction)
 
     def finish_loading(self) -> None:
-        """This and the next two concern only a model with several workers."""
+        """A model in this process has no watchdog to start, and no other rank to wait for."""
 
     def start_serving(self) -> None:
-        pass
+        """A model in this process counts no experts' tokens."""
 
     def set_idle(self) -> None:
-        pass
+        """No other rank waits for a model in this process."""
 
 
 def create_process_group(worker_config: WorkerConfig, layout: ParallelLayout) -> ProcessGroup:
     settings = worker_config.settings
-    is_batch_invariant = settings.deterministic or not settings.uses_triton
-    return ProcessGroup(layout, None if is_batch_invariant else getattr(torch, worker_config.config.dtype))
+    may_split_sums = settings.uses_triton and not settings.deterministic
+    return ProcessGroup(layout, getattr(torch, worker_config.config.dtype) if may_split_sums else None)
 
 
 def open_kernels(

@@ -92,15 +92,21 @@ def test_ranks_with_pipeline_stages_and_quantised_experts_are_exact_and_drain_to
 
 def test_an_error_in_one_worker_fails_only_its_request(model, single, tmp_path):
     with Cluster(tmp_path, model) as cluster:
-        cluster.expected_exceptions = {"MemoryError: no room for the test's prompt"}
-        cluster.expected_exceptions.add("RuntimeError: no room for the test's prompt")
+        causes = (
+            "no room for the test's prompt",
+            "no room for so many rows",
+            "a worker of another data-parallel rank failed",
+        )
+        cluster.expected_exceptions = {
+            f"{kind}: {cause}" for kind in ("MemoryError", "RuntimeError") for cause in causes
+        }
         settings = TWO_RANKS | {"enable_eplb": True, "eplb_step_interval": 5}
         cluster.start("decode", "decode", {"FAULTY_RANK": "1"}, faulty=True, **settings)
         api = cluster.router()
         api.wait_for_nodes("decode", "decode-dp1")
-        long = SEEDED | {"max_tokens": 400}
+        long = SEEDED | {"max_tokens": 600}
         prompts = [random_prompt(20) for _ in range(4)]
-        with ThreadPoolExecutor(len(prompts)) as threads:
+        with ThreadPoolExecutor(8) as threads:
             innocent = [threads.submit(api.generate, prompt, **long) for prompt in prompts]
             wait_until(lambda: all(node["running"] for node in api.nodes().values()))
 
@@ -109,6 +115,13 @@ def test_an_error_in_one_worker_fails_only_its_request(model, single, tmp_path):
                 return response.status_code == 500 and response.text
 
             assert "no room for the test's prompt" in wait_until(fails)
+            # Each long prompt overloads the second rank's experts, and at least one comes from the first rank.
+            cluster.switch("decode", "crowded").touch()
+            long_prompts = [random_prompt(300) for _ in range(4)]
+            failures = list(threads.map(lambda prompt: api.post(prompt=prompt, max_tokens=1), long_prompts))
+            assert [response.status_code for response in failures] == [500] * 4
+            assert any(causes[2] in response.text for response in failures)
+            cluster.switch("decode", "crowded").unlink()
         assert [each.result() for each in innocent] == [undisturbed(single, prompt, **long) for prompt in prompts]
         assert "failovers=" not in cluster.processes["router"].log
         assert_a_crowd_is_exact(api, single)

@@ -1,6 +1,5 @@
 """A host other than host 0. It runs some of the node's workers, for as long as it hears from host 0."""
 
-import contextlib
 import logging
 import socket
 import threading
@@ -13,8 +12,8 @@ from common_engine.executor.multihost.protocol import (
     Description,
     FollowerStatus,
     Hello,
+    JoinReply,
     LeaderStatus,
-    Verdict,
     exchange_statuses,
     interface_of,
     ranks_of_host,
@@ -48,7 +47,7 @@ class Follower:
         channel = self._join(description)
         try:
             self._start_workers(workers, interface_of(channel.socket))
-            ending = exchange_statuses(channel, lambda: self._status(workers), self._on_status, self._patience)
+            ending = exchange_statuses(channel, lambda: self._status(workers), self._on_status, self._timeout_seconds)
         finally:
             workers.kill()
             workers.join()
@@ -63,8 +62,8 @@ class Follower:
         while True:
             try:
                 channel = self._connect(Hello("host", self._settings.node_rank, description))
-                verdict = channel.receive()
-                if not isinstance(verdict, Verdict):
+                reply = channel.receive()
+                if not isinstance(reply, JoinReply):
                     raise ConnectionError("the connection was closed")
                 break
             except OSError as error:
@@ -75,8 +74,8 @@ class Follower:
                 log.info(f"{cause} Waiting for it.")
                 next_reminder = time.monotonic() + _REMINDER_SECONDS
             time.sleep(_RETRY_SECONDS)
-        if verdict.refusal:
-            raise StartupError(f"{self._leader_name} refuses this one, as {verdict.refusal}.")
+        if reply.refusal:
+            raise StartupError(f"{self._leader_name} refuses this one, as {reply.refusal}.")
         # A name may come to mean another host, and all the connections must go to this one.
         self._leader_address = channel.socket.getpeername()[:2]
         log.info(f"Joined as host {self._settings.node_rank} of {self._settings.nnodes}.")
@@ -94,7 +93,7 @@ class Follower:
         channel.send(hello)
         return channel
 
-    def _start_workers(self, workers: LocalWorkers, interface: str | None) -> None:
+    def _start_workers(self, workers: LocalWorkers, interface: str) -> None:
         store_listener = listen_for_store()
         threading.Thread(target=self._relay_store, args=(store_listener,), name="hosts", daemon=True).start()
         rendezvous = Rendezvous(store_listener.getsockname()[1], store_fd=None, interface=interface)
@@ -108,8 +107,11 @@ class Follower:
     def _relay_store(self, listener: socket.socket) -> None:
         while True:
             connection, _ = listener.accept()
-            with contextlib.suppress(OSError, StartupError):
+            try:
                 to_leader = self._connect(Hello("store", self._settings.node_rank)).socket
+            except (OSError, StartupError):
+                connection.close()
+            else:
                 threading.Thread(target=relay, args=(connection, to_leader), name="hosts", daemon=True).start()
 
     def _status(self, workers: LocalWorkers) -> FollowerStatus:
@@ -121,7 +123,7 @@ class Follower:
     def _on_status(self, status: LeaderStatus) -> None:
         self.leader_status = status
 
-    def _patience(self) -> float:
+    def _timeout_seconds(self) -> float:
         if self.leader_status.has_ended:
             return 0
         return HANG_SECONDS if self.leader_status.is_serving else STARTUP_HANG_SECONDS

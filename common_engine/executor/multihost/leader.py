@@ -14,8 +14,8 @@ from common_engine.executor.multihost.protocol import (
     Description,
     FollowerStatus,
     Hello,
+    JoinReply,
     LeaderStatus,
-    Verdict,
     exchange_statuses,
     interface_of,
     ranks_of_host,
@@ -58,7 +58,7 @@ class Leader:
         threading.Thread(target=self._accept_loop, name="hosts", daemon=True).start()
 
     @property
-    def interface(self) -> str | None:
+    def interface(self) -> str:
         """The network interface at which the followers reach this host."""
         return interface_of(self._followers[1].channel.socket)
 
@@ -146,7 +146,7 @@ class Leader:
         refusal = self._find_difference(hello.description or {})
         if not refusal and self._followers.setdefault(hello.rank, follower) is not follower:
             refusal = f"another host has joined with --node-rank {hello.rank}"
-        channel.send(Verdict(refusal))
+        channel.send(JoinReply(refusal))
         if refusal:
             log.warning(f"Refused {address}, as {refusal}.")
             channel.socket.close()
@@ -157,10 +157,10 @@ class Leader:
             if status.loss:
                 self.loss = self.loss or f"On host {hello.rank}: {status.loss}"
 
-        def patience() -> float:
+        def timeout_seconds() -> float:
             return HANG_SECONDS if self._status.is_serving else STARTUP_HANG_SECONDS
 
-        ending = exchange_statuses(channel, lambda: self._status, on_status, patience)
+        ending = exchange_statuses(channel, lambda: self._status, on_status, timeout_seconds)
         self.loss = self.loss or f"Host {hello.rank} at {address.removeprefix('::ffff:')} {ending}."
 
     def _find_difference(self, description: Description) -> str | None:

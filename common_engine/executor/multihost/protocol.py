@@ -20,6 +20,7 @@ from common_engine.executor.multiproc.channel import Channel
 from common_engine.executor.multiproc.messages import wire_type
 from common_engine.frontend.model_identity import config_digest
 from common_engine.protocol.fingerprint import weights_digest
+from common_engine.support.errors import StartupError
 from common_engine.worker.interface import WorkerConfig
 
 # A host waits this long for the others, which may first have to download hundreds of gigabytes.
@@ -44,7 +45,7 @@ class Hello(NamedTuple):
 
 
 @wire_type
-class Verdict(NamedTuple):
+class JoinReply(NamedTuple):
     """The leader's reply to a "host" connection."""
 
     refusal: str | None
@@ -82,7 +83,10 @@ def ranks_of_host(settings: NodeSettings, node_rank: int) -> range:
 
 
 def exchange_statuses(
-    channel: Channel, own_status: Callable[[], object], on_status: Callable[[Any], None], patience: Callable[[], float]
+    channel: Channel,
+    own_status: Callable[[], object],
+    on_status: Callable[[Any], None],
+    timeout_seconds: Callable[[], float],
 ) -> str:
     """Returns how the connection ended. It adds up intervals, so the time that this host was frozen does not count."""
     channel.socket.settimeout(HANDSHAKE_SECONDS)
@@ -96,7 +100,7 @@ def exchange_statuses(
     threading.Thread(target=send_loop, name="hosts", daemon=True).start()
     silent_seconds = 0.0
     try:
-        while silent_seconds < patience():
+        while silent_seconds < timeout_seconds():
             if not channel.is_readable(STATUS_SECONDS):
                 silent_seconds += STATUS_SECONDS
                 continue
@@ -130,8 +134,10 @@ def relay(first: socket.socket, second: socket.socket) -> None:
         backwards.join()
 
 
-def interface_of(connection: socket.socket) -> str | None:
+def interface_of(connection: socket.socket) -> str:
     """Returns the name of the network interface that has this end's address."""
     address = connection.getsockname()[0].removeprefix("::ffff:")
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, entries in interfaces if any(each.address == address for each in entries)), None)
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    raise StartupError(f"No network interface has the address {address}. Give --host and --master-addr one that does.")

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-_STATE = struct.Struct("<qqqdqqd")
+_STATE = struct.Struct("<qqqqdqqd")
 _REPEAT_SECONDS = 0.1
 
 
@@ -28,7 +28,8 @@ class Phase(enum.IntEnum):
 class RankState(NamedTuple):
     epoch: int = 0  # how often the workers have connected anew, after a failed step
     num_steps: int = 0  # those that the rank has started in this epoch, empty ones too
-    cpu_seconds: float = 0  # its workers'
+    failed_step: int = 0  # the index of the step that ended the previous epoch
+    cpu_seconds: float = 0  # the time that the rank's workers have spent on steps
     phase: int = Phase.LOADING
     num_step_tokens: int = 0  # in the larger of its last two steps, since a rank may be one step ahead of another
     strictest_tpot: float = math.inf

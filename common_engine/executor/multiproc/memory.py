@@ -14,7 +14,7 @@ class WorkerMemory:
     """Implements `BlockMemory`, for swap and the store, by assembling whole blocks from the workers' shards."""
 
     def __init__(self, workers: WorkerGroup, layout: BlockLayout, shards: Sequence[KVShard]) -> None:
-        """`shards` has each rank's."""
+        """`shards` has the part of a block that each rank holds."""
         self.block_bytes = layout.block_bytes
         self._workers = workers
         self._layout = layout

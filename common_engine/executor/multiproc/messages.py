@@ -59,6 +59,8 @@ class StepFailure(NamedTuple):
     """A step has failed in one worker, and the others may be waiting for it in a collective. All must connect anew."""
 
     epoch: int  # This counts how often they have done that already.
+    step_index: int  # among the steps of that epoch
+    message: str
 
 
 @wire_type

@@ -66,7 +66,7 @@ class WorkerAPI(Protocol):
         """Says that the steps from here on are real ones, whose tokens count towards the experts' loads."""
 
     def forward(self, inputs: InputBatch) -> None:
-        """If this or one of the next three fails, it sends a `StepFailure`, and skips them until `reconnect`."""
+        """If any part of a step fails, the worker sends a `StepFailure`, and skips all steps until `reconnect`."""
 
     def run_empty_step(self) -> None:
         """Serves the tokens that other data-parallel ranks send to this worker's experts."""
@@ -80,8 +80,8 @@ class WorkerAPI(Protocol):
     async def abort_collectives(self, epoch: int) -> None:
         """Frees the step thread if it waits for another worker in this epoch."""
 
-    def reconnect(self, epoch: int) -> str | None:
-        """Forms a new process group. Returns the error that this worker had, unless that only came from another."""
+    def reconnect(self, epoch: int) -> None:
+        """Forms a new process group with all the other workers."""
 
     def wait_for_steps(self) -> None:
         """Does nothing. Its reply shows that the steps that were sent before it have run."""

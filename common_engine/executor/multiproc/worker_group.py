@@ -108,8 +108,8 @@ class WorkerGroup:
         # This includes the other data-parallel ranks' workers, since these wait while those compute.
         self.cpu_seconds = 0.0
         self.expert_stats = ExpertStats()
-        # This is called with the epoch of each `StepFailure`, before any later reply of that worker is seen.
-        self.on_step_failure: Callable[[int], None] = lambda epoch: None
+        # This is called before any later reply of that worker is seen.
+        self.on_step_failure: Callable[[StepFailure], None] = lambda failure: None
         self._processes = processes
         self._call_ids = itertools.count()
         self._steps = _Outbox([link.channels.steps for link in links])
@@ -168,7 +168,7 @@ class WorkerGroup:
     def _receive_loop(self, rank: int, channel: Channel) -> None:
         while isinstance(message := channel.receive(), Reply | StepFailure):
             if isinstance(message, StepFailure):
-                self.on_step_failure(message.epoch)
+                self.on_step_failure(message)
                 continue
             with self._lock:
                 reply = self._pending.pop((rank, message.id), None)

@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, Protocol
 
-from common_engine.executor.multiproc.channel import WorkerChannels
+from common_engine.executor.multiproc.channel import Channel, WorkerChannels
 from common_engine.executor.multiproc.messages import Call, Crash, Reply
 from common_engine.support.errors import EngineLost, StartupError, first_line
 from common_engine.support.watchdog import thread_clock
@@ -51,7 +51,7 @@ class WorkerServer:
             self._channels.transfers.send(Crash(str(error), traceback=""))
         elif call.id is not None:
             reply = Reply(call.id, value=done.result()) if error is None else Reply(call.id, error=error)
-            self._channels.transfers.send(reply)
+            _reply(self._channels.transfers, reply)
 
     def _on_step_done(self, call: Call, done: Future[Any]) -> None:
         error = done.exception()
@@ -64,7 +64,15 @@ class WorkerServer:
         if isinstance(value, Future):
             value.add_done_callback(partial(self._on_step_done, call))
         elif call.id is not None:
-            self._channels.steps.send(Reply(call.id, value))
+            _reply(self._channels.steps, Reply(call.id, value))
+
+
+def _reply(channel: Channel, reply: Reply) -> None:
+    try:
+        channel.send(reply)
+    except TypeError as error:
+        # A future's callback would swallow this, and the node would wait for the reply forever.
+        channel.send(Crash(first_line(error), "".join(traceback.format_exception(error))))
 
 
 def _bind(service: _Extensible, call: Call) -> Callable[[], Any]:

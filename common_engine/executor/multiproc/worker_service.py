@@ -1,6 +1,7 @@
 """The worker's implementation of `WorkerAPI`, whose docstrings give each method's contract."""
 
 import asyncio
+import gc
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -48,8 +49,8 @@ class WorkerService(WorkerAPI):
         self._process_group: ProcessGroup = create_process_group(start.worker_config, start.layout)
         self._is_loaded = False
         self._epoch = 0
+        self._num_steps = 0  # in this epoch
         self._has_failed = False
-        self._own_error: str | None = None
         # This thread waits for the sampler's output, so that the step thread can queue the next step meanwhile.
         self._output_thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="outputs")
         self._clocks = [step_clock, self._output_thread.submit(thread_clock).result()]
@@ -87,10 +88,12 @@ class WorkerService(WorkerAPI):
             self._worker.expert_parallel.start_counting()
 
     def forward(self, inputs: InputBatch) -> None:
+        self._num_steps += 1
         self._attempt(partial(self._runner.forward, inputs))
 
     @torch.inference_mode()
     def run_empty_step(self) -> None:
+        self._num_steps += 1
         # A pipeline stage may have no layer with experts.
         if self._worker.expert_parallel:
             self._attempt(self._worker.expert_parallel.run_empty_step)
@@ -104,21 +107,22 @@ class WorkerService(WorkerAPI):
     async def abort_collectives(self, epoch: int) -> None:
         await asyncio.to_thread(self._process_group.abort, epoch)
 
-    def reconnect(self, epoch: int) -> str | None:
+    def reconnect(self, epoch: int) -> None:
+        if self._is_on_gpu:
+            # The graphs hold collectives of the old group, and its abort waits for them to be freed.
+            self._runner.forget_graphs()
+            gc.collect()
         self._process_group.abort(self._epoch)
         # This raises after a fault that leaves CUDA unusable, and the worker then ends.
         self._runner.synchronize()
-        # The graphs hold collectives of the old group.
-        self._runner.forget_graphs()
         self._process_group.disconnect()
+        self._epoch = epoch
+        self._num_steps = 0
+        self._has_failed = False
+        self._connect()
         if self._worker.expert_parallel:
             self._worker.expert_parallel.reset()
-        self._epoch = epoch
-        self._connect()
-        own_error = self._own_error
-        self._has_failed = False
-        self._own_error = None
-        return own_error
+        self._runner.capture_largest_graph_again()
 
     def wait_for_steps(self) -> None:
         pass
@@ -145,7 +149,7 @@ class WorkerService(WorkerAPI):
         self.extension = self._start.make_extension(self._kv_cache, self._start.layout.global_rank)
 
     def _connect(self) -> None:
-        self._process_group.connect(self._store, "nccl" if self._is_on_gpu else "gloo", self._epoch)
+        self._process_group.connect(self._store, torch.device("cuda" if self._is_on_gpu else "cpu"), self._epoch)
 
     def _attempt(self, part_of_step: Callable[[], T]) -> T | None:
         if self._has_failed:
@@ -157,9 +161,8 @@ class WorkerService(WorkerAPI):
         except Exception as error:
             self._has_failed = True
             if not isinstance(error, CommunicationError) and not self._process_group.is_aborted:
-                self._own_error = first_line(error)
                 log.warning("This worker's part of a step has failed.", exc_info=True)
-            self._report_failure(StepFailure(self._epoch))
+            self._report_failure(StepFailure(self._epoch, self._num_steps - 1, first_line(error)))
             return None
 
     def _collect(self, wait_for_output: Callable[[], SamplerOutput] | None) -> Future[SamplerOutput | None]:
