@@ -13,7 +13,9 @@ from common_engine.distributed.cuda import open_device
 from common_engine.distributed.device_selection import find_gpus
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.distributed.process_group import ProcessGroup
+from common_engine.executor.multiproc import local_workers
 from common_engine.executor.multiproc.local_workers import LOOPBACK
+from tests.support import faulty_workers
 from tests.support.device import DEVICE, ON_GPU, TRITON, needs_gpu
 from tests.support.drafters import draft_regardless, train
 from tests.support.models import BLOCK_BYTES, FAMILIES, lora_modules, random_prompt, save_tiny_model
@@ -78,6 +80,18 @@ def test_a_deterministic_split_model_is_bit_identical_to_a_single_process(tmp_pa
     llms = LLM(tmp_path, **settings), LLM(tmp_path, tensor_parallel_size=2, **settings | experts)
     single, split = (exact(generate(llm, [5, 6, 7], seed=1, max_tokens=3, logprobs=3)) for llm in llms)
     assert split == single
+
+
+def test_workers_connect_anew_after_an_error_in_one_and_give_the_same_tokens(tiny_model, monkeypatch):
+    if ON_GPU and len(find_gpus()[0]) < 2:
+        pytest.skip("this needs two GPUs")
+    monkeypatch.setattr(local_workers, "_run_worker", faulty_workers.run_worker)
+    monkeypatch.setenv("FAULTY_RANK", "1")
+    llm = LLM(tiny_model, tensor_parallel_size=2, deterministic=True, dtype="float16", **SMALL)
+    before = exact(generate(llm, [5, 6, 7], seed=1, max_tokens=2, logprobs=3))
+    with pytest.raises(RuntimeError, match="no room for the test's prompt"):
+        generate(llm, [faulty_workers.FAILS_IN_A_WORKER, 5])
+    assert exact(generate(llm, [5, 6, 7], seed=1, max_tokens=2, logprobs=3)) == before
 
 
 @pytest.mark.parametrize("family", [*(FAMILIES if ON_GPU else ["Qwen3Moe"]), "Gemma2"])
