@@ -107,7 +107,7 @@ def _run_engine_node(
     if settings.node_rank > 0:
         from common_engine.node.worker_host import WorkerHost
 
-        _run_node(lambda: WorkerHost(settings, *open_directory(settings), worker_extension(settings)))
+        _run_node(lambda: WorkerHost(settings, *open_directory(settings), worker_extension))
     if role == "prefill":
         from prefill_node.main import build_node
     else:

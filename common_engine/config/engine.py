@@ -73,6 +73,11 @@ class NodeSettings(HostSettings, TransferSettings, EngineSettings, ClusterSettin
             raise StartupError(f"--kv-port must leave room for {num_workers} ports, one for each worker.")
         if self.port + self.data_parallel_size - 1 > 65535:
             raise StartupError(f"--port must leave room for {self.data_parallel_size} ports, one for each rank.")
+        if self.port and 0 < self.kv_port - self.port < self.data_parallel_size:
+            raise StartupError(
+                f"--kv-port must be {self.port + self.data_parallel_size} or more, "
+                "since the data-parallel ranks take the ports from --port on."
+            )
         if self.nnodes > 1 and is_loopback(self.host) and not is_loopback(self.master_addr or self.host):
             raise StartupError(
                 f"The other hosts cannot reach --host {self.host}. Give this host's address, or 0.0.0.0."

@@ -104,7 +104,8 @@ class ParallelSettings(Settings):
         super().__post_init__()
         if self.data_parallel_size > 1 and not self.enable_expert_parallel:
             raise StartupError(
-                "--data-parallel-size needs --enable-expert-parallel. For independent replicas, start more nodes."
+                "--data-parallel-size needs a model with experts, and --enable-expert-parallel. "
+                "For independent replicas, start more nodes."
             )
         if self.enable_eplb and not self.enable_expert_parallel:
             raise StartupError("--enable-eplb needs --enable-expert-parallel. Add that, or drop it.")
@@ -153,5 +154,7 @@ class HostSettings(Settings):
             raise StartupError(f"--node-rank is {self.node_rank}, and must be below --nnodes, which is {self.nnodes}.")
         if self.node_rank > 0 and not self.master_addr:
             raise StartupError("--node-rank needs --master-addr, the address of host 0.")
+        if self.master_addr and self.master_addr.count(":") == 1:
+            raise StartupError("--master-addr takes no port. Give that as --master-port.")
         if self.master_addr and self.nnodes == 1:
             raise StartupError("--master-addr is for several hosts. Add --nnodes, or drop it.")

@@ -204,9 +204,10 @@ def _num_redundant_experts(settings: EngineSettings, config: ModelConfig) -> int
         return num_to_fill_up + ep_size
     most = num_experts * (ep_size - 1)
     if settings.num_redundant_experts not in range(num_to_fill_up, most + 1, ep_size):
+        choices = f"{num_to_fill_up} plus a multiple" if num_to_fill_up else "a multiple"
         raise StartupError(
             f"--num-redundant-experts is {settings.num_redundant_experts}, but {ep_size} workers must share those and "
-            f"{num_experts} experts evenly. Choose {num_to_fill_up} plus a multiple of {ep_size}, up to {most}."
+            f"{num_experts} experts evenly. Choose {choices} of {ep_size}, up to {most}."
         )
     return settings.num_redundant_experts
 

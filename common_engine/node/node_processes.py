@@ -30,6 +30,7 @@ from common_engine.executor.multiproc.local_workers import (
     listen_for_store,
 )
 from common_engine.executor.multiproc.worker_api import MakeExtension
+from common_engine.executor.multiproc.worker_group import HANG_SECONDS
 from common_engine.protocol.membership import ClusterToken
 from common_engine.support.resources import usable_memory
 from common_engine.worker.interface import WorkerConfig
@@ -80,13 +81,15 @@ class RankProcesses:
         return self
 
     def announce_serving(self) -> None:
-        pass
+        self.peers.publish(phase=Phase.SERVING)
 
     def describe_loss(self) -> str | None:
         return None
 
     def kill(self, cause: str | None) -> None:
-        """The workers end when their channels close."""
+        """The workers end when their channels close, and rank 0 reports the cause."""
+        if cause:
+            self.peers.publish(failure=cause.encode())
 
     def join(self) -> None:
         pass
@@ -142,12 +145,13 @@ class NodeProcesses(RankProcesses):
         return self
 
     def announce_serving(self) -> None:
+        super().announce_serving()
         if self._leader:
             self._leader.announce_serving()
 
     def describe_loss(self) -> str | None:
         remote_loss = self._leader.loss if self._leader else None
-        return remote_loss or describe_first_loss([*self._ranks, *self._workers.processes])
+        return remote_loss or self._failure_of_a_rank() or describe_first_loss([*self._ranks, *self._workers.processes])
 
     def kill(self, cause: str | None) -> None:
         if cause is None:
@@ -164,6 +168,17 @@ class NodeProcesses(RankProcesses):
 
     def join(self) -> None:
         self._workers.join()
+
+    def _failure_of_a_rank(self) -> str | None:
+        # A rank cannot know that another process was killed, and would blame whichever worker then hung up on it.
+        if any(process.was_killed for process in (*self._ranks, *self._workers.processes)):
+            return None
+        for dp_rank, state in self.peers.others.items():
+            if state.failure:
+                return state.failure.decode(errors="replace")
+            if state.phase >= Phase.SERVING and self.peers.silent_seconds[dp_rank] >= HANG_SECONDS:
+                return f"{self._ranks[dp_rank - 1].name} has not answered for {HANG_SECONDS:.0f} s."
+        return None
 
     def _start_rank(self, dp_rank: int, links: list[WorkerLink], *, is_on_gpus: bool) -> None:
         settings = self._settings

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import signal
+from collections.abc import Callable
 
 from common_engine.checkpoint.commit_agreement import pin_model_and_adapters
 from common_engine.checkpoint.files import Checkpoint
@@ -17,7 +19,7 @@ from common_engine.loading.read_ahead import ReadAhead
 from common_engine.protocol.membership import ClusterToken, Directory
 from common_engine.protocol.rpc import add_health_checks, new_server
 from common_engine.support.daemon_thread import in_daemon_thread
-from common_engine.support.network import join_address, listen
+from common_engine.support.network import is_wildcard, join_address, listen
 from common_engine.support.no_torch import hide_torch
 from common_engine.support.resources import usable_memory
 
@@ -26,12 +28,16 @@ log = logging.getLogger("baton.node")
 
 class WorkerHost:
     def __init__(
-        self, settings: NodeSettings, directory: Directory, token: ClusterToken, make_extension: MakeExtension
+        self,
+        settings: NodeSettings,
+        directory: Directory,
+        token: ClusterToken,
+        extension_for: Callable[[NodeSettings], MakeExtension],
     ) -> None:
         self._settings = settings
         self._directory = directory
         self._token = token
-        self._make_extension = make_extension
+        self._extension_for = extension_for
         self._follower = Follower(settings, token)
 
     async def run_until_signalled(self) -> None:
@@ -62,9 +68,14 @@ class WorkerHost:
         settings = pin_model_and_adapters(self._settings, self._directory)
         preflight, worker_config, _ = plan_load(settings, Checkpoint.open(settings), memory_bytes)
         description = describe(settings, worker_config, ReadAhead(preflight.files).digests())
-        self._follower.run(
-            LocalWorkers(worker_config, preflight.memory_plan.parallel, self._make_extension), description
-        )
+
+        def make_workers(own_address: str) -> LocalWorkers:
+            # A host's name may not resolve on other machines, and this address is known to work.
+            default_host = own_address if is_wildcard(settings.host) else settings.host
+            advertised = dataclasses.replace(settings, advertise_host=settings.advertise_host or default_host)
+            return LocalWorkers(worker_config, preflight.memory_plan.parallel, self._extension_for(advertised))
+
+        self._follower.run(make_workers, description)
 
     def _is_ready(self) -> bool:
         return self._follower.leader_status.is_serving

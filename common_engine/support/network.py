@@ -30,12 +30,16 @@ def join_address(host: str, port: int) -> str:
 
 def reachable_host(host: str) -> str:
     """Returns the name under which other machines reach a server that listens on `host`."""
-    return socket.gethostname() if host in _WILDCARDS else host
+    return socket.gethostname() if is_wildcard(host) else host
 
 
 def local_host(host: str) -> str:
     """Returns the name under which this machine reaches a server that listens on `host`."""
-    return "127.0.0.1" if host in _WILDCARDS else host
+    return "127.0.0.1" if is_wildcard(host) else host
+
+
+def is_wildcard(host: str) -> bool:
+    return host in _WILDCARDS
 
 
 def is_loopback(host: str) -> bool:

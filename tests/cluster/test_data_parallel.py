@@ -144,3 +144,16 @@ def test_the_loss_of_one_rank_ends_them_all_and_counts_as_one_failover(model, si
         assert node.wait(10) == 1
         assert f"baton: error: Data-parallel rank 1 (pid {pid}) was ended by SIGKILL." in node.log
         assert psutil.wait_procs(descendants, timeout=5)[1] == []
+
+
+@pytest.mark.parametrize("frozen", ["Data-parallel rank 1", "Worker 1"])
+def test_a_process_that_freezes_in_an_idle_group_is_named_and_ends_them_all(model, tmp_path, frozen):
+    with Cluster(tmp_path, model) as cluster:
+        node = cluster.start("decode", "decode", **TWO_RANKS)
+        api = cluster.router()
+        api.wait_for_nodes("decode", "decode-dp1")
+        rank = api.nodes()["decode-dp1"]
+        pid = rank["workers"][0] if frozen == "Worker 1" else rank["pid"]
+        os.kill(pid, signal.SIGSTOP)
+        assert node.wait(20) == 1
+        assert node.log.splitlines()[-1] == f"baton: error: {frozen} (pid {pid}) has not answered for 5 s."

@@ -77,7 +77,9 @@ def test_the_real_model_on_two_hosts_hands_off_with_a_plain_node(two_hosts, real
 def test_deepseek_with_wide_expert_parallelism_hands_off_with_a_plain_node(two_hosts, tmp_path, role, other_role):
     model = save_tiny_model(tmp_path / "model", **FAMILIES["DeepseekV3"])
     cluster, api = two_hosts(model)
-    cluster.start_group(role, tensor_parallel_size=2, data_parallel_size=2, enable_expert_parallel=True)
+    sizes = {"tensor_parallel_size": 2, "data_parallel_size": 2, "enable_expert_parallel": True}
+    cluster.start_host(role, 0, **sizes)
+    cluster.start_host(role, 1, host="0.0.0.0", **sizes)
     cluster.start_plain(other_role, "plain")
     llm = LLM(model, kv_cache_size="16MiB")
     api.wait_for_nodes("first", "first-dp1", "plain")
@@ -121,16 +123,34 @@ def test_a_group_that_loses_a_host_or_a_link_exits_and_forms_again_and_no_token_
         assert all(message in host.log for host in hosts if host.wait() == 1)
 
 
+def test_a_host_can_be_replaced_until_all_have_joined_and_then_all_notice_a_frozen_one(two_hosts, tiny_model):
+    cluster, api = two_hosts(tiny_model)
+    group = {"nnodes": 3, "pipeline_parallel_size": 3, "master_addr": "10.99.0.2"}
+    on_second_host = cluster.network.settings("second") | group
+    leader = cluster.start("decode", "first", **cluster.network.settings("first") | group)
+    early = cluster.start("decode", "early", node_rank=1, **on_second_host)
+    early.wait_for_log("Joined as host 1 of 3.")
+    early.kill()
+    leader.wait_for_log("Waiting for it to join again.")
+    followers = [cluster.start("decode", f"host-{rank}", node_rank=rank, **on_second_host) for rank in (1, 2)]
+    api.wait_for_nodes("first")
+    leader.signal(signal.SIGSTOP)
+    assert [follower.wait(20) for follower in followers] == [1, 1]
+    assert all("has not answered for 5 s." in follower.log for follower in followers)
+    leader.kill()
+
+
 def test_a_group_admits_only_its_like_and_drains_when_any_host_is_told_to(two_hosts, tiny_model, llm, tmp_path):
     cluster, api = two_hosts(tiny_model)
     sizes = {"tensor_parallel_size": 2, "swap_space": "1MiB"}
-    leader = cluster.start_host("decode", 0, **sizes)
+    leader = cluster.start_host("decode", 0, advertise_host="10.99.0.2", **sizes)
     leader.wait_for_log("Waiting at 10.99.0.2:29501 for the hosts with --node-rank 1.")
     with socket.create_connection(("10.99.0.2", 29501)) as stranger:
         stranger.sendall(b"GET / HTTP/1.1\r\n" * 20)
         leader.wait_for_log("Refused 10.99.0.1, which does not hold the cluster token.")
     for change, message in [
         ({"cluster_token": "another"}, "holds another cluster token."),
+        ({"advertise_host": "10.99.0.2"}, "--advertise-host is 10.99.0.2 on both, and each needs its own"),
         ({"block_size": 32}, "refuses this one, as --block-size is 16 on host 0, and 32 on the host"),
         ({"model": save_tiny_model(tmp_path / "other", seed=1)}, "refuses this one, as the weights' digest is"),
     ]:

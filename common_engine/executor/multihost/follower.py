@@ -4,6 +4,7 @@ import logging
 import socket
 import threading
 import time
+from collections.abc import Callable
 
 from common_engine.config import NodeSettings
 from common_engine.executor.multihost.handshake import HANDSHAKE_SECONDS, WrongToken, authenticate
@@ -16,6 +17,7 @@ from common_engine.executor.multihost.protocol import (
     LeaderStatus,
     exchange_statuses,
     interface_of,
+    own_address,
     ranks_of_host,
     relay,
 )
@@ -42,9 +44,13 @@ class Follower:
         self._leader_address = (settings.master_addr, settings.master_port)
         self._leader_name = f"Host 0 at {join_address(*self._leader_address)}"
 
-    def run(self, workers: LocalWorkers, description: Description) -> None:
-        """Returns when host 0 has stopped, and raises EngineLost if the node has failed."""
+    def run(self, make_workers: Callable[[str], LocalWorkers], description: Description) -> None:
+        """Returns when host 0 has stopped, and raises EngineLost if the node has failed.
+
+        `make_workers` takes the address at which host 0 sees this host.
+        """
         channel = self._join(description)
+        workers = make_workers(own_address(channel.socket))
         try:
             self._start_workers(workers, interface_of(channel.socket))
             ending = exchange_statuses(channel, lambda: self._status(workers), self._on_status, self._timeout_seconds)
@@ -55,13 +61,15 @@ class Follower:
             raise EngineLost(f"{self._leader_name} has stopped the node: {self.leader_status.failure}")
         if not self.leader_status.has_ended:
             raise EngineLost(f"{self._leader_name} {ending}.")
+        log.info(f"{self._leader_name} has stopped the node.")
 
     def _join(self, description: Description) -> Channel:
+        hello = Hello("host", self._settings.node_rank, description, self._settings.advertise_host)
         deadline = time.monotonic() + JOIN_SECONDS
         next_reminder = 0.0
         while True:
             try:
-                channel = self._connect(Hello("host", self._settings.node_rank, description))
+                channel = self._connect(hello)
                 reply = channel.receive()
                 if not isinstance(reply, JoinReply):
                     raise ConnectionError("the connection was closed")

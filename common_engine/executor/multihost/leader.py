@@ -18,6 +18,7 @@ from common_engine.executor.multihost.protocol import (
     LeaderStatus,
     exchange_statuses,
     interface_of,
+    own_address,
     ranks_of_host,
     relay,
 )
@@ -53,6 +54,8 @@ class Leader:
         self._status = LeaderStatus()
         self._followers: dict[int, _Follower] = {}
         self._worker_channels: dict[tuple[int, str], Channel] = {}  # The key is a rank and a purpose.
+        self._links: list[WorkerLink] = []  # This is empty until all the followers have joined.
+        self._membership_lock = threading.Lock()
         self._handshakes = threading.Semaphore(_MAX_HANDSHAKES)
         self._listener = listen(settings.host, settings.master_port, "--master-port")
         threading.Thread(target=self._accept_loop, name="hosts", daemon=True).start()
@@ -68,10 +71,9 @@ class Leader:
 
     def wait_for_workers(self) -> list[WorkerLink]:
         """Returns the links to the other hosts' workers, in the order of their ranks."""
-        node_ranks = range(1, self._settings.nnodes)
         deadline = time.monotonic() + JOIN_SECONDS
         next_reminder = 0.0
-        while missing := ", ".join(str(node_rank) for node_rank in node_ranks if not self._has_joined(node_rank)):
+        while missing := ", ".join(map(str, self._link_unless_any_is_missing())):
             if self.loss:
                 raise EngineLost(self.loss)
             if time.monotonic() > deadline:
@@ -81,21 +83,48 @@ class Leader:
                 log.info(f"Waiting at {address} for the hosts with --node-rank {missing}.")
                 next_reminder = time.monotonic() + _REMINDER_SECONDS
             time.sleep(_POLL_SECONDS)
-        return [link for node_rank in node_ranks for link in self._links_of(node_rank)]
+        return self._links
 
     def announce_serving(self) -> None:
-        self._status = self._status._replace(is_serving=True)
+        self._announce(self._status._replace(is_serving=True))
 
     def end(self, failure: str | None) -> None:
         """Tells the followers to exit."""
-        self._status = LeaderStatus(has_ended=True, failure=failure)
+        self._announce(LeaderStatus(has_ended=True, failure=failure))
         Channel(self._listener).shut_down()
+
+    def _announce(self, status: LeaderStatus) -> None:
+        self._status = status
         for follower in list(self._followers.values()):
-            follower.channel.send(self._status)
+            follower.channel.send(status)
+
+    def _link_unless_any_is_missing(self) -> list[int]:
+        """Returns the ranks of the hosts that have yet to join."""
+        node_ranks = range(1, self._settings.nnodes)
+        with self._membership_lock:
+            missing = [node_rank for node_rank in node_ranks if not self._has_joined(node_rank)]
+            if not missing:
+                self._links = [link for node_rank in node_ranks for link in self._links_of(node_rank)]
+        return missing
+
+    def _on_follower_lost(self, node_rank: int, cause: str) -> None:
+        """Until all the hosts have joined, no worker has begun to load, so another host can take its place."""
+        with self._membership_lock:
+            if self._links:
+                self.loss = self.loss or cause
+                return
+            log.warning(f"{cause} Waiting for it to join again.")
+            for key in self._channel_keys(node_rank):
+                if channel := self._worker_channels.pop(key, None):
+                    channel.socket.close()
+            self._followers.pop(node_rank).channel.socket.close()
+
+    def _channel_keys(self, node_rank: int) -> list[tuple[int, str]]:
+        return [(rank, name) for rank in ranks_of_host(self._settings, node_rank) for name in WorkerChannels._fields]
 
     def _has_joined(self, node_rank: int) -> bool:
         follower = self._followers.get(node_rank)
-        keys = [(rank, name) for rank in ranks_of_host(self._settings, node_rank) for name in WorkerChannels._fields]
+        keys = self._channel_keys(node_rank)
         return bool(follower and follower.status) and all(key in self._worker_channels for key in keys)
 
     def _links_of(self, node_rank: int) -> list[WorkerLink]:
@@ -133,7 +162,7 @@ class Leader:
         if not isinstance(hello, Hello):
             connection.close()
         elif hello.purpose == "host":
-            self._serve_follower(channel, hello, address)
+            self._serve_follower(channel, hello, address.removeprefix("::ffff:"))
         elif hello.purpose == "store":
             with contextlib.suppress(OSError):
                 relay(connection, socket.create_connection(("127.0.0.1", self._store_port)))
@@ -144,6 +173,9 @@ class Leader:
     def _serve_follower(self, channel: Channel, hello: Hello, address: str) -> None:
         follower = _Follower(channel)
         refusal = self._find_difference(hello.description or {})
+        is_other_machine = address != own_address(channel.socket)
+        if is_other_machine and hello.advertise_host and hello.advertise_host == self._settings.advertise_host:
+            refusal = f"--advertise-host is {hello.advertise_host} on both, and each needs its own"
         if not refusal and self._followers.setdefault(hello.rank, follower) is not follower:
             refusal = f"another host has joined with --node-rank {hello.rank}"
         channel.send(JoinReply(refusal))
@@ -161,7 +193,7 @@ class Leader:
             return HANG_SECONDS if self._status.is_serving else STARTUP_HANG_SECONDS
 
         ending = exchange_statuses(channel, lambda: self._status, on_status, timeout_seconds)
-        self.loss = self.loss or f"Host {hello.rank} at {address.removeprefix('::ffff:')} {ending}."
+        self._on_follower_lost(hello.rank, f"Host {hello.rank} at {address} {ending}.")
 
     def _find_difference(self, description: Description) -> str | None:
         for name, own in self._description.items():

@@ -42,6 +42,7 @@ class Hello(NamedTuple):
     purpose: Literal["host", "steps", "transfers", "store"]
     rank: int  # the host's for "host", and otherwise the worker's
     description: Description | None = None
+    advertise_host: str | None = None
 
 
 @wire_type
@@ -73,7 +74,7 @@ def describe(settings: NodeSettings, worker_config: WorkerConfig, file_digests: 
         "the weights' digest": weights_digest(file_digests),
         "the config's digest": config_digest(worker_config.checkpoint),
         "the adapters' digests": str(sorted(adapter.digest for adapter in worker_config.adapters)),
-        **{flag(name): str(value) for name, value in flags.items()},
+        **{flag(name): "not set" if value is None else str(value) for name, value in flags.items()},
         "the layers that the drafter reads": str(worker_config.aux_layers),
     }
 
@@ -134,9 +135,14 @@ def relay(first: socket.socket, second: socket.socket) -> None:
         backwards.join()
 
 
+def own_address(connection: socket.socket) -> str:
+    address: str = connection.getsockname()[0]
+    return address.removeprefix("::ffff:")
+
+
 def interface_of(connection: socket.socket) -> str:
     """Returns the name of the network interface that has this end's address."""
-    address = connection.getsockname()[0].removeprefix("::ffff:")
+    address = own_address(connection)
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             return name

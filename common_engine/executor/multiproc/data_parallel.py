@@ -14,15 +14,16 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-_STATE = struct.Struct("<qqqqdqqd")
+_STATE = struct.Struct("<qqqqdqqd256p")
 _REPEAT_SECONDS = 0.1
 
 
 class Phase(enum.IntEnum):
     LOADING = 0
     LOADED = 1
-    DRAINING = 2
-    DRAINED = 3
+    SERVING = 2
+    DRAINING = 3
+    DRAINED = 4
 
 
 class RankState(NamedTuple):
@@ -33,6 +34,7 @@ class RankState(NamedTuple):
     phase: int = Phase.LOADING
     num_step_tokens: int = 0  # in the larger of its last two steps, since a rank may be one step ahead of another
     strictest_tpot: float = math.inf
+    failure: bytes = b""  # why the rank is about to exit, in UTF-8
 
 
 class DataParallelPeers:
@@ -43,6 +45,8 @@ class DataParallelPeers:
         self.dp_rank = dp_rank
         self.own = RankState()
         self.others = {rank: RankState() for rank in range(len(outboxes)) if rank != dp_rank}
+        # These add up intervals, so the time that this process was frozen does not count.
+        self.silent_seconds = dict.fromkeys(self.others, 0.0)
         self._inbox = inbox
         self._outboxes = outboxes
         self._lock = threading.Lock()
@@ -92,9 +96,12 @@ class DataParallelPeers:
         while True:
             rank, *fields = _STATE.unpack(self._inbox.recv(_STATE.size))
             self.others[rank] = RankState(*fields)
+            self.silent_seconds[rank] = 0
             on_change()
 
     def _repeat_loop(self) -> None:
         while True:
             time.sleep(_REPEAT_SECONDS)
             self.publish()
+            for rank in self.others:
+                self.silent_seconds[rank] += _REPEAT_SECONDS

@@ -91,7 +91,7 @@ def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(rea
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"data_parallel_size": 2}, "needs --enable-expert-parallel. For independent replicas"),
+        ({"data_parallel_size": 2}, "and --enable-expert-parallel. For independent replicas"),
         ({"data_parallel_size": 2, "enable_expert_parallel": True}, "needs a router"),
         ({"enable_eplb": True}, "--enable-eplb needs --enable-expert-parallel"),
         ({"enable_eplb": True, "enable_expert_parallel": True}, "needs several workers"),
