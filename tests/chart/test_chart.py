@@ -399,6 +399,7 @@ def test_it_works_as_a_subchart_under_an_alias(tmp_path):
         ({"flags": {"placement": "local"}, "planner": {"enabled": True}}, "get no work"),
         ({"httpRoute": {"enabled": True}}, "needs parentRefs"),
         ({"decode": {"flags": {"nnodes": 2}}}, "which nnodes of 2 does not divide"),
+        ({"decode": {"flags": {"data-parallel-size": 2}}}, "needs enable-expert-parallel"),
         ({"decode": {"flags": {"node-rank": 1}}}, "node-rank"),
         ({"flags": TWO_HOSTS, "decode": {"strategy": {"type": "Recreate"}}}, "is for a Deployment"),
         ({"flags": TWO_HOSTS, "decode": {"disruptionBudget": {"maxUnavailable": "50%"}}}, "counts groups"),

@@ -123,8 +123,8 @@ def test_a_group_that_loses_a_host_or_a_link_exits_and_forms_again_and_no_token_
         assert all(message in host.log for host in hosts if host.wait() == 1)
 
 
-def test_a_host_can_be_replaced_until_all_have_joined_and_then_all_notice_a_frozen_one(two_hosts, tiny_model):
-    cluster, api = two_hosts(tiny_model)
+def test_a_host_can_be_replaced_until_all_have_joined_and_then_all_notice_a_frozen_one(two_hosts, tmp_path):
+    cluster, api = two_hosts(save_tiny_model(tmp_path / "model", num_hidden_layers=3))
     group = {"nnodes": 3, "pipeline_parallel_size": 3, "master_addr": "10.99.0.2"}
     on_second_host = cluster.network.settings("second") | group
     leader = cluster.start("decode", "first", **cluster.network.settings("first") | group)

@@ -82,7 +82,7 @@ def test_a_deterministic_split_model_is_bit_identical_to_a_single_process(tmp_pa
     assert split == single
 
 
-def test_workers_connect_anew_after_an_error_in_one_and_give_the_same_tokens(tiny_model, monkeypatch):
+def test_workers_connect_anew_after_an_error_in_one_and_give_the_same_tokens(tiny_model, monkeypatch, caplog):
     if ON_GPU and len(find_gpus()[0]) < 2:
         pytest.skip("this needs two GPUs")
     monkeypatch.setattr(local_workers, "_run_worker", faulty_workers.run_worker)
@@ -91,6 +91,7 @@ def test_workers_connect_anew_after_an_error_in_one_and_give_the_same_tokens(tin
     before = exact(generate(llm, [5, 6, 7], seed=1, max_tokens=2, logprobs=3))
     with pytest.raises(RuntimeError, match="no room for the test's prompt"):
         generate(llm, [faulty_workers.FAILS_IN_A_WORKER, 5])
+    caplog.clear()  # Any further step that fails is a fault.
     assert exact(generate(llm, [5, 6, 7], seed=1, max_tokens=2, logprobs=3)) == before
 
 

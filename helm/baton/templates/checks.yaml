@@ -26,6 +26,9 @@
 {{- if mod $sizes.workers $sizes.hosts }}
 {{- fail (printf "%s has %d workers, which nnodes of %d does not divide. Change one of the sizes." $name (int $sizes.workers) (int $sizes.hosts)) }}
 {{- end }}
+{{- if and (gt (dig $name "data-parallel-size" 1 $flags | int) 1) (not (dig $name "enable-expert-parallel" false $flags)) }}
+{{- fail (printf "%s has a data-parallel-size, which needs enable-expert-parallel. For independent nodes, raise replicas." $name) }}
+{{- end }}
 {{- if gt $sizes.hosts 1.0 }}
 {{- if (get $.Values $name).strategy }}{{ fail (printf "%s.strategy is for a Deployment, and groups of hosts are replaced one at a time. Drop it." $name) }}{{ end }}
 {{- if kindIs "string" (get $.Values $name).disruptionBudget.maxUnavailable }}{{ fail (printf "%s.disruptionBudget.maxUnavailable counts groups of hosts. Give a number." $name) }}{{ end }}
