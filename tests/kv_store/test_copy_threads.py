@@ -14,7 +14,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from common_engine.config import NodeSettings
+from common_engine.config import EngineSettings, NodeSettings
+from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.executor.multiproc.worker_service import WorkerService
 from common_engine.kv_cache import memory
 from common_engine.kv_cache.memory import HostKVCacheBuffer, KVCacheBuffer, PendingWrite
@@ -371,15 +372,10 @@ async def test_swap_copies_off_the_loop_and_a_cancelled_read_waits_for_its_copy(
     assert kv_cache.data == CONTENT
 
 
-async def test_a_worker_stages_blocks_off_its_loop():
-    staged = []
-
-    def take_shards(_shard, destinations):
-        destinations[0][:] = staged[0]
-
-    node = SimpleNamespace(put_shards=lambda _shard, payloads: staged.extend(payloads), take_shards=take_shards)
-    service = WorkerService(node, step_clock=lambda: 0)
+async def test_a_worker_copies_blocks_off_its_loop():
+    settings = EngineSettings(device="cpu")
+    start = SimpleNamespace(worker_config=SimpleNamespace(settings=settings), layout=ParallelLayout())
+    service = WorkerService(start, report_failure=print, step_clock=lambda: 0)
     service._kv_cache = kv_cache = GatedBuffer(CONTENT).open_gate()
-    await service.read_blocks([1])
-    await service.write_blocks([0])
+    await service.write_blocks([0], await service.read_blocks([1]))
     assert kv_cache.data[:BLOCK_BYTES] == CONTENT[BLOCK_BYTES:][:BLOCK_BYTES]
