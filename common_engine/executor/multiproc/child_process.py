@@ -67,6 +67,9 @@ def _exit_with_parent() -> None:
 if __name__ == "__main__":
     # A service manager signals every process at once, and a node needs its children while it drains.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    _function = pickle.load(sys.stdin.buffer)
+    try:
+        _function = pickle.load(sys.stdin.buffer)
+    except (EOFError, pickle.UnpicklingError):
+        sys.exit(1)  # The parent has ended before it sent the function.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     _function()

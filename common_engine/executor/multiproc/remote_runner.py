@@ -45,6 +45,7 @@ class RemoteModelRunner:
         # so they are not sent.
         self._is_interrupted = False
         self._error = ""  # what ended the previous epoch
+        self._reconnects: list[Future[None]] = []  # the workers' replies to the start of this epoch
         self._step_index = 0  # that of the engine's latest step, or -1 if that was not sent
         workers.on_step_failure = self._on_step_failure
         peers.listen(self._follow_peers)
@@ -98,6 +99,10 @@ class RemoteModelRunner:
 
     def _raise_failure(self, epoch: int, step_index: int) -> NoReturn:
         with self._lock:
+            reconnects = self._reconnects
+        # A worker that has died also fails the others' collectives. This then raises EngineLost, with the true cause.
+        wait_for_results(reconnects)
+        with self._lock:
             state = self._peers.own
             is_failed_step = (state.epoch, state.failed_step) == (epoch + 1, step_index)
             if not self._peers.others or (is_failed_step and self._owner_of(epoch, step_index) == self._peers.dp_rank):
@@ -133,5 +138,6 @@ class RemoteModelRunner:
         self._is_interrupted = True
         self._error = error
         self._peers.publish(epoch=epoch, num_steps=0, failed_step=failed_step)
-        self._workers.expect_work_until(self._all_workers.call(WorkerAPI.reconnect, epoch))
+        self._reconnects = self._all_workers.call(WorkerAPI.reconnect, epoch)
+        self._workers.expect_work_until(self._reconnects)
         self._all_workers.notify(WorkerAPI.abort_collectives, old_epoch)
