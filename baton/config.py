@@ -1,9 +1,10 @@
-"""The settings of `baton up` and of the client commands."""
+"""The settings of `baton up` and of the client commands, and those that all commands with a report share."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from common_engine.config import EngineSettings, TransferSettings
-from common_engine.config.fields import setting
+from common_engine.config.fields import Settings, flag, setting
 from common_engine.support.errors import StartupError
 from router.config import ApiKeySettings, RouterSettings
 
@@ -69,3 +70,18 @@ class ChatSettings(ClientSettings):
     quick: str | None = setting(None, "Send this one message, print the response and exit.")
     temperature: float | None = setting(None, "The sampling temperature. The default is the model's.", minimum=0)
     max_tokens: int | None = setting(None, "The maximum number of output tokens per response.", minimum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportSettings(Settings):
+    output_json: str | None = setting(None, "Write the results to this JSON file.")
+    plot: str | None = setting(None, "Plot the results in this file (.png, .svg or .pdf).")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        names_by_file: dict[Path, str] = {}
+        for name in ("output_json", "plot", "output_config", "output_values"):
+            if path := getattr(self, name, None):
+                other = names_by_file.setdefault(Path(path).expanduser().resolve(), name)
+                if other != name:
+                    raise StartupError(f"{flag(other)} and {flag(name)} name the same file. Change one of them.")

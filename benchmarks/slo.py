@@ -12,7 +12,7 @@ from pathlib import Path
 
 from baton.bench.client import connect
 from baton.bench.config import ServeSettings
-from baton.bench.results import RequestResult
+from baton.results import RequestResult
 from baton.simulation.config import SimulateSettings
 from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, synthetic_load

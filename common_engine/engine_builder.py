@@ -245,6 +245,7 @@ def _scheduler_config(
     worker_config: WorkerConfig, kv_cache: KVCacheConfig, fingerprint: Fingerprint, *, is_device_async: bool
 ) -> SchedulerConfig:
     settings = worker_config.settings
+    size = ModelSize(worker_config.config)
     return SchedulerConfig(
         kv_cache=kv_cache,
         max_num_seqs=settings.max_num_seqs,
@@ -257,7 +258,8 @@ def _scheduler_config(
         async_scheduling=is_device_async and settings.pipeline_parallel_size == 1,
         num_lookahead_tokens=settings.num_lookahead_tokens,
         max_loras=settings.num_lora_slots,
-        attention_window=AttentionWindow.of(ModelSize(worker_config.config).attention_costs),
+        attention_window=AttentionWindow.of(size.attention_costs),
+        expert_share=size.share_of_experts(settings.data_parallel_size),
     )
 
 

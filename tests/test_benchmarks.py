@@ -1,6 +1,7 @@
 """The benchmarks use Baton's internals and CI never runs them in full, so these tests run a small case of each."""
 
 import asyncio
+import itertools
 import json
 import os
 import pkgutil
@@ -15,11 +16,13 @@ import pytest
 
 import benchmarks
 from baton import LLM, SamplingParams
+from baton.simulation.config import CostSettings
 from benchmarks import (
     adapters,
     attention,
     chat_templates,
     full_size,
+    gpu_costs,
     precision,
     relay,
     scheduling,
@@ -56,6 +59,17 @@ def test_the_scheduler_benchmark_times_only_decode_steps_and_frees_its_blocks(mo
     scheduler = scheduling.full_scheduler(200)
     assert scheduling.seconds_per_step(scheduler, 3) == 3
     assert scheduler.kv_cache.block_pool.num_held == 0
+
+
+def test_the_fit_of_the_gpu_costs_recovers_the_constants_behind_simulated_runs(pytestconfig):
+    truth = gpu_costs.FIRST_GUESS._replace(memory_share=0.6, matmul_share=0.4)
+    settings = CostSettings(model=str(pytestconfig.rootpath / "benchmarks/llama-8b"), gpu="H100", block_size=64)
+    runs = []
+    for concurrency, input_len in itertools.product((1, 4, 16), (128, 4096)):
+        run = gpu_costs.Run("llama", "", None, gpu_costs.Pool(settings, 1), concurrency, input_len, 64, ttft=0, tpot=0)
+        runs.append(run._replace(**gpu_costs.replay(run, truth)._asdict()))
+    fitted = gpu_costs.fit(runs)
+    assert (fitted.memory_share, fitted.matmul_share) == pytest.approx((0.6, 0.4), rel=0.12)
 
 
 def test_attention_is_compared_with_torchs(capsys):

@@ -12,8 +12,8 @@ import aiohttp
 import orjson
 
 from baton.bench.config import ServeSettings
-from baton.bench.results import RequestResult
 from baton.cli.client import base_url, is_local, without_credentials
+from baton.results import RequestResult
 from baton.simulation.load import SEGMENT_TOKENS, Arrival
 from common_engine.support.errors import StartupError, first_line
 

@@ -1,13 +1,12 @@
 """The settings of `baton bench`."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
-from baton.config import ClientSettings
+from baton.config import ClientSettings, ReportSettings
 from baton.simulation.config import CostSettings, LoadSettings
 from common_engine.config import EngineSettings
-from common_engine.config.fields import Settings, flag, setting
+from common_engine.config.fields import flag, setting
 from common_engine.support.errors import StartupError
 from router.config import SloSettings
 
@@ -22,21 +21,6 @@ _FIXED_BY_PRESET = (
     "slo_tpot_ms",
     *_OPEN_LOOP_ONLY,
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReportSettings(Settings):
-    output_json: str | None = setting(None, "Write the results to this JSON file.")
-    plot: str | None = setting(None, "Plot the results in this file (.png, .svg or .pdf).")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        names_by_file: dict[Path, str] = {}
-        for name in ("output_json", "plot", "output_config", "output_values"):
-            if path := getattr(self, name, None):
-                other = names_by_file.setdefault(Path(path).expanduser().resolve(), name)
-                if other != name:
-                    raise StartupError(f"{flag(other)} and {flag(name)} name the same file. Change one of them.")
 
 
 @dataclass(frozen=True, kw_only=True)

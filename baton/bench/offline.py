@@ -9,9 +9,9 @@ from functools import partial
 from rich.progress import Progress
 
 from baton.bench.config import LatencySettings, ThroughputSettings
-from baton.bench.report import Report, Row, Table, publish
-from baton.bench.results import RequestResult, latencies
 from baton.files import draw_distribution
+from baton.report import Report, Row, Table, publish
+from baton.results import RequestResult, latencies
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import EngineSettings
 from common_engine.engine import Engine

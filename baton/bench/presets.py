@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from baton.bench.report import Row
-from baton.bench.results import RequestResult
+from baton.report import Row
+from baton.results import RequestResult
 from baton.simulation.load import Arrival
 from common_engine.support.errors import StartupError
 

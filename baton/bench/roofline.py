@@ -10,7 +10,7 @@ from rich.progress import Progress
 from baton.bench.config import RooflineSettings
 from baton.bench.limits import Roofline
 from baton.bench.presets import CLOSED_LOOPS
-from baton.bench.report import Report, Row, Table, column, publish
+from baton.report import Report, Row, Table, column, publish
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.distributed.cuda import open_device
 from common_engine.distributed.device_selection import with_device

@@ -14,10 +14,10 @@ from rich.progress import Progress
 from baton.bench import presets
 from baton.bench.client import UNREACHABLE, Client, connect
 from baton.bench.config import ServeSettings
-from baton.bench.report import Panel, Report, Row, Table, column, publish
-from baton.bench.results import RequestResult, count_within_slo, latencies, successful, totals, ttft_growth
 from baton.cli.client import without_credentials
 from baton.files import draw_distribution
+from baton.report import Panel, Report, Row, Table, column, publish
+from baton.results import RequestResult, count_within_slo, latencies, successful, totals, ttft_growth
 from baton.simulation.load import Arrival, at_rate, rate_of
 from baton.simulation.search import SLO_TARGET, highest_rate
 from baton.simulation.sources import read_load

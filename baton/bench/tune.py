@@ -10,8 +10,9 @@ import yaml
 from rich.progress import Progress
 
 from baton.bench.config import TuneSettings
-from baton.bench.report import Report, Row, Table, publish
 from baton.files import check_file, write_file
+from baton.planning.values import slo_values
+from baton.report import Report, Row, Table, publish
 from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, rate_of
 from baton.simulation.report import goodput
@@ -21,6 +22,7 @@ from baton.simulation.world import Setup, simulate
 from common_engine.config.fields import flag
 from common_engine.support.errors import StartupError
 from common_engine.support.no_torch import hide_torch
+from router.config import SloSettings
 from router.slo import Slo
 
 if TYPE_CHECKING:
@@ -31,7 +33,6 @@ _TOKEN_BUDGETS = [2**exponent for exponent in range(5, 15)]
 _SEQUENCE_LIMITS = [2**exponent for exponent in range(11)]
 # SLO attainment varies by about this much by chance, so a smaller gain is no reason to change a setting.
 _MIN_GAIN = 0.005
-_HELM_SLO_KEYS = {"slo_ttft_ms": "ttftMs", "slo_ttft_ms_per_1k_tokens": "ttftMsPer1kTokens", "slo_tpot_ms": "tpotMs"}
 
 
 class Candidate(NamedTuple):
@@ -43,9 +44,8 @@ class Candidate(NamedTuple):
 
     def applied_to(self, setup: Setup) -> Setup:
         """`setup` must have all its nodes in the decode pool."""
-        limits = {"max_num_batched_tokens": self.max_num_batched_tokens, "max_num_seqs": self.max_num_seqs}
         costs = {
-            role: node_costs._replace(capacity=dataclasses.replace(node_costs.capacity, **limits))
+            role: node_costs.with_limits(self.max_num_seqs, self.max_num_batched_tokens)
             for role, node_costs in setup.costs.items()
         }
         return dataclasses.replace(setup, costs=costs, prefill=self.prefill, decode=setup.decode - self.prefill)
@@ -137,14 +137,14 @@ def _notes(settings: TuneSettings, best_attainment: float) -> list[str]:
 def _write_settings(settings: TuneSettings, best: Candidate) -> None:
     limits = {"max-num-batched-tokens": best.max_num_batched_tokens, "max-num-seqs": best.max_num_seqs}
     pool_sizes = {"prefill": best.prefill, "decode": settings.nodes - best.prefill}
-    slo = {name: getattr(settings, name) for name in _HELM_SLO_KEYS if getattr(settings, name)}
+    slo = {name: value for name, value in settings.shared_with(SloSettings).items() if value}
     if settings.output_config:
         config = limits | pool_sizes | {name.replace("_", "-"): value for name, value in slo.items()}
         write_file(settings.output_config, yaml.safe_dump(config))
     if settings.output_values:
         values: dict[str, Any] = {role: {"replicas": size} for role, size in pool_sizes.items()}
         values["flags"] = limits
-        values["slo"] = {_HELM_SLO_KEYS[name]: value for name, value in slo.items()}
+        values["slo"] = slo_values(settings)
         write_file(settings.output_values, yaml.safe_dump(values))
 
 

@@ -14,6 +14,7 @@ from baton.bench.config import LatencySettings, RooflineSettings, ServeSettings,
 from baton.cli.sources import load_settings
 from baton.config import ChatSettings, StatusSettings, UpSettings
 from baton.launcher.processes import one_line_errors
+from baton.planning.config import PlanSettings
 from baton.simulation.config import SimulateSettings
 from common_engine.config import NodeSettings
 from common_engine.config.fields import SettingField, Settings, choices_of, flag, is_list
@@ -40,6 +41,7 @@ _SUBCOMMANDS = (
     _Subcommand("status", StatusSettings, "baton.cli.status:status", "Show a cluster's nodes."),
     _Subcommand("chat", ChatSettings, "baton.cli.chat:chat", "Chat with a running cluster."),
     _Subcommand("simulate", SimulateSettings, "baton.simulation.command:run", "Predict goodput and pool sizes."),
+    _Subcommand("plan", PlanSettings, "baton.planning.command:run", "Find the best deployment for a load and an SLO."),
 )
 _BENCH_SUBCOMMANDS = (
     _Subcommand("latency", LatencySettings, "baton.bench.offline:latency", "Measure the latency of one batch."),
@@ -107,6 +109,8 @@ def _build_option(field: SettingField) -> click.Option:
     if field.type is bool:
         both_names = f"{name}/--no-{name.removeprefix('--')}"
         return click.Option([both_names], show_default="on" if field.default else "off", help=help_text)
+    if field.type == bool | None:
+        return click.Option([f"{name}/--no-{name.removeprefix('--')}"], default=None, help=help_text)
     if is_list(field):
         return click.Option([name], multiple=True, help=help_text)
     if choices_of(field):

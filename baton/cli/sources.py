@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from baton.bench.config import LatencySettings, ReportSettings, ServeSettings, ThroughputSettings
+from baton.bench.config import LatencySettings, ServeSettings, ThroughputSettings
 from baton.cli.config_file import RawValue, read_config_file
-from baton.config import ClientSettings, UpSettings
-from baton.simulation.config import CostSettings
+from baton.config import ClientSettings, ReportSettings, UpSettings
+from baton.simulation.config import GpuSettings
 from common_engine.config import EngineSettings, NodeSettings, TransferSettings
 from common_engine.config.fields import SettingField, Settings, flag, is_list, validate
 from common_engine.support.errors import StartupError
@@ -128,11 +128,11 @@ def _refused_fields(settings_class: type[Settings]) -> dict[str, SettingField]:
     relevant: dict[str, SettingField] = {}
     if settings_class is UpSettings:
         relevant |= _fields_of(NodeSettings)
-    if issubclass(settings_class, ReportSettings | CostSettings):
+    if issubclass(settings_class, ReportSettings):
         relevant |= _select(_fields_of(LatencySettings, ThroughputSettings, ServeSettings), _LOAD_SETTINGS)
     if issubclass(settings_class, ReportSettings) and issubclass(settings_class, EngineSettings):
         relevant |= _fields_of(TransferSettings)
-    if issubclass(settings_class, CostSettings):
+    if issubclass(settings_class, GpuSettings):
         relevant |= _without(_fields_of(EngineSettings, TransferSettings), _IRRELEVANT_TO_SIMULATION)
         relevant |= _select(_fields_of(UpSettings), _POOL_SETTINGS)
     return _without(relevant, _fields_of(settings_class))

@@ -4,23 +4,27 @@ import math
 
 from rich.console import Console
 
-from baton.files import check_plot
+from baton.files import check_file, check_plot
+from baton.report import Report, write_json
 from baton.simulation import report
 from baton.simulation.config import SimulateSettings
 from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, rate_of
 from baton.simulation.search import MAX_NODES, SLO_TARGET, find_capacity, find_pools
 from baton.simulation.sources import STEADY_STATE_TTFTS, num_requests_for_steady_state, read_load
-from baton.simulation.world import Setup, simulate
+from baton.simulation.world import Setup, simulate_with_itls
 from common_engine.support.errors import StartupError
 from common_engine.support.no_torch import hide_torch
 from router.slo import Slo
 
 _DEFAULT_THRESHOLD_TOKENS = 1024
+# In a closed loop, each client sends this many requests by default, as in most published benchmarks.
+CLOSED_LOOP_ROUNDS = 10
 
 
 def run(settings: SimulateSettings) -> None:
     hide_torch()
+    check_file(settings.output_json, "--output-json")
     check_plot(settings.plot)
     slo = Slo.of(settings, {})
     load = _read_load(settings, settings.request_rate, slo)
@@ -32,6 +36,7 @@ def run(settings: SimulateSettings) -> None:
         prefill=settings.prefill,
         decode=settings.decode,
         threshold_tokens=threshold,
+        max_concurrency=settings.max_concurrency,
     )
     with Console(stderr=True).status("Simulating"):
         setup, load, headline = _search(settings, setup, load)
@@ -41,17 +46,24 @@ def run(settings: SimulateSettings) -> None:
             if len(longer) <= len(load):
                 break
             setup, load, headline = _search(settings, setup, at_rate(longer, rate_of(load)))
-        outcomes = simulate(setup, load)
-    print(headline + report.summary(setup, outcomes))
+        outcome = simulate_with_itls(setup, load)
+    print(headline + report.summary(setup, outcome.results))
     if settings.find and _is_too_short(load, slo):
         seconds = load[-1].seconds - load[0].seconds
         print(f"\nThe load lasts only {seconds:.3g} s, so queues absorb much of it. Give it more with --num-prompts.")
+    if settings.output_json:
+        notes = [headline.strip()] if headline else []
+        title = report.heading(setup, outcome.results)
+        write_json(Report(title, report.tables(setup, outcome), panels=[], notes=notes), settings)
     if settings.plot:
-        report.plot(setup, outcomes, settings.plot)
+        report.plot(setup, outcome.results, settings.plot)
 
 
 def _read_load(settings: SimulateSettings, rate: float | None, slo: Slo) -> list[Arrival]:
-    num_requests = num_requests_for_steady_state(minimum=1000, rate=rate, slo=slo)
+    if settings.max_concurrency:
+        num_requests = CLOSED_LOOP_ROUNDS * settings.max_concurrency
+    else:
+        num_requests = num_requests_for_steady_state(minimum=1000, rate=rate, slo=slo)
     return read_load(settings, num_requests=num_requests, num_prompt_tokens=1024, num_output_tokens=128)
 
 

@@ -2,120 +2,154 @@
 
 import dataclasses
 import json
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from baton.cli.client import check, connect, without_credentials
 from baton.config import ClientSettings
-from baton.simulation.config import CostSettings
+from baton.simulation.config import CostSettings, GpuSettings
+from baton.simulation.step_cost import FITTED_EFFICIENCY, Efficiency, StepCost
 from common_engine.checkpoint.files import Checkpoint
+from common_engine.config import EngineSettings
+from common_engine.config.model_config import ModelConfig
 from common_engine.config.model_size import ModelSize
 from common_engine.config.scheduler import gpu_batch_limits
-from common_engine.kv_cache.block_layout import BlockLayout
+from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.kv_cache.spec import KVCacheConfig
 from common_engine.loading.model_config import read_config
-from common_engine.scheduler.step_time import AttentionWindow, StepTime
 from common_engine.support.errors import StartupError
-from common_engine.support.sizes import format_size
+from common_engine.support.math import cdiv
+from common_engine.worker.memory_plan import MemoryPlan
 from router.placement.node_view import Capacity, NodeCosts
 
-
-class _GpuSpec(NamedTuple):
-    tflops: float  # dense, in 16 bits
-    gb_per_s: float
-    memory_gb: float
+POOLS = ("prefill", "decode")
 
 
-# Where a GPU comes in several forms, these are the figures of the SXM one.
-_DATA_SHEETS = {
-    "H100": _GpuSpec(989, 3350, 80),
-    "H200": _GpuSpec(989, 4800, 141),
-    "A100": _GpuSpec(312, 2039, 80),
-    "L40S": _GpuSpec(362, 864, 48),
-}
-# These four are assumptions, not measurements: the shares of a GPU's peaks that kernels reach, and fixed overheads.
-_ARITHMETIC_SHARE = 0.6
-_BANDWIDTH_SHARE = 0.8
-_STEP_SECONDS = 1e-3
-_SAMPLE_SECONDS = 5e-6
+@dataclass(frozen=True, kw_only=True)
+class SimulatedCosts(NodeCosts):
+    """What a router can know of a node, and what else it takes to simulate one."""
 
-_GPU_BLOCK_SIZE = 16
-_GPU_NUM_STATE_SLOTS = 3  # A node without speculation or pipeline stages has this many.
+    kv_cache: KVCacheConfig
+    num_gpus: int = 0  # This is 0 if the costs were measured.
+    memory_share_for_kv: float = 0  # the share of a GPU's usable memory that the weights leave
+    request_seconds: float = 0  # A request spends this long on its way, before it is placed.
+    expert_seconds_per_token: float = 0  # The data-parallel ranks share this part of `step_time.per_token`.
+
+    def with_limits(self, max_num_seqs: int | None, max_num_batched_tokens: int | None) -> "SimulatedCosts":
+        capacity = dataclasses.replace(
+            self.capacity,
+            max_num_seqs=max_num_seqs or self.capacity.max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens or self.capacity.max_num_batched_tokens,
+        )
+        return dataclasses.replace(self, capacity=capacity)
+
+    def can_exchange_kv_with(self, other: "SimulatedCosts") -> bool:
+        is_grouped_alike = self.kv_cache.grouping == other.kv_cache.grouping
+        return is_grouped_alike and self.kv_cache.block_size == other.kv_cache.block_size
 
 
-def costs_by_role(settings: CostSettings) -> dict[str, NodeCosts]:
+def costs_by_role(settings: CostSettings) -> dict[str, SimulatedCosts]:
     """Returns the costs of a "prefill" and of a "decode" node."""
     if settings.costs:
-        costs = _measured_costs(settings.costs, settings.costs_router)
-    else:
-        costs = dict.fromkeys(("prefill", "decode"), _data_sheet_costs(settings))
-    return {
-        role: NodeCosts(
-            node.step_time, _with_overrides(node.capacity, settings), settings.max_model_len or node.max_model_len
-        )
-        for role, node in costs.items()
-    }
-
-
-def _data_sheet_costs(settings: CostSettings) -> NodeCosts:
-    config = read_config(Checkpoint.open(settings), settings)
-    config.require_decoder("baton simulate")
-    size = ModelSize(config)
-    gpu_name = settings.gpu or "H100"
-    data_sheet = _DATA_SHEETS[gpu_name]
-    gpu = _GpuSpec(
-        tflops=settings.gpu_tflops or data_sheet.tflops,
-        gb_per_s=settings.gpu_gb_per_s or data_sheet.gb_per_s,
-        memory_gb=settings.gpu_gb or data_sheet.memory_gb,
-    )
-    layout = BlockLayout(config, _GPU_BLOCK_SIZE)
-    block_bytes = len(layout.groups) * layout.block_bytes
-    free_bytes = gpu.memory_gb * 1e9 * settings.gpu_memory_utilization - size.weight_bytes
-    if free_bytes < block_bytes:
-        raise StartupError(f"{settings.model} does not fit in {gpu.memory_gb:g} GB. Choose a larger GPU.")
-    kv_cache_bytes = free_bytes if settings.kv_cache_bytes is None else settings.kv_cache_bytes
-    if not block_bytes <= kv_cache_bytes <= free_bytes:
+        measured = _read_measured_costs(settings.costs, settings.costs_router)
+        return {role: _adapt_measured_costs(measured[role], settings.for_pool(role)) for role in POOLS}
+    config = read_model(settings)
+    decode = _pool_costs(config, settings, "decode")
+    prefill = _pool_costs(config, settings, "prefill") if settings.may_have_prefill_nodes else decode
+    if not prefill.can_exchange_kv_with(decode):
         raise StartupError(
-            f"--kv-cache-size must be from {format_size(block_bytes)} to {format_size(free_bytes)} here."
+            "At these parallel sizes the two pools lay out this model's KV blocks differently, and could exchange "
+            "none. Give both the same tensor-parallel and pipeline-parallel size."
         )
-    num_blocks = int(kv_cache_bytes // block_bytes) * len(layout.groups)
-    kv_cache = KVCacheConfig(num_blocks, layout.block_size, layout.groups, _GPU_NUM_STATE_SLOTS)
-    limits = gpu_batch_limits(gpu_name, gpu.memory_gb * 1e9)
+    return as_pair(prefill, decode)
+
+
+def as_pair(prefill: SimulatedCosts, decode: SimulatedCosts) -> dict[str, SimulatedCosts]:
+    """A transfer between two pools is as slow as the one whose GPUs each hold more of a block."""
+    block_seconds = max(prefill.capacity.peer_block_seconds, decode.capacity.peer_block_seconds)
+    capacity = dataclasses.replace(decode.capacity, peer_block_seconds=block_seconds)
+    return {"prefill": prefill, "decode": dataclasses.replace(decode, capacity=capacity)}
+
+
+def read_model(settings: GpuSettings) -> ModelConfig:
+    config = read_config(Checkpoint.open(settings), settings)
+    config.require_decoder("A simulation")
+    return config
+
+
+def derive_costs(
+    config: ModelConfig, settings: CostSettings, efficiency: Efficiency = FITTED_EFFICIENCY
+) -> SimulatedCosts:
+    """Raises a StartupError wherever a real node would: if the model cannot be sharded so, or does not fit."""
+    gpu = settings.gpu_spec
+    engine_settings = _engine_settings(settings)
+    memory = MemoryPlan(engine_settings, config, block_size=settings.block_size)
+    parallel = memory.parallel
+    layout = memory.layout
+    largest_stage_share = cdiv(config.num_layers, parallel.pp_size) / config.num_layers
+    weight_bytes = memory.weight_bytes * largest_stage_share / parallel.tp_size
+    # A data sheet understates the memory, in GB, by about as much as CUDA and the activations take.
+    usable_bytes = gpu.memory_gb * 1e9 * settings.gpu_memory_utilization
+    if weight_bytes >= usable_bytes:
+        raise StartupError(
+            f"{settings.model} does not fit: its weights would take {weight_bytes / 1e9:.0f} GB of each GPU's "
+            f"{usable_bytes / 1e9:.0f}. Raise --tensor-parallel-size or --pipeline-parallel-size, or choose a "
+            "larger GPU."
+        )
+    num_blocks = memory.blocks_on_gpus(round(usable_bytes - weight_bytes)) * len(layout.groups)
+    kv_cache = KVCacheConfig(
+        num_blocks, layout.block_size, layout.groups, memory.num_state_slots, layout.parallel_variant
+    )
+    shard = parallel.shard(layout)
+    # Of a long prompt, nearly all that moves is the blocks of the prefix groups. Each GPU moves its own part.
+    transfer_bytes = kv_cache.num_prefix_groups * shard.num_pages * layout.page_bytes
     capacity = Capacity(
         block_size=layout.block_size,
         blocks=kv_cache.num_blocks_per_group,
-        max_num_seqs=limits.max_num_seqs,
-        max_num_batched_tokens=limits.max_num_batched_tokens,
-        # Of a long prompt, nearly all that moves is the blocks of the prefix groups.
-        peer_block_seconds=kv_cache.num_prefix_groups * layout.block_bytes / settings.link_gb_per_s / 1e9,
+        max_num_seqs=engine_settings.max_num_seqs,
+        max_num_batched_tokens=engine_settings.max_num_batched_tokens,
+        peer_block_seconds=transfer_bytes / (settings.link_gb_per_s * 1e9),
         state_blocks=kv_cache.state_blocks_per_sequence,
     )
-    return NodeCosts(_roofline_step_time(size, gpu), capacity, config.max_position_embeddings)
-
-
-def _roofline_step_time(size: ModelSize, gpu: _GpuSpec) -> StepTime:
-    flops = gpu.tflops * 1e12 * _ARITHMETIC_SHARE
-    bytes_per_s = gpu.gb_per_s * 1e9 * _BANDWIDTH_SHARE
-    # A step is assumed to read every expert.
-    weight_read_seconds = (size.layer_bytes() + size.lm_head_bytes) / bytes_per_s
-    seconds_per_token = 2 * size.num_layer_params(num_tokens=1) / flops
-    costs = size.attention_costs
-    window = AttentionWindow.of(costs)
-    return StepTime(
-        base=_STEP_SECONDS + weight_read_seconds,
-        per_token_past_knee=seconds_per_token,
-        # Each sequence of a decode step samples one token, so its recurrent state is counted here.
-        per_draw=_SAMPLE_SECONDS + 2 * size.num_lm_head_params / flops + size.state_bytes_per_step / bytes_per_s,
-        per_pair=sum(cost.operations_per_token for cost in costs) / flops,
-        per_context=sum(cost.bytes_per_token for cost in costs) / bytes_per_s,
-        knee=weight_read_seconds / seconds_per_token,
-        window_size=window.size,
-        window_share=window.share,
-        window_pair_share=window.pair_share,
+    step_cost = derive_step_cost(config, settings, efficiency)
+    return SimulatedCosts(
+        step_time=step_cost.step_time(),
+        capacity=capacity,
+        max_model_len=memory.max_model_len,
+        pp_size=parallel.pp_size,
+        dp_size=parallel.dp_size,
+        kv_cache=kv_cache,
+        num_gpus=parallel.num_workers,
+        memory_share_for_kv=1 - weight_bytes / usable_bytes,
+        request_seconds=efficiency.request_seconds,
+        expert_seconds_per_token=step_cost.expert_seconds_per_token(),
     )
 
 
-def _measured_costs(source: str, router: ClientSettings | None) -> dict[str, NodeCosts]:
+def derive_step_cost(config: ModelConfig, settings: CostSettings, efficiency: Efficiency) -> StepCost:
+    engine_settings = _engine_settings(settings)
+    parallel = ParallelLayout.of(engine_settings, config)
+    layout = parallel.block_layout(config, engine_settings.block_size)
+    kv_share = parallel.shard(layout).num_slices / layout.num_slices
+    return StepCost(ModelSize(config), parallel, kv_share, settings.gpu_spec, efficiency)
+
+
+def _pool_costs(config: ModelConfig, settings: CostSettings, role: str) -> SimulatedCosts:
+    try:
+        return derive_costs(config, settings.for_pool(role))
+    except StartupError as error:
+        raise StartupError(f"In the {role} pool, {error}" if settings.has_unlike_pools else str(error)) from None
+
+
+def _engine_settings(settings: CostSettings) -> EngineSettings:
+    gpu = settings.gpu_spec
+    defaults = gpu_batch_limits(gpu.name, gpu.memory_gb * 1e9)._asdict()
+    given = {name: value for name, value in settings.shared_with(EngineSettings).items() if value is not None}
+    given.pop("block_size", None)
+    return EngineSettings(**defaults | given, device="cuda")
+
+
+def _read_measured_costs(source: str, router: ClientSettings | None) -> dict[str, NodeCosts]:
     advice = "Give --costs a router's URL, or its /cluster saved while a decode node is ready."
     try:
         listed = json.loads(_read_cluster_json(source, router))["nodes"]
@@ -139,13 +173,22 @@ def _read_cluster_json(source: str, router: ClientSettings | None) -> bytes:
     return response.content
 
 
-def _with_overrides(capacity: Capacity, settings: CostSettings) -> Capacity:
-    scale = (settings.block_size or capacity.block_size) / capacity.block_size
-    return dataclasses.replace(
-        capacity,
-        block_size=settings.block_size or capacity.block_size,
-        blocks=max(int(capacity.blocks / scale), 1),
-        peer_block_seconds=capacity.peer_block_seconds * scale,
-        max_num_seqs=settings.max_num_seqs or capacity.max_num_seqs,
-        max_num_batched_tokens=settings.max_num_batched_tokens or capacity.max_num_batched_tokens,
+def _adapt_measured_costs(node: NodeCosts, settings: CostSettings) -> SimulatedCosts:
+    """/cluster does not describe the KV cache groups, so the simulated node has one."""
+    block_size = settings.block_size or node.capacity.block_size
+    scale = block_size / node.capacity.block_size
+    capacity = dataclasses.replace(
+        node.capacity,
+        block_size=block_size,
+        blocks=max(int(node.capacity.blocks / scale), 1),
+        peer_block_seconds=node.capacity.peer_block_seconds * scale,
     )
+    costs = SimulatedCosts(
+        step_time=node.step_time,
+        capacity=capacity,
+        max_model_len=settings.max_model_len or node.max_model_len,
+        pp_size=node.pp_size,
+        dp_size=node.dp_size,
+        kv_cache=KVCacheConfig(capacity.blocks, block_size),
+    )
+    return costs.with_limits(settings.max_num_seqs, settings.max_num_batched_tokens)

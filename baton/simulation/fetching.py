@@ -5,6 +5,7 @@ from functools import partial
 
 from baton.simulation.clock import Clock
 from baton.simulation.node import SimulatedNode
+from common_engine.kv_cache.spec import BlockAddress
 from common_engine.protocol.events import BlocksReady, Event, Fetch
 from common_engine.protocol.request import Request
 from router.placement.policy import KV_TRANSFER_CALL_SECONDS
@@ -18,6 +19,7 @@ class Fetching:
         self._clock = clock
         self._node = node
         self._fetch = fetch
+        self._kv_cache = node.engine.config.kv_cache
         self._prefix_length = fetch.num_local_blocks  # this counts the blocks that are still on their way
         self._link_free_at = clock.now
         self._prefill_node: SimulatedNode | None = None
@@ -26,9 +28,7 @@ class Fetching:
 
     def run(self, request: Request, peers: list[SimulatedNode], prefill: SimulatedNode | None) -> None:
         for peer in peers:
-            offer = peer.engine.pin_cached_blocks(_PIN_ID, self._fetch.block_keys[self._prefix_length :])
-            peer.engine.abort_request(_PIN_ID)
-            self._transfer_up_to(self._prefix_length + len(offer.block_ids), None)
+            self._transfer_up_to(self._length_cached_on(peer), None)
         if prefill and self._prefix_length < len(self._fetch.block_keys):
             self._when_link_is_free(partial(self._ask_prefill_node, prefill, request, [self._node, *peers]))
         else:
@@ -53,7 +53,13 @@ class Fetching:
                 self._prefill_nodes_fetch = Fetching(self._clock, prefill_node, event)
                 self._prefill_nodes_fetch.run(request, [peer for peer in peers if peer is not prefill_node], None)
             elif isinstance(event, BlocksReady):
-                self._transfer_up_to(len(event.block_ids), event.num_cached_tokens)
+                # Where a model has windows, a prefix is of use only with the window at its end, which comes last.
+                if event.is_last:
+                    length = len(self._fetch.block_keys)
+                else:
+                    length = len(event.block_ids) // self._kv_cache.num_prefix_groups
+                is_usable = event.is_last or not self._kv_cache.window_groups
+                self._transfer_up_to(length, event.num_cached_tokens, is_usable=is_usable)
                 if event.is_last:
                     self._when_link_is_free(self.end)
 
@@ -61,13 +67,33 @@ class Fetching:
         prefill_request = request.for_prefill_node(self._fetch.token_ids, self._fetch.queue_seconds)
         prefill_node.add(self._fetch.request_id, prefill_request, on_event, fetch=True)
 
-    def _transfer_up_to(self, length: int, num_cached_at_prefill: int | None) -> None:
+    def _length_cached_on(self, peer: SimulatedNode) -> int:
+        """Returns the length in blocks of the longest prefix that this node could have with the peer's help."""
+        kv_cache = self._kv_cache
+
+        def count_cached(addresses: list[BlockAddress]) -> int:
+            keys = [kv_cache.key_in_group(self._fetch.block_keys[index], group) for group, index in addresses]
+            offer = peer.engine.pin_cached_blocks(_PIN_ID, keys)
+            peer.engine.abort_request(_PIN_ID)
+            return len(offer.block_ids)
+
+        start = self._prefix_length
+        end = (
+            start
+            + count_cached(kv_cache.prefix_blocks(start, len(self._fetch.block_keys))) // kv_cache.num_prefix_groups
+        )
+        window = kv_cache.window_blocks(start, end)
+        return end if count_cached(window) == len(window) else start
+
+    def _transfer_up_to(self, length: int, num_cached_at_prefill: int | None, *, is_usable: bool = True) -> None:
         if length <= self._prefix_length:
             return
         seconds = KV_TRANSFER_CALL_SECONDS + (length - self._prefix_length) * self._node.capacity.peer_block_seconds
         self._prefix_length = length
         self._link_free_at = max(self._link_free_at, self._clock.now) + seconds
-        self._when_link_is_free(partial(self._node.engine.advance_fetch, self._fetch, length, num_cached_at_prefill))
+        if is_usable:
+            advance = partial(self._node.engine.advance_fetch, self._fetch, length, num_cached_at_prefill)
+            self._when_link_is_free(advance)
 
     def _when_link_is_free(self, action: Callable[[], None]) -> None:
         def run_unless_ended() -> None:

@@ -1,13 +1,15 @@
-"""Presents a simulation's results, as text and as a plot."""
+"""Presents a simulation's results, as text, as a plot and in the JSON of `baton bench serve`."""
 
 import collections
 from functools import partial
 
 import numpy as np
 
+from baton import results as bench_results
 from baton.files import draw_distribution, save_plot
+from baton.report import Table, latency_row
 from baton.simulation.load import rate_of
-from baton.simulation.world import RequestResult, Setup
+from baton.simulation.world import Outcome, RequestResult, Setup
 from router.slo import Slo
 
 _LATENCY_TITLES = {"ttft": "Time to first token", "tpot": "Time per output token"}
@@ -18,12 +20,11 @@ def goodput(results: list[RequestResult]) -> float:
 
     The time runs until the last request ends, so that a backlog which outlasts the arrivals lowers the figure.
     """
-    end = max(max(result.ended_at, result.arrival.seconds) for result in results)
+    end = max(result.ended_at for result in results)
     return _num_good(results) / (end - results[0].arrival.seconds)
 
 
 def summary(setup: Setup, results: list[RequestResult]) -> str:
-    rate = rate_of([result.arrival for result in results])
     attainment = _num_good(results) / len(results)
     verdict = "were served" if setup.slo == Slo() else "met the SLO"
     plans = collections.Counter(result.plan for result in results)
@@ -37,11 +38,26 @@ def summary(setup: Setup, results: list[RequestResult]) -> str:
     for name, title in _LATENCY_TITLES.items():
         if seconds := _latencies(results, name):
             rows[title] = ", ".join(f"p{p} {np.percentile(seconds, p) * 1e3:,.1f}" for p in (50, 90, 99)) + " ms"
-    heading = (
-        f"Simulated {len(results):,} requests at {rate:.3g} a second, "
-        f"on {setup.prefill} prefill and {setup.decode} decode nodes."
+    return "\n".join([heading(setup, results), *(f"{label:<24}{text}" for label, text in rows.items())])
+
+
+def heading(setup: Setup, results: list[RequestResult]) -> str:
+    if setup.max_concurrency:
+        pace = f", {setup.max_concurrency:,} at a time"
+    else:
+        pace = f" at {rate_of([result.arrival for result in results]):.3g} a second"
+    gpus = f" ({setup.num_gpus} GPUs)" if setup.num_gpus > setup.prefill + setup.decode else ""
+    return (
+        f"Simulated {len(results):,} requests{pace}, on {setup.prefill} prefill and {setup.decode} decode nodes{gpus}."
     )
-    return "\n".join([heading, *(f"{label:<24}{text}" for label, text in rows.items())])
+
+
+def tables(setup: Setup, outcome: Outcome) -> list[Table]:
+    """Returns the tables that `baton bench serve` would give for these results."""
+    results = list(map(_as_benchmarked, outcome.results))
+    itl_row = latency_row("gap", list(outcome.itl_counts), list(outcome.itl_counts.values()))
+    rows = [itl_row if row["latency"] == "gap" else row for row in bench_results.latencies(results).rows]
+    return [Table("totals", [bench_results.totals(results, setup.slo)]), Table("latencies", rows)]
 
 
 def plot(setup: Setup, results: list[RequestResult], path: str) -> None:
@@ -52,6 +68,17 @@ def plot(setup: Setup, results: list[RequestResult], path: str) -> None:
         seconds = _latencies(results, name)
         panels.append(partial(draw_distribution, title=title, seconds=seconds, requests=len(results), limit=slos[name]))
     save_plot(path, f"Simulated: {setup.prefill} prefill and {setup.decode} decode nodes", panels)
+
+
+def _as_benchmarked(result: RequestResult) -> bench_results.RequestResult:
+    arrival = result.arrival
+    benchmarked = bench_results.RequestResult(arrival.prompt_tokens, arrival.seconds, end_time=result.ended_at)
+    if result.ttft is None:
+        benchmarked.failure = result.plan
+    else:
+        benchmarked.chunk_times = [arrival.seconds + result.ttft, result.ended_at]
+        benchmarked.num_output_tokens = arrival.output_tokens
+    return benchmarked
 
 
 def _num_good(results: list[RequestResult]) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from baton.cli.client import connect
 from baton.config import ClientSettings
-from baton.simulation.config import CostSettings, LoadSettings
+from baton.simulation.config import CostSettings, GpuSettings, LoadSettings
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.frontend.tokenizer import VOCABULARY_FILES, Tokenizer
 
@@ -17,10 +17,10 @@ def count_tokens(settings: LoadSettings, texts: Sequence[str]) -> list[int]:
     counts: Sequence[int | None] = [None] * len(texts)
     if isinstance(settings, ClientSettings):
         counts = _count_on_server(settings, texts)
-    elif isinstance(settings, CostSettings) and not settings.costs:
-        counts = _count_locally(Checkpoint.open(settings), texts)
     elif isinstance(settings, CostSettings) and settings.costs_router:
         counts = _count_on_server(settings.costs_router, texts)
+    elif isinstance(settings, GpuSettings) and settings.describes_a_gpu:
+        counts = _count_locally(Checkpoint.open(settings), texts)
     num_uncounted = counts.count(None)
     if num_uncounted:
         print(

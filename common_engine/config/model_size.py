@@ -4,6 +4,7 @@ Of a native model, only the matrices are counted. Biases, norms and convolutions
 """
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from common_engine.config.model_config import (
     ModelConfig,
     RecurrentConfig,
 )
+from common_engine.config.quantization import QuantizedDtype
 
 # A matrix of each part of a layer, by the names that architectures give it. A quantised model's config uses those.
 _ATTENTION_NAMES = ("self_attn.o_proj", "mixer.o_proj")
@@ -33,12 +35,13 @@ _SHARED_EXPERT_NAMES = (
 )
 
 
-class _Part(NamedTuple):
+class LayerPart(NamedTuple):
     """The matrices of one part of one layer, such as its attention or its experts."""
 
     num_params: int
     bytes_per_param: float
     is_routed: bool  # A token uses only some of them.
+    quantized_dtype: QuantizedDtype | None
 
 
 class AttentionCost(NamedTuple):
@@ -88,7 +91,7 @@ class ModelSize:
         config = self.config
         if backend := config.transformers_backend:
             return backend.num_linear_params + backend.num_other_params
-        return sum(self._num_used_params(part, num_tokens) for part in self._parts)
+        return sum(self._num_used_params(part, num_tokens) for part in self.parts)
 
     def layer_bytes(self, num_tokens: float | None = None) -> int:
         """The bytes of the parameters that `num_layer_params` counts."""
@@ -97,14 +100,19 @@ class ModelSize:
             # Attention has at most about a quarter of the linear weights.
             bytes_per_param = (3 * self._bytes_per_linear_param([]) + self._bytes_per_attention_param([])) / 4
             return round(backend.num_linear_params * bytes_per_param + other_bytes)
-        return round(sum(self._num_used_params(part, num_tokens) * part.bytes_per_param for part in self._parts))
+        return round(sum(self._num_used_params(part, num_tokens) * part.bytes_per_param for part in self.parts))
+
+    def share_of_experts(self, num_tokens: float) -> float:
+        """The share of a layer's experts that so many tokens are expected to choose, if each chooses at random."""
+        moe = self.config.moe
+        return 1 - math.pow(1 - moe.top_k / moe.num_experts, num_tokens) if moe else 0
 
     @property
     def expert_bytes(self) -> int:
         """The part of `weight_bytes` that is in routed experts."""
         if not self.config.moe:
             return 0
-        return round(sum(part.num_params * part.bytes_per_param for part in self._parts if part.is_routed))
+        return round(sum(part.num_params * part.bytes_per_param for part in self.parts if part.is_routed))
 
     @property
     def packed_weight_bytes(self) -> int:
@@ -171,21 +179,23 @@ class ModelSize:
         return AttentionCost(key_bytes, 2 * indexer.num_heads * indexer.head_dim, window=0)
 
     @functools.cached_property
-    def _parts(self) -> list[_Part]:
+    def parts(self) -> list[LayerPart]:
+        if self.config.transformers_backend:
+            num_params = round(self.num_layer_params())
+            return [LayerPart(num_params, self.layer_bytes() / num_params, False, self._quantized_dtype([]))]
         parts = []
         for layer in range(self.config.num_layers):
             for names, num_params in self._count_params_by_part(layer).items():
                 size_of = self._bytes_per_attention_param if names == _ATTENTION_NAMES else self._bytes_per_linear_param
-                bytes_per_param = size_of([f"model.layers.{layer}.{name}" for name in names])
-                parts.append(_Part(num_params, bytes_per_param, is_routed=names == _EXPERT_NAMES))
+                full_names = [f"model.layers.{layer}.{name}" for name in names]
+                is_routed = names == _EXPERT_NAMES
+                parts.append(LayerPart(num_params, size_of(full_names), is_routed, self._quantized_dtype(full_names)))
         return parts
 
-    def _num_used_params(self, part: _Part, num_tokens: float | None) -> float:
-        moe = self.config.moe
-        if moe is None or num_tokens is None or not part.is_routed:
+    def _num_used_params(self, part: LayerPart, num_tokens: float | None) -> float:
+        if num_tokens is None or not part.is_routed:
             return part.num_params
-        used_share: float = 1 - (1 - moe.top_k / moe.num_experts) ** num_tokens
-        return used_share * part.num_params
+        return self.share_of_experts(num_tokens) * part.num_params
 
     def _count_params_by_part(self, layer_index: int) -> dict[tuple[str, ...], int]:
         config = self.config
@@ -276,6 +286,12 @@ class ModelSize:
         config = self.config
         num_params = config.vocab_size * config.num_layers * config.per_layer_embedding_size
         return round(num_params * self._bytes_per_plain_param(config.embedding_quantization))
+
+    def _quantized_dtype(self, names: list[str]) -> QuantizedDtype | None:
+        config = self.config
+        if config.quantization and (stored_format := config.quantization.format_of(names)):
+            return stored_format.dtype
+        return "float8" if config.load_quantization == "fp8" else config.load_quantization
 
     def _bytes_per_linear_param(self, names: list[str]) -> float:
         config = self.config

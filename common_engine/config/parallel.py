@@ -72,7 +72,7 @@ class DeviceSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ParallelSettings(Settings):
+class ShardingSettings(Settings):
     tensor_parallel_size: int = setting(
         1, "The number of workers over which each layer is sharded.", minimum=1, maximum=MAX_PARALLEL_SIZE
     )
@@ -91,9 +91,6 @@ class ParallelSettings(Settings):
         "Give each tensor-parallel and data-parallel worker whole MoE experts, instead of a shard of every expert.",
     )
     enable_eplb: bool = setting(False, "Balance the expert-parallel workers' load, by copying and moving experts.")
-    eplb_step_interval: int = setting(
-        1000, "The number of steps over which the experts' tokens are counted, before they are balanced.", minimum=1
-    )
     num_redundant_experts: int | None = setting(
         None,
         "The slots in each layer for copies of busy experts, under --enable-eplb. The default is one for each worker.",
@@ -137,6 +134,13 @@ class ParallelSettings(Settings):
     def drafter_gpu_of(self, dp_rank: int) -> int:
         """The GPU of host 0 on which a data-parallel rank's own process runs any drafter and vision tower."""
         return dp_rank * self.world_size % self.local_world_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelSettings(ShardingSettings):
+    eplb_step_interval: int = setting(
+        1000, "The number of steps over which the experts' tokens are counted, before they are balanced.", minimum=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

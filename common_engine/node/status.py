@@ -40,7 +40,7 @@ def add_engine_status(status: pb.NodeStatus, engine: EngineClient) -> None:
     steps = engine.step_stats()
     backlog = engine.backlog()
     status.kv_cache_grouping = config.kv_cache.grouping_digest
-    status.window_groups.extend(_window_groups(config.kv_cache))
+    status.window_groups.extend(window_groups(config.kv_cache))
     status.load.CopyFrom(load)
     experts = engine.workers.expert_stats
     if experts.imbalance:
@@ -61,7 +61,7 @@ def add_engine_status(status: pb.NodeStatus, engine: EngineClient) -> None:
     )
 
 
-def _window_groups(kv_cache: KVCacheConfig) -> list[pb.WindowGroup]:
+def window_groups(kv_cache: KVCacheConfig) -> list[pb.WindowGroup]:
     return [_window_group(index, spec) for index, spec in kv_cache.distinct_window_specs.items()]
 
 

@@ -180,7 +180,7 @@ class Adapters(_message.Message):
     def __init__(self, resident: _Optional[_Iterable[str]] = ..., load_seconds: _Optional[float] = ..., all_in_use: bool = ...) -> None: ...
 
 class StepTime(_message.Message):
-    __slots__ = ("base", "per_token", "per_token_past_knee", "per_draw", "per_pair", "per_context", "knee", "window_size", "window_share", "window_pair_share")
+    __slots__ = ("base", "per_token", "per_token_past_knee", "per_draw", "per_pair", "per_context", "knee", "window_size", "window_share", "window_pair_share", "all_experts", "expert_share")
     BASE_FIELD_NUMBER: _ClassVar[int]
     PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     PER_TOKEN_PAST_KNEE_FIELD_NUMBER: _ClassVar[int]
@@ -191,6 +191,8 @@ class StepTime(_message.Message):
     WINDOW_SIZE_FIELD_NUMBER: _ClassVar[int]
     WINDOW_SHARE_FIELD_NUMBER: _ClassVar[int]
     WINDOW_PAIR_SHARE_FIELD_NUMBER: _ClassVar[int]
+    ALL_EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_SHARE_FIELD_NUMBER: _ClassVar[int]
     base: float
     per_token: float
     per_token_past_knee: float
@@ -201,7 +203,9 @@ class StepTime(_message.Message):
     window_size: float
     window_share: float
     window_pair_share: float
-    def __init__(self, base: _Optional[float] = ..., per_token: _Optional[float] = ..., per_token_past_knee: _Optional[float] = ..., per_draw: _Optional[float] = ..., per_pair: _Optional[float] = ..., per_context: _Optional[float] = ..., knee: _Optional[float] = ..., window_size: _Optional[float] = ..., window_share: _Optional[float] = ..., window_pair_share: _Optional[float] = ...) -> None: ...
+    all_experts: float
+    expert_share: float
+    def __init__(self, base: _Optional[float] = ..., per_token: _Optional[float] = ..., per_token_past_knee: _Optional[float] = ..., per_draw: _Optional[float] = ..., per_pair: _Optional[float] = ..., per_context: _Optional[float] = ..., knee: _Optional[float] = ..., window_size: _Optional[float] = ..., window_share: _Optional[float] = ..., window_pair_share: _Optional[float] = ..., all_experts: _Optional[float] = ..., expert_share: _Optional[float] = ...) -> None: ...
 
 class Capacity(_message.Message):
     __slots__ = ("block_size", "blocks", "max_num_seqs", "max_num_batched_tokens", "peer_block_seconds", "store_block_seconds", "state_blocks")

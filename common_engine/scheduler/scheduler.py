@@ -51,7 +51,8 @@ class SchedulerConfig:
     async_scheduling: bool = False  # a step may be scheduled before the previous one has sampled its tokens
     num_lookahead_tokens: int = 0  # a decode gets room for this many draft tokens, if blocks are plentiful
     max_loras: int = 0
-    attention_window: AttentionWindow = NO_WINDOW  # for the step-time model
+    attention_window: AttentionWindow = NO_WINDOW  # This and `expert_share` are for the step-time model.
+    expert_share: float = 0
 
     def __post_init__(self) -> None:
         if self.async_scheduling:
@@ -237,6 +238,9 @@ class Scheduler:
         sequence.token_ids += [0] * num_steps
         sequence.num_scheduled_tokens += num_steps - 1
         sequence.num_computed_tokens = sequence.num_scheduled_tokens
+        if self.kv_cache.has_windows:
+            self.kv_cache.allocate_slots(sequence.blocks, sequence.num_computed_tokens)
+            sequence.free_skipped_blocks()
 
     def _fail_for_adapter(self, sequences: list[Sequence], reason: str) -> None:
         for request_id in {sequence.request_id for sequence in sequences}:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from common_engine.config.model_size import AttentionCost
 from common_engine.scheduler.output import Chunk
 
+_TOKEN_PRECISION = 0.02
+
 
 class AttentionWindow(NamedTuple):
     """Sums up a model's windows and sparse attention: a share of attention's cost stops growing past one size."""
@@ -101,7 +103,8 @@ class StepWork(NamedTuple):
 class StepTime:
     """The coefficients are in seconds. /cluster shows them under these names.
 
-    Up to `knee` tokens a step is bound by reading the weights, so that further tokens cost little.
+    Up to `knee` tokens a step is bound by reading the weights, so that further tokens cost little. Of a mixture of
+    experts it reads only those that its tokens choose.
     """
 
     base: float = 0
@@ -115,6 +118,8 @@ class StepTime:
     window_size: float = 0
     window_share: float = 0
     window_pair_share: float = 0
+    all_experts: float = 0  # for reading every expert
+    expert_share: float = 0  # the share of the experts that one token of each data-parallel rank chooses
 
     @property
     def window(self) -> AttentionWindow:
@@ -127,7 +132,7 @@ class StepTime:
     @property
     def saturation_tokens(self) -> float:
         """From this size on, a step's arithmetic takes longer than its fixed cost, so batching gains little more."""
-        return self.base / max(self.per_token_in_bulk, 1e-9)
+        return (self.base + self.all_experts) / max(self.per_token_in_bulk, 1e-9)
 
     def scaled(self, factor: float) -> "StepTime":
         return replace(
@@ -138,14 +143,19 @@ class StepTime:
             per_draw=factor * self.per_draw,
             per_pair=factor * self.per_pair,
             per_context=factor * self.per_context,
+            all_experts=factor * self.all_experts,
         )
+
+    def expert_seconds(self, num_tokens: float) -> float:
+        """Predicts the time for reading the experts that so many tokens choose."""
+        return self.all_experts * (1 - math.pow(1 - self.expert_share, num_tokens))
 
     def seconds(
         self, num_tokens: float, num_sampled: float = 0, num_pairs: float = 0, num_context_tokens: float = 0
     ) -> float:
         """Predicts the time of one step. The arguments are the fields of `StepWork`."""
         matmul_seconds = self.per_token * num_tokens + self.per_token_past_knee * max(num_tokens - self.knee, 0)
-        seconds = self.base + matmul_seconds + self.per_draw * num_sampled
+        seconds = self.base + self.expert_seconds(num_tokens) + matmul_seconds + self.per_draw * num_sampled
         return seconds + self.per_pair * num_pairs + self.per_context * num_context_tokens
 
     def decode_seconds(self, batch_size: float, mean_context_len: float) -> float:
@@ -160,13 +170,33 @@ class StepTime:
         num_steps = math.ceil(num_tokens / chunk_size)
         num_past_knee = max(num_tokens - num_steps * self.knee, 0)
         matmul_seconds = self.per_token * num_tokens + self.per_token_past_knee * num_past_knee
-        return num_steps * self.base + matmul_seconds + self.per_pair * self.window.num_pairs(start, end)
+        read_seconds = num_steps * (self.base + self.expert_seconds(num_tokens / num_steps))
+        return read_seconds + matmul_seconds + self.per_pair * self.window.num_pairs(start, end)
 
     def tokens_within(self, seconds: float, beside: StepWork, position: float) -> float:
         """Returns how many prompt tokens at about this position can join a step that must end within `seconds`."""
         spare_seconds = seconds - self.seconds(*beside)
+        most = self._tokens_within_spare(spare_seconds, beside.num_tokens, position)
+        if not self.all_experts or not most:
+            return most
+
+        def further_expert_seconds(num_tokens: float) -> float:
+            return self.expert_seconds(beside.num_tokens + num_tokens) - self.expert_seconds(beside.num_tokens)
+
+        # The new tokens also bring in further experts, for which there is no closed form.
+        least = self._tokens_within_spare(spare_seconds - further_expert_seconds(most), beside.num_tokens, position)
+        while most - least > max(1, _TOKEN_PRECISION * least):
+            middle = (least + most) / 2
+            spare_at_middle = spare_seconds - further_expert_seconds(middle)
+            if self._tokens_within_spare(spare_at_middle, beside.num_tokens, position) >= middle:
+                least = middle
+            else:
+                most = middle
+        return least
+
+    def _tokens_within_spare(self, spare_seconds: float, num_tokens_beside: int, position: float) -> float:
         cost_below_knee = self.per_token + self.per_pair * self.window.pairs_per_token(position) + 1e-12
-        num_below_knee = max(self.knee - beside.num_tokens, 0)
+        num_below_knee = max(self.knee - num_tokens_beside, 0)
         if spare_seconds <= cost_below_knee * num_below_knee:
             return max(spare_seconds / cost_below_knee, 0)
         spare_seconds -= cost_below_knee * num_below_knee

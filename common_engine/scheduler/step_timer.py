@@ -59,7 +59,7 @@ class StepTimer(StepHook):
         self._busy_since: float | None = None
         self._scheduler = scheduler
         self._last_step_end = 0.0
-        self._fit = StepTimeFit(scheduler.config.attention_window)
+        self._fit = StepTimeFit(scheduler.config.attention_window, scheduler.config.expert_share)
         self._fit.calibrate(calibration)
         scheduler.step_time = self._fit.current()
 
@@ -122,8 +122,9 @@ class StepTimer(StepHook):
 class StepTimeFit:
     """It keeps the latest steps of each size, so that a long run of small ones does not wash out the large ones."""
 
-    def __init__(self, window: AttentionWindow = NO_WINDOW) -> None:
+    def __init__(self, window: AttentionWindow = NO_WINDOW, expert_share: float = 0) -> None:
         self._window = window
+        self._expert_share = expert_share
         # A row has the fields of `StepWork`, and then the step's seconds.
         self._rows_by_bucket: dict[tuple[int, ...], collections.deque[tuple[float, ...]]] = {}
         self._recent_rows: collections.deque[tuple[float, ...]] = collections.deque(maxlen=_MAX_RECENT_STEPS)
@@ -158,16 +159,29 @@ class StepTimeFit:
 
     def solve(self) -> StepTime:
         rows = np.array([row for bucket in self._rows_by_bucket.values() for row in bucket])
-        fits = {knee: _fit_relative(_terms(rows, knee) / rows[:, -1:]) for knee in _KNEE_CANDIDATES}
+        fits = {knee: _fit_relative(self._terms(rows, knee) / rows[:, -1:]) for knee in _KNEE_CANDIDATES}
         knee = min(fits, key=lambda knee: fits[knee][0])
         _, coefficients = fits[knee]
         recent_rows = np.array(self._recent_rows)
-        predicted = np.maximum(_terms(recent_rows, knee) @ coefficients, 1e-9)
+        predicted = np.maximum(self._terms(recent_rows, knee) @ coefficients, 1e-9)
         measured = np.minimum(recent_rows[:, -1], _MAX_STALL_FACTOR * predicted)
         num_recent = np.searchsorted(measured.cumsum(), _RECENT_SECONDS) + 1
         scale = measured[:num_recent].sum() / predicted[:num_recent].sum()
-        base, per_token, per_token_past_knee, per_draw, per_pair, per_context = (scale * coefficients).tolist()
-        return StepTime(base, per_token, per_token_past_knee, per_draw, per_pair, per_context, knee, *self._window)
+        base, per_token, past_knee, per_draw, per_pair, per_context, all_experts = (scale * coefficients).tolist()
+        return StepTime(
+            *(base, per_token, past_knee, per_draw, per_pair, per_context, knee),
+            *self._window,
+            all_experts=all_experts,
+            expert_share=self._expert_share,
+        )
+
+    def _terms(self, rows: Floats, knee: int) -> Floats:
+        """Returns what each of `StepTime`'s coefficients is multiplied by, for each step."""
+        num_tokens, num_sampled, num_pairs, num_context_tokens, _ = rows.T
+        num_past_knee = np.maximum(num_tokens - knee, 0)
+        share_read = 1 - (1 - self._expert_share) ** num_tokens
+        ones = np.ones_like(num_tokens)
+        return np.stack([ones, num_tokens, num_past_knee, num_sampled, num_pairs, num_context_tokens, share_read], 1)
 
     def _check_calibration(self) -> None:
         """Sizes that a slow calibration has overpriced might never be tried, so all of it is corrected at once."""
@@ -195,15 +209,6 @@ class StepTimeFit:
         self._rows_by_bucket.setdefault(bucket, collections.deque(maxlen=_STEPS_KEPT_PER_BUCKET)).append(row)
         self._recent_rows.appendleft(row)
         self._total_seconds += seconds
-
-
-def _terms(rows: Floats, knee: int) -> Floats:
-    """Returns what each of `StepTime`'s coefficients is multiplied by, for each step."""
-    num_tokens, num_sampled, num_pairs, num_context_tokens, _ = rows.T
-    num_past_knee = np.maximum(num_tokens - knee, 0)
-    return np.stack(
-        [np.ones_like(num_tokens), num_tokens, num_past_knee, num_sampled, num_pairs, num_context_tokens], 1
-    )
 
 
 def _fit_relative(terms: Floats) -> tuple[float, Floats]:

@@ -13,7 +13,7 @@ SMALLEST_CHUNK = 2
 # A prompt with only this many tokens left, such as one whose KV was just transferred, goes ahead of other prompts.
 _NEARLY_DONE_TOKENS = 16
 # A step of this many times the node's saturation size loses under a tenth of its time to the fixed cost.
-_AMPLE_SATURATIONS = 10
+AMPLE_SATURATIONS = 10
 
 
 def fill_step(
@@ -40,7 +40,7 @@ def fill_step(
     max_seconds = min((_max_step_seconds(sequence, now) for sequence in decodes), default=math.inf)
     max_seconds = min(max_seconds, TPOT_SHARE * others_tpot)
     work = StepWork.of(chunks, step_time.window)
-    ample_tokens = _AMPLE_SATURATIONS * step_time.saturation_tokens or math.inf
+    ample_tokens = AMPLE_SATURATIONS * step_time.saturation_tokens or math.inf
     for sequence in prefills:
         # Past this size, another prompt would gain nothing, and would delay the first tokens of those before it.
         if work.num_tokens - len(decodes) >= ample_tokens:

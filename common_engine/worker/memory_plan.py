@@ -49,7 +49,9 @@ class MemoryPlan:
         config: ModelConfig,
         drafter: DrafterMemory | None = None,
         adapter_bytes: int = 0,
+        block_size: int | None = None,
     ) -> None:
+        """A simulation may give a `block_size` that the kernels, and so the settings, do not take."""
         self._settings = settings
         self._config = config
         self._drafter = drafter or DrafterMemory()
@@ -61,7 +63,7 @@ class MemoryPlan:
                 f"--max-model-len is {self.max_model_len}. "
                 f"Lower it to the model's {config.max_position_embeddings} or less."
             )
-        self.layout = self.parallel.block_layout(config, settings.attention_block_size)
+        self.layout = self.parallel.block_layout(config, block_size or settings.attention_block_size)
         block_size = self.layout.block_size
         num_groups = len(self.layout.groups)
         # This is the size of a block in every group, over all the workers. Some may hold copies of the same KV head.
@@ -145,6 +147,12 @@ class MemoryPlan:
         )
 
     @property
+    def weight_bytes(self) -> int:
+        """The size of the weights that the workers of one data-parallel rank hold together."""
+        size = ModelSize(self._config)
+        return size.weight_bytes - size.expert_bytes + self._expert_bytes
+
+    @property
     def _logits_bytes(self) -> int:
         """The size of the largest step's logits, which is known only once the device has been chosen."""
         return 4 * self._settings.max_num_logits * self._config.vocab_size
@@ -172,8 +180,7 @@ class MemoryPlan:
 
     def _host_bytes_without_kv_cache(self) -> int:
         size = ModelSize(self._config)
-        total = size.weight_bytes - size.expert_bytes + self._expert_bytes
-        total += self._adapter_bytes + self._drafter.weight_bytes
+        total = self.weight_bytes + self._adapter_bytes + self._drafter.weight_bytes
         total += (RUNTIME_BYTES + self._moving_experts_bytes) * self._settings.world_size
         # For its penalties, each sampler has token counts that are as large as a step's logits.
         total += self._logits_bytes * (2 if self._settings.has_drafter_weights else 1)

@@ -29,7 +29,7 @@ _ADAPTER_BACKOFF_SECONDS = 60.0
 # Nodes count as equally fast if the logarithms of their step times differ by less than this, which is about 20%.
 _STEP_TIME_NOISE = 0.2
 # A /cluster that was saved from release 0.1.0 lacks these fields.
-_OPTIONAL_COSTS = ("window_size", "window_share", "window_pair_share", "state_blocks")
+_OPTIONAL_COSTS = ("window_size", "window_share", "window_pair_share", "all_experts", "expert_share", "state_blocks")
 _RESERVATION_ID = operator.attrgetter("reservation_id")
 _NUM_SEQUENCES = operator.attrgetter("load.num_sequences")
 _NUM_CONTEXT_TOKENS = operator.attrgetter("load.num_context_tokens")
@@ -51,7 +51,8 @@ class Capacity:
         return self.blocks * self.block_size / (mean_context + self.state_blocks * self.block_size)
 
 
-class NodeCosts(NamedTuple):
+@dataclass(frozen=True)
+class NodeCosts:
     """What the autoscaler and the simulator need to model a node."""
 
     step_time: StepTime

@@ -246,7 +246,7 @@ def _rough_decode_load(node: NodeView) -> float:
     model = node.step_time
     per_sequence = model.per_token + model.per_draw + 1e-6
     step = model.base + load.num_sequences * per_sequence + load.num_context_tokens * model.per_context
-    return load.queued_seconds + 100 * step
+    return load.queued_seconds + 100 * (step + model.expert_seconds(load.num_sequences))
 
 
 def _longest_prefix(
@@ -292,13 +292,15 @@ def _estimate_prefill(
     embeddings_wait, encode_seconds = estimate_encoding(node, request.media, num_cached_tokens)
     # An encoder shares its node's cores or GPU with the steps.
     encode_interference = encode_seconds * (_WORK_WEIGHT + load.num_sequences)
+    # The weights that the decodes read anyway are free for the prompt.
+    shared_seconds = node.step_time.base + node.step_time.expert_seconds(load.num_decoding)
 
     estimates = []
     for sort_delay in (usual_delay, request.ttft_budget):
         queueing = node.estimate_queueing(request.priority, now + sort_delay, compute_seconds, now, request.tenant_load)
         on_later_requests = (compute_seconds + fetch_seconds) * _WORK_WEIGHT
         on_queued_prompts = compute_seconds * queueing.num_overtaken
-        on_decodes = max(compute_seconds - node.step_time.base, 0) * node.num_sequences_in_step / node.pp_size
+        on_decodes = max(compute_seconds - shared_seconds, 0) * node.num_sequences_in_step / node.pp_size
         interference = on_later_requests + on_queued_prompts + load.queued_seconds * _QUEUE_WEIGHT
         interference += on_decodes + adapter_interference + encode_interference
         estimate = PrefillEstimate(

@@ -15,11 +15,11 @@ from baton.bench import presets, serve
 from baton.bench.client import UNREACHABLE, connect
 from baton.bench.config import ServeSettings
 from baton.bench.limits import Roofline
-from baton.bench.report import Report, publish
-from baton.bench.results import RequestResult, totals
 from baton.cli.main import KNOWN_SETTINGS
 from baton.cli.sources import load_settings
 from baton.config import UpSettings
+from baton.report import Report, publish
+from baton.results import RequestResult, totals
 from baton.simulation.load import Arrival, at_rate, synthetic_load
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import ModelSettings

@@ -10,6 +10,7 @@ from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, synthetic_load
 from baton.simulation.search import find_capacity, find_pools, highest_rate, serves
 from baton.simulation.sources import read_load
+from baton.simulation.step_cost import FITTED_EFFICIENCY as FITTED
 from baton.simulation.traces import read_trace
 from baton.simulation.world import Setup, simulate
 from common_engine.checkpoint.files import Checkpoint
@@ -122,18 +123,16 @@ def test_a_bad_row_is_named(read, content, message):
 
 def test_a_lone_request_takes_what_the_data_sheet_implies(setup):
     (result,) = simulate(setup, [Arrival(0, 8192, 50)])
-    arithmetic = (2 * 7e9 * 8192 + 2 * 32 * 4096 * 8192**2) / (0.6 * 989e12)
-    assert result.ttft == pytest.approx(arithmetic, rel=0.05)
+    arithmetic = (2 * 7e9 * 8192 + 2 * 32 * 4096 * 8192**2) / (FITTED.matmul_share * 989e12)
+    assert result.ttft == pytest.approx(FITTED.request_seconds + arithmetic, rel=0.05)
     assert result.predicted_ttft == pytest.approx(result.ttft, rel=0.05)
-    assert result.tpot == pytest.approx(0.001 + (15e9 + 8192 * 131072) / (0.8 * 3350e9), rel=0.02)
+    reading = (15e9 + 8192 * 131072) / (FITTED.memory_share * 3350e9)
+    assert result.tpot == pytest.approx(32 * FITTED.layer_seconds + reading, rel=0.02)
 
 
 @pytest.mark.parametrize("policy", ["auto", "remote", "local", "threshold", "round-robin"])
-def test_under_any_policy_a_small_kv_cache_ends_every_request_and_prefixes_are_reused(setup, policy):
-    small = {
-        role: costs._replace(capacity=dataclasses.replace(costs.capacity, blocks=80))
-        for role, costs in setup.costs.items()
-    }
+def test_under_any_policy_a_small_kv_cache_ends_every_request_and_prefixes_are_reused(model, setup, policy):
+    small = costs_by_role(SimulateSettings(model=model, gpu="H100", block_size=128, kv_cache_size="1280MiB"))
     arrivals = at_rate(synthetic_load(150, 2000, 300, seed=0), 30)
     load = [arrival._replace(segments=(0, 1, index % 7 + 2)) for index, arrival in enumerate(arrivals)]
     results = simulate(dataclasses.replace(setup, costs=small, slo=Slo(), policy=policy, decode=2), load)
@@ -259,12 +258,14 @@ def test_a_model_without_attention_pays_for_its_state_and_not_for_its_context(tm
 
 def test_costs_that_the_first_release_saved_are_read(setup, tmp_path):
     costs = setup.costs["decode"]
+    first_fields = ("base", "per_token", "per_token_past_knee", "per_draw", "per_pair", "per_context", "knee")
     node = {"role": "decode", "state": "ready", "max_model_len": costs.max_model_len}
     node |= {"step_time": dataclasses.asdict(costs.step_time), "capacity": dataclasses.asdict(costs.capacity)}
-    node["step_time"] = {name: value for name, value in node["step_time"].items() if not name.startswith("window")}
+    node["step_time"] = {name: value for name, value in node["step_time"].items() if name in first_fields}
     del node["capacity"]["state_blocks"]
     (tmp_path / "cluster.json").write_text(json.dumps({"nodes": [node]}))
-    assert costs_by_role(SimulateSettings(costs=str(tmp_path / "cluster.json")))["decode"] == costs
+    read = costs_by_role(SimulateSettings(costs=str(tmp_path / "cluster.json")))["decode"]
+    assert (read.step_time, read.capacity, read.max_model_len) == (costs.step_time, costs.capacity, costs.max_model_len)
 
 
 def test_the_engines_settings_change_the_simulated_node(model):
@@ -273,14 +274,16 @@ def test_the_engines_settings_change_the_simulated_node(model):
 
     plain = node_with()
     assert node_with(kv_cache_dtype="fp8").capacity.blocks // 2 == plain.capacity.blocks
-    assert node_with(quantization="int8").step_time.base < 0.6 * plain.step_time.base
+    assert node_with(quantization="int8").step_time.base < 0.7 * plain.step_time.base
     assert node_with(kv_cache_size="2GiB").capacity.blocks == 1024
     assert plain.capacity.blocks - node_with(gpu_memory_utilization=0.8).capacity.blocks == pytest.approx(3815, abs=1)
     assert node_with(max_model_len=4096).max_model_len == 4096
-    with pytest.raises(StartupError, match="--kv-cache-size must be from 2 MiB"):
+    with pytest.raises(StartupError, match=r"--kv-cache-size is 1 TiB\. Lower it to 52"):
         node_with(kv_cache_size="1TiB")
     with pytest.raises(StartupError, match="--quantization cannot change costs that were measured"):
         SimulateSettings(costs="cluster.json", quantization="int8")
+    with pytest.raises(StartupError, match="--decode-tensor-parallel-size cannot change costs that were measured"):
+        SimulateSettings(costs="cluster.json", decode_tensor_parallel_size=2)
 
 
 @pytest.mark.parametrize("find", ["capacity", "pools"])

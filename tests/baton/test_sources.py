@@ -10,6 +10,7 @@ from baton.bench.config import LatencySettings, ServeSettings, TuneSettings
 from baton.cli.main import KNOWN_SETTINGS, main
 from baton.cli.sources import load_settings
 from baton.config import ChatSettings, UpSettings
+from baton.planning.config import PlanSettings
 from baton.simulation.config import SimulateSettings
 from common_engine.support.errors import StartupError
 from router.autoscaler.config import PlannerSettings
@@ -177,12 +178,12 @@ def test_vllms_variable_is_a_key_unless_baton_has_its_own(load, kind):
 @pytest.mark.parametrize(
     ("kind", "line"),
     [
-        (SimulateSettings, "tensor-parallel-size: 4"),
+        (PlanSettings, "tensor-parallel-size: 4"),
+        (SimulateSettings, "eplb-step-interval: 4"),
         (SimulateSettings, "enable-prefix-caching: false"),
         (SimulateSettings, "speculative: ngram"),
         (SimulateSettings, "swap-space: 4"),
-        (SimulateSettings, "max-concurrency: 8"),
-        (TuneSettings, "pipeline-parallel-size: 2"),
+        (TuneSettings, "max-concurrency: 8"),
         (TuneSettings, "decode: 6"),
         (LatencySettings, "store: file:///kv"),
         (LatencySettings, "trace: monday.csv"),

@@ -9,6 +9,12 @@ import yaml
 from baton.cli.main import KNOWN_SETTINGS
 from baton.cli.sources import load_settings
 from baton.launcher.follower_pods import manifest_for
+from baton.planning.config import PlanSettings
+from baton.planning.deployments import Deployment, Pool
+from baton.planning.layouts import find_layouts
+from baton.planning.screening import Estimate
+from baton.planning.values import helm_values
+from baton.simulation.costs import read_model
 from common_engine.config import NodeSettings
 from helm.generate import dashboards, manifests, schema
 from router.autoscaler.config import PlannerSettings
@@ -263,6 +269,18 @@ def test_threads_follow_the_request_only_where_nothing_else_bounds_them():
     objects = render(decode={"resources": {"limits": {"cpu": 8}}})
     assert ["BATON_THREADS" in variables(objects, name) for name in ("prefill", "decode")] == [True, False]
     assert "BATON_THREADS" not in variables(render(flags={"threads": 2}), "prefill")
+
+
+def test_a_plans_values_ask_for_its_gpus(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v3", "dtype": "bfloat16"}))
+    settings = PlanSettings(model=str(tmp_path), gpu="B200", num_gpus=64, slo_tpot_ms=30, quantization="fp8")
+    layouts = {str(layout): layout for layout in find_layouts(read_model(settings), settings)}
+    prefill, decode = (Pool(layouts[name], size, Estimate(1, "")) for name, size in (("TP8 EP", 3), ("DP16 EP", 2)))
+    objects = render(**yaml.safe_load(helm_values(Deployment(prefill, decode), settings)))
+    for key, num_replicas in ((("Deployment", "demo-baton-prefill"), 3), (("StatefulSet", "demo-baton-decode"), 2)):
+        spec = objects[key]["spec"]
+        assert spec["replicas"] == num_replicas
+        assert spec["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 8
 
 
 def test_with_existing_secrets_two_renders_are_the_same():

@@ -146,7 +146,7 @@ def test_a_dry_run_changes_nothing_and_reports_each_change_once(costs):
     assert deployments.replicas == {"baton-prefill": 1, "baton-decode": 9}
     assert [message for _, message in deployments.events] == [
         "Would scale baton-decode from 9 to 4: its bounds are 1 to 4.",
-        "Would scale baton-prefill from 1 to 3: 20 prompts a second, of 102 ms each, need 3.",
+        "Would scale baton-prefill from 1 to 3: 20 prompts a second, of 100 ms each, need 3.",
     ]
 
 
@@ -164,7 +164,7 @@ def test_an_outage_does_not_count_as_start_up_time():
 
 
 def test_a_replica_counts_with_all_its_ranks(costs):
-    of_eight_ranks = {role: each._replace(dp_size=8) for role, each in costs.items()}
+    of_eight_ranks = {role: dataclasses.replace(each, dp_size=8) for role, each in costs.items()}
     prefill, decode = sizes(offered(200, output=600), costs)
     assert min(prefill, decode) > 16
     assert sizes(offered(200, output=600), of_eight_ranks) == (math.ceil(prefill / 8), math.ceil(decode / 8))

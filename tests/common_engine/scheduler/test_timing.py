@@ -18,6 +18,7 @@ CPU = StepTime(
     base=7e-3, per_token=2e-4, per_token_past_knee=1e-3, per_draw=3e-4, per_pair=4e-7, per_context=8e-7, knee=4
 )
 GPU = StepTime(base=6e-3, per_token_past_knee=2.4e-5, per_draw=7e-6, per_pair=9e-10, per_context=5e-8, knee=256)
+GPU_WITH_EXPERTS = dataclasses.replace(GPU, all_experts=2e-2, expert_share=1 / 32)
 
 
 def random_work(rng):
@@ -35,10 +36,20 @@ def step(model, now=0):
     return model.step(now)[0]
 
 
-@pytest.mark.parametrize("truth", [CPU, GPU], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("seconds", [0.012, 0.02, 0.026, 0.05])
+def test_a_chunk_is_sized_for_the_further_experts_that_it_reads(seconds):
+    decodes = StepWork(4, 4, 0, 4000)
+    num_tokens = GPU_WITH_EXPERTS.tokens_within(seconds, decodes, position=100)
+    fitting, too_long = (
+        GPU_WITH_EXPERTS.seconds(4 + size, 4, 100 * size, 4000) for size in (num_tokens, 1.03 * num_tokens + 1)
+    )
+    assert fitting <= seconds < too_long
+
+
+@pytest.mark.parametrize("truth", [CPU, GPU, GPU_WITH_EXPERTS], ids=["cpu", "gpu", "gpu with experts"])
 def test_a_model_is_recovered_from_noisy_steps_and_follows_a_change(truth):
     rng = random.Random(0)
-    fit = StepTimeFit()
+    fit = StepTimeFit(expert_share=truth.expert_share)
     for slowdown in (1, 2):
         for work in (random_work(rng) for _ in range(3000)):
             fit.add(work, slowdown * truth.seconds(*work) * rng.uniform(0.95, 1.05) * rng.choices([1, 5], [19, 1])[0])

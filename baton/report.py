@@ -1,4 +1,4 @@
-"""Publishes a benchmark's results as tables in the terminal, as JSON and as a plot."""
+"""Publishes the results of a benchmark, a simulation or a plan as tables in the terminal, as JSON and as a plot."""
 
 import dataclasses
 import json
@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.text import Text
 
-from baton.bench.config import ReportSettings
 from baton.cli.client import without_credentials
+from baton.config import ReportSettings
 from baton.files import check_file, check_plot, save_plot, write_file
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ _HEADING_PARTS = {
     "gflop_per_s": "GFLOP/s",
     "gop_per_s": "GOP/s",
     "_per_s": "/s",
+    "gpu": "GPU",
     "percent": "%",
     "slo": "SLO",
 }
@@ -61,19 +62,23 @@ def publish(settings: ReportSettings, measure: Callable[[Progress], Report]) -> 
         report = measure(progress)
     _print(report)
     if settings.output_json:
-        write_file(settings.output_json, _to_json(report, settings))
+        write_json(report, settings)
     if settings.plot:
         save_plot(settings.plot, report.title, report.panels)
     if report.error:
         raise report.error
 
 
-def latency_row(name: str, seconds: Sequence[float]) -> Row:
-    """Returns the mean and the percentiles of a latency, in milliseconds. They are None if it has no samples."""
+def latency_row(name: str, seconds: Sequence[float], counts: Sequence[int] | None = None) -> Row:
+    """Returns the mean and the percentiles of a latency, in milliseconds. They are None if it has no samples.
+
+    `counts` says how often each of the values occurred.
+    """
     if not seconds:
         return {"latency": name, "mean_ms": None, **dict.fromkeys(_PERCENTILES)}
-    percentiles = {key: 1e3 * float(np.percentile(seconds, rank)) for key, rank in _PERCENTILES.items()}
-    return {"latency": name, "mean_ms": 1e3 * float(np.mean(seconds)), **percentiles}
+    samples = np.array(seconds) if counts is None else np.repeat(seconds, counts)
+    percentiles = {key: 1e3 * float(np.percentile(samples, rank)) for key, rank in _PERCENTILES.items()}
+    return {"latency": name, "mean_ms": 1e3 * float(np.mean(samples)), **percentiles}
 
 
 def column(rows: Sequence[Row], key: str) -> list[float]:
@@ -81,14 +86,15 @@ def column(rows: Sequence[Row], key: str) -> list[float]:
     return [float(row[key] or 0) for row in rows]
 
 
-def _to_json(report: Report, settings: ReportSettings) -> str:
+def write_json(report: Report, settings: ReportSettings) -> None:
+    assert settings.output_json
     values = {name: value for name, value in dataclasses.asdict(settings).items() if name not in _SECRET_SETTINGS}
     for name in _URL_SETTINGS:
         if values.get(name):
             values[name] = without_credentials(values[name])
     content = {"version": _JSON_VERSION, "title": report.title, "settings": values, "notes": report.notes}
     content |= {table.json_key: table.rows for table in report.tables}
-    return json.dumps(content, indent=1) + "\n"
+    write_file(settings.output_json, json.dumps(content, indent=1) + "\n")
 
 
 def _print(report: Report) -> None:

@@ -4,7 +4,7 @@ import itertools
 import statistics
 from dataclasses import dataclass, field
 
-from baton.bench.report import Row, Table, latency_row
+from baton.report import Row, Table, latency_row
 from router.slo import Slo
 
 

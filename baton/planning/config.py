@@ -1,0 +1,34 @@
+"""The settings of `baton plan`."""
+
+from dataclasses import dataclass
+
+from baton.config import ReportSettings
+from baton.simulation.config import AT_ONCE_RATE, GpuSettings, LoadSettings
+from common_engine.config.fields import setting
+from common_engine.support.errors import StartupError
+from router.config import SloSettings
+
+MAX_GPUS = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanSettings(ReportSettings, SloSettings, LoadSettings, GpuSettings):
+    num_gpus: int | None = setting(
+        None,
+        "Find the most that so many GPUs can serve, instead of the fewest for a rate.",
+        minimum=1,
+        maximum=MAX_GPUS,
+    )
+    output_values: str | None = setting(None, "Write the best deployment to this file, as Helm values.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.describes_a_gpu:
+            raise StartupError("Name the GPU, as in --gpu H200, or give all three --gpu-* figures.")
+        self.require_slo("A plan")
+        if self.num_gpus and self.request_rate:
+            raise StartupError("--num-gpus finds a rate, and --request-rate finds a number of GPUs. Drop one of them.")
+        if not (self.num_gpus or self.request_rate or self.trace):
+            raise StartupError("Give --num-gpus, --request-rate or a --trace, whose own rate is then planned for.")
+        if self.request_rate and self.request_rate >= AT_ONCE_RATE:
+            raise StartupError("--request-rate must be finite for a plan.")
