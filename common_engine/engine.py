@@ -134,11 +134,6 @@ class EngineCore:
         on_cache_events(self._scheduler.kv_cache.block_pool.take_events())
         on_events(events)
 
-    def skip_decode_steps(self, sequence_ids: Sequence[SequenceId], num_steps: int) -> None:
-        """Lets the simulator pass over a run of like steps. Its executor leaves these sequences out of the output."""
-        for sequence_id in sequence_ids:
-            self._scheduler.skip_decode_steps(sequence_id, num_steps)
-
     def reset(self) -> None:
         """Drops every request, the steps in flight and the prefix cache."""
         self._executor.discard()
@@ -177,7 +172,7 @@ class EngineCore:
         scheduler = self._scheduler
         block_pool = scheduler.kv_cache.block_pool
         return EngineStats(
-            num_running=len(scheduler.running),
+            num_running=scheduler.num_running,
             num_waiting=len(scheduler.waiting),
             num_blocks=block_pool.num_blocks,
             num_held_blocks=block_pool.num_held,

@@ -144,7 +144,7 @@ def _verdict(finalists: list[Finalist], goal: Goal) -> str:
 
 def _describe_failure(layouts: list[Layout], workload: Workload, goal: Goal) -> str:
     all_costs = [layout.costs for layout in layouts]
-    context = max(min(costs.max_model_len, costs.capacity.blocks * costs.capacity.block_size) for costs in all_costs)
+    context = max(costs.context for costs in all_costs)
     if workload.long_request_tokens > context:
         return f"Over {1 - SLO_TARGET:.0%} of the requests exceed the {context:,} tokens that any node can hold."
     tpot = min(costs.step_time.decode_seconds(1, workload.context) for costs in all_costs)

@@ -70,7 +70,7 @@ class Screen:
         workload = self._workload
         step_time = costs.step_time
         budget = costs.capacity.max_num_batched_tokens
-        if costs.capacity.blocks * costs.capacity.block_size < workload.long_prompt_tokens:
+        if costs.capacity.num_tokens < workload.long_prompt_tokens:
             return Estimate(0, "KV cache")
         # Under load, several short prompts share a step.
         step_tokens = min(max(AMPLE_SATURATIONS * step_time.saturation_tokens, workload.prompt_tokens), budget)
@@ -91,7 +91,7 @@ class Screen:
 
     def _largest_batch(self, costs: SimulatedCosts, at_batch_size: Callable[[float], Estimate]) -> Estimate:
         capacity = costs.capacity
-        if min(costs.max_model_len, capacity.blocks * capacity.block_size) < self._workload.long_request_tokens:
+        if costs.context < self._workload.long_request_tokens:
             return Estimate(0, "KV cache" if costs.max_model_len >= self._workload.long_request_tokens else "context")
         by_memory = capacity.num_sequences_that_fit(self._workload.context)
         limit = "KV cache" if by_memory < capacity.max_num_seqs else "batch size"

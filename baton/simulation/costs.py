@@ -17,12 +17,13 @@ from common_engine.config.scheduler import gpu_batch_limits
 from common_engine.distributed.parallel_layout import ParallelLayout
 from common_engine.kv_cache.spec import KVCacheConfig
 from common_engine.loading.model_config import read_config
+from common_engine.protocol.membership import Role
 from common_engine.support.errors import StartupError
 from common_engine.support.math import cdiv
 from common_engine.worker.memory_plan import MemoryPlan
 from router.placement.node_view import Capacity, NodeCosts
 
-POOLS = ("prefill", "decode")
+POOLS: tuple[Role, ...] = ("prefill", "decode")
 
 
 @dataclass(frozen=True, kw_only=True)

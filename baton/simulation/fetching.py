@@ -88,7 +88,9 @@ class Fetching:
     def _transfer_up_to(self, length: int, num_cached_at_prefill: int | None, *, is_usable: bool = True) -> None:
         if length <= self._prefix_length:
             return
-        seconds = KV_TRANSFER_CALL_SECONDS + (length - self._prefix_length) * self._node.capacity.peer_block_seconds
+        seconds = (
+            KV_TRANSFER_CALL_SECONDS + (length - self._prefix_length) * self._node.costs.capacity.peer_block_seconds
+        )
         self._prefix_length = length
         self._link_free_at = max(self._link_free_at, self._clock.now) + seconds
         if is_usable:

@@ -1,32 +1,31 @@
 """Runs a workload through the real placement policy, admission control and schedulers, on a virtual clock."""
 
 import collections
-import dataclasses
 import itertools
 import math
+import random
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 from baton.simulation.clock import Clock
 from baton.simulation.config import Policy
-from baton.simulation.costs import SimulatedCosts
+from baton.simulation.costs import POOLS, SimulatedCosts
 from baton.simulation.fetching import Fetching
 from baton.simulation.group import SimulatedGroup
 from baton.simulation.load import SEGMENT_TOKENS, Arrival
-from baton.simulation.node import FINGERPRINT, SimulatedNode
-from common_engine.protocol.block_keys import extend_keys, root_key, short_keys
+from baton.simulation.router import SimulatedNodeView, SimulatedRouter
+from common_engine.config import RoleMode
 from common_engine.protocol.events import CancelFetch, Event, Fetch, Token
+from common_engine.protocol.membership import Role
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
 from router.placement.admission import Overloaded
-from router.placement.placer import LoadReservation, Placer
-from router.placement.policy import PlacementRequest
+from router.placement.placer import LoadReservation
 from router.slo import Slo
 
 # The nodes report their load and caches as often as a real router polls them.
 _POLL_SECONDS = 0.5
-_NO_MAX_TOKENS = 1 << 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +39,8 @@ class Setup:
     policy: Policy = "auto"
     threshold_tokens: int = 0
     max_concurrency: int | None = None  # With this, each request arrives when another has ended.
+    role: RoleMode = "fixed"  # With "auto", the pools' sizes are only those at the start.
+    num_routers: int = 1
 
     @property
     def num_gpus(self) -> int:
@@ -47,9 +48,7 @@ class Setup:
 
     @property
     def context(self) -> int:
-        """The most tokens that a prompt and its output may have together."""
-        costs = self.costs["decode"]
-        return min(costs.max_model_len, costs.capacity.blocks * costs.capacity.block_size)
+        return self.costs["decode"].context
 
 
 @dataclass
@@ -67,7 +66,8 @@ class RequestResult:
 @dataclass
 class _RunningRequest:
     request: Request
-    reservation: LoadReservation[SimulatedNode]
+    router: SimulatedRouter
+    reservation: LoadReservation[SimulatedNodeView]
     result: RequestResult
     fetch: Fetching | None = None
 
@@ -93,11 +93,11 @@ class _Simulation:
         self._num_misses = 0
         self._clock = Clock()
         self._itl_counts = collections.Counter[float]()
-        self._groups: list[SimulatedGroup] = []
-        self._prefill_nodes = self._start_pool(setup.costs["prefill"], setup.prefill)
-        self._decode_nodes = self._start_pool(setup.costs["decode"], setup.decode)
-        self._nodes = self._prefill_nodes + self._decode_nodes
-        self._placer = Placer(seed=0)
+        pools = {role: self._start_pool(role) for role in POOLS}
+        self._routers = [
+            SimulatedRouter(self._clock, pools, setup.slo, setup.role, seed=index) for index in range(setup.num_routers)
+        ]
+        self._load_balancer = random.Random(0)
         self._segment_tokens: dict[int, int] = {}
         self._unused_tokens = itertools.count(1)
         self._unsent: collections.deque[tuple[int, RequestResult]] = collections.deque()
@@ -107,19 +107,19 @@ class _Simulation:
         self._unsent.extend(enumerate(results, 1))
         for _ in range(self._setup.max_concurrency or len(load)):
             self._send_next()
+        # Each router polls at its own time.
+        pollers = itertools.cycle(self._routers)
         next_poll_at = 0.0
         while self._clock.has_events and self._num_misses <= self._max_misses:
             self._clock.run_next()
             if self._clock.now >= next_poll_at:
-                next_poll_at = self._clock.now + _POLL_SECONDS
-                for group in self._groups:
-                    group.report()
+                next_poll_at = self._clock.now + _POLL_SECONDS / len(self._routers)
+                next(pollers).poll()
         return Outcome(results, self._itl_counts)
 
-    def _start_pool(self, costs: SimulatedCosts, size: int) -> list[SimulatedNode]:
-        groups = [SimulatedGroup(self._clock, costs, self._itl_counts) for _ in range(size)]
-        self._groups += groups
-        return [rank for group in groups for rank in group.ranks]
+    def _start_pool(self, role: Role) -> list[SimulatedGroup]:
+        costs = self._setup.costs[role]
+        return [SimulatedGroup(self._clock, costs, self._itl_counts) for _ in range(getattr(self._setup, role))]
 
     def _send_next(self) -> None:
         if not self._unsent:
@@ -144,8 +144,9 @@ class _Simulation:
             return
         prompt = self._make_prompt(arrival)
         waited = self._clock.now - arrival.seconds
+        router = self._load_balancer.choice(self._routers)
         try:
-            reservation = self._place(self._placement_request(prompt, waited), request_id)
+            reservation = router.place(prompt, waited, self._setup.policy, self._setup.threshold_tokens)
         except Overloaded:
             self._end(result)
             return
@@ -153,8 +154,8 @@ class _Simulation:
         result.plan = placement.kind
         result.predicted_ttft = waited + placement.ttft
         request = Request(prompt, SamplingParams(max_tokens=arrival.output_tokens, seed=0), hints=reservation.hints)
-        listener = partial(self._on_event, _RunningRequest(request, reservation, result))
-        placement.decode.add(request_id, request, listener, fetch=bool(placement.prefill or placement.peer))
+        listener = partial(self._on_event, _RunningRequest(request, router, reservation, result))
+        placement.decode.node.add(request_id, request, listener, fetch=bool(placement.prefill or placement.peer))
 
     def _make_prompt(self, arrival: Arrival) -> list[int]:
         """Each of a trace's segments becomes a run of one token id, so equal segments give equal prefixes."""
@@ -165,53 +166,14 @@ class _Simulation:
         unique_suffix = [next(self._unused_tokens)] * (arrival.prompt_tokens - len(prompt))
         return prompt[: arrival.prompt_tokens] + unique_suffix
 
-    def _placement_request(self, prompt: list[int], waited: float) -> PlacementRequest:
-        full_keys: list[bytes] = []
-        extend_keys(full_keys, root_key(FINGERPRINT, ""), prompt, self._decode_nodes[0].capacity.block_size)
-        keys = short_keys(full_keys)
-        return PlacementRequest(
-            num_tokens=len(prompt),
-            keys=lambda _: keys,
-            expected_output_tokens=self._expected_output_tokens(),
-            ttft=self._setup.slo.ttft(len(prompt)),
-            tpot=self._setup.slo.tpot,
-            waited=waited,
-        )
-
-    def _expected_output_tokens(self) -> float:
-        """Like a real router, the simulated one is not told how long an output will be."""
-        return self._placer.output_length.estimate(1, _NO_MAX_TOKENS)
-
-    def _place(self, request: PlacementRequest, request_id: int) -> LoadReservation[SimulatedNode]:
-        """The two baseline policies are built on the real one, by fixing its mode or narrowing its choice of nodes."""
-        mode = self._setup.policy
-        decode_nodes = self._decode_nodes
-        prefill_nodes = [
-            node
-            for node in self._prefill_nodes
-            if node.capacity.blocks * node.capacity.block_size >= request.num_tokens
-        ]
-        if mode == "round-robin":
-            mode = "remote"
-            decode_nodes = [decode_nodes[request_id % len(decode_nodes)]]
-            if prefill_nodes:
-                prefill_nodes = [prefill_nodes[request_id % len(prefill_nodes)]]
-        elif mode == "threshold":
-            num_cached_tokens = max(
-                node.cache.num_hit_blocks(request.keys(node)) * node.capacity.block_size for node in self._nodes
-            )
-            mode = "remote" if request.num_tokens - num_cached_tokens > self._setup.threshold_tokens else "local"
-        request = dataclasses.replace(request, mode=mode)
-        return self._placer.place(request, decode_nodes, prefill_nodes, cache_only_nodes=[], now=self._clock.now)
-
     def _on_event(self, running: _RunningRequest, event: Event) -> None:
         placement = running.reservation.placement
         if isinstance(event, Token):
             self._on_token(running, event)
         elif isinstance(event, Fetch):
-            peers = [placement.peer.node] if placement.peer else []
-            running.fetch = Fetching(self._clock, placement.decode, event)
-            running.fetch.run(running.request, peers, placement.prefill)
+            peers = [placement.peer.node.node] if placement.peer else []
+            running.fetch = Fetching(self._clock, placement.decode.node, event)
+            running.fetch.run(running.request, peers, placement.prefill.node if placement.prefill else None)
         elif isinstance(event, CancelFetch):
             assert running.fetch is not None
             running.fetch.end()
@@ -224,14 +186,14 @@ class _Simulation:
         if result.ttft is None:
             result.ttft = now - arrival.seconds
             result.cached_tokens = token.cached_tokens
-            self._placer.observe_ttft("", result.ttft, slo.ttft(arrival.prompt_tokens), now)
+            running.router.placer.observe_ttft("", result.ttft, slo.ttft(arrival.prompt_tokens), now)
             # A simulated node reports only the first and last tokens, so the mean context is reserved at once.
-            running.reservation.add_tokens(max(int(self._expected_output_tokens() / 2), 1))
+            running.reservation.add_tokens(max(int(running.router.expected_output_tokens() / 2), 1))
         if not token.finish_reason:
             return
-        del running.reservation.placement.decode.listeners[token.request_id]
+        del running.reservation.placement.decode.node.listeners[token.request_id]
         running.reservation.end_choices(1)
-        self._placer.output_length.observe(arrival.output_tokens)
+        running.router.placer.output_length.observe(arrival.output_tokens)
         if arrival.output_tokens > 1:
             result.tpot = (now - arrival.seconds - result.ttft) / (arrival.output_tokens - 1)
         result.met_slo = slo.is_met(arrival.prompt_tokens, result.ttft, result.tpot)

@@ -2,7 +2,7 @@
 
 from common_engine.config.cache import STRIP, CacheSettings, TransferSettings
 from common_engine.config.cluster import ClusterSettings, LogSettings
-from common_engine.config.engine import EngineSettings, NodeSettings
+from common_engine.config.engine import EngineSettings, NodeSettings, RoleMode
 from common_engine.config.lora import LoRASettings
 from common_engine.config.media import EncoderCacheSettings, InputSettings, MediaInputSettings
 from common_engine.config.model import (
@@ -49,6 +49,7 @@ __all__ = [
     "NodeSettings",
     "ParallelSettings",
     "PrecisionSettings",
+    "RoleMode",
     "SchedulerSettings",
     "SpeculativeSettings",
     "TransferSettings",

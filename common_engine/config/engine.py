@@ -6,6 +6,7 @@ Groups are combined by inheritance, so every setting is a flat attribute with th
 import dataclasses
 import re
 from dataclasses import dataclass
+from typing import Literal
 
 from common_engine.config.cache import CacheSettings, TransferSettings
 from common_engine.config.cluster import ClusterSettings
@@ -49,6 +50,9 @@ class EngineSettings(
         return min(num_rows, self.max_num_batched_tokens)
 
 
+RoleMode = Literal["fixed", "auto"]
+
+
 @dataclass(frozen=True, kw_only=True)
 class NodeSettings(HostSettings, TransferSettings, EngineSettings, ClusterSettings):
     port: int = setting(
@@ -64,6 +68,9 @@ class NodeSettings(HostSettings, TransferSettings, EngineSettings, ClusterSettin
     advertise_host: str | None = setting(None, "The address at which others reach this node. The default is --host.")
     node_id: str | None = setting(
         None, "This node's name in the cluster. The default is its role with a random suffix."
+    )
+    role: RoleMode = setting(
+        "fixed", "With auto, the node can both prefill and decode, and the routers move it to the pool that needs it."
     )
 
     def __post_init__(self) -> None:

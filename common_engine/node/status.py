@@ -56,6 +56,7 @@ def add_engine_status(status: pb.NodeStatus, engine: EngineClient) -> None:
             context=backlog.context,
             tpot=backlog.tpot,
             queue=[pb.QueuedPrefill(**entry._asdict()) for entry in backlog.queue],
+            total_prefill_seconds=backlog.total_prefill_seconds,
             step_age=0 if steps.busy_since is None else time.monotonic() - steps.busy_since,
         )
     )

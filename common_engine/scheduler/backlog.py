@@ -33,6 +33,7 @@ class Backlog:
     context: int = 0  # the total length of those sequences
     tpot: float = math.inf  # the strictest TPOT SLO among them
     queue: list[QueuedPrefill] = field(default_factory=list)  # with times that are relative to now
+    total_prefill_seconds: float = 0  # It counts up from the start, by the compute of each prompt that the node begins.
 
     @property
     def is_abridged(self) -> bool:
@@ -52,7 +53,7 @@ class Backlog:
         generating = [sequence for sequence in sequences if not sequence.is_for_transfer]
         context = sum(len(sequence.token_ids) for sequence in generating)
         tpot = min((sequence.hints.tpot for sequence in generating), default=math.inf)
-        return cls(len(generating), context, tpot, queue)
+        return cls(len(generating), context, tpot, queue, scheduler.total_prefill_seconds)
 
 
 def _queued_prefill(scheduler: Scheduler, sequence: Sequence) -> QueuedPrefill | None:

@@ -23,7 +23,7 @@ from common_engine.scheduler.output import Chunk, ChunkOutput, SchedulerOutput, 
 from common_engine.scheduler.sequence import SchedulingOrder, Sequence, SequenceStatus
 from common_engine.scheduler.step_time import NO_WINDOW, AttentionWindow, StepTime
 from common_engine.scheduler.tasks import SEQUENCE_CLASSES
-from common_engine.scheduler.token_budget import fill_step
+from common_engine.scheduler.token_budget import TPOT_SHARE, StepLimits, fill_step
 from common_engine.support.errors import RequestError
 from common_engine.support.math import cdiv
 
@@ -106,9 +106,14 @@ class Scheduler:
         self._arrival_counter = itertools.count()
         self._last_promotion_time = -math.inf
         self.num_prompt_tokens_computed = 0
+        self.total_prefill_seconds = 0.0  # what the prompts that it has started add to its steps
         self.num_preemptions = 0
         self.num_draft_tokens = 0
         self.num_accepted_draft_tokens = 0
+
+    @property
+    def num_running(self) -> int:
+        return len(self.running)
 
     def add_request(self, request_id: int, request: Request, *, may_fetch: bool = False, now: float = 0) -> None:
         """With `may_fetch`, blocks that are not cached here are asked for by a `Fetch` before they are computed."""
@@ -232,16 +237,6 @@ class Scheduler:
         self.loras.is_stuck = True
         self._fail_for_adapter([each for each in self.waiting if not self.loras.is_ready(each.adapter)], reason)
 
-    def skip_decode_steps(self, sequence_id: SequenceId, num_steps: int) -> None:
-        """Acts as if the scheduled decode step, and those after it, had each sampled token 0 and reported nothing."""
-        sequence = self._requests[sequence_id.request_id][sequence_id.choice]
-        sequence.token_ids += [0] * num_steps
-        sequence.num_scheduled_tokens += num_steps - 1
-        sequence.num_computed_tokens = sequence.num_scheduled_tokens
-        if self.kv_cache.has_windows:
-            self.kv_cache.allocate_slots(sequence.blocks, sequence.num_computed_tokens)
-            sequence.free_skipped_blocks()
-
     def _fail_for_adapter(self, sequences: list[Sequence], reason: str) -> None:
         for request_id in {sequence.request_id for sequence in sequences}:
             self.abort_request(request_id)
@@ -254,13 +249,17 @@ class Scheduler:
         return now if self.config.is_fcfs else now + request.hints.sort_delay
 
     def _fill_step(self, ready: list[Sequence], now: float) -> list[Chunk]:
-        token_budget = self.config.max_num_batched_tokens
-        if self.lockstep is None:
-            return fill_step(ready, token_budget, self._max_decodes(), self.step_time, now)
-        chunks = fill_step(ready, token_budget, self._max_decodes(), self.step_time, now, self.lockstep.strictest_tpot)
-        own_tpot = min((sequence.hints.tpot for sequence in self.running if sequence.is_decoding), default=math.inf)
-        self.lockstep.announce_step(sum(len(chunk.token_ids) for chunk in chunks), own_tpot)
+        chunks = fill_step(ready, self._step_limits(now), self.step_time, now)
+        if self.lockstep:
+            self.lockstep.announce_step(sum(len(chunk.token_ids) for chunk in chunks), self._strictest_tpot())
         return chunks
+
+    def _step_limits(self, now: float) -> StepLimits:
+        max_seconds = TPOT_SHARE * self.lockstep.strictest_tpot if self.lockstep else math.inf
+        return StepLimits(self.config.max_num_batched_tokens, self._max_decodes(), max_seconds)
+
+    def _strictest_tpot(self) -> float:
+        return min((sequence.hints.tpot for sequence in self.running if sequence.is_decoding), default=math.inf)
 
     def _max_decodes(self) -> int:
         """Decodes are spread over a pipeline's steps. If they were all in one, the other stages would idle."""
@@ -383,10 +382,10 @@ class Scheduler:
         """
         less_urgent = [other for other in self.running if other.yields_to(sequence)]
         # The others must keep room to grow, or this sequence would soon be preempted again.
-        num_peers = len(self.running) - len(less_urgent)
+        num_peers = self.num_running - len(less_urgent)
 
         def fits_without(victims: list[Sequence]) -> bool:
-            if len(self.running) - len(victims) >= self.config.max_num_seqs:
+            if self.num_running - len(victims) >= self.config.max_num_seqs:
                 return False
             freed = [victim.blocks for victim in victims]
             return self.kv_cache.can_admit(hit, sequence.num_tokens, num_peers=num_peers, freed=freed)
@@ -417,6 +416,7 @@ class Scheduler:
             self._start_running(sequence)
 
     def _start_running(self, sequence: Sequence) -> None:
+        self.total_prefill_seconds += self.step_time.compute_seconds(sequence.num_computed_tokens, sequence.num_tokens)
         events, status = sequence.start_running()
         if status is SequenceStatus.RUNNING and (encode_request := sequence.make_encode_request()):
             events.append(encode_request)

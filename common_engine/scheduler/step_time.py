@@ -173,6 +173,10 @@ class StepTime:
         read_seconds = num_steps * (self.base + self.expert_seconds(num_tokens / num_steps))
         return read_seconds + matmul_seconds + self.per_pair * self.window.num_pairs(start, end)
 
+    def compute_seconds(self, start: int, end: int) -> float:
+        """Predicts what a prompt's tokens from `start` to `end` add to steps that are large already."""
+        return self.per_token_in_bulk * (end - start) + self.per_pair * self.window.num_pairs(start, end)
+
     def tokens_within(self, seconds: float, beside: StepWork, position: float) -> float:
         """Returns how many prompt tokens at about this position can join a step that must end within `seconds`."""
         spare_seconds = seconds - self.seconds(*beside)

@@ -1,6 +1,7 @@
 """Chunked prefill: decodes go first, and prompts take what the token budget and the decodes' TPOT SLOs leave."""
 
 import math
+from typing import NamedTuple
 
 from common_engine.scheduler.output import Chunk
 from common_engine.scheduler.sequence import Sequence
@@ -16,15 +17,15 @@ _NEARLY_DONE_TOKENS = 16
 AMPLE_SATURATIONS = 10
 
 
-def fill_step(
-    ready: list[Sequence],
-    token_budget: int,
-    max_decodes: int,
-    step_time: StepTime,
-    now: float,
-    others_tpot: float = math.inf,
-) -> list[Chunk]:
-    """Returns a step's chunks. `ready` is in scheduling order. `others_tpot` is an SLO of others that wait for it."""
+class StepLimits(NamedTuple):
+    token_budget: int
+    max_decodes: int
+    max_seconds: float = math.inf  # what the SLOs of other sequences that wait for the step allow
+    reserved: StepWork = StepWork()  # The step computes this beside its chunks.
+
+
+def fill_step(ready: list[Sequence], limits: StepLimits, step_time: StepTime, now: float) -> list[Chunk]:
+    """Returns a step's chunks. `ready` is in scheduling order."""
     decodes: list[Sequence] = []
     prefills: list[Sequence] = []
     for sequence in ready:
@@ -32,21 +33,22 @@ def fill_step(
             decodes.append(sequence)
         else:
             prefills.append(sequence)
-    del decodes[min(token_budget, max_decodes) :]
+    del decodes[min(limits.token_budget, limits.max_decodes) :]
     chunks = [sequence.take_chunk(1) for sequence in decodes]
     if not prefills:
         return chunks
     prefills.sort(key=_prefill_order)
     max_seconds = min((_max_step_seconds(sequence, now) for sequence in decodes), default=math.inf)
-    max_seconds = min(max_seconds, TPOT_SHARE * others_tpot)
-    work = StepWork.of(chunks, step_time.window)
+    max_seconds = min(max_seconds, limits.max_seconds)
+    work = StepWork.of(chunks, step_time.window).plus(limits.reserved)
+    num_decodes = work.num_tokens
     ample_tokens = AMPLE_SATURATIONS * step_time.saturation_tokens or math.inf
     for sequence in prefills:
         # Past this size, another prompt would gain nothing, and would delay the first tokens of those before it.
-        if work.num_tokens - len(decodes) >= ample_tokens:
+        if work.num_tokens - num_decodes >= ample_tokens:
             break
         is_first_prefill = len(chunks) == len(decodes)
-        num_tokens = max(token_budget - work.num_tokens, 0)
+        num_tokens = max(limits.token_budget - work.num_tokens, 0)
         if max_seconds < math.inf:
             num_within_slo = step_time.tokens_within(max_seconds, work, sequence.num_scheduled_tokens)
             num_tokens = int(min(num_tokens, max(num_within_slo, SMALLEST_CHUNK if is_first_prefill else 0)))
@@ -64,11 +66,15 @@ def _prefill_order(sequence: Sequence) -> tuple[bool, int, bool]:
     return sequence.order.is_over_share, sequence.order.priority, not is_nearly_done
 
 
-def _max_step_seconds(decode: Sequence, now: float) -> float:
-    """The SLO is on a sequence's mean time per token, so one that has fallen behind gets shorter steps."""
+def next_token_due(decode: Sequence) -> float:
+    """Returns the time by which its next token must come, for its mean time per token to stay on target."""
     target = TPOT_SHARE * decode.hints.tpot
     if decode.decode_start is None or target == math.inf:
-        return target
+        return math.inf
     start_time, start_length = decode.decode_start
-    next_token_due = start_time + target * (len(decode.token_ids) - start_length + 1)
-    return min(target, next_token_due - now)
+    return start_time + target * (len(decode.token_ids) - start_length + 1)
+
+
+def _max_step_seconds(decode: Sequence, now: float) -> float:
+    """The SLO is on a sequence's mean time per token, so one that has fallen behind gets shorter steps."""
+    return min(TPOT_SHARE * decode.hints.tpot, next_token_due(decode) - now)

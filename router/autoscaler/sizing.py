@@ -3,15 +3,13 @@
 A node here is what the pool's replicas count, with all its hosts and data-parallel ranks.
 """
 
-import bisect
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from common_engine.protocol.membership import Role
-from common_engine.scheduler.token_budget import TPOT_SHARE
 from router.autoscaler.load import OfferedLoad
-from router.placement.node_view import NodeCosts
+from router.placement.node_view import NodeCosts, batch_seconds, largest_batch
 from router.slo import Slo
 
 # The rest of a node's time is headroom for bursts.
@@ -77,15 +75,9 @@ def _decode_demand(load: OfferedLoad, prompt_tokens: float, costs: NodeCosts, tp
     That is the largest batch which fits on a node and meets the TPOT SLO.
     """
     mean_context = prompt_tokens + load.output_tokens / load.sequences / 2
-    capacity = costs.capacity
-
-    def step_seconds(batch_size: int) -> float:
-        return costs.step_time.decode_seconds(math.ceil(batch_size / costs.pp_size), mean_context)
-
-    max_by_memory = int(capacity.num_sequences_that_fit(mean_context))
-    fitting_sizes = range(1, min(capacity.max_num_seqs, max_by_memory) + 1)
-    batch_size = max(bisect.bisect(fitting_sizes, TPOT_SHARE * tpot, key=step_seconds), 1)
-    return load.output_tokens * step_seconds(batch_size) / (batch_size * costs.dp_size), batch_size
+    batch_size = largest_batch(costs, mean_context, tpot)
+    tokens_per_second = batch_size * costs.dp_size / batch_seconds(costs, batch_size, mean_context)
+    return load.output_tokens / tokens_per_second, batch_size
 
 
 def _prefill_nodes_needed(rate: float, prefill_seconds: float, ttft: float) -> int:

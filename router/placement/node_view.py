@@ -13,6 +13,7 @@ from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from common_engine.protocol import node_pb2 as pb
+from common_engine.protocol.membership import Role
 from common_engine.scheduler.backlog import Backlog, QueuedPrefill
 from common_engine.scheduler.step_time import StepTime, StepWork
 from common_engine.scheduler.token_budget import SMALLEST_CHUNK, TPOT_SHARE
@@ -47,8 +48,12 @@ class Capacity:
     store_block_seconds: float = 0
     state_blocks: int = 0  # what each sequence's recurrent state takes of `blocks`, beside its tokens
 
+    @property
+    def num_tokens(self) -> int:
+        return self.blocks * self.block_size
+
     def num_sequences_that_fit(self, mean_context: float) -> float:
-        return self.blocks * self.block_size / (mean_context + self.state_blocks * self.block_size)
+        return self.num_tokens / (mean_context + self.state_blocks * self.block_size)
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,11 @@ class NodeCosts:
     def num_steps_at_once(self) -> int:
         return self.pp_size * self.dp_size
 
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its output may have together."""
+        return min(self.max_model_len, self.capacity.num_tokens)
+
     @classmethod
     def of(cls, node: Mapping[str, Any]) -> "NodeCosts":
         """Reads a node's entry in /cluster, and ignores the fields that a newer release may have added."""
@@ -77,6 +87,21 @@ class NodeCosts:
 def _known_fields(values: Mapping[str, Any], of_class: type) -> dict[str, Any]:
     values = dict.fromkeys(_OPTIONAL_COSTS, 0) | dict(values)
     return {field.name: values[field.name] for field in fields(of_class)}
+
+
+def largest_batch(node: "NodeCosts | NodeView", mean_context: float, tpot: float) -> int:
+    """Returns the most sequences that fit on a rank and meet the TPOT SLO there, and at least 1."""
+    capacity = node.capacity
+    fitting_sizes = range(1, min(capacity.max_num_seqs, int(capacity.num_sequences_that_fit(mean_context))) + 1)
+    num_in_time = bisect.bisect(
+        fitting_sizes, TPOT_SHARE * tpot, key=lambda size: batch_seconds(node, size, mean_context)
+    )
+    return max(num_in_time, 1)
+
+
+def batch_seconds(node: "NodeCosts | NodeView", num_sequences: int, mean_context: float) -> float:
+    """Predicts the time of a step with no prefill. A pipeline spreads its sequences over its steps in flight."""
+    return node.step_time.decode_seconds(math.ceil(num_sequences / node.pp_size), mean_context)
 
 
 class TenantLoad(NamedTuple):
@@ -100,6 +125,7 @@ class NodeLoadTracker:
         self.num_sequences = 0
         self.num_context_tokens = 0
         self.queued_seconds = 0.0  # The queued prompts need this much compute.
+        self.report = Backlog()  # This is the last one, which is the same for every router.
         self.num_own_sequences = 0  # This router placed these.
         self.num_own_unstarted = 0  # These of its own sequences have no output token yet.
         self.last_start_at = 0.0  # The last of those is predicted to get its first token at this time.
@@ -130,6 +156,7 @@ class NodeLoadTracker:
 
     def observe(self, backlog: Backlog, now: float, step_age: float = 0) -> None:
         """Takes in the node's report. `step_age` is how long its current step has been running."""
+        self.report = backlog
         self.num_sequences = self.num_own_sequences
         self.num_context_tokens = self._num_own_context_tokens
         self._others_tpot = math.inf
@@ -265,6 +292,8 @@ class NodeView:
         self.pp_size = 1
         # These are the other ranks of its data-parallel group. Every rank's step lasts as long as the longest.
         self.dp_peers: Sequence[NodeView] = ()
+        # A node that runs with `--role auto` can do the work of both pools. This is the one that it is in now.
+        self.auto_role: Role | None = None
 
     @property
     def strictest_tpot(self) -> float:

@@ -35,11 +35,22 @@ class Placer:
         cache_only_nodes: Sequence[NodeT],
         now: float,
     ) -> "LoadReservation[NodeT]":
-        """Raises `Overloaded` if the request is shed. `cache_only_nodes` take no work, but can send cached blocks."""
-        request = self.admission.set_margins(request, len(decode_nodes), len(prefill_nodes), now)
-        placement = self.policy.choose(request, decode_nodes, prefill_nodes, cache_only_nodes, now)
+        """Raises `Overloaded` if the request is shed. `cache_only_nodes` take no work, but can send cached blocks.
+
+        A node that can change its role is in both of the first two lists.
+        """
+        decode_pool = [node for node in decode_nodes if node.auto_role != "prefill"] or decode_nodes
+        prefill_pool = [node for node in prefill_nodes if node.auto_role != "decode"]
+        request = self.admission.set_margins(request, len(decode_pool), len(prefill_pool), now)
+        placement = self.policy.choose(request, decode_pool, prefill_pool, cache_only_nodes, now)
+        if placement.slo_ratio > request.max_slo_ratio:
+            idle = [node for node in decode_nodes if node.auto_role == "prefill" and not node.load.num_queued_prompts]
+            if idle:
+                spare = self.policy.choose(request, idle, [], [*cache_only_nodes, *decode_pool], now)
+                if spare.slo_ratio <= request.max_slo_ratio:
+                    placement = spare._replace(reason="idle_prefill_node")
         if not request.is_resumed:
-            self.admission.check(request, placement, len(decode_nodes), now)
+            self.admission.check(request, placement, len(decode_pool), now)
         return LoadReservation(request, placement, self.admission, reservation_id=self._rng.getrandbits(63), now=now)
 
     def observe_ttft(self, tenant: str, seconds: float, limit: float, now: float) -> None:

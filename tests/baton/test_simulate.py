@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from baton.simulation import command, node
+from baton.simulation import command
 from baton.simulation.config import SimulateSettings
 from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, synthetic_load
@@ -138,17 +138,6 @@ def test_under_any_policy_a_small_kv_cache_ends_every_request_and_prefixes_are_r
     results = simulate(dataclasses.replace(setup, costs=small, slo=Slo(), policy=policy, decode=2), load)
     assert all(result.met_slo for result in results)
     assert statistics.median(result.cached_tokens for result in results) >= 1024
-
-
-def test_merging_identical_decode_steps_changes_next_to_nothing(setup, monkeypatch):
-    load = at_rate(synthetic_load(100, 2000, 200, 0), 8)
-    batched = simulate(setup, load)
-    monkeypatch.setattr(node, "_MAX_RUN_SECONDS", 0)
-    stepwise = simulate(setup, load)
-    for name in ("ttft", "tpot"):
-        fast = statistics.mean(getattr(result, name) for result in batched)
-        slow = statistics.mean(getattr(result, name) for result in stepwise)
-        assert fast == pytest.approx(slow, rel=0.02)
 
 
 def test_past_capacity_the_admitted_still_meet_their_slo(setup):

@@ -6,7 +6,7 @@ import statistics
 
 import pytest
 
-from baton.simulation import node
+from baton.simulation.scheduler import SimulatedScheduler
 from baton.simulation.config import SimulateSettings
 from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, synthetic_load
@@ -119,21 +119,30 @@ def test_a_pipeline_is_no_faster_for_one_request_and_nearly_twice_as_fast_for_ma
     assert 1.8 < seconds(1, many) / seconds(2, many) < 2
 
 
+@pytest.mark.parametrize("policy", ["remote", "local"])
 @pytest.mark.parametrize(
-    ("config", "sizes"),
-    [(WINDOWED, {}), ({"model_type": "mamba2"}, {}), (MIXTRAL, WIDE), (LLAMA, {"pipeline_parallel_size": 2})],
-    ids=["windows", "recurrent", "data parallel", "pipeline"],
+    ("config", "settings", "tolerance"),
+    [
+        (LLAMA, {}, 0.02),
+        (LLAMA, {"kv_cache_size": "1GiB"}, 0.05),
+        (WINDOWED, {}, 0.02),
+        ({"model_type": "mamba2"}, {}, 0.02),
+        (MIXTRAL, WIDE, 0.05),
+    ],
+    ids=["dense", "short of blocks", "windows", "recurrent", "data parallel"],
 )
-def test_merging_like_steps_changes_next_to_nothing_across_a_hand_off(costs_of, monkeypatch, config, sizes):
-    setup = Setup(costs=costs_of(config, **sizes), slo=Slo(), prefill=1, decode=1, policy="remote")
+def test_the_shortcut_for_decodes_gives_the_latencies_of_the_whole_scheduler(
+    costs_of, monkeypatch, config, settings, tolerance, policy
+):
+    setup = Setup(costs=costs_of(config, **settings), slo=Slo(tpot=0.03), prefill=1, decode=1, policy=policy)
     load = [arrival._replace(segments=(0, 1, 2)) for arrival in at_rate(synthetic_load(40, 3000, 150, 0), 8)]
-    merged = simulate(setup, load)
-    monkeypatch.setattr(node, "_MAX_RUN_SECONDS", 0)
-    stepwise = simulate(setup, load)
-    assert {result.plan for result in merged if result.met_slo} == {"remote"}
-    assert statistics.median(result.cached_tokens for result in merged) >= 1024
+    quick = simulate(setup, load)
+    monkeypatch.setattr(SimulatedScheduler, "batch_decodes", lambda *_: None)
+    whole = simulate(setup, load)
+    assert all(result.met_slo for result in quick)
+    assert statistics.median(result.cached_tokens for result in quick) >= 1024
     for name in ("ttft", "tpot"):
-        assert mean(merged, name) == pytest.approx(mean(stepwise, name), rel=0.05)
+        assert mean(quick, name) == pytest.approx(mean(whole, name), rel=tolerance)
 
 
 def test_blocks_behind_a_window_are_freed_for_other_sequences(costs_of):

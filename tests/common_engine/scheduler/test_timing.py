@@ -184,4 +184,4 @@ def test_the_backlog_lists_the_prompts_that_this_node_must_compute():
         1, with_hints(new_request([1] * 50), sort_delay=5, remote_prefill=True), may_fetch=True, now=10
     )
     step(model, 10)
-    assert Backlog.of(scheduler, 11) == Backlog(2, 150, 0.1, [(0, 1, 2, pytest.approx(0.68), 7)])
+    assert Backlog.of(scheduler, 11) == Backlog(2, 150, 0.1, [(0, 1, 2, pytest.approx(0.68), 7)], 1)
