@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from common_engine.config import EngineSettings, TransferSettings
+from common_engine.config import EngineSettings, RoleSettings, TransferSettings
 from common_engine.config.fields import Settings, flag, setting
 from common_engine.support.errors import StartupError
 from router.config import ApiKeySettings, RouterSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class UpSettings(TransferSettings, EngineSettings, RouterSettings):
+class UpSettings(RoleSettings, TransferSettings, EngineSettings, RouterSettings):
     encode: int = setting(
         0,
         "The number of encode nodes. With 0, the node that computes a prompt encodes its images.",

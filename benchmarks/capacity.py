@@ -12,8 +12,8 @@ from baton.simulation.config import Policy, SimulateSettings
 from baton.simulation.costs import costs_by_role
 from baton.simulation.load import at_rate
 from baton.simulation.search import attainment, highest_rate
+from baton.simulation.setup import Setup
 from baton.simulation.traces import read_trace
-from baton.simulation.world import Setup
 from router.slo import Slo
 
 PRECISION = 0.03

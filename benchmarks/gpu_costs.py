@@ -21,8 +21,9 @@ from baton.simulation.command import CLOSED_LOOP_ROUNDS
 from baton.simulation.config import CostSettings
 from baton.simulation.costs import SimulatedCosts, as_pair, derive_costs, derive_step_cost, read_model
 from baton.simulation.load import Arrival
+from baton.simulation.setup import Setup
 from baton.simulation.step_cost import Efficiency, StepCost
-from baton.simulation.world import Setup, simulate
+from baton.simulation.world import simulate
 from common_engine.config.model_config import ModelConfig
 from common_engine.scheduler.step_time import StepTime
 from common_engine.scheduler.token_budget import AMPLE_SATURATIONS

@@ -17,7 +17,8 @@ from baton.simulation.config import SimulateSettings
 from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, synthetic_load
 from baton.simulation.search import find_capacity
-from baton.simulation.world import Setup, simulate
+from baton.simulation.setup import Setup
+from baton.simulation.world import simulate
 from common_engine.config import DEFAULT_MODEL
 from common_engine.scheduler.step_time import StepWork
 from router.slo import Slo

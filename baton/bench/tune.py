@@ -17,8 +17,9 @@ from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, rate_of
 from baton.simulation.report import goodput
 from baton.simulation.search import SLO_TARGET, attainment, find_capacity
+from baton.simulation.setup import Setup
 from baton.simulation.sources import num_requests_for_steady_state, read_load
-from baton.simulation.world import Setup, simulate
+from baton.simulation.world import simulate
 from common_engine.config.fields import flag
 from common_engine.support.errors import StartupError
 from common_engine.support.no_torch import hide_torch

@@ -48,13 +48,16 @@ def _fetch(settings: StatusSettings) -> dict[str, Any]:
 
 
 def _render(cluster: dict[str, Any], width: int) -> RenderableType:
-    """Returns the table, followed by a sentence for each node that is excluded or holds adapters."""
+    """Returns the table, followed by the exclusions, the adapters, and the roles that can change."""
     notes = [] if cluster["nodes"] else ["No node has joined yet."]
     for node in cluster["nodes"]:
         if node["state"] == "excluded":
             notes.append(f"{node['id']} is excluded, as {node['reason']}.")
         elif node["adapters"]:
             notes.append(f"{node['id']} holds {', '.join(node['adapters'])}.")
+    for role in ("prefill", "decode"):
+        if ids := [node["id"] for node in cluster["nodes"] if node.get("has_auto_role") and node["role"] == role]:
+            notes.append(f"In the {role} pool for now: {', '.join(ids)}.")
     return Group(Text(cluster["model"], style="italic"), _table(cluster["nodes"], width), *map(Text, notes))
 
 

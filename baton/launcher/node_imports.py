@@ -6,8 +6,7 @@ import importlib
 from common_engine.support.garbage_collection import garbage_collection_paused
 
 _MODULES = (
-    "decode_node.main",
-    "prefill_node.main",
+    "baton.launcher.engine_node",
     "prefill_node.encode_node",
     "common_engine.engine_builder",
     "common_engine.worker.worker",

@@ -66,8 +66,9 @@ def run_encode(settings: NodeSettings, parsed: "ParsedCheckpoint | None" = None)
 
 
 def run_prefill(settings: NodeSettings, parsed: "ParsedCheckpoint | None" = None) -> None:
-    # A prefill node samples no tokens, but may be given the flags of the whole cluster.
-    settings = dataclasses.replace(settings, speculative=None, speculative_model=None, num_speculative_tokens=None)
+    if settings.role == "fixed":
+        # This node will never sample a token, but may be given the flags of the whole cluster.
+        settings = dataclasses.replace(settings, speculative=None, speculative_model=None, num_speculative_tokens=None)
     _run_engine_node("prefill", settings, parsed=parsed)
 
 
@@ -108,15 +109,13 @@ def _run_engine_node(
         from common_engine.node.worker_host import WorkerHost
 
         _run_node(lambda: WorkerHost(settings, *open_directory(settings), worker_extension))
-    if role == "prefill":
-        from prefill_node.main import build_node
-    else:
-        from decode_node.main import build_node
+    from baton.launcher.engine_node import build_node
+
     if rank_arguments:
         processes = RankProcesses.inherit(rank_arguments)
     else:
         processes = NodeProcesses(settings, worker_extension(settings), run_rank=partial(_run_engine_node, role))
-    _run_node(lambda: build_node(settings, processes, parsed))
+    _run_node(lambda: build_node(role, settings, processes, parsed))
 
 
 def _prepare_node(role: str, settings: NodeSettings) -> None:

@@ -154,12 +154,14 @@ def _plan_nodes(
     settings: UpSettings, gpus: list[Gpu], cores: list[NodeCores], taken_ids: Collection[str] = ()
 ) -> list[_NodePlan]:
     """Gives each node its share of the cores and the GPUs."""
-    nodes = [("prefill", name) for name in _free_ids("prefill", settings.num_prefill_nodes, taken_ids)]
-    nodes += [("decode", name) for name in _free_ids("decode", settings.decode, taken_ids)]
-    nodes += [("encode", name) for name in _free_ids("encode", settings.encode, taken_ids)]
-    shares = share_gpus(gpus, len(nodes), settings.world_size_across_dp) if gpus else None
+    roles = ["prefill"] * settings.num_prefill_nodes + ["decode"] * settings.decode + ["encode"] * settings.encode
+    taken_ids = set(taken_ids)
+    shares = share_gpus(gpus, len(roles), settings.world_size_across_dp) if gpus else None
     plans = []
-    for index, (role, name) in enumerate(nodes):
+    for index, role in enumerate(roles):
+        # A node that can change its role is not named after one.
+        name = _free_id("node" if settings.role == "auto" and role != "encode" else role, taken_ids)
+        taken_ids.add(name)
         # Only the router's port is opened to --host.
         overrides: dict[str, Any] = {
             "node_id": name,
@@ -188,10 +190,9 @@ def _node_child(plan: _NodePlan, start_method: StartMethod, parsed: "ParsedCheck
     return Child(plan.name, first_start=quick_start, restart=fresh_start)
 
 
-def _free_ids(role: str, num_nodes: int, taken_ids: Collection[str]) -> list[str]:
-    candidates = (f"{role}-{number}" for number in itertools.count())
-    free_ids = (name for name in candidates if name not in taken_ids)
-    return list(itertools.islice(free_ids, num_nodes))
+def _free_id(prefix: str, taken_ids: Collection[str]) -> str:
+    candidates = (f"{prefix}-{number}" for number in itertools.count())
+    return next(name for name in candidates if name not in taken_ids)
 
 
 async def _print_when_ready(url: str, banner: str) -> None:
@@ -206,10 +207,13 @@ def _banner(settings: UpSettings, url: str, example: Example) -> str:
         headers += " -H 'x-baton-placement: remote'"
     if settings.api_key:
         headers += ' -H "Authorization: Bearer ${BATON_API_KEY:-$VLLM_API_KEY}"'
+    pools = f"{settings.num_prefill_nodes} prefill, {settings.decode} decode"
+    if settings.role == "auto":
+        pools += ", until the load changes that"
     encode_pool = f"{settings.encode} encode, " if settings.encode else ""
     return (
         f"\nBaton is serving {settings.model} at {url} "
-        f"({encode_pool}{settings.num_prefill_nodes} prefill, {settings.decode} decode).\n"
+        f"({encode_pool}{pools}).\n"
         "Try it from another terminal:\n\n"
         f"{example.command(url, headers)}\n\n"
         "Ctrl-C stops it.\n"

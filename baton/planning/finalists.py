@@ -13,7 +13,8 @@ from baton.planning.deployments import Deployment, Pool
 from baton.simulation.costs import SimulatedCosts, as_pair
 from baton.simulation.load import Arrival, at_rate
 from baton.simulation.search import SLO_TARGET
-from baton.simulation.world import Setup, simulate
+from baton.simulation.setup import Setup
+from baton.simulation.world import simulate
 from router.slo import Slo
 
 MAX_REQUESTS = 4000

@@ -1,9 +1,10 @@
 """Estimates in closed form the rate that a pool can serve, so that only the best deployments need be simulated.
 
-It works on the load's mean lengths, and counts no prefix cache hit.
+It works on the load's mean lengths.
 """
 
 import functools
+import itertools
 import math
 import statistics
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from baton.simulation.costs import SimulatedCosts
-from baton.simulation.load import Arrival
+from baton.simulation.load import SEGMENT_TOKENS, Arrival
 from baton.simulation.search import SLO_TARGET
 from common_engine.scheduler.step_time import AttentionWindow, StepWork
 from common_engine.scheduler.token_budget import AMPLE_SATURATIONS, TPOT_SHARE
@@ -20,8 +21,10 @@ from router.placement.admission import MAX_SLO_RATIO
 from router.slo import Slo
 
 _NUM_BISECTIONS = 12
+_NUM_CACHED_PROMPTS = 1000
 # A load comes in bursts, so on average a node can be filled only to this share.
 _MAX_OCCUPANCY = 0.9
+_STEPS_QUEUED_IN_LOCKSTEP = 3
 
 
 class Estimate(NamedTuple):
@@ -37,16 +40,30 @@ class Workload:
         prompts = [arrival.prompt_tokens for arrival in load]
         outputs = [arrival.output_tokens for arrival in load]
         contexts = [prompt + output / 2 for prompt, output in zip(prompts, outputs, strict=True)]
-        self.prompt_tokens = statistics.fmean(prompts)
+        cached = _cached_tokens(load)
+        uncached = np.subtract(prompts, cached)
+        self.prompt_tokens = float(uncached.mean())  # These must be computed.
         self.output_tokens = statistics.fmean(outputs)
-        self.squared_variation = statistics.pvariance(prompts) / self.prompt_tokens**2
-        self.pairs_per_prompt_token = sum(window.num_pairs(0, prompt) for prompt in prompts) / sum(prompts)
+        self.squared_variation = float(uncached.var()) / self.prompt_tokens**2
+        self.pairs_per_prompt_token = sum(map(window.num_pairs, cached, prompts)) / float(uncached.sum())
         # A request counts towards the mean context for as long as it decodes.
         self.context = statistics.fmean(contexts, weights=outputs)
         self.effective_context = statistics.fmean(map(window.effective_context_len, contexts), weights=outputs)
         # Requests beyond these lengths may miss the SLO, or not fit at all.
         self.long_prompt_tokens = round(np.quantile(prompts, SLO_TARGET))
         self.long_request_tokens = round(np.quantile(np.add(prompts, outputs), SLO_TARGET))
+
+
+def _cached_tokens(load: list[Arrival]) -> list[int]:
+    """Returns each prompt's prefix cache hit, if the caches hold a typical number of the latest prompts."""
+    last_use: dict[int, int] = {}  # Maps a segment to the index of a request.
+    hits = []
+    for index, arrival in enumerate(load):
+        is_cached = (index - last_use.get(segment, -math.inf) <= _NUM_CACHED_PROMPTS for segment in arrival.segments)
+        num_segments = sum(itertools.takewhile(bool, is_cached))
+        hits.append(min(num_segments * SEGMENT_TOKENS, arrival.prompt_tokens - 1))
+        last_use |= dict.fromkeys(arrival.segments, index)
+    return hits
 
 
 class Screen:
@@ -81,8 +98,9 @@ class Screen:
         long_prompt_seconds = max(long_prompt_seconds / costs.pp_size, min(long_prompt_seconds, step))
 
         def at_utilization(utilization: float) -> Estimate:
-            # A prompt also waits for the step that is running, which on data-parallel ranks is nearly always full.
-            running_step = step * (utilization / 2 if costs.dp_size == 1 else min(utilization * costs.dp_size, 1))
+            # A prompt also waits for the step that is running. A rank that lacks prompts for a step wastes the rest
+            # of it, so data-parallel ranks can be kept busy only with a queue of several steps.
+            running_step = step * utilization * (0.5 if costs.dp_size == 1 else _STEPS_QUEUED_IN_LOCKSTEP)
             wait = running_step + self._queue_seconds(utilization, seconds_per_prompt, num_servers)
             is_late = costs.request_seconds + wait + long_prompt_seconds > self._ttft_budget
             return Estimate(num_servers * utilization / seconds_per_prompt, "TTFT" if is_late else "")

@@ -11,8 +11,9 @@ from baton.simulation.config import SimulateSettings
 from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, rate_of
 from baton.simulation.search import MAX_NODES, SLO_TARGET, find_capacity, find_pools
+from baton.simulation.setup import Setup
 from baton.simulation.sources import STEADY_STATE_TTFTS, num_requests_for_steady_state, read_load
-from baton.simulation.world import Setup, simulate_with_itls
+from baton.simulation.world import simulate_with_itls
 from common_engine.support.errors import StartupError
 from common_engine.support.no_torch import hide_torch
 from router.slo import Slo
@@ -37,6 +38,8 @@ def run(settings: SimulateSettings) -> None:
         decode=settings.decode,
         threshold_tokens=threshold,
         max_concurrency=settings.max_concurrency,
+        role=settings.role,
+        num_routers=settings.routers,
     )
     with Console(stderr=True).status("Simulating"):
         setup, load, headline = _search(settings, setup, load)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from baton.config import ClientSettings, ReportSettings
 from baton.simulation.gpus import DATA_SHEETS, GpuName, GpuSpec
-from common_engine.config import DEFAULT_MODEL, ModelSettings, PrecisionSettings
+from common_engine.config import DEFAULT_MODEL, ModelSettings, PrecisionSettings, RoleSettings
 from common_engine.config.fields import Settings, flag, parse_size, setting
 from common_engine.config.parallel import MAX_PARALLEL_SIZE, ShardingSettings
 from common_engine.support.errors import StartupError
@@ -155,12 +155,13 @@ def _for_one_pool(role: str, name: str, maximum: int | None = None) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SimulateSettings(ReportSettings, SloSettings, LoadSettings, CostSettings):
+class SimulateSettings(ReportSettings, RoleSettings, SloSettings, LoadSettings, CostSettings):
     max_concurrency: int | None = setting(
         None, "Keep this many requests in flight (a closed loop), instead of sending at a rate.", minimum=1
     )
     prefill: int = setting(1, "The number of prefill nodes.", minimum=0, maximum=1024)
     decode: int = setting(1, "The number of decode nodes.", minimum=1, maximum=1024)
+    routers: int = setting(1, "The number of routers. Each request goes to one at random.", minimum=1, maximum=64)
     prefill_tensor_parallel_size: int | None = _for_one_pool("prefill", "tensor_parallel_size", MAX_PARALLEL_SIZE)
     prefill_pipeline_parallel_size: int | None = _for_one_pool("prefill", "pipeline_parallel_size", MAX_PARALLEL_SIZE)
     prefill_data_parallel_size: int | None = _for_one_pool("prefill", "data_parallel_size", MAX_PARALLEL_SIZE)
@@ -197,6 +198,10 @@ class SimulateSettings(ReportSettings, SloSettings, LoadSettings, CostSettings):
             self.require_slo("--find")
         if self.placement in ("remote", "threshold", "round-robin") and not self.prefill:
             raise StartupError(f"--placement {self.placement} needs a prefill node. Raise --prefill.")
+        if self.role == "auto" and self.has_unlike_pools:
+            raise StartupError("--role auto needs both pools to have one layout. Drop the flags for one pool.")
+        if self.role == "auto" and self.placement in ("threshold", "round-robin"):
+            raise StartupError(f"--placement {self.placement} is a baseline for fixed roles. Drop it or --role auto.")
         for name in _OPEN_LOOP_ONLY:
             if self.max_concurrency and getattr(self, name) is not None:
                 raise StartupError(f"{flag(name)} does not go with --max-concurrency. Drop one of them.")

@@ -109,7 +109,8 @@ class SimulatedNode:
         if chunks or batch.members:
             work = batch.work.plus(StepWork.of(chunks, self._window)) if chunks else batch.work
             num_decodes = len(batch.members) + sum(chunk.start >= chunk.sequence.num_prompt_tokens for chunk in chunks)
-            step = RankStep(batch, bool(chunks), work.num_tokens, num_decodes, self.costs.step_time.seconds(*work))
+            seconds = self.costs.step_time.seconds(*work) - self._seconds_saved_by_drafts(batch)
+            step = RankStep(batch, bool(chunks), work.num_tokens, num_decodes, seconds)
             self.scheduler.begin(batch)
         self._deliver(events)
         return step
@@ -124,6 +125,15 @@ class SimulatedNode:
         self.scheduler.batch_decodes(self._clock.now)
         self.has_changed = True
         self._deliver(events)
+
+    def _seconds_saved_by_drafts(self, batch: DecodeBatch) -> float:
+        """A simulated step always yields one token for each sequence, so speculative decoding shortens it instead."""
+        step_time = self.costs.step_time
+        if not (step_time.accepted_per_decode and batch.members):
+            return 0
+        size = len(batch.members)
+        mean_context = batch.num_tokens / size
+        return step_time.decode_seconds(size, mean_context) - step_time.token_seconds(size, mean_context)
 
     def _log_cache_events(self, events: list[KVCacheEvent]) -> None:
         for event in events:

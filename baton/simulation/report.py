@@ -9,7 +9,8 @@ from baton import results as bench_results
 from baton.files import draw_distribution, save_plot
 from baton.report import Table, latency_row
 from baton.simulation.load import rate_of
-from baton.simulation.world import Outcome, RequestResult, Setup
+from baton.simulation.setup import Setup
+from baton.simulation.world import Outcome, RequestResult
 from router.slo import Slo
 
 _LATENCY_TITLES = {"ttft": "Time to first token", "tpot": "Time per output token"}

@@ -1,10 +1,9 @@
 """A simulated router. It has the real placement policy, and learns about the nodes only by polling them."""
 
 from baton.simulation.clock import Clock
-from baton.simulation.config import Policy
 from baton.simulation.group import SimulatedGroup
 from baton.simulation.node import FINGERPRINT, SimulatedNode
-from common_engine.config import RoleMode
+from baton.simulation.setup import Setup
 from common_engine.node.status import window_groups
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.block_keys import extend_keys, root_key, short_keys
@@ -13,7 +12,6 @@ from router.placement.node_view import NodeView
 from router.placement.placer import LoadReservation, Placer
 from router.placement.policy import PlacementRequest
 from router.placement.roles import RoleBalancer
-from router.slo import Slo
 
 _NO_MAX_TOKENS = 1 << 30
 
@@ -37,18 +35,17 @@ class SimulatedNodeView(NodeView):
 
 
 class SimulatedRouter:
-    def __init__(
-        self, clock: Clock, pools: dict[Role, list[SimulatedGroup]], slo: Slo, role: RoleMode, seed: int
-    ) -> None:
+    def __init__(self, clock: Clock, pools: dict[Role, list[SimulatedGroup]], setup: Setup, seed: int) -> None:
         self.placer = Placer(seed=seed)
         self._clock = clock
-        self._slo = slo
-        self._roles = RoleBalancer(slo.tpot)
+        self._setup = setup
+        self._slo = setup.slo
+        self._roles = RoleBalancer(setup.slo.tpot, setup.policy if setup.policy in ("local", "remote") else "auto")
         self._num_placed = 0
         self._prefill_nodes = [view for group in pools["prefill"] for view in _views_of(group)]
         self._decode_nodes = [view for group in pools["decode"] for view in _views_of(group)]
         self._nodes = self._prefill_nodes + self._decode_nodes
-        if role == "auto":
+        if setup.role == "auto":
             for view in self._nodes:
                 view.auto_role = "prefill" if view in self._prefill_nodes else "decode"
             self._prefill_nodes = self._nodes
@@ -63,9 +60,7 @@ class SimulatedRouter:
         """Like a real router, it is not told how long an output will be."""
         return self.placer.output_length.estimate(1, _NO_MAX_TOKENS)
 
-    def place(
-        self, prompt: list[int], waited: float, policy: Policy, threshold_tokens: int
-    ) -> LoadReservation[SimulatedNodeView]:
+    def place(self, prompt: list[int], waited: float) -> LoadReservation[SimulatedNodeView]:
         """The two baseline policies are built on the real one, by fixing its mode or narrowing its choice of nodes."""
         full_keys: list[bytes] = []
         block_size = self._decode_nodes[0].capacity.block_size
@@ -76,6 +71,7 @@ class SimulatedRouter:
         if prefill_nodes and prefill_nodes[0].capacity.num_tokens < len(prompt):
             prefill_nodes = []
         self._num_placed += 1
+        policy = self._setup.policy
         if policy == "round-robin":
             policy = "remote"
             decode_nodes = [decode_nodes[self._num_placed % len(decode_nodes)]]
@@ -83,7 +79,7 @@ class SimulatedRouter:
                 prefill_nodes = [prefill_nodes[self._num_placed % len(prefill_nodes)]]
         elif policy == "threshold":
             num_cached_tokens = block_size * max(view.cache.num_hit_blocks(keys) for view in self._nodes)
-            policy = "remote" if len(prompt) - num_cached_tokens > threshold_tokens else "local"
+            policy = "remote" if len(prompt) - num_cached_tokens > self._setup.threshold_tokens else "local"
         request = PlacementRequest(
             num_tokens=len(prompt),
             keys=lambda _: keys,

@@ -62,12 +62,10 @@ class DecodeBatch:
     def strictest_tpot(self) -> float:
         return min(self._due_times, default=math.inf)
 
-    def max_step_seconds(self, now: float) -> float:
-        """Returns how long the next step may take, by the rule that `fill_step` applies to each decode."""
-        seconds = TPOT_SHARE * self.strictest_tpot
-        for tpot, due_times in self._due_times.items():
-            seconds = min(seconds, min(due_times.values()) + self.num_steps * TPOT_SHARE * tpot - now)
-        return seconds
+    @property
+    def next_token_due(self) -> float:
+        earliest = (min(times.values()) + self.num_steps * TPOT_SHARE * tpot for tpot, times in self._due_times.items())
+        return min(earliest, default=math.inf)
 
     def add(self, sequence: Sequence, num_slots: int) -> None:
         """`num_slots` is the number of tokens that its blocks can hold."""
@@ -191,11 +189,16 @@ class SimulatedScheduler(Scheduler):
         self._try_to_grow(sequence)
         bisect.insort(self.running, sequence, key=attrgetter("order"))
 
-    def _step_limits(self, now: float) -> StepLimits:
-        limits = super()._step_limits(now)
+    def _step_limits(self) -> StepLimits:
+        limits = super()._step_limits()
         batch = self.next_batch
-        max_seconds = min(limits.max_seconds, batch.max_step_seconds(now))
-        return StepLimits(limits.token_budget, limits.token_budget - len(batch.members), max_seconds, batch.work)
+        return StepLimits(
+            token_budget=limits.token_budget,
+            max_decodes=limits.token_budget - len(batch.members),
+            tpot=min(limits.tpot, batch.strictest_tpot),
+            next_token_due=batch.next_token_due,
+            reserved=batch.work,
+        )
 
     def _strictest_tpot(self) -> float:
         return min(super()._strictest_tpot(), *(batch.strictest_tpot for batch in self._batches))

@@ -5,7 +5,8 @@ import math
 from collections.abc import Callable, Iterator
 
 from baton.simulation.load import Arrival, at_rate
-from baton.simulation.world import Setup, simulate
+from baton.simulation.setup import Setup
+from baton.simulation.world import simulate
 
 # A cluster serves a load if this share of all requests, shed ones included, meets the SLO.
 SLO_TARGET = 0.9

@@ -9,46 +9,22 @@ from functools import partial
 from typing import NamedTuple
 
 from baton.simulation.clock import Clock
-from baton.simulation.config import Policy
-from baton.simulation.costs import POOLS, SimulatedCosts
+from baton.simulation.costs import POOLS
 from baton.simulation.fetching import Fetching
 from baton.simulation.group import SimulatedGroup
 from baton.simulation.load import SEGMENT_TOKENS, Arrival
 from baton.simulation.router import SimulatedNodeView, SimulatedRouter
-from common_engine.config import RoleMode
+from baton.simulation.setup import Setup
 from common_engine.protocol.events import CancelFetch, Event, Fetch, Token
 from common_engine.protocol.membership import Role
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
+from common_engine.support.garbage_collection import server_thresholds
 from router.placement.admission import Overloaded
 from router.placement.placer import LoadReservation
-from router.slo import Slo
 
 # The nodes report their load and caches as often as a real router polls them.
 _POLL_SECONDS = 0.5
-
-
-@dataclass(frozen=True, kw_only=True)
-class Setup:
-    """The cluster to simulate. `prefill` and `decode` are the pools' sizes, and `costs` is keyed by those names."""
-
-    costs: dict[str, SimulatedCosts]
-    slo: Slo
-    prefill: int
-    decode: int
-    policy: Policy = "auto"
-    threshold_tokens: int = 0
-    max_concurrency: int | None = None  # With this, each request arrives when another has ended.
-    role: RoleMode = "fixed"  # With "auto", the pools' sizes are only those at the start.
-    num_routers: int = 1
-
-    @property
-    def num_gpus(self) -> int:
-        return self.prefill * self.costs["prefill"].num_gpus + self.decode * self.costs["decode"].num_gpus
-
-    @property
-    def context(self) -> int:
-        return self.costs["decode"].context
 
 
 @dataclass
@@ -94,9 +70,7 @@ class _Simulation:
         self._clock = Clock()
         self._itl_counts = collections.Counter[float]()
         pools = {role: self._start_pool(role) for role in POOLS}
-        self._routers = [
-            SimulatedRouter(self._clock, pools, setup.slo, setup.role, seed=index) for index in range(setup.num_routers)
-        ]
+        self._routers = [SimulatedRouter(self._clock, pools, setup, seed=index) for index in range(setup.num_routers)]
         self._load_balancer = random.Random(0)
         self._segment_tokens: dict[int, int] = {}
         self._unused_tokens = itertools.count(1)
@@ -110,11 +84,12 @@ class _Simulation:
         # Each router polls at its own time.
         pollers = itertools.cycle(self._routers)
         next_poll_at = 0.0
-        while self._clock.has_events and self._num_misses <= self._max_misses:
-            self._clock.run_next()
-            if self._clock.now >= next_poll_at:
-                next_poll_at = self._clock.now + _POLL_SECONDS / len(self._routers)
-                next(pollers).poll()
+        with server_thresholds():
+            while self._clock.has_events and self._num_misses <= self._max_misses:
+                self._clock.run_next()
+                if self._clock.now >= next_poll_at:
+                    next_poll_at = self._clock.now + _POLL_SECONDS / len(self._routers)
+                    next(pollers).poll()
         return Outcome(results, self._itl_counts)
 
     def _start_pool(self, role: Role) -> list[SimulatedGroup]:
@@ -146,7 +121,7 @@ class _Simulation:
         waited = self._clock.now - arrival.seconds
         router = self._load_balancer.choice(self._routers)
         try:
-            reservation = router.place(prompt, waited, self._setup.policy, self._setup.threshold_tokens)
+            reservation = router.place(prompt, waited)
         except Overloaded:
             self._end(result)
             return

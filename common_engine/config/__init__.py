@@ -2,7 +2,7 @@
 
 from common_engine.config.cache import STRIP, CacheSettings, TransferSettings
 from common_engine.config.cluster import ClusterSettings, LogSettings
-from common_engine.config.engine import EngineSettings, NodeSettings, RoleMode
+from common_engine.config.engine import EngineSettings, NodeSettings, RoleMode, RoleSettings
 from common_engine.config.lora import LoRASettings
 from common_engine.config.media import EncoderCacheSettings, InputSettings, MediaInputSettings
 from common_engine.config.model import (
@@ -50,6 +50,7 @@ __all__ = [
     "ParallelSettings",
     "PrecisionSettings",
     "RoleMode",
+    "RoleSettings",
     "SchedulerSettings",
     "SpeculativeSettings",
     "TransferSettings",

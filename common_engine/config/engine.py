@@ -10,7 +10,7 @@ from typing import Literal
 
 from common_engine.config.cache import CacheSettings, TransferSettings
 from common_engine.config.cluster import ClusterSettings
-from common_engine.config.fields import setting
+from common_engine.config.fields import Settings, setting
 from common_engine.config.lora import LoRASettings
 from common_engine.config.media import EncoderCacheSettings
 from common_engine.config.model import ModelSettings, PrecisionSettings
@@ -54,7 +54,14 @@ RoleMode = Literal["fixed", "auto"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class NodeSettings(HostSettings, TransferSettings, EngineSettings, ClusterSettings):
+class RoleSettings(Settings):
+    role: RoleMode = setting(
+        "fixed", "With auto, a node only starts in its pool, and moves between prefill and decode as the load changes."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeSettings(RoleSettings, HostSettings, TransferSettings, EngineSettings, ClusterSettings):
     port: int = setting(
         0, "The gRPC port. Further data-parallel ranks take the next ones. 0 picks free ones.", minimum=0, maximum=65535
     )
@@ -68,9 +75,6 @@ class NodeSettings(HostSettings, TransferSettings, EngineSettings, ClusterSettin
     advertise_host: str | None = setting(None, "The address at which others reach this node. The default is --host.")
     node_id: str | None = setting(
         None, "This node's name in the cluster. The default is its role with a random suffix."
-    )
-    role: RoleMode = setting(
-        "fixed", "With auto, the node can both prefill and decode, and the routers move it to the pool that needs it."
     )
 
     def __post_init__(self) -> None:
@@ -100,6 +104,10 @@ class NodeSettings(HostSettings, TransferSettings, EngineSettings, ClusterSettin
     @property
     def local_world_size(self) -> int:
         return self.world_size_across_dp // self.nnodes
+
+    def roles(self, first_role: str) -> set[str]:
+        """Returns the pools whose work a node can do, if it starts in this one."""
+        return {"prefill", "decode"} if self.role == "auto" and first_role != "encode" else {first_role}
 
     def unsharded(self) -> "NodeSettings":
         """Returns the settings for a part of a node that always runs in one process."""

@@ -62,7 +62,7 @@ class EngineNode(Node):
     ) -> tuple[pb.NodeStatus, list[Awaitable[None]]]:
         loaded = await in_daemon_thread(lambda: self._load(checkpoint))
         cleanup.callback(loaded.workers.close)
-        tasks = loaded.limits.tasks & TASKS_BY_ROLE[self._role]
+        tasks = loaded.limits.tasks & {task for role in self._possible_roles for task in TASKS_BY_ROLE[role]}
         engine = EngineClient(loaded, dataclasses.replace(loaded.limits, tasks=tasks))
         for service in self._services:
             await service.start(engine, address)
@@ -104,7 +104,7 @@ class EngineNode(Node):
         # Importing torch takes seconds, in which the node already shows as starting.
         from common_engine.engine_builder import load_engine
 
-        if self._role == "prefill" and read_pooler_config(checkpoint):
+        if "decode" not in self._possible_roles and read_pooler_config(checkpoint):
             raise StartupError(
                 f"{settings.model} is a pooling model, which runs on the decode pool alone. "
                 "Start no prefill node: in the chart, set prefill.replicas to 0."

@@ -45,6 +45,7 @@ class Node(ABC):
     ) -> None:
         self._settings = settings
         self._role = role
+        self._possible_roles = settings.roles(role)
         self._services = services
         self._directory = directory
         self._token = token
@@ -143,7 +144,8 @@ class Node(ABC):
         return self._status.state == "ready" and self._is_alive() and not self._verdicts.lacks_a_router
 
     def _serves_while_draining(self) -> bool:
-        return self._role == "decode" and time.monotonic() < self._stays_until and self._verdicts.must_stay
+        can_decode = "decode" in self._possible_roles
+        return can_decode and time.monotonic() < self._stays_until and self._verdicts.must_stay
 
     async def _listen(self, cleanup: contextlib.AsyncExitStack) -> Member:
         settings = self._settings
@@ -160,7 +162,8 @@ class Node(ABC):
         await server.start()
         cleanup.push_async_callback(server.stop, None)
         address = join_address(settings.advertise_host or reachable_host(settings.host), port)
-        return Member(settings.node_id or f"{role}-{start_id[:6]}", role, address, start_id)
+        prefix = role if len(self._possible_roles) == 1 else "node"
+        return Member(settings.node_id or f"{prefix}-{start_id[:6]}", role, address, start_id)
 
     def _open_checkpoint(self) -> Checkpoint:
         self._settings = pin_model_and_adapters(self._settings, self._directory)

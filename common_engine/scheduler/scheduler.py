@@ -249,14 +249,14 @@ class Scheduler:
         return now if self.config.is_fcfs else now + request.hints.sort_delay
 
     def _fill_step(self, ready: list[Sequence], now: float) -> list[Chunk]:
-        chunks = fill_step(ready, self._step_limits(now), self.step_time, now)
+        chunks = fill_step(ready, self._step_limits(), self.step_time, now)
         if self.lockstep:
             self.lockstep.announce_step(sum(len(chunk.token_ids) for chunk in chunks), self._strictest_tpot())
         return chunks
 
-    def _step_limits(self, now: float) -> StepLimits:
-        max_seconds = TPOT_SHARE * self.lockstep.strictest_tpot if self.lockstep else math.inf
-        return StepLimits(self.config.max_num_batched_tokens, self._max_decodes(), max_seconds)
+    def _step_limits(self) -> StepLimits:
+        others_tpot = self.lockstep.strictest_tpot if self.lockstep else math.inf
+        return StepLimits(self.config.max_num_batched_tokens, self._max_decodes(), others_tpot)
 
     def _strictest_tpot(self) -> float:
         return min((sequence.hints.tpot for sequence in self.running if sequence.is_decoding), default=math.inf)

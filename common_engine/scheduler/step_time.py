@@ -52,6 +52,14 @@ class AttentionWindow(NamedTuple):
 NO_WINDOW = AttentionWindow()
 
 
+class Drafting(NamedTuple):
+    """What speculative decoding has lately cost and gained."""
+
+    drafts_per_decode: float
+    accepted_per_decode: float
+    drafting_seconds: float  # in each step
+
+
 class StepWork(NamedTuple):
     """What a step computes. Its contexts are counted as `AttentionWindow` says."""
 
@@ -120,6 +128,10 @@ class StepTime:
     window_pair_share: float = 0
     all_experts: float = 0  # for reading every expert
     expert_share: float = 0  # the share of the experts that one token of each data-parallel rank chooses
+    # These are the node's recent `Drafting`, and are 0 without speculative decoding.
+    drafts_per_decode: float = 0
+    accepted_per_decode: float = 0
+    drafting_seconds: float = 0
 
     @property
     def window(self) -> AttentionWindow:
@@ -161,6 +173,17 @@ class StepTime:
     def decode_seconds(self, batch_size: float, mean_context_len: float) -> float:
         """Predicts the time of a step with no prefill."""
         return self.seconds(batch_size, batch_size, 0, batch_size * self.window.effective_context_len(mean_context_len))
+
+    def token_seconds(self, batch_size: float, mean_context_len: float) -> float:
+        """Predicts the mean time between a sequence's tokens with no prefill. A node drafts only where that gains."""
+        plain = self.decode_seconds(batch_size, mean_context_len)
+        if not self.accepted_per_decode:
+            return plain
+        num_drafts = batch_size * self.drafts_per_decode
+        num_pairs = num_drafts * self.window.pairs_per_token(mean_context_len)
+        context = batch_size * self.window.effective_context_len(mean_context_len)
+        verifying = self.seconds(batch_size + num_drafts, batch_size + num_drafts, num_pairs, context)
+        return min(plain, (self.drafting_seconds + verifying) / (1 + self.accepted_per_decode))
 
     def prefill_seconds(self, start: int, end: int, chunk_size: int) -> float:
         """Predicts the prefill time of the tokens from `start` to `end`, on a node that does nothing else."""

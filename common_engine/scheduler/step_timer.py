@@ -5,6 +5,7 @@ import collections
 import statistics
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from common_engine.protocol.wire import STEP_SECONDS_EDGES
 from common_engine.scheduler.interface import GrammarMatchers, StepHook
 from common_engine.scheduler.output import Chunk, ModelRunnerOutput
 from common_engine.scheduler.scheduler import Scheduler
-from common_engine.scheduler.step_time import NO_WINDOW, AttentionWindow, StepTime, StepWork
+from common_engine.scheduler.step_time import NO_WINDOW, AttentionWindow, Drafting, StepTime, StepWork
 
 Floats = npt.NDArray[np.float64]
 TimedStep = tuple[StepWork, float]
@@ -53,6 +54,7 @@ class StepTimer(StepHook):
     """Keeps the scheduler's step-time model up to date, and counts steps by their length for the metrics."""
 
     def __init__(self, scheduler: Scheduler, calibration: Iterable[TimedStep]) -> None:
+        self.drafting: Drafting | None = None  # Speculative decoding sets this, and the model includes it.
         self._histogram = [0] * (len(STEP_SECONDS_EDGES) + 1)
         self._total_seconds = 0.0
         self._total_tokens = 0
@@ -93,7 +95,8 @@ class StepTimer(StepHook):
         # Prompt logprobs are rare and slow, and the model has no term for them.
         if not any(chunk.prompt_logprobs for chunk in step.chunks) and not self._waited_for_another_rank(work):
             self._fit.add(work, seconds + gap if gap < _BUSY_GAP_SECONDS else seconds)
-        self._scheduler.step_time = self._fit.current()
+        model = self._fit.current()
+        self._scheduler.step_time = replace(model, **self.drafting._asdict()) if self.drafting else model
 
     def reset(self) -> None:
         self._busy_since = None

@@ -12,7 +12,7 @@ TPOT_SHARE = 0.9
 # Prompts get this many tokens even when the decodes alone are too slow, so that none starves.
 SMALLEST_CHUNK = 2
 # A prompt with only this many tokens left, such as one whose KV was just transferred, goes ahead of other prompts.
-_NEARLY_DONE_TOKENS = 16
+NEARLY_DONE_TOKENS = 16
 # A step of this many times the node's saturation size loses under a tenth of its time to the fixed cost.
 AMPLE_SATURATIONS = 10
 
@@ -20,7 +20,9 @@ AMPLE_SATURATIONS = 10
 class StepLimits(NamedTuple):
     token_budget: int
     max_decodes: int
-    max_seconds: float = math.inf  # what the SLOs of other sequences that wait for the step allow
+    # These two are for sequences that wait for the step without being in `ready`, such as those of other ranks.
+    tpot: float = math.inf
+    next_token_due: float = math.inf
     reserved: StepWork = StepWork()  # The step computes this beside its chunks.
 
 
@@ -38,8 +40,10 @@ def fill_step(ready: list[Sequence], limits: StepLimits, step_time: StepTime, no
     if not prefills:
         return chunks
     prefills.sort(key=_prefill_order)
-    max_seconds = min((_max_step_seconds(sequence, now) for sequence in decodes), default=math.inf)
-    max_seconds = min(max_seconds, limits.max_seconds)
+    tpot = min([limits.tpot, *(sequence.hints.tpot for sequence in decodes)])
+    # The SLO is on a sequence's mean time per token, so one that has fallen behind gets shorter steps.
+    due_time = min([limits.next_token_due, *map(next_token_due, decodes)])
+    max_seconds = min(TPOT_SHARE * tpot, due_time - now)
     work = StepWork.of(chunks, step_time.window).plus(limits.reserved)
     num_decodes = work.num_tokens
     ample_tokens = AMPLE_SATURATIONS * step_time.saturation_tokens or math.inf
@@ -49,9 +53,11 @@ def fill_step(ready: list[Sequence], limits: StepLimits, step_time: StepTime, no
             break
         is_first_prefill = len(chunks) == len(decodes)
         num_tokens = max(limits.token_budget - work.num_tokens, 0)
-        if max_seconds < math.inf:
-            num_within_slo = step_time.tokens_within(max_seconds, work, sequence.num_scheduled_tokens)
-            num_tokens = int(min(num_tokens, max(num_within_slo, SMALLEST_CHUNK if is_first_prefill else 0)))
+        if tpot < math.inf:
+            # A node that is full of decodes has no time to spare, but must still start those that were handed to it.
+            seconds, min_tokens = (tpot, NEARLY_DONE_TOKENS) if _is_nearly_done(sequence) else (max_seconds, SMALLEST_CHUNK)
+            num_within_slo = step_time.tokens_within(seconds, work, sequence.num_scheduled_tokens)
+            num_tokens = int(min(num_tokens, max(num_within_slo, min_tokens if is_first_prefill else 0)))
         num_tokens = sequence.fit_chunk(num_tokens, may_round_up=is_first_prefill)
         if num_tokens == 0:
             break
@@ -62,8 +68,11 @@ def fill_step(ready: list[Sequence], limits: StepLimits, step_time: StepTime, no
 
 
 def _prefill_order(sequence: Sequence) -> tuple[bool, int, bool]:
-    is_nearly_done = sequence.num_computed_tokens > 0 and sequence.num_unscheduled_tokens <= _NEARLY_DONE_TOKENS
-    return sequence.order.is_over_share, sequence.order.priority, not is_nearly_done
+    return sequence.order.is_over_share, sequence.order.priority, not _is_nearly_done(sequence)
+
+
+def _is_nearly_done(sequence: Sequence) -> bool:
+    return sequence.num_computed_tokens > 0 and sequence.num_unscheduled_tokens <= NEARLY_DONE_TOKENS
 
 
 def next_token_due(decode: Sequence) -> float:
@@ -73,8 +82,3 @@ def next_token_due(decode: Sequence) -> float:
         return math.inf
     start_time, start_length = decode.decode_start
     return start_time + target * (len(decode.token_ids) - start_length + 1)
-
-
-def _max_step_seconds(decode: Sequence, now: float) -> float:
-    """The SLO is on a sequence's mean time per token, so one that has fallen behind gets shorter steps."""
-    return min(TPOT_SHARE * decode.hints.tpot, next_token_due(decode) - now)

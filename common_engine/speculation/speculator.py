@@ -22,6 +22,7 @@ from common_engine.scheduler.step_timer import StepTimer
 from common_engine.scheduler.token_budget import TPOT_SHARE
 from common_engine.speculation.draft_lengths import AcceptanceModel, Candidate, choose_lengths, is_compute_bound
 from common_engine.speculation.proposer import DraftEstimate, DraftRequest, Proposer
+from common_engine.speculation.recent_drafts import RecentDrafts
 from common_engine.support.errors import EngineLost
 
 log = logging.getLogger("baton.engine")
@@ -63,6 +64,7 @@ class Speculator(StepHook):
         self._config = config
         self._max_num_sampled = max_num_sampled
         self._acceptance = AcceptanceModel()
+        self._recent_drafts = RecentDrafts()
         # This has an entry for every sequence that has been seen, with the kinds of its latest drafts.
         self._draft_kinds: dict[SequenceId, Sequence[Hashable]] = {}
         self._num_steps_without_drafter = 0
@@ -93,10 +95,14 @@ class Speculator(StepHook):
             for chunk in chunks:
                 chunk.num_hidden_states = self._proposer.num_hidden_states_needed(chunk)
         self._has_drafts_in_flight = any(chunk.num_draft_tokens for chunk in chunks)
-        self._timer.exclude(time.monotonic() - start)
+        seconds = time.monotonic() - start
+        self._timer.exclude(seconds)
+        self._recent_drafts.add_seconds(seconds)
         return chunks
 
     def after_step(self, step: ModelRunnerOutput) -> None:
+        self._recent_drafts.add_step(step)
+        self._timer.drafting = self._recent_drafts.means()
         for chunk, output in zip(step.chunks, step.outputs, strict=True):
             if output.error:
                 continue

@@ -10,7 +10,7 @@ from router.autoscaler.config import ROLES, PlannerSettings
 from router.autoscaler.deployments import Deployment, Deployments
 from router.autoscaler.load import LoadHistory
 from router.autoscaler.routers import Reading, Routers
-from router.autoscaler.sizing import Recommendation, size_pools
+from router.autoscaler.sizing import Recommendation, size_pools, size_total
 from router.placement.node_view import NodeCosts
 from router.slo import Slo
 
@@ -55,7 +55,7 @@ class Autoscaler:
             self.reset()
         self._history.add(reading.counters, now)
         self._costs |= {role: _median_node(nodes) for role, nodes in reading.ready.items() if nodes}
-        recommendations = self._recommend()
+        recommendations = self._recommend(has_auto_roles=reading.has_auto_roles)
         for role in ROLES:
             self._resize(role, recommendations.get(role), num_ready=len(reading.ready[role]), now=now)
 
@@ -65,14 +65,15 @@ class Autoscaler:
         for stabilizer in self._stabilizers.values():
             stabilizer.reset()
 
-    def _recommend(self) -> dict[Role, Recommendation]:
+    def _recommend(self, *, has_auto_roles: bool) -> dict[Role, Recommendation]:
         startup_seconds = max(stabilizer.startup_seconds for stabilizer in self._stabilizers.values())
         load = self._history.forecast(startup_seconds)
         if load is None:
             return {}
         costs = {role: self._costs.get(role, self._costs["decode"]) for role in ROLES}
         bounds = {role: self._settings.bounds(role) for role in ROLES}
-        return size_pools(load, costs, Slo.of(self._settings, {}), bounds)
+        size = size_total if has_auto_roles else size_pools
+        return size(load, costs, Slo.of(self._settings, {}), bounds)
 
     def _resize(self, role: Role, recommendation: Recommendation | None, *, num_ready: int, now: float) -> None:
         deployment = self._deployments.read(self._settings.deployment(role))

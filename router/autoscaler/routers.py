@@ -19,7 +19,8 @@ _TIMEOUT_SECONDS = 5
 
 class Reading(NamedTuple):
     counters: dict[str, OfferedLoad]  # Each router process that responded has an entry.
-    ready: dict[Role, list[NodeCosts]]
+    ready: dict[Role, list[NodeCosts]]  # by the pool that they were started in
+    has_auto_roles: bool = False  # Every ready node runs with `--role auto`.
 
 
 class Routers:
@@ -51,8 +52,14 @@ class Routers:
             raise OSError(f"no router answers at {self._url}: {failure}")
         # A data-parallel group is one replica, for which its first rank stands.
         ready = [node for node in nodes if node["state"] == "ready" and not node.get("data_parallel_rank")]
-        costs = {role: [NodeCosts.of(node) for node in ready if node["role"] == role] for role in ROLES}
-        return Reading(counters, costs)
+        # A router of release 0.1.0 gives no `initial_role`.
+        costs = {
+            role: [NodeCosts.of(node) for node in ready if node.get("initial_role", node["role"]) == role]
+            for role in ROLES
+        }
+        engine_nodes = [node for node in ready if node["role"] in ROLES]
+        has_auto_roles = bool(engine_nodes) and all(node.get("has_auto_role") for node in engine_nodes)
+        return Reading(counters, costs, has_auto_roles)
 
     def _get(self, address: str, path: str) -> httpx.Response:
         response = self._client.get(self._url.copy_with(host=address, path=path))

@@ -61,6 +61,27 @@ def size_pools(
     }
 
 
+def size_total(
+    load: OfferedLoad, costs: Mapping[Role, NodeCosts], slo: Slo, bounds: Mapping[Role, range]
+) -> dict[Role, Recommendation]:
+    """Sizes a cluster whose nodes change their roles by themselves, so that only their total matters.
+
+    The decode pool grows first and shrinks last. So a load that only changes its mix starts and stops no pod.
+    """
+    prefill_bounds = bounds["prefill"]
+    decode_bounds = bounds["decode"]
+    max_total = prefill_bounds[-1] + decode_bounds[-1]
+    needed = size_pools(load, costs, slo, {"prefill": range(max_total + 1), "decode": range(1, max_total + 1)})
+    total = sum(each.num_nodes for each in needed.values())
+    reasons = " and ".join(dict.fromkeys(each.reason for each in needed.values()))
+    reason = f"the two roles need {total} together, as {reasons}"
+    num_decode = _clamp(total - prefill_bounds[0], decode_bounds)
+    return {
+        "prefill": Recommendation(_clamp(total - num_decode, prefill_bounds), reason),
+        "decode": Recommendation(num_decode, reason),
+    }
+
+
 def _clamp(num_nodes: int, allowed: range) -> int:
     return min(max(num_nodes, allowed[0]), allowed[-1])
 

@@ -8,6 +8,7 @@ import collections
 import itertools
 import logging
 import math
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 
@@ -24,6 +25,8 @@ from router.cluster.remote_node import RemoteNode
 from router.config import RouterSettings
 from router.placement.node_view import placement_step_times, unmeasured_prefill_step_time
 from router.placement.prefix_index import StoreIndex
+from router.placement.roles import RoleBalancer
+from router.slo import Slo
 
 log = logging.getLogger("baton.router")
 
@@ -42,6 +45,7 @@ class ClusterSnapshot:
     """The nodes, grouped by what they can do now. It is rebuilt whenever a node comes, goes or changes its state.
 
     A decode node reports one of `ROUTED_TASKS`, a prefill node reports `prefill`, and an encode node only `encode`.
+    A node that runs with `--role auto` reports the first two, and so counts as both, whichever role it has now.
     A node that is excluded for running another model appears only in `reachable` and `foreign_decode_nodes`.
     """
 
@@ -98,6 +102,7 @@ class Cluster:
         self._has_been_healthy = False
         self._has_been_ready = False
         self._recent_limits = _RecentLimits()
+        self._roles = RoleBalancer(Slo.of(settings, {}).tpot, settings.placement)
         self._changed = asyncio.Event()
 
     @property
@@ -186,6 +191,7 @@ class Cluster:
             self._warn_of_mismatches()
             self._update_step_times()
             self._update_limits()
+            self._update_roles()
             self._on_status()
 
     def _on_status(self, has_changed: bool = False) -> None:
@@ -220,6 +226,17 @@ class Cluster:
             for node in self.snapshot.prefill_nodes:
                 alike = [other for other in self.snapshot.decode_nodes if other.is_configured_like(node)]
                 node.step_time = unmeasured_prefill_step_time(node.step_time, alike)
+
+    def _update_roles(self) -> None:
+        if self._num_expected_nodes:
+            return
+        # Every router must have the same order. The nodes that were started for prefill come first.
+        nodes = sorted(self.snapshot.decode_nodes, key=lambda node: (node.member.role != "prefill", node.member.id))
+        old_roles = [node.role for node in nodes]
+        self._roles.update(nodes, self.snapshot.prefill_nodes, time.monotonic())
+        for node, old_role in zip(nodes, old_roles, strict=True):
+            if node.role != old_role:
+                log.info(f"{node.member.id} moves to the {node.role} pool.")
 
     def _update_readiness(self) -> None:
         if self.healthy:

@@ -11,7 +11,8 @@ import grpc
 
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
-from common_engine.protocol.membership import ClusterToken, Member
+from common_engine.protocol.membership import ClusterToken, Member, Role
+from common_engine.protocol.request import Task
 from common_engine.protocol.rpc import credentials, describe, open_channel
 from common_engine.protocol.wire import decode_limits, fields_of
 from common_engine.scheduler.backlog import Backlog, QueuedPrefill
@@ -74,6 +75,11 @@ class RemoteNode(NodeView):
         return self.is_reachable and self.state == "ready"
 
     @property
+    def role(self) -> Role:
+        """The pool that it is in now."""
+        return self.auto_role or self.member.role
+
+    @property
     def state(self) -> str:
         """The state that /cluster and the metrics show."""
         if not self.exclusion:
@@ -130,7 +136,9 @@ class RemoteNode(NodeView):
         adapters = sorted(name for name, digest in self.limits.adapters.items() if digest in status.adapters.resident)
         return {
             "id": self.member.id,
-            "role": self.member.role,
+            "role": self.role,
+            "initial_role": self.member.role,
+            "has_auto_role": self.auto_role is not None,
             "tasks": sorted(task.value for task in self.limits.tasks),
             "state": self.state,
             "address": self.member.address,
@@ -259,6 +267,8 @@ class RemoteNode(NodeView):
     def _apply_identity(self, status: pb.NodeStatus) -> None:
         """Records what the node first reports once its model is loaded, and what never changes after that."""
         self.limits = decode_limits(status.limits, self.member.role)
+        if Task.PREFILL in self.limits.tasks and Task.GENERATE in self.limits.tasks:
+            self.auto_role = self.member.role
         self.fingerprint = dict(status.fingerprint)
         self.kv_identity = digest_of(self.fingerprint)
         self.transfer_group = f"{self.kv_identity} {status.connector} {status.kv_cache_grouping}"

@@ -51,7 +51,7 @@ class NodeMetrics(Collector):
         yield self._node_counts()
         # A draining node may share its id with the one that replaces it. The new one sorts last, so it wins.
         reachable = sorted(self._cluster.snapshot.reachable, key=lambda node: not node.draining)
-        all_nodes = {(self._cluster_name, str(node.member.role), node.member.id): node for node in reachable}
+        all_nodes = {(self._cluster_name, str(node.role), node.member.id): node for node in reachable}
         yield _exclusions(all_nodes)
         nodes = {labels: node for labels, node in all_nodes.items() if not node.exclusion}
         for kind, descriptions in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
@@ -76,7 +76,7 @@ class NodeMetrics(Collector):
         family = GaugeMetricFamily(
             "baton_nodes", "Nodes that this router can reach.", labels=["cluster", "role", "state"]
         )
-        counts = Counter((str(node.member.role), node.state) for node in self._cluster.snapshot.reachable)
+        counts = Counter((str(node.role), node.state) for node in self._cluster.snapshot.reachable)
         has_encode_pool = any(role == "encode" for role, _ in counts)
         roles = ("encode", "prefill", "decode") if has_encode_pool else ("prefill", "decode")
         for role, state in itertools.product(roles, ("starting", "ready", "draining", "excluded")):

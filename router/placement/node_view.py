@@ -8,14 +8,14 @@ import collections
 import contextlib
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.membership import Role
 from common_engine.scheduler.backlog import Backlog, QueuedPrefill
-from common_engine.scheduler.step_time import StepTime, StepWork
+from common_engine.scheduler.step_time import Drafting, StepTime, StepWork
 from common_engine.scheduler.token_budget import SMALLEST_CHUNK, TPOT_SHARE
 from router.placement.prefix_index import PrefixIndex
 
@@ -30,9 +30,14 @@ _ADAPTER_BACKOFF_SECONDS = 60.0
 # Nodes count as equally fast if the logarithms of their step times differ by less than this, which is about 20%.
 _STEP_TIME_NOISE = 0.2
 # A /cluster that was saved from release 0.1.0 lacks these fields.
-_OPTIONAL_COSTS = ("window_size", "window_share", "window_pair_share", "all_experts", "expert_share", "state_blocks")
+_OPTIONAL_COSTS = (
+    *("window_size", "window_share", "window_pair_share", "all_experts", "expert_share", "state_blocks"),
+    *Drafting._fields,
+)
 _RESERVATION_ID = operator.attrgetter("reservation_id")
 _NUM_SEQUENCES = operator.attrgetter("load.num_sequences")
+_STRICTEST_TPOT: Callable[["NodeView"], float] = operator.attrgetter("load.strictest_tpot")
+_QUEUED_SECONDS: Callable[["NodeView"], float] = operator.attrgetter("load.queued_seconds")
 _NUM_CONTEXT_TOKENS = operator.attrgetter("load.num_context_tokens")
 
 
@@ -100,8 +105,8 @@ def largest_batch(node: "NodeCosts | NodeView", mean_context: float, tpot: float
 
 
 def batch_seconds(node: "NodeCosts | NodeView", num_sequences: int, mean_context: float) -> float:
-    """Predicts the time of a step with no prefill. A pipeline spreads its sequences over its steps in flight."""
-    return node.step_time.decode_seconds(math.ceil(num_sequences / node.pp_size), mean_context)
+    """Predicts the time between two tokens with no prefill. A pipeline's steps share its sequences."""
+    return node.step_time.token_seconds(math.ceil(num_sequences / node.pp_size), mean_context)
 
 
 class TenantLoad(NamedTuple):
@@ -125,6 +130,7 @@ class NodeLoadTracker:
         self.num_sequences = 0
         self.num_context_tokens = 0
         self.queued_seconds = 0.0  # The queued prompts need this much compute.
+        self.strictest_tpot = math.inf  # This is the strictest TPOT SLO among the node's sequences.
         self.report = Backlog()  # This is the last one, which is the same for every router.
         self.num_own_sequences = 0  # This router placed these.
         self.num_own_unstarted = 0  # These of its own sequences have no output token yet.
@@ -135,11 +141,6 @@ class NodeLoadTracker:
         self._queue: list[QueuedPrefill] = []
         self._unreported: set[int] = set()  # These reservations are still on their way to the node.
         self._queue_updated_at = 0.0
-
-    @property
-    def strictest_tpot(self) -> float:
-        """The strictest TPOT SLO among the node's sequences."""
-        return min(self._others_tpot, min(self._own_tpots, default=math.inf))
 
     @property
     def num_queued_prompts(self) -> int:
@@ -164,6 +165,7 @@ class NodeLoadTracker:
             self.num_sequences = backlog.sequences
             self.num_context_tokens = max(backlog.context, self._num_own_context_tokens)
             self._others_tpot = backlog.tpot
+        self._update_strictest_tpot()
         reported = [entry.shifted(now) for entry in backlog.queue]
         self._unreported -= {entry.reservation_id for entry in reported}
         if backlog.is_abridged:
@@ -183,6 +185,7 @@ class NodeLoadTracker:
         self._own_tpots[tpot] += num_sequences
         if not self._own_tpots[tpot]:
             del self._own_tpots[tpot]
+        self._update_strictest_tpot()
 
     def add_unstarted(self, num_sequences: int, first_token_at: float = 0) -> None:
         """Counts sequences that wait for their first token. A negative number removes them."""
@@ -223,6 +226,9 @@ class NodeLoadTracker:
             self.queued_seconds -= head.seconds
             del queue[0]
         return queue
+
+    def _update_strictest_tpot(self) -> None:
+        self.strictest_tpot = min(self._others_tpot, min(self._own_tpots, default=math.inf))
 
 
 class LoRAIndex:
@@ -298,12 +304,17 @@ class NodeView:
     @property
     def strictest_tpot(self) -> float:
         """The strictest TPOT SLO among the sequences that wait for this node's steps."""
-        return min(node.load.strictest_tpot for node in (self, *self.dp_peers))
+        return min(map(_STRICTEST_TPOT, (self, *self.dp_peers)))
 
     @property
     def num_sequences_in_step(self) -> int:
         """The number of sequences that wait for this node's steps."""
-        return sum(node.load.num_sequences for node in (self, *self.dp_peers))
+        return sum(map(_NUM_SEQUENCES, (self, *self.dp_peers)))
+
+    @property
+    def has_queued_prompts(self) -> bool:
+        """Whether any prompt waits for this node's steps."""
+        return any(node.load.num_queued_prompts for node in (self, *self.dp_peers))
 
     def decode_step_seconds(self, extra_sequences: int = 0, extra_context: float = 0, share: float = 1) -> float:
         """Predicts the time between two tokens with no prefill, for this share of the sequences plus the extra ones."""
@@ -359,9 +370,11 @@ class NodeView:
         seconds = (seconds_ahead + compute_seconds) / speed
         # The stages of a pipeline work on several chunks at once, but the last chunk must still pass through them all.
         seconds += min(compute_seconds, chunk_seconds) / speed * (self.pp_size - 1)
+        if self.dp_peers:
+            seconds = self._in_lockstep(seconds, full_step=chunk_seconds / speed)
         if not seconds_ahead:
             # Even at the head of the queue, it cannot join the step that is running.
-            running_step = min(load.queued_seconds, self.prefill_seconds(0, self.capacity.max_num_batched_tokens))
+            running_step = min(self._longest_queue_seconds, self.prefill_seconds(0, self.capacity.max_num_batched_tokens))
             seconds += min(running_step / (2 * self.pp_size), self.strictest_tpot)
         seconds += self._last_blocks_seconds(within=seconds, now=now) / speed
         return QueueingEstimate(seconds, num_overtaken, makes_others_late)
@@ -399,7 +412,7 @@ class NodeView:
         num_sequences = share * self.load.num_sequences + extra_sequences
         context = share * self.load.num_context_tokens + extra_context
         batch_size = self._decodes_per_step(num_sequences)
-        return self.step_time.decode_seconds(batch_size, context / max(num_sequences, 1))
+        return self.step_time.token_seconds(batch_size, context / max(num_sequences, 1))
 
     def _peers_decode_seconds(self, share: float) -> float:
         """The slowest rank is taken to have the most sequences or the most context, since a group can have dozens."""
@@ -407,6 +420,16 @@ class NodeView:
             return 0
         candidates = (max(self.dp_peers, key=key) for key in (_NUM_SEQUENCES, _NUM_CONTEXT_TOKENS))
         return max(peer._own_decode_seconds(0, 0, share) for peer in candidates)
+
+    @property
+    def _longest_queue_seconds(self) -> float:
+        return max(map(_QUEUED_SECONDS, (self, *self.dp_peers)))
+
+    def _in_lockstep(self, seconds: float, full_step: float) -> float:
+        """Returns how long prefill work takes beside other ranks, whose prompts fill the steps that it does not."""
+        if not full_step:
+            return seconds
+        return min(math.ceil(seconds / full_step) * full_step, max(seconds, self._longest_queue_seconds))
 
     def _decodes_per_step(self, num_sequences: float) -> float:
         """A pipeline spreads its sequences over its steps in flight."""
@@ -489,7 +512,7 @@ def merge_similar(models: list[StepTime]) -> list[StepTime]:
     distinct: list[tuple[StepTime, float, float]] = []
     merged = []
     for model in models:
-        log_decode = math.log(max(model.seconds(8, 8, 0, 4096), 1e-9))
+        log_decode = math.log(max(model.token_seconds(8, 512), 1e-9))
         log_prefill = math.log(max(_typical_prefill_seconds(model), 1e-9))
         for other, other_decode, other_prefill in distinct:
             if max(abs(other_decode - log_decode), abs(other_prefill - log_prefill)) < _STEP_TIME_NOISE:

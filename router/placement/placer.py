@@ -39,16 +39,15 @@ class Placer:
 
         A node that can change its role is in both of the first two lists.
         """
-        decode_pool = [node for node in decode_nodes if node.auto_role != "prefill"] or decode_nodes
+        decode_pool = [node for node in decode_nodes if node.auto_role != "prefill"]
         prefill_pool = [node for node in prefill_nodes if node.auto_role != "decode"]
+        if not decode_pool:
+            decode_pool = list(decode_nodes)
+            prefill_pool = [node for node in prefill_pool if node not in decode_pool]
         request = self.admission.set_margins(request, len(decode_pool), len(prefill_pool), now)
         placement = self.policy.choose(request, decode_pool, prefill_pool, cache_only_nodes, now)
         if placement.slo_ratio > request.max_slo_ratio:
-            idle = [node for node in decode_nodes if node.auto_role == "prefill" and not node.load.num_queued_prompts]
-            if idle:
-                spare = self.policy.choose(request, idle, [], [*cache_only_nodes, *decode_pool], now)
-                if spare.slo_ratio <= request.max_slo_ratio:
-                    placement = spare._replace(reason="idle_prefill_node")
+            placement = self._place_on_idle_prefill_node(request, decode_nodes, now) or placement
         if not request.is_resumed:
             self.admission.check(request, placement, len(decode_pool), now)
         return LoadReservation(request, placement, self.admission, reservation_id=self._rng.getrandbits(63), now=now)
@@ -56,6 +55,16 @@ class Placer:
     def observe_ttft(self, tenant: str, seconds: float, limit: float, now: float) -> None:
         """Reports an admitted request's real TTFT and its SLO, from which admission control adjusts its margin."""
         self.admission.observe_ttft(tenant, seconds, limit, now)
+
+    def _place_on_idle_prefill_node(
+        self, request: PlacementRequest, decode_nodes: Sequence[NodeT], now: float
+    ) -> Placement[NodeT] | None:
+        """Returns a placement that meets the SLOs on a node that is in the prefill pool, but can decode too."""
+        idle = [node for node in decode_nodes if node.auto_role == "prefill" and not node.has_queued_prompts]
+        if not idle:
+            return None
+        placement = self.policy.choose(request, idle, [], decode_nodes, now)
+        return placement._replace(reason="idle_prefill_node") if placement.slo_ratio <= request.max_slo_ratio else None
 
 
 class OutputLengthEstimator:

@@ -16,7 +16,7 @@ from operator import attrgetter
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from common_engine.protocol.block_keys import Tier
-from common_engine.scheduler.token_budget import TPOT_SHARE
+from common_engine.scheduler.token_budget import NEARLY_DONE_TOKENS, TPOT_SHARE
 from router.config import PlacementMode
 from router.placement.encoding import MediaPlacement, estimate_encoding
 from router.placement.node_view import NodeView, TenantLoad
@@ -426,8 +426,9 @@ def _estimate_last_block(decode: NodeView, request: PlacementRequest, concurrenc
     load = decode.load
     num_tokens = request.num_tokens - request.last_block_start(decode.capacity.block_size)
     seconds = decode.decode_step_seconds(num_tokens, share=concurrency)
-    # Chunked prefill spreads the block over several steps if one step would break a running request's TPOT SLO.
-    seconds *= max(math.ceil(seconds / (TPOT_SHARE * decode.strictest_tpot)), 1)
+    # Chunked prefill spreads a large block over several steps if one step would break a running request's TPOT SLO.
+    if num_tokens > NEARLY_DONE_TOKENS:
+        seconds *= max(math.ceil(seconds / (TPOT_SHARE * decode.strictest_tpot)), 1)
     # It may wait for half of a step that another prompt fills, and then share the next step with that prompt.
     full_step = decode.prefill_seconds(0, decode.capacity.max_num_batched_tokens)
     return seconds, min(load.queued_seconds, 1.5 * full_step, 1.5 * decode.strictest_tpot)

@@ -9,6 +9,7 @@ It does no I/O and reads no clock, so the simulator runs it too.
 import math
 from collections.abc import Sequence
 
+from router.config import PlacementMode
 from router.placement.node_view import NodeView, batch_seconds, largest_batch
 
 # The prefill demand is a moving average over about this long, which evens out bursts.
@@ -24,7 +25,8 @@ _MIN_UTILIZATION = 0.05
 class RoleBalancer:
     """Gives each pool the share of the nodes that it has of the demand. A demand is counted in fully busy ranks."""
 
-    def __init__(self, tpot: float) -> None:
+    def __init__(self, tpot: float, mode: PlacementMode) -> None:
+        self._mode = mode
         self._tpot = tpot
         self._prefill_demand = 0.0
         self._prefill_totals: dict[NodeView, float] = {}
@@ -46,6 +48,8 @@ class RoleBalancer:
             ideal = max(ideal_num_ranks / len(groups[0]), 0)
             if abs(ideal - num_prefill) > _TOLERANCE:
                 num_prefill = round(ideal)
+        if self._mode != "auto":
+            num_prefill = max(num_prefill, 1) if self._mode == "remote" else 0
         if all(node.auto_role for node in decode_nodes):
             num_prefill = min(num_prefill, len(groups) - 1)
         for index, group in enumerate(groups):

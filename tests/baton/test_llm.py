@@ -53,7 +53,7 @@ def test_the_nodes_and_the_roofline_need_only_what_comes_with_torch(tiny_model):
     lacking = ["fastapi", "llguidance", "redis", "nixl", "orjson", "uvicorn", "httptools", "opentelemetry"]
     script = (
         f"import sys; sys.modules.update(dict.fromkeys({lacking}));"
-        "import decode_node.main, prefill_node.main; from baton import LLM; from baton.__main__ import main; main()"
+        "import baton.launcher.engine_node; from baton import LLM; from baton.__main__ import main; main()"
     )
     roofline = ["bench", "roofline", tiny_model, "--load-format", "dummy", "--max-num-seqs", "1"]
     assert subprocess.run([sys.executable, "-c", script, *roofline], timeout=60).returncode == 0

@@ -9,10 +9,11 @@ from baton.simulation.config import SimulateSettings
 from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, synthetic_load
 from baton.simulation.search import find_capacity, find_pools, highest_rate, serves
+from baton.simulation.setup import Setup
 from baton.simulation.sources import read_load
 from baton.simulation.step_cost import FITTED_EFFICIENCY as FITTED
 from baton.simulation.traces import read_trace
-from baton.simulation.world import Setup, simulate
+from baton.simulation.world import simulate
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.support.errors import StartupError

@@ -6,12 +6,13 @@ import statistics
 
 import pytest
 
-from baton.simulation.scheduler import SimulatedScheduler
 from baton.simulation.config import SimulateSettings
 from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, synthetic_load
+from baton.simulation.scheduler import SimulatedScheduler
+from baton.simulation.setup import Setup
 from baton.simulation.step_cost import FITTED_EFFICIENCY as FITTED
-from baton.simulation.world import Setup, simulate
+from baton.simulation.world import simulate
 from common_engine.support.errors import StartupError
 from router.slo import Slo
 from tests.support.cluster import run_baton

@@ -8,7 +8,7 @@ from baton.simulation.config import SimulateSettings
 from baton.simulation.costs import costs_by_role
 from baton.simulation.load import at_rate, synthetic_load
 from baton.simulation.search import serves
-from baton.simulation.world import Setup
+from baton.simulation.setup import Setup
 from common_engine.support.errors import StartupError
 from router.autoscaler.autoscaler import Autoscaler, Stabilizer
 from router.autoscaler.config import PlannerSettings
