@@ -20,7 +20,7 @@ import numpy as np
 from baton.simulation.command import CLOSED_LOOP_ROUNDS
 from baton.simulation.config import CostSettings
 from baton.simulation.costs import SimulatedCosts, as_pair, derive_costs, derive_step_cost, read_model
-from baton.simulation.load import Arrival
+from baton.simulation.load import synthetic_load, with_varied_lengths
 from baton.simulation.setup import Setup
 from baton.simulation.step_cost import Efficiency, StepCost
 from baton.simulation.world import simulate
@@ -49,8 +49,15 @@ TYPICAL_ERROR = 0.1
 TTFT_WEIGHT = 0.3
 NUM_FIT_ROUNDS = 25
 BLOCK_SIZE = 64
-# An aggregated run with more output tokens would take many minutes to simulate, so the check takes its estimate.
-MAX_REPLAYED_TOKENS = 10**7
+# The source's column of provenance shows that these pairs of a model and an engine were measured by InferenceX. That
+# benchmark draws each length from 80% to 100% of the one that it names.
+INFERENCEX_RUNS = {
+    ("Llama-3.1-70B", "vllm"),
+    ("MiniMax-M2.5", "vllm"),
+    ("gpt-oss-120b", "vllm"),
+    ("DeepSeek-V3", "trtllm"),
+}
+INFERENCEX_MEAN_SHARE = 0.9
 # The keys are the runs' `model_path` and whether they were quantised. The values are folders with a config.json.
 CONFIGS = {
     ("MiniMaxAI/MiniMax-M2.5", True): "MiniMax-M2.5",
@@ -80,6 +87,7 @@ class Run(NamedTuple):
     output_len: int
     ttft: float
     tpot: float
+    range_ratio: float = 0  # as --random-range-ratio
 
 
 class Latencies(NamedTuple):
@@ -128,6 +136,12 @@ def read_runs(path: Path, models: Path) -> list[Run]:
             ttft=float(row["silicon_ttft_ms"]) / 1e3,
             tpot=float(row["silicon_tpot_ms"]) / 1e3,
         )
+        if (run.model, run.backend) in INFERENCEX_RUNS:
+            run = run._replace(
+                input_len=round(INFERENCEX_MEAN_SHARE * run.input_len),
+                output_len=round(INFERENCEX_MEAN_SHARE * run.output_len),
+                range_ratio=1 / INFERENCEX_MEAN_SHARE - 1,
+            )
         runs.append(run)
     print(f"{len(rows) - len(runs)} of {len(rows)} rows give no batch size, and are left out.")
     return runs
@@ -156,7 +170,7 @@ def estimate(run: Run, step_time: StepTime, request_seconds: float) -> Latencies
     tokens_in_step = min(AMPLE_SATURATIONS * step_time.saturation_tokens, costs.capacity.max_num_batched_tokens)
     num_together = min(math.ceil(tokens_in_step / run.input_len), batch_size)
     # They wait for the step that is running. In the first round, they also wait for half of all the others.
-    num_ahead = min(1.5 * num_together, batch_size)
+    num_ahead = 1 if run.range_ratio else min(1.5 * num_together, batch_size)
     ttft = request_seconds + 2 * step + (num_ahead + batch_size / 2 / CLOSED_LOOP_ROUNDS) * prefill
     tpot = step + (batch_size - num_ahead) * prefill / run.output_len
     return Latencies(ttft + (num_clients / batch_size - 1) * run.output_len * tpot, tpot)
@@ -210,16 +224,10 @@ def replay(run: Run, efficiency: Efficiency) -> Latencies:
         policy="remote" if run.prefill else "local",
         max_concurrency=run.concurrency,
     )
-    results = simulate(setup, [Arrival(0, run.input_len, run.output_len)] * (CLOSED_LOOP_ROUNDS * run.concurrency))
+    load = synthetic_load(CLOSED_LOOP_ROUNDS * run.concurrency, run.input_len, run.output_len, seed=0)
+    results = simulate(setup, with_varied_lengths(load, run.range_ratio, seed=0))
     ttft = statistics.fmean(result.ttft for result in results if result.ttft)
     return Latencies(ttft, statistics.fmean(result.tpot for result in results if result.tpot))
-
-
-def predict(run: Run, efficiency: Efficiency) -> Latencies:
-    if run.prefill or CLOSED_LOOP_ROUNDS * run.concurrency * run.output_len <= MAX_REPLAYED_TOKENS:
-        return replay(run, efficiency)
-    step_cost = derive_step_cost(config_in(run.decode.settings.model), run.decode.settings, efficiency)
-    return estimate(run, step_cost.step_time(), efficiency.request_seconds)
 
 
 def can_run(run: Run) -> bool:
@@ -265,7 +273,7 @@ def main() -> None:
     families = set(map(family_of, runs))
     unseen = {family: fit([run for run in runs if family_of(run) != family]) for family in families}
     with ProcessPoolExecutor() as processes:
-        predictions = list(processes.map(predict, runs, [unseen[family_of(run)] for run in runs]))
+        predictions = list(processes.map(replay, runs, [unseen[family_of(run)] for run in runs]))
     pairs = list(zip(runs, predictions, strict=True))
     print("| Runs | Number | Median error in TPOT | In TTFT |\n|---|---|---|---|")
     print_errors(pairs, lambda run: f"{run.model}, {mode_of(run)}")

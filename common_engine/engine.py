@@ -80,18 +80,18 @@ class EngineCore:
         request: Request,
         *,
         matchers: Sequence[GrammarMatcher] = (),
-        may_fetch: bool = False,
+        max_fetch_blocks: float = 0,
         arrival_time: float = 0,
     ) -> None:
         """Adds a request that has passed `Limits.check`. Its id may be used again only once the engine is idle.
 
-        A request with a grammar needs a matcher for each choice. With `may_fetch`, a `Fetch` event asks the caller for
-        the blocks that are not cached here, before they are computed.
+        A request with a grammar needs a matcher for each choice. `max_fetch_blocks` is the longest prefix that the
+        caller could fetch. If less is cached here, a `Fetch` event asks for the rest before it is computed.
         """
         if request.grammar:
             for choice, matcher in zip(request.choices, matchers, strict=True):
                 self._matchers[SequenceId(request_id, choice)] = matcher
-        self._scheduler.add_request(request_id, request, may_fetch=may_fetch, now=arrival_time)
+        self._scheduler.add_request(request_id, request, max_fetch_blocks=max_fetch_blocks, now=arrival_time)
 
     def abort_request(self, request_id: int, choice: int | None = None) -> None:
         """Finishes one choice or all of them, and releases any blocks that are pinned under this id."""

@@ -70,7 +70,7 @@ class _RequestState:
     call: _RouterCall
     request: Request
     unfinished_choices: set[int]
-    may_fetch: bool
+    max_fetch_blocks: float
     span: Span
     arrival_time: float = field(default_factory=time.monotonic)
     compilation: asyncio.Future[list[GrammarMatcher]] | None = None
@@ -149,8 +149,8 @@ class DecodeService(Service):
         request_id = self._engine.new_request_id()
         span = Span("decode", request.hints.traceparent)
         request = replace(request, hints=replace(request.hints, traceparent=span.traceparent))
-        may_fetch = self._fetcher.add_request(request_id, request, list(submit.peers), submit.prefill_address)
-        state = _RequestState(request_id, wire_id, call, request, set(request.choices), may_fetch, span)
+        max_fetch_blocks = self._fetcher.add_request(request_id, request, list(submit.peers), submit.prefill_address)
+        state = _RequestState(request_id, wire_id, call, request, set(request.choices), max_fetch_blocks, span)
         self._requests[request_id] = state
         call.requests[wire_id] = state
         if request.grammar:
@@ -177,7 +177,7 @@ class DecodeService(Service):
             state.request_id,
             state.request,
             matchers=matchers,
-            may_fetch=state.may_fetch,
+            max_fetch_blocks=state.max_fetch_blocks,
             arrival_time=state.arrival_time,
         )
         # The router may have cancelled some choices while the grammar was compiled.

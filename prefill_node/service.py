@@ -32,9 +32,9 @@ class PrefillService(Service):
     def _compute_prompt(self, engine: EngineClient, request_id: int, start: pb.LeaseStart) -> Iterator[None]:
         request = decode_request(start.request)
         engine.limits.check(request)
-        may_fetch = self._fetcher.add_request(request_id, request, list(start.peers))
+        max_fetch_blocks = self._fetcher.add_request(request_id, request, list(start.peers))
         span = Span("prefill", request.hints.traceparent)
-        engine.add_request(request_id, request, may_fetch=may_fetch, arrival_time=time.monotonic())
+        engine.add_request(request_id, request, max_fetch_blocks=max_fetch_blocks, arrival_time=time.monotonic())
         try:
             yield
         finally:

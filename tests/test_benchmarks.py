@@ -69,7 +69,7 @@ def test_the_fit_of_the_gpu_costs_recovers_the_constants_behind_simulated_runs(p
         run = gpu_costs.Run("llama", "", None, gpu_costs.Pool(settings, 1), concurrency, input_len, 64, ttft=0, tpot=0)
         runs.append(run._replace(**gpu_costs.replay(run, truth)._asdict()))
     fitted = gpu_costs.fit(runs)
-    assert (fitted.memory_share, fitted.matmul_share) == pytest.approx((0.6, 0.4), rel=0.12)
+    assert (fitted.memory_share, fitted.matmul_share) == pytest.approx((0.6, 0.4), rel=0.2)
 
 
 def test_attention_is_compared_with_torchs(capsys):

@@ -15,6 +15,7 @@ _FIXED_BY_PRESET = (
     "trace",
     "num_prompts",
     "input_len",
+    "random_range_ratio",
     "output_len",
     "max_concurrency",
     "slo_ttft_ms",

@@ -19,7 +19,7 @@ from baton.planning.screening import Screen, Workload
 from baton.planning.values import helm_values
 from baton.report import Report, Row, Table, publish
 from baton.simulation.costs import read_model
-from baton.simulation.load import Arrival, rate_of
+from baton.simulation.load import Arrival, quick_block_size, rate_of, rounded_to_blocks
 from baton.simulation.search import SLO_TARGET
 from baton.simulation.sources import read_load
 from common_engine.support.errors import StartupError
@@ -55,7 +55,13 @@ def _plan(settings: PlanSettings, progress: Progress) -> Report:
     slo = Slo.of(settings, {})
     load = read_load(settings, num_requests=MAX_REQUESTS, num_prompt_tokens=1024, num_output_tokens=128)
     goal = Goal(settings.num_gpus, None if settings.num_gpus else settings.request_rate or rate_of(load))
-    layouts = find_layouts(read_model(settings), settings)
+    config = read_model(settings)
+    block_size = settings.block_size
+    # With recurrent layers, the block size decides how much memory their checkpoints take.
+    if block_size is None and not config.recurrent:
+        block_size = quick_block_size(load)
+        load = rounded_to_blocks(load, block_size)
+    layouts = find_layouts(config, settings, block_size)
     workload = Workload(load, layouts[0].costs.step_time.window)
 
     def rank_for(any_slo: Slo) -> Ranking:
@@ -99,7 +105,7 @@ def _simulate(shortlist: Ranking, goal: Goal, load: list[Arrival], slo: Slo, pro
     task = progress.add_task("Simulations", total=len(shortlist))
     finalists = []
     with ProcessPoolExecutor(min(usable_cores(), max(len(shortlist), 1))) as processes:
-        simulate = functools.partial(simulated_capacity, load=load[:MAX_REQUESTS], slo=slo)
+        simulate = functools.partial(simulated_capacity, load=load, slo=slo)
         capacities = processes.map(simulate, [deployment for _, deployment in shortlist])
         for (family, screened), capacity in zip(shortlist, capacities, strict=True):
             progress.advance(task)
@@ -166,7 +172,8 @@ def _draw(axes: "Axes", rank_for: Callable[[Slo], Ranking], goal: Goal, finalist
         for ranking in rankings:
             best = [deployment for _, deployment in _best_of_kind(ranking, is_disaggregated)[:1]]
             curve.append(sum(each.estimated_rate / goal.gpus_counted(each) for each in best))
-        (line,) = axes.plot(np.multiply(_PLOTTED_TPOTS, 1e3), curve, label=f"{name}, estimated")
+        # Whatever meets a tight SLO meets a looser one, though its nodes may need to be given the tight one.
+        (line,) = axes.plot(np.multiply(_PLOTTED_TPOTS, 1e3), np.maximum.accumulate(curve), label=f"{name}, estimated")
         simulated = [each.goodput_per_gpu for each in finalists if bool(each.deployment.prefill) == is_disaggregated]
         if simulated and math.isfinite(slo.tpot):
             axes.plot(slo.tpot * 1e3, max(simulated), "o", color=line.get_color(), label=f"{name}, simulated")

@@ -18,11 +18,11 @@ from baton.simulation.world import simulate
 from router.slo import Slo
 
 MAX_REQUESTS = 4000
-_MIN_REQUESTS = 500
+_MIN_REQUESTS = 1500
 # A slice has about this many sequences at once. It may have up to the second number, to get the pools' ratio right.
-_SLICE_SEQUENCES = 300
+_SLICE_SEQUENCES = 500
 _MAX_SLICE_SEQUENCES = 1000
-_SLICE_RANKS = 8
+_SLICE_RANKS = 16
 # The batches must fill before a run says anything, so it has several requests for each of its sequences, and only the
 # later ones are judged.
 _REQUESTS_PER_SEQUENCE = 4
@@ -42,7 +42,7 @@ def simulated_capacity(deployment: Deployment, load: list[Arrival], slo: Slo) ->
     prefill, num_prefill_nodes = _slice_of(deployment.prefill, num_prefill_ranks) if deployment.prefill else (decode, 0)
     setup = Setup(costs=as_pair(prefill, decode), slo=slo, prefill=num_prefill_nodes, decode=num_decode_nodes)
     scale = deployment.decode.num_ranks / num_decode_ranks
-    load = load[: num_requests_needed(deployment)]
+    load = _sample(load, num_requests_needed(deployment))
     capacity = scale * _find_capacity(setup, load, deployment.estimated_rate / scale)
     if deployment.prefill and num_prefill_ranks * scale > _MAX_ROUNDING * deployment.prefill.num_ranks:
         return min(capacity, deployment.prefill.estimate.rate / SLO_TARGET)
@@ -53,6 +53,13 @@ def num_requests_needed(deployment: Deployment) -> int:
     _, num_decode_ranks = _choose_slice(deployment)
     num_sequences = deployment.decode.estimate.num_sequences * num_decode_ranks
     return min(max(round(_REQUESTS_PER_SEQUENCE * num_sequences), _MIN_REQUESTS), MAX_REQUESTS)
+
+
+def _sample(load: list[Arrival], num_requests: int) -> list[Arrival]:
+    """A trace changes as it goes, so its requests are taken from all over it, unless that would lose cache hits."""
+    has_prefixes = any(arrival.segments for arrival in load)
+    stride = 1 if has_prefixes else max(len(load) // num_requests, 1)
+    return load[::stride][:num_requests]
 
 
 def _choose_slice(deployment: Deployment) -> tuple[int, int]:

@@ -18,10 +18,8 @@ _DP_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64)
 # A pipeline is a way to make a model fit. No run of one has been measured, so it is not tried for any smaller gain.
 _MIN_KV_SHARE_WITHOUT_PIPELINE = 0.25
 _MAX_NODE_GPUS = 64
-_TOKEN_BUDGETS = (2048, 8192, 16384)
+_TOKEN_BUDGETS = (1024, 2048, 4096, 8192, 16384)
 _SEQUENCE_LIMITS = (128, 256, 512, 1024)
-# The simulator's time goes mostly on blocks, and their size has next to no effect on the result.
-_SIMULATED_BLOCK_SIZE = 64
 
 
 # Layouts are compared by identity, which makes them cheap keys.
@@ -51,10 +49,10 @@ class Layout:
         return [Layout(self.sharding, self.costs.with_limits(*limits)) for limits in pairs]
 
 
-def find_layouts(config: ModelConfig, settings: PlanSettings) -> list[Layout]:
+def find_layouts(config: ModelConfig, settings: PlanSettings, block_size: int | None) -> list[Layout]:
     """Returns each sharding that a real node would start with. Raises a StartupError if there is none."""
     common = settings.shared_with(CostSettings)
-    common["block_size"] = settings.block_size or _SIMULATED_BLOCK_SIZE
+    common["block_size"] = block_size
     layouts: list[Layout] = []
     errors = []
     for sizes in _parallel_sizes(config, settings):

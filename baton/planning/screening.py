@@ -98,14 +98,18 @@ class Screen:
         long_prompt_seconds = max(long_prompt_seconds / costs.pp_size, min(long_prompt_seconds, step))
 
         def at_utilization(utilization: float) -> Estimate:
-            # A prompt also waits for the step that is running. A rank that lacks prompts for a step wastes the rest
-            # of it, so data-parallel ranks can be kept busy only with a queue of several steps.
-            running_step = step * utilization * (0.5 if costs.dp_size == 1 else _STEPS_QUEUED_IN_LOCKSTEP)
+            # A prompt also waits for the step that is running. Data-parallel ranks and pipeline stages idle unless
+            # their steps are all alike, and that takes a queue of several full ones.
+            running_step = step * utilization * (0.5 if costs.num_steps_at_once == 1 else _STEPS_QUEUED_IN_LOCKSTEP)
             wait = running_step + self._queue_seconds(utilization, seconds_per_prompt, num_servers)
             is_late = costs.request_seconds + wait + long_prompt_seconds > self._ttft_budget
             return Estimate(num_servers * utilization / seconds_per_prompt, "TTFT" if is_late else "")
 
-        return _highest_feasible(at_utilization, _MAX_OCCUPANCY, "prefill compute")
+        # While one prompt's blocks are sent, the node is busy only if it has room for others.
+        num_prompts_that_fit = costs.capacity.num_tokens / max(workload.long_prompt_tokens, step_tokens)
+        by_memory = num_prompts_that_fit / (num_prompts_that_fit + costs.pp_size)
+        limit = "KV cache" if by_memory < _MAX_OCCUPANCY else "prefill compute"
+        return _highest_feasible(at_utilization, min(by_memory, _MAX_OCCUPANCY), limit)
 
     def _largest_batch(self, costs: SimulatedCosts, at_batch_size: Callable[[float], Estimate]) -> Estimate:
         capacity = costs.capacity

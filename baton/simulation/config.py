@@ -27,7 +27,7 @@ _FOR_DERIVED_COSTS = (
     "network_gb_per_s",
     *(field.name for field in fields(ShardingSettings)),
 )
-_OPEN_LOOP_ONLY = ("request_rate", "burstiness", "seed", "find")
+_OPEN_LOOP_ONLY = ("request_rate", "burstiness", "find")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,10 @@ class LoadSettings(Settings):
     )
     input_len: int | None = setting(None, "Prompt tokens per synthetic request.", minimum=1)
     output_len: int | None = setting(None, "Output tokens per synthetic or ShareGPT request.", minimum=1)
-    seed: int | None = setting(None, "The seed of the synthetic arrival times. The default is 0.")
+    random_range_ratio: float | None = setting(
+        None, "Vary each synthetic length at random, by up to this share of it.", minimum=0, maximum=0.99
+    )
+    seed: int | None = setting(None, "The seed of the synthetic load. The default is 0.")
     burstiness: float | None = setting(
         None,
         "The burstiness of synthetic arrivals. The default, 1, is a Poisson process, and less is burstier.",
@@ -55,8 +58,9 @@ class LoadSettings(Settings):
         super().__post_init__()
         if self.request_rate:
             object.__setattr__(self, "request_rate", min(self.request_rate, AT_ONCE_RATE))
-        if self.trace and self.input_len is not None:
-            raise StartupError("--input-len is for a synthetic load. Drop it or --trace.")
+        for name in ("input_len", "random_range_ratio"):
+            if self.trace and getattr(self, name) is not None:
+                raise StartupError(f"{flag(name)} is for a synthetic load. Drop it or --trace.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,7 +28,9 @@ class Fetching:
 
     def run(self, request: Request, peers: list[SimulatedNode], prefill: SimulatedNode | None) -> None:
         for peer in peers:
-            self._transfer_up_to(self._length_cached_on(peer), None)
+            # A prefill node offers what it has cached anyway.
+            if peer is not prefill:
+                self._transfer_up_to(self._length_cached_on(peer), None)
         if prefill and self._prefix_length < len(self._fetch.block_keys):
             self._when_link_is_free(partial(self._ask_prefill_node, prefill, request, [self._node, *peers]))
         else:
@@ -39,11 +41,9 @@ class Fetching:
             return
         self._has_ended = True
         if self._prefill_node:
-            self._prefill_node.engine.abort_request(self._fetch.request_id)
-            del self._prefill_node.listeners[self._fetch.request_id]
+            self._prefill_node.abort(self._fetch.request_id)
             if self._prefill_nodes_fetch:
                 self._prefill_nodes_fetch.end()
-            self._prefill_node.wake()
         self._node.engine.finish_fetch(self._fetch)
         self._node.wake()
 
@@ -65,7 +65,7 @@ class Fetching:
 
         self._prefill_node = prefill_node
         prefill_request = request.for_prefill_node(self._fetch.token_ids, self._fetch.queue_seconds)
-        prefill_node.add(self._fetch.request_id, prefill_request, on_event, fetch=True)
+        prefill_node.add(self._fetch.request_id, prefill_request, on_event, self._prefix_length)
 
     def _length_cached_on(self, peer: SimulatedNode) -> int:
         """Returns the length in blocks of the longest prefix that this node could have with the peer's help."""

@@ -34,6 +34,18 @@ def synthetic_load(
     return [Arrival(seconds, prompt_tokens, output_tokens) for seconds in times]
 
 
+def with_varied_lengths(load: list[Arrival], range_ratio: float, seed: int) -> list[Arrival]:
+    """Moves each length up or down at random, by at most this share of it."""
+    rng = random.Random(seed)
+
+    def vary(num_tokens: int) -> int:
+        return max(round(num_tokens * rng.uniform(1 - range_ratio, 1 + range_ratio)), 1)
+
+    return [
+        each._replace(prompt_tokens=vary(each.prompt_tokens), output_tokens=vary(each.output_tokens)) for each in load
+    ]
+
+
 def rate_of(load: list[Arrival]) -> float:
     if load[-1].seconds == load[0].seconds:
         raise StartupError("All the requests arrive at one moment, so they have no rate. Raise --num-prompts.")

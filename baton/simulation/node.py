@@ -88,9 +88,16 @@ class SimulatedNode:
         self._clock = clock
         self._on_wake = on_wake
 
-    def add(self, request_id: int, request: Request, listener: Callable[[Event], None], *, fetch: bool) -> None:
+    def add(
+        self, request_id: int, request: Request, listener: Callable[[Event], None], max_fetch_blocks: float
+    ) -> None:
         self.listeners[request_id] = listener
-        self.engine.add_request(request_id, request, may_fetch=fetch, arrival_time=self._clock.now)
+        self.engine.add_request(request_id, request, max_fetch_blocks=max_fetch_blocks, arrival_time=self._clock.now)
+        self.wake()
+
+    def abort(self, request_id: int) -> None:
+        self.engine.abort_request(request_id)
+        del self.listeners[request_id]
         self.wake()
 
     def wake(self) -> None:

@@ -77,7 +77,8 @@ class DecodeBatch:
         self._add_to_sums(member, 1)
         last_step = self.num_steps + sequence.data.num_tokens_left - 1
         self._last_steps[sequence] = last_step
-        heapq.heappush(self._exits, (min(last_step, num_slots + 1 - member.num_tokens), sequence.request_id, sequence))
+        exit_step = min(last_step, num_slots + 1 - member.num_tokens)
+        heapq.heappush(self._exits, (exit_step, sequence.order.arrival_index, sequence))
         tpot = sequence.hints.tpot
         if tpot < math.inf:
             due_time = next_token_due(sequence) - self.num_steps * TPOT_SHARE * tpot
@@ -87,18 +88,22 @@ class DecodeBatch:
         """Removes the sequences that need another block by that step, or have one token left."""
         while self._exits and self._exits[0][0] <= step:
             _, _, sequence = heapq.heappop(self._exits)
-            member = self.members.pop(sequence)
-            self._add_to_sums(member, -1)
-            del self._last_steps[sequence]
-            if due_times := self._due_times.get(sequence.hints.tpot):
-                del due_times[sequence]
-                if not due_times:
-                    del self._due_times[sequence.hints.tpot]
-            num_tokens = member.num_tokens + self.num_steps
-            sequence.token_ids += [0] * (num_tokens - len(sequence.token_ids))
-            sequence.num_computed_tokens = num_tokens - 1
-            sequence.num_scheduled_tokens = num_tokens - 1
-            yield sequence
+            if sequence in self.members:
+                self.remove(sequence)
+                yield sequence
+
+    def remove(self, sequence: Sequence) -> None:
+        member = self.members.pop(sequence)
+        self._add_to_sums(member, -1)
+        del self._last_steps[sequence]
+        if due_times := self._due_times.get(sequence.hints.tpot):
+            del due_times[sequence]
+            if not due_times:
+                del self._due_times[sequence.hints.tpot]
+        num_tokens = member.num_tokens + self.num_steps
+        sequence.token_ids += [0] * (num_tokens - len(sequence.token_ids))
+        sequence.num_computed_tokens = num_tokens - 1
+        sequence.num_scheduled_tokens = num_tokens - 1
 
     def _add_to_sums(self, member: _Member, sign: int) -> None:
         self._num_tokens += sign * member.num_tokens
@@ -157,6 +162,7 @@ class SimulatedScheduler(Scheduler):
         """Counts these steps of the batch as done. Returns whether any sequence has come back to the running list."""
         self._idle_batches.append(batch)
         batch.num_steps += num_steps
+        self.num_output_tokens += num_steps * len(batch.members)
         num_listed = len(self.running)
         for sequence in batch.pop_until(batch.num_steps):
             if sequence.data.num_tokens_left > 1 and self._try_to_grow(sequence):
@@ -172,6 +178,30 @@ class SimulatedScheduler(Scheduler):
             sequence.decode_start = sequence.decode_start or (now, len(sequence.token_ids))
             smallest = min(self._idle_batches + self._batches, key=lambda batch: len(batch.members))
             self._add_to_batch(smallest, sequence)
+
+    def output_length_of(self, request_id: int) -> int:
+        """Returns 0 for a request that is in no batch."""
+        sequence = self._requests[request_id][0]
+        for batch in self._batches:
+            if sequence in batch.members:
+                return batch.members[sequence].num_tokens + batch.num_steps - sequence.num_prompt_tokens
+        return 0
+
+    def abort_request(self, request_id: int, choice: int | None = None) -> None:
+        for sequence in self._requests.get(request_id, {}).values():
+            for batch in self._batches:
+                if sequence in batch.members:
+                    batch.remove(sequence)
+                    self._resume(sequence)
+                    self._cache_output(sequence)
+        super().abort_request(request_id, choice)
+
+    def _cache_output(self, sequence: Sequence) -> None:
+        """No prompt repeats a simulated output, so its blocks are cached only for the node that takes it over."""
+        block_size = self.config.kv_cache.block_size
+        start = max(sequence.num_prompt_tokens // block_size, *sequence.blocks.num_skipped)
+        end = sequence.num_computed_tokens // block_size
+        self.kv_cache.cache_computed_blocks(sequence.blocks, sequence.block_keys, start, end)
 
     def _add_to_batch(self, batch: DecodeBatch, sequence: Sequence) -> None:
         batch.add(sequence, sequence.blocks.length * self.config.kv_cache.block_size)

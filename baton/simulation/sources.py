@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 from baton.simulation.config import AT_ONCE_RATE, LoadSettings
-from baton.simulation.load import Arrival, at_rate, synthetic_load
+from baton.simulation.load import Arrival, at_rate, synthetic_load, with_varied_lengths
 from baton.simulation.sharegpt import holds_conversations, parse_first_turns
 from baton.simulation.token_counts import count_tokens
 from baton.simulation.trace_files import read_text
@@ -28,6 +28,7 @@ def read_load(
         num_prompt_tokens = settings.input_len or num_prompt_tokens
         num_output_tokens = settings.output_len or num_output_tokens
         load = _synthetic(settings, num_requests, num_prompt_tokens, num_output_tokens)
+        load = with_varied_lengths(load, settings.random_range_ratio or 0, settings.seed or 0)
         return at_rate(load, settings.request_rate or 1)
     path = Path(settings.trace).expanduser()
     text = read_text(path)

@@ -39,13 +39,13 @@ class Efficiency(NamedTuple):
 # `python -m benchmarks.gpu_costs` prints these.
 FITTED_EFFICIENCY = Efficiency(
     memory_share=0.944,
-    matmul_share=0.643,
-    expert_matmul_share=0.551,
-    link_share=0.67,
-    layer_seconds=5e-05,
-    routing_seconds=2.31e-05,
-    collective_seconds=1.28e-05,
-    request_seconds=0.0242,
+    matmul_share=0.623,
+    expert_matmul_share=0.458,
+    link_share=0.534,
+    layer_seconds=4.74e-05,
+    routing_seconds=2.4e-05,
+    collective_seconds=1.31e-05,
+    request_seconds=0.0266,
 )
 
 

@@ -1,6 +1,7 @@
 """Runs a workload through the real placement policy, admission control and schedulers, on a virtual clock."""
 
 import collections
+import dataclasses
 import itertools
 import math
 import random
@@ -22,9 +23,6 @@ from common_engine.protocol.request import Request
 from common_engine.support.garbage_collection import server_thresholds
 from router.placement.admission import Overloaded
 from router.placement.placer import LoadReservation
-
-# The nodes report their load and caches as often as a real router polls them.
-_POLL_SECONDS = 0.5
 
 
 @dataclass
@@ -72,6 +70,7 @@ class _Simulation:
         pools = {role: self._start_pool(role) for role in POOLS}
         self._routers = [SimulatedRouter(self._clock, pools, setup, seed=index) for index in range(setup.num_routers)]
         self._load_balancer = random.Random(0)
+        self._running: dict[int, _RunningRequest] = {}
         self._segment_tokens: dict[int, int] = {}
         self._unused_tokens = itertools.count(1)
         self._unsent: collections.deque[tuple[int, RequestResult]] = collections.deque()
@@ -88,8 +87,10 @@ class _Simulation:
             while self._clock.has_events and self._num_misses <= self._max_misses:
                 self._clock.run_next()
                 if self._clock.now >= next_poll_at:
-                    next_poll_at = self._clock.now + _POLL_SECONDS / len(self._routers)
-                    next(pollers).poll()
+                    router = next(pollers)
+                    router.poll()
+                    next_poll_at = self._clock.now + router.poll_interval / len(self._routers)
+                    self._clear_prefill_nodes(router)
         return Outcome(results, self._itl_counts)
 
     def _start_pool(self, role: Role) -> list[SimulatedGroup]:
@@ -121,7 +122,7 @@ class _Simulation:
         waited = self._clock.now - arrival.seconds
         router = self._load_balancer.choice(self._routers)
         try:
-            reservation = router.place(prompt, waited)
+            reservation = router.place(router.make_request(prompt, waited))
         except Overloaded:
             self._end(result)
             return
@@ -129,8 +130,35 @@ class _Simulation:
         result.plan = placement.kind
         result.predicted_ttft = waited + placement.ttft
         request = Request(prompt, SamplingParams(max_tokens=arrival.output_tokens, seed=0), hints=reservation.hints)
-        listener = partial(self._on_event, _RunningRequest(request, router, reservation, result))
-        placement.decode.node.add(request_id, request, listener, fetch=bool(placement.prefill or placement.peer))
+        self._submit(request_id, _RunningRequest(request, router, reservation, result))
+
+    def _submit(self, request_id: int, running: _RunningRequest) -> None:
+        self._running[request_id] = running
+        placement = running.reservation.placement
+        num_peer_blocks = placement.peer.num_blocks if placement.peer else 0
+        max_fetch_blocks = math.inf if placement.prefill else num_peer_blocks
+        placement.decode.node.add(request_id, running.request, partial(self._on_event, running), max_fetch_blocks)
+
+    def _clear_prefill_nodes(self, router: SimulatedRouter) -> None:
+        """Moves streams from the nodes that have joined the prefill pool, as a real router's dispatcher does."""
+        slowed = router.nodes_to_clear
+        if not slowed:
+            return
+        for request_id, running in list(self._running.items()):
+            view = running.reservation.placement.decode
+            if view not in slowed or not (num_output_tokens := view.node.scheduler.output_length_of(request_id)):
+                continue
+            placement_request = router.make_request(list(running.request.prompt), 0, num_output_tokens)
+            if not router.decode_pool_has_room(placement_request, view):
+                return
+            running.reservation.end_choices(1)
+            view.node.abort(request_id)
+            view.cache.expect(placement_request.keys(view), self._clock.now)
+            reservation = router.place(placement_request)
+            request = dataclasses.replace(
+                running.request, resumed=True, output_tokens={0: [0] * num_output_tokens}, hints=reservation.hints
+            )
+            self._submit(request_id, _RunningRequest(request, router, reservation, running.result))
 
     def _make_prompt(self, arrival: Arrival) -> list[int]:
         """Each of a trace's segments becomes a run of one token id, so equal segments give equal prefixes."""
@@ -162,11 +190,13 @@ class _Simulation:
             result.ttft = now - arrival.seconds
             result.cached_tokens = token.cached_tokens
             running.router.placer.observe_ttft("", result.ttft, slo.ttft(arrival.prompt_tokens), now)
+        if not running.reservation.has_output:
             # A simulated node reports only the first and last tokens, so the mean context is reserved at once.
-            running.reservation.add_tokens(max(int(running.router.expected_output_tokens() / 2), 1))
+            running.reservation.add_tokens(round(running.router.placer.output_length.mean / 2))
         if not token.finish_reason:
             return
         del running.reservation.placement.decode.node.listeners[token.request_id]
+        del self._running[token.request_id]
         running.reservation.end_choices(1)
         running.router.placer.output_length.observe(arrival.output_tokens)
         if arrival.output_tokens > 1:

@@ -68,10 +68,12 @@ class EngineClient:
         request: Request,
         *,
         matchers: Sequence[GrammarMatcher] = (),
-        may_fetch: bool,
+        max_fetch_blocks: float,
         arrival_time: float,
     ) -> None:
-        add = partial(self._engine.add_request, matchers=matchers, may_fetch=may_fetch, arrival_time=arrival_time)
+        add = partial(
+            self._engine.add_request, matchers=matchers, max_fetch_blocks=max_fetch_blocks, arrival_time=arrival_time
+        )
         self._calls.put(partial(add, request_id, request))
 
     def abort_request(self, request_id: int, choice: int | None = None) -> None:

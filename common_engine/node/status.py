@@ -57,6 +57,7 @@ def add_engine_status(status: pb.NodeStatus, engine: EngineClient) -> None:
             tpot=backlog.tpot,
             queue=[pb.QueuedPrefill(**entry._asdict()) for entry in backlog.queue],
             total_prefill_seconds=backlog.total_prefill_seconds,
+            total_output_tokens=backlog.total_output_tokens,
             step_age=0 if steps.busy_since is None else time.monotonic() - steps.busy_since,
         )
     )

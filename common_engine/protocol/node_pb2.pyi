@@ -246,20 +246,22 @@ class QueuedPrefill(_message.Message):
     def __init__(self, priority: _Optional[int] = ..., sort_time: _Optional[float] = ..., deadline: _Optional[float] = ..., seconds: _Optional[float] = ..., reservation_id: _Optional[int] = ...) -> None: ...
 
 class Backlog(_message.Message):
-    __slots__ = ("sequences", "context", "tpot", "queue", "step_age", "total_prefill_seconds")
+    __slots__ = ("sequences", "context", "tpot", "queue", "step_age", "total_prefill_seconds", "total_output_tokens")
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     TPOT_FIELD_NUMBER: _ClassVar[int]
     QUEUE_FIELD_NUMBER: _ClassVar[int]
     STEP_AGE_FIELD_NUMBER: _ClassVar[int]
     TOTAL_PREFILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     sequences: int
     context: int
     tpot: float
     queue: _containers.RepeatedCompositeFieldContainer[QueuedPrefill]
     step_age: float
     total_prefill_seconds: float
-    def __init__(self, sequences: _Optional[int] = ..., context: _Optional[int] = ..., tpot: _Optional[float] = ..., queue: _Optional[_Iterable[_Union[QueuedPrefill, _Mapping]]] = ..., step_age: _Optional[float] = ..., total_prefill_seconds: _Optional[float] = ...) -> None: ...
+    total_output_tokens: int
+    def __init__(self, sequences: _Optional[int] = ..., context: _Optional[int] = ..., tpot: _Optional[float] = ..., queue: _Optional[_Iterable[_Union[QueuedPrefill, _Mapping]]] = ..., step_age: _Optional[float] = ..., total_prefill_seconds: _Optional[float] = ..., total_output_tokens: _Optional[int] = ...) -> None: ...
 
 class Steps(_message.Message):
     __slots__ = ("counts", "total_seconds", "total_tokens")

@@ -33,7 +33,13 @@ class Backlog:
     context: int = 0  # the total length of those sequences
     tpot: float = math.inf  # the strictest TPOT SLO among them
     queue: list[QueuedPrefill] = field(default_factory=list)  # with times that are relative to now
-    total_prefill_seconds: float = 0  # It counts up from the start, by the compute of each prompt that the node begins.
+    # These two count up from the start, and show routers how much work of each kind the node gets.
+    total_prefill_seconds: float = 0
+    total_output_tokens: int = 0
+
+    @property
+    def queued_seconds(self) -> float:
+        return sum(entry.seconds for entry in self.queue)
 
     @property
     def is_abridged(self) -> bool:
@@ -53,7 +59,7 @@ class Backlog:
         generating = [sequence for sequence in sequences if not sequence.is_for_transfer]
         context = sum(len(sequence.token_ids) for sequence in generating)
         tpot = min((sequence.hints.tpot for sequence in generating), default=math.inf)
-        return cls(len(generating), context, tpot, queue, scheduler.total_prefill_seconds)
+        return cls(len(generating), context, tpot, queue, scheduler.total_prefill_seconds, scheduler.num_output_tokens)
 
 
 def _queued_prefill(scheduler: Scheduler, sequence: Sequence) -> QueuedPrefill | None:

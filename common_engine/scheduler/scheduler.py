@@ -23,7 +23,7 @@ from common_engine.scheduler.output import Chunk, ChunkOutput, SchedulerOutput, 
 from common_engine.scheduler.sequence import SchedulingOrder, Sequence, SequenceStatus
 from common_engine.scheduler.step_time import NO_WINDOW, AttentionWindow, StepTime
 from common_engine.scheduler.tasks import SEQUENCE_CLASSES
-from common_engine.scheduler.token_budget import TPOT_SHARE, StepLimits, fill_step
+from common_engine.scheduler.token_budget import StepLimits, fill_step
 from common_engine.support.errors import RequestError
 from common_engine.support.math import cdiv
 
@@ -107,6 +107,7 @@ class Scheduler:
         self._last_promotion_time = -math.inf
         self.num_prompt_tokens_computed = 0
         self.total_prefill_seconds = 0.0  # what the prompts that it has started add to its steps
+        self.num_output_tokens = 0
         self.num_preemptions = 0
         self.num_draft_tokens = 0
         self.num_accepted_draft_tokens = 0
@@ -115,8 +116,8 @@ class Scheduler:
     def num_running(self) -> int:
         return len(self.running)
 
-    def add_request(self, request_id: int, request: Request, *, may_fetch: bool = False, now: float = 0) -> None:
-        """With `may_fetch`, blocks that are not cached here are asked for by a `Fetch` before they are computed."""
+    def add_request(self, request_id: int, request: Request, *, max_fetch_blocks: float = 0, now: float = 0) -> None:
+        """If fewer than `max_fetch_blocks` are cached here, a `Fetch` asks for the rest before they are computed."""
         # With prefix caching off, a request gets a salt of its own, so that its choices still share the prompt.
         salt = request.cache_salt if self.config.enable_prefix_caching else secrets.token_hex()
         root = root_key(self.config.fingerprint, salt, request.adapter, request.encoder_digest)
@@ -132,7 +133,7 @@ class Scheduler:
                 order=SchedulingOrder(False, request.priority, sort_time, arrival_index, choice),
                 root_key=root,
                 arrival_time=now,
-                may_fetch=may_fetch,
+                max_fetch_blocks=max_fetch_blocks,
                 async_scheduling=self.config.async_scheduling,
             )
             self._requests[request_id][choice] = sequence
@@ -403,7 +404,7 @@ class Scheduler:
     def _admit(self, sequence: Sequence, hit: KVCacheBlocks, now: float) -> None:
         writer = BlockWriter(sequence.request_id, sequence.requested_order.priority)
         sequence.blocks = self.kv_cache.admit(
-            hit, sequence.num_tokens, sequence.block_keys, writer, fetch_length=sequence.fetch_length
+            hit, sequence.num_tokens, sequence.block_keys, writer, fetch_length=sequence.fetch_length(hit.length)
         )
         sequence.num_computed_tokens = hit.length * self.config.kv_cache.block_size
         sequence.num_scheduled_tokens = sequence.num_computed_tokens
@@ -464,6 +465,7 @@ class Scheduler:
         if chunk.num_draft_tokens:
             self.num_draft_tokens += chunk.num_draft_tokens
             self.num_accepted_draft_tokens += output.num_accepted_drafts
+        self.num_output_tokens += len(output.sampled)
         sequence.mark_computed(end)
         if self.kv_cache.has_windows:
             sequence.free_skipped_blocks()

@@ -42,7 +42,7 @@ class Sequence(ABC):
     is_for_transfer: ClassVar[bool] = False
     # Python's quick access to attributes stops at 30 for each class, unless they are slots.
     __slots__ = (
-        "_async_scheduling", "_block_size", "_has_been_scheduled", "_is_resumed", "_kv_cache", "_may_fetch",
+        "_async_scheduling", "_block_size", "_has_been_scheduled", "_is_resumed", "_kv_cache", "_max_fetch_blocks",
         "_media_digests", "_num_placeholders", "_root_key", "_skips_next_fetch", "_state_slot",
         "_was_prefilled_remotely", "adapter", "arrival_time", "blocks", "data", "decode_start", "hints", "id", "layout",
         "lora_index", "num_cached_tokens", "num_computed_tokens", "num_prompt_tokens", "num_scheduled_tokens", "order",
@@ -58,7 +58,7 @@ class Sequence(ABC):
         order: SchedulingOrder,
         root_key: bytes,
         arrival_time: float,
-        may_fetch: bool,
+        max_fetch_blocks: float,
         async_scheduling: bool,
     ) -> None:
         self.id = sequence_id
@@ -97,7 +97,7 @@ class Sequence(ABC):
         self._block_size = block_size
         self._root_key = root_key
         self._media_digests = request.media_digests
-        self._may_fetch = may_fetch
+        self._max_fetch_blocks = max_fetch_blocks
         self._skips_next_fetch = False
         self._async_scheduling = async_scheduling
         self._is_resumed = request.resumed
@@ -139,11 +139,6 @@ class Sequence(ABC):
     def has_room(self) -> bool:
         """Whether its blocks can hold all its tokens."""
         return len(self.token_ids) + self._num_placeholders <= len(self.blocks.tables[0]) * self._block_size
-
-    @property
-    def fetch_length(self) -> int:
-        """The length in blocks of the prefix that it would fetch if it were admitted now."""
-        return self.num_reusable_blocks if self._may_fetch and not self._skips_next_fetch else 0
 
     @property
     def would_write_shared_blocks(self) -> bool:
@@ -255,10 +250,15 @@ class Sequence(ABC):
         if by_prefill_node:
             self._was_prefilled_remotely = True
 
+    def fetch_length(self, num_local_blocks: int) -> int:
+        """Returns the length in blocks of the prefix to fetch. Even a fetch that brings nothing costs a step."""
+        has_source = self._max_fetch_blocks > num_local_blocks and not self._skips_next_fetch
+        return self.num_reusable_blocks if has_source else 0
+
     def make_fetch(self, now: float) -> Fetch | None:
         """Returns a request for the reusable blocks that the local cache lacked, if there is anywhere to ask."""
         num_local_blocks = self.num_computed_tokens // self._block_size
-        num_blocks = self.fetch_length
+        num_blocks = self.fetch_length(num_local_blocks)
         self._skips_next_fetch = False
         if num_blocks <= num_local_blocks:
             return None

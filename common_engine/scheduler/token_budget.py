@@ -6,6 +6,7 @@ from typing import NamedTuple
 from common_engine.scheduler.output import Chunk
 from common_engine.scheduler.sequence import Sequence
 from common_engine.scheduler.step_time import StepTime, StepWork
+from common_engine.support.math import cdiv
 
 # A step aims at this share of the strictest TPOT SLO in its batch.
 TPOT_SHARE = 0.9
@@ -15,6 +16,10 @@ SMALLEST_CHUNK = 2
 NEARLY_DONE_TOKENS = 16
 # A step of this many times the node's saturation size loses under a tenth of its time to the fixed cost.
 AMPLE_SATURATIONS = 10
+# A step computes for at most this many times as long as the first chunk of a prompt does.
+MAX_STEP_RATIO = 1.25
+# That rule divides the token budget by no more than this, since every chunk reads the KV before it again.
+_MAX_BUDGET_DIVISOR = 8
 
 
 class StepLimits(NamedTuple):
@@ -52,12 +57,15 @@ def fill_step(ready: list[Sequence], limits: StepLimits, step_time: StepTime, no
         if work.num_tokens - num_decodes >= ample_tokens:
             break
         is_first_prefill = len(chunks) == len(decodes)
-        num_tokens = max(limits.token_budget - work.num_tokens, 0)
-        if tpot < math.inf:
-            # A node that is full of decodes has no time to spare, but must still start those that were handed to it.
-            seconds, min_tokens = (tpot, NEARLY_DONE_TOKENS) if _is_nearly_done(sequence) else (max_seconds, SMALLEST_CHUNK)
-            num_within_slo = step_time.tokens_within(seconds, work, sequence.num_scheduled_tokens)
-            num_tokens = int(min(num_tokens, max(num_within_slo, min_tokens if is_first_prefill else 0)))
+        position = sequence.num_scheduled_tokens
+        num_tokens = _tokens_within_budget(limits.token_budget, work, position, step_time, is_first=is_first_prefill)
+        if tpot < math.inf and _is_nearly_done(sequence):
+            # A node that is full of decodes has no time to spare, but must still start what was handed to it.
+            if not is_first_prefill:
+                num_tokens = int(min(num_tokens, step_time.tokens_within(tpot, work, position)))
+        elif tpot < math.inf:
+            num_within_slo = step_time.tokens_within(max_seconds, work, position)
+            num_tokens = int(min(num_tokens, max(num_within_slo, SMALLEST_CHUNK if is_first_prefill else 0)))
         num_tokens = sequence.fit_chunk(num_tokens, may_round_up=is_first_prefill)
         if num_tokens == 0:
             break
@@ -65,6 +73,20 @@ def fill_step(ready: list[Sequence], limits: StepLimits, step_time: StepTime, no
         chunks.append(chunk)
         work = work.plus(StepWork.of([chunk], step_time.window))
     return chunks
+
+
+def _tokens_within_budget(budget: int, work: StepWork, position: int, step_time: StepTime, *, is_first: bool) -> int:
+    """Tokens deep in a long prompt cost more, so a step takes fewer of them.
+
+    Its steps would otherwise last many times as long, and other prompts, ranks and pipeline stages would all wait.
+    """
+    num_tokens = max(budget - work.num_tokens, 0)
+    if not step_time.per_pair:
+        return num_tokens
+    max_seconds = MAX_STEP_RATIO * step_time.compute_seconds(0, budget)
+    used_seconds = step_time.per_token_in_bulk * work.num_tokens + step_time.per_pair * work.num_pairs
+    num_in_time = int((max_seconds - used_seconds) / step_time.compute_seconds(position, position + 1))
+    return min(num_tokens, max(num_in_time, cdiv(budget, _MAX_BUDGET_DIVISOR) if is_first else 0))
 
 
 def _prefill_order(sequence: Sequence) -> tuple[bool, int, bool]:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from common_engine.protocol.membership import Role
+from common_engine.scheduler.token_budget import TPOT_SHARE
 from router.autoscaler.load import OfferedLoad
 from router.placement.node_view import NodeCosts, batch_seconds, largest_batch
 from router.slo import Slo
@@ -96,7 +97,7 @@ def _decode_demand(load: OfferedLoad, prompt_tokens: float, costs: NodeCosts, tp
     That is the largest batch which fits on a node and meets the TPOT SLO.
     """
     mean_context = prompt_tokens + load.output_tokens / load.sequences / 2
-    batch_size = largest_batch(costs, mean_context, tpot)
+    batch_size = largest_batch(costs, mean_context, TPOT_SHARE * tpot)
     tokens_per_second = batch_size * costs.dp_size / batch_seconds(costs, batch_size, mean_context)
     return load.output_tokens / tokens_per_second, batch_size
 

@@ -23,14 +23,13 @@ from router.cluster.adapter_binding import AdapterBinding, read_own_adapters
 from router.cluster.model_binding import Exclusion, ModelBinding
 from router.cluster.remote_node import RemoteNode
 from router.config import RouterSettings
-from router.placement.node_view import placement_step_times, unmeasured_prefill_step_time
+from router.placement.node_view import POLL_SECONDS, placement_step_times, poll_interval, unmeasured_prefill_step_time
 from router.placement.prefix_index import StoreIndex
 from router.placement.roles import RoleBalancer
 from router.slo import Slo
 
 log = logging.getLogger("baton.router")
 
-_POLL_SECONDS = 0.5
 # While `baton up` waits for its nodes, the interval adds to the time that it takes to start.
 _STARTING_POLL_SECONDS = 0.1
 # /cluster does not wait longer than this for one slow node.
@@ -166,7 +165,7 @@ class Cluster:
             await asyncio.gather(*(node.close() for node in self._nodes.values()))
 
     def _poll_interval(self) -> float:
-        return _STARTING_POLL_SECONDS if self._num_expected_nodes else _POLL_SECONDS
+        return _STARTING_POLL_SECONDS if self._num_expected_nodes else POLL_SECONDS
 
     async def _follow_directory(self) -> None:
         listed = set(await asyncio.to_thread(self._directory.members))
@@ -187,7 +186,7 @@ class Cluster:
             if not is_idle or tick % 2 == 0:
                 for node in nodes:
                     node.probe()
-            await asyncio.sleep(self._poll_interval())
+            await asyncio.sleep(min(self._poll_interval(), poll_interval(nodes)))
             self._warn_of_mismatches()
             self._update_step_times()
             self._update_limits()

@@ -261,7 +261,14 @@ class RemoteNode(NodeView):
         self.is_measured = status.steps.total_seconds > _MEASURED_AFTER_SECONDS
         report = status.backlog
         queue = [QueuedPrefill(**fields_of(entry)) for entry in report.queue]
-        backlog = Backlog(report.sequences, report.context, report.tpot, queue, report.total_prefill_seconds)
+        backlog = Backlog(
+            report.sequences,
+            report.context,
+            report.tpot,
+            queue,
+            report.total_prefill_seconds,
+            report.total_output_tokens,
+        )
         self.load.observe(backlog, time.monotonic(), report.step_age)
 
     def _apply_identity(self, status: pb.NodeStatus) -> None:

@@ -100,7 +100,7 @@ class Metrics:
         self._requests = Counter(
             "baton_requests", "Requests, by HTTP status.", ["cluster", "status"], registry=self._registry
         )
-        self.failovers = counters("failovers", "Streams that left a node.", "cause", ("loss", "drain"))
+        self.failovers = counters("failovers", "Streams that left a node.", "cause", ("loss", "drain", "role"))
         self.placements = counters("placements", "Prompts placed.", "plan", ("local", "remote", "peer", "store"))
         self._sheds = counters("sheds", "Requests shed with status 429.", "reason", _SHED_REASONS)
         self._slo_outcomes = counters(

@@ -189,10 +189,11 @@ class Admission:
 
 def _slo_error(request: PlacementRequest, placement: Placement[Any], *, is_idle: bool) -> Overloaded:
     """Builds the error that names the SLO which the request would miss by most."""
-    if placement.ttft / request.ttft_budget >= placement.tpot / request.tpot:
+    ttft_limit = request.ttft_limit(placement.prefill_estimate.compute_seconds)
+    if placement.ttft / ttft_limit >= placement.tpot / request.tpot:
         code = "ttft_slo"
         metric = "time to first token"
-        excess = placement.ttft - request.ttft_budget * request.max_slo_ratio
+        excess = placement.ttft - ttft_limit * request.max_slo_ratio
         predicted = request.waited + placement.ttft
         slo = request.ttft
     else:

@@ -8,7 +8,7 @@ import collections
 import contextlib
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -16,9 +16,13 @@ from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.membership import Role
 from common_engine.scheduler.backlog import Backlog, QueuedPrefill
 from common_engine.scheduler.step_time import Drafting, StepTime, StepWork
-from common_engine.scheduler.token_budget import SMALLEST_CHUNK, TPOT_SHARE
+from common_engine.scheduler.token_budget import MAX_STEP_RATIO, SMALLEST_CHUNK, TPOT_SHARE
 from router.placement.prefix_index import PrefixIndex
 
+POLL_SECONDS = 0.5
+# Beside other routers, a router polls more often, within these two limits.
+_MIN_POLL_SECONDS = 0.1
+_MAX_POLLS_PER_SECOND = 500
 # A node's prefill speed is estimated for tokens at this position in a prompt.
 _TYPICAL_POSITION = 1024
 # A queued prompt that is predicted to be late by less than this share of its wait may still be on time.
@@ -94,13 +98,11 @@ def _known_fields(values: Mapping[str, Any], of_class: type) -> dict[str, Any]:
     return {field.name: values[field.name] for field in fields(of_class)}
 
 
-def largest_batch(node: "NodeCosts | NodeView", mean_context: float, tpot: float) -> int:
-    """Returns the most sequences that fit on a rank and meet the TPOT SLO there, and at least 1."""
+def largest_batch(node: "NodeCosts | NodeView", mean_context: float, max_seconds: float) -> int:
+    """Returns the most sequences that fit on a rank and each get a token within that time, and at least 1."""
     capacity = node.capacity
     fitting_sizes = range(1, min(capacity.max_num_seqs, int(capacity.num_sequences_that_fit(mean_context))) + 1)
-    num_in_time = bisect.bisect(
-        fitting_sizes, TPOT_SHARE * tpot, key=lambda size: batch_seconds(node, size, mean_context)
-    )
+    num_in_time = bisect.bisect(fitting_sizes, max_seconds, key=lambda size: batch_seconds(node, size, mean_context))
     return max(num_in_time, 1)
 
 
@@ -132,6 +134,7 @@ class NodeLoadTracker:
         self.queued_seconds = 0.0  # The queued prompts need this much compute.
         self.strictest_tpot = math.inf  # This is the strictest TPOT SLO among the node's sequences.
         self.report = Backlog()  # This is the last one, which is the same for every router.
+        self.shed_prefill_seconds = 0.0  # It adds up the prompts that this router has shed for want of time here.
         self.num_own_sequences = 0  # This router placed these.
         self.num_own_unstarted = 0  # These of its own sequences have no output token yet.
         self.last_start_at = 0.0  # The last of those is predicted to get its first token at this time.
@@ -316,6 +319,12 @@ class NodeView:
         """Whether any prompt waits for this node's steps."""
         return any(node.load.num_queued_prompts for node in (self, *self.dp_peers))
 
+    @property
+    def prefill_step_seconds(self) -> float:
+        """Predicts how long the queued prompts make its next step."""
+        full_step = MAX_STEP_RATIO * self.prefill_seconds(0, self.capacity.max_num_batched_tokens)
+        return min(self._longest_queue_seconds, full_step, self.strictest_tpot)
+
     def decode_step_seconds(self, extra_sequences: int = 0, extra_context: float = 0, share: float = 1) -> float:
         """Predicts the time between two tokens with no prefill, for this share of the sequences plus the extra ones."""
         return max(self._own_decode_seconds(extra_sequences, extra_context, share), self._peers_decode_seconds(share))
@@ -369,15 +378,36 @@ class NodeView:
             seconds_ahead = min(seconds_ahead, queue[0].seconds + round_robin)
         seconds = (seconds_ahead + compute_seconds) / speed
         # The stages of a pipeline work on several chunks at once, but the last chunk must still pass through them all.
-        seconds += min(compute_seconds, chunk_seconds) / speed * (self.pp_size - 1)
+        if self.pp_size > 1:
+            # It cannot overtake a step ahead of it, and it may wait for one to leave before it starts.
+            longest_step = min(max(compute_seconds, seconds_ahead, load.report.queued_seconds), chunk_seconds)
+            seconds += longest_step / speed * (self.pp_size - 1)
         if self.dp_peers:
-            seconds = self._in_lockstep(seconds, full_step=chunk_seconds / speed)
+            seconds = self._in_lockstep(seconds, own_step=chunk_seconds / speed)
         if not seconds_ahead:
             # Even at the head of the queue, it cannot join the step that is running.
-            running_step = min(self._longest_queue_seconds, self.prefill_seconds(0, self.capacity.max_num_batched_tokens))
-            seconds += min(running_step / (2 * self.pp_size), self.strictest_tpot)
+            seconds += self.prefill_step_seconds / (2 * self.pp_size)
         seconds += self._last_blocks_seconds(within=seconds, now=now) / speed
         return QueueingEstimate(seconds, num_overtaken, makes_others_late)
+
+    def occupancy_after(self, compute_seconds: float, arrival_rate: float, output_tokens: float, tpot: float) -> float:
+        """Predicts its sequences, as a share of the most that it can serve, once it has also done this much prefill.
+
+        Prefill slows the decodes, so fewer of them finish while new ones keep arriving.
+        """
+        load = self.load
+        if not load.num_sequences:
+            return 0
+        mean_context = load.num_context_tokens / load.num_sequences
+        lifetime = max(output_tokens * batch_seconds(self, load.num_decoding, mean_context), 1e-9)
+        # Its own sequences also show what other routers send it.
+        arrival_rate = max(arrival_rate, load.num_decoding / lifetime)
+        # The scheduler slows the decodes only as far as their TPOT SLO allows.
+        max_delay = max(output_tokens * TPOT_SHARE * tpot - lifetime, 0)
+        num_decoding = arrival_rate * (lifetime + min(compute_seconds + self._longest_queue_seconds, max_delay))
+        num_waiting = load.num_sequences - load.num_decoding
+        by_memory = (num_decoding + num_waiting) / self.capacity.num_sequences_that_fit(mean_context)
+        return max(by_memory, num_decoding / largest_batch(self, mean_context, TPOT_SHARE * tpot))
 
     def adapter_load_seconds(self, output_tokens: float) -> float:
         """Predicts the wait for an adapter that is not loaded. A slot becomes free when its requests finish."""
@@ -425,11 +455,12 @@ class NodeView:
     def _longest_queue_seconds(self) -> float:
         return max(map(_QUEUED_SECONDS, (self, *self.dp_peers)))
 
-    def _in_lockstep(self, seconds: float, full_step: float) -> float:
-        """Returns how long prefill work takes beside other ranks, whose prompts fill the steps that it does not."""
-        if not full_step:
+    def _in_lockstep(self, seconds: float, own_step: float) -> float:
+        """Returns how long this prefill takes beside other ranks. Their prompts make its last step a full one."""
+        if not own_step:
             return seconds
-        return min(math.ceil(seconds / full_step) * full_step, max(seconds, self._longest_queue_seconds))
+        with_full_step = seconds - seconds % own_step + self.prefill_step_seconds
+        return max(seconds, min(with_full_step, self._longest_queue_seconds))
 
     def _decodes_per_step(self, num_sequences: float) -> float:
         """A pipeline spreads its sequences over its steps in flight."""
@@ -474,6 +505,17 @@ class NodeView:
             return 0
         share_arriving = min(within / max(load.last_start_at - now, 1e-9), 1)
         return share_arriving * num_disaggregated * self.capacity.block_size / 2 * self.step_time.per_token_in_bulk
+
+
+def poll_interval(nodes: Collection[NodeView]) -> float:
+    """Returns the time between two polls of each node.
+
+    A router that is alone knows of every request already. Beside others, it learns of theirs only by polling, and
+    until then it would place its own on top of them.
+    """
+    if not any(node.load.is_shared for node in nodes):
+        return POLL_SECONDS
+    return min(max(len(nodes) / _MAX_POLLS_PER_SECOND, _MIN_POLL_SECONDS), POLL_SECONDS)
 
 
 def placement_step_times(pool: Sequence[NodeView], reported: list[StepTime]) -> list[StepTime]:

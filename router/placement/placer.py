@@ -3,19 +3,22 @@
 The router and the simulator both use it, so it does no I/O and reads no clock.
 """
 
+import dataclasses
 import random
 from collections.abc import Sequence
 from typing import Generic
 
 from common_engine.protocol.request import SchedulingHints
 from common_engine.scheduler.backlog import QueuedPrefill
-from router.placement.admission import MAX_SLO_RATIO, Admission
+from router.placement.admission import MAX_SLO_RATIO, Admission, Overloaded
 from router.placement.encoding import reserve_encoding
 from router.placement.policy import NodeT, Placement, PlacementPolicy, PlacementRequest
 from router.placement.prefix_index import StoreIndex
+from router.placement.rate_estimator import RateEstimator
 
 _INITIAL_OUTPUT_TOKENS = 256
 _OUTPUT_LENGTH_WINDOW = 100
+_ARRIVAL_RATE_SECONDS = 2.0
 
 _MIN_ENFORCED_TPOT_STEPS = 3
 
@@ -25,6 +28,7 @@ class Placer:
         self.output_length = OutputLengthEstimator()
         self.policy = PlacementPolicy(store, seed)
         self.admission = Admission()
+        self._arrival_rate = RateEstimator(_ARRIVAL_RATE_SECONDS)
         self._rng = random.Random(seed)
 
     def place(
@@ -44,17 +48,37 @@ class Placer:
         if not decode_pool:
             decode_pool = list(decode_nodes)
             prefill_pool = [node for node in prefill_pool if node not in decode_pool]
+        arrival_rate = self._arrival_rate.count(request.num_choices, now)
+        request = dataclasses.replace(request, arrival_rate=arrival_rate / len(decode_pool))
         request = self.admission.set_margins(request, len(decode_pool), len(prefill_pool), now)
         placement = self.policy.choose(request, decode_pool, prefill_pool, cache_only_nodes, now)
         if placement.slo_ratio > request.max_slo_ratio:
             placement = self._place_on_idle_prefill_node(request, decode_nodes, now) or placement
         if not request.is_resumed:
-            self.admission.check(request, placement, len(decode_pool), now)
+            self._check_admission(request, placement, len(decode_pool), now)
         return LoadReservation(request, placement, self.admission, reservation_id=self._rng.getrandbits(63), now=now)
+
+    def has_room(self, request: PlacementRequest, decode_nodes: Sequence[NodeT], source: NodeT, now: float) -> bool:
+        """Whether a stream could move from `source` to one of these nodes at once, and keep to its TPOT SLO there."""
+        placement = self.policy.choose(request, decode_nodes, [], [source], now)
+        kv_tokens = request.num_choices * request.num_tokens
+        wait = placement.decode.seconds_until_room(request.num_choices, kv_tokens, request.expected_output_tokens, None)
+        return placement.tpot <= MAX_SLO_RATIO * min(request.tpot, placement.decode.strictest_tpot) and not wait
 
     def observe_ttft(self, tenant: str, seconds: float, limit: float, now: float) -> None:
         """Reports an admitted request's real TTFT and its SLO, from which admission control adjusts its margin."""
         self.admission.observe_ttft(tenant, seconds, limit, now)
+
+    def _check_admission(
+        self, request: PlacementRequest, placement: Placement[NodeT], num_decode_nodes: int, now: float
+    ) -> None:
+        try:
+            self.admission.check(request, placement, num_decode_nodes, now)
+        except Overloaded as refusal:
+            prefill = placement.prefill_estimate
+            if refusal.code != "tpot_slo" and prefill.compute_seconds < request.ttft_budget:
+                prefill.node.load.shed_prefill_seconds += prefill.compute_seconds
+            raise
 
     def _place_on_idle_prefill_node(
         self, request: PlacementRequest, decode_nodes: Sequence[NodeT], now: float
@@ -71,15 +95,17 @@ class OutputLengthEstimator:
     """Predicts output lengths by a moving average, since `max_tokens` is usually far above what is generated."""
 
     def __init__(self) -> None:
-        self._mean = float(_INITIAL_OUTPUT_TOKENS)
+        self.mean = float(_INITIAL_OUTPUT_TOKENS)
         self._num_samples = 1
 
-    def estimate(self, at_least: int, at_most: int) -> float:
-        return min(max(self._mean, at_least), at_most)
+    def estimate(self, at_least: int, at_most: int, num_done: int = 0) -> float:
+        """Returns the number of tokens after the first `num_done`. An output that is long already tends to go on."""
+        length = max(self.mean, num_done + self.mean / 2, at_least)
+        return max(min(length, at_most) - num_done, 1)
 
     def observe(self, num_tokens: int) -> None:
         self._num_samples = min(self._num_samples + 1, _OUTPUT_LENGTH_WINDOW)
-        self._mean += (num_tokens - self._mean) / self._num_samples
+        self.mean += (num_tokens - self.mean) / self._num_samples
 
 
 class LoadReservation(Generic[NodeT]):
@@ -100,7 +126,9 @@ class LoadReservation(Generic[NodeT]):
         decode = placement.decode
         prefill = placement.prefill_estimate
         # Other prompts may overtake this one only while that leaves time for all that follows its prefill.
-        prefill_budget = MAX_SLO_RATIO * request.ttft_budget - (placement.ttft - prefill.latency)
+        prefill_budget = MAX_SLO_RATIO * request.ttft_limit(prefill.compute_seconds) - (
+            placement.ttft - prefill.latency
+        )
         self.placement = placement
         self.num_choices = request.num_choices  # These have not ended yet.
         self.hints = SchedulingHints(
@@ -148,6 +176,10 @@ class LoadReservation(Generic[NodeT]):
         self._blocks_due[prefill.node.cache] = now + prefill.latency
         for cache, due in self._blocks_due.items():
             cache.expect(self._keys, due)
+
+    @property
+    def has_output(self) -> bool:
+        return not self._is_queued
 
     def add_tokens(self, num_tokens: int) -> None:
         """Counts output tokens. The first one shows that the prefill is over."""

@@ -42,9 +42,13 @@ _MIN_SLOWDOWN_SECONDS = 1e-6
 # However quickly an adapter loads, it evicts another that later requests may want.
 _ADAPTER_EVICTION_SECONDS = 0.1
 # Costs vary at random by this share, so that routers which see the same loads do not all pick the same node.
-_JITTER = 0.1
+_JITTER = 0.01
 # A placement that makes another request miss its SLO ranks as if it just missed its own.
 _OTHERS_MISS_SLO_RATIO = 1.001
+# Once a pool is loaded to this share of its limit, a prompt goes to the pool that is further from its own.
+_BUSY_LOAD = 0.5
+# A node's risk of filling up is taken to grow as this power of its occupancy.
+_RISK_EXPONENT = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +70,7 @@ class PlacementRequest:
     mode: PlacementMode = "auto"
     uses_caches: bool = True
     media: Sequence[MediaPlacement] = ()
+    arrival_rate: float = 0  # This router has lately placed this many sequences a second on each decode node.
     # Admission control sets the remaining fields.
     ttft_scale: float = 1  # Placement may use this share of the TTFT SLO.
     max_slo_ratio: float = 1  # It is shed if its placement's `slo_ratio` is higher than this.
@@ -79,6 +84,10 @@ class PlacementRequest:
         if self.is_resumed:
             return math.inf
         return max(self.ttft * self.ttft_scale - self.waited, 1e-6)
+
+    def ttft_limit(self, compute_seconds: float) -> float:
+        """Returns its TTFT budget if its prefill takes this long. Only a wait needs the margin of `ttft_scale`."""
+        return self.ttft_budget + (1 - self.ttft_scale) * compute_seconds
 
     def last_block_start(self, block_size: int) -> int:
         """The decode node always computes the tokens from here on, since it needs the last token's logits."""
@@ -175,6 +184,12 @@ class PlacementPolicy:
             return max(candidate.slo_ratio, max_ratio), candidate.cost * (1 + jitter * self._rng.random())
 
         best = min(candidates, key=rank)
+        if request.mode == "auto" and request.ttft_budget < math.inf:
+            in_other_pool = [each for each in candidates if bool(each.prefill) != bool(best.prefill)]
+            if in_other_pool:
+                best = _less_loaded_pool(request, best, min(in_other_pool, key=rank))
+        if best.reason:
+            return best
         if request.mode != "auto":
             reason = f"asked_{request.mode}"
         elif best.slo_ratio > max_ratio:
@@ -240,6 +255,45 @@ class PlacementPolicy:
         return shortlist
 
 
+def _less_loaded_pool(request: PlacementRequest, best: Placement[NodeT], other: Placement[NodeT]) -> Placement[NodeT]:
+    """Chooses between the best aggregated and the best disaggregated placement, once either pool nears its limit.
+
+    The lowest latency is then no guide, because what a request takes from the fuller pool gets later requests shed.
+    """
+    local, remote = (other, best) if best.prefill else (best, other)
+    decode_load = _decode_load(request, local)
+    if other.slo_ratio > request.max_slo_ratio:
+        if best is local and decode_load > 1:
+            return best._replace(slo_ratio=max(best.slo_ratio, _OTHERS_MISS_SLO_RATIO))
+        return best
+    local_load = max(decode_load, _queue_load(request, local))
+    remote_load = _queue_load(request, remote)
+    chosen = local if local_load < remote_load else remote
+    if chosen is best or max(local_load, remote_load) < _BUSY_LOAD:
+        return best
+    return chosen._replace(reason="spares_pool")
+
+
+def _decode_load(request: PlacementRequest, local: Placement[NodeT]) -> float:
+    """Returns the decode node's occupancy after this prefill, as a share of what it may be.
+
+    A node that fills up loses the requests that it could have served in that time. So the longer a prefill is, the
+    further the node must stay from being full.
+    """
+    node = local.decode
+    seconds = local.prefill_estimate.compute_seconds
+    occupancy = node.occupancy_after(seconds, request.arrival_rate, request.expected_output_tokens, request.tpot)
+    num_displaced = request.arrival_rate * seconds * (1 + len(node.dp_peers))
+    return occupancy * math.pow(max(num_displaced, 1), 1 / _RISK_EXPONENT)
+
+
+def _queue_load(request: PlacementRequest, placement: Placement[NodeT]) -> float:
+    """Returns the prompt's wait as a share of the longest that its TTFT SLO allows."""
+    estimate = placement.prefill_estimate
+    max_wait = request.ttft_limit(estimate.compute_seconds) - estimate.compute_seconds
+    return (estimate.latency - estimate.compute_seconds) / max(max_wait, 1e-6)
+
+
 def _rough_decode_load(node: NodeView) -> float:
     """Estimates the node's queue plus a hundred decode steps. It runs for every node, so it must stay cheap."""
     load = node.load
@@ -285,6 +339,8 @@ def _estimate_prefill(
     min_seconds = 0.0
     if num_local_blocks:
         min_seconds = node.cache.available_at(hits.keys[num_local_blocks - 1]) - now + compute_seconds
+    # A prompt that is fetched for sits out a step.
+    fetch_wait = 0 if source == "own" else fetch_seconds + node.prefill_step_seconds
     usual_delay = 0.0
     if compute_seconds > _NEGLIGIBLE_SECONDS:
         usual_delay = min(_SORT_DELAY_FACTOR * compute_seconds, request.ttft_budget)
@@ -309,7 +365,7 @@ def _estimate_prefill(
             num_cached_tokens=num_cached_tokens,
             compute_seconds=compute_seconds,
             sort_delay=sort_delay,
-            latency=adapter_seconds + fetch_seconds + embeddings_wait + max(queueing.seconds, min_seconds),
+            latency=adapter_seconds + fetch_wait + embeddings_wait + max(queueing.seconds, min_seconds),
             interference=interference,
             makes_others_late=queueing.makes_others_late,
         )
@@ -382,6 +438,10 @@ def _placements_on(
     decode_cost = output_tokens * (request.num_choices * tpot + load.num_sequences * slowdown)
     # The other data-parallel ranks are slowed only if this one becomes the slowest.
     decode_cost += output_tokens * (decode.num_sequences_in_step - load.num_sequences) * (tpot - step)
+    tpot_ratio = tpot / min(request.tpot, decode.strictest_tpot)
+    if decode.dp_peers and tpot == step:
+        # A fuller rank sets the pace, and this request does not change it. So half the margin will do.
+        tpot_ratio *= (1 + request.max_slo_ratio) / 2
     for estimate in estimates:
         interference = estimate.interference
         is_aggregated = estimate.node is decode
@@ -395,7 +455,7 @@ def _placements_on(
             ttft = start_delay + adapter_seconds + KV_TRANSFER_CALL_SECONDS + kv_arrival + last_block + prefill_wait
             decode_node_work = last_block - step + num_sent_blocks * decode.capacity.peer_block_seconds
             interference += adapter_interference + _WORK_WEIGHT * decode_node_work
-        slo_ratio = max(ttft / request.ttft_budget, tpot / min(request.tpot, decode.strictest_tpot))
+        slo_ratio = max(ttft / request.ttft_limit(estimate.compute_seconds), tpot_ratio)
         if estimate.makes_others_late:
             slo_ratio = max(slo_ratio, _OTHERS_MISS_SLO_RATIO)
         peer_has_more = peer is not None and peer.num_blocks > num_local_blocks

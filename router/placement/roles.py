@@ -1,82 +1,125 @@
 """Divides the nodes that run with `--role auto` between the prefill and the decode pool, by their load.
 
 Such a node can do both kinds of work at any time, so its role only says what a router sends it. Each router works the
-roles out for itself. They all use the nodes' own reports and the same order of nodes, so they agree without a leader.
+roles out for itself. They all use the nodes' own reports and the same order of nodes, so they need no leader. Where two
+disagree for a moment, one node gets both kinds of work.
 
-It does no I/O and reads no clock, so the simulator runs it too.
+A demand is the number of data-parallel ranks that the work would keep fully busy. This module does no I/O and reads no
+clock, so the simulator runs it too.
 """
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from router.config import PlacementMode
 from router.placement.node_view import NodeView, batch_seconds, largest_batch
+from router.placement.rate_estimator import RateEstimator
 
-# The prefill demand is a moving average over about this long, which evens out bursts.
+# The demands are moving averages over about this long, which evens out bursts.
 _AVERAGE_SECONDS = 4.0
 # Prompts that are queued count as demand that is to be met within this long.
 _CATCH_UP_SECONDS = 10.0
 # The roles change only when the prefill pool is this many nodes from its ideal size, so that they do not flap.
 _TOLERANCE = 0.75
+# Decode nodes prefill slowly under a tight TPOT SLO. So the first prefill node is worth having for a small share of its
+# time, and it stays until half of that is left.
+_FIRST_NODE_SHARE = 0.2
 # Below this utilisation, the ratio of the two demands is mostly noise.
-_MIN_UTILIZATION = 0.05
+_MIN_UTILIZATION = 0.02
+
+
+class _Totals(NamedTuple):
+    prefill_seconds: float
+    num_output_tokens: int
+
+    @classmethod
+    def of(cls, node: NodeView) -> "_Totals":
+        """Prompts that were shed count too, or a prefill pool that is too small would hide the need for a larger."""
+        report = node.load.report
+        return cls(report.total_prefill_seconds + node.load.shed_prefill_seconds, report.total_output_tokens)
 
 
 class RoleBalancer:
-    """Gives each pool the share of the nodes that it has of the demand. A demand is counted in fully busy ranks."""
+    """Gives each pool the share of the nodes that it has of the demand."""
 
     def __init__(self, tpot: float, mode: PlacementMode) -> None:
-        self._mode = mode
         self._tpot = tpot
-        self._prefill_demand = 0.0
-        self._prefill_totals: dict[NodeView, float] = {}
-        self._updated_at = -math.inf
+        self._mode = mode
+        self._prefill_rate = RateEstimator(_AVERAGE_SECONDS)
+        self._decode_rate = RateEstimator(_AVERAGE_SECONDS)
+        self._totals: dict[NodeView, _Totals] = {}
 
     def update(self, decode_nodes: Sequence[NodeView], prefill_nodes: Sequence[NodeView], now: float) -> None:
         """Sets `auto_role` on the nodes that are in both lists. Those that come first are the first to prefill."""
         groups = _groups_of([node for node in decode_nodes if node.auto_role])
         if not groups:
             return
-        fixed_prefill_nodes = [node for node in prefill_nodes if not node.auto_role]
-        nodes = [*decode_nodes, *fixed_prefill_nodes]
-        self._measure_prefill(nodes, now)
-        prefill_demand = self._prefill_demand + sum(map(_queued_demand, nodes))
-        demand = prefill_demand + sum(map(self._decode_demand, decode_nodes))
+        nodes = [*decode_nodes, *(node for node in prefill_nodes if not node.auto_role)]
+        prefill_demand, decode_demand = self._measure_demands(nodes, now)
+        demand = prefill_demand + decode_demand
         num_prefill = sum(group[0].auto_role == "prefill" for group in groups)
         if demand >= _MIN_UTILIZATION * len(nodes):
-            ideal_num_ranks = len(nodes) * prefill_demand / demand - len(fixed_prefill_nodes)
-            ideal = max(ideal_num_ranks / len(groups[0]), 0)
-            if abs(ideal - num_prefill) > _TOLERANCE:
-                num_prefill = round(ideal)
-        if self._mode != "auto":
-            num_prefill = max(num_prefill, 1) if self._mode == "remote" else 0
-        if all(node.auto_role for node in decode_nodes):
+            ideal = (len(decode_nodes) - len(nodes) * decode_demand / demand) / len(groups[0])
+            # The pool grows only by nodes that the running streams can spare, and once they have left its own.
+            num_spare = math.floor((len(decode_nodes) - decode_demand) / len(groups[0]))
+            if any(node.auto_role == "prefill" and node.load.report.sequences for node in decode_nodes):
+                num_spare = 0
+            num_prefill = min(_next_pool_size(num_prefill, ideal), max(num_prefill, num_spare, 1))
+        if self._mode == "local":
+            num_prefill = 0
+        elif self._mode == "remote":
+            num_prefill = max(num_prefill, 1)
+        has_fixed_decode_node = any(node.auto_role is None for node in decode_nodes)
+        if not has_fixed_decode_node:
             num_prefill = min(num_prefill, len(groups) - 1)
         for index, group in enumerate(groups):
             for node in group:
                 node.auto_role = "prefill" if index < num_prefill else "decode"
 
-    def _measure_prefill(self, nodes: list[NodeView], now: float) -> None:
-        totals = {node: node.load.report.total_prefill_seconds / node.pp_size for node in nodes}
-        num_new_seconds = sum(total - self._prefill_totals.get(node, total) for node, total in totals.items())
-        decay = math.exp((self._updated_at - now) / _AVERAGE_SECONDS)
-        self._prefill_demand = decay * self._prefill_demand + num_new_seconds / _AVERAGE_SECONDS
-        self._prefill_totals = totals
-        self._updated_at = now
+    def _measure_demands(self, nodes: list[NodeView], now: float) -> tuple[float, float]:
+        """Returns the demand for prefill, and that for decode."""
+        prefill_seconds = 0.0
+        decode_seconds = 0.0
+        queued_seconds = 0.0
+        totals = {node: _Totals.of(node) for node in nodes}
+        for node, total in totals.items():
+            last = self._totals.get(node, total)
+            prefill_seconds += (total.prefill_seconds - last.prefill_seconds) / node.pp_size
+            decode_seconds += (total.num_output_tokens - last.num_output_tokens) * self._seconds_per_token(node)
+            queued_seconds += node.load.report.queued_seconds / node.pp_size
+        self._totals = totals
+        prefill_demand = self._prefill_rate.count(prefill_seconds, now) + queued_seconds / _CATCH_UP_SECONDS
+        return prefill_demand, self._decode_rate.count(decode_seconds, now)
 
-    def _decode_demand(self, node: NodeView) -> float:
-        """Returns the rate at which its sequences would take tokens, as a share of the highest that meets the SLO."""
+    def _seconds_per_token(self, node: NodeView) -> float:
+        """Returns an output token's share of a step, in the largest batch that fits and meets the TPOT SLO."""
         report = node.load.report
-        if not report.sequences:
-            return 0
-        mean_context = report.context / report.sequences
-        max_size = largest_batch(node, mean_context, self._tpot)
-        step_seconds = batch_seconds(node, min(report.sequences, max_size), mean_context)
-        return report.sequences / max_size * batch_seconds(node, max_size, mean_context) / max(step_seconds, 1e-9)
+        mean_context = max(report.context, 1) / max(report.sequences, 1)
+        batch_size = largest_batch(node, mean_context, self._tpot)
+        return batch_seconds(node, batch_size, mean_context) / batch_size
 
 
-def _queued_demand(node: NodeView) -> float:
-    return sum(entry.seconds for entry in node.load.report.queue) / node.pp_size / _CATCH_UP_SECONDS
+def next_to_clear(prefill_nodes: Sequence[NodeView]) -> list[NodeView]:
+    """Returns the ranks of a node that has joined the prefill pool, and whose streams this router should now move.
+
+    While it has even one stream, that stream's TPOT SLO keeps its chunks small. So the emptiest node goes first.
+    """
+    slowed = [node for node in prefill_nodes if node.auto_role == "prefill" and node.load.num_own_sequences]
+    if not slowed:
+        return []
+    emptiest = min(slowed, key=lambda node: node.num_sequences_in_step)
+    return [emptiest, *emptiest.dp_peers]
+
+
+def _next_pool_size(size: int, ideal: float) -> int:
+    if ideal < _FIRST_NODE_SHARE / 2:
+        return 0
+    if size == 0 and ideal < _FIRST_NODE_SHARE:
+        return 0
+    if size > 0 and abs(ideal - size) <= _TOLERANCE:
+        return size
+    return max(round(ideal), 1)
 
 
 def _groups_of(nodes: list[NodeView]) -> list[list[NodeView]]:

@@ -1,4 +1,4 @@
-"""Places one model's streams on its nodes, and moves them when a node dies, freezes or drains."""
+"""Places one model's streams on its nodes, and moves them when a node dies, freezes, drains or changes its role."""
 
 import math
 import time
@@ -25,6 +25,7 @@ from router.placement.admission import MAX_SEQUENCES_PER_NODE, Overloaded
 from router.placement.encoding import MediaPlacement, choose_sources
 from router.placement.placer import LoadReservation, Placer
 from router.placement.policy import PlacementRequest
+from router.placement.roles import next_to_clear
 from router.slo import Slo
 from router.streams.generation import Stream
 
@@ -107,6 +108,7 @@ class Dispatcher:
             if any(node.load.num_own_sequences for node in self._cluster.snapshot.draining):
                 async for stream in self._pacer.each(list(self._assignments), _ALL_TENANTS):
                     self._move_if_draining(stream)
+            await self._clear_prefill_nodes()
 
     def _candidate_nodes(self, stream: Stream) -> list[RemoteNode]:
         nodes = self._cluster.snapshot.decode_nodes
@@ -157,7 +159,6 @@ class Dispatcher:
         max_tokens = (params.max_tokens or 1) if request.task is Task.GENERATE else 1
         longest_output = max(stream.output_token_ids.values(), key=len)
         min_tokens = params.min_tokens if params.stop_token_ids else max_tokens
-        expected_length = self._placer.output_length.estimate(min_tokens, max_tokens)
         # Prompt logprobs come with the first choice's first token. They need the logits of every position, which only
         # computing the whole prompt can give.
         is_before_first_token = 0 in stream.output_token_ids and not stream.output_token_ids[0]
@@ -168,7 +169,7 @@ class Dispatcher:
         return PlacementRequest(
             num_tokens=decoder_start + len(request.prompt) + len(longest_output),
             keys=lambda node: stream.block_keys(cast(RemoteNode, node), longest_output),
-            expected_output_tokens=max(expected_length - len(longest_output), 1),
+            expected_output_tokens=self._placer.output_length.estimate(min_tokens, max_tokens, len(longest_output)),
             num_choices=params.n if stream.is_new else len(stream.output_token_ids),
             priority=request.priority,
             adapter=request.adapter,
@@ -313,10 +314,32 @@ class Dispatcher:
         """A stream that no other node could take stays, and its draining node waits for it."""
         assignment = self._assignments.get(stream)
         if assignment and assignment.node.draining and any(node.ready for node in self._candidate_nodes(stream)):
-            for output_token_ids in stream.output_token_ids.values():
-                _expect_cached(stream, assignment.node, output_token_ids)
-            self._fail_over(stream, cause="drain")
-            self._resume(stream)
+            self._move(stream, assignment.node, cause="drain")
+
+    async def _clear_prefill_nodes(self) -> None:
+        """Moves streams from the nodes that have joined the prefill pool, for as long as the decode pool has room."""
+        slowed = next_to_clear(self._cluster.snapshot.prefill_nodes)
+        if not slowed:
+            return
+        async for stream in self._pacer.each(list(self._assignments), _ALL_TENANTS):
+            assignment = self._assignments.get(stream)
+            if not (assignment and assignment.node in slowed and assignment.reservation.has_output):
+                continue
+            candidates = [node for node in self._candidate_nodes(stream) if node.auto_role != "prefill"]
+            if not candidates:
+                continue
+            now = time.monotonic()
+            request = replace(self._make_placement_request(stream, assignment.node, now), is_resumed=True)
+            if not self._placer.has_room(request, candidates, assignment.node, now):
+                return
+            self._move(stream, assignment.node, cause="role")
+
+    def _move(self, stream: Stream, node: RemoteNode, cause: str) -> None:
+        """The node is alive, so the stream's next one can fetch its KV from there."""
+        for output_token_ids in stream.output_token_ids.values():
+            _expect_cached(stream, node, output_token_ids)
+        self._fail_over(stream, cause)
+        self._resume(stream)
 
     def _fail_over(self, stream: Stream, cause: str) -> None:
         self._metrics.failovers[cause].inc()

@@ -1,4 +1,5 @@
 import dataclasses
+import math
 
 import pytest
 
@@ -111,7 +112,7 @@ def test_the_least_recently_used_prefix_is_evicted():
 
 def test_an_aborted_fetch_keeps_its_blocks_until_it_ends():
     driver = Driver()
-    driver.add(0, new_request(range(9)), may_fetch=True)
+    driver.add(0, new_request(range(9)), max_fetch_blocks=math.inf)
     driver.step()
     (fetch,) = driver.events
     assert isinstance(fetch, Fetch)
@@ -124,7 +125,7 @@ def test_an_aborted_fetch_keeps_its_blocks_until_it_ends():
 def test_a_fetch_that_never_arrives_yields_to_an_older_decode():
     driver = Driver(num_blocks=12)
     driver.add(0, new_request([0], max_tokens=24))
-    driver.add(1, new_request([1] * 40), may_fetch=True)
+    driver.add(1, new_request([1] * 40), max_fetch_blocks=math.inf)
     while driver.step():
         pass
     assert driver.events[-1] == CancelFetch(1, 0)
@@ -138,7 +139,7 @@ def test_a_fetch_that_never_arrives_yields_to_an_older_decode():
 def test_only_a_long_shared_prefix_is_waited_for_and_only_until_it_arrives():
     driver = Driver()
     prompt = list(range(60))
-    driver.add(0, new_request(prompt), may_fetch=True)
+    driver.add(0, new_request(prompt), max_fetch_blocks=math.inf)
     driver.add(1, new_request(prompt[:9]))
     driver.add(2, new_request(prompt[:33]))
     driver.step()

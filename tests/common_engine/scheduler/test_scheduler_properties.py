@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import math
 import random
 
 import pytest
@@ -60,7 +61,9 @@ class World:
         for choice in request.choices:
             self.unfinished.add((request_id, choice))
             self.outputs[request_id, choice] = []
-        self.scheduler.add_request(request_id, request, may_fetch=rng.random() < 0.3)
+        self.scheduler.add_request(
+            request_id, request, max_fetch_blocks=rng.choice([0, 0, 0, 0, 2, math.inf, math.inf])
+        )
 
     def abort(self):
         if self.unfinished:

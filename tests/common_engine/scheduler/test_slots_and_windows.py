@@ -1,4 +1,5 @@
 import dataclasses
+import math
 
 import pytest
 
@@ -159,12 +160,12 @@ def test_of_a_prompts_window_blocks_only_the_last_are_offloaded():
 def test_fetched_prompts_share_the_full_attention_blocks_of_a_prefix_whose_window_is_gone():
     scheduler = new_scheduler(num_blocks=128, windows=[0, BLOCK])
     system_prompt = [1] * 10 * BLOCK
-    scheduler.add_request(0, new_request(system_prompt + [2] * (2 * BLOCK + 1)), may_fetch=True)
+    scheduler.add_request(0, new_request(system_prompt + [2] * (2 * BLOCK + 1)), max_fetch_blocks=math.inf)
     [first] = scheduler.schedule().events
     scheduler.advance_fetch(first, 12)
     scheduler.finish_fetch(first)
 
-    scheduler.add_request(1, new_request(system_prompt + [3] * (2 * BLOCK + 1), n=3), may_fetch=True)
+    scheduler.add_request(1, new_request(system_prompt + [3] * (2 * BLOCK + 1), n=3), max_fetch_blocks=math.inf)
     [second] = scheduler.schedule().events
     assert (second.num_local_blocks, second.num_shared_blocks) == (0, 10)
     assert second.block_tables[0][:10] == first.block_tables[0][:10]

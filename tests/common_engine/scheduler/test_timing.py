@@ -1,6 +1,7 @@
 """The step-time model, and what the scheduler does with time."""
 
 import dataclasses
+import math
 import random
 
 import pytest
@@ -158,7 +159,7 @@ def test_a_prompt_for_a_prefill_node_is_sent_at_once_whatever_is_queued_here():
     scheduler = new_scheduler()
     for request_id in (0, 1):
         scheduler.add_request(request_id, new_request([request_id] * 50))
-    scheduler.add_request(2, with_hints(new_request([2] * 50), remote_prefill=True), may_fetch=True)
+    scheduler.add_request(2, with_hints(new_request([2] * 50), remote_prefill=True), max_fetch_blocks=math.inf)
     assert [fetch.request_id for fetch in scheduler.schedule().events] == [2]
 
 
@@ -181,7 +182,7 @@ def test_the_backlog_lists_the_prompts_that_this_node_must_compute():
         0, with_hints(new_request([0] * 100), ttft=3, tpot=0.1, sort_delay=2, reservation_id=7), now=10
     )
     scheduler.add_request(
-        1, with_hints(new_request([1] * 50), sort_delay=5, remote_prefill=True), may_fetch=True, now=10
+        1, with_hints(new_request([1] * 50), sort_delay=5, remote_prefill=True), max_fetch_blocks=math.inf, now=10
     )
     step(model, 10)
     assert Backlog.of(scheduler, 11) == Backlog(2, 150, 0.1, [(0, 1, 2, pytest.approx(0.68), 7)], 1)
