@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # So many aggregated deployments are simulated, and as many disaggregated ones.
-_NUM_FINALISTS = 2
+_NUM_FINALISTS = 3
 # The simulated capacities are no more exact than this.
 _MIN_GAIN = 0.05
 _PLOTTED_TPOTS = np.geomspace(0.004, 0.25, 16).tolist()

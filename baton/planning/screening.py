@@ -108,7 +108,7 @@ class Screen:
         # While one prompt's blocks are sent, the node is busy only if it has room for others.
         num_prompts_that_fit = costs.capacity.num_tokens / max(workload.long_prompt_tokens, step_tokens)
         by_memory = num_prompts_that_fit / (num_prompts_that_fit + costs.pp_size)
-        limit = "KV cache" if by_memory < _MAX_OCCUPANCY else "prefill compute"
+        limit = "KV cache" if by_memory < _MAX_OCCUPANCY**2 else "prefill compute"
         return _highest_feasible(at_utilization, min(by_memory, _MAX_OCCUPANCY), limit)
 
     def _largest_batch(self, costs: SimulatedCosts, at_batch_size: Callable[[float], Estimate]) -> Estimate:
