@@ -1,107 +1,195 @@
-"""Simulated capacity of an 8B model on H100s under each placement policy, each with its own best pool sizes."""
+"""Simulated capacity of 64 H200s under each placement policy, for three models, two traces and two TPOT SLOs."""
 
 import argparse
 import functools
+import json
 import sys
-from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from baton.simulation.config import Policy, SimulateSettings
-from baton.simulation.costs import costs_by_role
-from baton.simulation.load import at_rate
-from baton.simulation.search import attainment, highest_rate
+from baton.simulation.config import CostSettings
+from baton.simulation.costs import SimulatedCosts, as_pair, derive_costs, read_model
+from baton.simulation.load import Arrival, quick_block_size, rounded_to_blocks
+from baton.simulation.search import interpolate_capacity, warm_attainment
 from baton.simulation.setup import Setup
 from baton.simulation.traces import read_trace
+from common_engine.support.no_torch import hide_torch
+from common_engine.support.resources import usable_cores
 from router.slo import Slo
 
-PRECISION = 0.03
-THRESHOLDS = (256, 1024, 4096, 16384)
-BATCH_LIMITS = {"max_num_seqs": 256, "max_num_batched_tokens": 2048}
+LLAMA = "Llama-3.1-70B-Instruct-FP8"
+QWEN = "Qwen3-235B-A22B-FP8"
+DEEPSEEK = "DeepSeek-R1"
+# Qwen3 reaches this length with YaRN, which its config leaves off. Mooncake's longest prompts need it.
+CONTEXT = 131072
+TTFT_SECONDS = 2
+TTFT_SECONDS_PER_TOKEN = 0.0002
+NUM_ROUTERS = 4
 
 
-class Candidate(NamedTuple):
-    policy: Policy
-    prefill: int
-    threshold_tokens: int = 0
+class Trace(NamedTuple):
+    name: str
+    file: str
+    num_requests: int  # The whole traces would take over an hour.
+    thresholds: tuple[int, ...]
 
 
-def climb(score: Callable[[int], float], first: int, options: range) -> int:
-    """Hill-climbs from `first`, in either direction, and returns the option with the best score."""
-    best = first
-    for direction in (-options.step, options.step):
-        while best + direction in options and score(best + direction) > score(best):
-            best += direction
-    return best
+AZURE = Trace("Azure", "azure_conversation.csv", 8000, (256, 512, 2048))
+MOONCAKE = Trace("Mooncake", "mooncake_conversation.jsonl", 4000, (1024, 4096, 16384))
 
 
-def compare(
-    attainment_at: Callable[[Candidate, float], float], num_gpus: int, guess: float, has_prefixes: bool
-) -> None:
-    """A policy's settings are ranked by their attainment at one rate, and the best gets a search of its own."""
+class Pool(NamedTuple):
+    num_nodes: int
+    tp: int = 1
+    pp: int = 1
+    dp: int = 1
+    token_budget: int = 1024
 
-    stride = max(num_gpus // 16, 1)
+    def __str__(self) -> str:
+        sizes = [f"{name.upper()}{size}" for name in ("tp", "pp", "dp") if (size := getattr(self, name)) > 1]
+        return f"{self.num_nodes} x {' '.join(sizes) or '1 GPU'}"
 
-    def report(candidate: Candidate, rate: float) -> float:
-        capacity = highest_rate(functools.partial(attainment_at, candidate), rate, PRECISION)
-        above = f", above {candidate.threshold_tokens} tokens" if candidate.policy == "threshold" else ""
-        pools = f"{candidate.prefill} + {num_gpus - candidate.prefill} GPUs"
-        print(f"{candidate.policy:<12} {capacity:7.1f} a second, {pools}{above}")
-        return capacity
 
-    def best_pool_sizes(candidate: Candidate, rate: float) -> Candidate:
-        sizes = range(stride, num_gpus, stride)
-        prefill = climb(lambda count: attainment_at(candidate._replace(prefill=count), rate), candidate.prefill, sizes)
-        return candidate._replace(prefill=prefill)
+class Case(NamedTuple):
+    model: str
+    trace: Trace
+    tpot_ms: int
+    prefill: Pool
+    decode: Pool
+    aggregated: Pool
+    planned_rates: tuple[float, float]  # The searches begin at these, for two pools and for one.
 
-    local = report(Candidate("local", 0), guess)
-    rate = 0.8 * local
-    remote = best_pool_sizes(Candidate("remote", num_gpus // 2), rate)
-    remote_capacity = report(remote, rate)
-    if has_prefixes:
-        rate = 0.9 * remote_capacity
-        report(best_pool_sizes(remote._replace(policy="round-robin"), rate), rate)
 
-    # A higher threshold leaves less for the prefill nodes, so each threshold gets its own pool sizes.
-    rate = max(local, remote_capacity)
-    by_threshold = {1: best_pool_sizes(Candidate("threshold", remote.prefill, THRESHOLDS[1]), rate)}
+# These are the best pair of pools and the best single pool that `baton plan` finds.
+CASES = (
+    Case(LLAMA, AZURE, 30, Pool(42, token_budget=2048), Pool(22), Pool(64), (298, 296)),
+    Case(LLAMA, AZURE, 100, Pool(46, token_budget=2048), Pool(9, tp=2), Pool(64), (318, 331)),
+    Case(LLAMA, MOONCAKE, 30, Pool(48, token_budget=2048), Pool(4, tp=4), Pool(32, tp=2), (31.6, 27.4)),
+    Case(LLAMA, MOONCAKE, 100, Pool(48, token_budget=2048), Pool(4, tp=4), Pool(64), (36.4, 40.1)),
+    Case(QWEN, AZURE, 30, Pool(16, pp=2, token_budget=4096), Pool(4, dp=8), Pool(8, dp=8), (406, 206)),
+    Case(
+        QWEN,
+        AZURE,
+        100,
+        Pool(20, pp=2, token_budget=4096),
+        Pool(3, tp=2, dp=4, token_budget=2048),
+        Pool(16, dp=4),
+        (511, 408),
+    ),
+    Case(QWEN, MOONCAKE, 30, Pool(10, dp=4, token_budget=4096), Pool(3, dp=8), Pool(8, tp=4, dp=2), (39.1, 8.95)),
+    Case(QWEN, MOONCAKE, 100, Pool(12, dp=4, token_budget=4096), Pool(1, tp=4, dp=4), Pool(8, dp=8), (45.3, 38.6)),
+    Case(DEEPSEEK, AZURE, 30, Pool(4, dp=8, token_budget=4096), Pool(1, dp=32), Pool(2, tp=2, dp=16), (169, 76.8)),
+    Case(DEEPSEEK, AZURE, 100, Pool(6, dp=8, token_budget=4096), Pool(2, dp=8), Pool(8, dp=8), (248, 292)),
+    Case(
+        DEEPSEEK,
+        MOONCAKE,
+        30,
+        Pool(6, tp=2, dp=4, token_budget=8192),
+        Pool(1, dp=16),
+        Pool(2, tp=8, dp=4),
+        (18.6, 5.26),
+    ),
+    Case(
+        DEEPSEEK,
+        MOONCAKE,
+        100,
+        Pool(6, tp=2, dp=4, token_budget=8192),
+        Pool(2, dp=8),
+        Pool(4, tp=2, dp=8),
+        (21.3, 18.5),
+    ),
+)
+COLUMNS = (
+    *("Model", "Trace", "TPOT", "Prefill + decode", "`auto`", "Best fixed policy", "`auto` over it"),
+    *("`auto` over round-robin", f"{NUM_ROUTERS} routers", "One pool", "Two pools gain"),
+)
 
-    def at_threshold(index: int) -> float:
-        if index not in by_threshold:
-            nearest = by_threshold[min(by_threshold, key=lambda other: abs(other - index))]
-            by_threshold[index] = best_pool_sizes(nearest._replace(threshold_tokens=THRESHOLDS[index]), rate)
-        return attainment_at(by_threshold[index], rate)
 
-    report(by_threshold[climb(at_threshold, 1, range(len(THRESHOLDS)))], rate)
-    # With no prefill node, `auto` is the same as `local`, so it gets at least one.
-    report(best_pool_sizes(Candidate("auto", stride), rate), rate)
+def pool_costs(model: Path, pool: Pool, block_size: int) -> SimulatedCosts:
+    settings = CostSettings(
+        model=str(model),
+        gpu="H200",
+        hf_overrides=json.dumps({"max_position_embeddings": CONTEXT}),
+        block_size=block_size,
+        tensor_parallel_size=pool.tp,
+        pipeline_parallel_size=pool.pp,
+        data_parallel_size=pool.dp,
+        enable_expert_parallel=pool.dp > 1,
+        max_num_batched_tokens=pool.token_budget,
+        max_num_seqs=min(pool.token_budget // 2, 1024),
+    )
+    return derive_costs(read_model(settings), settings)
+
+
+def setups(case: Case, models: Path, block_size: int) -> tuple[Setup, Setup]:
+    """Returns the case's two pools, and its single pool."""
+    pools = (case.prefill, case.decode, case.aggregated)
+    prefill, decode, aggregated = (pool_costs(models / case.model, pool, block_size) for pool in pools)
+    slo = Slo(TTFT_SECONDS, TTFT_SECONDS_PER_TOKEN, case.tpot_ms / 1000)
+    return (
+        Setup(costs=as_pair(prefill, decode), slo=slo, prefill=case.prefill.num_nodes, decode=case.decode.num_nodes),
+        Setup(costs=as_pair(aggregated, aggregated), slo=slo, prefill=0, decode=case.aggregated.num_nodes),
+    )
+
+
+def read_load(trace: Trace, folder: Path) -> tuple[list[Arrival], int]:
+    """Returns the requests, and the block size at which to simulate them."""
+    load = read_trace(folder / trace.file)[: trace.num_requests]
+    block_size = quick_block_size(load)
+    return rounded_to_blocks(load, block_size), block_size
+
+
+def measure(case: Case, models: Path, traces: Path) -> list[str]:
+    """Returns the case's row. The fixed policies are ranked at `auto`'s capacity, and only the best is searched."""
+    load, block_size = read_load(case.trace, traces)
+    two_pools, one_pool = setups(case, models, block_size)
+    fixed = {"remote": replace(two_pools, policy="remote"), "round-robin": replace(two_pools, policy="round-robin")}
+    for num_tokens in case.trace.thresholds:
+        fixed[f"threshold {num_tokens}"] = replace(two_pools, policy="threshold", threshold_tokens=num_tokens)
+    others = {"auto": two_pools, "routers": replace(two_pools, num_routers=NUM_ROUTERS), "one pool": one_pool}
+
+    @functools.cache
+    def attainment(name: str, rate: float) -> float:
+        share = warm_attainment((fixed | others)[name], load, rate)
+        print(f"{case.model} {case.trace.name} {case.tpot_ms}: {name} at {rate:.1f}: {share:.1%}", file=sys.stderr)
+        return share
+
+    def capacity(name: str, guess: float) -> float:
+        return interpolate_capacity(functools.partial(attainment, name), guess)
+
+    auto = capacity("auto", case.planned_rates[0])
+    best_name = max(fixed, key=lambda name: attainment(name, auto))
+    best_fixed = capacity(best_name, auto)
+    round_robin = capacity("round-robin", auto)
+    aggregated = capacity("one pool", case.planned_rates[1])
+    return [
+        case.model,
+        case.trace.name,
+        f"{case.tpot_ms} ms",
+        f"{case.prefill} + {case.decode}",
+        f"{auto:.3g}",
+        f"{best_fixed:.3g}, {best_name}",
+        f"{auto / best_fixed - 1:+.1%}",
+        f"{auto / round_robin:.2f} x" if round_robin else "-",
+        f"{attainment('routers', auto):.1%}",
+        f"{aggregated:.3g}, {case.aggregated}",
+        f"{auto / aggregated - 1:+.0%}",
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", type=Path)
-    parser.add_argument("--requests", type=int)
-    parser.add_argument("--gpus", type=int, default=8)
-    parser.add_argument("--ttft", type=float, default=3, help="seconds")
-    parser.add_argument("--tpot", type=float, default=0.1, help="seconds")
-    parser.add_argument("--block-size", type=int, default=256)
-    parser.add_argument("--guess", type=float, default=10, help="the rate at which the search begins")
+    parser.add_argument("models", type=Path, help="has a folder with a config.json for each model")
+    parser.add_argument("traces", type=Path, help=f"has {AZURE.file} and {MOONCAKE.file}")
     options = parser.parse_args()
-    costs = costs_by_role(
-        SimulateSettings(model="benchmarks/llama-8b", gpu="H100", block_size=options.block_size, **BATCH_LIMITS)
-    )
-    common = Setup(costs=costs, slo=Slo(options.ttft, 0, options.tpot), prefill=0, decode=options.gpus)
-    load = read_trace(options.trace)[: options.requests]
-
-    @functools.cache
-    def attainment_at(candidate: Candidate, rate: float) -> float:
-        setup = replace(common, **candidate._asdict(), decode=options.gpus - candidate.prefill)
-        share = attainment(setup, at_rate(load, rate))
-        print(f"  {' '.join(map(str, candidate))} at {rate:.1f}: {share:.1%}", file=sys.stderr)
-        return share
-
-    compare(attainment_at, options.gpus, options.guess, any(arrival.segments for arrival in load))
+    hide_torch()
+    print("|", " | ".join(COLUMNS), "|")
+    print("|---" * len(COLUMNS) + "|")
+    with ProcessPoolExecutor(usable_cores()) as processes:
+        for row in processes.map(functools.partial(measure, models=options.models, traces=options.traces), CASES):
+            print("|", " | ".join(row), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,10 @@ from baton.simulation.costs import costs_by_role
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.block_keys import extend_keys, root_key, short_keys
 from common_engine.scheduler.backlog import Backlog, QueuedPrefill
-from router.placement.node_view import NodeCosts, NodeView
+from router.placement.estimates import PlacementRequest
+from router.placement.node_costs import NodeCosts
+from router.placement.node_view import NodeView
 from router.placement.placer import Placer
-from router.placement.policy import PlacementRequest
 
 NUM_NODES = 256
 NUM_PREFILL_NODES = 64

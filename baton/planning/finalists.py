@@ -5,16 +5,14 @@ decode ranks and the same step times.
 """
 
 import dataclasses
+import functools
 import math
-
-import numpy as np
 
 from baton.planning.deployments import Deployment, Pool
 from baton.simulation.costs import SimulatedCosts, as_pair
-from baton.simulation.load import Arrival, at_rate
-from baton.simulation.search import SLO_TARGET
+from baton.simulation.load import Arrival
+from baton.simulation.search import SLO_TARGET, interpolate_capacity, warm_attainment
 from baton.simulation.setup import Setup
-from baton.simulation.world import simulate
 from router.slo import Slo
 
 MAX_REQUESTS = 4000
@@ -23,14 +21,8 @@ _MIN_REQUESTS = 1500
 _SLICE_SEQUENCES = 500
 _MAX_SLICE_SEQUENCES = 1000
 _SLICE_RANKS = 16
-# The batches must fill before a run says anything, so it has several requests for each of its sequences, and only the
-# later ones are judged.
+# The batches must fill before a run says anything, so it has several requests for each of its sequences.
 _REQUESTS_PER_SEQUENCE = 4
-_WARM_UP_SHARE = 0.4
-# Runs are expensive, so a search stops at the first two on either side of the target, and interpolates between them.
-_MIN_RATE_STEP = 1.1
-_MAX_RATE_STEP = 2.5
-_MAX_RUNS = 5
 # A slice's prefill pool is rounded up. Within this ratio of its true share, that makes no difference.
 _MAX_ROUNDING = 1.05
 
@@ -43,7 +35,9 @@ def simulated_capacity(deployment: Deployment, load: list[Arrival], slo: Slo) ->
     setup = Setup(costs=as_pair(prefill, decode), slo=slo, prefill=num_prefill_nodes, decode=num_decode_nodes)
     scale = deployment.decode.num_ranks / num_decode_ranks
     load = _sample(load, num_requests_needed(deployment))
-    capacity = scale * _find_capacity(setup, load, deployment.estimated_rate / scale)
+    # The estimate is of the requests that are served, and the rest may be shed.
+    guess = deployment.estimated_rate / SLO_TARGET / scale
+    capacity = scale * interpolate_capacity(functools.partial(warm_attainment, setup, load), guess)
     if deployment.prefill and num_prefill_ranks * scale > _MAX_ROUNDING * deployment.prefill.num_ranks:
         return min(capacity, deployment.prefill.estimate.rate / SLO_TARGET)
     return capacity
@@ -81,24 +75,3 @@ def _slice_of(pool: Pool, num_ranks: int) -> tuple[SimulatedCosts, int]:
     """Returns the costs and the number of nodes. Data-parallel ranks form one group, which still steps together."""
     costs = pool.layout.costs
     return (costs, num_ranks) if costs.dp_size == 1 else (dataclasses.replace(costs, dp_size=num_ranks), 1)
-
-
-def _find_capacity(setup: Setup, load: list[Arrival], estimate: float) -> float:
-    passing: tuple[float, float] | None = None  # This and `failing` are a rate and its attainment.
-    failing: tuple[float, float] | None = None
-    # The estimate is of the requests that are served, and the rest may be shed.
-    rate = estimate / SLO_TARGET
-    for _ in range(_MAX_RUNS):
-        judged = simulate(setup, at_rate(load, rate))[int(_WARM_UP_SHARE * len(load)) :]
-        attainment = sum(result.met_slo for result in judged) / len(judged)
-        # Shedding falls on the costliest requests first, so the attainment changes more slowly than the rate.
-        step = min(max(math.exp(3 * abs(attainment - SLO_TARGET)), _MIN_RATE_STEP), _MAX_RATE_STEP)
-        if attainment >= SLO_TARGET:
-            passing = (rate, attainment)
-            rate *= step
-        else:
-            failing = (rate, attainment)
-            rate /= step
-        if passing and failing:
-            return float(np.interp(SLO_TARGET, (failing[1], passing[1]), (failing[0], passing[0])))
-    return passing[0] if passing else 0

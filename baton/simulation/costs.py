@@ -21,7 +21,7 @@ from common_engine.protocol.membership import Role
 from common_engine.support.errors import StartupError
 from common_engine.support.math import cdiv
 from common_engine.worker.memory_plan import MemoryPlan
-from router.placement.node_view import Capacity, NodeCosts
+from router.placement.node_costs import Capacity, NodeCosts
 
 POOLS: tuple[Role, ...] = ("prefill", "decode")
 

@@ -8,7 +8,7 @@ from baton.simulation.node import SimulatedNode
 from common_engine.kv_cache.spec import BlockAddress
 from common_engine.protocol.events import BlocksReady, Event, Fetch
 from common_engine.protocol.request import Request
-from router.placement.policy import KV_TRANSFER_CALL_SECONDS
+from router.placement.estimates import KV_TRANSFER_CALL_SECONDS
 
 # Simulated requests are numbered from 1, so no request has this id.
 _PIN_ID = 0

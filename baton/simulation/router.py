@@ -11,9 +11,9 @@ from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.block_keys import extend_keys, root_key, short_keys
 from common_engine.protocol.membership import Role
 from router.config import PlacementMode
+from router.placement.estimates import PlacementRequest
 from router.placement.node_view import NodeView, poll_interval
 from router.placement.placer import LoadReservation, Placer
-from router.placement.policy import PlacementRequest
 from router.placement.roles import RoleBalancer, next_to_clear
 
 _NO_MAX_TOKENS = 1 << 30

@@ -4,6 +4,8 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 
+import numpy as np
+
 from baton.simulation.load import Arrival, at_rate
 from baton.simulation.setup import Setup
 from baton.simulation.world import simulate
@@ -12,6 +14,12 @@ from baton.simulation.world import simulate
 SLO_TARGET = 0.9
 MAX_NODES = 1024
 _RATE_BOUNDS = (1e-3, 1e6)
+# The first requests of a run meet empty batches and caches.
+_WARM_UP_SHARE = 0.4
+# These limit the search of `interpolate_capacity`.
+_MIN_RATE_STEP = 1.1
+_MAX_RATE_STEP = 2.5
+_MAX_RUNS = 5
 _PREFILL_SHARES = (0, 1 / 2, 1 / 4, 3 / 4, 1 / 8, 3 / 8, 5 / 8, 7 / 8)
 
 
@@ -25,6 +33,12 @@ def attainment(setup: Setup, load: list[Arrival]) -> float:
     """Returns the share of the requests that meet the SLO."""
     good = [result for result in simulate(setup, load) if result.met_slo]
     return len(good) / len(load)
+
+
+def warm_attainment(setup: Setup, load: list[Arrival], rate: float) -> float:
+    """Returns the share of the requests that meet the SLO at this rate, once the cluster has warmed up."""
+    judged = simulate(setup, at_rate(load, rate))[int(_WARM_UP_SHARE * len(load)) :]
+    return sum(result.met_slo for result in judged) / len(judged)
 
 
 def find_capacity(setup: Setup, load: list[Arrival], guess: float, precision: float = 0.02) -> float:
@@ -64,6 +78,26 @@ def highest_rate(
             rate = min(rate * step, max_rate) if passing else max(rate / step, min_rate)
             gain *= 2
     return passing if failing < math.inf else math.inf
+
+
+def interpolate_capacity(attainment_at: Callable[[float], float], guess: float) -> float:
+    """Stops at the first two runs on either side of the target. This takes half as many runs as `highest_rate`."""
+    passing: tuple[float, float] | None = None  # This and `failing` are a rate and its attainment.
+    failing: tuple[float, float] | None = None
+    rate = guess
+    for _ in range(_MAX_RUNS):
+        share = attainment_at(rate)
+        # Shedding falls on the costliest requests first, so the attainment changes more slowly than the rate.
+        step = min(max(math.exp(3 * abs(share - SLO_TARGET)), _MIN_RATE_STEP), _MAX_RATE_STEP)
+        if share >= SLO_TARGET:
+            passing = (rate, share)
+            rate *= step
+        else:
+            failing = (rate, share)
+            rate /= step
+        if passing and failing:
+            return float(np.interp(SLO_TARGET, (failing[1], passing[1]), (failing[0], passing[0])))
+    return passing[0] if passing else 0
 
 
 def find_pools(setup: Setup, load: list[Arrival]) -> Setup | None:

@@ -11,7 +11,7 @@ from router.autoscaler.deployments import Deployment, Deployments
 from router.autoscaler.load import LoadHistory
 from router.autoscaler.routers import Reading, Routers
 from router.autoscaler.sizing import Recommendation, size_pools, size_total
-from router.placement.node_view import NodeCosts
+from router.placement.node_costs import NodeCosts
 from router.slo import Slo
 
 log = logging.getLogger("baton.planner")

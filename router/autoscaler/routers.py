@@ -12,7 +12,7 @@ from common_engine.support.errors import StartupError, first_line
 from router.autoscaler.config import ROLES, PlannerSettings
 from router.autoscaler.load import OfferedLoad
 from router.config import PROCESS_LABEL
-from router.placement.node_view import NodeCosts
+from router.placement.node_costs import NodeCosts
 
 _TIMEOUT_SECONDS = 5
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from common_engine.protocol.membership import Role
 from common_engine.scheduler.token_budget import TPOT_SHARE
 from router.autoscaler.load import OfferedLoad
-from router.placement.node_view import NodeCosts, batch_seconds, largest_batch
+from router.placement.node_costs import NodeCosts, batch_seconds, largest_batch
 from router.slo import Slo
 
 # The rest of a node's time is headroom for bursts.

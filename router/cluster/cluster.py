@@ -23,9 +23,10 @@ from router.cluster.adapter_binding import AdapterBinding, read_own_adapters
 from router.cluster.model_binding import Exclusion, ModelBinding
 from router.cluster.remote_node import RemoteNode
 from router.config import RouterSettings
-from router.placement.node_view import POLL_SECONDS, placement_step_times, poll_interval, unmeasured_prefill_step_time
+from router.placement.node_view import POLL_SECONDS, poll_interval
 from router.placement.prefix_index import StoreIndex
 from router.placement.roles import RoleBalancer
+from router.placement.step_times import placement_step_times, unmeasured_prefill_step_time
 from router.slo import Slo
 
 log = logging.getLogger("baton.router")

@@ -21,7 +21,8 @@ from common_engine.support.digests import digest_of
 from router.clock import RunningClock
 from router.cluster.decode_link import DecodeLink
 from router.cluster.model_binding import Exclusion
-from router.placement.node_view import Capacity, NodeView
+from router.placement.node_costs import Capacity
+from router.placement.node_view import NodeView
 from router.placement.prefix_index import StoreIndex
 
 log = logging.getLogger("baton.router")

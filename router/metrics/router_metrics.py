@@ -18,7 +18,7 @@ from router.config import RouterSettings
 from router.http.errors import CLIENT_LEFT
 from router.http.memory import MemoryBudget
 from router.metrics.node_metrics import NodeMetrics
-from router.placement.policy import Placement, PlacementRequest
+from router.placement.estimates import Placement, PlacementRequest
 from router.streams.stats import Timeline, Usage
 
 _LONG_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from common_engine.support.errors import RequestError
+from router.placement.estimates import Placement, PlacementRequest
 from router.placement.node_view import NodeView, TenantLoad
-from router.placement.policy import Placement, PlacementRequest
 
 MAX_SEQUENCES_PER_NODE = 4096
 QUEUE_FULL = "The queues are full. Try again shortly."

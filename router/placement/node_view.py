@@ -3,20 +3,17 @@
 All times are in seconds. A sequence's context is the number of tokens that it attends to.
 """
 
-import bisect
-import collections
-import contextlib
 import math
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.membership import Role
-from common_engine.scheduler.backlog import Backlog, QueuedPrefill
-from common_engine.scheduler.step_time import Drafting, StepTime, StepWork
+from common_engine.scheduler.step_time import StepTime, StepWork
 from common_engine.scheduler.token_budget import MAX_STEP_RATIO, SMALLEST_CHUNK, TPOT_SHARE
+from router.placement.node_costs import Capacity, batch_seconds, largest_batch
+from router.placement.node_load import NodeLoadTracker
 from router.placement.prefix_index import PrefixIndex
 
 POLL_SECONDS = 0.5
@@ -31,84 +28,10 @@ _PREDICTION_ERROR = 0.2
 _ADAPTER_EXPECTATION_TTL_SECONDS = 2.0
 # An adapter that failed to load is not sent to the node for this long, as each attempt evicts one that works.
 _ADAPTER_BACKOFF_SECONDS = 60.0
-# Nodes count as equally fast if the logarithms of their step times differ by less than this, which is about 20%.
-_STEP_TIME_NOISE = 0.2
-# A /cluster that was saved from release 0.1.0 lacks these fields.
-_OPTIONAL_COSTS = (
-    *("window_size", "window_share", "window_pair_share", "all_experts", "expert_share", "state_blocks"),
-    *Drafting._fields,
-)
-_RESERVATION_ID = operator.attrgetter("reservation_id")
 _NUM_SEQUENCES = operator.attrgetter("load.num_sequences")
 _STRICTEST_TPOT: Callable[["NodeView"], float] = operator.attrgetter("load.strictest_tpot")
 _QUEUED_SECONDS: Callable[["NodeView"], float] = operator.attrgetter("load.queued_seconds")
 _NUM_CONTEXT_TOKENS = operator.attrgetter("load.num_context_tokens")
-
-
-@dataclass(frozen=True)
-class Capacity:
-    """A node's scheduler limits, and its time to fetch one block. /cluster shows these fields by name."""
-
-    block_size: int = 16
-    blocks: int = 0
-    max_num_seqs: int = 1
-    max_num_batched_tokens: int = 1
-    peer_block_seconds: float = 0
-    store_block_seconds: float = 0
-    state_blocks: int = 0  # what each sequence's recurrent state takes of `blocks`, beside its tokens
-
-    @property
-    def num_tokens(self) -> int:
-        return self.blocks * self.block_size
-
-    def num_sequences_that_fit(self, mean_context: float) -> float:
-        return self.num_tokens / (mean_context + self.state_blocks * self.block_size)
-
-
-@dataclass(frozen=True)
-class NodeCosts:
-    """What the autoscaler and the simulator need to model a node."""
-
-    step_time: StepTime
-    capacity: Capacity
-    max_model_len: int
-    pp_size: int = 1
-    dp_size: int = 1  # The other fields are those of one rank.
-
-    @property
-    def num_steps_at_once(self) -> int:
-        return self.pp_size * self.dp_size
-
-    @property
-    def context(self) -> int:
-        """The most tokens that a prompt and its output may have together."""
-        return min(self.max_model_len, self.capacity.num_tokens)
-
-    @classmethod
-    def of(cls, node: Mapping[str, Any]) -> "NodeCosts":
-        """Reads a node's entry in /cluster, and ignores the fields that a newer release may have added."""
-        step_time = _known_fields(node["step_time"], StepTime)
-        capacity = _known_fields(node["capacity"], Capacity)
-        sizes = (node.get(name) or 1 for name in ("pipeline_parallel_size", "data_parallel_size"))
-        return cls(StepTime(**step_time), Capacity(**capacity), node["max_model_len"], *sizes)
-
-
-def _known_fields(values: Mapping[str, Any], of_class: type) -> dict[str, Any]:
-    values = dict.fromkeys(_OPTIONAL_COSTS, 0) | dict(values)
-    return {field.name: values[field.name] for field in fields(of_class)}
-
-
-def largest_batch(node: "NodeCosts | NodeView", mean_context: float, max_seconds: float) -> int:
-    """Returns the most sequences that fit on a rank and each get a token within that time, and at least 1."""
-    capacity = node.capacity
-    fitting_sizes = range(1, min(capacity.max_num_seqs, int(capacity.num_sequences_that_fit(mean_context))) + 1)
-    num_in_time = bisect.bisect(fitting_sizes, max_seconds, key=lambda size: batch_seconds(node, size, mean_context))
-    return max(num_in_time, 1)
-
-
-def batch_seconds(node: "NodeCosts | NodeView", num_sequences: int, mean_context: float) -> float:
-    """Predicts the time between two tokens with no prefill. A pipeline's steps share its sequences."""
-    return node.step_time.token_seconds(math.ceil(num_sequences / node.pp_size), mean_context)
 
 
 class TenantLoad(NamedTuple):
@@ -123,115 +46,6 @@ class QueueingEstimate(NamedTuple):
     seconds: float  # The new prompt's prefill ends this long from now.
     num_overtaken: int  # It goes ahead of this many queued prompts.
     makes_others_late: bool  # One of those would then miss its TTFT SLO.
-
-
-class NodeLoadTracker:
-    """A node's load: its last report, corrected for the requests that this router has placed or ended since."""
-
-    def __init__(self) -> None:
-        self.num_sequences = 0
-        self.num_context_tokens = 0
-        self.queued_seconds = 0.0  # The queued prompts need this much compute.
-        self.strictest_tpot = math.inf  # This is the strictest TPOT SLO among the node's sequences.
-        self.report = Backlog()  # This is the last one, which is the same for every router.
-        self.shed_prefill_seconds = 0.0  # It adds up the prompts that this router has shed for want of time here.
-        self.num_own_sequences = 0  # This router placed these.
-        self.num_own_unstarted = 0  # These of its own sequences have no output token yet.
-        self.last_start_at = 0.0  # The last of those is predicted to get its first token at this time.
-        self._num_own_context_tokens = 0
-        self._own_tpots: collections.Counter[float] = collections.Counter()
-        self._others_tpot = math.inf
-        self._queue: list[QueuedPrefill] = []
-        self._unreported: set[int] = set()  # These reservations are still on their way to the node.
-        self._queue_updated_at = 0.0
-
-    @property
-    def num_queued_prompts(self) -> int:
-        return len(self._queue)
-
-    @property
-    def num_decoding(self) -> int:
-        return max(self.num_sequences - max(self.num_own_unstarted, len(self._queue)), 0)
-
-    @property
-    def is_shared(self) -> bool:
-        """Whether another router has sequences on the node."""
-        return self.num_sequences > self.num_own_sequences
-
-    def observe(self, backlog: Backlog, now: float, step_age: float = 0) -> None:
-        """Takes in the node's report. `step_age` is how long its current step has been running."""
-        self.report = backlog
-        self.num_sequences = self.num_own_sequences
-        self.num_context_tokens = self._num_own_context_tokens
-        self._others_tpot = math.inf
-        if backlog.sequences > self.num_own_sequences:
-            self.num_sequences = backlog.sequences
-            self.num_context_tokens = max(backlog.context, self._num_own_context_tokens)
-            self._others_tpot = backlog.tpot
-        self._update_strictest_tpot()
-        reported = [entry.shifted(now) for entry in backlog.queue]
-        self._unreported -= {entry.reservation_id for entry in reported}
-        if backlog.is_abridged:
-            # The last entry stands for all the prompts from its position on, so those count as reported.
-            cutoff = (reported[-1].priority, reported[-1].sort_time)
-            self._unreported -= {e.reservation_id for e in self._queue if (e.priority, e.sort_time) >= cutoff}
-        in_transit = [entry for entry in self._queue if entry.reservation_id in self._unreported]
-        self._queue = sorted(in_transit + reported)
-        self.queued_seconds = sum(entry.seconds for entry in self._queue)
-        self._queue_updated_at = now - step_age
-
-    def add_sequences(self, num_sequences: int, num_context_tokens: int, tpot: float) -> None:
-        """Counts sequences of this router that have this TPOT SLO. Negative numbers remove them."""
-        self.num_sequences += num_sequences
-        self.num_own_sequences += num_sequences
-        self.add_context(num_context_tokens)
-        self._own_tpots[tpot] += num_sequences
-        if not self._own_tpots[tpot]:
-            del self._own_tpots[tpot]
-        self._update_strictest_tpot()
-
-    def add_unstarted(self, num_sequences: int, first_token_at: float = 0) -> None:
-        """Counts sequences that wait for their first token. A negative number removes them."""
-        self.num_own_unstarted += num_sequences
-        self.last_start_at = max(self.last_start_at, first_token_at) if self.num_own_unstarted else 0
-
-    def add_context(self, num_tokens: int) -> None:
-        self.num_context_tokens += num_tokens
-        self._num_own_context_tokens += num_tokens
-
-    def enqueue(self, entry: QueuedPrefill) -> None:
-        bisect.insort(self._queue, entry)
-        self.queued_seconds += entry.seconds
-        self._unreported.add(entry.reservation_id)
-
-    def dequeue(self, reservation_id: int) -> None:
-        self._unreported.discard(reservation_id)
-        with contextlib.suppress(ValueError):
-            # This search runs in C, which matters when thousands of clients leave a long queue at once.
-            index = operator.indexOf(map(_RESERVATION_ID, self._queue), reservation_id)
-            entry = self._queue.pop(index)
-            self.queued_seconds = self.queued_seconds - entry.seconds if self._queue else 0
-
-    def advance_queue(self, now: float, speed: float, chunk_seconds: float) -> list[QueuedPrefill]:
-        """Removes what the node should have prefilled by now, at this share of its full speed, and returns the rest."""
-        seconds_done = (now - self._queue_updated_at) * speed
-        self._queue_updated_at = now
-        queue = self._queue
-        while queue and seconds_done > 0:
-            head = queue[0]
-            if head.seconds > seconds_done:
-                if head.seconds <= chunk_seconds:
-                    head = head.as_running()
-                queue[0] = head._replace(seconds=head.seconds - seconds_done)
-                self.queued_seconds -= seconds_done
-                break
-            seconds_done -= head.seconds
-            self.queued_seconds -= head.seconds
-            del queue[0]
-        return queue
-
-    def _update_strictest_tpot(self) -> None:
-        self.strictest_tpot = min(self._others_tpot, min(self._own_tpots, default=math.inf))
 
 
 class LoRAIndex:
@@ -516,51 +330,3 @@ def poll_interval(nodes: Collection[NodeView]) -> float:
     if not any(node.load.is_shared for node in nodes):
         return POLL_SECONDS
     return min(max(len(nodes) / _MAX_POLLS_PER_SECOND, _MIN_POLL_SECONDS), POLL_SECONDS)
-
-
-def placement_step_times(pool: Sequence[NodeView], reported: list[StepTime]) -> list[StepTime]:
-    """Returns the step-time model that placement should use for each node of a pool, given those that they report.
-
-    A new node is assumed to be as fast as a measured one. Otherwise a poor calibration would keep work away from it,
-    and it would never be measured.
-    """
-    pairs = list(zip(pool, reported, strict=True))
-    measured = [model for node, model in pairs if node.is_measured]
-    if measured:
-        reported = [model if node.is_measured else measured[0] for node, model in pairs]
-    return merge_similar(reported)
-
-
-def unmeasured_prefill_step_time(calibrated: StepTime, similar_decode_nodes: Sequence[NodeView]) -> StepTime:
-    """Returns the step-time model for a prefill node in a pool that has no measured node.
-
-    It is assumed to be at least as fast as the first decode node that is configured like it. Otherwise a disturbed
-    calibration would keep every prompt away from it, and it would never be measured.
-    """
-    if not similar_decode_nodes:
-        return calibrated
-    return min(calibrated, similar_decode_nodes[0].step_time, key=_typical_prefill_seconds)
-
-
-def _typical_prefill_seconds(model: StepTime) -> float:
-    return model.prefill_seconds(0, 1024, 512)
-
-
-def merge_similar(models: list[StepTime]) -> list[StepTime]:
-    """Replaces each model by the first that is similar to it.
-
-    Identical nodes never measure quite the same, but should still get equal shares of the load.
-    """
-    distinct: list[tuple[StepTime, float, float]] = []
-    merged = []
-    for model in models:
-        log_decode = math.log(max(model.token_seconds(8, 512), 1e-9))
-        log_prefill = math.log(max(_typical_prefill_seconds(model), 1e-9))
-        for other, other_decode, other_prefill in distinct:
-            if max(abs(other_decode - log_decode), abs(other_prefill - log_prefill)) < _STEP_TIME_NOISE:
-                merged.append(other)
-                break
-        else:
-            distinct.append((model, log_decode, log_prefill))
-            merged.append(model)
-    return merged

@@ -12,7 +12,8 @@ from common_engine.protocol.request import SchedulingHints
 from common_engine.scheduler.backlog import QueuedPrefill
 from router.placement.admission import MAX_SLO_RATIO, Admission, Overloaded
 from router.placement.encoding import reserve_encoding
-from router.placement.policy import NodeT, Placement, PlacementPolicy, PlacementRequest
+from router.placement.estimates import NodeT, Placement, PlacementRequest
+from router.placement.policy import PlacementPolicy
 from router.placement.prefix_index import StoreIndex
 from router.placement.rate_estimator import RateEstimator
 

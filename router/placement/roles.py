@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from router.config import PlacementMode
-from router.placement.node_view import NodeView, batch_seconds, largest_batch
+from router.placement.node_costs import batch_seconds, largest_batch
+from router.placement.node_view import NodeView
 from router.placement.rate_estimator import RateEstimator
 
 # The demands are moving averages over about this long, which evens out bursts.

@@ -23,8 +23,8 @@ from router.http.errors import as_request_error
 from router.metrics.router_metrics import Metrics
 from router.placement.admission import MAX_SEQUENCES_PER_NODE, Overloaded
 from router.placement.encoding import MediaPlacement, choose_sources
+from router.placement.estimates import PlacementRequest
 from router.placement.placer import LoadReservation, Placer
-from router.placement.policy import PlacementRequest
 from router.placement.roles import next_to_clear
 from router.slo import Slo
 from router.streams.generation import Stream

@@ -23,7 +23,7 @@ from common_engine.support.errors import RequestError
 from router.cluster.remote_node import RemoteNode
 from router.config import PlacementMode
 from router.http.memory import PackedList, Reservation, token_object_bytes
-from router.placement.policy import Placement
+from router.placement.estimates import Placement
 from router.slo import Slo
 from router.streams.stats import Timeline, Usage
 

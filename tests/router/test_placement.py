@@ -10,10 +10,12 @@ from common_engine.scheduler.backlog import Backlog
 from common_engine.scheduler.step_time import StepTime
 from router.placement.admission import Overloaded, TtftMargin
 from router.placement.encoding import MediaPlacement, choose_sources
-from router.placement.node_view import Capacity, NodeView, merge_similar, placement_step_times
+from router.placement.estimates import PlacementRequest
+from router.placement.node_costs import Capacity
+from router.placement.node_view import NodeView
 from router.placement.placer import Placer
-from router.placement.policy import PlacementRequest
 from router.placement.prefix_index import StoreIndex
+from router.placement.step_times import merge_similar, placement_step_times
 
 MODEL = StepTime(base=0.01, per_token=0.001, per_context=1e-6)
 SLOW_MODEL = StepTime(base=1, per_token=1)
