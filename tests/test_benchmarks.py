@@ -20,11 +20,13 @@ from baton.simulation.config import CostSettings
 from benchmarks import (
     adapters,
     attention,
+    capacity,
     chat_templates,
     full_size,
     gpu_costs,
     precision,
     relay,
+    roles,
     scheduling,
     speculation,
     static_batches,
@@ -70,6 +72,24 @@ def test_the_fit_of_the_gpu_costs_recovers_the_constants_behind_simulated_runs(p
         runs.append(run._replace(**gpu_costs.replay(run, truth)._asdict()))
     fitted = gpu_costs.fit(runs)
     assert (fitted.memory_share, fitted.matmul_share) == pytest.approx((0.6, 0.4), rel=0.2)
+
+
+def test_the_placement_policies_are_compared_at_one_layout(pytestconfig, tmp_path):
+    rows = [f"{index / 10},{2000 + 7 * index},{20 + index % 50}" for index in range(300)]
+    (tmp_path / "trace.csv").write_text("\n".join(["timestamp,input_length,output_length", *rows]))
+    pools = (capacity.Pool(1), capacity.Pool(1), capacity.Pool(2))
+    case = capacity.Case("llama-8b", capacity.Trace("test", "trace.csv", 300, (3000,)), 30, *pools, (25, 25))
+    cells = capacity.measure(case, pytestconfig.rootpath / "benchmarks", tmp_path)
+    row = dict(zip(capacity.COLUMNS, cells, strict=True))
+    # Only `auto` also prefills on the decode node, which has little else to do.
+    assert float(row["`auto` over round-robin"].removesuffix(" x")) > 1.2
+
+
+def test_auto_roles_are_compared_with_each_fixed_ratio(pytestconfig, capsys):
+    load = roles.swinging_load(rate=2, phase_seconds=5)
+    assert [arrival.prompt_tokens > 1000 for arrival in load] == ([True] * 10 + [False] * 10) * 2
+    roles.compare(pytestconfig.rootpath / "benchmarks/llama-8b", capacity.Pool(2), 0.05, load)
+    assert capsys.readouterr().out.count("100.0% met the SLO") == 3
 
 
 def test_attention_is_compared_with_torchs(capsys):

@@ -20,7 +20,9 @@ class NodeLoadTracker:
         self.queued_seconds = 0.0  # The queued prompts need this much compute.
         self.strictest_tpot = math.inf  # This is the strictest TPOT SLO among the node's sequences.
         self.report = Backlog()  # This is the last one, which is the same for every router.
-        self.shed_prefill_seconds = 0.0  # It adds up the prompts that this router has shed for want of time here.
+        # These two add up the work that this router has shed for want of time here.
+        self.shed_prefill_seconds = 0.0
+        self.shed_output_tokens = 0.0
         self.num_own_sequences = 0  # This router placed these.
         self.num_own_unstarted = 0  # These of its own sequences have no output token yet.
         self.last_start_at = 0.0  # The last of those is predicted to get its first token at this time.

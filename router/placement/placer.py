@@ -77,7 +77,9 @@ class Placer:
             self.admission.check(request, placement, num_decode_nodes, now)
         except Overloaded as refusal:
             prefill = placement.prefill_estimate
-            if refusal.code != "tpot_slo" and prefill.compute_seconds < request.ttft_budget:
+            if refusal.code == "tpot_slo":
+                placement.decode.load.shed_output_tokens += request.num_choices * request.expected_output_tokens
+            elif prefill.compute_seconds < request.ttft_budget:
                 prefill.node.load.shed_prefill_seconds += prefill.compute_seconds
             raise
 

@@ -12,6 +12,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from common_engine.scheduler.token_budget import TPOT_SHARE
 from router.config import PlacementMode
 from router.placement.node_costs import batch_seconds, largest_batch
 from router.placement.node_view import NodeView
@@ -32,20 +33,23 @@ _MIN_UTILIZATION = 0.02
 
 class _Totals(NamedTuple):
     prefill_seconds: float
-    num_output_tokens: int
+    num_output_tokens: float
 
     @classmethod
     def of(cls, node: NodeView) -> "_Totals":
-        """Prompts that were shed count too, or a prefill pool that is too small would hide the need for a larger."""
-        report = node.load.report
-        return cls(report.total_prefill_seconds + node.load.shed_prefill_seconds, report.total_output_tokens)
+        """Work that was shed counts too, or a pool that is too small would hide the need for a larger."""
+        load = node.load
+        return cls(
+            load.report.total_prefill_seconds + load.shed_prefill_seconds,
+            load.report.total_output_tokens + load.shed_output_tokens,
+        )
 
 
 class RoleBalancer:
     """Gives each pool the share of the nodes that it has of the demand."""
 
     def __init__(self, tpot: float, mode: PlacementMode) -> None:
-        self._tpot = tpot
+        self._tpot = TPOT_SHARE * tpot
         self._mode = mode
         self._prefill_rate = RateEstimator(_AVERAGE_SECONDS)
         self._decode_rate = RateEstimator(_AVERAGE_SECONDS)
@@ -83,22 +87,26 @@ class RoleBalancer:
         prefill_seconds = 0.0
         decode_seconds = 0.0
         queued_seconds = 0.0
+        occupancy = 0.0
         totals = {node: _Totals.of(node) for node in nodes}
         for node, total in totals.items():
             last = self._totals.get(node, total)
             prefill_seconds += (total.prefill_seconds - last.prefill_seconds) / node.pp_size
-            decode_seconds += (total.num_output_tokens - last.num_output_tokens) * self._seconds_per_token(node)
+            batch_size, step_seconds = self._full_batch(node)
+            decode_seconds += (total.num_output_tokens - last.num_output_tokens) * step_seconds / batch_size
+            occupancy += node.load.report.sequences / batch_size
             queued_seconds += node.load.report.queued_seconds / node.pp_size
         self._totals = totals
         prefill_demand = self._prefill_rate.count(prefill_seconds, now) + queued_seconds / _CATCH_UP_SECONDS
-        return prefill_demand, self._decode_rate.count(decode_seconds, now)
+        # The sequences show a rise in the demand before their tokens do.
+        return prefill_demand, max(self._decode_rate.count(decode_seconds, now), occupancy)
 
-    def _seconds_per_token(self, node: NodeView) -> float:
-        """Returns an output token's share of a step, in the largest batch that fits and meets the TPOT SLO."""
+    def _full_batch(self, node: NodeView) -> tuple[int, float]:
+        """Returns the size and the step time of the largest batch that fits and meets the TPOT SLO."""
         report = node.load.report
         mean_context = max(report.context, 1) / max(report.sequences, 1)
         batch_size = largest_batch(node, mean_context, self._tpot)
-        return batch_seconds(node, batch_size, mean_context) / batch_size
+        return batch_size, batch_seconds(node, batch_size, mean_context)
 
 
 def next_to_clear(prefill_nodes: Sequence[NodeView]) -> list[NodeView]:

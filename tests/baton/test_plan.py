@@ -32,7 +32,7 @@ def settings_for(tmp_path):
 
 
 def deployments(settings, goal, slo=SLO):
-    layouts = find_layouts(read_model(settings), settings)
+    layouts = find_layouts(read_model(settings), settings, block_size=None)
     screen = Screen(Workload(LOAD, layouts[0].costs.step_time.window), slo)
     return [deployment for _, deployment in ranked(families(layouts, screen, settings), goal)]
 
@@ -40,7 +40,7 @@ def deployments(settings, goal, slo=SLO):
 def test_layouts_are_those_that_fit_and_a_pipeline_is_only_for_making_room(settings_for):
     def names(config, **settings):
         settings = settings_for(config, **settings)
-        return {str(layout) for layout in find_layouts(read_model(settings), settings)}
+        return {str(layout) for layout in find_layouts(read_model(settings), settings, block_size=None)}
 
     assert names(LLAMA, num_gpus=4) == {"1 GPU", "TP2", "TP4"}
     large = names(DEEPSEEK)

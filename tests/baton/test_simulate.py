@@ -8,7 +8,7 @@ from baton.simulation import command
 from baton.simulation.config import SimulateSettings
 from baton.simulation.costs import costs_by_role
 from baton.simulation.load import Arrival, at_rate, synthetic_load
-from baton.simulation.search import find_capacity, find_pools, highest_rate, serves
+from baton.simulation.search import attainment, find_capacity, find_pools, highest_rate, serves
 from baton.simulation.setup import Setup
 from baton.simulation.sources import read_load
 from baton.simulation.step_cost import FITTED_EFFICIENCY as FITTED
@@ -167,6 +167,29 @@ def test_the_pools_that_are_found_serve_the_load_and_fewer_do_not(setup):
     assert not any(
         serves(dataclasses.replace(setup, prefill=n, decode=num_nodes - 1 - n), load) for n in range(num_nodes - 1)
     )
+
+
+def test_auto_roles_keep_up_with_a_load_that_swings_where_their_first_ratio_does_not(setup):
+    long_prompts = at_rate(synthetic_load(400, 6000, 60, seed=0), 16)
+    long_answers = at_rate(synthetic_load(400, 200, 900, seed=1), 16)
+    load = long_prompts + [each._replace(seconds=each.seconds + 25) for each in long_answers]
+    costs = {role: each.with_limits(32, None) for role, each in setup.costs.items()}
+    setup = dataclasses.replace(setup, costs=costs, slo=Slo(1, 0, 0.009), prefill=2, decode=2)
+    assert attainment(setup, load) < 0.8
+    assert attainment(dataclasses.replace(setup, role="auto"), load) > 0.9
+
+
+def test_below_capacity_several_routers_keep_the_slo_as_one_does(setup):
+    setup = dataclasses.replace(setup, prefill=2, decode=2)
+    load = at_rate(synthetic_load(500, 2000, 100, seed=0), 35)
+    assert attainment(dataclasses.replace(setup, num_routers=4), load) > attainment(setup, load) - 0.01 > 0.95
+
+
+def test_synthetic_lengths_vary_within_their_range(model):
+    settings = SimulateSettings(model=model, gpu="H100", random_range_ratio=0.25)
+    load = read_load(settings, num_requests=2000, num_prompt_tokens=100, num_output_tokens=20)
+    assert {each.prompt_tokens for each in load} == set(range(75, 126))
+    assert {each.output_tokens for each in load} == set(range(15, 26))
 
 
 def test_the_command_prints_its_result_and_saves_a_plot(model, tmp_path):

@@ -32,6 +32,7 @@ def test_every_kind_of_request_keeps_its_tokens_through_remote_prefill_and_a_fai
     spare = api.nodes()["spare"]
     metrics = api.http.get("/metrics").text
     assert 0 < spare["draft_tokens_accepted"] < spare["draft_tokens"]
+    assert 0 < spare["step_time"]["accepted_per_decode"] < spare["step_time"]["drafts_per_decode"]
     assert spare["kv_bytes_received"] > 0
     assert float(re.search(r'baton_node_draft_tokens_accepted_total{.*"spare".*} (\S+)', metrics)[1]) > 0
     assert "drafts by" not in cluster.processes["prefill"].log

@@ -15,7 +15,7 @@ from router.autoscaler.config import PlannerSettings
 from router.autoscaler.deployments import Deployment
 from router.autoscaler.load import LoadHistory, OfferedLoad
 from router.autoscaler.routers import Reading
-from router.autoscaler.sizing import size_pools
+from router.autoscaler.sizing import size_pools, size_total
 from router.slo import Slo
 
 WIDE = {"prefill": range(1, 100), "decode": range(1, 100)}
@@ -60,6 +60,17 @@ def test_bounds_hold_and_decode_takes_the_prompts_that_prefill_cannot(costs):
     assert sizes(offered(1), costs, prefill=range(9)) == (0, 1)
     assert sizes(offered(20), costs, prefill=range(9))[0] == 3
     assert sizes(offered(1), costs, Slo(1e-6, 0, 1e-6))[0] < 9
+
+
+def test_with_auto_roles_only_the_total_is_sized(costs):
+    def totals(load, **bounds):
+        return tuple(pool.num_nodes for pool in size_total(load, costs, SLO, WIDE | bounds).values())
+
+    for load in (offered(200), offered(30, prompt=500, output=2000)):
+        total = sum(sizes(load, costs, prefill=range(100)))
+        assert totals(load) == (1, total - 1)
+        assert totals(load, decode=range(1, 3)) == (total - 2, 2)
+    assert totals(OfferedLoad()) == (1, 1)
 
 
 def test_routers_that_come_restart_or_miss_a_reading_do_not_distort_the_load():
@@ -146,7 +157,7 @@ def test_a_dry_run_changes_nothing_and_reports_each_change_once(costs):
     assert deployments.replicas == {"baton-prefill": 1, "baton-decode": 9}
     assert [message for _, message in deployments.events] == [
         "Would scale baton-decode from 9 to 4: its bounds are 1 to 4.",
-        "Would scale baton-prefill from 1 to 3: 20 prompts a second, of 100 ms each, need 3.",
+        "Would scale baton-prefill from 1 to 3: 20 prompts a second, of 103 ms each, need 3.",
     ]
 
 

@@ -1,6 +1,5 @@
 import collections
 import dataclasses
-import itertools
 import math
 
 import pytest
@@ -10,65 +9,12 @@ from common_engine.scheduler.backlog import Backlog
 from common_engine.scheduler.step_time import StepTime
 from router.placement.admission import Overloaded, TtftMargin
 from router.placement.encoding import MediaPlacement, choose_sources
-from router.placement.estimates import PlacementRequest
-from router.placement.node_costs import Capacity
-from router.placement.node_view import NodeView
-from router.placement.placer import Placer
+from router.placement.node_view import poll_interval
 from router.placement.prefix_index import StoreIndex
 from router.placement.step_times import merge_similar, placement_step_times
+from tests.support.placement import MODEL, Router, make_request, node
 
-MODEL = StepTime(base=0.01, per_token=0.001, per_context=1e-6)
 SLOW_MODEL = StepTime(base=1, per_token=1)
-_unique_keys = itertools.count(10**6, 10**6)
-
-
-def node(model=MODEL, cached=(), block_seconds=1e-4, **capacity):
-    view = NodeView()
-    sizes = {"blocks": 10**5, "max_num_seqs": 128, "max_num_batched_tokens": 512} | capacity
-    view.step_time = model
-    view.capacity = Capacity(peer_block_seconds=block_seconds, store_block_seconds=1e-3, **sizes)
-    view.cache.apply(pb.CacheUpdate(keys=cached, tiers=b"\1" * len(cached)), 0)
-    return view
-
-
-def make_request(num_tokens, prefix=(), **fields):
-    """Returns a request whose block keys begin with `prefix`, and are unique after it."""
-    keys = [*prefix, *itertools.islice(itertools.count(next(_unique_keys)), num_tokens // 16 - len(prefix))]
-    fields.setdefault("expected_output_tokens", 100)
-    return PlacementRequest(num_tokens=num_tokens, keys=lambda _: keys, **fields)
-
-
-class Router:
-    def __init__(self, decode_nodes, prefill_nodes=(), store=None, seed=0):
-        self.decode_nodes = list(decode_nodes)
-        self.prefill_nodes = list(prefill_nodes)
-        self.placer = Placer(store, seed)
-
-    def choose(self, request, now=0):
-        """Runs the policy alone, so nothing is shed or reserved."""
-        return self.placer.policy.choose(request, self.decode_nodes, self.prefill_nodes, [], now)
-
-    def place(self, request, tenant="", now=0):
-        return self.placer.place(
-            dataclasses.replace(request, tenant=tenant), self.decode_nodes, self.prefill_nodes, [], now
-        )
-
-    def start_decoding(self, count, **fields):
-        for _ in range(count):
-            self.place(make_request(16, mode="local", **fields)).add_tokens(1)
-
-    def shares(self, requests):
-        placed = collections.Counter(self.place(request).placement.decode for request in requests)
-        return [placed[view] for view in self.decode_nodes]
-
-    def fill(self, tenant="", **fields):
-        """Places requests until one is shed. Returns how many were admitted, and the error."""
-        for placed in range(5000):
-            try:
-                self.place(make_request(16, **fields), tenant).add_tokens(1)
-            except Overloaded as refusal:
-                return placed, refusal
-        raise AssertionError("nothing was refused")
 
 
 def encoding_node(seconds_per_token):
@@ -132,7 +78,7 @@ def test_the_cheapest_placement_loses_to_one_that_meets_the_slo():
 
 def test_a_placement_that_would_be_shed_loses_to_a_costlier_one():
     router = Router([node()], [node()])
-    router.start_decoding(30)
+    router.start_decoding(30, now=-60)
     router.place(make_request(1000, ttft=1.2))
     cheapest = router.choose(make_request(2000))
     assert cheapest.kind == "remote"
@@ -193,7 +139,7 @@ def test_routers_that_see_the_same_loads_do_not_herd():
     for seed in range(40):
         router = Router([node() for _ in range(4)], seed=seed)
         for index, view in enumerate(router.decode_nodes):
-            view.load.observe(Backlog(21 if index else 20, 4000), 0)
+            view.load.observe(Backlog(20, 4100 if index else 4000), 0)
         chosen[router.decode_nodes.index(router.choose(make_request(200)).decode)] += 1
     assert len(chosen) > 2
     assert max(chosen.values()) < 30
@@ -325,9 +271,11 @@ def test_the_ttft_margin_spares_other_tenants_and_idle_nodes():
     for _ in range(2):
         router.place(make_request(1600, ttft=2), "late").end_choices(1)
     router.start_decoding(1)
+    # A prompt that waits for no other needs no margin.
+    router.place(make_request(1000, ttft=2), "late", now=20)
     with pytest.raises(Overloaded):
-        router.place(make_request(1600, ttft=2), "late", now=20)
-    assert router.place(make_request(1600, ttft=2), "other", now=40).placement.ttft > 1.5
+        router.place(make_request(1000, ttft=2.6), "late", now=20)
+    assert router.place(make_request(1000, ttft=2.6), "other", now=20).placement.ttft > 2
 
 
 def test_a_queue_too_long_to_list_is_counted_once():
@@ -354,7 +302,7 @@ def test_a_new_node_is_tried_however_slow_its_calibration_was(measured, expected
 
 
 def test_a_prompt_in_its_last_step_cannot_be_overtaken():
-    for num_tokens, wait in ((500, 0.41), (5000, 0.26)):
+    for num_tokens, wait in ((500, 0.41), (5000, 0.33)):
         router = Router([node()])
         router.place(make_request(num_tokens))
         for priority in (0, -1):
@@ -449,3 +397,33 @@ def test_a_pipeline_decodes_in_smaller_steps_and_prefills_several_chunks_at_once
     Router([plain]).start_decoding(10)
     Router([pipeline]).start_decoding(40)
     assert pipeline.decode_step_seconds() == pytest.approx(plain.decode_step_seconds())
+
+
+def test_a_router_polls_more_often_once_another_has_sequences_on_its_nodes():
+    router = Router([node() for _ in range(4)])
+    router.start_decoding(1)
+    assert poll_interval(router.decode_nodes) == 0.5
+    router.decode_nodes[0].load.observe(Backlog(5, 80), 0)
+    assert poll_interval(router.decode_nodes) == 0.1
+    assert poll_interval(router.decode_nodes * 100) == 0.5
+
+
+def test_accepted_drafts_lower_the_predicted_tpot_and_admit_more_requests():
+    reads_weights = StepTime(base=0.04, per_token=0.0005)
+    speculating = dataclasses.replace(
+        reads_weights, drafts_per_decode=2, accepted_per_decode=1.5, drafting_seconds=0.005
+    )
+    never_right = dataclasses.replace(speculating, accepted_per_decode=0.01)
+    tpots = [Router([node(model)]).choose(make_request(16)).tpot for model in (reads_weights, speculating, never_right)]
+    assert tpots == pytest.approx([0.0405, 0.0465 / 2.5, 0.0405])
+    assert [Router([node(model)]).fill(tpot=0.05)[0] for model in (reads_weights, speculating)] == [15, 49]
+
+
+def test_with_a_ttft_slo_a_prompt_goes_to_the_pool_that_is_further_from_its_limit():
+    router = Router([node(StepTime(base=0.02, per_token=1e-4), max_num_seqs=32)], [node(StepTime(per_token=1e-4))])
+    router.start_decoding(8, now=-60)
+    for _ in range(3):
+        router.place(make_request(12_000, mode="remote"))
+    assert router.choose(make_request(12_000)).kind == "remote"
+    placement = router.choose(make_request(12_000, ttft=8))
+    assert (placement.kind, placement.reason) == ("local", "spares_pool")

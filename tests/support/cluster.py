@@ -270,7 +270,7 @@ class Cluster(contextlib.ExitStack):
         self.expected_exceptions = set()  # Lines like those of `final_exceptions`.
         self.callback(self._stop_all)
 
-    def start(self, role, name, env=None, prefix=(), faulty=False, cold=False, **settings):
+    def start(self, role, name, /, env=None, prefix=(), faulty=False, cold=False, **settings):
         """Starts a process without waiting for it.
 
         `prefix` is a command that wraps it, and `faulty` adds the faults of tests/support/faulty.py. A test of the

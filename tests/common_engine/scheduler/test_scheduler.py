@@ -122,6 +122,16 @@ def test_an_aborted_fetch_keeps_its_blocks_until_it_ends():
     assert driver.scheduler.kv_cache.block_pool.num_held == 0
 
 
+@pytest.mark.parametrize(("max_fetch_blocks", "is_fetched"), [(2, False), (3, True)])
+def test_nothing_is_fetched_from_a_source_that_has_no_more_than_the_local_cache(max_fetch_blocks, is_fetched):
+    driver = Driver()
+    driver.add(0, new_request(range(9), max_tokens=1))
+    driver.finish()
+    driver.add(1, new_request(range(20)), max_fetch_blocks=max_fetch_blocks)
+    assert driver.step() == ({} if is_fetched else {1: 12})
+    assert any(isinstance(event, Fetch) for event in driver.events) == is_fetched
+
+
 def test_a_fetch_that_never_arrives_yields_to_an_older_decode():
     driver = Driver(num_blocks=12)
     driver.add(0, new_request([0], max_tokens=24))

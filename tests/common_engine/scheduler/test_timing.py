@@ -108,6 +108,24 @@ def test_chunks_are_sized_to_keep_the_tightest_tpot_but_never_starve(tpot, chunk
     assert step(model) == {0: 1, 1: chunk}
 
 
+def test_the_last_block_of_a_prompt_starts_even_if_the_decodes_leave_no_time():
+    scheduler = new_scheduler(max_num_batched_tokens=100)
+    model = FakeModel(scheduler)
+    scheduler.step_time = StepTime(base=0.0095, per_token=0.001)
+    scheduler.add_request(0, with_hints(new_request([0] * 41, max_tokens=9), tpot=0.001))
+    step(model)
+    scheduler.add_request(1, new_request([0] * 40 + [1] * 12))
+    assert step(model) == {0: 1, 1: 12}
+
+
+def test_chunks_deep_in_a_prompt_are_smaller_so_that_steps_stay_alike():
+    scheduler = new_scheduler(max_num_batched_tokens=32)
+    model = FakeModel(scheduler)
+    scheduler.step_time = StepTime(per_token=0.001, per_pair=1e-5)
+    scheduler.add_request(0, new_request([0] * 200))
+    assert [step(model)[0] for _ in range(6)] == [32, 32, 28, 24, 21, 19]
+
+
 def other_ranks(**state):
     peers = DataParallelPeers(0, inbox=None, outboxes=[None, None])
     peers.others[1] = RankState(**state)
