@@ -13,7 +13,7 @@ NODES = ("a", "b", "c")
 
 
 def long_prompt():
-    return Call({"seed": 1, "max_tokens": 2, "ignore_eos": True}, random_prompt(1500), None)
+    return Call({"seed": 1, "max_tokens": 2, "ignore_eos": True}, random_prompt(1500), "remote")
 
 
 def long_answer():
@@ -62,7 +62,7 @@ def test_roles_follow_the_load_at_two_routers_and_no_token_changes(cluster, llm)
         with clients(apis, long_prompt, finished):
             wait_until(lambda: all("a" in prefill_pool(api) for api in apis), what="both routers moving a to prefill")
             wait_until(lambda: num_streams_moved(apis), what="a stream leaving the new prefill node")
-            wait_until(lambda: apis[0].nodes()["c"]["blocks_from_prefill"], what="a hand-off")
+            wait_until(lambda: any(node["blocks_from_prefill"] for node in apis[0].nodes().values()), what="a hand-off")
         wait_until(lambda: not any(map(prefill_pool, apis)), what="every node moving back to decode")
         wait_until(lambda: apis[0].nodes()["a"]["running"], what="a decoding again")
     assert [output for _, output in finished] == [call.expected(llm) for call, _ in finished]
