@@ -36,8 +36,8 @@ class Trace(NamedTuple):
     thresholds: tuple[int, ...]
 
 
-AZURE = Trace("Azure", "azure_conversation.csv", 8000, (256, 512, 2048))
-MOONCAKE = Trace("Mooncake", "mooncake_conversation.jsonl", 4000, (1024, 4096, 16384))
+AZURE = Trace("Azure", "azure_conversation.csv", 8000, (256, 512))
+MOONCAKE = Trace("Mooncake", "mooncake_conversation.jsonl", 4000, (1024, 4096))
 
 
 class Pool(NamedTuple):
@@ -59,46 +59,30 @@ class Case(NamedTuple):
     prefill: Pool
     decode: Pool
     aggregated: Pool
-    planned_rates: tuple[float, float]  # The searches begin at these, for two pools and for one.
+    guesses: tuple[float, float]  # The searches for two pools and for one begin at these rates.
 
 
 # These are the best pair of pools and the best single pool that `baton plan` finds.
 CASES = (
-    Case(LLAMA, AZURE, 30, Pool(42, token_budget=2048), Pool(22), Pool(64), (298, 296)),
-    Case(LLAMA, AZURE, 100, Pool(46, token_budget=2048), Pool(9, tp=2), Pool(64), (318, 331)),
-    Case(LLAMA, MOONCAKE, 30, Pool(48, token_budget=2048), Pool(4, tp=4), Pool(32, tp=2), (31.6, 27.4)),
-    Case(LLAMA, MOONCAKE, 100, Pool(48, token_budget=2048), Pool(4, tp=4), Pool(64), (36.4, 40.1)),
-    Case(QWEN, AZURE, 30, Pool(16, pp=2, token_budget=4096), Pool(4, dp=8), Pool(8, dp=8), (406, 206)),
-    Case(
-        QWEN,
-        AZURE,
-        100,
-        Pool(20, pp=2, token_budget=4096),
-        Pool(3, tp=2, dp=4, token_budget=2048),
-        Pool(16, dp=4),
-        (511, 408),
-    ),
-    Case(QWEN, MOONCAKE, 30, Pool(10, dp=4, token_budget=4096), Pool(3, dp=8), Pool(8, tp=4, dp=2), (39.1, 8.95)),
-    Case(QWEN, MOONCAKE, 100, Pool(12, dp=4, token_budget=4096), Pool(1, tp=4, dp=4), Pool(8, dp=8), (45.3, 38.6)),
-    Case(DEEPSEEK, AZURE, 30, Pool(4, dp=8, token_budget=4096), Pool(1, dp=32), Pool(2, tp=2, dp=16), (169, 76.8)),
-    Case(DEEPSEEK, AZURE, 100, Pool(6, dp=8, token_budget=4096), Pool(2, dp=8), Pool(8, dp=8), (248, 292)),
-    Case(
-        DEEPSEEK,
-        MOONCAKE,
-        30,
-        Pool(6, tp=2, dp=4, token_budget=8192),
-        Pool(1, dp=16),
-        Pool(2, tp=8, dp=4),
-        (18.6, 5.26),
-    ),
+    Case(LLAMA, AZURE, 30, Pool(42, token_budget=2048), Pool(22), Pool(64), (282, 298)),
+    Case(LLAMA, AZURE, 100, Pool(46, token_budget=2048), Pool(9, tp=2), Pool(64), (360, 400)),
+    Case(LLAMA, MOONCAKE, 30, Pool(48, token_budget=2048), Pool(4, tp=4), Pool(32, tp=2), (32, 33)),
+    Case(LLAMA, MOONCAKE, 100, Pool(48, token_budget=2048), Pool(4, tp=4), Pool(64), (37, 44)),
+    Case(QWEN, AZURE, 30, Pool(16, pp=2, token_budget=4096), Pool(4, dp=8), Pool(8, dp=8), (425, 213)),
+    Case(QWEN, AZURE, 100, Pool(20, pp=2, token_budget=4096), Pool(3, dp=8), Pool(16, dp=4), (660, 600)),
+    Case(QWEN, MOONCAKE, 30, Pool(10, dp=4, token_budget=4096), Pool(3, dp=8), Pool(8, tp=4, dp=2), (39, 15)),
+    Case(QWEN, MOONCAKE, 100, Pool(12, dp=4, token_budget=4096), Pool(2, tp=4, dp=2), Pool(16, dp=4), (44, 58)),
+    Case(DEEPSEEK, AZURE, 30, Pool(4, tp=2, dp=4, token_budget=8192), Pool(2, dp=16), Pool(2, tp=2, dp=16), (163, 77)),
+    Case(DEEPSEEK, AZURE, 100, Pool(6, dp=8, token_budget=4096), Pool(2, dp=8), Pool(8, dp=8), (260, 300)),
+    Case(DEEPSEEK, MOONCAKE, 30, Pool(6, tp=2, dp=4, token_budget=8192), Pool(1, dp=16), Pool(2, tp=8, dp=4), (20, 6)),
     Case(
         DEEPSEEK,
         MOONCAKE,
         100,
         Pool(6, tp=2, dp=4, token_budget=8192),
-        Pool(2, dp=8),
-        Pool(4, tp=2, dp=8),
-        (21.3, 18.5),
+        Pool(1, tp=4, dp=4),
+        Pool(8, tp=2, dp=4),
+        (22, 28),
     ),
 )
 COLUMNS = (
@@ -142,7 +126,7 @@ def read_load(trace: Trace, folder: Path) -> tuple[list[Arrival], int]:
 
 
 def measure(case: Case, models: Path, traces: Path) -> list[str]:
-    """Returns the case's row. The fixed policies are ranked at `auto`'s capacity, and only the best is searched."""
+    """Returns the case's row. The fixed policies are ranked at the first rate, and only the best is searched."""
     load, block_size = read_load(case.trace, traces)
     two_pools, one_pool = setups(case, models, block_size)
     fixed = {"remote": replace(two_pools, policy="remote"), "round-robin": replace(two_pools, policy="round-robin")}
@@ -159,11 +143,12 @@ def measure(case: Case, models: Path, traces: Path) -> list[str]:
     def capacity(name: str, guess: float) -> float:
         return interpolate_capacity(functools.partial(attainment, name), guess)
 
-    auto = capacity("auto", case.planned_rates[0])
-    best_name = max(fixed, key=lambda name: attainment(name, auto))
-    best_fixed = capacity(best_name, auto)
-    round_robin = capacity("round-robin", auto)
-    aggregated = capacity("one pool", case.planned_rates[1])
+    rate = case.guesses[0]
+    auto = capacity("auto", rate)
+    best_name = max(fixed, key=lambda name: attainment(name, rate))
+    best_fixed = capacity(best_name, rate)
+    round_robin = capacity("round-robin", rate)
+    aggregated = capacity("one pool", case.guesses[1])
     return [
         case.model,
         case.trace.name,
@@ -173,7 +158,7 @@ def measure(case: Case, models: Path, traces: Path) -> list[str]:
         f"{best_fixed:.3g}, {best_name}",
         f"{auto / best_fixed - 1:+.1%}",
         f"{auto / round_robin:.2f} x" if round_robin else "-",
-        f"{attainment('routers', auto):.1%}",
+        f"{100 * (attainment('routers', rate) - attainment('auto', rate)):+.1f}",
         f"{aggregated:.3g}, {case.aggregated}",
         f"{auto / aggregated - 1:+.0%}",
     ]

@@ -149,7 +149,8 @@ class DecodeService(Service):
         request_id = self._engine.new_request_id()
         span = Span("decode", request.hints.traceparent)
         request = replace(request, hints=replace(request.hints, traceparent=span.traceparent))
-        max_fetch_blocks = self._fetcher.add_request(request_id, request, list(submit.peers), submit.prefill_address)
+        self._fetcher.add_request(request_id, request, list(submit.peers), submit.prefill_address)
+        max_fetch_blocks = self._fetcher.max_fetch_blocks(request_id)
         state = _RequestState(request_id, wire_id, call, request, set(request.choices), max_fetch_blocks, span)
         self._requests[request_id] = state
         call.requests[wire_id] = state

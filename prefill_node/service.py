@@ -32,7 +32,8 @@ class PrefillService(Service):
     def _compute_prompt(self, engine: EngineClient, request_id: int, start: pb.LeaseStart) -> Iterator[None]:
         request = decode_request(start.request)
         engine.limits.check(request)
-        max_fetch_blocks = self._fetcher.add_request(request_id, request, list(start.peers))
+        self._fetcher.add_request(request_id, request, list(start.peers))
+        max_fetch_blocks = self._fetcher.max_fetch_blocks(request_id)
         span = Span("prefill", request.hints.traceparent)
         engine.add_request(request_id, request, max_fetch_blocks=max_fetch_blocks, arrival_time=time.monotonic())
         try:

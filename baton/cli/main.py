@@ -37,11 +37,13 @@ _SUBCOMMANDS = (
     _Subcommand("encode", NodeSettings, "baton.launcher.processes:run_encode", "Run an encode node, for images."),
     _Subcommand("prefill", NodeSettings, "baton.launcher.processes:run_prefill", "Run a prefill node."),
     _Subcommand("decode", NodeSettings, "baton.launcher.processes:run_decode", "Run a decode node."),
-    _Subcommand("planner", PlannerSettings, "baton.launcher.processes:run_planner", "Autoscale pools on Kubernetes."),
+    _Subcommand(
+        "planner", PlannerSettings, "baton.launcher.processes:run_planner", "Autoscale running pools on Kubernetes."
+    ),
     _Subcommand("status", StatusSettings, "baton.cli.status:status", "Show a cluster's nodes."),
     _Subcommand("chat", ChatSettings, "baton.cli.chat:chat", "Chat with a running cluster."),
     _Subcommand("simulate", SimulateSettings, "baton.simulation.command:run", "Predict goodput and pool sizes."),
-    _Subcommand("plan", PlanSettings, "baton.planning.command:run", "Find the best deployment for a load and an SLO."),
+    _Subcommand("plan", PlanSettings, "baton.planning.command:run", "Choose GPUs and pools before you deploy."),
 )
 _BENCH_SUBCOMMANDS = (
     _Subcommand("latency", LatencySettings, "baton.bench.offline:latency", "Measure the latency of one batch."),

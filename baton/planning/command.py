@@ -12,10 +12,10 @@ from rich.progress import Progress
 
 from baton.files import check_file, write_file
 from baton.planning.config import MAX_GPUS, PlanSettings
-from baton.planning.deployments import Deployment, Family, Goal, families, ranked
+from baton.planning.deployments import Deployment, Goal, LayoutPair, layout_pairs, ranked
 from baton.planning.finalists import MAX_REQUESTS, num_requests_needed, simulated_capacity
 from baton.planning.layouts import Layout, find_layouts
-from baton.planning.screening import Screen, Workload
+from baton.planning.screening import ThroughputEstimator, Workload
 from baton.planning.values import helm_values
 from baton.report import Report, Row, Table, publish
 from baton.simulation.costs import read_model
@@ -36,7 +36,7 @@ _NUM_FINALISTS = 3
 _MIN_GAIN = 0.05
 _PLOTTED_TPOTS = np.geomspace(0.004, 0.25, 16).tolist()
 
-Ranking = list[tuple[Family, Deployment]]
+Ranking = list[tuple[LayoutPair, Deployment]]
 
 
 class Finalist(NamedTuple):
@@ -54,6 +54,8 @@ def run(settings: PlanSettings) -> None:
 def _plan(settings: PlanSettings, progress: Progress) -> Report:
     slo = Slo.of(settings, {})
     load = read_load(settings, num_requests=MAX_REQUESTS, num_prompt_tokens=1024, num_output_tokens=128)
+    if load[0].text is not None and not (settings.num_gpus or settings.request_rate):
+        raise StartupError("A ShareGPT file has no arrival times. Give --request-rate or --num-gpus.")
     goal = Goal(settings.num_gpus, None if settings.num_gpus else settings.request_rate or rate_of(load))
     config = read_model(settings)
     block_size = settings.block_size
@@ -65,7 +67,7 @@ def _plan(settings: PlanSettings, progress: Progress) -> Report:
     workload = Workload(load, layouts[0].costs.step_time.window)
 
     def rank_for(any_slo: Slo) -> Ranking:
-        return ranked(families(layouts, Screen(workload, any_slo), settings), goal)
+        return ranked(layout_pairs(layouts, ThroughputEstimator(workload, any_slo), settings), goal)
 
     ranking = rank_for(slo)
     shortlist = [pair for is_disaggregated in (False, True) for pair in _best_of_kind(ranking, is_disaggregated)]
@@ -92,11 +94,11 @@ def _plan(settings: PlanSettings, progress: Progress) -> Report:
 
 
 def _best_of_kind(ranking: Ranking, is_disaggregated: bool) -> Ranking:
-    """Many pairs of pools differ only in the one that is not the limit, so each has another decode layout."""
-    best_by_layout: dict[Layout, tuple[Family, Deployment]] = {}
-    for family, deployment in ranking:
+    """Keeps the best for each decode layout, because many differ only in the pool that is not the bottleneck."""
+    best_by_layout: dict[Layout, tuple[LayoutPair, Deployment]] = {}
+    for layouts, deployment in ranking:
         if bool(deployment.prefill) == is_disaggregated:
-            best_by_layout.setdefault(deployment.decode.layout, (family, deployment))
+            best_by_layout.setdefault(deployment.decode.layout, (layouts, deployment))
     return list(best_by_layout.values())[:_NUM_FINALISTS]
 
 
@@ -107,15 +109,15 @@ def _simulate(shortlist: Ranking, goal: Goal, load: list[Arrival], slo: Slo, pro
     with ProcessPoolExecutor(min(usable_cores(), max(len(shortlist), 1))) as processes:
         simulate = functools.partial(simulated_capacity, load=load, slo=slo)
         capacities = processes.map(simulate, [deployment for _, deployment in shortlist])
-        for (family, screened), capacity in zip(shortlist, capacities, strict=True):
+        for (layouts, screened), capacity in zip(shortlist, capacities, strict=True):
             progress.advance(task)
             correction = capacity / screened.estimated_rate
             # For a given rate, the simulation may show that the deployment must be larger, or can be smaller.
-            deployment = family.for_rate(goal.rate / correction) if goal.rate and capacity else screened
+            deployment = layouts.for_rate(goal.rate / correction) if goal.rate and capacity else screened
             if deployment and capacity:
                 capacity = correction * deployment.estimated_rate
                 finalists.append(Finalist(deployment, capacity, SLO_TARGET * capacity / goal.gpus_counted(deployment)))
-    return sorted(finalists, key=lambda finalist: goal.cost(finalist.deployment, finalist.capacity))
+    return sorted(finalists, key=lambda finalist: goal.sort_key(finalist.deployment, finalist.capacity))
 
 
 def _row(finalist: Finalist) -> Row:

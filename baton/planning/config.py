@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from baton.config import ReportSettings
 from baton.simulation.config import AT_ONCE_RATE, GpuSettings, LoadSettings
+from common_engine.config import CacheSettings
 from common_engine.config.fields import setting
 from common_engine.support.errors import StartupError
 from router.config import SloSettings
@@ -15,7 +16,7 @@ MAX_GPUS = 4096
 class PlanSettings(ReportSettings, SloSettings, LoadSettings, GpuSettings):
     num_gpus: int | None = setting(
         None,
-        "Find the most that so many GPUs can serve, instead of the fewest for a rate.",
+        "Find the highest request rate that this many GPUs can serve.",
         minimum=1,
         maximum=MAX_GPUS,
     )
@@ -26,6 +27,9 @@ class PlanSettings(ReportSettings, SloSettings, LoadSettings, GpuSettings):
         if not self.describes_a_gpu:
             raise StartupError("Name the GPU, as in --gpu H200, or give all three --gpu-* figures.")
         self.require_slo("A plan")
+        if self.block_size:
+            # A simulation takes any block size, but this one goes into the nodes' values.
+            CacheSettings(block_size=self.block_size)
         if self.num_gpus and self.request_rate:
             raise StartupError("--num-gpus finds a rate, and --request-rate finds a number of GPUs. Drop one of them.")
         if not (self.num_gpus or self.request_rate or self.trace):

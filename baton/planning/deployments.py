@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from baton.planning.config import MAX_GPUS, PlanSettings
 from baton.planning.layouts import Layout
-from baton.planning.screening import Estimate, Screen
+from baton.planning.screening import Estimate, ThroughputEstimator
 from baton.simulation.costs import SimulatedCosts
 
 # A larger batch limit costs memory and start-up time, so it must gain more than this share.
@@ -78,7 +78,7 @@ class PoolOptions:
         return self.of_size(sizes[index]) if index < len(sizes) else None
 
 
-class Family(NamedTuple):
+class LayoutPair(NamedTuple):
     """The deployments that have these layouts, at any size and ratio."""
 
     prefill: PoolOptions | None
@@ -118,11 +118,11 @@ class Goal(NamedTuple):
     num_gpus: int | None
     rate: float | None
 
-    def size(self, family: Family) -> Deployment | None:
-        deployment = family.within(self.num_gpus) if self.num_gpus else family.for_rate(self.rate or 0)
+    def size(self, pair: LayoutPair) -> Deployment | None:
+        deployment = pair.within(self.num_gpus) if self.num_gpus else pair.for_rate(self.rate or 0)
         return deployment if deployment and deployment.estimated_rate else None
 
-    def cost(self, deployment: Deployment, rate: float) -> tuple[float, float]:
+    def sort_key(self, deployment: Deployment, rate: float) -> tuple[float, float]:
         """The best deployment has the lowest."""
         return 0 if self.num_gpus else deployment.num_gpus, -rate
 
@@ -131,18 +131,18 @@ class Goal(NamedTuple):
         return self.num_gpus or deployment.num_gpus
 
 
-def families(layouts: list[Layout], screen: Screen, settings: PlanSettings) -> Iterator[Family]:
+def layout_pairs(layouts: list[Layout], estimator: ThroughputEstimator, settings: PlanSettings) -> Iterator[LayoutPair]:
     variants = [layout.with_batch_limits(settings) for layout in layouts]
-    yield from (Family(None, PoolOptions(each, screen.aggregated_pool)) for each in variants)
-    prefill_options = [PoolOptions(each, screen.prefill_pool) for each in variants]
+    yield from (LayoutPair(None, PoolOptions(each, estimator.aggregated_pool)) for each in variants)
+    prefill_options = [PoolOptions(each, estimator.prefill_pool) for each in variants]
     for each in variants:
-        decode = PoolOptions(each, screen.decode_pool)
+        decode = PoolOptions(each, estimator.decode_pool)
         for prefill in prefill_options:
             if prefill.layout.costs.can_exchange_kv_with(decode.layout.costs):
-                yield Family(prefill, decode)
+                yield LayoutPair(prefill, decode)
 
 
-def ranked(all_families: Iterator[Family], goal: Goal) -> list[tuple[Family, Deployment]]:
-    """Returns each family that can meet the goal, with its deployment for it. The best estimate comes first."""
-    sized = [(family, deployment) for family in all_families if (deployment := goal.size(family))]
-    return sorted(sized, key=lambda pair: goal.cost(pair[1], pair[1].estimated_rate))
+def ranked(pairs: Iterator[LayoutPair], goal: Goal) -> list[tuple[LayoutPair, Deployment]]:
+    """Returns each pair that can meet the goal, with its deployment for it. The best estimate comes first."""
+    sized = [(pair, deployment) for pair in pairs if (deployment := goal.size(pair))]
+    return sorted(sized, key=lambda item: goal.sort_key(item[1], item[1].estimated_rate))

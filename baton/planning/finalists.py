@@ -13,6 +13,7 @@ from baton.simulation.costs import SimulatedCosts, as_pair
 from baton.simulation.load import Arrival
 from baton.simulation.search import SLO_TARGET, interpolate_capacity, warm_attainment
 from baton.simulation.setup import Setup
+from common_engine.support.math import cdiv
 from router.slo import Slo
 
 MAX_REQUESTS = 4000
@@ -63,15 +64,23 @@ def _choose_slice(deployment: Deployment) -> tuple[int, int]:
     def num_ranks_for(num_sequences: int) -> int:
         return min(max(int(num_sequences / decode.estimate.num_sequences), 2), _SLICE_RANKS, decode.num_ranks)
 
-    if deployment.prefill is None:
-        return 0, num_ranks_for(_SLICE_SEQUENCES)
-    ratio = deployment.prefill.num_ranks / decode.num_ranks
-    sizes = range(num_ranks_for(_SLICE_SEQUENCES), num_ranks_for(_MAX_SLICE_SEQUENCES) + 1)
-    num_decode_ranks = min(sizes, key=lambda size: max(math.ceil(size * ratio) / (size * ratio), _MAX_ROUNDING))
-    return math.ceil(num_decode_ranks * ratio), num_decode_ranks
+    min_size = _realizable(decode, num_ranks_for(_SLICE_SEQUENCES))
+    prefill = deployment.prefill
+    if prefill is None:
+        return 0, min_size
+    ratio = prefill.num_ranks / decode.num_ranks
+    sizes = [_realizable(decode, size) for size in range(min_size, num_ranks_for(_MAX_SLICE_SEQUENCES) + 1)]
+    slices = [(_realizable(prefill, math.ceil(size * ratio)), size) for size in sizes or [min_size]]
+    return min(slices, key=lambda pair: max(pair[0] / (pair[1] * ratio), _MAX_ROUNDING))
+
+
+def _realizable(pool: Pool, num_ranks: int) -> int:
+    """A slice has a part of one data-parallel group, or whole groups."""
+    dp_size = pool.layout.costs.dp_size
+    return num_ranks if num_ranks <= dp_size else cdiv(num_ranks, dp_size) * dp_size
 
 
 def _slice_of(pool: Pool, num_ranks: int) -> tuple[SimulatedCosts, int]:
-    """Returns the costs and the number of nodes. Data-parallel ranks form one group, which still steps together."""
-    costs = pool.layout.costs
-    return (costs, num_ranks) if costs.dp_size == 1 else (dataclasses.replace(costs, dp_size=num_ranks), 1)
+    """Returns the costs and the number of nodes."""
+    dp_size = min(pool.layout.costs.dp_size, num_ranks)
+    return dataclasses.replace(pool.layout.costs, dp_size=dp_size), num_ranks // dp_size

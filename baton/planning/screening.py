@@ -66,7 +66,7 @@ def _cached_tokens(load: list[Arrival]) -> list[int]:
     return hits
 
 
-class Screen:
+class ThroughputEstimator:
     def __init__(self, workload: Workload, slo: Slo) -> None:
         self._workload = workload
         self._max_step_seconds = TPOT_SHARE * slo.tpot

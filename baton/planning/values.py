@@ -42,9 +42,7 @@ def helm_values(deployment: Deployment, settings: PlanSettings) -> str:
     }
     for role, pool in deployment.pools.items():
         values[role] = _pool_values(pool, settings.gpu_spec.gpus_per_host)
-    comments = [
-        f"# `baton plan` chose these by simulation, for {deployment.num_gpus} GPUs of type {settings.gpu_spec.name}."
-    ]
+    comments = [f"# `baton plan` chose these by simulation, for {deployment.num_gpus} x {settings.gpu_spec.name}."]
     if is_local:
         comments.append("# The model was a local folder. Set model.name to its name on the hub, or give model.folder.")
     return "\n".join([*comments, yaml.safe_dump(values, sort_keys=False)])

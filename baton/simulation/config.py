@@ -111,7 +111,7 @@ class GpuSettings(PrecisionSettings, ModelSettings):
             "network_gb_per_s": self.network_gb_per_s,
         }
         given: dict[str, Any] = {name: value for name, value in overrides.items() if value}
-        return DATA_SHEETS[self.gpu or "H100"]._replace(**given)
+        return DATA_SHEETS[self.gpu or "H100"]._replace(**given, name=self.gpu or "custom GPU")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""One data-parallel rank with the real engine and scheduler. Its steps only take time, which its group passes."""
+"""One simulated data-parallel rank. It runs the real engine and scheduler, and its group advances the clock."""
 
 import collections
 from collections.abc import Callable

@@ -14,7 +14,7 @@ from router.config import PlacementMode
 from router.placement.estimates import PlacementRequest
 from router.placement.node_view import NodeView, poll_interval
 from router.placement.placer import LoadReservation, Placer
-from router.placement.roles import RoleBalancer, next_to_clear
+from router.placement.roles import RoleBalancer, nodes_to_drain
 
 _NO_MAX_TOKENS = 1 << 30
 
@@ -55,8 +55,8 @@ class SimulatedRouter:
             self._decode_nodes = self._nodes
 
     @property
-    def nodes_to_clear(self) -> list[NodeView]:
-        return next_to_clear(self._prefill_nodes)
+    def nodes_to_drain(self) -> list[NodeView]:
+        return nodes_to_drain(self._prefill_nodes)
 
     @property
     def poll_interval(self) -> float:

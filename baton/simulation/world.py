@@ -90,27 +90,28 @@ class _Simulation:
                     router = next(pollers)
                     router.poll()
                     next_poll_at = self._clock.now + router.poll_interval / len(self._routers)
-                    self._clear_prefill_nodes(router)
+                    self._drain_prefill_nodes(router)
         return Outcome(results, self._itl_counts)
 
     def _start_pool(self, role: Role) -> list[SimulatedGroup]:
         costs = self._setup.costs[role]
         return [SimulatedGroup(self._clock, costs, self._itl_counts) for _ in range(getattr(self._setup, role))]
 
-    def _send_next(self) -> None:
+    def _send_next(self, delay: float = 0) -> None:
         if not self._unsent:
             return
         request_id, result = self._unsent.popleft()
         if self._setup.max_concurrency:
-            result.arrival = result.arrival._replace(seconds=self._clock.now)
+            result.arrival = result.arrival._replace(seconds=self._clock.now + delay)
         placed_at = result.arrival.seconds + self._setup.costs["decode"].request_seconds
         self._clock.at(placed_at, partial(self._arrive, request_id, result))
 
-    def _end(self, result: RequestResult) -> None:
+    def _end(self, result: RequestResult, retry_after: float = 0) -> None:
+        """In a closed loop, a client that was shed waits as the router told it to, before its next request."""
         result.ended_at = self._clock.now
         if not result.met_slo:
             self._num_misses += 1
-        self._send_next()
+        self._send_next(retry_after)
 
     def _arrive(self, request_id: int, result: RequestResult) -> None:
         arrival = result.arrival
@@ -123,8 +124,8 @@ class _Simulation:
         router = self._load_balancer.choice(self._routers)
         try:
             reservation = router.place(router.make_request(prompt, waited))
-        except Overloaded:
-            self._end(result)
+        except Overloaded as refusal:
+            self._end(result, refusal.retry_after)
             return
         placement = reservation.placement
         result.plan = placement.kind
@@ -139,26 +140,33 @@ class _Simulation:
         max_fetch_blocks = math.inf if placement.prefill else num_peer_blocks
         placement.decode.node.add(request_id, running.request, partial(self._on_event, running), max_fetch_blocks)
 
-    def _clear_prefill_nodes(self, router: SimulatedRouter) -> None:
+    def _drain_prefill_nodes(self, router: SimulatedRouter) -> None:
         """Moves streams from the nodes that have joined the prefill pool, as a real router's dispatcher does."""
-        slowed = router.nodes_to_clear
-        if not slowed:
-            return
-        for request_id, running in list(self._running.items()):
-            view = running.reservation.placement.decode
-            if view not in slowed or not (num_output_tokens := view.node.scheduler.output_length_of(request_id)):
-                continue
-            placement_request = router.make_request(list(running.request.prompt), 0, num_output_tokens)
-            if not router.decode_pool_has_room(placement_request, view):
-                return
-            running.reservation.end_choices(1)
-            view.node.abort(request_id)
-            view.cache.expect(placement_request.keys(view), self._clock.now)
-            reservation = router.place(placement_request)
-            request = dataclasses.replace(
-                running.request, resumed=True, output_tokens={0: [0] * num_output_tokens}, hints=reservation.hints
-            )
-            self._submit(request_id, _RunningRequest(request, router, reservation, running.result))
+        for view in router.nodes_to_drain:
+            on_node = [item for item in self._running.items() if item[1].reservation.placement.decode is view]
+            for request_id, running in sorted(on_node, key=lambda item: len(item[1].request.prompt)):
+                if not self._move_if_there_is_room(request_id, running):
+                    break
+
+    def _move_if_there_is_room(self, request_id: int, running: _RunningRequest) -> bool:
+        """Returns False if the decode pool is too full for the stream."""
+        router = running.router
+        view = running.reservation.placement.decode
+        num_output_tokens = view.node.scheduler.output_length_of(request_id)
+        if not num_output_tokens:
+            return True
+        placement_request = router.make_request(list(running.request.prompt), 0, num_output_tokens)
+        if not router.decode_pool_has_room(placement_request, view):
+            return False
+        running.reservation.end_choices(1)
+        view.node.abort(request_id)
+        view.cache.expect(placement_request.keys(view), self._clock.now)
+        reservation = router.place(placement_request)
+        request = dataclasses.replace(
+            running.request, resumed=True, output_tokens={0: [0] * num_output_tokens}, hints=reservation.hints
+        )
+        self._submit(request_id, _RunningRequest(request, router, reservation, running.result))
+        return True
 
     def _make_prompt(self, arrival: Arrival) -> list[int]:
         """Each of a trace's segments becomes a run of one token id, so equal segments give equal prefixes."""

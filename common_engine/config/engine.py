@@ -56,7 +56,9 @@ RoleMode = Literal["fixed", "auto"]
 @dataclass(frozen=True, kw_only=True)
 class RoleSettings(Settings):
     role: RoleMode = setting(
-        "fixed", "With auto, a node only starts in its pool, and moves between prefill and decode as the load changes."
+        "fixed",
+        "With fixed, a node stays in the pool that it starts in. With auto, it moves between the prefill and decode "
+        "pools as the load changes.",
     )
 
 
@@ -104,10 +106,6 @@ class NodeSettings(RoleSettings, HostSettings, TransferSettings, EngineSettings,
     @property
     def local_world_size(self) -> int:
         return self.world_size_across_dp // self.nnodes
-
-    def roles(self, first_role: str) -> set[str]:
-        """Returns the pools whose work a node can do, if it starts in this one."""
-        return {"prefill", "decode"} if self.role == "auto" and first_role != "encode" else {first_role}
 
     def unsharded(self) -> "NodeSettings":
         """Returns the settings for a part of a node that always runs in one process."""

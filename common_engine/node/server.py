@@ -23,7 +23,15 @@ from common_engine.node.service import Service
 from common_engine.node.unique_id import refuse_duplicate_id
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
-from common_engine.protocol.membership import HEARTBEAT_SECONDS, ClusterToken, Directory, Member, Role, poll_directory
+from common_engine.protocol.membership import (
+    HEARTBEAT_SECONDS,
+    ClusterToken,
+    Directory,
+    Member,
+    Role,
+    poll_directory,
+    possible_roles,
+)
 from common_engine.protocol.rpc import add_health_checks, new_server
 from common_engine.support.daemon_thread import in_daemon_thread
 from common_engine.support.errors import StartupError
@@ -45,7 +53,7 @@ class Node(ABC):
     ) -> None:
         self._settings = settings
         self._role = role
-        self._possible_roles = settings.roles(role)
+        self._possible_roles = possible_roles(role, settings.role)
         self._services = services
         self._directory = directory
         self._token = token

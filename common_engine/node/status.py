@@ -1,6 +1,5 @@
 """Writes an engine's state into the status that routers poll, from which they predict and report on the node."""
 
-import dataclasses
 import time
 
 from common_engine.kv_cache.spec import (
@@ -46,7 +45,7 @@ def add_engine_status(status: pb.NodeStatus, engine: EngineClient) -> None:
     if experts.imbalance:
         status.experts.CopyFrom(pb.Experts(imbalance=experts.imbalance, moved=experts.num_moved))
     status.capacity.CopyFrom(capacity)
-    status.step_time.CopyFrom(pb.StepTime(**dataclasses.asdict(engine.step_time())))
+    status.step_time.CopyFrom(engine.step_time().to_message(backlog.sequences))
     status.steps.CopyFrom(
         pb.Steps(counts=steps.histogram, total_seconds=steps.total_seconds, total_tokens=steps.total_tokens)
     )

@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Literal, NoReturn, Protocol
 
+from common_engine.config import RoleMode
 from common_engine.support.errors import StartupError
 
 log = logging.getLogger("baton.directory")
@@ -131,3 +132,8 @@ class TokenFile:
         if not re.fullmatch(r"[!-~]+", token):
             raise StartupError(f"{self._path} must hold one token of printable ASCII with no spaces.")
         return token
+
+
+def possible_roles(first_role: Role, mode: RoleMode) -> set[Role]:
+    """Returns the pools whose work a node can do, if it starts in this one."""
+    return {"prefill", "decode"} if mode == "auto" and first_role != "encode" else {first_role}

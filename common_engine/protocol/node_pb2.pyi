@@ -180,7 +180,7 @@ class Adapters(_message.Message):
     def __init__(self, resident: _Optional[_Iterable[str]] = ..., load_seconds: _Optional[float] = ..., all_in_use: bool = ...) -> None: ...
 
 class StepTime(_message.Message):
-    __slots__ = ("base", "per_token", "per_token_past_knee", "per_draw", "per_pair", "per_context", "knee", "window_size", "window_share", "window_pair_share", "all_experts", "expert_share", "drafts_per_decode", "accepted_per_decode", "drafting_seconds")
+    __slots__ = ("base", "per_token", "per_token_past_knee", "per_draw", "per_pair", "per_context", "knee", "window_size", "window_share", "window_pair_share", "all_experts", "expert_share", "drafts_per_decode", "accepted_per_decode", "drafting_seconds", "experts_in_base")
     BASE_FIELD_NUMBER: _ClassVar[int]
     PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     PER_TOKEN_PAST_KNEE_FIELD_NUMBER: _ClassVar[int]
@@ -196,6 +196,7 @@ class StepTime(_message.Message):
     DRAFTS_PER_DECODE_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_PER_DECODE_FIELD_NUMBER: _ClassVar[int]
     DRAFTING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    EXPERTS_IN_BASE_FIELD_NUMBER: _ClassVar[int]
     base: float
     per_token: float
     per_token_past_knee: float
@@ -211,7 +212,8 @@ class StepTime(_message.Message):
     drafts_per_decode: float
     accepted_per_decode: float
     drafting_seconds: float
-    def __init__(self, base: _Optional[float] = ..., per_token: _Optional[float] = ..., per_token_past_knee: _Optional[float] = ..., per_draw: _Optional[float] = ..., per_pair: _Optional[float] = ..., per_context: _Optional[float] = ..., knee: _Optional[float] = ..., window_size: _Optional[float] = ..., window_share: _Optional[float] = ..., window_pair_share: _Optional[float] = ..., all_experts: _Optional[float] = ..., expert_share: _Optional[float] = ..., drafts_per_decode: _Optional[float] = ..., accepted_per_decode: _Optional[float] = ..., drafting_seconds: _Optional[float] = ...) -> None: ...
+    experts_in_base: float
+    def __init__(self, base: _Optional[float] = ..., per_token: _Optional[float] = ..., per_token_past_knee: _Optional[float] = ..., per_draw: _Optional[float] = ..., per_pair: _Optional[float] = ..., per_context: _Optional[float] = ..., knee: _Optional[float] = ..., window_size: _Optional[float] = ..., window_share: _Optional[float] = ..., window_pair_share: _Optional[float] = ..., all_experts: _Optional[float] = ..., expert_share: _Optional[float] = ..., drafts_per_decode: _Optional[float] = ..., accepted_per_decode: _Optional[float] = ..., drafting_seconds: _Optional[float] = ..., experts_in_base: _Optional[float] = ...) -> None: ...
 
 class Capacity(_message.Message):
     __slots__ = ("block_size", "blocks", "max_num_seqs", "max_num_batched_tokens", "peer_block_seconds", "store_block_seconds", "state_blocks")

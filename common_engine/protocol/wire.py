@@ -18,7 +18,7 @@ from common_engine.support.errors import RequestError
 # Nodes count their steps in a histogram with these edges.
 STEP_SECONDS_EDGES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5)
 # A node runs those of its model's tasks that are listed for its role.
-TASKS_BY_ROLE: dict[str, frozenset[Task]] = {
+TASKS_BY_ROLE: dict[Role, frozenset[Task]] = {
     "encode": frozenset({Task.ENCODE}),
     "prefill": frozenset({Task.PREFILL, Task.ENCODE}),
     "decode": ROUTED_TASKS | {Task.ENCODE},

@@ -2,13 +2,20 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 from common_engine.config.model_size import AttentionCost
+from common_engine.protocol import node_pb2 as pb
+from common_engine.protocol.wire import fields_of
 from common_engine.scheduler.output import Chunk
 
 _TOKEN_PRECISION = 0.02
+
+# A step computes for at most this many times as long as the first chunk of a prompt does.
+MAX_STEP_RATIO = 1.25
+# A chunk deep in a prompt still gets the token budget divided by this, because each chunk rereads all the KV before it.
+MAX_BUDGET_DIVISOR = 8
 
 
 class AttentionWindow(NamedTuple):
@@ -133,6 +140,19 @@ class StepTime:
     accepted_per_decode: float = 0
     drafting_seconds: float = 0
 
+    @classmethod
+    def from_message(cls, message: pb.StepTime) -> "StepTime":
+        values = fields_of(message)
+        values["base"] -= values.pop("experts_in_base")
+        return cls(**values)
+
+    def to_message(self, batch_size: int) -> pb.StepTime:
+        """A router of release 0.1.0 has no term for experts, so `base` includes those of the present batch."""
+        experts_in_base = self.expert_seconds(max(batch_size, 1))
+        message = pb.StepTime(**asdict(self), experts_in_base=experts_in_base)
+        message.base += experts_in_base
+        return message
+
     @property
     def window(self) -> AttentionWindow:
         return AttentionWindow(self.window_size, self.window_share, self.window_pair_share)
@@ -191,6 +211,10 @@ class StepTime:
         if num_tokens <= 0:
             return 0
         num_steps = math.ceil(num_tokens / chunk_size)
+        if self.per_pair:
+            # The scheduler makes the chunks smaller deep in a prompt.
+            num_capped_steps = self.compute_seconds(start, end) / (MAX_STEP_RATIO * self.compute_seconds(0, chunk_size))
+            num_steps = max(num_steps, min(math.ceil(num_capped_steps), MAX_BUDGET_DIVISOR * num_steps))
         num_past_knee = max(num_tokens - num_steps * self.knee, 0)
         matmul_seconds = self.per_token * num_tokens + self.per_token_past_knee * num_past_knee
         read_seconds = num_steps * (self.base + self.expert_seconds(num_tokens / num_steps))

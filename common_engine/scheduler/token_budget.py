@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from common_engine.scheduler.output import Chunk
 from common_engine.scheduler.sequence import Sequence
-from common_engine.scheduler.step_time import StepTime, StepWork
+from common_engine.scheduler.step_time import MAX_BUDGET_DIVISOR, MAX_STEP_RATIO, StepTime, StepWork
 from common_engine.support.math import cdiv
 
 # A step aims at this share of the strictest TPOT SLO in its batch.
@@ -16,19 +16,15 @@ SMALLEST_CHUNK = 2
 NEARLY_DONE_TOKENS = 16
 # A step of this many times the node's saturation size loses under a tenth of its time to the fixed cost.
 AMPLE_SATURATIONS = 10
-# A step computes for at most this many times as long as the first chunk of a prompt does.
-MAX_STEP_RATIO = 1.25
-# That rule divides the token budget by no more than this, since every chunk reads the KV before it again.
-_MAX_BUDGET_DIVISOR = 8
 
 
 class StepLimits(NamedTuple):
     token_budget: int
     max_decodes: int
-    # These two are for sequences that wait for the step without being in `ready`, such as those of other ranks.
-    tpot: float = math.inf
+    tpot: float = math.inf  # This is the strictest TPOT SLO of the other data-parallel ranks, which wait for the step.
+    # Only the simulator sets these two. For speed, it keeps its decodes out of the list of running sequences.
     next_token_due: float = math.inf
-    reserved: StepWork = StepWork()  # The step computes this beside its chunks.
+    reserved: StepWork = StepWork()
 
 
 def fill_step(ready: list[Sequence], limits: StepLimits, step_time: StepTime, now: float) -> list[Chunk]:
@@ -78,7 +74,7 @@ def fill_step(ready: list[Sequence], limits: StepLimits, step_time: StepTime, no
 def _tokens_within_budget(budget: int, work: StepWork, position: int, step_time: StepTime, *, is_first: bool) -> int:
     """Tokens deep in a long prompt cost more, so a step takes fewer of them.
 
-    Its steps would otherwise last many times as long, and other prompts, ranks and pipeline stages would all wait.
+    Otherwise its later steps would be many times slower, and would delay other prompts, ranks and pipeline stages.
     """
     num_tokens = max(budget - work.num_tokens, 0)
     if not step_time.per_pair:
@@ -86,7 +82,7 @@ def _tokens_within_budget(budget: int, work: StepWork, position: int, step_time:
     max_seconds = MAX_STEP_RATIO * step_time.compute_seconds(0, budget)
     used_seconds = step_time.per_token_in_bulk * work.num_tokens + step_time.per_pair * work.num_pairs
     num_in_time = int((max_seconds - used_seconds) / step_time.compute_seconds(position, position + 1))
-    return min(num_tokens, max(num_in_time, cdiv(budget, _MAX_BUDGET_DIVISOR) if is_first else 0))
+    return min(num_tokens, max(num_in_time, cdiv(budget, MAX_BUDGET_DIVISOR) if is_first else 0))
 
 
 def _prefill_order(sequence: Sequence) -> tuple[bool, int, bool]:

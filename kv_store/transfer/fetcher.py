@@ -73,13 +73,17 @@ class KVFetcher(Service):
         self._consumer.block_time = MeanBlockTime(_PEER_COST_IN_COPIES * copy_seconds)
         self._store_block_time = MeanBlockTime(_STORE_COST_IN_COPIES * copy_seconds)
 
-    def add_request(self, request_id: int, request: Request, peers: list[pb.Peer], prefill_address: str = "") -> float:
-        """Returns the length in blocks of the longest prefix that it might fetch. `cancel` must follow."""
+    def add_request(self, request_id: int, request: Request, peers: list[pb.Peer], prefill_address: str = "") -> None:
+        """`cancel` must follow."""
         other_peers = [peer for peer in peers if peer.address != self._address]
         self._requests[request_id] = _RequestSources(request, other_peers, prefill_address)
-        if prefill_address or self._tiers.swap is not None or self._tiers.store:
+
+    def max_fetch_blocks(self, request_id: int) -> float:
+        """Returns the length in blocks of the longest prefix that the request's sources might have."""
+        sources = self._requests[request_id]
+        if sources.prefill_address or self._tiers.swap is not None or self._tiers.store:
             return math.inf
-        return max((peer.blocks for peer in other_peers), default=0)
+        return max((peer.blocks for peer in sources.peers), default=0)
 
     def cancel(self, request_id: int, choice: int | None = None) -> None:
         """Stops one choice's fetch, or stops them all and forgets the request."""

@@ -67,7 +67,7 @@ def size_total(
 ) -> dict[Role, Recommendation]:
     """Sizes a cluster whose nodes change their roles by themselves, so that only their total matters.
 
-    The decode pool grows first and shrinks last. So a load that only changes its mix starts and stops no pod.
+    The decode pool grows first and shrinks last. So pods start or stop only when that total changes.
     """
     prefill_bounds = bounds["prefill"]
     decode_bounds = bounds["decode"]

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 import grpc
@@ -161,7 +162,7 @@ class RemoteNode(NodeView):
             "adapters": adapters,
             "transport": status.transport,
             **fields_of(status.load),
-            "step_time": fields_of(status.step_time),
+            "step_time": asdict(StepTime.from_message(status.step_time)),
             "capacity": fields_of(status.capacity),
             "max_model_len": status.limits.max_model_len,
         }
@@ -251,7 +252,7 @@ class RemoteNode(NodeView):
             self._log_condition(f"is {self.state}", logging.DEBUG if self.state == "starting" else logging.INFO)
 
     def _apply_load(self, status: pb.NodeStatus) -> None:
-        self.reported_step_time = StepTime(**fields_of(status.step_time))
+        self.reported_step_time = StepTime.from_message(status.step_time)
         busiest = self.busiest_rank
         measured = status.capacity if busiest is self else busiest.status.capacity
         self.capacity = dataclasses.replace(

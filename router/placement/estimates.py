@@ -70,7 +70,7 @@ class PlacementRequest:
         return max(self.ttft * self.ttft_scale - self.waited, 1e-6)
 
     def ttft_limit(self, compute_seconds: float) -> float:
-        """Returns its TTFT budget if its prefill takes this long. Only a wait needs the margin of `ttft_scale`."""
+        """Returns its TTFT budget for a prefill of this length. `ttft_scale` shrinks only the time in the queue."""
         return self.ttft_budget + (1 - self.ttft_scale) * compute_seconds
 
     def last_block_start(self, block_size: int) -> int:
@@ -108,6 +108,7 @@ class Placement(NamedTuple, Generic[NodeT]):
     tpot: float
     cost: float  # This is the latency that it adds to all requests together, its own included.
     slo_ratio: float  # This is the highest ratio of a predicted latency to its SLO. Above 1, an SLO is missed.
+    waits_for_room: bool  # The decode node's batch or KV cache is full.
     reason: str = ""  # The request log shows this as `why`.
 
     @property
@@ -150,7 +151,7 @@ def estimate_prefill(
     min_seconds = 0.0
     if num_local_blocks:
         min_seconds = node.cache.available_at(hits.keys[num_local_blocks - 1]) - now + compute_seconds
-    # A prompt that is fetched for sits out a step.
+    # A prompt that fetches KV misses the step that starts during the fetch.
     fetch_wait = 0 if source == "own" else fetch_seconds + node.prefill_step_seconds
     usual_delay = 0.0
     if compute_seconds > _NEGLIGIBLE_SECONDS:
@@ -241,7 +242,7 @@ def placements_on(
     decode_cost += output_tokens * (decode.num_sequences_in_step - load.num_sequences) * (tpot - step)
     tpot_ratio = tpot / min(request.tpot, decode.strictest_tpot)
     if decode.dp_peers and tpot == step:
-        # A fuller rank sets the pace, and this request does not change it. So half the margin will do.
+        # Another rank is slower, so this request does not lengthen the step, and needs only half of the usual margin.
         tpot_ratio *= (1 + request.max_slo_ratio) / 2
     for estimate in estimates:
         interference = estimate.interference
@@ -269,6 +270,7 @@ def placements_on(
             tpot=tpot,
             cost=ttft + decode_cost + interference,
             slo_ratio=slo_ratio,
+            waits_for_room=capacity_wait > 0,
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from common_engine.scheduler.step_time import Drafting, StepTime
 
-# A /cluster that was saved from release 0.1.0 lacks these fields.
+# During a rollout, the autoscaler may read /cluster from a router of release 0.1.0, which lacks these fields.
 _OPTIONAL_COSTS = (
     *("window_size", "window_share", "window_pair_share", "all_experts", "expert_share", "state_blocks"),
     *Drafting._fields,

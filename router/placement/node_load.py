@@ -20,7 +20,7 @@ class NodeLoadTracker:
         self.queued_seconds = 0.0  # The queued prompts need this much compute.
         self.strictest_tpot = math.inf  # This is the strictest TPOT SLO among the node's sequences.
         self.report = Backlog()  # This is the last one, which is the same for every router.
-        # These two add up the work that this router has shed for want of time here.
+        # These two total the work of the requests that this router has shed because this node was too busy.
         self.shed_prefill_seconds = 0.0
         self.shed_output_tokens = 0.0
         self.num_own_sequences = 0  # This router placed these.

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.membership import Role
-from common_engine.scheduler.step_time import StepTime, StepWork
-from common_engine.scheduler.token_budget import MAX_STEP_RATIO, SMALLEST_CHUNK, TPOT_SHARE
+from common_engine.scheduler.step_time import MAX_STEP_RATIO, StepTime, StepWork
+from common_engine.scheduler.token_budget import SMALLEST_CHUNK, TPOT_SHARE
 from router.placement.node_costs import Capacity, batch_seconds, largest_batch
 from router.placement.node_load import NodeLoadTracker
 from router.placement.prefix_index import PrefixIndex

@@ -53,18 +53,17 @@ class Placer:
         request = dataclasses.replace(request, arrival_rate=arrival_rate / len(decode_pool))
         request = self.admission.set_margins(request, len(decode_pool), len(prefill_pool), now)
         placement = self.policy.choose(request, decode_pool, prefill_pool, cache_only_nodes, now)
-        if placement.slo_ratio > request.max_slo_ratio:
-            placement = self._place_on_idle_prefill_node(request, decode_nodes, now) or placement
         if not request.is_resumed:
+            if placement.slo_ratio > request.max_slo_ratio:
+                placement = self._place_on_idle_prefill_node(request, decode_nodes, cache_only_nodes, now) or placement
             self._check_admission(request, placement, len(decode_pool), now)
         return LoadReservation(request, placement, self.admission, reservation_id=self._rng.getrandbits(63), now=now)
 
     def has_room(self, request: PlacementRequest, decode_nodes: Sequence[NodeT], source: NodeT, now: float) -> bool:
         """Whether a stream could move from `source` to one of these nodes at once, and keep to its TPOT SLO there."""
         placement = self.policy.choose(request, decode_nodes, [], [source], now)
-        kv_tokens = request.num_choices * request.num_tokens
-        wait = placement.decode.seconds_until_room(request.num_choices, kv_tokens, request.expected_output_tokens, None)
-        return placement.tpot <= MAX_SLO_RATIO * min(request.tpot, placement.decode.strictest_tpot) and not wait
+        max_tpot = MAX_SLO_RATIO * min(request.tpot, placement.decode.strictest_tpot)
+        return placement.tpot <= max_tpot and not placement.waits_for_room
 
     def observe_ttft(self, tenant: str, seconds: float, limit: float, now: float) -> None:
         """Reports an admitted request's real TTFT and its SLO, from which admission control adjusts its margin."""
@@ -77,20 +76,20 @@ class Placer:
             self.admission.check(request, placement, num_decode_nodes, now)
         except Overloaded as refusal:
             prefill = placement.prefill_estimate
-            if refusal.code == "tpot_slo":
+            if refusal.code == "tpot_slo" or placement.waits_for_room:
                 placement.decode.load.shed_output_tokens += request.num_choices * request.expected_output_tokens
             elif prefill.compute_seconds < request.ttft_budget:
                 prefill.node.load.shed_prefill_seconds += prefill.compute_seconds
             raise
 
     def _place_on_idle_prefill_node(
-        self, request: PlacementRequest, decode_nodes: Sequence[NodeT], now: float
+        self, request: PlacementRequest, decode_nodes: Sequence[NodeT], cache_only_nodes: Sequence[NodeT], now: float
     ) -> Placement[NodeT] | None:
         """Returns a placement that meets the SLOs on a node that is in the prefill pool, but can decode too."""
         idle = [node for node in decode_nodes if node.auto_role == "prefill" and not node.has_queued_prompts]
         if not idle:
             return None
-        placement = self.policy.choose(request, idle, [], decode_nodes, now)
+        placement = self.policy.choose(request, idle, [], [*decode_nodes, *cache_only_nodes], now)
         return placement._replace(reason="idle_prefill_node") if placement.slo_ratio <= request.max_slo_ratio else None
 
 

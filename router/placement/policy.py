@@ -74,7 +74,7 @@ class PlacementPolicy:
         if request.mode == "auto" and request.ttft_budget < math.inf:
             in_other_pool = [each for each in candidates if bool(each.prefill) != bool(best.prefill)]
             if in_other_pool:
-                best = _less_loaded_pool(request, best, min(in_other_pool, key=rank))
+                best = _balance_pools(request, best, min(in_other_pool, key=rank))
         if best.reason:
             return best
         if request.mode != "auto":
@@ -142,23 +142,27 @@ class PlacementPolicy:
         return shortlist
 
 
-def _less_loaded_pool(request: PlacementRequest, best: Placement[NodeT], other: Placement[NodeT]) -> Placement[NodeT]:
-    """Chooses between the best aggregated and the best disaggregated placement, once either pool nears its limit.
+def _balance_pools(request: PlacementRequest, best: Placement[NodeT], other: Placement[NodeT]) -> Placement[NodeT]:
+    """Reconsiders the best placement beside the best in the other pool, once either pool nears its limit.
 
     The lowest latency is then no guide, because what a request takes from the fuller pool gets later requests shed.
     """
-    local, remote = (other, best) if best.prefill else (best, other)
-    decode_load = _decode_load(request, local)
     if other.slo_ratio > request.max_slo_ratio:
-        if best is local and decode_load > 1:
-            return best._replace(slo_ratio=max(best.slo_ratio, OTHERS_MISS_SLO_RATIO))
-        return best
-    local_load = max(decode_load, _queue_load(request, local))
+        return best if best.prefill else _mark_if_overfull(request, best)
+    local, remote = (other, best) if best.prefill else (best, other)
+    local_load = max(_decode_load(request, local), _queue_load(request, local))
     remote_load = _queue_load(request, remote)
     chosen = local if local_load < remote_load else remote
     if chosen is best or max(local_load, remote_load) < _BUSY_LOAD:
         return best
     return chosen._replace(reason="spares_pool")
+
+
+def _mark_if_overfull(request: PlacementRequest, local: Placement[NodeT]) -> Placement[NodeT]:
+    """A prefill that would overfill its decode node counts as making others miss their SLO, and so is shed."""
+    if _decode_load(request, local) <= 1:
+        return local
+    return local._replace(slo_ratio=max(local.slo_ratio, OTHERS_MISS_SLO_RATIO))
 
 
 def _decode_load(request: PlacementRequest, local: Placement[NodeT]) -> float:

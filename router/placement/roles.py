@@ -1,8 +1,9 @@
 """Divides the nodes that run with `--role auto` between the prefill and the decode pool, by their load.
 
 Such a node can do both kinds of work at any time, so its role only says what a router sends it. Each router works the
-roles out for itself. They all use the nodes' own reports and the same order of nodes, so they need no leader. Where two
-disagree for a moment, one node gets both kinds of work.
+roles out for itself, from the nodes' reports and the requests that it has shed. All take the nodes in the same order,
+so they need no leader. Where two disagree, one node gets both kinds of work until the router with the larger prefill
+pool gives way.
 
 A demand is the number of data-parallel ranks that the work would keep fully busy. This module does no I/O and reads no
 clock, so the simulator runs it too.
@@ -37,7 +38,7 @@ class _Totals(NamedTuple):
 
     @classmethod
     def of(cls, node: NodeView) -> "_Totals":
-        """Work that was shed counts too, or a pool that is too small would hide the need for a larger."""
+        """Shed requests count as demand, because a pool that is too small would otherwise look only fully used."""
         load = node.load
         return cls(
             load.report.total_prefill_seconds + load.shed_prefill_seconds,
@@ -60,17 +61,8 @@ class RoleBalancer:
         groups = _groups_of([node for node in decode_nodes if node.auto_role])
         if not groups:
             return
-        nodes = [*decode_nodes, *(node for node in prefill_nodes if not node.auto_role)]
-        prefill_demand, decode_demand = self._measure_demands(nodes, now)
-        demand = prefill_demand + decode_demand
-        num_prefill = sum(group[0].auto_role == "prefill" for group in groups)
-        if demand >= _MIN_UTILIZATION * len(nodes):
-            ideal = (len(decode_nodes) - len(nodes) * decode_demand / demand) / len(groups[0])
-            # The pool grows only by nodes that the running streams can spare, and once they have left its own.
-            num_spare = math.floor((len(decode_nodes) - decode_demand) / len(groups[0]))
-            if any(node.auto_role == "prefill" and node.load.report.sequences for node in decode_nodes):
-                num_spare = 0
-            num_prefill = min(_next_pool_size(num_prefill, ideal), max(num_prefill, num_spare, 1))
+        fixed_prefill_nodes = [node for node in prefill_nodes if not node.auto_role]
+        num_prefill = self._size_for_load(groups, decode_nodes, fixed_prefill_nodes, now)
         if self._mode == "local":
             num_prefill = 0
         elif self._mode == "remote":
@@ -81,6 +73,29 @@ class RoleBalancer:
         for index, group in enumerate(groups):
             for node in group:
                 node.auto_role = "prefill" if index < num_prefill else "decode"
+
+    def _size_for_load(
+        self,
+        groups: list[list[NodeView]],
+        decode_nodes: Sequence[NodeView],
+        fixed_prefill_nodes: list[NodeView],
+        now: float,
+    ) -> int:
+        """Returns how many of the groups should prefill."""
+        nodes = [*decode_nodes, *fixed_prefill_nodes]
+        prefill_pool = [group for group in groups if group[0].auto_role == "prefill"]
+        prefill_demand, decode_demand = self._measure_demands(nodes, now)
+        demand = prefill_demand + decode_demand
+        if demand < _MIN_UTILIZATION * len(nodes):
+            return len(prefill_pool)
+        group_size = len(groups[0])
+        ideal_size = (len(nodes) * prefill_demand / demand - len(fixed_prefill_nodes)) / group_size
+        # Several sizes may be near enough to the ideal. Starting from the one that another router still decodes by
+        # makes all routers settle on the same.
+        agreed_size = sum(not any(node.load.is_shared for node in group) for group in prefill_pool)
+        size = _next_pool_size(agreed_size, ideal_size)
+        num_spare = math.floor((len(decode_nodes) - decode_demand) / group_size)
+        return min(size, _max_pool_size(prefill_pool, num_spare))
 
     def _measure_demands(self, nodes: list[NodeView], now: float) -> tuple[float, float]:
         """Returns the demand for prefill, and that for decode."""
@@ -109,16 +124,20 @@ class RoleBalancer:
         return batch_size, batch_seconds(node, batch_size, mean_context)
 
 
-def next_to_clear(prefill_nodes: Sequence[NodeView]) -> list[NodeView]:
-    """Returns the ranks of a node that has joined the prefill pool, and whose streams this router should now move.
+def nodes_to_drain(prefill_nodes: Sequence[NodeView]) -> list[NodeView]:
+    """Returns the nodes that have joined the prefill pool, and still decode streams of this router.
 
-    While it has even one stream, that stream's TPOT SLO keeps its chunks small. So the emptiest node goes first.
+    Such a node must keep its chunks small to meet the TPOT SLO. The one with the fewest streams comes first, because it
+    reaches its full speed soonest.
     """
-    slowed = [node for node in prefill_nodes if node.auto_role == "prefill" and node.load.num_own_sequences]
-    if not slowed:
-        return []
-    emptiest = min(slowed, key=lambda node: node.num_sequences_in_step)
-    return [emptiest, *emptiest.dp_peers]
+    with_streams = [node for node in prefill_nodes if node.auto_role == "prefill" and node.load.num_own_sequences]
+    return sorted(with_streams, key=lambda node: node.num_sequences_in_step)
+
+
+def _max_pool_size(prefill_pool: list[list[NodeView]], num_spare: int) -> int:
+    """The prefill pool takes only nodes that decode can spare, and grows again only once its own have no streams."""
+    has_streams = any(node.load.report.sequences for group in prefill_pool for node in group)
+    return max(len(prefill_pool), 0 if has_streams else num_spare, 1)
 
 
 def _next_pool_size(size: int, ideal: float) -> int:

@@ -24,8 +24,9 @@ from router.metrics.router_metrics import Metrics
 from router.placement.admission import MAX_SEQUENCES_PER_NODE, Overloaded
 from router.placement.encoding import MediaPlacement, choose_sources
 from router.placement.estimates import PlacementRequest
+from router.placement.node_view import POLL_SECONDS, NodeView
 from router.placement.placer import LoadReservation, Placer
-from router.placement.roles import next_to_clear
+from router.placement.roles import nodes_to_drain
 from router.slo import Slo
 from router.streams.generation import Stream
 
@@ -58,6 +59,7 @@ class Dispatcher:
         self._default_tpot = Slo.of(settings, {}).tpot
         self._pacer = LoopPacer()
         self._assignments: dict[Stream, _Assignment] = {}
+        self._next_drain_at = 0.0
         # These streams wait for a node, in order of arrival. Each has a deadline on the cluster's clock.
         self._paused: dict[Stream, float] = {}
 
@@ -108,7 +110,7 @@ class Dispatcher:
             if any(node.load.num_own_sequences for node in self._cluster.snapshot.draining):
                 async for stream in self._pacer.each(list(self._assignments), _ALL_TENANTS):
                     self._move_if_draining(stream)
-            await self._clear_prefill_nodes()
+            await self._drain_prefill_nodes()
 
     def _candidate_nodes(self, stream: Stream) -> list[RemoteNode]:
         nodes = self._cluster.snapshot.decode_nodes
@@ -316,23 +318,38 @@ class Dispatcher:
         if assignment and assignment.node.draining and any(node.ready for node in self._candidate_nodes(stream)):
             self._move(stream, assignment.node, cause="drain")
 
-    async def _clear_prefill_nodes(self) -> None:
+    async def _drain_prefill_nodes(self) -> None:
         """Moves streams from the nodes that have joined the prefill pool, for as long as the decode pool has room."""
-        slowed = next_to_clear(self._cluster.snapshot.prefill_nodes)
-        if not slowed:
+        now = time.monotonic()
+        nodes = nodes_to_drain(self._cluster.snapshot.prefill_nodes)
+        if not nodes or now < self._next_drain_at:
             return
-        async for stream in self._pacer.each(list(self._assignments), _ALL_TENANTS):
-            assignment = self._assignments.get(stream)
-            if not (assignment and assignment.node in slowed and assignment.reservation.has_output):
-                continue
-            candidates = [node for node in self._candidate_nodes(stream) if node.auto_role != "prefill"]
-            if not candidates:
-                continue
-            now = time.monotonic()
-            request = replace(self._make_placement_request(stream, assignment.node, now), is_resumed=True)
-            if not self._placer.has_room(request, candidates, assignment.node, now):
-                return
+        self._next_drain_at = now + POLL_SECONDS
+        streams_by_node: dict[NodeView, list[Stream]] = {node: [] for node in nodes}
+        for stream, assignment in self._assignments.items():
+            if assignment.node in streams_by_node:
+                streams_by_node[assignment.node].append(stream)
+        for streams in streams_by_node.values():
+            # If a short stream finds no room, a longer one would not either.
+            streams.sort(key=lambda stream: len(stream.request.prompt))
+            async for stream in self._pacer.each(streams, _ALL_TENANTS):
+                if not self._move_if_there_is_room(stream):
+                    break
+
+    def _move_if_there_is_room(self, stream: Stream) -> bool:
+        """Moves a stream from a node of the prefill pool. Returns False if the decode pool is too full for it."""
+        assignment = self._assignments.get(stream)
+        if not (assignment and assignment.node.auto_role == "prefill" and assignment.reservation.has_output):
+            return True
+        candidates = [node for node in self._candidate_nodes(stream) if node.auto_role != "prefill"]
+        if not candidates:
+            return True
+        now = time.monotonic()
+        request = replace(self._make_placement_request(stream, assignment.node, now), is_resumed=True)
+        has_room = self._placer.has_room(request, candidates, assignment.node, now)
+        if has_room:
             self._move(stream, assignment.node, cause="role")
+        return has_room
 
     def _move(self, stream: Stream, node: RemoteNode, cause: str) -> None:
         """The node is alive, so the stream's next one can fetch its KV from there."""

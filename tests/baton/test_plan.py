@@ -3,11 +3,12 @@ import json
 import pytest
 import yaml
 
+from baton.planning import finalists
 from baton.planning.config import PlanSettings
-from baton.planning.deployments import Goal, families, ranked
+from baton.planning.deployments import Deployment, Goal, Pool, layout_pairs, ranked
 from baton.planning.finalists import simulated_capacity
 from baton.planning.layouts import find_layouts
-from baton.planning.screening import Screen, Workload
+from baton.planning.screening import Estimate, ThroughputEstimator, Workload
 from baton.simulation.costs import read_model
 from baton.simulation.load import synthetic_load
 from common_engine.support.errors import StartupError
@@ -33,8 +34,8 @@ def settings_for(tmp_path):
 
 def deployments(settings, goal, slo=SLO):
     layouts = find_layouts(read_model(settings), settings, block_size=None)
-    screen = Screen(Workload(LOAD, layouts[0].costs.step_time.window), slo)
-    return [deployment for _, deployment in ranked(families(layouts, screen, settings), goal)]
+    estimator = ThroughputEstimator(Workload(LOAD, layouts[0].costs.step_time.window), slo)
+    return [deployment for _, deployment in ranked(layout_pairs(layouts, estimator, settings), goal)]
 
 
 def test_layouts_are_those_that_fit_and_a_pipeline_is_only_for_making_room(settings_for):
@@ -83,6 +84,16 @@ def test_the_estimate_is_near_the_simulated_capacity(settings_for, is_disaggrega
     assert 0.9 * simulated_capacity(best, LOAD, SLO) == pytest.approx(best.estimated_rate, rel=0.4)
 
 
+def test_a_slice_keeps_the_size_of_small_data_parallel_groups(settings_for, monkeypatch):
+    settings = settings_for(DEEPSEEK, quantization="fp8")
+    layouts = {str(layout): layout for layout in find_layouts(read_model(settings), settings, block_size=None)}
+    setups = []
+    monkeypatch.setattr(finalists, "warm_attainment", lambda setup, load, rate: setups.append(setup) or 0)
+    for name, num_nodes in (("TP4 DP2 EP", 8), ("DP64 EP", 1)):
+        simulated_capacity(Deployment(None, Pool(layouts[name], num_nodes, Estimate(1, "", 10))), LOAD, SLO)
+    assert [(each.decode, each.costs["decode"].dp_size) for each in (setups[0], setups[-1])] == [(8, 2), (1, 16)]
+
+
 def test_the_command_prints_a_verdict_and_writes_its_files(settings_for, tmp_path):
     model = settings_for(LLAMA).model
     load = ["--input-len", 1000, "--output-len", 30, "--num-prompts", 300, "--request-rate", 100]
@@ -119,6 +130,7 @@ def test_a_goal_that_cannot_be_met_is_explained(settings_for, flags, message):
         ({"slo_tpot_ms": None}, "A plan needs an SLO"),
         ({"num_gpus": None}, "Give --num-gpus, --request-rate or a --trace"),
         ({"request_rate": 5}, "Drop one of them"),
+        ({"block_size": 100}, "multiple of 16"),
     ],
 )
 def test_an_incomplete_question_is_refused(settings_for, settings, message):

@@ -165,6 +165,13 @@ def test_a_closed_loop_keeps_its_number_of_requests_in_flight(costs_of):
     assert all(result.plan == "shed" and result.ended_at for result in shedding)
 
 
+def test_a_client_that_is_shed_waits_before_its_next_request(costs_of):
+    costs = {role: dataclasses.replace(each, request_seconds=0) for role, each in costs_of(LLAMA).items()}
+    setup = Setup(costs=costs, slo=Slo(0.3), prefill=0, decode=1, max_concurrency=32)
+    results = simulate(setup, synthetic_load(320, 1000, 50, seed=0))
+    assert 0 < sum(result.plan == "shed" for result in results) < 100
+
+
 def test_the_json_has_the_tables_of_bench_serve(folder_of, tmp_path):
     flags = ["--gpu", "B200", "--tensor-parallel-size", 2, "--prefill", 0, "--input-len", 500, "--output-len", 20]
     result = run_baton(

@@ -274,7 +274,7 @@ def test_threads_follow_the_request_only_where_nothing_else_bounds_them():
 def test_a_plans_values_ask_for_its_gpus(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v3", "dtype": "bfloat16"}))
     settings = PlanSettings(model=str(tmp_path), gpu="B200", num_gpus=64, slo_tpot_ms=30, quantization="fp8")
-    layouts = {str(layout): layout for layout in find_layouts(read_model(settings), settings)}
+    layouts = {str(layout): layout for layout in find_layouts(read_model(settings), settings, block_size=None)}
     prefill, decode = (Pool(layouts[name], size, Estimate(1, "")) for name, size in (("TP8 EP", 3), ("DP16 EP", 2)))
     objects = render(**yaml.safe_load(helm_values(Deployment(prefill, decode), settings)))
     for key, num_replicas in ((("Deployment", "demo-baton-prefill"), 3), (("StatefulSet", "demo-baton-decode"), 2)):

@@ -6,7 +6,7 @@ import pytest
 
 from common_engine.scheduler.backlog import Backlog
 from router.placement.admission import Overloaded
-from router.placement.roles import RoleBalancer, next_to_clear
+from router.placement.roles import RoleBalancer, nodes_to_drain
 from tests.support.placement import Router, make_request, node
 
 TPOT = 0.05
@@ -124,9 +124,33 @@ def test_streams_leave_the_emptiest_prefill_node_first_and_only_for_a_node_with_
     nodes = auto_nodes("prefill", "prefill", "prefill", "decode")
     for view, num_sequences in zip(nodes, (5, 2, 0, 1), strict=True):
         view.load.add_sequences(num_sequences, 16 * num_sequences, TPOT)
-    assert next_to_clear(nodes) == [nodes[1]]
+    assert nodes_to_drain(nodes) == [nodes[1], nodes[0]]
     placer = Router(nodes, nodes).placer
     stream = dataclasses.replace(make_request(100, tpot=TPOT), is_resumed=True)
     assert placer.has_room(stream, nodes[3:], nodes[1], now=0)
     nodes[3].load.add_sequences(40, 640, TPOT)
     assert not placer.has_room(stream, nodes[3:], nodes[1], now=0)
+
+
+def test_a_stream_that_leaves_a_prefill_node_never_lands_on_one():
+    nodes = auto_nodes("prefill", "decode")
+    router = Router(nodes, nodes)
+    router.start_decoding(60)
+    assert router.place(make_request(16, tpot=TPOT, is_resumed=True)).placement.decode is nodes[1]
+
+
+def test_a_request_that_is_shed_for_a_full_batch_counts_as_decode_work():
+    router = Router([node(max_num_seqs=8)], [node()])
+    router.start_decoding(16)
+    with pytest.raises(Overloaded):
+        router.place(make_request(200, ttft=1))
+    assert router.decode_nodes[0].load.shed_output_tokens == 100
+    assert not any(view.load.shed_prefill_seconds for view in router.decode_nodes + router.prefill_nodes)
+
+
+def test_a_router_gives_way_to_another_that_still_decodes_on_its_last_prefill_node():
+    pools = Pools(auto_nodes("prefill", "prefill", "decode", "decode"))
+    pools.run(prefill=1, decode=1)
+    assert pools.run(prefill=0.75, decode=1.25)[-1] == 2
+    pools.nodes[1].load.observe(Backlog(sequences=3, context=3), 60)
+    assert pools.run(prefill=0.75, decode=1.25)[-1] == 1

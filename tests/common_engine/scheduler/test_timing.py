@@ -126,6 +126,24 @@ def test_chunks_deep_in_a_prompt_are_smaller_so_that_steps_stay_alike():
     assert [step(model)[0] for _ in range(6)] == [32, 32, 28, 24, 21, 19]
 
 
+def test_the_predicted_prefill_time_counts_those_smaller_chunks():
+    scheduler = new_scheduler(max_num_batched_tokens=32)
+    scheduler.step_time = StepTime(base=0.1, per_token=0.001, per_pair=1e-5)
+    scheduler.add_request(0, new_request([0] * 200, max_tokens=1))
+    model = FakeModel(scheduler)
+    num_steps = len(list(iter(lambda: step(model), {})))
+    assert num_steps > 200 / 32 + 1
+    expected = 0.1 * num_steps + scheduler.step_time.compute_seconds(0, 200)
+    assert scheduler.step_time.prefill_seconds(0, 200, 32) == pytest.approx(expected, rel=0.01)
+
+
+def test_a_router_of_the_last_release_reads_the_time_of_the_present_batch():
+    message = GPU_WITH_EXPERTS.to_message(batch_size=32)
+    without_experts = dataclasses.replace(GPU, base=message.base)
+    assert without_experts.decode_seconds(32, 1000) == pytest.approx(GPU_WITH_EXPERTS.decode_seconds(32, 1000))
+    assert dataclasses.asdict(StepTime.from_message(message)) == pytest.approx(dataclasses.asdict(GPU_WITH_EXPERTS))
+
+
 def other_ranks(**state):
     peers = DataParallelPeers(0, inbox=None, outboxes=[None, None])
     peers.others[1] = RankState(**state)
