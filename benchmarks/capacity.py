@@ -3,6 +3,7 @@
 import argparse
 import functools
 import json
+import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -23,10 +24,12 @@ LLAMA = "Llama-3.1-70B-Instruct-FP8"
 QWEN = "Qwen3-235B-A22B-FP8"
 DEEPSEEK = "DeepSeek-R1"
 # Qwen3 reaches this length with YaRN, which its config leaves off. Mooncake's longest prompts need it.
-CONTEXT = 131072
+QWEN_CONTEXT = 131072
 TTFT_SECONDS = 2
 TTFT_SECONDS_PER_TOKEN = 0.0002
 NUM_ROUTERS = 4
+# The slightest change of rate moves a run's attainment by a point or two. So the closest comparison takes two runs.
+NEARBY_RATES = (1, 1.002)
 
 
 class Trace(NamedTuple):
@@ -65,15 +68,15 @@ class Case(NamedTuple):
 # These are the best pair of pools and the best single pool that `baton plan` finds.
 CASES = (
     Case(LLAMA, AZURE, 30, Pool(42, token_budget=2048), Pool(22), Pool(64), (282, 298)),
-    Case(LLAMA, AZURE, 100, Pool(46, token_budget=2048), Pool(9, tp=2), Pool(64), (360, 400)),
+    Case(LLAMA, AZURE, 100, Pool(46, token_budget=2048), Pool(9, tp=2), Pool(64), (340, 400)),
     Case(LLAMA, MOONCAKE, 30, Pool(48, token_budget=2048), Pool(4, tp=4), Pool(32, tp=2), (32, 33)),
     Case(LLAMA, MOONCAKE, 100, Pool(48, token_budget=2048), Pool(4, tp=4), Pool(64), (37, 44)),
     Case(QWEN, AZURE, 30, Pool(16, pp=2, token_budget=4096), Pool(4, dp=8), Pool(8, dp=8), (425, 213)),
-    Case(QWEN, AZURE, 100, Pool(20, pp=2, token_budget=4096), Pool(3, dp=8), Pool(16, dp=4), (660, 600)),
+    Case(QWEN, AZURE, 100, Pool(20, pp=2, token_budget=4096), Pool(3, dp=8), Pool(16, dp=4), (700, 620)),
     Case(QWEN, MOONCAKE, 30, Pool(10, dp=4, token_budget=4096), Pool(3, dp=8), Pool(8, tp=4, dp=2), (39, 15)),
-    Case(QWEN, MOONCAKE, 100, Pool(12, dp=4, token_budget=4096), Pool(2, tp=4, dp=2), Pool(16, dp=4), (44, 58)),
+    Case(QWEN, MOONCAKE, 100, Pool(12, dp=4, token_budget=4096), Pool(2, tp=4, dp=2), Pool(16, dp=4), (41, 58)),
     Case(DEEPSEEK, AZURE, 30, Pool(4, tp=2, dp=4, token_budget=8192), Pool(2, dp=16), Pool(2, tp=2, dp=16), (163, 77)),
-    Case(DEEPSEEK, AZURE, 100, Pool(6, dp=8, token_budget=4096), Pool(2, dp=8), Pool(8, dp=8), (260, 300)),
+    Case(DEEPSEEK, AZURE, 100, Pool(6, dp=8, token_budget=4096), Pool(2, dp=8), Pool(8, dp=8), (290, 310)),
     Case(DEEPSEEK, MOONCAKE, 30, Pool(6, tp=2, dp=4, token_budget=8192), Pool(1, dp=16), Pool(2, tp=8, dp=4), (20, 6)),
     Case(
         DEEPSEEK,
@@ -95,7 +98,7 @@ def pool_costs(model: Path, pool: Pool, block_size: int) -> SimulatedCosts:
     settings = CostSettings(
         model=str(model),
         gpu="H200",
-        hf_overrides=json.dumps({"max_position_embeddings": CONTEXT}),
+        hf_overrides=json.dumps({"max_position_embeddings": QWEN_CONTEXT}) if model.name == QWEN else None,
         block_size=block_size,
         tensor_parallel_size=pool.tp,
         pipeline_parallel_size=pool.pp,
@@ -140,15 +143,15 @@ def measure(case: Case, models: Path, traces: Path) -> list[str]:
         print(f"{case.model} {case.trace.name} {case.tpot_ms}: {name} at {rate:.1f}: {share:.1%}", file=sys.stderr)
         return share
 
-    def capacity(name: str, guess: float) -> float:
-        return interpolate_capacity(functools.partial(attainment, name), guess)
+    def mean_attainment(name: str, rate: float) -> float:
+        return statistics.fmean(attainment(name, rate * factor) for factor in NEARBY_RATES)
 
     rate = case.guesses[0]
-    auto = capacity("auto", rate)
+    auto = interpolate_capacity(functools.partial(mean_attainment, "auto"), rate)
     best_name = max(fixed, key=lambda name: attainment(name, rate))
-    best_fixed = capacity(best_name, rate)
-    round_robin = capacity("round-robin", rate)
-    aggregated = capacity("one pool", case.guesses[1])
+    best_fixed = interpolate_capacity(functools.partial(mean_attainment, best_name), rate)
+    round_robin = interpolate_capacity(functools.partial(attainment, "round-robin"), rate)
+    aggregated = interpolate_capacity(functools.partial(attainment, "one pool"), case.guesses[1])
     return [
         case.model,
         case.trace.name,
@@ -158,7 +161,7 @@ def measure(case: Case, models: Path, traces: Path) -> list[str]:
         f"{best_fixed:.3g}, {best_name}",
         f"{auto / best_fixed - 1:+.1%}",
         f"{auto / round_robin:.2f} x" if round_robin else "-",
-        f"{100 * (attainment('routers', rate) - attainment('auto', rate)):+.1f}",
+        f"{100 * (attainment('routers', rate) - mean_attainment('auto', rate)):+.1f}",
         f"{aggregated:.3g}, {case.aggregated}",
         f"{auto / aggregated - 1:+.0%}",
     ]

@@ -84,7 +84,7 @@ class PrefillEstimate(NamedTuple, Generic[NodeT]):
     node: NodeT
     source: PrefixSource  # The last cached block comes from here.
     num_cached_tokens: int
-    compute_seconds: float  # The uncached tokens would take this long on an idle node.
+    compute_seconds: float  # The uncached tokens take this much of the node's time.
     sort_delay: float  # The node sorts the prompt as if it arrived this much later.
     latency: float  # The KV is ready this long from now, after adapter loading, fetching, encoding and computing.
     interference: float  # This is the latency that it adds to other requests.
@@ -146,11 +146,11 @@ def estimate_prefill(
     num_local_blocks = node.cache.num_hit_blocks(hits.keys)
     source, num_cached_blocks, fetch_seconds = _estimate_fetch(node, hits, num_local_blocks)
     num_cached_tokens = num_cached_blocks * block_size
-    compute_seconds = node.prefill_seconds(num_cached_tokens, end)
-    # The node may still be computing its cached blocks for an earlier request.
-    min_seconds = 0.0
+    compute_seconds = node.added_prefill_seconds(num_cached_tokens, end)
+    min_seconds = node.prefill_seconds(num_cached_tokens, end)
     if num_local_blocks:
-        min_seconds = node.cache.available_at(hits.keys[num_local_blocks - 1]) - now + compute_seconds
+        # The node may still be computing its cached blocks for an earlier request.
+        min_seconds += max(node.cache.available_at(hits.keys[num_local_blocks - 1]) - now, 0)
     # A prompt that fetches KV misses the step that starts during the fetch.
     fetch_wait = 0 if source == "own" else fetch_seconds + node.prefill_step_seconds
     usual_delay = 0.0
@@ -162,13 +162,14 @@ def estimate_prefill(
     encode_interference = encode_seconds * (_WORK_WEIGHT + load.num_sequences)
     # The weights that the decodes read anyway are free for the prompt.
     shared_seconds = node.step_time.base + node.step_time.expert_seconds(load.num_decoding)
+    decode_delay = max(node.prefill_seconds(num_cached_tokens, end) - shared_seconds, 0)
 
     estimates = []
     for sort_delay in (usual_delay, request.ttft_budget):
         queueing = node.estimate_queueing(request.priority, now + sort_delay, compute_seconds, now, request.tenant_load)
         on_later_requests = (compute_seconds + fetch_seconds) * _WORK_WEIGHT
         on_queued_prompts = compute_seconds * queueing.num_overtaken
-        on_decodes = max(compute_seconds - shared_seconds, 0) * node.num_sequences_in_step / node.pp_size
+        on_decodes = decode_delay * node.num_sequences_in_step / node.pp_size
         interference = on_later_requests + on_queued_prompts + load.queued_seconds * _QUEUE_WEIGHT
         interference += on_decodes + adapter_interference + encode_interference
         estimate = PrefillEstimate(

@@ -147,6 +147,16 @@ class NodeView:
         """Predicts the prefill of a prompt's tokens from `start` to `end`, if the node does nothing else."""
         return self.step_time.prefill_seconds(start, end, self.capacity.max_num_batched_tokens)
 
+    def added_prefill_seconds(self, start: int, end: int) -> float:
+        """Like `prefill_seconds`, but beside decodes a partial chunk pays only its share of reading the weights."""
+        seconds = self.prefill_seconds(start, end)
+        token_budget = self.capacity.max_num_batched_tokens
+        last_chunk = (end - start) % token_budget
+        if end <= start or not last_chunk or not self.load.num_decoding:
+            return seconds
+        read_seconds = self.step_time.base + self.step_time.expert_seconds(last_chunk)
+        return seconds - read_seconds * (1 - last_chunk / token_budget)
+
     def concurrent_share(self, output_tokens: float, now: float) -> float:
         """Predicts the share of its sequences that decode at once: while some wait for prefill, others finish."""
         # A group's pace is that of its fullest rank.

@@ -174,7 +174,7 @@ def _decode_load(request: PlacementRequest, local: Placement[NodeT]) -> float:
     node = local.decode
     seconds = local.prefill_estimate.compute_seconds
     occupancy = node.occupancy_after(seconds, request.arrival_rate, request.expected_output_tokens, request.tpot)
-    num_displaced = request.arrival_rate * seconds * (1 + len(node.dp_peers))
+    num_displaced = request.arrival_rate * seconds
     return occupancy * math.pow(max(num_displaced, 1), 1 / _RISK_EXPONENT)
 
 

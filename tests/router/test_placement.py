@@ -399,6 +399,12 @@ def test_a_pipeline_decodes_in_smaller_steps_and_prefills_several_chunks_at_once
     assert pipeline.decode_step_seconds() == pytest.approx(plain.decode_step_seconds())
 
 
+def test_a_short_prompt_is_admitted_beside_decodes_that_leave_time_for_only_a_few_tokens():
+    router = Router([node(StepTime(base=0.04, per_token=1e-4))])
+    router.start_decoding(50, now=-60, tpot=0.05)
+    assert router.choose(make_request(8, ttft=1, tpot=0.05)).ttft < 0.3
+
+
 def test_a_router_polls_more_often_once_another_has_sequences_on_its_nodes():
     router = Router([node() for _ in range(4)])
     router.start_decoding(1)
