@@ -16,7 +16,7 @@ from baton.planning.deployments import Deployment, Goal, LayoutPair, layout_pair
 from baton.planning.finalists import MAX_REQUESTS, num_requests_needed, simulated_capacity
 from baton.planning.layouts import Layout, find_layouts
 from baton.planning.screening import ThroughputEstimator, Workload
-from baton.planning.values import helm_values
+from baton.planning.values import helm_values, simulate_flags
 from baton.report import Report, Row, Table, publish
 from baton.simulation.costs import read_model
 from baton.simulation.load import Arrival, quick_block_size, rate_of, rounded_to_blocks
@@ -32,8 +32,8 @@ if TYPE_CHECKING:
 
 # So many aggregated deployments are simulated, and as many disaggregated ones.
 _NUM_FINALISTS = 3
-# The simulated capacities are no more exact than this.
-_MIN_GAIN = 0.05
+# The simulated capacities are no more exact than this. Two pools are more to run, so they must gain more to come first.
+_MIN_GAIN = 0.1
 _PLOTTED_TPOTS = np.geomspace(0.004, 0.25, 16).tolist()
 
 Ranking = list[tuple[LayoutPair, Deployment]]
@@ -42,7 +42,9 @@ Ranking = list[tuple[LayoutPair, Deployment]]
 class Finalist(NamedTuple):
     deployment: Deployment
     capacity: float  # requests a second
-    goodput_per_gpu: float
+
+    def goodput_per_gpu(self, goal: Goal) -> float:
+        return SLO_TARGET * self.capacity / goal.gpus_counted(self.deployment)
 
 
 def run(settings: PlanSettings) -> None:
@@ -77,12 +79,15 @@ def _plan(settings: PlanSettings, progress: Progress) -> Report:
     if settings.output_values:
         write_file(settings.output_values, helm_values(finalists[0].deployment, settings))
     gpu = settings.gpu_spec.name
-    aim = f"on {goal.num_gpus} {gpu}s" if goal.num_gpus else f"for {goal.rate:.3g} requests a second on {gpu}s"
+    aim = f"on {goal.num_gpus} x {gpu}" if goal.num_gpus else f"for {goal.rate:.3g} requests a second on the {gpu}"
     title = f"Simulated: the best {len(finalists)} of {len(ranking)} deployments {aim}"
     notes = [
         _verdict(finalists, goal),
         f"At its capacity, {SLO_TARGET:.0%} of a deployment's requests meet the SLO. The step times are those of a "
-        "well-tuned engine, and Baton's own have not been measured on a GPU.",
+        "well-tuned engine, and Baton's own have not been measured on a GPU. They are far less certain for two pools "
+        "and for pipelines than for one pool.",
+        f"To simulate the first row in full, give `baton simulate` the same model, GPU, load and SLO, with: "
+        f"{simulate_flags(finalists[0].deployment)}",
     ]
     num_needed = max(num_requests_needed(deployment) for _, deployment in shortlist)
     if len(load) < num_needed:
@@ -90,7 +95,7 @@ def _plan(settings: PlanSettings, progress: Progress) -> Report:
             f"{len(load):,} requests are too few to fill the batches, so these are too high. Give {num_needed:,}."
         )
     panel = functools.partial(_draw, rank_for=rank_for, goal=goal, finalists=finalists, slo=slo)
-    return Report(title, [Table("deployments", list(map(_row, finalists)))], [panel], notes)
+    return Report(title, [Table("deployments", [_row(each, goal) for each in finalists])], [panel], notes)
 
 
 def _best_of_kind(ranking: Ranking, is_disaggregated: bool) -> Ranking:
@@ -105,29 +110,49 @@ def _best_of_kind(ranking: Ranking, is_disaggregated: bool) -> Ranking:
 def _simulate(shortlist: Ranking, goal: Goal, load: list[Arrival], slo: Slo, progress: Progress) -> list[Finalist]:
     """Returns those that serve any load, the best first."""
     task = progress.add_task("Simulations", total=len(shortlist))
-    finalists = []
     with ProcessPoolExecutor(min(usable_cores(), max(len(shortlist), 1))) as processes:
         simulate = functools.partial(simulated_capacity, load=load, slo=slo)
-        capacities = processes.map(simulate, [deployment for _, deployment in shortlist])
-        for (layouts, screened), capacity in zip(shortlist, capacities, strict=True):
-            progress.advance(task)
-            correction = capacity / screened.estimated_rate
-            # For a given rate, the simulation may show that the deployment must be larger, or can be smaller.
-            deployment = layouts.for_rate(goal.rate / correction) if goal.rate and capacity else screened
-            if deployment and capacity:
-                capacity = correction * deployment.estimated_rate
-                finalists.append(Finalist(deployment, capacity, SLO_TARGET * capacity / goal.gpus_counted(deployment)))
-    return sorted(finalists, key=lambda finalist: goal.sort_key(finalist.deployment, finalist.capacity))
+        deployments = [deployment for _, deployment in shortlist]
+        capacities = list(progress.track(processes.map(simulate, deployments), len(deployments), task_id=task))
+        simulated = dict(zip(deployments, capacities, strict=True))
+        sized = [(pair, _resized(pair, deployment, simulated[deployment], goal)) for pair, deployment in shortlist]
+        # A correction holds only roughly at another size, so a deployment that was resized is simulated again.
+        resized = [each.deployment for _, each in sized if each and each.deployment not in simulated]
+        simulated.update(zip(resized, processes.map(simulate, resized), strict=True))
+    finalists = []
+    for pair, each in sized:
+        if each is None:
+            continue
+        capacity = simulated[each.deployment]
+        if goal.rate and capacity < goal.rate:
+            finalists.append(_resized(pair, each.deployment, capacity, goal))
+        else:
+            finalists.append(Finalist(each.deployment, capacity))
+    return sorted(filter(None, finalists), key=functools.partial(_sort_key, goal))
 
 
-def _row(finalist: Finalist) -> Row:
+def _resized(pair: LayoutPair, deployment: Deployment, capacity: float, goal: Goal) -> Finalist | None:
+    """For a given rate, the simulated capacity may show that the deployment must be larger, or can be smaller."""
+    if not capacity:
+        return None
+    correction = capacity / deployment.estimated_rate
+    resized = pair.for_rate(goal.rate / correction) if goal.rate else deployment
+    return resized and Finalist(resized, correction * resized.estimated_rate)
+
+
+def _sort_key(goal: Goal, finalist: Finalist) -> tuple[float, float]:
+    handicap = 1 + _MIN_GAIN if finalist.deployment.prefill else 1
+    return goal.sort_key(finalist.deployment, finalist.capacity / handicap)
+
+
+def _row(finalist: Finalist, goal: Goal) -> Row:
     deployment = finalist.deployment
     return {
         "prefill": str(deployment.prefill or "none"),
         "decode": str(deployment.decode),
         "gpus": deployment.num_gpus,
         "capacity_per_s": finalist.capacity,
-        "goodput_per_s_per_gpu": finalist.goodput_per_gpu,
+        "goodput_per_s_per_gpu": finalist.goodput_per_gpu(goal),
         "limited_by": deployment.limit,
     }
 
@@ -145,6 +170,8 @@ def _verdict(finalists: list[Finalist], goal: Goal) -> str:
         return f"Two pools {verdict}: they need {sizes[0]} GPUs, where one pool needs {sizes[1]}."
     gain = disaggregated.capacity / aggregated.capacity - 1
     difference = f"{abs(gain):.0%} {'more' if gain > 0 else 'less'} than the best single pool"
+    if goal.rate:
+        difference = f"{difference} on the {sizes[0]} GPUs that both need"
     if abs(gain) < _MIN_GAIN:
         return f"Two pools do not clearly pay: they serve {difference}, which is within the simulation's error."
     return f"Two pools {'pay' if gain > 0 else 'do not pay'}: they serve {difference}."
@@ -176,7 +203,9 @@ def _draw(axes: "Axes", rank_for: Callable[[Slo], Ranking], goal: Goal, finalist
             curve.append(sum(each.estimated_rate / goal.gpus_counted(each) for each in best))
         # Whatever meets a tight SLO meets a looser one, though its nodes may need to be given the tight one.
         (line,) = axes.plot(np.multiply(_PLOTTED_TPOTS, 1e3), np.maximum.accumulate(curve), label=f"{name}, estimated")
-        simulated = [each.goodput_per_gpu for each in finalists if bool(each.deployment.prefill) == is_disaggregated]
+        simulated = [
+            each.goodput_per_gpu(goal) for each in finalists if bool(each.deployment.prefill) == is_disaggregated
+        ]
         if simulated and math.isfinite(slo.tpot):
             axes.plot(slo.tpot * 1e3, max(simulated), "o", color=line.get_color(), label=f"{name}, simulated")
     axes.set(xscale="log", xlabel="TPOT SLO, ms", ylabel="Goodput: requests a second for each GPU", ylim=(0, None))

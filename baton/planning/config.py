@@ -14,6 +14,9 @@ MAX_GPUS = 4096
 
 @dataclass(frozen=True, kw_only=True)
 class PlanSettings(ReportSettings, SloSettings, LoadSettings, GpuSettings):
+    request_rate: float | None = setting(
+        None, "Find the fewest GPUs for so many requests a second. The default is the trace's own rate.", minimum=1e-6
+    )
     num_gpus: int | None = setting(
         None,
         "Find the highest request rate that this many GPUs can serve.",
@@ -25,7 +28,7 @@ class PlanSettings(ReportSettings, SloSettings, LoadSettings, GpuSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.describes_a_gpu:
-            raise StartupError("Name the GPU, as in --gpu H200, or give all three --gpu-* figures.")
+            raise StartupError("Name the GPU, as in --gpu H200, or give --gpu-tflops, --gpu-gb-per-s and --gpu-gb.")
         self.require_slo("A plan")
         if self.block_size:
             # A simulation takes any block size, but this one goes into the nodes' values.

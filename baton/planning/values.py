@@ -1,4 +1,4 @@
-"""Writes a deployment as values for the Helm chart."""
+"""Writes a deployment as values for the Helm chart, and as flags of `baton simulate`."""
 
 import importlib.metadata
 from pathlib import Path
@@ -43,9 +43,25 @@ def helm_values(deployment: Deployment, settings: PlanSettings) -> str:
     for role, pool in deployment.pools.items():
         values[role] = _pool_values(pool, settings.gpu_spec.gpus_per_host)
     comments = [f"# `baton plan` chose these by simulation, for {deployment.num_gpus} x {settings.gpu_spec.name}."]
+    if deployment.prefill:
+        comments.append(
+            f"# The plan assumes KV transfers of {settings.link_gb_per_s:g} GB/s for each GPU. "
+            "Add the connector and the network of k8s/examples/gpu-rdma.yaml."
+        )
     if is_local:
         comments.append("# The model was a local folder. Set model.name to its name on the hub, or give model.folder.")
     return "\n".join([*comments, yaml.safe_dump(values, sort_keys=False)])
+
+
+def simulate_flags(deployment: Deployment) -> str:
+    """Returns the flags that give `baton simulate` these pools."""
+    words = [] if deployment.prefill else ["--prefill 0"]
+    for role, pool in deployment.pools.items():
+        words.append(f"--{role} {pool.num_nodes}")
+        for name, value in pool.layout.flags.items():
+            option = flag(f"{role}_{name}" if deployment.prefill else name)
+            words.append(option if value is True else f"{option} {value}")
+    return " ".join(words)
 
 
 def _pool_values(pool: Pool, gpus_per_host: int) -> dict[str, Any]:

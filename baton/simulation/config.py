@@ -126,7 +126,9 @@ class CostSettings(ApiKeySettings, ShardingSettings, GpuSettings):
         super().__post_init__()
         has_both_sources = self.costs and any((self.gpu, self.gpu_tflops, self.gpu_gb_per_s, self.gpu_gb))
         if has_both_sources or not (self.costs or self.describes_a_gpu):
-            raise StartupError("Give one source of costs: --costs URL, --gpu H100, or all three --gpu-* figures.")
+            raise StartupError(
+                "Give one source of costs: --costs URL, --gpu H100, or --gpu-tflops, --gpu-gb-per-s and --gpu-gb."
+            )
         if self.costs and (self.model != DEFAULT_MODEL or self.revision is not None):
             raise StartupError("--costs are those of the model that the nodes run. Drop MODEL, or use --gpu.")
         for field in fields(self):

@@ -94,8 +94,7 @@ def derive_costs(
     if weight_bytes >= usable_bytes:
         raise StartupError(
             f"{settings.model} does not fit: its weights would take {weight_bytes / 1e9:.0f} GB of each GPU's "
-            f"{usable_bytes / 1e9:.0f}. Raise --tensor-parallel-size or --pipeline-parallel-size, or choose a "
-            "larger GPU."
+            f"{usable_bytes / 1e9:.0f}. Spread it over more GPUs, or choose a larger one."
         )
     num_blocks = memory.blocks_on_gpus(round(usable_bytes - weight_bytes)) * len(layout.groups)
     kv_cache = KVCacheConfig(

@@ -48,9 +48,9 @@ def heading(setup: Setup, results: list[RequestResult]) -> str:
     else:
         pace = f" at {rate_of([result.arrival for result in results]):.3g} a second"
     gpus = f" ({setup.num_gpus} GPUs)" if setup.num_gpus > setup.prefill + setup.decode else ""
-    return (
-        f"Simulated {len(results):,} requests{pace}, on {setup.prefill} prefill and {setup.decode} decode nodes{gpus}."
-    )
+    pools = f"{setup.prefill} prefill and {setup.decode} decode nodes{gpus}"
+    roles = ", whose roles then follow the load" if setup.role == "auto" else ""
+    return f"Simulated {len(results):,} requests{pace}, on {pools}{roles}."
 
 
 def tables(setup: Setup, outcome: Outcome) -> list[Table]:

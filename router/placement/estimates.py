@@ -147,10 +147,14 @@ def estimate_prefill(
     source, num_cached_blocks, fetch_seconds = _estimate_fetch(node, hits, num_local_blocks)
     num_cached_tokens = num_cached_blocks * block_size
     compute_seconds = node.added_prefill_seconds(num_cached_tokens, end)
-    min_seconds = node.prefill_seconds(num_cached_tokens, end)
+    # However small its share of a step is, the prompt must wait for the whole step.
+    min_seconds = node.prefill_seconds(
+        num_cached_tokens, min(end, num_cached_tokens + node.capacity.max_num_batched_tokens)
+    )
     if num_local_blocks:
         # The node may still be computing its cached blocks for an earlier request.
-        min_seconds += max(node.cache.available_at(hits.keys[num_local_blocks - 1]) - now, 0)
+        cached_in = node.cache.available_at(hits.keys[num_local_blocks - 1]) - now
+        min_seconds = max(min_seconds, cached_in + compute_seconds)
     # A prompt that fetches KV misses the step that starts during the fetch.
     fetch_wait = 0 if source == "own" else fetch_seconds + node.prefill_step_seconds
     usual_delay = 0.0

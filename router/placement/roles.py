@@ -13,6 +13,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from common_engine.scheduler.step_time import StepWork
 from common_engine.scheduler.token_budget import TPOT_SHARE
 from router.config import PlacementMode
 from router.placement.node_costs import batch_seconds, largest_batch
@@ -28,6 +29,9 @@ _TOLERANCE = 0.75
 # Decode nodes prefill slowly under a tight TPOT SLO. So the first prefill node is worth having for a small share of its
 # time, and it stays until half of that is left.
 _FIRST_NODE_SHARE = 0.2
+# Where prompts take no more than this many times as long on a decode node, its pool is kept below this utilisation.
+_MAX_QUICK_SLOWDOWN = 2
+_MAX_DECODE_UTILIZATION = 0.7
 # Below this utilisation, the ratio of the two demands is mostly noise.
 _MIN_UTILIZATION = 0.02
 
@@ -94,6 +98,10 @@ class RoleBalancer:
         # makes all routers settle on the same.
         agreed_size = sum(not any(node.load.is_shared for node in group) for group in prefill_pool)
         size = _next_pool_size(agreed_size, ideal_size)
+        if self._mode == "auto" and self._prefills_quickly_beside_decodes(decode_nodes[-1]):
+            # A prefill node then gains little, while a full decode pool sheds at once. So decode's needs come first.
+            num_left = len(decode_nodes) - decode_demand / _MAX_DECODE_UTILIZATION
+            size = min(size, max(math.floor(num_left / group_size), 0))
         num_spare = math.floor((len(decode_nodes) - decode_demand) / group_size)
         return min(size, _max_pool_size(prefill_pool, num_spare))
 
@@ -115,6 +123,14 @@ class RoleBalancer:
         prefill_demand = self._prefill_rate.count(prefill_seconds, now) + queued_seconds / _CATCH_UP_SECONDS
         # The sequences show a rise in the demand before their tokens do.
         return prefill_demand, max(self._decode_rate.count(decode_seconds, now), occupancy)
+
+    def _prefills_quickly_beside_decodes(self, node: NodeView) -> bool:
+        """Whether the chunks that fit in the TPOT SLO are nearly as efficient as those of the whole token budget."""
+        model = node.step_time
+        token_budget = node.capacity.max_num_batched_tokens
+        chunk_size = int(min(model.tokens_within(self._tpot, StepWork(1, 1), position=0), token_budget))
+        in_chunks = model.prefill_seconds(0, token_budget, max(chunk_size, 1))
+        return in_chunks <= _MAX_QUICK_SLOWDOWN * node.prefill_seconds(0, token_budget)
 
     def _full_batch(self, node: NodeView) -> tuple[int, float]:
         """Returns the size and the step time of the largest batch that fits and meets the TPOT SLO."""

@@ -108,6 +108,10 @@ def test_the_command_prints_a_verdict_and_writes_its_files(settings_for, tmp_pat
     assert num_gpus == rows[0]["gpus"] == min(row["gpus"] for row in rows)
     assert all(row["capacity_per_s"] >= 100 for row in rows)
     assert (values["flags"], values["slo"]) == ({"device": "cuda", "kv-cache-dtype": "fp8"}, {"tpotMs": 20})
+    pool_flags = json.loads((tmp_path / "p.json").read_text())["notes"][2].partition("with: ")[2]
+    common = ["--gpu", "H200", "--slo-tpot-ms", 20, "--kv-cache-dtype", "fp8", *load]
+    simulated = run_baton("simulate", model, *common, *pool_flags.split())
+    assert f"on {values['prefill']['replicas']} prefill and {values['decode']['replicas']} decode" in simulated.stdout
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from common_engine.scheduler.backlog import Backlog
+from common_engine.scheduler.step_time import StepTime
 from router.placement.admission import Overloaded
 from router.placement.roles import RoleBalancer, nodes_to_drain
 from tests.support.placement import Router, make_request, node
@@ -24,7 +25,7 @@ def auto_nodes(*roles):
 class Pools:
     """Nodes whose reports show so many nodes' worth of prefill and of decode."""
 
-    def __init__(self, nodes, mode="auto", fixed_prefill=()):
+    def __init__(self, nodes, mode="remote", fixed_prefill=()):
         self.nodes = nodes
         self._prefill_nodes = [view for view in nodes if view.auto_role] + list(fixed_prefill)
         self._balancer = RoleBalancer(TPOT, mode)
@@ -50,7 +51,6 @@ def test_the_pools_follow_the_shares_of_the_work_within_seconds():
     pools = Pools(auto_nodes(*["decode"] * 8))
     assert pools.run(prefill=3, decode=1, seconds=5)[-1] == 6
     assert pools.run(prefill=1, decode=3, seconds=10)[-1] in (2, 3)
-    assert pools.run(prefill=0, decode=3)[-1] == 0
     assert pools.run(prefill=4, decode=0)[-1] == 7
 
 
@@ -59,6 +59,17 @@ def test_a_load_between_two_ratios_does_not_flap_and_an_idle_cluster_keeps_its_r
     pools.run(prefill=1.75, decode=2.25)
     sizes = [size for prefill in (1.6, 1.9) * 10 for size in pools.run(prefill, 4 - prefill, seconds=3)]
     assert len(set(sizes + pools.run(prefill=0, decode=0, seconds=100))) == 1
+
+
+@pytest.mark.parametrize(("base", "size"), [(0.01, 1), (0.04, 2)])
+def test_decode_comes_first_only_where_decode_nodes_prefill_quickly(base, size):
+    nodes = auto_nodes("prefill", "decode", "decode")
+    for view in nodes:
+        view.step_time = StepTime(base=base, per_token=0.001, per_context=1e-6)
+    pools = Pools(nodes, mode="auto")
+    # A node with the larger fixed cost decodes a batch of 4, and not of 34.
+    assert pools.run(prefill=2.1, decode=0.9 if base == 0.01 else 0.9 * 4 / 34)[-1] == size
+    assert pools.run(prefill=0, decode=0.1)[-1] == 0
 
 
 def test_the_prefill_pool_takes_no_node_that_the_running_streams_need():
