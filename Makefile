@@ -155,7 +155,7 @@ build/packers: Makefile | $(BIN)/python
 build/references: Makefile | .venv/.dev-installed
 	rm -rf $@
 	$(PIP) install --quiet --constraint constraints.txt --prefix $@ --no-warn-script-location \
-		langchain-openai==1.8.11 num2words==0.5.14 sentence-transformers==6.3.0
+		langchain-openai==1.8.11 num2words==0.5.14 openai-agents==0.30.0 sentence-transformers==6.3.0
 	$(PIP) install --quiet --no-deps --prefix $@ torchvision==0.28.0
 
 $(BIN)/python:

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from common_engine.config import EngineSettings, RoleSettings, TransferSettings
+from common_engine.config import EngineSettings, InputSettings, LogSettings, RoleSettings, TransferSettings
 from common_engine.config.fields import Settings, flag, setting
 from common_engine.support.errors import StartupError
 from router.config import ApiKeySettings, RouterSettings
@@ -52,6 +53,24 @@ class UpSettings(RoleSettings, TransferSettings, EngineSettings, RouterSettings)
     def is_unsharded_on_cpu(self) -> bool:
         """Whether each node is one CPU process. `--device auto` must already have been resolved."""
         return self.device == "cpu" and self.world_size_across_dp == 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunBatchSettings(RoleSettings, TransferSettings, InputSettings, EngineSettings, LogSettings):
+    input_file: str | None = setting(None, "The requests, as JSON lines in the format of OpenAI's batches.", short="-i")
+    output_file: str | None = setting(None, "The file for the results, with a line for each request.", short="-o")
+    served_model_name: list[str] | None = setting(
+        None, "The name by which the requests ask for the model, instead of MODEL. Repeat the flag for several."
+    )
+    prefill: int = setting(0, "The number of prefill nodes.", minimum=0, maximum=256)
+    decode: int = setting(1, "The number of decode nodes.", minimum=1, maximum=256)
+    max_concurrency: int = setting(512, "The most requests that are in progress at once.", minimum=1, maximum=8192)
+    log_level: Literal["debug", "info", "warning", "error"] = setting("warning", "The lowest severity that is logged.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.input_file or not self.output_file:
+            raise StartupError("Name both files, as in: baton run-batch MODEL -i requests.jsonl -o results.jsonl")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,7 @@ from common_engine.node.service import Service
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol import node_pb2_grpc as pb_grpc
 from common_engine.protocol.events import Event, Failure, Pooled, Token
-from common_engine.protocol.request import Request, Task
+from common_engine.protocol.request import BACKGROUND_TENANT, LIVE_TRAFFIC_SECONDS, Request, Task
 from common_engine.protocol.wire import add_pooled, add_token, decode_request
 from common_engine.support.errors import RequestError
 from common_engine.support.tracing import Span
@@ -83,11 +84,17 @@ class DecodeService(Service):
         self._fetcher = fetcher
         self._has_started = False
         self._requests: dict[int, _RequestState] = {}
+        self._num_live_requests = 0
+        self._last_live_request_ended_at = -math.inf
         self._grammar_threads = ThreadPoolExecutor(_NUM_GRAMMAR_THREADS, "grammar")
 
     @property
     def is_idle(self) -> bool:
         return not self._requests
+
+    def add_status(self, status: pb.NodeStatus, request: pb.StatusRequest) -> None:
+        quiet_seconds = 0 if self._num_live_requests else time.monotonic() - self._last_live_request_ended_at
+        status.lacks_live_traffic = quiet_seconds >= LIVE_TRAFFIC_SECONDS
 
     def register(self, server: grpc.aio.Server) -> None:
         pb_grpc.add_DecodeServicer_to_server(self, server)
@@ -154,6 +161,8 @@ class DecodeService(Service):
         state = _RequestState(request_id, wire_id, call, request, set(request.choices), max_fetch_blocks, span)
         self._requests[request_id] = state
         call.requests[wire_id] = state
+        if request.hints.tenant != BACKGROUND_TENANT:
+            self._num_live_requests += 1
         if request.grammar:
             compile_grammar = partial(self._engine.grammar_compiler.matchers, request.grammar, len(request.choices))
             state.compilation = asyncio.get_running_loop().run_in_executor(self._grammar_threads, compile_grammar)
@@ -201,6 +210,9 @@ class DecodeService(Service):
         self._fetcher.cancel(state.request_id)
         del self._requests[state.request_id]
         del state.call.requests[state.wire_id]
+        if state.request.hints.tenant != BACKGROUND_TENANT:
+            self._num_live_requests -= 1
+            self._last_live_request_ended_at = time.monotonic()
         state.span.end(prompt_tokens=state.request.num_prompt_tokens, resumed=state.request.resumed)
         if state.compilation:
             state.compilation.cancel()

@@ -11,6 +11,7 @@ from common_engine.support.sizes import format_size
 
 PlacementMode = Literal["auto", "remote", "local"]
 _MIN_REQUEST_MEMORY = 128 << 20
+_MIN_STATE_SIZE = 1 << 20
 # With several processes behind one port, this label of a metric says whose it is.
 PROCESS_LABEL = "api_server"
 
@@ -54,10 +55,44 @@ class SloSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RouterSettings(SloSettings, ApiKeySettings, InputSettings, ClusterSettings):
+class StateSettings(Settings):
+    state_store: str | None = setting(
+        None,
+        "Where responses, files and batches are kept, as file:///folder or redis://host:6379. "
+        "By default `baton up` uses a private folder that ends with it, and `baton router` stores nothing.",
+    )
+    state_store_password_file: str | None = setting(
+        None, "A file with the password of the state store's Redis. It is read again for each connection."
+    )
+    state_days: float = setting(
+        30.0, "Days for which a file is kept, or a conversation after its last turn.", minimum=0.00001, maximum=36500
+    )
+    state_size: str | int = setting("1GiB", "What each API key may store in responses, and as much again in files.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.state_bytes < _MIN_STATE_SIZE:
+            raise StartupError(f"--state-size must be at least {format_size(_MIN_STATE_SIZE)}.")
+        if self.state_store_password_file and not (self.state_store or "").startswith("redis"):
+            raise StartupError("--state-store-password-file is for Redis. Drop it, or give --state-store one.")
+
+    @property
+    def state_bytes(self) -> int:
+        return parse_size(self.state_size, "state_size")
+
+    @property
+    def state_seconds(self) -> float:
+        return self.state_days * 24 * 3600
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterSettings(StateSettings, SloSettings, ApiKeySettings, InputSettings, ClusterSettings):
     port: int = setting(8000, "The HTTP port. 0 picks a free one.", minimum=0, maximum=65535)
     api_server_count: int = setting(
         1, "The number of router processes behind the port. Each has its own --request-memory.", minimum=1, maximum=64
+    )
+    api_keys_file: str | None = setting(
+        None, "A YAML file of named API keys, with their models and limits. It is read again when it changes."
     )
     placement: PlacementMode = setting(
         "auto",
@@ -83,6 +118,8 @@ class RouterSettings(SloSettings, ApiKeySettings, InputSettings, ClusterSettings
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.api_keys_file == "":
+            raise StartupError("--api-keys-file is empty. Give it a file, or leave it out.")
         if self.request_memory_bytes < _MIN_REQUEST_MEMORY:
             raise StartupError(f"--request-memory must be at least {format_size(_MIN_REQUEST_MEMORY)}.")
 

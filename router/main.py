@@ -5,10 +5,11 @@ import contextlib
 import logging
 import signal
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from common_engine.checkpoint.commit_agreement import pin_model
 from common_engine.checkpoint.files import Checkpoint
@@ -18,7 +19,9 @@ from common_engine.support.garbage_collection import collect_garbage_when_quiet
 from common_engine.support.network import join_address, listen
 from common_engine.support.resources import allow_many_connections, map_large_allocations
 from kv_store.directory.factory import open_directory
-from router.api.interface import Dialect
+from router.batches.runner import BatchRunner
+from router.circuit_breaker import CircuitBreaker
+from router.clock import RunningClock
 from router.cluster.cluster import Cluster
 from router.cluster.model_binding import ModelBinding
 from router.config import ProcessSlot, RouterSettings
@@ -28,16 +31,22 @@ from router.http.connection import KEEP_ALIVE_SECONDS, BoundedConnection, IdleCo
 from router.http.memory import MemoryBudget, MemoryShares
 from router.http.request_io import STALLED_CLIENT_SECONDS
 from router.http.workers import Workers
+from router.keys.api_keys import ApiKeys
+from router.keys.rate_limits import RateLimiter
 from router.metrics.router_metrics import Metrics
 from router.model_context import ModelRegistry, ServedModelContext
 from router.placement.admission import AbandonmentLimiter
 from router.services import Services
 from router.siblings import Siblings
+from router.state.state import State
+from router.state.stores import open_state_store
 from router.streams.dispatcher import Dispatcher
 
 log = logging.getLogger("baton.router")
 
 _DRAIN_SECONDS = 300
+# A request that has limits waits for the directory at most this long.
+_DIRECTORY_TIMEOUT_SECONDS = 0.5
 # Requests whose connections were closed at the end get this long to cancel their work and write their log lines.
 _ABORT_SECONDS = 5
 # libuv accepts one connection from each socket in an iteration of the loop. A busy router has long iterations, and
@@ -79,19 +88,24 @@ async def serve(
     allow_many_connections()
     map_large_allocations()
     services = build_services(settings, expected_nodes, slot)
-    with contextlib.closing(services.workers):
-        server = _Server(server_config(services, find_dialects()))
+    with contextlib.closing(services):
+        app = create_app(services, find_dialects())
+        server = _Server(server_config(app, services.clock))
         # Cutting off a stalled client is deliberate, and has its own line in the log.
         logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing" not in record.getMessage())
-        keys = "with" if settings.api_key else "without"
+        keys = "with" if services.keys.are_required else "without"
         log.info(f"Listening on http://{join_address(*listener.getsockname()[:2])}, {keys} API keys.")
         async with asyncio.TaskGroup() as tasks:
             collecting = collect_garbage_when_quiet(lambda: len(server.server_state.tasks) < _MAX_REQUESTS_WHEN_QUIET)
             background: list[asyncio.Task[None]] = [tasks.create_task(collecting)]
             background.append(tasks.create_task(services.metrics.watch_lag()))
+            background.append(tasks.create_task(services.keys.watch()))
             for model in services.models:
                 background.append(tasks.create_task(model.cluster.watch()))
                 background.append(tasks.create_task(model.dispatcher.run()))
+            if services.state:
+                background.append(tasks.create_task(services.state.remove_expired()))
+                background.append(tasks.create_task(BatchRunner(services, services.state, app).run()))
             if services.siblings:
                 await services.siblings.listen()
                 await services.siblings.catch_up()
@@ -103,12 +117,14 @@ async def serve(
 
 
 def build_services(settings: RouterSettings, expected_nodes: int = 0, slot: ProcessSlot | None = None) -> Services:
+    keys = ApiKeys(settings)
+    state_store = open_state_store(settings)
     directory, token = open_directory(settings)
     checkpoint = Checkpoint.open(pin_model(settings, directory))
     input_processor = InputProcessor.of(checkpoint, settings)
     cluster = Cluster(directory, token, settings, ModelBinding(settings, checkpoint), expected_nodes)
     memory_plan = MemoryShares.of(settings.request_memory_bytes)
-    memory = MemoryBudget(memory_plan.held, has_several_tenants=len(set(settings.api_key or ())) > 1)
+    memory = MemoryBudget(memory_plan.held, has_several_tenants=keys.may_be_several)
     metrics = Metrics(cluster, settings, memory)
     model = ServedModelContext(
         names=settings.served_model_name or [settings.model],
@@ -117,8 +133,20 @@ def build_services(settings: RouterSettings, expected_nodes: int = 0, slot: Proc
         grammar_checker=GrammarChecker(input_processor.tokenizer, memory_bytes=memory_plan.grammars),
         cluster=cluster,
         dispatcher=Dispatcher(cluster, settings, metrics),
+        stores_responses=state_store is not None,
+    )
+    directory_breaker = CircuitBreaker(
+        cluster.clock,
+        timeout_seconds=_DIRECTORY_TIMEOUT_SECONDS,
+        subject="The directory",
+        consequence="Each router enforces the keys' limits by itself, and no batch starts.",
     )
     return Services(
+        keys=keys,
+        rate_limiter=RateLimiter(directory, directory_breaker),
+        directory=directory,
+        directory_breaker=directory_breaker,
+        state=State(state_store, settings, cluster.clock) if state_store else None,
         settings=settings,
         models=ModelRegistry([model]),
         clock=cluster.clock,
@@ -131,10 +159,10 @@ def build_services(settings: RouterSettings, expected_nodes: int = 0, slot: Proc
     )
 
 
-def server_config(services: Services, dialects: Sequence[Dialect]) -> uvicorn.Config:
+def server_config(app: ASGIApp, clock: RunningClock) -> uvicorn.Config:
     return uvicorn.Config(
-        create_app(services, dialects),
-        http=partial(BoundedConnection, idle_connections=IdleConnections(), clock=services.clock),  # type: ignore[arg-type]
+        app,
+        http=partial(BoundedConnection, idle_connections=IdleConnections(), clock=clock),  # type: ignore[arg-type]
         backlog=8192,
         lifespan="off",
         ws="none",

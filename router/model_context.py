@@ -1,12 +1,13 @@
 """What the router keeps for each model that it serves. A request gets its context once its `model` has been parsed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from common_engine.frontend.grammar.checker import GrammarChecker
 from common_engine.frontend.input_processor import InputProcessor
-from router.api.interface import ServedModel, ServedModels, queue_full
+from router.api.interface import Fetched, ServedModel, ServedModels, queue_full
 from router.cluster.cluster import Cluster
+from router.keys.api_keys import ApiKey
 from router.streams.dispatcher import Dispatcher
 
 
@@ -18,8 +19,9 @@ class ServedModelContext:
     grammar_checker: GrammarChecker
     cluster: Cluster  # These are the nodes that run the model.
     dispatcher: Dispatcher
+    stores_responses: bool
 
-    def snapshot(self, tenant: str, fetched_media: Mapping[str, bytes]) -> ServedModel:
+    def snapshot(self, tenant: str, fetched: Fetched) -> ServedModel:
         return ServedModel(
             names=self.names,
             root=self.root,
@@ -28,7 +30,9 @@ class ServedModelContext:
             current_limits=self.cluster.limits() if self.cluster.healthy else None,
             tenant=tenant,
             queue_room=self.dispatcher.queue_room(tenant),
-            fetched_media=fetched_media,
+            fetched_media=fetched.media,
+            conversation=fetched.conversation,
+            stores_responses=self.stores_responses,
         )
 
 
@@ -46,9 +50,9 @@ class ModelRegistry:
     def __iter__(self) -> Iterator[ServedModelContext]:
         return iter(self._contexts.values())
 
-    def snapshot(self, tenant: str, fetched_media: Mapping[str, bytes] | None = None) -> ServedModels:
+    def snapshot(self, key: ApiKey, fetched: Fetched | None = None) -> ServedModels:
         """Describes the models as they are now, in a form that can be sent to a worker."""
-        return ServedModels([context.snapshot(tenant, dict(fetched_media or {})) for context in self])
+        return ServedModels([context.snapshot(key.tenant, fetched or Fetched()) for context in self], key.models)
 
     @property
     def takes_media(self) -> bool:

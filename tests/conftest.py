@@ -160,3 +160,19 @@ def drafters(tiny_model, llm, tmp_path_factory):
     from tests.support.drafters import save_drafters
 
     return save_drafters(tiny_model, llm, tmp_path_factory.mktemp("drafters"))
+
+
+@pytest.fixture
+def redis():
+    from tests.support.redis_server import RedisServer
+
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(params=["folder", "redis"])
+def url(request, tmp_path):
+    """An empty location of each kind, for a directory or a store."""
+    if request.param == "folder":
+        return tmp_path.as_uri()
+    return request.getfixturevalue("redis").url

@@ -12,7 +12,7 @@ from click.core import ParameterSource
 
 from baton.bench.config import LatencySettings, RooflineSettings, ServeSettings, ThroughputSettings, TuneSettings
 from baton.cli.sources import load_settings
-from baton.config import ChatSettings, StatusSettings, UpSettings
+from baton.config import ChatSettings, RunBatchSettings, StatusSettings, UpSettings
 from baton.launcher.processes import one_line_errors
 from baton.planning.config import PlanSettings
 from baton.simulation.config import SimulateSettings
@@ -42,6 +42,7 @@ _SUBCOMMANDS = (
     ),
     _Subcommand("status", StatusSettings, "baton.cli.status:status", "Show a cluster's nodes."),
     _Subcommand("chat", ChatSettings, "baton.cli.chat:chat", "Chat with a running cluster."),
+    _Subcommand("run-batch", RunBatchSettings, "baton.run_batch:run_batch", "Run a file of requests, with no server."),
     _Subcommand("simulate", SimulateSettings, "baton.simulation.command:run", "Predict goodput and pool sizes."),
     _Subcommand("plan", PlanSettings, "baton.planning.command:run", "Choose GPUs and pools before you deploy."),
 )
@@ -121,7 +122,8 @@ def _build_option(field: SettingField) -> click.Option:
         metavar = "TEXT"
     else:
         metavar = "N"
-    return click.Option([name], type=str, metavar=metavar, default=field.default, show_default=True, help=help_text)
+    names = [name, field.metadata["short"]] if field.metadata["short"] else [name]
+    return click.Option(names, type=str, metavar=metavar, default=field.default, show_default=True, help=help_text)
 
 
 def _typed_flags(options: dict[str, Any], model_argument: str | None) -> dict[str, Any]:

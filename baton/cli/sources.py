@@ -102,8 +102,8 @@ def _from_vllm_environment(environment: Mapping[str, str]) -> dict[str, RawValue
 
 
 def _means_default(name: str, value: Any) -> bool:
-    """A blank value selects the default. A blank API key is an error instead, because it would leave the API open."""
-    return value == "" and name != "api_key"
+    """A blank value selects the default. For the API keys it is an error instead, as it would leave the API open."""
+    return value == "" and name not in ("api_key", "api_keys_file")
 
 
 def _parse_all(fields: Mapping[str, SettingField], raw_values: Mapping[str, RawValue]) -> dict[str, Any]:

@@ -123,13 +123,20 @@ class Child:
 
 
 def supervise(
-    listener: socket.socket, routers: list[Child], nodes: list[Child], wait_for_start: Callable[[], Awaitable[None]]
+    listener: socket.socket,
+    routers: list[Child],
+    nodes: list[Child],
+    wait_for_start: Callable[[], Awaitable[None]],
+    job: Callable[[], Awaitable[None]] = asyncio.Future,
 ) -> None:
-    """Runs the children until a signal comes. Until `wait_for_start` has returned, a child's death is an error."""
+    """Runs the children until a signal comes or the job ends, which by default it never does.
+
+    The job begins once `wait_for_start` has returned. Until then, a child's death is an error.
+    """
     try:
         for child in (*routers, *nodes):
             child.start()
-        asyncio.run(_supervise(listener, routers, nodes, wait_for_start()))
+        asyncio.run(_supervise(listener, routers, nodes, wait_for_start(), job))
     finally:
         # If a start failed or was interrupted, the interpreter would wait at its exit for those that have started.
         for process in multiprocessing.active_children():
@@ -137,7 +144,11 @@ def supervise(
 
 
 async def _supervise(
-    listener: socket.socket, routers: list[Child], nodes: list[Child], started: Awaitable[None]
+    listener: socket.socket,
+    routers: list[Child],
+    nodes: list[Child],
+    started: Awaitable[None],
+    job: Callable[[], Awaitable[None]],
 ) -> None:
     loop = asyncio.get_running_loop()
     serving = asyncio.Event()
@@ -147,15 +158,16 @@ async def _supervise(
         if not is_under_nohup:
             loop.add_signal_handler(signum, signals.put_nowait, signum)
 
-    async def wait_for_start() -> None:
+    async def start_and_work() -> None:
         await started
         serving.set()
+        await job()
 
     supervisors = [asyncio.create_task(child.supervise(serving)) for child in (*routers, *nodes)]
-    starting = asyncio.create_task(wait_for_start())
+    working = asyncio.create_task(start_and_work())
     signalled = asyncio.create_task(signals.get())
     try:
-        done, _ = await asyncio.wait([signalled, *supervisors], return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait([signalled, working, *supervisors], return_when=asyncio.FIRST_COMPLETED)
         if done.pop().result() == signal.SIGTERM and serving.is_set():
             # Nobody will accept a new connection, so it should be refused rather than left waiting.
             listener.close()
@@ -163,7 +175,7 @@ async def _supervise(
             waits = [_stop_all(routers, signal.SIGTERM, _DRAIN_SECONDS), signals.get()]
             await asyncio.wait(map(asyncio.ensure_future, waits), return_when=asyncio.FIRST_COMPLETED)
     finally:
-        starting.cancel()
+        working.cancel()
         # The routers go first, or they would report their nodes as lost.
         await _stop_all(routers, signal.SIGINT, _STOP_SECONDS)
         await _stop_all(nodes, signal.SIGINT, _STOP_SECONDS)

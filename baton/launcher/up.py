@@ -8,7 +8,7 @@ import random
 import signal
 import sys
 import tempfile
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -56,6 +56,11 @@ class _NodePlan(NamedTuple):
 
 
 def up(settings: UpSettings) -> None:
+    run_cluster(settings)
+
+
+def run_cluster(settings: UpSettings, job: Callable[[str], Awaitable[None]] | None = None) -> None:
+    """Serves until a signal comes, or until the job has ended. The job is given the router's URL once that is ready."""
     configure_logging("up", settings)
     # Until the supervisor handles it, SIGTERM would end the launcher with its temporary folders left behind.
     signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))
@@ -81,6 +86,8 @@ def up(settings: UpSettings) -> None:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="baton-")))
         if settings.directory is None:
             settings = dataclasses.replace(settings, directory=(folder / "directory").as_uri())
+        if settings.state_store is None:
+            settings = dataclasses.replace(settings, state_store=folder.as_uri())
         if _shares_cores_by_default(settings):
             settings = dataclasses.replace(settings, shared_cores=str(folder / "cores"))
         directory, read_token = open_directory(settings)
@@ -93,7 +100,10 @@ def up(settings: UpSettings) -> None:
         # To a router, each data-parallel rank is a node.
         num_expected = settings.encode + settings.num_engine_nodes * settings.data_parallel_size
         routers = cleanup.enter_context(router_children(settings, listener, num_expected))
-        supervise(listener, routers, nodes, wait_for_start=partial(_print_when_ready, url, banner))
+        if job:
+            supervise(listener, routers, nodes, partial(wait_for_success, f"{url}/health"), partial(job, url))
+        else:
+            supervise(listener, routers, nodes, partial(_print_when_ready, url, banner))
 
 
 def _choose_devices(settings: UpSettings) -> tuple[UpSettings, list[Gpu]]:
@@ -205,7 +215,7 @@ def _banner(settings: UpSettings, url: str, example: Example) -> str:
     if settings.num_prefill_nodes and settings.placement == "auto":
         # Automatic placement would not disaggregate so short a prompt, and the example should use both pools.
         headers += " -H 'x-baton-placement: remote'"
-    if settings.api_key:
+    if settings.api_key or settings.api_keys_file:
         headers += ' -H "Authorization: Bearer ${BATON_API_KEY:-$VLLM_API_KEY}"'
     pools = f"{settings.num_prefill_nodes} prefill, {settings.decode} decode"
     if settings.role == "auto":

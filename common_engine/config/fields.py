@@ -47,9 +47,12 @@ class Settings:
         return {name: value for name, value in dataclasses.asdict(self).items() if name in names}
 
 
-def setting(default: Any, help: str, *, minimum: float | None = None, maximum: float | None = None) -> Any:
+def setting(
+    default: Any, help: str, *, minimum: float | None = None, maximum: float | None = None, short: str | None = None
+) -> Any:
     """Declares a field, with the text that `--help` shows for it. Both bounds are inclusive."""
-    return dataclasses.field(default=default, metadata={"help": help, "minimum": minimum, "maximum": maximum})
+    metadata = {"help": help, "minimum": minimum, "maximum": maximum, "short": short}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def validate(field: SettingField, value: Any, source: str, *, strict: bool) -> Any:

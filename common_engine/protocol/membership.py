@@ -8,7 +8,7 @@ import json
 import logging
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Literal, NoReturn, Protocol
@@ -78,6 +78,14 @@ class Directory(Protocol):
 
     def lease(self, key: str, value: str, seconds: float) -> str:
         """Acts like `put`, unless the entry holds another value. Returns the value that it holds afterwards."""
+
+    def increment(
+        self, key: str, amounts: Mapping[str, int], stale_names: Collection[str], seconds: float
+    ) -> dict[str, int]:
+        """Adds to a group of named counters and removes the stale ones, in one atomic step. Returns the whole group.
+
+        The group expires `seconds` after its last change.
+        """
 
 
 async def poll_directory(

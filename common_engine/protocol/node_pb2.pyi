@@ -45,7 +45,7 @@ class StatusRequest(_message.Message):
     def __init__(self, cache_events_seen: _Optional[int] = ..., verdict: _Optional[_Union[Verdict, str]] = ..., encoder_cache_events_seen: _Optional[int] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load", "connector", "transport", "cache", "step_time", "capacity", "backlog", "steps", "store_blocks", "caching_is_off", "tensor_parallel_size", "pipeline_parallel_size", "expert_parallel", "adapters", "commit", "config_digest", "weights_origin", "started_at", "in_use", "serves_while_draining", "window_groups", "kv_cache_grouping", "encoder", "data_parallel", "num_hosts", "is_shard_invariant", "experts")
+    __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load", "connector", "transport", "cache", "step_time", "capacity", "backlog", "steps", "store_blocks", "caching_is_off", "tensor_parallel_size", "pipeline_parallel_size", "expert_parallel", "adapters", "commit", "config_digest", "weights_origin", "started_at", "in_use", "serves_while_draining", "window_groups", "kv_cache_grouping", "encoder", "data_parallel", "num_hosts", "is_shard_invariant", "experts", "lacks_live_traffic")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +90,7 @@ class NodeStatus(_message.Message):
     NUM_HOSTS_FIELD_NUMBER: _ClassVar[int]
     IS_SHARD_INVARIANT_FIELD_NUMBER: _ClassVar[int]
     EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    LACKS_LIVE_TRAFFIC_FIELD_NUMBER: _ClassVar[int]
     start_id: str
     state: str
     pid: int
@@ -127,7 +128,8 @@ class NodeStatus(_message.Message):
     num_hosts: int
     is_shard_invariant: bool
     experts: Experts
-    def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., connector: _Optional[str] = ..., transport: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., backlog: _Optional[_Union[Backlog, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., store_blocks: _Optional[int] = ..., caching_is_off: bool = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., expert_parallel: bool = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., commit: _Optional[str] = ..., config_digest: _Optional[str] = ..., weights_origin: _Optional[str] = ..., started_at: _Optional[float] = ..., in_use: bool = ..., serves_while_draining: bool = ..., window_groups: _Optional[_Iterable[_Union[WindowGroup, _Mapping]]] = ..., kv_cache_grouping: _Optional[str] = ..., encoder: _Optional[_Union[Encoder, _Mapping]] = ..., data_parallel: _Optional[_Union[DataParallel, _Mapping]] = ..., num_hosts: _Optional[int] = ..., is_shard_invariant: bool = ..., experts: _Optional[_Union[Experts, _Mapping]] = ...) -> None: ...
+    lacks_live_traffic: bool
+    def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., connector: _Optional[str] = ..., transport: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., backlog: _Optional[_Union[Backlog, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., store_blocks: _Optional[int] = ..., caching_is_off: bool = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., expert_parallel: bool = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., commit: _Optional[str] = ..., config_digest: _Optional[str] = ..., weights_origin: _Optional[str] = ..., started_at: _Optional[float] = ..., in_use: bool = ..., serves_while_draining: bool = ..., window_groups: _Optional[_Iterable[_Union[WindowGroup, _Mapping]]] = ..., kv_cache_grouping: _Optional[str] = ..., encoder: _Optional[_Union[Encoder, _Mapping]] = ..., data_parallel: _Optional[_Union[DataParallel, _Mapping]] = ..., num_hosts: _Optional[int] = ..., is_shard_invariant: bool = ..., experts: _Optional[_Union[Experts, _Mapping]] = ..., lacks_live_traffic: bool = ...) -> None: ...
 
 class DataParallel(_message.Message):
     __slots__ = ("group", "size", "rank")
@@ -432,7 +434,7 @@ class PoolingSpec(_message.Message):
     def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., is_bidirectional: bool = ..., second_segment_start: _Optional[int] = ...) -> None: ...
 
 class SchedulingHints(_message.Message):
-    __slots__ = ("ttft", "tpot", "sort_delay", "reservation_id", "cached_tokens", "remote_prefill", "traceparent", "tenant", "media_sources")
+    __slots__ = ("ttft", "tpot", "sort_delay", "reservation_id", "cached_tokens", "remote_prefill", "traceparent", "tenant", "media_sources", "tenant_weight")
     TTFT_FIELD_NUMBER: _ClassVar[int]
     TPOT_FIELD_NUMBER: _ClassVar[int]
     SORT_DELAY_FIELD_NUMBER: _ClassVar[int]
@@ -442,6 +444,7 @@ class SchedulingHints(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
     MEDIA_SOURCES_FIELD_NUMBER: _ClassVar[int]
+    TENANT_WEIGHT_FIELD_NUMBER: _ClassVar[int]
     ttft: float
     tpot: float
     sort_delay: float
@@ -451,7 +454,8 @@ class SchedulingHints(_message.Message):
     traceparent: str
     tenant: str
     media_sources: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, ttft: _Optional[float] = ..., tpot: _Optional[float] = ..., sort_delay: _Optional[float] = ..., reservation_id: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., remote_prefill: bool = ..., traceparent: _Optional[str] = ..., tenant: _Optional[str] = ..., media_sources: _Optional[_Iterable[str]] = ...) -> None: ...
+    tenant_weight: float
+    def __init__(self, ttft: _Optional[float] = ..., tpot: _Optional[float] = ..., sort_delay: _Optional[float] = ..., reservation_id: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., remote_prefill: bool = ..., traceparent: _Optional[str] = ..., tenant: _Optional[str] = ..., media_sources: _Optional[_Iterable[str]] = ..., tenant_weight: _Optional[float] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("tokens",)

@@ -26,6 +26,10 @@ class Task(enum.StrEnum):
 
 # A router sends requests with these tasks, and the nodes that run them are the decode pool.
 ROUTED_TASKS = frozenset({Task.GENERATE, Task.EMBED, Task.CLASSIFY})
+# The rows of all batches are scheduled as this tenant, which gets only what the others leave.
+BACKGROUND_TENANT = "background"
+# A node has live traffic for this long after any other tenant's request.
+LIVE_TRAFFIC_SECONDS = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +55,7 @@ class SchedulingHints:
     remote_prefill: bool = False
     traceparent: str = ""
     tenant: str = ""  # the digest of the request's API key, by which a node is shared fairly
+    tenant_weight: float = 1  # The tenants' shares are in proportion to this.
     # For each media item, the address of a node to ask for its embeddings, or "". It may be empty altogether.
     media_sources: tuple[str, ...] = ()
 

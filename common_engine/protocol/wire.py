@@ -86,6 +86,7 @@ def decode_request(message: pb.Request) -> Request:
 def _decode_hints(message: pb.SchedulingHints) -> SchedulingHints:
     fields = fields_of(message)
     fields["media_sources"] = tuple(message.media_sources)
+    fields["tenant_weight"] = message.tenant_weight or 1
     return SchedulingHints(**fields)
 
 

@@ -1,9 +1,10 @@
 """Orders sequences so that no tenant takes another's share of a node.
 
-While several tenants have sequences here, each is entitled to an equal share of the batch's sequences and of the KV
-blocks, and to one step's worth of prompt tokens at the head of the queue. A tenant's sequences use up its share in
-the order of their own priorities. The rest are over share: they run only on what the others leave, and they are
-preempted to make room for another tenant's share.
+While several tenants have sequences here, each is entitled to a share of the batch's sequences and of the KV blocks,
+in proportion to its weight. At the head of the queue, the lightest has one step's worth of prompt tokens, and the
+others as much more as their weights say. A tenant's sequences use up its share in the order of their own priorities.
+The rest are over share: they run only on what the others leave, and they are preempted to make room for another
+tenant's share. A background tenant has no share at all.
 """
 
 import collections
@@ -12,6 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from common_engine.kv_cache.spec import KVCacheConfig
+from common_engine.protocol.request import BACKGROUND_TENANT
 from common_engine.scheduler.sequence import SchedulingOrder, Sequence, SequenceStatus
 
 # Ordering visits the whole queue, so it is done only this often while nothing arrives and blocks are plentiful.
@@ -22,6 +24,8 @@ _UPDATE_SECONDS = 0.05
 class _TenantUsage:
     """What a tenant's sequences use, as far as they have been counted."""
 
+    share: float  # This is its share of the sequences and of the blocks.
+    max_prompt_tokens: float
     sequences: int = 0
     blocks: int = 0
     prompt_tokens: int = 0  # that are still to be computed here
@@ -38,10 +42,12 @@ class FairShare:
         self._state_blocks_per_sequence = kv_cache.state_blocks_per_sequence
         self._max_num_batched_tokens = max_num_batched_tokens
         self._requests_by_tenant: collections.Counter[str] = collections.Counter()
+        self._weights: dict[str, float] = {}
         self._was_shared = False
         self._next_update = -math.inf
 
-    def add_request(self, tenant: str) -> None:
+    def add_request(self, tenant: str, weight: float) -> None:
+        self._weights[tenant] = weight
         self._next_update = -math.inf
         self._requests_by_tenant[tenant] += 1
 
@@ -49,6 +55,7 @@ class FairShare:
         self._requests_by_tenant[tenant] -= 1
         if not self._requests_by_tenant[tenant]:
             del self._requests_by_tenant[tenant]
+            del self._weights[tenant]
 
     def update_order(self, sequences: Iterable[Sequence], now: float, *, may_preempt: bool) -> bool:
         """Sets the order of every running and waiting sequence. Returns False if none can have changed."""
@@ -57,7 +64,7 @@ class FairShare:
                 return False
             self._next_update = now + _UPDATE_SECONDS
             self._was_shared = True
-            usages = collections.defaultdict[str, _TenantUsage](_TenantUsage)
+            usages = self._empty_usages()
             for sequence in sorted(sequences, key=_order_within_tenant):
                 is_within_share = self._charge(sequence, usages[sequence.hints.tenant])
                 sequence.order = _shared_order(sequence, is_within_share, now)
@@ -69,13 +76,22 @@ class FairShare:
             return True
         return False
 
+    def _empty_usages(self) -> dict[str, _TenantUsage]:
+        weights = {tenant: weight for tenant, weight in self._weights.items() if tenant != BACKGROUND_TENANT}
+        total_weight = sum(weights.values())
+        tokens_per_weight = self._max_num_batched_tokens / min(weights.values())
+        usages = {
+            tenant: _TenantUsage(weight / total_weight, weight * tokens_per_weight)
+            for tenant, weight in weights.items()
+        }
+        return usages | {BACKGROUND_TENANT: _TenantUsage(share=0, max_prompt_tokens=0)}
+
     def _charge(self, sequence: Sequence, usage: _TenantUsage) -> bool:
         """Adds the sequence to its tenant's usage, and returns whether any of the share was left for it.
 
         So a tenant's first sequence is always within its share, however large it is.
         """
-        tenants = len(self._requests_by_tenant)
-        if usage.sequences * tenants >= self._max_num_seqs or usage.blocks * tenants >= self._num_blocks:
+        if usage.sequences >= usage.share * self._max_num_seqs or usage.blocks >= usage.share * self._num_blocks:
             return False
         usage.sequences += 1
         usage.blocks += (len(sequence.token_ids) - sequence.num_prompt_tokens) // self._block_size + 1
@@ -90,7 +106,7 @@ class FairShare:
             return True
         # Tenants are compared without negative priorities, so a less urgent prompt must be kept behind in this way.
         priority = sequence.requested_order.priority
-        if usage.prompt_tokens >= self._max_num_batched_tokens or priority > usage.first_prompt_priority:
+        if usage.prompt_tokens >= usage.max_prompt_tokens or priority > usage.first_prompt_priority:
             return False
         usage.prompt_tokens += sequence.num_unscheduled_tokens
         usage.first_prompt_priority = priority

@@ -124,7 +124,7 @@ class Scheduler:
         arrival_index = next(self._arrival_counter)
         sort_time = self._sort_time(request, now)
         self._requests[request_id] = {}
-        self._fair_share.add_request(request.hints.tenant)
+        self._fair_share.add_request(request.hints.tenant, request.hints.tenant_weight)
         for choice in request.choices:
             sequence = SEQUENCE_CLASSES[request.task](
                 SequenceId(request_id, choice),

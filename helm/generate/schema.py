@@ -25,6 +25,7 @@ _MANAGED = {
     "api_key",
 }
 _MANAGED |= {"host", "port", "kv_port", "advertise_host", "node_id", "store", "store_size"}
+_MANAGED |= {"api_keys_file", "state_store", "state_store_password_file"}
 _MANAGED |= {"node_rank", "master_addr", "master_port"}
 _MANAGED |= {"url", "namespace", "dry_run", "prefill_deployment", "decode_deployment"}
 _MANAGED |= {"min_prefill", "max_prefill", "min_decode", "max_decode"}

@@ -1,12 +1,14 @@
 """A directory in a folder, which needs no server. Each node has a file, whose age is that of its last heartbeat."""
 
+import collections
 import contextlib
 import fcntl
+import json
 import os
 import secrets
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from common_engine.protocol.membership import MEMBER_TTL_SECONDS, Member
@@ -60,15 +62,30 @@ class FolderDirectory:
     def lease(self, key: str, value: str, seconds: float) -> str:
         holder = self.get(key)
         if holder is None:
-            self._make_folder()
-            with (self._folder / "lock").open("a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
+            with self._locked("lock"):
                 holder = self.get(key) or value
                 self.put(key, holder, seconds)
         elif holder == value:
             # A renewal takes no lock, so a process that is frozen during one holds up nobody.
             self.put(key, value, seconds)
         return holder
+
+    def increment(
+        self, key: str, amounts: Mapping[str, int], stale_names: Collection[str], seconds: float
+    ) -> dict[str, int]:
+        with self._locked(f"{key}.lock"):
+            counts = collections.Counter[str](json.loads(self.get(key) or "{}"))
+            counts.update(amounts)
+            kept = {name: count for name, count in counts.items() if name not in stale_names}
+            self.put(key, json.dumps(kept), seconds)
+        return kept
+
+    @contextlib.contextmanager
+    def _locked(self, name: str) -> Iterator[None]:
+        self._make_folder()
+        with (self._folder / name).open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
 
     def _agree_on_token(self) -> str:
         """Creates the token file unless it exists, and returns its content. Only the file's owner can read it."""

@@ -4,6 +4,7 @@ If Redis restarts empty, the heartbeats restore both the members and the shared 
 """
 
 import secrets
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from common_engine.protocol.membership import MEMBER_TTL_SECONDS, Member
@@ -64,6 +65,21 @@ class RedisDirectory:
         if holder == value:
             self._client.pexpire(self._prefix + key, ttl_ms)
         return holder
+
+    @redis_errors_as_os_errors()
+    def increment(
+        self, key: str, amounts: Mapping[str, int], stale_names: Collection[str], seconds: float
+    ) -> dict[str, int]:
+        key = self._prefix + key
+        transaction = self._client.pipeline()
+        for name, amount in amounts.items():
+            transaction.hincrby(key, name, amount)
+        if stale_names:
+            transaction.hdel(key, *stale_names)
+        transaction.pexpire(key, round(seconds * 1000))
+        transaction.hgetall(key)
+        *_, counts = transaction.execute()
+        return {name.decode(): int(count) for name, count in counts.items()}
 
     def _remove_expired_members(self, now: float) -> None:
         self._client.zremrangebyscore(self._members_key, "-inf", now - MEMBER_TTL_SECONDS)

@@ -6,7 +6,7 @@ the model, placement, streaming, and /openapi.json.
 """
 
 import codecs
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
@@ -37,6 +37,18 @@ UnsupportedFields = Mapping[str, tuple[Any, ...]]
 MAX_BRACKETS = 1 << 19
 
 
+@dataclass
+class Fetched:
+    """What a request refers to, as far as it has been fetched. A worker does no I/O, so it asks the event loop."""
+
+    media: dict[str, bytes] = field(default_factory=dict)  # by URL
+    conversation: bytes | None = None
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(map(len, self.media.values())) + len(self.conversation or b"")
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServedModel:
     """A model as one tenant's request finds it. It is a snapshot, which can be sent to a worker process."""
@@ -49,6 +61,9 @@ class ServedModel:
     tenant: str
     queue_room: int  # A request for more sequences than this would be refused anyway.
     fetched_media: Mapping[str, bytes] = field(default_factory=dict)  # the content of the request's URLs so far
+    # Once they are loaded, these are the items up to `previous_response_id`, as lines that each hold a JSON array.
+    conversation: bytes | None = None
+    stores_responses: bool = False
 
     @property
     def name(self) -> str:
@@ -89,20 +104,35 @@ def queue_full() -> RequestError:
 @dataclass(frozen=True)
 class ServedModels:
     all: Sequence[ServedModel]  # The first one serves the requests that name no model.
+    allowed_names: Collection[str] | None = None  # If the request's key has a list of models, this is it.
 
     def find(self, name: str | None) -> ServedModel:
         """Returns the model that has this name, or else the one that has an adapter of this name."""
-        if not name:
-            return self.all[0]
         for model in self.all:
-            if name in model.names:
+            if (not name or name in model.names) and self._allows(model, model.name):
                 return model
         for model in self.all:
-            if name in model.adapters:
+            if name and name in model.adapters and self._allows(model, name):
                 return model
-        known = [known_name for model in self.all for known_name in model.all_names]
-        message = f"The model {brief(name, 200)} does not exist. This server has {', '.join(map(repr, known[:10]))}."
+        # A model that the key may not use is treated as absent, so that a key learns nothing of other teams' models.
+        known = ", ".join(repr(known_name) for _, known_name in self.listed()[:10]) or "none"
+        subject = f"The model {brief(name, 200)} does not exist" if name else "The request names no model"
+        if self.allowed_names is None:
+            message = f"{subject}. This server has {known}."
+        else:
+            message = f"{subject} for this API key, which may use {known}."
         raise RequestError(message, "model", status=404, code="model_not_found")
+
+    def listed(self) -> list[tuple[ServedModel, str]]:
+        """Returns each name that the key may use, with its model."""
+        return [(model, name) for model in self.all for name in model.all_names if self._allows(model, name)]
+
+    def _allows(self, model: ServedModel, name: str) -> bool:
+        """A base model is allowed under all its names, but each adapter must be listed itself."""
+        if self.allowed_names is None:
+            return True
+        aliases = model.names if name in model.names else [name]
+        return any(alias in self.allowed_names for alias in aliases)
 
 
 class Body(pydantic.BaseModel):
@@ -171,6 +201,25 @@ class Reply(Protocol):
         """The value is written by `json_parts`, so its long lists should be iterators."""
 
 
+class StoredTurn(NamedTuple):
+    """One response of a conversation. Each of the last three fields is one line of JSON."""
+
+    id: str
+    previous_id: str | None
+    input_items: bytes
+    output_items: bytes
+    response: bytes
+
+
+class StorableReply(Protocol):
+    """A reply that is stored before its end is sent, so that the client's next turn finds it on any router."""
+
+    is_stored: bool  # The response reports this. The router clears it if the store fails.
+
+    def turn(self, choices: Sequence[PackedList[ChoiceDelta]], usage: Usage) -> StoredTurn:
+        """`choices` is empty if the deltas have been streamed."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class PreparedRequest:
     model_name: str
@@ -178,6 +227,7 @@ class PreparedRequest:
     reply: Reply
     is_streamed: bool
     beam_search: BeamSearch | None = None
+    to_store: StorableReply | None = None
 
 
 class PoolingReply(Protocol):
@@ -245,15 +295,25 @@ class MediaNotFetched:
 
 
 @dataclass(frozen=True)
+class ConversationNotLoaded:
+    """The request must be prepared again once its model has the `conversation` that ends with this response."""
+
+    response_id: str
+
+
+NotPrepared = ModelNotReady | MediaNotFetched | ConversationNotLoaded
+
+
+@dataclass(frozen=True)
 class InferenceRoute(Generic[BodyT]):
     """A POST route that runs the model. `prepare` may run in another process, so it must be a module's function."""
 
     path: str
     body_type: type[BodyT]
-    prepare: Callable[[BodyT, ServedModel], Prepared]
+    prepare: Callable[[BodyT, ServedModel], Prepared | NotPrepared]
     task: ModelTask = "generate"
 
-    def run(self, data: bytes, content_type: str, models: ServedModels) -> Prepared | ModelNotReady | MediaNotFetched:
+    def run(self, data: bytes, content_type: str, models: ServedModels) -> Prepared | NotPrepared:
         body = self.body_type.parse(data, content_type)
         try:
             model = models.find(body.model)

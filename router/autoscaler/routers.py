@@ -63,8 +63,8 @@ class Routers:
 
     def _get(self, address: str, path: str) -> httpx.Response:
         response = self._client.get(self._url.copy_with(host=address, path=path))
-        if response.status_code == 401:
-            raise ValueError("it wants an API key that it knows, so check --api-key")
+        if response.status_code in (401, 403):
+            raise ValueError("it wants an operator's API key, so check --api-key")
         return response.raise_for_status()
 
 

@@ -260,6 +260,7 @@ class RemoteNode(NodeView):
             peer_block_seconds=measured.peer_block_seconds,
             store_block_seconds=measured.store_block_seconds,
         )
+        self.has_live_traffic = not status.lacks_live_traffic
         self.is_measured = status.steps.total_seconds > _MEASURED_AFTER_SECONDS
         report = status.backlog
         queue = [QueuedPrefill(**fields_of(entry)) for entry in report.queue]

@@ -1,12 +1,12 @@
 """The middleware that every HTTP request passes: it gives the request an id, checks its API key, and logs it."""
 
-import hashlib
 import logging
 import re
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 from urllib.parse import quote
 
 from starlette.datastructures import Headers
@@ -16,6 +16,7 @@ from common_engine.support.errors import RequestError
 from router.api.interface import Dialect
 from router.http.connection import ON_HANDLED
 from router.http.errors import CLIENT_LEFT, error_response
+from router.keys.api_keys import ANONYMOUS, ApiKey
 from router.services import Services
 
 log = logging.getLogger("baton.requests")
@@ -23,18 +24,26 @@ log = logging.getLogger("baton.requests")
 OPEN_PATHS = ("/health", "/livez", "/readyz", "/metrics")
 # Each open path is paced as if it were a tenant, and so are all the requests with a wrong key together.
 _UNAUTHENTICATED_TENANT = "refused"
+# Under this key, the scope of a request that the router makes for a batch has a `BatchRowContext`.
+BATCH_ROW = "baton.batch_row"
+
+
+class BatchRowContext(NamedTuple):
+    batch_id: str
+    key: ApiKey
+    on_placed: Callable[[], None]
 
 
 @dataclass(kw_only=True)
 class RequestContext:
-    """What is known of a request besides its body. It is logged, so it holds no prompt, output or API key."""
+    """What is known of a request besides its body. It is logged, so it holds no prompt, output or secret."""
 
     id: str
     dialect: Dialect
     # This is the server's own `send`. It bypasses the middleware, which only looks at a response's headers.
     send_body: Send
-    # This is the digest of the API key. It prefixes each cache salt, so that two keys share no KV cache.
-    tenant: str = ""
+    key: ApiKey = ANONYMOUS
+    batch_row: BatchRowContext | None = None
     route: str | None = None
     status: int | None = None  # This says how the request ended, where that may differ from the status that was sent.
     error_code: str | None = None
@@ -65,12 +74,13 @@ class AccessMiddleware:
         self._services = services
         self._dialects_by_path = dialects_by_path
         self._default_dialect = default_dialect
-        self._tenants = {_tenant_of(key) for key in services.settings.api_key or ()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         dialect = self._dialects_by_path.get(scope["path"], self._default_dialect)
-        context = RequestContext(id=_request_id(headers), dialect=dialect, send_body=send)
+        context = RequestContext(
+            id=_request_id(headers), dialect=dialect, send_body=send, batch_row=scope.get(BATCH_ROW)
+        )
         scope["state"] = {"context": context}
         sent_status = CLIENT_LEFT
 
@@ -78,7 +88,8 @@ class AccessMiddleware:
             nonlocal sent_status
             if message["type"] == "http.response.start":
                 sent_status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", context.id.encode())]
+                added = {"x-request-id": context.id} | self._services.rate_limiter.headers(context.key)
+                message["headers"] = [*message["headers"], *Headers(added).raw]
                 if sent_status >= 400 and "expect" in headers:
                     # The client may now never send the body, and its next request would be read as that body.
                     message["headers"].append((b"connection", b"close"))
@@ -99,15 +110,18 @@ class AccessMiddleware:
         if path in OPEN_PATHS:
             await pacer.wait(path, is_long=path == "/metrics")
             return self._app
-        if self._tenants:
-            # Digests are compared, so the time that the comparison takes says nothing about a key.
-            context.tenant = _tenant_of(_read_api_key(headers, context.dialect))
-            if context.tenant not in self._tenants:
-                await pacer.wait(_UNAUTHENTICATED_TENANT)
-                return _refuse_key
+        if context.batch_row:
+            key: ApiKey | None = context.batch_row.key
+            context.log_fields["batch"] = context.batch_row.batch_id
+        else:
+            key = self._services.keys.authenticate(_read_api_key(headers, context.dialect))
+        if key is None:
+            await pacer.wait(_UNAUTHENTICATED_TENANT)
+            return _refuse_key
+        context.key = key
         # Where clients time out, a free place goes to the newest request, which has the most time left.
-        is_below_limit = self._services.abandonment.is_below_limit(context.tenant)
-        await pacer.wait(context.tenant, is_new=not is_below_limit)
+        is_below_limit = self._services.abandonment.is_below_limit(key.tenant)
+        await pacer.wait(key.tenant, is_new=not is_below_limit)
         return self._app
 
     def _record(self, scope: Scope, context: RequestContext, status: int) -> None:
@@ -116,12 +130,14 @@ class AccessMiddleware:
         if status >= 400 and scope["path"] != route:
             fields["path"] = _printable(scope["path"])
         fields["status"] = status
+        if context.key.name:
+            fields["key"] = context.key.name
         fields |= context.log_fields
         fields["ms"] = round((time.monotonic() - context.arrival_time) * 1e3)
         is_poll = route in OPEN_PATHS or (route == "/cluster" and status == 200)
         log.log(logging.DEBUG if is_poll else logging.INFO, "request", extra={"fields": fields})
         if not is_poll:
-            self._services.metrics.count_request(status, context.error_code)
+            self._services.metrics.count_request(status, context.error_code, context.key.name)
 
 
 def _request_id(headers: Headers) -> str:
@@ -140,10 +156,6 @@ def _read_api_key(headers: Headers, dialect: Dialect) -> str:
         if value:
             return value.strip()
     return ""
-
-
-def _tenant_of(key: str) -> str:
-    return hashlib.sha256(b"baton tenant " + key.encode()).hexdigest()
 
 
 def _printable(text: str) -> str:

@@ -1,8 +1,9 @@
-"""Builds the HTTP application: the routes of every API dialect, the operator's routes, and /openapi.json."""
+"""Builds the application: the routes of each API dialect and of stored state, the operator's, and /openapi.json."""
 
 import importlib
 import importlib.metadata
 import pkgutil
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,28 +17,31 @@ from starlette.types import Receive, Scope, Send
 
 import router.api
 from common_engine.support.errors import RequestError
-from router.api.interface import Dialect, GetRoute, InferenceRoute, Json, Route
+from router.api.interface import Body, Dialect, GetRoute, InferenceRoute, Json, Route
 from router.api.lazy_json import json_parts
 from router.api.openai.routes import DIALECT as DEFAULT_DIALECT
 from router.http.access import AccessMiddleware, RequestContext
 from router.http.errors import error_response
 from router.http.handler import ConversionHandler
 from router.http.inference_handler import InferenceHandler
+from router.http.state_handlers import STATE_ROUTES, StateHandler, StateRoute
 from router.services import Services
 
 
 @dataclass(frozen=True)
 class RouteApp:
-    """The ASGI application of one POST route."""
+    """The ASGI application of one route that has a `Handler`."""
 
     services: Services
-    route: Route
+    route: Route | StateRoute
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         RequestContext.of(scope).route = self.route.path
         request = Request(scope, receive)
         if isinstance(self.route, InferenceRoute):
             await InferenceHandler(self.services, self.route, request, send).run()
+        elif isinstance(self.route, StateRoute):
+            await StateHandler(self.services, self.route, request, send).run()
         else:
             await ConversionHandler(self.services, self.route, request, send).run()
 
@@ -58,6 +62,8 @@ def create_app(services: Services, dialects: Sequence[Dialect]) -> FastAPI:
         for get_route in dialect.get_routes:
             _add_get_route(app, services, get_route)
             dialects_by_path[get_route.path] = dialect
+    for state_route in STATE_ROUTES:
+        app.router.add_route(state_route.path, RouteApp(services, state_route), methods=[state_route.method])  # type: ignore[arg-type]
     _add_operator_routes(app, services)
     app.add_middleware(
         AccessMiddleware, services=services, dialects_by_path=dialects_by_path, default_dialect=DEFAULT_DIALECT
@@ -85,13 +91,10 @@ def create_app(services: Services, dialects: Sequence[Dialect]) -> FastAPI:
 
 def _add_get_route(app: FastAPI, services: Services, route: GetRoute) -> None:
     async def respond(request: Request) -> Response:
-        models = services.models.snapshot(RequestContext.of(request.scope).tenant)
+        models = services.models.snapshot(RequestContext.of(request.scope).key)
         return _json_response(route.respond(models, **request.path_params))
 
-    parameters = [
-        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-        for name in compile_path(route.path)[2]
-    ]
+    parameters = _path_parameters(route.path)
     app.add_api_route(route.path, respond, name=route.respond.__name__, openapi_extra={"parameters": parameters})
 
 
@@ -121,7 +124,8 @@ def _add_operator_routes(app: FastAPI, services: Services) -> None:
         return _json_response({"status": "ok"})
 
     @app.get("/cluster")
-    async def cluster() -> Response:
+    async def cluster(request: Request) -> Response:
+        RequestContext.of(request.scope).key.check_is_operator()
         await model.cluster.refresh()
         nodes = [node.describe() for node in model.cluster.snapshot.reachable]
         return _json_response({"name": services.settings.cluster_name, "model": model.names[0], "nodes": nodes})
@@ -133,25 +137,37 @@ def _add_operator_routes(app: FastAPI, services: Services) -> None:
 
 
 def _describe_api(app: FastAPI, post_routes: Sequence[Route]) -> Json:
-    """POST routes parse their bodies away from the event loop, so FastAPI does not know their schemas."""
+    """These routes parse their bodies away from the event loop, so FastAPI does not know their schemas."""
     # A clone that is run without being installed has no version.
     version = next((package.version for package in importlib.metadata.distributions(name="baton")), "unknown")
     description = get_openapi(title=app.title, version=version, routes=app.routes)
+    operations: list[tuple[str, str, type[Body] | None]] = [
+        ("POST", route.path, route.body_type) for route in post_routes
+    ]
+    operations += [(route.method, route.path, route.body_type) for route in STATE_ROUTES]
     references, schemas = models_json_schema(
-        [(route.body_type, "validation") for route in post_routes], ref_template="#/components/schemas/{model}"
+        [(body_type, "validation") for _, _, body_type in operations if body_type],
+        ref_template="#/components/schemas/{model}",
     )
     description.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
-    for route in post_routes:
-        content = {route.body_type.content_type: {"schema": references[route.body_type, "validation"]}}
-        operation = {
-            "operationId": "post" + route.path.replace("/", "_"),
-            "requestBody": {"required": True, "content": content},
+    for method, path, body_type in operations:
+        operation: Json = {
+            "operationId": method.lower() + re.sub(r"\W", "_", path),
+            "parameters": _path_parameters(path),
             "responses": {
                 "200": {"description": "Successful Response", "content": {"application/json": {"schema": {}}}}
             },
         }
-        description["paths"][route.path] = {"post": operation}
+        if body_type:
+            content = {body_type.content_type: {"schema": references[body_type, "validation"]}}
+            operation["requestBody"] = {"required": True, "content": content}
+        description["paths"].setdefault(path, {})[method.lower()] = operation
     return description
+
+
+def _path_parameters(path: str) -> list[Json]:
+    names = compile_path(path)[2]
+    return [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names]
 
 
 def _json_response(body: Json) -> Response:

@@ -10,7 +10,17 @@ from starlette.types import Send
 
 from common_engine.frontend.multimodal.urls import fetch_urls
 from common_engine.support.errors import RequestError
-from router.api.interface import ConversionRoute, MediaNotFetched, ModelNotReady, ServedModels
+from router.api.interface import (
+    ConversationNotLoaded,
+    ConversionRoute,
+    Fetched,
+    Json,
+    MediaNotFetched,
+    ModelNotReady,
+    NotPrepared,
+    ServedModels,
+)
+from router.api.lazy_json import json_parts
 from router.http.access import RequestContext
 from router.http.errors import CLIENT_LEFT, as_request_error, drop_frames, error_response
 from router.http.memory import Reservation
@@ -41,7 +51,8 @@ class Handler(ABC):
         self._send = send
         self._context = RequestContext.of(request.scope)
         self._context.status = CLIENT_LEFT  # Every other ending sets its own status.
-        self._tenant = self._context.tenant
+        self._key = self._context.key
+        self._tenant = self._key.tenant
         self._memory = Reservation(services.memory, self._tenant)
         self._in_thread = partial(services.workers.in_thread, self._tenant)
         self._writer = ResponseWriter(
@@ -62,15 +73,12 @@ class Handler(ABC):
         return {}
 
     async def run(self) -> None:
-        services = self._services
         request = self._request
         try:
             self._check_admission()
             header_bytes = sum(len(name) + len(value) for name, value in request.headers.raw)
             self._memory.grow(_BYTES_PER_REQUEST + header_bytes)
-            max_bytes = MAX_MEDIA_BODY_BYTES if services.models.takes_media else MAX_BODY_BYTES
-            self._body = await read_body(request, self._memory, services.clock, services.pacer, self._tenant, max_bytes)
-            await run_until_disconnect(self._respond(), request)
+            await self._read_and_respond()
         except ClientDisconnect as error:
             drop_frames(error)
         except Exception as error:
@@ -84,6 +92,18 @@ class Handler(ABC):
             self._memory.close()
             self._body = b""
 
+    @property
+    def _max_body_bytes(self) -> int:
+        return MAX_MEDIA_BODY_BYTES if self._services.models.takes_media else MAX_BODY_BYTES
+
+    async def _read_and_respond(self) -> None:
+        self._body = await self._read_body(self._max_body_bytes)
+        await run_until_disconnect(self._respond(), self._request)
+
+    async def _read_body(self, max_bytes: int) -> bytes:
+        services = self._services
+        return await read_body(self._request, self._memory, services.clock, services.pacer, self._tenant, max_bytes)
+
     async def _fail(self, error: Exception) -> RequestError:
         """Records the error and stops the work. Returns what to tell the client."""
         request_error = as_request_error(error)
@@ -95,27 +115,35 @@ class Handler(ABC):
     def _check_before_work(self) -> None:  # noqa: B027
         """Raises a `RequestError` if the body is no longer worth parsing, now that a worker is free."""
 
-    async def _run_route(self, run: Callable[[bytes, str, ServedModels], T | ModelNotReady | MediaNotFetched]) -> T:
+    async def _run_route(self, run: Callable[[bytes, str, ServedModels], T | NotPrepared]) -> T:
         """Runs a route on the body until it has all that it needs. The request is then charged for the result alone."""
-        fetched_media: dict[str, bytes] = {}
+        fetched = Fetched()
         while True:
-            result, result_bytes = await self._run_in_worker(run, fetched_media)
+            result, result_bytes = await self._run_in_worker(run, fetched)
             if isinstance(result, ModelNotReady):
                 await self._services.models[result.model_name].dispatcher.wait_until_healthy()
             elif isinstance(result, MediaNotFetched):
-                fetched_media |= await fetch_urls(result.urls, self._services.settings, self._memory.grow)
+                fetched.media |= await fetch_urls(result.urls, self._services.settings, self._memory.grow)
+            elif isinstance(result, ConversationNotLoaded):
+                fetched.conversation = await self._load_conversation(result.response_id)
             else:
                 break
         self._memory.is_prepared = True
-        self._memory.shrink(len(self._body) + sum(map(len, fetched_media.values())))
+        self._memory.shrink(len(self._body) + fetched.num_bytes)
         self._body = b""
         self._memory.grow(result_bytes)
         return result
 
-    async def _run_in_worker(
-        self, run: Callable[[bytes, str, ServedModels], T], fetched_media: dict[str, bytes]
-    ) -> tuple[T, int]:
-        expected_bytes = min(len(self._body) * _PREPARED_BYTES_PER_BYTE, self._memory.budget.total // 4)
+    async def _load_conversation(self, response_id: str) -> bytes:
+        state = self._services.state_of(self._tenant)
+        conversation = await state.call(state.responses.conversation, response_id, self._max_body_bytes)
+        self._memory.grow(len(conversation))
+        return conversation
+
+    async def _run_in_worker(self, run: Callable[[bytes, str, ServedModels], T], fetched: Fetched) -> tuple[T, int]:
+        # A stored conversation costs as much to parse and tokenise as it would in the body.
+        all_json = self._body + fetched.conversation if fetched.conversation else self._body
+        expected_bytes = min(len(all_json) * _PREPARED_BYTES_PER_BYTE, self._memory.budget.total // 4)
         content_type = self._request.headers.get("content-type", "")
 
         def begin() -> Callable[[], T]:
@@ -123,12 +151,22 @@ class Handler(ABC):
             self._memory.grow(expected_bytes)
             self._check_before_work()
             # This runs only once a worker is free, so the route sees the models as they are by then.
-            return partial(run, self._body, content_type, self._services.models.snapshot(self._tenant, fetched_media))
+            return partial(run, self._body, content_type, self._services.models.snapshot(self._key, fetched))
 
         await self._services.pacer.wait(self._tenant)
-        result = await self._services.workers.prepare(self._tenant, self._body, begin)
+        result = await self._services.workers.prepare(self._tenant, all_json, begin)
         self._memory.shrink(expected_bytes)
         return result
+
+    async def _send_json(self, build: Callable[[], Json]) -> None:
+        def parts() -> Iterator[bytes]:
+            # As a generator, this does all its work in the thread that reads it.
+            yield from json_parts(build())
+
+        await self._send_body(parts())
+
+    async def _send_bytes(self, body: bytes) -> None:
+        await self._send_body(body[start : start + WRITE_BYTES] for start in range(0, len(body), WRITE_BYTES))
 
     async def _send_body(self, parts: Iterator[bytes], content_type: str = "application/json") -> None:
         headers = {"content-type": content_type, **self._response_headers()}
@@ -148,4 +186,4 @@ class ConversionHandler(Handler):
 
     async def _respond(self) -> None:
         reply: bytes = await self._run_route(self._route.run)
-        await self._send_body(reply[start : start + WRITE_BYTES] for start in range(0, len(reply), WRITE_BYTES))
+        await self._send_bytes(reply)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import typing
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,19 +17,19 @@ from common_engine.support.errors import RequestError
 from common_engine.support.tracing import Span
 from router.api.interface import (
     InferenceRoute,
-    Json,
     Prepared,
     PreparedPooling,
     PreparedRequest,
     PreparedTranscription,
     Reply,
+    StorableReply,
 )
-from router.api.lazy_json import json_parts
 from router.cluster.remote_node import RemoteNode
 from router.config import PlacementMode
 from router.http.errors import CLIENT_LEFT
 from router.http.handler import Handler
 from router.http.memory import PackedList, packed_token_bytes
+from router.keys.rate_limits import Charge
 from router.model_context import ServedModelContext
 from router.placement.admission import Arrival, Overloaded
 from router.services import Services
@@ -63,8 +63,11 @@ class InferenceHandler(Handler):
     def __init__(self, services: Services, route: InferenceRoute[Any], request: Request, send: Send) -> None:
         super().__init__(services, request, send)
         self._route = route
+        # The row of a batch takes only spare capacity, so its key's limits and the SLO do not apply to it.
+        self._is_live = self._context.batch_row is None
         self._span = Span("request", request.headers.get("traceparent", ""))
         self._arrival: Arrival | None = None
+        self._charge: Charge | None = None
         self._was_shed = False
         # These two stay empty until the body has been parsed, which tells the model.
         self._dispatcher: Dispatcher | None = None
@@ -76,9 +79,12 @@ class InferenceHandler(Handler):
         finally:
             self._record()
             self._generation.discard()
+            await self._settle_charge()
 
     def _check_admission(self) -> None:
-        self._services.abandonment.check(self._tenant, self._context.arrival_time, time.monotonic())
+        if self._is_live:
+            self._services.rate_limiter.check(self._key)
+            self._services.abandonment.check(self._tenant, self._context.arrival_time, time.monotonic())
         self._services.models.check_queue_room(self._tenant)
 
     def _check_before_work(self) -> None:
@@ -86,11 +92,14 @@ class InferenceHandler(Handler):
 
     async def _respond(self) -> None:
         hints = self._read_routing_hints()
-        self._arrival = self._services.abandonment.arrive(self._tenant, hints.arrival_time, time.monotonic())
+        if self._is_live:
+            self._arrival = self._services.abandonment.arrive(self._tenant, hints.arrival_time, time.monotonic())
         prepared: Prepared = await self._run_route(self._route.run)
         model = self._services.models[prepared.model_name]
         self._context.log_fields["model"] = prepared.reply.model
         self._dispatcher = model.dispatcher
+        if self._is_live:
+            self._charge = await self._services.rate_limiter.charge(self._key, *_count_tokens(prepared, model))
         if isinstance(prepared, PreparedPooling):
             await self._pool(prepared, model, hints)
         elif isinstance(prepared, PreparedTranscription):
@@ -111,9 +120,11 @@ class InferenceHandler(Handler):
         requests = prepared.inputs.with_grammar(await self._check_grammar(prepared, model))
         await self._start_streams(self._make_streams(requests, model, hints, prepared.inputs.structure), model)
         if prepared.is_streamed:
-            await self._send_events(prepared.reply)
+            await self._send_events(prepared.reply, prepared.to_store)
         else:
-            await self._send_whole(prepared.reply, await self._generation.wait_for_choices())
+            choices = await self._generation.wait_for_choices()
+            await self._store(prepared.to_store, choices)
+            await self._send_whole(prepared.reply, choices)
 
     async def _pool(self, prepared: PreparedPooling, model: ServedModelContext, hints: RoutingHints) -> None:
         self._memory.grow(_bytes_for_prompts(prepared.requests) + len(prepared.requests) * _BYTES_PER_CHOICE)
@@ -186,10 +197,14 @@ class InferenceHandler(Handler):
         mode = typing.cast(PlacementMode, headers.get("x-baton-placement", settings.placement))
         if mode not in _PLACEMENT_MODES:
             raise RequestError(f"x-baton-placement must be one of {', '.join(_PLACEMENT_MODES)}.", "x-baton-placement")
+        slo = Slo.of(settings, headers)
         return RoutingHints(
             mode=mode,
-            slo=Slo.of(settings, headers),
+            # With the TPOT SLO, a row keeps its node's steps short enough for a live request to join them soon.
+            slo=slo if self._is_live else Slo(tpot=slo.tpot),
+            is_background=not self._is_live,
             tenant=self._tenant,
+            tenant_weight=self._key.weight,
             arrival_time=self._context.arrival_time,
             traceparent=self._span.traceparent,
         )
@@ -219,10 +234,11 @@ class InferenceHandler(Handler):
     async def _start_streams(self, unbuilt: Iterator[Stream], model: ServedModelContext) -> None:
         pacer = self._services.pacer
         streams = await build_streams(unbuilt, self._in_thread)
+        add = model.dispatcher.add if self._is_live else model.dispatcher.add_in_background
         await pacer.wait(self._tenant)
         async for stream in pacer.each(streams, self._tenant):
             try:
-                await model.dispatcher.add(stream)
+                await add(stream)
             except RequestError as error:
                 if isinstance(error, Overloaded):
                     self._was_shed = True
@@ -231,8 +247,10 @@ class InferenceHandler(Handler):
                 # Aborting before the event loop runs again keeps the earlier prompts from ever reaching their nodes.
                 await model.dispatcher.abort(self._generation.streams, pacer, self._tenant)
                 raise
+        if self._context.batch_row:
+            self._context.batch_row.on_placed()
 
-    async def _send_events(self, reply: Reply) -> None:
+    async def _send_events(self, reply: Reply, to_store: StorableReply | None) -> None:
         writer = self._writer
         generation = self._generation
         await writer.start(_EVENT_STREAM_HEADERS | self._response_headers())
@@ -242,6 +260,7 @@ class InferenceHandler(Handler):
             async for deltas in generation:
                 await writer.write(_events(reply, deltas) if deltas else [_KEEP_ALIVE_COMMENT])
                 deltas.release()
+            await self._store(to_store)
         except ClientDisconnect:
             raise
         except Exception as error:
@@ -256,12 +275,16 @@ class InferenceHandler(Handler):
     async def _send_whole(self, reply: Reply, choices: Sequence[PackedList[ChoiceDelta]]) -> None:
         await self._send_json(partial(reply.whole, choices, self._generation.usage))
 
-    async def _send_json(self, build: Callable[[], Json]) -> None:
-        def parts() -> Iterator[bytes]:
-            # As a generator, this does all its work in the thread that reads it.
-            yield from json_parts(build())
-
-        await self._send_body(parts())
+    async def _store(self, reply: StorableReply | None, choices: Sequence[PackedList[ChoiceDelta]] = ()) -> None:
+        """The output has been paid for, so the client gets it even if it cannot be stored."""
+        if reply is None:
+            return
+        state = self._services.state_of(self._tenant)
+        turn = await self._in_thread(partial(reply.turn, choices, self._generation.usage))
+        try:
+            reply.is_stored = await state.call(state.responses.save, turn)
+        except RequestError:
+            reply.is_stored = False
 
     async def _abort(self) -> None:
         pacer = self._services.pacer
@@ -272,6 +295,15 @@ class InferenceHandler(Handler):
 
     def _response_headers(self) -> dict[str, str]:
         return {f"x-baton-{role}-node": names for role, names in self._generation.node_names().items()}
+
+    async def _settle_charge(self) -> None:
+        if self._charge is None:
+            return
+        usage = self._generation.usage
+        if self._was_shed or not usage.prompt_tokens:
+            await self._services.rate_limiter.refund(self._key, self._charge)
+        else:
+            await self._services.rate_limiter.settle(self._key, self._charge, usage.total_tokens)
 
     def _record(self) -> None:
         """Reports how the request ended to the abandonment limiter, the metrics, the log and the trace."""
@@ -291,7 +323,10 @@ class InferenceHandler(Handler):
             self._services.abandonment.leave(
                 self._tenant, self._arrival, now, delay=min(delays, default=None), has_hung_up=status == CLIENT_LEFT
             )
-        self._services.metrics.record_generation(status, usage, timelines, now - context.arrival_time)
+        self._services.metrics.count_usage(usage, self._key.name)
+        # A key that is over its own limit says nothing about how well the cluster serves.
+        if self._is_live and context.error_code != "rate_limit_exceeded":
+            self._services.metrics.record_latency(status, usage, timelines, now - context.arrival_time)
         context.log_fields["prompt_tokens"] = usage.prompt_tokens
         context.log_fields["cached_tokens"] = usage.cached_tokens
         context.log_fields["completion_tokens"] = usage.completion_tokens
@@ -299,6 +334,18 @@ class InferenceHandler(Handler):
         if not self._was_shed:
             context.log_fields.update(generation.log_fields(now))
         self._span.end(id=context.id, status=status, **context.log_fields)
+
+
+def _count_tokens(prepared: Prepared, model: ServedModelContext) -> tuple[int, int]:
+    """Returns the prompt tokens, and the output tokens that are expected. Those of audio are known only afterwards."""
+    if isinstance(prepared, PreparedTranscription):
+        return 0, 1
+    if isinstance(prepared, PreparedPooling):
+        return sum(request.num_prompt_tokens for request in prepared.requests), 0
+    requests = prepared.inputs.requests
+    params = requests[0].params
+    output_tokens = len(requests) * params.n * model.dispatcher.expected_output_tokens(params)
+    return sum(request.num_prompt_tokens for request in requests), round(output_tokens)
 
 
 def _likely_node(model: ServedModelContext) -> RemoteNode | None:

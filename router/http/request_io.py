@@ -1,7 +1,8 @@
 """Reads one request's body and writes its response, within limits on size, time and memory."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from functools import partial
 from typing import cast
 
@@ -9,6 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Send
 
 from common_engine.support.errors import RequestError
+from common_engine.support.sizes import format_size
 from router.clock import RunningClock
 from router.fair_queue import LoopPacer
 from router.http.memory import Reservation
@@ -31,37 +33,49 @@ async def read_body(
     request: Request, memory: Reservation, clock: RunningClock, pacer: LoopPacer, tenant: str, max_bytes: int
 ) -> bytes:
     """A stated length is reserved at once, so a body that would not fit is refused before it is sent."""
-    deadline = clock.now() + BODY_SECONDS
-    num_reserved_bytes = int(request.headers.get("content-length", "").lstrip("0") or 0)
-    _check_body_size(num_reserved_bytes, max_bytes)
+    num_reserved_bytes = stated_length(request)
+    check_body_size(num_reserved_bytes, max_bytes)
     memory.grow(num_reserved_bytes)
     body = bytearray()
-    parts = request.stream()
-    try:
-        while True:
-            async with clock.timeout(min(STALLED_BODY_SECONDS, deadline - clock.now())):
-                part = await anext(parts)
-            if not part:
-                break
+    async with contextlib.aclosing(body_parts(request, clock, max_bytes, BODY_SECONDS)) as parts:
+        async for part in parts:
             body += part
             if len(body) > num_reserved_bytes:
-                _check_body_size(len(body), max_bytes)
                 memory.grow(len(body) - num_reserved_bytes)
                 num_reserved_bytes = len(body)
             if len(part) > _UNPACED_PART_BYTES:
                 await pacer.wait(tenant)
-    except TimeoutError:
-        message = f"The body did not arrive within {BODY_SECONDS} s, or paused for {STALLED_BODY_SECONDS} s."
-        raise RequestError(message, status=408, code="body_timeout") from None
-    finally:
-        await parts.aclose()
     # The parsers use only what both types offer, and a copy of 16 MiB would pause every stream.
     return cast(bytes, body)
 
 
-def _check_body_size(size: int, max_bytes: int) -> None:
+async def body_parts(
+    request: Request, clock: RunningClock, max_bytes: int, max_seconds: float
+) -> AsyncGenerator[bytes, None]:
+    deadline = clock.now() + max_seconds
+    num_bytes = 0
+    async with contextlib.aclosing(request.stream()) as parts:
+        while True:
+            try:
+                async with clock.timeout(min(STALLED_BODY_SECONDS, deadline - clock.now())):
+                    part = await anext(parts)
+            except TimeoutError:
+                message = f"The body did not arrive within {max_seconds} s, or paused for {STALLED_BODY_SECONDS} s."
+                raise RequestError(message, status=408, code="body_timeout") from None
+            if not part:
+                return
+            num_bytes += len(part)
+            check_body_size(num_bytes, max_bytes)
+            yield part
+
+
+def stated_length(request: Request) -> int:
+    return int(request.headers.get("content-length", "").lstrip("0") or 0)
+
+
+def check_body_size(size: int, max_bytes: int) -> None:
     if size > max_bytes:
-        message = f"The body is above the limit of {max_bytes >> 20} MiB."
+        message = f"The body is above the limit of {format_size(max_bytes)}."
         raise RequestError(message, status=413, code="request_too_large")
 
 

@@ -1,4 +1,4 @@
-"""The router's Prometheus metrics. Every label has a small, fixed set of values."""
+"""The router's Prometheus metrics. No label takes its values from what a client sends."""
 
 import asyncio
 import bisect
@@ -40,10 +40,22 @@ class Metrics:
         self._add_histograms(settings)
         self._add_gauges(settings, memory)
 
-    def count_request(self, status: int, error_code: str | None) -> None:
+    def count_request(self, status: int, error_code: str | None, key_name: str) -> None:
+        if key_name:
+            self._key_requests.labels(self._cluster_name, key_name, status).inc()
         self._requests.labels(self._cluster_name, status).inc()
         if error_code in self._sheds:
             self._sheds[error_code].inc()
+
+    def count_usage(self, usage: Usage, key_name: str) -> None:
+        self._prompt_tokens.inc(usage.prompt_tokens)
+        self._cached_tokens.inc(usage.cached_tokens)
+        self._generated_tokens.inc(usage.completion_tokens)
+        if not key_name:
+            return
+        counts = {"prompt": usage.prompt_tokens, "cached": usage.cached_tokens, "completion": usage.completion_tokens}
+        for kind, count in counts.items():
+            self._key_tokens.labels(self._cluster_name, key_name, kind).inc(count)
 
     def count_offer(self, request: PlacementRequest, placement: Placement[Any]) -> None:
         """Adds a new request, admitted or shed, to the offered load that the autoscaler reads."""
@@ -54,11 +66,8 @@ class Metrics:
         self._offered_sequences.inc(request.num_choices)
         self._offered_output_tokens.inc(request.num_choices * request.expected_output_tokens)
 
-    def record_generation(self, status: int, usage: Usage, timelines: list[Timeline], seconds: float) -> None:
-        """Records a request that has ended. It has one timeline for each of its prompts."""
-        self._prompt_tokens.inc(usage.prompt_tokens)
-        self._cached_tokens.inc(usage.cached_tokens)
-        self._generated_tokens.inc(usage.completion_tokens)
+    def record_latency(self, status: int, usage: Usage, timelines: list[Timeline], seconds: float) -> None:
+        """Records a live request that has ended. It has one timeline for each of its prompts."""
         for timeline in timelines:
             if timeline.ttft is not None:
                 self._ttft.observe(timeline.ttft)
@@ -99,6 +108,12 @@ class Metrics:
         counters = self._counters_by_label
         self._requests = Counter(
             "baton_requests", "Requests, by HTTP status.", ["cluster", "status"], registry=self._registry
+        )
+        self._key_requests = Counter(
+            "baton_key_requests", "Requests, by API key.", ["cluster", "key", "status"], registry=self._registry
+        )
+        self._key_tokens = Counter(
+            "baton_key_tokens", "Tokens, by API key.", ["cluster", "key", "kind"], registry=self._registry
         )
         self.failovers = counters("failovers", "Streams that left a node.", "cause", ("loss", "drain", "role"))
         self.placements = counters("placements", "Prompts placed.", "plan", ("local", "remote", "peer", "store"))

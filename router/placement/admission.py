@@ -11,6 +11,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from common_engine.protocol.request import BACKGROUND_TENANT
 from common_engine.support.errors import RequestError
 from router.placement.estimates import Placement, PlacementRequest
 from router.placement.node_view import NodeView, TenantLoad
@@ -80,6 +81,7 @@ class TtftMargin:
 
 @dataclasses.dataclass
 class _TenantUsage:
+    weight: float = 1
     num_sequences: int = 0
     node_seconds: float = 0  # Its requests in progress are predicted to take this much of the nodes' time.
     prefill_seconds: float = 0  # Its prompts that have no output token yet need this much compute.
@@ -102,14 +104,17 @@ class Admission:
     ) -> PlacementRequest:
         """Notes the request's arrival. Returns it with the share of its SLOs that it may use, and its tenant's load."""
         usage = self._usage[request.tenant]
+        usage.weight = request.tenant_weight
         usage.last_request_at = now
         if request.priority <= usage.best_priority or now - usage.best_priority_at > _RECENT_SECONDS:
             usage.best_priority = request.priority
             usage.best_priority_at = now
         has_low_priority = request.priority > usage.best_priority
-        active = [other for other in self._usage.values() if other.is_active(now)]
+        rivals = (other for tenant, other in self._usage.items() if tenant not in (request.tenant, BACKGROUND_TENANT))
+        active = [usage, *(other for other in rivals if other.is_active(now))]
+        share = usage.weight / sum(other.weight for other in active)
         total_seconds = sum(other.node_seconds for other in active)
-        is_over_share = usage.node_seconds * len(active) > total_seconds + _ROUNDING_ERROR
+        is_over_share = usage.node_seconds > share * total_seconds + _ROUNDING_ERROR
         is_shed_first = is_over_share or has_low_priority
         if is_shed_first:
             max_slo_ratio = _SHED_FIRST_RATIO
@@ -121,7 +126,7 @@ class Admission:
         tenant_load = None
         if len(active) > 1:
             tenant_load = TenantLoad(
-                num_tenants=len(active),
+                share=share,
                 num_sequences=usage.num_sequences / num_decode_nodes,
                 prefill_seconds=usage.prefill_seconds / (num_decode_nodes + num_prefill_nodes),
             )

@@ -46,6 +46,7 @@ class PlacementRequest:
     priority: int = 0
     adapter: str = ""
     tenant: str = ""
+    tenant_weight: float = 1
     is_resumed: bool = False  # It was admitted earlier, so it has no TTFT SLO and is never shed.
     ttft: float = math.inf  # This and `tpot` are its SLOs.
     tpot: float = math.inf

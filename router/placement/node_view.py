@@ -37,7 +37,7 @@ _NUM_CONTEXT_TOKENS = operator.attrgetter("load.num_context_tokens")
 class TenantLoad(NamedTuple):
     """One tenant's load on an average node. It matters because a node serves each tenant's fair share first."""
 
-    num_tenants: int
+    share: float  # This is its weight over the weights of all the active tenants.
     num_sequences: float
     prefill_seconds: float  # Its prompts that have no output token yet need this much compute.
 
@@ -117,6 +117,7 @@ class NodeView:
         self.dp_peers: Sequence[NodeView] = ()
         # A node that runs with `--role auto` can do the work of both pools. This is the one that it is in now.
         self.auto_role: Role | None = None
+        self.has_live_traffic = True  # Some router has lately sent it a request that is not the row of a batch.
 
     @property
     def strictest_tpot(self) -> float:
@@ -197,8 +198,8 @@ class NodeView:
                 makes_others_late = True
         if tenant_load and queue:
             # Tenants are served round-robin. So the prompt waits for the current one, for its own tenant's, and for
-            # as much again from each other tenant.
-            round_robin = (tenant_load.prefill_seconds + compute_seconds) * tenant_load.num_tenants - compute_seconds
+            # the other tenants' in proportion to their weights.
+            round_robin = (tenant_load.prefill_seconds + compute_seconds) / tenant_load.share - compute_seconds
             seconds_ahead = min(seconds_ahead, queue[0].seconds + round_robin)
         seconds = (seconds_ahead + compute_seconds) / speed
         # The stages of a pipeline work on several chunks at once, but the last chunk must still pass through them all.
@@ -252,7 +253,7 @@ class NodeView:
         max_running = max(min(capacity.max_num_seqs, math.floor(max_by_memory)), 1)
         if num_total <= max_running or not load.num_sequences:
             return 0
-        if tenant_load and (tenant_load.num_sequences + num_sequences) * tenant_load.num_tenants <= max_running:
+        if tenant_load and tenant_load.num_sequences + num_sequences <= tenant_load.share * max_running:
             return 0  # The node makes room by preempting sequences that exceed their tenant's fair share.
         if load.num_queued_prompts:
             _, step_seconds = self._mixed_step()

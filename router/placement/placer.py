@@ -8,7 +8,7 @@ import random
 from collections.abc import Sequence
 from typing import Generic
 
-from common_engine.protocol.request import SchedulingHints
+from common_engine.protocol.request import BACKGROUND_TENANT, SchedulingHints
 from common_engine.scheduler.backlog import QueuedPrefill
 from router.placement.admission import MAX_SLO_RATIO, Admission, Overloaded
 from router.placement.encoding import reserve_encoding
@@ -49,11 +49,14 @@ class Placer:
         if not decode_pool:
             decode_pool = list(decode_nodes)
             prefill_pool = [node for node in prefill_pool if node not in decode_pool]
-        arrival_rate = self._arrival_rate.count(request.num_choices, now)
-        request = dataclasses.replace(request, arrival_rate=arrival_rate / len(decode_pool))
-        request = self.admission.set_margins(request, len(decode_pool), len(prefill_pool), now)
+        # A batch's row has waited for spare capacity, so it needs no admission, and is no part of the live load.
+        is_background = request.tenant == BACKGROUND_TENANT
+        if not is_background:
+            arrival_rate = self._arrival_rate.count(request.num_choices, now)
+            request = dataclasses.replace(request, arrival_rate=arrival_rate / len(decode_pool))
+            request = self.admission.set_margins(request, len(decode_pool), len(prefill_pool), now)
         placement = self.policy.choose(request, decode_pool, prefill_pool, cache_only_nodes, now)
-        if not request.is_resumed:
+        if not request.is_resumed and not is_background:
             if placement.slo_ratio > request.max_slo_ratio:
                 placement = self._place_on_idle_prefill_node(request, decode_nodes, cache_only_nodes, now) or placement
             self._check_admission(request, placement, len(decode_pool), now)
@@ -141,6 +144,7 @@ class LoadReservation(Generic[NodeT]):
             cached_tokens=prefill.num_cached_tokens,
             remote_prefill=placement.prefill is not None,
             tenant=request.tenant,
+            tenant_weight=request.tenant_weight,
         )
         self._admission = admission
         self._tenant = request.tenant

@@ -1,6 +1,6 @@
 """Places one model's streams on its nodes, and moves them when a node dies, freezes, drains or changes its role."""
 
-import math
+import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,10 +8,8 @@ from functools import partial
 from typing import cast
 
 from common_engine.protocol import node_pb2 as pb
-from common_engine.protocol.block_keys import short_key
 from common_engine.protocol.events import TRY_ELSEWHERE, Failure, Pooled, Token
-from common_engine.protocol.media import embeddings_key
-from common_engine.protocol.request import Request, Task
+from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.wire import encode_request
 from common_engine.support.errors import RequestError
 from router.cluster.cluster import Cluster, unavailable
@@ -22,15 +20,18 @@ from router.fair_queue import LoopPacer
 from router.http.errors import as_request_error
 from router.metrics.router_metrics import Metrics
 from router.placement.admission import MAX_SEQUENCES_PER_NODE, Overloaded
-from router.placement.encoding import MediaPlacement, choose_sources
+from router.placement.encoding import MediaPlacement
 from router.placement.estimates import PlacementRequest
 from router.placement.node_view import POLL_SECONDS, NodeView
 from router.placement.placer import LoadReservation, Placer
 from router.placement.roles import nodes_to_drain
 from router.slo import Slo
+from router.streams.background import BackgroundStreams
 from router.streams.generation import Stream
+from router.streams.placement_request import expected_output_tokens, make_placement_request
 
 _ALL_TENANTS = ""
+_SPARE_CAPACITY_POLL_SECONDS = 0.02
 
 
 class _Assignment:
@@ -59,6 +60,7 @@ class Dispatcher:
         self._default_tpot = Slo.of(settings, {}).tpot
         self._pacer = LoopPacer()
         self._assignments: dict[Stream, _Assignment] = {}
+        self._background = BackgroundStreams(self._default_tpot, suspend=self._suspend)
         self._next_drain_at = 0.0
         # These streams wait for a node, in order of arrival. Each has a deadline on the cluster's clock.
         self._paused: dict[Stream, float] = {}
@@ -77,6 +79,9 @@ class Dispatcher:
             return MAX_SEQUENCES_PER_NODE
         return self._placer.admission.queue_room(tenant, decode_nodes)
 
+    def expected_output_tokens(self, params: SamplingParams) -> float:
+        return expected_output_tokens(params, self._placer.output_length)
+
     async def add(self, stream: Stream) -> None:
         """Admits and places a new stream. A long one may first have to wait for a node that was lost."""
         timeout = self._settings.failover_timeout
@@ -87,6 +92,14 @@ class Dispatcher:
                 message = f"No decode node that can take this request came within {timeout:g} s (--failover-timeout)."
                 raise RequestError(message, status=503, code="failover_timeout")
             await self._cluster.next_change()
+        stream.generation.add_stream(stream)
+
+    async def add_in_background(self, stream: Stream) -> None:
+        """Places a batch's row once there is spare capacity, and no row that was suspended is waiting for it."""
+        await self.wait_until_healthy()
+        while any(other.hints.is_background for other in self._paused) or not self._try_to_place(stream):
+            await asyncio.sleep(_SPARE_CAPACITY_POLL_SECONDS)
+            await self.wait_until_healthy()
         stream.generation.add_stream(stream)
 
     def add_admitted(self, stream: Stream) -> None:
@@ -104,6 +117,7 @@ class Dispatcher:
         """A lost node may have had thousands of streams, so they move in slices while the other streams continue."""
         while True:
             await self._cluster.next_change()
+            self._background.yield_to_live_traffic(time.monotonic())
             async for stream in self._pacer.each(list(self._paused), _ALL_TENANTS):
                 if stream in self._paused:
                     self._resume(stream)
@@ -128,77 +142,53 @@ class Dispatcher:
 
     def _try_to_place(self, stream: Stream) -> bool:
         """Returns False if no node can take the stream. Raises `Overloaded` if the stream is new and is shed."""
+        now = time.monotonic()
         decode_nodes = self._candidate_nodes(stream)
+        if stream.hints.is_background:
+            decode_nodes = self._background.nodes_with_room(stream, decode_nodes, now)
+        else:
+            self._background.note_live_request(now)
         if not decode_nodes:
             return False
-        now = time.monotonic()
-        snapshot = self._cluster.snapshot
         placement_request = self._make_placement_request(stream, decode_nodes[0], now)
-        num_output_tokens = max(map(len, stream.output_token_ids.values()))
-        prefill_nodes = [
-            node for node in snapshot.prefill_nodes if node.limits.can_compute(stream.request, num_output_tokens)
-        ]
         try:
-            reservation = self._placer.place(placement_request, decode_nodes, prefill_nodes, snapshot.draining, now)
+            reservation = self._reserve(stream, placement_request, decode_nodes, now)
         except Overloaded as refusal:
             self._metrics.count_offer(placement_request, refusal.placement)
             raise
         assignment = _Assignment(reservation, now)
         if stream.is_new:
             stream.first_placement = assignment.placement
-            self._metrics.count_offer(placement_request, assignment.placement)
             self._metrics.placements[assignment.placement.kind].inc()
+        if stream.hints.is_background:
+            self._background.add(stream, assignment.placement, now)
+        elif stream.is_new:
+            self._metrics.count_offer(placement_request, assignment.placement)
         self._submit(stream, assignment, placement_request.media)
         return True
 
-    def _make_placement_request(self, stream: Stream, decode_node: RemoteNode, now: float) -> PlacementRequest:
-        request = stream.request
-        timeline = stream.timeline
-        params = request.params
-        if stream.is_new and stream.hints.admission_params:
-            params = stream.hints.admission_params
-        # A pooling request is over once its prompt is computed, like one for a single token.
-        max_tokens = (params.max_tokens or 1) if request.task is Task.GENERATE else 1
-        longest_output = max(stream.output_token_ids.values(), key=len)
-        min_tokens = params.min_tokens if params.stop_token_ids else max_tokens
-        # Prompt logprobs come with the first choice's first token. They need the logits of every position, which only
-        # computing the whole prompt can give.
-        is_before_first_token = 0 in stream.output_token_ids and not stream.output_token_ids[0]
-        needs_prompt_logprobs = params.prompt_logprobs is not None and is_before_first_token
-        pooling = request.pooling
-        pools_whole_prompt = pooling is not None and (pooling.is_bidirectional or pooling.end - pooling.start > 1)
-        decoder_start = request.decoder_start(decode_node.capacity.block_size)
-        return PlacementRequest(
-            num_tokens=decoder_start + len(request.prompt) + len(longest_output),
-            keys=lambda node: stream.block_keys(cast(RemoteNode, node), longest_output),
-            expected_output_tokens=self._placer.output_length.estimate(min_tokens, max_tokens, len(longest_output)),
-            num_choices=params.n if stream.is_new else len(stream.output_token_ids),
-            priority=request.priority,
-            adapter=request.adapter,
-            tenant=stream.hints.tenant,
-            is_resumed=not stream.is_new,
-            waited=now - timeline.arrival_time,
-            ttft=timeline.ttft_limit,
-            tpot=timeline.tpot_limit if max_tokens > 1 else math.inf,
-            has_custom_tpot=timeline.tpot_limit < self._default_tpot,
-            mode=stream.hints.mode,
-            uses_caches=not needs_prompt_logprobs and not pools_whole_prompt,
-            media=self._place_media(request, decode_node, now) if request.media else (),
-        )
-
-    def _place_media(self, request: Request, decode_node: RemoteNode, now: float) -> list[MediaPlacement]:
+    def _reserve(
+        self, stream: Stream, request: PlacementRequest, decode_nodes: Sequence[RemoteNode], now: float
+    ) -> LoadReservation[RemoteNode]:
+        """A request is shed only if it would be even without the batches' rows on its best nodes."""
         snapshot = self._cluster.snapshot
-        encoder = decode_node.encoder
-        items = [
-            MediaPlacement(
-                short_key(embeddings_key(encoder.identity, request.cache_salt, item)), item.end, item.num_embeddings
-            )
-            for item in request.media
+        num_output_tokens = max(map(len, stream.output_token_ids.values()))
+        prefill_nodes = [
+            node for node in snapshot.prefill_nodes if node.limits.can_compute(stream.request, num_output_tokens)
         ]
-        nodes = [
-            node for node in snapshot.reachable if node.ready and node.encoder.transfer_group == encoder.transfer_group
-        ]
-        return choose_sources(items, nodes, [node for node in snapshot.encode_nodes if node in nodes], now)
+        try:
+            return self._placer.place(request, decode_nodes, prefill_nodes, snapshot.draining, now)
+        except Overloaded as refusal:
+            if not self._background.make_way(refusal.placement):
+                raise
+        return self._placer.place(request, decode_nodes, prefill_nodes, snapshot.draining, now)
+
+    def _make_placement_request(self, stream: Stream, decode_node: RemoteNode, now: float) -> PlacementRequest:
+        snapshot = self._cluster.snapshot
+        output_length = self._placer.output_length
+        return make_placement_request(
+            stream, decode_node, snapshot, output_length, default_tpot=self._default_tpot, now=now
+        )
 
     def _submit(self, stream: Stream, assignment: _Assignment, media: Sequence[MediaPlacement]) -> None:
         placement = assignment.placement
@@ -253,7 +243,7 @@ class Dispatcher:
             stream.timeline.transfer_seconds = token.transfer_seconds
             self._record_first_output(stream, assignment, now)
         inter_token_latency = stream.timeline.add_token(token.choice, now)
-        if inter_token_latency is not None:
+        if inter_token_latency is not None and not stream.hints.is_background:
             self._metrics.inter_token_latency.observe(inter_token_latency)
         delta = stream.add_token(token)
         if delta.finish_reason:
@@ -263,7 +253,7 @@ class Dispatcher:
         timeline = stream.timeline
         if stream.is_new:
             self._placer.observe_ttft(stream.hints.tenant, now - timeline.arrival_time, timeline.ttft_limit, now)
-        if not stream.hints.is_admitted:
+        if not stream.hints.is_admitted and not stream.hints.is_background:
             predicted_ratio = assignment.placement.ttft / (now - assignment.start_time)
             self._metrics.prediction_errors.observe(abs(predicted_ratio - 1))
 
@@ -297,9 +287,7 @@ class Dispatcher:
 
     def _on_node_lost(self, stream: Stream, node: RemoteNode, loss: NodeLost) -> None:
         if loss.is_alive:
-            for output_token_ids in stream.output_token_ids.values():
-                _expect_cached(stream, node, output_token_ids)
-            self._take_off_node(stream)
+            self._suspend(stream, node)
             return
         if loss.had_requests and not node.draining:
             stream.failed_nodes.add(node.failure_domain)
@@ -352,11 +340,15 @@ class Dispatcher:
         return has_room
 
     def _move(self, stream: Stream, node: RemoteNode, cause: str) -> None:
-        """The node is alive, so the stream's next one can fetch its KV from there."""
+        self._metrics.failovers[cause].inc()
+        self._suspend(stream, node)
+        self._resume(stream)
+
+    def _suspend(self, stream: Stream, node: RemoteNode) -> None:
+        """The node is alive, so wherever the stream goes on, it can get its KV from there."""
         for output_token_ids in stream.output_token_ids.values():
             _expect_cached(stream, node, output_token_ids)
-        self._fail_over(stream, cause)
-        self._resume(stream)
+        self._take_off_node(stream)
 
     def _fail_over(self, stream: Stream, cause: str) -> None:
         self._metrics.failovers[cause].inc()
@@ -377,6 +369,9 @@ class Dispatcher:
         if self._try_to_place(stream):
             stream.is_paused = False
             del self._paused[stream]
+        elif stream.hints.is_background and self._candidate_nodes(stream):
+            # It lacks only spare capacity, for which it waits as long as its batch does.
+            self._paused[stream] = self._cluster.clock.now() + self._settings.failover_timeout
         elif self._cluster.clock.now() >= self._paused[stream]:
             timeout = f"{self._settings.failover_timeout:g} s (--failover-timeout)"
             message = f"Its decode node was lost, and no other of that model came within {timeout}."
@@ -386,6 +381,7 @@ class Dispatcher:
         self._paused.pop(stream, None)
         if assignment := self._assignments.pop(stream, None):
             assignment.end()
+            self._background.discard(stream, assignment.node)
 
     def _fail(self, stream: Stream, error: RequestError) -> None:
         self._stop(stream)

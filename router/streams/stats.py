@@ -15,6 +15,10 @@ class Usage:
     completion_tokens: int = 0
     reasoning_tokens: int = 0
 
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
     def count(self, delta: ChoiceDelta) -> None:
         self.completion_tokens += 1
         if delta.is_reasoning:

@@ -142,7 +142,7 @@ def test_errors_have_their_types(api, connect):
     with pytest.raises(openai.BadRequestError) as refusal:
         client.chat.completions.create(max_tokens=10**6, stream=True, **SEEDED)
     assert refusal.value.code == "context_length_exceeded"
-    with pytest.raises(openai.BadRequestError, match="Nothing is stored"):
+    with pytest.raises(openai.BadRequestError, match="was not stored"):
         client.responses.create(model="tiny", input="Hi", previous_response_id="resp_1")
     with pytest.raises(openai.LengthFinishReasonError):
         client.chat.completions.parse(response_format=Trip, max_tokens=3, **SEEDED)

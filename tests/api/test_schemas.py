@@ -58,6 +58,7 @@ def test_models_and_errors_fit_openais_schema_and_the_check_can_fail(scripted):
         ("/v1/chat/completions", "messages"),
         ("/v1/completions", "prompt"),
         ("/v1/responses", "input"),
+        ("/v1/messages", "messages"),
         ("/tokenize", "prompt"),
         ("/detokenize", "tokens"),
     ],
@@ -65,17 +66,20 @@ def test_models_and_errors_fit_openais_schema_and_the_check_can_fail(scripted):
 def test_schemathesis_finds_no_server_error(scripted, path, field):
     operation = schemathesis.openapi.from_url(f"{scripted.url}/openapi.json")[path]["POST"]
     statuses = []
+    length_field = {"/v1/responses": "max_output_tokens", "/v1/messages": "max_tokens"}.get(
+        path, "max_completion_tokens"
+    )
 
     @hypothesis.settings(max_examples=40, phases=[hypothesis.Phase.generate])
     @hypothesis.given(hypothesis.strategies.one_of(*map(operation.as_strategy, schemathesis.GenerationMode)))
     def send(case):
         if isinstance(case.body, dict):
             case.body.pop("model", None)  # Otherwise nearly every case would end as a 404.
-            case.body["max_output_tokens" if "responses" in path else "max_completion_tokens"] = 4
+            case.body[length_field] = 4
             if len(statuses) % 2:  # Otherwise few cases would reach an engine.
                 case.body |= {key: value for key, value in WORKING.items() if key in case.body}
         if len(statuses) == 20:  # This makes sure that one case is valid, whatever the fuzzer generates.
-            case.body = {field: WORKING[field]}
+            case.body = {field: WORKING[field], length_field: 4}
             case.media_type = "application/json"
         response = case.call()
         statuses.append(response.status_code)

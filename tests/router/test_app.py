@@ -14,7 +14,7 @@ from router.api.interface import ConversionRoute, Dialect, KeyHeader
 from router.api.vllm.routes import TokenizeBody, tokenize
 from router.config import RouterSettings
 from router.http import request_io
-from router.http.app import find_dialects
+from router.http.app import create_app, find_dialects
 from router.http.memory import MemoryShares
 from router.http.workers import Workers
 from router.main import build_services, server_config
@@ -48,7 +48,7 @@ def services(folders, tmp_path_factory):
 
 @pytest.fixture
 async def client(services):
-    server = uvicorn.Server(server_config(services, [*find_dialects(), OTHER_DIALECT]))
+    server = uvicorn.Server(server_config(create_app(services, [*find_dialects(), OTHER_DIALECT]), services.clock))
     clock = asyncio.create_task(services.clock.run())
     with socket.create_server(("127.0.0.1", 0)) as listener:
         serving = asyncio.create_task(server.serve([listener]))
@@ -99,6 +99,13 @@ async def test_a_dialect_has_its_own_key_header_and_error_shape(client):
     assert invalid.json() == {"type": "error", "text": "prompt: Input should be a valid string."}
     description = await client.get("/openapi.json")
     assert "/other/count" in description.json()["paths"]
+
+
+async def test_with_no_state_store_the_routes_that_need_one_say_so(client):
+    for path in ("/v1/files", "/v1/batches", "/v1/responses/resp_1"):
+        response = await client.get(path)
+        assert response.status_code == 400
+        assert "--state-store" in response.json()["error"]["message"]
 
 
 async def test_a_body_that_stops_gets_408_and_gives_its_memory_back(client, services, monkeypatch):

@@ -203,6 +203,16 @@ def test_one_tenant_cannot_starve_another():
     assert backlog[-1].placement.ttft > 30 > 8 > router.place(make_request(1000), "modest").placement.ttft
 
 
+def test_the_tenant_that_is_over_its_weighted_share_is_shed_first():
+    router = Router([node()])
+    for tenant, weight, count in [("heavy", 3, 6), ("light", 1, 3)]:
+        for _ in range(count):
+            router.place(make_request(16, tenant_weight=weight), tenant).add_tokens(1)
+    admission = router.placer.admission
+    assert admission.set_margins(make_request(16, tenant="light"), 1, 0, now=0).is_shed_first
+    assert not admission.set_margins(make_request(16, tenant="heavy", tenant_weight=3), 1, 0, now=0).is_shed_first
+
+
 def test_a_tenant_that_fills_the_queue_leaves_room_for_each_of_the_next():
     router = Router([node()])
     admitted = [router.fill(tenant, num_choices=128)[0] for tenant in "abc"]

@@ -34,7 +34,8 @@ class OpenAIBody(Body):
         "guided": "Use structured_outputs.",
         "kv": "The router moves KV between nodes itself.",
         "reasoning": "Use reasoning.effort.",
-        "previous": "Nothing is stored, so send the whole conversation in input.",
+        "conversation": "Use previous_response_id.",
+        "previous": "Use previous_response_id.",
     }
 
 
@@ -214,13 +215,13 @@ def error_body(error: RequestError) -> Json:
         error_type = "rate_limit_error"
     else:
         error_type = "invalid_request_error"
-    param = _without_surrogates(error.param) if error.param else error.param
+    param = without_surrogates(error.param) if error.param else error.param
     return {
-        "error": {"message": _without_surrogates(str(error)), "type": error_type, "param": param, "code": error.code}
+        "error": {"message": without_surrogates(str(error)), "type": error_type, "param": param, "code": error.code}
     }
 
 
-def _without_surrogates(text: str) -> str:
+def without_surrogates(text: str) -> str:
     """An error may quote a lone surrogate from the request, which JSON in UTF-8 cannot hold."""
     return text.encode(errors="replace").decode()
 

@@ -1,5 +1,7 @@
-"""POST /v1/responses. Nothing is stored, so each request is turned into the chat that it amounts to."""
+"""POST /v1/responses. Each request, with the stored turns before it, is turned into the chat that it amounts to."""
 
+import json
+import secrets
 from typing import Annotated, Any, ClassVar, Literal, NotRequired
 
 from pydantic import BaseModel, BeforeValidator, Discriminator, Field, SkipValidation, Tag
@@ -21,7 +23,7 @@ from common_engine.frontend.json_limits import checked_json
 from common_engine.frontend.tools.definitions import MAX_TOOLS_CHARACTERS
 from common_engine.protocol.params import MAX_LOGPROBS, SamplingParams
 from common_engine.support.errors import RequestError
-from router.api.interface import Json, PreparedRequest, ServedModel, UnsupportedFields
+from router.api.interface import ConversationNotLoaded, Json, PreparedRequest, ServedModel, UnsupportedFields
 from router.api.lazy_json import RawJson
 from router.api.openai.protocol import FAIL_FAST, FormatType, GenerationBody, SchemaFormat, TemplateFields
 from router.api.openai.responses_reply import ResponsesReply
@@ -119,7 +121,6 @@ class ResponsesBody(GenerationBody, TemplateFields):
         "max_tokens": (),
         "n": (1,),
         "previous_input_messages": ([],),
-        "previous_response_id": (),
         "prompt": (),
         "prompt_logprobs": (),
         "reasoning_effort": (),
@@ -130,6 +131,8 @@ class ResponsesBody(GenerationBody, TemplateFields):
 
     input: Annotated[str | InputItems, KEEP_INPUT]
     instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool | None = None
     max_output_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
     # `ResponsesTools` checks these two as it converts them, and leaves out the tools that are built into OpenAI's API.
     tools: SkipValidation[list[ResponsesTool] | None] = None
@@ -152,9 +155,13 @@ class ResponsesBody(GenerationBody, TemplateFields):
     def format_as_structured_outputs(self) -> Json | None:
         return self.text_format.as_structured_outputs(self.text_format.type, self.format_param)
 
-    def chat(self, tools: ResponsesTools) -> Chat:
+    @property
+    def input_items(self) -> list[Any]:
+        return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+
+    def chat(self, tools: ResponsesTools, earlier_items: list[Any]) -> Chat:
         instructions = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        messages = _to_messages(self.input)
+        messages = _to_messages(earlier_items, self.input_items)
         if self.reasoning and self.reasoning.context == "current_turn":
             _drop_earlier_reasoning(messages)
         return Chat(
@@ -176,6 +183,7 @@ class ResponsesBody(GenerationBody, TemplateFields):
             "max_output_tokens": self.max_output_tokens,
             "metadata": self.metadata or {},
             "parallel_tool_calls": self.parallel_tool_calls is not False,
+            "previous_response_id": self.previous_response_id,
             "reasoning": {"effort": self.effort, "summary": None},
             "temperature": params.temperature,
             "top_p": params.top_p,
@@ -185,26 +193,46 @@ class ResponsesBody(GenerationBody, TemplateFields):
         }
 
 
-def prepare_response(body: ResponsesBody, model: ServedModel) -> PreparedRequest:
+def prepare_response(body: ResponsesBody, model: ServedModel) -> PreparedRequest | ConversationNotLoaded:
+    if body.previous_response_id and model.conversation is None:
+        return ConversationNotLoaded(body.previous_response_id)
+    earlier_items = [item for line in (model.conversation or b"").splitlines() for item in json.loads(line)]
     input_processor = model.input_processor
     wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
     num_top_logprobs = (body.top_logprobs or 0) if wants_logprobs else None
     params = body.sampling_params(input_processor, logprobs=num_top_logprobs, max_tokens=body.max_output_tokens)
     tools = ResponsesTools(body.tools)
     try:
-        prompt = input_processor.render_chat(body.chat(tools))
+        prompt = input_processor.render_chat(body.chat(tools, earlier_items))
     except RequestError as error:
         raise tools.with_request_param(error) from None
     engine_prompt = input_processor.encode_chat(prompt, model.limits, fetched=model.fetched_media)
     inputs = body.process(model, [engine_prompt], params, tools.apply_to(prompt.structure))
+    is_stored = model.stores_responses and body.store is not False
     reply = ResponsesReply(
         model=model.name_in_reply(body.model),
         tokenizer=input_processor.tokenizer,
         echoed_fields=body.echoed_fields(params, tools),
         tool_names=tools.names,
         num_top_logprobs=num_top_logprobs,
+        input_to_store=json.dumps(list(map(_stored_item, body.input_items))).encode() if is_stored else None,
     )
-    return PreparedRequest(model_name=model.name, inputs=inputs, reply=reply, is_streamed=bool(body.stream))
+    return PreparedRequest(
+        model_name=model.name,
+        inputs=inputs,
+        reply=reply,
+        is_streamed=bool(body.stream),
+        to_store=reply if is_stored else None,
+    )
+
+
+def _stored_item(item: Any) -> Json:
+    """Returns the item as the list of a response's input items shows it."""
+    stored: Json = item | {"id": f"item_{secrets.token_hex(16)}", "type": _item_type(item)}
+    if stored["type"] == "message" and isinstance(item.get("content"), str):
+        part_type = "output_text" if item["role"] == "assistant" else "input_text"
+        stored["content"] = [{"type": part_type, "text": item["content"]}]
+    return stored
 
 
 def _as_raw_json(value: Any, param: str) -> RawJson:
@@ -212,11 +240,10 @@ def _as_raw_json(value: Any, param: str) -> RawJson:
     return RawJson(checked_json(value, param, 2 * MAX_TOOLS_CHARACTERS))
 
 
-def _to_messages(items: str | InputItems) -> list[Message]:
-    if isinstance(items, str):
-        return [{"role": "user", "content": items}]
+def _to_messages(earlier_items: list[Any], items: list[Any]) -> list[Message]:
     messages: list[Message] = []
-    for index, item in enumerate(items):
+    # An error names an item by its index in the request. The earlier ones were checked with their own requests.
+    for index, item in enumerate([*earlier_items, *items], start=-len(earlier_items)):
         chat_message = _to_chat_message(item)
         message = plain_message(chat_message, f"input[{index}]")
         if images_of(chat_message.get("content")):

@@ -12,8 +12,8 @@ from common_engine.frontend.output.choice import ChoiceDelta
 from common_engine.frontend.output.parser import MessageDelta, new_call_id
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.support.errors import RequestError
-from router.api.interface import Json
-from router.api.lazy_json import server_sent_event
+from router.api.interface import Json, StoredTurn
+from router.api.lazy_json import json_parts, server_sent_event
 from router.api.openai.protocol import token_logprobs
 from router.api.openai.responses_tools import CustomInputParser, ToolName
 from router.http.memory import PackedList
@@ -170,7 +170,7 @@ class _Message(_TextItem):
 
 
 class ResponsesReply:
-    """Implements `Reply`. A response has one choice, so the index of a delta is always 0."""
+    """Implements `Reply` and `StorableReply`. A response has one choice, so the index of a delta is always 0."""
 
     def __init__(
         self,
@@ -180,21 +180,22 @@ class ResponsesReply:
         echoed_fields: Json,
         tool_names: dict[str, ToolName],
         num_top_logprobs: int | None,
+        input_to_store: bytes | None = None,
     ) -> None:
         self.model = model
+        self.is_stored = input_to_store is not None
+        self._input_to_store = input_to_store
         # Every token is kept, since the last event repeats the whole response.
         self.bytes_kept_per_token = 80
         if num_top_logprobs is not None:
             self.bytes_kept_per_token += 50 * (num_top_logprobs + 1)
         self._tokenizer = tokenizer
         self._tool_names = tool_names
-        self._head = {
+        self._head: Json = {
             "id": f"resp_{secrets.token_hex(16)}",
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
-            "store": False,
-            "previous_response_id": None,
             "truncation": "disabled",
             **echoed_fields,
         }
@@ -217,6 +218,7 @@ class ResponsesReply:
 
     def fail_stream(self, error: RequestError, usage: Usage) -> Iterator[bytes]:
         self._status = "failed"
+        self.is_stored = False
         code = "invalid_prompt" if error.status == 400 else "server_error"
         response = self._response(usage) | {"error": {"code": code, "message": str(error)}}
         # Clients raise an exception on the `error` key, and would take the second event alone for a success.
@@ -224,9 +226,24 @@ class ResponsesReply:
         return self._encode([("error", fields | {"error": fields}), ("response.failed", {"response": response})])
 
     def whole(self, choices: Sequence[PackedList[ChoiceDelta]], usage: Usage) -> Json:
-        for delta in choices[0]:
-            self._add_delta(delta)
+        self._add_choices(choices)
         return self._response(usage)
+
+    def turn(self, choices: Sequence[PackedList[ChoiceDelta]], usage: Usage) -> StoredTurn:
+        assert self._input_to_store
+        self._add_choices(choices)
+        return StoredTurn(
+            id=self._head["id"],
+            previous_id=self._head["previous_response_id"] or None,
+            input_items=self._input_to_store,
+            output_items=b"".join(json_parts([item.describe() for item in self._items])),
+            response=b"".join(json_parts(self._response(usage))),
+        )
+
+    def _add_choices(self, choices: Sequence[PackedList[ChoiceDelta]]) -> None:
+        if self._status == "in_progress":
+            for delta in choices[0]:
+                self._add_delta(delta)
 
     def _add_delta(self, delta: ChoiceDelta) -> list[_Event]:
         logprobs = [token_logprobs(entry, self._tokenizer) for entry in delta.content_logprobs]
@@ -264,6 +281,7 @@ class ResponsesReply:
     def _response(self, usage: Usage) -> Json:
         response = self._head | {
             "status": self._status,
+            "store": self.is_stored,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
             "output": [item.describe() for item in self._items],
@@ -274,7 +292,7 @@ class ResponsesReply:
                 "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": usage.completion_tokens,
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+                "total_tokens": usage.total_tokens,
             }
         return response
 

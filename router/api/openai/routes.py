@@ -14,7 +14,7 @@ _START_TIME = int(time.time())
 
 
 def list_models(models: ServedModels) -> Json:
-    return {"object": "list", "data": [_model_card(model, name) for model in models.all for name in model.all_names]}
+    return {"object": "list", "data": [_model_card(model, name) for model, name in models.listed()]}
 
 
 def retrieve_model(models: ServedModels, name: str) -> Json:
@@ -35,7 +35,8 @@ def _model_card(model: ServedModel, name: str) -> Json:
 
 
 DIALECT = Dialect(
-    key_headers=[KeyHeader("Authorization", scheme="Bearer")],
+    # Anthropic's clients list the models too, with their own header.
+    key_headers=[KeyHeader("Authorization", scheme="Bearer"), KeyHeader("x-api-key")],
     error_body=error_body,
     post_routes=[
         InferenceRoute("/v1/chat/completions", ChatBody, prepare_chat),

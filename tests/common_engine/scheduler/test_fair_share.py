@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from common_engine.protocol.request import SchedulingHints
+from common_engine.protocol.request import BACKGROUND_TENANT, SchedulingHints
 from tests.support.fake_model import FakeModel, new_request, new_scheduler
 
 
@@ -15,11 +15,13 @@ class Node:
         self.ids = itertools.count()
         self.now = 0
 
-    def add(self, tenant, prompt_tokens=2, max_tokens=200, **fields):
+    def add(self, tenant, prompt_tokens=2, max_tokens=200, weight=1, **fields):
         request_id = next(self.ids)
         request = new_request([request_id] * prompt_tokens, max_tokens, **fields)
         self.scheduler.add_request(
-            request_id, dataclasses.replace(request, hints=SchedulingHints(tenant=tenant)), now=self.now
+            request_id,
+            dataclasses.replace(request, hints=SchedulingHints(tenant=tenant, tenant_weight=weight)),
+            now=self.now,
         )
         return request_id
 
@@ -92,3 +94,22 @@ def test_priority_still_orders_and_preempts_within_a_tenant():
     urgent = node.add("a", prompt_tokens=20, priority=-1)
     tokens = node.run(10)
     assert (tokens[urgent], tokens[other]) == (10, 20)
+
+
+def test_shares_follow_the_weights():
+    node = Node(max_num_seqs=12)
+    node.add("light", n=20)
+    node.run(10)
+    node.add("heavy", n=20, weight=3)
+    node.run(20)
+    assert node.running() == {"light": 3, "heavy": 9}
+
+
+def test_the_rows_of_batches_get_only_what_is_left():
+    node = Node(max_num_seqs=12)
+    node.add(BACKGROUND_TENANT, n=20, priority=-1)
+    node.run(10)
+    assert node.running() == {BACKGROUND_TENANT: 12}
+    node.add("live", n=12)
+    node.run(20)
+    assert node.running() == {"live": 12}
