@@ -12,6 +12,11 @@ from router.config import ApiKeySettings, RouterSettings
 
 @dataclass(frozen=True, kw_only=True)
 class UpSettings(RoleSettings, TransferSettings, EngineSettings, RouterSettings):
+    models: list[str] | None = setting(
+        None,
+        "Several models, each as MODEL, NAME=MODEL, NAME@VERSION=MODEL, or a .yaml file of its own settings. "
+        "Repeat the flag, or give them as arguments.",
+    )
     encode: int = setting(
         0,
         "The number of encode nodes. With 0, the node that computes a prompt encodes its images.",
@@ -85,6 +90,7 @@ class StatusSettings(ClientSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ChatSettings(ClientSettings):
+    model_name: str | None = setting(None, "The model to chat with, if the router has several.")
     system_prompt: str | None = setting(None, "The system message that starts the conversation.")
     quick: str | None = setting(None, "Send this one message, print the response and exit.")
     temperature: float | None = setting(None, "The sampling temperature. The default is the model's.", minimum=0)

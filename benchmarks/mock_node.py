@@ -21,7 +21,7 @@ _CONTEXT = 8192
 _NUM_BLOCKS = 1 << 20
 
 
-class MockDecodeNode:
+class MockDecodeNode(pb_grpc.NodeServicer):
     def __init__(self, settings: NodeSettings, name: str, step_seconds: float) -> None:
         self._settings = settings
         self._name = name

@@ -13,11 +13,13 @@ import uvloop
 from benchmarks.mock_node import MockDecodeNode
 from common_engine.config import DEFAULT_MODEL, NodeSettings
 from common_engine.support.resources import allow_many_connections
-from tests.support.cluster import Cluster
+from tests.support.cluster import Api, Cluster
 
 _NUM_NODES = 8
 _REPORT_SECONDS = 10
 _NUM_OUTPUT_TOKENS = 1024
+# Every request is counted against these limits, which it never reaches.
+_KEYS = "team: {key: key, operator: true, requests-per-minute: 1000000, tokens-per-minute: 1000000000}"
 _TOKEN_MARK = b'"delta":{'
 
 
@@ -38,7 +40,8 @@ class _Readers:
     async def _read(self, length: int) -> None:
         messages = [{"role": "user", "content": "Tell me a story."}]
         body = json.dumps({"messages": messages, "max_tokens": length, "stream": True})
-        head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\nconnection: close\r\ncontent-length: {len(body)}"
+        headers = f"host: a\r\nauthorization: Bearer key\r\nconnection: close\r\ncontent-length: {len(body)}"
+        head = f"POST /v1/chat/completions HTTP/1.1\r\n{headers}"
         reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
         writer.write(f"{head}\r\n\r\n{body}".encode())
         ending = b""
@@ -58,7 +61,17 @@ class _Readers:
 
 
 async def measure(cluster: Cluster, settings: NodeSettings, streams: int, rate: float, seconds: int) -> None:
-    api = cluster.router(load_format="dummy")
+    with tempfile.NamedTemporaryFile("w") as keys_file:
+        keys_file.write(_KEYS)
+        keys_file.flush()
+        api = cluster.router(load_format="dummy", api_keys_file=keys_file.name)
+        api.http.headers["authorization"] = "Bearer key"
+        await _relay(cluster, api, settings, streams=streams, rate=rate, seconds=seconds)
+
+
+async def _relay(
+    cluster: Cluster, api: Api, settings: NodeSettings, *, streams: int, rate: float, seconds: int
+) -> None:
     names = [f"stand-in-{number}" for number in range(_NUM_NODES)]
     router = psutil.Process(cluster.processes["router"].pid)
     readers = _Readers(int(api.url.rpartition(":")[2]))
@@ -69,7 +82,7 @@ async def measure(cluster: Cluster, settings: NodeSettings, streams: int, rate: 
         for number in range(streams):
             tasks.append(group.create_task(readers.read_one_after_another(1 + number % _NUM_OUTPUT_TOKENS)))
             await asyncio.sleep(0.002)
-        print("Seconds  Tokens/s  Requests/s  Router's CPU  Its memory")
+        print("Seconds  Tokens/s  Requests/s  Router's CPU  Its memory  CPU per token")
         for report in range(1, seconds // _REPORT_SECONDS + 1):
             started = time.perf_counter()
             readers.num_tokens = 0
@@ -77,10 +90,12 @@ async def measure(cluster: Cluster, settings: NodeSettings, streams: int, rate: 
             router.cpu_percent()
             await asyncio.sleep(_REPORT_SECONDS)
             period = time.perf_counter() - started
+            cpu_percent = router.cpu_percent()
             print(
                 f"{report * _REPORT_SECONDS:7} {readers.num_tokens / period:9,.0f} "
                 f"{readers.num_requests / period:11.0f} "
-                f"{router.cpu_percent():12.0f}% {router.memory_info().rss / 1e6:8.0f} MB",
+                f"{cpu_percent:12.0f}% {router.memory_info().rss / 1e6:8.0f} MB "
+                f"{1e4 * cpu_percent * period / max(readers.num_tokens, 1):11.1f} us",
                 flush=True,
             )
         for task in tasks:

@@ -5,7 +5,7 @@ One thread drives an engine. Only the methods that say so may be called from ano
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -237,6 +237,7 @@ class Engine(EngineCore):
         self._model = model
         self._step_timer: StepTimer | None = None
         self._lora_load_seconds = 0.0
+        self.runtime_lora_sources: Mapping[str, str] = {}  # by digest, for the adapters that came after the start
 
     def step(self, on_events: OnEvents, on_cache_events: OnCacheEvents = _ignore, now: float = 0) -> bool:
         is_busy = super().step(on_events, on_cache_events, now)
@@ -262,6 +263,10 @@ class Engine(EngineCore):
         for slot, digest in zip(list(loras.adapters), digests, strict=False):
             self._load_lora(slot, digest)
             loras.touch(slot, digest)
+
+    def check_lora(self, digest: str, source: str) -> None:
+        """Raises a StartupError if the adapter could not be loaded. Any thread may call this, while steps run."""
+        self._model.check_adapter(digest, source)
 
     def load_lora(self, event: LoadAdapter) -> str | None:
         """Any thread may call this, while steps run. It returns why the load failed, for `finish_lora_load`."""
@@ -292,6 +297,6 @@ class Engine(EngineCore):
 
     def _load_lora(self, slot: int, digest: str) -> None:
         start = time.monotonic()
-        self._model.load_adapter(slot, digest)
+        self._model.load_adapter(slot, digest, self.runtime_lora_sources.get(digest, ""))
         seconds = time.monotonic() - start
         self._lora_load_seconds = ((self._lora_load_seconds or seconds) + seconds) / 2

@@ -28,7 +28,7 @@ class EncodeNode(Node):
     def __init__(self, settings: NodeSettings, parsed: ParsedCheckpoint | None = None) -> None:
         self._parsed = parsed
         # It may be given the flags of the whole cluster, but a tower runs in one process.
-        settings = dataclasses.replace(settings.unsharded(), lora_modules=None)
+        settings = dataclasses.replace(settings.unsharded(), lora_modules=None, max_loras=None)
         directory, token = open_directory(settings)
         self._encoder_cache = make_encoder_cache_service(
             settings, open_store_client(settings), token, encodes_for_others=True

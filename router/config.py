@@ -1,11 +1,13 @@
 """The settings of a router."""
 
+import dataclasses
 import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from common_engine.config import ClusterSettings, InputSettings
-from common_engine.config.fields import Settings, parse_size, setting
+from common_engine.config import ClusterSettings, InputSettings, ServedNameSettings
+from common_engine.config.fields import Settings, flag, parse_size, setting
+from common_engine.config.model import CARD_SETTINGS
 from common_engine.support.errors import StartupError
 from common_engine.support.sizes import format_size
 
@@ -14,6 +16,10 @@ _MIN_REQUEST_MEMORY = 128 << 20
 _MIN_STATE_SIZE = 1 << 20
 # With several processes behind one port, this label of a metric says whose it is.
 PROCESS_LABEL = "api_server"
+# A router that discovers its models has none of its own for these to describe.
+OWN_MODEL_SETTINGS = frozenset({*CARD_SETTINGS, "revision", "load_format", "weights_digest", "lora_modules"}) - {
+    "trust_remote_code"
+}
 
 
 class ProcessSlot(NamedTuple):
@@ -86,7 +92,18 @@ class StateSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RouterSettings(StateSettings, SloSettings, ApiKeySettings, InputSettings, ClusterSettings):
+class PolicySettings(SloSettings):
+    """How one model's requests are placed. `--models-file` can set these for each model."""
+
+    placement: PlacementMode = setting(
+        "auto",
+        "Where prefill runs: on a prefill node (remote, disaggregated), on the decode node (local, aggregated), "
+        "or wherever is predicted to be best for each request (auto).",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterSettings(StateSettings, PolicySettings, ApiKeySettings, InputSettings, ServedNameSettings, ClusterSettings):
     port: int = setting(8000, "The HTTP port. 0 picks a free one.", minimum=0, maximum=65535)
     api_server_count: int = setting(
         1, "The number of router processes behind the port. Each has its own --request-memory.", minimum=1, maximum=64
@@ -94,13 +111,11 @@ class RouterSettings(StateSettings, SloSettings, ApiKeySettings, InputSettings, 
     api_keys_file: str | None = setting(
         None, "A YAML file of named API keys, with their models and limits. It is read again when it changes."
     )
-    placement: PlacementMode = setting(
-        "auto",
-        "Where prefill runs: on a prefill node (remote, disaggregated), on the decode node (local, aggregated), "
-        "or wherever is predicted to be best for each request (auto).",
+    discover_models: bool = setting(
+        False, "Serve every model that the nodes run, instead of MODEL. Its tokeniser and template come from them."
     )
-    served_model_name: list[str] | None = setting(
-        None, "The model's name in the API, instead of MODEL. Repeat the flag for several."
+    models_file: str | None = setting(
+        None, "A YAML file with each model's SLO and its versions' shares of traffic. It is read again when it changes."
     )
     weights_digest: str | None = setting(
         None, "Route only to nodes that log this weights digest. It is needed if the MODEL folder holds no weights."
@@ -120,9 +135,19 @@ class RouterSettings(StateSettings, SloSettings, ApiKeySettings, InputSettings, 
         super().__post_init__()
         if self.api_keys_file == "":
             raise StartupError("--api-keys-file is empty. Give it a file, or leave it out.")
+        if self.discover_models:
+            self._check_names_no_model()
         if self.request_memory_bytes < _MIN_REQUEST_MEMORY:
             raise StartupError(f"--request-memory must be at least {format_size(_MIN_REQUEST_MEMORY)}.")
 
     @property
     def request_memory_bytes(self) -> int:
         return parse_size(self.request_memory, "request_memory")
+
+    def _check_names_no_model(self) -> None:
+        for field in dataclasses.fields(self):
+            if field.name in OWN_MODEL_SETTINGS and getattr(self, field.name) != field.default:
+                raise StartupError(
+                    f"{flag(field.name)} describes one model, and with --discover-models the nodes describe theirs. "
+                    "Give it only to them."
+                )

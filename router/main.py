@@ -11,10 +11,6 @@ from functools import partial
 import uvicorn
 from starlette.types import ASGIApp
 
-from common_engine.checkpoint.commit_agreement import pin_model
-from common_engine.checkpoint.files import Checkpoint
-from common_engine.frontend.grammar.checker import GrammarChecker
-from common_engine.frontend.input_processor import InputProcessor
 from common_engine.support.garbage_collection import collect_garbage_when_quiet
 from common_engine.support.network import join_address, listen
 from common_engine.support.resources import allow_many_connections, map_large_allocations
@@ -22,8 +18,6 @@ from kv_store.directory.factory import open_directory
 from router.batches.runner import BatchRunner
 from router.circuit_breaker import CircuitBreaker
 from router.clock import RunningClock
-from router.cluster.cluster import Cluster
-from router.cluster.model_binding import ModelBinding
 from router.config import ProcessSlot, RouterSettings
 from router.fair_queue import LoopPacer
 from router.http.app import create_app, find_dialects
@@ -34,13 +28,16 @@ from router.http.workers import Workers
 from router.keys.api_keys import ApiKeys
 from router.keys.rate_limits import RateLimiter
 from router.metrics.router_metrics import Metrics
-from router.model_context import ModelRegistry, ServedModelContext
+from router.models.discovery import ModelDiscovery
+from router.models.factory import ContextFactory
+from router.models.own_model import OwnModel
+from router.models.registry import ModelRegistry
+from router.models.versions import VersionChooser
 from router.placement.admission import AbandonmentLimiter
 from router.services import Services
 from router.siblings import Siblings
 from router.state.state import State
 from router.state.stores import open_state_store
-from router.streams.dispatcher import Dispatcher
 
 log = logging.getLogger("baton.router")
 
@@ -100,9 +97,9 @@ async def serve(
             background: list[asyncio.Task[None]] = [tasks.create_task(collecting)]
             background.append(tasks.create_task(services.metrics.watch_lag()))
             background.append(tasks.create_task(services.keys.watch()))
-            for model in services.models:
-                background.append(tasks.create_task(model.cluster.watch()))
-                background.append(tasks.create_task(model.dispatcher.run()))
+            background.append(tasks.create_task(services.clock.run()))
+            background.append(tasks.create_task(services.models.watch()))
+            background.append(tasks.create_task(services.model_source.run()))
             if services.state:
                 background.append(tasks.create_task(services.state.remove_expired()))
                 background.append(tasks.create_task(BatchRunner(services, services.state, app).run()))
@@ -120,23 +117,18 @@ def build_services(settings: RouterSettings, expected_nodes: int = 0, slot: Proc
     keys = ApiKeys(settings)
     state_store = open_state_store(settings)
     directory, token = open_directory(settings)
-    checkpoint = Checkpoint.open(pin_model(settings, directory))
-    input_processor = InputProcessor.of(checkpoint, settings)
-    cluster = Cluster(directory, token, settings, ModelBinding(settings, checkpoint), expected_nodes)
+    clock = RunningClock()
     memory_plan = MemoryShares.of(settings.request_memory_bytes)
     memory = MemoryBudget(memory_plan.held, has_several_tenants=keys.may_be_several)
-    metrics = Metrics(cluster, settings, memory)
-    model = ServedModelContext(
-        names=settings.served_model_name or [settings.model],
-        root=settings.model,
-        input_processor=input_processor,
-        grammar_checker=GrammarChecker(input_processor.tokenizer, memory_bytes=memory_plan.grammars),
-        cluster=cluster,
-        dispatcher=Dispatcher(cluster, settings, metrics),
-        stores_responses=state_store is not None,
+    metrics = Metrics(settings, memory)
+    workers = Workers(memory_plan)
+    models = ModelRegistry(settings)
+    source_type = ModelDiscovery if settings.discover_models else OwnModel
+    model_source = source_type(
+        settings, directory, ContextFactory(token, clock, metrics, models), workers, expected_nodes
     )
     directory_breaker = CircuitBreaker(
-        cluster.clock,
+        clock,
         timeout_seconds=_DIRECTORY_TIMEOUT_SECONDS,
         subject="The directory",
         consequence="Each router enforces the keys' limits by itself, and no batch starts.",
@@ -146,16 +138,18 @@ def build_services(settings: RouterSettings, expected_nodes: int = 0, slot: Proc
         rate_limiter=RateLimiter(directory, directory_breaker),
         directory=directory,
         directory_breaker=directory_breaker,
-        state=State(state_store, settings, cluster.clock) if state_store else None,
+        state=State(state_store, settings, clock) if state_store else None,
         settings=settings,
-        models=ModelRegistry([model]),
-        clock=cluster.clock,
+        models=models,
+        model_source=model_source,
+        versions=VersionChooser(models, directory, directory_breaker),
+        clock=clock,
         metrics=metrics,
         memory=memory,
-        workers=Workers([input_processor], memory_plan),
+        workers=workers,
         pacer=LoopPacer(),
         abandonment=AbandonmentLimiter(),
-        siblings=Siblings(slot, settings.api_server_count, cluster, metrics) if slot else None,
+        siblings=Siblings(slot, settings.api_server_count, model_source, metrics) if slot else None,
     )
 
 

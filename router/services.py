@@ -12,7 +12,8 @@ from router.http.workers import Workers
 from router.keys.api_keys import ApiKeys
 from router.keys.rate_limits import RateLimiter
 from router.metrics.router_metrics import Metrics
-from router.model_context import ModelRegistry
+from router.models.registry import ModelRegistry, ModelSource
+from router.models.versions import VersionChooser
 from router.placement.admission import AbandonmentLimiter
 from router.siblings import Siblings
 from router.state.state import KeyState, State, no_state_store
@@ -22,6 +23,8 @@ from router.state.state import KeyState, State, no_state_store
 class Services:
     settings: RouterSettings
     models: ModelRegistry
+    model_source: ModelSource
+    versions: VersionChooser
     keys: ApiKeys
     rate_limiter: RateLimiter
     directory: Directory

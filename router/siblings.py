@@ -13,9 +13,10 @@ import orjson
 from prometheus_client.core import Metric
 
 from common_engine.support.errors import RequestError
-from router.cluster.cluster import Cluster, unavailable
+from router.cluster.cluster import unavailable
 from router.config import PROCESS_LABEL, ProcessSlot
 from router.metrics.router_metrics import Metrics
+from router.models.registry import ModelSource
 
 # A process that is slower than this is left out, so that it cannot hold up a scrape or a probe.
 _TIMEOUT_SECONDS = 0.5
@@ -25,9 +26,9 @@ _METRICS = b"metrics"
 
 
 class Siblings:
-    def __init__(self, slot: ProcessSlot, num_processes: int, cluster: Cluster, metrics: Metrics) -> None:
+    def __init__(self, slot: ProcessSlot, num_processes: int, models: ModelSource, metrics: Metrics) -> None:
         self._number = slot.number
-        self._cluster = cluster
+        self._models = models
         self._metrics = metrics
         self._other_sockets = [Path(slot.socket_folder, str(number)) for number in range(num_processes)]
         self._own_socket = self._other_sockets.pop(slot.number)
@@ -62,10 +63,11 @@ class Siblings:
         return list(families.values())
 
     def _can_serve(self) -> bool:
-        with contextlib.suppress(RequestError):
-            self._cluster.check_ready()
-            return True
-        return self._cluster.healthy
+        for check in (self._models.check_ready, self._models.check_healthy):
+            with contextlib.suppress(RequestError):
+                check()
+                return True
+        return False
 
     def _own_metrics(self) -> list[Any]:
         label = {PROCESS_LABEL: str(self._number)}

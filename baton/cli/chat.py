@@ -66,6 +66,7 @@ def _require_utf8(text: str, source: str) -> None:
 def _stream_completion(client: httpx.Client, settings: ChatSettings, messages: list[Message]) -> str:
     """Prints the completion as it arrives, and returns it. After Ctrl-C, it returns the part that had arrived."""
     body = {
+        "model": settings.model_name,
         "messages": messages,
         "stream": True,
         "temperature": settings.temperature,

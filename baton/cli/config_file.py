@@ -22,9 +22,9 @@ class RawValue(NamedTuple):
     source: str
 
 
-def read_config_file(path: Path, known_names: Collection[str]) -> dict[str, RawValue]:
+def read_config_file(path: Path, known_names: Collection[str], named_by: str = "--config") -> dict[str, RawValue]:
     """Returns each setting in the file as a string or a list of strings. A null becomes the empty string."""
-    file = YamlFile(path, "--config")
+    file = YamlFile(path, named_by)
     if file.root is None:
         return {}
     values: dict[str, RawValue] = {}

@@ -11,6 +11,7 @@ import click
 from click.core import ParameterSource
 
 from baton.bench.config import LatencySettings, RooflineSettings, ServeSettings, ThroughputSettings, TuneSettings
+from baton.cli.model_specs import is_model_spec
 from baton.cli.sources import load_settings
 from baton.config import ChatSettings, RunBatchSettings, StatusSettings, UpSettings
 from baton.launcher.processes import one_line_errors
@@ -32,7 +33,7 @@ class _Subcommand(NamedTuple):
 
 
 _SUBCOMMANDS = (
-    _Subcommand("up", UpSettings, "baton.launcher.up:up", "Run a router and its nodes on this machine."),
+    _Subcommand("up", UpSettings, "baton.cli.up:up", "Run a router and its nodes on this machine."),
     _Subcommand("router", RouterSettings, "baton.launcher.routers:run_routers", "Run a router for the OpenAI API."),
     _Subcommand("encode", NodeSettings, "baton.launcher.processes:run_encode", "Run an encode node, for images."),
     _Subcommand("prefill", NodeSettings, "baton.launcher.processes:run_prefill", "Run a prefill node."),
@@ -89,9 +90,19 @@ def _repeat_lora_modules_flag(arguments: list[str]) -> list[str]:
 
 
 def _build_command(subcommand: _Subcommand) -> click.Command:
-    def run(config: str | None, model_argument: str | None = None, **options: Any) -> None:
+    def run(
+        config: str | None, model_argument: str | None = None, more_models: tuple[str, ...] = (), **options: Any
+    ) -> None:
         with one_line_errors():
-            flags = _typed_flags(options, model_argument)
+            if (
+                subcommand.settings_class is UpSettings
+                and model_argument
+                and (more_models or is_model_spec(model_argument))
+            ):
+                flags = _typed_flags(options, None)
+                flags["models"] = [*flags.get("models", ()), model_argument, *more_models]
+            else:
+                flags = _typed_flags(options, model_argument)
             settings = load_settings(subcommand.settings_class, flags, os.environ, config, KNOWN_SETTINGS)
             pkgutil.resolve_name(subcommand.entry_point)(settings)
 
@@ -102,6 +113,9 @@ def _build_command(subcommand: _Subcommand) -> click.Command:
     if any(field.name == "model" for field in fields):
         parameters.append(click.Argument(["model_argument"], required=False, metavar="[MODEL]"))
         description += "\n\nMODEL is the same as --model."
+    if subcommand.settings_class is UpSettings:
+        parameters.append(click.Argument(["more_models"], nargs=-1, metavar="[MODEL...]"))
+        description += " Several are the same as --models."
     return click.Command(subcommand.name, params=parameters, callback=run, help=description)
 
 

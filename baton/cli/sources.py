@@ -75,6 +75,13 @@ def load_settings(
         raise StartupError(f"{sources.get(subject, subject)} {rest}") from None
 
 
+def read_settings_file(settings_class: type[Settings], path: Path, named_by: str) -> dict[str, Any]:
+    """Returns only the values that the file sets."""
+    fields = _fields_of(settings_class)
+    raw_values = read_config_file(path, fields, named_by)
+    return _parse_all(fields, {name: raw for name, raw in raw_values.items() if not _means_default(name, raw.value)})
+
+
 def _from_environment(environment: Mapping[str, str], fields: Mapping[str, SettingField]) -> dict[str, RawValue]:
     values = {}
     for name, field in fields.items():

@@ -48,17 +48,30 @@ def _fetch(settings: StatusSettings) -> dict[str, Any]:
 
 
 def _render(cluster: dict[str, Any], width: int) -> RenderableType:
+    models = cluster.get("models", ())
+    if len(models) < 2:
+        return _render_model(cluster["model"] or "No model yet", cluster["nodes"], width)
+    views = []
+    for model in models:
+        name, version = model["name"], model["version"]
+        nodes = [node for node in cluster["nodes"] if (node["model_name"], node["model_version"]) == (name, version)]
+        title = f"{name}@{version}, with {model['share']:.0%} of new conversations" if version else name
+        views += [_render_model(title, nodes, width), Text()]
+    return Group(*views[:-1])
+
+
+def _render_model(title: str, nodes: list[dict[str, Any]], width: int) -> RenderableType:
     """Returns the table, followed by the exclusions, the adapters, and the roles that can change."""
-    notes = [] if cluster["nodes"] else ["No node has joined yet."]
-    for node in cluster["nodes"]:
+    notes = [] if nodes else ["No node has joined yet."]
+    for node in nodes:
         if node["state"] == "excluded":
             notes.append(f"{node['id']} is excluded, as {node['reason']}.")
         elif node["adapters"]:
             notes.append(f"{node['id']} holds {', '.join(node['adapters'])}.")
     for role in ("prefill", "decode"):
-        if ids := [node["id"] for node in cluster["nodes"] if node.get("has_auto_role") and node["role"] == role]:
+        if ids := [node["id"] for node in nodes if node.get("has_auto_role") and node["role"] == role]:
             notes.append(f"In the {role} pool for now: {', '.join(ids)}.")
-    return Group(Text(cluster["model"], style="italic"), _table(cluster["nodes"], width), *map(Text, notes))
+    return Group(Text(title, style="italic"), _table(nodes, width), *map(Text, notes))
 
 
 def _table(nodes: list[dict[str, Any]], width: int) -> Table:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from baton.config import UpSettings
@@ -14,6 +15,7 @@ from common_engine.config.model_size import ModelSize
 from common_engine.executor.preflight import Preflight
 from common_engine.frontend.input_processor import InputProcessor
 from common_engine.kernels.cpu.weight_cache import WeightCache
+from common_engine.loading.model_config import read_config
 from common_engine.loading.parsed_checkpoint import ParsedCheckpoint, stamp_files
 from common_engine.media_encoder.loader import check_takes_images
 from common_engine.protocol.fingerprint import weights_digest
@@ -25,7 +27,8 @@ from common_engine.worker.weight_cache_entry import uses_weight_cache
 
 log = logging.getLogger("baton.up")
 
-# This much memory is set aside for each router process before the rest is divided among the nodes.
+# This much memory is set aside for each router process, and each further model's tokeniser,
+# before the rest is divided among the nodes.
 _ROUTER_BYTES = 250 << 20
 
 
@@ -35,18 +38,37 @@ class PreparedModel(NamedTuple):
     example: Example
 
 
-def choose_pools(settings: UpSettings) -> UpSettings:
+def choose_pools(settings: UpSettings, *, is_alone: bool) -> UpSettings:
     """A pooling model has nothing to hand over, so it runs on the decode pool alone."""
     if read_pooler_config(Checkpoint.open(settings)) is None:
         return settings
-    if settings.prefill or settings.placement == "remote":
+    # Beside other models, these flags are meant for those.
+    if is_alone and (settings.prefill or settings.placement == "remote"):
         raise StartupError(
             f"{settings.model} is a pooling model, and has no prefill pool. Use --decode for more nodes."
         )
-    return dataclasses.replace(settings, prefill=0)
+    return dataclasses.replace(settings, prefill=0, placement="auto")
 
 
-def prepare_model(settings: UpSettings, cores: list[NodeCores], memory_bytes: int) -> PreparedModel:
+def prepare_models(
+    models: Sequence[UpSettings], cores: Sequence[list[NodeCores]], memory_bytes: int
+) -> list[PreparedModel]:
+    free_bytes = max(0, memory_bytes - _ROUTER_BYTES * (models[0].api_server_count + len(models) - 1))
+    return list(map(prepare_model, models, cores, _divide_memory(models, free_bytes)))
+
+
+def _divide_memory(models: Sequence[UpSettings], free_bytes: int) -> list[int]:
+    """Each model gets room for one copy of its weights, and the rest is divided equally among the nodes."""
+    if len(models) == 1:
+        return [free_bytes]
+    weights = [ModelSize(read_config(Checkpoint.open(model), model)).packed_weight_bytes for model in models]
+    if sum(weights) > free_bytes:
+        return [free_bytes * each // sum(weights) for each in weights]
+    per_node = (free_bytes - sum(weights)) // sum(model.num_nodes for model in models)
+    return [each + per_node * model.num_nodes for each, model in zip(weights, models, strict=True)]
+
+
+def prepare_model(settings: UpSettings, cores: list[NodeCores], free_bytes: int) -> PreparedModel:
     """Validates what it can before the weights download, and does once the work that every node would repeat."""
     checkpoint = Checkpoint.open(settings)
     file_stamps = stamp_files(checkpoint)
@@ -56,7 +78,6 @@ def prepare_model(settings: UpSettings, cores: list[NodeCores], memory_bytes: in
     settings = _pin_commits(settings, checkpoint, preflight)
     input_processor = InputProcessor.of(checkpoint, settings)
     parsed = ParsedCheckpoint(preflight.config, input_processor.tokenizer.vocabulary(), file_stamps)
-    free_bytes = max(0, memory_bytes - _ROUTER_BYTES * settings.api_server_count)
     memory_per_node = _memory_per_node(settings, preflight.config, cores, free_bytes)
     if settings.device == "cpu":
         preflight.memory_plan.blocks_in_host_memory(memory_per_node, settings.swap_bytes)

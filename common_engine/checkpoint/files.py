@@ -130,6 +130,12 @@ class Checkpoint:
         """The name from which `parse_source` finds these same files, even after the hub's branches have moved."""
         return f"{self.source.model}@{self.commit}" if self.commit else self.source.model
 
+    def frontend_files(self) -> dict[str, Path]:
+        """Returns the files from which requests are prepared, by their paths in the folder."""
+        paths = {path for pattern in (*_SMALL_FILES, *_SECONDARY_FILES) for path in self.folder.glob(pattern)}
+        paths.discard(self.folder / _WEIGHTS_INDEX)
+        return {path.relative_to(self.folder).as_posix(): path for path in sorted(paths) if path.is_file()}
+
     def with_weights(self) -> "Checkpoint":
         """Downloads the weights if they are on the hub, and checks that all their files are there."""
         files_before = set(self.folder.rglob("*")) if self.commit else set()

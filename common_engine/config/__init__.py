@@ -13,6 +13,7 @@ from common_engine.config.model import (
     LoadQuantization,
     ModelSettings,
     PrecisionSettings,
+    ServedNameSettings,
 )
 from common_engine.config.parallel import (
     FLASH_ATTENTION_BLOCK_SIZE,
@@ -52,6 +53,7 @@ __all__ = [
     "RoleMode",
     "RoleSettings",
     "SchedulerSettings",
+    "ServedNameSettings",
     "SpeculativeSettings",
     "TransferSettings",
 ]

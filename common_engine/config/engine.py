@@ -13,7 +13,7 @@ from common_engine.config.cluster import ClusterSettings
 from common_engine.config.fields import Settings, setting
 from common_engine.config.lora import LoRASettings
 from common_engine.config.media import EncoderCacheSettings
-from common_engine.config.model import ModelSettings, PrecisionSettings
+from common_engine.config.model import ChatTemplateSettings, ModelSettings, PrecisionSettings, ServedNameSettings
 from common_engine.config.parallel import FLASH_ATTENTION_BLOCK_SIZE, DeviceSettings, HostSettings, ParallelSettings
 from common_engine.config.scheduler import SchedulerSettings
 from common_engine.config.speculative import MAX_SPECULATIVE_TOKENS, SpeculativeSettings
@@ -63,7 +63,15 @@ class RoleSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class NodeSettings(RoleSettings, HostSettings, TransferSettings, EngineSettings, ClusterSettings):
+class NodeSettings(
+    ChatTemplateSettings,
+    RoleSettings,
+    HostSettings,
+    TransferSettings,
+    EngineSettings,
+    ServedNameSettings,
+    ClusterSettings,
+):
     port: int = setting(
         0, "The gRPC port. Further data-parallel ranks take the next ones. 0 picks free ones.", minimum=0, maximum=65535
     )

@@ -7,6 +7,7 @@ from common_engine.config.model import ModelSettings
 from common_engine.support.errors import StartupError, brief
 
 _DEFAULT_MAX_LORAS = 8
+_DEFAULT_MAX_LORA_RANK = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,14 +21,27 @@ class LoRASettings(ModelSettings):
         f"The default is {_DEFAULT_MAX_LORAS}.",
         minimum=1,
     )
+    allowed_lora_sources: list[str] | None = setting(
+        None,
+        "A folder, or a pattern of Hugging Face names such as org/*, from which an operator may load adapters while "
+        "the node runs. Repeat the flag for several. By default no adapter can be loaded then.",
+    )
+    max_lora_rank: int | None = setting(
+        None,
+        f"The largest rank of an adapter that is loaded while the node runs. The default is {_DEFAULT_MAX_LORA_RANK}.",
+        minimum=1,
+        maximum=512,
+    )
 
     def __post_init__(self) -> None:
         # This comes before the type check, whose message would not say what the list must hold.
         if isinstance(self.lora_modules, dict | str):
             raise StartupError(f"--lora-modules takes a list of name=path, not {brief(self.lora_modules)}.")
         super().__post_init__()
-        if self.max_loras and not self.lora_modules:
-            raise StartupError("--max-loras needs --lora-modules.")
+        if self.max_loras and not (self.lora_modules or self.allowed_lora_sources):
+            raise StartupError("--max-loras needs --lora-modules or --allowed-lora-sources.")
+        if self.max_lora_rank and not self.allowed_lora_sources:
+            raise StartupError("--max-lora-rank needs --allowed-lora-sources. --lora-modules may have any rank.")
         _ = self.lora_sources  # Parsing the entries validates them.
 
     @property
@@ -46,4 +60,10 @@ class LoRASettings(ModelSettings):
     @property
     def num_lora_slots(self) -> int:
         """The number of adapters for which a node reserves memory."""
-        return min(self.max_loras or _DEFAULT_MAX_LORAS, len(self.lora_modules or ()))
+        max_loras = self.max_loras or _DEFAULT_MAX_LORAS
+        return max_loras if self.allowed_lora_sources else min(max_loras, len(self.lora_modules or ()))
+
+    @property
+    def runtime_lora_rank(self) -> int:
+        """Every linear layer keeps room for this rank, for adapters that are not known at the start."""
+        return (self.max_lora_rank or _DEFAULT_MAX_LORA_RANK) if self.allowed_lora_sources else 0

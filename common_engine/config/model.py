@@ -1,6 +1,7 @@
 """Which model is served, in which precision, and with which chat template."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +15,13 @@ QUANT_GROUP_MULTIPLE = 16
 LoadQuantization = Literal["int8", "int4", "fp8"]
 # `--quantization` gives one scale to each group of this many input channels.
 LOAD_QUANT_GROUP_SIZES: dict[LoadQuantization, int] = {"int8": 128, "int4": 32, "fp8": 128}
+# A node passes these settings to the routers that discover its model, which need them to prepare its requests.
+CARD_SETTINGS = (
+    *("model", "served_model_name", "model_version"),
+    *("hf_overrides", "trust_remote_code", "language_model_only", "mm_processor_kwargs", "runner"),
+    *("chat_template", "tool_call_parser", "reasoning_parser"),
+)
+VERSION_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +56,23 @@ class ModelSettings(Settings):
 
     def processor_overrides(self) -> dict[str, Any]:
         return _json_object(self.mm_processor_kwargs, "--mm-processor-kwargs", example='{"max_pixels": 1000000}')
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedNameSettings(ModelSettings):
+    served_model_name: list[str] | None = setting(
+        None, "The model's name in the API, instead of MODEL. Repeat the flag for several."
+    )
+    model_version: str | None = setting(None, "A label for these weights, where one name has several versions.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.model_version is not None and not re.fullmatch(VERSION_PATTERN, self.model_version):
+            raise StartupError("--model-version must be at most 63 letters, digits, dots, dashes and underscores.")
+
+    @property
+    def served_names(self) -> list[str]:
+        return self.served_model_name or [self.model]
 
 
 def _json_object(text: str | None, flag: str, example: str) -> dict[str, Any]:

@@ -59,11 +59,19 @@ class Preflight(NamedTuple):
     ) -> "Preflight":
         drafter = find_drafter(settings, checkpoint, config, files)
         adapters = find_adapters(settings)
-        adapter_sizes = sorted((adapter.num_params for adapter in adapters), reverse=True)
+        adapter_sizes = [adapter.num_params for adapter in adapters]
+        adapter_sizes += [_largest_runtime_adapter(settings, config)] * settings.num_lora_slots
+        adapter_sizes.sort(reverse=True)
         # At worst, the largest adapters are all in memory at once.
         adapter_bytes = sum(adapter_sizes[: settings.num_lora_slots]) * DTYPE_BYTES[config.dtype]
         memory_plan = MemoryPlan(settings, config, drafter.memory, adapter_bytes)
         return cls(config, drafter, adapters, memory_plan, files)
+
+
+def _largest_runtime_adapter(settings: EngineSettings, config: ModelConfig) -> int:
+    """Estimates its parameters from the inputs and outputs of a layer's four attention and three MLP projections."""
+    sizes_in_layer = 4 * 2 * config.hidden_size + 3 * (config.hidden_size + config.intermediate_size)
+    return settings.runtime_lora_rank * config.num_layers * sizes_in_layer
 
 
 def _check_features(settings: EngineSettings, config: ModelConfig) -> None:
@@ -72,7 +80,7 @@ def _check_features(settings: EngineSettings, config: ModelConfig) -> None:
         raise StartupError("--speculative is for a decoder that generates text, and not for this model. Drop it.")
     if not config.has_encoder_layers:
         return
-    if settings.lora_modules:
+    if settings.num_lora_slots:
         raise StartupError(f"{config.architecture} has an encoder, and takes no adapters. Merge the adapter into it.")
     if settings.pipeline_parallel_size > 1:
         raise StartupError(f"{config.architecture} has an encoder, and no pipeline stages. Use --tensor-parallel-size.")

@@ -52,15 +52,18 @@ class LoRATarget(Protocol):
 class LoRAManager:
     """Tells each linear layer how much room to keep for adapters, and later loads adapters into that room."""
 
-    def __init__(self, adapters: Sequence[LoRASource], num_slots: int, dtype: str) -> None:
-        self._adapters = {adapter.digest: adapter for adapter in adapters}
+    def __init__(self, adapters: Sequence[LoRASource], num_slots: int, dtype: str, runtime_rank: int = 0) -> None:
+        """Every layer keeps room for `runtime_rank`, for the adapters that are not among these."""
+        self.adapters = {adapter.digest: adapter for adapter in adapters}
+        self._runtime_rank = runtime_rank
         self._num_slots = num_slots
         self._dtype = getattr(torch, dtype)
         self._layers: list[tuple[LinearShard, LoRATarget]] = []
 
     def shape_for(self, shard: LinearShard) -> LoRAShape | None:
         """Returns the room that a layer needs, or None if no adapter changes it."""
-        max_rank = max((_padded_rank(shard, adapter) for adapter in self._adapters.values()), default=0)
+        known_ranks = [_padded_rank(shard, adapter) for adapter in self.adapters.values()]
+        max_rank = max([self._runtime_rank + self._runtime_rank % 2, *known_ranks])
         if not max_rank:
             return None
         return LoRAShape(self._num_slots, max_rank, tuple(rows.local_size for rows in shard.outputs.values()))
@@ -68,29 +71,32 @@ class LoRAManager:
     def register(self, shard: LinearShard, target: LoRATarget) -> None:
         self._layers.append((shard, target))
 
-    def check_adapters_fit(self, layers_of_other_stages: set[int]) -> None:
+    def check_fits(self, adapter: LoRASource, layers_of_other_stages: set[int]) -> None:
         """Refuses an adapter with a module that fits no registered layer, unless another pipeline stage has it."""
         shapes = {
             name: (rows.full_size, shard.inputs.full_size)
             for shard, _ in self._layers
             for name, rows in shard.outputs.items()
         }
-        for adapter in self._adapters.values():
-            for name, module in adapter.modules.items():
-                shape = (module.output_size, module.input_size)
-                layer_index = _LAYER_INDEX.match(name)
-                is_in_another_stage = layer_index and int(layer_index[1]) in layers_of_other_stages
-                if name in shapes and shapes[name] != shape:
-                    reason = f"its {name} has the shape {shape}, and the model's has {shapes[name]}"
-                elif name not in shapes and not is_in_another_stage:
-                    reason = f"it changes {name}, which is not among the model's linear layers that take adapters"
-                else:
-                    continue
-                raise StartupError(f"Cannot serve the adapter {adapter.name}: {reason}. Choose one for this model.")
+        for name, module in adapter.modules.items():
+            shape = (module.output_size, module.input_size)
+            layer_index = _LAYER_INDEX.match(name)
+            is_in_another_stage = layer_index and int(layer_index[1]) in layers_of_other_stages
+            if adapter.digest not in self.adapters and module.rank > self._runtime_rank:
+                raise StartupError(
+                    f"Cannot serve the adapter {adapter.name}: its rank is {module.rank}, "
+                    f"and --max-lora-rank is {self._runtime_rank}."
+                )
+            if name in shapes and shapes[name] != shape:
+                reason = f"its {name} has the shape {shape}, and the model's has {shapes[name]}"
+            elif name not in shapes and not is_in_another_stage:
+                reason = f"it changes {name}, which is not among the model's linear layers that take adapters"
+            else:
+                continue
+            raise StartupError(f"Cannot serve the adapter {adapter.name}: {reason}. Choose one for this model.")
 
-    def load(self, slot: int, digest: str) -> None:
+    def load(self, slot: int, adapter: LoRASource) -> None:
         """Loads an adapter into a slot that no step uses. Any thread may call it."""
-        adapter = self._adapters[digest]
         with adapter.open() as read:
             for shard, target in self._layers:
                 target.set_lora(slot, self._merge_weights(shard, adapter, read))

@@ -1,5 +1,7 @@
 """Finds PEFT's LoRA adapters, and refuses the variants that Baton would misread. It needs no torch."""
 
+import fnmatch
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +14,7 @@ from common_engine.config import EngineSettings
 from common_engine.support.digests import digest_of, file_digest
 from common_engine.support.errors import StartupError, brief, first_line
 
+_HUB_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}(@\w[\w./-]{0,95})?", re.ASCII)
 _PREFIX = "base_model.model."
 _TENSOR_NAME = re.compile(re.escape(_PREFIX) + r"(.+)\.lora_[AB]\.weight")
 # PEFT names the switch of each variant of LoRA use_something or something_config, apart from the others listed here.
@@ -62,16 +65,37 @@ def tensor_name(module: str, matrix: str) -> str:
 
 
 def find_adapters(settings: EngineSettings) -> list[LoRAAdapter]:
-    adapters = []
-    for name, source in settings.lora_sources.items():
-        try:
-            adapters.append(_read_adapter(name, Checkpoint.of_adapter(parse_source(source, beside=settings))))
-        except (StartupError, ValueError) as error:
-            raise StartupError(f"Cannot serve the adapter {name}: {error}") from None
-        except (TypeError, AttributeError, re.error) as error:
-            cause = f"its adapter_config.json is malformed ({first_line(error)}). Fix it or fetch it again."
-            raise StartupError(f"Cannot serve the adapter {name}: {cause}") from None
-    return adapters
+    return [find_adapter(name, source, settings) for name, source in settings.lora_sources.items()]
+
+
+def find_adapter(name: str, source: str, settings: EngineSettings) -> LoRAAdapter:
+    try:
+        return _read_adapter(name, Checkpoint.of_adapter(parse_source(source, beside=settings)))
+    except (StartupError, ValueError) as error:
+        raise StartupError(f"Cannot serve the adapter {name}: {error}") from None
+    except (TypeError, AttributeError, re.error) as error:
+        cause = f"its adapter_config.json is malformed ({first_line(error)}). Fix it or fetch it again."
+        raise StartupError(f"Cannot serve the adapter {name}: {cause}") from None
+
+
+def find_allowed_adapter(name: str, source: str, settings: EngineSettings) -> LoRAAdapter:
+    """Finds an adapter that was asked for while the node runs. Nothing outside --allowed-lora-sources is touched."""
+    allowed = settings.allowed_lora_sources or []
+    folders = [Path(entry).expanduser().resolve() for entry in allowed if entry.startswith((".", "/", "~"))]
+    if source.startswith("/") and source.isprintable():
+        # Resolving the path keeps a link or a `..` from leading out of the folder.
+        source = os.path.realpath(source)
+        is_allowed = any(Path(source).is_relative_to(folder) for folder in folders)
+    else:
+        # A name that is also a relative path would be read as that path.
+        is_on_hub = bool(_HUB_NAME.fullmatch(source)) and not Path(source).exists()
+        is_allowed = is_on_hub and any(fnmatch.fnmatchcase(source.partition("@")[0], entry) for entry in allowed)
+    if not is_allowed:
+        raise StartupError(
+            f"Cannot serve the adapter {name}: give an absolute path or a Hugging Face name that is within "
+            f"--allowed-lora-sources ({', '.join(allowed)})."
+        )
+    return find_adapter(name, source, settings)
 
 
 def _read_adapter(name: str, files: Checkpoint) -> LoRAAdapter:

@@ -45,4 +45,4 @@ class LoRAFile:
         """The adapter's KV blocks are keyed by the content that the node announced, so no other may be loaded."""
         path = self._adapter.path
         if file_digest(path) != self._adapter.file_digest:
-            raise StartupError(f"{path} has changed since this node started. Restart the node to serve it.")
+            raise StartupError(f"{path} has changed since this node found it. Restart the node, or load it again.")

@@ -1,11 +1,12 @@
 """Runs the engine on a thread of its own, so that a step never holds up the node's event loop."""
 
 import asyncio
+import dataclasses
 import itertools
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from common_engine.engine import Engine, LoRAStats, OnCacheEvents, OnEvents
@@ -94,6 +95,15 @@ class EngineClient:
 
     def end_quarantine(self, block_ids: list[int]) -> None:
         self._calls.put(partial(self._engine.end_quarantine, block_ids))
+
+    def check_lora(self, digest: str, source: str) -> None:
+        """It blocks, so call it on a thread of its own."""
+        self._engine.check_lora(digest, source)
+
+    def set_runtime_loras(self, sources: Mapping[str, str]) -> None:
+        """From now on, requests may name these digests too."""
+        self._engine.runtime_lora_sources = sources
+        self.limits = dataclasses.replace(self.limits, runtime_adapters=frozenset(sources))
 
     def load_lora(self, event: LoadAdapter) -> str | None:
         """This blocks, so the caller runs it on another thread."""

@@ -18,6 +18,7 @@ from common_engine.loading.parsed_checkpoint import ParsedCheckpoint
 from common_engine.node.engine_client import EngineClient
 from common_engine.node.lora_service import LoRAService
 from common_engine.node.node_processes import RankProcesses
+from common_engine.node.runtime_lora_service import RuntimeLoRAService
 from common_engine.node.server import CHECK_SECONDS, Node
 from common_engine.node.service import Service
 from common_engine.node.status import add_engine_status
@@ -50,9 +51,11 @@ class EngineNode(Node):
         processes: RankProcesses,
         parsed: ParsedCheckpoint | None = None,
     ) -> None:
-        super().__init__(
-            settings, role, [*services, LoRAService()] if settings.lora_modules else services, directory, token
-        )
+        if settings.num_lora_slots:
+            services = [*services, LoRAService()]
+        if settings.allowed_lora_sources:
+            services = [*services, RuntimeLoRAService(settings)]
+        super().__init__(settings, role, services, directory, token)
         self._processes = processes
         self._parsed = parsed
         self._engine: EngineClient | None = None

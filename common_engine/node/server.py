@@ -84,7 +84,7 @@ class Node(ABC):
         async with contextlib.AsyncExitStack() as cleanup:
             for service in self._services:
                 cleanup.push_async_callback(service.close)
-            checkpoint = await in_daemon_thread(self._open_checkpoint)
+            self._checkpoint = checkpoint = await in_daemon_thread(self._open_checkpoint)
             member = await self._listen(cleanup)
             cleanup.push_async_callback(self._withdraw, member)
             cleanup.callback(asyncio.create_task(self._heartbeat(member)).cancel)
@@ -141,6 +141,15 @@ class Node(ABC):
                 service.add_status(status, request)
         return status
 
+    async def DescribeModel(self, request: pb.ModelCardRequest, context: Any) -> pb.ModelCard:
+        try:
+            card = await in_daemon_thread(partial(self._make_model_card, with_files=request.with_files))
+        except (StartupError, OSError) as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        card.weights_digest = self._status.fingerprint.get("weights", "")
+        card.started_at = self._status.started_at
+        return card
+
     @property
     def _has_started(self) -> bool:
         return self._status.state != "starting"
@@ -181,6 +190,16 @@ class Node(ABC):
         self._status.config_digest = config_digest(checkpoint)
         self._status.weights_origin = weights_origin(checkpoint)
         return checkpoint
+
+    def _make_model_card(self, *, with_files: bool) -> pb.ModelCard:
+        # This imports the libraries of chat templates, which only a node that is asked should pay for.
+        from common_engine.frontend.model_card import make_model_card
+
+        card = make_model_card(self._settings, self._checkpoint, with_files=with_files)
+        digests = (tokenizer_digest(self._checkpoint), config_digest(self._checkpoint))
+        if digests != (self._status.tokenizer_digest, self._status.config_digest):
+            raise StartupError(f"The files in {self._settings.model} have changed since it started. Restart it.")
+        return card
 
     async def _heartbeat(self, member: Member) -> None:
         announce = partial(in_daemon_thread, lambda: self._directory.announce(member))

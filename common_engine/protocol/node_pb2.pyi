@@ -44,6 +44,71 @@ class StatusRequest(_message.Message):
     encoder_cache_events_seen: int
     def __init__(self, cache_events_seen: _Optional[int] = ..., verdict: _Optional[_Union[Verdict, str]] = ..., encoder_cache_events_seen: _Optional[int] = ...) -> None: ...
 
+class ModelCardRequest(_message.Message):
+    __slots__ = ("with_files",)
+    WITH_FILES_FIELD_NUMBER: _ClassVar[int]
+    with_files: bool
+    def __init__(self, with_files: bool = ...) -> None: ...
+
+class ModelCard(_message.Message):
+    __slots__ = ("settings", "identity", "files", "weights_digest", "started_at")
+    class IdentityEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class FilesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    STARTED_AT_FIELD_NUMBER: _ClassVar[int]
+    settings: str
+    identity: _containers.ScalarMap[str, str]
+    files: _containers.ScalarMap[str, bytes]
+    weights_digest: str
+    started_at: float
+    def __init__(self, settings: _Optional[str] = ..., identity: _Optional[_Mapping[str, str]] = ..., files: _Optional[_Mapping[str, bytes]] = ..., weights_digest: _Optional[str] = ..., started_at: _Optional[float] = ...) -> None: ...
+
+class AdapterEntry(_message.Message):
+    __slots__ = ("name", "source", "digest", "is_unloaded", "changed_at")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    IS_UNLOADED_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_AT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    source: str
+    digest: str
+    is_unloaded: bool
+    changed_at: float
+    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., digest: _Optional[str] = ..., is_unloaded: bool = ..., changed_at: _Optional[float] = ...) -> None: ...
+
+class AdapterTable(_message.Message):
+    __slots__ = ("entries", "servable", "errors")
+    class ErrorsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    SERVABLE_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_FIELD_NUMBER: _ClassVar[int]
+    entries: _containers.RepeatedCompositeFieldContainer[AdapterEntry]
+    servable: _containers.RepeatedScalarFieldContainer[str]
+    errors: _containers.ScalarMap[str, str]
+    def __init__(self, entries: _Optional[_Iterable[_Union[AdapterEntry, _Mapping]]] = ..., servable: _Optional[_Iterable[str]] = ..., errors: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
 class NodeStatus(_message.Message):
     __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load", "connector", "transport", "cache", "step_time", "capacity", "backlog", "steps", "store_blocks", "caching_is_off", "tensor_parallel_size", "pipeline_parallel_size", "expert_parallel", "adapters", "commit", "config_digest", "weights_origin", "started_at", "in_use", "serves_while_draining", "window_groups", "kv_cache_grouping", "encoder", "data_parallel", "num_hosts", "is_shard_invariant", "experts", "lacks_live_traffic")
     class FingerprintEntry(_message.Message):
@@ -172,14 +237,16 @@ class WindowGroup(_message.Message):
     def __init__(self, index: _Optional[int] = ..., sliding_window: _Optional[int] = ..., is_chunked: bool = ...) -> None: ...
 
 class Adapters(_message.Message):
-    __slots__ = ("resident", "load_seconds", "all_in_use")
+    __slots__ = ("resident", "load_seconds", "all_in_use", "table_digest")
     RESIDENT_FIELD_NUMBER: _ClassVar[int]
     LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ALL_IN_USE_FIELD_NUMBER: _ClassVar[int]
+    TABLE_DIGEST_FIELD_NUMBER: _ClassVar[int]
     resident: _containers.RepeatedScalarFieldContainer[str]
     load_seconds: float
     all_in_use: bool
-    def __init__(self, resident: _Optional[_Iterable[str]] = ..., load_seconds: _Optional[float] = ..., all_in_use: bool = ...) -> None: ...
+    table_digest: str
+    def __init__(self, resident: _Optional[_Iterable[str]] = ..., load_seconds: _Optional[float] = ..., all_in_use: bool = ..., table_digest: _Optional[str] = ...) -> None: ...
 
 class StepTime(_message.Message):
     __slots__ = ("base", "per_token", "per_token_past_knee", "per_draw", "per_pair", "per_context", "knee", "window_size", "window_share", "window_pair_share", "all_experts", "expert_share", "drafts_per_decode", "accepted_per_decode", "drafting_seconds", "experts_in_base")

@@ -19,12 +19,23 @@ class NodeStub(object):
                 request_serializer=common__engine_dot_protocol_dot_node__pb2.StatusRequest.SerializeToString,
                 response_deserializer=common__engine_dot_protocol_dot_node__pb2.NodeStatus.FromString,
                 )
+        self.DescribeModel = channel.unary_unary(
+                '/baton.v1.Node/DescribeModel',
+                request_serializer=common__engine_dot_protocol_dot_node__pb2.ModelCardRequest.SerializeToString,
+                response_deserializer=common__engine_dot_protocol_dot_node__pb2.ModelCard.FromString,
+                )
 
 
 class NodeServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Status(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DescribeModel(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -37,6 +48,11 @@ def add_NodeServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=common__engine_dot_protocol_dot_node__pb2.StatusRequest.FromString,
                     response_serializer=common__engine_dot_protocol_dot_node__pb2.NodeStatus.SerializeToString,
+            ),
+            'DescribeModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeModel,
+                    request_deserializer=common__engine_dot_protocol_dot_node__pb2.ModelCardRequest.FromString,
+                    response_serializer=common__engine_dot_protocol_dot_node__pb2.ModelCard.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -62,6 +78,122 @@ class Node(object):
         return grpc.experimental.unary_unary(request, target, '/baton.v1.Node/Status',
             common__engine_dot_protocol_dot_node__pb2.StatusRequest.SerializeToString,
             common__engine_dot_protocol_dot_node__pb2.NodeStatus.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def DescribeModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/baton.v1.Node/DescribeModel',
+            common__engine_dot_protocol_dot_node__pb2.ModelCardRequest.SerializeToString,
+            common__engine_dot_protocol_dot_node__pb2.ModelCard.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+
+class LoRAStub(object):
+    """A node has this service if it may load adapters while it runs.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.CheckAdapter = channel.unary_unary(
+                '/baton.v1.LoRA/CheckAdapter',
+                request_serializer=common__engine_dot_protocol_dot_node__pb2.AdapterEntry.SerializeToString,
+                response_deserializer=common__engine_dot_protocol_dot_node__pb2.AdapterEntry.FromString,
+                )
+        self.SyncAdapters = channel.unary_unary(
+                '/baton.v1.LoRA/SyncAdapters',
+                request_serializer=common__engine_dot_protocol_dot_node__pb2.AdapterTable.SerializeToString,
+                response_deserializer=common__engine_dot_protocol_dot_node__pb2.AdapterTable.FromString,
+                )
+
+
+class LoRAServicer(object):
+    """A node has this service if it may load adapters while it runs.
+    """
+
+    def CheckAdapter(self, request, context):
+        """Finds and checks the adapter at `source`, and returns it with its pinned source and its digest.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SyncAdapters(self, request, context):
+        """Merges the table into the node's own, and returns that once its adapters have been found.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_LoRAServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'CheckAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckAdapter,
+                    request_deserializer=common__engine_dot_protocol_dot_node__pb2.AdapterEntry.FromString,
+                    response_serializer=common__engine_dot_protocol_dot_node__pb2.AdapterEntry.SerializeToString,
+            ),
+            'SyncAdapters': grpc.unary_unary_rpc_method_handler(
+                    servicer.SyncAdapters,
+                    request_deserializer=common__engine_dot_protocol_dot_node__pb2.AdapterTable.FromString,
+                    response_serializer=common__engine_dot_protocol_dot_node__pb2.AdapterTable.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'baton.v1.LoRA', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+
+
+ # This class is part of an EXPERIMENTAL API.
+class LoRA(object):
+    """A node has this service if it may load adapters while it runs.
+    """
+
+    @staticmethod
+    def CheckAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/baton.v1.LoRA/CheckAdapter',
+            common__engine_dot_protocol_dot_node__pb2.AdapterEntry.SerializeToString,
+            common__engine_dot_protocol_dot_node__pb2.AdapterEntry.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def SyncAdapters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/baton.v1.LoRA/SyncAdapters',
+            common__engine_dot_protocol_dot_node__pb2.AdapterTable.SerializeToString,
+            common__engine_dot_protocol_dot_node__pb2.AdapterTable.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

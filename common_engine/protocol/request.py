@@ -151,6 +151,7 @@ class Limits:
     tasks: frozenset[Task] = frozenset({Task.GENERATE, Task.PREFILL})
     # In an encoder-decoder model, the KV cache has room for this input too, and the other lengths are the decoder's.
     max_encoder_len: int = 0
+    runtime_adapters: frozenset[str] = frozenset()  # the digests of those that were loaded after the start
 
     @property
     def context(self) -> int:
@@ -173,7 +174,7 @@ class Limits:
         return fits and encoder_input_fits and takes_media and self.has_adapter(request.adapter)
 
     def has_adapter(self, digest: str) -> bool:
-        return not digest or digest in self.adapters.values()
+        return not digest or digest in self.adapters.values() or digest in self.runtime_adapters
 
     def check(self, request: Request) -> None:
         if request.task not in self.tasks:

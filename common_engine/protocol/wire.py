@@ -173,6 +173,7 @@ class _EncodedLogprobs(Sequence[Logprobs]):
 
 def encode_limits(limits: Limits) -> pb.Limits:
     fields = dataclasses.asdict(limits)
+    del fields["runtime_adapters"]  # These change, so a router asks for them apart.
     fields["tasks"] = sorted(_WIRE_TASKS[task] for task in limits.tasks)
     return pb.Limits(**fields)
 

@@ -22,6 +22,7 @@ class RequestError(ValueError):
         self.status = status
         self.code = code
         self.retry_after = 1  # A 429 or a 503 sends these seconds in its Retry-After header.
+        self.model_id = ""  # A router sets this once it knows which of its models the request is for.
 
 
 def brief(value: object, limit: int = 60) -> str:

@@ -91,7 +91,10 @@ class LoadedModel(Protocol):
     def open(self, num_blocks: int, max_model_len: int) -> tuple[Runner, BlockMemory]:
         """Allocates a KV cache, and returns the runner that uses it and the means of reaching its blocks."""
 
-    def load_adapter(self, slot: int, digest: str) -> None:
+    def check_adapter(self, digest: str, source: str) -> None:
+        """Raises a StartupError unless every worker finds an adapter with this digest there, and could load it."""
+
+    def load_adapter(self, slot: int, digest: str, source: str) -> None:
         """Loads a LoRA adapter into a slot that no step uses. Any thread may call it."""
 
     def available_kv_cache_bytes(self) -> int:

@@ -57,6 +57,7 @@ def _key(worker_config: WorkerConfig, parallel: ParallelLayout) -> str:
             "parallel": repr(parallel),
             "block_size": worker_config.block_layout.block_size,
             "adapters": [adapter.digest for adapter in worker_config.adapters],
+            "runtime_lora_rank": settings.runtime_lora_rank,
             "enforce_eager": settings.enforce_eager,
             # A page of the page cache lies on one NUMA node, so each of those gets a copy.
             "numa_nodes": sorted(numa_nodes()),

@@ -16,8 +16,6 @@ from common_engine.kernels.selection import select_kernels
 from common_engine.kv_cache.memory import KVCacheBuffer
 from common_engine.layers.attention import Attention
 from common_engine.layers.context import ModelContext
-from common_engine.layers.lora import LoRAManager
-from common_engine.loading.lora_weights import LoRAFile
 from common_engine.loading.model_loader import load_model, open_weights
 from common_engine.loading.progress import LoadProgress
 from common_engine.models.aux_hidden_states import WithAuxHiddenStates
@@ -26,6 +24,7 @@ from common_engine.models.interfaces import Model
 from common_engine.support.errors import StartupError
 from common_engine.support.math import cdiv
 from common_engine.support.sizes import format_size
+from common_engine.worker.adapter_loader import AdapterLoader
 from common_engine.worker.graph_runner import BufferSizes
 from common_engine.worker.interface import ThisProcess, WorkerConfig, WorkerInfo
 from common_engine.worker.model_runner import ModelRunner
@@ -45,6 +44,7 @@ class Worker:
         *,
         takes_hidden_states: bool = False,
         aux_layers: tuple[int, ...] = (),
+        adapters: AdapterLoader | None = None,
     ) -> None:
         """With `takes_hidden_states`, each token comes with a hidden state, as in a later pipeline stage or EAGLE.
 
@@ -57,6 +57,7 @@ class Worker:
         if aux_layers:
             self._model_to_run = WithAuxHiddenStates(ctx, model, aux_layers)
             input_hidden_size = self._model_to_run.input_hidden_size
+        self._adapters = adapters
         self.expert_parallel = None
         if ctx.expert_layers:
             self.expert_parallel = ExpertParallelModel(ctx, self._model_to_run, settings)
@@ -92,8 +93,7 @@ class Worker:
         settings = worker_config.settings
         config = worker_config.config
         parallel = process_group.layout
-        adapters = [LoRAFile(adapter, is_native=not config.transformers_backend) for adapter in worker_config.adapters]
-        lora = LoRAManager(adapters, settings.num_lora_slots, config.dtype)
+        adapters = AdapterLoader(worker_config, parallel)
         stage_bytes = sum(path.stat().st_size for path in worker_config.files) // parallel.pp_size
         with (
             explain_out_of_memory("the weights. Raise --tensor-parallel-size, or choose a smaller model"),
@@ -102,20 +102,29 @@ class Worker:
             # The workers load at about the same pace, so the first stands for all.
             shown_progress = progress if parallel.global_rank == 0 else None
             weights = open_weights(config, worker_config.files, kernels.device.torch_device, shown_progress)
-            ctx = ModelContext(config, weights, kernels, process_group, worker_config.block_layout, lora)
+            ctx = ModelContext(config, weights, kernels, process_group, worker_config.block_layout, adapters.manager)
             ctx.requires_eager = settings.enforce_eager
             model = load_model(ctx, worker_config.checkpoint)
-        lora.check_adapters_fit(set(range(config.num_layers)) - set(parallel.local_layers(config.num_layers)))
+        adapters.check_initial_adapters()
         worker = cls(
-            settings, ctx, model, takes_hidden_states=not parallel.is_first, aux_layers=worker_config.aux_layers
+            settings,
+            ctx,
+            model,
+            takes_hidden_states=not parallel.is_first,
+            aux_layers=worker_config.aux_layers,
+            adapters=adapters,
         )
         # The steps' stream clears the adapter slots, and loading an adapter does not wait for that stream.
         kernels.device.synchronize()
         return worker
 
-    def load_adapter(self, slot: int, digest: str) -> None:
-        assert self._ctx.lora
-        self._ctx.lora.load(slot, digest)
+    def check_adapter(self, digest: str, source: str) -> None:
+        assert self._adapters
+        self._adapters.check(digest, source)
+
+    def load_adapter(self, slot: int, digest: str, source: str) -> None:
+        assert self._adapters
+        self._adapters.load(slot, digest, source)
 
     def open(self, num_blocks: int, max_model_len: int) -> tuple[ModelRunner, KVCacheBuffer]:
         """Allocates a KV cache. The runner from any earlier call must not be used again."""

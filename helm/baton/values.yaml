@@ -15,7 +15,8 @@ imagePullSecrets: []
 # {persistentVolumeClaim: {claimName: models}}, or a `claim.size`, and the chart makes the claim.
 # Pods on several machines can share a claim only if it is ReadWriteMany.
 model:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct  # on the hub, and in the API
+  # The name on the hub, and in the API. Unless `models` has entries, the default is HuggingFaceTB/SmolLM2-135M-Instruct.
+  name: ""
   revision: ""
   # Each secret is either a `value`, or the `key` of an `existingSecret`.
   token:
@@ -33,6 +34,14 @@ model:
   folder:
     volume: {}
     path: ""
+
+# Several models behind one URL, by their names in the API. docs/serving-models.md is the guide. An entry may have:
+#   source: its name on the hub, if that is another
+#   revision, folder, lora: as above and below, for this model alone
+#   slo, flags, encode, prefill, decode, planner: values that go before the top-level ones
+#   placement: auto, remote or local
+#   versions: by their labels, each with a `share` of the traffic and any of the above but slo and placement
+models: {}
 
 # PEFT adapters, which requests choose by `model`.
 lora:
@@ -60,7 +69,27 @@ apiKeys:
   existingSecret: ""
   key: api-keys
 
-# An ingress, an httpRoute, a NodePort or a LoadBalancer needs apiKeys, unless this says that the API is meant to be
+# The text of an --api-keys-file, with each team's key, models and limits. A change to it restarts no pod.
+apiKeysFile:
+  value: ""
+  existingSecret: ""
+  key: api-keys.yaml
+
+# Where responses, files and batches are kept: on a volume that the routers share, or in a Redis that persists.
+# With neither, nothing is stored. A claim that the chart makes outlives the release.
+state:
+  volume: {}
+  claim:
+    size: ""
+    storageClassName: ""
+    accessModes: [ReadWriteMany]
+  redisUrl: ""  # with no password in it
+  password:
+    value: ""
+    existingSecret: ""
+    key: state-password
+
+# An ingress, an httpRoute, a NodePort or a LoadBalancer needs keys, unless this says that the API is meant to be
 # open, or that something in front of it checks callers.
 allowUnauthenticated: false
 
@@ -201,12 +230,12 @@ ingress:
   className: ""
   host: ""  # with none, it takes every host
   tlsSecretName: ""
-  # They suit long streams and long prompts. Traefik needs none.
+  # They suit long streams, and the files of batches. Traefik needs none.
   annotations:
     nginx.ingress.kubernetes.io/proxy-buffering: "off"
     nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
     nginx.ingress.kubernetes.io/proxy-send-timeout: "3600"
-    nginx.ingress.kubernetes.io/proxy-body-size: 32m
+    nginx.ingress.kubernetes.io/proxy-body-size: 201m
 
 httpRoute:
   enabled: false

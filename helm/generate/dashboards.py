@@ -19,6 +19,10 @@ Panel = stat.Panel | timeseries.Panel
 _SOURCE = DataSourceRef(type_val="prometheus", uid="$datasource")
 # This fraction of requests may miss the SLO. The alerts use the same error budget.
 _ERROR_BUDGET = 0.1
+# These series belong to no model.
+_ROUTER_SERIES = ("event_loop_lag_seconds",)
+_BY_VERSION = "model_name, model_version"
+_VERSION_LEGEND = "{{model_name}} {{model_version}}"
 _DASHED = [
     DynamicConfigValue("custom.lineStyle", {"fill": "dash", "dash": [10, 10]}),
     DynamicConfigValue("color", {"mode": "fixed", "fixedColor": "red"}),
@@ -27,7 +31,8 @@ _DASHED = [
 
 def series(name: str, labels: str = "") -> str:
     """A collector may replace the labels `cluster` and `node` with its own, so the queries use Baton's copies."""
-    return f'baton_{name}{{baton_cluster="$cluster"{labels and ", " + labels}}}'
+    selectors = ['baton_cluster="$cluster"', "" if name.startswith(_ROUTER_SERIES) else 'model_name=~"$model"', labels]
+    return f"baton_{name}{{{', '.join(filter(None, selectors))}}}"
 
 
 def rate(name: str, labels: str = "", by: str = "", window: str = "$__rate_interval") -> str:
@@ -92,7 +97,7 @@ def slo_panels() -> Iterator[Panel]:
     )
     yield stat_panel("Goodput in tokens a second", "short", rate("goodput_tokens_total"))
     ready = series("nodes", 'role="decode", state="ready"')
-    yield stat_panel("Ready decode nodes", "short", f"max({ready})", red_below=1)
+    yield stat_panel("Ready decode nodes", "short", f"sum(max by ({_BY_VERSION}) ({ready}))", red_below=1)
     yield graph("Requests by outcome", "reqps", {"{{outcome}}": rate("slo_requests_total", by="outcome")})
     yield latency_graph("Time to first token", "time_to_first_token_seconds", "ttft")
     yield latency_graph("Time per output token", "time_per_output_token_seconds", "tpot")
@@ -105,10 +110,29 @@ def slo_panels() -> Iterator[Panel]:
     yield graph("Inter-token latency", "s", percentiles("inter_token_latency_seconds", 50, 99))
     yield graph("Error of the predicted TTFT", "percentunit", percentiles("ttft_prediction_error_ratio", 50, 90))
     yield graph("Routers' event-loop lag", "s", percentiles("event_loop_lag_seconds", 99), "If high, add routers.")
+    yield from version_panels()
+
+
+def version_panels() -> Iterator[Panel]:
+    """Each version of each model has a line, so that a canary can be set beside the version that it may replace."""
+    requests = rate("slo_requests_total", by=_BY_VERSION)
+    yield graph("Requests by version", "reqps", {_VERSION_LEGEND: requests})
+    for title, outcome in (("Attainment", "met"), ("Failures", "failed")):
+        matching = rate("slo_requests_total", f'outcome="{outcome}"', by=_BY_VERSION)
+        yield graph(f"{title} by version", "percentunit", {_VERSION_LEGEND: f"{matching} / {requests}"})
+    for title, histogram in (("TTFT", "time_to_first_token_seconds"), ("TPOT", "time_per_output_token_seconds")):
+        buckets = rate(f"{histogram}_bucket", by=f"{_BY_VERSION}, le")
+        yield graph(f"{title} by version, p90", "s", {_VERSION_LEGEND: f"histogram_quantile(0.9, {buckets})"})
+    output_length = f"{rate('generation_tokens_total', by=_BY_VERSION)} / {requests}"
+    yield graph("Output tokens per request by version", "short", {_VERSION_LEGEND: output_length})
 
 
 def pool_panels() -> Iterator[Panel]:
-    yield graph("Nodes", "short", {"{{role}} {{state}}": f"max by (role, state) ({series('nodes')})"})
+    yield graph(
+        "Nodes",
+        "short",
+        {"{{role}} {{state}}": f"sum by (role, state) (max by ({_BY_VERSION}, role, state) ({series('nodes')}))"},
+    )
     # The zero gives the panel a line while no node is excluded.
     excluded = {
         "{{baton_node}}: {{reason}}": f"max by (baton_node, reason) ({series('node_excluded')}) or on () vector(0)"
@@ -160,6 +184,14 @@ def pool_panels() -> Iterator[Panel]:
 
 def _dashboard(name: str, title: str, panels: Iterator[Panel]) -> str:
     clusters = dashboard.QueryVariable("cluster").datasource(_SOURCE).query("label_values(baton_nodes, baton_cluster)")
+    models = (
+        dashboard.QueryVariable("model")
+        .datasource(_SOURCE)
+        .query('label_values(baton_nodes{baton_cluster="$cluster"}, model_name)')
+        .multi(True)
+        .include_all(True)
+        .all_value(".*")
+    )
     board = (
         dashboard.Dashboard(title)
         .uid(f"baton-{name}")
@@ -169,6 +201,7 @@ def _dashboard(name: str, title: str, panels: Iterator[Panel]) -> str:
         .tooltip(DashboardCursorSync.CROSSHAIR)
         .with_variable(dashboard.DatasourceVariable("datasource").type("prometheus"))
         .with_variable(clusters.refresh(VariableRefresh.ON_TIME_RANGE_CHANGED))
+        .with_variable(models.refresh(VariableRefresh.ON_TIME_RANGE_CHANGED))
     )
     for number, panel in enumerate(panels, 1):
         board.with_panel(panel.id(number))

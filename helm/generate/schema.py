@@ -9,8 +9,9 @@ from typing import Any
 
 from common_engine.config import NodeSettings
 from common_engine.config.fields import SettingField, Settings, choices_of
+from common_engine.config.model import VERSION_PATTERN
 from router.autoscaler.config import PlannerSettings
-from router.config import RouterSettings
+from router.config import PlacementMode, RouterSettings
 
 Schema = dict[str, Any]
 
@@ -26,6 +27,7 @@ _MANAGED = {
 }
 _MANAGED |= {"host", "port", "kv_port", "advertise_host", "node_id", "store", "store_size"}
 _MANAGED |= {"api_keys_file", "state_store", "state_store_password_file"}
+_MANAGED |= {"discover_models", "models_file", "model_name", "model_version"}
 _MANAGED |= {"node_rank", "master_addr", "master_port"}
 _MANAGED |= {"url", "namespace", "dry_run", "prefill_deployment", "decode_deployment"}
 _MANAGED |= {"min_prefill", "max_prefill", "min_decode", "max_decode"}
@@ -114,8 +116,42 @@ POOL_VALUES = SERVING_COMPONENT | {
     "gpuResource": STRING | {"pattern": "^[^/]+/.+$"},
     "flags": {"$ref": "#/definitions/nodeFlags"},
 }
-DEFINITIONS = {"pool": strict_object(**POOL_VALUES), "nodeFlags": flags(NodeSettings, exclude="cluster_name")}
 POOL = {"$ref": "#/definitions/pool"}
+FOLDER = strict_object(volume=ANY_OBJECT, path=STRING)
+SLO = strict_object(ttftMs=MILLISECONDS, ttftMsPer1kTokens=MILLISECONDS, tpotMs=MILLISECONDS)
+DEFINITIONS = {
+    "pool": strict_object(**POOL_VALUES),
+    "encode": strict_object(**POOL_VALUES, enabled=BOOLEAN),
+    "nodeFlags": flags(NodeSettings, exclude="cluster_name"),
+    "lora": strict_object(
+        modules=ANY_OBJECT
+        | {"additionalProperties": STRING | {"minLength": 1}, "propertyNames": {"pattern": "^[^=]+$"}},
+        volume=ANY_OBJECT,
+        maxLoras=integer(1, type=["integer", "null"]),
+    ),
+    "planner": strict_object(
+        **POD,
+        enabled=BOOLEAN,
+        dryRun=BOOLEAN,
+        prefill=strict_object(min=integer(0), max=integer(0)),
+        decode=strict_object(min=integer(1), max=integer(1)),
+        flags=flags(PlannerSettings),
+    ),
+}
+# The top level, an entry of `models` and one of its versions all have these.
+PER_MODEL = {name: {"$ref": f"#/definitions/{name}"} for name in ("lora", "encode", "planner")}
+PER_MODEL |= {"prefill": POOL, "decode": POOL}
+VERSION = PER_MODEL | {"source": STRING, "revision": STRING, "folder": FOLDER, "flags": POOL_VALUES["flags"]}
+MODEL = strict_object(
+    **VERSION,
+    slo=SLO,
+    placement={"enum": list(typing.get_args(PlacementMode))},
+    versions=ANY_OBJECT
+    | {
+        "additionalProperties": strict_object(**VERSION, share={"type": "number", "minimum": 0}),
+        "propertyNames": {"pattern": f"^{VERSION_PATTERN}$"},
+    },
+)
 VALUES = strict_object(
     # A parent chart sets these two when Baton is its subchart.
     **{"global": ANY_OBJECT, "enabled": BOOLEAN},
@@ -124,36 +160,23 @@ VALUES = strict_object(
     image=IMAGE,
     imagePullSecrets=NAMED_OBJECTS,
     model=strict_object(
-        name=STRING | {"minLength": 1},
+        name=STRING,
         revision=STRING,
         token=SECRET,
         cache=strict_object(**STORAGE),
-        folder=strict_object(volume=ANY_OBJECT, path=STRING),
+        folder=FOLDER,
     ),
-    lora=strict_object(
-        modules=ANY_OBJECT
-        | {"additionalProperties": STRING | {"minLength": 1}, "propertyNames": {"pattern": "^[^=]+$"}},
-        volume=ANY_OBJECT,
-        maxLoras=integer(1, type=["integer", "null"]),
-    ),
+    models=ANY_OBJECT | {"additionalProperties": MODEL | ANY_OBJECT, "propertyNames": {"minLength": 1}},
+    **PER_MODEL,
     kvStore=strict_object(size=STRING, **STORAGE),
-    slo=strict_object(ttftMs=MILLISECONDS, ttftMsPer1kTokens=MILLISECONDS, tpotMs=MILLISECONDS),
+    slo=SLO,
     apiKeys=SECRET,
+    apiKeysFile=SECRET,
+    state=strict_object(**STORAGE, redisUrl=STRING | {"pattern": "^(rediss?://.+)?$"}, password=SECRET),
     allowUnauthenticated=BOOLEAN,
     clusterToken=strict_object(**SECRET["properties"] | {"value": STRING | {"pattern": "^[!-~]*$"}}),
     flags=flags(RouterSettings, NodeSettings),
     router=strict_object(**SERVING_COMPONENT, flags=flags(RouterSettings, exclude="cluster_name")),
-    encode=strict_object(**POOL_VALUES, enabled=BOOLEAN),
-    prefill=POOL,
-    decode=POOL,
-    planner=strict_object(
-        **POD,
-        enabled=BOOLEAN,
-        dryRun=BOOLEAN,
-        prefill=strict_object(min=integer(0), max=integer(0)),
-        decode=strict_object(min=integer(1), max=integer(1)),
-        flags=flags(PlannerSettings),
-    ),
     redis=strict_object(
         **POD,
         externalUrl=STRING | {"pattern": "^(rediss?://.+)?$"},

@@ -17,3 +17,5 @@ data:
     kv-port: 8001
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     port: 8000
+    served-model-name:
+    - HuggingFaceTB/SmolLM2-135M-Instruct

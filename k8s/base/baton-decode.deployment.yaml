@@ -26,7 +26,7 @@ spec:
         app.kubernetes.io/instance: baton
         app.kubernetes.io/name: baton
       annotations:
-        checksum/config: bdf46ec32914eff5
+        checksum/config: ab5e4452ca288a38
         checksum/secrets: d5fb1bd559545fc7
     spec:
       serviceAccountName: baton

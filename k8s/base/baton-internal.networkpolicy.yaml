@@ -13,7 +13,7 @@ spec:
     matchLabels:
       app.kubernetes.io/name: "baton"
       app.kubernetes.io/instance: "baton"
-    matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: ["encode","prefill","decode","redis","planner"]}]
+    matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: ["redis","encode","prefill","decode","planner"]}]
   policyTypes: [Ingress]
   ingress:
     - from:

@@ -7,6 +7,7 @@ import json
 import os
 import secrets
 import tempfile
+import threading
 import time
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -15,12 +16,14 @@ from common_engine.protocol.membership import MEMBER_TTL_SECONDS, Member
 
 # A node that was killed leaves its file behind, and readers delete it at this age.
 _DELETE_AFTER_SECONDS = 3600
+_SWEEP_SECONDS = 600.0
 
 
 class FolderDirectory:
     def __init__(self, root: Path, cluster_name: str) -> None:
         self._folder = root / cluster_name
         self._token: str | None = None
+        self._next_sweep_at = time.monotonic() + _SWEEP_SECONDS
         self._make_folder()
 
     def announce(self, member: Member) -> None:
@@ -58,6 +61,15 @@ class FolderDirectory:
         expires_at = time.time() + seconds
         with self._temporary_file(f"{expires_at} {value}") as temporary:
             temporary.replace(self._entry_path(key))
+        if time.monotonic() >= self._next_sweep_at:
+            self._next_sweep_at = time.monotonic() + _SWEEP_SECONDS
+            threading.Thread(target=self.remove_expired_entries, daemon=True).start()
+
+    def remove_expired_entries(self) -> None:
+        for path in (self._folder / "entries").glob("*"):
+            with contextlib.suppress(OSError):
+                if self.get(path.name) is None:
+                    path.unlink()
 
     def lease(self, key: str, value: str, seconds: float) -> str:
         holder = self.get(key)
@@ -101,10 +113,12 @@ class FolderDirectory:
         return self._folder / f"{member.start_id}.node"
 
     def _entry_path(self, key: str) -> Path:
-        return self._folder / f"{key}.entry"
+        return self._folder / "entries" / key
 
     def _make_folder(self) -> None:
         self._folder.mkdir(mode=0o770, parents=True, exist_ok=True)
+        # There can be thousands of entries, which would slow down every listing of the members.
+        (self._folder / "entries").mkdir(mode=0o770, exist_ok=True)
 
     @contextlib.contextmanager
     def _temporary_file(self, text: str) -> Iterator[Path]:

@@ -23,7 +23,9 @@ from common_engine.frontend.pooling import PoolingProcessor, Vector
 from common_engine.frontend.validation import explain_validation_error
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Limits, Request
+from common_engine.support.digests import digest_of
 from common_engine.support.errors import RequestError, brief
+from router.api.conversation import Conversation
 from router.api.lazy_json import json_parts
 from router.http.memory import PackedList
 from router.placement.admission import QUEUE_FULL
@@ -43,6 +45,7 @@ class Fetched:
 
     media: dict[str, bytes] = field(default_factory=dict)  # by URL
     conversation: bytes | None = None
+    model_id: str = ""  # the version that has been chosen, if the model has several
 
     @property
     def num_bytes(self) -> int:
@@ -51,10 +54,14 @@ class Fetched:
 
 @dataclass(frozen=True, kw_only=True)
 class ServedModel:
-    """A model as one tenant's request finds it. It is a snapshot, which can be sent to a worker process."""
+    """A version of a model as one tenant's request finds it. It is a snapshot, which can be sent to a worker."""
 
-    names: Sequence[str]
-    root: str
+    id: str
+    names: Sequence[str]  # Replies give the first of these.
+    version: str = ""
+    root: str  # This is the model's folder, or its name on the hub.
+    system_fingerprint: str | None = None
+    has_traffic_shares: bool = False
     input_processor: InputProcessor
     adapters: Mapping[str, str]  # This maps each adapter's name to its digest.
     current_limits: Limits | None  # It is None while no decode node is ready.
@@ -85,12 +92,16 @@ class ServedModel:
 
     def adapter_digest(self, requested_name: str | None) -> str:
         """Returns an empty string for the base model."""
-        if not requested_name or requested_name in self.names:
+        if not requested_name or requested_name in self.names or self.is_named_with_version(requested_name):
             return ""
         return self.adapters[requested_name]
 
+    def is_named_with_version(self, requested_name: str) -> bool:
+        name, _, version = requested_name.rpartition("@")
+        return bool(version) and version == self.version and name in self.names
+
     def name_in_reply(self, requested_name: str | None) -> str:
-        return requested_name if requested_name and requested_name not in self.names else self.name
+        return requested_name if requested_name and self.adapter_digest(requested_name) else self.name
 
     def check_queue_room(self, num_sequences: int) -> None:
         if num_sequences > self.queue_room:
@@ -103,17 +114,41 @@ def queue_full() -> RequestError:
 
 @dataclass(frozen=True)
 class ServedModels:
-    all: Sequence[ServedModel]  # The first one serves the requests that name no model.
+    all: Sequence[ServedModel]  # Among the versions of a name, the one with the largest share comes first.
     allowed_names: Collection[str] | None = None  # If the request's key has a list of models, this is it.
+    missing_names: Collection[str] = ()  # The operator has named these, but no node has announced them.
+    is_complete: bool = True
+    chosen_id: str = ""
 
     def find(self, name: str | None) -> ServedModel:
-        """Returns the model that has this name, or else the one that has an adapter of this name."""
-        for model in self.all:
-            if (not name or name in model.names) and self._allows(model, model.name):
-                return model
-        for model in self.all:
-            if name and name in model.adapters and self._allows(model, name):
-                return model
+        return self.find_versions(name)[0]
+
+    def find_versions(self, name: str | None) -> list[ServedModel]:
+        """Returns the versions of the model that has this name, or else those that have an adapter of this name."""
+        allowed = [model for model in self.all if self._allows(model, model.name)]
+        if name:
+            found = (
+                [model for model in allowed if name in model.names]
+                or [model for model in allowed if model.is_named_with_version(name)]
+                or [model for model in self.all if name in model.adapters and self._allows(model, name)]
+            )
+        else:
+            found = allowed if len({model.name for model in allowed}) == 1 else []
+        if not found:
+            raise self._not_found(name)
+        # Two models may share an alias or an adapter's name, and the first of them then has it.
+        return [model for model in found if model.name == found[0].name]
+
+    def listed(self) -> list[tuple[ServedModel, str]]:
+        """Returns each name that the key may use, with its model."""
+        names = dict.fromkeys(name for model in self.all for name in model.all_names if self._allows(model, name))
+        return [(self.find(name), name) for name in names]
+
+    def _not_found(self, name: str | None) -> RequestError:
+        is_allowed = self.allowed_names is None or name in self.allowed_names
+        if not self.all or not self.is_complete or (name in self.missing_names and is_allowed):
+            message = "No node has announced this model yet. Try again shortly; /cluster lists the nodes."
+            return RequestError(message, status=503, code="no_decode_node")
         # A model that the key may not use is treated as absent, so that a key learns nothing of other teams' models.
         known = ", ".join(repr(known_name) for _, known_name in self.listed()[:10]) or "none"
         subject = f"The model {brief(name, 200)} does not exist" if name else "The request names no model"
@@ -121,11 +156,7 @@ class ServedModels:
             message = f"{subject}. This server has {known}."
         else:
             message = f"{subject} for this API key, which may use {known}."
-        raise RequestError(message, "model", status=404, code="model_not_found")
-
-    def listed(self) -> list[tuple[ServedModel, str]]:
-        """Returns each name that the key may use, with its model."""
-        return [(model, name) for model in self.all for name in model.all_names if self._allows(model, name)]
+        return RequestError(message, "model", status=404, code="model_not_found")
 
     def _allows(self, model: ServedModel, name: str) -> bool:
         """A base model is allowed under all its names, but each adapter must be listed itself."""
@@ -164,6 +195,14 @@ class Body(pydantic.BaseModel):
             return pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8))
         except ValueError as error:
             raise RequestError(f"The body must be a JSON object. Invalid JSON: {error}.") from None
+
+    @property
+    def client_ids(self) -> list[object]:
+        """The fields by which a client tells its users or conversations apart."""
+        return [getattr(self, name, None) for name in ("prompt_cache_key", "safety_identifier", "user")]
+
+    def find_conversation(self) -> Conversation:
+        return Conversation(digest_of(self.client_ids)) if any(self.client_ids) else Conversation()
 
     def check_supported(self) -> None:
         for name, harmless_values in self.unsupported.items():
@@ -222,7 +261,7 @@ class StorableReply(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class PreparedRequest:
-    model_name: str
+    model_id: str
     inputs: ProcessedInputs
     reply: Reply
     is_streamed: bool
@@ -241,7 +280,7 @@ class PoolingReply(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class PreparedPooling:
-    model_name: str
+    model_id: str
     requests: list[Request]
     reply: PoolingReply
 
@@ -266,7 +305,7 @@ class TranscriptionReply(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class PreparedTranscription:
-    model_name: str
+    model_id: str
     recording: bytes  # the file, which is decoded only as its windows are needed
     task: SpeechTask
     language: str  # If this is empty, it is detected.
@@ -284,7 +323,7 @@ Prepared = PreparedRequest | PreparedPooling | PreparedTranscription
 class ModelNotReady:
     """The request must wait for a decode node of this model, whose limits are needed to prepare it."""
 
-    model_name: str
+    model_id: str
 
 
 @dataclass(frozen=True)
@@ -301,7 +340,15 @@ class ConversationNotLoaded:
     response_id: str
 
 
-NotPrepared = ModelNotReady | MediaNotFetched | ConversationNotLoaded
+@dataclass(frozen=True)
+class VersionNotChosen:
+    """The request must be prepared again once one of these versions of its model has been chosen for it."""
+
+    model_ids: list[str]
+    conversation: Conversation
+
+
+NotPrepared = ModelNotReady | MediaNotFetched | ConversationNotLoaded | VersionNotChosen
 
 
 @dataclass(frozen=True)
@@ -316,16 +363,27 @@ class InferenceRoute(Generic[BodyT]):
     def run(self, data: bytes, content_type: str, models: ServedModels) -> Prepared | NotPrepared:
         body = self.body_type.parse(data, content_type)
         try:
-            model = models.find(body.model)
+            versions = models.find_versions(body.model)
         except RequestError:
-            if any(model.current_limits for model in models.all):
+            if not models.all or any(model.current_limits for model in models.all):
                 raise
             # No node is ready, so the name may belong to an adapter that has yet to be reported.
-            return ModelNotReady(models.all[0].name)
+            return ModelNotReady(models.all[0].id)
+        model = next((each for each in versions if each.id == models.chosen_id), versions[0])
+        has_choice = len(versions) > 1 or model.has_traffic_shares
+        if has_choice and model.id != models.chosen_id and not model.is_named_with_version(body.model or ""):
+            return VersionNotChosen([each.id for each in versions], body.find_conversation())
+        try:
+            return self._run_with_model(body, model)
+        except RequestError as error:
+            error.model_id = model.id
+            raise
+
+    def _run_with_model(self, body: BodyT, model: ServedModel) -> Prepared | NotPrepared:
         model.input_processor.check_task(self.task)
         body.check_supported()
         if model.current_limits is None:
-            return ModelNotReady(model.name)
+            return ModelNotReady(model.id)
         model.check_queue_room(1)
         try:
             return self.prepare(body, model)

@@ -17,6 +17,8 @@ class PlannerSettings(SloSettings, ApiKeySettings, LogSettings):
         "http://127.0.0.1:8000",
         "The routers' URL. Each address that its host name resolves to is scraped as one router.",
     )
+    model_name: str | None = setting(None, "The model whose pools are sized, if the routers have several.")
+    model_version: str | None = setting(None, "The version of --model-name whose pools are sized, if it has one.")
     namespace: str | None = setting(
         None, "The namespace of the Deployments. The default is the pod's, or the kubeconfig context's."
     )

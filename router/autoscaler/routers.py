@@ -2,7 +2,8 @@
 
 import socket
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -15,6 +16,8 @@ from router.config import PROCESS_LABEL
 from router.placement.node_costs import NodeCosts
 
 _TIMEOUT_SECONDS = 5
+
+ModelKey = tuple[str, str]  # a name and a version
 
 
 class Reading(NamedTuple):
@@ -31,6 +34,7 @@ class Routers:
             self._url = httpx.URL(settings.url)
         except httpx.InvalidURL as error:
             raise StartupError(f"--url is not valid ({error}).") from None
+        self._model = (settings.model_name, settings.model_version or "") if settings.model_name else None
         headers = {"authorization": f"Bearer {settings.api_key[0]}"} if settings.api_key else {}
         self._client = httpx.Client(timeout=_TIMEOUT_SECONDS, trust_env=False, headers=headers)
 
@@ -43,9 +47,9 @@ class Routers:
         failure = "it has no address"
         for address in sorted(addresses):
             try:
-                counters |= _parse_metrics(self._get(address, "/metrics").text, address)
+                counters |= _parse_metrics(self._get(address, "/metrics").text, address, self._model)
                 if not nodes:
-                    nodes = self._get(address, "/cluster").json()["nodes"]
+                    nodes = _nodes_of(self._get(address, "/cluster").json(), self._model)
             except (httpx.HTTPError, ValueError, KeyError) as error:
                 failure = first_line(error)
         if nodes is None:
@@ -68,7 +72,17 @@ class Routers:
         return response.raise_for_status()
 
 
-def _parse_metrics(text: str, address: str) -> dict[str, OfferedLoad]:
+def _is_of_model(fields: Mapping[str, Any], model: ModelKey | None) -> bool:
+    return model is None or (fields.get("model_name"), fields.get("model_version") or "") == model
+
+
+def _nodes_of(cluster: dict[str, Any], model: ModelKey | None) -> list[dict[str, Any]]:
+    if model is None and len(cluster.get("models", ())) > 1:
+        raise ValueError("it has several models, so set --model-name")
+    return [node for node in cluster["nodes"] if _is_of_model(node, model)]
+
+
+def _parse_metrics(text: str, address: str, model: ModelKey | None = None) -> dict[str, OfferedLoad]:
     """Returns the counters of each process behind one address, by an id of the process.
 
     The id is the time when a counter was created. It keeps a router with several addresses from being counted twice.
@@ -77,9 +91,12 @@ def _parse_metrics(text: str, address: str) -> dict[str, OfferedLoad]:
     for family in text_string_to_metric_families(text):
         if family.name.startswith("baton_offered_"):
             for sample in family.samples:
+                # A router that discovers its models has series with no model too, which count no offered load.
+                if sample.labels.get("model_name") == "" or not _is_of_model(sample.labels, model):
+                    continue
                 values_by_process[sample.labels.get(PROCESS_LABEL, "")][family.name] = sample.value
     if not values_by_process:
-        raise ValueError("its /metrics are not those of a Baton router")
+        raise ValueError("it does not serve the model" if model else "its /metrics are not those of a Baton router")
     counters = {}
     for process, values in values_by_process.items():
         process_id = f"{values.get('baton_offered_prompts_created', address)}/{process}"

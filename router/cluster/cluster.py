@@ -1,4 +1,4 @@
-"""The router's view of all nodes: which exist, which can take requests, and what the cluster as a whole can serve.
+"""The router's view of one model's nodes: which exist, which can take requests, and what they can serve together.
 
 The directory (service discovery) supplies only the nodes' addresses. Their health and load come from polling them.
 """
@@ -9,20 +9,21 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 
 from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.fingerprint import differences
-from common_engine.protocol.membership import ClusterToken, Directory, Member, poll_directory
+from common_engine.protocol.membership import ClusterToken, Member, poll_directory
 from common_engine.protocol.request import ROUTED_TASKS, Limits, Task
 from common_engine.support.daemon_thread import in_daemon_thread
 from common_engine.support.errors import RequestError
 from router.clock import RunningClock
-from router.cluster.adapter_binding import AdapterBinding, read_own_adapters
-from router.cluster.model_binding import Exclusion, ModelBinding
+from router.cluster.adapter_binding import AdapterBinding, Digests
+from router.cluster.model_binding import Binding, Exclusion
 from router.cluster.remote_node import RemoteNode
-from router.config import RouterSettings
+from router.cluster.runtime_adapters import RuntimeAdapters
+from router.config import PolicySettings, RouterSettings
 from router.placement.node_view import POLL_SECONDS, poll_interval
 from router.placement.prefix_index import StoreIndex
 from router.placement.roles import RoleBalancer
@@ -30,6 +31,8 @@ from router.placement.step_times import placement_step_times, unmeasured_prefill
 from router.slo import Slo
 
 log = logging.getLogger("baton.router")
+
+ListMembers = Callable[[], Awaitable[list[Member]]]
 
 # While `baton up` waits for its nodes, the interval adds to the time that it takes to start.
 _STARTING_POLL_SECONDS = 0.1
@@ -78,19 +81,25 @@ class ClusterSnapshot:
 class Cluster:
     def __init__(
         self,
-        directory: Directory,
-        token: ClusterToken,
         settings: RouterSettings,
-        model: ModelBinding,
+        model: Binding,
+        *,
+        list_members: ListMembers,
+        own_adapters: Digests,
+        token: ClusterToken,
+        clock: RunningClock,
         expected_nodes: int = 0,
     ) -> None:
         """The cluster does not count as healthy until `expected_nodes` nodes have been ready at the same time."""
         self.store = StoreIndex()
-        self.clock = RunningClock()
-        self._directory = directory
+        self.clock = clock
+        self.weights_digest = ""  # It is known once a decode node has been ready.
+        self.runtime_adapters = RuntimeAdapters()
+        self._list_members = list_members
         self._token = token
         self._model = model
-        self._adapters = AdapterBinding(read_own_adapters(settings, directory))
+        self._adapters = AdapterBinding(own_adapters)
+        self._is_standby = False
         self._failover_timeout = settings.failover_timeout
         self._num_expected_nodes = expected_nodes
         self._served_names = set(settings.served_model_name or ())
@@ -123,7 +132,7 @@ class Cluster:
     @property
     def adapters(self) -> Mapping[str, str]:
         """The LoRA adapters' digests, by name. One stays listed while a lost node that had it may come back."""
-        return self._adapters.served
+        return {**self.runtime_adapters.table.loaded, **self._adapters.served}
 
     @property
     def context(self) -> int | None:
@@ -145,6 +154,20 @@ class Cluster:
             message = "Fewer decode nodes are ready for this model than for another. See /cluster."
             raise RequestError(message, status=503)
 
+    def set_policy(self, policy: PolicySettings) -> None:
+        self._roles.set_policy(Slo.of(policy, {}).tpot, policy.placement)
+
+    def set_standby(self, *, is_standby: bool) -> None:
+        """A cluster that stands by gets no new requests, so none of its nodes need stay for it."""
+        self._is_standby = is_standby
+        self._update_groups()
+
+    async def find_nodes(self) -> None:
+        """Returns once each node that is listed has been probed."""
+        await self._follow_directory()
+        await asyncio.gather(*(asyncio.shield(node.probe()) for node in self._nodes.values()), return_exceptions=True)
+        self._update_limits()
+
     async def refresh(self) -> None:
         if self._nodes:
             await asyncio.wait([node.probe() for node in self._nodes.values()], timeout=_REFRESH_SECONDS)
@@ -160,20 +183,19 @@ class Cluster:
                 on_failure = "Serving goes on with the known nodes."
                 tasks.create_task(poll_directory(self._follow_directory, self._poll_interval, on_failure))
                 tasks.create_task(self._poll_nodes())
-                tasks.create_task(self.clock.run())
                 await in_daemon_thread(self._model.find_weights_digest)
         finally:
+            self.runtime_adapters.close()
             await asyncio.gather(*(node.close() for node in self._nodes.values()))
 
     def _poll_interval(self) -> float:
         return _STARTING_POLL_SECONDS if self._num_expected_nodes else POLL_SECONDS
 
     async def _follow_directory(self) -> None:
-        listed = set(await asyncio.to_thread(self._directory.members))
+        listed = set(await self._list_members())
         # A reachable node is kept even if it is not listed, so that a failure of the directory loses no node.
         gone = [member for member, node in self._nodes.items() if member not in listed and not node.is_reachable]
-        for member in gone:
-            await self._nodes.pop(member).close()
+        await asyncio.gather(*[self._nodes.pop(member).close() for member in gone])
         for member in listed - self._nodes.keys():
             node = RemoteNode(member, self._token, self._find_exclusion, self.clock, self.store, self._on_status)
             self._nodes[member] = node
@@ -192,6 +214,7 @@ class Cluster:
             self._update_step_times()
             self._update_limits()
             self._update_roles()
+            self.runtime_adapters.sync(self.snapshot.reachable)
             self._on_status()
 
     def _on_status(self, has_changed: bool = False) -> None:
@@ -215,7 +238,7 @@ class Cluster:
         ready_groups = {node.failure_domain for node in self.snapshot.ready_decode_nodes}
         for node in self._nodes.values():
             node.dp_peers = [rank for rank in ranks_by_group[node.failure_domain] if rank is not node]
-            node.is_needed = ready_groups <= {node.failure_domain}
+            node.is_needed = not self._is_standby and ready_groups <= {node.failure_domain}
 
     def _update_step_times(self) -> None:
         for pool in (self.snapshot.prefill_nodes, self.snapshot.decode_nodes):
@@ -241,6 +264,7 @@ class Cluster:
     def _update_readiness(self) -> None:
         if self.healthy:
             self._has_been_healthy = True
+            self.weights_digest = self.snapshot.decode_nodes[0].fingerprint["weights"]
         # A router that takes over from those of another model lets requests wait for its first node.
         awaits_first_node = not self._has_been_healthy and self.snapshot.is_taking_over
         if self.healthy or awaits_first_node:

@@ -3,7 +3,7 @@
 import logging
 import re
 import threading
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.frontend.model_identity import config_digest, tokenizer_digest, weights_origin
@@ -23,6 +23,15 @@ class Exclusion(NamedTuple):
     # A node is "unverified" only while the router is still finding the digest of its own weights.
     kind: Literal["weights", "config", "tokenizer", "adapter", "unverified"]
     reason: str
+
+
+class Binding(Protocol):
+    """Decides which nodes run a model."""
+
+    def find_weights_digest(self) -> None:
+        """Does any slow work that `check` depends on. It is called once, in a thread."""
+
+    def check(self, status: pb.NodeStatus) -> Exclusion | None: ...
 
 
 class ModelBinding:

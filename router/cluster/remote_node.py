@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -33,6 +33,8 @@ _STATUS_DEADLINE_SECONDS = 2.5
 # Loading a model can block a node's event loop for longer, and a starting node has no streams to lose.
 _STARTING_DEADLINE_SECONDS = 15.0
 _RETRY_SECONDS = 0.1
+# A node may have to download an adapter before it answers.
+_ADAPTER_SECONDS = 300.0
 # A node's step-time model is trusted once the node has run steps for this long.
 _MEASURED_AFTER_SECONDS = 10.0
 # These parts of a fingerprint decide which tokens a node generates.
@@ -68,6 +70,7 @@ class RemoteNode(NodeView):
         self._token = token
         self._channel = open_channel(member.address)
         self._stub = pb_grpc.NodeStub(self._channel)
+        self._lora = pb_grpc.LoRAStub(self._channel)
         self._probe: asyncio.Task[None] | None = None
         self._logged_condition = ""
         self.link = DecodeLink(self._channel, token, member.start_id, self._on_link_broken)
@@ -132,10 +135,10 @@ class RemoteNode(NodeView):
             self._probe = asyncio.create_task(self._poll())
         return self._probe
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, adapter_digests: Mapping[str, str]) -> dict[str, Any]:
         """Returns the node's entry in /cluster."""
         status = self.status
-        adapters = sorted(name for name, digest in self.limits.adapters.items() if digest in status.adapters.resident)
+        adapters = sorted(name for name, digest in adapter_digests.items() if digest in status.adapters.resident)
         return {
             "id": self.member.id,
             "role": self.role,
@@ -166,6 +169,17 @@ class RemoteNode(NodeView):
             "capacity": fields_of(status.capacity),
             "max_model_len": status.limits.max_model_len,
         }
+
+    async def check_adapter(self, entry: pb.AdapterEntry) -> pb.AdapterEntry:
+        metadata = credentials(self._token(), self.member.start_id)
+        checked: pb.AdapterEntry = await self._lora.CheckAdapter(entry, metadata=metadata, timeout=_ADAPTER_SECONDS)
+        return checked
+
+    async def sync_adapters(self, table: pb.AdapterTable) -> pb.AdapterTable:
+        metadata = credentials(self._token(), self.member.start_id)
+        merged: pb.AdapterTable = await self._lora.SyncAdapters(table, metadata=metadata, timeout=_ADAPTER_SECONDS)
+        self.limits = dataclasses.replace(self.limits, runtime_adapters=frozenset(merged.servable))
+        return merged
 
     async def close(self) -> None:
         self.is_reachable = False

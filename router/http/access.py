@@ -17,6 +17,7 @@ from router.api.interface import Dialect
 from router.http.connection import ON_HANDLED
 from router.http.errors import CLIENT_LEFT, error_response
 from router.keys.api_keys import ANONYMOUS, ApiKey
+from router.metrics.model_metrics import ModelMetrics
 from router.services import Services
 
 log = logging.getLogger("baton.requests")
@@ -42,6 +43,7 @@ class RequestContext:
     dialect: Dialect
     # This is the server's own `send`. It bypasses the middleware, which only looks at a response's headers.
     send_body: Send
+    metrics: ModelMetrics
     key: ApiKey = ANONYMOUS
     batch_row: BatchRowContext | None = None
     route: str | None = None
@@ -79,7 +81,11 @@ class AccessMiddleware:
         headers = Headers(scope=scope)
         dialect = self._dialects_by_path.get(scope["path"], self._default_dialect)
         context = RequestContext(
-            id=_request_id(headers), dialect=dialect, send_body=send, batch_row=scope.get(BATCH_ROW)
+            id=_request_id(headers),
+            dialect=dialect,
+            send_body=send,
+            metrics=self._services.metrics.default,
+            batch_row=scope.get(BATCH_ROW),
         )
         scope["state"] = {"context": context}
         sent_status = CLIENT_LEFT
@@ -137,7 +143,7 @@ class AccessMiddleware:
         is_poll = route in OPEN_PATHS or (route == "/cluster" and status == 200)
         log.log(logging.DEBUG if is_poll else logging.INFO, "request", extra={"fields": fields})
         if not is_poll:
-            self._services.metrics.count_request(status, context.error_code, context.key.name)
+            context.metrics.count_request(status, context.error_code, context.key.name)
 
 
 def _request_id(headers: Headers) -> str:

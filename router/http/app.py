@@ -1,10 +1,11 @@
 """Builds the application: the routes of each API dialect and of stored state, the operator's, and /openapi.json."""
 
+import asyncio
 import importlib
 import importlib.metadata
 import pkgutil
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fastapi import FastAPI, Request, Response
@@ -21,11 +22,16 @@ from router.api.interface import Body, Dialect, GetRoute, InferenceRoute, Json, 
 from router.api.lazy_json import json_parts
 from router.api.openai.routes import DIALECT as DEFAULT_DIALECT
 from router.http.access import AccessMiddleware, RequestContext
+from router.http.adapter_handlers import ADAPTER_ROUTES, AdapterHandler, AdapterRoute
 from router.http.errors import error_response
 from router.http.handler import ConversionHandler
 from router.http.inference_handler import InferenceHandler
 from router.http.state_handlers import STATE_ROUTES, StateHandler, StateRoute
+from router.models.context import ServedModelContext
 from router.services import Services
+
+# These routes belong to no dialect, since they run no model.
+_OTHER_ROUTES: Sequence[StateRoute | AdapterRoute] = (*STATE_ROUTES, *ADAPTER_ROUTES)
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ class RouteApp:
     """The ASGI application of one route that has a `Handler`."""
 
     services: Services
-    route: Route | StateRoute
+    route: Route | StateRoute | AdapterRoute
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         RequestContext.of(scope).route = self.route.path
@@ -42,6 +48,8 @@ class RouteApp:
             await InferenceHandler(self.services, self.route, request, send).run()
         elif isinstance(self.route, StateRoute):
             await StateHandler(self.services, self.route, request, send).run()
+        elif isinstance(self.route, AdapterRoute):
+            await AdapterHandler(self.services, self.route, request, send).run()
         else:
             await ConversionHandler(self.services, self.route, request, send).run()
 
@@ -62,8 +70,8 @@ def create_app(services: Services, dialects: Sequence[Dialect]) -> FastAPI:
         for get_route in dialect.get_routes:
             _add_get_route(app, services, get_route)
             dialects_by_path[get_route.path] = dialect
-    for state_route in STATE_ROUTES:
-        app.router.add_route(state_route.path, RouteApp(services, state_route), methods=[state_route.method])  # type: ignore[arg-type]
+    for each in _OTHER_ROUTES:
+        app.router.add_route(each.path, RouteApp(services, each), methods=[each.method])  # type: ignore[arg-type]
     _add_operator_routes(app, services)
     app.add_middleware(
         AccessMiddleware, services=services, dialects_by_path=dialects_by_path, default_dialect=DEFAULT_DIALECT
@@ -99,9 +107,6 @@ def _add_get_route(app: FastAPI, services: Services, route: GetRoute) -> None:
 
 
 def _add_operator_routes(app: FastAPI, services: Services) -> None:
-    """These routes describe the router's default model."""
-    model = services.models.default
-
     @app.get("/livez")
     @app.head("/livez", include_in_schema=False)
     async def livez() -> Response:
@@ -110,7 +115,7 @@ def _add_operator_routes(app: FastAPI, services: Services) -> None:
     @app.get("/health")
     @app.head("/health", include_in_schema=False)
     async def health() -> Response:
-        model.cluster.limits()  # This raises a 503 error while no decode node is ready.
+        services.model_source.check_healthy()
         if services.siblings:
             await services.siblings.check_started()
         return _json_response({"status": "ok"})
@@ -118,7 +123,7 @@ def _add_operator_routes(app: FastAPI, services: Services) -> None:
     @app.get("/readyz")
     @app.head("/readyz", include_in_schema=False)
     async def readyz() -> Response:
-        model.cluster.check_ready()
+        services.model_source.check_ready()
         if services.siblings:
             await services.siblings.check_started()
         return _json_response({"status": "ok"})
@@ -126,14 +131,40 @@ def _add_operator_routes(app: FastAPI, services: Services) -> None:
     @app.get("/cluster")
     async def cluster(request: Request) -> Response:
         RequestContext.of(request.scope).key.check_is_operator()
-        await model.cluster.refresh()
-        nodes = [node.describe() for node in model.cluster.snapshot.reachable]
-        return _json_response({"name": services.settings.cluster_name, "model": model.names[0], "nodes": nodes})
+        await asyncio.gather(*(model.cluster.refresh() for model in services.models))
+        models = list(services.models)
+        return _json_response(
+            {
+                "name": services.settings.cluster_name,
+                "model": models[0].name if models else None,
+                "models": [_describe_model(model, services.models.shares(model.name)) for model in models],
+                "nodes": [node for model in models for node in _describe_nodes(model)],
+            }
+        )
 
     @app.get("/metrics")
     async def metrics() -> Response:
         families = await services.siblings.collect_metrics() if services.siblings else services.metrics.collect()
-        return Response(services.metrics.render(families), media_type=CONTENT_TYPE_LATEST)
+        return Response(services.metrics.render(families, services.models), media_type=CONTENT_TYPE_LATEST)
+
+
+def _describe_model(model: ServedModelContext, shares: Mapping[str, float]) -> Json:
+    return {
+        "name": model.name,
+        "version": model.version or None,
+        "system_fingerprint": model.system_fingerprint,
+        "share": shares.get(model.version, 0),
+        "is_ready": model.cluster.healthy,
+        "adapters": sorted(model.cluster.adapters),
+    }
+
+
+def _describe_nodes(model: ServedModelContext) -> list[Json]:
+    served_as = {"model_name": model.name, "model_version": model.version or None}
+    adapters = model.cluster.adapters
+    return [
+        node.describe({**adapters, **node.limits.adapters}) | served_as for node in model.cluster.snapshot.reachable
+    ]
 
 
 def _describe_api(app: FastAPI, post_routes: Sequence[Route]) -> Json:
@@ -144,7 +175,7 @@ def _describe_api(app: FastAPI, post_routes: Sequence[Route]) -> Json:
     operations: list[tuple[str, str, type[Body] | None]] = [
         ("POST", route.path, route.body_type) for route in post_routes
     ]
-    operations += [(route.method, route.path, route.body_type) for route in STATE_ROUTES]
+    operations += [(route.method, route.path, route.body_type) for route in _OTHER_ROUTES]
     references, schemas = models_json_schema(
         [(body_type, "validation") for _, _, body_type in operations if body_type],
         ref_template="#/components/schemas/{model}",

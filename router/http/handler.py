@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from router.api.interface import (
     ModelNotReady,
     NotPrepared,
     ServedModels,
+    VersionNotChosen,
 )
 from router.api.lazy_json import json_parts
 from router.http.access import RequestContext
@@ -32,6 +34,7 @@ from router.http.request_io import (
     read_body,
     run_until_disconnect,
 )
+from router.models.context import ServedModelContext
 from router.services import Services
 
 T = TypeVar("T")
@@ -59,6 +62,7 @@ class Handler(ABC):
             send_head=send, send_body=self._context.send_body, clock=services.clock, in_thread=self._in_thread
         )
         self._body = b""
+        self._has_chosen_version = False
 
     def _check_admission(self) -> None:  # noqa: B027
         """Raises a `RequestError`, at the cost of a few comparisons, if the body is not worth reading."""
@@ -108,6 +112,8 @@ class Handler(ABC):
         """Records the error and stops the work. Returns what to tell the client."""
         request_error = as_request_error(error)
         self._context.record_error(request_error)
+        if request_error.model_id in self._services.models:
+            self._note_model(self._services.models[request_error.model_id])
         drop_frames(error)
         await self._abort()
         return request_error
@@ -121,7 +127,10 @@ class Handler(ABC):
         while True:
             result, result_bytes = await self._run_in_worker(run, fetched)
             if isinstance(result, ModelNotReady):
-                await self._services.models[result.model_name].dispatcher.wait_until_healthy()
+                self._note_model(self._services.models[result.model_id])
+                await self._services.models.wait_until_ready(result.model_id)
+            elif isinstance(result, VersionNotChosen):
+                fetched.model_id = await self._choose_version(result)
             elif isinstance(result, MediaNotFetched):
                 fetched.media |= await fetch_urls(result.urls, self._services.settings, self._memory.grow)
             elif isinstance(result, ConversationNotLoaded):
@@ -133,6 +142,22 @@ class Handler(ABC):
         self._body = b""
         self._memory.grow(result_bytes)
         return result
+
+    def _note_model(self, model: ServedModelContext) -> None:
+        """From here on, the metrics and the log have the request's model."""
+        self._context.metrics = model.metrics
+        self._context.log_fields["model"] = model.name
+        if model.version:
+            self._context.log_fields["version"] = model.version
+        if model.system_fingerprint:
+            self._context.log_fields["fingerprint"] = model.system_fingerprint
+
+    async def _choose_version(self, request: VersionNotChosen) -> str:
+        if key := self._request.headers.get("x-baton-conversation"):
+            request = replace(request, conversation=request.conversation._replace(key=key))
+        self._has_chosen_version = True
+        model = await self._services.versions.choose(request, self._tenant)
+        return model.id
 
     async def _load_conversation(self, response_id: str) -> bytes:
         state = self._services.state_of(self._tenant)

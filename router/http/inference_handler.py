@@ -1,6 +1,7 @@
 """Handles the requests that run the model: admits them, starts their streams, and writes their output."""
 
 import asyncio
+import contextlib
 import time
 import typing
 from collections.abc import Awaitable, Iterable, Iterator, Sequence
@@ -25,12 +26,12 @@ from router.api.interface import (
     StorableReply,
 )
 from router.cluster.remote_node import RemoteNode
-from router.config import PlacementMode
+from router.config import PlacementMode, PolicySettings
 from router.http.errors import CLIENT_LEFT
 from router.http.handler import Handler
 from router.http.memory import PackedList, packed_token_bytes
 from router.keys.rate_limits import Charge
-from router.model_context import ServedModelContext
+from router.models.context import ServedModelContext
 from router.placement.admission import Arrival, Overloaded
 from router.services import Services
 from router.slo import Slo
@@ -69,13 +70,15 @@ class InferenceHandler(Handler):
         self._arrival: Arrival | None = None
         self._charge: Charge | None = None
         self._was_shed = False
+        self._cleanup = contextlib.ExitStack()
         # These two stay empty until the body has been parsed, which tells the model.
         self._dispatcher: Dispatcher | None = None
         self._generation = Generation(self._memory)
 
     async def run(self) -> None:
         try:
-            await super().run()
+            with self._cleanup:
+                await super().run()
         finally:
             self._record()
             self._generation.discard()
@@ -91,13 +94,18 @@ class InferenceHandler(Handler):
         self._services.models.check_queue_room(self._tenant)
 
     async def _respond(self) -> None:
-        hints = self._read_routing_hints()
         if self._is_live:
-            self._arrival = self._services.abandonment.arrive(self._tenant, hints.arrival_time, time.monotonic())
+            arrival_time = self._context.arrival_time
+            self._arrival = self._services.abandonment.arrive(self._tenant, arrival_time, time.monotonic())
         prepared: Prepared = await self._run_route(self._route.run)
-        model = self._services.models[prepared.model_name]
+        model = self._services.models[prepared.model_id]
+        self._cleanup.enter_context(model.in_use())
+        self._note_model(model)
         self._context.log_fields["model"] = prepared.reply.model
+        if not self._has_chosen_version and len(self._services.models.versions_of(model.name)) == 1:
+            model.served_alone_at = time.monotonic()
         self._dispatcher = model.dispatcher
+        hints = self._read_routing_hints(model.policy)
         if self._is_live:
             self._charge = await self._services.rate_limiter.charge(self._key, *_count_tokens(prepared, model))
         if isinstance(prepared, PreparedPooling):
@@ -191,13 +199,12 @@ class InferenceHandler(Handler):
         )
         return map(make_stream, requests)
 
-    def _read_routing_hints(self) -> RoutingHints:
+    def _read_routing_hints(self, policy: PolicySettings) -> RoutingHints:
         headers = self._request.headers
-        settings = self._services.settings
-        mode = typing.cast(PlacementMode, headers.get("x-baton-placement", settings.placement))
+        mode = typing.cast(PlacementMode, headers.get("x-baton-placement", policy.placement))
         if mode not in _PLACEMENT_MODES:
             raise RequestError(f"x-baton-placement must be one of {', '.join(_PLACEMENT_MODES)}.", "x-baton-placement")
-        slo = Slo.of(settings, headers)
+        slo = Slo.of(policy, headers)
         return RoutingHints(
             mode=mode,
             # With the TPOT SLO, a row keeps its node's steps short enough for a live request to join them soon.
@@ -294,7 +301,10 @@ class InferenceHandler(Handler):
             await self._dispatcher.abort(self._generation.streams, pacer, self._tenant)
 
     def _response_headers(self) -> dict[str, str]:
-        return {f"x-baton-{role}-node": names for role, names in self._generation.node_names().items()}
+        headers = {f"x-baton-{role}-node": names for role, names in self._generation.node_names().items()}
+        if version := self._context.log_fields.get("version"):
+            headers["x-baton-model-version"] = str(version)
+        return headers
 
     async def _settle_charge(self) -> None:
         if self._charge is None:
@@ -323,10 +333,10 @@ class InferenceHandler(Handler):
             self._services.abandonment.leave(
                 self._tenant, self._arrival, now, delay=min(delays, default=None), has_hung_up=status == CLIENT_LEFT
             )
-        self._services.metrics.count_usage(usage, self._key.name)
+        context.metrics.count_usage(usage, self._key.name)
         # A key that is over its own limit says nothing about how well the cluster serves.
         if self._is_live and context.error_code != "rate_limit_exceeded":
-            self._services.metrics.record_latency(status, usage, timelines, now - context.arrival_time)
+            context.metrics.record_latency(status, usage, timelines, now - context.arrival_time)
         context.log_fields["prompt_tokens"] = usage.prompt_tokens
         context.log_fields["cached_tokens"] = usage.cached_tokens
         context.log_fields["completion_tokens"] = usage.completion_tokens

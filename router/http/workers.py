@@ -11,7 +11,9 @@ import json
 import pickle
 import re
 import sys
-from collections.abc import Callable, Sequence
+import weakref
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
@@ -46,26 +48,41 @@ _SECONDS_PER_BYTE = 1e-6
 _GRACE_SECONDS = 1.0
 
 
+class _PreparingProcess:
+    """The child process gets its own copy of the models' input processors once, so a pickle only refers to them."""
+
+    def __init__(self, pickled: Mapping[InputProcessor, bytes], limits: ProcessLimits) -> None:
+        self.pickled = pickled
+        self.shared = _shared_objects(list(pickled))
+        self.process = LimitedProcess(partial(_make_handler, list(pickled.values())), limits)
+
+
 class Workers:
-    def __init__(self, input_processors: Sequence[InputProcessor], memory: MemoryShares) -> None:
-        # The child process gets its own copy of these objects once, so a pickle only has to refer to them.
-        self._shared: list[object] = [*input_processors, *(processor.tokenizer for processor in input_processors)]
+    def __init__(self, memory: MemoryShares) -> None:
         self._memory = memory
         # Two more threads wait for the two child processes.
         self._executor = ThreadPoolExecutor(_THREADS + 2, "worker")
         self._threads = FairSemaphore(memory.threads)
-        limits = ProcessLimits(MAX_PREPARE_SECONDS, memory.large_requests)
-        self._process = LimitedProcess(partial(_make_handler, self._shared), limits)
+        self._limits = ProcessLimits(MAX_PREPARE_SECONDS, memory.large_requests)
+        self._child = _PreparingProcess({}, self._limits)
         self._process_queue = FairSemaphore(1)
         # The models' grammar checkers share one budget, so only one of them works at a time.
         self._checker_queue = FairSemaphore(1)
-        self._checker_processes: set[LimitedProcess] = set()
+        self._used_processes = weakref.WeakSet[LimitedProcess]()
+
+    def set_input_processors(self, input_processors: Sequence[InputProcessor]) -> None:
+        """These must include the one of each model that work can refer to. It blocks, and any thread may call it.
+
+        Work that has begun keeps the earlier child process, which ends when the last of that work does.
+        """
+        known = self._child.pickled
+        pickled = {each: known.get(each) or zlib.compress(pickle.dumps(each), level=1) for each in input_processors}
+        self._child = _PreparingProcess(pickled, self._limits)
         # Pickling the tokenisers for the child processes has left several copies of them behind.
         return_freed_memory()
 
     def close(self) -> None:
-        self._process.kill()
-        for process in self._checker_processes:
+        for process in self._used_processes:
             process.kill()
         self._executor.shutdown()
 
@@ -86,33 +103,34 @@ class Workers:
         if working_bytes is not None:
             queue = self._threads
             weight = max(working_bytes, self._memory.threads // _THREADS)
-            process = None
-            call = self._call_in_thread
         else:
             queue = self._process_queue
             weight = 1
-            process = self._process
-            call = self._call_in_process
         await queue.acquire(tenant, weight, delay=len(body) * _SECONDS_PER_BYTE)
+        release = partial(queue.release, weight)
         try:
             work = begin()
         except BaseException:
-            queue.release(weight)
+            release()
             raise
-        return await self._run(partial(call, work), partial(queue.release, weight), process)
+        child = self._child
+        if queue is self._threads:
+            return await self._run(partial(self._call_in_thread, work, child.shared), release)
+        return await self._run(partial(self._call_in_process, work, child), release, child.process)
 
     async def check_grammar(self, tenant: str, checker: GrammarChecker, grammar: Grammar) -> str:
         """Returns the grammar's definition. New grammars have their own queue, so a slow one holds up only those."""
         if definition := checker.known_definition(grammar):
             return definition
         await self._checker_queue.acquire(tenant, delay=len(grammar.source) * _SECONDS_PER_BYTE)
-        self._checker_processes.add(checker.process)
         return await self._run(partial(checker.check, grammar), self._checker_queue.release, checker.process)
 
     async def _run(
         self, work: Callable[[], T], release: Callable[[], None], process: LimitedProcess | None = None
     ) -> T:
         """Calls `release` once the work has really ended, which for a cancelled caller is later."""
+        if process:
+            self._used_processes.add(process)
         loop = asyncio.get_running_loop()
         running = loop.run_in_executor(self._executor, work)
         is_cancelled = False
@@ -133,16 +151,16 @@ class Workers:
             raise
         return running.result()
 
-    def _call_in_thread(self, work: Callable[[], T]) -> tuple[T, int]:
+    def _call_in_thread(self, work: Callable[[], T], shared: Sequence[object]) -> tuple[T, int]:
         result = work()
-        return result, _pickle(result, io.BytesIO(), self._shared)
+        return result, _pickle(result, io.BytesIO(), shared)
 
-    def _call_in_process(self, work: Callable[[], T]) -> tuple[T, int]:
+    def _call_in_process(self, work: Callable[[], T], child: _PreparingProcess) -> tuple[T, int]:
         try:
-            response = self._process.call(_dumps(work, self._shared))
+            response = child.process.call(_dumps(work, child.shared))
         except LimitExceeded as error:
             raise self._too_large(error) from None
-        result, size = _loads(response, self._shared)
+        result, size = _loads(response, child.shared)
         if isinstance(result, Exception):
             raise as_request_error(result)
         return result, size
@@ -178,8 +196,12 @@ def _working_bytes_in_thread(body: bytes, available: int) -> int | None:
     return working_bytes if working_bytes <= available else None
 
 
-def _make_handler(shared: Sequence[object]) -> Handler:
-    return partial(_handle, shared)
+def _shared_objects(input_processors: Sequence[InputProcessor]) -> list[object]:
+    return [*input_processors, *(processor.tokenizer for processor in input_processors)]
+
+
+def _make_handler(pickled: Sequence[bytes]) -> Handler:
+    return partial(_handle, _shared_objects([pickle.loads(zlib.decompress(each)) for each in pickled]))
 
 
 def _handle(shared: Sequence[object], message: bytes) -> bytes:

@@ -5,16 +5,16 @@ They come from each node's last status. So every router exports the same values,
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from common_engine.protocol.wire import STEP_SECONDS_EDGES
-from router.cluster.cluster import Cluster
 from router.cluster.remote_node import RemoteNode
+from router.models.context import ServedModelContext
 
-_LABELS = ["cluster", "role", "node"]
+_MODEL_LABELS = ["cluster", "model_name", "model_version"]
+_LABELS = [*_MODEL_LABELS, "role", "node"]
 _GAUGES = {
     "running": "Sequences that are running.",
     "waiting": "Sequences that are waiting.",
@@ -38,50 +38,55 @@ _COUNTERS = {
     "media_from_peer": "Images and windows of audio whose embeddings came from another node.",
     "media_fetch_failures": "Fetches of embeddings that failed.",
 }
-_NodesByLabels = dict[tuple[str, str, str], RemoteNode]
+_NodesByLabels = dict[tuple[str, ...], RemoteNode]
 _TIERS = ("pool", "swap", "peer", "store", "prefill")
 
 
-class NodeMetrics(Collector):
-    def __init__(self, cluster: Cluster, cluster_name: str) -> None:
-        self._cluster = cluster
-        self._cluster_name = cluster_name
+def collect_node_metrics(model: ServedModelContext) -> Iterator[Metric]:
+    yield _model_info(model)
+    yield count_nodes(model.metrics.labels, model.cluster.snapshot.reachable)
+    # A draining node may share its id with the one that replaces it. The new one sorts last, so it wins.
+    reachable = sorted(model.cluster.snapshot.reachable, key=lambda node: not node.draining)
+    all_nodes = {(*model.metrics.labels.values(), str(node.role), node.member.id): node for node in reachable}
+    yield _exclusions(all_nodes)
+    nodes = {labels: node for labels, node in all_nodes.items() if not node.exclusion}
+    for kind, descriptions in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+        for name, description in descriptions.items():
+            family = kind(f"baton_node_{name}", description, labels=_LABELS)
+            for labels, node in nodes.items():
+                family.add_metric(labels, getattr(node.status.load, name))
+            yield family
+    hits = CounterMetricFamily(
+        "baton_node_cache_hit_blocks",
+        "KV blocks that were reused, by where they came from.",
+        labels=[*_LABELS, "tier"],
+    )
+    for labels, node in nodes.items():
+        for tier in _TIERS:
+            hits.add_metric([*labels, tier], getattr(node.status.load, f"blocks_from_{tier}"))
+    yield hits
+    yield from _expert_metrics({labels: node for labels, node in nodes.items() if node.status.HasField("experts")})
+    yield from _step_metrics({labels: node for labels, node in nodes.items() if node.status.steps.counts})
 
-    def collect(self) -> Iterator[Metric]:
-        yield self._node_counts()
-        # A draining node may share its id with the one that replaces it. The new one sorts last, so it wins.
-        reachable = sorted(self._cluster.snapshot.reachable, key=lambda node: not node.draining)
-        all_nodes = {(self._cluster_name, str(node.role), node.member.id): node for node in reachable}
-        yield _exclusions(all_nodes)
-        nodes = {labels: node for labels, node in all_nodes.items() if not node.exclusion}
-        for kind, descriptions in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
-            for name, description in descriptions.items():
-                family = kind(f"baton_node_{name}", description, labels=_LABELS)
-                for labels, node in nodes.items():
-                    family.add_metric(labels, getattr(node.status.load, name))
-                yield family
-        hits = CounterMetricFamily(
-            "baton_node_cache_hit_blocks",
-            "KV blocks that were reused, by where they came from.",
-            labels=[*_LABELS, "tier"],
-        )
-        for labels, node in nodes.items():
-            for tier in _TIERS:
-                hits.add_metric([*labels, tier], getattr(node.status.load, f"blocks_from_{tier}"))
-        yield hits
-        yield from _expert_metrics({labels: node for labels, node in nodes.items() if node.status.HasField("experts")})
-        yield from _step_metrics({labels: node for labels, node in nodes.items() if node.status.steps.counts})
 
-    def _node_counts(self) -> Metric:
-        family = GaugeMetricFamily(
-            "baton_nodes", "Nodes that this router can reach.", labels=["cluster", "role", "state"]
-        )
-        counts = Counter((str(node.role), node.state) for node in self._cluster.snapshot.reachable)
-        has_encode_pool = any(role == "encode" for role, _ in counts)
-        roles = ("encode", "prefill", "decode") if has_encode_pool else ("prefill", "decode")
-        for role, state in itertools.product(roles, ("starting", "ready", "draining", "excluded")):
-            family.add_metric([self._cluster_name, role, state], counts[role, state])
-        return family
+def _model_info(model: ServedModelContext) -> Metric:
+    labels = [*_MODEL_LABELS, "system_fingerprint"]
+    family = GaugeMetricFamily("baton_model_info", "1 for the weights that serve a model's version.", labels=labels)
+    if model.system_fingerprint:
+        family.add_metric([*model.metrics.labels.values(), model.system_fingerprint], 1)
+    return family
+
+
+def count_nodes(model_labels: Mapping[str, str], nodes: Iterable[RemoteNode]) -> Metric:
+    family = GaugeMetricFamily(
+        "baton_nodes", "Nodes that this router can reach.", labels=[*_MODEL_LABELS, "role", "state"]
+    )
+    counts = Counter((str(node.role), node.state) for node in nodes)
+    has_encode_pool = any(role == "encode" for role, _ in counts)
+    roles = ("encode", "prefill", "decode") if has_encode_pool else ("prefill", "decode")
+    for role, state in itertools.product(roles, ("starting", "ready", "draining", "excluded")):
+        family.add_metric([*model_labels.values(), role, state], counts[role, state])
+    return family
 
 
 def _exclusions(nodes: _NodesByLabels) -> Metric:

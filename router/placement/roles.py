@@ -54,11 +54,14 @@ class RoleBalancer:
     """Gives each pool the share of the nodes that it has of the demand."""
 
     def __init__(self, tpot: float, mode: PlacementMode) -> None:
-        self._tpot = TPOT_SHARE * tpot
-        self._mode = mode
+        self.set_policy(tpot, mode)
         self._prefill_rate = RateEstimator(_AVERAGE_SECONDS)
         self._decode_rate = RateEstimator(_AVERAGE_SECONDS)
         self._totals: dict[NodeView, _Totals] = {}
+
+    def set_policy(self, tpot: float, mode: PlacementMode) -> None:
+        self._tpot = TPOT_SHARE * tpot
+        self._mode = mode
 
     def update(self, decode_nodes: Sequence[NodeView], prefill_nodes: Sequence[NodeView], now: float) -> None:
         """Sets `auto_role` on the nodes that are in both lists. Those that come first are the first to prefill."""

@@ -28,7 +28,7 @@ _MAX_QUEUED_SECONDS = 1.0
 
 class SpareCapacity:
     def __init__(self, tpot: float) -> None:
-        self._tpot = tpot
+        self.tpot = tpot
         self._last_live_request_at = -math.inf
         self._next_row_at = weakref.WeakKeyDictionary[NodeView, float]()
 
@@ -64,7 +64,7 @@ class SpareCapacity:
         return any(rank.has_live_traffic for rank in (node, *node.dp_peers))
 
     def _tpot_limit(self, node: NodeView) -> float:
-        limit = min(self._tpot, node.strictest_tpot)
+        limit = min(self.tpot, node.strictest_tpot)
         return limit if limit < math.inf else _DEFAULT_TPOT_IN_STEPS * node.decode_step_seconds(1, share=0)
 
 

@@ -11,7 +11,7 @@ from router.streams.generation import Stream
 class BackgroundStreams:
     def __init__(self, tpot: float, suspend: Callable[[Stream, RemoteNode], None]) -> None:
         """`suspend` takes a stream off its node, and must `discard` it."""
-        self._spare_capacity = SpareCapacity(tpot)
+        self.spare_capacity = SpareCapacity(tpot)
         self._suspend = suspend
         # Each decode node's streams are in the order of their placement.
         self._running: dict[RemoteNode, dict[Stream, Placement[RemoteNode]]] = {}
@@ -21,11 +21,11 @@ class BackgroundStreams:
         num_tokens = stream.request.num_prompt_tokens + max(map(len, stream.output_token_ids.values()))
         # A node that is in the prefill pool for now would only have the row moved away again.
         decode_pool = [node for node in nodes if node.auto_role != "prefill"] or nodes
-        return [node for node in decode_pool if self._spare_capacity.has_room(node, num_choices, num_tokens, now)]
+        return [node for node in decode_pool if self.spare_capacity.has_room(node, num_choices, num_tokens, now)]
 
     def add(self, stream: Stream, placement: Placement[RemoteNode], now: float) -> None:
         self._running.setdefault(placement.decode, {})[stream] = placement
-        self._spare_capacity.note_row(placement.decode, placement.prefill_estimate.compute_seconds, now)
+        self.spare_capacity.note_row(placement.decode, placement.prefill_estimate.compute_seconds, now)
 
     def discard(self, stream: Stream, node: RemoteNode) -> None:
         if stream in self._running.get(node, ()):
@@ -34,13 +34,13 @@ class BackgroundStreams:
                 del self._running[node]
 
     def note_live_request(self, now: float) -> None:
-        self._spare_capacity.note_live_request(now)
+        self.spare_capacity.note_live_request(now)
         self.yield_to_live_traffic(now)
 
     def yield_to_live_traffic(self, now: float) -> None:
         """The newest rows go first, since they have the least to lose."""
         for node in list(self._running):
-            while node in self._running and self._spare_capacity.must_yield(node, now):
+            while node in self._running and self.spare_capacity.must_yield(node, now):
                 self._suspend(next(reversed(self._running[node])), node)
 
     def make_way(self, placement: Placement[RemoteNode]) -> bool:

@@ -10,7 +10,7 @@ from common_engine.frontend.output.parser import OutputStructure
 from common_engine.support.errors import RequestError
 from router.cluster.remote_node import RemoteNode
 from router.http.memory import PackedList, Reservation, token_object_bytes
-from router.model_context import ServedModelContext
+from router.models.context import ServedModelContext
 from router.services import Services
 from router.slo import Slo
 from router.streams.generation import Generation, RoutingHints, Stream, build_streams

@@ -15,10 +15,10 @@ from common_engine.support.errors import RequestError
 from router.cluster.cluster import Cluster, unavailable
 from router.cluster.decode_link import NodeLost
 from router.cluster.remote_node import RemoteNode
-from router.config import RouterSettings
+from router.config import PolicySettings, RouterSettings
 from router.fair_queue import LoopPacer
 from router.http.errors import as_request_error
-from router.metrics.router_metrics import Metrics
+from router.metrics.model_metrics import ModelMetrics
 from router.placement.admission import MAX_SEQUENCES_PER_NODE, Overloaded
 from router.placement.encoding import MediaPlacement
 from router.placement.estimates import PlacementRequest
@@ -52,7 +52,7 @@ class _Assignment:
 
 
 class Dispatcher:
-    def __init__(self, cluster: Cluster, settings: RouterSettings, metrics: Metrics) -> None:
+    def __init__(self, cluster: Cluster, settings: RouterSettings, metrics: ModelMetrics) -> None:
         self._cluster = cluster
         self._settings = settings
         self._metrics = metrics
@@ -64,6 +64,10 @@ class Dispatcher:
         self._next_drain_at = 0.0
         # These streams wait for a node, in order of arrival. Each has a deadline on the cluster's clock.
         self._paused: dict[Stream, float] = {}
+
+    def set_policy(self, policy: PolicySettings) -> None:
+        self._default_tpot = Slo.of(policy, {}).tpot
+        self._background.spare_capacity.tpot = self._default_tpot
 
     async def wait_until_healthy(self) -> None:
         """While the last decode node may still come back, a new request waits for it as the running streams do."""

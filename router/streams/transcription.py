@@ -13,7 +13,7 @@ from common_engine.protocol.events import Token
 from common_engine.protocol.params import SamplingParams
 from router.api.interface import PreparedTranscription
 from router.http.memory import Reservation
-from router.model_context import ServedModelContext
+from router.models.context import ServedModelContext
 from router.services import Services
 from router.slo import Slo
 from router.streams.generation import Generation, RoutingHints, Stream, build_streams

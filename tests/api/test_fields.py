@@ -97,6 +97,7 @@ def brief_model(tiny_model, tmp_path_factory):
 )
 def test_max_new_tokens_is_the_default_of_max_tokens(brief_model, path, body, max_tokens):
     model = ServedModel(
+        id="tiny",
         names=["tiny"],
         root="tiny",
         input_processor=InputProcessor(Checkpoint.open(ModelSettings(model=str(brief_model)))),

@@ -32,7 +32,7 @@ def parse_up(monkeypatch):
 
     def parse(*arguments):
         received = []
-        monkeypatch.setattr("baton.launcher.up.up", received.append)
+        monkeypatch.setattr("baton.cli.up.up", received.append)
         monkeypatch.setattr(sys, "argv", ["baton", "up", *arguments])
         with pytest.raises(SystemExit) as exit_info:
             main()

@@ -36,9 +36,9 @@ tests:
 
   - interval: 1m
     input_series:
-      - {series: 'baton_nodes{cluster="eu", baton_cluster="bad"}', values: 1 1 stale}
-      - {series: 'baton_nodes{cluster="eu", baton_cluster="good", pod="old"}', values: 1 1 stale}
-      - {series: 'baton_nodes{cluster="eu", baton_cluster="good", pod="new"}', values: _ _ _ 1x9}
+      - {series: 'baton_request_memory_ratio{cluster="eu", baton_cluster="bad"}', values: 1 1 stale}
+      - {series: 'baton_request_memory_ratio{cluster="eu", baton_cluster="good", pod="old"}', values: 1 1 stale}
+      - {series: 'baton_request_memory_ratio{cluster="eu", baton_cluster="good", pod="new"}', values: _ _ _ 1x9}
     promql_expr_test:
       - expr: count by (alertname, baton_cluster) (ALERTS{alertstate="firing"})
         eval_time: 5m

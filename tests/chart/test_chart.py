@@ -18,7 +18,8 @@ from baton.simulation.costs import read_model
 from common_engine.config import NodeSettings
 from helm.generate import dashboards, manifests, schema
 from router.autoscaler.config import PlannerSettings
-from router.config import RouterSettings
+from router.config import OWN_MODEL_SETTINGS, RouterSettings
+from router.models.models_file import read_models_file
 from tests.support.chart import CHART, ROOT, ToolError, render, render_text, run
 
 EVERYTHING = {
@@ -60,7 +61,9 @@ def settings(tmp_path):
 
     def read(objects, component):
         (tmp_path / "baton.yaml").write_text(objects["ConfigMap", f"demo-baton-{component}"]["data"]["baton.yaml"])
-        return load_settings(SETTINGS_CLASSES[component], {}, {}, str(tmp_path / "baton.yaml"), KNOWN_SETTINGS)
+        return load_settings(
+            SETTINGS_CLASSES[component.rpartition("-")[2]], {}, {}, str(tmp_path / "baton.yaml"), KNOWN_SETTINGS
+        )
 
     return read
 
@@ -118,6 +121,94 @@ def test_a_pool_of_several_hosts_is_scaled_in_whole_groups(settings):
     assert objects["Role", "demo-baton-planner"]["rules"][0]["resources"] == ["statefulsets/scale"]
     scaled = render("deepseek-r1", decode={"autoscaling": {"enabled": True}})
     assert scaled["HorizontalPodAutoscaler", "demo-baton-decode"]["spec"]["scaleTargetRef"]["kind"] == "StatefulSet"
+
+
+def test_each_version_of_each_model_has_pools_of_its_own_and_the_router_discovers_them(settings, tmp_path):
+    flags = {"max-model-len": 4096, "enable-prefix-caching": True, "reasoning-parser": "qwen3"}
+    models = {"embed": {"flags": {"enable-prefix-caching": False}}, "chat": {"placement": "remote"}}
+    objects = render("several-models", flags=flags, models=models, slo={"tpotMs": 50}, planner={"dryRun": True})
+    decode_pools = {name for kind, name in objects if kind == "Deployment" and name.endswith("decode")}
+    ids = ("chat-small", "chat-large", "huggingfacetb-smollm2-135m", "embed")
+    assert decode_pools == {f"demo-baton-{each}-decode" for each in ids}
+    large = settings(objects, "chat-large-decode")
+    assert (large.model, large.served_names) == ("HuggingFaceTB/SmolLM2-360M-Instruct", ["chat"])
+    assert (large.model_version, large.max_model_len, large.reasoning_parser) == ("large", 4096, "qwen3")
+    base = settings(objects, "huggingfacetb-smollm2-135m-decode")
+    assert (base.model, base.model_version, base.max_model_len) == ("HuggingFaceTB/SmolLM2-135M", None, 2048)
+    assert not settings(objects, "embed-decode").enable_prefix_caching
+    assert [deployment(objects, f"chat-{each}-prefill").get("replicas") for each in ("small", "large")] == [None, 0]
+    router = settings(objects, "router")
+    assert router.discover_models
+    (tmp_path / "models.yaml").write_text(objects["ConfigMap", "demo-baton-router"]["data"]["models.yaml"])
+    entries = read_models_file(tmp_path / "models.yaml", router)
+    assert entries["chat"].traffic == {"small": 0.9, "large": 0.1}
+    chat, embed = (entries[name].policy(router) for name in ("chat", "embed"))
+    assert (chat.slo_tpot_ms, chat.placement, embed.slo_tpot_ms, embed.placement) == (200, "remote", 50, "auto")
+    allowed = objects["NetworkPolicy", "demo-baton-internal"]["spec"]["podSelector"]["matchExpressions"][0]["values"]
+    assert {f"{each}-decode" for each in ids} < set(allowed)
+
+
+def test_adding_a_model_or_changing_shares_and_slos_restarts_no_other_pod():
+    def pod_templates(*files, **values):
+        objects = render("existing-secrets", *files, **values)
+        return {name: each["spec"]["template"] for (kind, name), each in objects.items() if kind == "Deployment"}
+
+    changes = {"new": {}, "chat": {"slo": {"tpotMs": 70}, "versions": {"large": {"share": 50}}}}
+    assert pod_templates("several-models").items() < pod_templates("several-models", models=changes).items()
+    single = pod_templates(model={"name": "org/first"})
+    both = pod_templates(model={"name": "org/first"}, models={"org/second": {}})
+    assert [name for name in single if single[name] != both[name]] == ["demo-baton-router"]
+
+
+def test_each_model_has_its_own_scaling(settings):
+    versions = {"v1": {"share": 1, "planner": {"enabled": True, "decode": {"max": 9}}, "decode": {"flags": TWO_HOSTS}}}
+    objects = render(models={"a": {"versions": versions}, "b": {"decode": {"autoscaling": {"enabled": True}}}})
+    planner = settings(objects, "a-v1-planner")
+    assert (planner.model_name, planner.model_version, planner.max_decode) == ("a", "v1", 9)
+    assert planner.decode_deployment == "statefulset/demo-baton-a-v1-decode"
+    assert objects["Role", "demo-baton-a-v1-planner"]["rules"][0]["resourceNames"][1] == "demo-baton-a-v1-decode"
+    assert pod(objects, "a-v1-planner")["serviceAccountName"] == "demo-baton-a-v1-planner"
+    assert ("ServiceAccount", "demo-baton-leader") in objects
+    assert ("Deployment", "demo-baton-b-planner") not in objects
+    target = objects["HorizontalPodAutoscaler", "demo-baton-b-decode"]["spec"]["scaleTargetRef"]
+    assert (target["kind"], target["name"]) in objects
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"models": {"a": {"versions": {"v1": {}}}}}, "No version of a has a share"),
+        ({"models": {"a/b": {}, "a-b": {}}}, "would have the same names"),
+        ({"models": {"a": {"decode": {"flags": {"dtype": "float32"}}}}}, "In the values of a: The pools can exchange"),
+        ({"models": {"a": {"sorce": "b"}}}, "sorce"),
+        ({"models": {"a": {}}, "model": {"name": "a"}}, "both model.name and an entry"),
+        ({"models": {"a": {}}, "lora": {"modules": {"b": "c/d"}}}, "Move them into an entry"),
+        ({"models": {"a": {}}, "router": {"flags": {"chat-template": "b"}}}, "Move router.flags.chat-template"),
+        ({"apiKeysFile": {"value": "{}"}, "planner": {"enabled": True}}, "needs an operator's key"),
+        ({"state": {"redisUrl": "redis://:secret@host"}}, "Move it to state.password"),
+    ],
+)
+def test_values_for_models_and_teams_that_cannot_work_are_refused(values, message):
+    with pytest.raises(ToolError, match=message):
+        render(**values)
+
+
+def test_the_chart_keeps_from_a_discovering_router_the_flags_that_it_refuses():
+    template = (CHART / "templates/_serving.tpl").read_text()
+    listed = json.loads(re.search(r'"baton.ownModelFlags" -}}(.*?){{-', template, re.DOTALL)[1])
+    assert {name.replace("-", "_") for name in listed} == OWN_MODEL_SETTINGS
+
+
+def test_only_routers_get_the_keys_file_and_the_state(settings):
+    objects = render(apiKeysFile={"value": "a: {key: b}"}, state={"claim": {"size": "5Gi"}}, ingress={"enabled": True})
+    router = settings(objects, "router")
+    assert (router.api_keys_file, router.state_store) == ("/etc/baton/secrets/api-keys", "file:///state")
+    for component in ("router", "decode"):
+        volumes = json.dumps(pod(objects, component)["volumes"])
+        assert ("api-keys.yaml" in volumes, "demo-baton-state" in volumes) == (component == "router",) * 2
+    assert objects["PersistentVolumeClaim", "demo-baton-state"]["metadata"]["annotations"] == {
+        "helm.sh/resource-policy": "keep"
+    }
 
 
 def test_the_encode_pool_is_optional_and_takes_one_gpu_a_pod(settings):

@@ -15,7 +15,7 @@ import pytest
 
 from baton.config import UpSettings
 from baton.launcher.cores import plan_cores
-from baton.launcher.up import _plan_nodes
+from baton.launcher.nodes import plan_nodes
 from common_engine.config import DEFAULT_MODEL
 from tests.support.cluster import BATON, baton_up, router_processes, wait_until
 from tests.support.hub import serve_hub
@@ -40,7 +40,7 @@ def short_tmp():
 
 
 def test_a_launcher_takes_no_node_id_that_its_directory_lists():
-    nodes = _plan_nodes(UpSettings(device="cpu", decode=2), [], plan_cores(3, 3, []), {"prefill-0", "decode-1"})
+    nodes = plan_nodes(UpSettings(device="cpu", decode=2), [], plan_cores(3, 3, []), {"prefill-0", "decode-1"})
     assert [node.name for node in nodes] == ["prefill-1", "decode-0", "decode-2"]
 
 

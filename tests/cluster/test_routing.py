@@ -94,7 +94,7 @@ def samples(api):
     values = {}
     for family in families:
         for sample in family.samples:
-            names = [name for name in sorted(sample.labels) if name != "cluster" and not name.startswith("baton_")]
+            names = [name for name in sorted(sample.labels) if not name.startswith(("cluster", "baton_", "model_"))]
             values[sample.name, *(sample.labels[name] for name in names)] = sample.value
     return values
 

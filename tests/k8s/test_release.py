@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.chart import CHART, ROOT, ToolError, render, run
+from tests.support.encoders import add_pooling, save_encoder
 from tests.support.kube import INGRESS_URL, Release, eventually
 from tests.support.models import save_adapter, save_tiny_model
 from tests.support.vision import picture, save_vision_model, user_message
@@ -326,7 +327,11 @@ def test_every_query_of_every_panel_and_alert_has_data(release):
     now = time.time()
 
     def has_data(query):
-        for name, value in (("$cluster", f"{namespace.name}.{release.fullname}"), ("$__rate_interval", "1m")):
+        for name, value in (
+            ("$cluster", f"{namespace.name}.{release.fullname}"),
+            ("$__rate_interval", "1m"),
+            ("$model", ".*"),
+        ):
             query = query.replace(name, value)
         reply = namespace.ask("prometheus", "/api/v1/query_range", query=query, start=now - 900, end=now, step=15)
         return any(
@@ -427,6 +432,54 @@ def test_a_group_of_two_pods_serves_scales_and_rolls_with_no_failed_request(name
         assert f"Would scale {leaders} from" in namespace.kubectl("logs", "deployment/wide-baton-planner")
 
 
+def test_models_are_added_to_one_url_with_no_restart_and_no_disturbed_stream(namespace, common_values, tmp_path):
+    folders = {
+        "chat": save_tiny_model(tmp_path / "chat"),
+        "other": save_tiny_model(tmp_path / "other", tokenizer="sentencepiece", seed=1),
+        "embed": add_pooling(save_encoder(tmp_path / "embed", dtype="bfloat16"), "mean"),
+    }
+    models = {}
+    for name, folder in folders.items():
+        paths = {f"file-{n}": path for n, path in enumerate(each for each in folder.rglob("*") if each.is_file())}
+        namespace.kubectl("create", "configmap", f"model-{name}", *(f"--from-file={k}={v}" for k, v in paths.items()))
+        items = [{"key": key, "path": str(path.relative_to(folder))} for key, path in paths.items()]
+        volume = {"configMap": {"name": f"model-{name}", "items": items}}
+        models[name] = {"folder": {"volume": volume}, "prefill": {"replicas": 0}}
+    keys = {"value": "team: {key: team-key, models: [chat]}"}
+    values = {"models": {"chat": models["chat"]}, "apiKeys": {"value": "operator"}, "apiKeysFile": keys}
+    release = Release(namespace, "many", common_values | values, key="operator")
+    stop = threading.Event()
+
+    def stream_until_stopped():
+        outputs = []
+        while not stop.is_set():
+            outputs.append(tokens_of(release.api.events(**story("glass", model="chat", max_tokens=200))))
+        return outputs
+
+    def pod_states():
+        pods = release.pods("router") | release.pods("chat-decode")
+        return {name: pod["status"]["containerStatuses"][0]["restartCount"] for name, pod in pods.items()}
+
+    with release.api.http, ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as cleanup:
+        cleanup.callback(release.uninstall)
+        release.install()
+        before = pod_states()
+        client = pool.submit(stream_until_stopped)
+        try:
+            release.values["models"] = models
+            release.upgrade()
+            assert namespace.helm("test", "many", "--logs").count('"usage"') == 3
+        finally:
+            stop.set()
+        outputs = client.result()
+        assert len(outputs) > 3
+        assert outputs == [outputs[0]] * len(outputs)
+        assert pod_states() == before
+        assert release.api.chat("Hello", model="other", max_tokens=4)["model"] == "other"
+        listed = release.api.http.get("/v1/models", headers={"authorization": "Bearer team-key"}).json()["data"]
+        assert [card["id"] for card in listed] == ["chat"]
+
+
 def test_the_cluster_accepts_the_examples_and_the_plain_manifests(namespace):
     def check(manifests):
         """Pod security only warns about a Deployment."""
@@ -441,6 +494,7 @@ def test_the_cluster_accepts_the_examples_and_the_plain_manifests(namespace):
 
     check(example("cpu-trial"))
     check(example("gpu-tcp"))
+    check(example("several-models"))
     check(example("deepseek-r1"))
     with pytest.raises(AssertionError, match="IPC_LOCK"):
         check(example("gpu-tcp", "gpu-rdma"))

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import socket
 
 import httpx
@@ -15,10 +14,7 @@ from router.api.vllm.routes import TokenizeBody, tokenize
 from router.config import RouterSettings
 from router.http import request_io
 from router.http.app import create_app, find_dialects
-from router.http.memory import MemoryShares
-from router.http.workers import Workers
 from router.main import build_services, server_config
-from router.model_context import ModelRegistry
 
 OTHER_DIALECT = Dialect(
     key_headers=[KeyHeader("x-api-key")],
@@ -35,15 +31,17 @@ def folders(tiny_model, tiny_sentencepiece_model):
 @pytest.fixture(scope="module")
 def services(folders, tmp_path_factory):
     directory = tmp_path_factory.mktemp("directory").as_uri()
-    models = []
-    for name, folder in folders.items():
-        settings = RouterSettings(model=str(folder), served_model_name=[name], api_key=["secret"], directory=directory)
-        services = build_services(settings)
-        services.workers.close()
-        models.append(services.models.default)
-    workers = Workers([model.input_processor for model in models], MemoryShares.of(settings.request_memory_bytes))
-    with contextlib.closing(workers):
-        yield dataclasses.replace(services, models=ModelRegistry(models), workers=workers)
+    all_services = [
+        build_services(
+            RouterSettings(model=str(folder), served_model_name=[name], api_key=["secret"], directory=directory)
+        )
+        for name, folder in folders.items()
+    ]
+    services, other = all_services
+    services.models.add(*other.models)
+    services.workers.set_input_processors([model.input_processor for model in services.models])
+    with contextlib.closing(services), contextlib.closing(other):
+        yield services
 
 
 @pytest.fixture
@@ -67,17 +65,18 @@ async def test_the_model_field_chooses_the_tokeniser(client, folders, padding):
         name: transformers.AutoTokenizer.from_pretrained(folder).encode("Hello") for name, folder in folders.items()
     }
     assert expected["first"] != expected["second"]
-    for requested, served in [("first", "first"), ("second", "second"), (None, "first")]:
-        response = await client.post("/tokenize", json={"model": requested, "prompt": "Hello", "padding": padding})
-        assert response.json()["tokens"] == expected[served]
+    for name in folders:
+        response = await client.post("/tokenize", json={"model": name, "prompt": "Hello", "padding": padding})
+        assert response.json()["tokens"] == expected[name]
 
 
 async def test_every_model_is_listed_and_an_unknown_one_is_refused(client):
     listed = await client.get("/v1/models")
     assert [card["id"] for card in listed.json()["data"]] == ["first", "second"]
-    refused = await client.post("/tokenize", json={"model": "third", "prompt": "Hello"})
-    assert refused.status_code == 404
-    assert "'first', 'second'" in refused.json()["error"]["message"]
+    for name in ("third", None):
+        refused = await client.post("/tokenize", json={"model": name, "prompt": "Hello"})
+        assert refused.status_code == 404
+        assert "'first', 'second'" in refused.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("model", ["second", "an adapter that no node has reported"])
@@ -93,7 +92,7 @@ async def test_a_dialect_has_its_own_key_header_and_error_shape(client):
     assert refused.status_code == 401
     assert refused.json() == {"type": "error", "text": "The API key is missing or wrong. Send it as `x-api-key: KEY`."}
     key = {"x-api-key": "secret"}
-    served = await client.post("/other/count", json={"prompt": "Hello"}, headers=key)
+    served = await client.post("/other/count", json={"model": "first", "prompt": "Hello"}, headers=key)
     assert served.status_code == 200
     invalid = await client.post("/other/count", json={"prompt": 5}, headers=key)
     assert invalid.json() == {"type": "error", "text": "prompt: Input should be a valid string."}

@@ -1,6 +1,6 @@
 from prometheus_client import CollectorRegistry, Counter, generate_latest
 
-from router.metrics.router_metrics import WithPrefixedLabels
+from router.metrics.series import WithPrefixedLabels
 
 
 def test_cluster_and_node_are_repeated_under_names_that_collectors_leave_alone():

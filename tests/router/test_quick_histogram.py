@@ -1,12 +1,12 @@
 from prometheus_client import CollectorRegistry, Histogram
 
-from router.metrics.router_metrics import QuickHistogram
+from router.metrics.series import QuickHistogram
 
 
 def test_it_reports_what_the_librarys_histogram_does():
     edges = (0.0025, 1, 300)
     theirs = Histogram("itl", "Latencies.", ["cluster"], registry=CollectorRegistry(), buckets=edges)
-    ours = QuickHistogram("itl", "Latencies.", edges, "a")
+    ours = QuickHistogram("itl", "Latencies.", edges, {"cluster": "a"})
     for value in (0, 0.0025, 0.003, 1, 1, 301):
         ours.observe(value)
         theirs.labels("a").observe(value)

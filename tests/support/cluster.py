@@ -225,11 +225,13 @@ def _events(response):
 def baton_up(folder, model, env=None, **settings):
     """Runs `baton up`, and yields the launcher's process and a client. Every process starts in a new interpreter."""
     settings = {"port": 0, "kv_cache_size": "64MiB"} | settings
-    process = Process(["up", model, *flags(settings)], folder / "up.log", env)
+    process = Process(
+        ["up", *(model if isinstance(model, list) else [model]), *flags(settings)], folder / "up.log", env
+    )
     with contextlib.closing(process):
         keys = settings.get("api_key")
         headers = {"authorization": f"Bearer {keys[0]}"} if keys else None
-        api = Api(process.wait_for_log(r"serving \S+ at (\S+)")[1], headers)
+        api = Api(process.wait_for_log(r"serving .+ at (http\S+)")[1], headers)
         with api.http:
             yield process, api
         assert "Traceback" not in process.log, process.log

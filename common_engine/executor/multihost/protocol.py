@@ -29,7 +29,7 @@ STATUS_SECONDS = 0.5
 # These settings name places on one host, or share out its own resources.
 _HOST_SETTINGS = (
     *("model", "revision", "download_dir", "lora_modules", "speculative_model"),
-    *("threads", "shared_cores", "weight_cache_size"),
+    *("allowed_lora_sources", "threads", "shared_cores", "weight_cache_size"),
 )
 _RELAY_BYTES = 1 << 16
 
@@ -69,6 +69,7 @@ class LeaderStatus(NamedTuple):
 def describe(settings: NodeSettings, worker_config: WorkerConfig, file_digests: list[str]) -> Description:
     shared = {name: value for name, value in vars(worker_config.settings).items() if name not in _HOST_SETTINGS}
     flags = shared | {"nnodes": settings.nnodes, "connector": settings.connector}
+    flags["max_lora_rank"] = settings.runtime_lora_rank
     return {
         "Baton's version": importlib.metadata.version("baton"),
         "the weights' digest": weights_digest(file_digests),

@@ -38,10 +38,13 @@ class MultiprocExecutor:
         wait_for_results(self._all_workers.call(WorkerAPI.open, num_blocks, context))
         return self._runner, self._memory
 
-    def load_adapter(self, slot: int, digest: str) -> None:
+    def check_adapter(self, digest: str, source: str) -> None:
+        wait_for_results(self._all_workers.call(WorkerAPI.check_adapter, digest, source))
+
+    def load_adapter(self, slot: int, digest: str, source: str) -> None:
         # A step that was abandoned at Ctrl-C may still be reading the slot.
         wait_for_results(self._all_workers.call(WorkerAPI.wait_for_steps))
-        replies = self._all_workers.call(WorkerAPI.load_adapter, slot, digest)
+        replies = self._all_workers.call(WorkerAPI.load_adapter, slot, digest, source)
         # Even if one worker fails, the slot is not free until all have finished writing it.
         concurrent.futures.wait(replies)
         wait_for_results(replies)

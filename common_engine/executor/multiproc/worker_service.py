@@ -134,9 +134,12 @@ class WorkerService(WorkerAPI):
             return WorkerStats(cpu_seconds)
         return WorkerStats(cpu_seconds, experts.imbalance, experts.num_experts_moved)
 
-    async def load_adapter(self, slot: int, digest: str) -> None:
+    async def check_adapter(self, digest: str, source: str) -> None:
+        await asyncio.to_thread(self._worker.check_adapter, digest, source)
+
+    async def load_adapter(self, slot: int, digest: str, source: str) -> None:
         async with self._adapter_lock:
-            await asyncio.to_thread(self._worker.load_adapter, slot, digest)
+            await asyncio.to_thread(self._worker.load_adapter, slot, digest, source)
 
     async def read_blocks(self, block_ids: Sequence[int]) -> list[bytes]:
         return await asyncio.to_thread(lambda: list(map(bytes, self._kv_cache.read(block_ids))))

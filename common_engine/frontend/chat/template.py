@@ -75,7 +75,7 @@ def load_templates(tokenizer: Tokenizer, override: str | None) -> tuple[ChatTemp
     pretrained = tokenizer.pretrained
     names = pretrained.chat_template if isinstance(pretrained.chat_template, dict) else {}
     if override is not None and override not in names and "{{" not in override and "{%" not in override:
-        override = _read_template_file(Path(override).expanduser())
+        override = read_template_file(Path(override).expanduser())
     try:
         plain = pretrained.get_chat_template(override, tools=None)
         with_tools = pretrained.get_chat_template(override, tools=[])
@@ -90,7 +90,7 @@ def reserved_variables(tokenizer: Tokenizer) -> set[str]:
     return {"messages", *parameters} - {"documents", "kwargs"}
 
 
-def _read_template_file(path: Path) -> str:
+def read_template_file(path: Path) -> str:
     try:
         data = path.read_bytes()
     except OSError as error:

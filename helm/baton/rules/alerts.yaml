@@ -8,15 +8,15 @@ groups:
       # Each rate must hold over a long window, and still hold over a short one.
       - alert: BatonErrorBudgetBurn
         expr: |
-          sum by (cluster, baton_cluster) (rate(baton_slo_requests_total{baton_cluster!="", outcome!="met"}[1h]))
-            / sum by (cluster, baton_cluster) (rate(baton_slo_requests_total{baton_cluster!=""}[1h])) > 3 * 0.1
+          sum by (cluster, baton_cluster, model_name) (rate(baton_slo_requests_total{baton_cluster!="", outcome!="met"}[1h]))
+            / sum by (cluster, baton_cluster, model_name) (rate(baton_slo_requests_total{baton_cluster!=""}[1h])) > 3 * 0.1
           and
-          sum by (cluster, baton_cluster) (rate(baton_slo_requests_total{baton_cluster!="", outcome!="met"}[5m]))
-            / sum by (cluster, baton_cluster) (rate(baton_slo_requests_total{baton_cluster!=""}[5m])) > 3 * 0.1
+          sum by (cluster, baton_cluster, model_name) (rate(baton_slo_requests_total{baton_cluster!="", outcome!="met"}[5m]))
+            / sum by (cluster, baton_cluster, model_name) (rate(baton_slo_requests_total{baton_cluster!=""}[5m])) > 3 * 0.1
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.baton_cluster }} burns its error budget at over three times the allowed rate."
+          summary: "{{ $labels.model_name }} in {{ $labels.baton_cluster }} burns its error budget at over three times the allowed rate."
           description: >-
             On the SLO dashboard, see whether requests are shed, late or failing. Sheds for ttft_slo call for
             more prefill nodes, and those for tpot_slo or others_slo for more decode nodes. If the pools are
@@ -24,25 +24,25 @@ groups:
 
       - alert: BatonErrorBudgetSlowBurn
         expr: |
-          sum by (cluster, baton_cluster) (rate(baton_slo_requests_total{baton_cluster!="", outcome!="met"}[1d]))
-            / sum by (cluster, baton_cluster) (rate(baton_slo_requests_total{baton_cluster!=""}[1d])) > 0.1
+          sum by (cluster, baton_cluster, model_name) (rate(baton_slo_requests_total{baton_cluster!="", outcome!="met"}[1d]))
+            / sum by (cluster, baton_cluster, model_name) (rate(baton_slo_requests_total{baton_cluster!=""}[1d])) > 0.1
           and
-          sum by (cluster, baton_cluster) (rate(baton_slo_requests_total{baton_cluster!="", outcome!="met"}[2h]))
-            / sum by (cluster, baton_cluster) (rate(baton_slo_requests_total{baton_cluster!=""}[2h])) > 0.1
+          sum by (cluster, baton_cluster, model_name) (rate(baton_slo_requests_total{baton_cluster!="", outcome!="met"}[2h]))
+            / sum by (cluster, baton_cluster, model_name) (rate(baton_slo_requests_total{baton_cluster!=""}[2h])) > 0.1
         for: 1h
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.baton_cluster }} has missed its objective over the last day."
+          summary: "{{ $labels.model_name }} in {{ $labels.baton_cluster }} has missed its objective over the last day."
           description: >-
             The pools are too small for the daily peak. Scale them, or raise the planner's bounds.
             `baton simulate --find pools` says how many nodes a load needs.
 
       - alert: BatonNoReadyDecodeNode
-        expr: max by (cluster, baton_cluster) (baton_nodes{baton_cluster!="", role="decode", state="ready"}) == 0
+        expr: max by (cluster, baton_cluster, model_name) (baton_nodes{baton_cluster!="", role="decode", state="ready"}) == 0
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "No router of {{ $labels.baton_cluster }} has a ready decode node, so requests fail."
+          summary: "No router of {{ $labels.baton_cluster }} has a ready decode node for {{ $labels.model_name }}, so its requests fail."
           description: >-
             Describe the decode pods. Pending ones lack room or GPUs, and one that crashes says why in its last
             log line. If they are ready, the routers cannot find or call them: check Redis, the cluster token
@@ -50,8 +50,8 @@ groups:
 
       - alert: BatonNoRouter
         expr: |
-          count by (cluster, baton_cluster) (count_over_time(baton_nodes{baton_cluster!=""}[1h]))
-            unless count by (cluster, baton_cluster) (baton_nodes{baton_cluster!=""})
+          count by (cluster, baton_cluster) (count_over_time(baton_request_memory_ratio{baton_cluster!=""}[1h]))
+            unless count by (cluster, baton_cluster) (baton_request_memory_ratio{baton_cluster!=""})
         for: 2m
         labels: {severity: critical}
         annotations:

@@ -36,16 +36,24 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- end }}
 
-{{/* This and the next take (list ROOT COMPONENT). */}}
+{{/* This and the next three take (list ROOT COMPONENT). The component of an entry in `models` begins with its id. */}}
+{{- define "baton.component" -}}
+{{- with ((first .).Model | default dict).id }}{{ . }}-{{ end }}{{ last . }}
+{{- end }}
+
+{{- define "baton.objectName" -}}
+{{- include "baton.fullname" (first .) }}{{ with include "baton.component" . }}-{{ . }}{{ end }}
+{{- end }}
+
 {{- define "baton.selector" -}}
 {{ include "baton.releaseLabels" (index . 0) }}
-app.kubernetes.io/component: {{ index . 1 }}
+app.kubernetes.io/component: {{ include "baton.component" . }}
 {{- end }}
 
 {{/* It ends in the labels, so that more can follow. */}}
 {{- define "baton.metadata" -}}
-{{- $ := index . 0 }}{{ $component := index . 1 -}}
-name: {{ include "baton.fullname" $ }}{{ with $component }}-{{ . }}{{ end }}
+{{- $ := index . 0 }}{{ $component := include "baton.component" . -}}
+name: {{ include "baton.objectName" . }}
 namespace: {{ $.Release.Namespace | quote }}
 labels:
   {{- include "baton.labels" $ | nindent 2 }}
@@ -60,9 +68,4 @@ labels:
 {{- range list "/v2/rerank" "/rerank" "/score" "/classify" "/tokenize" "/detokenize" "/health" }}
 {{ . }}: false
 {{- end }}
-{{- end }}
-
-{{/* The router and the pools, as JSON. */}}
-{{- define "baton.servingComponents" -}}
-{{- concat (list "router" "prefill" "decode") (.Values.encode.enabled | ternary (list "encode") list) | toJson }}
 {{- end }}

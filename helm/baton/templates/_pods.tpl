@@ -26,7 +26,7 @@ annotations:
 {{- define "baton.podSpec" -}}
 {{- $ := index . 0 }}{{ $component := index . 1 }}{{ $own := get $.Values $component }}
 {{- $isPlanner := eq $component "planner" -}}
-serviceAccountName: {{ include "baton.fullname" $ }}{{ if $isPlanner }}-planner{{ end }}
+serviceAccountName: {{ $isPlanner | ternary (include "baton.objectName" .) (include "baton.fullname" $) }}
 automountServiceAccountToken: {{ $isPlanner }}
 enableServiceLinks: false
 securityContext:

@@ -10,9 +10,14 @@
     secretKeyRef: {name: {{ include "baton.secretName" . | quote }}, key: {{ (index . 1).key | quote }}}
 {{- end }}
 
-{{/* The same, but only if the user has set it. */}}
+{{/* Takes a secret's values. */}}
+{{- define "baton.isSet" -}}
+{{- if or .value .existingSecret }}yes{{ end }}
+{{- end }}
+
+{{/* Like baton.secretVariable, but only if the user has set it. */}}
 {{- define "baton.optionalVariable" -}}
-{{- if or (index . 1).value (index . 1).existingSecret }}{{ include "baton.secretVariable" . }}{{ end }}
+{{- if include "baton.isSet" (index . 1) }}{{ include "baton.secretVariable" . }}{{ end }}
 {{- end }}
 
 {{/* Takes (list ROOT VALUES FILE). */}}

@@ -2,8 +2,11 @@
 
 {{- define "baton.config" -}}
 {{- $ := index . 0 }}{{ $component := index . 1 }}{{ $model := $.Values.model }}
-{{- $flags := dict "cluster-name" (include "baton.clusterName" $) "port" 8000 "model" $model.name }}
-{{- $_ := set $flags "cluster-token-file" "/etc/baton/secrets/token" }}
+{{- $flags := dict "cluster-name" (include "baton.clusterName" $) "port" 8000 }}
+{{- $name := ($.Model | default dict).name | default (include "baton.modelName" $) }}
+{{- $_ := merge $flags (dict "model" ($model.name | default $name) "served-model-name" (list $name)) }}
+{{- with ($.Model | default dict).version }}{{ $_ = set $flags "model-version" . }}{{ end }}
+{{- $_ = set $flags "cluster-token-file" "/etc/baton/secrets/token" }}
 {{- if include "baton.hasRedisPassword" $ }}{{ $_ = set $flags "directory-password-file" "/etc/baton/secrets/redis" }}{{ end }}
 {{- $_ = set $flags "directory" ($.Values.redis.externalUrl | default (printf "redis://%s-redis:6379" (include "baton.fullname" $))) }}
 {{- with $model.revision }}{{ $_ = set $flags "revision" . }}{{ end }}
@@ -14,7 +17,11 @@
 {{- $_ = set $flags "lora-modules" (append (dig "lora-modules" list $flags) (printf "%s=%s" $name $path)) }}
 {{- end }}
 {{- if eq $component "router" }}
-{{- $_ = merge $flags (include "baton.sloFlags" $ | fromYaml) (dict "served-model-name" (list $model.name)) }}
+{{- $_ = merge $flags ($.Values.models | empty | ternary (include "baton.sloFlags" $ | fromYaml) dict) }}
+{{- if include "baton.isSet" $.Values.apiKeysFile }}{{ $_ = set $flags "api-keys-file" "/etc/baton/secrets/api-keys" }}{{ end }}
+{{- with $.Values.state.redisUrl }}{{ $_ = set $flags "state-store" . }}{{ end }}
+{{- if include "baton.isSet" $.Values.state.password }}{{ $_ = set $flags "state-store-password-file" "/etc/baton/secrets/state" }}{{ end }}
+{{- if include "baton.volumeSource" (list $ $.Values.state "state") }}{{ $_ = set $flags "state-store" "file:///state" }}{{ end }}
 {{- /* A pod that takes the place of the last decode node may have to fetch the model first. */}}
 {{- $_ = set $flags "failover-timeout" 300 }}
 {{- else }}
@@ -24,9 +31,19 @@
 {{- end }}
 {{- end }}
 {{- include "baton.setFlags" (list $flags $.Values.flags (get $.Values $component).flags) }}
+{{- if and (eq $component "router") $.Values.models }}
+{{- range include "baton.ownModelFlags" $ | fromJsonArray }}{{ $_ = unset $flags . }}{{ end }}
+{{- $_ = merge $flags (dict "discover-models" true "models-file" "/etc/baton/config/models.yaml") }}
+{{- end }}
 {{- /* The gRPC ports of the data-parallel ranks come first. */}}
 {{- if ne $component "router" }}{{ $_ = set $flags "kv-port" (add 8000 (dig "data-parallel-size" 1 $flags)) }}{{ end }}
 {{- toYaml $flags }}
+{{- end }}
+
+{{/* A router that discovers its models takes these from their nodes. */}}
+{{- define "baton.ownModelFlags" -}}
+["model", "revision", "served-model-name", "model-version", "load-format", "weights-digest", "lora-modules", "runner",
+ "hf-overrides", "language-model-only", "mm-processor-kwargs", "chat-template", "tool-call-parser", "reasoning-parser"]
 {{- end }}
 
 {{/* The parallel sizes, as YAML. A vision tower runs in one process, whatever those of the language model are. */}}
@@ -88,7 +105,7 @@ tmp:
   source: {emptyDir: {}}
 config:
   mount: {mountPath: /etc/baton/config, readOnly: true}
-  source: {configMap: {name: {{ include "baton.fullname" $ }}-{{ $component }}}}
+  source: {configMap: {name: {{ include "baton.objectName" . }}}}
 {{- /* As files, they can change with no restart. */}}
 secrets:
   mount: {mountPath: /etc/baton/secrets, readOnly: true}
@@ -99,6 +116,13 @@ secrets:
         {{- if include "baton.hasRedisPassword" $ }}
         - {{ include "baton.secretFile" (list $ $.Values.redis.password "redis") }}
         {{- end }}
+        {{- range $file, $secret := eq $component "router" | ternary (dict "api-keys" $.Values.apiKeysFile "state" $.Values.state.password) dict }}
+        {{- if include "baton.isSet" $secret }}
+        - {{ include "baton.secretFile" (list $ $secret $file) }}
+        {{- end }}
+        {{- end }}
+{{- /* A router that discovers its models needs none of their files. */}}
+{{- if or (ne $component "router") (not $.Values.models) }}
 {{- if $model.folder.volume }}
 model:
   mount: {mountPath: /model, readOnly: true}
@@ -113,7 +137,14 @@ adapters:
   mount: {mountPath: /adapters, readOnly: true}
   source: {{ toJson . }}
 {{- end }}
-{{- if ne $component "router" }}
+{{- end }}
+{{- if eq $component "router" }}
+{{- with include "baton.volumeSource" (list $ $.Values.state "state") }}
+state:
+  mount: {mountPath: /state}
+  source: {{ . }}
+{{- end }}
+{{- else }}
 shared-memory:
   mount: {mountPath: /dev/shm}
   source: {emptyDir: {medium: Memory, sizeLimit: {{ (get $.Values $component).sharedMemory | default (printf "%dMi" (max 1024 (mul 128 (include "baton.workers" .)))) | toJson }}}}

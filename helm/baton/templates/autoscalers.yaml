@@ -1,4 +1,5 @@
-{{- range $component := include "baton.servingComponents" . | fromJsonArray }}
+{{- define "baton.autoscaler" }}
+{{- $ := first . }}{{ $component := last . }}
 {{- with (get $.Values $component).autoscaling }}
 {{- if .enabled }}
 ---
@@ -7,7 +8,7 @@ kind: HorizontalPodAutoscaler
 metadata:
   {{- include "baton.metadata" (list $ $component) | nindent 2 }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: {{ include "baton.kind" (list $ $component) }}, name: {{ include "baton.fullname" $ }}-{{ $component }}}
+  scaleTargetRef: {apiVersion: apps/v1, kind: {{ include "baton.kind" (list $ $component) }}, name: {{ include "baton.objectName" (list $ $component) }}}
   minReplicas: {{ .minReplicas }}
   maxReplicas: {{ .maxReplicas }}
   metrics:
@@ -24,3 +25,4 @@ spec:
 {{- end }}
 {{- end }}
 {{- end }}
+{{- include "baton.forEachComponent" (list . "baton.autoscaler") }}

@@ -1,4 +1,5 @@
-{{- range $component := include "baton.servingComponents" . | fromJsonArray }}
+{{- define "baton.configMap" }}
+{{- $ := first . }}{{ $component := last . }}
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -7,4 +8,9 @@ metadata:
 data:
   baton.yaml: |
     {{- include "baton.config" (list $ $component) | nindent 4 }}
+  {{- if and (eq $component "router") $.Values.models }}
+  models.yaml: |
+    {{- include "baton.modelsFile" $ | nindent 4 }}
+  {{- end }}
 {{- end }}
+{{- include "baton.forEachComponent" (list . "baton.configMap") }}

@@ -1,4 +1,5 @@
-{{- range $component := include "baton.servingComponents" . | fromJsonArray }}
+{{- define "baton.deployment" }}
+{{- $ := first . }}{{ $component := last . }}
 {{- $both := list $ $component }}{{ $own := include "baton.withGpus" $both | fromJson }}
 {{- if eq (include "baton.kind" $both) "Deployment" }}
 {{- $strategy := include "baton.strategy" $own | fromYaml }}
@@ -25,3 +26,4 @@ spec:
     {{- include "baton.podTemplate" (list $ $component $stopsFirst) | nindent 4 }}
 {{- end }}
 {{- end }}
+{{- include "baton.forEachComponent" (list . "baton.deployment") }}

@@ -1,4 +1,5 @@
-{{- range $component := include "baton.servingComponents" . | fromJsonArray }}
+{{- define "baton.disruptionBudget" }}
+{{- $ := first . }}{{ $component := last . }}
 {{- with (get $.Values $component).disruptionBudget }}
 {{- if .enabled }}
 ---
@@ -15,3 +16,4 @@ spec:
 {{- end }}
 {{- end }}
 {{- end }}
+{{- include "baton.forEachComponent" (list . "baton.disruptionBudget") }}

@@ -5,7 +5,7 @@ groups. A leader's init container creates a StatefulSet for the group's other po
 
 {{- /* That second StatefulSet, as JSON. Takes (list ROOT COMPONENT). */}}
 {{- define "baton.followers" -}}
-{{- $ := index . 0 }}{{ $component := index . 1 }}{{ $name := printf "%s-%s" (include "baton.fullname" $) $component }}
+{{- $ := index . 0 }}{{ $component := index . 1 }}{{ $name := include "baton.objectName" . }}
 {{- $selector := merge (dict "baton/host" "follower" "baton/leader" "$(LEADER_POD)") (include "baton.selector" . | fromYaml) }}
 {{- $pod := include "baton.podTemplate" (list $ $component false) | fromYaml }}
 {{- $_ := set $pod.metadata "labels" (merge (deepCopy $selector) $pod.metadata.labels) }}
@@ -45,11 +45,10 @@ projected:
     - downwardAPI: {items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]}
 {{- end }}
 
-{{- $hasGroups := false }}{{ $account := printf "%s-leader" (include "baton.fullname" .) }}
-{{- range $component := list "prefill" "decode" }}
+{{- define "baton.groups" }}
+{{- $ := first . }}{{ $component := last . }}{{ $account := printf "%s-leader" (include "baton.fullname" $) }}
 {{- $both := list $ $component }}{{ $own := get $.Values $component }}
 {{- if eq (include "baton.kind" $both) "StatefulSet" }}
-{{- $hasGroups = true }}
 {{- $selector := merge (dict "baton/host" "leader") (include "baton.selector" $both | fromYaml) }}
 {{- $pod := include "baton.podTemplate" (list $ $component true) | fromYaml }}
 {{- $_ := set $pod.metadata "labels" (merge (deepCopy $selector) $pod.metadata.labels) }}
@@ -66,7 +65,7 @@ spec:
   {{- if not (kindIs "invalid" $own.replicas) }}
   replicas: {{ $own.replicas }}
   {{- end }}
-  serviceName: {{ include "baton.fullname" $ }}-{{ $component }}
+  serviceName: {{ include "baton.objectName" $both }}
   podManagementPolicy: Parallel
   selector:
     matchLabels:
@@ -89,8 +88,10 @@ spec:
 {{- end }}
 {{- end }}
 
-{{- if $hasGroups }}
-{{- $both := list $ "leader" }}
+{{- $groups := include "baton.forEachComponent" (list . "baton.groups") }}
+{{- if $groups }}
+{{- $groups }}
+{{- $both := list $ "leader" }}{{ $account := include "baton.objectName" $both }}
 ---
 apiVersion: v1
 kind: ServiceAccount

@@ -6,7 +6,7 @@
 {{- $_ := set $data .key (dig "data" .key "" $earlier | default (randAlphaNum 40 | b64enc)) }}
 {{- end }}
 {{- end }}
-{{- range list .Values.clusterToken .Values.redis.password .Values.apiKeys .Values.model.token }}
+{{- range list .Values.clusterToken .Values.redis.password .Values.apiKeys .Values.apiKeysFile .Values.state.password .Values.model.token }}
 {{- if .value }}{{ $_ := set $data .key (b64enc .value) }}{{ end }}
 {{- end }}
 {{- with $data }}

@@ -9,6 +9,7 @@ from common_engine.frontend.tools.definitions import MAX_TOOLS
 from common_engine.support.errors import RequestError, brief
 from router.api.anthropic.content import SystemContent, Turns, to_chat_messages
 from router.api.anthropic.reply import MessageReply
+from router.api.conversation import Conversation
 from router.api.interface import Json, PreparedRequest, ServedModel, UnsupportedFields
 from router.api.openai.protocol import FAIL_FAST, GenerationBody, TemplateFields
 from router.api.tokenizing import encode_prompt
@@ -109,6 +110,9 @@ class MessagesBody(GenerationBody, CountTokensBody):
     max_tokens: Annotated[int, Field(ge=1, lt=2**31)]
     stop_sequences: Annotated[list[str], FAIL_FAST] | None = None
 
+    def find_conversation(self) -> Conversation:
+        return Conversation.of_messages(self.messages, [getattr(self, "metadata", None)])
+
     def format_as_structured_outputs(self) -> Json | None:
         output_format = self.output_config and self.output_config.format
         return {"json": output_format.json_schema} if output_format else None
@@ -122,7 +126,7 @@ def prepare_message(body: MessagesBody, model: ServedModel) -> PreparedRequest:
     inputs = body.process(model, [engine_prompt], params, prompt.structure)
     omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
     reply = MessageReply(model.name_in_reply(body.model), shows_thinking=body.wants_thinking and not omits_thinking)
-    return PreparedRequest(model_name=model.name, inputs=inputs, reply=reply, is_streamed=bool(body.stream))
+    return PreparedRequest(model_id=model.id, inputs=inputs, reply=reply, is_streamed=bool(body.stream))
 
 
 def count_tokens(body: CountTokensBody, model: ServedModel) -> Json:

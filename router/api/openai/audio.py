@@ -75,7 +75,7 @@ def _prepare(body: AudioBody, model: ServedModel, task: SpeechTask) -> PreparedT
         max_tokens=None,
     )
     return PreparedTranscription(
-        model_name=model.name,
+        model_id=model.id,
         recording=body.file,
         task=task,
         language=language,

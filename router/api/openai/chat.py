@@ -14,6 +14,7 @@ from common_engine.frontend.output.parser import AssistantMessage, MessageDelta,
 from common_engine.protocol.params import MAX_LOGPROBS
 from common_engine.protocol.request import Request
 from common_engine.support.errors import RequestError
+from router.api.conversation import Conversation
 from router.api.interface import Json, PreparedRequest, ServedModel, UnsupportedFields
 from router.api.openai.choices import ChoicesBody, ChoicesReply
 from router.api.openai.protocol import FunctionDefinition, TemplateFields, token_logprobs
@@ -75,6 +76,9 @@ class ChatBody(ChoicesBody, ChatFields):
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
     include_reasoning: bool | None = None
+
+    def find_conversation(self) -> Conversation:
+        return Conversation.of_messages(self.messages, self.client_ids)
 
 
 def prepare_chat(body: ChatBody, model: ServedModel) -> PreparedRequest:

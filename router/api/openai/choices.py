@@ -85,7 +85,7 @@ class ChoicesBody(GenerationBody):
 
     def prepared_request(self, model: ServedModel, inputs: ProcessedInputs, reply: Reply) -> PreparedRequest:
         return PreparedRequest(
-            model_name=model.name,
+            model_id=model.id,
             inputs=inputs,
             reply=reply,
             is_streamed=bool(self.stream),
@@ -129,6 +129,7 @@ class ChoicesReply(ABC):
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "created": int(time.time()),
             "model": self.model,
+            "system_fingerprint": model.system_fingerprint,
         }
         # The keys of these two are the indices of prompts.
         self._prompt_logprobs: dict[int, Sequence[Logprobs]] = {}

@@ -62,7 +62,7 @@ class PoolingBody(Body):
             )
             for prompt in prompts
         ]
-        return PreparedPooling(model_name=model.name, requests=requests, reply=reply)
+        return PreparedPooling(model_id=model.id, requests=requests, reply=reply)
 
 
 class InputsBody(PoolingBody):

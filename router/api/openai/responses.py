@@ -23,6 +23,7 @@ from common_engine.frontend.json_limits import checked_json
 from common_engine.frontend.tools.definitions import MAX_TOOLS_CHARACTERS
 from common_engine.protocol.params import MAX_LOGPROBS, SamplingParams
 from common_engine.support.errors import RequestError
+from router.api.conversation import VERSION_TAG_LENGTH, Conversation
 from router.api.interface import ConversationNotLoaded, Json, PreparedRequest, ServedModel, UnsupportedFields
 from router.api.lazy_json import RawJson
 from router.api.openai.protocol import FAIL_FAST, FormatType, GenerationBody, SchemaFormat, TemplateFields
@@ -159,6 +160,11 @@ class ResponsesBody(GenerationBody, TemplateFields):
     def input_items(self) -> list[Any]:
         return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
 
+    def find_conversation(self) -> Conversation:
+        if self.previous_response_id:
+            return Conversation(has_earlier_turns=True, version_tag=self.previous_response_id[-VERSION_TAG_LENGTH:])
+        return Conversation.of_messages(self.input_items, self.client_ids)
+
     def chat(self, tools: ResponsesTools, earlier_items: list[Any]) -> Chat:
         instructions = [{"role": "system", "content": self.instructions}] if self.instructions else []
         messages = _to_messages(earlier_items, self.input_items)
@@ -211,6 +217,7 @@ def prepare_response(body: ResponsesBody, model: ServedModel) -> PreparedRequest
     is_stored = model.stores_responses and body.store is not False
     reply = ResponsesReply(
         model=model.name_in_reply(body.model),
+        version=model.version,
         tokenizer=input_processor.tokenizer,
         echoed_fields=body.echoed_fields(params, tools),
         tool_names=tools.names,
@@ -218,7 +225,7 @@ def prepare_response(body: ResponsesBody, model: ServedModel) -> PreparedRequest
         input_to_store=json.dumps(list(map(_stored_item, body.input_items))).encode() if is_stored else None,
     )
     return PreparedRequest(
-        model_name=model.name,
+        model_id=model.id,
         inputs=inputs,
         reply=reply,
         is_streamed=bool(body.stream),

@@ -12,6 +12,7 @@ from common_engine.frontend.output.choice import ChoiceDelta
 from common_engine.frontend.output.parser import MessageDelta, new_call_id
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.support.errors import RequestError
+from router.api.conversation import version_tag
 from router.api.interface import Json, StoredTurn
 from router.api.lazy_json import json_parts, server_sent_event
 from router.api.openai.protocol import token_logprobs
@@ -176,6 +177,7 @@ class ResponsesReply:
         self,
         *,
         model: str,
+        version: str,
         tokenizer: Tokenizer,
         echoed_fields: Json,
         tool_names: dict[str, ToolName],
@@ -192,7 +194,7 @@ class ResponsesReply:
         self._tokenizer = tokenizer
         self._tool_names = tool_names
         self._head: Json = {
-            "id": f"resp_{secrets.token_hex(16)}",
+            "id": f"resp_{secrets.token_hex(16)}{version_tag(version)}",
             "object": "response",
             "created_at": int(time.time()),
             "model": model,

@@ -81,7 +81,7 @@ def test_the_launcher_names_each_commit_to_its_children(hub, tiny_model, adapter
     commit = hub.push(shutil.copytree(tiny_model, folder, dirs_exist_ok=True))
     named = {"model": "open/tiny", "speculative_model": "open/tiny@main", "lora_modules": ["red=open/tiny"]}
     settings = UpSettings(**named, speculative="draft", prefill=0)
-    settings = prepare_model(settings, plan_cores(settings.num_nodes, 1, []), memory_bytes=8 << 30).settings
+    settings = prepare_model(settings, plan_cores(settings.num_nodes, 1, []), free_bytes=8 << 30).settings
     assert settings.revision == commit
     assert settings.speculative_model == f"open/tiny@{commit}"
     assert settings.lora_modules == [f"red=open/tiny@{commit}"]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from baton.config import UpSettings
-from baton.launcher import up as launcher
+from baton.launcher import nodes as launcher
 from common_engine.config import EngineSettings
 from common_engine.distributed import device_selection as selection
 from common_engine.support.errors import StartupError
@@ -143,8 +143,8 @@ def test_auto_takes_the_cpu_elsewhere_and_warns_if_that_could_surprise(machine, 
 )
 def test_up_gives_each_node_its_own_gpus_and_shares_them_only_if_asked(machine, count, settings, expected):
     machine(*[H100] * count, CUDA_VISIBLE_DEVICES=",".join(f"G{index}" for index in range(count)))
-    settings, gpus = launcher._choose_devices(UpSettings(**settings))
-    nodes = launcher._plan_nodes(settings, gpus, launcher._plan_cores(settings))
+    ((settings, gpus),) = launcher.choose_devices([UpSettings(**settings)])
+    nodes = launcher.plan_nodes(settings, gpus, launcher.plan_model_cores([settings])[0])
     shares = [
         (node.name, node.environment["CUDA_VISIBLE_DEVICES"], node.settings.gpu_memory_utilization) for node in nodes
     ]

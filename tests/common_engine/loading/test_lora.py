@@ -79,6 +79,17 @@ def test_an_adapter_matches_peft_in_other_models(tmp_path, model, config):
     assert_each_matches_peft_run_alone(folder, {"a": save_adapter(folder, tmp_path / "a", **config)})
 
 
+@pytest.mark.sampled
+@pytest.mark.parametrize("family", FAMILIES)
+def test_room_for_adapters_at_run_time_changes_no_token(family_model, family):
+    prompt = random_prompt(40)
+    results = []
+    for allowed in (None, ["acme/*"]):
+        llm = LLM(family_model(family), kv_cache_size="16MiB", allowed_lora_sources=allowed)
+        results += llm.generate([prompt], PARAMS, use_tqdm=False)
+    assert exact(results[0]) == exact(results[1])
+
+
 def test_kv_is_keyed_by_adapter_content_and_not_by_its_name(tiny_model, adapters, tmp_path, llm):
     edit_json(shutil.copytree(adapters["red"], tmp_path / "louder") / "adapter_config.json", lora_alpha=13)
     named = {"red": adapters["red"], "alias": adapters["red"], "louder": tmp_path / "louder"}
