@@ -122,7 +122,10 @@ class Cluster:
 
     @property
     def healthy(self) -> bool:
-        return not self._num_expected_nodes and bool(self.snapshot.decode_nodes)
+        if self._num_expected_nodes or not self.snapshot.decode_nodes:
+            return False
+        # Otherwise a new router would answer 404 for the adapters that were loaded before it started.
+        return self._has_been_healthy or self.runtime_adapters.is_up_to_date(self.snapshot.decode_nodes)
 
     @property
     def outage_seconds(self) -> float:

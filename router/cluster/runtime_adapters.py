@@ -47,6 +47,11 @@ class RuntimeAdapters:
                 tasks.append(state.task)
         return tasks
 
+    def is_up_to_date(self, nodes: Iterable[RemoteNode]) -> bool:
+        """Whether this table has the entries of one of these nodes, or none of them has a table."""
+        digests = {node.status.adapters.table_digest for node in with_lora_service(nodes)}
+        return not digests or self.table.digest in digests
+
     async def check(self, node: RemoteNode, name: str, source: str) -> pb.AdapterEntry:
         """Has a node find the adapter and check it against the model."""
         if len(self.table.loaded) >= MAX_ADAPTERS and name not in self.table.loaded:

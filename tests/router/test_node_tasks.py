@@ -19,7 +19,7 @@ def token():
     return "secret"
 
 
-class ReadyNode:
+class ReadyNode(pb_grpc.NodeServicer):
     def __init__(self, tasks):
         self.tasks = tasks
 

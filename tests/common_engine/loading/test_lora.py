@@ -109,7 +109,7 @@ def test_a_file_that_changes_or_goes_fails_only_its_own_requests(tiny_model, ada
     before = exact(run(llm, prompt, "red"))
     file = "adapter_model.safetensors"
     shutil.copy(adapters["blue"] / file, tmp_path / "late")
-    with pytest.raises(RuntimeError, match="has changed since this node started"):
+    with pytest.raises(RuntimeError, match="has changed since this node found it"):
         run(llm, prompt, "late")
     (tmp_path / "late" / file).unlink()
     with pytest.raises(RuntimeError, match="adapter cannot be loaded"):
