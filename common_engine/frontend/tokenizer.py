@@ -126,9 +126,10 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """Returns the bytes that a token adds in the middle of a text, which may be part of a character."""
-        if token not in self._bytes_cache:
-            self._bytes_cache[token] = self._compute_token_bytes(token)
-        return self._bytes_cache[token]
+        data = self._bytes_cache.get(token)
+        if data is None:
+            data = self._bytes_cache[token] = self._compute_token_bytes(token)
+        return data
 
     def first_token_bytes(self, token: int) -> bytes:
         """Returns the bytes that a token adds at the start of a text, where some decoders drop its leading space."""

@@ -6,11 +6,12 @@ import fcntl
 import json
 import os
 import secrets
-import tempfile
 import threading
 import time
 from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from pathlib import Path
+from typing import TextIO
 
 from common_engine.protocol.membership import MEMBER_TTL_SECONDS, Member
 
@@ -52,9 +53,8 @@ class FolderDirectory:
 
     def get(self, key: str) -> str | None:
         try:
-            expires_at, _, value = self._entry_path(key).read_text().partition(" ")
-            return value if time.time() < float(expires_at) else None
-        except (FileNotFoundError, ValueError):
+            return _unexpired(self._entry_path(key).read_text())
+        except FileNotFoundError:
             return None
 
     def put(self, key: str, value: str, seconds: float) -> None:
@@ -85,28 +85,29 @@ class FolderDirectory:
     def increment(
         self, key: str, amounts: Mapping[str, int], stale_names: Collection[str], seconds: float
     ) -> dict[str, int]:
-        with self._locked(f"{key}.lock"):
-            counts = collections.Counter[str](json.loads(self.get(key) or "{}"))
+        # Every request of a key with limits comes here, and a rename would cost it more than all the rest.
+        with self._locked(f"{key}.counts") as file:
+            counts = collections.Counter[str](json.loads(_unexpired(file.readline()) or "{}"))
             counts.update(amounts)
             kept = {name: count for name, count in counts.items() if name not in stale_names}
-            self.put(key, json.dumps(kept), seconds)
+            # The file is not truncated, so a process that is killed here leaves either the old line or the new one.
+            os.pwrite(file.fileno(), f"{time.time() + seconds} {json.dumps(kept)}\n".encode(), 0)
         return kept
 
     @contextlib.contextmanager
-    def _locked(self, name: str) -> Iterator[None]:
+    def _locked(self, name: str) -> Iterator[TextIO]:
         self._make_folder()
-        with (self._folder / name).open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+        with os.fdopen(os.open(self._folder / name, os.O_RDWR | os.O_CREAT, 0o666), "r+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield file
 
     def _agree_on_token(self) -> str:
         """Creates the token file unless it exists, and returns its content. Only the file's owner can read it."""
         path = self._folder / "token"
-        with self._temporary_file(secrets.token_urlsafe(32)) as temporary:
-            temporary.chmod(0o600)
-            # Unlike a rename, a link fails if the name is taken, so processes that start together agree.
-            with contextlib.suppress(FileExistsError):
-                os.link(temporary, path)
+        token = secrets.token_urlsafe(32)
+        # Unlike a rename, a link fails if the name is taken, so processes that start together agree.
+        with self._temporary_file(token, mode=0o600) as temporary, contextlib.suppress(FileExistsError):
+            os.link(temporary, path)
         return path.read_text().strip()
 
     def _member_path(self, member: Member) -> Path:
@@ -116,15 +117,30 @@ class FolderDirectory:
         return self._folder / "entries" / key
 
     def _make_folder(self) -> None:
-        self._folder.mkdir(mode=0o770, parents=True, exist_ok=True)
         # There can be thousands of entries, which would slow down every listing of the members.
-        (self._folder / "entries").mkdir(mode=0o770, exist_ok=True)
+        entries = self._folder / "entries"
+        if entries.is_dir():
+            return
+        self._folder.mkdir(mode=0o770, parents=True, exist_ok=True)
+        entries.mkdir(mode=0o770, exist_ok=True)
 
     @contextlib.contextmanager
-    def _temporary_file(self, text: str) -> Iterator[Path]:
+    def _temporary_file(self, text: str, mode: int = 0o666) -> Iterator[Path]:
         """Yields a complete file for the caller to move into place, so that no reader sees half of it."""
         self._make_folder()
-        with tempfile.TemporaryDirectory(dir=self._folder) as private_folder:
-            path = Path(private_folder) / "file"
-            path.write_text(text)
+        path = self._folder / f"{secrets.token_hex(8)}.tmp"
+        try:
+            with open(path, "x", opener=partial(os.open, mode=mode)) as file:
+                file.write(text)
             yield path
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _unexpired(entry: str) -> str | None:
+    """Returns the value that follows an entry's time of expiry, unless that has passed or the entry is damaged."""
+    expires_at, _, value = entry.partition(" ")
+    try:
+        return value if time.time() < float(expires_at) else None
+    except ValueError:
+        return None

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from common_engine.support.errors import RequestError
 from router.api.interface import Dialect
-from router.http.connection import ON_HANDLED
+from router.http.connection import ON_HANDLED, TRY_WRITE_CHUNK
 from router.http.errors import CLIENT_LEFT, error_response
 from router.keys.api_keys import ANONYMOUS, ApiKey
 from router.metrics.model_metrics import ModelMetrics
@@ -41,8 +41,8 @@ class RequestContext:
 
     id: str
     dialect: Dialect
-    # This is the server's own `send`. It bypasses the middleware, which only looks at a response's headers.
-    send_body: Send
+    # This bypasses the middleware, which only looks at a response's headers.
+    try_write_chunk: Callable[[bytes], bool]
     metrics: ModelMetrics
     key: ApiKey = ANONYMOUS
     batch_row: BatchRowContext | None = None
@@ -83,7 +83,7 @@ class AccessMiddleware:
         context = RequestContext(
             id=_request_id(headers),
             dialect=dialect,
-            send_body=send,
+            try_write_chunk=scope.pop(TRY_WRITE_CHUNK),
             metrics=self._services.metrics.default,
             batch_row=scope.get(BATCH_ROW),
         )
@@ -107,7 +107,7 @@ class AccessMiddleware:
             await app(scope, receive, send_with_id)
         finally:
             self._record(scope, context, context.status or sent_status)
-            # The context refers to the scope through `send`, in a cycle that would outlive the request.
+            # The context refers to the scope through the connection, in a cycle that would outlive the request.
             del scope["state"]
 
     async def _admit(self, path: str, headers: Headers, context: RequestContext) -> ASGIApp:

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+from functools import partial
 from typing import Any
 
 import httptools
 import orjson
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from common_engine.support.errors import RequestError
 from router.api.openai.protocol import error_body
@@ -23,6 +24,8 @@ HEAD_SECONDS = 15
 KEEP_ALIVE_SECONDS = 620
 # Under this key a request's scope has a function, which the application calls when it takes over the request's memory.
 ON_HANDLED = "baton.on_handled"
+# Under this key it has `_try_write_chunk` for its response.
+TRY_WRITE_CHUNK = "baton.try_write_chunk"
 
 # Each chunk of a chunked body costs the event loop as much as many kilobytes do, so their number is limited.
 _FREE_CHUNKS = 4096
@@ -56,6 +59,15 @@ class IdleConnections:
 
 class _Pipelined(Exception):
     """A request began before the response to the last one was complete."""
+
+
+def _try_write_chunk(cycle: RequestResponseCycle, data: bytes) -> bool:
+    """Writes part of a chunked response with no coroutine, or returns False and sends nothing if that would block."""
+    if cycle.flow.write_paused or cycle.disconnected or cycle.response_complete or not cycle.chunked_encoding:
+        return False
+    if data:  # An empty chunk would end the response.
+        cycle.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+    return True
 
 
 class BoundedConnection(HttpToolsProtocol):
@@ -159,6 +171,8 @@ class BoundedConnection(HttpToolsProtocol):
             return
         self.scope[ON_HANDLED] = self._on_handled  # type: ignore[literal-required]
         super().on_headers_complete()
+        # The request's task has been created, but does not start until this returns.
+        self.scope[TRY_WRITE_CHUNK] = partial(_try_write_chunk, self.cycle)  # type: ignore[literal-required]
         self._head_bytes = 0
         self._clear_deadline()
 

@@ -59,7 +59,7 @@ class Handler(ABC):
         self._memory = Reservation(services.memory, self._tenant)
         self._in_thread = partial(services.workers.in_thread, self._tenant)
         self._writer = ResponseWriter(
-            send_head=send, send_body=self._context.send_body, clock=services.clock, in_thread=self._in_thread
+            send=send, try_write=self._context.try_write_chunk, clock=services.clock, in_thread=self._in_thread
         )
         self._body = b""
         self._has_chosen_version = False

@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Message
 
 from router.batches.rows import RowResponse
 from router.http.access import BATCH_ROW, BatchRowContext
-from router.http.connection import ON_HANDLED
+from router.http.connection import ON_HANDLED, TRY_WRITE_CHUNK
 
 
 async def post_internally(app: ASGIApp, path: str, body: bytes, batch_row: BatchRowContext) -> RowResponse:
@@ -19,6 +19,7 @@ async def post_internally(app: ASGIApp, path: str, body: bytes, batch_row: Batch
         "query_string": b"",
         "headers": [(b"content-length", str(len(body)).encode())],
         ON_HANDLED: lambda: None,
+        TRY_WRITE_CHUNK: lambda data: False,
         BATCH_ROW: batch_row,
     }
     # After the body, `receive` never returns, which is what it does for a client that stays connected.

@@ -103,38 +103,27 @@ class ResponseWriter:
     def __init__(
         self,
         *,
-        send_head: Send,
-        send_body: Send,
+        send: Send,
+        try_write: Callable[[bytes], bool],
         clock: RunningClock,
         in_thread: Callable[[Callable[[], bytes]], Awaitable[bytes]],
     ) -> None:
-        """`send_body` must be the server's own `send`, on whose behaviour `try_write` relies."""
+        """`try_write` sends a part of the body without suspending, or returns False and sends nothing."""
         self.has_started = False
-        self._send_head = send_head
-        self._send_body = send_body
+        self.try_write = try_write
+        self._send_message = send
         self._clock = clock
         self._in_thread = in_thread
 
     async def start(self, headers: Mapping[str, str]) -> None:
         self.has_started = True
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await self._send_head({"type": "http.response.start", "status": 200, "headers": encoded})
+        await self._send_message({"type": "http.response.start", "status": 200, "headers": encoded})
 
     async def write(self, parts: Iterable[bytes]) -> None:
         """The parts may be made lazily. Only the first few are made on the event loop, and the rest in a thread."""
         remaining = iter(parts)
         await self._write_blocks(_join_parts(remaining, WRITE_BYTES), remaining)
-
-    def try_write(self, data: bytes, *, has_more: bool = True) -> bool:
-        """Writes without suspending, or returns False and sends nothing if the connection has no room.
-
-        uvicorn's `send` waits for room before it writes and never after, so its coroutine can be driven by hand.
-        """
-        sending = self._send_body({"type": "http.response.body", "body": data, "more_body": has_more}).__await__()
-        for _ in sending:
-            sending.close()
-            return False
-        return True
 
     async def end(self) -> None:
         await self._send(b"", has_more=False)
@@ -174,11 +163,11 @@ class ResponseWriter:
         return await self._in_thread(partial(_join_parts, parts, _BLOCK_BYTES))
 
     async def _send(self, data: bytes, *, has_more: bool) -> None:
-        if self.try_write(data, has_more=has_more):
+        if has_more and self.try_write(data):
             return
         try:
             async with self._clock.timeout(STALLED_CLIENT_SECONDS):
-                await self._send_body({"type": "http.response.body", "body": data, "more_body": has_more})
+                await self._send_message({"type": "http.response.body", "body": data, "more_body": has_more})
         except TimeoutError:
             raise ClientDisconnect from None
 

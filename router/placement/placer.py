@@ -189,7 +189,8 @@ class LoadReservation(Generic[NodeT]):
 
     def add_tokens(self, num_tokens: int) -> None:
         """Counts output tokens. The first one shows that the prefill is over."""
-        self._leave_queue()
+        if self._is_queued:
+            self._leave_queue()
         self._num_context_tokens += num_tokens
         self.placement.decode.load.add_context(num_tokens)
 
@@ -199,7 +200,7 @@ class LoadReservation(Generic[NodeT]):
             # The request was aborted before its first token, so its blocks will not be cached.
             for cache, due in self._blocks_due.items():
                 cache.retract(self._keys, due)
-        self._leave_queue()
+            self._leave_queue()
         num_tokens = self._num_context_tokens * num_ended // max(self.num_choices, 1)
         self.num_choices -= num_ended
         self._num_context_tokens -= num_tokens
@@ -208,8 +209,6 @@ class LoadReservation(Generic[NodeT]):
         self._admission.add_usage(self._tenant, num_sequences=-num_ended, node_seconds=-node_seconds)
 
     def _leave_queue(self) -> None:
-        if not self._is_queued:
-            return
         self._is_queued = False
         prefill = self.placement.prefill_estimate
         self.placement.decode.load.add_unstarted(-self.num_choices)

@@ -201,7 +201,8 @@ class Generation:
     def put(self, index: int, delta: ChoiceDelta) -> None:
         """Raises a `RequestError` if the request has no memory left for the delta."""
         self.usage.count(delta)
-        self._memory.grow(self._bytes_kept_per_token)
+        if self._bytes_kept_per_token:
+            self._memory.grow(self._bytes_kept_per_token)
         if self._is_reader_waiting and not delta.finish_reason and self.fast_path(index, delta):
             return
         size = token_object_bytes(delta.token.logprobs)

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from router.clock import RunningClock
 from router.http import connection, request_io
-from router.http.connection import KEEP_ALIVE_SECONDS, BoundedConnection, IdleConnections
+from router.http.connection import KEEP_ALIVE_SECONDS, TRY_WRITE_CHUNK, BoundedConnection, IdleConnections
 from router.http.request_io import ResponseWriter
 
 GET = b"GET / HTTP/1.1\r\nhost: a\r\n\r\n"
@@ -148,8 +148,8 @@ async def test_tiny_chunks_are_bounded(clock, chunks, is_served):
         assert (b"a" * chunks in await reader.read()) == is_served
 
 
-def response_writer(send, clock):
-    return ResponseWriter(send_head=send, send_body=send, clock=clock, in_thread=asyncio.to_thread)
+def response_writer(scope, send, clock):
+    return ResponseWriter(send=send, try_write=scope[TRY_WRITE_CHUNK], clock=clock, in_thread=asyncio.to_thread)
 
 
 @pytest.mark.parametrize("is_reading", [True, False])
@@ -159,7 +159,7 @@ async def test_only_a_client_that_makes_no_progress_is_cut_off(clock, is_reading
     async def app(scope, receive, send):
         await send(START)
         try:
-            await response_writer(send, clock).write_block(b"." * 600_000)
+            await response_writer(scope, send, clock).write_block(b"." * 600_000)
             ending.set_result("sent")
         except ClientDisconnect:
             ending.set_result("cut off")
@@ -178,7 +178,7 @@ async def test_a_write_that_would_wait_sends_nothing(clock):
 
     async def app(scope, receive, send):
         await send(START)
-        body = response_writer(send, clock)
+        body = response_writer(scope, send, clock)
         for index in itertools.count():
             data = b"<%d>" % index + b"." * 5000
             if not body.try_write(data):

@@ -104,7 +104,7 @@ class ChoiceReader:
         delta.is_reasoning = was_reasoning or parser.is_reasoning
         if self._has_stops and self._apply_stops(delta):
             delta.finish_reason = "tool_calls" if self._has_sent_call and parser.has_complete_call else "stop"
-        elif parser.done or (parser.has_complete_call and reason == "stop"):
+        elif parser.done or (reason == "stop" and parser.has_complete_call):
             delta.finish_reason = "tool_calls"
         if self._logprobs:
             if token.logprobs:
