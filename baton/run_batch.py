@@ -176,6 +176,6 @@ async def _send(session: aiohttp.ClientSession, row: Row) -> RowResponse | RowEr
                 if outcome.status not in RETRIED_STATUSES:
                     break
         except aiohttp.ClientError:
-            outcome = RowError("server_error", "The router closed the connection each time that it was sent.")
+            outcome = RowError("server_error", "The router closed the connection on every attempt.")
         await asyncio.sleep(_RETRY_SECONDS)
     return outcome

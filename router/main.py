@@ -30,8 +30,8 @@ from router.keys.rate_limits import RateLimiter
 from router.metrics.router_metrics import Metrics
 from router.models.discovery import ModelDiscovery
 from router.models.factory import ContextFactory
-from router.models.own_model import OwnModel
 from router.models.registry import ModelRegistry
+from router.models.static_source import StaticModelSource
 from router.models.versions import VersionChooser
 from router.placement.admission import AbandonmentLimiter
 from router.services import Services
@@ -123,7 +123,7 @@ def build_services(settings: RouterSettings, expected_nodes: int = 0, slot: Proc
     metrics = Metrics(settings, memory)
     workers = Workers(memory_plan)
     models = ModelRegistry(settings)
-    source_type = ModelDiscovery if settings.discover_models else OwnModel
+    source_type = ModelDiscovery if settings.discover_models else StaticModelSource
     model_source = source_type(
         settings, directory, ContextFactory(token, clock, metrics, models), workers, expected_nodes
     )

@@ -43,6 +43,8 @@ class WatchedFile(Generic[T]):
             apply(content)
         except StartupError as error:
             log.error(f"{error} The file's last good content stays in force.")
+        except Exception as error:  # Every router reads this file, so a fault here would stop them all together.
+            log.error(f"Cannot read {self._path} ({type(error).__name__}). Its last good content stays in force.")
         else:
             self.content = content
             log.info(f"{self._path} has changed, and is now in force.")

@@ -97,6 +97,8 @@ def _parse(path: Path, text: str) -> yaml.Node | None:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise StartupError(f"{path}, line {line}: YAML forbids the character U+{error.character:04X}.") from None
+    except (OverflowError, RecursionError, ValueError):
+        raise StartupError(f"{path} is not valid YAML. It is nested too deeply, or has a wrong escape.") from None
     return root
 
 
@@ -106,4 +108,6 @@ def _describe_syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -
     for number, line in enumerate(text.splitlines()[:error_line], start=1):
         if _MALFORMED_PAIR.match(line):
             return f"{path}, line {number}: write each setting as `name: value`, with a plain colon and a space."
-    return f"{path}, line {error_line}: this is not valid YAML ({error.problem})."
+    # PyYAML quotes the name of an alias or a tag in full, and that may be a secret which begins with * or !.
+    problem = re.sub(r"(alias|tag handle) '.*'", r"\1", str(error.problem))
+    return f"{path}, line {error_line}: this is not valid YAML ({problem})."

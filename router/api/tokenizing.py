@@ -3,7 +3,7 @@
 from common_engine.frontend.chat.renderer import ChatPrompt
 from common_engine.protocol.request import Limits
 from common_engine.support.errors import RequestError
-from router.api.interface import ServedModel
+from router.api.served_models import ServedModel
 
 # A text need not fit the context, since one use of these routes is to find where to cut it.
 MAX_CHARACTERS = 4 << 20

@@ -25,6 +25,9 @@ _MAX_WAITING_ROWS = 4
 _ROWS_PER_READ = 256
 _SAVE_SECONDS = 1.0
 _RETRY_SECONDS = 1.0
+_MAX_PLACEMENTS = 5
+# An upload that will be refused, or another batch that is ending, fills a key's space only for a moment.
+_MAX_SECONDS_FULL = 10.0
 # A part is written again as it grows, until it is this large. Otherwise a slow batch would make thousands of them.
 _FULL_PART_BYTES = 64 << 10
 _UNFINISHED = {
@@ -48,6 +51,7 @@ class BatchJob:
         self._unsaved: list[RowResult] = []
         self._part_id = secrets.token_hex(8)
         self._part = b""
+        self._had_room_at = time.monotonic()
 
     async def run(self) -> None:
         try:
@@ -75,8 +79,12 @@ class BatchJob:
             await self._fail_unfinished_rows(_UNFINISHED[status])
         await self._save_results()
         fields: Json = {"status": status, f"{status}_at": int(time.time()), "errors": errors}
-        fields |= {"request_counts": self._counts(), **await self._write_files()}
-        await self._state.call(self._batches.end, self._id, fields)
+        file_ids = await self._write_files()
+        fields |= {"request_counts": self._counts(), **file_ids}
+        if not await self._state.call(self._batches.end, self._id, fields):
+            for file_id in file_ids.values():
+                await self._state.call(self._state.files.delete, file_id)
+            return
         log.info("A batch has ended.", extra={"fields": {"batch": self._id, "status": status, **self._counts()}})
 
     async def _count_rows(self) -> None:
@@ -97,10 +105,11 @@ class BatchJob:
         sending = asyncio.create_task(self._send_rows())
         try:
             while not sending.done():
-                await self._save_results()
+                # Rows go on ending during the save, so the counts are taken first and include only what is saved.
                 progress = {"status": "in_progress", "in_progress_at": started_at, "request_counts": self._counts()}
+                await self._save_results()
                 await self._state.call(self._batches.save_progress, self._id, progress)
-                await self._state.call(self._batches.check_room)
+                await self._check_room()
                 description = await self._state.call(self._batches.describe, self._id)
                 if description["status"] == "cancelling":
                     return "cancelled"
@@ -113,32 +122,48 @@ class BatchJob:
             sending.cancel()
             await asyncio.wait([sending])
 
+    async def _check_room(self) -> None:
+        try:
+            await self._state.call(self._batches.check_room)
+        except RequestError as error:
+            if error.code != "state_full" or time.monotonic() - self._had_room_at > _MAX_SECONDS_FULL:
+                raise
+        else:
+            self._had_room_at = time.monotonic()
+
     async def _send_rows(self) -> None:
-        waiting_room = asyncio.Semaphore(_MAX_WAITING_ROWS)
+        pending_slots = asyncio.Semaphore(_MAX_WAITING_ROWS)
         try:
             async with asyncio.TaskGroup() as tasks:
                 async for row in self._rows():
                     if row.line in self._outcomes:
                         continue
-                    await waiting_room.acquire()
-                    tasks.create_task(self._run_row(row, waiting_room))
+                    await pending_slots.acquire()
+                    tasks.create_task(self._run_row(row, pending_slots))
         except* RequestError as errors:
             raise errors.exceptions[0] from None
 
-    async def _run_row(self, row: Row, waiting_room: asyncio.Semaphore) -> None:
-        is_waiting = True
+    async def _run_row(self, row: Row, pending_slots: asyncio.Semaphore) -> None:
+        """The caller has taken a slot. A row waits for a node as long as its batch lasts, but fails on only a few."""
+        has_slot = True
+        num_placements = 0
 
-        def stop_waiting() -> None:
-            nonlocal is_waiting
-            if is_waiting:
-                waiting_room.release()
-            is_waiting = False
+        def on_placed() -> None:
+            nonlocal has_slot, num_placements
+            if has_slot:
+                pending_slots.release()
+                has_slot = False
+                num_placements += 1
 
-        outcome = row.error or await self._send_row(row, stop_waiting)
-        while isinstance(outcome, RowResponse) and outcome.status in RETRIED_STATUSES:
+        outcome = row.error or await self._send_row(row, on_placed)
+        while _may_succeed_later(outcome) and num_placements < _MAX_PLACEMENTS:
+            if not has_slot:
+                await pending_slots.acquire()
+                has_slot = True
             await asyncio.sleep(_RETRY_SECONDS)
-            outcome = await self._send_row(row, stop_waiting)
-        stop_waiting()
+            outcome = await self._send_row(row, on_placed)
+        if has_slot:
+            pending_slots.release()
         self._add_result(result_of(row, outcome))
 
     async def _fail_unfinished_rows(self, error: RowError) -> None:
@@ -188,11 +213,8 @@ class BatchJob:
 
     async def _write_files(self) -> Json:
         """Returns the ids of the output file and the error file. They are written even if the key's limit is full."""
-        # With ids that follow from the batch's, a second attempt replaces the chunks of one that was interrupted.
-        writers = {
-            kind: self._state.files.writer(f"file-{self._id.removeprefix('batch_')}-{kind}", is_limited=False)
-            for kind in ("output", "error")
-        }
+        # Each attempt has ids of its own, so a router that was frozen cannot write into the files of another.
+        writers = {kind: self._state.files.writer(is_limited=False) for kind in ("output", "error")}
         async for result in self._saved_results():
             writer = writers["output" if result.has_succeeded else "error"]
             await self._state.call(writer.write, result.output + b"\n")
@@ -202,6 +224,10 @@ class BatchJob:
                 file = await self._state.call(writer.finish, f"{self._id}_{kind}.jsonl", "batch_output")
                 ids[f"{kind}_file_id"] = file["id"]
         return ids
+
+
+def _may_succeed_later(outcome: RowResponse | RowError) -> bool:
+    return isinstance(outcome, RowResponse) and outcome.status in RETRIED_STATUSES
 
 
 def _next_rows(rows: Iterator[Row]) -> list[Row]:

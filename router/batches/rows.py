@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from common_engine.support.errors import brief
+from router.api.interface import MAX_BRACKETS
 
 # These routes take JSON and run the model.
 ENDPOINTS = (
@@ -19,6 +20,8 @@ ENDPOINTS = (
 # After one of these statuses, the same request may succeed later.
 RETRIED_STATUSES = (429, 503)
 _MAX_LINE_CHARACTERS = 32 << 20
+# A line is parsed in the router's own process, where each value takes many times the memory of its text.
+_MAX_COMMAS = 1 << 21
 
 
 class RowError(NamedTuple):
@@ -107,6 +110,9 @@ def _read_lines(file: io.BufferedReader) -> Iterator[str | None]:
 
 
 def _parse_row(number: int, text: str, endpoints: Collection[str]) -> Row:
+    if text.count("[") + text.count("{") > MAX_BRACKETS or text.count(",") > _MAX_COMMAS:
+        message = f"It is above the limit of {MAX_BRACKETS} brackets and {_MAX_COMMAS} commas."
+        return Row(number, error=RowError("line_too_long", message))
     try:
         fields = orjson.loads(text.encode())
     except UnicodeEncodeError:
@@ -121,6 +127,9 @@ def _parse_row(number: int, text: str, endpoints: Collection[str]) -> Row:
         return Row(number, error=RowError("invalid_request", "custom_id must be a string."))
     if problem := _find_problem(fields, endpoints):
         return Row(number, custom_id, error=RowError("invalid_request", problem))
+    if fields["url"] == "/v1/responses":
+        # Otherwise a large batch would push its key's conversations out of the store.
+        fields["body"].setdefault("store", False)
     try:
         return Row(number, custom_id, fields["url"], orjson.dumps(fields["body"]))
     except orjson.JSONEncodeError:

@@ -40,8 +40,9 @@ class BatchRunner:
 
     async def run(self) -> NoReturn:
         async with asyncio.TaskGroup() as tasks:
+            # A slow state store must not delay the renewals.
+            tasks.create_task(self._renew_leases())
             while True:
-                await self._renew_leases()
                 with contextlib.suppress(OSError):
                     for batch in await self._state.queued_batches():
                         if await self._may_start(batch) and await self._lease(batch):
@@ -61,13 +62,15 @@ class BatchRunner:
             return bool(description["status"] == "cancelling")
         return False
 
-    async def _renew_leases(self) -> None:
-        """While the directory is down, no other router can take a lease either, so the jobs go on."""
-        self._jobs = {batch: job for batch, job in self._jobs.items() if not job.done()}
-        for batch, job in self._jobs.items():
-            with contextlib.suppress(OSError):
-                if not await self._lease(batch):
-                    job.cancel()
+    async def _renew_leases(self) -> NoReturn:
+        """While the directory is down, the jobs go on. If a second router then runs one too, one result is kept."""
+        while True:
+            self._jobs = {batch: job for batch, job in self._jobs.items() if not job.done()}
+            for batch, job in list(self._jobs.items()):
+                with contextlib.suppress(OSError):
+                    if not await self._lease(batch):
+                        job.cancel()
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def _lease(self, batch: QueuedBatch) -> bool:
         lease = partial(self._services.directory.lease, batch.id, self._lease_holder, _LEASE_SECONDS)

@@ -189,7 +189,10 @@ class Cluster:
                 await in_daemon_thread(self._model.find_weights_digest)
         finally:
             self.runtime_adapters.close()
-            await asyncio.gather(*(node.close() for node in self._nodes.values()))
+            nodes = self._nodes.values()
+            self._nodes = {}
+            self._snapshot = None
+            await asyncio.gather(*(node.close() for node in nodes))
 
     def _poll_interval(self) -> float:
         return _STARTING_POLL_SECONDS if self._num_expected_nodes else POLL_SECONDS

@@ -24,7 +24,7 @@ _RETRY_SECONDS = 5.0
 
 @dataclass
 class _NodeState:
-    table_digest: str = ""  # the node's, when the two last exchanged tables
+    table_digest: str = ""  # This was the node's digest at the last exchange.
     errors: dict[str, str] = field(default_factory=dict)
     retry_at: float = math.inf
     task: asyncio.Task[None] | None = None
@@ -64,17 +64,19 @@ class RuntimeAdapters:
             message = f"{node.member.id} could not check the adapter: {describe(error)}. Try again."
             raise RequestError(message, status=503) from None
 
-    async def publish(self, entry: pb.AdapterEntry, nodes: Sequence[RemoteNode]) -> dict[str, str]:
-        """Records a change and sends it to the nodes. Returns why each node that cannot run the adapter cannot."""
+    def record(self, entry: pb.AdapterEntry) -> None:
         previous = self.table.entries.get(entry.name, pb.AdapterEntry())
         # The change must win even if another router's clock is ahead of this one's.
         entry.changed_at = max(time.time(), math.nextafter(previous.changed_at, math.inf))
         self.table.merge([entry])
+
+    async def publish(self, name: str, nodes: Sequence[RemoteNode]) -> dict[str, str]:
+        """Sends the table to the nodes. Returns the error of each node that has failed to load this adapter."""
         # An exchange that was already under way lacks the change, so a second one may be needed.
         for _ in range(2):
             if tasks := self.sync(nodes):
                 await asyncio.wait(tasks)
-        errors = {node.member.id: self._states[node].errors.get(entry.name) for node in nodes if node in self._states}
+        errors = {node.member.id: self._states[node].errors.get(name) for node in nodes if node in self._states}
         return {node_id: error for node_id, error in errors.items() if error}
 
     def close(self) -> None:

@@ -64,14 +64,19 @@ class AdapterHandler(Handler):
         name = body.lora_name
         versions = self._find_base_model(body.model)
         self._check_name_is_free(name, versions, may_replace=body.load_inplace)
+        checking_nodes = [_decode_nodes(model)[0] for model in versions]
         # Every version is checked before any is changed, so that a refusal changes nothing.
         entries = [
-            await model.cluster.runtime_adapters.check(_decode_nodes(model)[0], name, body.lora_path)
-            for model in versions
+            await model.cluster.runtime_adapters.check(node, name, body.lora_path)
+            for model, node in zip(versions, checking_nodes, strict=True)
         ]
-        errors: dict[str, str] = {}
+        # Another request may have taken the name during those checks.
+        self._check_name_is_free(name, versions, may_replace=body.load_inplace)
         for model, entry in zip(versions, entries, strict=True):
-            errors |= await model.cluster.runtime_adapters.publish(entry, model.cluster.snapshot.reachable)
+            model.cluster.runtime_adapters.record(entry)
+        errors: dict[str, str] = {}
+        for model in versions:
+            errors |= await model.cluster.runtime_adapters.publish(name, model.cluster.snapshot.reachable)
         log.info(f"The adapter {name} of {versions[0].name} is loaded, with the digest {entries[0].digest[:12]}.")
         warnings = "".join(f" {node_id} cannot run it yet: {error}" for node_id, error in errors.items())
         await self._report(f"Success: LoRA adapter '{name}' added successfully.{warnings}")
@@ -86,8 +91,9 @@ class AdapterHandler(Handler):
         if not owners:
             raise RequestError(f"No adapter named {name} is loaded.", "lora_name", status=404, code="model_not_found")
         for model in owners:
-            entry = pb.AdapterEntry(name=name, is_unloaded=True)
-            await model.cluster.runtime_adapters.publish(entry, model.cluster.snapshot.reachable)
+            model.cluster.runtime_adapters.record(pb.AdapterEntry(name=name, is_unloaded=True))
+        for model in owners:
+            await model.cluster.runtime_adapters.publish(name, model.cluster.snapshot.reachable)
         log.info(f"The adapter {name} of {owners[0].name} is unloaded.")
         await self._report(f"Success: LoRA adapter '{name}' removed successfully.")
 

@@ -14,15 +14,15 @@ from common_engine.support.errors import RequestError
 from router.api.interface import (
     ConversationNotLoaded,
     ConversionRoute,
-    Fetched,
     Json,
     MediaNotFetched,
     ModelNotReady,
     NotPrepared,
-    ServedModels,
+    Prepared,
     VersionNotChosen,
 )
 from router.api.lazy_json import json_parts
+from router.api.served_models import Fetched, ServedModels
 from router.http.access import RequestContext
 from router.http.errors import CLIENT_LEFT, as_request_error, drop_frames, error_response
 from router.http.memory import Reservation
@@ -63,6 +63,7 @@ class Handler(ABC):
         )
         self._body = b""
         self._has_chosen_version = False
+        self._model: ServedModelContext | None = None
 
     def _check_admission(self) -> None:  # noqa: B027
         """Raises a `RequestError`, at the cost of a few comparisons, if the body is not worth reading."""
@@ -126,6 +127,8 @@ class Handler(ABC):
         fetched = Fetched()
         while True:
             result, result_bytes = await self._run_in_worker(run, fetched)
+            if isinstance(result, ModelNotReady | Prepared) and result.model_id not in self._services.models:
+                continue  # Other weights have taken the model's place meanwhile.
             if isinstance(result, ModelNotReady):
                 self._note_model(self._services.models[result.model_id])
                 await self._services.models.wait_until_ready(result.model_id)
@@ -145,6 +148,7 @@ class Handler(ABC):
 
     def _note_model(self, model: ServedModelContext) -> None:
         """From here on, the metrics and the log have the request's model."""
+        self._model = model
         self._context.metrics = model.metrics
         self._context.log_fields["model"] = model.name
         if model.version:
@@ -161,9 +165,18 @@ class Handler(ABC):
 
     async def _load_conversation(self, response_id: str) -> bytes:
         state = self._services.state_of(self._tenant)
-        conversation = await state.call(state.responses.conversation, response_id, self._max_body_bytes)
-        self._memory.grow(len(conversation))
-        return conversation
+        newest_first = state.responses.turns(response_id)
+        turns = []
+        num_bytes = 0
+        # Each turn is a call of its own, since one slow call would count as an outage for every key.
+        while turn := await state.call(next, newest_first, b""):
+            num_bytes += len(turn) + 1
+            if num_bytes > self._max_body_bytes:
+                message = f"The conversation is above the limit of {self._max_body_bytes >> 20} MiB."
+                raise RequestError(message, "previous_response_id", status=413, code="request_too_large")
+            self._memory.grow(len(turn) + 1)
+            turns.append(turn)
+        return b"\n".join(reversed(turns))
 
     async def _run_in_worker(self, run: Callable[[bytes, str, ServedModels], T], fetched: Fetched) -> tuple[T, int]:
         # A stored conversation costs as much to parse and tokenise as it would in the body.

@@ -65,7 +65,7 @@ class InferenceHandler(Handler):
         super().__init__(services, request, send)
         self._route = route
         # The row of a batch takes only spare capacity, so its key's limits and the SLO do not apply to it.
-        self._is_live = self._context.batch_row is None
+        self._is_online = self._context.batch_row is None
         self._span = Span("request", request.headers.get("traceparent", ""))
         self._arrival: Arrival | None = None
         self._charge: Charge | None = None
@@ -85,7 +85,7 @@ class InferenceHandler(Handler):
             await self._settle_charge()
 
     def _check_admission(self) -> None:
-        if self._is_live:
+        if self._is_online:
             self._services.rate_limiter.check(self._key)
             self._services.abandonment.check(self._tenant, self._context.arrival_time, time.monotonic())
         self._services.models.check_queue_room(self._tenant)
@@ -94,7 +94,7 @@ class InferenceHandler(Handler):
         self._services.models.check_queue_room(self._tenant)
 
     async def _respond(self) -> None:
-        if self._is_live:
+        if self._is_online:
             arrival_time = self._context.arrival_time
             self._arrival = self._services.abandonment.arrive(self._tenant, arrival_time, time.monotonic())
         prepared: Prepared = await self._run_route(self._route.run)
@@ -106,7 +106,7 @@ class InferenceHandler(Handler):
             model.served_alone_at = time.monotonic()
         self._dispatcher = model.dispatcher
         hints = self._read_routing_hints(model.policy)
-        if self._is_live:
+        if self._is_online:
             self._charge = await self._services.rate_limiter.charge(self._key, *_count_tokens(prepared, model))
         if isinstance(prepared, PreparedPooling):
             await self._pool(prepared, model, hints)
@@ -208,8 +208,8 @@ class InferenceHandler(Handler):
         return RoutingHints(
             mode=mode,
             # With the TPOT SLO, a row keeps its node's steps short enough for a live request to join them soon.
-            slo=slo if self._is_live else Slo(tpot=slo.tpot),
-            is_background=not self._is_live,
+            slo=slo if self._is_online else Slo(tpot=slo.tpot),
+            is_batch_request=not self._is_online,
             tenant=self._tenant,
             tenant_weight=self._key.weight,
             arrival_time=self._context.arrival_time,
@@ -241,7 +241,7 @@ class InferenceHandler(Handler):
     async def _start_streams(self, unbuilt: Iterator[Stream], model: ServedModelContext) -> None:
         pacer = self._services.pacer
         streams = await build_streams(unbuilt, self._in_thread)
-        add = model.dispatcher.add if self._is_live else model.dispatcher.add_in_background
+        add = model.dispatcher.add if self._is_online else model.dispatcher.add_batch_request
         await pacer.wait(self._tenant)
         async for stream in pacer.each(streams, self._tenant):
             try:
@@ -302,8 +302,8 @@ class InferenceHandler(Handler):
 
     def _response_headers(self) -> dict[str, str]:
         headers = {f"x-baton-{role}-node": names for role, names in self._generation.node_names().items()}
-        if version := self._context.log_fields.get("version"):
-            headers["x-baton-model-version"] = str(version)
+        if self._model and self._model.version:
+            headers["x-baton-model-version"] = self._model.version
         return headers
 
     async def _settle_charge(self) -> None:
@@ -335,7 +335,7 @@ class InferenceHandler(Handler):
             )
         context.metrics.count_usage(usage, self._key.name)
         # A key that is over its own limit says nothing about how well the cluster serves.
-        if self._is_live and context.error_code != "rate_limit_exceeded":
+        if self._is_online and context.error_code != "rate_limit_exceeded":
             context.metrics.record_latency(status, usage, timelines, now - context.arrival_time)
         context.log_fields["prompt_tokens"] = usage.prompt_tokens
         context.log_fields["cached_tokens"] = usage.cached_tokens

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Annotated, ClassVar, Literal, NamedTuple
@@ -97,7 +96,8 @@ class StateHandler(Handler):
         state = self._state
         check_body_size(stated_length(self._request), MAX_UPLOAD_BYTES)
         self._memory.grow(2 * CHUNK_BYTES)
-        writer = state.files.writer(f"file-{secrets.token_hex(16)}")
+        await state.call(state.files.remove_orphaned_chunks)
+        writer = state.files.writer()
         form = UploadForm(self._request.headers.get("content-type", ""), writer)
         try:
             parts = body_parts(self._request, self._services.clock, MAX_UPLOAD_BYTES, _UPLOAD_SECONDS)

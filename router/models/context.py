@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from common_engine.frontend.grammar.checker import GrammarChecker
 from common_engine.frontend.input_processor import InputProcessor
-from router.api.interface import Fetched, ServedModel
+from router.api.served_models import Fetched, ServedModel
 from router.cluster.cluster import Cluster
 from router.config import PolicySettings, RouterSettings
 from router.metrics.model_metrics import ModelMetrics
@@ -19,17 +19,17 @@ from router.streams.dispatcher import Dispatcher
 
 @dataclass(kw_only=True, eq=False)
 class ServedModelContext:
-    settings: RouterSettings  # These are the router's, with this model's name and flags.
+    settings: RouterSettings  # These are the router's settings, with this model's name and flags.
     input_processor: InputProcessor
     grammar_checker: GrammarChecker
     cluster: Cluster  # These are the nodes that run the model.
     dispatcher: Dispatcher
     metrics: ModelMetrics
     policy: PolicySettings
-    traffic: Mapping[str, float] = field(default_factory=dict)  # the shares of all the versions of its name
+    traffic: Mapping[str, float] = field(default_factory=dict)  # This has the share of each version of its name.
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     num_requests: int = 0
-    served_alone_at: float = -math.inf  # when it last took a request for which there was no other version
+    served_alone_at: float = -math.inf  # This is when it last took a request as its name's only version.
 
     @property
     def name(self) -> str:

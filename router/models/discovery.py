@@ -46,7 +46,7 @@ class _Variant:
 @dataclass
 class _Group:
     last_seen_at: float
-    members: list[Member] = field(default_factory=list)  # those that the directory lists
+    members: list[Member] = field(default_factory=list)  # These are the nodes that the directory lists.
     variants: list[_Variant] = field(default_factory=list)
     serving: ServedModelContext | None = None
     last_drain_at: float = -math.inf
@@ -99,8 +99,10 @@ class ModelDiscovery:
             while True:
                 await asyncio.sleep(_POLL_SECONDS)
                 self._update_members()
-                for key, group in list(self._groups.items()):
-                    self._update_group(key, group)
+                # A name's first version is its default, so every router must load the versions in the same order.
+                if self._registry.is_complete or self._has_asked_all():
+                    for key, group in sorted(self._groups.items(), key=lambda item: self._started_at(item[1])):
+                        self._update_group(key, group)
                 self._forget_nodes()
                 self._registry.is_complete = self._registry.is_complete or self._has_found_all()
 
@@ -119,10 +121,15 @@ class ModelDiscovery:
 
     async def _fetch_card(self, member: Member) -> None:
         try:
-            self._cards[member.start_id] = await fetch_card(member, self._factory.token)
-        except grpc.aio.AioRpcError as error:
+            card = await fetch_card(member, self._factory.token)
+            name_and_version(card)  # This raises for a card that cannot be read.
+            self._cards[member.start_id] = card
+        except (grpc.aio.AioRpcError, ValueError, LookupError) as error:
             self._note_failure(member, error)
             await asyncio.sleep(_CARD_RETRY_SECONDS)
+
+    def _started_at(self, group: _Group) -> float:
+        return min((self._cards[member.start_id].started_at for member in group.members), default=math.inf)
 
     def _update_group(self, key: tuple[str, str], group: _Group) -> None:
         now = self._clock.now()
@@ -193,7 +200,7 @@ class ModelDiscovery:
 
         context = self._factory.make(frontend, CardBinding(card, self._cards.get), list_members, own_adapters={})
         context.cluster.set_standby(is_standby=True)
-        variant = _Variant(context, self._tasks.create_task(context.run()), folder)
+        variant = _Variant(context, self._tasks.create_task(_run_forever(context)), folder)
         group.variants.append(variant)
         # Until its nodes have answered, the context would seem to have none.
         with context.in_use():
@@ -248,12 +255,16 @@ class ModelDiscovery:
             for start_id in by_start_id.keys() - known:
                 del by_start_id[start_id]
 
-    def _has_found_all(self) -> bool:
-        """Whether each node that is listed has been asked for its model, and each of those has been tried."""
-        if self._listed is None:
-            return False
+    def _has_asked_all(self) -> bool:
+        """Whether each node that is listed has given its card, or has failed to."""
         grouped = {member for group in self._groups.values() for member in group.members}
-        if any(member not in grouped and member.start_id not in self._failures for member in self._listed):
+        return self._listed is not None and all(
+            member in grouped or member.start_id in self._failures for member in self._listed
+        )
+
+    def _has_found_all(self) -> bool:
+        """Whether the router has tried to load the model of each node that is listed."""
+        if not self._has_asked_all():
             return False
         num_ready = sum(node.ready for context in self._registry for node in context.cluster.snapshot.reachable)
         return all(group.has_tried_to_load for group in self._groups.values()) and num_ready >= self._num_expected_nodes
@@ -269,6 +280,16 @@ class ModelDiscovery:
             level = logging.DEBUG if code == grpc.StatusCode.UNAVAILABLE else logging.ERROR
             log.log(level, f"Cannot learn the model of {member.id}: {reason.rstrip('.')}.")
         self._failures[member.start_id] = reason
+
+
+async def _run_forever(context: ServedModelContext) -> None:
+    """A fault in one model's tasks must not stop the router, which serves the others too."""
+    while True:
+        try:
+            await context.run()
+        except Exception:
+            log.exception(f"The router's tasks for {context.title} have failed, and start again.")
+            await asyncio.sleep(_CARD_RETRY_SECONDS)
 
 
 def _is_unused(context: ServedModelContext) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Protocol
 
-from router.api.interface import Fetched, ServedModels, queue_full
+from router.api.served_models import Fetched, ServedModels, queue_full
 from router.cluster.cluster import unavailable
 from router.config import RouterSettings
 from router.keys.api_keys import ApiKey
@@ -73,7 +73,7 @@ class ModelRegistry:
         return [context for context in self._contexts.values() if context.name == name]
 
     def shares(self, name: str) -> dict[str, float]:
-        """Returns each version's share of new conversations. Until the operator sets them, the oldest has all."""
+        """Returns each version's share of new conversations. Until the operator sets them, the first has all."""
         return self.entry(name).traffic or {self.versions_of(name)[0].version: 1}
 
     async def watch(self) -> None:

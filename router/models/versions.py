@@ -1,7 +1,7 @@
 """Chooses the version of a model that serves a request.
 
-A new conversation is assigned by a hash of its key, so routers agree without asking each other. The choice is also
-noted in the directory, so that the conversation stays where it is when the shares change.
+A new conversation is assigned by a hash of its key, so routers agree without asking each other. For session affinity,
+the choice is also recorded in the directory, so that the conversation stays where it is when the shares change.
 """
 
 import collections
@@ -23,7 +23,7 @@ from router.models.registry import ModelRegistry
 
 # A conversation that has been silent for this long is assigned anew.
 PIN_SECONDS = 1800.0
-# A router notes this many new conversations in that time, which bounds their size in the directory at a few megabytes.
+# A router pins this many new conversations of one API key in that time, which takes a few megabytes of the directory.
 MAX_NEW_PINS = 20_000
 
 
@@ -32,13 +32,16 @@ class VersionChooser:
         self._models = models
         self._directory = directory
         self._directory_breaker = directory_breaker
-        self._pin_times = collections.deque[float](maxlen=MAX_NEW_PINS)
+        self._pin_times = collections.defaultdict[str, collections.deque[float]](collections.deque)  # by tenant
 
     async def choose(self, request: VersionNotChosen, tenant: str) -> ServedModelContext:
         contexts = [self._models[model_id] for model_id in request.model_ids]
         name = contexts[0].name
         conversation = request.conversation
         shares = self._models.shares(name)
+        is_adapter_of_some_versions = len(contexts) < len(self._models.versions_of(name))
+        if is_adapter_of_some_versions and not any(shares.get(each.version) for each in contexts):
+            shares = {each.version: 1 for each in contexts}
         # A version with a share of 0 keeps its conversations. One that has no share at all loses them.
         usable = {each.version: each for each in contexts if each.version in shares and each.is_expected}
         for version, context in usable.items():
@@ -55,25 +58,28 @@ class VersionChooser:
             version = earlier.version
         if conversation.key:
             with contextlib.suppress(OSError):  # While the directory is down, the hash alone decides.
-                version = await self._directory_breaker.call(tenant, partial(self._pin, key, version, usable))
+                version = await self._directory_breaker.call(tenant, partial(self._pin, tenant, key, version, usable))
         return usable[version]
 
-    def _pin(self, key: str, proposed: str, usable: Collection[str]) -> str:
+    def _pin(self, tenant: str, key: str, proposed: str, usable: Collection[str]) -> str:
         """Returns the conversation's version, which is the proposed one unless it has another that is usable."""
         entry = f"conversation-{key[:32]}"
         pinned = self._directory.get(entry)
         if pinned is None:
             now = time.monotonic()
-            if len(self._pin_times) == MAX_NEW_PINS and now - self._pin_times[0] < PIN_SECONDS:
-                return proposed
-            self._pin_times.append(now)
+            pin_times = self._pin_times[tenant]
+            if len(pin_times) >= MAX_NEW_PINS:
+                if now - pin_times[0] < PIN_SECONDS:
+                    return proposed
+                pin_times.popleft()
+            pin_times.append(now)
         version = pinned if pinned is not None and pinned in usable else proposed
         self._directory.put(entry, version, PIN_SECONDS)
         return version
 
 
 def _earlier_version(conversation: Conversation, contexts: Collection[ServedModelContext]) -> ServedModelContext | None:
-    """While a model has one version, nothing is noted. So a conversation that is under way may have begun on that."""
+    """While a model has one version, nothing is pinned. So a conversation that is under way may have begun on that."""
     last_alone = max(contexts, key=lambda context: context.served_alone_at)
     is_recent = time.monotonic() - last_alone.served_alone_at < PIN_SECONDS
     return last_alone if conversation.has_earlier_turns and is_recent else None

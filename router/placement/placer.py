@@ -50,13 +50,13 @@ class Placer:
             decode_pool = list(decode_nodes)
             prefill_pool = [node for node in prefill_pool if node not in decode_pool]
         # A batch's row has waited for spare capacity, so it needs no admission, and is no part of the live load.
-        is_background = request.tenant == BACKGROUND_TENANT
-        if not is_background:
+        is_batch_request = request.tenant == BACKGROUND_TENANT
+        if not is_batch_request:
             arrival_rate = self._arrival_rate.count(request.num_choices, now)
             request = dataclasses.replace(request, arrival_rate=arrival_rate / len(decode_pool))
             request = self.admission.set_margins(request, len(decode_pool), len(prefill_pool), now)
         placement = self.policy.choose(request, decode_pool, prefill_pool, cache_only_nodes, now)
-        if not request.is_resumed and not is_background:
+        if not request.is_resumed and not is_batch_request:
             if placement.slo_ratio > request.max_slo_ratio:
                 placement = self._place_on_idle_prefill_node(request, decode_nodes, cache_only_nodes, now) or placement
             self._check_admission(request, placement, len(decode_pool), now)

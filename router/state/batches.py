@@ -104,10 +104,12 @@ class StoredBatches:
             raise RequestError("Another router has ended the batch.", status=503)
         return data
 
-    def end(self, batch_id: str, fields: Json) -> None:
-        """A router that was frozen may try to end a batch that another has ended, and then changes nothing."""
-        if self._records.read(f"end.{batch_id}") is None:
-            self._records.write_json(f"end.{batch_id}", fields)
+    def end(self, batch_id: str, fields: Json) -> bool:
+        """Returns False, and changes nothing, if another router has ended the batch while this one was frozen."""
+        if self._records.read(f"end.{batch_id}") is not None:
+            return False
+        self._records.write_json(f"end.{batch_id}", fields)
+        return True
 
     def dequeue(self, batch_id: str) -> None:
         for name in self.part_names(batch_id):

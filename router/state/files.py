@@ -1,6 +1,7 @@
 """One API key's files. A file's content is stored in chunks, so that no router ever holds the whole of it."""
 
 import io
+import secrets
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -10,15 +11,17 @@ from router.api.interface import Json
 from router.state.records import Records
 
 CHUNK_BYTES = 1 << 20
+# No upload takes this long, so an older chunk that belongs to no file never will.
+_ORPHAN_SECONDS = 3600
 
 
 class FileWriter:
     """The file exists only once `finish` has written its description."""
 
-    def __init__(self, records: Records, file_id: str, lifetime: float, *, is_limited: bool) -> None:
+    def __init__(self, records: Records, lifetime: float, *, is_limited: bool) -> None:
         self.num_bytes = 0
         self._records = records
-        self._id = file_id
+        self._id = f"file-{secrets.token_hex(16)}"
         self._lifetime = lifetime
         self._is_limited = is_limited
         self._created_at = int(time.time())
@@ -35,6 +38,8 @@ class FileWriter:
         """Returns OpenAI's file object."""
         if self._buffer:
             self._write_chunk()
+        if self._is_limited:
+            self._records.check_room(0)
         description = {
             "id": self._id,
             "object": "file",
@@ -65,8 +70,16 @@ class StoredFiles:
         self._records = records
         self._lifetime = lifetime
 
-    def writer(self, file_id: str, *, is_limited: bool = True) -> FileWriter:
-        return FileWriter(self._records, file_id, self._lifetime, is_limited=is_limited)
+    def writer(self, *, is_limited: bool = True) -> FileWriter:
+        return FileWriter(self._records, self._lifetime, is_limited=is_limited)
+
+    def remove_orphaned_chunks(self) -> None:
+        """A router that dies while it writes or deletes a file leaves chunks, which count towards the key's limit."""
+        old_chunks = self._records.names("chunk.", used_before=time.time() - _ORPHAN_SECONDS)
+        file_ids = set(self.ids()) if old_chunks else set()
+        for name in old_chunks:
+            if name.split(".")[1] not in file_ids:
+                self._records.delete(name)
 
     def ids(self) -> list[str]:
         """The oldest comes first."""

@@ -70,9 +70,9 @@ class Records:
         self._store.delete(self._collection, name)
         self._counted_at = -math.inf
 
-    def names(self, prefix: str) -> list[str]:
+    def names(self, prefix: str, used_before: float = math.inf) -> list[str]:
         """Returns the names that begin with this, the least recently used first."""
-        return [entry.name for entry in self._count() if entry.name.startswith(prefix)]
+        return [entry.name for entry in self._count() if entry.name.startswith(prefix) and entry.used_at < used_before]
 
     def check_room(self, size: int) -> None:
         if not self._has_room(size):

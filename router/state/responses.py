@@ -5,6 +5,7 @@ four lines of JSON: a header, the input items, the output items and the response
 the rest may be as large as a request.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from common_engine.support.errors import RequestError, brief
@@ -43,10 +44,11 @@ class StoredResponses:
             raise _not_found(response_id)
         self._records.delete(response_id)
 
-    def conversation(self, last_id: str, max_bytes: int) -> bytes:
-        """Returns all the items up to this response, as lines that each hold an array. It renews every turn."""
-        lines: list[bytes] = []
-        num_bytes = 0
+    def turns(self, last_id: str) -> Iterator[bytes]:
+        """Yields the turns up to this response, the newest first, and renews each.
+
+        A turn is two lines, with the arrays of its input items and of its output items.
+        """
         response_id: str | None = last_id
         while response_id is not None:
             record = self._read(response_id)
@@ -54,14 +56,9 @@ class StoredResponses:
                 subject = "response" if response_id == last_id else "conversation's earlier response"
                 message = f"The {subject} {brief(response_id)} was not stored, has expired or was deleted."
                 raise RequestError(message, "previous_response_id", code="previous_response_not_found")
-            lines += [record.output_items, record.input_items]
-            num_bytes += len(record.output_items) + len(record.input_items)
-            if num_bytes > max_bytes:
-                message = f"The conversation is above the limit of {max_bytes >> 20} MiB."
-                raise RequestError(message, "previous_response_id", status=413, code="request_too_large")
             self._records.touch(response_id)
+            yield record.input_items + b"\n" + record.output_items
             response_id = record.previous_id
-        return b"\n".join(reversed(lines))
 
     def _require(self, response_id: str) -> _Record:
         record = self._read(response_id)

@@ -26,7 +26,7 @@ from router.placement.node_view import POLL_SECONDS, NodeView
 from router.placement.placer import LoadReservation, Placer
 from router.placement.roles import nodes_to_drain
 from router.slo import Slo
-from router.streams.background import BackgroundStreams
+from router.streams.batch_streams import BatchStreams
 from router.streams.generation import Stream
 from router.streams.placement_request import expected_output_tokens, make_placement_request
 
@@ -60,14 +60,14 @@ class Dispatcher:
         self._default_tpot = Slo.of(settings, {}).tpot
         self._pacer = LoopPacer()
         self._assignments: dict[Stream, _Assignment] = {}
-        self._background = BackgroundStreams(self._default_tpot, suspend=self._suspend)
+        self._batch_streams = BatchStreams(self._default_tpot, suspend=self._suspend)
         self._next_drain_at = 0.0
         # These streams wait for a node, in order of arrival. Each has a deadline on the cluster's clock.
         self._paused: dict[Stream, float] = {}
 
     def set_policy(self, policy: PolicySettings) -> None:
         self._default_tpot = Slo.of(policy, {}).tpot
-        self._background.spare_capacity.tpot = self._default_tpot
+        self._batch_streams.spare_capacity.tpot = self._default_tpot
 
     async def wait_until_healthy(self) -> None:
         """While the last decode node may still come back, a new request waits for it as the running streams do."""
@@ -98,10 +98,10 @@ class Dispatcher:
             await self._cluster.next_change()
         stream.generation.add_stream(stream)
 
-    async def add_in_background(self, stream: Stream) -> None:
+    async def add_batch_request(self, stream: Stream) -> None:
         """Places a batch's row once there is spare capacity, and no row that was suspended is waiting for it."""
         await self.wait_until_healthy()
-        while any(other.hints.is_background for other in self._paused) or not self._try_to_place(stream):
+        while any(other.hints.is_batch_request for other in self._paused) or not self._try_to_place(stream):
             await asyncio.sleep(_SPARE_CAPACITY_POLL_SECONDS)
             await self.wait_until_healthy()
         stream.generation.add_stream(stream)
@@ -121,7 +121,7 @@ class Dispatcher:
         """A lost node may have had thousands of streams, so they move in slices while the other streams continue."""
         while True:
             await self._cluster.next_change()
-            self._background.yield_to_live_traffic(time.monotonic())
+            self._batch_streams.yield_to_live_traffic(time.monotonic())
             async for stream in self._pacer.each(list(self._paused), _ALL_TENANTS):
                 if stream in self._paused:
                     self._resume(stream)
@@ -148,10 +148,10 @@ class Dispatcher:
         """Returns False if no node can take the stream. Raises `Overloaded` if the stream is new and is shed."""
         now = time.monotonic()
         decode_nodes = self._candidate_nodes(stream)
-        if stream.hints.is_background:
-            decode_nodes = self._background.nodes_with_room(stream, decode_nodes, now)
+        if stream.hints.is_batch_request:
+            decode_nodes = self._batch_streams.nodes_with_room(stream, decode_nodes, now)
         else:
-            self._background.note_live_request(now)
+            self._batch_streams.note_live_request(now)
         if not decode_nodes:
             return False
         placement_request = self._make_placement_request(stream, decode_nodes[0], now)
@@ -164,8 +164,8 @@ class Dispatcher:
         if stream.is_new:
             stream.first_placement = assignment.placement
             self._metrics.placements[assignment.placement.kind].inc()
-        if stream.hints.is_background:
-            self._background.add(stream, assignment.placement, now)
+        if stream.hints.is_batch_request:
+            self._batch_streams.add(stream, assignment.placement, now)
         elif stream.is_new:
             self._metrics.count_offer(placement_request, assignment.placement)
         self._submit(stream, assignment, placement_request.media)
@@ -183,7 +183,7 @@ class Dispatcher:
         try:
             return self._placer.place(request, decode_nodes, prefill_nodes, snapshot.draining, now)
         except Overloaded as refusal:
-            if not self._background.make_way(refusal.placement):
+            if not self._batch_streams.preempt_for(refusal.placement):
                 raise
         return self._placer.place(request, decode_nodes, prefill_nodes, snapshot.draining, now)
 
@@ -247,7 +247,7 @@ class Dispatcher:
             stream.timeline.transfer_seconds = token.transfer_seconds
             self._record_first_output(stream, assignment, now)
         inter_token_latency = stream.timeline.add_token(token.choice, now)
-        if inter_token_latency is not None and not stream.hints.is_background:
+        if inter_token_latency is not None and not stream.hints.is_batch_request:
             self._metrics.inter_token_latency.observe(inter_token_latency)
         delta = stream.add_token(token)
         if delta.finish_reason:
@@ -257,7 +257,7 @@ class Dispatcher:
         timeline = stream.timeline
         if stream.is_new:
             self._placer.observe_ttft(stream.hints.tenant, now - timeline.arrival_time, timeline.ttft_limit, now)
-        if not stream.hints.is_admitted and not stream.hints.is_background:
+        if not stream.hints.is_admitted and not stream.hints.is_batch_request:
             predicted_ratio = assignment.placement.ttft / (now - assignment.start_time)
             self._metrics.prediction_errors.observe(abs(predicted_ratio - 1))
 
@@ -373,7 +373,7 @@ class Dispatcher:
         if self._try_to_place(stream):
             stream.is_paused = False
             del self._paused[stream]
-        elif stream.hints.is_background and self._candidate_nodes(stream):
+        elif stream.hints.is_batch_request and self._candidate_nodes(stream):
             # It lacks only spare capacity, for which it waits as long as its batch does.
             self._paused[stream] = self._cluster.clock.now() + self._settings.failover_timeout
         elif self._cluster.clock.now() >= self._paused[stream]:
@@ -385,7 +385,7 @@ class Dispatcher:
         self._paused.pop(stream, None)
         if assignment := self._assignments.pop(stream, None):
             assignment.end()
-            self._background.discard(stream, assignment.node)
+            self._batch_streams.discard(stream, assignment.node)
 
     def _fail(self, stream: Stream, error: RequestError) -> None:
         self._stop(stream)

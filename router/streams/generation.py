@@ -49,7 +49,7 @@ class RoutingHints:
     tenant_weight: float = 1
     arrival_time: float
     traceparent: str
-    is_background: bool = False  # It is the row of a batch, and runs only in spare capacity.
+    is_batch_request: bool = False  # It is the row of a batch, and runs only in spare capacity.
     # The first step of a beam search or of a transcription is admitted with these, since it stands for the later ones.
     admission_params: SamplingParams | None = None
     is_admitted: bool = False  # It is one of those later steps, which need no admission.

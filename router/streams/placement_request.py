@@ -56,7 +56,7 @@ def make_placement_request(
         num_choices=params.n if stream.is_new else len(stream.output_token_ids),
         priority=request.priority,
         adapter=request.adapter,
-        tenant=BACKGROUND_TENANT if hints.is_background else hints.tenant,
+        tenant=BACKGROUND_TENANT if hints.is_batch_request else hints.tenant,
         tenant_weight=hints.tenant_weight,
         is_resumed=not stream.is_new,
         waited=now - timeline.arrival_time,

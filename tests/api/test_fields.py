@@ -11,11 +11,11 @@ from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import ModelSettings
 from common_engine.frontend.input_processor import InputProcessor
 from common_engine.protocol.request import Limits
-from router.api.interface import ServedModel, ServedModels
 from router.api.openai.chat import ChatBody
 from router.api.openai.completions import CompletionBody
 from router.api.openai.responses import ResponsesBody
 from router.api.openai.routes import DIALECT
+from router.api.served_models import ServedModel, ServedModels
 from tests.support import openai_schema
 from tests.support.models import edit_json
 

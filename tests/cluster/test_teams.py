@@ -1,6 +1,7 @@
 """Named keys, their limits and their stored state, on two routers that share one Redis."""
 
 import json
+import re
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -112,7 +113,7 @@ def test_a_limit_holds_across_routers_and_usage_is_counted_by_key(cluster, route
                     counted[sample.labels["kind"]] += sample.value
     assert (counted["prompt"], counted["completion"]) == (900, 100)
     log = cluster.processes["router-0"].log
-    assert "status=200 key=limited model=tiny prompt_tokens=90" in log
+    assert re.search(r"status=200 key=limited model=tiny fingerprint=\w+ prompt_tokens=90", log)
     assert "-secret" not in log
 
 

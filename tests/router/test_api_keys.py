@@ -61,6 +61,8 @@ def test_a_file_with_no_keys_lets_nobody_in(path):
     ("content", "cause"),
     [
         ("", "is empty"),
+        ("team:\n  key: *hunter2\n", "line 2: this is not valid YAML"),
+        ('team:\n  key: "\\U99999999hunter2"\n', "not valid YAML"),
         ("hunter2\n", "line 1: write each setting as `name: value`"),
         ("team: hunter2\n", "line 1: put `key: SECRET` on an indented line"),
         ("team:\n  hunter2: x\n", "line 2: a key has only the settings key, models"),

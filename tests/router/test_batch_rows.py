@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from router.api.interface import InferenceRoute
 from router.batches import rows
 from router.batches.rows import read_rows
+from router.http.app import find_dialects
 
 URL = "/v1/completions"
 
@@ -43,6 +45,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(saved):
     ("bad", "cause"),
     [
         (b'{"custom_id": "x",', "not valid JSON"),
+        (b"[" + b"{}," * 300 + b"{}]", "limit of 300 brackets"),
         (b"[1]", "one JSON object"),
         (line("x").replace("\u2028", "").encode("latin-1"), "not UTF-8"),
         (line(5).encode(), "custom_id must be a string"),
@@ -57,7 +60,15 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(saved):
 )
 def test_a_bad_row_has_its_line_and_spares_the_others(bad, cause, monkeypatch):
     monkeypatch.setattr(rows, "_MAX_LINE_CHARACTERS", 1000)
+    monkeypatch.setattr(rows, "MAX_BRACKETS", 300)
     first, wrong, last = read(line("a").encode() + b"\n\n" + bad + b"\n" + line("b").encode())
     assert (first.error, last.error, last.line) == (None, None, 4)
     assert wrong.line == 3
     assert cause in wrong.error.message
+
+
+def test_a_batch_may_use_each_json_route_that_runs_a_model():
+    routes = [
+        route for dialect in find_dialects() for route in dialect.post_routes if isinstance(route, InferenceRoute)
+    ]
+    assert {route.path for route in routes if route.body_type.content_type == "application/json"} == set(rows.ENDPOINTS)

@@ -28,14 +28,12 @@ def test_a_conversation_is_its_own_branch_and_a_deleted_turn_is_named(url):
     responses = StoredResponses(open_records(url))
     for each in (turn("a"), turn("b", "a"), turn("other", "a")):
         assert responses.save(each)
-    assert StoredResponses(open_records(url)).conversation("b", MIB) == b'["to a"]\n["from a"]\n["to b"]\n["from b"]'
-    with pytest.raises(RequestError, match="above the limit"):
-        responses.conversation("b", 20)
+    assert list(StoredResponses(open_records(url)).turns("b")) == [b'["to b"]\n["from b"]', b'["to a"]\n["from a"]']
     with pytest.raises(RequestError, match="'b' does not exist"):
         StoredResponses(open_records(url, cluster_name="two")).response("b")
     responses.delete("a")
     with pytest.raises(RequestError, match="earlier response 'a' was not stored, has expired or was deleted"):
-        responses.conversation("b", MIB)
+        list(responses.turns("b"))
 
 
 def test_a_record_expires_unless_its_conversation_goes_on(url):
@@ -44,7 +42,7 @@ def test_a_record_expires_unless_its_conversation_goes_on(url):
     for name in ("continued", "left"):
         responses.save(turn(name))
     time.sleep(1.5)
-    responses.conversation("continued", MIB)
+    list(responses.turns("continued"))
     assert open_records(url, seconds=1.4).names("") == ["continued"]
 
 
@@ -54,7 +52,7 @@ def test_the_least_recently_used_responses_make_room(url):
     for name in "abcde":
         assert responses.save(turn(name, size=MIB - 100))
         time.sleep(0.02)
-        responses.conversation("a", 2 * MIB)
+        list(responses.turns("a"))
         time.sleep(0.02)
     assert sorted(records.names("")) == ["a", "d", "e"]
     assert not responses.save(turn("huge", size=5 * MIB))
@@ -65,17 +63,40 @@ def test_a_file_reads_back_whole_and_none_is_evicted_for_another(url):
     records = open_records(url)
     files = StoredFiles(records, 3600)
     content = bytes(range(251)) * 10_000
-    writer = files.writer("first")
+    writer = files.writer()
     writer.write(content[:5])
     writer.write(content[5:])
     assert files.ids() == []
-    assert writer.finish("first.jsonl", "batch")["bytes"] == len(content) > 2 * CHUNK_BYTES
+    first = writer.finish("first.jsonl", "batch")
+    assert first["bytes"] == len(content) > 2 * CHUNK_BYTES
     with pytest.raises(RequestError, match="--state-size"):
-        (second := files.writer("second")).write(content)
+        (second := files.writer()).write(content)
     second.discard()
-    assert files.open("first").read() == content
-    files.delete("first")
+    assert files.open(first["id"]).read() == content
+    files.delete(first["id"])
     assert records.names("") == []
+
+
+def test_empty_files_fill_the_limit_too(url):
+    files = StoredFiles(open_records(url, max_bytes=MIB), 3600)
+    for _ in range(64):
+        files.writer().finish("empty", "batch")
+    with pytest.raises(RequestError, match="--state-size"):
+        files.writer().finish("empty", "batch")
+
+
+def test_only_the_old_chunks_of_no_file_are_removed(url, monkeypatch):
+    records = open_records(url)
+    files = StoredFiles(records, 3600)
+    finished, abandoned = files.writer(), files.writer()
+    for writer in (finished, abandoned):
+        writer.write(bytes(CHUNK_BYTES))
+    file_id = finished.finish("kept", "batch")["id"]
+    files.remove_orphaned_chunks()
+    assert len(records.names("chunk.")) == 2
+    monkeypatch.setattr("router.state.files._ORPHAN_SECONDS", -1)
+    files.remove_orphaned_chunks()
+    assert records.names("chunk.") == [f"chunk.{file_id}.0"]
 
 
 @pytest.mark.parametrize("name", ["../team/a", "..", "a/", "\0", "a" * 300, ""])
@@ -96,7 +117,7 @@ def test_version_1_of_the_format_is_read_and_a_later_one_is_refused(tmp_path):
     (folder / "file.f").write_bytes(b'{"version":1,"file":{"expires_at":99999999999},"num_chunks":1}')
     (folder / "chunk.f.0").write_bytes(b"content")
     records = open_records(tmp_path.as_uri())
-    assert StoredResponses(records).conversation("a", MIB) == b"[1]\n[2]"
+    assert list(StoredResponses(records).turns("a")) == [b"[1]\n[2]"]
     assert StoredFiles(records, 3600).open("f").read() == b"content"
     with pytest.raises(RequestError, match="format version 2, which needs a later release"):
         StoredResponses(records).response("b")

@@ -10,8 +10,9 @@ from common_engine.support.errors import RequestError, brief
 from router.api.anthropic.content import SystemContent, Turns, to_chat_messages
 from router.api.anthropic.reply import MessageReply
 from router.api.conversation import Conversation
-from router.api.interface import Json, PreparedRequest, ServedModel, UnsupportedFields
+from router.api.interface import Json, PreparedRequest, UnsupportedFields
 from router.api.openai.protocol import FAIL_FAST, GenerationBody, TemplateFields
+from router.api.served_models import ServedModel
 from router.api.tokenizing import encode_prompt
 
 

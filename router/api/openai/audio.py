@@ -13,9 +13,10 @@ from common_engine.frontend.multimodal.transcript import Segment, SpeechTask, Tr
 from common_engine.protocol.params import SamplingParams
 from common_engine.support.errors import RequestError
 from router.api.form_data import parse_form
-from router.api.interface import Body, Json, PreparedTranscription, ServedModel, UnsupportedFields
+from router.api.interface import Body, Json, PreparedTranscription, UnsupportedFields
 from router.api.lazy_json import json_parts, server_sent_event
 from router.api.openai.protocol import error_body
+from router.api.served_models import ServedModel
 
 ResponseFormat = Literal["json", "text", "verbose_json", "srt", "vtt"]
 _SAMPLING_FIELDS = {"temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty"}

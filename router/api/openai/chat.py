@@ -15,9 +15,10 @@ from common_engine.protocol.params import MAX_LOGPROBS
 from common_engine.protocol.request import Request
 from common_engine.support.errors import RequestError
 from router.api.conversation import Conversation
-from router.api.interface import Json, PreparedRequest, ServedModel, UnsupportedFields
+from router.api.interface import Json, PreparedRequest, UnsupportedFields
 from router.api.openai.choices import ChoicesBody, ChoicesReply
 from router.api.openai.protocol import FunctionDefinition, TemplateFields, token_logprobs
+from router.api.served_models import ServedModel
 from router.http.memory import PackedList
 from router.streams.stats import Usage
 

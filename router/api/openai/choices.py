@@ -20,9 +20,10 @@ from common_engine.protocol.events import Logprobs
 from common_engine.protocol.params import SamplingParams
 from common_engine.protocol.request import Request
 from common_engine.support.errors import RequestError
-from router.api.interface import Json, PreparedRequest, Reply, ServedModel, UnsupportedFields
+from router.api.interface import Json, PreparedRequest, Reply, UnsupportedFields
 from router.api.lazy_json import server_sent_event
 from router.api.openai.protocol import FormatType, GenerationBody, SchemaFormat, error_body
+from router.api.served_models import ServedModel
 from router.http.memory import PackedList
 from router.streams.stats import Usage
 

@@ -12,9 +12,10 @@ from common_engine.frontend.output.detokenizer import prompt_token_texts
 from common_engine.protocol.events import Logprobs
 from common_engine.protocol.request import Request
 from common_engine.support.errors import RequestError
-from router.api.interface import Json, PreparedRequest, ServedModel, UnsupportedFields
+from router.api.interface import Json, PreparedRequest, UnsupportedFields
 from router.api.openai.choices import ChoicesBody, ChoicesReply
 from router.api.openai.protocol import FAIL_FAST, TokenIds
+from router.api.served_models import ServedModel
 from router.streams.stats import Usage
 
 MAX_SEQUENCES = 1024

@@ -12,8 +12,9 @@ from pydantic import AliasChoices, Field
 from common_engine.frontend.input_processor import tenant_salt
 from common_engine.frontend.pooling import PoolingParams, PoolingProcessor, PoolingPrompt, Vector
 from common_engine.support.errors import RequestError
-from router.api.interface import Body, Json, PoolingReply, PreparedPooling, ServedModel, UnsupportedFields
+from router.api.interface import Body, Json, PoolingReply, PreparedPooling, UnsupportedFields
 from router.api.openai.protocol import FAIL_FAST, TokenIds
+from router.api.served_models import ServedModel
 from router.streams.stats import Usage
 
 MAX_INPUTS = 2048

@@ -14,7 +14,8 @@ from common_engine.protocol.events import Logprobs
 from common_engine.protocol.media import MediaItem
 from common_engine.protocol.params import SamplingParams
 from common_engine.support.errors import RequestError
-from router.api.interface import Body, Json, ServedModel, UnsupportedFields
+from router.api.interface import Body, Json, UnsupportedFields
+from router.api.served_models import ServedModel
 
 # A list stops at its first wrong item, since an error for each item could take more memory than the request.
 FAIL_FAST = Field(fail_fast=True)

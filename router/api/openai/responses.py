@@ -24,11 +24,12 @@ from common_engine.frontend.tools.definitions import MAX_TOOLS_CHARACTERS
 from common_engine.protocol.params import MAX_LOGPROBS, SamplingParams
 from common_engine.support.errors import RequestError
 from router.api.conversation import VERSION_TAG_LENGTH, Conversation
-from router.api.interface import ConversationNotLoaded, Json, PreparedRequest, ServedModel, UnsupportedFields
+from router.api.interface import ConversationNotLoaded, Json, PreparedRequest, UnsupportedFields
 from router.api.lazy_json import RawJson
 from router.api.openai.protocol import FAIL_FAST, FormatType, GenerationBody, SchemaFormat, TemplateFields
 from router.api.openai.responses_reply import ResponsesReply
 from router.api.openai.responses_tools import ResponsesTool, ResponsesToolChoice, ResponsesTools, function_name
+from router.api.served_models import ServedModel
 
 
 class MessageItem(TypedDict):

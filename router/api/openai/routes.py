@@ -2,13 +2,14 @@
 
 import time
 
-from router.api.interface import Dialect, GetRoute, InferenceRoute, Json, KeyHeader, ServedModel, ServedModels
+from router.api.interface import Dialect, GetRoute, InferenceRoute, Json, KeyHeader
 from router.api.openai.audio import AudioBody, prepare_transcription, prepare_translation
 from router.api.openai.chat import ChatBody, prepare_chat
 from router.api.openai.completions import CompletionBody, prepare_completion
 from router.api.openai.embeddings import EmbeddingBody, prepare_embeddings
 from router.api.openai.protocol import error_body
 from router.api.openai.responses import ResponsesBody, prepare_response
+from router.api.served_models import ServedModel, ServedModels
 
 _START_TIME = int(time.time())
 

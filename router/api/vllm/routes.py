@@ -7,11 +7,12 @@ from pydantic import Field
 from common_engine.frontend.chat.messages import Messages
 from common_engine.protocol.request import check_token_ids
 from common_engine.support.errors import RequestError
-from router.api.interface import Body, ConversionRoute, Dialect, InferenceRoute, Json, ServedModel
+from router.api.interface import Body, ConversionRoute, Dialect, InferenceRoute, Json
 from router.api.openai.chat import ChatFields
 from router.api.openai.embeddings import InputsBody
 from router.api.openai.protocol import TokenIds
 from router.api.openai.routes import DIALECT as OPENAI
+from router.api.served_models import ServedModel
 from router.api.tokenizing import encode_prompt
 from router.api.vllm.scoring import RerankBody, ScoreBody, prepare_classification, prepare_rerank, prepare_score
 

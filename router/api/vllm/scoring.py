@@ -8,9 +8,10 @@ from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
 from common_engine.frontend.pooling import PoolingParams, PoolingProcessor, Vector
-from router.api.interface import Json, PreparedPooling, ServedModel, UnsupportedFields
+from router.api.interface import Json, PreparedPooling, UnsupportedFields
 from router.api.openai.embeddings import InputsBody, PoolingBody, Texts, list_fields
 from router.api.openai.protocol import FAIL_FAST
+from router.api.served_models import ServedModel
 from router.streams.stats import Usage
 
 

@@ -13,7 +13,7 @@ from router.http.workers import Workers
 from router.models.factory import ContextFactory, Frontend
 
 
-class OwnModel:
+class StaticModelSource:
     """Implements `ModelSource`."""
 
     def __init__(

@@ -8,7 +8,7 @@ from router.placement.spare_capacity import SpareCapacity
 from router.streams.generation import Stream
 
 
-class BackgroundStreams:
+class BatchStreams:
     def __init__(self, tpot: float, suspend: Callable[[Stream, RemoteNode], None]) -> None:
         """`suspend` takes a stream off its node, and must `discard` it."""
         self.spare_capacity = SpareCapacity(tpot)
@@ -43,7 +43,7 @@ class BackgroundStreams:
             while node in self._running and self.spare_capacity.must_yield(node, now):
                 self._suspend(next(reversed(self._running[node])), node)
 
-    def make_way(self, placement: Placement[RemoteNode]) -> bool:
+    def preempt_for(self, placement: Placement[RemoteNode]) -> bool:
         """Suspends the rows that would delay a request with this placement. Returns whether there were any."""
         decode_ranks = {placement.decode, *placement.decode.dp_peers}
         in_the_way = [
