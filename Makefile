@@ -21,7 +21,7 @@ DOCKER ?= docker
 export PATH := $(PATH):$(CURDIR)/build/tools/bin
 
 .PHONY: up install test test-quick test-exhaustive test-inputs test-lower-bounds test-gpu test-chart test-k8s
-.PHONY: gpu-report gpu-wheels test-gpu-report test-variants chaos image chart lint format proto clean
+.PHONY: gpu-report gpu-wheels test-gpu-report test-variants chaos image chart docs lint format proto clean
 
 up: install
 	@exec $(BIN)/baton up $(ARGS)
@@ -37,7 +37,7 @@ test-quick: test-inputs
 
 # All the other tests that need no Kubernetes. Many of them mostly wait, so there are more workers than cores.
 test-exhaustive: test-inputs build/references
-	scripts/install-tool flite ip
+	scripts/install-tool flite ip chromium prometheus
 	$(BIN)/python -m tests.support.real_model --all
 	$(BIN)/python -m tests.compatibility.release
 	$(PYTEST) --numprocesses 3 -m exhaustive $(ARGS)
@@ -101,7 +101,7 @@ build/rehearsal-wheels: pyproject.toml constraints.txt benchmarks/gpu_report/whe
 	@touch $@
 
 test-chart: .venv/.dev-installed
-	scripts/install-tool helm kubectl promtool
+	scripts/install-tool helm kubectl promtool actionlint
 	$(BIN)/pytest tests/chart $(ARGS)
 
 # The cluster must have IMAGE and an ingress controller. docs/kubernetes.md has the other variables.
@@ -122,6 +122,10 @@ image:
 chart: .venv/.dev-installed
 	scripts/install-tool helm
 	$(BIN)/python -m helm.generate
+
+# Generates the tables of docs/from-vllm.md.
+docs: .venv/.dev-installed
+	$(BIN)/python -m scripts.vllm_flag_tables
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

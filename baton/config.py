@@ -61,6 +61,13 @@ class UpSettings(RoleSettings, TransferSettings, EngineSettings, RouterSettings)
 
 
 @dataclass(frozen=True, kw_only=True)
+class AggregatedSettings(UpSettings):
+    """The settings of `baton serve`."""
+
+    prefill: int | None = setting(0, "The number of prefill nodes.", minimum=0, maximum=256)
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunBatchSettings(RoleSettings, TransferSettings, InputSettings, EngineSettings, LogSettings):
     input_file: str | None = setting(None, "The requests, as JSON lines in the format of OpenAI's batches.", short="-i")
     output_file: str | None = setting(None, "The file for the results, with a line for each request.", short="-o")

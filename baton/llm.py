@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import json
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -18,6 +17,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from baton.engine_args import EngineArgs
 from baton.offline_engine import OfflineEngine
 from baton.outputs import (
     BeamSearchOutput,
@@ -30,8 +30,7 @@ from baton.outputs import (
     beam_search_output,
 )
 from common_engine.checkpoint.files import Checkpoint
-from common_engine.config import DEFAULT_MODEL, EngineSettings, InputSettings
-from common_engine.config.fields import JSON_SETTINGS, unknown_setting
+from common_engine.config import DEFAULT_MODEL
 from common_engine.engine_builder import load_engine
 from common_engine.frontend.beam_search import BeamSearch, BeamSearchParams
 from common_engine.frontend.chat.renderer import Chat
@@ -43,7 +42,7 @@ from common_engine.frontend.output.choice import PLAIN_TEXT
 from common_engine.frontend.output.parser import OutputStructure
 from common_engine.frontend.pooling import PoolingParams, PoolingPrompt, Vector
 from common_engine.protocol.events import Pooled, Token
-from common_engine.protocol.params import SamplingParams
+from common_engine.protocol.params import SEED_BITS, SamplingParams
 from common_engine.protocol.request import Request
 from common_engine.support.errors import RequestError, brief
 
@@ -58,11 +57,6 @@ T = TypeVar("T")
 
 # A step looks at every waiting request, so a large corpus is given to the engine this many at a time.
 _POOLING_BATCH_SIZE = 512
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _LlmSettings(InputSettings, EngineSettings):
-    pass
 
 
 class _TokenizedPrompt(NamedTuple):
@@ -81,24 +75,27 @@ class _Input(NamedTuple):
 
 
 class LLM:
-    """`settings` are the engine's flags, with underscores: `dtype`, `kv_cache_size` and so on."""
+    """`settings` are the engine's flags or vLLM's, with underscores: `dtype`, `kv_cache_size` and so on."""
 
     def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
-        known = [field.name for field in dataclasses.fields(_LlmSettings)]
-        for name in settings.keys() - known:
-            raise TypeError(unknown_setting(name, known))
-        for name in JSON_SETTINGS:
-            if isinstance(settings.get(name), Mapping):
-                settings[name] = json.dumps(dict(settings[name]))
-        checked = _LlmSettings(model=fspath(model), **settings)
+        checked = EngineArgs.from_keywords({"model": fspath(model), **settings})
         checkpoint = Checkpoint.open(checked)
-        self._input_processor = InputProcessor.of(checkpoint, checked)
+        self._input_processor = InputProcessor(checkpoint, checked)
         self._engine = load_engine(checked, checkpoint)
         self._settings = checked
+        self._checkpoint = checkpoint
+        self._seeds = checked.seed_generator()
         self._offline = OfflineEngine(self._engine, checked)
         weakref.finalize(self, self._engine.workers.close)
         self._request_ids = itertools.count()
         self._lock = threading.Lock()
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return SamplingParams(**self._input_processor.sampling_defaults.params)
+
+    def get_tokenizer(self) -> Any:
+        """Returns the model's tokeniser, as transformers loads it."""
+        return self._input_processor.tokenizer.pretrained
 
     def generate(
         self,
@@ -110,7 +107,8 @@ class LLM:
         lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Returns one result for each prompt, in order. If any prompt is invalid, none is run."""
-        inputs = self._process(self._tokenize_all(prompts), sampling_params, priority, lora_request)
+        tokenized = self._tokenize_all(prompts, may_truncate=_may_truncate(sampling_params))
+        inputs = self._process(tokenized, sampling_params, priority, lora_request)
         return self._generate(inputs, show_progress=use_tqdm)
 
     def chat(
@@ -119,6 +117,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        chat_template: str | None = None,
         tools: list[dict[str, Any]] | None = None,
         tool_choice: str | dict[str, Any] | None = None,
         parallel_tool_calls: bool = True,
@@ -129,6 +128,11 @@ class LLM:
     ) -> list[RequestOutput]:
         """Generates the assistant's next message for one conversation, or for each of a list of them."""
         self._input_processor.check_task("generate")
+        input_processor = self._input_processor
+        if chat_template is not None:
+            input_processor = InputProcessor(
+                self._checkpoint, dataclasses.replace(self._settings, chat_template=chat_template)
+            )
         conversations: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         prompts = []
         for conversation in conversations:
@@ -141,8 +145,10 @@ class LLM:
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
             )
-            rendered = self._input_processor.render_chat(chat)
-            encode = functools.partial(self._input_processor.encode_chat, rendered, self._engine.limits)
+            rendered = input_processor.render_chat(chat)
+            encode = functools.partial(
+                input_processor.encode_chat, rendered, self._engine.limits, may_truncate=_may_truncate(sampling_params)
+            )
             prompts.append(
                 _TokenizedPrompt(rendered.text, self._with_urls_fetched(encode), structure=rendered.structure)
             )
@@ -251,13 +257,13 @@ class LLM:
             num_free_tokens -= num_tokens
         return groups
 
-    def _tokenize_all(self, prompts: Any) -> list[_TokenizedPrompt]:
+    def _tokenize_all(self, prompts: Any, *, may_truncate: bool = False) -> list[_TokenizedPrompt]:
         self._input_processor.check_task(
             "transcription" if "transcription" in self._input_processor.tasks else "generate"
         )
-        return [self._tokenize(prompt) for prompt in _each_prompt(prompts)]
+        return [self._tokenize(prompt, may_truncate=may_truncate) for prompt in _each_prompt(prompts)]
 
-    def _tokenize(self, prompt: Any) -> _TokenizedPrompt:
+    def _tokenize(self, prompt: Any, *, may_truncate: bool) -> _TokenizedPrompt:
         fields = _prompt_fields(prompt, other_keys=("cache_salt", "multi_modal_data"))
         content = _text_or_token_ids(fields)
         media = fields.get("multi_modal_data") or {}
@@ -268,12 +274,12 @@ class LLM:
         elif "audio" in media:
             engine_prompt = self._prompt_with_audio(content, media["audio"])
         else:
-            engine_prompt = EnginePrompt(self._token_ids(content, add_special_tokens=True))
+            engine_prompt = EnginePrompt(self._token_ids(content, add_special_tokens=True, may_truncate=may_truncate))
         return _TokenizedPrompt(fields.get("prompt"), engine_prompt, cache_salt=fields.get("cache_salt"))
 
-    def _token_ids(self, content: str | list[int], *, add_special_tokens: bool) -> list[int]:
+    def _token_ids(self, content: str | list[int], **options: bool) -> list[int]:
         if isinstance(content, str):
-            return self._input_processor.encode(content, self._engine.limits, add_special_tokens=add_special_tokens)
+            return self._input_processor.encode(content, self._engine.limits, **options)
         return content
 
     def _prompt_with_images(self, content: str | list[int], given: Any) -> EnginePrompt:
@@ -299,7 +305,7 @@ class LLM:
         lora_request: Adapters,
     ) -> list[_Input]:
         if not sampling_params:
-            sampling_params = SamplingParams(**self._input_processor.sampling_defaults)
+            sampling_params = self.get_default_sampling_params()
         all_params = _one_per_prompt("sampling_params", sampling_params, len(prompts))
         priorities = _one_per_prompt("priority", 0 if priority is None else priority, len(prompts))
         adapters = _one_per_prompt("lora_request", lora_request, len(prompts))
@@ -315,6 +321,7 @@ class LLM:
                 priority=priorities[index],
                 cache_salt=prompt.cache_salt,
                 adapter=self._adapter_digest(adapters[index]),
+                default_seed=self._seeds.getrandbits(SEED_BITS),
             )
             definition = self._grammar_checker.check(processed.grammar) if processed.grammar else ""
             (request,) = processed.with_grammar(definition)
@@ -402,6 +409,11 @@ class LLM:
             with ThreadPoolExecutor(1) as thread:
                 fetched = thread.submit(asyncio.run, fetch_urls(needed.urls, self._settings)).result()
         return encode(fetched=fetched)
+
+
+def _may_truncate(sampling_params: Params) -> bool:
+    all_params = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params]
+    return any(getattr(params, "truncate_prompt_tokens", None) for params in all_params)
 
 
 def _each_prompt(prompts: Any) -> list[Any]:

@@ -103,7 +103,46 @@ class PolicySettings(SloSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RouterSettings(StateSettings, PolicySettings, ApiKeySettings, InputSettings, ServedNameSettings, ClusterSettings):
+class HttpSettings(Settings):
+    root_path: str | None = setting(None, "The path prefix under which a proxy serves the router, such as /llm.")
+    ssl_certfile: str | None = setting(None, "Serve HTTPS with this PEM certificate. It is read again when it changes.")
+    ssl_keyfile: str | None = setting(None, "The certificate's private key, unless that is in the same file.")
+    ssl_ca_certs: str | None = setting(None, "A PEM file of the authorities that complete the certificate's chain.")
+    ssl_ciphers: str | None = setting(None, "The ciphers of TLS 1.2, in OpenSSL's notation.")
+    allowed_origins: list[str] | None = setting(
+        None, "An origin whose pages may call the API (CORS), or * for any. By default none may."
+    )
+    allowed_methods: list[str] | None = setting(None, "An HTTP method that those pages may use. By default any is.")
+    allowed_headers: list[str] | None = setting(None, "A header that those pages may send. By default any is.")
+    allow_credentials: bool = setting(False, "Let those pages send cookies.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.root_path is not None and not re.fullmatch(r"(/[\w.~-]+)*/?", self.root_path, re.ASCII):
+            raise StartupError("--root-path must begin with a slash, as in /llm, and need no percent-encoding.")
+        for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_ciphers"):
+            if getattr(self, name) and not self.ssl_certfile:
+                raise StartupError(f"{flag(name)} needs --ssl-certfile.")
+        for name in ("allowed_methods", "allowed_headers", "allow_credentials"):
+            if getattr(self, name) and not self.allowed_origins:
+                raise StartupError(f"{flag(name)} needs --allowed-origins, since CORS is off by default.")
+        for origin in self.allowed_origins or ():
+            if not re.fullmatch(r"\*|[\w+.-]+://[^/*\s]+", origin):
+                raise StartupError(f"--allowed-origins takes * or an origin such as https://a.example, not {origin!r}.")
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.ssl_certfile else "http"
+
+    @property
+    def path_prefix(self) -> str:
+        return (self.root_path or "").rstrip("/")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterSettings(
+    StateSettings, PolicySettings, HttpSettings, ApiKeySettings, InputSettings, ServedNameSettings, ClusterSettings
+):
     port: int = setting(8000, "The HTTP port. 0 picks a free one.", minimum=0, maximum=65535)
     api_server_count: int = setting(
         1, "The number of router processes behind the port. Each has its own --request-memory.", minimum=1, maximum=64

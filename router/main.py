@@ -5,6 +5,7 @@ import contextlib
 import logging
 import signal
 import socket
+import ssl
 from collections.abc import Iterator
 from functools import partial
 
@@ -19,11 +20,13 @@ from router.batches.runner import BatchRunner
 from router.circuit_breaker import CircuitBreaker
 from router.clock import RunningClock
 from router.config import ProcessSlot, RouterSettings
+from router.console.recent_requests import RecentRequests
 from router.fair_queue import LoopPacer
 from router.http.app import create_app, find_dialects
 from router.http.connection import KEEP_ALIVE_SECONDS, BoundedConnection, IdleConnections
 from router.http.memory import MemoryBudget, MemoryShares
 from router.http.request_io import STALLED_CLIENT_SECONDS
+from router.http.tls import Tls
 from router.http.workers import Workers
 from router.keys.api_keys import ApiKeys
 from router.keys.rate_limits import RateLimiter
@@ -84,14 +87,15 @@ async def serve(
     _limit_buffering(listener)
     allow_many_connections()
     map_large_allocations()
+    tls = Tls(settings) if settings.ssl_certfile else None
     services = build_services(settings, expected_nodes, slot)
     with contextlib.closing(services):
         app = create_app(services, find_dialects())
-        server = _Server(server_config(app, services.clock))
+        server = _Server(server_config(app, services.clock, tls.context if tls else None))
         # Cutting off a stalled client is deliberate, and has its own line in the log.
         logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing" not in record.getMessage())
         keys = "with" if services.keys.are_required else "without"
-        log.info(f"Listening on http://{join_address(*listener.getsockname()[:2])}, {keys} API keys.")
+        log.info(f"Listening on {settings.scheme}://{join_address(*listener.getsockname()[:2])}, {keys} API keys.")
         async with asyncio.TaskGroup() as tasks:
             collecting = collect_garbage_when_quiet(lambda: len(server.server_state.tasks) < _MAX_REQUESTS_WHEN_QUIET)
             background: list[asyncio.Task[None]] = [tasks.create_task(collecting)]
@@ -100,6 +104,8 @@ async def serve(
             background.append(tasks.create_task(services.clock.run()))
             background.append(tasks.create_task(services.models.watch()))
             background.append(tasks.create_task(services.model_source.run()))
+            if tls:
+                background.append(tasks.create_task(tls.watch()))
             if services.state:
                 background.append(tasks.create_task(services.state.remove_expired()))
                 background.append(tasks.create_task(BatchRunner(services, services.state, app).run()))
@@ -120,9 +126,10 @@ def build_services(settings: RouterSettings, expected_nodes: int = 0, slot: Proc
     clock = RunningClock()
     memory_plan = MemoryShares.of(settings.request_memory_bytes)
     memory = MemoryBudget(memory_plan.held, has_several_tenants=keys.may_be_several)
-    metrics = Metrics(settings, memory)
     workers = Workers(memory_plan)
     models = ModelRegistry(settings)
+    metrics = Metrics(settings, memory, models)
+    recent_requests = RecentRequests()
     source_type = ModelDiscovery if settings.discover_models else StaticModelSource
     model_source = source_type(
         settings, directory, ContextFactory(token, clock, metrics, models), workers, expected_nodes
@@ -145,16 +152,18 @@ def build_services(settings: RouterSettings, expected_nodes: int = 0, slot: Proc
         versions=VersionChooser(models, directory, directory_breaker),
         clock=clock,
         metrics=metrics,
+        recent_requests=recent_requests,
         memory=memory,
         workers=workers,
+        seeds=settings.seed_generator(),
         pacer=LoopPacer(),
         abandonment=AbandonmentLimiter(),
-        siblings=Siblings(slot, settings.api_server_count, model_source, metrics) if slot else None,
+        siblings=Siblings(slot, settings.api_server_count, model_source, metrics, recent_requests) if slot else None,
     )
 
 
-def server_config(app: ASGIApp, clock: RunningClock) -> uvicorn.Config:
-    return uvicorn.Config(
+def server_config(app: ASGIApp, clock: RunningClock, ssl_context: ssl.SSLContext | None = None) -> uvicorn.Config:
+    config = uvicorn.Config(
         app,
         http=partial(BoundedConnection, idle_connections=IdleConnections(), clock=clock),  # type: ignore[arg-type]
         backlog=8192,
@@ -166,6 +175,9 @@ def server_config(app: ASGIApp, clock: RunningClock) -> uvicorn.Config:
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
+    config.load()
+    config.ssl = ssl_context
+    return config
 
 
 def _limit_buffering(listener: socket.socket) -> None:

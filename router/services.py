@@ -1,11 +1,13 @@
 """What all requests share, whichever model they are for."""
 
+import random
 from dataclasses import dataclass
 
 from common_engine.protocol.membership import Directory
 from router.circuit_breaker import CircuitBreaker
 from router.clock import RunningClock
 from router.config import RouterSettings
+from router.console.recent_requests import RecentRequests
 from router.fair_queue import LoopPacer
 from router.http.memory import MemoryBudget
 from router.http.workers import Workers
@@ -32,8 +34,10 @@ class Services:
     state: State | None  # It is None if there is no --state-store.
     clock: RunningClock
     metrics: Metrics
+    recent_requests: RecentRequests
     memory: MemoryBudget
     workers: Workers
+    seeds: random.Random  # It gives the seeds of the requests that have none.
     pacer: LoopPacer
     abandonment: AbandonmentLimiter
     siblings: Siblings | None  # These are the other processes behind the port, if there are any.

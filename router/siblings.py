@@ -1,7 +1,7 @@
 """Makes the router processes that share one port look like one server.
 
 They route independently, as replicas do. But a client cannot choose which of them it reaches, so each must be able to
-answer /metrics and the probes for all of them. They ask each other over Unix sockets.
+answer /metrics, the console and the probes for all of them. They ask each other over Unix sockets.
 """
 
 import asyncio
@@ -15,6 +15,7 @@ from prometheus_client.core import Metric
 from common_engine.support.errors import RequestError
 from router.cluster.cluster import unavailable
 from router.config import PROCESS_LABEL, ProcessSlot
+from router.console.recent_requests import RecentRequests
 from router.metrics.router_metrics import Metrics
 from router.models.registry import ModelSource
 
@@ -23,10 +24,19 @@ _TIMEOUT_SECONDS = 0.5
 _POLL_SECONDS = 0.05
 _CAN_SERVE = b"can_serve"
 _METRICS = b"metrics"
+_RECENT_REQUESTS = b"recent_requests"
 
 
 class Siblings:
-    def __init__(self, slot: ProcessSlot, num_processes: int, models: ModelSource, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        slot: ProcessSlot,
+        num_processes: int,
+        models: ModelSource,
+        metrics: Metrics,
+        recent_requests: RecentRequests,
+    ) -> None:
+        self._recent_requests = recent_requests
         self._number = slot.number
         self._models = models
         self._metrics = metrics
@@ -62,6 +72,10 @@ class Siblings:
                     family.add_sample(*sample)
         return list(families.values())
 
+    async def collect_recent_requests(self) -> list[Any]:
+        """Returns the other processes' `RecentRequests.report`."""
+        return await self._ask(_RECENT_REQUESTS)
+
     def _can_serve(self) -> bool:
         for check in (self._models.check_ready, self._models.check_healthy):
             with contextlib.suppress(RequestError):
@@ -80,8 +94,9 @@ class Siblings:
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError):
             question = await reader.read()
+            answers = {_METRICS: self._own_metrics, _RECENT_REQUESTS: self._recent_requests.report}
             if not writer.is_closing():
-                writer.write(orjson.dumps(self._own_metrics() if question == _METRICS else self._can_serve()))
+                writer.write(orjson.dumps(answers.get(question, self._can_serve)()))
 
     async def _ask(self, question: bytes) -> list[Any]:
         """Returns the answers of the processes that are running."""

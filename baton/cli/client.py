@@ -2,7 +2,9 @@
 
 import contextlib
 import re
+import ssl
 from collections.abc import Iterator
+from typing import Any
 
 import httpx
 
@@ -35,7 +37,9 @@ def is_local(url: str) -> bool:
 def connect(settings: ClientSettings) -> Iterator[httpx.Client]:
     url = base_url(settings.url)
     try:
-        with httpx.Client(base_url=url, timeout=httpx.Timeout(600, connect=5), trust_env=not is_local(url)) as client:
+        # httpx would ignore SSL_CERT_FILE together with the proxies, and OpenSSL's own defaults do not.
+        options: dict[str, Any] = {"trust_env": False, "verify": ssl.create_default_context()} if is_local(url) else {}
+        with httpx.Client(base_url=url, timeout=httpx.Timeout(600, connect=5), **options) as client:
             if settings.api_key:
                 client.headers["authorization"] = f"Bearer {settings.api_key[0]}"
             yield client

@@ -2,44 +2,45 @@
 
 import contextlib
 import json
-from collections.abc import Collection
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
-from common_engine.config.fields import JSON_SETTINGS, unknown_setting
+from baton.vllm_flags.table import VLLM_FLAGS
+from baton.vllm_flags.translation import Problems, RawValue, negated_switch, switch_value
+from common_engine.config.fields import JSON_SETTINGS, SettingField, is_switch, unknown_setting
 from common_engine.config.yaml_file import YamlFile
 from common_engine.support.errors import StartupError
 
 _JSON_WORDS = {"true": "true", "false": "false", "null": "null", "~": "null", "": "null"}
 
 
-class RawValue(NamedTuple):
-    """A setting's value before validation, and where it came from: a flag, a variable or a line of the file."""
-
-    value: Any
-    source: str
-
-
-def read_config_file(path: Path, known_names: Collection[str], named_by: str = "--config") -> dict[str, RawValue]:
+def read_config_file(
+    path: Path, known_fields: Mapping[str, SettingField], problems: Problems, named_by: str = "--config"
+) -> dict[str, RawValue]:
     """Returns each setting in the file as a string or a list of strings. A null becomes the empty string."""
     file = YamlFile(path, named_by)
     if file.root is None:
         return {}
+    known = {name: not entry.takes_value for name, entry in VLLM_FLAGS.items()}
+    known |= {name: is_switch(field) for name, field in known_fields.items()}
     values: dict[str, RawValue] = {}
     for key, node in file.pairs(file.root):
         location = file.location(key)
-        name = str(key.value).removeprefix("--").replace("-", "_")
-        if name not in known_names:
-            raise StartupError(f"{location}: {unknown_setting(name, known_names)}")
-        source = f"{location}: {name}"
-        if name in values:
+        spelling = str(key.value).removeprefix("--").replace("-", "_")
+        name, is_inverted = negated_switch(spelling, known) or (spelling, False)
+        source = f"{location}: {spelling}"
+        if name not in known:
+            problems.add(f"{location}: {unknown_setting(name, known_fields)}")
+        elif name in values:
             raise StartupError(f"{source} is set a second time. Keep one of the two.")
-        if isinstance(node, yaml.MappingNode) and name in JSON_SETTINGS:
+        elif isinstance(node, yaml.MappingNode) and (name in JSON_SETTINGS or name in VLLM_FLAGS):
             values[name] = RawValue(_as_json(node, source), source)
         else:
-            values[name] = RawValue(file.value(node, name), source)
+            value = file.value(node, name)
+            values[name] = RawValue(switch_value(value, is_inverted=True) if is_inverted else value, source)
     return values
 
 

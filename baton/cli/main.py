@@ -1,25 +1,25 @@
 """The `baton` command. Each subcommand's flags are generated from the fields of its settings class."""
 
-import dataclasses
 import os
 import pkgutil
 import sys
 import typing
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import click
-from click.core import ParameterSource
 
 from baton.bench.config import LatencySettings, RooflineSettings, ServeSettings, ThroughputSettings, TuneSettings
+from baton.cli.command_line import CommandLine
 from baton.cli.model_specs import is_model_spec
 from baton.cli.sources import load_settings
-from baton.config import ChatSettings, RunBatchSettings, StatusSettings, UpSettings
+from baton.config import AggregatedSettings, ChatSettings, RunBatchSettings, StatusSettings, UpSettings
 from baton.launcher.processes import one_line_errors
 from baton.planning.config import PlanSettings
 from baton.simulation.config import SimulateSettings
+from baton.vllm_flags.translation import Problems, RawValue
 from common_engine.config import NodeSettings
-from common_engine.config.fields import SettingField, Settings, choices_of, flag, is_list
-from common_engine.support.errors import StartupError
+from common_engine.config.fields import SettingField, Settings, choices_of, fields_of, flag, is_list
+from common_engine.support.errors import brief
 from router.autoscaler.config import PlannerSettings
 from router.config import RouterSettings
 
@@ -34,6 +34,7 @@ class _Subcommand(NamedTuple):
 
 _SUBCOMMANDS = (
     _Subcommand("up", UpSettings, "baton.cli.up:up", "Run a router and its nodes on this machine."),
+    _Subcommand("serve", AggregatedSettings, "baton.cli.up:up", "Run one aggregated node and a router, like vLLM."),
     _Subcommand("router", RouterSettings, "baton.launcher.routers:run_routers", "Run a router for the OpenAI API."),
     _Subcommand("encode", NodeSettings, "baton.launcher.processes:run_encode", "Run an encode node, for images."),
     _Subcommand("prefill", NodeSettings, "baton.launcher.processes:run_prefill", "Run a prefill node."),
@@ -54,9 +55,7 @@ _BENCH_SUBCOMMANDS = (
     _Subcommand("roofline", RooflineSettings, "baton.bench.roofline:run", "Compare steps with the hardware's limits."),
     _Subcommand("tune", TuneSettings, "baton.bench.tune:run", "Search for the settings with the best goodput."),
 )
-KNOWN_SETTINGS = {
-    field.name for each in _SUBCOMMANDS + _BENCH_SUBCOMMANDS for field in dataclasses.fields(each.settings_class)
-}
+KNOWN_SETTINGS = fields_of(*(each.settings_class for each in _SUBCOMMANDS + _BENCH_SUBCOMMANDS))
 _HELP = """Serves large language models from separate prefill and decode pools.
 
 Every flag can also come from a variable (--max-model-len is BATON_MAX_MODEL_LEN) or from a YAML file (--config).
@@ -75,52 +74,56 @@ def main() -> None:
     bench = _OrderedGroup("bench", [_build_command(each) for each in _BENCH_SUBCOMMANDS], help="Run a benchmark.")
     baton.add_command(bench)
     click.version_option(package_name="baton", message="baton %(version)s")(baton)
-    baton.main(_repeat_lora_modules_flag(sys.argv[1:]), prog_name="baton", max_content_width=120)
+    baton.main(sys.argv[1:], prog_name="baton", max_content_width=120)
 
 
-def _repeat_lora_modules_flag(arguments: list[str]) -> list[str]:
-    """Accepts vLLM's `--lora-modules a=x b=y`, although click needs the flag before each value."""
-    expanded: list[str] = []
-    for argument in arguments:
-        follows_adapter = expanded[-2:-1] == ["--lora-modules"]
-        if follows_adapter and "=" in argument and not argument.startswith("-"):
-            expanded.append("--lora-modules")
-        expanded.append(argument)
-    return expanded
+class _SettingsCommand(click.Command):
+    """click only writes the help. The callback gets the arguments as they were typed."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if "--help" in args or "-h" in args:
+            return super().parse_args(ctx, ["--help"])
+        ctx.params["arguments"] = args
+        return []
 
 
 def _build_command(subcommand: _Subcommand) -> click.Command:
-    def run(
-        config: str | None, model_argument: str | None = None, more_models: tuple[str, ...] = (), **options: Any
-    ) -> None:
+    def run(arguments: list[str]) -> None:
         with one_line_errors():
-            if (
-                subcommand.settings_class is UpSettings
-                and model_argument
-                and (more_models or is_model_spec(model_argument))
-            ):
-                flags = _typed_flags(options, None)
-                flags["models"] = [*flags.get("models", ()), model_argument, *more_models]
-            else:
-                flags = _typed_flags(options, model_argument)
-            settings = load_settings(subcommand.settings_class, flags, os.environ, config, KNOWN_SETTINGS)
+            settings = _read_settings(subcommand.settings_class, arguments)
             pkgutil.resolve_name(subcommand.entry_point)(settings)
 
-    fields = dataclasses.fields(subcommand.settings_class)
-    parameters: list[click.Parameter] = [_build_option(field) for field in fields]
+    fields = fields_of(subcommand.settings_class)
+    parameters: list[click.Parameter] = [_build_option(field) for field in fields.values()]
     parameters.append(click.Option(["--config"], metavar="FILE", help="A YAML file of settings."))
     description = subcommand.summary
-    if any(field.name == "model" for field in fields):
+    if "model" in fields:
         parameters.append(click.Argument(["model_argument"], required=False, metavar="[MODEL]"))
         description += "\n\nMODEL is the same as --model."
-    if subcommand.settings_class is UpSettings:
+    if "models" in fields:
         parameters.append(click.Argument(["more_models"], nargs=-1, metavar="[MODEL...]"))
-        description += " Several are the same as --models."
-    return click.Command(subcommand.name, params=parameters, callback=run, help=description)
+        description += " Several are the same as --models. It also takes vLLM's flags (docs/from-vllm.md)."
+    return _SettingsCommand(subcommand.name, params=parameters, callback=run, help=description)
+
+
+def _read_settings(settings_class: type[Settings], arguments: list[str]) -> Settings:
+    problems = Problems()
+    fields = fields_of(settings_class)
+    command_line = CommandLine(arguments, KNOWN_SETTINGS | fields, "model" in fields, problems)
+    flags = command_line.flags
+    models = command_line.positionals
+    if "models" in fields and models and (len(models) > 1 or is_model_spec(models[0])):
+        earlier = flags["models"].value if "models" in flags else []
+        flags["models"] = RawValue([*earlier, *models], "--models")
+    elif len(models) > ("model" in fields):
+        problems.add(f"The argument {brief(models[-1])} belongs to no flag. See --help.")
+    elif models and flags.setdefault("model", RawValue(models[0], "--model")).value != models[0]:
+        problems.add("The model is given twice. Drop the argument or --model.")
+    config_file = flags.pop("config").value if "config" in flags else None
+    return load_settings(settings_class, flags, os.environ, config_file, KNOWN_SETTINGS, problems)
 
 
 def _build_option(field: SettingField) -> click.Option:
-    """Values stay text here, so that pydantic parses flags, variables and the file's values in the same way."""
     name = flag(field.name)
     help_text = field.metadata["help"]
     if field.type is bool:
@@ -138,17 +141,3 @@ def _build_option(field: SettingField) -> click.Option:
         metavar = "N"
     names = [name, field.metadata["short"]] if field.metadata["short"] else [name]
     return click.Option(names, type=str, metavar=metavar, default=field.default, show_default=True, help=help_text)
-
-
-def _typed_flags(options: dict[str, Any], model_argument: str | None) -> dict[str, Any]:
-    """Returns only the options that are on the command line, because a default must not override the other sources."""
-    context = click.get_current_context()
-    flags = {}
-    for name, value in options.items():
-        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
-            flags[name] = list(value) if isinstance(value, tuple) else value
-    if model_argument is not None:
-        if flags.get("model", model_argument) != model_argument:
-            raise StartupError("The model is given twice. Drop the argument or --model.")
-        flags["model"] = model_argument
-    return flags

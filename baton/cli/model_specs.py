@@ -11,7 +11,7 @@ from common_engine.checkpoint.files import parse_source
 from common_engine.config import ClusterSettings, NodeSettings, ServedNameSettings
 from common_engine.config.fields import Settings, flag
 from common_engine.support.errors import StartupError, brief
-from router.models.models_file import read_models_file
+from router.models.models_file import ModelEntry, read_models_file
 
 # Each of these could be right for only one of the models.
 _ONE_MODEL_SETTINGS = (
@@ -51,7 +51,9 @@ def _read_spec(spec: str, settings: UpSettings) -> UpSettings:
     else:
         title, _, source = spec.partition("=") if is_model_spec(spec) else ("", "", spec)
         model = parse_source(source)
-        name, _, version = title.partition("@")
+        name, separator, version = title.partition("@")
+        if separator and not (name and version):
+            raise StartupError(f"Write {brief(spec, 200)} as NAME@VERSION=MODEL.")
         values = {"model": model.model, "revision": model.revision, "model_version": version or None}
         values["served_model_name"] = [name] if name else None
     try:
@@ -79,6 +81,8 @@ def _check_names(models: list[UpSettings], settings: UpSettings) -> None:
         for name in model.served_names:
             versions[name].append(model.model_version)
     for name, labels in versions.items():
+        if unknown := sorted(entries.get(name, ModelEntry()).traffic.keys() - set(labels)):
+            raise StartupError(f"--models-file gives a share to {name}@{unknown[0]}, which is not among the models.")
         if len(labels) == 1:
             continue
         if None in labels or len(set(labels)) < len(labels):

@@ -1,17 +1,19 @@
 """Builds a command's settings from its flags, the BATON_* variables and the config file, in that precedence."""
 
-import dataclasses
+import difflib
 from collections import ChainMap
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from baton.bench.config import LatencySettings, ServeSettings, ThroughputSettings
-from baton.cli.config_file import RawValue, read_config_file
-from baton.config import ClientSettings, ReportSettings, UpSettings
+from baton.cli.config_file import read_config_file
+from baton.config import AggregatedSettings, ClientSettings, ReportSettings, UpSettings
 from baton.simulation.config import GpuSettings
-from common_engine.config import EngineSettings, NodeSettings, TransferSettings
-from common_engine.config.fields import SettingField, Settings, flag, is_list, validate
+from baton.vllm_flags.table import VLLM_FLAGS
+from baton.vllm_flags.translation import Problems, RawValue, parse, scale_kv_cache_size, translate
+from common_engine.config import EngineSettings, HostSettings, NodeSettings, TransferSettings
+from common_engine.config.fields import SettingField, Settings, fields_of, flag, is_list
 from common_engine.support.errors import StartupError
 from common_engine.support.network import join_address, local_host
 from router.autoscaler.config import PlannerSettings
@@ -37,35 +39,47 @@ _LOAD_SETTINGS = (
 _POOL_SETTINGS = ("prefill", "decode", "placement")
 # A simulation computes nothing, so it needs no weights and no device.
 _IRRELEVANT_TO_SIMULATION = ("load_format", "device", "weight_cache_size")
+_SEVERAL_HOSTS = "Run `baton decode` with it on each host, and one `baton router` (docs/parallelism.md)."
 
 
 def load_settings(
     settings_class: type[SettingsT],
-    flags: Mapping[str, Any],
+    flags: Mapping[str, RawValue],
     environment: Mapping[str, str],
     config_file: str | None,
-    known_names: Collection[str],
+    known_fields: Mapping[str, SettingField],
+    problems: Problems | None = None,
 ) -> SettingsT:
-    """`flags` holds only the flags that were typed. The file can serve every command, so it may set any known name."""
-    fields = _fields_of(settings_class)
+    """`flags` holds only the flags that were typed. The file can serve every command, so it may set any known field.
+
+    One error reports all the values that are wrong, after any `problems` that the command line already has.
+    """
+    problems = problems or Problems()
+    fields = fields_of(settings_class)
     refused_fields = _refused_fields(settings_class)
-    address_fields = _select(_fields_of(RouterSettings), ("host", "port"))
+    address_fields = _select(fields_of(RouterSettings), ("host", "port"))
     raw_values = ChainMap(
-        {name: RawValue(value, flag(name)) for name, value in flags.items()},
-        _from_environment(environment, address_fields | refused_fields | fields),
-        _from_file(config_file or environment.get("BATON_CONFIG"), known_names),
+        _from_flags(flags, settings_class, known_fields, problems),
+        translate(_from_environment(environment, address_fields | refused_fields | fields), problems),
+        _from_file(config_file or environment.get("BATON_CONFIG"), known_fields, problems),
         _from_vllm_environment(environment),
     )
-    for name, value in _parse_all(refused_fields, raw_values).items():
+    for name, value in _parse_all(refused_fields, raw_values, problems).items():
         # They are compared as text because a size, such as `swap_space`, stays text while its default is a number.
         if str(value) != str(refused_fields[name].default):
             source = raw_values[name].source
-            raise StartupError(f"{source} would change the result, but this command cannot apply it. Remove it.")
-    values = _parse_all(fields, raw_values)
+            problems.add(f"{source} would change the result, but this command cannot apply it. Remove it.")
+    values = _parse_all(fields, raw_values, problems)
+    needs_url = issubclass(settings_class, ClientSettings | PlannerSettings) and "url" not in raw_values
+    address = _parse_all(address_fields, raw_values, problems) if needs_url else {}
+    problems.raise_if_any()
+    scale_kv_cache_size(values, raw_values)
+    if settings_class is AggregatedSettings:
+        _replicate_in_place_of_data_parallelism(values)
     sources = {flag(name): raw_values[name].source for name in values}
-    if issubclass(settings_class, ClientSettings | PlannerSettings) and "url" not in values:
+    if needs_url:
         # A client connects to where a router with the same settings listens, rather than to some other router.
-        router = RouterSettings(**_parse_all(address_fields, raw_values))
+        router = RouterSettings(**address)
         values["url"] = f"http://{join_address(local_host(router.host), router.port)}"
     try:
         return settings_class(**values)
@@ -77,9 +91,48 @@ def load_settings(
 
 def read_settings_file(settings_class: type[Settings], path: Path, named_by: str) -> dict[str, Any]:
     """Returns only the values that the file sets."""
-    fields = _fields_of(settings_class)
-    raw_values = read_config_file(path, fields, named_by)
-    return _parse_all(fields, {name: raw for name, raw in raw_values.items() if not _means_default(name, raw.value)})
+    fields = fields_of(settings_class)
+    problems = Problems()
+    raw_values = _from_file(str(path), fields, problems, named_by)
+    values = _parse_all(fields, raw_values, problems)
+    problems.raise_if_any()
+    scale_kv_cache_size(values, raw_values)
+    return values
+
+
+def _from_flags(
+    flags: Mapping[str, RawValue],
+    settings_class: type[Settings],
+    known_fields: Mapping[str, SettingField],
+    problems: Problems,
+) -> dict[str, RawValue]:
+    """Unlike a file, a command line is for one command, so a flag that is meant for another is refused."""
+    fields = fields_of(settings_class)
+    if "headless" in flags and settings_class is not NodeSettings:
+        problems.add(f"--headless is for the node commands. {_SEVERAL_HOSTS}")
+    values = {}
+    for name, raw in translate(flags, problems).items():
+        if name in fields:
+            values[name] = raw
+        elif name in VLLM_FLAGS and name not in known_fields:
+            continue
+        elif name in fields_of(HostSettings) and issubclass(settings_class, UpSettings):
+            problems.add(f"{raw.source} is for the node commands. {_SEVERAL_HOSTS}")
+        elif name in fields_of(RouterSettings) and settings_class is NodeSettings:
+            problems.add(f"{raw.source} is not a flag of a node. Give it to `baton router`.")
+        elif name in known_fields:
+            problems.add(f"{raw.source} is not a flag of this command. Drop it, or see --help.")
+        else:
+            nearest = difflib.get_close_matches(name, fields, n=1, cutoff=0.75)
+            advice = f"Did you mean {flag(nearest[0])}?" if nearest else "Drop it, or see --help."
+            problems.add(f"{raw.source} is not a flag of Baton. {advice}")
+    return values
+
+
+def _replicate_in_place_of_data_parallelism(values: dict[str, Any]) -> None:
+    """Without expert parallelism, vLLM's data-parallel ranks are replicas, which Baton calls nodes."""
+    if values.get("data_parallel_size", 1) > 1 and not values.get("enable_expert_parallel"):
+        values["decode"] = values.get("decode", 1) * values.pop("data_parallel_size")
 
 
 def _from_environment(environment: Mapping[str, str], fields: Mapping[str, SettingField]) -> dict[str, RawValue]:
@@ -94,11 +147,13 @@ def _from_environment(environment: Mapping[str, str], fields: Mapping[str, Setti
     return values
 
 
-def _from_file(path: str | None, known_names: Collection[str]) -> dict[str, RawValue]:
+def _from_file(
+    path: str | None, known_fields: Mapping[str, SettingField], problems: Problems, named_by: str = "--config"
+) -> dict[str, RawValue]:
     if not path:
         return {}
-    values = read_config_file(Path(path).expanduser(), known_names)
-    return {name: raw for name, raw in values.items() if not _means_default(name, raw.value)}
+    values = read_config_file(Path(path).expanduser(), known_fields, problems, named_by)
+    return translate({name: raw for name, raw in values.items() if not _means_default(name, raw.value)}, problems)
 
 
 def _from_vllm_environment(environment: Mapping[str, str]) -> dict[str, RawValue]:
@@ -113,17 +168,16 @@ def _means_default(name: str, value: Any) -> bool:
     return value == "" and name not in ("api_key", "api_keys_file")
 
 
-def _parse_all(fields: Mapping[str, SettingField], raw_values: Mapping[str, RawValue]) -> dict[str, Any]:
-    return {name: _parse(field, raw_values[name]) for name, field in fields.items() if name in raw_values}
-
-
-def _parse(field: SettingField, raw: RawValue) -> Any:
-    value = raw.value
-    if isinstance(value, str) and is_list(field):
-        value = [value]
-    elif isinstance(value, str) and field.type is bool:
-        value = value.strip()  # Pydantic ignores spaces around a number, but not around a boolean.
-    return validate(field, value, raw.source, strict=False)
+def _parse_all(
+    fields: Mapping[str, SettingField], raw_values: Mapping[str, RawValue], problems: Problems
+) -> dict[str, Any]:
+    values = {}
+    for name in (name for name in fields if name in raw_values):
+        try:
+            values[name] = parse(fields[name], raw_values[name])
+        except StartupError as error:
+            problems.add(str(error))
+    return values
 
 
 def _refused_fields(settings_class: type[Settings]) -> dict[str, SettingField]:
@@ -133,20 +187,16 @@ def _refused_fields(settings_class: type[Settings]) -> dict[str, SettingField]:
     are skipped. These are not, because the user would believe that they had taken effect.
     """
     relevant: dict[str, SettingField] = {}
-    if settings_class is UpSettings:
-        relevant |= _fields_of(NodeSettings)
+    if issubclass(settings_class, UpSettings):
+        relevant |= fields_of(NodeSettings)
     if issubclass(settings_class, ReportSettings):
-        relevant |= _select(_fields_of(LatencySettings, ThroughputSettings, ServeSettings), _LOAD_SETTINGS)
+        relevant |= _select(fields_of(LatencySettings, ThroughputSettings, ServeSettings), _LOAD_SETTINGS)
     if issubclass(settings_class, ReportSettings) and issubclass(settings_class, EngineSettings):
-        relevant |= _fields_of(TransferSettings)
+        relevant |= fields_of(TransferSettings)
     if issubclass(settings_class, GpuSettings):
-        relevant |= _without(_fields_of(EngineSettings, TransferSettings), _IRRELEVANT_TO_SIMULATION)
-        relevant |= _select(_fields_of(UpSettings), _POOL_SETTINGS)
-    return _without(relevant, _fields_of(settings_class))
-
-
-def _fields_of(*settings_classes: type[Settings]) -> dict[str, SettingField]:
-    return {field.name: field for each in settings_classes for field in dataclasses.fields(each)}
+        relevant |= _without(fields_of(EngineSettings, TransferSettings), _IRRELEVANT_TO_SIMULATION)
+        relevant |= _select(fields_of(UpSettings), _POOL_SETTINGS)
+    return _without(relevant, fields_of(settings_class))
 
 
 def _select(fields: Mapping[str, SettingField], names: Collection[str]) -> dict[str, SettingField]:

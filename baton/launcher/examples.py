@@ -53,7 +53,7 @@ def banner(models: Sequence[UpSettings], url: str, example: Example, *, names_mo
     else:
         heading = f"Baton is serving {first.model} at {url} ({_describe_pools(first)}).\n"
     command = example.command(url, headers, first.served_names[0] if names_models else None)
-    return f"\n{heading}Try it from another terminal:\n\n{command}\n\nCtrl-C stops it.\n"
+    return f"\n{heading}Try it from another terminal:\n\n{command}\n\nOpen {url}/ to watch it work. Ctrl-C stops it.\n"
 
 
 def _title(settings: UpSettings) -> str:

@@ -76,7 +76,7 @@ def prepare_model(settings: UpSettings, cores: list[NodeCores], free_bytes: int)
     if settings.encode:
         check_takes_images(settings.model, preflight.config)
     settings = _pin_commits(settings, checkpoint, preflight)
-    input_processor = InputProcessor.of(checkpoint, settings)
+    input_processor = InputProcessor(checkpoint, settings)
     parsed = ParsedCheckpoint(preflight.config, input_processor.tokenizer.vocabulary(), file_stamps)
     memory_per_node = _memory_per_node(settings, preflight.config, cores, free_bytes)
     if settings.device == "cpu":
@@ -87,7 +87,8 @@ def prepare_model(settings: UpSettings, cores: list[NodeCores], free_bytes: int)
     memory_per_node = _memory_per_node(settings, preflight.config, cores, free_bytes)
     if settings.device == "cpu":  # On a GPU, each node sizes its KV cache by profiling.
         num_blocks = preflight.memory_plan.blocks_in_host_memory(memory_per_node, settings.swap_bytes)
-        settings = dataclasses.replace(settings, kv_cache_size=num_blocks * preflight.memory_plan.block_bytes)
+        kv_cache_size = num_blocks * preflight.memory_plan.block_bytes
+        settings = dataclasses.replace(settings, kv_cache_size=kv_cache_size, gpu_memory_utilization=None)
     if preflight.files:
         # A router that is restarted then still requires these weights, even if the folder has changed meanwhile.
         digest = weights_digest(file_digests(preflight.files))

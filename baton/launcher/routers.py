@@ -49,4 +49,4 @@ def router_children(
 
 
 def local_url(settings: RouterSettings, listener: socket.socket) -> str:
-    return f"http://{join_address(local_host(settings.host), listener.getsockname()[1])}"
+    return f"{settings.scheme}://{join_address(local_host(settings.host), listener.getsockname()[1])}"

@@ -186,7 +186,8 @@ async def _supervise(
 
 
 async def wait_for_success(url: str) -> None:
-    async with httpx.AsyncClient(trust_env=False) as client:
+    # The server is this process's own child, whose certificate is for its public name.
+    async with httpx.AsyncClient(trust_env=False, verify=False) as client:
         while True:
             await asyncio.sleep(0.05)
             with contextlib.suppress(httpx.TransportError):

@@ -39,6 +39,7 @@ from kv_store.connectors.nixl_agent import nixl_package, nixl_package_for_gpu
 from kv_store.directory.factory import open_directory
 from kv_store.stores.interface import open_store
 from router.config import OWN_MODEL_SETTINGS
+from router.http.tls import make_ssl_context
 
 if TYPE_CHECKING:
     from common_engine.loading.parsed_checkpoint import ParsedCheckpoint
@@ -61,6 +62,8 @@ def run_cluster(
     set_library_defaults()
     hide_torch()
     memory_bytes = usable_memory()
+    if settings.ssl_certfile:
+        make_ssl_context(settings)  # A wrong file is reported before any weights are fetched.
     # The launcher holds the port, so that connections wait rather than fail while a router restarts.
     with listen(settings.host, settings.port) as listener, contextlib.ExitStack() as cleanup:
         models, gpus = zip(*choose_devices(models), strict=True)

@@ -1,6 +1,5 @@
 """Writes a deployment as values for the Helm chart, and as flags of `baton simulate`."""
 
-import importlib.metadata
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,6 @@ _ENGINE_SETTINGS = (
     *("dtype", "kv_cache_dtype", "quantization", "hf_overrides", "trust_remote_code", "language_model_only"),
     *("block_size", "gpu_memory_utilization", "kv_cache_size", "max_model_len"),
 )
-_CPUS_PER_GPU = 4
-_HOST_GIB_PER_GPU = 48
 
 
 def slo_values(settings: SloSettings) -> dict[str, float]:
@@ -34,7 +31,6 @@ def helm_values(deployment: Deployment, settings: PlanSettings) -> str:
     changed = {name: getattr(settings, name) for name in _ENGINE_SETTINGS}
     changed = {name: value for name, value in changed.items() if value != getattr(PlanSettings, name)}
     values = {
-        "image": {"tag": f"{importlib.metadata.version('baton')}-cuda"},
         "model": model,
         "slo": slo_values(settings),
         "flags": _as_flags({"device": "cuda"} | changed),
@@ -67,16 +63,9 @@ def simulate_flags(deployment: Deployment) -> str:
 def _pool_values(pool: Pool, gpus_per_host: int) -> dict[str, Any]:
     num_gpus = pool.layout.costs.num_gpus
     num_hosts = cdiv(num_gpus, gpus_per_host)
-    gpus_per_pod = num_gpus // num_hosts
-    memory = f"{_HOST_GIB_PER_GPU * gpus_per_pod}Gi"
     return {
         "replicas": pool.num_nodes,
         "flags": _as_flags(({"nnodes": num_hosts} if num_hosts > 1 else {}) | pool.layout.flags),
-        "resources": {
-            "requests": {"cpu": _CPUS_PER_GPU * gpus_per_pod, "memory": memory},
-            "limits": {"memory": memory},
-        },
-        "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}],
     }
 
 

@@ -19,7 +19,8 @@ class CacheSettings(Settings):
     block_size: int = setting(16, "Tokens per KV cache block, a multiple of 16.", minimum=STRIP, maximum=1024)
     gpu_memory_utilization: float | None = setting(
         None,
-        f"The fraction of each GPU's memory to use. The default is {_DEFAULT_GPU_MEMORY_UTILIZATION}.",
+        f"The fraction of each GPU's memory to use, by default {_DEFAULT_GPU_MEMORY_UTILIZATION}. "
+        "On a CPU, it is a fraction of the free host memory.",
         minimum=0.001,
         maximum=1,
     )

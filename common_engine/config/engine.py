@@ -13,7 +13,13 @@ from common_engine.config.cluster import ClusterSettings
 from common_engine.config.fields import Settings, setting
 from common_engine.config.lora import LoRASettings
 from common_engine.config.media import EncoderCacheSettings
-from common_engine.config.model import ChatTemplateSettings, ModelSettings, PrecisionSettings, ServedNameSettings
+from common_engine.config.model import (
+    ChatTemplateSettings,
+    GenerationConfigSettings,
+    ModelSettings,
+    PrecisionSettings,
+    ServedNameSettings,
+)
 from common_engine.config.parallel import FLASH_ATTENTION_BLOCK_SIZE, DeviceSettings, HostSettings, ParallelSettings
 from common_engine.config.scheduler import SchedulerSettings
 from common_engine.config.speculative import MAX_SPECULATIVE_TOKENS, SpeculativeSettings
@@ -64,6 +70,7 @@ class RoleSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class NodeSettings(
+    GenerationConfigSettings,
     ChatTemplateSettings,
     RoleSettings,
     HostSettings,
@@ -82,6 +89,12 @@ class NodeSettings(
         minimum=0,
         maximum=65535,
     )
+    metrics_port: int = setting(
+        0,
+        "The HTTP port of this node's /metrics. Further data-parallel ranks take the next ones. 0 picks free ones.",
+        minimum=0,
+        maximum=65535,
+    )
     advertise_host: str | None = setting(None, "The address at which others reach this node. The default is --host.")
     node_id: str | None = setting(
         None, "This node's name in the cluster. The default is its role with a random suffix."
@@ -92,8 +105,9 @@ class NodeSettings(
         num_workers = self.world_size_across_dp
         if self.kv_port + num_workers - 1 > 65535:
             raise StartupError(f"--kv-port must leave room for {num_workers} ports, one for each worker.")
-        if self.port + self.data_parallel_size - 1 > 65535:
-            raise StartupError(f"--port must leave room for {self.data_parallel_size} ports, one for each rank.")
+        for name, port in (("--port", self.port), ("--metrics-port", self.metrics_port)):
+            if port + self.data_parallel_size - 1 > 65535:
+                raise StartupError(f"{name} must leave room for {self.data_parallel_size} ports, one for each rank.")
         if self.port and 0 < self.kv_port - self.port < self.data_parallel_size:
             raise StartupError(
                 f"--kv-port must be {self.port + self.data_parallel_size} or more, "

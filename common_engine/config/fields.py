@@ -22,7 +22,10 @@ SettingField = dataclasses.Field[Any]
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 _UNIT_BYTES = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 # These settings are text that holds a JSON object, for which a file or `LLM` may give the object itself.
-JSON_SETTINGS = ("hf_overrides", "limit_mm_per_prompt", "mm_processor_kwargs")
+JSON_SETTINGS = (
+    *("hf_overrides", "limit_mm_per_prompt", "mm_processor_kwargs"),
+    *("default_chat_template_kwargs", "override_generation_config"),
+)
 # The keys are the first words of pydantic's error types, such as `int_parsing` and `string_type`.
 _TYPE_DESCRIPTIONS = {
     "bool": "true or false",
@@ -92,8 +95,16 @@ def _describe_error(field: SettingField, value: Any, error: "pydantic.Validation
     return f"is {brief(details['input'])}. {advice}."
 
 
+def fields_of(*settings_classes: type[Settings]) -> dict[str, SettingField]:
+    return {field.name: field for each in settings_classes for field in dataclasses.fields(each)}
+
+
 def is_list(field: SettingField) -> bool:
     return list[str] in typing.get_args(field.type)
+
+
+def is_switch(field: SettingField) -> bool:
+    return field.type in (bool, bool | None)
 
 
 def choices_of(field: SettingField) -> tuple[str, ...]:

@@ -28,7 +28,8 @@ class LoRASettings(ModelSettings):
     )
     max_lora_rank: int | None = setting(
         None,
-        f"The largest rank of an adapter that is loaded while the node runs. The default is {_DEFAULT_MAX_LORA_RANK}.",
+        f"The largest rank of an adapter that is loaded while the node runs. The default is {_DEFAULT_MAX_LORA_RANK}. "
+        "Those of --lora-modules may have any rank.",
         minimum=1,
         maximum=512,
     )
@@ -40,8 +41,8 @@ class LoRASettings(ModelSettings):
         super().__post_init__()
         if self.max_loras and not (self.lora_modules or self.allowed_lora_sources):
             raise StartupError("--max-loras needs --lora-modules or --allowed-lora-sources.")
-        if self.max_lora_rank and not self.allowed_lora_sources:
-            raise StartupError("--max-lora-rank needs --allowed-lora-sources. --lora-modules may have any rank.")
+        if self.max_lora_rank and not (self.lora_modules or self.allowed_lora_sources):
+            raise StartupError("--max-lora-rank needs --allowed-lora-sources.")
         _ = self.lora_sources  # Parsing the entries validates them.
 
     @property

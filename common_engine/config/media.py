@@ -1,10 +1,11 @@
 """The settings for images and audio: what a request may hold, and how much a node caches."""
 
 import json
+import random
 from dataclasses import dataclass
 
 from common_engine.config.fields import Settings, parse_size, setting
-from common_engine.config.model import ChatTemplateSettings
+from common_engine.config.model import ChatTemplateSettings, GenerationConfigSettings
 from common_engine.support.errors import StartupError
 
 _DEFAULT_MAX_IMAGES = 32
@@ -49,8 +50,17 @@ class MediaInputSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InputSettings(MediaInputSettings, ChatTemplateSettings):
-    """All that decides how a request becomes a prompt."""
+class InputSettings(MediaInputSettings, GenerationConfigSettings, ChatTemplateSettings):
+    """All that decides how a user's request becomes the engine's."""
+
+    seed: int | None = setting(
+        None,
+        "Requests that have no seed get theirs from this one, so the same requests in the same order repeat. "
+        "By default each gets a random one.",
+    )
+
+    def seed_generator(self) -> random.Random:
+        return random.SystemRandom() if self.seed is None else random.Random(self.seed)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,8 @@ LOAD_QUANT_GROUP_SIZES: dict[LoadQuantization, int] = {"int8": 128, "int4": 32, 
 CARD_SETTINGS = (
     *("model", "served_model_name", "model_version"),
     *("hf_overrides", "trust_remote_code", "language_model_only", "mm_processor_kwargs", "runner"),
-    *("chat_template", "tool_call_parser", "reasoning_parser"),
+    *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),
+    *("generation_config", "override_generation_config"),
 )
 VERSION_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
 
@@ -94,12 +95,16 @@ class PrecisionSettings(Settings):
     quantization: LoadQuantization | None = setting(
         None, "Quantise the weights while they load. A checkpoint that is already quantised needs no flag."
     )
+    require_quantized: bool = setting(False, "Exit unless the checkpoint is quantised already.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChatTemplateSettings(Settings):
     chat_template: str | None = setting(
         None, "A Jinja chat template, or the path of one, to use instead of the model's own."
+    )
+    default_chat_template_kwargs: str | None = setting(
+        None, "A JSON object with variables for the chat template. A request's chat_template_kwargs override them."
     )
     tool_call_parser: str | None = setting(
         None,
@@ -108,3 +113,30 @@ class ChatTemplateSettings(Settings):
     reasoning_parser: str | None = setting(
         None, "The format of reasoning, by vLLM's name for its parser. By default it is learned from the chat template."
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.template_variables()
+
+    def template_variables(self) -> dict[str, Any]:
+        example = '{"enable_thinking": false}'
+        return _json_object(self.default_chat_template_kwargs, "--default-chat-template-kwargs", example)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationConfigSettings(Settings):
+    generation_config: str = setting(
+        "auto",
+        "Where the default sampling parameters come from: the model (auto), nowhere (vllm), "
+        "or a folder with a generation_config.json.",
+    )
+    override_generation_config: str | None = setting(
+        None, "A JSON object that overrides those defaults. Its max_new_tokens also caps every request."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.generation_overrides()
+
+    def generation_overrides(self) -> dict[str, Any]:
+        return _json_object(self.override_generation_config, "--override-generation-config", '{"temperature": 0.6}')

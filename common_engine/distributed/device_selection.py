@@ -69,8 +69,6 @@ def select_gpus(settings: EngineSettings, num_nodes: int = 1) -> list[Gpu]:
         if settings.device == "cuda":
             raise StartupError(f"--device cuda cannot run, as {cause}.")
         _check_fallback_to_cpu(cause)
-    if settings.gpu_memory_utilization is not None:
-        raise StartupError("--gpu-memory-utilization is for a GPU. On a CPU, use --kv-cache-size.")
     if settings.attention_backend != "auto" and settings.kernels != "triton":
         raise StartupError("--attention-backend is for a GPU, and this runs on the CPU. Drop it.")
     return []

@@ -21,9 +21,10 @@ from common_engine.frontend.multimodal.families import image_processor_class
 from common_engine.frontend.output.choice import PLAIN_TEXT
 from common_engine.frontend.output.parser import OutputStructure
 from common_engine.frontend.pooling import PoolingProcessor
+from common_engine.frontend.sampling_defaults import read_sampling_defaults
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.protocol.media import MediaItem
-from common_engine.protocol.params import SamplingParams
+from common_engine.protocol.params import SEED_BITS, SamplingParams
 from common_engine.protocol.request import Limits, Request, check_token_ids
 from common_engine.support.errors import RequestError, StartupError
 from common_engine.support.extras import require_extra
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 
 MAX_SALT_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
-_GENERATION_CONFIG_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+MAX_BAD_WORD_TOKENS = 4096
 
 
 class EnginePrompt(NamedTuple):
@@ -59,32 +60,23 @@ class ProcessedInputs:
 class InputProcessor:
     """It can be pickled, so that a worker process prepares requests exactly as its router does."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        chat_template: str | None = None,
-        *,
-        tool_call_parser: str | None = None,
-        reasoning_parser: str | None = None,
-        media_settings: MediaInputSettings | None = None,
-    ) -> None:
-        check_parser_names(tool_call_parser, reasoning_parser)
+    def __init__(self, checkpoint: Checkpoint, settings: InputSettings | None = None) -> None:
+        settings = settings or InputSettings()
+        check_parser_names(settings.tool_call_parser, settings.reasoning_parser)
         self.tokenizer = Tokenizer(checkpoint)
         vocab_size = checkpoint.text_config().get("vocab_size")
         self.vocab_size = vocab_size if type(vocab_size) is int else self.tokenizer.size
-        self.sampling_defaults = _read_sampling_defaults(checkpoint)
-        self.default_max_tokens: int | None = self.sampling_defaults.get("max_tokens")
-        if self.default_max_tokens:
-            # `process` applies this default, since unlike a request's own value it must give way to the context length.
-            self.sampling_defaults["max_tokens"] = None
+        self.sampling_defaults = read_sampling_defaults(checkpoint, settings)
+        self._template_variables = settings.template_variables()
         pooler = read_pooler_config(checkpoint)
         self.tasks = tasks_of(checkpoint, pooler)
         self._pooling = PoolingProcessor(checkpoint, self.tokenizer, pooler) if pooler else None
         self._speech = _load_speech_processor(checkpoint, self.tokenizer) if "transcription" in self.tasks else None
-        self._images = None if pooler else _load_image_inputs(checkpoint, self.tokenizer, media_settings)
+        self._images = None if pooler else _load_image_inputs(checkpoint, self.tokenizer, settings)
         if checkpoint.source.processor_overrides() and not self._images:
             raise StartupError(f"{checkpoint.source.model} is served without images. Drop --mm-processor-kwargs.")
         self._decoder_start_token = _read_decoder_start_token(checkpoint)
+        chat_template = settings.chat_template
         if self._images and chat_template is None:
             # transformers' processor prefers this file's template to the tokeniser's, which may not know of images.
             chat_template = checkpoint.json("chat_template.json").get("chat_template")
@@ -96,18 +88,8 @@ class InputProcessor:
         self._renderer = None
         if templates:
             self._renderer = ChatRenderer(
-                *templates, tool_call_parser=tool_call_parser, reasoning_parser=reasoning_parser
+                *templates, tool_call_parser=settings.tool_call_parser, reasoning_parser=settings.reasoning_parser
             )
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint, settings: InputSettings) -> "InputProcessor":
-        return cls(
-            checkpoint,
-            settings.chat_template,
-            tool_call_parser=settings.tool_call_parser,
-            reasoning_parser=settings.reasoning_parser,
-            media_settings=MediaInputSettings(**settings.shared_with(MediaInputSettings)),
-        )
 
     @property
     def takes_media(self) -> bool:
@@ -132,12 +114,17 @@ class InputProcessor:
     def has_chat_template(self) -> bool:
         return self._renderer is not None
 
-    def encode(self, text: str, limits: Limits, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(
+        self, text: str, limits: Limits, *, add_special_tokens: bool = True, may_truncate: bool = False
+    ) -> list[int]:
+        """With `may_truncate`, a text that is far too long loses its start, since only its end will be used."""
         if not text:
             raise RequestError("The prompt is empty.", "prompt")
         # Tokenising takes time and memory, so text that cannot fit is refused by its length.
         max_tokens = limits.max_encoder_len or limits.context
-        if len(text) > max_tokens * self.tokenizer.longest_token or self.tokenizer.is_far_longer(text, max_tokens):
+        if may_truncate:
+            text = self.tokenizer.end_of(text, max_tokens)
+        elif len(text) > max_tokens * self.tokenizer.longest_token or self.tokenizer.is_far_longer(text, max_tokens):
             raise RequestError(
                 f"The maximum context length is {max_tokens} tokens, and the prompt has {len(text)} characters.",
                 "prompt",
@@ -154,6 +141,8 @@ class InputProcessor:
             )
         if self._renderer is None:
             raise RequestError("This model has no chat template. Give it one with --chat-template.", "messages")
+        if self._template_variables:
+            chat = dataclasses.replace(chat, variables={**self._template_variables, **(chat.variables or {})})
         return self._renderer.render(chat, takes_images=self._images is not None)
 
     def encode_with_images(
@@ -178,6 +167,7 @@ class InputProcessor:
         *,
         add_special_tokens: bool = False,
         fetched: Mapping[str, bytes] | None = None,
+        may_truncate: bool = False,
     ) -> EnginePrompt:
         """Returns the token ids that transformers' `apply_chat_template` gives."""
         if prompt.images:
@@ -189,7 +179,8 @@ class InputProcessor:
                 prompt.text, prompt.images, limits, add_special_tokens=add_special_tokens, fetched=fetched
             )
         # This also refuses a prompt that is far too long, before transformers encodes it without a bound.
-        token_ids = self.encode(prompt.text, limits, add_special_tokens=add_special_tokens)
+        may_truncate = may_truncate and not prompt.encode
+        token_ids = self.encode(prompt.text, limits, add_special_tokens=add_special_tokens, may_truncate=may_truncate)
         return EnginePrompt(prompt.encode() if prompt.encode else token_ids)
 
     def grammar(
@@ -213,18 +204,21 @@ class InputProcessor:
         cache_salt: str | None = None,
         tenant: str = "",
         adapter: str = "",
+        default_seed: int | None = None,
     ) -> ProcessedInputs:
         """Validates tokenised prompts that share their sampling parameters, and makes a request of each."""
         grammar = self.grammar(params, structure, grammar_param)
         salt = tenant_salt(tenant, cache_salt)
         if params.prompt_logprobs is not None and limits.max_encoder_len:
             raise RequestError("An encoder does not predict its input, so that has no logprobs.", "prompt_logprobs")
+        params = self._resolve_shared_params(params, limits)
+        default_seed = secrets.randbits(SEED_BITS) if default_seed is None else default_seed
         requests = []
-        for prompt in prompts:
-            encoder_prompt, decoder_prompt = self._divide_prompt(prompt)
+        for index, prompt in enumerate(prompts):
+            encoder_prompt, decoder_prompt = self._divide_prompt(_truncate(prompt, params, limits))
             request = Request(
                 prompt=decoder_prompt,
-                params=self._resolve_params(params, len(decoder_prompt), limits),
+                params=self._resolve_params(params, len(decoder_prompt), limits, default_seed + index),
                 priority=priority,
                 cache_salt=salt,
                 adapter=adapter,
@@ -252,8 +246,8 @@ class InputProcessor:
             raise RequestError("The prompt is empty.", "prompt")
         return prompt.token_ids, [self._decoder_start_token]
 
-    def _resolve_params(self, params: SamplingParams, num_prompt_tokens: int, limits: Limits) -> SamplingParams:
-        """Fills in the seed, the length and the stop tokens, so that every node would give the same output."""
+    def _resolve_shared_params(self, params: SamplingParams, limits: Limits) -> SamplingParams:
+        """Fills in the tokens that end the output and those of the bad words, since a node has no tokeniser."""
         stop_token_ids = params.stop_token_ids or ()
         if len(stop_token_ids) > MAX_STOP_TOKENS:
             raise RequestError(f"stop_token_ids has more than the limit of {MAX_STOP_TOKENS}.", "stop_token_ids")
@@ -261,13 +255,48 @@ class InputProcessor:
         eos_token_ids = []
         if not params.ignore_eos:
             eos_token_ids = [token for token in self.tokenizer.eos_token_ids if 0 <= token < limits.vocab_size]
-        max_tokens = min(limits.default_max_tokens(num_prompt_tokens), self.default_max_tokens or limits.context)
+        max_tokens_limit = self.sampling_defaults.max_tokens_limit
+        if max_tokens_limit and params.min_tokens > max_tokens_limit:
+            raise RequestError(f"min_tokens is above the server's limit of {max_tokens_limit} tokens.", "min_tokens")
         return dataclasses.replace(
             params,
-            seed=secrets.randbits(63) if params.seed is None else params.seed,
-            max_tokens=params.max_tokens or max(max_tokens, params.min_tokens, 1),
+            max_tokens=params.max_tokens and min(params.max_tokens, max_tokens_limit or params.max_tokens),
             stop_token_ids=sorted({*eos_token_ids, *stop_token_ids}),
+            bad_words_token_ids=self._tokenize_bad_words(params.bad_words or ()),
         )
+
+    def _tokenize_bad_words(self, words: Sequence[str]) -> list[list[int]] | None:
+        """A word has other tokens after a space than at the start of a text, and both forms are forbidden."""
+        texts = [prefix + word.lstrip() for word in words for prefix in ("", " ")]
+        distinct = {tuple(self.tokenizer.encode(text, add_special_tokens=False)) for text in texts}
+        if sum(map(len, distinct)) > MAX_BAD_WORD_TOKENS:
+            raise RequestError(f"bad_words is above the limit of {MAX_BAD_WORD_TOKENS} tokens in all.", "bad_words")
+        return [list(token_ids) for token_ids in sorted(distinct) if token_ids] or None
+
+    def _resolve_params(
+        self, params: SamplingParams, num_prompt_tokens: int, limits: Limits, default_seed: int
+    ) -> SamplingParams:
+        """Fills in the seed and the length, so that every node would give the same output."""
+        max_tokens = min(
+            limits.default_max_tokens(num_prompt_tokens), self.sampling_defaults.max_tokens or limits.context
+        )
+        return dataclasses.replace(
+            params,
+            seed=default_seed if params.seed is None else params.seed,
+            max_tokens=params.max_tokens or max(max_tokens, params.min_tokens, 1),
+        )
+
+
+def _truncate(prompt: EnginePrompt, params: SamplingParams, limits: Limits) -> EnginePrompt:
+    """Keeps the last `truncate_prompt_tokens` tokens, or with -1 as many as leave room for the output."""
+    num_tokens = params.truncate_prompt_tokens
+    if num_tokens == -1:
+        num_tokens = limits.max_encoder_len or max(limits.context - (params.max_tokens or params.min_tokens or 1), 1)
+    if num_tokens is None or len(prompt.token_ids) <= num_tokens:
+        return prompt
+    if prompt.media:
+        raise RequestError("A prompt with images or audio cannot be truncated.", "truncate_prompt_tokens")
+    return EnginePrompt(prompt.token_ids[-num_tokens:])
 
 
 def tenant_salt(tenant: str, cache_salt: str | None) -> str:
@@ -277,17 +306,14 @@ def tenant_salt(tenant: str, cache_salt: str | None) -> str:
     return tenant + (cache_salt or "")
 
 
-def _load_image_inputs(
-    checkpoint: Checkpoint, tokenizer: Tokenizer, settings: MediaInputSettings | None
-) -> "ImageInputs | None":
+def _load_image_inputs(checkpoint: Checkpoint, tokenizer: Tokenizer, settings: InputSettings) -> "ImageInputs | None":
     processor_class = image_processor_class(checkpoint)
     if processor_class is None:
         return None
     from common_engine.frontend.multimodal.image_inputs import ImageInputs
 
-    return ImageInputs(
-        processor_class(checkpoint), tokenizer, settings or MediaInputSettings(), config_digest(checkpoint)
-    )
+    media_settings = MediaInputSettings(**settings.shared_with(MediaInputSettings))
+    return ImageInputs(processor_class(checkpoint), tokenizer, media_settings, config_digest(checkpoint))
 
 
 def _load_speech_processor(checkpoint: Checkpoint, tokenizer: Tokenizer) -> "SpeechProcessor":
@@ -307,17 +333,3 @@ def _read_decoder_start_token(checkpoint: Checkpoint) -> int | None:
         config.get("decoder_start_token_id"),
     )
     return int(next((token for token in candidates if token is not None), config.get("pad_token_id") or 0))
-
-
-def _read_sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
-    # transformers reads these from config.json if the model has no generation_config.json.
-    file = "generation_config.json" if (checkpoint.folder / "generation_config.json").is_file() else "config.json"
-    config = checkpoint.json(file)
-    defaults = {name: config[name] for name in _GENERATION_CONFIG_FIELDS if config.get(name) is not None}
-    if config.get("max_new_tokens") is not None:
-        defaults["max_tokens"] = config["max_new_tokens"]
-    try:
-        SamplingParams(**defaults)
-    except RequestError as error:
-        raise StartupError(f"Fix the model's {file}: {error}") from None
-    return defaults

@@ -10,6 +10,7 @@ from common_engine.config.fields import flag
 from common_engine.config.model import CARD_SETTINGS
 from common_engine.frontend.chat.template import read_template_file
 from common_engine.frontend.model_identity import config_digest, tokenizer_digest
+from common_engine.frontend.sampling_defaults import read_overrides
 from common_engine.protocol import node_pb2 as pb
 from common_engine.support.digests import digest_of, file_digest
 
@@ -29,6 +30,8 @@ def make_model_card(settings: NodeSettings, checkpoint: Checkpoint, *, with_file
     # Unlike `Path.is_file`, this takes a template that is too long to be a path.
     if settings.chat_template and os.path.isfile(os.path.expanduser(settings.chat_template)):  # noqa: PTH111, PTH113
         values["chat_template"] = read_template_file(Path(settings.chat_template).expanduser())
+    if settings.generation_config not in ("auto", "vllm"):
+        values |= {"generation_config": "vllm", "override_generation_config": json.dumps(read_overrides(settings))}
     files = checkpoint.frontend_files()
     # The model's folder may have another path on each host.
     identity = {flag(name): digest_of(value) for name, value in values.items() if name != "model"}

@@ -96,6 +96,18 @@ class Tokenizer:
                 return encoding
             num_characters *= 2
 
+    def end_of(self, text: str, num_tokens: int) -> str:
+        """Returns a text whose last `num_tokens` tokens are those of this one, and that has not far more."""
+        _checked_utf8_length(text)
+        start = len(text)
+        num_counted = 0
+        # The margin keeps the cut away from the tokens that are used.
+        while start > 0 and num_counted < 1.125 * num_tokens + 1024:
+            window = text[max(start - _WINDOW_CHARACTERS, 0) : start]
+            num_counted += len(self._backend.encode_batch_fast([window], add_special_tokens=False)[0])
+            start -= len(window)
+        return text[start:]
+
     def join(self, encodings: Sequence[Any], *, add_special_tokens: bool) -> Any:
         """Returns the encoding of a prompt that consists of one encoding, or of a pair."""
         return self._backend.post_process(*encodings, add_special_tokens=add_special_tokens)

@@ -37,6 +37,11 @@ def read_config(checkpoint: Checkpoint, precision: PrecisionSettings | None = No
         subject = checkpoint.source.model + (" with these --hf-overrides" if checkpoint.source.hf_overrides else "")
         raise StartupError(f"Cannot serve {subject}: {' Also, '.join(dict.fromkeys(obstacles))}")
     assert config
+    if precision.require_quantized and not quantization:
+        raise StartupError(
+            f"{checkpoint.source.model} is not quantised, as --quantization or --require-quantized says it is. "
+            "Name a quantised checkpoint, or use --quantization fp8, int8 or int4."
+        )
     if precision.quantization == "fp8" and quantization and "fp8" not in quantization.name:
         raise StartupError(
             f"{checkpoint.source.model} is quantised already, as {quantization.name}. Drop --quantization."

@@ -52,7 +52,7 @@ class EngineNode(Node):
         parsed: ParsedCheckpoint | None = None,
     ) -> None:
         if settings.num_lora_slots:
-            services = [*services, LoRAService()]
+            services = [*services, LoRAService(settings.num_lora_slots)]
         if settings.allowed_lora_sources:
             services = [*services, RuntimeLoRAService(settings)]
         super().__init__(settings, role, services, directory, token)

@@ -19,7 +19,8 @@ _REFUSAL_INTERVAL_SECONDS = 0.5
 class LoRAService(Service):
     _engine: EngineClient
 
-    def __init__(self) -> None:
+    def __init__(self, num_slots: int) -> None:
+        self._num_slots = num_slots
         self._queue = asyncio.Queue[LoadAdapter]()
         self._task: asyncio.Task[None] | None = None
 
@@ -35,6 +36,7 @@ class LoRAService(Service):
     def add_status(self, status: pb.NodeStatus, request: pb.StatusRequest) -> None:
         stats = self._engine.lora_stats()
         status.adapters.resident.extend(stats.resident)
+        status.adapters.slots = self._num_slots
         status.adapters.load_seconds = stats.load_seconds
         status.adapters.all_in_use = stats.are_all_slots_in_use
         status.load.adapter_loads = stats.num_loads

@@ -194,6 +194,7 @@ class NodeProcesses(RankProcesses):
             settings,
             node_id=settings.node_id and f"{settings.node_id}-dp{dp_rank}",
             port=settings.port and settings.port + dp_rank,
+            metrics_port=settings.metrics_port and settings.metrics_port + dp_rank,
             kv_port=settings.kv_port and settings.kv_port + dp_rank,  # A rank's own process has only the media's port.
         )
         fds = [rank_arguments.inbox_fd, *rank_arguments.outbox_fds, *(fd for link in links for fd in link.channels.fds)]

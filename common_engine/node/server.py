@@ -18,6 +18,7 @@ from common_engine.checkpoint.commit_agreement import pin_model_and_adapters
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import NodeSettings
 from common_engine.frontend.model_identity import config_digest, tokenizer_digest, weights_origin
+from common_engine.node.metrics_server import serve_metrics
 from common_engine.node.rollout import RouterVerdicts
 from common_engine.node.service import Service
 from common_engine.node.unique_id import refuse_duplicate_id
@@ -86,6 +87,9 @@ class Node(ABC):
                 cleanup.push_async_callback(service.close)
             self._checkpoint = checkpoint = await in_daemon_thread(self._open_checkpoint)
             member = await self._listen(cleanup)
+            self._status.metrics_port = await cleanup.enter_async_context(
+                serve_metrics(self._settings, member, self._read_status)
+            )
             cleanup.push_async_callback(self._withdraw, member)
             cleanup.callback(asyncio.create_task(self._heartbeat(member)).cancel)
             work = [self._serve(member, checkpoint, cleanup)]
@@ -128,17 +132,20 @@ class Node(ABC):
                 service.check_health()
 
     async def Status(self, request: pb.StatusRequest, context: Any) -> pb.NodeStatus:
+        self._verdicts.note(request.verdict)
+        if self._has_started and not self._is_alive():
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "its engine is stuck")
+        return self._read_status(request)
+
+    def _read_status(self, request: pb.StatusRequest | None = None) -> pb.NodeStatus:
         status = pb.NodeStatus()
         status.CopyFrom(self._status)
-        self._verdicts.note(request.verdict)
         status.in_use = self._verdicts.in_use
         status.serves_while_draining = self._serves_while_draining()
         if self._has_started:
-            if not self._is_alive():
-                await context.abort(grpc.StatusCode.UNAVAILABLE, "its engine is stuck")
             self._add_load(status)
             for service in self._services:
-                service.add_status(status, request)
+                service.add_status(status, request or pb.StatusRequest())
         return status
 
     async def DescribeModel(self, request: pb.ModelCardRequest, context: Any) -> pb.ModelCard:

@@ -110,7 +110,7 @@ class AdapterTable(_message.Message):
     def __init__(self, entries: _Optional[_Iterable[_Union[AdapterEntry, _Mapping]]] = ..., servable: _Optional[_Iterable[str]] = ..., errors: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load", "connector", "transport", "cache", "step_time", "capacity", "backlog", "steps", "store_blocks", "caching_is_off", "tensor_parallel_size", "pipeline_parallel_size", "expert_parallel", "adapters", "commit", "config_digest", "weights_origin", "started_at", "in_use", "serves_while_draining", "window_groups", "kv_cache_grouping", "encoder", "data_parallel", "num_hosts", "is_shard_invariant", "experts", "lacks_live_traffic")
+    __slots__ = ("start_id", "state", "pid", "workers", "model", "kernels", "fingerprint", "tokenizer_digest", "limits", "block_size", "load", "connector", "transport", "cache", "step_time", "capacity", "backlog", "steps", "store_blocks", "caching_is_off", "tensor_parallel_size", "pipeline_parallel_size", "expert_parallel", "adapters", "commit", "config_digest", "weights_origin", "started_at", "in_use", "serves_while_draining", "window_groups", "kv_cache_grouping", "encoder", "data_parallel", "num_hosts", "is_shard_invariant", "experts", "lacks_live_traffic", "metrics_port")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -156,6 +156,7 @@ class NodeStatus(_message.Message):
     IS_SHARD_INVARIANT_FIELD_NUMBER: _ClassVar[int]
     EXPERTS_FIELD_NUMBER: _ClassVar[int]
     LACKS_LIVE_TRAFFIC_FIELD_NUMBER: _ClassVar[int]
+    METRICS_PORT_FIELD_NUMBER: _ClassVar[int]
     start_id: str
     state: str
     pid: int
@@ -194,7 +195,8 @@ class NodeStatus(_message.Message):
     is_shard_invariant: bool
     experts: Experts
     lacks_live_traffic: bool
-    def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., connector: _Optional[str] = ..., transport: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., backlog: _Optional[_Union[Backlog, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., store_blocks: _Optional[int] = ..., caching_is_off: bool = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., expert_parallel: bool = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., commit: _Optional[str] = ..., config_digest: _Optional[str] = ..., weights_origin: _Optional[str] = ..., started_at: _Optional[float] = ..., in_use: bool = ..., serves_while_draining: bool = ..., window_groups: _Optional[_Iterable[_Union[WindowGroup, _Mapping]]] = ..., kv_cache_grouping: _Optional[str] = ..., encoder: _Optional[_Union[Encoder, _Mapping]] = ..., data_parallel: _Optional[_Union[DataParallel, _Mapping]] = ..., num_hosts: _Optional[int] = ..., is_shard_invariant: bool = ..., experts: _Optional[_Union[Experts, _Mapping]] = ..., lacks_live_traffic: bool = ...) -> None: ...
+    metrics_port: int
+    def __init__(self, start_id: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., workers: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., kernels: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., connector: _Optional[str] = ..., transport: _Optional[str] = ..., cache: _Optional[_Union[CacheUpdate, _Mapping]] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., backlog: _Optional[_Union[Backlog, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., store_blocks: _Optional[int] = ..., caching_is_off: bool = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., expert_parallel: bool = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., commit: _Optional[str] = ..., config_digest: _Optional[str] = ..., weights_origin: _Optional[str] = ..., started_at: _Optional[float] = ..., in_use: bool = ..., serves_while_draining: bool = ..., window_groups: _Optional[_Iterable[_Union[WindowGroup, _Mapping]]] = ..., kv_cache_grouping: _Optional[str] = ..., encoder: _Optional[_Union[Encoder, _Mapping]] = ..., data_parallel: _Optional[_Union[DataParallel, _Mapping]] = ..., num_hosts: _Optional[int] = ..., is_shard_invariant: bool = ..., experts: _Optional[_Union[Experts, _Mapping]] = ..., lacks_live_traffic: bool = ..., metrics_port: _Optional[int] = ...) -> None: ...
 
 class DataParallel(_message.Message):
     __slots__ = ("group", "size", "rank")
@@ -237,16 +239,18 @@ class WindowGroup(_message.Message):
     def __init__(self, index: _Optional[int] = ..., sliding_window: _Optional[int] = ..., is_chunked: bool = ...) -> None: ...
 
 class Adapters(_message.Message):
-    __slots__ = ("resident", "load_seconds", "all_in_use", "table_digest")
+    __slots__ = ("resident", "load_seconds", "all_in_use", "table_digest", "slots")
     RESIDENT_FIELD_NUMBER: _ClassVar[int]
     LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ALL_IN_USE_FIELD_NUMBER: _ClassVar[int]
     TABLE_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
     resident: _containers.RepeatedScalarFieldContainer[str]
     load_seconds: float
     all_in_use: bool
     table_digest: str
-    def __init__(self, resident: _Optional[_Iterable[str]] = ..., load_seconds: _Optional[float] = ..., all_in_use: bool = ..., table_digest: _Optional[str] = ...) -> None: ...
+    slots: int
+    def __init__(self, resident: _Optional[_Iterable[str]] = ..., load_seconds: _Optional[float] = ..., all_in_use: bool = ..., table_digest: _Optional[str] = ..., slots: _Optional[int] = ...) -> None: ...
 
 class StepTime(_message.Message):
     __slots__ = ("base", "per_token", "per_token_past_knee", "per_draw", "per_pair", "per_context", "knee", "window_size", "window_share", "window_pair_share", "all_experts", "expert_share", "drafts_per_decode", "accepted_per_decode", "drafting_seconds", "experts_in_base")
@@ -357,7 +361,7 @@ class CacheUpdate(_message.Message):
     def __init__(self, last_event: _Optional[int] = ..., is_snapshot: bool = ..., keys: _Optional[_Iterable[int]] = ..., tiers: _Optional[bytes] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("vocab_size", "max_model_len", "kv_cache_tokens", "takes_priorities", "adapters", "tasks", "max_encoder_len")
+    __slots__ = ("vocab_size", "max_model_len", "kv_cache_tokens", "takes_priorities", "adapters", "tasks", "max_encoder_len", "masks_tokens")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -372,6 +376,7 @@ class Limits(_message.Message):
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     TASKS_FIELD_NUMBER: _ClassVar[int]
     MAX_ENCODER_LEN_FIELD_NUMBER: _ClassVar[int]
+    MASKS_TOKENS_FIELD_NUMBER: _ClassVar[int]
     vocab_size: int
     max_model_len: int
     kv_cache_tokens: int
@@ -379,7 +384,8 @@ class Limits(_message.Message):
     adapters: _containers.ScalarMap[str, str]
     tasks: _containers.RepeatedScalarFieldContainer[Task]
     max_encoder_len: int
-    def __init__(self, vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., takes_priorities: bool = ..., adapters: _Optional[_Mapping[str, str]] = ..., tasks: _Optional[_Iterable[_Union[Task, str]]] = ..., max_encoder_len: _Optional[int] = ...) -> None: ...
+    masks_tokens: bool
+    def __init__(self, vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., takes_priorities: bool = ..., adapters: _Optional[_Mapping[str, str]] = ..., tasks: _Optional[_Iterable[_Union[Task, str]]] = ..., max_encoder_len: _Optional[int] = ..., masks_tokens: bool = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("running", "waiting", "blocks_total", "blocks_held", "blocks_cached", "prompt_tokens_computed", "preemptions", "kv_bytes_received", "kv_bytes_sent", "kv_fetch_failures", "blocks_quarantined", "blocks_swapped", "blocks_from_swap", "blocks_from_peer", "blocks_from_store", "blocks_from_prefill", "blocks_from_pool", "draft_tokens", "draft_tokens_accepted", "adapter_loads", "media_encoded", "media_from_cache", "media_from_peer", "media_fetch_failures")
@@ -531,7 +537,7 @@ class TokenIds(_message.Message):
     def __init__(self, tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Params(_message.Message):
-    __slots__ = ("n", "temperature", "top_k", "top_p", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "logprobs", "prompt_logprobs", "min_tokens", "max_tokens", "stop_token_ids")
+    __slots__ = ("n", "temperature", "top_k", "top_p", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "logprobs", "prompt_logprobs", "min_tokens", "max_tokens", "stop_token_ids", "allowed_token_ids", "bad_words_token_ids")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -554,6 +560,8 @@ class Params(_message.Message):
     MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    BAD_WORDS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     n: int
     temperature: float
     top_k: int
@@ -569,7 +577,9 @@ class Params(_message.Message):
     min_tokens: int
     max_tokens: int
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, n: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., min_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    allowed_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    bad_words_token_ids: _containers.RepeatedCompositeFieldContainer[TokenIds]
+    def __init__(self, n: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., min_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., bad_words_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ...) -> None: ...
 
 class Command(_message.Message):
     __slots__ = ("id", "submit", "cancel")

@@ -11,6 +11,11 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_ALLOWED_TOKENS = 4096
+MAX_BAD_WORDS = 256
+MAX_BAD_WORD_LENGTH = 64
+# A request's prompts take consecutive seeds, for which this leaves room.
+SEED_BITS = 62
 _INT32 = 2**31 - 1
 _INT64 = 2**63 - 1
 
@@ -29,6 +34,10 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    # The frontend fills this in from `bad_words`.
+    bad_words_token_ids: list[list[int]] | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     min_tokens: int = 0
@@ -39,6 +48,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     structured_outputs: dict[str, Any] | None = None
+    truncate_prompt_tokens: int | None = None
 
     def __post_init__(self) -> None:
         check_integer("n", self.n, 1, MAX_CHOICES)
@@ -62,11 +72,28 @@ class SamplingParams:
             raise RequestError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}).", "min_tokens")
         for bias in (self.logit_bias or {}).values():
             check_number("logit_bias", bias, -100, 100)
+        if self.truncate_prompt_tokens not in (None, -1):
+            check_integer("truncate_prompt_tokens", self.truncate_prompt_tokens, 1, _INT32)
         self._check_stop()
+        self._check_token_masks()
+
+    @property
+    def masks_tokens(self) -> bool:
+        return bool(self.allowed_token_ids or self.bad_words_token_ids)
 
     @property
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+
+    def _check_token_masks(self) -> None:
+        if self.allowed_token_ids is not None and not 0 < len(self.allowed_token_ids) <= MAX_ALLOWED_TOKENS:
+            raise RequestError(f"allowed_token_ids must have 1 to {MAX_ALLOWED_TOKENS} ids.", "allowed_token_ids")
+        if isinstance(self.bad_words, str) or len(self.bad_words or ()) > MAX_BAD_WORDS:
+            raise RequestError(f"bad_words must be a list of at most {MAX_BAD_WORDS} words.", "bad_words")
+        for word in self.bad_words or ():
+            if not (isinstance(word, str) and word.strip() and len(word) <= MAX_BAD_WORD_LENGTH):
+                message = f"Each of bad_words must have 1 to {MAX_BAD_WORD_LENGTH} characters, and not only spaces."
+                raise RequestError(message, "bad_words")
 
     def _check_stop(self) -> None:
         if len(self.stop_strings) > MAX_STOP_STRINGS:

@@ -151,6 +151,7 @@ class Limits:
     tasks: frozenset[Task] = frozenset({Task.GENERATE, Task.PREFILL})
     # In an encoder-decoder model, the KV cache has room for this input too, and the other lengths are the decoder's.
     max_encoder_len: int = 0
+    masks_tokens: bool = True
     runtime_adapters: frozenset[str] = frozenset()  # the digests of those that were loaded after the start
 
     @property
@@ -164,7 +165,8 @@ class Limits:
     def admits(self, request: Request) -> bool:
         """Returns whether a request that passed `check` on another node of this model fits here too."""
         accepts_priority = self.takes_priorities or not request.priority
-        return request.task in self.tasks and accepts_priority and self.can_compute(request, request.max_output_tokens)
+        accepts_params = accepts_priority and (self.masks_tokens or not request.params.masks_tokens)
+        return request.task in self.tasks and accepts_params and self.can_compute(request, request.max_output_tokens)
 
     def can_compute(self, request: Request, num_output_tokens: int) -> bool:
         """Returns whether this node could compute the KV of a request's prompt and of this much output."""
@@ -220,6 +222,9 @@ class Limits:
         params = request.params
         check_token_ids("stop_token_ids", params.stop_token_ids or (), self.vocab_size)
         check_token_ids("logit_bias", params.logit_bias or (), self.vocab_size)
+        check_token_ids("allowed_token_ids", params.allowed_token_ids or (), self.vocab_size)
+        for word in params.bad_words_token_ids or ():
+            check_token_ids("bad_words", word, self.vocab_size)
         for output in request.choices.values():
             check_token_ids("output_tokens", output, self.vocab_size)
             if len(output) >= request.max_output_tokens:

@@ -37,7 +37,9 @@ def fields_of(message: Message) -> dict[str, Any]:
 def encode_request(request: Request) -> pb.Request:
     params = None
     if request.task is Task.GENERATE:
-        params = pb.Params(**{name: getattr(request.params, name) for name in _PARAM_NAMES})
+        fields = {name: getattr(request.params, name) for name in _PARAM_NAMES}
+        fields["bad_words_token_ids"] = [pb.TokenIds(tokens=ids) for ids in request.params.bad_words_token_ids or ()]
+        params = pb.Params(**fields)
     return pb.Request(
         task=_WIRE_TASKS[request.task],
         prompt=request.prompt,
@@ -103,6 +105,8 @@ def _decode_params(message: pb.Params) -> SamplingParams:
     fields |= {name: None for name in ("logprobs", "prompt_logprobs") if not message.HasField(name)}
     fields["logit_bias"] = dict(message.logit_bias)
     fields["stop_token_ids"] = list(message.stop_token_ids)
+    fields["allowed_token_ids"] = list(message.allowed_token_ids) or None
+    fields["bad_words_token_ids"] = [list(word.tokens) for word in message.bad_words_token_ids] or None
     return SamplingParams(**fields)
 
 

@@ -128,7 +128,8 @@ class SamplingMetadataBuilder:
         bitmasks = {}
         errors = {}
         for row, (sequence, drafts) in enumerate(positions):
-            if not sequence.params.min_tokens and not (matchers and sequence.id in matchers):
+            params = sequence.params
+            if not (params.min_tokens or params.masks_tokens or (matchers and sequence.id in matchers)):
                 continue
             try:
                 bitmask = _bitmask(sequence, drafts, matchers.get(sequence.id), self._vocab_size)
@@ -208,20 +209,45 @@ def _sampling_row(sequence: SequenceData, drafts: Sequence[int]) -> tuple[float,
 def _bitmask(
     sequence: SequenceData, drafts: Sequence[int], matcher: "GrammarMatcher | None", vocab_size: int
 ) -> npt.NDArray[np.uint8] | None:
-    """Allows the grammar's tokens, but no stop token before `min_tokens`, unless the grammar allows nothing else."""
-    stop_token_ids = sequence.params.stop_token_ids
+    """Allows the grammar's tokens, less those that the request forbids.
+
+    No stop token is allowed before `min_tokens`, unless nothing else is.
+    """
+    params = sequence.params
     num_output_tokens = len(sequence.token_ids) + len(drafts) - sequence.num_prompt_tokens
-    must_not_stop = stop_token_ids and num_output_tokens < sequence.params.min_tokens
-    if not matcher and not must_not_stop:
+    must_not_stop = params.stop_token_ids and num_output_tokens < params.min_tokens
+    bad_token_ids = _ends_of_bad_words(sequence, drafts)
+    has_own_mask = must_not_stop or bad_token_ids or params.allowed_token_ids
+    if not matcher and not has_own_mask:
         return None
     num_bytes = cdiv(vocab_size, 8)
     bits = matcher.allowed(sequence.token_ids, sequence.num_prompt_tokens, drafts) if matcher else b"\xff" * num_bytes
     bitmask = np.frombuffer(bits[:num_bytes].ljust(num_bytes, b"\0"), np.uint8)
-    if not must_not_stop:
+    if not has_own_mask:
         return bitmask
     is_allowed = np.unpackbits(bitmask, count=vocab_size, bitorder="little")
-    is_allowed[stop_token_ids] = 0
+    if params.allowed_token_ids:
+        is_listed = np.zeros_like(is_allowed)
+        is_listed[params.allowed_token_ids] = 1
+        is_allowed &= is_listed
+    is_allowed[bad_token_ids] = 0
+    if params.masks_tokens and not is_allowed.any():
+        raise RequestError("No token is left that allowed_token_ids, bad_words and any grammar all allow.")
+    bitmask = np.packbits(is_allowed, bitorder="little")
+    if not must_not_stop:
+        return bitmask
+    is_allowed[params.stop_token_ids] = 0
     return np.packbits(is_allowed, bitorder="little") if is_allowed.any() else bitmask
+
+
+def _ends_of_bad_words(sequence: SequenceData, drafts: Sequence[int]) -> list[int]:
+    """Returns the tokens that would complete a bad word. As in vLLM, one that begins in the prompt does not count."""
+    words = sequence.params.bad_words_token_ids
+    if not words:
+        return []
+    start = max(sequence.num_prompt_tokens, len(sequence.token_ids) - max(map(len, words)))
+    output = [*sequence.token_ids[start:], *drafts]
+    return [word[-1] for word in words if len(word) == 1 or output[1 - len(word) :] == word[:-1]]
 
 
 def _accept_drafts(sampled: list[SampledToken], drafts: list[int], results: list[SampledToken | RequestError]) -> None:

@@ -94,6 +94,7 @@ class MemoryPlan:
         settings = self._settings
         # From here on, every size is that of one data-parallel rank.
         memory_bytes = memory_bytes * settings.world_size // settings.local_world_size
+        memory_bytes = int(memory_bytes * (settings.gpu_memory_utilization or 1))
         free_bytes = memory_bytes - self._host_bytes_without_kv_cache()
         if free_bytes > 0:
             check_swap(swap_bytes, free_bytes)
@@ -109,7 +110,8 @@ class MemoryPlan:
         available_bytes = free_bytes * self.block_bytes // (self.block_bytes + self._drafter_block_bytes)
         max_blocks_per_seq = cdiv(self.max_model_len, self.layout.block_size) + self.num_extra_blocks
         max_useful_bytes = self.block_bytes * settings.max_num_seqs * max_blocks_per_seq
-        default_bytes = max(min(self._min_default_bytes, available_bytes), int(available_bytes * _DEFAULT_HOST_SHARE))
+        share = 1 if settings.gpu_memory_utilization else _DEFAULT_HOST_SHARE
+        default_bytes = max(min(self._min_default_bytes, available_bytes), int(available_bytes * share))
         return self._num_blocks(
             available_bytes, min(default_bytes, max_useful_bytes), limit="a node has left after the weights"
         )

@@ -3,13 +3,24 @@
 nameOverride: ""
 fullnameOverride: ""
 
-# No image is published. Build one with `make image`.
+# In a clone, build the images with `make image`. A published chart names the images that were published with it.
 image:
   repository: baton
   tag: ""  # the default is the chart's appVersion
   digest: ""  # sha256:..., instead of the tag
   pullPolicy: IfNotPresent
+# Nodes with `device: cuda` run this one. Its repository is by default the same as above. Its tag is the appVersion with
+# -cuda, unless `image` has a tag or a digest, which then holds for every pod that this does not name another for.
+cudaImage:
+  repository: ""
+  tag: ""
+  digest: ""
 imagePullSecrets: []
+
+# Every object and every pod gets these.
+commonLabels: {}
+# Further objects for the release, as maps or as text. They are rendered as templates.
+extraObjects: []
 
 # Wherever a volume is set below, give either `volume`, which is any volume source, such as
 # {persistentVolumeClaim: {claimName: models}}, or a `claim.size`, and the chart makes the claim.
@@ -127,6 +138,11 @@ router:
     targetCPUUtilizationPercentage: 70
     metrics: []
     behavior: {}
+    # A KEDA ScaledObject in its place. Without `triggers`, it asks Prometheus for the running and waiting sequences.
+    keda: {enabled: false, prometheusUrl: "", sequencesPerReplica: 500, triggers: []}
+  # These containers run before the main one, and beside it.
+  initContainers: []
+  sidecars: []
   # These are as in a pod's spec, and every component has them.
   nodeSelector: {}
   tolerations: []
@@ -157,14 +173,15 @@ router:
 prefill: &pool
   replicas: null
   flags: {}
+  # With GPUs, `auto` is 1 CPU and 4Gi, plus 2 CPUs and 8Gi for each worker, plus any swap-space. Otherwise it is 1 CPU and 2Gi.
   # On CPUs, a node's KV cache takes half of what the weights leave of the memory limit. It computes
   # with as many threads as its CPU limit, or else its request. Raise the memory request and limit together.
   resources:
-    requests: {cpu: 1, memory: 2Gi}
-    limits: {memory: 2Gi}
+    requests: {cpu: auto, memory: auto}
+    limits: {memory: auto}
   # With `device: cuda` in its flags, a pod asks for one of these for each worker, unless its limits name a GPU.
   gpuResource: nvidia.com/gpu
-  # /dev/shm, which counts as memory only as it fills. The default is 128Mi for each worker, and at least 1Gi.
+  # /dev/shm, which counts as memory only as it fills. The default is 128Mi for each worker, or 1Gi with a GPU, and at least 1Gi.
   sharedMemory: null
   startupSeconds: 1800
   terminationGracePeriodSeconds: 330
@@ -176,6 +193,7 @@ prefill: &pool
     minReplicas: 1
     maxReplicas: 4
     targetCPUUtilizationPercentage: 70
+    keda: {enabled: false, prometheusUrl: "", sequencesPerReplica: 32, triggers: []}
   podSecurityContext: *podSecurityContext
   securityContext: *securityContext
 
@@ -249,9 +267,11 @@ httpRoute:
 networkPolicy:
   enabled: true
   routerFrom: []  # who may reach the routers, Prometheus included; by default anyone
+  nodeMetricsFrom: []  # who may reach the nodes' own metrics ports; by default nobody
 
 # That of the routers and nodes. It has no rights, and its token is not mounted.
 serviceAccount:
+  existingName: ""  # With this, the chart makes none.
   annotations: {}
 
 monitoring:

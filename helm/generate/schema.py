@@ -28,6 +28,7 @@ _MANAGED = {
 _MANAGED |= {"host", "port", "kv_port", "advertise_host", "node_id", "store", "store_size"}
 _MANAGED |= {"api_keys_file", "state_store", "state_store_password_file"}
 _MANAGED |= {"discover_models", "models_file", "model_name", "model_version"}
+_MANAGED |= {"metrics_port", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_ciphers"}
 _MANAGED |= {"node_rank", "master_addr", "master_port"}
 _MANAGED |= {"url", "namespace", "dry_run", "prefill_deployment", "decode_deployment"}
 _MANAGED |= {"min_prefill", "max_prefill", "min_decode", "max_decode"}
@@ -98,6 +99,7 @@ POD = {
 }
 SERVING_COMPONENT = POD | {
     "replicas": integer(0, type=["integer", "null"]),
+    **dict.fromkeys(("initContainers", "sidecars"), NAMED_OBJECTS),
     "startupSeconds": integer(2),
     "terminationGracePeriodSeconds": integer(2),
     "strategy": ANY_OBJECT,
@@ -109,6 +111,7 @@ SERVING_COMPONENT = POD | {
         targetCPUUtilizationPercentage=integer(1),
         metrics=OBJECTS,
         behavior=ANY_OBJECT,
+        keda=strict_object(enabled=BOOLEAN, prometheusUrl=STRING, sequencesPerReplica=integer(1), triggers=OBJECTS),
     ),
 }
 POOL_VALUES = SERVING_COMPONENT | {
@@ -148,7 +151,8 @@ MODEL = strict_object(
     placement={"enum": list(typing.get_args(PlacementMode))},
     versions=ANY_OBJECT
     | {
-        "additionalProperties": strict_object(**VERSION, share={"type": "number", "minimum": 0}),
+        "additionalProperties": strict_object(**VERSION, share={"type": "number", "minimum": 0})
+        | {"required": ["share"]},
         "propertyNames": {"pattern": f"^{VERSION_PATTERN}$"},
     },
 )
@@ -158,6 +162,9 @@ VALUES = strict_object(
     nameOverride=STRING,
     fullnameOverride=STRING,
     image=IMAGE,
+    cudaImage=strict_object(repository=STRING, tag=IMAGE["properties"]["tag"], digest=IMAGE["properties"]["digest"]),
+    commonLabels=ANY_OBJECT | {"additionalProperties": STRING},
+    extraObjects={"type": "array", "items": {"type": ["object", "string"]}},
     imagePullSecrets=NAMED_OBJECTS,
     model=strict_object(
         name=STRING,
@@ -195,8 +202,8 @@ VALUES = strict_object(
         annotations=STRING_MAP,
         timeouts=strict_object(request=DURATION, backendRequest=DURATION) | ANY_OBJECT,
     ),
-    networkPolicy=strict_object(enabled=BOOLEAN, routerFrom=OBJECTS),
-    serviceAccount=strict_object(annotations=STRING_MAP),
+    networkPolicy=strict_object(enabled=BOOLEAN, routerFrom=OBJECTS, nodeMetricsFrom=OBJECTS),
+    serviceAccount=strict_object(existingName=STRING, annotations=STRING_MAP),
     monitoring=strict_object(
         scrapeAnnotations=BOOLEAN,
         dashboards=strict_object(enabled=BOOLEAN, labels=STRING_MAP, annotations=STRING_MAP),

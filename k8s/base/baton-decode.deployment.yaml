@@ -26,7 +26,7 @@ spec:
         app.kubernetes.io/instance: baton
         app.kubernetes.io/name: baton
       annotations:
-        checksum/config: ab5e4452ca288a38
+        checksum/config: 49afe1283b7fa9f6
         checksum/secrets: d5fb1bd559545fc7
     spec:
       serviceAccountName: baton
@@ -46,7 +46,10 @@ spec:
           image: "baton:0.1.0"
           imagePullPolicy: IfNotPresent
           args: [decode, --config, /etc/baton/config/baton.yaml]
-          ports: [{name: grpc, containerPort: 8000}, {name: kv, containerPort: 8001}]
+          ports:
+            - {name: grpc, containerPort: 8000}
+            - {name: kv, containerPort: 8001}
+            - {name: metrics, containerPort: 9400}
           startupProbe: {grpc: {port: 8000, service: readiness}, periodSeconds: 2, timeoutSeconds: 2, failureThreshold: 900}
           readinessProbe: {grpc: {port: 8000, service: readiness}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 3}
           livenessProbe: {grpc: {port: 8000, service: liveness}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}

@@ -15,6 +15,7 @@ data:
     directory: redis://baton-redis:6379
     directory-password-file: /etc/baton/secrets/redis
     kv-port: 8001
+    metrics-port: 9400
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     port: 8000
     served-model-name:

@@ -1,8 +1,6 @@
 # DeepSeek-R1 on hosts with eight H100s each: two hosts for each prefill node, and four for each decode node.
 # This has only been rendered. It has never run, and its sizes are worked out from the model's config.
 # NCCL needs RDMA between the hosts, so add gpu-rdma.yaml, which moves the KV over it too.
-image:
-  tag: 0.1.0-cuda
 model:
   name: deepseek-ai/DeepSeek-R1
   cache:
@@ -19,7 +17,6 @@ prefill: &host
     requests: {cpu: 64, memory: 512Gi}
     limits: {memory: 512Gi}
   startupSeconds: 3600
-  tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
 decode:
   <<: *host
   # Tensor parallelism would copy the latent KV cache to every GPU, and data parallelism gives each its own.

@@ -1,6 +1,4 @@
 # One GPU for each prefill node and two for each decode node, with KV over TCP. This has never run on GPUs.
-image:
-  tag: 0.1.0-cuda
 model:
   name: meta-llama/Llama-3.1-8B-Instruct
   token: {existingSecret: hugging-face}
@@ -11,10 +9,6 @@ slo: {ttftMs: 2000, ttftMsPer1kTokens: 50, tpotMs: 30}
 flags:
   device: cuda
 prefill: &gpu
-  resources:
-    requests: {cpu: 4, memory: 48Gi}
-    limits: {memory: 48Gi}
-  tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
   topologySpreadConstraints: [{maxSkew: 1, topologyKey: kubernetes.io/hostname, whenUnsatisfiable: ScheduleAnyway}]
 decode:
   <<: *gpu

@@ -16,6 +16,7 @@ class Fetched:
     media: dict[str, bytes] = field(default_factory=dict)  # by URL
     conversation: bytes | None = None
     model_id: str = ""  # the version that has been chosen, if the model has several
+    seed: int | None = None  # The request gets this seed if it has none.
 
     @property
     def num_bytes(self) -> int:
@@ -41,6 +42,7 @@ class ServedModel:
     # Once they are loaded, these are the items up to `previous_response_id`, as lines that each hold a JSON array.
     conversation: bytes | None = None
     stores_responses: bool = False
+    default_seed: int | None = None
 
     @property
     def name(self) -> str:
@@ -126,7 +128,9 @@ class ServedModels:
             return RequestError(message, status=503, code="no_decode_node")
         # A model that the key may not use is treated as absent, so that a key learns nothing of other teams' models.
         known = ", ".join(repr(known_name) for _, known_name in self.listed()[:10]) or "none"
-        subject = f"The model {brief(name, 200)} does not exist" if name else "The request names no model"
+        if not name:
+            return RequestError(f"Set model to one of these: {known}.", "model")
+        subject = f"The model {brief(name, 200)} does not exist"
         if self.allowed_names is None:
             message = f"{subject}. This server has {known}."
         else:

@@ -121,6 +121,11 @@ class Cluster:
         return self._snapshot
 
     @property
+    def known_nodes(self) -> list[RemoteNode]:
+        """The reachable nodes, and those that have stopped answering but are still in the directory."""
+        return sorted((node for node in self._nodes.values() if node.status.start_id), key=lambda node: node.member.id)
+
+    @property
     def healthy(self) -> bool:
         if self._num_expected_nodes or not self.snapshot.decode_nodes:
             return False

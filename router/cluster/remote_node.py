@@ -147,6 +147,7 @@ class RemoteNode(NodeView):
             "tasks": sorted(task.value for task in self.limits.tasks),
             "state": self.state,
             "address": self.member.address,
+            "metrics_port": status.metrics_port or None,
             "commit": status.commit or None,
             "weights_digest": self.fingerprint.get("weights"),
             "reason": self.exclusion.reason if self.exclusion else None,

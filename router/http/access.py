@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from common_engine.support.errors import RequestError
 from router.api.interface import Dialect
+from router.console.paths import STATE_PATH, STATIC_FILES
 from router.http.connection import ON_HANDLED, TRY_WRITE_CHUNK
 from router.http.errors import CLIENT_LEFT, error_response
 from router.keys.api_keys import ANONYMOUS, ApiKey
@@ -22,7 +23,7 @@ from router.services import Services
 
 log = logging.getLogger("baton.requests")
 
-OPEN_PATHS = ("/health", "/livez", "/readyz", "/metrics")
+OPEN_PATHS = ("/health", "/livez", "/readyz", "/metrics", *STATIC_FILES)
 # Each open path is paced as if it were a tenant, and so are all the requests with a wrong key together.
 _UNAUTHENTICATED_TENANT = "refused"
 # Under this key, the scope of a request that the router makes for a batch has a `BatchRowContext`.
@@ -140,7 +141,7 @@ class AccessMiddleware:
             fields["key"] = context.key.name
         fields |= context.log_fields
         fields["ms"] = round((time.monotonic() - context.arrival_time) * 1e3)
-        is_poll = route in OPEN_PATHS or (route == "/cluster" and status == 200)
+        is_poll = route in OPEN_PATHS or (route in ("/cluster", STATE_PATH) and status == 200)
         log.log(logging.DEBUG if is_poll else logging.INFO, "request", extra={"fields": fields})
         if not is_poll:
             context.metrics.count_request(status, context.error_code, context.key.name)

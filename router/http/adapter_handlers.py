@@ -79,6 +79,8 @@ class AdapterHandler(Handler):
             errors |= await model.cluster.runtime_adapters.publish(name, model.cluster.snapshot.reachable)
         log.info(f"The adapter {name} of {versions[0].name} is loaded, with the digest {entries[0].digest[:12]}.")
         warnings = "".join(f" {node_id} cannot run it yet: {error}" for node_id, error in errors.items())
+        lacking = [each.title for each in self._services.models.versions_of(versions[0].name) if each not in versions]
+        warnings += f" It is not loaded on {', '.join(lacking)}." if lacking else ""
         await self._report(f"Success: LoRA adapter '{name}' added successfully.{warnings}")
 
     async def unload(self) -> None:
@@ -110,6 +112,8 @@ class AdapterHandler(Handler):
         return versions
 
     def _check_name_is_free(self, name: str, versions: Sequence[ServedModelContext], *, may_replace: bool) -> None:
+        if "@" in name:
+            raise RequestError("lora_name cannot have an @, which comes before a model's version.", "lora_name")
         for model in self._services.models:
             is_replaceable = model.name == versions[0].name and name in model.cluster.runtime_adapters.table.loaded
             if name in model.settings.served_names or (name in model.cluster.adapters and not is_replaceable):

@@ -13,6 +13,7 @@ from fastapi.openapi.utils import get_openapi
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import compile_path
 from starlette.types import Receive, Scope, Send
 
@@ -21,11 +22,14 @@ from common_engine.support.errors import RequestError
 from router.api.interface import Body, Dialect, GetRoute, InferenceRoute, Json, Route
 from router.api.lazy_json import json_parts
 from router.api.openai.routes import DIALECT as DEFAULT_DIALECT
+from router.config import HttpSettings
+from router.console.routes import add_console_routes
 from router.http.access import AccessMiddleware, RequestContext
 from router.http.adapter_handlers import ADAPTER_ROUTES, AdapterHandler, AdapterRoute
 from router.http.errors import error_response
 from router.http.handler import ConversionHandler
 from router.http.inference_handler import InferenceHandler
+from router.http.root_path import RootPathMiddleware
 from router.http.state_handlers import STATE_ROUTES, StateHandler, StateRoute
 from router.models.context import ServedModelContext
 from router.services import Services
@@ -73,10 +77,14 @@ def create_app(services: Services, dialects: Sequence[Dialect]) -> FastAPI:
     for each in _OTHER_ROUTES:
         app.router.add_route(each.path, RouteApp(services, each), methods=[each.method])  # type: ignore[arg-type]
     _add_operator_routes(app, services)
+    add_console_routes(app, services)
     app.add_middleware(
         AccessMiddleware, services=services, dialects_by_path=dialects_by_path, default_dialect=DEFAULT_DIALECT
     )
+    _add_proxy_middleware(app, services.settings)
     description = _describe_api(app, [route for dialect in dialects for route in dialect.post_routes])
+    if services.settings.path_prefix:
+        description["servers"] = [{"url": services.settings.path_prefix}]
 
     @app.get("/openapi.json")
     async def openapi() -> Response:
@@ -95,6 +103,21 @@ def create_app(services: Services, dialects: Sequence[Dialect]) -> FastAPI:
         return error_response(RequestError(message, status=error.status_code), dialect, error.headers)
 
     return app
+
+
+def _add_proxy_middleware(app: FastAPI, settings: HttpSettings) -> None:
+    """These run before the API key is checked, since a browser's preflight request has none."""
+    if settings.path_prefix:
+        app.add_middleware(RootPathMiddleware, root_path=settings.path_prefix)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=settings.allowed_methods or ["*"],
+            allow_headers=settings.allowed_headers or ["*"],
+            allow_credentials=settings.allow_credentials,
+            expose_headers=["*"],
+        )
 
 
 def _add_get_route(app: FastAPI, services: Services, route: GetRoute) -> None:
@@ -145,7 +168,7 @@ def _add_operator_routes(app: FastAPI, services: Services) -> None:
     @app.get("/metrics")
     async def metrics() -> Response:
         families = await services.siblings.collect_metrics() if services.siblings else services.metrics.collect()
-        return Response(services.metrics.render(families, services.models), media_type=CONTENT_TYPE_LATEST)
+        return Response(services.metrics.render(families), media_type=CONTENT_TYPE_LATEST)
 
 
 def _describe_model(model: ServedModelContext, shares: Mapping[str, float]) -> Json:

@@ -222,7 +222,8 @@ class BoundedConnection(HttpToolsProtocol):
         headers = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close\r\n\r\n"
         self.transport.write(STATUS_LINE[error.status] + headers.encode() + body)
         # Closing with unread input would reset the connection, and the client could lose the response.
-        self.transport.write_eof()
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
         self._start_deadline()
 
     def _start_deadline(self) -> None:

@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Send
 
 from common_engine.frontend.multimodal.urls import fetch_urls
+from common_engine.protocol.params import SEED_BITS
 from common_engine.support.errors import RequestError
 from router.api.interface import (
     ConversationNotLoaded,
@@ -124,7 +125,7 @@ class Handler(ABC):
 
     async def _run_route(self, run: Callable[[bytes, str, ServedModels], T | NotPrepared]) -> T:
         """Runs a route on the body until it has all that it needs. The request is then charged for the result alone."""
-        fetched = Fetched()
+        fetched = Fetched(seed=self._services.seeds.getrandbits(SEED_BITS))
         while True:
             result, result_bytes = await self._run_in_worker(run, fetched)
             if isinstance(result, ModelNotReady | Prepared) and result.model_id not in self._services.models:

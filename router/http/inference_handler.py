@@ -18,6 +18,7 @@ from common_engine.support.errors import RequestError
 from common_engine.support.tracing import Span
 from router.api.interface import (
     InferenceRoute,
+    Json,
     Prepared,
     PreparedPooling,
     PreparedRequest,
@@ -27,10 +28,12 @@ from router.api.interface import (
 )
 from router.cluster.remote_node import RemoteNode
 from router.config import PlacementMode, PolicySettings
+from router.console.recent_requests import Sample
 from router.http.errors import CLIENT_LEFT
 from router.http.handler import Handler
 from router.http.memory import PackedList, packed_token_bytes
 from router.keys.rate_limits import Charge
+from router.metrics.model_metrics import slo_outcome
 from router.models.context import ServedModelContext
 from router.placement.admission import Arrival, Overloaded
 from router.services import Services
@@ -38,7 +41,7 @@ from router.slo import Slo
 from router.streams.beam_search import BeamSearchRunner
 from router.streams.dispatcher import Dispatcher
 from router.streams.generation import KEEP_ALIVE_SECONDS, Generation, RoutingHints, Stream, StreamedDelta, build_streams
-from router.streams.stats import Usage
+from router.streams.stats import Timeline, Usage
 from router.streams.transcription import TranscriptionRunner
 
 T = TypeVar("T")
@@ -78,6 +81,9 @@ class InferenceHandler(Handler):
     async def run(self) -> None:
         try:
             with self._cleanup:
+                # A batch would push every other request out of the console.
+                if self._is_online:
+                    self._cleanup.enter_context(self._services.recent_requests.track(self._describe))
                 await super().run()
         finally:
             self._record()
@@ -336,14 +342,56 @@ class InferenceHandler(Handler):
         context.metrics.count_usage(usage, self._key.name)
         # A key that is over its own limit says nothing about how well the cluster serves.
         if self._is_online and context.error_code != "rate_limit_exceeded":
-            context.metrics.record_latency(status, usage, timelines, now - context.arrival_time)
-        context.log_fields["prompt_tokens"] = usage.prompt_tokens
-        context.log_fields["cached_tokens"] = usage.cached_tokens
-        context.log_fields["completion_tokens"] = usage.completion_tokens
-        context.log_fields.update(generation.node_names())
-        if not self._was_shed:
-            context.log_fields.update(generation.log_fields(now))
+            self._record_slo(status, timelines, now - context.arrival_time)
+        context.log_fields |= self._generation_fields(now)
         self._span.end(id=context.id, status=status, **context.log_fields)
+
+    def _record_slo(self, status: int, timelines: list[Timeline], seconds: float) -> None:
+        self._context.metrics.record_latency(status, self._generation.usage, timelines, seconds)
+        outcome = slo_outcome(status, timelines, seconds)
+        if outcome and self._model:
+            ttft, tpot = (timelines[0].ttft, timelines[0].tpot) if timelines else (None, None)
+            sample = Sample(time.time(), self._model.title, outcome == "met", ttft, tpot)
+            self._services.recent_requests.add_sample(sample)
+
+    def _generation_fields(self, now: float) -> dict[str, str | int]:
+        generation = self._generation
+        fields: dict[str, str | int] = {
+            "prompt_tokens": generation.usage.prompt_tokens,
+            "cached_tokens": generation.usage.cached_tokens,
+            "completion_tokens": generation.usage.completion_tokens,
+            **generation.node_names(),
+        }
+        return fields if self._was_shed else fields | generation.log_fields(now)
+
+    def _describe(self) -> Json:
+        """Returns what the console shows, which is the request's line in the log and its first prompt's failovers."""
+        context = self._context
+        now = time.monotonic()
+        seconds = now - context.arrival_time
+        timelines = [stream.timeline for stream in self._generation.streams]
+        moves = [
+            {
+                "at_ms": 1e3 * (each.left_at - context.arrival_time),
+                "from": each.source,
+                "to": each.target,
+                "cause": each.cause,
+            }
+            for each in (timelines[0].failovers if timelines else ())
+        ]
+        return {
+            **context.log_fields,
+            **self._generation_fields(now),
+            "id": context.id,
+            "arrival": f"{context.arrival_time!r} {context.id}",  # A client may give several requests one id.
+            "arrived_at": time.time() - seconds,
+            "route": context.route,
+            "key": self._key.name,
+            "status": context.status,
+            "outcome": slo_outcome(context.status or CLIENT_LEFT, timelines, seconds),
+            "ms": 1e3 * seconds,
+            "moves": moves,
+        }
 
 
 def _count_tokens(prepared: Prepared, model: ServedModelContext) -> tuple[int, int]:

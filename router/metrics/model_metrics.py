@@ -12,6 +12,7 @@ from router.placement.estimates import Placement, PlacementRequest
 from router.streams.stats import Timeline, Usage
 
 _RATIO_BUCKETS = (0.02, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2)
+_TOKEN_BUCKETS = tuple(digit * 10**power for power in range(7) for digit in (1, 2, 5))
 _SHED_REASONS = ("ttft_slo", "tpot_slo", "others_slo", "queue_full", "memory_full", "clients_time_out")
 _SLO_OUTCOMES = ("met", "missed", "shed", "failed")
 
@@ -21,6 +22,8 @@ class ModelMetrics:
         self.labels = labels
         self._slo = slo
         self._series = SeriesGroup(labels)
+        self._vllm_series = SeriesGroup(labels, prefix="vllm:")
+        self._add_vllm_series()
         self._add_counters()
         self._add_histograms(slo)
 
@@ -61,29 +64,56 @@ class ModelMetrics:
                 self._ttft.observe(timeline.ttft)
                 self._queue_time.observe(timeline.queue_seconds)
                 self._transfer_time.observe(timeline.transfer_seconds)
+                self._record_choices(timeline, status)
             if timeline.tpot is not None:
                 self._tpot.observe(timeline.tpot)
         if status == 200:
             self._e2e_latency.observe(seconds)
-            if all(timeline.met_slo for timeline in timelines):
-                self._slo_outcomes["met"].inc()
-                self._goodput_tokens.inc(usage.completion_tokens)
-            else:
-                self._slo_outcomes["missed"].inc()
-        elif status == CLIENT_LEFT and any(timeline.is_late(seconds) for timeline in timelines):
-            self._slo_outcomes["missed"].inc()
-        elif status == 429:
-            self._slo_outcomes["shed"].inc()
-        elif status >= 500:
-            self._slo_outcomes["failed"].inc()
+        outcome = slo_outcome(status, timelines, seconds)
+        if outcome:
+            self._slo_outcomes[outcome].inc()
+        if outcome == "met":
+            self._goodput_tokens.inc(usage.completion_tokens)
 
     def collect(self) -> Iterator[Metric]:
         yield from self._series.registry.collect()
+        yield from self._vllm_series.registry.collect()
         slos = GaugeMetricFamily("baton_slo_seconds", "The model's SLO.", labels=[*self.labels, "limit"])
         for name, milliseconds in (("ttft", self._slo.slo_ttft_ms), ("tpot", self._slo.slo_tpot_ms)):
             if milliseconds:
                 slos.add_metric([*self.labels.values(), name], milliseconds / 1e3)
         yield slos
+
+    def _record_choices(self, timeline: Timeline, status: int) -> None:
+        """vLLM counts each choice as a request."""
+        assert timeline.ttft is not None
+        prefill_seconds = max(timeline.ttft - timeline.queue_seconds, 0)
+        unfinished_reason = {200: "stop", CLIENT_LEFT: "abort"}.get(status, "error")
+        for choice in timeline.choices:
+            decode_seconds = choice.last_token - choice.first_token
+            reason = choice.finish_reason or unfinished_reason
+            self._finish_reasons["stop" if reason == "tool_calls" else reason].inc()
+            self._prompt_lengths.observe(timeline.num_prompt_tokens)
+            self._output_lengths.observe(choice.num_tokens)
+            self._prefill_time.observe(prefill_seconds)
+            self._decode_time.observe(decode_seconds)
+            self._inference_time.observe(prefill_seconds + decode_seconds)
+        self._longest_outputs.observe(max(choice.num_tokens for choice in timeline.choices))
+
+    def _add_vllm_series(self) -> None:
+        """These exist only under vLLM's names. router/metrics/vllm_metrics.py has those that Baton has too."""
+        histogram = self._vllm_series.histogram
+        self._finish_reasons = self._vllm_series.counters(
+            "request_success", "Choices that have ended.", "finished_reason", ("stop", "length", "abort", "error")
+        )
+        self._prompt_lengths = histogram("request_prompt_tokens", "A prompt's tokens.", _TOKEN_BUCKETS)
+        self._output_lengths = histogram("request_generation_tokens", "A choice's tokens.", _TOKEN_BUCKETS)
+        self._longest_outputs = histogram(
+            "request_max_num_generation_tokens", "The tokens of a prompt's longest choice.", _TOKEN_BUCKETS
+        )
+        self._prefill_time = histogram("request_prefill_time_seconds", "TTFT less the time in queues.", LONG_BUCKETS)
+        self._decode_time = histogram("request_decode_time_seconds", "From the first token to the last.", LONG_BUCKETS)
+        self._inference_time = histogram("request_inference_time_seconds", "Prefill and decode.", LONG_BUCKETS)
 
     def _add_counters(self) -> None:
         counter = self._series.counter
@@ -118,6 +148,17 @@ class ModelMetrics:
         self._queue_time = histogram("request_queue_time_seconds", "A prompt's time in nodes' queues.", LONG_BUCKETS)
         self._transfer_time = histogram("kv_transfer_seconds", "Time that KV transfer added to TTFT.", SHORT_BUCKETS)
         self.prediction_errors = histogram("ttft_prediction_error_ratio", "|predicted - real| / real.", _RATIO_BUCKETS)
+
+
+def slo_outcome(status: int, timelines: Sequence[Timeline], seconds: float) -> str | None:
+    """Returns None for a request that says nothing of the SLO: an invalid one, or one whose client left early."""
+    if status == 200:
+        return "met" if all(timeline.met_slo for timeline in timelines) else "missed"
+    if status == CLIENT_LEFT:
+        return "missed" if any(timeline.is_late(seconds) for timeline in timelines) else None
+    if status == 429:
+        return "shed"
+    return "failed" if status >= 500 else None
 
 
 def _with_slo_edge(buckets: Sequence[float], slo_ms: float | None) -> Sequence[float]:

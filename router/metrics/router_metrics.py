@@ -13,13 +13,15 @@ from router.http.memory import MemoryBudget
 from router.metrics.model_metrics import ModelMetrics
 from router.metrics.node_metrics import collect_node_metrics, count_nodes
 from router.metrics.series import SHORT_BUCKETS, SeriesGroup, WithPrefixedLabels, merge_families
+from router.metrics.vllm_metrics import collect_vllm_gauges, with_vllm_names
 from router.models.registry import ModelRegistry
 
 _LAG_PROBE_SECONDS = 0.5
 
 
 class Metrics:
-    def __init__(self, settings: RouterSettings, memory: MemoryBudget) -> None:
+    def __init__(self, settings: RouterSettings, memory: MemoryBudget, models: ModelRegistry) -> None:
+        self._registry = models
         self._cluster_name = settings.cluster_name
         self._models: dict[tuple[str, str], ModelMetrics] = {}
         # This counts the requests whose model is not known. A router that has its own model replaces it.
@@ -52,15 +54,15 @@ class Metrics:
     def collect(self) -> list[Metric]:
         """Returns this process's own series, without the nodes'."""
         models = dict.fromkeys([*self._models.values(), self.default])
-        return merge_families(
-            [*self._series.registry.collect(), *(each for model in models for each in model.collect())]
-        )
+        families = [*self._series.registry.collect(), *(each for model in models for each in model.collect())]
+        families += [family for context in self._registry for family in collect_vllm_gauges(context)]
+        return list(with_vllm_names(merge_families(families)))
 
-    def render(self, router_families: Iterable[Metric], models: ModelRegistry) -> bytes:
+    def render(self, router_families: Iterable[Metric]) -> bytes:
         """Returns the body of /metrics, which adds the series of the models' nodes to these."""
-        node_families = [family for model in models for family in collect_node_metrics(model)]
+        node_families = [family for model in self._registry for family in collect_node_metrics(model)]
         # Without these zeros, no alert could tell that a model has lost all its nodes.
-        node_families += [count_nodes(self._labels(name, ""), nodes=[]) for name in models.missing_names]
+        node_families += [count_nodes(self._labels(name, ""), nodes=[]) for name in self._registry.missing_names]
         return generate_latest(WithPrefixedLabels([*router_families, *merge_families(node_families)]))
 
     def _labels(self, name: str, version: str) -> dict[str, str]:

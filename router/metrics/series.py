@@ -16,9 +16,10 @@ _PREFIXED_LABELS = ("cluster", "node")
 
 
 class SeriesGroup:
-    """Makes series that all have the same values for some labels. Their names get the prefix `baton_`."""
+    """Makes series that all have the same values for some labels. Their names get the prefix."""
 
-    def __init__(self, labels: Mapping[str, str]) -> None:
+    def __init__(self, labels: Mapping[str, str], prefix: str = "baton_") -> None:
+        self._prefix = prefix
         self.registry = CollectorRegistry()
         self._labels = labels
 
@@ -31,15 +32,15 @@ class SeriesGroup:
 
     def counter_family(self, name: str, description: str, *labels: str) -> Callable[..., Counter]:
         """Returns a function that takes the values of these further labels."""
-        counter = Counter(f"baton_{name}", description, [*self._labels, *labels], registry=self.registry)
+        counter = Counter(self._prefix + name, description, [*self._labels, *labels], registry=self.registry)
         return lambda *values: counter.labels(*self._labels.values(), *values)
 
     def gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
-        gauge = Gauge(f"baton_{name}", description, list(self._labels), registry=self.registry)
+        gauge = Gauge(self._prefix + name, description, list(self._labels), registry=self.registry)
         gauge.labels(*self._labels.values()).set_function(read)
 
     def histogram(self, name: str, description: str, buckets: Sequence[float]) -> "QuickHistogram":
-        histogram = QuickHistogram(f"baton_{name}", description, buckets, self._labels)
+        histogram = QuickHistogram(self._prefix + name, description, buckets, self._labels)
         self.registry.register(histogram)
         return histogram
 

@@ -89,5 +89,6 @@ class ServedModelContext:
             queue_room=self.dispatcher.queue_room(tenant),
             fetched_media=fetched.media,
             conversation=fetched.conversation,
+            default_seed=fetched.seed,
             stores_responses=self.settings.state_store is not None,
         )

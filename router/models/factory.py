@@ -23,7 +23,7 @@ class Frontend:
 
     def __init__(self, settings: RouterSettings, checkpoint: Checkpoint) -> None:
         self.settings = settings
-        self.input_processor = InputProcessor.of(checkpoint, settings)
+        self.input_processor = InputProcessor(checkpoint, settings)
         memory_bytes = MemoryShares.of(settings.request_memory_bytes).grammars
         self.grammar_checker = GrammarChecker(self.input_processor.tokenizer, memory_bytes=memory_bytes)
 

@@ -1,7 +1,8 @@
 """The models that the router serves now, and the operator's settings for each."""
 
+import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from functools import partial
 from typing import Protocol
 
@@ -37,6 +38,7 @@ class ModelRegistry:
         if settings.models_file:
             self._file = WatchedFile(settings.models_file, partial(read_models_file, defaults=settings))
         self._entries = self._file.content if self._file else {}
+        self._traffic: dict[str, dict[str, float]] = {}  # These are the shares that are in force, by name.
 
     def __iter__(self) -> Iterator[ServedModelContext]:
         """Each name's versions come together, and the one with the largest share comes first."""
@@ -52,19 +54,20 @@ class ModelRegistry:
         return model_id in self._contexts
 
     def add(self, context: ServedModelContext) -> None:
-        context.configure(self.entry(context.name))
         self._contexts[context.id] = context
+        self._configure_versions(context.name)
         others = [other.title for other in self.versions_of(context.name) if other is not context]
         if others and not context.traffic:
             log.warning(f"{context.title} gets no traffic beside {others[0]} until --models-file gives it a share.")
 
     def replace(self, old: ServedModelContext, new: ServedModelContext) -> None:
-        new.configure(self.entry(new.name))
         contexts = [new if context is old else context for context in self._contexts.values()]
         self._contexts = {context.id: context for context in contexts}
+        self._configure_versions(new.name)
 
     def remove(self, context: ServedModelContext) -> None:
         del self._contexts[context.id]
+        self._configure_versions(context.name)
 
     def entry(self, name: str) -> ModelEntry:
         return self._entries.get(name, ModelEntry())
@@ -74,7 +77,7 @@ class ModelRegistry:
 
     def shares(self, name: str) -> dict[str, float]:
         """Returns each version's share of new conversations. Until the operator sets them, the first has all."""
-        return self.entry(name).traffic or {self.versions_of(name)[0].version: 1}
+        return self._traffic[name] or {self.versions_of(name)[0].version: 1}
 
     async def watch(self) -> None:
         if self._file:
@@ -117,5 +120,29 @@ class ModelRegistry:
 
     def _apply(self, entries: dict[str, ModelEntry]) -> None:
         self._entries = entries
-        for context in self._contexts.values():
-            context.configure(self.entry(context.name))
+        for name in {context.name for context in self._contexts.values()}:
+            self._configure_versions(name)
+
+    def _configure_versions(self, name: str) -> None:
+        """A misspelt name or version must not hand a canary all the traffic, so doubtful shares wait."""
+        contexts = self.versions_of(name)
+        versions = {context.version for context in contexts}
+        entry = self.entry(name)
+        previous = self._traffic.pop(name, {})
+        doubt = _doubt_about(entry.traffic, versions)
+        if doubt and any(previous.get(version) for version in versions) and previous != entry.traffic:
+            log.warning(f"For {name}, --models-file {doubt}. The earlier shares stay in force while that is so.")
+            entry = dataclasses.replace(entry, traffic=previous)
+        for context in contexts:
+            self._traffic[name] = entry.traffic
+            context.configure(entry)
+
+
+def _doubt_about(traffic: Mapping[str, float], versions: Set[str]) -> str | None:
+    if not traffic and len(versions) > 1:
+        return "has no traffic, although several versions run"
+    absent = sorted(traffic.keys() - versions)
+    unlisted = sorted(versions - traffic.keys())
+    if absent and unlisted:
+        return f"lists the version {absent[0]}, which no node runs, and not {unlisted[0]}, which runs"
+    return None

@@ -29,6 +29,7 @@ from router.slo import Slo
 from router.streams.batch_streams import BatchStreams
 from router.streams.generation import Stream
 from router.streams.placement_request import expected_output_tokens, make_placement_request
+from router.streams.stats import Failover
 
 _ALL_TENANTS = ""
 _SPARE_CAPACITY_POLL_SECONDS = 0.02
@@ -75,6 +76,16 @@ class Dispatcher:
             if self._cluster.outage_seconds >= self._settings.failover_timeout:
                 raise unavailable()
             await self._cluster.next_change()
+
+    @property
+    def num_paused_sequences(self) -> int:
+        return sum(len(stream.output_token_ids) for stream in self._paused)
+
+    def adapters_in_use(self) -> tuple[set[str], set[str]]:
+        """Returns the digests of the adapters of the streams that are generating, and of those that wait."""
+        running = {stream.request.adapter for stream in self._assignments if stream.has_output}
+        waiting = {stream.request.adapter for stream in self._assignments if not stream.has_output}
+        return running, waiting | {stream.request.adapter for stream in self._paused}
 
     def queue_room(self, tenant: str) -> int:
         """Returns an upper bound on the number of further sequences that this tenant could be admitted with."""
@@ -198,6 +209,8 @@ class Dispatcher:
         placement = assignment.placement
         self._assignments[stream] = assignment
         stream.node = assignment.node
+        if stream.timeline.failovers and stream.timeline.failovers[-1].target is None:
+            stream.timeline.failovers[-1].target = assignment.node.member.id
         stream.model_identity = assignment.node.model_identity
         media_sources = tuple(cast(RemoteNode, item.source).member.address if item.source else "" for item in media)
         scheduling_hints = replace(
@@ -251,6 +264,7 @@ class Dispatcher:
             self._metrics.inter_token_latency.observe(inter_token_latency)
         delta = stream.add_token(token)
         if delta.finish_reason:
+            stream.timeline.finish_choice(token.choice, delta.finish_reason)
             self._finish_choice(stream, assignment, token)
 
     def _record_first_output(self, stream: Stream, assignment: _Assignment, now: float) -> None:
@@ -344,7 +358,7 @@ class Dispatcher:
         return has_room
 
     def _move(self, stream: Stream, node: RemoteNode, cause: str) -> None:
-        self._metrics.failovers[cause].inc()
+        self._count_failover(stream, cause)
         self._suspend(stream, node)
         self._resume(stream)
 
@@ -355,8 +369,13 @@ class Dispatcher:
         self._take_off_node(stream)
 
     def _fail_over(self, stream: Stream, cause: str) -> None:
-        self._metrics.failovers[cause].inc()
+        self._count_failover(stream, cause)
         self._take_off_node(stream)
+
+    def _count_failover(self, stream: Stream, cause: str) -> None:
+        assert stream.node
+        self._metrics.failovers[cause].inc()
+        stream.timeline.add_failover(Failover(time.monotonic(), stream.node.member.id, cause))
 
     def _take_off_node(self, stream: Stream) -> None:
         self._stop(stream)

@@ -1,9 +1,12 @@
 """What the router measures of a request, for its reply, its log line and the metrics: token counts and latencies."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from common_engine.frontend.output.choice import ChoiceDelta
 from router.slo import Slo
+
+_MAX_FAILOVERS_KEPT = 8
 
 
 @dataclass(slots=True)
@@ -38,10 +41,25 @@ class Usage:
 
 
 @dataclass(slots=True)
-class _ChoiceTimes:
+class ChoiceTimes:
     first_token: float
     last_token: float
     num_intervals: int = 0
+    finish_reason: str | None = None
+
+    @property
+    def num_tokens(self) -> int:
+        return self.num_intervals + 1
+
+
+@dataclass(slots=True)
+class Failover:
+    """A stream's move from one decode node to another."""
+
+    left_at: float
+    source: str
+    cause: str  # This is `loss`, `drain` or `role`.
+    target: str | None = None  # It is None while the stream waits for a node.
 
 
 class Timeline:
@@ -55,9 +73,15 @@ class Timeline:
         # The node reports these two parts of the TTFT with the first token.
         self.queue_seconds = 0.0
         self.transfer_seconds = 0.0
+        self.failovers: list[Failover] = []  # These are the last few.
         self._slo = slo
-        self._num_prompt_tokens = num_prompt_tokens
-        self._choices: dict[int, _ChoiceTimes] = {}
+        self.num_prompt_tokens = num_prompt_tokens
+        self._choices: dict[int, ChoiceTimes] = {}
+
+    @property
+    def choices(self) -> Collection[ChoiceTimes]:
+        """The choices that have had a token."""
+        return self._choices.values()
 
     @property
     def tpot(self) -> float | None:
@@ -67,7 +91,7 @@ class Timeline:
 
     @property
     def met_slo(self) -> bool:
-        return self.ttft is not None and self._slo.is_met(self._num_prompt_tokens, self.ttft, self.tpot)
+        return self.ttft is not None and self._slo.is_met(self.num_prompt_tokens, self.ttft, self.tpot)
 
     def is_late(self, seconds: float) -> bool:
         """Returns whether the stream has already missed its SLO, this long after its arrival."""
@@ -77,7 +101,7 @@ class Timeline:
         """Returns the inter-token latency, or None for a choice's first token."""
         times = self._choices.get(choice)
         if times is None:
-            self._choices[choice] = _ChoiceTimes(first_token=now, last_token=now)
+            self._choices[choice] = ChoiceTimes(first_token=now, last_token=now)
             if self.ttft is None:
                 self.ttft = now - self.arrival_time
             return None
@@ -85,3 +109,9 @@ class Timeline:
         times.last_token = now
         times.num_intervals += 1
         return latency
+
+    def finish_choice(self, choice: int, finish_reason: str) -> None:
+        self._choices[choice].finish_reason = finish_reason
+
+    def add_failover(self, failover: Failover) -> None:
+        self.failovers = [*self.failovers, failover][-_MAX_FAILOVERS_KEPT:]

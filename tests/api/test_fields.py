@@ -27,15 +27,13 @@ ROUTES = [
 ]
 # Each field has a value that asks for something, and one that does not.
 VLLM_FIELDS = {
-    "allowed_token_ids": ([5], None),
-    "bad_words": (["a"], []),
     "kv_transfer_params": ({"do_remote_decode": True}, {}),
     "logprob_token_ids": ([5], []),
     "repetition_detection": ({"max_pattern_size": 2, "min_count": 2}, {"max_pattern_size": 0}),
     "return_prompt_text": (True, False),
     "return_tokens_as_token_ids": (True, False),
     "thinking_token_budget": (0, -1),
-    "truncate_prompt_tokens": (1, None),
+    "truncation_side": ("right", "left"),
     "vllm_xargs": ({"a": 1}, {}),
 }
 # These concern OpenAI's billing, caches, records and built-in tools.

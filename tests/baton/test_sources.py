@@ -12,6 +12,8 @@ from baton.cli.sources import load_settings
 from baton.config import ChatSettings, UpSettings
 from baton.planning.config import PlanSettings
 from baton.simulation.config import SimulateSettings
+from baton.vllm_flags.translation import RawValue
+from common_engine.config.fields import flag
 from common_engine.support.errors import StartupError
 from router.autoscaler.config import PlannerSettings
 from router.config import RouterSettings
@@ -21,7 +23,8 @@ from router.config import RouterSettings
 def load(tmp_path):
     def load(file=b"", flags=None, kind=UpSettings, **environment):
         (tmp_path / "baton.yaml").write_bytes(file.encode() if isinstance(file, str) else file)
-        return load_settings(kind, flags or {}, environment, str(tmp_path / "baton.yaml"), KNOWN_SETTINGS)
+        typed = {name: RawValue(value, flag(name)) for name, value in (flags or {}).items()}
+        return load_settings(kind, typed, environment, str(tmp_path / "baton.yaml"), KNOWN_SETTINGS)
 
     return load
 

@@ -227,3 +227,9 @@ def test_conversations_that_began_before_a_second_version_stay_on_the_first(clus
     assert {version_of(api, number) for number in range(10, 30)} == {"stable"}
     shares([api], stable=0, canary=1)
     assert (version_of(api, 1, num_turns=2), version_of(api, 2)) == ("stable", "canary")
+    for mistake in ("chat: {traffic: {stable: 9, canery: 1}}", "caht: {traffic: {stable: 1}}"):
+        (tmp_path / "models.yaml").write_text(mistake)
+        cluster.processes["router"].wait_for_log(
+            "canery, which no node runs" if "canery" in mistake else "no traffic, a"
+        )
+        assert version_of(api, 3 + len(mistake)) == "canary"

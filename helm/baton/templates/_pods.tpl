@@ -17,16 +17,22 @@ imagePullPolicy: {{ $image.pullPolicy }}
 {{- define "baton.podMetadata" -}}
 {{- $ := index . 0 }}{{ $component := index . 1 }}{{ $own := get $.Values $component -}}
 labels:
-  {{- merge (include "baton.selector" (list $ $component) | fromYaml) ($own.podLabels | default dict) | toYaml | nindent 2 }}
+  {{- merge (include "baton.selector" (list $ $component) | fromYaml) ($own.podLabels | default dict) ($.Values.commonLabels | default dict) | toYaml | nindent 2 }}
 annotations:
   {{- merge (deepCopy ($own.podAnnotations | default dict)) (index . 2) | toYaml | nindent 2 }}
+{{- end }}
+
+{{/* The account of the routers and nodes, or with the suffix "leader" that of a group's first pod. Takes (list ROOT SUFFIX). */}}
+{{- define "baton.serviceAccount" -}}
+{{- $ := first . }}
+{{- $.Values.serviceAccount.existingName | default (list (include "baton.fullname" $) (last .) | compact | join "-") }}
 {{- end }}
 
 {{/* What every pod's spec has. Takes (list ROOT COMPONENT). */}}
 {{- define "baton.podSpec" -}}
 {{- $ := index . 0 }}{{ $component := index . 1 }}{{ $own := get $.Values $component }}
 {{- $isPlanner := eq $component "planner" -}}
-serviceAccountName: {{ $isPlanner | ternary (include "baton.objectName" .) (include "baton.fullname" $) }}
+serviceAccountName: {{ $isPlanner | ternary (include "baton.objectName" .) (include "baton.serviceAccount" (list $ "")) }}
 automountServiceAccountToken: {{ $isPlanner }}
 enableServiceLinks: false
 securityContext:

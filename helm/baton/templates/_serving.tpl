@@ -36,14 +36,15 @@
 {{- $_ = merge $flags (dict "discover-models" true "models-file" "/etc/baton/config/models.yaml") }}
 {{- end }}
 {{- /* The gRPC ports of the data-parallel ranks come first. */}}
-{{- if ne $component "router" }}{{ $_ = set $flags "kv-port" (add 8000 (dig "data-parallel-size" 1 $flags)) }}{{ end }}
+{{- if ne $component "router" }}{{ $_ = merge $flags (dict "kv-port" (add 8000 (dig "data-parallel-size" 1 $flags)) "metrics-port" 9400) }}{{ end }}
 {{- toYaml $flags }}
 {{- end }}
 
 {{/* A router that discovers its models takes these from their nodes. */}}
 {{- define "baton.ownModelFlags" -}}
 ["model", "revision", "served-model-name", "model-version", "load-format", "weights-digest", "lora-modules", "runner",
- "hf-overrides", "language-model-only", "mm-processor-kwargs", "chat-template", "tool-call-parser", "reasoning-parser"]
+ "hf-overrides", "language-model-only", "mm-processor-kwargs", "chat-template", "tool-call-parser", "reasoning-parser",
+ "default-chat-template-kwargs", "generation-config", "override-generation-config"]
 {{- end }}
 
 {{/* The parallel sizes, as YAML. A vision tower runs in one process, whatever those of the language model are. */}}
@@ -62,18 +63,6 @@ workers: {{ mul (dig "tensor-parallel-size" 1 $flags) (dig "pipeline-parallel-si
 {{/* What runs the component. A StatefulSet has the first pod of each group of hosts. */}}
 {{- define "baton.kind" -}}
 {{- gt (include "baton.sizes" . | fromYaml).hosts 1.0 | ternary "StatefulSet" "Deployment" }}
-{{- end }}
-
-{{/* The component's values as JSON, with the GPUs that its flags imply among its limits. */}}
-{{- define "baton.withGpus" -}}
-{{- $component := index . 1 }}{{ $own := get (first .).Values $component | deepCopy }}
-{{- $isCuda := eq (include "baton.config" . | fromYaml | dig "device" "") "cuda" }}
-{{- if and $isCuda (ne $component "router") (eq (include "baton.gpus" $own) "0") }}
-{{- $resources := $own.resources | default dict }}
-{{- $limits := set ($resources.limits | default dict) $own.gpuResource (include "baton.workers" . | int) }}
-{{- $_ := set $own "resources" (set $resources "limits" $limits) }}
-{{- end }}
-{{- toJson $own }}
 {{- end }}
 
 {{- define "baton.env" -}}
@@ -147,7 +136,7 @@ state:
 {{- else }}
 shared-memory:
   mount: {mountPath: /dev/shm}
-  source: {emptyDir: {medium: Memory, sizeLimit: {{ (get $.Values $component).sharedMemory | default (printf "%dMi" (max 1024 (mul 128 (include "baton.workers" .)))) | toJson }}}}
+  source: {emptyDir: {medium: Memory, sizeLimit: {{ (get $.Values $component).sharedMemory | default (printf "%dMi" (max 1024 (mul (include "baton.isCuda" . | empty | ternary 128 1024) (include "baton.workers" .)))) | toJson }}}}
 {{- with include "baton.volumeSource" (list $ $.Values.kvStore "kv-store") }}
 kv-store:
   mount: {mountPath: /kv}
@@ -185,7 +174,7 @@ prometheus.io/path: /metrics
 an old pod stops before its successor starts. */}}
 {{- define "baton.podTemplate" -}}
 {{- $ := index . 0 }}{{ $component := index . 1 }}{{ $stopsFirst := index . 2 }}{{ $both := list $ $component }}
-{{- $own := include "baton.withGpus" $both | fromJson }}
+{{- $own := include "baton.withResources" $both | fromJson }}
 {{- $mounts := list }}{{ $volumes := list }}
 {{- range $name, $volume := include "baton.volumes" $both | fromYaml }}
 {{- $mounts = append $mounts (set $volume.mount "name" $name) }}{{ $volumes = append $volumes (set $volume.source "name" $name) }}
@@ -194,17 +183,28 @@ metadata:
   {{- include "baton.podMetadata" (list $ $component (include "baton.podAnnotations" $both | fromYaml)) | nindent 2 }}
 spec:
   {{- include "baton.podSpec" $both | nindent 2 }}
+  {{- with $own.initContainers }}
+  initContainers:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+  {{- /* Most clusters taint their GPU machines, and some add no toleration by themselves. */}}
+  {{- if and (include "baton.isCuda" $both) (not $own.tolerations) }}
+  tolerations: [{key: {{ $own.gpuResource }}, operator: Exists, effect: NoSchedule}]
+  {{- end }}
   terminationGracePeriodSeconds: {{ int $own.terminationGracePeriodSeconds }}
   containers:
     - name: {{ $component }}
-      {{- include "baton.image" (list $.Values.image $.Chart.AppVersion) | nindent 6 }}
+      {{- include "baton.servingImage" $both | nindent 6 }}
       args: [{{ $component }}, --config, /etc/baton/config/baton.yaml]
       {{- if eq $component "router" }}
       ports: [{name: http, containerPort: 8000}]
       {{- /* Proxies go on sending it requests until they hear that it is leaving. */}}
       lifecycle: {preStop: {sleep: {seconds: {{ min 10 (div $own.terminationGracePeriodSeconds 2) }}}}}
       {{- else }}
-      ports: [{name: grpc, containerPort: 8000}, {name: kv, containerPort: {{ get (include "baton.config" $both | fromYaml) "kv-port" }}}]
+      ports:
+        - {name: grpc, containerPort: 8000}
+        - {name: kv, containerPort: {{ get (include "baton.config" $both | fromYaml) "kv-port" }}}
+        - {name: metrics, containerPort: 9400}
       {{- if and (eq $component "decode") $stopsFirst }}
       {{- /* In a change of model it stays for the old routers, but only if it has heard from a new one by then. */}}
       lifecycle: {preStop: {sleep: {seconds: {{ min 30 (div $own.terminationGracePeriodSeconds 2) }}}}}
@@ -212,6 +212,9 @@ spec:
       {{- end }}
       {{- include "baton.probes" $both | nindent 6 }}
       {{- include "baton.container" (list $own (include "baton.env" $both) (toYaml $mounts)) | nindent 6 }}
+    {{- with $own.sidecars }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
   volumes:
     {{- include "baton.withOwn" (list (toYaml $volumes) $own.volumes "name") | nindent 4 }}
 {{- end }}

@@ -10,6 +10,11 @@
 {{- if and (or $isPlanned $own.autoscaling.enabled) (not (kindIs "invalid" $own.replicas)) }}
 {{- fail (print $where (printf "%s.replicas pins a pool that is scaled automatically. Set it to null." $name)) }}
 {{- end }}
+{{- with $own.autoscaling.keda }}
+{{- if and .enabled (not $own.autoscaling.enabled) }}{{ fail (print $where (printf "%s.autoscaling.keda needs %s.autoscaling.enabled." $name $name)) }}{{ end }}
+{{- if and .enabled $own.autoscaling.metrics }}{{ fail (print $where (printf "%s.autoscaling.metrics is for a plain autoscaler. With KEDA, set keda.triggers." $name)) }}{{ end }}
+{{- if and .enabled (not .triggers) (not .prometheusUrl) }}{{ fail (print $where (printf "%s.autoscaling.keda needs a prometheusUrl, or triggers." $name)) }}{{ end }}
+{{- end }}
 {{- if gt (int $own.autoscaling.minReplicas) (int $own.autoscaling.maxReplicas) }}
 {{- fail (print $where (printf "%s.autoscaling.minReplicas is above maxReplicas." $name)) }}
 {{- end }}
@@ -40,7 +45,6 @@
 {{- $gpus := include "baton.gpus" (get $.Values $name) | int }}{{ $workers := include "baton.workers" (list $ $name) | int }}
 {{- $own := get $.Values $name }}
 {{- if eq (dig $name "device" "" $flags) "cuda" }}
-{{- if not (or $.Values.image.tag $.Values.image.digest) }}{{ fail (print $where (printf "device: cuda needs the CUDA image. Build it with make image DEVICE=cuda, and set image.tag to %s-cuda." $.Chart.AppVersion)) }}{{ end }}
 {{- if and (not $gpus) (hasKey (($own.resources | default dict).requests | default dict) $own.gpuResource) }}
 {{- fail (print $where (printf "%s.resources.requests names GPUs, which the chart sets from the parallel sizes. Drop it." $name)) }}
 {{- end }}
@@ -48,6 +52,7 @@
 {{- if and $gpus (lt $gpus $workers) }}
 {{- fail (print $where (printf "%s has %d workers in a pod, but its limits name only %d GPUs. Drop that limit, and set flags.device to cuda." $name $workers $gpus)) }}
 {{- end }}
+{{- include "baton.checkResources" (list $ $name $where) }}
 {{- end }}
 {{- $placement := .Model.placement | default (get (include "baton.config" (list $ "router") | fromYaml) "placement") }}
 {{- if and .Values.planner.enabled (eq $placement "local") (gt (int .Values.planner.prefill.max) 0) }}

@@ -22,6 +22,13 @@
 {{- if and .Values.ingress.enabled .Values.ingress.tlsSecretName (not .Values.ingress.host) }}{{ fail "ingress.tlsSecretName needs ingress.host." }}{{ end }}
 {{- if and .Values.httpRoute.enabled (not .Values.httpRoute.parentRefs) }}{{ fail "httpRoute needs parentRefs, which name its Gateway." }}{{ end }}
 
+{{- range $name, $_ := .Values.commonLabels }}
+{{- if regexMatch "^(app.kubernetes.io/(name|instance|component|version|managed-by)|helm.sh/chart)$" $name }}{{ fail (printf "The chart sets the label %s itself. Drop it from commonLabels." $name) }}{{ end }}
+{{- end }}
+{{- if and .Values.serviceAccount.existingName .Values.serviceAccount.annotations }}
+{{- fail "serviceAccount.annotations are for the account that the chart makes. Put them on the existing one." }}
+{{- end }}
+
 {{- $hasKeys := or (include "baton.isSet" .Values.apiKeys) (include "baton.isSet" .Values.apiKeysFile) }}
 {{- range .Values.router.env }}
 {{- if has .name (list "BATON_API_KEY" "VLLM_API_KEY") }}{{ $hasKeys = true }}{{ end }}

@@ -1,6 +1,6 @@
 {{- define "baton.deployment" }}
 {{- $ := first . }}{{ $component := last . }}
-{{- $both := list $ $component }}{{ $own := include "baton.withGpus" $both | fromJson }}
+{{- $both := list $ $component }}{{ $own := include "baton.withResources" $both | fromJson }}
 {{- if eq (include "baton.kind" $both) "Deployment" }}
 {{- $strategy := include "baton.strategy" $own | fromYaml }}
 {{- $surge := ($strategy.rollingUpdate | default dict).maxSurge | toString }}

@@ -16,7 +16,7 @@ groups. A leader's init container creates a StatefulSet for the group's other po
 {{- $_ = set $container "env" (concat $container.env (list $rank $leader)) }}
 {{- $spec := dict "replicas" (sub (include "baton.sizes" . | fromYaml).hosts 1) "ordinals" (dict "start" 1) }}
 {{- $_ = merge $spec (dict "serviceName" $name "podManagementPolicy" "Parallel" "selector" (dict "matchLabels" $selector) "template" $pod) }}
-{{- $metadata := dict "name" "$(LEADER_POD)-host" "labels" $selector }}
+{{- $metadata := dict "name" "$(LEADER_POD)-host" "labels" (merge (deepCopy $selector) ($.Values.commonLabels | default dict)) }}
 {{- dict "apiVersion" "apps/v1" "kind" "StatefulSet" "metadata" $metadata "spec" $spec | toJson }}
 {{- end }}
 
@@ -24,7 +24,7 @@ groups. A leader's init container creates a StatefulSet for the group's other po
 {{- define "baton.followersContainer" -}}
 {{- $ := index . 0 -}}
 name: create-followers
-{{ include "baton.image" (list $.Values.image $.Chart.AppVersion) }}
+{{ include "baton.servingImage" . }}
 command: [tini, --, python, -m, baton.launcher.follower_pods]
 env:
   - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
@@ -46,7 +46,7 @@ projected:
 {{- end }}
 
 {{- define "baton.groups" }}
-{{- $ := first . }}{{ $component := last . }}{{ $account := printf "%s-leader" (include "baton.fullname" $) }}
+{{- $ := first . }}{{ $component := last . }}{{ $account := include "baton.serviceAccount" (list $ "leader") }}
 {{- $both := list $ $component }}{{ $own := get $.Values $component }}
 {{- if eq (include "baton.kind" $both) "StatefulSet" }}
 {{- $selector := merge (dict "baton/host" "leader") (include "baton.selector" $both | fromYaml) }}
@@ -54,7 +54,7 @@ projected:
 {{- $_ := set $pod.metadata "labels" (merge (deepCopy $selector) $pod.metadata.labels) }}
 {{- $_ = set $pod.metadata.annotations "baton/followers" (include "baton.followers" $both) }}
 {{- $_ = set $pod.spec "serviceAccountName" $account }}
-{{- $_ = set $pod.spec "initContainers" (list (include "baton.followersContainer" $both | fromYaml)) }}
+{{- $_ = set $pod.spec "initContainers" (prepend ($pod.spec.initContainers | default list) (include "baton.followersContainer" $both | fromYaml)) }}
 {{- $_ = set $pod.spec "volumes" (append $pod.spec.volumes (include "baton.apiVolume" $ | fromYaml)) }}
 ---
 apiVersion: apps/v1
@@ -91,7 +91,8 @@ spec:
 {{- $groups := include "baton.forEachComponent" (list . "baton.groups") }}
 {{- if $groups }}
 {{- $groups }}
-{{- $both := list $ "leader" }}{{ $account := include "baton.objectName" $both }}
+{{- $both := list $ "leader" }}{{ $account := include "baton.serviceAccount" $both }}
+{{- if not .Values.serviceAccount.existingName }}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -102,6 +103,7 @@ metadata:
     {{- toYaml . | nindent 4 }}
   {{- end }}
 automountServiceAccountToken: false
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -116,6 +118,6 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   {{- include "baton.metadata" $both | nindent 2 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $account }}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ include "baton.objectName" $both }}}
 subjects: [{kind: ServiceAccount, name: {{ $account }}, namespace: {{ .Release.Namespace | quote }}}]
 {{- end }}

@@ -24,6 +24,12 @@ spec:
   ingress:
     - from:
         - {{ include "baton.ownPods" (list $ "router" $pools) | indent 10 | trim }}
+    {{- with .Values.networkPolicy.nodeMetricsFrom }}
+    {{- /* Each data-parallel rank has a port. */}}
+    - ports: [{port: 9400, endPort: 9655}]
+      from:
+        {{- toYaml . | nindent 8 }}
+    {{- end }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -123,7 +123,9 @@ def prepare_message(body: MessagesBody, model: ServedModel) -> PreparedRequest:
     input_processor = model.input_processor
     params = body.sampling_params(input_processor, max_tokens=body.max_tokens, stop=body.stop_sequences or body.stop)
     prompt = input_processor.render_chat(body.chat(is_streamed=bool(body.stream)))
-    engine_prompt = input_processor.encode_chat(prompt, model.limits, fetched=model.fetched_media)
+    engine_prompt = input_processor.encode_chat(
+        prompt, model.limits, fetched=model.fetched_media, may_truncate=body.may_truncate
+    )
     inputs = body.process(model, [engine_prompt], params, prompt.structure)
     omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
     reply = MessageReply(model.name_in_reply(body.model), shows_thinking=body.wants_thinking and not omits_thinking)

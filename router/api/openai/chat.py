@@ -90,7 +90,11 @@ def prepare_chat(body: ChatBody, model: ServedModel) -> PreparedRequest:
     params = body.sampling_params(input_processor, logprobs=num_top_logprobs, max_tokens=body.requested_max_tokens)
     prompt = input_processor.render_chat(body.chat(is_streamed=bool(body.stream)))
     engine_prompt = input_processor.encode_chat(
-        prompt, model.limits, add_special_tokens=bool(body.add_special_tokens), fetched=model.fetched_media
+        prompt,
+        model.limits,
+        add_special_tokens=bool(body.add_special_tokens),
+        fetched=model.fetched_media,
+        may_truncate=body.may_truncate,
     )
     inputs = body.process(model, [engine_prompt], params, prompt.structure)
     return body.prepared_request(model, inputs, ChatReply(model, body, inputs.requests))

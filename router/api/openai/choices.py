@@ -39,6 +39,8 @@ _UNSUPPORTED_WITH_BEAM_SEARCH: UnsupportedFields = {
     "frequency_penalty": (0,),
     "repetition_penalty": (1,),
     "logit_bias": ({},),
+    "bad_words": ([],),
+    "allowed_token_ids": (None,),
     "min_tokens": (0,),
     "stop": ([],),
 }

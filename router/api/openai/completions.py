@@ -45,7 +45,7 @@ class CompletionBody(ChoicesBody):
         max_tokens = 1 if self.is_echo_only else self.requested_max_tokens
         # An explicit null asks for the rest of the context, unless the model has a default of its own.
         is_omitted = max_tokens is None and "max_tokens" not in self.model_fields_set
-        if is_omitted and not input_processor.default_max_tokens:
+        if is_omitted and not input_processor.sampling_defaults.max_tokens:
             max_tokens = max(_DEFAULT_MAX_TOKENS, self.min_tokens or 0)
         overrides = {"logprobs": self.logprobs, "max_tokens": max_tokens}
         if self.echo and self.logprobs is not None:
@@ -64,7 +64,9 @@ def prepare_completion(body: CompletionBody, model: ServedModel) -> PreparedRequ
     prompts = []
     for prompt in body.prompts():
         if isinstance(prompt, str):
-            token_ids = input_processor.encode(prompt, model.limits, add_special_tokens=add_special_tokens)
+            token_ids = input_processor.encode(
+                prompt, model.limits, add_special_tokens=add_special_tokens, may_truncate=body.may_truncate
+            )
             prompts.append(EnginePrompt(array("I", token_ids)))
         else:
             prompts.append(EnginePrompt(prompt))
@@ -87,7 +89,9 @@ class CompletionReply(ChoicesReply):
         self._num_top_logprobs = body.logprobs
         self._is_echo_only = body.is_echo_only
         self._echoes = [
-            self._make_echo(prompt, request) if body.echo else _Echo()
+            self._make_echo(list(request.client_prompt) if body.may_truncate else prompt, request)
+            if body.echo
+            else _Echo()
             for prompt, request in zip(body.prompts(), requests, strict=True)
         ]
 

@@ -112,6 +112,9 @@ class SamplingFields(BaseModel):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: Annotated[dict[int, float], BeforeValidator(_read_logit_bias)] | None = None
+    allowed_token_ids: TokenIds | None = None
+    bad_words: Annotated[list[str], FAIL_FAST] | None = None
+    truncate_prompt_tokens: int | None = None
     min_tokens: int | None = None
     stop: str | Annotated[list[str], FAIL_FAST] | None = None
     stop_token_ids: TokenIds | None = None
@@ -123,8 +126,6 @@ class SamplingFields(BaseModel):
 
 class GenerationBody(OpenAIBody, SamplingFields):
     unsupported: ClassVar[UnsupportedFields] = {
-        "allowed_token_ids": (),
-        "bad_words": ([],),
         "beam_width": (),
         "best_of": (1,),
         "early_stopping": (False,),
@@ -151,7 +152,7 @@ class GenerationBody(OpenAIBody, SamplingFields):
         "thinking_token_budget": (-1,),
         "top_a": (0,),
         "typical_p": (1,),
-        "truncate_prompt_tokens": (),
+        "truncation_side": ("left",),
         "vllm_xargs": ({},),
     }
     # This is the name of the route's own field for a structured output.
@@ -160,6 +161,10 @@ class GenerationBody(OpenAIBody, SamplingFields):
     stream: bool | None = None
     priority: int | None = None
     cache_salt: str | None = None
+
+    @property
+    def may_truncate(self) -> bool:
+        return self.truncate_prompt_tokens is not None
 
     @abstractmethod
     def format_as_structured_outputs(self) -> Json | None:
@@ -172,7 +177,7 @@ class GenerationBody(OpenAIBody, SamplingFields):
             if self.structured_outputs is not None:
                 raise RequestError(f"Give {self.format_param} or structured_outputs, and not both.", self.format_param)
             given["structured_outputs"] = structured_outputs
-        return SamplingParams(**(input_processor.sampling_defaults | given | overrides))
+        return SamplingParams(**(input_processor.sampling_defaults.params | given | overrides))
 
     def process(
         self, model: ServedModel, prompts: Sequence[EnginePrompt], params: SamplingParams, structure: OutputStructure
@@ -193,6 +198,7 @@ class GenerationBody(OpenAIBody, SamplingFields):
             cache_salt=self.cache_salt,
             tenant=model.tenant,
             adapter=model.adapter_digest(self.model),
+            default_seed=model.default_seed,
         )
         grammar = inputs.grammar
         if grammar and len(grammar.source) * len(prompts) * params.n > MAX_GRAMMAR_COPIES_BYTES:

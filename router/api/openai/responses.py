@@ -213,7 +213,9 @@ def prepare_response(body: ResponsesBody, model: ServedModel) -> PreparedRequest
         prompt = input_processor.render_chat(body.chat(tools, earlier_items))
     except RequestError as error:
         raise tools.with_request_param(error) from None
-    engine_prompt = input_processor.encode_chat(prompt, model.limits, fetched=model.fetched_media)
+    engine_prompt = input_processor.encode_chat(
+        prompt, model.limits, fetched=model.fetched_media, may_truncate=body.may_truncate
+    )
     inputs = body.process(model, [engine_prompt], params, tools.apply_to(prompt.structure))
     is_stored = model.stores_responses and body.store is not False
     reply = ResponsesReply(

@@ -72,7 +72,6 @@ def test_auto_takes_a_gpu_if_there_is_one_and_the_batch_limits_follow(machine, g
     ("gpus", "settings", "message"),
     [
         ([], {"device": "cuda"}, r"cannot run, as CUDA cannot start \(No CUDA GPUs"),
-        ([], {"gpu_memory_utilization": 0.5}, "is for a GPU"),
         ([], {"attention_backend": "TRITON_ATTN"}, "is for a GPU"),
         ([T4], {}, r"GPU 0 \(Tesla T4\) has compute capability 7.5, .* --device cpu"),
         ([H100], {"device": "cuda", "kernels": "avx2"}, "is for a CPU"),

@@ -3,7 +3,7 @@ import functools
 import pytest
 
 from common_engine.checkpoint.files import Checkpoint
-from common_engine.config import ModelSettings
+from common_engine.config import InputSettings, ModelSettings
 from common_engine.frontend.input_processor import InputProcessor
 
 
@@ -21,4 +21,4 @@ def frontend(folder):
 def frontend_with(tiny_model):
     """Returns a function that makes the tiny model's input processor with a chat template, or its own for None."""
     checkpoint = Checkpoint.open(ModelSettings(model=str(tiny_model)))
-    return functools.cache(lambda template: InputProcessor(checkpoint, template))
+    return functools.cache(lambda template: InputProcessor(checkpoint, InputSettings(chat_template=template)))

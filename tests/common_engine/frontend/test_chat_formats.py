@@ -12,7 +12,7 @@ import tokenizers
 
 from baton import LLM
 from common_engine.checkpoint.files import Checkpoint
-from common_engine.config import ModelSettings
+from common_engine.config import InputSettings, ModelSettings
 from common_engine.frontend.chat.known_formats import TOOL_FORMATS_BY_PARSER
 from common_engine.frontend.chat.renderer import Chat, ChatRenderer
 from common_engine.frontend.chat.template import load_templates
@@ -172,7 +172,9 @@ def test_python_style_calls_are_found_in_a_template_that_quotes_every_value(fron
 
 
 def structure_with_parsers(model, template, **parsers):
-    frontend = InputProcessor(Checkpoint.open(ModelSettings(model=str(model))), template, **parsers)
+    frontend = InputProcessor(
+        Checkpoint.open(ModelSettings(model=str(model))), InputSettings(chat_template=template, **parsers)
+    )
     return frontend.render_chat(Chat(messages=HELLO, tools=STRICT_TOOLS)).structure
 
 

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from common_engine.checkpoint.files import Checkpoint
-from common_engine.config import ModelSettings
+from common_engine.config import InputSettings, ModelSettings
 from common_engine.frontend.chat.renderer import Chat
 from common_engine.frontend.input_processor import InputProcessor
 from common_engine.protocol.request import Limits
@@ -36,7 +36,7 @@ def ids_of(frontend, **fields):
 
 
 def open_frontend(folder, template=None):
-    return InputProcessor(Checkpoint.open(ModelSettings(model=str(folder))), template)
+    return InputProcessor(Checkpoint.open(ModelSettings(model=str(folder))), InputSettings(chat_template=template))
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +118,6 @@ def test_a_template_with_a_syntax_error_stops_the_start(frontend_with):
 def test_sampling_defaults_come_from_config_json_if_there_is_no_generation_config(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     edit_json(folder / "config.json", top_p=0.5)
-    assert open_frontend(folder).sampling_defaults == {}
+    assert open_frontend(folder).sampling_defaults.params == {}
     (folder / "generation_config.json").unlink()
-    assert open_frontend(folder).sampling_defaults == {"top_p": 0.5}
+    assert open_frontend(folder).sampling_defaults.params == {"top_p": 0.5}

@@ -9,6 +9,8 @@ import pytest
 
 from baton import LLM
 from baton.cli.config_file import read_config_file
+from baton.cli.main import KNOWN_SETTINGS
+from baton.vllm_flags.translation import Problems
 from common_engine.checkpoint.files import Checkpoint
 from common_engine.config import ModelSettings
 from common_engine.loading import progress
@@ -58,7 +60,7 @@ def test_bad_overrides_are_refused(text, reason):
 )
 def test_a_config_file_may_give_overrides_as_json_or_as_a_mapping(tmp_path, text):
     (tmp_path / "baton.yaml").write_text(text)
-    value = read_config_file(tmp_path / "baton.yaml", ["hf_overrides"])["hf_overrides"].value
+    value = read_config_file(tmp_path / "baton.yaml", KNOWN_SETTINGS, Problems())["hf_overrides"].value
     assert ModelSettings(hf_overrides=value).config_overrides() == {"a": {"theta": 1e6, "type": "4"}, "b": [True, None]}
 
 
