@@ -76,7 +76,7 @@ def load_settings(
     scale_kv_cache_size(values, raw_values)
     if settings_class is AggregatedSettings:
         _replicate_in_place_of_data_parallelism(values)
-    sources = {flag(name): raw_values[name].source for name in values}
+    sources = {flag(name): raw_values[name].source for name in values.keys() & raw_values.keys()}
     if needs_url:
         # A client connects to where a router with the same settings listens, rather than to some other router.
         router = RouterSettings(**address)

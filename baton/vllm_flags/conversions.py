@@ -69,7 +69,7 @@ def quantization(text: str) -> Converted:
 def speculative_config(text: str) -> Converted:
     config = {name: value for name, value in json_object(text).items() if value is not None}
     model = config.pop("model", None)
-    method = str(config.pop("method", "ngram" if model in ("ngram", "[ngram]") else _method_of(model)))
+    method = str(config.pop("method", None) or _method_of(model))
     # vLLM has a name for each family's multi-token prediction, such as deepseek_mtp.
     method = "mtp" if method.endswith("_mtp") else method
     if method not in _SPECULATIVE_METHODS:
@@ -88,7 +88,7 @@ def _method_of(model: Any) -> str:
     """vLLM also goes by the name of the model."""
     if model is None:
         raise Unsupported("It needs a method or a model.")
-    return next((name for name in ("eagle3", "eagle", "medusa") if name in str(model).lower()), "draft_model")
+    return next((name for name in ("ngram", "eagle3", "eagle", "medusa") if name in str(model).lower()), "draft_model")
 
 
 def compilation_config(text: str) -> Converted:

@@ -8,16 +8,18 @@ import pytest
 
 from baton import LLM
 from common_engine.checkpoint.files import Checkpoint
-from common_engine.config import ModelSettings
+from common_engine.config import InputSettings, ModelSettings
 from common_engine.frontend.input_processor import InputProcessor
 from common_engine.protocol.request import Limits
+from common_engine.support.errors import StartupError
 from router.api.openai.chat import ChatBody
 from router.api.openai.completions import CompletionBody
 from router.api.openai.responses import ResponsesBody
 from router.api.openai.routes import DIALECT
 from router.api.served_models import ServedModel, ServedModels
 from tests.support import openai_schema
-from tests.support.models import edit_json
+from tests.support.models import edit_json, random_prompt
+from tests.support.results import generate, undisturbed
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 ROUTES = [
@@ -113,3 +115,47 @@ def test_max_new_tokens_is_the_default_of_max_tokens(brief_model, path, body, ma
 def test_max_new_tokens_is_the_default_of_llm_too(brief_model):
     (result,) = LLM(brief_model, kv_cache_size="4MiB").generate("Hello", use_tqdm=False)
     assert len(result.outputs[0].token_ids) == 5
+
+
+@pytest.mark.parametrize("placement", ["local", "remote"])
+def test_token_masks_reach_the_node(api, llm, placement):
+    allowed = llm.get_tokenizer().encode("qzj", add_special_tokens=False)
+    params = {"allowed_token_ids": allowed, "bad_words": ["qz"], "seed": 1, "max_tokens": 50}
+    prompt = random_prompt(40)
+    assert api.generate(prompt, placement=placement, **params) == undisturbed(llm, prompt, **params)
+
+
+def test_a_truncated_prompt_keeps_its_end(api, llm):
+    text = "Far too long. " * 30_000 + "The end."
+    ending = llm.get_tokenizer().encode(text[-1000:])[-5:]
+    fields = {"max_tokens": 1, "return_token_ids": True}
+    for prompt in (text, [7] * 20_000 + ending):
+        (choice,) = api.complete(prompt, truncate_prompt_tokens=5, echo=True, **fields)["choices"]
+        assert choice["prompt_token_ids"] == ending
+        assert choice["text"].startswith(llm.get_tokenizer().decode(ending))
+    whole = api.chat("Hello", **fields)["prompt_token_ids"]
+    assert api.chat(text, truncate_prompt_tokens=3, **fields)["prompt_token_ids"] == whole[-3:]
+    context = api.http.get("/v1/models").json()["data"][0]["max_model_len"]
+    assert api.complete(text, truncate_prompt_tokens=-1, max_tokens=2)["usage"]["prompt_tokens"] == context - 2
+    assert generate(llm, text, truncate_prompt_tokens=5).prompt_token_ids == ending
+
+
+def test_the_operator_chooses_the_sampling_defaults(brief_model, tmp_path):
+    def defaults(**settings):
+        return InputProcessor(
+            Checkpoint.open(ModelSettings(model=str(brief_model))), InputSettings(**settings)
+        ).sampling_defaults
+
+    assert defaults(generation_config="vllm") == ({}, None, None)
+    assert defaults(override_generation_config='{"top_p": 0.5}') == ({"top_p": 0.5, "max_tokens": None}, 5, None)
+    (tmp_path / "generation_config.json").write_text('{"top_k": 3, "bos_token_id": 1}', encoding="utf-8-sig")
+    assert defaults(generation_config=str(tmp_path)) == ({"top_k": 3}, None, None)
+    for settings, message in [
+        ({"generation_config": str(tmp_path / "absent")}, "must be auto, vllm or a folder"),
+        ({"override_generation_config": '{"top_p": 7}'}, "Fix --override-generation-config: top_p"),
+        ({"override_generation_config": '{"num_beams": 2}'}, "cannot set num_beams"),
+    ]:
+        with pytest.raises(StartupError, match=message):
+            defaults(**settings)
+    llm = LLM(brief_model, kv_cache_size="1MiB", override_generation_config={"max_new_tokens": 3})
+    assert len(generate(llm, "Hello", max_tokens=50, ignore_eos=True).outputs[0].token_ids) == 3

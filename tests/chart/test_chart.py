@@ -1,4 +1,5 @@
 import base64
+import itertools
 import json
 import re
 import shutil
@@ -19,6 +20,7 @@ from common_engine.config import NodeSettings
 from helm.generate import dashboards, manifests, schema
 from router.autoscaler.config import PlannerSettings
 from router.config import OWN_MODEL_SETTINGS, RouterSettings
+from router.console.paths import STATE_PATH, STATIC_FILES
 from router.models.models_file import read_models_file
 from tests.support.chart import CHART, ROOT, ToolError, render, render_text, run
 
@@ -177,7 +179,7 @@ def test_each_model_has_its_own_scaling(settings):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"models": {"a": {"versions": {"v1": {}}}}}, "No version of a has a share"),
+        ({"models": {"a": {"versions": {"v1": {"share": 0}}}}}, "No version of a has a share"),
         ({"models": {"a/b": {}, "a-b": {}}}, "would have the same names"),
         ({"models": {"a": {"decode": {"flags": {"dtype": "float32"}}}}}, "In the values of a: The pools can exchange"),
         ({"models": {"a": {"sorce": "b"}}}, "sorce"),
@@ -308,15 +310,19 @@ def test_the_parallel_sizes_imply_the_gpus_and_the_shared_memory():
     large = {"flags": {"tensor-parallel-size": 8, "pipeline-parallel-size": 2}}
     assert gpus_and_shared_memory("router", "gpu-tcp") == ({}, [])
     assert gpus_and_shared_memory("prefill", "gpu-tcp") == ({"nvidia.com/gpu": 1}, ["1024Mi"])
-    assert gpus_and_shared_memory("decode", "gpu-tcp", "gpu-rdma") == ({"nvidia.com/gpu": 2, "rdma/ib": 1}, ["1024Mi"])
-    assert gpus_and_shared_memory("decode", "gpu-tcp", decode=large) == ({"nvidia.com/gpu": 16}, ["2048Mi"])
+    assert gpus_and_shared_memory("decode", "gpu-tcp", "gpu-rdma") == ({"nvidia.com/gpu": 2, "rdma/ib": 1}, ["2048Mi"])
+    assert gpus_and_shared_memory("decode", "gpu-tcp", decode=large) == ({"nvidia.com/gpu": 16}, ["16384Mi"])
     assert gpus_and_shared_memory("decode", decode=large | {"sharedMemory": "3Gi"}) == ({}, ["3Gi"])
     sliced = {"resources": {"limits": {"nvidia.com/mig-3g.40gb": 1}}}
     assert gpus_and_shared_memory("prefill", "gpu-tcp", prefill=sliced)[0] == {"nvidia.com/mig-3g.40gb": 1}
     with pytest.raises(ToolError, match="decode has 2 workers in a pod, but its limits name only 1 GPUs"):
         render("gpu-tcp", decode=sliced)
     for values, message in (
-        ({"image": {"tag": ""}}, "needs the CUDA image"),
+        ({"image": {"tag": "0.1.0"}}, "names the image for CPUs"),
+        ({"decode": {"resources": {"limits": {"memory": "2Gi"}}}}, "need at least 5Gi"),
+        ({"decode": {"resources": {"requests": {"memory": "9Gi"}, "limits": {"memory": "8Gi"}}}}, "above its limit"),
+        ({"flags": {"kernels": "avx2"}}, "kernels are for a CPU"),
+        ({"flags": {"device": "cpu"}}, "8B-Instruct on CPUs with 2Gi of memory"),
         ({"decode": {"resources": {"requests": {"nvidia.com/gpu": 1}}}}, "requests names GPUs"),
         ({"decode": {"sharedMemory": "lots"}}, "sharedMemory"),
     ):
@@ -542,3 +548,82 @@ def test_adapters_reach_both_pools_and_the_routers(volume):
         render(lora={"maxLoras": 2})
     with pytest.raises(ToolError, match=r"needs lora\.volume"):
         render(lora={"modules": {"sql": "./sql"}})
+
+
+def test_a_gpu_deployment_gets_its_images_and_sizes_from_its_flags():
+    def containers(**values):
+        objects = render("llama-70b", **values)
+        return [pod(objects, name)["containers"][0] for name in ("router", "decode")]
+
+    router, decode = containers(image={"repository": "team/baton"})
+    assert (router["image"], decode["image"]) == ("team/baton:0.1.0", "team/baton:0.1.0-cuda")
+    limits = {"memory": "36Gi", "nvidia.com/gpu": 4}
+    assert decode["resources"] == {"requests": {"cpu": 9, "memory": "36Gi"}, "limits": limits}
+    assert pod(render("llama-70b"), "decode")["tolerations"][0]["key"] == "nvidia.com/gpu"
+    assert [each["image"] for each in containers(image={"tag": "mine"})] == ["baton:mine"] * 2
+    assert [each["image"] for each in containers(image={"tag": "a"}, cudaImage={"tag": "b"})] == ["baton:a", "baton:b"]
+    assert containers(flags={"swap-space": 16})[1]["resources"]["limits"]["memory"] == "52Gi"
+    smaller = containers(decode={"resources": {"limits": {"cpu": "2500m", "memory": "20Gi"}}})[1]["resources"]
+    assert smaller["requests"] == {"cpu": "2500m", "memory": "20Gi"}
+    assert (
+        containers(decode={"resources": {"requests": {"memory": "1Ti"}}})[1]["resources"]["limits"]["memory"] == "1Ti"
+    )
+    with pytest.raises(ToolError, match=r"70B-Instruct on CPUs with 2Gi .* about 140 GB"):
+        render(model={"name": "meta-llama/Llama-3.3-70B-Instruct"})
+
+
+def test_the_users_containers_labels_objects_and_account_reach_every_pod():
+    own = {"initContainers": [{"name": "first", "image": "a"}], "sidecars": [{"name": "beside", "image": "b"}]}
+    extra = [{"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "{{ .Release.Name }}-notes"}}]
+    values = {"commonLabels": {"team": "ml"}, "serviceAccount": {"existingName": "ours"}, "extraObjects": extra}
+    objects = render(router=own, decode=own | {"flags": TWO_HOSTS}, **values, **{"planner": {"enabled": True}})
+    assert ("ConfigMap", "demo-notes") in objects
+    assert [key for key, each in objects.items() if each["metadata"]["labels"].get("team") != "ml"] == []
+    assert [name for kind, name in objects if kind == "ServiceAccount"] == ["demo-baton-planner"]
+    assert objects["RoleBinding", "demo-baton-leader"]["subjects"][0]["name"] == "ours"
+    leader = objects["StatefulSet", "demo-baton-decode"]["spec"]["template"]
+    follower = json.loads(leader["metadata"]["annotations"]["baton/followers"])["spec"]["template"]
+    for template in (deployment(objects, "router")["template"], leader, follower):
+        spec = template["spec"]
+        assert (spec["initContainers"][-1]["name"], spec["containers"][1]["name"]) == ("first", "beside")
+        assert (spec["serviceAccountName"], template["metadata"]["labels"]["team"]) == ("ours", "ml")
+    assert "team" not in deployment(objects, "router")["selector"]["matchLabels"]
+    for wrong, message in [
+        ({"commonLabels": {"app.kubernetes.io/name": "x"}}, "sets the label"),
+        ({"extraObjects": ["kind: ["]}, "not one object"),
+    ]:
+        with pytest.raises(ToolError, match=message):
+            render(**wrong)
+
+
+def test_keda_scales_a_pool_in_place_of_the_plain_autoscaler(tmp_path):
+    autoscaling = {"autoscaling": {"enabled": True, "keda": {"enabled": True, "prometheusUrl": "http://prometheus"}}}
+    objects = render(router=autoscaling, decode=autoscaling)
+    assert not any(kind == "HorizontalPodAutoscaler" for kind, _ in objects)
+    cluster = 'baton_cluster="apps.demo-baton"'
+    series = {
+        f'vllm:num_requests_{state}{{{cluster}, pod="{pod}"}}': 1 for state in ("running", "waiting") for pod in "ab"
+    }
+    for node, router, state in itertools.product(("decode-1", "prefill-1"), "ab", ("running", "waiting")):
+        series[f'baton_node_{state}{{{cluster}, baton_node="demo-baton-{node}", pod="{router}"}}'] = 3
+    queries = [
+        {
+            "expr": objects["ScaledObject", f"demo-baton-{name}"]["spec"]["triggers"][0]["metadata"]["query"],
+            "exp_samples": [{"value": value}],
+        }
+        for name, value in (("router", 4), ("decode", 6))
+    ]
+    inputs = [{"series": name, "values": str(value)} for name, value in series.items()]
+    (tmp_path / "test.yaml").write_text(json.dumps({"tests": [{"input_series": inputs, "promql_expr_test": queries}]}))
+    assert "SUCCESS" in run("sh", "-c", 'promtool test rules "$0" 2>&1', tmp_path / "test.yaml")
+    with pytest.raises(ToolError, match="needs a prometheusUrl"):
+        render(decode={"autoscaling": {"enabled": True, "keda": {"enabled": True}}})
+
+
+def test_the_ingress_does_not_expose_the_console():
+    rules = render(**EVERYTHING)["Ingress", "demo-baton"]["spec"]["rules"][0]["http"]["paths"]
+    assert [path for path in [*STATIC_FILES, STATE_PATH] for rule in rules if path.startswith(rule["path"])] == []
+
+
+def test_the_workflows_pass_their_linter():
+    assert run("actionlint", *(ROOT / ".github/workflows").glob("*.yml")) == ""

@@ -75,7 +75,7 @@ async def test_every_model_is_listed_and_an_unknown_one_is_refused(client):
     assert [card["id"] for card in listed.json()["data"]] == ["first", "second"]
     for name in ("third", None):
         refused = await client.post("/tokenize", json={"model": name, "prompt": "Hello"})
-        assert refused.status_code == 404
+        assert refused.status_code == (404 if name else 400)
         assert "'first', 'second'" in refused.json()["error"]["message"]
 
 

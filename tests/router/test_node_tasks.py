@@ -57,7 +57,7 @@ async def test_a_node_is_listed_and_used_for_its_tasks(role, reported, expected)
     try:
         await node.probe()
         assert node.ready
-        assert node.describe()["tasks"] == expected
+        assert node.describe({})["tasks"] == expected
         snapshot = ClusterSnapshot([node])
         assert snapshot.decode_nodes == ([node] if "generate" in expected else [])
         assert snapshot.prefill_nodes == ([node] if "prefill" in expected else [])

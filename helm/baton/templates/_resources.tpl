@@ -74,12 +74,11 @@
 {{- if and (include "baton.isCuda" $both) (not (or $.Values.cudaImage.repository $.Values.cudaImage.tag $.Values.cudaImage.digest $.Values.image.digest)) (eq (toString $.Values.image.tag) $.Chart.AppVersion) }}
 {{- fail (printf "%simage.tag names the image for CPUs, and %s has device: cuda. Drop the tag, or set cudaImage.tag." $where $name) }}
 {{- end }}
-{{- if ne (include "baton.gpus" $own) "0" }}
+{{- if and (ne (include "baton.gpus" $own) "0") (ne (dig "device" "" $flags) "cpu") }}
 {{- $least := add 1 (mul 2 (include "baton.workers" $both)) (include "baton.swapGiB" $both) }}
 {{- if lt $bytes (mul $least $gib) }}
 {{- fail (printf "%s%s has a memory limit of %v, and its GPU workers and swap space need at least %dGi. Raise it, or set it to auto." $where $name $limit $least) }}
 {{- end }}
-{{- if eq (dig "device" "" $flags) "cpu" }}{{ fail (printf "%s%s asks for GPUs, but has device: cpu. Drop one of the two." $where $name) }}{{ end }}
 {{- if not (has (dig "kernels" "auto" $flags) (list "auto" "triton" "reference")) }}
 {{- fail (printf "%s%s has GPUs, and its kernels are for a CPU. Drop that flag." $where $name) }}
 {{- end }}

@@ -216,7 +216,7 @@ def test_a_template_keeps_its_own_form_of_a_named_format(tiny_model):
 
 @pytest.mark.parametrize("setting", ["tool_call_parser", "reasoning_parser"])
 def test_an_unknown_parser_is_refused_with_the_known_ones(tiny_model, setting):
-    with pytest.raises(StartupError, match=f"--{setting.replace('_', '-')} is .*kimi-k2.*kimi_k2"):
+    with pytest.raises(StartupError, match=f"--{setting.replace('_', '-')} .*kimi-k2.*kimi_k2"):
         LLM(tiny_model, **{setting: "kimi-k2"})
 
 
