@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from baton.vllm_flags.conversions import as_text
 from baton.vllm_flags.table import SHORT_FLAGS, VLLM_FLAGS
-from baton.vllm_flags.translation import Problems, RawValue, parse, scale_kv_cache_size, translate
+from baton.vllm_flags.translation import Problems, RawValue, apply_dependent_flags, parse, translate
 from common_engine.config import EngineSettings, InputSettings
 from common_engine.config.fields import (
     JSON_SETTINGS,
@@ -47,12 +47,12 @@ class EngineArgs(InputSettings, EngineSettings):
         problems = Problems()
         translated = translate(typed, problems)
         for name, raw in translated.items():
-            if name in fields and raw.value != "":
+            if name in fields:
                 values[name] = parse(fields[name], raw)
             elif raw.value != "":
                 problems.add(f"{raw.source} is for a server. Drop it.")
         problems.raise_if_any()
-        scale_kv_cache_size(values, translated)
+        apply_dependent_flags(values, translated)
         return cls(**values)
 
     @classmethod

@@ -11,7 +11,7 @@ from baton.cli.config_file import read_config_file
 from baton.config import AggregatedSettings, ClientSettings, ReportSettings, UpSettings
 from baton.simulation.config import GpuSettings
 from baton.vllm_flags.table import VLLM_FLAGS
-from baton.vllm_flags.translation import Problems, RawValue, parse, scale_kv_cache_size, translate
+from baton.vllm_flags.translation import Problems, RawValue, apply_dependent_flags, parse, translate
 from common_engine.config import EngineSettings, HostSettings, NodeSettings, TransferSettings
 from common_engine.config.fields import SettingField, Settings, fields_of, flag, is_list
 from common_engine.support.errors import StartupError
@@ -73,7 +73,7 @@ def load_settings(
     needs_url = issubclass(settings_class, ClientSettings | PlannerSettings) and "url" not in raw_values
     address = _parse_all(address_fields, raw_values, problems) if needs_url else {}
     problems.raise_if_any()
-    scale_kv_cache_size(values, raw_values)
+    apply_dependent_flags(values, raw_values)
     if settings_class is AggregatedSettings:
         _replicate_in_place_of_data_parallelism(values)
     sources = {flag(name): raw_values[name].source for name in values.keys() & raw_values.keys()}
@@ -96,7 +96,7 @@ def read_settings_file(settings_class: type[Settings], path: Path, named_by: str
     raw_values = _from_file(str(path), fields, problems, named_by)
     values = _parse_all(fields, raw_values, problems)
     problems.raise_if_any()
-    scale_kv_cache_size(values, raw_values)
+    apply_dependent_flags(values, raw_values)
     return values
 
 

@@ -80,6 +80,8 @@ def speculative_config(text: str) -> Converted:
         settings["speculative_model"] = f"{model}@{revision}" if revision else str(model)
     if "num_speculative_tokens" in config:
         settings["num_speculative_tokens"] = as_text(config.pop("num_speculative_tokens"))
+    if config.get("moe_backend") in ("auto", "triton"):
+        del config["moe_backend"]
     _refuse_keys(config.keys() - _SPECULATIVE_HINTS)
     return settings
 
@@ -99,6 +101,11 @@ def compilation_config(text: str) -> Converted:
     sizes = config.pop("cudagraph_capture_sizes", None)
     if largest := config.pop("max_cudagraph_capture_size", None) or (isinstance(sizes, list) and sizes and max(sizes)):
         settings["max_cudagraph_capture_size"] = as_text(largest)
+    # Baton always runs its own kernels, and has none of vLLM's compiler passes.
+    if isinstance(ops := config.get("custom_ops"), list) and all(op == "all" or str(op).startswith("+") for op in ops):
+        del config["custom_ops"]
+    if isinstance(passes := config.get("pass_config"), dict) and not any(passes.values()):
+        del config["pass_config"]
     _refuse_keys(config.keys() - {"mode", "level"})
     return settings
 

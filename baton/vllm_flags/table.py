@@ -149,10 +149,11 @@ TABLE = (
     _renamed("--device-memory-utilization N", "gpu_memory_utilization"),
     _mapped("--kv-offloading-size GIB", "It is `--swap-space`.", lambda value: {"swap_space": f"{value}GiB"}),
     _refused("--num-gpu-blocks-override N", "Use `--kv-cache-size`."),
-    _accepted(
+    _mapped(
         "--enable-chunked-prefill",
-        "It is always on. To prefill a prompt in one step, raise `--max-num-batched-tokens`.",
-        only=_ON,
+        "It is always on, and changes no token. Turning it off makes `--max-model-len` the default of "
+        "`--max-num-batched-tokens`, as in vLLM, so that a prompt fits in one step.",
+        lambda value: {} if value == "true" else {"max_num_batched_tokens": ""},
     ),
     _accepted("--async-scheduling", "It is always on with a GPU, and changes no token.", only=_ON),
     _accepted("--prefix-caching-hash-algo NAME", "Block keys are SHA-256.", only=("sha256", "sha256_cbor")),
@@ -200,7 +201,7 @@ TABLE = (
     _mapped(
         "--compilation-config JSON",
         "A `cudagraph_mode` of `NONE` is `--enforce-eager`, and the largest capture size is kept. "
-        "Any other mode or level is accepted. Options of the compiler's passes are refused.",
+        "Any other mode or level is accepted. So are `custom_ops` that are on. A compiler pass that is on is refused.",
         conversions.compilation_config,
     ),
     _mapped(
@@ -212,6 +213,12 @@ TABLE = (
         "--optimization-level N",
         "0 is `--enforce-eager`, and the others are the default.",
         lambda value: {"enforce_eager": "true"} if value == "0" else {},
+    ),
+    _one_of(
+        "--attention-backend NAME",
+        "attention_backend",
+        "Baton has `TRITON_ATTN` and `FLASH_ATTN`. Drop a flag that names another.",
+        {name: name for name in ("auto", "triton_attn", "flash_attn")},
     ),
     _accepted(
         "--moe-backend NAME, --linear-backend NAME, --mamba-backend NAME, --all2all-backend NAME",
@@ -247,9 +254,11 @@ TABLE = (
         )
         for name in ("tool_call_parser", "reasoning_parser")
     ),
-    _refused(
+    _accepted(
         "--tool-parser-plugin FILE, --reasoning-parser-plugin FILE",
-        "Drop it and its parser, so that the format is learned from the chat template.",
+        "No plug-in is loaded, but Nemotron's parser is built in. Drop any other and its parser's name, so that the "
+        "format is learned from the chat template.",
+        only=("nano_v3_reasoning_parser.py",),
     ),
     _accepted("--chat-template-content-format FORMAT", "Baton finds out which form of content the template takes."),
     _accepted("--guided-decoding-backend NAME", "llguidance enforces every grammar."),
@@ -264,7 +273,8 @@ TABLE = (
     _refused("--stream-interval N", "Each token is sent when it is made. Drop it.", unless=("1",)),
     _refused(
         "--logits-processors CLASS..., --enable-prompt-embeds, --return-tokens-as-token-ids, --skip-tokenizer-init, "
-        "--tool-server HOST, --enable-sleep-mode, --trust-request-chat-template",
+        "--tool-server HOST, --enable-sleep-mode, --trust-request-chat-template, --reasoning-config JSON, "
+        "--disable-chunked-mm-input",
         _DROP,
     ),
     # Images

@@ -92,11 +92,16 @@ def parse(field: SettingField, raw: RawValue) -> Any:
     return validate(field, value, raw.source, strict=False)
 
 
-def scale_kv_cache_size(values: dict[str, Any], raw_values: Mapping[str, RawValue]) -> None:
-    """vLLM's size is that of each GPU, and Baton's that of all the GPUs of a data-parallel rank."""
-    if values.get("kv_cache_size") and raw_values.get("kv_cache_size", RawValue("", "")).vllm_name:
+def apply_dependent_flags(values: dict[str, Any], raw_values: Mapping[str, RawValue]) -> None:
+    """Completes the flags whose equivalent depends on other settings, which may have come from another source."""
+    origins = {raw.vllm_name for raw in raw_values.values()}
+    if "kv_cache_memory_bytes" in origins and values.get("kv_cache_size"):
         num_workers = values.get("tensor_parallel_size", 1) * values.get("pipeline_parallel_size", 1)
         values["kv_cache_size"] = parse_size(values["kv_cache_size"], "kv_cache_memory_bytes") * num_workers
+    if "enable_chunked_prefill" in origins and "max_num_batched_tokens" in values:
+        if not values.get("max_model_len"):
+            raise StartupError("--no-enable-chunked-prefill needs --max-model-len. Add that, or drop it.")
+        values["max_num_batched_tokens"] = values["max_model_len"]
 
 
 def _convert(name: str, entry: Entry, value: Any) -> Converted:

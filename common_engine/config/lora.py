@@ -39,10 +39,6 @@ class LoRASettings(ModelSettings):
         if isinstance(self.lora_modules, dict | str):
             raise StartupError(f"--lora-modules takes a list of name=path, not {brief(self.lora_modules)}.")
         super().__post_init__()
-        if self.max_loras and not (self.lora_modules or self.allowed_lora_sources):
-            raise StartupError("--max-loras needs --lora-modules or --allowed-lora-sources.")
-        if self.max_lora_rank and not (self.lora_modules or self.allowed_lora_sources):
-            raise StartupError("--max-lora-rank needs --allowed-lora-sources.")
         _ = self.lora_sources  # Parsing the entries validates them.
 
     @property

@@ -52,6 +52,7 @@ def parse(monkeypatch):
         ("-dp 2", {"decode": 2}),
         ("-dp 2 -ep", {"data_parallel_size": 2, "enable_expert_parallel": True}),
         ("-tp 2 --kv-cache-memory-bytes 1G", {"tensor_parallel_size": 2, "kv_cache_size": 2 << 30}),
+        ("--no-enable-chunked-prefill --max-model-len 4K", {"max_model_len": 4096, "max_num_batched_tokens": 4096}),
         ("-O0", {"enforce_eager": True}),
         ("""-cc '{"mode": 3, "cudagraph_capture_sizes": [1, 64, 8]}'""", {"max_cudagraph_capture_size": 64}),
         ("--cuda-graph-sizes 8 128 16", {"max_cudagraph_capture_size": 128}),
@@ -87,7 +88,7 @@ def test_one_message_has_all_that_must_change(parse, tmp_path):
     (tmp_path / "vllm.yaml").write_text("port: 1\nstream-interval: 20\nswap_spice: 4")
     with pytest.raises(StartupError) as refusal:
         parse(
-            "serve m --cpu-offload-gb 10 --hf-token hf_secret --no-enable-chunked-prefill --tensor-paralel-size 2 "
+            "serve m --cpu-offload-gb 10 --hf-token hf_secret --no-async-scheduling --tensor-paralel-size 2 "
             "--distributed-executor-backend ray --max-model-len 1.5K --port x --nnodes 2 --tool-call-parser mine "
             f"--speculative-config.method suffix --config {tmp_path / 'vllm.yaml'}"
         )
@@ -96,7 +97,7 @@ def test_one_message_has_all_that_must_change(parse, tmp_path):
         *(
             "--quantization",
             "HF_TOKEN",
-            "--max-num-batched-tokens",
+            "always on",
             "Did you mean --tensor-parallel-size?",
             "--nnodes (",
         ),

@@ -234,6 +234,7 @@ OUTPUT_FORMATS_BY_PARSER = {
     "mimo": _THINK,
     "minimax_m2": _THINK,
     "mistral": _MISTRAL_THINK,
+    "nano_v3": _THINK,
     "nemotron_v3": _THINK,
     "olmo3": _THINK,
     "openai_gptoss": HARMONY_OUTPUT,

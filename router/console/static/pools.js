@@ -60,7 +60,9 @@ function createPool(pool) {
 function showPool(section, { role, filter, nodes }) {
   const [heading, list] = section.children;
   const numReady = nodes.filter((node) => node.state === "ready").length;
-  heading.replaceChildren(`${role} pool `, element("span.muted", `${numReady} of ${nodes.length} ready`));
+  const total = (field) => nodes.reduce((sum, node) => sum + (node.state === "unreachable" ? 0 : node[field]), 0);
+  const load = nodes.length >= NODES_FOR_FILTER ? `, ${total("running")} running, ${total("waiting")} waiting` : "";
+  heading.replaceChildren(`${role} pool `, element("span.muted", `${numReady} of ${nodes.length} ready${load}`));
   const shown = nodes.filter((node) => `${node.id} ${node.state}`.toLowerCase().includes(filter));
   // The nodes that need attention come first.
   shown.sort((a, b) => (a.state === "ready") - (b.state === "ready") || a.id.localeCompare(b.id, "en", { numeric: true }));

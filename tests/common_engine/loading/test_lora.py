@@ -185,7 +185,6 @@ def test_a_pickled_or_broken_adapter_is_refused(tiny_model, adapters, tmp_path):
         ({"lora_modules": {"a": "./folder"}}, "takes a list of name=path"),
         ({"lora_modules": ["a=x", "a=y"]}, "'a', which is taken"),
         ({"lora_modules": ["a=./missing"]}, "adapter a: ./missing is not a folder"),
-        ({"max_loras": 2}, "needs --lora-modules"),
     ],
 )
 def test_wrong_lora_settings_are_refused(tiny_model, settings, reason):
