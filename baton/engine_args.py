@@ -27,6 +27,8 @@ ParserT = TypeVar("ParserT", bound=argparse.ArgumentParser)
 
 @dataclass(frozen=True, kw_only=True)
 class EngineArgs(InputSettings, EngineSettings):
+    """Its fields have Baton's names and values. `from_keywords`, which `LLM` uses, also takes vLLM's."""
+
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "EngineArgs":
         fields = fields_of(cls)
@@ -56,11 +58,15 @@ class EngineArgs(InputSettings, EngineSettings):
         return cls(**values)
 
     @classmethod
+    def from_cli_args(cls, arguments: argparse.Namespace) -> "EngineArgs":
+        return cls.from_keywords({name: value for name, value in vars(arguments).items() if name in fields_of(cls)})
+
+    @classmethod
     def add_cli_args(cls, parser: ParserT) -> ParserT:
         """Adds a flag for each setting, as in vLLM. `LLM(**vars(arguments))` takes the result."""
         short_flags = {name: short for short, name in SHORT_FLAGS.items()}
         for name, field in fields_of(cls).items():
-            names = filter(None, [flag(name), short_flags.get(name)])
+            names = dict.fromkeys(filter(None, [flag(name), f"--{name}", short_flags.get(name)]))
             options: dict[str, Any] = {"default": field.default, "help": field.metadata["help"].replace("%", "%%")}
             if is_switch(field):
                 options["action"] = argparse.BooleanOptionalAction

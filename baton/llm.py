@@ -84,6 +84,7 @@ class LLM:
         self._engine = load_engine(checked, checkpoint)
         self._settings = checked
         self._checkpoint = checkpoint
+        self._input_processors_by_template: dict[str | None, InputProcessor] = {None: self._input_processor}
         self._seeds = checked.seed_generator()
         self._offline = OfflineEngine(self._engine, checked)
         weakref.finalize(self, self._engine.workers.close)
@@ -128,11 +129,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Generates the assistant's next message for one conversation, or for each of a list of them."""
         self._input_processor.check_task("generate")
-        input_processor = self._input_processor
-        if chat_template is not None:
-            input_processor = InputProcessor(
-                self._checkpoint, dataclasses.replace(self._settings, chat_template=chat_template)
-            )
+        input_processor = self._input_processor_for(chat_template)
         conversations: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         prompts = []
         for conversation in conversations:
@@ -243,6 +240,12 @@ class LLM:
         scores = pooling.scores(self._pool(tokenized, lora_request, show_progress=use_tqdm), len(documents), params)
         return self._pooling_outputs(map(ScoringOutput, scores), tokenized[-len(documents) :])
 
+    def _input_processor_for(self, chat_template: str | None) -> InputProcessor:
+        if chat_template not in self._input_processors_by_template:
+            settings = dataclasses.replace(self._settings, chat_template=chat_template)
+            self._input_processors_by_template[chat_template] = InputProcessor(self._checkpoint, settings)
+        return self._input_processors_by_template[chat_template]
+
     def _groups_that_fit(self, requests: list[Request], params: BeamSearchParams) -> list[list[Request]]:
         """Between steps a beam's blocks are only cached, so too many searches at once would evict each other's."""
         num_beam_tokens = params.beam_width * (params.max_tokens + self._engine.config.kv_cache.block_size)
@@ -273,13 +276,15 @@ class LLM:
             engine_prompt = self._prompt_with_images(content, media["image"])
         elif "audio" in media:
             engine_prompt = self._prompt_with_audio(content, media["audio"])
+        elif isinstance(content, str):
+            engine_prompt = self._input_processor.encode_text(content, self._engine.limits, may_truncate=may_truncate)
         else:
-            engine_prompt = EnginePrompt(self._token_ids(content, add_special_tokens=True, may_truncate=may_truncate))
+            engine_prompt = EnginePrompt(content)
         return _TokenizedPrompt(fields.get("prompt"), engine_prompt, cache_salt=fields.get("cache_salt"))
 
-    def _token_ids(self, content: str | list[int], **options: bool) -> list[int]:
+    def _token_ids(self, content: str | list[int], *, add_special_tokens: bool) -> list[int]:
         if isinstance(content, str):
-            return self._input_processor.encode(content, self._engine.limits, **options)
+            return self._input_processor.encode(content, self._engine.limits, add_special_tokens=add_special_tokens)
         return content
 
     def _prompt_with_images(self, content: str | list[int], given: Any) -> EnginePrompt:

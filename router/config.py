@@ -120,6 +120,8 @@ class HttpSettings(Settings):
         super().__post_init__()
         if self.root_path is not None and not re.fullmatch(r"(/[\w.~-]+)*/?", self.root_path, re.ASCII):
             raise StartupError("--root-path must begin with a slash, as in /llm, and need no percent-encoding.")
+        if self.path_prefix in ("/v1", "/v2", "/console", "/health", "/livez", "/readyz", "/metrics"):
+            raise StartupError(f"--root-path cannot be {self.path_prefix}, with which routes of the router begin.")
         for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_ciphers"):
             if getattr(self, name) and not self.ssl_certfile:
                 raise StartupError(f"{flag(name)} needs --ssl-certfile.")

@@ -37,16 +37,16 @@ def is_local(url: str) -> bool:
 def connect(settings: ClientSettings) -> Iterator[httpx.Client]:
     url = base_url(settings.url)
     try:
-        # httpx would ignore SSL_CERT_FILE together with the proxies, and OpenSSL's own defaults do not.
+        # `trust_env=False` also makes httpx ignore SSL_CERT_FILE, so OpenSSL's default context is passed.
         options: dict[str, Any] = {"trust_env": False, "verify": ssl.create_default_context()} if is_local(url) else {}
         with httpx.Client(base_url=url, timeout=httpx.Timeout(600, connect=5), **options) as client:
             if settings.api_key:
                 client.headers["authorization"] = f"Bearer {settings.api_key[0]}"
             yield client
     except (httpx.TransportError, httpx.InvalidURL) as error:
-        raise RouterError(
-            f"No router answers at {without_credentials(url)} ({first_line(error)}). Run `baton up`, or check --url."
-        ) from None
+        is_untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
+        advice = "Name its authority's file in SSL_CERT_FILE" if is_untrusted else "Run `baton up`, or check --url"
+        raise RouterError(f"No router answers at {without_credentials(url)} ({first_line(error)}). {advice}.") from None
 
 
 def check(response: httpx.Response) -> None:

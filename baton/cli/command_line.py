@@ -1,6 +1,7 @@
 """Reads a subcommand's arguments. click cannot, since vLLM's spellings need several values after one flag."""
 
 import contextlib
+import itertools
 import json
 import re
 from collections import deque
@@ -8,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from baton.vllm_flags.table import SHORT_FLAGS, VLLM_FLAGS
-from baton.vllm_flags.translation import Problems, RawValue, negated_switch, switch_value
-from common_engine.config.fields import SettingField, flag, is_list, is_switch
+from baton.vllm_flags.translation import Problems, RawValue, negated_switch, switch_value, switches_among
+from common_engine.config.fields import SettingField, flag, is_list
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)((?:\.[^=.]+)*)(?:=(.*))?", re.DOTALL)
 
@@ -24,8 +25,7 @@ class CommandLine:
         self.positionals: list[str] = []
         self._problems = problems
         self._short_flags = SHORT_FLAGS | {field.metadata["short"]: name for name, field in fields.items()}
-        self._is_switch = {name: not entry.takes_value for name, entry in VLLM_FLAGS.items()} | {"config": False}
-        self._is_switch |= {name: is_switch(field) for name, field in fields.items()}
+        self._is_switch = switches_among(fields) | {"config": False}
         self._lists = {name for name, entry in VLLM_FLAGS.items() if entry.takes_several}
         self._lists |= {name for name, field in fields.items() if is_list(field)}
         self._needs_model = takes_model and not any(re.match("--model(=|$)", each) for each in arguments)
@@ -47,6 +47,8 @@ class CommandLine:
     def _read_flag(self, spelling: str, dotted_keys: str, attached: str | None) -> None:
         name = self._short_flags.get(spelling) or spelling.removeprefix("--").replace("-", "_")
         if switch := negated_switch(name, self._is_switch):
+            if attached is None and self._rest and self._rest[0].lower() in ("true", "false"):
+                attached = self._rest.popleft()
             value = switch_value("true" if attached is None else attached, is_inverted=switch[1])
             self.flags[switch[0]] = RawValue(value, spelling)
         elif name not in self._is_switch:
@@ -73,13 +75,19 @@ class CommandLine:
 
     def _take_further_values(self, name: str) -> list[str]:
         """Until the model has been given, a word after a flag's first value is the model."""
-        values = []
-        while self._rest and self._rest[0] != "--" and not _FLAG.fullmatch(self._rest[0]):
-            is_adapter = name == "lora_modules" and ("=" in self._rest[0] or self._rest[0].startswith("{"))
-            if self._needs_model and not self.positionals and not is_adapter:
-                break
-            values.append(self._rest.popleft())
-        return values
+        words = list(itertools.takewhile(lambda word: word != "--" and not _FLAG.fullmatch(word), self._rest))
+        if self._needs_model and not self.positionals:
+            adapters = list(itertools.takewhile(_is_adapter, words)) if name == "lora_modules" else []
+            if name in self._lists and len(words) - len(adapters) > 1:
+                # One of these words may be an API key, so none is shown or taken for a model.
+                self._problems.add(f"It is unclear which words after {flag(name)} are its values. Put the model first.")
+            else:
+                words = adapters
+        return [self._rest.popleft() for _ in words]
+
+
+def _is_adapter(word: str) -> bool:
+    return "=" in word or word.startswith("{")
 
 
 def _with_key(json_text: str | None, keys: Sequence[str], text: str) -> str:

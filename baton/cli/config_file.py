@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from baton.vllm_flags.table import VLLM_FLAGS
-from baton.vllm_flags.translation import Problems, RawValue, negated_switch, switch_value
-from common_engine.config.fields import JSON_SETTINGS, SettingField, is_switch, unknown_setting
+from baton.vllm_flags.translation import Problems, RawValue, negated_switch, switch_value, switches_among
+from common_engine.config.fields import JSON_SETTINGS, SettingField, unknown_setting
 from common_engine.config.yaml_file import YamlFile
 from common_engine.support.errors import StartupError
 
@@ -24,8 +24,7 @@ def read_config_file(
     file = YamlFile(path, named_by)
     if file.root is None:
         return {}
-    known = {name: not entry.takes_value for name, entry in VLLM_FLAGS.items()}
-    known |= {name: is_switch(field) for name, field in known_fields.items()}
+    known = switches_among(known_fields)
     values: dict[str, RawValue] = {}
     for key, node in file.pairs(file.root):
         location = file.location(key)

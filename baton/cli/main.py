@@ -109,7 +109,10 @@ def _build_command(subcommand: _Subcommand) -> click.Command:
 def _read_settings(settings_class: type[Settings], arguments: list[str]) -> Settings:
     problems = Problems()
     fields = fields_of(settings_class)
-    command_line = CommandLine(arguments, KNOWN_SETTINGS | fields, "model" in fields, problems)
+    # vLLM's users often name the model in the file.
+    has_vllm_file = settings_class is AggregatedSettings and any(each.startswith("--config") for each in arguments)
+    takes_model = "model" in fields and not has_vllm_file
+    command_line = CommandLine(arguments, KNOWN_SETTINGS | fields, takes_model, problems)
     flags = command_line.flags
     models = command_line.positionals
     if "models" in fields and models and (len(models) > 1 or is_model_spec(models[0])):

@@ -57,7 +57,7 @@ def load_settings(
     problems = problems or Problems()
     fields = fields_of(settings_class)
     refused_fields = _refused_fields(settings_class)
-    address_fields = _select(fields_of(RouterSettings), ("host", "port"))
+    address_fields = _select(fields_of(RouterSettings), ("host", "port", "ssl_certfile"))
     raw_values = ChainMap(
         _from_flags(flags, settings_class, known_fields, problems),
         translate(_from_environment(environment, address_fields | refused_fields | fields), problems),
@@ -80,7 +80,7 @@ def load_settings(
     if needs_url:
         # A client connects to where a router with the same settings listens, rather than to some other router.
         router = RouterSettings(**address)
-        values["url"] = f"http://{join_address(local_host(router.host), router.port)}"
+        values["url"] = f"{router.scheme}://{join_address(local_host(router.host), router.port)}"
     try:
         return settings_class(**values)
     except StartupError as error:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from common_engine.protocol.params import MAX_LOGPROBS
 from common_engine.support.errors import StartupError, brief
 
 Converted = Mapping[str, str | list[str]]
@@ -60,6 +61,18 @@ def max_model_len(text: str) -> Converted:
     return {"max_model_len": "" if text.lower() in ("auto", "-1") else read_count(text)}
 
 
+def enable_chunked_prefill(text: str) -> Converted:
+    if text not in ("true", "false"):
+        raise Unsupported("It must be true or false.")
+    return {} if text == "true" else {"max_num_batched_tokens": ""}
+
+
+def max_logprobs(text: str) -> Converted:
+    if text not in map(str, range(MAX_LOGPROBS + 1)):
+        raise Unsupported
+    return {}
+
+
 def quantization(text: str) -> Converted:
     if text in _CHECKPOINT_FORMATS:
         return {"require_quantized": "true"}
@@ -73,7 +86,9 @@ def speculative_config(text: str) -> Converted:
     # vLLM has a name for each family's multi-token prediction, such as deepseek_mtp.
     method = "mtp" if method.endswith("_mtp") else method
     if method not in _SPECULATIVE_METHODS:
-        raise Unsupported(f"The method {brief(method)} is absent. Choose from {', '.join(_SPECULATIVE_METHODS)}.")
+        raise Unsupported(
+            f"The method {brief(method)} is not supported. Choose from {', '.join(_SPECULATIVE_METHODS)}."
+        )
     settings = {"speculative": _SPECULATIVE_METHODS[method]}
     revision = config.pop("revision", None)
     if model and method not in ("ngram", "mtp"):
@@ -95,11 +110,12 @@ def _method_of(model: Any) -> str:
 
 def compilation_config(text: str) -> Converted:
     config = {"mode": text} if text.isdigit() else json_object(text)
-    settings = {}
+    settings: dict[str, str | list[str]] = {}
     if as_text(config.pop("cudagraph_mode", "")).upper() in ("NONE", "0"):
         settings["enforce_eager"] = "true"
-    sizes = config.pop("cudagraph_capture_sizes", None)
-    if largest := config.pop("max_cudagraph_capture_size", None) or (isinstance(sizes, list) and sizes and max(sizes)):
+    if sizes := config.pop("cudagraph_capture_sizes", None):
+        settings |= cudagraph_capture_sizes(list(map(as_text, sizes if isinstance(sizes, list) else [sizes])))
+    if largest := config.pop("max_cudagraph_capture_size", None):
         settings["max_cudagraph_capture_size"] = as_text(largest)
     # Baton always runs its own kernels, and has none of vLLM's compiler passes.
     if isinstance(ops := config.get("custom_ops"), list) and all(op == "all" or str(op).startswith("+") for op in ops):
@@ -111,7 +127,7 @@ def compilation_config(text: str) -> Converted:
 
 
 def cudagraph_capture_sizes(sizes: list[str]) -> Converted:
-    if not all(size.isdecimal() for size in sizes):
+    if not sizes or not all(size.isdecimal() for size in sizes):
         raise Unsupported("It takes whole numbers.")
     return {"max_cudagraph_capture_size": max(sizes, key=int)}
 
@@ -185,4 +201,4 @@ def parser_name(name: str) -> Convert:
 
 def _refuse_keys(keys: set[str]) -> None:
     if keys:
-        raise Unsupported(f"Baton has nothing like its {', '.join(sorted(keys))}. Drop that.")
+        raise Unsupported(f"Baton has no equivalent of these keys, so remove them: {', '.join(sorted(keys))}.")

@@ -4,6 +4,7 @@ The commands, their YAML files and `LLM` all read this table, and `make docs` wr
 """
 
 import json
+from pathlib import PurePath
 from typing import Literal, NamedTuple
 
 from baton.vllm_flags import conversions
@@ -23,7 +24,7 @@ def _accepted(usage: str, note: str, only: tuple[str, ...] = ()) -> VllmFlag:
     """The flag asks for what Baton does anyway. With `only`, just these values do, and the others are refused."""
 
     def convert(value: str) -> Converted:
-        if only and value.lower() not in only:
+        if only and PurePath(value).name.lower().removesuffix(".0") not in only:
             raise Unsupported
         return {}
 
@@ -151,9 +152,9 @@ TABLE = (
     _refused("--num-gpu-blocks-override N", "Use `--kv-cache-size`."),
     _mapped(
         "--enable-chunked-prefill",
-        "It is always on, and changes no token. Turning it off makes `--max-model-len` the default of "
-        "`--max-num-batched-tokens`, as in vLLM, so that a prompt fits in one step.",
-        lambda value: {} if value == "true" else {"max_num_batched_tokens": ""},
+        "It is always on, and changes no token. Turning it off needs `--max-model-len`, and makes that the default of "
+        "`--max-num-batched-tokens`, so that a prompt fits in one step.",
+        conversions.enable_chunked_prefill,
     ),
     _accepted("--async-scheduling", "It is always on with a GPU, and changes no token.", only=_ON),
     _accepted("--prefix-caching-hash-algo NAME", "Block keys are SHA-256.", only=("sha256", "sha256_cbor")),
@@ -233,7 +234,8 @@ TABLE = (
     # Speculative decoding and adapters
     _mapped(
         "--speculative-config JSON",
-        "Its `method`, `model` and `num_speculative_tokens` are `--speculative` and the two flags beside it.",
+        "Its `method`, `model` and `num_speculative_tokens` are `--speculative` and the two flags beside it. "
+        "Baton chooses what `prompt_lookup_min`, `prompt_lookup_max` and the drafter's sizes would set.",
         conversions.speculative_config,
     ),
     _renamed("--spec-method NAME", "speculative", draft_model="draft"),
@@ -267,7 +269,7 @@ TABLE = (
         "llguidance enforces every grammar. Its `reasoning_parser` is a flag too.",
         conversions.structured_outputs_config,
     ),
-    _accepted("--max-logprobs N", "A request may always ask for up to 20.", only=("5", "10", "20")),
+    _mapped("--max-logprobs N", "A request may always ask for up to 20, and never for more.", conversions.max_logprobs),
     _accepted("--logprobs-mode MODE", "Logprobs are always the model's own.", only=("raw_logprobs",)),
     _accepted("--response-role ROLE", "It is always `assistant`.", only=("assistant",)),
     _refused("--stream-interval N", "Each token is sent when it is made. Drop it.", unless=("1",)),
@@ -305,7 +307,8 @@ TABLE = (
     _accepted(
         "--enable-log-requests, --disable-log-requests, --max-log-len N, --disable-log-stats, "
         "--disable-uvicorn-access-log",
-        "The router logs one line for each request, and never a prompt. `--log-level warning` drops those lines.",
+        "They change nothing. The router logs one line for each request, and never a prompt or periodic statistics. "
+        "`--log-level warning` drops those lines.",
     ),
     _renamed("--uvicorn-log-level LEVEL", "log_level", critical="error", trace="debug"),
 )

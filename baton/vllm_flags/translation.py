@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from baton.vllm_flags.conversions import Converted, Unsupported, json_object
 from baton.vllm_flags.table import VLLM_FLAGS, Entry
-from common_engine.config.fields import JSON_SETTINGS, SettingField, flag, is_list, parse_size, validate
+from common_engine.config.fields import JSON_SETTINGS, SettingField, flag, is_list, is_switch, parse_size, validate
 from common_engine.support.errors import StartupError, brief
 
 _SWITCH_VALUES = dict.fromkeys(("true", "yes", "on", "1"), "true") | dict.fromkeys(("false", "no", "off", "0"), "false")
+_MIN_UNCHUNKED_TOKENS = 2048
 
 
 class RawValue(NamedTuple):
@@ -35,6 +36,12 @@ class Problems:
         if self._messages:
             lines = "".join(f"\n  {message}" for message in self._messages)
             raise StartupError(f"{len(self._messages)} settings need a change:{lines}")
+
+
+def switches_among(fields: Mapping[str, SettingField]) -> dict[str, bool]:
+    """Says for each of these fields, and each of vLLM's flags, whether it takes no value."""
+    vllm_switches = {name: not entry.takes_value for name, entry in VLLM_FLAGS.items()}
+    return vllm_switches | {name: is_switch(field) for name, field in fields.items()}
 
 
 def negated_switch(name: str, is_switch: Mapping[str, bool]) -> tuple[str, bool] | None:
@@ -101,7 +108,7 @@ def apply_dependent_flags(values: dict[str, Any], raw_values: Mapping[str, RawVa
     if "enable_chunked_prefill" in origins and "max_num_batched_tokens" in values:
         if not values.get("max_model_len"):
             raise StartupError("--no-enable-chunked-prefill needs --max-model-len. Add that, or drop it.")
-        values["max_num_batched_tokens"] = values["max_model_len"]
+        values["max_num_batched_tokens"] = max(values["max_model_len"], _MIN_UNCHUNKED_TOKENS)
 
 
 def _convert(name: str, entry: Entry, value: Any) -> Converted:

@@ -59,8 +59,9 @@ class InputSettings(MediaInputSettings, GenerationConfigSettings, ChatTemplateSe
         "By default each gets a random one.",
     )
 
-    def seed_generator(self) -> random.Random:
-        return random.SystemRandom() if self.seed is None else random.Random(self.seed)
+    def seed_generator(self, process_number: int = 0) -> random.Random:
+        """Each process behind one port has its own series, or a repeated prompt could get the same samples again."""
+        return random.SystemRandom() if self.seed is None else random.Random(f"{self.seed} {process_number}")
 
 
 @dataclass(frozen=True, kw_only=True)

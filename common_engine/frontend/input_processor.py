@@ -42,6 +42,7 @@ MAX_BAD_WORD_TOKENS = 4096
 class EnginePrompt(NamedTuple):
     token_ids: Sequence[int]
     media: tuple[MediaItem, ...] = ()
+    has_start_token: bool = False  # The tokeniser has added the first token, so truncation keeps it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,6 +132,14 @@ class InputProcessor:
                 code="context_length_exceeded",
             )
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def encode_text(
+        self, text: str, limits: Limits, *, add_special_tokens: bool = True, may_truncate: bool = False
+    ) -> EnginePrompt:
+        token_ids = self.encode(text, limits, add_special_tokens=add_special_tokens, may_truncate=may_truncate)
+        may_have_start_token = may_truncate and add_special_tokens and self.tokenizer.num_special_tokens(is_pair=False)
+        has_start_token = bool(may_have_start_token) and token_ids[0] in self.tokenizer.special_ids
+        return EnginePrompt(array("I", token_ids), has_start_token=has_start_token)
 
     def render_chat(self, chat: Chat) -> ChatPrompt:
         if self._renderer is None and self._encoder_file:
@@ -262,16 +271,17 @@ class InputProcessor:
             params,
             max_tokens=params.max_tokens and min(params.max_tokens, max_tokens_limit or params.max_tokens),
             stop_token_ids=sorted({*eos_token_ids, *stop_token_ids}),
-            bad_words_token_ids=self._tokenize_bad_words(params.bad_words or ()),
+            bad_words_token_ids=[*(params.bad_words_token_ids or ()), *self._tokenize_bad_words(params.bad_words or ())]
+            or None,
         )
 
-    def _tokenize_bad_words(self, words: Sequence[str]) -> list[list[int]] | None:
+    def _tokenize_bad_words(self, words: Sequence[str]) -> list[list[int]]:
         """A word has other tokens after a space than at the start of a text, and both forms are forbidden."""
         texts = [prefix + word.lstrip() for word in words for prefix in ("", " ")]
         distinct = {tuple(self.tokenizer.encode(text, add_special_tokens=False)) for text in texts}
         if sum(map(len, distinct)) > MAX_BAD_WORD_TOKENS:
             raise RequestError(f"bad_words is above the limit of {MAX_BAD_WORD_TOKENS} tokens in all.", "bad_words")
-        return [list(token_ids) for token_ids in sorted(distinct) if token_ids] or None
+        return [list(token_ids) for token_ids in sorted(distinct) if token_ids]
 
     def _resolve_params(
         self, params: SamplingParams, num_prompt_tokens: int, limits: Limits, default_seed: int
@@ -296,7 +306,9 @@ def _truncate(prompt: EnginePrompt, params: SamplingParams, limits: Limits) -> E
         return prompt
     if prompt.media:
         raise RequestError("A prompt with images or audio cannot be truncated.", "truncate_prompt_tokens")
-    return EnginePrompt(prompt.token_ids[-num_tokens:])
+    num_start_tokens = int(prompt.has_start_token)
+    end = prompt.token_ids[len(prompt.token_ids) - num_tokens + num_start_tokens :]
+    return EnginePrompt([*prompt.token_ids[:num_start_tokens], *end])
 
 
 def tenant_salt(tenant: str, cache_salt: str | None) -> str:

@@ -361,7 +361,7 @@ class CacheUpdate(_message.Message):
     def __init__(self, last_event: _Optional[int] = ..., is_snapshot: bool = ..., keys: _Optional[_Iterable[int]] = ..., tiers: _Optional[bytes] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("vocab_size", "max_model_len", "kv_cache_tokens", "takes_priorities", "adapters", "tasks", "max_encoder_len", "masks_tokens")
+    __slots__ = ("vocab_size", "max_model_len", "kv_cache_tokens", "takes_priorities", "adapters", "tasks", "max_encoder_len", "supports_token_masks")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -376,7 +376,7 @@ class Limits(_message.Message):
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     TASKS_FIELD_NUMBER: _ClassVar[int]
     MAX_ENCODER_LEN_FIELD_NUMBER: _ClassVar[int]
-    MASKS_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SUPPORTS_TOKEN_MASKS_FIELD_NUMBER: _ClassVar[int]
     vocab_size: int
     max_model_len: int
     kv_cache_tokens: int
@@ -384,8 +384,8 @@ class Limits(_message.Message):
     adapters: _containers.ScalarMap[str, str]
     tasks: _containers.RepeatedScalarFieldContainer[Task]
     max_encoder_len: int
-    masks_tokens: bool
-    def __init__(self, vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., takes_priorities: bool = ..., adapters: _Optional[_Mapping[str, str]] = ..., tasks: _Optional[_Iterable[_Union[Task, str]]] = ..., max_encoder_len: _Optional[int] = ..., masks_tokens: bool = ...) -> None: ...
+    supports_token_masks: bool
+    def __init__(self, vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., takes_priorities: bool = ..., adapters: _Optional[_Mapping[str, str]] = ..., tasks: _Optional[_Iterable[_Union[Task, str]]] = ..., max_encoder_len: _Optional[int] = ..., supports_token_masks: bool = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("running", "waiting", "blocks_total", "blocks_held", "blocks_cached", "prompt_tokens_computed", "preemptions", "kv_bytes_received", "kv_bytes_sent", "kv_fetch_failures", "blocks_quarantined", "blocks_swapped", "blocks_from_swap", "blocks_from_peer", "blocks_from_store", "blocks_from_prefill", "blocks_from_pool", "draft_tokens", "draft_tokens_accepted", "adapter_loads", "media_encoded", "media_from_cache", "media_from_peer", "media_fetch_failures")

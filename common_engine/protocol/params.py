@@ -36,7 +36,7 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
-    # The frontend fills this in from `bad_words`.
+    # The frontend adds the tokens of `bad_words` to these.
     bad_words_token_ids: list[list[int]] | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -72,13 +72,15 @@ class SamplingParams:
             raise RequestError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}).", "min_tokens")
         for bias in (self.logit_bias or {}).values():
             check_number("logit_bias", bias, -100, 100)
-        if self.truncate_prompt_tokens not in (None, -1):
-            check_integer("truncate_prompt_tokens", self.truncate_prompt_tokens, 1, _INT32)
+        if self.truncate_prompt_tokens is not None:
+            check_integer("truncate_prompt_tokens", self.truncate_prompt_tokens, -1, _INT32)
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError("truncate_prompt_tokens must be above 0, or -1.", "truncate_prompt_tokens")
         self._check_stop()
         self._check_token_masks()
 
     @property
-    def masks_tokens(self) -> bool:
+    def has_token_mask(self) -> bool:
         return bool(self.allowed_token_ids or self.bad_words_token_ids)
 
     @property

@@ -151,7 +151,7 @@ class Limits:
     tasks: frozenset[Task] = frozenset({Task.GENERATE, Task.PREFILL})
     # In an encoder-decoder model, the KV cache has room for this input too, and the other lengths are the decoder's.
     max_encoder_len: int = 0
-    masks_tokens: bool = True
+    supports_token_masks: bool = True
     runtime_adapters: frozenset[str] = frozenset()  # the digests of those that were loaded after the start
 
     @property
@@ -165,7 +165,7 @@ class Limits:
     def admits(self, request: Request) -> bool:
         """Returns whether a request that passed `check` on another node of this model fits here too."""
         accepts_priority = self.takes_priorities or not request.priority
-        accepts_params = accepts_priority and (self.masks_tokens or not request.params.masks_tokens)
+        accepts_params = accepts_priority and (self.supports_token_masks or not request.params.has_token_mask)
         return request.task in self.tasks and accepts_params and self.can_compute(request, request.max_output_tokens)
 
     def can_compute(self, request: Request, num_output_tokens: int) -> bool:
@@ -229,8 +229,11 @@ class Limits:
             check_token_ids("output_tokens", output, self.vocab_size)
             if len(output) >= request.max_output_tokens:
                 raise RequestError("A resumed choice is already complete.", "output_tokens")
-        if params.min_tokens and len(set(params.stop_token_ids or ())) == self.vocab_size:
+        stop_token_ids = set(params.stop_token_ids or ())
+        if params.min_tokens and len(stop_token_ids) == self.vocab_size:
             raise RequestError("min_tokens cannot be met, as every token is a stop token.", "stop_token_ids")
+        if params.min_tokens and params.allowed_token_ids and stop_token_ids.issuperset(params.allowed_token_ids):
+            raise RequestError("min_tokens cannot be met, as every allowed token is a stop token.", "allowed_token_ids")
 
 
 def check_token_ids(name: str, tokens: Collection[int], vocab_size: int) -> None:

@@ -129,7 +129,7 @@ class SamplingMetadataBuilder:
         errors = {}
         for row, (sequence, drafts) in enumerate(positions):
             params = sequence.params
-            if not (params.min_tokens or params.masks_tokens or (matchers and sequence.id in matchers)):
+            if not (params.min_tokens or params.has_token_mask or (matchers and sequence.id in matchers)):
                 continue
             try:
                 bitmask = _bitmask(sequence, drafts, matchers.get(sequence.id), self._vocab_size)
@@ -231,7 +231,7 @@ def _bitmask(
         is_listed[params.allowed_token_ids] = 1
         is_allowed &= is_listed
     is_allowed[bad_token_ids] = 0
-    if params.masks_tokens and not is_allowed.any():
+    if params.has_token_mask and not is_allowed.any():
         raise RequestError("No token is left that allowed_token_ids, bad_words and any grammar all allow.")
     bitmask = np.packbits(is_allowed, bitorder="little")
     if not must_not_stop:

@@ -10,7 +10,7 @@ image:
   digest: ""  # sha256:..., instead of the tag
   pullPolicy: IfNotPresent
 # Nodes with `device: cuda` run this one. Its repository is by default the same as above. Its tag is the appVersion with
-# -cuda, unless `image` has a tag or a digest, which then holds for every pod that this does not name another for.
+# -cuda. But if `image` has a tag or a digest and this has none, they take that of `image`.
 cudaImage:
   repository: ""
   tag: ""

@@ -41,6 +41,8 @@ ANY_OBJECT = {"type": ["object", "null"]}
 OBJECTS = {"type": "array", "items": {"type": "object"}}
 STRINGS = {"type": "array", "items": STRING}
 NAMED_OBJECTS = {"type": "array", "items": {"type": "object", "required": ["name"]}}
+CONTAINERS = {"type": "array", "items": {"type": "object", "required": ["name", "image"]}}
+LABEL_VALUE = STRING | {"pattern": "^([A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?)?$"}
 STRING_MAP = {"type": ["object", "null"], "additionalProperties": {"type": ["string", "null"]}}
 DURATION = STRING | {"pattern": "^([0-9]{1,5}(h|m|s|ms)){1,4}$"}
 QUANTITY = {"type": ["string", "number"]}
@@ -99,7 +101,7 @@ POD = {
 }
 SERVING_COMPONENT = POD | {
     "replicas": integer(0, type=["integer", "null"]),
-    **dict.fromkeys(("initContainers", "sidecars"), NAMED_OBJECTS),
+    **dict.fromkeys(("initContainers", "sidecars"), CONTAINERS),
     "startupSeconds": integer(2),
     "terminationGracePeriodSeconds": integer(2),
     "strategy": ANY_OBJECT,
@@ -163,7 +165,7 @@ VALUES = strict_object(
     fullnameOverride=STRING,
     image=IMAGE,
     cudaImage=strict_object(repository=STRING, tag=IMAGE["properties"]["tag"], digest=IMAGE["properties"]["digest"]),
-    commonLabels=ANY_OBJECT | {"additionalProperties": STRING},
+    commonLabels=ANY_OBJECT | {"additionalProperties": LABEL_VALUE},
     extraObjects={"type": "array", "items": {"type": ["object", "string"]}},
     imagePullSecrets=NAMED_OBJECTS,
     model=strict_object(

@@ -36,6 +36,11 @@ from router.services import Services
 
 # These routes belong to no dialect, since they run no model.
 _OTHER_ROUTES: Sequence[StateRoute | AdapterRoute] = (*STATE_ROUTES, *ADAPTER_ROUTES)
+# Browsers take a * here literally for a request with cookies, so each header is named.
+_EXPOSED_HEADERS = (
+    *("retry-after", "x-request-id", "x-baton-prefill-node", "x-baton-decode-node", "x-baton-model-version"),
+    *(f"x-ratelimit-{kind}-{unit}" for kind in ("limit", "remaining", "reset") for unit in ("requests", "tokens")),
+)
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,7 @@ def create_app(services: Services, dialects: Sequence[Dialect]) -> FastAPI:
     app.add_middleware(
         AccessMiddleware, services=services, dialects_by_path=dialects_by_path, default_dialect=DEFAULT_DIALECT
     )
-    _add_proxy_middleware(app, services.settings)
+    _add_root_path_and_cors(app, services.settings)
     description = _describe_api(app, [route for dialect in dialects for route in dialect.post_routes])
     if services.settings.path_prefix:
         description["servers"] = [{"url": services.settings.path_prefix}]
@@ -105,7 +110,7 @@ def create_app(services: Services, dialects: Sequence[Dialect]) -> FastAPI:
     return app
 
 
-def _add_proxy_middleware(app: FastAPI, settings: HttpSettings) -> None:
+def _add_root_path_and_cors(app: FastAPI, settings: HttpSettings) -> None:
     """These run before the API key is checked, since a browser's preflight request has none."""
     if settings.path_prefix:
         app.add_middleware(RootPathMiddleware, root_path=settings.path_prefix)
@@ -116,7 +121,7 @@ def _add_proxy_middleware(app: FastAPI, settings: HttpSettings) -> None:
             allow_methods=settings.allowed_methods or ["*"],
             allow_headers=settings.allowed_headers or ["*"],
             allow_credentials=settings.allow_credentials,
-            expose_headers=["*"],
+            expose_headers=_EXPOSED_HEADERS,
         )
 
 

@@ -29,6 +29,7 @@ from router.api.interface import (
 from router.cluster.remote_node import RemoteNode
 from router.config import PlacementMode, PolicySettings
 from router.console.recent_requests import Sample
+from router.console.request_summary import describe_request
 from router.http.errors import CLIENT_LEFT
 from router.http.handler import Handler
 from router.http.memory import PackedList, packed_token_bytes
@@ -365,33 +366,8 @@ class InferenceHandler(Handler):
         return fields if self._was_shed else fields | generation.log_fields(now)
 
     def _describe(self) -> Json:
-        """Returns what the console shows, which is the request's line in the log and its first prompt's failovers."""
-        context = self._context
-        now = time.monotonic()
-        seconds = now - context.arrival_time
         timelines = [stream.timeline for stream in self._generation.streams]
-        moves = [
-            {
-                "at_ms": 1e3 * (each.left_at - context.arrival_time),
-                "from": each.source,
-                "to": each.target,
-                "cause": each.cause,
-            }
-            for each in (timelines[0].failovers if timelines else ())
-        ]
-        return {
-            **context.log_fields,
-            **self._generation_fields(now),
-            "id": context.id,
-            "arrival": f"{context.arrival_time!r} {context.id}",  # A client may give several requests one id.
-            "arrived_at": time.time() - seconds,
-            "route": context.route,
-            "key": self._key.name,
-            "status": context.status,
-            "outcome": slo_outcome(context.status or CLIENT_LEFT, timelines, seconds),
-            "ms": 1e3 * seconds,
-            "moves": moves,
-        }
+        return describe_request(self._context, self._generation_fields(time.monotonic()), timelines)
 
 
 def _count_tokens(prepared: Prepared, model: ServedModelContext) -> tuple[int, int]:

@@ -2,7 +2,9 @@
 
 import asyncio
 import ssl
+from pathlib import Path
 
+from common_engine.config.fields import flag
 from common_engine.support.errors import StartupError, first_line
 from router.config import HttpSettings
 from router.watched_file import WatchedFile
@@ -25,11 +27,14 @@ class Tls:
 
 
 def make_ssl_context(settings: HttpSettings) -> ssl.SSLContext:
+    for name in ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs"):
+        if (path := getattr(settings, name)) and not Path(path).expanduser().is_file():
+            raise StartupError(f"{flag(name)} names {path}, which is not a file.")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     _load_certificate(context, settings)
     try:
         if settings.ssl_ca_certs:
-            context.load_verify_locations(settings.ssl_ca_certs)
+            context.load_verify_locations(Path(settings.ssl_ca_certs).expanduser())
         if settings.ssl_ciphers:
             context.set_ciphers(settings.ssl_ciphers)
     except OSError as error:
@@ -39,11 +44,11 @@ def make_ssl_context(settings: HttpSettings) -> ssl.SSLContext:
 
 def _load_certificate(context: ssl.SSLContext, settings: HttpSettings) -> None:
     assert settings.ssl_certfile
+    key_file = Path(settings.ssl_keyfile).expanduser() if settings.ssl_keyfile else None
     try:
         # Without a password, OpenSSL would ask the terminal for that of an encrypted key.
-        context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
+        context.load_cert_chain(Path(settings.ssl_certfile).expanduser(), key_file, password="")
     except OSError as error:
         raise StartupError(
-            "--ssl-certfile and --ssl-keyfile must be PEM files, with a certificate and its unencrypted key "
-            f"({first_line(error)})."
+            f"Give a PEM certificate as --ssl-certfile, and its unencrypted key as --ssl-keyfile ({first_line(error)})."
         ) from None

@@ -1,6 +1,7 @@
 """The router's metrics under vLLM's names, so that what was made to watch a vLLM server can watch a router.
 
-Each router process reports only its own requests, as each vLLM server does. So the series of several may be added up.
+Each router process reports only its own requests, as each vLLM server does. So the series in this file may be added up.
+The counters of each engine are not among them. They come with the nodes' metrics, and every router repeats them.
 """
 
 import time
@@ -27,10 +28,10 @@ _VLLM_NAMES = {
 def with_vllm_names(families: Iterable[Metric]) -> Iterator[Metric]:
     """Adds a copy of each family that vLLM has too. vLLM's series all have a model, so those with none are left out."""
     for family in families:
-        is_vllms = family.name.startswith("vllm:")
-        if not is_vllms:
+        has_vllm_name = family.name.startswith("vllm:")
+        if not has_vllm_name:
             yield family
-        for name in [family.name] if is_vllms else _VLLM_NAMES.get(family.name, ()):
+        for name in [family.name] if has_vllm_name else _VLLM_NAMES.get(family.name, ()):
             copy = Metric(name, family.documentation, family.type)
             for sample in family.samples:
                 if sample.labels["model_name"]:

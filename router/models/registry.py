@@ -124,21 +124,21 @@ class ModelRegistry:
             self._configure_versions(name)
 
     def _configure_versions(self, name: str) -> None:
-        """A misspelt name or version must not hand a canary all the traffic, so doubtful shares wait."""
+        """A misspelt name or version must not hand a canary all the traffic, so the previous shares then stay."""
         contexts = self.versions_of(name)
         versions = {context.version for context in contexts}
         entry = self.entry(name)
         previous = self._traffic.pop(name, {})
-        doubt = _doubt_about(entry.traffic, versions)
-        if doubt and any(previous.get(version) for version in versions) and previous != entry.traffic:
-            log.warning(f"For {name}, --models-file {doubt}. The earlier shares stay in force while that is so.")
+        mismatch = _traffic_mismatch(entry.traffic, versions)
+        if mismatch and any(previous.get(version) for version in versions) and previous != entry.traffic:
+            log.warning(f"For {name}, --models-file {mismatch}. The earlier shares stay in force while that is so.")
             entry = dataclasses.replace(entry, traffic=previous)
         for context in contexts:
             self._traffic[name] = entry.traffic
             context.configure(entry)
 
 
-def _doubt_about(traffic: Mapping[str, float], versions: Set[str]) -> str | None:
+def _traffic_mismatch(traffic: Mapping[str, float], versions: Set[str]) -> str | None:
     if not traffic and len(versions) > 1:
         return "has no traffic, although several versions run"
     absent = sorted(traffic.keys() - versions)

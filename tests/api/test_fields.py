@@ -159,3 +159,9 @@ def test_the_operator_chooses_the_sampling_defaults(brief_model, tmp_path):
             defaults(**settings)
     llm = LLM(brief_model, kv_cache_size="1MiB", override_generation_config={"max_new_tokens": 3})
     assert len(generate(llm, "Hello", max_tokens=50, ignore_eos=True).outputs[0].token_ids) == 3
+
+
+def test_truncation_keeps_the_start_token(tiny_sentencepiece_model):
+    llm = LLM(tiny_sentencepiece_model, kv_cache_size="1MiB")
+    start, *rest = generate(llm, "Hello world, hello again").prompt_token_ids
+    assert generate(llm, "Hello world, hello again", truncate_prompt_tokens=3).prompt_token_ids == [start, *rest[-2:]]

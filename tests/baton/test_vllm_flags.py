@@ -53,6 +53,7 @@ def parse(monkeypatch):
         ("-dp 2 -ep", {"data_parallel_size": 2, "enable_expert_parallel": True}),
         ("-tp 2 --kv-cache-memory-bytes 1G", {"tensor_parallel_size": 2, "kv_cache_size": 2 << 30}),
         ("--no-enable-chunked-prefill --max-model-len 4K", {"max_model_len": 4096, "max_num_batched_tokens": 4096}),
+        ("--enable-prefix-caching False --enforce-eager true", {"enable_prefix_caching": False, "enforce_eager": True}),
         ("-O0", {"enforce_eager": True}),
         ("""-cc '{"mode": 3, "cudagraph_capture_sizes": [1, 64, 8]}'""", {"max_cudagraph_capture_size": 64}),
         ("--cuda-graph-sizes 8 128 16", {"max_cudagraph_capture_size": 128}),
@@ -114,7 +115,8 @@ def test_one_message_has_all_that_must_change(parse, tmp_path):
         ("serve m --port", "--port needs a value"),
         ("serve m --speculative ngram -sc.method mtp", "and so does --speculative"),
         ("serve m --speculative-config {", "not valid JSON"),
-        ("serve m -cc.pass_config.fuse true", "nothing like its pass_config"),
+        ("serve m -cc.pass_config.fuse true", "remove them: pass_config"),
+        ("serve --api-key k1 k2 m", "unclear which words after --api-key"),
         ("serve m --headless", "for the node commands"),
         ("decode m --api-key k", "Give it to `baton router`"),
         ("decode m n", "'n' belongs to no flag"),
@@ -139,6 +141,7 @@ def test_a_file_is_read_like_the_line_and_a_flag_overrides_it(parse, tmp_path):
     line = "--max-model-len 8192 --disable-prefix-caching --speculative ngram --enforce-eager"
     expected = parse(f"serve org/model {line} --override-generation-config.temperature 0.5")
     assert parse(f"serve --config {tmp_path / 'vllm.yaml'}") == expected
+    assert parse(f"serve --config {tmp_path / 'vllm.yaml'} --served-model-name a b").served_model_name == ["a", "b"]
     overridden = parse(f"serve --config {tmp_path / 'vllm.yaml'} --max-model-len auto -sc.method mtp")
     assert (overridden.max_model_len, overridden.speculative) == (None, "mtp")
 
@@ -159,7 +162,8 @@ def test_llm_takes_vllms_arguments(tiny_model):
 def test_a_script_builds_its_llm_from_engine_arguments(tiny_model):
     parser = EngineArgs.add_cli_args(argparse.ArgumentParser())
     parser.set_defaults(model=str(tiny_model), enforce_eager=True)
-    line = ["--max-model-len", "1k", "--gpu-memory-utilization", "0.9", "--seed", "3", "-tp", "1"]
+    line = ["--max_model_len", "1k", "--gpu-memory-utilization", "0.9", "--seed", "3", "-tp", "1"]
+    assert EngineArgs.from_cli_args(parser.parse_args(line)).max_model_len == 1000
     outputs = []
     for _ in range(2):
         llm = LLM(**vars(parser.parse_args(line)))

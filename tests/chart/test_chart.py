@@ -590,6 +590,8 @@ def test_the_users_containers_labels_objects_and_account_reach_every_pod():
     assert "team" not in deployment(objects, "router")["selector"]["matchLabels"]
     for wrong, message in [
         ({"commonLabels": {"app.kubernetes.io/name": "x"}}, "sets the label"),
+        ({"commonLabels": {"team": "a b"}}, "does not match pattern"),
+        ({"decode": {"sidecars": [{"name": "decode", "image": "a"}]}}, "has that name already"),
         ({"extraObjects": ["kind: ["]}, "not one object"),
     ]:
         with pytest.raises(ToolError, match=message):

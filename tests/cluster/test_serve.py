@@ -87,4 +87,4 @@ def test_a_seed_repeats_a_series_of_requests_and_cors_is_off(tiny_model, tmp_pat
 
 def test_a_wrong_certificate_is_reported_before_the_model_is_looked_for(tmp_path):
     result = run_baton("serve", "no/such-model", "--ssl-certfile", tmp_path / "absent.pem")
-    assert "--ssl-certfile and --ssl-keyfile must be PEM files" in result.stderr
+    assert "absent.pem, which is not a file" in result.stderr

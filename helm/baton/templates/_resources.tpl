@@ -20,7 +20,8 @@
 {{- $flags := include "baton.config" . | fromYaml }}
 {{- $bytes := include "baton.bytes" (list (dig "swap-space" 0 $flags) 1024) | float64 }}
 {{- $perRank := le $bytes 1024.0 | ternary $bytes (divf $bytes 1073741824) }}
-{{- mulf $perRank (dig "data-parallel-size" 1 $flags) | ceil | int }}
+{{- $ranks := divf (dig "data-parallel-size" 1 $flags) (dig "nnodes" 1 $flags) | ceil }}
+{{- mulf $perRank $ranks | ceil | int }}
 {{- end }}
 
 {{/* The component's values as JSON, with each `auto` among its resources filled in, and the GPUs that its flags imply. */}}

@@ -10,6 +10,9 @@
 {{- if and (or $isPlanned $own.autoscaling.enabled) (not (kindIs "invalid" $own.replicas)) }}
 {{- fail (print $where (printf "%s.replicas pins a pool that is scaled automatically. Set it to null." $name)) }}
 {{- end }}
+{{- range concat ($own.initContainers | default list) ($own.sidecars | default list) }}
+{{- if eq .name $name }}{{ fail (print $where (printf "The main container of %s has that name already. Rename yours." $name)) }}{{ end }}
+{{- end }}
 {{- with $own.autoscaling.keda }}
 {{- if and .enabled (not $own.autoscaling.enabled) }}{{ fail (print $where (printf "%s.autoscaling.keda needs %s.autoscaling.enabled." $name $name)) }}{{ end }}
 {{- if and .enabled $own.autoscaling.metrics }}{{ fail (print $where (printf "%s.autoscaling.metrics is for a plain autoscaler. With KEDA, set keda.triggers." $name)) }}{{ end }}

@@ -64,10 +64,11 @@ def prepare_completion(body: CompletionBody, model: ServedModel) -> PreparedRequ
     prompts = []
     for prompt in body.prompts():
         if isinstance(prompt, str):
-            token_ids = input_processor.encode(
-                prompt, model.limits, add_special_tokens=add_special_tokens, may_truncate=body.may_truncate
+            prompts.append(
+                input_processor.encode_text(
+                    prompt, model.limits, add_special_tokens=add_special_tokens, may_truncate=body.may_truncate
+                )
             )
-            prompts.append(EnginePrompt(array("I", token_ids)))
         else:
             prompts.append(EnginePrompt(prompt))
     inputs = body.process(model, prompts, params, PLAIN_TEXT)

@@ -48,7 +48,7 @@ export function describeRequest(request) {
 
 function route(request) {
   const nodes = [request.prefill, request.decode].filter(Boolean).join(" → ") || request.route;
-  return nodes + request.moves.map((move) => ` ⇢ ${move.to ?? "…"}`).join("");
+  return nodes + request.failovers.map((failover) => ` ⇢ ${failover.to ?? "…"}`).join("");
 }
 
 function outcome(request) {
@@ -56,7 +56,7 @@ function outcome(request) {
   if (request.status === CLIENT_LEFT) return element("span.badge", "client left");
   if (request.status !== 200) return element("span.badge.bad", request.outcome ?? `status ${request.status}`);
   if (request.outcome === "missed") return element("span.badge.bad", "missed SLO");
-  return element("span.badge.good", request.moves.length ? "failed over" : "done");
+  return element("span.badge.good", request.failovers.length ? "failed over" : "done");
 }
 
 function phases(request) {
@@ -68,9 +68,9 @@ function timeline(request) {
   const total = Math.max(request.ms, 1);
   // A node reports the first three phases with the first token.
   const made = bar(phases(request) || "No token has come.", PHASES.map((phase) => [phase, (request[`${phase}_ms`] ?? 0) / total]));
-  for (const move of request.moves) {
+  for (const failover of request.failovers) {
     const mark = element("span.failover");
-    mark.style.left = `${(100 * move.at_ms) / total}%`;
+    mark.style.left = `${(100 * failover.at_ms) / total}%`;
     made.append(mark);
   }
   return made;
@@ -85,16 +85,16 @@ function placement(request) {
     ["Nodes", request.decode && route(request)],
     ["Placement", PLANS[request.plan]],
     ["Reason", REASONS[request.why] ?? request.why],
-    ...request.moves.map((move) => ["Failover", describeMove(move)]),
+    ...request.failovers.map((failover) => ["Failover", describeFailover(failover)]),
     ["TTFT", [!Number.isNaN(ttft) && formatTime(ttft), predicted].filter(Boolean).join(", ")],
     ["Tokens", request.prompt_tokens && tokens],
     ["Error", request.error],
   ];
 }
 
-function describeMove(move) {
-  const sequel = move.to ? `The stream went on at ${move.to}.` : "The stream had no node yet.";
-  return `After ${formatTime(move.at_ms)}, ${move.from} ${CAUSES[move.cause]}. ${sequel}`;
+function describeFailover(failover) {
+  const sequel = failover.to ? `The stream went on at ${failover.to}.` : "The stream had no node yet.";
+  return `After ${formatTime(failover.at_ms)}, ${failover.from} ${CAUSES[failover.cause]}. ${sequel}`;
 }
 
 function identity(request) {

@@ -40,6 +40,8 @@ def test_a_word_that_begins_in_the_prompt_is_not_bad_and_a_grammar_is_narrowed(l
     assert {output.text for output in generate(llm, "Hello", **choice).outputs} == {"z"}
     with pytest.raises(RequestError, match="No token is left"):
         generate(llm, "Hello", allowed_token_ids=z, bad_words=["z"])
+    with pytest.raises(RequestError, match="min_tokens cannot be met"):
+        generate(llm, "Hello", allowed_token_ids=z, stop_token_ids=z, min_tokens=2)
 
 
 @pytest.mark.parametrize(
@@ -53,6 +55,6 @@ def test_a_bad_value_is_refused_by_name(llm, name, value):
 
 
 def test_a_node_that_would_drop_the_fields_gets_no_such_request():
-    earlier_release = Limits(100, 100, 100, takes_priorities=True, masks_tokens=False)
+    earlier_release = Limits(100, 100, 100, takes_priorities=True, supports_token_masks=False)
     assert earlier_release.admits(Request([1]))
     assert not earlier_release.admits(Request([1], SamplingParams(allowed_token_ids=[1])))
