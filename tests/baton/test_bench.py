@@ -92,8 +92,7 @@ def test_a_trace_is_scaled_to_fit_and_keeps_its_shared_prefixes(bench, api, tmp_
     assert round(total["output_tokens_per_s"] * total["seconds"]) == 4 * 16
     assert report["notes"] == ["The trace's lengths were multiplied by 0.25."]
     assert "api_key" not in report["settings"]
-    metrics = api.http.get("/metrics").text
-    assert 'baton_cached_prompt_tokens_total{baton_cluster="baton",cluster="baton"} 1536.0' in metrics
+    assert api.metric("baton_cached_prompt_tokens_total") == 1536
 
 
 def test_sharegpt_is_counted_by_the_server_and_what_cannot_fit_is_left_out(bench, api, tmp_path):

@@ -85,9 +85,8 @@ def test_a_search_stays_on_one_node_and_outlives_it(cluster, llm):
         assert not reply.done()
         nodes[busy_node].kill()
     assert [choice["token_ids"] for choice in reply.result()["choices"]] == expected(llm, [prompt], 60)
-    metrics = api.http.get("/metrics").text
-    assert 'baton_placements_total{baton_cluster="baton",cluster="baton",plan="local"} 1.0' in metrics
-    assert 'baton_ttft_prediction_error_ratio_count{baton_cluster="baton",cluster="baton"} 1.0' in metrics
+    assert api.metric("baton_placements_total", plan="local") == 1
+    assert api.metric("baton_ttft_prediction_error_ratio_count") == 1
 
 
 def test_a_search_is_admitted_as_decode_work_and_preempts_no_prompt(cluster):

@@ -68,8 +68,7 @@ def test_killing_decode_changes_no_token_of_any_kind_of_request(cluster, start, 
     scores = generate(llm, unseeded["prompt"] + tokens, prompt_logprobs=0, max_tokens=1).prompt_logprobs[100:]
     assert len(tokens) == 60
     assert logprobs == [score[token].logprob for token, score in zip(tokens, scores, strict=True)]
-    labels = 'baton_cluster="baton",cause="loss",cluster="baton"'
-    assert f"baton_failovers_total{{{labels}}} {len(calls) + 1}.0" in api.http.get("/metrics").text
+    assert api.metric("baton_failovers_total", cause="loss") == len(calls) + 1
     api.wait_until_idle()
 
 

@@ -78,10 +78,11 @@ def test_a_key_sees_only_its_models_and_only_an_operator_sees_the_cluster(router
     assert [card["id"] for card in api.http.get("/v1/models", headers=as_key("tuned")).json()["data"]] == ["red"]
     assert api.post(model="red", prompt="Hi", headers=as_key("tuned")).status_code == 200
     for path in ("/v1/completions", "/tokenize"):
-        for model in ("tiny", None):
-            refusal = api.post(path, model=model, prompt="Hi", headers=as_key("tuned"))
-            assert refusal.status_code == 404
-            assert refusal.json()["error"]["message"].endswith("for this API key, which may use 'red'.")
+        refusal = api.post(path, model="tiny", prompt="Hi", headers=as_key("tuned"))
+        assert refusal.status_code == 404
+        assert refusal.json()["error"]["message"].endswith("for this API key, which may use 'red'.")
+        refusal = api.post(path, prompt="Hi", headers=as_key("tuned"))
+        assert (refusal.status_code, refusal.json()["error"]["message"]) == (400, "Set model to one of these: 'red'.")
     assert api.http.get("/cluster", headers=as_key("team")).status_code == 403
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import grpc
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import fork_server
 
@@ -137,6 +138,12 @@ class Api:
 
     def nodes(self):
         return {node["id"]: node for node in self.http.get("/cluster").json()["nodes"]}
+
+    def metric(self, name, **labels):
+        """Returns the sum of a metric's series that have these labels."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     def ready_nodes(self):
         with contextlib.suppress(httpx.TransportError):
