@@ -31,6 +31,7 @@ class NodeLoadTracker:
         self._others_tpot = math.inf
         self._queue: list[QueuedPrefill] = []
         self._unreported: set[int] = set()  # These reservations are still on their way to the node.
+        self._dequeued: set[int] = set()  # These reservations have left the queue since the last report.
         self._queue_updated_at = 0.0
 
     @property
@@ -64,7 +65,10 @@ class NodeLoadTracker:
             cutoff = (reported[-1].priority, reported[-1].sort_time)
             self._unreported -= {e.reservation_id for e in self._queue if (e.priority, e.sort_time) >= cutoff}
         in_transit = [entry for entry in self._queue if entry.reservation_id in self._unreported]
-        self._queue = sorted(in_transit + reported)
+        # A prompt may have finished while the report that lists it was on its way here.
+        still_queued = [entry for entry in reported if entry.reservation_id not in self._dequeued]
+        self._dequeued.clear()
+        self._queue = sorted(in_transit + still_queued)
         self.queued_seconds = sum(entry.seconds for entry in self._queue)
         self._queue_updated_at = now - step_age
 
@@ -94,6 +98,7 @@ class NodeLoadTracker:
 
     def dequeue(self, reservation_id: int) -> None:
         self._unreported.discard(reservation_id)
+        self._dequeued.add(reservation_id)
         with contextlib.suppress(ValueError):
             # This search runs in C, which matters when thousands of clients leave a long queue at once.
             index = operator.indexOf(map(_RESERVATION_ID, self._queue), reservation_id)

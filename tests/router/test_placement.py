@@ -300,6 +300,18 @@ def test_a_queue_too_long_to_list_is_counted_once():
     assert view.load.queued_seconds == pytest.approx(reserved)
 
 
+def test_a_report_that_arrives_late_does_not_queue_a_finished_prompt_again():
+    view = node()
+    router = Router([view])
+    finished = router.place(make_request(1000))
+    waiting = router.place(make_request(500))
+    report = Backlog(2, 1500, queue=list(view.load.advance_queue(now=0, speed=1, chunk_seconds=0)))
+    finished.add_tokens(1)
+    view.load.observe(report, 0)
+    assert view.load.num_queued_prompts == 1
+    assert view.load.queued_seconds == pytest.approx(waiting.placement.prefill_estimate.compute_seconds)
+
+
 @pytest.mark.parametrize(
     ("measured", "expected"),
     [((False, True), [MODEL, MODEL]), ((True, True), [SLOW_MODEL, MODEL]), ((False, False), [SLOW_MODEL, MODEL])],
