@@ -12,7 +12,7 @@ from common_engine.scheduler.output import Chunk
 
 _TOKEN_PRECISION = 0.02
 
-# A step computes for at most this many times as long as the first chunk of a prompt does.
+# A step computes for at most this many times as long as the first chunk of a prompt does, or for its fixed cost.
 MAX_STEP_RATIO = 1.25
 # A chunk deep in a prompt still gets the token budget divided by this, because each chunk rereads all the KV before it.
 MAX_BUDGET_DIVISOR = 8
@@ -213,7 +213,7 @@ class StepTime:
         num_steps = math.ceil(num_tokens / chunk_size)
         if self.per_pair:
             # The scheduler makes the chunks smaller deep in a prompt.
-            num_capped_steps = self.compute_seconds(start, end) / (MAX_STEP_RATIO * self.compute_seconds(0, chunk_size))
+            num_capped_steps = self.compute_seconds(start, end) / self.max_compute_seconds(chunk_size)
             num_steps = max(num_steps, min(math.ceil(num_capped_steps), MAX_BUDGET_DIVISOR * num_steps))
         num_past_knee = max(num_tokens - num_steps * self.knee, 0)
         matmul_seconds = self.per_token * num_tokens + self.per_token_past_knee * num_past_knee
@@ -223,6 +223,14 @@ class StepTime:
     def compute_seconds(self, start: int, end: int) -> float:
         """Predicts what a prompt's tokens from `start` to `end` add to steps that are large already."""
         return self.per_token_in_bulk * (end - start) + self.per_pair * self.window.num_pairs(start, end)
+
+    def max_compute_seconds(self, token_budget: int) -> float:
+        """Returns how long a step's tokens may compute, which makes the chunks deep in a prompt smaller.
+
+        It is at least the step's fixed cost, because smaller chunks would multiply the steps and hardly shorten them.
+        """
+        fixed_seconds = self.base + self.expert_seconds(token_budget)
+        return max(MAX_STEP_RATIO * self.compute_seconds(0, token_budget), fixed_seconds)
 
     def tokens_within(self, seconds: float, beside: StepWork, position: float) -> float:
         """Returns how many prompt tokens at about this position can join a step that must end within `seconds`."""

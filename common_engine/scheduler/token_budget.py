@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from common_engine.scheduler.output import Chunk
 from common_engine.scheduler.sequence import Sequence
-from common_engine.scheduler.step_time import MAX_BUDGET_DIVISOR, MAX_STEP_RATIO, StepTime, StepWork
+from common_engine.scheduler.step_time import MAX_BUDGET_DIVISOR, StepTime, StepWork
 from common_engine.support.math import cdiv
 
 # A step aims at this share of the strictest TPOT SLO in its batch.
@@ -79,7 +79,7 @@ def _tokens_within_budget(budget: int, work: StepWork, position: int, step_time:
     num_tokens = max(budget - work.num_tokens, 0)
     if not step_time.per_pair:
         return num_tokens
-    max_seconds = MAX_STEP_RATIO * step_time.compute_seconds(0, budget)
+    max_seconds = step_time.max_compute_seconds(budget)
     used_seconds = step_time.per_token_in_bulk * work.num_tokens + step_time.per_pair * work.num_pairs
     num_in_time = int((max_seconds - used_seconds) / step_time.compute_seconds(position, position + 1))
     return min(num_tokens, max(num_in_time, cdiv(budget, MAX_BUDGET_DIVISOR) if is_first else 0))

@@ -137,7 +137,9 @@ def test_a_request_that_would_miss_gets_429_before_any_work(traced):
 
 
 def test_a_short_prompt_does_not_wait_for_all_of_a_long_one(traced):
-    with traced.api.stream(prompt=random_prompt(4000), placement="remote", max_tokens=1) as long:
+    # Its predicted time rests on a few timed steps, and their noise must not get it shed.
+    loose_slo = {"x-baton-slo-ttft-ms": "600000"}
+    with traced.api.stream(prompt=random_prompt(4000), placement="remote", max_tokens=1, headers=loose_slo) as long:
         wait_until(lambda: traced.api.nodes()["prefill"]["running"])
         traced.api.complete(random_prompt(40), placement="remote", max_tokens=1)
         assert traced.api.nodes()["prefill"]["running"] == 1

@@ -128,13 +128,23 @@ def test_chunks_deep_in_a_prompt_are_smaller_so_that_steps_stay_alike():
 
 def test_the_predicted_prefill_time_counts_those_smaller_chunks():
     scheduler = new_scheduler(max_num_batched_tokens=32)
-    scheduler.step_time = StepTime(base=0.1, per_token=0.001, per_pair=1e-5)
+    scheduler.step_time = StepTime(base=0.04, per_token=0.001, per_pair=1e-5)
     scheduler.add_request(0, new_request([0] * 200, max_tokens=1))
     model = FakeModel(scheduler)
     num_steps = len(list(iter(lambda: step(model), {})))
     assert num_steps > 200 / 32 + 1
-    expected = 0.1 * num_steps + scheduler.step_time.compute_seconds(0, 200)
+    expected = 0.04 * num_steps + scheduler.step_time.compute_seconds(0, 200)
     assert scheduler.step_time.prefill_seconds(0, 200, 32) == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("fixed_cost", [{"base": 0.02}, {"all_experts": 0.02, "expert_share": 0.5}])
+def test_chunks_stay_whole_while_the_fixed_cost_is_most_of_a_step(fixed_cost):
+    scheduler = new_scheduler(max_num_batched_tokens=32)
+    model = FakeModel(scheduler)
+    scheduler.step_time = StepTime(per_pair=1e-8, **fixed_cost)
+    scheduler.add_request(0, new_request([0] * 200))
+    assert [step(model)[0] for _ in range(6)] == [32] * 6
+    assert scheduler.step_time.prefill_seconds(0, 192, 32) == pytest.approx(6 * 0.02, rel=0.01)
 
 
 def test_a_router_of_the_last_release_reads_the_time_of_the_present_batch():
