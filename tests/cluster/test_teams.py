@@ -131,7 +131,8 @@ def test_a_conversation_and_a_running_batch_outlive_their_router_and_a_node(clus
     client = clients[left]
     saved = client.batches.retrieve(created.id).request_counts.completed
     assert 0 < running.request_counts.completed <= saved < len(rows)
-    cluster.processes[left].wait_for_log(f"key=team batch={created.id}")
+    finished_row = f"route=/v1/completions status=200 key=team batch={created.id}"
+    cluster.processes[left].wait_for_log(finished_row)
     cluster.processes["decode-1"].kill()
 
     batch = wait_for_batch(client, created.id)
@@ -141,7 +142,7 @@ def test_a_conversation_and_a_running_batch_outlive_their_router_and_a_node(clus
     expected = llm.generate([each["body"]["prompt"] for each in rows], params, use_tqdm=False)
     assert len(results) == len(rows)
     assert texts_by_id(results) == {str(number): result.outputs[0].text for number, result in enumerate(expected)}
-    assert cluster.processes[left].log.count(f"status=200 key=team batch={created.id}") <= len(rows) - saved
+    assert cluster.processes[left].log.count(finished_row) <= len(rows) - saved
 
     seconds = [client.responses.create(input="Two", previous_response_id=first.id, **turn) for first in firsts.values()]
     assert seconds[0].output_text == seconds[1].output_text
