@@ -12,7 +12,7 @@ from common_engine.scheduler.output import Chunk
 
 _TOKEN_PRECISION = 0.02
 
-# A step computes for at most this many times as long as the first chunk of a prompt does, or for its fixed cost.
+# Chunks deep in a prompt are made smaller, so that they compute for at most this many times as long as its first.
 MAX_STEP_RATIO = 1.25
 # A chunk deep in a prompt still gets the token budget divided by this, because each chunk rereads all the KV before it.
 MAX_BUDGET_DIVISOR = 8
@@ -225,7 +225,7 @@ class StepTime:
         return self.per_token_in_bulk * (end - start) + self.per_pair * self.window.num_pairs(start, end)
 
     def max_compute_seconds(self, token_budget: int) -> float:
-        """Returns how long a step's tokens may compute, which makes the chunks deep in a prompt smaller.
+        """Returns the limit on a step's compute time, to which the chunks deep in a prompt are cut.
 
         It is at least the step's fixed cost, because smaller chunks would multiply the steps and hardly shorten them.
         """
