@@ -4,6 +4,7 @@ Each result is appended to a journal beside the output file as soon as it comes,
 """
 
 import asyncio
+import atexit
 import json
 import secrets
 import sys
@@ -39,6 +40,8 @@ def run_batch(settings: RunBatchSettings) -> None:
     if input_path.resolve() == output_path.resolve():
         raise StartupError("--input-file and --output-file name the same file. Change one of them.")
     journal_path = output_path.with_name(f"{output_path.name}.partial")
+    # A signal during the cluster's start ends the process without running `finally` blocks.
+    atexit.register(_remove_if_empty, journal_path)
     try:
         num_rows = _count_rows(input_path)
         identity = digest_of([file_digest(input_path), settings.model, settings.revision, settings.lora_modules])
@@ -52,9 +55,6 @@ def run_batch(settings: RunBatchSettings) -> None:
         journal_path.unlink()
     except OSError as error:
         raise StartupError(f"Cannot use {error.filename or journal_path}: {error.strerror}.") from None
-    finally:
-        if journal_path.is_file() and not journal_path.stat().st_size:
-            journal_path.unlink()
     print(f"Wrote {num_rows} rows to {output_path}, of which {journal.num_failed} failed.")
     if journal.first_failure:
         print(json.loads(journal.first_failure.output)["error"]["message"])
@@ -106,6 +106,11 @@ class _Journal:
         if not result.has_succeeded:
             self.num_failed += 1
             self.first_failure = min(result, self.first_failure or result)
+
+
+def _remove_if_empty(path: Path) -> None:
+    if path.is_file() and not path.stat().st_size:
+        path.unlink()
 
 
 def _count_rows(path: Path) -> int:

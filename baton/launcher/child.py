@@ -24,8 +24,8 @@ from baton.launcher.processes import one_line_errors, set_library_defaults
 
 StartMethod = Literal["spawn", "fork", "forkserver"]
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ORPHAN_GRACE_SECONDS = 3
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Launch(NamedTuple):
@@ -81,7 +81,7 @@ def _stop_signals_blocked() -> Iterator[None]:
     """
     # multiprocessing would start this helper itself, and would then unblock the signals.
     multiprocessing.resource_tracker.ensure_running()
-    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
@@ -96,8 +96,12 @@ def _main(launch: Launch, log_writer: Connection) -> None:
     if launch.cpus:
         # Threads inherit the affinity, so it is set before any starts.
         os.sched_setaffinity(0, launch.cpus)
+    # Until the child's event loop handles these signals, they end it without running any Python. A KeyboardInterrupt
+    # could print a traceback, and the handler that a fork inherits would remove the launcher's folders.
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     with one_line_errors():
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
         threading.Thread(target=_exit_with_launcher, daemon=True).start()
         launch.run()
 

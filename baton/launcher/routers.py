@@ -8,7 +8,7 @@ from functools import partial
 
 from baton.launcher.child import Launch, StartMethod, router_start_method
 from baton.launcher.processes import run_router
-from baton.launcher.supervisor import Child, supervise, wait_for_success
+from baton.launcher.supervisor import Child, exit_on_stop_signals, supervise, wait_for_success
 from common_engine.support.logs import configure_logging
 from common_engine.support.network import join_address, listen, local_host
 from router.config import ProcessSlot, RouterSettings
@@ -20,6 +20,7 @@ def run_routers(settings: RouterSettings) -> None:
         run_router(settings)
         return
     configure_logging("router", settings)
+    exit_on_stop_signals()
     with listen(settings.host, settings.port) as listener, router_children(settings, listener) as routers:
         # A router may be started long before any node, so its start is over as soon as it answers.
         wait_for_start = partial(wait_for_success, f"{local_url(settings, listener)}/livez")

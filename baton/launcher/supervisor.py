@@ -1,9 +1,11 @@
 """Keeps the child processes of `baton up` or `baton router` running, and stops them in order."""
 
 import asyncio
+import atexit
 import contextlib
 import logging
 import multiprocessing
+import os
 import signal
 import socket
 import sys
@@ -11,11 +13,12 @@ import time
 from collections.abc import Awaitable, Callable
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from typing import NoReturn
 
 import httpx
 import psutil
 
-from baton.launcher.child import Launch, start_process
+from baton.launcher.child import STOP_SIGNALS, Launch, start_process
 from baton.launcher.processes import ERROR_PREFIX
 from common_engine.support.errors import StartupError, first_line
 
@@ -122,6 +125,24 @@ class Child:
         return error or f"{self.name} exited with status {status}."
 
 
+def exit_on_stop_signals() -> None:
+    """Makes SIGINT and SIGTERM end the launcher at once, until `supervise` handles them.
+
+    The handler raises no exception. One that comes in the middle of an import or a finaliser can be swallowed, and the
+    cluster would then start in spite of the signal.
+    """
+
+    def exit_at_once(signum: int, _frame: object) -> NoReturn:
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+        atexit._run_exitfuncs()  # These remove the temporary folders.
+        os._exit(128 + signum)
+
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, exit_at_once)
+
+
 def supervise(
     listener: socket.socket,
     routers: list[Child],
@@ -138,7 +159,7 @@ def supervise(
             child.start()
         asyncio.run(_supervise(listener, routers, nodes, wait_for_start(), job))
     finally:
-        # If a start failed or was interrupted, the interpreter would wait at its exit for those that have started.
+        # If a start failed, the interpreter would wait at its exit for those that have started.
         for process in multiprocessing.active_children():
             process.kill()
 
@@ -153,7 +174,7 @@ async def _supervise(
     loop = asyncio.get_running_loop()
     serving = asyncio.Event()
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
-    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for signum in (*STOP_SIGNALS, signal.SIGHUP):
         is_under_nohup = signum == signal.SIGHUP and signal.getsignal(signum) == signal.SIG_IGN
         if not is_under_nohup:
             loop.add_signal_handler(signum, signals.put_nowait, signum)

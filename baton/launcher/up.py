@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import signal
-import sys
 import tempfile
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -23,7 +21,7 @@ from baton.launcher.nodes import (
 )
 from baton.launcher.processes import run_decode, run_encode, run_prefill, set_library_defaults
 from baton.launcher.routers import local_url, router_children
-from baton.launcher.supervisor import Child, supervise, wait_for_success
+from baton.launcher.supervisor import Child, exit_on_stop_signals, supervise, wait_for_success
 from common_engine.checkpoint.commit_agreement import pin_adapters, pin_model
 from common_engine.distributed.device_selection import (
     torch_cuda_version,
@@ -57,8 +55,7 @@ def run_cluster(
     if has_own_model and settings.discover_models:
         raise StartupError("--discover-models needs named models here, such as `baton up chat=MODEL`.")
     configure_logging("up", settings)
-    # Until the supervisor handles it, SIGTERM would end the launcher with its temporary folders left behind.
-    signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))
+    exit_on_stop_signals()
     set_library_defaults()
     hide_torch()
     memory_bytes = usable_memory()

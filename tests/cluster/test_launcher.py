@@ -17,6 +17,7 @@ from baton.config import UpSettings
 from baton.launcher.cores import plan_cores
 from baton.launcher.nodes import plan_nodes
 from common_engine.config import DEFAULT_MODEL
+from tests.support.batches import as_jsonl, row
 from tests.support.cluster import BATON, baton_up, router_processes, wait_until
 from tests.support.hub import serve_hub
 
@@ -134,6 +135,48 @@ def test_a_signal_during_the_start_is_quiet_and_leaves_nothing(tiny_model, short
     assert "Traceback" not in log
     assert not list(short_tmp.iterdir())
     wait_until(lambda: all(map(has_exited, children)), 10)
+
+
+# Python reports and then ignores an exception in a finaliser, and every import runs finalisers.
+SIGNAL_IN_A_FINALISER = """
+import signal
+from baton.__main__ import main
+from baton.launcher import supervisor
+
+class Interrupts:
+    def __del__(self):
+        signal.raise_signal({signum})
+
+def start_and_interrupt(child, start=supervisor.Child.start):
+    start(child)
+    Interrupts()
+
+supervisor.Child.start = start_and_interrupt
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "signum"), [("up", signal.SIGINT), ("router", signal.SIGTERM), ("run-batch", signal.SIGINT)]
+)
+def test_a_signal_that_comes_in_a_finaliser_still_stops_the_start(tiny_model, tmp_path, short_tmp, command, signum):
+    (short_tmp / "in.jsonl").write_bytes(as_jsonl([row(0)]))
+    flags = {
+        "up": ["--port", "0", "--kv-cache-size", "16MiB"],
+        "router": ["--port", "0", "--api-server-count", "2", "--directory", tmp_path.as_uri()],
+        "run-batch": ["-i", short_tmp / "in.jsonl", "-o", short_tmp / "out.jsonl", "--kv-cache-size", "16MiB"],
+    }
+    script = SIGNAL_IN_A_FINALISER.format(signum=int(signum))
+    result = subprocess.run(
+        [sys.executable, "-c", script, command, tiny_model, *flags[command]],
+        env=os.environ | {"TMPDIR": str(short_tmp)},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert result.returncode == 128 + signum
+    assert "Traceback" not in result.stderr
+    assert list(short_tmp.iterdir()) == [short_tmp / "in.jsonl"]
 
 
 def test_sigterm_lets_a_stream_finish(tiny_model, tmp_path):
