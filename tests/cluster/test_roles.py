@@ -1,7 +1,6 @@
 """With `--role auto`, nodes move between the pools under load, and no request fails or changes a token."""
 
 import contextlib
-import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +9,8 @@ from tests.support.models import random_prompt
 from tests.support.workload import Call
 
 NODES = ("a", "b", "c")
+# With these delays, the shares of the work depend on the load, and hardly on the machine's speed.
+STEP_TIMES = {"STEP_SECONDS": "0.02", "TOKEN_SECONDS": "0.0002"}
 
 
 def long_prompt():
@@ -44,27 +45,30 @@ def prefill_pool(api):
     return {name for name, node in api.nodes().items() if node["role"] == "prefill"}
 
 
+def all_nodes_decode(apis):
+    return all(node["role"] == "decode" and node["running"] for api in apis for node in api.nodes().values())
+
+
 def num_streams_moved(apis):
-    metrics = "".join(api.http.get("/metrics").text for api in apis)
-    return sum(map(float, re.findall(r'baton_failovers_total{.*cause="role".*} (\S+)', metrics)))
+    return sum(api.metric("baton_failovers_total", cause="role") for api in apis)
 
 
 def test_roles_follow_the_load_at_two_routers_and_no_token_changes(cluster, llm):
     for name in NODES:
-        cluster.start("decode", name, {"STEP_SECONDS": "0.02"}, faulty=True, role="auto", max_num_seqs=64)
+        cluster.start("decode", name, STEP_TIMES, faulty=True, role="auto", max_num_seqs=12)
     apis = [cluster.router(name) for name in ("first", "second")]
     for api in apis:
         api.wait_for_nodes(*NODES)
     finished = []
     with clients(apis * 3, long_answer, finished):
-        wait_until(lambda: all(node["running"] for node in apis[0].nodes().values()))
-        assert not prefill_pool(apis[0])
+        # The first prompts come all at once, which may move a node to the prefill pool for some seconds.
+        wait_until(lambda: all_nodes_decode(apis), what="every node decoding")
+        num_moved_before = num_streams_moved(apis)
         with clients(apis, long_prompt, finished):
             wait_until(lambda: all("a" in prefill_pool(api) for api in apis), what="both routers moving a to prefill")
-            wait_until(lambda: num_streams_moved(apis), what="a stream leaving the new prefill node")
+            wait_until(lambda: num_streams_moved(apis) > num_moved_before, what="a stream leaving the prefill node")
             wait_until(lambda: any(node["blocks_from_prefill"] for node in apis[0].nodes().values()), what="a hand-off")
-        wait_until(lambda: not any(map(prefill_pool, apis)), what="every node moving back to decode")
-        wait_until(lambda: apis[0].nodes()["a"]["running"], what="a decoding again")
+        wait_until(lambda: all_nodes_decode(apis), 120, what="every node decoding again")
     assert [output for _, output in finished] == [call.expected(llm) for call, _ in finished]
     assert "a moves to the prefill pool." in cluster.processes["first"].log
     apis[0].wait_until_idle()

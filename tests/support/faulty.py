@@ -38,6 +38,7 @@ def _take(name):
 
 def _before_a_step(inputs):
     time.sleep(float(os.environ.get("STEP_SECONDS", 0)))
+    time.sleep(float(os.environ.get("TOKEN_SECONDS", 0)) * len(inputs.input_ids))
     _hold_while("block")
     starts = {inputs.input_ids[row] for row, _, position, _ in inputs.spans if position == 0}
     if CRASH in starts:
