@@ -76,7 +76,7 @@ def test_it_shows_a_hand_off_and_the_failover_from_a_killed_node(cluster, page):
     expect(page.locator(".pool.prefill .node")).to_contain_text("KiB sent")
     expect(page.locator(".figures")).to_contain_text("100% met the SLO")
 
-    with api.stream(prompt="Hello", max_tokens=150, ignore_eos=True) as response:
+    with api.stream(prompt="Hello", max_tokens=400, ignore_eos=True) as response:
         next(response.events)
         lost = response.headers["x-baton-decode-node"]
         expect(page.locator(".request").first).to_contain_text("running")

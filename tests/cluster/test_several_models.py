@@ -136,6 +136,7 @@ def test_a_name_moves_to_other_weights_only_when_its_nodes_are_replaced(cluster,
         while old.popen.poll() is None:
             outputs.append(api.generate(prompt, **SEEDED))
         assert join_stream(list(running.events)) == before
+    outputs.append(api.generate(prompt, **SEEDED))
     assert outputs == [before] * outputs.count(before) + [after] * outputs.count(after)
     assert outputs[-1] == late.generate(prompt, **SEEDED) == after
 

@@ -87,8 +87,9 @@ def test_vllms_queries_return_data_and_the_series_of_routers_add_up(cluster, ada
             next(first.events)
             with two.stream(n=2, **long):
                 wait_until(lambda: query("sum(vllm:num_requests_waiting)") == [2], interval=0.2)
-                assert query("sum(vllm:num_requests_running)") == [2]
-                assert 0 < max(query("vllm:kv_cache_usage_perc")) < 1
+                # Prometheus scrapes the two routers at different times.
+                wait_until(lambda: query("sum(vllm:num_requests_running)") == [2], interval=0.2)
+                wait_until(lambda: 0 < max(query("vllm:kv_cache_usage_perc")) < 1, interval=0.2)
                 (lora_info,) = samples(one.url, "vllm:lora_requests_info")
                 assert (lora_info.labels["running_lora_adapters"], lora_info.labels["max_lora"]) == ("red", "3")
                 node_url = f"http://127.0.0.1:{metrics_port}"
