@@ -21,6 +21,7 @@ from common_engine.frontend.multimodal.families import image_processor_class
 from common_engine.frontend.output.choice import PLAIN_TEXT
 from common_engine.frontend.output.parser import OutputStructure
 from common_engine.frontend.pooling import PoolingProcessor
+from common_engine.frontend.reasoning_limit import find_reasoning_limit
 from common_engine.frontend.sampling_defaults import read_sampling_defaults
 from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.protocol.media import MediaItem
@@ -217,10 +218,11 @@ class InputProcessor:
     ) -> ProcessedInputs:
         """Validates tokenised prompts that share their sampling parameters, and makes a request of each."""
         grammar = self.grammar(params, structure, grammar_param)
+        structure = grammar.structure if grammar else structure
         salt = tenant_salt(tenant, cache_salt)
         if params.prompt_logprobs is not None and limits.max_encoder_len:
             raise RequestError("An encoder does not predict its input, so that has no logprobs.", "prompt_logprobs")
-        params = self._resolve_shared_params(params, limits)
+        params = self._resolve_shared_params(params, structure, limits)
         default_seed = secrets.randbits(SEED_BITS) if default_seed is None else default_seed
         requests = []
         for index, prompt in enumerate(prompts):
@@ -241,7 +243,7 @@ class InputProcessor:
                     request, prompt=array("I", decoder_prompt), encoder_prompt=array("I", encoder_prompt)
                 )
             )
-        return ProcessedInputs(requests, grammar.structure if grammar else structure, grammar)
+        return ProcessedInputs(requests, structure, grammar)
 
     def _divide_prompt(self, prompt: EnginePrompt) -> tuple[Sequence[int], Sequence[int]]:
         """Returns the tokens of the encoder, which most models lack, and those of the decoder."""
@@ -255,8 +257,10 @@ class InputProcessor:
             raise RequestError("The prompt is empty.", "prompt")
         return prompt.token_ids, [self._decoder_start_token]
 
-    def _resolve_shared_params(self, params: SamplingParams, limits: Limits) -> SamplingParams:
-        """Fills in the tokens that end the output and those of the bad words, since a node has no tokeniser."""
+    def _resolve_shared_params(
+        self, params: SamplingParams, structure: OutputStructure, limits: Limits
+    ) -> SamplingParams:
+        """Fills in the tokens of the output's end, the bad words and the reasoning, since a node has no tokeniser."""
         stop_token_ids = params.stop_token_ids or ()
         if len(stop_token_ids) > MAX_STOP_TOKENS:
             raise RequestError(f"stop_token_ids has more than the limit of {MAX_STOP_TOKENS}.", "stop_token_ids")
@@ -273,6 +277,7 @@ class InputProcessor:
             stop_token_ids=sorted({*eos_token_ids, *stop_token_ids}),
             bad_words_token_ids=[*(params.bad_words_token_ids or ()), *self._tokenize_bad_words(params.bad_words or ())]
             or None,
+            reasoning_limit=find_reasoning_limit(params, structure, self.tokenizer),
         )
 
     def _tokenize_bad_words(self, words: Sequence[str]) -> list[list[int]]:

@@ -20,6 +20,16 @@ _INT32 = 2**31 - 1
 _INT64 = 2**63 - 1
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReasoningLimit:
+    """After `max_tokens` of reasoning, the end marker is forced."""
+
+    max_tokens: int
+    start_token_ids: list[int]  # This is empty if the prompt has opened the reasoning.
+    end_token_ids: list[int]
+    tool_call_token_ids: list[int]  # Each of these ends the reasoning too.
+
+
 @dataclass(kw_only=True)
 class SamplingParams:
     """The fields have vLLM's names, meanings and defaults. `docs/api.md` describes each."""
@@ -38,6 +48,9 @@ class SamplingParams:
     bad_words: list[str] | None = None
     # The frontend adds the tokens of `bad_words` to these.
     bad_words_token_ids: list[list[int]] | None = None
+    thinking_token_budget: int | None = None
+    # The frontend makes this from `thinking_token_budget`.
+    reasoning_limit: ReasoningLimit | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     min_tokens: int = 0
@@ -65,6 +78,7 @@ class SamplingParams:
             ("logprobs", 0, MAX_LOGPROBS),
             ("prompt_logprobs", 0, MAX_LOGPROBS),
             ("max_tokens", 1, _INT32),
+            ("thinking_token_budget", -1, _INT32),
         ):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), low, high)
@@ -81,7 +95,7 @@ class SamplingParams:
 
     @property
     def has_token_mask(self) -> bool:
-        return bool(self.allowed_token_ids or self.bad_words_token_ids)
+        return bool(self.allowed_token_ids or self.bad_words_token_ids or self.reasoning_limit)
 
     @property
     def stop_strings(self) -> list[str]:

@@ -225,6 +225,8 @@ class Limits:
         check_token_ids("allowed_token_ids", params.allowed_token_ids or (), self.vocab_size)
         for word in params.bad_words_token_ids or ():
             check_token_ids("bad_words", word, self.vocab_size)
+        if params.reasoning_limit:
+            check_token_ids("thinking_token_budget", params.reasoning_limit.end_token_ids, self.vocab_size)
         for output in request.choices.values():
             check_token_ids("output_tokens", output, self.vocab_size)
             if len(output) >= request.max_output_tokens:

@@ -11,7 +11,7 @@ from common_engine.protocol import node_pb2 as pb
 from common_engine.protocol.events import TRY_ELSEWHERE, FinishReason, Logprobs, Pooled, Token
 from common_engine.protocol.media import MediaItem
 from common_engine.protocol.membership import Role
-from common_engine.protocol.params import SamplingParams
+from common_engine.protocol.params import ReasoningLimit, SamplingParams
 from common_engine.protocol.request import ROUTED_TASKS, Limits, PoolingSpec, Request, SchedulingHints, Task
 from common_engine.support.errors import RequestError
 
@@ -39,6 +39,8 @@ def encode_request(request: Request) -> pb.Request:
     if request.task is Task.GENERATE:
         fields = {name: getattr(request.params, name) for name in _PARAM_NAMES}
         fields["bad_words_token_ids"] = [pb.TokenIds(tokens=ids) for ids in request.params.bad_words_token_ids or ()]
+        if limit := request.params.reasoning_limit:
+            fields["reasoning_limit"] = pb.ReasoningLimit(**vars(limit))
         params = pb.Params(**fields)
     return pb.Request(
         task=_WIRE_TASKS[request.task],
@@ -107,7 +109,18 @@ def _decode_params(message: pb.Params) -> SamplingParams:
     fields["stop_token_ids"] = list(message.stop_token_ids)
     fields["allowed_token_ids"] = list(message.allowed_token_ids) or None
     fields["bad_words_token_ids"] = [list(word.tokens) for word in message.bad_words_token_ids] or None
+    has_limit = message.HasField("reasoning_limit")
+    fields["reasoning_limit"] = _decode_reasoning_limit(message.reasoning_limit) if has_limit else None
     return SamplingParams(**fields)
+
+
+def _decode_reasoning_limit(message: pb.ReasoningLimit) -> ReasoningLimit:
+    return ReasoningLimit(
+        max_tokens=message.max_tokens,
+        start_token_ids=list(message.start_token_ids),
+        end_token_ids=list(message.end_token_ids),
+        tool_call_token_ids=list(message.tool_call_token_ids),
+    )
 
 
 def add_token(outputs: pb.Outputs, wire_id: int, token: Token) -> None:

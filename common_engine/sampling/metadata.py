@@ -16,6 +16,7 @@ import numpy.typing as npt
 
 from common_engine.kernels.sampling_row import PackedSamplingRows, PenaltyRows, SamplingRow, pack_sampling_rows
 from common_engine.protocol.events import Logprobs
+from common_engine.sampling.reasoning_end import forced_end_token
 from common_engine.sampling.token_counts import TokenCountSlots, TokenCountUpdate
 from common_engine.scheduler.interface import GrammarMatchers
 from common_engine.scheduler.output import Chunk, ChunkOutput, PromptLogprobsRange, SampledToken, SequenceData
@@ -211,13 +212,15 @@ def _bitmask(
 ) -> npt.NDArray[np.uint8] | None:
     """Allows the grammar's tokens, less those that the request forbids.
 
-    No stop token is allowed before `min_tokens`, unless nothing else is.
+    No stop token is allowed before `min_tokens`, unless nothing else is. The end of reasoning that has used up its
+    budget overrides all but the grammar.
     """
     params = sequence.params
     num_output_tokens = len(sequence.token_ids) + len(drafts) - sequence.num_prompt_tokens
     must_not_stop = params.stop_token_ids and num_output_tokens < params.min_tokens
     bad_token_ids = _ends_of_bad_words(sequence, drafts)
-    has_own_mask = must_not_stop or bad_token_ids or params.allowed_token_ids
+    end_token_id = forced_end_token(sequence, drafts)
+    has_own_mask = must_not_stop or bad_token_ids or params.allowed_token_ids or end_token_id is not None
     if not matcher and not has_own_mask:
         return None
     num_bytes = cdiv(vocab_size, 8)
@@ -226,6 +229,8 @@ def _bitmask(
     if not has_own_mask:
         return bitmask
     is_allowed = np.unpackbits(bitmask, count=vocab_size, bitorder="little")
+    if end_token_id is not None and is_allowed[end_token_id]:
+        return np.packbits(np.arange(vocab_size) == end_token_id, bitorder="little")
     if params.allowed_token_ids:
         is_listed = np.zeros_like(is_allowed)
         is_listed[params.allowed_token_ids] = 1

@@ -87,6 +87,18 @@ def test_thinking_text_and_tool_calls_are_blocks_whole_and_streamed(scripted_cli
         assert message.stop_reason == "tool_use"
 
 
+@pytest.mark.parametrize("placement", ["local", "remote"])
+def test_thinking_ends_at_its_budget_as_in_the_same_chat(scripted, scripted_client, placement):
+    request = GREEDY | {"messages": HELLO, "tools": ANTHROPIC_TOOLS, "thinking": THINKING | {"budget_tokens": 1}}
+    message = streamed(scripted_client, extra_headers={"x-baton-placement": placement}, **request)
+    assert blocks(message)[:2] == [
+        {"type": "thinking", "thinking": "It may"},
+        {"type": "text", "text": "Looking it up."},
+    ]
+    chat = scripted.chat(HELLO, tools=TOOLS, temperature=0, thinking_token_budget=1, placement=placement)
+    assert chat["choices"][0]["message"]["reasoning"] == "It may"
+
+
 def test_a_conversation_with_tool_results_makes_the_prompt_of_the_same_chat(scripted, scripted_client):
     request = {"model": "tiny", "tools": ANTHROPIC_TOOLS, "thinking": THINKING}
     reply = scripted_client.messages.create(messages=HELLO, **GREEDY | request)

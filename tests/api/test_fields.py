@@ -34,7 +34,6 @@ VLLM_FIELDS = {
     "repetition_detection": ({"max_pattern_size": 2, "min_count": 2}, {"max_pattern_size": 0}),
     "return_prompt_text": (True, False),
     "return_tokens_as_token_ids": (True, False),
-    "thinking_token_budget": (0, -1),
     "truncation_side": ("right", "left"),
     "vllm_xargs": ({"a": 1}, {}),
 }

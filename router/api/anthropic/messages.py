@@ -52,6 +52,7 @@ class AnthropicToolChoice(BaseModel):
 
 class Thinking(BaseModel):
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     display: Literal["summarized", "omitted"] | None = None
 
 
@@ -111,6 +112,12 @@ class MessagesBody(GenerationBody, CountTokensBody):
     max_tokens: Annotated[int, Field(ge=1, lt=2**31)]
     stop_sequences: Annotated[list[str], FAIL_FAST] | None = None
 
+    @property
+    def thinking_budget(self) -> int | None:
+        if self.thinking and self.thinking.budget_tokens is not None:
+            return self.thinking.budget_tokens
+        return self.thinking_token_budget
+
     def find_conversation(self) -> Conversation:
         return Conversation.of_messages(self.messages, [getattr(self, "metadata", None)])
 
@@ -121,7 +128,12 @@ class MessagesBody(GenerationBody, CountTokensBody):
 
 def prepare_message(body: MessagesBody, model: ServedModel) -> PreparedRequest:
     input_processor = model.input_processor
-    params = body.sampling_params(input_processor, max_tokens=body.max_tokens, stop=body.stop_sequences or body.stop)
+    params = body.sampling_params(
+        input_processor,
+        max_tokens=body.max_tokens,
+        stop=body.stop_sequences or body.stop,
+        thinking_token_budget=body.thinking_budget,
+    )
     prompt = input_processor.render_chat(body.chat(is_streamed=bool(body.stream)))
     engine_prompt = input_processor.encode_chat(
         prompt, model.limits, fetched=model.fetched_media, may_truncate=body.may_truncate

@@ -41,6 +41,7 @@ _UNSUPPORTED_WITH_BEAM_SEARCH: UnsupportedFields = {
     "logit_bias": ({},),
     "bad_words": ([],),
     "allowed_token_ids": (None,),
+    "thinking_token_budget": (-1,),
     "min_tokens": (0,),
     "stop": ([],),
 }

@@ -114,6 +114,7 @@ class SamplingFields(BaseModel):
     logit_bias: Annotated[dict[int, float], BeforeValidator(_read_logit_bias)] | None = None
     allowed_token_ids: TokenIds | None = None
     bad_words: Annotated[list[str], FAIL_FAST] | None = None
+    thinking_token_budget: int | None = None
     truncate_prompt_tokens: int | None = None
     min_tokens: int | None = None
     stop: str | Annotated[list[str], FAIL_FAST] | None = None
@@ -149,7 +150,6 @@ class GenerationBody(OpenAIBody, SamplingFields):
         "return_prompt_text": (False,),
         "return_tokens_as_token_ids": (False,),
         "structural_tag": (),
-        "thinking_token_budget": (-1,),
         "top_a": (0,),
         "typical_p": (1,),
         "truncation_side": ("left",),

@@ -1,0 +1,44 @@
+"""Decides when a sequence must end its reasoning, from its tokens alone."""
+
+from collections.abc import Sequence
+
+from common_engine.scheduler.output import SequenceData
+
+# A model may write this many tokens of white space before it opens its reasoning.
+_MAX_LEADING_TOKENS = 2
+# A grammar allows the end marker only between characters, so the marker is asked for over this many tokens.
+_MAX_DELAY_TOKENS = 16
+
+
+def forced_end_token(sequence: SequenceData, drafts: Sequence[int]) -> int | None:
+    """Returns the next token of the end marker, if the reasoning has used up its budget and is still open."""
+    limit = sequence.params.reasoning_limit
+    if limit is None:
+        return None
+    num_output_tokens = len(sequence.token_ids) + len(drafts) - sequence.num_prompt_tokens
+    max_overrun = _MAX_LEADING_TOKENS + len(limit.start_token_ids) + _MAX_DELAY_TOKENS + len(limit.end_token_ids)
+    # Only these few steps read the whole output.
+    if not 0 <= num_output_tokens - limit.max_tokens <= max_overrun:
+        return None
+    output = [*sequence.token_ids[sequence.num_prompt_tokens :], *drafts]
+    reasoning = _after_start_marker(output, limit.start_token_ids)
+    if reasoning is None or len(reasoning) < limit.max_tokens:
+        return None
+    if any(token_id in reasoning for token_id in limit.tool_call_token_ids):
+        return None
+    first_end_token_id = limit.end_token_ids[0]
+    if first_end_token_id not in reasoning:
+        return first_end_token_id
+    end_index = reasoning.index(first_end_token_id)
+    num_written = len(reasoning) - end_index
+    was_forced = end_index >= limit.max_tokens
+    return limit.end_token_ids[num_written] if was_forced and num_written < len(limit.end_token_ids) else None
+
+
+def _after_start_marker(output: list[int], start_token_ids: list[int]) -> list[int] | None:
+    """Returns None if the output does not begin with reasoning."""
+    for start in range(_MAX_LEADING_TOKENS + 1):
+        end = start + len(start_token_ids)
+        if output[start:end] == start_token_ids:
+            return output[end:]
+    return None
