@@ -131,16 +131,26 @@ def exit_on_stop_signals() -> None:
     The handler raises no exception. One that comes in the middle of an import or a finaliser can be swallowed, and the
     cluster would then start in spite of the signal.
     """
+    launcher = psutil.Process()
+    # A shell that ran `exec baton` leaves its background jobs to this process, and those must live on.
+    inherited_children = set(launcher.children())
 
     def exit_at_once(signum: int, _frame: object) -> NoReturn:
-        for child in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                child.kill()
+        for child in set(launcher.children()) - inherited_children:
+            _kill_with_descendants(child)
         atexit._run_exitfuncs()  # These remove the temporary folders.
         os._exit(128 + signum)
 
     for signum in STOP_SIGNALS:
         signal.signal(signum, exit_at_once)
+
+
+def _kill_with_descendants(process: psutil.Process) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        children = process.children()
+        process.kill()
+        for child in children:
+            _kill_with_descendants(child)
 
 
 def supervise(

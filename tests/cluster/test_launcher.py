@@ -179,6 +179,17 @@ def test_a_signal_that_comes_in_a_finaliser_still_stops_the_start(tiny_model, tm
     assert list(short_tmp.iterdir()) == [short_tmp / "in.jsonl"]
 
 
+def test_a_signal_during_the_start_spares_the_jobs_of_the_shell_that_ran_baton(tiny_model):
+    script = SIGNAL_IN_A_FINALISER.format(signum=int(signal.SIGTERM))
+    command = shlex.join([sys.executable, "-c", script, "up", str(tiny_model), "--port=0", "--kv-cache-size=16MiB"])
+    shell_line = f"sleep 120 >/dev/null & echo $!; exec {command}"
+    result = subprocess.run(["sh", "-c", shell_line], stdout=subprocess.PIPE, timeout=100)
+    job = psutil.Process(int(result.stdout))
+    was_spared = not has_exited(job)
+    job.kill()
+    assert (result.returncode, was_spared) == (128 + signal.SIGTERM, True)
+
+
 def test_sigterm_lets_a_stream_finish(tiny_model, tmp_path):
     with baton_up(tmp_path, tiny_model, prefill=0) as (launcher, api):
         with api.stream(prompt=[5], max_tokens=2000, ignore_eos=True) as response:
