@@ -6,6 +6,8 @@ from common_engine.frontend.tools.markup import tags
 from common_engine.protocol.params import ReasoningLimit, SamplingParams
 from common_engine.support.errors import RequestError
 
+_SPACES = (" ", "\n", "\n\n")
+
 
 def find_reasoning_limit(
     params: SamplingParams, structure: OutputStructure, tokenizer: Tokenizer
@@ -19,22 +21,27 @@ def find_reasoning_limit(
     ends_within_budget = params.max_tokens is not None and params.max_tokens <= budget
     if structure.reasoning == "over" or ends_within_budget:
         return None
-    start_token_ids = _marker_token_ids(structure.format.reasoning_start, tokenizer)
-    end_token_ids = _marker_token_ids(structure.format.reasoning_end, tokenizer)
-    if not (start_token_ids and end_token_ids):
+    if marker := find_spelt_marker(structure, tokenizer):
         if structure.reasoning == "tolerated":
             return None
         raise RequestError(
-            f"This model's reasoning cannot be given a budget, because its end, {structure.format.reasoning_end!r}, "
-            "or its start has no token of its own. Leave the budget out.",
+            f"This model's reasoning cannot have a budget, because its marker {marker!r} is not an added token.",
             "thinking_token_budget",
         )
+    start_marker = "" if structure.reasoning == "open" else structure.format.reasoning_start
     return ReasoningLimit(
         max_tokens=budget,
-        start_token_ids=[] if structure.reasoning == "open" else start_token_ids,
-        end_token_ids=end_token_ids,
+        space_token_ids=[token for text in _SPACES for token in tokenizer.encode(text, add_special_tokens=False)],
+        start_token_ids=_marker_token_ids(start_marker, tokenizer),
+        end_token_ids=_marker_token_ids(structure.format.reasoning_end, tokenizer),
         tool_call_token_ids=_marker_token_ids(structure.trigger_in_reasoning, tokenizer)[:1],
     )
+
+
+def find_spelt_marker(structure: OutputStructure, tokenizer: Tokenizer) -> str | None:
+    """Returns a marker of the reasoning that a node cannot recognise, because it is spelt in ordinary tokens."""
+    markers = (structure.format.reasoning_start, structure.format.reasoning_end)
+    return next((marker for marker in markers if not _marker_token_ids(marker, tokenizer)), None)
 
 
 def _marker_token_ids(marker: str, tokenizer: Tokenizer) -> list[int]:

@@ -584,16 +584,18 @@ class Params(_message.Message):
     def __init__(self, n: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., min_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., bad_words_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., reasoning_limit: _Optional[_Union[ReasoningLimit, _Mapping]] = ...) -> None: ...
 
 class ReasoningLimit(_message.Message):
-    __slots__ = ("max_tokens", "start_token_ids", "end_token_ids", "tool_call_token_ids")
+    __slots__ = ("max_tokens", "start_token_ids", "end_token_ids", "tool_call_token_ids", "space_token_ids")
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     START_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     END_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TOOL_CALL_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    SPACE_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     max_tokens: int
     start_token_ids: _containers.RepeatedScalarFieldContainer[int]
     end_token_ids: _containers.RepeatedScalarFieldContainer[int]
     tool_call_token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, max_tokens: _Optional[int] = ..., start_token_ids: _Optional[_Iterable[int]] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., tool_call_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    space_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, max_tokens: _Optional[int] = ..., start_token_ids: _Optional[_Iterable[int]] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., tool_call_token_ids: _Optional[_Iterable[int]] = ..., space_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Command(_message.Message):
     __slots__ = ("id", "submit", "cancel")

@@ -25,6 +25,7 @@ class ReasoningLimit:
     """After `max_tokens` of reasoning, the end marker is forced."""
 
     max_tokens: int
+    space_token_ids: list[int]  # Any of these may come before the start marker.
     start_token_ids: list[int]  # This is empty if the prompt has opened the reasoning.
     end_token_ids: list[int]
     tool_call_token_ids: list[int]  # Each of these ends the reasoning too.

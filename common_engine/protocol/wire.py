@@ -117,6 +117,7 @@ def _decode_params(message: pb.Params) -> SamplingParams:
 def _decode_reasoning_limit(message: pb.ReasoningLimit) -> ReasoningLimit:
     return ReasoningLimit(
         max_tokens=message.max_tokens,
+        space_token_ids=list(message.space_token_ids),
         start_token_ids=list(message.start_token_ids),
         end_token_ids=list(message.end_token_ids),
         tool_call_token_ids=list(message.tool_call_token_ids),

@@ -1,11 +1,13 @@
 """Decides when a sequence must end its reasoning, from its tokens alone."""
 
+import itertools
 from collections.abc import Sequence
 
+from common_engine.protocol.params import ReasoningLimit
 from common_engine.scheduler.output import SequenceData
 
 # A model may write this many tokens of white space before it opens its reasoning.
-_MAX_LEADING_TOKENS = 2
+_MAX_LEADING_TOKENS = 16
 # A grammar allows the end marker only between characters, so the marker is asked for over this many tokens.
 _MAX_DELAY_TOKENS = 16
 
@@ -21,7 +23,7 @@ def forced_end_token(sequence: SequenceData, drafts: Sequence[int]) -> int | Non
     if not 0 <= num_output_tokens - limit.max_tokens <= max_overrun:
         return None
     output = [*sequence.token_ids[sequence.num_prompt_tokens :], *drafts]
-    reasoning = _after_start_marker(output, limit.start_token_ids)
+    reasoning = _after_start_marker(output, limit)
     if reasoning is None or len(reasoning) < limit.max_tokens:
         return None
     if any(token_id in reasoning for token_id in limit.tool_call_token_ids):
@@ -35,10 +37,10 @@ def forced_end_token(sequence: SequenceData, drafts: Sequence[int]) -> int | Non
     return limit.end_token_ids[num_written] if was_forced and num_written < len(limit.end_token_ids) else None
 
 
-def _after_start_marker(output: list[int], start_token_ids: list[int]) -> list[int] | None:
+def _after_start_marker(output: list[int], limit: ReasoningLimit) -> list[int] | None:
     """Returns None if the output does not begin with reasoning."""
-    for start in range(_MAX_LEADING_TOKENS + 1):
-        end = start + len(start_token_ids)
-        if output[start:end] == start_token_ids:
-            return output[end:]
-    return None
+    if not limit.start_token_ids:
+        return output
+    after_space = list(itertools.dropwhile(lambda token_id: token_id in limit.space_token_ids, output))
+    marker_length = len(limit.start_token_ids)
+    return after_space[marker_length:] if after_space[:marker_length] == limit.start_token_ids else None

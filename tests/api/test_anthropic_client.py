@@ -3,6 +3,7 @@
 import anthropic
 import pytest
 
+from tests.support.cluster import baton_up
 from tests.support.templates import TOOLS
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -97,6 +98,15 @@ def test_thinking_ends_at_its_budget_as_in_the_same_chat(scripted, scripted_clie
     ]
     chat = scripted.chat(HELLO, tools=TOOLS, temperature=0, thinking_token_budget=1, placement=placement)
     assert chat["choices"][0]["message"]["reasoning"] == "It may"
+
+
+def test_a_model_whose_thinking_cannot_be_limited_still_answers(tiny_model, tmp_path):
+    request = GREEDY | {"messages": HELLO, "thinking": THINKING | {"budget_tokens": 1}}
+    with baton_up(tmp_path, tiny_model, prefill=0, served_model_name="tiny", reasoning_parser="qwen3") as (_, api):
+        with connect(api) as client:
+            assert client.messages.create(**request).usage.output_tokens > 1
+        refusal = api.post("/v1/chat/completions", messages=HELLO, thinking_token_budget=1)
+        assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "thinking_token_budget")
 
 
 def test_a_conversation_with_tool_results_makes_the_prompt_of_the_same_chat(scripted, scripted_client):

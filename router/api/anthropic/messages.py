@@ -5,6 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, Field, SkipValidation
 
 from common_engine.frontend.chat.renderer import Chat
+from common_engine.frontend.output.parser import OutputStructure
+from common_engine.frontend.reasoning_limit import find_spelt_marker
+from common_engine.frontend.tokenizer import Tokenizer
 from common_engine.frontend.tools.definitions import MAX_TOOLS
 from common_engine.support.errors import RequestError, brief
 from router.api.anthropic.content import SystemContent, Turns, to_chat_messages
@@ -112,11 +115,12 @@ class MessagesBody(GenerationBody, CountTokensBody):
     max_tokens: Annotated[int, Field(ge=1, lt=2**31)]
     stop_sequences: Annotated[list[str], FAIL_FAST] | None = None
 
-    @property
-    def thinking_budget(self) -> int | None:
-        if self.thinking and self.thinking.budget_tokens is not None:
-            return self.thinking.budget_tokens
-        return self.thinking_token_budget
+    def thinking_budget(self, structure: OutputStructure, tokenizer: Tokenizer) -> int | None:
+        """Anthropic's clients must send `budget_tokens` to get any thinking, so no model is refused for it."""
+        budget_tokens = self.thinking.budget_tokens if self.thinking else None
+        if budget_tokens is None or find_spelt_marker(structure, tokenizer):
+            return self.thinking_token_budget
+        return budget_tokens
 
     def find_conversation(self) -> Conversation:
         return Conversation.of_messages(self.messages, [getattr(self, "metadata", None)])
@@ -128,13 +132,13 @@ class MessagesBody(GenerationBody, CountTokensBody):
 
 def prepare_message(body: MessagesBody, model: ServedModel) -> PreparedRequest:
     input_processor = model.input_processor
+    prompt = input_processor.render_chat(body.chat(is_streamed=bool(body.stream)))
     params = body.sampling_params(
         input_processor,
         max_tokens=body.max_tokens,
         stop=body.stop_sequences or body.stop,
-        thinking_token_budget=body.thinking_budget,
+        thinking_token_budget=body.thinking_budget(prompt.structure, input_processor.tokenizer),
     )
-    prompt = input_processor.render_chat(body.chat(is_streamed=bool(body.stream)))
     engine_prompt = input_processor.encode_chat(
         prompt, model.limits, fetched=model.fetched_media, may_truncate=body.may_truncate
     )

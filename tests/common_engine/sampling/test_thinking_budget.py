@@ -46,12 +46,17 @@ def test_reasoning_that_the_prompt_has_opened_is_counted_from_the_first_token(tm
 
 @pytest.mark.parametrize(
     ("script", "variables"),
-    [([*WORDS, "<think>", "Answer.", "</think>"], None), (SCRIPT, {"enable_thinking": False})],
-    ids=["the model does not reason", "reasoning is turned off"],
+    [(["Use ", *SCRIPT], None), (SCRIPT, {"enable_thinking": False})],
+    ids=["the answer mentions the marker", "reasoning is turned off"],
 )
 def test_an_answer_is_never_cut(tmp_path, script, variables):
     llm = scripted_llm(tmp_path, script)
     assert tokens_of(llm, chat(llm, 1, variables))[:-1] == script
+
+
+def test_white_space_may_come_before_the_reasoning(tmp_path):
+    llm = scripted_llm(tmp_path, ["\n\n", *SCRIPT])
+    assert tokens_of(llm, chat(llm, 1))[:5] == ["\n\n", "<think>", " first", "</think>", "Answer."]
 
 
 def test_a_tool_call_within_the_reasoning_is_not_cut(tmp_path):
@@ -84,7 +89,7 @@ def test_a_grammar_goes_on_after_the_forced_end_and_speculation_changes_no_token
 
 def test_a_budget_that_cannot_be_kept_is_refused(tiny_model, llm):
     spells_markers = LLM(tiny_model, kv_cache_size="1MiB", chat_template=templates.THINKING)
-    with pytest.raises(RequestError, match="no token of its own"):
+    with pytest.raises(RequestError, match="'<think>' is not an added token"):
         chat(spells_markers, 5, {"open": True})
     assert chat(spells_markers, 5, {"open": True}, max_tokens=5, ignore_eos=True).finish_reason == "length"
     with pytest.raises(RequestError, match="needs a chat"):
