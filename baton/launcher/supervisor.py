@@ -128,8 +128,8 @@ class Child:
 def exit_on_stop_signals() -> None:
     """Makes SIGINT and SIGTERM end the launcher at once, until `supervise` handles them.
 
-    The handler raises no exception. One that comes in the middle of an import or a finaliser can be swallowed, and the
-    cluster would then start in spite of the signal.
+    The handler exits instead of raising. An exception in the middle of an import or a finaliser can be swallowed, and
+    the cluster would then start in spite of the signal.
     """
     launcher = psutil.Process()
     # A shell that ran `exec baton` leaves its background jobs to this process, and those must live on.

@@ -12,7 +12,7 @@ _SPACES = (" ", "\n", "\n\n")
 def find_reasoning_limit(
     params: SamplingParams, structure: OutputStructure, tokenizer: Tokenizer
 ) -> ReasoningLimit | None:
-    """Returns None if the request has no budget, or if its output cannot exceed it."""
+    """Returns None if the request has no budget, if its output cannot exceed it, or if the model does not reason."""
     budget = params.thinking_token_budget
     if budget is None or budget == -1:
         return None

@@ -8,7 +8,7 @@ from common_engine.scheduler.output import SequenceData
 
 # A model may write this many tokens of white space before it opens its reasoning.
 _MAX_LEADING_TOKENS = 16
-# A grammar allows the end marker only between characters, so the marker is asked for over this many tokens.
+# A grammar forbids the end marker within a UTF-8 character, so forcing it is tried again for this many tokens.
 _MAX_DELAY_TOKENS = 16
 
 
@@ -19,7 +19,7 @@ def forced_end_token(sequence: SequenceData, drafts: Sequence[int]) -> int | Non
         return None
     num_output_tokens = len(sequence.token_ids) + len(drafts) - sequence.num_prompt_tokens
     max_overrun = _MAX_LEADING_TOKENS + len(limit.start_token_ids) + _MAX_DELAY_TOKENS + len(limit.end_token_ids)
-    # Only these few steps read the whole output.
+    # Scanning the output is slow, so it is done only in the few steps in which the budget can run out.
     if not 0 <= num_output_tokens - limit.max_tokens <= max_overrun:
         return None
     output = [*sequence.token_ids[sequence.num_prompt_tokens :], *drafts]
@@ -31,6 +31,7 @@ def forced_end_token(sequence: SequenceData, drafts: Sequence[int]) -> int | Non
     first_end_token_id = limit.end_token_ids[0]
     if first_end_token_id not in reasoning:
         return first_end_token_id
+    # An end marker of several tokens is forced to its last one, unless the model began it within the budget.
     end_index = reasoning.index(first_end_token_id)
     num_written = len(reasoning) - end_index
     was_forced = end_index >= limit.max_tokens

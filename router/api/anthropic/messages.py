@@ -116,7 +116,7 @@ class MessagesBody(GenerationBody, CountTokensBody):
     stop_sequences: Annotated[list[str], FAIL_FAST] | None = None
 
     def thinking_budget(self, structure: OutputStructure, tokenizer: Tokenizer) -> int | None:
-        """Anthropic's clients must send `budget_tokens` to get any thinking, so no model is refused for it."""
+        """Ignores a `budget_tokens` that cannot be enforced, since clients must send one to enable thinking."""
         budget_tokens = self.thinking.budget_tokens if self.thinking else None
         if budget_tokens is None or find_spelt_marker(structure, tokenizer):
             return self.thinking_token_budget
